@@ -1,0 +1,1 @@
+//! The Mesos side of a node.

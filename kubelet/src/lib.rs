@@ -1,0 +1,1 @@
+//! Makes one machine run a set of pods.

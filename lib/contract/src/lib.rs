@@ -1,0 +1,1 @@
+//! What scheduler and executor agree on.
