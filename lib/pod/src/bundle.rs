@@ -1,0 +1,43 @@
+//! A pod together with the objects that came beside it.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+
+use crate::PodUid;
+
+/// A defaulted, valid pod with an identity. Cheap to clone.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bundle {
+    uid: PodUid,
+    pod: Arc<Pod>,
+    objects: Arc<Companions>,
+}
+
+/// The ConfigMaps and Secrets of the pod's namespace that it refers to, where no API server holds them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Companions {
+    pub config_maps: Vec<ConfigMap>,
+    /// With `stringData` already folded into `data`.
+    pub secrets: Vec<Secret>,
+}
+
+impl Bundle {
+    /// Writes `uid` into the pod's metadata, so that the two never differ.
+    pub fn new(uid: PodUid, mut pod: Pod, objects: Companions) -> Self {
+        pod.metadata.uid = Some(uid.to_string());
+        Self { uid, pod: Arc::new(pod), objects: Arc::new(objects) }
+    }
+
+    pub fn uid(&self) -> &PodUid {
+        &self.uid
+    }
+
+    pub fn pod(&self) -> &Arc<Pod> {
+        &self.pod
+    }
+
+    pub fn companions(&self) -> &Arc<Companions> {
+        &self.objects
+    }
+}

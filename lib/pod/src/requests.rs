@@ -1,0 +1,197 @@
+//! What a pod asks of a machine, by Kubernetes's rules. Resources go by their names in the manifest.
+//!
+//! The pod is taken to be defaulted and valid: a quantity that does not parse counts as absent.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+
+use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
+
+use crate::{PodExt, Quantity, is_sidecar};
+
+pub const CPU: &str = "cpu";
+pub const MEMORY: &str = "memory";
+pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
+
+pub(crate) type ResourceList = BTreeMap<String, ApiQuantity>;
+
+pub fn container_request(container: &Container, resource: &str) -> Option<Quantity> {
+    request_in(container.resources.as_ref(), resource)
+}
+
+pub fn container_limit(container: &Container, resource: &str) -> Option<Quantity> {
+    limit_in(container.resources.as_ref(), resource)
+}
+
+/// The request in `spec.resources`.
+pub fn pod_level_request(pod: &Pod, resource: &str) -> Option<Quantity> {
+    request_in(pod.pod_spec().resources.as_ref(), resource)
+}
+
+/// The limit in `spec.resources`.
+pub fn pod_level_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
+    limit_in(pod.pod_spec().resources.as_ref(), resource)
+}
+
+/// The effective request, overhead included. Zero if nothing asks for the resource.
+pub fn pod_request(pod: &Pod, resource: &str) -> Quantity {
+    let own = pod_level_request(pod, resource);
+    own.unwrap_or_else(|| peak(pod, |container| container_request(container, resource))) + overhead(pod, resource)
+}
+
+/// The effective limit, overhead included. `None` if the pod as a whole has no bound: it has no limit of its own, and
+/// some container has none.
+pub fn pod_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
+    let bound = |limit: Option<Quantity>| limit.filter(|limit| !limit.is_zero());
+    let own = bound(pod_level_limit(pod, resource)).or_else(|| {
+        let limit = |container: &Container| bound(container_limit(container, resource));
+        pod.all_containers().all(|container| limit(container).is_some()).then(|| peak(pod, limit))
+    });
+    own.map(|limit| limit + overhead(pod, resource))
+}
+
+/// The effective limit where only the limits that are set count, as eviction for ephemeral storage has it.
+pub fn declared_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
+    let own = pod_level_limit(pod, resource);
+    let own = own.unwrap_or_else(|| peak(pod, |container| container_limit(container, resource)));
+    (!own.is_zero()).then(|| own + overhead(pod, resource))
+}
+
+/// The most that the containers need at any one time. An init container runs beside the sidecars declared before it.
+pub(crate) fn peak(pod: &Pod, amount: impl Fn(&Container) -> Option<Quantity>) -> Quantity {
+    let (mut sidecars, mut starting) = (Quantity::default(), Quantity::default());
+    for container in pod.init_containers() {
+        let with_sidecars = sidecars + amount(container).unwrap_or_default();
+        starting = starting.max(with_sidecars);
+        if is_sidecar(container) {
+            sidecars = with_sidecars;
+        }
+    }
+    starting.max(pod.containers().iter().filter_map(amount).sum::<Quantity>() + sidecars)
+}
+
+fn overhead(pod: &Pod, resource: &str) -> Quantity {
+    amount_in(pod.pod_spec().overhead.as_ref(), resource).unwrap_or_default()
+}
+
+pub(crate) fn request_in(resources: Option<&ResourceRequirements>, resource: &str) -> Option<Quantity> {
+    amount_in(resources?.requests.as_ref(), resource)
+}
+
+pub(crate) fn limit_in(resources: Option<&ResourceRequirements>, resource: &str) -> Option<Quantity> {
+    amount_in(resources?.limits.as_ref(), resource)
+}
+
+fn amount_in(list: Option<&ResourceList>, resource: &str) -> Option<Quantity> {
+    list?.get(resource)?.try_into().ok()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tcp => "TCP",
+            Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HostPort {
+    pub port: u16,
+    pub protocol: Protocol,
+    /// `None` stands for every address of the host.
+    pub host_ip: Option<IpAddr>,
+    pub container_port: u16,
+}
+
+impl HostPort {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let same_address = self.host_ip.zip(other.host_ip).is_none_or(|(a, b)| a == b);
+        self.port == other.port && self.protocol == other.protocol && same_address
+    }
+}
+
+/// The host ports of the regular containers and the sidecars, in order of port. On the host's network every declared
+/// port is one.
+pub fn host_ports(pod: &Pod) -> Vec<HostPort> {
+    let lasting = pod.init_containers().iter().filter(|container| is_sidecar(container)).chain(pod.containers());
+    let ports = lasting.flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
+        let implied = pod.uses_host_network().then_some(port.container_port);
+        let host_ip = port.host_ip.as_deref().and_then(|text| text.parse::<IpAddr>().ok());
+        Some(HostPort {
+            port: port.host_port.filter(|port| *port != 0).or(implied)?.try_into().ok()?,
+            protocol: match port.protocol.as_deref() {
+                Some("UDP") => Protocol::Udp,
+                Some("SCTP") => Protocol::Sctp,
+                _ => Protocol::Tcp,
+            },
+            host_ip: host_ip.filter(|address| *address != IpAddr::from([0; 4])),
+            container_port: port.container_port.try_into().ok()?,
+        })
+    });
+    ports.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn pod(spec: Value) -> Pod {
+        serde_json::from_value(json!({"spec": spec})).unwrap()
+    }
+
+    fn asking(cpu: &str, restart: Option<&str>) -> Value {
+        json!({"restartPolicy": restart, "resources": {"requests": {"cpu": cpu}, "limits": {"cpu": cpu}}})
+    }
+
+    #[test]
+    fn an_init_container_runs_beside_earlier_sidecars_only() {
+        let init = [asking("100m", Some("Always")), asking("1", None), asking("50m", Some("Always"))];
+        let with_main = |cpu| pod(json!({"initContainers": init, "containers": [asking(cpu, None)]}));
+        assert_eq!(pod_request(&with_main("200m"), CPU).milli(), 1100);
+        assert_eq!(pod_request(&with_main("2"), CPU).milli(), 2150);
+    }
+
+    #[test]
+    fn pod_level_resources_replace_the_sum_and_overhead_is_added() {
+        let resources = json!({"requests": {"cpu": "2"}, "limits": {"cpu": "3"}});
+        let pod = pod(json!({"resources": resources, "overhead": {"cpu": "5m"}, "containers": [asking("1", None), {}]}));
+        assert_eq!(pod_request(&pod, CPU).milli(), 2005);
+        assert_eq!(pod_limit(&pod, CPU).map(Quantity::milli), Some(3005));
+    }
+
+    #[test]
+    fn one_container_without_a_limit_leaves_the_pod_unbounded() {
+        let pod = pod(json!({"initContainers": [{}], "containers": [asking("1", None)]}));
+        assert_eq!(pod_limit(&pod, CPU), None);
+        assert_eq!(declared_limit(&pod, CPU).map(Quantity::milli), Some(1000));
+    }
+
+    #[test]
+    fn host_ports_conflict_on_port_protocol_and_address() {
+        let ports = host_ports(&pod(json!({
+            "initContainers": [{"ports": [{"containerPort": 1, "hostPort": 1}]}],
+            "containers": [{"ports": [
+                {"containerPort": 2},
+                {"containerPort": 3, "hostPort": 53, "hostIP": "0.0.0.0"},
+                {"containerPort": 4, "hostPort": 53, "hostIP": "10.0.0.1"},
+                {"containerPort": 5, "hostPort": 53, "hostIP": "10.0.0.2"},
+                {"containerPort": 6, "hostPort": 53, "protocol": "UDP"},
+            ]}],
+        })));
+        let [any, first, second, udp] = &ports[..] else { panic!("{ports:?}") };
+        assert!(any.conflicts_with(first) && !first.conflicts_with(second) && !any.conflicts_with(udp));
+    }
+}

@@ -1,0 +1,72 @@
+//! The Kubernetes types make nearly every field optional. These read a pod with the defaults filled in.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+
+use crate::PodName;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RestartPolicy {
+    Always,
+    OnFailure,
+    Never,
+}
+
+pub trait PodExt {
+    fn full_name(&self) -> PodName;
+    /// An empty spec if the pod has none.
+    fn pod_spec(&self) -> &PodSpec;
+
+    /// Sidecars are among them.
+    fn init_containers(&self) -> &[Container] {
+        self.pod_spec().init_containers.as_deref().unwrap_or_default()
+    }
+
+    fn containers(&self) -> &[Container] {
+        &self.pod_spec().containers
+    }
+
+    /// Init containers, then regular ones.
+    fn all_containers(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers().iter().chain(self.containers())
+    }
+
+    fn restart_policy(&self) -> RestartPolicy {
+        match self.pod_spec().restart_policy.as_deref() {
+            Some("Never") => RestartPolicy::Never,
+            Some("OnFailure") => RestartPolicy::OnFailure,
+            _ => RestartPolicy::Always,
+        }
+    }
+
+    fn grace_period(&self) -> Duration {
+        // Kubernetes reads a negative period as one second.
+        let seconds = self.pod_spec().termination_grace_period_seconds.unwrap_or(30);
+        Duration::from_secs(u64::try_from(seconds).unwrap_or(1))
+    }
+
+    fn uses_host_network(&self) -> bool {
+        self.pod_spec().host_network == Some(true)
+    }
+}
+
+impl PodExt for Pod {
+    fn full_name(&self) -> PodName {
+        PodName {
+            namespace: self.metadata.namespace.clone().unwrap_or_else(|| "default".to_owned()),
+            name: self.metadata.name.clone().unwrap_or_default(),
+        }
+    }
+
+    fn pod_spec(&self) -> &PodSpec {
+        static EMPTY: LazyLock<PodSpec> = LazyLock::new(PodSpec::default);
+        self.spec.as_ref().unwrap_or(&EMPTY)
+    }
+}
+
+/// Whether an init container keeps running beside the regular ones.
+pub fn is_sidecar(init_container: &Container) -> bool {
+    init_container.restart_policy.as_deref() == Some("Always")
+}
