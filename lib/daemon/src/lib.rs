@@ -1,1 +1,25 @@
 //! What any long-running process needs.
+//!
+//! | module | job |
+//! |---|---|
+//! | `backoff` | Growing delays between attempts, with or without jitter. |
+//! | [`duration`] | Durations as flags spell them: `1h30m`. |
+//! | [`atomic_file`] | Files that a reader sees whole or not at all. |
+//! | `lock` | One process to a directory. |
+//! | [`shutdown`] | Signals turned into a cancellation token. |
+//! | [`tls`] | Client settings for rustls. |
+//! | [`http`] | The one way to build an HTTP client. |
+//! | `nss` | Name lookups that are safe in a static binary. |
+
+pub mod atomic_file;
+mod backoff;
+pub mod duration;
+pub mod http;
+mod lock;
+mod nss;
+pub mod shutdown;
+pub mod tls;
+
+pub use backoff::Backoff;
+pub use lock::{DirLock, LockError};
+pub use nss::use_builtin_name_lookups;

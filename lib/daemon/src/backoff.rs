@@ -1,0 +1,65 @@
+use std::time::Duration;
+
+/// Delays that double up to a ceiling. It holds no clock and no random source, so a pure core can own one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backoff {
+    initial: Duration,
+    ceiling: Duration,
+    next: Duration,
+}
+
+impl Backoff {
+    pub const fn new(initial: Duration, ceiling: Duration) -> Self {
+        Self { initial, ceiling, next: initial }
+    }
+
+    /// The next delay, exactly: `initial`, twice that, and so on.
+    pub fn next_delay(&mut self) -> Duration {
+        let delay = self.next.min(self.ceiling);
+        self.next = delay.saturating_mul(2);
+        delay
+    }
+
+    /// The next delay, cut at random by up to a half, so that clients that failed together do not return together.
+    pub fn next_jittered(&mut self) -> Duration {
+        self.next_jittered_by(fastrand::u64(..))
+    }
+
+    /// As [`Self::next_jittered`], with the caller's own randomness: equal `entropy` gives equal delays.
+    pub fn next_jittered_by(&mut self, entropy: u64) -> Duration {
+        const STEPS: u32 = 1021;
+        let delay = self.next_delay();
+        let step = (entropy % u64::from(STEPS)) as u32;
+        delay - delay / (2 * STEPS) * step
+    }
+
+    pub fn reset(&mut self) {
+        self.next = self.initial;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn delays_double_up_to_the_ceiling_and_start_over_on_reset() {
+        let mut backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(50));
+        assert_eq!([(); 5].map(|()| backoff.next_delay().as_secs()), [10, 20, 40, 50, 50]);
+        backoff.reset();
+        assert_eq!(backoff.next_delay().as_secs(), 10);
+    }
+
+    #[test]
+    fn jitter_spreads_over_the_upper_half() {
+        let second = Duration::from_secs(1);
+        let delays = || (0..2000).map(|entropy| Backoff::new(second, second).next_jittered_by(entropy).as_millis());
+        assert_eq!((delays().min(), delays().max()), (Some(500), Some(1000)));
+    }
+
+    #[test]
+    fn an_unbounded_ceiling_does_not_overflow() {
+        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::MAX);
+        assert!((0..100).map(|_| backoff.next_jittered()).last() >= Some(Duration::MAX / 2));
+    }
+}

@@ -1,0 +1,32 @@
+//! The one way to build an HTTP client.
+
+use std::time::Duration;
+
+use crate::tls;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A builder that uses no proxy, sets `TCP_NODELAY` and trusts the system's authorities. Those are read only at the
+/// first TLS handshake, so plain HTTP starts at once and needs no CA bundle.
+pub fn client() -> reqwest::ClientBuilder {
+    client_with(tls::system())
+}
+
+/// As [`client`], with other TLS settings. reqwest's own TLS options have no effect on it.
+pub fn client_with(tls: rustls::ClientConfig) -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .tls_backend_preconfigured(tls)
+        .no_proxy()
+        .tcp_nodelay(true)
+        .connect_timeout(CONNECT_TIMEOUT)
+        .user_agent(concat!("mesolet/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Why a request failed. reqwest's own message says only that it did; the reason is at the end of its chain.
+pub fn cause(error: &reqwest::Error) -> String {
+    let mut cause: &dyn std::error::Error = error;
+    while let Some(deeper) = cause.source() {
+        cause = deeper;
+    }
+    cause.to_string()
+}

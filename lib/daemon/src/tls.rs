@@ -1,0 +1,185 @@
+//! Client settings for rustls, all on the `ring` provider.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WantsClientCert, WebPkiServerVerifier};
+use rustls::crypto::{self, CryptoProvider};
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme, WantsVerifier};
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the one provider of the workspace")]
+static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(crypto::ring::default_provider()));
+
+/// Reading and parsing a CA bundle takes longer than the rest of start-up, so it waits for a handshake.
+static SYSTEM_VERIFIER: LazyLock<Option<Arc<WebPkiServerVerifier>>> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    WebPkiServerVerifier::builder_with_provider(Arc::new(roots), PROVIDER.clone()).build().ok()
+});
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use the {what} in {}: {cause}", .path.display())]
+    File { what: &'static str, path: PathBuf, cause: String },
+    #[error("a client certificate and its key go together; give both files or neither")]
+    HalfAnIdentity,
+}
+
+/// PEM files. With no `ca` the system's authorities are trusted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Files {
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+impl Files {
+    pub fn client_config(&self) -> Result<ClientConfig, Error> {
+        let builder = match &self.ca {
+            None => trusting(Trust::System),
+            Some(path) => {
+                let mut roots = RootCertStore::empty();
+                for certificate in certificates("CA certificate", path)? {
+                    roots.add(certificate).map_err(|error| unusable("CA certificate", path, error))?;
+                }
+                builder().with_root_certificates(roots)
+            }
+        };
+        match (&self.cert, &self.key) {
+            (None, None) => Ok(builder.with_no_client_auth()),
+            (Some(cert), Some(path)) => {
+                let chain = certificates("client certificate", cert)?;
+                let key = PrivateKeyDer::from_pem_file(path).map_err(|error| unreadable("private key", path, error))?;
+                builder.with_client_auth_cert(chain, key).map_err(|error| unusable("private key", path, error))
+            }
+            _ => Err(Error::HalfAnIdentity),
+        }
+    }
+}
+
+/// For libraries that build their own TLS settings from the process-wide provider. Harmless to repeat.
+pub fn install_provider() {
+    let _ = CryptoProvider::clone(&PROVIDER).install_default();
+}
+
+/// Accepts any server. For probes, which ask whether something answers and not who it is.
+pub fn insecure() -> ClientConfig {
+    trusting(Trust::Anyone).with_no_client_auth()
+}
+
+pub(crate) fn system() -> ClientConfig {
+    trusting(Trust::System).with_no_client_auth()
+}
+
+fn builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    ClientConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .expect("ring supports the default protocol versions")
+}
+
+fn trusting(trust: Trust) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    builder().dangerous().with_custom_certificate_verifier(Arc::new(trust))
+}
+
+fn certificates(what: &'static str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        .and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) })
+        .map_err(|error| unreadable(what, path, error))
+}
+
+fn unreadable(what: &'static str, path: &Path, error: pem::Error) -> Error {
+    match error {
+        pem::Error::NoItemsFound => unusable(what, path, "the file holds none in PEM form"),
+        pem::Error::Io(cause) => unusable(what, path, cause),
+        other => unusable(what, path, other),
+    }
+}
+
+fn unusable(what: &'static str, path: &Path, cause: impl ToString) -> Error {
+    Error::File { what, path: path.to_owned(), cause: cause.to_string() }
+}
+
+#[derive(Debug)]
+enum Trust {
+    System,
+    Anyone,
+}
+
+impl ServerCertVerifier for Trust {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        match self {
+            Self::Anyone => Ok(ServerCertVerified::assertion()),
+            Self::System => match &*SYSTEM_VERIFIER {
+                Some(verifier) => verifier.verify_server_cert(leaf, intermediates, name, ocsp, now),
+                None => Err(rustls::Error::General(
+                    "this machine has no CA certificates; install ca-certificates, or name a CA file".to_owned(),
+                )),
+            },
+        }
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        match self {
+            // Checking would mean parsing the certificate, and the X.509 v1 ones that pods often make do not parse.
+            Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
+            Self::System => crypto::verify_tls12_signature(
+                message,
+                certificate,
+                signature,
+                &PROVIDER.signature_verification_algorithms,
+            ),
+        }
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        match self {
+            Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
+            Self::System => crypto::verify_tls13_signature(
+                message,
+                certificate,
+                signature,
+                &PROVIDER.signature_verification_algorithms,
+            ),
+        }
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_file_is_named_with_the_cause() {
+        let empty = tempfile::NamedTempFile::new().unwrap();
+        let refusal = |files: Files| files.client_config().unwrap_err().to_string();
+        let no_pem = refusal(Files { ca: Some(empty.path().to_owned()), ..Files::default() });
+        assert!(no_pem.contains(empty.path().to_str().unwrap()) && no_pem.contains("none in PEM form"), "{no_pem}");
+        assert!(refusal(Files { ca: Some("/nonexistent/ca.pem".into()), ..Files::default() }).contains("No such file"));
+        assert!(refusal(Files { key: Some("key.pem".into()), ..Files::default() }).contains("both files"));
+    }
+}
