@@ -1,1 +1,24 @@
-//! The Mesos v1 HTTP API.
+//! The Mesos v1 HTTP API. It knows nothing of pods.
+//!
+//! | module | job |
+//! |---|---|
+//! | [`v1`] | The messages. `ids` and `task` add methods to them. |
+//! | `encoding` | Protobuf and Mesos's JSON, behind [`Encoding`]. |
+//! | [`recordio`] | The framing of subscriptions. |
+//! | [`duration`] | Mesos's spelling of durations. |
+//! | [`resources`] | Exact arithmetic on resources, and their text form. |
+//! | [`detect`] | Addresses of masters and agents, and which master leads. |
+//! | [`client`] | Scheduler, executor and operator clients. |
+
+pub mod client;
+pub mod detect;
+pub mod duration;
+mod encoding;
+mod ids;
+pub mod recordio;
+pub mod resources;
+mod task;
+pub mod v1;
+
+pub use encoding::{DecodeError, Encoding, Message};
+pub use ids::{InvalidId, MAX_ID_BYTES, validate_id};

@@ -1,0 +1,48 @@
+use std::time::Duration;
+
+use http::StatusCode;
+
+/// `peer` is the address of the master or agent.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Tls(#[from] mesolet_daemon::tls::Error),
+    #[error("cannot set up an HTTP client: {0}")]
+    Setup(String),
+    #[error("cannot reach Mesos at {peer}: {cause}")]
+    Unreachable { peer: String, cause: String },
+    #[error("lost the connection to Mesos at {peer}: {cause}")]
+    Lost { peer: String, cause: String },
+    #[error("Mesos at {peer} has been silent for {limit:?}")]
+    Silent { peer: String, limit: Duration },
+    #[error("Mesos at {peer} answered {status}{}", explain(*.status, .body))]
+    Status { peer: String, status: StatusCode, body: String },
+    #[error("{peer} does not speak the Mesos v1 API: {cause}")]
+    Protocol { peer: String, cause: String },
+    #[error("Mesos takes calls too slowly: {0} are waiting")]
+    Backlog(usize),
+}
+
+impl Error {
+    /// Whether trying again is futile until somebody changes a setting.
+    pub fn is_permanent(&self) -> bool {
+        match self {
+            Self::Tls(_) | Self::Setup(_) => true,
+            // A master or agent that is starting answers 404 until its routes are in place.
+            Self::Status { status, .. } => status.is_client_error() && !matches!(status.as_u16(), 404 | 408 | 429),
+            _ => false,
+        }
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        if let Self::Status { status, .. } = self { Some(*status) } else { None }
+    }
+}
+
+fn explain(status: StatusCode, body: &str) -> String {
+    let hint = match status {
+        StatusCode::UNAUTHORIZED => "; check the principal and secret, or the token",
+        _ => "",
+    };
+    if body.is_empty() { hint.to_owned() } else { format!(": {body}{hint}") }
+}

@@ -1,0 +1,73 @@
+//! Clients of the scheduler, executor and operator APIs.
+//!
+//! `transport` makes one request, `events` reads one subscription, `calls` sends calls in order, and `session` keeps
+//! a subscription up. The public clients add what is particular to each API.
+
+mod calls;
+mod error;
+mod events;
+mod executor;
+mod operator;
+mod scheduler;
+mod session;
+mod transport;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub use error::Error;
+pub use executor::ExecutorClient;
+pub use operator::{AgentClient, MasterClient, MasterEvents};
+pub use scheduler::SchedulerClient;
+
+use crate::Encoding;
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub encoding: Encoding,
+    pub auth: Option<Auth>,
+    /// For `https://` addresses.
+    pub tls: mesolet_daemon::tls::Files,
+    /// Connect here instead of to the address: an agent's `MESOS_DOMAIN_SOCKET`.
+    pub domain_socket: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub enum Auth {
+    Basic { principal: String, secret: String },
+    Bearer(String),
+}
+
+impl fmt::Debug for Auth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Basic { principal, .. } => {
+                f.debug_struct("Basic").field("principal", principal).finish_non_exhaustive()
+            }
+            Self::Bearer(_) => f.debug_tuple("Bearer").finish_non_exhaustive(),
+        }
+    }
+}
+
+/// What a subscribed client has to tell.
+#[derive(Debug)]
+pub enum Notice<Event, Call> {
+    /// Never a heartbeat, nor of a type that this version does not know.
+    Event(Event),
+    /// The subscription ended, or an attempt at one failed. Calls not yet answered are dropped. Another attempt follows.
+    Disconnected(Error),
+    /// Mesos refused this one call. The subscription goes on.
+    Rejected { call: Box<Call>, error: Error },
+}
+
+/// Implements `From<payload> for Call`, so that a call's type and its payload cannot disagree.
+macro_rules! payloads {
+    ($($payload:ident => $field:ident),* $(,)?) => {$(
+        impl From<call::$payload> for Call {
+            fn from(payload: call::$payload) -> Self {
+                Self { r#type: Some(call::Type::$payload.into()), $field: Some(payload), ..Self::default() }
+            }
+        }
+    )*};
+}
+use payloads;

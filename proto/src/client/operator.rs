@@ -1,0 +1,133 @@
+use std::time::Duration;
+
+use http::StatusCode;
+use mesolet_daemon::Backoff;
+
+use super::events::{self, Meaning};
+use super::session::Session;
+use super::transport::{Transport, protocol};
+use super::{Error, Notice, Settings};
+use crate::detect::{Endpoint, Masters};
+use crate::v1::{agent, master};
+
+const PATH: &str = "/api/v1";
+
+/// Each subscription makes the master serialise its whole state, so this one waits longest.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+
+/// The leading master's operator API.
+#[derive(Clone)]
+pub struct MasterClient {
+    transport: Transport,
+    masters: Masters,
+}
+
+impl MasterClient {
+    pub fn new(masters: Masters, settings: &Settings) -> Result<Self, Error> {
+        Ok(Self { transport: Transport::new(settings, PATH)?, masters })
+    }
+
+    /// A call that has no result gets an empty response.
+    pub async fn call(&self, call: impl Into<master::Call>) -> Result<master::Response, Error> {
+        let body = self.transport.encoding.encode(&call.into()).into();
+        let (leader, response) = self.transport.post_to_leader(&self.masters, body).await?;
+        self.transport.read(&leader, response).await
+    }
+
+    pub async fn state(&self) -> Result<master::response::GetState, Error> {
+        self.call(master::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.masters.current()))
+    }
+
+    pub async fn agents(&self) -> Result<master::response::GetAgents, Error> {
+        self.call(master::call::Type::GetAgents).await?.get_agents.ok_or_else(|| unanswered(&self.masters.current()))
+    }
+
+    pub async fn executors(&self) -> Result<master::response::GetExecutors, Error> {
+        self.call(master::call::Type::GetExecutors)
+            .await?
+            .get_executors
+            .ok_or_else(|| unanswered(&self.masters.current()))
+    }
+
+    /// Nothing is sent until [`MasterEvents::next`] is polled.
+    pub fn subscribe(&self) -> MasterEvents {
+        MasterEvents(Session::new(self.transport.clone(), self.masters.clone(), BACKOFF))
+    }
+}
+
+/// The master's events, across failovers. Each `SUBSCRIBED` holds the whole state, and replaces what was known.
+pub struct MasterEvents(Session<master::Event, master::Call>);
+
+impl MasterEvents {
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> Notice<master::Event, master::Call> {
+        self.0.next(|| master::call::Type::Subscribe.into()).await
+    }
+}
+
+/// One agent's operator API.
+#[derive(Clone)]
+pub struct AgentClient {
+    transport: Transport,
+    agent: Endpoint,
+}
+
+impl AgentClient {
+    pub fn new(agent: Endpoint, settings: &Settings) -> Result<Self, Error> {
+        Ok(Self { transport: Transport::new(settings, PATH)?, agent })
+    }
+
+    pub async fn call(&self, call: impl Into<agent::Call>) -> Result<agent::Response, Error> {
+        let response =
+            self.transport.post(&self.agent, self.transport.encoding.encode(&call.into()).into(), None).await?;
+        self.transport.read(&self.agent, response).await
+    }
+
+    pub async fn state(&self) -> Result<agent::response::GetState, Error> {
+        self.call(agent::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.agent))
+    }
+
+    /// The file's size and at most 64 KiB of it, or `None` if there is no such file.
+    pub async fn read_file(
+        &self,
+        path: &str,
+        offset: u64,
+        length: Option<u64>,
+    ) -> Result<Option<agent::response::ReadFile>, Error> {
+        let read_file = Some(agent::call::ReadFile { path: path.to_owned(), offset, length });
+        match self.call(agent::Call { read_file, ..agent::call::Type::ReadFile.into() }).await {
+            Ok(response) => response.read_file.map(Some).ok_or_else(|| unanswered(&self.agent)),
+            Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn unanswered(peer: &Endpoint) -> Error {
+    protocol(peer, "its answer lacks what was asked for")
+}
+
+impl events::Event for master::Event {
+    fn meaning(&self) -> Meaning {
+        use master::event::Type;
+        match self.r#type() {
+            Type::Subscribed => {
+                Meaning::Subscribed(self.subscribed.as_ref().and_then(|it| it.heartbeat_interval_seconds))
+            }
+            Type::Heartbeat | Type::Unknown => Meaning::Nothing,
+            _ => Meaning::News,
+        }
+    }
+}
+
+impl From<master::call::Type> for master::Call {
+    fn from(kind: master::call::Type) -> Self {
+        Self { r#type: Some(kind.into()), ..Self::default() }
+    }
+}
+
+impl From<agent::call::Type> for agent::Call {
+    fn from(kind: agent::call::Type) -> Self {
+        Self { r#type: Some(kind.into()), ..Self::default() }
+    }
+}

@@ -1,0 +1,100 @@
+use std::time::Duration;
+
+use mesolet_daemon::Backoff;
+
+use super::events::{self, Meaning};
+use super::session::Session;
+use super::transport::Transport;
+use super::{Error, Notice, Settings, payloads};
+use crate::detect::Masters;
+use crate::v1::FrameworkId;
+use crate::v1::scheduler::{Call, Event, call, event};
+
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(5));
+
+/// A framework's connection to the leading master. Dropping it closes the subscription.
+pub struct SchedulerClient {
+    session: Session<Event, Call>,
+    framework_id: Option<FrameworkId>,
+}
+
+impl SchedulerClient {
+    /// Nothing is sent until [`Self::next`] is polled.
+    pub fn new(masters: Masters, settings: &Settings) -> Result<Self, Error> {
+        let transport = Transport::new(settings, "/api/v1/scheduler")?;
+        Ok(Self { session: Session::new(transport, masters, BACKOFF), framework_id: None })
+    }
+
+    /// Subscribes whenever there is no subscription, with what `subscribe` returns at that moment; the framework ID
+    /// that Mesos gave is added if it has none. Cancel-safe.
+    ///
+    /// An `ERROR` event means that the framework was removed or replaced. Polling on after one subscribes again.
+    pub async fn next(&mut self, mut subscribe: impl FnMut() -> call::Subscribe) -> Notice<Event, Call> {
+        let known = &self.framework_id;
+        let subscription = move || {
+            let mut subscribe = subscribe();
+            let framework_id = subscribe.framework_info.id.take().or_else(|| known.clone());
+            subscribe.framework_info.id.clone_from(&framework_id);
+            Call { framework_id, ..subscribe.into() }
+        };
+        let notice = self.session.next(subscription).await;
+        if let Notice::Event(Event { subscribed: Some(subscribed), .. }) = &notice {
+            self.framework_id = Some(subscribed.framework_id.clone());
+        }
+        notice
+    }
+
+    /// Queues a call behind the others and fills in the framework ID. One made before the first `SUBSCRIBED`, or
+    /// between subscriptions, is dropped, as Mesos itself may drop any: reconcile after each `SUBSCRIBED`.
+    pub fn send(&mut self, call: impl Into<Call>) {
+        if self.framework_id.is_some() {
+            self.session.send(Call { framework_id: self.framework_id.clone(), ..call.into() });
+        }
+    }
+
+    /// Waits until every queued call has been answered. False if the subscription failed first.
+    pub async fn flush(&mut self) -> bool {
+        self.session.flush().await
+    }
+
+    /// Closes the subscription; [`Self::next`] opens another.
+    pub fn disconnect(&mut self) {
+        self.session.disconnect();
+    }
+}
+
+impl events::Event for Event {
+    fn meaning(&self) -> Meaning {
+        match self.r#type() {
+            event::Type::Subscribed => {
+                Meaning::Subscribed(self.subscribed.as_ref().and_then(|it| it.heartbeat_interval_seconds))
+            }
+            event::Type::Heartbeat | event::Type::Unknown => Meaning::Nothing,
+            _ => Meaning::News,
+        }
+    }
+}
+
+impl Call {
+    pub fn teardown() -> Self {
+        Self { r#type: Some(call::Type::Teardown.into()), ..Self::default() }
+    }
+}
+
+payloads! {
+    Accept => accept,
+    AcceptInverseOffers => accept_inverse_offers,
+    Acknowledge => acknowledge,
+    AcknowledgeOperationStatus => acknowledge_operation_status,
+    Decline => decline,
+    DeclineInverseOffers => decline_inverse_offers,
+    Kill => kill,
+    Message => message,
+    Reconcile => reconcile,
+    ReconcileOperations => reconcile_operations,
+    Revive => revive,
+    Shutdown => shutdown,
+    Subscribe => subscribe,
+    Suppress => suppress,
+    UpdateFramework => update_framework,
+}

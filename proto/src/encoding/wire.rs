@@ -1,0 +1,100 @@
+//! The protobuf wire format, field by field, and proto2's rules for it.
+
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
+
+use super::schema::{Kind, Label, Schema};
+use super::{DecodeError, Message, malformed};
+
+/// prost's own limit. Only `ContainerId` can nest this deep.
+const MAX_DEPTH: u32 = 100;
+
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    Varint(u64),
+    Double(f64),
+    Bytes(&'a [u8]),
+}
+
+pub(super) fn decode<M: Message>(bytes: &[u8]) -> Result<M, DecodeError> {
+    M::decode(known_part(M::schema(), bytes, 0)?.as_slice()).map_err(malformed)
+}
+
+/// The message less its unknown fields and enum values. prost's getters would show such a value as the enum's first:
+/// a reason from a newer Mesos would read as `REASON_COMMAND_EXECUTOR_FAILED`.
+fn known_part(schema: &Schema, mut bytes: &[u8], depth: u32) -> Result<Vec<u8>, DecodeError> {
+    if depth > MAX_DEPTH {
+        return Err(malformed(format_args!("messages nest more than {MAX_DEPTH} deep")));
+    }
+    let mut known = Vec::with_capacity(bytes.len());
+    let mut seen = vec![false; schema.0.len()];
+    while let Some((number, payload)) = take(&mut bytes)? {
+        let Some(index) = schema.0.iter().position(|field| field.number == number) else { continue };
+        let field = &schema.0[index];
+        match (field.kind, payload) {
+            (Kind::Enum(values), Payload::Varint(value)) if values.iter().all(|known| known.1 != value as i32) => {
+                continue;
+            }
+            (Kind::Message(inner), Payload::Bytes(body)) => {
+                let body = known_part(inner, body, depth + 1).map_err(|error| match error {
+                    DecodeError::MissingField(path) => DecodeError::MissingField(format!("{}.{path}", field.name)),
+                    other => other,
+                })?;
+                put(number, Payload::Bytes(&body), &mut known);
+            }
+            // proto2 does not hold strings to UTF-8, and one stray byte in a label must not cost the whole event.
+            (Kind::String, Payload::Bytes(text)) => {
+                put(number, Payload::Bytes(String::from_utf8_lossy(text).as_bytes()), &mut known);
+            }
+            _ => put(number, payload, &mut known),
+        }
+        seen[index] = true;
+    }
+    match schema.0.iter().zip(seen).find(|(field, seen)| field.label == Label::Required && !seen) {
+        Some((field, _)) => Err(DecodeError::MissingField(field.name.to_owned())),
+        None => Ok(known),
+    }
+}
+
+/// The next field's number and payload. Wire types that no Mesos message has are passed over.
+pub(super) fn take<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u32, Payload<'a>)>, DecodeError> {
+    let truncated = || malformed("the message ends in the middle of a field");
+    while !bytes.is_empty() {
+        let (number, wire_type) = decode_key(bytes).map_err(malformed)?;
+        let payload = match wire_type {
+            WireType::Varint => Payload::Varint(decode_varint(bytes).map_err(malformed)?),
+            WireType::SixtyFourBit => {
+                let (value, rest) = bytes.split_first_chunk().ok_or_else(truncated)?;
+                *bytes = rest;
+                Payload::Double(f64::from_le_bytes(*value))
+            }
+            WireType::LengthDelimited => {
+                let length = usize::try_from(decode_varint(bytes).map_err(malformed)?).map_err(malformed)?;
+                Payload::Bytes(bytes.split_off(..length).ok_or_else(truncated)?)
+            }
+            other => {
+                skip_field(other, number, bytes, DecodeContext::default()).map_err(malformed)?;
+                continue;
+            }
+        };
+        return Ok(Some((number, payload)));
+    }
+    Ok(None)
+}
+
+pub(super) fn put(number: u32, payload: Payload<'_>, out: &mut Vec<u8>) {
+    match payload {
+        Payload::Varint(value) => {
+            encode_key(number, WireType::Varint, out);
+            encode_varint(value, out);
+        }
+        Payload::Double(value) => {
+            encode_key(number, WireType::SixtyFourBit, out);
+            out.extend_from_slice(&value.to_le_bytes());
+        }
+        Payload::Bytes(body) => {
+            encode_key(number, WireType::LengthDelimited, out);
+            encode_varint(body.len() as u64, out);
+            out.extend_from_slice(body);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! What Mesos requires of a resource and of a role's name.
+
+use std::collections::BTreeSet;
+
+use super::resource::UNRESERVED;
+use crate::v1::resource::reservation_info::Type::{Dynamic, Static};
+use crate::v1::{Resource, value};
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub(super) String);
+
+fn require(holds: bool, otherwise: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(otherwise.to_owned())) }
+}
+
+pub fn validate_role(role: &str) -> Result<(), Invalid> {
+    let sound = |part: &str| {
+        !matches!(part, "" | "." | ".." | UNRESERVED)
+            && !part.starts_with('-')
+            && !part.contains(['\t', '\n', '\x0b', '\x0c', '\r', ' ', '\x7f'])
+    };
+    if role == UNRESERVED || role.split('/').all(sound) {
+        return Ok(());
+    }
+    Err(Invalid(format!(
+        "{role:?} is not a role: no part between slashes may be empty, '.', '..' or '*', start with '-', or hold white space"
+    )))
+}
+
+impl Resource {
+    pub fn validate(&self) -> Result<(), Invalid> {
+        require(!self.name.is_empty(), "Empty resource name")?;
+        self.validate_amount()?;
+        require(self.disk.is_none() || self.name == "disk", "DiskInfo may be set only for the disk resource")?;
+        require(self.shared.is_none() || self.persistence_id().is_some(), "Only persistent volumes can be shared")?;
+        if self.reservations.is_empty() { self.validate_legacy_reservation() } else { self.validate_reservations() }
+    }
+
+    fn validate_amount(&self) -> Result<(), Invalid> {
+        match (self.r#type(), &self.scalar, &self.ranges, &self.set) {
+            (value::Type::Scalar, Some(scalar), None, None) => {
+                require(scalar.value.is_finite(), "Invalid scalar resource: value is not finite")?;
+                require(scalar.value >= 0.0, "Invalid scalar resource: value < 0")
+            }
+            (value::Type::Ranges, None, Some(ranges), None) => {
+                let mut spans: Vec<_> = ranges.range.iter().map(|range| (range.begin, range.end)).collect();
+                spans.sort_unstable();
+                require(spans.iter().all(|span| span.0 <= span.1), "Invalid ranges resource: begin > end")?;
+                require(spans.is_sorted_by(|a, b| a.1 < b.0), "Invalid ranges resource: overlapping ranges")
+            }
+            (value::Type::Set, None, None, Some(set)) => require(
+                BTreeSet::from_iter(&set.item).len() == set.item.len(),
+                "Invalid set resource: duplicated elements",
+            ),
+            (value::Type::Text, ..) => Err(Invalid("Unsupported resource type".to_owned())),
+            (kind, ..) => Err(Invalid(format!("Invalid {} resource", kind.as_str_name().to_lowercase()))),
+        }
+    }
+
+    fn validate_legacy_reservation(&self) -> Result<(), Invalid> {
+        validate_role(self.role.as_deref().unwrap_or(UNRESERVED))?;
+        let Some(reservation) = &self.reservation else { return Ok(()) };
+        require(
+            reservation.r#type.is_none() && reservation.role.is_none(),
+            "'Resource.reservation' takes no type or role",
+        )?;
+        require(self.reserved_role().is_some(), "Invalid reservation: role \"*\" cannot be dynamically reserved")
+    }
+
+    fn validate_reservations(&self) -> Result<(), Invalid> {
+        for reservation in &self.reservations {
+            require(matches!(reservation.r#type(), Static | Dynamic), "Invalid reservation: its type must be set")?;
+            validate_role(reservation.role())?;
+            require(reservation.role() != UNRESERVED, "Invalid reservation: role \"*\" cannot be reserved")?;
+        }
+        for (outer, inner) in self.reservations.iter().zip(&self.reservations[1..]) {
+            require(inner.r#type() == Dynamic, "Invalid refined reservation: it cannot be STATIC")?;
+            let below = inner.role().strip_prefix(outer.role()).is_some_and(|rest| rest.starts_with('/'));
+            require(below, "Invalid refined reservation: its role must be below the one before it")?;
+        }
+        if self.role.is_none() && self.reservation.is_none() {
+            return Ok(());
+        }
+        let mut expected = self.clone();
+        expected.add_legacy_fields();
+        require(
+            (&self.role, &self.reservation) == (&expected.role, &expected.reservation),
+            "Invalid resource format: 'role' and 'reservation' do not match 'reservations'",
+        )
+    }
+}
