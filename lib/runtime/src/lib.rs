@@ -1,1 +1,30 @@
-//! Containers, shaped like CRI.
+//! Containers, shaped like CRI: one [`Runtime`] that behaves the same on Docker and on a CRI runtime.
+//!
+//! | module | its job |
+//! |---|---|
+//! | `interface`, `spec`, `status` | The trait, what it is asked to make, and what it answers. |
+//! | `options` | The flags, and finding a runtime that answers. |
+//! | `docker` | The trait on Docker's API. |
+//! | `cri` | The trait on CRI v1, with containerd's own API for what CRI lacks. |
+//! | `network` | CNI configuration and invocation, and host ports. |
+//! | `pause` | The built-in sandbox image. |
+//! | `daemon` | What the kernel says of the runtime's own process. |
+//! | `oom` | Why a container ended, when the runtime missed an out-of-memory kill. |
+//! | `reference` | The parts of an image's name. |
+
+mod daemon;
+mod docker;
+mod interface;
+mod network;
+mod oom;
+mod options;
+mod pause;
+mod reference;
+mod spec;
+mod status;
+
+pub use interface::{Error, Result, Runtime};
+pub use network::{HairpinMode, NetworkOptions, NetworkPlugin};
+pub use options::{Kind, Options};
+pub use spec::*;
+pub use status::*;

@@ -1,0 +1,106 @@
+//! The connection to the daemon, and what its errors mean.
+
+use std::env;
+use std::path::PathBuf;
+
+use bollard::errors::Error as ApiError;
+use bollard::models::ContainerInspectResponse;
+use bollard::{API_DEFAULT_VERSION, BollardRequest};
+use bytes::Bytes;
+use futures::Stream;
+
+use crate::interface::root_cause;
+use crate::options::socket_path;
+use crate::{Error, Result};
+
+/// Each call has a deadline of its own, and a graceful stop may take any time.
+const NO_TIMEOUT: u64 = u32::MAX as u64;
+
+pub(super) const NOT_FOUND: u16 = 404;
+pub(super) const CONFLICT: u16 = 409;
+
+pub(super) async fn connect(endpoint: &str) -> Result<bollard::Docker> {
+    let unavailable = |error: ApiError| match error {
+        ApiError::SocketNotFoundError(_) => Error::Unavailable("No such file or directory".into()),
+        error => Error::Unavailable(root_cause(&error)),
+    };
+    let api = if let Some(path) = socket_path(endpoint) {
+        bollard::Docker::connect_with_unix(&path.to_string_lossy(), NO_TIMEOUT, API_DEFAULT_VERSION)
+    } else if !["tcp://", "http://", "https://"].iter().any(|scheme| endpoint.starts_with(scheme)) {
+        return Err(Error::Failed(format!(
+            "{endpoint:?} is not a Docker endpoint; give --docker-endpoint or DOCKER_HOST as unix://PATH or \
+             tcp://HOST:PORT"
+        )));
+    } else if endpoint.starts_with("https://") || env::var_os("DOCKER_TLS_VERIFY").is_some_and(|on| !on.is_empty()) {
+        let [key, cert, ca] = tls_files()?;
+        mesolet_daemon::tls::install_provider();
+        bollard::Docker::connect_with_ssl(endpoint, &key, &cert, &ca, NO_TIMEOUT, API_DEFAULT_VERSION)
+    } else {
+        bollard::Docker::connect_with_http(endpoint, NO_TIMEOUT, API_DEFAULT_VERSION)
+    };
+    let api = api.map_err(unavailable)?.negotiate_version().await.map_err(unavailable)?;
+    // bollard leaves the version out of its requests, and a daemon newer than it would answer in a newer format.
+    let version = api.client_version();
+    Ok(api.with_request_modifier(move |request| {
+        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+        let path = if path.starts_with("/v1.") { path.to_owned() } else { format!("/v{version}{path}") };
+        redirect(request, &path)
+    }))
+}
+
+fn tls_files() -> Result<[PathBuf; 3]> {
+    let home = || env::home_dir().unwrap_or_default().join(".docker");
+    let dir = env::var_os("DOCKER_CERT_PATH").map_or_else(home, PathBuf::from);
+    let files = ["key.pem", "cert.pem", "ca.pem"].map(|name| dir.join(name));
+    match files.iter().find(|file| !file.is_file()) {
+        Some(missing) => Err(Error::Failed(format!(
+            "TLS to Docker needs {}; set DOCKER_CERT_PATH to a directory with ca.pem, cert.pem and key.pem",
+            missing.display()
+        ))),
+        None => Ok(files),
+    }
+}
+
+fn redirect(mut request: BollardRequest, path: &str) -> BollardRequest {
+    let mut parts = request.uri().clone().into_parts();
+    parts.path_and_query = path.parse().ok();
+    if let Ok(uri) = parts.try_into() {
+        *request.uri_mut() = uri;
+    }
+    request
+}
+
+/// The body of a GET, undecoded. bollard has no such call, so its export request is sent to another path.
+pub(super) fn get(api: &bollard::Docker, path: &str) -> impl Stream<Item = Result<Bytes, ApiError>> + use<> {
+    let path = format!("/v{}{path}", api.client_version());
+    let api = api.clone().with_request_modifier(move |request| redirect(request, &path));
+    api.export_container("-")
+}
+
+pub(super) async fn inspect(api: &bollard::Docker, id: &str) -> Result<Option<ContainerInspectResponse>> {
+    found(api.inspect_container(id, None).await)
+}
+
+pub(super) fn found<T>(answer: Result<T, ApiError>) -> Result<Option<T>> {
+    match answer {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if status(&error) == Some(NOT_FOUND) => Ok(None),
+        Err(error) => Err(convert(error)),
+    }
+}
+
+pub(super) fn status(error: &ApiError) -> Option<u16> {
+    match error {
+        ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
+        _ => None,
+    }
+}
+
+pub(super) fn convert(error: ApiError) -> Error {
+    match error {
+        ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
+            Error::Failed(message.trim().to_owned())
+        }
+        error => Error::Unavailable(format!("Docker does not answer: {}", root_cause(&error))),
+    }
+}

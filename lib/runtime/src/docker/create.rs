@@ -1,0 +1,297 @@
+//! Sandbox and container specs as Docker's create requests, with CRI's meaning where Docker's defaults differ.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, MountBindOptions,
+    MountBindOptionsPropagationEnum, MountType, PortBinding, PortMap,
+};
+
+use super::{Docker, labels};
+use crate::network::ports;
+use crate::{
+    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Profile, Propagation, Result, SandboxId, SandboxSpec,
+    Security, User,
+};
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+const SANDBOX_OOM_SCORE: i32 = -998;
+/// Docker refuses a lower limit.
+const LEAST_MEMORY: u64 = 6 << 20;
+
+pub(super) fn name(sandbox: &SandboxSpec, container: &str, attempt: u32) -> String {
+    let SandboxSpec { pod, uid, node_key, .. } = sandbox;
+    format!("mesolet_{container}_{}_{}_{uid}_{node_key}_{attempt}", pod.name, pod.namespace)
+        .replace(|c: char| !c.is_ascii_alphanumeric() && !"_.-".contains(c), "-")
+}
+
+impl Docker {
+    pub(super) fn sandbox_body(&self, spec: &SandboxSpec) -> ContainerCreateBody {
+        let on_cni = self.cni.is_some() && !spec.host_network;
+        let state_dir = if on_cni { spec.state_dir.to_string_lossy() } else { "".into() };
+        let claim = ports::claim(spec);
+        let mut own = vec![(labels::KIND, labels::SANDBOX), (labels::CNI_STATE, &state_dir)];
+        own.extend(claim.as_deref().map(|claim| (ports::CLAIM_KEY, claim)));
+        let bindings = if on_cni { PortMap::new() } else { port_bindings(spec) };
+        let network = match (spec.host_network, on_cni) {
+            (true, _) => "host",
+            (_, true) => "none",
+            _ => "default",
+        };
+        let mut security = vec!["no-new-privileges".to_owned()];
+        // A filter takes long to compile, and matters only if the pod's processes can see this one.
+        if spec.pid == PidNamespace::Container {
+            security.push("seccomp=unconfined".into());
+        }
+        ContainerCreateBody {
+            image: Some(self.sandbox_image().to_owned()),
+            hostname: (!spec.host_network).then(|| spec.hostname.clone()),
+            labels: Some(labels::store(&spec.labels, &own)),
+            exposed_ports: Some(bindings.keys().cloned().collect()),
+            healthcheck: no_healthcheck(),
+            host_config: Some(HostConfig {
+                network_mode: Some(network.into()),
+                port_bindings: Some(bindings),
+                ipc_mode: Some(if spec.host_ipc { "host" } else { "shareable" }.into()),
+                pid_mode: (spec.pid == PidNamespace::Host).then(|| "host".into()),
+                sysctls: Some(spec.sysctls.iter().map(|(name, value)| (dotted(name), value.clone())).collect()),
+                cpu_shares: Some(2),
+                oom_score_adj: Some(SANDBOX_OOM_SCORE.max(self.lowest_oom_score).into()),
+                readonly_rootfs: Some(true),
+                cap_drop: Some(vec!["ALL".into()]),
+                security_opt: Some(security),
+                log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+                ..self.pod_host_config(spec)
+            }),
+            ..Default::default()
+        }
+    }
+
+    /// `user` is the spec's, or the image's if the spec names only a group.
+    pub(super) fn container_body(
+        &self,
+        id: &SandboxId,
+        sandbox: &SandboxSpec,
+        spec: &ContainerSpec,
+        user: Option<&User>,
+    ) -> Result<ContainerCreateBody> {
+        let (security, resources) = (&spec.security, &spec.resources);
+        let log = sandbox.log_dir.join(&spec.log_path);
+        let own = [
+            (labels::KIND, labels::CONTAINER),
+            (labels::SANDBOX_ID, id.0.as_str()),
+            (labels::IMAGE, &spec.image),
+            (labels::LOG, &log.to_string_lossy()),
+        ];
+        let shared = format!("container:{id}");
+        let memory = resources.memory_limit.map(|limit| signed(limit.0.max(LEAST_MEMORY)));
+        let confined = |paths: &Vec<String>| (!security.privileged).then(|| paths.clone());
+        let given = |words: &Vec<String>| (!words.is_empty()).then(|| words.clone());
+        Ok(ContainerCreateBody {
+            image: Some(spec.image_id.clone()),
+            entrypoint: given(&spec.command),
+            cmd: given(&spec.args),
+            working_dir: spec.working_dir.clone(),
+            env: Some(spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+            user: user_and_group(user, security.group),
+            labels: Some(labels::store(&spec.labels, &own)),
+            open_stdin: Some(spec.stdin),
+            stdin_once: Some(spec.stdin_once),
+            tty: Some(spec.tty),
+            healthcheck: no_healthcheck(),
+            host_config: Some(HostConfig {
+                network_mode: Some(shared.clone()),
+                ipc_mode: Some(if sandbox.host_ipc { "host".into() } else { shared.clone() }),
+                pid_mode: match &spec.pid {
+                    PidNamespace::Container => None,
+                    PidNamespace::Pod => Some(shared),
+                    PidNamespace::Host => Some("host".into()),
+                    PidNamespace::Target(target) => Some(format!("container:{target}")),
+                },
+                mounts: Some(mounts(sandbox, spec)?),
+                cpu_shares: Some(signed(resources.cpu_shares)),
+                cpu_quota: resources.cpu_quota.map(|quota| signed(quota.quota_micros)),
+                cpu_period: resources.cpu_quota.map(|quota| signed(quota.period_micros)),
+                memory,
+                memory_swap: memory,
+                oom_score_adj: Some(resources.oom_score_adj.max(self.lowest_oom_score).into()),
+                privileged: Some(security.privileged),
+                cgroupns_mode: security.privileged.then_some(HostConfigCgroupnsModeEnum::HOST),
+                group_add: Some(security.supplemental_groups.iter().map(i64::to_string).collect()),
+                cap_add: Some(added_capabilities(security)),
+                cap_drop: Some(security.drop_capabilities.clone()),
+                readonly_rootfs: Some(security.read_only_root),
+                security_opt: Some(security_options(security)?),
+                masked_paths: confined(&security.masked_paths),
+                readonly_paths: confined(&security.read_only_paths),
+                log_config: Some(log_config(spec.tty)),
+                ..self.pod_host_config(sandbox)
+            }),
+            ..Default::default()
+        })
+    }
+
+    fn pod_host_config(&self, sandbox: &SandboxSpec) -> HostConfig {
+        let parent = match self.info.cgroup_driver {
+            CgroupDriver::Cgroupfs => sandbox.cgroup_parent.as_str(),
+            // A slice's name holds its whole path.
+            CgroupDriver::Systemd => sandbox.cgroup_parent.rsplit('/').next().unwrap_or_default(),
+        };
+        HostConfig {
+            cgroup_parent: Some(parent.to_owned()),
+            uts_mode: sandbox.host_network.then(|| "host".into()),
+            init: Some(false),
+            ..Default::default()
+        }
+    }
+}
+
+fn signed(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}
+
+fn no_healthcheck() -> Option<HealthConfig> {
+    Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() })
+}
+
+/// A sysctl's name may be written with slashes, and then dots stand for themselves.
+fn dotted(name: &str) -> String {
+    if name.chars().find(|c| matches!(c, '.' | '/')) != Some('/') {
+        return name.to_owned();
+    }
+    name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")
+}
+
+fn port_bindings(spec: &SandboxSpec) -> PortMap {
+    let mut bindings = PortMap::new();
+    for port in ports::mapped(spec) {
+        let key = format!("{}/{}", port.container_port, ports::protocol_name(port.protocol));
+        let host_ip = port.host_ip.map(|ip| ip.to_string());
+        let binding = PortBinding { host_ip, host_port: Some(port.host_port.to_string()) };
+        bindings.entry(key).or_default().get_or_insert_default().push(binding);
+    }
+    bindings
+}
+
+fn user_and_group(user: Option<&User>, group: Option<i64>) -> Option<String> {
+    let user = user.map(|user| match user {
+        User::Id(id) => id.to_string(),
+        User::Name(name) => name.clone(),
+    });
+    match group {
+        Some(group) => Some(format!("{}:{group}", user.as_deref().unwrap_or("0"))),
+        None => user,
+    }
+}
+
+/// In CRI a drop has the last word; in Docker an add does.
+fn added_capabilities(security: &Security) -> Vec<String> {
+    let dropped = |name: &str| security.drop_capabilities.iter().any(|drop| drop.eq_ignore_ascii_case(name));
+    security.add_capabilities.iter().filter(|name| !dropped(name)).cloned().collect()
+}
+
+fn security_options(security: &Security) -> Result<Vec<String>> {
+    let mut options = Vec::new();
+    match &security.seccomp {
+        Profile::Localhost(path) if !security.privileged => {
+            let profile = fs::read_to_string(path).map_err(|error| failure("read the seccomp profile", path, error))?;
+            options.push(format!("seccomp={profile}"));
+        }
+        Profile::Localhost(_) | Profile::Unconfined => options.push("seccomp=unconfined".into()),
+        Profile::RuntimeDefault => {}
+    }
+    match &security.apparmor {
+        Some(Profile::Unconfined) => options.push("apparmor=unconfined".into()),
+        Some(Profile::Localhost(name)) => {
+            // Docker would run the container unconfined.
+            if !fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with(b"Y")) {
+                return Err(Error::Failed(format!(
+                    "the AppArmor profile {name:?} cannot be applied: this machine has no AppArmor"
+                )));
+            }
+            options.push(format!("apparmor={name}"));
+        }
+        Some(Profile::RuntimeDefault) | None => {}
+    }
+    if security.no_new_privileges {
+        options.push("no-new-privileges".into());
+    }
+    Ok(options)
+}
+
+/// Docker's own copy is only what the relay reads from, so it is small. `local` keeps bytes that are not UTF-8, but
+/// drops the newline of a very long line, which can be put back only where messages are framed: not on a terminal.
+fn log_config(tty: bool) -> HostConfigLogConfig {
+    let options = [("max-size", "20m"), ("max-file", "2"), ("compress", "false"), ("mode", "blocking")];
+    HostConfigLogConfig {
+        typ: Some(if tty { "json-file" } else { "local" }.into()),
+        config: Some(HashMap::from(options.map(|(key, value)| (key.to_owned(), value.to_owned())))),
+    }
+}
+
+fn mounts(sandbox: &SandboxSpec, spec: &ContainerSpec) -> Result<Vec<bollard::models::Mount>> {
+    let resolv_conf = Mount {
+        host_path: resolv_conf_path(sandbox),
+        container_path: RESOLV_CONF.into(),
+        read_only: spec.security.read_only_root,
+        propagation: Propagation::Private,
+    };
+    let has_own = spec.mounts.iter().any(|mount| Path::new(&mount.container_path) == Path::new(RESOLV_CONF));
+    if !has_own && !resolv_conf.host_path.exists() {
+        write_resolv_conf(sandbox)?;
+    }
+    spec.mounts.iter().chain((!has_own).then_some(&resolv_conf)).map(bind).collect()
+}
+
+fn bind(mount: &Mount) -> Result<bollard::models::Mount> {
+    let source = &mount.host_path;
+    if !source.exists() {
+        fs::create_dir_all(source).map_err(|error| failure("create", source, error))?;
+    }
+    let propagation = match mount.propagation {
+        // Docker's default is private, except for a path that holds its own root, where it allows only a slave.
+        Propagation::Private => None,
+        Propagation::HostToContainer => Some(MountBindOptionsPropagationEnum::RSLAVE),
+        Propagation::Bidirectional => Some(MountBindOptionsPropagationEnum::RSHARED),
+    };
+    let read_only_non_recursive = mount.read_only.then_some(true);
+    Ok(bollard::models::Mount {
+        typ: Some(MountType::BIND),
+        source: Some(source.to_string_lossy().into_owned()),
+        target: Some(mount.container_path.clone()),
+        read_only: Some(mount.read_only),
+        bind_options: Some(MountBindOptions { propagation, read_only_non_recursive, ..Default::default() }),
+        ..Default::default()
+    })
+}
+
+fn resolv_conf_path(sandbox: &SandboxSpec) -> PathBuf {
+    sandbox.state_dir.join("resolv.conf")
+}
+
+/// Docker's own file would inherit the host's search list and options, so the pod gets one of mesolet's.
+pub(super) fn write_resolv_conf(sandbox: &SandboxSpec) -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+
+    let Dns { servers, searches, options } = &sandbox.dns;
+    let line = |key, words: &[String]| (!words.is_empty()).then(|| format!("{key} {}\n", words.join(" ")));
+    let servers = servers.iter().map(|server| format!("nameserver {server}\n"));
+    let mut text: String =
+        line("search", searches).into_iter().chain(servers).chain(line("options", options)).collect();
+    if text.is_empty() {
+        text = fs::read_to_string(RESOLV_CONF).unwrap_or_default();
+    }
+    let path = resolv_conf_path(sandbox);
+    let write = || {
+        fs::create_dir_all(&sandbox.state_dir)?;
+        fs::write(&path, text)?;
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o644))
+    };
+    write().map_err(|error| failure("write", &path, error))
+}
+
+fn failure(verb: &str, path: &Path, error: io::Error) -> Error {
+    Error::Failed(format!("cannot {verb} {}: {error}", path.display()))
+}

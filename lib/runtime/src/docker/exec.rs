@@ -1,0 +1,73 @@
+//! Runs a command in a container and collects its output.
+
+use std::fs;
+use std::time::Duration;
+
+use bollard::exec::StartExecResults;
+use bollard::models::ExecConfig;
+use futures::TryStreamExt;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::Docker;
+use super::client::convert;
+use crate::interface::{DEADLINE, within};
+use crate::{ContainerId, EXEC_OUTPUT_LIMIT, Error, ExecOutput, Result};
+
+const EXIT_POLL: Duration = Duration::from_millis(10);
+
+impl Docker {
+    pub(super) async fn run(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
+        let config = ExecConfig {
+            cmd: Some(command.to_vec()),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            ..Default::default()
+        };
+        let create = async { self.api.create_exec(&id.0, config).await.map_err(convert) };
+        let exec = within(DEADLINE, "run a command", create).await?.id;
+        if let Ok(outcome) = tokio::time::timeout(timeout, self.collect(&exec)).await {
+            return outcome;
+        }
+        // If Docker itself is what hangs, this says so, and the command is not blamed.
+        let inspect = async { self.api.inspect_exec(&exec).await.map_err(convert) };
+        let details = within(DEADLINE, "run a command", inspect).await?;
+        if let (Some(true), Some(pid)) = (details.running, details.pid) {
+            kill_member(id, pid);
+        }
+        Err(Error::ExecTimeout(format!("command {:?} timed out after {timeout:?}", command.join(" "))))
+    }
+
+    async fn collect(&self, exec: &str) -> Result<ExecOutput> {
+        let mut output = Vec::new();
+        let started = self.api.start_exec(exec, None).await.map_err(convert)?;
+        if let StartExecResults::Attached { output: mut frames, input: _input } = started {
+            while let Some(frame) = frames.try_next().await.map_err(convert)? {
+                output.extend(frame.into_bytes().iter().take(EXEC_OUTPUT_LIMIT - output.len()));
+            }
+        }
+        // The output can end before the process does.
+        loop {
+            let details = self.api.inspect_exec(exec).await.map_err(convert)?;
+            match details.exit_code.filter(|_| details.running != Some(true)) {
+                // Docker reports a command that it could not start as that command's output.
+                Some(126..) if details.pid.unwrap_or(0) == 0 => {
+                    return Err(Error::Failed(String::from_utf8_lossy(&output).trim().to_owned()));
+                }
+                Some(code) => return Ok(ExecOutput { code: code.try_into().unwrap_or(255), output }),
+                None => tokio::time::sleep(EXIT_POLL).await,
+            }
+        }
+    }
+}
+
+/// Docker cannot stop a command, and a probe that hangs would otherwise pile up processes. The number may mean another
+/// process here than to Docker, so the cgroup must confirm it.
+fn kill_member(id: &ContainerId, pid: i64) {
+    let is_member = fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(&id.0));
+    if let (true, Ok(pid)) = (is_member, pid.try_into())
+        && let Err(error) = kill(Pid::from_raw(pid), Signal::SIGKILL)
+    {
+        tracing::debug!(container = %id, %error, "cannot kill a command that timed out");
+    }
+}

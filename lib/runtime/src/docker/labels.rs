@@ -1,0 +1,41 @@
+//! What Docker has no field for is kept in labels, so that it outlives this process.
+
+use std::collections::HashMap;
+
+use crate::Labels;
+
+/// `SANDBOX` or `CONTAINER`. The suffix is the version of this whole set of labels.
+pub(super) const KIND: &str = "runtime.mesolet/kind.v1";
+pub(super) const SANDBOX: &str = "sandbox";
+pub(super) const CONTAINER: &str = "container";
+/// On a container: its sandbox's ID, its image's name, and its log file.
+pub(super) const SANDBOX_ID: &str = "runtime.mesolet/sandbox";
+pub(super) const IMAGE: &str = "runtime.mesolet/image";
+pub(super) const LOG: &str = "runtime.mesolet/log";
+/// On a sandbox: the directory that holds its CNI record, or empty.
+pub(super) const CNI_STATE: &str = "runtime.mesolet/cni-state";
+/// Which labels are the caller's: Docker mixes the image's in with them.
+const KEYS: &str = "runtime.mesolet/keys";
+
+pub(super) type Stored = HashMap<String, String>;
+
+pub(super) fn store(labels: &Labels, own: &[(&str, &str)]) -> Stored {
+    let keys = serde_json::Value::from_iter(labels.keys().cloned()).to_string();
+    let own = own.iter().map(|&(key, value)| (key.to_owned(), value.to_owned()));
+    labels.clone().into_iter().chain(own).chain([(KEYS.to_owned(), keys)]).collect()
+}
+
+pub(super) fn callers(stored: &Stored) -> Labels {
+    let keys: Vec<String> = serde_json::from_str(get(stored, KEYS)).unwrap_or_default();
+    keys.into_iter().filter_map(|key| stored.get(&key).cloned().map(|value| (key, value))).collect()
+}
+
+pub(super) fn get<'a>(stored: &'a Stored, key: &str) -> &'a str {
+    stored.get(key).map_or("", String::as_str)
+}
+
+/// Docker's filter for mesolet's containers that carry all of `selector`.
+pub(super) fn filter(selector: &Labels) -> HashMap<String, Vec<String>> {
+    let wanted = selector.iter().map(|(key, value)| format!("{key}={value}"));
+    HashMap::from([("label".to_owned(), wanted.chain([KIND.to_owned()]).collect())])
+}

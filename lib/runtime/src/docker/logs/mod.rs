@@ -1,0 +1,220 @@
+//! Copies each container's output from Docker into a file in the CRI log format, as a CRI runtime would write it.
+
+mod cursor;
+mod file;
+mod record;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::cursor::Cursor;
+use self::record::{Decoder, Record};
+use super::containers::is_unstarted;
+use super::{Locked, client};
+use crate::interface::RETRY;
+use crate::{ContainerId, Error, Result};
+
+/// How many pieces of Docker's answer, if they have already arrived, go into one write.
+const BATCH: usize = 256;
+/// How often a container that someone else may yet start, or whose log cannot be copied, is looked at.
+const SLOW_RETRY: Duration = Duration::from_secs(2);
+
+/// The relay of every container that this process started or adopted.
+pub(super) struct Relays {
+    api: bollard::Docker,
+    relays: Locked<HashMap<ContainerId, Entry>>,
+}
+
+struct Entry {
+    relay: Arc<Relay>,
+    task: Option<AbortOnDropHandle<()>>,
+}
+
+pub(super) struct StartOnDrop<'a>(&'a Relays, &'a ContainerId);
+
+impl Drop for StartOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.start(self.1);
+    }
+}
+
+impl Relays {
+    pub(super) fn new(api: bollard::Docker) -> Self {
+        Self { api, relays: Locked::default() }
+    }
+
+    pub(super) fn register(&self, id: &ContainerId, path: &Path, tty: bool) {
+        let relay = Relay {
+            api: self.api.clone(),
+            id: id.clone(),
+            path: path.to_owned(),
+            tty,
+            file: Locked::default(),
+            changed: Notify::new(),
+            done: CancellationToken::new(),
+        };
+        self.relays.lock().entry(id.clone()).or_insert(Entry { relay: Arc::new(relay), task: None });
+    }
+
+    pub(super) fn knows(&self, id: &ContainerId) -> bool {
+        self.relays.lock().contains_key(id)
+    }
+
+    pub(super) fn forget(&self, id: &ContainerId) {
+        self.relays.lock().remove(id);
+    }
+
+    /// A started container has a log file, even before it prints.
+    pub(super) fn create_file(&self, id: &ContainerId) -> Result<()> {
+        let Some(relay) = self.relays.lock().get(id).map(|entry| entry.relay.clone()) else { return Ok(()) };
+        file::open(&relay.path).map(drop).map_err(|error| relay.failure(error))
+    }
+
+    pub(super) fn start(&self, id: &ContainerId) {
+        if let (Some(entry), Ok(tasks)) = (self.relays.lock().get_mut(id), tokio::runtime::Handle::try_current()) {
+            match entry.task {
+                Some(_) => entry.relay.changed.notify_one(),
+                None => entry.task = Some(AbortOnDropHandle::new(tasks.spawn(entry.relay.clone().run()))),
+            }
+        }
+    }
+
+    pub(super) fn start_on_drop<'a>(&'a self, id: &'a ContainerId) -> StartOnDrop<'a> {
+        StartOnDrop(self, id)
+    }
+
+    pub(super) fn is_copying(&self, id: &ContainerId) -> bool {
+        self.copying(id).is_some()
+    }
+
+    /// Waits until the log of a container that has exited is complete.
+    pub(super) async fn finish(&self, id: &ContainerId) {
+        self.start(id);
+        if let Some(relay) = self.copying(id) {
+            relay.done.cancelled().await;
+        }
+    }
+
+    pub(super) async fn reopen(&self, id: &ContainerId) -> Result<()> {
+        let relay = self.copying(id).ok_or_else(|| Error::Failed(format!("the container {id} is not running")))?;
+        relay.blocking(|relay, file| file::open(&relay.path).map(|new| *file = Some(new))).await
+    }
+
+    fn copying(&self, id: &ContainerId) -> Option<Arc<Relay>> {
+        let relays = self.relays.lock();
+        let entry = relays.get(id).filter(|entry| entry.task.is_some() && !entry.relay.done.is_cancelled())?;
+        Some(entry.relay.clone())
+    }
+}
+
+struct Relay {
+    api: bollard::Docker,
+    id: ContainerId,
+    path: PathBuf,
+    tty: bool,
+    /// Locked only on threads that may block.
+    file: Locked<Option<File>>,
+    /// Cuts a pause short, when the container is known to have started or exited.
+    changed: Notify,
+    done: CancellationToken,
+}
+
+impl Relay {
+    async fn run(self: Arc<Self>) {
+        let _done = self.done.clone().drop_guard();
+        let mut cursor = None;
+        let mut warned = false;
+        loop {
+            let followed = self.copy(&mut cursor, true).await;
+            let pause = match client::inspect(&self.api, &self.id.0).await.map(|found| found.and_then(|c| c.state)) {
+                Ok(None) => break,
+                Ok(Some(state)) if is_unstarted(&state) => SLOW_RETRY,
+                Ok(Some(state)) if state.running == Some(true) => match followed {
+                    Err(Error::Failed(error)) => {
+                        if !std::mem::replace(&mut warned, true) {
+                            tracing::warn!(container = %self.id, %error, "cannot copy the log; will keep trying");
+                        }
+                        SLOW_RETRY
+                    }
+                    _ => RETRY,
+                },
+                // Following can end just before the last lines, so they are asked for once more.
+                Ok(Some(_)) => match self.copy(&mut cursor, false).await {
+                    Ok(()) => break,
+                    Err(Error::Unavailable(_)) => RETRY,
+                    Err(error) => {
+                        tracing::warn!(container = %self.id, %error, "the end of the log may be missing");
+                        break;
+                    }
+                },
+                Err(_) => RETRY,
+            };
+            let _ = tokio::time::timeout(pause, self.changed.notified()).await;
+        }
+        let _ = self.blocking(|_, file| Ok(file.take())).await;
+    }
+
+    /// Copies what the file lacks. `saved` is `None` when only the file can tell what that is.
+    async fn copy(self: &Arc<Self>, saved: &mut Option<Cursor>, follow: bool) -> Result<()> {
+        let mut cursor = match saved.take() {
+            Some(cursor) => cursor,
+            None => {
+                self.blocking(|relay, file| file::recover(file.insert(file::open(&relay.path)?), &relay.path)).await?
+            }
+        };
+        let since = cursor.rewind();
+        let path = format!("/containers/{}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}", self.id);
+        let mut body = pin!(client::get(&self.api, &path).ready_chunks(BATCH));
+        let mut decoder = Decoder::new(self.tty);
+        let mut outcome = Ok(());
+        while outcome.is_ok()
+            && let Some(pieces) = body.next().await
+        {
+            let mut records = Vec::new();
+            for piece in pieces {
+                match piece {
+                    Ok(bytes) => records.extend(decoder.push(&bytes)),
+                    Err(error) => outcome = Err(client::convert(error)),
+                }
+            }
+            self.append(&mut cursor, records).await?;
+        }
+        if outcome.is_ok() && !follow {
+            self.append(&mut cursor, decoder.finish()).await?;
+        }
+        *saved = Some(cursor);
+        outcome
+    }
+
+    async fn append(self: &Arc<Self>, cursor: &mut Cursor, records: impl IntoIterator<Item = Record>) -> Result<()> {
+        let mut lines = Vec::new();
+        records.into_iter().filter_map(|record| cursor.admit(record)).for_each(|record| record.write(&mut lines));
+        if lines.is_empty() {
+            return Ok(());
+        }
+        self.blocking(move |_, file| file::append(file.as_ref().ok_or(io::ErrorKind::NotFound)?, &lines)).await
+    }
+
+    async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self, &mut Option<File>) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let relay = self.clone();
+        let outcome = tokio::task::spawn_blocking(move || work(&relay, &mut relay.file.lock())).await;
+        outcome.unwrap_or_else(|error| Err(io::Error::other(error))).map_err(|error| self.failure(error))
+    }
+
+    fn failure(&self, error: io::Error) -> Error {
+        Error::Failed(format!("cannot write the log {}: {error}", self.path.display()))
+    }
+}

@@ -1,0 +1,192 @@
+//! The runtime interface on Docker's API. This file sets each call's deadline; the others do the work.
+
+mod client;
+mod containers;
+mod create;
+mod events;
+mod exec;
+mod images;
+mod labels;
+mod logs;
+mod sandboxes;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State, SystemInfoCgroupDriverEnum};
+use bollard::query_parameters::ListContainersOptions;
+use futures::stream::BoxStream;
+use jiff::Timestamp;
+
+use self::logs::Relays;
+use crate::interface::{DEADLINE, whole_seconds, within};
+use crate::network::attachment::Cni;
+use crate::options::socket_path;
+use crate::pause::PauseImage;
+use crate::{
+    CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listed,
+    Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
+    daemon,
+};
+
+pub(crate) struct Docker {
+    api: bollard::Docker,
+    info: RuntimeInfo,
+    lowest_oom_score: i32,
+    pause: PauseImage,
+    infra_image: Option<String>,
+    providing: tokio::sync::Mutex<()>,
+    cni: Option<Cni>,
+    /// The state directory of each sandbox on a CNI network, for when Docker no longer knows the sandbox.
+    attached: Locked<HashMap<SandboxId, PathBuf>>,
+    relays: Relays,
+}
+
+/// A lock that is never held across an `await`, and whose contents a panic cannot leave half changed.
+#[derive(Default)]
+struct Locked<T>(Mutex<T>);
+
+impl<T> Locked<T> {
+    fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Docker {
+    pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
+        options.network.check()?;
+        let api = client::connect(endpoint).await?;
+        let system = api.info().await.map_err(|error| Error::Unavailable(client::convert(error).to_string()))?;
+        let info = RuntimeInfo {
+            name: "docker".into(),
+            version: system.server_version.unwrap_or_default(),
+            cgroup_driver: match system.cgroup_driver {
+                Some(SystemInfoCgroupDriverEnum::SYSTEMD) => CgroupDriver::Systemd,
+                _ => CgroupDriver::Cgroupfs,
+            },
+            image_dir: system.docker_root_dir.map(PathBuf::from),
+        };
+        Ok(Self {
+            relays: Relays::new(api.clone()),
+            api,
+            info,
+            lowest_oom_score: daemon::lowest_oom_score(socket_path(endpoint)),
+            pause: PauseImage::new()?,
+            infra_image: options.pod_infra_container_image.clone(),
+            providing: Default::default(),
+            cni: options.network.uses_cni().then(|| Cni::new(&options.network)),
+            attached: Locked::default(),
+        })
+    }
+
+    async fn summaries(&self, selector: &Labels, stopped_too: bool) -> Result<Vec<ContainerSummary>> {
+        let filters = Some(labels::filter(selector));
+        let options = ListContainersOptions { all: stopped_too, filters, ..Default::default() };
+        self.api.list_containers(Some(options)).await.map_err(client::convert)
+    }
+}
+
+#[async_trait]
+impl Runtime for Docker {
+    fn info(&self) -> &RuntimeInfo {
+        &self.info
+    }
+
+    async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
+        within(2 * DEADLINE, "run a sandbox", self.make_sandbox(spec)).await
+    }
+
+    async fn stop_sandbox(&self, id: &SandboxId) -> Result<()> {
+        within(DEADLINE, "stop a sandbox", self.halt_sandbox(id)).await
+    }
+
+    async fn remove_sandbox(&self, id: &SandboxId) -> Result<()> {
+        within(DEADLINE, "remove a sandbox", self.delete_sandbox(id)).await
+    }
+
+    async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>> {
+        within(DEADLINE, "inspect a sandbox", self.inspect_sandbox(id)).await
+    }
+
+    async fn create_container(
+        &self,
+        id: &SandboxId,
+        sandbox: &SandboxSpec,
+        spec: &ContainerSpec,
+    ) -> Result<ContainerId> {
+        within(DEADLINE, "create a container", self.make_container(id, sandbox, spec)).await
+    }
+
+    async fn start_container(&self, id: &ContainerId) -> Result<()> {
+        within(DEADLINE, "start a container", self.launch(id)).await
+    }
+
+    async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {
+        within(DEADLINE.saturating_add(grace), "stop a container", self.halt(&id.0, whole_seconds(grace))).await
+    }
+
+    async fn remove_container(&self, id: &ContainerId) -> Result<()> {
+        within(DEADLINE, "remove a container", self.delete_container(id)).await
+    }
+
+    async fn container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
+        within(DEADLINE, "inspect a container", self.inspect_container(id)).await
+    }
+
+    async fn adopt_container(&self, id: &ContainerId, log: &Path) -> Result<()> {
+        within(DEADLINE, "inspect a container", self.adopt(id, log)).await
+    }
+
+    async fn reopen_log(&self, id: &ContainerId) -> Result<()> {
+        self.relays.reopen(id).await
+    }
+
+    async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
+        self.run(id, command, timeout).await
+    }
+
+    async fn list(&self, selector: &Labels) -> Result<Listing> {
+        let mut listing = Listing::default();
+        for summary in within(DEADLINE, "list containers", self.summaries(selector, true)).await? {
+            let (id, stored) = (summary.id.unwrap_or_default(), summary.labels.unwrap_or_default());
+            let labels = labels::callers(&stored);
+            let created = Timestamp::from_second(summary.created.unwrap_or(0)).unwrap_or_default();
+            let running = matches!(summary.state, Some(State::RUNNING | State::PAUSED | State::STOPPING));
+            if labels::get(&stored, labels::KIND) == labels::SANDBOX {
+                let running = running && sandboxes::is_connected(&id, &stored);
+                listing.sandboxes.push(Listed { id: SandboxId(id), labels, created, running });
+            } else {
+                listing.containers.push(Listed { id: ContainerId(id), labels, created, running });
+            }
+        }
+        Ok(listing)
+    }
+
+    fn events(&self, selector: &Labels) -> BoxStream<'static, Event> {
+        events::watch(self.api.clone(), selector)
+    }
+
+    async fn image(&self, name: &str) -> Result<Option<Image>> {
+        within(DEADLINE, "inspect an image", self.inspect_image(name)).await
+    }
+
+    async fn images(&self) -> Result<Vec<Image>> {
+        within(DEADLINE, "list images", self.list_images()).await
+    }
+
+    async fn pull_image(
+        &self,
+        name: &str,
+        auth: Option<&RegistryAuth>,
+        progress: &(dyn Fn(PullProgress) + Send + Sync),
+    ) -> Result<()> {
+        self.pull(name, auth, progress).await
+    }
+
+    async fn remove_image(&self, id: &str) -> Result<()> {
+        within(DEADLINE, "remove an image", self.delete_image(id)).await
+    }
+}

@@ -1,0 +1,106 @@
+//! The one interface that every runtime has.
+
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+
+use crate::{
+    ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Labels, Listing, PullProgress, RegistryAuth,
+    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
+};
+
+#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
+pub enum Error {
+    /// No answer came, so the call may or may not have taken effect.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A command outlasted its timeout.
+    #[error("{0}")]
+    ExecTimeout(String),
+    /// The runtime answered, and refused.
+    #[error("{0}")]
+    Failed(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Every call ends by a deadline of its own, and none waits for another pod's. Stopping or removing what is already
+/// stopped or gone succeeds.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    fn info(&self) -> &RuntimeInfo;
+
+    /// Creates and starts a sandbox, network included. A refusal leaves nothing behind.
+    async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus>;
+    /// Ends the sandbox's process and releases its address and host ports.
+    async fn stop_sandbox(&self, id: &SandboxId) -> Result<()>;
+    /// Stops it first if need be.
+    async fn remove_sandbox(&self, id: &SandboxId) -> Result<()>;
+    async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>>;
+
+    async fn create_container(
+        &self,
+        id: &SandboxId,
+        sandbox: &SandboxSpec,
+        spec: &ContainerSpec,
+    ) -> Result<ContainerId>;
+    /// If the runtime refuses, the container is left exited, with `StartError`.
+    async fn start_container(&self, id: &ContainerId) -> Result<()>;
+    /// Sends the stop signal, then SIGKILL after `grace`, and returns once the container has exited. A second call
+    /// with a shorter `grace` takes effect.
+    async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()>;
+    /// Kills it first if need be. Its log file stays.
+    async fn remove_container(&self, id: &ContainerId) -> Result<()>;
+    async fn container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>>;
+    /// Takes over a container that an earlier process started: its log goes on with no line lost or repeated.
+    async fn adopt_container(&self, id: &ContainerId, log: &Path) -> Result<()>;
+    /// Starts a new log file, after the old one was renamed.
+    async fn reopen_log(&self, id: &ContainerId) -> Result<()>;
+    async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput>;
+
+    /// Everything that carries all of `selector`.
+    async fn list(&self, selector: &Labels) -> Result<Listing>;
+    /// Never ends: it reconnects by itself. `selector` is a hint that lets the runtime send less.
+    fn events(&self, selector: &Labels) -> BoxStream<'static, Event>;
+
+    async fn image(&self, name: &str) -> Result<Option<Image>>;
+    async fn images(&self) -> Result<Vec<Image>>;
+    /// Dropping the future cancels the pull.
+    async fn pull_image(
+        &self,
+        name: &str,
+        auth: Option<&RegistryAuth>,
+        progress: &(dyn Fn(PullProgress) + Send + Sync),
+    ) -> Result<()>;
+    /// Refuses an image that any container uses, whoever made the container.
+    async fn remove_image(&self, id: &str) -> Result<()>;
+}
+
+/// The deadline of a call that has no reason to take long; upstream's `--runtime-request-timeout`.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
+
+/// The pause before a daemon on this machine is asked again.
+pub(crate) const RETRY: Duration = Duration::from_millis(250);
+
+/// Ends `call` after `deadline`. `what` completes "did not answer when asked to".
+pub(crate) async fn within<T>(deadline: Duration, what: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(deadline, call).await.unwrap_or_else(|_| {
+        let seconds = deadline.as_secs();
+        Err(Error::Unavailable(format!("the container runtime did not answer in {seconds} s when asked to {what}")))
+    })
+}
+
+/// The innermost cause, which is the one that says something: "Connection refused", not "client error".
+pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// Runtimes count in whole seconds, and a process must not get less time than it was promised.
+pub(crate) fn whole_seconds(duration: Duration) -> i32 {
+    duration.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i32::MAX)
+}

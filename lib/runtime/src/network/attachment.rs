@@ -1,0 +1,125 @@
+//! Puts Docker's sandboxes on a CNI network, and takes them off.
+//!
+//! What was set up is recorded in the pod's state directory before the first plugin runs, so that it can be undone
+//! after a crash, after the sandbox has died, and after the configuration has changed.
+
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::sync::OnceCell;
+
+use super::config::{self, Bridge};
+use super::plugins::{self, Request};
+use super::{NetworkOptions, ports};
+use crate::{Error, Result, SandboxSpec};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    request: Request,
+    /// `None` until every plugin has run.
+    result: Option<Value>,
+}
+
+pub(crate) struct Cni {
+    options: NetworkOptions,
+    bridge: Option<Bridge>,
+    forwarding: OnceCell<()>,
+}
+
+impl Cni {
+    pub(crate) fn new(options: &NetworkOptions) -> Self {
+        Self { options: options.clone(), bridge: Bridge::new(options), forwarding: OnceCell::new() }
+    }
+
+    /// On failure the caller must still call [`detach`].
+    pub(crate) async fn attach(&self, spec: &SandboxSpec, sandbox: &str, pid: i64) -> Result<Vec<IpAddr>> {
+        // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
+        if let Some(record) = read(&spec.state_dir)? {
+            detach(&spec.state_dir, &record.request.sandbox, None).await?;
+        }
+        let dir = self.options.conf_dir();
+        let network = match (config::installed(&dir)?, &self.bridge) {
+            (Some(network), _) => network,
+            (None, Some(bridge)) => {
+                self.forwarding.get_or_init(|| bridge.allow_forwarding()).await;
+                bridge.network.clone()
+            }
+            (None, None) => return Err(config::missing(&dir)),
+        };
+        let args = format!(
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={sandbox};K8S_POD_UID={}",
+            spec.pod.namespace, spec.pod.name, spec.uid
+        );
+        let (bin_dirs, ports) = (self.options.bin_dirs(), ports::mapped(spec));
+        let request = Request { network, bin_dirs, sandbox: sandbox.to_owned(), args, ports };
+        request.check()?;
+
+        let mut record = Record { version: VERSION, request, result: None };
+        write(&spec.state_dir, &record)?;
+        let addresses = plugins::addresses(record.result.insert(record.request.add(&namespace(pid)).await?));
+        if addresses.is_empty() {
+            let name = &record.request.network.name;
+            return Err(Error::Failed(format!("the CNI network {name} gave the pod no address; check its \"ipam\"")));
+        }
+        write(&spec.state_dir, &record)?;
+        Ok(addresses)
+    }
+}
+
+/// Releases the address and host ports of `sandbox`, if it has any. `pid` is its process, if that still lives.
+pub(crate) async fn detach(state_dir: &Path, sandbox: &str, pid: Option<i64>) -> Result<()> {
+    let Some(record) = read(state_dir)?.filter(|record| record.request.sandbox == sandbox) else { return Ok(()) };
+    record.request.delete(&pid.map(namespace).unwrap_or_default(), record.result.as_ref()).await?;
+    match fs::remove_file(path(state_dir)) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(failure("remove", state_dir, error)),
+        _ => Ok(()),
+    }
+}
+
+/// `None` unless `sandbox` is fully on its network.
+pub(crate) fn addresses(state_dir: &Path, sandbox: &str) -> Result<Option<Vec<IpAddr>>> {
+    let record = read(state_dir)?.filter(|record| record.request.sandbox == sandbox);
+    Ok(record.and_then(|record| record.result).map(|result| plugins::addresses(&result)))
+}
+
+fn namespace(pid: i64) -> String {
+    format!("/proc/{pid}/ns/net")
+}
+
+fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("network.json")
+}
+
+fn read(state_dir: &Path) -> Result<Option<Record>> {
+    let bytes = match fs::read(path(state_dir)) {
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => return Err(failure("read", state_dir, error)),
+    };
+    // The file is not synced, so a power cut may tear it; but that also ends everything that it describes.
+    let Ok(value) = serde_json::from_slice::<Value>(&bytes) else { return Ok(None) };
+    if value["version"] != VERSION {
+        return Err(failure("read", state_dir, io::Error::other("a newer mesolet wrote it; use that one")));
+    }
+    serde_json::from_value(value).map_err(|error| failure("read", state_dir, error.into()))
+}
+
+fn write(state_dir: &Path, record: &Record) -> Result<()> {
+    let draft = path(state_dir).with_extension("new");
+    let save = || {
+        fs::write(&draft, serde_json::to_vec(record)?)?;
+        fs::rename(&draft, path(state_dir))
+    };
+    save().map_err(|error| failure("write", state_dir, error))
+}
+
+fn failure(verb: &str, state_dir: &Path, error: io::Error) -> Error {
+    Error::Failed(format!("cannot {verb} {}: {error}", path(state_dir).display()))
+}

@@ -1,0 +1,169 @@
+//! What a runtime is asked to make.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use mesolet_pod::{Bytes, PodName, PodUid};
+
+use crate::ContainerId;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The namespaces that a pod's containers share.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SandboxSpec {
+    pub pod: PodName,
+    pub uid: PodUid,
+    /// Makes the name unique on a runtime that several nodes share.
+    pub node_key: String,
+    pub attempt: u32,
+    pub labels: Labels,
+    /// Empty on the host's network.
+    pub hostname: String,
+    pub dns: Dns,
+    pub ports: Vec<PortMapping>,
+    pub host_network: bool,
+    pub host_ipc: bool,
+    pub pid: PidNamespace,
+    pub sysctls: BTreeMap<String, String>,
+    /// Whether any container of the pod is privileged.
+    pub privileged: bool,
+    /// In the spelling of the runtime's cgroup driver.
+    pub cgroup_parent: String,
+    pub log_dir: PathBuf,
+    /// A private directory, removed with the pod, for files that the runtime needs on the host.
+    pub state_dir: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dns {
+    pub servers: Vec<String>,
+    pub searches: Vec<String>,
+    pub options: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct PortMapping {
+    pub protocol: Protocol,
+    pub container_port: u16,
+    pub host_port: u16,
+    pub host_ip: Option<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum PidNamespace {
+    #[default]
+    Container,
+    Pod,
+    Host,
+    /// That of another container of the pod.
+    Target(ContainerId),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ContainerSpec {
+    pub name: String,
+    pub attempt: u32,
+    pub labels: Labels,
+    /// The image's ID, so that a tag that moves meanwhile changes nothing.
+    pub image_id: String,
+    /// The image as the pod names it.
+    pub image: String,
+    /// Replaces the image's entrypoint, and drops its default arguments, unless empty.
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    pub working_dir: Option<String>,
+    pub env: Vec<(String, String)>,
+    pub mounts: Vec<Mount>,
+    /// Below the sandbox's log directory. Every runtime writes it in the CRI log format.
+    pub log_path: PathBuf,
+    pub stdin: bool,
+    pub stdin_once: bool,
+    pub tty: bool,
+    pub pid: PidNamespace,
+    pub resources: Resources,
+    pub security: Security,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub container_path: String,
+    pub read_only: bool,
+    pub propagation: Propagation,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Propagation {
+    #[default]
+    Private,
+    HostToContainer,
+    Bidirectional,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Resources {
+    /// In cgroup v1's scale; the runtime converts it for v2.
+    pub cpu_shares: u64,
+    pub cpu_quota: Option<CpuQuota>,
+    pub memory_limit: Option<Bytes>,
+    pub oom_score_adj: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CpuQuota {
+    pub quota_micros: u64,
+    pub period_micros: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Security {
+    /// `None` leaves it to the image.
+    pub user: Option<User>,
+    pub group: Option<i64>,
+    pub supplemental_groups: Vec<i64>,
+    pub privileged: bool,
+    /// Names without the `CAP_` prefix, or `ALL`.
+    pub add_capabilities: Vec<String>,
+    pub drop_capabilities: Vec<String>,
+    pub read_only_root: bool,
+    pub no_new_privileges: bool,
+    pub seccomp: Profile<PathBuf>,
+    /// `None` is the runtime's default where the machine has AppArmor.
+    pub apparmor: Option<Profile<String>>,
+    pub masked_paths: Vec<String>,
+    pub read_only_paths: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum User {
+    Id(i64),
+    Name(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Profile<T> {
+    #[default]
+    Unconfined,
+    RuntimeDefault,
+    Localhost(T),
+}
+
+/// Has no `Debug`, so that it cannot reach a log.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct RegistryAuth {
+    pub server: String,
+    pub username: String,
+    pub password: String,
+    pub identity_token: String,
+    pub registry_token: String,
+}
