@@ -1,16 +1,35 @@
-//! The pod, as pure data.
+//! The pod, as pure data. No I/O but reading manifests.
+//!
+//! - `ids`, `bundle`, `fingerprint`: what identifies a pod, and the objects that travel with it.
+//! - `view`: reading a pod with its defaults filled in.
+//! - `quantity`, `units`, [`requests`], `qos`: what a pod asks of a machine.
+//! - [`manifest`]: from files to pods.
+//! - `defaults`, `validate`: what the API server does to a new pod.
+//! - [`support`]: which fields mesolet carries out.
+//! - `problem`, `field`: naming the field at fault.
 
 mod bundle;
+mod defaults;
+mod field;
+mod fingerprint;
 mod ids;
+pub mod manifest;
+mod problem;
 mod qos;
 mod quantity;
 pub mod requests;
+pub mod support;
 mod units;
+mod validate;
 mod view;
 
 pub use bundle::{Bundle, Companions};
+pub use defaults::apply_defaults;
+pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, PodName, PodUid};
+pub use problem::{FieldPath, Problem, Problems, printable};
 pub use qos::QosClass;
 pub use quantity::{InvalidQuantity, Quantity};
 pub use units::{Bytes, Mebibytes, Millicpus};
+pub use validate::{validate, validate_companions};
 pub use view::{PodExt, RestartPolicy, is_sidecar};

@@ -8,6 +8,7 @@ use std::str::FromStr;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 
+use crate::problem::quoted;
 use crate::{Bytes, Millicpus};
 
 const NANOS: i128 = 1_000_000_000;
@@ -33,9 +34,9 @@ enum Notation {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidQuantity {
-    #[error("{text:?} is not a quantity; {}", advice(text))]
+    #[error("{} is not a quantity; {}", quoted(text), advice(text))]
     Malformed { text: String },
-    #[error("{text:?} is negative")]
+    #[error("{} is negative", quoted(text))]
     Negative { text: String },
 }
 

@@ -59,17 +59,22 @@ pub fn declared_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
     (!own.is_zero()).then(|| own + overhead(pod, resource))
 }
 
-/// The most that the containers need at any one time. An init container runs beside the sidecars declared before it.
+/// The most that the containers need at any one time.
 pub(crate) fn peak(pod: &Pod, amount: impl Fn(&Container) -> Option<Quantity>) -> Quantity {
+    let init = pod.init_containers().iter().map(|each| (amount(each).unwrap_or_default(), is_sidecar(each)));
+    peak_of(init, pod.containers().iter().filter_map(&amount).sum())
+}
+
+/// An init container runs beside the sidecars declared before it, and the regular ones beside them all.
+pub(crate) fn peak_of(init: impl Iterator<Item = (Quantity, bool)>, regular: Quantity) -> Quantity {
     let (mut sidecars, mut starting) = (Quantity::default(), Quantity::default());
-    for container in pod.init_containers() {
-        let with_sidecars = sidecars + amount(container).unwrap_or_default();
-        starting = starting.max(with_sidecars);
-        if is_sidecar(container) {
-            sidecars = with_sidecars;
+    for (amount, is_sidecar) in init {
+        starting = starting.max(sidecars + amount);
+        if is_sidecar {
+            sidecars = sidecars + amount;
         }
     }
-    starting.max(pod.containers().iter().filter_map(amount).sum::<Quantity>() + sidecars)
+    starting.max(regular + sidecars)
 }
 
 fn overhead(pod: &Pod, resource: &str) -> Quantity {
@@ -167,7 +172,8 @@ mod tests {
     #[test]
     fn pod_level_resources_replace_the_sum_and_overhead_is_added() {
         let resources = json!({"requests": {"cpu": "2"}, "limits": {"cpu": "3"}});
-        let pod = pod(json!({"resources": resources, "overhead": {"cpu": "5m"}, "containers": [asking("1", None), {}]}));
+        let pod =
+            pod(json!({"resources": resources, "overhead": {"cpu": "5m"}, "containers": [asking("1", None), {}]}));
         assert_eq!(pod_request(&pod, CPU).milli(), 2005);
         assert_eq!(pod_limit(&pod, CPU).map(Quantity::milli), Some(3005));
     }

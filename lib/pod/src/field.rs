@@ -1,0 +1,186 @@
+//! A cursor over an object's JSON form. It keeps a value and its path together, so a rule cannot blame the wrong field.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::problem::{nearest, quoted};
+use crate::{FieldPath, Problem};
+
+/// An absent field reads as empty, and so does everything below it.
+#[derive(Clone)]
+pub(crate) struct Field<'a> {
+    value: &'a Value,
+    path: FieldPath,
+    problems: &'a RefCell<Vec<Problem>>,
+}
+
+/// A kind of text, such as a DNS label.
+pub(crate) struct Syntax {
+    pub(crate) accepts: fn(&str) -> bool,
+    /// Completes "must be".
+    pub(crate) rule: &'static str,
+}
+
+/// Returns what `rules` found wrong with `object`.
+pub(crate) fn inspect(object: &impl Serialize, rules: impl FnOnce(&Field)) -> Vec<Problem> {
+    let problems = RefCell::default();
+    match serde_json::to_value(object) {
+        Ok(value) => rules(&Field { value: &value, path: FieldPath::default(), problems: &problems }),
+        Err(error) => return vec![Problem { path: FieldPath::default(), cause: error.to_string() }],
+    }
+    problems.into_inner()
+}
+
+impl<'a> Field<'a> {
+    pub(crate) fn get(&self, name: &'static str) -> Self {
+        Self { value: &self.value[name], path: self.path.name(name), problems: self.problems }
+    }
+
+    pub(crate) fn present(&self, name: &'static str) -> Option<Self> {
+        self.has(name).then(|| self.get(name))
+    }
+
+    /// Kubernetes takes most empty strings and lists for absent ones.
+    pub(crate) fn filled(&self, name: &'static str) -> Option<Self> {
+        self.present(name).filter(|field| !field.is_empty())
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        !self.value[name].is_null()
+    }
+
+    /// The items of the list `name`.
+    pub(crate) fn each(&self, name: &'static str) -> impl Iterator<Item = Self> + use<'a> {
+        self.get(name).items()
+    }
+
+    pub(crate) fn items(&self) -> impl Iterator<Item = Self> + use<'a> {
+        let Self { value, path, problems } = self.clone();
+        let items = value.as_array().into_iter().flatten().enumerate();
+        items.map(move |(index, value)| Self { value, path: path.index(index), problems })
+    }
+
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (&'a str, Self)> + use<'a> {
+        let Self { value, path, problems } = self.clone();
+        let entries = value.as_object().into_iter().flatten();
+        entries.map(move |(key, value)| (key.as_str(), Self { value, path: path.name(key.clone()), problems }))
+    }
+
+    pub(crate) fn json(&self) -> &'a Value {
+        self.value
+    }
+
+    pub(crate) fn text(&self) -> &'a str {
+        self.value.as_str().unwrap_or_default()
+    }
+
+    pub(crate) fn number(&self) -> Option<i64> {
+        self.value.as_i64()
+    }
+
+    pub(crate) fn is_true(&self) -> bool {
+        self.value == true
+    }
+
+    pub(crate) fn is_false(&self) -> bool {
+        self.value == false
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.value.is_null() || self.value == "" || self.value.as_array().is_some_and(Vec::is_empty)
+    }
+
+    pub(crate) fn fail(&self, cause: impl Into<String>) {
+        self.problems.borrow_mut().push(Problem { path: self.path.clone(), cause: cause.into() });
+    }
+
+    /// The field `name`, or a problem if it is absent or empty.
+    pub(crate) fn required(&self, name: &'static str) -> Option<Self> {
+        let field = self.filled(name);
+        if field.is_none() {
+            self.get(name).fail("is required");
+        }
+        field
+    }
+
+    pub(crate) fn forbid(&self, name: &'static str, when: &str) {
+        if let Some(field) = self.filled(name) {
+            field.fail(format!("may not be set {when}"));
+        }
+    }
+
+    /// Exactly one of `names` must be present.
+    pub(crate) fn choose(&self, names: &[&'static str]) {
+        match names.iter().filter(|name| self.has(name)).collect::<Vec<_>>()[..] {
+            [] => self.fail(format!("needs one of {}", names.join(", "))),
+            [_] => {}
+            [first, second, ..] => self.fail(format!("has both {first} and {second}; keep one")),
+        }
+    }
+
+    /// The items of this list must differ in `key`.
+    pub(crate) fn unique_by(&self, key: &'static str) {
+        unique(self.items().filter_map(|item| item.filled(key)));
+    }
+
+    /// Checks a key or a part of this field.
+    pub(crate) fn check_text(&self, text: &str, syntax: &Syntax) {
+        if !(syntax.accepts)(text) {
+            self.fail(format!("{} must be {}", quoted(text), syntax.rule));
+        }
+    }
+}
+
+pub(crate) fn unique<'a>(fields: impl Iterator<Item = Field<'a>>) {
+    let mut seen = BTreeSet::new();
+    for field in fields.filter(|field| !seen.insert(field.text())) {
+        field.fail(format!("{} is used twice; each must be different", quoted(field.text())));
+    }
+}
+
+/// Rules on one value. An absent field passes them all.
+pub(crate) trait Check {
+    fn field(&self) -> Option<&Field<'_>>;
+
+    fn must_be(&self, syntax: &Syntax) {
+        if let Some(field) = self.field() {
+            field.check_text(field.text(), syntax);
+        }
+    }
+
+    fn one_of(&self, allowed: &[&str]) {
+        let Some(field) = self.field().filter(|field| !allowed.contains(&field.text())) else { return };
+        let named: Vec<_> = allowed.iter().copied().filter(|value| !value.is_empty()).collect();
+        let guess = nearest(field.text(), named.iter().copied()).map(|guess| format!("; did you mean {guess:?}?"));
+        field.fail(format!("{} is not one of {}{}", quoted(field.text()), named.join(", "), guess.unwrap_or_default()));
+    }
+
+    fn within(&self, range: RangeInclusive<i64>) {
+        let Some((field, number)) = self.field().and_then(|field| Some((field, field.number()?))) else { return };
+        match range.into_inner() {
+            (least, most) if (least..=most).contains(&number) => {}
+            (least, i64::MAX) => field.fail(format!("{number} must be at least {least}")),
+            (least, most) => field.fail(format!("{number} must be from {least} to {most}")),
+        }
+    }
+
+    fn at_least(&self, least: i64) {
+        self.within(least..=i64::MAX);
+    }
+}
+
+impl Check for Field<'_> {
+    fn field(&self) -> Option<&Field<'_>> {
+        (!self.value.is_null()).then_some(self)
+    }
+}
+
+impl Check for Option<Field<'_>> {
+    fn field(&self) -> Option<&Field<'_>> {
+        self.as_ref()
+    }
+}

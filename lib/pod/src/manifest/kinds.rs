@@ -1,0 +1,134 @@
+//! Which objects are pods, or hold the template of one.
+
+use k8s_openapi::api::apps::v1::{DaemonSetSpec, DeploymentSpec, ReplicaSetSpec, StatefulSetSpec};
+use k8s_openapi::api::batch::v1::{CronJobSpec, JobSpec};
+use k8s_openapi::api::core::v1::{
+    PersistentVolumeClaimVolumeSource, PodSpec, PodTemplateSpec, ReplicationControllerSpec, Volume,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::decode::{Findings, decode};
+use super::tree::Node;
+
+pub(super) struct Kind {
+    pub(super) name: &'static str,
+    /// The current one first, then those that Kubernetes has retired.
+    pub(super) versions: &'static [&'static str],
+    pub(super) role: Role,
+}
+
+pub(super) enum Role {
+    Workload(Template),
+    ConfigMap,
+    Secret,
+}
+
+pub(super) struct Template {
+    /// Where in the object the pod's `metadata` and `spec` are.
+    pub(super) path: &'static [&'static str],
+    pub(super) restart_policies: &'static [&'static str],
+    /// Gives the object's own metadata too.
+    pub(super) decode: fn(&Node) -> Decoded,
+}
+
+type Decoded = (Option<(ObjectMeta, PodTemplateSpec)>, Findings);
+
+const ANY: &[&str] = &["Always", "OnFailure", "Never"];
+const FINITE: &[&str] = &["OnFailure", "Never"];
+pub(super) const ENDLESS: &[&str] = &["Always"];
+const APPS: &[&str] = &["apps/v1", "apps/v1beta1", "apps/v1beta2", "extensions/v1beta1"];
+const IN_SPEC: &[&str] = &["spec", "template"];
+
+pub(super) static KINDS: [Kind; 11] = [
+    workload("Pod", &["v1"], &[], ANY, |node| {
+        object(node, |metadata, spec: PodSpec| PodTemplateSpec { metadata: Some(metadata.clone()), spec: Some(spec) })
+    }),
+    workload("PodTemplate", &["v1"], &["template"], ANY, |node| {
+        let (object, findings) = decode::<PodTemplate>(node);
+        (object.map(|object| (object.metadata, object.template)), findings)
+    }),
+    workload("ReplicationController", &["v1"], IN_SPEC, ENDLESS, |node| {
+        object(node, |_, spec: ReplicationControllerSpec| spec.template.unwrap_or_default())
+    }),
+    workload("ReplicaSet", APPS, IN_SPEC, ENDLESS, |node| {
+        object(node, |_, spec: ReplicaSetSpec| spec.template.unwrap_or_default())
+    }),
+    workload("Deployment", APPS, IN_SPEC, ENDLESS, |node| object(node, |_, spec: DeploymentSpec| spec.template)),
+    workload("DaemonSet", APPS, IN_SPEC, ENDLESS, |node| object(node, |_, spec: DaemonSetSpec| spec.template)),
+    workload("StatefulSet", APPS, IN_SPEC, ENDLESS, |node| object(node, first_of_set)),
+    workload("Job", &["batch/v1"], IN_SPEC, FINITE, |node| object(node, |_, spec: JobSpec| spec.template)),
+    workload("CronJob", &["batch/v1", "batch/v1beta1"], &["spec", "jobTemplate", "spec", "template"], FINITE, |node| {
+        object(node, |_, spec: CronJobSpec| spec.job_template.spec.unwrap_or_default().template)
+    }),
+    Kind { name: "ConfigMap", versions: &["v1"], role: Role::ConfigMap },
+    Kind { name: "Secret", versions: &["v1"], role: Role::Secret },
+];
+
+const fn workload(
+    name: &'static str,
+    versions: &'static [&'static str],
+    path: &'static [&'static str],
+    restart_policies: &'static [&'static str],
+    decode: fn(&Node) -> Decoded,
+) -> Kind {
+    Kind { name, versions, role: Role::Workload(Template { path, restart_policies, decode }) }
+}
+
+/// Any object with a spec. Its status is not read, so one that was exported from a cluster is as good as new.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Object<Spec> {
+    #[serde(rename = "apiVersion")]
+    _api_version: IgnoredAny,
+    #[serde(rename = "kind")]
+    _kind: IgnoredAny,
+    metadata: ObjectMeta,
+    spec: Spec,
+    #[serde(rename = "status")]
+    _status: IgnoredAny,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PodTemplate {
+    #[serde(rename = "apiVersion")]
+    _api_version: IgnoredAny,
+    #[serde(rename = "kind")]
+    _kind: IgnoredAny,
+    metadata: ObjectMeta,
+    template: PodTemplateSpec,
+}
+
+fn object<Spec: Default + DeserializeOwned>(
+    node: &Node,
+    template: fn(&ObjectMeta, Spec) -> PodTemplateSpec,
+) -> Decoded {
+    let (object, findings) = decode::<Object<Spec>>(node);
+    let parts = object.map(|Object { metadata, spec, .. }| {
+        let template = template(&metadata, spec);
+        (metadata, template)
+    });
+    (parts, findings)
+}
+
+/// The host name and the claims that the controller would give replica 0.
+fn first_of_set(metadata: &ObjectMeta, set: StatefulSetSpec) -> PodTemplateSpec {
+    let mut template = set.template;
+    let Some(spec) = &mut template.spec else { return template };
+    let ordinal = set.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0);
+    let replica = metadata.name.as_ref().map(|name| format!("{name}-{ordinal}"));
+    for name in set.volume_claim_templates.into_iter().flatten().filter_map(|claim| claim.metadata.name) {
+        let claim_name = format!("{name}-{}", replica.as_deref().unwrap_or_default());
+        let claim = PersistentVolumeClaimVolumeSource { claim_name, read_only: None };
+        let volume = Volume { name, persistent_volume_claim: Some(claim), ..Volume::default() };
+        let volumes = spec.volumes.get_or_insert_default();
+        match volumes.iter_mut().find(|declared| declared.name == volume.name) {
+            Some(declared) => *declared = volume,
+            None => volumes.push(volume),
+        }
+    }
+    (spec.hostname, spec.subdomain) = (replica, set.service_name);
+    template
+}

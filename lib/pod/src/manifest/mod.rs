@@ -1,0 +1,101 @@
+//! Manifests as people write them, read as kubectl reads them.
+//!
+//! Bytes become `text`, then (`yaml`, `scalar`) a `tree` with line numbers, then (`decode`, `kinds`) the valid pods of a
+//! `file`, which get their `companions` from all the files read together.
+
+mod companions;
+mod decode;
+mod diagnostic;
+mod disk;
+mod file;
+mod kinds;
+mod scalar;
+#[cfg(test)]
+mod tests;
+mod text;
+mod tree;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use k8s_openapi::api::core::v1::Pod;
+
+pub use self::companions::combine;
+pub use self::diagnostic::{Diagnostic, Errors, Origin};
+pub use self::disk::{contents, list};
+pub use self::file::File;
+use crate::{Bundle, Companions, PodExt, PodUid};
+
+/// The size of one file, both as it is and with its aliases expanded.
+pub const MAX_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 100;
+const MAX_VALUES: usize = 1_000_000;
+const MAX_OBJECTS: usize = 10_000;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Manifests {
+    pub workloads: Vec<Workload>,
+    /// Those that concern no one pod.
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// A Pod, or the pod template of a Job, a Deployment or the like.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workload {
+    pub kind: String,
+    pub origin: Origin,
+    /// Defaulted and valid, with the workload's name and no UID.
+    pub pod: Pod,
+    pub companions: Companions,
+    /// What the user should know, though nothing is wrong.
+    pub notes: Vec<Diagnostic>,
+    pub warnings: Vec<Diagnostic>,
+    /// Why mesolet cannot run the pod. Empty if it can.
+    pub refusals: Vec<Diagnostic>,
+}
+
+impl Workload {
+    pub fn into_bundle(self, uid: PodUid) -> Bundle {
+        Bundle::new(uid, self.pod, self.companions)
+    }
+}
+
+/// Reads files, directories and, for `-`, standard input. One invalid pod fails them all.
+pub fn read(paths: &[impl AsRef<Path>]) -> Result<Manifests, Errors> {
+    match read_valid(paths) {
+        (manifests, None) => Ok(manifests),
+        (_, Some(errors)) => Err(errors),
+    }
+}
+
+/// Like [`read`], but also gives what the good files hold.
+pub fn read_valid(paths: &[impl AsRef<Path>]) -> (Manifests, Option<Errors>) {
+    let (mut files, mut errors) = (Vec::new(), Vec::new());
+    for result in paths.iter().flat_map(|path| disk::files(path.as_ref())) {
+        match result {
+            Ok(file) => files.push(file),
+            Err(more) => errors.extend(more.0),
+        }
+    }
+    (refuse_repeats(combine(&files)), (!errors.is_empty()).then_some(Errors(errors)))
+}
+
+/// Reads one manifest. `name` is for messages.
+pub fn parse(name: &str, bytes: &[u8]) -> Result<Manifests, Errors> {
+    Ok(refuse_repeats(combine([&File::parse(name, bytes)?])))
+}
+
+fn refuse_repeats(mut manifests: Manifests) -> Manifests {
+    let mut holders: BTreeMap<_, Origin> = BTreeMap::new();
+    for workload in &mut manifests.workloads {
+        let name = workload.pod.full_name();
+        if let Some(holder) = holders.get(&name) {
+            let cause = format!("the pod at {holder} is also named {name}; rename one of them");
+            workload.refusals.push(Diagnostic::new(workload.origin.clone(), cause));
+        } else {
+            holders.insert(name, workload.origin.clone());
+        }
+    }
+    manifests
+}

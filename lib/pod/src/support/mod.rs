@@ -1,0 +1,124 @@
+//! Which fields of a pod mesolet carries out. Nothing is silently ignored: any other field is refused if ignoring it
+//! would weaken isolation or change the result, and otherwise raises a warning.
+
+mod table;
+#[cfg(test)]
+mod tests;
+
+use k8s_openapi::api::core::v1::Pod;
+
+use crate::Problem;
+use crate::field::{Field, inspect};
+
+pub(crate) const APP_ARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Review {
+    /// Why the pod must not run. Empty if it may.
+    pub refusals: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+pub fn review(pod: &Pod) -> Review {
+    let [refusals, warnings] = [Verdict::Refused, Verdict::Warned].map(|verdict| {
+        inspect(pod, |pod| {
+            walk(&table::POD_SPEC, &pod.get("spec"), verdict);
+            annotations(&pod.get("metadata").get("annotations"), verdict);
+        })
+    });
+    Review { refusals, warnings }
+}
+
+/// One type of the Kubernetes API. Each of its fields is in exactly one of the three lists.
+#[cfg_attr(not(test), expect(dead_code, reason = "the name and the plain fields are for the manual and its test"))]
+struct Section {
+    name: &'static str,
+    carried_out: &'static [&'static str],
+    /// Objects, or lists of them, with fields of their own.
+    nested: &'static [(&'static str, &'static Section)],
+    /// An exception covers all that is below its fields.
+    exceptions: &'static [Exception],
+}
+
+struct Exception {
+    fields: &'static [&'static str],
+    verdict: Verdict,
+    when: When,
+    reason: &'static str,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Refused,
+    Warned,
+}
+
+/// The field is carried out with any other value.
+enum When {
+    Set,
+    /// An object with something in it.
+    NotEmpty,
+    /// Compared with the value's text, or for an object with that of its `type`.
+    Is(&'static str),
+    IsNot(&'static str),
+    /// For each key of a mapping but these.
+    KeyOtherThan(&'static [&'static str]),
+}
+
+fn walk(section: &Section, object: &Field, verdict: Verdict) {
+    for exception in section.exceptions.iter().filter(|exception| exception.verdict == verdict) {
+        for field in exception.fields.iter().filter_map(|name| object.filled(name)) {
+            exception.apply(&field);
+        }
+    }
+    for (inner, field) in section.nested.iter().filter_map(|(name, inner)| Some((inner, object.present(name)?))) {
+        match field.json().is_array() {
+            true => field.items().for_each(|item| walk(inner, &item, verdict)),
+            false => walk(inner, &field, verdict),
+        }
+    }
+}
+
+impl Exception {
+    fn apply(&self, field: &Field) {
+        let value = field.json().get("type").unwrap_or(field.json());
+        let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let applies = match self.when {
+            When::Set => true,
+            When::NotEmpty => field.entries().next().is_some(),
+            When::Is(refused) => text() == refused,
+            When::IsNot(allowed) => text() != allowed,
+            When::KeyOtherThan(allowed) => {
+                let others = field.entries().filter(|(key, value)| !allowed.contains(key) && value.text() != "0");
+                return others.for_each(|(_, value)| value.fail(self.message()));
+            }
+        };
+        if applies {
+            field.fail(self.message());
+        }
+    }
+
+    fn message(&self) -> String {
+        format!("{}: {}", if self.verdict == Verdict::Refused { "not supported" } else { "ignored" }, self.reason)
+    }
+}
+
+pub(crate) fn is_seccomp_annotation(key: &str) -> bool {
+    key == "seccomp.security.alpha.kubernetes.io/pod"
+        || key.starts_with("container.seccomp.security.alpha.kubernetes.io/")
+}
+
+/// The annotations that ask for confinement.
+fn annotations(annotations: &Field, verdict: Verdict) {
+    for (key, value) in annotations.entries().filter(|(_, value)| !matches!(value.text(), "" | "unconfined")) {
+        match verdict {
+            Verdict::Refused if key.starts_with(APP_ARMOR_ANNOTATION) => {
+                value.fail("not supported: write securityContext.appArmorProfile instead");
+            }
+            Verdict::Warned if is_seccomp_annotation(key) => {
+                value.fail("ignored, as Kubernetes ignores it: write securityContext.seccompProfile instead");
+            }
+            _ => {}
+        }
+    }
+}

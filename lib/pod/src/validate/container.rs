@@ -1,0 +1,139 @@
+//! Containers: their ports, environment, probes and hooks.
+
+use std::collections::BTreeSet;
+
+use super::syntax::{DATA_KEY, DNS_LABEL, DNS_SUBDOMAIN, HEADER_NAME, NAME_PREFIX, PORT_NAME, UNPADDED, VARIABLE_NAME};
+use super::{all_containers, downward, resources, security, volumes};
+use crate::field::{Check, Field, unique};
+
+const PROBES: [&str; 3] = ["livenessProbe", "readinessProbe", "startupProbe"];
+
+pub(super) fn check_all(spec: &Field) {
+    if spec.get("containers").is_empty() {
+        spec.get("containers").fail("needs at least one container");
+    }
+    unique(all_containers(spec).filter_map(|container| container.filled("name")));
+    let volumes = volumes::by_name(spec);
+    for container in all_containers(spec) {
+        check(&container, spec);
+        volumes::check_mounts(&container, &volumes);
+    }
+    for container in spec.each("containers").chain(spec.each("ephemeralContainers")) {
+        if let Some(policy) = container.present("restartPolicy") {
+            policy.fail("may be set only on an init container; the pod has a restartPolicy of its own");
+        }
+    }
+    for container in spec.each("initContainers") {
+        container.get("restartPolicy").one_of(&["Always"]);
+        if container.get("restartPolicy").text() != "Always" {
+            for name in PROBES.into_iter().chain(["lifecycle"]) {
+                container.forbid(name, "on an init container, unless its restartPolicy is Always");
+            }
+        }
+        // Init containers run one at a time.
+        distinct_host_ports(container.each("ports"));
+    }
+    distinct_host_ports(spec.each("containers").flat_map(|container| container.each("ports")));
+    if spec.get("hostNetwork").is_true() {
+        for port in spec.each("containers").flat_map(|container| container.each("ports")) {
+            if port.get("hostPort").number() != port.get("containerPort").number() {
+                port.get("hostPort").fail("must equal containerPort when hostNetwork is true");
+            }
+        }
+    }
+}
+
+fn check(container: &Field, spec: &Field) {
+    container.required("name").must_be(&DNS_LABEL);
+    container.required("image").must_be(&UNPADDED);
+    container.get("imagePullPolicy").one_of(&["Always", "IfNotPresent", "Never"]);
+    container.get("terminationMessagePolicy").one_of(&["File", "FallbackToLogsOnError"]);
+    ports(&container.get("ports"));
+    environment(container);
+    resources::check_container(container, spec);
+    security::check_container(&container.get("securityContext"), spec);
+    for name in PROBES {
+        if let Some(each) = container.present(name) {
+            probe(&each, name == "readinessProbe");
+        }
+    }
+    for hook in ["postStart", "preStop"].into_iter().filter_map(|name| container.get("lifecycle").present(name)) {
+        action(&hook, "sleep");
+        let grace = spec.get("terminationGracePeriodSeconds").number().unwrap_or_default();
+        let seconds = hook.get("sleep").get("seconds");
+        if seconds.number().is_some_and(|seconds| !(0..=grace).contains(&seconds)) {
+            seconds.fail(format!("must be from 0 to the pod's terminationGracePeriodSeconds, {grace}"));
+        }
+    }
+}
+
+fn ports(ports: &Field) {
+    ports.unique_by("name");
+    for port in ports.items() {
+        port.get("name").must_be(&PORT_NAME);
+        port.get("containerPort").within(1..=65535);
+        port.get("hostPort").within(0..=65535);
+        port.get("protocol").one_of(&["TCP", "UDP", "SCTP"]);
+    }
+}
+
+fn distinct_host_ports<'a>(ports: impl Iterator<Item = Field<'a>>) {
+    let mut taken = BTreeSet::new();
+    for port in ports {
+        let Some(number) = port.get("hostPort").number().filter(|number| *number != 0) else { continue };
+        if !taken.insert((number, port.get("protocol").text(), port.get("hostIP").text())) {
+            port.get("hostPort").fail(format!("{number} is used twice with the same protocol and address"));
+        }
+    }
+}
+
+fn environment(container: &Field) {
+    for variable in container.each("env") {
+        variable.required("name").must_be(&VARIABLE_NAME);
+        let Some(source) = variable.present("valueFrom") else { continue };
+        if variable.filled("value").is_some() {
+            source.fail("may not be set together with value");
+        }
+        source.choose(&["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef", "fileKeyRef"]);
+        downward::check_variable(&source);
+        for selector in ["configMapKeyRef", "secretKeyRef"].into_iter().filter_map(|name| source.present(name)) {
+            selector.required("name").must_be(&DNS_SUBDOMAIN);
+            selector.required("key").must_be(&DATA_KEY);
+        }
+    }
+    for source in container.each("envFrom") {
+        source.get("prefix").must_be(&VARIABLE_NAME);
+        source.choose(&["configMapRef", "secretRef"]);
+        for reference in ["configMapRef", "secretRef"].into_iter().filter_map(|name| source.present(name)) {
+            reference.required("name").must_be(&NAME_PREFIX);
+        }
+    }
+}
+
+fn probe(probe: &Field, is_readiness: bool) {
+    action(probe, "grpc");
+    probe.get("grpc").get("port").within(1..=65535);
+    for name in ["initialDelaySeconds", "timeoutSeconds", "periodSeconds", "successThreshold", "failureThreshold"] {
+        probe.get(name).at_least(0);
+    }
+    probe.get("terminationGracePeriodSeconds").at_least(1);
+    if is_readiness {
+        probe.forbid("terminationGracePeriodSeconds", "on a readiness probe, which stops nothing");
+    } else if probe.get("successThreshold").number().is_some_and(|threshold| threshold > 1) {
+        probe.get("successThreshold").fail("must be 1 for a liveness or startup probe");
+    }
+}
+
+/// Probes and hooks share three kinds of action, and each has one of its own.
+fn action(action: &Field, own_kind: &'static str) {
+    action.choose(&["exec", "httpGet", "tcpSocket", own_kind]);
+    if let Some(exec) = action.present("exec") {
+        exec.required("command");
+    }
+    let http = action.get("httpGet");
+    http.get("scheme").one_of(&["HTTP", "HTTPS"]);
+    http.each("httpHeaders").for_each(|header| header.get("name").must_be(&HEADER_NAME));
+    for port in [http.get("port"), action.get("tcpSocket").get("port")] {
+        if port.number().is_some() { port.within(1..=65535) } else { port.must_be(&PORT_NAME) }
+    }
+}

@@ -1,0 +1,101 @@
+//! The rules by which the API server of Kubernetes 1.34 accepts a pod.
+//!
+//! Fields that mesolet refuses whatever they hold, such as cloud disks, are checked only for their types and for what
+//! they require.
+
+mod container;
+mod downward;
+mod metadata;
+mod objects;
+mod placement;
+mod resources;
+mod security;
+pub(crate) mod syntax;
+#[cfg(test)]
+mod tests;
+mod volumes;
+
+use k8s_openapi::api::core::v1::Pod;
+
+pub(crate) use self::objects::{config_map, secret};
+use self::syntax::{DNS_LABEL, DNS_SUBDOMAIN, IP_ADDRESS, QUALIFIED_NAME, SEARCH_DOMAIN};
+use crate::field::{Check, Field, inspect};
+use crate::{Companions, FieldPath, Problem, Problems, apply_defaults};
+
+/// Judges the pod as it would be with its defaults applied. The names of a valid pod, of its containers and of its
+/// volumes are safe as parts of a path.
+pub fn validate(pod: &Pod) -> Result<(), Problems> {
+    let mut pod = pod.clone();
+    apply_defaults(&mut pod);
+    verdict(inspect(&pod, |pod| {
+        metadata::check(&pod.get("metadata"));
+        security::check_annotations(pod);
+        spec(&pod.get("spec"));
+    }))
+}
+
+/// The keys of valid objects are safe as file names.
+pub fn validate_companions(companions: &Companions) -> Result<(), Problems> {
+    let config_maps = companions.config_maps.iter().map(config_map).enumerate().map(|each| ("configMaps", each));
+    let secrets = companions.secrets.iter().map(secret).enumerate().map(|each| ("secrets", each));
+    let problems = config_maps.chain(secrets).flat_map(|(list, (index, problems))| {
+        let object = FieldPath::of(&[list]).index(index);
+        problems.into_iter().map(move |problem| Problem { path: object.join(problem.path.steps()), ..problem })
+    });
+    verdict(problems.collect())
+}
+
+fn verdict(problems: Vec<Problem>) -> Result<(), Problems> {
+    if problems.is_empty() { Ok(()) } else { Err(Problems(problems)) }
+}
+
+fn spec(spec: &Field) {
+    volumes::check(spec);
+    container::check_all(spec);
+    resources::check_pod(spec);
+    security::check_pod(spec);
+    placement::check(spec);
+    names_and_dns(spec);
+    spec.get("restartPolicy").one_of(&["Always", "OnFailure", "Never"]);
+    spec.get("activeDeadlineSeconds").within(1..=i32::MAX.into());
+    spec.get("serviceAccountName").must_be(&DNS_SUBDOMAIN);
+    spec.get("runtimeClassName").must_be(&DNS_SUBDOMAIN);
+    for gate in spec.each("readinessGates") {
+        gate.get("conditionType").must_be(&QUALIFIED_NAME);
+    }
+    if let Some(os) = spec.present("os") {
+        os.required("name").one_of(&["linux", "windows"]);
+    }
+}
+
+fn names_and_dns(spec: &Field) {
+    spec.get("hostname").must_be(&DNS_LABEL);
+    spec.get("subdomain").must_be(&DNS_LABEL);
+    for alias in spec.each("hostAliases") {
+        alias.get("ip").must_be(&IP_ADDRESS);
+        alias.each("hostnames").for_each(|name| name.must_be(&DNS_SUBDOMAIN));
+    }
+
+    let (policy, config) = (spec.get("dnsPolicy"), spec.get("dnsConfig"));
+    policy.one_of(&["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"]);
+    let (servers, searches) = (config.get("nameservers"), config.get("searches"));
+    if policy.text() == "None" && servers.is_empty() {
+        servers.fail("is required when dnsPolicy is None");
+    }
+    if servers.items().count() > 3 {
+        servers.fail("may have at most 3 addresses");
+    }
+    servers.items().for_each(|server| server.must_be(&IP_ADDRESS));
+    let line: Vec<_> = searches.items().map(|domain| domain.text()).collect();
+    if line.len() > 32 || line.join(" ").len() > 2048 {
+        searches.fail("may have at most 32 domains, of 2048 characters in all");
+    }
+    searches.items().for_each(|domain| domain.must_be(&SEARCH_DOMAIN));
+    for option in config.each("options") {
+        option.required("name");
+    }
+}
+
+fn all_containers<'a>(spec: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
+    spec.each("containers").chain(spec.each("initContainers")).chain(spec.each("ephemeralContainers"))
+}
