@@ -24,6 +24,19 @@ pub enum Error {
     Failed(String),
 }
 
+impl Error {
+    pub(crate) fn exec_timeout(command: &[String], timeout: Duration) -> Self {
+        Self::ExecTimeout(format!("command {:?} timed out after {timeout:?}", command.join(" ")))
+    }
+
+    pub(crate) fn pulling_infra_image(self, image: &str) -> Self {
+        match self {
+            Self::Failed(cause) => Self::Failed(format!("cannot pull --pod-infra-container-image {image}: {cause}")),
+            other => other,
+        }
+    }
+}
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Every call ends by a deadline of its own, and none waits for another pod's. Stopping or removing what is already

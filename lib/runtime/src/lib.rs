@@ -12,6 +12,7 @@
 //! | `oom` | Why a container ended, when the runtime missed an out-of-memory kill. |
 //! | `reference` | The parts of an image's name. |
 
+mod cri;
 mod daemon;
 mod docker;
 mod interface;

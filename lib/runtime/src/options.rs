@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::cri::Cri;
 use crate::docker::Docker;
 use crate::{CgroupDriver, Error, NetworkOptions, Result, Runtime, daemon};
 
@@ -75,7 +76,7 @@ impl Options {
     async fn connect_to(&self, kind: Kind, endpoint: &str) -> Result<Arc<dyn Runtime>> {
         let runtime: Arc<dyn Runtime> = match kind {
             Kind::Docker => Arc::new(Docker::connect(endpoint, self).await?),
-            Kind::Cri => return Err(Error::Unavailable("not built in".into())),
+            Kind::Cri => Arc::new(Cri::connect(endpoint, self).await?),
         };
         let actual = runtime.info().cgroup_driver;
         if self.cgroup_driver.is_some_and(|asked| asked != actual) {

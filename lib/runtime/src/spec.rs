@@ -36,6 +36,18 @@ pub struct SandboxSpec {
     pub state_dir: PathBuf,
 }
 
+impl SandboxSpec {
+    /// A name may be written with slashes, and then its dots stand for themselves. Runtimes take the other spelling.
+    pub(crate) fn dotted_sysctls(&self) -> impl Iterator<Item = (String, String)> {
+        self.sysctls.iter().map(|(name, value)| match name.chars().find(|c| matches!(c, '.' | '/')) {
+            Some('/') => {
+                (name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join("."), value.clone())
+            }
+            _ => (name.clone(), value.clone()),
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Dns {
     pub servers: Vec<String>,
@@ -166,4 +178,9 @@ pub struct RegistryAuth {
     pub password: String,
     pub identity_token: String,
     pub registry_token: String,
+}
+
+/// Both runtimes take amounts as signed numbers.
+pub(crate) fn signed(amount: u64) -> i64 {
+    amount.try_into().unwrap_or(i64::MAX)
 }

@@ -11,6 +11,7 @@ use bollard::models::{
 
 use super::{Docker, labels};
 use crate::network::ports;
+use crate::spec::signed;
 use crate::{
     CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Profile, Propagation, Result, SandboxId, SandboxSpec,
     Security, User,
@@ -56,7 +57,7 @@ impl Docker {
                 port_bindings: Some(bindings),
                 ipc_mode: Some(if spec.host_ipc { "host" } else { "shareable" }.into()),
                 pid_mode: (spec.pid == PidNamespace::Host).then(|| "host".into()),
-                sysctls: Some(spec.sysctls.iter().map(|(name, value)| (dotted(name), value.clone())).collect()),
+                sysctls: Some(spec.dotted_sysctls().collect()),
                 cpu_shares: Some(2),
                 oom_score_adj: Some(SANDBOX_OOM_SCORE.max(self.lowest_oom_score).into()),
                 readonly_rootfs: Some(true),
@@ -148,20 +149,8 @@ impl Docker {
     }
 }
 
-fn signed(value: u64) -> i64 {
-    value.try_into().unwrap_or(i64::MAX)
-}
-
 fn no_healthcheck() -> Option<HealthConfig> {
     Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() })
-}
-
-/// A sysctl's name may be written with slashes, and then dots stand for themselves.
-fn dotted(name: &str) -> String {
-    if name.chars().find(|c| matches!(c, '.' | '/')) != Some('/') {
-        return name.to_owned();
-    }
-    name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join(".")
 }
 
 fn port_bindings(spec: &SandboxSpec) -> PortMap {

@@ -35,7 +35,7 @@ impl Docker {
         if let (Some(true), Some(pid)) = (details.running, details.pid) {
             kill_member(id, pid);
         }
-        Err(Error::ExecTimeout(format!("command {:?} timed out after {timeout:?}", command.join(" "))))
+        Err(Error::exec_timeout(command, timeout))
     }
 
     async fn collect(&self, exec: &str) -> Result<ExecOutput> {

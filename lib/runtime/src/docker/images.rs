@@ -31,12 +31,7 @@ impl Docker {
             return Ok(());
         }
         if let Some(name) = &self.infra_image {
-            return self.pull(name, None, &|_| {}).await.map_err(|error| match error {
-                Error::Failed(cause) => {
-                    Error::Failed(format!("cannot pull --pod-infra-container-image {name}: {cause}"))
-                }
-                error => error,
-            });
+            return self.pull(name, None, &|_| {}).await.map_err(|error| error.pulling_infra_image(name));
         }
         let archive = bollard::body_full(self.pause.docker_archive()?.into());
         let load = self.api.import_image(ImportImageOptions { quiet: true, platform: None }, archive, None);

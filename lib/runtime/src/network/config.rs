@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -15,7 +16,10 @@ use super::{HairpinMode, NetworkOptions};
 use crate::{Error, Result};
 
 /// The file in which a CRI runtime is given mesolet's bridge. It sorts late, so that any other configuration wins.
-pub(crate) const BRIDGE_FILE: &str = "zz-mesolet.conflist";
+const BRIDGE_FILE: &str = "zz-mesolet.conflist";
+
+/// Where the bridge's addresses are noted. A reboot ends every pod and empties /run, so it leaks none.
+const LEASES: &str = "/run/cni/networks";
 
 /// A CNI network configuration list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -94,12 +98,32 @@ impl Bridge {
             "hairpinMode": hairpin == HairpinMode::HairpinVeth,
             "promiscMode": hairpin == HairpinMode::PromiscuousBridge,
             "mtu": options.network_plugin_mtu.or_else(default_route_mtu).unwrap_or(1500),
-            // A reboot ends every pod and empties /run, so it leaks no address.
-            "ipam": {"type": "host-local", "ranges": [[{"subnet": cidr}]], "dataDir": "/run/cni/networks"},
+            "ipam": {"type": "host-local", "ranges": [[{"subnet": cidr}]], "dataDir": LEASES},
         });
         let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
         let plugins = [bridge, portmap].iter().filter_map(Value::as_object).cloned().collect();
         Some(Self { network: Network { name, cni_version: "0.4.0".into(), plugins }, cidr })
+    }
+
+    /// Gives the bridge to the CRI runtime that reads `dir`, and returns the text of its file. That runtime has one
+    /// network, and takes a pod off it by the current configuration, so another range stays while pods are on it.
+    pub(crate) fn install(&self, dir: &Path) -> Result<String> {
+        let path = dir.join(BRIDGE_FILE);
+        let text = json!(self.network).to_string();
+        let old = fs::read(&path).ok().and_then(|bytes| parse(&bytes).ok());
+        if old.as_ref().is_some_and(|old| old.name != self.network.name && has_pods(old)) {
+            return Err(Error::Failed(format!(
+                "the runtime's pods are on another range than --pod-cidr {}; give the one in {}, or stop them first",
+                self.cidr,
+                path.display()
+            )));
+        }
+        if old.as_ref() != Some(&self.network) {
+            fs::create_dir_all(dir)
+                .and_then(|()| mesolet_daemon::atomic_file::write(&path, text.as_bytes(), 0o644))
+                .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))?;
+        }
+        Ok(text)
     }
 
     /// Docker makes the kernel drop forwarded packets by default. The rules go last, so the operator's own still count.
@@ -118,6 +142,11 @@ impl Bridge {
             }
         }
     }
+}
+
+fn has_pods(bridge: &Network) -> bool {
+    let mut leases = fs::read_dir(Path::new(LEASES).join(&bridge.name)).into_iter().flatten().flatten();
+    leases.any(|lease| lease.file_name().to_string_lossy().parse::<IpAddr>().is_ok())
 }
 
 fn default_route_mtu() -> Option<u16> {

@@ -1,0 +1,221 @@
+//! Specs as CRI's requests, and its answers as statuses.
+
+use jiff::Timestamp;
+use mesolet_pod::Bytes;
+use sha2::{Digest, Sha256};
+
+use super::api::v1;
+use crate::network::ports;
+use crate::spec::signed;
+use crate::{
+    ContainerId, ContainerSpec, ContainerState, ContainerStatus, Exit, Image, Labels, Mount, PidNamespace, PortMapping,
+    Profile, Propagation, Protocol, SandboxId, SandboxSpec, SandboxStatus, User, oom,
+};
+
+/// A runtime reports whichever name the image has now, so the pod's is kept in annotations.
+const IMAGE: &str = "runtime.mesolet/image.v1";
+const IMAGE_ID: &str = "runtime.mesolet/image-id.v1";
+
+/// CRI makes a unique name of the pod's name, namespace, UID and attempt. Network plugins need the first three to be
+/// true, so it is the attempt that sets this node's pod apart from another's on the same runtime.
+fn unique_attempt(sandbox: &SandboxSpec, attempt: u32) -> u32 {
+    let hash = Sha256::digest(&sandbox.node_key);
+    u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]).wrapping_add(attempt)
+}
+
+pub(super) fn sandbox_config(spec: &SandboxSpec) -> v1::PodSandboxConfig {
+    // A filter takes long to compile, and matters only if the pod's processes can see the sandbox's.
+    let seccomp = if spec.pid == PidNamespace::Container { Profile::Unconfined } else { Profile::RuntimeDefault };
+    let dns = spec.dns.clone();
+    v1::PodSandboxConfig {
+        metadata: Some(v1::PodSandboxMetadata {
+            name: spec.pod.name.clone(),
+            uid: spec.uid.to_string(),
+            namespace: spec.pod.namespace.clone(),
+            attempt: unique_attempt(spec, spec.attempt),
+        }),
+        hostname: spec.hostname.clone(),
+        log_directory: spec.log_dir.to_string_lossy().into_owned(),
+        dns_config: Some(v1::DnsConfig { servers: dns.servers, searches: dns.searches, options: dns.options }),
+        port_mappings: ports::mapped(spec).iter().map(port_mapping).collect(),
+        labels: spec.labels.clone(),
+        annotations: ports::claim(spec).map(|claim| (ports::CLAIM_KEY.to_owned(), claim)).into_iter().collect(),
+        linux: Some(v1::LinuxPodSandboxConfig {
+            cgroup_parent: spec.cgroup_parent.clone(),
+            security_context: Some(v1::LinuxSandboxSecurityContext {
+                namespace_options: Some(namespaces(spec, &spec.pid)),
+                privileged: spec.privileged,
+                seccomp: Some(profile(&seccomp, String::clone)),
+            }),
+            sysctls: spec.dotted_sysctls().collect(),
+        }),
+    }
+}
+
+/// `user` is the spec's, or the image's if the spec names only a group.
+pub(super) fn container_config(
+    sandbox: &SandboxSpec,
+    spec: &ContainerSpec,
+    user: Option<User>,
+    lowest_oom_score: i32,
+) -> v1::ContainerConfig {
+    let (security, resources) = (&spec.security, &spec.resources);
+    let (uid, username) = match user {
+        Some(User::Id(uid)) => (Some(uid), String::new()),
+        Some(User::Name(name)) => (None, name),
+        None => (security.group.map(|_| 0), String::new()),
+    };
+    v1::ContainerConfig {
+        metadata: Some(v1::ContainerMetadata {
+            name: spec.name.clone(),
+            attempt: unique_attempt(sandbox, spec.attempt),
+        }),
+        image: Some(v1::ImageSpec { image: spec.image_id.clone(), user_specified_image: spec.image.clone() }),
+        command: spec.command.clone(),
+        args: spec.args.clone(),
+        working_dir: spec.working_dir.clone().unwrap_or_default(),
+        envs: spec.env.iter().cloned().map(|(key, value)| v1::KeyValue { key, value }).collect(),
+        mounts: spec.mounts.iter().map(mount).collect(),
+        labels: spec.labels.clone(),
+        annotations: Labels::from([(IMAGE.into(), spec.image.clone()), (IMAGE_ID.into(), spec.image_id.clone())]),
+        log_path: spec.log_path.to_string_lossy().into_owned(),
+        stdin: spec.stdin,
+        stdin_once: spec.stdin_once,
+        tty: spec.tty,
+        linux: Some(v1::LinuxContainerConfig {
+            resources: Some(v1::LinuxContainerResources {
+                cpu_period: resources.cpu_quota.map_or(0, |quota| signed(quota.period_micros)),
+                cpu_quota: resources.cpu_quota.map_or(0, |quota| signed(quota.quota_micros)),
+                cpu_shares: signed(resources.cpu_shares),
+                memory_limit_in_bytes: resources.memory_limit.map_or(0, |limit| signed(limit.0)),
+                oom_score_adj: resources.oom_score_adj.max(lowest_oom_score).into(),
+            }),
+            security_context: Some(v1::LinuxContainerSecurityContext {
+                capabilities: Some(v1::Capability {
+                    add_capabilities: security.add_capabilities.clone(),
+                    drop_capabilities: security.drop_capabilities.clone(),
+                }),
+                privileged: security.privileged,
+                namespace_options: Some(namespaces(sandbox, &spec.pid)),
+                run_as_user: uid.map(|value| v1::Int64Value { value }),
+                run_as_username: username,
+                run_as_group: security.group.map(|value| v1::Int64Value { value }),
+                supplemental_groups: security.supplemental_groups.clone(),
+                readonly_rootfs: security.read_only_root,
+                no_new_privs: security.no_new_privileges,
+                masked_paths: security.masked_paths.clone(),
+                readonly_paths: security.read_only_paths.clone(),
+                seccomp: Some(profile(&security.seccomp, |path| path.to_string_lossy().into_owned())),
+                apparmor: security.apparmor.as_ref().map(|apparmor| profile(apparmor, String::clone)),
+            }),
+        }),
+    }
+}
+
+fn namespaces(sandbox: &SandboxSpec, pid: &PidNamespace) -> v1::NamespaceOption {
+    use v1::NamespaceMode::{Container, Node, Pod, Target};
+
+    let (pid, target_id) = match pid {
+        PidNamespace::Container => (Container, String::new()),
+        PidNamespace::Pod => (Pod, String::new()),
+        PidNamespace::Host => (Node, String::new()),
+        PidNamespace::Target(target) => (Target, target.0.clone()),
+    };
+    let mode = |host| if host { Node } else { Pod }.into();
+    v1::NamespaceOption { network: mode(sandbox.host_network), ipc: mode(sandbox.host_ipc), pid: pid.into(), target_id }
+}
+
+fn profile<T>(profile: &Profile<T>, name: impl Fn(&T) -> String) -> v1::SecurityProfile {
+    let (kind, localhost_ref) = match profile {
+        Profile::Unconfined => (v1::ProfileType::Unconfined, String::new()),
+        Profile::RuntimeDefault => (v1::ProfileType::RuntimeDefault, String::new()),
+        Profile::Localhost(local) => (v1::ProfileType::Localhost, name(local)),
+    };
+    v1::SecurityProfile { profile_type: kind.into(), localhost_ref }
+}
+
+fn port_mapping(port: &PortMapping) -> v1::PortMapping {
+    let protocol = match port.protocol {
+        Protocol::Tcp => v1::Protocol::Tcp,
+        Protocol::Udp => v1::Protocol::Udp,
+        Protocol::Sctp => v1::Protocol::Sctp,
+    };
+    v1::PortMapping {
+        protocol: protocol.into(),
+        container_port: port.container_port.into(),
+        host_port: port.host_port.into(),
+        host_ip: port.host_ip.map(|ip| ip.to_string()).unwrap_or_default(),
+    }
+}
+
+fn mount(mount: &Mount) -> v1::Mount {
+    let propagation = match mount.propagation {
+        Propagation::Private => v1::MountPropagation::PropagationPrivate,
+        Propagation::HostToContainer => v1::MountPropagation::PropagationHostToContainer,
+        Propagation::Bidirectional => v1::MountPropagation::PropagationBidirectional,
+    };
+    v1::Mount {
+        container_path: mount.container_path.clone(),
+        host_path: mount.host_path.to_string_lossy().into_owned(),
+        readonly: mount.read_only,
+        propagation: propagation.into(),
+    }
+}
+
+pub(super) fn timestamp(nanoseconds: i64) -> Timestamp {
+    Timestamp::from_nanosecond(nanoseconds.into()).unwrap_or_default()
+}
+
+pub(super) fn sandbox_status(id: &SandboxId, status: v1::PodSandboxStatus) -> SandboxStatus {
+    let ready = status.state() == v1::PodSandboxState::SandboxReady;
+    let network = status.network.filter(|_| ready).unwrap_or_default();
+    let ips = [network.ip].into_iter().chain(network.additional_ips.into_iter().map(|other| other.ip));
+    SandboxStatus {
+        id: id.clone(),
+        labels: status.labels,
+        created: timestamp(status.created_at),
+        ready,
+        ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
+    }
+}
+
+pub(super) async fn container_status(id: &ContainerId, mut status: v1::ContainerStatus) -> ContainerStatus {
+    let state = match status.state() {
+        v1::ContainerState::ContainerCreated => ContainerState::Created,
+        v1::ContainerState::ContainerRunning => ContainerState::Running { started: timestamp(status.started_at) },
+        v1::ContainerState::ContainerUnknown => ContainerState::Unknown,
+        v1::ContainerState::ContainerExited => {
+            let started = (status.started_at > 0).then(|| timestamp(status.started_at));
+            let (code, reason) = match status.reason.as_str() {
+                "StartError" => (128, "StartError"),
+                reason => (status.exit_code, oom::exit_reason(&id.0, status.exit_code, reason == "OOMKilled").await),
+            };
+            // The start is noted only after the fact, so a short process can seem to end before it began.
+            let finished = timestamp(status.finished_at.max(status.started_at));
+            ContainerState::Exited(Exit { code, reason: reason.to_owned(), message: status.message, started, finished })
+        }
+    };
+    ContainerStatus {
+        id: id.clone(),
+        labels: status.labels,
+        created: timestamp(status.created_at),
+        state,
+        image: status.annotations.remove(IMAGE).unwrap_or_default(),
+        image_id: status.annotations.remove(IMAGE_ID).unwrap_or_default(),
+    }
+}
+
+pub(super) fn image(image: v1::Image) -> Image {
+    let name = Some(image.username).filter(|name| !name.is_empty());
+    Image {
+        id: image.id,
+        tags: image.repo_tags,
+        digests: image.repo_digests,
+        size: Bytes(image.size),
+        user: image.uid.map(|uid| User::Id(uid.value)).or(name.map(User::Name)),
+    }
+}
+
+pub(super) fn image_spec(name: &str) -> Option<v1::ImageSpec> {
+    Some(v1::ImageSpec { image: name.to_owned(), ..Default::default() })
+}

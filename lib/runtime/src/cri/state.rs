@@ -1,0 +1,52 @@
+//! What a CRI runtime says of itself. containerd adds its configuration, which CRI has no fields for.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use super::api::{Connection, ask, v1};
+use crate::{CgroupDriver, Labels, Result};
+
+pub(super) struct State {
+    conditions: Vec<v1::RuntimeCondition>,
+    info: Labels,
+    config: Value,
+}
+
+impl State {
+    pub(super) async fn read(connection: &Connection) -> Result<Self> {
+        let answer = ask("give its status", connection.runtime().status(v1::StatusRequest { verbose: true })).await?;
+        let config = answer.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        Ok(Self { conditions: answer.status.unwrap_or_default().conditions, info: answer.info, config })
+    }
+
+    /// Why the runtime cannot connect pods, if it cannot.
+    pub(super) fn network_fault(&self) -> Option<&str> {
+        let fault = self.conditions.iter().find(|condition| condition.r#type == "NetworkReady" && !condition.status)?;
+        Some(&fault.message)
+    }
+
+    /// Whether the runtime has read a CNI configuration file with this text, as far as it tells.
+    pub(super) fn has_loaded(&self, text: &str) -> bool {
+        self.info.get("cniconfig").is_none_or(|loaded| loaded.contains(&Value::from(text).to_string()))
+    }
+
+    pub(super) fn cni_conf_dir(&self) -> Option<PathBuf> {
+        text(&self.config["cni"]["confDir"]).map(PathBuf::from)
+    }
+
+    pub(super) fn sandbox_image(&self) -> Option<&str> {
+        text(&self.config["sandboxImage"])
+    }
+
+    pub(super) fn cgroup_driver(&self) -> Option<CgroupDriver> {
+        let containerd = &self.config["containerd"];
+        let options = &containerd["runtimes"][text(&containerd["defaultRuntimeName"])?]["options"];
+        let systemd = options["SystemdCgroup"] == true || self.config["systemdCgroup"] == true;
+        Some(if systemd { CgroupDriver::Systemd } else { CgroupDriver::Cgroupfs })
+    }
+}
+
+fn text(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
