@@ -1,1 +1,73 @@
-//! Tests that cross processes.
+//! The harness for tests that cross processes. `docs/testing.md` shows how to use it.
+//!
+//! It is synchronous, and panics where a test could only panic too.
+//!
+//! | module | job |
+//! |---|---|
+//! | `machine` | One test's [`Machine`]: its directory, its commands, and its removal (`janitor.sh`). |
+//! | `namespaces` | Its network, mounts and host name. |
+//! | `daemon` | Its dockerd or containerd. |
+//! | `containers` | Containers, seen from outside mesolet. |
+//! | `leftovers` | The check that nothing is left. |
+//! | `process` | Programs, with their output captured. |
+//! | `mesos` | A master and an agent. |
+//! | `image`, `registry` | The test image, and a registry that serves variants of it. |
+//! | [`http`] | Plain requests. |
+//! | `wait` | Waiting for a condition. |
+
+#![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
+
+mod containers;
+mod daemon;
+pub mod http;
+mod image;
+mod leftovers;
+mod machine;
+mod mesos;
+mod namespaces;
+mod process;
+mod registry;
+mod wait;
+
+pub use containers::Container;
+pub use daemon::Runtime;
+pub use image::IMAGE;
+pub use leftovers::Running;
+pub use machine::Machine;
+pub use mesos::Mesos;
+pub use namespaces::{NODE_IP, NODE_NAME};
+pub use nix::sys::signal::Signal;
+pub use process::{Output, Process};
+pub use registry::Registry;
+pub use wait::{Outcome, wait_for};
+
+/// Makes the tests `NAME::docker` and `NAME::cri` of each `fn NAME(machine: &Machine)`.
+#[macro_export]
+macro_rules! on_both_runtimes {
+    ($($test:ident),+ $(,)?) => { $crate::tests_on!($crate::Machine::start($crate::Runtime::Docker); $($test),+); };
+}
+
+/// As [`on_both_runtimes`], for tests that inject no fault and need one ordinary agent. With `MESOLET_TEST_MASTER`
+/// set, the Docker test uses that Mesos, on the host.
+#[macro_export]
+macro_rules! on_any_mesos {
+    ($($test:ident),+ $(,)?) => { $crate::tests_on!($crate::Machine::for_any_mesos(); $($test),+); };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! tests_on {
+    ($docker:expr; $($test:ident),+) => {$(
+        mod $test {
+            #[test]
+            fn docker() {
+                super::$test(&$docker);
+            }
+
+            #[test]
+            fn cri() {
+                super::$test(&$crate::Machine::start($crate::Runtime::Cri));
+            }
+        }
+    )+};
+}

@@ -1,0 +1,129 @@
+use std::sync::Mutex;
+
+use serde_json::{Value, json};
+
+use crate::http::{self, Reply};
+use crate::{Machine, Process, wait_for};
+
+const MASTER: &str = "127.0.0.1:5050";
+const AGENT: &str = "127.0.0.1:5051";
+
+/// A master with one agent: the local Mesos, or the one in `MESOLET_TEST_MASTER`, which takes no faults.
+pub struct Mesos<'m> {
+    machine: &'m Machine,
+    master_flags: Vec<String>,
+    agent_flags: Vec<String>,
+    master: Mutex<Option<Process>>,
+    agent: Mutex<Option<Process>>,
+}
+
+impl Machine {
+    /// Returns once the agent has registered.
+    pub fn start_mesos(&self, agent_flags: &[&str]) -> Mesos<'_> {
+        self.start_mesos_with(&[], agent_flags)
+    }
+
+    pub fn start_mesos_with(&self, master_flags: &[&str], agent_flags: &[&str]) -> Mesos<'_> {
+        let owned = |flags: &[&str]| flags.iter().map(|&flag| flag.to_owned()).collect();
+        let (master_flags, agent_flags) = (owned(master_flags), owned(agent_flags));
+        let mesos =
+            Mesos { machine: self, master_flags, agent_flags, master: Mutex::default(), agent: Mutex::default() };
+        if self.master.is_some() {
+            assert!(mesos.master_flags.is_empty() && mesos.agent_flags.is_empty(), "flags need on_both_runtimes!");
+        } else {
+            mesos.start_master();
+            mesos.start_agent();
+        }
+        wait_for("an agent to register", || mesos.ask("GET_AGENTS")["agents"][0]["active"] == true);
+        mesos
+    }
+}
+
+impl Mesos<'_> {
+    /// `host:port`
+    pub fn master(&self) -> &str {
+        self.machine
+            .master
+            .as_deref()
+            .map_or(MASTER, |master| master.trim_start_matches("http://").trim_end_matches('/'))
+    }
+
+    /// `host:port` of the local Mesos's agent.
+    pub fn agent(&self) -> &str {
+        self.assert_local();
+        AGENT
+    }
+
+    /// The result of an operator call that takes no argument, such as `GET_TASKS`.
+    #[track_caller]
+    pub fn ask(&self, kind: &str) -> Value {
+        self.call(&json!({"type": kind}))[kind.to_lowercase()].take()
+    }
+
+    /// Any operator call; `null` if it has no result.
+    #[track_caller]
+    pub fn call(&self, call: &Value) -> Value {
+        let reply = http::post_json(self.master(), "/api/v1", call).and_then(Reply::ok).unwrap();
+        if reply.body.is_empty() { Value::Null } else { reply.json() }
+    }
+
+    /// Every task that the master knows: live, unreachable, then completed.
+    pub fn tasks(&self) -> Vec<Value> {
+        let lists = self.ask("GET_TASKS");
+        ["tasks", "unreachable_tasks", "completed_tasks"]
+            .iter()
+            .filter_map(|list| lists[list].as_array())
+            .flatten()
+            .cloned()
+            .collect()
+    }
+
+    /// With the state that it had, if it ran before. Returns when it answers.
+    pub fn start_master(&self) {
+        let process = self.start("master", MASTER, &[], &self.master_flags);
+        *self.master.lock().unwrap() = Some(process);
+    }
+
+    pub fn start_agent(&self) {
+        let process = self.start("agent", AGENT, &["--master", MASTER], &self.agent_flags);
+        *self.agent.lock().unwrap() = Some(process);
+    }
+
+    /// SIGKILL.
+    pub fn kill_master(&self) {
+        self.master.lock().unwrap().take().expect("no local master is running");
+    }
+
+    /// SIGKILL. Its executors live on.
+    pub fn kill_agent(&self) {
+        self.agent.lock().unwrap().take().expect("no local agent is running");
+    }
+
+    /// `address` is [`Self::master`] or [`Self::agent`].
+    #[track_caller]
+    pub fn add_fault(&self, address: &str, rule: &Value) {
+        self.assert_local();
+        http::post_json(address, "/faults", rule).and_then(Reply::ok).unwrap();
+    }
+
+    #[track_caller]
+    pub fn clear_faults(&self, address: &str) {
+        self.assert_local();
+        http::request(address, "DELETE", "/faults", &[], b"").and_then(Reply::ok).unwrap();
+    }
+
+    fn start(&self, part: &str, address: &str, more: &[&str], flags: &[String]) -> Process {
+        self.assert_local();
+        let mut command = self.machine.mesolet(&["local", part, "--listen", address]);
+        command.arg("--dir").arg(self.machine.dir().join(part)).args(more).args(flags);
+        // Executors inherit nothing, and one that a test launches by hand must keep to this machine's cgroups too.
+        let inherited = json!({"MESOLET_CGROUP_ROOT": self.machine.cgroup_root()});
+        let process = self.machine.spawn(command.env("MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES", inherited.to_string()));
+        process.wait_until("an answer", || http::get(address, "/health").and_then(Reply::ok).is_ok());
+        process
+    }
+
+    fn assert_local(&self) {
+        assert!(self.machine.host.is_some(), "this needs the local Mesos; use on_both_runtimes!");
+    }
+}
