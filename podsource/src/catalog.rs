@@ -1,0 +1,248 @@
+//! The manifests of one source, each at its last good version, and the pods that they make.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
+use mesolet_pod::{Bundle, PodExt, PodName, stable_uid, validate};
+
+use crate::Source;
+
+/// Whose pods a source's are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// They are yet to be placed, and keep their names.
+    Cluster,
+    /// They are this node's static pods, named `<name>-<node>`.
+    Node(String),
+}
+
+/// What a source found under one name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Reading {
+    Bytes(Vec<u8>),
+    Failed(String),
+    /// It is being written.
+    Unsettled,
+}
+
+/// What a source holds at one moment.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Contents {
+    pub pods: Vec<Bundle>,
+    /// Why a manifest or a pod is left out, or is still at an earlier version.
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    bytes: Vec<u8>,
+    file: File,
+}
+
+#[derive(Clone)]
+pub(crate) struct Catalog {
+    source: Source,
+    scope: Scope,
+    entries: BTreeMap<String, Entry>,
+    /// The manifest that each pod comes from. It keeps the name if another one claims it too.
+    holders: BTreeMap<PodName, String>,
+    /// Why the latest versions were not taken.
+    rejections: Vec<String>,
+}
+
+impl Catalog {
+    pub(crate) fn new(source: Source, scope: Scope) -> Self {
+        Self { source, scope, entries: BTreeMap::new(), holders: BTreeMap::new(), rejections: Vec::new() }
+    }
+
+    pub(crate) fn manifests(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.entries.iter().map(|(name, entry)| (name.as_str(), &entry.bytes[..]))
+    }
+
+    pub(crate) fn holders(&self) -> &BTreeMap<PodName, String> {
+        &self.holders
+    }
+
+    pub(crate) fn restore(&mut self, manifests: BTreeMap<String, Reading>, holders: BTreeMap<PodName, String>) {
+        self.replace(manifests);
+        self.holders = holders;
+    }
+
+    /// What is not among the readings is gone.
+    pub(crate) fn replace(&mut self, readings: BTreeMap<String, Reading>) {
+        self.entries.retain(|name, _| readings.contains_key(name));
+        self.rejections.clear();
+        for (name, reading) in readings {
+            let errors = match reading {
+                Reading::Bytes(bytes) => self.put(&name, bytes).err().unwrap_or_default(),
+                Reading::Failed(cause) => vec![about(&name, cause)],
+                Reading::Unsettled => Vec::new(),
+            };
+            let effect = if self.entries.contains_key(&name) { " (its last good version stays in force)" } else { "" };
+            self.rejections.extend(errors.iter().map(|error| format!("{error}{effect}")));
+        }
+    }
+
+    /// The whole source, whose manifests have names that start with `prefix`, cannot be read.
+    pub(crate) fn fail(&mut self, prefix: &str, what: &str, cause: &str) {
+        self.entries.retain(|name, _| name.starts_with(prefix));
+        let effect = if self.entries.is_empty() { "" } else { " (its last good pods stay)" };
+        self.rejections = vec![format!("{}{effect}", about(what, cause))];
+    }
+
+    /// Changes nothing if the manifest is broken, or would make a running pod one that cannot run.
+    pub(crate) fn put(&mut self, name: &str, bytes: Vec<u8>) -> Result<(), Vec<Diagnostic>> {
+        if self.entries.get(name).is_some_and(|entry| entry.bytes == bytes) {
+            return Ok(());
+        }
+        let file = File::parse(name, &bytes).map_err(|errors| errors.0)?;
+        if file.is_blank() {
+            return Err(vec![about(name, "has no objects; to have no pods, remove it or make it an empty List")]);
+        }
+        if !self.holders.is_empty() {
+            let others = self.entries.iter().filter(|(other, _)| *other != name).map(|(_, entry)| &entry.file);
+            let workloads = manifest::combine(others.chain([&file])).workloads.into_iter();
+            let running = workloads.filter(|workload| self.holds(workload));
+            let refusals: Vec<_> = running.flat_map(|workload| workload.refusals).collect();
+            if !refusals.is_empty() {
+                return Err(refusals);
+            }
+        }
+        self.entries.insert(name.to_owned(), Entry { bytes, file });
+        Ok(())
+    }
+
+    pub(crate) fn remove(&mut self, name: &str) -> bool {
+        self.entries.remove(name).is_some()
+    }
+
+    fn holds(&self, workload: &Workload) -> bool {
+        self.holders.get(&workload.pod.full_name()) == Some(&workload.origin.file)
+    }
+
+    /// Settles which manifest holds each name.
+    pub(crate) fn contents(&mut self) -> Contents {
+        let mut manifests = manifest::combine(self.entries.values().map(|entry| &entry.file));
+        manifests.workloads.sort_by_cached_key(|workload| !self.holds(workload));
+        let (mut pods, mut errors, mut warnings) = (Vec::new(), Vec::new(), manifests.warnings);
+        let mut taken: BTreeMap<PodName, Origin> = BTreeMap::new();
+        for mut workload in manifests.workloads {
+            let (name, origin) = (workload.pod.full_name(), workload.origin.clone());
+            warnings.extend(workload.notes.drain(..).chain(workload.warnings.drain(..)));
+            if !workload.refusals.is_empty() {
+                errors.extend(workload.refusals);
+            } else if let Some(holder) = taken.get(&name) {
+                let cause = format!("pod {name} also comes from {holder}; that one runs, so rename or remove this one");
+                errors.push(Diagnostic::new(origin, cause));
+            } else {
+                match self.bundle(workload) {
+                    Ok(bundle) => {
+                        pods.push(bundle);
+                        taken.insert(name, origin);
+                    }
+                    Err(cause) => errors.push(Diagnostic::new(origin, cause)),
+                }
+            }
+        }
+        self.holders = taken.into_iter().map(|(name, origin)| (name, origin.file)).collect();
+        pods.sort_by_cached_key(|bundle| bundle.pod().full_name());
+        let errors = self.rejections.iter().cloned().chain(errors.iter().map(ToString::to_string)).collect();
+        let warnings: BTreeSet<_> = warnings.iter().map(ToString::to_string).collect();
+        Contents { pods, errors, warnings: warnings.into_iter().collect() }
+    }
+
+    /// The name that a pod of a manifest runs under.
+    pub(crate) fn running_name(&self, name: &PodName) -> PodName {
+        match &self.scope {
+            Scope::Cluster => name.clone(),
+            Scope::Node(node) => PodName { name: format!("{}-{node}", name.name), namespace: name.namespace.clone() },
+        }
+    }
+
+    fn bundle(&self, mut workload: Workload) -> Result<Bundle, String> {
+        let pod = &mut workload.pod;
+        if let Scope::Node(node) = &self.scope {
+            pod.metadata.name = Some(self.running_name(&pod.full_name()).name);
+            pod.spec.get_or_insert_default().node_name = Some(node.clone());
+            let annotations = pod.metadata.annotations.get_or_insert_default();
+            annotations.insert("kubernetes.io/config.source".to_owned(), self.source.to_string());
+            validate(pod).map_err(|problems| format!("is invalid with the node's name added: {problems}"))?;
+        }
+        let uid = stable_uid(pod, self.source.name());
+        Ok(workload.into_bundle(uid))
+    }
+}
+
+fn about(name: &str, cause: impl Into<String>) -> Diagnostic {
+    Diagnostic::new(Origin { file: name.to_owned(), line: None }, cause)
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    pub(crate) fn pod(name: &str, image: &str) -> String {
+        format!(
+            "apiVersion: v1\nkind: Pod\nmetadata: {{name: {name}}}\nspec:\n  containers: [{{name: c, image: {image}}}]\n"
+        )
+    }
+
+    /// Each pod as `name=image`.
+    pub(crate) fn brief(pods: &[Bundle]) -> String {
+        let word =
+            |it: &Bundle| format!("{}={}", it.pod().full_name().name, it.pod().containers()[0].image.as_ref().unwrap());
+        pods.iter().map(word).collect::<Vec<_>>().join(" ")
+    }
+
+    fn read(catalog: &mut Catalog, manifests: &[(&str, &str)]) -> Contents {
+        catalog
+            .replace(manifests.iter().map(|(name, text)| (name.to_string(), Reading::Bytes((*text).into()))).collect());
+        catalog.contents()
+    }
+
+    #[test]
+    fn a_manifest_that_goes_bad_keeps_its_last_good_pods() {
+        let mut catalog = Catalog::new(Source::File, Scope::Cluster);
+        let good = read(&mut catalog, &[("a", &pod("p", "one"))]);
+        let unsupported = pod("p", "two") + "  hostUsers: false";
+        for (bad, cause) in
+            [("# nothing yet", "no objects"), ("kind: [", "not valid YAML"), (&unsupported, "hostUsers")]
+        {
+            let contents = read(&mut catalog, &[("a", bad)]);
+            assert_eq!(contents.pods, good.pods);
+            assert!(contents.errors[0].contains(cause) && contents.errors[0].contains("last good"), "{contents:?}");
+        }
+        assert_eq!(read(&mut catalog, &[("a", "{apiVersion: v1, kind: List, items: []}")]), Contents::default());
+    }
+
+    #[test]
+    fn a_config_map_in_another_manifest_is_followed_unless_it_turns_invalid() {
+        let mut catalog = Catalog::new(Source::File, Scope::Cluster);
+        let user = pod("p", "one") + "  volumes: [{name: v, configMap: {name: m}}]";
+        let mut keys_after = |key: &str| {
+            let map = format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: m}}, data: {{{key}: x}}}}");
+            let pods = read(&mut catalog, &[("a", &user), ("b", &map)]).pods;
+            pods[0].companions().config_maps[0].data.clone().unwrap().into_keys().collect::<Vec<_>>()
+        };
+        assert_eq!([keys_after("one"), keys_after("two"), keys_after("../up")], [["one"], ["two"], ["two"]]);
+    }
+
+    #[test]
+    fn the_first_manifest_to_name_a_pod_keeps_the_name() {
+        let mut catalog = Catalog::new(Source::File, Scope::Cluster);
+        read(&mut catalog, &[("z", &pod("p", "first"))]);
+        let both = read(&mut catalog, &[("a", &pod("p", "second")), ("z", &pod("p", "edited"))]);
+        assert_eq!(brief(&both.pods), "p=edited");
+        assert!(both.errors[0].starts_with("a:1: pod default/p also comes from z:1"), "{both:?}");
+        assert_eq!(brief(&read(&mut catalog, &[("a", &pod("p", "second"))]).pods), "p=second");
+    }
+
+    #[test]
+    fn a_static_pod_has_its_nodes_name_and_keeps_its_uid_through_an_image_change() {
+        let mut catalog = Catalog::new(Source::File, Scope::Node("n1".into()));
+        let [before, after] = ["one", "two:2"].map(|image| read(&mut catalog, &[("a", &pod("p", image))]).pods);
+        assert_eq!(brief(&after), "p-n1=two:2");
+        assert_eq!(before[0].uid(), after[0].uid());
+    }
+}
