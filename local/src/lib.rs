@@ -1,1 +1,32 @@
-//! A cluster on one machine.
+//! A cluster on one machine. Its Mesos is the **local Mesos**: a stand-in that speaks the real HTTP API, starts
+//! executors as real processes and can inject faults. It is meant never to be more lenient than Mesos.
+//!
+//! | module | job |
+//! |---|---|
+//! | `master`, `agent` | Each a state machine (`core`) with a thin shell. |
+//! | `embedded` | Both inside another program: [`LocalMesos`]. |
+//! | `link` | What they say to each other. |
+//! | `faults` | Hooks that drop or delay a message or break a connection. |
+//! | `driver` | Runs a state machine on the clock. |
+//! | `server`, `wire`, `owner` | The socket, Mesos's HTTP rules, and who may connect. |
+//! | `store` | Versioned records. |
+//! | `tasks`, `volumes` | What both know of a task and of a volume. |
+
+mod agent;
+mod driver;
+mod embedded;
+mod error;
+mod faults;
+mod link;
+mod master;
+mod owner;
+mod server;
+mod store;
+mod tasks;
+mod volumes;
+mod wire;
+
+pub use agent::{Agent, AgentSettings, AgentTimeouts};
+pub use embedded::LocalMesos;
+pub use error::Error;
+pub use master::{Master, MasterSettings, MasterTimeouts};

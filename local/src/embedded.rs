@@ -1,0 +1,45 @@
+//! A master and one agent inside another program.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use crate::server::Hosting;
+use crate::{Agent, AgentSettings, Error, Master, MasterSettings};
+
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The local Mesos on loopback ports of its own. It recovers nothing, answers only to this user and root, and its
+/// executors die with it, however it ends.
+pub struct LocalMesos {
+    master: Master,
+    agent: Agent,
+}
+
+impl LocalMesos {
+    /// Returns with the agent registered. Sandboxes go under `dir`. `resources` is as [`AgentSettings::resources`].
+    pub async fn start(dir: &Path, resources: Option<&str>) -> Result<Self, Error> {
+        let listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        let master = Master::start_as(MasterSettings::new(dir.to_owned(), listen), Hosting::Embedded).await?;
+        let mut settings = AgentSettings::new(dir.to_owned(), master.address().to_string(), listen);
+        settings.resources = resources.unwrap_or_default().to_owned();
+        let agent = Agent::start_as(settings, Hosting::Embedded).await?;
+        tokio::time::timeout(REGISTRATION_TIMEOUT, agent.registered()).await.map_err(|_| Error::NoLoopback)?;
+        Ok(Self { master, agent })
+    }
+
+    pub fn master(&self) -> SocketAddr {
+        self.master.address()
+    }
+
+    pub fn agent(&self) -> SocketAddr {
+        self.agent.address()
+    }
+
+    /// Kills the executors that are left, with no grace period, and waits for their end. Leaves the directory.
+    pub async fn shutdown(self) {
+        self.agent.abort();
+        _ = self.agent.ended().await;
+        tokio::join!(self.agent.stop(), self.master.stop());
+    }
+}

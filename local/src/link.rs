@@ -1,0 +1,200 @@
+//! What master and agent say to each other. Mesos does not publish this protocol, so it is the local Mesos's own:
+//! length-prefixed JSON on an upgraded HTTP connection.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::{SinkExt, StreamExt};
+use mesolet_proto::v1::{
+    AgentId, AgentInfo, DrainConfig, ExecutorId, ExecutorInfo, FrameworkId, FrameworkInfo, Resource, Task, TaskId,
+    TaskInfo, TaskStatus, executor, scheduler,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio_util::codec::LengthDelimitedCodec;
+
+use crate::faults::{Direction, Fate, Faults, Peer};
+use crate::wire::Frame;
+
+pub(crate) const PATH: &str = "/link";
+pub(crate) const PROTOCOL: &str = "mesolet-link/1";
+const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum ToMaster {
+    Register(Box<Registration>),
+    Unregister,
+    Update(Box<Update>),
+    Exited { framework: FrameworkId, executor: ExecutorId, status: i32 },
+    Message { framework: FrameworkId, executor: ExecutorId, message: executor::call::Message },
+    Pong,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Registration {
+    /// Has an ID unless the agent is new.
+    pub info: AgentInfo,
+    pub address: SocketAddr,
+    /// With dynamic reservations and volumes.
+    pub resources: Vec<Resource>,
+    pub frameworks: Vec<FrameworkInfo>,
+    pub executors: Vec<ExecutorInfo>,
+    pub tasks: Vec<Task>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Update {
+    pub framework: FrameworkId,
+    pub status: TaskStatus,
+    /// When the agent received it, in seconds.
+    pub received: f64,
+    /// The task's state now, which may be several updates ahead.
+    pub latest: i32,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) enum ToAgent {
+    /// `missing` are the tasks that the master places on this agent but the agent did not list.
+    Registered {
+        id: AgentId,
+        silence_limit: Duration,
+        missing: Vec<(FrameworkInfo, TaskId)>,
+    },
+    Launch(Box<Launch>),
+    Kill {
+        framework: Box<FrameworkInfo>,
+        kill: executor::event::Kill,
+    },
+    Acknowledge {
+        framework: FrameworkId,
+        acknowledge: scheduler::call::Acknowledge,
+    },
+    Message {
+        framework: FrameworkId,
+        message: scheduler::call::Message,
+    },
+    ShutdownExecutor {
+        framework: FrameworkId,
+        executor: ExecutorId,
+    },
+    ShutdownFramework(FrameworkId),
+    UpdateFramework(Box<FrameworkInfo>),
+    Resources(Vec<Resource>),
+    Drain(DrainConfig),
+    Shutdown(String),
+    Ping,
+}
+
+/// One task, or one group.
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Launch {
+    pub framework: FrameworkInfo,
+    pub tasks: Vec<TaskInfo>,
+    pub grouped: bool,
+    /// Whether the master has just set resources aside for the executor.
+    pub new_executor: bool,
+}
+
+pub(crate) trait LinkMessage: Serialize + DeserializeOwned {
+    /// What a fault's `type` is matched against.
+    fn kind(&self) -> &'static str;
+
+    fn frame(&self) -> Frame {
+        Frame { kind: self.kind(), bytes: serde_json::to_vec(self).unwrap_or_default().into() }
+    }
+}
+
+impl LinkMessage for ToMaster {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::Register(_) => "REGISTER",
+            Self::Unregister => "UNREGISTER",
+            Self::Update(_) => "UPDATE",
+            Self::Exited { .. } => "EXITED",
+            Self::Message { .. } => "MESSAGE",
+            Self::Pong => "PONG",
+        }
+    }
+}
+
+impl LinkMessage for ToAgent {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::Registered { .. } => "REGISTERED",
+            Self::Launch(_) => "LAUNCH",
+            Self::Kill { .. } => "KILL",
+            Self::Acknowledge { .. } => "ACKNOWLEDGE",
+            Self::Message { .. } => "MESSAGE",
+            Self::ShutdownExecutor { .. } => "SHUTDOWN_EXECUTOR",
+            Self::ShutdownFramework(_) => "SHUTDOWN_FRAMEWORK",
+            Self::UpdateFramework(_) => "UPDATE_FRAMEWORK",
+            Self::Resources(_) => "RESOURCES",
+            Self::Drain(_) => "DRAIN",
+            Self::Shutdown(_) => "SHUTDOWN",
+            Self::Ping => "PING",
+        }
+    }
+}
+
+pub(crate) async fn dial(master: &str) -> io::Result<BufReader<TcpStream>> {
+    let stream = TcpStream::connect(master).await?;
+    stream.set_nodelay(true)?;
+    let host = stream.peer_addr()?;
+    let mut stream = BufReader::new(stream);
+    let request = format!("GET {PATH} HTTP/1.1\r\nHost: {host}\r\nConnection: upgrade\r\nUpgrade: {PROTOCOL}\r\n\r\n");
+    stream.write_all(request.as_bytes()).await?;
+    let mut head = Vec::new();
+    let mut limited = (&mut stream).take(4096);
+    while !head.ends_with(b"\r\n\r\n") && limited.read_until(b'\n', &mut head).await? > 0 {}
+    if !head.starts_with(b"HTTP/1.1 101 ") {
+        return Err(io::Error::other(
+            "it is not a `mesolet local master` of this version, which is all this agent can join",
+        ));
+    }
+    Ok(stream)
+}
+
+/// Moves messages both ways until the connection breaks or `outbox` is closed and empty.
+pub(crate) async fn pump<M: LinkMessage>(
+    connection: impl AsyncRead + AsyncWrite + Unpin,
+    mut outbox: mpsc::Receiver<Frame>,
+    faults: &Faults,
+    peer: Peer,
+    mut deliver: impl FnMut(M),
+) {
+    let framed = LengthDelimitedCodec::builder().max_frame_length(MAX_MESSAGE_BYTES).new_framed(connection);
+    let (mut sink, mut source) = framed.split();
+    let reading = async {
+        while let Some(bytes) = source.next().await {
+            let message: M = serde_json::from_slice(&bytes?)?;
+            match faults.fate(Direction::From, peer, message.kind()).await {
+                Fate::Deliver => deliver(message),
+                Fate::Drop => {}
+                Fate::Disconnect => break,
+            }
+        }
+        io::Result::Ok(())
+    };
+    let writing = async {
+        while let Some(frame) = outbox.recv().await {
+            match faults.fate(Direction::To, peer, frame.kind).await {
+                Fate::Deliver => sink.send(frame.bytes).await?,
+                Fate::Drop => {}
+                Fate::Disconnect => break,
+            }
+        }
+        io::Result::Ok(())
+    };
+    let ended = tokio::select! {
+        ended = reading => ended,
+        ended = writing => ended,
+        () = faults.breaker(peer).cancelled_owned() => Ok(()),
+    };
+    if let Err(error) = ended {
+        tracing::debug!(%error, ?peer, "the link broke");
+    }
+}

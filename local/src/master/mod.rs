@@ -1,0 +1,147 @@
+//! The master of the local Mesos.
+//!
+//! | module | job |
+//! |---|---|
+//! | `core` | The state machine. |
+//! | `validate` | What it refuses. |
+//! | `shell` | Carries out its actions. |
+//! | `http` | Its endpoints. |
+
+mod core;
+mod http;
+mod shell;
+mod validate;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mesolet_proto::v1::master_info::{Capability, capability};
+use mesolet_proto::v1::{Address, MasterInfo};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use uuid::Uuid;
+
+use self::shell::{MasterShell, REGISTRY};
+use crate::Error;
+use crate::driver::{Driver, wall_clock};
+use crate::faults::{Faults, Peer};
+use crate::server::{Hosting, MESOS_VERSION, Server, Socket};
+use crate::store::Store;
+use crate::wire::Outlets;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MasterSettings {
+    pub dir: PathBuf,
+    pub listen: SocketAddr,
+    pub hostname: Option<String>,
+    pub timeouts: MasterTimeouts,
+}
+
+impl MasterSettings {
+    pub fn new(dir: PathBuf, listen: SocketAddr) -> Self {
+        Self { dir, listen, hostname: None, timeouts: MasterTimeouts::default() }
+    }
+}
+
+/// The defaults are Mesos's.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MasterTimeouts {
+    pub allocation_interval: Duration,
+    pub agent_ping: Duration,
+    /// An agent that misses this many pings in a row is unreachable.
+    pub max_agent_pings: u32,
+    /// How long after the master's restart an agent may take to rejoin.
+    pub agent_reregister: Duration,
+    pub offer: Option<Duration>,
+}
+
+impl Default for MasterTimeouts {
+    fn default() -> Self {
+        Self {
+            allocation_interval: Duration::from_secs(1),
+            agent_ping: Duration::from_secs(15),
+            max_agent_pings: 5,
+            agent_reregister: Duration::from_secs(10 * 60),
+            offer: None,
+        }
+    }
+}
+
+/// A running master.
+pub struct Master {
+    driver: Arc<Driver<MasterShell>>,
+    server: Server,
+    links: TaskTracker,
+    _clock: AbortOnDropHandle<()>,
+}
+
+impl Master {
+    pub async fn start(settings: MasterSettings) -> Result<Self, Error> {
+        Self::start_as(settings, Hosting::Standalone).await
+    }
+
+    pub(crate) async fn start_as(settings: MasterSettings, hosting: Hosting) -> Result<Self, Error> {
+        let timeouts = settings.timeouts;
+        let zeros = [
+            ("allocation-interval", timeouts.allocation_interval.is_zero()),
+            ("agent-ping-timeout", timeouts.agent_ping.is_zero()),
+            ("max-agent-ping-timeouts", timeouts.max_agent_pings == 0),
+        ];
+        if let Some((flag, _)) = zeros.into_iter().find(|(_, zero)| *zero) {
+            return Err(Error::Setting { flag, cause: "it must be more than zero".into() });
+        }
+        let store = (hosting == Hosting::Standalone).then(|| Store::open(settings.dir.join("master"))).transpose()?;
+        let registry = store.as_ref().map(|store| store.load(REGISTRY)).transpose()?.flatten().unwrap_or_default();
+        let socket = Socket::bind(settings.listen, settings.hostname, hosting).await?;
+        let core = core::Master::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
+        let shell =
+            MasterShell { core, outlets: Outlets::default(), store, failure: None, silenced: CancellationToken::new() };
+        let driver = Arc::new(Driver::new(shell));
+        let (faults, links) = (Faults::new(&[Peer::Scheduler, Peer::Agent, Peer::Operator]), TaskTracker::new());
+        let api = http::Api { driver: driver.clone(), faults: faults.clone(), links: links.clone() };
+        let clock = AbortOnDropHandle::new(tokio::spawn(driver.clone().keep_time()));
+        Ok(Self { driver, server: socket.serve(api.routes(), faults), links, _clock: clock })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.server.address
+    }
+
+    /// Returns only if the master cannot keep its registry.
+    pub async fn ended(&self) -> Result<(), Error> {
+        self.driver.with(|shell| shell.silenced.clone()).cancelled().await;
+        self.driver.with(|shell| shell.failure.take()).map_or(Ok(()), Err)
+    }
+
+    pub async fn stop(self) {
+        // The connections that are about to close are not the frameworks' or the agents' doing: tell no one of them.
+        self.driver.with(|shell| shell.silenced.cancel());
+        self.server.stop().await;
+        self.links.close();
+        self.links.wait().await;
+    }
+}
+
+fn info(socket: &Socket) -> MasterInfo {
+    let (address, hostname) = (socket.address, Some(socket.hostname.clone()));
+    let capabilities = [capability::Type::AgentUpdate, capability::Type::AgentDraining];
+    MasterInfo {
+        id: Uuid::new_v4().to_string(),
+        ip: if let IpAddr::V4(ip) = address.ip() { u32::from_le_bytes(ip.octets()) } else { 0 },
+        port: address.port().into(),
+        pid: Some(format!("master@{address}")),
+        version: Some(MESOS_VERSION.to_owned()),
+        address: Some(Address {
+            hostname: hostname.clone(),
+            ip: Some(address.ip().to_string()),
+            port: address.port().into(),
+        }),
+        hostname,
+        domain: None,
+        capabilities: capabilities.map(|kind| Capability { r#type: Some(kind.into()) }).into(),
+    }
+}

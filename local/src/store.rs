@@ -1,0 +1,121 @@
+//! A locked directory of versioned records, each replaced whole or not at all.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+const VERSION: u32 = 1;
+
+#[derive(Deserialize, Serialize)]
+struct Versioned<T> {
+    version: u32,
+    record: T,
+}
+
+/// What a record must outlive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outlives {
+    Process,
+    Machine,
+}
+
+pub(crate) struct Store {
+    dir: PathBuf,
+    lock: File,
+}
+
+impl Store {
+    pub(crate) fn open(dir: PathBuf) -> Result<Self, Error> {
+        let open = || {
+            fs::create_dir_all(dir.parent().unwrap_or(&dir))?;
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+            File::open(&dir)
+        };
+        let lock = open().map_err(Error::at(&dir))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { dir, lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::Locked(dir)),
+            Err(TryLockError::Error(error)) => Err(Error::at(&dir)(error)),
+        }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.json"))
+    }
+
+    pub(crate) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+        let path = self.path(name);
+        let bytes = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            other => other.map_err(Error::at(&path))?,
+        };
+        match parse::<IgnoredAny>(&path, &bytes)?.version {
+            VERSION => Ok(Some(parse(&path, &bytes)?.record)),
+            found => Err(Error::Version { path, found, known: VERSION }),
+        }
+    }
+
+    pub(crate) fn names(&self, prefix: &str) -> Result<Vec<String>, Error> {
+        let entries = fs::read_dir(&self.dir).map_err(Error::at(&self.dir))?.flatten();
+        let names = entries.filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".json")?.to_owned()));
+        Ok(names.filter(|name| name.starts_with(prefix)).collect())
+    }
+
+    pub(crate) fn save(&self, name: &str, record: &impl Serialize, outlives: Outlives) -> Result<(), Error> {
+        let (path, draft) = (self.path(name), self.dir.join("draft"));
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
+            if outlives == Outlives::Process {
+                return fs::rename(&draft, &path);
+            }
+            file.sync_all()?;
+            fs::rename(&draft, &path)?;
+            self.lock.sync_all()
+        };
+        write().map_err(Error::at(&path))
+    }
+
+    pub(crate) fn forget(&self, name: &str) -> Result<(), Error> {
+        let path = self.path(name);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::at(&path)(error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<Versioned<T>, Error> {
+    serde_json::from_slice(bytes).map_err(|cause| Error::Damaged { path: path.to_owned(), cause: cause.to_string() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_directory_has_one_owner_at_a_time() {
+        let dir = tempfile::tempdir().unwrap();
+        let _first = Store::open(dir.path().join("meta")).unwrap();
+        assert!(matches!(Store::open(dir.path().join("meta")), Err(Error::Locked(_))));
+    }
+
+    #[test]
+    fn a_newer_or_damaged_record_is_refused_and_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path().to_owned()).unwrap();
+        store.save("a", &7, Outlives::Machine).unwrap();
+        assert_eq!(store.load("a").unwrap(), Some(7));
+        fs::write(store.path("a"), r#"{"version":2,"record":{"new":true}}"#).unwrap();
+        assert!(matches!(store.load::<u32>("a"), Err(Error::Version { found: 2, .. })));
+        fs::write(store.path("a"), "{").unwrap();
+        assert!(matches!(store.load::<u32>("a"), Err(Error::Damaged { .. })));
+        assert_eq!(store.names("a").unwrap(), ["a"]);
+    }
+}

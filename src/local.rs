@@ -1,0 +1,157 @@
+//! `mesolet local`: the parts of the local Mesos, each in the foreground.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use mesolet_daemon::shutdown;
+use mesolet_local::{Agent, AgentSettings, Master, MasterSettings};
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Run a master of the local Mesos, a one-machine stand-in for Mesos
+    Master(MasterOptions),
+    /// Run an agent of the local Mesos. Its executors outlive it, unless it is stopped with SIGUSR1
+    Agent(AgentOptions),
+}
+
+#[derive(clap::Args)]
+struct Place {
+    /// Where it keeps what it recovers from after a restart
+    #[arg(long)]
+    dir: PathBuf,
+    /// HOST:PORT to serve on; port 0 takes a free one. Whoever can connect can run programs as the agent's user
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    listen: SocketAddr,
+    /// The name that it gives for itself [default: localhost on loopback, else the machine's]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct MasterOptions {
+    #[command(flatten)]
+    place: Place,
+    /// The time between rounds of offers [default: 1secs]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    allocation_interval: Option<Duration>,
+    /// How long an agent has to answer a ping [default: 15secs]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    agent_ping_timeout: Option<Duration>,
+    /// How many pings in a row an agent may miss before it is unreachable [default: 5]
+    #[arg(long, value_name = "COUNT")]
+    max_agent_ping_timeouts: Option<u32>,
+    /// How long agents have to rejoin a restarted master [default: 10mins]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    agent_reregister_timeout: Option<Duration>,
+    /// How long an offer stands before it is rescinded [default: for ever]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    offer_timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct AgentOptions {
+    #[command(flatten)]
+    place: Place,
+    /// HOST:PORT of a `mesolet local master`
+    #[arg(long, value_name = "ADDR")]
+    master: String,
+    /// What it offers, such as 'cpus:1.5;mem:700;ports:[31000-32000]'; what is not named is detected
+    #[arg(long)]
+    resources: Option<String>,
+    /// What its offers say of it, such as 'rack:r1;gen:3'
+    #[arg(long)]
+    attributes: Option<String>,
+    /// A JSON object of variables for every executor, which inherits none from the agent
+    #[arg(long, value_name = "JSON", value_parser = variables)]
+    executor_environment_variables: Option<BTreeMap<String, String>>,
+    /// How long checkpointing executors are told to wait for the agent's return [default: 15mins]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    recovery_timeout: Option<Duration>,
+    /// How long a new executor has to subscribe [default: 1mins]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    executor_registration_timeout: Option<Duration>,
+    /// How long executors have to subscribe again after the agent's restart, at most 15secs [default: 2secs]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    executor_reregistration_timeout: Option<Duration>,
+    /// How long an executor that asks for no other has between SHUTDOWN and SIGKILL [default: 5secs]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    executor_shutdown_grace_period: Option<Duration>,
+}
+
+/// Mesos's spelling, or that of mesolet's other flags.
+fn duration(text: &str) -> Result<Duration, mesolet_proto::duration::ParseError> {
+    mesolet_daemon::duration::parse(text).or_else(|_| mesolet_proto::duration::parse(text))
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().map_err(|cause| format!("{cause}; write HOST:PORT, such as 127.0.0.1:5050"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".to_owned())
+}
+
+fn variables(text: &str) -> Result<BTreeMap<String, String>, String> {
+    serde_json::from_str(text).map_err(|cause| format!(r#"{cause}; write an object of strings, such as {{"A":"b"}}"#))
+}
+
+pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        match command {
+            Command::Master(options) => master(options).await,
+            Command::Agent(options) => agent(options).await,
+        }
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn announce(address: SocketAddr) {
+    _ = writeln!(std::io::stdout(), "listening on {address}");
+}
+
+async fn master(options: MasterOptions) -> anyhow::Result<()> {
+    let mut settings = MasterSettings::new(options.place.dir, options.place.listen);
+    settings.hostname = options.place.hostname;
+    let timeouts = &mut settings.timeouts;
+    timeouts.allocation_interval = options.allocation_interval.unwrap_or(timeouts.allocation_interval);
+    timeouts.agent_ping = options.agent_ping_timeout.unwrap_or(timeouts.agent_ping);
+    timeouts.max_agent_pings = options.max_agent_ping_timeouts.unwrap_or(timeouts.max_agent_pings);
+    timeouts.agent_reregister = options.agent_reregister_timeout.unwrap_or(timeouts.agent_reregister);
+    timeouts.offer = options.offer_timeout;
+
+    let stop = shutdown::on_signals()?;
+    let master = Master::start(settings).await?;
+    announce(master.address());
+    let ended = stop.run_until_cancelled(master.ended()).await;
+    master.stop().await;
+    Ok(ended.unwrap_or(Ok(()))?)
+}
+
+async fn agent(options: AgentOptions) -> anyhow::Result<()> {
+    let mut settings = AgentSettings::new(options.place.dir, options.master, options.place.listen);
+    settings.hostname = options.place.hostname;
+    settings.resources = options.resources.unwrap_or_default();
+    settings.attributes = options.attributes.unwrap_or_default();
+    settings.executor_environment = options.executor_environment_variables.unwrap_or_default();
+    let it = &mut settings.timeouts;
+    it.recovery = options.recovery_timeout.unwrap_or(it.recovery);
+    it.executor_registration = options.executor_registration_timeout.unwrap_or(it.executor_registration);
+    it.executor_reregistration = options.executor_reregistration_timeout.unwrap_or(it.executor_reregistration);
+    it.executor_shutdown_grace_period =
+        options.executor_shutdown_grace_period.unwrap_or(it.executor_shutdown_grace_period);
+
+    let (stop, mut leave) = (shutdown::on_signals()?, signal(SignalKind::user_defined1())?);
+    let agent = Agent::start(settings).await?;
+    announce(agent.address());
+    let ended = loop {
+        tokio::select! {
+            ended = agent.ended() => break ended,
+            () = stop.cancelled() => break Ok(()),
+            _ = leave.recv() => agent.leave(),
+        }
+    };
+    agent.stop().await;
+    Ok(ended?)
+}
