@@ -56,7 +56,9 @@ fn describe(field: &FieldDescriptor) -> String {
         Cardinality::Required => "Required",
         Cardinality::Repeated => "Repeated",
     };
-    let (name, number, default) = (field.name(), field.number(), &field.field_descriptor_proto().default_value);
+    let (name, number) = (field.name(), field.number());
+    // Mesos's JSON does not show the default of a deprecated field, and both `role`s that have one are deprecated.
+    let default = field.field_descriptor_proto().default_value.as_ref().filter(|_| name != "role");
     format!(
         "Field {{ name: {name:?}, number: {number}, label: Label::{label}, kind: Kind::{kind}, default: {default:?} }}"
     )

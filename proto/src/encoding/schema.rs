@@ -34,7 +34,7 @@ pub(super) enum Kind {
     Message(&'static Schema),
 }
 
-/// Serde's form is Mesos's JSON with no defaults filled in, so that a stored message comes back equal.
+/// Serde's form is Mesos's JSON with no defaults filled in, so that a stored message keeps its unset fields unset.
 macro_rules! message {
     ($type:ty, $schema:ident) => {
         impl Message for $type {

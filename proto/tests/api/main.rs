@@ -1,0 +1,9 @@
+//! The crate from outside: against recordings of real Mesos, and against mock servers on loopback.
+
+#![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
+
+mod connections;
+mod encoding;
+mod mock;
+mod sessions;
+mod streams;
