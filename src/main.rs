@@ -1,1 +1,56 @@
-fn main() {}
+//! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
+
+mod check;
+mod flags;
+mod kubelet;
+mod local;
+mod logging;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+/// Runs Kubernetes pods as Apache Mesos tasks.
+#[derive(Parser)]
+#[command(name = "mesolet", version)]
+struct Cli {
+    #[command(flatten)]
+    logging: logging::Options,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validate manifests, and print what each pod would ask of Mesos
+    Check(check::Options),
+    /// Run pods on this machine, with no Mesos
+    Kubelet(Box<kubelet::Options>),
+    /// Run the local Mesos, a one-machine stand-in for Mesos
+    #[command(subcommand)]
+    Local(Box<local::Command>),
+}
+
+impl Command {
+    fn default_log_level(&self) -> LevelFilter {
+        LevelFilter::INFO
+    }
+}
+
+fn main() -> ExitCode {
+    mesolet_daemon::use_builtin_name_lookups();
+    mesolet_daemon::tls::install_provider();
+    let cli: Cli = flags::parse();
+    cli.logging.install(cli.command.default_log_level());
+    // No thread exists yet: a command that needs an async runtime starts its own.
+    let result: anyhow::Result<ExitCode> = match cli.command {
+        Command::Check(options) => check::run(options),
+        Command::Kubelet(options) => kubelet::run(*options),
+        Command::Local(command) => local::run(*command),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("mesolet: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,1 +1,42 @@
-//! Makes one machine run a set of pods.
+//! Makes one machine run a set of pods. Knows nothing of Mesos.
+//!
+//! Pod updates go in, [`Report`]s and [`Notice`]s come out, and [`MachineInfo`] is asked for.
+//!
+//! - `service`: the running kubelet; `pods` hands each pod to a `worker`, once `admission` lets it in.
+//! - `plan`: the pure planner, which decides all that happens to a pod and what its status is.
+//! - `spec`: from a pod to what the runtime is asked for; `objects`: the ConfigMaps and Secrets that it refers to.
+//! - `volumes`, `images`, `probes`, `cgroups`, `logs`: one concern of a running pod each.
+//! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns.
+//! - `exits`: the runtime's events, each to its worker; `host`: what all parts share.
+//! - `node`, `labels`: how what this node made is told from all else.
+
+mod admission;
+mod cgroups;
+mod events;
+mod exits;
+mod host;
+mod images;
+mod labels;
+mod leftovers;
+pub mod logs;
+mod machine;
+mod node;
+mod objects;
+mod plan;
+mod pods;
+mod probes;
+mod reclaim;
+mod report;
+mod service;
+mod settings;
+mod spec;
+mod volumes;
+mod worker;
+
+pub use events::{Notice, PodEvent, Severity};
+pub use leftovers::sweep;
+pub use machine::{Capacity, MachineInfo};
+pub use node::{Node, NodeOptions};
+pub use report::{ContainerLog, Report, Reports, Stage};
+pub use service::{Error, Kubelet, Parts};
+pub use settings::Settings;

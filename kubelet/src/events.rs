@@ -1,0 +1,109 @@
+//! What happens to pods, step by step: the events that `kubectl describe` shows, and the progress of pulls.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_runtime::PullProgress;
+use tokio::sync::broadcast;
+
+use crate::report::lock;
+
+const KEPT_EVENTS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Event(Arc<PodEvent>),
+    Pull { uid: PodUid, image: String, progress: PullProgress },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodEvent {
+    pub uid: PodUid,
+    pub pod: PodName,
+    /// Such as `spec.containers{web}`; `None` for the whole pod.
+    pub field_path: Option<String>,
+    pub severity: Severity,
+    /// The upstream kubelet's, where it has the event.
+    pub reason: &'static str,
+    pub message: String,
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Severity {
+    Normal,
+    Warning,
+}
+
+pub(crate) struct Recorder {
+    notices: broadcast::Sender<Notice>,
+    recent: Mutex<VecDeque<Arc<PodEvent>>>,
+}
+
+impl Default for Recorder {
+    fn default() -> Self {
+        Self { notices: broadcast::Sender::new(KEPT_EVENTS), recent: Mutex::default() }
+    }
+}
+
+impl Recorder {
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<Notice> {
+        self.notices.subscribe()
+    }
+
+    pub(crate) fn recent(&self) -> Vec<Arc<PodEvent>> {
+        lock(&self.recent).iter().cloned().collect()
+    }
+
+    pub(crate) fn about(self: &Arc<Self>, uid: &PodUid, pod: &Pod) -> Events {
+        self.about_name(uid, pod.full_name())
+    }
+
+    pub(crate) fn about_name(self: &Arc<Self>, uid: &PodUid, pod: PodName) -> Events {
+        Events { recorder: self.clone(), uid: uid.clone(), pod, field_path: None }
+    }
+}
+
+/// Records the events of one pod, or of one of its containers.
+#[derive(Clone)]
+pub(crate) struct Events {
+    recorder: Arc<Recorder>,
+    uid: PodUid,
+    pod: PodName,
+    field_path: Option<String>,
+}
+
+impl Events {
+    pub(crate) fn container(&self, pod: &Pod, name: &str) -> Self {
+        let list =
+            if pod.init_containers().iter().any(|init| init.name == name) { "initContainers" } else { "containers" };
+        Self { field_path: Some(format!("spec.{list}{{{name}}}")), ..self.clone() }
+    }
+
+    pub(crate) fn normal(&self, reason: &'static str, message: impl Into<String>) {
+        self.record(Severity::Normal, reason, message.into());
+    }
+
+    pub(crate) fn warning(&self, reason: &'static str, message: impl Into<String>) {
+        self.record(Severity::Warning, reason, message.into());
+    }
+
+    pub(crate) fn pull_progress(&self, image: &str, progress: PullProgress) {
+        _ = self.recorder.notices.send(Notice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
+    }
+
+    pub(crate) fn record(&self, severity: Severity, reason: &'static str, message: String) {
+        tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {message:?}");
+        let Self { uid, pod, field_path, .. } = self.clone();
+        let event = Arc::new(PodEvent { uid, pod, field_path, severity, reason, message, time: Timestamp::now() });
+        let mut recent = lock(&self.recorder.recent);
+        if recent.len() == KEPT_EVENTS {
+            recent.pop_front();
+        }
+        recent.push_back(event.clone());
+        _ = self.recorder.notices.send(Notice::Event(event));
+    }
+}

@@ -1,0 +1,42 @@
+//! What every part of a running kubelet shares.
+
+use std::sync::Arc;
+
+use mesolet_runtime::Runtime;
+use tokio::sync::watch;
+
+use crate::events::Recorder;
+use crate::report::Board;
+use crate::{MachineInfo, Node, Settings};
+
+pub(crate) struct Host {
+    pub(crate) node: Node,
+    pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) settings: watch::Receiver<Arc<Settings>>,
+    pub(crate) machine: watch::Receiver<MachineInfo>,
+    pub(crate) reports: Board,
+    pub(crate) events: Arc<Recorder>,
+}
+
+impl Host {
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        self.settings.borrow().clone()
+    }
+
+    pub(crate) fn machine(&self) -> MachineInfo {
+        *self.machine.borrow()
+    }
+}
+
+/// Why something cannot be done, as a pod's status words it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Refusal {
+    pub(crate) reason: &'static str,
+    pub(crate) message: String,
+}
+
+impl Refusal {
+    pub(crate) fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}

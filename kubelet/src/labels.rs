@@ -1,0 +1,145 @@
+//! The labels on sandboxes and containers. They are all that a kubelet needs to take its pods back after a restart.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_runtime::{Labels, SandboxId};
+
+use crate::Node;
+
+const VERSION: &str = "io.mesolet.version";
+const KEY: &str = "io.mesolet.node.key";
+const NODE: &str = "io.mesolet.node.name";
+const FRAMEWORK: &str = "io.mesolet.framework";
+const INCARNATION: &str = "io.mesolet.incarnation";
+const GRACE: &str = "io.mesolet.pod.grace-seconds";
+const POD_STARTED: &str = "io.mesolet.pod.started";
+const ATTEMPT: &str = "io.mesolet.attempt";
+const SANDBOX: &str = "io.mesolet.container.sandbox";
+const IMAGE: &str = "io.mesolet.container.image";
+const BACKOFF: &str = "io.mesolet.container.backoff-seconds";
+// Upstream's, which crictl and monitoring agents read.
+const POD_UID: &str = "io.kubernetes.pod.uid";
+const POD_NAME: &str = "io.kubernetes.pod.name";
+const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
+const CONTAINER: &str = "io.kubernetes.container.name";
+
+/// Matches all that this node made, in any incarnation.
+pub(crate) fn node_selector(node: &Node) -> Labels {
+    Labels::from([(KEY.to_owned(), node.key().to_owned())])
+}
+
+pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
+    let mut selector = node_selector(node);
+    selector.insert(POD_UID.to_owned(), uid.to_string());
+    selector
+}
+
+/// On a sandbox and on a container alike.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Mark {
+    pub(crate) uid: PodUid,
+    pub(crate) pod: PodName,
+    pub(crate) incarnation: String,
+    pub(crate) grace: Duration,
+    /// When the kubelet first saw the pod, from which `activeDeadlineSeconds` counts.
+    pub(crate) pod_started: jiff::Timestamp,
+    /// For a container, its restart count.
+    pub(crate) attempt: u32,
+    pub(crate) container: Option<ContainerMark>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ContainerMark {
+    pub(crate) name: String,
+    pub(crate) sandbox: SandboxId,
+    /// As the pod named it.
+    pub(crate) image: String,
+    /// How long after this run's end the next may begin.
+    pub(crate) backoff: Duration,
+}
+
+impl Mark {
+    pub(crate) fn new(node: &Node, uid: &PodUid, pod: &Pod, pod_started: jiff::Timestamp, attempt: u32) -> Self {
+        let (uid, incarnation) = (uid.clone(), node.incarnation.clone());
+        Self {
+            uid,
+            pod: pod.full_name(),
+            incarnation,
+            grace: pod.grace_period(),
+            pod_started,
+            attempt,
+            container: None,
+        }
+    }
+
+    pub(crate) fn to_labels(&self, node: &Node) -> Labels {
+        let mut labels = vec![
+            (VERSION, "1".to_owned()),
+            (KEY, node.key().to_owned()),
+            (NODE, node.name.clone()),
+            (FRAMEWORK, node.framework.clone()),
+            (INCARNATION, self.incarnation.clone()),
+            (POD_UID, self.uid.to_string()),
+            (POD_NAME, self.pod.name.clone()),
+            (POD_NAMESPACE, self.pod.namespace.clone()),
+            (GRACE, self.grace.as_secs().to_string()),
+            (POD_STARTED, self.pod_started.to_string()),
+            (ATTEMPT, self.attempt.to_string()),
+        ];
+        if let Some(container) = &self.container {
+            labels.extend([
+                (CONTAINER, container.name.clone()),
+                (SANDBOX, container.sandbox.to_string()),
+                (IMAGE, container.image.clone()),
+                (BACKOFF, container.backoff.as_secs().to_string()),
+            ]);
+        }
+        labels.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// Later versions only add labels, so any version is read.
+    pub(crate) fn read(labels: &Labels) -> Option<Self> {
+        let text = |name: &str| labels.get(name).cloned();
+        let seconds = |name: &str| labels.get(name)?.parse().ok().map(Duration::from_secs);
+        let container = || {
+            let sandbox = SandboxId(text(SANDBOX)?);
+            Some(ContainerMark { name: text(CONTAINER)?, sandbox, image: text(IMAGE)?, backoff: seconds(BACKOFF)? })
+        };
+        labels.get(VERSION)?;
+        Some(Self {
+            uid: PodUid::new(text(POD_UID)?).ok()?,
+            pod: PodName { namespace: text(POD_NAMESPACE)?, name: text(POD_NAME)? },
+            incarnation: text(INCARNATION)?,
+            grace: seconds(GRACE)?,
+            pod_started: text(POD_STARTED)?.parse().ok()?,
+            attempt: text(ATTEMPT)?.parse().ok()?,
+            container: container(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_reads_and_is_what_is_written() {
+        let dir = tempfile::tempdir().unwrap();
+        let node = Node::in_dir(dir.path());
+        let stored: Labels = serde_json::from_value(serde_json::json!({
+            "io.mesolet.version": "1", "io.mesolet.node.key": node.key(), "io.mesolet.node.name": "node1",
+            "io.mesolet.framework": "", "io.mesolet.incarnation": "first",
+            "io.kubernetes.pod.uid": "u-1", "io.kubernetes.pod.name": "web", "io.kubernetes.pod.namespace": "shop",
+            "io.mesolet.pod.grace-seconds": "30", "io.mesolet.pod.started": "2026-01-02T03:04:05Z",
+            "io.mesolet.attempt": "3", "io.kubernetes.container.name": "main", "io.mesolet.container.sandbox": "s",
+            "io.mesolet.container.image": "nginx:1", "io.mesolet.container.backoff-seconds": "40",
+        }))
+        .unwrap();
+        let mark = Mark::read(&stored).unwrap();
+        assert_eq!((mark.pod.to_string(), mark.attempt), ("shop/web".to_owned(), 3));
+        assert_eq!(mark.container.as_ref().unwrap().backoff, Duration::from_secs(40));
+        assert_eq!(mark.to_labels(&node), stored);
+    }
+}

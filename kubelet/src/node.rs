@@ -1,0 +1,180 @@
+//! This node's identity, and where it keeps its files.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use mesolet_pod::PodUid;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// What is fixed when a node starts.
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "node")]
+#[command(next_help_heading = "Node")]
+pub struct NodeOptions {
+    /// The node's private directory: volumes and state
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    pub root_dir: PathBuf,
+    /// Where container logs are kept
+    #[arg(long, value_name = "DIR", default_value = "/var/log/pods")]
+    pub pod_logs_dir: PathBuf,
+    /// Where the links to container logs are kept, for log shippers
+    #[arg(long, value_name = "DIR", default_value = "/var/log/containers")]
+    pub container_logs_dir: PathBuf,
+    /// The node's name [default: the host's]
+    #[arg(long, value_name = "NAME")]
+    pub hostname_override: Option<String>,
+    /// The node's address [default: that of the default route]
+    #[arg(long, value_name = "IP")]
+    pub node_ip: Option<IpAddr>,
+    /// The cgroup below which the tree of pods is made
+    #[arg(long, value_name = "PATH", default_value = "/")]
+    pub cgroup_root: String,
+    /// The OOM score adjustment of this process
+    #[arg(long, value_name = "SCORE", default_value_t = -999, allow_negative_numbers = true,
+          value_parser = clap::value_parser!(i32).range(-1000..=1000))]
+    pub oom_score_adj: i32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub name: String,
+    pub ip: IpAddr,
+    /// Empty with no Mesos.
+    pub framework: String,
+    /// A kubelet adopts the containers of its own incarnation, and removes those of any other.
+    pub incarnation: String,
+    key: String,
+    pub(crate) options: NodeOptions,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    key: String,
+}
+
+impl Node {
+    /// Makes the node's directory if need be. The caller locks it before starting a kubelet or sweeping.
+    pub fn open(options: &NodeOptions) -> io::Result<Self> {
+        let mut options = options.clone();
+        let root = &options.root_dir;
+        let named =
+            |error: io::Error| io::Error::new(error.kind(), format!("node directory {}: {error}", root.display()));
+        DirBuilder::new().recursive(true).mode(0o750).create(root.join("pods")).map_err(named)?;
+        let root = root.canonicalize().map_err(named)?;
+        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let key = stored_key(&root, &host).map_err(named)?;
+        options.root_dir = root;
+        options.pod_logs_dir = std::path::absolute(&options.pod_logs_dir)?;
+        options.container_logs_dir = std::path::absolute(&options.container_logs_dir)?;
+        Ok(Self {
+            name: options.hostname_override.as_ref().unwrap_or(&host).trim().to_lowercase(),
+            ip: options.node_ip.or_else(default_route_address).unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            framework: String::new(),
+            incarnation: "standalone".to_owned(),
+            key,
+            options,
+        })
+    }
+
+    /// Tells this node's containers and cgroups from those of other nodes on the machine.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    pub fn root_dir(&self) -> &Path {
+        &self.options.root_dir
+    }
+
+    pub(crate) fn pods_dir(&self) -> PathBuf {
+        self.root_dir().join("pods")
+    }
+
+    pub(crate) fn pod_dir(&self, uid: &PodUid) -> PathBuf {
+        self.pods_dir().join(uid.as_str())
+    }
+
+    /// The file that one run of a container sees at its `terminationMessagePath`.
+    pub(crate) fn termination_log(&self, uid: &PodUid, container: &str, attempt: u32) -> PathBuf {
+        self.pod_dir(uid).join("containers").join(container).join(attempt.to_string())
+    }
+}
+
+/// The key is derived, so that a wiped directory finds its containers again, and stored, so that a renamed host does.
+fn stored_key(root: &Path, host: &str) -> io::Result<String> {
+    let path = root.join("node.json");
+    // A crash of the machine can leave it empty.
+    match fs::read(&path)
+        .and_then(|bytes| if bytes.is_empty() { Err(io::ErrorKind::NotFound.into()) } else { Ok(bytes) })
+    {
+        Ok(bytes) => match serde_json::from_slice(&bytes) {
+            Ok(Stored { version: 1, key }) if hex::decode(&key).is_ok_and(|key| key.len() == 6) => Ok(key),
+            Ok(Stored { version: version @ 2.., .. }) => {
+                Err(io::Error::other(format!("node.json has version {version}, which needs a newer mesolet")))
+            }
+            _ => Err(io::Error::other("node.json is damaged; remove it to have it made again")),
+        },
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            let digest = Sha256::new().chain_update(host).chain_update(root.as_os_str().as_bytes()).finalize();
+            let stored = Stored { version: 1, key: hex::encode(&digest[..6]) };
+            mesolet_daemon::atomic_file::write_unsynced(&path, &serde_json::to_vec(&stored)?, 0o600)?;
+            Ok(stored.key)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Connecting a UDP socket only asks the kernel for a route: nothing is sent.
+fn default_route_address() -> Option<IpAddr> {
+    [("0.0.0.0:0", "192.0.2.1:9"), ("[::]:0", "[2001:db8::1]:9")].into_iter().find_map(|(local, anywhere)| {
+        let socket = UdpSocket::bind(local).ok()?;
+        socket.connect(anywhere).ok()?;
+        Some(socket.local_addr().ok()?.ip())
+    })
+}
+
+#[cfg(test)]
+impl Node {
+    /// A node with all of its files in `dir`.
+    pub(crate) fn in_dir(dir: &Path) -> Self {
+        let options = NodeOptions {
+            root_dir: dir.join("root"),
+            pod_logs_dir: dir.join("log/pods"),
+            container_logs_dir: dir.join("log/containers"),
+            hostname_override: Some("node1".to_owned()),
+            node_ip: Some([10, 200, 0, 1].into()),
+            cgroup_root: "/".to_owned(),
+            oom_score_adj: 0,
+        };
+        Self::open(&options).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_key_belongs_to_the_directory_and_survives_its_loss() {
+        let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let key = Node::in_dir(one.path()).key;
+        assert_ne!(Node::in_dir(other.path()).key, key);
+        fs::remove_dir_all(one.path().join("root")).unwrap();
+        assert_eq!(Node::in_dir(one.path()).key, key);
+        assert_eq!(stored_key(&one.path().join("root"), "renamed").unwrap(), key);
+    }
+
+    #[test]
+    fn version_1_of_the_node_file_opens_and_a_later_one_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("node.json"), r#"{"version":1,"key":"0123456789ab"}"#).unwrap();
+        assert_eq!(stored_key(dir.path(), "host").unwrap(), "0123456789ab");
+        fs::write(dir.path().join("node.json"), r#"{"version":2,"key":""}"#).unwrap();
+        assert!(stored_key(dir.path(), "host").unwrap_err().to_string().contains("newer mesolet"));
+    }
+}

@@ -1,0 +1,67 @@
+//! The objects that a pod refers to, wherever they come from.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use mesolet_pod::Companions;
+
+/// Looks in the pod's own namespace. `Ok(None)` means that there is no such object, and `Err` that no one knows.
+#[async_trait]
+pub(crate) trait Objects: Send + Sync {
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, String>;
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, String>;
+}
+
+#[async_trait]
+impl Objects for Companions {
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, String> {
+        Ok(self.config_maps.iter().find(|map| map.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
+    }
+
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, String> {
+        Ok(self.secrets.iter().find(|secret| secret.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
+    }
+}
+
+/// What a pod takes keys and values from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    ConfigMap,
+    /// Without its `binaryData`, which the environment does not see.
+    ConfigMapText,
+    Secret,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Secret { "Secret" } else { "ConfigMap" })
+    }
+}
+
+impl Kind {
+    /// An optional object that is missing has no keys.
+    pub(crate) async fn read(
+        self,
+        objects: &dyn Objects,
+        name: &str,
+        optional: Option<bool>,
+    ) -> Result<BTreeMap<String, Vec<u8>>, String> {
+        let binary = |data: &Option<BTreeMap<String, ByteString>>| {
+            data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect::<BTreeMap<_, _>>()
+        };
+        let found = match self {
+            Self::Secret => objects.secret(name).await?.map(|secret| binary(&secret.data)),
+            Self::ConfigMap | Self::ConfigMapText => objects.config_map(name).await?.map(|map| {
+                let mut values = if self == Self::ConfigMap { binary(&map.binary_data) } else { BTreeMap::new() };
+                values.extend(map.data.iter().flatten().map(|(key, value)| (key.clone(), value.clone().into_bytes())));
+                values
+            }),
+        };
+        let missing = || format!("{} {name:?} not found", self.to_string().to_lowercase());
+        found.or_else(|| (optional == Some(true)).then(BTreeMap::new)).ok_or_else(missing)
+    }
+}

@@ -1,0 +1,190 @@
+//! What the planner is told, and what it asks for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Container, LifecycleHandler, Pod};
+use mesolet_podsource::Removal;
+use mesolet_runtime::{ContainerId, ContainerStatus, Image, SandboxId, SandboxStatus};
+
+use crate::Severity;
+use crate::host::Refusal;
+use crate::labels::Mark;
+use crate::reclaim::Eviction;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Input {
+    Admitted(Result<(), Refusal>),
+    /// The pod, or an object that it refers to, has changed.
+    Updated(Arc<Pod>),
+    Removed(Removal),
+    Evicted(Eviction),
+    /// An event may have been missed.
+    Doubt,
+    Saw(Sighting),
+    Probed {
+        id: ContainerId,
+        probe: ProbeKind,
+        passed: bool,
+    },
+
+    // The answers to actions.
+    Listed(Option<Vec<Sighting>>),
+    Prepared(bool),
+    SandboxRan(Result<Sighting, String>),
+    SandboxStopped(SandboxId, bool),
+    SandboxRemoved(SandboxId, bool),
+    Pulled {
+        container: String,
+        image: String,
+        result: Result<Image, Refusal>,
+    },
+    /// `made` is there if a container exists, and may come with an error if it could not start.
+    Launched {
+        container: String,
+        made: Option<Sighting>,
+        error: Option<Refusal>,
+    },
+    Discarded(ContainerId, bool),
+    HookEnded {
+        id: ContainerId,
+        hook: Hook,
+        passed: bool,
+    },
+    /// With what was seen after the call; `None` if it failed.
+    Stopped(ContainerId, Option<Sighting>),
+    Released(bool),
+    Cleared(bool),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Sighting {
+    Sandbox(Box<(Mark, SandboxStatus)>),
+    /// An exit has its termination message.
+    Container(Box<(Mark, ContainerStatus)>),
+    Missing(Live),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Live {
+    Sandbox(SandboxId),
+    Container(ContainerId),
+}
+
+impl Live {
+    pub(crate) fn id(&self) -> &str {
+        match self {
+            Self::Sandbox(SandboxId(id)) | Self::Container(ContainerId(id)) => id,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ProbeKind {
+    Startup,
+    Liveness,
+    Readiness,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hook {
+    PostStart,
+    PreStop,
+}
+
+impl Hook {
+    pub(crate) fn of(self, container: &Container) -> Option<&LifecycleHandler> {
+        let lifecycle = container.lifecycle.as_ref()?;
+        match self {
+            Self::PostStart => lifecycle.post_start.as_ref(),
+            Self::PreStop => lifecycle.pre_stop.as_ref(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Action {
+    Relist(Known),
+    /// Make or update the directories, cgroup and volumes.
+    Prepare,
+    RunSandbox {
+        attempt: u32,
+    },
+    StopSandbox(SandboxId),
+    RemoveSandbox(SandboxId),
+    Pull {
+        container: String,
+    },
+    Launch(Launch),
+    /// Start a container that was created and never started.
+    Start {
+        container: String,
+        id: ContainerId,
+    },
+    /// Remove a container that was created and never started.
+    Discard(ContainerId),
+    RunHook {
+        container: String,
+        id: ContainerId,
+        hook: Hook,
+    },
+    Probe {
+        container: String,
+        id: ContainerId,
+        started: Timestamp,
+    },
+    Stop {
+        container: String,
+        id: ContainerId,
+        grace: Duration,
+    },
+    /// Abandon a job, whose answer is no longer expected.
+    Cancel {
+        container: String,
+        job: Job,
+    },
+    /// Release the volumes and the cgroup.
+    Release,
+    /// Remove the containers, files and logs.
+    Clear,
+    Record {
+        container: Option<String>,
+        severity: Severity,
+        reason: &'static str,
+        message: String,
+    },
+}
+
+/// What may go on for ever. A container has at most one of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Job {
+    Pull,
+    Hook,
+    Probes,
+    Stop,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Launch {
+    pub(crate) container: String,
+    pub(crate) attempt: u32,
+    /// For the labels: how long after this run's end the next may begin.
+    pub(crate) backoff: Duration,
+    pub(crate) image: Image,
+    pub(crate) sandbox: SandboxId,
+    pub(crate) sandbox_attempt: u32,
+}
+
+/// What a listing need not discover.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Known {
+    /// To be looked up even if they are not listed.
+    pub(crate) live: BTreeSet<Live>,
+    /// With whether each has exited.
+    pub(crate) containers: BTreeMap<ContainerId, bool>,
+    /// New containers of these names are left to the launches that are making them.
+    pub(crate) launching: BTreeSet<String>,
+    pub(crate) making_sandbox: bool,
+}

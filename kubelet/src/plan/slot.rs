@@ -1,0 +1,179 @@
+//! What is known of one container of the spec, and of its last two runs.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Container;
+use mesolet_pod::RestartPolicy;
+use mesolet_runtime::{ContainerId, ContainerState, Exit, Image, SandboxId};
+
+use super::Hook;
+use super::effort::{Effort, between};
+use crate::host::Refusal;
+
+/// A run that lasts this long clears the container's record of crashes.
+const HEALTHY_RUN: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Init,
+    Sidecar,
+    Regular,
+}
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub(super) spec: Container,
+    pub(super) role: Role,
+    pub(super) current: Option<Run>,
+    pub(super) previous: Option<Run>,
+    /// Why no new run has begun.
+    pub(super) waiting: Option<Refusal>,
+    pub(super) pull: Effort,
+    /// When a failed pull begins to be shown as backing off.
+    pub(super) show_pull_backoff: Option<Timestamp>,
+    /// Ready for the next launch.
+    pub(super) image: Option<Image>,
+    /// Also busy while a container is discarded.
+    pub(super) launch: Effort,
+}
+
+#[derive(Debug)]
+pub(super) struct Run {
+    pub(super) id: ContainerId,
+    pub(super) attempt: u32,
+    pub(super) sandbox: SandboxId,
+    pub(super) created: Timestamp,
+    /// As the pod named it.
+    pub(super) spec_image: String,
+    /// As the runtime names it.
+    pub(super) image: String,
+    pub(super) image_id: String,
+    pub(super) backoff: Duration,
+    pub(super) state: ContainerState,
+    pub(super) hook: Option<Hook>,
+    pub(super) probing: bool,
+    pub(super) passed_startup: bool,
+    pub(super) passed_readiness: bool,
+    pub(super) stop: Option<Stop>,
+}
+
+/// The decision to end a run.
+#[derive(Debug)]
+pub(super) struct Stop {
+    pub(super) deadline: Timestamp,
+    pub(super) why: String,
+    /// Start it again whatever it exits with.
+    pub(super) replace: bool,
+    /// Whether the event is recorded and the hook begun.
+    pub(super) announced: bool,
+    /// The deadline with which the runtime was asked.
+    pub(super) asked: Option<Timestamp>,
+    pub(super) call: Effort,
+}
+
+impl Slot {
+    pub(super) fn new(spec: &Container, role: Role) -> Self {
+        Self {
+            spec: spec.clone(),
+            role,
+            current: None,
+            previous: None,
+            waiting: None,
+            pull: Effort::default(),
+            show_pull_backoff: None,
+            image: None,
+            launch: Effort::default(),
+        }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.spec.name
+    }
+
+    pub(super) fn spec_image(&self) -> &str {
+        self.spec.image.as_deref().unwrap_or_default()
+    }
+
+    /// The run that has, or may have, a process.
+    pub(super) fn alive(&self) -> Option<&Run> {
+        self.current
+            .as_ref()
+            .filter(|run| matches!(run.state, ContainerState::Running { .. } | ContainerState::Unknown))
+    }
+
+    /// The newest run that got as far as being started.
+    pub(super) fn last_started(&self) -> Option<&Run> {
+        self.current.iter().chain(&self.previous).find(|run| run.state != ContainerState::Created)
+    }
+
+    pub(super) fn exit(&self) -> Option<&Exit> {
+        self.last_started()?.exit()
+    }
+
+    pub(super) fn ran_in(&self, sandbox: Option<&SandboxId>) -> bool {
+        self.last_started().is_some_and(|run| Some(&run.sandbox) == sandbox)
+    }
+
+    pub(super) fn has_succeeded(&self) -> bool {
+        self.exit().is_some_and(|exit| exit.code == 0)
+    }
+
+    /// Running, and past its `postStart` hook and startup probe.
+    pub(super) fn is_started(&self) -> bool {
+        let passed = |run: &Run| run.passed_startup || self.spec.startup_probe.is_none();
+        self.current.as_ref().is_some_and(|run| run.running_since().is_some() && passed(run))
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        if self.role == Role::Init {
+            return self.has_succeeded();
+        }
+        let passed = self.current.as_ref().is_some_and(|run| run.passed_readiness);
+        self.is_started() && (passed || self.spec.readiness_probe.is_none())
+    }
+
+    /// Whether it has exited for good. An init container that succeeded still runs again in a new sandbox.
+    pub(super) fn is_done(&self, policy: RestartPolicy) -> bool {
+        let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else { return false };
+        let restarts = match (self.role, policy) {
+            (Role::Sidecar, _) | (Role::Regular, RestartPolicy::Always) => true,
+            (_, RestartPolicy::Never) => false,
+            _ => exit.code != 0,
+        };
+        !restarts && !run.stop.as_ref().is_some_and(|stop| stop.replace)
+    }
+
+    /// How long after the last run's end the next may begin.
+    pub(super) fn restart_wait(&self) -> Duration {
+        let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else {
+            return Duration::ZERO;
+        };
+        let cleared = between(run.created, exit.finished) > HEALTHY_RUN || run.spec_image != self.spec_image();
+        if cleared { Duration::ZERO } else { run.backoff }
+    }
+}
+
+impl Run {
+    pub(super) fn exit(&self) -> Option<&Exit> {
+        match &self.state {
+            ContainerState::Exited(exit) => Some(exit),
+            _ => None,
+        }
+    }
+
+    /// `None` while its `postStart` hook runs.
+    pub(super) fn running_since(&self) -> Option<Timestamp> {
+        match self.state {
+            ContainerState::Running { started } if self.hook != Some(Hook::PostStart) => Some(started),
+            _ => None,
+        }
+    }
+
+    /// The first reason to stop stands; a later one can only bring the deadline nearer.
+    pub(super) fn order_stop(&mut self, deadline: Timestamp, why: String, replace: bool) {
+        let fresh = Stop { deadline, why, replace, announced: false, asked: None, call: Effort::default() };
+        let stop = self.stop.get_or_insert(fresh);
+        stop.deadline = stop.deadline.min(deadline);
+    }
+}

@@ -1,0 +1,187 @@
+//! A pod's status, as the upstream kubelet words it.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as api;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use mesolet_pod::{PodExt, QosClass};
+use mesolet_runtime::{ContainerState, Exit};
+
+use super::slot::{Role, Run, Slot};
+use super::{Cause, Planner};
+use crate::Stage;
+
+/// What the termination messages of a pod's containers share.
+const MESSAGE_BUDGET: usize = 12 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+impl Planner {
+    pub(crate) fn status(&mut self, now: Timestamp) -> api::PodStatus {
+        let phase = self.phase();
+        let outline = api::PodStatus {
+            phase: Some(format!("{phase:?}")),
+            start_time: Some(time(self.started)),
+            qos_class: Some(QosClass::of(&self.pod).to_string()),
+            observed_generation: self.pod.metadata.generation,
+            ..Default::default()
+        };
+        let (reason, message) = match self.cause() {
+            Some(Cause::Refused(why)) if phase == Phase::Failed => {
+                let message = Some(format!("Pod was rejected: {}", why.message));
+                return api::PodStatus { reason: Some(why.reason.to_owned()), message, ..outline };
+            }
+            Some(Cause::Failed { why, .. }) => (Some(why.reason.to_owned()), Some(why.message.clone())),
+            _ => (None, None),
+        };
+        self.update_conditions(phase, now);
+        let statuses = |regular: bool| {
+            let slots = self.slots.iter().filter(move |slot| (slot.role == Role::Regular) == regular);
+            slots.map(|slot| self.container_status(slot)).collect::<Vec<_>>()
+        };
+        let mut containers = statuses(true);
+        containers.sort_by(|a, b| a.name.cmp(&b.name));
+        let host_ip = self.surroundings.node_ip.to_string();
+        let pod_ips: Vec<_> = self.ips.iter().map(|ip| api::PodIP { ip: ip.to_string() }).collect();
+        api::PodStatus {
+            reason,
+            message,
+            conditions: Some(self.conditions.clone()),
+            host_ips: Some(vec![api::HostIP { ip: host_ip.clone() }]),
+            host_ip: Some(host_ip),
+            pod_ip: self.ips.first().map(ToString::to_string),
+            pod_ips: some_if_any(pod_ips),
+            init_container_statuses: some_if_any(statuses(false)),
+            container_statuses: Some(containers),
+            ..outline
+        }
+    }
+
+    pub(super) fn cause(&self) -> Option<&Cause> {
+        self.ending.as_ref().map(|ending| &ending.cause)
+    }
+
+    /// A final phase tells others that the pod's resources are free, so it waits until no container runs.
+    fn phase(&self) -> Phase {
+        let mut regular = self.slots.iter().filter(|slot| slot.role == Role::Regular);
+        if self.stage >= Stage::Stopped {
+            let by_exit_codes = matches!(self.cause(), Some(Cause::Finished | Cause::Removed));
+            return if by_exit_codes && regular.all(Slot::has_succeeded) { Phase::Succeeded } else { Phase::Failed };
+        }
+        let init_runs = self.slots.iter().any(|slot| slot.role == Role::Init && slot.alive().is_some());
+        if !init_runs && regular.all(has_been_up) { Phase::Running } else { Phase::Pending }
+    }
+
+    fn container_status(&self, slot: &Slot) -> api::ContainerStatus {
+        let shown = slot.last_started();
+        let ended = |run: &Run| run.exit().map(|exit| self.terminated(run, exit));
+        let before = slot.previous.as_ref().filter(|run| shown.is_some_and(|shown| shown.id != run.id)).and_then(ended);
+        let final_state = self.stage >= Stage::Stopped;
+        let (state, last_state) = match shown {
+            Some(run) if run.exit().is_some() && (slot.waiting.is_none() || self.ending.is_some()) => {
+                (ended(run), before)
+            }
+            Some(run) if run.exit().is_some() => (Some(self.waiting(slot)), ended(run)),
+            Some(run) if run.running_since().is_some() => {
+                let running = Some(api::ContainerStateRunning { started_at: run.running_since().map(time) });
+                (Some(api::ContainerState { running, ..Default::default() }), before)
+            }
+            None if final_state && slot.role == Role::Regular && self.got_past_init() => (Some(never_ran()), None),
+            _ => (Some(self.waiting(slot)), before),
+        };
+        let resources = slot.spec.resources.clone().unwrap_or_default();
+        api::ContainerStatus {
+            name: slot.name().to_owned(),
+            image: shown
+                .map(|run| run.image.as_str())
+                .filter(|i| !i.is_empty())
+                .unwrap_or(slot.spec_image())
+                .to_owned(),
+            image_id: shown.map(|run| run.image_id.clone()).unwrap_or_default(),
+            container_id: shown.map(|run| self.container_id(run)),
+            restart_count: shown.map_or(0, |run| i32::try_from(run.attempt).unwrap_or(i32::MAX)),
+            ready: slot.is_ready(),
+            started: Some(slot.is_started()),
+            state,
+            last_state: Some(last_state.unwrap_or_default()),
+            allocated_resources: shown.and(resources.requests.clone()),
+            resources: shown.map(|_| resources),
+            volume_mounts: some_if_any(slot.spec.volume_mounts.iter().flatten().map(mount_status).collect()),
+            ..Default::default()
+        }
+    }
+
+    fn got_past_init(&self) -> bool {
+        let last_sandbox = self.slots.iter().filter_map(Slot::last_started).max_by_key(|run| run.created);
+        self.is_initialized(last_sandbox.map(|run| &run.sandbox))
+    }
+
+    fn container_id(&self, run: &Run) -> String {
+        format!("{}://{}", self.surroundings.runtime, run.id)
+    }
+
+    fn waiting(&self, slot: &Slot) -> api::ContainerState {
+        let unknown = slot.current.as_ref().is_some_and(|run| run.state == ContainerState::Unknown);
+        let (reason, message) = match &slot.waiting {
+            Some(why) => (why.reason, Some(why.message.clone())),
+            None if unknown => ("ContainerStatusUnknown", None),
+            None if self.pod.init_containers().is_empty() => ("ContainerCreating", None),
+            None => ("PodInitializing", None),
+        };
+        let waiting = Some(api::ContainerStateWaiting { reason: Some(reason.to_owned()), message });
+        api::ContainerState { waiting, ..Default::default() }
+    }
+
+    fn terminated(&self, run: &Run, exit: &Exit) -> api::ContainerState {
+        let message = &exit.message[..exit.message.floor_char_boundary(MESSAGE_BUDGET / self.slots.len())];
+        let terminated = Some(api::ContainerStateTerminated {
+            container_id: Some(self.container_id(run)),
+            exit_code: exit.code,
+            reason: Some(exit.reason.clone()),
+            message: (!message.is_empty()).then(|| message.to_owned()),
+            started_at: Some(time(exit.started.unwrap_or(Timestamp::UNIX_EPOCH))),
+            finished_at: Some(time(exit.finished)),
+            signal: None,
+        });
+        api::ContainerState { terminated, ..Default::default() }
+    }
+}
+
+/// Whether it has ever been shown as running or exited.
+pub(super) fn has_been_up(slot: &Slot) -> bool {
+    slot.current.iter().chain(&slot.previous).any(|run| run.running_since().is_some() || run.exit().is_some())
+}
+
+fn never_ran() -> api::ContainerState {
+    let terminated = Some(api::ContainerStateTerminated {
+        exit_code: 137,
+        reason: Some("ContainerStatusUnknown".to_owned()),
+        message: Some("The container could not be located when the pod was terminated".to_owned()),
+        ..Default::default()
+    });
+    api::ContainerState { terminated, ..Default::default() }
+}
+
+fn mount_status(mount: &api::VolumeMount) -> api::VolumeMountStatus {
+    let read_only = mount.read_only.filter(|read_only| *read_only);
+    api::VolumeMountStatus {
+        name: mount.name.clone(),
+        mount_path: mount.mount_path.clone(),
+        read_only,
+        recursive_read_only: read_only.map(|_| "Disabled".to_owned()),
+    }
+}
+
+/// The API keeps whole seconds.
+pub(super) fn time(time: Timestamp) -> Time {
+    Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
+fn some_if_any<T>(items: Vec<T>) -> Option<Vec<T>> {
+    (!items.is_empty()).then_some(items)
+}

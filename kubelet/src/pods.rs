@@ -1,0 +1,262 @@
+//! The node's pods: a worker for each that a source names, and the removal of all others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_daemon::Backoff;
+use mesolet_pod::{Bundle, PodExt, PodUid, support};
+use mesolet_podsource::{Change, Removal, Source};
+use tokio::task::{self, JoinError, JoinSet};
+
+use crate::host::Refusal;
+use crate::leftovers::{self, Remains};
+use crate::reclaim::{Eviction, Reclaimer};
+use crate::worker::{self, Mailbox, Tools};
+use crate::{Report, Stage, admission, spec};
+
+pub(crate) struct Pods {
+    tools: Arc<Tools>,
+    reclaimer: Arc<Reclaimer>,
+    pods: BTreeMap<PodUid, Entry>,
+    /// Pods that await admission, first come first.
+    queue: Vec<PodUid>,
+    /// What the node holds of pods that no source has named.
+    unowned: BTreeMap<PodUid, Remains>,
+    /// Unowned pods that are being removed.
+    clearing: BTreeMap<PodUid, Remains>,
+    /// Pods that came back while their UID was still being cleared.
+    returning: BTreeMap<PodUid, (Source, Bundle)>,
+    tasks: JoinSet<()>,
+    owners: BTreeMap<task::Id, PodUid>,
+    gate_open: bool,
+    /// The longest grace period, once the kubelet is shutting down.
+    closing: Option<Duration>,
+}
+
+struct Entry {
+    source: Source,
+    bundle: Bundle,
+    mailbox: Arc<Mailbox>,
+    /// Admitted, and not yet reclaimed.
+    holds_resources: bool,
+    stopping: bool,
+    /// The shortest that was asked for.
+    removal_grace: Option<Duration>,
+    /// It was running before this kubelet started.
+    adopted: bool,
+}
+
+impl Pods {
+    pub(crate) fn new(tools: Arc<Tools>, reclaimer: Arc<Reclaimer>, unowned: BTreeMap<PodUid, Remains>) -> Self {
+        Self {
+            tools,
+            reclaimer,
+            pods: BTreeMap::new(),
+            queue: Vec::new(),
+            unowned,
+            clearing: BTreeMap::new(),
+            returning: BTreeMap::new(),
+            tasks: JoinSet::new(),
+            owners: BTreeMap::new(),
+            gate_open: false,
+            closing: None,
+        }
+    }
+
+    pub(crate) fn apply(&mut self, change: Change) {
+        match change {
+            Change::Upsert(source, bundle) if self.closing.is_none() => self.upsert(source, bundle),
+            Change::Upsert(..) => {}
+            Change::Remove(uid, removal) => self.remove(&uid, removal),
+            Change::Conflict(conflict) => {
+                tracing::error!("{conflict}");
+                let events = self.tools.host.events.about_name(&conflict.uid, conflict.name.clone());
+                events.warning("DuplicatePod", conflict.to_string());
+            }
+            Change::GateOpen => self.gate_open = true,
+        }
+    }
+
+    pub(crate) fn evict(&self, eviction: Eviction) {
+        if let Some(entry) = self.pods.get(&eviction.uid) {
+            entry.mailbox.post(|mail| _ = mail.eviction.get_or_insert(eviction));
+        }
+    }
+
+    pub(crate) fn close(&mut self, longest_grace: Duration) {
+        self.closing = Some(longest_grace);
+        self.returning.clear();
+        let graces: Vec<_> = self.pods.iter().map(|(uid, entry)| (uid.clone(), entry.pod().grace_period())).collect();
+        for (uid, grace) in graces {
+            let grace = self.pods.get(&uid).and_then(|entry| entry.removal_grace).unwrap_or(grace).min(longest_grace);
+            self.remove(&uid, Removal { grace: Some(grace), reason: "the kubelet is shutting down".to_owned() });
+        }
+    }
+
+    pub(crate) fn gate_is_open(&self) -> bool {
+        self.gate_open
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closing.is_some() && self.tasks.is_empty()
+    }
+
+    /// Whether the report changes what others may have.
+    pub(crate) fn heard(&mut self, report: &Report) -> bool {
+        // A last report may be read after the UID has a new worker.
+        let current = |entry: &&mut Entry| report.removal.is_none() || entry.removal_grace.is_some();
+        let Some(entry) = self.pods.get_mut(&report.uid).filter(current) else { return false };
+        entry.stopping |= report.stage > Stage::Running;
+        report.stage >= Stage::Reclaimed && std::mem::take(&mut entry.holds_resources)
+    }
+
+    /// Checks what the workers believe against a fresh survey.
+    pub(crate) fn compare(&mut self, mut found: BTreeMap<PodUid, Remains>) {
+        for (uid, entry) in &self.pods {
+            if found.remove(uid).unwrap_or_default().live != self.tools.exits.claimed(uid) {
+                entry.mailbox.post(|mail| mail.doubt = true);
+            }
+        }
+        found.retain(|uid, _| !self.clearing.contains_key(uid));
+        self.unowned = found;
+    }
+
+    /// Waits for a pod to be gone. Cancel-safe.
+    pub(crate) async fn reap(&mut self) -> Result<(), JoinError> {
+        let Some(ended) = self.tasks.join_next_with_id().await else { return std::future::pending().await };
+        if let Some(uid) = self.owners.remove(&ended?.0) {
+            self.pods.remove(&uid);
+            self.clearing.remove(&uid);
+            if let Some((source, bundle)) = self.returning.remove(&uid) {
+                self.upsert(source, bundle);
+            }
+        }
+        Ok(())
+    }
+
+    /// Acts on all that has changed since it was last called.
+    pub(crate) async fn settle(&mut self) {
+        self.clear_unowned();
+        let (mut verdicts, mut names_awaited) = (Vec::new(), BTreeSet::new());
+        for uid in std::mem::take(&mut self.queue) {
+            let Some(entry) = self.pods.get(&uid).filter(|entry| entry.removal_grace.is_none()) else { continue };
+            let name = entry.pod().full_name();
+            let Some(verdict) = self.judge(entry).filter(|_| !names_awaited.contains(&name)) else {
+                names_awaited.insert(name);
+                self.queue.push(uid);
+                continue;
+            };
+            if let Some(entry) = self.pods.get_mut(&uid) {
+                entry.holds_resources = verdict.is_ok();
+                verdicts.push((entry.mailbox.clone(), verdict));
+            }
+        }
+        let (host, holders) = (&self.tools.host, self.holders(|_| true));
+        if let Err(error) = self.tools.tree.resize(&host.machine(), &holders, &host.settings().cgroups).await {
+            tracing::warn!("could not set the limits of the pods' cgroup tree: {error}");
+        }
+        for (mailbox, verdict) in verdicts {
+            mailbox.post(|mail| mail.admission = Some(verdict));
+        }
+    }
+
+    pub(crate) async fn abandon(&mut self) {
+        self.tasks.shutdown().await;
+    }
+
+    fn upsert(&mut self, source: Source, bundle: Bundle) {
+        let uid = bundle.uid().clone();
+        match self.pods.get_mut(&uid) {
+            Some(entry) if entry.removal_grace.is_none() => {
+                entry.bundle = bundle.clone();
+                entry.mailbox.post(|mail| mail.bundle = Some(bundle));
+            }
+            None if !self.clearing.contains_key(&uid) => {
+                let (mailbox, remains) = (Arc::<Mailbox>::default(), self.unowned.remove(&uid));
+                let work = worker::run(self.tools.clone(), source, bundle.clone(), mailbox.clone(), remains.is_some());
+                self.owners.insert(self.tasks.spawn(work).id(), uid.clone());
+                let adopted = remains.is_some_and(|remains| remains.name.is_some());
+                let (holds_resources, stopping) = (false, false);
+                let entry = Entry { source, bundle, mailbox, holds_resources, stopping, removal_grace: None, adopted };
+                self.pods.insert(uid.clone(), entry);
+                // Pods that already run have first claim on what they use.
+                self.queue.insert(if adopted { 0 } else { self.queue.len() }, uid);
+            }
+            _ => _ = self.returning.insert(uid, (source, bundle)),
+        }
+    }
+
+    fn remove(&mut self, uid: &PodUid, removal: Removal) {
+        self.returning.remove(uid);
+        let Some(entry) = self.pods.get_mut(uid) else { return };
+        let grace = removal.grace.unwrap_or(entry.pod().grace_period());
+        if entry.removal_grace.is_none() {
+            tracing::info!(pod = %entry.pod().full_name(), "removing the pod: {}", removal.reason);
+        }
+        entry.stopping = true;
+        entry.removal_grace = Some(entry.removal_grace.map_or(grace, |earlier| earlier.min(grace)));
+        entry.mailbox.post(|mail| mail.removal = Some(Removal { grace: entry.removal_grace, ..removal }));
+    }
+
+    /// Until the gate opens, only what a new pod of the same name replaces is known to be unwanted.
+    fn clear_unowned(&mut self) {
+        let replaced = |remains: &Remains| self.pods.values().any(|pod| Some(pod.pod().full_name()) == remains.name);
+        let all = self.gate_open || self.closing.is_some();
+        let unwanted: Vec<_> = self.unowned.extract_if(.., |_, remains| all || replaced(remains)).collect();
+        for (uid, remains) in unwanted {
+            let task = self.tasks.spawn(clear(self.tools.clone(), uid.clone(), self.closing.unwrap_or(Duration::MAX)));
+            self.owners.insert(task.id(), uid.clone());
+            self.clearing.insert(uid, remains);
+        }
+    }
+
+    fn holders(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<&Pod> {
+        self.pods.values().filter(|entry| entry.holds_resources && wanted(entry)).map(Entry::pod).collect()
+    }
+
+    /// `None` if the pod must wait for one that is on its way out.
+    fn judge(&self, entry: &Entry) -> Option<Result<(), Refusal>> {
+        let (pod, host) = (entry.pod(), &self.tools.host);
+        let settings = host.settings();
+        let review = support::review(pod);
+        if !review.refusals.is_empty() {
+            let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
+            return Some(Err(Refusal::new("UnsupportedField", causes.join("; "))));
+        }
+        let allowed = spec::admit(pod, entry.source, &settings.spec);
+        if allowed.is_err() || entry.adopted {
+            return Some(allowed);
+        }
+        let name = pod.full_name();
+        if self.holders(|other| other.stopping).iter().any(|other| other.full_name() == name)
+            || self.clearing.values().any(|remains| !remains.live.is_empty())
+        {
+            return None;
+        }
+        let fits = |others: Vec<&Pod>| admission::fits(pod, &others, &host.machine(), &settings);
+        match fits(self.holders(|_| true)) {
+            Ok(()) => {
+                let events = host.events.about(entry.bundle.uid(), pod);
+                review.warnings.iter().for_each(|warning| events.warning("IgnoredField", warning.to_string()));
+                Some(self.reclaimer.admit(pod))
+            }
+            Err(_) => fits(self.holders(|other| !other.stopping)).err().map(Err),
+        }
+    }
+}
+
+impl Entry {
+    fn pod(&self) -> &Pod {
+        self.bundle.pod()
+    }
+}
+
+async fn clear(tools: Arc<Tools>, uid: PodUid, longest_grace: Duration) {
+    let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+    while let Err(error) = leftovers::remove_pod(&tools, &uid, longest_grace).await {
+        tracing::warn!("could not remove what is left of pod {uid}, and will try again: {error}");
+        tokio::time::sleep(backoff.next_jittered()).await;
+    }
+}

@@ -1,0 +1,146 @@
+//! The latest report on each pod, and subscriptions to it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use mesolet_pod::PodUid;
+use mesolet_podsource::{Removal, Source};
+use tokio::sync::Notify;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub uid: PodUid,
+    pub pod: Arc<Pod>,
+    pub source: Source,
+    pub status: PodStatus,
+    pub stage: Stage,
+    /// Set once its source has taken the pod away.
+    pub removal: Option<Removal>,
+    /// The last two runs of each container, in the order in which they were made.
+    pub logs: Vec<ContainerLog>,
+}
+
+/// A pod only moves forward through these, and a subscriber may miss any but the latest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    /// Starting, running or restarting.
+    Running,
+    /// It has finished, failed or been removed, and its containers are being stopped.
+    Stopping,
+    /// No container runs or will run, and the phase is final. A pod that was refused is first reported thus.
+    Stopped,
+    /// Its ports, volumes and cgroup are released too. Its logs stay until it is removed.
+    Reclaimed,
+    /// Removed, and nothing of it is left. The last report.
+    Gone,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ContainerLog {
+    pub container: String,
+    pub attempt: u32,
+    pub path: PathBuf,
+    /// Nothing more will be written.
+    pub ended: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Board(Mutex<Posted>);
+
+#[derive(Default)]
+struct Posted {
+    latest: BTreeMap<PodUid, Arc<Report>>,
+    subscribers: Vec<Weak<Inbox>>,
+}
+
+/// Holds at most one report a pod, so a slow subscriber holds no one back and grows no queue.
+#[derive(Default)]
+struct Inbox {
+    unread: Mutex<BTreeMap<PodUid, Arc<Report>>>,
+    arrived: Notify,
+}
+
+pub struct Reports(Arc<Inbox>);
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Board {
+    /// A report like the last one on its pod is passed over.
+    pub(crate) fn post(&self, report: Report) {
+        let mut posted = lock(&self.0);
+        if posted.latest.get(&report.uid).is_some_and(|last| **last == report) {
+            return;
+        }
+        let report = Arc::new(report);
+        if report.stage == Stage::Gone {
+            posted.latest.remove(&report.uid);
+        } else {
+            posted.latest.insert(report.uid.clone(), report.clone());
+        }
+        posted.subscribers.retain(|inbox| {
+            let Some(inbox) = inbox.upgrade() else { return false };
+            lock(&inbox.unread).insert(report.uid.clone(), report.clone());
+            inbox.arrived.notify_one();
+            true
+        });
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Report>> {
+        lock(&self.0).latest.values().cloned().collect()
+    }
+
+    pub(crate) fn subscribe(&self) -> Reports {
+        let mut posted = lock(&self.0);
+        let inbox = Arc::new(Inbox { unread: Mutex::new(posted.latest.clone()), arrived: Notify::new() });
+        posted.subscribers.push(Arc::downgrade(&inbox));
+        Reports(inbox)
+    }
+}
+
+impl Reports {
+    /// The latest report on some pod that has changed, beginning with every known pod. Cancel-safe.
+    pub async fn next(&mut self) -> Arc<Report> {
+        loop {
+            if let Some(report) = self.try_next() {
+                return report;
+            }
+            self.0.arrived.notified().await;
+        }
+    }
+
+    pub fn try_next(&mut self) -> Option<Arc<Report>> {
+        lock(&self.0.unread).pop_first().map(|(_, report)| report)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report(uid: &str, stage: Stage) -> Report {
+        let (uid, source) = (PodUid::new(uid).unwrap(), Source::File);
+        Report { uid, pod: Arc::default(), source, status: PodStatus::default(), stage, removal: None, logs: vec![] }
+    }
+
+    #[test]
+    fn each_subscriber_gets_only_the_latest_report_on_a_pod() {
+        let board = Board::default();
+        let mut early = board.subscribe();
+        board.post(report("a", Stage::Running));
+        board.post(report("a", Stage::Stopped));
+        let mut late = board.subscribe();
+        for reports in [&mut early, &mut late] {
+            assert_eq!(reports.try_next().unwrap().stage, Stage::Stopped);
+            assert!(reports.try_next().is_none());
+        }
+        board.post(report("a", Stage::Stopped));
+        assert!(early.try_next().is_none());
+        board.post(report("a", Stage::Gone));
+        assert_eq!(early.try_next().unwrap().stage, Stage::Gone);
+        assert!(board.all().is_empty());
+    }
+}

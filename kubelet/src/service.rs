@@ -1,0 +1,194 @@
+//! The running kubelet.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, FutureExt, Shared};
+use futures::stream::{FuturesUnordered, StreamExt};
+use mesolet_podsource::{Merge, Source, Update};
+use mesolet_runtime::{Event, Runtime};
+use tokio::sync::{broadcast, mpsc, watch};
+use tokio::time::Instant;
+
+use crate::cgroups::{self, PodTree};
+use crate::host::Host;
+use crate::images::Images;
+use crate::pods::Pods;
+use crate::reclaim::Reclaimer;
+use crate::worker::Tools;
+use crate::{MachineInfo, Node, Notice, PodEvent, Report, Reports, Settings, leftovers, logs};
+
+pub struct Parts {
+    /// With its directory locked.
+    pub node: Node,
+    pub runtime: Arc<dyn Runtime>,
+    pub settings: watch::Receiver<Arc<Settings>>,
+    pub machine: watch::Receiver<MachineInfo>,
+    /// Nothing left over is removed until each of these has sent a snapshot.
+    pub sources: Vec<Source>,
+    pub updates: mpsc::Receiver<(Source, Update)>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+impl From<mesolet_runtime::Error> for Error {
+    fn from(error: mesolet_runtime::Error) -> Self {
+        Self(error.to_string())
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Order {
+    Run,
+    ShutDown(Duration),
+    Detach,
+}
+
+/// Dropping it detaches it.
+pub struct Kubelet {
+    host: Arc<Host>,
+    orders: watch::Sender<Order>,
+    ended: Shared<BoxFuture<'static, Result<(), Error>>>,
+}
+
+impl Kubelet {
+    /// Removes what other incarnations left. The containers of this one are adopted as their pods arrive.
+    pub async fn start(parts: Parts) -> Result<Self, Error> {
+        let Parts { node, runtime, settings, machine, sources, updates } = parts;
+        adjust_oom_score(node.options.oom_score_adj);
+        leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
+        let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
+        let host = Arc::new(Host { node, runtime, settings, machine, reports: <_>::default(), events: <_>::default() });
+        let images = Arc::new(Images::new(host.clone()));
+        let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
+        let tools = Arc::new(Tools { host: host.clone(), tree, images, exits: <_>::default() });
+        let pods = Pods::new(tools.clone(), reclaimer.clone(), leftovers::survey(&tools).await?);
+        let (orders, ordered) = watch::channel(Order::Run);
+        let task = tokio::spawn(serve(tools, reclaimer, pods, Merge::new(sources), updates, ordered));
+        let ended = task.map(|ended| ended.unwrap_or_else(|crash| Err(Error(format!("the kubelet crashed: {crash}")))));
+        Ok(Self { host, orders, ended: ended.boxed().shared() })
+    }
+
+    pub fn reports(&self) -> Reports {
+        self.host.reports.subscribe()
+    }
+
+    /// The latest report on every pod.
+    pub fn pods(&self) -> Vec<Arc<Report>> {
+        self.host.reports.all()
+    }
+
+    /// Subscribe before sending the first update, to miss nothing.
+    pub fn notices(&self) -> broadcast::Receiver<Notice> {
+        self.host.events.subscribe()
+    }
+
+    pub fn recent_events(&self) -> Vec<Arc<PodEvent>> {
+        self.host.events.recent()
+    }
+
+    /// Returns only if the kubelet fails. Its pods keep running, so the process should exit and be started again.
+    pub async fn failure(&self) -> Error {
+        match self.ended.clone().await {
+            Ok(()) => std::future::pending().await,
+            Err(error) => error,
+        }
+    }
+
+    /// Removes every pod, giving none longer than `grace` to stop, and then all that the node made. Reports go on
+    /// until it returns. It may be called again with less grace.
+    pub async fn shut_down(&self, grace: Option<Duration>) -> Result<(), Error> {
+        self.orders.send_replace(Order::ShutDown(grace.unwrap_or(Duration::MAX)));
+        self.ended.clone().await
+    }
+
+    /// Ends the kubelet and leaves its pods running, for the next one to adopt.
+    pub async fn detach(&self) {
+        self.orders.send_replace(Order::Detach);
+        _ = self.ended.clone().await;
+    }
+}
+
+fn adjust_oom_score(score: i32) {
+    if let Err(error) = std::fs::write("/proc/self/oom_score_adj", score.to_string()) {
+        tracing::warn!("--oom-score-adj {score} has no effect, because this machine forbids it: {error}");
+    }
+}
+
+async fn serve(
+    tools: Arc<Tools>,
+    reclaimer: Arc<Reclaimer>,
+    mut pods: Pods,
+    mut merge: Merge,
+    mut updates: mpsc::Receiver<(Source, Update)>,
+    mut orders: watch::Receiver<Order>,
+) -> Result<(), Error> {
+    let host = &tools.host;
+    let (mut settings, mut machine) = (host.settings.clone(), host.machine.clone());
+    let mut reports = host.reports.subscribe();
+    let mut events = host.runtime.events(&crate::labels::node_selector(&host.node));
+    let (evict, mut evictions) = mpsc::channel(1);
+    let mut rotation = logs::rotate(host.clone()).boxed().fuse();
+    let mut reclaiming = reclaimer.run(evict).boxed().fuse();
+    // At most one. Events tell of every exit; a survey is the safety net under them.
+    let mut surveys = FuturesUnordered::new();
+    let mut next_survey = Instant::now() + survey_period(host);
+    while !pods.is_closed() {
+        tokio::select! {
+            Some((source, update)) = updates.recv() => {
+                merge.apply(source, update).into_iter().for_each(|change| pods.apply(change));
+            }
+            report = reports.next() => if !pods.heard(&report) { continue },
+            reaped = pods.reap() => reaped.map_err(|crash| Error(format!("a pod's worker crashed: {crash}")))?,
+            Some(event) = events.next() => {
+                match event {
+                    Event::Changed { id } => tools.exits.deliver(id),
+                    Event::Connected => next_survey = Instant::now(),
+                }
+                continue;
+            }
+            () = tokio::time::sleep_until(next_survey), if surveys.is_empty() => {
+                next_survey = Instant::now() + survey_period(host);
+                surveys.push(leftovers::survey(&tools));
+            }
+            Some(found) = surveys.next() => match found {
+                Ok(found) => pods.compare(found),
+                Err(error) => {
+                    tracing::warn!("could not list the node's containers: {error}");
+                    next_survey = next_survey.min(Instant::now() + Duration::from_secs(2));
+                }
+            },
+            Some(eviction) = evictions.recv() => pods.evict(eviction),
+            () = &mut rotation => {}
+            () = &mut reclaiming, if pods.gate_is_open() => {}
+            Ok(()) = settings.changed() => {}
+            Ok(()) = machine.changed() => {}
+            ordered = orders.changed() => {
+                let order = ordered.map_or(Order::Detach, |()| *orders.borrow_and_update());
+                match order {
+                    Order::Run => {}
+                    Order::ShutDown(grace) => pods.close(grace),
+                    Order::Detach => {
+                        pods.abandon().await;
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        pods.settle().await;
+    }
+    Ok(cgroups::destroy(&host.node).await?)
+}
+
+fn survey_period(host: &Host) -> Duration {
+    host.settings().sync_frequency.clamp(Duration::from_millis(100), Duration::from_secs(86_400))
+}

@@ -1,0 +1,57 @@
+//! What may change while a kubelet runs. A change applies to what is started after it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use clap::{Args, Command, FromArgMatches};
+
+#[derive(Clone, Debug, Args)]
+#[group(id = "kubelet")]
+#[command(next_help_heading = "Kubelet")]
+pub struct Settings {
+    /// The most pods that the node runs
+    #[arg(long, value_name = "N", default_value_t = 250)]
+    pub(crate) max_pods: u64,
+    /// The most pods for each core; 0 for no such limit
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) pods_per_core: u64,
+    /// How often everything is checked against the runtime, in case an event was missed
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = mesolet_daemon::duration::parse)]
+    pub(crate) sync_frequency: Duration,
+    /// The longest wait before a crashing container is started again
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = mesolet_daemon::duration::parse)]
+    pub(crate) max_container_restart_period: Duration,
+    #[command(flatten)]
+    pub(crate) spec: crate::spec::Settings,
+    #[command(flatten)]
+    pub(crate) cgroups: crate::cgroups::Settings,
+    #[command(flatten)]
+    pub(crate) images: crate::images::Settings,
+    #[command(flatten)]
+    pub(crate) logs: crate::logs::Settings,
+    #[command(flatten)]
+    pub(crate) reclaim: crate::reclaim::Settings,
+}
+
+impl Settings {
+    /// From flag names, without their dashes, and values. Every flag takes a value, as in `allow-privileged=true`.
+    pub fn from_flags(flags: &BTreeMap<String, String>) -> Result<Self, clap::Error> {
+        let words = flags.iter().map(|(name, value)| format!("--{name}={value}"));
+        Self::from_arg_matches(&Self::command().try_get_matches_from(words)?)
+    }
+
+    /// The names that [`Self::from_flags`] knows.
+    pub fn flag_names() -> Vec<String> {
+        Self::command().get_arguments().filter_map(|flag| Some(flag.get_long()?.to_owned())).collect()
+    }
+
+    fn command() -> Command {
+        Self::augment_args(Command::new("kubelet").no_binary_name(true).disable_help_flag(true))
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::from_flags(&BTreeMap::new()).expect("every setting has a valid default")
+    }
+}

@@ -1,0 +1,170 @@
+//! What this node allows a pod to ask for.
+
+use std::str::FromStr;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_pod::PodExt;
+use mesolet_podsource::{Source, UnknownSource};
+use mesolet_runtime::Profile;
+
+use super::{Settings, security};
+use crate::host::Refusal;
+
+const SAFE_SYSCTLS: [&str; 12] = [
+    "kernel.shm_rmid_forced",
+    "net.ipv4.ip_local_port_range",
+    "net.ipv4.ip_local_reserved_ports",
+    "net.ipv4.ip_unprivileged_port_start",
+    "net.ipv4.ping_group_range",
+    "net.ipv4.tcp_fin_timeout",
+    "net.ipv4.tcp_keepalive_intvl",
+    "net.ipv4.tcp_keepalive_probes",
+    "net.ipv4.tcp_keepalive_time",
+    "net.ipv4.tcp_rmem",
+    "net.ipv4.tcp_syncookies",
+    "net.ipv4.tcp_wmem",
+];
+
+/// Where a flag is not given, a pod that an API server admitted may have what it asks for.
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "allowed")]
+pub(super) struct Allowed {
+    /// Allow privileged containers [default: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_privileged: Option<bool>,
+    /// The pod sources that may use the host's network; * for all [default: file,mesos]
+    #[arg(long, value_name = "SOURCE,...")]
+    host_network_sources: Option<Sources>,
+    /// The pod sources that may use the host's PID namespace [default: file,mesos]
+    #[arg(long, value_name = "SOURCE,...")]
+    host_pid_sources: Option<Sources>,
+    /// The pod sources that may use the host's IPC namespace [default: file,mesos]
+    #[arg(long, value_name = "SOURCE,...")]
+    host_ipc_sources: Option<Sources>,
+    /// Sysctls that pods may set besides the safe ones; a name may end in *
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    allowed_unsafe_sysctls: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+struct Sources(Vec<Source>);
+
+impl FromStr for Sources {
+    type Err = UnknownSource;
+
+    fn from_str(list: &str) -> Result<Self, UnknownSource> {
+        let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+        if names.clone().any(|name| name == "*") {
+            return Ok(Self(Source::ALL.to_vec()));
+        }
+        names.map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+pub(crate) fn admit(pod: &Pod, source: Source, settings: &Settings) -> Result<(), Refusal> {
+    let (allowed, spec, vetted) = (&settings.allowed, pod.pod_spec(), source == Source::ApiServer);
+    if let Some(container) = pod.all_containers().find(|container| security::is_privileged(container))
+        && !allowed.allow_privileged.unwrap_or(vetted)
+    {
+        let message =
+            format!("container {} sets securityContext.privileged, which needs --allow-privileged", container.name);
+        return Err(Refusal::new("Forbidden", message));
+    }
+    for (field, wanted, flag, sources) in [
+        ("hostNetwork", spec.host_network, "--host-network-sources", &allowed.host_network_sources),
+        ("hostPID", spec.host_pid, "--host-pid-sources", &allowed.host_pid_sources),
+        ("hostIPC", spec.host_ipc, "--host-ipc-sources", &allowed.host_ipc_sources),
+    ] {
+        let by_default = vetted || matches!(source, Source::File | Source::Mesos);
+        if wanted == Some(true) && !sources.as_ref().map_or(by_default, |sources| sources.0.contains(&source)) {
+            return Err(Refusal::new("Forbidden", format!("spec.{field} needs the pod's source, {source}, in {flag}")));
+        }
+    }
+    for sysctl in spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten()) {
+        if let Some(cause) = forbidden(&dotted(&sysctl.name), pod, &allowed.allowed_unsafe_sysctls) {
+            return Err(Refusal::new("SysctlForbidden", format!("forbidden sysctl: {:?} {cause}", sysctl.name)));
+        }
+    }
+    let mut profiles = pod.all_containers().filter_map(|container| security::apparmor(pod, container));
+    let has_apparmor = || std::fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|on| on.starts_with(b"Y"));
+    if profiles.any(|profile| profile != Profile::Unconfined) && !has_apparmor() {
+        return Err(Refusal::new("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
+    }
+    Ok(())
+}
+
+fn forbidden(name: &str, pod: &Pod, also_allowed: &[String]) -> Option<&'static str> {
+    let matches =
+        |pattern: String| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));
+    let of_network = name.starts_with("net.");
+    let of_ipc = name == "kernel.sem" || ["kernel.shm", "kernel.msg", "fs.mqueue."].iter().any(|p| name.starts_with(p));
+    let listed = SAFE_SYSCTLS.contains(&name) || also_allowed.iter().any(|pattern| matches(dotted(pattern)));
+    if !listed || !(of_network || of_ipc) {
+        Some("not allowlisted")
+    } else if of_network && pod.uses_host_network() {
+        Some("not allowed with host net enabled")
+    } else if of_ipc && pod.pod_spec().host_ipc == Some(true) {
+        Some("not allowed with host ipc enabled")
+    } else {
+        None
+    }
+}
+
+/// A name whose first separator is a slash uses dots only within its parts, as in `net/ipv4/conf/eth0.1/rp_filter`.
+pub(super) fn dotted(name: &str) -> String {
+    let swap = |c| match c {
+        '/' => '.',
+        '.' => '/',
+        c => c,
+    };
+    if name.chars().find(|c| matches!(c, '.' | '/')) == Some('/') {
+        name.chars().map(swap).collect()
+    } else {
+        name.to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::testing::Fixture;
+
+    fn allows(spec: &str, source: Source, flags: &[(&str, &str)]) -> bool {
+        let fixture = Fixture::new(
+            &format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}"),
+            flags,
+        );
+        admit(fixture.bundle.pod(), source, &fixture.settings.spec).is_ok()
+    }
+
+    #[test]
+    fn privilege_needs_the_flag_unless_an_api_server_admitted_the_pod() {
+        let spec = "initContainers: [{name: i, image: i, securityContext: {privileged: true}}]";
+        assert!(!allows(spec, Source::File, &[]));
+        assert!(allows(spec, Source::File, &[("allow-privileged", "true")]));
+        assert!(allows(spec, Source::ApiServer, &[]));
+        assert!(!allows(spec, Source::ApiServer, &[("allow-privileged", "false")]));
+    }
+
+    #[test]
+    fn each_host_namespace_is_allowed_by_source() {
+        for (spec, flag) in [
+            ("hostNetwork: true", "host-network-sources"),
+            ("hostPID: true", "host-pid-sources"),
+            ("hostIPC: true", "host-ipc-sources"),
+        ] {
+            assert!(allows(spec, Source::File, &[]) && !allows(spec, Source::Url, &[]));
+            assert!(allows(spec, Source::Url, &[(flag, "etcd,http")]) && allows(spec, Source::Push, &[(flag, "*")]));
+            assert!(!allows(spec, Source::File, &[(flag, "")]) && !allows(spec, Source::ApiServer, &[(flag, "file")]));
+        }
+    }
+
+    #[test]
+    fn a_sysctl_must_be_listed_and_belong_to_a_namespace() {
+        let setting = |name| format!("securityContext: {{sysctls: [{{name: {name}, value: '1'}}]}}");
+        assert!(allows(&setting("net/ipv4/tcp_syncookies"), Source::File, &[]));
+        assert!(!allows(&setting("net.core.somaxconn"), Source::File, &[]));
+        assert!(allows(&setting("net.core.somaxconn"), Source::File, &[("allowed-unsafe-sysctls", "net.core.*")]));
+        assert!(!allows(&setting("vm.swappiness"), Source::File, &[("allowed-unsafe-sysctls", "*")]));
+    }
+}

@@ -1,0 +1,172 @@
+//! A pod's resolver configuration.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::{fs, io};
+
+use k8s_openapi::api::core::v1::PodDNSConfig;
+use mesolet_pod::PodExt;
+use mesolet_runtime::Dns;
+
+use super::PodContext;
+use crate::host::Refusal;
+
+const MOST_SERVERS: usize = 3;
+const MOST_SEARCHES: usize = 32;
+const LONGEST_SEARCH_LINE: usize = 2048;
+/// Names the servers behind systemd's stub resolver, whose loopback address no pod can reach.
+const BEHIND_STUB: &str = "/run/systemd/resolve/resolv.conf";
+
+pub(super) struct Configured {
+    pub(super) dns: Dns,
+    pub(super) warnings: Vec<Refusal>,
+}
+
+pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> {
+    let (settings, spec) = (&context.settings.spec, context.pod.pod_spec());
+    let policy = spec.dns_policy.as_deref().unwrap_or("ClusterFirst");
+    let cluster_first =
+        policy == "ClusterFirstWithHostNet" || (policy == "ClusterFirst" && !context.pod.uses_host_network());
+    let mut warnings = Vec::new();
+    let mut dns = if policy == "None" { Dns::default() } else { of_host(settings.resolv_conf.as_deref())? };
+    if cluster_first && !settings.cluster_dns.is_empty() {
+        let (namespace, domain) = (context.pod.full_name().namespace, &settings.cluster_domain);
+        if !domain.is_empty() {
+            dns.searches.splice(..0, [format!("{namespace}.svc.{domain}"), format!("svc.{domain}"), domain.clone()]);
+        }
+        dns.servers = settings.cluster_dns.iter().map(ToString::to_string).collect();
+        dns.options = vec!["ndots:5".to_owned()];
+    } else {
+        if cluster_first {
+            let message = "the kubelet has no --cluster-dns, so the ClusterFirst policy falls back to Default";
+            warnings.push(Refusal::new("MissingClusterDNS", message));
+        }
+        // An empty configuration would make the runtime copy the host's after all.
+        if policy != "None" && settings.resolv_conf.as_deref() == Some("") {
+            let server = if context.node.ip.is_ipv4() { "127.0.0.1" } else { "::1" };
+            dns = Dns { servers: vec![server.to_owned()], searches: vec![".".to_owned()], options: Vec::new() };
+        }
+    }
+    if let Some(config) = &spec.dns_config {
+        merge(&mut dns, config);
+    }
+    warnings.extend(fit(&mut dns).into_iter().map(|message| Refusal::new("DNSConfigForming", message)));
+    Ok(Configured { dns, warnings })
+}
+
+fn of_host(file: Option<&str>) -> Result<Dns, String> {
+    let read = |path: &str| match fs::read(path) {
+        Err(error) if file.is_none() && error.kind() == io::ErrorKind::NotFound => Ok(Dns::default()),
+        read => read.map(|bytes| parse(&String::from_utf8_lossy(&bytes))).map_err(|error| format!("{path}: {error}")),
+    };
+    match file {
+        Some("") => Ok(Dns::default()),
+        Some(path) => read(path),
+        None => match read("/etc/resolv.conf")? {
+            dns if dns.servers == ["127.0.0.53"] && Path::new(BEHIND_STUB).exists() => read(BEHIND_STUB),
+            dns => Ok(dns),
+        },
+    }
+}
+
+fn parse(text: &str) -> Dns {
+    let mut dns = Dns::default();
+    for line in text.trim_start_matches('\u{feff}').lines() {
+        let mut words = line.split_whitespace().take_while(|word| !word.starts_with(['#', ';']));
+        match words.next() {
+            Some("nameserver") => dns.servers.extend(words.next().map(str::to_owned)),
+            Some("search") => {
+                let domains = words.map(|domain| domain.strip_suffix('.').unwrap_or(domain));
+                dns.searches = domains.filter(|domain| !domain.is_empty()).map(str::to_owned).collect();
+            }
+            Some("options") => words.for_each(|option| set_option(&mut dns.options, option.to_owned())),
+            _ => {}
+        }
+    }
+    dns
+}
+
+fn set_option(options: &mut Vec<String>, option: String) {
+    options.retain(|known| known.split(':').next() != option.split(':').next());
+    options.push(option);
+}
+
+fn merge(dns: &mut Dns, config: &PodDNSConfig) {
+    dns.servers.extend(config.nameservers.iter().flatten().cloned());
+    dns.searches.extend(config.searches.iter().flatten().cloned());
+    for option in config.options.iter().flatten() {
+        let name = option.name.clone().unwrap_or_default();
+        let value = option.value.as_deref().filter(|value| !value.is_empty());
+        set_option(&mut dns.options, value.map_or(name.clone(), |value| format!("{name}:{value}")));
+    }
+}
+
+/// Cuts the lists to what resolvers read, and says what was cut.
+fn fit(dns: &mut Dns) -> Vec<String> {
+    for list in [&mut dns.servers, &mut dns.searches] {
+        let mut seen = BTreeSet::new();
+        list.retain(|item| seen.insert(item.clone()));
+    }
+    let mut cuts = Vec::new();
+    if dns.servers.len() > MOST_SERVERS {
+        dns.servers.truncate(MOST_SERVERS);
+        let cut = "Nameserver limits were exceeded, some nameservers have been omitted";
+        cuts.push(format!("{cut}, the applied nameserver line is: {}", dns.servers.join(" ")));
+    }
+    let wanted = dns.searches.len();
+    dns.searches.truncate(MOST_SEARCHES);
+    while dns.searches.join(" ").len() > LONGEST_SEARCH_LINE {
+        dns.searches.pop();
+    }
+    if dns.searches.len() < wanted {
+        let cut = "Search Line limits were exceeded, some search paths have been omitted";
+        cuts.push(format!("{cut}, the applied search line is: {}", dns.searches.join(" ")));
+    }
+    cuts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::testing::Fixture;
+
+    const HOST: &str = "# made by hand\r\nsearch old.test\r\nnameserver 10.0.0.1 # ours\r\nsearch host.test. .\r\noptions ndots:2 rotate\r\n";
+
+    fn resolver(spec: &str, cluster_dns: bool) -> (String, Vec<&'static str>) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, HOST).unwrap();
+        let flags = [("resolv-conf", file.path().to_str().unwrap()), ("cluster-dns", "10.96.0.10")];
+        let pod = format!("metadata: {{name: p, namespace: n}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}");
+        let pod = pod.replace("namespace: n}", "namespace: 'n'}");
+        let fixture = Fixture::new(&pod, &flags[..1 + usize::from(cluster_dns)]);
+        let Configured { dns, warnings } = configure(&fixture.context()).unwrap();
+        let lists = [dns.servers, dns.searches, dns.options].map(|list| list.join(" "));
+        (lists.join(" | "), warnings.iter().map(|warning| warning.reason).collect())
+    }
+
+    #[test]
+    fn each_policy_gives_upstreams_configuration() {
+        let host = "10.0.0.1 | host.test | ndots:2 rotate";
+        let cluster = "10.96.0.10 | n.svc.cluster.local svc.cluster.local cluster.local host.test | ndots:5";
+        for (spec, expected) in [
+            ("", cluster),
+            ("dnsPolicy: Default", host),
+            ("hostNetwork: true", host),
+            ("hostNetwork: true, dnsPolicy: ClusterFirstWithHostNet", cluster),
+            ("dnsPolicy: None, dnsConfig: {nameservers: [10.1.1.1]}", "10.1.1.1 |  | "),
+        ] {
+            assert_eq!(resolver(spec, true), (expected.to_owned(), vec![]), "{spec}");
+        }
+        assert_eq!(resolver("", false), (host.to_owned(), vec!["MissingClusterDNS"]));
+    }
+
+    #[test]
+    fn the_pods_own_settings_are_merged_in_and_cut_to_fit() {
+        let config = "{nameservers: [10.0.0.2, 10.0.0.3, 10.0.0.4], searches: [host.test, b], options: [{name: ndots, value: '1'}]}";
+        let expected = "10.0.0.1 10.0.0.2 10.0.0.3 | host.test b | rotate ndots:1".to_owned();
+        assert_eq!(
+            resolver(&format!("dnsPolicy: Default, dnsConfig: {config}"), true),
+            (expected, vec!["DNSConfigForming"])
+        );
+    }
+}

@@ -1,0 +1,141 @@
+//! The downward API: a pod's own fields and resources, as text.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use k8s_openapi::api::core::v1::{Container, ObjectFieldSelector, ResourceFieldSelector};
+use mesolet_pod::requests::{self, CPU, EPHEMERAL_STORAGE, MEMORY};
+use mesolet_pod::{PodExt, Quantity};
+
+use super::PodContext;
+
+/// `container` is the one that a resource belongs to unless the selector names another.
+pub(crate) fn value(
+    context: &PodContext<'_>,
+    container: Option<&Container>,
+    field: &Option<ObjectFieldSelector>,
+    resource: &Option<ResourceFieldSelector>,
+) -> Result<String, String> {
+    match (field, resource) {
+        (Some(field), _) => field_value(context, &field.field_path),
+        (_, Some(resource)) => resource_value(context, container, resource),
+        _ => Err("the value has no source that this kubelet supports".to_owned()),
+    }
+}
+
+fn field_value(context: &PodContext<'_>, path: &str) -> Result<String, String> {
+    let (metadata, name) = (&context.pod.metadata, context.pod.full_name());
+    let subscript = |map: &Option<BTreeMap<String, String>>, key: &str| {
+        map.as_ref().and_then(|map| map.get(key)).cloned().unwrap_or_default()
+    };
+    let pod_ips = || context.pod_ips.iter().map(ToString::to_string);
+    Ok(match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
+        Some(("metadata.labels", key)) => subscript(&metadata.labels, key),
+        Some(("metadata.annotations", key)) => subscript(&metadata.annotations, key),
+        _ => match path {
+            "metadata.name" => name.name,
+            "metadata.namespace" => name.namespace,
+            "metadata.uid" => context.uid.to_string(),
+            "metadata.labels" => lines(&metadata.labels),
+            "metadata.annotations" => lines(&metadata.annotations),
+            "spec.nodeName" | "spec.host" => context.node.name.clone(),
+            "spec.serviceAccountName" => context.pod.pod_spec().service_account_name.clone().unwrap_or_default(),
+            "status.hostIP" | "status.hostIPs" => context.node.ip.to_string(),
+            "status.podIP" => pod_ips().next().unwrap_or_default(),
+            "status.podIPs" => pod_ips().collect::<Vec<_>>().join(","),
+            _ => return Err(format!("unsupported fieldPath: {path}")),
+        },
+    })
+}
+
+fn lines(map: &Option<BTreeMap<String, String>>) -> String {
+    map.iter().flatten().map(|(key, value)| format!("{key}={}", quoted(value))).collect::<Vec<_>>().join("\n")
+}
+
+/// As Go's `%q` writes it, since programs read these files with Go's `Unquote`.
+fn quoted(text: &str) -> String {
+    let mut quoted = String::from('"');
+    for c in text.chars() {
+        let invisible =
+            c.is_control() || c.is_whitespace() || matches!(c, '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{feff}');
+        _ = match "\x07\x08\x0c\n\r\t\x0b\\\"".find(c) {
+            Some(index) => write!(quoted, "\\{}", &"abfnrtv\\\""[index..=index]),
+            None if c == ' ' || !invisible => write!(quoted, "{c}"),
+            None if c.is_ascii() => write!(quoted, "\\x{:02x}", u32::from(c)),
+            None => write!(quoted, "\\u{:04x}", u32::from(c)),
+        };
+    }
+    quoted + "\""
+}
+
+fn resource_value(
+    context: &PodContext<'_>,
+    own: Option<&Container>,
+    selector: &ResourceFieldSelector,
+) -> Result<String, String> {
+    let container = match selector.container_name.as_deref().filter(|name| !name.is_empty()) {
+        Some(name) => {
+            context.pod.all_containers().find(|c| c.name == name).ok_or(format!("container {name} not found"))?
+        }
+        None => own.ok_or("resourceFieldRef needs a containerName here")?,
+    };
+    let is_set = |amount: &Quantity| *amount > Quantity::default();
+    let (name, amount) = match selector.resource.split_once('.') {
+        Some(("requests", name)) => (name, requests::container_request(container, name)),
+        Some(("limits", name)) => {
+            let limit = requests::container_limit(container, name).filter(is_set);
+            (
+                name,
+                limit.or_else(|| requests::pod_level_limit(context.pod, name)).or_else(|| allocatable(context, name)),
+            )
+        }
+        _ => return Err(format!("unsupported container resource: {}", selector.resource)),
+    };
+    let divisor = selector.divisor.as_ref().map(Quantity::try_from).transpose().map_err(|error| error.to_string())?;
+    let (amount, divisor) = (amount.unwrap_or_default(), divisor.filter(is_set));
+    let value = match name {
+        CPU => amount.millicpus().0.div_ceil(divisor.map_or(1000, |divisor| divisor.millicpus().0)),
+        _ => amount.bytes().0.div_ceil(divisor.map_or(1, |divisor| divisor.bytes().0)),
+    };
+    Ok(value.to_string())
+}
+
+fn allocatable(context: &PodContext<'_>, resource: &str) -> Option<Quantity> {
+    match resource {
+        CPU => Some(Quantity::from_milli(context.machine.allocatable.cpus.0)),
+        MEMORY => Some(Quantity::from_bytes(context.machine.allocatable.memory.0)),
+        EPHEMERAL_STORAGE => {
+            let disk = nix::sys::statvfs::statvfs(context.node.root_dir()).ok()?;
+            Some(Quantity::from_bytes(disk.blocks().saturating_mul(disk.fragment_size())))
+        }
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::testing::Fixture;
+
+    #[test]
+    fn values_are_quoted_as_go_quotes_them() {
+        assert_eq!(quoted("say \"hi\"\n\\ \x01\x7f é\u{a0}"), r#""say \"hi\"\n\\ \x01\x7f é\u00a0""#);
+    }
+
+    #[test]
+    fn resources_round_up_and_an_unset_limit_is_what_the_node_has() {
+        let container = "{name: m, image: i, resources: {requests: {cpu: 25m}, limits: {memory: 64Mi}}}";
+        let fixture = Fixture::new(&format!("metadata: {{name: p}}\nspec: {{containers: [{container}]}}"), &[]);
+        for (resource, divisor, expected) in [
+            ("requests.cpu", "0", "1"),
+            ("requests.cpu", "1m", "25"),
+            ("limits.cpu", "1m", "1500"),
+            ("limits.memory", "1M", "68"),
+            ("requests.ephemeral-storage", "1", "0"),
+        ] {
+            let selector = serde_json::json!({"resource": resource, "divisor": divisor, "containerName": "m"});
+            let found = resource_value(&fixture.context(), None, &serde_json::from_value(selector).unwrap());
+            assert_eq!(found.unwrap(), expected, "{resource} by {divisor}");
+        }
+    }
+}

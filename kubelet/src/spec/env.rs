@@ -1,0 +1,132 @@
+//! A container's environment.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVarSource};
+use mesolet_pod::PodExt;
+
+use super::{PodContext, downward, expand};
+use crate::objects::Kind;
+
+/// More than Linux passes to a program by default.
+const LARGEST: usize = 4 << 20;
+
+#[derive(Debug, Default)]
+pub(super) struct Environment {
+    variables: BTreeMap<String, String>,
+    size: usize,
+}
+
+impl Environment {
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(String::as_str)
+    }
+
+    pub(super) fn into_pairs(self) -> Vec<(String, String)> {
+        self.variables.into_iter().collect()
+    }
+
+    /// An error never quotes the value, which may be a secret.
+    fn set(&mut self, name: String, value: Vec<u8>) -> Result<(), String> {
+        let value = String::from_utf8(value).ok().filter(|value| !value.contains('\0'));
+        let value =
+            value.ok_or_else(|| format!("environment variable {name} is not UTF-8 text; mount it as a file"))?;
+        self.size += name.len() + value.len();
+        if self.size > LARGEST {
+            return Err(format!("the environment is larger than {LARGEST} bytes at variable {name}"));
+        }
+        self.variables.insert(name, value);
+        Ok(())
+    }
+}
+
+pub(super) async fn of(context: &PodContext<'_>, container: &Container) -> Result<Environment, String> {
+    let mut env = Environment::default();
+    for source in container.env_from.iter().flatten() {
+        let prefix = source.prefix.as_deref().unwrap_or_default();
+        for (key, value) in imported(context, source).await? {
+            env.set(format!("{prefix}{key}"), value)?;
+        }
+    }
+    for variable in container.env.iter().flatten() {
+        let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
+            ("", Some(source)) => referenced(context, container, source).await?,
+            (text, _) => Some(expand(text, |name| env.get(name))?.into_bytes()),
+        };
+        if let Some(value) = value {
+            env.set(variable.name.clone(), value)?;
+        }
+    }
+    Ok(env)
+}
+
+async fn imported(context: &PodContext<'_>, source: &EnvFromSource) -> Result<BTreeMap<String, Vec<u8>>, String> {
+    let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {
+        (Some(map), _) => (Kind::ConfigMapText, &map.name, map.optional),
+        (_, Some(secret)) => (Kind::Secret, &secret.name, secret.optional),
+        _ => return Ok(BTreeMap::new()),
+    };
+    kind.read(context.objects, name, optional).await
+}
+
+/// `None` if the reference is optional, and finds nothing.
+async fn referenced(
+    context: &PodContext<'_>,
+    container: &Container,
+    source: &EnvVarSource,
+) -> Result<Option<Vec<u8>>, String> {
+    let (kind, name, key, optional) = if let Some(map) = &source.config_map_key_ref {
+        (Kind::ConfigMapText, &map.name, &map.key, map.optional)
+    } else if let Some(secret) = &source.secret_key_ref {
+        (Kind::Secret, &secret.name, &secret.key, secret.optional)
+    } else {
+        let value = downward::value(context, Some(container), &source.field_ref, &source.resource_field_ref)?;
+        return Ok(Some(value.into_bytes()));
+    };
+    match kind.read(context.objects, name, optional).await?.remove(key) {
+        None if optional != Some(true) => {
+            Err(format!("couldn't find key {key} in {kind} {}/{name}", context.pod.full_name().namespace))
+        }
+        value => Ok(value),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::testing::Fixture;
+
+    async fn environment(container: &str) -> Result<Vec<String>, String> {
+        let objects = "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: c}, data: {A: '$(B)', B: b}, binaryData: {X: aGk=}}\n\
+                       ---\n{apiVersion: v1, kind: Secret, metadata: {name: s}, data: {text: aGk=, binary: /wA=}}";
+        let pod =
+            format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i, {container}}}]}}\n{objects}");
+        let fixture = Fixture::new(&pod, &[]);
+        let env = of(&fixture.context(), &fixture.bundle.pod().containers()[0]).await?;
+        Ok(env.into_pairs().into_iter().map(|(name, value)| format!("{name}={value}")).collect())
+    }
+
+    #[tokio::test]
+    async fn later_variables_see_and_replace_earlier_ones() {
+        let env = environment(
+            "envFrom: [{configMapRef: {name: c}}, {secretRef: {name: absent, optional: true}}],
+             env: [{name: B, value: '$(B)$(C)'}, {name: C, valueFrom: {secretKeyRef: {name: s, key: text}}},
+                   {name: A, valueFrom: {configMapKeyRef: {name: c, key: X, optional: true}}}]",
+        );
+        assert_eq!(env.await.unwrap(), ["A=$(B)", "B=b$(C)", "C=hi"]);
+    }
+
+    #[tokio::test]
+    async fn what_is_missing_or_binary_is_named() {
+        for (container, error) in [
+            ("envFrom: [{configMapRef: {name: late}}]", "configmap \"late\" not found"),
+            (
+                "env: [{name: A, valueFrom: {secretKeyRef: {name: s, key: k}}}]",
+                "couldn't find key k in Secret default/s",
+            ),
+            ("envFrom: [{secretRef: {name: s}}]", "environment variable binary is not UTF-8 text; mount it as a file"),
+        ] {
+            assert_eq!(environment(container).await.unwrap_err(), error);
+        }
+    }
+}

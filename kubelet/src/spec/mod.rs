@@ -1,0 +1,151 @@
+//! From a pod to what the runtime is asked for.
+//!
+//! - `admit`: what this node allows a pod to ask for.
+//! - `env`, `expand`, `downward`: the environment, `$(VAR)`, and the pod's own fields.
+//! - `dns`, `hosts`: name resolution.
+//! - `mounts`, `security`: the rest of a container.
+
+mod admit;
+mod dns;
+pub(crate) mod downward;
+mod env;
+mod expand;
+mod hosts;
+mod mounts;
+mod security;
+#[cfg(test)]
+pub(crate) mod testing;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_pod::{PodExt, PodUid, requests};
+use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
+
+pub(crate) use self::admit::admit;
+use self::expand::expand;
+use crate::events::Events;
+use crate::objects::Objects;
+use crate::volumes::Mounted;
+use crate::{MachineInfo, Node};
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "spec")]
+pub(crate) struct Settings {
+    /// The DNS servers of pods whose policy is ClusterFirst
+    #[arg(long, value_name = "IP,...", value_delimiter = ',')]
+    cluster_dns: Vec<IpAddr>,
+    /// The domain in which pods search for names
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
+    cluster_domain: String,
+    /// The resolver configuration that pods inherit; empty for none [default: the host's]
+    #[arg(long, value_name = "FILE")]
+    resolv_conf: Option<String>,
+    #[command(flatten)]
+    allowed: admit::Allowed,
+}
+
+/// One pod on this node, at one moment.
+pub(crate) struct PodContext<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) settings: Arc<crate::Settings>,
+    pub(crate) machine: MachineInfo,
+    pub(crate) uid: &'a PodUid,
+    pub(crate) pod: &'a Pod,
+    pub(crate) objects: &'a dyn Objects,
+    /// Empty until there is a sandbox; the node's on the host's network.
+    pub(crate) pod_ips: &'a [IpAddr],
+    pub(crate) events: &'a Events,
+}
+
+/// The caller fills in `labels`, `attempt`, `cgroup_parent` and `log_dir`.
+pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
+    let (pod, spec) = (context.pod, context.pod.pod_spec());
+    let host_network = pod.uses_host_network();
+    let sysctls = spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten());
+    Ok(SandboxSpec {
+        pod: pod.full_name(),
+        uid: context.uid.clone(),
+        node_key: context.node.key().to_owned(),
+        attempt: 0,
+        labels: Default::default(),
+        hostname: if host_network { String::new() } else { hosts::Name::of(context).for_kernel(pod)? },
+        dns: dns::configure(context)?.dns,
+        ports: if host_network { Vec::new() } else { requests::host_ports(pod).iter().map(port_mapping).collect() },
+        host_network,
+        host_ipc: spec.host_ipc == Some(true),
+        pid: pid_namespace(pod),
+        sysctls: sysctls.map(|sysctl| (admit::dotted(&sysctl.name), sysctl.value.clone())).collect(),
+        privileged: pod.all_containers().any(security::is_privileged),
+        cgroup_parent: String::new(),
+        log_dir: PathBuf::new(),
+        state_dir: context.node.pod_dir(context.uid).join("runtime"),
+    })
+}
+
+/// Records where the pod's DNS settings fall short of what it asked for.
+pub(crate) fn warn_of_dns(context: &PodContext<'_>) {
+    for warning in dns::configure(context).map(|configured| configured.warnings).unwrap_or_default() {
+        context.events.warning(warning.reason, warning.message);
+    }
+}
+
+/// Also prepares the container's files on the host: the hosts file, sub-paths and `Node::termination_log`. The caller
+/// fills in `labels`, `log_path` and `resources`. An error is a `CreateContainerConfigError`.
+pub(crate) async fn container(
+    context: &PodContext<'_>,
+    container: &Container,
+    attempt: u32,
+    image: &Image,
+    volumes: &Mounted,
+) -> Result<ContainerSpec, String> {
+    let env = env::of(context, container).await?;
+    let expand_all = |words: &Option<Vec<String>>| {
+        words.iter().flatten().map(|word| expand(word, |name| env.get(name))).collect::<Result<_, _>>()
+    };
+    Ok(ContainerSpec {
+        name: container.name.clone(),
+        attempt,
+        image_id: image.id.clone(),
+        image: container.image.clone().unwrap_or_default(),
+        command: expand_all(&container.command)?,
+        args: expand_all(&container.args)?,
+        working_dir: container.working_dir.clone(),
+        stdin: container.stdin == Some(true),
+        stdin_once: container.stdin_once == Some(true),
+        tty: container.tty == Some(true),
+        pid: pid_namespace(context.pod),
+        security: security::of(context, container, image)?,
+        mounts: mounts::of(context, container, attempt, &env, volumes).await?,
+        env: env.into_pairs(),
+        ..Default::default()
+    })
+}
+
+/// Replaces `$(NAME)` in an exec probe's command by the container's literal environment.
+pub(crate) fn expand_probe_command(container: &Container, command: &[String]) -> Vec<String> {
+    let literal = |name: &str| {
+        let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;
+        Some(variable.value.as_deref().unwrap_or_default())
+    };
+    command.iter().map(|word| expand(word, literal).unwrap_or_else(|_| word.clone())).collect()
+}
+
+fn pid_namespace(pod: &Pod) -> PidNamespace {
+    match (pod.pod_spec().host_pid, pod.pod_spec().share_process_namespace) {
+        (Some(true), _) => PidNamespace::Host,
+        (_, Some(true)) => PidNamespace::Pod,
+        _ => PidNamespace::Container,
+    }
+}
+
+fn port_mapping(port: &requests::HostPort) -> PortMapping {
+    let protocol = match port.protocol {
+        requests::Protocol::Tcp => Protocol::Tcp,
+        requests::Protocol::Udp => Protocol::Udp,
+        requests::Protocol::Sctp => Protocol::Sctp,
+    };
+    PortMapping { protocol, container_port: port.container_port, host_port: port.port, host_ip: port.host_ip }
+}

@@ -1,0 +1,110 @@
+//! What is mounted in a container.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use k8s_openapi::api::core::v1::{Container, VolumeMount};
+use mesolet_runtime::{Mount, Propagation};
+
+use super::env::Environment;
+use super::{PodContext, expand, hosts};
+use crate::volumes::{Mounted, SubPath};
+
+const HOSTS: &str = "/etc/hosts";
+
+pub(super) async fn of(
+    context: &PodContext<'_>,
+    container: &Container,
+    attempt: u32,
+    env: &Environment,
+    volumes: &Mounted,
+) -> Result<Vec<Mount>, String> {
+    let pod_dir = context.node.pod_dir(context.uid);
+    let (mut mounts, mut outers) = (Vec::new(), Vec::new());
+    for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
+        let volume = volumes.get(&mount.name).ok_or_else(|| {
+            format!("cannot find volume {:?} to mount into container {:?}", mount.name, container.name)
+        })?;
+        let container_path = clean(&mount.mount_path);
+        let host_path = match sub_path(mount, env)? {
+            None => {
+                outers.push((container_path.clone(), volume));
+                volume.path.clone()
+            }
+            Some(path) => {
+                let sub_path = SubPath { volume: &mount.name, container: &container.name, index, path };
+                sub_path.bind(&pod_dir, volume).await.map_err(|error| {
+                    format!(
+                        "failed to prepare subPath for volumeMount {:?} of container {:?}: {error}",
+                        mount.name, container.name
+                    )
+                })?
+            }
+        };
+        let propagation = match mount.mount_propagation.as_deref() {
+            Some("HostToContainer") => Propagation::HostToContainer,
+            Some("Bidirectional") => Propagation::Bidirectional,
+            _ => Propagation::Private,
+        };
+        let read_only = volume.read_only || mount.read_only == Some(true);
+        mounts.push(Mount { host_path, container_path, read_only, propagation });
+    }
+    for (outer, volume) in outers {
+        for inner in &mounts {
+            if let Ok(below) = Path::new(&inner.container_path).strip_prefix(&outer) {
+                volume.make_mount_point(below, &inner.host_path);
+            }
+        }
+    }
+
+    let is_free = |mounts: &[Mount], path: &str| mounts.iter().all(|mount| mount.container_path != path);
+    if is_free(&mounts, HOSTS) && !context.pod_ips.is_empty() {
+        let text = hosts::file(context).map_err(|error| format!("reading the node's {HOSTS}: {error}"))?;
+        mounts.push(own_file(pod_dir.join("etc-hosts"), &text, 0o644, HOSTS.to_owned())?);
+    }
+    if let Some(path) = container.termination_message_path.as_deref().map(clean).filter(|path| is_free(&mounts, path)) {
+        // The container may run as any user.
+        mounts.push(own_file(context.node.termination_log(context.uid, &container.name, attempt), "", 0o666, path)?);
+    }
+    Ok(mounts)
+}
+
+fn sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, String> {
+    let Some(expression) = &mount.sub_path_expr else { return Ok(mount.sub_path.as_ref().map(PathBuf::from)) };
+    let mut missing = Vec::new();
+    let path = expand(expression, |name| {
+        let value = env.get(name).filter(|value| !value.is_empty());
+        missing.extend(value.is_none().then(|| name.to_owned()));
+        value
+    })?;
+    if missing.is_empty() { Ok(Some(path.into())) } else { Err(format!("missing value for {}", missing.join(", "))) }
+}
+
+/// Absolute, and with no `.` or `..`.
+fn clean(path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => _ = parts.pop(),
+            part => parts.push(part),
+        }
+    }
+    format!("/{}", parts.join("/"))
+}
+
+/// Written in place, and only if it differs: running containers have this very file mounted.
+fn own_file(host_path: PathBuf, text: &str, mode: u32, container_path: String) -> Result<Mount, String> {
+    let write = || {
+        let same_length = fs::metadata(&host_path).is_ok_and(|found| found.len() == text.len() as u64);
+        if !same_length || fs::read(&host_path)? != text.as_bytes() {
+            host_path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::write(&host_path, text)?;
+        }
+        fs::set_permissions(&host_path, Permissions::from_mode(mode))
+    };
+    write().map_err(|error: io::Error| format!("{}: {error}", host_path.display()))?;
+    Ok(Mount { host_path, container_path, ..Default::default() })
+}

@@ -1,0 +1,50 @@
+//! A path on the node.
+
+use std::fs::{self, DirBuilder, FileType, OpenOptions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::HostPathVolumeSource;
+
+use super::{Plugin, Volume, blocking};
+use crate::spec::PodContext;
+
+pub(super) struct HostPath<'a>(pub(super) &'a HostPathVolumeSource);
+
+#[async_trait]
+impl Plugin for HostPath<'_> {
+    fn name(&self) -> &'static str {
+        "kubernetes.io~host-path"
+    }
+
+    async fn set_up(&self, _: &PodContext<'_>, _: PathBuf) -> io::Result<Volume> {
+        let (path, kind) = (Path::new("/").join(&self.0.path), self.0.type_.clone().unwrap_or_default());
+        blocking(move || ensure(&path, &kind).map(|()| Volume { path, read_only: false })).await
+    }
+}
+
+fn ensure(path: &Path, kind: &str) -> io::Result<()> {
+    let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+    match kind {
+        // With no type, the runtime makes a missing path a directory.
+        "" => return Ok(()),
+        _ if path.exists() => {}
+        "DirectoryOrCreate" => DirBuilder::new().recursive(true).mode(0o755).create(path).map_err(named)?,
+        "FileOrCreate" => drop(OpenOptions::new().append(true).create(true).mode(0o644).open(path).map_err(named)?),
+        _ => {}
+    }
+    let (is_right, noun): (fn(&FileType) -> bool, _) = match kind {
+        "Directory" | "DirectoryOrCreate" => (FileType::is_dir, "directory"),
+        "File" | "FileOrCreate" => (FileType::is_file, "file"),
+        "Socket" => (FileType::is_socket, "socket file"),
+        "CharDevice" => (FileType::is_char_device, "character device"),
+        "BlockDevice" => (FileType::is_block_device, "block device"),
+        _ => return Err(io::Error::other(format!("{kind:?} is not a hostPath type"))),
+    };
+    if fs::metadata(path).is_ok_and(|found| is_right(&found.file_type())) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("hostPath type check failed: {} is not a {noun}", path.display())))
+}

@@ -1,0 +1,108 @@
+//! A pod's volumes. Each kind is a [`Plugin`], and lives where upstream's does: `POD_DIR/volumes/PLUGIN/NAME`.
+//!
+//! - `empty_dir`, `host_path`, `projected` (ConfigMaps, Secrets and the downward API too): the plugins.
+//! - `atomic`: replacing a volume's files all at once; `sub_path`: mounting a part of one; `mounts`: the system calls.
+
+mod atomic;
+mod empty_dir;
+mod host_path;
+mod mounts;
+mod projected;
+mod sub_path;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1 as api;
+use mesolet_pod::{PodExt, PodUid};
+
+pub(crate) use self::sub_path::SubPath;
+use crate::Node;
+use crate::leftovers::unless_absent;
+use crate::spec::PodContext;
+
+const VOLUMES: &str = "volumes";
+const SUB_PATHS: &str = "volume-subpaths";
+
+#[async_trait]
+trait Plugin: Send + Sync {
+    fn name(&self) -> &'static str;
+    /// May be called any number of times. `dir` is the plugin's to make, if it needs one.
+    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume>;
+}
+
+fn plugin(volume: &api::Volume) -> Option<Box<dyn Plugin + '_>> {
+    fn boxed<'a>(plugin: impl Plugin + 'a) -> Box<dyn Plugin + 'a> {
+        Box::new(plugin)
+    }
+    (volume.empty_dir.as_ref().map(empty_dir::EmptyDir).map(boxed))
+        .or_else(|| volume.host_path.as_ref().map(host_path::HostPath).map(boxed))
+        .or_else(|| projected::Projected::of(volume).map(boxed))
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Volume {
+    pub(crate) path: PathBuf,
+    /// The kubelet writes it, and no container may.
+    pub(crate) read_only: bool,
+}
+
+impl Volume {
+    /// A runtime cannot make a mount point inside a read-only mount. If this fails, the runtime says why.
+    pub(crate) fn make_mount_point(&self, below: &Path, like: &Path) {
+        let point = self.path.join(below);
+        if self.read_only && !point.exists() {
+            _ = mounts::make_point(&point, like.is_dir());
+        }
+    }
+}
+
+/// Where each volume is on the host.
+pub(crate) type Mounted = BTreeMap<String, Volume>;
+
+/// Sets up every volume that a container mounts, in the pod's directory, which exists. Called again after a restart,
+/// or a change of the pod or its objects: it then rewrites only what differs. Each error is the message of one
+/// `FailedMount` event.
+pub(crate) async fn set_up(context: &PodContext<'_>) -> Result<Mounted, Vec<String>> {
+    let mounts: Vec<_> = context.pod.all_containers().flat_map(|c| c.volume_mounts.iter().flatten()).collect();
+    let (mut mounted, mut errors) = (Mounted::new(), Vec::new());
+    for volume in context.pod.pod_spec().volumes.iter().flatten() {
+        if mounts.iter().all(|mount| mount.name != volume.name) {
+            continue;
+        }
+        let result = match plugin(volume) {
+            Some(plugin) => {
+                let dir = context.node.pod_dir(context.uid).join(VOLUMES).join(plugin.name()).join(&volume.name);
+                plugin.set_up(context, dir).await
+            }
+            None => Err(io::Error::other("no volume plugin matches it")),
+        };
+        match result {
+            Ok(ready) => _ = mounted.insert(volume.name.clone(), ready),
+            Err(error) => errors.push(format!("MountVolume.SetUp failed for volume {:?} : {error}", volume.name)),
+        }
+    }
+    if errors.is_empty() { Ok(mounted) } else { Err(errors) }
+}
+
+/// Unmounts and removes the volumes and sub-paths of a pod, going by its directory alone. Once this succeeds, nothing
+/// is mounted below that directory, and it is safe to remove.
+pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
+    let pod_dir = node.pod_dir(uid);
+    blocking(move || {
+        mounts::unmount_below(&pod_dir)?;
+        [SUB_PATHS, VOLUMES].into_iter().try_for_each(|dir| unless_absent(fs::remove_dir_all(pod_dir.join(dir))))
+    })
+    .await
+}
+
+/// For what can take long or hang, such as a large directory or a dead network mount, so that no other pod waits.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+fn fs_group(context: &PodContext<'_>) -> Option<u32> {
+    u32::try_from(context.pod.pod_spec().security_context.as_ref()?.fs_group?).ok()
+}

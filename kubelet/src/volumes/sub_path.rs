@@ -1,0 +1,108 @@
+//! Mounting a part of a volume.
+//!
+//! Containers can change the volume at any moment, and the runtime would follow any link that they put in the path. So
+//! the part is opened here one name at a time, following no link, and that open file is bound to a place of our own.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open, openat};
+use nix::sys::stat::{Mode, fchmod, mkdirat};
+
+use super::{SUB_PATHS, Volume, blocking, mounts};
+use crate::leftovers::unless_absent;
+
+pub(crate) struct SubPath<'a> {
+    pub(crate) volume: &'a str,
+    pub(crate) container: &'a str,
+    /// Among the container's mounts.
+    pub(crate) index: usize,
+    pub(crate) path: PathBuf,
+}
+
+impl SubPath<'_> {
+    /// Returns the path for the runtime to mount. A part that is missing is made a directory.
+    pub(crate) async fn bind(self, pod_dir: &Path, volume: &Volume) -> io::Result<PathBuf> {
+        let target = pod_dir.join(SUB_PATHS).join(self.volume).join(self.container).join(self.index.to_string());
+        let (root, path) = (volume.path.clone(), self.path);
+        blocking(move || {
+            let part = open_within(&root, &path)?;
+            mounts::unmount_below(&target)?;
+            unless_absent(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
+            mounts::make_point(&target, part.metadata()?.is_dir())?;
+            mounts::bind(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target)?;
+            Ok(target)
+        })
+        .await
+    }
+}
+
+fn open_within(root: &Path, path: &Path) -> io::Result<File> {
+    let outside = || io::Error::other("it leads out of the volume");
+    if !path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        return Err(outside());
+    }
+    // A hostPath with no type may not exist yet.
+    if !root.exists() {
+        fs::create_dir_all(root)?;
+    }
+    let root = root.canonicalize()?;
+    let existing =
+        path.ancestors().find(|ancestor| root.join(ancestor).symlink_metadata().is_ok()).ok_or_else(outside)?;
+    let resolved = root.join(existing).canonicalize()?;
+    let found = resolved.strip_prefix(&root).map_err(|_| outside())?;
+    let missing = path.strip_prefix(existing).map_err(|_| outside())?;
+
+    let mode = Mode::from_bits_truncate(fs::metadata(&root)?.permissions().mode());
+    let mut at = open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+    for name in found {
+        at = openat(&at, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
+    }
+    for name in missing {
+        at = make_dir(&at, Path::new(name), mode)?;
+    }
+    // Opening a link in this way gives the link itself, below which nothing more can be opened.
+    let part = File::from(at);
+    if part.metadata()?.is_symlink() { Err(outside()) } else { Ok(part) }
+}
+
+fn make_dir(parent: &OwnedFd, name: &Path, mode: Mode) -> io::Result<OwnedFd> {
+    let made = match mkdirat(parent, name, mode) {
+        Err(Errno::EEXIST) => false,
+        made => made.map(|()| true)?,
+    };
+    let dir = openat(parent, name, OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
+    if made {
+        fchmod(&dir, mode)?;
+    }
+    Ok(dir)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_part_may_be_reached_through_links_but_never_out_of_the_volume() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().join("volume");
+        fs::create_dir_all(root.join("real")).unwrap();
+        fs::set_permissions(&root, fs::Permissions::from_mode(0o777)).unwrap();
+        for (link, to) in [("in", "real"), ("out", ".."), ("absolute", "/etc"), ("dangling", "../new")] {
+            symlink(to, root.join(link)).unwrap();
+        }
+        let opened = open_within(&root, Path::new("in/new/dir")).unwrap().metadata().unwrap();
+        assert_eq!(opened.ino(), fs::metadata(root.join("real/new/dir")).unwrap().ino());
+        assert_eq!(opened.mode() & 0o777, 0o777);
+        for path in ["out", "out/new", "absolute/passwd", "dangling", "dangling/x", "../new", "/etc", "real/../.."] {
+            assert!(open_within(&root, Path::new(path)).is_err(), "{path}");
+        }
+        assert!(!dir.path().join("new").exists());
+    }
+}

@@ -1,0 +1,144 @@
+//! Making a pod's directories, sandbox and containers.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use mesolet_pod::PodExt;
+use mesolet_runtime::{ContainerId, SandboxSpec};
+
+use super::{Errand, Prepared};
+use crate::host::Refusal;
+use crate::labels::{ContainerMark, Mark};
+use crate::plan::{Input, Launch, Live, Sighting};
+use crate::report::lock;
+use crate::spec::{self, PodContext};
+use crate::{cgroups, logs, volumes};
+
+impl Errand {
+    fn context(&self) -> PodContext<'_> {
+        PodContext {
+            node: &self.host().node,
+            settings: self.host().settings(),
+            machine: self.host().machine(),
+            uid: self.bundle.uid(),
+            pod: self.pod(),
+            objects: self.bundle.companions().as_ref(),
+            pod_ips: &self.ips,
+            events: &self.events,
+        }
+    }
+
+    fn mark(&self, attempt: u32) -> Mark {
+        Mark::new(&self.host().node, self.bundle.uid(), self.pod(), self.started, attempt)
+    }
+
+    pub(super) async fn prepare(&self) -> Input {
+        match self.prepare_all().await {
+            Ok(prepared) => *lock(&self.prepared) = prepared,
+            Err(refusals) => {
+                refusals.into_iter().for_each(|refusal| self.events.warning(refusal.reason, refusal.message));
+                return Input::Prepared(false);
+            }
+        }
+        Input::Prepared(true)
+    }
+
+    async fn prepare_all(&self) -> Result<Prepared, Vec<Refusal>> {
+        let context = self.context();
+        let PodContext { node, uid, pod, .. } = context;
+        let failed = |reason, doing: &str, error: io::Error| vec![Refusal::new(reason, format!("{doing}: {error}"))];
+        // The pod's own directory comes first and goes last: it is how everything else is found after a crash.
+        let directories = [(node.pod_dir(uid), 0o750), (logs::pod_dir(node, &pod.full_name(), uid), 0o755)];
+        for (path, mode) in directories {
+            let made = DirBuilder::new().recursive(true).mode(mode).create(&path);
+            made.map_err(|error| {
+                failed("FailedToMakePodDataDirectories", &format!("making {}", path.display()), error)
+            })?;
+        }
+        let cgroup = self.tools.tree.ensure_pod(uid, pod, &context.settings.cgroups).await;
+        let cgroup_parent =
+            cgroup.map_err(|error| failed("FailedCreatePodContainer", "making the pod's cgroup", error))?;
+        let not_mounted = |errors: Vec<String>| errors.into_iter().map(|e| Refusal::new("FailedMount", e)).collect();
+        Ok(Prepared { cgroup_parent, volumes: volumes::set_up(&context).await.map_err::<Vec<_>, _>(not_mounted)? })
+    }
+
+    fn sandbox_spec(&self, attempt: u32) -> Result<SandboxSpec, String> {
+        let node = &self.host().node;
+        Ok(SandboxSpec {
+            attempt,
+            labels: self.mark(attempt).to_labels(node),
+            cgroup_parent: lock(&self.prepared).cgroup_parent.clone(),
+            log_dir: logs::pod_dir(node, &self.pod().full_name(), self.bundle.uid()),
+            ..spec::sandbox(&self.context())?
+        })
+    }
+
+    pub(super) async fn run_sandbox(&self, attempt: u32) -> Input {
+        let run = async {
+            spec::warn_of_dns(&self.context());
+            let spec = self.sandbox_spec(attempt)?;
+            let status = self.host().runtime.run_sandbox(&spec).await.map_err(|error| error.to_string())?;
+            Ok(Sighting::Sandbox(Box::new((self.mark(attempt), status))))
+        };
+        Input::SandboxRan(run.await)
+    }
+
+    pub(super) async fn pull(&self, container: String) -> Option<Input> {
+        let (spec, objects) = (self.container(&container)?, self.bundle.companions().as_ref());
+        let result = self.tools.images.ensure(self.pod(), spec, objects, &self.events_of(&container)).await;
+        Some(Input::Pulled { container, image: spec.image.clone().unwrap_or_default(), result })
+    }
+
+    pub(super) async fn launch(&self, launch: Launch) -> Input {
+        match self.create(&launch).await {
+            Ok(id) => self.start(launch.container, id).await,
+            Err(error) => Input::Launched { container: launch.container, made: None, error: Some(error) },
+        }
+    }
+
+    async fn create(&self, launch: &Launch) -> Result<ContainerId, Refusal> {
+        let misconfigured = |message: String| Refusal::new("CreateContainerConfigError", message);
+        let (context, name) = (self.context(), &launch.container);
+        let PodContext { node, uid, pod, .. } = context;
+        let container =
+            self.container(name).ok_or_else(|| misconfigured(format!("the pod has no container {name}")))?;
+        let volumes = lock(&self.prepared).volumes.clone();
+        let sandbox = self.sandbox_spec(launch.sandbox_attempt).map_err(misconfigured)?;
+        let mut spec = spec::container(&context, container, launch.attempt, &launch.image, &volumes)
+            .await
+            .map_err(misconfigured)?;
+        let (sandbox_id, image) = (launch.sandbox.clone(), spec.image.clone());
+        let mark = ContainerMark { name: name.clone(), sandbox: sandbox_id, image, backoff: launch.backoff };
+        spec.labels = Mark { container: Some(mark), ..self.mark(launch.attempt) }.to_labels(node);
+        spec.resources = cgroups::container_resources(pod, container, &context.machine, &context.settings.cgroups);
+        spec.log_path = logs::path(node, &pod.full_name(), uid, name, launch.attempt);
+        fresh_log(&spec.log_path).map_err(|error| misconfigured(format!("{}: {error}", spec.log_path.display())))?;
+
+        let created = self.host().runtime.create_container(&launch.sandbox, &sandbox, &spec).await;
+        let id = created.map_err(|error| Refusal::new("CreateContainerError", error.to_string()))?;
+        self.events_of(name).normal("Created", format!("Created container: {name}"));
+        if let Err(error) = logs::link(node, &pod.full_name(), name, &id, &spec.log_path) {
+            tracing::warn!(pod = %pod.full_name(), "log shippers will miss the log of {name}: {error}");
+        }
+        Ok(id)
+    }
+
+    pub(super) async fn start(&self, container: String, id: ContainerId) -> Input {
+        let started = self.host().runtime.start_container(&id).await;
+        if started.is_ok() {
+            self.events_of(&container).normal("Started", format!("Started container {container}"));
+        }
+        let seen = self.look_at(Live::Container(id)).await;
+        let error = started.err().or(seen.as_ref().err().cloned());
+        let error = error.map(|error| Refusal::new("RunContainerError", error.to_string()));
+        Input::Launched { container, made: seen.ok(), error }
+    }
+}
+
+/// A log can be there already if the runtime lost the pod's containers, which starts the count of attempts again.
+fn fresh_log(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    crate::leftovers::unless_absent(fs::remove_file(path))
+}

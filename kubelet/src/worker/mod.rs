@@ -1,0 +1,251 @@
+//! One task for each pod. It feeds the planner, carries its actions out side by side, and posts its status.
+//!
+//! - `mailbox`: what others tell a worker.
+//! - `observe`: asking the runtime; `build`: making things; `clear`: ending them.
+
+mod build;
+mod clear;
+mod mailbox;
+mod observe;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::future::{AbortHandle, Abortable, BoxFuture};
+use futures::stream::{FuturesUnordered, StreamExt};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_pod::{Bundle, PodExt};
+use mesolet_podsource::Source;
+use mesolet_runtime::ContainerId;
+use tokio::sync::mpsc;
+
+pub(crate) use self::mailbox::Mailbox;
+use crate::cgroups::PodTree;
+use crate::events::Events;
+use crate::exits::Exits;
+use crate::host::Host;
+use crate::images::Images;
+use crate::plan::{Action, Input, Job, Live, Planner, Surroundings};
+use crate::probes::{self, Subject};
+use crate::volumes::Mounted;
+use crate::{ContainerLog, Report, Stage, logs};
+
+/// What all workers share.
+pub(crate) struct Tools {
+    pub(crate) host: Arc<Host>,
+    pub(crate) tree: Arc<PodTree>,
+    pub(crate) images: Arc<Images>,
+    pub(crate) exits: Exits,
+}
+
+/// The pod as it was when an action began.
+#[derive(Clone)]
+struct Errand {
+    tools: Arc<Tools>,
+    bundle: Bundle,
+    events: Events,
+    started: Timestamp,
+    ips: Vec<IpAddr>,
+    prepared: Arc<Mutex<Prepared>>,
+}
+
+#[derive(Clone, Default)]
+struct Prepared {
+    cgroup_parent: String,
+    volumes: Mounted,
+}
+
+struct Worker {
+    planner: Planner,
+    errand: Errand,
+    source: Source,
+    mailbox: Arc<Mailbox>,
+    errands: FuturesUnordered<Abortable<BoxFuture<'static, Option<Input>>>>,
+    jobs: BTreeMap<(String, Job), AbortHandle>,
+    probe_results: mpsc::Sender<Input>,
+    claimed: BTreeSet<Live>,
+}
+
+/// Returns once the pod is gone. Dropping it leaves the pod as it is.
+pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailbox: Arc<Mailbox>, has_remains: bool) {
+    let host = &tools.host;
+    let surroundings = Surroundings {
+        node_ip: host.node.ip,
+        runtime: host.runtime.info().name.clone(),
+        longest_restart_wait: host.settings().max_container_restart_period,
+    };
+    let started = Timestamp::now();
+    let events = host.events.about(bundle.uid(), bundle.pod());
+    let (probe_results, mut probed) = mpsc::channel(1);
+    let mut worker = Worker {
+        planner: Planner::new(bundle.pod().clone(), surroundings, has_remains, started),
+        errand: Errand { tools, bundle, events, started, ips: Vec::new(), prepared: Arc::default() },
+        source,
+        mailbox,
+        errands: FuturesUnordered::new(),
+        jobs: BTreeMap::new(),
+        probe_results,
+        claimed: BTreeSet::new(),
+    };
+    loop {
+        worker.read_mail();
+        let wait = worker.step();
+        if worker.planner.stage() == Stage::Gone {
+            return;
+        }
+        let input = tokio::select! {
+            Some(answer) = worker.errands.next() => answer.ok().flatten(),
+            result = probed.recv() => result,
+            () = worker.mailbox.arrived() => None,
+            () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => None,
+        };
+        if let Some(input) = input {
+            worker.planner.learn(input, Timestamp::now());
+        }
+    }
+}
+
+impl Worker {
+    fn read_mail(&mut self) {
+        let mail = self.mailbox.take();
+        let updated = mail.bundle.map(|bundle| {
+            self.errand.bundle = bundle;
+            Input::Updated(self.errand.bundle.pod().clone())
+        });
+        let inputs = [
+            updated,
+            mail.admission.map(Input::Admitted),
+            mail.eviction.map(Input::Evicted),
+            mail.removal.map(Input::Removed),
+            mail.doubt.then_some(Input::Doubt),
+        ];
+        for input in inputs.into_iter().flatten() {
+            self.planner.learn(input, Timestamp::now());
+        }
+        for live in mail.changed {
+            let errand = self.errand.clone();
+            self.begin(None, async move { Some(errand.look_at(live).await.map_or(Input::Doubt, Input::Saw)) });
+        }
+    }
+
+    /// Returns how long the planner may be left alone.
+    fn step(&mut self) -> Option<Duration> {
+        let now = Timestamp::now();
+        let plan = self.planner.plan(now);
+        self.errand.started = self.planner.started();
+        self.errand.ips = self.planner.ips().to_vec();
+        for action in plan.actions {
+            self.perform(action);
+        }
+        let live = self.planner.live();
+        if live != self.claimed {
+            self.errand.tools.exits.claim(self.errand.bundle.uid(), &live, &self.mailbox);
+            self.claimed = live;
+        }
+        self.report(now);
+        plan.wake.map(|wake| Duration::try_from(wake.duration_since(now)).unwrap_or_default())
+    }
+
+    fn report(&mut self, now: Timestamp) {
+        let (host, uid, pod) = (&self.errand.tools.host, self.errand.bundle.uid(), self.errand.bundle.pod());
+        let log = |(container, attempt, ended): (&str, u32, bool)| {
+            let path = logs::path(&host.node, &pod.full_name(), uid, container, attempt);
+            ContainerLog { container: container.to_owned(), attempt, path, ended }
+        };
+        host.reports.post(Report {
+            uid: uid.clone(),
+            pod: pod.clone(),
+            source: self.source,
+            status: self.planner.status(now),
+            stage: self.planner.stage(),
+            removal: self.planner.removal().cloned(),
+            logs: self.planner.runs().into_iter().map(log).collect(),
+        });
+    }
+
+    fn perform(&mut self, action: Action) {
+        let errand = self.errand.clone();
+        match action {
+            Action::Relist(known) => self.ask(async move { errand.relist(known).await }),
+            Action::Prepare => self.ask(async move { errand.prepare().await }),
+            Action::RunSandbox { attempt } => self.ask(async move { errand.run_sandbox(attempt).await }),
+            Action::StopSandbox(id) => self.ask(async move { errand.stop_sandbox(id).await }),
+            Action::RemoveSandbox(id) => self.ask(async move { errand.remove_sandbox(id).await }),
+            Action::Launch(launch) => self.ask(async move { errand.launch(launch).await }),
+            Action::Start { container, id } => self.ask(async move { errand.start(container, id).await }),
+            Action::Discard(id) => self.ask(async move { errand.discard(id).await }),
+            Action::Release => self.ask(async move { errand.release().await }),
+            Action::Clear => self.ask(async move { errand.clear().await }),
+            Action::Pull { container } => {
+                self.begin(Some((container.clone(), Job::Pull)), async move { errand.pull(container).await });
+            }
+            Action::Stop { container, id, grace } => {
+                self.begin(Some((container, Job::Stop)), async move { Some(errand.stop(id, grace).await) });
+            }
+            Action::RunHook { container, id, hook } => {
+                self.begin(Some((container.clone(), Job::Hook)), async move {
+                    let passed = probes::run_hook(&errand.subject(&container, &id)?, hook).await;
+                    Some(Input::HookEnded { id, hook, passed })
+                });
+            }
+            Action::Probe { container, id, started } => {
+                let results = self.probe_results.clone();
+                self.begin(Some((container.clone(), Job::Probes)), async move {
+                    probes::watch(&errand.subject(&container, &id)?, errand.started, started, &results).await;
+                    None
+                });
+            }
+            Action::Cancel { container, job } => {
+                self.jobs.remove(&(container, job)).iter().for_each(AbortHandle::abort)
+            }
+            Action::Record { container, severity, reason, message } => {
+                let events = container.map_or(errand.events.clone(), |name| errand.events_of(&name));
+                events.record(severity, reason, message);
+            }
+        }
+    }
+
+    fn ask(&mut self, errand: impl Future<Output = Input> + Send + 'static) {
+        self.begin(None, async move { Some(errand.await) });
+    }
+
+    /// A job replaces the container's last job of that kind.
+    fn begin(&mut self, job: Option<(String, Job)>, errand: impl Future<Output = Option<Input>> + Send + 'static) {
+        let (handle, registration) = AbortHandle::new_pair();
+        self.errands.push(Abortable::new(Box::pin(errand), registration));
+        if let Some(replaced) = job.and_then(|job| self.jobs.insert(job, handle)) {
+            replaced.abort();
+        }
+    }
+}
+
+impl Errand {
+    fn host(&self) -> &Host {
+        &self.tools.host
+    }
+
+    fn pod(&self) -> &Pod {
+        self.bundle.pod()
+    }
+
+    fn container(&self, name: &str) -> Option<&Container> {
+        self.pod().all_containers().find(|container| container.name == name)
+    }
+
+    fn events_of(&self, container: &str) -> Events {
+        self.events.container(self.pod(), container)
+    }
+
+    fn subject<'a>(&'a self, container: &str, id: &'a ContainerId) -> Option<Subject<'a>> {
+        Some(Subject {
+            runtime: self.host().runtime.as_ref(),
+            id,
+            container: self.container(container)?,
+            ip: self.ips.first().copied(),
+            events: self.events_of(container),
+        })
+    }
+}

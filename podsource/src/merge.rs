@@ -1,0 +1,174 @@
+//! Turns the updates of several sources into one sequence of changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
+
+use crate::{Removal, Source, Update};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Upsert(Source, Bundle),
+    Remove(PodUid, Removal),
+    /// The pod is held back until the other source gives the name up.
+    Conflict(Conflict),
+    /// Every source has reported, so whatever none of them named is left over. Said once.
+    GateOpen,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("pod {name} comes from both the {holder} source and the {claimant} source; the one from {holder} runs, so rename or remove the other")]
+pub struct Conflict {
+    pub name: PodName,
+    pub uid: PodUid,
+    pub holder: Source,
+    pub claimant: Source,
+}
+
+/// The first source to name a pod holds the name. One source may use a name twice, as when a pod is replaced while the
+/// old one still stops.
+#[derive(Debug)]
+pub struct Merge {
+    silent: BTreeSet<Source>,
+    admitted: BTreeMap<PodUid, (Source, Bundle)>,
+    held_back: BTreeMap<(Source, PodUid), Bundle>,
+}
+
+impl Merge {
+    pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
+        Self { silent: sources.into_iter().collect(), admitted: BTreeMap::new(), held_back: BTreeMap::new() }
+    }
+
+    pub fn apply(&mut self, source: Source, update: Update) -> Vec<Change> {
+        let mut changes = Vec::new();
+        let first_snapshot = matches!(update, Update::Snapshot(_)) && self.silent.remove(&source);
+        match update {
+            Update::Upsert(bundle) => self.upsert(source, bundle, &mut changes),
+            Update::Remove(uid, removal) => self.remove(source, uid, removal, &mut changes),
+            Update::Snapshot(bundles) => self.replace(source, bundles, &mut changes),
+        }
+        self.admit_freed_names(&mut changes);
+        if first_snapshot && self.silent.is_empty() {
+            changes.push(Change::GateOpen);
+        }
+        changes
+    }
+
+    fn replace(&mut self, source: Source, bundles: Vec<Bundle>, changes: &mut Vec<Change>) {
+        let listed: BTreeSet<_> = bundles.iter().map(Bundle::uid).collect();
+        let admitted = self.admitted.iter().map(|(uid, (from, _))| (from, uid));
+        let missing: Vec<_> = admitted
+            .chain(self.held_back.keys().map(|(from, uid)| (from, uid)))
+            .filter(|(from, uid)| **from == source && !listed.contains(uid))
+            .map(|(_, uid)| uid.clone())
+            .collect();
+        for uid in missing {
+            let reason = format!("the {source} source no longer has it");
+            self.remove(source, uid, Removal { grace: None, reason }, changes);
+        }
+        for bundle in bundles {
+            self.upsert(source, bundle, changes);
+        }
+    }
+
+    fn upsert(&mut self, source: Source, bundle: Bundle, changes: &mut Vec<Change>) {
+        let uid = bundle.uid().clone();
+        if let Some(holder) = self.rival(source, &bundle) {
+            let name = bundle.pod().full_name();
+            if self.held_back.insert((source, uid.clone()), bundle).is_none() {
+                changes.push(Change::Conflict(Conflict { name, uid, holder, claimant: source }));
+            }
+        } else if self.admitted.get(&uid).is_none_or(|(_, known)| *known != bundle) {
+            self.held_back.remove(&(source, uid.clone()));
+            self.admitted.insert(uid, (source, bundle.clone()));
+            changes.push(Change::Upsert(source, bundle));
+        }
+    }
+
+    fn remove(&mut self, source: Source, uid: PodUid, removal: Removal, changes: &mut Vec<Change>) {
+        let held_back = self.held_back.remove(&(source, uid.clone())).is_some();
+        if !held_back && self.admitted.get(&uid).is_none_or(|(holder, _)| *holder == source) {
+            self.admitted.remove(&uid);
+            changes.push(Change::Remove(uid, removal));
+        }
+    }
+
+    fn admit_freed_names(&mut self, changes: &mut Vec<Change>) {
+        let waiting: Vec<_> = self.held_back.iter().map(|((source, _), bundle)| (*source, bundle.clone())).collect();
+        for (source, bundle) in waiting {
+            self.upsert(source, bundle, changes);
+        }
+    }
+
+    /// The other source that holds this pod's name or UID.
+    fn rival(&self, source: Source, bundle: &Bundle) -> Option<Source> {
+        let name = bundle.pod().full_name();
+        self.admitted
+            .values()
+            .find(|(from, known)| *from != source && (known.uid() == bundle.uid() || known.pod().full_name() == name))
+            .map(|(holder, _)| *holder)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Pod;
+
+    use super::*;
+
+    fn pod(name: &str, uid: &str) -> Bundle {
+        let mut pod = Pod::default();
+        pod.metadata.name = Some(name.to_owned());
+        Bundle::new(PodUid::new(uid).unwrap(), pod, Default::default())
+    }
+
+    fn brief(changes: Vec<Change>) -> Vec<String> {
+        let word = |change| match change {
+            Change::Upsert(source, bundle) => format!("+{} {source}", bundle.uid()),
+            Change::Remove(uid, _) => format!("-{uid}"),
+            Change::Conflict(conflict) => format!("!{} {}", conflict.uid, conflict.holder),
+            Change::GateOpen => "gate".to_owned(),
+        };
+        changes.into_iter().map(word).collect()
+    }
+
+    #[test]
+    fn the_gate_opens_once_after_a_snapshot_from_every_source() {
+        let mut merge = Merge::new([Source::File, Source::Url]);
+        assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1")]))), ["+1 file"]);
+        assert_eq!(brief(merge.apply(Source::Url, Update::Upsert(pod("b", "2")))), ["+2 http"]);
+        assert_eq!(brief(merge.apply(Source::Url, Update::Snapshot(vec![pod("b", "2")]))), ["gate"]);
+        assert_eq!(brief(merge.apply(Source::Url, Update::Snapshot(vec![]))), ["-2"]);
+    }
+
+    #[test]
+    fn a_snapshot_yields_only_what_differs_with_removals_first() {
+        let mut merge = Merge::new([]);
+        merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1"), pod("b", "2")]));
+        merge.apply(Source::Url, Update::Snapshot(vec![pod("c", "3")]));
+        let changes = merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1"), pod("b", "4")]));
+        assert_eq!(brief(changes), ["-2", "+4 file"]);
+    }
+
+    #[test]
+    fn a_second_source_gets_a_name_only_when_the_first_gives_it_up() {
+        let mut merge = Merge::new([]);
+        merge.apply(Source::File, Update::Upsert(pod("a", "1")));
+        assert_eq!(brief(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
+        assert!(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")])).is_empty());
+        assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "3")]))), ["-1", "+3 file"]);
+        assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![]))), ["-3", "+2 http"]);
+    }
+
+    #[test]
+    fn a_source_cannot_remove_the_pod_of_another() {
+        let mut merge = Merge::new([]);
+        let bundle = pod("a", "1");
+        let remove = Update::Remove(bundle.uid().clone(), Removal::default());
+        merge.apply(Source::File, Update::Upsert(bundle.clone()));
+        assert_eq!(brief(merge.apply(Source::Push, Update::Upsert(bundle))), ["!1 file"]);
+        assert!(merge.apply(Source::Push, remove.clone()).is_empty());
+        assert!(merge.apply(Source::Push, remove.clone()).is_empty());
+        assert_eq!(brief(merge.apply(Source::File, remove)), ["-1"]);
+    }
+}
