@@ -12,7 +12,7 @@ SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases are fixed, so no linter has a say in them.
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py)
 
-.PHONY: demo build setup test lint test-rust test-mesos bench
+.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 bench
 .NOTPARALLEL:
 
 demo:
@@ -46,6 +46,9 @@ test-rust: setup
 test-mesos: setup
 	cargo build --locked --workspace --bins --tests
 	$(VENV)/python integration/mesos-conformance/run.py $(DEBUG)
+
+test-cgroup-v2: setup
+	integration/cgroup-v2/run
 
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)

@@ -1,5 +1,6 @@
 //! A machine's dockerd or containerd, on its default socket, and the faults it can be given.
 
+use std::env;
 use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -19,6 +20,15 @@ pub(crate) const FOREIGN_CGROUP: &str = "foreign";
 pub enum Runtime {
     Docker,
     Cri,
+}
+
+/// Whether the daemons leave cgroups to the host's systemd.
+pub fn uses_systemd() -> bool {
+    match env::var("MESOLET_TEST_CGROUP_DRIVER").as_deref() {
+        Ok("systemd") => true,
+        Ok("cgroupfs") | Err(_) => false,
+        Ok(other) => panic!("MESOLET_TEST_CGROUP_DRIVER is cgroupfs or systemd, not {other:?}"),
+    }
 }
 
 impl Machine {
@@ -81,9 +91,13 @@ impl Machine {
         for stale in ["/run/docker.pid", "/run/docker/containerd/containerd.pid"] {
             let _ = fs::remove_file(stale);
         }
+        let (driver, parent) = match self.cgroup_root()[1..].strip_suffix(".slice") {
+            Some(slice) => ("systemd", format!("{slice}-{FOREIGN_CGROUP}.slice")),
+            None => ("cgroupfs", format!("{}/{FOREIGN_CGROUP}", self.cgroup_root())),
+        };
         let settings = json!({
-            "cgroup-parent": format!("{}/{FOREIGN_CGROUP}", self.cgroup_root()),
-            "exec-opts": ["native.cgroupdriver=cgroupfs"],
+            "cgroup-parent": parent,
+            "exec-opts": [format!("native.cgroupdriver={driver}")],
             "live-restore": true,
             "log-level": "warn",
         });
@@ -104,6 +118,7 @@ impl Machine {
         let plugins =
             ["/usr/lib/cni", "/opt/cni/bin"].into_iter().find(|folder| Path::new(folder).join("bridge").exists());
         let plugins = plugins.expect("the CNI plugins are missing; run `make setup`");
+        let systemd = uses_systemd();
         // The sandbox image is not loaded and cannot be pulled: mesolet has to bring it.
         let settings = format!(
             r#"version = 2
@@ -113,6 +128,7 @@ plugins."io.containerd.internal.v1.opt".path = "/var/lib/containerd/opt"
 sandbox_image = "localhost:1/pause:test"
 restrict_oom_score_adj = true
 cni = {{ bin_dir = "{plugins}", conf_dir = "{networks}" }}
+containerd.runtimes.runc = {{ runtime_type = "io.containerd.runc.v2", options = {{ SystemdCgroup = {systemd} }} }}
 "#
         );
         let file = self.write("daemon/containerd.toml", settings);

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 
-use crate::wait::PATIENCE;
+use crate::wait::patience;
 
 #[derive(Debug)]
 pub struct Reply {
@@ -69,12 +69,12 @@ pub fn open(
     let message = [head.as_bytes(), body].concat();
     let stream: Box<dyn Read + Send> = if address.starts_with('/') {
         let mut stream = UnixStream::connect(address)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience()))?;
         stream.write_all(&message)?;
         Box::new(stream)
     } else {
         let mut stream = TcpStream::connect(address)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience()))?;
         stream.write_all(&message)?;
         Box::new(stream)
     };

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 use std::sync::OnceLock;
+use std::{env, fs};
 
 use crate::daemon::DOCKER_SOCKET;
 use crate::http;
@@ -13,6 +14,9 @@ pub const IMAGE: &str = "localhost/busybox:test";
 pub(crate) fn archive() -> &'static [u8] {
     static ARCHIVE: OnceLock<Vec<u8>> = OnceLock::new();
     ARCHIVE.get_or_init(|| {
+        if let Some(file) = env::var_os("MESOLET_TEST_IMAGE_ARCHIVE") {
+            return fs::read(file).expect("cannot read MESOLET_TEST_IMAGE_ARCHIVE");
+        }
         let reply = http::get(DOCKER_SOCKET, &format!("/images/{IMAGE}/get")).and_then(http::Reply::ok);
         reply.unwrap_or_else(|error| panic!("cannot get {IMAGE} from Docker: {error}; run `make setup`")).body
     })

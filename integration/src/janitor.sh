@@ -2,7 +2,7 @@
 # Removes one test machine when standard input closes, as it does however the test ends.
 # Standard output is the machine's mount namespace, or /dev/null if it has none.
 directory=$1 root=$2 test_pid=$3
-[[ $directory == /*/mesolet-test-* && $root == /mesolet-test-* ]] || exit 2
+[[ $directory == /*/mesolet-test-* && $root == /mesolet[-_]test[-_]* ]] || exit 2
 shopt -s nullglob
 trap '' INT TERM HUP
 read -r
@@ -27,6 +27,7 @@ for _ in {1..200}; do
     kill -KILL "${pids[@]}" 2>/dev/null
     for state in $(in_cgroups -name freezer.state); do echo THAWED >"$state"; done 2>/dev/null
   else
+    if [[ $root == *.slice ]]; then systemctl stop "${root#/}" >&2; fi
     in_cgroups -depth -type d -delete
     [[ $(in_cgroups -maxdepth 0) ]] || break
   fi

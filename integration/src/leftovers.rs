@@ -98,7 +98,9 @@ impl Machine {
         let top = Path::new("/sys/fs/cgroup");
         let roots = entries(top).filter(|path| !path.is_symlink()).chain([top.to_owned()]);
         let below = roots.flat_map(|hierarchy| walk(&hierarchy.join(&self.cgroup_root()[1..])));
-        below.filter(|path| path.is_dir() && !path.ends_with(FOREIGN_CGROUP)).collect()
+        let foreign =
+            |path: &Path| path.file_stem().is_some_and(|name| name.to_string_lossy().ends_with(FOREIGN_CGROUP));
+        below.filter(|path| path.is_dir() && !foreign(path)).collect()
     }
 }
 

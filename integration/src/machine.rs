@@ -10,6 +10,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, thread};
 
+use crate::daemon::uses_systemd;
 use crate::namespaces::Namespaces;
 use crate::{Output, Process, Runtime, image, leftovers};
 
@@ -78,7 +79,10 @@ impl Machine {
         }
         let namespaces = isolated.then(|| Namespaces::create(draft.path()));
         let directory = draft.keep();
-        let cgroup_root = format!("/{}", directory.file_name().unwrap().display());
+        let name = directory.file_name().unwrap().to_str().unwrap();
+        // In a slice's name, a dash would mean a level.
+        let cgroup_root =
+            if uses_systemd() { format!("/{}.slice", name.replace('-', "_")) } else { format!("/{name}") };
         let janitor = Command::new("bash")
             .args(["-c", include_str!("janitor.sh"), "janitor"])
             .args([directory.to_str().unwrap(), &cgroup_root, &std::process::id().to_string()])

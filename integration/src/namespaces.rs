@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, thread};
@@ -9,6 +10,7 @@ use std::{env, thread};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
+use crate::daemon::uses_systemd;
 use crate::machine::search_path;
 
 pub const NODE_NAME: &str = "node1";
@@ -60,17 +62,26 @@ impl Namespaces {
 
 fn make_mounts(directory: &Path) {
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
-    let resolver = fs::canonicalize("/etc/resolv.conf").unwrap();
+    let resolver = fs::canonicalize("/etc/resolv.conf").expect("this machine has no /etc/resolv.conf");
+    let host_run = File::open("/run").unwrap();
     // In memory, where the daemons' many fsyncs cost nothing.
     for private in ["/run", "/var/lib", "/var/log"] {
         mount(Some("tmpfs"), private, Some("tmpfs"), MsFlags::empty(), Some("mode=755")).unwrap();
+    }
+    for name in ["systemd", "dbus"] {
+        let (source, target) =
+            (format!("/proc/thread-self/fd/{}/{name}", host_run.as_raw_fd()), format!("/run/{name}"));
+        if uses_systemd() && Path::new(&source).exists() {
+            fs::create_dir(&target).unwrap();
+            mount(Some(source.as_str()), target.as_str(), NONE, MsFlags::MS_BIND, NONE).unwrap();
+        }
     }
     // Nothing listens on the name server's address, so a lookup fails at once.
     for (target, text) in [
         (resolver.as_path(), format!("nameserver {NODE_IP}\n")),
         (Path::new("/etc/hosts"), format!("127.0.0.1 localhost\n{NODE_IP} {NODE_NAME}\n")),
     ] {
-        if target.starts_with("/run") {
+        if !target.exists() {
             fs::create_dir_all(target.parent().unwrap()).unwrap();
             fs::write(target, text).unwrap();
         } else {

@@ -1,9 +1,12 @@
 use std::fmt::Debug;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 /// Only a failing test waits this long, so it allows for a very busy machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) fn patience() -> Duration {
+    let seconds = env::var("MESOLET_TEST_PATIENCE").map_or(Ok(90), |seconds| seconds.parse());
+    Duration::from_secs(seconds.expect("MESOLET_TEST_PATIENCE is a number of seconds"))
+}
 
 /// What a condition may return. An `Err` says what is still wrong, and the last one is shown on a timeout.
 pub trait Outcome {
@@ -39,7 +42,7 @@ pub fn wait_for<O: Outcome>(what: &str, mut condition: impl FnMut() -> O) -> O::
     loop {
         match condition().into_result() {
             Ok(value) => return value,
-            Err(last) => assert!(start.elapsed() < PATIENCE, "timed out waiting for {what}{last}"),
+            Err(last) => assert!(start.elapsed() < patience(), "timed out waiting for {what}{last}"),
         }
         thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200)));
     }

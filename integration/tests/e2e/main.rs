@@ -3,3 +3,9 @@
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
 mod harness;
+mod runtime;
+mod cgroups;
+mod images;
+mod logs;
+mod reclaim;
+mod examples;
