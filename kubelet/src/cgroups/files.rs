@@ -1,0 +1,198 @@
+//! The cgroup file systems, v1 and v2. Every call blocks.
+
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use mesolet_pod::Bytes;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::Usage;
+use super::limits::Limits;
+
+const MOUNT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+
+#[derive(Debug)]
+pub(super) struct Hierarchies {
+    pub(super) v2: bool,
+    /// Every one, since the runtime makes our directories also in those whose controllers we leave alone.
+    mounts: Vec<PathBuf>,
+}
+
+impl Hierarchies {
+    pub(super) fn find() -> io::Result<Self> {
+        let mount = Path::new(MOUNT);
+        if mount.join("cgroup.controllers").exists() {
+            return Ok(Self { v2: true, mounts: vec![mount.to_owned()] });
+        }
+        Ok(Self { v2: false, mounts: children(mount).filter(|dir| dir.join("cgroup.procs").exists()).collect() })
+    }
+
+    fn dir(&self, controller: &str, cgroup: &Path) -> PathBuf {
+        Path::new(MOUNT).join(if self.v2 { "" } else { controller }).join(cgroup)
+    }
+
+    fn has(&self, controller: &str) -> bool {
+        if self.v2 {
+            lists(&Path::new(MOUNT).join("cgroup.controllers"), controller)
+        } else {
+            self.dir(controller, Path::new("cgroup.procs")).exists()
+        }
+    }
+
+    pub(super) fn check(&self) -> io::Result<()> {
+        match ["cpu", "memory"].into_iter().find(|controller| !self.has(controller)) {
+            None => Ok(()),
+            Some(controller) => Err(io::Error::other(format!(
+                "{MOUNT} has no {controller} controller, so limits cannot be enforced; enable it in the kernel and mount it"
+            ))),
+        }
+    }
+
+    /// The cgroup's directory in each hierarchy that has it.
+    pub(super) fn existing(&self, cgroup: &Path) -> impl Iterator<Item = PathBuf> {
+        self.mounts.iter().map(move |mount| mount.join(cgroup)).filter(|dir| dir.exists())
+    }
+
+    pub(super) fn create(&self, cgroup: &Path) -> io::Result<()> {
+        for controller in CONTROLLERS.into_iter().filter(|controller| self.has(controller)) {
+            let dir = self.dir(controller, cgroup);
+            fs::create_dir_all(&dir).map_err(|error| named(&dir, "make", &error))?;
+        }
+        Ok(())
+    }
+
+    /// On v2 a cgroup has a controller only if each ancestor hands it down.
+    pub(super) fn enable_controllers(&self, cgroup: &Path) -> io::Result<()> {
+        let ancestors: Vec<_> = cgroup.ancestors().skip(1).filter(|_| self.v2).collect();
+        for controller in CONTROLLERS.into_iter().filter(|controller| self.has(controller)) {
+            for ancestor in ancestors.iter().rev() {
+                let file = self.dir(controller, ancestor).join("cgroup.subtree_control");
+                if !lists(&file, controller) {
+                    write(&file, &format!("+{controller}"))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply(&self, cgroup: &Path, limits: &Limits) -> io::Result<()> {
+        let set = |controller, file, value: String| write(&self.dir(controller, cgroup).join(file), &value);
+        let bound = |controller, file, value: Option<String>, none: &str| match value {
+            Some(value) => set(controller, file, value),
+            // A kernel built without the feature has no limit to lift.
+            None => set(controller, file, none.to_owned()).or_else(unless_gone),
+        };
+        let memory = limits.memory.map(|bytes| bytes.0.to_string());
+        if self.v2 {
+            set("cpu", "cpu.weight", limits.weight.to_string())?;
+            let quota = limits.quota.map(|quota| format!("{} {}", quota.quota_micros, quota.period_micros));
+            bound("cpu", "cpu.max", quota, "max")?;
+            bound("memory", "memory.max", memory, "max")?;
+        } else {
+            set("cpu", "cpu.shares", limits.shares.to_string())?;
+            // The kernel checks quota over period against the children's at each write, so lift it for a new period.
+            if let Some(quota) = limits.quota
+                && number(&self.dir("cpu", cgroup).join("cpu.cfs_period_us")) != Some(quota.period_micros)
+            {
+                set("cpu", "cpu.cfs_quota_us", "-1".to_owned())?;
+                set("cpu", "cpu.cfs_period_us", quota.period_micros.to_string())?;
+            }
+            bound("cpu", "cpu.cfs_quota_us", limits.quota.map(|quota| quota.quota_micros.to_string()), "-1")?;
+            bound("memory", "memory.limit_in_bytes", memory, "-1")?;
+        }
+        bound("pids", "pids.max", limits.processes.map(|limit| limit.to_string()), "max")
+    }
+
+    pub(super) fn usage(&self, cgroup: &Path) -> Option<Usage> {
+        let dir = self.dir("memory", cgroup);
+        let (total, inactive) = if self.v2 {
+            ("memory.current", "inactive_file ")
+        } else {
+            ("memory.usage_in_bytes", "total_inactive_file ")
+        };
+        let total = number(&dir.join(total))?;
+        let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
+        let inactive: u64 = stat.lines().find_map(|line| line.strip_prefix(inactive)?.parse().ok())?;
+        let processes = number(&self.dir("pids", cgroup).join("pids.current")).unwrap_or(0);
+        Some(Usage { working_set: Bytes(total.saturating_sub(inactive)), processes })
+    }
+
+    /// The usage of the cgroup below `pod` that the runtime named for this container.
+    pub(super) fn container_usage(&self, pod: &Path, id: &str) -> Option<Usage> {
+        let dir = self.dir("memory", pod);
+        let mut names = children(&dir).filter_map(|child| Some(child.file_name()?.to_str()?.to_owned()));
+        self.usage(&pod.join(names.find(|name| name.contains(id))?))
+    }
+
+    /// Sends SIGKILL to all in and below the cgroup, and says whether there was anyone.
+    pub(super) fn kill(&self, cgroup: &Path) -> bool {
+        let mut found = false;
+        for dir in self.existing(cgroup) {
+            // Where the kernel has this, it also catches those who fork meanwhile.
+            _ = write(&dir.join("cgroup.kill"), "1");
+            found |= kill_each(&dir);
+        }
+        found
+    }
+
+    /// Fails with `ResourceBusy` while a process is left.
+    pub(super) fn remove(&self, cgroup: &Path) -> io::Result<()> {
+        self.existing(cgroup).map(|dir| remove_all(&dir)).fold(Ok(()), Result::and)
+    }
+}
+
+fn kill_each(dir: &Path) -> bool {
+    let members = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+    // A process outside our PID namespace is listed as 0, which to `kill` means our own process group.
+    for pid in members.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 0) {
+        _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
+    if !members.is_empty() {
+        // On v1 a frozen process does not die until it is thawed.
+        _ = write(&dir.join("freezer.state"), "THAWED");
+    }
+    children(dir).fold(!members.is_empty(), |found, child| kill_each(&child) | found)
+}
+
+fn remove_all(dir: &Path) -> io::Result<()> {
+    if fs::remove_dir(dir).is_ok() {
+        return Ok(());
+    }
+    children(dir).try_for_each(|child| remove_all(&child))?;
+    fs::remove_dir(dir).or_else(unless_gone).map_err(|error| named(dir, "remove", &error))
+}
+
+pub(super) fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+}
+
+fn write(file: &Path, value: &str) -> io::Result<()> {
+    let written = OpenOptions::new().write(true).open(file).and_then(|mut file| file.write_all(value.as_bytes()));
+    written.map_err(|error| named(file, &format!("write {value} to"), &error))
+}
+
+fn number(file: &Path) -> Option<u64> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
+}
+
+fn lists(file: &Path, word: &str) -> bool {
+    fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|listed| listed == word))
+}
+
+/// A cgroup that someone else is removing answers `ENODEV`.
+fn unless_gone(error: io::Error) -> io::Result<()> {
+    if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) }
+}
+
+fn named(path: &Path, verb: &str, error: &io::Error) -> io::Error {
+    let advice = match error.kind() {
+        ErrorKind::PermissionDenied => "; run as root",
+        ErrorKind::ReadOnlyFilesystem => "; mount the cgroup file system writable",
+        _ => "",
+    };
+    io::Error::new(error.kind(), format!("cannot {verb} {}: {error}{advice}", path.display()))
+}

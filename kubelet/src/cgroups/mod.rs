@@ -1,0 +1,255 @@
+//! The node's own tree of cgroups, beside Mesos's: `mesolet-KEY/[burstable/|besteffort/]podUID`.
+
+mod files;
+mod limits;
+mod name;
+mod systemd;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use clap::ArgAction;
+use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_pod::{Bytes, Millicpus, PodUid, QosClass};
+use mesolet_runtime::{CgroupDriver, Resources};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+use tokio::time::Instant;
+
+use self::files::Hierarchies;
+use self::limits::Limits;
+use self::name::Name;
+use crate::{MachineInfo, Node};
+
+const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort];
+const DRIVERS: [CgroupDriver; 2] = [CgroupDriver::Cgroupfs, CgroupDriver::Systemd];
+/// How long killed processes may take to go. Only one that is stuck in the kernel needs longer.
+const DYING: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "cgroups")]
+pub(crate) struct Settings {
+    /// Make each absent CPU or memory limit equal the request
+    #[arg(long, value_name = "BOOL", default_value_t = false, action = ArgAction::Set, num_args = 0..=1,
+          require_equals = true, default_missing_value = "true")]
+    contain_pods: bool,
+    /// With --contain-pods, the CPU limit of a pod that asks for none; 0 for no limit
+    #[arg(long, value_name = "CPUS", default_value = "100m")]
+    contain_cpu: Millicpus,
+    /// With --contain-pods, the memory limit of a pod that asks for none; 0 for no limit
+    #[arg(long, value_name = "BYTES", default_value = "64Mi")]
+    contain_memory: Bytes,
+    /// The most memory that all pods together may use [default: all that is allocatable]
+    #[arg(long, value_name = "BYTES")]
+    pods_memory_ceiling: Option<Bytes>,
+    /// Enforce CPU limits
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, num_args = 0..=1,
+          require_equals = true, default_missing_value = "true")]
+    cpu_cfs_quota: bool,
+    /// The period over which CPU limits are enforced
+    #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = quota_period)]
+    cpu_cfs_quota_period: Duration,
+    /// The most processes and threads in one pod; -1 for no limit
+    #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true,
+          value_parser = clap::value_parser!(i64).range(-1..=1 << 22))]
+    pod_max_pids: i64,
+}
+
+impl Settings {
+    /// The most memory that all pods together may use. `None` until the machine's is known.
+    pub(crate) fn ceiling(&self, machine: &MachineInfo) -> Option<Bytes> {
+        self.pods_memory_ceiling.into_iter().chain([machine.allocatable.memory]).filter(|bytes| bytes.0 > 0).min()
+    }
+}
+
+fn quota_period(text: &str) -> Result<Duration, String> {
+    let period = mesolet_daemon::duration::parse(text).map_err(|error| error.to_string())?;
+    let allowed = Duration::from_millis(1)..=Duration::from_secs(1);
+    if allowed.contains(&period) { Ok(period) } else { Err("the kernel takes 1ms to 1s".to_owned()) }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Usage {
+    /// Memory in use, less the file cache that can be dropped at once.
+    pub(crate) working_set: Bytes,
+    /// Threads count too.
+    pub(crate) processes: u64,
+}
+
+pub(crate) struct PodTree {
+    files: Arc<Hierarchies>,
+    name: Name,
+    /// What was last set on the level of each of `CLASSES`; that of the guaranteed pods is the tree itself.
+    levels: Mutex<[Option<Limits>; 3]>,
+}
+
+impl PodTree {
+    /// Makes the tree if need be.
+    pub(crate) async fn open(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
+        let tree = Self::of(node, driver)?;
+        tree.files.check()?;
+        // A tree that is taken over keeps its ceiling until the first `resize`.
+        if tree.files.existing(&tree.name.path()).next().is_none() {
+            tree.set(&tree.name, Limits::weighing(Millicpus(1000))).await?;
+        }
+        Ok(tree)
+    }
+
+    fn of(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
+        let name = Name::tree(&node.options.cgroup_root, node.key(), driver)?;
+        Ok(Self { files: Arc::new(Hierarchies::find()?), name, levels: Mutex::default() })
+    }
+
+    /// Sets the memory ceiling and CPU weights of the tree, for these live pods. Cheap when nothing differs.
+    pub(crate) async fn resize(&self, machine: &MachineInfo, pods: &[&Pod], settings: &Settings) -> io::Result<()> {
+        let mut tree = Limits::of_tree(machine, settings);
+        let mut levels = self.levels.lock().await;
+        if levels[0].map(|last| last.memory) != Some(tree.memory) {
+            // Below what is in use, the kernel would refuse the ceiling or kill at random. Eviction makes room first.
+            let used = self.usage().unwrap_or_default().working_set;
+            tree.memory = tree.memory.map(|ceiling| ceiling.max(used));
+        }
+        let wanted = [tree, Limits::of_burstable(pods), Limits::weighing(Millicpus(0))];
+        for ((class, wanted), last) in CLASSES.into_iter().zip(wanted).zip(levels.iter_mut()) {
+            if *last != Some(wanted) {
+                *last = None;
+                self.set(&self.name.level(class), wanted).await?;
+                *last = Some(wanted);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes or updates the pod's cgroup, and returns the runtime's `cgroup_parent`.
+    pub(crate) async fn ensure_pod(&self, uid: &PodUid, pod: &Pod, settings: &Settings) -> io::Result<String> {
+        let class = QosClass::of(pod);
+        let level = self.name.level(class);
+        // Left to itself, systemd would make the level as a unit that outlasts its slice.
+        if self.files.existing(&level.path()).next().is_none() {
+            self.set(&level, Limits::of_burstable(&[pod])).await?;
+        }
+        let name = self.name.pod(class, uid);
+        self.set(&name, Limits::of_pod(pod, settings)).await?;
+        Ok(name.spelt())
+    }
+
+    /// Kills whatever is still in the pod's cgroup, and removes it if it exists.
+    pub(crate) async fn remove_pod(&self, uid: &PodUid) -> io::Result<()> {
+        for class in CLASSES {
+            self.remove(&self.name.pod(class, uid)).await?;
+        }
+        Ok(())
+    }
+
+    /// The pods that have a cgroup.
+    pub(crate) fn pods(&self) -> io::Result<Vec<PodUid>> {
+        let levels = CLASSES.map(|class| self.name.level(class).path());
+        let dirs = levels.iter().flat_map(|level| self.files.existing(level)).flat_map(|level| files::children(&level));
+        let uids: BTreeSet<_> = dirs.filter_map(|dir| self.name.pod_of(dir.file_name()?.to_str()?)).collect();
+        Ok(uids.into_iter().collect())
+    }
+
+    /// Of all pods together.
+    pub(crate) fn usage(&self) -> Option<Usage> {
+        self.files.usage(&self.name.path())
+    }
+
+    pub(crate) fn pod_usage(&self, uid: &PodUid, pod: &Pod) -> Option<Usage> {
+        self.files.usage(&self.name.pod(QosClass::of(pod), uid).path())
+    }
+
+    pub(crate) fn container_usage(&self, uid: &PodUid, pod: &Pod, id: &str) -> Option<Usage> {
+        self.files.container_usage(&self.name.pod(QosClass::of(pod), uid).path(), id)
+    }
+
+    async fn set(&self, name: &Name, limits: Limits) -> io::Result<()> {
+        let by_systemd = name.driver == CgroupDriver::Systemd;
+        if by_systemd {
+            systemd::ensure(&name.spelt(), &limits, self.files.v2).await?;
+        }
+        let (files, path) = (self.files.clone(), name.path());
+        spawn_blocking(move || {
+            // systemd makes the directory a moment after it answers; from here on it must be found.
+            files.create(&path)?;
+            if by_systemd {
+                return Ok(());
+            }
+            files.enable_controllers(&path)?;
+            files.apply(&path, &limits)
+        })
+        .await?
+    }
+
+    async fn remove(&self, name: &Name) -> io::Result<()> {
+        let path = name.path();
+        if self.files.existing(&path).next().is_none() {
+            return Ok(());
+        }
+        let stopped = match name.driver {
+            CgroupDriver::Systemd => systemd::stop(&name.spelt()).await,
+            CgroupDriver::Cgroupfs => Ok(()),
+        };
+        let removed = self.until_empty(path, |files, path| files.remove(path).inspect_err(|_| _ = files.kill(path)));
+        removed.await.and(stopped)
+    }
+
+    /// Repeats `attempt` while it finds the cgroup busy. Nothing tells when the last process of a v1 cgroup has gone.
+    async fn until_empty(&self, path: PathBuf, attempt: fn(&Hierarchies, &Path) -> io::Result<()>) -> io::Result<()> {
+        let (deadline, mut pause) = (Instant::now() + DYING, Duration::from_millis(1));
+        loop {
+            let (files, path) = (self.files.clone(), path.clone());
+            match spawn_blocking(move || attempt(&files, &path)).await? {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {}
+                result => return result,
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(50));
+        }
+    }
+}
+
+/// Kills every process of the node's pods at once, under either driver, with no help from the runtime.
+pub(crate) async fn kill_all(node: &Node) -> io::Result<()> {
+    for driver in DRIVERS {
+        let tree = PodTree::of(node, driver)?;
+        tree.until_empty(tree.name.path(), |files, path| {
+            let busy = || io::Error::new(io::ErrorKind::ResourceBusy, format!("processes in {path:?} outlive SIGKILL"));
+            if files.kill(path) { Err(busy()) } else { Ok(()) }
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+/// Kills what is left, and removes the node's tree from every hierarchy, under either driver.
+pub(crate) async fn destroy(node: &Node) -> io::Result<()> {
+    let mut result = Ok(());
+    for driver in DRIVERS {
+        let tree = PodTree::of(node, driver)?;
+        result = result.and(tree.remove(&tree.name).await);
+    }
+    result
+}
+
+/// Shares, limits and the OOM score of one container.
+pub(crate) fn container_resources(
+    pod: &Pod,
+    container: &Container,
+    machine: &MachineInfo,
+    settings: &Settings,
+) -> Resources {
+    // Without CAP_SYS_RESOURCE on the machine, a runtime that is asked for a negative score fails the container.
+    static MAY_LOWER_SCORE: LazyLock<bool> = LazyLock::new(|| {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let bounds = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapBnd:")?.trim(), 16).ok());
+        bounds.is_none_or(|bounds| bounds & (1 << 24) != 0)
+    });
+    let mut resources = limits::of_container(pod, container, machine, settings);
+    if !*MAY_LOWER_SCORE {
+        resources.oom_score_adj = resources.oom_score_adj.max(0);
+    }
+    resources
+}

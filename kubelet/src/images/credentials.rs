@@ -1,0 +1,280 @@
+//! Which credentials to try for an image: the pod's pull secrets, then the node's Docker configuration.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use k8s_openapi::api::core::v1::{Pod, Secret};
+use mesolet_pod::PodExt;
+use mesolet_runtime::RegistryAuth;
+use serde::Deserialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::reference::{DOCKER_HUB, Reference, split_port};
+use crate::events::Events;
+use crate::host::Host;
+use crate::objects::Objects;
+
+const HELPER_DEADLINE: Duration = Duration::from_secs(30);
+const LONGEST_HELPER_OUTPUT: u64 = 1 << 20;
+/// The name under which `docker login` files Docker Hub.
+const HUB_SERVER: &str = "https://index.docker.io/v1/";
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Config {
+    auths: BTreeMap<String, Entry>,
+    cred_helpers: BTreeMap<String, String>,
+    creds_store: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Entry {
+    auth: String,
+    #[serde(alias = "Username")]
+    username: String,
+    #[serde(alias = "Password")]
+    password: String,
+    identitytoken: String,
+    registrytoken: String,
+}
+
+/// In the order in which to try them. What cannot be read raises a warning, since the pull may need none of it.
+pub(super) async fn find(
+    host: &Host,
+    pod: &Pod,
+    image: &Reference,
+    objects: &dyn Objects,
+    events: &Events,
+) -> Vec<RegistryAuth> {
+    let warn = |message| events.warning("FailedToRetrieveImagePullSecret", message);
+    let (mut found, mut missing) = (Vec::new(), Vec::new());
+    let names = pod.pod_spec().image_pull_secrets.iter().flatten().map(|secret| secret.name.as_str());
+    for name in names.filter(|name| !name.is_empty()) {
+        match objects.secret(name).await {
+            Ok(Some(secret)) => match of_secret(&secret).and_then(|config| config.matching(image)) {
+                Ok(credentials) => found.extend(credentials),
+                Err(cause) => warn(format!("Image pull secret {name:?} cannot be used: {cause}")),
+            },
+            _ => missing.push(name),
+        }
+    }
+    if !missing.is_empty() {
+        let names = missing.join(", ");
+        warn(format!(
+            "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
+        ));
+    }
+    if let Some(path) = config_file(host) {
+        match of_node(&path, image).await {
+            Ok(credentials) => found.extend(credentials),
+            Err(cause) => warn(format!("The credentials in {} cannot be used: {cause}", path.display())),
+        }
+    }
+    found.dedup();
+    found
+}
+
+fn config_file(host: &Host) -> Option<PathBuf> {
+    if let Some(dir) = &host.settings().images.docker_config {
+        return Some(dir.join("config.json"));
+    }
+    // Mesos gives an executor no HOME; this then asks the password file.
+    let homes = || std::env::home_dir().into_iter().chain([PathBuf::from("/")]);
+    let root = || [host.node.root_dir().to_owned()].into_iter();
+    let dirs = root().chain(std::env::var_os("DOCKER_CONFIG").map(PathBuf::from));
+    let current = dirs.chain(homes().map(|home| home.join(".docker"))).map(|dir| dir.join("config.json"));
+    current.chain(root().chain(homes()).map(|dir| dir.join(".dockercfg"))).find(|file| file.is_file())
+}
+
+async fn of_node(path: &Path, image: &Reference) -> Result<Vec<RegistryAuth>, String> {
+    let bytes = tokio::fs::read(path).await.map_err(|error| error.to_string())?;
+    let config = Config::parse(&bytes, path.ends_with(".dockercfg"))?;
+    let mut found = config.matching(image)?;
+    if let Some(helper) = config.helper(image) {
+        match ask_helper(helper, image).await {
+            Ok(credentials) => _ = found.splice(..0, credentials),
+            Err(cause) if found.is_empty() => return Err(cause),
+            Err(cause) => tracing::warn!("{cause}"),
+        }
+    }
+    Ok(found)
+}
+
+/// Helpers that a Secret names are never run: that would let a pod's author run programs on the node.
+fn of_secret(secret: &Secret) -> Result<Config, String> {
+    let (key, legacy) = match secret.type_.as_deref() {
+        Some("kubernetes.io/dockerconfigjson") => (".dockerconfigjson", false),
+        Some("kubernetes.io/dockercfg") => (".dockercfg", true),
+        _ => return Err("its type must be kubernetes.io/dockerconfigjson".to_owned()),
+    };
+    let data = secret.data.as_ref().and_then(|data| data.get(key)).ok_or_else(|| format!("it has no key {key}"))?;
+    Config::parse(&data.0, legacy)
+}
+
+impl Config {
+    fn parse(bytes: &[u8], legacy: bool) -> Result<Self, String> {
+        let parsed = match legacy {
+            true => serde_json::from_slice(bytes).map(|auths| Self { auths, ..Self::default() }),
+            false => serde_json::from_slice(bytes),
+        };
+        // serde's own message may quote a password.
+        parsed
+            .map_err(|error| format!("not a Docker configuration, at line {} column {}", error.line(), error.column()))
+    }
+
+    /// The most specific first.
+    fn matching(&self, image: &Reference) -> Result<Vec<RegistryAuth>, String> {
+        let mut entries: Vec<_> = self.auths.iter().filter(|(key, _)| covers(key, image)).collect();
+        entries.sort_by_key(|(key, _)| std::cmp::Reverse(scope(key)));
+        let mut found = Vec::new();
+        for (key, entry) in entries {
+            let (username, password) = match entry.auth.trim() {
+                "" => (entry.username.clone(), entry.password.clone()),
+                encoded => user_and_password(encoded)
+                    .ok_or_else(|| format!("auth of {key:?} is not USER:PASSWORD in base64"))?,
+            };
+            let (identity_token, registry_token) = (entry.identitytoken.clone(), entry.registrytoken.clone());
+            // `docker login` leaves an empty entry for what a helper holds.
+            if [&username, &password, &identity_token, &registry_token].iter().any(|field| !field.is_empty()) {
+                found.push(RegistryAuth { server: server(image), username, password, identity_token, registry_token });
+            }
+        }
+        Ok(found)
+    }
+
+    fn helper(&self, image: &Reference) -> Option<&str> {
+        let own = self.cred_helpers.iter().find(|(key, _)| covers(key, image)).map(|(_, helper)| helper);
+        Some(own.unwrap_or(&self.creds_store).as_str()).filter(|helper| !helper.is_empty())
+    }
+}
+
+fn user_and_password(encoded: &str) -> Option<(String, String)> {
+    let encoded: String = encoded.trim_end_matches('=').split_whitespace().collect();
+    let decoded = String::from_utf8(STANDARD_NO_PAD.decode(encoded).ok()?).ok()?;
+    decoded.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
+}
+
+fn server(image: &Reference) -> String {
+    if image.registry == DOCKER_HUB { HUB_SERVER.to_owned() } else { image.registry.clone() }
+}
+
+/// The registry and the start of the path that a key of `auths` stands for.
+fn scope(key: &str) -> (&str, &str) {
+    let key = key.strip_prefix("https://").or(key.strip_prefix("http://")).unwrap_or(key);
+    let (registry, path) = key.split_once('/').unwrap_or((key, ""));
+    let path = path.strip_prefix("v1/").or(path.strip_prefix("v2/")).unwrap_or(path);
+    (if matches!(registry, "index.docker.io" | "registry-1.docker.io") { DOCKER_HUB } else { registry }, path)
+}
+
+fn covers(key: &str, image: &Reference) -> bool {
+    let (registry, path) = scope(key);
+    let ((pattern, port), (host, image_port)) = (split_port(registry), split_port(&image.registry));
+    port == image_port
+        && image.path.starts_with(path)
+        && pattern.split('.').count() == host.split('.').count()
+        && pattern.split('.').zip(host.split('.')).all(|(pattern, label)| glob(pattern, label))
+}
+
+fn glob(pattern: &str, text: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
+    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+}
+
+async fn ask_helper(helper: &str, image: &Reference) -> Result<Option<RegistryAuth>, String> {
+    #[derive(Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Answer {
+        username: String,
+        secret: String,
+    }
+
+    let (program, server) = (format!("docker-credential-{helper}"), server(image));
+    if helper.contains('/') {
+        return Err(format!("{program:?} is not the name of a program"));
+    }
+    let run = async {
+        let mut command = tokio::process::Command::new(&program);
+        command.arg("get").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true);
+        let mut child = command.spawn()?;
+        let mut output = Vec::new();
+        if let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) {
+            // A helper may answer without reading.
+            _ = stdin.write_all(server.as_bytes()).await;
+            drop(stdin);
+            stdout.take(LONGEST_HELPER_OUTPUT).read_to_end(&mut output).await?;
+        }
+        std::io::Result::Ok((child.wait().await?, output))
+    };
+    let ran = tokio::time::timeout(HELPER_DEADLINE, run).await.unwrap_or_else(|late| Err(late.into()));
+    let (status, output) = ran.map_err(|error| format!("cannot run {program} from PATH: {error}"))?;
+    // Its output stays out of messages, as it may hold the secret.
+    match serde_json::from_slice::<Answer>(&output) {
+        _ if output.starts_with(b"credentials not found") => Ok(None),
+        Ok(Answer { username, secret }) if status.success() => Ok(match username.as_str() {
+            _ if secret.is_empty() => None,
+            "<token>" => Some(RegistryAuth { server, identity_token: secret, ..RegistryAuth::default() }),
+            _ => Some(RegistryAuth { server, username, password: secret, ..RegistryAuth::default() }),
+        }),
+        _ => Err(format!("{program} gave no credentials ({status}); try `echo {server} | {program} get`")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_key_covers_its_host_port_and_path_only() {
+        for (key, image, covered) in [
+            ("https://index.docker.io/v1/", "nginx", true),
+            ("docker.io", "r.example/nginx", false),
+            ("http://r.example/v2/", "r.example/a", true),
+            ("r.example", "r.example:5000/a", false),
+            ("r.example", "r.example.evil/a", false),
+            ("*.example", "r.example/a", true),
+            ("*.example", "a.r.example/a", false),
+            ("r*-*x.example", "r1-2x.example/a", true),
+            ("r*-*x.example", "r12x.example/a", false),
+            ("r.example/team", "r.example/team/a", true),
+            ("r.example/team", "r.example/other/a", false),
+        ] {
+            assert_eq!(covers(key, &image.parse().unwrap()), covered, "{key} {image}");
+        }
+    }
+
+    #[test]
+    fn the_most_specific_credentials_come_first() {
+        let auths = json!({
+            "*.example": {"username": "any", "password": "1"}, "https://r.example": {"auth": "aG9zdDphOmI="},
+            "r.example/team": {"username": "team", "password": "3"}, "r.example/t": {}, "other": {"auth": "!"},
+        });
+        for (file, legacy) in [(json!({"auths": auths}), false), (auths, true)] {
+            let config = Config::parse(file.to_string().as_bytes(), legacy).unwrap();
+            let found = config.matching(&"r.example/team/a".parse().unwrap()).unwrap();
+            let found: Vec<_> = found.iter().map(|auth| (&auth.username[..], &auth.password[..])).collect();
+            assert_eq!(found, [("team", "3"), ("host", "a:b"), ("any", "1")]);
+        }
+    }
+
+    #[test]
+    fn an_error_never_quotes_the_file() {
+        let error = Config::parse(br#"{"auths": {"r": "hunter2"}}"#, false).err().unwrap();
+        assert_eq!(error, "not a Docker configuration, at line 1 column 25");
+    }
+
+    #[test]
+    fn a_registrys_own_helper_wins_over_the_store() {
+        let config = Config::parse(br#"{"credsStore": "pass", "credHelpers": {"r.example": "own"}}"#, false).unwrap();
+        let helper = |image: &str| config.helper(&image.parse().unwrap());
+        assert_eq!((helper("r.example/a"), helper("a")), (Some("own"), Some("pass")));
+    }
+}

@@ -1,0 +1,138 @@
+//! Container logs, in upstream's format and paths.
+
+mod changes;
+mod format;
+mod read;
+mod rotation;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use mesolet_pod::{Bytes, PodName, PodUid};
+use mesolet_runtime::ContainerId;
+
+pub use self::format::Record;
+pub use self::read::follow;
+pub(crate) use self::read::tail;
+pub(crate) use self::rotation::rotate;
+use crate::Node;
+
+const LONGEST_FILE_NAME: usize = 255;
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "logs")]
+pub(crate) struct Settings {
+    /// The size at which a container's log is rotated
+    #[arg(long, value_name = "BYTES", default_value = "10Mi")]
+    container_log_max_size: Bytes,
+    /// The most log files of one run of a container
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(2..))]
+    container_log_max_files: u16,
+    /// How often the size of logs is checked
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = crate::reclaim::interval)]
+    container_log_monitor_interval: Duration,
+}
+
+pub(crate) fn pod_dir(node: &Node, pod: &PodName, uid: &PodUid) -> PathBuf {
+    node.options.pod_logs_dir.join(file_name(&format!("{}_{}", pod.namespace, pod.name), &format!("_{uid}")))
+}
+
+/// `POD_DIR/CONTAINER/ATTEMPT.log`. The caller makes its directory.
+pub(crate) fn path(node: &Node, pod: &PodName, uid: &PodUid, container: &str, attempt: u32) -> PathBuf {
+    pod_dir(node, pod, uid).join(container).join(format!("{attempt}.log"))
+}
+
+/// Makes the link that log shippers read.
+pub(crate) fn link(node: &Node, pod: &PodName, container: &str, id: &ContainerId, log: &Path) -> io::Result<()> {
+    let dir = &node.options.container_logs_dir;
+    let link = dir.join(file_name(&format!("{}_{}_{container}", pod.name, pod.namespace), &format!("-{id}.log")));
+    match fs::create_dir_all(dir).and_then(|()| std::os::unix::fs::symlink(log, &link)) {
+        Err(error) if !link.is_symlink() => Err(io::Error::new(error.kind(), format!("{}: {error}", link.display()))),
+        _ => Ok(()),
+    }
+}
+
+/// A pod's name alone may be too long for a file. The end is what makes the name unique.
+fn file_name(start: &str, end: &str) -> String {
+    format!("{}{end}", &start[..start.floor_char_boundary(LONGEST_FILE_NAME.saturating_sub(end.len()))])
+}
+
+/// Removes a pod's logs and the links to them.
+pub(crate) fn remove_pod(node: &Node, uid: &PodUid) -> io::Result<()> {
+    let ending = format!("_{uid}");
+    let is_the_pods = |dir: &Path| dir.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes());
+    remove_links(node, |log| {
+        log.starts_with(&node.options.pod_logs_dir) && log.ancestors().nth(2).is_some_and(is_the_pods)
+    })?;
+    for dir in entries(&node.options.pod_logs_dir)?.filter(|dir| is_the_pods(dir)) {
+        unless_absent(fs::remove_dir_all(dir))?;
+    }
+    Ok(())
+}
+
+/// Removes the log of one run of a container, rotated files and link included.
+pub(crate) fn remove(node: &Node, log: &Path) -> io::Result<()> {
+    remove_links(node, |target| target == log)?;
+    let mut files = rotation::rotated(log).into_iter().chain([log.to_owned()]);
+    files.try_for_each(|file| unless_absent(fs::remove_file(file)).map(drop))
+}
+
+/// The size of the log of one run of a container, rotated files included.
+pub(crate) fn size(log: &Path) -> Bytes {
+    let files = rotation::rotated(log).into_iter().chain([log.to_owned()]);
+    Bytes(files.filter_map(|file| fs::metadata(file).ok()).map(|file| file.len()).sum())
+}
+
+fn remove_links(node: &Node, doomed: impl Fn(&Path) -> bool) -> io::Result<()> {
+    let links = entries(&node.options.container_logs_dir)?;
+    let mut links = links.filter(|link| fs::read_link(link).is_ok_and(|target| doomed(&target)));
+    links.try_for_each(|link| unless_absent(fs::remove_file(link)).map(drop))
+}
+
+fn entries(dir: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
+    Ok(unless_absent(fs::read_dir(dir))?.into_iter().flatten().flatten().map(|entry| entry.path()))
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(node: &Node, name: &str, uid: &str, attempt: u32) -> PathBuf {
+        let pod = PodName { namespace: "shop".to_owned(), name: name.to_owned() };
+        let log = path(node, &pod, &PodUid::new(uid).unwrap(), "main", attempt);
+        fs::create_dir_all(log.parent().unwrap()).unwrap();
+        fs::write(&log, "12345").unwrap();
+        for _again in 0..2 {
+            link(node, &pod, "main", &ContainerId(format!("{uid}{attempt}")), &log).unwrap();
+        }
+        log
+    }
+
+    #[test]
+    fn removal_takes_a_run_or_a_pod_with_its_links_and_nothing_else() {
+        let dir = tempfile::tempdir().unwrap();
+        let node = Node::in_dir(dir.path());
+        let (first, second) = (write(&node, "web", "u", 1), write(&node, "web", "u", 10));
+        assert_eq!(first, dir.path().join("log/pods/shop_web_u/main/1.log"));
+        assert_eq!(fs::read_link(dir.path().join("log/containers/web_shop_main-u1.log")).unwrap(), first);
+        let longest_name = write(&node, &"x".repeat(253), "uu", 0);
+        let links = || entries(&node.options.container_logs_dir).unwrap().count();
+
+        fs::write(first.with_extension("log.20260102-030405"), "678").unwrap();
+        assert_eq!(size(&first), Bytes(8));
+        remove(&node, &first).unwrap();
+        assert_eq!((size(&first), size(&second), links()), (Bytes(0), Bytes(5), 2));
+        remove_pod(&node, &PodUid::new("u").unwrap()).unwrap();
+        assert_eq!((second.exists(), longest_name.exists(), links()), (false, true, 1));
+        remove_pod(&node, &PodUid::new("uu").unwrap()).unwrap();
+        assert_eq!((longest_name.exists(), links()), (false, 0));
+    }
+}

@@ -1,0 +1,67 @@
+//! What the machine has. Under Mesos that is what the agent declares, and not what `/proc` says.
+
+use std::{fs, io};
+
+use mesolet_pod::{Bytes, Millicpus};
+use nix::unistd::{SysconfVar, sysconf};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capacity {
+    pub cpus: Millicpus,
+    pub memory: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MachineInfo {
+    pub capacity: Capacity,
+    /// What pods may ask for.
+    pub allocatable: Capacity,
+    /// What Mesos has allocated to this executor now, tasks included; `None` where the machine is all ours.
+    pub allocated: Option<Capacity>,
+}
+
+impl MachineInfo {
+    /// The host's own figures, for a kubelet with no Mesos.
+    pub fn of_host() -> io::Result<Self> {
+        let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.and_then(|cores| u64::try_from(cores).ok());
+        let cores = cores.ok_or_else(|| io::Error::other("the system does not say how many processors it has"))?;
+        let capacity = Capacity { cpus: Millicpus(cores * 1000), memory: HostMemory::read()?.total };
+        Ok(Self { capacity, allocatable: capacity, allocated: None })
+    }
+}
+
+/// The real memory of the host, whatever an agent declares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HostMemory {
+    pub(crate) total: Bytes,
+    /// What can be had without swapping.
+    pub(crate) available: Bytes,
+}
+
+impl HostMemory {
+    pub(crate) fn read() -> io::Result<Self> {
+        let text = fs::read_to_string("/proc/meminfo")
+            .map_err(|error| io::Error::new(error.kind(), format!("/proc/meminfo: {error}")))?;
+        Self::parse(&text).ok_or_else(|| io::Error::other("/proc/meminfo lacks MemTotal or MemAvailable"))
+    }
+
+    fn parse(meminfo: &str) -> Option<Self> {
+        let field = |name: &str| {
+            let kibibytes = meminfo.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?;
+            Some(Bytes(kibibytes.parse::<u64>().ok()? << 10))
+        };
+        Some(Self { total: field("MemTotal:")?, available: field("MemAvailable:")? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn meminfo_is_read_in_bytes() {
+        let memory = HostMemory::parse("MemTotal:     2048 kB\nMemFree:  1 kB\nMemAvailable:   1024 kB\n");
+        assert_eq!(memory, Some(HostMemory { total: Bytes(2 << 20), available: Bytes(1 << 20) }));
+        assert_eq!(HostMemory::parse("MemTotal: 2048 kB\n"), None);
+    }
+}
