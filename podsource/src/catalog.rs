@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
+use mesolet_pod::support::review;
 use mesolet_pod::{Bundle, PodExt, PodName, stable_uid, validate};
 
 use crate::Source;
@@ -126,12 +127,14 @@ impl Catalog {
         let mut manifests = manifest::combine(self.entries.values().map(|entry| &entry.file));
         manifests.workloads.sort_by_cached_key(|workload| !self.holds(workload));
         let (mut pods, mut errors, mut warnings) = (Vec::new(), Vec::new(), manifests.warnings);
+        let mut refused = Vec::new();
         let mut taken: BTreeMap<PodName, Origin> = BTreeMap::new();
         for mut workload in manifests.workloads {
             let (name, origin) = (workload.pod.full_name(), workload.origin.clone());
             warnings.extend(workload.notes.drain(..).chain(workload.warnings.drain(..)));
             if !workload.refusals.is_empty() {
-                errors.extend(workload.refusals);
+                errors.append(&mut workload.refusals);
+                refused.push(workload);
             } else if let Some(holder) = taken.get(&name) {
                 let cause = format!("pod {name} also comes from {holder}; that one runs, so rename or remove this one");
                 errors.push(Diagnostic::new(origin, cause));
@@ -144,6 +147,11 @@ impl Catalog {
                     Err(cause) => errors.push(Diagnostic::new(origin, cause)),
                 }
             }
+        }
+        if self.scope != Scope::Cluster {
+            // The kubelet refuses these too, and reports them as failed, which is where their authors will look.
+            refused.retain(|it| !taken.contains_key(&it.pod.full_name()) && !review(&it.pod).refusals.is_empty());
+            pods.extend(refused.into_iter().filter_map(|workload| self.bundle(workload).ok()));
         }
         self.holders = taken.into_iter().map(|(name, origin)| (name, origin.file)).collect();
         pods.sort_by_cached_key(|bundle| bundle.pod().full_name());

@@ -10,8 +10,6 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::Problem;
 use crate::field::{Field, inspect};
 
-pub(crate) const APP_ARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Review {
     /// Why the pod must not run. Empty if it may.
@@ -23,7 +21,9 @@ pub fn review(pod: &Pod) -> Review {
     let [refusals, warnings] = [Verdict::Refused, Verdict::Warned].map(|verdict| {
         inspect(pod, |pod| {
             walk(&table::POD_SPEC, &pod.get("spec"), verdict);
-            annotations(&pod.get("metadata").get("annotations"), verdict);
+            if verdict == Verdict::Warned {
+                seccomp_annotations(&pod.get("metadata").get("annotations"));
+            }
         })
     });
     Review { refusals, warnings }
@@ -108,17 +108,8 @@ pub(crate) fn is_seccomp_annotation(key: &str) -> bool {
         || key.starts_with("container.seccomp.security.alpha.kubernetes.io/")
 }
 
-/// The annotations that ask for confinement.
-fn annotations(annotations: &Field, verdict: Verdict) {
-    for (key, value) in annotations.entries().filter(|(_, value)| !matches!(value.text(), "" | "unconfined")) {
-        match verdict {
-            Verdict::Refused if key.starts_with(APP_ARMOR_ANNOTATION) => {
-                value.fail("not supported: write securityContext.appArmorProfile instead");
-            }
-            Verdict::Warned if is_seccomp_annotation(key) => {
-                value.fail("ignored, as Kubernetes ignores it: write securityContext.seccompProfile instead");
-            }
-            _ => {}
-        }
+fn seccomp_annotations(annotations: &Field) {
+    for (_, value) in annotations.entries().filter(|(key, _)| is_seccomp_annotation(key)) {
+        value.fail("ignored, as Kubernetes ignores it: write securityContext.seccompProfile instead");
     }
 }

@@ -3,8 +3,8 @@
 use super::all_containers;
 use super::syntax::{DESCENDING_PATH, SYSCTL_NAME, UNPADDED};
 use crate::field::{Check, Field};
-use crate::support::APP_ARMOR_ANNOTATION;
 
+const APP_ARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 const ID_RANGE: std::ops::RangeInclusive<i64> = 0..=i32::MAX as i64;
 
 pub(super) fn check_pod(spec: &Field) {
