@@ -15,15 +15,47 @@ pub(crate) fn listener(path: &Path) -> Option<u32> {
     socket::getsockopt(&stream, sockopt::PeerCredentials).ok()?.pid().try_into().ok()
 }
 
-/// The lowest OOM score that the runtime on `socket` may give a container. A lower one would fail its start.
-pub(crate) fn lowest_oom_score(socket: Option<&Path>) -> i32 {
-    const CAP_SYS_RESOURCE: u32 = 24;
-    let process = socket.and_then(listener).filter(|&pid| pid != 0).map_or("self".to_owned(), |pid| pid.to_string());
-    let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).unwrap_or_default();
-    let capable = read("status")
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok())
-        .is_some_and(|set| set & (1 << CAP_SYS_RESOURCE) != 0);
-    let in_first_user_namespace = read("uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
-    if capable && in_first_user_namespace { -1000 } else { read("oom_score_adj").trim().parse().unwrap_or(0) }
+/// In the order of their numbers.
+const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID KILL SETGID SETUID SETPCAP \
+    LINUX_IMMUTABLE NET_BIND_SERVICE NET_BROADCAST NET_ADMIN NET_RAW IPC_LOCK IPC_OWNER SYS_MODULE SYS_RAWIO \
+    SYS_CHROOT SYS_PTRACE SYS_PACCT SYS_ADMIN SYS_BOOT SYS_NICE SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG MKNOD LEASE \
+    AUDIT_WRITE AUDIT_CONTROL SETFCAP MAC_OVERRIDE MAC_ADMIN SYSLOG WAKE_ALARM BLOCK_SUSPEND AUDIT_READ PERFMON BPF \
+    CHECKPOINT_RESTORE";
+
+/// What the machine forbids the runtime. Asking for it anyway would fail a container's start.
+pub(crate) struct Limits {
+    pub lowest_oom_score: i32,
+    pub missing_capabilities: Vec<&'static str>,
+}
+
+impl Limits {
+    /// If the runtime's process cannot be seen, this one stands in for it.
+    pub(crate) fn of(socket: Option<&Path>) -> Self {
+        let process =
+            socket.and_then(listener).filter(|&pid| pid != 0).map_or("self".to_owned(), |pid| pid.to_string());
+        let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).unwrap_or_default();
+        let last = fs::read_to_string("/proc/sys/kernel/cap_last_cap").ok().and_then(|last| last.trim().parse().ok());
+        let missing_capabilities = missing(&read("status"), last.unwrap_or(0));
+        let unrestricted = !missing_capabilities.contains(&"SYS_RESOURCE")
+            && read("uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
+        let lowest_oom_score = if unrestricted { -1000 } else { read("oom_score_adj").trim().parse().unwrap_or(0) };
+        Self { lowest_oom_score, missing_capabilities }
+    }
+}
+
+fn missing(status: &str, last: usize) -> Vec<&'static str> {
+    let bounding = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapBnd:")?.trim(), 16).ok());
+    let known = CAPABILITIES.split(' ').enumerate().take(last + 1);
+    known.filter(|(bit, _)| bounding.is_some_and(|set| set & (1 << bit) == 0)).map(|(_, name)| name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_capability_is_missing_only_if_the_kernel_has_it() {
+        assert_eq!(missing("CapBnd:\t0000003ffeffffff\n", 37), ["SYS_RESOURCE"]);
+        assert_eq!(missing("CapBnd:\t000000ffffffffff\n", 40), ["CHECKPOINT_RESTORE"]);
+    }
 }

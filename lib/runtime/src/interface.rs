@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use mesolet_pod::Bytes;
 
 use crate::{
     ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Labels, Listing, PullProgress, RegistryAuth,
@@ -71,6 +72,8 @@ pub trait Runtime: Send + Sync {
     async fn adopt_container(&self, id: &ContainerId, log: &Path) -> Result<()>;
     /// Starts a new log file, after the old one was renamed.
     async fn reopen_log(&self, id: &ContainerId) -> Result<()>;
+    /// The disk space taken by what it wrote outside its volumes; zero if it is gone. It may be seconds old.
+    async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes>;
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput>;
 
     /// Everything that carries all of `selector`.

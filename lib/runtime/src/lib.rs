@@ -8,6 +8,7 @@
 //! | `cri` | The trait on CRI v1, with containerd's own API for what CRI lacks. |
 //! | `network` | CNI configuration and invocation, and host ports. |
 //! | `pause` | The built-in sandbox image. |
+//! | `subscription` | Event streams that reconnect. |
 //! | `daemon` | What the kernel says of the runtime's own process. |
 //! | `oom` | Why a container ended, when the runtime missed an out-of-memory kill. |
 //! | `reference` | The parts of an image's name. |
@@ -23,6 +24,7 @@ mod pause;
 mod reference;
 mod spec;
 mod status;
+mod subscription;
 
 pub use interface::{Error, Result, Runtime};
 pub use network::{HairpinMode, NetworkOptions, NetworkPlugin};

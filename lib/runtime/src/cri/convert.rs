@@ -34,7 +34,7 @@ pub(super) fn sandbox_config(spec: &SandboxSpec) -> v1::PodSandboxConfig {
             namespace: spec.pod.namespace.clone(),
             attempt: unique_attempt(spec, spec.attempt),
         }),
-        hostname: spec.hostname.clone(),
+        hostname: if spec.host_network { String::new() } else { spec.hostname.clone() },
         log_directory: spec.log_dir.to_string_lossy().into_owned(),
         dns_config: Some(v1::DnsConfig { servers: dns.servers, searches: dns.searches, options: dns.options }),
         port_mappings: ports::mapped(spec).iter().map(port_mapping).collect(),

@@ -12,16 +12,15 @@ use super::api::events::{Envelope, Subject, SubscribeRequest};
 use super::api::{Connection, ask, v1};
 use super::containerd::NAMESPACE;
 use crate::interface::{DEADLINE, RETRY};
+use crate::subscription::{self, SETTLING_AT_ONCE};
 use crate::{Event, Labels, Result};
 
 const EXIT: &str = "/tasks/exit";
 const DELETE: &str = "/containers/delete";
-const SETTLING_AT_ONCE: usize = 64;
 const LISTING_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) fn from_containerd(connection: Connection) -> BoxStream<'static, Event> {
-    let pause = || stream::once(tokio::time::sleep(RETRY)).filter_map(|()| future::ready(None));
-    stream::repeat(connection).flat_map(move |connection| subscribe(connection).chain(pause())).boxed()
+    subscription::forever(move || subscribe(connection.clone()))
 }
 
 /// Ends when the connection does.
@@ -35,19 +34,12 @@ fn subscribe(connection: Connection) -> BoxStream<'static, Event> {
         .take_while(|envelope| future::ready(envelope.is_ok()))
         .filter_map(|envelope| future::ready(envelope.ok().and_then(subject)))
         .map(move |(id, removed)| settled(settling.clone(), id, removed))
-        .buffer_unordered(SETTLING_AT_ONCE)
-        .map(Some)
-        .chain(stream::iter([None]));
+        .buffer_unordered(SETTLING_AT_ONCE);
     // containerd answers a subscription only with its first event. The answer to a later call on the same connection
     // shows that it has arrived, and that CRI is ready too.
-    let connected = stream::once(async move {
-        let version = ask("give its version", connection.runtime().version(v1::VersionRequest {})).await;
-        version.ok().map(|_| Event::Connected)
-    });
-    stream::select(changes, connected)
-        .take_while(|event| future::ready(event.is_some()))
-        .filter_map(future::ready)
-        .boxed()
+    let answers =
+        async move { ask("give its version", connection.runtime().version(v1::VersionRequest {})).await.is_ok() };
+    subscription::announced(changes, answers)
 }
 
 /// The container's ID, and whether it was removed. Commands run in a container exit too, under IDs of their own.

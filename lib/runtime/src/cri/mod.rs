@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use mesolet_pod::Bytes;
 use tonic::Code;
 
 use self::api::{Connection, ask, ask_about, unless, v1};
@@ -83,7 +84,7 @@ impl Cri {
                 image_dir: stores.image_filesystems.into_iter().find_map(|store| Some(store.fs_id?.mountpoint.into())),
             },
             connection,
-            lowest_oom_score: daemon::lowest_oom_score(Some(socket)),
+            lowest_oom_score: daemon::Limits::of(Some(socket)).lowest_oom_score,
             pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
             providing: Default::default(),
@@ -221,6 +222,14 @@ impl Runtime for Cri {
     async fn reopen_log(&self, id: &ContainerId) -> Result<()> {
         let request = v1::ReopenContainerLogRequest { container_id: id.0.clone() };
         ask("reopen a log", self.connection.runtime().reopen_container_log(request)).await.map(drop)
+    }
+
+    async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes> {
+        let request = v1::ListContainerStatsRequest { filter: Some(v1::ContainerStatsFilter { id: id.0.clone() }) };
+        // The call for one container fails once it has exited; the listing does not.
+        let answer = ask_about("measure a container", self.connection.runtime().list_container_stats(request)).await?;
+        let used = answer.and_then(|mut answer| answer.stats.pop()?.writable_layer?.used_bytes);
+        Ok(Bytes(used.map_or(0, |used| used.value)))
     }
 
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {

@@ -8,7 +8,8 @@ use super::api::{ask_within, v1};
 use super::state::State;
 use super::{Cri, POLL, convert};
 use crate::interface::DEADLINE;
-use crate::network::{config, ports};
+use crate::network::config::{self, Bridge};
+use crate::network::ports;
 use crate::{Error, Labels, Result, Runtime, SandboxId, SandboxSpec, SandboxStatus};
 
 /// How long the runtime may take to notice a new CNI configuration.
@@ -70,6 +71,10 @@ impl Cri {
     async fn provide_network(&self, state: &State) -> Result<()> {
         let mut fault = state.network_fault().map(str::to_owned);
         let has_own = !config::files(&self.cni_conf_dir)?.is_empty();
+        // The runtime may not have noticed yet that its last configuration is gone.
+        if state.cni_conf_dir().is_some() && !has_own && self.bridge.is_none() && !Bridge::is_in(&self.cni_conf_dir) {
+            return Err(config::missing(&self.cni_conf_dir));
+        }
         if let Some(bridge) = self.bridge.as_ref().filter(|_| !has_own) {
             let text = {
                 let _one_at_a_time = self.providing.lock().await;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, HostConfigLogConfig, MountBindOptions,
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, MountBindOptions,
     MountBindOptionsPropagationEnum, MountType, PortBinding, PortMap,
 };
 
@@ -13,8 +13,7 @@ use super::{Docker, labels};
 use crate::network::ports;
 use crate::spec::signed;
 use crate::{
-    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Profile, Propagation, Result, SandboxId, SandboxSpec,
-    Security, User,
+    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Propagation, Result, SandboxId, SandboxSpec, User,
 };
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
@@ -59,7 +58,7 @@ impl Docker {
                 pid_mode: (spec.pid == PidNamespace::Host).then(|| "host".into()),
                 sysctls: Some(spec.dotted_sysctls().collect()),
                 cpu_shares: Some(2),
-                oom_score_adj: Some(SANDBOX_OOM_SCORE.max(self.lowest_oom_score).into()),
+                oom_score_adj: Some(SANDBOX_OOM_SCORE.max(self.limits.lowest_oom_score).into()),
                 readonly_rootfs: Some(true),
                 cap_drop: Some(vec!["ALL".into()]),
                 security_opt: Some(security),
@@ -88,7 +87,6 @@ impl Docker {
         ];
         let shared = format!("container:{id}");
         let memory = resources.memory_limit.map(|limit| signed(limit.0.max(LEAST_MEMORY)));
-        let confined = |paths: &Vec<String>| (!security.privileged).then(|| paths.clone());
         let given = |words: &Vec<String>| (!words.is_empty()).then(|| words.clone());
         Ok(ContainerCreateBody {
             image: Some(spec.image_id.clone()),
@@ -117,18 +115,9 @@ impl Docker {
                 cpu_period: resources.cpu_quota.map(|quota| signed(quota.period_micros)),
                 memory,
                 memory_swap: memory,
-                oom_score_adj: Some(resources.oom_score_adj.max(self.lowest_oom_score).into()),
-                privileged: Some(security.privileged),
-                cgroupns_mode: security.privileged.then_some(HostConfigCgroupnsModeEnum::HOST),
-                group_add: Some(security.supplemental_groups.iter().map(i64::to_string).collect()),
-                cap_add: Some(added_capabilities(security)),
-                cap_drop: Some(security.drop_capabilities.clone()),
-                readonly_rootfs: Some(security.read_only_root),
-                security_opt: Some(security_options(security)?),
-                masked_paths: confined(&security.masked_paths),
-                readonly_paths: confined(&security.read_only_paths),
+                oom_score_adj: Some(resources.oom_score_adj.max(self.limits.lowest_oom_score).into()),
                 log_config: Some(log_config(spec.tty)),
-                ..self.pod_host_config(sandbox)
+                ..self.confine(security, self.pod_host_config(sandbox))?
             }),
             ..Default::default()
         })
@@ -173,41 +162,6 @@ fn user_and_group(user: Option<&User>, group: Option<i64>) -> Option<String> {
         Some(group) => Some(format!("{}:{group}", user.as_deref().unwrap_or("0"))),
         None => user,
     }
-}
-
-/// In CRI a drop has the last word; in Docker an add does.
-fn added_capabilities(security: &Security) -> Vec<String> {
-    let dropped = |name: &str| security.drop_capabilities.iter().any(|drop| drop.eq_ignore_ascii_case(name));
-    security.add_capabilities.iter().filter(|name| !dropped(name)).cloned().collect()
-}
-
-fn security_options(security: &Security) -> Result<Vec<String>> {
-    let mut options = Vec::new();
-    match &security.seccomp {
-        Profile::Localhost(path) if !security.privileged => {
-            let profile = fs::read_to_string(path).map_err(|error| failure("read the seccomp profile", path, error))?;
-            options.push(format!("seccomp={profile}"));
-        }
-        Profile::Localhost(_) | Profile::Unconfined => options.push("seccomp=unconfined".into()),
-        Profile::RuntimeDefault => {}
-    }
-    match &security.apparmor {
-        Some(Profile::Unconfined) => options.push("apparmor=unconfined".into()),
-        Some(Profile::Localhost(name)) => {
-            // Docker would run the container unconfined.
-            if !fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with(b"Y")) {
-                return Err(Error::Failed(format!(
-                    "the AppArmor profile {name:?} cannot be applied: this machine has no AppArmor"
-                )));
-            }
-            options.push(format!("apparmor={name}"));
-        }
-        Some(Profile::RuntimeDefault) | None => {}
-    }
-    if security.no_new_privileges {
-        options.push("no-new-privileges".into());
-    }
-    Ok(options)
 }
 
 /// Docker's own copy is only what the relay reads from, so it is small. `local` keeps bytes that are not UTF-8, but
@@ -281,6 +235,6 @@ pub(super) fn write_resolv_conf(sandbox: &SandboxSpec) -> Result<()> {
     write().map_err(|error| failure("write", &path, error))
 }
 
-fn failure(verb: &str, path: &Path, error: io::Error) -> Error {
+pub(super) fn failure(verb: &str, path: &Path, error: io::Error) -> Error {
     Error::Failed(format!("cannot {verb} {}: {error}", path.display()))
 }

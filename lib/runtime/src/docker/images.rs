@@ -105,7 +105,7 @@ fn names(listed: Vec<String>) -> Vec<String> {
     listed.iter().filter(|name| !name.starts_with("<none>")).map(|name| reference::qualified(name)).collect()
 }
 
-fn bytes(count: Option<i64>) -> Bytes {
+pub(super) fn bytes(count: Option<i64>) -> Bytes {
     Bytes(count.and_then(|count| count.try_into().ok()).unwrap_or(0))
 }
 

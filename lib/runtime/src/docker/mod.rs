@@ -9,6 +9,7 @@ mod images;
 mod labels;
 mod logs;
 mod sandboxes;
+mod security;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -17,9 +18,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State, SystemInfoCgroupDriverEnum};
-use bollard::query_parameters::ListContainersOptions;
+use bollard::query_parameters::{InspectContainerOptions, ListContainersOptions};
 use futures::stream::BoxStream;
 use jiff::Timestamp;
+use mesolet_pod::Bytes;
 
 use self::logs::Relays;
 use crate::interface::{DEADLINE, whole_seconds, within};
@@ -35,7 +37,7 @@ use crate::{
 pub(crate) struct Docker {
     api: bollard::Docker,
     info: RuntimeInfo,
-    lowest_oom_score: i32,
+    limits: daemon::Limits,
     pause: PauseImage,
     infra_image: Option<String>,
     providing: tokio::sync::Mutex<()>,
@@ -73,7 +75,7 @@ impl Docker {
             relays: Relays::new(api.clone()),
             api,
             info,
-            lowest_oom_score: daemon::lowest_oom_score(socket_path(endpoint)),
+            limits: daemon::Limits::of(socket_path(endpoint)),
             pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
             providing: Default::default(),
@@ -142,6 +144,13 @@ impl Runtime for Docker {
 
     async fn reopen_log(&self, id: &ContainerId) -> Result<()> {
         self.relays.reopen(id).await
+    }
+
+    async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes> {
+        let measure = async {
+            client::found(self.api.inspect_container(&id.0, Some(InspectContainerOptions { size: true })).await)
+        };
+        Ok(images::bytes(within(DEADLINE, "measure a container", measure).await?.and_then(|details| details.size_rw)))
     }
 
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {

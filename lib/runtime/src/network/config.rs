@@ -105,6 +105,10 @@ impl Bridge {
         Some(Self { network: Network { name, cni_version: "0.4.0".into(), plugins }, cidr })
     }
 
+    pub(crate) fn is_in(dir: &Path) -> bool {
+        dir.join(BRIDGE_FILE).exists()
+    }
+
     /// Gives the bridge to the CRI runtime that reads `dir`, and returns the text of its file. That runtime has one
     /// network, and takes a pod off it by the current configuration, so another range stays while pods are on it.
     pub(crate) fn install(&self, dir: &Path) -> Result<String> {
@@ -150,12 +154,14 @@ fn has_pods(bridge: &Network) -> bool {
 }
 
 fn default_route_mtu() -> Option<u16> {
-    let routes = fs::read_to_string("/proc/net/route").ok()?;
+    let routes = fs::read_to_string("/proc/thread-self/net/route").ok()?;
     let interface = routes.lines().find_map(|line| match line.split('\t').collect::<Vec<_>>()[..] {
         [interface, "00000000", _, _, _, _, _, "00000000", ..] => Some(interface),
         _ => None,
     })?;
-    fs::read_to_string(format!("/sys/class/net/{interface}/mtu")).ok()?.trim().parse().ok()
+    // /sys shows the network namespace of whoever mounted it, so it serves only on a kernel with no IPv6.
+    let sources = [format!("/proc/sys/net/ipv6/conf/{interface}/mtu"), format!("/sys/class/net/{interface}/mtu")];
+    sources.iter().find_map(|source| fs::read_to_string(source).ok()?.trim().parse().ok())
 }
 
 #[cfg(test)]
