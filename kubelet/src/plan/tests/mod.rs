@@ -1,1 +1,201 @@
-//! x
+//! The planner against a runtime in memory: stories with exact times here, and random ones in `random`.
+
+mod random;
+mod world;
+
+use std::time::Duration;
+
+use mesolet_podsource::Removal;
+use serde_json::{Value, json};
+
+use self::world::{Fate, World};
+use super::{Action, Input, ProbeKind};
+use crate::Stage;
+use crate::spec::testing::bundle;
+
+fn world_of(spec: &str) -> World {
+    World::new(bundle(&format!("metadata: {{name: p}}\nspec: {{{spec}}}")).pod().clone())
+}
+
+fn running(spec: &str) -> World {
+    let mut world = world_of(spec);
+    world.run();
+    world
+}
+
+impl World {
+    fn field(&mut self, pointer: &str) -> Value {
+        serde_json::to_value(self.status()).unwrap().pointer(pointer).cloned().unwrap_or_default()
+    }
+
+    fn after(&mut self, seconds: u64) {
+        self.pass(Duration::from_secs(seconds));
+        self.run();
+    }
+
+    fn crash(&mut self, container: &str, code: i32) {
+        self.exit(container, code);
+        self.run();
+    }
+
+    fn seconds_to_wake(&self) -> i64 {
+        self.wake.map_or(0, |wake| wake.duration_since(self.now).as_secs())
+    }
+
+    fn remove(&mut self, grace: Option<u64>) {
+        self.history.clear();
+        self.tell(Input::Removed(Removal { grace: grace.map(Duration::from_secs), reason: String::new() }));
+    }
+}
+
+const ONE: &str = "containers: [{name: a, image: i}]";
+
+#[test]
+fn restarts_back_off_to_five_minutes_and_a_long_run_clears_the_record() {
+    let mut world = running(ONE);
+    for (count, wait) in [0, 10, 20, 40, 80, 160, 300, 300].into_iter().enumerate() {
+        world.crash("a", 1);
+        // The count and the wait are in the labels.
+        world.restart_kubelet();
+        world.run();
+        assert_eq!(world.seconds_to_wake(), wait);
+        if wait == 80 {
+            let message = "back-off 1m20s restarting failed container=a pod=p_default(uid)";
+            let waiting = json!({"reason": "CrashLoopBackOff", "message": message});
+            assert_eq!(world.field("/containerStatuses/0/state/waiting"), waiting);
+            assert_eq!(world.field("/containerStatuses/0/lastState/terminated/exitCode"), 1);
+            assert_eq!(world.field("/phase"), "Running");
+        }
+        world.after(wait as u64);
+        assert_eq!(world.field("/containerStatuses/0/restartCount"), count + 1);
+    }
+    world.after(601);
+    world.crash("a", 1);
+    assert_eq!(world.running(), ["a"]);
+}
+
+#[test]
+fn the_policy_and_the_exit_code_decide_what_follows() {
+    for (policy, code, phase) in [
+        ("Always", 0, "Running"),
+        ("OnFailure", 0, "Succeeded"),
+        ("OnFailure", 1, "Running"),
+        ("Never", 0, "Succeeded"),
+        ("Never", 7, "Failed"),
+    ] {
+        let mut world = running(&format!("restartPolicy: {policy}, {ONE}"));
+        world.crash("a", code);
+        assert_eq!(world.field("/phase"), phase, "{policy} {code}");
+        assert_eq!(world.planner.stage(), if phase == "Running" { Stage::Running } else { Stage::Reclaimed });
+    }
+}
+
+#[test]
+fn a_failed_pull_shows_its_error_and_then_backs_off_without_holding_up_the_next_container() {
+    let mut world = world_of("containers: [{name: a, image: bad}, {name: b, image: i}]");
+    let is_bad_pull = |action: &Action| matches!(action, Action::Pull { container } if container == "a");
+    for wait in [10, 20] {
+        world.run_until(is_bad_pull);
+        world.perform(0, Fate::Fails);
+        world.run_until(is_bad_pull);
+        assert_eq!(world.field("/containerStatuses/0/state/waiting/reason"), "ErrImagePull");
+        assert_eq!(world.running(), ["b"]);
+        world.pass(Duration::from_secs(3));
+        assert_eq!(world.field("/containerStatuses/0/state/waiting/reason"), "ImagePullBackOff");
+        assert_eq!(world.seconds_to_wake(), wait - 3);
+        world.pass(Duration::from_secs(wait as u64 - 3));
+    }
+    assert_eq!(world.field("/phase"), "Pending");
+}
+
+#[test]
+fn a_post_start_hook_holds_back_the_status_and_the_next_container() {
+    let mut world = world_of(
+        "containers: [{name: a, image: i, lifecycle: {postStart: {sleep: {seconds: 5}}}}, {name: b, image: i}]",
+    );
+    world.run_until(|action| matches!(action, Action::RunHook { .. }));
+    assert_eq!(world.running(), ["a"]);
+    assert_eq!(world.field("/containerStatuses/0/state/waiting/reason"), "ContainerCreating");
+    world.run();
+    assert_eq!(world.running(), ["a", "b"]);
+}
+
+#[test]
+fn sidecars_stop_last_in_reverse_order_within_the_one_grace_period() {
+    let sidecar = |name| format!("{{name: {name}, image: i, restartPolicy: Always}}");
+    let mut world = running(&format!("initContainers: [{}, {}], {ONE}", sidecar("first"), sidecar("second")));
+    world.remove(None);
+    world.pass(Duration::from_secs(4));
+    world.run();
+    assert_eq!(world.history[3..], ["stop a 30s", "stop second 26s", "stop first 26s"]);
+    assert_eq!(world.planner.stage(), Stage::Gone);
+}
+
+#[test]
+fn a_hook_that_hangs_uses_up_the_grace_period_and_a_later_removal_can_shorten_it() {
+    let mut world = running("containers: [{name: a, image: i, lifecycle: {preStop: {sleep: {seconds: 30}}}}]");
+    world.remove(None);
+    assert_eq!(world.seconds_to_wake(), 30);
+    world.remove(Some(3));
+    world.pass(Duration::from_secs(3));
+    assert!(matches!(world.pending[..], [Action::Stop { grace, .. }] if grace.as_secs() == 2));
+    world.remove(Some(0));
+    assert!(matches!(world.pending.last(), Some(Action::Stop { grace: Duration::ZERO, .. })));
+}
+
+#[test]
+fn a_dead_sandbox_is_rebuilt_from_the_first_init_container_unless_the_policy_is_never() {
+    for (policy, history) in [
+        ("OnFailure", &["Killing a", "stop a 30s", "SandboxChanged", "start i"][..]),
+        ("Never", &["Killing a", "stop a 30s"]),
+    ] {
+        let mut world = running(&format!("restartPolicy: {policy}, initContainers: [{{name: i, image: i}}], {ONE}"));
+        world.crash("i", 0);
+        world.history.clear();
+        world.kill_sandbox();
+        world.run();
+        assert_eq!(world.history, history);
+    }
+}
+
+#[test]
+fn a_new_image_or_a_failed_probe_restarts_even_a_clean_exit() {
+    let mut world =
+        running("restartPolicy: OnFailure, containers: [{name: a, image: i, livenessProbe: {tcpSocket: {port: 1}}}]");
+    world.tell(Input::Probed { id: world.running_id("a").unwrap(), probe: ProbeKind::Liveness, passed: false });
+    world.crash("a", 0);
+    world.set_image("a", "new");
+    world.crash("a", 0);
+    assert_eq!(world.field("/containerStatuses/0/restartCount"), 2);
+    assert_eq!(world.field("/containerStatuses/0/image"), "new");
+}
+
+#[test]
+fn the_deadline_counts_from_the_first_start_across_restarts_of_the_kubelet() {
+    let mut world = running(&format!("activeDeadlineSeconds: 60, {ONE}"));
+    world.after(45);
+    world.restart_kubelet();
+    world.run();
+    assert_eq!((world.seconds_to_wake(), world.history.len()), (15, 1));
+    world.after(15);
+    assert_eq!((world.field("/phase"), world.field("/reason")), (json!("Failed"), json!("DeadlineExceeded")));
+}
+
+#[test]
+fn a_container_that_was_removed_while_it_ran_counts_as_killed() {
+    let mut world = running(&format!("restartPolicy: Never, {ONE}"));
+    world.containers.clear();
+    world.run();
+    assert_eq!(world.field("/containerStatuses/0/state/terminated/reason"), "ContainerStatusUnknown");
+    assert_eq!(world.field("/phase"), "Failed");
+}
+
+#[test]
+fn a_pod_removed_before_it_started_fails_at_once() {
+    let mut world = world_of(ONE);
+    world.perform(0, Fate::Fails);
+    world.remove(None);
+    world.run();
+    assert_eq!(world.field("/containerStatuses/0/state/terminated/exitCode"), 137);
+    assert_eq!((world.field("/phase"), world.planner.stage()), (json!("Failed"), Stage::Gone));
+}

@@ -1,0 +1,168 @@
+//! Random pods through random exits, failures, restarts and changes.
+
+use std::time::Duration;
+
+use mesolet_pod::{PodExt, RestartPolicy, is_sidecar};
+use mesolet_podsource::Removal;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+use super::world::{Fate, World, name};
+use super::world_of;
+use crate::Stage;
+use crate::plan::{Input, ProbeKind};
+
+#[derive(Clone, Debug)]
+enum Happening {
+    Perform(Index, Fate),
+    Answer(Index),
+    Progress,
+    NoticeExits,
+    Exit(Index, i32),
+    Probe(Index, ProbeKind, bool),
+    NewImage(Index, u8),
+    SandboxDies,
+    KubeletRestarts,
+    Doubt,
+    Pass(u64),
+    Remove(u64),
+}
+
+fn happening() -> impl Strategy<Value = Happening> {
+    let fate = prop_oneof![6 => Just(Fate::Works), 1 => Just(Fate::Fails), 1 => Just(Fate::TimesOut)];
+    let probe = prop_oneof![Just(ProbeKind::Startup), Just(ProbeKind::Liveness), Just(ProbeKind::Readiness)];
+    prop_oneof![
+        120 => (any::<Index>(), fate).prop_map(|(index, fate)| Happening::Perform(index, fate)),
+        120 => any::<Index>().prop_map(Happening::Answer),
+        15 => Just(Happening::Progress),
+        30 => Just(Happening::NoticeExits),
+        30 => (any::<Index>(), prop_oneof![3 => Just(0), 1 => Just(1)]).prop_map(|(i, code)| Happening::Exit(i, code)),
+        15 => (any::<Index>(), probe, any::<bool>()).prop_map(|(i, kind, passed)| Happening::Probe(i, kind, passed)),
+        6 => (any::<Index>(), 0..3_u8).prop_map(|(index, tag)| Happening::NewImage(index, tag)),
+        3 => Just(Happening::SandboxDies),
+        4 => Just(Happening::KubeletRestarts),
+        6 => Just(Happening::Doubt),
+        40 => (0..20_u64).prop_map(Happening::Pass),
+        1 => (0..5_u64).prop_map(Happening::Remove),
+    ]
+}
+
+fn spec() -> impl Strategy<Value = String> {
+    let hooks = "lifecycle: {postStart: {sleep: {seconds: 1}}, preStop: {sleep: {seconds: 1}}}";
+    let probes = "startupProbe: {tcpSocket: {port: 1}}, livenessProbe: {tcpSocket: {port: 1}}";
+    let extras = move || prop::sample::select(vec!["", hooks, probes]);
+    let init = prop_oneof![Just(String::new()), extras().prop_map(|extra| format!("restartPolicy: Always, {extra}"))];
+    let policy = prop::sample::select(vec!["Always", "OnFailure", "Never"]);
+    (policy, prop::collection::vec(init, 0..4), prop::collection::vec(extras().prop_map(String::from), 1..4)).prop_map(
+        |(policy, inits, regular)| {
+            let list = |prefix: &str, extras: Vec<String>| {
+                let each =
+                    extras.iter().enumerate().map(|(n, extra)| format!("{{name: {prefix}{n}, image: i, {extra}}}"));
+                each.collect::<Vec<_>>().join(", ")
+            };
+            format!(
+                "restartPolicy: {policy}, initContainers: [{}], containers: [{}]",
+                list("i", inits),
+                list("c", regular)
+            )
+        },
+    )
+}
+
+fn happen(world: &mut World, happening: Happening) {
+    let names: Vec<_> = world.pod.all_containers().map(|container| container.name.clone()).collect();
+    match happening {
+        Happening::Perform(index, fate) if !world.pending.is_empty() => {
+            world.perform(index.index(world.pending.len()), fate)
+        }
+        Happening::Answer(index) if !world.answers.is_empty() => {
+            let answer = world.answers.remove(index.index(world.answers.len()));
+            world.tell(answer);
+        }
+        Happening::Perform(..) | Happening::Answer(_) => {}
+        Happening::Progress => world.run(),
+        Happening::NoticeExits => world.notice_exits(),
+        Happening::Exit(index, code) => world.exit(index.get::<String>(&names), code),
+        Happening::Probe(index, probe, passed) => {
+            let spec = world.pod.all_containers().nth(index.index(names.len())).unwrap();
+            if let Some(id) = world.running_id(&spec.name).filter(|_| spec.startup_probe.is_some()) {
+                world.tell(Input::Probed { id, probe, passed });
+            }
+        }
+        Happening::NewImage(index, tag) => world.set_image(index.get::<String>(&names), &format!("i:{tag}")),
+        Happening::SandboxDies => world.kill_sandbox(),
+        Happening::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
+        Happening::KubeletRestarts => {}
+        Happening::Doubt => world.tell(Input::Doubt),
+        Happening::Pass(seconds) => world.pass(Duration::from_secs(seconds)),
+        Happening::Remove(grace) => {
+            world.tell(Input::Removed(Removal { grace: Some(Duration::from_secs(grace)), ..<_>::default() }))
+        }
+    }
+}
+
+/// From here on everything works: init containers succeed, probes pass, and the rest keep running.
+fn settle(world: &mut World) {
+    let pod = world.pod.clone();
+    for _ in 0..100 {
+        world.run();
+        let before = world.history.len();
+        for container in pod.all_containers() {
+            if let Some(id) = world.running_id(&container.name) {
+                world.tell(Input::Probed { id, probe: ProbeKind::Startup, passed: true });
+            }
+        }
+        let inits = pod.init_containers().iter().filter(|init| !is_sidecar(init));
+        let running: Vec<_> = inits.filter(|init| world.running_id(&init.name).is_some()).collect();
+        running.iter().for_each(|init| world.exit(&init.name, 0));
+        world.run();
+        match world.wake {
+            Some(wake) => world.pass(wake.duration_since(world.now).unsigned_abs()),
+            None if running.is_empty() && world.history.len() == before => return,
+            None => {}
+        }
+    }
+    panic!("the pod does not settle");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: std::env::var("PROPTEST_CASES").map_or(200, |cases| cases.parse().unwrap()),
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    /// The world itself checks each start: no second instance, and none before its init containers.
+    #[test]
+    fn any_pod_keeps_the_rules_and_settles(spec in spec(), happenings in prop::collection::vec(happening(), 0..250)) {
+        let mut world = world_of(&spec);
+        for happening in happenings {
+            happen(&mut world, happening);
+            let is_final = matches!(world.status().phase.as_deref(), Some("Succeeded" | "Failed"));
+            prop_assert_eq!(is_final, world.planner.stage() >= Stage::Stopped);
+            prop_assert!(!is_final || world.running().is_empty(), "a final phase with a running container");
+        }
+        settle(&mut world);
+
+        let (pod, stage) = (world.pod.clone(), world.planner.stage());
+        if world.planner.removal().is_some() {
+            prop_assert_eq!(stage, Stage::Gone);
+        } else if stage == Stage::Running {
+            prop_assert_eq!(world.status().phase.unwrap(), "Running");
+            let sidecars = pod.init_containers().iter().filter(|init| is_sidecar(init));
+            let always = pod.containers().iter().filter(|_| pod.restart_policy() == RestartPolicy::Always);
+            for container in sidecars.chain(always) {
+                let id = world.running_id(&container.name);
+                prop_assert!(id.is_some(), "{} is not running", container.name);
+                let (mark, status) = world.containers.iter().find(|(_, status)| Some(&status.id) == id.as_ref()).unwrap();
+                prop_assert_eq!(Some(&status.image), container.image.as_ref(), "{}", name(mark));
+            }
+            prop_assert!(pod.containers().iter().any(|container| world.running_id(&container.name).is_some()));
+        } else {
+            prop_assert_eq!(stage, Stage::Reclaimed);
+            prop_assert_ne!(pod.restart_policy(), RestartPolicy::Always);
+        }
+    }
+}
