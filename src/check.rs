@@ -1,0 +1,119 @@
+//! `mesolet check`: validates manifests and prints what each pod would ask of Mesos.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use mesolet_contract::Demand;
+use mesolet_pod::manifest::{self, Workload};
+use mesolet_pod::{Bytes, Millicpus, PodExt};
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Manifests: files, directories, or - for standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// How to print the pods
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Format,
+    #[command(flatten)]
+    defaults: DefaultRequests,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub(crate) struct DefaultRequests {
+    /// The CPU that a pod's task takes if the pod requests none
+    #[arg(long, value_name = "QUANTITY", value_parser = positive::<Millicpus>,
+          default_value_t = mesolet_contract::DefaultRequests::default().cpu)]
+    pub(crate) default_cpu: Millicpus,
+    /// The memory that a pod's task takes if the pod requests none
+    #[arg(long, value_name = "QUANTITY", value_parser = positive::<Bytes>,
+          default_value_t = mesolet_contract::DefaultRequests::default().memory)]
+    pub(crate) default_memory: Bytes,
+}
+
+impl From<DefaultRequests> for mesolet_contract::DefaultRequests {
+    fn from(flags: DefaultRequests) -> Self {
+        Self { cpu: flags.default_cpu, memory: flags.default_memory }
+    }
+}
+
+fn positive<T: std::str::FromStr<Err: ToString> + Default + PartialEq>(text: &str) -> Result<T, String> {
+    let amount = text.parse::<T>().map_err(|error| error.to_string())?;
+    if amount == T::default() { Err("it must be more than zero".to_owned()) } else { Ok(amount) }
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    namespace: String,
+    name: String,
+    cpus: f64,
+    mem: u64,
+    ports: Vec<u16>,
+    #[serde(skip)]
+    workload: &'a Workload,
+}
+
+pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let (manifests, errors) = manifest::read_valid(&options.files);
+    let rows: Vec<_> = manifests.workloads.iter().map(|workload| row(workload, options.defaults)).collect();
+    let pods = match options.output {
+        Format::Table => table(&rows),
+        Format::Json => serde_json::to_string_pretty(&rows)? + "\n",
+    };
+    let of_pods = manifests.workloads.iter().flat_map(|workload| &workload.warnings);
+    let mut remarks: Vec<_> = manifests.warnings.iter().chain(of_pods).map(|it| format!("warning: {it}\n")).collect();
+    if matches!(options.output, Format::Json) {
+        remarks.extend(rows.iter().flat_map(|row| &row.workload.refusals).map(|it| format!("cannot run: {it}\n")));
+    }
+    match &errors {
+        Some(errors) => remarks.extend(errors.to_string().lines().map(|line| format!("error: {line}\n"))),
+        None if rows.is_empty() => remarks.push("no pods or pod templates found\n".to_owned()),
+        None => {}
+    }
+    print(io::stdout(), &pods)?;
+    print(io::stderr(), &remarks.concat())?;
+    Ok(if errors.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn print(mut output: impl Write, text: &str) -> io::Result<()> {
+    output
+        .write_all(text.as_bytes())
+        .or_else(|error| (error.kind() == io::ErrorKind::BrokenPipe).then_some(()).ok_or(error))
+}
+
+fn row(workload: &Workload, defaults: DefaultRequests) -> Row<'_> {
+    let (name, Demand { cpus, mem, ports }) = (workload.pod.full_name(), Demand::of(&workload.pod, defaults.into()));
+    let (cpus, ports) = (cpus.0 as f64 / 1000.0, ports.into_iter().collect());
+    Row { namespace: name.namespace, name: name.name, cpus, mem: mem.0, ports, workload }
+}
+
+fn table(rows: &[Row]) -> String {
+    let cells = |row: &Row| {
+        let ports = row.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
+        let ports = if ports.is_empty() { "-".to_owned() } else { ports };
+        let (kind, cpus, mem) = (row.workload.kind.clone(), row.cpus.to_string(), format!("{}Mi", row.mem));
+        [row.namespace.clone(), row.name.clone(), kind, cpus, mem, ports]
+    };
+    let head = ["NAMESPACE", "NAME", "KIND", "CPUS", "MEM", "PORTS"].map(String::from);
+    let body: Vec<_> = rows.iter().map(cells).collect();
+    let widths: [_; 6] = std::array::from_fn(|i| body.iter().fold(head[i].len(), |width, row| width.max(row[i].len())));
+    let line = |cells: &[String; 6]| {
+        let padded: String = cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", padded.trim_end())
+    };
+    let mut text = if rows.is_empty() { String::new() } else { line(&head) };
+    for (row, cells) in rows.iter().zip(&body) {
+        text += &line(cells);
+        text.extend(row.workload.refusals.iter().map(|refusal| format!("  cannot run: {refusal}\n")));
+    }
+    text
+}

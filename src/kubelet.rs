@@ -1,0 +1,85 @@
+//! `mesolet kubelet`: the kubelet with no Mesos.
+
+mod health;
+mod runonce;
+mod sources;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use mesolet_daemon::{DirLock, duration, shutdown};
+use mesolet_kubelet::{Kubelet, MachineInfo, Node, NodeOptions, Parts, Settings};
+use mesolet_podsource::{Source, Update};
+use tokio::sync::{mpsc, watch};
+
+#[derive(clap::Args)]
+#[group(id = "standalone")]
+pub(crate) struct Options {
+    /// Read --config and --manifest-url once, start their pods, report on each, and exit, leaving them running
+    #[arg(long, conflicts_with_all = ["etcd_servers", "push_listen"])]
+    runonce: bool,
+    /// How long --runonce waits for the pods to start
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
+    runonce_timeout: Duration,
+    /// The port on 127.0.0.1 that serves /healthz, /pods and /events; 0 for none
+    #[arg(long, value_name = "PORT", default_value_t = 10248)]
+    healthz_port: u16,
+    #[command(flatten)]
+    sources: sources::Options,
+    #[command(flatten)]
+    node: NodeOptions,
+    #[command(flatten)]
+    runtime: mesolet_runtime::Options,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+    if options.sources.is_empty() {
+        bail!("no source of pods: give --config, --manifest-url, --etcd-servers or --push-listen");
+    }
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let node = Node::open(&options.node)?;
+        let _lock = DirLock::acquire(node.root_dir())?;
+        let sources = options.sources.open(&node).await?;
+        if options.runonce { runonce::run(&options, node, sources).await } else { serve(&options, node, sources).await }
+    })
+}
+
+async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyhow::Result<ExitCode> {
+    let stop = shutdown::on_signals()?;
+    let listener = health::bind(options.healthz_port).await?;
+    let name = node.name.clone();
+    let Some(started) = stop.run_until_cancelled(start(options, node, sources.kinds())).await else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let Started { kubelet, updates, .. } = &started?;
+    tracing::info!("the kubelet of node {name} is running");
+    let outcome = tokio::select! {
+        () = stop.cancelled() => Ok(ExitCode::SUCCESS),
+        error = kubelet.failure() => Err(error.into()),
+        () = sources.run(updates) => Err(anyhow::anyhow!("the kubelet no longer takes pods")),
+        result = health::serve(listener, kubelet.clone()) => result.context("the health port failed").map(|()| ExitCode::FAILURE),
+    };
+    tracing::info!("stopping; the pods keep running, for the next start to adopt");
+    kubelet.detach().await;
+    outcome
+}
+
+struct Started {
+    kubelet: Arc<Kubelet>,
+    updates: mpsc::Sender<(Source, Update)>,
+    /// Neither changes here, but the kubelet goes on listening to both.
+    _senders: (watch::Sender<Arc<Settings>>, watch::Sender<MachineInfo>),
+}
+
+async fn start(options: &Options, node: Node, sources: Vec<Source>) -> anyhow::Result<Started> {
+    let runtime = options.runtime.connect().await?;
+    let settings = watch::Sender::new(Arc::new(options.settings.clone()));
+    let machine = watch::Sender::new(MachineInfo::of_host().context("cannot read the machine's figures")?);
+    let (sender, updates) = mpsc::channel(Source::ALL.len());
+    let parts = Parts { node, runtime, settings: settings.subscribe(), machine: machine.subscribe(), sources, updates };
+    Ok(Started { kubelet: Arc::new(Kubelet::start(parts).await?), updates: sender, _senders: (settings, machine) })
+}

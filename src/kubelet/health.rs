@@ -1,0 +1,99 @@
+//! The loopback port: whether the kubelet is up, and a read-only view of its pods.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use anyhow::Context;
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{StatusCode, header};
+use axum::middleware::map_request;
+use axum::routing::get;
+use axum::{Json, Router};
+use mesolet_kubelet::{Kubelet, PodEvent, Report};
+use mesolet_pod::PodExt;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+pub(super) async fn bind(port: u16) -> anyhow::Result<Option<TcpListener>> {
+    if port == 0 {
+        return Ok(None);
+    }
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
+    listener
+        .map(Some)
+        .with_context(|| format!("cannot listen on 127.0.0.1:{port} (choose another --healthz-port, or 0)"))
+}
+
+pub(super) async fn serve(listener: Option<TcpListener>, kubelet: Arc<Kubelet>) -> io::Result<()> {
+    let Some(listener) = listener else { return std::future::pending().await };
+    let views =
+        Router::new().route("/pods", get(pods)).route("/events", get(events)).route_layer(map_request(local_only));
+    axum::serve(listener, views.route("/healthz", get("ok")).with_state(kubelet)).await
+}
+
+/// A web page can reach a loopback port by pointing a name of its own at it.
+async fn local_only(request: Request) -> Result<Request, (StatusCode, &'static str)> {
+    let is_local = |host: &str| host == "localhost" || host.parse::<IpAddr>().is_ok();
+    match request.headers().get(header::HOST).map(|host| Authority::try_from(host.as_bytes())) {
+        None => Ok(request),
+        Some(Ok(authority)) if is_local(authority.host().trim_matches(['[', ']'])) => Ok(request),
+        Some(_) => Err((StatusCode::FORBIDDEN, "address this port as 127.0.0.1 or localhost\n")),
+    }
+}
+
+async fn pods(State(kubelet): State<Arc<Kubelet>>) -> Json<Value> {
+    let mut reports = kubelet.pods();
+    reports.sort_by_cached_key(|report| report.pod.full_name());
+    let items: Vec<_> = reports.iter().map(|report| pod(report)).collect();
+    Json(json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": items}))
+}
+
+fn pod(report: &Report) -> Value {
+    let mut pod = json!(report.pod);
+    conceal(&mut pod);
+    pod["status"] = json!(report.status);
+    if let Some(removal) = &report.removal {
+        pod["metadata"]["deletionGracePeriodSeconds"] =
+            removal.grace.unwrap_or(report.pod.grace_period()).as_secs().into();
+    }
+    pod
+}
+
+/// Any local user can read this port. The values of variables and of probes' headers are often credentials, and
+/// `kubectl apply` keeps a copy of them in an annotation.
+fn conceal(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(conceal),
+        Value::Object(fields) => {
+            fields.remove("kubectl.kubernetes.io/last-applied-configuration");
+            for (name, field) in fields {
+                match field {
+                    Value::Array(pairs) if name == "env" || name == "httpHeaders" => {
+                        pairs.iter_mut().filter_map(Value::as_object_mut).for_each(|pair| _ = pair.remove("value"));
+                    }
+                    _ => conceal(field),
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+async fn events(State(kubelet): State<Arc<Kubelet>>) -> Json<Value> {
+    let items: Vec<_> = kubelet.recent_events().iter().map(|each| event(each)).collect();
+    Json(json!({"apiVersion": "v1", "kind": "EventList", "metadata": {}, "items": items}))
+}
+
+fn event(event: &PodEvent) -> Value {
+    let (namespace, name) = (&event.pod.namespace, &event.pod.name);
+    json!({
+        "metadata": {"namespace": namespace, "name": format!("{name}.{:x}", event.time.as_nanosecond())},
+        "involvedObject": {"kind": "Pod", "namespace": namespace, "name": name, "uid": event.uid, "fieldPath": event.field_path},
+        "type": format!("{:?}", event.severity),
+        "reason": event.reason,
+        "message": event.message,
+        "lastTimestamp": format!("{:.0}", event.time),
+    })
+}

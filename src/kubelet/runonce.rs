@@ -1,0 +1,97 @@
+//! `mesolet kubelet --runonce`.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::process::ExitCode;
+
+use mesolet_daemon::{duration, shutdown};
+use mesolet_kubelet::{Node, Report, Stage};
+use mesolet_pod::{PodExt, printable};
+use mesolet_podsource::{Change, Merge, Update};
+
+use super::sources::Sources;
+use super::{Options, Started, start};
+
+/// The reasons for waiting that are no fault.
+const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
+
+pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyhow::Result<ExitCode> {
+    let stop = shutdown::on_signals()?;
+    let Started { kubelet, updates, .. } = &start(options, node, sources.kinds()).await?;
+    let mut reports = kubelet.reports();
+    let (mut awaited, mut errors, mut merge) = (BTreeMap::new(), Vec::new(), Merge::new([]));
+    for (source, contents) in sources.read_once().await? {
+        contents.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+        errors.extend(contents.errors);
+        let snapshot = Update::Snapshot(contents.pods);
+        // The kubelet's own merge will decide the same.
+        for change in merge.apply(source, snapshot.clone()) {
+            match change {
+                Change::Upsert(_, bundle) => _ = awaited.insert(bundle.uid().clone(), bundle.pod().full_name()),
+                Change::Conflict(conflict) => errors.push(conflict.to_string()),
+                _ => {}
+            }
+        }
+        updates.send((source, snapshot)).await?;
+    }
+    errors.iter().for_each(|error| eprintln!("error: {error}"));
+
+    let mut all_well = errors.is_empty();
+    let watch = async {
+        while !awaited.is_empty() {
+            let report = tokio::select! {
+                report = reports.next() => report,
+                error = kubelet.failure() => return Err(error),
+            };
+            let Some(outcome) = outcome(&report) else { continue };
+            let Some(name) = awaited.remove(&report.uid) else { continue };
+            all_well &= outcome.is_ok();
+            let (Ok(text) | Err(text)) = outcome;
+            _ = writeln!(std::io::stdout(), "{name}: {}", printable(&text));
+        }
+        Ok(())
+    };
+    let when = match stop.run_until_cancelled(tokio::time::timeout(options.runonce_timeout, watch)).await {
+        Some(Ok(Err(failure))) => return Err(failure.into()),
+        Some(_) => format!("after {}", duration::format(options.runonce_timeout)),
+        None => "when interrupted".to_owned(),
+    };
+    for name in awaited.values() {
+        _ = writeln!(std::io::stdout(), "{name}: not started {when}");
+    }
+    kubelet.detach().await;
+    Ok(if all_well && awaited.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// `None` while the pod is still on its way.
+fn outcome(report: &Report) -> Option<Result<String, String>> {
+    let status = &report.status;
+    let joined = |words: &[Option<&str>]| words.iter().flatten().copied().collect::<Vec<_>>().join(": ");
+    let containers = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+    let fault = containers().find_map(|container| {
+        let (state, name) = (container.state.as_ref()?, &container.name);
+        if let Some(exit) = state.terminated.as_ref().filter(|exit| exit.exit_code != 0) {
+            return Some(joined(&[
+                Some(&format!("container {name} exited with {}", exit.exit_code)),
+                exit.reason.as_deref(),
+            ]));
+        }
+        let waiting = state.waiting.as_ref()?;
+        let reason = waiting.reason.as_deref().filter(|reason| !ON_ITS_WAY.contains(reason))?;
+        Some(joined(&[Some(&format!("container {name}")), Some(reason), waiting.message.as_deref()]))
+    });
+    let phase = status.phase.as_deref();
+    match phase {
+        // A finished pod's volumes and ports would otherwise stay behind.
+        _ if report.stage > Stage::Running && report.stage < Stage::Reclaimed => None,
+        Some("Succeeded") => Some(Ok("Succeeded".to_owned())),
+        Some("Failed") => {
+            Some(Err(joined(&[phase, status.reason.as_deref(), status.message.as_deref(), fault.as_deref()])))
+        }
+        _ if fault.is_some() => Some(Err(joined(&[phase, fault.as_deref()]))),
+        Some("Running") if containers().all(|it| it.state.as_ref().is_some_and(|state| state.waiting.is_none())) => {
+            Some(Ok("Running".to_owned()))
+        }
+        _ => None,
+    }
+}
