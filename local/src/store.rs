@@ -91,6 +91,13 @@ impl Store {
     }
 }
 
+impl Drop for Store {
+    /// Closing would not do: a child that another thread has just forked shares the lock until its exec.
+    fn drop(&mut self) {
+        _ = self.lock.unlock();
+    }
+}
+
 fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<Versioned<T>, Error> {
     serde_json::from_slice(bytes).map_err(|cause| Error::Damaged { path: path.to_owned(), cause: cause.to_string() })
 }

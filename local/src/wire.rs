@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
 use mesolet_proto::{Encoding, Message, recordio};
+use serde_json::Value;
 use tokio::sync::mpsc;
 
 use crate::driver::Connection;
@@ -79,8 +80,31 @@ pub(crate) fn accepted(headers: &HeaderMap) -> Result<Encoding, Refusal> {
     })
 }
 
-pub(crate) fn answer(encoding: Encoding, message: &impl Message) -> Response {
-    ([(CONTENT_TYPE, encoding.media_type())], encoding.encode(message)).into_response()
+/// The lists that Mesos's JSON shows even when they are empty, under the name of the part that holds them.
+pub(crate) type Lists = [(&'static str, &'static [&'static str])];
+
+pub(crate) fn encode_state(encoding: Encoding, message: &impl Message, lists: &Lists) -> Vec<u8> {
+    fn fill(value: &mut Value, lists: &Lists) {
+        for (key, part) in value.as_object_mut().into_iter().flatten() {
+            let names = lists.iter().filter(|(holder, _)| holder == key).flat_map(|(_, names)| *names);
+            for name in names.filter(|name| part.get(name).is_none()).collect::<Vec<_>>() {
+                part[name] = Value::Array(Vec::new());
+            }
+            fill(part, lists);
+        }
+    }
+    let bytes = encoding.encode(message);
+    match (encoding == Encoding::Json).then(|| serde_json::from_slice(&bytes)) {
+        Some(Ok(mut value)) => {
+            fill(&mut value, lists);
+            value.to_string().into_bytes()
+        }
+        _ => bytes,
+    }
+}
+
+pub(crate) fn answer(encoding: Encoding, message: &impl Message, lists: &Lists) -> Response {
+    ([(CONTENT_TYPE, encoding.media_type())], encode_state(encoding, message, lists)).into_response()
 }
 
 /// The response to a call that a fault keeps from arriving, if one does.
@@ -116,8 +140,17 @@ impl Outlets {
     }
 
     pub(crate) fn event(&mut self, connection: Connection, kind: &'static str, event: &impl Message) {
+        self.record(connection, kind, |encoding| encoding.encode(event));
+    }
+
+    pub(crate) fn record(
+        &mut self,
+        connection: Connection,
+        kind: &'static str,
+        encode: impl FnOnce(Encoding) -> Vec<u8>,
+    ) {
         if let Some((encoding, _)) = self.open.get(&connection) {
-            self.frame(connection, Frame { kind, bytes: recordio::encode(&encoding.encode(event)) });
+            self.frame(connection, Frame { kind, bytes: recordio::encode(&encode(*encoding)) });
         }
     }
 

@@ -17,6 +17,12 @@ use crate::driver::Driver;
 use crate::faults::{Faults, Peer};
 use crate::wire::{self, Refusal, present};
 
+const LISTS: &wire::Lists = &[
+    ("get_executors", &["executors", "completed_executors"]),
+    ("get_frameworks", &["frameworks", "completed_frameworks"]),
+    ("get_tasks", &["pending_tasks", "queued_tasks", "launched_tasks", "terminated_tasks", "completed_tasks"]),
+];
+
 #[derive(Clone)]
 struct Api {
     driver: Arc<Driver<AgentShell>>,
@@ -112,5 +118,5 @@ async fn operator_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) 
         }
         _ => response = api.driver.with(|shell| shell.core.view(kind))?,
     }
-    Ok(wire::answer(encoding, &response))
+    Ok(wire::answer(encoding, &response, LISTS))
 }

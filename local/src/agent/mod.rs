@@ -101,7 +101,7 @@ impl Agent {
     pub async fn stop(mut self) {
         self.tasks.shutdown().await;
         self.server.stop().await;
-        self.driver.with(|shell| std::mem::take(&mut shell.watchers)).shutdown().await;
+        self.driver.with(AgentShell::stop).shutdown().await;
     }
 }
 

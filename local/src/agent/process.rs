@@ -104,15 +104,16 @@ impl Process {
     /// Takes back a process that an earlier agent started, if it still runs.
     pub(super) fn adopt(identity: &Identity) -> Option<Self> {
         #[allow(unsafe_code)]
-        // SAFETY: pidfd_open takes no pointer, and a result that is not negative is a descriptor of our own.
+        // SAFETY: pidfd_open takes no pointer, and a result that is not negative is a descriptor of our own, which
+        // `OwnedFd` keeps open for as long as it is registered.
         let pidfd = unsafe {
             let fd = libc::syscall(libc::SYS_pidfd_open, identity.pid, 0);
-            (fd >= 0).then(|| OwnedFd::from_raw_fd(fd as i32))?
+            AsyncFd::register((fd >= 0).then(|| OwnedFd::from_raw_fd(fd as i32))?).ok()?
         };
         if identity.boot != boot_id() || Stat::read(identity.pid)?.started != identity.started {
             return None;
         }
-        Some(Self { identity: identity.clone(), exit: Exit::Adopted(AsyncFd::new(pidfd).ok()?), tether: None })
+        Some(Self { identity: identity.clone(), exit: Exit::Adopted(pidfd), tether: None })
     }
 
     /// Waits for the first process to end, and returns its wait status.

@@ -49,7 +49,7 @@ pub(super) struct AgentShell {
     environment: BTreeMap<String, String>,
     fetcher: Arc<Fetcher>,
     runs: BTreeMap<ContainerId, Run>,
-    pub watchers: JoinSet<()>,
+    watchers: JoinSet<()>,
     driver: Weak<Driver<Self>>,
 }
 
@@ -84,6 +84,13 @@ impl AgentShell {
             }
         });
         driver
+    }
+
+    /// Acts no more, unlocks the directory, and hands over the tasks that watch executors.
+    pub(super) fn stop(&mut self) -> JoinSet<()> {
+        self.progress.send_replace(Progress::Ended);
+        self.records = None;
+        std::mem::take(&mut self.watchers)
     }
 
     fn add_run(&mut self, key: &ExecutorKey, container: &ContainerId, has_volumes: bool) -> Signals {

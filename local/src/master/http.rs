@@ -23,6 +23,12 @@ use crate::tasks::id_of;
 use crate::wire::{self, Refusal, present};
 
 const STREAM_ID: &str = "mesos-stream-id";
+pub(super) const LISTS: &wire::Lists = &[
+    ("get_agents", &["agents", "recovered_agents"]),
+    ("get_executors", &["executors"]),
+    ("get_frameworks", &["frameworks", "completed_frameworks"]),
+    ("get_tasks", &["tasks", "unreachable_tasks", "completed_tasks"]),
+];
 
 #[derive(Clone)]
 pub(super) struct Api {
@@ -87,7 +93,7 @@ async fn operator_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) 
     }
     Ok(match api.driver.with(|shell| shell.core.operator_call(call))? {
         Answer::Status(status) => status.into_response(),
-        Answer::Body(response) => wire::answer(encoding, &*response),
+        Answer::Body(response) => wire::answer(encoding, &*response, LISTS),
     })
 }
 

@@ -123,6 +123,7 @@ impl Master {
         self.server.stop().await;
         self.links.close();
         self.links.wait().await;
+        self.driver.with(|shell| shell.store = None);
     }
 }
 

@@ -3,11 +3,12 @@
 use tokio_util::sync::CancellationToken;
 
 use super::core::{Action, Master};
+use super::http::LISTS;
 use crate::Error;
 use crate::driver::{Connection, Shell, Time};
 use crate::link::LinkMessage;
 use crate::store::{Outlives, Store};
-use crate::wire::Outlets;
+use crate::wire::{Outlets, encode_state};
 
 pub(super) const REGISTRY: &str = "registry";
 
@@ -45,7 +46,10 @@ impl Shell for MasterShell {
         for action in self.core.actions.drain(..).filter(|_| !self.silenced.is_cancelled()) {
             match action {
                 Action::ToScheduler(stream, event) => self.outlets.event(stream, event.r#type().as_str_name(), &*event),
-                Action::ToOperator(stream, event) => self.outlets.event(stream, event.r#type().as_str_name(), &*event),
+                Action::ToOperator(stream, event) => {
+                    let encode = |encoding| encode_state(encoding, &*event, LISTS);
+                    self.outlets.record(stream, event.r#type().as_str_name(), encode);
+                }
                 Action::ToAgent(link, message) => self.outlets.frame(link, message.frame()),
                 Action::Close(connection) => self.outlets.close(connection),
             }

@@ -339,6 +339,7 @@ impl Agent {
         {
             self.changed.insert(Changed::Executor(key.clone(), executor.container));
             archive(&mut self.completed_executors, executor.info);
+            self.draining.take_if(|_| self.executors.is_empty());
         }
     }
 }

@@ -85,6 +85,7 @@ pub(super) struct Agent {
     /// Why the master told it to leave.
     pub dismissal: Option<String>,
     silence_limit: Duration,
+    /// Until its last executor is gone, whatever the master says meanwhile.
     draining: Option<DrainConfig>,
     pub executors: BTreeMap<ExecutorKey, Executor>,
     pub tasks: BTreeMap<TaskKey, Tracked>,
@@ -121,7 +122,8 @@ impl Agent {
         self.tasks = tasks.into_iter().map(|tracked| (tracked.key(), tracked)).collect();
         for mut executor in executors {
             let key = executor.key();
-            if !executor.framework.checkpoint() {
+            // With no ID, the earlier agent was killed while it was leaving.
+            if !executor.framework.checkpoint() || self.info.id.is_none() {
                 executor.disowned = true;
                 executor.stage = Stage::Terminating;
                 self.actions.push_back(Action::Destroy(executor.container.clone()));

@@ -86,14 +86,15 @@ impl Agent {
         let key = (id_of(framework), info.executor_id.clone());
         let stage = self.executors.get(&key).map(|executor| executor.stage);
         let obstacle = match (stage, launch.new_executor) {
+            _ if self.draining.is_some() => Some("Task was received while agent was already draining"),
             (None, true) | (Some(Stage::Registering | Stage::Running), false) => None,
             (None, false) => Some("No executor is expected to launch and there is none running"),
             (Some(_), true) => Some("Master wants to launch executor, but one already exists"),
             (Some(_), false) => Some("Executor terminating"),
         };
         if let Some(obstacle) = obstacle {
-            let verdict =
-                Verdict(or_lost(framework, TaskState::TaskDropped), Reason::ExecutorTerminated, obstacle.into());
+            let reason = self.draining.map_or(Reason::ExecutorTerminated, |_| Reason::AgentDraining);
+            let verdict = Verdict(or_lost(framework, TaskState::TaskDropped), reason, obstacle.into());
             launch.tasks.iter().for_each(|task| self.rule(framework, &task.task_id, &verdict));
             if matches!(stage, None | Some(Stage::Terminated)) {
                 self.tell_master(ToMaster::Exited { framework: key.0, executor: key.1, status: -1 });
@@ -186,7 +187,7 @@ impl Agent {
             Some((framework, event::Kill { task_id: task.task_id.clone(), kill_policy }))
         });
         let kills: Vec<_> = live.collect();
-        self.draining = (!kills.is_empty()).then_some(config);
+        self.draining = (!self.executors.is_empty()).then_some(config);
         for (framework, kill) in kills {
             self.kill(&framework, kill);
         }

@@ -210,8 +210,5 @@ impl Agent {
         if let Some(owner) = owner {
             self.retire_if_done(&owner);
         }
-        if self.tasks.is_empty() {
-            self.draining = None;
-        }
     }
 }

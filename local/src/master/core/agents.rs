@@ -8,7 +8,7 @@ use mesolet_proto::v1::scheduler::{Event, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{
     Address, AgentId, AgentInfo, ExecutorId, ExecutorInfo, FrameworkId, FrameworkInfo, Task, TaskId, TaskState,
-    TaskStatus, Url, executor, master,
+    TaskStatus, TimeInfo, Url, executor, master,
 };
 
 use super::{Action, Master, time_info};
@@ -214,19 +214,19 @@ impl Master {
         let message = format!("Agent {} disconnected", agent.info.hostname);
         let verdict = Verdict(TaskState::TaskLost, Reason::AgentDisconnected, message);
         for task in self.tasks_on(&id).filter(|task| !checkpoints(&task.framework_id)).cloned().collect::<Vec<_>>() {
-            self.write_off(&task, &verdict, false);
+            self.write_off(&task, &verdict, None, false);
         }
         self.withdraw_offers(&id);
     }
 
-    fn write_off(&mut self, task: &Task, verdict: &Verdict, unreachable: bool) {
-        let (id, unreachable_time) = (&task.framework_id, unreachable.then(|| time_info(self.now)));
+    fn write_off(&mut self, task: &Task, verdict: &Verdict, unreachable_time: Option<TimeInfo>, may_return: bool) {
+        let id = &task.framework_id;
         let status = TaskStatus { unreachable_time, ..verdict.status(&task.task_id, Source::Master, self.now) };
         let status = self.status_of(task, status);
         self.apply_status(id, &status, status.state());
         self.forward(id, status);
         match self.frameworks.get_mut(id) {
-            Some(framework) if unreachable => {
+            Some(framework) if may_return => {
                 framework.killed.remove(&task.task_id);
                 framework.unreachable.extend(framework.tasks.remove_entry(&task.task_id));
             }
@@ -276,7 +276,10 @@ impl Master {
                 (Loss::Unreachable, state) => (state, Reason::AgentRemoved),
                 (Loss::Gone, _) => (TaskState::TaskGoneByOperator, Reason::AgentRemovedByOperator),
             };
-            self.write_off(&task, &Verdict(state, reason, message.to_owned()), loss == Loss::Unreachable);
+            let since = (loss == Loss::Unreachable).then_some(now);
+            // Mesos also lists as unreachable what it reports as lost when a registered agent is marked gone.
+            let may_return = since.is_some() || (loss == Loss::Gone && was_admitted && state == TaskState::TaskLost);
+            self.write_off(&task, &Verdict(state, reason, message.to_owned()), since, may_return);
         }
         self.withdraw_offers(id);
         if loss != Loss::Unreachable {
