@@ -1,1 +1,82 @@
-//! The Mesos side of a node.
+//! The Mesos side of a node: three processes of one binary.
+//!
+//! | module | job |
+//! |---|---|
+//! | `supervisor` | What Mesos starts and watches. Keeps the other two alive. |
+//! | `child` | Does the work: the shell around the task table and the kubelet. |
+//! | `warden` | Outlives the executor, to kill its pods. |
+//! | `handover` | What the three share and say to one another. |
+//! | `tasks` | The pure task table, with both suicide timers. |
+//! | `agent` | The conversation with the agent; `identity`: what it says through the environment. |
+//! | `cadvisor` | The machine, as Mesos gives it. |
+//! | `checkpoint` | What a restarted child takes back. |
+//! | `output` | Tasks' output in the sandbox. |
+//! | `root`, `mounts` | The node's directory, and the runtime's mount namespace. |
+
+mod agent;
+mod cadvisor;
+mod checkpoint;
+mod child;
+mod handover;
+mod identity;
+mod mounts;
+mod options;
+mod output;
+mod root;
+mod supervisor;
+mod tasks;
+mod warden;
+
+use std::io;
+use std::process::ExitCode;
+
+use checkpoint::Checkpoint;
+use handover::{Ending, Handover};
+use identity::Identity;
+pub use options::Options;
+use options::Role;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("{0} is not set: a Mesos agent starts the executor; to run pods with no Mesos, use `mesolet kubelet`")]
+    NotUnderMesos(&'static str),
+    #[error("{0}: {1}")]
+    Variable(&'static str, String),
+    #[error("--shutdown-fd {0}: no such file descriptor was inherited")]
+    ShutdownFd(i32),
+    #[error("--role is for the executor's supervisor to give")]
+    NoSupervisor,
+    #[error("the tasks cannot be taken back, so the executor ends them: {0}")]
+    Checkpoint(io::Error),
+    #[error("the warden cannot leave the executor's cgroups: {0}")]
+    Cgroups(io::Error),
+    #[error(transparent)]
+    Agent(#[from] mesolet_proto::client::Error),
+    #[error(transparent)]
+    System(#[from] io::Error),
+}
+
+/// Runs this process's part of the executor to its end. The process must have one thread, and the program must come
+/// here again when it is started with the same arguments.
+pub fn run(mut options: Options) -> Result<ExitCode, Error> {
+    let identity = Identity::from_environment()?;
+    if options.temporary_root {
+        options.node.pod_logs_dir = options.node.root_dir.join("log/pods");
+        options.node.container_logs_dir = options.node.root_dir.join("log/containers");
+    }
+    let Some(role) = options.role else {
+        let done = supervisor::run(&options, &identity)? == Ending::Done;
+        return Ok(if done { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+    };
+    let handover = Handover::receive()?;
+    if handover.lock.is_some() && role == Role::Child {
+        options.runtime.runtime = options.runtime.runtime.or(Checkpoint::runtime(&options.node.root_dir));
+    }
+    // Started through /proc, both would be called `exe`.
+    _ = nix::sys::prctl::set_name(if role == Role::Child { c"mesolet-child" } else { c"mesolet-warden" });
+    match role {
+        Role::Child => Ok(ExitCode::from(child::run(&options, identity, &handover) as u8)),
+        Role::Warden => warden::run(&options, &identity, &handover).map(|()| ExitCode::SUCCESS),
+    }
+}

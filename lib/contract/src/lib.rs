@@ -1,1 +1,36 @@
 //! What scheduler and executor agree on.
+//!
+//! | module | from | job |
+//! |---|---|---|
+//! | `task_id` | scheduler | A task's ID, which names its pod. |
+//! | `demand` | scheduler | What a pod asks of Mesos. |
+//! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
+//! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
+//! | `message` | both | Framework messages and their answers. |
+//! | `progress`, `summary` | executor | A pod's status as a task's. |
+//! | [`output`] | executor | A task's output in the sandbox. |
+//! | `redact` | executor | Keeps a pod's Secrets out of all that Mesos serves. |
+//! | `versioned` | | The JSON that these formats share. |
+//!
+//! Every format has a version. A reader passes over fields that it does not know, so adding one needs no new version.
+
+mod demand;
+mod envelope;
+mod executor;
+mod message;
+pub mod output;
+mod progress;
+mod redact;
+mod summary;
+mod task_id;
+mod versioned;
+
+pub use demand::{DefaultRequests, Demand};
+pub use envelope::{Envelope, KubeletSettings, Secrets, task_info};
+pub use executor::{EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, node_name, sandbox_path};
+pub use message::{Answer, Request};
+pub use progress::Progress;
+pub use redact::Redactor;
+pub use summary::{Amounts, ContainerState, ContainerSummary, Exit, Machine, Phase, Role, Summary};
+pub use task_id::{ForeignTaskId, TaskId};
+pub use versioned::{Error, MAX_BYTES};

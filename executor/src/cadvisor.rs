@@ -1,0 +1,61 @@
+//! The mock cAdvisor: the machine is what Mesos says the agent has, whatever `/proc` says.
+
+use mesolet_contract::{Amounts, Machine};
+use mesolet_kubelet::{Capacity, MachineInfo};
+use mesolet_pod::{Bytes, Millicpus};
+use mesolet_proto::resources::{CPUS, MEM, Resources};
+use mesolet_proto::v1::Resource;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Cadvisor {
+    pub(crate) agent: Amounts,
+    pub(crate) executor: Amounts,
+}
+
+/// Of all roles and reservations together, fractions kept.
+pub(crate) fn amounts(resources: &[Resource]) -> Amounts {
+    let resources = Resources::from(resources);
+    let bytes = u128::from(resources.scalar(MEM).milli()) * (1 << 20) / 1000;
+    Amounts { cpus: Millicpus(resources.scalar(CPUS).milli()), memory: Bytes(bytes.try_into().unwrap_or(u64::MAX)) }
+}
+
+impl Cadvisor {
+    pub(crate) fn machine(&self, tasks: impl Iterator<Item = Amounts>) -> Machine {
+        let combine = |a: Amounts, b: Amounts, by: fn(u64, u64) -> u64| Amounts {
+            cpus: Millicpus(by(a.cpus.0, b.cpus.0)),
+            memory: Bytes(by(a.memory.0, b.memory.0)),
+        };
+        Machine {
+            capacity: self.agent,
+            allocatable: combine(self.agent, self.executor, u64::saturating_sub),
+            allocated: tasks.fold(self.executor, |sum, task| combine(sum, task, u64::saturating_add)),
+        }
+    }
+}
+
+pub(crate) fn for_kubelet(machine: Machine) -> MachineInfo {
+    let capacity = |Amounts { cpus, memory }| Capacity { cpus, memory };
+    MachineInfo {
+        capacity: capacity(machine.capacity),
+        allocatable: capacity(machine.allocatable),
+        allocated: Some(capacity(machine.allocated)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mesolet_proto::resources::parse_resources;
+
+    use super::*;
+
+    #[test]
+    fn the_machine_is_the_agents_declaration_with_its_fractions_and_reservations() {
+        let of = |text| amounts(&parse_resources(text).unwrap());
+        let cadvisor =
+            Cadvisor { agent: of("cpus:1;cpus(web):0.5;mem:700.5;disk:9"), executor: of("cpus:0.1;mem:100") };
+        let machine = cadvisor.machine([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());
+        assert_eq!(machine.capacity, Amounts { cpus: Millicpus(1500), memory: Bytes(1401 << 19) });
+        assert_eq!((machine.allocatable, machine.allocated), (of("cpus:1.4;mem:600.5"), of("cpus:0.6;mem:228")));
+    }
+}

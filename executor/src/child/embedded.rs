@@ -1,0 +1,175 @@
+//! The kubelet inside the child: starting it, hearing from it, and stopping it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use mesolet_daemon::Backoff;
+use mesolet_kubelet::{Kubelet, MachineInfo, Node, Notice, Parts, Report, Reports, Settings, sweep};
+use mesolet_podsource::{Source, Update};
+use mesolet_runtime::{Kind, Runtime};
+use tokio::sync::broadcast::error::{RecvError, TryRecvError};
+use tokio::sync::{broadcast, mpsc, watch};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{error, warn};
+
+use crate::checkpoint::Checkpoint;
+use crate::mounts;
+
+const QUEUED_UPDATES: usize = 64;
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+
+/// What the kubelet is started from. The receivers are filled in as the agent and the supervisor speak.
+pub(super) struct Plan {
+    pub(super) node: Node,
+    pub(super) runtime: mesolet_runtime::Options,
+    pub(super) settings: watch::Receiver<Arc<Settings>>,
+    pub(super) machine: watch::Receiver<MachineInfo>,
+    /// The node's name, once the machine is known and a warden stands guard.
+    pub(super) go: watch::Receiver<Option<String>>,
+    /// Pods may be running: the runtime is waited for, since its absence is not their failure.
+    pub(super) recovering: bool,
+}
+
+pub(super) enum Embedded {
+    Starting(AbortOnDropHandle<Result<Running, String>>),
+    Running(Running),
+    /// Left when the node is cleared, or cannot be.
+    Clearing(BoxFuture<'static, bool>),
+    Absent,
+}
+
+pub(super) struct Running {
+    kubelet: Kubelet,
+    reports: Reports,
+    notices: broadcast::Receiver<Notice>,
+    updates: mpsc::Sender<(Source, Update)>,
+}
+
+pub(super) enum Heard {
+    Notice(Notice),
+    Report(Arc<Report>),
+    /// No pod runs, and none will.
+    Fault(String),
+    Cleared(bool),
+}
+
+impl Embedded {
+    pub(super) fn start(plan: Plan) -> Self {
+        Self::Starting(AbortOnDropHandle::new(tokio::spawn(start(plan))))
+    }
+
+    /// Gives the fault only after the pods that `occupied` may hold have been killed.
+    pub(super) fn fail(fault: String, occupied: Option<(Node, mesolet_runtime::Options)>) -> Self {
+        Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
+            if let Some((node, runtime)) = occupied
+                && let Err(error) = sweep(&node, runtime.connect()).await
+            {
+                error!("{error}");
+            }
+            Err(fault)
+        })))
+    }
+
+    /// Meanwhile hands `updates` to the kubelet. Cancel-safe.
+    pub(super) async fn next(&mut self, updates: &mut VecDeque<Update>) -> Heard {
+        loop {
+            match self {
+                Self::Starting(starting) => match starting.await {
+                    Ok(Ok(running)) => *self = Self::Running(running),
+                    Ok(Err(fault)) => {
+                        *self = Self::Absent;
+                        return Heard::Fault(fault);
+                    }
+                    Err(failure) => std::panic::resume_unwind(failure.into_panic()),
+                },
+                Self::Running(running) => return running.next(updates).await,
+                Self::Clearing(clearing) => {
+                    let cleared = clearing.await;
+                    *self = Self::Absent;
+                    return Heard::Cleared(cleared);
+                }
+                Self::Absent => std::future::pending().await,
+            }
+        }
+    }
+
+    /// A notice that is already waiting.
+    pub(super) fn try_notice(&mut self) -> Option<Notice> {
+        let Self::Running(running) = self else { return None };
+        loop {
+            match running.notices.try_recv() {
+                Err(TryRecvError::Lagged(_)) => {}
+                other => return other.ok(),
+            }
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        let clearing = match std::mem::replace(self, Self::Absent) {
+            Self::Running(Running { kubelet, updates, .. }) => async move {
+                let _open = updates;
+                kubelet.shut_down(Some(Duration::ZERO)).await.inspect_err(|error| error!("{error}")).is_ok()
+            }
+            .boxed(),
+            // A kubelet that is cut off as it starts may have made something.
+            Self::Starting(_) => std::future::ready(false).boxed(),
+            Self::Clearing(clearing) => clearing,
+            Self::Absent => std::future::ready(true).boxed(),
+        };
+        *self = Self::Clearing(clearing);
+    }
+}
+
+impl Running {
+    async fn next(&mut self, updates: &mut VecDeque<Update>) -> Heard {
+        loop {
+            tokio::select! {
+                biased;
+                Ok(permit) = self.updates.reserve(), if !updates.is_empty() => {
+                    if let Some(update) = updates.pop_front() {
+                        permit.send((Source::Mesos, update));
+                    }
+                }
+                report = self.reports.next() => return Heard::Report(report),
+                // The restarted child adopts the pods, which is the best that can happen to them.
+                error = self.kubelet.failure() => panic!("{error}"),
+                notice = self.notices.recv() => match notice {
+                    Ok(notice) => return Heard::Notice(notice),
+                    Err(RecvError::Lagged(count)) => warn!("{count} pod events are missing from the tasks' output"),
+                    Err(RecvError::Closed) => return Heard::Report(self.reports.next().await),
+                },
+            }
+        }
+    }
+}
+
+async fn start(mut plan: Plan) -> Result<Running, String> {
+    let mut backoff = RETRY;
+    loop {
+        match attempt(&mut plan).await {
+            Err(error) if plan.recovering => warn!("the pods are left as they are until this passes: {error}"),
+            result => return result,
+        }
+        tokio::time::sleep(backoff.next_jittered()).await;
+    }
+}
+
+async fn attempt(plan: &mut Plan) -> Result<Running, String> {
+    let runtime: Arc<dyn Runtime> = plan.runtime.connect().await.map_err(|error| error.to_string())?;
+    let kind = if runtime.info().name == "docker" { Kind::Docker } else { Kind::Cri };
+    if plan.runtime.runtime.replace(kind).is_none() {
+        Checkpoint::save_runtime(plan.node.root_dir(), kind).map_err(|error| error.to_string())?;
+    }
+    mounts::check_shared(&plan.runtime);
+    let name = plan.go.wait_for(Option::is_some).await.map_err(|error| error.to_string())?.clone();
+    let mut node = plan.node.clone();
+    node.name = name.unwrap_or(node.name);
+    let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
+    let (settings, machine) = (plan.settings.clone(), plan.machine.clone());
+    let parts = Parts { node, runtime, settings, machine, sources: vec![Source::Mesos], updates: queued };
+    let kubelet = Kubelet::start(parts).await.map_err(|error| error.to_string())?;
+    Ok(Running { reports: kubelet.reports(), notices: kubelet.notices(), kubelet, updates })
+}

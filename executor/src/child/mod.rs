@@ -1,0 +1,268 @@
+//! The child: the thin shell that feeds the task table and carries its actions out.
+
+mod embedded;
+mod pods;
+mod settings;
+mod start;
+
+use std::collections::VecDeque;
+use std::time::{Duration, SystemTime};
+
+use embedded::{Embedded, Heard};
+use mesolet_contract::{Answer, Machine, Progress, Request};
+use mesolet_kubelet::{MachineInfo, Notice, Report};
+use pods::Pods;
+use settings::Configuration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::time::MissedTickBehavior;
+use tracing::{error, info, warn};
+
+use crate::agent::{Agent, News, Placement};
+use crate::checkpoint::{Checkpoint, NodeState};
+use crate::handover::{self, Ending, Handover, word};
+use crate::identity::Identity;
+use crate::output::Outputs;
+use crate::tasks::{Action, Cause, Event, Life, Now, Table};
+use crate::{Error, Options, cadvisor};
+
+/// A timer cannot be set for any duration, and a deadline may be for ever.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+struct Child {
+    table: Table,
+    agent: Agent,
+    pods: Pods,
+    configuration: Configuration,
+    checkpoint: Checkpoint,
+    /// What the checkpoint holds.
+    saved: NodeState,
+    outputs: Outputs,
+    kubelet: Embedded,
+    placement: Option<Placement>,
+    name_override: Option<String>,
+    machine: watch::Sender<MachineInfo>,
+    go: watch::Sender<Option<String>>,
+    /// A warden stands guard.
+    guarded: bool,
+    failed: bool,
+    cleared: bool,
+}
+
+pub(crate) fn run(options: &Options, identity: Identity, handover: &Handover) -> Ending {
+    // A panic in any task would leave a pod untended. The next child adopts it.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+    let serve = || {
+        let line = std::os::unix::net::UnixStream::from(handover::take(handover.line)?);
+        line.set_nonblocking(true)?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let ending = runtime.block_on(async {
+            let line = UnixStream::from_std(line)?;
+            Ok::<_, Error>(Child::assemble(options, identity, handover)?.serve(line, options.hang_timeout).await)
+        });
+        runtime.shutdown_background();
+        ending
+    };
+    serve().unwrap_or_else(|error| {
+        error!("{error}");
+        Ending::Uncleared
+    })
+}
+
+/// An `Instant` cannot be passed to the next child.
+fn now() -> Now {
+    let mut time = libc::timespec::default();
+    #[allow(unsafe_code)]
+    // SAFETY: the pointer is to a live `timespec`, and every Linux has this clock.
+    unsafe {
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time);
+    }
+    Now {
+        since_boot: Duration::new(time.tv_sec as u64, time.tv_nsec as u32),
+        since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+    }
+}
+
+impl Child {
+    async fn serve(mut self, mut supervisor: UnixStream, hang_timeout: Duration) -> Ending {
+        let mut heartbeat = tokio::time::interval(handover::heartbeat_interval(hang_timeout).unwrap_or(LONGEST_SLEEP));
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut events = VecDeque::from([Event::Tick]);
+        loop {
+            while let Some(event) = events.pop_front() {
+                for action in self.table.apply(now(), event) {
+                    match action {
+                        Action::BeginLeaving(cause) => {
+                            info!("exiting, because {cause}");
+                            _ = supervisor.write_u8(word::LEAVING).await;
+                        }
+                        Action::Exit { cleared } if !cleared || !self.cleared => return Ending::Uncleared,
+                        Action::Exit { .. } => return if self.failed { Ending::Failed } else { Ending::Done },
+                        action => events.extend(self.carry_out(action)),
+                    }
+                }
+            }
+            self.publish();
+            let wait = self.table.deadline().map_or(LONGEST_SLEEP, |time| time.saturating_sub(now().since_boot));
+            tokio::select! {
+                news = self.agent.next(self.table.tasks()) => events.extend(self.hear_agent(news)),
+                heard = self.kubelet.next(&mut self.pods.updates) => events.extend(self.hear_kubelet(heard)),
+                id = self.outputs.next_closed() => events.push_back(Event::OutputClosed(id)),
+                () = tokio::time::sleep(wait.min(LONGEST_SLEEP)) => events.push_back(Event::Tick),
+                _ = heartbeat.tick() => supervisor.write_u8(word::ALIVE).await.unwrap_or_default(),
+                said = supervisor.read_u8() => match said {
+                    Ok(word::GUARDED) => self.guarded = true,
+                    Ok(word::LEAVING) => events.push_back(Event::Leave(Cause::Signal)),
+                    Ok(_) => {}
+                    Err(_) => return Ending::Uncleared,
+                },
+            }
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) -> Option<Event> {
+        match action {
+            Action::Save(id) => {
+                if let Err(error) = self.checkpoint.save_task(&id, self.table.tasks().get(&id)) {
+                    warn!("{error}");
+                }
+            }
+            Action::Send(status) => self.agent.update(*status),
+            Action::StartPod(id) => {
+                if self.pods.wants_output(&id) {
+                    self.outputs.open(&id);
+                }
+                self.pods.start(&id);
+            }
+            Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
+            Action::CloseOutput(id) => return (!self.outputs.close(&id)).then_some(Event::OutputClosed(id)),
+            Action::Release(id) => self.pods.release(&id, &self.checkpoint),
+            Action::ClearNode => self.kubelet.clear(),
+            Action::BeginLeaving(_) | Action::Exit { .. } => {}
+        }
+        None
+    }
+
+    fn machine(&self) -> Option<Machine> {
+        let tasks = self.table.tasks().values().filter_map(|task| Some(task.claim()?.resources));
+        Some(self.placement.as_ref()?.cadvisor.machine(tasks))
+    }
+
+    /// Tells the checkpoint and the kubelet what has changed about the node. It runs before the kubelet is handed
+    /// the updates that rest on it.
+    fn publish(&mut self) {
+        let state = NodeState {
+            placement: self.placement.clone(),
+            settings: self.configuration.adopted().cloned(),
+            disconnected_since: self.table.disconnected_since(),
+        };
+        if state != self.saved {
+            _ = self.checkpoint.save_node(&state).inspect_err(|error| warn!("{error}"));
+            self.saved = state;
+        }
+        let (Some(machine), Some(placement)) = (self.machine().map(cadvisor::for_kubelet), &self.placement) else {
+            return;
+        };
+        self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
+        if self.guarded && self.go.borrow().is_none() {
+            let name = self.name_override.as_ref().unwrap_or(&placement.node_name);
+            self.go.send_replace(Some(name.trim().to_lowercase()));
+        }
+    }
+
+    fn hear_agent(&mut self, news: News) -> Vec<Event> {
+        match news {
+            News::Plain(event) => vec![event],
+            News::Subscribed(placement, dialect) => {
+                self.placement = Some(placement);
+                vec![Event::Subscribed(dialect)]
+            }
+            News::Launch(task) if self.table.knows(&task.task_id) => Vec::new(),
+            News::Launch(task) => {
+                let claim = self.pods.receive(&task, &mut self.configuration, &self.checkpoint);
+                vec![Event::Launch(task.task_id, claim)]
+            }
+            News::LaunchGroup(tasks) => {
+                let refusal = "mesolet runs a pod as one task, and takes no task group";
+                tasks.into_iter().map(|task| Event::Launch(task.task_id, Err(refusal.to_owned()))).collect()
+            }
+            News::Message(data) => {
+                if let Some(answer) = self.answer(&data) {
+                    // What is answered is not sent again, so it must be in the checkpoint by then.
+                    self.publish();
+                    self.agent.answer(&answer);
+                }
+                Vec::new()
+            }
+        }
+    }
+
+    /// An update for a task that is not started yet gets no answer, and so comes again.
+    fn answer(&mut self, data: &[u8]) -> Option<Answer> {
+        Some(match Request::decode(data) {
+            Err(error) => {
+                warn!("{error}");
+                Answer::NotUnderstood { cause: error.to_string() }
+            }
+            Ok(Request::Configure(settings)) => Answer::Configured {
+                generation: settings.generation,
+                refusal: self.configuration.adopt(&settings).err(),
+            },
+            Ok(Request::Update { task, revision, bundle }) => {
+                let id = task.to_mesos();
+                let refusal = match self.table.tasks().get(&id).map(|task| &task.life) {
+                    Some(Life::Started(..)) => self.pods.revise(&id, revision, bundle, &self.checkpoint).err(),
+                    Some(Life::Queued(_)) => return None,
+                    _ => self.table.knows(&id).then(|| Some("the task has ended".to_owned()))?,
+                };
+                Answer::Updated { task, revision, refusal }
+            }
+        })
+    }
+
+    fn hear_kubelet(&mut self, heard: Heard) -> Option<Event> {
+        match heard {
+            Heard::Notice(notice) => self.note(&notice).and(None),
+            Heard::Report(report) => {
+                // The report may close the output, and the events that led to it belong there.
+                while let Some(notice) = self.kubelet.try_notice() {
+                    self.note(&notice);
+                }
+                self.report(&report)
+            }
+            Heard::Fault(fault) => {
+                error!("{fault}");
+                self.failed = true;
+                Some(Event::Fault(fault))
+            }
+            Heard::Cleared(cleared) => {
+                self.cleared = cleared;
+                Some(Event::NodeCleared)
+            }
+        }
+    }
+
+    fn note(&mut self, notice: &Notice) -> Option<()> {
+        let id = self.table.task_of(match notice {
+            Notice::Event(event) => &event.uid,
+            Notice::Pull { uid, .. } => uid,
+        })?;
+        self.outputs.note(id, notice, self.pods.redactor(id)?);
+        Some(())
+    }
+
+    fn report(&mut self, report: &Report) -> Option<Event> {
+        let id = self.table.task_of(&report.uid)?;
+        self.outputs.list_logs(id, &report.logs);
+        // With no redactor the task has ended, and only the stage is of use.
+        let mut progress =
+            Progress::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
+        progress.summary.iter_mut().for_each(|summary| summary.machine = self.machine());
+        Some(Event::Report(report.uid.clone(), report.stage, progress))
+    }
+}

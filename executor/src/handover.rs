@@ -1,0 +1,140 @@
+//! What the supervisor gives the other two processes, and what they say to one another.
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::options::Role;
+
+const VARIABLE: &str = "MESOLET_EXECUTOR_HANDOVER";
+const VERSION: u32 = 1;
+
+/// Counting missed beats, and not time, keeps a machine that was paused from looking like a child that hangs.
+pub(crate) const MISSED_HEARTBEATS: u32 = 4;
+
+/// The bytes that pass over a [`Handover::line`] or the lifeline.
+pub(crate) mod word {
+    /// From the child.
+    pub(crate) const ALIVE: u8 = b'.';
+    /// From the warden, and on to the child: the warden is out of Mesos's reach, so pods may start.
+    pub(crate) const GUARDED: u8 = b'G';
+    /// From the child: shutdown has begun. To the child: begin it.
+    pub(crate) const LEAVING: u8 = b'L';
+    /// To the warden: nothing is left to sweep.
+    pub(crate) const CLEARED: u8 = b'C';
+}
+
+/// How a child exits on purpose. Any other end is a crash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Done = 0,
+    /// It could not run pods, and has left nothing.
+    Failed = 3,
+    /// The warden must sweep.
+    Uncleared = 4,
+}
+
+impl Ending {
+    pub(crate) fn from_code(code: i32) -> Option<Self> {
+        [Self::Done, Self::Failed, Self::Uncleared].into_iter().find(|ending| *ending as i32 == code)
+    }
+}
+
+/// The paths behind these descriptors need not exist in the runtime's mount namespace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Handover {
+    pub(crate) version: u32,
+    /// A socket to the supervisor.
+    pub(crate) line: RawFd,
+    /// A pipe. The supervisor and the child hold one end; the warden acts when both have let go.
+    pub(crate) lifeline: RawFd,
+    /// The lock on the node's directory, which lasts while any of the three holds it.
+    pub(crate) lock: Option<RawFd>,
+    pub(crate) sandbox: RawFd,
+    pub(crate) agent_socket_directory: Option<RawFd>,
+    /// Why no pod can run. The child tells the scheduler through the tasks.
+    pub(crate) fault: Option<String>,
+}
+
+impl Handover {
+    pub(crate) fn new(line: RawFd, lifeline: RawFd, sandbox: RawFd) -> Self {
+        Self { version: VERSION, line, lifeline, lock: None, sandbox, agent_socket_directory: None, fault: None }
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        [self.line, self.lifeline, self.sandbox]
+            .into_iter()
+            .chain(self.lock)
+            .chain(self.agent_socket_directory)
+            .collect()
+    }
+
+    /// Starts this program again, with the same flags, in another role. The caller reaps it.
+    pub(crate) fn spawn(&self, role: Role) -> io::Result<Pid> {
+        // The file's name may be gone, replaced or in another mount namespace.
+        let mut command = Command::new("/proc/self/exe");
+        let mut arguments = std::env::args_os();
+        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        command.arg(if role == Role::Child { "--role=child" } else { "--role=warden" });
+        command.env(VARIABLE, serde_json::to_string(self)?).stdin(Stdio::null());
+        let (descriptors, supervisor) = (self.descriptors(), Pid::this());
+        let prepare = move || {
+            descriptors.iter().try_for_each(|descriptor| set_inherited(*descriptor, true))?;
+            if role == Role::Child {
+                nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+                if Pid::parent() != supervisor {
+                    return Err(Errno::ESRCH.into());
+                }
+                SigSet::empty().thread_set_mask()?;
+            }
+            Ok(())
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: `prepare` makes only system calls, and the supervisor has one thread.
+        let process = unsafe { command.pre_exec(prepare) }.spawn()?;
+        Ok(Pid::from_raw(process.id() as i32))
+    }
+
+    /// The descriptors stay open for as long as this process lives, and pass to no program that it starts.
+    pub(crate) fn receive() -> Result<Self, Error> {
+        let text = std::env::var(VARIABLE).unwrap_or_default();
+        let handover = serde_json::from_str::<Self>(&text).ok().filter(|handover| handover.version == VERSION);
+        let handover = handover.ok_or(Error::NoSupervisor)?;
+        handover.descriptors().into_iter().try_for_each(|descriptor| set_inherited(descriptor, false))?;
+        Ok(handover)
+    }
+}
+
+fn set_inherited(descriptor: RawFd, inherited: bool) -> io::Result<()> {
+    #[allow(unsafe_code)]
+    // SAFETY: F_SETFD takes no pointer, and fails on a number that is not open.
+    let result = unsafe { libc::fcntl(descriptor, libc::F_SETFD, if inherited { 0 } else { libc::FD_CLOEXEC }) };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+/// Owns a descriptor that this process was started with. Once for each number.
+pub(crate) fn take(descriptor: RawFd) -> io::Result<OwnedFd> {
+    set_inherited(descriptor, false)?;
+    #[allow(unsafe_code)]
+    // SAFETY: it is open, and nothing else in this process knows its number.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+pub(crate) fn descriptor_path(descriptor: RawFd) -> PathBuf {
+    format!("/proc/self/fd/{descriptor}").into()
+}
+
+/// `None` if hangs are not looked for.
+pub(crate) fn heartbeat_interval(hang_timeout: Duration) -> Option<Duration> {
+    (!hang_timeout.is_zero())
+        .then(|| (hang_timeout / MISSED_HEARTBEATS).clamp(Duration::from_millis(10), Duration::from_secs(3600)))
+}

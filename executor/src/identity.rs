@@ -1,0 +1,113 @@
+//! What the agent tells an executor through its environment.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mesolet_daemon::tls;
+use mesolet_proto::client::{Auth, Settings};
+use mesolet_proto::detect::Endpoint;
+use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId};
+
+use crate::Error;
+
+const DEFAULT_RECOVERY_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+const DEFAULT_SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    pub(crate) framework: FrameworkId,
+    pub(crate) executor: ExecutorId,
+    pub(crate) agent: AgentId,
+    /// The ID of the Mesos container that the executor runs in.
+    pub(crate) container: String,
+    pub(crate) sandbox: PathBuf,
+    pub(crate) agent_address: Option<SocketAddr>,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) client: Settings,
+    /// `None` if the framework does not checkpoint: the agent will then not take the executor back.
+    pub(crate) recovery_timeout: Option<Duration>,
+    pub(crate) shutdown_grace: Duration,
+}
+
+impl Identity {
+    pub(crate) fn from_environment() -> Result<Self, Error> {
+        Self::read(|name| std::env::var(name).ok())
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+        let optional = |name: &str| variable(name).filter(|value| !value.is_empty());
+        let required = |name: &'static str| optional(name).ok_or(Error::NotUnderMesos(name));
+        let on = |name| matches!(optional(name).as_deref(), Some("1" | "true"));
+        let duration = |name: &'static str, default| match optional(name) {
+            None => Ok(default),
+            Some(text) => {
+                mesolet_proto::duration::parse(&text).map_err(|error| Error::Variable(name, error.to_string()))
+            }
+        };
+        let framework = required("MESOS_FRAMEWORK_ID")?.into();
+        let sandbox = PathBuf::from(required("MESOS_DIRECTORY")?);
+        let address = required("MESOS_AGENT_ENDPOINT")?;
+        let domain_socket = optional("MESOS_DOMAIN_SOCKET").map(PathBuf::from);
+        let secure = on("LIBPROCESS_SSL_ENABLED") && domain_socket.is_none();
+        let endpoint = format!("{}://{address}", if secure { "https" } else { "http" }).parse::<Endpoint>();
+        let file = |name| optional(name).filter(|_| secure).map(PathBuf::from);
+        let tls = tls::Files {
+            ca: file("LIBPROCESS_SSL_CA_FILE"),
+            cert: file("LIBPROCESS_SSL_CERT_FILE"),
+            key: file("LIBPROCESS_SSL_KEY_FILE"),
+        };
+        let auth = optional("MESOS_EXECUTOR_AUTHENTICATION_TOKEN").map(Auth::Bearer);
+        let recovery_timeout = duration("MESOS_RECOVERY_TIMEOUT", DEFAULT_RECOVERY_TIMEOUT)?;
+        Ok(Self {
+            framework,
+            executor: required("MESOS_EXECUTOR_ID")?.into(),
+            agent: optional("MESOS_SLAVE_ID").unwrap_or_default().into(),
+            // A sandbox is `…/runs/CONTAINER`.
+            container: sandbox.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            sandbox,
+            agent_address: address.parse().ok(),
+            endpoint: endpoint.map_err(|error| Error::Variable("MESOS_AGENT_ENDPOINT", error.to_string()))?,
+            client: Settings { auth, tls, domain_socket, ..Settings::default() },
+            recovery_timeout: on("MESOS_CHECKPOINT").then_some(recovery_timeout),
+            shutdown_grace: duration("MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD", DEFAULT_SHUTDOWN_GRACE)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(more: &[(&str, &str)]) -> Result<Identity, Error> {
+        let base = [
+            ("MESOS_FRAMEWORK_ID", "f"),
+            ("MESOS_EXECUTOR_ID", "e"),
+            ("MESOS_DIRECTORY", "/var/mesos/runs/c-1"),
+            ("MESOS_AGENT_ENDPOINT", "10.0.0.1:5051"),
+            ("MESOS_RECOVERY_TIMEOUT", "1.5mins"),
+        ];
+        Identity::read(|name| more.iter().chain(&base).find(|(key, _)| *key == name).map(|(_, value)| (*value).into()))
+    }
+
+    #[test]
+    fn only_a_checkpointing_executor_has_a_recovery_timeout() {
+        assert_eq!(read(&[("MESOS_CHECKPOINT", "0")]).unwrap().recovery_timeout, None);
+        let identity = read(&[("MESOS_CHECKPOINT", "1")]).unwrap();
+        assert_eq!((identity.recovery_timeout, identity.container.as_str()), (Some(Duration::from_secs(90)), "c-1"));
+    }
+
+    #[test]
+    fn tls_is_for_the_network_and_not_for_the_domain_socket() {
+        let tls = ("LIBPROCESS_SSL_ENABLED", "true");
+        assert_eq!(read(&[tls]).unwrap().endpoint, "https://10.0.0.1:5051".parse().unwrap());
+        assert_eq!(read(&[tls, ("MESOS_DOMAIN_SOCKET", "/s")]).unwrap().endpoint, "10.0.0.1:5051".parse().unwrap());
+    }
+
+    #[test]
+    fn a_missing_or_bad_variable_is_named() {
+        for (name, value) in [("MESOS_EXECUTOR_ID", ""), ("MESOS_RECOVERY_TIMEOUT", "soon")] {
+            assert!(read(&[(name, value)]).unwrap_err().to_string().contains(name));
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! With the `filesystem/linux` isolator an executor's mounts are its own, and the runtime would see empty volumes.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+
+use nix::sched::{CloneFlags, setns};
+use tracing::warn;
+
+const OWN: &str = "/proc/self/ns/mnt";
+
+/// The runtime's mount namespace, if it can be seen and is not this process's.
+fn foreign(runtime: &mesolet_runtime::Options) -> io::Result<Option<File>> {
+    let Some(daemon) = runtime.daemon_pid() else { return Ok(None) };
+    let theirs = File::open(format!("/proc/{daemon}/ns/mnt"))?;
+    Ok((theirs.metadata()?.ino() != fs::metadata(OWN)?.ino()).then_some(theirs))
+}
+
+/// The kernel refuses this to a process with threads. It stays where it is if from there it could not go on, as when
+/// the runtime lives in a container with another file system.
+pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()> {
+    let Some(theirs) = foreign(runtime)? else { return Ok(()) };
+    let (own, directory) = (File::open(OWN)?, std::env::current_dir());
+    setns(theirs, CloneFlags::CLONE_NEWNS)?;
+    let usable = fs::metadata(OWN).is_ok() && runtime.daemon_pid().is_some();
+    if !usable {
+        setns(own, CloneFlags::CLONE_NEWNS)?;
+    }
+    _ = directory.and_then(std::env::set_current_dir);
+    if usable { Ok(()) } else { Err(io::Error::other("its socket or /proc is not at the same path there")) }
+}
+
+/// Only warns, because a pod with no mount of mesolet's making runs well all the same.
+pub(crate) fn check_shared(runtime: &mesolet_runtime::Options) {
+    let doubt = match foreign(runtime) {
+        Ok(None) if runtime.daemon_pid().is_some() => return,
+        Ok(None) => "its process cannot be seen from here".to_owned(),
+        Ok(Some(_)) => "it is in another mount namespace".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    warn!("the container runtime may not see Secret, memory and subPath volumes: {doubt}");
+}

@@ -1,0 +1,39 @@
+//! What is fixed when an executor starts. The kubelet's other settings come with the tasks.
+
+use std::time::Duration;
+
+use mesolet_daemon::duration;
+use mesolet_kubelet::NodeOptions;
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "executor")]
+pub struct Options {
+    /// Exit after this long with no task; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = duration::parse)]
+    pub(crate) suicide_timeout: Duration,
+    /// Stop every pod and exit after this long with no agent, if the framework checkpoints [default:
+    /// MESOS_RECOVERY_TIMEOUT]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    pub(crate) disconnect_timeout: Option<Duration>,
+    /// Restart the executor's child after it has been silent for this long; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse)]
+    pub(crate) hang_timeout: Duration,
+    /// An inherited file descriptor to close when shutdown begins
+    #[arg(long, value_name = "FD", value_parser = clap::value_parser!(i32).range(3..))]
+    pub(crate) shutdown_fd: Option<i32>,
+    /// Keep the logs in the root directory too, and remove it at the end; it must be absent or empty
+    #[arg(long)]
+    pub(crate) temporary_root: bool,
+    #[arg(long, hide = true)]
+    pub(crate) role: Option<Role>,
+    #[command(flatten)]
+    pub(crate) node: NodeOptions,
+    #[command(flatten)]
+    pub(crate) runtime: mesolet_runtime::Options,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Role {
+    Child,
+    Warden,
+}

@@ -1,0 +1,133 @@
+//! Tasks' output in the sandbox, in the format of [`mesolet_contract::output`].
+
+mod relay;
+mod segments;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use futures::stream::{FuturesUnordered, StreamExt};
+use mesolet_contract::Redactor;
+use mesolet_contract::output::{Entry, ROOT};
+use mesolet_kubelet::{ContainerLog, Notice, Severity};
+use mesolet_proto::v1::TaskId;
+use segments::Bounds;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
+
+const BOUNDS: Bounds = Bounds { segment_bytes: 4 << 20, segments: 64 };
+/// Past either, the output of the task that ended first is removed.
+const KEPT_BYTES: u64 = 1 << 30;
+const KEPT_TASKS: usize = 1000;
+const QUEUED_NOTES: usize = 1024;
+const PULL_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Outputs {
+    root: PathBuf,
+    open: BTreeMap<TaskId, Inlet>,
+    relays: FuturesUnordered<BoxFuture<'static, TaskId>>,
+    /// With their sizes, oldest first.
+    finished: VecDeque<(PathBuf, u64)>,
+}
+
+struct Inlet {
+    logs: watch::Sender<Vec<ContainerLog>>,
+    notes: mpsc::Sender<Entry>,
+    last_pull: Option<Instant>,
+}
+
+impl Outputs {
+    pub(crate) fn new(sandbox: &Path, is_live: impl Fn(&TaskId) -> bool) -> Self {
+        let root = sandbox.join(ROOT);
+        let mut found: Vec<_> = fs::read_dir(&root).into_iter().flatten().flatten().collect();
+        found.retain(|entry| !is_live(&TaskId::new(entry.file_name().to_string_lossy())));
+        found.sort_by_cached_key(|entry| entry.metadata().and_then(|metadata| metadata.modified()).ok());
+        let finished = found.iter().map(|entry| (entry.path(), size(&entry.path()))).collect();
+        Self { root, open: BTreeMap::new(), relays: FuturesUnordered::new(), finished }
+    }
+
+    pub(crate) fn open(&mut self, id: &TaskId) {
+        let ((logs, listed), (notes, queued)) = (watch::channel(Vec::new()), mpsc::channel(QUEUED_NOTES));
+        let relay =
+            AbortOnDropHandle::new(tokio::spawn(relay::relay(self.root.join(id.as_str()), BOUNDS, listed, queued)));
+        self.open.insert(id.clone(), Inlet { logs, notes, last_pull: None });
+        let id = id.clone();
+        let outcome = async move {
+            if let Err(error) = relay.await.unwrap_or_else(|panic| Err(panic.into())) {
+                warn!(task = %id, "cannot write the task's output to the sandbox: {error}");
+            }
+            id
+        };
+        self.relays.push(outcome.boxed());
+    }
+
+    /// The last report on a pod may list no log, while some are still to be read.
+    pub(crate) fn list_logs(&self, id: &TaskId, logs: &[ContainerLog]) {
+        if let Some(inlet) = self.open.get(id).filter(|inlet| !logs.is_empty() && *inlet.logs.borrow() != logs) {
+            inlet.logs.send_replace(logs.to_vec());
+        }
+    }
+
+    pub(crate) fn note(&mut self, id: &TaskId, notice: &Notice, redactor: &Redactor) {
+        let Some(inlet) = self.open.get_mut(id) else { return };
+        let entry = match notice {
+            Notice::Event(event) => Entry::Event {
+                container: event
+                    .field_path
+                    .as_deref()
+                    .and_then(|path| Some(path.split_once('{')?.1.strip_suffix('}')?.into())),
+                warning: event.severity == Severity::Warning,
+                reason: event.reason.to_owned(),
+                message: redactor.clean(&event.message),
+            },
+            Notice::Pull { image, progress, .. } => {
+                if progress.done < progress.total && inlet.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL)
+                {
+                    return;
+                }
+                inlet.last_pull = Some(Instant::now());
+                Entry::Pull { image: image.clone(), done: progress.done, total: progress.total }
+            }
+        };
+        // The queue is as long as the kubelet's own, so it fills only where notices are being lost anyway.
+        _ = inlet.notes.try_send(entry);
+    }
+
+    /// Whether [`Self::next_closed`] will name the task. If not, it has no output to wait for.
+    pub(crate) fn close(&mut self, id: &TaskId) -> bool {
+        self.open.remove(id).is_some()
+    }
+
+    /// Cancel-safe.
+    pub(crate) async fn next_closed(&mut self) -> TaskId {
+        while let Some(id) = self.relays.next().await {
+            // One that is still open ended early, and nobody waits for it.
+            if self.open.remove(&id).is_none() {
+                self.retire(self.root.join(id.as_str()));
+                return id;
+            }
+        }
+        std::future::pending().await
+    }
+
+    fn retire(&mut self, directory: PathBuf) {
+        let bytes = size(&directory);
+        self.finished.push_back((directory, bytes));
+        while self.finished.len() > KEPT_TASKS || self.finished.iter().map(|(_, bytes)| bytes).sum::<u64>() > KEPT_BYTES
+        {
+            _ = self.finished.pop_front().map(|(oldest, _)| fs::remove_dir_all(oldest));
+        }
+    }
+}
+
+fn size(directory: &Path) -> u64 {
+    fs::read_dir(directory).into_iter().flatten().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum()
+}

@@ -1,0 +1,360 @@
+use mesolet_contract::{Amounts, Summary};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use TaskState::{TaskDropped, TaskFailed, TaskFinished, TaskKilled, TaskKilling, TaskRunning, TaskStarting};
+
+const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+const TIMEOUTS: Timeouts = Timeouts { disconnect: seconds(60), idle: Some(seconds(600)), shutdown: seconds(10) };
+const DIALECT: Dialect = Dialect { killing: true, dropped: true };
+
+fn uid(pod: u8) -> PodUid {
+    PodUid::new(format!("pod-{pod}")).unwrap()
+}
+
+fn launch(task: &str, pod: u8) -> Event {
+    Event::Launch(task.into(), Ok(Claim { uid: uid(pod), resources: Amounts::default(), grace: seconds(30) }))
+}
+
+/// The table with all around it, checking at every action what must always hold.
+struct World {
+    table: Table,
+    now: Now,
+    seeds: u128,
+    checkpoint: BTreeMap<TaskId, String>,
+    statuses: BTreeMap<TaskId, Vec<TaskStatus>>,
+    /// The kubelet's pods, with the grace of their removal.
+    pods: BTreeMap<PodUid, (Stage, TaskState, Option<Duration>)>,
+    /// The pod of each started task whose output is not complete.
+    writing: BTreeMap<TaskId, PodUid>,
+    closing: BTreeSet<TaskId>,
+    left: Option<Cause>,
+    clearing: bool,
+    exit: Option<bool>,
+}
+
+impl World {
+    fn new(timeouts: Timeouts) -> Self {
+        let mut world = Self {
+            table: Table::new(timeouts, 0, Now::default(), None, BTreeMap::new()),
+            now: Now::default(),
+            seeds: 0,
+            checkpoint: BTreeMap::new(),
+            statuses: BTreeMap::new(),
+            pods: BTreeMap::new(),
+            writing: BTreeMap::new(),
+            closing: BTreeSet::new(),
+            left: None,
+            clearing: false,
+            exit: None,
+        };
+        world.apply(Event::Subscribed(DIALECT));
+        world
+    }
+
+    fn apply(&mut self, event: Event) {
+        for action in self.table.apply(self.now, event) {
+            match action {
+                Action::Save(id) => match self.table.tasks().get(&id) {
+                    Some(task) => _ = self.checkpoint.insert(id, serde_json::to_string(task).unwrap()),
+                    None => _ = self.checkpoint.remove(&id),
+                },
+                Action::Send(status) => self.receive(*status),
+                Action::StartPod(id) => {
+                    let uid = self.table.tasks()[&id].claim().unwrap().uid.clone();
+                    assert!(self.pods.insert(uid.clone(), (Stage::Running, TaskStarting, None)).is_none(), "twice");
+                    assert_eq!(self.left, None, "started while leaving");
+                    self.writing.insert(id, uid);
+                }
+                Action::RemovePod(uid, removal) => self.pods.get_mut(&uid).unwrap().2 = removal.grace,
+                Action::CloseOutput(id) => {
+                    assert!(self.pods.get(&self.writing[&id]).is_none_or(|pod| pod.0 >= Stage::Reclaimed));
+                    assert!(self.closing.insert(id));
+                }
+                Action::Release(_) => {}
+                Action::BeginLeaving(cause) => assert_eq!(self.left.replace(cause), None),
+                Action::ClearNode => {
+                    assert!(self.writing.is_empty());
+                    self.clearing = true;
+                }
+                Action::Exit { cleared } => assert_eq!(self.exit.replace(cleared), None),
+            }
+        }
+        assert!(self.table.deadline().is_none_or(|deadline| deadline > self.now.since_boot), "it would spin");
+        assert!(self.table.tasks().values().all(|task| task.unacknowledged.len() <= 4));
+    }
+
+    fn receive(&mut self, status: TaskStatus) {
+        let id = status.task_id.clone();
+        let saved: Task = serde_json::from_str(&self.checkpoint[&id]).unwrap();
+        assert!(saved.unacknowledged.iter().any(|saved| saved.uuid == status.uuid), "sent before it was saved");
+        assert!(self.statuses.values().flatten().all(|earlier| earlier.uuid != status.uuid));
+        assert!(!status.state().is_terminal() || !self.writing.contains_key(&id), "ended with its output open");
+        let rank = |state| [TaskStarting, TaskRunning, TaskKilling].iter().position(|it| *it == state).unwrap_or(3);
+        if let Some(last) = self.states(id.as_str()).pop() {
+            assert!(!last.is_terminal() && rank(last) <= rank(status.state()), "{status:?} after {last:?}");
+        }
+        self.statuses.entry(id).or_default().push(status);
+    }
+
+    fn states(&self, task: &str) -> Vec<TaskState> {
+        self.statuses.get(&task.into()).into_iter().flatten().map(TaskStatus::state).collect()
+    }
+
+    /// Does nothing that a kubelet would not.
+    fn report(&mut self, pod: u8, stage: Stage, state: TaskState, message: &str) {
+        let Some(known) = self.pods.get_mut(&uid(pod)) else { return };
+        if stage < known.0 || (stage == Stage::Gone && known.2.is_none()) {
+            return;
+        }
+        known.0 = stage;
+        if !known.1.is_terminal() {
+            known.1 = if stage >= Stage::Stopped && !state.is_terminal() { TaskFailed } else { state };
+        }
+        let progress = Progress { summary: Some(Summary::default()), ..Progress::new(known.1, message) };
+        if stage == Stage::Gone {
+            self.pods.remove(&uid(pod));
+        }
+        self.apply(Event::Report(uid(pod), stage, progress));
+    }
+
+    fn close_outputs(&mut self) {
+        while let Some(id) = self.closing.pop_first() {
+            self.writing.remove(&id);
+            self.apply(Event::OutputClosed(id));
+        }
+    }
+
+    fn acknowledge(&mut self, most: usize) {
+        let statuses: Vec<_> = self.table.tasks().values().flat_map(|task| task.unacknowledged.clone()).collect();
+        for status in statuses.into_iter().take(most) {
+            self.apply(Event::Acknowledged(status.task_id, status.uuid.unwrap()));
+        }
+    }
+
+    fn pass(&mut self, time: u64) {
+        self.now.since_boot += seconds(time);
+        self.apply(Event::Tick);
+    }
+
+    fn crash(&mut self) {
+        let tasks = self.checkpoint.iter().map(|(id, text)| (id.clone(), serde_json::from_str(text).unwrap()));
+        self.seeds += 1 << 32;
+        let mut table = Table::new(self.table.timeouts, self.seeds, self.now, None, tasks.collect());
+        // Only a repeat from the agent needs these, and an agent repeats nothing over a new connection.
+        table.forgotten = mem::take(&mut self.table.forgotten);
+        self.table = table;
+        // The first snapshot holds the pods of started tasks, and no other.
+        self.pods.retain(|uid, _| self.writing.values().any(|started| started == uid));
+        for uid in self.writing.values() {
+            self.pods.entry(uid.clone()).or_insert((Stage::Running, TaskStarting, None)).2 = None;
+        }
+        self.closing.clear();
+        self.clearing = false;
+        let first = if self.left.take().is_some() { Event::Leave(Cause::Signal) } else { Event::Tick };
+        self.apply(first);
+    }
+
+    fn fault(&mut self) {
+        self.pods.clear();
+        self.apply(Event::Fault("no runtime".into()));
+    }
+}
+
+#[test]
+fn the_terminal_status_waits_for_the_pod_to_be_reclaimed_and_for_its_output() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.report(0, Stage::Running, TaskRunning, "");
+    world.report(0, Stage::Stopped, TaskFinished, "");
+    assert!(world.closing.is_empty());
+    world.report(0, Stage::Reclaimed, TaskFinished, "");
+    assert_eq!(world.states("a"), [TaskStarting, TaskRunning]);
+    world.close_outputs();
+    assert_eq!(world.states("a"), [TaskStarting, TaskRunning, TaskFinished]);
+    assert_eq!(world.pods[&uid(0)].2, Some(Duration::ZERO));
+}
+
+#[test]
+fn changes_within_one_state_wait_for_the_acknowledgement_and_only_the_last_is_sent() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    ["one", "two", "three"].into_iter().for_each(|message| world.report(0, Stage::Running, TaskRunning, message));
+    world.acknowledge(9);
+    world.acknowledge(9);
+    assert_eq!(world.statuses[&"a".into()].iter().map(TaskStatus::message).collect::<Vec<_>>(), ["", "one", "three"]);
+}
+
+#[test]
+fn a_kill_policy_replaces_the_pods_grace_and_a_second_kill_can_only_shorten_it() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    for (policy, grace) in [(Some(100), 100), (None, 30), (Some(50), 30), (Some(0), 0)] {
+        world.apply(Event::Kill("a".into(), policy.map(seconds)));
+        assert_eq!(world.pods[&uid(0)].2, Some(seconds(grace)));
+    }
+    world.report(0, Stage::Gone, TaskFinished, "");
+    world.close_outputs();
+    assert_eq!(world.states("a"), [TaskStarting, TaskKilling, TaskKilled]);
+}
+
+#[test]
+fn a_restarted_child_gives_a_killed_pod_what_is_left_of_its_grace() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.apply(Event::Kill("a".into(), None));
+    world.pass(12);
+    world.crash();
+    assert_eq!(world.pods[&uid(0)].2, Some(seconds(18)));
+}
+
+#[test]
+fn a_pod_that_finished_before_the_kill_keeps_its_result() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.report(0, Stage::Stopped, TaskFinished, "");
+    world.apply(Event::Kill("a".into(), None));
+    world.report(0, Stage::Gone, TaskFinished, "");
+    world.close_outputs();
+    assert_eq!(world.states("a"), [TaskStarting, TaskFinished]);
+}
+
+#[test]
+fn a_repeated_launch_changes_nothing_and_an_unknown_kill_is_answered_once() {
+    let mut world = World::new(TIMEOUTS);
+    for _ in 0..2 {
+        world.apply(launch("a", 0));
+        world.apply(Event::Kill("stranger".into(), None));
+        world.acknowledge(9);
+    }
+    assert_eq!((world.states("a"), world.states("stranger")), (vec![TaskStarting], vec![TaskKilled]));
+}
+
+#[test]
+fn a_second_task_for_a_pod_fails_while_it_runs_and_waits_while_it_goes() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.apply(launch("b", 0));
+    assert_eq!(world.states("b"), [TaskFailed]);
+    world.report(0, Stage::Reclaimed, TaskFailed, "");
+    world.close_outputs();
+    world.apply(launch("c", 0));
+    assert!(world.writing.is_empty());
+    world.report(0, Stage::Gone, TaskFailed, "");
+    assert_eq!(world.writing.keys().collect::<Vec<_>>(), [&"c".into()]);
+}
+
+#[test]
+fn the_idle_timer_counts_from_the_last_acknowledgement_and_a_late_task_is_dropped() {
+    let mut world = World::new(TIMEOUTS);
+    world.pass(599);
+    world.apply(Event::Launch("a".into(), Err("no pod".into())));
+    world.pass(9000);
+    world.acknowledge(1);
+    world.pass(599);
+    assert_eq!(world.left, None);
+    world.pass(1);
+    assert_eq!(world.left, Some(Cause::Idle));
+    world.apply(launch("b", 0));
+    world.apply(Event::NodeCleared);
+    assert_eq!((world.states("b"), world.exit), (vec![TaskDropped], None));
+    world.acknowledge(1);
+    assert_eq!(world.exit, Some(true));
+    assert_eq!(World::new(Timeouts { idle: None, ..TIMEOUTS }).table.deadline(), None);
+}
+
+#[test]
+fn the_disconnect_timer_counts_from_the_break_and_not_from_each_failed_attempt() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.apply(Event::Disconnected);
+    world.pass(59);
+    world.apply(Event::Subscribed(DIALECT));
+    for _ in 0..60 {
+        assert_eq!(world.left, None);
+        world.apply(Event::Disconnected);
+        world.pass(1);
+    }
+    assert_eq!((world.left, world.pods[&uid(0)].2), (Some(Cause::Disconnected), Some(seconds(30))));
+
+    let mut world = World::new(Timeouts { disconnect: Duration::ZERO, ..TIMEOUTS });
+    world.apply(Event::Disconnected);
+    assert_eq!(world.left, Some(Cause::Disconnected));
+}
+
+#[test]
+fn shutdown_fits_the_grace_into_mesos_period_and_leaves_a_stuck_pod_to_the_warden() {
+    let mut world = World::new(TIMEOUTS);
+    world.apply(launch("a", 0));
+    world.apply(Event::Leave(Cause::Shutdown));
+    assert_eq!(world.pods[&uid(0)].2, Some(seconds(7)));
+    world.pass(37);
+    assert_eq!((world.states("a"), world.exit), (vec![TaskStarting, TaskKilling], Some(false)));
+}
+
+#[test]
+fn a_fault_is_told_through_every_task_and_then_the_executor_leaves() {
+    let mut world = World::new(TIMEOUTS);
+    world.fault();
+    assert_eq!(world.left, None);
+    for task in ["a", "b"] {
+        world.apply(launch(task, 0));
+        assert_eq!((world.states(task), world.statuses[&task.into()][0].message()), (vec![TaskFailed], "no runtime"));
+    }
+    assert_eq!(world.left, Some(Cause::Fault));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn whatever_happens_every_task_gets_one_terminal_status_and_the_executor_can_exit(
+        steps in prop::collection::vec((0..100_u8, 0..8_u8, 0..20_u8), 0..80),
+    ) {
+        const STAGES: [Stage; 5] = [Stage::Running, Stage::Stopping, Stage::Stopped, Stage::Reclaimed, Stage::Gone];
+        let mut world = World::new(TIMEOUTS);
+        let mut named = BTreeSet::new();
+        for (kind, task, variety) in steps {
+            let (id, pod) = (format!("task-{task}"), task % 3);
+            if kind < 30 {
+                named.insert(id.clone());
+            }
+            match kind {
+                0..20 => world.apply(launch(&id, pod)),
+                20..22 => world.apply(Event::Launch(id.into(), Err("no pod".into()))),
+                22..30 => world.apply(Event::Kill(id.into(), (variety < 10).then(|| seconds(variety.into())))),
+                30..45 => world.report(pod, Stage::Running, [TaskStarting, TaskRunning][usize::from(variety % 2)], &variety.to_string()),
+                45..62 => world.report(pod, STAGES[usize::from(variety % 5)], [TaskRunning, TaskFinished][usize::from(variety % 2)], ""),
+                62..72 => world.close_outputs(),
+                72..82 => world.acknowledge(variety.into()),
+                82..86 => world.apply(Event::Disconnected),
+                86..90 => world.apply(Event::Subscribed(DIALECT)),
+                90..94 => world.pass(variety.into()),
+                94..98 => world.crash(),
+                98 => world.apply(Event::Leave(Cause::Shutdown)),
+                _ => world.fault(),
+            }
+            // The warden has taken over, and Mesos ends the tasks.
+            if world.exit == Some(false) {
+                return Ok(());
+            }
+        }
+        world.apply(Event::Leave(Cause::Signal));
+        for _ in 0..2 {
+            (0..3).for_each(|pod| world.report(pod, Stage::Gone, TaskFailed, ""));
+            (0..3).for_each(|pod| world.report(pod, Stage::Reclaimed, TaskFailed, ""));
+            world.close_outputs();
+        }
+        prop_assert!(world.clearing);
+        world.apply(Event::NodeCleared);
+        world.acknowledge(usize::MAX);
+        prop_assert_eq!((world.exit, world.checkpoint.len(), world.pods.len()), (Some(true), 0, 0));
+        for task in named {
+            prop_assert_eq!(world.states(&task).iter().filter(|state| state.is_terminal()).count(), 1);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! The process that outlives the executor, to kill its pods. They are in no cgroup of Mesos's, so nothing else would.
+//!
+//! It shares the lock on the node's directory, so the next executor starts only when it is done, and all that it finds
+//! under the node's key is its own executor's or older.
+
+mod cgroups;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::time::Duration;
+
+use mesolet_kubelet::{Node, sweep};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{ForkResult, fork, setsid};
+use tokio::time::{sleep, timeout};
+use tracing::{error, info, warn};
+
+use crate::checkpoint::Checkpoint;
+use crate::handover::{self, Handover, word};
+use crate::identity::Identity;
+use crate::{Error, Options, root};
+
+/// The runtime finishes a call whose caller has died, so a container may appear after the first sweep.
+const SETTLE: Duration = Duration::from_secs(1);
+/// Less than the next executor waits for the lock. That one removes whatever is left.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(crate) fn run(options: &Options, identity: &Identity, handover: &Handover) -> Result<(), Error> {
+    // A launcher with no cgroups kills by ancestry and by session.
+    #[allow(unsafe_code)]
+    // SAFETY: this process has one thread.
+    if let ForkResult::Parent { .. } = unsafe { fork() }.map_err(io::Error::from)? {
+        return Ok(());
+    }
+    setsid().map_err(io::Error::from)?;
+    SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_set_mask().map_err(io::Error::from)?;
+    std::env::set_current_dir("/")?;
+    cgroups::leave(&identity.container).map_err(Error::Cgroups)?;
+
+    let mut supervisor = File::from(handover::take(handover.line)?);
+    _ = supervisor.write_all(&[word::GUARDED]);
+    let mut last_words = Vec::new();
+    File::from(handover::take(handover.lifeline)?).read_to_end(&mut last_words)?;
+
+    if last_words != [word::CLEARED] {
+        info!("the executor is gone, so its pods are killed");
+        if let Err(error) = clear(options, identity) {
+            error!("the node is left for the next executor to clear: {error}");
+        }
+    }
+    let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
+    Ok(root::leave(options).map_err(named)?)
+}
+
+fn clear(options: &Options, identity: &Identity) -> io::Result<()> {
+    let mut node = Node::open(&options.node)?;
+    (node.framework, node.incarnation) = (identity.framework.to_string(), identity.executor.to_string());
+    let mut containers = options.runtime.clone();
+    containers.runtime = containers.runtime.or(Checkpoint::runtime(node.root_dir()));
+    let sweeps = async {
+        let mut first = true;
+        loop {
+            match sweep(&node, containers.connect()).await {
+                Ok(()) if !first => return,
+                Ok(()) => {}
+                Err(error) => warn!("{error}"),
+            }
+            first = false;
+            sleep(SETTLE).await;
+        }
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async { timeout(PATIENCE, sweeps).await });
+    runtime.shutdown_background();
+    Ok(result?)
+}

@@ -1,0 +1,157 @@
+//! What a task carries. It goes in `TaskInfo.data`, which Mesos neither stores nor serves.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
+use mesolet_pod::{Bundle, Companions, PodExt, PodName, PodUid};
+use mesolet_proto::v1::{AgentId, ExecutorInfo, Resource, TaskInfo};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, TaskId, versioned};
+
+const WHAT: &str = "the task's data";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Envelope {
+    pub bundle: Bundle,
+    pub settings: KubeletSettings,
+    /// Whether the executor writes the task's [`output`](crate::output).
+    pub output_to_sandbox: bool,
+}
+
+/// An executor keeps those of the highest generation that it has seen.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KubeletSettings {
+    pub generation: u64,
+    /// By flag name, without dashes. An executor warns of a name that it does not know, and goes on.
+    pub flags: BTreeMap<String, String>,
+}
+
+/// Whether Secrets may pass through Mesos.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Secrets {
+    Refuse,
+    Send,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredEnvelope<'a> {
+    bundle: StoredBundle<'a>,
+    settings: Cow<'a, KubeletSettings>,
+    output_to_sandbox: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredBundle<'a> {
+    uid: PodUid,
+    pod: Cow<'a, Pod>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    config_maps: Cow<'a, [ConfigMap]>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    secrets: Cow<'a, [Secret]>,
+}
+
+impl<'a> StoredBundle<'a> {
+    pub(crate) fn new(bundle: &'a Bundle, allowed: Secrets) -> Result<Self, Error> {
+        let Companions { config_maps, secrets } = &**bundle.companions();
+        if let (Secrets::Refuse, Some(secret)) = (allowed, secrets.first()) {
+            let secret = secret.metadata.name.clone().unwrap_or_default();
+            return Err(Error::SecretRefused { pod: bundle.pod().full_name(), secret });
+        }
+        let pod = Cow::Borrowed(&**bundle.pod());
+        Ok(Self { uid: bundle.uid().clone(), pod, config_maps: config_maps.into(), secrets: secrets.into() })
+    }
+
+    pub(crate) fn into_bundle(self) -> Bundle {
+        let companions = Companions { config_maps: self.config_maps.into_owned(), secrets: self.secrets.into_owned() };
+        Bundle::new(self.uid, self.pod.into_owned(), companions)
+    }
+}
+
+impl Envelope {
+    pub fn encode(&self, secrets: Secrets) -> Result<Vec<u8>, Error> {
+        let stored = StoredEnvelope {
+            bundle: StoredBundle::new(&self.bundle, secrets)?,
+            settings: Cow::Borrowed(&self.settings),
+            output_to_sandbox: self.output_to_sandbox,
+        };
+        versioned::encode_within_limit("the pod with its ConfigMaps and Secrets", &stored)
+    }
+
+    /// The pod is not validated.
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let StoredEnvelope { bundle, settings, output_to_sandbox } = versioned::decode(WHAT, bytes)?;
+        Ok(Self { bundle: bundle.into_bundle(), settings: settings.into_owned(), output_to_sandbox })
+    }
+}
+
+/// The task has no `limits`: on cgroup v2 the end of a task with infinite memory aborts the agent.
+pub fn task_info(
+    id: &TaskId,
+    pod: &PodName,
+    envelope: Vec<u8>,
+    agent_id: AgentId,
+    executor: ExecutorInfo,
+    resources: Vec<Resource>,
+) -> TaskInfo {
+    TaskInfo {
+        // Mesos-DNS makes a host name of it, so the most specific part goes first.
+        name: format!("{}.{}", pod.name, pod.namespace),
+        task_id: id.to_mesos(),
+        agent_id,
+        resources,
+        executor: Some(executor),
+        data: Some(envelope),
+        ..TaskInfo::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::MAX_BYTES;
+
+    const VERSION_1: &str = concat!(
+        r#"{"version":1,"bundle":{"uid":"u-1","pod":{"apiVersion":"v1","kind":"Pod","#,
+        r#""metadata":{"name":"web","uid":"u-1"},"spec":{"containers":[{"image":"nginx","name":"main"}]}},"#,
+        r#""config_maps":[{"apiVersion":"v1","kind":"ConfigMap","data":{"a":"b"},"metadata":{"name":"conf"}}],"#,
+        r#""secrets":[{"apiVersion":"v1","kind":"Secret","data":{"key":"aHVudGVyMg=="},"metadata":{"name":"db"}}]},"#,
+        r#""settings":{"generation":3,"flags":{"max-pods":"9"}},"output_to_sandbox":true}"#,
+    );
+
+    #[test]
+    fn version_1_reads_and_is_what_is_written() {
+        let envelope = Envelope::decode(VERSION_1.as_bytes()).unwrap();
+        assert_eq!(envelope.bundle.pod().full_name().to_string(), "default/web");
+        assert_eq!((envelope.settings.generation, envelope.output_to_sandbox), (3, true));
+        assert_eq!(String::from_utf8(envelope.encode(Secrets::Send).unwrap()).unwrap(), VERSION_1);
+    }
+
+    #[test]
+    fn a_new_field_is_passed_over_and_a_new_version_is_refused() {
+        let wider = VERSION_1.replacen('{', r#"{"later":[1],"#, 1);
+        assert_eq!(Envelope::decode(wider.as_bytes()), Envelope::decode(VERSION_1.as_bytes()));
+        assert_eq!(Envelope::decode(br#"{"version":2}"#), Err(Error::Version { what: WHAT, version: 2 }));
+    }
+
+    #[test]
+    fn a_secret_is_refused_by_name_unless_allowed() {
+        let refusal = Envelope::decode(VERSION_1.as_bytes()).unwrap().encode(Secrets::Refuse).unwrap_err();
+        assert!(refusal.to_string().contains(r#"default/web needs the Secret "db""#), "{refusal}");
+    }
+
+    #[test]
+    fn the_error_for_bad_data_does_not_quote_it() {
+        let error = Envelope::decode(br#"{"version":1,"bundle":"hunter2"}"#).unwrap_err().to_string();
+        assert!(error.ends_with("unexpected value at line 1 column 31"), "{error}");
+    }
+
+    #[test]
+    fn the_size_limit_holds_both_ways() {
+        let mut envelope = Envelope::decode(VERSION_1.as_bytes()).unwrap();
+        envelope.settings.flags.insert("big".into(), "x".repeat(MAX_BYTES));
+        assert!(matches!(envelope.encode(Secrets::Send), Err(Error::TooLarge { .. })));
+        assert!(matches!(Envelope::decode(&vec![b' '; MAX_BYTES + 1]), Err(Error::TooLarge { .. })));
+    }
+}

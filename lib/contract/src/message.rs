@@ -1,0 +1,137 @@
+//! Framework messages. Mesos may drop any, so the scheduler repeats a request until an answer settles it, and the
+//! executor may get one many times and in any order.
+
+use std::borrow::Cow;
+
+use mesolet_pod::Bundle;
+use serde::{Deserialize, Serialize};
+
+use crate::envelope::StoredBundle;
+use crate::{Error, KubeletSettings, Secrets, TaskId, versioned};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    /// Changes a running pod and its companions in place. The highest revision wins; the envelope's is 0.
+    Update {
+        task: TaskId,
+        revision: u64,
+        bundle: Bundle,
+    },
+    Configure(KubeletSettings),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum StoredRequest<'a> {
+    Update { task: TaskId, revision: u64, bundle: Box<StoredBundle<'a>> },
+    Configure(Cow<'a, KubeletSettings>),
+}
+
+/// A request that a newer one has overtaken is answered as if it had been carried out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Updated {
+        task: TaskId,
+        revision: u64,
+        refusal: Option<String>,
+    },
+    Configured {
+        generation: u64,
+        refusal: Option<String>,
+    },
+    /// It settles nothing, since the executor cannot tell which request it was.
+    NotUnderstood {
+        cause: String,
+    },
+}
+
+/// The body has a key of its own, so that later fields can stand beside it.
+#[derive(Serialize, Deserialize)]
+struct Message<T> {
+    message: T,
+}
+
+impl Request {
+    pub fn encode(&self, secrets: Secrets) -> Result<Vec<u8>, Error> {
+        let message = match self {
+            Self::Update { task, revision, bundle } => {
+                let bundle = Box::new(StoredBundle::new(bundle, secrets)?);
+                StoredRequest::Update { task: task.clone(), revision: *revision, bundle }
+            }
+            Self::Configure(settings) => StoredRequest::Configure(Cow::Borrowed(settings)),
+        };
+        versioned::encode_within_limit("the update", &Message { message })
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        Ok(match versioned::decode::<Message<_>>("the scheduler's message", bytes)?.message {
+            StoredRequest::Update { task, revision, bundle } => {
+                Self::Update { task, revision, bundle: bundle.into_bundle() }
+            }
+            StoredRequest::Configure(settings) => Self::Configure(settings.into_owned()),
+        })
+    }
+}
+
+impl Answer {
+    pub fn encode(&self) -> Vec<u8> {
+        versioned::encode(&Message { message: self })
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        Ok(versioned::decode::<Message<_>>("the executor's message", bytes)?.message)
+    }
+
+    /// Whether the scheduler can stop repeating `request`.
+    pub fn settles(&self, request: &Request) -> bool {
+        match (self, request) {
+            (Self::Updated { task, revision, .. }, Request::Update { task: asked, revision: wanted, .. }) => {
+                task == asked && revision >= wanted
+            }
+            (Self::Configured { generation, .. }, Request::Configure(settings)) => *generation >= settings.generation,
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const REQUESTS: [&str; 2] = [
+        concat!(
+            r#"{"version":1,"message":{"update":{"task":"a.b.u.00000001.v1","revision":5,"#,
+            r#""bundle":{"uid":"u","pod":{"apiVersion":"v1","kind":"Pod","metadata":{"name":"b","uid":"u"}}}}}}"#,
+        ),
+        r#"{"version":1,"message":{"configure":{"generation":5,"flags":{"max-pods":"9"}}}}"#,
+    ];
+    const ANSWERS: [&str; 3] = [
+        r#"{"version":1,"message":{"updated":{"task":"a.b.u.00000001.v1","revision":5,"refusal":null}}}"#,
+        r#"{"version":1,"message":{"configured":{"generation":5,"refusal":"no"}}}"#,
+        r#"{"version":1,"message":{"not_understood":{"cause":"why"}}}"#,
+    ];
+
+    #[test]
+    fn version_1_reads_and_is_what_is_written() {
+        for stored in REQUESTS {
+            assert_eq!(Request::decode(stored.as_bytes()).unwrap().encode(Secrets::Refuse).unwrap(), stored.as_bytes());
+        }
+        for stored in ANSWERS {
+            assert_eq!(Answer::decode(stored.as_bytes()).unwrap().encode(), stored.as_bytes());
+        }
+    }
+
+    #[test]
+    fn an_answer_settles_its_own_request_and_no_later_one() {
+        for (asked, request) in REQUESTS.iter().enumerate() {
+            let later = Request::decode(request.replace(":5", ":6").as_bytes()).unwrap();
+            let request = Request::decode(request.as_bytes()).unwrap();
+            for (answered, answer) in ANSWERS.iter().enumerate() {
+                let answer = Answer::decode(answer.as_bytes()).unwrap();
+                assert_eq!(answer.settles(&request), asked == answered);
+                assert!(!answer.settles(&later));
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! A message from a runtime or a probe may quote a command, in which `$(VAR)` may have put a Secret.
+
+use std::cmp::Reverse;
+
+use mesolet_pod::Companions;
+
+/// Shorter values would blank out ordinary words and numbers, and so give themselves away.
+const SHORTEST_SECRET: usize = 4;
+const LONGEST_MESSAGE: usize = 1024;
+
+/// Makes a message about one pod fit for where Mesos stores or serves it.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Redactor {
+    /// Longest first, since one may contain another.
+    values: Vec<String>,
+}
+
+impl Redactor {
+    /// Earlier values stay hidden too: a container that is already running still has them.
+    pub fn learn(&mut self, companions: &Companions) {
+        for value in companions.secrets.iter().flat_map(|secret| secret.data.iter().flatten()).map(|(_, value)| value) {
+            let text = String::from_utf8_lossy(&value.0);
+            let text = text.trim();
+            if text.len() >= SHORTEST_SECRET {
+                self.values.extend([text.to_owned(), text.escape_debug().to_string()]);
+            }
+        }
+        self.values.sort_by_cached_key(|value| (Reverse(value.len()), value.clone()));
+        self.values.dedup();
+    }
+
+    /// Also cuts a long message short.
+    pub fn clean(&self, message: &str) -> String {
+        let mut text = self.values.iter().fold(message.to_owned(), |text, value| text.replace(value, "[secret]"));
+        if text.len() > LONGEST_MESSAGE {
+            text.truncate(text.floor_char_boundary(LONGEST_MESSAGE));
+            text.push('…');
+        }
+        text
+    }
+}

@@ -1,0 +1,108 @@
+//! The pods of one executor's tasks. They come and go one at a time, so only the first update is a snapshot.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{EnvVar, Pod};
+use mesolet_pod::{Bundle, PodUid, stable_uid};
+
+use crate::{Removal, Update};
+
+/// Lets a monitor tell which Mesos container a pod's container belongs to.
+const CONTAINER_UUID: &str = "MESOS_EXECUTOR_CONTAINER_UUID";
+
+#[derive(Debug)]
+pub struct MesosSource {
+    container_uuid: String,
+    /// For each pod, a digest of what cannot change in place.
+    fixed: BTreeMap<PodUid, PodUid>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RefusedUpdate {
+    #[error("the pod has ended or is being stopped")]
+    NotRunning,
+    #[error("the update changes what cannot change while a pod runs; launch it as a new pod")]
+    NotInPlace,
+}
+
+impl MesosSource {
+    /// Opens the gate with the pods that an earlier process ran, whose containers the kubelet then keeps.
+    pub fn open<'a>(container_uuid: String, recovered: impl IntoIterator<Item = &'a Bundle>) -> (Self, Update) {
+        let mut source = Self { container_uuid, fixed: BTreeMap::new() };
+        let snapshot = recovered.into_iter().map(|bundle| source.admit(bundle)).collect();
+        (source, Update::Snapshot(snapshot))
+    }
+
+    pub fn add(&mut self, bundle: &Bundle) -> Update {
+        Update::Upsert(self.admit(bundle))
+    }
+
+    /// It never brings a pod back, and never grows one: Mesos cannot resize a task.
+    pub fn update(&mut self, bundle: &Bundle) -> Result<Update, RefusedUpdate> {
+        match self.fixed.get(bundle.uid()) {
+            None => Err(RefusedUpdate::NotRunning),
+            Some(fixed) if *fixed != digest(bundle) => Err(RefusedUpdate::NotInPlace),
+            Some(_) => Ok(self.add(bundle)),
+        }
+    }
+
+    pub fn remove(&mut self, uid: PodUid, removal: Removal) -> Update {
+        self.fixed.remove(&uid);
+        Update::Remove(uid, removal)
+    }
+
+    fn admit(&mut self, bundle: &Bundle) -> Bundle {
+        self.fixed.insert(bundle.uid().clone(), digest(bundle));
+        let mut pod = Pod::clone(bundle.pod());
+        if let Some(spec) = &mut pod.spec {
+            let regular = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers).map(|it| &mut it.env);
+            for env in regular.chain(spec.ephemeral_containers.iter_mut().flatten().map(|it| &mut it.env)) {
+                let env = env.get_or_insert_default();
+                env.retain(|variable| variable.name != CONTAINER_UUID);
+                // First, so that the pod's own variables can refer to it.
+                let value = Some(self.container_uuid.clone());
+                env.insert(0, EnvVar { name: CONTAINER_UUID.to_owned(), value, ..EnvVar::default() });
+            }
+        }
+        Bundle::new(bundle.uid().clone(), pod, (**bundle.companions()).clone())
+    }
+}
+
+fn digest(bundle: &Bundle) -> PodUid {
+    stable_uid(bundle.pod(), "")
+}
+
+#[cfg(test)]
+mod tests {
+    use mesolet_pod::{Companions, PodExt};
+    use serde_json::json;
+
+    use super::*;
+
+    fn bundle(image: &str, cpu: &str) -> Bundle {
+        let env = json!([{"name": "A", "value": "1"}, {"name": CONTAINER_UUID, "value": "forged"}]);
+        let main = json!({"name": "main", "image": image, "env": env, "resources": {"requests": {"cpu": cpu}}});
+        let pod =
+            json!({"metadata": {"name": "web"}, "spec": {"initContainers": [{"name": "init"}], "containers": [main]}});
+        Bundle::new(PodUid::new("u").unwrap(), serde_json::from_value(pod).unwrap(), Companions::default())
+    }
+
+    #[test]
+    fn every_container_gets_the_executors_container_and_cannot_forge_it() {
+        let (mut source, snapshot) = MesosSource::open("c-1".into(), [&bundle("a", "1")]);
+        let Update::Upsert(added) = source.add(&bundle("a", "1")) else { panic!("not an upsert") };
+        assert_eq!(snapshot, Update::Snapshot(vec![added.clone()]));
+        let env: Vec<_> = added.pod().all_containers().map(|container| &container.env).collect();
+        let ours = json!({"name": CONTAINER_UUID, "value": "c-1"});
+        assert_eq!(json!(env), json!([[ours], [ours, {"name": "A", "value": "1"}]]));
+    }
+
+    #[test]
+    fn an_update_may_change_the_image_but_neither_grows_a_pod_nor_brings_it_back() {
+        let (mut source, _) = MesosSource::open("c-1".into(), [&bundle("a", "1")]);
+        assert!(matches!(source.update(&bundle("b", "1")), Ok(Update::Upsert(_))));
+        assert_eq!(source.update(&bundle("b", "2")), Err(RefusedUpdate::NotInPlace));
+        source.remove(PodUid::new("u").unwrap(), Removal::default());
+        assert_eq!(source.update(&bundle("b", "1")), Err(RefusedUpdate::NotRunning));
+    }
+}
