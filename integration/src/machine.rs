@@ -15,6 +15,8 @@ use crate::namespaces::Namespaces;
 use crate::{Output, Process, Runtime, image, leftovers};
 
 const LINES_SHOWN: usize = 60;
+/// containerd logs an error for every question about a container that has gone.
+const DAEMON_LINES_SHOWN: usize = 8;
 
 /// What one test runs on. The thread that makes it is inside it until it is dropped, which removes all of it.
 pub struct Machine {
@@ -217,8 +219,10 @@ impl Machine {
             let bytes = fs::read(&path).unwrap_or_default();
             let text = String::from_utf8_lossy(&bytes);
             let lines: Vec<&str> = text.lines().collect();
+            let daemon = ["-containerd.err", "-dockerd.err"].iter().any(|end| path.to_string_lossy().ends_with(end));
+            let shown = if daemon { DAEMON_LINES_SHOWN } else { LINES_SHOWN };
             if !lines.is_empty() {
-                eprintln!("--- {}\n{}", path.display(), lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n"));
+                eprintln!("--- {}\n{}", path.display(), lines[lines.len().saturating_sub(shown)..].join("\n"));
             }
         }
     }
