@@ -1,10 +1,15 @@
 //! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
 
 mod check;
+mod executor;
 mod flags;
+mod framework;
 mod kubelet;
+mod kubelet_flags;
 mod local;
 mod logging;
+mod run;
+mod scheduler;
 
 use std::process::ExitCode;
 
@@ -23,8 +28,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the pods in some manifests as Mesos tasks, and show their output
+    Run(Box<run::Options>),
     /// Validate manifests, and print what each pod would ask of Mesos
     Check(check::Options),
+    /// Keep pods running on a Mesos cluster
+    Scheduler(Box<scheduler::Options>),
+    /// What Mesos agents launch: runs the pods of a scheduler's tasks
+    Executor(Box<executor::Options>),
     /// Run pods on this machine, with no Mesos
     Kubelet(Box<kubelet::Options>),
     /// Run the local Mesos, a one-machine stand-in for Mesos
@@ -34,7 +45,7 @@ enum Command {
 
 impl Command {
     fn default_log_level(&self) -> LevelFilter {
-        LevelFilter::INFO
+        if matches!(self, Self::Run(_)) { LevelFilter::WARN } else { LevelFilter::INFO }
     }
 }
 
@@ -45,7 +56,10 @@ fn main() -> ExitCode {
     cli.logging.install(cli.command.default_log_level());
     // No thread exists yet: a command that needs an async runtime starts its own.
     let result: anyhow::Result<ExitCode> = match cli.command {
+        Command::Run(options) => run::run(*options),
+        Command::Scheduler(options) => scheduler::run(*options),
         Command::Check(options) => check::run(options),
+        Command::Executor(options) => executor::run(*options),
         Command::Kubelet(options) => kubelet::run(*options),
         Command::Local(command) => local::run(*command),
     };

@@ -1,0 +1,247 @@
+//! What is known of each agent and of the executor on it. Offers show only what is free and name executors without
+//! describing them, so the rest comes from surveys of the master's operator API.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use mesolet_contract::{Request, TaskId};
+use mesolet_daemon::Backoff;
+use mesolet_pod::requests::HostPort;
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::master::response::{get_agents, get_executors};
+use mesolet_proto::v1::scheduler::event::Failure;
+use mesolet_proto::v1::{AgentId, ExecutorInfo};
+
+use super::requests::Unanswered;
+use super::{Action, Core, Life, Notice, Timer, calls};
+use crate::Policy;
+use crate::place::{Miss, Needs, Node, Site};
+
+/// How long offers wait for the first survey of a subscription.
+const HOLD: Duration = Duration::from_secs(1);
+const SURVEY_FRESHNESS: Duration = Duration::from_secs(30);
+const SHUTDOWN_REPEAT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Agent {
+    pub(super) node: Node,
+    pub(super) total: Option<Resources>,
+    /// What was left of its last offer, unless a task has ended there since.
+    pub(super) free: Option<Resources>,
+    /// Why its last offer was of no use to any pod.
+    pub(super) blocked: Option<Miss>,
+    pub(super) executor: Option<Executor>,
+    pub(super) tasks: BTreeMap<TaskId, Vec<HostPort>>,
+    /// Since a pod last ran there. It puts a broken agent last in line.
+    pub(super) false_starts: u32,
+}
+
+pub(super) struct Executor {
+    pub(super) info: ExecutorInfo,
+    pub(super) settings: Option<Unanswered>,
+    told_to_shut_down: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    pub(crate) agents: Vec<get_agents::Agent>,
+    /// Those that a new master expects back.
+    pub(crate) recovering: Vec<AgentId>,
+    /// Of every framework.
+    pub(crate) executors: Vec<get_executors::Executor>,
+}
+
+pub(super) struct Surveying {
+    interval: Option<Duration>,
+    under_way: bool,
+    /// When the last one ended, and whether it listed every agent.
+    last: Option<(Instant, bool)>,
+    gap: Backoff,
+}
+
+impl Surveying {
+    pub(super) fn new(interval: Option<Duration>) -> Self {
+        let gap = Backoff::new(Duration::from_millis(500), SURVEY_FRESHNESS);
+        Self { interval, under_way: false, last: None, gap }
+    }
+
+    pub(super) fn complete(&self) -> bool {
+        self.last.is_some_and(|(_, complete)| complete)
+    }
+}
+
+impl Executor {
+    pub(super) fn new(info: ExecutorInfo) -> Self {
+        Self { info, settings: None, told_to_shut_down: false }
+    }
+}
+
+impl Agent {
+    pub(super) fn site(&self) -> Site<'_> {
+        Site { node: &self.node, total: self.total.as_ref(), tasks: &self.tasks, has_executor: self.executor.is_some() }
+    }
+
+    pub(super) fn miss(&self, needs: &Needs, policy: &Policy) -> Miss {
+        let by_last_offer = || needs.claim(&self.site(), self.free.as_ref()?, policy).err();
+        let lasting = needs.check_agent(&self.site(), policy).err();
+        lasting.or_else(|| self.blocked.clone()).or_else(by_last_offer).unwrap_or(Miss::NotOffered)
+    }
+}
+
+impl Core {
+    /// A pod with no host port, in a new framework, needs nothing that an offer lacks.
+    pub(super) fn restart_surveys(&mut self, now: Instant, returning: bool) {
+        let wants_ports = self.pods.values().flat_map(|pod| &pod.prepared).any(|it| !it.needs.ports.is_empty());
+        if returning || wants_ports || self.surveying.interval.is_some() {
+            self.surveying.gap.reset();
+            self.timers.set(Timer::Survey, now);
+            self.timers.set(Timer::Hold, now + HOLD);
+        }
+    }
+
+    pub(crate) fn want_survey(&mut self, now: Instant) {
+        if !self.surveying.under_way {
+            let gap = self.surveying.gap.clone().next_delay();
+            self.timers.set_by(Timer::Survey, self.surveying.last.map_or(now, |(last, _)| last + gap));
+        }
+    }
+
+    /// Asks for one if not.
+    pub(super) fn survey_is_recent(&mut self, now: Instant) -> bool {
+        let recent = self.surveying.last.is_some_and(|(last, _)| now < last + SURVEY_FRESHNESS);
+        if !recent {
+            self.want_survey(now);
+        }
+        recent
+    }
+
+    pub(super) fn survey(&mut self) {
+        if self.connected && !std::mem::replace(&mut self.surveying.under_way, true) {
+            self.surveying.gap.next_delay();
+            self.actions.push(Action::Survey);
+        }
+    }
+
+    /// `None` if the master did not answer.
+    pub(crate) fn surveyed(&mut self, now: Instant, survey: Option<Survey>) {
+        self.surveying.under_way = false;
+        self.surveying.last = Some((now, survey.as_ref().is_some_and(|survey| survey.recovering.is_empty())));
+        self.timers.cancel(&Timer::Hold);
+        if let Some(interval) = self.surveying.interval {
+            self.timers.set_by(Timer::Survey, now + interval);
+            if survey.is_none() {
+                self.want_survey(now);
+            }
+        }
+        if let Some(survey) = survey {
+            self.take_in(now, survey);
+        }
+        self.explain_soon(now);
+    }
+
+    fn take_in(&mut self, now: Instant, survey: Survey) {
+        let mut listed: BTreeSet<_> = survey.recovering.into_iter().collect();
+        let mut executors: BTreeMap<AgentId, Vec<ExecutorInfo>> = BTreeMap::new();
+        for executor in survey.executors.into_iter().filter(|it| it.executor_info.framework_id == self.framework) {
+            executors.entry(executor.agent_id).or_default().push(executor.executor_info);
+        }
+        for agent in survey.agents {
+            if let Some(id) = self.agent_listed(now, agent) {
+                self.executors_listed(now, &id, executors.remove(&id).unwrap_or_default());
+                listed.insert(id);
+            }
+        }
+        for id in self.agents.keys().filter(|id| !listed.contains(id)).cloned().collect::<Vec<_>>() {
+            self.agent_removed(&id);
+        }
+    }
+
+    pub(crate) fn agent_listed(&mut self, now: Instant, listed: get_agents::Agent) -> Option<AgentId> {
+        let info = &listed.agent_info;
+        let id = info.id.clone()?;
+        let port = u16::try_from(info.port()).unwrap_or_default();
+        self.name_agent(&id, Node::new(&info.hostname, port, &info.attributes, info.domain.as_ref()));
+        let agent = self.agents.get_mut(&id)?;
+        let total = Some(Resources::from(listed.total_resources));
+        // An offer that was declined for want of this is filtered by now.
+        if std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some() {
+            self.want_offers(now);
+        }
+        Some(id)
+    }
+
+    fn executors_listed(&mut self, now: Instant, id: &AgentId, listed: Vec<ExecutorInfo>) {
+        let Some(agent) = self.agents.get_mut(id) else { return };
+        if let Some(known) = &mut agent.executor {
+            if let Some(info) = listed.iter().find(|info| info.executor_id == known.info.executor_id) {
+                return known.info.clone_from(info);
+            } else if listed.is_empty() && !agent.tasks.is_empty() {
+                // The survey may be older than the launch.
+                return;
+            }
+        }
+        let settings = || Some(Unanswered::new(Request::Configure(self.launching.settings.clone())));
+        agent.executor = listed.into_iter().next().map(|info| Executor { settings: settings(), ..Executor::new(info) });
+        if agent.executor.is_some() {
+            self.timers.set(Timer::Configure(id.clone()), now);
+            self.surveying.gap.reset();
+            if agent.blocked.take().is_some() {
+                self.want_offers(now);
+            }
+        }
+    }
+
+    pub(super) fn name_agent(&mut self, id: &AgentId, node: Node) {
+        let agent = self.agents.entry(id.clone()).or_default();
+        if agent.node != node {
+            agent.node = node.clone();
+            self.notices.push_back(Notice::Agent(id.clone(), node));
+        }
+    }
+
+    /// One with tasks stays until they end: silence is not death.
+    pub(crate) fn agent_removed(&mut self, id: &AgentId) {
+        if self.agents.get(id).is_some_and(|agent| agent.tasks.is_empty()) && !self.offers.holds(id) {
+            self.agents.remove(id);
+            self.notices.push_back(Notice::AgentRemoved(id.clone()));
+        }
+    }
+
+    pub(super) fn failed(&mut self, now: Instant, failure: Failure) {
+        let Some(id) = failure.agent_id else { return };
+        let Some(agent) = self.agents.get_mut(&id) else { return };
+        agent.free = None;
+        if let Some(ended) = failure.executor_id {
+            agent.executor.take_if(|executor| executor.info.executor_id == ended);
+        } else {
+            for task in agent.tasks.keys().cloned().collect::<Vec<_>>() {
+                self.doubt(now, &task);
+            }
+            self.agent_removed(&id);
+        }
+    }
+
+    pub(super) fn shut_idle_executors_down(&mut self, now: Instant) {
+        let mut shutdowns = Vec::new();
+        for (id, agent) in self.agents.iter_mut().filter(|(_, agent)| agent.tasks.is_empty()) {
+            if let Some(executor) = agent.executor.as_mut().filter(|executor| !executor.told_to_shut_down) {
+                executor.told_to_shut_down = true;
+                shutdowns.push(calls::shutdown(executor.info.executor_id.clone(), id.clone()));
+                self.timers.set_by(Timer::Retire, now + SHUTDOWN_REPEAT);
+            }
+        }
+        shutdowns.into_iter().for_each(|call| self.call(call));
+        if self.pods.is_empty() && self.tasks.is_empty() && self.agents.values().all(|agent| agent.executor.is_none()) {
+            self.life = Life::Retired;
+            self.notices.push_back(Notice::Retired);
+        }
+    }
+
+    /// The news of an executor's exit is sent once, and not at all for one that never began: hence the survey.
+    pub(super) fn repeat_shutdowns(&mut self, now: Instant) {
+        for executor in self.agents.values_mut().filter_map(|agent| agent.executor.as_mut()) {
+            executor.told_to_shut_down = false;
+        }
+        self.want_survey(now);
+    }
+}

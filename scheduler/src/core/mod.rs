@@ -1,0 +1,265 @@
+//! Turns pods into tasks, and follows each to its end.
+//!
+//! The caller reports what has happened, calls [`Core::advance`] with the time, takes the actions and notices, and
+//! comes back by [`Core::deadline`]. Any call may be lost, so whatever matters is repeated until Mesos shows its effect.
+
+mod agents;
+mod calls;
+mod offers;
+mod pods;
+mod reconcile;
+mod requests;
+mod tasks;
+#[cfg(test)]
+pub(crate) mod tests;
+mod timers;
+mod view;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use mesolet_contract::{Program, Progress, TaskId};
+use mesolet_pod::{PodName, PodUid};
+use mesolet_proto::v1::scheduler::{Call, Event, event};
+use mesolet_proto::v1::{AgentId, FrameworkId};
+
+pub(crate) use self::agents::Survey;
+use self::agents::{Agent, Surveying};
+use self::offers::Offers;
+use self::pods::{Pod, Rank};
+use self::reconcile::Reconciling;
+use self::tasks::Task;
+pub(crate) use self::tasks::{Ending, Launch};
+pub(crate) use self::timers::Timers;
+pub(crate) use self::view::{PodState, PodView, View};
+use crate::place::{Explanation, Node};
+use crate::policy::{Launching, Policy};
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Call(Box<Call>),
+    /// List the master's agents and executors, and answer with [`Core::surveyed`].
+    Survey,
+}
+
+/// What the caller may have to store or show. It does so before it carries out the actions of the same step: a launch
+/// is then on record before Mesos hears of it, and an end before it is acknowledged.
+#[derive(Debug)]
+pub(crate) enum Notice {
+    Subscribed(FrameworkId),
+    /// An agent is new, or its labels are.
+    Agent(AgentId, Node),
+    AgentRemoved(AgentId),
+    /// The reason why a pod has no task has changed.
+    Pending(PodUid, PodName, Explanation),
+    Launched(Launch, Box<Placed>),
+    Progress(TaskId, Box<Progress>),
+    /// A task ended before its pod began, and the pod will be placed again.
+    FalseStart {
+        task: TaskId,
+        message: String,
+        /// It is no race, so the same launch would fail again.
+        executor_at_fault: bool,
+        executor_died: bool,
+    },
+    /// The pod runs on as it was, without its latest change.
+    UpdateRefused(TaskId, String),
+    /// The executor on the named node has not taken its settings, or not understood a message.
+    ExecutorRefused(String, String),
+    /// The core has forgotten the pod, and none of it runs. Said once for every pod.
+    Ended(PodUid, Box<Ending>),
+    /// After [`Core::retire`]: no task or executor is left.
+    Retired,
+}
+
+/// Where a task went, for people and for whoever reads its sandbox.
+#[derive(Debug)]
+pub(crate) struct Placed {
+    pub(crate) node: String,
+    pub(crate) agent_url: Option<mesolet_proto::v1::Url>,
+    pub(crate) offered: String,
+    pub(crate) taken: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Survey,
+    /// Offers have waited long enough for a survey.
+    Hold,
+    Revive,
+    Explain,
+    Reconcile,
+    ReconcileAll,
+    Retire,
+    Requeue(PodUid),
+    Launch(TaskId),
+    Kill(TaskId),
+    Update(TaskId),
+    Unreachable(TaskId),
+    Configure(AgentId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Life {
+    Working,
+    /// Executors are shut down as they become idle.
+    Retiring,
+    Retired,
+}
+
+pub(crate) struct Core {
+    policy: Policy,
+    launching: Launching,
+    life: Life,
+    framework: Option<FrameworkId>,
+    connected: bool,
+    pods: BTreeMap<PodUid, Pod>,
+    /// The pods that wait for an offer, in the order in which they get one.
+    queue: BTreeMap<Rank, PodUid>,
+    /// Every task that may be live, strays included.
+    tasks: BTreeMap<TaskId, Task>,
+    /// A pod has at most one task.
+    task_of: BTreeMap<PodUid, TaskId>,
+    agents: BTreeMap<AgentId, Agent>,
+    offers: Offers,
+    surveying: Surveying,
+    reconciling: Reconciling,
+    timers: Timers<Timer>,
+    /// Counts pods and their changes.
+    serial: u64,
+    entropy: u64,
+    actions: Vec<Action>,
+    notices: VecDeque<Notice>,
+}
+
+impl Core {
+    /// `framework` is the ID of an earlier subscription. With a `survey_interval` the core keeps track of all agents;
+    /// with none it asks about them only when it must.
+    pub(crate) fn new(
+        policy: Policy,
+        launching: Launching,
+        framework: Option<FrameworkId>,
+        survey_interval: Option<Duration>,
+        seed: u64,
+    ) -> Self {
+        Self {
+            policy,
+            launching,
+            life: Life::Working,
+            framework,
+            connected: false,
+            pods: BTreeMap::new(),
+            queue: BTreeMap::new(),
+            tasks: BTreeMap::new(),
+            task_of: BTreeMap::new(),
+            agents: BTreeMap::new(),
+            offers: Offers::default(),
+            surveying: Surveying::new(survey_interval),
+            reconciling: Reconciling::default(),
+            timers: Timers::default(),
+            serial: 0,
+            entropy: seed,
+            actions: Vec::new(),
+            notices: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn hear(&mut self, now: Instant, event: Event) {
+        match (event.r#type(), event) {
+            (event::Type::Subscribed, Event { subscribed: Some(it), .. }) => self.subscribed(now, it.framework_id),
+            (event::Type::Offers, Event { offers: Some(it), .. }) => {
+                it.offers.into_iter().for_each(|offer| self.offered(now, offer));
+            }
+            (event::Type::Rescind, Event { rescind: Some(it), .. }) => self.rescinded(&it.offer_id),
+            (event::Type::Update, Event { update: Some(it), .. }) => self.status(now, it.status),
+            (event::Type::Message, Event { message: Some(it), .. }) => self.answered(&it),
+            (event::Type::Failure, Event { failure: Some(it), .. }) => self.failed(now, it),
+            (event::Type::Error, _) => self.disconnected(),
+            _ => {}
+        }
+    }
+
+    fn subscribed(&mut self, now: Instant, framework: FrameworkId) {
+        let returning = self.framework.replace(framework.clone()).is_some();
+        self.connected = true;
+        self.notices.push_back(Notice::Subscribed(framework));
+        self.restart_offers(now, returning);
+        self.restart_surveys(now, returning);
+        self.restart_reconciliation(now, returning);
+        for id in self.tasks.keys().cloned().collect::<Vec<_>>() {
+            self.hasten(now, &id);
+        }
+    }
+
+    /// Offers do not outlive a subscription.
+    pub(crate) fn disconnected(&mut self) {
+        self.connected = false;
+        self.offers = Offers::default();
+    }
+
+    /// Where new executors come from.
+    pub(crate) fn supply(&mut self, program: Program) {
+        self.launching.executor.program = program;
+    }
+
+    /// From now on an executor with no task is shut down. The caller removes the pods.
+    pub(crate) fn retire(&mut self) {
+        if self.life == Life::Working {
+            self.life = Life::Retiring;
+        }
+    }
+
+    /// Acts on all that was reported since the last call, and on the deadlines that have come.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Survey => self.survey(),
+                Timer::Hold => {}
+                Timer::Revive => self.revive(now),
+                Timer::Explain => self.explain_pending(now),
+                Timer::Reconcile => self.reconcile(now),
+                Timer::ReconcileAll => self.restart_reconciliation(now, true),
+                Timer::Retire => self.repeat_shutdowns(now),
+                Timer::Requeue(uid) => self.enqueue(now, &uid),
+                Timer::Launch(id) => self.launch_unanswered(now, &id),
+                Timer::Kill(id) => self.send_kill(now, &id),
+                Timer::Update(id) => self.send_update(now, &id),
+                Timer::Unreachable(id) => self.give_up_on(now, &id),
+                Timer::Configure(agent) => self.send_settings(now, &agent),
+            }
+        }
+        if self.connected {
+            self.answer_offers(now);
+        }
+        if self.life == Life::Retiring {
+            self.shut_idle_executors_down(now);
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    pub(crate) fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    pub(crate) fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// With no subscription a call is dropped: the next one begins by repeating what is unanswered.
+    fn call(&mut self, call: Call) {
+        if self.connected {
+            self.actions.push(Action::Call(Box::new(call)));
+        }
+    }
+
+    /// SplitMix64. IDs have to differ, not to be secret.
+    pub(crate) fn random(&mut self) -> u64 {
+        self.entropy = self.entropy.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.entropy ^ (self.entropy >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
+    }
+}

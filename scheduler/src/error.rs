@@ -1,0 +1,22 @@
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+/// Why a scheduler cannot start or go on. Its pods are left running.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Mesos(#[from] mesolet_proto::client::Error),
+    #[error("Mesos has dismissed the framework: {message}{advice}")]
+    Dismissed { message: String, advice: String },
+    #[error("the state directory: {0}")]
+    Locked(#[from] mesolet_daemon::LockError),
+    #[error("cannot read the journal {}: {cause}", .path.display())]
+    Journal { path: PathBuf, cause: String },
+    #[error("{0}; the scheduler stops rather than launch what it cannot record")]
+    Unrecorded(io::Error),
+    #[error("cannot listen on {address}: {cause}; choose another address with {flag}")]
+    Listen { address: SocketAddr, flag: &'static str, cause: io::Error },
+    #[error("cannot serve this program to agents: {0}; install it on them and name it with --executor-path")]
+    Supply(io::Error),
+}

@@ -1,0 +1,201 @@
+//! A pod's needs against one agent's resources.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::{Demand, TaskId};
+use mesolet_pod::PodExt;
+use mesolet_pod::requests::{HostPort, host_ports};
+use mesolet_proto::resources::{CPUS, MEM, PORTS, Ranges, Resources, Scalar};
+use mesolet_proto::v1::Resource;
+
+use super::{Miss, Node, admit};
+use crate::Policy;
+
+const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
+const UNRESERVED: &str = "*";
+
+pub(crate) struct Needs {
+    pod: Arc<Pod>,
+    pub(crate) ports: Vec<HostPort>,
+    /// Its own and its executor's, by name.
+    scalars: [(&'static str, Scalar, Scalar); 2],
+    /// Whose reservations it may use, with `*` for what is not reserved.
+    roles: BTreeSet<String>,
+    narrowed: bool,
+}
+
+/// An agent, as far as is known.
+pub(crate) struct Site<'a> {
+    pub(crate) node: &'a Node,
+    /// Offers do not show it.
+    pub(crate) total: Option<&'a Resources>,
+    /// The host ports of the framework's tasks there.
+    pub(crate) tasks: &'a BTreeMap<TaskId, Vec<HostPort>>,
+    pub(crate) has_executor: bool,
+}
+
+pub(crate) struct Claim {
+    pub(crate) task: Resources,
+    /// Empty if the agent has an executor.
+    pub(crate) executor: Resources,
+    pub(crate) rest: Resources,
+}
+
+/// A role is also offered what is reserved for the roles above it.
+fn usable_roles(role: &str) -> BTreeSet<String> {
+    let above = role.match_indices('/').map(|(slash, _)| &role[..slash]);
+    above.chain([role, UNRESERVED]).map(str::to_owned).collect()
+}
+
+fn within(roles: &BTreeSet<String>, resources: &Resources) -> Resources {
+    let role = |resource: &Resource| roles.contains(resource.reserved_role().unwrap_or(UNRESERVED));
+    resources.filter(|resource| resource.revocable.is_none() && role(resource))
+}
+
+impl Needs {
+    pub(crate) fn of(pod: &Arc<Pod>, policy: &Policy) -> Result<Self, String> {
+        let mut roles = usable_roles(&policy.role);
+        let all_roles = roles.len();
+        if let Some(listed) = pod.metadata.annotations.as_ref().and_then(|all| all.get(ROLES_ANNOTATION)) {
+            roles.retain(|role| listed.split(',').any(|listed| listed.trim() == role));
+            if roles.is_empty() {
+                return Err(format!(
+                    "its annotation {ROLES_ANNOTATION} is {listed:?}, but mesolet subscribes under the role {:?}; \
+                     name that role or *, or change --role",
+                    policy.role
+                ));
+            }
+        }
+        let Demand { cpus, mem, .. } = Demand::of(pod, policy.default_requests);
+        let scalars = [
+            (CPUS, Scalar::from_milli(cpus.0), Scalar::from_milli(policy.executor_cpus.0)),
+            (MEM, Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),
+        ];
+        Ok(Self { pod: pod.clone(), ports: host_ports(pod), scalars, narrowed: roles.len() < all_roles, roles })
+    }
+
+    /// What keeps the pod off this agent however idle it is.
+    pub(crate) fn check_agent(&self, site: &Site, policy: &Policy) -> Result<(), Miss> {
+        admit(self.pod.pod_spec(), site.node)?;
+        let Some(total) = site.total else { return Ok(()) };
+        let (for_pod, for_both) = (within(&self.roles, total), within(&usable_roles(&policy.role), total));
+        for (resource, need, executor) in self.scalars {
+            let narrowed = self.narrowed || for_both.scalar(resource) < total.scalar(resource);
+            let too_small = |has, executor| Miss::TooSmall { resource, need, executor, has, narrowed };
+            if for_pod.scalar(resource) < need {
+                return Err(too_small(for_pod.scalar(resource), None));
+            } else if for_both.scalar(resource) < need + executor {
+                return Err(too_small(for_both.scalar(resource), Some(executor)));
+            }
+        }
+        let (declared, usable) = (total.ranges(PORTS), for_pod.ranges(PORTS));
+        let allowed = |port: u16| {
+            usable.contains(port.into()) || (!declared.contains(port.into()) && policy.unmanaged_ports.contains(port))
+        };
+        match self.ports.iter().find(|wanted| !allowed(wanted.port)) {
+            Some(wanted) => Err(Miss::PortUndeclared { port: wanted.port, declared: usable }),
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the pod's share of `free` before the executor's, since only the pod's may be bound to a role.
+    pub(crate) fn claim(&self, site: &Site, free: &Resources, policy: &Policy) -> Result<Claim, Miss> {
+        self.check_agent(site, policy)?;
+        let mut usable = within(&self.roles, free);
+        let managed = self.managed_ports(site, &usable.ranges(PORTS), policy)?;
+        let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
+        let short =
+            |resource, need, offered: &Resources| Miss::Short { resource, need, offered: offered.scalar(resource) };
+        for (resource, need, _) in self.scalars {
+            task += usable.take_scalar(resource, need).ok_or_else(|| short(resource, need, &usable))?;
+        }
+        let (mut rest, mut executor) = (free.clone() - &task, Resources::default());
+        for (resource, need, share) in self.scalars.into_iter().filter(|_| !site.has_executor) {
+            executor += rest.take_scalar(resource, share).ok_or_else(|| short(resource, need + share, free))?;
+        }
+        Ok(Claim { task, executor, rest })
+    }
+
+    /// The ports to take from the offer, once the others are known to be free.
+    fn managed_ports(&self, site: &Site, offered: &Ranges, policy: &Policy) -> Result<Ranges, Miss> {
+        let (managed, others): (Vec<&HostPort>, Vec<_>) =
+            self.ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
+        for wanted in others {
+            let unmanaged = policy.unmanaged_ports.contains(wanted.port)
+                && !site.total.ok_or(Miss::Unsurveyed)?.ranges(PORTS).contains(wanted.port.into());
+            if !unmanaged || site.tasks.values().flatten().any(|used| used.conflicts_with(wanted)) {
+                return Err(Miss::PortTaken(wanted.port));
+            }
+        }
+        Ok(managed.into_iter().map(|wanted| u64::from(wanted.port)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mesolet_pod::{PodName, PodUid};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::core::tests::resources;
+
+    fn needs(cpu: &str, roles: Option<&str>, ports: Value) -> Result<Needs, String> {
+        let annotations = roles.map(|roles| json!({ROLES_ANNOTATION: roles}));
+        let container = json!({"name": "c", "ports": ports, "resources": {"requests": {"cpu": cpu, "memory": "1M"}}});
+        let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [container]}});
+        Needs::of(&Arc::new(serde_json::from_value(pod).unwrap()), &Policy::example())
+    }
+
+    fn claim(needs: &Needs, total: &str, free: &str, used: &[HostPort]) -> Result<Claim, Miss> {
+        let name = PodName { namespace: "n".into(), name: "other".into() };
+        let tasks = BTreeMap::from([(TaskId::new(PodUid::from_bytes([0; 16]), &name, 0), used.to_vec())]);
+        let site = Site { node: &Node::default(), total: Some(&resources(total)), tasks: &tasks, has_executor: false };
+        let policy = Policy { unmanaged_ports: "1-1024,31000".parse().unwrap(), ..Policy::example() };
+        needs.claim(&site, &resources(free), &policy)
+    }
+
+    fn port(number: u16, protocol: &str) -> Needs {
+        needs("1", None, json!([{"containerPort": 1, "hostPort": number, "protocol": protocol}])).unwrap()
+    }
+
+    #[test]
+    fn reservations_go_first_and_the_last_thousandth_counts() {
+        let agent = "cpus(web):0.5;cpus:0.6;mem:65";
+        let taken = claim(&needs("1", None, json!([])).unwrap(), agent, agent, &[]).unwrap();
+        assert_eq!(taken.task, resources("cpus(web):0.5;cpus:0.5;mem:1"));
+        assert_eq!(taken.executor, resources("cpus:0.1;mem:64"));
+        assert!(taken.rest.is_empty());
+        let miss = claim(&needs("1001m", None, json!([])).unwrap(), agent, agent, &[]).err();
+        assert!(matches!(miss, Some(Miss::TooSmall { executor: Some(_), .. })), "{miss:?}");
+    }
+
+    #[test]
+    fn the_roles_annotation_narrows_what_the_pod_takes() {
+        let agent = "cpus(web):1;cpus:1;cpus(db):8;mem(web):99;mem:99";
+        let taken = |cpu, roles| Ok(claim(&needs(cpu, roles, json!([])).unwrap(), agent, agent, &[])?.task);
+        assert_eq!(taken("1", Some("*")), Ok(resources("cpus:1;mem:1")));
+        assert_eq!(taken("1", Some("db, web")), Ok(resources("cpus(web):1;mem(web):1")));
+        assert!(matches!(taken("1500m", Some("web")), Err(Miss::TooSmall { narrowed: true, .. })));
+        assert!(matches!(taken("3", None), Err(Miss::TooSmall { narrowed: true, .. })));
+        assert!(needs("1", Some("db"), json!([])).err().unwrap().contains("role \"web\""));
+    }
+
+    #[test]
+    fn a_declared_port_comes_only_from_the_offer() {
+        let (total, busy) = ("cpus:2;mem:99;ports:[31000-31009]", "cpus:2;mem:99;ports:[31001-31009]");
+        let task = claim(&port(31000, "TCP"), total, total, &[]).unwrap().task;
+        assert_eq!(task, resources("cpus:1;mem:1;ports:[31000-31000]"));
+        assert_eq!(claim(&port(31000, "TCP"), total, busy, &[]).err(), Some(Miss::PortTaken(31000)));
+    }
+
+    #[test]
+    fn an_undeclared_port_must_be_allowed_and_unused() {
+        let agent = "cpus:2;mem:99;ports:[31000-31009]";
+        let used = port(53, "TCP").ports;
+        assert_eq!(claim(&port(53, "UDP"), agent, agent, &used).unwrap().task, resources("cpus:1;mem:1"));
+        assert_eq!(claim(&port(53, "TCP"), agent, agent, &used).err(), Some(Miss::PortTaken(53)));
+        assert!(matches!(claim(&port(8080, "TCP"), agent, agent, &[]), Err(Miss::PortUndeclared { port: 8080, .. })));
+    }
+}

@@ -1,0 +1,46 @@
+//! What the operator decides about placing and launching pods.
+
+use std::time::Duration;
+
+use mesolet_contract::{DefaultRequests, ExecutorSpec, KubeletSettings, Secrets};
+use mesolet_pod::{Mebibytes, Millicpus};
+
+use crate::PortSet;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// The Mesos role to subscribe under.
+    pub role: String,
+    pub default_requests: DefaultRequests,
+    pub executor_cpus: Millicpus,
+    pub executor_mem: Mebibytes,
+    /// Host ports that a pod may use on an agent that does not declare them.
+    pub unmanaged_ports: PortSet,
+    pub secrets: Secrets,
+    /// How long a task may be unreachable before it counts as ended. `None` waits for ever.
+    pub unreachable_timeout: Option<Duration>,
+}
+
+/// How pods reach executors.
+#[derive(Clone, Debug)]
+pub(crate) struct Launching {
+    pub(crate) executor: ExecutorSpec,
+    /// Its generation is higher than that of any earlier scheduler of the framework.
+    pub(crate) settings: KubeletSettings,
+    pub(crate) output_to_sandbox: bool,
+}
+
+#[cfg(test)]
+impl Policy {
+    pub(crate) fn example() -> Self {
+        Self {
+            role: "web".to_owned(),
+            default_requests: DefaultRequests::default(),
+            executor_cpus: Millicpus(100),
+            executor_mem: Mebibytes(64),
+            unmanaged_ports: PortSet::default(),
+            secrets: Secrets::Refuse,
+            unreachable_timeout: None,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! What a scheduler with no API server keeps on disk: its framework ID, its launches and its completions.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use mesolet_contract::TaskId;
+use mesolet_daemon::{DirLock, atomic_file};
+use mesolet_pod::requests::{HostPort, Protocol};
+use mesolet_pod::{PodName, PodUid};
+use mesolet_proto::v1::{AgentId, ExecutorId};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::core::Launch;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Journal {
+    pub(crate) framework: Option<String>,
+    /// How many schedulers have used it. It orders their settings and updates with no clock.
+    pub(crate) generation: u64,
+    pub(super) runs: Vec<Record>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Record {
+    /// The manifest's.
+    pub(super) name: PodName,
+    /// For a static pod.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) home: Option<Home>,
+    /// The UID that the source gives the manifest.
+    pub(super) manifest: PodUid,
+    #[serde(flatten)]
+    pub(super) fate: Fate,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Home {
+    pub(super) agent: String,
+    pub(super) node: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Fate {
+    Launched(Launched),
+    Completed(Completion),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Launched {
+    task: TaskId,
+    agent: String,
+    executor: String,
+    ports: Vec<(u16, String, Option<IpAddr>)>,
+    started: bool,
+    pub(super) stopping: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Completion {
+    pub(super) uid: PodUid,
+    pub(super) succeeded: bool,
+    pub(super) message: String,
+    /// The source keeps a manifest's UID when an image changes, yet that asks for another run.
+    pub(super) images: Vec<String>,
+}
+
+impl Launched {
+    pub(super) fn new(launch: &Launch, stopping: bool) -> Self {
+        Self {
+            task: launch.task.clone(),
+            agent: launch.agent.to_string(),
+            executor: launch.executor.to_string(),
+            ports: launch.ports.iter().map(|it| (it.port, it.protocol.to_string(), it.host_ip)).collect(),
+            started: launch.started,
+            stopping,
+        }
+    }
+
+    pub(super) fn into_launch(self) -> Launch {
+        let port = |(port, protocol, host_ip): (u16, String, _)| {
+            let protocol = [Protocol::Udp, Protocol::Sctp].into_iter().find(|it| it.to_string() == protocol);
+            HostPort { port, protocol: protocol.unwrap_or(Protocol::Tcp), host_ip, container_port: port }
+        };
+        Launch {
+            task: self.task,
+            agent: AgentId::new(self.agent),
+            executor: ExecutorId::new(self.executor),
+            ports: self.ports.into_iter().map(port).collect(),
+            started: self.started,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    body: T,
+}
+
+/// The directory of a scheduler's journal, locked for this process.
+pub struct StateDir {
+    path: PathBuf,
+    _lock: DirLock,
+}
+
+impl StateDir {
+    /// Makes it if need be.
+    pub fn open(directory: &Path) -> Result<Self, Error> {
+        Ok(Self { _lock: DirLock::acquire(directory)?, path: directory.join("journal.json") })
+    }
+
+    pub(crate) fn load(&self) -> Result<Journal, Error> {
+        let journal = match fs::read(&self.path) {
+            Ok(bytes) => decode(&bytes),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Journal::default()),
+            Err(error) => Err(error.to_string()),
+        };
+        journal.map_err(|cause| Error::Journal { path: self.path.clone(), cause })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) async fn save(&self, journal: Journal) -> Result<(), Error> {
+        let path = self.path.clone();
+        let write = move || {
+            let bytes = serde_json::to_vec(&Versioned { version: VERSION, body: journal })?;
+            atomic_file::write(&path, &bytes, 0o600)
+        };
+        tokio::task::spawn_blocking(write).await.unwrap_or_else(|panic| Err(panic.into())).map_err(Error::Unrecorded)
+    }
+}
+
+fn decode(bytes: &[u8]) -> Result<Journal, String> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u32,
+    }
+    let damaged = |error| {
+        format!("it is damaged ({error}); restore it, or tear the framework down in Mesos and then remove the file")
+    };
+    match serde_json::from_slice(bytes).map_err(damaged)? {
+        Head { version: VERSION } => Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body),
+        Head { version } => Err(format!("it has version {version}, which needs a newer mesolet")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = r#"{"version":1,"framework":"f-1","generation":3,"runs":[
+        {"name":{"namespace":"default","name":"dns"},"home":{"agent":"a-1","node":"one"},"manifest":"m1",
+         "launched":{"task":"default.dns-one.u1.0000002a.v1","agent":"a-1","executor":"e-1",
+                     "ports":[[53,"UDP","10.0.0.1"]],"started":true,"stopping":false}},
+        {"name":{"namespace":"default","name":"job"},"manifest":"m2",
+         "completed":{"uid":"u2","succeeded":true,"message":"","images":["busybox"]}}]}"#;
+
+    #[tokio::test]
+    async fn version_1_is_read_and_written_back_whole_under_a_lock() {
+        let directory = tempfile::tempdir().unwrap();
+        fs::write(directory.path().join("journal.json"), VERSION_1).unwrap();
+        let store = StateDir::open(directory.path()).unwrap();
+        let journal = store.load().unwrap();
+        let Fate::Launched(launched) = journal.runs[0].fate.clone() else { panic!("{journal:?}") };
+        assert_eq!(launched.clone().into_launch().ports[0].protocol, Protocol::Udp);
+        assert_eq!(Launched::new(&launched.clone().into_launch(), false), launched);
+        assert!(matches!(StateDir::open(directory.path()), Err(Error::Locked(_))));
+
+        store.save(journal).await.unwrap();
+        let written: serde_json::Value = serde_json::from_slice(&fs::read(store.path()).unwrap()).unwrap();
+        assert_eq!(written, VERSION_1.parse::<serde_json::Value>().unwrap());
+    }
+
+    #[test]
+    fn a_later_or_damaged_journal_is_refused_rather_than_replaced() {
+        assert!(decode(br#"{"version":2,"runs":7}"#).unwrap_err().contains("newer mesolet"));
+        assert!(decode(&VERSION_1.as_bytes()[..90]).unwrap_err().contains("damaged"));
+    }
+}

@@ -1,0 +1,66 @@
+//! What the service tells its operator.
+
+use mesolet_pod::printable;
+use mesolet_proto::v1::TaskState;
+use tracing::{debug, info, warn};
+
+use crate::core::Notice;
+use crate::driver::Trouble;
+
+#[derive(Default)]
+pub(super) struct Log {
+    /// A master that is away for an hour is one line.
+    last_trouble: String,
+}
+
+impl Log {
+    pub(super) fn notice(&mut self, notice: &Notice) {
+        match notice {
+            Notice::Subscribed(framework) => {
+                self.last_trouble.clear();
+                info!("subscribed as framework {framework}");
+            }
+            Notice::Agent(agent, node) => debug!(%agent, "knows the node {}", node.name),
+            Notice::AgentRemoved(agent) => info!(%agent, "the agent is no longer listed"),
+            Notice::Pending(_, pod, explanation) => info!(%pod, "pending: {}", printable(&explanation.message)),
+            Notice::Launched(launch, placed) => {
+                info!(task = %launch.task, "launched on {} with {}", placed.node, placed.taken)
+            }
+            Notice::Progress(task, progress) => {
+                info!(%task, healthy = progress.healthy, "{} {}", progress.state.as_str_name(), printable(&progress.message));
+            }
+            Notice::FalseStart { task, message, .. } => {
+                warn!(%task, "did not start, and is tried again: {}", printable(message))
+            }
+            Notice::UpdateRefused(task, cause) => {
+                warn!(%task, "runs on without its latest change: {}", printable(cause))
+            }
+            Notice::ExecutorRefused(node, cause) => {
+                warn!(%node, "the executor refused a message: {}", printable(cause))
+            }
+            Notice::Ended(_, ending) => match (&ending.task, ending.state.as_str_name(), printable(&ending.message)) {
+                (Some(task), state, message)
+                    if matches!(ending.state, TaskState::TaskFinished | TaskState::TaskKilled) =>
+                {
+                    info!(%task, "{state} {message}");
+                }
+                (Some(task), state, message) => warn!(%task, "{state} {message}"),
+                (None, ..) => {}
+            },
+            Notice::Retired => {}
+        }
+    }
+
+    pub(super) fn trouble(&mut self, trouble: &Trouble) {
+        let line = match trouble {
+            Trouble::Disconnected(error) => format!("{error}; trying again"),
+            Trouble::Rejected(call, error) => format!("{call} was refused: {error}"),
+            Trouble::Unsurveyed(error) => format!("cannot list agents and executors: {error}"),
+            Trouble::Fatal(error) => error.to_string(),
+        };
+        if line != self.last_trouble {
+            warn!("{}", printable(&line));
+            self.last_trouble = line;
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The flags that `run` and `scheduler` share: who the framework is, and how it places pods and starts executors.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use mesolet_contract::{EXECUTOR_CPUS, EXECUTOR_MEM, Secrets};
+use mesolet_pod::{Bytes, Millicpus};
+use mesolet_proto::client::{self, Auth};
+use mesolet_proto::detect::Masters;
+use mesolet_proto::resources::{Invalid, validate_role};
+use mesolet_scheduler::{Framework, Policy, PortSet, Supply};
+
+use crate::check::DefaultRequests;
+use crate::kubelet_flags::KubeletFlags;
+
+#[derive(clap::Args)]
+#[group(id = "framework")]
+#[command(next_help_heading = "Mesos")]
+pub(crate) struct Options {
+    /// The name that Mesos shows [default: mesolet, or mesolet-run]
+    #[arg(long, value_name = "NAME")]
+    framework_name: Option<String>,
+    /// The Mesos role whose reservations are used, before unreserved resources
+    #[arg(long, value_name = "ROLE", default_value = "*", value_parser = role)]
+    role: String,
+    /// The principal to authenticate as, to the master and to agents
+    #[arg(long, value_name = "NAME", requires = "secret_file")]
+    principal: Option<String>,
+    /// A file with the principal's secret
+    #[arg(long, value_name = "FILE", requires = "principal")]
+    secret_file: Option<PathBuf>,
+    /// The certificates to trust for an https:// master and its agents [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// A client certificate, for a Mesos that demands one
+    #[arg(long, value_name = "FILE", requires = "key_file")]
+    cert_file: Option<PathBuf>,
+    /// The client certificate's key
+    #[arg(long, value_name = "FILE", requires = "cert_file")]
+    key_file: Option<PathBuf>,
+    /// Send the Secrets beside a manifest through Mesos, where the wire may be unencrypted
+    #[arg(long)]
+    allow_plaintext_secrets: bool,
+    /// Host ports that pods may use on agents that do not declare them, like 80,8000-8999 or all [default: none; all
+    /// with the local Mesos]
+    #[arg(long, value_name = "PORTS")]
+    unmanaged_ports: Option<PortSet>,
+    /// Also take offers from agents with GPUs, which Mesos keeps for the frameworks that ask
+    #[arg(long)]
+    use_gpu_agents: bool,
+    #[command(flatten)]
+    defaults: DefaultRequests,
+    /// The CPU that the executor takes on each agent
+    #[arg(long, value_name = "QUANTITY", default_value_t = EXECUTOR_CPUS)]
+    executor_cpus: Millicpus,
+    /// The memory that the executor takes on each agent
+    #[arg(long, value_name = "QUANTITY", default_value_t = EXECUTOR_MEM.into(), value_parser = executor_memory)]
+    executor_memory: Bytes,
+    /// Where mesolet is installed on the agents [default: they fetch this program]
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["fetch_listen", "fetch_advertise"])]
+    executor_path: Option<String>,
+    /// Where agents fetch this program [default: any port, on the address from which the master is reached]
+    #[arg(long, value_name = "IP:PORT")]
+    fetch_listen: Option<SocketAddr>,
+    /// What agents must ask for instead of --fetch-listen, as behind NAT
+    #[arg(long, value_name = "HOST:PORT", requires = "fetch_listen")]
+    fetch_advertise: Option<String>,
+}
+
+fn role(text: &str) -> Result<String, Invalid> {
+    validate_role(text).map(|()| text.to_owned())
+}
+
+fn executor_memory(text: &str) -> Result<Bytes, String> {
+    match text.parse::<Bytes>().map_err(|error| error.to_string())? {
+        amount if amount.round_up().0 < 32 => Err("Mesos asks for at least 32Mi; is the unit missing?".to_owned()),
+        amount => Ok(amount),
+    }
+}
+
+impl Options {
+    pub(crate) fn framework(self, name: &str, masters: Masters, kubelet: KubeletFlags) -> anyhow::Result<Framework> {
+        let auth = self.principal.zip(self.secret_file).map(|(principal, path)| {
+            let secret = std::fs::read_to_string(&path);
+            let secret = secret.with_context(|| format!("cannot read --secret-file {}", path.display()))?;
+            anyhow::Ok(Auth::Basic { principal, secret: secret.trim_end_matches(['\r', '\n']).to_owned() })
+        });
+        let tls = mesolet_daemon::tls::Files { ca: self.ca_file, cert: self.cert_file, key: self.key_file };
+        let (executor_args, kubelet_flags) = kubelet.split();
+        Ok(Framework {
+            name: self.framework_name.unwrap_or_else(|| name.to_owned()),
+            masters,
+            client: client::Settings { auth: auth.transpose()?, tls, ..client::Settings::default() },
+            policy: Policy {
+                role: self.role,
+                default_requests: self.defaults.into(),
+                executor_cpus: self.executor_cpus,
+                executor_mem: self.executor_memory.round_up(),
+                unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
+                secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
+                unreachable_timeout: None,
+            },
+            use_gpu_agents: self.use_gpu_agents,
+            supply: match self.executor_path {
+                Some(path) => Supply::Installed(path),
+                None => Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise },
+            },
+            executor_args,
+            kubelet_flags,
+        })
+    }
+
+    /// The defaults for a Mesos in this process: its wire is loopback, and it sees this machine's files.
+    pub(crate) fn for_local_mesos(&mut self) -> anyhow::Result<()> {
+        self.allow_plaintext_secrets = true;
+        self.unmanaged_ports.get_or_insert_with(PortSet::all);
+        if self.executor_path.is_none() && self.fetch_listen.is_none() {
+            let path = std::env::current_exe().context("cannot find this program's own file")?;
+            self.executor_path = Some(path.to_string_lossy().into_owned());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! `mesolet run`: runs the pods of some manifests as Mesos tasks, once, and shows them.
+
+mod scratch;
+mod terminal;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use mesolet_daemon::duration;
+use mesolet_local::LocalMesos;
+use mesolet_pod::{Bundle, PodUid, manifest};
+use mesolet_proto::detect::Masters;
+use mesolet_scheduler::run::{Order, Outcome, Run};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use self::scratch::Scratch;
+use self::terminal::{Ended, Terminal, Tone};
+use crate::framework;
+use crate::kubelet_flags::KubeletFlags;
+
+const NOT_RUN: u8 = 125;
+const INTERRUPTED: u8 = 130;
+/// What a shell reports for a writer that its pipe has killed.
+const BROKEN_PIPE: u8 = 141;
+
+/// Not the system's temporary directory: volumes need a disk, and only root may make a name here.
+const NODE_PARENT: &str = "/var/lib";
+const MAX_UNSHOWN_REPORTS: usize = 256;
+/// How long an interrupted run waits for a reader that has stalled.
+const READER_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[group(id = "run")]
+#[command(
+    mut_arg("root_dir", |flag| flag.default_value(NODE_PARENT).help("Where the node's temporary directory is made")),
+    mut_arg("pod_logs_dir", |flag| flag.hide(true)),
+    mut_arg("container_logs_dir", |flag| flag.hide(true))
+)]
+pub(crate) struct Options {
+    /// Manifests: files, directories, or - for standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// A Mesos master: host:port, http(s)://host:port, or a comma-separated list [default: the local Mesos, a stand-in]
+    #[arg(long, value_name = "URL")]
+    master: Option<Masters>,
+    /// What the local Mesos's agent has, like "cpus:1.5;mem:700" [default: this machine's]
+    #[arg(long, value_name = "RESOURCES", conflicts_with = "master")]
+    resources: Option<String>,
+    /// Give up on a pod that has waited this long for room; 0 for never
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse)]
+    pending_timeout: Duration,
+    /// Show only output, warnings and errors
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    framework: framework::Options,
+    #[command(flatten)]
+    kubelet: KubeletFlags,
+}
+
+pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let attempt = || {
+        let Some(pods) = read(&options) else { return Ok(NOT_RUN) };
+        if options.master.is_none() && !nix::unistd::geteuid().is_root() {
+            bail!(
+                "running pods on this machine needs root, for cgroups and mounts; use sudo, or name a Mesos with --master"
+            );
+        }
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let code = runtime.block_on(with_mesos(options, pods));
+        // A write to a stalled reader may still be under way.
+        runtime.shutdown_background();
+        code
+    };
+    Ok(ExitCode::from(attempt().unwrap_or_else(|error| {
+        terminal::say(Tone::Error, "error", &format!("{error:#}"));
+        NOT_RUN
+    })))
+}
+
+/// Says all that is amiss before anything starts. `None` if any pod cannot be run.
+fn read(options: &Options) -> Option<Vec<Bundle>> {
+    let say = |tone, word, lines: &[manifest::Diagnostic]| {
+        lines.iter().for_each(|line| terminal::say(tone, word, &line.to_string()));
+    };
+    let manifests = match manifest::read(&options.files) {
+        Ok(manifests) => manifests,
+        Err(errors) => {
+            errors.to_string().lines().for_each(|line| terminal::say(Tone::Error, "error", line));
+            return None;
+        }
+    };
+    say(Tone::Warning, "warning", &manifests.warnings);
+    for workload in &manifests.workloads {
+        if !options.quiet {
+            say(Tone::Note, "note", &workload.notes);
+        }
+        say(Tone::Warning, "warning", &workload.warnings);
+        say(Tone::Error, "error", &workload.refusals);
+    }
+    if manifests.workloads.is_empty() {
+        terminal::say(Tone::Error, "error", "there is nothing to run: no Pod, and no workload with a pod template");
+        return None;
+    }
+    let runnable = |workload: manifest::Workload| {
+        workload.refusals.is_empty().then(|| workload.into_bundle(PodUid::from_bytes(Uuid::new_v4().into_bytes())))
+    };
+    manifests.workloads.into_iter().map(runnable).collect()
+}
+
+async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u8> {
+    let orders = watch::Sender::new(Order::CarryOn);
+    let heard = orders.subscribe();
+    let _signals = order_on_signals(orders.clone())?;
+    if let Some(masters) = options.master.take() {
+        return show(options, masters, pods, orders, heard).await;
+    }
+    options.framework.for_local_mesos()?;
+    options.kubelet.make_paths_absolute()?;
+    if let Some(directory) = own_docker_config().filter(|_| !options.kubelet.has("docker-config")) {
+        options.kubelet.set("docker-config", directory);
+    }
+    let scratch = Scratch::new().context("cannot make a temporary directory; check TMPDIR")?;
+    let mesos = LocalMesos::start(scratch.path(), options.resources.as_deref()).await?;
+    let code = show(options, mesos.master().into(), pods, orders, heard).await;
+    mesos.shutdown().await;
+    code
+}
+
+async fn show(
+    options: Options,
+    masters: Masters,
+    pods: Vec<Bundle>,
+    orders: watch::Sender<Order>,
+    heard: watch::Receiver<Order>,
+) -> anyhow::Result<u8> {
+    let mut framework = options.framework.framework("mesolet-run", masters, node_flags(options.kubelet))?;
+    framework.executor_args.push("--temporary-root".to_owned());
+    let (reports, unshown) = mpsc::channel(MAX_UNSHOWN_REPORTS);
+    let (terminal, mut interrupts) = (Terminal::new(&pods, options.quiet), orders.subscribe());
+    let shown = tokio::task::spawn_blocking(move || terminal.show(unshown, &orders));
+    let pending_timeout = Some(options.pending_timeout).filter(|timeout| !timeout.is_zero());
+    let outcome = Run { framework, pods, pending_timeout }.carry_out(heard, reports).await;
+    let interrupted = async {
+        _ = interrupts.wait_for(|order| *order != Order::CarryOn).await;
+        tokio::time::sleep(READER_PATIENCE).await;
+    };
+    let ended = tokio::select! {
+        ended = shown => ended?,
+        () = interrupted => return Ok(INTERRUPTED),
+    };
+    Ok(match (outcome, ended) {
+        (Outcome::NotRun, _) | (_, Ended::WriteFailed) => NOT_RUN,
+        (Outcome::Stopped, Ended::ReaderLeft) => BROKEN_PIPE,
+        (Outcome::Stopped, _) => INTERRUPTED,
+        (Outcome::Succeeded, _) => 0,
+        (Outcome::Failed(code), _) => u8::try_from(code).unwrap_or(1),
+    })
+}
+
+/// An executor inherits no environment, and each run is a node of its own.
+fn node_flags(mut flags: KubeletFlags) -> KubeletFlags {
+    let parent = flags.take("root-dir").unwrap_or_else(|| NODE_PARENT.to_owned());
+    let root = Path::new(&parent).join(format!("mesolet-run-{:08x}", Uuid::new_v4().as_fields().0));
+    flags.set("root-dir", root.to_string_lossy().into_owned());
+    let chosen = flags.has("docker-endpoint") || flags.has("container-runtime-endpoint");
+    if let Some(host) = std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty() && !chosen) {
+        flags.set("docker-endpoint", host);
+    }
+    flags
+}
+
+/// So that `docker login` is enough.
+fn own_docker_config() -> Option<String> {
+    let home = || Some(std::env::home_dir()?.join(".docker"));
+    let directory = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(home)?;
+    let directory = std::path::absolute(directory).ok().filter(|directory| directory.join("config.json").exists())?;
+    directory.into_os_string().into_string().ok()
+}
+
+/// The first signal stops the pods, the second kills them, and the third leaves them to Mesos.
+fn order_on_signals(orders: watch::Sender<Order>) -> std::io::Result<AbortOnDropHandle<()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        for order in [Order::Stop, Order::Kill, Order::Abandon] {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            orders.send_modify(|given| *given = order.max(*given));
+        }
+    })))
+}

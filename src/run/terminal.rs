@@ -1,0 +1,241 @@
+//! Shows a run: the containers' output on stdout, untouched but for a prefix, and all else on stderr.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::sync::LazyLock;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use mesolet_pod::{Bundle, PodExt, PodName, printable};
+use mesolet_scheduler::run::{Order, Report, Step};
+use tokio::sync::{mpsc, watch};
+
+/// A longer line is broken, so that one container cannot fill the memory or hold the others' lines back.
+const MAX_LINE: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tone {
+    Step,
+    Note,
+    Warning,
+    Error,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ended {
+    AllShown,
+    ReaderLeft,
+    WriteFailed,
+}
+
+/// One line on stderr, whatever `text` holds.
+pub(super) fn say(tone: Tone, word: &str, text: &str) {
+    static COLOURED: LazyLock<bool> = LazyLock::new(|| {
+        let declined = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty());
+        io::stderr().is_terminal() && !declined && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
+    });
+    let colour = match tone {
+        Tone::Step => 32,
+        Tone::Note => 36,
+        Tone::Warning => 33,
+        Tone::Error => 31,
+    };
+    let word = if *COLOURED { format!("\x1b[1;{colour}m{word:>8}\x1b[0m") } else { format!("{word:>8}") };
+    // With stderr closed there is nowhere to complain.
+    _ = io::stderr().write_all(format!("{word} {}\n", printable(text.trim_end())).as_bytes());
+}
+
+pub(super) struct Terminal {
+    several_pods: bool,
+    quiet: bool,
+    lines: Lines<BufWriter<io::Stdout>>,
+    /// Draws nothing unless stderr is a terminal.
+    bars: MultiProgress,
+    pulls: BTreeMap<(PodName, String), ProgressBar>,
+    /// Both streams go to one screen, where a step must not begin in the middle of a line of output.
+    shares_screen: bool,
+}
+
+fn short(pod: &PodName) -> String {
+    if pod.namespace == "default" { pod.name.clone() } else { pod.to_string() }
+}
+
+impl Terminal {
+    pub(super) fn new(pods: &[Bundle], quiet: bool) -> Self {
+        let containers: usize = pods.iter().map(|bundle| bundle.pod().all_containers().count()).sum();
+        Self {
+            several_pods: pods.len() > 1,
+            quiet,
+            lines: Lines::new(BufWriter::with_capacity(64 << 10, io::stdout()), containers > 1),
+            bars: MultiProgress::new(),
+            pulls: BTreeMap::new(),
+            shares_screen: io::stdout().is_terminal() && io::stderr().is_terminal(),
+        }
+    }
+
+    /// Blocks until the reports end. If stdout fails, it has the pods stopped and shows only their steps.
+    pub(super) fn show(mut self, mut reports: mpsc::Receiver<Report>, orders: &watch::Sender<Order>) -> Ended {
+        let mut ended = Ended::AllShown;
+        while let Some(report) = reports.blocking_recv() {
+            let (bars, is_step) = (self.bars.clone(), matches!(report, Report::Step { .. }));
+            let flush = is_step || reports.is_empty() || !self.pulls.is_empty();
+            let written = match (&report, ended) {
+                (Report::Pull { .. }, Ended::AllShown) => self.lines.out.flush(),
+                (_, Ended::AllShown) if self.pulls.is_empty() => self.write_output(&report, flush),
+                (_, Ended::AllShown) => bars.suspend(|| self.write_output(&report, flush)),
+                _ => Ok(()),
+            };
+            if let Err(error) = written {
+                ended = if error.kind() == io::ErrorKind::BrokenPipe { Ended::ReaderLeft } else { Ended::WriteFailed };
+                if ended == Ended::WriteFailed {
+                    say(Tone::Error, "error", &format!("cannot write the output: {error}"));
+                }
+                orders.send_modify(|order| *order = Order::Hurry.max(*order));
+            }
+            self.show_progress(report);
+        }
+        self.pulls.values().for_each(ProgressBar::finish_and_clear);
+        _ = self.lines.end(|_| true).and_then(|()| self.lines.out.flush());
+        ended
+    }
+
+    fn source(&self, pod: &PodName, container: &str) -> String {
+        if self.several_pods { format!("{}/{container}", short(pod)) } else { container.to_owned() }
+    }
+
+    fn write_output(&mut self, report: &Report, flush: bool) -> io::Result<()> {
+        match report {
+            Report::Output { pod, container, bytes } => self.lines.write(self.source(pod, container), bytes),
+            Report::Step { pod: Some(pod), step: Step::Exit { container, .. }, .. } => {
+                let source = self.source(pod, container);
+                self.lines.end(|it| it == source)
+            }
+            _ => Ok(()),
+        }?;
+        if flush { self.lines.out.flush() } else { Ok(()) }
+    }
+
+    fn show_progress(&mut self, report: Report) {
+        match report {
+            Report::Output { .. } => {}
+            Report::Pull { .. } if self.quiet => {}
+            Report::Pull { pod, image, done, total } => {
+                let bar = self.pulls.entry((pod, image.clone())).or_insert_with(|| {
+                    let style = ProgressStyle::with_template("         {wide_msg} [{bar:24}] {bytes}/{total_bytes}");
+                    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
+                    let bar = self.bars.add(ProgressBar::new(total.0).with_style(style));
+                    bar.with_message(printable(&image).into_owned())
+                });
+                bar.set_length(total.0);
+                bar.set_position(done.0);
+            }
+            Report::Step { pod, step, text } => {
+                let is_over = |(of, pulled): &(PodName, String)| match &step {
+                    Step::Pulled { image } => Some(of) == pod.as_ref() && image == pulled,
+                    Step::End { .. } => Some(of) == pod.as_ref(),
+                    other => *other == Step::Error,
+                };
+                for (_, bar) in self.pulls.extract_if(.., |key, _| is_over(key)) {
+                    bar.finish_and_clear();
+                    self.bars.remove(&bar);
+                }
+                self.show_step(pod.as_ref().map(short), &step, &text);
+            }
+        }
+    }
+
+    fn show_step(&mut self, pod: Option<String>, step: &Step, text: &str) {
+        let (tone, word) = match step {
+            Step::Wait => (Tone::Note, "wait"),
+            Step::Offer => (Tone::Step, "offer"),
+            Step::Launch => (Tone::Step, "launch"),
+            Step::Pull => (Tone::Step, "pull"),
+            Step::Pulled { .. } => (Tone::Step, "pulled"),
+            Step::Start => (Tone::Step, "start"),
+            Step::Restart => (Tone::Note, "restart"),
+            Step::Ready => (Tone::Step, "ready"),
+            Step::Stop => (Tone::Note, "stop"),
+            Step::Exit { failed, .. } => (if *failed { Tone::Error } else { Tone::Step }, "exit"),
+            Step::End { failed } => (if *failed { Tone::Error } else { Tone::Step }, "done"),
+            Step::Warning => (Tone::Warning, "warning"),
+            Step::Error => (Tone::Error, "error"),
+        };
+        let text = match (pod, step) {
+            _ if self.quiet && matches!(tone, Tone::Step | Tone::Note) => return,
+            (Some(pod), Step::Error) => format!("cannot run pod {pod}: {text}"),
+            (Some(pod), Step::End { .. } | Step::Ready) => format!("pod {pod} {text}"),
+            (Some(pod), _) if self.several_pods => format!("{pod}: {text}"),
+            _ => text.to_owned(),
+        };
+        self.bars.suspend(|| {
+            if self.shares_screen && std::mem::take(&mut self.lines.mid_line) {
+                _ = io::stderr().write_all(b"\n");
+            }
+            say(tone, word, &text);
+        });
+    }
+}
+
+/// Output from one container as it comes, or from several in whole lines, each under its source's name.
+struct Lines<W> {
+    out: W,
+    prefixed: bool,
+    unfinished: BTreeMap<String, Vec<u8>>,
+    mid_line: bool,
+}
+
+impl<W: Write> Lines<W> {
+    fn new(out: W, prefixed: bool) -> Self {
+        Self { out, prefixed, unfinished: BTreeMap::new(), mid_line: false }
+    }
+
+    fn write(&mut self, source: String, bytes: &[u8]) -> io::Result<()> {
+        if !self.prefixed {
+            self.mid_line = bytes.last().map_or(self.mid_line, |last| *last != b'\n');
+            return self.out.write_all(bytes);
+        }
+        let mut line = self.unfinished.remove(&source).unwrap_or_default();
+        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+            line.extend_from_slice(part);
+            if line.ends_with(b"\n") || line.len() >= MAX_LINE {
+                write_line(&mut self.out, &source, &std::mem::take(&mut line))?;
+            }
+        }
+        self.unfinished.extend((!line.is_empty()).then_some((source, line)));
+        Ok(())
+    }
+
+    /// Writes the last line of each source that has ended, though it lacks its newline.
+    fn end(&mut self, has_ended: impl Fn(&str) -> bool) -> io::Result<()> {
+        let mut ended = self.unfinished.extract_if(.., |source, _| has_ended(source));
+        ended.try_for_each(|(source, line)| write_line(&mut self.out, &source, &line))
+    }
+}
+
+fn write_line(out: &mut impl Write, source: &str, line: &[u8]) -> io::Result<()> {
+    write!(out, "[{}] ", printable(source))?;
+    out.write_all(line.strip_suffix(b"\n").unwrap_or(line))?;
+    out.write_all(b"\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(prefixed: bool, pieces: &[(&str, &[u8])]) -> Vec<u8> {
+        let mut lines = Lines::new(Vec::new(), prefixed);
+        pieces.iter().for_each(|(source, bytes)| lines.write((*source).to_owned(), bytes).unwrap());
+        lines.end(|_| true).unwrap();
+        lines.out
+    }
+
+    #[test]
+    fn the_bytes_of_a_single_container_pass_untouched() {
+        assert_eq!(shown(false, &[("a", b"\xff\r\n"), ("a", b"no end")]), b"\xff\r\nno end");
+    }
+
+    #[test]
+    fn the_lines_of_several_containers_never_mix() {
+        let pieces: [(_, &[u8]); 3] = [("a", b"one"), ("b", b"two\n\nthree"), ("a", b" more\n")];
+        assert_eq!(shown(true, &pieces), b"[b] two\n[b] \n[a] one more\n[b] three\n");
+    }
+}
