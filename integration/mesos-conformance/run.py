@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import http.client
 import shlex
 import signal
 import subprocess
@@ -18,8 +19,9 @@ RESOURCES = "cpus:2;mem:2048;disk:1000;ports:[31000-32000]"
 class Part:
     """A master or an agent, which is restarted whenever a test asks through a pair of named pipes."""
 
-    def __init__(self, mesolet: str, name: str, folder: Path, *flags: str) -> None:
+    def __init__(self, mesolet: str, name: str, folder: Path, upstream: list[Part], *flags: str) -> None:
         self.name = name
+        self.upstream = list(upstream)
         self.log = folder / f"{name}.log"
         self.command = [mesolet, "local", name, "--dir", str(folder / name), *flags]
         self.address = "127.0.0.1:0"
@@ -38,9 +40,22 @@ class Part:
             sys.exit(f"the {self.name} did not start:\n{self.log.read_text()}")
         self.address = line.split()[-1]
 
+    def catch_up(self) -> None:
+        """Waits for what it has already received to be handled: it has one thread, so a new request comes after.
+
+        The cases assume that an acknowledgement sent before a restart has reached the agent's disk. If it has not,
+        the status rightly comes again, here as in Mesos.
+        """
+        connection = http.client.HTTPConnection(self.address, timeout=20)
+        connection.request("GET", "/health")
+        connection.getresponse().read()
+        connection.close()
+
     def serve_restarts(self) -> None:
         while True:
             self.request.read_text()
+            for part in [*self.upstream, self]:
+                part.catch_up()
             self.process.kill()
             self.process.wait()
             time.sleep(1)
@@ -65,10 +80,10 @@ def main() -> int:
         folder = Path(name)
         # Executors that run as another user must reach their sandboxes.
         folder.chmod(0o755)
-        parts = [Part(mesolet, "master", folder)]
+        parts = [Part(mesolet, "master", folder, [])]
         try:
             master = parts[0].address
-            parts.append(Part(mesolet, "agent", folder, "--master", master, "--resources", RESOURCES))
+            parts.append(Part(mesolet, "agent", folder, parts, "--master", master, "--resources", RESOURCES))
             pytest = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--master={master}"]
             restarts = [part.restart_option() for part in parts]
             status = subprocess.run([*pytest, *restarts, *arguments], cwd=SUITE, check=False).returncode

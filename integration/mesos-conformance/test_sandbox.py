@@ -114,6 +114,13 @@ def test_an_update_after_the_terminal_one_is_acknowledged_but_not_forwarded(sche
     assert scheduler.stream.silent("UPDATE", 0.5)
 
 
+def test_a_task_that_never_reached_its_executor_has_no_container_status(scheduler, executor):
+    scheduler.launch(scheduler.offer(), executor.task("t"))
+    assert executor.pid
+    scheduler.call("KILL", {"task_id": {"value": "t"}})
+    assert "container_status" not in scheduler.status("t")
+
+
 def test_tasks_with_only_a_command_finish_fail_and_are_killed(scheduler):
     def task(name, command):
         resources = [scalar("cpus", 0.1), scalar("mem", 64)]

@@ -315,8 +315,6 @@ impl Agent {
         tracing::info!(framework = %key.0, executor = %key.1, status, why = verdict.as_ref().map(|it| &it.2), "exited");
         (executor.stage, executor.destroy_at) = (Stage::Terminated, None);
         executor.queued.clear();
-        self.actions.extend(executor.stream.take().map(|(connection, _)| Action::Close(connection)));
-        self.actions.push_back(Action::Attach(executor.container.clone(), Vec::new()));
         let (framework, known_to_master) = (executor.framework.clone(), executor.command_task.is_none());
         let verdict = verdict.unwrap_or_else(|| {
             Verdict(TaskState::TaskFailed, Reason::ExecutorTerminated, "Executor terminated".into())
@@ -337,6 +335,7 @@ impl Agent {
             && self.tasks_of(key).next().is_none()
             && let Some(executor) = self.executors.remove(key)
         {
+            self.actions.extend(executor.stream.map(|(connection, _)| Action::Close(connection)));
             self.changed.insert(Changed::Executor(key.clone(), executor.container));
             archive(&mut self.completed_executors, executor.info);
             self.draining.take_if(|_| self.executors.is_empty());

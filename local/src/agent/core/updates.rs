@@ -131,8 +131,9 @@ impl Agent {
             return;
         }
         status.agent_id = self.info.id.clone();
-        let container = executor.filter(|executor| executor.stage != Stage::Terminated && executor.queued.is_empty());
-        if let Some(executor) = container {
+        let container = executor.filter(|executor| executor.stage != Stage::Terminated);
+        // The agent rules only on tasks that never reached their container, or whose container is gone.
+        if let Some(executor) = container.filter(|_| status.source() == Source::Executor) {
             let container = status.container_status.get_or_insert_default();
             container.container_id = Some(executor.container.clone());
             container.executor_pid = executor.process.as_ref().map(|process| process.pid);
