@@ -189,8 +189,8 @@ mod tests {
             concat!(
                 r#"{"version":1,"content":{"life":{"started":[{"uid":"u","resources":{"cpus":100,"memory":1},"#,
                 r#""grace":{"secs":30,"nanos":0}},{"deadline":{"secs":90,"nanos":0},"reason":"why","killed":true}]},"#,
-                r#""arrived":true,"unacknowledged":[{"task_id":{"value":"default.web.u.00000001.v1"},"#,
-                r#""state":"TASK_KILLING","uuid":"AQI="}],"has_run":true}}"#,
+                r#""arrived":true,"unacknowledged":[{"state":"TASK_KILLING","#,
+                r#""task_id":{"value":"default.web.u.00000001.v1"},"uuid":"AQI="}],"has_run":true}}"#,
             ),
         ),
         (

@@ -169,7 +169,7 @@ async fn attempt(plan: &mut Plan) -> Result<Running, String> {
     node.name = name.unwrap_or(node.name);
     let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
     let (settings, machine) = (plan.settings.clone(), plan.machine.clone());
-    let parts = Parts { node, runtime, settings, machine, sources: vec![Source::Mesos], updates: queued };
+    let parts = Parts { node, runtime, settings, machine, sources: vec![Source::Mesos], updates: queued, cluster: None };
     let kubelet = Kubelet::start(parts).await.map_err(|error| error.to_string())?;
     Ok(Running { reports: kubelet.reports(), notices: kubelet.notices(), kubelet, updates })
 }

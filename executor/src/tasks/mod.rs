@@ -183,6 +183,7 @@ impl Table {
         if self.knows(&id) {
             return;
         }
+        self.idle_since = None;
         let failed = |reason| Err((TaskState::TaskFailed, reason));
         let verdict = match (claim, &self.fault) {
             (Err(reason), _) => failed(reason),
@@ -355,7 +356,9 @@ impl Table {
 
     fn steer(&mut self) {
         let now = self.now.since_boot;
-        self.idle_since = self.tasks.is_empty().then(|| self.idle_since.unwrap_or(now));
+        // An agent never acknowledges a status that is sent again after it has finished with the task.
+        let idle = self.tasks.values().all(|task| task.life == Life::Ended && self.link == Link::Up);
+        self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
         if self.course == Course::Serving {
             match self.suicide() {
                 Some((time, cause)) if time <= now => self.leave(cause),

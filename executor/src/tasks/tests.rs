@@ -249,12 +249,13 @@ fn a_second_task_for_a_pod_fails_while_it_runs_and_waits_while_it_goes() {
 }
 
 #[test]
-fn the_idle_timer_counts_from_the_last_acknowledgement_and_a_late_task_is_dropped() {
+fn the_idle_timer_waits_for_an_absent_agent_but_not_for_an_acknowledgement_and_a_late_task_is_dropped() {
     let mut world = World::new(TIMEOUTS);
     world.pass(599);
     world.apply(Event::Launch("a".into(), Err("no pod".into())));
-    world.pass(9000);
-    world.acknowledge(1);
+    world.apply(Event::Disconnected);
+    world.pass(59);
+    world.apply(Event::Subscribed(DIALECT));
     world.pass(599);
     assert_eq!(world.left, None);
     world.pass(1);
@@ -262,7 +263,7 @@ fn the_idle_timer_counts_from_the_last_acknowledgement_and_a_late_task_is_droppe
     world.apply(launch("b", 0));
     world.apply(Event::NodeCleared);
     assert_eq!((world.states("b"), world.exit), (vec![TaskDropped], None));
-    world.acknowledge(1);
+    world.acknowledge(2);
     assert_eq!(world.exit, Some(true));
     assert_eq!(World::new(Timeouts { idle: None, ..TIMEOUTS }).table.deadline(), None);
 }

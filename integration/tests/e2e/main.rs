@@ -2,10 +2,16 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
-mod harness;
-mod runtime;
 mod cgroups;
+mod check;
+mod examples;
+mod harness;
 mod images;
 mod logs;
+mod pods;
 mod reclaim;
-mod examples;
+mod runtime;
+mod sources;
+mod run;
+mod scheduler;
+mod executor;

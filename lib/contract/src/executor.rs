@@ -106,7 +106,7 @@ mod tests {
             "type": "CUSTOM", "name": "mesolet",
             "executor_id": {"value": "mesolet-00000000000000ab"}, "framework_id": {"value": "f"},
             "command": {"uris": [uri], "value": "./mesolet", "user": "root", "shell": false, "arguments": arguments},
-            "container": {"type": "MESOS", "linux_info": {"share_pid_namespace": true}},
+            "container": {"type": "MESOS", "linux_info": {"share_pid_namespace": true, "share_cgroups": true}},
             "shutdown_grace_period": {"nanoseconds": 40_000_000_000_i64},
         });
         assert_eq!(sent, expected);

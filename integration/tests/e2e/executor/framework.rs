@@ -1,0 +1,168 @@
+//! A scheduler that does only what a test tells it to.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mesolet_contract::output::{self, Entry, Reader};
+use mesolet_contract::{Answer, ExecutorSpec, Program, Progress, Request, Secrets, TaskId, task_info};
+use mesolet_integration::{Machine, Mesos, wait_for};
+use mesolet_proto::client::{Notice, SchedulerClient, Settings};
+use mesolet_proto::resources::parse_resources;
+use mesolet_proto::v1::framework_info::{Capability, capability};
+use mesolet_proto::v1::offer::{Operation, operation};
+use mesolet_proto::v1::scheduler::call;
+use mesolet_proto::v1::{ExecutorInfo, Filters, FrameworkInfo, Offer, TaskState, TaskStatus};
+use serde_json::Value;
+
+use super::{envelope, root};
+
+pub(super) struct Framework<'m> {
+    machine: &'m Machine,
+    runtime: tokio::runtime::Runtime,
+    client: SchedulerClient,
+    spec: ExecutorSpec,
+    executor: Option<ExecutorInfo>,
+    executors: u64,
+    offers: Vec<Offer>,
+    statuses: Vec<TaskStatus>,
+    answers: Vec<Answer>,
+}
+
+impl<'m> Framework<'m> {
+    pub(super) fn new(machine: &'m Machine, mesos: &Mesos, executor_flags: &[&str]) -> Self {
+        let mut args = vec![format!("--root-dir={}", root(machine).display()), "--temporary-root".to_owned()];
+        args.extend(executor_flags.iter().map(|&flag| flag.to_owned()));
+        let program = Program::Installed(machine.binary().display().to_string());
+        Self {
+            machine,
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
+            client: SchedulerClient::new(mesos.master().parse().unwrap(), &Settings::default()).unwrap(),
+            spec: ExecutorSpec { program, args, shutdown_grace: Duration::from_secs(60) },
+            executor: None,
+            executors: 0,
+            offers: Vec::new(),
+            statuses: Vec::new(),
+            answers: Vec::new(),
+        }
+    }
+
+    /// Takes in what the master has said, and sends what is queued.
+    fn listen(&mut self) {
+        let subscribe = || {
+            let capabilities = vec![Capability { r#type: Some(capability::Type::TaskKillingState.into()) }];
+            let (user, name) = ("root".to_owned(), "test".to_owned());
+            let framework_info = FrameworkInfo { user, name, checkpoint: Some(true), capabilities, ..<_>::default() };
+            call::Subscribe { framework_info, ..<_>::default() }
+        };
+        self.runtime.block_on(async {
+            while let Ok(notice) = tokio::time::timeout(Duration::from_millis(10), self.client.next(subscribe)).await {
+                let Notice::Event(event) = notice else { panic!("{notice:?}") };
+                self.offers.extend(event.offers.into_iter().flat_map(|offers| offers.offers));
+                self.offers.retain(|offer| event.rescind.as_ref().is_none_or(|rescind| rescind.offer_id != offer.id));
+                self.answers.extend(event.message.map(|message| Answer::decode(&message.data).unwrap()));
+                let Some(status) = event.update.map(|update| update.status) else { continue };
+                if let Some((agent_id, uuid)) = status.agent_id.clone().zip(status.uuid.clone()) {
+                    self.client.send(call::Acknowledge { agent_id, task_id: status.task_id.clone(), uuid });
+                }
+                if self.statuses.iter().all(|earlier| earlier.uuid != status.uuid) {
+                    self.statuses.push(status);
+                }
+            }
+        });
+    }
+
+    /// The next task starts another executor.
+    pub(super) fn forget_executor(&mut self) {
+        self.executor = None;
+    }
+
+    pub(super) fn launch(&mut self, name: &str, spec: Value) -> TaskId {
+        let (id, envelope) = envelope(name, spec, "");
+        self.launch_data(&id, envelope.encode(Secrets::Send).unwrap());
+        id
+    }
+
+    pub(super) fn launch_data(&mut self, id: &TaskId, data: Vec<u8>) {
+        self.client.send(call::Revive::default());
+        let offer = wait_for("an offer", || {
+            self.listen();
+            self.offers.first().cloned()
+        });
+        let executor = self.executor.get_or_insert_with(|| {
+            self.executors += 1;
+            self.spec.info(&offer.framework_id, self.executors, parse_resources("cpus:0.1;mem:100").unwrap())
+        });
+        let resources = parse_resources("cpus:0.2;mem:50").unwrap();
+        let task_infos = vec![task_info(id, id.name(), data, offer.agent_id, executor.clone(), resources)];
+        let launch = Some(operation::Launch { task_infos });
+        self.client.send(call::Accept {
+            offer_ids: self.offers.drain(..).map(|offer| offer.id).collect(),
+            operations: vec![Operation { r#type: Some(operation::Type::Launch.into()), launch, ..<_>::default() }],
+            filters: Some(Filters { refuse_seconds: Some(0.0) }),
+        });
+        self.listen();
+    }
+
+    fn statuses(&self, id: &TaskId) -> impl Iterator<Item = &TaskStatus> {
+        let id = id.to_mesos();
+        self.statuses.iter().filter(move |status| status.task_id == id)
+    }
+
+    /// With repeats of a state left out.
+    pub(super) fn states(&mut self, id: &TaskId) -> Vec<TaskState> {
+        self.listen();
+        let mut states: Vec<_> = self.statuses(id).map(TaskStatus::state).collect();
+        states.dedup();
+        states
+    }
+
+    #[track_caller]
+    pub(super) fn wait_for(&mut self, id: &TaskId, state: TaskState) -> Progress {
+        wait_for(&format!("{state:?} for {id}"), || {
+            self.listen();
+            let found = self.statuses(id).find(|status| status.state() == state || status.state().is_terminal())?;
+            assert_eq!(found.state(), state, "{}", found.message());
+            Some(Progress::from_status(found))
+        })
+    }
+
+    pub(super) fn ask(&mut self, task: &TaskId, request: &Request) -> Answer {
+        let agent_id = self.statuses(task).next().unwrap().agent_id.clone().unwrap();
+        let executor_id = self.executor.as_ref().unwrap().executor_id.clone();
+        self.client.send(call::Message { agent_id, executor_id, data: request.encode(Secrets::Send).unwrap() });
+        wait_for("an answer", || {
+            self.listen();
+            self.answers.pop().filter(|answer| answer.settles(request))
+        })
+    }
+
+    pub(super) fn sandbox(&self, id: &TaskId) -> PathBuf {
+        let status = self.statuses(id).next().unwrap();
+        let only = |folder: PathBuf| {
+            let mut entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+            entries.find(|path| !path.is_symlink()).unwrap()
+        };
+        let framework = only(only(self.machine.dir().join("agent/slaves")).join("frameworks"));
+        only(framework.join("executors").join(status.executor_id.as_ref().unwrap().as_str()).join("runs"))
+    }
+
+    /// What the task's containers have written so far, and `<end>` if that is all.
+    pub(super) fn output(&self, id: &TaskId) -> String {
+        let (mut reader, mut text) = (Reader::new(id), String::new());
+        while {
+            let (path, offset) = reader.wanted();
+            let file = fs::read(self.sandbox(id).join(path)).ok();
+            let piece = file.as_deref().map(|file| file[offset as usize..].chunks(output::PIECE).next().unwrap_or(&[]));
+            for entry in reader.feed(piece).unwrap() {
+                match entry {
+                    Entry::Output { bytes, .. } => text += &String::from_utf8(bytes).unwrap(),
+                    Entry::End => text += "<end>",
+                    _ => {}
+                }
+            }
+            !reader.caught_up()
+        } {}
+        text
+    }
+}

@@ -1,0 +1,50 @@
+//! The executor, under the local Mesos and with a scheduler that does only what the test says.
+
+mod agent;
+mod framework;
+mod processes;
+mod protocol;
+mod tasks;
+
+use std::path::PathBuf;
+
+use mesolet_contract::{Envelope, KubeletSettings, TaskId};
+use mesolet_integration::{Machine, Running, pod, wait_for};
+use mesolet_pod::{PodExt, PodUid, manifest};
+use serde_json::Value;
+
+/// Where `assert_clean` looks for files.
+fn root(machine: &Machine) -> PathBuf {
+    machine.dir().join("tmp/node")
+}
+
+/// `companions` is more YAML documents.
+fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, Envelope) {
+    let text = format!("---\n{}\n---\n{companions}", pod(name, spec));
+    let workload = manifest::parse(name, text.as_bytes()).unwrap().workloads.remove(0);
+    let bundle = workload.into_bundle(PodUid::new(format!("uid-{name}")).unwrap());
+    let id = TaskId::new(bundle.uid().clone(), &bundle.pod().full_name(), 1);
+    (id, Envelope { bundle, settings: KubeletSettings::default(), output_to_sandbox: true })
+}
+
+fn supervisor(machine: &Machine) -> Running {
+    let child = process(machine, "child", None);
+    machine.processes().into_iter().find(|process| process.pid == child.parent).unwrap()
+}
+
+/// Waits for a process in this role that is not `former`.
+fn process(machine: &Machine, role: &str, former: Option<&Running>) -> Running {
+    wait_for(&format!("a new {role}"), || {
+        let all = machine.processes();
+        // On its way out of the supervisor's family, a warden is for a moment two processes.
+        let in_family = |it: &Running| all.iter().any(|parent| parent.pid == it.parent && parent.has_arg("executor"));
+        let is_new = |it: &Running| former.is_none_or(|former| former.pid != it.pid);
+        let flag = format!("--role={role}");
+        all.iter().find(|it| it.has_arg(&flag) && is_new(it) && in_family(it) == (role == "child")).cloned()
+    })
+}
+
+/// The running containers, sandboxes included.
+fn running(machine: &Machine, pod: &str) -> Vec<String> {
+    machine.containers().into_iter().filter(|it| it.running && it.pod == pod).map(|it| it.id).collect()
+}

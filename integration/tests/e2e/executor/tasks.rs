@@ -1,0 +1,107 @@
+//! What the executor makes of tasks and messages.
+
+use mesolet_contract::{Amounts, Answer, KubeletSettings, Request, Secrets};
+use mesolet_daemon::DirLock;
+use mesolet_integration::{Machine, Runtime, wait_for};
+use mesolet_pod::{Mebibytes, Millicpus};
+use mesolet_proto::v1::TaskState::{TaskFailed, TaskFinished, TaskRunning, TaskStarting};
+use serde_json::json;
+
+use super::framework::Framework;
+use super::{envelope, root, running};
+
+#[test]
+fn the_machine_is_what_the_agent_declares_and_after_an_idle_exit_a_new_executor_runs_the_next_pod() {
+    let machine = Machine::start(Runtime::Docker);
+    let mesos = machine.start_mesos(&["--resources=cpus:1.5;mem:700"]);
+    let mut framework = Framework::new(&machine, &mesos, &["--suicide-timeout=2s"]);
+    let limit = |name, resource, divisor| json!({"name": name, "valueFrom": {"resourceFieldRef": {"resource": resource, "divisor": divisor}}});
+    let env = [limit("CPU", "limits.cpu", "1m"), limit("MEM", "limits.memory", "1Mi")];
+    let spec = json!({"restartPolicy": "Never", "containers": [{"sh": "echo $CPU $MEM $MESOS_EXECUTOR_CONTAINER_UUID", "env": env}]});
+    let amounts = |cpus, mem| Amounts { cpus: Millicpus(cpus), memory: Mebibytes(mem).into() };
+    for name in ["first", "second"] {
+        let task = framework.launch(name, spec.clone());
+        let told = framework.wait_for(&task, TaskFinished).summary.unwrap().machine.unwrap();
+        assert_eq!(
+            [told.capacity, told.allocatable, told.allocated],
+            [amounts(1500, 700), amounts(1400, 600), amounts(300, 150)]
+        );
+        let sandbox = framework.sandbox(&task);
+        assert_eq!(framework.output(&task), format!("1400 600 {}\n<end>", sandbox.file_name().unwrap().display()));
+        machine.assert_clean();
+        wait_for("Mesos to free the executor's share", || mesos.ask("GET_EXECUTORS")["executors"][0].is_null());
+        framework.forget_executor();
+    }
+}
+
+#[test]
+fn bad_data_fails_its_task_alone_and_messages_change_a_pod_and_the_settings_in_place() {
+    let machine = Machine::start(Runtime::Docker);
+    let mesos = machine.start_mesos(&[]);
+    let mut framework = Framework::new(&machine, &mesos, &[]);
+    let web = |colour: &str, cpu: &str| {
+        let mounts = [json!({"name": "conf", "mountPath": "/conf"})];
+        let main = json!({"volumeMounts": mounts, "resources": {"requests": {"cpu": cpu}}});
+        let spec = json!({"containers": [main], "volumes": [{"name": "conf", "configMap": {"name": "conf"}}]});
+        envelope(
+            "web",
+            spec,
+            &format!("apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: conf}}\ndata: {{colour: {colour}}}"),
+        )
+    };
+    let (task, first) = web("red", "100m");
+    framework.launch_data(&task, first.encode(Secrets::Refuse).unwrap());
+    let progress = framework.wait_for(&task, TaskRunning);
+    assert!(progress.ip.is_some());
+    let containers = running(&machine, "web");
+
+    let sound = |name| envelope(name, json!({"containers": [{}]}), "");
+    let escaping =
+        String::from_utf8(sound("c").1.encode(Secrets::Refuse).unwrap()).unwrap().replace("\"main\"", "\"../x\"");
+    for (name, data, cause) in [
+        ("a", b"\xff no pod".to_vec(), "the task is not a pod"),
+        ("b", first.encode(Secrets::Refuse).unwrap(), "but it carries the pod uid-web"),
+        ("c", escaping.into_bytes(), "containers[0].name"),
+    ] {
+        framework.launch_data(&sound(name).0, data);
+        let message = framework.wait_for(&sound(name).0, TaskFailed).message;
+        assert!(message.contains(cause), "{message}");
+    }
+
+    let mut update = |revision, colour, cpu| {
+        let request = Request::Update { task: task.clone(), revision, bundle: web(colour, cpu).1.bundle };
+        let Answer::Updated { refusal, .. } = framework.ask(&task, &request) else { panic!("another answer") };
+        refusal
+    };
+    assert_eq!((update(2, "green", "100m"), update(1, "late", "100m")), (None, None));
+    assert!(update(3, "large", "200m").unwrap().contains("launch it as a new pod"));
+    let container = machine.wait_for_container("web", "main");
+    wait_for("the new ConfigMap", || machine.exec(&container, "cat /conf/colour").stdout == "green");
+
+    let flags = [("max-pods", "1"), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into())).into();
+    let answer = framework.ask(&task, &Request::Configure(KubeletSettings { generation: 5, flags }));
+    assert_eq!(answer, Answer::Configured { generation: 5, refusal: None });
+    let surplus = framework.launch("surplus", json!({"containers": [{}]}));
+    assert_eq!(framework.wait_for(&surplus, TaskFailed).summary.unwrap().reason.unwrap(), "OutOfpods");
+    assert_eq!((running(&machine, "web"), framework.states(&task)), (containers, vec![TaskStarting, TaskRunning]));
+}
+
+#[test]
+fn a_locked_directory_and_a_missing_runtime_each_fail_the_task_with_the_cause() {
+    let machine = Machine::without_runtime();
+    let mesos = machine.start_mesos(&[]);
+    let mut framework = Framework::new(&machine, &mesos, &[]);
+    let lock = DirLock::acquire(&root(&machine)).unwrap();
+    let task = framework.launch("first", json!({"containers": [{}]}));
+    let message = framework.wait_for(&task, TaskFailed).message;
+    assert!(message.contains(&format!("tmp/node is in use by process {}", std::process::id())), "{message}");
+    wait_for("the executor to exit", || mesos.ask("GET_EXECUTORS")["executors"][0].is_null());
+    assert!(root(&machine).join("lock").exists());
+
+    drop(lock);
+    framework.forget_executor();
+    let task = framework.launch("second", json!({"containers": [{}]}));
+    let message = framework.wait_for(&task, TaskFailed).message;
+    assert!(message.starts_with("no container runtime answers"), "{message}");
+    machine.assert_clean();
+}
