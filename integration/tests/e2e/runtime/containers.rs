@@ -44,6 +44,16 @@ fn each_end_is_announced_once_it_shows_and_has_its_reason(machine: &Machine) {
     assert_eq!((exit.code, exit.reason.as_str(), exit.started), (128, "StartError", None));
     assert!(exit.message.contains("/no/such/program"));
 
+    let vanishing = Mount { host_path: machine.write("gone", ""), container_path: "/v".into(), ..Default::default() };
+    let unmountable = node.create(&pod, ContainerSpec { mounts: vec![vanishing], ..node.shell("unmountable", "") });
+    fs::remove_file(machine.dir().join("gone")).unwrap();
+    node.refusal(runtime.start_container(&unmountable));
+    assert!(matches!(node.state(&unmountable), ContainerState::Exited(exit) if exit.reason == "StartError"));
+
+    let unstarted = node.create(&pod, node.shell("unstarted", ""));
+    node.ok(runtime.adopt_container(&unstarted, &pod.log("unstarted")));
+    node.ok(runtime.remove_container(&unstarted));
+
     // It dies at once, which is when the runtime's own flag is most often late.
     let mut greedy = node.shell("greedy", "exec dd if=/dev/zero of=/dev/null bs=200M count=1");
     greedy.resources.memory_limit = Some(Bytes(16 << 20));

@@ -87,7 +87,8 @@ fn a_bridge_on_the_pod_cidr_is_released_however_the_sandbox_ends(machine: &Machi
     node.ok(node.runtime.remove_sandbox(&b.id));
     assert_eq!(leases(LEASES), [""; 0]);
     let rules = machine.output(machine.command("iptables").args(["-t", "nat", "-S"])).success().stdout;
-    assert!(!rules.contains("DNAT --to"), "{rules}");
+    assert!(!rules.contains("10.77.0.2") && !rules.contains("10.77.0.3"), "{rules}");
+    assert_eq!(rules.matches("-s 10.77.0.0/24 ! -o mesolet").count(), 1, "{rules}");
 }
 
 fn the_operators_network_wins_and_its_refusal_leaves_nothing(machine: &Machine) {

@@ -78,7 +78,8 @@ pub(super) fn container_config(
         mounts: spec.mounts.iter().map(mount).collect(),
         labels: spec.labels.clone(),
         annotations: Labels::from([(IMAGE.into(), spec.image.clone()), (IMAGE_ID.into(), spec.image_id.clone())]),
-        log_path: spec.log_path.to_string_lossy().into_owned(),
+        // containerd appends it to the directory even if it is absolute.
+        log_path: spec.log_path.strip_prefix(&sandbox.log_dir).unwrap_or(&spec.log_path).to_string_lossy().into_owned(),
         stdin: spec.stdin,
         stdin_once: spec.stdin_once,
         tty: spec.tty,

@@ -20,7 +20,7 @@ use tonic::Code;
 use self::api::{Connection, ask, ask_about, unless, v1};
 use self::state::State;
 use crate::interface::{DEADLINE, root_cause, whole_seconds, within};
-use crate::network::config::Bridge;
+use crate::network::bridge::Bridge;
 use crate::options::socket_path;
 use crate::pause::PauseImage;
 use crate::{
@@ -41,7 +41,6 @@ pub(crate) struct Cri {
     providing: tokio::sync::Mutex<()>,
     cni_conf_dir: PathBuf,
     bridge: Option<Bridge>,
-    forwarding: tokio::sync::OnceCell<()>,
     /// Each pull holds a clone, so that they can be counted however they end.
     pulls: Arc<()>,
 }
@@ -90,7 +89,6 @@ impl Cri {
             providing: Default::default(),
             cni_conf_dir: cni_conf_dir(&state, options)?,
             bridge: Bridge::new(&options.network),
-            forwarding: Default::default(),
             pulls: Arc::default(),
         };
         cri.warn_if_infra_image_is_ignored(&state).await?;

@@ -8,8 +8,8 @@ use super::api::{ask_within, v1};
 use super::state::State;
 use super::{Cri, POLL, convert};
 use crate::interface::DEADLINE;
-use crate::network::config::{self, Bridge};
-use crate::network::ports;
+use crate::network::bridge::Bridge;
+use crate::network::{config, ports};
 use crate::{Error, Labels, Result, Runtime, SandboxId, SandboxSpec, SandboxStatus};
 
 /// How long the runtime may take to notice a new CNI configuration.
@@ -80,7 +80,7 @@ impl Cri {
                 let _one_at_a_time = self.providing.lock().await;
                 bridge.install(&self.cni_conf_dir)?
             };
-            self.forwarding.get_or_init(|| bridge.allow_forwarding()).await;
+            bridge.open_firewall().await;
             let mut loaded = state.has_loaded(&text);
             let deadline = Instant::now() + RELOAD;
             while (fault.is_some() || !loaded) && Instant::now() < deadline {

@@ -8,6 +8,7 @@ use bollard::models::ContainerInspectResponse;
 use bollard::{API_DEFAULT_VERSION, BollardRequest};
 use bytes::Bytes;
 use futures::Stream;
+use jiff::Timestamp;
 
 use crate::interface::root_cause;
 use crate::options::socket_path;
@@ -75,6 +76,11 @@ pub(super) fn get(api: &bollard::Docker, path: &str) -> impl Stream<Item = Resul
     let path = format!("/v{}{path}", api.client_version());
     let api = api.clone().with_request_modifier(move |request| redirect(request, &path));
     api.export_container("-")
+}
+
+/// A time as Docker takes it in a query.
+pub(super) fn time(time: Timestamp) -> String {
+    format!("{}.{:09}", time.as_second(), time.subsec_nanosecond())
 }
 
 pub(super) async fn inspect(api: &bollard::Docker, id: &str) -> Result<Option<ContainerInspectResponse>> {

@@ -39,10 +39,17 @@ impl Docker {
         if !self.relays.knows(id) && !self.register(id, None).await? {
             return Err(Error::Failed(format!("the container {id} no longer exists")));
         }
-        self.relays.create_file(id)?;
-        // Also if this call fails or is dropped, since the container may start all the same.
+        // Also if this call gets no answer or is dropped, since the container may start all the same.
         let _relay = self.relays.start_on_drop(id);
-        self.api.start_container(&id.0, None).await.map_err(convert)
+        let outcome = match self.relays.create_file(id) {
+            Ok(()) => self.api.start_container(&id.0, None).await.map_err(convert),
+            failure => failure,
+        };
+        if let Err(Error::Failed(refusal)) = &outcome {
+            self.relays.forget(id);
+            self.refusals.lock().insert(id.clone(), refusal.clone());
+        }
+        outcome
     }
 
     pub(super) async fn adopt(&self, id: &ContainerId, log: &Path) -> Result<()> {
@@ -63,11 +70,15 @@ impl Docker {
 
     pub(super) async fn inspect_container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
         let Some(details) = client::inspect(&self.api, &id.0).await? else {
-            self.relays.forget(id);
+            self.forget(id);
             return Ok(None);
         };
         let created = timestamp(&details.created).unwrap_or_default();
-        let state = state(id, created, details.state.clone().unwrap_or_default()).await;
+        let mut raw = details.state.clone().unwrap_or_default();
+        if is_unstarted(&raw) {
+            raw.error = self.refusals.lock().get(id).cloned();
+        }
+        let state = state(id, created, raw).await;
         if matches!(state, ContainerState::Exited(_)) {
             self.relays.finish(id).await;
         }
@@ -84,12 +95,19 @@ impl Docker {
 
     pub(super) async fn delete_container(&self, id: &ContainerId) -> Result<()> {
         if self.relays.is_copying(id) {
-            self.halt(&id.0, 0).await?;
-            self.relays.finish(id).await;
+            let state = self.halt(&id.0, 0).await?.and_then(|details| details.state);
+            if state.is_some_and(|state| !is_unstarted(&state)) {
+                self.relays.finish(id).await;
+            }
         }
         self.delete(&id.0).await?;
-        self.relays.forget(id);
+        self.forget(id);
         Ok(())
+    }
+
+    fn forget(&self, id: &ContainerId) {
+        self.relays.forget(id);
+        self.refusals.lock().remove(id);
     }
 
     pub(super) async fn delete(&self, id: &str) -> Result<()> {

@@ -21,8 +21,7 @@ pub(super) fn watch(api: bollard::Docker, selector: &Labels) -> BoxStream<'stati
 /// Ends when the connection does.
 fn subscribe(api: bollard::Docker, mut options: EventsOptions) -> BoxStream<'static, Event> {
     // Nothing tells when a subscription has begun, so it asks for a replay from before `Connected`.
-    let now = Timestamp::now();
-    options.since = Some(format!("{}.{:09}", now.as_second(), now.subsec_nanosecond()));
+    options.since = Some(client::time(Timestamp::now()));
     let pinged = api.clone();
     let answers = async move { matches!(tokio::time::timeout(DEADLINE, pinged.ping()).await, Ok(Ok(_))) };
     let changes = api

@@ -45,6 +45,8 @@ pub(crate) struct Docker {
     /// The state directory of each sandbox on a CNI network, for when Docker no longer knows the sandbox.
     attached: Locked<HashMap<SandboxId, PathBuf>>,
     relays: Relays,
+    /// Why a start was refused. Docker forgets a refusal that comes before it has begun the start.
+    refusals: Locked<HashMap<ContainerId, String>>,
 }
 
 /// A lock that is never held across an `await`, and whose contents a panic cannot leave half changed.
@@ -81,6 +83,7 @@ impl Docker {
             providing: Default::default(),
             cni: options.network.uses_cni().then(|| Cni::new(&options.network)),
             attached: Locked::default(),
+            refusals: Locked::default(),
         })
     }
 
@@ -127,7 +130,9 @@ impl Runtime for Docker {
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {
-        within(DEADLINE.saturating_add(grace), "stop a container", self.halt(&id.0, whole_seconds(grace))).await
+        within(DEADLINE.saturating_add(grace), "stop a container", self.halt(&id.0, whole_seconds(grace)))
+            .await
+            .map(drop)
     }
 
     async fn remove_container(&self, id: &ContainerId) -> Result<()> {

@@ -107,11 +107,11 @@ impl Docker {
     }
 
     /// Stops a container, and returns once Docker has released what it held.
-    pub(super) async fn halt(&self, id: &str, grace_seconds: i32) -> Result<()> {
+    pub(super) async fn halt(&self, id: &str, grace_seconds: i32) -> Result<Option<ContainerInspectResponse>> {
         let options = StopContainerOptions { t: Some(grace_seconds), signal: None };
         found(self.api.stop_container(id, Some(options)).await)?;
         // Docker answers before it frees ports and updates its listing, but holds the container's lock until then.
-        client::inspect(&self.api, id).await.map(drop)
+        client::inspect(&self.api, id).await
     }
 
     async fn members(&self, id: &SandboxId, stopped_too: bool) -> Result<Vec<ContainerId>> {

@@ -10,11 +10,10 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::sync::OnceCell;
 
-use super::config::{self, Bridge};
+use super::bridge::Bridge;
 use super::plugins::{self, Request};
-use super::{NetworkOptions, ports};
+use super::{NetworkOptions, config, ports};
 use crate::{Error, Result, SandboxSpec};
 
 const VERSION: u32 = 1;
@@ -30,12 +29,11 @@ struct Record {
 pub(crate) struct Cni {
     options: NetworkOptions,
     bridge: Option<Bridge>,
-    forwarding: OnceCell<()>,
 }
 
 impl Cni {
     pub(crate) fn new(options: &NetworkOptions) -> Self {
-        Self { options: options.clone(), bridge: Bridge::new(options), forwarding: OnceCell::new() }
+        Self { options: options.clone(), bridge: Bridge::new(options) }
     }
 
     /// On failure the caller must still call [`detach`].
@@ -48,7 +46,7 @@ impl Cni {
         let network = match (config::installed(&dir)?, &self.bridge) {
             (Some(network), _) => network,
             (None, Some(bridge)) => {
-                self.forwarding.get_or_init(|| bridge.allow_forwarding()).await;
+                bridge.open_firewall().await;
                 bridge.network.clone()
             }
             (None, None) => return Err(config::missing(&dir)),

@@ -1,25 +1,16 @@
-//! Which CNI configuration pods get: the operator's, or else a bridge of mesolet's own.
+//! The operator's CNI configuration.
 
 use std::fs;
 use std::io::ErrorKind;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
-use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
-use tokio::process::Command;
 
-use super::{HairpinMode, NetworkOptions};
 use crate::{Error, Result};
 
 /// The file in which a CRI runtime is given mesolet's bridge. It sorts late, so that any other configuration wins.
-const BRIDGE_FILE: &str = "zz-mesolet.conflist";
-
-/// Where the bridge's addresses are noted. A reboot ends every pod and empties /run, so it leaks none.
-const LEASES: &str = "/run/cni/networks";
+pub(super) const BRIDGE_FILE: &str = "zz-mesolet.conflist";
 
 /// A CNI network configuration list.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,7 +48,7 @@ pub(crate) fn installed(dir: &Path) -> Result<Option<Network>> {
     })
 }
 
-fn parse(bytes: &[u8]) -> Result<Network, String> {
+pub(super) fn parse(bytes: &[u8]) -> Result<Network, String> {
     let mut list: Map<String, Value> = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
     if !list.contains_key("plugins") {
         list.insert("plugins".into(), json!([list]));
@@ -76,92 +67,6 @@ pub(crate) fn missing(dir: &Path) -> Error {
          bridge on this machine",
         dir.display()
     ))
-}
-
-/// The network that mesolet makes on `--pod-cidr`.
-pub(crate) struct Bridge {
-    pub network: Network,
-    cidr: IpNet,
-}
-
-impl Bridge {
-    pub(crate) fn new(options: &NetworkOptions) -> Option<Self> {
-        let cidr = options.pod_cidr?.trunc();
-        // Named for its addresses, so that two nodes on one machine get two bridges. The kernel allows 15 bytes.
-        let name = format!("mesolet{}", hex::encode(&Sha256::digest(cidr.to_string())[..3]));
-        let hairpin = options.hairpin_mode.unwrap_or_default();
-        let bridge = json!({
-            "type": "bridge",
-            "bridge": name,
-            "isDefaultGateway": true,
-            "ipMasq": true,
-            "hairpinMode": hairpin == HairpinMode::HairpinVeth,
-            "promiscMode": hairpin == HairpinMode::PromiscuousBridge,
-            "mtu": options.network_plugin_mtu.or_else(default_route_mtu).unwrap_or(1500),
-            "ipam": {"type": "host-local", "ranges": [[{"subnet": cidr}]], "dataDir": LEASES},
-        });
-        let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
-        let plugins = [bridge, portmap].iter().filter_map(Value::as_object).cloned().collect();
-        Some(Self { network: Network { name, cni_version: "0.4.0".into(), plugins }, cidr })
-    }
-
-    pub(crate) fn is_in(dir: &Path) -> bool {
-        dir.join(BRIDGE_FILE).exists()
-    }
-
-    /// Gives the bridge to the CRI runtime that reads `dir`, and returns the text of its file. That runtime has one
-    /// network, and takes a pod off it by the current configuration, so another range stays while pods are on it.
-    pub(crate) fn install(&self, dir: &Path) -> Result<String> {
-        let path = dir.join(BRIDGE_FILE);
-        let text = json!(self.network).to_string();
-        let old = fs::read(&path).ok().and_then(|bytes| parse(&bytes).ok());
-        if old.as_ref().is_some_and(|old| old.name != self.network.name && has_pods(old)) {
-            return Err(Error::Failed(format!(
-                "the runtime's pods are on another range than --pod-cidr {}; give the one in {}, or stop them first",
-                self.cidr,
-                path.display()
-            )));
-        }
-        if old.as_ref() != Some(&self.network) {
-            fs::create_dir_all(dir)
-                .and_then(|()| mesolet_daemon::atomic_file::write(&path, text.as_bytes(), 0o644))
-                .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))?;
-        }
-        Ok(text)
-    }
-
-    /// Docker makes the kernel drop forwarded packets by default. The rules go last, so the operator's own still count.
-    pub(crate) async fn allow_forwarding(&self) {
-        let program = if self.cidr.addr().is_ipv4() { "iptables" } else { "ip6tables" };
-        for direction in ["-i", "-o"] {
-            let succeeds = async |verb| {
-                let mut command = Command::new(program);
-                command.args(["-w", "10", verb, "FORWARD", direction, &self.network.name, "-j", "ACCEPT"]);
-                command.stdin(Stdio::null()).kill_on_drop(true).output().await.is_ok_and(|end| end.status.success())
-            };
-            if !succeeds("-C").await && !succeeds("-A").await {
-                let bridge = &self.network.name;
-                tracing::warn!("{program} cannot allow forwarding on {bridge}; a firewall may cut its pods off");
-                return;
-            }
-        }
-    }
-}
-
-fn has_pods(bridge: &Network) -> bool {
-    let mut leases = fs::read_dir(Path::new(LEASES).join(&bridge.name)).into_iter().flatten().flatten();
-    leases.any(|lease| lease.file_name().to_string_lossy().parse::<IpAddr>().is_ok())
-}
-
-fn default_route_mtu() -> Option<u16> {
-    let routes = fs::read_to_string("/proc/thread-self/net/route").ok()?;
-    let interface = routes.lines().find_map(|line| match line.split('\t').collect::<Vec<_>>()[..] {
-        [interface, "00000000", _, _, _, _, _, "00000000", ..] => Some(interface),
-        _ => None,
-    })?;
-    // /sys shows the network namespace of whoever mounted it, so it serves only on a kernel with no IPv6.
-    let sources = [format!("/proc/sys/net/ipv6/conf/{interface}/mtu"), format!("/sys/class/net/{interface}/mtu")];
-    sources.iter().find_map(|source| fs::read_to_string(source).ok()?.trim().parse().ok())
 }
 
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! The pod network.
 //!
-//! A CRI runtime runs CNI plugins itself, so there mesolet only supplies a configuration if none exists (`config`).
+//! A CRI runtime runs CNI plugins itself, so there mesolet only supplies a `bridge` if there is no `config`.
 //! On Docker it runs them too (`plugins`), and remembers what it set up (`attachment`). `ports` guards host ports.
 
 pub(crate) mod attachment;
+pub(crate) mod bridge;
 pub(crate) mod config;
 mod plugins;
 pub(crate) mod ports;

@@ -1,11 +1,13 @@
 //! How far a log has been copied. Docker can only replay from a time, so the overlap is recognised and dropped.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 
 use super::record::{Record, Stream};
 
 /// Docker stamps a message before it stores it, so the two streams can be stored slightly out of order.
-const DISORDER_SECONDS: i64 = 2;
+const DISORDER: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Cursor {
@@ -20,12 +22,12 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// Begins a replay, and returns the second from which to ask for it.
-    pub(super) fn rewind(&mut self) -> i64 {
-        let Some((stream, time)) = self.last else { return 0 };
+    /// Begins a replay, and returns the time from which to ask for it.
+    pub(super) fn rewind(&mut self) -> Timestamp {
+        let Some((stream, time)) = self.last else { return Timestamp::UNIX_EPOCH };
         self.overlap = self.runs[stream as usize].1;
         let unfinished = self.runs.iter().zip(self.open).filter(|(_, open)| *open).map(|(run, _)| run.0);
-        (unfinished.fold(time, Timestamp::min).as_second() - DISORDER_SECONDS).max(0)
+        unfinished.fold(time, Timestamp::min).checked_sub(DISORDER).unwrap_or_default()
     }
 
     /// Returns the record if it is new.
@@ -66,7 +68,7 @@ mod tests {
         let stored = [
             record(Stdout, 100, 1, true),
             record(Stdout, 100, 2, true),
-            record(Stderr, 99, 3, true),
+            Record { time: Timestamp::from_millisecond(99_900).unwrap(), ..record(Stderr, 0, 3, true) },
             record(Stderr, 101, 16384, false),
             record(Stdout, 150, 4, true),
             record(Stderr, 101, 16384, false),
@@ -81,7 +83,7 @@ mod tests {
             let mut copied = Vec::new();
             for end in [first, stored.len(), stored.len()] {
                 let since = cursor.rewind();
-                let replay = stored[..end].iter().filter(|record| record.time.as_second() >= since);
+                let replay = stored[..end].iter().filter(|record| record.time >= since);
                 copied.extend(replay.filter_map(|record| cursor.admit(record.clone())));
             }
             assert_eq!(copied, expected, "break after {first}");

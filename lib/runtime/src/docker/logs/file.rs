@@ -77,7 +77,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("0.log");
         fs::write(&path, format!("{LINE}1970-01-01T00:09:00.000000000Z stdout F to")).unwrap();
-        assert_eq!(recover(&open(&path).unwrap(), &path).unwrap().rewind(), 98);
+        assert_eq!(recover(&open(&path).unwrap(), &path).unwrap().rewind().as_millisecond(), 99_750);
         assert_eq!(fs::read_to_string(&path).unwrap(), LINE);
     }
 
@@ -87,6 +87,6 @@ mod tests {
         let path = dir.path().join("0.log");
         fs::write(dir.path().join("0.log.20240101-000000.gz"), "").unwrap();
         fs::write(dir.path().join("0.log.20240102-000000"), LINE).unwrap();
-        assert_eq!(recover(&open(&path).unwrap(), &path).unwrap().rewind(), 98);
+        assert_eq!(recover(&open(&path).unwrap(), &path).unwrap().rewind().as_millisecond(), 99_750);
     }
 }

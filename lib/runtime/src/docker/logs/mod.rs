@@ -12,8 +12,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use tokio::sync::Notify;
+use tokio_stream::StreamExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -24,8 +24,9 @@ use super::{Locked, client};
 use crate::interface::RETRY;
 use crate::{ContainerId, Error, Result};
 
-/// How many pieces of Docker's answer, if they have already arrived, go into one write.
-const BATCH: usize = 256;
+/// Docker sends each line by itself. Up to this many, or those that come within `LINGER`, go into one write.
+const BATCH: usize = 1024;
+const LINGER: Duration = Duration::from_millis(5);
 /// How often a container that someone else may yet start, or whose log cannot be copied, is looked at.
 const SLOW_RETRY: Duration = Duration::from_secs(2);
 
@@ -63,7 +64,10 @@ impl Relays {
             changed: Notify::new(),
             done: CancellationToken::new(),
         };
-        self.relays.lock().entry(id.clone()).or_insert(Entry { relay: Arc::new(relay), task: None });
+        let mut relays = self.relays.lock();
+        // No call comes for a container that someone else removed.
+        relays.retain(|_, entry| !entry.relay.done.is_cancelled());
+        relays.entry(id.clone()).or_insert(Entry { relay: Arc::new(relay), task: None });
     }
 
     pub(super) fn knows(&self, id: &ContainerId) -> bool {
@@ -172,9 +176,9 @@ impl Relay {
                 self.blocking(|relay, file| file::recover(file.insert(file::open(&relay.path)?), &relay.path)).await?
             }
         };
-        let since = cursor.rewind();
+        let since = client::time(cursor.rewind());
         let path = format!("/containers/{}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}", self.id);
-        let mut body = pin!(client::get(&self.api, &path).ready_chunks(BATCH));
+        let mut body = pin!(client::get(&self.api, &path).chunks_timeout(BATCH, LINGER));
         let mut decoder = Decoder::new(self.tty);
         let mut outcome = Ok(());
         while outcome.is_ok()
