@@ -7,7 +7,11 @@ use mesolet_runtime::*;
 
 use super::node::{Node, options};
 
-on_both_runtimes!(an_image_is_pulled_with_credentials_and_kept_while_used, the_pause_image_comes_back_when_removed);
+on_both_runtimes!(
+    an_image_is_pulled_with_credentials_and_kept_while_used,
+    the_pause_image_comes_back_when_removed,
+    the_operator_may_name_the_sandbox_image
+);
 
 fn an_image_is_pulled_with_credentials_and_kept_while_used(machine: &Machine) {
     let node = Node::new(machine);
@@ -74,6 +78,30 @@ fn the_pause_image_comes_back_when_removed(machine: &Machine) {
     let refusal = node.refusal(node.runtime.run_sandbox(&node.sandbox_spec("c")));
     assert!(refusal.contains("--pod-infra-container-image localhost:1/absent"), "{refusal}");
     machine.assert_clean();
+}
+
+fn the_operator_may_name_the_sandbox_image(machine: &Machine) {
+    const INFRA: &str = "localhost/infra:test";
+    let node = Node::new(machine);
+    node.ok(node.runtime.remove_sandbox(&node.plain_pod("first").id));
+    // The built-in image is the only one at hand that runs until stopped, so it is renamed.
+    let tags = || node.ok(node.runtime.images()).into_iter().flat_map(|image| image.tags).filter(|tag| tag != IMAGE);
+    let old: Vec<_> = tags().collect();
+    let images = || match machine.runtime() {
+        mesolet_integration::Runtime::Docker => {
+            let mut docker = machine.command("docker");
+            docker.arg("image");
+            docker
+        }
+        mesolet_integration::Runtime::Cri => machine.ctr(&["images"]),
+    };
+    machine.output(images().args(["tag", &old[0], INFRA])).success();
+    machine.output(images().arg("rm").args(&old)).success();
+    mesolet_integration::wait_for("the new name alone", || tags().eq([INFRA]));
+
+    let other = Node::with(machine, &Options { pod_infra_container_image: Some(INFRA.into()), ..options(machine) });
+    other.plain_pod("second");
+    assert!(!tags().any(|tag| tag.contains("mesolet-pause")));
 }
 
 #[test]

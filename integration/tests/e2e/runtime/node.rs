@@ -137,7 +137,7 @@ impl<'a> Node<'a> {
     pub(super) fn exit(&self, id: &ContainerId) -> Exit {
         wait_for("the container to exit", || match self.wait(self.runtime.container(id)) {
             Ok(Some(ContainerStatus { state: ContainerState::Exited(exit), .. })) => Ok(exit),
-            other => Err(other),
+            other => Err(format!("{other:?}")),
         })
     }
 
