@@ -9,16 +9,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use mesolet_daemon::{DirLock, duration, shutdown};
-use mesolet_kubelet::{Kubelet, MachineInfo, Node, NodeOptions, Parts, Settings};
+use mesolet_daemon::{DirLock, atomic_file, duration, shutdown};
+use mesolet_kubelet::{ClusterParts, Kubelet, MachineInfo, Node, NodeOptions, Parts, Settings};
 use mesolet_podsource::{Source, Update};
+use mesolet_runtime::{Kind, Runtime};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
 #[derive(clap::Args)]
 #[group(id = "standalone")]
 pub(crate) struct Options {
     /// Read --config and --manifest-url once, start their pods, report on each, and exit, leaving them running
-    #[arg(long, conflicts_with_all = ["etcd_servers", "push_listen"])]
+    #[arg(long, conflicts_with_all = ["etcd_servers", "push_listen", "kubeconfig"])]
     runonce: bool,
     /// How long --runonce waits for the pods to start
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
@@ -26,6 +28,10 @@ pub(crate) struct Options {
     /// The port on 127.0.0.1 that serves /healthz, /pods and /events; 0 for none
     #[arg(long, value_name = "PORT", default_value_t = 10248)]
     healthz_port: u16,
+    /// With --kubeconfig, make the Node if it is missing; otherwise wait for it
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set,
+          num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    register_node: bool,
     #[command(flatten)]
     sources: sources::Options,
     #[command(flatten)]
@@ -38,7 +44,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     if options.sources.is_empty() {
-        bail!("no source of pods: give --config, --manifest-url, --etcd-servers or --push-listen");
+        bail!("no source of pods: give --config, --manifest-url, --etcd-servers, --push-listen or --kubeconfig");
     }
     tokio::runtime::Runtime::new()?.block_on(async {
         let node = Node::open(&options.node)?;
@@ -52,7 +58,7 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
     let stop = shutdown::on_signals()?;
     let listener = health::bind(options.healthz_port).await?;
     let name = node.name.clone();
-    let Some(started) = stop.run_until_cancelled(start(options, node, sources.kinds())).await else {
+    let Some(started) = stop.run_until_cancelled(start(options, node, &sources)).await else {
         return Ok(ExitCode::SUCCESS);
     };
     let Started { kubelet, updates, .. } = &started?;
@@ -75,11 +81,41 @@ struct Started {
     _senders: (watch::Sender<Arc<Settings>>, watch::Sender<MachineInfo>),
 }
 
-async fn start(options: &Options, node: Node, sources: Vec<Source>) -> anyhow::Result<Started> {
-    let runtime = options.runtime.connect().await?;
+async fn start(options: &Options, node: Node, sources: &sources::Sources) -> anyhow::Result<Started> {
+    let runtime = connect(options.runtime.clone(), &node).await?;
     let settings = watch::Sender::new(Arc::new(options.settings.clone()));
     let machine = watch::Sender::new(MachineInfo::of_host().context("cannot read the machine's figures")?);
     let (sender, updates) = mpsc::channel(Source::ALL.len());
-    let parts = Parts { node, runtime, settings: settings.subscribe(), machine: machine.subscribe(), sources, updates };
+    let register_node = options.register_node;
+    let cluster =
+        sources.api_server().map(|connection| ClusterParts { connection, register_node, kubelet_port: 10250 });
+    let sources = sources.kinds();
+    let parts = Parts {
+        node,
+        runtime,
+        settings: settings.subscribe(),
+        machine: machine.subscribe(),
+        sources,
+        updates,
+        cluster,
+    };
     Ok(Started { kubelet: Arc::new(Kubelet::start(parts).await?), updates: sender, _senders: (settings, machine) })
+}
+
+#[derive(Serialize, Deserialize)]
+struct LastRuntime {
+    version: u32,
+    kind: Kind,
+}
+
+/// Keeps to the runtime of the last start. If Docker were briefly away, its pods would otherwise start again on containerd.
+async fn connect(mut options: mesolet_runtime::Options, node: &Node) -> anyhow::Result<Arc<dyn Runtime>> {
+    let path = node.root_dir().join("last-runtime.json");
+    let last = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<LastRuntime>(&bytes).ok());
+    options.runtime = options.runtime.or(last.map(|last| last.kind));
+    let runtime = options.connect().await?;
+    let kind = if runtime.info().name == "docker" { Kind::Docker } else { Kind::Cri };
+    atomic_file::write(&path, &serde_json::to_vec(&LastRuntime { version: 1, kind })?, 0o600)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(runtime)
 }

@@ -33,7 +33,7 @@ pub(crate) fn fits(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: 
     }
 }
 
-fn pod_capacity(machine: &MachineInfo, settings: &Settings) -> u64 {
+pub(crate) fn pod_capacity(machine: &MachineInfo, settings: &Settings) -> u64 {
     match settings.pods_per_core {
         0 => settings.max_pods,
         per_core => settings.max_pods.min(per_core.saturating_mul(machine.capacity.cpus.0.div_ceil(1000))),

@@ -78,8 +78,11 @@ pub(crate) struct Events {
 
 impl Events {
     pub(crate) fn container(&self, pod: &Pod, name: &str) -> Self {
-        let list =
-            if pod.init_containers().iter().any(|init| init.name == name) { "initContainers" } else { "containers" };
+        let lists = [("initContainers", pod.init_containers()), ("containers", pod.containers())];
+        let list = lists
+            .iter()
+            .find(|(_, all)| all.iter().any(|one| one.name == name))
+            .map_or("ephemeralContainers", |list| list.0);
         Self { field_path: Some(format!("spec.{list}{{{name}}}")), ..self.clone() }
     }
 

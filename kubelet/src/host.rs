@@ -5,6 +5,7 @@ use std::sync::Arc;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
+use crate::cluster::Cluster;
 use crate::events::Recorder;
 use crate::report::Board;
 use crate::{MachineInfo, Node, Settings};
@@ -14,6 +15,7 @@ pub(crate) struct Host {
     pub(crate) runtime: Arc<dyn Runtime>,
     pub(crate) settings: watch::Receiver<Arc<Settings>>,
     pub(crate) machine: watch::Receiver<MachineInfo>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) reports: Board,
     pub(crate) events: Arc<Recorder>,
 }

@@ -6,12 +6,14 @@
 //! - `plan`: the pure planner, which decides all that happens to a pod and what its status is.
 //! - `spec`: from a pod to what the runtime is asked for; `objects`: the ConfigMaps and Secrets that it refers to.
 //! - `volumes`, `images`, `probes`, `cgroups`, `logs`: one concern of a running pod each.
+//! - `cluster`: all that it reads from an API server and writes to one.
 //! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns.
 //! - `exits`: the runtime's events, each to its worker; `host`: what all parts share.
 //! - `node`, `labels`: how what this node made is told from all else.
 
 mod admission;
 mod cgroups;
+mod cluster;
 mod events;
 mod exits;
 mod host;
@@ -33,6 +35,7 @@ mod spec;
 mod volumes;
 mod worker;
 
+pub use cluster::ClusterParts;
 pub use events::{Notice, PodEvent, Severity};
 pub use leftovers::sweep;
 pub use machine::{Capacity, MachineInfo};

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use k8s_openapi::ByteString;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{
+    ConfigMap, PersistentVolume, PersistentVolumeClaim, Secret, Service, ServiceAccountTokenProjection,
+};
 use mesolet_pod::Companions;
 
 /// Looks in the pod's own namespace. `Ok(None)` means that there is no such object, and `Err` that no one knows.
@@ -14,6 +16,31 @@ use mesolet_pod::Companions;
 pub(crate) trait Objects: Send + Sync {
     async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, String>;
     async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, String>;
+
+    /// Those that the pod's containers are told of. A later one wins a name.
+    async fn services(&self) -> Result<Vec<Arc<Service>>, String> {
+        Ok(Vec::new())
+    }
+
+    async fn token(&self, _wanted: &ServiceAccountTokenProjection) -> Result<String, String> {
+        Err("only a pod from an API server can have a token".to_owned())
+    }
+
+    /// Only a claim that is bound.
+    async fn claim(&self, _name: &str) -> Result<Claim, String> {
+        Err("only a pod from an API server can have a claim".to_owned())
+    }
+
+    /// Returns when something that was read should be read again. Cancel-safe.
+    async fn changed(&self) {
+        std::future::pending().await
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Claim {
+    pub(crate) claim: Arc<PersistentVolumeClaim>,
+    pub(crate) volume: Arc<PersistentVolume>,
 }
 
 #[async_trait]

@@ -10,6 +10,7 @@ use mesolet_pod::{Bundle, PodExt, PodUid, support};
 use mesolet_podsource::{Change, Removal, Source};
 use tokio::task::{self, JoinError, JoinSet};
 
+use crate::cluster::versions;
 use crate::host::Refusal;
 use crate::leftovers::{self, Remains};
 use crate::reclaim::{Eviction, Reclaimer};
@@ -28,6 +29,8 @@ pub(crate) struct Pods {
     clearing: BTreeMap<PodUid, Remains>,
     /// Pods that came back while their UID was still being cleared.
     returning: BTreeMap<PodUid, (Source, Bundle)>,
+    /// Pods that are gone from here, but that their API server still lists.
+    deleted: BTreeSet<PodUid>,
     tasks: JoinSet<()>,
     owners: BTreeMap<task::Id, PodUid>,
     gate_open: bool,
@@ -58,6 +61,7 @@ impl Pods {
             unowned,
             clearing: BTreeMap::new(),
             returning: BTreeMap::new(),
+            deleted: BTreeSet::new(),
             tasks: JoinSet::new(),
             owners: BTreeMap::new(),
             gate_open: false,
@@ -67,9 +71,12 @@ impl Pods {
 
     pub(crate) fn apply(&mut self, change: Change) {
         match change {
-            Change::Upsert(source, bundle) if self.closing.is_none() => self.upsert(source, bundle),
-            Change::Upsert(..) => {}
-            Change::Remove(uid, removal) => self.remove(&uid, removal),
+            Change::Upsert(Source::ApiServer, bundle) => self.follow(bundle),
+            Change::Upsert(source, bundle) => self.upsert(source, bundle),
+            Change::Remove(uid, removal) => {
+                self.deleted.remove(&uid);
+                self.remove(&uid, removal);
+            }
             Change::Conflict(conflict) => {
                 tracing::error!("{conflict}");
                 let events = self.tools.host.events.about_name(&conflict.uid, conflict.name.clone());
@@ -130,7 +137,7 @@ impl Pods {
             self.pods.remove(&uid);
             self.clearing.remove(&uid);
             if let Some((source, bundle)) = self.returning.remove(&uid) {
-                self.upsert(source, bundle);
+                self.apply(Change::Upsert(source, bundle));
             }
         }
         Ok(())
@@ -166,13 +173,34 @@ impl Pods {
         self.tasks.shutdown().await;
     }
 
+    /// Takes a version of a pod from an API server.
+    fn follow(&mut self, bundle: Bundle) {
+        let (uid, deletion) = (bundle.uid().clone(), versions::deletion(bundle.pod()));
+        let before = self.pods.get(&uid).map(Entry::pod);
+        if before.is_none() && self.deleted.contains(&uid) {
+            return;
+        }
+        let held = versions::without_resize(before, &bundle);
+        let resize_asked = Some(held.is_some());
+        self.upsert(Source::ApiServer, held.unwrap_or(bundle));
+        if let Some(entry) = self.pods.get(&uid) {
+            entry.mailbox.post(|mail| mail.resize_asked = resize_asked);
+            if let Some(removal) = deletion {
+                self.remove(&uid, removal);
+                self.deleted.insert(uid);
+            }
+        }
+    }
+
     fn upsert(&mut self, source: Source, bundle: Bundle) {
         let uid = bundle.uid().clone();
         match self.pods.get_mut(&uid) {
-            Some(entry) if entry.removal_grace.is_none() => {
+            // An API server never uses a UID again, so this is the pod that is stopping.
+            Some(entry) if entry.removal_grace.is_none() || source == Source::ApiServer => {
                 entry.bundle = bundle.clone();
                 entry.mailbox.post(|mail| mail.bundle = Some(bundle));
             }
+            _ if self.closing.is_some() => {}
             None if !self.clearing.contains_key(&uid) => {
                 let (mailbox, remains) = (Arc::<Mailbox>::default(), self.unowned.remove(&uid));
                 let work = worker::run(self.tools.clone(), source, bundle.clone(), mailbox.clone(), remains.is_some());
@@ -220,13 +248,14 @@ impl Pods {
     fn judge(&self, entry: &Entry) -> Option<Result<(), Refusal>> {
         let (pod, host) = (entry.pod(), &self.tools.host);
         let settings = host.settings();
-        let review = support::review(pod);
+        let review =
+            if entry.source == Source::ApiServer { support::review_admitted(pod) } else { support::review(pod) };
         if !review.refusals.is_empty() {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
             return Some(Err(Refusal::new("UnsupportedField", causes.join("; "))));
         }
         let allowed = spec::admit(pod, entry.source, &settings.spec);
-        if allowed.is_err() || entry.adopted {
+        if allowed.is_err() || entry.adopted || entry.source == Source::ApiServer && versions::has_ended(pod) {
             return Some(allowed);
         }
         let name = pod.full_name();

@@ -10,14 +10,19 @@ use mesolet_podsource::{Merge, Source, Update};
 use mesolet_runtime::{Event, Runtime};
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::cgroups::{self, PodTree};
+use crate::cluster::{self, Cluster, ClusterParts, Cues};
 use crate::host::Host;
 use crate::images::Images;
 use crate::pods::Pods;
 use crate::reclaim::Reclaimer;
 use crate::worker::Tools;
 use crate::{MachineInfo, Node, Notice, PodEvent, Report, Reports, Settings, leftovers, logs};
+
+/// How long a kubelet that shuts down waits for an API server to take the last statuses.
+const LAST_WRITES: Duration = Duration::from_secs(3);
 
 pub struct Parts {
     /// With its directory locked.
@@ -28,6 +33,8 @@ pub struct Parts {
     /// Nothing left over is removed until each of these has sent a snapshot.
     pub sources: Vec<Source>,
     pub updates: mpsc::Receiver<(Source, Update)>,
+    /// Makes the kubelet a node of a Kubernetes cluster.
+    pub cluster: Option<ClusterParts>,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -63,11 +70,20 @@ pub struct Kubelet {
 impl Kubelet {
     /// Removes what other incarnations left. The containers of this one are adopted as their pods arrive.
     pub async fn start(parts: Parts) -> Result<Self, Error> {
-        let Parts { node, runtime, settings, machine, sources, updates } = parts;
+        let Parts { node, runtime, settings, machine, sources, updates, cluster } = parts;
+        let cluster = cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.borrow().cluster)));
         adjust_oom_score(node.options.oom_score_adj);
         leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
         let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
-        let host = Arc::new(Host { node, runtime, settings, machine, reports: <_>::default(), events: <_>::default() });
+        let host = Arc::new(Host {
+            node,
+            runtime,
+            settings,
+            machine,
+            cluster,
+            reports: <_>::default(),
+            events: <_>::default(),
+        });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
         let tools = Arc::new(Tools { host: host.clone(), tree, images, exits: <_>::default() });
@@ -136,6 +152,8 @@ async fn serve(
     let (mut settings, mut machine) = (host.settings.clone(), host.machine.clone());
     let mut reports = host.reports.subscribe();
     let mut events = host.runtime.events(&crate::labels::node_selector(&host.node));
+    let cues = Cues::default();
+    let writing = AbortOnDropHandle::new(tokio::spawn(cluster::run(host.clone(), reclaimer.clone(), cues.clone())));
     let (evict, mut evictions) = mpsc::channel(1);
     let mut rotation = logs::rotate(host.clone()).boxed().fuse();
     let mut reclaiming = reclaimer.run(evict).boxed().fuse();
@@ -185,7 +203,12 @@ async fn serve(
             }
         }
         pods.settle().await;
+        if pods.gate_is_open() {
+            cues.gate_open.cancel();
+        }
     }
+    cues.finish.cancel();
+    _ = tokio::time::timeout(LAST_WRITES, writing).await;
     Ok(cgroups::destroy(&host.node).await?)
 }
 

@@ -24,6 +24,8 @@ pub struct Settings {
     #[command(flatten)]
     pub(crate) spec: crate::spec::Settings,
     #[command(flatten)]
+    pub(crate) cluster: crate::cluster::Settings,
+    #[command(flatten)]
     pub(crate) cgroups: crate::cgroups::Settings,
     #[command(flatten)]
     pub(crate) images: crate::images::Settings,

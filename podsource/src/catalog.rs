@@ -122,6 +122,13 @@ impl Catalog {
         self.holders.get(&workload.pod.full_name()) == Some(&workload.origin.file)
     }
 
+    fn ignores_placement(&self, workload: &Workload) -> bool {
+        let (Scope::Node(node), spec) = (&self.scope, workload.pod.pod_spec()) else { return false };
+        spec.node_name.as_ref().is_some_and(|name| name != node)
+            || spec.node_selector.as_ref().is_some_and(|selector| !selector.is_empty())
+            || spec.affinity.as_ref().is_some_and(|affinity| affinity.node_affinity.is_some())
+    }
+
     /// Settles which manifest holds each name.
     pub(crate) fn contents(&mut self) -> Contents {
         let mut manifests = manifest::combine(self.entries.values().map(|entry| &entry.file));
@@ -132,6 +139,10 @@ impl Catalog {
         for mut workload in manifests.workloads {
             let (name, origin) = (workload.pod.full_name(), workload.origin.clone());
             warnings.extend(workload.notes.drain(..).chain(workload.warnings.drain(..)));
+            if self.ignores_placement(&workload) {
+                let cause = "nodeName, nodeSelector and node affinity are ignored: a static pod runs where it is given";
+                warnings.push(Diagnostic::new(origin.clone(), cause));
+            }
             if !workload.refusals.is_empty() {
                 errors.append(&mut workload.refusals);
                 refused.push(workload);
@@ -252,5 +263,13 @@ pub(crate) mod tests {
         let [before, after] = ["one", "two:2"].map(|image| read(&mut catalog, &[("a", &pod("p", image))]).pods);
         assert_eq!(brief(&after), "p-n1=two:2");
         assert_eq!(before[0].uid(), after[0].uid());
+    }
+
+    #[test]
+    fn a_static_pod_that_asks_for_another_node_is_warned_about() {
+        let mut catalog = Catalog::new(Source::File, Scope::Node("n1".into()));
+        let contents = read(&mut catalog, &[("a", &(pod("p", "one") + "  nodeName: n2"))]);
+        assert_eq!(contents.pods[0].pod().pod_spec().node_name.as_deref(), Some("n1"));
+        assert!(contents.warnings[0].contains("nodeName"), "{contents:?}");
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! - `update`: what a source says.
 //! - `merge`: several sources as one, and the gate that holds clean-up back until all have reported.
-//! - `mesos`: the pods of an executor's tasks.
+//! - `mesos`: the pods of an executor's tasks; `apiserver`: those that are bound to a node.
 //! - `file`, `url`, `etcd`, `push`: the sources of manifests. Each passes what it reads to a `feed`, whose `catalog` keeps
 //!   the last good version of every manifest and whose `memory` keeps that through a restart.
 
+mod apiserver;
 mod catalog;
 mod etcd;
 mod feed;
@@ -17,6 +18,7 @@ mod push;
 mod update;
 mod url;
 
+pub use apiserver::ApiServerSource;
 pub use catalog::{Contents, Scope};
 pub use etcd::EtcdSource;
 pub use file::FileSource;

@@ -17,7 +17,7 @@ const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
 pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
-    let Started { kubelet, updates, .. } = &start(options, node, sources.kinds()).await?;
+    let Started { kubelet, updates, .. } = &start(options, node, &sources).await?;
     let mut reports = kubelet.reports();
     let (mut awaited, mut errors, mut merge) = (BTreeMap::new(), Vec::new(), Merge::new([]));
     for (source, contents) in sources.read_once().await? {

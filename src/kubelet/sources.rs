@@ -8,14 +8,20 @@ use anyhow::Context;
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use mesolet_daemon::{duration, tls};
+use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_kubelet::Node;
-use mesolet_podsource::{Contents, EtcdSource, FileSource, Header, PushSource, Scope, Source, Update, UrlSource};
+use mesolet_podsource::{
+    ApiServerSource, Contents, EtcdSource, FileSource, Header, PushSource, Scope, Source, Update, UrlSource,
+};
 use tokio::sync::mpsc;
 
 #[derive(clap::Args)]
 #[group(id = "sources")]
 #[command(next_help_heading = "Sources")]
 pub(super) struct Options {
+    /// Be a node of this cluster, and run the pods that are bound to it
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
     /// A pod manifest, or a directory of them (not a KubeletConfiguration)
     #[arg(long, alias = "pod-manifest-path", value_name = "PATH")]
     config: Option<PathBuf>,
@@ -75,6 +81,7 @@ enum Opened {
     Url(UrlSource, Duration),
     Etcd(EtcdSource),
     Push(PushSource),
+    ApiServer(Connection, String),
 }
 
 impl Options {
@@ -83,6 +90,7 @@ impl Options {
             && self.manifest_url.is_none()
             && self.etcd_servers.is_empty()
             && self.push_listen.is_none()
+            && self.kubeconfig.is_none()
     }
 
     pub(super) async fn open(&self, node: &Node) -> anyhow::Result<Sources> {
@@ -109,6 +117,9 @@ impl Options {
             let source = PushSource::bind(address, token_file, tls, scope(), &memory).await;
             opened.push(Opened::Push(source.context("--push-listen")?));
         }
+        if let Some(path) = &self.kubeconfig {
+            opened.push(Opened::ApiServer(Connection::new(kubeconfig::load(path).await?)?, node.name.clone()));
+        }
         Ok(Sources(opened))
     }
 }
@@ -116,6 +127,13 @@ impl Options {
 impl Sources {
     pub(super) fn kinds(&self) -> Vec<Source> {
         self.0.iter().map(Opened::kind).collect()
+    }
+
+    pub(super) fn api_server(&self) -> Option<Connection> {
+        self.0.iter().find_map(|source| match source {
+            Opened::ApiServer(connection, _) => Some(connection.clone()),
+            _ => None,
+        })
     }
 
     /// Returns once nobody listens.
@@ -152,6 +170,7 @@ impl Opened {
             Self::Url(..) => Source::Url,
             Self::Etcd(_) => Source::Etcd,
             Self::Push(_) => Source::Push,
+            Self::ApiServer(..) => Source::ApiServer,
         }
     }
 
@@ -161,6 +180,9 @@ impl Opened {
             Self::Url(source, check_every) => source.run(check_every, updates).boxed(),
             Self::Etcd(source) => source.run(updates).boxed(),
             Self::Push(source) => source.run(updates).boxed(),
+            Self::ApiServer(connection, node) => {
+                ApiServerSource::new(connection.client(Rate::UNLIMITED), &node).run(updates).boxed()
+            }
         }
     }
 }

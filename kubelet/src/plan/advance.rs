@@ -32,7 +32,7 @@ impl Planner {
         let sandbox = self.sandbox().cloned();
         let mut earlier_is_starting = false;
         for index in self.due_to_run(sandbox.as_ref()) {
-            let first_start = !self.slots[index].ran_in(sandbox.as_ref());
+            let first_start = self.slots[index].role != Role::Ephemeral && !self.slots[index].ran_in(sandbox.as_ref());
             let place = sandbox.as_ref().filter(|_| !(first_start && earlier_is_starting));
             self.bring_up(index, place, step);
             let slot = &self.slots[index];
@@ -49,14 +49,15 @@ impl Planner {
 
     /// The init container or sidecar that everything after it waits for.
     fn frontier(&self, sandbox: Option<&SandboxId>) -> Option<usize> {
-        let reached = self.slots.iter().rposition(|slot| slot.ran_in(sandbox)).unwrap_or(0);
+        let reached =
+            self.slots.iter().rposition(|slot| slot.role != Role::Ephemeral && slot.ran_in(sandbox)).unwrap_or(0);
         (reached..self.slots.len()).find(|&index| {
             let slot = &self.slots[index];
             let replaced = slot.last_started().and_then(|run| run.stop.as_ref()).is_some_and(|stop| stop.replace);
             match slot.role {
                 Role::Init => !(slot.ran_in(sandbox) && slot.has_succeeded() && !replaced),
                 Role::Sidecar => !(slot.ran_in(sandbox) && slot.is_started()),
-                Role::Regular => false,
+                Role::Regular | Role::Ephemeral => false,
             }
         })
     }
@@ -68,6 +69,8 @@ impl Planner {
             Role::Init => frontier == Some(index) && !(slot.ran_in(sandbox) && slot.is_done(policy)),
             Role::Sidecar => frontier.is_none_or(|frontier| index <= frontier),
             Role::Regular => frontier.is_none() && !slot.is_done(policy),
+            // It may mount a volume that is only now being set up.
+            Role::Ephemeral => slot.last_started().is_none() && !self.must_prepare && !self.preparing.busy(),
         };
         self.slots.iter().enumerate().filter(|(index, slot)| is_due(*index, slot)).map(|(index, _)| index).collect()
     }
@@ -124,7 +127,14 @@ impl Planner {
         }
         let longest = self.surroundings.longest_restart_wait.max(Duration::from_secs(1));
         let sandbox = sandbox.and_then(|id| Some((id.clone(), self.sandboxes.get(id)?.attempt)));
+        let target = self.slots[index].target.as_ref().map(|name| {
+            self.slots.iter().filter(|slot| slot.name() == name).find_map(Slot::alive).map(|run| run.id.clone())
+        });
         let slot = &mut self.slots[index];
+        if target == Some(None) {
+            let message = format!("unable to find target container {}", slot.target.as_deref().unwrap_or_default());
+            return slot.waiting = Some(Refusal::new("CreateContainerConfigError", message));
+        }
         if !slot.launch.is_due(step) {
             return;
         }
@@ -144,6 +154,7 @@ impl Planner {
             image,
             sandbox,
             sandbox_attempt,
+            target: target.flatten(),
         }));
     }
 

@@ -46,10 +46,17 @@ impl Planner {
             ("ContainersReady", containers_ready),
             ("PodScheduled", Verdict::plain(true)),
         ];
-        if let Some(Cause::Failed { why, disruption: true }) = self.cause() {
-            let verdict =
-                Verdict { message: Some(why.message.clone()), ..Verdict::because(true, "TerminationByKubelet") };
+        let disruption = match self.cause() {
+            Some(Cause::Failed { why, disruption: true }) => Some(&why.message),
+            _ => self.removal.as_ref().filter(|_| phase == Phase::Failed && self.was_taken_away()).map(|it| &it.reason),
+        };
+        if let Some(message) = disruption.cloned() {
+            let verdict = Verdict { message: Some(message), ..Verdict::because(true, "TerminationByKubelet") };
             verdicts.insert(0, ("DisruptionTarget", verdict));
+        }
+        if self.resize_asked {
+            let message = Some("mesolet resizes no pod in place: a Mesos task cannot grow".to_owned());
+            verdicts.push(("PodResizePending", Verdict { message, ..Verdict::because(true, "Infeasible") }));
         }
         self.conditions = verdicts.into_iter().map(|(name, verdict)| self.condition(name, verdict, now)).collect();
     }
@@ -76,7 +83,7 @@ impl Planner {
         let incomplete = self.slots.iter().filter(|slot| match slot.role {
             Role::Init => !under_way && !slot.has_succeeded(),
             Role::Sidecar => !under_way && !slot.is_started(),
-            Role::Regular => false,
+            Role::Regular | Role::Ephemeral => false,
         });
         Verdict::unless(incomplete, "ContainersNotInitialized", "incomplete")
     }
@@ -86,7 +93,10 @@ impl Planner {
             Phase::Succeeded => Verdict::because(false, "PodCompleted"),
             Phase::Failed => Verdict::because(false, "PodFailed"),
             Phase::Pending | Phase::Running => {
-                let unready = self.slots.iter().filter(|slot| slot.role != Role::Init && !slot.is_ready());
+                let unready = self
+                    .slots
+                    .iter()
+                    .filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular) && !slot.is_ready());
                 Verdict::unless(unready, "ContainersNotReady", "unready")
             }
         }

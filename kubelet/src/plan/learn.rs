@@ -25,6 +25,8 @@ impl Planner {
             Input::Admitted(Ok(())) => self.admitted = true,
             Input::Admitted(Err(refusal)) => self.end(Cause::Refused(refusal), self.pod.grace_period(), now),
             Input::Updated(pod) => self.update(pod),
+            Input::ObjectsChanged => self.read_again(),
+            Input::ResizeAsked(asked) => self.resize_asked = asked,
             Input::Removed(removal) => self.remove(removal, now),
             Input::Evicted(eviction) => {
                 let why = Refusal::new("Evicted", eviction.message);
@@ -104,11 +106,20 @@ impl Planner {
                 (slot.pull, slot.image, slot.waiting, slot.show_pull_backoff) = (Effort::default(), None, None, None);
             }
             slot.spec = spec.clone();
-            slot.launch.hurry();
         }
-        self.pod = pod;
+        let before = std::mem::replace(&mut self.pod, pod);
+        let (old, new) = (&before.metadata, &self.pod.metadata);
+        // Most versions differ only in the status that was written from here.
+        if before.spec != self.pod.spec || old.labels != new.labels || old.annotations != new.annotations {
+            self.add_ephemeral_slots();
+            self.read_again();
+        }
+    }
+
+    fn read_again(&mut self) {
         self.must_prepare = true;
         self.preparing.hurry();
+        self.slots.iter_mut().for_each(|slot| slot.launch.hurry());
     }
 
     fn remove(&mut self, removal: Removal, now: Timestamp) {

@@ -17,8 +17,10 @@ use crate::reclaim::Eviction;
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
     Admitted(Result<(), Refusal>),
-    /// The pod, or an object that it refers to, has changed.
     Updated(Arc<Pod>),
+    ObjectsChanged,
+    /// Whether the pod now asks for other resources than it was given.
+    ResizeAsked(bool),
     Removed(Removal),
     Evicted(Eviction),
     /// An event may have been missed.
@@ -175,6 +177,8 @@ pub(crate) struct Launch {
     pub(crate) image: Image,
     pub(crate) sandbox: SandboxId,
     pub(crate) sandbox_attempt: u32,
+    /// Whose PID namespace to join.
+    pub(crate) target: Option<ContainerId>,
 }
 
 /// What a listing need not discover.

@@ -40,6 +40,8 @@ use crate::host::Refusal;
 #[derive(Clone, Debug)]
 pub(crate) struct Surroundings {
     pub(crate) node_ip: IpAddr,
+    /// Then the pod's own status and deletion count.
+    pub(crate) from_api_server: bool,
     /// The scheme of container IDs.
     pub(crate) runtime: String,
     pub(crate) longest_restart_wait: Duration,
@@ -69,8 +71,9 @@ pub(crate) struct Planner {
     /// Kept once the sandbox has stopped.
     ips: Vec<IpAddr>,
 
-    /// Init containers, then regular ones.
+    /// Init containers, then regular ones, then ephemeral ones.
     slots: Vec<Slot>,
+    resize_asked: bool,
 
     ending: Option<Ending>,
     removal: Option<Removal>,
@@ -125,10 +128,12 @@ impl Planner {
         let role = |init| if is_sidecar(init) { Role::Sidecar } else { Role::Init };
         let inits = pod.init_containers().iter().map(|init| Slot::new(init, role(init)));
         let slots = inits.chain(pod.containers().iter().map(|container| Slot::new(container, Role::Regular))).collect();
-        Self {
+        let stored = pod.status.as_ref().filter(|_| surroundings.from_api_server);
+        let mut planner = Self {
+            started: stored.and_then(|status| status.start_time.as_ref()).map_or(now, |time| time.0),
+            conditions: stored.and_then(|status| status.conditions.clone()).unwrap_or_default(),
             surroundings,
             pod,
-            started: now,
             admitted: false,
             stage: Stage::Running,
             in_doubt: has_remains,
@@ -141,12 +146,14 @@ impl Planner {
             running_sandbox: Effort::default(),
             ips: Vec::new(),
             slots,
+            resize_asked: false,
             ending: None,
             removal: None,
             clearing: Effort::default(),
-            conditions: Vec::new(),
             queued: Vec::new(),
-        }
+        };
+        planner.add_ephemeral_slots();
+        planner
     }
 
     pub(crate) fn plan(&mut self, now: Timestamp) -> Plan {
@@ -202,6 +209,15 @@ impl Planner {
             .collect();
         runs.sort_by_key(|(_, run)| run.created);
         runs.into_iter().map(|(slot, run)| (slot.name(), run.attempt, run.exit().is_some())).collect()
+    }
+
+    /// They can only be added, and never change.
+    fn add_ephemeral_slots(&mut self) {
+        for (container, target) in mesolet_pod::ephemeral_containers(&self.pod) {
+            if self.slots.iter().all(|slot| slot.name() != container.name) {
+                self.slots.push(Slot { target, ..Slot::new(&container, Role::Ephemeral) });
+            }
+        }
     }
 
     fn relist(&mut self, step: &mut Step) {

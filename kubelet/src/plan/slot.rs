@@ -19,12 +19,15 @@ pub(super) enum Role {
     Init,
     Sidecar,
     Regular,
+    Ephemeral,
 }
 
 #[derive(Debug)]
 pub(super) struct Slot {
     pub(super) spec: Container,
     pub(super) role: Role,
+    /// The container whose processes an ephemeral one sees.
+    pub(super) target: Option<String>,
     pub(super) current: Option<Run>,
     pub(super) previous: Option<Run>,
     /// Why no new run has begun.
@@ -77,6 +80,7 @@ impl Slot {
         Self {
             spec: spec.clone(),
             role,
+            target: None,
             current: None,
             previous: None,
             waiting: None,
@@ -126,8 +130,8 @@ impl Slot {
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        if self.role == Role::Init {
-            return self.has_succeeded();
+        if matches!(self.role, Role::Init | Role::Ephemeral) {
+            return self.role == Role::Init && self.has_succeeded();
         }
         let passed = self.current.as_ref().is_some_and(|run| run.passed_readiness);
         self.is_started() && (passed || self.spec.readiness_probe.is_none())
@@ -137,6 +141,7 @@ impl Slot {
     pub(super) fn is_done(&self, policy: RestartPolicy) -> bool {
         let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else { return false };
         let restarts = match (self.role, policy) {
+            (Role::Ephemeral, _) => return true,
             (Role::Sidecar, _) | (Role::Regular, RestartPolicy::Always) => true,
             (_, RestartPolicy::Never) => false,
             _ => exit.code != 0,

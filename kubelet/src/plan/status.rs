@@ -37,14 +37,17 @@ impl Planner {
                 return api::PodStatus { reason: Some(why.reason.to_owned()), message, ..outline };
             }
             Some(Cause::Failed { why, .. }) => (Some(why.reason.to_owned()), Some(why.message.clone())),
+            Some(Cause::Removed) if self.was_taken_away() && phase == Phase::Failed => {
+                (Some("Terminated".to_owned()), self.removal.as_ref().map(|removal| removal.reason.clone()))
+            }
             _ => (None, None),
         };
         self.update_conditions(phase, now);
-        let statuses = |regular: bool| {
-            let slots = self.slots.iter().filter(move |slot| (slot.role == Role::Regular) == regular);
+        let statuses = |roles: &[Role]| {
+            let slots = self.slots.iter().filter(|slot| roles.contains(&slot.role));
             slots.map(|slot| self.container_status(slot)).collect::<Vec<_>>()
         };
-        let mut containers = statuses(true);
+        let mut containers = statuses(&[Role::Regular]);
         containers.sort_by(|a, b| a.name.cmp(&b.name));
         let host_ip = self.surroundings.node_ip.to_string();
         let pod_ips: Vec<_> = self.ips.iter().map(|ip| api::PodIP { ip: ip.to_string() }).collect();
@@ -56,7 +59,8 @@ impl Planner {
             host_ip: Some(host_ip),
             pod_ip: self.ips.first().map(ToString::to_string),
             pod_ips: some_if_any(pod_ips),
-            init_container_statuses: some_if_any(statuses(false)),
+            init_container_statuses: some_if_any(statuses(&[Role::Init, Role::Sidecar])),
+            ephemeral_container_statuses: some_if_any(statuses(&[Role::Ephemeral])),
             container_statuses: Some(containers),
             ..outline
         }
@@ -66,11 +70,18 @@ impl Planner {
         self.ending.as_ref().map(|ending| &ending.cause)
     }
 
+    /// Whether a pod that its API server still wants was removed, so that not even a clean exit is a success.
+    pub(super) fn was_taken_away(&self) -> bool {
+        let wanted = self.surroundings.from_api_server && self.pod.metadata.deletion_timestamp.is_none();
+        wanted && self.cause() == Some(&Cause::Removed)
+    }
+
     /// A final phase tells others that the pod's resources are free, so it waits until no container runs.
     fn phase(&self) -> Phase {
         let mut regular = self.slots.iter().filter(|slot| slot.role == Role::Regular);
         if self.stage >= Stage::Stopped {
-            let by_exit_codes = matches!(self.cause(), Some(Cause::Finished | Cause::Removed));
+            let by_exit_codes =
+                matches!(self.cause(), Some(Cause::Finished | Cause::Removed)) && !self.was_taken_away();
             return if by_exit_codes && regular.all(Slot::has_succeeded) { Phase::Succeeded } else { Phase::Failed };
         }
         let init_runs = self.slots.iter().any(|slot| slot.role == Role::Init && slot.alive().is_some());

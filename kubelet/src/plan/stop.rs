@@ -38,6 +38,9 @@ impl Planner {
     }
 
     fn own_end(&self, step: &mut Step) -> Option<Cause> {
+        if self.surroundings.from_api_server && crate::cluster::versions::has_ended(&self.pod) {
+            return Some(Cause::Finished);
+        }
         let policy = self.pod.restart_policy();
         let with_role = |role| self.slots.iter().filter(move |slot: &&Slot| slot.role == role);
         let init_failed = with_role(Role::Init).any(|init| init.is_done(policy) && !init.has_succeeded());

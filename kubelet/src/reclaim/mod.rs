@@ -106,6 +106,11 @@ impl Reclaimer {
         Self { host, tree, images, pressure: Mutex::default() }
     }
 
+    /// The names of the node's conditions that hold now.
+    pub(crate) fn pressure(&self) -> Vec<&'static str> {
+        lock(&self.pressure).conditions().iter().map(|condition| condition.name()).collect()
+    }
+
     /// Refuses a new pod while the node is under pressure.
     pub(crate) fn admit(&self, pod: &Pod) -> Result<(), Refusal> {
         self.look();

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use k8s_openapi::api::core::v1::Pod;
-use mesolet_pod::PodExt;
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use mesolet_pod::{PodExt, support};
 use mesolet_podsource::{Source, UnknownSource};
 use mesolet_runtime::Profile;
 
@@ -91,6 +91,16 @@ pub(crate) fn admit(pod: &Pod, source: Source, settings: &Settings) -> Result<()
         return Err(Refusal::new("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
     }
     Ok(())
+}
+
+/// An ephemeral container comes after its pod was admitted, and must pass the same checks.
+pub(crate) fn admit_visitor(pod: &Pod, container: &Container, settings: &Settings) -> Result<(), String> {
+    let spec = PodSpec { containers: vec![container.clone()], ..<_>::default() };
+    let alone = Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: None };
+    match support::review_admitted(&alone).refusals.first() {
+        Some(refusal) => Err(refusal.to_string()),
+        None => admit(&alone, Source::ApiServer, settings).map_err(|refusal| refusal.message),
+    }
 }
 
 fn forbidden(name: &str, pod: &Pod, also_allowed: &[String]) -> Option<&'static str> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVarSource};
 use mesolet_pod::PodExt;
 
-use super::{PodContext, downward, expand};
+use super::{PodContext, downward, expand, links};
 use crate::objects::Kind;
 
 /// More than Linux passes to a program by default.
@@ -42,6 +42,9 @@ impl Environment {
 
 pub(super) async fn of(context: &PodContext<'_>, container: &Container) -> Result<Environment, String> {
     let mut env = Environment::default();
+    for service in context.objects.services().await? {
+        links::variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
+    }
     for source in container.env_from.iter().flatten() {
         let prefix = source.prefix.as_deref().unwrap_or_default();
         for (key, value) in imported(context, source).await? {

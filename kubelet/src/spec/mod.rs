@@ -1,7 +1,7 @@
 //! From a pod to what the runtime is asked for.
 //!
 //! - `admit`: what this node allows a pod to ask for.
-//! - `env`, `expand`, `downward`: the environment, `$(VAR)`, and the pod's own fields.
+//! - `env`, `expand`, `downward`, `links`: the environment, `$(VAR)`, the pod's own fields, and Services.
 //! - `dns`, `hosts`: name resolution.
 //! - `mounts`, `security`: the rest of a container.
 
@@ -11,6 +11,7 @@ pub(crate) mod downward;
 mod env;
 mod expand;
 mod hosts;
+mod links;
 mod mounts;
 mod security;
 #[cfg(test)]
@@ -24,7 +25,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_pod::{PodExt, PodUid, requests};
 use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
 
-pub(crate) use self::admit::admit;
+pub(crate) use self::admit::{admit, admit_visitor};
 use self::expand::expand;
 use crate::events::Events;
 use crate::objects::Objects;

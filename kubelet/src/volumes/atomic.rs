@@ -18,6 +18,7 @@ const DATA: &str = "..data";
 pub(super) struct File {
     pub(super) bytes: Vec<u8>,
     pub(super) mode: u32,
+    pub(super) owner: Option<u32>,
 }
 
 /// By paths that [`relative`] has passed.
@@ -80,18 +81,18 @@ fn count_files(dir: &Path) -> io::Result<usize> {
 }
 
 fn fill(generation: &Path, files: &Files, group: Option<u32>) -> io::Result<()> {
-    let own = |path: &Path, mode| {
-        chown(path, None, group)?;
+    let own = |path: &Path, owner, mode| {
+        chown(path, owner, group)?;
         fs::set_permissions(path, Permissions::from_mode(mode))
     };
     let dirs: BTreeSet<_> = files.keys().flat_map(|path| path.ancestors().skip(1)).chain([Path::new("")]).collect();
     for dir in dirs.into_iter().map(|dir| generation.join(dir)) {
         fs::create_dir(&dir)?;
-        own(&dir, if group.is_some() { 0o2755 } else { 0o755 })?;
+        own(&dir, None, if group.is_some() { 0o2755 } else { 0o755 })?;
     }
     for (name, file) in files {
         let path = generation.join(name);
-        let written = fs::write(&path, &file.bytes).and_then(|()| own(&path, file.mode));
+        let written = fs::write(&path, &file.bytes).and_then(|()| own(&path, file.owner, file.mode));
         written.map_err(|error| io::Error::new(error.kind(), format!("writing {}: {error}", name.display())))?;
     }
     Ok(())
@@ -103,7 +104,7 @@ mod tests {
 
     fn put(dir: &Path, files: &[(&str, &str)]) -> io::Result<PathBuf> {
         let file = |(path, text): &(&str, &str)| {
-            (relative(path).unwrap(), File { bytes: text.as_bytes().into(), mode: 0o640 })
+            (relative(path).unwrap(), File { bytes: text.as_bytes().into(), mode: 0o640, owner: None })
         };
         write(dir, files.iter().map(file).collect(), None)?;
         fs::read_link(dir.join(DATA))

@@ -35,7 +35,7 @@ impl Plugin for EmptyDir<'_> {
             Some(other) => return Err(io::Error::other(format!("unknown storage medium {other:?}"))),
         };
         make(context, &dir, medium)?;
-        Ok(Volume { path: dir, read_only: false })
+        Ok(Volume { path: dir, read_only: false, projected: false })
     }
 }
 
@@ -54,7 +54,10 @@ pub(super) fn make(context: &PodContext<'_>, dir: &Path, medium: Medium) -> io::
     if fresh {
         let group = fs_group(context);
         chown(dir, None, group)?;
-        fs::set_permissions(dir, Permissions::from_mode(if group.is_some() { 0o2777 } else { 0o777 }))?;
+        let set_group = if group.is_some() { 0o2000 } else { 0 };
+        // Upstream leaves a tmpfs as the kernel makes it.
+        let sticky = if matches!(medium, Medium::Memory { .. }) { 0o1000 } else { 0 };
+        fs::set_permissions(dir, Permissions::from_mode(0o777 | set_group | sticky))?;
         fs::write(mark, "")?;
     }
     Ok(())

@@ -21,7 +21,7 @@ impl Plugin for HostPath<'_> {
 
     async fn set_up(&self, _: &PodContext<'_>, _: PathBuf) -> io::Result<Volume> {
         let (path, kind) = (Path::new("/").join(&self.0.path), self.0.type_.clone().unwrap_or_default());
-        blocking(move || ensure(&path, &kind).map(|()| Volume { path, read_only: false })).await
+        blocking(move || ensure(&path, &kind).map(|()| Volume { path, read_only: false, projected: false })).await
     }
 }
 

@@ -1,9 +1,10 @@
 //! A pod's volumes. Each kind is a [`Plugin`], and lives where upstream's does: `POD_DIR/volumes/PLUGIN/NAME`.
 //!
-//! - `empty_dir`, `host_path`, `projected` (ConfigMaps, Secrets and the downward API too): the plugins.
+//! - `claim`, `empty_dir`, `host_path`, `projected` (ConfigMaps, Secrets and the downward API too): the plugins.
 //! - `atomic`: replacing a volume's files all at once; `sub_path`: mounting a part of one; `mounts`: the system calls.
 
 mod atomic;
+mod claim;
 mod empty_dir;
 mod host_path;
 mod mounts;
@@ -39,21 +40,24 @@ fn plugin(volume: &api::Volume) -> Option<Box<dyn Plugin + '_>> {
     }
     (volume.empty_dir.as_ref().map(empty_dir::EmptyDir).map(boxed))
         .or_else(|| volume.host_path.as_ref().map(host_path::HostPath).map(boxed))
+        .or_else(|| claim::Claimed::of(volume).map(boxed))
         .or_else(|| projected::Projected::of(volume).map(boxed))
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Volume {
     pub(crate) path: PathBuf,
-    /// The kubelet writes it, and no container may.
+    /// Whatever its mounts say.
     pub(crate) read_only: bool,
+    /// The kubelet writes its files.
+    projected: bool,
 }
 
 impl Volume {
     /// A runtime cannot make a mount point inside a read-only mount. If this fails, the runtime says why.
     pub(crate) fn make_mount_point(&self, below: &Path, like: &Path) {
         let point = self.path.join(below);
-        if self.read_only && !point.exists() {
+        if self.projected && !point.exists() {
             _ = mounts::make_point(&point, like.is_dir());
         }
     }
@@ -66,7 +70,9 @@ pub(crate) type Mounted = BTreeMap<String, Volume>;
 /// or a change of the pod or its objects: it then rewrites only what differs. Each error is the message of one
 /// `FailedMount` event.
 pub(crate) async fn set_up(context: &PodContext<'_>) -> Result<Mounted, Vec<String>> {
-    let mounts: Vec<_> = context.pod.all_containers().flat_map(|c| c.volume_mounts.iter().flatten()).collect();
+    let visitors = context.pod.pod_spec().ephemeral_containers.iter().flatten().map(|c| &c.volume_mounts);
+    let mounts: Vec<_> =
+        context.pod.all_containers().map(|c| &c.volume_mounts).chain(visitors).flatten().flatten().collect();
     let (mut mounted, mut errors) = (Mounted::new(), Vec::new());
     for volume in context.pod.pod_spec().volumes.iter().flatten() {
         if mounts.iter().all(|mount| mount.name != volume.name) {

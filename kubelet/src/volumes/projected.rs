@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1 as api;
+use mesolet_pod::PodExt;
 
 use super::atomic::{self, File, Files};
 use super::empty_dir::{self, Medium};
@@ -23,6 +24,7 @@ pub(super) struct Projected<'a> {
 enum Source<'a> {
     Object { kind: Kind, name: &'a str, items: &'a Option<Vec<api::KeyToPath>>, optional: Option<bool> },
     Downward(&'a Option<Vec<api::DownwardAPIVolumeFile>>),
+    Token(&'a api::ServiceAccountTokenProjection),
     Unsupported,
 }
 
@@ -49,11 +51,12 @@ impl<'a> Projected<'a> {
 
     async fn files(&self, context: &PodContext<'_>) -> Result<Files, String> {
         let mut files = Files::new();
-        let mut add = |path: &str, bytes: Vec<u8>, mode: Option<i32>| {
+        let mut add_owned = |path: &str, bytes: Vec<u8>, mode: Option<i32>, owner| {
             let mode = mode.or(self.default_mode).map_or(0o644, |mode| mode.cast_unsigned() & 0o777);
-            atomic::relative(path).map(|path| _ = files.insert(path, File { bytes, mode }))
+            atomic::relative(path).map(|path| _ = files.insert(path, File { bytes, mode, owner }))
         };
         for source in &self.sources {
+            let mut add = |path: &str, bytes, mode| add_owned(path, bytes, mode, None);
             match *source {
                 Source::Object { kind, name, items, optional } => {
                     let values = kind.read(context.objects, name, optional).await?;
@@ -62,7 +65,10 @@ impl<'a> Projected<'a> {
                         match values.get(&item.key) {
                             Some(value) => add(&item.path, value.clone(), item.mode)?,
                             None if optional == Some(true) => {}
-                            None => return Err(format!("{kind} {name:?} has no key {:?}", item.key)),
+                            None if kind == Kind::Secret => {
+                                return Err(format!("references non-existent secret key: {}", item.key));
+                            }
+                            None => return Err(format!("configmap references non-existent config key: {}", item.key)),
                         }
                     }
                     if items.is_empty() {
@@ -75,7 +81,13 @@ impl<'a> Projected<'a> {
                         add(&item.path, value.into_bytes(), item.mode)?;
                     }
                 }
-                Source::Unsupported => return Err("it projects a source that needs an API server".to_owned()),
+                Source::Token(wanted) => {
+                    // Where it is known who must read it, no one else may.
+                    let owner = only_user(context.pod);
+                    let mode = (owner.is_some() || fs_group(context).is_some()).then_some(0o600);
+                    add_owned(&wanted.path, context.objects.token(wanted).await?.into_bytes(), mode, owner)?;
+                }
+                Source::Unsupported => return Err("it projects a source that mesolet does not supply".to_owned()),
             }
         }
         Ok(files)
@@ -95,10 +107,21 @@ impl<'a> Source<'a> {
             })
         } else if let Some(downward) = &source.downward_api {
             Some(Self::Downward(&downward.items))
+        } else if let Some(token) = &source.service_account_token {
+            Some(Self::Token(token))
         } else {
             (*source != api::VolumeProjection::default()).then_some(Self::Unsupported)
         }
     }
+}
+
+/// The user that every container is set to run as.
+fn only_user(pod: &api::Pod) -> Option<u32> {
+    let of_pod = pod.pod_spec().security_context.as_ref().and_then(|security| security.run_as_user);
+    let mut users =
+        pod.all_containers().map(|c| c.security_context.as_ref().and_then(|own| own.run_as_user).or(of_pod));
+    let first = users.next()??;
+    u32::try_from(first).ok().filter(|_| users.all(|user| user == Some(first)))
 }
 
 #[async_trait]
@@ -110,6 +133,9 @@ impl Plugin for Projected<'_> {
     async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume> {
         let (files, group) = (self.files(context).await.map_err(io::Error::other)?, fs_group(context));
         empty_dir::make(context, &dir, self.medium)?;
-        blocking(move || atomic::write(&dir, files, group).map(|()| Volume { path: dir, read_only: true })).await
+        blocking(move || {
+            atomic::write(&dir, files, group).map(|()| Volume { path: dir, read_only: true, projected: true })
+        })
+        .await
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use mesolet_pod::PodExt;
-use mesolet_runtime::{ContainerId, SandboxSpec};
+use mesolet_runtime::{ContainerId, PidNamespace, SandboxSpec};
 
 use super::{Errand, Prepared};
 use crate::host::Refusal;
@@ -24,7 +24,7 @@ impl Errand {
             machine: self.host().machine(),
             uid: self.bundle.uid(),
             pod: self.pod(),
-            objects: self.bundle.companions().as_ref(),
+            objects: self.objects.as_ref(),
             pod_ips: &self.ips,
             events: &self.events,
         }
@@ -86,7 +86,7 @@ impl Errand {
     }
 
     pub(super) async fn pull(&self, container: String) -> Option<Input> {
-        let (spec, objects) = (self.container(&container)?, self.bundle.companions().as_ref());
+        let (spec, objects) = (self.container(&container)?, self.objects.as_ref());
         let result = self.tools.images.ensure(self.pod(), spec, objects, &self.events_of(&container)).await;
         Some(Input::Pulled { container, image: spec.image.clone().unwrap_or_default(), result })
     }
@@ -109,6 +109,12 @@ impl Errand {
         let mut spec = spec::container(&context, container, launch.attempt, &launch.image, &volumes)
             .await
             .map_err(misconfigured)?;
+        if self.visitors.iter().any(|visitor| visitor.name == *name) {
+            spec::admit_visitor(pod, container, &context.settings.spec).map_err(misconfigured)?;
+        }
+        if let Some(target) = &launch.target {
+            spec.pid = PidNamespace::Target(target.clone());
+        }
         let (sandbox_id, image) = (launch.sandbox.clone(), spec.image.clone());
         let mark = ContainerMark { name: name.clone(), sandbox: sandbox_id, image, backoff: launch.backoff };
         spec.labels = Mark { container: Some(mark), ..self.mark(launch.attempt) }.to_labels(node);

@@ -15,6 +15,7 @@ use crate::report::lock;
 #[derive(Default)]
 pub(crate) struct Mail {
     pub(crate) bundle: Option<Bundle>,
+    pub(crate) resize_asked: Option<bool>,
     pub(crate) admission: Option<Result<(), Refusal>>,
     pub(crate) eviction: Option<Eviction>,
     pub(crate) removal: Option<Removal>,

@@ -21,13 +21,16 @@ use mesolet_pod::{Bundle, PodExt};
 use mesolet_podsource::Source;
 use mesolet_runtime::ContainerId;
 use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::mailbox::Mailbox;
 use crate::cgroups::PodTree;
+use crate::cluster::ApiObjects;
 use crate::events::Events;
 use crate::exits::Exits;
 use crate::host::Host;
 use crate::images::Images;
+use crate::objects::Objects;
 use crate::plan::{Action, Input, Job, Live, Planner, Surroundings};
 use crate::probes::{self, Subject};
 use crate::volumes::Mounted;
@@ -46,10 +49,14 @@ pub(crate) struct Tools {
 struct Errand {
     tools: Arc<Tools>,
     bundle: Bundle,
+    objects: Arc<dyn Objects>,
+    /// Its ephemeral containers.
+    visitors: Arc<[Container]>,
     events: Events,
     started: Timestamp,
     ips: Vec<IpAddr>,
     prepared: Arc<Mutex<Prepared>>,
+    stopping: CancellationToken,
 }
 
 #[derive(Clone, Default)]
@@ -74,15 +81,30 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
     let host = &tools.host;
     let surroundings = Surroundings {
         node_ip: host.node.ip,
+        from_api_server: source == Source::ApiServer,
         runtime: host.runtime.info().name.clone(),
         longest_restart_wait: host.settings().max_container_restart_period,
     };
     let started = Timestamp::now();
     let events = host.events.about(bundle.uid(), bundle.pod());
     let (probe_results, mut probed) = mpsc::channel(1);
+    let objects: Arc<dyn Objects> = match host.cluster.clone().filter(|_| source == Source::ApiServer) {
+        Some(cluster) => Arc::new(ApiObjects::new(cluster, bundle.pod().clone())),
+        None => bundle.companions().clone(),
+    };
     let mut worker = Worker {
         planner: Planner::new(bundle.pod().clone(), surroundings, has_remains, started),
-        errand: Errand { tools, bundle, events, started, ips: Vec::new(), prepared: Arc::default() },
+        errand: Errand {
+            tools,
+            objects,
+            visitors: visitors(bundle.pod()),
+            bundle,
+            events,
+            started,
+            ips: Vec::new(),
+            prepared: Arc::default(),
+            stopping: CancellationToken::new(),
+        },
         source,
         mailbox,
         errands: FuturesUnordered::new(),
@@ -100,6 +122,7 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
             Some(answer) = worker.errands.next() => answer.ok().flatten(),
             result = probed.recv() => result,
             () = worker.mailbox.arrived() => None,
+            () = worker.errand.objects.changed() => Some(Input::ObjectsChanged),
             () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => None,
         };
         if let Some(input) = input {
@@ -108,15 +131,27 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
     }
 }
 
+fn visitors(pod: &Pod) -> Arc<[Container]> {
+    mesolet_pod::ephemeral_containers(pod).into_iter().map(|(container, _)| container).collect()
+}
+
 impl Worker {
     fn read_mail(&mut self) {
         let mail = self.mailbox.take();
+        let companions =
+            mail.bundle.as_ref().map(Bundle::companions).filter(|new| *new != self.errand.bundle.companions());
+        let objects_changed = companions.map(|companions| {
+            self.errand.objects = companions.clone();
+            Input::ObjectsChanged
+        });
         let updated = mail.bundle.map(|bundle| {
-            self.errand.bundle = bundle;
+            (self.errand.visitors, self.errand.bundle) = (visitors(bundle.pod()), bundle);
             Input::Updated(self.errand.bundle.pod().clone())
         });
         let inputs = [
             updated,
+            objects_changed,
+            mail.resize_asked.map(Input::ResizeAsked),
             mail.admission.map(Input::Admitted),
             mail.eviction.map(Input::Evicted),
             mail.removal.map(Input::Removed),
@@ -137,6 +172,9 @@ impl Worker {
         let plan = self.planner.plan(now);
         self.errand.started = self.planner.started();
         self.errand.ips = self.planner.ips().to_vec();
+        if self.planner.stage() > Stage::Running {
+            self.errand.stopping.cancel();
+        }
         for action in plan.actions {
             self.perform(action);
         }
@@ -232,7 +270,7 @@ impl Errand {
     }
 
     fn container(&self, name: &str) -> Option<&Container> {
-        self.pod().all_containers().find(|container| container.name == name)
+        self.pod().all_containers().chain(self.visitors.iter()).find(|container| container.name == name)
     }
 
     fn events_of(&self, container: &str) -> Events {
@@ -246,6 +284,7 @@ impl Errand {
             container: self.container(container)?,
             ip: self.ips.first().copied(),
             events: self.events_of(container),
+            stopping: &self.stopping,
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, EphemeralContainer, Pod, PodSpec};
 
 use crate::PodName;
 
@@ -69,4 +69,13 @@ impl PodExt for Pod {
 /// Whether an init container keeps running beside the regular ones.
 pub fn is_sidecar(init_container: &Container) -> bool {
     init_container.restart_policy.as_deref() == Some("Always")
+}
+
+/// A pod's ephemeral containers as ordinary ones, each with the name of the container whose processes it sees.
+pub fn ephemeral_containers(pod: &Pod) -> Vec<(Container, Option<String>)> {
+    let ordinary = |ephemeral: &EphemeralContainer| {
+        let container = serde_json::from_value(serde_json::to_value(ephemeral).ok()?).ok()?;
+        Some((container, ephemeral.target_container_name.clone()))
+    };
+    pod.pod_spec().ephemeral_containers.iter().flatten().filter_map(ordinary).collect()
 }

@@ -37,7 +37,12 @@ pub(super) struct World {
 
 fn planner(pod: &Arc<Pod>, has_remains: bool, now: Timestamp) -> Planner {
     let longest_restart_wait = Duration::from_secs(300);
-    let surroundings = Surroundings { node_ip: [10, 0, 0, 1].into(), runtime: "test".into(), longest_restart_wait };
+    let surroundings = Surroundings {
+        node_ip: [10, 0, 0, 1].into(),
+        from_api_server: false,
+        runtime: "test".into(),
+        longest_restart_wait,
+    };
     let mut planner = Planner::new(pod.clone(), surroundings, has_remains, now);
     planner.learn(Input::Admitted(Ok(())), now);
     planner

@@ -17,10 +17,20 @@ pub struct Review {
     pub warnings: Vec<Problem>,
 }
 
+/// For a pod from a manifest.
 pub fn review(pod: &Pod) -> Review {
+    review_with(pod, false)
+}
+
+/// For a pod from an API server, which supplies what some fields need.
+pub fn review_admitted(pod: &Pod) -> Review {
+    review_with(pod, true)
+}
+
+fn review_with(pod: &Pod, api_server: bool) -> Review {
     let [refusals, warnings] = [Verdict::Refused, Verdict::Warned].map(|verdict| {
         inspect(pod, |pod| {
-            walk(&table::POD_SPEC, &pod.get("spec"), verdict);
+            walk(&table::POD_SPEC, &pod.get("spec"), verdict, api_server);
             if verdict == Verdict::Warned {
                 seccomp_annotations(&pod.get("metadata").get("annotations"));
             }
@@ -45,6 +55,8 @@ struct Exception {
     verdict: Verdict,
     when: When,
     reason: &'static str,
+    /// The field is carried out for a pod from an API server.
+    manifests_only: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -58,36 +70,42 @@ enum When {
     Set,
     /// An object with something in it.
     NotEmpty,
-    /// Compared with the value's text, or for an object with that of its `type`.
     Is(&'static str),
-    IsNot(&'static str),
+    IsNot(&'static [&'static str]),
+    /// The condition in words, and its test.
+    Unless(#[cfg_attr(not(test), expect(dead_code, reason = "for the manual"))] &'static str, fn(&Field) -> bool),
     /// For each key of a mapping but these.
     KeyOtherThan(&'static [&'static str]),
 }
 
-fn walk(section: &Section, object: &Field, verdict: Verdict) {
-    for exception in section.exceptions.iter().filter(|exception| exception.verdict == verdict) {
+fn walk(section: &Section, object: &Field, verdict: Verdict, api_server: bool) {
+    let holds = |exception: &&Exception| exception.verdict == verdict && !(api_server && exception.manifests_only);
+    for exception in section.exceptions.iter().filter(holds) {
         for field in exception.fields.iter().filter_map(|name| object.filled(name)) {
             exception.apply(&field);
         }
     }
     for (inner, field) in section.nested.iter().filter_map(|(name, inner)| Some((inner, object.present(name)?))) {
         match field.json().is_array() {
-            true => field.items().for_each(|item| walk(inner, &item, verdict)),
-            false => walk(inner, &field, verdict),
+            true => field.items().for_each(|item| walk(inner, &item, verdict, api_server)),
+            false => walk(inner, &field, verdict, api_server),
         }
     }
 }
 
 impl Exception {
+    const fn in_manifests(self) -> Self {
+        Self { manifests_only: true, ..self }
+    }
     fn apply(&self, field: &Field) {
-        let value = field.json().get("type").unwrap_or(field.json());
+        let value = field.json();
         let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let applies = match self.when {
             When::Set => true,
             When::NotEmpty => field.entries().next().is_some(),
             When::Is(refused) => text() == refused,
-            When::IsNot(allowed) => text() != allowed,
+            When::IsNot(allowed) => !allowed.contains(&text().as_str()),
+            When::Unless(_, is_fine) => !is_fine(field),
             When::KeyOtherThan(allowed) => {
                 let others = field.entries().filter(|(key, value)| !allowed.contains(key) && value.text() != "0");
                 return others.for_each(|(_, value)| value.fail(self.message()));

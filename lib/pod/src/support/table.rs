@@ -1,22 +1,23 @@
 //! Every field of the pod spec. `docs/pod-spec.md` is made from this table.
 
-use super::When::{Is, IsNot, KeyOtherThan, NotEmpty, Set};
+use super::When::{Is, IsNot, KeyOtherThan, NotEmpty, Set, Unless};
 use super::{Exception, Section, Verdict, When};
+use crate::FieldPath;
+use crate::field::Field;
 use crate::requests::{CPU, EPHEMERAL_STORAGE, MEMORY};
 
 const ALPHA: &str = "it is an alpha feature, which Kubernetes 1.34 also has turned off";
 const LINUX_ONLY: &str = "mesolet runs Linux containers only";
 const NO_CLAIMS: &str = "claims need an API server; use a hostPath or an emptyDir";
 const NO_DEVICES: &str = "mesolet assigns no devices";
-const NO_PRIORITY: &str = "pods are placed in the order they come, and none is preempted";
 const NO_TOKEN: &str = "with no API server the pod gets no token";
 
 const fn refused(fields: &'static [&'static str], when: When, reason: &'static str) -> Exception {
-    Exception { fields, verdict: Verdict::Refused, when, reason }
+    Exception { fields, verdict: Verdict::Refused, when, reason, manifests_only: false }
 }
 
 const fn warned(fields: &'static [&'static str], when: When, reason: &'static str) -> Exception {
-    Exception { fields, verdict: Verdict::Warned, when, reason }
+    Exception { fields, verdict: Verdict::Warned, when, reason, manifests_only: false }
 }
 
 /// A type with no exceptions of its own.
@@ -26,6 +27,14 @@ const fn whole(
     nested: &'static [(&'static str, &'static Section)],
 ) -> Section {
     Section { name, carried_out, nested, exceptions: &[] }
+}
+
+fn makes_sidecar(policy: &Field) -> bool {
+    policy.text() == "Always" && policy.path().starts_with(&FieldPath::of(&["spec", "initContainers"]))
+}
+
+fn is_address(field: &Field) -> bool {
+    field.text().parse::<std::net::IpAddr>().is_ok()
 }
 
 pub(super) static POD_SPEC: Section = Section {
@@ -41,6 +50,7 @@ pub(super) static POD_SPEC: Section = Section {
         "nodeName",
         "nodeSelector",
         "overhead",
+        "priority",
         "restartPolicy",
         "serviceAccount",
         "setHostnameAsFQDN",
@@ -62,23 +72,29 @@ pub(super) static POD_SPEC: Section = Section {
         ("tolerations", &TOLERATION),
     ],
     exceptions: &[
-        refused(&["ephemeralContainers"], Set, "only an API server can add one to a pod"),
+        refused(&["ephemeralContainers"], Set, "only an API server can add one to a pod").in_manifests(),
         refused(&["hostUsers"], Is("false"), "mesolet makes no user namespaces"),
         refused(&["runtimeClassName"], Set, "every pod gets the runtime's default handler"),
         refused(&["resourceClaims"], Set, NO_DEVICES),
-        refused(&["schedulingGates"], Set, "with no API server nothing could lift the gate"),
+        refused(&["schedulingGates"], Set, "with no API server nothing could lift the gate").in_manifests(),
         refused(&["hostnameOverride"], Set, ALPHA),
-        warned(&["serviceAccountName"], IsNot("default"), NO_TOKEN),
-        warned(&["automountServiceAccountToken"], Is("true"), NO_TOKEN),
+        warned(&["serviceAccountName"], IsNot(&["default"]), NO_TOKEN).in_manifests(),
+        warned(&["automountServiceAccountToken"], Is("true"), NO_TOKEN).in_manifests(),
         warned(
             &["readinessGates"],
             Set,
             "with no API server nothing sets the condition, so the pod never becomes Ready",
-        ),
-        warned(&["priority"], IsNot("0"), NO_PRIORITY),
-        warned(&["priorityClassName"], Set, NO_PRIORITY),
-        warned(&["preemptionPolicy"], IsNot("Never"), NO_PRIORITY),
-        warned(&["schedulerName"], IsNot("default-scheduler"), "mesolet places every pod that it is given"),
+        )
+        .in_manifests(),
+        warned(
+            &["priorityClassName"],
+            IsNot(&["system-node-critical", "system-cluster-critical"]),
+            "with no API server the class has no value; set priority",
+        )
+        .in_manifests(),
+        warned(&["preemptionPolicy"], IsNot(&["Never"]), "no pod is preempted").in_manifests(),
+        warned(&["schedulerName"], IsNot(&["default-scheduler"]), "mesolet places every pod that it is given")
+            .in_manifests(),
         warned(&["topologySpreadConstraints"], Set, "pods are not spread"),
     ],
 };
@@ -91,7 +107,6 @@ static CONTAINER: Section = Section {
         "image",
         "imagePullPolicy",
         "name",
-        "restartPolicy",
         "stdin",
         "stdinOnce",
         "terminationMessagePath",
@@ -112,8 +127,13 @@ static CONTAINER: Section = Section {
         ("startupProbe", &PROBE),
     ],
     exceptions: &[
-        refused(&["volumeDevices"], Set, NO_CLAIMS),
+        refused(&["volumeDevices"], Set, NO_DEVICES),
         refused(&["restartPolicyRules"], Set, ALPHA),
+        warned(
+            &["restartPolicy"],
+            Unless("`Always` on an init container", makes_sidecar),
+            "Kubernetes 1.34 also goes by the pod's restartPolicy",
+        ),
         warned(&["resizePolicy"], Set, "a task cannot grow, so a change of resources replaces the pod"),
     ],
 };
@@ -138,7 +158,17 @@ static RESOURCE_FIELD: Section = whole("ResourceFieldSelector", &["containerName
 static VARIABLES: Section =
     whole("EnvFromSource", &["prefix"], &[("configMapRef", &WHOLE_OBJECT), ("secretRef", &WHOLE_OBJECT)]);
 static WHOLE_OBJECT: Section = whole("EnvSource", &["name", "optional"], &[]);
-static PORT: Section = whole("ContainerPort", &["containerPort", "hostIP", "hostPort", "name", "protocol"], &[]);
+
+static PORT: Section = Section {
+    name: "ContainerPort",
+    carried_out: &["containerPort", "hostPort", "name", "protocol"],
+    nested: &[],
+    exceptions: &[refused(
+        &["hostIP"],
+        Unless("an IP address", is_address),
+        "a port is bound to an IP address, not to a name",
+    )],
+};
 
 static RESOURCES: Section = Section {
     name: "ResourceRequirements",
@@ -197,7 +227,7 @@ static HOOK: Section = Section {
     name: "LifecycleHandler",
     carried_out: &[],
     nested: &[("exec", &EXEC), ("httpGet", &HTTP_GET), ("sleep", &SLEEP)],
-    exceptions: &[refused(&["tcpSocket"], Set, "such a hook always fails, in Kubernetes too")],
+    exceptions: &[warned(&["tcpSocket"], Set, "such a hook counts as failed, as in Kubernetes")],
 };
 
 static PROBE: Section = whole(
@@ -231,10 +261,10 @@ static VOLUME: Section = Section {
         ("projected", &PROJECTED),
     ],
     exceptions: &[
-        refused(&["persistentVolumeClaim", "ephemeral"], Set, NO_CLAIMS),
+        refused(&["persistentVolumeClaim", "ephemeral"], Set, NO_CLAIMS).in_manifests(),
         refused(&["csi", "flexVolume"], Set, "mesolet runs no storage drivers"),
         refused(&["nfs", "iscsi", "fc"], Set, "mount it on the machine, and use a hostPath"),
-        refused(&["image"], Set, "Kubernetes 1.34 also has image volumes turned off"),
+        refused(&["image"], Set, "mesolet mounts no images"),
         refused(
             &[
                 "awsElasticBlockStore",
@@ -264,7 +294,7 @@ static EMPTY_DIR: Section = Section {
     name: "EmptyDirVolumeSource",
     carried_out: &["sizeLimit"],
     nested: &[],
-    exceptions: &[refused(&["medium"], IsNot("Memory"), "the media are disk, which is the default, and Memory")],
+    exceptions: &[refused(&["medium"], IsNot(&["Memory"]), "the media are disk, which is the default, and Memory")],
 };
 
 static HOST_PATH: Section = whole("HostPathVolumeSource", &["path", "type"], &[]);
@@ -283,11 +313,10 @@ static PROJECTION: Section = Section {
     name: "VolumeProjection",
     carried_out: &[],
     nested: &[("configMap", &OBJECT_PROJECTION), ("secret", &OBJECT_PROJECTION), ("downwardAPI", &DOWNWARD_PROJECTION)],
-    exceptions: &[refused(
-        &["serviceAccountToken", "clusterTrustBundle", "podCertificate"],
-        Set,
-        "only an API server can supply it",
-    )],
+    exceptions: &[
+        refused(&["serviceAccountToken"], Set, "only an API server can supply it").in_manifests(),
+        refused(&["clusterTrustBundle", "podCertificate"], Set, "Kubernetes 1.34 also has it turned off"),
+    ],
 };
 
 static OBJECT_PROJECTION: Section = whole("ObjectProjection", &["name", "optional"], &[("items", &ITEM)]);
@@ -317,7 +346,7 @@ static OS: Section = Section {
     name: "PodOS",
     carried_out: &[],
     nested: &[],
-    exceptions: &[refused(&["name"], IsNot("linux"), LINUX_ONLY)],
+    exceptions: &[refused(&["name"], IsNot(&["linux"]), LINUX_ONLY)],
 };
 
 static AFFINITY: Section = whole(

@@ -119,10 +119,12 @@ fn render(section: &'static Section, seen: &mut Vec<&'static str>, page: &mut St
         let when = match exception.when {
             When::Set | When::NotEmpty => String::new(),
             When::Is(value) => format!(" if `{value}`"),
-            When::IsNot(value) => format!(" unless `{value}`"),
+            When::IsNot(values) => format!(" unless {}", code(values).replace(", ", " or ")),
+            When::Unless(condition, _) => format!(" unless {condition}"),
             When::KeyOtherThan(keys) => format!(" except for {}", code(keys)),
         };
-        row(code(exception.fields), &format!("{verdict}{when}: {}", exception.reason));
+        let place = if exception.manifests_only { " in a manifest (carried out with an API server)" } else { "" };
+        row(code(exception.fields), &format!("{verdict}{when}{place}: {}", exception.reason));
     }
     section.nested.iter().for_each(|(_, inner)| render(inner, seen, page));
 }
@@ -157,12 +159,13 @@ fn defaults_and_harmless_values_raise_nothing() {
 #[test]
 fn each_field_that_is_not_carried_out_is_named() {
     let [refusals, warnings] = paths(json!({
-        "initContainers": [{}, {"resources": {"requests": {"cpu": "1", "a.io/gpu": "1"}}}],
+        "containers": [{"restartPolicy": "Always", "ports": [{"hostIP": "localhost"}, {"hostIP": "::1"}]}],
+        "initContainers": [{"restartPolicy": "Always"}, {"resources": {"requests": {"cpu": "1", "a.io/gpu": "1"}}}],
         "hostUsers": false,
         "priorityClassName": "high",
         "volumes": [{"name": "a"}, {"name": "b", "nfs": {}}],
     }));
     let gpu = r#"spec.initContainers[1].resources.requests["a.io/gpu"]"#;
-    assert_eq!(refusals, ["spec.hostUsers", gpu, "spec.volumes[1].nfs"]);
-    assert_eq!(warnings, ["spec.priorityClassName"]);
+    assert_eq!(refusals, ["spec.hostUsers", "spec.containers[0].ports[0].hostIP", gpu, "spec.volumes[1].nfs"]);
+    assert_eq!(warnings, ["spec.priorityClassName", "spec.containers[0].restartPolicy"]);
 }

@@ -1,0 +1,120 @@
+//! The kubelet as a node of a Kubernetes cluster. Nothing here is on the path of a running pod: while the API server
+//! is away, reads fail or are answered from what was last seen, and writes catch up later.
+//!
+//! - `node`: the Node's status and Lease.
+//! - `pods`: each pod's status and final deletion; `patch`: what to write; `mirror`: pods from other sources.
+//! - `objects`: what a pod reads, with `watched` ConfigMaps and Secrets, and `tokens`.
+//! - `versions`: what a new version of a pod means for the node.
+
+mod mirror;
+mod node;
+mod objects;
+mod patch;
+mod pods;
+mod tokens;
+pub(crate) mod versions;
+mod watched;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use mesolet_kubeapi::events::{About, Event, Recorder};
+use mesolet_kubeapi::{Connection, Rate};
+use tokio::sync::broadcast::{self, error::RecvError};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::objects::ApiObjects;
+use self::watched::Watches;
+use crate::host::Host;
+use crate::reclaim::Reclaimer;
+use crate::{Notice, PodEvent, Severity};
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "cluster")]
+pub(crate) struct Settings {
+    /// Calls to the API server in a second; 0 for no limit
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    kube_api_qps: u32,
+    /// Calls to the API server that may go at once
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    kube_api_burst: u32,
+    /// Events written in a second; 0 for no limit
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    event_qps: u32,
+    /// Events that may be written at once
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    event_burst: u32,
+    /// How often the node's status is worked out; it is written when it has changed, and every five minutes
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = crate::reclaim::interval)]
+    node_status_update_frequency: Duration,
+}
+
+#[derive(Clone)]
+pub struct ClusterParts {
+    pub connection: Connection,
+    /// Make the Node if it is missing. Otherwise the kubelet waits for someone else to.
+    pub register_node: bool,
+    /// Where the API server reaches the kubelet.
+    pub kubelet_port: u16,
+}
+
+pub(crate) struct Cluster {
+    pub(crate) client: kube::Client,
+    parts: ClusterParts,
+    config_maps: Watches<ConfigMap>,
+    secrets: Watches<Secret>,
+    services: Watches<Service>,
+}
+
+impl Cluster {
+    pub(crate) fn new(parts: ClusterParts, settings: &Settings) -> Self {
+        let client =
+            parts.connection.client(Rate { per_second: settings.kube_api_qps.into(), burst: settings.kube_api_burst });
+        Self { client, parts, config_maps: <_>::default(), secrets: <_>::default(), services: <_>::default() }
+    }
+}
+
+/// What `run` is told by the kubelet.
+#[derive(Clone, Default)]
+pub(crate) struct Cues {
+    /// Every source has reported.
+    pub(crate) gate_open: CancellationToken,
+    /// No more reports will come: return once the last are written.
+    pub(crate) finish: CancellationToken,
+}
+
+/// Subscribes at once, so that no event is missed.
+pub(crate) fn run(host: Arc<Host>, reclaimer: Arc<Reclaimer>, cues: Cues) -> impl Future<Output = ()> {
+    let notices = host.events.subscribe();
+    async move {
+        let Some(cluster) = &host.cluster else { return };
+        let settings = &host.settings().cluster;
+        // A client of their own, so that a flood of events never delays a status.
+        let rate = Rate { per_second: settings.event_qps.into(), burst: settings.event_burst };
+        let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&host.node.name));
+        let background = async {
+            let node = node::keep(&host, cluster, &reclaimer, &recorder);
+            let mirrors = mirror::remove_orphans(&host, cluster, &cues.gate_open);
+            tokio::join!(node, mirrors, forward_events(notices, &recorder), writer);
+        };
+        tokio::select! {
+            () = pods::keep(&host, cluster, &cues.finish) => {}
+            () = background => {}
+        }
+    }
+}
+
+async fn forward_events(mut notices: broadcast::Receiver<Notice>, recorder: &Recorder) {
+    loop {
+        match notices.recv().await {
+            Ok(Notice::Event(event)) => {
+                let PodEvent { uid, pod, field_path, severity, reason, message, .. } = PodEvent::clone(&event);
+                let about = About::Pod { name: pod, uid, field_path };
+                recorder.record(Event { about, warning: severity == Severity::Warning, reason, message });
+            }
+            Ok(Notice::Pull { .. }) | Err(RecvError::Lagged(_)) => {}
+            Err(RecvError::Closed) => return,
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! The Node's status, and the Lease that shows it to be alive.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::StreamExt;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use kube::Api;
+use kube::api::{Patch, PatchParams, PostParams};
+use mesolet_kubeapi::events::{About, Event, Recorder};
+use mesolet_kubeapi::{Watched, explain, lease, status_code};
+use mesolet_pod::Quantity;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Cluster;
+use crate::admission;
+use crate::host::Host;
+use crate::reclaim::Reclaimer;
+
+const REPORT_PERIOD: Duration = Duration::from_secs(300);
+const RETRY: Duration = Duration::from_secs(1);
+const RUNTIME_PATIENCE: Duration = Duration::from_secs(30);
+const MOST_IMAGES: usize = 50;
+
+/// `None` until it has been looked for, then whether it exists.
+type Seen = watch::Receiver<Option<Option<Node>>>;
+
+pub(super) async fn keep(host: &Host, cluster: &Cluster, reclaimer: &Reclaimer, recorder: &Recorder) {
+    let record = |reason, message| {
+        recorder.record(Event { about: About::Node(host.node.name.clone()), warning: false, reason, message });
+    };
+    record("Starting", "Starting kubelet.".to_owned());
+    let api = Api::<Node>::all(cluster.client.clone());
+    let (sender, seen) = watch::channel(None);
+    let follow = mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", host.node.name)).for_each(|change| {
+        match change {
+            Watched::Listed(mut all) => _ = sender.send_replace(Some(all.pop())),
+            Watched::Applied(node) => _ = sender.send_replace(Some(Some(node))),
+            Watched::Deleted(_) => _ = sender.send_replace(Some(None)),
+            Watched::Failed(_) => {}
+        }
+        std::future::ready(())
+    });
+    let reporter = Reporter { host, cluster, reclaimer, api: &api };
+    tokio::join!(follow, renew_lease(host, cluster, seen.clone()), reporter.run(seen, record));
+}
+
+async fn renew_lease(host: &Host, cluster: &Cluster, mut seen: Seen) {
+    let uid = |seen: &Option<Option<Node>>| seen.as_ref()?.as_ref()?.metadata.uid.clone();
+    let mut failing = false;
+    while let Ok(Some(uid)) = seen.wait_for(|seen| uid(seen).is_some()).await.map(|seen| uid(&seen)) {
+        // Not the limited client: a node that is busy must not look dead.
+        let client = cluster.parts.connection.client(mesolet_kubeapi::Rate::UNLIMITED);
+        let renewed = timeout(lease::RENEWAL_PERIOD, lease::renew(&client, &host.node.name, &uid)).await;
+        if let (Ok(Err(error)), false) = (&renewed, failing) {
+            tracing::warn!("cannot renew the node's Lease, and will keep trying: {}", explain(error));
+        }
+        failing = !matches!(renewed, Ok(Ok(())));
+        sleep(if failing { RETRY } else { lease::RENEWAL_PERIOD }).await;
+    }
+}
+
+struct Reporter<'a> {
+    host: &'a Host,
+    cluster: &'a Cluster,
+    reclaimer: &'a Reclaimer,
+    api: &'a Api<Node>,
+}
+
+struct Condition {
+    name: &'static str,
+    holds: bool,
+    reason: &'static str,
+    message: String,
+    /// The event of a change to this state.
+    event: &'static str,
+}
+
+impl Reporter<'_> {
+    async fn run(&self, mut seen: Seen, record: impl Fn(&'static str, String)) {
+        let (mut machine, mut written, mut complaint) = (self.host.machine.clone(), None, String::new());
+        loop {
+            let node = seen.borrow_and_update().clone();
+            let result = match node {
+                Some(Some(node)) => self.report(&node, &mut written, &record).await,
+                Some(None) if self.cluster.parts.register_node => self.register().await,
+                _ => Ok(()),
+            };
+            let error = result.err().map(|error| explain(&error)).unwrap_or_default();
+            if !error.is_empty() && error != complaint {
+                tracing::warn!("cannot write the Node, and will keep trying: {error}");
+            }
+            complaint = error;
+            let period = self.host.settings().cluster.node_status_update_frequency;
+            tokio::select! {
+                () = sleep(if complaint.is_empty() { period } else { RETRY }) => {}
+                Ok(()) = seen.changed() => {}
+                Ok(()) = machine.changed() => {}
+            }
+        }
+    }
+
+    async fn register(&self) -> kube::Result<()> {
+        let labels = mesolet_pod::standard_node_labels(&self.host.node.name);
+        let metadata = ObjectMeta { name: Some(self.host.node.name.clone()), labels: Some(labels), ..<_>::default() };
+        match self.api.create(&PostParams::default(), &Node { metadata, ..<_>::default() }).await {
+            Err(error) if status_code(&error) != Some(409) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// `written` is what was last sent, when, and the version of the Node that it gave.
+    async fn report(
+        &self,
+        node: &Node,
+        written: &mut Option<(Value, Instant, Option<u128>)>,
+        record: impl Fn(&'static str, String),
+    ) -> kube::Result<()> {
+        let images = timeout(RUNTIME_PATIENCE, self.host.runtime.images()).await;
+        let images = images.map_or(Err("it does not answer".to_owned()), |images| images.map_err(|e| e.to_string()));
+        let conditions = self.conditions(images.as_ref().err());
+        let stored = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+        let unchanged =
+            |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == word(new.holds));
+
+        let mut status = self.facts(node, images.ok());
+        let summary = json!([status, conditions.iter().map(|new| (new.reason, &new.message)).collect::<Vec<_>>()]);
+        let version = |node: &Node| node.metadata.resource_version.as_ref().and_then(|text| text.parse().ok());
+        if let Some((last, time, own_version)) = written
+            && *last == summary
+            && time.elapsed() < REPORT_PERIOD
+        {
+            // Others write here too: the node controller, when it has not heard from this node.
+            let is_ours = |new| unchanged(new).is_some_and(|old| old.reason.as_deref() == Some(new.reason));
+            if version(node) <= *own_version || conditions.iter().all(is_ours) {
+                return Ok(());
+            }
+        }
+        let now = Some(Time(Timestamp::now()));
+        let whole = |new: &Condition| NodeCondition {
+            type_: new.name.to_owned(),
+            status: word(new.holds).to_owned(),
+            reason: Some(new.reason.to_owned()),
+            message: Some(new.message.clone()),
+            last_heartbeat_time: now.clone(),
+            last_transition_time: unchanged(new).map_or(now.clone(), |old| old.last_transition_time.clone()),
+        };
+        status["conditions"] = json!(conditions.iter().map(whole).collect::<Vec<_>>());
+        let (name, patch) = (&self.host.node.name, Patch::Strategic(json!({"status": status})));
+        let patched = self.api.patch_status(name, &PatchParams::default(), &patch).await?;
+        *written = Some((summary, Instant::now(), version(&patched)));
+        for changed in conditions.iter().filter(|new| unchanged(new).is_none()) {
+            record(changed.event, format!("Node {name} status is now: {}", changed.event));
+        }
+        Ok(())
+    }
+
+    fn conditions(&self, runtime_error: Option<&String>) -> Vec<Condition> {
+        let pressed = self.reclaimer.pressure();
+        let pressure = |name, [reason, event, message]: [&'static str; 3], eased: [&'static str; 3]| {
+            let holds = pressed.contains(&name);
+            let [reason, event, message] = if holds { [reason, event, message] } else { eased };
+            Condition { name, holds, reason, event, message: format!("kubelet has {message}") }
+        };
+        let (reason, event, message) = match runtime_error {
+            None => ("KubeletReady", "NodeReady", "kubelet is posting ready status".to_owned()),
+            Some(error) => ("KubeletNotReady", "NodeNotReady", format!("container runtime is down: {error}")),
+        };
+        vec![
+            pressure(
+                "MemoryPressure",
+                ["KubeletHasInsufficientMemory", "NodeHasInsufficientMemory", "insufficient memory available"],
+                ["KubeletHasSufficientMemory", "NodeHasSufficientMemory", "sufficient memory available"],
+            ),
+            pressure(
+                "DiskPressure",
+                ["KubeletHasDiskPressure", "NodeHasDiskPressure", "disk pressure"],
+                ["KubeletHasNoDiskPressure", "NodeHasNoDiskPressure", "no disk pressure"],
+            ),
+            pressure(
+                "PIDPressure",
+                ["KubeletHasInsufficientPID", "NodeHasInsufficientPID", "insufficient PID available"],
+                ["KubeletHasSufficientPID", "NodeHasSufficientPID", "sufficient PID available"],
+            ),
+            Condition { name: "Ready", holds: runtime_error.is_none(), reason, event, message },
+        ]
+    }
+
+    /// All of the status but its conditions.
+    fn facts(&self, node: &Node, images: Option<Vec<mesolet_runtime::Image>>) -> Value {
+        let (host, machine, runtime) = (self.host, self.host.machine(), self.host.runtime.info());
+        // Under Mesos the scheduler knows the agent's disk and addresses better.
+        let standalone = host.node.framework.is_empty();
+        let disk = nix::sys::statvfs::statvfs(host.node.root_dir()).ok().filter(|_| standalone);
+        let [capacity, allocatable] = [machine.capacity, machine.allocatable].map(|amounts| {
+            let mut list = BTreeMap::from([
+                ("cpu", Quantity::from_milli(amounts.cpus.0).to_string()),
+                ("memory", Quantity::from_bytes(amounts.memory.0).to_string()),
+                ("pods", admission::pod_capacity(&machine, &host.settings()).to_string()),
+            ]);
+            list.extend(disk.map(|disk| ("ephemeral-storage", (disk.blocks() * disk.fragment_size()).to_string())));
+            list
+        });
+        let line = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+        let release = line("/etc/os-release");
+        let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
+        let mut status = json!({
+            "capacity": capacity,
+            "allocatable": allocatable,
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self.cluster.parts.kubelet_port}},
+            "nodeInfo": {
+                "architecture": mesolet_pod::ARCHITECTURE,
+                "bootID": line("/proc/sys/kernel/random/boot_id"),
+                "containerRuntimeVersion": format!("{}://{}", runtime.name, runtime.version),
+                "kernelVersion": line("/proc/sys/kernel/osrelease"),
+                "kubeletVersion": concat!("v1.34.0+mesolet.", env!("CARGO_PKG_VERSION")),
+                "machineID": line("/etc/machine-id"),
+                "operatingSystem": "linux",
+                "osImage": system.trim_matches('"'),
+                "systemUUID": line("/sys/class/dmi/id/product_uuid"),
+            },
+        });
+        if standalone || node.status.as_ref().is_none_or(|status| status.addresses.is_none()) {
+            let address = |kind, address| json!({"type": kind, "address": address});
+            let (ip, name) = (host.node.ip.to_string(), host.node.name.clone());
+            status["addresses"] = json!([address("InternalIP", ip), address("Hostname", name), {"$patch": "replace"}]);
+        }
+        if let Some(mut images) = images {
+            images.sort_by(|a, b| (b.size, &a.id).cmp(&(a.size, &b.id)));
+            let entry = |image: mesolet_runtime::Image| json!({"names": image.digests.iter().chain(&image.tags).take(5).collect::<Vec<_>>(), "sizeBytes": image.size});
+            status["images"] = images.into_iter().take(MOST_IMAGES).map(entry).collect();
+        }
+        status
+    }
+}
+
+fn word(holds: bool) -> &'static str {
+    if holds { "True" } else { "False" }
+}

@@ -1,0 +1,91 @@
+//! A pod's service-account tokens. Each is bound to the pod, and replaced well before it expires.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::core::v1::{Pod, ServiceAccount, ServiceAccountTokenProjection};
+use kube::api::PostParams;
+use kube::{Api, Client};
+use mesolet_kubeapi::explain;
+use mesolet_pod::PodExt;
+use tokio::time::Instant;
+
+use super::objects::once_authorized;
+use crate::report::lock;
+
+const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
+const RETRY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(super) struct Tokens(Mutex<BTreeMap<(Option<String>, i64), Token>>);
+
+#[derive(Clone)]
+struct Token {
+    text: String,
+    renew: Instant,
+    announced: bool,
+    expires: Instant,
+}
+
+impl Tokens {
+    pub(super) async fn get(
+        &self,
+        client: &Client,
+        pod: &Pod,
+        wanted: &ServiceAccountTokenProjection,
+    ) -> Result<String, String> {
+        let key = (wanted.audience.clone().filter(|name| !name.is_empty()), wanted.expiration_seconds.unwrap_or(3600));
+        let held = lock(&self.0).remove(&key);
+        let token = match held {
+            Some(held) if Instant::now() < held.renew => held,
+            held => match (request(client, pod, &key).await, held.filter(|held| Instant::now() < held.expires)) {
+                (Ok(fresh), _) => fresh,
+                (Err(_), Some(held)) => Token { renew: Instant::now() + RETRY, announced: false, ..held },
+                (Err(error), None) => return Err(format!("failed to fetch token: {}", explain(&error))),
+            },
+        };
+        lock(&self.0).insert(key, token.clone());
+        Ok(token.text)
+    }
+
+    /// Waits until a token is due for renewal, which is announced once.
+    pub(super) async fn due(&self) {
+        let next = lock(&self.0).values().filter(|token| !token.announced).map(|token| token.renew).min();
+        let Some(next) = next else { return std::future::pending().await };
+        tokio::time::sleep_until(next).await;
+        lock(&self.0).values_mut().for_each(|token| token.announced |= token.renew <= next);
+    }
+}
+
+async fn request(client: &Client, pod: &Pod, (audience, seconds): &(Option<String>, i64)) -> kube::Result<Token> {
+    let (api_version, kind) = (Some("v1".to_owned()), Some("Pod".to_owned()));
+    let spec = TokenRequestSpec {
+        audiences: audience.iter().cloned().collect(),
+        expiration_seconds: Some(*seconds),
+        bound_object_ref: Some(BoundObjectReference {
+            api_version,
+            kind,
+            name: pod.metadata.name.clone(),
+            uid: pod.metadata.uid.clone(),
+        }),
+    };
+    let (request, params) = (TokenRequest { spec, ..<_>::default() }, PostParams::default());
+    let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &pod.full_name().namespace);
+    let account = pod.pod_spec().service_account_name.as_deref().unwrap_or("default");
+    let status = once_authorized(|| accounts.create_token_request(account, &params, &request)).await?.status;
+    let status = status.ok_or_else(|| kube::Error::Service("the answer holds no token".into()))?;
+    // The API server may grant less than was asked for.
+    let granted =
+        Duration::try_from(status.expiration_timestamp.0.duration_since(Timestamp::now())).unwrap_or_default();
+    let life = granted.min(Duration::from_secs(seconds.unsigned_abs())).max(RETRY);
+    let now = Instant::now();
+    Ok(Token {
+        text: status.token,
+        renew: now + (life * 4 / 5).min(LONGEST_USE),
+        announced: false,
+        expires: now + life,
+    })
+}

@@ -1,0 +1,68 @@
+//! What a version of a pod from an API server means for the node.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use mesolet_pod::{Bundle, PodExt};
+use mesolet_podsource::Removal;
+
+pub(crate) fn has_ended(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub(crate) fn deletion(pod: &Pod) -> Option<Removal> {
+    pod.metadata.deletion_timestamp.as_ref()?;
+    // Even a forced deletion sends the stop signal first.
+    let seconds = pod.metadata.deletion_grace_period_seconds.map(|seconds| seconds.max(1).unsigned_abs());
+    Some(Removal { grace: seconds.map(Duration::from_secs), reason: "it is being deleted".to_owned() })
+}
+
+/// No pod is resized in place. This puts back the resources that it started with, if its spec now asks for others:
+/// those of the version `before`, or with none those in its own status.
+pub(crate) fn without_resize(before: Option<&Pod>, bundle: &Bundle) -> Option<Bundle> {
+    let pod = bundle.pod();
+    let original = |container: &Container| -> Option<ResourceRequirements> {
+        let found = match before {
+            Some(before) => before.all_containers().find(|known| known.name == container.name)?.resources.clone(),
+            None => {
+                let status = pod.status.as_ref()?;
+                let mut statuses = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+                Some(statuses.find(|known| known.name == container.name)?.resources.clone()?)
+            }
+        };
+        Some(found.unwrap_or_default()).filter(|found| *found != container.resources.clone().unwrap_or_default())
+    };
+    pod.all_containers().find_map(original)?;
+    let mut held = Pod::clone(pod);
+    let spec = held.spec.as_mut()?;
+    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+        container.resources = original(container).or(container.resources.take());
+    }
+    Some(Bundle::new(bundle.uid().clone(), held, <_>::default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::testing::bundle;
+
+    #[test]
+    fn a_resize_is_undone_from_the_last_version_or_from_the_status() {
+        let asking = |cpu| {
+            bundle(&format!(
+                "metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i, resources: {{requests: {{cpu: {cpu}}}}}}}]}}"
+            ))
+        };
+        let (small, large) = (asking("100m"), asking("200m"));
+        assert_eq!(without_resize(Some(small.pod()), &small), None);
+        assert_eq!(without_resize(Some(small.pod()), &large).unwrap().pod().spec, small.pod().spec);
+        assert_eq!(without_resize(None, &large), None);
+
+        let mut restarted = Pod::clone(large.pod());
+        let status =
+            serde_json::json!({"containerStatuses": [{"name": "m", "resources": {"requests": {"cpu": "100m"}}}]});
+        restarted.status = serde_json::from_value(status).unwrap();
+        let restarted = Bundle::new(large.uid().clone(), restarted, <_>::default());
+        assert_eq!(without_resize(None, &restarted).unwrap().pod().spec, small.pod().spec);
+    }
+}

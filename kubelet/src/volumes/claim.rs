@@ -1,0 +1,132 @@
+//! A persistent volume claim that is bound to a `local` or `hostPath` volume. Nothing of it is removed with the pod.
+
+use std::fs::{self, Metadata, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1 as api;
+use mesolet_pod::PodExt;
+use nix::dir::{Dir, Type};
+use nix::fcntl::{OFlag, openat};
+use nix::sys::stat::Mode;
+
+use super::host_path::HostPath;
+use super::{Plugin, Volume, blocking, fs_group};
+use crate::objects::Claim;
+use crate::spec::PodContext;
+
+pub(super) struct Claimed<'a>(&'a api::Volume);
+
+impl<'a> Claimed<'a> {
+    pub(super) fn of(volume: &'a api::Volume) -> Option<Self> {
+        (volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some()).then_some(Self(volume))
+    }
+
+    async fn claim(&self, context: &PodContext<'_>) -> Result<Claim, String> {
+        if let Some(source) = &self.0.persistent_volume_claim {
+            return context.objects.claim(&source.claim_name).await;
+        }
+        let name = format!("{}-{}", context.pod.full_name().name, self.0.name);
+        let found = context.objects.claim(&name).await?;
+        let mut owners = found.claim.metadata.owner_references.iter().flatten();
+        let is_own = owners.any(|owner| owner.controller == Some(true) && owner.uid == context.uid.as_str());
+        if is_own { Ok(found) } else { Err(format!("PVC {name} was not created for this pod")) }
+    }
+}
+
+#[async_trait]
+impl Plugin for Claimed<'_> {
+    fn name(&self) -> &'static str {
+        "kubernetes.io~local-volume"
+    }
+
+    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume> {
+        let found = self.claim(context).await.map_err(io::Error::other)?;
+        let (name, spec) =
+            (found.volume.metadata.name.clone().unwrap_or_default(), found.volume.spec.clone().unwrap_or_default());
+        let read_only = self.0.persistent_volume_claim.as_ref().is_some_and(|source| source.read_only == Some(true));
+        let refused = |cause: &str| io::Error::other(format!("persistent volume {name} {cause}"));
+        if spec.volume_mode.as_deref() == Some("Block") {
+            return Err(refused("has volumeMode Block, and mesolet attaches no devices"));
+        }
+        if let Some(host_path) = &spec.host_path {
+            return Ok(Volume { read_only, ..HostPath(host_path).set_up(context, dir).await? });
+        }
+        let local =
+            spec.local.ok_or_else(|| refused("is neither local nor hostPath, and mesolet runs no storage drivers"))?;
+        let path = PathBuf::from(local.path);
+        let security = context.pod.pod_spec().security_context.as_ref();
+        let only_if_root_differs = security.and_then(|s| s.fs_group_change_policy.as_deref()) == Some("OnRootMismatch");
+        let group = fs_group(context).filter(|_| !read_only);
+        let missing = refused(&format!("names {}, which is not a directory", path.display()));
+        blocking(move || {
+            let root = fs::File::open(&path).ok().filter(|_| path.is_dir()).ok_or(missing)?;
+            // Once for each pod, as the volume may be large and in use.
+            if let Some(group) = group.filter(|_| !dir.exists()) {
+                if !(only_if_root_differs && is_shared(&root.metadata()?, group)) {
+                    share(root, group)?;
+                }
+                fs::create_dir_all(dir)?;
+            }
+            Ok(Volume { path, read_only, projected: false })
+        })
+        .await
+    }
+}
+
+fn shared_mode(found: &Metadata) -> u32 {
+    found.mode() & 0o7777 | if found.is_dir() { 0o2770 } else { 0o660 }
+}
+
+fn is_shared(found: &Metadata, group: u32) -> bool {
+    found.gid() == group && found.mode() & 0o7777 == shared_mode(found)
+}
+
+/// Gives a tree to a group. Other pods may be changing it, so it is walked by open files and no link is followed.
+fn share(file: fs::File, group: u32) -> io::Result<()> {
+    let found = file.metadata()?;
+    if found.is_dir() {
+        let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
+        for entry in Dir::openat(file.as_fd(), Path::new("."), flags, Mode::empty())? {
+            let entry = entry?;
+            let plain = matches!(entry.file_type(), None | Some(Type::File | Type::Directory));
+            if plain
+                && !matches!(entry.file_name().to_bytes(), b"." | b"..")
+                && let Ok(inner) = openat(&file, entry.file_name(), flags, Mode::empty())
+            {
+                share(inner.into(), group)?;
+            }
+        }
+    }
+    if (found.is_dir() || found.is_file()) && !is_shared(&found, group) {
+        fchown(&file, None, Some(group))?;
+        file.set_permissions(Permissions::from_mode(shared_mode(&found)))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tree_goes_to_the_group_but_not_what_it_links_to() {
+        let dir = tempfile::tempdir().unwrap();
+        let (root, outside) = (dir.path().join("volume"), dir.path().join("outside"));
+        fs::create_dir_all(root.join("sub")).unwrap();
+        for file in [&root.join("sub/file"), &outside] {
+            fs::write(file, "").unwrap();
+            fs::set_permissions(file, Permissions::from_mode(0o600)).unwrap();
+        }
+        std::os::unix::fs::symlink(&outside, root.join("link")).unwrap();
+        share(fs::File::open(&root).unwrap(), 4321).unwrap();
+        let state = |path: &Path| fs::metadata(path).map(|found| (found.gid(), found.mode() & 0o2070)).unwrap();
+        assert_eq!(
+            [&root, &root.join("sub/file"), &outside].map(|path| state(path)),
+            [(4321, 0o2070), (4321, 0o60), (0, 0)]
+        );
+    }
+}

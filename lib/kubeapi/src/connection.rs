@@ -1,0 +1,125 @@
+//! Rate-limited clients, on credentials that can come late and be replaced.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use http::{Request, Response, StatusCode};
+use kube::client::Body;
+use kube::{Client, Config};
+use tokio::sync::watch;
+use tokio::time::Instant;
+use tower::BoxError;
+
+use crate::explain;
+
+/// Until the head of the answer; the body of a watch goes on.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate {
+    /// 0 for no limit.
+    pub per_second: f64,
+    pub burst: u32,
+}
+
+impl Rate {
+    pub const UNLIMITED: Self = Self { per_second: 0.0, burst: 0 };
+}
+
+/// By default it has no credentials yet, and calls wait for them.
+#[derive(Clone, Default)]
+pub struct Connection(watch::Sender<Option<Dialled>>);
+
+#[derive(Clone)]
+struct Dialled {
+    client: Client,
+    server: String,
+}
+
+impl Connection {
+    pub fn new(config: Config) -> Result<Self, kube::Error> {
+        let connection = Self::default();
+        connection.replace(config)?;
+        Ok(connection)
+    }
+
+    /// Every client uses these from its next call on.
+    pub fn replace(&self, config: Config) -> Result<(), kube::Error> {
+        let server = config.cluster_url.to_string();
+        self.0.send_replace(Some(Dialled { client: Client::try_from(config)?, server }));
+        Ok(())
+    }
+
+    /// The client and its clones share one budget of their own. Watches are free, as they are upstream.
+    pub fn client(&self, rate: Rate) -> Client {
+        let (connection, bucket) = (self.clone(), Arc::new(Bucket::new(rate)));
+        let service = tower::service_fn(move |request| connection.clone().send(bucket.clone(), request));
+        Client::new(service, "default")
+    }
+
+    async fn send(self, bucket: Arc<Bucket>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        let watches = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        if !watches && let Some(turn) = bucket.take(Instant::now()) {
+            tokio::time::sleep_until(turn).await;
+        }
+        let call = format!("{} {}", request.method(), request.uri().path());
+        let mut current = self.0.subscribe();
+        let answer = async {
+            let dialled = current.wait_for(Option::is_some).await.ok().and_then(|dialled| dialled.clone());
+            let Dialled { client, server } = dialled.ok_or("there are no credentials")?;
+            match client.send(request).await {
+                Ok(response) if response.status() == StatusCode::UNAUTHORIZED => Err(format!(
+                    "the API server at {server} does not accept the credentials: the certificate or token has \
+                     expired, or belongs to another cluster"
+                )),
+                answer => {
+                    answer.map_err(|error| format!("no answer from the API server at {server}: {}", explain(&error)))
+                }
+            }
+        };
+        let silence = |_| Err(format!("no answer from the API server within {ANSWER_TIMEOUT:?}"));
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.unwrap_or_else(silence);
+        answer.map_err(|cause| format!("{call}: {cause}").into())
+    }
+}
+
+/// A token bucket, kept as the time at which it will be full again.
+struct Bucket {
+    interval: Duration,
+    burst: u32,
+    full_at: Mutex<Instant>,
+}
+
+impl Bucket {
+    fn new(rate: Rate) -> Self {
+        let interval = Duration::try_from_secs_f64(rate.per_second.recip()).unwrap_or_default();
+        Self {
+            interval: interval.min(Duration::from_secs(3600)),
+            burst: rate.burst.max(1),
+            full_at: Mutex::new(Instant::now()),
+        }
+    }
+
+    /// When the call may be made, if not now.
+    fn take(&self, now: Instant) -> Option<Instant> {
+        let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
+        *full_at = now.max(*full_at) + self.interval;
+        let wait = (*full_at - now).saturating_sub(self.interval.saturating_mul(self.burst));
+        (!wait.is_zero()).then(|| now + wait)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_goes_at_once_and_the_rest_at_the_rate() {
+        let bucket = Bucket::new(Rate { per_second: 10.0, burst: 2 });
+        let now = Instant::now();
+        let waits = |now: Instant| [(); 4].map(|()| bucket.take(now).map_or(0, |turn| (turn - now).as_millis()));
+        assert_eq!(waits(now), [0, 0, 100, 200]);
+        assert_eq!(waits(now + Duration::from_secs(60)), [0, 0, 100, 200]);
+        assert_eq!([(); 3].map(|()| Bucket::new(Rate::UNLIMITED).take(now)), [None; 3]);
+    }
+}

@@ -1,0 +1,18 @@
+//! Talking to an API server.
+//!
+//! - `kubeconfig`: reading one, with errors that say what is wrong.
+//! - `connection`: rate-limited clients whose credentials can come late and be replaced; `explain`: their errors.
+//! - `watch`: list, then watch, for ever.
+//! - [`events`], [`lease`], [`pods`]: the writes that the scheduler and the kubelet both make.
+
+mod connection;
+pub mod events;
+mod explain;
+pub mod kubeconfig;
+pub mod lease;
+pub mod pods;
+mod watch;
+
+pub use connection::{Connection, Rate};
+pub use explain::{explain, status_code};
+pub use watch::{Watched, watch};

@@ -1,0 +1,86 @@
+//! List, then watch, for ever.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream, StreamExt};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use mesolet_daemon::Backoff;
+use serde::de::DeserializeOwned;
+
+use crate::explain;
+
+#[derive(Clone, Debug)]
+pub enum Watched<K> {
+    /// All that there is: at first, and again whenever changes may have been missed.
+    Listed(Vec<K>),
+    Applied(K),
+    Deleted(K),
+    /// It has been logged, and the watch goes on by itself.
+    Failed(String),
+}
+
+/// `fields` is a field selector, or empty. Managed fields are dropped. The stream never ends.
+pub fn watch<K>(api: Api<K>, fields: &str) -> BoxStream<'static, Watched<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let config =
+        watcher::Config { field_selector: Some(fields.to_owned()).filter(|f| !f.is_empty()), ..<_>::default() };
+    // A node's right to read a Secret follows a pod's binding by milliseconds, so the first retries are quick.
+    let backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(3));
+    let watch = Watch { events: watcher::watcher(api, config).boxed(), listed: Vec::new(), backoff, failures: 0 };
+    stream::unfold(watch, |mut watch| async { Some((watch.next().await?, watch)) }).boxed()
+}
+
+/// Failures that pass sooner than this are not worth a line in the log.
+const QUIET_FAILURES: u32 = 5;
+
+struct Watch<K> {
+    events: BoxStream<'static, watcher::Result<Event<K>>>,
+    listed: Vec<K>,
+    backoff: Backoff,
+    failures: u32,
+}
+
+impl<K: Resource<DynamicType = ()>> Watch<K> {
+    async fn next(&mut self) -> Option<Watched<K>> {
+        if self.failures > 0 {
+            tokio::time::sleep(self.backoff.next_jittered()).await;
+        }
+        let trimmed = |mut object: K| {
+            object.meta_mut().managed_fields = None;
+            object
+        };
+        let watched = loop {
+            match self.events.next().await? {
+                Ok(Event::Init) => self.listed.clear(),
+                Ok(Event::InitApply(object)) => self.listed.push(trimmed(object)),
+                Ok(Event::InitDone) => break Watched::Listed(std::mem::take(&mut self.listed)),
+                Ok(Event::Apply(object)) => break Watched::Applied(trimmed(object)),
+                Ok(Event::Delete(object)) => break Watched::Deleted(trimmed(object)),
+                // The watch has expired, and a new list follows.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
+                Err(error) => return Some(self.failed(error)),
+            }
+        };
+        self.failures = 0;
+        self.backoff.reset();
+        Some(watched)
+    }
+
+    fn failed(&mut self, error: watcher::Error) -> Watched<K> {
+        use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+        let cause = match error {
+            InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => explain(&error),
+            WatchError(status) => status.message,
+            other => other.to_string(),
+        };
+        self.failures = self.failures.wrapping_add(1);
+        if self.failures % 20 == QUIET_FAILURES {
+            tracing::warn!("cannot watch {}, and will keep trying: {cause}", K::plural(&()));
+        }
+        Watched::Failed(cause)
+    }
+}

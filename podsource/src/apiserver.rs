@@ -1,0 +1,55 @@
+//! The pods that an API server has bound to one node.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client};
+use mesolet_kubeapi::{Watched, watch};
+use mesolet_pod::{Bundle, PodUid};
+use tokio::sync::mpsc;
+
+use crate::{Removal, Update};
+
+/// For a pod that vanished with no graceful deletion: its name, address and ports may already be another's.
+const GRACE_ONCE_GONE: Duration = Duration::from_secs(2);
+
+pub struct ApiServerSource {
+    client: Client,
+    node: String,
+}
+
+impl ApiServerSource {
+    pub fn new(client: Client, node: &str) -> Self {
+        Self { client, node: node.to_owned() }
+    }
+
+    /// Passes on every version of every pod but mirror pods. While the API server is away it says nothing, so the pods
+    /// stay as they are. Returns once nobody listens.
+    pub async fn run(self, updates: mpsc::Sender<Update>) {
+        let mut changes = watch(Api::<Pod>::all(self.client), &format!("spec.nodeName={}", self.node));
+        while let Some(change) = changes.next().await {
+            let update = match change {
+                Watched::Listed(pods) => Some(Update::Snapshot(pods.into_iter().filter_map(bundle).collect())),
+                Watched::Applied(pod) => bundle(pod).map(Update::Upsert),
+                Watched::Deleted(pod) => bundle(pod).map(|gone| {
+                    let reason = "it was deleted from the API server".to_owned();
+                    Update::Remove(gone.uid().clone(), Removal { grace: Some(GRACE_ONCE_GONE), reason })
+                }),
+                Watched::Failed(_) => None,
+            };
+            if let Some(update) = update
+                && updates.send(update).await.is_err()
+            {
+                return;
+            }
+        }
+    }
+}
+
+fn bundle(pod: Pod) -> Option<Bundle> {
+    let is_mirror =
+        pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key("kubernetes.io/config.mirror"));
+    let uid = PodUid::new(pod.metadata.uid.clone()?).ok().filter(|_| !is_mirror)?;
+    Some(Bundle::new(uid, pod, <_>::default()))
+}
