@@ -120,6 +120,7 @@ mod tests {
         let waits = |now: Instant| [(); 4].map(|()| bucket.take(now).map_or(0, |turn| (turn - now).as_millis()));
         assert_eq!(waits(now), [0, 0, 100, 200]);
         assert_eq!(waits(now + Duration::from_secs(60)), [0, 0, 100, 200]);
-        assert_eq!([(); 3].map(|()| Bucket::new(Rate::UNLIMITED).take(now)), [None; 3]);
+        let unlimited = Bucket::new(Rate::UNLIMITED);
+        assert_eq!([(); 3].map(|()| unlimited.take(Instant::now())), [None; 3]);
     }
 }
