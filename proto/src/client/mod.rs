@@ -26,7 +26,7 @@ use crate::Encoding;
 pub struct Settings {
     pub encoding: Encoding,
     pub auth: Option<Auth>,
-    /// For `https://` addresses.
+    /// For `https://` addresses. With any file set, masters found through ZooKeeper are spoken to in TLS.
     pub tls: mesolet_daemon::tls::Files,
     /// Connect here instead of to the address: an agent's `MESOS_DOMAIN_SOCKET`.
     pub domain_socket: Option<PathBuf>,

@@ -5,7 +5,7 @@ use mesolet_daemon::Backoff;
 
 use super::events::{self, Meaning};
 use super::session::Session;
-use super::transport::{Transport, protocol};
+use super::transport::Transport;
 use super::{Error, Notice, Settings};
 use crate::detect::{Endpoint, Masters};
 use crate::v1::{agent, master};
@@ -35,18 +35,15 @@ impl MasterClient {
     }
 
     pub async fn state(&self) -> Result<master::response::GetState, Error> {
-        self.call(master::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.masters.current()))
+        self.call(master::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.masters))
     }
 
     pub async fn agents(&self) -> Result<master::response::GetAgents, Error> {
-        self.call(master::call::Type::GetAgents).await?.get_agents.ok_or_else(|| unanswered(&self.masters.current()))
+        self.call(master::call::Type::GetAgents).await?.get_agents.ok_or_else(|| unanswered(&self.masters))
     }
 
     pub async fn executors(&self) -> Result<master::response::GetExecutors, Error> {
-        self.call(master::call::Type::GetExecutors)
-            .await?
-            .get_executors
-            .ok_or_else(|| unanswered(&self.masters.current()))
+        self.call(master::call::Type::GetExecutors).await?.get_executors.ok_or_else(|| unanswered(&self.masters))
     }
 
     /// Nothing is sent until [`MasterEvents::next`] is polled.
@@ -103,8 +100,8 @@ impl AgentClient {
     }
 }
 
-fn unanswered(peer: &Endpoint) -> Error {
-    protocol(peer, "its answer lacks what was asked for")
+fn unanswered(peer: &impl ToString) -> Error {
+    Error::Protocol { peer: peer.to_string(), cause: "its answer lacks what was asked for".to_owned() }
 }
 
 impl events::Event for master::Event {

@@ -24,6 +24,8 @@ pub(super) struct Transport {
     http: reqwest::Client,
     auth: Option<Auth>,
     path: &'static str,
+    /// Whether TLS files were given.
+    tls: bool,
     pub(super) encoding: Encoding,
 }
 
@@ -36,7 +38,8 @@ impl Transport {
             builder = builder.unix_socket(socket.as_path());
         }
         let http = builder.build().map_err(|error| Error::Setup(cause(&error)))?;
-        Ok(Self { http, auth: settings.auth.clone(), path, encoding: settings.encoding })
+        let tls = settings.tls != mesolet_daemon::tls::Files::default();
+        Ok(Self { http, auth: settings.auth.clone(), path, tls, encoding: settings.encoding })
     }
 
     /// Follows redirects, and tries each listed master once while it is certain that none has acted on the call.
@@ -55,7 +58,8 @@ impl Transport {
     }
 
     async fn follow_redirects(&self, masters: &Masters, body: &Bytes) -> Result<(Endpoint, Response), Error> {
-        let mut peer = masters.current();
+        let located = masters.locate(self.tls).await;
+        let mut peer = located.map_err(|cause| Error::Unreachable { peer: masters.to_string(), cause })?;
         let mut redirects = 0;
         let error = loop {
             let response = match self.send(&peer, body.clone(), None).await {

@@ -1,12 +1,15 @@
 //! Where masters and agents are, and which master to try next.
 
+mod masters;
+mod zookeeper;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use url::Url;
 
+pub use self::masters::Masters;
 use crate::v1;
 
 const DEFAULT_MASTER_PORT: u16 = 5050;
@@ -15,9 +18,7 @@ const DEFAULT_MASTER_PORT: u16 = 5050;
 pub enum Error {
     #[error("{address:?} is not a Mesos address ({cause}); write host:port, http://host:port or https://host:port")]
     Malformed { address: String, cause: String },
-    #[error(
-        "finding the master through ZooKeeper (zk://) is not supported; list the masters instead: host1:5050,host2:5050"
-    )]
+    #[error("write a ZooKeeper address alone and with the masters' path, as in zk://host1:2181,host2:2181/mesos")]
     ZooKeeper,
     #[error(
         "a Mesos address may not hold a user name or password, which would show in logs; give them as a principal and a secret file"
@@ -103,75 +104,6 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// One master or a comma-separated list. Clones share what they learn of the leader.
-#[derive(Clone, Debug)]
-pub struct Masters {
-    listed: Arc<[Endpoint]>,
-    guess: Arc<Mutex<Guess>>,
-}
-
-#[derive(Debug, Default)]
-struct Guess {
-    index: usize,
-    /// Named by a redirect, and perhaps not in the list.
-    leader: Option<Endpoint>,
-}
-
-impl Masters {
-    /// The leader as far as is known, or else the next to ask.
-    pub fn current(&self) -> Endpoint {
-        let guess = self.guess();
-        guess.leader.as_ref().unwrap_or(&self.listed[guess.index]).clone()
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.listed.len()
-    }
-
-    pub(crate) fn follow(&self, leader: Endpoint) {
-        self.guess().leader = Some(leader);
-    }
-
-    /// Moves on from a master that failed, unless another client has already.
-    pub(crate) fn pass_over(&self, failed: &Endpoint) {
-        let mut guess = self.guess();
-        if guess.leader.as_ref().unwrap_or(&self.listed[guess.index]) == failed {
-            *guess = Guess { index: (guess.index + 1) % self.listed.len(), leader: None };
-        }
-    }
-
-    fn guess(&self) -> MutexGuard<'_, Guess> {
-        self.guess.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl FromStr for Masters {
-    type Err = Error;
-
-    fn from_str(list: &str) -> Result<Self, Error> {
-        let listed = list.split(',').map(|address| address.trim().parse()).collect::<Result<_, _>>()?;
-        Ok(Self { listed, guess: Arc::default() })
-    }
-}
-
-impl From<Endpoint> for Masters {
-    fn from(only: Endpoint) -> Self {
-        Self { listed: Arc::new([only]), guess: Arc::default() }
-    }
-}
-
-impl From<SocketAddr> for Masters {
-    fn from(only: SocketAddr) -> Self {
-        Endpoint::from(only).into()
-    }
-}
-
-impl fmt::Display for Masters {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&Vec::from_iter(self.listed.iter().map(Endpoint::to_string)).join(","))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -188,7 +120,13 @@ mod tests {
     #[test]
     fn a_wrong_address_is_refused_and_a_password_is_not_repeated() {
         let refusal = |text: &str| text.parse::<Masters>().unwrap_err();
-        assert_eq!(refusal("zk://user:secret@a:2181,b:2181/mesos"), Error::ZooKeeper);
+        for text in ["zk://user:secret@a:2181", "zk:///mesos", "zk://a:port/mesos", "zk://a,/mesos", "b:1,zk://a/mesos"]
+        {
+            assert_eq!(refusal(text), Error::ZooKeeper, "{text}");
+        }
+        let masters: Masters = "zk://user:secret@a,[::1]:2/mesos/".parse().unwrap();
+        assert_eq!(masters.to_string(), "zk://a:2181,[::1]:2/mesos");
+        assert!(!format!("{masters:?}").contains("secret"));
         assert_eq!(refusal("http://user:secret@a:5050"), Error::Credentials);
         for text in ["", "a:1,", "a:port", "a:99999", "ftp://a", "a/b", "http://a?x", "http:///a"] {
             assert!(matches!(refusal(text), Error::Malformed { .. }), "{text}");
