@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_contract::{Answer, node_name};
+use mesolet_contract::node_name;
 use mesolet_proto::client::{self, ExecutorClient, Notice};
 use mesolet_proto::v1::executor::event::{Subscribed, Type};
 use mesolet_proto::v1::executor::{self, call};
@@ -12,13 +12,14 @@ use serde::{Deserialize, Serialize};
 use tracing::{debug, error, info, warn};
 
 use crate::cadvisor::{Cadvisor, amounts};
-use crate::identity::Identity;
+use crate::environment::Environment;
 use crate::tasks::{Cause, Dialect, Event, Task};
 
 /// What `SUBSCRIBED` says of the node. It is checkpointed, so that a restarted child need not wait for the agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Placement {
     pub(crate) node_name: String,
+    pub(crate) hostname: String,
     pub(crate) cadvisor: Cadvisor,
 }
 
@@ -40,8 +41,8 @@ pub(crate) struct Agent {
 }
 
 impl Agent {
-    pub(crate) fn new(identity: &Identity) -> Result<Self, client::Error> {
-        let Identity { framework, executor, agent, endpoint, client, .. } = identity.clone();
+    pub(crate) fn new(environment: &Environment) -> Result<Self, client::Error> {
+        let Environment { framework, executor, agent, endpoint, client, .. } = environment.clone();
         let client = ExecutorClient::new(endpoint, framework, executor.clone(), &client)?;
         Ok(Self { client, executor, agent, complained: false })
     }
@@ -105,8 +106,8 @@ impl Agent {
         self.client.send(signed(status, &self.executor));
     }
 
-    pub(crate) fn answer(&mut self, answer: &Answer) {
-        self.client.send(call::Message { data: answer.encode() });
+    pub(crate) fn tell_scheduler(&mut self, data: Vec<u8>) {
+        self.client.send(call::Message { data });
     }
 }
 
@@ -114,6 +115,7 @@ fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Sub
     let has = |wanted| framework_info.capabilities.iter().any(|capability| capability.r#type() == wanted);
     let placement = Placement {
         node_name: node_name(&agent_info.hostname, agent_info.port().try_into().unwrap_or_default()),
+        hostname: agent_info.hostname.clone(),
         cadvisor: Cadvisor { agent: amounts(&agent_info.resources), executor: amounts(&executor_info.resources) },
     };
     let dialect =

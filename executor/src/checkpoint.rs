@@ -1,6 +1,6 @@
 //! What a restarted child needs to take its tasks back, in the node's private directory.
 //!
-//! `node` and `runtime` hold what belongs to no task; `tasks/ID` a task's row of the table; `pods/ID` its pod, which is large and
+//! `node`, `runtime` and `identity` hold what belongs to no task; `tasks/ID` a task's row of the table; `pods/ID` its pod, which is large and
 //! seldom changes. Nothing is synced: a checkpoint is of use only to the incarnation that wrote it, and none outlives
 //! its machine.
 
@@ -11,8 +11,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use mesolet_contract::{Envelope, KubeletSettings, Secrets};
+use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
 use mesolet_daemon::atomic_file;
+use mesolet_pod::Bundle;
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::Kind;
 use serde::de::DeserializeOwned;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::agent::Placement;
+use crate::cluster::SavedIdentity;
 use crate::tasks::Task;
 
 const VERSION: u32 = 1;
@@ -36,6 +38,13 @@ pub(crate) struct NodeState {
 pub(crate) struct SavedPod {
     pub(crate) envelope: Envelope,
     pub(crate) revision: u64,
+    pub(crate) ports: OfferedPorts,
+}
+
+impl SavedPod {
+    pub(crate) fn running(&self) -> Bundle {
+        self.ports.apply(&self.envelope.bundle)
+    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -55,6 +64,7 @@ struct Stored<T> {
 #[derive(Serialize, Deserialize)]
 struct StoredPod {
     revision: u64,
+    ports: OfferedPorts,
     envelope: Box<RawValue>,
 }
 
@@ -68,11 +78,11 @@ impl Checkpoint {
 
     /// Whoever has just locked the node's directory calls this, so that no incarnation reads another's.
     pub(crate) fn erase(root: &Path) -> io::Result<()> {
-        unless_absent(fs::remove_dir_all(root.join("executor"))).map(drop)
+        unless_absent(fs::remove_dir_all(Self::directory(root))).map(drop)
     }
 
     pub(crate) fn open(root: &Path) -> io::Result<(Self, Recovered)> {
-        let directory = root.join("executor");
+        let directory = Self::directory(root);
         for part in ["tasks", "pods"] {
             DirBuilder::new().recursive(true).mode(0o700).create(directory.join(part))?;
         }
@@ -98,11 +108,24 @@ impl Checkpoint {
 
     /// With no `--runtime`, a process that found Docker down would try containerd, and lose sight of the pods.
     pub(crate) fn save_runtime(root: &Path, kind: Kind) -> io::Result<()> {
-        write(Some(root.join("executor/runtime")), Some(&kind))
+        write(Some(Self::directory(root).join("runtime")), Some(&kind))
     }
 
     pub(crate) fn runtime(root: &Path) -> Option<Kind> {
-        read(&root.join("executor/runtime")).ok()?
+        read(&Self::directory(root).join("runtime")).ok()?
+    }
+
+    pub(crate) fn save_identity(root: &Path, identity: &SavedIdentity) -> io::Result<()> {
+        write(Some(Self::directory(root).join("identity")), Some(identity))
+    }
+
+    pub(crate) fn identity(root: &Path) -> Option<SavedIdentity> {
+        read(&Self::directory(root).join("identity")).ok()?
+    }
+
+    /// Only root can enter it, and it ends with the executor.
+    pub(crate) fn directory(root: &Path) -> PathBuf {
+        root.join("executor")
     }
 
     pub(crate) fn save_node(&self, state: &NodeState) -> io::Result<()> {
@@ -116,9 +139,9 @@ impl Checkpoint {
 
     /// `None` removes it.
     pub(crate) fn save_pod(&self, id: &TaskId, pod: Option<&SavedPod>) -> io::Result<()> {
-        let store = |SavedPod { envelope, revision }: &SavedPod| {
+        let store = |SavedPod { envelope, revision, ports }: &SavedPod| {
             let envelope = serde_json::from_slice(&envelope.encode(Secrets::Send).map_err(io::Error::other)?)?;
-            io::Result::Ok(StoredPod { revision: *revision, envelope })
+            io::Result::Ok(StoredPod { revision: *revision, ports: ports.clone(), envelope })
         };
         write(self.0.as_ref().and_then(|directory| file(directory, "pods", id)), pod.map(store).transpose()?.as_ref())
     }
@@ -151,9 +174,9 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
 }
 
 fn read_pod(path: &Path) -> io::Result<SavedPod> {
-    let StoredPod { revision, envelope } = read(path)?.ok_or_else(|| unusable(path, "is missing"))?;
+    let StoredPod { revision, ports, envelope } = read(path)?.ok_or_else(|| unusable(path, "is missing"))?;
     let envelope = Envelope::decode(envelope.get().as_bytes()).map_err(|_| unusable(path, "is damaged"))?;
-    Ok(SavedPod { envelope, revision })
+    Ok(SavedPod { envelope, revision, ports })
 }
 
 fn unusable(path: &Path, why: &str) -> io::Error {
@@ -179,7 +202,7 @@ mod tests {
         (
             "node",
             concat!(
-                r#"{"version":1,"content":{"placement":{"node_name":"n","cadvisor":{"agent":{"cpus":1500,"memory":9},"#,
+                r#"{"version":1,"content":{"placement":{"node_name":"n","hostname":"N","cadvisor":{"agent":{"cpus":1500,"memory":9},"#,
                 r#""executor":{"cpus":100,"memory":1}}},"settings":{"generation":2,"flags":{"max-pods":"9"}},"#,
                 r#""disconnected_since":{"secs":7,"nanos":0}}}"#,
             ),
@@ -188,7 +211,7 @@ mod tests {
             "tasks/default.web.u.00000001.v1",
             concat!(
                 r#"{"version":1,"content":{"life":{"started":[{"uid":"u","resources":{"cpus":100,"memory":1},"#,
-                r#""grace":{"secs":30,"nanos":0}},{"deadline":{"secs":90,"nanos":0},"reason":"why","killed":true}]},"#,
+                r#""grace":{"secs":30,"nanos":0},"from_api":false,"bind_by":null},{"deadline":{"secs":90,"nanos":0},"reason":"why","killed":true}]},"#,
                 r#""arrived":true,"unacknowledged":[{"state":"TASK_KILLING","#,
                 r#""task_id":{"value":"default.web.u.00000001.v1"},"uuid":"AQI="}],"has_run":true}}"#,
             ),
@@ -196,9 +219,9 @@ mod tests {
         (
             "pods/default.web.u.00000001.v1",
             concat!(
-                r#"{"version":1,"content":{"revision":4,"envelope":{"version":1,"bundle":{"uid":"u","pod":"#,
+                r#"{"version":1,"content":{"revision":4,"ports":{"web":31000},"envelope":{"version":1,"bundle":{"uid":"u","pod":"#,
                 r#"{"apiVersion":"v1","kind":"Pod","metadata":{"name":"web","uid":"u"}}},"#,
-                r#""settings":{"generation":0,"flags":{}},"output_to_sandbox":true}}}"#,
+                r#""settings":{"generation":0,"flags":{}},"output_to_sandbox":true,"bound_by_api":false}}}"#,
             ),
         ),
     ];

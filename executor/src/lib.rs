@@ -7,7 +7,8 @@
 //! | `warden` | Outlives the executor, to kill its pods. |
 //! | `handover` | What the three share and say to one another. |
 //! | `tasks` | The pure task table, with both suicide timers. |
-//! | `agent` | The conversation with the agent; `identity`: what it says through the environment. |
+//! | `agent` | The conversation with the agent; `environment`: what it says through the environment. |
+//! | `cluster` | With an API server: the node's certificates, its watch of pods, its server and its network. |
 //! | `cadvisor` | The machine, as Mesos gives it. |
 //! | `checkpoint` | What a restarted child takes back. |
 //! | `output` | Tasks' output in the sandbox. |
@@ -17,8 +18,9 @@ mod agent;
 mod cadvisor;
 mod checkpoint;
 mod child;
+mod cluster;
+mod environment;
 mod handover;
-mod identity;
 mod mounts;
 mod options;
 mod output;
@@ -31,8 +33,8 @@ use std::io;
 use std::process::ExitCode;
 
 use checkpoint::Checkpoint;
+use environment::Environment;
 use handover::{Ending, Handover};
-use identity::Identity;
 pub use options::Options;
 use options::Role;
 
@@ -60,13 +62,13 @@ pub enum Error {
 /// Runs this process's part of the executor to its end. The process must have one thread, and the program must come
 /// here again when it is started with the same arguments.
 pub fn run(mut options: Options) -> Result<ExitCode, Error> {
-    let identity = Identity::from_environment()?;
+    let environment = Environment::of_process()?;
     if options.temporary_root {
         options.node.pod_logs_dir = options.node.root_dir.join("log/pods");
         options.node.container_logs_dir = options.node.root_dir.join("log/containers");
     }
     let Some(role) = options.role else {
-        let done = supervisor::run(&options, &identity)? == Ending::Done;
+        let done = supervisor::run(&options, &environment)? == Ending::Done;
         return Ok(if done { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     };
     let handover = Handover::receive()?;
@@ -76,7 +78,7 @@ pub fn run(mut options: Options) -> Result<ExitCode, Error> {
     // Started through /proc, both would be called `exe`.
     _ = nix::sys::prctl::set_name(if role == Role::Child { c"mesolet-child" } else { c"mesolet-warden" });
     match role {
-        Role::Child => Ok(ExitCode::from(child::run(&options, identity, &handover) as u8)),
-        Role::Warden => warden::run(&options, &identity, &handover).map(|()| ExitCode::SUCCESS),
+        Role::Child => Ok(ExitCode::from(child::run(&options, environment, &handover) as u8)),
+        Role::Warden => warden::run(&options, &environment, &handover).map(|()| ExitCode::SUCCESS),
     }
 }

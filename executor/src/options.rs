@@ -24,12 +24,23 @@ pub struct Options {
     /// Keep the logs in the root directory too, and remove it at the end; it must be absent or empty
     #[arg(long)]
     pub(crate) temporary_root: bool,
+    /// Be a node of the cluster with this API server; the scheduler supplies the certificates
+    #[arg(long, value_name = "URL", conflicts_with = "hostname_override")]
+    pub(crate) api_server: Option<String>,
+    /// Where the API server and the scheduler reach the kubelet
+    #[arg(long, value_name = "PORT", default_value_t = 10250, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) kubelet_port: u16,
+    /// Fail a task whose pod is not seen to be bound to it within this long
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
+    pub(crate) bind_timeout: Duration,
     #[arg(long, hide = true)]
     pub(crate) role: Option<Role>,
     #[command(flatten)]
     pub(crate) node: NodeOptions,
     #[command(flatten)]
     pub(crate) runtime: mesolet_runtime::Options,
+    #[command(flatten)]
+    pub(crate) network: mesolet_network::Options,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

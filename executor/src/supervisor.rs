@@ -19,8 +19,8 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use tracing::{error, warn};
 
+use crate::environment::Environment;
 use crate::handover::{self, Ending, Handover, MISSED_HEARTBEATS, word};
-use crate::identity::Identity;
 use crate::options::Role;
 use crate::{Error, Options, mounts, root};
 
@@ -66,19 +66,19 @@ struct Warden {
     on_guard: bool,
 }
 
-pub(crate) fn run(options: &Options, identity: &Identity) -> Result<Ending, Error> {
+pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending, Error> {
     // First, before this process can open something under that number.
     let shutdown_fd =
         options.shutdown_fd.map(|fd| handover::take(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
     let sandbox = File::open(".")?;
-    let socket_directory = identity.client.domain_socket.as_deref().and_then(Path::parent);
+    let socket_directory = environment.client.domain_socket.as_deref().and_then(Path::parent);
     let agent_socket_directory = socket_directory.and_then(|directory| File::open(Path::new(".").join(directory)).ok());
     if let Err(error) = mounts::join_runtime(&options.runtime) {
         warn!("cannot join the container runtime's mount namespace: {error}");
     }
     // The other two inherit it. Where it is forbidden, the kubelet says so.
     _ = fs::write("/proc/self/oom_score_adj", options.node.oom_score_adj.to_string());
-    let (lock, fault) = match root::claim(options, &identity.sandbox) {
+    let (lock, fault) = match root::claim(options, &environment.sandbox) {
         Ok(lock) => (Some(ManuallyDrop::new(lock)), None),
         Err(fault) => (None, Some(fault)),
     };

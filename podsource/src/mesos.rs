@@ -53,6 +53,11 @@ impl MesosSource {
 
     fn admit(&mut self, bundle: &Bundle) -> Bundle {
         self.fixed.insert(bundle.uid().clone(), digest(bundle));
+        self.overlay(bundle)
+    }
+
+    /// The pod as it runs under this executor. For one whose versions come from an API server, this is all that is needed.
+    pub fn overlay(&self, bundle: &Bundle) -> Bundle {
         let mut pod = Pod::clone(bundle.pod());
         if let Some(spec) = &mut pod.spec {
             let regular = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers).map(|it| &mut it.env);

@@ -12,10 +12,12 @@ use mesolet_podsource::{Source, Update};
 use mesolet_runtime::{Kind, Runtime};
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::{broadcast, mpsc, watch};
+use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, warn};
 
 use crate::checkpoint::Checkpoint;
+use crate::cluster::Services;
 use crate::mounts;
 
 const QUEUED_UPDATES: usize = 64;
@@ -27,10 +29,11 @@ pub(super) struct Plan {
     pub(super) runtime: mesolet_runtime::Options,
     pub(super) settings: watch::Receiver<Arc<Settings>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
-    /// The node's name, once the machine is known and a warden stands guard.
+    /// The node's name, once the machine and the settings are known and a warden stands guard.
     pub(super) go: watch::Receiver<Option<String>>,
     /// Pods may be running: the runtime is waited for, since its absence is not their failure.
     pub(super) recovering: bool,
+    pub(super) cluster: Option<Services>,
 }
 
 pub(super) enum Embedded {
@@ -46,6 +49,8 @@ pub(super) struct Running {
     reports: Reports,
     notices: broadcast::Receiver<Notice>,
     updates: mpsc::Sender<(Source, Update)>,
+    /// The server and the network, on a node of a cluster.
+    services: JoinSet<()>,
 }
 
 pub(super) enum Heard {
@@ -74,7 +79,7 @@ impl Embedded {
     }
 
     /// Meanwhile hands `updates` to the kubelet. Cancel-safe.
-    pub(super) async fn next(&mut self, updates: &mut VecDeque<Update>) -> Heard {
+    pub(super) async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> Heard {
         loop {
             match self {
                 Self::Starting(starting) => match starting.await {
@@ -109,9 +114,11 @@ impl Embedded {
 
     pub(super) fn clear(&mut self) {
         let clearing = match std::mem::replace(self, Self::Absent) {
-            Self::Running(Running { kubelet, updates, .. }) => async move {
+            Self::Running(Running { kubelet, updates, mut services, .. }) => async move {
                 let _open = updates;
-                kubelet.shut_down(Some(Duration::ZERO)).await.inspect_err(|error| error!("{error}")).is_ok()
+                let result = kubelet.shut_down(Some(Duration::ZERO)).await;
+                services.shutdown().await;
+                result.inspect_err(|error| error!("{error}")).is_ok()
             }
             .boxed(),
             // A kubelet that is cut off as it starts may have made something.
@@ -124,13 +131,13 @@ impl Embedded {
 }
 
 impl Running {
-    async fn next(&mut self, updates: &mut VecDeque<Update>) -> Heard {
+    async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> Heard {
         loop {
             tokio::select! {
                 biased;
                 Ok(permit) = self.updates.reserve(), if !updates.is_empty() => {
                     if let Some(update) = updates.pop_front() {
-                        permit.send((Source::Mesos, update));
+                        permit.send(update);
                     }
                 }
                 report = self.reports.next() => return Heard::Report(report),
@@ -169,7 +176,16 @@ async fn attempt(plan: &mut Plan) -> Result<Running, String> {
     node.name = name.unwrap_or(node.name);
     let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
     let (settings, machine) = (plan.settings.clone(), plan.machine.clone());
-    let parts = Parts { node, runtime, settings, machine, sources: vec![Source::Mesos], updates: queued, cluster: None };
+    let listener = match &plan.cluster {
+        Some(cluster) => Some(cluster.listen(&node).await?),
+        None => None,
+    };
+    let cluster = plan.cluster.as_ref().map(Services::for_kubelet);
+    let sources = [Source::Mesos].into_iter().chain(cluster.is_some().then_some(Source::ApiServer)).collect();
+    let parts =
+        Parts { node: node.clone(), runtime: runtime.clone(), settings, machine, sources, updates: queued, cluster };
     let kubelet = Kubelet::start(parts).await.map_err(|error| error.to_string())?;
-    Ok(Running { reports: kubelet.reports(), notices: kubelet.notices(), kubelet, updates })
+    let start = |(cluster, listener): (Services, _)| cluster.start(&kubelet, listener, &node, runtime);
+    let services = plan.cluster.clone().zip(listener).map(start).unwrap_or_default();
+    Ok(Running { reports: kubelet.reports(), notices: kubelet.notices(), kubelet, updates, services })
 }

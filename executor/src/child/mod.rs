@@ -6,9 +6,11 @@ mod settings;
 mod start;
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use embedded::{Embedded, Heard};
+use mesolet_contract::identity::{Names, Verdict};
 use mesolet_contract::{Answer, Machine, Progress, Request};
 use mesolet_kubelet::{MachineInfo, Notice, Report};
 use pods::Pods;
@@ -21,8 +23,9 @@ use tracing::{error, info, warn};
 
 use crate::agent::{Agent, News, Placement};
 use crate::checkpoint::{Checkpoint, NodeState};
+use crate::cluster::{Membership, Word};
+use crate::environment::Environment;
 use crate::handover::{self, Ending, Handover, word};
-use crate::identity::Identity;
 use crate::output::Outputs;
 use crate::tasks::{Action, Cause, Event, Life, Now, Table};
 use crate::{Error, Options, cadvisor};
@@ -42,6 +45,10 @@ struct Child {
     kubelet: Embedded,
     placement: Option<Placement>,
     name_override: Option<String>,
+    agent_ip: Option<IpAddr>,
+    /// Both are `None` with no API server.
+    bind_timeout: Option<Duration>,
+    membership: Option<Membership>,
     machine: watch::Sender<MachineInfo>,
     go: watch::Sender<Option<String>>,
     /// A warden stands guard.
@@ -50,7 +57,7 @@ struct Child {
     cleared: bool,
 }
 
-pub(crate) fn run(options: &Options, identity: Identity, handover: &Handover) -> Ending {
+pub(crate) fn run(options: &Options, environment: Environment, handover: &Handover) -> Ending {
     // A panic in any task would leave a pod untended. The next child adopts it.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -63,7 +70,7 @@ pub(crate) fn run(options: &Options, identity: Identity, handover: &Handover) ->
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let ending = runtime.block_on(async {
             let line = UnixStream::from_std(line)?;
-            Ok::<_, Error>(Child::assemble(options, identity, handover)?.serve(line, options.hang_timeout).await)
+            Ok::<_, Error>(Child::assemble(options, environment, handover)?.serve(line, options.hang_timeout).await)
         });
         runtime.shutdown_background();
         ending
@@ -112,6 +119,7 @@ impl Child {
             tokio::select! {
                 news = self.agent.next(self.table.tasks()) => events.extend(self.hear_agent(news)),
                 heard = self.kubelet.next(&mut self.pods.updates) => events.extend(self.hear_kubelet(heard)),
+                word = Membership::next(&mut self.membership) => events.extend(self.hear_cluster(word)),
                 id = self.outputs.next_closed() => events.push_back(Event::OutputClosed(id)),
                 () = tokio::time::sleep(wait.min(LONGEST_SLEEP)) => events.push_back(Event::Tick),
                 _ = heartbeat.tick() => supervisor.write_u8(word::ALIVE).await.unwrap_or_default(),
@@ -169,9 +177,25 @@ impl Child {
             return;
         };
         self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
-        if self.guarded && self.go.borrow().is_none() {
-            let name = self.name_override.as_ref().unwrap_or(&placement.node_name);
-            self.go.send_replace(Some(name.trim().to_lowercase()));
+        // A node of a cluster reads some settings only once, and they come with the first task.
+        let configured = self.membership.is_none() || self.configuration.adopted().is_some();
+        if self.guarded && configured && self.go.borrow().is_none() {
+            let node = self.name_override.as_ref().unwrap_or(&placement.node_name).trim().to_lowercase();
+            self.go.send_replace(Some(node.clone()));
+            if let Some(membership) = &mut self.membership {
+                membership.join(Names { node, hostname: placement.hostname.clone(), ip: self.agent_ip });
+            }
+        }
+    }
+
+    fn hear_cluster(&mut self, word: Word) -> Vec<Event> {
+        match word {
+            Word::Send(data) => {
+                self.agent.tell_scheduler(data);
+                Vec::new()
+            }
+            Word::Obstacle(obstacle) => vec![Event::Obstacle(obstacle)],
+            Word::Pods(update) => self.pods.follow(update, self.table.tasks(), &self.checkpoint),
         }
     }
 
@@ -184,7 +208,8 @@ impl Child {
             }
             News::Launch(task) if self.table.knows(&task.task_id) => Vec::new(),
             News::Launch(task) => {
-                let claim = self.pods.receive(&task, &mut self.configuration, &self.checkpoint);
+                let bind_by = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));
+                let claim = self.pods.receive(&task, bind_by, &mut self.configuration, &self.checkpoint);
                 vec![Event::Launch(task.task_id, claim)]
             }
             News::LaunchGroup(tasks) => {
@@ -192,10 +217,14 @@ impl Child {
                 tasks.into_iter().map(|task| Event::Launch(task.task_id, Err(refusal.to_owned()))).collect()
             }
             News::Message(data) => {
-                if let Some(answer) = self.answer(&data) {
+                if let Some((membership, verdict)) =
+                    self.membership.as_ref().and_then(|it| Some((it, Verdict::decode(&data).ok()?)))
+                {
+                    membership.hear(verdict);
+                } else if let Some(answer) = self.answer(&data) {
                     // What is answered is not sent again, so it must be in the checkpoint by then.
                     self.publish();
-                    self.agent.answer(&answer);
+                    self.agent.tell_scheduler(answer.encode());
                 }
                 Vec::new()
             }

@@ -1,50 +1,88 @@
-//! The pods of live tasks: from what the scheduler sends to what the kubelet is told.
+//! The pods of tasks: from what the scheduler sends and the API server says to what the kubelet is told.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
 
-use mesolet_contract::{Envelope, Redactor};
+use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
 use mesolet_pod::{Bundle, PodExt, PodUid, validate, validate_companions};
-use mesolet_podsource::{MesosSource, Removal, Update};
+use mesolet_podsource::{MesosSource, Removal, Source, Update};
 use mesolet_proto::v1::{TaskId, TaskInfo};
 use tracing::warn;
 
 use super::settings::Configuration;
 use crate::cadvisor::amounts;
 use crate::checkpoint::{Checkpoint, SavedPod};
-use crate::tasks::Claim;
+use crate::tasks::{Claim, Event, Life, Task};
+
+/// For a pod that a relisting no longer shows.
+const GRACE_ONCE_GONE: Duration = Duration::from_secs(2);
 
 pub(super) struct Pods {
+    /// Of live tasks. For a task that is bound, the pod is the API server's latest version.
     pods: BTreeMap<TaskId, (SavedPod, Redactor)>,
     source: MesosSource,
-    /// Waiting for the kubelet. It holds at most one upsert and one removal for each time that a pod is started.
-    pub(super) updates: VecDeque<Update>,
+    /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
+    followed: BTreeMap<PodUid, Bundle>,
+    /// Those that it has been told to remove, and is still stopping.
+    dismissed: BTreeSet<PodUid>,
+    /// `None` once the API server has listed the node's pods. Before that, whether an earlier child ran some.
+    unlisted: Option<bool>,
+    /// Waiting for the kubelet: a few for each pod.
+    pub(super) updates: VecDeque<(Source, Update)>,
 }
 
 impl Pods {
-    pub(super) fn new(container: String, saved: BTreeMap<TaskId, SavedPod>, started: impl Fn(&TaskId) -> bool) -> Self {
-        let running = saved.iter().filter(|(id, _)| started(id)).map(|(_, pod)| &pod.envelope.bundle);
-        let (source, snapshot) = MesosSource::open(container, running);
-        let pods = saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect();
-        Self { pods, source, updates: [snapshot].into() }
+    pub(super) fn new(
+        container: String,
+        saved: BTreeMap<TaskId, SavedPod>,
+        started: impl Fn(&TaskId) -> bool,
+        restarted: bool,
+    ) -> Self {
+        let (bound, own): (Vec<_>, Vec<_>) =
+            saved.iter().filter(|(id, _)| started(id)).partition(|(_, pod)| pod.envelope.bound_by_api);
+        let own: Vec<_> = own.iter().map(|(_, pod)| pod.running()).collect();
+        let bound: Vec<_> = bound.into_iter().map(|(id, _)| id.clone()).collect();
+        let (source, snapshot) = MesosSource::open(container, &own);
+        let mut pods = Self {
+            pods: saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect(),
+            source,
+            followed: BTreeMap::new(),
+            dismissed: BTreeSet::new(),
+            unlisted: Some(restarted),
+            updates: [(Source::Mesos, snapshot)].into(),
+        };
+        // They are tended at once, though the API server may be away.
+        bound.iter().for_each(|id| pods.start(id));
+        pods
     }
 
-    /// The error is the failed task's message.
+    /// The error is the failed task's message. `bind_by` is `None` on a node with no API server.
     pub(super) fn receive(
         &mut self,
         task: &TaskInfo,
+        bind_by: Option<Duration>,
         configuration: &mut Configuration,
         checkpoint: &Checkpoint,
     ) -> Result<Claim, String> {
         let envelope = Envelope::decode(task.data()).map_err(|error| format!("the task is not a pod: {error}"))?;
-        let (pod, redactor) = with_redactor(SavedPod { envelope, revision: 0 });
-        let bundle = &pod.envelope.bundle;
-        check(&task.task_id, bundle).map_err(|refusal| redactor.clean(&refusal))?;
-        configuration.adopt(&pod.envelope.settings)?;
+        if envelope.bound_by_api && bind_by.is_none() {
+            return Err("the pod comes from an API server, and this executor was started with no --api-server".into());
+        }
+        let ports = OfferedPorts::of(envelope.bundle.pod(), &task.resources).map_err(|error| error.to_string())?;
+        let (pod, redactor) = with_redactor(SavedPod { envelope, revision: 0, ports });
+        let Envelope { bundle, settings, bound_by_api, .. } = &pod.envelope;
+        check(&task.task_id, bundle, *bound_by_api).map_err(|refusal| redactor.clean(&refusal))?;
+        configuration.adopt(settings)?;
         // A pod that a restarted child would not know must not start.
         checkpoint.save_pod(&task.task_id, Some(&pod)).map_err(|error| error.to_string())?;
         let policy = task.kill_policy.and_then(|policy| policy.grace_period).map(|grace| grace.to_duration());
-        let grace = policy.unwrap_or_else(|| bundle.pod().grace_period());
-        let claim = Claim { uid: bundle.uid().clone(), resources: amounts(&task.resources), grace };
+        let claim = Claim {
+            uid: bundle.uid().clone(),
+            resources: amounts(&task.resources),
+            grace: policy.unwrap_or_else(|| bundle.pod().grace_period()),
+            from_api: *bound_by_api,
+            bind_by: bind_by.filter(|_| *bound_by_api),
+        };
         self.pods.insert(task.task_id.clone(), (pod, redactor));
         Ok(claim)
     }
@@ -60,39 +98,145 @@ impl Pods {
         let Some((pod, redactor)) = self.pods.get_mut(id).filter(|(pod, _)| pod.revision < revision) else {
             return Ok(());
         };
+        if pod.envelope.bound_by_api {
+            return Err("the pod changes only through its API server".to_owned());
+        }
         redactor.learn(bundle.companions());
-        check(id, &bundle).map_err(|refusal| redactor.clean(&refusal))?;
-        let update = self.source.update(&bundle).map_err(|refusal| refusal.to_string())?;
-        let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision };
+        check(id, &bundle, false).map_err(|refusal| redactor.clean(&refusal))?;
+        let revised =
+            SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ports: pod.ports.clone() };
+        let update = self.source.update(&revised.running()).map_err(|refusal| refusal.to_string())?;
         checkpoint.save_pod(id, Some(&revised)).map_err(|error| error.to_string())?;
         *pod = revised;
-        self.enqueue(update);
+        self.enqueue(Source::Mesos, update);
         Ok(())
     }
 
+    /// Takes what the API server says of the pods that are bound to this node.
+    pub(super) fn follow(
+        &mut self,
+        update: Update,
+        tasks: &BTreeMap<TaskId, Task>,
+        checkpoint: &Checkpoint,
+    ) -> Vec<Event> {
+        match update {
+            Update::Upsert(bundle) => self.see(bundle, tasks, checkpoint),
+            Update::Remove(uid, removal) => Vec::from_iter(self.vanish(uid, removal, tasks)),
+            Update::Snapshot(bundles) => {
+                let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
+                let mut events = Vec::new();
+                for uid in Vec::from_iter(self.followed.keys().filter(|uid| !listed.contains(uid)).cloned()) {
+                    let reason = "it was deleted from the API server".to_owned();
+                    events.extend(self.vanish(uid, Removal { grace: Some(GRACE_ONCE_GONE), reason }, tasks));
+                }
+                bundles.into_iter().for_each(|bundle| events.extend(self.see(bundle, tasks, checkpoint)));
+                if self.unlisted.take().is_some() {
+                    let all = Update::Snapshot(self.followed.values().cloned().collect());
+                    self.updates.push_back((Source::ApiServer, all));
+                }
+                events
+            }
+        }
+    }
+
+    fn see(&mut self, bundle: Bundle, tasks: &BTreeMap<TaskId, Task>, checkpoint: &Checkpoint) -> Vec<Event> {
+        let metadata = &bundle.pod().metadata;
+        // Only the bind needs the annotation, which the pod's owner is free to remove later.
+        let named = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
+        let owner = task_of(bundle.uid(), tasks).filter(|(id, task)| {
+            task.claim().is_some_and(|claim| claim.bind_by.is_none()) || named.is_some_and(|named| named == id.as_str())
+        });
+        let Some(((id, task), (pod, _))) = owner.and_then(|owner| Some((owner, self.pods.get_mut(owner.0)?))) else {
+            let phase = bundle.pod().status.as_ref().and_then(|status| status.phase.as_deref());
+            let kept_by_last_child = self.unlisted == Some(true) && matches!(phase, Some("Succeeded" | "Failed"));
+            if kept_by_last_child || self.followed.contains_key(bundle.uid()) {
+                self.hand_over(&bundle);
+            }
+            return Vec::new();
+        };
+        let deletion = metadata.deletion_timestamp.as_ref().map(|_| {
+            // Even a forced deletion sends the stop signal first.
+            let grace = metadata
+                .deletion_grace_period_seconds
+                .map(|seconds| Duration::from_secs(seconds.max(1).unsigned_abs()));
+            Event::Stop(id.clone(), Removal { grace, reason: "its pod is being deleted".to_owned() })
+        });
+        pod.envelope.bundle = bundle;
+        if let Err(error) = checkpoint.save_pod(id, Some(pod)) {
+            warn!("{error}");
+        }
+        let running = pod.running();
+        if matches!(task.life, Life::Queued(_)) {
+            return [Event::Bound(id.clone())].into_iter().chain(deletion).collect();
+        }
+        if !self.dismissed.contains(running.uid()) {
+            self.hand_over(&running);
+        }
+        Vec::from_iter(deletion)
+    }
+
+    fn vanish(&mut self, uid: PodUid, removal: Removal, tasks: &BTreeMap<TaskId, Task>) -> Option<Event> {
+        if let Some((id, _)) = task_of(&uid, tasks) {
+            let stop = Event::Stop(id.clone(), removal.clone());
+            // Its task may be past stopping, and would then leave the pod with the kubelet for good.
+            if self.followed.contains_key(&uid) {
+                self.remove(uid, removal);
+            }
+            return Some(stop);
+        }
+        if self.followed.remove(&uid).is_some() {
+            self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
+        }
+        None
+    }
+
+    fn hand_over(&mut self, bundle: &Bundle) {
+        let bundle = self.source.overlay(bundle);
+        self.followed.insert(bundle.uid().clone(), bundle.clone());
+        self.enqueue(Source::ApiServer, Update::Upsert(bundle));
+    }
+
     pub(super) fn start(&mut self, id: &TaskId) {
-        if let Some((pod, _)) = self.pods.get(id) {
-            let update = self.source.add(&pod.envelope.bundle);
-            self.enqueue(update);
+        let Some((pod, _)) = self.pods.get(id) else { return };
+        let running = pod.running();
+        if pod.envelope.bound_by_api {
+            self.hand_over(&running);
+        } else {
+            let update = self.source.add(&running);
+            self.enqueue(Source::Mesos, update);
         }
     }
 
     pub(super) fn remove(&mut self, uid: PodUid, removal: Removal) {
-        let update = self.source.remove(uid, removal);
-        self.enqueue(update);
+        if self.followed.remove(&uid).is_some() || self.dismissed.contains(&uid) {
+            self.dismissed.insert(uid.clone());
+            self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
+        } else {
+            let update = self.source.remove(uid, removal);
+            self.enqueue(Source::Mesos, update);
+        }
     }
 
-    fn enqueue(&mut self, update: Update) {
-        self.updates.retain(|earlier| match (earlier, &update) {
-            (Update::Upsert(old), Update::Upsert(new)) => old.uid() != new.uid(),
-            (Update::Remove(old, _), Update::Remove(new, _)) => old != new,
-            _ => true,
-        });
-        self.updates.push_back(update);
+    /// While the runtime is away a pod's versions must not pile up, so each takes the place of the one before it.
+    fn enqueue(&mut self, source: Source, update: Update) {
+        if let Update::Upsert(new) = &update {
+            let last = self.updates.iter_mut().rev().map(|(_, queued)| queued).find(|queued| match queued {
+                Update::Upsert(old) => old.uid() == new.uid(),
+                Update::Remove(uid, _) => uid == new.uid(),
+                Update::Snapshot(_) => true,
+            });
+            if let Some(last @ Update::Upsert(_)) = last {
+                *last = update;
+                return;
+            }
+        }
+        self.updates.push_back((source, update));
     }
 
     pub(super) fn release(&mut self, id: &TaskId, checkpoint: &Checkpoint) {
-        self.pods.remove(id);
+        if let Some((pod, _)) = self.pods.remove(id) {
+            self.dismissed.remove(pod.envelope.bundle.uid());
+        }
         if let Err(error) = checkpoint.save_pod(id, None) {
             warn!(task = %id, "cannot remove the pod's checkpoint: {error}");
         }
@@ -107,17 +251,26 @@ impl Pods {
     }
 }
 
+/// The live task of one of the API server's pods.
+fn task_of<'t>(uid: &PodUid, tasks: &'t BTreeMap<TaskId, Task>) -> Option<(&'t TaskId, &'t Task)> {
+    tasks.iter().find(|(_, task)| task.claim().is_some_and(|claim| claim.from_api && claim.uid == *uid))
+}
+
 fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {
-    let mut redactor = Redactor::default();
+    let mut redactor = if pod.envelope.bound_by_api { Redactor::blind() } else { Redactor::default() };
     redactor.learn(pod.envelope.bundle.companions());
     (pod, redactor)
 }
 
-/// The kubelet makes paths of a pod's names, so what any sender claims is checked again here.
-fn check(id: &TaskId, bundle: &Bundle) -> Result<(), String> {
+/// The kubelet makes paths of a pod's names, so what any sender claims is checked again here. Of an API server's pod,
+/// only the API server's own version is ever run.
+fn check(id: &TaskId, bundle: &Bundle, from_api: bool) -> Result<(), String> {
     let id = id.as_str().parse::<mesolet_contract::TaskId>().map_err(|error| error.to_string())?;
     if id.uid() != bundle.uid() {
         return Err(format!("the task's ID names the pod {}, but it carries the pod {}", id.uid(), bundle.uid()));
+    }
+    if from_api {
+        return Ok(());
     }
     let verdict = validate(bundle.pod()).and_then(|()| validate_companions(bundle.companions()));
     verdict.map_err(|problems| format!("the pod is not valid: {problems}"))

@@ -13,26 +13,39 @@ use super::settings::Configuration;
 use super::{Child, now};
 use crate::agent::Agent;
 use crate::checkpoint::{Checkpoint, Recovered};
+use crate::environment::Environment;
 use crate::handover::{Handover, descriptor_path};
-use crate::identity::Identity;
 use crate::output::Outputs;
 use crate::tasks::{Life, Table, Task, Timeouts};
-use crate::{Error, Options};
+use crate::{Error, Options, cluster};
 
 impl Child {
-    pub(super) fn assemble(options: &Options, mut identity: Identity, handover: &Handover) -> Result<Self, Error> {
-        if let Some((directory, socket)) = handover.agent_socket_directory.zip(identity.client.domain_socket.as_mut()) {
+    pub(super) fn assemble(
+        options: &Options,
+        mut environment: Environment,
+        handover: &Handover,
+    ) -> Result<Self, Error> {
+        if let Some((directory, socket)) =
+            handover.agent_socket_directory.zip(environment.client.domain_socket.as_mut())
+        {
             *socket = descriptor_path(directory).join(socket.file_name().unwrap_or_default());
         }
         let mut fault = handover.fault.clone();
         let mut give_up = |cause: String| _ = fault.get_or_insert(cause);
-        let node =
-            handover.lock.and_then(|_| open_node(options, &identity).map_err(|error| give_up(error.to_string())).ok());
+        let node = handover
+            .lock
+            .and_then(|_| open_node(options, &environment).map_err(|error| give_up(error.to_string())).ok());
         let opened = node.as_ref().map(|node| Checkpoint::open(node.root_dir())).transpose();
         // The tasks are unknown, so only the executor's end can end them.
         let opened = opened.map_err(Error::Checkpoint)?;
         let (checkpoint, Recovered { node: state, tasks, pods }) =
             opened.unwrap_or_else(|| (Checkpoint::none(), Recovered::default()));
+        // Other programs are given this path, so it must not go through this process's own descriptors if it can help it.
+        let sandbox = Some(environment.sandbox.clone()).filter(|path| path.is_dir());
+        let sandbox = sandbox.unwrap_or_else(|| format!("/proc/{}/fd/{}", std::process::id(), handover.sandbox).into());
+        let joined = node.as_ref().map(|node| cluster::open(options, node.root_dir(), sandbox)).transpose();
+        let joined = joined.map_err(|error| give_up(format!("cannot make the node's key: {error}"))).ok();
+        let (membership, cluster) = joined.flatten().flatten().unzip();
         if !tasks.is_empty() {
             info!("taking back {} tasks", tasks.len());
         }
@@ -42,7 +55,8 @@ impl Child {
             warn!("{refusal}");
         }
         let recovering = !pods.is_empty();
-        let pods = Pods::new(identity.container.clone(), pods, |id| is_started(&tasks, id));
+        let pods =
+            Pods::new(environment.container.clone(), pods, |id| is_started(&tasks, id), state.placement.is_some());
         let mut outputs = Outputs::new(&descriptor_path(handover.sandbox), |id| is_started(&tasks, id));
         tasks.keys().filter(|id| is_started(&tasks, id) && pods.wants_output(id)).for_each(|id| outputs.open(id));
 
@@ -51,22 +65,25 @@ impl Child {
         let kubelet = match (fault, node) {
             (None, Some(node)) => {
                 let (settings, machine, go) = (configuration.subscribe(), machine.subscribe(), go.subscribe());
-                Embedded::start(Plan { node, runtime, settings, machine, go, recovering })
+                Embedded::start(Plan { node, runtime, settings, machine, go, recovering, cluster })
             }
             (fault, node) => Embedded::fail(fault.unwrap_or_default(), node.filter(|_| recovering).zip(Some(runtime))),
         };
         let timeouts = Timeouts {
-            disconnect: identity
+            disconnect: environment
                 .recovery_timeout
                 .map(|own| options.disconnect_timeout.unwrap_or(own))
                 .unwrap_or_default(),
             idle: Some(options.suicide_timeout).filter(|timeout| !timeout.is_zero()),
-            shutdown: identity.shutdown_grace,
+            shutdown: environment.shutdown_grace,
         };
         let table = Table::new(timeouts, uuid::Uuid::new_v4().as_u128(), now(), state.disconnected_since, tasks);
         Ok(Self {
-            agent: Agent::new(&identity)?,
+            agent: Agent::new(&environment)?,
             name_override: options.node.hostname_override.clone(),
+            agent_ip: environment.agent_address.map(|address| address.ip()),
+            bind_timeout: options.api_server.as_ref().map(|_| options.bind_timeout),
+            membership,
             guarded: false,
             failed: false,
             cleared: true,
@@ -88,11 +105,11 @@ fn is_started(tasks: &BTreeMap<TaskId, Task>, id: &TaskId) -> bool {
     tasks.get(id).is_some_and(|task| matches!(task.life, Life::Started(..)))
 }
 
-fn open_node(options: &Options, identity: &Identity) -> std::io::Result<Node> {
+fn open_node(options: &Options, environment: &Environment) -> std::io::Result<Node> {
     // The address at which the cluster reaches the agent is the one at which it reaches the node.
     let agent_ip =
-        identity.agent_address.map(|address| address.ip()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified());
+        environment.agent_address.map(|address| address.ip()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified());
     let mut node = Node::open(&NodeOptions { node_ip: options.node.node_ip.or(agent_ip), ..options.node.clone() })?;
-    (node.framework, node.incarnation) = (identity.framework.to_string(), identity.executor.to_string());
+    (node.framework, node.incarnation) = (environment.framework.to_string(), environment.executor.to_string());
     Ok(node)
 }

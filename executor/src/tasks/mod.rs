@@ -47,6 +47,12 @@ pub(crate) enum Event {
     /// With the reason, if the task is no pod that can be run.
     Launch(TaskId, Result<Claim, String>),
     Kill(TaskId, Option<Duration>),
+    /// The API server has the pod on this node, for this task.
+    Bound(TaskId),
+    /// The API server takes the pod away.
+    Stop(TaskId, Removal),
+    /// Why no bind can be seen, for the message of a task that waits in vain.
+    Obstacle(Option<String>),
     Acknowledged(TaskId, Vec<u8>),
     Report(PodUid, Stage, Progress),
     OutputClosed(TaskId),
@@ -88,6 +94,7 @@ pub(crate) struct Table {
     course: Course,
     idle_since: Option<Duration>,
     fault: Option<String>,
+    obstacle: Option<String>,
     next_uuid: u128,
     now: Now,
     changed: BTreeSet<TaskId>,
@@ -119,6 +126,7 @@ impl Table {
             link: disconnected_since.map_or(Link::Connecting(now.since_boot), Link::Down),
             course: Course::Serving,
             fault: None,
+            obstacle: Some("the scheduler has sent the node no certificate".to_owned()),
             next_uuid: seed,
             now,
             changed: BTreeSet::new(),
@@ -145,7 +153,7 @@ impl Table {
     /// When [`Event::Tick`] is due, since boot.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.course {
-            Course::Serving => self.suicide().map(|(time, _)| time),
+            Course::Serving => self.unbound().map(|(_, time)| time).chain(self.suicide().map(|(time, _)| time)).min(),
             Course::Draining { until, .. } | Course::Clearing { until, .. } | Course::Flushing { until } => Some(until),
             Course::Over => None,
         }
@@ -158,6 +166,14 @@ impl Table {
             Event::Disconnected if self.link == Link::Up => self.link = Link::Down(now.since_boot),
             Event::Launch(id, claim) => self.launch(id, claim),
             Event::Kill(id, grace) => self.kill(&id, grace),
+            Event::Bound(id) => {
+                if let Some(Task { life: Life::Queued(claim), .. }) = self.tasks.get_mut(&id) {
+                    claim.bind_by = None;
+                    self.changed.insert(id);
+                }
+            }
+            Event::Stop(id, Removal { grace, reason }) => self.stop(&id, |own| grace.unwrap_or(own), &reason),
+            Event::Obstacle(obstacle) => self.obstacle = obstacle,
             Event::Acknowledged(id, uuid) => self.acknowledge(&id, &uuid),
             Event::Report(uid, stage, progress) => self.report(&uid, stage, progress),
             Event::OutputClosed(id) => {
@@ -174,6 +190,7 @@ impl Table {
             }
             Event::Disconnected | Event::Tick => {}
         }
+        self.give_up_on_binds();
         self.steer();
         self.start_queued();
         mem::take(&mut self.changed).into_iter().map(Action::Save).chain(mem::take(&mut self.actions)).collect()
@@ -206,9 +223,24 @@ impl Table {
         }
     }
 
+    fn unbound(&self) -> impl Iterator<Item = (&TaskId, Duration)> {
+        self.tasks.iter().filter_map(|(id, task)| Some((id, task.claim()?.bind_by?)))
+    }
+
+    fn give_up_on_binds(&mut self) {
+        for id in
+            Vec::from_iter(self.unbound().filter(|(_, time)| *time <= self.now.since_boot).map(|(id, _)| id.clone()))
+        {
+            let cause = self.obstacle.as_deref().unwrap_or("the scheduler did not bind it, or the API server is away");
+            let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
+            self.end(&id, Progress::new(TaskState::TaskFailed, message));
+        }
+    }
+
     fn start_queued(&mut self) {
         for (id, task) in &mut self.tasks {
             if let Life::Queued(claim) = &task.life
+                && claim.bind_by.is_none()
                 && !self.pods.contains_key(&claim.uid)
             {
                 self.pods.insert(claim.uid.clone(), id.clone());
@@ -308,6 +340,7 @@ impl Table {
         self.send(id, outcome);
         self.actions.push(Action::Release(id.clone()));
         if let Life::Started(claim, None) = life
+            && !claim.from_api
             && self.pods.get(&claim.uid) == Some(id)
         {
             let removal = Removal { grace: Some(Duration::ZERO), reason: "its task has ended".to_owned() };

@@ -14,12 +14,16 @@ pub(crate) struct Claim {
     pub(crate) resources: Amounts,
     /// For a kill that names none.
     pub(crate) grace: Duration,
+    /// The pod is an API server's, so it stays with the kubelet after its task, for its logs, until it is deleted.
+    pub(crate) from_api: bool,
+    /// While the pod is not bound to this task: when the task fails for that, since boot.
+    pub(crate) bind_by: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Life {
-    /// Left when the kubelet has let go of an earlier task's pod of the same UID.
+    /// Left when the pod is bound, and the kubelet has let go of any earlier task's pod of the same UID.
     Queued(Claim),
     /// Left when the pod is reclaimed and the output is complete.
     Started(Claim, Option<Stop>),

@@ -16,8 +16,12 @@ fn uid(pod: u8) -> PodUid {
     PodUid::new(format!("pod-{pod}")).unwrap()
 }
 
+fn claim(pod: u8, bind_by: Option<Duration>) -> Claim {
+    Claim { uid: uid(pod), resources: Amounts::default(), grace: seconds(30), from_api: bind_by.is_some(), bind_by }
+}
+
 fn launch(task: &str, pod: u8) -> Event {
-    Event::Launch(task.into(), Ok(Claim { uid: uid(pod), resources: Amounts::default(), grace: seconds(30) }))
+    Event::Launch(task.into(), Ok(claim(pod, None)))
 }
 
 /// The table with all around it, checking at every action what must always hold.
@@ -32,6 +36,7 @@ struct World {
     /// The pod of each started task whose output is not complete.
     writing: BTreeMap<TaskId, PodUid>,
     closing: BTreeSet<TaskId>,
+    from_api: BTreeSet<TaskId>,
     left: Option<Cause>,
     clearing: bool,
     exit: Option<bool>,
@@ -48,6 +53,7 @@ impl World {
             pods: BTreeMap::new(),
             writing: BTreeMap::new(),
             closing: BTreeSet::new(),
+            from_api: BTreeSet::new(),
             left: None,
             clearing: false,
             exit: None,
@@ -65,9 +71,13 @@ impl World {
                 },
                 Action::Send(status) => self.receive(*status),
                 Action::StartPod(id) => {
-                    let uid = self.table.tasks()[&id].claim().unwrap().uid.clone();
+                    let Claim { uid, from_api, bind_by: None, .. } = self.table.tasks()[&id].claim().unwrap().clone()
+                    else {
+                        panic!("started before the bind")
+                    };
                     assert!(self.pods.insert(uid.clone(), (Stage::Running, TaskStarting, None)).is_none(), "twice");
                     assert_eq!(self.left, None, "started while leaving");
+                    self.from_api.extend(from_api.then(|| id.clone()));
                     self.writing.insert(id, uid);
                 }
                 Action::RemovePod(uid, removal) => self.pods.get_mut(&uid).unwrap().2 = removal.grace,
@@ -309,6 +319,27 @@ fn a_fault_is_told_through_every_task_and_then_the_executor_leaves() {
     assert_eq!(world.left, Some(Cause::Fault));
 }
 
+#[test]
+fn a_pod_from_an_api_server_starts_only_once_bound_and_stays_after_its_task() {
+    let mut world = World::new(TIMEOUTS);
+    for (task, pod) in [("bound", 0), ("unbound", 1), ("deleted", 2)] {
+        world.apply(Event::Launch(task.into(), Ok(claim(pod, Some(seconds(300))))));
+    }
+    world.apply(Event::Stop("deleted".into(), Removal::default()));
+    assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(seconds(300))));
+    world.apply(Event::Bound("bound".into()));
+    world.apply(Event::Obstacle(Some("no signer".into())));
+    world.pass(300);
+    assert!(world.statuses[&"unbound".into()][1].message().ends_with("--bind-timeout: no signer"));
+    world.report(0, Stage::Reclaimed, TaskFinished, "");
+    world.close_outputs();
+    assert_eq!(
+        ["bound", "unbound", "deleted"].map(|task| world.states(task)[1]),
+        [TaskFinished, TaskFailed, TaskKilled]
+    );
+    assert_eq!(world.pods, [(uid(0), (Stage::Reclaimed, TaskFinished, None))].into());
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -325,15 +356,17 @@ proptest! {
                 named.insert(id.clone());
             }
             match kind {
-                0..20 => world.apply(launch(&id, pod)),
+                0..14 => world.apply(launch(&id, pod)),
+                14..20 => world.apply(Event::Launch(id.into(), Ok(claim(pod, Some(world.now.since_boot + seconds(15)))))),
                 20..22 => world.apply(Event::Launch(id.into(), Err("no pod".into()))),
                 22..30 => world.apply(Event::Kill(id.into(), (variety < 10).then(|| seconds(variety.into())))),
                 30..45 => world.report(pod, Stage::Running, [TaskStarting, TaskRunning][usize::from(variety % 2)], &variety.to_string()),
                 45..62 => world.report(pod, STAGES[usize::from(variety % 5)], [TaskRunning, TaskFinished][usize::from(variety % 2)], ""),
                 62..72 => world.close_outputs(),
                 72..82 => world.acknowledge(variety.into()),
-                82..86 => world.apply(Event::Disconnected),
-                86..90 => world.apply(Event::Subscribed(DIALECT)),
+                82..84 => world.apply(Event::Disconnected),
+                84..86 => world.apply(Event::Subscribed(DIALECT)),
+                86..90 => world.apply(Event::Bound(id.into())),
                 90..94 => world.pass(variety.into()),
                 94..98 => world.crash(),
                 98 => world.apply(Event::Leave(Cause::Shutdown)),
@@ -351,6 +384,7 @@ proptest! {
             world.close_outputs();
         }
         prop_assert!(world.clearing);
+        world.pods.retain(|uid, _| !world.table.task_of(uid).is_some_and(|id| world.from_api.contains(id)));
         world.apply(Event::NodeCleared);
         world.acknowledge(usize::MAX);
         prop_assert_eq!((world.exit, world.checkpoint.len(), world.pods.len()), (Some(true), 0, 0));

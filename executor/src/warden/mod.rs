@@ -16,16 +16,16 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use crate::checkpoint::Checkpoint;
+use crate::environment::Environment;
 use crate::handover::{self, Handover, word};
-use crate::identity::Identity;
-use crate::{Error, Options, root};
+use crate::{Error, Options, cluster, root};
 
 /// The runtime finishes a call whose caller has died, so a container may appear after the first sweep.
 const SETTLE: Duration = Duration::from_secs(1);
 /// Less than the next executor waits for the lock. That one removes whatever is left.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub(crate) fn run(options: &Options, identity: &Identity, handover: &Handover) -> Result<(), Error> {
+pub(crate) fn run(options: &Options, environment: &Environment, handover: &Handover) -> Result<(), Error> {
     // A launcher with no cgroups kills by ancestry and by session.
     #[allow(unsafe_code)]
     // SAFETY: this process has one thread.
@@ -35,7 +35,7 @@ pub(crate) fn run(options: &Options, identity: &Identity, handover: &Handover) -
     setsid().map_err(io::Error::from)?;
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_set_mask().map_err(io::Error::from)?;
     std::env::set_current_dir("/")?;
-    cgroups::leave(&identity.container).map_err(Error::Cgroups)?;
+    cgroups::leave(&environment.container).map_err(Error::Cgroups)?;
 
     let mut supervisor = File::from(handover::take(handover.line)?);
     _ = supervisor.write_all(&[word::GUARDED]);
@@ -44,17 +44,18 @@ pub(crate) fn run(options: &Options, identity: &Identity, handover: &Handover) -
 
     if last_words != [word::CLEARED] {
         info!("the executor is gone, so its pods are killed");
-        if let Err(error) = clear(options, identity) {
+        if let Err(error) = clear(options, environment) {
             error!("the node is left for the next executor to clear: {error}");
         }
     }
+    cluster::clean_up(&options.node.root_dir);
     let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
     Ok(root::leave(options).map_err(named)?)
 }
 
-fn clear(options: &Options, identity: &Identity) -> io::Result<()> {
+fn clear(options: &Options, environment: &Environment) -> io::Result<()> {
     let mut node = Node::open(&options.node)?;
-    (node.framework, node.incarnation) = (identity.framework.to_string(), identity.executor.to_string());
+    (node.framework, node.incarnation) = (environment.framework.to_string(), environment.executor.to_string());
     let mut containers = options.runtime.clone();
     containers.runtime = containers.runtime.or(Checkpoint::runtime(node.root_dir()));
     let sweeps = async {

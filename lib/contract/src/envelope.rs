@@ -18,6 +18,8 @@ pub struct Envelope {
     pub settings: KubeletSettings,
     /// Whether the executor writes the task's [`output`](crate::output).
     pub output_to_sandbox: bool,
+    /// The pod is an API server's. The executor runs that version, and only once it is bound to the node for this task.
+    pub bound_by_api: bool,
 }
 
 /// An executor keeps those of the highest generation that it has seen.
@@ -40,6 +42,7 @@ struct StoredEnvelope<'a> {
     bundle: StoredBundle<'a>,
     settings: Cow<'a, KubeletSettings>,
     output_to_sandbox: bool,
+    bound_by_api: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,14 +78,15 @@ impl Envelope {
             bundle: StoredBundle::new(&self.bundle, secrets)?,
             settings: Cow::Borrowed(&self.settings),
             output_to_sandbox: self.output_to_sandbox,
+            bound_by_api: self.bound_by_api,
         };
         versioned::encode_within_limit("the pod with its ConfigMaps and Secrets", &stored)
     }
 
     /// The pod is not validated.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let StoredEnvelope { bundle, settings, output_to_sandbox } = versioned::decode(WHAT, bytes)?;
-        Ok(Self { bundle: bundle.into_bundle(), settings: settings.into_owned(), output_to_sandbox })
+        let StoredEnvelope { bundle, settings, output_to_sandbox, bound_by_api } = versioned::decode(WHAT, bytes)?;
+        Ok(Self { bundle: bundle.into_bundle(), settings: settings.into_owned(), output_to_sandbox, bound_by_api })
     }
 }
 
@@ -117,7 +121,7 @@ mod tests {
         r#""metadata":{"name":"web","uid":"u-1"},"spec":{"containers":[{"image":"nginx","name":"main"}]}},"#,
         r#""config_maps":[{"apiVersion":"v1","kind":"ConfigMap","data":{"a":"b"},"metadata":{"name":"conf"}}],"#,
         r#""secrets":[{"apiVersion":"v1","kind":"Secret","data":{"key":"aHVudGVyMg=="},"metadata":{"name":"db"}}]},"#,
-        r#""settings":{"generation":3,"flags":{"max-pods":"9"}},"output_to_sandbox":true}"#,
+        r#""settings":{"generation":3,"flags":{"max-pods":"9"}},"output_to_sandbox":true,"bound_by_api":false}"#,
     );
 
     #[test]

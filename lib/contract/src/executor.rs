@@ -1,5 +1,6 @@
 //! How an executor is started, and what it is called.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use mesolet_pod::{Mebibytes, Millicpus};
@@ -30,7 +31,11 @@ pub struct ExecutorSpec {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Program {
     /// Agents cache by URL, so it must change with the content.
-    Fetched { url: String },
+    Fetched {
+        url: String,
+        /// Other programs, by their path in the sandbox: their URLs.
+        helpers: BTreeMap<String, String>,
+    },
     /// A path on the agent.
     Installed(String),
 }
@@ -40,10 +45,16 @@ impl ExecutorSpec {
     pub fn info(&self, framework: &FrameworkId, random: u64, resources: Vec<Resource>) -> ExecutorInfo {
         let (path, uris) = match &self.program {
             Program::Installed(path) => (path.clone(), Vec::new()),
-            Program::Fetched { url } => {
-                let (value, output_file) = (url.clone(), Some(NAME.to_owned()));
-                let uri = Uri { value, executable: Some(true), extract: Some(false), cache: Some(true), output_file };
-                (format!("./{NAME}"), vec![uri])
+            Program::Fetched { url, helpers } => {
+                let uri = |(name, url): (&str, &String)| Uri {
+                    value: url.clone(),
+                    executable: Some(true),
+                    extract: Some(false),
+                    cache: Some(true),
+                    output_file: Some(name.to_owned()),
+                };
+                let helpers = helpers.iter().map(|(name, url)| (name.as_str(), url));
+                (format!("./{NAME}"), [(NAME, url)].into_iter().chain(helpers).map(uri).collect())
             }
         };
         let command = CommandInfo {
@@ -95,7 +106,7 @@ mod tests {
 
     #[test]
     fn a_fetched_executor_runs_as_root_with_no_shell_and_sees_the_runtime() {
-        let program = Program::Fetched { url: "http://scheduler/bin/0a1b".into() };
+        let program = Program::Fetched { url: "http://scheduler/bin/0a1b".into(), helpers: BTreeMap::new() };
         let spec =
             ExecutorSpec { program, args: vec!["--root-dir=/a b".into()], shutdown_grace: Duration::from_secs(40) };
         let sent: Value =

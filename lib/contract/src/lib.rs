@@ -4,9 +4,12 @@
 //! |---|---|---|
 //! | `task_id` | scheduler | A task's ID, which names its pod. |
 //! | `demand` | scheduler | What a pod asks of Mesos. |
+//! | `ports` | both | Host ports that a pod leaves to the offer. |
+//! | [`annotations`] | scheduler | What ties a bound pod to its task. |
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
 //! | `message` | both | Framework messages and their answers. |
+//! | [`identity`] | both | The messages by which a node gets its certificates. |
 //! | `progress`, `summary` | executor | A pod's status as a task's. |
 //! | [`output`] | executor | A task's output in the sandbox. |
 //! | `redact` | executor | Keeps a pod's Secrets out of all that Mesos serves. |
@@ -14,11 +17,14 @@
 //!
 //! Every format has a version. A reader passes over fields that it does not know, so adding one needs no new version.
 
+pub mod annotations;
 mod demand;
 mod envelope;
 mod executor;
+pub mod identity;
 mod message;
 pub mod output;
+mod ports;
 mod progress;
 mod redact;
 mod summary;
@@ -29,6 +35,7 @@ pub use demand::{DefaultRequests, Demand};
 pub use envelope::{Envelope, KubeletSettings, Secrets, task_info};
 pub use executor::{EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, node_name, sandbox_path};
 pub use message::{Answer, Request};
+pub use ports::{BadOfferPort, OfferedPorts};
 pub use progress::Progress;
 pub use redact::Redactor;
 pub use summary::{Amounts, ContainerState, ContainerSummary, Exit, Machine, Phase, Role, Summary};

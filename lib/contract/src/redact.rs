@@ -13,9 +13,20 @@ const LONGEST_MESSAGE: usize = 1024;
 pub struct Redactor {
     /// Longest first, since one may contain another.
     values: Vec<String>,
+    blind: bool,
 }
 
 impl Redactor {
+    /// For a pod whose Secrets it cannot know, since an API server holds them.
+    pub fn blind() -> Self {
+        Self { blind: true, ..Self::default() }
+    }
+
+    /// For a message about one container, which may quote its command.
+    pub(crate) fn clean_quoting(&self, message: &str) -> String {
+        if self.blind { String::new() } else { self.clean(message) }
+    }
+
     /// Earlier values stay hidden too: a container that is already running still has them.
     pub fn learn(&mut self, companions: &Companions) {
         for value in companions.secrets.iter().flat_map(|secret| secret.data.iter().flatten()).map(|(_, value)| value) {

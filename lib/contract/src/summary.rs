@@ -154,7 +154,7 @@ impl Summary {
 
 impl ContainerSummary {
     fn of(status: &ContainerStatus, role: Role, redactor: &Redactor) -> Self {
-        let clean = |message: &Option<String>| redactor.clean(message.as_deref().unwrap_or_default());
+        let clean = |message: &Option<String>| redactor.clean_quoting(message.as_deref().unwrap_or_default());
         let state = match &status.state {
             Some(core::ContainerState { terminated: Some(end), .. }) => {
                 let reason = end.reason.clone().unwrap_or_default();

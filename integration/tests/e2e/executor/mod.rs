@@ -24,7 +24,7 @@ fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, Envelope) {
     let workload = manifest::parse(name, text.as_bytes()).unwrap().workloads.remove(0);
     let bundle = workload.into_bundle(PodUid::new(format!("uid-{name}")).unwrap());
     let id = TaskId::new(bundle.uid().clone(), &bundle.pod().full_name(), 1);
-    (id, Envelope { bundle, settings: KubeletSettings::default(), output_to_sandbox: true })
+    (id, Envelope { bundle, settings: KubeletSettings::default(), output_to_sandbox: true, bound_by_api: false })
 }
 
 fn supervisor(machine: &Machine) -> Running {

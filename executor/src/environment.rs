@@ -15,7 +15,7 @@ const DEFAULT_RECOVERY_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const DEFAULT_SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Identity {
+pub(crate) struct Environment {
     pub(crate) framework: FrameworkId,
     pub(crate) executor: ExecutorId,
     pub(crate) agent: AgentId,
@@ -30,8 +30,8 @@ pub(crate) struct Identity {
     pub(crate) shutdown_grace: Duration,
 }
 
-impl Identity {
-    pub(crate) fn from_environment() -> Result<Self, Error> {
+impl Environment {
+    pub(crate) fn of_process() -> Result<Self, Error> {
         Self::read(|name| std::env::var(name).ok())
     }
 
@@ -50,7 +50,10 @@ impl Identity {
         let address = required("MESOS_AGENT_ENDPOINT")?;
         let domain_socket = optional("MESOS_DOMAIN_SOCKET").map(PathBuf::from);
         let secure = on("LIBPROCESS_SSL_ENABLED") && domain_socket.is_none();
-        let endpoint = format!("{}://{address}", if secure { "https" } else { "http" }).parse::<Endpoint>();
+        // Over its socket the agent answers only below its own name, as in `slave(1)@10.0.0.1:5051`.
+        let process = optional("MESOS_SLAVE_PID").filter(|_| domain_socket.is_some());
+        let name = process.as_deref().and_then(|process| process.split_once('@')).map_or("", |(name, _)| name);
+        let endpoint = format!("{}://{address}/{name}", if secure { "https" } else { "http" }).parse::<Endpoint>();
         let file = |name| optional(name).filter(|_| secure).map(PathBuf::from);
         let tls = tls::Files {
             ca: file("LIBPROCESS_SSL_CA_FILE"),
@@ -79,7 +82,7 @@ impl Identity {
 mod tests {
     use super::*;
 
-    fn read(more: &[(&str, &str)]) -> Result<Identity, Error> {
+    fn read(more: &[(&str, &str)]) -> Result<Environment, Error> {
         let base = [
             ("MESOS_FRAMEWORK_ID", "f"),
             ("MESOS_EXECUTOR_ID", "e"),
@@ -87,21 +90,27 @@ mod tests {
             ("MESOS_AGENT_ENDPOINT", "10.0.0.1:5051"),
             ("MESOS_RECOVERY_TIMEOUT", "1.5mins"),
         ];
-        Identity::read(|name| more.iter().chain(&base).find(|(key, _)| *key == name).map(|(_, value)| (*value).into()))
+        Environment::read(|name| {
+            more.iter().chain(&base).find(|(key, _)| *key == name).map(|(_, value)| (*value).into())
+        })
     }
 
     #[test]
     fn only_a_checkpointing_executor_has_a_recovery_timeout() {
         assert_eq!(read(&[("MESOS_CHECKPOINT", "0")]).unwrap().recovery_timeout, None);
-        let identity = read(&[("MESOS_CHECKPOINT", "1")]).unwrap();
-        assert_eq!((identity.recovery_timeout, identity.container.as_str()), (Some(Duration::from_secs(90)), "c-1"));
+        let environment = read(&[("MESOS_CHECKPOINT", "1")]).unwrap();
+        assert_eq!(
+            (environment.recovery_timeout, environment.container.as_str()),
+            (Some(Duration::from_secs(90)), "c-1")
+        );
     }
 
     #[test]
-    fn tls_is_for_the_network_and_not_for_the_domain_socket() {
+    fn the_domain_socket_has_no_tls_and_needs_the_agents_name_in_the_path() {
         let tls = ("LIBPROCESS_SSL_ENABLED", "true");
         assert_eq!(read(&[tls]).unwrap().endpoint, "https://10.0.0.1:5051".parse().unwrap());
-        assert_eq!(read(&[tls, ("MESOS_DOMAIN_SOCKET", "/s")]).unwrap().endpoint, "10.0.0.1:5051".parse().unwrap());
+        let over_socket = read(&[tls, ("MESOS_DOMAIN_SOCKET", "/s"), ("MESOS_SLAVE_PID", "slave(1)@10.0.0.1:5051")]);
+        assert_eq!(over_socket.unwrap().endpoint.to_string(), "http://10.0.0.1:5051/slave(1)");
     }
 
     #[test]

@@ -1,0 +1,253 @@
+//! The node's key and certificates. The key is made here, lasts as long as the executor, and never leaves the node's
+//! private directory.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use mesolet_contract::identity::{Enrolment, Grant, Names, Purpose, Verdict};
+use mesolet_daemon::{Backoff, atomic_file};
+use mesolet_kubeapi::{Connection, kubeconfig};
+use mesolet_kubelet::ServerTls;
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::{mpsc, watch};
+use tracing::{info, warn};
+
+use super::Word;
+use crate::checkpoint::Checkpoint;
+
+/// Between repeats of a request that is unanswered or refused.
+const REPEAT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+/// The wall clock may be set, or the machine may sleep, so a long wait is checked against it this often.
+const CLOCK_CHECK: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedIdentity {
+    key: String,
+    grant: Option<Grant>,
+    /// Seconds since the epoch.
+    renew_at: u64,
+}
+
+pub(super) struct Identity {
+    root: PathBuf,
+    api_server: String,
+    purposes: Vec<Purpose>,
+    key: KeyPair,
+    saved: SavedIdentity,
+    pub(super) connection: Connection,
+    pub(super) tls: watch::Sender<ServerTls>,
+    pub(super) proxy_kubeconfig: watch::Sender<Option<PathBuf>>,
+}
+
+impl Identity {
+    /// Until it has a certificate the kubelet's port shows one that the key signed itself, for the scheduler to find.
+    pub(super) fn open(root: &Path, api_server: &str, with_proxy: bool) -> io::Result<Self> {
+        // What cannot be read is replaced: a new key costs only a new enrolment.
+        let found = Checkpoint::identity(root).and_then(|saved| Some((KeyPair::from_pem(&saved.key).ok()?, saved)));
+        let (key, saved) = match found {
+            Some(found) => found,
+            None => {
+                let key = KeyPair::generate().map_err(io::Error::other)?;
+                let saved = SavedIdentity { key: key.serialize_pem(), grant: None, renew_at: 0 };
+                Checkpoint::save_identity(root, &saved)?;
+                (key, saved)
+            }
+        };
+        let own = CertificateParams::default().self_signed(&key).map_err(io::Error::other)?;
+        Ok(Self {
+            root: root.to_owned(),
+            api_server: api_server.to_owned(),
+            purposes: [Purpose::Client, Purpose::Serving]
+                .into_iter()
+                .chain(with_proxy.then_some(Purpose::Proxy))
+                .collect(),
+            connection: Connection::default(),
+            tls: watch::Sender::new(ServerTls::new(own.pem().as_bytes(), saved.key.as_bytes(), None)?),
+            proxy_kubeconfig: watch::Sender::new(None),
+            key,
+            saved,
+        })
+    }
+
+    /// Gets certificates, and new ones when most of their life has passed. Returns when nobody listens.
+    pub(super) async fn keep(mut self, names: Names, mut verdicts: mpsc::Receiver<Verdict>, words: mpsc::Sender<Word>) {
+        if let Some(grant) = self.saved.grant.clone() {
+            match self.install(&grant).await {
+                Ok(_) => _ = words.send(Word::Obstacle(None)).await,
+                Err(error) => {
+                    warn!("the node's certificates are of no use, so new ones are asked for: {error}");
+                    self.saved.renew_at = 0;
+                }
+            }
+        }
+        loop {
+            while let Some(left) = Duration::from_secs(self.saved.renew_at).checked_sub(since_epoch()) {
+                // A repeated request may be granted twice.
+                _ = tokio::time::timeout(left.min(CLOCK_CHECK), async { while verdicts.recv().await.is_some() {} })
+                    .await;
+                if verdicts.is_closed() {
+                    return;
+                }
+            }
+            if self.enrol(&names, &mut verdicts, &words).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    async fn enrol(
+        &mut self,
+        names: &Names,
+        verdicts: &mut mpsc::Receiver<Verdict>,
+        words: &mpsc::Sender<Word>,
+    ) -> Option<()> {
+        let (mut backoff, mut complaint) = (REPEAT, String::new());
+        loop {
+            let due = tokio::time::Instant::now() + backoff.next_jittered();
+            let mut trouble = match self.enrolment(names) {
+                Ok(enrolment) => words.send(Word::Send(enrolment.encode())).await.map(|()| None).ok()?,
+                Err(error) => Some(format!("cannot make a certificate request: {error}")),
+            };
+            while let Ok(verdict) = tokio::time::timeout_at(due, verdicts.recv()).await {
+                trouble = Some(match verdict? {
+                    Verdict::Refused { cause } => format!("the scheduler refuses the node a certificate: {cause}"),
+                    Verdict::Granted(grant) => match self.adopt(grant).await {
+                        Ok(()) => return words.send(Word::Obstacle(None)).await.ok(),
+                        Err(error) => format!("the scheduler's certificates are of no use: {error}"),
+                    },
+                });
+            }
+            if let Some(trouble) = trouble.filter(|trouble| *trouble != complaint) {
+                warn!("{}", mesolet_pod::printable(&trouble));
+                words.send(Word::Obstacle(Some(trouble.clone()))).await.ok()?;
+                complaint = trouble;
+            }
+        }
+    }
+
+    fn enrolment(&self, names: &Names) -> Result<Enrolment, rcgen::Error> {
+        let request = |purpose: &Purpose| {
+            let mut params = CertificateParams::new(purpose.alternative_names(names))?;
+            let (common_name, organisation) = purpose.subject(names);
+            params.distinguished_name = DistinguishedName::new();
+            organisation.into_iter().for_each(|name| params.distinguished_name.push(DnType::OrganizationName, name));
+            params.distinguished_name.push(DnType::CommonName, common_name);
+            Ok((*purpose, params.serialize_request(&self.key)?.pem()?))
+        };
+        self.purposes.iter().map(request).collect::<Result<_, _>>().map(Enrolment)
+    }
+
+    async fn adopt(&mut self, grant: Grant) -> io::Result<()> {
+        let (from, until) = self.install(&grant).await?;
+        let renew_at = renewal(from, until, since_epoch().as_secs(), fastrand::f64());
+        info!(
+            "the node has its certificates, and will renew them in {} s",
+            renew_at - since_epoch().as_secs().min(renew_at)
+        );
+        (self.saved.grant, self.saved.renew_at) = (Some(grant), renew_at);
+        _ = Checkpoint::save_identity(&self.root, &self.saved).inspect_err(|error| warn!("{error}"));
+        Ok(())
+    }
+
+    /// Puts the certificates to use, and returns the time in which all are valid.
+    async fn install(&self, grant: &Grant) -> io::Result<(u64, u64)> {
+        let certificate = |purpose| {
+            grant.certificates.get(&purpose).ok_or_else(|| io::Error::other(format!("there is none for {purpose:?}")))
+        };
+        let (mut from, mut until) = (0, u64::MAX);
+        for purpose in &self.purposes {
+            let (start, end) = validity(certificate(*purpose)?, &self.key)?;
+            (from, until) = (from.max(start), until.min(end));
+        }
+        let clients = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
+        let tls = ServerTls::new(certificate(Purpose::Serving)?.as_bytes(), self.saved.key.as_bytes(), clients)?;
+        let own = self.write_kubeconfig("kubelet", grant, certificate(Purpose::Client)?)?;
+        let config = kubeconfig::load(&own).await.map_err(io::Error::other)?;
+        if self.purposes.contains(&Purpose::Proxy) {
+            self.proxy_kubeconfig.send_replace(Some(self.write_kubeconfig(
+                "proxy",
+                grant,
+                certificate(Purpose::Proxy)?,
+            )?));
+        }
+        self.tls.send_replace(tls);
+        self.connection.replace(config).map_err(io::Error::other)?;
+        Ok((from, until))
+    }
+
+    fn write_kubeconfig(&self, user: &str, grant: &Grant, certificate: &str) -> io::Result<PathBuf> {
+        let data = |pem: &str| (!pem.is_empty()).then(|| BASE64_STANDARD.encode(pem));
+        let cluster = json!({"server": self.api_server, "certificate-authority-data": data(&grant.server_authorities)});
+        let credentials =
+            json!({"client-certificate-data": data(certificate), "client-key-data": data(&self.saved.key)});
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "node",
+            "contexts": [{"name": "node", "context": {"cluster": "cluster", "user": user}}],
+            "clusters": [{"name": "cluster", "cluster": cluster}],
+            "users": [{"name": user, "user": credentials}],
+        });
+        let path = Checkpoint::directory(&self.root).join(format!("{user}.kubeconfig"));
+        atomic_file::write_unsynced(&path, config.to_string().as_bytes(), 0o600).map(|()| path)
+    }
+}
+
+fn since_epoch() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn validity(pem: &str, key: &KeyPair) -> io::Result<(u64, u64)> {
+    let unreadable = || io::Error::other("one is not a certificate");
+    let pem = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| unreadable())?.1;
+    let certificate = pem.parse_x509().map_err(|_| unreadable())?;
+    if certificate.public_key().raw != key.subject_public_key_info() {
+        return Err(io::Error::other("one is for another key"));
+    }
+    let seconds = |time: x509_parser::time::ASN1Time| u64::try_from(time.timestamp()).unwrap_or_default();
+    Ok((seconds(certificate.validity().not_before), seconds(certificate.validity().not_after)))
+}
+
+/// Between 70% and 90% of the certificates' life, so that nodes that started together do not renew together. Signers
+/// date a certificate back, so a short one may be past that when it arrives.
+fn renewal(from: u64, until: u64, now: u64, random: f64) -> u64 {
+    let planned = from + (until.saturating_sub(from) as f64 * (0.7 + 0.2 * random)) as u64;
+    planned.max(now + (until.saturating_sub(now) / 2).max(10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renewal_comes_late_in_a_certificates_life_and_never_at_once() {
+        assert_eq!([0.0, 0.5].map(|random| renewal(1000, 2001, 1000, random)), [1700, 1800]);
+        assert_eq!(renewal(0, 360, 300, 0.0), 330);
+        assert_eq!(renewal(0, 360, 400, 0.0), 410);
+    }
+
+    #[test]
+    fn a_restarted_child_keeps_the_key_and_takes_no_certificate_for_another() {
+        mesolet_daemon::tls::install_provider();
+        let root = tempfile::tempdir().unwrap();
+        Checkpoint::open(root.path()).unwrap();
+        let open = || Identity::open(root.path(), "https://127.0.0.1:1", false).unwrap().key;
+        let certificate = |key: &KeyPair| CertificateParams::default().self_signed(key).unwrap().pem();
+        validity(&certificate(&open()), &open()).unwrap();
+        let error = validity(&certificate(&KeyPair::generate().unwrap()), &open()).unwrap_err();
+        assert_eq!(error.to_string(), "one is for another key");
+    }
+
+    #[test]
+    fn version_1_reads() {
+        let root = tempfile::tempdir().unwrap();
+        Checkpoint::open(root.path()).unwrap();
+        let grant = r#"{"server_authorities":"a","client_authorities":"b","certificates":{"client":"c"}}"#;
+        let stored = format!(r#"{{"version":1,"content":{{"key":"k","grant":{grant},"renew_at":9}}}}"#);
+        std::fs::write(root.path().join("executor/identity"), stored).unwrap();
+        let saved = Checkpoint::identity(root.path()).unwrap();
+        assert_eq!((saved.renew_at, saved.grant.unwrap().certificates[&Purpose::Client].as_str()), (9, "c"));
+    }
+}

@@ -1,0 +1,8 @@
+//! The annotations that tie Kubernetes objects to Mesos.
+
+/// On a bound pod: the one task that may run it.
+pub const TASK_ID: &str = "k8s.mesosphere.io/task-id";
+/// On a bound pod, and on a Node.
+pub const AGENT_ID: &str = "k8s.mesosphere.io/agent-id";
+/// Written by a pod's owner: the names of container ports, with commas between, that get a host port from the offer.
+pub const OFFER_PORTS: &str = "k8s.mesosphere.io/offer-ports";
