@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use ipnet::IpNet;
 use mesolet_pod::Bytes;
 
 use crate::{
     ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Labels, Listing, PullProgress, RegistryAuth,
-    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
+    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel,
 };
 
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
@@ -75,6 +76,18 @@ pub trait Runtime: Send + Sync {
     /// The disk space taken by what it wrote outside its volumes; zero if it is gone. It may be seconds old.
     async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes>;
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput>;
+
+    /// Runs a command for as long as it takes, and returns its exit code once all its output is sent. Dropping the
+    /// future hangs up on the command, which may go on running.
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32>;
+    /// Connects to the container's own process until it ends, or the input does.
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()>;
+    /// Connects to `port` on the pod's loopback interface, until the pod closes the connection.
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()>;
+
+    /// Gives the node's range to `--await-pod-cidr`. Returns whether pods are on mesolet's bridge, rather than on a
+    /// network that the operator configured.
+    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool>;
 
     /// Everything that carries all of `selector`.
     async fn list(&self, selector: &Labels) -> Result<Listing>;

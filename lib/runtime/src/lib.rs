@@ -2,13 +2,14 @@
 //!
 //! | module | its job |
 //! |---|---|
-//! | `interface`, `spec`, `status` | The trait, what it is asked to make, and what it answers. |
+//! | `interface`, `spec`, `status`, `streams` | The trait, what it is asked to make, and what it answers. |
 //! | `options` | The flags, and finding a runtime that answers. |
 //! | `docker` | The trait on Docker's API. |
 //! | `cri` | The trait on CRI v1, with containerd's own API for what CRI lacks. |
 //! | `network` | CNI configuration and invocation, and host ports. |
 //! | `pause` | The built-in sandbox image. |
 //! | `subscription` | Event streams that reconnect. |
+//! | `upgrade` | HTTP requests that become two-way connections. |
 //! | `daemon` | What the kernel says of the runtime's own process. |
 //! | `oom` | Why a container ended, when the runtime missed an out-of-memory kill. |
 //! | `reference` | The parts of an image's name. |
@@ -24,10 +25,13 @@ mod pause;
 mod reference;
 mod spec;
 mod status;
+mod streams;
 mod subscription;
+mod upgrade;
 
 pub use interface::{Error, Result, Runtime};
 pub use network::{HairpinMode, NetworkOptions, NetworkPlugin};
 pub use options::{Kind, Options};
 pub use spec::*;
 pub use status::*;
+pub use streams::{Streams, TerminalSize, Tunnel};

@@ -117,7 +117,8 @@ impl Options {
             ("network-plugin-mtu", network.network_plugin_mtu.map(|mtu| mtu.to_string())),
         ];
         let bin_dirs = network.cni_bin_dir.iter().map(|dir| ("cni-bin-dir", Some(path(dir))));
-        flags.into_iter().chain(bin_dirs).filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))).collect()
+        let valued = flags.into_iter().chain(bin_dirs).filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
+        valued.chain(network.await_pod_cidr.then(|| "--await-pod-cidr".to_owned())).collect()
     }
 
     /// A flag that names one runtime's endpoint also chooses that runtime: pods must not land on another by accident.
@@ -185,6 +186,7 @@ mod tests {
             "--network-plugin-mtu=1400",
             "--cni-bin-dir=/a",
             "--cni-bin-dir=/b",
+            "--await-pod-cidr",
         ];
         assert_eq!(Command::parse_from(["mesolet"].iter().chain(&flags)).options.to_args(), flags);
         assert_eq!(Command::parse_from(["mesolet"]).options, Options::default());

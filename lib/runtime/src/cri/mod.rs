@@ -7,6 +7,7 @@ mod events;
 mod images;
 mod sandboxes;
 mod state;
+mod streams;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,19 +15,21 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use ipnet::IpNet;
 use mesolet_pod::Bytes;
 use tonic::Code;
 
 use self::api::{Connection, ask, ask_about, unless, v1};
 use self::state::State;
 use crate::interface::{DEADLINE, root_cause, whole_seconds, within};
-use crate::network::bridge::Bridge;
+use crate::network::config;
+use crate::network::range::Range;
 use crate::options::socket_path;
 use crate::pause::PauseImage;
 use crate::{
     CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
     Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec,
-    SandboxStatus, daemon,
+    SandboxStatus, Streams, Tunnel, daemon,
 };
 
 /// The pause before asking again about something that the runtime is doing by itself.
@@ -40,7 +43,7 @@ pub(crate) struct Cri {
     infra_image: Option<String>,
     providing: tokio::sync::Mutex<()>,
     cni_conf_dir: PathBuf,
-    bridge: Option<Bridge>,
+    range: Range,
     /// Each pull holds a clone, so that they can be counted however they end.
     pulls: Arc<()>,
 }
@@ -88,7 +91,7 @@ impl Cri {
             infra_image: options.pod_infra_container_image.clone(),
             providing: Default::default(),
             cni_conf_dir: cni_conf_dir(&state, options)?,
-            bridge: Bridge::new(&options.network),
+            range: Range::new(&options.network),
             pulls: Arc::default(),
         };
         cri.warn_if_infra_image_is_ignored(&state).await?;
@@ -239,6 +242,26 @@ impl Runtime for Cri {
         let answer = answer.ok_or_else(|| Error::exec_timeout(command, timeout))?;
         let output = answer.stdout.into_iter().chain(answer.stderr).take(EXEC_OUTPUT_LIMIT).collect();
         Ok(ExecOutput { code: answer.exit_code, output })
+    }
+
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        self.run_connected(id, command, streams).await
+    }
+
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        self.join(id, streams).await
+    }
+
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        self.forward(id, port, tunnel).await
+    }
+
+    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
+        // A runtime may have a template from which it makes a configuration of its own.
+        let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
+        let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
+        ask("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
+        Ok(self.range.set(cidr)? && config::files(&self.cni_conf_dir)?.is_empty())
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {

@@ -71,11 +71,12 @@ impl Cri {
     async fn provide_network(&self, state: &State) -> Result<()> {
         let mut fault = state.network_fault().map(str::to_owned);
         let has_own = !config::files(&self.cni_conf_dir)?.is_empty();
+        let bridge = if has_own { None } else { self.range.bridge().await? };
         // The runtime may not have noticed yet that its last configuration is gone.
-        if state.cni_conf_dir().is_some() && !has_own && self.bridge.is_none() && !Bridge::is_in(&self.cni_conf_dir) {
+        if state.cni_conf_dir().is_some() && !has_own && bridge.is_none() && !Bridge::is_in(&self.cni_conf_dir) {
             return Err(config::missing(&self.cni_conf_dir));
         }
-        if let Some(bridge) = self.bridge.as_ref().filter(|_| !has_own) {
+        if let Some(bridge) = &bridge {
             let text = {
                 let _one_at_a_time = self.providing.lock().await;
                 bridge.install(&self.cni_conf_dir)?
@@ -91,7 +92,7 @@ impl Cri {
         }
         match fault {
             None => Ok(()),
-            Some(_) if !has_own && self.bridge.is_none() => Err(config::missing(&self.cni_conf_dir)),
+            Some(_) if !has_own && bridge.is_none() => Err(config::missing(&self.cni_conf_dir)),
             Some(fault) => Err(Error::Failed(format!(
                 "the pod network is not ready: {fault}; check the CNI configuration in {}",
                 self.cni_conf_dir.display()

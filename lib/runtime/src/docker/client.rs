@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use bollard::errors::Error as ApiError;
 use bollard::models::ContainerInspectResponse;
@@ -9,9 +10,14 @@ use bollard::{API_DEFAULT_VERSION, BollardRequest};
 use bytes::Bytes;
 use futures::Stream;
 use jiff::Timestamp;
+use mesolet_daemon::tls;
+use tokio::net::UnixStream;
+use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
 
 use crate::interface::root_cause;
 use crate::options::socket_path;
+use crate::upgrade::{Connection, broken, dial_tcp, upgrade};
 use crate::{Error, Result};
 
 /// Each call has a deadline of its own, and a graceful stop may take any time.
@@ -20,12 +26,15 @@ const NO_TIMEOUT: u64 = u32::MAX as u64;
 pub(super) const NOT_FOUND: u16 = 404;
 pub(super) const CONFLICT: u16 = 409;
 
-pub(super) async fn connect(endpoint: &str) -> Result<bollard::Docker> {
+pub(super) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)> {
     let unavailable = |error: ApiError| match error {
         ApiError::SocketNotFoundError(_) => Error::Unavailable("No such file or directory".into()),
         error => Error::Unavailable(root_cause(&error)),
     };
+    let address = endpoint.split_once("://").map_or(endpoint, |(_, rest)| rest).trim_end_matches('/').to_owned();
+    let dialer;
     let api = if let Some(path) = socket_path(endpoint) {
+        dialer = Dialer::Unix(path.to_owned());
         bollard::Docker::connect_with_unix(&path.to_string_lossy(), NO_TIMEOUT, API_DEFAULT_VERSION)
     } else if !["tcp://", "http://", "https://"].iter().any(|scheme| endpoint.starts_with(scheme)) {
         return Err(Error::Failed(format!(
@@ -34,19 +43,50 @@ pub(super) async fn connect(endpoint: &str) -> Result<bollard::Docker> {
         )));
     } else if endpoint.starts_with("https://") || env::var_os("DOCKER_TLS_VERIFY").is_some_and(|on| !on.is_empty()) {
         let [key, cert, ca] = tls_files()?;
-        mesolet_daemon::tls::install_provider();
+        tls::install_provider();
+        dialer =
+            Dialer::Tls(address, tls::Files { ca: Some(ca.clone()), cert: Some(cert.clone()), key: Some(key.clone()) });
         bollard::Docker::connect_with_ssl(endpoint, &key, &cert, &ca, NO_TIMEOUT, API_DEFAULT_VERSION)
     } else {
+        dialer = Dialer::Tcp(address);
         bollard::Docker::connect_with_http(endpoint, NO_TIMEOUT, API_DEFAULT_VERSION)
     };
     let api = api.map_err(unavailable)?.negotiate_version().await.map_err(unavailable)?;
     // bollard leaves the version out of its requests, and a daemon newer than it would answer in a newer format.
     let version = api.client_version();
-    Ok(api.with_request_modifier(move |request| {
+    let api = api.with_request_modifier(move |request| {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let path = if path.starts_with("/v1.") { path.to_owned() } else { format!("/v{version}{path}") };
         redirect(request, &path)
-    }))
+    });
+    Ok((api, dialer))
+}
+
+/// Opens connections for a process's streams. bollard's own would take a terminal's Ctrl-A for the start of a frame.
+pub(super) enum Dialer {
+    Unix(PathBuf),
+    Tcp(String),
+    Tls(String, tls::Files),
+}
+
+impl Dialer {
+    pub(super) async fn upgrade(&self, api: &bollard::Docker, path: &str, body: &str) -> Result<Connection> {
+        let request = http::Request::builder().uri(format!("/v{}{path}", api.client_version()));
+        let request = request.header("host", "docker").header("content-type", "application/json");
+        let socket = match self {
+            Self::Unix(path) => Either::Left(UnixStream::connect(path).await.map_err(broken)?),
+            Self::Tcp(address) => Either::Right(Either::Left(dial_tcp(address).await?)),
+            Self::Tls(address, files) => {
+                let host = address.rsplit_once(':').map_or(address.as_str(), |(host, _)| host).trim_matches(['[', ']']);
+                let name = host.to_owned().try_into().map_err(broken)?;
+                let mut config = files.client_config().map_err(broken)?;
+                config.alpn_protocols.clear();
+                let handshake = TlsConnector::from(Arc::new(config)).connect(name, dial_tcp(address).await?);
+                Either::Right(Either::Right(handshake.await.map_err(broken)?))
+            }
+        };
+        upgrade(socket, request, "tcp", body.to_owned()).await
+    }
 }
 
 fn tls_files() -> Result<[PathBuf; 3]> {

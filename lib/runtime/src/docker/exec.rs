@@ -46,15 +46,20 @@ impl Docker {
                 output.extend(frame.into_bytes().iter().take(EXEC_OUTPUT_LIMIT - output.len()));
             }
         }
+        match self.exit_code(exec).await? {
+            Some(code) => Ok(ExecOutput { code, output }),
+            None => Err(Error::Failed(String::from_utf8_lossy(&output).trim().to_owned())),
+        }
+    }
+
+    /// `None` for a command that could not be started. Docker gives the reason as the command's output.
+    pub(super) async fn exit_code(&self, exec: &str) -> Result<Option<i32>> {
         // The output can end before the process does.
         loop {
             let details = self.api.inspect_exec(exec).await.map_err(convert)?;
             match details.exit_code.filter(|_| details.running != Some(true)) {
-                // Docker reports a command that it could not start as that command's output.
-                Some(126..) if details.pid.unwrap_or(0) == 0 => {
-                    return Err(Error::Failed(String::from_utf8_lossy(&output).trim().to_owned()));
-                }
-                Some(code) => return Ok(ExecOutput { code: code.try_into().unwrap_or(255), output }),
+                Some(126..) if details.pid.unwrap_or(0) == 0 => return Ok(None),
+                Some(code) => return Ok(Some(code.try_into().unwrap_or(255))),
                 None => tokio::time::sleep(EXIT_POLL).await,
             }
         }

@@ -10,6 +10,7 @@ mod labels;
 mod logs;
 mod sandboxes;
 mod security;
+mod streams;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use async_trait::async_trait;
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State, SystemInfoCgroupDriverEnum};
 use bollard::query_parameters::{InspectContainerOptions, ListContainersOptions};
 use futures::stream::BoxStream;
+use ipnet::IpNet;
 use jiff::Timestamp;
 use mesolet_pod::Bytes;
 
@@ -31,11 +33,12 @@ use crate::pause::PauseImage;
 use crate::{
     CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listed,
     Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
-    daemon,
+    Streams, Tunnel, daemon,
 };
 
 pub(crate) struct Docker {
     api: bollard::Docker,
+    dialer: client::Dialer,
     info: RuntimeInfo,
     limits: daemon::Limits,
     pause: PauseImage,
@@ -62,7 +65,7 @@ impl<T> Locked<T> {
 impl Docker {
     pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
         options.network.check()?;
-        let api = client::connect(endpoint).await?;
+        let (api, dialer) = client::connect(endpoint).await?;
         let system = api.info().await.map_err(|error| Error::Unavailable(client::convert(error).to_string()))?;
         let info = RuntimeInfo {
             name: "docker".into(),
@@ -76,6 +79,7 @@ impl Docker {
         Ok(Self {
             relays: Relays::new(api.clone()),
             api,
+            dialer,
             info,
             limits: daemon::Limits::of(socket_path(endpoint)),
             pause: PauseImage::new()?,
@@ -160,6 +164,22 @@ impl Runtime for Docker {
 
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
         self.run(id, command, timeout).await
+    }
+
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        self.run_connected(id, command, streams).await
+    }
+
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        self.join(id, streams).await
+    }
+
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        self.forward(id, port, tunnel).await
+    }
+
+    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
+        self.cni.as_ref().map_or(Ok(false), |cni| cni.set_pod_cidr(cidr))
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {

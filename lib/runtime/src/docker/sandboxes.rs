@@ -10,6 +10,7 @@ use super::client::{self, NOT_FOUND, convert, found};
 use super::containers::{stored_labels, timestamp};
 use super::labels::{self, Stored};
 use super::{Docker, create};
+use crate::network::config::Network;
 use crate::network::{attachment, ports};
 use crate::{ContainerId, Error, Labels, Result, SandboxId, SandboxSpec, SandboxStatus};
 
@@ -19,6 +20,10 @@ impl Docker {
             let live = self.summaries(&Labels::new(), false).await?;
             ports::check(spec, live.iter().filter_map(|other| other.labels.as_ref()?.get(ports::CLAIM_KEY)))?;
         }
+        let network = match &self.cni {
+            Some(cni) if !spec.host_network => Some(cni.network().await?),
+            _ => None,
+        };
         create::write_resolv_conf(spec)?;
         let name = create::name(spec, "POD", spec.attempt);
         let options = CreateContainerOptions { name: Some(name), ..Default::default() };
@@ -32,7 +37,7 @@ impl Docker {
         };
         let id = SandboxId(created.map_err(convert)?.id);
 
-        let outcome = self.start_sandbox(&id, spec).await;
+        let outcome = self.start_sandbox(&id, spec, network).await;
         if let Err(Error::Failed(_)) = outcome {
             // A plugin that could not add the pod often cannot delete it either, and the container must go anyway.
             let detached = attachment::detach(&spec.state_dir, &id.0, None).await;
@@ -44,7 +49,12 @@ impl Docker {
         outcome
     }
 
-    async fn start_sandbox(&self, id: &SandboxId, spec: &SandboxSpec) -> Result<SandboxStatus> {
+    async fn start_sandbox(
+        &self,
+        id: &SandboxId,
+        spec: &SandboxSpec,
+        network: Option<Network>,
+    ) -> Result<SandboxStatus> {
         self.api.start_container(&id.0, None).await.map_err(convert)?;
         let details = client::inspect(&self.api, &id.0).await?.unwrap_or_default();
         let Some(pid) = live_pid(&details) else {
@@ -53,8 +63,8 @@ impl Docker {
                 "the sandbox exited at once; its image, {image}, must run until stopped"
             )));
         };
-        if let Some(cni) = self.cni.as_ref().filter(|_| !spec.host_network) {
-            cni.attach(spec, &id.0, pid).await?;
+        if let Some((cni, network)) = self.cni.as_ref().zip(network) {
+            cni.attach(network, spec, &id.0, pid).await?;
         }
         self.sandbox_status(id, &details)
     }
@@ -142,6 +152,6 @@ fn cni_state(stored: &Stored) -> Option<&Path> {
     Some(labels::get(stored, labels::CNI_STATE)).filter(|dir| !dir.is_empty()).map(Path::new)
 }
 
-fn live_pid(details: &ContainerInspectResponse) -> Option<i64> {
+pub(super) fn live_pid(details: &ContainerInspectResponse) -> Option<i64> {
     details.state.as_ref().filter(|state| state.running == Some(true))?.pid
 }

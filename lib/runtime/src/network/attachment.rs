@@ -8,11 +8,13 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::bridge::Bridge;
+use super::config::Network;
 use super::plugins::{self, Request};
+use super::range::Range;
 use super::{NetworkOptions, config, ports};
 use crate::{Error, Result, SandboxSpec};
 
@@ -28,29 +30,41 @@ struct Record {
 
 pub(crate) struct Cni {
     options: NetworkOptions,
-    bridge: Option<Bridge>,
+    range: Range,
 }
 
 impl Cni {
     pub(crate) fn new(options: &NetworkOptions) -> Self {
-        Self { options: options.clone(), bridge: Bridge::new(options) }
+        Self { options: options.clone(), range: Range::new(options) }
+    }
+
+    pub(crate) fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
+        Ok(self.range.set(cidr)? && config::files(&self.options.conf_dir())?.is_empty())
+    }
+
+    /// The network that a new sandbox is to be on.
+    pub(crate) async fn network(&self) -> Result<Network> {
+        let dir = self.options.conf_dir();
+        if let Some(network) = config::installed(&dir)? {
+            return Ok(network);
+        }
+        let bridge = self.range.bridge().await?.ok_or_else(|| config::missing(&dir))?;
+        bridge.open_firewall().await;
+        Ok(bridge.network.clone())
     }
 
     /// On failure the caller must still call [`detach`].
-    pub(crate) async fn attach(&self, spec: &SandboxSpec, sandbox: &str, pid: i64) -> Result<Vec<IpAddr>> {
+    pub(crate) async fn attach(
+        &self,
+        network: Network,
+        spec: &SandboxSpec,
+        sandbox: &str,
+        pid: i64,
+    ) -> Result<Vec<IpAddr>> {
         // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
         if let Some(record) = read(&spec.state_dir)? {
             detach(&spec.state_dir, &record.request.sandbox, None).await?;
         }
-        let dir = self.options.conf_dir();
-        let network = match (config::installed(&dir)?, &self.bridge) {
-            (Some(network), _) => network,
-            (None, Some(bridge)) => {
-                bridge.open_firewall().await;
-                bridge.network.clone()
-            }
-            (None, None) => return Err(config::missing(&dir)),
-        };
         let args = format!(
             "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={sandbox};K8S_POD_UID={}",
             spec.pod.namespace, spec.pod.name, spec.uid

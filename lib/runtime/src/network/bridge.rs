@@ -24,13 +24,13 @@ const FIREWALL_RECHECK: Duration = Duration::from_secs(60);
 
 pub(crate) struct Bridge {
     pub network: Network,
-    cidr: IpNet,
+    pub cidr: IpNet,
     firewall_checked: Mutex<Option<Instant>>,
 }
 
 impl Bridge {
-    pub(crate) fn new(options: &NetworkOptions) -> Option<Self> {
-        let cidr = options.pod_cidr?.trunc();
+    pub(crate) fn new(cidr: IpNet, options: &NetworkOptions) -> Self {
+        let cidr = cidr.trunc();
         // Named for its addresses, so that two nodes on one machine get two bridges. The kernel allows 15 bytes.
         let name = format!("mesolet{}", hex::encode(&Sha256::digest(cidr.to_string())[..3]));
         let hairpin = options.hairpin_mode.unwrap_or_default();
@@ -45,11 +45,11 @@ impl Bridge {
         });
         let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
         let plugins = [bridge, portmap].iter().filter_map(Value::as_object).cloned().collect();
-        Some(Self {
+        Self {
             network: Network { name, cni_version: "0.4.0".into(), plugins },
             cidr,
             firewall_checked: Mutex::default(),
-        })
+        }
     }
 
     pub(crate) fn is_in(dir: &Path) -> bool {
@@ -64,7 +64,8 @@ impl Bridge {
         let old = fs::read(&path).ok().and_then(|bytes| parse(&bytes).ok());
         if old.as_ref().is_some_and(|old| old.name != self.network.name && has_pods(old)) {
             return Err(Error::Failed(format!(
-                "the runtime's pods are on another range than --pod-cidr {}; give the one in {}, or stop them first",
+                "the runtime's pods are on another range than {}: the one in {}; stop them first, or give this node a \
+                 runtime of its own",
                 self.cidr,
                 path.display()
             )));

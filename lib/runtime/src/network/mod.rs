@@ -8,6 +8,7 @@ pub(crate) mod bridge;
 pub(crate) mod config;
 mod plugins;
 pub(crate) mod ports;
+pub(crate) mod range;
 
 use std::path::PathBuf;
 
@@ -54,6 +55,10 @@ pub struct NetworkOptions {
     #[arg(long, value_name = "CIDR")]
     pub pod_cidr: Option<IpNet>,
 
+    /// Take those addresses from the node's API object; pods wait until it has some
+    #[arg(long)]
+    pub await_pod_cidr: bool,
+
     /// How a pod on that bridge reaches itself through a host port or Service [default: hairpin-veth]
     #[arg(long, value_enum)]
     pub hairpin_mode: Option<HairpinMode>,
@@ -67,7 +72,7 @@ impl NetworkOptions {
     pub(crate) fn uses_cni(&self) -> bool {
         match self.network_plugin {
             Some(plugin) => plugin == NetworkPlugin::Cni,
-            None => self.pod_cidr.is_some() || self.cni_conf_dir.is_some(),
+            None => self.pod_cidr.is_some() || self.await_pod_cidr || self.cni_conf_dir.is_some(),
         }
     }
 
@@ -75,7 +80,7 @@ impl NetworkOptions {
         self.cni_conf_dir.clone().unwrap_or_else(|| CONF_DIR.into())
     }
 
-    fn bin_dirs(&self) -> Vec<PathBuf> {
+    pub fn bin_dirs(&self) -> Vec<PathBuf> {
         if self.cni_bin_dir.is_empty() { BIN_DIRS.map(PathBuf::from).into() } else { self.cni_bin_dir.clone() }
     }
 
@@ -88,7 +93,10 @@ impl NetworkOptions {
         if !self.uses_cni() && (self.pod_cidr.is_some() || self.cni_conf_dir.is_some()) {
             return refuse("--pod-cidr and --cni-conf-dir need --network-plugin cni; change it, or leave them out");
         }
-        if self.pod_cidr.is_none() && (self.hairpin_mode.is_some() || self.network_plugin_mtu.is_some()) {
+        if self.pod_cidr.is_none()
+            && !self.await_pod_cidr
+            && (self.hairpin_mode.is_some() || self.network_plugin_mtu.is_some())
+        {
             tracing::warn!("--hairpin-mode and --network-plugin-mtu have no effect without a bridge on --pod-cidr");
         }
         Ok(())

@@ -1,0 +1,138 @@
+//! Exec, attach and port-forward on CRI: the runtime hands out a URL, and serves SPDY there.
+
+use bytes::Bytes;
+use futures::future::OptionFuture;
+use http::{Request, Uri, header};
+use mesolet_spdy::{PROTOCOL_HEADER, Session, Stream, UPGRADE};
+use serde_json::Value;
+use tokio::sync::mpsc;
+
+use super::Cri;
+use super::api::{ask, v1};
+use crate::interface::{DEADLINE, within};
+use crate::streams::alongside;
+use crate::upgrade::{dial_tcp, upgrade};
+use crate::{ContainerId, Error, Result, SandboxId, Streams, TerminalSize, Tunnel};
+
+const LONGEST_VERDICT: usize = 64 * 1024;
+
+impl Cri {
+    pub(super) async fn run_connected(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        let [stdin, stdout, stderr, tty] = wanted(&streams);
+        let request = v1::ExecRequest { container_id: id.0.clone(), cmd: command.to_vec(), tty, stdin, stdout, stderr };
+        converse(&ask("run a command", self.connection.runtime().exec(request)).await?.url, streams).await
+    }
+
+    pub(super) async fn join(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        let [stdin, stdout, stderr, tty] = wanted(&streams);
+        let request = v1::AttachRequest { container_id: id.0.clone(), stdin, tty, stdout, stderr };
+        converse(&ask("attach", self.connection.runtime().attach(request)).await?.url, streams).await.map(drop)
+    }
+
+    pub(super) async fn forward(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        let request = v1::PortForwardRequest { pod_sandbox_id: id.0.clone() };
+        let url = ask("forward a port", self.connection.runtime().port_forward(request)).await?.url;
+        let mut session = connect(&url, "portforward.k8s.io").await?;
+        let port = port.to_string();
+        let headers = |kind| [("streamtype", kind), ("port", port.as_str()), ("requestid", "0")];
+        let mut errors = session.open(&headers("error")).await.map_err(|_| ended())?;
+        errors.output.finish().await;
+        let Stream { input, mut output, .. } = session.open(&headers("data")).await.map_err(|_| ended())?;
+        let answers = async { tokio::join!(verdict(errors), receive(input, tunnel.from_pod)).0 };
+        let error = alongside(answers, send(tunnel.to_pod, &mut output)).await;
+        if error.is_empty() { Ok(()) } else { Err(Error::Failed(String::from_utf8_lossy(&error).into_owned())) }
+    }
+}
+
+fn wanted(streams: &Streams) -> [bool; 4] {
+    let tty = streams.terminal.is_some();
+    [streams.stdin.is_some(), streams.stdout.is_some(), streams.stderr.is_some() && !tty, tty]
+}
+
+async fn connect(url: &str, protocol: &str) -> Result<Session> {
+    let uri: Option<Uri> = url.parse().ok().filter(|uri: &Uri| uri.scheme_str() == Some("http"));
+    let Some((authority, path)) = uri.as_ref().and_then(|uri| uri.authority().zip(uri.path_and_query())) else {
+        return Err(Error::Failed(
+            "the runtime does not serve streams over plain HTTP; let it serve them on loopback, without TLS".into(),
+        ));
+    };
+    let open = async {
+        let socket = dial_tcp(authority.as_str()).await?;
+        let request = Request::builder().uri(path.as_str()).header(header::HOST, authority.as_str());
+        upgrade(socket, request.header(PROTOCOL_HEADER, protocol), UPGRADE, String::new()).await
+    };
+    within(DEADLINE, "open a stream", open).await.map(Session::client)
+}
+
+/// Returns the exit code.
+async fn converse(url: &str, streams: Streams) -> Result<i32> {
+    let [stdin, stdout, stderr, tty] = wanted(&streams);
+    let mut session = connect(url, "v4.channel.k8s.io").await?;
+    let errors = session.open(&[("streamtype", "error")]).await.map_err(|_| ended())?;
+    let mut open = async |wanted: bool, kind: &'static str| match wanted {
+        true => session.open(&[("streamtype", kind)]).await.map(Some).map_err(|_| ended()),
+        false => Ok(None),
+    };
+    let (mut stdin, stdout) = (open(stdin, "stdin").await?, open(stdout, "stdout").await?);
+    let (stderr, resize) = (open(stderr, "stderr").await?, open(tty, "resize").await?);
+
+    let output = |stream: Option<Stream>, to: Option<mpsc::Sender<Bytes>>| {
+        OptionFuture::from(stream.zip(to).map(|(stream, to)| async move {
+            let Stream { input, output: _open, .. } = stream;
+            receive(input, to).await;
+        }))
+    };
+    let answers =
+        async { tokio::join!(verdict(errors), output(stdout, streams.stdout), output(stderr, streams.stderr)).0 };
+    let input = OptionFuture::from(streams.stdin.zip(stdin.as_mut()).map(|(from, to)| send(from, &mut to.output)));
+    let sizes = OptionFuture::from(streams.terminal.zip(resize.as_ref()).map(|(from, to)| send_sizes(from, to)));
+    exit_code(&alongside(answers, futures::future::join(input, sizes)).await)
+}
+
+async fn send(mut from: mpsc::Receiver<Bytes>, to: &mut mesolet_spdy::Writer) {
+    while let Some(bytes) = from.recv().await
+        && to.send(bytes).await.is_ok()
+    {}
+    to.finish().await;
+}
+
+async fn send_sizes(mut from: mpsc::Receiver<TerminalSize>, to: &Stream) {
+    while let Some(size) = from.recv().await
+        && to.output.send(format!("{}\n", serde_json::json!(size)).into()).await.is_ok()
+    {}
+}
+
+async fn receive(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<Bytes>) {
+    while let Some(bytes) = from.recv().await
+        && to.send(bytes).await.is_ok()
+    {}
+}
+
+async fn verdict(mut errors: Stream) -> Vec<u8> {
+    let mut text = Vec::new();
+    while let Some(bytes) = errors.input.recv().await {
+        text.extend(bytes.iter().take(LONGEST_VERDICT - text.len()));
+    }
+    text
+}
+
+/// The verdict is a Kubernetes `Status`.
+fn exit_code(verdict: &[u8]) -> Result<i32> {
+    let status: Value = serde_json::from_slice(verdict).map_err(|_| ended())?;
+    if status["status"] == "Success" {
+        return Ok(0);
+    }
+    let mut causes = status["details"]["causes"].as_array().into_iter().flatten();
+    let code =
+        causes.find(|cause| cause["reason"] == "ExitCode").and_then(|cause| cause["message"].as_str()?.parse().ok());
+    code.ok_or_else(|| {
+        let message = status["message"].as_str().unwrap_or("the runtime gave no reason");
+        let wrappers =
+            ["Internal error occurred: ", "error executing command in container: ", "error attaching to container: "];
+        Error::Failed(wrappers.iter().fold(message, |message, wrapper| message.trim_start_matches(wrapper)).to_owned())
+    })
+}
+
+fn ended() -> Error {
+    Error::Unavailable("the container runtime closed the stream without saying why".into())
+}

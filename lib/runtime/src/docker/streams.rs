@@ -1,0 +1,170 @@
+//! Exec, attach and port-forward on Docker.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use bollard::models::ExecConfig;
+use bollard::query_parameters::{ResizeContainerTTYOptions, ResizeExecOptions};
+use bytes::{Bytes, BytesMut};
+use futures::future::{self, OptionFuture};
+use nix::sched::{CloneFlags, setns};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::{mpsc, oneshot};
+
+use super::Docker;
+use super::client::{self, convert};
+use super::sandboxes::live_pid;
+use crate::interface::{DEADLINE, within};
+use crate::streams::alongside;
+use crate::upgrade::{Connection, broken};
+use crate::{ContainerId, Error, Result, SandboxId, Streams, TerminalSize, Tunnel};
+
+const PIECE: usize = 32 * 1024;
+/// Docker cannot be told to have no detach keys, and its default holds back every Ctrl-P.
+const DETACH_KEYS: &str = "ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-@,ctrl-_";
+
+impl Docker {
+    pub(super) async fn run_connected(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        let config = ExecConfig {
+            cmd: Some(command.to_vec()),
+            tty: Some(streams.terminal.is_some()),
+            attach_stdin: Some(streams.stdin.is_some()),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            detach_keys: Some(DETACH_KEYS.into()),
+            ..Default::default()
+        };
+        let start = async {
+            let exec = self.api.create_exec(&id.0, config).await.map_err(convert)?.id;
+            // This `Tty` only turns the framing off; the process has its terminal either way.
+            let connection =
+                self.dialer.upgrade(&self.api, &format!("/exec/{exec}/start"), r#"{"Tty": false}"#).await?;
+            Ok((exec, connection))
+        };
+        let (exec, connection) = within(DEADLINE, "run a command", start).await?;
+        let resize = |size: TerminalSize| {
+            self.api.resize_exec(&exec, ResizeExecOptions { h: size.height.into(), w: size.width.into() })
+        };
+        converse(connection, true, streams, resize).await?;
+        within(DEADLINE, "give an exit code", self.exit_code(&exec))
+            .await?
+            .ok_or_else(|| Error::Failed(format!("cannot start {:?}", command.first().map_or("", String::as_str))))
+    }
+
+    pub(super) async fn join(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        let start = async {
+            // Docker would wait for a container that has ended to start again.
+            let details = client::inspect(&self.api, &id.0).await?.filter(|details| live_pid(details).is_some());
+            let config = details.ok_or_else(|| Error::Failed(format!("the container {id} is not running")))?.config;
+            let (stdin, keys) = (streams.stdin.is_some(), DETACH_KEYS.replace('^', "%5E"));
+            let path = format!("/containers/{id}/attach?stream=1&stdout=1&stderr=1&stdin={stdin}&detachKeys={keys}");
+            Ok((config.and_then(|config| config.tty) == Some(true), self.dialer.upgrade(&self.api, &path, "").await?))
+        };
+        let (tty, connection) = within(DEADLINE, "attach", start).await?;
+        let resize = |size: TerminalSize| {
+            self.api
+                .resize_container_tty(&id.0, ResizeContainerTTYOptions { h: size.height.into(), w: size.width.into() })
+        };
+        converse(connection, !tty, streams, resize).await
+    }
+
+    pub(super) async fn forward(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        let details = within(DEADLINE, "inspect a sandbox", client::inspect(&self.api, &id.0)).await?;
+        let pid = details
+            .as_ref()
+            .and_then(live_pid)
+            .ok_or_else(|| Error::Failed(format!("the sandbox {id} is not running")))?;
+        let connection = dial(id, pid, port)
+            .await
+            .map_err(|error| Error::Failed(format!("cannot connect to localhost:{port} in the pod: {error}")))?;
+        let (reader, writer) = connection.into_split();
+        // A server that resets the connection has only closed it.
+        let _ = alongside(receive(reader, u64::MAX, Some(&tunnel.from_pod)), send(tunnel.to_pod, writer)).await;
+        Ok(())
+    }
+}
+
+async fn converse<F: Future>(
+    connection: Connection,
+    framed: bool,
+    streams: Streams,
+    resize: impl Fn(TerminalSize) -> F,
+) -> Result<()> {
+    let (mut reader, writer) = tokio::io::split(connection);
+    let Streams { stdin, stdout, stderr, terminal } = streams;
+    let output = async {
+        if !framed {
+            return receive(reader, u64::MAX, stdout.as_ref()).await;
+        }
+        loop {
+            let mut head = [0; 8];
+            if reader.read(&mut head[..1]).await? == 0 {
+                return Ok(());
+            }
+            reader.read_exact(&mut head[1..]).await?;
+            let [kind, _, _, _, length @ ..] = head;
+            let to = if kind == 1 { &stdout } else { &stderr };
+            receive(&mut reader, u32::from_be_bytes(length).into(), to.as_ref()).await?;
+        }
+    };
+    let sizes = terminal.map(|mut sizes| async move {
+        while let Some(size) = sizes.recv().await {
+            // It fails only if the process has ended, which its output shows.
+            let _ = tokio::time::timeout(DEADLINE, resize(size)).await;
+        }
+    });
+    let input = future::join(OptionFuture::from(stdin.map(|stdin| send(stdin, writer))), OptionFuture::from(sizes));
+    match alongside(output, input).await {
+        // That is how Docker's end of the connection closes if the process left input unread.
+        Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(()),
+        outcome => outcome.map_err(broken),
+    }
+}
+
+/// Passes on at most `limit` bytes, or drops them if there is no one to take them.
+async fn receive(from: impl AsyncRead + Unpin, limit: u64, to: Option<&mpsc::Sender<Bytes>>) -> io::Result<()> {
+    let mut from = from.take(limit);
+    while from.limit() > 0 {
+        let mut piece = BytesMut::with_capacity(from.limit().min(PIECE as u64) as usize);
+        if from.read_buf(&mut piece).await? == 0 {
+            break;
+        }
+        if let Some(to) = to {
+            to.send(piece.freeze()).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+        }
+    }
+    Ok(())
+}
+
+async fn send(mut from: mpsc::Receiver<Bytes>, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    while let Some(bytes) = from.recv().await {
+        to.write_all(&bytes).await?;
+        to.flush().await?;
+    }
+    to.shutdown().await
+}
+
+/// Connects to the loopback interface of the sandbox whose process is `pid`.
+async fn dial(id: &SandboxId, pid: i64, port: u16) -> io::Result<TcpStream> {
+    let namespace = File::open(format!("/proc/{pid}/ns/net"))?;
+    if !fs::read_to_string(format!("/proc/{pid}/cgroup"))?.contains(&id.0) {
+        return Err(io::Error::other("its sandbox is not visible from mesolet's PID namespace"));
+    }
+    // A socket stays in the namespace in which it was made. The thread does too, so it is not one of a pool.
+    let (made, sockets) = oneshot::channel();
+    std::thread::Builder::new().spawn(move || {
+        made.send(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| (TcpSocket::new_v4(), TcpSocket::new_v6())))
+    })?;
+    let (v4, v6) = sockets.await.map_err(io::Error::other)??;
+    let connect = async {
+        match (v4?.connect((Ipv4Addr::LOCALHOST, port).into()).await, v6) {
+            (Err(error), Ok(v6)) => v6.connect((Ipv6Addr::LOCALHOST, port).into()).await.or(Err(error)),
+            (outcome, _) => outcome,
+        }
+    };
+    let connection = tokio::time::timeout(DEADLINE, connect).await??;
+    connection.set_nodelay(true)?;
+    Ok(connection)
+}

@@ -1,0 +1,121 @@
+//! The headers that name a stream. All of a direction's blocks are one zlib stream, with a preset dictionary.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use bytes::{Buf, BufMut};
+use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
+
+use crate::violation;
+
+/// Names are in lower case.
+pub type Headers = BTreeMap<String, String>;
+
+/// The most that a block may inflate to. Kubernetes sends under a hundred bytes.
+const MAX_BLOCK: usize = 16 * 1024;
+
+// The protocol fixes the dictionary: these words, each after its length, and then this text.
+const WORDS: &str = "\
+    options|head|post|put|delete|trace|accept|accept-charset|accept-encoding|accept-language|accept-rang\
+    es|age|allow|authorization|cache-control|connection|content-base|content-encoding|content-language|c\
+    ontent-length|content-location|content-md5|content-range|content-type|date|etag|expect|expires|from|\
+    host|if-match|if-modified-since|if-none-match|if-range|if-unmodified-since|last-modified|location|ma\
+    x-forwards|pragma|proxy-authenticate|proxy-authorization|range|referer|retry-after|server|te|trailer\
+    |transfer-encoding|upgrade|user-agent|vary|via|warning|www-authenticate|method|get|status|200 OK|ver\
+    sion|HTTP/1.1|url|public|set-cookie|keep-alive|origin";
+const TEXT: &str = "\
+    100101201202205206300302303304305306307402405406407408409410411412413414415416417502504505203 Non-Au\
+    thoritative Information204 No Content301 Moved Permanently400 Bad Request401 Unauthorized403 Forbidd\
+    en404 Not Found500 Internal Server Error501 Not Implemented503 Service UnavailableJan Feb Mar Apr Ma\
+    y Jun Jul Aug Sept Oct Nov Dec 00:00:00 Mon, Tue, Wed, Thu, Fri, Sat, Sun, GMTchunked,text/html,imag\
+    e/png,image/jpg,image/gif,application/xml,application/xhtml+xml,text/plain,text/javascript,publicpri\
+    vatemax-age=gzip,deflate,sdchcharset=utf-8charset=iso-8859-1,utf-,*,enq=0.";
+
+fn dictionary() -> Vec<u8> {
+    let mut dictionary = Vec::new();
+    WORDS.split('|').for_each(|word| put_text(&mut dictionary, word));
+    dictionary.extend(TEXT.as_bytes());
+    dictionary
+}
+
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    out.put_u32(text.len() as u32);
+    out.extend(text.as_bytes());
+}
+
+fn take_text(block: &mut &[u8]) -> Option<String> {
+    let length = block.try_get_u32().ok()? as usize;
+    Some(String::from_utf8_lossy(block.split_off(..length)?).into_owned())
+}
+
+pub(crate) struct Packer(Compress);
+
+impl Packer {
+    pub(crate) fn new() -> io::Result<Self> {
+        let mut zlib = Compress::new(Compression::fast(), true);
+        zlib.set_dictionary(&dictionary())?;
+        Ok(Self(zlib))
+    }
+
+    pub(crate) fn pack(&mut self, headers: &Headers) -> io::Result<Vec<u8>> {
+        let mut block = (headers.len() as u32).to_be_bytes().to_vec();
+        headers.iter().flat_map(|(name, value)| [name, value]).for_each(|text| put_text(&mut block, text));
+        // More than the worst case, so that one call does it all.
+        let mut packed = Vec::with_capacity(2 * block.len() + 64);
+        self.0.compress_vec(&block, &mut packed, FlushCompress::Sync)?;
+        Ok(packed)
+    }
+}
+
+pub(crate) struct Unpacker(Decompress);
+
+impl Unpacker {
+    pub(crate) fn new() -> Self {
+        Self(Decompress::new(true))
+    }
+
+    pub(crate) fn unpack(&mut self, packed: &[u8]) -> io::Result<Headers> {
+        let mut block = Vec::with_capacity(MAX_BLOCK);
+        let start = self.0.total_in();
+        if let Err(error) = self.0.decompress_vec(packed, &mut block, FlushDecompress::Sync) {
+            error.needs_dictionary().ok_or(error)?;
+            self.0.set_dictionary(&dictionary())?;
+            let rest = packed.get((self.0.total_in() - start) as usize..).unwrap_or_default();
+            self.0.decompress_vec(rest, &mut block, FlushDecompress::Sync)?;
+        }
+        if block.len() >= MAX_BLOCK {
+            return Err(violation(format!("a stream's headers exceed {MAX_BLOCK} bytes")));
+        }
+        let mut block = &block[..];
+        let parse = |block: &mut &[u8]| -> Option<Headers> {
+            let count = block.try_get_u32().ok()?;
+            (0..count).map(|_| Some((take_text(block)?.to_ascii_lowercase(), take_text(block)?))).collect()
+        };
+        parse(&mut block).ok_or_else(|| violation("a stream's headers are cut short"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn header(value: &str) -> Headers {
+        Headers::from([("streamtype".into(), value.into())])
+    }
+
+    #[test]
+    fn the_dictionary_has_the_checksum_that_peers_expect() {
+        let first = Packer::new().unwrap().pack(&Headers::new()).unwrap();
+        assert_eq!(first[2..6], 0xe3c6_a7c2_u32.to_be_bytes());
+    }
+
+    #[test]
+    fn blocks_build_on_earlier_ones_and_may_not_inflate_without_bound() {
+        let (mut packer, mut unpacker) = (Packer::new().unwrap(), Unpacker::new());
+        for headers in [header("stdin"), Headers::new(), header("stdin")] {
+            assert_eq!(unpacker.unpack(&packer.pack(&headers).unwrap()).unwrap(), headers);
+        }
+        let error = unpacker.unpack(&packer.pack(&header(&"x".repeat(1 << 20))).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("exceed"), "{error}");
+    }
+}
