@@ -2,6 +2,7 @@
 
 mod health;
 mod runonce;
+mod server;
 mod sources;
 
 use std::process::ExitCode;
@@ -35,6 +36,8 @@ pub(crate) struct Options {
     #[command(flatten)]
     sources: sources::Options,
     #[command(flatten)]
+    server: server::Options,
+    #[command(flatten)]
     node: NodeOptions,
     #[command(flatten)]
     runtime: mesolet_runtime::Options,
@@ -57,6 +60,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
     let listener = health::bind(options.healthz_port).await?;
+    let server = options.server.bind(&node, sources.api_server()).await?;
     let name = node.name.clone();
     let Some(started) = stop.run_until_cancelled(start(options, node, &sources)).await else {
         return Ok(ExitCode::SUCCESS);
@@ -67,6 +71,7 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
         () = stop.cancelled() => Ok(ExitCode::SUCCESS),
         error = kubelet.failure() => Err(error.into()),
         () = sources.run(updates) => Err(anyhow::anyhow!("the kubelet no longer takes pods")),
+        () = server::serve(server, kubelet) => Ok(ExitCode::FAILURE),
         result = health::serve(listener, kubelet.clone()) => result.context("the health port failed").map(|()| ExitCode::FAILURE),
     };
     tracing::info!("stopping; the pods keep running, for the next start to adopt");
@@ -88,7 +93,7 @@ async fn start(options: &Options, node: Node, sources: &sources::Sources) -> any
     let (sender, updates) = mpsc::channel(Source::ALL.len());
     let register_node = options.register_node;
     let cluster =
-        sources.api_server().map(|connection| ClusterParts { connection, register_node, kubelet_port: 10250 });
+        sources.api_server().map(|connection| ClusterParts { connection, register_node, kubelet_port: options.server.port });
     let sources = sources.kinds();
     let parts = Parts {
         node,

@@ -9,6 +9,7 @@ use mesolet_pod::{PodExt, PodName, PodUid};
 use mesolet_runtime::PullProgress;
 use tokio::sync::broadcast;
 
+use crate::metrics::{Metrics, POD_UID};
 use crate::report::lock;
 
 const KEPT_EVENTS: usize = 1024;
@@ -39,13 +40,14 @@ pub enum Severity {
 }
 
 pub(crate) struct Recorder {
+    pub(crate) metrics: Metrics,
     notices: broadcast::Sender<Notice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
 }
 
 impl Default for Recorder {
     fn default() -> Self {
-        Self { notices: broadcast::Sender::new(KEPT_EVENTS), recent: Mutex::default() }
+        Self { metrics: Metrics::default(), notices: broadcast::Sender::new(KEPT_EVENTS), recent: Mutex::default() }
     }
 }
 
@@ -92,6 +94,19 @@ impl Events {
 
     pub(crate) fn warning(&self, reason: &'static str, message: impl Into<String>) {
         self.record(Severity::Warning, reason, message.into());
+    }
+
+    pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: std::time::Duration) {
+        let (metrics, PodName { namespace, name }) = (&self.recorder.metrics, &self.pod);
+        let probe = [
+            ("container", container),
+            ("namespace", namespace),
+            ("pod", name),
+            (POD_UID, self.uid.as_str()),
+            ("probe_type", kind),
+        ];
+        metrics.time("prober_probe_duration_seconds", &probe, took);
+        metrics.count("prober_probe_total", &[&probe[..], &[("result", result)]].concat());
     }
 
     pub(crate) fn pull_progress(&self, image: &str, progress: PullProgress) {

@@ -8,6 +8,7 @@
 //! - `volumes`, `images`, `probes`, `cgroups`, `logs`: one concern of a running pod each.
 //! - `cluster`: all that it reads from an API server and writes to one.
 //! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns.
+//! - `server`: the HTTPS server; `metrics`: what is counted for it.
 //! - `exits`: the runtime's events, each to its worker; `host`: what all parts share.
 //! - `node`, `labels`: how what this node made is told from all else.
 
@@ -22,6 +23,7 @@ mod labels;
 mod leftovers;
 pub mod logs;
 mod machine;
+mod metrics;
 mod node;
 mod objects;
 mod plan;
@@ -29,6 +31,7 @@ mod pods;
 mod probes;
 mod reclaim;
 mod report;
+mod server;
 mod service;
 mod settings;
 mod spec;
@@ -41,5 +44,6 @@ pub use leftovers::sweep;
 pub use machine::{Capacity, MachineInfo};
 pub use node::{Node, NodeOptions};
 pub use report::{ContainerLog, Report, Reports, Stage};
+pub use server::ServerTls;
 pub use service::{Error, Kubelet, Parts};
 pub use settings::Settings;

@@ -36,6 +36,9 @@ pub(crate) struct HostMemory {
     pub(crate) total: Bytes,
     /// What can be had without swapping.
     pub(crate) available: Bytes,
+    pub(crate) free: Bytes,
+    pub(crate) anonymous: Bytes,
+    pub(crate) cache: Bytes,
 }
 
 impl HostMemory {
@@ -50,7 +53,9 @@ impl HostMemory {
             let kibibytes = meminfo.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?;
             Some(Bytes(kibibytes.parse::<u64>().ok()? << 10))
         };
-        Some(Self { total: field("MemTotal:")?, available: field("MemAvailable:")? })
+        let [free, anonymous, cache] =
+            ["MemFree:", "AnonPages:", "Cached:"].map(|name| field(name).unwrap_or_default());
+        Some(Self { total: field("MemTotal:")?, available: field("MemAvailable:")?, free, anonymous, cache })
     }
 }
 
@@ -61,7 +66,7 @@ mod tests {
     #[test]
     fn meminfo_is_read_in_bytes() {
         let memory = HostMemory::parse("MemTotal:     2048 kB\nMemFree:  1 kB\nMemAvailable:   1024 kB\n");
-        assert_eq!(memory, Some(HostMemory { total: Bytes(2 << 20), available: Bytes(1 << 20) }));
+        assert_eq!(memory.map(|it| [it.total, it.available, it.free]), Some([2 << 20, 1 << 20, 1 << 10].map(Bytes)));
         assert_eq!(HostMemory::parse("MemTotal: 2048 kB\n"), None);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_pod::PodUid;
 use mesolet_podsource::{Removal, Source};
 use tokio::sync::Notify;
@@ -20,6 +20,15 @@ pub struct Report {
     pub removal: Option<Removal>,
     /// The last two runs of each container, in the order in which they were made.
     pub logs: Vec<ContainerLog>,
+}
+
+impl Report {
+    /// Of init, regular and ephemeral containers.
+    pub(crate) fn container_statuses(&self) -> impl Iterator<Item = &ContainerStatus> {
+        let status = &self.status;
+        let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
+        lists.into_iter().flatten().flatten()
+    }
 }
 
 /// A pod only moves forward through these, and a subscriber may miss any but the latest.

@@ -63,6 +63,7 @@ enum Order {
 /// Dropping it detaches it.
 pub struct Kubelet {
     host: Arc<Host>,
+    tree: Arc<PodTree>,
     orders: watch::Sender<Order>,
     ended: Shared<BoxFuture<'static, Result<(), Error>>>,
 }
@@ -86,12 +87,12 @@ impl Kubelet {
         });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
-        let tools = Arc::new(Tools { host: host.clone(), tree, images, exits: <_>::default() });
+        let tools = Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits: <_>::default() });
         let pods = Pods::new(tools.clone(), reclaimer.clone(), leftovers::survey(&tools).await?);
         let (orders, ordered) = watch::channel(Order::Run);
         let task = tokio::spawn(serve(tools, reclaimer, pods, Merge::new(sources), updates, ordered));
         let ended = task.map(|ended| ended.unwrap_or_else(|crash| Err(Error(format!("the kubelet crashed: {crash}")))));
-        Ok(Self { host, orders, ended: ended.boxed().shared() })
+        Ok(Self { host, tree, orders, ended: ended.boxed().shared() })
     }
 
     pub fn reports(&self) -> Reports {
@@ -110,6 +111,16 @@ impl Kubelet {
 
     pub fn recent_events(&self) -> Vec<Arc<PodEvent>> {
         self.host.events.recent()
+    }
+
+    /// Serves the kubelet's HTTPS API until it is dropped. With no API server, a trusted client certificate is enough.
+    pub fn serve(
+        &self,
+        listener: tokio::net::TcpListener,
+        tls: watch::Receiver<crate::ServerTls>,
+        api: Option<mesolet_kubeapi::Connection>,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        crate::server::serve(self.host.clone(), self.tree.clone(), listener, tls, api)
     }
 
     /// Returns only if the kubelet fails. Its pods keep running, so the process should exit and be started again.
@@ -156,6 +167,8 @@ async fn serve(
     let writing = AbortOnDropHandle::new(tokio::spawn(cluster::run(host.clone(), reclaimer.clone(), cues.clone())));
     let (evict, mut evictions) = mpsc::channel(1);
     let mut rotation = logs::rotate(host.clone()).boxed().fuse();
+    let mut counting = crate::metrics::follow_pods(host.clone()).boxed().fuse();
+    let mut cadvisor = crate::server::cadvisor::serve(host.clone(), tools.tree.clone()).boxed().fuse();
     let mut reclaiming = reclaimer.run(evict).boxed().fuse();
     // At most one. Events tell of every exit; a survey is the safety net under them.
     let mut surveys = FuturesUnordered::new();
@@ -187,6 +200,8 @@ async fn serve(
             },
             Some(eviction) = evictions.recv() => pods.evict(eviction),
             () = &mut rotation => {}
+            () = &mut counting => {}
+            () = &mut cadvisor => {}
             () = &mut reclaiming, if pods.gate_is_open() => {}
             Ok(()) = settings.changed() => {}
             Ok(()) = machine.changed() => {}

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use clap::{Args, Command, FromArgMatches};
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 #[derive(Clone, Debug, Args)]
 #[group(id = "kubelet")]
 #[command(next_help_heading = "Kubelet")]
 pub struct Settings {
+    // First, because clap takes each value out of the matches as it fills in the field.
+    #[command(flatten)]
+    pub(crate) in_force: InForce,
     /// The most pods that the node runs
     #[arg(long, value_name = "N", default_value_t = 250)]
     pub(crate) max_pods: u64,
@@ -33,6 +36,8 @@ pub struct Settings {
     pub(crate) logs: crate::logs::Settings,
     #[command(flatten)]
     pub(crate) reclaim: crate::reclaim::Settings,
+    #[command(flatten)]
+    pub(crate) server: crate::server::Settings,
 }
 
 impl Settings {
@@ -49,6 +54,34 @@ impl Settings {
 
     fn command() -> Command {
         Self::augment_args(Command::new("kubelet").no_binary_name(true).disable_help_flag(true))
+    }
+}
+
+/// The text of each setting that has a value, defaults included, by its flag.
+#[derive(Clone, Debug)]
+pub(crate) struct InForce(pub(crate) BTreeMap<String, String>);
+
+impl FromArgMatches for InForce {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let text = |flag: &Arg| {
+            let values = matches.try_get_raw(flag.get_id().as_str()).ok()??.map(|value| value.to_string_lossy());
+            Some((flag.get_long()?.to_owned(), Vec::from_iter(values).join(",")))
+        };
+        Ok(Self(Settings::command().get_arguments().filter_map(text).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|newer| self.0.extend(newer.0))
+    }
+}
+
+impl Args for InForce {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
     }
 }
 

@@ -4,11 +4,9 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use mesolet_pod::Bytes;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::Usage;
 use super::limits::Limits;
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -30,7 +28,7 @@ impl Hierarchies {
         Ok(Self { v2: false, mounts: children(mount).filter(|dir| dir.join("cgroup.procs").exists()).collect() })
     }
 
-    fn dir(&self, controller: &str, cgroup: &Path) -> PathBuf {
+    pub(super) fn dir(&self, controller: &str, cgroup: &Path) -> PathBuf {
         Path::new(MOUNT).join(if self.v2 { "" } else { controller }).join(cgroup)
     }
 
@@ -104,27 +102,6 @@ impl Hierarchies {
             bound("memory", "memory.limit_in_bytes", memory, "-1")?;
         }
         bound("pids", "pids.max", limits.processes.map(|limit| limit.to_string()), "max")
-    }
-
-    pub(super) fn usage(&self, cgroup: &Path) -> Option<Usage> {
-        let dir = self.dir("memory", cgroup);
-        let (total, inactive) = if self.v2 {
-            ("memory.current", "inactive_file ")
-        } else {
-            ("memory.usage_in_bytes", "total_inactive_file ")
-        };
-        let total = number(&dir.join(total))?;
-        let stat = fs::read_to_string(dir.join("memory.stat")).ok()?;
-        let inactive: u64 = stat.lines().find_map(|line| line.strip_prefix(inactive)?.parse().ok())?;
-        let processes = number(&self.dir("pids", cgroup).join("pids.current")).unwrap_or(0);
-        Some(Usage { working_set: Bytes(total.saturating_sub(inactive)), processes })
-    }
-
-    /// The usage of the cgroup below `pod` that the runtime named for this container.
-    pub(super) fn container_usage(&self, pod: &Path, id: &str) -> Option<Usage> {
-        let dir = self.dir("memory", pod);
-        let mut names = children(&dir).filter_map(|child| Some(child.file_name()?.to_str()?.to_owned()));
-        self.usage(&pod.join(names.find(|name| name.contains(id))?))
     }
 
     /// Sends SIGKILL to all in and below the cgroup, and says whether there was anyone.

@@ -83,7 +83,8 @@ fn contained(pod: &Pod, resource: &str) -> Option<Quantity> {
     Some(declared.unwrap_or_default().max(requests::pod_request(pod, resource))).filter(|limit| !limit.is_zero())
 }
 
-pub(super) fn of_container(pod: &Pod, container: &Container, machine: &MachineInfo, settings: &Settings) -> Resources {
+/// Shares, limits and the OOM score of one container.
+pub(crate) fn of_container(pod: &Pod, container: &Container, machine: &MachineInfo, settings: &Settings) -> Resources {
     let set = |amount: Option<Quantity>| amount.filter(|amount| !amount.is_zero());
     let limit = |resource| {
         // What a pod asks for as a whole is for its containers to share.

@@ -4,24 +4,28 @@ mod files;
 mod limits;
 mod name;
 mod systemd;
+mod usage;
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::ArgAction;
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::{Bytes, Millicpus, PodUid, QosClass};
-use mesolet_runtime::{CgroupDriver, Resources};
+use mesolet_runtime::CgroupDriver;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use self::files::Hierarchies;
 use self::limits::Limits;
+pub(crate) use self::limits::of_container as container_resources;
 use self::name::Name;
+use self::usage::Cgroup;
+pub(crate) use self::usage::Usage;
 use crate::{MachineInfo, Node};
 
 const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosClass::BestEffort];
@@ -71,14 +75,6 @@ fn quota_period(text: &str) -> Result<Duration, String> {
     if allowed.contains(&period) { Ok(period) } else { Err("the kernel takes 1ms to 1s".to_owned()) }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Usage {
-    /// Memory in use, less the file cache that can be dropped at once.
-    pub(crate) working_set: Bytes,
-    /// Threads count too.
-    pub(crate) processes: u64,
-}
-
 pub(crate) struct PodTree {
     files: Arc<Hierarchies>,
     name: Name,
@@ -109,7 +105,7 @@ impl PodTree {
         let mut levels = self.levels.lock().await;
         if levels[0].map(|last| last.memory) != Some(tree.memory) {
             // Below what is in use, the kernel would refuse the ceiling or kill at random. Eviction makes room first.
-            let used = self.usage().unwrap_or_default().working_set;
+            let used = self.whole().working_set().unwrap_or_default();
             tree.memory = tree.memory.map(|ceiling| ceiling.max(used));
         }
         let wanted = [tree, Limits::of_burstable(pods), Limits::weighing(Millicpus(0))];
@@ -152,17 +148,13 @@ impl PodTree {
         Ok(uids.into_iter().collect())
     }
 
-    /// Of all pods together.
-    pub(crate) fn usage(&self) -> Option<Usage> {
-        self.files.usage(&self.name.path())
+    /// All pods together.
+    pub(crate) fn whole(&self) -> Cgroup<'_> {
+        Cgroup { files: &self.files, path: self.name.path() }
     }
 
-    pub(crate) fn pod_usage(&self, uid: &PodUid, pod: &Pod) -> Option<Usage> {
-        self.files.usage(&self.name.pod(QosClass::of(pod), uid).path())
-    }
-
-    pub(crate) fn container_usage(&self, uid: &PodUid, pod: &Pod, id: &str) -> Option<Usage> {
-        self.files.container_usage(&self.name.pod(QosClass::of(pod), uid).path(), id)
+    pub(crate) fn pod(&self, uid: &PodUid, pod: &Pod) -> Cgroup<'_> {
+        Cgroup { files: &self.files, path: self.name.pod(QosClass::of(pod), uid).path() }
     }
 
     async fn set(&self, name: &Name, limits: Limits) -> io::Result<()> {
@@ -232,24 +224,4 @@ pub(crate) async fn destroy(node: &Node) -> io::Result<()> {
         result = result.and(tree.remove(&tree.name).await);
     }
     result
-}
-
-/// Shares, limits and the OOM score of one container.
-pub(crate) fn container_resources(
-    pod: &Pod,
-    container: &Container,
-    machine: &MachineInfo,
-    settings: &Settings,
-) -> Resources {
-    // Without CAP_SYS_RESOURCE on the machine, a runtime that is asked for a negative score fails the container.
-    static MAY_LOWER_SCORE: LazyLock<bool> = LazyLock::new(|| {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let bounds = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapBnd:")?.trim(), 16).ok());
-        bounds.is_none_or(|bounds| bounds & (1 << 24) != 0)
-    });
-    let mut resources = limits::of_container(pod, container, machine, settings);
-    if !*MAY_LOWER_SCORE {
-        resources.oom_score_adj = resources.oom_score_adj.max(0);
-    }
-    resources
 }

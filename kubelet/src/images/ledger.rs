@@ -130,7 +130,7 @@ mod tests {
             ledger.pulled(id, in_full(id), id == "theirs", at(second));
         }
         ledger.used("fresh", at(9));
-        ledger.removed("absent");
+        ledger.pulled("gone", in_full("gone"), false, at(9));
         let mut present =
             ["fresh", "old", "theirs", "wanted", "never"].map(|id| image(id, &[&format!("{id}:latest")])).to_vec();
         present.extend([image("retagged", &["retagged:latest", "mine:1"]), image("untagged", &[])]);

@@ -133,8 +133,8 @@ impl Images {
         let mut wanted = BTreeSet::new();
         for report in host.reports.all().iter().filter(|report| report.stage < Stage::Stopped) {
             let named = report.pod.all_containers().filter_map(|container| container.image.as_deref());
-            let statuses = report.status.container_statuses.iter().chain(&report.status.init_container_statuses);
-            wanted.extend(named.chain(statuses.flatten().map(|status| &status.image_id[..])).map(reference::in_full));
+            let run = report.container_statuses().map(|status| status.image_id.as_str());
+            wanted.extend(named.chain(run).map(reference::in_full));
         }
         Ok(lock(ledger).unused(present, &wanted, now))
     }
@@ -169,6 +169,7 @@ impl Store {
             let image = image.ok_or("the image was removed as soon as it was pulled")?;
             let was_there = before.iter().any(|old| old.id == image.id);
             lock(&self.ledger).pulled(&image.id, request.image.to_string(), was_there, Timestamp::now());
+            self.host.events.metrics.time("kubelet_image_pull_duration_seconds", &[], began.elapsed());
             return Ok(Pulled { image, took: began.elapsed() });
         }
         causes.dedup();

@@ -14,7 +14,7 @@ use mesolet_runtime::ContainerId;
 
 pub use self::format::Record;
 pub use self::read::follow;
-pub(crate) use self::read::tail;
+pub(crate) use self::read::{read, tail};
 pub(crate) use self::rotation::rotate;
 use crate::Node;
 
@@ -82,6 +82,10 @@ pub(crate) fn remove(node: &Node, log: &Path) -> io::Result<()> {
 pub(crate) fn size(log: &Path) -> Bytes {
     let files = rotation::rotated(log).into_iter().chain([log.to_owned()]);
     Bytes(files.filter_map(|file| fs::metadata(file).ok()).map(|file| file.len()).sum())
+}
+
+pub(crate) fn is_gone(log: &Path) -> bool {
+    !log.exists() && rotation::rotated(log).is_empty()
 }
 
 fn remove_links(node: &Node, doomed: impl Fn(&Path) -> bool) -> io::Result<()> {

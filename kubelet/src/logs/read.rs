@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,7 +21,16 @@ const POLL: Duration = Duration::from_millis(100);
 /// The whole log from its start, as it is written and across rotations. It ends once `ended` is cancelled and all has
 /// been read. The file need not exist yet.
 pub fn follow(path: PathBuf, ended: CancellationToken) -> BoxStream<'static, io::Result<Record>> {
-    let cursor = Cursor { path, file: None, decoder: Decoder::default() };
+    read(path, None, ended).map_ok(|records| stream::iter(records).map(Ok)).try_flatten().boxed()
+}
+
+/// As [`follow`], in batches, and from the `last` so many records if that is given.
+pub(crate) fn read(
+    path: PathBuf,
+    last: Option<u64>,
+    ended: CancellationToken,
+) -> BoxStream<'static, io::Result<Vec<Record>>> {
+    let cursor = Cursor { path, last, open: None, left: None };
     let batches = stream::try_unfold((cursor, None, ended), |(mut cursor, mut changes, ended)| async move {
         loop {
             // Both come before the read, so that nothing written after it can be missed.
@@ -38,7 +47,7 @@ pub fn follow(path: PathBuf, ended: CancellationToken) -> BoxStream<'static, io:
             }
         }
     });
-    batches.map_ok(|records| stream::iter(records).map(Ok)).try_flatten().boxed()
+    batches.boxed()
 }
 
 async fn wait(changes: &mut Option<Changes>) {
@@ -54,39 +63,50 @@ async fn wait(changes: &mut Option<Changes>) {
 
 struct Cursor {
     path: PathBuf,
-    file: Option<File>,
+    /// Until the first read.
+    last: Option<u64>,
+    open: Option<Open>,
+    /// The file before. containerd may still be emptying a buffer into it after it has begun on the next.
+    left: Option<Open>,
+}
+
+struct Open {
+    file: File,
     decoder: Decoder,
 }
 
 impl Cursor {
     /// `None` at the end of what has been written.
     fn read(&mut self, complete: bool) -> io::Result<Option<Vec<Record>>> {
+        if let Some(records) = self.last.take() {
+            self.open = open_at_last(&self.path, records)?.map(|file| Open { file, decoder: Decoder::default() });
+        }
         if let Some(records) = self.read_chunk()? {
             return Ok(Some(records));
         }
         let Some(next) = self.successor()? else { return Ok(None) };
-        // The runtime makes the new file before it leaves the old one, and writes to it only after.
-        if !complete && self.file.is_some() && next.metadata()?.len() == 0 {
+        // The runtime makes the new file before it leaves the old one.
+        if !complete && self.open.is_some() && next.metadata()?.len() == 0 {
             return Ok(None);
         }
-        if let Some(records) = self.read_chunk()? {
-            return Ok(Some(records));
-        }
-        (self.file, self.decoder) = (Some(next), Decoder::default());
+        self.left = self.open.replace(Open { file: next, decoder: Decoder::default() });
         Ok(Some(Vec::new()))
     }
 
     fn read_chunk(&mut self) -> io::Result<Option<Vec<Record>>> {
-        let Some(file) = &mut self.file else { return Ok(None) };
         let mut chunk = [0; CHUNK];
-        let length = file.read(&mut chunk)?;
-        Ok((length > 0).then(|| self.decoder.feed(&chunk[..length])))
+        for Open { file, decoder } in self.left.iter_mut().chain(&mut self.open) {
+            if let length @ 1.. = file.read(&mut chunk)? {
+                return Ok(Some(decoder.feed(&chunk[..length])));
+            }
+        }
+        Ok(None)
     }
 
     fn successor(&self) -> io::Result<Option<File>> {
         // Opened before the listing, so that a rotation between the two hides no file.
         let current = unless_absent(File::open(&self.path))?;
-        let own = self.file.as_ref().map(File::metadata).transpose()?;
+        let own = self.open.as_ref().map(|open| open.file.metadata()).transpose()?;
         let is_own = |file: &File| own.as_ref().zip(file.metadata().ok()).is_some_and(|(a, b)| a.ino() == b.ino());
         if current.as_ref().is_some_and(is_own) {
             return Ok(None);
@@ -98,6 +118,34 @@ impl Cursor {
         }
         Ok(files.next())
     }
+}
+
+/// The file that holds the first of the last `records` records, set to read it next.
+fn open_at_last(path: &Path, records: u64) -> io::Result<Option<File>> {
+    let (mut line_ends, mut oldest, mut chunk) = (0, None, [0; CHUNK]);
+    // Opened before the listing, which may then name it again.
+    let current = unless_absent(File::open(path))?;
+    let inode = |file: &File| file.metadata().ok().map(|file| file.ino());
+    let (newest, earlier) = (current.as_ref().and_then(inode), rotated(path));
+    let earlier = earlier.iter().rev().filter_map(|path| File::open(path).ok()).filter(|file| inode(file) != newest);
+    for mut file in current.into_iter().chain(earlier) {
+        let mut end = file.metadata()?.len();
+        while end > 0 {
+            let start = end.saturating_sub(CHUNK as u64);
+            let piece = &mut chunk[..(end - start) as usize];
+            file.read_exact_at(piece, start)?;
+            for (index, _) in piece.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+                if line_ends == records {
+                    file.seek(SeekFrom::Start(start + index as u64 + 1))?;
+                    return Ok(Some(file));
+                }
+                line_ends += 1;
+            }
+            end = start;
+        }
+        oldest = Some(file);
+    }
+    Ok(oldest)
 }
 
 /// The end of a finished log: at most `lines` lines, and of those at most the last `bytes` bytes.
@@ -163,6 +211,23 @@ mod tests {
         ended.cancel();
         assert_eq!([next(&mut log).await.unwrap(), next(&mut log).await.unwrap()], ["3\n", "4"]);
         assert_eq!(next(&mut log).await, None);
+    }
+
+    #[tokio::test]
+    async fn the_last_records_are_found_across_files_and_a_late_one_is_not_lost() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, old) = (dir.path().join("0.log"), dir.path().join("0.log.20260102-030405"));
+        append(&old, &["F 1", &format!("F {}", "2".repeat(CHUNK))]);
+        append(&path, &["F 3", "F 4"]);
+        let (mut follower, ended) = (follow(path.clone(), CancellationToken::new()), CancellationToken::new());
+        ended.cancel();
+        for (last, expected) in [(0, ""), (1, "4"), (2, "34"), (3, "234"), (4, "1234"), (9, "1234")] {
+            let records = read(path.clone(), Some(last), ended.clone()).try_concat().await.unwrap();
+            assert_eq!(Vec::from_iter(records.iter().map(|record| record.bytes[0])), expected.as_bytes());
+        }
+        while next(&mut follower).await.unwrap() != "4\n" {}
+        append(&old, &["F late"]);
+        assert_eq!(next(&mut follower).await.unwrap(), "late\n");
     }
 
     #[tokio::test]

@@ -20,7 +20,7 @@ pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, started
     let prober = Prober { subject, pod_started, started, to };
     let container = subject.container;
     if let Some(probe) = &container.startup_probe
-        && !prober.until_decided(ProbeKind::Startup, probe, None).await
+        && prober.until_decided(ProbeKind::Startup, probe, None).await != Some(true)
     {
         return;
     }
@@ -45,11 +45,12 @@ struct Prober<'a> {
 }
 
 impl Prober<'_> {
-    /// Returns the first result that differs from the assumed one.
-    async fn until_decided(&self, kind: ProbeKind, probe: &Probe, assumed: Option<bool>) -> bool {
+    /// Returns the first result that differs from the assumed one, unless the pod stops first.
+    async fn until_decided(&self, kind: ProbeKind, probe: &Probe, assumed: Option<bool>) -> Option<bool> {
         let delay = initial_delay(probe).max(FIRST_SECOND);
         let wait = next_tick(since(self.pod_started), delay.saturating_sub(since(self.started)), period(probe));
-        self.next_change(kind, probe, &mut ticks(wait, probe), &mut Streak::new(assumed)).await
+        let (mut ticks, mut streak) = (ticks(wait, probe), Streak::new(assumed));
+        self.subject.stopping.run_until_cancelled(self.next_change(kind, probe, &mut ticks, &mut streak)).await
     }
 
     async fn readiness(&self, probe: &Probe) {
@@ -84,6 +85,7 @@ impl Prober<'_> {
     async fn next_change(&self, kind: ProbeKind, probe: &Probe, ticks: &mut Interval, streak: &mut Streak) -> bool {
         loop {
             ticks.tick().await;
+            let began = Instant::now();
             let outcome = check::once(self.subject, probe).await;
             let (passed, event) = match outcome {
                 Outcome::Passed => (Some(true), None),
@@ -93,6 +95,8 @@ impl Prober<'_> {
                     (None, Some(("Unhealthy", format!("errored and resulted in unknown state: {text}"))))
                 }
             };
+            let result = passed.map_or("unknown", |passed| if passed { "successful" } else { "failed" });
+            self.subject.events.probed(&self.subject.container.name, &format!("{kind:?}"), result, began.elapsed());
             if let Some((reason, text)) = event {
                 self.subject.events.warning(reason, format!("{kind:?} probe {text}"));
             }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use mesolet_pod::PodUid;
+use mesolet_pod::{PodExt, PodUid};
 use mesolet_runtime::ContainerId;
 
 use super::pressure::Reading;
@@ -13,7 +13,7 @@ use super::{Settings, measure};
 use crate::host::Host;
 use crate::images::{Images, Unused};
 use crate::labels::{self, Mark};
-use crate::{Report, Stage, logs};
+use crate::{ContainerLog, Report, Stage, logs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Urgency {
@@ -30,6 +30,7 @@ struct Run {
     name: String,
     attempt: u32,
     age: Duration,
+    /// Or about to be.
     running: bool,
     /// Its pod was evicted and is over, so its files must go, or the eviction freed nothing.
     evicted: bool,
@@ -73,8 +74,11 @@ pub(super) async fn containers(host: &Host, urgency: Urgency) -> mesolet_runtime
     let runs = listed.into_iter().filter_map(|listed| {
         let Mark { uid, attempt, container, .. } = Mark::read(&listed.labels)?;
         let age = Timestamp::now().duration_since(listed.created).try_into().unwrap_or_default();
-        let evicted = evicted(reports.get(&uid)?);
-        Some(Run { id: listed.id, uid, name: container?.name, attempt, age, running: listed.running, evicted })
+        let (report, name) = (reports.get(&uid)?, container?.name);
+        // A run that is only just being started must not take the place of the last dead one.
+        let is_over = |log: &ContainerLog| log.attempt > attempt || log.attempt == attempt && log.ended;
+        let running = listed.running || !report.logs.iter().any(|log| log.container == name && is_over(log));
+        Some(Run { id: listed.id, uid, name, attempt, age, running, evicted: evicted(report) })
     });
     let runs: Vec<_> = runs.collect();
     let mut result = Ok(());
@@ -87,7 +91,7 @@ pub(super) async fn containers(host: &Host, urgency: Urgency) -> mesolet_runtime
         // The last log of an evicted pod may be all that tells why it grew.
         let is_last =
             !runs.iter().any(|other| (&other.uid, &other.name) == (&run.uid, &run.name) && other.attempt > run.attempt);
-        let pod = mesolet_pod::PodExt::full_name(&*reports[&run.uid].pod);
+        let pod = reports[&run.uid].pod.full_name();
         let log = logs::path(&host.node, &pod, &run.uid, &run.name, run.attempt);
         if !is_last && let Err(error) = logs::remove(&host.node, &log) {
             tracing::warn!("cannot remove {}: {error}", log.display());

@@ -20,9 +20,8 @@ use crate::{Report, logs};
 pub(super) fn node(host: &Host, tree: &PodTree) -> Readings {
     let memory =
         HostMemory::read().ok().map(|memory| Reading { available: memory.available.0, capacity: memory.total.0 });
-    let ceiling = host.settings().cgroups.ceiling(&host.machine()).zip(tree.usage());
-    let pods =
-        ceiling.map(|(most, used)| Reading { available: most.0.saturating_sub(used.working_set.0), capacity: most.0 });
+    let ceiling = host.settings().cgroups.ceiling(&host.machine()).zip(tree.whole().working_set());
+    let pods = ceiling.map(|(most, used)| Reading { available: most.0.saturating_sub(used.0), capacity: most.0 });
     let (node_fs, node_inodes) = file_system(host.node.root_dir()).unzip();
     let (image_fs, image_inodes) = host.runtime.info().image_dir.as_deref().and_then(file_system).unzip();
     let all = [
@@ -40,7 +39,7 @@ pub(super) fn node(host: &Host, tree: &PodTree) -> Readings {
 }
 
 /// Bytes, and inodes.
-pub(super) fn file_system(dir: &Path) -> Option<(Reading, Reading)> {
+pub(crate) fn file_system(dir: &Path) -> Option<(Reading, Reading)> {
     let found = statvfs(dir).ok()?;
     let bytes = |blocks: u64| blocks.saturating_mul(found.fragment_size());
     Some((
@@ -49,7 +48,7 @@ pub(super) fn file_system(dir: &Path) -> Option<(Reading, Reading)> {
     ))
 }
 
-fn process_ids() -> Option<Reading> {
+pub(crate) fn process_ids() -> Option<Reading> {
     let limit = |name| fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse::<u64>().ok();
     let capacity = ["pid_max", "threads-max"].into_iter().filter_map(limit).min()?;
     let load = fs::read_to_string("/proc/loadavg").ok()?;
@@ -73,23 +72,24 @@ pub(super) async fn pod(host: &Host, tree: &PodTree, report: &Report, signal: Si
         }
     };
     let (uid, pod) = (report.uid.clone(), report.pod.clone());
-    let used = |(name, id): (String, ContainerId)| Some((name, count(tree.container_usage(&uid, &pod, &id.0)?)));
+    let cgroup = tree.pod(&uid, &pod);
+    let used = |(name, id): (String, ContainerId)| Some((name, count(cgroup.container(&id.0)?.usage()?)));
     let containers = containers(report).into_iter().filter_map(used).collect();
-    Consumer { total: tree.pod_usage(&uid, &pod).map_or(0, count), containers, volumes: BTreeMap::new(), uid, pod }
+    Consumer { total: cgroup.usage().map_or(0, count), containers, volumes: BTreeMap::new(), uid, pod }
 }
 
 /// What to count of a pod's use of disks.
 #[derive(Clone, Copy)]
-pub(super) struct Parts {
+pub(crate) struct Parts {
     /// Volumes and logs.
-    pub(super) files: bool,
+    pub(crate) files: bool,
     /// What containers wrote to their own root file systems.
-    pub(super) layers: bool,
+    pub(crate) layers: bool,
     /// Rather than bytes.
-    pub(super) inodes: bool,
+    pub(crate) inodes: bool,
 }
 
-pub(super) async fn disk(host: &Host, report: &Report, parts: Parts) -> Consumer {
+pub(crate) async fn disk(host: &Host, report: &Report, parts: Parts) -> Consumer {
     let (mut volumes, mut used) = (BTreeMap::new(), BTreeMap::<String, u64>::new());
     if parts.files {
         let dir = host.node.pod_dir(&report.uid).join("volumes/kubernetes.io~empty-dir");
@@ -115,7 +115,7 @@ pub(super) async fn disk(host: &Host, report: &Report, parts: Parts) -> Consumer
 }
 
 fn containers(report: &Report) -> Vec<(String, ContainerId)> {
-    let statuses = report.status.init_container_statuses.iter().chain(&report.status.container_statuses).flatten();
+    let statuses = report.container_statuses();
     let ids = statuses.filter_map(|status| Some((&status.name, status.container_id.as_deref()?.split_once("://")?.1)));
     ids.map(|(name, id)| (name.clone(), ContainerId(id.to_owned()))).collect()
 }

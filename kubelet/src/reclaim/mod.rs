@@ -1,7 +1,7 @@
 //! Collection and eviction. `pressure`, `victims` and the rules in `collect` decide; `measure` gives them figures.
 
 mod collect;
-mod measure;
+pub(crate) mod measure;
 mod pressure;
 mod thresholds;
 mod victims;
@@ -180,6 +180,7 @@ impl Reclaimer {
                 consumers.push(measure::pod(&self.host, &self.tree, &report, shortage.signal).await);
             }
             if let Some(eviction) = victims::for_shortage(shortage, &consumers, &self.host.settings().reclaim) {
+                self.host.events.metrics.count("kubelet_evictions", &[("eviction_signal", shortage.signal.name())]);
                 return Some(eviction);
             }
         }

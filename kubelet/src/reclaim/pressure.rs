@@ -12,9 +12,9 @@ use super::victims::is_critical;
 use crate::host::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Reading {
-    pub(super) available: u64,
-    pub(super) capacity: u64,
+pub(crate) struct Reading {
+    pub(crate) available: u64,
+    pub(crate) capacity: u64,
 }
 
 pub(super) type Readings = BTreeMap<Signal, Reading>;

@@ -46,6 +46,10 @@ impl Condition {
 }
 
 impl Signal {
+    pub(super) fn name(self) -> &'static str {
+        NAMES.iter().find(|(_, signal)| *signal == self).map_or("", |(name, _)| name)
+    }
+
     pub(super) fn condition(self) -> Condition {
         match self {
             Self::Memory | Self::PodsMemory => Condition::Memory,

@@ -18,12 +18,12 @@ const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const IMMEDIATE: Duration = Duration::from_secs(1);
 
 /// A pod, and how much it uses of one resource.
-pub(super) struct Consumer {
+pub(crate) struct Consumer {
     pub(super) uid: PodUid,
     pub(super) pod: Arc<Pod>,
     pub(super) total: u64,
-    pub(super) containers: BTreeMap<String, u64>,
-    pub(super) volumes: BTreeMap<String, u64>,
+    pub(crate) containers: BTreeMap<String, u64>,
+    pub(crate) volumes: BTreeMap<String, u64>,
 }
 
 /// With no API server nothing turns a class into a number, so the two built-in classes are known here.

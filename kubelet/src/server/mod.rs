@@ -1,0 +1,114 @@
+//! The kubelet's HTTPS server.
+//!
+//! - `listen`, `tls`, `auth`: what every request passes; `lookup`: the pod that it names.
+//! - `views`, `container_logs`, `node_logs`: what the node holds.
+//! - `figures`: what it uses, which `summary`, `scrapes` and `cadvisor` serve.
+
+mod auth;
+pub(crate) mod cadvisor;
+mod container_logs;
+mod figures;
+mod listen;
+mod lookup;
+mod node_logs;
+mod scrapes;
+mod summary;
+mod tls;
+mod views;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+use clap::ArgAction;
+use mesolet_daemon::duration;
+use mesolet_kubeapi::Connection;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use self::figures::Meter;
+pub use self::tls::ServerTls;
+use crate::cgroups::PodTree;
+use crate::host::Host;
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "server")]
+pub(crate) struct Settings {
+    /// Serve logs, exec, attach, port forwarding and profiles
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, num_args = 0..=1,
+          require_equals = true, default_missing_value = "true")]
+    enable_debugging_handlers: bool,
+    /// The port on 127.0.0.1 that serves the figures of the machine and its containers to anyone; 0 for none
+    #[arg(long, value_name = "PORT", default_value_t = 0)]
+    cadvisor_port: u16,
+    /// How long the API server's verdict on a token is kept
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration::parse)]
+    authentication_token_webhook_cache_ttl: Duration,
+    /// How long the API server's permission for a request is kept
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
+    authorization_webhook_cache_authorized_ttl: Duration,
+    /// How long the API server's refusal of a request is kept
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration::parse)]
+    authorization_webhook_cache_unauthorized_ttl: Duration,
+}
+
+pub(crate) async fn serve(
+    host: Arc<Host>,
+    tree: Arc<PodTree>,
+    listener: TcpListener,
+    tls: watch::Receiver<ServerTls>,
+    api: Option<Connection>,
+) {
+    let stopped = CancellationToken::new();
+    let _stop = stopped.clone().drop_guard();
+    let debugging = Router::new()
+        .route("/containerLogs/{namespace}/{pod}/{container}", get(container_logs::get))
+        .route("/logs", get(node_logs::get))
+        .route("/logs/", get(node_logs::get))
+        .route("/logs/{*path}", get(node_logs::get))
+        .route("/runningpods", get(views::running_pods))
+        .route("/runningpods/", get(views::running_pods))
+        .route("/configz", get(views::configz));
+    let figures = Router::new()
+        .route("/stats/summary", get(summary::get))
+        .route("/metrics", get(scrapes::kubelet))
+        .route("/metrics/cadvisor", get(scrapes::cadvisor))
+        .route("/metrics/probes", get(scrapes::probes))
+        .route("/metrics/resource", get(scrapes::resource));
+    let gate = Arc::new(auth::Gate::new(host.clone(), tls.clone(), api.as_ref()));
+    let router = Router::new()
+        .route("/healthz", get("ok"))
+        .route("/healthz/ping", get("ok"))
+        .route("/pods", get(views::pods))
+        .route("/pods/", get(views::pods))
+        .route("/spec", get(views::spec))
+        .route("/spec/", get(views::spec))
+        .merge(figures.with_state(Arc::new(Meter::new(host.clone(), tree))))
+        .merge(debugging.route_layer(from_fn_with_state(host.clone(), if_debugging)))
+        .route_layer(from_fn_with_state(host.clone(), count))
+        .fallback((StatusCode::NOT_FOUND, "404 page not found\n"))
+        .layer(from_fn_with_state(gate, auth::guard))
+        .layer(Extension(stopped));
+    listen::accept(listener, Some(tls), router.with_state(host)).await;
+}
+
+async fn if_debugging(State(host): State<Arc<Host>>, request: Request, next: Next) -> Response {
+    if host.settings().server.enable_debugging_handlers {
+        return next.run(request).await;
+    }
+    (StatusCode::METHOD_NOT_ALLOWED, "Debug endpoints are disabled.\n").into_response()
+}
+
+async fn count(State(host): State<Arc<Host>>, request: Request, next: Next) -> Response {
+    let method = ["GET", "POST"].into_iter().find(|method| request.method() == *method).unwrap_or("other");
+    // Only a request that matched a route comes here, so these are few.
+    let path = request.uri().path().split('/').nth(1).unwrap_or_default();
+    host.events.metrics.count("kubelet_http_requests_total", &[("method", method), ("path", path)]);
+    next.run(request).await
+}

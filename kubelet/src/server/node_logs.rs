@@ -1,0 +1,79 @@
+//! `/logs`: the files below the machine's `/var/log`.
+
+use std::fmt::Write;
+use std::io;
+use std::path::{Path as FilePath, PathBuf};
+
+use axum::body::Body;
+use axum::extract::Path;
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use tokio::io::AsyncReadExt;
+use tokio_util::io::ReaderStream;
+
+use super::lookup::Failure;
+
+const ROOT: &str = "/var/log";
+
+pub(super) async fn get(path: Option<Path<String>>, uri: Uri) -> Result<Response, Failure> {
+    let relative = path.map(|Path(path)| path).unwrap_or_default();
+    let missing = |_| (StatusCode::NOT_FOUND, format!("there is no {relative:?} below {ROOT}\n"));
+    let path = resolve(FilePath::new(ROOT), &relative).map_err(missing)?;
+    if path.is_dir() {
+        return Ok(match uri.path().rsplit('/').next() {
+            Some("") | None => Html(listing(&path).map_err(missing)?).into_response(),
+            Some(last) => Redirect::permanent(&format!("./{last}/")).into_response(),
+        });
+    }
+    let file = tokio::fs::File::open(&path).await.map_err(missing)?;
+    let length = file.metadata().await.map_err(missing)?.len();
+    let headers = [(header::CONTENT_TYPE, "text/plain"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, Body::from_stream(ReaderStream::new(file.take(length)))).into_response())
+}
+
+/// A pod that mounts the directory can leave links and pipes in it. Links lead only within it.
+fn resolve(root: &FilePath, relative: &str) -> io::Result<PathBuf> {
+    let (root, path) = (root.canonicalize()?, root.join(relative).canonicalize()?);
+    if path.starts_with(root) && (path.is_file() || path.is_dir()) {
+        Ok(path)
+    } else {
+        Err(io::ErrorKind::NotFound.into())
+    }
+}
+
+fn listing(dir: &FilePath) -> io::Result<String> {
+    let mut entries: Vec<_> = std::fs::read_dir(dir)?.flatten().collect();
+    entries.sort_by_key(std::fs::DirEntry::file_name);
+    let mut page = "<!doctype html>\n<pre>\n".to_owned();
+    for entry in entries {
+        let (name, slash) = (entry.file_name(), if entry.path().is_dir() { "/" } else { "" });
+        let link =
+            url::form_urlencoded::byte_serialize(name.as_encoded_bytes()).collect::<String>().replace('+', "%20");
+        let text = name.to_string_lossy().replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        _ = writeln!(page, "<a href=\"{link}{slash}\">{text}{slash}</a>");
+    }
+    Ok(page + "</pre>\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn nothing_outside_the_root_is_reached_and_names_stay_text() {
+        let dir = tempfile::tempdir().unwrap();
+        let (root, secret) = (dir.path().join("log"), dir.path().join("secret"));
+        fs::create_dir(&root).unwrap();
+        fs::write(&secret, "").unwrap();
+        fs::write(root.join("<b> \"x"), "").unwrap();
+        symlink(&secret, root.join("out")).unwrap();
+        symlink("<b> \"x", root.join("in")).unwrap();
+        nix::unistd::mkfifo(&root.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let paths = ["", "in", "out", "pipe", "../secret", secret.to_str().unwrap()];
+        assert_eq!(paths.map(|path| resolve(&root, path).is_ok()), [true, true, false, false, false, false]);
+        assert!(listing(&root).unwrap().contains("<a href=\"%3Cb%3E%20%22x\">&lt;b&gt; \"x</a>"));
+    }
+}

@@ -1,0 +1,82 @@
+//! What the node holds and how it is set up: `/pods`, `/runningpods`, `/spec` and `/configz`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+use super::lookup::Failure;
+use crate::Capacity;
+use crate::host::Host;
+use crate::labels::{self, Mark};
+
+fn pod_list(items: impl Iterator<Item = Value>) -> Json<Value> {
+    Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": Value::from_iter(items)}))
+}
+
+pub(super) async fn pods(State(host): State<Arc<Host>>) -> Json<Value> {
+    pod_list(host.reports.all().iter().map(|report| {
+        let mut pod = json!(report.pod);
+        pod["status"] = json!(report.status);
+        pod
+    }))
+}
+
+/// As the runtime has them, whatever the kubelet believes.
+pub(super) async fn running_pods(State(host): State<Arc<Host>>) -> Result<Json<Value>, Failure> {
+    let listing = host.runtime.list(&labels::node_selector(&host.node)).await;
+    let listing = listing.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    let sandboxes = listing.sandboxes.iter().filter(|it| it.running).map(|it| &it.labels);
+    let containers = listing.containers.iter().filter(|it| it.running).map(|it| &it.labels);
+    let mut pods = BTreeMap::<_, Vec<Value>>::new();
+    for Mark { pod, uid, container, .. } in sandboxes.chain(containers).filter_map(Mark::read) {
+        pods.entry((pod, uid)).or_default().extend(container.map(|it| json!({"name": it.name, "image": it.image})));
+    }
+    Ok(pod_list(pods.into_iter().map(|((pod, uid), containers)| {
+        json!({"metadata": {"name": pod.name, "namespace": pod.namespace, "uid": uid}, "spec": {"containers": containers}})
+    })))
+}
+
+/// cAdvisor's description of a machine. It counts whole cores, so the exact figures are added.
+pub(super) async fn spec(State(host): State<Arc<Host>>) -> Json<Value> {
+    let machine = host.machine();
+    let exact = |amount: Capacity| json!({"millicpus": amount.cpus.0, "memory": amount.memory.0});
+    let id = |file| std::fs::read_to_string(file).unwrap_or_default().trim().to_owned();
+    Json(json!({
+        "timestamp": jiff::Timestamp::now(),
+        "num_cores": machine.capacity.cpus.0.div_ceil(1000),
+        "memory_capacity": machine.capacity.memory.0,
+        "machine_id": id("/etc/machine-id"),
+        "boot_id": id("/proc/sys/kernel/random/boot_id"),
+        "capacity": exact(machine.capacity),
+        "allocatable": exact(machine.allocatable),
+        "allocated": machine.allocated.map(exact),
+    }))
+}
+
+pub(super) async fn configz(State(host): State<Arc<Host>>) -> Json<Value> {
+    let settings = host.settings();
+    let fields = settings.in_force.0.iter().map(|(flag, text)| {
+        let plain = text.parse::<Value>().ok().filter(|value| value.is_boolean() || value.is_number());
+        (camel_case(flag), plain.unwrap_or_else(|| text.as_str().into()))
+    });
+    let mut config = Value::from_iter(fields);
+    config["cgroupDriver"] = format!("{:?}", host.runtime.info().cgroup_driver).to_lowercase().into();
+    config["cgroupRoot"] = host.node.options.cgroup_root.as_str().into();
+    config["podLogsDir"] = host.node.options.pod_logs_dir.to_string_lossy().into();
+    Json(json!({"kubeletconfig": config}))
+}
+
+/// As a KubeletConfiguration spells the field of a flag.
+fn camel_case(flag: &str) -> String {
+    let word = |(index, word): (usize, &str)| match word.split_at_checked(1) {
+        _ if index == 0 => word.to_owned(),
+        _ if ["api", "cfs", "dns", "gc", "qps", "ttl"].contains(&word) => word.to_uppercase(),
+        Some((first, rest)) => first.to_uppercase() + rest,
+        None => String::new(),
+    };
+    flag.split('-').enumerate().map(word).collect()
+}
