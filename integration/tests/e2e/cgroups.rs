@@ -1,0 +1,188 @@
+//! The tree of cgroups, as the kernel has it. `make test-cgroup-v2` runs this module on v2, with both drivers.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use mesolet_integration::{Container, Machine, Signal, on_both_runtimes, pod, uses_systemd, wait_for};
+use serde_json::json;
+
+on_both_runtimes!(
+    each_pod_has_its_weight_and_limits_at_the_level_of_its_class,
+    the_kernel_holds_a_contained_pod_to_its_memory_and_processes,
+    at_the_ceiling_the_pod_furthest_over_its_request_is_evicted,
+    under_mesos_the_tree_follows_its_share_and_dies_with_the_executor,
+);
+
+const MIB: u64 = 1 << 20;
+
+fn is_v2() -> bool {
+    Path::new("/sys/fs/cgroup/cgroup.controllers").exists()
+}
+
+/// Relative to the mount point of a hierarchy.
+#[derive(Debug, PartialEq)]
+struct Cgroup(PathBuf);
+
+impl Cgroup {
+    fn of(container: &Container) -> Self {
+        let table = fs::read_to_string(format!("/proc/{}/cgroup", container.pid)).unwrap();
+        let path = table.lines().find_map(|line| line.split_once(if is_v2() { "0::/" } else { ":memory:/" }));
+        Self(path.unwrap().1.into())
+    }
+
+    fn parent(&self) -> Self {
+        Self(self.0.parent().unwrap().to_owned())
+    }
+
+    fn name(&self) -> &str {
+        self.0.file_name().unwrap().to_str().unwrap()
+    }
+
+    fn read(&self, v1: &str, v2: &str) -> String {
+        let (controller, file) = if is_v2() { ("", v2) } else { (v1.split('.').next().unwrap(), v1) };
+        let path = Path::new("/sys/fs/cgroup").join(controller).join(&self.0).join(file);
+        fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path:?}: {error}")).trim().to_owned()
+    }
+
+    /// `None` for no limit.
+    fn memory(&self) -> Option<u64> {
+        self.read("memory.limit_in_bytes", "memory.max").parse().ok().filter(|bytes| *bytes < 1 << 62)
+    }
+
+    /// In microseconds, with its period.
+    fn quota(&self) -> Option<(u64, u64)> {
+        let (quota, period) = (self.read("cpu.cfs_quota_us", "cpu.max"), self.read("cpu.cfs_period_us", "cpu.max"));
+        Some((quota.split(' ').next()?.parse().ok()?, period.rsplit(' ').next()?.parse().ok()?))
+    }
+
+    #[track_caller]
+    fn wait_for_weight(&self, v1_shares: u64, v2_weight: u64) {
+        let wanted = if is_v2() { v2_weight } else { v1_shares }.to_string();
+        wait_for(&format!("{self:?} to weigh {wanted}"), || {
+            let found = self.read("cpu.shares", "cpu.weight");
+            if found == wanted { Ok(()) } else { Err(found) }
+        });
+    }
+}
+
+fn oom_score(container: &Container) -> i32 {
+    fs::read_to_string(format!("/proc/{}/oom_score_adj", container.pid)).unwrap().trim().parse().unwrap()
+}
+
+fn each_pod_has_its_weight_and_limits_at_the_level_of_its_class(machine: &Machine) {
+    let flags = ["--pods-memory-ceiling=512Mi", "--cpu-cfs-quota-period=50ms", "--pod-max-pids=200"];
+    let kubelet = machine.start_kubelet(&flags);
+    let exact = json!({"limits": {"cpu": "500m", "memory": "64Mi"}});
+    kubelet.add("firm", json!({"containers": [{"resources": exact}], "overhead": {"cpu": "100m", "memory": "8Mi"}}));
+    let whole = json!({"requests": {"cpu": "250m", "memory": "32Mi"}, "limits": {"memory": "96Mi"}});
+    kubelet.add("burst", json!({"containers": [{}], "resources": whole}));
+    kubelet.add("spare", json!({"containers": [{}]}));
+    let [firm, burst, spare] = ["firm", "burst", "spare"].map(|name| {
+        kubelet.wait_for_status(name, "/phase", "Running");
+        machine.wait_for_container(&format!("{name}-node1"), "main")
+    });
+    assert!([-997, 0].contains(&oom_score(&firm)), "{}", oom_score(&firm));
+    assert!((900..1000).contains(&oom_score(&burst)), "{}", oom_score(&burst));
+    assert_eq!(oom_score(&spare), 1000);
+    if uses_systemd() {
+        // It now rewrites every cgroup from what it was told.
+        machine.output(machine.command("systemctl").arg("daemon-reload")).success();
+    }
+
+    let [firm, burst, spare] = [&firm, &burst, &spare].map(Cgroup::of);
+    assert_eq!((firm.memory(), firm.quota()), (Some(64 * MIB), Some((25_000, 50_000))));
+    let [firm, burst, spare] = [firm, burst, spare].map(|container| container.parent());
+    assert_eq!((firm.memory(), firm.quota()), (Some(72 * MIB), Some((30_000, 50_000))));
+    assert_eq!((burst.memory(), burst.quota()), (Some(96 * MIB), None));
+    assert_eq!((spare.memory(), spare.read("pids.max", "pids.max").as_str()), (None, "200"));
+    firm.wait_for_weight(614, 24);
+    burst.wait_for_weight(256, 10);
+    spare.wait_for_weight(2, 1);
+
+    let (tree, burstable, best_effort) = (firm.parent(), burst.parent(), spare.parent());
+    assert_eq!([&burstable.parent(), &best_effort.parent()], [&tree, &tree]);
+    assert!(burstable.name().contains("burstable") && best_effort.name().contains("besteffort"));
+    assert_eq!(tree.name().ends_with(".slice"), uses_systemd(), "{tree:?}");
+    assert_eq!(tree.memory(), Some(512 * MIB));
+    burstable.wait_for_weight(256, 10);
+    best_effort.wait_for_weight(2, 1);
+
+    let is_left = |pod: &Cgroup| machine.cgroups().iter().any(|dir| dir.ends_with(&pod.0));
+    kubelet.remove("burst");
+    assert_eq!((is_left(&burst), is_left(&firm)), (false, true));
+    burstable.wait_for_weight(2, 1);
+}
+
+fn the_kernel_holds_a_contained_pod_to_its_memory_and_processes(machine: &Machine) {
+    let flags = ["--contain-pods", "--cpu-cfs-quota=false", "--pod-max-pids=40", "--contain-memory=48Mi"];
+    let kubelet = machine.start_kubelet(&flags);
+    let hog = "until [ -e /tmp/go ]; do sleep 0.1; done; exec dd if=/dev/zero of=/dev/null bs=200M count=1";
+    let asking = json!({"requests": {"cpu": "100m", "memory": "32Mi"}});
+    kubelet.add("hog", json!({"restartPolicy": "Never", "containers": [{"sh": hog, "resources": asking}]}));
+    let forks = "sh -c 'for i in $(seq 60); do sleep 3600 & done' 2>/dev/termination-log; exit 3";
+    kubelet.add("forks", json!({"restartPolicy": "Never", "containers": [{"sh": forks}]}));
+    kubelet.add("silent", json!({"containers": [{}]}));
+
+    let silent = Cgroup::of(&machine.wait_for_container("silent-node1", "main"));
+    assert_eq!(silent.parent().memory(), Some(48 * MIB));
+    let hog = machine.wait_for_container("hog-node1", "main");
+    let cgroup = Cgroup::of(&hog);
+    assert_eq!((cgroup.memory(), cgroup.quota(), cgroup.parent().quota()), (Some(32 * MIB), None, None));
+    fs::write(format!("/proc/{}/root/tmp/go", hog.pid), "").unwrap();
+    kubelet.wait_for_status("hog", "/containerStatuses/0/state/terminated/reason", "OOMKilled");
+
+    let forks = kubelet.wait_for_status("forks", "/phase", "Failed");
+    let end = &forks["status"]["containerStatuses"][0]["state"]["terminated"];
+    assert!(end["message"].as_str().is_some_and(|message| message.contains("can't fork")), "{end}");
+}
+
+fn at_the_ceiling_the_pod_furthest_over_its_request_is_evicted(machine: &Machine) {
+    let kubelet =
+        machine.start_kubelet(&["--pods-memory-ceiling=300Mi", "--eviction-hard=allocatableMemory.available<160Mi"]);
+    // `dd` keeps its buffer for as long as no one reads the pipe.
+    let holding = |mebibytes: u32, request: &str| {
+        let script = format!("dd if=/dev/zero bs={mebibytes}M count=1 | {{ head -c1; touch /tmp/full; sleep 3600; }}");
+        json!({"containers": [{"sh": script, "resources": {"requests": {"memory": request}}}]})
+    };
+    for (name, spec) in [("largest", holding(80, "100Mi")), ("slightly-over", holding(20, "16Mi"))] {
+        kubelet.add(name, spec);
+        let container = machine.wait_for_container(&format!("{name}-node1"), "main");
+        wait_for("its memory to be taken", || Path::new(&format!("/proc/{}/root/tmp/full", container.pid)).exists());
+    }
+    kubelet.add("far-over", holding(60, "1Mi"));
+
+    let status = &kubelet.wait_for_status("far-over", "/phase", "Failed")["status"];
+    let message = status["message"].as_str().unwrap();
+    assert_eq!(status["reason"], "Evicted");
+    assert!(message.starts_with("The node was low on resource: memory. Threshold quantity: 160Mi, "), "{message}");
+    assert!(message.contains("Container main was using ") && message.contains("request is 1Mi"), "{message}");
+    assert!(status["conditions"].as_array().unwrap().iter().any(|it| it["type"] == "DisruptionTarget"), "{status}");
+
+    kubelet.add("late", json!({"containers": [{}]}));
+    kubelet.wait_for_event("late", "Warning Evicted: The node had condition: [MemoryPressure].");
+    for name in ["largest", "slightly-over"] {
+        assert_eq!(kubelet.pod(name).unwrap()["status"]["phase"], "Running");
+    }
+}
+
+fn under_mesos_the_tree_follows_its_share_and_dies_with_the_executor(machine: &Machine) {
+    let mesos = machine.start_mesos(&["--resources", "cpus:4;mem:700"]);
+    let manifest = pod("share", json!({"containers": [{"resources": {"requests": {"cpu": "3"}}}]}));
+    let run = machine.spawn_run(&manifest.to_string(), &["--master", mesos.master()]);
+    let container = machine.wait_for_container("share", "main");
+    let tree = Cgroup::of(&container).parent().parent().parent();
+    tree.wait_for_weight(3 * 1024, 3 * 100);
+    assert!((500 * MIB..700 * MIB).contains(&tree.memory().unwrap()), "{:?}", tree.memory());
+
+    let is_supervisor = |args: &[String]| {
+        args.get(1).is_some_and(|arg| arg == "executor") && !args.iter().any(|arg| arg.starts_with("--role"))
+    };
+    machine.processes().iter().find(|process| is_supervisor(&process.args)).unwrap().signal(Signal::SIGKILL);
+    run.wait();
+    machine.assert_clean();
+    if uses_systemd() {
+        let mut units = machine.command("systemctl");
+        units.args(["list-units", "--no-legend", &tree.name().replace(".slice", "*")]);
+        wait_for("systemd to forget the slices", || machine.output(&mut units).success().stdout.is_empty());
+    }
+}

@@ -1,0 +1,162 @@
+//! Pulling from a real registry that wants a password, and collecting what was pulled.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use mesolet_integration::{IMAGE, Kubelet, Machine, Registry, Runtime, Signal, on_both_runtimes, pod, wait_for};
+use serde_json::{Value, json};
+
+on_both_runtimes!(
+    an_image_that_cannot_be_had_gives_upstreams_reason,
+    credentials_come_from_a_secret_a_config_file_or_a_helper,
+    pods_share_a_pull_and_only_always_follows_a_moved_tag,
+    collection_takes_only_unused_images_that_the_node_brought,
+);
+
+const WAITING: &str = "/containerStatuses/0/state/waiting/reason";
+
+/// Ends with the contents of `/image` as its termination message.
+fn showing(image: &str, policy: &str) -> Value {
+    let main = json!({"image": image, "imagePullPolicy": policy, "sh": "cat /image >/dev/termination-log"});
+    json!({"restartPolicy": "Never", "containers": [main]})
+}
+
+#[track_caller]
+fn assert_shows(kubelet: &Kubelet, name: &str, contents: &str) {
+    kubelet.wait_for_status(name, "/containerStatuses/0/state/terminated/message", contents);
+}
+
+fn images(machine: &Machine) -> String {
+    match machine.runtime() {
+        Runtime::Docker => {
+            machine.output(machine.command("docker").args(["images", "--format={{.Repository}}:{{.Tag}}"]))
+        }
+        Runtime::Cri => machine.output(machine.ctr(&["images", "list", "--quiet"])),
+    }
+    .success()
+    .stdout
+}
+
+fn an_image_that_cannot_be_had_gives_upstreams_reason(machine: &Machine) {
+    let kubelet = machine.start_kubelet(&[]);
+    kubelet.add("invalid", showing("localhost:1/UPPER::case", "IfNotPresent"));
+    kubelet.add("never", showing("localhost:1/absent:1", "Never"));
+    kubelet.add("absent", showing("localhost:1/absent:1", "IfNotPresent"));
+    kubelet.add("present", showing(IMAGE, "Never"));
+
+    kubelet.wait_for_status("invalid", WAITING, "InvalidImageName");
+    kubelet.wait_for_event("invalid", "Warning InspectFailed: Failed to apply default image tag");
+    kubelet.wait_for_status("never", WAITING, "ErrImageNeverPull");
+    kubelet.wait_for_event("never", "\"localhost:1/absent:1\" is not present with pull policy of Never");
+    kubelet.wait_for_event("absent", "Normal Pulling: Pulling image \"localhost:1/absent:1\"");
+    let failure = kubelet.wait_for_event("absent", "Warning Failed: Failed to pull image \"localhost:1/absent:1\": ");
+    assert!(failure.contains("localhost:1/v2/"), "the runtime's cause is lost: {failure}");
+    kubelet.wait_for_status("absent", WAITING, "ImagePullBackOff");
+    kubelet.wait_for_event("present", &format!("Normal Pulled: Container image {IMAGE:?} already present on machine"));
+}
+
+fn credentials_come_from_a_secret_a_config_file_or_a_helper(machine: &Machine) {
+    let registry = machine.start_registry();
+    let image = registry.push("team/app:1");
+    let answer = json!({"Username": Registry::USER, "Secret": Registry::PASSWORD});
+    let script = format!("#!/bin/sh\n[ \"$1 $(cat)\" = 'get {}' ] && echo '{answer}'\n", registry.address());
+    let helper = machine.write("bin/docker-credential-test", script);
+    fs::set_permissions(&helper, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", helper.parent().unwrap().display());
+    let kubelet = machine.start_kubelet_with(|command| _ = command.env("PATH", path));
+
+    let add_with_secrets = |name: &str, secrets: &[(&str, Option<String>)]| {
+        let mut spec = showing(&image, "Always");
+        spec["imagePullSecrets"] = secrets.iter().map(|(name, _)| json!({"name": name})).collect();
+        let mut manifest = pod(name, spec).to_string();
+        for (name, config) in secrets.iter().filter(|(_, config)| config.is_some()) {
+            let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
+                "type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": config}});
+            manifest += &format!("\n---\n{secret}");
+        }
+        kubelet.write(name, &manifest);
+    };
+    let wrong = json!({"auths": {registry.address(): {"username": Registry::USER, "password": "wrong"}}});
+    let by_helper = json!({"credHelpers": {registry.address(): "test"}}).to_string();
+    add_with_secrets(
+        "secret",
+        &[("lost", None), ("wrong", Some(wrong.to_string())), ("right", Some(registry.docker_config()))],
+    );
+    assert_shows(&kubelet, "secret", "team/app:1");
+    kubelet.wait_for_event(
+        "secret",
+        "Warning FailedToRetrieveImagePullSecret: Unable to retrieve some image pull secrets (lost)",
+    );
+    kubelet.wait_for_event("secret", &format!("Normal Pulled: Successfully pulled image {image:?} in "));
+
+    // Neither the last pod's credentials nor a helper that a Secret names may serve this one.
+    add_with_secrets("stranger", &[("helper", Some(by_helper.clone()))]);
+    kubelet.wait_for_event("stranger", "Failed to pull image");
+
+    for (name, config) in [("file", registry.docker_config()), ("helper", by_helper)] {
+        machine.write("home/.docker/config.json", config);
+        kubelet.add(name, showing(&image, "Always"));
+        assert_shows(&kubelet, name, "team/app:1");
+    }
+    assert!(!kubelet.process().stderr().contains(Registry::PASSWORD));
+}
+
+fn pods_share_a_pull_and_only_always_follows_a_moved_tag(machine: &Machine) {
+    let registry = machine.start_registry();
+    let image = registry.push_with("app:1", b"first");
+    machine.write("home/.docker/config.json", registry.docker_config());
+    let kubelet = machine.start_kubelet(&["--max-parallel-image-pulls=1", "--registry-qps=1", "--registry-burst=1"]);
+    let lookups = || {
+        let log = registry.process().stdout();
+        log.lines().filter(|line| !line.contains("\"PUT ") && line.contains("/manifests/1 HTTP/1.1\" 200")).count()
+    };
+
+    registry.process().signal(Signal::SIGSTOP);
+    let names = ["one", "two", "leaver"];
+    names.iter().for_each(|name| kubelet.add(name, showing(&image, "Always")));
+    names.iter().for_each(|name| _ = kubelet.wait_for_event(name, "Pulling"));
+    kubelet.add("unhindered", json!({"containers": [{}]}));
+    kubelet.wait_for_status("unhindered", "/phase", "Running");
+    kubelet.remove("leaver");
+    registry.process().signal(Signal::SIGCONT);
+    names[..2].iter().for_each(|name| assert_shows(&kubelet, name, "first"));
+    assert_eq!(lookups(), 1, "{}", registry.process().stdout());
+
+    registry.push_with("app:1", b"second");
+    kubelet.add("cached", showing(&image, "IfNotPresent"));
+    assert_shows(&kubelet, "cached", "first");
+    kubelet.add("fresh", showing(&image, "Always"));
+    assert_shows(&kubelet, "fresh", "second");
+}
+
+fn collection_takes_only_unused_images_that_the_node_brought(machine: &Machine) {
+    let registry = machine.start_registry();
+    let [unused, running, theirs] = ["unused:1", "running:1", "theirs:1"].map(|name| registry.push(name));
+    machine.write("home/.docker/config.json", registry.docker_config());
+    let user = format!("--user={}:{}", Registry::USER, Registry::PASSWORD);
+    match machine.runtime() {
+        Runtime::Docker => machine.output(machine.command("docker").args(["pull", &theirs])),
+        Runtime::Cri => machine.output(machine.ctr(&["images", "pull", "--plain-http", &user, &theirs])),
+    }
+    .success();
+
+    let kubelet = machine.start_kubelet(&[]);
+    kubelet.add("running", json!({"containers": [{"image": running}]}));
+    for (name, image) in [("theirs", &theirs), ("unused", &unused)] {
+        kubelet.add(name, showing(image, "Always"));
+        assert_shows(&kubelet, name, &format!("{name}:1"));
+        kubelet.remove(name);
+    }
+    kubelet.wait_for_status("running", "/phase", "Running");
+    assert!(images(machine).contains(&unused));
+    drop(kubelet);
+
+    let eager = ["--image-gc-high-threshold=0", "--minimum-image-ttl-duration=0s", "--sync-frequency=200ms"];
+    let kubelet = machine.start_kubelet(&eager);
+    wait_for("the unused image to go", || !images(machine).contains(&unused));
+    assert!(images(machine).contains(&running));
+    kubelet.remove("running");
+    wait_for("the image of the removed pod to go", || !images(machine).contains(&running));
+    let left = images(machine);
+    assert!(left.contains(&theirs) && left.contains(IMAGE), "{left}");
+}

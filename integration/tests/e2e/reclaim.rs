@@ -1,0 +1,151 @@
+//! Refusal, eviction and the collection of containers. Shortages come from thresholds and small file systems.
+
+use std::fs;
+use std::path::Path;
+
+use mesolet_integration::{IMAGE, Kubelet, Machine, Runtime, on_both_runtimes, wait_for};
+use serde_json::{Value, json};
+
+on_both_runtimes!(
+    a_full_disk_evicts_its_heaviest_user_and_refuses_pods_for_a_while,
+    a_pod_over_a_disk_limit_of_its_own_is_evicted,
+    with_no_process_ids_to_spare_only_a_critical_pod_runs,
+    dead_containers_go_with_their_files_and_others_containers_stay,
+);
+
+/// A pod that runs `script` with the volume `v` at `/v`, and stays.
+fn writer(script: &str, empty_dir: Value) -> Value {
+    let main = json!({"sh": format!("{script}; exec sleep 3600"), "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+    json!({"containers": [main], "volumes": [{"name": "v", "emptyDir": empty_dir}]})
+}
+
+#[track_caller]
+fn eviction_message(kubelet: &Kubelet, name: &str) -> String {
+    let pod = kubelet.wait_for_status(name, "/phase", "Failed");
+    assert_eq!(pod["status"]["reason"], "Evicted", "{pod}");
+    pod["status"]["message"].as_str().unwrap().to_owned()
+}
+
+fn a_full_disk_evicts_its_heaviest_user_and_refuses_pods_for_a_while(machine: &Machine) {
+    fs::create_dir("/var/lib/kubelet").unwrap();
+    let small = ["-t", "tmpfs", "-o", "size=32m,nr_inodes=1000", "tmpfs", "/var/lib/kubelet"];
+    machine.output(machine.command("mount").args(small)).success();
+    let flags = |transition| {
+        let hard = "--eviction-hard=nodefs.available<50%,nodefs.inodesFree<50%";
+        [hard, "--housekeeping-interval=100ms", "--eviction-pressure-transition-period", transition]
+    };
+    let kubelet = machine.start_kubelet(&flags("0s"));
+    kubelet.add("light", writer("head -c 1000000 /dev/zero >/v/f", json!({})));
+    let light = machine.wait_for_container("light-node1", "main");
+    kubelet.add("many", writer("cd /v; touch $(seq 600)", json!({})));
+    assert!(eviction_message(&kubelet, "many").starts_with("The node was low on resource: inodes. "));
+    kubelet.remove("many");
+    kubelet.add("after", json!({"containers": [{}]}));
+    kubelet.wait_for_status("after", "/phase", "Running");
+
+    drop(kubelet);
+    let kubelet = machine.start_kubelet(&flags("1h"));
+    kubelet.add("heavy", writer("head -c 20000000 /dev/zero >/v/f", json!({})));
+    let message = eviction_message(&kubelet, "heavy");
+    assert!(
+        message.starts_with("The node was low on resource: ephemeral-storage. Threshold quantity: 16Mi"),
+        "{message}"
+    );
+    kubelet.add("late", json!({"containers": [{}]}));
+    assert!(eviction_message(&kubelet, "late").contains("The node had condition: [DiskPressure]."));
+    assert_eq!(machine.wait_for_container("light-node1", "main").id, light.id);
+}
+
+fn a_pod_over_a_disk_limit_of_its_own_is_evicted(machine: &Machine) {
+    let kubelet = machine.start_kubelet(&["--volume-stats-agg-period=200ms", "--sync-frequency=200ms"]);
+    let limited = |script| {
+        let mut spec = writer(script, json!({}));
+        spec["containers"][0]["resources"] = json!({"limits": {"ephemeral-storage": "2Mi"}});
+        spec
+    };
+    kubelet.add("within", limited("head -c 500000 /dev/zero >/v/f"));
+    let within = machine.wait_for_container("within-node1", "main");
+    kubelet.add("volume", writer("head -c 3000000 /dev/zero >/v/f", json!({"sizeLimit": "1Mi"})));
+    kubelet.add("layer", limited("head -c 3000000 /dev/zero >/tmp/f"));
+    kubelet.add("log", limited("head -c 3000000 /dev/zero"));
+
+    assert_eq!(eviction_message(&kubelet, "volume"), "Usage of EmptyDir volume \"v\" exceeds the limit \"1Mi\". ");
+    for name in ["layer", "log"] {
+        let message = "Pod ephemeral local storage usage exceeds the total limit of containers 2Mi. ";
+        assert_eq!(eviction_message(&kubelet, name), message);
+    }
+    wait_for("the evicted pods' containers to go", || {
+        let left: Vec<_> = machine.containers().into_iter().filter(|container| !container.sandbox).collect();
+        if left == [within.clone()] { Ok(()) } else { Err(left) }
+    });
+    assert!(eviction_message(&kubelet, "layer").contains("exceeds"), "its status outlasts its containers");
+}
+
+fn with_no_process_ids_to_spare_only_a_critical_pod_runs(machine: &Machine) {
+    let kubelet = machine.start_kubelet(&[]);
+    let polite = "trap 'printf asked >/dev/termination-log; exit 0' TERM; touch /tmp/ready; sleep 3600 & wait";
+    kubelet.add("before", json!({"containers": [{"sh": polite}], "terminationGracePeriodSeconds": 600}));
+    let before = machine.wait_for_container("before-node1", "main");
+    wait_for("its trap", || Path::new(&format!("/proc/{}/root/tmp/ready", before.pid)).exists());
+    drop(kubelet);
+
+    let kubelet = machine.start_kubelet(&[
+        "--eviction-soft=pid.available<1G",
+        "--eviction-soft-grace-period=pid.available=500ms",
+        "--eviction-max-pod-grace-period=60",
+        "--housekeeping-interval=100ms",
+    ]);
+    kubelet.add("critical", json!({"containers": [{}], "priorityClassName": "system-node-critical"}));
+    kubelet.add("late", json!({"containers": [{"resources": {"requests": {"cpu": "10m"}}}]}));
+    assert!(eviction_message(&kubelet, "late").contains("The node had condition: [PIDPressure]."));
+    assert!(eviction_message(&kubelet, "before").starts_with("The node was low on resource: pids. "));
+    kubelet.wait_for_status("before", "/containerStatuses/0/state/terminated/message", "asked");
+    kubelet.wait_for_status("critical", "/phase", "Running");
+}
+
+fn dead_containers_go_with_their_files_and_others_containers_stay(machine: &Machine) {
+    let foreign = match machine.runtime() {
+        Runtime::Docker => machine.output(machine.command("docker").args(["create", IMAGE, "true"])),
+        Runtime::Cri => machine.output(machine.ctr(&["containers", "create", IMAGE, "foreign"])),
+    };
+    foreign.success();
+    let kubelet = machine.start_kubelet(&[
+        "--sync-frequency=200ms",
+        "--max-container-restart-period=1s",
+        "--maximum-dead-containers-per-container=2",
+    ]);
+    kubelet.add("flaky", writer("echo run >>/v/runs; [ $(wc -l </v/runs) = 5 ] || exit 1", json!({})));
+    let pod = kubelet.wait_for_status("flaky", "/containerStatuses/0/restartCount", 4);
+    let uid = pod["metadata"]["uid"].as_str().unwrap();
+
+    let names = |dir: String| {
+        let mut names: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        names.sort();
+        names.join(" ".as_ref()).into_string().unwrap()
+    };
+    wait_for("the two oldest runs to go", || {
+        let found = (
+            machine.containers().iter().filter(|container| container.name == "main").count(),
+            names(format!("/var/log/pods/default_flaky-node1_{uid}/main")),
+            names(format!("/var/lib/kubelet/pods/{uid}/containers/main")),
+            fs::read_dir("/var/log/containers").unwrap().count(),
+        );
+        if found == (3, "2.log 3.log 4.log".to_owned(), "2 3 4".to_owned(), 3) { Ok(()) } else { Err(found) }
+    });
+    assert_eq!(machine.containers().iter().filter(|container| container.pod.is_empty()).count(), 1);
+    kubelet.wait_for_status("flaky", "/containerStatuses/0/restartCount", 4);
+}
+
+#[test]
+fn by_default_a_small_disk_that_is_nine_tenths_full_refuses_pods_and_the_log_names_the_flag() {
+    let machine = Machine::start(Runtime::Docker);
+    fs::create_dir("/var/lib/kubelet").unwrap();
+    machine
+        .output(machine.command("mount").args(["-t", "tmpfs", "-o", "size=10m", "tmpfs", "/var/lib/kubelet"]))
+        .success();
+    fs::write("/var/lib/kubelet/ballast", vec![0; 9_600_000]).unwrap();
+    let kubelet = machine.start_kubelet(&[]);
+    kubelet.add("refused", json!({"containers": [{}]}));
+    assert!(eviction_message(&kubelet, "refused").contains("[DiskPressure]"));
+    kubelet.process().wait_for_stderr("--eviction-hard");
+}
