@@ -12,7 +12,7 @@ SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases are fixed, so no linter has a say in them.
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py)
 
-.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 bench
+.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench
 .NOTPARALLEL:
 
 demo:
@@ -49,6 +49,11 @@ test-mesos: setup
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run
+
+# RUNTIME=docker or RUNTIME=cri for only one of them.
+soak: setup
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e pods::soak::$(RUNTIME) -- --ignored --nocapture --test-threads 1
 
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)

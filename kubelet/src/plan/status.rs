@@ -102,7 +102,7 @@ impl Planner {
                 let running = Some(api::ContainerStateRunning { started_at: run.running_since().map(time) });
                 (Some(api::ContainerState { running, ..Default::default() }), before)
             }
-            None if final_state && slot.role == Role::Regular && self.got_past_init() => (Some(never_ran()), None),
+            None if final_state && self.was_due(slot) => (Some(never_ran()), None),
             _ => (Some(self.waiting(slot)), before),
         };
         let resources = slot.spec.resources.clone().unwrap_or_default();
@@ -127,9 +127,13 @@ impl Planner {
         }
     }
 
-    fn got_past_init(&self) -> bool {
-        let last_sandbox = self.slots.iter().filter_map(Slot::last_started).max_by_key(|run| run.created);
-        self.is_initialized(last_sandbox.map(|run| &run.sandbox))
+    /// Whether a container that never ran is shown as lost once the pod has ended, rather than as still waiting.
+    fn was_due(&self, slot: &Slot) -> bool {
+        let last_run = self.slots.iter().filter_map(Slot::last_started).max_by_key(|run| run.created);
+        if slot.role == Role::Regular {
+            return self.is_initialized(last_run.map(|run| &run.sandbox));
+        }
+        last_run.is_none() && self.slots[0].name() == slot.name()
     }
 
     fn container_id(&self, run: &Run) -> String {
@@ -138,7 +142,7 @@ impl Planner {
 
     fn waiting(&self, slot: &Slot) -> api::ContainerState {
         let unknown = slot.current.as_ref().is_some_and(|run| run.state == ContainerState::Unknown);
-        let (reason, message) = match &slot.waiting {
+        let (reason, message) = match slot.waiting.as_ref().filter(|_| self.stage < Stage::Stopped) {
             Some(why) => (why.reason, Some(why.message.clone())),
             None if unknown => ("ContainerStatusUnknown", None),
             None if self.pod.init_containers().is_empty() => ("ContainerCreating", None),

@@ -32,7 +32,8 @@ impl Planner {
 
     pub(super) fn notice_the_end(&mut self, step: &mut Step) {
         if let Some(cause) = self.own_end(step) {
-            self.end(cause, self.pod.grace_period(), step.now);
+            // As upstream: a pod that asks for no grace still gets the stop signal.
+            self.end(cause, self.pod.grace_period().max(Duration::from_secs(1)), step.now);
             step.plan.actions.append(&mut self.queued);
         }
     }

@@ -6,34 +6,33 @@ use k8s_openapi::api::core::v1::Probe;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use mesolet_runtime::Error;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::schedule::positive;
 use super::{Outcome, Subject, grpc, http};
 use crate::spec;
 
 pub(super) async fn once(subject: &Subject<'_>, probe: &Probe) -> Outcome {
-    let timeout = Duration::from_secs(positive(probe.timeout_seconds, 1));
+    let limit = Duration::from_secs(positive(probe.timeout_seconds, 1));
     if let Some(exec) = &probe.exec {
         let command = spec::expand_probe_command(subject.container, exec.command.as_deref().unwrap_or_default());
-        return match subject.runtime.exec(subject.id, &command, timeout).await {
+        return match subject.runtime.exec(subject.id, &command, limit).await {
             Ok(ended) if ended.code == 0 => Outcome::Passed,
             Ok(ended) => Outcome::Failed(String::from_utf8_lossy(&ended.output).into_owned()),
             Err(Error::ExecTimeout(_)) => {
-                Outcome::Failed(format!("command timed out: {:?} timed out after {timeout:?}", command.join(" ")))
+                Outcome::Failed(format!("command timed out: {:?} timed out after {limit:?}", command.join(" ")))
             }
             Err(error) => Outcome::Errored(error.to_string()),
         };
     }
-    match tokio::time::timeout(timeout, over_the_network(subject, probe)).await {
-        Ok(outcome) => outcome.unwrap_or_else(Outcome::Errored),
-        Err(_) => Outcome::Failed(format!("context deadline exceeded: no answer within {timeout:?}")),
-    }
+    over_the_network(subject, probe, limit).await.unwrap_or_else(Outcome::Errored)
 }
 
-async fn over_the_network(subject: &Subject<'_>, probe: &Probe) -> Result<Outcome, String> {
+async fn over_the_network(subject: &Subject<'_>, probe: &Probe, limit: Duration) -> Result<Outcome, String> {
     if let Some(get) = &probe.http_get {
         let request = http::Get::new(get, &subject.address(get.host.as_deref(), &get.port)?, "probe")?;
-        Ok(match request.send().await {
+        let late = |_| Err(format!("Get \"{}\": context deadline exceeded (no answer within {limit:?})", request.url));
+        Ok(match timeout(limit, request.send()).await.unwrap_or_else(late) {
             Ok(answer) if answer.status.is_success() => Outcome::Passed,
             Ok(answer) if answer.status.is_redirection() => {
                 Outcome::Warned(format!("Probe terminated redirects, Response body: {}", answer.body))
@@ -42,12 +41,13 @@ async fn over_the_network(subject: &Subject<'_>, probe: &Probe) -> Result<Outcom
             Err(error) => Outcome::Failed(error),
         })
     } else if let Some(tcp) = &probe.tcp_socket {
-        Ok(dial(&subject.address(tcp.host.as_deref(), &tcp.port)?)
-            .await
-            .map_or_else(Outcome::Failed, |_| Outcome::Passed))
+        let address = subject.address(tcp.host.as_deref(), &tcp.port)?;
+        let late = |_| Err(format!("dial tcp {address}: i/o timeout"));
+        Ok(timeout(limit, dial(&address)).await.unwrap_or_else(late).map_or_else(Outcome::Failed, |_| Outcome::Passed))
     } else if let Some(action) = &probe.grpc {
         let address = subject.address(None, &IntOrString::Int(action.port))?;
-        Ok(grpc::check(&address, action.service.clone().unwrap_or_default()).await)
+        let late = |_| Outcome::Failed(format!("timeout: health rpc to {address:?} did not complete within {limit:?}"));
+        Ok(timeout(limit, grpc::check(&address, action.service.clone().unwrap_or_default())).await.unwrap_or_else(late))
     } else {
         Err("the probe has no handler".to_owned())
     }

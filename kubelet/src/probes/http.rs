@@ -19,7 +19,7 @@ const BODY_LIMIT: usize = 10 * 1024;
 const MOST_REDIRECTS: usize = 10;
 
 pub(super) struct Get {
-    url: Url,
+    pub(super) url: Url,
     headers: HeaderMap,
 }
 

@@ -15,6 +15,7 @@ use std::net::IpAddr;
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use mesolet_runtime::{ContainerId, Runtime};
+use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::hooks::run as run_hook;
 pub(crate) use self::schedule::watch;
@@ -30,6 +31,8 @@ pub(crate) struct Subject<'a> {
     pub(crate) container: &'a Container,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) events: Events,
+    /// Cancelled when the pod begins to stop. From then on only readiness is probed.
+    pub(crate) stopping: &'a CancellationToken,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, chown, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use crate::leftovers::unless_absent;
@@ -38,6 +38,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>) -> io::Res
     if group.is_some() {
         files.values_mut().for_each(|file| file.mode |= 0o440);
     }
+    let link = |target: &Path, path: &Path| symlink(target, path).and_then(|()| lchown(path, None, group));
     let mut current = fs::read_link(dir.join(DATA)).ok().filter(|current| holds(&dir.join(current), &files));
     if current.is_none() {
         let generation = jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%9f").to_string();
@@ -47,7 +48,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>) -> io::Res
         }
         let next = dir.join("..data_tmp");
         unless_absent(fs::remove_file(&next))?;
-        symlink(&generation, &next)?;
+        link(Path::new(&generation), &next)?;
         fs::rename(&next, dir.join(DATA))?;
         current = Some(generation.into());
     }
@@ -63,7 +64,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>) -> io::Res
             fs::remove_dir_all(entry.path())?;
         }
     }
-    unlinked.into_iter().try_for_each(|name: &OsStr| symlink(Path::new(DATA).join(name), dir.join(name)))
+    unlinked.into_iter().try_for_each(|name: &OsStr| link(&Path::new(DATA).join(name), &dir.join(name)))
 }
 
 fn holds(generation: &Path, files: &Files) -> bool {

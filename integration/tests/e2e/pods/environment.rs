@@ -1,0 +1,107 @@
+//! Variables, host names and name resolution.
+
+use mesolet_integration::{Machine, NODE_IP, on_both_runtimes, pod};
+use serde_json::{Value, json};
+
+use super::site::{Site, object};
+
+on_both_runtimes!(variables_come_from_values_objects_and_the_pod, each_dns_policy_and_host_name_is_carried_out);
+
+fn variables_come_from_values_objects_and_the_pod(machine: &Machine) {
+    let site = Site::start(machine, &[]);
+    let from = |name, source: Value| json!({"name": name, "valueFrom": source});
+    let field = |name, path| from(name, json!({"fieldRef": {"fieldPath": path}}));
+    let mut manifest = pod(
+        "p",
+        json!({"restartPolicy": "Never", "containers": [
+            {"name": "env", "command": ["env"], "resources": {"limits": {"cpu": "250m", "memory": "64Mi"}},
+             "envFrom": [{"prefix": "P_", "configMapRef": {"name": "c"}}, {"secretRef": {"name": "s"}},
+                         {"secretRef": {"name": "absent", "optional": true}}],
+             "env": [
+                {"name": "JOINED", "value": "$(P_A)-$(LATER)-$$(P_A)"}, {"name": "LATER"},
+                from("KEYED", json!({"secretKeyRef": {"name": "s", "key": "WORD"}})),
+                from("UNSET", json!({"configMapKeyRef": {"name": "c", "key": "absent", "optional": true}})),
+                from("CPU", json!({"resourceFieldRef": {"resource": "limits.cpu", "divisor": "1m"}})),
+                field("NAME", "metadata.name"), field("LABEL", "metadata.labels['a']"), field("NODE", "spec.nodeName"),
+                field("POD_IP", "status.podIP"), field("HOST_IP", "status.hostIP"),
+             ]},
+            {"name": "args", "command": ["$(PROGRAM)", "[%s]"], "args": ["$(WORDS)", "$(PATH)", ""],
+             "env": [{"name": "PROGRAM", "value": "printf"}, {"name": "WORDS", "value": "two words"}]},
+            {"name": "late", "sh": "echo $A", "env": [from("A", json!({"configMapKeyRef": {"name": "c", "key": "late"}}))]},
+        ]}),
+    );
+    manifest["metadata"]["labels"] = json!({"a": "label"});
+    let mut objects = [
+        object("ConfigMap", "c", json!({"A": "one", "1.odd-key": "$(P_A)"})),
+        object("Secret", "s", json!({"WORD": "hidden"})),
+    ];
+    site.run_with(manifest.clone(), &objects);
+
+    let env = site.output("p", "env");
+    let ip = site.expect("p", json!({"phase": "Pending"}))["podIP"].as_str().unwrap().to_owned();
+    let wanted = format!(
+        "P_A=one P_1.odd-key=$(P_A) WORD=hidden JOINED=one-$(LATER)-$(P_A) LATER= KEYED=hidden CPU=250 NAME=p-node1 \
+         LABEL=label NODE=node1 POD_IP={ip} HOST_IP={NODE_IP} HOSTNAME=p-node1 HOME=/root"
+    );
+    for line in wanted.split(' ') {
+        assert!(env.lines().any(|found| found == line), "{line} is not in\n{env}");
+    }
+    assert!(!env.contains("UNSET"), "{env}");
+    assert_eq!(site.output("p", "args"), "[two words][$(PATH)][]");
+
+    site.expect_waiting("p", "late", "CreateContainerConfigError", "couldn't find key late in ConfigMap default/c");
+    objects[0]["data"]["late"] = "arrived".into();
+    site.run_with(manifest, &objects);
+    assert_eq!(site.output("p", "late"), "arrived");
+    site.expect("p", json!({"phase": "Succeeded", "containerStatuses": [{"name": "late", "restartCount": 0}]}));
+}
+
+fn each_dns_policy_and_host_name_is_carried_out(machine: &Machine) {
+    let inherited = machine.write("inherited.conf", "nameserver 10.200.0.53\nsearch host.test\noptions rotate\n");
+    let flags =
+        ["--cluster-dns", "10.96.0.10", "--cluster-domain", "k.test", "--resolv-conf", inherited.to_str().unwrap()];
+    let site = Site::start(machine, &flags);
+    let cluster = "nameserver 10.96.0.10\noptions ndots:5\nsearch default.svc.k.test svc.k.test k.test host.test";
+    let host = "nameserver 10.200.0.53\noptions rotate\nsearch host.test";
+    let aliases = json!([{"ip": "10.200.0.7", "hostnames": ["a.test", "b.test"]}]);
+    let pods = [
+        ("first", json!({"hostname": "h", "subdomain": "sub", "hostAliases": aliases}), cluster, "h"),
+        (
+            "default",
+            json!({"dnsPolicy": "Default", "subdomain": "sub", "setHostnameAsFQDN": true}),
+            host,
+            "default-node1.sub.default.svc.k.test",
+        ),
+        ("on-host", json!({"hostNetwork": true, "hostAliases": aliases}), host, "node1"),
+        ("first-on-host", json!({"hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet"}), cluster, "node1"),
+        (
+            "none",
+            json!({"dnsPolicy": "None", "dnsConfig": {"nameservers": ["10.200.0.54", "127.0.0.1"]}}),
+            "nameserver 10.200.0.54\nnameserver 127.0.0.1",
+            "none-node1",
+        ),
+    ];
+    let show = "grep '^[a-z]' /etc/resolv.conf | sort -s -k1,1; echo $(uname -n) $HOSTNAME $(cat /etc/hostname); cp /etc/hosts /t";
+    for (name, spec, ..) in &pods {
+        let mut spec = spec.clone();
+        spec["restartPolicy"] = "Never".into();
+        spec["containers"] = json!([{"sh": show}]);
+        site.run(name, spec);
+    }
+    site.run(
+        "long",
+        json!({"hostname": "h".repeat(60), "subdomain": "sub", "setHostnameAsFQDN": true, "containers": [{}]}),
+    );
+
+    for (name, _, resolver, host) in pods {
+        assert_eq!(site.output(name, "main"), format!("{resolver}\n{host} {host} {host}"), "{name}");
+    }
+    let ip = site.expect("first", json!({}))["podIP"].as_str().unwrap().to_owned();
+    let aliases = "# Entries added by HostAliases. 10.200.0.7 a.test b.test";
+    for (name, own) in [("first", format!("{ip} h.sub.default.svc.k.test h")), ("on-host", format!("{NODE_IP} node1"))]
+    {
+        let hosts = site.read(name, "hosts");
+        assert!(hosts.contains("127.0.0.1 localhost") && hosts.ends_with(&format!("{own} {aliases}")), "{hosts}");
+    }
+    assert!(site.wait_for_event("long", "Warning FailedCreatePodSandBox: ").contains("too long"));
+}
