@@ -51,6 +51,7 @@ impl Command {
 
 fn main() -> ExitCode {
     mesolet_daemon::use_builtin_name_lookups();
+    mesolet_daemon::heap::share_between_threads();
     mesolet_daemon::tls::install_provider();
     let cli: Cli = flags::parse();
     cli.logging.install(cli.command.default_log_level());

@@ -1,6 +1,7 @@
 //! Brings the runtime's events to the worker whose container they concern.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Mutex};
 
 use mesolet_pod::PodUid;
@@ -19,7 +20,8 @@ pub(crate) struct Exits(Mutex<Claims>);
 struct Claims {
     by_pod: BTreeMap<PodUid, BTreeSet<Live>>,
     by_id: BTreeMap<String, (Live, Arc<Mailbox>)>,
-    unclaimed: VecDeque<String>,
+    /// Hashes, since thousands of small strings would each pin a page. A false match only costs a look.
+    unclaimed: VecDeque<u64>,
 }
 
 impl Exits {
@@ -32,7 +34,7 @@ impl Exits {
         }
         for new in live.difference(&before) {
             claims.by_id.insert(new.id().to_owned(), (new.clone(), mailbox.clone()));
-            if claims.unclaimed.iter().any(|id| id == new.id()) {
+            if claims.unclaimed.contains(&hash(new.id())) {
                 mailbox.post(|mail| _ = mail.changed.insert(new.clone()));
             }
         }
@@ -49,11 +51,15 @@ impl Exits {
         if claims.unclaimed.len() == KEPT_UNCLAIMED {
             claims.unclaimed.pop_front();
         }
-        claims.unclaimed.push_back(id);
+        claims.unclaimed.push_back(hash(&id));
     }
 
     /// What the pod's worker believes to be running.
     pub(crate) fn claimed(&self, uid: &PodUid) -> BTreeSet<Live> {
         lock(&self.0).by_pod.get(uid).cloned().unwrap_or_default()
     }
+}
+
+fn hash(id: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(id)
 }

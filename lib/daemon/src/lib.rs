@@ -9,11 +9,13 @@
 //! | [`shutdown`] | Signals turned into a cancellation token. |
 //! | [`tls`] | Client settings for rustls. |
 //! | [`http`] | The one way to build an HTTP client. |
+//! | [`heap`] | Giving freed memory back. |
 //! | `nss` | Name lookups that are safe in a static binary. |
 
 pub mod atomic_file;
 mod backoff;
 pub mod duration;
+pub mod heap;
 pub mod http;
 mod lock;
 mod nss;
