@@ -1,0 +1,105 @@
+//! What the kernel needs to carry pods' traffic between nodes.
+//!
+//! The bridge masquerades all that leaves it, but Kubernetes promises that a pod sees another pod's own address. A
+//! chain ahead of that rule lets traffic to the other nodes' pods pass unchanged.
+
+use std::fs;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+use tracing::warn;
+
+use crate::peers::Peers;
+use crate::proxy::search_path;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Firewall {
+    chain: String,
+    pods: IpNet,
+}
+
+impl Firewall {
+    pub(crate) fn new(tag: u16, pods: IpNet) -> Self {
+        Self { chain: format!("MESOLET-PEERS-{tag:04X}"), pods }
+    }
+
+    /// A node forwards to other nodes even while it has no pod. And the reply from a Service's pod on the same bridge
+    /// is translated back only if bridged packets pass through the firewall.
+    pub(crate) async fn prepare_kernel(&self) {
+        if !Path::new("/proc/sys/net/bridge").exists() {
+            _ = run("modprobe", &["br_netfilter"], "").await;
+        }
+        let forwarding = if self.pods.addr().is_ipv4() { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" };
+        for setting in [forwarding, &format!("bridge/bridge-nf-call-{}", self.program())] {
+            let path = format!("/proc/sys/net/{setting}");
+            if !fs::read_to_string(&path).is_ok_and(|value| value.trim() == "1")
+                && let Err(error) = fs::write(&path, "1")
+            {
+                warn!("cannot set {path} to 1: {error}; some Services will be out of reach until it is");
+            }
+        }
+    }
+
+    pub(crate) async fn sync(&self, peers: &Peers) -> Result<(), String> {
+        let Self { chain, pods } = self;
+        let others = peers
+            .values()
+            .map(|peer| peer.pods)
+            .filter(|to| to != pods && to.addr().is_ipv4() == pods.addr().is_ipv4());
+        let rules: String = others.map(|to| format!("-A {chain} -d {to} -j ACCEPT\n")).collect();
+        // Declaring the chain empties it, in the same transaction that fills it.
+        let restore = format!("{}-restore", self.program());
+        run(&restore, &["-w", "--noflush"], &format!("*nat\n:{chain} - [0:0]\n{rules}COMMIT\n")).await?;
+        match self.jump("-C").await {
+            Ok(()) => Ok(()),
+            Err(_) => self.jump("-I").await,
+        }
+    }
+
+    /// Whatever is not there is no error.
+    pub(crate) async fn remove(&self) {
+        _ = self.jump("-D").await;
+        for verb in ["-F", "-X"] {
+            _ = run(self.program(), &["-w", "-t", "nat", verb, &self.chain], "").await;
+        }
+    }
+
+    async fn jump(&self, verb: &str) -> Result<(), String> {
+        run(
+            self.program(),
+            &["-w", "-t", "nat", verb, "POSTROUTING", "-s", &self.pods.to_string(), "-j", &self.chain],
+            "",
+        )
+        .await
+    }
+
+    fn program(&self) -> &'static str {
+        if self.pods.addr().is_ipv4() { "iptables" } else { "ip6tables" }
+    }
+}
+
+/// The error names the command, and holds the last line that it wrote.
+pub(crate) async fn run(program: &str, args: &[&str], input: &str) -> Result<(), String> {
+    let mut command = Command::new(program);
+    command.args(args).env("PATH", search_path()).kill_on_drop(true);
+    let finish = async {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+        if let Some(mut stdin) = child.stdin.take() {
+            // A program that stops reading says why on stderr.
+            _ = stdin.write_all(input.as_bytes()).await;
+        }
+        child.wait_with_output().await
+    };
+    let cause = match tokio::time::timeout(PATIENCE, finish).await {
+        Ok(Ok(output)) if output.status.success() => return Ok(()),
+        Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or_default().to_owned(),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => format!("it did not end within {PATIENCE:?}"),
+    };
+    Err(format!("`{program} {}` failed: {cause}", args.join(" ")))
+}

@@ -1,0 +1,49 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ArgAction;
+use mesolet_daemon::duration;
+
+#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
+#[group(id = "cluster-network")]
+#[command(next_help_heading = "Cluster network")]
+pub struct Options {
+    /// Run kube-proxy on the node; turn it off beside a kube-proxy DaemonSet
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set,
+          num_args = 0..=1, default_missing_value = "true")]
+    pub run_proxy: bool,
+    /// Where kube-proxy is installed on the node [default: the scheduler's own, fetched; else from PATH]
+    #[arg(long, value_name = "PATH")]
+    pub proxy_path: Option<PathBuf>,
+    /// How kube-proxy carries Services
+    #[arg(long, value_name = "MODE", default_value = "iptables", value_parser = ["iptables", "nftables", "ipvs"])]
+    pub(crate) proxy_mode: String,
+    /// kube-proxy's health port, on every address
+    #[arg(long, value_name = "PORT", default_value_t = 10256, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) proxy_healthz_port: u16,
+    /// How much kube-proxy logs
+    #[arg(long, value_name = "LEVEL", default_value_t = 0)]
+    pub(crate) proxy_logv: u8,
+    /// Another flag for kube-proxy, as in --proxy-arg=--masquerade-all; may be repeated
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
+    pub(crate) proxy_arg: Vec<String>,
+    /// Raise the machine's limit on tracked connections to this many a core; 0 leaves it
+    #[arg(long, value_name = "COUNT", default_value_t = 0)]
+    pub(crate) conntrack_max_per_core: u32,
+    /// Set how long the machine tracks an idle TCP connection; 0 leaves it
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
+    pub(crate) conntrack_tcp_timeout_established: Duration,
+    /// Set how long the machine tracks a half-closed TCP connection; 0 leaves it
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
+    pub(crate) conntrack_tcp_timeout_close_wait: Duration,
+    /// With mesolet's own bridge, route to the other nodes' pods; turn it off if the routers do that
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub(crate) install_routes: bool,
+}
+
+impl Options {
+    /// A node may read only its own Node, so it also learns of the others as kube-proxy.
+    pub fn needs_proxy_identity(&self) -> bool {
+        self.run_proxy || self.install_routes
+    }
+}

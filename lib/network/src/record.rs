@@ -1,0 +1,73 @@
+//! What was changed on the machine. It is written before each change, so another process can undo them after a crash.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io, thread};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use crate::firewall::{self, Firewall};
+use crate::peers::Peers;
+use crate::routes::Routes;
+
+const VERSION: u32 = 1;
+const FILE: &str = "changes.json";
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Record {
+    version: u32,
+    /// The kube-proxy that has run.
+    pub(crate) proxy: Option<PathBuf>,
+    /// The tag on routes and rules, and this node's pods.
+    pub(crate) peering: Option<(u16, IpNet)>,
+}
+
+impl Record {
+    /// The file is not synced: a power cut may tear it, but that also undoes all that it describes.
+    pub(crate) fn read(state_dir: &Path) -> Option<Self> {
+        serde_json::from_slice::<Self>(&fs::read(state_dir.join(FILE)).ok()?)
+            .ok()
+            .filter(|record| record.version == VERSION)
+    }
+
+    pub(crate) fn update(state_dir: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
+        let old = Self::read(state_dir).unwrap_or_default();
+        let mut record = Self { version: VERSION, ..old.clone() };
+        change(&mut record);
+        if record == old {
+            return Ok(());
+        }
+        fs::create_dir_all(state_dir)?;
+        mesolet_daemon::atomic_file::write_unsynced(&state_dir.join(FILE), &serde_json::to_vec(&record)?, 0o600)
+    }
+}
+
+pub(crate) async fn undo_peering(tag: u16, pods: IpNet) {
+    Routes::new(tag).sync(&Peers::new());
+    Firewall::new(tag, pods).remove().await;
+}
+
+/// Removes the routes and rules that [`crate::run`] made with this directory, kube-proxy's among them. It is for a
+/// node's final shutdown, once `run` has stopped. It blocks, and logs what it cannot do.
+pub fn clean_up(state_dir: &Path) {
+    let Some(record) = Record::read(state_dir) else { return };
+    let undo = async {
+        if let Some((tag, pods)) = record.peering {
+            undo_peering(tag, pods).await;
+        }
+        if let Some(program) = &record.proxy
+            && let Err(error) = firewall::run(&program.to_string_lossy(), &["--cleanup"], "").await
+        {
+            warn!("kube-proxy's rules may be left: {error}");
+        }
+    };
+    // On a thread of its own, since the caller may be inside a runtime.
+    let run =
+        || tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| runtime.block_on(undo));
+    match thread::scope(|scope| scope.spawn(run).join()) {
+        Ok(Ok(())) => _ = fs::remove_file(state_dir.join(FILE)),
+        Ok(Err(error)) => warn!("cannot remove the node's routes and rules: {error}"),
+        Err(panic) => std::panic::resume_unwind(panic),
+    }
+}
