@@ -93,7 +93,8 @@ fn print(mut output: impl Write, text: &str) -> io::Result<()> {
 fn row(workload: &Workload, defaults: DefaultRequests) -> Row<'_> {
     let (name, Demand { cpus, mem, ports }) = (workload.pod.full_name(), Demand::of(&workload.pod, defaults.into()));
     let (cpus, ports) = (cpus.0 as f64 / 1000.0, ports.into_iter().collect());
-    Row { namespace: name.namespace, name: name.name, cpus, mem: mem.0, ports, workload }
+    let written = workload.pod.metadata.generate_name.clone().unwrap_or(name.name);
+    Row { namespace: name.namespace, name: written, cpus, mem: mem.0, ports, workload }
 }
 
 fn table(rows: &[Row]) -> String {

@@ -2,9 +2,17 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::requests::{self, CPU, MEMORY};
+use mesolet_pod::{PodExt, selector, standard_node_labels};
 
 use crate::host::Refusal;
 use crate::{MachineInfo, Settings};
+
+/// For a static pod, which no scheduler has matched against the node's labels.
+pub(crate) fn selects(pod: &Pod, node_name: &str) -> Result<(), Refusal> {
+    let cause = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
+    let matches = selector::admits_node(pod.pod_spec(), node_name, &standard_node_labels(node_name));
+    if matches { Ok(()) } else { Err(Refusal::new("NodeAffinity", cause)) }
+}
 
 /// Words its refusals as the upstream kubelet does.
 pub(crate) fn fits(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: &Settings) -> Result<(), Refusal> {

@@ -125,8 +125,8 @@ impl Catalog {
     fn ignores_placement(&self, workload: &Workload) -> bool {
         let (Scope::Node(node), spec) = (&self.scope, workload.pod.pod_spec()) else { return false };
         spec.node_name.as_ref().is_some_and(|name| name != node)
-            || spec.node_selector.as_ref().is_some_and(|selector| !selector.is_empty())
-            || spec.affinity.as_ref().is_some_and(|affinity| affinity.node_affinity.is_some())
+            || spec.topology_spread_constraints.as_ref().is_some_and(|constraints| !constraints.is_empty())
+            || spec.affinity.as_ref().is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some())
     }
 
     /// Settles which manifest holds each name.
@@ -140,7 +140,7 @@ impl Catalog {
             let (name, origin) = (workload.pod.full_name(), workload.origin.clone());
             warnings.extend(workload.notes.drain(..).chain(workload.warnings.drain(..)));
             if self.ignores_placement(&workload) {
-                let cause = "nodeName, nodeSelector and node affinity are ignored: a static pod runs where it is given";
+                let cause = "nodeName and rules about other pods are ignored: a static pod runs where it is given";
                 warnings.push(Diagnostic::new(origin.clone(), cause));
             }
             if !workload.refusals.is_empty() {

@@ -70,6 +70,10 @@ impl<'a> Field<'a> {
         entries.map(move |(key, value)| (key.as_str(), Self { value, path: path.name(key.clone()), problems }))
     }
 
+    pub(crate) fn path(&self) -> &FieldPath {
+        &self.path
+    }
+
     pub(crate) fn json(&self) -> &'a Value {
         self.value
     }

@@ -3,6 +3,7 @@
 //! - `ids`, `bundle`, `fingerprint`: what identifies a pod, and the objects that travel with it.
 //! - `view`: reading a pod with its defaults filled in.
 //! - `quantity`, `units`, [`requests`], `qos`: what a pod asks of a machine.
+//! - [`selector`]: which pods and nodes a selector means.
 //! - [`manifest`]: from files to pods.
 //! - `defaults`, `validate`: what the API server does to a new pod.
 //! - [`support`]: which fields mesolet carries out.
@@ -13,12 +14,13 @@ mod defaults;
 mod field;
 mod fingerprint;
 mod ids;
-mod node;
 pub mod manifest;
+mod node;
 mod problem;
 mod qos;
 mod quantity;
 pub mod requests;
+pub mod selector;
 pub mod support;
 mod units;
 mod validate;
@@ -27,8 +29,8 @@ mod view;
 pub use bundle::{Bundle, Companions};
 pub use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
-pub use node::{ARCHITECTURE, standard_node_labels};
 pub use ids::{InvalidUid, PodName, PodUid};
+pub use node::{ARCHITECTURE, standard_node_labels};
 pub use problem::{FieldPath, Problem, Problems, printable};
 pub use qos::QosClass;
 pub use quantity::{InvalidQuantity, Quantity};

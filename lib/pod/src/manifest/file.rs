@@ -43,6 +43,9 @@ impl File {
         if reader.file.objects > MAX_OBJECTS {
             return Err(Errors::of_file(name, None, format!("has more than the limit of {MAX_OBJECTS} objects")));
         }
+        if reader.file.is_blank() {
+            reader.file.warnings.push(Diagnostic::new(Origin { file: name.to_owned(), line: None }, "has no objects"));
+        }
         if reader.errors.is_empty() { Ok(reader.file) } else { Err(Errors(reader.errors)) }
     }
 
@@ -116,6 +119,10 @@ impl Reader<'_> {
         let Some(version) = header("apiVersion").or(implied.map(|(_, version)| version)) else {
             return self.errors.push(object.header("apiVersion"));
         };
+        if !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+            let cause = format!("{} is not a kind: a kind is one word of ASCII letters and digits", quoted(name));
+            return self.errors.push(object.at(&["kind"], cause));
+        }
         // The group of a custom resource has a dot in it, and its kinds may have any name.
         if version.split_once('/').is_some_and(|(group, _)| group.contains('.')) {
             return;
@@ -236,8 +243,9 @@ impl Reader<'_> {
 
     /// The pod takes its workload's name. What an API server wrote is dropped.
     fn metadata(&mut self, owner: ObjectMeta, own: ObjectMeta) -> ObjectMeta {
-        let prefix = owner.generate_name.filter(|prefix| !prefix.is_empty());
-        let name = owner.name.filter(|name| !name.is_empty()).or_else(|| {
+        let name = owner.name.filter(|name| !name.is_empty());
+        let prefix = owner.generate_name.filter(|prefix| !prefix.is_empty() && name.is_none());
+        let name = name.or_else(|| {
             let prefix = prefix.as_ref()?;
             let count = self.generated.entry(prefix.clone()).and_modify(|count| *count += 1).or_default();
             let file = self.name.rsplit('/').next().unwrap_or_default();

@@ -120,6 +120,7 @@ fn what_is_no_manifest_is_refused_with_the_cause() {
         ("a: &a [*a]", "f.yaml:1: an alias may not be inside"),
         (&POD.replace("kind", "Kind"), "f.yaml:1: kind: is required"),
         (&POD.replace("Pod", "pod"), "f.yaml:2: kind: \"pod\" is not a kind; did you mean \"Pod\"?"),
+        (&POD.replace("Pod", "' Pod '"), "f.yaml:2: kind: \" Pod \" is not a kind"),
         (&POD.replace("Pod", "Job"), "f.yaml:1: apiVersion: \"v1\" has no Job; write \"batch/v1\""),
         (&POD.replace("name: web", "labels: {}"), "f.yaml:3: metadata.name: is required"),
     ] {

@@ -66,6 +66,7 @@ enum Verdict {
 }
 
 /// The field is carried out with any other value.
+#[cfg_attr(not(test), expect(dead_code, reason = "the words are for the manual"))]
 enum When {
     Set,
     /// An object with something in it.
@@ -73,9 +74,9 @@ enum When {
     Is(&'static str),
     IsNot(&'static [&'static str]),
     /// The condition in words, and its test.
-    Unless(#[cfg_attr(not(test), expect(dead_code, reason = "for the manual"))] &'static str, fn(&Field) -> bool),
-    /// For each key of a mapping but these.
-    KeyOtherThan(&'static [&'static str]),
+    Unless(&'static str, fn(&Field) -> bool),
+    /// For each key of a mapping that passes the test, unless its amount is zero.
+    Keys(&'static str, fn(&str) -> bool),
 }
 
 fn walk(section: &Section, object: &Field, verdict: Verdict, api_server: bool) {
@@ -97,6 +98,7 @@ impl Exception {
     const fn in_manifests(self) -> Self {
         Self { manifests_only: true, ..self }
     }
+
     fn apply(&self, field: &Field) {
         let value = field.json();
         let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -106,9 +108,9 @@ impl Exception {
             When::Is(refused) => text() == refused,
             When::IsNot(allowed) => !allowed.contains(&text().as_str()),
             When::Unless(_, is_fine) => !is_fine(field),
-            When::KeyOtherThan(allowed) => {
-                let others = field.entries().filter(|(key, value)| !allowed.contains(key) && value.text() != "0");
-                return others.for_each(|(_, value)| value.fail(self.message()));
+            When::Keys(_, is_meant) => {
+                let meant = field.entries().filter(|(key, value)| is_meant(key) && value.text() != "0");
+                return meant.for_each(|(_, value)| value.fail(self.message()));
             }
         };
         if applies {

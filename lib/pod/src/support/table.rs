@@ -1,16 +1,18 @@
 //! Every field of the pod spec. `docs/pod-spec.md` is made from this table.
 
-use super::When::{Is, IsNot, KeyOtherThan, NotEmpty, Set, Unless};
+use super::When::{Is, IsNot, Keys, NotEmpty, Set, Unless};
 use super::{Exception, Section, Verdict, When};
 use crate::FieldPath;
 use crate::field::Field;
-use crate::requests::{CPU, EPHEMERAL_STORAGE, MEMORY};
 
 const ALPHA: &str = "it is an alpha feature, which Kubernetes 1.34 also has turned off";
 const LINUX_ONLY: &str = "mesolet runs Linux containers only";
 const NO_CLAIMS: &str = "claims need an API server; use a hostPath or an emptyDir";
 const NO_DEVICES: &str = "mesolet assigns no devices";
 const NO_TOKEN: &str = "with no API server the pod gets no token";
+
+const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
+const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 const fn refused(fields: &'static [&'static str], when: When, reason: &'static str) -> Exception {
     Exception { fields, verdict: Verdict::Refused, when, reason, manifests_only: false }
@@ -31,6 +33,10 @@ const fn whole(
 
 fn makes_sidecar(policy: &Field) -> bool {
     policy.text() == "Always" && policy.path().starts_with(&FieldPath::of(&["spec", "initContainers"]))
+}
+
+fn is_device(resource: &str) -> bool {
+    resource.starts_with("hugepages-") || resource.starts_with("nvidia.com/") || resource.to_lowercase().contains("gpu")
 }
 
 fn is_address(field: &Field) -> bool {
@@ -70,6 +76,7 @@ pub(super) static POD_SPEC: Section = Section {
         ("os", &OS),
         ("affinity", &AFFINITY),
         ("tolerations", &TOLERATION),
+        ("topologySpreadConstraints", &SPREAD),
     ],
     exceptions: &[
         refused(&["ephemeralContainers"], Set, "only an API server can add one to a pod").in_manifests(),
@@ -95,7 +102,6 @@ pub(super) static POD_SPEC: Section = Section {
         warned(&["preemptionPolicy"], IsNot(&["Never"]), "no pod is preempted").in_manifests(),
         warned(&["schedulerName"], IsNot(&["default-scheduler"]), "mesolet places every pod that it is given")
             .in_manifests(),
-        warned(&["topologySpreadConstraints"], Set, "pods are not spread"),
     ],
 };
 
@@ -177,8 +183,8 @@ static RESOURCES: Section = Section {
     exceptions: &[
         refused(
             &["limits", "requests"],
-            KeyOtherThan(&[CPU, MEMORY, EPHEMERAL_STORAGE]),
-            "mesolet assigns no GPUs, huge pages or other extended resources",
+            Keys("GPUs and huge pages", is_device),
+            "a Mesos scalar counts them, but assigns none",
         ),
         refused(&["claims"], Set, NO_DEVICES),
     ],
@@ -355,26 +361,32 @@ static AFFINITY: Section = whole(
     &[("nodeAffinity", &NODE_AFFINITY), ("podAffinity", &POD_AFFINITY), ("podAntiAffinity", &POD_AFFINITY)],
 );
 
-static NODE_AFFINITY: Section = Section {
-    name: "NodeAffinity",
-    carried_out: &[],
-    nested: &[("requiredDuringSchedulingIgnoredDuringExecution", &NODE_SELECTOR)],
-    exceptions: &[warned(&["preferredDuringSchedulingIgnoredDuringExecution"], Set, "placement weighs no preferences")],
-};
-
+static NODE_AFFINITY: Section =
+    whole("NodeAffinity", &[], &[(REQUIRED, &NODE_SELECTOR), (PREFERRED, &PREFERRED_NODES)]);
+static PREFERRED_NODES: Section = whole("PreferredSchedulingTerm", &["weight"], &[("preference", &NODE_TERM)]);
 static NODE_SELECTOR: Section = whole("NodeSelector", &[], &[("nodeSelectorTerms", &NODE_TERM)]);
 static NODE_TERM: Section =
     whole("NodeSelectorTerm", &[], &[("matchExpressions", &REQUIREMENT), ("matchFields", &REQUIREMENT)]);
-static REQUIREMENT: Section = whole("NodeSelectorRequirement", &["key", "operator", "values"], &[]);
-
-static POD_AFFINITY: Section = Section {
-    name: "PodAffinity",
-    carried_out: &[],
-    nested: &[],
-    exceptions: &[
-        refused(&["requiredDuringSchedulingIgnoredDuringExecution"], Set, "placement does not look at other pods"),
-        warned(&["preferredDuringSchedulingIgnoredDuringExecution"], Set, "placement weighs no preferences"),
+static REQUIREMENT: Section = whole("SelectorRequirement", &["key", "operator", "values"], &[]);
+static POD_AFFINITY: Section = whole("PodAffinity", &[], &[(REQUIRED, &POD_TERM), (PREFERRED, &PREFERRED_PODS)]);
+static PREFERRED_PODS: Section = whole("WeightedPodAffinityTerm", &["weight"], &[("podAffinityTerm", &POD_TERM)]);
+static POD_TERM: Section = whole(
+    "PodAffinityTerm",
+    &["matchLabelKeys", "mismatchLabelKeys", "namespaces", "topologyKey"],
+    &[("labelSelector", &SELECTOR), ("namespaceSelector", &SELECTOR)],
+);
+static SELECTOR: Section = whole("LabelSelector", &["matchLabels"], &[("matchExpressions", &REQUIREMENT)]);
+static SPREAD: Section = whole(
+    "TopologySpreadConstraint",
+    &[
+        "matchLabelKeys",
+        "maxSkew",
+        "minDomains",
+        "nodeAffinityPolicy",
+        "nodeTaintsPolicy",
+        "topologyKey",
+        "whenUnsatisfiable",
     ],
-};
-
+    &[("labelSelector", &SELECTOR)],
+);
 static TOLERATION: Section = whole("Toleration", &["effect", "key", "operator", "tolerationSeconds", "value"], &[]);

@@ -121,7 +121,7 @@ fn render(section: &'static Section, seen: &mut Vec<&'static str>, page: &mut St
             When::Is(value) => format!(" if `{value}`"),
             When::IsNot(values) => format!(" unless {}", code(values).replace(", ", " or ")),
             When::Unless(condition, _) => format!(" unless {condition}"),
-            When::KeyOtherThan(keys) => format!(" except for {}", code(keys)),
+            When::Keys(meant, _) => format!(" for {meant}"),
         };
         let place = if exception.manifests_only { " in a manifest (carried out with an API server)" } else { "" };
         row(code(exception.fields), &format!("{verdict}{when}{place}: {}", exception.reason));
@@ -160,7 +160,7 @@ fn defaults_and_harmless_values_raise_nothing() {
 fn each_field_that_is_not_carried_out_is_named() {
     let [refusals, warnings] = paths(json!({
         "containers": [{"restartPolicy": "Always", "ports": [{"hostIP": "localhost"}, {"hostIP": "::1"}]}],
-        "initContainers": [{"restartPolicy": "Always"}, {"resources": {"requests": {"cpu": "1", "a.io/gpu": "1"}}}],
+        "initContainers": [{"restartPolicy": "Always"}, {"resources": {"requests": {"a.io/dongle": "1", "a.io/gpu": "1"}}}],
         "hostUsers": false,
         "priorityClassName": "high",
         "volumes": [{"name": "a"}, {"name": "b", "nfs": {}}],

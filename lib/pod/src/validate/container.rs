@@ -18,13 +18,7 @@ pub(super) fn check_all(spec: &Field) {
         check(&container, spec);
         volumes::check_mounts(&container, &volumes);
     }
-    for container in spec.each("containers").chain(spec.each("ephemeralContainers")) {
-        if let Some(policy) = container.present("restartPolicy") {
-            policy.fail("may be set only on an init container; the pod has a restartPolicy of its own");
-        }
-    }
     for container in spec.each("initContainers") {
-        container.get("restartPolicy").one_of(&["Always"]);
         if container.get("restartPolicy").text() != "Always" {
             for name in PROBES.into_iter().chain(["lifecycle"]) {
                 container.forbid(name, "on an init container, unless its restartPolicy is Always");

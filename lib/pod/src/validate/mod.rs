@@ -1,7 +1,8 @@
 //! The rules by which the API server of Kubernetes 1.34 accepts a pod.
 //!
 //! Fields that mesolet refuses whatever they hold, such as cloud disks, are checked only for their types and for what
-//! they require.
+//! they require. `serviceAccountName` is not checked: with no API server it names nothing, and published manifests often
+//! leave a placeholder there.
 
 mod container;
 mod downward;
@@ -58,7 +59,6 @@ fn spec(spec: &Field) {
     names_and_dns(spec);
     spec.get("restartPolicy").one_of(&["Always", "OnFailure", "Never"]);
     spec.get("activeDeadlineSeconds").within(1..=i32::MAX.into());
-    spec.get("serviceAccountName").must_be(&DNS_SUBDOMAIN);
     spec.get("runtimeClassName").must_be(&DNS_SUBDOMAIN);
     for gate in spec.each("readinessGates") {
         gate.get("conditionType").must_be(&QUALIFIED_NAME);

@@ -1,6 +1,6 @@
 //! Requests, limits and claims.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::syntax::{DNS_LABEL, DNS_SUBDOMAIN, QUALIFIED_NAME};
 use crate::Quantity;
@@ -50,8 +50,12 @@ pub(super) fn check_pod(spec: &Field) {
 pub(super) fn check_container(container: &Field, spec: &Field) {
     let resources = container.get("resources");
     requirements(&resources);
+    let mut claimed = BTreeSet::new();
     for claim in resources.each("claims") {
         let Some(name) = claim.required("name") else { continue };
+        if !claimed.insert((name.text(), claim.get("request").text())) {
+            claim.fail("repeats an earlier claim");
+        }
         if !spec.each("resourceClaims").any(|declared| declared.get("name").text() == name.text()) {
             name.fail("must name one of the pod's resourceClaims");
         }

@@ -30,6 +30,7 @@ pub(super) fn check_pod(spec: &Field) {
         spec.get("shareProcessNamespace").fail("may not be true together with hostPID");
     }
     if spec.get("hostUsers").is_false() {
+        all_containers(spec).for_each(|container| container.forbid("volumeDevices", "when hostUsers is false"));
         for namespace in ["hostNetwork", "hostPID", "hostIPC"].map(|name| spec.get(name)) {
             if namespace.is_true() {
                 namespace.fail("may not be true when hostUsers is false");

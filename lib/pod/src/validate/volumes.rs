@@ -1,6 +1,6 @@
 //! Volumes, and where containers mount them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::syntax::{DESCENDING_PATH, DNS_LABEL, NO_PARENT_STEP, VOLUME_FILE};
 use super::{downward, resources};
@@ -132,7 +132,11 @@ pub(super) fn check_mounts(container: &Field, volumes: &Volumes) {
     }
     mounts.items().for_each(|each| mount(&each, container));
     devices.unique_by("name");
+    let mounted: BTreeSet<_> = mounts.items().map(|mount| mount.get("name").text()).collect();
     for device in devices.items() {
+        if mounted.contains(device.get("name").text()) {
+            device.get("name").fail("is also in volumeMounts; a volume is mounted or a device, not both");
+        }
         device.get("devicePath").must_be(&NO_PARENT_STEP);
         let volume = volumes.get(device.get("name").text());
         if volume.is_some_and(|volume| !volume.has("persistentVolumeClaim") && !volume.has("ephemeral")) {

@@ -1,0 +1,208 @@
+//! Label selectors and node selectors, in a form that can be compared and indexed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The one field of a node that a selector may ask about.
+pub const NODE_NAME: &str = "metadata.name";
+
+/// Every requirement must hold, so the default matches everything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Selector(Vec<(String, Test)>);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Test {
+    In(BTreeSet<String>),
+    NotIn(BTreeSet<String>),
+    Exists,
+    Absent,
+    Above(i64),
+    Below(i64),
+}
+
+impl Test {
+    const NEVER: Self = Self::In(BTreeSet::new());
+
+    fn new(operator: &str, values: Option<&[String]>) -> Self {
+        let values = values.unwrap_or_default();
+        let bound = || if let [only] = values { only.parse().ok() } else { None };
+        match operator {
+            "In" => Self::In(values.iter().cloned().collect()),
+            "NotIn" => Self::NotIn(values.iter().cloned().collect()),
+            "Exists" => Self::Exists,
+            "DoesNotExist" => Self::Absent,
+            "Gt" => bound().map_or(Self::NEVER, Self::Above),
+            "Lt" => bound().map_or(Self::NEVER, Self::Below),
+            _ => Self::NEVER,
+        }
+    }
+
+    fn passes(&self, value: Option<&str>) -> bool {
+        let number = || value?.parse::<i64>().ok();
+        match self {
+            Self::In(values) => value.is_some_and(|value| values.contains(value)),
+            Self::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
+            Self::Exists => value.is_some(),
+            Self::Absent => value.is_none(),
+            Self::Above(bound) => number().is_some_and(|number| number > *bound),
+            Self::Below(bound) => number().is_some_and(|number| number < *bound),
+        }
+    }
+}
+
+impl Selector {
+    /// An absent selector matches nothing, and an empty one everything.
+    pub fn new(selector: Option<&LabelSelector>) -> Self {
+        let Some(selector) = selector else { return Self(vec![(String::new(), Test::NEVER)]) };
+        let mut all = Self::equal_to(selector.match_labels.iter().flatten());
+        let expressions = selector.match_expressions.iter().flatten();
+        all.0.extend(expressions.map(|it| (it.key.clone(), Test::new(&it.operator, it.values.as_deref()))));
+        all
+    }
+
+    pub fn equal_to<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> Self {
+        Self(labels.into_iter().map(|(key, value)| (key.clone(), Test::In([value.clone()].into()))).collect())
+    }
+
+    fn of_requirements(requirements: Option<&[NodeSelectorRequirement]>) -> Self {
+        let each = requirements.unwrap_or_default().iter();
+        Self(each.map(|it| (it.key.clone(), Test::new(&it.operator, it.values.as_deref()))).collect())
+    }
+
+    /// Applies `matchLabelKeys`, or with `same` false `mismatchLabelKeys`. An API server has already done so, with the
+    /// labels that the pod had at first, so a key that the selector has is left alone.
+    pub fn with_keys(mut self, keys: Option<&[String]>, own: &Labels, same: bool) -> Self {
+        for (key, value) in keys.unwrap_or_default().iter().filter_map(|key| own.get_key_value(key)) {
+            if self.0.iter().all(|(known, _)| known != key) {
+                let values = [value.clone()].into();
+                self.0.push((key.clone(), if same { Test::In(values) } else { Test::NotIn(values) }));
+            }
+        }
+        self
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|(key, test)| test.passes(labels.get(key).map(String::as_str)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Keys that whatever matches must have, each with the values that it may have. An index can start from any.
+    pub fn anchors(&self) -> impl Iterator<Item = (&str, &BTreeSet<String>)> {
+        self.0.iter().filter_map(|(key, test)| if let Test::In(values) = test { Some((&**key, values)) } else { None })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeTerm {
+    pub labels: Selector,
+    pub fields: Selector,
+}
+
+impl NodeTerm {
+    pub fn new(term: &NodeSelectorTerm) -> Self {
+        let labels = Selector::of_requirements(term.match_expressions.as_deref());
+        let fields = Selector::of_requirements(term.match_fields.as_deref());
+        // A term that asks for nothing matches no node.
+        let labels = if labels.is_empty() && fields.is_empty() { Selector::new(None) } else { labels };
+        Self { labels, fields }
+    }
+
+    pub fn matches(&self, name: &str, labels: &Labels) -> bool {
+        self.labels.matches(labels)
+            && self.fields.0.iter().all(|(key, test)| test.passes((key == NODE_NAME).then_some(name)))
+    }
+}
+
+/// One of the terms must match.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeAffinity(pub Vec<NodeTerm>);
+
+impl NodeAffinity {
+    /// An absent selector matches every node.
+    pub fn new(selector: Option<&NodeSelector>) -> Self {
+        Self(
+            selector.map_or_else(
+                || vec![NodeTerm::default()],
+                |it| it.node_selector_terms.iter().map(NodeTerm::new).collect(),
+            ),
+        )
+    }
+
+    /// The pod's required node affinity, without its `nodeSelector`.
+    pub fn required_by(spec: &PodSpec) -> Self {
+        let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        Self::new(affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref()))
+    }
+
+    pub fn matches(&self, name: &str, labels: &Labels) -> bool {
+        self.0.iter().any(|term| term.matches(name, labels))
+    }
+}
+
+/// Whether a node has what the pod's `nodeSelector` and required node affinity ask for.
+pub fn admits_node(spec: &PodSpec, name: &str, labels: &Labels) -> bool {
+    Selector::equal_to(spec.node_selector.iter().flatten()).matches(labels)
+        && NodeAffinity::required_by(spec).matches(name, labels)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn labels() -> Labels {
+        serde_json::from_value(json!({"rack": "a", "level": "3"})).unwrap()
+    }
+
+    fn admits(terms: Value) -> bool {
+        let selector = serde_json::from_value(json!({"nodeSelectorTerms": terms})).unwrap();
+        NodeAffinity::new(Some(&selector)).matches("big", &labels())
+    }
+
+    fn rule(key: &str, operator: &str, values: &[&str]) -> Value {
+        json!({"key": key, "operator": operator, "values": values})
+    }
+
+    #[test]
+    fn each_operator_has_the_meaning_that_kubernetes_gives_it() {
+        for (key, operator, values, expected) in [
+            ("rack", "In", &["a", "b"][..], true),
+            ("absent", "In", &["a"], false),
+            ("rack", "NotIn", &["a"], false),
+            ("absent", "NotIn", &["a"], true),
+            ("rack", "Exists", &[], true),
+            ("rack", "DoesNotExist", &[], false),
+            ("level", "Gt", &["2"], true),
+            ("level", "Lt", &["3"], false),
+            ("rack", "Lt", &["3"], false),
+        ] {
+            let terms = json!([{"matchExpressions": [rule(key, operator, values)]}]);
+            assert_eq!(admits(terms), expected, "{key} {operator} {values:?}");
+        }
+    }
+
+    #[test]
+    fn one_whole_term_must_match_and_an_empty_one_never_does() {
+        let (yes, no) = (rule("rack", "Exists", &[]), rule("absent", "Exists", &[]));
+        let named = rule(NODE_NAME, "In", &["big"]);
+        assert!(!admits(json!([{"matchExpressions": [yes, no]}, {}])));
+        assert!(admits(json!([{"matchExpressions": [no]}, {"matchExpressions": [yes], "matchFields": [named]}])));
+    }
+
+    #[test]
+    fn an_absent_selector_matches_nothing_and_label_keys_narrow_an_empty_one() {
+        assert!(!Selector::new(None).matches(&labels()));
+        let keys = ["rack".to_owned(), "absent".to_owned()];
+        let narrowed = |same| Selector::new(Some(&LabelSelector::default())).with_keys(Some(&keys), &labels(), same);
+        assert!(narrowed(true).matches(&labels()) && !narrowed(true).matches(&Labels::new()));
+        assert!(!narrowed(false).matches(&labels()));
+    }
+}
