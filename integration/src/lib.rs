@@ -10,7 +10,9 @@
 //! | `containers` | Containers, seen from outside mesolet. |
 //! | `leftovers` | The check that nothing is left. |
 //! | `process` | Programs, with their output captured. |
+//! | `kubelet` | A standalone kubelet, and short manifests. |
 //! | `mesos` | A master and an agent. |
+//! | `control_plane`, `kubectl` | etcd, an API server and its controllers, and their client. |
 //! | `image`, `registry` | The test image, and a registry that serves variants of it. |
 //! | [`http`] | Plain requests. |
 //! | `wait` | Waiting for a condition. |
@@ -18,9 +20,12 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 mod containers;
+mod control_plane;
 mod daemon;
 pub mod http;
 mod image;
+mod kubectl;
+mod kubelet;
 mod leftovers;
 mod machine;
 mod mesos;
@@ -30,8 +35,11 @@ mod registry;
 mod wait;
 
 pub use containers::Container;
-pub use daemon::Runtime;
+pub use control_plane::ControlPlane;
+pub use daemon::{Runtime, uses_systemd};
 pub use image::IMAGE;
+pub use kubectl::Kubectl;
+pub use kubelet::{Kubelet, pod};
 pub use leftovers::Running;
 pub use machine::Machine;
 pub use mesos::Mesos;

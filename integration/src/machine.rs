@@ -247,7 +247,9 @@ impl Drop for Machine {
 
 /// `sudo` and CI runners often leave out the folders that hold `ip` and `dockerd`.
 pub(crate) fn search_path() -> OsString {
-    let mut path = env::var_os("PATH").unwrap_or_default();
+    // Where `make setup` puts the upstream programs that PATH lacks, or has in another version.
+    let mut path = OsString::from("/usr/local/lib/mesolet/bin:");
+    path.push(env::var_os("PATH").unwrap_or_default());
     path.push(":/usr/local/sbin:/usr/sbin:/sbin");
     path
 }

@@ -13,6 +13,7 @@
 //! | `tasks`, `volumes` | What both know of a task and of a volume. |
 
 mod agent;
+mod cluster;
 mod driver;
 mod embedded;
 mod error;
@@ -27,6 +28,7 @@ mod volumes;
 mod wire;
 
 pub use agent::{Agent, AgentSettings, AgentTimeouts};
+pub use cluster::ControlPlane;
 pub use embedded::LocalMesos;
 pub use error::Error;
 pub use master::{Master, MasterSettings, MasterTimeouts};

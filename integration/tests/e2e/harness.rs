@@ -74,3 +74,16 @@ fn a_failed_test_leaves_nothing_on_the_host() {
     assert!(!directory.exists() && !Path::new(&cgroup).exists());
     assert!(fs::read_link(format!("/proc/{orphan}/exe")).is_err());
 }
+
+#[test]
+fn the_control_plane_authorizes_and_keeps_its_objects() {
+    let machine = Machine::without_runtime();
+    let plane = machine.start_control_plane();
+    plane.start_controllers(&["--controllers=root-ca-certificate-publisher-controller"]);
+    plane.wait_for_field("configmap/kube-root-ca.crt", "/kind", "ConfigMap");
+    let stranger = format!("--kubeconfig={}", plane.kubeconfig_for("stranger", None).display());
+    assert!(plane.try_kubectl(&["get", "pods", &stranger]).stderr.contains("Forbidden"));
+    plane.kill_api_server();
+    plane.start_api_server();
+    assert_eq!(plane.list("serviceaccounts").len(), 1);
+}
