@@ -9,7 +9,7 @@ use mesolet_pod::{Bytes, Millicpus};
 use mesolet_proto::client::{self, Auth};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{Invalid, validate_role};
-use mesolet_scheduler::{Framework, Policy, PortSet, Supply};
+use mesolet_scheduler::{Framework, Placement, Policy, PortSet, Strategy, Supply, Weights};
 
 use crate::check::DefaultRequests;
 use crate::kubelet_flags::KubeletFlags;
@@ -24,21 +24,8 @@ pub(crate) struct Options {
     /// The Mesos role whose reservations are used, before unreserved resources
     #[arg(long, value_name = "ROLE", default_value = "*", value_parser = role)]
     role: String,
-    /// The principal to authenticate as, to the master and to agents
-    #[arg(long, value_name = "NAME", requires = "secret_file")]
-    principal: Option<String>,
-    /// A file with the principal's secret
-    #[arg(long, value_name = "FILE", requires = "principal")]
-    secret_file: Option<PathBuf>,
-    /// The certificates to trust for an https:// master and its agents [default: the system's]
-    #[arg(long, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
-    /// A client certificate, for a Mesos that demands one
-    #[arg(long, value_name = "FILE", requires = "key_file")]
-    cert_file: Option<PathBuf>,
-    /// The client certificate's key
-    #[arg(long, value_name = "FILE", requires = "cert_file")]
-    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    credentials: Credentials,
     /// Send the Secrets beside a manifest through Mesos, where the wire may be unencrypted
     #[arg(long)]
     allow_plaintext_secrets: bool,
@@ -49,6 +36,12 @@ pub(crate) struct Options {
     /// Also take offers from agents with GPUs, which Mesos keeps for the frameworks that ask
     #[arg(long)]
     use_gpu_agents: bool,
+    /// spread prefers the emptiest agents; pack the fullest, and those that already run an executor
+    #[arg(long, value_name = "STRATEGY", default_value_t)]
+    strategy: Strategy,
+    /// How much each score counts in the choice among agents that fit; those not named keep their defaults
+    #[arg(long, value_name = "SCORE=WEIGHT,...", default_value_t)]
+    score_weights: Weights,
     #[command(flatten)]
     defaults: DefaultRequests,
     /// The CPU that the executor takes on each agent
@@ -68,6 +61,38 @@ pub(crate) struct Options {
     fetch_advertise: Option<String>,
 }
 
+#[derive(clap::Args)]
+#[group(id = "mesos-credentials")]
+pub(crate) struct Credentials {
+    /// The principal to authenticate as, to the master and to agents
+    #[arg(long, value_name = "NAME", requires = "secret_file")]
+    principal: Option<String>,
+    /// A file with the principal's secret
+    #[arg(long, value_name = "FILE", requires = "principal")]
+    secret_file: Option<PathBuf>,
+    /// The certificates to trust for an https:// master and its agents [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// A client certificate, for a Mesos that demands one
+    #[arg(long, value_name = "FILE", requires = "key_file")]
+    cert_file: Option<PathBuf>,
+    /// The client certificate's key
+    #[arg(long, value_name = "FILE", requires = "cert_file")]
+    key_file: Option<PathBuf>,
+}
+
+impl Credentials {
+    pub(crate) fn settings(self) -> anyhow::Result<client::Settings> {
+        let auth = self.principal.zip(self.secret_file).map(|(principal, path)| {
+            let secret = std::fs::read_to_string(&path);
+            let secret = secret.with_context(|| format!("cannot read --secret-file {}", path.display()))?;
+            anyhow::Ok(Auth::Basic { principal, secret: secret.trim_end_matches(['\r', '\n']).to_owned() })
+        });
+        let tls = mesolet_daemon::tls::Files { ca: self.ca_file, cert: self.cert_file, key: self.key_file };
+        Ok(client::Settings { auth: auth.transpose()?, tls, ..client::Settings::default() })
+    }
+}
+
 fn role(text: &str) -> Result<String, Invalid> {
     validate_role(text).map(|()| text.to_owned())
 }
@@ -81,30 +106,25 @@ fn executor_memory(text: &str) -> Result<Bytes, String> {
 
 impl Options {
     pub(crate) fn framework(self, name: &str, masters: Masters, kubelet: KubeletFlags) -> anyhow::Result<Framework> {
-        let auth = self.principal.zip(self.secret_file).map(|(principal, path)| {
-            let secret = std::fs::read_to_string(&path);
-            let secret = secret.with_context(|| format!("cannot read --secret-file {}", path.display()))?;
-            anyhow::Ok(Auth::Basic { principal, secret: secret.trim_end_matches(['\r', '\n']).to_owned() })
-        });
-        let tls = mesolet_daemon::tls::Files { ca: self.ca_file, cert: self.cert_file, key: self.key_file };
         let (executor_args, kubelet_flags) = kubelet.split();
         Ok(Framework {
             name: self.framework_name.unwrap_or_else(|| name.to_owned()),
             masters,
-            client: client::Settings { auth: auth.transpose()?, tls, ..client::Settings::default() },
+            client: self.credentials.settings()?,
             policy: Policy {
                 role: self.role,
                 default_requests: self.defaults.into(),
                 executor_cpus: self.executor_cpus,
                 executor_mem: self.executor_memory.round_up(),
                 unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
+                placement: Placement { strategy: self.strategy, weights: self.score_weights },
                 secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
                 unreachable_timeout: None,
             },
             use_gpu_agents: self.use_gpu_agents,
             supply: match self.executor_path {
                 Some(path) => Supply::Installed(path),
-                None => Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise },
+                None => Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise, helpers: Vec::new() },
             },
             executor_args,
             kubelet_flags,

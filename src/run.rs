@@ -33,6 +33,8 @@ const NODE_PARENT: &str = "/var/lib";
 const MAX_UNSHOWN_REPORTS: usize = 256;
 /// How long an interrupted run waits for a reader that has stalled.
 const READER_PATIENCE: Duration = Duration::from_secs(1);
+const WARDEN_POLL: Duration = Duration::from_millis(20);
+const WARDEN_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[group(id = "run")]
@@ -117,6 +119,7 @@ async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u
     let orders = watch::Sender::new(Order::CarryOn);
     let heard = orders.subscribe();
     let _signals = order_on_signals(orders.clone())?;
+    let node_dir = prepare_node(&mut options.kubelet);
     if let Some(masters) = options.master.take() {
         return show(options, masters, pods, orders, heard).await;
     }
@@ -129,6 +132,19 @@ async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u
     let mesos = LocalMesos::start(scratch.path(), options.resources.as_deref()).await?;
     let code = show(options, mesos.master().into(), pods, orders, heard).await;
     mesos.shutdown().await;
+    // If the executor was killed, its warden is still clearing up, and removes this directory last.
+    let cleared = async {
+        while node_dir.exists() {
+            tokio::time::sleep(WARDEN_POLL).await;
+        }
+    };
+    if tokio::time::timeout(WARDEN_PATIENCE, cleared).await.is_err() {
+        terminal::say(
+            Tone::Warning,
+            "warning",
+            &format!("the executor's warden has yet to remove {}", node_dir.display()),
+        );
+    }
     code
 }
 
@@ -139,7 +155,7 @@ async fn show(
     orders: watch::Sender<Order>,
     heard: watch::Receiver<Order>,
 ) -> anyhow::Result<u8> {
-    let mut framework = options.framework.framework("mesolet-run", masters, node_flags(options.kubelet))?;
+    let mut framework = options.framework.framework("mesolet-run", masters, options.kubelet)?;
     framework.executor_args.push("--temporary-root".to_owned());
     let (reports, unshown) = mpsc::channel(MAX_UNSHOWN_REPORTS);
     let (terminal, mut interrupts) = (Terminal::new(&pods, options.quiet), orders.subscribe());
@@ -163,8 +179,8 @@ async fn show(
     })
 }
 
-/// An executor inherits no environment, and each run is a node of its own.
-fn node_flags(mut flags: KubeletFlags) -> KubeletFlags {
+/// An executor inherits no environment, and each run is a node of its own. Returns the node's directory.
+fn prepare_node(flags: &mut KubeletFlags) -> PathBuf {
     let parent = flags.take("root-dir").unwrap_or_else(|| NODE_PARENT.to_owned());
     let root = Path::new(&parent).join(format!("mesolet-run-{:08x}", Uuid::new_v4().as_fields().0));
     flags.set("root-dir", root.to_string_lossy().into_owned());
@@ -172,7 +188,7 @@ fn node_flags(mut flags: KubeletFlags) -> KubeletFlags {
     if let Some(host) = std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty() && !chosen) {
         flags.set("docker-endpoint", host);
     }
-    flags
+    root
 }
 
 /// So that `docker login` is enough.

@@ -1,30 +1,38 @@
 //! `mesolet scheduler`: the framework as a service.
 
+mod cluster;
+mod earlier_flags;
+mod network;
+pub(crate) mod settings;
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use mesolet_daemon::duration;
+use mesolet_daemon::{LockError, duration};
 use mesolet_podsource::{FileSource, Scope};
 use mesolet_proto::detect::Masters;
-use mesolet_scheduler::{Service, StateDir};
+use mesolet_scheduler::{Backend, Console, Error, Service, StateDir};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::framework;
 use crate::kubelet_flags::KubeletFlags;
 
+const STATE_DIR: &str = "/var/lib/mesolet/scheduler";
+const LOCK_RETRY: Duration = Duration::from_millis(200);
+
 #[derive(clap::Args)]
 #[group(id = "scheduler")]
 #[command(mut_arg("hostname_override", |flag| flag.hide(true)), mut_arg("node_ip", |flag| flag.hide(true)))]
 pub(crate) struct Options {
-    /// The Mesos master: host:port, http(s)://host:port, or a comma-separated list
+    /// The Mesos master: host:port, http(s)://host:port, a comma-separated list, or zk://host:port,.../path
     #[arg(long, value_name = "URL")]
     master: Masters,
     /// Manifests whose pods are kept running, each on one agent
-    #[arg(long, value_name = "DIR", required_unless_present = "static_pods")]
+    #[arg(long, value_name = "DIR", required_unless_present_any = ["static_pods", "kubeconfig"], conflicts_with = "kubeconfig")]
     pods: Option<PathBuf>,
     /// Manifests whose pods are kept running on every agent
     #[arg(long, value_name = "DIR")]
@@ -32,15 +40,32 @@ pub(crate) struct Options {
     /// How often manifests are read in case a change went unreported
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse)]
     file_check_frequency: Duration,
-    /// For the framework's ID and its journal. A scheduler with the same directory takes the pods over
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/mesolet/scheduler")]
-    state_dir: PathBuf,
-    /// A YAML file whose `kubelet` section sets the flags below for every executor
+    /// For the framework's ID and its journal. A scheduler with the same directory takes the pods over [default:
+    /// /var/lib/mesolet/scheduler; with --kubeconfig none, and it only keeps the last good static pods]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// A YAML file of flags and their values. The command line and the environment go before it
     #[arg(long, value_name = "FILE")]
     settings: Option<PathBuf>,
-    /// Where operators find /healthz, /readyz and /api/v1/state
+    /// Where operators find /healthz, /readyz, /configz, /metrics and /api/v1/state
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10251")]
     listen: SocketAddr,
+    /// Serve CPU profiles at /debug/pprof/profile
+    #[arg(long)]
+    profiling: bool,
+    /// Stand by while another scheduler holds the framework's Lease, or with no API server the lock on --state-dir
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set,
+          num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    leader_elect: bool,
+    /// How long a dead leader's Lease holds the others back. A leader that cannot renew it stops after two thirds
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = duration::parse)]
+    leader_elect_lease_duration: Duration,
+    /// How long before a Mesos maintenance window its Nodes are cordoned and their pods evicted
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration::parse)]
+    maintenance_lead_time: Duration,
+    /// Executors run as root, and as no one else
+    #[arg(long = "mesos-user", value_name = "USER", hide = true)]
+    _mesos_user: Option<String>,
     /// How long Mesos keeps the pods running with no scheduler
     #[arg(long, value_name = "DURATION", default_value = "168h", value_parser = duration::parse)]
     failover_timeout: Duration,
@@ -57,9 +82,15 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DURATION", default_value = "40s", value_parser = duration::parse)]
     executor_shutdown_grace_period: Duration,
     #[command(flatten)]
+    cluster: cluster::Options,
+    #[command(flatten)]
     framework: framework::Options,
     #[command(flatten)]
     kubelet: KubeletFlags,
+    #[command(flatten)]
+    network: network::Options,
+    #[command(flatten)]
+    in_force: settings::InForce,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
@@ -71,9 +102,6 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 async fn serve(mut options: Options) -> anyhow::Result<()> {
-    if let Some(path) = &options.settings {
-        options.kubelet.add_file(path)?;
-    }
     if let Some(name) = ["hostname-override", "node-ip"].into_iter().find(|name| options.kubelet.has(name)) {
         bail!("{name} cannot be the same on every agent; leave it out, and set the agent's own hostname or address");
     }
@@ -85,13 +113,22 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     framework.executor_args.extend(timeouts);
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
-    let state = StateDir::open(&options.state_dir)?;
+    let cluster = options.cluster.connect(&mut framework).await?;
+    let console = Console::start(options.listen, options.in_force.0, options.profiling).await?;
     let mut sources = JoinSet::new();
+    let backend = if let Some(cluster) = cluster {
+        options.network.apply(&mut framework, &cluster, &mut sources);
+        Backend::Cluster(Box::new(cluster))
+    } else {
+        let state = lock(options.state_dir.get_or_insert_with(|| STATE_DIR.into()), options.leader_elect);
+        let Some(state) = shutdown.run_until_cancelled(state).await else { return Ok(()) };
+        Backend::Files(state?)
+    };
     let mut watch = |flag: &str, path: &Path| {
         // An empty directory means "stop every pod", so a mistyped one must not pass for it.
         path.metadata().with_context(|| format!("--{flag} {}", path.display()))?;
-        let memory = options.state_dir.join(flag);
-        let source = FileSource::new(path, Scope::Cluster, options.file_check_frequency, Some(&memory))?;
+        let memory = options.state_dir.as_ref().map(|directory| directory.join(flag));
+        let source = FileSource::new(path, Scope::Cluster, options.file_check_frequency, memory.as_deref())?;
         let (updates, received) = mpsc::channel(1);
         sources.spawn(source.run(updates));
         anyhow::Ok(received)
@@ -100,10 +137,26 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
         pods: options.pods.map(|path| watch("pods", &path)).transpose()?,
         static_pods: options.static_pods.map(|path| watch("static-pods", &path)).transpose()?,
         framework,
-        state,
-        listen: options.listen,
+        backend,
+        console,
+        lease_duration: options.leader_elect.then_some(options.leader_elect_lease_duration),
+        maintenance_lead_time: options.maintenance_lead_time,
         failover_timeout: options.failover_timeout,
         shutdown_grace: options.executor_shutdown_grace_period,
     };
     Ok(service.run(shutdown).await?)
+}
+
+async fn lock(directory: &Path, stand_by: bool) -> Result<StateDir, Error> {
+    let mut said = false;
+    loop {
+        match StateDir::open(directory) {
+            Err(Error::Locked(LockError::Held { .. })) if stand_by => {}
+            result => return result,
+        }
+        if !std::mem::replace(&mut said, true) {
+            tracing::warn!("standing by: another scheduler holds {}", directory.display());
+        }
+        tokio::time::sleep(LOCK_RETRY).await;
+    }
 }

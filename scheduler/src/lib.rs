@@ -4,23 +4,33 @@
 //! |---|---|
 //! | `place` | Pure. Whether a pod fits an agent, what it takes there, and why not. |
 //! | `core` | Pure. Offers, tasks, executors and reconciliation: events and the time in, calls and a deadline out. |
+//! | `storage` | Pure. Claims as Mesos reservations and persistent volumes. |
 //! | `roster` | Pure but for its journal's file. Turns manifests into pods, run after run, with no API server. |
+//! | `cluster` | An API server's pods as the core's, and its agents as Nodes. Pure but for its watches and writes. |
 //! | `driver` | The core's connection to Mesos, and the executor served to the fetcher. |
-//! | `service` | [`Service`]: a roster and a driver, with the operator's port. |
+//! | `service` | [`Service`]: a roster, a driver and perhaps a cluster, with the operator's port. |
+//! | `election` | One leader among several schedulers. |
+//! | [`teardown`] | Removing a framework for good. |
 //! | [`run`] | A core and a driver for as long as some pods run, with their output. |
 
+mod cluster;
 mod core;
 mod driver;
+mod election;
 mod error;
 mod place;
 mod policy;
 mod roster;
 pub mod run;
 mod service;
+mod storage;
+pub mod teardown;
 
+pub use self::cluster::{AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions};
+pub use self::core::Rehearsal;
 pub use self::driver::{Framework, Supply};
 pub use self::error::Error;
-pub use self::place::{InvalidPorts, PortSet};
+pub use self::place::{InvalidPlacement, InvalidPorts, Placement, PortSet, Strategy, Weights};
 pub use self::policy::Policy;
 pub use self::roster::StateDir;
-pub use self::service::Service;
+pub use self::service::{Backend, Console, Service};

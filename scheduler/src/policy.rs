@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use mesolet_contract::{DefaultRequests, ExecutorSpec, KubeletSettings, Secrets};
+use mesolet_contract::{DefaultRequests, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, KubeletSettings, Secrets};
 use mesolet_pod::{Mebibytes, Millicpus};
 
-use crate::PortSet;
+use crate::{Placement, PortSet};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -16,6 +16,7 @@ pub struct Policy {
     pub executor_mem: Mebibytes,
     /// Host ports that a pod may use on an agent that does not declare them.
     pub unmanaged_ports: PortSet,
+    pub placement: Placement,
     pub secrets: Secrets,
     /// How long a task may be unreachable before it counts as ended. `None` waits for ever.
     pub unreachable_timeout: Option<Duration>,
@@ -30,17 +31,24 @@ pub(crate) struct Launching {
     pub(crate) output_to_sandbox: bool,
 }
 
-#[cfg(test)]
-impl Policy {
-    pub(crate) fn example() -> Self {
+impl Default for Policy {
+    fn default() -> Self {
         Self {
-            role: "web".to_owned(),
+            role: "*".to_owned(),
             default_requests: DefaultRequests::default(),
-            executor_cpus: Millicpus(100),
-            executor_mem: Mebibytes(64),
+            executor_cpus: EXECUTOR_CPUS,
+            executor_mem: EXECUTOR_MEM,
             unmanaged_ports: PortSet::default(),
+            placement: Placement::default(),
             secrets: Secrets::Refuse,
             unreachable_timeout: None,
         }
+    }
+}
+
+#[cfg(test)]
+impl Policy {
+    pub(crate) fn example() -> Self {
+        Self { role: "web".to_owned(), executor_cpus: Millicpus(100), executor_mem: Mebibytes(64), ..Self::default() }
     }
 }

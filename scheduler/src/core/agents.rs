@@ -2,6 +2,7 @@
 //! describing them, so the rest comes from surveys of the master's operator API.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{Request, TaskId};
@@ -12,10 +13,10 @@ use mesolet_proto::v1::master::response::{get_agents, get_executors};
 use mesolet_proto::v1::scheduler::event::Failure;
 use mesolet_proto::v1::{AgentId, ExecutorInfo};
 
+use super::preempt::Promise;
 use super::requests::Unanswered;
 use super::{Action, Core, Life, Notice, Timer, calls};
-use crate::Policy;
-use crate::place::{Miss, Needs, Node, Site};
+use crate::place::{Miss, Node, Site};
 
 /// How long offers wait for the first survey of a subscription.
 const HOLD: Duration = Duration::from_secs(1);
@@ -34,6 +35,20 @@ pub(super) struct Agent {
     pub(super) tasks: BTreeMap<TaskId, Vec<HostPort>>,
     /// Since a pod last ran there. It puts a broken agent last in line.
     pub(super) false_starts: u32,
+    /// Present while the master lists it.
+    pub(super) listing: Option<Listing>,
+    /// Present while an API server has a Node for it.
+    pub(super) node_labels: Option<BTreeMap<String, String>>,
+    pub(super) promise: Option<Promise>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Listing {
+    pub(super) hostname: String,
+    pub(super) ip: Option<IpAddr>,
+    pub(super) active: bool,
+    /// A survey has covered it, and not just the news that it has joined.
+    pub(super) executors_known: bool,
 }
 
 pub(super) struct Executor {
@@ -54,6 +69,8 @@ pub(crate) struct Survey {
 pub(super) struct Surveying {
     interval: Option<Duration>,
     under_way: bool,
+    /// The one under way may be too old already.
+    again: bool,
     /// When the last one ended, and whether it listed every agent.
     last: Option<(Instant, bool)>,
     gap: Backoff,
@@ -62,7 +79,7 @@ pub(super) struct Surveying {
 impl Surveying {
     pub(super) fn new(interval: Option<Duration>) -> Self {
         let gap = Backoff::new(Duration::from_millis(500), SURVEY_FRESHNESS);
-        Self { interval, under_way: false, last: None, gap }
+        Self { interval, under_way: false, again: false, last: None, gap }
     }
 
     pub(super) fn complete(&self) -> bool {
@@ -78,13 +95,7 @@ impl Executor {
 
 impl Agent {
     pub(super) fn site(&self) -> Site<'_> {
-        Site { node: &self.node, total: self.total.as_ref(), tasks: &self.tasks, has_executor: self.executor.is_some() }
-    }
-
-    pub(super) fn miss(&self, needs: &Needs, policy: &Policy) -> Miss {
-        let by_last_offer = || needs.claim(&self.site(), self.free.as_ref()?, policy).err();
-        let lasting = needs.check_agent(&self.site(), policy).err();
-        lasting.or_else(|| self.blocked.clone()).or_else(by_last_offer).unwrap_or(Miss::NotOffered)
+        Site { total: self.total.as_ref(), tasks: &self.tasks, has_executor: self.executor.is_some() }
     }
 }
 
@@ -97,6 +108,14 @@ impl Core {
             self.timers.set(Timer::Survey, now);
             self.timers.set(Timer::Hold, now + HOLD);
         }
+    }
+
+    /// An agent that has joined may be one that comes back with an executor.
+    pub(crate) fn agent_added(&mut self, now: Instant, listed: get_agents::Agent) {
+        self.agent_listed(now, listed);
+        self.surveying.gap.reset();
+        self.surveying.again = self.surveying.under_way;
+        self.want_survey(now);
     }
 
     pub(crate) fn want_survey(&mut self, now: Instant) {
@@ -129,7 +148,7 @@ impl Core {
         self.timers.cancel(&Timer::Hold);
         if let Some(interval) = self.surveying.interval {
             self.timers.set_by(Timer::Survey, now + interval);
-            if survey.is_none() {
+            if std::mem::take(&mut self.surveying.again) || survey.is_none() {
                 self.want_survey(now);
             }
         }
@@ -147,7 +166,11 @@ impl Core {
         }
         for agent in survey.agents {
             if let Some(id) = self.agent_listed(now, agent) {
+                let before = self.agent_facts(&id);
                 self.executors_listed(now, &id, executors.remove(&id).unwrap_or_default());
+                if before != self.agent_facts(&id) {
+                    self.notices.push_back(Notice::AgentChanged(id.clone()));
+                }
                 listed.insert(id);
             }
         }
@@ -156,22 +179,30 @@ impl Core {
         }
     }
 
-    pub(crate) fn agent_listed(&mut self, now: Instant, listed: get_agents::Agent) -> Option<AgentId> {
+    pub(super) fn agent_listed(&mut self, now: Instant, listed: get_agents::Agent) -> Option<AgentId> {
         let info = &listed.agent_info;
         let id = info.id.clone()?;
-        let port = u16::try_from(info.port()).unwrap_or_default();
+        let (port, before) = (u16::try_from(info.port()).unwrap_or_default(), self.agent_facts(&id));
         self.name_agent(&id, Node::new(&info.hostname, port, &info.attributes, info.domain.as_ref()));
         let agent = self.agents.get_mut(&id)?;
+        let address = listed.pid.as_deref().and_then(|pid| pid.rsplit_once('@')?.1.parse::<SocketAddr>().ok());
+        let executors_known = agent.listing.as_ref().is_some_and(|listing| listing.executors_known);
+        let (hostname, ip) = (info.hostname.clone(), address.map(|address| address.ip()));
+        agent.listing = Some(Listing { hostname, ip, active: listed.active, executors_known });
         let total = Some(Resources::from(listed.total_resources));
         // An offer that was declined for want of this is filtered by now.
         if std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some() {
             self.want_offers(now);
+        }
+        if before != self.agent_facts(&id) {
+            self.notices.push_back(Notice::AgentChanged(id.clone()));
         }
         Some(id)
     }
 
     fn executors_listed(&mut self, now: Instant, id: &AgentId, listed: Vec<ExecutorInfo>) {
         let Some(agent) = self.agents.get_mut(id) else { return };
+        agent.listing.iter_mut().for_each(|listing| listing.executors_known = true);
         if let Some(known) = &mut agent.executor {
             if let Some(info) = listed.iter().find(|info| info.executor_id == known.info.executor_id) {
                 return known.info.clone_from(info);
@@ -185,7 +216,7 @@ impl Core {
         if agent.executor.is_some() {
             self.timers.set(Timer::Configure(id.clone()), now);
             self.surveying.gap.reset();
-            if agent.blocked.take().is_some() {
+            if agent.blocked.take_if(|miss| *miss != Miss::NoNode).is_some() {
                 self.want_offers(now);
             }
         }
@@ -195,14 +226,19 @@ impl Core {
         let agent = self.agents.entry(id.clone()).or_default();
         if agent.node != node {
             agent.node = node.clone();
-            self.notices.push_back(Notice::Agent(id.clone(), node));
+            self.placer.set_agent(id, Some(node.clone()));
+            self.notices.extend(self.membership.is_none().then(|| Notice::Agent(id.clone(), node)));
         }
     }
 
     /// One with tasks stays until they end: silence is not death.
     pub(crate) fn agent_removed(&mut self, id: &AgentId) {
+        if self.agents.get_mut(id).is_some_and(|agent| agent.listing.take().is_some()) {
+            self.notices.push_back(Notice::AgentChanged(id.clone()));
+        }
         if self.agents.get(id).is_some_and(|agent| agent.tasks.is_empty()) && !self.offers.holds(id) {
             self.agents.remove(id);
+            self.placer.set_agent(id, None);
             self.notices.push_back(Notice::AgentRemoved(id.clone()));
         }
     }
@@ -213,6 +249,7 @@ impl Core {
         agent.free = None;
         if let Some(ended) = failure.executor_id {
             agent.executor.take_if(|executor| executor.info.executor_id == ended);
+            self.notices.push_back(Notice::AgentChanged(id));
         } else {
             for task in agent.tasks.keys().cloned().collect::<Vec<_>>() {
                 self.doubt(now, &task);

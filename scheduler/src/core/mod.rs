@@ -4,10 +4,16 @@
 //! comes back by [`Core::deadline`]. Any call may be lost, so whatever matters is repeated until Mesos shows its effect.
 
 mod agents;
+mod binding;
 mod calls;
+mod choose;
+mod gangs;
+mod inventory;
 mod offers;
 mod pods;
+mod preempt;
 mod reconcile;
+mod rehearsal;
 mod requests;
 mod tasks;
 #[cfg(test)]
@@ -21,18 +27,24 @@ use std::time::{Duration, Instant};
 use mesolet_contract::{Program, Progress, TaskId};
 use mesolet_pod::{PodName, PodUid};
 use mesolet_proto::v1::scheduler::{Call, Event, event};
-use mesolet_proto::v1::{AgentId, FrameworkId};
+use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId};
 
 pub(crate) use self::agents::Survey;
 use self::agents::{Agent, Surveying};
+use self::binding::Membership;
+pub(crate) use self::binding::{AgentFacts, Peer};
+use self::gangs::Gang;
+pub(crate) use self::inventory::Counts;
 use self::offers::Offers;
 use self::pods::{Pod, Rank};
+use self::preempt::Budget;
 use self::reconcile::Reconciling;
+pub use self::rehearsal::Rehearsal;
 use self::tasks::Task;
 pub(crate) use self::tasks::{Ending, Launch};
 pub(crate) use self::timers::Timers;
 pub(crate) use self::view::{PodState, PodView, View};
-use crate::place::{Explanation, Node};
+use crate::place::{Binding, Explanation, Node, Placer};
 use crate::policy::{Launching, Policy};
 
 #[derive(Debug)]
@@ -47,11 +59,32 @@ pub(crate) enum Action {
 #[derive(Debug)]
 pub(crate) enum Notice {
     Subscribed(FrameworkId),
-    /// An agent is new, or its labels are.
+    /// An agent is new, or its labels are. Beside an API server they are its Node's, and it must have one.
     Agent(AgentId, Node),
     AgentRemoved(AgentId),
+    /// [`Core::agent_facts`] may have changed.
+    AgentChanged(AgentId),
+    /// The answer to [`Core::ask_about`]: it is unreachable, or else gone for good.
+    AgentAbsent {
+        agent: AgentId,
+        gone: bool,
+    },
+    /// A framework message that answers nothing. It does not prove its sender.
+    Message(AgentId, ExecutorId, Vec<u8>),
+    /// The agent that is being cleared for a pod.
+    Nominated(PodUid, Option<AgentId>),
+    /// The victim is to be deleted.
+    Preempted {
+        victim: PodUid,
+        by: PodUid,
+        agent: AgentId,
+    },
+    /// An earlier scheduler launched a task for this pod, and did not live to bind it.
+    Adopted(Launch),
     /// The reason why a pod has no task has changed.
     Pending(PodUid, PodName, Explanation),
+    /// A pod's claims waited for it. It is launched once these are written and the claims are bound.
+    Bind(Vec<Binding>),
     Launched(Launch, Box<Placed>),
     Progress(TaskId, Box<Progress>),
     /// A task ended before its pod began, and the pod will be placed again.
@@ -97,6 +130,8 @@ enum Timer {
     Update(TaskId),
     Unreachable(TaskId),
     Configure(AgentId),
+    Promise(AgentId),
+    Gang(PodName),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,6 +156,11 @@ pub(crate) struct Core {
     /// A pod has at most one task.
     task_of: BTreeMap<PodUid, TaskId>,
     agents: BTreeMap<AgentId, Agent>,
+    placer: Placer,
+    gangs: BTreeMap<PodName, Gang>,
+    budgets: BTreeMap<PodName, Budget>,
+    /// Present beside an API server.
+    membership: Option<Membership>,
     offers: Offers,
     surveying: Surveying,
     reconciling: Reconciling,
@@ -143,6 +183,7 @@ impl Core {
         seed: u64,
     ) -> Self {
         Self {
+            placer: choose::placer(&policy, &launching),
             policy,
             launching,
             life: Life::Working,
@@ -153,6 +194,9 @@ impl Core {
             tasks: BTreeMap::new(),
             task_of: BTreeMap::new(),
             agents: BTreeMap::new(),
+            gangs: BTreeMap::new(),
+            budgets: BTreeMap::new(),
+            membership: None,
             offers: Offers::default(),
             surveying: Surveying::new(survey_interval),
             reconciling: Reconciling::default(),
@@ -172,7 +216,7 @@ impl Core {
             }
             (event::Type::Rescind, Event { rescind: Some(it), .. }) => self.rescinded(&it.offer_id),
             (event::Type::Update, Event { update: Some(it), .. }) => self.status(now, it.status),
-            (event::Type::Message, Event { message: Some(it), .. }) => self.answered(&it),
+            (event::Type::Message, Event { message: Some(it), .. }) => self.answered(it),
             (event::Type::Failure, Event { failure: Some(it), .. }) => self.failed(now, it),
             (event::Type::Error, _) => self.disconnected(),
             _ => {}
@@ -211,6 +255,7 @@ impl Core {
 
     /// Acts on all that was reported since the last call, and on the deadlines that have come.
     pub(crate) fn advance(&mut self, now: Instant) {
+        self.heed_placer(now);
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
                 Timer::Survey => self.survey(),
@@ -226,13 +271,23 @@ impl Core {
                 Timer::Update(id) => self.send_update(now, &id),
                 Timer::Unreachable(id) => self.give_up_on(now, &id),
                 Timer::Configure(agent) => self.send_settings(now, &agent),
+                Timer::Promise(agent) => self.check_promise(now, &agent),
+                Timer::Gang(group) => self.gang_timer(now, &group),
             }
         }
         if self.connected {
             self.answer_offers(now);
         }
+        self.heed_placer(now);
         if self.life == Life::Retiring {
             self.shut_idle_executors_down(now);
+        }
+    }
+
+    /// Mesos offers a declined agent again only when more is free there, and cannot know what else a pod waits for.
+    fn heed_placer(&mut self, now: Instant) {
+        if self.placer.take_stirred() {
+            self.want_offers(now);
         }
     }
 

@@ -1,18 +1,17 @@
 //! Answering offers, and asking for them only while a pod waits.
 
-use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{TaskId, task_info};
+use mesolet_contract::{TaskId, advertise, task_info};
 use mesolet_pod::{PodExt, PodUid};
-use mesolet_proto::resources::{CPUS, Resources};
-use mesolet_proto::v1::{AgentId, Offer, OfferId, TaskInfo, Url};
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::{AgentId, Offer, OfferId, TaskInfo};
 
 use super::agents::Executor;
-use super::pods::{FIRST_OFFER_PATIENCE, Pod};
+use super::pods::FIRST_OFFER_PATIENCE;
 use super::{Core, Launch, Notice, Placed, Timer, calls};
-use crate::place::{self, Claim, Miss, Node};
+use crate::place::{self, Choice, Claim, Miss, Node};
 
 /// Mesos lifts the filter when the agent has more to offer, and `REVIVE` lifts it when there is a new pod.
 const REFUSE_LONG: Duration = Duration::from_secs(120);
@@ -24,11 +23,17 @@ const REVIVE_PATIENCE: Duration = Duration::from_secs(30);
 
 const DEFAULT_AGENT_PORT: u16 = 5051;
 
+const NO_PORT: Miss = Miss::Closed("offering no port for the kubelet (see --kubelet-port)");
+
 /// Begins anew with each subscription.
 #[derive(Default)]
 pub(super) struct Offers {
-    /// Answered at the next step, unless that is waiting for a survey.
-    held: BTreeMap<AgentId, Vec<Offer>>,
+    /// Answered at the next step, unless that is waiting for a survey or a gang holds them.
+    pub(super) held: BTreeMap<AgentId, Vec<Offer>>,
+    /// Something has changed since they were last considered.
+    stale: bool,
+    /// When the subscription began.
+    pub(super) since: Option<Instant>,
     suppressed: bool,
     revived: Option<Instant>,
     /// The revival to come is only a repeat of the last.
@@ -37,16 +42,37 @@ pub(super) struct Offers {
 }
 
 /// One agent's offers, merged, while pods are placed on them.
-struct Lot {
-    ids: Vec<OfferId>,
-    url: Option<Url>,
+pub(super) struct Lot {
+    offers: Vec<Offer>,
     offered: String,
-    free: Resources,
+    pub(super) free: Resources,
     tasks: Vec<TaskInfo>,
     starts_executor: bool,
+    /// A gang wants it kept.
+    pub(super) held: bool,
+}
+
+/// A lot as it was before a launch.
+pub(super) struct Mark(Resources, bool);
+
+impl Lot {
+    fn ids(&self) -> Vec<OfferId> {
+        self.offers.iter().map(|offer| offer.id.clone()).collect()
+    }
+
+    pub(super) fn mark(&self) -> Mark {
+        Mark(self.free.clone(), self.starts_executor)
+    }
 }
 
 impl Offers {
+    pub(super) fn reconsider(&mut self) {
+        self.stale = true;
+    }
+
+    pub(super) fn are_unanswered(&self) -> bool {
+        self.stale && !self.held.is_empty()
+    }
     pub(super) fn holds(&self, agent: &AgentId) -> bool {
         self.held.contains_key(agent)
     }
@@ -55,7 +81,7 @@ impl Offers {
 impl Core {
     /// The filters of an earlier subscription may still stand.
     pub(super) fn restart_offers(&mut self, now: Instant, returning: bool) {
-        self.offers = Offers::default();
+        self.offers = Offers { since: Some(now), ..Offers::default() };
         self.timers.cancel(&Timer::Revive);
         self.timers.set(Timer::Explain, now + FIRST_OFFER_PATIENCE);
         if returning {
@@ -65,7 +91,7 @@ impl Core {
 
     pub(super) fn want_offers(&mut self, now: Instant) {
         if self.connected && !self.queue.is_empty() {
-            self.offers.repeat_only = false;
+            (self.offers.repeat_only, self.offers.stale) = (false, true);
             self.timers.set_by(Timer::Revive, self.offers.revived.map_or(now, |last| last + REVIVE_GAP));
         }
     }
@@ -92,6 +118,7 @@ impl Core {
         }
         // If nothing waits, `SUPPRESS` was lost or is still on its way; saying it again costs little.
         self.offers.suppressed &= !self.queue.is_empty();
+        self.offers.stale = true;
         self.offers.held.entry(offer.agent_id.clone()).or_default().push(offer);
     }
 
@@ -104,14 +131,28 @@ impl Core {
 
     pub(super) fn answer_offers(&mut self, now: Instant) {
         let waits_for_survey = self.timers.is_set(&Timer::Hold) && !self.queue.is_empty();
-        if !self.offers.held.is_empty() && !waits_for_survey {
-            let mut lots = self.merge_offers(now);
+        self.offers.stale |= self.queue.is_empty() || self.gangs.is_empty();
+        if self.offers.are_unanswered() && !waits_for_survey {
+            let (mut lots, mut gangs) = (self.merge_offers(now), BTreeSet::new());
             for uid in self.queue.values().cloned().collect::<Vec<_>>() {
-                if let Some((agent, claim)) = self.choose(&uid, &lots) {
-                    lots.entry(agent.clone()).and_modify(|lot| self.launch(now, &uid, agent, claim, lot));
+                if let Some(group) = self.waiting_gang(&uid).cloned() {
+                    if gangs.insert(group.clone()) {
+                        self.place_gang(now, &group, &mut lots);
+                    }
+                    continue;
+                } else if self.task_of.contains_key(&uid) {
+                    continue;
+                }
+                match self.choose(&uid, &lots, |lot| &lot.free) {
+                    Some(Choice::Launch(agent, claim)) => {
+                        lots.entry(agent.clone()).and_modify(|lot| self.launch(now, &uid, agent, claim, lot));
+                    }
+                    Some(Choice::Bind(bindings)) => self.notices.push_back(Notice::Bind(bindings)),
+                    None => {}
                 }
             }
             self.settle(now, lots);
+            self.offers.stale = false;
             self.explain_soon(now);
         }
         if self.queue.is_empty() && !std::mem::replace(&mut self.offers.suppressed, true) {
@@ -134,35 +175,22 @@ impl Core {
                     None
                 }
             };
-            if agent.blocked == Some(Miss::ExecutorUnlisted) {
+            let free: Resources = offers.iter().flat_map(|offer| &offer.resources).collect();
+            match &self.membership {
+                Some(_) if agent.node_labels.is_none() => agent.blocked = Some(Miss::NoNode),
+                Some(it) if agent.executor.is_none() && !it.has_port(&free) => _ = agent.blocked.get_or_insert(NO_PORT),
+                _ => {}
+            }
+            if agent.blocked == Some(Miss::ExecutorUnlisted) || (agent.listing.is_none() && self.membership.is_some()) {
                 self.want_survey(now);
             }
-            let free: Resources = offers.iter().flat_map(|offer| &offer.resources).collect();
-            let ids = offers.iter().map(|offer| offer.id.clone()).collect();
-            let (url, offered) = (latest.url.clone(), place::describe(&free, false));
-            lots.insert(id, Lot { ids, url, offered, free, tasks: Vec::new(), starts_executor: false });
+            let offered = place::describe(&free, false);
+            lots.insert(id, Lot { offers, offered, free, tasks: Vec::new(), starts_executor: false, held: false });
         }
         lots
     }
 
-    /// Of the agents that fit, the one with the fewest of the framework's tasks, and then with the most free cpus.
-    fn choose(&self, uid: &PodUid, lots: &BTreeMap<AgentId, Lot>) -> Option<(AgentId, Claim)> {
-        let Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
-        let candidates = match pinned_to {
-            Some(agent) => lots.range(agent..=agent),
-            None => lots.range::<AgentId, _>(..),
-        };
-        let mut ranked: Vec<_> = candidates.filter_map(|(id, lot)| Some((id, self.agents.get(id)?, lot))).collect();
-        ranked.retain(|(_, agent, _)| agent.blocked.is_none());
-        ranked.sort_by_cached_key(|(_, agent, lot)| {
-            (agent.false_starts, agent.tasks.len(), Reverse(lot.free.scalar(CPUS)))
-        });
-        ranked.into_iter().find_map(|(id, agent, lot)| {
-            Some((id.clone(), prepared.needs.claim(&agent.site(), &lot.free, &self.policy).ok()?))
-        })
-    }
-
-    fn launch(&mut self, now: Instant, uid: &PodUid, agent_id: AgentId, claim: Claim, lot: &mut Lot) {
+    pub(super) fn launch(&mut self, now: Instant, uid: &PodUid, agent_id: AgentId, mut claim: Claim, lot: &mut Lot) {
         let (attempt, executor_id) = (self.random() as u32, self.random());
         let (Some(pod), Some(agent), Some(framework)) =
             (self.pods.get_mut(uid), self.agents.get_mut(&agent_id), &self.framework)
@@ -171,7 +199,12 @@ impl Core {
         };
         let Ok(prepared) = &pod.prepared else { return };
         let starts_executor = agent.executor.is_none();
-        let new = || Executor::new(self.launching.executor.info(framework, executor_id, claim.executor.to_vec()));
+        let new = || {
+            let mut spec = self.launching.executor.clone();
+            spec.args
+                .extend(self.membership.as_ref().and_then(|it| it.take_port(&mut claim.rest, &mut claim.executor)));
+            Executor::new(spec.info(framework, executor_id, claim.executor.to_vec()))
+        };
         let executor = agent.executor.get_or_insert_with(new).info.clone();
         let name = pod.bundle.pod().full_name();
         let launch = Launch {
@@ -183,24 +216,40 @@ impl Core {
         };
         let placed = Placed {
             node: agent.node.name.clone(),
-            agent_url: lot.url.clone(),
+            agent_url: lot.offers.last().and_then(|offer| offer.url.clone()),
             offered: lot.offered.clone(),
             taken: place::describe(&claim.task, true),
         };
-        lot.tasks.push(task_info(
-            &launch.task,
-            &name,
-            prepared.envelope.clone(),
-            agent_id,
-            executor,
-            claim.task.into(),
-        ));
+        let task = task_info(&launch.task, &name, prepared.envelope.clone(), agent_id, executor, claim.task.into());
+        lot.tasks.push(advertise(task, pod.bundle.pod()));
         lot.free = claim.rest;
         lot.starts_executor |= starts_executor;
-        pod.explanation = None;
         self.queue.remove(&pod.rank);
+        let nominated = pod.nominated.take();
         self.notices.push_back(Notice::Launched(launch.clone(), Box::new(placed)));
-        self.launched(now, launch, lot.ids.clone(), !lot.starts_executor);
+        self.launched(now, launch, lot.ids(), !lot.starts_executor);
+        if let Some(agent) = nominated {
+            self.end_promise(now, &agent);
+        }
+    }
+
+    /// Undoes the lot's last launch, of which Mesos has not heard. Its notice is the caller's to drop.
+    pub(super) fn take_back(&mut self, uid: &PodUid, id: &AgentId, lot: &mut Lot, Mark(free, started): Mark) {
+        let (Some(task), Some(pod), Some(agent)) =
+            (self.task_of.remove(uid), self.pods.get(uid), self.agents.get_mut(id))
+        else {
+            return;
+        };
+        if lot.starts_executor && !started {
+            agent.executor = None;
+        }
+        (lot.free, lot.starts_executor) = (free, started);
+        lot.tasks.pop();
+        agent.tasks.remove(&task);
+        self.tasks.remove(&task);
+        self.timers.cancel(&Timer::Launch(task));
+        self.queue.insert(pod.rank, uid.clone());
+        self.count_resident(uid);
     }
 
     fn settle(&mut self, now: Instant, lots: BTreeMap<AgentId, Lot>) {
@@ -208,15 +257,18 @@ impl Core {
         for (id, lot) in lots {
             let Some(agent) = self.agents.get_mut(&id) else { continue };
             let passing = agent.blocked == Some(Miss::ExecutorInFlux) && !self.queue.is_empty();
-            let refuse = if passing { REFUSE_BRIEFLY } else { REFUSE_LONG };
+            let refuse = if passing || lot.held { REFUSE_BRIEFLY } else { REFUSE_LONG };
+            let ids = lot.ids();
             agent.free = Some(lot.free);
             if agent.total.is_none() && !self.queue.is_empty() {
                 self.want_survey(now);
             }
-            if lot.tasks.is_empty() {
-                declined.entry(refuse).or_default().extend(lot.ids);
+            if !lot.tasks.is_empty() {
+                self.call(calls::accept(ids, lot.tasks, refuse));
+            } else if lot.held {
+                self.offers.held.insert(id, lot.offers);
             } else {
-                self.call(calls::accept(lot.ids, lot.tasks, refuse));
+                declined.entry(refuse).or_default().extend(ids);
             }
         }
         for (refuse, ids) in declined {

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use mesolet_contract::Envelope;
 use mesolet_daemon::Backoff;
-use mesolet_pod::{Bundle, PodExt, PodUid};
+use mesolet_pod::{Bundle, PodExt, PodUid, support};
 use mesolet_proto::v1::AgentId;
 
+use super::gangs;
 use super::{Core, Ending, Notice, Timer};
-use crate::place::{self, Explanation, Needs};
+use crate::place::{Explanation, Needs, Outlook};
 
 const FALSE_START_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(60));
 
@@ -26,11 +27,23 @@ pub(super) struct Pod {
     pub(super) prepared: Result<Prepared, String>,
     pub(super) rank: Rank,
     pub(super) explanation: Option<Explanation>,
+    /// Its executor waits for the bind, and learns of changes from the API server.
+    pub(super) from_api: bool,
+    /// The agent that is being cleared for it.
+    pub(super) nominated: Option<AgentId>,
+    queued: Instant,
     retry: Backoff,
+}
+
+impl Pod {
+    pub(super) fn priority(&self) -> i32 {
+        self.rank.priority.0
+    }
 }
 
 pub(super) struct Prepared {
     pub(super) needs: Needs,
+    pub(super) gang: Option<gangs::Membership>,
     pub(super) envelope: Vec<u8>,
 }
 
@@ -52,18 +65,32 @@ pub(super) fn refusal(error: mesolet_contract::Error) -> String {
 impl Core {
     /// Adds a pod, or changes it in place.
     pub(crate) fn upsert(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>) {
+        self.put(now, bundle, pinned_to, false);
+    }
+
+    pub(crate) fn upsert_from_api(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>) {
+        self.put(now, bundle, pinned_to, true);
+    }
+
+    fn put(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>, from_api: bool) {
         let uid = bundle.uid().clone();
-        if self.pods.get(&uid).is_some_and(|known| known.bundle == bundle) {
+        if self.pods.get(&uid).is_some_and(|known| known.bundle == bundle && known.pinned_to == pinned_to) {
             return;
         }
         self.serial += 1;
+        self.leave_gang(&uid);
         let priority = Reverse(bundle.pod().pod_spec().priority.unwrap_or(0));
-        let rank = Rank { movable: pinned_to.is_none(), priority, arrival: self.serial };
-        let rank = self.pods.get(&uid).map_or(rank, |known| known.rank);
-        let prepared = self.prepare(&bundle);
-        let pod = Pod { bundle, pinned_to, prepared, rank, explanation: None, retry: FALSE_START_BACKOFF };
+        let prepared = self.prepare(&bundle, from_api);
+        let movable = pinned_to.is_none() && !prepared.as_ref().is_ok_and(|it| it.needs.is_tied());
+        let rank = Rank { movable, priority, arrival: self.serial };
+        let (rank, nominated) = self.pods.get(&uid).map_or((rank, None), |known| (known.rank, known.nominated.clone()));
+        let (queued, retry) = (now, FALSE_START_BACKOFF);
+        let pod = Pod { bundle, pinned_to, prepared, rank, explanation: None, from_api, nominated, queued, retry };
         self.pods.insert(uid.clone(), pod);
+        self.join_gang(&uid);
+        self.count_resident(&uid);
         match self.task_of.get(&uid).cloned() {
+            Some(_) if from_api => {}
             Some(task) => self.request_update(now, &task),
             None => self.enqueue(now, &uid),
         }
@@ -72,6 +99,9 @@ impl Core {
     /// Said again, it can shorten the grace period.
     pub(crate) fn remove(&mut self, now: Instant, uid: &PodUid, grace: Option<Duration>) {
         let pod = self.forget_pod(uid);
+        if let Some(agent) = pod.as_ref().and_then(|pod| pod.nominated.as_ref()) {
+            self.end_promise(now, agent);
+        }
         if let Some(task) = self.task_of.get(uid).cloned() {
             self.kill(now, &task, grace);
         } else if pod.is_some() {
@@ -80,34 +110,47 @@ impl Core {
     }
 
     pub(super) fn forget_pod(&mut self, uid: &PodUid) -> Option<Pod> {
+        self.leave_gang(uid);
         let pod = self.pods.remove(uid)?;
+        self.count_resident(uid);
         self.queue.remove(&pod.rank);
         self.timers.cancel(&Timer::Requeue(uid.clone()));
         Some(pod)
     }
 
-    fn prepare(&self, bundle: &Bundle) -> Result<Prepared, String> {
-        let needs = Needs::of(bundle.pod(), &self.policy)?;
+    fn prepare(&self, bundle: &Bundle, from_api: bool) -> Result<Prepared, String> {
+        let (needs, gang) = (Needs::of(bundle.pod(), &self.policy)?, gangs::Membership::of(bundle.pod())?);
+        if from_api && self.task_of.get(bundle.uid()).is_some_and(|task| self.has_started(task)) {
+            return Ok(Prepared { needs, gang, envelope: Vec::new() });
+        }
+        // Left to the kubelet, such a pod would fail, and its controller would make one after another.
+        if let Some(problem) = from_api.then(|| support::review_admitted(bundle.pod()).refusals.pop()).flatten() {
+            return Err(problem.to_string());
+        }
         let envelope = Envelope {
             bundle: bundle.clone(),
             settings: self.launching.settings.clone(),
             output_to_sandbox: self.launching.output_to_sandbox,
+            bound_by_api: from_api,
         };
-        Ok(Prepared { needs, envelope: envelope.encode(self.policy.secrets).map_err(refusal)? })
+        Ok(Prepared { needs, gang, envelope: envelope.encode(self.policy.secrets).map_err(refusal)? })
     }
 
     pub(super) fn enqueue(&mut self, now: Instant, uid: &PodUid) {
         self.timers.cancel(&Timer::Requeue(uid.clone()));
-        let Some(pod) = self.pods.get(uid) else { return };
+        let Some(pod) = self.pods.get_mut(uid) else { return };
         match &pod.prepared {
             Ok(_) => {
+                pod.queued = now;
+                self.offers.reconsider();
                 self.queue.insert(pod.rank, uid.clone());
                 self.want_offers(now);
                 self.timers.set_by(Timer::Explain, now + FIRST_OFFER_PATIENCE);
             }
             Err(refusal) => {
                 self.queue.remove(&pod.rank);
-                self.set_explanation(uid, Explanation::refused(refusal.clone()));
+                let explanation = Explanation::refused(refusal.clone());
+                self.set_explanation(uid, explanation);
             }
         }
     }
@@ -126,19 +169,27 @@ impl Core {
 
     /// Only a survey tells "busy" from "too small", so none is explained without a recent one.
     pub(super) fn explain_pending(&mut self, now: Instant) {
-        if !self.connected || self.queue.is_empty() || !self.survey_is_recent(now) {
+        if !self.connected || self.queue.is_empty() || self.offers.are_unanswered() || !self.survey_is_recent(now) {
             return;
         }
         self.offers.explained = Some(now);
+        let lowest = self.lowest_priority();
         for uid in self.queue.values().cloned().collect::<Vec<_>>() {
-            let Some(Pod { prepared: Ok(prepared), pinned_to, .. }) = self.pods.get(&uid) else { continue };
-            let agents: Vec<_> = match pinned_to {
-                Some(agent) => self.agents.get(agent).into_iter().collect(),
-                None => self.agents.values().collect(),
-            };
-            let misses = agents.into_iter().map(|agent| agent.miss(&prepared.needs, &self.policy));
-            let explanation = place::explain(misses, self.surveying.complete());
+            let (Some(mut explanation), Some(pod)) = (self.explain(&uid), self.pods.get(&uid)) else { continue };
+            let settled = pod.queued.max(self.offers.since.unwrap_or(now)) + FIRST_OFFER_PATIENCE;
+            let outranks =
+                lowest.is_some_and(|lowest| lowest < pod.priority()) && explanation.outlook != Outlook::Never;
+            if now < settled && (outranks || explanation.awaits_offers()) {
+                self.timers.set_by(Timer::Explain, settled);
+                continue;
+            }
+            if let Some(message) = self.gang_reason(&uid).filter(|_| explanation.outlook != Outlook::Never) {
+                explanation = Explanation::passing(message);
+            }
             self.set_explanation(&uid, explanation);
+            if outranks {
+                self.preempt_for(now, &uid);
+            }
         }
     }
 

@@ -56,8 +56,10 @@ impl Core {
     }
 
     /// A message does not prove its sender, so it counts only for what was asked of that agent.
-    pub(super) fn answered(&mut self, message: &Message) {
-        let Ok(answer) = Answer::decode(&message.data) else { return };
+    pub(super) fn answered(&mut self, message: Message) {
+        let Ok(answer) = Answer::decode(&message.data) else {
+            return self.notices.push_back(Notice::Message(message.agent_id, message.executor_id, message.data));
+        };
         let Some(agent) = self.agents.get_mut(&message.agent_id) else { return };
         let refusal = match &answer {
             Answer::Updated { refusal, .. } | Answer::Configured { refusal, .. } => refusal.clone(),

@@ -8,6 +8,7 @@ use mesolet_pod::requests::HostPort;
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, ExecutorId, OfferId, TaskState, TaskStatus};
 
+use super::binding::PROBE;
 use super::requests::Unanswered;
 use super::{Core, Notice, Timer, calls};
 
@@ -34,6 +35,8 @@ pub(super) struct Task {
     pub(super) progress: Option<Progress>,
     pub(super) update: Option<Unanswered>,
     pub(super) kill: Option<Kill>,
+    /// Its pod is the API server's, and may be bound to it once it has started.
+    pub(super) from_api: bool,
     /// The offers that it was launched on, until Mesos has answered.
     offers: Vec<OfferId>,
     /// It went to an executor that was there already, and may have been leaving.
@@ -72,7 +75,17 @@ impl Task {
     fn new(launch: Launch) -> Self {
         let state = if launch.started { TaskState::TaskStarting } else { TaskState::TaskStaging };
         let offers = Vec::new();
-        Self { launch, state, progress: None, update: None, kill: None, offers, joined_executor: true, foretold: None }
+        Self {
+            launch,
+            state,
+            progress: None,
+            update: None,
+            kill: None,
+            offers,
+            joined_executor: true,
+            foretold: None,
+            from_api: false,
+        }
     }
 
     pub(super) fn is_silent(&self) -> bool {
@@ -82,7 +95,9 @@ impl Task {
     /// Whether this terminal status proves that none of the pod has run. The loss of an agent proves nothing.
     fn never_began(&self, status: &TaskStatus, progress: &Progress) -> bool {
         use TaskState::{TaskDropped, TaskError, TaskFailed, TaskGone, TaskKilled};
-        if status.source == Some(Source::Executor.into()) {
+        if self.from_api && self.launch.started {
+            return false;
+        } else if status.source == Some(Source::Executor.into()) {
             let refused = progress.state == TaskFailed && progress.summary.is_none() && !self.has_summary();
             return refused || progress.state == TaskDropped;
         }
@@ -112,10 +127,13 @@ impl Core {
         self.track(Task { offers, joined_executor, ..Task::new(launch) });
     }
 
-    fn track(&mut self, task: Task) {
+    fn track(&mut self, mut task: Task) {
+        task.from_api = self.pods.get(task.launch.task.uid()).is_some_and(|pod| pod.from_api);
         let Launch { task: id, agent, ports, .. } = &task.launch;
         self.agents.entry(agent.clone()).or_default().tasks.insert(id.clone(), ports.clone());
+        let uid = id.uid().clone();
         self.tasks.insert(id.clone(), task);
+        self.count_resident(&uid);
     }
 
     /// Declining the offers first frees them if the `ACCEPT` was lost, and voids it if it is merely late.
@@ -127,28 +145,65 @@ impl Core {
     }
 
     pub(super) fn status(&mut self, now: Instant, status: TaskStatus) {
-        if let (Some(uuid), Some(agent)) = (&status.uuid, &status.agent_id) {
-            self.call(calls::acknowledge(agent.clone(), status.task_id.clone(), uuid.clone()));
+        if status.task_id.as_str() == PROBE {
+            return self.probed(now, &status);
         }
-        let progress = Progress::from_status(&status);
+        self.take_status(now, &status);
+        let (Some(uuid), Some(agent)) = (status.uuid, status.agent_id) else { return };
+        let id = status.task_id.as_str().parse::<TaskId>();
+        let acknowledgement = calls::acknowledge(agent, status.task_id, uuid);
+        let due = match (&mut self.membership, id) {
+            (Some(membership), Ok(id)) => membership.withhold(&id, acknowledgement),
+            _ => Some(acknowledgement),
+        };
+        due.into_iter().for_each(|call| self.call(call));
+    }
+
+    fn take_status(&mut self, now: Instant, status: &TaskStatus) {
+        let progress = Progress::from_status(status);
         match (status.task_id.as_str().parse::<TaskId>(), &status.agent_id) {
-            (Ok(id), _) if self.tasks.contains_key(&id) => self.known_status(now, &id, &status, progress),
+            (Ok(id), _) if self.tasks.contains_key(&id) => self.known_status(now, &id, status, progress),
             (_, None) => {}
             _ if progress.state.is_terminal() || is_silence(progress.state) => {}
             (Ok(id), Some(agent)) => {
                 let executor = status.executor_id.clone().unwrap_or_default();
-                let launch = Launch { task: id.clone(), agent: agent.clone(), executor, ports: vec![], started: true };
-                self.track(Task { state: progress.state, ..Task::new(launch) });
-                self.kill(now, &id, None);
+                let launch = Launch { task: id.clone(), agent: agent.clone(), executor, ports: vec![], started: false };
+                if self.adopt(launch.clone()) {
+                    self.known_status(now, &id, status, progress);
+                } else {
+                    self.track(Task { state: progress.state, ..Task::new(launch) });
+                    self.kill(now, &id, None);
+                }
             }
             (Err(_), Some(agent)) => self.call(calls::kill(status.task_id.clone(), agent.clone(), None)),
         }
+    }
+
+    /// Only an API server's pod keeps its UID from one scheduler to the next with no record of its task.
+    fn adopt(&mut self, mut launch: Launch) -> bool {
+        let uid = launch.task.uid();
+        let Some(pod) = self.pods.get(uid).filter(|pod| pod.from_api && !self.task_of.contains_key(uid)) else {
+            return false;
+        };
+        let Ok(prepared) = &pod.prepared else { return false };
+        if pod.pinned_to.as_ref().is_some_and(|agent| *agent != launch.agent) {
+            return false;
+        }
+        self.queue.remove(&pod.rank);
+        self.timers.cancel(&Timer::Requeue(uid.clone()));
+        launch.ports.clone_from(&prepared.needs.ports);
+        self.notices.push_back(Notice::Adopted(launch.clone()));
+        self.recover(launch);
+        true
     }
 
     fn known_status(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, progress: Progress) {
         use TaskState::{TaskFailed, TaskFinished, TaskKilled, TaskStaging};
         let Some(task) = self.tasks.get_mut(id) else { return };
         self.timers.cancel(&Timer::Launch(id.clone()));
+        if let Some(executor) = status.executor_id.as_ref().filter(|_| task.launch.executor.as_str().is_empty()) {
+            task.launch.executor = executor.clone();
+        }
         let reconciled = status.uuid.is_none() && status.reason == Some(Reason::Reconciliation.into());
         let (live, silent) = (!progress.state.is_terminal(), is_silence(progress.state));
         if reconciled && matches!(progress.state, TaskFinished | TaskFailed | TaskKilled) {
@@ -163,6 +218,8 @@ impl Core {
             return self.false_start(now, id, status, progress);
         }
         if !live {
+            let refused = progress.state == TaskFailed && progress.summary.is_none() && !task.has_summary();
+            self.agents.entry(task.launch.agent.clone()).and_modify(|agent| agent.false_starts += u32::from(refused));
             return self.end(now, id, progress);
         }
         let (was_silent, was) = (task.is_silent(), (task.state, task.launch.started));
@@ -220,15 +277,17 @@ impl Core {
     fn end(&mut self, now: Instant, id: &TaskId, last: Progress) {
         let uid = id.uid();
         let ending = Ending { task: Some(id.clone()), state: last.state, message: last.message, summary: last.summary };
-        if self.untrack(now, id).is_some() && self.task_of.get(uid) == Some(id) {
+        if let Some(task) = self.untrack(now, id).filter(|_| self.task_of.get(uid) == Some(id)) {
+            self.membership.iter_mut().filter(|_| task.from_api).for_each(|membership| membership.owe(id));
             self.task_of.remove(uid);
             self.forget_pod(uid);
             self.notices.push_back(Notice::Ended(uid.clone(), Box::new(ending)));
         }
     }
 
-    fn untrack(&mut self, now: Instant, id: &TaskId) -> Option<Task> {
+    pub(super) fn untrack(&mut self, now: Instant, id: &TaskId) -> Option<Task> {
         let task = self.tasks.remove(id)?;
+        self.count_resident(id.uid());
         for timer in [Timer::Launch, Timer::Kill, Timer::Update, Timer::Unreachable] {
             self.timers.cancel(&timer(id.clone()));
         }
@@ -236,6 +295,7 @@ impl Core {
         if let Some(agent) = self.agents.get_mut(&task.launch.agent) {
             agent.tasks.remove(id);
             agent.free = None;
+            self.notices.extend(agent.tasks.is_empty().then(|| Notice::AgentChanged(task.launch.agent.clone())));
         }
         // Mesos lifts a filter when more is free, but does not know that an unmanaged port is.
         if !task.launch.ports.is_empty() {

@@ -65,8 +65,8 @@ impl Core {
                 name: pod.bundle.pod().full_name(),
                 uid: Some(uid.clone()),
                 state: if task.is_some() { PodState::Launched } else { PodState::Pending },
+                pending: pod.explanation.clone().filter(|_| task.is_none()),
                 task,
-                pending: pod.explanation.clone(),
                 ended: None,
             }
         });

@@ -9,12 +9,15 @@ use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
 use mesolet_proto::client::{self, Auth, MasterClient, MasterEvents, SchedulerClient};
 use mesolet_proto::detect::Masters;
+use mesolet_proto::resources::{CPUS, DISK, MEM};
 use mesolet_proto::v1::framework_info::{Capability, capability};
-use mesolet_proto::v1::scheduler::{Call, Event, call};
-use mesolet_proto::v1::{FrameworkId, FrameworkInfo, master};
+use mesolet_proto::v1::offer_filters::{MinAllocatableResources, ResourceQuantities};
+use mesolet_proto::v1::scheduler::{Call, Event, OfferConstraints, call};
+use mesolet_proto::v1::{FrameworkId, FrameworkInfo, OfferFilters, master, value};
 
 use self::supply::Supplier;
 pub use self::supply::Supply;
+use crate::cluster::Maintenance;
 use crate::core::{Action, Core, Survey};
 use crate::policy::Launching;
 use crate::{Error, Policy};
@@ -48,6 +51,7 @@ pub(crate) struct Terms {
     pub(crate) survey_interval: Option<Duration>,
     /// Whether to hear of each agent as it joins, at the price of hearing of every task in the cluster.
     pub(crate) watch_agents: bool,
+    pub(crate) constraints: Option<OfferConstraints>,
 }
 
 /// What the driver's owner must judge.
@@ -62,11 +66,12 @@ pub(crate) enum Trouble {
 
 pub(crate) struct Driver {
     client: SchedulerClient,
-    info: FrameworkInfo,
+    subscribe: call::Subscribe,
     operator: MasterClient,
     survey: Option<BoxFuture<'static, Result<Survey, client::Error>>>,
     watch: Option<MasterEvents>,
     supplier: Supplier,
+    maintenance: Option<Maintenance>,
 }
 
 impl Driver {
@@ -84,6 +89,7 @@ impl Driver {
                 _ => None,
             },
             checkpoint: Some(true),
+            offer_filters: [(framework.policy.role.clone(), worth_offering())].into(),
             failover_timeout: Some(terms.failover_timeout.as_secs_f64()),
             capabilities: kinds.map(|kind| Capability { r#type: Some(kind.into()) }).collect(),
             ..FrameworkInfo::default()
@@ -91,10 +97,15 @@ impl Driver {
         let operator = MasterClient::new(framework.masters.clone(), &framework.client)?;
         let driver = Self {
             client: SchedulerClient::new(framework.masters, &framework.client)?,
-            info,
+            subscribe: call::Subscribe {
+                framework_info: info,
+                offer_constraints: terms.constraints,
+                suppressed_roles: vec![],
+            },
             watch: terms.watch_agents.then(|| operator.subscribe()),
             operator,
             survey: None,
+            maintenance: None,
             supplier: Supplier::new(framework.supply).await?,
         };
         // The real program is known with the master, before the first offer.
@@ -107,6 +118,10 @@ impl Driver {
         let seed = uuid::Uuid::new_v4().as_u64_pair();
         let core = Core::new(framework.policy, launching, terms.id, terms.survey_interval, seed.0 ^ seed.1);
         Ok((driver, core))
+    }
+
+    pub(crate) fn follow_maintenance(&mut self, api: kube::Client, lead_time: Duration) {
+        self.maintenance = Some(Maintenance::start(self.operator.clone(), api, lead_time));
     }
 
     /// Waits for news from Mesos, and tells the core. Cancel-safe.
@@ -123,9 +138,13 @@ impl Driver {
     }
 
     async fn listen_once(&mut self, core: &mut Core) -> Option<Trouble> {
-        let subscribe = || call::Subscribe { framework_info: self.info.clone(), ..call::Subscribe::default() };
+        let subscribe = || self.subscribe.clone();
         tokio::select! {
             notice = self.client.next(subscribe) => self.heard(core, notice),
+            Some(Some(answer)) = OptionFuture::from(self.maintenance.as_mut().map(Maintenance::next_answer)) => {
+                self.client.send(answer);
+                None
+            }
             Some(survey) = OptionFuture::from(self.survey.as_mut()) => {
                 self.survey = None;
                 let (survey, trouble) = survey.map_or_else(|error| (None, Some(error)), |survey| (Some(survey), None));
@@ -150,6 +169,7 @@ impl Driver {
                         Err(error) => return Some(Trouble::Fatal(error)),
                     }
                 }
+                self.maintenance.iter().for_each(|maintenance| maintenance.hear(&event));
                 // Subscribing again would take the framework back from the scheduler that has replaced this one.
                 let dismissal = event.error.as_ref().map(|error| error.message.clone());
                 core.hear(Instant::now(), event);
@@ -179,6 +199,16 @@ impl Driver {
     }
 }
 
+/// Every task needs both cpus and memory, and disk alone may be a volume to destroy. Asking for what the smallest
+/// pending pod needs would hide how much is free, which is the reason that its owner is given.
+fn worth_offering() -> OfferFilters {
+    let at_least = |amounts: &[(&str, f64)]| ResourceQuantities {
+        quantities: amounts.iter().map(|&(name, value)| (name.to_owned(), value::Scalar { value })).collect(),
+    };
+    let quantities = vec![at_least(&[(CPUS, 0.001), (MEM, 1.0)]), at_least(&[(DISK, 1.0)])];
+    OfferFilters { min_allocatable_resources: Some(MinAllocatableResources { quantities }) }
+}
+
 async fn survey(master: MasterClient) -> Result<Survey, client::Error> {
     let (agents, executors) = tokio::try_join!(master.agents(), master.executors())?;
     let recovering = agents.recovered_agents.into_iter().filter_map(|agent| agent.id).collect();
@@ -187,12 +217,12 @@ async fn survey(master: MasterClient) -> Result<Survey, client::Error> {
 
 fn watched(core: &mut Core, event: master::Event) {
     if let Some(added) = event.agent_added {
-        core.agent_listed(Instant::now(), added.agent);
+        core.agent_added(Instant::now(), added.agent);
     } else if let Some(removed) = event.agent_removed {
         core.agent_removed(&removed.agent_id);
     } else if let Some(agents) = event.subscribed.and_then(|subscribed| subscribed.get_state?.get_agents) {
         for agent in agents.agents {
-            core.agent_listed(Instant::now(), agent);
+            core.agent_added(Instant::now(), agent);
         }
     }
 }

@@ -4,23 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_contract::{Demand, TaskId};
-use mesolet_pod::PodExt;
-use mesolet_pod::requests::{HostPort, host_ports};
-use mesolet_proto::resources::{CPUS, MEM, PORTS, Ranges, Resources, Scalar};
+use mesolet_contract::{Demand, OfferedPorts, TaskId};
+use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
+use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
 use mesolet_proto::v1::Resource;
 
-use super::{Miss, Node, admit};
+use super::Miss;
+use super::profile::Profile;
 use crate::Policy;
+use crate::storage::is_earmarked;
 
 const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
 const UNRESERVED: &str = "*";
 
 pub(crate) struct Needs {
-    pod: Arc<Pod>,
+    pub(super) profile: Profile,
     pub(crate) ports: Vec<HostPort>,
+    /// How many more it takes from the offer, whichever they are.
+    offer_ports: usize,
     /// Its own and its executor's, by name.
-    scalars: [(&'static str, Scalar, Scalar); 2],
+    scalars: Vec<(String, Scalar, Scalar)>,
     /// Whose reservations it may use, with `*` for what is not reserved.
     roles: BTreeSet<String>,
     narrowed: bool,
@@ -28,7 +31,6 @@ pub(crate) struct Needs {
 
 /// An agent, as far as is known.
 pub(crate) struct Site<'a> {
-    pub(crate) node: &'a Node,
     /// Offers do not show it.
     pub(crate) total: Option<&'a Resources>,
     /// The host ports of the framework's tasks there.
@@ -41,6 +43,34 @@ pub(crate) struct Claim {
     /// Empty if the agent has an executor.
     pub(crate) executor: Resources,
     pub(crate) rest: Resources,
+    pub(super) usage: Usage,
+}
+
+/// How an agent would be with the pod on it. Each share runs from 0 to 1.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Usage {
+    /// The share in use, by any framework.
+    pub(super) cpus: f64,
+    pub(super) memory: f64,
+    /// The share of the task that reservations cover.
+    pub(super) reserved: f64,
+    pub(super) has_executor: bool,
+}
+
+impl Usage {
+    fn of(site: &Site, free: &Resources, task: &Resources, rest: &Resources) -> Self {
+        let share = |part: &Resources, whole: &Resources, name| {
+            (part.scalar(name).milli() as f64 / whole.scalar(name).milli().max(1) as f64).min(1.0)
+        };
+        let (total, reserved) =
+            (site.total.unwrap_or(free), task.filter(|resource| resource.reserved_role().is_some()));
+        Self {
+            cpus: 1.0 - share(rest, total, CPUS),
+            memory: 1.0 - share(rest, total, MEM),
+            reserved: (share(&reserved, task, CPUS) + share(&reserved, task, MEM)) / 2.0,
+            has_executor: site.has_executor,
+        }
+    }
 }
 
 /// A role is also offered what is reserved for the roles above it.
@@ -51,7 +81,7 @@ fn usable_roles(role: &str) -> BTreeSet<String> {
 
 fn within(roles: &BTreeSet<String>, resources: &Resources) -> Resources {
     let role = |resource: &Resource| roles.contains(resource.reserved_role().unwrap_or(UNRESERVED));
-    resources.filter(|resource| resource.revocable.is_none() && role(resource))
+    resources.filter(|resource| resource.revocable.is_none() && role(resource) && !is_earmarked(resource))
 }
 
 impl Needs {
@@ -69,21 +99,41 @@ impl Needs {
             }
         }
         let Demand { cpus, mem, .. } = Demand::of(pod, policy.default_requests);
-        let scalars = [
-            (CPUS, Scalar::from_milli(cpus.0), Scalar::from_milli(policy.executor_cpus.0)),
-            (MEM, Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),
+        let mut scalars = vec![
+            (CPUS.to_owned(), Scalar::from_milli(cpus.0), Scalar::from_milli(policy.executor_cpus.0)),
+            (MEM.to_owned(), Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),
         ];
-        Ok(Self { pod: pod.clone(), ports: host_ports(pod), scalars, narrowed: roles.len() < all_roles, roles })
+        let disk = pod_request(pod, EPHEMERAL_STORAGE).bytes().round_up().0;
+        let extended = extended_requests(pod).into_iter().map(|(name, amount)| (name, amount.whole()));
+        let others = extended.chain([(DISK, disk)]).filter(|(_, amount)| *amount > 0);
+        scalars.extend(others.map(|(name, amount)| (name.to_owned(), Scalar::from_whole(amount), Scalar::ZERO)));
+        Ok(Self {
+            profile: Profile::of(pod),
+            ports: host_ports(pod),
+            offer_ports: OfferedPorts::wanted(pod).map_err(|error| error.to_string())?.len(),
+            scalars,
+            narrowed: roles.len() < all_roles,
+            roles,
+        })
     }
 
-    /// What keeps the pod off this agent however idle it is.
+    /// Whether only one node can have the pod, as with that of a DaemonSet.
+    pub(crate) fn is_tied(&self) -> bool {
+        self.profile.is_tied()
+    }
+
+    fn scalars(&self) -> impl Iterator<Item = (&str, Scalar, Scalar)> {
+        self.scalars.iter().map(|(name, need, executor)| (name.as_str(), *need, *executor))
+    }
+
+    /// Whether the agent would have the resources if it were idle.
     pub(crate) fn check_agent(&self, site: &Site, policy: &Policy) -> Result<(), Miss> {
-        admit(self.pod.pod_spec(), site.node)?;
         let Some(total) = site.total else { return Ok(()) };
         let (for_pod, for_both) = (within(&self.roles, total), within(&usable_roles(&policy.role), total));
-        for (resource, need, executor) in self.scalars {
+        for (resource, need, executor) in self.scalars() {
             let narrowed = self.narrowed || for_both.scalar(resource) < total.scalar(resource);
-            let too_small = |has, executor| Miss::TooSmall { resource, need, executor, has, narrowed };
+            let too_small =
+                |has, executor| Miss::TooSmall { resource: resource.to_owned(), need, executor, has, narrowed };
             if for_pod.scalar(resource) < need {
                 return Err(too_small(for_pod.scalar(resource), None));
             } else if for_both.scalar(resource) < need + executor {
@@ -106,16 +156,26 @@ impl Needs {
         let mut usable = within(&self.roles, free);
         let managed = self.managed_ports(site, &usable.ranges(PORTS), policy)?;
         let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
-        let short =
-            |resource, need, offered: &Resources| Miss::Short { resource, need, offered: offered.scalar(resource) };
-        for (resource, need, _) in self.scalars {
+        let spare: Vec<u64> = usable.ranges(PORTS).numbers().take(self.offer_ports).collect();
+        if spare.len() < self.offer_ports {
+            let [need, offered] = [self.offer_ports, spare.len()].map(|count| Scalar::from_whole(count as u64));
+            return Err(Miss::Short { resource: PORTS.to_owned(), need, offered });
+        }
+        task += usable.take_ranges(PORTS, &spare.into_iter().collect()).unwrap_or_default();
+        let short = |resource: &str, need, offered: &Resources| Miss::Short {
+            resource: resource.to_owned(),
+            need,
+            offered: offered.scalar(resource),
+        };
+        for (resource, need, _) in self.scalars() {
             task += usable.take_scalar(resource, need).ok_or_else(|| short(resource, need, &usable))?;
         }
         let (mut rest, mut executor) = (free.clone() - &task, Resources::default());
-        for (resource, need, share) in self.scalars.into_iter().filter(|_| !site.has_executor) {
+        for (resource, need, share) in self.scalars().filter(|(.., share)| !site.has_executor && *share > Scalar::ZERO)
+        {
             executor += rest.take_scalar(resource, share).ok_or_else(|| short(resource, need + share, free))?;
         }
-        Ok(Claim { task, executor, rest })
+        Ok(Claim { usage: Usage::of(site, free, &task, &rest), task, executor, rest })
     }
 
     /// The ports to take from the offer, once the others are known to be free.
@@ -139,7 +199,10 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::core::tests::resources;
+
+    fn resources(text: &str) -> Resources {
+        text.parse().unwrap()
+    }
 
     fn needs(cpu: &str, roles: Option<&str>, ports: Value) -> Result<Needs, String> {
         let annotations = roles.map(|roles| json!({ROLES_ANNOTATION: roles}));
@@ -151,7 +214,7 @@ mod tests {
     fn claim(needs: &Needs, total: &str, free: &str, used: &[HostPort]) -> Result<Claim, Miss> {
         let name = PodName { namespace: "n".into(), name: "other".into() };
         let tasks = BTreeMap::from([(TaskId::new(PodUid::from_bytes([0; 16]), &name, 0), used.to_vec())]);
-        let site = Site { node: &Node::default(), total: Some(&resources(total)), tasks: &tasks, has_executor: false };
+        let site = Site { total: Some(&resources(total)), tasks: &tasks, has_executor: false };
         let policy = Policy { unmanaged_ports: "1-1024,31000".parse().unwrap(), ..Policy::example() };
         needs.claim(&site, &resources(free), &policy)
     }

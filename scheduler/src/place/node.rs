@@ -1,29 +1,70 @@
-//! An agent as a pod's constraints see it: a name and labels.
+//! An agent as a pod's constraints see it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
+use k8s_openapi::api::core::v1;
+use mesolet_pod::selector::Labels;
+use mesolet_pod::{Quantity, standard_node_labels};
 use mesolet_proto::v1::{Attribute, DomainInfo};
 
 const ATTRIBUTE_PREFIX: &str = "k8s.mesosphere.io/attribute-";
+pub(super) const HOSTNAME: &str = "kubernetes.io/hostname";
+pub(super) const REGION: &str = "topology.kubernetes.io/region";
+pub(super) const ZONE: &str = "topology.kubernetes.io/zone";
 
+/// Mesos gives the name and some labels. The rest comes only from a Node of an API server.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Node {
     pub(crate) name: String,
-    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) labels: Labels,
+    pub(super) taints: Vec<Taint>,
+    pub(super) cordoned: bool,
+    pub(super) max_pods: Option<u64>,
+    /// Their sizes in bytes.
+    pub(super) images: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Taint {
+    pub(super) key: String,
+    pub(super) value: String,
+    pub(super) effect: Effect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Effect {
+    PreferNoSchedule,
+    NoSchedule,
+    NoExecute,
+}
+
+impl Effect {
+    pub(super) fn named(name: &str) -> Option<Self> {
+        match name {
+            "PreferNoSchedule" => Some(Self::PreferNoSchedule),
+            "NoSchedule" => Some(Self::NoSchedule),
+            "NoExecute" => Some(Self::NoExecute),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{:?}", self.key, self.value, self.effect)
+    }
 }
 
 impl Node {
     pub(crate) fn new(hostname: &str, port: u16, attributes: &[Attribute], domain: Option<&DomainInfo>) -> Self {
         let name = mesolet_contract::node_name(hostname, port);
-        let mut labels = BTreeMap::from([
-            ("kubernetes.io/hostname".to_owned(), name.clone()),
-            ("kubernetes.io/os".to_owned(), "linux".to_owned()),
-            // Mesos does not tell, and an agent that runs the scheduler's own binary has its architecture.
-            ("kubernetes.io/arch".to_owned(), architecture().to_owned()),
-        ]);
+        // Mesos does not tell an agent's architecture, and one that runs the scheduler's own binary has the scheduler's.
+        let mut labels = standard_node_labels(&name);
         if let Some(fault_domain) = domain.and_then(|domain| domain.fault_domain.as_ref()) {
-            labels.insert("topology.kubernetes.io/region".to_owned(), fault_domain.region.name.clone());
-            labels.insert("topology.kubernetes.io/zone".to_owned(), fault_domain.zone.name.clone());
+            labels.insert(REGION.to_owned(), fault_domain.region.name.clone());
+            labels.insert(ZONE.to_owned(), fault_domain.zone.name.clone());
         }
         // Ranges and sets have no spelling as a label's value.
         labels.extend(attributes.iter().filter_map(|attribute| {
@@ -31,17 +72,34 @@ impl Node {
             let value = text.or_else(|| Some(attribute.scalar.as_ref()?.value.to_string()))?;
             Some((format!("{ATTRIBUTE_PREFIX}{}", attribute.name), value))
         }));
-        Self { name, labels }
+        Self { name, labels, ..Self::default() }
+    }
+
+    pub(super) fn from_api(name: &str, node: &v1::Node) -> Self {
+        let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
+        let taints = spec.iter().flat_map(|spec| spec.taints.iter().flatten()).filter_map(|taint| {
+            let value = taint.value.clone().unwrap_or_default();
+            Some(Taint { key: taint.key.clone(), value, effect: Effect::named(&taint.effect)? })
+        });
+        let images = status.iter().flat_map(|status| status.images.iter().flatten()).flat_map(|image| {
+            let size = image.size_bytes.and_then(|size| size.try_into().ok()).unwrap_or(0);
+            image.names.iter().flatten().map(move |name| (full_image_name(name), size))
+        });
+        let max_pods = status.and_then(|status| Quantity::try_from(status.allocatable.as_ref()?.get("pods")?).ok());
+        Self {
+            name: name.to_owned(),
+            labels: node.metadata.labels.clone().unwrap_or_default(),
+            taints: taints.collect(),
+            cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),
+            max_pods: max_pods.map(Quantity::whole),
+            images: images.collect(),
+        }
     }
 }
 
-/// By Go's names.
-fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        "x86" => "386",
-        "powerpc64" => "ppc64le",
-        other => other,
-    }
+/// One spelling for all the names of an image.
+pub(super) fn full_image_name(name: &str) -> String {
+    let name = name.strip_prefix("docker.io/").unwrap_or(name);
+    let name = name.strip_prefix("library/").unwrap_or(name);
+    if name.rfind(':') > name.rfind('/') { name.to_owned() } else { format!("{name}:latest") }
 }

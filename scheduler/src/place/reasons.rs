@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_proto::resources::{CPUS, MEM, PORTS, Ranges, Resources, Scalar};
+use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
 use serde::Serialize;
 
 /// Why one agent does not take one pod.
@@ -11,9 +11,33 @@ pub(crate) enum Miss {
     Name(String),
     Label(String),
     Affinity,
+    Cordoned,
+    Taint(String),
+    /// The API server has no Node for it yet.
+    NoNode,
+    /// The pods of DaemonSets have not had their turn.
+    New,
+    /// It has this many pods.
+    Full(u64),
+    /// It lacks the label that a spread or an affinity goes by.
+    NoTopology(String),
+    Skew(String),
+    PodAffinity,
+    PodAntiAffinity,
+    /// By the anti-affinity of a pod that is there.
+    Repelled,
+    /// The same for every agent. `state` completes a sentence about the claim.
+    Claim {
+        name: String,
+        state: &'static str,
+    },
+    VolumeElsewhere(String),
+    NoVolume(String),
+    /// For a reason of the core's own, which reads as a clause.
+    Closed(&'static str),
     /// `executor` is set if the pod alone would fit, and `narrowed` if the agent has more, under other roles.
     TooSmall {
-        resource: &'static str,
+        resource: String,
         need: Scalar,
         executor: Option<Scalar>,
         has: Scalar,
@@ -25,7 +49,7 @@ pub(crate) enum Miss {
     },
     PortTaken(u16),
     Short {
-        resource: &'static str,
+        resource: String,
         need: Scalar,
         offered: Scalar,
     },
@@ -60,6 +84,11 @@ pub(crate) struct Explanation {
 impl Explanation {
     pub(crate) fn refused(message: String) -> Self {
         Self { message, outlook: Outlook::Never, causes: BTreeMap::new() }
+    }
+
+    /// Whether some agent has given no offer to judge it by.
+    pub(crate) fn awaits_offers(&self) -> bool {
+        self.causes.contains_key(&Miss::NotOffered.cause())
     }
 
     pub(crate) fn passing(message: String) -> Self {
@@ -101,15 +130,38 @@ pub(crate) fn describe(resources: &Resources, with_ports: bool) -> String {
 }
 
 fn unit(resource: &str) -> &str {
-    if resource == MEM { "MiB of memory" } else { resource }
+    match resource {
+        MEM => "MiB of memory",
+        DISK => "MiB of disk",
+        other => other,
+    }
 }
 
 impl Miss {
+    /// Whether another pod's coming or going may end it, though no resource is freed there.
+    pub(crate) fn is_about_pods(&self) -> bool {
+        matches!(self, Self::Full(_) | Self::Skew(_) | Self::PodAffinity | Self::PodAntiAffinity | Self::Repelled)
+    }
+
     fn cause(&self) -> String {
         match self {
             Self::Name(_) => "nodeName".to_owned(),
             Self::Label(label) => format!("label {label}"),
             Self::Affinity => "nodeAffinity".to_owned(),
+            Self::Cordoned => "cordoned".to_owned(),
+            Self::Taint(taint) => format!("taint {taint}"),
+            Self::NoNode => "no Node".to_owned(),
+            Self::New => "new".to_owned(),
+            Self::Full(_) => "pod limit".to_owned(),
+            Self::NoTopology(key) => format!("label {key}"),
+            Self::Skew(key) => format!("spread over {key}"),
+            Self::PodAffinity => "podAffinity".to_owned(),
+            Self::PodAntiAffinity => "podAntiAffinity".to_owned(),
+            Self::Repelled => "podAntiAffinity of others".to_owned(),
+            Self::Claim { name, .. } => format!("claim {name}"),
+            Self::VolumeElsewhere(claim) => format!("volume of {claim} elsewhere"),
+            Self::NoVolume(claim) => format!("no volume for {claim}"),
+            Self::Closed(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, .. } => format!("too few {resource}"),
             Self::PortUndeclared { port, .. } => format!("port {port} undeclared"),
             Self::PortTaken(port) => format!("port {port} taken"),
@@ -131,9 +183,12 @@ impl Miss {
 
     fn outlook(&self) -> Outlook {
         match self {
-            Self::Name(_) | Self::Label(_) | Self::Affinity | Self::TooSmall { .. } | Self::PortUndeclared { .. } => {
-                Outlook::Never
-            }
+            Self::Name(_)
+            | Self::Label(_)
+            | Self::Affinity
+            | Self::NoTopology(_)
+            | Self::TooSmall { .. }
+            | Self::PortUndeclared { .. } => Outlook::Never,
             Self::PortTaken(_) => Outlook::PortTaken,
             _ => Outlook::Waiting,
         }
@@ -154,6 +209,7 @@ impl Miss {
                 let declared = if declared.is_empty() { "none".to_owned() } else { declared.to_string() };
                 format!("needs host port {port}; agents offer {declared}, and --unmanaged-ports does not allow it")
             }
+            Self::Claim { name, state } => format!("its claim {name} {state}"),
             Self::PortTaken(port) => format!("needs host port {port}, which is taken on every agent"),
             Self::Short { resource, need, offered } => {
                 format!("needs {need} {}; the most on offer is {offered}", unit(resource))
@@ -169,6 +225,20 @@ impl Miss {
             Self::Name(name) => format!("not named {name:?}"),
             Self::Label(label) => format!("without the label {label}"),
             Self::Affinity => "outside its node affinity".to_owned(),
+            Self::Cordoned => "cordoned".to_owned(),
+            Self::Taint(taint) => format!("tainted {taint}, which it does not tolerate"),
+            Self::NoNode => "without a Node so far".to_owned(),
+            Self::New => "new, and taking the pods of DaemonSets first".to_owned(),
+            Self::Full(most) => format!("at the limit of {most} pods"),
+            Self::NoTopology(key) => format!("without the topology label {key}"),
+            Self::Skew(key) => format!("past the skew that its spread over {key} allows"),
+            Self::PodAffinity => "away from the pods that its affinity requires".to_owned(),
+            Self::PodAntiAffinity => "near a pod that its anti-affinity forbids".to_owned(),
+            Self::Repelled => "near a pod whose anti-affinity forbids it".to_owned(),
+            Self::Claim { name, state } => format!("of no use while the claim {name} {state}"),
+            Self::VolumeElsewhere(claim) => format!("out of reach of the volume of the claim {claim}"),
+            Self::NoVolume(claim) => format!("without a volume for the claim {claim}"),
+            Self::Closed(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, need, executor, has, .. } => {
                 let need = *need + executor.unwrap_or_default();
                 format!("too small (needs {need} {}; the largest has {has})", unit(resource))
@@ -193,7 +263,7 @@ mod tests {
 
     fn small(has: u64) -> Miss {
         let (need, has) = (Scalar::from_whole(64), Scalar::from_whole(has));
-        Miss::TooSmall { resource: CPUS, need, executor: None, has, narrowed: false }
+        Miss::TooSmall { resource: CPUS.to_owned(), need, executor: None, has, narrowed: false }
     }
 
     #[test]

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::core::Launch;
 
+const FILE: &str = "journal.json";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,16 +113,25 @@ pub struct StateDir {
 impl StateDir {
     /// Makes it if need be.
     pub fn open(directory: &Path) -> Result<Self, Error> {
-        Ok(Self { _lock: DirLock::acquire(directory)?, path: directory.join("journal.json") })
+        Ok(Self { _lock: DirLock::acquire(directory)?, path: directory.join(FILE) })
     }
 
     pub(crate) fn load(&self) -> Result<Journal, Error> {
-        let journal = match fs::read(&self.path) {
-            Ok(bytes) => decode(&bytes),
+        Self::read(&self.path)
+    }
+
+    /// With no lock: the file is only ever replaced whole.
+    pub(crate) fn peek(directory: &Path) -> Result<Journal, Error> {
+        Self::read(&directory.join(FILE))
+    }
+
+    fn read(path: &Path) -> Result<Journal, Error> {
+        let journal = match fs::read(path) {
+            Ok(bytes) => Journal::decode(&bytes),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Journal::default()),
             Err(error) => Err(error.to_string()),
         };
-        journal.map_err(|cause| Error::Journal { path: self.path.clone(), cause })
+        journal.map_err(|cause| Error::Journal { place: path.display().to_string(), cause })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -130,25 +140,28 @@ impl StateDir {
 
     pub(crate) async fn save(&self, journal: Journal) -> Result<(), Error> {
         let path = self.path.clone();
-        let write = move || {
-            let bytes = serde_json::to_vec(&Versioned { version: VERSION, body: journal })?;
-            atomic_file::write(&path, &bytes, 0o600)
-        };
+        let write = move || atomic_file::write(&path, journal.encode().as_bytes(), 0o600);
         tokio::task::spawn_blocking(write).await.unwrap_or_else(|panic| Err(panic.into())).map_err(Error::Unrecorded)
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<Journal, String> {
-    #[derive(Deserialize)]
-    struct Head {
-        version: u32,
+impl Journal {
+    pub(crate) fn encode(&self) -> String {
+        serde_json::to_string(&Versioned { version: VERSION, body: self }).expect("it has only strings as keys")
     }
-    let damaged = |error| {
-        format!("it is damaged ({error}); restore it, or tear the framework down in Mesos and then remove the file")
-    };
-    match serde_json::from_slice(bytes).map_err(damaged)? {
-        Head { version: VERSION } => Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body),
-        Head { version } => Err(format!("it has version {version}, which needs a newer mesolet")),
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: u32,
+        }
+        let damaged = |error| {
+            format!("it is damaged ({error}); restore it, or tear the framework down in Mesos and then remove it")
+        };
+        match serde_json::from_slice(bytes).map_err(damaged)? {
+            Head { version: VERSION } => Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body),
+            Head { version } => Err(format!("it has version {version}, which needs a newer mesolet")),
+        }
     }
 }
 
@@ -181,7 +194,7 @@ mod tests {
 
     #[test]
     fn a_later_or_damaged_journal_is_refused_rather_than_replaced() {
-        assert!(decode(br#"{"version":2,"runs":7}"#).unwrap_err().contains("newer mesolet"));
-        assert!(decode(&VERSION_1.as_bytes()[..90]).unwrap_err().contains("damaged"));
+        assert!(Journal::decode(br#"{"version":2,"runs":7}"#).unwrap_err().contains("newer mesolet"));
+        assert!(Journal::decode(&VERSION_1.as_bytes()[..90]).unwrap_err().contains("damaged"));
     }
 }

@@ -153,7 +153,8 @@ impl Follower {
             }
             Entry::Event { container, warning, reason, message } => {
                 if let Some((step, text)) = self.story.event(container.as_deref(), warning, &reason, &message) {
-                    let latest = news.borrow().progress.clone();
+                    let (held, latest) = (self.story.take_held(), news.borrow().progress.clone());
+                    self.tell(held).await;
                     if let (Step::Start | Step::Restart, Some(name), Some(progress)) = (&step, &container, latest) {
                         let exits = self.story.exits_before_start(name, &progress);
                         self.tell(exits).await;

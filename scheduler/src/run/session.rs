@@ -73,6 +73,7 @@ pub(super) async fn run(run: Run, mut orders: watch::Receiver<Order>, reports: m
         output_to_sandbox: true,
         survey_interval: None,
         watch_agents: false,
+        constraints: None,
     };
     let client = run.framework.client.clone();
     let (mut driver, core) = match Driver::new(run.framework, terms).await {
@@ -198,12 +199,13 @@ impl Session {
                 }
             }
             Notice::Ended(uid, ending) => self.ended(&uid, *ending),
+
             Notice::Retired => {
                 self.retired = true;
                 // What is left is for the reader to take, and a pager may be slow.
                 self.leave_by.take_if(|_| self.cut_short != Some(Outcome::Stopped));
             }
-            Notice::Agent(..) | Notice::AgentRemoved(_) | Notice::UpdateRefused(..) | Notice::ExecutorRefused(..) => {}
+            _ => {}
         }
     }
 

@@ -8,12 +8,16 @@ use mesolet_proto::v1::TaskState;
 use super::Step;
 use super::verdict::container_obstacle;
 
+const MAX_HELD: usize = 16;
+
 #[derive(Default)]
 pub(super) struct Story {
     containers: BTreeMap<String, Told>,
     ready: bool,
     silent: bool,
     last_warning: String,
+    /// Warnings about a pod that has not begun. If it is refused, its end says the same.
+    held: Vec<String>,
 }
 
 #[derive(Default)]
@@ -65,9 +69,18 @@ impl Story {
             _ => {
                 let text = container.map_or_else(|| message.to_owned(), |name| format!("container {name}: {message}"));
                 let text = format!("{text} ({reason})");
-                (std::mem::replace(&mut self.last_warning, text.clone()) != text).then_some((Step::Warning, text))
+                let is_new = std::mem::replace(&mut self.last_warning, text.clone()) != text;
+                if is_new && container.is_none() && !self.has_begun() && self.held.len() < MAX_HELD {
+                    self.held.push(text);
+                    return None;
+                }
+                is_new.then_some((Step::Warning, text))
             }
         }
+    }
+
+    pub(super) fn take_held(&mut self) -> Vec<(Step, String)> {
+        self.held.drain(..).map(|text| (Step::Warning, text)).collect()
     }
 
     /// Statuses and events travel apart. These are the exits that must have come before the start just told of: those
@@ -102,7 +115,8 @@ impl Story {
 
     fn exit(&mut self, name: &str, run: u32, code: i32, reason: &str, message: &str) -> Option<(Step, String)> {
         let told = self.containers.entry(name.to_owned()).or_default();
-        if told.exits >= run {
+        // A pod that is stopped gives this reason to the containers that it never got to.
+        if told.exits >= run || (told.starts == 0 && reason == "ContainerStatusUnknown") {
             return None;
         }
         told.exits = run;

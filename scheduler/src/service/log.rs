@@ -47,7 +47,9 @@ impl Log {
                 (Some(task), state, message) => warn!(%task, "{state} {message}"),
                 (None, ..) => {}
             },
-            Notice::Retired => {}
+            Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),
+            Notice::Preempted { victim, by, agent } => info!(%victim, %by, %agent, "preempting a pod"),
+            _ => {}
         }
     }
 

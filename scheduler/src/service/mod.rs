@@ -2,28 +2,36 @@
 
 mod api;
 mod log;
+mod metrics;
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
+use mesolet_kubeapi::Rate;
 use mesolet_podsource::Update;
 use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use self::api::Api;
+pub use self::api::Console;
 use self::log::Log;
+use crate::cluster::{Cluster, Record};
+use crate::core::Notice;
 use crate::driver::{Driver, Terms, Trouble, sleep_until};
-use crate::roster::{Kind, Roster, StateDir};
-use crate::{Error, Framework};
+use crate::election::Election;
+use crate::roster::{Journal, Kind, Roster, StateDir};
+use crate::{ClusterOptions, Error, Framework};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Service {
     pub framework: Framework,
-    pub state: StateDir,
-    /// For operators.
-    pub listen: SocketAddr,
+    pub backend: Backend,
+    pub console: Console,
+    /// In a cluster, how long a dead leader's Lease holds the others back. `None` holds no election.
+    pub lease_duration: Option<Duration>,
+    /// In a cluster, how long before a maintenance window its agents' pods are evicted.
+    pub maintenance_lead_time: Duration,
     /// How long Mesos keeps the pods running while no scheduler is subscribed.
     pub failover_timeout: Duration,
     /// How long pods get to stop when Mesos shuts their executor down.
@@ -33,13 +41,70 @@ pub struct Service {
     pub static_pods: Option<mpsc::Receiver<Update>>,
 }
 
+/// Where the framework's ID is kept.
+pub enum Backend {
+    Files(StateDir),
+    /// Its pods are run too.
+    Cluster(Box<ClusterOptions>),
+}
+
+enum Store {
+    Files(StateDir),
+    Cluster(Box<Record>),
+}
+
+impl Store {
+    async fn open(backend: Backend, name: &str) -> Result<(Self, Journal, Option<ClusterOptions>), Error> {
+        match backend {
+            Backend::Files(state) => state.load().map(|journal| (Self::Files(state), journal, None)),
+            Backend::Cluster(options) => {
+                let mut record = Box::new(options.record(name).await?);
+                record.load().await.map(|journal| (Self::Cluster(record), journal, Some(*options)))
+            }
+        }
+    }
+
+    async fn save(&mut self, journal: Journal) -> Result<(), Error> {
+        match self {
+            Self::Files(state) => state.save(journal).await,
+            Self::Cluster(record) => record.save(&journal).await,
+        }
+    }
+
+    fn describe(&self) -> String {
+        match self {
+            Self::Files(state) => state.path().display().to_string(),
+            Self::Cluster(record) => record.describe(),
+        }
+    }
+}
+
 impl Service {
     /// Returns on `shutdown`, with the pods left running for the next scheduler.
     pub async fn run(self, shutdown: CancellationToken) -> Result<(), Error> {
-        let Self { framework, state, listen, failover_timeout, shutdown_grace, mut pods, mut static_pods } = self;
-        let mut journal = state.load()?;
+        let Some(election) = shutdown.run_until_cancelled(self.election()).await else { return Ok(()) };
+        let work = async { shutdown.run_until_cancelled(self.serve()).await.unwrap_or(Ok(())) };
+        match election? {
+            Some(election) => election.lead(&shutdown, work).await,
+            None => work.await,
+        }
+    }
+
+    async fn election(&self) -> Result<Option<Election>, Error> {
+        let (Backend::Cluster(options), Some(duration)) = (&self.backend, self.lease_duration) else { return Ok(None) };
+        let Framework { name, masters, .. } = &self.framework;
+        // A standby must not find out that it lacks a permission only when it is needed.
+        options.record(name).await?;
+        let (client, listen) = (options.connection.client(Rate::UNLIMITED), self.console.address().to_string());
+        Ok(Some(Election::new(client, &options.namespace, name, duration, masters.to_string(), listen)))
+    }
+
+    async fn serve(self) -> Result<(), Error> {
+        let Self {
+            framework, backend, mut console, failover_timeout, shutdown_grace, mut pods, mut static_pods, ..
+        } = self;
+        let (mut store, mut journal, options) = Store::open(backend, &framework.name).await?;
         journal.generation += 1;
-        let mut api = Api::start(listen).await?;
         let terms = Terms {
             id: journal.framework.clone().map(FrameworkId::new),
             generation: journal.generation,
@@ -47,15 +112,21 @@ impl Service {
             shutdown_grace,
             output_to_sandbox: false,
             survey_interval: Some(SURVEY_INTERVAL),
-            watch_agents: static_pods.is_some(),
+            watch_agents: static_pods.is_some() || options.is_some(),
+            constraints: options.as_ref().and_then(|it| it.agent_selector.offer_constraints(&framework.policy.role)),
         };
-        let (mut driver, core) = Driver::new(framework, terms).await?;
+        let (mut driver, mut core) = Driver::new(framework, terms).await?;
+        if let Some(options) = &options {
+            driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
+        }
+        let start = options.map(|options| Cluster::start(options, journal.framework.clone(), &mut core));
+        let mut cluster = OptionFuture::from(start).await;
         let mut roster = Roster::new(Instant::now(), core, journal);
 
         // The end of a task can be judged only beside its manifest, so Mesos is not heard until the sources are.
         for (kind, source) in [(Kind::Ordinary, &mut pods), (Kind::Static, &mut static_pods)] {
             let first = match source {
-                Some(source) => shutdown.run_until_cancelled(source.recv()).await.flatten(),
+                Some(source) => source.recv().await,
                 None => Some(Update::Snapshot(Vec::new())),
             };
             let Some(first) = first else { return Ok(()) };
@@ -64,28 +135,38 @@ impl Service {
 
         let (mut log, mut subscribed_once) = (Log::default(), false);
         loop {
-            for notice in roster.advance(Instant::now()) {
-                subscribed_once |= matches!(notice, crate::core::Notice::Subscribed(_));
+            let began = Instant::now();
+            for notice in advance(&mut roster, cluster.as_mut()) {
+                subscribed_once |= matches!(notice, Notice::Subscribed(_));
                 log.notice(&notice);
+                console.metrics().notice(&notice);
             }
+            console.metrics().stepped(began.elapsed());
             if let Some(journal) = roster.unsaved() {
-                state.save(journal).await?;
+                store.save(journal).await?;
             }
             driver.carry_out(&mut roster.core);
-            let deadline = roster.deadline();
+            cluster.iter_mut().for_each(|cluster| cluster.carry_out(Instant::now(), &roster.core));
+            let deadline = roster.deadline().into_iter().chain(cluster.as_ref().and_then(Cluster::deadline)).min();
             tokio::select! {
-                () = shutdown.cancelled() => return Ok(()),
+
                 () = sleep_until(deadline) => {}
                 Some(update) = next(&mut pods) => roster.update(Instant::now(), Kind::Ordinary, update),
                 Some(update) = next(&mut static_pods) => roster.update(Instant::now(), Kind::Static, update),
-                Some(reply) = api.next_question() => drop(reply.send(roster.view())),
+                Some(question) = console.next_question() => question(&roster),
+                Some(news) = OptionFuture::from(cluster.as_mut().map(Cluster::listen)) => {
+                    cluster.iter_mut().zip([news]).for_each(|(cluster, news)| cluster.hear(&mut roster.core, news));
+                }
                 trouble = driver.listen(&mut roster.core) => match trouble {
-                    Some(Trouble::Fatal(error)) => return Err(advised(error, &state)),
+                    Some(Trouble::Fatal(error)) => return Err(advised(error, &store)),
                     // Later, a refusal is more likely the master's passing fault than this command line's.
                     Some(Trouble::Disconnected(error)) if error.is_permanent() && !subscribed_once => {
                         return Err(error.into());
                     }
-                    Some(trouble) => log.trouble(&trouble),
+                    Some(trouble) => {
+                        log.trouble(&trouble);
+                        console.metrics().trouble(&trouble);
+                    }
                     None => {}
                 },
             }
@@ -93,17 +174,32 @@ impl Service {
     }
 }
 
+/// Steps the pure parts until none has more to say to another.
+fn advance(roster: &mut Roster, mut cluster: Option<&mut Cluster>) -> Vec<Notice> {
+    let (now, mut notices) = (Instant::now(), Vec::new());
+    cluster.iter_mut().for_each(|cluster| cluster.advance(now, &mut roster.core));
+    loop {
+        let more = roster.advance(now);
+        let Some(cluster) = cluster.as_mut().filter(|_| !more.is_empty()) else {
+            notices.extend(more);
+            return notices;
+        };
+        more.iter().for_each(|notice| cluster.observe(now, &mut roster.core, notice));
+        notices.extend(more);
+    }
+}
+
 async fn next(source: &mut Option<mpsc::Receiver<Update>>) -> Option<Update> {
     source.as_mut()?.recv().await
 }
 
-fn advised(error: Error, state: &StateDir) -> Error {
+fn advised(error: Error, store: &Store) -> Error {
     match error {
         Error::Dismissed { message, .. } if message.contains("removed") => {
             let advice = format!(
                 ". It was torn down or its failover timeout passed, and its pods are gone; to begin as a new framework, \
                  which runs completed pods again, remove {}",
-                state.path().display()
+                store.describe()
             );
             Error::Dismissed { message, advice }
         }

@@ -1,0 +1,79 @@
+# All that `mesolet scheduler --kubeconfig` may do, for the user mesolet-scheduler and the default
+# --framework-name and --namespace. Executors need nothing here: each works as its Node.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: mesolet-scheduler
+rules:
+  # Patch: the task's ID on a pod that came with nodeName. Delete: finishing deletions, and preemption.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/binding, pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/status, nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  # Update: binding the claims that wait for their first consumer.
+  - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [list, watch, update]}
+  # For the Mesos StorageClass only.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
+  # The nodes' certificates. The last signer is for kube-proxy's, and lets the scheduler approve any user's: with
+  # --run-proxy=false --install-routes=false, take it out.
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, list, watch]}
+  - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
+  - apiGroups: [certificates.k8s.io]
+    resources: [signers]
+    verbs: [approve]
+    resourceNames:
+      - kubernetes.io/kube-apiserver-client-kubelet
+      - kubernetes.io/kubelet-serving
+      - kubernetes.io/kube-apiserver-client
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: mesolet-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mesolet-scheduler}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}
+---
+# The framework's ID, and the leader's Lease. RBAC cannot narrow `create` to one name.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mesolet-scheduler
+  namespace: kube-system
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [mesolet], verbs: [get, update]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [mesolet], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: mesolet-scheduler
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mesolet-scheduler}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}
+---
+# The Leases of Nodes that have no executor.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: mesolet-scheduler
+  namespace: kube-node-lease
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: mesolet-scheduler
+  namespace: kube-node-lease
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: mesolet-scheduler}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}

@@ -1,0 +1,79 @@
+//! Runs that are cut short.
+
+use mesolet_integration::*;
+use serde_json::json;
+
+use super::{assert_in_order, assert_nothing_is_left, lasting, node_directories, script};
+
+on_any_mesos!(ctrl_c_stops_the_pod_gracefully, killing_run_leaves_nothing);
+on_both_runtimes!(killing_the_supervisor_ends_the_run_and_leaves_nothing);
+
+fn ctrl_c_stops_the_pod_gracefully(machine: &Machine) {
+    let run = machine.spawn_run(&lasting("echo goodbye; exit 0", 600), &[]);
+    run.wait_for_stdout("up\n");
+    run.press_ctrl_c();
+    let output = run.wait().expect_code(130);
+    assert_eq!(output.stdout, "up\ngoodbye\n");
+    assert_in_order(&output.stderr, &["waiting up to 10m", "exited with code 0", "pod lasting stopped"]);
+    assert_nothing_is_left(machine);
+}
+
+fn killing_run_leaves_nothing(machine: &Machine) {
+    let run = machine.spawn_run(&lasting("exit 0", 600), &[]);
+    run.wait_for_stdout("up\n");
+    assert_eq!(machine.containers().len(), 2);
+    run.signal(Signal::SIGKILL);
+    machine.assert_clean();
+    assert_nothing_is_left(machine);
+}
+
+fn killing_the_supervisor_ends_the_run_and_leaves_nothing(machine: &Machine) {
+    let run = machine.spawn_run(&lasting("", 600), &[]);
+    run.wait_for_stdout("up\n");
+    assert_eq!(node_directories(machine).len(), 1);
+    let is_supervisor = |it: &Running| it.has_arg("executor") && !it.args.iter().any(|arg| arg.starts_with("--role"));
+    machine.processes().into_iter().find(is_supervisor).unwrap().signal(Signal::SIGKILL);
+    let output = run.wait().expect_code(125);
+    assert!(output.stderr.contains("cannot run pod lasting: its task ended as TASK_FAILED"), "{output}");
+    assert_eq!((machine.containers(), node_directories(machine)), (vec![], vec![]));
+    machine.assert_clean();
+}
+
+#[test]
+fn a_second_signal_kills_a_pod_that_will_not_stop() {
+    let machine = Machine::start(Runtime::Docker);
+    let run = machine.spawn_run(&lasting("echo not yet", 600), &[]);
+    run.wait_for_stdout("up\n");
+    run.signal(Signal::SIGTERM);
+    run.wait_for_stdout("not yet\n");
+    run.press_ctrl_c();
+    let output = run.wait().expect_code(130);
+    assert!(output.stderr.contains("exited with code 137"), "{output}");
+    assert_nothing_is_left(&machine);
+}
+
+#[test]
+fn a_reader_that_leaves_or_a_full_disk_ends_the_run() {
+    let machine = Machine::start(Runtime::Docker);
+    let sh = "trap 'exit 0' TERM; while true; do echo line; sleep 0.05; done";
+    let chatty = pod("chatty", json!({"containers": [{"sh": sh}]}));
+    let manifest = machine.write("chatty.yaml", chatty.to_string());
+    let shell = |line: &str| {
+        machine
+            .output(machine.command("bash").args(["-o", "pipefail", "-c", line]).arg(machine.binary()).arg(&manifest))
+    };
+    let output = shell(r#""$0" run - <"$1" | head -n 1"#).expect_code(141);
+    assert_eq!(output.stdout, "line\n");
+    assert!(!output.stderr.contains("error"), "{output}");
+    assert_nothing_is_left(&machine);
+
+    let output = shell(r#""$0" run "$1" >/dev/full"#).expect_code(125);
+    assert!(output.stderr.contains("cannot write the output: No space left"), "{output}");
+    assert_nothing_is_left(&machine);
+}
+
+#[test]
+fn quiet_shows_only_the_output() {
+    let output = Machine::start(Runtime::Docker).run_with(&script("hush", "echo hi"), &["--quiet"]).success();
+    assert_eq!((output.stdout.as_str(), output.stderr.as_str()), ("hi\n", ""));
+}

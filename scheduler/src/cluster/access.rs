@@ -1,0 +1,108 @@
+//! Checks at the start that the API server lets the scheduler do all that it will have to.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use kube::api::PostParams;
+use kube::{Api, Client};
+use mesolet_daemon::Backoff;
+use mesolet_kubeapi::{explain, status_code};
+
+use crate::Error;
+
+#[derive(Clone, Copy)]
+enum Scope {
+    Everywhere,
+    In(&'static str),
+    /// The scheduler's own ConfigMap, or its Lease.
+    Own,
+    OwnNamespace,
+}
+
+/// Group, resource, verbs. `deploy/rbac.yaml` grants these.
+const NEEDS: &[(&str, &str, &[&str], Scope)] = &[
+    ("", "pods", &["list", "watch", "patch", "delete"], Scope::Everywhere),
+    ("", "pods/binding", &["create"], Scope::Everywhere),
+    ("", "pods/status", &["patch"], Scope::Everywhere),
+    ("", "nodes", &["list", "watch", "create", "patch", "delete"], Scope::Everywhere),
+    ("", "nodes/status", &["patch"], Scope::Everywhere),
+    ("", "events", &["create", "patch"], Scope::Everywhere),
+    ("", "namespaces", &["list", "watch"], Scope::Everywhere),
+    ("", "persistentvolumes", &["list", "watch", "update"], Scope::Everywhere),
+    ("", "persistentvolumeclaims", &["list", "watch", "update"], Scope::Everywhere),
+    ("certificates.k8s.io", "certificatesigningrequests", &["create", "list", "watch"], Scope::Everywhere),
+    ("certificates.k8s.io", "certificatesigningrequests/approval", &["patch"], Scope::Everywhere),
+    ("storage.k8s.io", "storageclasses", &["list", "watch"], Scope::Everywhere),
+    ("policy", "poddisruptionbudgets", &["list", "watch"], Scope::Everywhere),
+    ("coordination.k8s.io", "leases", &["create", "patch"], Scope::In("kube-node-lease")),
+    ("", "pods/eviction", &["create"], Scope::Everywhere),
+    ("coordination.k8s.io", "leases", &["get", "update"], Scope::Own),
+    ("coordination.k8s.io", "leases", &["create"], Scope::OwnNamespace),
+    ("", "configmaps", &["get", "update"], Scope::Own),
+    ("", "configmaps", &["create"], Scope::OwnNamespace),
+];
+
+/// Waits for an API server that is not up yet, but not for one that refuses the credentials.
+pub(super) async fn check(client: &Client, namespace: &str, config_map: &str) -> Result<(), Error> {
+    let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
+    loop {
+        let reviews = NEEDS.iter().flat_map(|(group, resource, verbs, scope)| {
+            verbs
+                .iter()
+                .map(move |verb| lacks(client, attributes(group, resource, verb, *scope, (namespace, config_map))))
+        });
+        let error = match try_join_all(reviews).await {
+            Ok(lacking) => {
+                let lacking: Vec<_> = lacking.into_iter().flatten().collect();
+                return if lacking.is_empty() { Ok(()) } else { Err(Error::Forbidden(lacking.join(", "))) };
+            }
+            Err(error) => error,
+        };
+        let cause = explain(&error);
+        match status_code(&error) {
+            Some(401) => {
+                return Err(Error::Api(format!("{cause}; its credentials are unknown there, or have expired")));
+            }
+            Some(400..=403) => return Err(Error::Api(cause)),
+            None if cause.to_lowercase().contains("certificate") => return Err(Error::Api(cause)),
+            _ if cause == said => {}
+            _ => {
+                tracing::warn!("waiting for the API server: {cause}");
+                said = cause;
+            }
+        }
+        tokio::time::sleep(backoff.next_jittered()).await;
+    }
+}
+
+fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str, &str)) -> ResourceAttributes {
+    let (resource, subresource) = resource.split_once('/').map_or((resource, None), |(main, sub)| (main, Some(sub)));
+    let (namespace, name) = match scope {
+        Scope::Everywhere => (None, None),
+        Scope::In(namespace) => (Some(namespace), None),
+        Scope::Own => (Some(own.0), Some(own.1)),
+        Scope::OwnNamespace => (Some(own.0), None),
+    };
+    let [group, resource, subresource, verb, namespace, name] =
+        [Some(group), Some(resource), subresource, Some(verb), namespace, name].map(|text| text.map(str::to_owned));
+    ResourceAttributes { group, resource, subresource, verb, namespace, name, ..ResourceAttributes::default() }
+}
+
+/// As in `patch pods/status`, if that is not allowed.
+async fn lacks(client: &Client, asked: ResourceAttributes) -> kube::Result<Option<String>> {
+    let part =
+        |prefix: &str, text: &Option<String>| text.as_ref().map(|text| format!("{prefix}{text}")).unwrap_or_default();
+    let words = [
+        ("", &asked.verb),
+        (" ", &asked.resource),
+        ("/", &asked.subresource),
+        (" ", &asked.name),
+        (" in ", &asked.namespace),
+    ];
+    let words = words.map(|(prefix, text)| part(prefix, text)).concat();
+    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(asked), non_resource_attributes: None };
+    let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
+    let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
+    Ok((!answer.status.is_some_and(|status| status.allowed)).then_some(words))
+}

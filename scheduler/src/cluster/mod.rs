@@ -1,0 +1,283 @@
+//! The scheduler's side of an API server: pods in, and bindings, Nodes, Leases and events out.
+//!
+//! `pods` and `nodes` are pure, and say what to write through `chores`; `writes` does it, and this module connects them.
+//! `identity` gives executors their certificates, and `volumes` gives claims Mesos's volumes.
+
+mod access;
+mod chores;
+mod facts;
+mod identity;
+mod maintenance;
+mod node_object;
+mod nodes;
+mod pod_status;
+mod pods;
+mod record;
+mod selector;
+mod volumes;
+mod writes;
+
+use std::time::{Duration, Instant};
+
+use futures::stream::{BoxStream, SelectAll};
+use futures::{FutureExt, StreamExt};
+use k8s_openapi::api::core::v1::{Node, Pod};
+
+use kube::api::ObjectMeta;
+use kube::{Api, Client, Resource};
+use mesolet_kubeapi::events::Recorder;
+use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch};
+use mesolet_pod::PodUid;
+use mesolet_proto::v1::{AgentId, ExecutorId};
+use serde::de::DeserializeOwned;
+use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::facts::{Fact, Facts};
+pub use self::identity::CertificateOptions;
+use self::identity::Issuer;
+pub(crate) use self::maintenance::Maintenance;
+pub(crate) use self::node_object::FRAMEWORK_ID;
+use self::nodes::{NodeWrite, Nodes};
+use self::pods::{PodWrite, Pods};
+pub(crate) use self::record::Record;
+pub use self::selector::{AgentSelector, InvalidSelector};
+pub use self::volumes::VolumeOptions;
+use crate::Error;
+use crate::core::{Core, Notice};
+use crate::place::Binding;
+
+const EVENT_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
+const MAX_BATCH: usize = 1024;
+const BINDING_RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct ClusterOptions {
+    pub connection: Connection,
+    /// Pods with this `schedulerName` are placed. Those that name one of the framework's Nodes are run whatever theirs.
+    pub scheduler_name: String,
+    pub agent_selector: AgentSelector,
+    /// By default each executor takes one from its offer.
+    pub kubelet_port: Option<u16>,
+    /// Of the ConfigMap, named for the framework, that holds its ID.
+    pub namespace: String,
+    /// For writes to pods. Nodes and Leases never wait behind those.
+    pub rate: Rate,
+    /// The kubelets' limit, for the Nodes that have no kubelet yet.
+    pub max_pods: u64,
+    pub certificates: CertificateOptions,
+    pub volumes: VolumeOptions,
+}
+
+enum Change {
+    Pods(Box<Watched<Pod>>),
+    Nodes(Box<Watched<Node>>),
+    Fact(Box<Fact>),
+}
+
+enum Written {
+    Pod(PodUid, PodWrite, Box<Result<Option<Pod>, ()>>),
+    Node(String, NodeWrite, Box<Result<Option<Node>, ()>>),
+    /// Those of a pod's claims that could not be bound.
+    Unbound(Vec<Binding>),
+}
+
+pub(crate) struct News(Heard);
+
+enum Heard {
+    Change(Change),
+    Written(Written),
+    /// For an executor that asked for certificates.
+    Verdict(AgentId, ExecutorId, Vec<u8>),
+}
+
+pub(crate) struct Cluster {
+    pods: Pods,
+    nodes: Nodes,
+    facts: Facts,
+    changes: SelectAll<BoxStream<'static, Change>>,
+    writes: JoinSet<Written>,
+    pod_client: Client,
+    node_client: Client,
+    recorder: Recorder,
+    issuer: Issuer,
+    volumes: VolumeOptions,
+    /// Started once the framework has its ID.
+    provisioner: Option<AbortOnDropHandle<()>>,
+    _event_writer: AbortOnDropHandle<()>,
+}
+
+/// A write's answer can overtake the watch.
+fn is_older(object: &ObjectMeta, known: &ObjectMeta) -> bool {
+    let version = |object: &ObjectMeta| object.resource_version.as_ref()?.parse::<u64>().ok();
+    version(object).zip(version(known)).is_some_and(|(version, known)| version < known)
+}
+
+impl ClusterOptions {
+    /// Returns once the API server answers and allows all that the scheduler does.
+    pub(crate) async fn record(&self, framework_name: &str) -> Result<Record, Error> {
+        let client = self.connection.client(Rate::UNLIMITED);
+        access::check(&client, &self.namespace, framework_name).await?;
+        Ok(Record::new(client, &self.namespace, framework_name))
+    }
+}
+
+impl Cluster {
+    /// Returns when every kind of object has been listed, so that the core knows all bound pods before it hears of
+    /// their tasks.
+    pub(crate) async fn start(options: ClusterOptions, framework: Option<String>, core: &mut Core) -> Self {
+        let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, max_pods, .. } = options;
+        let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
+        let client = connection.client(Rate::UNLIMITED);
+        core.join_cluster(kubelet_port);
+        let mut cluster = Self {
+            pods: Pods::new(scheduler_name),
+            nodes: Nodes::new(agent_selector, max_pods, framework),
+            facts: Facts::default(),
+            changes: SelectAll::new(),
+            writes: JoinSet::new(),
+            pod_client: connection.client(rate),
+            node_client: client.clone(),
+            recorder,
+            issuer: Issuer::new(client.clone(), options.certificates),
+            volumes: options.volumes,
+            provisioner: None,
+            _event_writer: AbortOnDropHandle::new(tokio::spawn(event_writer)),
+        };
+        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Namespace(*news)))).await;
+        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Class(*news)))).await;
+        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Volume(*news)))).await;
+        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Claim(*news)))).await;
+        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Budget(*news)))).await;
+        cluster.follow(core, &client, Change::Nodes).await;
+        cluster.follow(core, &client, Change::Pods).await;
+        cluster
+    }
+
+    async fn follow<K>(&mut self, core: &mut Core, client: &Client, change: fn(Box<Watched<K>>) -> Change)
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
+    {
+        let mut stream = watch(Api::all(client.clone()), "");
+        while let Some(watched) = stream.next().await {
+            if matches!(watched, Watched::Listed(_)) {
+                self.changed(Instant::now(), core, change(Box::new(watched)));
+                break;
+            }
+        }
+        self.changes.push(stream.map(move |watched| change(Box::new(watched))).boxed());
+    }
+
+    /// Waits for news from the API server. Cancel-safe.
+    pub(crate) async fn listen(&mut self) -> News {
+        News(tokio::select! {
+            Some(change) = self.changes.next() => Heard::Change(change),
+            Some(Ok(written)) = self.writes.join_next() => Heard::Written(written),
+            (agent, executor, verdict) = self.issuer.next() => Heard::Verdict(agent, executor, verdict),
+        })
+    }
+
+    /// Takes in the news, and whatever more has come.
+    pub(crate) fn hear(&mut self, core: &mut Core, first: News) {
+        let mut next = Some(first);
+        for taken in 1.. {
+            match next.take() {
+                Some(News(Heard::Change(change))) => self.changed(Instant::now(), core, change),
+                Some(News(Heard::Written(written))) => self.written(Instant::now(), core, written),
+                Some(News(Heard::Verdict(agent, executor, verdict))) => core.send_message(&agent, &executor, verdict),
+                None => break,
+            }
+            if taken < MAX_BATCH {
+                next = self.listen().now_or_never();
+            }
+        }
+    }
+
+    fn changed(&mut self, now: Instant, core: &mut Core, change: Change) {
+        match change {
+            Change::Pods(pods) => self.pods.watched(now, core, &self.nodes, *pods),
+            Change::Nodes(nodes) => self.nodes.watched(now, core, *nodes),
+            Change::Fact(fact) => self.facts.learn(core, *fact),
+        }
+        self.rehome(now, core);
+    }
+
+    fn written(&mut self, now: Instant, core: &mut Core, written: Written) {
+        match written {
+            Written::Pod(uid, write, result) => self.pods.written(now, (core, &self.nodes), &uid, write, *result),
+            Written::Node(name, write, result) => self.nodes.written(now, core, &name, &write, *result),
+            Written::Unbound(bindings) => bindings.iter().for_each(|binding| self.facts.retract(core, binding)),
+        }
+        self.rehome(now, core);
+    }
+
+    fn rehome(&mut self, now: Instant, core: &mut Core) {
+        for node in std::mem::take(&mut self.nodes.rehomed) {
+            self.pods.node_rehomed(now, core, &self.nodes, &node);
+        }
+    }
+
+    pub(crate) fn observe(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
+        self.nodes.observe(now, core, notice);
+        self.pods.observe(now, core, &self.nodes, notice);
+        if let Notice::Message(agent, executor, data) = notice {
+            self.issuer.hear(agent, executor, data, core.peer(agent));
+        }
+        if let (Notice::Subscribed(framework), None) = (notice, &self.provisioner) {
+            let serving =
+                self.volumes.clone().serve(framework.to_string(), self.pod_client.clone(), self.recorder.clone());
+            self.provisioner = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
+        }
+        if let Notice::Bind(bindings) = notice {
+            self.writes.spawn(bind_claims(self.pod_client.clone(), bindings.clone()));
+        }
+    }
+
+    pub(crate) fn advance(&mut self, now: Instant, core: &mut Core) {
+        self.nodes.advance(now, core);
+        self.pods.advance(now, core, &self.nodes);
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.pods.deadline().into_iter().chain(self.nodes.deadline()).min()
+    }
+
+    pub(crate) fn carry_out(&mut self, now: Instant, core: &Core) {
+        self.pods.events.drain(..).for_each(|event| self.recorder.record(event));
+        self.nodes.warnings.drain(..).for_each(|warning| tracing::warn!("{warning}"));
+        while let Some((uid, (name, write))) = self.pods.next_write(now, &self.nodes) {
+            let client = self.pod_client.clone();
+            self.writes.spawn(async move {
+                let result = writes::pod(client, &name, &uid, &write).await;
+                Written::Pod(uid, write, Box::new(result.map_err(|error| complain("pod", &name, &error))))
+            });
+        }
+        while let Some((name, write)) = self.nodes.next_write(now, core) {
+            let client = self.node_client.clone();
+            self.writes.spawn(async move {
+                let result = writes::node(client, &name, &write).await.map_err(|error| complain("Node", &name, &error));
+                Written::Node(name, write, Box::new(result))
+            });
+        }
+    }
+}
+
+async fn bind_claims(client: Client, mut bindings: Vec<Binding>) -> Written {
+    while let Some(binding) = bindings.last() {
+        if let Err(error) = writes::binding(client.clone(), binding).await {
+            complain("the binding of", &"a claim", &error);
+            tokio::time::sleep(BINDING_RETRY).await;
+            break;
+        }
+        bindings.pop();
+    }
+    Written::Unbound(bindings)
+}
+
+/// An object that has changed or gone meanwhile is routine: the watch brings the news.
+fn complain(kind: &str, name: &impl std::fmt::Display, error: &kube::Error) {
+    match status_code(error) {
+        Some(404 | 409) => tracing::debug!("{kind} {name} has changed: {}", explain(error)),
+        _ => tracing::warn!("cannot write {kind} {name}, and will try again: {}", explain(error)),
+    }
+}

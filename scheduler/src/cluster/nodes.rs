@@ -1,0 +1,283 @@
+//! A Node for every admitted agent, alive even while no executor runs there. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Node;
+use mesolet_kubeapi::Watched;
+use mesolet_kubeapi::lease::RENEWAL_PERIOD;
+use mesolet_proto::v1::AgentId;
+use serde_json::Value;
+
+use super::chores::Chores;
+use super::{AgentSelector, is_older, node_object};
+use crate::core::{AgentFacts, Core, Notice, Timers};
+
+/// Nothing announces that an unreachable agent has been marked gone.
+const ASK_AGAIN: Duration = Duration::from_secs(10);
+const DAEMONS_FIRST: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum NodeWrite {
+    Create(Value),
+    Patch(Value),
+    PatchStatus(Value),
+    RenewLease {
+        uid: String,
+    },
+    /// Only if it is still the version that names the departed agent.
+    Delete {
+        uid: Option<String>,
+        version: Option<String>,
+    },
+}
+
+#[derive(Default)]
+struct Entry {
+    object: Option<Node>,
+    /// The listed agent that has this name.
+    claimant: Option<AgentId>,
+    /// The agent that the object names, if the object is this framework's.
+    agent: Option<AgentId>,
+    gone: bool,
+    /// A new Node is kept for the pods of DaemonSets, which are made only once it is ready.
+    young_until: Option<Instant>,
+    renewed: Option<Instant>,
+    asked: Option<Instant>,
+    warned: bool,
+}
+
+pub(crate) struct Nodes {
+    selector: AgentSelector,
+    max_pods: u64,
+    framework: Option<String>,
+    entries: BTreeMap<String, Entry>,
+    name_of: BTreeMap<AgentId, String>,
+    chores: Chores<String>,
+    timers: Timers<String>,
+    /// Those whose agent has changed since the pods last heard.
+    pub(super) rehomed: BTreeSet<String>,
+    pub(super) warnings: Vec<String>,
+}
+
+impl Nodes {
+    pub(super) fn new(selector: AgentSelector, max_pods: u64, framework: Option<String>) -> Self {
+        Self {
+            selector,
+            max_pods,
+            framework,
+            entries: BTreeMap::new(),
+            name_of: BTreeMap::new(),
+            chores: Chores::default(),
+            timers: Timers::default(),
+            rehomed: BTreeSet::new(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The agent behind a Node that this framework made.
+    pub(super) fn agent(&self, name: &str) -> Option<&AgentId> {
+        self.entries.get(name)?.agent.as_ref()
+    }
+
+    /// The name of the agent's Node, if this framework has made one for it.
+    pub(super) fn name(&self, agent: &AgentId) -> Option<&str> {
+        self.name_of.get(agent).map(String::as_str).filter(|name| self.agent(name) == Some(agent))
+    }
+
+    pub(super) fn watched(&mut self, now: Instant, core: &mut Core, watched: Watched<Node>) {
+        let name = |node: &Node| node.metadata.name.clone().unwrap_or_default();
+        match watched {
+            Watched::Listed(nodes) => {
+                let mut listed: BTreeMap<_, _> = nodes.into_iter().map(|node| (name(&node), node)).collect();
+                for name in self.entries.keys().chain(listed.keys()).cloned().collect::<BTreeSet<_>>() {
+                    self.store(now, core, &name, listed.remove(&name));
+                }
+            }
+            Watched::Applied(node) => self.store_if_newer(now, core, &name(&node), node),
+            Watched::Deleted(node) => {
+                let known = self.entries.get(&name(&node)).and_then(|entry| entry.object.as_ref());
+                if known.is_some_and(|known| known.metadata.uid == node.metadata.uid) {
+                    self.store(now, core, &name(&node), None);
+                }
+            }
+            Watched::Failed(_) => {}
+        }
+    }
+
+    fn store_if_newer(&mut self, now: Instant, core: &mut Core, name: &str, node: Node) {
+        let known = self.entries.get(name).and_then(|entry| entry.object.as_ref());
+        if known.is_none_or(|known| !is_older(&node.metadata, &known.metadata)) {
+            self.store(now, core, name, Some(node));
+        }
+    }
+
+    fn store(&mut self, now: Instant, core: &mut Core, name: &str, object: Option<Node>) {
+        self.entries.entry(name.to_owned()).or_default().object = object;
+        self.sync(now, core, name);
+    }
+
+    pub(super) fn observe(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
+        let agent = match notice {
+            Notice::Subscribed(id) => return self.framework = Some(id.to_string()),
+            Notice::AgentChanged(agent) | Notice::AgentAbsent { agent, .. } => agent,
+            Notice::Launched(launch, _) => &launch.agent,
+            _ => return,
+        };
+        if let Some(facts) = self.admitted(core, agent) {
+            self.name_of.insert(agent.clone(), facts.name.clone());
+            self.entries.entry(facts.name).or_default().claimant = Some(agent.clone());
+        }
+        let Some(name) = self.name_of.get(agent).cloned() else { return };
+        if let Some(entry) = self.entries.get_mut(&name).filter(|entry| entry.agent.as_ref() == Some(agent)) {
+            match notice {
+                Notice::AgentAbsent { gone, .. } => entry.gone = *gone,
+                _ => (entry.gone, entry.asked) = (false, None),
+            }
+        }
+        self.sync(now, core, &name);
+    }
+
+    fn admitted(&self, core: &Core, agent: &AgentId) -> Option<AgentFacts> {
+        core.agent_facts(agent).filter(|facts| self.selector.admits(&facts.labels))
+    }
+
+    pub(super) fn advance(&mut self, now: Instant, core: &mut Core) {
+        while let Some(name) = self.timers.pop_due(now) {
+            self.sync(now, core, &name);
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.timers.next().into_iter().chain(self.chores.deadline()).min()
+    }
+
+    fn sync(&mut self, now: Instant, core: &mut Core, name: &str) {
+        let Some(mut entry) = self.entries.remove(name) else { return };
+        let agent = entry.object.as_ref().and_then(|node| node_object::agent_of(node, self.framework.as_ref()?));
+        if entry.agent != agent {
+            if let Some(former) = std::mem::replace(&mut entry.agent, agent.clone()) {
+                core.close_agent(&former, name);
+                if entry.claimant.as_ref() != Some(&former) {
+                    self.name_of.remove(&former);
+                }
+            }
+            self.name_of.extend(agent.clone().map(|agent| (agent, name.to_owned())));
+            (entry.gone, entry.renewed, entry.asked) = (false, None, None);
+            self.rehomed.insert(name.to_owned());
+        }
+        if let Some(left) = entry.claimant.take_if(|claimant| self.admitted(core, claimant).is_none())
+            && agent.as_ref() != Some(&left)
+        {
+            self.name_of.remove(&left);
+        }
+        match (&entry.object, &agent) {
+            (Some(node), Some(agent)) if self.admitted(core, agent).is_some() => {
+                core.open_agent(now, agent, node);
+                if node_object::is_unready(node) {
+                    entry.young_until.iter_mut().for_each(|until| *until = now + RENEWAL_PERIOD + DAEMONS_FIRST);
+                } else {
+                    entry.young_until = entry.young_until.map(|until| until.min(now + DAEMONS_FIRST));
+                }
+                entry.young_until.take_if(|until| now >= *until);
+                core.placer().reserve_for_daemons(name, entry.young_until.is_some());
+                entry.young_until.into_iter().for_each(|until| self.timers.set_by(name.to_owned(), until));
+                self.timers.set_by(name.to_owned(), now + RENEWAL_PERIOD);
+            }
+            (_, Some(agent)) => {
+                core.close_agent(agent, name);
+                if entry.asked.is_none_or(|asked| now >= asked + ASK_AGAIN) && core.ask_about(agent) {
+                    entry.asked = Some(now);
+                }
+                self.timers.set_by(name.to_owned(), now + entry.asked.map_or(ASK_AGAIN / 10, |_| ASK_AGAIN));
+            }
+            (_, None) => {}
+        }
+        self.warn_of_conflict(core, name, &mut entry);
+        if entry.object.is_some() || entry.claimant.is_some() {
+            self.entries.insert(name.to_owned(), entry);
+            self.chores.touch(&name.to_owned());
+        }
+    }
+
+    fn warn_of_conflict(&mut self, core: &Core, name: &str, entry: &mut Entry) {
+        let cause = match (&entry.claimant, &entry.object, &entry.agent) {
+            (Some(claimant), Some(_), None) => {
+                format!(
+                    "agent {claimant} gets no pods: this framework did not make the Node {name}; delete that Node, or rename the agent"
+                )
+            }
+            (Some(claimant), _, Some(holder)) if claimant != holder && core.has_tasks_on(holder) => format!(
+                "agent {claimant} gets no pods: the Node {name} belongs to agent {holder}, which may still run some; \
+                 mark that agent gone in Mesos"
+            ),
+            _ => return entry.warned = false,
+        };
+        if !std::mem::replace(&mut entry.warned, true) {
+            self.warnings.push(cause);
+        }
+    }
+
+    pub(super) fn next_write(&mut self, now: Instant, core: &Core) -> Option<(String, NodeWrite)> {
+        let mut chores = std::mem::take(&mut self.chores);
+        let next = chores.next(now, |name| self.write(now, core, name));
+        if let Some((name, NodeWrite::Create(_))) = &next {
+            self.entries.entry(name.clone()).or_default().young_until = Some(now + RENEWAL_PERIOD);
+        }
+        self.chores = chores;
+        next
+    }
+
+    fn write(&self, now: Instant, core: &Core, name: &str) -> Option<NodeWrite> {
+        let (entry, framework) = (self.entries.get(name)?, self.framework.as_ref()?);
+        let claim = || entry.claimant.as_ref().and_then(|agent| Some((agent, self.admitted(core, agent)?)));
+        let Some(node) = &entry.object else {
+            return claim()
+                .map(|(agent, facts)| NodeWrite::Create(node_object::new(agent, &facts, framework, self.max_pods)));
+        };
+        let holder = entry.agent.as_ref()?;
+        let (agent, facts) = match self.admitted(core, holder) {
+            Some(facts) => (holder, facts),
+            // Deleting the Node would have its pods deleted by force, and so run elsewhere too.
+            None if core.has_tasks_on(holder) => return None,
+            // An agent that comes back under a new ID keeps its Node, with the operator's labels and taints.
+            None if claim().is_some() => claim()?,
+            None => {
+                let (uid, version) = (node.metadata.uid.clone(), node.metadata.resource_version.clone());
+                let departed = entry.gone || core.agent_facts(holder).is_some();
+                return (departed && node.metadata.deletion_timestamp.is_none())
+                    .then_some(NodeWrite::Delete { uid, version });
+            }
+        };
+        if let Some(patch) = node_object::metadata_patch(node, agent, &facts) {
+            return Some(NodeWrite::Patch(patch));
+        } else if !facts.idle || !facts.active {
+            return None;
+        }
+        if entry.renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {
+            return Some(NodeWrite::RenewLease { uid: node.metadata.uid.clone()? });
+        }
+        node_object::idle_status_patch(node, &facts, self.max_pods).map(NodeWrite::PatchStatus)
+    }
+
+    /// `result` holds the Node as it now is, if the write tells.
+    pub(super) fn written(
+        &mut self,
+        now: Instant,
+        core: &mut Core,
+        name: &str,
+        write: &NodeWrite,
+        result: Result<Option<Node>, ()>,
+    ) {
+        self.chores.done(now, &name.to_owned(), result.is_ok());
+        match (write, result) {
+            (_, Err(())) => {}
+            (_, Ok(Some(node))) => self.store_if_newer(now, core, name, node),
+            (NodeWrite::Delete { .. }, _) => self.store(now, core, name, None),
+            _ => {
+                self.entries.get_mut(name).into_iter().for_each(|entry| entry.renewed = Some(now));
+                self.timers.set(name.to_owned(), now + RENEWAL_PERIOD);
+            }
+        }
+    }
+}

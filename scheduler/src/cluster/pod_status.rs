@@ -1,0 +1,83 @@
+//! What the scheduler writes into a pod's status. Each is a strategic merge patch, to which the writer adds the times.
+
+use k8s_openapi::api::core::v1::{self as api, ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
+use mesolet_contract::ContainerState;
+use mesolet_proto::v1::TaskState;
+use serde_json::{Value, json};
+
+use crate::core::Ending;
+
+pub(super) fn is_terminal(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub(super) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+/// `None` if the pod says so already.
+pub(super) fn unschedulable(pod: &Pod, message: &str, nominated: Option<&str>) -> Option<Value> {
+    let says = condition(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
+    let names = pod.status.as_ref().and_then(|status| status.nominated_node_name.as_deref());
+    let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
+    (says != Some(message) || names != nominated)
+        .then(|| json!({"conditions": [condition], "nominatedNodeName": nominated}))
+}
+
+pub(super) fn disrupted(reason: &str, message: &str) -> Value {
+    json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "message": message})
+}
+
+pub(super) fn never_launched() -> Value {
+    json!({"phase": "Failed", "reason": "Terminated", "message": "The pod was deleted before Mesos had launched it"})
+}
+
+/// For a pod whose kubelet has not said how it ended.
+pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
+    let by_itself = ending.summary.is_some() && ending.state != TaskState::TaskKilled;
+    let (reason, message) = match &ending.summary {
+        Some(summary) if by_itself => (summary.reason.clone(), summary.message.clone()),
+        _ => {
+            let cause = if ending.message.is_empty() { String::new() } else { format!(": {}", ending.message) };
+            (
+                Some(format!("{:?}", ending.state)),
+                Some(format!("Its Mesos task ended as {}{cause}", ending.state.as_str_name())),
+            )
+        }
+    };
+    let succeeded = ending.state == TaskState::TaskFinished;
+    let unready =
+        |kind| json!({"type": kind, "status": "False", "reason": if succeeded { "PodCompleted" } else { "PodFailed" }});
+    let mut conditions = vec![unready("Ready"), unready("ContainersReady")];
+    // So that a Job's failure policy can tell this from a fault of the program.
+    if !by_itself && !succeeded && pod.metadata.deletion_timestamp.is_none() {
+        conditions.push(disrupted("TerminationByMesos", message.as_deref().unwrap_or_default()));
+    }
+    let status = pod.status.as_ref();
+    let stopped = |list: Option<&Vec<ContainerStatus>>| {
+        list.map(|list| list.iter().map(|it| stopped(it, ending)).collect::<Vec<_>>())
+    };
+    json!({
+        "phase": if succeeded { "Succeeded" } else { "Failed" },
+        "reason": reason,
+        "message": message,
+        "conditions": conditions,
+        "initContainerStatuses": stopped(status.and_then(|status| status.init_container_statuses.as_ref())),
+        "containerStatuses": stopped(status.and_then(|status| status.container_statuses.as_ref())),
+    })
+}
+
+fn stopped(container: &ContainerStatus, ending: &Ending) -> ContainerStatus {
+    let state = container.state.clone().unwrap_or_default();
+    let told = ending.summary.iter().flat_map(|summary| &summary.containers).find(|it| it.name == container.name);
+    let (exit_code, reason) = match told.map(|told| &told.state) {
+        _ if state.terminated.is_some() => return ContainerStatus { ready: false, ..container.clone() },
+        Some(ContainerState::Exited { code, reason, .. }) => (*code, reason.clone()),
+        // As upstream reports a container that has vanished.
+        _ => (137, "ContainerStatusUnknown".to_owned()),
+    };
+    let started_at = state.running.and_then(|running| running.started_at);
+    let terminated = ContainerStateTerminated { exit_code, reason: Some(reason), started_at, ..<_>::default() };
+    let state = Some(api::ContainerState { terminated: Some(terminated), ..<_>::default() });
+    ContainerStatus { state, ready: false, started: Some(false), ..container.clone() }
+}

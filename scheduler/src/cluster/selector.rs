@@ -1,0 +1,109 @@
+//! `--agent-selector`: which agents become Nodes.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use mesolet_proto::v1::scheduler::attribute_constraint::{self, Predicate, predicate};
+use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints, offer_constraints};
+
+const ATTRIBUTE_PREFIX: &str = "k8s.mesosphere.io/attribute-";
+
+/// Written as `rack=a,class!=db,ssd,!legacy`. A name with a slash is a label, and one without is an agent's attribute.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AgentSelector(Vec<Rule>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rule {
+    label: String,
+    value: Option<String>,
+    negated: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a rule; write them like rack=a,class!=db,ssd,!legacy")]
+pub struct InvalidSelector(String);
+
+impl FromStr for AgentSelector {
+    type Err = InvalidSelector;
+
+    fn from_str(text: &str) -> Result<Self, InvalidSelector> {
+        let rule = |part: &str| {
+            let (name, value, negated) = match (part.split_once("!="), part.split_once('='), part.strip_prefix('!')) {
+                (Some((name, value)), ..) => (name, Some(value), true),
+                (_, Some((name, value)), _) => (name, Some(value.strip_prefix('=').unwrap_or(value)), false),
+                (.., Some(name)) => (name, None, true),
+                _ => (part, None, false),
+            };
+            let plain =
+                |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+            if !plain(name) || !value.is_none_or(plain) {
+                return Err(InvalidSelector(part.to_owned()));
+            }
+            let label = if name.contains('/') { name.to_owned() } else { format!("{ATTRIBUTE_PREFIX}{name}") };
+            Ok(Rule { label, value: value.map(str::to_owned), negated })
+        };
+        text.split(',').map(str::trim).filter(|part| !part.is_empty()).map(rule).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl AgentSelector {
+    pub(super) fn admits(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.0.iter().all(|Rule { label, value, negated }| {
+            labels.get(label).is_some_and(|has| value.as_ref().is_none_or(|value| value == has)) != *negated
+        })
+    }
+
+    /// Spares Mesos offering agents that would be declined. It may let too many through, never too few: so `!name`,
+    /// which admits an attribute that is a range, is left out.
+    pub(crate) fn offer_constraints(&self, role: &str) -> Option<OfferConstraints> {
+        let constraint = |rule: &Rule| {
+            let name = rule.label.strip_prefix(ATTRIBUTE_PREFIX)?.to_owned();
+            let mut predicate = Predicate::default();
+            match (rule.value.clone(), rule.negated) {
+                (Some(value), false) => predicate.text_equals = Some(predicate::TextEquals { value }),
+                (Some(value), true) => predicate.text_not_equals = Some(predicate::TextNotEquals { value }),
+                (None, false) => predicate.exists = Some(predicate::Exists {}),
+                (None, true) => return None,
+            }
+            let selector = attribute_constraint::Selector { attribute_name: Some(name), pseudoattribute_type: None };
+            Some(AttributeConstraint { selector, predicate })
+        };
+        let attribute_constraints: Vec<_> = self.0.iter().filter_map(constraint).collect();
+        (!attribute_constraints.is_empty()).then(|| {
+            let groups = vec![offer_constraints::role_constraints::Group { attribute_constraints }];
+            OfferConstraints {
+                role_constraints: [(role.to_owned(), offer_constraints::RoleConstraints { groups })].into(),
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_rule_must_hold_and_a_bare_name_is_an_attribute() {
+        let labels = [("k8s.mesosphere.io/attribute-rack", "a"), ("kubernetes.io/os", "linux")];
+        let labels = labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        for (text, expected) in [
+            ("", true),
+            ("rack=a, kubernetes.io/os==linux,class!=db,rack,!legacy", true),
+            ("rack=a,ssd", false),
+            ("rack!=a", false),
+            ("!rack", false),
+        ] {
+            assert_eq!(text.parse::<AgentSelector>().unwrap().admits(&labels), expected, "{text}");
+        }
+        assert!("rack in (a,b)".parse::<AgentSelector>().unwrap_err().to_string().contains("rack in (a"));
+    }
+
+    #[test]
+    fn only_rules_that_mesos_reads_the_same_way_become_offer_constraints() {
+        let constraints = |text: &str| text.parse::<AgentSelector>().unwrap().offer_constraints("web");
+        assert_eq!(constraints("!legacy,kubernetes.io/os=linux"), None);
+        let group = &constraints("rack=a,!legacy").unwrap().role_constraints["web"].groups[0];
+        assert_eq!(group.attribute_constraints.len(), 1);
+        assert_eq!(group.attribute_constraints[0].selector.attribute_name(), "rack");
+    }
+}

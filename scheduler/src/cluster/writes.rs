@@ -1,0 +1,91 @@
+//! Carries out the writes that `pods` and `nodes` decide on.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, Client, ResourceExt};
+use mesolet_contract::TaskId;
+use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
+use mesolet_kubeapi::{lease, pods, status_code};
+use mesolet_pod::{PodName, PodUid};
+use mesolet_proto::v1::AgentId;
+use serde_json::{Value, json};
+
+use super::nodes::NodeWrite;
+use super::pods::PodWrite;
+use crate::place::Binding;
+
+pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &PodWrite) -> kube::Result<Option<Pod>> {
+    let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
+    // The UID is a precondition: the name may have passed to another pod.
+    let metadata = |task: &TaskId, agent: &AgentId| json!({"name": name.name, "uid": uid, "annotations": {TASK_ID: task, AGENT_ID: agent.as_str()}});
+    match write {
+        PodWrite::Bind { node, task, agent } => {
+            let target = json!({"apiVersion": "v1", "kind": "Node", "name": node});
+            let binding =
+                json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata(task, agent), "target": target});
+            api.create_subresource::<_, Value>("binding", &name.name, &PostParams::default(), &binding)
+                .await
+                .map(|_| None)
+        }
+        PodWrite::Annotate { task, agent, version } => {
+            // The version makes it happen once, as a binding does.
+            let mut metadata = metadata(task, agent);
+            metadata["resourceVersion"] = json!(version);
+            api.patch(&name.name, &PatchParams::default(), &Patch::Merge(json!({"metadata": metadata}))).await.map(Some)
+        }
+        PodWrite::Status(status) => {
+            pods::patch_status(&client, name, uid, stamped(status, &["lastTransitionTime"])).await
+        }
+        PodWrite::Evict => pods::delete(&client, name, uid, None).await.map(|()| None),
+        PodWrite::Delete => pods::delete(&client, name, uid, Some(0)).await.map(|()| None),
+    }
+}
+
+pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube::Result<Option<Node>> {
+    let (api, params) = (Api::<Node>::all(client.clone()), PatchParams::default());
+    let with_times = |object: &Value| {
+        let mut object = object.clone();
+        object["status"] = stamped(&object["status"], &["lastTransitionTime", "lastHeartbeatTime"]);
+        object
+    };
+    match write {
+        NodeWrite::Create(node) => {
+            let node = serde_json::from_value(with_times(node)).map_err(kube::Error::SerdeError)?;
+            api.create(&PostParams::default(), &node).await.map(Some)
+        }
+        NodeWrite::Patch(patch) => api.patch(name, &params, &Patch::Merge(patch)).await.map(Some),
+        NodeWrite::PatchStatus(patch) => {
+            api.patch_status(name, &params, &Patch::Strategic(with_times(patch))).await.map(Some)
+        }
+        NodeWrite::RenewLease { uid } => lease::renew(&client, name, uid).await.map(|()| None),
+        NodeWrite::Delete { uid, version } => {
+            let preconditions = Some(Preconditions { uid: uid.clone(), resource_version: version.clone() });
+            match api.delete(name, &DeleteParams { preconditions, ..DeleteParams::default() }).await {
+                Err(error) if status_code(&error) != Some(404) => Err(error),
+                _ => Ok(None),
+            }
+        }
+    }
+}
+
+pub(super) async fn binding(client: Client, binding: &Binding) -> kube::Result<()> {
+    let params = PostParams::default();
+    match binding {
+        Binding::Volume(volume) => Api::all(client).replace(&volume.name_any(), &params, &**volume).await.map(drop),
+        Binding::Claim(claim) => {
+            let claims = Api::namespaced(client, &claim.namespace().unwrap_or_default());
+            claims.replace(&claim.name_any(), &params, &**claim).await.map(drop)
+        }
+    }
+}
+
+/// Gives each of the status's conditions the present time.
+fn stamped(status: &Value, fields: &[&str]) -> Value {
+    let (mut status, now) = (status.clone(), json!(Time(Timestamp::now())));
+    for condition in status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten() {
+        fields.iter().for_each(|field| condition[field] = now.clone());
+    }
+    status
+}

@@ -1,0 +1,85 @@
+//! The core's side of placement: it asks the placer, and keeps it in step with agents and tasks.
+
+use std::collections::BTreeMap;
+
+use mesolet_pod::PodUid;
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::AgentId;
+
+use super::Core;
+use super::agents::Agent;
+use super::pods::Pod;
+use super::preempt::PROMISED;
+use crate::Policy;
+use crate::place::{self, Choice, Explanation, Fit, Judge, Miss, Needs, Placer};
+use crate::policy::Launching;
+
+/// The kubelet's default.
+const MAX_PODS: u64 = 250;
+
+pub(super) fn placer(policy: &Policy, launching: &Launching) -> Placer {
+    let max_pods = launching.settings.flags.get("max-pods").and_then(|text| text.parse().ok());
+    Placer::new(policy.placement, max_pods.unwrap_or(MAX_PODS))
+}
+
+impl Core {
+    /// For telling it what only an API server knows. [`Core::advance`] acts on that.
+    pub(crate) fn placer(&mut self) -> &mut Placer {
+        &mut self.placer
+    }
+
+    /// `free` gives what a lot has left.
+    pub(super) fn choose<Lot>(
+        &mut self,
+        uid: &PodUid,
+        lots: &BTreeMap<AgentId, Lot>,
+        free: impl Fn(&Lot) -> &Resources,
+    ) -> Option<Choice> {
+        let pod @ Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
+        self.placer.choose(&prepared.needs, pinned_to.as_ref(), lots, |id, lot| {
+            let agent = self.agents.get(id).filter(|agent| agent.blocked.is_none() && !agent.is_promised_above(pod))?;
+            let claim = prepared.needs.claim(&agent.site(), free(lot), &self.policy).ok()?;
+            let has_port =
+                agent.executor.is_some() || self.membership.as_ref().is_none_or(|it| it.has_port(&claim.rest));
+            has_port.then_some(Fit { claim, demerits: agent.false_starts })
+        })
+    }
+
+    /// Why no agent has taken the pod.
+    pub(crate) fn explain(&mut self, uid: &PodUid) -> Option<Explanation> {
+        let pod @ Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
+        let agents = match pinned_to {
+            Some(agent) => self.agents.range(agent..=agent),
+            None => self.agents.range::<AgentId, _>(..),
+        };
+        let judge = self.placer.judge(&prepared.needs);
+        let misses = agents.map(|(id, agent)| match agent.miss(id, &judge, &prepared.needs, &self.policy) {
+            Miss::NotOffered if agent.is_promised_above(pod) => PROMISED,
+            miss => miss,
+        });
+        Some(place::explain(misses, self.surveying.complete()))
+    }
+
+    /// A pod counts on its agent from its launch until its task has ended.
+    pub(super) fn count_resident(&mut self, uid: &PodUid) {
+        let task = self.task_of.get(uid).and_then(|id| self.tasks.get(id));
+        match (task, self.pods.get(uid)) {
+            (Some(task), Some(pod)) => self.placer.put_pod(&task.launch.agent, &pod.bundle),
+            (Some(_), None) => self.placer.mark_leaving(uid),
+            (None, _) => self.placer.remove_pod(uid),
+        }
+    }
+}
+
+impl Agent {
+    /// What would last comes before what may pass.
+    fn miss(&self, id: &AgentId, judge: &Judge, needs: &Needs, policy: &Policy) -> Miss {
+        let by_rules = judge.check(id).err();
+        let lasting = by_rules.clone().filter(|miss| !miss.is_about_pods());
+        let by_size = || needs.check_agent(&self.site(), policy).err();
+        let by_last_offer =
+            || needs.claim(&self.site(), self.free.as_ref()?, policy).and_then(|it| judge.take_disks(it)).err();
+        let passing = || by_rules.or_else(|| self.blocked.clone()).or_else(by_last_offer);
+        lasting.or_else(by_size).or_else(passing).unwrap_or(Miss::NotOffered)
+    }
+}

@@ -1,0 +1,154 @@
+//! Removing a framework for good: its tasks, its reservations with their volumes, and its Nodes.
+//!
+//! Each step finds its work anew in Mesos and the API server, so one that was cut short can be run again.
+
+use std::path::Path;
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{DeleteParams, ListParams, Preconditions};
+use kube::{Api, Client, ResourceExt};
+use mesolet_kubeapi::{explain, status_code};
+use mesolet_proto::client::MasterClient;
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::master::{Call, call};
+use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
+use tokio::time::{Instant, sleep};
+
+use crate::Error;
+use crate::cluster::{FRAMEWORK_ID, Record};
+use crate::election::MASTER_ANNOTATION;
+use crate::roster::StateDir;
+
+/// Resources are in use until their executor has stopped its pods.
+const PATIENCE: Duration = Duration::from_secs(120);
+const RETRY: Duration = Duration::from_millis(500);
+
+/// What would be destroyed.
+pub struct Teardown {
+    master: MasterClient,
+    api: Option<Client>,
+    pub framework: FrameworkId,
+    /// `None` if Mesos has removed it already.
+    pub name: Option<String>,
+    pub tasks: Vec<String>,
+    /// By the agent's host name.
+    pub reservations: Vec<(String, Resources)>,
+    pub nodes: Vec<String>,
+}
+
+/// The framework that a scheduler with this state directory would take over. It needs no lock.
+pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, Error> {
+    Ok(StateDir::peek(directory)?.framework.map(FrameworkId::new))
+}
+
+pub async fn framework_in_cluster(api: Client, namespace: &str, name: &str) -> Result<Option<FrameworkId>, Error> {
+    Ok(Record::new(api, namespace, name).load().await?.framework.map(FrameworkId::new))
+}
+
+/// As the last leader noted it on its Lease.
+pub async fn master_in_cluster(api: Client, namespace: &str, name: &str) -> Option<String> {
+    Api::<Lease>::namespaced(api, namespace).get(name).await.ok()?.annotations_mut().remove(MASTER_ANNOTATION)
+}
+
+impl Teardown {
+    /// Changes nothing.
+    pub async fn survey(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
+        let state = master.state().await?;
+        // A teardown at such a time has been seen to crash the master, and would miss those agents' reservations.
+        if let waiting @ 1.. = state.get_agents.map_or(0, |listed| listed.recovered_agents.len()) {
+            return Err(Error::Teardown(format!(
+                "the master has restarted and still waits for {waiting} agents; try again later"
+            )));
+        }
+        let mut frameworks =
+            state.get_frameworks.unwrap_or_default().frameworks.into_iter().map(|it| it.framework_info);
+        let name = frameworks.find(|info| info.id.as_ref() == Some(&framework)).map(|info| info.name);
+        let tasks = state.get_tasks.unwrap_or_default();
+        let tasks =
+            tasks.tasks.into_iter().chain(tasks.unreachable_tasks).filter(|task| task.framework_id == framework);
+        let tasks = tasks.map(|task| task.name).collect();
+        let mut teardown = Self { master, api, framework, name, tasks, reservations: Vec::new(), nodes: Vec::new() };
+        teardown.reservations = teardown.reserved().await?.into_iter().map(|(_, host, held)| (host, held)).collect();
+        teardown.nodes = teardown.own_nodes().await?.iter().map(ResourceExt::name_any).collect();
+        Ok(teardown)
+    }
+
+    pub async fn carry_out(self) -> Result<(), Error> {
+        if self.name.is_some() {
+            let teardown = Some(call::Teardown { framework_id: self.framework.clone() });
+            self.master.call(Call { teardown, ..call::Type::Teardown.into() }).await?;
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while let Some(cause) = self.release().await? {
+            if Instant::now() > deadline {
+                return Err(Error::Teardown(format!("the framework is removed, but {cause}; run this again later")));
+            }
+            sleep(RETRY).await;
+        }
+        let Some(api) = &self.api else { return Ok(()) };
+        for node in self.own_nodes().await? {
+            let params = DeleteParams {
+                preconditions: Some(Preconditions { uid: node.uid(), resource_version: None }),
+                ..<_>::default()
+            };
+            match Api::<Node>::all(api.clone()).delete(&node.name_any(), &params).await {
+                Err(error) if !matches!(status_code(&error), Some(404 | 409)) => {
+                    return Err(Error::Api(explain(&error)));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// One step for each agent: its volumes, or else its reservations. `None` once nothing is left.
+    async fn release(&self) -> Result<Option<String>, Error> {
+        let mut left = None;
+        for (agent_id, host, held) in self.reserved().await? {
+            let volumes = held.filter(|resource| resource.persistence_id().is_some()).to_vec();
+            let call = if volumes.is_empty() {
+                let unreserve_resources = Some(call::UnreserveResources { agent_id, resources: held.to_vec() });
+                Call { unreserve_resources, ..call::Type::UnreserveResources.into() }
+            } else {
+                Call {
+                    destroy_volumes: Some(call::DestroyVolumes { agent_id, volumes }),
+                    ..call::Type::DestroyVolumes.into()
+                }
+            };
+            left = Some(match self.master.call(call).await {
+                Err(error) if error.status().is_some_and(|status| matches!(status.as_u16(), 401 | 403)) => {
+                    return Err(error.into());
+                }
+                Err(error) => format!("{host} still holds {held}: {error}"),
+                Ok(_) => format!("{host} still holds {held}"),
+            });
+        }
+        Ok(left)
+    }
+
+    async fn reserved(&self) -> Result<Vec<(AgentId, String, Resources)>, Error> {
+        let is_ours = |resource: &Resource| {
+            let labels = resource.reservations.last().and_then(|reservation| reservation.labels.as_ref());
+            labels.and_then(|labels| labels.get(FRAMEWORK_ID)) == Some(self.framework.as_str())
+        };
+        let held = self.master.agents().await?.agents.into_iter().filter_map(|agent| {
+            let held = Some(Resources::from(agent.total_resources).filter(is_ours)).filter(|held| !held.is_empty())?;
+            Some((agent.agent_info.id?, agent.agent_info.hostname, held))
+        });
+        Ok(held.collect())
+    }
+
+    async fn own_nodes(&self) -> Result<Vec<Node>, Error> {
+        let Some(api) = &self.api else { return Ok(Vec::new()) };
+        let nodes = Api::<Node>::all(api.clone())
+            .list(&ListParams::default())
+            .await
+            .map_err(|error| Error::Api(explain(&error)))?;
+        Ok(nodes
+            .into_iter()
+            .filter(|node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value))
+            .collect())
+    }
+}

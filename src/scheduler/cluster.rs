@@ -1,0 +1,94 @@
+//! The flags of a scheduler that works for an API server.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use mesolet_daemon::duration;
+use mesolet_kubeapi::{Connection, Rate, kubeconfig};
+use mesolet_scheduler::{AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
+
+/// The kubelet's own default.
+const MAX_PODS: u64 = 250;
+
+#[derive(clap::Args)]
+#[group(id = "cluster")]
+#[command(next_help_heading = "Kubernetes")]
+pub(super) struct Options {
+    /// Run the pods of this API server, with a Node for each agent
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The schedulerName of the pods to place
+    #[arg(long, value_name = "NAME", default_value = "default-scheduler")]
+    scheduler_name: String,
+    /// Which agents become Nodes, by attribute or label, like rack=a,class!=db,ssd,!legacy [default: all]
+    #[arg(long, value_name = "RULES", requires = "kubeconfig")]
+    agent_selector: Option<AgentSelector>,
+    /// The port of every kubelet [default: one from each agent's offer]
+    #[arg(long, value_name = "PORT", requires = "kubeconfig", value_parser = clap::value_parser!(u16).range(1..))]
+    kubelet_port: Option<u16>,
+    /// The API server's address as agents reach it [default: the kubeconfig's]
+    #[arg(long, value_name = "URL", requires = "kubeconfig")]
+    advertise_api_server: Option<String>,
+    /// Where the ConfigMap with the framework's ID is kept
+    #[arg(long, value_name = "NAME", default_value = "kube-system")]
+    namespace: String,
+    /// The scheduler's own writes to pods, a second; 0 for no limit
+    #[arg(long, value_name = "N", default_value_t = 200)]
+    api_qps: u32,
+    /// The authority whose clients, such as the API server, kubelets accept [default: the kubeconfig's]
+    #[arg(long, value_name = "FILE", requires = "kubeconfig")]
+    kubelet_client_ca_file: Option<PathBuf>,
+    /// How long a node's certificates last, if the cluster's signer allows that; executors renew them
+    #[arg(long, value_name = "DURATION", default_value = "720h", value_parser = lifetime)]
+    node_certificate_lifetime: Duration,
+}
+
+fn lifetime(text: &str) -> Result<Duration, String> {
+    let lifetime = duration::parse(text).map_err(|error| error.to_string())?;
+    Some(lifetime).filter(|it| it.as_secs() >= 600).ok_or_else(|| "the API server allows no less than 10m".to_owned())
+}
+
+impl Options {
+    /// `None` with no `--kubeconfig`. Tells the framework's executors where the API server is.
+    pub(super) async fn connect(self, framework: &mut Framework) -> anyhow::Result<Option<ClusterOptions>> {
+        let Some(path) = self.kubeconfig else { return Ok(None) };
+        let config = kubeconfig::load(&path).await?;
+        let server = self.advertise_api_server.unwrap_or_else(|| config.cluster_url.to_string());
+        if !server.starts_with("https://") {
+            bail!(
+                "nodes log in with certificates, so they need an https:// address, not {server:?}; see --advertise-api-server"
+            );
+        }
+        framework.executor_args.push(format!("--api-server={}", server.trim_end_matches('/')));
+        let server_authorities = CertificateOptions::authorities(&config);
+        let client_authorities = match &self.kubelet_client_ca_file {
+            Some(file) => {
+                std::fs::read_to_string(file).with_context(|| format!("--kubelet-client-ca-file {}", file.display()))?
+            }
+            None => server_authorities.clone(),
+        };
+        // It is sent to every node through Mesos.
+        if client_authorities.contains("PRIVATE KEY") || !client_authorities.contains("BEGIN CERTIFICATE") {
+            bail!(
+                "kubelets need the authority that signs the API server's client certificate; give --kubelet-client-ca-file a PEM file with certificates and no key"
+            );
+        }
+        Ok(Some(ClusterOptions {
+            certificates: CertificateOptions {
+                server_authorities,
+                client_authorities,
+                lifetime: self.node_certificate_lifetime,
+            },
+            volumes: VolumeOptions::of(framework),
+            connection: Connection::new(config)
+                .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,
+            scheduler_name: self.scheduler_name,
+            agent_selector: self.agent_selector.unwrap_or_default(),
+            kubelet_port: self.kubelet_port,
+            namespace: self.namespace,
+            rate: Rate { per_second: self.api_qps.into(), burst: self.api_qps.saturating_mul(2) },
+            max_pods: framework.kubelet_flags.get("max-pods").and_then(|text| text.parse().ok()).unwrap_or(MAX_PODS),
+        }))
+    }
+}
