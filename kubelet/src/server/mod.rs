@@ -2,6 +2,7 @@
 //!
 //! - `listen`, `tls`, `auth`: what every request passes; `lookup`: the pod that it names.
 //! - `views`, `container_logs`, `node_logs`: what the node holds.
+//! - `streams`: exec, attach and port forwarding.
 //! - `figures`: what it uses, which `summary`, `scrapes` and `cadvisor` serve.
 
 mod auth;
@@ -12,6 +13,7 @@ mod listen;
 mod lookup;
 mod node_logs;
 mod scrapes;
+mod streams;
 mod summary;
 mod tls;
 mod views;
@@ -47,6 +49,9 @@ pub(crate) struct Settings {
     /// The port on 127.0.0.1 that serves the figures of the machine and its containers to anyone; 0 for none
     #[arg(long, value_name = "PORT", default_value_t = 0)]
     cadvisor_port: u16,
+    /// How long an exec, attach or port-forward connection may carry no data; 0 for ever
+    #[arg(long, value_name = "DURATION", default_value = "4h", value_parser = duration::parse)]
+    streaming_connection_idle_timeout: Duration,
     /// How long the API server's verdict on a token is kept
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration::parse)]
     authentication_token_webhook_cache_ttl: Duration,
@@ -74,7 +79,8 @@ pub(crate) async fn serve(
         .route("/logs/{*path}", get(node_logs::get))
         .route("/runningpods", get(views::running_pods))
         .route("/runningpods/", get(views::running_pods))
-        .route("/configz", get(views::configz));
+        .route("/configz", get(views::configz))
+        .merge(streams::routes());
     let figures = Router::new()
         .route("/stats/summary", get(summary::get))
         .route("/metrics", get(scrapes::kubelet))

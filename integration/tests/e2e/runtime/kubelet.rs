@@ -160,8 +160,21 @@ fn docker_host_is_honoured_over_tls_with_a_client_certificate() {
     let kubelet = machine.start_kubelet_with(|command| {
         command.env("DOCKER_HOST", "tcp://127.0.0.1:2376").env("DOCKER_TLS_VERIFY", "1");
         command.env("DOCKER_CERT_PATH", machine.dir().join("tls"));
+        command.args([
+            "--client-ca-file=tls/ca.pem",
+            "--tls-cert-file=tls/cert.pem",
+            "--tls-private-key-file=tls/key.pem",
+        ]);
     });
     let container = json!({"sh": "echo over TLS; exit 1", "terminationMessagePolicy": "FallbackToLogsOnError"});
-    kubelet.add("p", json!({"restartPolicy": "Never", "containers": [container]}));
+    kubelet.add("p", json!({"restartPolicy": "Never", "containers": [container, {"name": "other"}]}));
     kubelet.wait_for_status("p", "/containerStatuses/0/state/terminated/message", "over TLS\n");
+
+    // A stream has a connection of its own.
+    kubelet.wait_for_status("p", "/containerStatuses/1/ready", true);
+    let mut kubectl = machine.command("kubectl");
+    kubectl.args(["--server=https://127.0.0.1:10250", "--certificate-authority=tls/ca.pem"]);
+    kubectl.args(["--client-certificate=tls/cert.pem", "--client-key=tls/key.pem"]);
+    kubectl.args(["create", "--raw=/run/default/p-node1/other?cmd=echo+streamed", "-f", "/dev/null"]);
+    assert_eq!(machine.output(kubectl).success().stdout, "streamed\n");
 }
