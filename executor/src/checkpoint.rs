@@ -39,6 +39,8 @@ pub(crate) struct SavedPod {
     pub(crate) envelope: Envelope,
     pub(crate) revision: u64,
     pub(crate) ports: OfferedPorts,
+    /// The names of its task's persistent volumes.
+    pub(crate) volumes: Vec<String>,
 }
 
 impl SavedPod {
@@ -65,6 +67,7 @@ struct Stored<T> {
 struct StoredPod {
     revision: u64,
     ports: OfferedPorts,
+    volumes: Vec<String>,
     envelope: Box<RawValue>,
 }
 
@@ -139,9 +142,9 @@ impl Checkpoint {
 
     /// `None` removes it.
     pub(crate) fn save_pod(&self, id: &TaskId, pod: Option<&SavedPod>) -> io::Result<()> {
-        let store = |SavedPod { envelope, revision, ports }: &SavedPod| {
+        let store = |SavedPod { envelope, revision, ports, volumes }: &SavedPod| {
             let envelope = serde_json::from_slice(&envelope.encode(Secrets::Send).map_err(io::Error::other)?)?;
-            io::Result::Ok(StoredPod { revision: *revision, ports: ports.clone(), envelope })
+            io::Result::Ok(StoredPod { revision: *revision, ports: ports.clone(), volumes: volumes.clone(), envelope })
         };
         write(self.0.as_ref().and_then(|directory| file(directory, "pods", id)), pod.map(store).transpose()?.as_ref())
     }
@@ -174,9 +177,9 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
 }
 
 fn read_pod(path: &Path) -> io::Result<SavedPod> {
-    let StoredPod { revision, ports, envelope } = read(path)?.ok_or_else(|| unusable(path, "is missing"))?;
+    let StoredPod { revision, ports, volumes, envelope } = read(path)?.ok_or_else(|| unusable(path, "is missing"))?;
     let envelope = Envelope::decode(envelope.get().as_bytes()).map_err(|_| unusable(path, "is damaged"))?;
-    Ok(SavedPod { envelope, revision, ports })
+    Ok(SavedPod { envelope, revision, ports, volumes })
 }
 
 fn unusable(path: &Path, why: &str) -> io::Error {
@@ -219,7 +222,8 @@ mod tests {
         (
             "pods/default.web.u.00000001.v1",
             concat!(
-                r#"{"version":1,"content":{"revision":4,"ports":{"web":31000},"envelope":{"version":1,"bundle":{"uid":"u","pod":"#,
+                r#"{"version":1,"content":{"revision":4,"ports":{"web":31000},"volumes":["pvc-1"],"#,
+                r#""envelope":{"version":1,"bundle":{"uid":"u","pod":"#,
                 r#"{"apiVersion":"v1","kind":"Pod","metadata":{"name":"web","uid":"u"}}},"#,
                 r#""settings":{"generation":0,"flags":{}},"output_to_sandbox":true,"bound_by_api":false}}}"#,
             ),

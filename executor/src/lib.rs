@@ -12,6 +12,7 @@
 //! | `cadvisor` | The machine, as Mesos gives it. |
 //! | `checkpoint` | What a restarted child takes back. |
 //! | `output` | Tasks' output in the sandbox. |
+//! | `volumes` | Where tasks' persistent volumes are. |
 //! | `root`, `mounts` | The node's directory, and the runtime's mount namespace. |
 
 mod agent;
@@ -27,6 +28,7 @@ mod output;
 mod root;
 mod supervisor;
 mod tasks;
+mod volumes;
 mod warden;
 
 use std::io;
@@ -35,6 +37,7 @@ use std::process::ExitCode;
 use checkpoint::Checkpoint;
 use environment::Environment;
 use handover::{Ending, Handover};
+use mesolet_runtime::NetworkPlugin;
 pub use options::Options;
 use options::Role;
 
@@ -67,6 +70,12 @@ pub fn run(mut options: Options) -> Result<ExitCode, Error> {
         options.node.pod_logs_dir = options.node.root_dir.join("log/pods");
         options.node.container_logs_dir = options.node.root_dir.join("log/containers");
     }
+    let network = &mut options.runtime.network;
+    // The runtime's own network gives every node the same addresses, so a cluster has it only if asked.
+    network.await_pod_cidr |= options.api_server.is_some()
+        && network.network_plugin != Some(NetworkPlugin::Runtime)
+        && network.pod_cidr.is_none();
+    mesolet_network::use_fetched_plugins(network, &environment.sandbox);
     let Some(role) = options.role else {
         let done = supervisor::run(&options, &environment)? == Ending::Done;
         return Ok(if done { ExitCode::SUCCESS } else { ExitCode::FAILURE });

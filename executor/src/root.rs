@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::{DirLock, LockError};
+use mesolet_kubelet::Node;
 
 use crate::Options;
 use crate::checkpoint::Checkpoint;
@@ -52,8 +53,14 @@ pub(crate) fn claim(options: &Options, sandbox: &Path) -> Result<DirLock, String
     if options.temporary_root {
         fs::write(root.join(TEMPORARY), "").map_err(named)?;
     }
-    Checkpoint::erase(root).map_err(named)?;
+    forget(root).map_err(named)?;
     Ok(lock)
+}
+
+/// What one incarnation keeps is nothing to another.
+fn forget(root: &Path) -> io::Result<()> {
+    _ = fs::remove_dir_all(Node::provided_volumes(root));
+    Checkpoint::erase(root)
 }
 
 fn is_alive(pid: u32) -> bool {
@@ -70,7 +77,7 @@ fn holds_something_else(root: &Path) -> io::Result<bool> {
 /// The last thing done under the lock.
 pub(crate) fn leave(options: &Options) -> io::Result<()> {
     let root = &options.node.root_dir;
-    Checkpoint::erase(root)?;
+    forget(root)?;
     if !options.temporary_root || !root.join(TEMPORARY).exists() {
         return Ok(());
     }

@@ -91,6 +91,12 @@ impl Node {
         &self.options.root_dir
     }
 
+    /// Whoever embeds the kubelet may put a link here, under the name of a PersistentVolume with a `csi` source, to the
+    /// directory that stands for it.
+    pub fn provided_volumes(root_dir: &Path) -> PathBuf {
+        root_dir.join("provided")
+    }
+
     pub(crate) fn pods_dir(&self) -> PathBuf {
         self.root_dir().join("pods")
     }

@@ -17,6 +17,7 @@ use crate::environment::Environment;
 use crate::handover::{Handover, descriptor_path};
 use crate::output::Outputs;
 use crate::tasks::{Life, Table, Task, Timeouts};
+use crate::volumes::Volumes;
 use crate::{Error, Options, cluster};
 
 impl Child {
@@ -54,9 +55,16 @@ impl Child {
         if let Some(Err(refusal)) = state.settings.as_ref().map(|settings| configuration.adopt(settings)) {
             warn!("{refusal}");
         }
+        let links = node.as_ref().map(|node| Node::provided_volumes(node.root_dir()));
+        let volumes = Volumes::new(environment.sandbox.clone(), links);
         let recovering = !pods.is_empty();
-        let pods =
-            Pods::new(environment.container.clone(), pods, |id| is_started(&tasks, id), state.placement.is_some());
+        let pods = Pods::new(
+            environment.container.clone(),
+            volumes,
+            pods,
+            |id| is_started(&tasks, id),
+            state.placement.is_some(),
+        );
         let mut outputs = Outputs::new(&descriptor_path(handover.sandbox), |id| is_started(&tasks, id));
         tasks.keys().filter(|id| is_started(&tasks, id) && pods.wants_output(id)).for_each(|id| outputs.open(id));
 

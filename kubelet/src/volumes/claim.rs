@@ -1,4 +1,5 @@
-//! A persistent volume claim that is bound to a `local` or `hostPath` volume. Nothing of it is removed with the pod.
+//! A persistent volume claim that is bound to a `local`, `hostPath` or provided volume.
+//! Nothing of it is removed with the pod.
 
 use std::fs::{self, Metadata, Permissions};
 use std::io;
@@ -15,6 +16,7 @@ use nix::sys::stat::Mode;
 
 use super::host_path::HostPath;
 use super::{Plugin, Volume, blocking, fs_group};
+use crate::Node;
 use crate::objects::Claim;
 use crate::spec::PodContext;
 
@@ -55,9 +57,11 @@ impl Plugin for Claimed<'_> {
         if let Some(host_path) = &spec.host_path {
             return Ok(Volume { read_only, ..HostPath(host_path).set_up(context, dir).await? });
         }
-        let local =
-            spec.local.ok_or_else(|| refused("is neither local nor hostPath, and mesolet runs no storage drivers"))?;
-        let path = PathBuf::from(local.path);
+        let provided = || fs::read_link(Node::provided_volumes(context.node.root_dir()).join(&name)).ok();
+        let path = spec.local.map(|local| PathBuf::from(local.path)).or_else(|| spec.csi.and_then(|_| provided()));
+        let path = path.ok_or_else(|| {
+            refused("is not local, hostPath or a Mesos volume of this pod's task, and mesolet runs no storage drivers")
+        })?;
         let security = context.pod.pod_spec().security_context.as_ref();
         let only_if_root_differs = security.and_then(|s| s.fs_group_change_policy.as_deref()) == Some("OnRootMismatch");
         let group = fs_group(context).filter(|_| !read_only);

@@ -6,6 +6,8 @@
 //! | `demand` | scheduler | What a pod asks of Mesos. |
 //! | `ports` | both | Host ports that a pod leaves to the offer. |
 //! | [`annotations`] | scheduler | What ties a bound pod to its task. |
+//! | [`volumes`] | scheduler | The names of persistent volumes. |
+//! | `discovery` | scheduler | A task's labels and `DiscoveryInfo`. |
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
 //! | `message` | both | Framework messages and their answers. |
@@ -19,6 +21,7 @@
 
 pub mod annotations;
 mod demand;
+mod discovery;
 mod envelope;
 mod executor;
 pub mod identity;
@@ -30,8 +33,10 @@ mod redact;
 mod summary;
 mod task_id;
 mod versioned;
+pub mod volumes;
 
 pub use demand::{DefaultRequests, Demand};
+pub use discovery::advertise;
 pub use envelope::{Envelope, KubeletSettings, Secrets, task_info};
 pub use executor::{EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, node_name, sandbox_path};
 pub use message::{Answer, Request};

@@ -27,6 +27,7 @@ const QUIET: Duration = Duration::from_secs(300);
 pub enum About {
     Pod { name: PodName, uid: PodUid, field_path: Option<String> },
     Node(String),
+    Claim { name: PodName, uid: String },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,6 +106,7 @@ impl Writer {
     async fn send(&self, event: &Event, series: &Series) -> kube::Result<()> {
         let (kind, namespace, name, uid, field_path) = match event.about.clone() {
             About::Pod { name, uid, field_path } => ("Pod", Some(name.namespace), name.name, uid.into(), field_path),
+            About::Claim { name, uid } => ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None),
             // `kubectl describe node` looks for the name in the place of the UID.
             About::Node(name) => ("Node", None, name.clone(), name, None),
         };

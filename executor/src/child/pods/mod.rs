@@ -1,5 +1,8 @@
 //! The pods of tasks: from what the scheduler sends and the API server says to what the kubelet is told.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
@@ -13,6 +16,7 @@ use super::settings::Configuration;
 use crate::cadvisor::amounts;
 use crate::checkpoint::{Checkpoint, SavedPod};
 use crate::tasks::{Claim, Event, Life, Task};
+use crate::volumes::Volumes;
 
 /// For a pod that a relisting no longer shows.
 const GRACE_ONCE_GONE: Duration = Duration::from_secs(2);
@@ -21,6 +25,7 @@ pub(super) struct Pods {
     /// Of live tasks. For a task that is bound, the pod is the API server's latest version.
     pods: BTreeMap<TaskId, (SavedPod, Redactor)>,
     source: MesosSource,
+    volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
     followed: BTreeMap<PodUid, Bundle>,
     /// Those that it has been told to remove, and is still stopping.
@@ -34,6 +39,7 @@ pub(super) struct Pods {
 impl Pods {
     pub(super) fn new(
         container: String,
+        volumes: Volumes,
         saved: BTreeMap<TaskId, SavedPod>,
         started: impl Fn(&TaskId) -> bool,
         restarted: bool,
@@ -46,6 +52,7 @@ impl Pods {
         let mut pods = Self {
             pods: saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect(),
             source,
+            volumes,
             followed: BTreeMap::new(),
             dismissed: BTreeSet::new(),
             unlisted: Some(restarted),
@@ -69,10 +76,11 @@ impl Pods {
             return Err("the pod comes from an API server, and this executor was started with no --api-server".into());
         }
         let ports = OfferedPorts::of(envelope.bundle.pod(), &task.resources).map_err(|error| error.to_string())?;
-        let (pod, redactor) = with_redactor(SavedPod { envelope, revision: 0, ports });
+        let (mut pod, redactor) = with_redactor(SavedPod { envelope, revision: 0, ports, volumes: Vec::new() });
         let Envelope { bundle, settings, bound_by_api, .. } = &pod.envelope;
         check(&task.task_id, bundle, *bound_by_api).map_err(|refusal| redactor.clean(&refusal))?;
         configuration.adopt(settings)?;
+        pod.volumes = self.volumes.link(&task.resources)?;
         // A pod that a restarted child would not know must not start.
         checkpoint.save_pod(&task.task_id, Some(&pod)).map_err(|error| error.to_string())?;
         let policy = task.kill_policy.and_then(|policy| policy.grace_period).map(|grace| grace.to_duration());
@@ -103,8 +111,7 @@ impl Pods {
         }
         redactor.learn(bundle.companions());
         check(id, &bundle, false).map_err(|refusal| redactor.clean(&refusal))?;
-        let revised =
-            SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ports: pod.ports.clone() };
+        let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ..pod.clone() };
         let update = self.source.update(&revised.running()).map_err(|refusal| refusal.to_string())?;
         checkpoint.save_pod(id, Some(&revised)).map_err(|error| error.to_string())?;
         *pod = revised;
@@ -236,6 +243,7 @@ impl Pods {
     pub(super) fn release(&mut self, id: &TaskId, checkpoint: &Checkpoint) {
         if let Some((pod, _)) = self.pods.remove(id) {
             self.dismissed.remove(pod.envelope.bundle.uid());
+            self.volumes.unlink(&pod.volumes);
         }
         if let Err(error) = checkpoint.save_pod(id, None) {
             warn!(task = %id, "cannot remove the pod's checkpoint: {error}");

@@ -1,0 +1,112 @@
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::Secrets;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::tasks::{Action, Now, Table, Timeouts};
+
+const TASK: &str = "default.web.u.00000001.v1";
+
+fn version(metadata: Value, phase: &str) -> Bundle {
+    let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main"}]}, "status": {"phase": phase}});
+    Bundle::new(PodUid::new("u").unwrap(), serde_json::from_value::<Pod>(pod).unwrap(), <_>::default())
+}
+
+fn bound_to(task: &str) -> Value {
+    json!({"name": "web", "annotations": {annotations::TASK_ID: task}})
+}
+
+struct Node {
+    pods: Pods,
+    table: Table,
+}
+
+impl Node {
+    fn new(restarted: bool) -> Self {
+        let timeouts = Timeouts { disconnect: Duration::MAX, idle: None, shutdown: Duration::MAX };
+        let mut pods = Pods::new("c".into(), Volumes::new("/".into(), None), BTreeMap::new(), |_| false, restarted);
+        pods.updates.clear();
+        Self { pods, table: Table::new(timeouts, 0, Now::default(), None, BTreeMap::new()) }
+    }
+
+    fn launched() -> Self {
+        let (mut node, bundle) = (Self::new(false), version(json!({"name": "web"}), "Pending"));
+        let envelope = Envelope { bundle, settings: <_>::default(), output_to_sandbox: false, bound_by_api: true };
+        let task = TaskInfo { task_id: TASK.into(), data: envelope.encode(Secrets::Refuse).ok(), ..<_>::default() };
+        let claim = node.pods.receive(&task, Some(Duration::MAX), &mut <_>::default(), &Checkpoint::none());
+        node.apply(Event::Launch(TASK.into(), Ok(claim.unwrap())));
+        assert_eq!(node.hear(Update::Snapshot(vec![])), ["snapshot of 0"]);
+        node
+    }
+
+    fn apply(&mut self, event: Event) {
+        for action in self.table.apply(Now::default(), event) {
+            match action {
+                Action::StartPod(id) => self.pods.start(&id),
+                Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
+                Action::CloseOutput(id) => self.apply(Event::OutputClosed(id)),
+                Action::Release(id) => self.pods.release(&id, &Checkpoint::none()),
+                _ => {}
+            }
+        }
+    }
+
+    /// Returns what the kubelet is told.
+    fn hear(&mut self, update: Update) -> Vec<String> {
+        self.pods
+            .follow(update, self.table.tasks(), &Checkpoint::none())
+            .into_iter()
+            .for_each(|event| self.apply(event));
+        let mut told: Vec<_> =
+            self.pods.updates.drain(..).inspect(|(source, _)| assert_eq!(*source, Source::ApiServer)).collect();
+        told.dedup();
+        let word = |(_, update)| match update {
+            Update::Snapshot(all) => format!("snapshot of {}", all.len()),
+            Update::Upsert(_) => "upsert".to_owned(),
+            Update::Remove(_, removal) => format!("remove in {:?}", removal.grace.unwrap()),
+        };
+        told.into_iter().map(word).collect()
+    }
+}
+
+#[test]
+fn only_a_bind_for_this_very_task_starts_the_pod_and_then_the_annotation_no_longer_matters() {
+    let mut node = Node::launched();
+    let bare = json!({"name": "web"});
+    for metadata in [bare.clone(), bound_to("default.web.u.00000002.v1")] {
+        assert_eq!(node.hear(Update::Upsert(version(metadata, "Pending"))), [""; 0]);
+    }
+    for metadata in [bound_to(TASK), bare] {
+        assert_eq!(node.hear(Update::Upsert(version(metadata, "Pending"))), ["upsert"]);
+    }
+    assert_eq!(node.hear(Update::Snapshot(vec![])), ["remove in 2s"]);
+}
+
+#[test]
+fn a_deletion_reaches_the_kubelet_once_and_later_versions_can_only_hurry_it() {
+    let mut node = Node::launched();
+    let deleted = |grace| {
+        let mut metadata = bound_to(TASK);
+        (metadata["deletionTimestamp"], metadata["deletionGracePeriodSeconds"]) =
+            ("2026-01-02T03:04:05Z".into(), json!(grace));
+        Update::Upsert(version(metadata, "Running"))
+    };
+    assert_eq!(node.hear(deleted(90)), ["upsert", "remove in 90s"]);
+    assert_eq!(node.hear(deleted(90)), [""; 0]);
+    assert_eq!(node.hear(deleted(0)), ["remove in 1s"]);
+}
+
+#[test]
+fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
+    let mut node = Node::launched();
+    node.hear(Update::Upsert(version(bound_to(TASK), "Running")));
+    let finished = mesolet_contract::Progress::new(mesolet_proto::v1::TaskState::TaskFinished, "");
+    node.apply(Event::Report(PodUid::new("u").unwrap(), mesolet_kubelet::Stage::Reclaimed, finished));
+    assert_eq!(node.hear(Update::Upsert(version(bound_to(TASK), "Succeeded"))), ["upsert"]);
+    assert_eq!(node.hear(Update::Snapshot(vec![])), ["remove in 2s"]);
+
+    for (restarted, phase, last) in [(true, "Succeeded", 1), (true, "Running", 0), (false, "Succeeded", 0)] {
+        let told = Node::new(restarted).hear(Update::Snapshot(vec![version(bound_to(TASK), phase)]));
+        assert_eq!(told.last().unwrap(), &format!("snapshot of {last}"));
+    }
+}

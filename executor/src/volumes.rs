@@ -1,0 +1,93 @@
+//! Shows the kubelet where a task's persistent volumes are.
+//!
+//! Pods use a volume at its place in the agent's work directory, never through the sandbox: the agent unmounts it from
+//! there when the task ends, and destroys the executor if that mount is busy.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use mesolet_proto::v1::Resource;
+use mesolet_proto::validate_id;
+use tracing::warn;
+
+/// From `WORK_DIR/slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER` up to `WORK_DIR`.
+const SANDBOX_DEPTH: usize = 8;
+
+pub(crate) struct Volumes {
+    sandbox: PathBuf,
+    /// Where the kubelet looks for a link with the PersistentVolume's name. `None` if the node is another's.
+    links: Option<PathBuf>,
+}
+
+impl Volumes {
+    pub(crate) fn new(sandbox: PathBuf, links: Option<PathBuf>) -> Self {
+        Self { sandbox, links }
+    }
+
+    /// Returns the names that it has linked.
+    pub(crate) fn link(&self, resources: &[Resource]) -> Result<Vec<String>, String> {
+        let mut names = Vec::new();
+        for (volume, name) in resources.iter().filter_map(|volume| Some((volume, volume.persistence_id()?))) {
+            if let Err(error) = self.link_one(volume, name) {
+                self.unlink(&names);
+                return Err(format!("cannot use the persistent volume {name:?}: {error}"));
+            }
+            names.push(name.to_owned());
+        }
+        Ok(names)
+    }
+
+    fn link_one(&self, volume: &Resource, name: &str) -> io::Result<()> {
+        validate_id(name).map_err(io::Error::other)?;
+        let work_dir = self.sandbox.ancestors().nth(SANDBOX_DEPTH).unwrap_or(Path::new("/"));
+        let role = volume.reserved_role().unwrap_or_default().replace('/', " ");
+        let place = work_dir.join("volumes/roles").join(role).join(name);
+        if !place.is_dir() {
+            return Err(io::Error::other(format!("the container runtime's file system has no {}", place.display())));
+        }
+        let Some(links) = &self.links else { return Ok(()) };
+        fs::create_dir_all(links)?;
+        _ = fs::remove_file(links.join(name));
+        symlink(place, links.join(name))
+    }
+
+    pub(crate) fn unlink(&self, names: &[String]) {
+        let Some(links) = &self.links else { return };
+        for name in names {
+            _ = fs::remove_file(links.join(name))
+                .inspect_err(|error| warn!("cannot unlink the volume {name}: {error}"));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_volume_is_found_under_its_role_and_its_data_outlives_the_link() {
+        let dir = tempfile::tempdir().unwrap();
+        let (place, links) = (dir.path().join("volumes/roles/eng web/pvc-1"), dir.path().join("links"));
+        fs::create_dir_all(&place).unwrap();
+        let volumes = Volumes::new(dir.path().join("slaves/a/frameworks/f/executors/e/runs/c"), Some(links.clone()));
+        let volume = |id| {
+            let resource =
+                json!({"name": "disk", "type": "SCALAR", "role": "eng/web", "disk": {"persistence": {"id": id}}});
+            serde_json::from_value(resource).unwrap()
+        };
+        let names = volumes.link(&[volume("pvc-1")]).unwrap();
+        fs::write(links.join("pvc-1/data"), "kept").unwrap();
+        volumes.unlink(&names);
+        for bad in ["pvc-2", ".."] {
+            assert!(volumes.link(&[volume("pvc-1"), volume(bad)]).unwrap_err().contains(bad));
+        }
+        assert_eq!(
+            (fs::read_dir(links).unwrap().count(), fs::read(place.join("data")).unwrap()),
+            (0, b"kept".to_vec())
+        );
+    }
+}

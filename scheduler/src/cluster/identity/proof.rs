@@ -1,0 +1,123 @@
+//! Proof that a key is on an agent: whatever listens on its kubelet port signs a TLS handshake with it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::client::Resumption;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
+use rustls::{DigitallySignedStruct, Error, SignatureScheme};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The executor asks as soon as it can, which may be a moment before its kubelet listens.
+const EARLY_TRIES: u32 = 25;
+const EARLY_PAUSE: Duration = Duration::from_millis(20);
+
+/// `key` is a `SubjectPublicKeyInfo`.
+pub(super) async fn dial(kubelet: SocketAddr, key: &[u8]) -> Result<(), String> {
+    let mut config = mesolet_daemon::tls::insecure();
+    let algorithms = config.crypto_provider().signature_verification_algorithms;
+    config.dangerous().set_certificate_verifier(Arc::new(Holder { key: key.to_vec().into(), algorithms }));
+    config.resumption = Resumption::disabled();
+    let handshake = async {
+        let stream = connect(kubelet).await?;
+        TlsConnector::from(Arc::new(config)).connect(ServerName::from(kubelet.ip()), stream).await
+    };
+    match tokio::time::timeout(PATIENCE, handshake).await.unwrap_or_else(|late| Err(late.into())) {
+        Ok(_) => Ok(()),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(format!("what listens on the agent's kubelet port, {kubelet}, does not hold the key of the request"))
+        }
+        Err(error) => {
+            Err(format!("the scheduler cannot reach the kubelet at {kubelet}: {error}; open that port to it"))
+        }
+    }
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    for _ in 0..EARLY_TRIES {
+        match TcpStream::connect(address).await {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => tokio::time::sleep(EARLY_PAUSE).await,
+            result => return result,
+        }
+    }
+    TcpStream::connect(address).await
+}
+
+/// The certificate is passed over, since anyone can show any: only the signature counts.
+#[derive(Debug)]
+struct Holder {
+    key: SubjectPublicKeyInfoDer<'static>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Holder {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(Error::General("a kubelet of mesolet's speaks TLS 1.3".to_owned()))
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        _: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature_with_raw_key(message, &self.key, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{CertificateParams, KeyPair, PublicKeyData};
+    use rustls::ServerConfig;
+    use rustls::pki_types::PrivatePkcs8KeyDer;
+    use rustls::sign::{CertifiedKey, SingleCertAndKey};
+    use tokio::net::TcpListener;
+    use tokio_rustls::TlsAcceptor;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn showing_a_keys_certificate_is_no_proof_without_the_key() {
+        let (held, shown) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
+        let provider = mesolet_daemon::tls::insecure().crypto_provider().clone();
+        let signer =
+            provider.key_provider.load_private_key(PrivatePkcs8KeyDer::from(held.serialize_der()).into()).unwrap();
+        let certificate = CertificateParams::default().self_signed(&shown).unwrap().der().clone();
+        let resolver = Arc::new(SingleCertAndKey::from(CertifiedKey::new(vec![certificate], signer)));
+        let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+        let acceptor = TlsAcceptor::from(Arc::new(config.with_no_client_auth().with_cert_resolver(resolver)));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let ask = async |key: &KeyPair| {
+            let (address, key) = (listener.local_addr().unwrap(), key.subject_public_key_info());
+            tokio::join!(dial(address, &key), async { acceptor.accept(listener.accept().await.unwrap().0).await }).0
+        };
+        assert_eq!(ask(&held).await, Ok(()));
+        assert!(ask(&shown).await.unwrap_err().contains("does not hold the key"));
+    }
+}

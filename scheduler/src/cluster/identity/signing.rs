@@ -1,0 +1,89 @@
+//! Has the cluster's own signer issue a certificate. The scheduler holds no signing key: it only approves.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use futures::StreamExt;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec};
+use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+use mesolet_contract::identity::Purpose;
+use mesolet_kubeapi::{Watched, explain, watch};
+use serde_json::json;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn signer(purpose: Purpose) -> (&'static str, &'static str) {
+    match purpose {
+        Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
+        Purpose::Serving => ("kubernetes.io/kubelet-serving", "server auth"),
+        Purpose::Proxy => ("kubernetes.io/kube-apiserver-client", "client auth"),
+    }
+}
+
+pub(super) fn pem(label: &str, der: &[u8]) -> String {
+    // 48 bytes make one line.
+    let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+    format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n")
+}
+
+/// Returns the certificate in PEM. The controller manager removes the request an hour later.
+pub(super) async fn issue(
+    client: &Client,
+    purpose: Purpose,
+    request: &[u8],
+    node: &str,
+    lifetime: Duration,
+) -> Result<String, String> {
+    let (signer, usage) = signer(purpose);
+    let api = Api::<CertificateSigningRequest>::all(client.clone());
+    let request = CertificateSigningRequest {
+        metadata: ObjectMeta { generate_name: Some("mesolet-".to_owned()), ..ObjectMeta::default() },
+        spec: CertificateSigningRequestSpec {
+            request: ByteString(pem("CERTIFICATE REQUEST", request).into()),
+            signer_name: signer.to_owned(),
+            usages: Some(vec!["digital signature".to_owned(), usage.to_owned()]),
+            expiration_seconds: Some(lifetime.as_secs().try_into().unwrap_or(i32::MAX)),
+            ..<_>::default()
+        },
+        status: None,
+    };
+    let created = api.create(&PostParams::default(), &request).await.map_err(|error| explain(&error))?;
+    let name = created.name_any();
+    let message = format!("mesolet found this key on the kubelet port of node {node}");
+    let approved = json!({"type": "Approved", "status": "True", "reason": "MesoletApproved", "message": message});
+    // The UID, so that a request put in its place is not approved.
+    let approval = Patch::Merge(json!({"metadata": {"uid": created.uid()}, "status": {"conditions": [approved]}}));
+    api.patch_approval(&name, &PatchParams::default(), &approval).await.map_err(|error| explain(&error))?;
+
+    let mut versions = watch(api, &format!("metadata.name={name}"));
+    let signed = async {
+        loop {
+            let version = match versions.next().await? {
+                Watched::Listed(mut all) => all.pop(),
+                Watched::Applied(request) => Some(request),
+                Watched::Deleted(_) => return None,
+                Watched::Failed(_) => None,
+            };
+            let status = version.and_then(|request| request.status).unwrap_or_default();
+            if let Some(end) =
+                status.conditions.iter().flatten().find(|it| it.type_ == "Failed" || it.type_ == "Denied")
+            {
+                return Some(Err(format!(
+                    "{signer} refuses request {name}: {}",
+                    end.message.as_deref().unwrap_or_default()
+                )));
+            }
+            if let Some(certificate) = status.certificate {
+                return Some(Ok(String::from_utf8_lossy(&certificate.0).into_owned()));
+            }
+        }
+    };
+    tokio::time::timeout(PATIENCE, signed).await.ok().flatten().unwrap_or_else(|| {
+        Err(format!(
+            "request {name} is approved, and nothing has signed it for {signer}; run kube-controller-manager with \
+             --cluster-signing-cert-file and --cluster-signing-key-file"
+        ))
+    })
+}

@@ -1,0 +1,89 @@
+//! One agent's disk, and the resources that a volume is made of.
+
+use mesolet_contract::volumes::{FRAMEWORK_LABEL, VOLUME_LABEL};
+use mesolet_proto::resources::{DISK, Resources, Scalar};
+use mesolet_proto::v1::master::response::get_agents;
+use mesolet_proto::v1::resource::disk_info::Persistence;
+use mesolet_proto::v1::resource::{DiskInfo, ReservationInfo, reservation_info};
+use mesolet_proto::v1::{AgentId, Resource, Volume, volume};
+
+/// For whom disk is reserved.
+#[derive(Clone, Debug)]
+pub(crate) struct Owner {
+    pub(crate) role: String,
+    pub(crate) principal: Option<String>,
+    pub(crate) framework: String,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Disk {
+    pub(super) agent: AgentId,
+    /// Volumes outlive an agent's ID, so they are found by this.
+    pub(super) node: String,
+    pub(super) total: Resources,
+    /// What no task holds.
+    pub(super) free: Resources,
+}
+
+impl Disk {
+    /// `None` for an agent that is disconnected, and so takes no operation.
+    pub(crate) fn of(agent: get_agents::Agent) -> Option<Self> {
+        let info = Some(agent.agent_info).filter(|_| agent.active)?;
+        let disk = |resources: Vec<Resource>| Resources::from(resources).unallocated().filter(|it| it.name == DISK);
+        let total = disk(agent.total_resources);
+        Some(Self {
+            node: mesolet_contract::node_name(&info.hostname, info.port().try_into().ok()?),
+            agent: info.id?,
+            free: total.clone() - disk(agent.allocated_resources),
+            total,
+        })
+    }
+
+    pub(super) fn volume(&self, name: &str) -> Option<&Resource> {
+        self.total.iter().find(|resource| resource.persistence_id() == Some(name))
+    }
+}
+
+pub(super) fn size(resource: &Resource) -> Scalar {
+    Scalar::from_f64(resource.scalar.map_or(0.0, |scalar| scalar.value))
+}
+
+pub(super) fn label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
+    resource.reservations.last()?.labels.as_ref()?.get(key)
+}
+
+/// Whether it was reserved to become a volume, and so is for nothing else.
+pub(crate) fn is_earmarked(resource: &Resource) -> bool {
+    label(resource, VOLUME_LABEL).is_some()
+}
+
+/// Takes room for a volume from the agent's root disk: from the role's own reservations if one is large enough.
+pub(crate) fn take_room(free: &mut Resources, role: &str, wanted: Scalar) -> Option<Resource> {
+    let plain =
+        |it: &&Resource| it.name == DISK && it.disk.is_none() && it.provider_id.is_none() && it.revocable.is_none();
+    let fits =
+        |it: &&Resource| size(it) >= wanted && !is_earmarked(it) && it.reserved_role().is_none_or(|own| own == role);
+    let source = free.iter().filter(plain).filter(fits).max_by_key(|it| it.reservations.len())?;
+    let room = Resource { scalar: Resource::new_scalar(DISK, wanted).scalar, ..source.clone() };
+    *free -= Resources::from(vec![room.clone()]);
+    Some(room)
+}
+
+impl Owner {
+    pub(super) fn reserve(&self, room: Resource, name: &str) -> Resource {
+        let reservation = ReservationInfo {
+            r#type: Some(reservation_info::Type::Dynamic.into()),
+            role: Some(self.role.clone()),
+            principal: self.principal.clone(),
+            labels: Some([(FRAMEWORK_LABEL, self.framework.as_str()), (VOLUME_LABEL, name)].into_iter().collect()),
+        };
+        Resource { reservations: vec![reservation], ..room }
+    }
+
+    pub(super) fn volume(&self, reserved: Resource, name: &str) -> Resource {
+        let persistence = Some(Persistence { id: name.to_owned(), principal: self.principal.clone() });
+        let volume =
+            Some(Volume { container_path: name.to_owned(), mode: volume::Mode::Rw.into(), ..Volume::default() });
+        Resource { disk: Some(DiskInfo { persistence, volume, source: None }), ..reserved }
+    }
+}

@@ -1,0 +1,155 @@
+//! The StorageClass whose claims become Mesos reservations and persistent volumes. It does no I/O.
+//!
+//! A plan is made from what the API server and Mesos have now, and takes each volume one step on: reserve, create,
+//! publish; or destroy, unreserve, forget. So a step that is lost or repeated, or a new scheduler, does no harm. Data
+//! is destroyed only for a PersistentVolume that says so, or if this process has just made it for a claim that is gone.
+
+mod disk;
+mod objects;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::ResourceExt;
+use mesolet_contract::volumes::{FRAMEWORK_LABEL, PROVISIONER, VOLUME_LABEL};
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::{AgentId, Resource};
+
+pub(crate) use self::disk::{Disk, Owner, is_earmarked, take_room};
+use self::disk::{label, size};
+pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_to, class_name, is_mesos_volume, request};
+use self::objects::{Fate, NODE, fate, objection, persistent_volume, volume_name};
+
+type Claim = PersistentVolumeClaim;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Step {
+    Reserve(AgentId, Resource, Box<Claim>),
+    Create(AgentId, Resource, Box<Claim>),
+    Publish(Box<PersistentVolume>, Box<Claim>),
+    /// The node that was chosen will not do, so the pod is to be placed again.
+    Reselect(Box<Claim>, String),
+    Refuse(Box<Claim>, &'static str),
+    Destroy(AgentId, Resource),
+    Unreserve(AgentId, Resource),
+    /// Delete the object, and take the finalizer off.
+    Forget(Box<PersistentVolume>),
+}
+
+#[derive(Default)]
+pub(crate) struct Storage {
+    /// Those that are not bound, by UID.
+    pub(crate) claims: BTreeMap<String, Claim>,
+    /// Those of the StorageClass, by name.
+    pub(crate) volumes: BTreeMap<String, PersistentVolume>,
+    pub(crate) classes: BTreeMap<String, StorageClass>,
+    /// Volumes that this process has asked Mesos for, and has not tried to publish.
+    unpublished: BTreeSet<String>,
+}
+
+impl Storage {
+    /// Whether there is reason to ask Mesos about its agents.
+    pub(crate) fn has_work(&self, owner: &Owner) -> bool {
+        let due = |(claim, class): (&Claim, _)| {
+            claim.annotations().contains_key(SELECTED_NODE) && objection(claim, class, &owner.role).is_none()
+        };
+        self.waiting().any(due)
+            || !self.unpublished.is_empty()
+            || self.volumes.values().any(|it| fate(it) != Fate::Kept)
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = (&Claim, &StorageClass)> {
+        let live = self.claims.values().filter(|claim| claim.metadata.deletion_timestamp.is_none());
+        let unserved = live.filter(|claim| !self.volumes.contains_key(&volume_name(claim)));
+        let classed = unserved.filter_map(|claim| Some((claim, self.classes.get(class_name(claim)?)?)));
+        classed.filter(|(_, class)| class.provisioner == PROVISIONER)
+    }
+
+    /// The claims that nothing can be done for. Mesos has no say in that.
+    pub(crate) fn refusals(&self, owner: &Owner) -> Vec<Step> {
+        let refuse = |(claim, class): (&Claim, _)| {
+            Some(Step::Refuse(claim.clone().into(), objection(claim, class, &owner.role)?))
+        };
+        self.waiting().filter_map(refuse).collect()
+    }
+
+    pub(crate) fn plan(&mut self, owner: &Owner, mut disks: Vec<Disk>) -> Vec<Step> {
+        let mut steps = Vec::new();
+        let mut wanted = BTreeMap::new();
+        for (claim, class) in self.waiting().filter(|(claim, class)| objection(claim, class, &owner.role).is_none()) {
+            let node = claim.annotations().get(SELECTED_NODE);
+            steps.extend(provide(owner, claim, class, node, &mut disks));
+            wanted.insert(volume_name(claim), node.cloned());
+        }
+        self.unpublished.retain(|name| wanted.contains_key(name) || disks.iter().any(|disk| holds(disk, name)));
+        for step in &steps {
+            match step {
+                Step::Reserve(.., claim) | Step::Create(.., claim) => _ = self.unpublished.insert(volume_name(claim)),
+                Step::Publish(volume, _) => _ = self.unpublished.remove(&volume.name_any()),
+                _ => {}
+            }
+        }
+        self.unpublished.retain(|name| !self.volumes.contains_key(name));
+
+        let doomed = |name: &str| match self.volumes.get(name) {
+            Some(volume) => fate(volume) == Fate::Destroyed,
+            None => self.unpublished.contains(name) && !wanted.contains_key(name),
+        };
+        for disk in &disks {
+            for resource in disk.free.iter() {
+                match (resource.persistence_id(), label(resource, VOLUME_LABEL)) {
+                    (Some(name), _) if doomed(name) => steps.push(Step::Destroy(disk.agent.clone(), resource.clone())),
+                    (None, Some(name)) => {
+                        let ours = label(resource, FRAMEWORK_LABEL) == Some(&owner.framework) || doomed(name);
+                        let awaited = wanted.get(name).is_some_and(|node| node.as_ref() == Some(&disk.node));
+                        steps.extend((ours && !awaited).then(|| Step::Unreserve(disk.agent.clone(), resource.clone())));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        for (name, volume) in &self.volumes {
+            // An agent that is away may come back with the data.
+            let seen = disks.iter().any(|disk| volume.annotations().get(NODE) == Some(&disk.node));
+            let gone = seen && !disks.iter().any(|disk| holds(disk, name));
+            if fate(volume) == Fate::Disowned || fate(volume) == Fate::Destroyed && gone {
+                steps.push(Step::Forget(volume.clone().into()));
+            }
+        }
+        steps
+    }
+}
+
+/// The volume, or the reservation for it.
+fn holds(disk: &Disk, name: &str) -> bool {
+    disk.volume(name).is_some() || disk.total.iter().any(|resource| label(resource, VOLUME_LABEL) == Some(name))
+}
+
+fn provide(
+    owner: &Owner,
+    claim: &Claim,
+    class: &StorageClass,
+    node: Option<&String>,
+    disks: &mut [Disk],
+) -> Option<Step> {
+    let (name, wanted, boxed) = (volume_name(claim), request(claim), || Box::new(claim.clone()));
+    if let Some((disk, volume)) = disks.iter().find_map(|disk| Some((disk, disk.volume(&name)?))) {
+        return Some(Step::Publish(persistent_volume(claim, class, &disk.node, size(volume)).into(), boxed()));
+    }
+    let node = node?;
+    let Some(disk) = disks.iter_mut().find(|disk| disk.node == *node) else {
+        return Some(Step::Reselect(boxed(), format!("node {node} is not a connected Mesos agent")));
+    };
+    let earmarked = disk.free.iter().find(|resource| label(resource, VOLUME_LABEL) == Some(&name)).cloned();
+    disk.free -= Resources::from_iter(&earmarked);
+    Some(match earmarked.or_else(|| take_room(&mut disk.free, &owner.role, wanted)) {
+        Some(room) if room.reserved_role().is_some() => {
+            Step::Create(disk.agent.clone(), owner.volume(room, &name), boxed())
+        }
+        Some(room) => Step::Reserve(disk.agent.clone(), owner.reserve(room, &name), boxed()),
+        None => Step::Reselect(boxed(), format!("node {node} no longer has {wanted} MiB of disk free")),
+    })
+}

@@ -1,0 +1,134 @@
+//! Claims and PersistentVolumes, as the StorageClass reads and writes them.
+
+use k8s_openapi::api::core::v1::{
+    CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, ObjectReference,
+    PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, VolumeNodeAffinity,
+};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+use mesolet_contract::volumes::PROVISIONER;
+use mesolet_pod::{Bytes, Mebibytes, Quantity, standard_node_labels};
+use mesolet_proto::resources::Scalar;
+
+pub(crate) const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+/// Keeps a PersistentVolume until Mesos's volume is gone.
+pub(crate) const FINALIZER: &str = "k8s.mesosphere.io/volume";
+pub(super) const NODE: &str = "k8s.mesosphere.io/node";
+const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+const HOSTNAME: &str = "kubernetes.io/hostname";
+
+pub(crate) fn is_mesos_volume(volume: &PersistentVolume) -> bool {
+    volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()).is_some_and(|csi| csi.driver == PROVISIONER)
+}
+
+pub(crate) fn class_name(claim: &PersistentVolumeClaim) -> Option<&String> {
+    let old = claim.annotations().get("volume.beta.kubernetes.io/storage-class");
+    old.or(claim.spec.as_ref()?.storage_class_name.as_ref())
+}
+
+pub(crate) fn bound_to(claim: &PersistentVolumeClaim) -> Option<&String> {
+    claim.spec.as_ref()?.volume_name.as_ref().filter(|name| !name.is_empty())
+}
+
+/// In MiB.
+pub(crate) fn request(claim: &PersistentVolumeClaim) -> Scalar {
+    let asked = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()?.get("storage"));
+    let bytes = asked.and_then(|asked| Quantity::try_from(asked).ok()).map_or(Bytes(0), Quantity::bytes);
+    Scalar::from_whole(bytes.round_up().0.max(1))
+}
+
+pub(super) fn volume_name(claim: &PersistentVolumeClaim) -> String {
+    format!("pvc-{}", claim.uid().unwrap_or_default())
+}
+
+/// Why no volume of Mesos's can serve the claim.
+pub(super) fn objection(claim: &PersistentVolumeClaim, class: &StorageClass, role: &str) -> Option<&'static str> {
+    let spec = claim.spec.as_ref()?;
+    let shares = |mode: &String| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod";
+    let objections = [
+        (role == "*", "Mesos keeps volumes only for a role; start the scheduler with --role"),
+        (
+            class.volume_binding_mode.as_deref() != Some("WaitForFirstConsumer"),
+            "a volume stays on one agent, so its StorageClass needs volumeBindingMode: WaitForFirstConsumer",
+        ),
+        (
+            class.parameters.as_ref().is_some_and(|all| !all.is_empty()),
+            "its StorageClass has parameters, and takes none",
+        ),
+        (
+            class.mount_options.as_ref().is_some_and(|all| !all.is_empty()),
+            "its StorageClass has mountOptions, and takes none",
+        ),
+        (spec.access_modes.iter().flatten().any(shares), "accessModes must be ReadWriteOnce or ReadWriteOncePod"),
+        (spec.volume_mode.as_deref() == Some("Block"), "volumeMode must be Filesystem"),
+        (
+            spec.data_source.is_some() || spec.data_source_ref.is_some(),
+            "a volume starts empty, so it takes no dataSource",
+        ),
+        (spec.selector.is_some(), "a new volume has no labels for its selector to match"),
+    ];
+    objections.into_iter().find_map(|(holds, objection)| holds.then_some(objection))
+}
+
+pub(super) fn persistent_volume(
+    claim: &PersistentVolumeClaim,
+    class: &StorageClass,
+    node: &str,
+    size: Scalar,
+) -> PersistentVolume {
+    let name = volume_name(claim);
+    let values = standard_node_labels(node).remove(HOSTNAME).map(|hostname| vec![hostname]);
+    let here = NodeSelectorRequirement { key: HOSTNAME.to_owned(), operator: "In".to_owned(), values };
+    let node_selector_terms = vec![NodeSelectorTerm { match_expressions: Some(vec![here]), match_fields: None }];
+    let claim_ref = ObjectReference {
+        api_version: Some("v1".to_owned()),
+        kind: Some("PersistentVolumeClaim".to_owned()),
+        namespace: claim.namespace(),
+        name: Some(claim.name_any()),
+        uid: claim.uid(),
+        ..ObjectReference::default()
+    };
+    let capacity = Quantity::from_bytes(Bytes::from(Mebibytes(size.whole())).0);
+    let spec = PersistentVolumeSpec {
+        capacity: Some([("storage".to_owned(), capacity.into())].into()),
+        access_modes: claim.spec.as_ref().and_then(|spec| spec.access_modes.clone()),
+        storage_class_name: Some(class.name_any()),
+        persistent_volume_reclaim_policy: Some(class.reclaim_policy.as_deref().unwrap_or("Delete").to_owned()),
+        claim_ref: Some(claim_ref),
+        csi: Some(CSIPersistentVolumeSource {
+            driver: PROVISIONER.to_owned(),
+            volume_handle: name.clone(),
+            ..<_>::default()
+        }),
+        node_affinity: Some(VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms }) }),
+        ..PersistentVolumeSpec::default()
+    };
+    let annotations =
+        [(PROVISIONED_BY, PROVISIONER), (NODE, node)].map(|(key, value)| (key.to_owned(), value.to_owned()));
+    let (annotations, finalizers) = (Some(annotations.into()), Some(vec![FINALIZER.to_owned()]));
+    let metadata = ObjectMeta { name: Some(name), annotations, finalizers, ..ObjectMeta::default() };
+    PersistentVolume { metadata, spec: Some(spec), status: None }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Kept,
+    /// The data goes, and then the object.
+    Destroyed,
+    /// The object goes, and Mesos keeps the data.
+    Disowned,
+}
+
+pub(super) fn fate(volume: &PersistentVolume) -> Fate {
+    let phase = volume.status.as_ref().and_then(|status| status.phase.as_deref());
+    let deleted =
+        volume.metadata.deletion_timestamp.is_some() && matches!(phase, Some("Available" | "Released" | "Failed"));
+    let policy = volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
+    match policy {
+        _ if !volume.finalizers().iter().any(|finalizer| finalizer == FINALIZER) => Fate::Kept,
+        Some("Delete") if deleted || phase == Some("Released") => Fate::Destroyed,
+        _ if deleted => Fate::Disowned,
+        _ => Fate::Kept,
+    }
+}
