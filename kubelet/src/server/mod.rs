@@ -80,6 +80,9 @@ pub(crate) async fn serve(
         .route("/runningpods", get(views::running_pods))
         .route("/runningpods/", get(views::running_pods))
         .route("/configz", get(views::configz))
+        .route("/debug/pprof", get(views::profiles))
+        .route("/debug/pprof/", get(views::profiles))
+        .route("/debug/pprof/profile", get(views::profile))
         .merge(streams::routes());
     let figures = Router::new()
         .route("/stats/summary", get(summary::get))

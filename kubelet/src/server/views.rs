@@ -1,11 +1,13 @@
-//! What the node holds and how it is set up: `/pods`, `/runningpods`, `/spec` and `/configz`.
+//! What the node holds and how it is set up: `/pods`, `/runningpods`, `/spec`, `/configz` and `/debug/pprof`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use mesolet_daemon::profile;
 use serde_json::{Value, json};
 
 use super::lookup::Failure;
@@ -68,6 +70,26 @@ pub(super) async fn configz(State(host): State<Arc<Host>>) -> Json<Value> {
     config["cgroupRoot"] = host.node.options.cgroup_root.as_str().into();
     config["podLogsDir"] = host.node.options.pod_logs_dir.to_string_lossy().into();
     Json(json!({"kubeletconfig": config}))
+}
+
+pub(super) async fn profiles() -> &'static str {
+    "/debug/pprof/profile?seconds=30 takes a CPU profile, for `go tool pprof`\n"
+}
+
+#[derive(serde::Deserialize)]
+pub(super) struct Length {
+    seconds: Option<u64>,
+}
+
+pub(super) async fn profile(Query(length): Query<Length>) -> Result<Vec<u8>, Failure> {
+    profile::cpu(Duration::from_secs(length.seconds.unwrap_or(30))).await.map_err(|error| {
+        let status = match error {
+            profile::Error::Length => StatusCode::BAD_REQUEST,
+            profile::Error::Busy => StatusCode::CONFLICT,
+            profile::Error::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        (status, format!("{error}\n"))
+    })
 }
 
 /// As a KubeletConfiguration spells the field of a flag.

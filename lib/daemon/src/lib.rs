@@ -10,6 +10,7 @@
 //! | [`tls`] | Client settings for rustls. |
 //! | [`http`] | The one way to build an HTTP client. |
 //! | [`heap`] | Giving freed memory back. |
+//! | [`profile`] | A CPU profile of the running process. |
 //! | `nss` | Name lookups that are safe in a static binary. |
 
 pub mod atomic_file;
@@ -19,6 +20,7 @@ pub mod heap;
 pub mod http;
 mod lock;
 mod nss;
+pub mod profile;
 pub mod shutdown;
 pub mod tls;
 
