@@ -6,19 +6,33 @@ PROFILE ?= release
 DEBUG = $(BUILT)/debug/mesolet
 STATIC = $(BUILT)/$(HOST)/$(PROFILE)/mesolet
 VENV = target/venv/bin
+CLUSTER ?= /var/lib/mesolet/local
+AGENTS ?= 2
 
 SOURCES = find .ci scripts integration -type f -not -path '*/__pycache__/*'
 SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases are fixed, so no linter has a say in them.
-PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py)
+PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
+	-not -path '*/kubelet-conformance/*')
 
-.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench
+.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench test-placement bench-placement
+.PHONY: cluster cluster-down test-simulation test-kubelet test-kubelet-conformance test-long
 .NOTPARALLEL:
 
 demo:
 	@scripts/setup demo
 	cargo build --locked --workspace --bins
 	$(DEBUG) run examples/hello.yaml
+
+# FLAGS are for `up`, as in FLAGS="--offline --runtime cri".
+cluster:
+	@scripts/setup cluster
+	cargo build --locked --workspace --bins
+	@line=$$($(DEBUG) local up --dir "$(CLUSTER)" --agents $(AGENTS) $(FLAGS)) && \
+		$(DEBUG) local load --dir "$(CLUSTER)" localhost/busybox:test && echo "$$line"
+
+cluster-down:
+	$(DEBUG) local down --dir "$(CLUSTER)"
 
 # With an explicit target, the flag does not reach build scripts and macros, which cannot be static.
 build:
@@ -28,7 +42,7 @@ build:
 setup:
 	@scripts/setup
 
-test: lint test-rust test-mesos
+test: lint test-rust test-mesos test-kubelet
 
 lint: setup
 	cargo fmt --all --check
@@ -47,6 +61,20 @@ test-mesos: setup
 	cargo build --locked --workspace --bins --tests
 	$(VENV)/python integration/mesos-conformance/run.py $(DEBUG)
 
+# These are ignored tests so that they have the machine to themselves. ONLY=GLOB chooses cases, and JOBS=N their number
+# at a time.
+test-kubelet: setup
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e -- --ignored --exact conformance::cases::cri
+
+test-kubelet-conformance: setup
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 conformance::
+
+test-long: setup
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance::
+
 test-cgroup-v2: setup
 	integration/cgroup-v2/run
 
@@ -57,3 +85,12 @@ soak: setup
 
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)
+
+test-simulation:
+	MESOLET_SEEDS=100000 cargo test --locked --release -p mesolet-scheduler --lib simulation
+
+test-placement: setup
+	cargo test --locked --workspace --test e2e -- --ignored --nocapture placement::
+
+bench-placement:
+	cargo bench --locked -p mesolet-integration --bench placement -- 1000 10000

@@ -1,4 +1,6 @@
-//! `mesolet local`: the parts of the local Mesos, each in the foreground.
+//! `mesolet local`: a whole cluster, and the parts of the local Mesos, each in the foreground.
+
+mod cluster;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -13,6 +15,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    #[command(flatten)]
+    Cluster(cluster::Command),
     /// Run a master of the local Mesos, a one-machine stand-in for Mesos
     Master(MasterOptions),
     /// Run an agent of the local Mesos. Its executors outlive it, unless it is stopped with SIGUSR1
@@ -100,11 +104,11 @@ fn variables(text: &str) -> Result<BTreeMap<String, String>, String> {
 pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         match command {
-            Command::Master(options) => master(options).await,
-            Command::Agent(options) => agent(options).await,
+            Command::Cluster(command) => cluster::run(command).await,
+            Command::Master(options) => master(options).await.map(|()| ExitCode::SUCCESS),
+            Command::Agent(options) => agent(options).await.map(|()| ExitCode::SUCCESS),
         }
-    })?;
-    Ok(ExitCode::SUCCESS)
+    })
 }
 
 fn announce(address: SocketAddr) {

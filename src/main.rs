@@ -10,6 +10,7 @@ mod local;
 mod logging;
 mod run;
 mod scheduler;
+mod teardown;
 
 use std::process::ExitCode;
 
@@ -34,11 +35,13 @@ enum Command {
     Check(check::Options),
     /// Keep pods running on a Mesos cluster
     Scheduler(Box<scheduler::Options>),
+    /// Remove the framework for good, with its tasks, reservations, volumes and Nodes
+    Teardown(Box<teardown::Options>),
     /// What Mesos agents launch: runs the pods of a scheduler's tasks
     Executor(Box<executor::Options>),
     /// Run pods on this machine, with no Mesos
     Kubelet(Box<kubelet::Options>),
-    /// Run the local Mesos, a one-machine stand-in for Mesos
+    /// Run a whole cluster on this machine, on the local Mesos, a stand-in
     #[command(subcommand)]
     Local(Box<local::Command>),
 }
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
     let result: anyhow::Result<ExitCode> = match cli.command {
         Command::Run(options) => run::run(*options),
         Command::Scheduler(options) => scheduler::run(*options),
+        Command::Teardown(options) => teardown::run(*options),
         Command::Check(options) => check::run(options),
         Command::Executor(options) => executor::run(*options),
         Command::Kubelet(options) => kubelet::run(*options),

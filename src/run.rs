@@ -1,7 +1,7 @@
 //! `mesolet run`: runs the pods of some manifests as Mesos tasks, once, and shows them.
 
 mod scratch;
-mod terminal;
+pub(crate) mod terminal;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;

@@ -13,12 +13,14 @@
 //! | `kubelet` | A standalone kubelet, and short manifests. |
 //! | `mesos` | A master and an agent. |
 //! | `control_plane`, `kubectl` | etcd, an API server and its controllers, and their client. |
+//! | `cluster` | A whole cluster, by `mesolet local up`. |
 //! | `image`, `registry` | The test image, and a registry that serves variants of it. |
 //! | [`http`] | Plain requests. |
 //! | `wait` | Waiting for a condition. |
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+mod cluster;
 mod containers;
 mod control_plane;
 mod daemon;
@@ -34,6 +36,7 @@ mod process;
 mod registry;
 mod wait;
 
+pub use cluster::Cluster;
 pub use containers::Container;
 pub use control_plane::ControlPlane;
 pub use daemon::{Runtime, uses_systemd};

@@ -1,4 +1,4 @@
-//! Why a master or an agent cannot start or go on.
+//! Why a master, an agent or a cluster cannot start or go on.
 
 use std::io;
 use std::net::SocketAddr;
@@ -27,6 +27,36 @@ pub enum Error {
         "the local Mesos cannot reach itself on 127.0.0.1; check that the loopback interface is up and not firewalled"
     )]
     NoLoopback,
+    #[error("a local cluster needs root, for namespaces, mounts and cgroups; try again with sudo")]
+    NotRoot,
+    #[error("there is no cluster in {}; `mesolet local up` makes one", .0.display())]
+    NoCluster(PathBuf),
+    #[error("{0} is not installed; put it on PATH, or run `make setup` in mesolet's source")]
+    NotInstalled(&'static str),
+    #[error("cannot set up a host's namespaces: {0}; in a container, this needs --privileged")]
+    Namespaces(io::Error),
+    #[error("`{line}` failed: {cause}")]
+    Command { line: String, cause: String },
+    #[error("{part} failed ({how}); {} ends with:\n{last}", log.display())]
+    PartFailed { part: String, how: String, log: PathBuf, last: String },
+    #[error("waited {seconds} s for {what}{last}; the logs are in the cluster's directory, in hosts/*/logs")]
+    Timeout { what: String, seconds: u64, last: String },
+    #[error("the host {0} is down; `mesolet local up` starts it")]
+    HostDown(String),
+    #[error("this cluster has no {kind} {name:?}; it has {known}")]
+    Unknown { kind: &'static str, name: String, known: String },
+    #[error("this machine's routes cover all of 10.201.0.0/16 and 198.18.0.0/16; a local cluster needs a /24 of them")]
+    NoSubnet,
+    #[error(
+        "this machine has no IPv4 address but loopback, where pods cannot reach the API server; give it a default route"
+    )]
+    NoAddress,
+    #[error("this cluster's agents are another Mesos's; give them images through a registry")]
+    NoLocalAgents,
+    #[error("cannot load {name}: {cause}")]
+    Image { name: String, cause: &'static str },
+    #[error("interrupted")]
+    Interrupted,
 }
 
 impl Error {

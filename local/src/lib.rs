@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `master`, `agent` | Each a state machine (`core`) with a thin shell. |
 //! | `embedded` | Both inside another program: [`LocalMesos`]. |
+//! | `cluster` | Kubernetes on top of them: [`LocalCluster`]. |
 //! | `link` | What they say to each other. |
 //! | `faults` | Hooks that drop or delay a message or break a connection. |
 //! | `driver` | Runs a state machine on the clock. |
@@ -28,7 +29,7 @@ mod volumes;
 mod wire;
 
 pub use agent::{Agent, AgentSettings, AgentTimeouts};
-pub use cluster::ControlPlane;
+pub use cluster::{ControlPlane, HostStatus, Image, LocalCluster, PartState, Progress, Status, Wishes, run_host};
 pub use embedded::LocalMesos;
 pub use error::Error;
 pub use master::{Master, MasterSettings, MasterTimeouts};

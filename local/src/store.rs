@@ -50,15 +50,7 @@ impl Store {
     }
 
     pub(crate) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
-        let path = self.path(name);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other.map_err(Error::at(&path))?,
-        };
-        match parse::<IgnoredAny>(&path, &bytes)?.version {
-            VERSION => Ok(Some(parse(&path, &bytes)?.record)),
-            found => Err(Error::Version { path, found, known: VERSION }),
-        }
+        read(&self.path(name))
     }
 
     pub(crate) fn names(&self, prefix: &str) -> Result<Vec<String>, Error> {
@@ -96,6 +88,24 @@ impl Drop for Store {
     fn drop(&mut self) {
         _ = self.lock.unlock();
     }
+}
+
+/// A record, with no lock.
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        other => other.map_err(Error::at(path))?,
+    };
+    match parse::<IgnoredAny>(path, &bytes)?.version {
+        VERSION => Ok(Some(parse(path, &bytes)?.record)),
+        found => Err(Error::Version { path: path.to_owned(), found, known: VERSION }),
+    }
+}
+
+/// A record that has one writer, and need not outlive the machine.
+pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<(), Error> {
+    let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, record }).map_err(io::Error::from);
+    bytes.and_then(|bytes| mesolet_daemon::atomic_file::write_unsynced(path, &bytes, 0o600)).map_err(Error::at(path))
 }
 
 fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<Versioned<T>, Error> {

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, watch};
 const MAX_LINE: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Tone {
+pub(crate) enum Tone {
     Step,
     Note,
     Warning,
@@ -28,7 +28,7 @@ pub(super) enum Ended {
 }
 
 /// One line on stderr, whatever `text` holds.
-pub(super) fn say(tone: Tone, word: &str, text: &str) {
+pub(crate) fn say(tone: Tone, word: &str, text: &str) {
     static COLOURED: LazyLock<bool> = LazyLock::new(|| {
         let declined = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty());
         io::stderr().is_terminal() && !declined && std::env::var_os("TERM").is_none_or(|it| it != "dumb")

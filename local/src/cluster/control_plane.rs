@@ -158,6 +158,7 @@ impl ControlPlane {
             "--secure-port=0",
             "--use-service-account-credentials",
             "--allocate-node-cidrs",
+            "--node-monitor-period=1s",
             "--kube-api-qps=200",
             "--kube-api-burst=400",
         ];

@@ -1,0 +1,151 @@
+//! A whole cluster, by `mesolet local up`.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+
+use crate::http::{self, Reply};
+use crate::{Kubectl, Machine, Output, Runtime, image, leftovers, wait_for};
+
+/// In the machine's memory, where the daemons' syncs cost nothing.
+const DIR: &str = "/var/lib/cluster";
+const LINES_SHOWN: usize = 30;
+
+/// Its nodes are `agent-1`, `agent-2`, ... at 10.201.0.2, 10.201.0.3, ...; the control plane is at 10.201.0.1. The
+/// test's thread reaches those addresses, but no pod and no Service.
+pub struct Cluster<'m> {
+    kubectl: Kubectl<'m>,
+}
+
+impl Machine {
+    /// Offline, with the test image on every agent. The machine needs no runtime of its own. `flags` are for `up`,
+    /// such as `--arg=scheduler=--strategy=spread` or `--arg=agent-1/agent=--resources=cpus:4`.
+    pub fn start_cluster(&self, runtime: Runtime, agents: u8, flags: &[&str]) -> Cluster<'_> {
+        let cluster = self.cluster();
+        let runtime = if runtime == Runtime::Docker { "--runtime=docker" } else { "--runtime=cri" };
+        let agents = format!("--agents={agents}");
+        cluster.local("up", &[&["--offline", runtime, &agents], flags].concat()).success();
+        let archive = self.write("image.tar", image::archive());
+        cluster.local("load", &["--archive", archive.to_str().unwrap()]).success();
+        cluster
+    }
+
+    /// The machine's cluster, with nothing started.
+    pub fn cluster(&self) -> Cluster<'_> {
+        assert!(self.host.is_some(), "a cluster needs a machine with a network of its own");
+        Cluster { kubectl: Kubectl { machine: self, kubeconfig: PathBuf::from(DIR).join("kubeconfig") } }
+    }
+}
+
+impl<'m> Deref for Cluster<'m> {
+    type Target = Kubectl<'m>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.kubectl
+    }
+}
+
+impl Cluster<'_> {
+    /// Visible on every host, at the same path.
+    pub fn dir(&self) -> PathBuf {
+        DIR.into()
+    }
+
+    /// `mesolet local VERB --dir ... ARGS`
+    pub fn local_command(&self, verb: &str, args: &[&str]) -> Command {
+        self.machine.mesolet(&[&["local", verb, "--dir", DIR], args].concat())
+    }
+
+    #[track_caller]
+    pub fn local(&self, verb: &str, args: &[&str]) -> Output {
+        self.machine.output(self.local_command(verb, args))
+    }
+
+    /// Runs a program on `control` or an agent.
+    #[track_caller]
+    pub fn on(&self, host: &str, command: &[&str]) -> Output {
+        self.local("exec", &[&[host], command].concat())
+    }
+
+    /// SIGKILL for a part, such as `scheduler`, `kube-apiserver`, `master`, `agent-1/agent` or `agent-1/dockerd`.
+    #[track_caller]
+    pub fn stop(&self, part: &str) {
+        self.local("stop", &[part]).success();
+    }
+
+    /// Returns when its process exists, which is before it answers.
+    #[track_caller]
+    pub fn start(&self, part: &str) {
+        self.local("start", &[part]).success();
+    }
+
+    /// All that a part has written, such as `("control", "scheduler")`.
+    pub fn log(&self, host: &str, part: &str) -> String {
+        String::from_utf8_lossy(&fs::read(format!("{DIR}/hosts/{host}/logs/{part}.log")).unwrap()).into_owned()
+    }
+
+    /// `host:port`
+    pub fn master(&self) -> &'static str {
+        "10.201.0.1:5050"
+    }
+
+    /// The result of an operator call that takes no argument, such as `GET_TASKS`.
+    #[track_caller]
+    pub fn mesos(&self, kind: &str) -> Value {
+        let reply = http::post_json(self.master(), "/api/v1", &json!({"type": kind})).and_then(Reply::ok).unwrap();
+        reply.json()[kind.to_lowercase()].take()
+    }
+
+    /// Waits until Mesos's live tasks and the pods that are bound and have not ended match one to one.
+    #[track_caller]
+    pub fn assert_tasks_match_pods(&self) {
+        wait_for("tasks and pods to match", || {
+            let live = |task: &&Value| {
+                ["TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING"].iter().any(|it| task["state"] == *it)
+            };
+            let tasks = self.mesos("GET_TASKS");
+            let tasks = tasks["tasks"].as_array().into_iter().flatten().filter(live);
+            let mut tasks = Vec::from_iter(tasks.map(|task| task["task_id"]["value"].to_string()));
+            let mut pods = self.list("pods -A");
+            pods.retain(|pod| {
+                let ended = pod["status"]["phase"] == "Succeeded" || pod["status"]["phase"] == "Failed";
+                !ended && pod["spec"]["nodeName"].is_string()
+            });
+            let mut named = Vec::from_iter(
+                pods.iter().map(|pod| pod["metadata"]["annotations"]["k8s.mesosphere.io/task-id"].to_string()),
+            );
+            tasks.sort();
+            named.sort();
+            if tasks == named { Ok(()) } else { Err(format!("tasks {tasks:?}, but pods name {named:?}")) }
+        });
+    }
+
+    /// mesolet's own logs; the upstream programs' are long, and seldom the cause.
+    fn show_logs(&self) {
+        let hosts = fs::read_dir(format!("{DIR}/hosts")).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut files = Vec::from_iter(
+            hosts.flat_map(|host| ["logs", "agent"].map(|it| leftovers::walk(&host.join(it)))).flatten(),
+        );
+        files.retain(|file| {
+            ["scheduler.log", "agent.log", "host.log", "stderr"].iter().any(|name| file.ends_with(name))
+        });
+        files.sort();
+        for file in files {
+            let text = fs::read_to_string(&file).unwrap_or_default();
+            let lines = Vec::from_iter(text.lines());
+            eprintln!("--- {}\n{}", file.display(), lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n"));
+        }
+    }
+}
+
+/// The machine's removal ends the cluster.
+impl Drop for Cluster<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.show_logs();
+        }
+    }
+}

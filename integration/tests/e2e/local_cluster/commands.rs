@@ -1,0 +1,139 @@
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use mesolet_integration::{Cluster, IMAGE, Machine, NODE_IP, Runtime, Signal, wait_for};
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use super::{FOREVER, kubectl, pod, spec, workload};
+
+pub(super) fn signal_host(cluster: &Cluster, name: &str, signal: Signal) {
+    let status: Value = serde_json::from_str(&cluster.local("status", &["-o", "json"]).stdout).unwrap();
+    let host = status["hosts"].as_array().unwrap().iter().find(|host| host["name"] == name).unwrap();
+    nix::sys::signal::kill(Pid::from_raw(host["pid"].as_i64().unwrap().try_into().unwrap()), signal).unwrap();
+}
+
+/// The machine's addresses, routes and firewall.
+fn network(machine: &Machine) -> String {
+    let script = "ip -brief addr; ip route; iptables -S; iptables -t nat -S";
+    machine.output(machine.command("sh").args(["-ec", script])).success().stdout
+}
+
+#[track_caller]
+fn assert_nothing_left(machine: &Machine, cluster: &Cluster, network_before: &str) {
+    // A host's processes see the cluster's directory, from a PID namespace that is not the test's.
+    let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+    let dir = cluster.dir();
+    let on_a_host = |process: &PathBuf| {
+        identity(&process.join("root").join(dir.strip_prefix("/").unwrap())) == identity(&dir)
+            && identity(&process.join("ns/pid")) != identity(Path::new("/proc/self/ns/pid"))
+    };
+    assert!(dir.exists());
+    let processes = Vec::from_iter(fs::read_dir("/proc").unwrap().flatten().map(|it| it.path()).filter(on_a_host));
+    assert!(processes.is_empty(), "still running on its hosts: {processes:?}");
+    assert_eq!(machine.cgroups(), [] as [PathBuf; 0]);
+    // The kernel removes the links of a host that was killed a little later.
+    wait_for("the network to be as before", || {
+        Some(network(machine)).filter(|now| now != network_before).map_or(Ok(()), Err)
+    });
+}
+
+#[test]
+fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
+    let machine = Machine::start(Runtime::Docker);
+    let (cluster, before) = (machine.cluster(), network(&machine));
+    let up = cluster.local("up", &["--runtime=cri", "--offline"]).success();
+    assert!(up.stdout.ends_with("--kubeconfig /var/lib/cluster/kubeconfig get nodes\n"), "{up}");
+    assert!(!network(&machine).contains("mesolet-local"), "an offline cluster changed the firewall");
+    cluster.local("load", &[IMAGE]).success();
+    assert!(cluster.local("load", &["localhost:1/absent"]).expect_code(1).stderr.contains("localhost:1/absent"));
+    cluster.apply(workload("Deployment", "kept", spec(FOREVER, json!({})), json!({})));
+    cluster.wait_for_field("deployment/kept", "/status/readyReplicas", 1);
+    let first = cluster.list("pods").remove(0);
+
+    cluster.stop("coredns");
+    let status = cluster.local("status", &[]).expect_code(1).stdout;
+    assert!(status.lines().any(|line| line.starts_with("control/coredns") && line.ends_with("stopped")), "{status}");
+    cluster.local("up", &[]).success();
+    cluster.local("status", &[]).success();
+    assert!(cluster.local("up", &["--runtime=docker"]).expect_code(1).stderr.contains("local down"));
+    assert_eq!(cluster.list("pods")[0]["status"], first["status"], "a second `up` disturbed the pod");
+
+    signal_host(&cluster, "control", Signal::SIGKILL);
+    cluster.local("down", &[]).success();
+    assert_nothing_left(&machine, &cluster, &before);
+    assert!(cluster.local("status", &[]).expect_code(1).stdout.contains("is down"));
+
+    // This time with a way out, which here leads to the test's machine and no further.
+    cluster.local("up", &["--offline=false"]).success();
+    wait_for("a new pod, from the image that was loaded before", || {
+        cluster
+            .list("pods")
+            .iter()
+            .any(|it| it["status"]["phase"] == "Running" && it["metadata"]["uid"] != first["metadata"]["uid"])
+    });
+    cluster.assert_tasks_match_pods();
+    let outside = TcpListener::bind((NODE_IP, 7000)).unwrap();
+    outside.set_nonblocking(true).unwrap();
+    cluster.apply(pod("caller", spec(&format!("nc {NODE_IP} 7000"), json!({"restartPolicy": "Never"}))));
+    wait_for("the pod to call", || outside.accept()).0.write_all(b"from outside\n").unwrap();
+    cluster.wait_for_field("pod/caller", "/status/phase", "Succeeded");
+    assert_eq!(kubectl(&cluster, "logs caller"), "from outside\n");
+
+    fs::write(cluster.dir().join("notes"), "mine").unwrap();
+    cluster.local("down", &["--purge"]).success();
+    assert_nothing_left(&machine, &cluster, &before);
+    assert_eq!(Vec::from_iter(fs::read_dir(cluster.dir()).unwrap().map(|entry| entry.unwrap().file_name())), ["notes"]);
+}
+
+#[test]
+fn bad_input_is_named_and_leaves_nothing() {
+    let machine = Machine::without_runtime();
+    let (cluster, before) = (machine.cluster(), network(&machine));
+    let refused = |verb, args: &[&str], text: &str| {
+        let output = cluster.local(verb, args);
+        assert!(output.code != 0 && output.stderr.contains(text), "expected {text:?} in {output}");
+    };
+    refused("status", &[], "no cluster in /var/lib/cluster");
+    refused("up", &["--agents=0"], "--agents");
+    refused("up", &["--master=127.0.0.1:1"], "is 127.0.0.1:1 a running Mesos master");
+    refused("up", &["--arg=sheduler=--x"], "control/scheduler");
+    cluster.local("down", &[]).success();
+    assert!(!cluster.dir().exists());
+
+    fs::create_dir_all(cluster.dir().join("images")).unwrap();
+    refused("up", &[], "choose an empty directory");
+    fs::remove_dir(cluster.dir().join("images")).unwrap();
+
+    refused("up", &["--runtime=cri", "--arg=etcd=--no-such-flag"], "control/etcd failed");
+    assert_nothing_left(&machine, &cluster, &before);
+    refused("load", &["--archive", machine.write("junk", "junk").to_str().unwrap()], "docker save");
+    refused("exec", &["agent-2", "true"], "it has control, agent-1");
+    refused("exec", &["agent-1", "true"], "agent-1 is down");
+
+    let up = machine.spawn(cluster.local_command("up", &[]));
+    up.wait_for_stderr("agent-1");
+    up.press_ctrl_c();
+    assert_ne!(up.wait().code, 0);
+    assert_nothing_left(&machine, &cluster, &before);
+}
+
+#[test]
+#[ignore = "make test-long"]
+fn with_another_mesos_down_ends_the_framework_and_up_starts_a_new_one() {
+    let machine = Machine::start(Runtime::Docker);
+    let (mesos, cluster) = (machine.start_mesos(&[]), machine.cluster());
+    let running = || mesos.tasks().iter().filter(|task| task["state"] == "TASK_RUNNING").count();
+    cluster.local("up", &["--master", mesos.master()]).success();
+    assert!(cluster.local("load", &[IMAGE]).expect_code(1).stderr.contains("registry"));
+    let script = "until nslookup kubernetes.default.svc.cluster.local; do sleep 1; done; ".to_owned() + FOREVER;
+    cluster.apply(workload("Deployment", "kept", spec(&script, json!({})), json!({})));
+    wait_for("DNS to answer", || cluster.try_kubectl(&["logs", "deployment/kept"]).stdout.contains("10.96.0.1\n"));
+    cluster.local("down", &[]).success();
+    wait_for("the pod to end", || running() == 0 && machine.containers().is_empty());
+    cluster.local("up", &[]).success();
+    wait_for("a new pod", || running() == 1);
+}

@@ -1,0 +1,84 @@
+//! Images for the local agents. Their archives stay in the cluster's directory, for agents that start later.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use super::host::Host;
+use super::plan::Runtime;
+use super::{LocalCluster, tools};
+use crate::Error;
+
+/// Where an image comes from.
+#[derive(Clone, Copy)]
+pub enum Image<'a> {
+    /// Its name in this machine's Docker.
+    Named(&'a str),
+    /// A file that `docker save` wrote.
+    Archive(&'a Path),
+}
+
+impl LocalCluster {
+    /// Returns the agents that have it now. The others get it when they start.
+    pub fn load(&self, image: Image) -> Result<Vec<String>, Error> {
+        let (_lock, plan) = self.lock_existing()?;
+        let (None, Some(runtime)) = (&plan.master, plan.runtime) else { return Err(Error::NoLocalAgents) };
+        let dir = self.dir.join("images");
+        fs::create_dir_all(&dir).map_err(Error::at(&dir))?;
+        let draft = dir.join("draft");
+        let saved = match image {
+            Image::Named(name) => {
+                let mut save = tools::command("docker");
+                tools::run(save.args(["image", "save", "--output"]).arg(&draft).args(["--", name])).map(drop)
+            }
+            Image::Archive(file) => fs::copy(file, &draft).map(drop).map_err(Error::at(file)),
+        };
+        let agents = Vec::from_iter(self.hosts(&plan).into_iter().skip(1).filter(Host::is_up));
+        // An archive that is kept but cannot be loaded would stop every later `up`.
+        let kept = saved.and_then(|()| tags(&draft, image)).and_then(|tags| {
+            agents.iter().try_for_each(|agent| import(agent, runtime, &draft))?;
+            let archive = dir.join(hex::encode(&Sha256::digest(tags.join(" "))[..8])).with_extension("tar");
+            fs::rename(&draft, &archive).map_err(Error::at(&archive))
+        });
+        _ = fs::remove_file(&draft);
+        kept.map(|()| agents.into_iter().map(|agent| agent.name).collect())
+    }
+
+    /// The oldest first, so that the newest has the last word on a tag.
+    pub(super) fn archives(&self) -> Vec<PathBuf> {
+        let files = fs::read_dir(self.dir.join("images")).into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut archives = Vec::from_iter(files.filter(|file| file.extension().is_some_and(|it| it == "tar")));
+        archives.sort_by_cached_key(|file| file.metadata().and_then(|it| it.modified()).ok());
+        archives
+    }
+}
+
+fn tags(archive: &Path, image: Image) -> Result<Vec<String>, Error> {
+    let read = || {
+        let mut archive = tar::Archive::new(File::open(archive).ok()?);
+        let manifest =
+            archive.entries_with_seek().ok()?.map_while(Result::ok).find(|it| *it.path_bytes() == *b"manifest.json");
+        let images: Vec<serde_json::Value> = serde_json::from_reader(manifest?).ok()?;
+        let tags = images.iter().filter_map(|image| image["RepoTags"].as_array()).flatten();
+        Some(Vec::from_iter(tags.filter_map(|tag| Some(tag.as_str()?.to_owned()))))
+    };
+    let name = match image {
+        Image::Named(name) => name.to_owned(),
+        Image::Archive(file) => file.display().to_string(),
+    };
+    match read() {
+        None => Err(Error::Image { name, cause: "it is no uncompressed archive from `docker save`" }),
+        Some(tags) if tags.is_empty() => Err(Error::Image { name, cause: "no pod could name it; give it as NAME:TAG" }),
+        Some(tags) => Ok(tags),
+    }
+}
+
+pub(super) fn import(agent: &Host, runtime: Runtime, archive: &Path) -> Result<(), Error> {
+    let (client, args): (_, &[_]) = match runtime {
+        Runtime::Docker => ("docker", &["image", "load", "--quiet"]),
+        Runtime::Cri => ("ctr", &["--namespace=k8s.io", "images", "import", "-"]),
+    };
+    let input = File::open(archive).map_err(Error::at(archive))?;
+    tools::run(agent.command(client)?.args(args).stdin(input)).map(drop)
+}

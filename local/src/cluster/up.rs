@@ -1,0 +1,245 @@
+//! Starting whatever is not running.
+
+use std::fs;
+use std::net::SocketAddrV4;
+use std::path::Path;
+use std::time::Duration;
+
+use mesolet_proto::client::{MasterClient, Settings};
+use mesolet_proto::detect::Masters;
+use tokio_util::sync::CancellationToken;
+
+use super::api::Api;
+use super::host::Host;
+use super::parts::{self, Parts};
+use super::plan::{CONTROL, Plan, Runtime, Wishes};
+use super::{ControlPlane, LocalCluster, OWN_ENTRIES, Progress, images, network, tools, wait};
+use crate::Error;
+use crate::store::{Outlives, Store};
+
+/// A part may fail once or twice while what it needs is still starting.
+const FAILURES_BORNE: u32 = 3;
+const MASTER_TIMEOUT: Duration = Duration::from_secs(20);
+
+impl LocalCluster {
+    /// Returns when pods can run. If it fails or is interrupted, a cluster that was down is down again.
+    pub async fn up(&self, wishes: &Wishes, progress: Progress<'_>, stop: &CancellationToken) -> Result<(), Error> {
+        super::require_root()?;
+        let fresh = Plan::new(format!("{:08x}", fastrand::u32(..)), wishes, installed_runtime());
+        if !self.plan_file().exists() {
+            // Before anything is written.
+            self.check_unused()?;
+            check(&fresh.amended(wishes, false)?, true).await?;
+        }
+        let store = Store::open(self.dir.join("state"))?;
+        let stored: Option<Plan> = store.load("cluster")?;
+        let earlier = stored.as_ref().unwrap_or(&fresh).clone();
+        let running = self.host(CONTROL).is_up();
+        let mut plan = earlier.amended(wishes, running)?;
+        if stored.is_some() {
+            check(&plan, !running).await?;
+        }
+        if !running {
+            self.dismantle(&earlier).await?;
+        }
+        store.save("cluster", &plan, Outlives::Machine)?;
+
+        let starting = async {
+            if !running {
+                self.start_control_host(&mut plan, &store, progress).await?;
+            }
+            Start::new(self, &plan, progress)?.all().await
+        };
+        let result = stop.run_until_cancelled(starting).await.unwrap_or(Err(Error::Interrupted));
+        if result.is_err() {
+            // They may be the cause, and would fail the next `up` too.
+            store.save("cluster", &Plan { args: earlier.args, ..plan.clone() }, Outlives::Machine)?;
+        }
+        if result.is_err() && !running {
+            progress("stop", "what was started");
+            self.dismantle(&plan).await?;
+        }
+        result
+    }
+
+    /// `down --purge` would remove what it looks for.
+    fn check_unused(&self) -> Result<(), Error> {
+        // An `up` that was killed at once leaves an empty `state`.
+        let is_empty = |path: &Path| fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
+        let in_use =
+            |entry: &str| self.dir.join(entry).exists() && !(entry == "state" && is_empty(&self.dir.join(entry)));
+        let Some(entry) = OWN_ENTRIES.into_iter().find(|entry| in_use(entry)) else { return Ok(()) };
+        let cause = format!("{} holds no cluster, yet has a `{entry}`; choose an empty directory", self.dir.display());
+        Err(Error::Setting { flag: "dir", cause })
+    }
+
+    async fn start_control_host(&self, plan: &mut Plan, store: &Store, progress: Progress<'_>) -> Result<(), Error> {
+        self.copy_binary()?;
+        let (control, parts) = (self.host(CONTROL), Parts { cluster: self, plan });
+        parts.write_names()?;
+        control.start(&self.binary(), &parts.boot(&control)?).await?;
+        match plan.master {
+            Some(_) => network::share_machine(plan)?,
+            None => network::wire_control(plan, &control)?,
+        }
+        store.save("cluster", plan, Outlives::Machine)?;
+        if plan.master.is_none() && !plan.offline && network::open_way_out(plan)? {
+            progress("note", "turned on this machine's IP forwarding, which `down` leaves on");
+        }
+        Ok(())
+    }
+
+    /// So that a rebuild or an uninstall does not change the cluster under way.
+    fn copy_binary(&self) -> Result<(), Error> {
+        let (own, copy) = (Path::new("/proc/self/exe"), self.binary());
+        let (dir, draft) = (self.dir.join("bin"), copy.with_extension("draft"));
+        fs::create_dir_all(&dir).map_err(Error::at(&dir))?;
+        _ = fs::remove_file(&draft);
+        let linked = own.canonicalize().and_then(|own| fs::hard_link(own, &draft));
+        let placed = linked.or_else(|_| fs::copy(own, &draft).map(drop)).and_then(|()| fs::rename(&draft, &copy));
+        // Renaming one link of a file onto another leaves both.
+        _ = fs::remove_file(&draft);
+        placed.map_err(Error::at(&copy))
+    }
+}
+
+fn installed_runtime() -> Runtime {
+    if tools::find("dockerd").is_err() && tools::find("containerd").is_ok() { Runtime::Cri } else { Runtime::Docker }
+}
+
+async fn check(plan: &Plan, ask_master: bool) -> Result<(), Error> {
+    plan.args.iter().try_for_each(|extra| parts::check_name(plan, &extra.part))?;
+    parts::check_installed(plan)?;
+    // With credentials, only the scheduler can ask.
+    if let Some(master) = plan.master.as_ref().filter(|_| ask_master && plan.credentials().is_empty()) {
+        let explain = |cause| format!("{cause}; is {master} a running Mesos master?");
+        count_agents(master).await.map_err(|cause| Error::Setting { flag: "master", cause: explain(cause) })?;
+    }
+    Ok(())
+}
+
+async fn count_agents(master: &str) -> Result<usize, String> {
+    let masters = master.parse::<Masters>().map_err(|error| error.to_string())?;
+    let client = MasterClient::new(masters, &Settings::default()).map_err(|error| error.to_string())?;
+    let answer = tokio::time::timeout(MASTER_TIMEOUT, client.agents()).await.map_err(|_| "no answer".to_owned())?;
+    Ok(answer.map_err(|error| error.to_string())?.agents.len())
+}
+
+struct Start<'a> {
+    parts: Parts<'a>,
+    plane: ControlPlane,
+    api: Api,
+    hosts: Vec<Host>,
+    /// Each part, with how often it had failed before.
+    watched: Vec<(Host, &'static str, u32)>,
+    progress: Progress<'a>,
+}
+
+impl<'a> Start<'a> {
+    fn new(cluster: &'a LocalCluster, plan: &'a Plan, progress: Progress<'a>) -> Result<Self, Error> {
+        let parts = Parts { cluster, plan };
+        parts.write_names()?;
+        let address = SocketAddrV4::new(plan.control_address(), plan.ports.api_server);
+        let plane = ControlPlane::prepare(&cluster.dir, address, plan.ports.etcd)?;
+        plane.write_certificate(&cluster.dir.join("pki/admin"), "admin", Some("system:masters"), &[])?;
+        plane.write_kubeconfig(&cluster.kubeconfig(), "admin", Some("system:masters"))?;
+        if let Some(user) = std::env::var("SUDO_UID").ok().and_then(|user| user.parse().ok()) {
+            std::os::unix::fs::chown(cluster.kubeconfig(), Some(user), None)
+                .map_err(Error::at(&cluster.kubeconfig()))?;
+        }
+        let hosts = cluster.hosts(plan);
+        let each =
+            hosts.iter().flat_map(|host| parts::names(plan, &host.name).into_iter().map(move |name| (host, name)));
+        let watched = each.map(|(host, name)| (host.clone(), name, host.state(name).failures)).collect();
+        Ok(Self { parts, plane, api: Api::new(&cluster.dir, plan)?, hosts, watched, progress })
+    }
+
+    async fn all(&self) -> Result<(), Error> {
+        let (plan, control, api) = (self.parts.plan, &self.hosts[0], &self.api);
+        let upstream = async |name, args| control.set_part(name, self.parts.upstream(control, name, args)?).await;
+        (self.progress)("start", &format!("etcd and the API server, at {}", self.plane.url()));
+        upstream("etcd", self.plane.etcd()).await?;
+        upstream("kube-apiserver", self.plane.api_server()).await?;
+        if plan.master.is_none() {
+            (self.progress)(
+                "start",
+                &format!("the local Mesos, a stand-in with no authentication, at {}", plan.master_address()),
+            );
+            control.set_part("master", self.parts.master(control)).await?;
+        }
+        let runtime = plan.runtime.unwrap_or(Runtime::Docker);
+        futures::future::try_join_all((1..self.hosts.len()).map(|place| self.agent(place, runtime))).await?;
+        self.until("the API server", async || api.get("/readyz").await).await?;
+        self.until("the API server to take the roles", async || api.furnish(plan).await).await?;
+
+        (self.progress)("start", "the controller manager, CoreDNS and the scheduler");
+        upstream("kube-controller-manager", self.plane.controller_manager()).await?;
+        control.set_part("coredns", self.parts.dns(control, &self.plane)?).await?;
+        control.set_part("scheduler", self.parts.scheduler(control, &self.plane)?).await?;
+        self.until("the scheduler", async || api.probe(&plan.scheduler_address(), "/readyz").await).await?;
+        let dns = format!("{}:{}", plan.control_address(), plan.ports.dns_readiness);
+        self.until("CoreDNS", async || api.probe(&dns, "/ready").await).await?;
+
+        (self.progress)("wait", "for the nodes");
+        for object in ["serviceaccounts/default", "configmaps/kube-root-ca.crt"] {
+            let path = format!("/api/v1/namespaces/default/{object}");
+            self.until("the controller manager", async || api.get(&path).await).await?;
+        }
+        if plan.master.is_none() {
+            self.until("the agents to register", async || self.agents_registered().await).await?;
+        }
+        self.until("the nodes", async || self.nodes_ready().await).await
+    }
+
+    async fn agent(&self, place: usize, runtime: Runtime) -> Result<(), Error> {
+        let Parts { cluster, plan } = self.parts;
+        let (host, address) = (&self.hosts[place], plan.address_of(place));
+        if !host.is_up() {
+            (self.progress)("start", &format!("{}, at {address}, with its own {}", host.name, runtime.daemon()));
+            cluster.wipe(plan, host).await?;
+            host.start(&cluster.binary(), &self.parts.boot(host)?).await?;
+            network::wire_agent(plan, &self.hosts[0], host, address)?;
+        }
+        host.set_part(runtime.daemon(), self.parts.daemon(host, runtime)?).await?;
+        let answers = async || host.listens_on(runtime.socket()).then_some(()).ok_or_else(String::new);
+        self.until(&format!("{}/{}", host.name, runtime.daemon()), answers).await?;
+        // Before the agent, whose first pods would find no image.
+        if !host.parts()?.contains_key("agent") {
+            cluster.archives().iter().try_for_each(|archive| images::import(host, runtime, archive))?;
+        }
+        host.set_part("agent", self.parts.agent(host, place)).await
+    }
+
+    async fn agents_registered(&self) -> Result<(), String> {
+        let active = count_agents(&self.parts.plan.master_address()).await?;
+        (active + 1 >= self.hosts.len()).then_some(()).ok_or_else(|| format!("{active} have"))
+    }
+
+    /// All the local ones, as far as `--agent-selector` gives them a Node; else any one.
+    async fn nodes_ready(&self) -> Result<(), String> {
+        let plan = self.parts.plan;
+        let nodes = self.api.nodes().await?;
+        let ready = |name: &String| nodes.iter().any(|(node, lack)| node == name && lack.is_none());
+        let selective = plan.args.iter().any(|extra| extra.flag.starts_with("--agent-selector"));
+        let enough = match plan.master.is_none() && !selective {
+            true => plan.hosts()[1..].iter().all(ready),
+            false => nodes.iter().any(|(_, lack)| lack.is_none()),
+        };
+        let lacks = nodes.iter().map(|(name, lack)| format!("{name}: {}", lack.unwrap_or("ready")));
+        enough.then_some(()).ok_or_else(|| format!("{} found; {}", nodes.len(), Vec::from_iter(lacks).join(", ")))
+    }
+
+    /// Ends early if any part keeps failing.
+    async fn until<T>(&self, what: &str, look: impl AsyncFn() -> Result<T, String>) -> Result<T, Error> {
+        wait::until(what, async || {
+            for (host, name, before) in &self.watched {
+                let state = host.state(name);
+                if state.failures >= before + FAILURES_BORNE {
+                    return Err(host.failure(name, &state.last_exit.unwrap_or_default()));
+                }
+            }
+            Ok(look().await)
+        })
+        .await
+    }
+}
