@@ -150,9 +150,12 @@ impl Needs {
         }
     }
 
-    /// Takes the pod's share of `free` before the executor's, since only the pod's may be bound to a role.
     pub(crate) fn claim(&self, site: &Site, free: &Resources, policy: &Policy) -> Result<Claim, Miss> {
-        self.check_agent(site, policy)?;
+        self.take(site, free, policy).map_err(|miss| self.check_agent(site, policy).err().unwrap_or(miss))
+    }
+
+    /// Takes the pod's share of `free` before the executor's, since only the pod's may be bound to a role.
+    fn take(&self, site: &Site, free: &Resources, policy: &Policy) -> Result<Claim, Miss> {
         let mut usable = within(&self.roles, free);
         let managed = self.managed_ports(site, &usable.ranges(PORTS), policy)?;
         let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
