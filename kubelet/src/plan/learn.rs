@@ -38,6 +38,7 @@ impl Planner {
             Input::Listed(sightings) => {
                 self.listing.end(sightings.is_some(), Pace::RETRY, now);
                 self.in_doubt |= sightings.is_none();
+                self.blind &= sightings.is_none();
                 sightings.into_iter().flatten().for_each(|sighting| self.see(sighting, now));
             }
             Input::Prepared(worked) => {
@@ -159,6 +160,12 @@ impl Planner {
     fn see_container(&mut self, mark: Mark, status: ContainerStatus) {
         self.started = self.started.min(mark.pod_started);
         let Some(container) = mark.container else { return };
+        // A restart of the kubelet must not take a pod out of its Services.
+        let stored =
+            self.pod.status.iter().flat_map(|pod| pod.init_container_statuses.iter().chain(&pod.container_statuses));
+        let stored = stored.flatten().find(|it| it.container_id.as_ref().is_some_and(|id| id.ends_with(&status.id.0)));
+        let (passed_startup, passed_readiness) =
+            stored.map_or((false, false), |it| (it.started == Some(true), it.ready));
         let Some(slot) = self.slot_named(&container.name) else { return };
         if let Some(run) = slot.current.iter_mut().chain(&mut slot.previous).find(|run| run.id == status.id) {
             if progress(&status.state) > progress(&run.state) {
@@ -178,8 +185,8 @@ impl Planner {
             state: status.state,
             hook: None,
             probing: false,
-            passed_startup: false,
-            passed_readiness: false,
+            passed_startup,
+            passed_readiness,
             stop: None,
         };
         let is_newer = |known: &Option<Run>| known.as_ref().is_none_or(|known| known.attempt < run.attempt);
@@ -273,8 +280,11 @@ impl Planner {
         };
         let own_grace = spec.as_ref().and_then(|spec| u64::try_from(spec.termination_grace_period_seconds?).ok());
         let replace = policy != RestartPolicy::Never || slot.role == Role::Sidecar;
-        let outlook = if replace { ", will be restarted" } else { "" };
-        let why = format!("Container {} failed {word} probe{outlook}", slot.spec.name);
+        let (noun, outlook) = match slot.role {
+            Role::Sidecar => ("Init container", ""),
+            _ => ("Container", if replace { ", will be restarted" } else { "" }),
+        };
+        let why = format!("{noun} {} failed {word} probe{outlook}", slot.spec.name);
         run.order_stop(after(now, own_grace.map_or(pod_grace, Duration::from_secs)), why, replace);
     }
 }

@@ -93,10 +93,12 @@ impl Planner {
         let ended = |run: &Run| run.exit().map(|exit| self.terminated(run, exit));
         let before = slot.previous.as_ref().filter(|run| shown.is_some_and(|shown| shown.id != run.id)).and_then(ended);
         let final_state = self.stage >= Stage::Stopped;
+        // The API server lets no container leave an end that the restart policy makes final.
+        let replaced = shown.and_then(|run| run.stop.as_ref()).is_some_and(|stop| stop.replace);
+        let is_over = slot.role != Role::Init && slot.is_done(self.pod.restart_policy());
+        let comes_back = !is_over && (replaced || slot.waiting.is_some());
         let (state, last_state) = match shown {
-            Some(run) if run.exit().is_some() && (slot.waiting.is_none() || self.ending.is_some()) => {
-                (ended(run), before)
-            }
+            Some(run) if run.exit().is_some() && (!comes_back || self.ending.is_some()) => (ended(run), before),
             Some(run) if run.exit().is_some() => (Some(self.waiting(slot)), ended(run)),
             Some(run) if run.running_since().is_some() => {
                 let running = Some(api::ContainerStateRunning { started_at: run.running_since().map(time) });

@@ -1,5 +1,6 @@
 //! Random pods through random exits, failures, restarts and changes.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use mesolet_pod::{PodExt, RestartPolicy, is_sidecar};
@@ -126,6 +127,14 @@ fn settle(world: &mut World) {
     panic!("the pod does not settle");
 }
 
+/// The regular containers whose status shows an end that the restart policy makes final.
+fn shown_as_over(world: &mut World) -> BTreeSet<String> {
+    let policy = world.pod.restart_policy();
+    let is_final = |code| policy == RestartPolicy::Never || (policy == RestartPolicy::OnFailure && code == 0);
+    let statuses = world.status().container_statuses.into_iter().flatten();
+    statuses.filter_map(|status| is_final(status.state?.terminated?.exit_code).then_some(status.name)).collect()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: std::env::var("PROPTEST_CASES").map_or(200, |cases| cases.parse().unwrap()),
@@ -138,8 +147,14 @@ proptest! {
     #[test]
     fn any_pod_keeps_the_rules_and_settles(spec in spec(), happenings in prop::collection::vec(happening(), 0..250)) {
         let mut world = world_of(&spec);
+        let mut over = BTreeSet::new();
         for happening in happenings {
+            if matches!(happening, Happening::KubeletRestarts) {
+                over.clear();
+            }
             happen(&mut world, happening);
+            let before = std::mem::replace(&mut over, shown_as_over(&mut world));
+            prop_assert!(over.is_superset(&before), "the API server would refuse to revive one of {:?}", before);
             let is_final = matches!(world.status().phase.as_deref(), Some("Succeeded" | "Failed"));
             prop_assert_eq!(is_final, world.planner.stage() >= Stage::Stopped);
             prop_assert!(!is_final || world.running().is_empty(), "a final phase with a running container");
