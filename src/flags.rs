@@ -1,10 +1,18 @@
 //! The spellings that every flag of every command accepts.
 
+use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
 pub(crate) fn parse<T: Parser>() -> T {
-    let matches = widen(T::command()).get_matches();
+    let command = command::<T>();
+    let args = crate::scheduler::settings::complete(&command, std::env::args_os().collect());
+    let args = args.unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
+    let matches = command.get_matches_from(args);
     T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+pub(crate) fn command<T: Parser>() -> Command {
+    widen(T::command())
 }
 
 /// Lets `--some-flag` also be given as `--some_flag` or `MESOLET_SOME_FLAG`.

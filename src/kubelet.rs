@@ -1,6 +1,7 @@
 //! `mesolet kubelet`: the kubelet with no Mesos.
 
 mod health;
+mod network;
 mod runonce;
 mod server;
 mod sources;
@@ -43,6 +44,8 @@ pub(crate) struct Options {
     runtime: mesolet_runtime::Options,
     #[command(flatten)]
     settings: Settings,
+    #[command(flatten)]
+    network: network::Options,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
@@ -62,13 +65,15 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
     let listener = health::bind(options.healthz_port).await?;
     let server = options.server.bind(&node, sources.api_server()).await?;
     let name = node.name.clone();
-    let Some(started) = stop.run_until_cancelled(start(options, node, &sources)).await else {
+    let Some(started) = stop.run_until_cancelled(start(options, node.clone(), &sources)).await else {
         return Ok(ExitCode::SUCCESS);
     };
-    let Started { kubelet, updates, .. } = &started?;
+    let Started { kubelet, updates, runtime, .. } = &started?;
+    let network = options.network.run(&node, runtime.clone(), sources.api_server(), options.runtime.network.await_pod_cidr);
     tracing::info!("the kubelet of node {name} is running");
     let outcome = tokio::select! {
         () = stop.cancelled() => Ok(ExitCode::SUCCESS),
+        never = network => match never {},
         error = kubelet.failure() => Err(error.into()),
         () = sources.run(updates) => Err(anyhow::anyhow!("the kubelet no longer takes pods")),
         () = server::serve(server, kubelet) => Ok(ExitCode::FAILURE),
@@ -81,6 +86,7 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
 
 struct Started {
     kubelet: Arc<Kubelet>,
+    runtime: Arc<dyn Runtime>,
     updates: mpsc::Sender<(Source, Update)>,
     /// Neither changes here, but the kubelet goes on listening to both.
     _senders: (watch::Sender<Arc<Settings>>, watch::Sender<MachineInfo>),
@@ -97,14 +103,14 @@ async fn start(options: &Options, node: Node, sources: &sources::Sources) -> any
     let sources = sources.kinds();
     let parts = Parts {
         node,
-        runtime,
+        runtime: runtime.clone(),
         settings: settings.subscribe(),
         machine: machine.subscribe(),
         sources,
         updates,
         cluster,
     };
-    Ok(Started { kubelet: Arc::new(Kubelet::start(parts).await?), updates: sender, _senders: (settings, machine) })
+    Ok(Started { kubelet: Arc::new(Kubelet::start(parts).await?), runtime, updates: sender, _senders: (settings, machine) })
 }
 
 #[derive(Serialize, Deserialize)]

@@ -28,6 +28,9 @@ const LOCK_RETRY: Duration = Duration::from_millis(200);
 #[group(id = "scheduler")]
 #[command(mut_arg("hostname_override", |flag| flag.hide(true)), mut_arg("node_ip", |flag| flag.hide(true)))]
 pub(crate) struct Options {
+    // First, because clap takes each later field's value out of the matches.
+    #[command(flatten)]
+    in_force: settings::InForce,
     /// The Mesos master: host:port, http(s)://host:port, a comma-separated list, or zk://host:port,.../path
     #[arg(long, value_name = "URL")]
     master: Masters,
@@ -89,8 +92,6 @@ pub(crate) struct Options {
     kubelet: KubeletFlags,
     #[command(flatten)]
     network: network::Options,
-    #[command(flatten)]
-    in_force: settings::InForce,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {

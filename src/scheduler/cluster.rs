@@ -12,7 +12,7 @@ use mesolet_scheduler::{AgentSelector, CertificateOptions, ClusterOptions, Frame
 const MAX_PODS: u64 = 250;
 
 #[derive(clap::Args)]
-#[group(id = "cluster")]
+#[group(id = "scheduler-cluster")]
 #[command(next_help_heading = "Kubernetes")]
 pub(super) struct Options {
     /// Run the pods of this API server, with a Node for each agent

@@ -42,8 +42,43 @@ pub struct Options {
 }
 
 impl Options {
+    /// The flags that give another process these options.
+    pub fn to_args(&self) -> Vec<String> {
+        let flags = [
+            ("run-proxy", self.run_proxy.to_string()),
+            ("proxy-mode", self.proxy_mode.clone()),
+            ("proxy-healthz-port", self.proxy_healthz_port.to_string()),
+            ("proxy-logv", self.proxy_logv.to_string()),
+            ("conntrack-max-per-core", self.conntrack_max_per_core.to_string()),
+            ("conntrack-tcp-timeout-established", duration::format(self.conntrack_tcp_timeout_established)),
+            ("conntrack-tcp-timeout-close-wait", duration::format(self.conntrack_tcp_timeout_close_wait)),
+            ("install-routes", self.install_routes.to_string()),
+        ];
+        let path = self.proxy_path.iter().map(|path| ("proxy-path", path.display().to_string()));
+        let more = self.proxy_arg.iter().map(|arg| ("proxy-arg", arg.clone()));
+        flags.into_iter().chain(path).chain(more).map(|(name, value)| format!("--{name}={value}")).collect()
+    }
+
     /// A node may read only its own Node, so it also learns of the others as kube-proxy.
     pub fn needs_proxy_identity(&self) -> bool {
         self.run_proxy || self.install_routes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn every_flag_survives_the_trip_to_an_executor() {
+        let flags = "--run-proxy=false --proxy-mode=nftables --proxy-healthz-port=1 --proxy-logv=2 \
+                     --conntrack-max-per-core=3 --conntrack-tcp-timeout-established=4h \
+                     --conntrack-tcp-timeout-close-wait=5m --install-routes=false --proxy-path=/p --proxy-arg=--a=b";
+        let command = Options::augment_args(Command::new("").no_binary_name(true));
+        assert_eq!(command.get_arguments().count(), flags.split(' ').count());
+        let options = Options::from_arg_matches(&command.get_matches_from(flags.split(' '))).unwrap();
+        assert_eq!(options.to_args().join(" "), flags);
     }
 }

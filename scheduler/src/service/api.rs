@@ -133,7 +133,7 @@ async fn profile(State(shared): State<Arc<Shared>>, Query(query): Query<ProfileQ
         return Err((StatusCode::NOT_FOUND, "profiling is off; start the scheduler with --profiling\n".to_owned()));
     }
     let length = Duration::from_secs(query.seconds.unwrap_or(DEFAULT_PROFILE_SECONDS));
-    Err(unavailable(&format!("PROFILER {length:?}")))
+    mesolet_daemon::profile::cpu(length).await.map_err(|error| unavailable(&error.to_string()))
 }
 
 async fn part(State(shared): State<Arc<Shared>>, Path(part): Path<String>) -> Result<Response, Refusal> {

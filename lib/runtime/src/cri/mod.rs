@@ -261,7 +261,11 @@ impl Runtime for Cri {
         let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
         let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
         ask("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
-        Ok(self.range.set(cidr)? && config::files(&self.cni_conf_dir)?.is_empty())
+        let bridged = self.range.set(cidr)? && config::files(&self.cni_conf_dir)?.is_empty();
+        if bridged {
+            self.range.open_firewall().await;
+        }
+        Ok(bridged)
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {

@@ -179,7 +179,10 @@ impl Runtime for Docker {
     }
 
     async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
-        self.cni.as_ref().map_or(Ok(false), |cni| cni.set_pod_cidr(cidr))
+        match &self.cni {
+            Some(cni) => cni.set_pod_cidr(cidr).await,
+            None => Ok(false),
+        }
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {

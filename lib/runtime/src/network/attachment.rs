@@ -38,8 +38,12 @@ impl Cni {
         Self { options: options.clone(), range: Range::new(options) }
     }
 
-    pub(crate) fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
-        Ok(self.range.set(cidr)? && config::files(&self.options.conf_dir())?.is_empty())
+    pub(crate) async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
+        let bridged = self.range.set(cidr)? && config::files(&self.options.conf_dir())?.is_empty();
+        if bridged {
+            self.range.open_firewall().await;
+        }
+        Ok(bridged)
     }
 
     /// The network that a new sandbox is to be on.

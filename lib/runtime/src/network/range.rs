@@ -41,6 +41,14 @@ impl Range {
         }
     }
 
+    /// Puts back the rules that a reload of the host's firewall has dropped.
+    pub(crate) async fn open_firewall(&self) {
+        let bridge = self.bridge.borrow().clone();
+        if let Some(bridge) = bridge {
+            bridge.open_firewall().await;
+        }
+    }
+
     /// `None` if there is to be no bridge.
     pub(crate) async fn bridge(&self) -> Result<Option<Arc<Bridge>>> {
         let mut bridge = self.bridge.subscribe();

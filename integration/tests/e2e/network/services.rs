@@ -1,0 +1,55 @@
+//! Pods and Services across two agents. These are steps of a test that owns the cluster.
+
+use mesolet_integration::{Cluster, http, pod, wait_for};
+use serde_json::json;
+
+use super::mirror_script;
+
+pub(crate) fn reach_across_agents(cluster: &Cluster) {
+    for (name, node) in [("server", "agent-1"), ("client", "agent-2")] {
+        let mut pod = pod(name, json!({"nodeName": node, "containers": [{"sh": mirror_script(name)}]}));
+        pod["metadata"]["labels"] = json!({"app": name});
+        cluster.apply(pod);
+    }
+    cluster.apply(
+        "---\n{apiVersion: v1, kind: Service, metadata: {name: web},
+          spec: {type: NodePort, selector: {app: server}, ports: [{port: 80, targetPort: 8080, nodePort: 30080}]}}\n---\n\
+         {apiVersion: v1, kind: Service, metadata: {name: headless}, spec: {clusterIP: None, selector: {app: server}}}",
+    );
+    let [server, client] = ["pod/server", "pod/client"]
+        .map(|pod| cluster.wait_for_condition(pod, "Ready")["status"]["podIP"].as_str().unwrap().to_owned());
+    let fetch = |from: &str, address: &str| {
+        wait_for(&format!("{from} to reach {address}"), || {
+            let output = cluster.try_kubectl(&[
+                "exec",
+                from,
+                "--",
+                "timeout",
+                "3",
+                "wget",
+                "-qO-",
+                &format!("http://{address}/"),
+            ]);
+            if output.code == 0 { Ok(output.stdout.trim().to_owned()) } else { Err(output) }
+        })
+    };
+    for address in ["web", "headless.default.svc.cluster.local:8080", &format!("{server}:8080")] {
+        assert_eq!(fetch("client", address), format!("server {client}"), "{address}");
+    }
+    assert!(fetch("server", "web").starts_with("server"), "a pod reaches itself through its Service");
+    cluster.kubectl(&["exec", "client", "--", "sh", "-c", "timeout 20 nc kubernetes.default 443 </dev/null"]);
+    for agent in ["10.201.0.2", "10.201.0.3"] {
+        assert!(wait_for("the node port", || http::get(&format!("{agent}:30080"), "/")).text().starts_with("server"));
+    }
+    for (path, name) in [("services/web:80", "server"), ("pods/client:8080", "client")] {
+        let answer = cluster.kubectl(&["get", "--raw", &format!("/api/v1/namespaces/default/{path}/proxy/")]);
+        assert!(answer.starts_with(name), "{answer}");
+    }
+    cluster.kubectl(&["delete", "pod", "server", "client", "--wait=false"]);
+}
+
+/// Whether an agent has any of kube-proxy's rules, ours for other nodes, and our routes.
+pub(crate) fn traces(cluster: &Cluster, agent: &str) -> [bool; 3] {
+    let all = cluster.on(agent, &["sh", "-c", "iptables-save; ip route"]).success().stdout;
+    ["KUBE-SERVICES", "MESOLET-PEERS", "proto 109"].map(|trace| all.contains(trace))
+}
