@@ -4,10 +4,14 @@
 
 mod cgroups;
 mod check;
+mod conformance;
 mod examples;
 mod harness;
 mod images;
+mod local_cluster;
 mod logs;
+mod node;
+mod placement;
 mod pods;
 mod reclaim;
 mod runtime;
@@ -15,3 +19,6 @@ mod sources;
 mod run;
 mod scheduler;
 mod executor;
+mod server;
+mod network;
+mod operations;

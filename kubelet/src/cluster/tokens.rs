@@ -89,3 +89,38 @@ async fn request(client: &Client, pod: &Pod, (audience, seconds): &(Option<Strin
         expires: now + life,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use kube::client::Body;
+    use serde_json::json;
+
+    use super::*;
+
+    /// The shortest token that an API server grants lasts ten minutes, so this takes a clock that can be moved.
+    #[tokio::test(start_paused = true)]
+    async fn a_token_is_renewed_at_four_fifths_of_its_life_and_kept_while_that_fails() {
+        let calls = Arc::new(AtomicU32::new(0));
+        let answer = move |_: http::Request<Body>| {
+            let call = calls.fetch_add(1, Ordering::Relaxed) + 1;
+            let status = json!({"token": format!("t{call}"), "expirationTimestamp": "2999-01-01T00:00:00Z"});
+            let body = Body::from(json!({"spec": {"audiences": []}, "status": status}).to_string().into_bytes());
+            std::future::ready(if call == 2 { Err("away") } else { Ok(http::Response::new(body)) })
+        };
+        let (client, tokens, start) =
+            (Client::new(tower::service_fn(answer), "default"), Tokens::default(), Instant::now());
+        let wanted = ServiceAccountTokenProjection { expiration_seconds: Some(600), ..<_>::default() };
+        let mut pod = Pod::default();
+        pod.metadata.name = Some("p".to_owned());
+        for (seconds, token) in [(0, "t1"), (480, "t1"), (490, "t3"), (970, "t4")] {
+            assert_eq!(start.elapsed().as_secs(), seconds);
+            for _ in 0..2 {
+                assert_eq!(tokens.get(&client, &pod, &wanted).await.unwrap(), token);
+            }
+            tokens.due().await;
+        }
+    }
+}

@@ -7,7 +7,7 @@ use mesolet_runtime::{ContainerState, SandboxId};
 
 use super::effort::{Pace, Step, after, normal, warning};
 use super::slot::{Role, Slot};
-use super::{Action, Hook, Launch, Planner};
+use super::{Action, Hook, Launch, Planner, SoFar};
 use crate::host::Refusal;
 
 const FIRST_RESTART_WAIT: Duration = Duration::from_secs(10);
@@ -81,7 +81,9 @@ impl Planner {
             let Some(run) = slot.current.as_mut().filter(|run| !run.probing && run.stop.is_none()) else { continue };
             if let Some(started) = run.running_since().filter(|_| probes.iter().any(|probe| probe.is_some())) {
                 run.probing = true;
-                step.act(Action::Probe { container: slot.spec.name.clone(), id: run.id.clone(), started });
+                let so_far =
+                    SoFar { started, passed_startup: run.passed_startup, passed_readiness: run.passed_readiness };
+                step.act(Action::Probe { container: slot.spec.name.clone(), id: run.id.clone(), run: so_far });
             }
         }
     }

@@ -135,7 +135,7 @@ pub(crate) enum Action {
     Probe {
         container: String,
         id: ContainerId,
-        started: Timestamp,
+        run: SoFar,
     },
     Stop {
         container: String,
@@ -157,6 +157,14 @@ pub(crate) enum Action {
         reason: &'static str,
         message: String,
     },
+}
+
+/// How far a run has come when probing begins. One that an earlier process started may have passed its probes already.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct SoFar {
+    pub(crate) started: Timestamp,
+    pub(crate) passed_startup: bool,
+    pub(crate) passed_readiness: bool,
 }
 
 /// What may go on for ever. A container has at most one of each.

@@ -58,6 +58,8 @@ pub(crate) struct Planner {
     /// The runtime may hold something that is not known here. Until it is listed, nothing is made or declared stopped.
     in_doubt: bool,
     listing: Effort,
+    /// What an earlier process left has not been listed yet.
+    blind: bool,
 
     /// Whether the directories, cgroup and volumes exist.
     prepared: bool,
@@ -137,6 +139,7 @@ impl Planner {
             admitted: false,
             stage: Stage::Running,
             in_doubt: has_remains,
+            blind: has_remains,
             listing: Effort::default(),
             prepared: false,
             must_prepare: true,
@@ -178,6 +181,11 @@ impl Planner {
 
     pub(crate) fn stage(&self) -> Stage {
         self.stage
+    }
+
+    /// Until then, a pod that is running would look as if it had not begun.
+    pub(crate) fn has_a_status(&self) -> bool {
+        !self.blind
     }
 
     pub(crate) fn started(&self) -> Timestamp {

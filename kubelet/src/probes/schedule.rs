@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::{Outcome, Subject, check};
-use crate::plan::{Input, ProbeKind};
+use crate::plan::{Input, ProbeKind, SoFar};
 
 /// Upstream first probes about a second after a container starts, because it takes that long to notice. Readiness is
 /// tried sooner, after each of these waits, but a failure so early neither counts nor raises an event.
@@ -16,10 +16,11 @@ const HEAD_START: [Duration; 3] = [Duration::ZERO, Duration::from_millis(150), D
 const FIRST_SECOND: Duration = Duration::from_secs(1);
 
 /// Probes one run of a container, and sends each change of a result, until it is dropped or has nothing more to say.
-pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, started: Timestamp, to: &mpsc::Sender<Input>) {
-    let prober = Prober { subject, pod_started, started, to };
+pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, run: SoFar, to: &mpsc::Sender<Input>) {
+    let prober = Prober { subject, pod_started, started: run.started, to };
     let container = subject.container;
     if let Some(probe) = &container.startup_probe
+        && !run.passed_startup
         && prober.until_decided(ProbeKind::Startup, probe, None).await != Some(true)
     {
         return;
@@ -31,7 +32,7 @@ pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, started
     };
     let readiness = async {
         if let Some(probe) = &container.readiness_probe {
-            prober.readiness(probe).await;
+            prober.readiness(probe, run.passed_readiness).await;
         }
     };
     tokio::join!(liveness, readiness);
@@ -53,9 +54,9 @@ impl Prober<'_> {
         self.subject.stopping.run_until_cancelled(self.next_change(kind, probe, &mut ticks, &mut streak)).await
     }
 
-    async fn readiness(&self, probe: &Probe) {
+    async fn readiness(&self, probe: &Probe, ready: bool) {
         tokio::time::sleep(initial_delay(probe).saturating_sub(since(self.started))).await;
-        let mut streak = Streak::new(Some(false));
+        let mut streak = Streak::new(Some(ready));
         let mut wait = FIRST_SECOND.saturating_sub(since(self.started));
         if !wait.is_zero() && threshold(probe, true) == 1 && self.passes_early(probe).await {
             (streak, wait) = (Streak::new(Some(true)), period(probe));

@@ -183,7 +183,9 @@ impl Worker {
             self.errand.tools.exits.claim(self.errand.bundle.uid(), &live, &self.mailbox);
             self.claimed = live;
         }
-        self.report(now);
+        if self.planner.has_a_status() {
+            self.report(now);
+        }
         plan.wake.map(|wake| Duration::try_from(wake.duration_since(now)).unwrap_or_default())
     }
 
@@ -229,10 +231,10 @@ impl Worker {
                     Some(Input::HookEnded { id, hook, passed })
                 });
             }
-            Action::Probe { container, id, started } => {
+            Action::Probe { container, id, run } => {
                 let results = self.probe_results.clone();
                 self.begin(Some((container.clone(), Job::Probes)), async move {
-                    probes::watch(&errand.subject(&container, &id)?, errand.started, started, &results).await;
+                    probes::watch(&errand.subject(&container, &id)?, errand.started, run, &results).await;
                     None
                 });
             }

@@ -1,0 +1,148 @@
+//! `mesolet kubelet --kubeconfig`: a node with no Mesos, on a real API server, under the Node authorizer.
+
+use mesolet_integration::{ControlPlane, Kubelet, Machine, NODE_IP, Runtime, pod, wait_for};
+use serde_json::{Value, json};
+
+fn join<'m>(machine: &'m Machine, plane: &ControlPlane<'_>, flags: &[&str]) -> Kubelet<'m> {
+    let kubeconfig = plane.kubeconfig_for("system:node:node1", Some("system:nodes"));
+    machine.start_kubelet_with(|command| _ = command.arg("--kubeconfig").arg(kubeconfig).args(flags))
+}
+
+fn bound(name: &str, mut spec: Value) -> Value {
+    (spec["nodeName"], spec["automountServiceAccountToken"]) = (json!("node1"), json!(false));
+    pod(name, spec)
+}
+
+#[test]
+fn a_node_with_no_mesos_runs_its_pods_through_outages_and_restarts() {
+    let machine = Machine::start(Runtime::Cri);
+    let plane = machine.start_control_plane();
+    let kubelet = join(&machine, &plane, &["--max-pods=17"]);
+
+    let node = plane.wait_for_condition("node/node1", "Ready");
+    assert_eq!(node["status"]["addresses"][0], json!({"type": "InternalIP", "address": NODE_IP}));
+    assert_eq!(node["status"]["allocatable"]["pods"], "17");
+    plane.wait_for_field(
+        "-n kube-node-lease lease/node1",
+        "/metadata/ownerReferences/0/uid",
+        node["metadata"]["uid"].clone(),
+    );
+    wait_for("the starting event", || plane.list("events").iter().any(|event| event["reason"] == "Starting"));
+
+    claims_reach_their_volumes(&machine, &plane);
+    a_resize_is_infeasible(&plane);
+    status_catches_up_after_the_api_server_was_away(&machine, &plane);
+    let kubelet = a_restart_changes_no_pod(&machine, &plane, kubelet);
+    mirror_pods_follow_static_ones(&machine, &plane, kubelet);
+}
+
+fn claims_reach_their_volumes(machine: &Machine, plane: &ControlPlane<'_>) {
+    let file = machine.write("local/file", "kept");
+    let sources = [
+        ("local", json!({"local": {"path": file.parent()}})),
+        ("host", json!({"hostPath": {"path": machine.dir().join("made"), "type": "DirectoryOrCreate"}})),
+    ];
+    for (name, mut volume) in sources {
+        let wanted = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}, "volumeName": name});
+        plane.apply(
+            json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": wanted}),
+        );
+        // What the controller manager would do.
+        let claim = plane.get(&format!("pvc/{name}"));
+        volume["claimRef"] = json!({"namespace": "default", "name": name, "uid": claim["metadata"]["uid"]});
+        (volume["accessModes"], volume["capacity"]) = (json!(["ReadWriteOnce"]), json!({"storage": "1Mi"}));
+        let anywhere = json!({"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]});
+        volume["nodeAffinity"] = json!({"required": {"nodeSelectorTerms": [anywhere]}});
+        plane
+            .apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": volume}));
+        plane.kubectl(&["patch", "pvc", name, "--subresource=status", r#"--patch={"status":{"phase":"Bound"}}"#]);
+    }
+    let script =
+        "{ cat /local/file; stat -c ' %g' /local/file /host; touch /host/f 2>&1; } >/dev/termination-log; true";
+    plane.apply(bound("claims", json!({
+        "restartPolicy": "Never",
+        "securityContext": {"fsGroup": 1234},
+        "volumes": [
+            {"name": "local", "persistentVolumeClaim": {"claimName": "local"}},
+            {"name": "host", "persistentVolumeClaim": {"claimName": "host", "readOnly": true}},
+        ],
+        "containers": [{"sh": script, "volumeMounts": [{"name": "local", "mountPath": "/local"}, {"name": "host", "mountPath": "/host"}]}],
+    })));
+    let ended = plane.wait_for_field("pod/claims", "/status/phase", "Succeeded");
+    let message = &ended["status"]["containerStatuses"][0]["state"]["terminated"]["message"];
+    assert_eq!(message, "kept 1234\n 0\ntouch: /host/f: Read-only file system\n");
+    plane.kubectl(&["delete", "pod", "claims"]);
+    assert!(file.exists());
+}
+
+fn a_resize_is_infeasible(plane: &ControlPlane<'_>) {
+    plane.apply(bound("web", json!({"containers": [{"resources": {"requests": {"cpu": "10m"}}, "readinessProbe": {"exec": {"command": ["true"]}, "periodSeconds": 1, "timeoutSeconds": 60}}]})));
+    plane.wait_for_condition("pod/web", "Ready");
+    let resize = |cpu| {
+        let patch = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": cpu}}}]}});
+        plane.kubectl(&["patch", "pod", "web", "--subresource=resize", &format!("--patch={patch}")]);
+    };
+    resize("20m");
+    let refused = plane.wait_for_condition("pod/web", "PodResizePending");
+    assert_eq!(refused["status"]["containerStatuses"][0]["resources"]["requests"]["cpu"], "10m");
+    assert!(refused["status"].to_string().contains("Infeasible"));
+    resize("10m");
+    wait_for("the condition to go", || !plane.get("pod/web")["status"].to_string().contains("PodResizePending"));
+}
+
+fn status_catches_up_after_the_api_server_was_away(machine: &Machine, plane: &ControlPlane<'_>) {
+    let first = machine.wait_for_container("web", "main");
+    plane.kill_api_server();
+    machine.kill(&first);
+    wait_for("a new container", || machine.wait_for_container("web", "main").id != first.id);
+    plane.start_api_server();
+    plane.wait_for_field("pod/web", "/status/containerStatuses/0/restartCount", 1);
+}
+
+fn a_restart_changes_no_pod<'m>(machine: &'m Machine, plane: &ControlPlane<'_>, kubelet: Kubelet<'m>) -> Kubelet<'m> {
+    plane.apply(bound("late", json!({"activeDeadlineSeconds": 1, "containers": [{}]})));
+    let before =
+        [plane.wait_for_field("pod/late", "/status/phase", "Failed"), plane.wait_for_condition("pod/web", "Ready")];
+    drop(kubelet);
+    let kubelet = join(machine, plane, &[]);
+    // By the time that a new pod runs, the old ones have been taken back.
+    plane.apply(bound("next", json!({"containers": [{}]})));
+    plane.wait_for_condition("pod/next", "Ready");
+    assert_eq!(
+        ["pod/late", "pod/web"].map(|pod| plane.get(pod)["status"].take()),
+        before.map(|mut pod| pod["status"].take())
+    );
+    plane.kubectl(&["delete", "pods", "--all"]);
+    wait_for("no container to be left", || machine.containers().is_empty());
+    kubelet
+}
+
+fn mirror_pods_follow_static_ones(machine: &Machine, plane: &ControlPlane<'_>, kubelet: Kubelet<'_>) {
+    for name in ["kept", "dropped", "orphan"] {
+        kubelet.add(name, json!({"containers": [{}]}));
+    }
+    let first = plane.wait_for_condition("pod/kept-node1", "Ready");
+    plane.kubectl(&["delete", "pod", "kept-node1", "--wait=false"]);
+    wait_for("a new mirror", || {
+        let uid = plane.get("pod/kept-node1")["metadata"]["uid"].take();
+        !uid.is_null() && uid != first["metadata"]["uid"]
+    });
+    let second = plane.wait_for_condition("pod/kept-node1", "Ready");
+    assert_eq!(second["status"]["containerStatuses"], first["status"]["containerStatuses"]);
+
+    plane.wait_for_condition("pod/dropped-node1", "Ready");
+    kubelet.remove("dropped");
+    plane.wait_until_gone("pod/dropped-node1");
+
+    plane.wait_for_condition("pod/orphan-node1", "Ready");
+    drop(kubelet);
+    std::fs::remove_file(machine.dir().join("static-pods/orphan.yaml")).unwrap();
+    let kubelet = join(machine, plane, &[]);
+    plane.wait_until_gone("pod/orphan-node1");
+    assert_eq!(plane.get("pod/kept-node1")["metadata"]["uid"], second["metadata"]["uid"]);
+
+    drop(kubelet);
+    let kubeconfig = plane.kubeconfig_for("stranger", None);
+    let stranger = machine.start_kubelet_with(|command| _ = command.arg("--kubeconfig").arg(kubeconfig));
+    stranger.process().wait_for_stderr(r#"User "stranger" cannot list resource "pods""#);
+}
