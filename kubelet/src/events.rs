@@ -41,17 +41,24 @@ pub enum Severity {
 
 pub(crate) struct Recorder {
     pub(crate) metrics: Metrics,
+    /// The log is served to others, so it gets no message that may quote a container's command or output.
+    discreet: bool,
     notices: broadcast::Sender<Notice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
 }
 
 impl Default for Recorder {
     fn default() -> Self {
-        Self { metrics: Metrics::default(), notices: broadcast::Sender::new(KEPT_EVENTS), recent: Mutex::default() }
+        let notices = broadcast::Sender::new(KEPT_EVENTS);
+        Self { metrics: Metrics::default(), discreet: false, notices, recent: Mutex::default() }
     }
 }
 
 impl Recorder {
+    pub(crate) fn new(discreet: bool) -> Self {
+        Self { discreet, ..Self::default() }
+    }
+
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Notice> {
         self.notices.subscribe()
     }
@@ -114,7 +121,9 @@ impl Events {
     }
 
     pub(crate) fn record(&self, severity: Severity, reason: &'static str, message: String) {
-        tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {message:?}");
+        let withheld = self.recorder.discreet && severity == Severity::Warning && self.field_path.is_some();
+        let shown = if withheld { "see the pod's events" } else { &message };
+        tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
         let Self { uid, pod, field_path, .. } = self.clone();
         let event = Arc::new(PodEvent { uid, pod, field_path, severity, reason, message, time: Timestamp::now() });
         let mut recent = lock(&self.recorder.recent);

@@ -76,6 +76,7 @@ impl Kubelet {
         adjust_oom_score(node.options.oom_score_adj);
         leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
         let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
+        let events = Arc::new(crate::events::Recorder::new(!node.framework.is_empty()));
         let host = Arc::new(Host {
             node,
             runtime,
@@ -83,7 +84,7 @@ impl Kubelet {
             machine,
             cluster,
             reports: <_>::default(),
-            events: <_>::default(),
+            events,
         });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));

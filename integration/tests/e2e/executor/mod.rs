@@ -1,6 +1,7 @@
 //! The executor, under the local Mesos and with a scheduler that does only what the test says.
 
 mod agent;
+mod cluster;
 mod framework;
 mod processes;
 mod protocol;
