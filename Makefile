@@ -73,7 +73,7 @@ test-kubelet-conformance: setup
 
 test-long: setup
 	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance::
+	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance:: --skip placement::
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run

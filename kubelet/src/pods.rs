@@ -136,6 +136,9 @@ impl Pods {
         if let Some(uid) = self.owners.remove(&ended?.0) {
             self.pods.remove(&uid);
             self.clearing.remove(&uid);
+            if self.pods.values().all(|entry| entry.removal_grace.is_none()) {
+                mesolet_daemon::heap::release();
+            }
             if let Some((source, bundle)) = self.returning.remove(&uid) {
                 self.apply(Change::Upsert(source, bundle));
             }
@@ -257,6 +260,11 @@ impl Pods {
         let allowed = spec::admit(pod, entry.source, &settings.spec);
         if allowed.is_err() || entry.adopted || entry.source == Source::ApiServer && versions::has_ended(pod) {
             return Some(allowed);
+        }
+        if !matches!(entry.source, Source::Mesos | Source::ApiServer)
+            && let Err(refusal) = admission::selects(pod, &host.node.name)
+        {
+            return Some(Err(refusal));
         }
         let name = pod.full_name();
         if self.holders(|other| other.stopping).iter().any(|other| other.full_name() == name)
