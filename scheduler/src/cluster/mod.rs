@@ -14,6 +14,8 @@ mod pod_status;
 mod pods;
 mod record;
 mod selector;
+#[cfg(test)]
+mod simulation;
 mod volumes;
 mod writes;
 

@@ -189,6 +189,7 @@ impl Pods {
             _ => return,
         };
         let Some(entry) = self.entries.get_mut(uid) else { return core.release(uid) };
+        let has_ended = matches!(entry.stage, Stage::Ended { .. });
         let current = if let Stage::Launched { launch, .. } = &mut entry.stage { Some(launch) } else { None };
         match (notice, current) {
             (Notice::Pending(_, _, explanation), _) => {
@@ -216,7 +217,11 @@ impl Pods {
                 let write_at = if ending.summary.is_some() { now + WRITE_PHASE_AFTER } else { now };
                 (entry.stage, entry.given) = (Stage::Ended { ending: ending.clone(), write_at }, None);
                 self.timers.set(uid.clone(), write_at);
+                // A notice just before this one may have had the pod upserted again.
+                core.remove(now, uid, None);
             }
+            // The end of a task that the pod was not bound to.
+            (Notice::Ended(..), _) if !has_ended => core.release(uid),
             _ => {}
         }
         self.sync(now, core, nodes, uid);

@@ -29,6 +29,7 @@ pub(super) struct Agent {
     pub(super) total: Option<Resources>,
     /// What was left of its last offer, unless a task has ended there since.
     pub(super) free: Option<Resources>,
+    pub(super) last_offered: Option<Instant>,
     /// Why its last offer was of no use to any pod.
     pub(super) blocked: Option<Miss>,
     pub(super) executor: Option<Executor>,
@@ -190,8 +191,10 @@ impl Core {
         let (hostname, ip) = (info.hostname.clone(), address.map(|address| address.ip()));
         agent.listing = Some(Listing { hostname, ip, active: listed.active, executors_known });
         let total = Some(Resources::from(listed.total_resources));
-        // An offer that was declined for want of this is filtered by now.
-        if std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some() {
+        // An offer that was declined because only this tells an undeclared port from a taken one is filtered by now.
+        let is_news = std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some();
+        let mut waiting = self.queue.values().filter_map(|uid| self.pods.get(uid)?.prepared.as_ref().ok());
+        if is_news && waiting.any(|it| !it.needs.ports.is_empty()) {
             self.want_offers(now);
         }
         if before != self.agent_facts(&id) {

@@ -21,7 +21,7 @@ pub(crate) mod tests;
 mod timers;
 mod view;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{Program, Progress, TaskId};
@@ -155,6 +155,8 @@ pub(crate) struct Core {
     tasks: BTreeMap<TaskId, Task>,
     /// A pod has at most one task.
     task_of: BTreeMap<PodUid, TaskId>,
+    /// The caller has yet to hear of their end, and must not bring them back by upserting them meanwhile.
+    ended_untold: BTreeSet<PodUid>,
     agents: BTreeMap<AgentId, Agent>,
     placer: Placer,
     gangs: BTreeMap<PodName, Gang>,
@@ -193,6 +195,7 @@ impl Core {
             queue: BTreeMap::new(),
             tasks: BTreeMap::new(),
             task_of: BTreeMap::new(),
+            ended_untold: BTreeSet::new(),
             agents: BTreeMap::new(),
             gangs: BTreeMap::new(),
             budgets: BTreeMap::new(),
@@ -296,7 +299,11 @@ impl Core {
     }
 
     pub(crate) fn next_notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
+        let notice = self.notices.pop_front()?;
+        if let Notice::Ended(uid, _) = &notice {
+            self.ended_untold.remove(uid);
+        }
+        Some(notice)
     }
 
     pub(crate) fn take_actions(&mut self) -> Vec<Action> {

@@ -9,7 +9,7 @@ use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::{AgentId, Offer, OfferId, TaskInfo};
 
 use super::agents::Executor;
-use super::pods::FIRST_OFFER_PATIENCE;
+use super::pods::{FIRST_OFFER_PATIENCE, Rank};
 use super::{Core, Launch, Notice, Placed, Timer, calls};
 use crate::place::{self, Choice, Claim, Miss, Node};
 
@@ -18,7 +18,7 @@ const REFUSE_LONG: Duration = Duration::from_secs(120);
 const REFUSE_BRIEFLY: Duration = Duration::from_secs(1);
 /// Each `REVIVE` has every agent offered again.
 const REVIVE_GAP: Duration = Duration::from_millis(500);
-/// A `REVIVE` that brought no offer at all may have been lost.
+/// A `REVIVE` that brought no offer at all may have been lost, though a full cluster is the likelier cause.
 const REVIVE_PATIENCE: Duration = Duration::from_secs(30);
 
 const DEFAULT_AGENT_PORT: u16 = 5051;
@@ -39,6 +39,8 @@ pub(super) struct Offers {
     /// The revival to come is only a repeat of the last.
     repeat_only: bool,
     pub(super) explained: Option<Instant>,
+    /// Where the last round of explanations stopped short.
+    pub(super) unexplained: Option<Rank>,
 }
 
 /// One agent's offers, merged, while pods are placed on them.
@@ -98,8 +100,10 @@ impl Core {
 
     pub(super) fn revive(&mut self, now: Instant) {
         if self.connected && !self.queue.is_empty() {
+            let waited = self.offers.revived.filter(|_| self.offers.repeat_only).map(|last| now - last);
+            let patience = waited.map_or(REVIVE_PATIENCE, |waited| (waited * 2).min(REVIVE_PATIENCE * 10));
             (self.offers.suppressed, self.offers.revived, self.offers.repeat_only) = (false, Some(now), true);
-            self.timers.set(Timer::Revive, now + REVIVE_PATIENCE);
+            self.timers.set(Timer::Revive, now + patience);
             self.call(calls::revive());
         }
     }
@@ -259,7 +263,7 @@ impl Core {
             let passing = agent.blocked == Some(Miss::ExecutorInFlux) && !self.queue.is_empty();
             let refuse = if passing || lot.held { REFUSE_BRIEFLY } else { REFUSE_LONG };
             let ids = lot.ids();
-            agent.free = Some(lot.free);
+            (agent.free, agent.last_offered) = (Some(lot.free), Some(now));
             if agent.total.is_none() && !self.queue.is_empty() {
                 self.want_survey(now);
             }

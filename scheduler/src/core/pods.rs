@@ -1,6 +1,7 @@
 //! The pods that should run, and the queue of those that wait.
 
 use std::cmp::Reverse;
+use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use mesolet_contract::Envelope;
@@ -16,6 +17,8 @@ const FALSE_START_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Du
 
 /// Explaining a pod looks at every agent.
 const EXPLAIN_GAP: Duration = Duration::from_secs(1);
+/// The most pairs of a pod and an agent in one round, so that a long queue in a large cluster holds no offer up.
+const EXPLAIN_BUDGET: usize = 20_000;
 
 /// How long offers have to arrive before their absence is the explanation.
 pub(super) const FIRST_OFFER_PATIENCE: Duration = Duration::from_secs(2);
@@ -31,7 +34,7 @@ pub(super) struct Pod {
     pub(super) from_api: bool,
     /// The agent that is being cleared for it.
     pub(super) nominated: Option<AgentId>,
-    queued: Instant,
+    pub(super) queued: Instant,
     retry: Backoff,
 }
 
@@ -74,7 +77,8 @@ impl Core {
 
     fn put(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>, from_api: bool) {
         let uid = bundle.uid().clone();
-        if self.pods.get(&uid).is_some_and(|known| known.bundle == bundle && known.pinned_to == pinned_to) {
+        let unchanged = self.pods.get(&uid).is_some_and(|known| known.bundle == bundle && known.pinned_to == pinned_to);
+        if unchanged || (!from_api && self.ended_untold.contains(&uid)) {
             return;
         }
         self.serial += 1;
@@ -174,7 +178,15 @@ impl Core {
         }
         self.offers.explained = Some(now);
         let lowest = self.lowest_priority();
-        for uid in self.queue.values().cloned().collect::<Vec<_>>() {
+        let from = self.offers.unexplained.take().map_or(Bound::Unbounded, Bound::Included);
+        let mut waiting = self.queue.range((from, Bound::Unbounded));
+        let round = waiting.by_ref().take(EXPLAIN_BUDGET / self.agents.len().max(1) + 1);
+        let round: Vec<_> = round.map(|(_, uid)| uid.clone()).collect();
+        self.offers.unexplained = waiting.next().map(|(rank, _)| *rank);
+        if self.offers.unexplained.is_some() {
+            self.timers.set_by(Timer::Explain, now + EXPLAIN_GAP / 4);
+        }
+        for uid in round {
             let (Some(mut explanation), Some(pod)) = (self.explain(&uid), self.pods.get(&uid)) else { continue };
             let settled = pod.queued.max(self.offers.since.unwrap_or(now)) + FIRST_OFFER_PATIENCE;
             let outranks =

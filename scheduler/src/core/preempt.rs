@@ -136,10 +136,12 @@ impl Core {
             Some(Victim { task, pod: resident, resources, breaks_budget: false })
         });
         let mut victims: Vec<_> = candidates.collect();
+        // What was free before the pod asked for offers, and has not been offered since, another framework has.
+        let spare = agent.free.as_ref().filter(|_| agent.last_offered >= Some(pod.queued));
         let mut fits = |victims: &[Victim]| {
             let mut tasks = agent.tasks.clone();
             tasks.retain(|task, _| victims.iter().all(|victim| victim.task != task));
-            let free = victims.iter().map(|it| &it.resources).chain(&agent.free).sum();
+            let free = victims.iter().map(|it| &it.resources).chain(spare).sum();
             let uids: Vec<_> = victims.iter().map(|it| it.task.uid().clone()).collect();
             needs.claim(&Site { tasks: &tasks, ..agent.site() }, &free, &self.policy).is_ok()
                 && placer.without(&uids, |placer| placer.check(needs, id).is_ok())

@@ -201,6 +201,12 @@ impl Core {
         use TaskState::{TaskFailed, TaskFinished, TaskKilled, TaskStaging};
         let Some(task) = self.tasks.get_mut(id) else { return };
         self.timers.cancel(&Timer::Launch(id.clone()));
+        let offers = std::mem::take(&mut task.offers);
+        if progress.state == TaskState::TaskGone && !offers.is_empty() {
+            // The `ACCEPT` was lost, and a `KILL` or a reconciliation found that out. Its offers are still held.
+            self.call(calls::decline(offers, Duration::ZERO));
+        }
+        let Some(task) = self.tasks.get_mut(id) else { return };
         if let Some(executor) = status.executor_id.as_ref().filter(|_| task.launch.executor.as_str().is_empty()) {
             task.launch.executor = executor.clone();
         }
@@ -260,10 +266,7 @@ impl Core {
         if let Some(agent) = self.agents.get_mut(&task.launch.agent).filter(|_| executor_at_fault) {
             agent.false_starts += 1;
         }
-        // A broken subscription voids offers, but a lost `ACCEPT` that reconciliation found out leaves them held.
-        if state == TaskState::TaskGone && !task.offers.is_empty() {
-            self.call(calls::decline(task.offers, Duration::ZERO));
-        }
+
         self.requeue_later(now, uid, &message);
         let executor_died = state == TaskState::TaskFailed && !own_word;
         self.notices.push_back(Notice::FalseStart { task: id.clone(), message, executor_at_fault, executor_died });
@@ -281,6 +284,7 @@ impl Core {
             self.membership.iter_mut().filter(|_| task.from_api).for_each(|membership| membership.owe(id));
             self.task_of.remove(uid);
             self.forget_pod(uid);
+            self.ended_untold.insert(uid.clone());
             self.notices.push_back(Notice::Ended(uid.clone(), Box::new(ending)));
         }
     }

@@ -4,10 +4,6 @@
 //! UID of its own. The next run begins only when the last has ended.
 
 mod journal;
-#[cfg(test)]
-mod simulation;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};

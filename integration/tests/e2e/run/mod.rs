@@ -56,9 +56,11 @@ on_any_mesos!(output_goes_to_stdout_steps_to_stderr_and_the_code_is_the_containe
 on_both_runtimes!(containers_share_a_volume_localhost_and_a_host_port, a_container_past_its_memory_limit_is_oom_killed);
 
 fn output_goes_to_stdout_steps_to_stderr_and_the_code_is_the_containers(machine: &Machine) {
-    let output = machine.run(&script("hello", "seq 30000; printf 'no newline'")).success();
-    let numbers: String = (1..=30000).map(|number| format!("{number}\n")).collect();
-    assert!(output.stdout == numbers + "no newline", "{} bytes", output.stdout.len());
+    // Several reads of the sandbox long, but in few lines: a busy containerd drops what it has not logged soon after
+    // the exit, and it logs line by line.
+    let output = machine.run(&script("hello", "seq -s ' ' 30000; printf 'no newline'")).success();
+    let numbers = (1..=30000).map(|number| number.to_string()).collect::<Vec<_>>().join(" ");
+    assert!(output.stdout == numbers + "\nno newline", "{} bytes", output.stdout.len());
     let steps =
         ["offer", "launch a task with 0.1 cpus, 64 MiB", "start container main", "exited with code 0", "succeeded"];
     assert_in_order(&output.stderr, &steps);

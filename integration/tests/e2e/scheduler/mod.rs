@@ -1,5 +1,6 @@
 //! `mesolet scheduler --pods`: following a directory, through the scheduler's own restarts and Mesos's faults.
 
+mod cluster;
 mod recovery;
 mod static_pods;
 

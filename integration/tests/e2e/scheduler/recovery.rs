@@ -40,6 +40,7 @@ fn a_killed_scheduler_takes_its_tasks_back_and_catches_up(machine: &Machine) {
 }
 
 #[test]
+#[ignore = "make test-long"]
 fn pods_outlive_the_master_and_a_pod_whose_executor_dies_runs_again_if_it_may() {
     let machine = Machine::start(Runtime::Docker);
     let pings = ["--agent-ping-timeout", "1secs", "--max-agent-ping-timeouts", "5"];
@@ -64,6 +65,7 @@ fn pods_outlive_the_master_and_a_pod_whose_executor_dies_runs_again_if_it_may() 
 }
 
 #[test]
+#[ignore = "make test-long"]
 fn a_pod_on_an_unreachable_agent_is_not_replaced_until_its_task_has_ended() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos_with(&["--agent-ping-timeout", "500ms", "--max-agent-ping-timeouts", "4"], &[]);

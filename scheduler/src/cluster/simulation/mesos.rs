@@ -1,0 +1,357 @@
+//! A model of a master, its agents and their executors, by the rules of real Mesos. It refuses what Mesos would refuse.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use mesolet_contract::{Answer, Envelope, Progress, Request, Summary, TaskId};
+use mesolet_pod::Bundle;
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::TaskState::{self, *};
+use mesolet_proto::v1::master::response::{get_agents, get_executors};
+use mesolet_proto::v1::scheduler::{Call, Event, call, event};
+use mesolet_proto::v1::task_status::{Reason, Source};
+use mesolet_proto::v1::{AgentId, AgentInfo, ExecutorInfo, FrameworkId, Offer, OfferId, TaskInfo, TaskStatus};
+
+use crate::core::Survey;
+use crate::core::tests::{events, resources};
+
+pub(super) const FRAMEWORK: &str = "framework";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Link {
+    Up,
+    /// A new master has yet to hear from it.
+    Recovering,
+    /// Its pods run on.
+    Unreachable,
+    Gone,
+}
+
+pub(super) struct Task {
+    pub(super) bundle: Bundle,
+    pub(super) bound_by_api: bool,
+    pub(super) state: TaskState,
+    /// Its containers run.
+    pub(super) running: bool,
+    pub(super) killed: bool,
+    revision: u64,
+    resources: Resources,
+    /// Only the first is ever sent.
+    pub(super) unacknowledged: VecDeque<TaskStatus>,
+}
+
+pub(super) struct Agent {
+    pub(super) link: Link,
+    pub(super) executor: Option<ExecutorInfo>,
+    pub(super) tasks: BTreeMap<TaskId, Task>,
+    pub(super) offers: BTreeMap<OfferId, Resources>,
+    total: Resources,
+    filter: Option<(Resources, Instant)>,
+    /// An executor has left since the oldest offer, which excuses a launch that counts on it.
+    executor_left: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Mesos {
+    pub(super) agents: BTreeMap<AgentId, Agent>,
+    pub(super) subscribed: bool,
+    pub(super) suppressed: bool,
+    pub(super) events: VecDeque<Event>,
+    pub(super) calls: VecDeque<Call>,
+    serial: u64,
+}
+
+impl Agent {
+    fn free(&self) -> Resources {
+        let tasks = self.tasks.values().filter(|task| !task.state.is_terminal()).map(|task| &task.resources);
+        let executor: Resources = self.executor.iter().flat_map(|info| &info.resources).collect();
+        self.total.clone() - executor - tasks.chain(self.offers.values()).sum::<Resources>()
+    }
+}
+
+impl Mesos {
+    pub(super) fn add_agent(&mut self) {
+        let total = resources("cpus:4;mem:4096;ports:[31000-31009]");
+        let (tasks, offers) = (BTreeMap::new(), BTreeMap::new());
+        let agent = Agent { link: Link::Up, executor: None, tasks, offers, total, filter: None, executor_left: false };
+        self.agents.insert(AgentId::new(format!("agent{}", self.agents.len())), agent);
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.events.extend(self.subscribed.then_some(event));
+    }
+
+    pub(super) fn subscribe(&mut self) {
+        (self.subscribed, self.suppressed) = (true, false);
+        self.tell(events::subscribed(FRAMEWORK));
+    }
+
+    /// Filters are kept, as they are when a scheduler takes over before the master has missed the last one.
+    pub(super) fn disconnect(&mut self) {
+        self.subscribed = false;
+        self.events.clear();
+        self.calls.clear();
+        self.agents.values_mut().for_each(|agent| agent.offers.clear());
+    }
+
+    pub(super) fn allocate(&mut self, now: Instant) {
+        let mut offers = Vec::new();
+        for (id, agent) in self.agents.iter_mut().filter(|(_, agent)| agent.link == Link::Up) {
+            let Some(free) = (self.subscribed && !self.suppressed).then(|| agent.free()) else { return };
+            if free.is_empty()
+                || agent.filter.as_ref().is_some_and(|(refused, end)| now < *end && refused.contains(&free))
+            {
+                continue;
+            }
+            self.serial += 1;
+            agent.executor_left &= !agent.offers.is_empty();
+            let offer_id = OfferId::new(self.serial.to_string());
+            let executor_ids = agent.executor.iter().map(|info| info.executor_id.clone()).collect();
+            let (agent_id, hostname, resources) = (id.clone(), id.to_string(), free.to_vec());
+            offers.push(Offer {
+                id: offer_id.clone(),
+                agent_id,
+                hostname,
+                resources,
+                executor_ids,
+                ..Offer::default()
+            });
+            agent.offers.insert(offer_id, free);
+        }
+        if !offers.is_empty() {
+            self.tell(events::offers(offers));
+        }
+    }
+
+    pub(super) fn rescind(&mut self, id: &AgentId) {
+        for offer_id in std::mem::take(&mut self.agent(id).offers).into_keys() {
+            self.tell(Event { rescind: Some(event::Rescind { offer_id }), ..events::of(event::Type::Rescind) });
+        }
+    }
+
+    pub(super) fn agent(&mut self, id: &AgentId) -> &mut Agent {
+        self.agents.get_mut(id).unwrap()
+    }
+
+    pub(super) fn survey(&self) -> Survey {
+        let mut survey = Survey::default();
+        for (id, agent) in &self.agents {
+            survey.recovering.extend((agent.link == Link::Recovering).then(|| id.clone()));
+            if agent.link == Link::Up {
+                let agent_info = AgentInfo { id: Some(id.clone()), hostname: id.to_string(), ..AgentInfo::default() };
+                let total_resources = agent.total.to_vec();
+                survey.agents.push(get_agents::Agent { agent_info, active: true, total_resources, ..<_>::default() });
+                let listed = |executor_info| get_executors::Executor { executor_info, agent_id: id.clone() };
+                survey.executors.extend(agent.executor.clone().map(listed));
+            }
+        }
+        survey
+    }
+
+    /// Sent once, with no UUID.
+    fn masters_word(&mut self, agent: &AgentId, task: mesolet_proto::v1::TaskId, state: TaskState, reason: Reason) {
+        let (agent_id, source, reason) = (Some(agent.clone()), Some(Source::Master.into()), Some(reason.into()));
+        self.tell(events::update(TaskStatus {
+            task_id: task,
+            state: state.into(),
+            agent_id,
+            source,
+            reason,
+            ..<_>::default()
+        }));
+    }
+
+    /// A status that the agent repeats until it is acknowledged.
+    pub(super) fn report(&mut self, agent: &AgentId, id: &TaskId, state: TaskState, source: Source) {
+        self.serial += 1;
+        let uuid = Some(self.serial.to_string().into_bytes());
+        let containers = vec![crate::core::tests::running_container()];
+        let summary =
+            (source == Source::Executor && state != TaskStarting).then(|| Summary { containers, ..<_>::default() });
+        let status = Progress { summary, ..Progress::new(state, "") }.to_status(id.to_mesos());
+        let task = self.agent(agent).tasks.get_mut(id).unwrap();
+        (task.state, task.running) = (state, state == TaskRunning);
+        task.unacknowledged.push_back(TaskStatus {
+            uuid,
+            agent_id: Some(agent.clone()),
+            source: Some(source.into()),
+            ..status
+        });
+        if task.unacknowledged.len() == 1 {
+            self.repeat(agent, id);
+        }
+    }
+
+    pub(super) fn repeat(&mut self, agent: &AgentId, id: &TaskId) {
+        let agent = &self.agents[agent];
+        if let Some(status) = agent.tasks[id].unacknowledged.front().filter(|_| agent.link == Link::Up) {
+            self.tell(events::update(status.clone()));
+        }
+    }
+
+    pub(super) fn live_tasks(&self, agent: &AgentId) -> Vec<TaskId> {
+        self.agents[agent]
+            .tasks
+            .iter()
+            .filter(|(_, task)| !task.state.is_terminal())
+            .map(|(id, _)| id.clone())
+            .collect()
+    }
+
+    pub(super) fn end_executor(&mut self, id: &AgentId) {
+        let Some(info) = self.agent(id).executor.take() else { return };
+        self.agent(id).executor_left = true;
+        self.live_tasks(id).iter().for_each(|task| self.report(id, task, TaskFailed, Source::Agent));
+        if self.agents[id].link == Link::Up {
+            self.tell(events::failure(id, Some(info.executor_id)));
+        }
+    }
+
+    pub(super) fn set_link(&mut self, id: &AgentId, link: Link) {
+        let was = std::mem::replace(&mut self.agent(id).link, link);
+        self.rescind(id);
+        for task in self.live_tasks(id) {
+            let (state, reason) = match (was, link) {
+                (Link::Up, Link::Unreachable) => (TaskUnreachable, Reason::AgentRemoved),
+                (Link::Up, Link::Gone) => (TaskGoneByOperator, Reason::AgentRemovedByOperator),
+                (Link::Unreachable, Link::Up) => (self.agents[id].tasks[&task].state, Reason::AgentReregistered),
+                _ => continue,
+            };
+            self.masters_word(id, task.to_mesos(), state, reason);
+        }
+        if matches!(link, Link::Unreachable | Link::Gone) && was == Link::Up {
+            self.tell(events::failure(id, None));
+        }
+        if link == Link::Gone {
+            (self.agent(id).tasks, self.agent(id).executor) = (BTreeMap::new(), None);
+        }
+    }
+
+    pub(super) fn obey(&mut self, now: Instant, call: Call) -> Result<(), String> {
+        match call.r#type() {
+            call::Type::Revive => {
+                self.suppressed = false;
+                self.agents.values_mut().for_each(|agent| agent.filter = None);
+            }
+            call::Type::Suppress => self.suppressed = true,
+            call::Type::Decline => {
+                let call::Decline { offer_ids, filters } = call.decline.unwrap();
+                let end = now + Duration::from_secs_f64(filters.unwrap().refuse_seconds());
+                for agent in self.agents.values_mut() {
+                    let declined: Resources = offer_ids.iter().filter_map(|id| agent.offers.remove(id)).sum();
+                    if !declined.is_empty() {
+                        agent.filter = Some((declined, end));
+                    }
+                }
+            }
+            call::Type::Accept => return self.accept(now, call.accept.unwrap()),
+            call::Type::Acknowledge => self.acknowledge(&call.acknowledge.unwrap()),
+            call::Type::Kill => {
+                let call::Kill { task_id, agent_id, .. } = call.kill.unwrap();
+                let agent = self.agent(agent_id.as_ref().unwrap());
+                match agent.tasks.get_mut(&task_id.as_str().parse().unwrap()).filter(|_| agent.link == Link::Up) {
+                    Some(task) => task.killed = true,
+                    None => self.reconcile(&agent_id.unwrap(), task_id),
+                }
+            }
+            call::Type::Reconcile => {
+                let named = call.reconcile.unwrap().tasks;
+                let up = self.agents.iter().filter(|(_, agent)| agent.link == Link::Up && named.is_empty());
+                let all: Vec<_> =
+                    up.flat_map(|(id, agent)| agent.tasks.keys().map(|task| (id.clone(), task.to_mesos()))).collect();
+                let named = named.into_iter().map(|task| (task.agent_id.unwrap(), task.task_id));
+                named.chain(all).for_each(|(agent, task)| self.reconcile(&agent, task));
+            }
+            call::Type::Message => self.message(call.message.unwrap()),
+            other => return Err(format!("{other:?} is no call for a service to make")),
+        }
+        Ok(())
+    }
+
+    fn reconcile(&mut self, id: &AgentId, task: mesolet_proto::v1::TaskId) {
+        let agent = &self.agents[id];
+        let state = match (agent.link, task.as_str().parse().ok().and_then(|id| agent.tasks.get(&id))) {
+            (Link::Recovering, _) => return,
+            (Link::Unreachable, _) => TaskUnreachable,
+            (Link::Gone, _) => TaskGoneByOperator,
+            (Link::Up, Some(task)) => task.unacknowledged.front().map_or(task.state, TaskStatus::state),
+            (Link::Up, None) => TaskGone,
+        };
+        self.masters_word(id, task, state, Reason::Reconciliation);
+    }
+
+    fn acknowledge(&mut self, call::Acknowledge { agent_id, task_id, uuid }: &call::Acknowledge) {
+        let (id, agent) = (task_id.as_str().parse().unwrap(), self.agent(agent_id));
+        let Some(task) = agent.tasks.get_mut(&id).filter(|_| agent.link == Link::Up) else { return };
+        match task.unacknowledged.pop_front_if(|status| status.uuid.as_ref() == Some(uuid)) {
+            Some(status) if status.state().is_terminal() => drop(agent.tasks.remove(&id)),
+            Some(_) => self.repeat(agent_id, &id),
+            None => {}
+        }
+    }
+
+    fn message(&mut self, call::Message { agent_id, executor_id, data }: call::Message) {
+        let agent = self.agent(&agent_id);
+        if agent.link != Link::Up || agent.executor.as_ref().is_none_or(|info| info.executor_id != executor_id) {
+            return;
+        }
+        let answer = match Request::decode(&data).unwrap() {
+            Request::Configure(settings) => Answer::Configured { generation: settings.generation, refusal: None },
+            Request::Update { task, revision, bundle } => {
+                if let Some(task) = agent.tasks.get_mut(&task).filter(|task| task.revision < revision) {
+                    (task.bundle, task.revision) = (bundle, revision);
+                }
+                Answer::Updated { task, revision, refusal: None }
+            }
+        };
+        let message = Some(event::Message { agent_id, executor_id, data: answer.encode() });
+        self.tell(Event { message, ..events::of(event::Type::Message) });
+    }
+
+    fn accept(&mut self, now: Instant, accept: call::Accept) -> Result<(), String> {
+        let tasks: Vec<TaskInfo> = accept.operations.into_iter().flat_map(|it| it.launch.unwrap().task_infos).collect();
+        let id = tasks[0].agent_id.clone();
+        let offers: Vec<_> = accept.offer_ids.iter().map(|offer| self.agent(&id).offers.remove(offer)).collect();
+        let Some(mut offered) = offers.into_iter().sum::<Option<Resources>>() else {
+            tasks.into_iter().for_each(|task| self.masters_word(&id, task.task_id, TaskDropped, Reason::InvalidOffers));
+            return Ok(());
+        };
+        for info in tasks {
+            let (agent, executor) = (self.agent(&id), info.executor.unwrap());
+            let mut needed = Resources::from(info.resources.clone());
+            match &agent.executor {
+                None => needed.extend(&executor.resources),
+                Some(running) if *running == executor => {}
+                Some(_) => return Err(format!("a second executor, or another ExecutorInfo, on {id}")),
+            }
+            let Some(left) = offered.checked_sub(&needed) else {
+                if !agent.executor_left {
+                    return Err(format!("{} takes more than was offered", info.task_id));
+                }
+                self.masters_word(&id, info.task_id, TaskError, Reason::TaskInvalid);
+                continue;
+            };
+            offered = left;
+            assert_eq!(executor.framework_id, Some(FrameworkId::new(FRAMEWORK)));
+            agent.executor = Some(executor);
+            let Envelope { bundle, bound_by_api, .. } = Envelope::decode(&info.data.unwrap()).unwrap();
+            let (resources, unacknowledged) = (info.resources.into(), VecDeque::new());
+            let task = Task {
+                bundle,
+                bound_by_api,
+                state: TaskStaging,
+                running: false,
+                killed: false,
+                revision: 0,
+                resources,
+                unacknowledged,
+            };
+            if agent.tasks.insert(info.task_id.as_str().parse().unwrap(), task).is_some() {
+                return Err(format!("{} was launched twice", info.task_id));
+            }
+        }
+        self.agent(&id).filter =
+            Some((offered, now + Duration::from_secs_f64(accept.filters.unwrap().refuse_seconds())));
+        Ok(())
+    }
+}

@@ -1,0 +1,455 @@
+//! The scheduler among its models, and all that can happen to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::TaskId;
+use mesolet_kubeapi::Watched;
+use mesolet_pod::{Bundle, PodExt, PodUid, RestartPolicy};
+use mesolet_podsource::Update;
+use mesolet_proto::v1::TaskState::*;
+use mesolet_proto::v1::scheduler::{call, event};
+use mesolet_proto::v1::task_status::Source;
+use mesolet_proto::v1::{AgentId, FrameworkId};
+use serde_json::json;
+
+use super::api::{Api, bound_task};
+use super::mesos::{Link, Mesos};
+use crate::cluster::nodes::{NodeWrite, Nodes};
+use crate::cluster::pods::{PodWrite, Pods};
+use crate::core::tests::{bundle, launching};
+use crate::core::{Action, Core, Notice, Survey};
+use crate::roster::{Journal, Kind, Roster};
+use crate::{AgentSelector, Policy, PortSet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sabotage {
+    None,
+    TakeSilenceForDeath,
+    AcknowledgeAtOnce,
+    ForgetLaunches,
+}
+
+/// All that dies with the process.
+struct Scheduler {
+    roster: Roster,
+    cluster: Option<(Pods, Nodes)>,
+    survey: Option<Survey>,
+}
+
+enum Write {
+    Pod(PodUid, PodWrite),
+    Node(String, NodeWrite),
+}
+
+pub(super) struct World {
+    pub(super) now: Instant,
+    pub(super) mesos: Mesos,
+    pub(super) api: Api,
+    pub(super) manifests: BTreeMap<(Kind, String), Bundle>,
+    pub(super) journal: Journal,
+    /// The manifests whose pods have run, and those pods.
+    pub(super) has_run: BTreeMap<PodUid, BTreeSet<PodUid>>,
+    /// The pods that were bound with no answer to the scheduler, which learns of it only when its watch catches up.
+    pub(super) unheard_binds: BTreeSet<PodUid>,
+    with_api: bool,
+    scheduler: Scheduler,
+    /// With whether their writer is still there for the answer.
+    writes: Vec<(Write, bool)>,
+    random: Rng,
+    serial: u32,
+    faulty: bool,
+    sabotage: Sabotage,
+    trace: bool,
+}
+
+fn idle_scheduler(now: Instant) -> Scheduler {
+    let core = Core::new(Policy::example(), launching(0), None, None, 0);
+    Scheduler { roster: Roster::new(now, core, Journal::default()), cluster: None, survey: None }
+}
+
+impl World {
+    /// Odd seeds have an API server, and even ones a directory. Both have static pods.
+    pub(super) fn new(seed: u64, sabotage: Sabotage, trace: bool) -> Self {
+        let now = Instant::now();
+        let mut world = Self {
+            now,
+            mesos: Mesos::default(),
+            api: Api::default(),
+            manifests: BTreeMap::new(),
+            journal: Journal::default(),
+            has_run: BTreeMap::new(),
+            unheard_binds: BTreeSet::new(),
+            with_api: seed % 2 == 1,
+            scheduler: idle_scheduler(now),
+            writes: Vec::new(),
+            random: Rng::with_seed(seed),
+            serial: 0,
+            faulty: true,
+            sabotage,
+            trace,
+        };
+        (0..2).for_each(|_| world.mesos.add_agent());
+        world.restart_scheduler();
+        (0..2).for_each(|_| world.edit());
+        world
+    }
+
+    fn note(&self, text: std::fmt::Arguments) {
+        if self.trace {
+            println!("{text}");
+        }
+    }
+
+    fn chance(&mut self, percent: u8) -> bool {
+        self.faulty && self.random.u8(..100) < percent
+    }
+
+    fn restart_scheduler(&mut self) {
+        self.mesos.disconnect();
+        self.writes.iter_mut().for_each(|(_, heard)| *heard = false);
+        self.journal.generation += 1;
+        let (now, mut journal) = (self.now, self.journal.clone());
+        if self.sabotage == Sabotage::ForgetLaunches {
+            journal = Journal::decode(
+                json!({"version": 1, "framework": journal.framework, "generation": journal.generation, "runs": []})
+                    .to_string()
+                    .as_bytes(),
+            )
+            .unwrap();
+        }
+        let unreachable_timeout = (self.sabotage == Sabotage::TakeSilenceForDeath).then_some(Duration::ZERO);
+        let policy = Policy { unmanaged_ports: PortSet::all(), unreachable_timeout, ..Policy::example() };
+        let (id, interval) = (journal.framework.clone().map(FrameworkId::new), Some(Duration::from_secs(60)));
+        let mut core = Core::new(policy, launching(journal.generation), id, interval, self.random.u64(..));
+        let cluster = self.with_api.then(|| {
+            core.join_cluster(None);
+            let mut pods = Pods::new("default-scheduler".to_owned());
+            let mut nodes = Nodes::new(AgentSelector::default(), 250, journal.framework.clone());
+            nodes.watched(now, &mut core, Watched::Listed(self.api.nodes.values().cloned().collect()));
+            pods.watched(now, &mut core, &nodes, Watched::Listed(self.api.pods.values().cloned().collect()));
+            (self.api.pod_news, self.api.node_news) = Default::default();
+            (pods, nodes)
+        });
+        self.scheduler = Scheduler { roster: Roster::new(now, core, journal), cluster, survey: None };
+        [Kind::Ordinary, Kind::Static].into_iter().for_each(|kind| self.publish(kind));
+    }
+
+    fn publish(&mut self, kind: Kind) {
+        let all = self.manifests.iter().filter(|((of, _), _)| *of == kind).map(|(_, bundle)| bundle.clone());
+        self.scheduler.roster.update(self.now, kind, Update::Snapshot(all.collect()));
+    }
+
+    /// As the service's loop does after each piece of news.
+    fn run_scheduler(&mut self) -> Result<(), String> {
+        let (now, Scheduler { roster, cluster, survey }) = (self.now, &mut self.scheduler);
+        loop {
+            if let Some((pods, nodes)) = cluster {
+                nodes.advance(now, &mut roster.core);
+                std::mem::take(&mut nodes.rehomed)
+                    .iter()
+                    .for_each(|node| pods.node_rehomed(now, &mut roster.core, nodes, node));
+                pods.advance(now, &mut roster.core, nodes);
+            }
+            let notices = roster.advance(now);
+            notices.iter().filter(|_| self.trace).for_each(|notice| println!("    {:.200}", format!("{notice:?}")));
+            let Some((pods, nodes)) = cluster.as_mut().filter(|_| !notices.is_empty()) else { break };
+            for notice in &notices {
+                nodes.observe(now, &mut roster.core, notice);
+                pods.observe(now, &mut roster.core, nodes, notice);
+                if let (Notice::Ended(uid, _), Sabotage::AcknowledgeAtOnce) = (notice, self.sabotage) {
+                    roster.core.release(uid);
+                }
+            }
+        }
+        if let Some(journal) = roster.unsaved() {
+            self.journal = journal;
+        }
+        if let Some((pods, nodes)) = cluster {
+            pods.events.clear();
+            let pod_writes =
+                std::iter::from_fn(|| pods.next_write(now, nodes)).map(|(uid, (_, it))| Write::Pod(uid, it));
+            self.writes.extend(pod_writes.map(|write| (write, true)));
+            let node_writes = std::iter::from_fn(|| nodes.next_write(now, &roster.core));
+            self.writes.extend(node_writes.map(|(name, write)| (Write::Node(name, write), true)));
+        }
+        let mut calls = Vec::new();
+        for action in roster.core.take_actions() {
+            match action {
+                Action::Survey => *survey = Some(self.mesos.survey()),
+                Action::Call(call) => calls.push(*call),
+            }
+        }
+        calls.iter().try_for_each(|call| self.check_call(call))?;
+        self.mesos.calls.extend(calls);
+        Ok(())
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let cluster = self.scheduler.cluster.iter().flat_map(|(pods, nodes)| [pods.deadline(), nodes.deadline()]);
+        cluster.chain([self.scheduler.roster.deadline()]).flatten().min()
+    }
+
+    /// The user adds, changes or removes a pod. Each version of a manifest has a UID that no other has had.
+    fn edit(&mut self) {
+        self.serial += 1;
+        let (serial, slot) = (self.serial, self.random.u8(..4));
+        let uid = PodUid::new(format!("m{serial}")).unwrap();
+        let kind = if slot == 0 { Kind::Static } else { Kind::Ordinary };
+        let policy = if slot == 3 { "Never" } else { "Always" };
+        let mut spec = json!({"restartPolicy": policy, "schedulerName": "default-scheduler"});
+        spec["containers"] =
+            json!([{"name": "c", "ports": [{"containerPort": 1, "hostPort": ([0, 80, 31000, 0][usize::from(slot)])}]}]);
+        if self.with_api && kind == Kind::Ordinary {
+            let known = self.random.choice(self.api.pods.keys().cloned().collect::<Vec<_>>());
+            match known.filter(|_| self.api.pods.len() > 3 || self.random.u8(..3) == 0) {
+                Some(uid) => self.api.delete(&uid, self.random.u8(..4) == 0),
+                None => {
+                    spec["containers"] = json!([{"name": "c"}]);
+                    spec["nodeName"] = json!((slot == 1).then_some("agent0"));
+                    self.api.put_pod(&uid, (**bundle(uid.as_str(), uid.as_str(), json!({}), spec).pod()).clone());
+                }
+            }
+            return;
+        }
+        let key = (kind, format!("pod{slot}"));
+        let same = self.manifests.get(&key).map(|known| known.uid().clone()).filter(|_| self.random.bool());
+        let uid = same.unwrap_or(uid);
+        let metadata = json!({"labels": {"manifest": uid, "edit": serial.to_string()}});
+        match self.random.u8(..5) {
+            0 => self.manifests.remove(&key),
+            _ => self.manifests.insert(key.clone(), bundle(&key.1, uid.as_str(), metadata, spec)),
+        };
+        self.publish(kind);
+    }
+
+    fn fault(&mut self) {
+        let agent = self.random.choice(self.mesos.agents.keys().cloned().collect::<Vec<_>>()).unwrap();
+        let (link, which) = (self.mesos.agents[&agent].link, self.random.u8(..12));
+        self.note(format_args!("fault {which} on {agent}, which is {link:?}"));
+        match (which, link) {
+            (0 | 1, _) => self.restart_scheduler(),
+            (2 | 3, _) => {
+                self.mesos.disconnect();
+                self.scheduler.roster.core.disconnected();
+                let agents = self.mesos.agents.values_mut().filter(|agent| which == 3 && agent.link == Link::Up);
+                agents.for_each(|agent| agent.link = Link::Recovering);
+            }
+            (4, _) => self.mesos.rescind(&agent),
+            (5, _) => self.mesos.end_executor(&agent),
+            (6 | 7, _) if self.mesos.live_tasks(&agent).is_empty() => self.mesos.end_executor(&agent),
+            (8 | 9, Link::Up | Link::Recovering) => self.mesos.set_link(&agent, Link::Unreachable),
+            (8 | 9, Link::Unreachable) => self.mesos.set_link(&agent, Link::Up),
+            (10, _) if agent.as_str() != "agent0" && link != Link::Gone => self.mesos.set_link(&agent, Link::Gone),
+            (11, _) if self.mesos.agents.len() < 3 => self.mesos.add_agent(),
+            _ => {}
+        }
+    }
+
+    /// What an executor does next with one task.
+    fn run_task(&mut self, agent: &AgentId, id: &TaskId) {
+        let (finishes, writes_phase) = (self.chance(4), !self.chance(40));
+        let task = &self.mesos.agents[agent].tasks[id];
+        let pod = self.api.pods.get(id.uid());
+        let bound = pod.and_then(bound_task);
+        let unwanted = pod.is_none_or(|pod| pod.metadata.deletion_timestamp.is_some())
+            || bound.as_ref().is_some_and(|task| task != id);
+        let state = match task.state {
+            TaskStaging => TaskStarting,
+            _ if task.killed || (task.bound_by_api && unwanted && writes_phase) => TaskKilled,
+            TaskStarting if !task.bound_by_api || (bound.is_some() && !unwanted) => TaskRunning,
+            TaskRunning if finishes && task.bundle.pod().restart_policy() == RestartPolicy::Never => TaskFinished,
+            _ => return,
+        };
+        if let Some(manifest) = task.bundle.pod().metadata.labels.as_ref().filter(|_| state == TaskRunning) {
+            self.has_run.entry(PodUid::new(&manifest["manifest"]).unwrap()).or_default().insert(id.uid().clone());
+        }
+        self.note(format_args!("{id} on {agent} is {state:?}"));
+        if state.is_terminal() && bound.as_ref() == Some(id) && writes_phase {
+            self.api
+                .patch_status(id.uid(), json!({"phase": if state == TaskFinished { "Succeeded" } else { "Failed" }}));
+        }
+        self.mesos.report(agent, id, state, Source::Executor);
+    }
+
+    fn run_agents(&mut self) {
+        for agent in self.mesos.agents.keys().cloned().collect::<Vec<_>>() {
+            if self.mesos.agents[&agent].link == Link::Recovering && !self.chance(80) {
+                self.mesos.set_link(&agent, Link::Up);
+            }
+            for id in self.mesos.agents[&agent].tasks.keys().cloned().collect::<Vec<_>>() {
+                if !self.chance(80) {
+                    self.mesos.repeat(&agent, &id);
+                }
+                if !self.mesos.agents[&agent].tasks[&id].state.is_terminal() && !self.chance(40) {
+                    self.run_task(&agent, &id);
+                }
+            }
+        }
+    }
+
+    /// Mesos loses neither offers nor declines on a connection that holds.
+    fn deliver(&mut self) -> Result<(), String> {
+        while !self.chance(20)
+            && let Some(call) = self.mesos.calls.pop_front()
+        {
+            let lost = call.r#type() != call::Type::Decline && self.chance(8);
+            self.note(format_args!("call {:?}, lost: {lost}", call.r#type()));
+            if !lost {
+                self.mesos.obey(self.now, call)?;
+            }
+        }
+        while !self.chance(20)
+            && let Some(event) = self.mesos.events.pop_front()
+        {
+            let may_stray = matches!(event.r#type(), event::Type::Update | event::Type::Message | event::Type::Failure);
+            let copies = if may_stray && self.chance(16) { self.random.choice([0, 2]).unwrap() } else { 1 };
+            let status =
+                event.update.as_ref().map(|it| (it.status.task_id.as_str(), it.status.state(), it.status.source()));
+            self.note(format_args!("event {:?} {status:?}, {copies} times", event.r#type()));
+            (0..copies).for_each(|_| self.scheduler.roster.core.hear(self.now, event.clone()));
+            if self.random.bool() {
+                self.run_scheduler()?;
+            }
+        }
+        if !self.chance(40)
+            && let Some(survey) = self.scheduler.survey.take()
+        {
+            let survey = Some(survey).filter(|_| !self.chance(10));
+            self.scheduler.roster.core.surveyed(self.now, survey);
+        }
+        self.run_scheduler()
+    }
+
+    /// A write may fail before or after it has had its effect.
+    fn talk_to_api(&mut self) -> Result<(), String> {
+        for (write, heard) in std::mem::take(&mut self.writes) {
+            if self.chance(25) {
+                self.writes.push((write, heard));
+                continue;
+            }
+            let (refused, unanswered) = (self.chance(8), self.chance(8));
+            self.check_write_is_safe(&write)?;
+            let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { continue };
+            match write {
+                Write::Pod(uid, write) => {
+                    let result = if refused { Err(()) } else { self.api.write_pod(&uid, &write) };
+                    if self.trace {
+                        println!("write {uid} {write:?}, done: {}, heard: {}", result.is_ok(), heard && !unanswered);
+                    }
+                    if (!heard || unanswered) && matches!(write, PodWrite::Bind { .. } | PodWrite::Annotate { .. }) {
+                        self.unheard_binds.insert(uid.clone());
+                    }
+                    if heard {
+                        let result = if unanswered { Err(()) } else { result };
+                        pods.written(self.now, (&mut roster.core, nodes), &uid, write, result);
+                    }
+                }
+                Write::Node(name, write) => {
+                    let result = if refused { Err(()) } else { self.api.write_node(&name, &write) };
+                    if heard {
+                        nodes.written(
+                            self.now,
+                            &mut roster.core,
+                            &name,
+                            &write,
+                            if unanswered { Err(()) } else { result },
+                        );
+                    }
+                }
+            }
+        }
+        while !self.chance(25) && !(self.api.node_news.is_empty() && self.api.pod_news.is_empty()) {
+            let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { break };
+            self.api.node_news.pop_front().into_iter().for_each(|news| nodes.watched(self.now, &mut roster.core, news));
+            self.api
+                .pod_news
+                .pop_front()
+                .into_iter()
+                .for_each(|news| pods.watched(self.now, &mut roster.core, nodes, news));
+        }
+        self.run_scheduler()
+    }
+
+    fn check_write_is_safe(&self, write: &Write) -> Result<(), String> {
+        match write {
+            Write::Pod(uid, PodWrite::Delete) => {
+                self.check_nothing_runs("was deleted by force", |_, id| id.uid() == uid)
+            }
+            Write::Pod(uid, PodWrite::Status(status)) if status["phase"].is_string() => {
+                self.check_nothing_runs("was declared ended", |_, id| id.uid() == uid)
+            }
+            Write::Node(name, NodeWrite::Delete { .. }) => {
+                self.check_nothing_runs("lost its Node", |agent, _| agent.as_str() == name)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn turn(&mut self) -> Result<(), String> {
+        if !self.mesos.subscribed && !self.chance(50) {
+            self.mesos.subscribe();
+        }
+        self.mesos.allocate(self.now);
+        self.run_agents();
+        self.deliver()?;
+        if self.with_api {
+            self.talk_to_api()?;
+        }
+        self.check_invariants()
+    }
+
+    pub(super) fn step(&mut self) -> Result<(), String> {
+        if self.chance(10) {
+            self.edit();
+        }
+        if self.chance(10) {
+            self.fault();
+        }
+        let millis = if self.chance(5) { 12_000 } else { self.random.u64(..600) };
+        self.now += Duration::from_millis(millis);
+        self.run_scheduler()?;
+        self.turn()
+    }
+
+    /// As upstream's pod garbage collector does with the pods of a Node that has been deleted.
+    fn collect_orphans(&mut self) {
+        let is_orphan = |pod: &&Pod| {
+            bound_task(pod).is_some()
+                && pod.pod_spec().node_name.as_ref().is_some_and(|node| !self.api.nodes.contains_key(node))
+        };
+        let orphans: Vec<_> =
+            self.api.pods.iter().filter(|(_, pod)| is_orphan(pod)).map(|(uid, _)| uid.clone()).collect();
+        orphans.iter().for_each(|uid| self.api.delete(uid, true));
+    }
+
+    pub(super) fn settle(&mut self) -> Result<(), String> {
+        self.note(format_args!("the faults end"));
+        self.faulty = false;
+        for agent in self.mesos.agents.keys().cloned().collect::<Vec<_>>() {
+            if self.mesos.agents[&agent].link == Link::Unreachable {
+                self.mesos.set_link(&agent, Link::Up);
+            }
+        }
+        let limit = self.now + Duration::from_secs(20 * 60);
+        for _ in 0..5000 {
+            self.collect_orphans();
+            self.turn()?;
+            let busy = !(self.mesos.calls.is_empty() && self.mesos.events.is_empty() && self.writes.is_empty());
+            match self.check_settled(self.with_api, &self.scheduler.roster.view()) {
+                Ok(()) if !busy => return Ok(()),
+                Err(cause) if self.now > limit => return Err(format!("it never settled: {cause}")),
+                _ if busy => self.now += Duration::from_millis(50),
+                _ => {
+                    self.now = self
+                        .deadline()
+                        .unwrap_or(limit)
+                        .clamp(self.now + Duration::from_millis(50), self.now + Duration::from_secs(20))
+                }
+            }
+        }
+        Err("it never stopped talking".to_owned())
+    }
+}
