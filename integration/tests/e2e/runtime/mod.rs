@@ -7,3 +7,4 @@ mod kubelet;
 mod logs;
 mod network;
 mod node;
+mod streams;

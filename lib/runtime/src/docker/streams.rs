@@ -6,22 +6,26 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use bollard::models::ExecConfig;
 use bollard::query_parameters::{ResizeContainerTTYOptions, ResizeExecOptions};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::future::{self, OptionFuture};
 use nix::sched::{CloneFlags, setns};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::Docker;
 use super::client::{self, convert};
 use super::sandboxes::live_pid;
-use crate::interface::{DEADLINE, within};
+use crate::interface::{DEADLINE, RETRY, within};
 use crate::streams::alongside;
 use crate::upgrade::{Connection, broken};
 use crate::{ContainerId, Error, Result, SandboxId, Streams, TerminalSize, Tunnel};
 
 const PIECE: usize = 32 * 1024;
+const STDOUT: u8 = 1;
+/// Two seconds after a command ends, Docker drops the output that a slow reader has not yet made room for. So then
+/// all that its buffers can hold is read ahead.
+const LEFT_AT_EXIT: usize = 16 << 20;
 /// Docker cannot be told to have no detach keys, and its default holds back every Ctrl-P.
 const DETACH_KEYS: &str = "ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-@,ctrl-_";
 
@@ -47,7 +51,8 @@ impl Docker {
         let resize = |size: TerminalSize| {
             self.api.resize_exec(&exec, ResizeExecOptions { h: size.height.into(), w: size.width.into() })
         };
-        converse(connection, true, streams, resize).await?;
+        let has_ended = || async { self.api.inspect_exec(&exec).await.is_ok_and(|it| it.exit_code.is_some()) };
+        converse(connection, true, streams, resize, has_ended).await?;
         within(DEADLINE, "give an exit code", self.exit_code(&exec))
             .await?
             .ok_or_else(|| Error::Failed(format!("cannot start {:?}", command.first().map_or("", String::as_str))))
@@ -67,7 +72,7 @@ impl Docker {
             self.api
                 .resize_container_tty(&id.0, ResizeContainerTTYOptions { h: size.height.into(), w: size.width.into() })
         };
-        converse(connection, !tty, streams, resize).await
+        converse(connection, !tty, streams, resize, || future::ready(false)).await
     }
 
     pub(super) async fn forward(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
@@ -79,35 +84,47 @@ impl Docker {
         let connection = dial(id, pid, port)
             .await
             .map_err(|error| Error::Failed(format!("cannot connect to localhost:{port} in the pod: {error}")))?;
-        let (reader, writer) = connection.into_split();
+        let (mut reader, writer) = connection.into_split();
         // A server that resets the connection has only closed it.
-        let _ = alongside(receive(reader, u64::MAX, Some(&tunnel.from_pod)), send(tunnel.to_pod, writer)).await;
+        let answers = async {
+            while let Ok(Some(piece)) = read_piece(&mut reader, u64::MAX).await
+                && tunnel.from_pod.send(piece).await.is_ok()
+            {}
+        };
+        alongside(answers, send(tunnel.to_pod, writer)).await;
         Ok(())
     }
 }
 
-async fn converse<F: Future>(
+/// `has_ended` tells whether the process is gone and Docker is about to drop what is left of its output.
+async fn converse<F: Future, G: Future<Output = bool>>(
     connection: Connection,
     framed: bool,
     streams: Streams,
     resize: impl Fn(TerminalSize) -> F,
+    has_ended: impl Fn() -> G,
 ) -> Result<()> {
-    let (mut reader, writer) = tokio::io::split(connection);
+    let (reader, writer) = tokio::io::split(connection);
     let Streams { stdin, stdout, stderr, terminal } = streams;
-    let output = async {
-        if !framed {
-            return receive(reader, u64::MAX, stdout.as_ref()).await;
-        }
-        loop {
-            let mut head = [0; 8];
-            if reader.read(&mut head[..1]).await? == 0 {
-                return Ok(());
+    let room = Semaphore::new(2 * PIECE);
+    // Bounded by `room`.
+    let (queue, mut queued) = mpsc::unbounded_channel::<(u8, Bytes)>();
+    let pass_on = async {
+        while let Some((kind, piece)) = queued.recv().await {
+            let length = piece.len();
+            if let Some(to) = if kind == STDOUT { &stdout } else { &stderr } {
+                to.send(piece).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
             }
-            reader.read_exact(&mut head[1..]).await?;
-            let [kind, _, _, _, length @ ..] = head;
-            let to = if kind == 1 { &stdout } else { &stderr };
-            receive(&mut reader, u32::from_be_bytes(length).into(), to.as_ref()).await?;
+            room.add_permits(length);
         }
+        Ok(())
+    };
+    let rescue = async {
+        // Newer versions of Docker do not answer during those two seconds.
+        while !(room.available_permits() < PIECE && tokio::time::timeout(4 * RETRY, has_ended()).await != Ok(false)) {
+            tokio::time::sleep(RETRY).await;
+        }
+        room.add_permits(LEFT_AT_EXIT);
     };
     let sizes = terminal.map(|mut sizes| async move {
         while let Some(size) = sizes.recv().await {
@@ -115,27 +132,48 @@ async fn converse<F: Future>(
             let _ = tokio::time::timeout(DEADLINE, resize(size)).await;
         }
     });
-    let input = future::join(OptionFuture::from(stdin.map(|stdin| send(stdin, writer))), OptionFuture::from(sizes));
-    match alongside(output, input).await {
-        // That is how Docker's end of the connection closes if the process left input unread.
-        Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(()),
-        outcome => outcome.map_err(broken),
+    let read = async {
+        match read_output(reader, framed, &room, queue).await {
+            // That is how Docker's end of the connection closes if the process left input unread.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(()),
+            outcome => outcome,
+        }
+    };
+    let stdin = OptionFuture::from(stdin.map(|stdin| send(stdin, writer)));
+    let beside = future::join3(stdin, OptionFuture::from(sizes), rescue);
+    alongside(future::try_join(read, pass_on), beside).await.map(drop).map_err(broken)
+}
+
+/// Queues each piece with the number of its stream, once there is room for it.
+async fn read_output(
+    mut reader: impl AsyncRead + Unpin,
+    framed: bool,
+    room: &Semaphore,
+    queue: mpsc::UnboundedSender<(u8, Bytes)>,
+) -> io::Result<()> {
+    let (mut kind, mut left) = (STDOUT, if framed { 0 } else { u64::MAX });
+    loop {
+        while left == 0 {
+            let mut head = [0; 8];
+            if reader.read(&mut head[..1]).await? == 0 {
+                return Ok(());
+            }
+            reader.read_exact(&mut head[1..]).await?;
+            let [number, _, _, _, length @ ..] = head;
+            (kind, left) = (number, u32::from_be_bytes(length).into());
+        }
+        let Some(piece) = read_piece(&mut reader, left).await? else { return Ok(()) };
+        left -= piece.len() as u64;
+        room.acquire_many(piece.len() as u32).await.map_err(io::Error::other)?.forget();
+        let _ = queue.send((kind, piece));
     }
 }
 
-/// Passes on at most `limit` bytes, or drops them if there is no one to take them.
-async fn receive(from: impl AsyncRead + Unpin, limit: u64, to: Option<&mpsc::Sender<Bytes>>) -> io::Result<()> {
-    let mut from = from.take(limit);
-    while from.limit() > 0 {
-        let mut piece = BytesMut::with_capacity(from.limit().min(PIECE as u64) as usize);
-        if from.read_buf(&mut piece).await? == 0 {
-            break;
-        }
-        if let Some(to) = to {
-            to.send(piece.freeze()).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
-        }
-    }
-    Ok(())
+/// `None` at the end.
+async fn read_piece(from: &mut (impl AsyncRead + Unpin), limit: u64) -> io::Result<Option<Bytes>> {
+    let mut piece = vec![0; limit.min(PIECE as u64) as usize];
+    let length = from.read(&mut piece).await?;
+    Ok((length > 0).then(|| Bytes::copy_from_slice(&piece[..length])))
 }
 
 async fn send(mut from: mpsc::Receiver<Bytes>, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
