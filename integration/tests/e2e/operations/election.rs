@@ -5,29 +5,36 @@ use serde_json::{Value, json};
 
 use super::Scheduler;
 
-const CONTROLLERS: &str =
-    "--controllers=certificatesigningrequest-signing-controller,node-ipam-controller,\
+const CONTROLLERS: &str = "--controllers=certificatesigningrequest-signing-controller,node-ipam-controller,\
     node-lifecycle-controller,replicaset-controller";
 
 #[test]
 fn a_standby_finishes_the_rollout_of_a_frozen_leader_which_then_stops() {
-    rollout(3, Signal::SIGSTOP);
+    rollout(3, Signal::SIGSTOP, "15s");
 }
 
 #[test]
 #[ignore = "make test-long"]
 fn a_standby_finishes_the_rollout_of_fifty_pods_of_a_killed_leader() {
-    rollout(50, Signal::SIGKILL);
+    // So many pods starting beside the API server can starve it past the default.
+    rollout(50, Signal::SIGKILL, "60s");
 }
 
-fn rollout(count: usize, fault: Signal) {
+fn rollout(count: usize, fault: Signal, lease: &str) {
     let machine = &Machine::start(Runtime::Docker);
     let api = machine.start_control_plane();
     api.start_controllers(&[CONTROLLERS]);
     api.apply(include_str!("../../../../deploy/rbac.yaml"));
     let mesos = machine.start_mesos(&["--hostname=node1", "--resources=cpus:8;mem:8192"]);
     let kubeconfig = api.kubeconfig_for("mesolet-scheduler", None);
-    let flags = ["--master", mesos.master(), "--kubeconfig", kubeconfig.to_str().unwrap()];
+    let flags = [
+        "--master",
+        mesos.master(),
+        "--kubeconfig",
+        kubeconfig.to_str().unwrap(),
+        "--leader-elect-lease-duration",
+        lease,
+    ];
     let leader = Scheduler::start(machine, 10251, &flags);
     leader.wait_until_ready();
     let standby = Scheduler::start(machine, 10252, &flags);
