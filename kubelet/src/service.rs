@@ -77,18 +77,11 @@ impl Kubelet {
         leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
         let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
         let events = Arc::new(crate::events::Recorder::new(!node.framework.is_empty()));
-        let host = Arc::new(Host {
-            node,
-            runtime,
-            settings,
-            machine,
-            cluster,
-            reports: <_>::default(),
-            events,
-        });
+        let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports: <_>::default(), events });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
-        let tools = Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits: <_>::default() });
+        let (exits, sandbox_stops) = Default::default();
+        let tools = Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits, sandbox_stops });
         let pods = Pods::new(tools.clone(), reclaimer.clone(), leftovers::survey(&tools).await?);
         let (orders, ordered) = watch::channel(Order::Run);
         let task = tokio::spawn(serve(tools, reclaimer, pods, Merge::new(sources), updates, ordered));

@@ -27,7 +27,8 @@ impl Errand {
     }
 
     pub(super) async fn stop_sandbox(&self, id: SandboxId) -> Input {
-        let worked = self.worked("stop its sandbox", self.host().runtime.stop_sandbox(&id).await);
+        let stopped = self.tools.sandbox_stops.take(self.host().runtime.stop_sandbox(&id)).await;
+        let worked = self.worked("stop its sandbox", stopped);
         Input::SandboxStopped(id, worked)
     }
 

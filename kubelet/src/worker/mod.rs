@@ -1,12 +1,13 @@
 //! One task for each pod. It feeds the planner, carries its actions out side by side, and posts its status.
 //!
 //! - `mailbox`: what others tell a worker.
-//! - `observe`: asking the runtime; `build`: making things; `clear`: ending them.
+//! - `observe`: asking the runtime; `build`: making things; `clear`: ending them, by `turns`.
 
 mod build;
 mod clear;
 mod mailbox;
 mod observe;
+mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -42,6 +43,7 @@ pub(crate) struct Tools {
     pub(crate) tree: Arc<PodTree>,
     pub(crate) images: Arc<Images>,
     pub(crate) exits: Exits,
+    pub(crate) sandbox_stops: turns::Turns,
 }
 
 /// The pod as it was when an action began.
