@@ -4,6 +4,7 @@
 //!
 //! `MESOLET_SEEDS=100000` runs more, and `MESOLET_SEEDS=7..8` replays one with a trace.
 
+mod actors;
 mod api;
 mod checks;
 mod mesos;
