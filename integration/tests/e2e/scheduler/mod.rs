@@ -140,6 +140,13 @@ fn a_pod_that_fits_nowhere_says_why_and_blocks_neither_pods_nor_offers() {
     let huge = scheduler.wait_for("huge", "/pending/message", "needs 64 cpus; the largest agent has 2.5");
     assert_eq!(huge["pending"]["causes"], json!({"too few cpus": 1}));
 
+    // Another framework gets all that is not reserved.
+    let mut whole = once("true");
+    whole["containers"][0]["resources"] = json!({"requests": {"cpu": "1900m", "memory": "872Mi"}});
+    let binary = machine.binary();
+    let flags = ["--master", mesos.master(), "--executor-path", binary.to_str().unwrap()];
+    machine.run_with(&pod("whole", whole).to_string(), &flags).success();
+
     scheduler.add("small", json!({"nodeSelector": {"k8s.mesosphere.io/attribute-rack": "a"}, "containers": [{}]}));
     scheduler.running("small");
     let resources = mesos.tasks()[0]["resources"].take();
