@@ -124,7 +124,9 @@ impl Options {
             use_gpu_agents: self.use_gpu_agents,
             supply: match self.executor_path {
                 Some(path) => Supply::Installed(path),
-                None => Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise, helpers: Vec::new() },
+                None => {
+                    Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise, helpers: Vec::new() }
+                }
             },
             executor_args,
             kubelet_flags,

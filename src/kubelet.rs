@@ -69,7 +69,8 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
         return Ok(ExitCode::SUCCESS);
     };
     let Started { kubelet, updates, runtime, .. } = &started?;
-    let network = options.network.run(&node, runtime.clone(), sources.api_server(), options.runtime.network.await_pod_cidr);
+    let network =
+        options.network.run(&node, runtime.clone(), sources.api_server(), options.runtime.network.await_pod_cidr);
     tracing::info!("the kubelet of node {name} is running");
     let outcome = tokio::select! {
         () = stop.cancelled() => Ok(ExitCode::SUCCESS),
@@ -98,8 +99,11 @@ async fn start(options: &Options, node: Node, sources: &sources::Sources) -> any
     let machine = watch::Sender::new(MachineInfo::of_host().context("cannot read the machine's figures")?);
     let (sender, updates) = mpsc::channel(Source::ALL.len());
     let register_node = options.register_node;
-    let cluster =
-        sources.api_server().map(|connection| ClusterParts { connection, register_node, kubelet_port: options.server.port });
+    let cluster = sources.api_server().map(|connection| ClusterParts {
+        connection,
+        register_node,
+        kubelet_port: options.server.port,
+    });
     let sources = sources.kinds();
     let parts = Parts {
         node,
@@ -110,7 +114,12 @@ async fn start(options: &Options, node: Node, sources: &sources::Sources) -> any
         updates,
         cluster,
     };
-    Ok(Started { kubelet: Arc::new(Kubelet::start(parts).await?), runtime, updates: sender, _senders: (settings, machine) })
+    Ok(Started {
+        kubelet: Arc::new(Kubelet::start(parts).await?),
+        runtime,
+        updates: sender,
+        _senders: (settings, machine),
+    })
 }
 
 #[derive(Serialize, Deserialize)]

@@ -17,7 +17,9 @@ pub enum Change {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("pod {name} comes from both the {holder} source and the {claimant} source; the one from {holder} runs, so rename or remove the other")]
+#[error(
+    "pod {name} comes from both the {holder} source and the {claimant} source; the one from {holder} runs, so rename or remove the other"
+)]
 pub struct Conflict {
     pub name: PodName,
     pub uid: PodUid,

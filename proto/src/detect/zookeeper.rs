@@ -44,7 +44,10 @@ impl Ensemble {
             match tokio::time::timeout(PATIENCE, self.ask(server)).await {
                 Ok(Ok(Some(leader))) => return Ok(leader),
                 Ok(Ok(None)) => {
-                    return Err(format!("no master is registered under {}; is that the masters' --zk path?", self.path));
+                    return Err(format!(
+                        "no master is registered under {}; is that the masters' --zk path?",
+                        self.path
+                    ));
                 }
                 Ok(Err(error)) => failures.push(format!("{server}: {error}")),
                 Err(_) => failures.push(format!("{server}: no answer in {PATIENCE:?}")),
