@@ -54,7 +54,7 @@ fn it_prints_what_each_pod_asks_and_why_one_cannot_run() {
 fn a_bad_file_fails_the_check_and_cannot_write_to_the_terminal() {
     let machine = Machine::without_runtime();
     machine.write("good.yaml", MANIFEST);
-    machine.write("bad\u{1b}.yaml", &MANIFEST.replace("name: c,", r#"name: c, "\e[2J\n": 1,"#));
+    machine.write("bad\u{1b}.yaml", MANIFEST.replace("name: c,", r#"name: c, "\e[2J\n": 1,"#));
     let output = check(&machine, &["good.yaml", "bad\u{1b}.yaml", "absent.yaml"]).expect_code(1);
     assert!(output.stdout.contains("shop "), "{output}");
     assert!(output.stderr.contains("error: absent.yaml: cannot be read"), "{output}");

@@ -56,7 +56,7 @@ fn stop(kubelet: Process) {
 }
 
 fn a_directory_is_followed_through_a_restart(machine: &Machine) {
-    let file = machine.write("pods/web.yaml", &lasting("web"));
+    let file = machine.write("pods/web.yaml", lasting("web"));
     let first_run = machine.spawn(kubelet(machine, "--config pods"));
     wait_for_pods("web-node1=Running");
     let container = machine.wait_for_container("web-node1", "c").id;
@@ -66,9 +66,9 @@ fn a_directory_is_followed_through_a_restart(machine: &Machine) {
     let second = machine.output(kubelet(machine, "--config pods --healthz-port 0")).expect_code(1);
     assert!(second.stderr.contains("/var/lib/kubelet"), "{second}");
 
-    machine.write("pods/web.yaml", &lasting("web").replace("edit: first", "edit: second"));
+    machine.write("pods/web.yaml", lasting("web").replace("edit: first", "edit: second"));
     wait_for("the new label", || pods().unwrap()[0]["metadata"]["labels"]["edit"] == "second");
-    machine.write("pods/web.yaml", &lasting("web").replace("command", "comand"));
+    machine.write("pods/web.yaml", lasting("web").replace("command", "comand"));
     first_run.wait_for_stderr("web.yaml:7: spec.containers[0].comand: unknown field");
     stop(first_run);
 
@@ -82,7 +82,7 @@ fn a_directory_is_followed_through_a_restart(machine: &Machine) {
     assert_eq!(pods().unwrap()[1]["status"]["reason"], "NodeAffinity");
     fs::remove_file(machine.dir().join("pods/gpu.yaml")).unwrap();
     fs::remove_file(machine.dir().join("pods/disk.yaml")).unwrap();
-    machine.write("pods/web.yaml", &pod("web", "true"));
+    machine.write("pods/web.yaml", pod("web", "true"));
     wait_for_pods("web-node1=Succeeded");
     fs::remove_file(file).unwrap();
     wait_for_pods("");
@@ -107,9 +107,9 @@ fn make_certificates(machine: &Machine) {
     authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
     let authority = rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap()).unwrap();
     let certificate = rcgen::CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority);
-    machine.write("ca.pem", &authority.pem());
-    machine.write("cert.pem", &certificate.unwrap().pem());
-    machine.write("key.pem", &key.serialize_pem());
+    machine.write("ca.pem", authority.pem());
+    machine.write("cert.pem", certificate.unwrap().pem());
+    machine.write("key.pem", key.serialize_pem());
 }
 
 fn start_etcd(machine: &Machine) -> Process {
@@ -137,8 +137,8 @@ fn push(method: &str, name: &str, manifest: &str) {
 fn every_source_at_once(machine: &Machine) {
     make_certificates(machine);
     machine.write("token", TOKEN);
-    let file = machine.write("file.yaml", &lasting("file"));
-    machine.write("www/pods", &lasting("url"));
+    let file = machine.write("file.yaml", lasting("file"));
+    machine.write("www/pods", lasting("url"));
     let (web, etcd) = (start_web_server(machine), start_etcd(machine));
     etcdctl(machine, &["put", "/mesolet/nodes/node1/a", &lasting("etcd")]).success();
     etcdctl(machine, &["put", "/mesolet/nodes/node10/a", &lasting("elsewhere")]).success();
@@ -185,8 +185,8 @@ fn every_source_at_once(machine: &Machine) {
 }
 
 fn runonce_reports_on_each_pod(machine: &Machine) {
-    machine.write("pods/web.yaml", &lasting("web"));
-    machine.write("www/pods", &lasting("url"));
+    machine.write("pods/web.yaml", lasting("web"));
+    machine.write("www/pods", lasting("url"));
     let _web = start_web_server(machine);
     let run =
         || machine.output(kubelet(machine, "--runonce --config pods --manifest-url http://u:p@127.0.0.1:8000/pods"));
@@ -195,7 +195,7 @@ fn runonce_reports_on_each_pod(machine: &Machine) {
     assert_eq!(lines(&first), ["default/url-node1: Running", "default/web-node1: Running"].map(String::from).into());
     let container = machine.wait_for_container("web-node1", "c").id;
 
-    machine.write("pods/absent.yaml", &lasting("absent").replace(IMAGE, "localhost:1/absent"));
+    machine.write("pods/absent.yaml", lasting("absent").replace(IMAGE, "localhost:1/absent"));
     machine.write(
         "pods/init.yaml",
         &(lasting("init") + &format!("  initContainers: [{{name: i, image: {IMAGE}, command: ['false']}}]")),

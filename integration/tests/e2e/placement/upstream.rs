@@ -40,7 +40,7 @@ impl<'m> Upstream<'m> {
             "leaderElection": {"leaderElect": false},
             "extenders": [{"urlPrefix": format!("http://{EXTENDER}"), "filterVerb": "filter", "nodeCacheCapable": true}],
         });
-        let config = machine.write("scheduler.json", &config.to_string());
+        let config = machine.write("scheduler.json", config.to_string());
         let scheduler =
             machine.spawn(machine.command("kube-scheduler").arg("--secure-port=0").arg("--config").arg(config));
         let (cert, key) = plane.certificate_for("test", ADMINS, &[]);

@@ -263,7 +263,7 @@ impl World {
                 }
             }
         }
-        while !self.chance(25) && !(self.api.node_news.is_empty() && self.api.pod_news.is_empty()) {
+        while !(self.chance(25) || self.api.node_news.is_empty() && self.api.pod_news.is_empty()) {
             let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { break };
             self.api.node_news.pop_front().into_iter().for_each(|news| nodes.watched(self.now, &mut roster.core, news));
             self.api
