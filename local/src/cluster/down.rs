@@ -60,7 +60,7 @@ impl LocalCluster {
     pub(super) async fn dismantle(&self, plan: &Plan) -> Result<(), Error> {
         let hosts = self.hosts(plan);
         if plan.master.is_none() {
-            network::unplug(&hosts[0]);
+            network::unplug(plan);
         }
         // The control plane first, so that it does not react to the agents' end.
         for host in &hosts {

@@ -63,7 +63,8 @@ pub(super) fn wire_control(plan: &mut Plan, control: &Host) -> Result<(), Error>
     // A bridge with no address of its own takes that of its lowest port, which changes as agents come.
     let bridge = "link add eth0 address 02:6d:65:73:6f:01 type bridge\nlink set uplink master eth0 up\n";
     ip(control, &format!("{bridge}{}", configure(plan, address)))?;
-    let script = format!("addr add {}/24 dev {name}\nlink set {name} up\n", gateway(address), name = uplink(address));
+    let (name, gateway, tag) = (uplink(address), gateway(address), plan.tag());
+    let script = format!("link set {name} alias {tag} up\naddr add {gateway}/24 dev {name}\n");
     tools::feed(tools::command("ip").args(["-batch", "-"]), Some(&script)).map(drop)
 }
 
@@ -80,9 +81,13 @@ pub(super) fn wire_agent(plan: &Plan, control: &Host, agent: &Host, address: Ipv
     tools::run(agent.command("sh")?.args(["-c", &format!("echo 1 >{FORWARDING}")])).map(drop)
 }
 
-/// Only so that it is gone when `down` returns: it goes with the host anyway.
-pub(super) fn unplug(control: &Host) {
-    _ = ip(control, "link del uplink\n");
+/// A dead host's unclosed connections keep its links for minutes. Once they have gone, the name may be another cluster's.
+pub(super) fn unplug(plan: &Plan) {
+    let Some(name) = plan.address.map(uplink) else { return };
+    let link = |verb| tools::run(tools::command("ip").args(["link", verb, "dev", &name]));
+    if link("show").is_ok_and(|shown| shown.split_whitespace().any(|word| word == plan.tag())) {
+        _ = link("del");
+    }
 }
 
 /// Lets the hosts out through this machine, and nothing in. Returns whether it had to turn forwarding on.

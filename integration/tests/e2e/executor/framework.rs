@@ -101,7 +101,7 @@ impl<'m> Framework<'m> {
             operations: vec![Operation { r#type: Some(operation::Type::Launch.into()), launch, ..<_>::default() }],
             filters: Some(Filters { refuse_seconds: Some(0.0) }),
         });
-        self.listen();
+        assert!(self.runtime.block_on(self.client.flush()), "the launch did not reach the master");
     }
 
     fn statuses(&self, id: &TaskId) -> impl Iterator<Item = &TaskStatus> {

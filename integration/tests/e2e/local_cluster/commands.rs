@@ -18,7 +18,7 @@ pub(super) fn signal_host(cluster: &Cluster, name: &str, signal: Signal) {
 
 /// The machine's addresses, routes and firewall.
 fn network(machine: &Machine) -> String {
-    let script = "ip -brief addr; ip route; iptables -S; iptables -t nat -S";
+    let script = "ip -4 -brief addr; ip -brief link | cut -d' ' -f1; ip route; iptables -S; iptables -t nat -S";
     machine.output(machine.command("sh").args(["-ec", script])).success().stdout
 }
 
@@ -35,10 +35,7 @@ fn assert_nothing_left(machine: &Machine, cluster: &Cluster, network_before: &st
     let processes = Vec::from_iter(fs::read_dir("/proc").unwrap().flatten().map(|it| it.path()).filter(on_a_host));
     assert!(processes.is_empty(), "still running on its hosts: {processes:?}");
     assert_eq!(machine.cgroups(), [] as [PathBuf; 0]);
-    // The kernel removes the links of a host that was killed a little later.
-    wait_for("the network to be as before", || {
-        Some(network(machine)).filter(|now| now != network_before).map_or(Ok(()), Err)
-    });
+    assert_eq!(network(machine), network_before);
 }
 
 #[test]
