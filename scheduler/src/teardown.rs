@@ -88,17 +88,16 @@ impl Teardown {
             sleep(RETRY).await;
         }
         let Some(api) = &self.api else { return Ok(()) };
-        for node in self.own_nodes().await? {
-            let params = DeleteParams {
-                preconditions: Some(Preconditions { uid: node.uid(), resource_version: None }),
-                ..<_>::default()
-            };
-            match Api::<Node>::all(api.clone()).delete(&node.name_any(), &params).await {
-                Err(error) if !matches!(status_code(&error), Some(404 | 409)) => {
-                    return Err(Error::Api(explain(&error)));
-                }
-                _ => {}
+        // A scheduler that has not yet heard of its end makes them again.
+        while let nodes @ [_, ..] = self.own_nodes().await?.as_slice() {
+            if Instant::now() > deadline {
+                let name = nodes[0].name_any();
+                return Err(Error::Teardown(format!("the framework is removed, but the Node {name} does not go")));
             }
+            for node in nodes {
+                delete(api, node).await?;
+            }
+            sleep(RETRY).await;
         }
         Ok(())
     }
@@ -150,5 +149,14 @@ impl Teardown {
             .into_iter()
             .filter(|node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value))
             .collect())
+    }
+}
+
+async fn delete(api: &Client, node: &Node) -> Result<(), Error> {
+    let preconditions = Some(Preconditions { uid: node.uid(), resource_version: None });
+    let params = DeleteParams { preconditions, ..<_>::default() };
+    match Api::<Node>::all(api.clone()).delete(&node.name_any(), &params).await {
+        Err(error) if !matches!(status_code(&error), Some(404 | 409)) => Err(Error::Api(explain(&error))),
+        _ => Ok(()),
     }
 }

@@ -119,7 +119,11 @@ impl Nodes {
 
     pub(super) fn observe(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
         let agent = match notice {
-            Notice::Subscribed(id) => return self.framework = Some(id.to_string()),
+            Notice::Subscribed(id) => {
+                let missing = self.entries.iter().filter(|(_, entry)| entry.object.is_none());
+                missing.for_each(|(name, _)| self.chores.touch(name));
+                return self.framework = Some(id.to_string());
+            }
             Notice::AgentChanged(agent) | Notice::AgentAbsent { agent, .. } => agent,
             Notice::Launched(launch, _) => &launch.agent,
             _ => return,
@@ -232,7 +236,9 @@ impl Nodes {
         let (entry, framework) = (self.entries.get(name)?, self.framework.as_ref()?);
         let claim = || entry.claimant.as_ref().and_then(|agent| Some((agent, self.admitted(core, agent)?)));
         let Some(node) = &entry.object else {
+            // A teardown ends the subscription, and then deletes the Nodes.
             return claim()
+                .filter(|_| core.is_subscribed())
                 .map(|(agent, facts)| NodeWrite::Create(node_object::new(agent, &facts, framework, self.max_pods)));
         };
         let holder = entry.agent.as_ref()?;
