@@ -15,7 +15,7 @@ SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
 	-not -path '*/kubelet-conformance/*')
 
-.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench test-placement bench-placement
+.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench test-placement bench-placement bench-pods
 .PHONY: cluster cluster-down test-simulation test-kubelet test-kubelet-conformance test-long
 .NOTPARALLEL:
 
@@ -86,8 +86,15 @@ soak: setup
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)
 
+# ROUNDS=N single pods and CROWDS=N of a hundred, on RUNTIME=cri or docker.
+bench-pods: setup build
+	@scripts/setup-kubernetes kubelet
+	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench pods
+
+# Optimised, but with the debug build's assertions.
 test-simulation:
-	MESOLET_SEEDS=100000 cargo test --locked --release -p mesolet-scheduler --lib simulation
+	MESOLET_SEEDS=100000 cargo test --locked -p mesolet-scheduler --lib simulation \
+		--config profile.dev.package.mesolet-scheduler.opt-level=2
 
 test-placement: setup
 	cargo test --locked --workspace --test e2e -- --ignored --nocapture placement::

@@ -1,0 +1,104 @@
+//! Creates and deletes pods, and times them by a watch.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use mesolet_daemon::{http, tls};
+use mesolet_integration::ControlPlane;
+use reqwest::{Client, RequestBuilder, Response};
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+const PATIENCE: Duration = Duration::from_secs(900);
+const REQUESTS_AT_ONCE: usize = 16;
+
+pub(crate) struct Api {
+    runtime: Runtime,
+    client: Client,
+    pods: String,
+}
+
+/// Of a watch event.
+pub(crate) type Goal = fn(&Value) -> bool;
+
+pub(crate) fn ready(event: &Value) -> bool {
+    let mut conditions = event["object"]["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
+}
+
+pub(crate) fn succeeded(event: &Value) -> bool {
+    event["object"]["status"]["phase"] == "Succeeded"
+}
+
+fn gone(event: &Value) -> bool {
+    event["type"] == "DELETED"
+}
+
+async fn send(request: RequestBuilder) -> Response {
+    let response = request.send().await.unwrap();
+    assert!(response.status().is_success(), "{}", response.text().await.unwrap());
+    response
+}
+
+impl Api {
+    pub(crate) fn new(plane: &ControlPlane) -> Self {
+        let (cert, key) = plane.certificate_for("bench", Some("system:masters"), &[]);
+        let tls = tls::Files { ca: Some(plane.ca_file()), cert: Some(cert), key: Some(key) }.client_config().unwrap();
+        let pods = format!("{}/api/v1/namespaces/default/pods", plane.url());
+        Self { runtime: Runtime::new().unwrap(), client: http::client_with(tls).build().unwrap(), pods }
+    }
+
+    /// Until all are Ready.
+    pub(crate) fn create(&self, pods: &[Value]) -> Duration {
+        let requests = pods.iter().map(|pod| self.client.post(&self.pods).json(pod));
+        self.time(pods.len(), ready, Self::send_all(requests))
+    }
+
+    /// Until all are gone.
+    pub(crate) fn delete(&self, pods: &[Value]) -> Duration {
+        let url = |pod: &Value| format!("{}/{}", self.pods, pod["metadata"]["name"].as_str().unwrap());
+        self.time(pods.len(), gone, Self::send_all(pods.iter().map(|pod| self.client.delete(url(pod)))))
+    }
+
+    async fn send_all(requests: impl Iterator<Item = RequestBuilder>) {
+        let send = async |request| _ = send(request).await.bytes().await.unwrap();
+        futures::stream::iter(requests).for_each_concurrent(REQUESTS_AT_ONCE, send).await;
+    }
+
+    /// From the start of `cause` until `count` pods have been seen to reach the goal.
+    pub(crate) fn time(&self, count: usize, goal: Goal, cause: impl Future<Output = ()>) -> Duration {
+        let timed = async {
+            let list: Value = send(self.client.get(&self.pods)).await.json().await.unwrap();
+            let version = list["metadata"]["resourceVersion"].as_str().unwrap();
+            let watch = send(self.client.get(format!("{}?watch=1&resourceVersion={version}", self.pods))).await;
+            let start = Instant::now();
+            tokio::join!(cause, reached(watch, count, goal)).1 - start
+        };
+        self.runtime
+            .block_on(async { tokio::time::timeout(PATIENCE, timed).await })
+            .expect("the pods did not get there")
+    }
+}
+
+async fn reached(mut watch: Response, count: usize, goal: Goal) -> Instant {
+    let (mut unread, mut there) = (Vec::new(), BTreeSet::new());
+    loop {
+        unread.extend(watch.chunk().await.unwrap().expect("the watch ended"));
+        let arrived = Instant::now();
+        while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
+            let event: Value = serde_json::from_slice(unread.drain(..=end).as_slice()).unwrap();
+            assert!(goal(&event) || event["object"]["status"]["phase"] != "Failed" || is_deleted(&event), "{event}");
+            if goal(&event) {
+                there.insert(event["object"]["metadata"]["name"].to_string());
+            }
+        }
+        if there.len() >= count {
+            return arrived;
+        }
+    }
+}
+
+fn is_deleted(event: &Value) -> bool {
+    event["object"]["metadata"]["deletionTimestamp"].is_string()
+}

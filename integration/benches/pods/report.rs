@@ -1,0 +1,72 @@
+//! Samples as a table of ratios.
+
+use serde_json::{Value, json};
+
+use crate::{CROWD, Measure, Results, Side};
+
+pub(crate) struct Row {
+    pub(crate) name: &'static str,
+    pub(crate) unit: &'static str,
+    pub(crate) mesolet: f64,
+    pub(crate) upstream: Option<f64>,
+    floor: Option<f64>,
+}
+
+/// By nearest rank, so the 99th of fewer than a hundred samples is the slowest.
+fn percentile(results: &Results, side: Side, measure: Measure, percent: usize) -> Option<f64> {
+    let mut samples = results.get(&(side, measure))?.clone();
+    samples.sort_by(f64::total_cmp);
+    Some(samples[(samples.len() * percent).div_ceil(100) - 1])
+}
+
+pub(crate) fn rows(results: &Results) -> Vec<Row> {
+    let row = |name, unit, measure, percent| {
+        // Upstream has no cold node; its warm one is the peer.
+        let theirs = if measure == Measure::ReadyWhenCold { Measure::Ready } else { measure };
+        Some(Row {
+            name,
+            unit,
+            mesolet: percentile(results, Side::Mesolet, measure, percent)?,
+            upstream: percentile(results, Side::Upstream, theirs, percent),
+            floor: percentile(results, Side::Floor, measure, percent),
+        })
+    };
+    let a_pod = |name, count| {
+        row(name, "ms", Measure::AllReady(count), 50).map(|row| Row { mesolet: row.mesolet / count as f64, ..row })
+    };
+    [
+        row("create to Ready", "ms", Measure::Ready, 50),
+        row("create to Ready, p99", "ms", Measure::Ready, 99),
+        row("with 3 init containers", "ms", Measure::ReadyAfterInits, 50),
+        row("exit to Succeeded", "ms", Measure::Succeeded, 50),
+        row("delete to gone", "ms", Measure::Gone, 50),
+        row("first pod, with no executor", "ms", Measure::ReadyWhenCold, 50),
+        row("100 pods to Ready", "ms", Measure::AllReady(CROWD), 50),
+        row("memory with 100 pods", "MiB", Measure::Memory, 50),
+        row("CPU with 100 idle pods", "millicores", Measure::IdleCpu, 50),
+        row("CPU with 100 probes a second", "millicores", Measure::ProbingCpu, 50),
+        row("API requests for a pod's life", "", Measure::Requests, 50),
+        a_pod("a pod, of 25 at once", 25),
+        a_pod("a pod, of 250 at once", 250),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+/// In Markdown.
+pub(crate) fn table(rows: &[Row]) -> String {
+    let line = |row: &Row| {
+        let peer = |peer: Option<f64>| peer.map_or("|".to_owned(), |it| format!("{it:.0} | {:.2}", row.mesolet / it));
+        let unit = if row.unit.is_empty() { String::new() } else { format!(", {}", row.unit) };
+        format!("| {}{unit} | {:.0} | {} | {} |\n", row.name, row.mesolet, peer(row.upstream), peer(row.floor))
+    };
+    let head = "| measure | mesolet | upstream | ratio | floor | ratio |\n|---|--:|--:|--:|--:|--:|\n".to_owned();
+    [head].into_iter().chain(rows.iter().map(line)).collect()
+}
+
+pub(crate) fn json(rows: &[Row], results: &Results) -> Value {
+    let row = |Row { name, unit, mesolet, upstream, floor }: &Row| json!({"name": name, "unit": unit, "mesolet": mesolet, "upstream": upstream, "floor": floor});
+    let samples = results.iter().map(|((side, measure), samples)| (format!("{side:?} {measure:?}"), json!(samples)));
+    json!({"rows": Value::from_iter(rows.iter().map(row)), "samples": Value::from_iter(samples)})
+}

@@ -1,0 +1,115 @@
+//! The trials, on a stack with an API server.
+
+use std::fs::OpenOptions;
+use std::thread;
+use std::time::Duration;
+
+use mesolet_integration::{IMAGE, Machine, wait_for};
+use nix::sys::stat::Mode;
+use serde_json::{Value, json};
+
+use crate::api::{self, Api};
+use crate::stacks::Stack;
+use crate::{CROWD, INITS, Measure, SERVER, Samples, Trial, usage};
+
+/// For the events and status writes that trail a start.
+const SETTLE: Duration = Duration::from_secs(10);
+
+pub(crate) struct Trials<'a> {
+    machine: &'a Machine,
+    stack: &'a Stack<'a>,
+    api: Api,
+    made: usize,
+}
+
+fn container(name: &str, script: &str) -> Value {
+    json!({"name": name, "image": IMAGE, "imagePullPolicy": "IfNotPresent", "command": ["sh", "-c", script]})
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1000.0
+}
+
+impl<'a> Trials<'a> {
+    pub(crate) fn new(machine: &'a Machine, stack: &'a Stack<'a>) -> Self {
+        Self { machine, stack, api: Api::new(&stack.plane), made: 0 }
+    }
+
+    /// Admission gives each a service account's token.
+    fn pods(&mut self, count: usize, spec: &Value) -> Vec<Value> {
+        self.made += count;
+        let pod = |number| json!({"metadata": {"name": format!("p{number}")}, "spec": spec});
+        (self.made - count..self.made).map(pod).collect()
+    }
+
+    pub(crate) fn run(&mut self, trial: Trial) -> Samples {
+        let mut spec = json!({"containers": [container("main", SERVER)]});
+        let samples = match trial {
+            Trial::Life => {
+                let (pods, before) = (self.pods(1, &spec), self.stack.requests());
+                let ready = self.api.create(&pods);
+                // A pod that is deleted the moment it is ready would be so in step with upstream's listing.
+                thread::sleep(Duration::from_millis(fastrand::u64(200..1200)));
+                let gone = self.api.delete(&pods);
+                self.wait_until_empty();
+                let requests = (self.stack.requests() - before) as f64;
+                vec![(Measure::Ready, millis(ready)), (Measure::Gone, millis(gone)), (Measure::Requests, requests)]
+            }
+            Trial::Inits => {
+                spec["initContainers"] = (0..INITS).map(|number| container(&format!("init{number}"), "true")).collect();
+                self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyAfterInits, ready)])
+            }
+            Trial::Exit => self.exit(),
+            Trial::Cold if self.stack.end_executor() => {
+                self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyWhenCold, ready)])
+            }
+            Trial::Crowd(CROWD) => self.with_pods(CROWD, &spec, |own, ready| {
+                thread::sleep(SETTLE);
+                let node = own.stack.node_processes();
+                let (cpu, memory) = (usage::cpu(&node), usage::memory(&node));
+                vec![(Measure::AllReady(CROWD), ready), (Measure::IdleCpu, cpu), (Measure::Memory, memory)]
+            }),
+            Trial::Crowd(count) if self.stack.is_mesolet() => {
+                self.with_pods(count, &spec, |_, ready| vec![(Measure::AllReady(count), ready)])
+            }
+            Trial::Probes => {
+                spec["containers"][0]["readinessProbe"] =
+                    json!({"httpGet": {"port": 80, "path": "/group"}, "periodSeconds": 1});
+                self.with_pods(CROWD, &spec, |own, _| {
+                    thread::sleep(SETTLE);
+                    vec![(Measure::ProbingCpu, usage::cpu(&own.stack.node_processes()))]
+                })
+            }
+            Trial::Cold | Trial::Crowd(_) => Vec::new(),
+        };
+        self.wait_until_empty();
+        samples
+    }
+
+    /// `measure` is told how long they took to be ready.
+    fn with_pods(&mut self, count: usize, spec: &Value, measure: impl FnOnce(&Self, f64) -> Samples) -> Samples {
+        let pods = self.pods(count, spec);
+        let samples = measure(self, millis(self.api.create(&pods)));
+        self.api.delete(&pods);
+        samples
+    }
+
+    /// The container reads a pipe, and so exits when the benchmark closes it.
+    fn exit(&mut self) -> Samples {
+        let pipe = self.machine.dir().join(format!("pipe{}", self.made));
+        nix::unistd::mkfifo(&pipe, Mode::S_IRWXU).unwrap();
+        let mut main = container("main", "exec cat /pipe");
+        main["volumeMounts"] = json!([{"name": "pipe", "mountPath": "/pipe"}]);
+        let volumes = [json!({"name": "pipe", "hostPath": {"path": pipe}})];
+        self.with_pods(1, &json!({"restartPolicy": "Never", "containers": [main], "volumes": volumes}), |own, _| {
+            let writer = OpenOptions::new().write(true).open(&pipe).unwrap();
+            thread::sleep(Duration::from_millis(fastrand::u64(200..1200)));
+            vec![(Measure::Succeeded, millis(own.api.time(1, api::succeeded, async { drop(writer) })))]
+        })
+    }
+
+    /// So that no side's clearing up falls on the next one's time.
+    fn wait_until_empty(&self) {
+        wait_for("the containers to stop", || self.machine.containers().iter().all(|it| !it.running));
+    }
+}

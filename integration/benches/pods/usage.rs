@@ -1,0 +1,30 @@
+//! What some processes take of the machine.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+/// The kernel counts in hundredths of a second, so a shorter time would say little of an idle process.
+const WINDOW: Duration = Duration::from_secs(30);
+const MILLIS_A_TICK: f64 = 10.0;
+
+/// In MiB. A page that several processes share is divided among them.
+pub(crate) fn memory(pids: &[i32]) -> f64 {
+    let kib = |pid| {
+        let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+        let line = text.lines().find_map(|line| line.strip_prefix("Pss:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<f64>().unwrap()
+    };
+    pids.iter().map(kib).sum::<f64>() / 1024.0
+}
+
+/// In thousandths of a core.
+pub(crate) fn cpu(pids: &[i32]) -> f64 {
+    let ticks = |pid| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        user_and_system.map(|field| field.parse::<f64>().unwrap()).sum::<f64>()
+    };
+    let (start, before) = (Instant::now(), pids.iter().map(ticks).sum::<f64>());
+    thread::sleep(WINDOW);
+    (pids.iter().map(ticks).sum::<f64>() - before) * MILLIS_A_TICK / start.elapsed().as_secs_f64()
+}
