@@ -1,6 +1,7 @@
 //! The core's side of placement: it asks the placer, and keeps it in step with agents and tasks.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use mesolet_pod::PodUid;
 use mesolet_proto::resources::Resources;
@@ -31,18 +32,25 @@ impl Core {
     /// `free` gives what a lot has left.
     pub(super) fn choose<Lot>(
         &mut self,
+        now: Instant,
         uid: &PodUid,
         lots: &BTreeMap<AgentId, Lot>,
         free: impl Fn(&Lot) -> &Resources,
     ) -> Option<Choice> {
         let pod @ Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
-        self.placer.choose(&prepared.needs, pinned_to.as_ref(), lots, |id, lot| {
+        let fit = |id: &AgentId, lot: &Lot| {
             let agent = self.agents.get(id).filter(|agent| agent.blocked.is_none() && !agent.is_promised_above(pod))?;
             let claim = prepared.needs.claim(&agent.site(), free(lot), &self.policy).ok()?;
             let has_port =
                 agent.executor.is_some() || self.membership.as_ref().is_none_or(|it| it.has_port(&claim.rest));
-            has_port.then_some(Fit { claim, demerits: agent.false_starts })
-        })
+            (has_port && self.seats.allow(uid, id, &claim.rest)).then_some(Fit { claim, demerits: agent.false_starts })
+        };
+        let choose = |placer: &mut Placer| placer.choose(&prepared.needs, pinned_to.as_ref(), lots, fit);
+        let choice = self.placer.without(std::slice::from_ref(uid), choose)?;
+        if let Choice::Bind(agent, claim, _) = &choice {
+            self.seat(now, uid, agent.clone(), claim.task.clone());
+        }
+        Some(choice)
     }
 
     /// Why no agent has taken the pod.
@@ -52,19 +60,24 @@ impl Core {
             Some(agent) => self.agents.range(agent..=agent),
             None => self.agents.range::<AgentId, _>(..),
         };
-        let judge = self.placer.judge(&prepared.needs);
-        let misses = agents.map(|(id, agent)| match agent.miss(id, &judge, &prepared.needs, &self.policy) {
-            Miss::NotOffered if agent.is_promised_above(pod) => PROMISED,
-            miss => miss,
-        });
-        Some(place::explain(misses, self.surveying.complete()))
+        self.placer.without(std::slice::from_ref(uid), |placer| {
+            let judge = placer.judge(&prepared.needs);
+            let misses = agents.map(|(id, agent)| match agent.miss(id, &judge, &prepared.needs, &self.policy) {
+                Miss::NotOffered if agent.is_promised_above(pod) => PROMISED,
+                miss => miss,
+            });
+            Some(place::explain(misses, self.surveying.complete()))
+        })
     }
 
-    /// A pod counts on its agent from its launch until its task has ended.
+    /// A pod counts on its agent from its seating or its launch until its task has ended.
     pub(super) fn count_resident(&mut self, uid: &PodUid) {
+        if self.task_of.contains_key(uid) || !self.pods.contains_key(uid) {
+            self.unseat(uid);
+        }
         let task = self.task_of.get(uid).and_then(|id| self.tasks.get(id));
-        match (task, self.pods.get(uid)) {
-            (Some(task), Some(pod)) => self.placer.put_pod(&task.launch.agent, &pod.bundle),
+        match (task.map(|task| &task.launch.agent).or(self.seats.agent_of(uid)), self.pods.get(uid)) {
+            (Some(agent), Some(pod)) => self.placer.put_pod(agent, &pod.bundle),
             (Some(_), None) => self.placer.mark_leaving(uid),
             (None, _) => self.placer.remove_pod(uid),
         }

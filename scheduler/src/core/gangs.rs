@@ -109,13 +109,13 @@ impl Core {
         let (mut tried, mut bindings, told) = (Vec::new(), Vec::new(), self.notices.len());
         let stirred = self.placer.take_stirred();
         for uid in members {
-            match self.choose(&uid, lots, |lot| &lot.free) {
+            match self.choose(now, &uid, lots, |lot| &lot.free) {
                 Some(Choice::Launch(agent, claim)) => {
                     let Some(lot) = lots.get_mut(&agent) else { continue };
                     tried.push((uid.clone(), agent.clone(), lot.mark()));
                     self.launch(now, &uid, agent, claim, lot);
                 }
-                Some(Choice::Bind(more)) => bindings.push(Notice::Bind(more)),
+                Some(Choice::Bind(.., more)) => bindings.push(Notice::Bind(more)),
                 None => {}
             }
         }

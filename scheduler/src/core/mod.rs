@@ -15,6 +15,7 @@ mod preempt;
 mod reconcile;
 mod rehearsal;
 mod requests;
+mod seats;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -40,6 +41,7 @@ use self::pods::{Pod, Rank};
 use self::preempt::Budget;
 use self::reconcile::Reconciling;
 pub use self::rehearsal::Rehearsal;
+use self::seats::Seats;
 use self::tasks::Task;
 pub(crate) use self::tasks::{Ending, Launch};
 pub(crate) use self::timers::Timers;
@@ -132,6 +134,7 @@ enum Timer {
     Configure(AgentId),
     Promise(AgentId),
     Gang(PodName),
+    Seat(PodUid),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +163,7 @@ pub(crate) struct Core {
     agents: BTreeMap<AgentId, Agent>,
     placer: Placer,
     gangs: BTreeMap<PodName, Gang>,
+    seats: Seats,
     budgets: BTreeMap<PodName, Budget>,
     /// Present beside an API server.
     membership: Option<Membership>,
@@ -198,6 +202,7 @@ impl Core {
             ended_untold: BTreeSet::new(),
             agents: BTreeMap::new(),
             gangs: BTreeMap::new(),
+            seats: Seats::default(),
             budgets: BTreeMap::new(),
             membership: None,
             offers: Offers::default(),
@@ -276,6 +281,7 @@ impl Core {
                 Timer::Configure(agent) => self.send_settings(now, &agent),
                 Timer::Promise(agent) => self.check_promise(now, &agent),
                 Timer::Gang(group) => self.gang_timer(now, &group),
+                Timer::Seat(uid) => self.seat_expired(now, &uid),
             }
         }
         if self.connected {

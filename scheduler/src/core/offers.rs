@@ -147,11 +147,11 @@ impl Core {
                 } else if self.task_of.contains_key(&uid) {
                     continue;
                 }
-                match self.choose(&uid, &lots, |lot| &lot.free) {
+                match self.choose(now, &uid, &lots, |lot| &lot.free) {
                     Some(Choice::Launch(agent, claim)) => {
                         lots.entry(agent.clone()).and_modify(|lot| self.launch(now, &uid, agent, claim, lot));
                     }
-                    Some(Choice::Bind(bindings)) => self.notices.push_back(Notice::Bind(bindings)),
+                    Some(Choice::Bind(.., bindings)) => self.notices.push_back(Notice::Bind(bindings)),
                     None => {}
                 }
             }

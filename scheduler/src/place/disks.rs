@@ -54,7 +54,7 @@ impl<'a> Disks<'a> {
             if volume.is_empty() {
                 return Err(Miss::Claim {
                     name: name.name.clone(),
-                    state: "has a volume that is in use or not offered",
+                    state: "has a Mesos volume that is in use, not offered, or destroyed",
                 });
             }
             claim.rest -= &volume;

@@ -51,7 +51,7 @@ pub(crate) struct Fit {
 pub(crate) enum Choice {
     Launch(AgentId, Claim),
     /// The pod waits until its claims are bound, and their volumes then draw it to the agent that was chosen.
-    Bind(Vec<Binding>),
+    Bind(AgentId, Claim, Vec<Binding>),
 }
 
 /// All the filters for one pod but those on resources and ports, which are [`Needs::claim`].
@@ -219,7 +219,7 @@ impl Placer {
         let (agent, Fit { claim, .. }) = fits.swap_remove(self.best(&needs.profile, &fits));
         let bindings = self.bindings(&needs.profile, &agent);
         bindings.iter().for_each(|binding| self.storage.assume(binding));
-        Some(if bindings.is_empty() { Choice::Launch(agent, claim) } else { Choice::Bind(bindings) })
+        Some(if bindings.is_empty() { Choice::Launch(agent, claim) } else { Choice::Bind(agent, claim, bindings) })
     }
 
     /// The first of the highest.

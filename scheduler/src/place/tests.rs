@@ -187,10 +187,24 @@ fn a_daemon_goes_before_older_pods_and_has_a_new_node_to_itself() {
     assert_eq!(cluster.place([asking(json!({"cpu": "3900m"})), daemon]), [None, Some("a".to_owned())]);
 }
 
+fn class(provisioner: &str) -> Value {
+    json!({"metadata": {"name": "s"}, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer"})
+}
+
+/// The volumes and claims that the last round bound.
+fn written(cluster: &Rehearsal) -> Vec<Value> {
+    let bindings =
+        cluster.notices.iter().filter_map(|notice| if let Notice::Bind(all) = notice { Some(all) } else { None });
+    let brief = |binding: &Binding| match binding {
+        Binding::Volume(volume) => json!([volume.metadata.name, json!(volume.spec)["claimRef"]["name"]]),
+        Binding::Claim(claim) => json!([claim.metadata.name, claim.metadata.annotations]),
+    };
+    bindings.flatten().map(brief).collect()
+}
+
 #[test]
 fn a_claim_that_waits_is_bound_where_its_pod_fits_and_no_volume_is_promised_twice() {
     let mut cluster = cluster(&["a", "b"]);
-    let class = |provisioner| json!({"metadata": {"name": "s"}, "provisioner": provisioner, "volumeBindingMode": "WaitForFirstConsumer"});
     cluster.set_class(typed(class("kubernetes.io/no-provisioner")));
     for (name, size) in [("large", "9Gi"), ("snug", "2Gi"), ("tiny", "1Mi")] {
         let on_b =
@@ -206,15 +220,6 @@ fn a_claim_that_waits_is_bound_where_its_pod_fits_and_no_volume_is_promised_twic
         cluster.set_claim(typed(claim(name)));
         pod(name, json!({"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": name}}]}))
     });
-    let written = |cluster: &Rehearsal| -> Vec<Value> {
-        let bindings =
-            cluster.notices.iter().filter_map(|notice| if let Notice::Bind(all) = notice { Some(all) } else { None });
-        let brief = |binding: &Binding| match binding {
-            Binding::Volume(volume) => json!([volume.metadata.name, json!(volume.spec)["claimRef"]["name"]]),
-            Binding::Claim(claim) => json!([claim.metadata.name, claim.metadata.annotations]),
-        };
-        bindings.flatten().map(brief).collect()
-    };
     assert_eq!(cluster.place(users), [None, None, None]);
     assert_eq!(written(&cluster), [json!(["snug", "one"]), json!(["large", "two"])]);
     assert_eq!(why(&mut cluster, 1), "its claim one is being bound");
@@ -233,6 +238,36 @@ fn a_claim_that_waits_is_bound_where_its_pod_fits_and_no_volume_is_promised_twic
             .any(|notice| matches!(notice, Notice::Launched(launch, _) if launch.agent.as_str() == "b"))
     );
     assert_eq!(written(&cluster), [json!(["three", {"volume.kubernetes.io/selected-node": "a"}])]);
+}
+
+#[test]
+fn a_pod_whose_volume_is_being_made_counts_on_its_agent() {
+    let apart = json!({"affinity": {"podAntiAffinity": {REQUIRED: [term("db", HOST)]}}});
+    let large = json!({"containers": [{"name": "c", "resources": {"requests": {"cpu": "3"}}}]});
+    for spec in [apart, large] {
+        let mut cluster = cluster(&["a", "b"]);
+        cluster.set_class(typed(class("example.com/disks")));
+        let claim =
+            |name: &str| json!({"metadata": {"name": name, "namespace": "n"}, "spec": {"storageClassName": "s"}});
+        let users = ["one", "two", "three"].map(|name| {
+            cluster.set_claim(typed(claim(name)));
+            let mut spec = spec.clone();
+            spec["volumes"] = json!([{"name": "v", "persistentVolumeClaim": {"claimName": name}}]);
+            pod("db", spec)
+        });
+        assert_eq!(cluster.place(users), [None, None, None]);
+        let selected = |claim, node| json!([claim, {"volume.kubernetes.io/selected-node": node}]);
+        assert_eq!(written(&cluster), [selected("one", "a"), selected("two", "b")], "{spec}");
+
+        // It is not in its own way.
+        let mut bound = claim("two");
+        bound["spec"]["volumeName"] = json!("made");
+        bound["metadata"]["annotations"] = json!({"pv.kubernetes.io/bind-completed": "yes"});
+        cluster.set_claim(typed(bound));
+        cluster.set_volume(typed(json!({"metadata": {"name": "made"}})));
+        cluster.place([]);
+        assert!(cluster.notices.iter().any(|it| matches!(it, Notice::Launched(at, _) if at.agent.as_str() == "b")));
+    }
 }
 
 #[test]
