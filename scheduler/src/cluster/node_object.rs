@@ -87,7 +87,10 @@ pub(super) fn idle_status_patch(node: &Node, facts: &AgentFacts, max_pods: u64) 
 }
 
 fn idle_status(facts: &AgentFacts, max_pods: u64) -> Value {
-    let amounts = |(cpus, mem): (Millicpus, Mebibytes)| json!({"cpu": cpus.to_string(), "memory": Bytes::from(mem).to_string(), "pods": max_pods.to_string()});
+    let amounts = |(cpus, mem): (Millicpus, Mebibytes)| {
+        let [mem, disk] = [mem, facts.disk].map(|size| Bytes::from(size).to_string());
+        json!({"cpu": cpus.to_string(), "memory": mem, "ephemeral-storage": disk, "pods": max_pods.to_string()})
+    };
     let message = "the Mesos agent is registered; an executor starts with its first pod";
     let condition = |kind, status| json!({"type": kind, "status": status, "reason": IDLE_REASON, "message": message});
     let conditions: Vec<_> =

@@ -8,7 +8,7 @@ use std::time::Instant;
 use k8s_openapi::api::core::v1;
 use mesolet_contract::TaskId;
 use mesolet_pod::{Mebibytes, Millicpus, PodUid};
-use mesolet_proto::resources::{CPUS, MEM, PORTS, Resources};
+use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Resources};
 use mesolet_proto::v1::scheduler::Call;
 use mesolet_proto::v1::scheduler::call::reconcile;
 use mesolet_proto::v1::{self as mesos, AgentId, ExecutorId, TaskState, TaskStatus};
@@ -34,6 +34,7 @@ pub(crate) struct AgentFacts {
     pub(crate) ip: Option<IpAddr>,
     pub(crate) capacity: (Millicpus, Mebibytes),
     pub(crate) allocatable: (Millicpus, Mebibytes),
+    pub(crate) disk: Mebibytes,
     pub(crate) active: bool,
     /// It is known to run no executor.
     pub(crate) idle: bool,
@@ -138,6 +139,7 @@ impl Core {
             ip: listing.ip,
             capacity: (Millicpus(cpus), Mebibytes(mem)),
             allocatable: (Millicpus(cpus.saturating_sub(own_cpus)), Mebibytes(mem.saturating_sub(own_mem))),
+            disk: Mebibytes(total.scalar(DISK).whole()),
             active: listing.active,
             idle: listing.executors_known && agent.executor.is_none() && agent.tasks.is_empty(),
         })
