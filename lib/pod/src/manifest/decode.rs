@@ -28,9 +28,13 @@ pub(super) fn decode<T: DeserializeOwned>(node: &Node) -> (Option<T>, Findings) 
         T::deserialize(Cursor { value: &node.value, path: FieldPath::default(), outer: &[], findings: &findings });
     let mut findings: Findings = findings.into_inner();
     let decoded = result.map_err(|error| {
-        findings
-            .faults
-            .push(Problem { path: findings.stopped_at.take().unwrap_or_default(), cause: error.to_string() });
+        let (path, mut cause) = (findings.stopped_at.take().unwrap_or_default(), error.to_string());
+        // The decoder's own words are obscure, and show a byte of the value.
+        if ["data", "binaryData"].iter().any(|field| path.to_string().starts_with(field)) {
+            cause = "must be base64; encode it, or give it as text under a Secret's stringData or a ConfigMap's data"
+                .into();
+        }
+        findings.faults.push(Problem { path, cause });
     });
     (decoded.ok(), findings)
 }

@@ -114,6 +114,7 @@ fn every_fault_has_its_file_line_field_and_way_out() {
 fn what_is_no_manifest_is_refused_with_the_cause() {
     for (text, start) in [
         ("a: 1\n b: [", "f.yaml:2: not valid YAML or JSON"),
+        ("a:\n  b: c\n\td: []", "f.yaml:3: not valid YAML: indent with spaces"),
         ("just words", "f.yaml:1: is not a Kubernetes object"),
         ("a: 1\n\0", "f.yaml:2: has a zero byte"),
         ("a: 1\nname: {{ .Values.name }}", "f.yaml:2: a key must be text; if this is a template"),
@@ -222,7 +223,9 @@ fn a_pod_gets_the_objects_that_it_refers_to_from_any_file_of_a_directory() {
     assert_eq!((config_maps.len(), secrets.len()), (0, 1));
     assert_eq!(json!(secrets[0].data), json!({"a": "bmV3", "b": "b2xk"}));
     assert!(lines(&workloads[0].warnings)[0].contains("no ConfigMap \"m\" of namespace default"));
-    assert!(lines(&warnings)[0].contains("b.yml:2: data.a: ") && !lines(&warnings)[0].contains("not base64"));
+    assert!(
+        lines(&warnings)[0].contains("b.yml:2: data.a: must be base64") && !lines(&warnings)[0].contains("not base64")
+    );
 }
 
 #[test]

@@ -22,6 +22,12 @@ pub(super) fn documents(text: &str) -> Result<Vec<Node>, SyntaxError> {
         for event in Parser::new_from_str_with_options(part, options) {
             let (event, span) = event.map_err(|error| {
                 let (line, column) = (lines_before + error.marker().line(), error.marker().col() + 1);
+                // The parser blames the plain value before the tab, which it took to be going on.
+                let mut near = (1..).zip(text.lines()).skip(line.saturating_sub(1));
+                let tabbed = near.find(|(_, text)| text.trim_start_matches(' ').starts_with('\t'));
+                if let Some((line, _)) = tabbed.filter(|_| error.info().contains("tab")) {
+                    return SyntaxError::at(line, "not valid YAML: indent with spaces, not tabs".to_owned());
+                }
                 SyntaxError::at(line, format!("not valid YAML or JSON at column {column}: {}", error.info()))
             })?;
             let line = lines_before + span.start.line();
@@ -179,7 +185,11 @@ fn entries(children: &[(Node, Option<Rc<str>>)]) -> Result<Vec<Entry>, String> {
             None => entries.push(entry),
             Some((_, was_merged)) => {
                 if !was_merged {
-                    let how = if is_merged { "by the later `<<`; put the merge first" } else { "by this one" };
+                    let how = match &*entry.key {
+                        _ if is_merged => "by the later `<<`; put the merge first",
+                        "apiVersion" | "kind" => "by this one; is a `---` missing between two objects?",
+                        _ => "by this one",
+                    };
                     entry.surprise =
                         Some(format!("the value on line {} is replaced {how}", entries[position].line).into());
                 }

@@ -7,8 +7,8 @@ mod tests;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::Problem;
 use crate::field::{Field, inspect};
+use crate::{Problem, Quantity};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Review {
@@ -33,6 +33,7 @@ fn review_with(pod: &Pod, api_server: bool) -> Review {
             walk(&table::POD_SPEC, &pod.get("spec"), verdict, api_server);
             if verdict == Verdict::Warned {
                 seccomp_annotations(&pod.get("metadata").get("annotations"));
+                fractional_bytes(&pod.get("spec"));
             }
         })
     });
@@ -131,5 +132,16 @@ pub(crate) fn is_seccomp_annotation(key: &str) -> bool {
 fn seccomp_annotations(annotations: &Field) {
     for (_, value) in annotations.entries().filter(|(key, _)| is_seccomp_annotation(key)) {
         value.fail("ignored, as Kubernetes ignores it: write securityContext.seccompProfile instead");
+    }
+}
+
+/// `128m` is valid, and an eighth of a byte.
+fn fractional_bytes(spec: &Field) {
+    let resources = spec.each("initContainers").chain(spec.each("containers")).map(|it| it.get("resources"));
+    for amount in resources.flat_map(|it| ["limits", "requests"].map(|list| it.get(list).get("memory"))) {
+        let is_fraction = amount.text().parse().is_ok_and(|it: Quantity| !it.is_multiple_of(Quantity::from_bytes(1)));
+        if let Some(number) = amount.text().strip_suffix('m').filter(|it| is_fraction && it.len() <= 6) {
+            amount.fail(format!("\"m\" is a thousandth of a byte; did you mean \"{number}Mi\"?"));
+        }
     }
 }

@@ -303,7 +303,15 @@ static EMPTY_DIR: Section = Section {
     exceptions: &[refused(&["medium"], IsNot(&["Memory"]), "the media are disk, which is the default, and Memory")],
 };
 
-static HOST_PATH: Section = whole("HostPathVolumeSource", &["path", "type"], &[]);
+static HOST_PATH: Section = Section {
+    exceptions: &[refused(
+        &["path"],
+        Unless("absolute", |path| path.text().starts_with('/')),
+        "it would start from the node's root, not from the manifest; write the whole path",
+    )
+    .in_manifests()],
+    ..whole("HostPathVolumeSource", &["type"], &[])
+};
 static CONFIG_MAP: Section = whole("ConfigMapVolumeSource", &["defaultMode", "name", "optional"], &[("items", &ITEM)]);
 static SECRET: Section = whole("SecretVolumeSource", &["defaultMode", "optional", "secretName"], &[("items", &ITEM)]);
 static ITEM: Section = whole("KeyToPath", &["key", "mode", "path"], &[]);

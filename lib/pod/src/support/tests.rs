@@ -169,3 +169,13 @@ fn each_field_that_is_not_carried_out_is_named() {
     assert_eq!(refusals, ["spec.hostUsers", "spec.containers[0].ports[0].hostIP", gpu, "spec.volumes[1].nfs"]);
     assert_eq!(warnings, ["spec.priorityClassName", "spec.containers[0].restartPolicy"]);
 }
+
+#[test]
+fn a_relative_host_path_is_refused_and_millibytes_are_warned_about() {
+    let [refusals, warnings] = paths(json!({
+        "containers": [{"resources": {"requests": {"memory": "128m"}}}, {"resources": {"limits": {"memory": "1.1Gi"}}}],
+        "volumes": [{"name": "a", "hostPath": {"path": "./data"}}, {"name": "b", "hostPath": {"path": "/data"}}],
+    }));
+    assert_eq!(refusals, ["spec.volumes[0].hostPath.path"]);
+    assert_eq!(warnings, ["spec.containers[0].resources.requests.memory"]);
+}
