@@ -5,7 +5,7 @@ pub(crate) mod terminal;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use mesolet_daemon::duration;
@@ -33,6 +33,8 @@ const NODE_PARENT: &str = "/var/lib";
 const MAX_UNSHOWN_REPORTS: usize = 256;
 /// How long an interrupted run waits for a reader that has stalled.
 const READER_PATIENCE: Duration = Duration::from_secs(1);
+/// `timeout` signals both its child and its process group. The same signal again this soon is not a second one.
+const ECHO: Duration = Duration::from_millis(100);
 const WARDEN_POLL: Duration = Duration::from_millis(20);
 const WARDEN_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -203,10 +205,17 @@ fn own_docker_config() -> Option<String> {
 fn order_on_signals(orders: watch::Sender<Order>) -> std::io::Result<AbortOnDropHandle<()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+        let mut last = None;
         for order in [Order::Stop, Order::Kill, Order::Abandon] {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
+            loop {
+                let kind = tokio::select! {
+                    _ = interrupt.recv() => SignalKind::interrupt(),
+                    _ = terminate.recv() => SignalKind::terminate(),
+                };
+                let before = last.replace((kind, Instant::now()));
+                if before.is_none_or(|(earlier, at)| earlier != kind || at.elapsed() > ECHO) {
+                    break;
+                }
             }
             orders.send_modify(|given| *given = order.max(*given));
         }
