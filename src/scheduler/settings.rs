@@ -66,7 +66,8 @@ fn read(path: &Path) -> anyhow::Result<String> {
 
 /// The section `kubelet` only groups the flags that go to executors.
 fn flags_in(text: &str, known: &[&Arg], given: &ArgMatches) -> anyhow::Result<Vec<String>> {
-    let file: Option<BTreeMap<String, Value>> = serde_saphyr::from_str(text.trim_start_matches('\u{feff}'))?;
+    let file: Option<BTreeMap<String, Value>> = serde_saphyr::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| anyhow!(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
     let mut file = file.unwrap_or_default();
     let kubelet: Option<BTreeMap<String, Value>> = serde_json::from_value(file.remove("kubelet").unwrap_or_default())
         .context("kubelet: give flags and their values")?;
@@ -115,7 +116,7 @@ fn as_flag(flag: &Arg, name: &str, value: &str) -> anyhow::Result<Option<String>
         return Ok(value.parse::<bool>().context("give true or false")?.then(|| format!("--{name}")));
     }
     let written = format!("--{name}={value}");
-    let alone = Arg::new("it").long(name.to_owned()).value_parser(flag.get_value_parser().clone());
+    let alone = Arg::new("VALUE").long(name.to_owned()).value_parser(flag.get_value_parser().clone());
     let alone = Command::new("").no_binary_name(true).arg(alone.value_delimiter(flag.get_value_delimiter()));
     match alone.try_get_matches_from([&written]) {
         Ok(_) => Ok(Some(written)),

@@ -13,7 +13,8 @@ const EXEC_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
 pub(crate) async fn run(subject: &Subject<'_>, hook: Hook) -> bool {
     let Some(handler) = hook.of(subject.container) else { return true };
     let result = perform(subject, handler).await;
-    result.inspect_err(|error| tracing::debug!(container = subject.container.name, "{hook:?} failed: {error}")).is_ok()
+    // As upstream's, the pod's event does not say why, since a hook may hold secrets.
+    result.inspect_err(|error| tracing::warn!(container = subject.container.name, "{hook:?} failed: {error}")).is_ok()
 }
 
 async fn perform(subject: &Subject<'_>, handler: &LifecycleHandler) -> Result<(), String> {

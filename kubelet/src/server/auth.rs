@@ -107,7 +107,7 @@ impl Gate {
         let by_certificate = self.tls.borrow().identify(&presented.0);
         let (token, client) = match (by_certificate, token, &self.clients) {
             (Ok(user), ..) => return Ok(user),
-            (Err(why), None, _) => return Err(unauthorized(&why)),
+            (Err(why), None, _) => return Err(unauthorized(&format!("{why}, and no bearer token"))),
             (Err(_), Some(_), None) => return Err(unauthorized("this node has no API server to check a token with")),
             (Err(_), Some(token), Some([client, _])) => (token, client),
         };

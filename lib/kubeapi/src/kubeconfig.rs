@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 
 use crate::explain::causes;
 
@@ -19,7 +19,10 @@ pub struct Error {
 /// Takes the current context.
 pub async fn load(path: &Path) -> Result<Config, Error> {
     let error = |cause| Error { path: path.to_owned(), cause };
-    let file = Kubeconfig::read_from(path).map_err(|cause| error(causes(&cause)))?;
+    let file = Kubeconfig::read_from(path).map_err(|cause| match cause {
+        KubeconfigError::ReadConfig(cause, _) => error(cause.to_string()),
+        other => error(causes(&other)),
+    })?;
     let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
     let config = config.map_err(|cause| error(causes(&cause)))?;
     if let Some((subject, expiry)) = client_certificate(&config).filter(|(_, expiry)| *expiry < Timestamp::now()) {

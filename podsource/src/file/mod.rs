@@ -37,7 +37,7 @@ impl FileSource {
     pub async fn read_once(self) -> Contents {
         let mut look = self.look().await;
         if !self.path.exists() {
-            look = failed(&self.path, &io::Error::from(io::ErrorKind::NotFound));
+            look = failed(&self.path, &io::Error::new(io::ErrorKind::NotFound, "no such file or directory"));
         }
         self.feed.once(look).await
     }
