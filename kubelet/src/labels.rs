@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, SandboxId};
 
 use crate::Node;
@@ -15,6 +16,7 @@ const FRAMEWORK: &str = "io.mesolet.framework";
 const INCARNATION: &str = "io.mesolet.incarnation";
 const GRACE: &str = "io.mesolet.pod.grace-seconds";
 const POD_STARTED: &str = "io.mesolet.pod.started";
+const SOURCE: &str = "io.mesolet.pod.source";
 const ATTEMPT: &str = "io.mesolet.attempt";
 const SANDBOX: &str = "io.mesolet.container.sandbox";
 const IMAGE: &str = "io.mesolet.container.image";
@@ -41,6 +43,8 @@ pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
 pub(crate) struct Mark {
     pub(crate) uid: PodUid,
     pub(crate) pod: PodName,
+    /// `None` if this version knows no such source.
+    pub(crate) source: Option<Source>,
     pub(crate) incarnation: String,
     pub(crate) grace: Duration,
     /// When the kubelet first saw the pod, from which `activeDeadlineSeconds` counts.
@@ -61,11 +65,19 @@ pub(crate) struct ContainerMark {
 }
 
 impl Mark {
-    pub(crate) fn new(node: &Node, uid: &PodUid, pod: &Pod, pod_started: jiff::Timestamp, attempt: u32) -> Self {
+    pub(crate) fn new(
+        node: &Node,
+        uid: &PodUid,
+        pod: &Pod,
+        source: Source,
+        pod_started: jiff::Timestamp,
+        attempt: u32,
+    ) -> Self {
         let (uid, incarnation) = (uid.clone(), node.incarnation.clone());
         Self {
             uid,
             pod: pod.full_name(),
+            source: Some(source),
             incarnation,
             grace: pod.grace_period(),
             pod_started,
@@ -88,6 +100,7 @@ impl Mark {
             (POD_STARTED, self.pod_started.to_string()),
             (ATTEMPT, self.attempt.to_string()),
         ];
+        labels.extend(self.source.map(|source| (SOURCE, source.name().to_owned())));
         if let Some(container) = &self.container {
             labels.extend([
                 (CONTAINER, container.name.clone()),
@@ -111,6 +124,7 @@ impl Mark {
         Some(Self {
             uid: PodUid::new(text(POD_UID)?).ok()?,
             pod: PodName { namespace: text(POD_NAMESPACE)?, name: text(POD_NAME)? },
+            source: text(SOURCE).and_then(|name| Source::ALL.into_iter().find(|source| source.name() == name)),
             incarnation: text(INCARNATION)?,
             grace: seconds(GRACE)?,
             pod_started: text(POD_STARTED)?.parse().ok()?,
@@ -130,7 +144,7 @@ mod tests {
         let node = Node::in_dir(dir.path());
         let stored: Labels = serde_json::from_value(serde_json::json!({
             "io.mesolet.version": "1", "io.mesolet.node.key": node.key(), "io.mesolet.node.name": "node1",
-            "io.mesolet.framework": "", "io.mesolet.incarnation": "first",
+            "io.mesolet.framework": "", "io.mesolet.incarnation": "first", "io.mesolet.pod.source": "file",
             "io.kubernetes.pod.uid": "u-1", "io.kubernetes.pod.name": "web", "io.kubernetes.pod.namespace": "shop",
             "io.mesolet.pod.grace-seconds": "30", "io.mesolet.pod.started": "2026-01-02T03:04:05Z",
             "io.mesolet.attempt": "3", "io.kubernetes.container.name": "main", "io.mesolet.container.sandbox": "s",

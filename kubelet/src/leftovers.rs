@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use futures::future::join_all;
 use mesolet_pod::{PodName, PodUid};
+use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, Listing, Runtime};
 
 use crate::labels::{self, Mark};
@@ -22,6 +23,7 @@ const LAST_CALLS: Duration = Duration::from_millis(700);
 pub(crate) struct Remains {
     /// Unknown if only files or a cgroup are left.
     pub(crate) name: Option<PodName>,
+    pub(crate) source: Option<Source>,
     pub(crate) live: BTreeSet<Live>,
 }
 
@@ -35,7 +37,7 @@ pub(crate) async fn survey(tools: &Tools) -> Result<BTreeMap<PodUid, Remains>, E
     for (labels, running, live) in sandboxes.chain(containers) {
         let Some(mark) = Mark::read(&labels) else { continue };
         let remains = found.entry(mark.uid).or_default();
-        remains.name = Some(mark.pod);
+        (remains.name, remains.source) = (Some(mark.pod), mark.source);
         remains.live.extend(running.then_some(live));
     }
     Ok(found)

@@ -9,6 +9,7 @@ use mesolet_daemon::Backoff;
 use mesolet_pod::{Bundle, PodExt, PodUid, support};
 use mesolet_podsource::{Change, Removal, Source};
 use tokio::task::{self, JoinError, JoinSet};
+use tokio_util::sync::CancellationToken;
 
 use crate::cluster::versions;
 use crate::host::Refusal;
@@ -34,6 +35,8 @@ pub(crate) struct Pods {
     tasks: JoinSet<()>,
     owners: BTreeMap<task::Id, PodUid>,
     gate_open: bool,
+    /// Cancelled when the gate is open and nothing unowned is left.
+    pub(crate) tidy: CancellationToken,
     /// The longest grace period, once the kubelet is shutting down.
     closing: Option<Duration>,
 }
@@ -65,6 +68,7 @@ impl Pods {
             tasks: JoinSet::new(),
             owners: BTreeMap::new(),
             gate_open: false,
+            tidy: CancellationToken::new(),
             closing: None,
         }
     }
@@ -149,6 +153,9 @@ impl Pods {
     /// Acts on all that has changed since it was last called.
     pub(crate) async fn settle(&mut self) {
         self.clear_unowned();
+        if self.gate_open && self.clearing.is_empty() {
+            self.tidy.cancel();
+        }
         let (mut verdicts, mut names_awaited) = (Vec::new(), BTreeSet::new());
         for uid in std::mem::take(&mut self.queue) {
             let Some(entry) = self.pods.get(&uid).filter(|entry| entry.removal_grace.is_none()) else { continue };

@@ -10,6 +10,7 @@ use mesolet_podsource::{Merge, Source, Update};
 use mesolet_runtime::{Event, Runtime};
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cgroups::{self, PodTree};
@@ -65,6 +66,7 @@ pub struct Kubelet {
     host: Arc<Host>,
     tree: Arc<PodTree>,
     orders: watch::Sender<Order>,
+    tidy: CancellationToken,
     ended: Shared<BoxFuture<'static, Result<(), Error>>>,
 }
 
@@ -82,11 +84,16 @@ impl Kubelet {
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
         let (exits, sandbox_stops) = Default::default();
         let tools = Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits, sandbox_stops });
-        let pods = Pods::new(tools.clone(), reclaimer.clone(), leftovers::survey(&tools).await?);
+        let (found, mut merge) = (leftovers::survey(&tools).await?, Merge::new(sources));
+        for (name, source) in found.values().filter_map(|remains| remains.name.clone().zip(remains.source)) {
+            merge.reserve(name, source);
+        }
+        let pods = Pods::new(tools.clone(), reclaimer.clone(), found);
+        let tidy = pods.tidy.clone();
         let (orders, ordered) = watch::channel(Order::Run);
-        let task = tokio::spawn(serve(tools, reclaimer, pods, Merge::new(sources), updates, ordered));
+        let task = tokio::spawn(serve(tools, reclaimer, pods, merge, updates, ordered));
         let ended = task.map(|ended| ended.unwrap_or_else(|crash| Err(Error(format!("the kubelet crashed: {crash}")))));
-        Ok(Self { host, tree, orders, ended: ended.boxed().shared() })
+        Ok(Self { host, tree, orders, tidy, ended: ended.boxed().shared() })
     }
 
     pub fn reports(&self) -> Reports {
@@ -115,6 +122,11 @@ impl Kubelet {
         api: Option<mesolet_kubeapi::Connection>,
     ) -> impl Future<Output = ()> + Send + use<> {
         crate::server::serve(self.host.clone(), self.tree.clone(), listener, tls, api)
+    }
+
+    /// Returns once every source has reported, and the pods that none of them named have been removed.
+    pub async fn tidied(&self) {
+        self.tidy.cancelled().await;
     }
 
     /// Returns only if the kubelet fails. Its pods keep running, so the process should exit and be started again.

@@ -34,11 +34,21 @@ pub struct Merge {
     silent: BTreeSet<Source>,
     admitted: BTreeMap<PodUid, (Source, Bundle)>,
     held_back: BTreeMap<(Source, PodUid), Bundle>,
+    /// Names that silent sources held before a restart.
+    reserved: BTreeMap<PodName, Source>,
 }
 
 impl Merge {
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
-        Self { silent: sources.into_iter().collect(), admitted: BTreeMap::new(), held_back: BTreeMap::new() }
+        let silent = sources.into_iter().collect();
+        Self { silent, admitted: BTreeMap::new(), held_back: BTreeMap::new(), reserved: BTreeMap::new() }
+    }
+
+    /// A pod that already runs keeps its name until its source has reported, whichever source is the quicker.
+    pub fn reserve(&mut self, name: PodName, holder: Source) {
+        if self.silent.contains(&holder) {
+            self.reserved.insert(name, holder);
+        }
     }
 
     pub fn apply(&mut self, source: Source, update: Update) -> Vec<Change> {
@@ -49,6 +59,7 @@ impl Merge {
             Update::Remove(uid, removal) => self.remove(source, uid, removal, &mut changes),
             Update::Snapshot(bundles) => self.replace(source, bundles, &mut changes),
         }
+        self.reserved.retain(|_, holder| self.silent.contains(holder));
         self.admit_freed_names(&mut changes);
         if first_snapshot && self.silent.is_empty() {
             changes.push(Change::GateOpen);
@@ -109,6 +120,7 @@ impl Merge {
             .values()
             .find(|(from, known)| *from != source && (known.uid() == bundle.uid() || known.pod().full_name() == name))
             .map(|(holder, _)| *holder)
+            .or_else(|| self.reserved.get(&name).copied().filter(|holder| *holder != source))
     }
 }
 
@@ -160,6 +172,16 @@ mod tests {
         assert!(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")])).is_empty());
         assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "3")]))), ["-1", "+3 file"]);
         assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![]))), ["-3", "+2 http"]);
+    }
+
+    #[test]
+    fn after_a_restart_a_name_waits_for_the_source_that_held_it() {
+        for (still_there, then) in [(vec![pod("a", "1")], "+1 file"), (vec![], "+2 push")] {
+            let mut merge = Merge::new([Source::File, Source::Push]);
+            merge.reserve(pod("a", "1").pod().full_name(), Source::File);
+            assert_eq!(brief(merge.apply(Source::Push, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
+            assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(still_there))), [then, "gate"]);
+        }
     }
 
     #[test]

@@ -36,7 +36,7 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     }
     errors.iter().for_each(|error| eprintln!("error: {error}"));
 
-    let mut all_well = errors.is_empty();
+    let (mut all_well, mut tidy) = (errors.is_empty(), false);
     let watch = async {
         while !awaited.is_empty() {
             let report = tokio::select! {
@@ -49,6 +49,10 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
             let (Ok(text) | Err(text)) = outcome;
             _ = writeln!(std::io::stdout(), "{name}: {}", printable(&text));
         }
+        tokio::select! {
+            () = kubelet.tidied() => tidy = true,
+            error = kubelet.failure() => return Err(error),
+        }
         Ok(())
     };
     let when = match stop.run_until_cancelled(tokio::time::timeout(options.runonce_timeout, watch)).await {
@@ -59,8 +63,11 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     for name in awaited.values() {
         _ = writeln!(std::io::stdout(), "{name}: not started {when}");
     }
+    if awaited.is_empty() && !tidy {
+        eprintln!("error: pods that no manifest names any more were still being removed {when}");
+    }
     kubelet.detach().await;
-    Ok(if all_well && awaited.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if all_well && tidy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// `None` while the pod is still on its way.

@@ -210,6 +210,10 @@ fn runonce_reports_on_each_pod(machine: &Machine) {
     assert!(second.stdout.contains("container i exited with 1"), "{second}");
     assert!(second.stderr.contains("broken.yaml:"), "{second}");
     assert_eq!(machine.wait_for_container("web-node1", "c").id, container);
+
+    std::fs::remove_file(machine.dir().join("pods/web.yaml")).unwrap();
+    run().expect_code(1);
+    assert!(machine.containers().iter().all(|container| container.pod != "web-node1"));
 }
 
 #[test]

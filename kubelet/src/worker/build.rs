@@ -31,7 +31,7 @@ impl Errand {
     }
 
     fn mark(&self, attempt: u32) -> Mark {
-        Mark::new(&self.host().node, self.bundle.uid(), self.pod(), self.started, attempt)
+        Mark::new(&self.host().node, self.bundle.uid(), self.pod(), self.source, self.started, attempt)
     }
 
     pub(super) async fn prepare(&self) -> Input {

@@ -50,6 +50,7 @@ pub(crate) struct Tools {
 #[derive(Clone)]
 struct Errand {
     tools: Arc<Tools>,
+    source: Source,
     bundle: Bundle,
     objects: Arc<dyn Objects>,
     /// Its ephemeral containers.
@@ -70,7 +71,6 @@ struct Prepared {
 struct Worker {
     planner: Planner,
     errand: Errand,
-    source: Source,
     mailbox: Arc<Mailbox>,
     errands: FuturesUnordered<Abortable<BoxFuture<'static, Option<Input>>>>,
     jobs: BTreeMap<(String, Job), AbortHandle>,
@@ -98,6 +98,7 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
         planner: Planner::new(bundle.pod().clone(), surroundings, has_remains, started),
         errand: Errand {
             tools,
+            source,
             objects,
             visitors: visitors(bundle.pod()),
             bundle,
@@ -107,7 +108,6 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
             prepared: Arc::default(),
             stopping: CancellationToken::new(),
         },
-        source,
         mailbox,
         errands: FuturesUnordered::new(),
         jobs: BTreeMap::new(),
@@ -200,7 +200,7 @@ impl Worker {
         host.reports.post(Report {
             uid: uid.clone(),
             pod: pod.clone(),
-            source: self.source,
+            source: self.errand.source,
             status: self.planner.status(now),
             stage: self.planner.stage(),
             removal: self.planner.removal().cloned(),

@@ -225,7 +225,10 @@ impl World {
         self.made += 1;
         let (uid, pod, grace) = (PodUid::new("uid").unwrap(), self.pod.full_name(), self.pod.grace_period());
         let (incarnation, pod_started) = (String::new(), self.planner.started());
-        (format!("id{}", self.made), Mark { uid, pod, incarnation, grace, pod_started, attempt, container })
+        (
+            format!("id{}", self.made),
+            Mark { uid, pod, source: None, incarnation, grace, pod_started, attempt, container },
+        )
     }
 
     fn run_sandbox(&mut self, attempt: u32) -> Sighting {
