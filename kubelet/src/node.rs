@@ -101,7 +101,8 @@ impl Node {
         self.root_dir().join("pods")
     }
 
-    pub(crate) fn pod_dir(&self, uid: &PodUid) -> PathBuf {
+    /// It is made before the pod's containers, and removed after them.
+    pub fn pod_dir(&self, uid: &PodUid) -> PathBuf {
         self.pods_dir().join(uid.as_str())
     }
 
@@ -114,9 +115,10 @@ impl Node {
 /// The key is derived, so that a wiped directory finds its containers again, and stored, so that a renamed host does.
 fn stored_key(root: &Path, host: &str) -> io::Result<String> {
     let path = root.join("node.json");
-    // A crash of the machine can leave it empty.
+    // A crash of the machine can leave it empty or torn.
+    let is_torn = |bytes: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_err();
     match fs::read(&path)
-        .and_then(|bytes| if bytes.is_empty() { Err(io::ErrorKind::NotFound.into()) } else { Ok(bytes) })
+        .and_then(|bytes| if is_torn(&bytes) { Err(io::ErrorKind::NotFound.into()) } else { Ok(bytes) })
     {
         Ok(bytes) => match serde_json::from_slice(&bytes) {
             Ok(Stored { version: 1, key }) if hex::decode(&key).is_ok_and(|key| key.len() == 6) => Ok(key),
@@ -171,6 +173,8 @@ mod tests {
         let key = Node::in_dir(one.path()).key;
         assert_ne!(Node::in_dir(other.path()).key, key);
         fs::remove_dir_all(one.path().join("root")).unwrap();
+        assert_eq!(Node::in_dir(one.path()).key, key);
+        fs::write(one.path().join("root/node.json"), r#"{"version":1,"k"#).unwrap();
         assert_eq!(Node::in_dir(one.path()).key, key);
         assert_eq!(stored_key(&one.path().join("root"), "renamed").unwrap(), key);
     }
