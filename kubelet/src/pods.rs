@@ -257,6 +257,10 @@ impl Pods {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
             return Some(Err(Refusal::new("UnsupportedField", causes.join("; "))));
         }
+        // An executor's upgrade restarts its kubelet with new settings, and those are for later pods.
+        if entry.adopted && !host.node.framework.is_empty() {
+            return Some(Ok(()));
+        }
         let allowed = spec::admit(pod, entry.source, &settings.spec);
         if allowed.is_err() || entry.adopted || entry.source == Source::ApiServer && versions::has_ended(pod) {
             return Some(allowed);
