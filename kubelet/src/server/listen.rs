@@ -7,18 +7,17 @@ use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use mesolet_daemon::connections;
 use nix::sys::socket::{setsockopt, sockopt};
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tower::Layer;
 
 use super::ServerTls;
 
-/// Further ones wait in the kernel's queue.
 const MOST_CONNECTIONS: usize = 512;
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// For a request's head, and so also between two requests.
@@ -31,22 +30,11 @@ pub(super) struct Presented(pub(super) Arc<[CertificateDer<'static>]>);
 
 /// Never returns. Dropping it closes every connection that was not upgraded.
 pub(super) async fn accept(listener: TcpListener, tls: Option<watch::Receiver<ServerTls>>, router: Router) {
-    let mut connections = JoinSet::new();
-    loop {
-        tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < MOST_CONNECTIONS => match accepted {
-                Ok((stream, _)) => {
-                    let acceptor = tls.as_ref().map(|tls| TlsAcceptor::from(tls.borrow().config.clone()));
-                    connections.spawn(greet(stream, acceptor, router.clone()));
-                }
-                Err(error) => {
-                    tracing::warn!("the kubelet's server cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-            },
-        }
-    }
+    let answer = |stream| {
+        let acceptor = tls.as_ref().map(|tls| TlsAcceptor::from(tls.borrow().config.clone()));
+        greet(stream, acceptor, router.clone())
+    };
+    match connections::accept("the kubelet's server", listener, MOST_CONNECTIONS, answer).await {}
 }
 
 async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {

@@ -9,12 +9,14 @@
 //! | [`shutdown`] | Signals turned into a cancellation token. |
 //! | [`tls`] | Client settings for rustls. |
 //! | [`http`] | The one way to build an HTTP client. |
+//! | [`connections`] | A server's connections: bounded, and shared fairly. |
 //! | [`heap`] | Giving freed memory back. |
 //! | [`profile`] | A CPU profile of the running process. |
 //! | `nss` | Name lookups that are safe in a static binary. |
 
 pub mod atomic_file;
 mod backoff;
+pub mod connections;
 pub mod duration;
 pub mod heap;
 pub mod http;

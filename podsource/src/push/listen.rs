@@ -9,13 +9,13 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use mesolet_daemon::connections;
 use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
@@ -39,19 +39,11 @@ pub(super) fn acceptor(certificate: &Path, key: &Path) -> io::Result<TlsAcceptor
 }
 
 pub(super) async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
-    let mut connections = JoinSet::new();
-    loop {
-        tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((stream, _)) => _ = connections.spawn(timeout(WHOLE_REQUEST, greet(stream, tls.clone(), router.clone()))),
-                Err(error) => {
-                    tracing::warn!("the push source cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                }
-            },
-        }
-    }
+    let answer = |stream| {
+        let request = timeout(WHOLE_REQUEST, greet(stream, tls.clone(), router.clone()));
+        async { request.await.unwrap_or_default() }
+    };
+    match connections::accept("the push source", listener, MAX_CONNECTIONS, answer).await {}
 }
 
 async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
