@@ -130,6 +130,7 @@ impl Options {
             },
             executor_args,
             kubelet_flags,
+            rollout: None,
         })
     }
 

@@ -4,6 +4,7 @@ mod cluster;
 mod earlier_flags;
 mod network;
 pub(crate) mod settings;
+mod upgrades;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -92,6 +93,8 @@ pub(crate) struct Options {
     kubelet: KubeletFlags,
     #[command(flatten)]
     network: network::Options,
+    #[command(flatten)]
+    upgrades: upgrades::Options,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
@@ -112,6 +115,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     let timeouts =
         timeouts.into_iter().filter_map(|(name, it)| Some(format!("--{name}-timeout={}", duration::format(it?))));
     framework.executor_args.extend(timeouts);
+    framework.rollout = Some(options.upgrades.into());
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework).await?;

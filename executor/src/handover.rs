@@ -1,12 +1,19 @@
 //! What the supervisor gives the other two processes, and what they say to one another.
+//!
+//! After an upgrade they are of different versions, and the supervisor is the oldest. So this only ever gains optional
+//! fields, and words that may go unheard.
 
+use std::ffi::OsString;
+use std::fs::File;
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::rc::Rc;
 use std::time::Duration;
 
+use mesolet_contract::digest::THIS_PROGRAM;
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
@@ -31,6 +38,10 @@ pub(crate) mod word {
     pub(crate) const LEAVING: u8 = b'L';
     /// To the warden: nothing is left to sweep.
     pub(crate) const CLEARED: u8 = b'C';
+    /// From a child on trial: it has come up.
+    pub(crate) const UP: u8 = b'U';
+    /// To a warden: another stands guard, so it exits and touches nothing.
+    pub(crate) const RELIEVED: u8 = b'R';
 }
 
 /// How a child exits on purpose. Any other end is a crash.
@@ -41,11 +52,36 @@ pub(crate) enum Ending {
     Failed = 3,
     /// The warden must sweep.
     Uncleared = 4,
+    /// The pods run on, and the checkpoint says what to start next.
+    MadeWay = 5,
 }
 
 impl Ending {
     pub(crate) fn from_code(code: i32) -> Option<Self> {
-        [Self::Done, Self::Failed, Self::Uncleared].into_iter().find(|ending| *ending as i32 == code)
+        [Self::Done, Self::Failed, Self::Uncleared, Self::MadeWay].into_iter().find(|ending| *ending as i32 == code)
+    }
+}
+
+/// What a child or a warden is started from. By default it is what the supervisor was.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Program {
+    pub(crate) file: Option<Rc<File>>,
+    /// From the subcommand on.
+    pub(crate) args: Option<Vec<String>>,
+}
+
+/// An upgrade that is on trial, or the last one if it failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Attempt {
+    /// Unknown if the change could not be read.
+    pub(crate) generation: Option<u64>,
+    /// What the new child did.
+    pub(crate) failure: Option<String>,
+}
+
+impl Attempt {
+    pub(crate) fn is_trial(&self) -> bool {
+        self.failure.is_none()
     }
 }
 
@@ -63,11 +99,13 @@ pub(crate) struct Handover {
     pub(crate) agent_socket_directory: Option<RawFd>,
     /// Why no pod can run. The child tells the scheduler through the tasks.
     pub(crate) fault: Option<String>,
+    pub(crate) upgrade: Option<Attempt>,
 }
 
 impl Handover {
     pub(crate) fn new(line: RawFd, lifeline: RawFd, sandbox: RawFd) -> Self {
-        Self { version: VERSION, line, lifeline, lock: None, sandbox, agent_socket_directory: None, fault: None }
+        let (lock, agent_socket_directory) = (None, None);
+        Self { version: VERSION, line, lifeline, lock, sandbox, agent_socket_directory, fault: None, upgrade: None }
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
@@ -78,12 +116,14 @@ impl Handover {
             .collect()
     }
 
-    /// Starts this program again, with the same flags, in another role. The caller reaps it.
-    pub(crate) fn spawn(&self, role: Role) -> io::Result<Pid> {
+    /// The caller reaps it.
+    pub(crate) fn spawn(&self, program: &Program, role: Role) -> io::Result<Pid> {
         // The file's name may be gone, replaced or in another mount namespace.
-        let mut command = Command::new("/proc/self/exe");
-        let mut arguments = std::env::args_os();
-        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        let path = program.file.as_ref().map_or(THIS_PROGRAM.into(), |file| descriptor_path(file.as_raw_fd()));
+        let (mut command, mut own) = (Command::new(path), std::env::args_os());
+        command.arg0(own.next().unwrap_or_default());
+        command
+            .args(program.args.as_ref().map_or(Vec::from_iter(own), |args| args.iter().map(OsString::from).collect()));
         command.arg(if role == Role::Child { "--role=child" } else { "--role=warden" });
         command.env(VARIABLE, serde_json::to_string(self)?).stdin(Stdio::null());
         let (descriptors, supervisor) = (self.descriptors(), Pid::this());

@@ -11,6 +11,7 @@
 //! | `cluster` | With an API server: the node's certificates, its watch of pods, its server and its network. |
 //! | `cadvisor` | The machine, as Mesos gives it. |
 //! | `checkpoint` | What a restarted child takes back. |
+//! | `upgrade` | Fetching a new program, and when to make way for it. |
 //! | `output` | Tasks' output in the sandbox. |
 //! | `volumes` | Where tasks' persistent volumes are. |
 //! | `root`, `mounts` | The node's directory, and the runtime's mount namespace. |
@@ -28,6 +29,7 @@ mod output;
 mod root;
 mod supervisor;
 mod tasks;
+mod upgrade;
 mod volumes;
 mod warden;
 
@@ -52,8 +54,10 @@ pub enum Error {
     ShutdownFd(i32),
     #[error("--role is for the executor's supervisor to give")]
     NoSupervisor,
-    #[error("the tasks cannot be taken back, so the executor ends them: {0}")]
+    #[error("the tasks cannot be taken back: {0}")]
     Checkpoint(io::Error),
+    #[error("the new child cannot take over: {0}")]
+    Trial(String),
     #[error("the warden cannot leave the executor's cgroups: {0}")]
     Cgroups(io::Error),
     #[error(transparent)]

@@ -33,6 +33,9 @@ pub struct Options {
     /// Fail a task whose pod is not seen to be bound to it within this long
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
     pub(crate) bind_timeout: Duration,
+    /// Run no pod: remove what an earlier executor left on the node, say so through the task, and exit
+    #[arg(long, conflicts_with = "temporary_root")]
+    pub(crate) sweep: bool,
     #[arg(long, hide = true)]
     pub(crate) role: Option<Role>,
     #[command(flatten)]

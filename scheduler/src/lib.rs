@@ -31,6 +31,6 @@ pub use self::core::Rehearsal;
 pub use self::driver::{Framework, Supply};
 pub use self::error::Error;
 pub use self::place::{InvalidPlacement, InvalidPorts, Placement, PortSet, Strategy, Weights};
-pub use self::policy::Policy;
+pub use self::policy::{Policy, Rollout};
 pub use self::roster::StateDir;
 pub use self::service::{Backend, Console, Service};

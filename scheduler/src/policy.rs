@@ -22,6 +22,19 @@ pub struct Policy {
     pub unreachable_timeout: Option<Duration>,
 }
 
+/// How running executors are brought to the scheduler's program and settings.
+#[derive(Clone, Debug)]
+pub struct Rollout {
+    /// How many at a time. With 0 they are only asked what they run.
+    pub parallelism: usize,
+    /// How long a new child has to come up.
+    pub timeout: Duration,
+    /// With more than this, no other executor begins.
+    pub max_failures: usize,
+    /// The hashes that the program may have. The driver puts in that of this one if there are none.
+    pub sha256: Vec<String>,
+}
+
 /// How pods reach executors.
 #[derive(Clone, Debug)]
 pub(crate) struct Launching {
@@ -29,6 +42,7 @@ pub(crate) struct Launching {
     /// Its generation is higher than that of any earlier scheduler of the framework.
     pub(crate) settings: KubeletSettings,
     pub(crate) output_to_sandbox: bool,
+    pub(crate) rollout: Option<Rollout>,
 }
 
 impl Default for Policy {

@@ -101,6 +101,10 @@ impl Embedded {
         }
     }
 
+    pub(super) fn is_running(&self) -> bool {
+        matches!(self, Self::Running(_))
+    }
+
     /// A notice that is already waiting.
     pub(super) fn try_notice(&mut self) -> Option<Notice> {
         let Self::Running(running) = self else { return None };

@@ -1,17 +1,20 @@
 //! The child: the thin shell that feeds the task table and carries its actions out.
 
 mod embedded;
+mod lost;
 mod pods;
 mod settings;
 mod start;
+mod upgrading;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use embedded::{Embedded, Heard};
+use lost::Lost;
 use mesolet_contract::identity::{Names, Verdict};
-use mesolet_contract::{Answer, Machine, Progress, Request};
+use mesolet_contract::{Answer, Machine, Progress, Request, sweep};
 use mesolet_kubelet::{MachineInfo, Notice, Report};
 use pods::Pods;
 use settings::Configuration;
@@ -28,7 +31,8 @@ use crate::environment::Environment;
 use crate::handover::{self, Ending, Handover, word};
 use crate::output::Outputs;
 use crate::tasks::{Action, Cause, Event, Life, Now, Table};
-use crate::{Error, Options, cadvisor};
+use crate::upgrade::{Turn, Upgrades};
+use crate::{Error, Options, cadvisor, warden};
 
 /// A timer cannot be set for any duration, and a deadline may be for ever.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
@@ -43,6 +47,10 @@ struct Child {
     saved: NodeState,
     outputs: Outputs,
     kubelet: Embedded,
+    upgrades: Upgrades,
+    lost: Lost,
+    /// How it went, if the executor was started only to clear the node.
+    swept: Option<Result<(), String>>,
     placement: Option<Placement>,
     name_override: Option<String>,
     agent_ip: Option<IpAddr>,
@@ -65,12 +73,15 @@ pub(crate) fn run(options: &Options, environment: Environment, handover: &Handov
         std::process::exit(101);
     }));
     let serve = || {
+        let clear = || warden::clear(options, &environment).map_err(|error| error.to_string());
+        let swept = options.sweep.then(|| handover.fault.clone().map_or_else(clear, Err));
         let line = std::os::unix::net::UnixStream::from(handover::take(handover.line)?);
         line.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let ending = runtime.block_on(async {
             let line = UnixStream::from_std(line)?;
-            Ok::<_, Error>(Child::assemble(options, environment, handover)?.serve(line, options.hang_timeout).await)
+            let child = Child::assemble(options, environment, handover, swept)?;
+            Ok::<_, Error>(child.serve(line, options.hang_timeout).await)
         });
         runtime.shutdown_background();
         ending
@@ -101,8 +112,13 @@ impl Child {
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut events = VecDeque::from([Event::Tick]);
         loop {
+            events.extend(self.lost.endings(|uid| self.table.task_of(uid).is_some() || self.pods.follows(uid)));
             while let Some(event) = events.pop_front() {
-                for action in self.table.apply(now(), event) {
+                let actions = self.table.apply(now(), event);
+                if self.fails_trial(&actions) {
+                    return Ending::Uncleared;
+                }
+                for action in actions {
                     match action {
                         Action::BeginLeaving(cause) => {
                             info!("exiting, because {cause}");
@@ -115,13 +131,21 @@ impl Child {
                 }
             }
             self.publish();
-            let wait = self.table.deadline().map_or(LONGEST_SLEEP, |time| time.saturating_sub(now().since_boot));
+            match self.tend_upgrade() {
+                Some(Turn::MakeWay) => return Ending::MadeWay,
+                Some(Turn::CameUp) => supervisor.write_u8(word::UP).await.unwrap_or_default(),
+                None => {}
+            }
+            let deadlines = self.table.deadline().into_iter().chain(self.upgrades.deadline());
+            let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.lost.wait());
+            let wait = waits.fold(LONGEST_SLEEP, Duration::min);
             tokio::select! {
                 news = self.agent.next(self.table.tasks()) => events.extend(self.hear_agent(news)),
                 heard = self.kubelet.next(&mut self.pods.updates) => events.extend(self.hear_kubelet(heard)),
                 word = Membership::next(&mut self.membership) => events.extend(self.hear_cluster(word)),
+                done = self.upgrades.next() => self.upgrades.take(now().since_boot, done),
                 id = self.outputs.next_closed() => events.push_back(Event::OutputClosed(id)),
-                () = tokio::time::sleep(wait.min(LONGEST_SLEEP)) => events.push_back(Event::Tick),
+                () = tokio::time::sleep(wait) => events.push_back(Event::Tick),
                 _ = heartbeat.tick() => supervisor.write_u8(word::ALIVE).await.unwrap_or_default(),
                 said = supervisor.read_u8() => match said {
                     Ok(word::GUARDED) => self.guarded = true,
@@ -201,12 +225,17 @@ impl Child {
 
     fn hear_agent(&mut self, news: News) -> Vec<Event> {
         match news {
+            News::Plain(Event::Kill(id, _)) if self.lost.has(&id) => Vec::new(),
             News::Plain(event) => vec![event],
             News::Subscribed(placement, dialect) => {
                 self.placement = Some(placement);
                 vec![Event::Subscribed(dialect)]
             }
             News::Launch(task) if self.table.knows(&task.task_id) => Vec::new(),
+            News::Launch(task) if self.swept.is_some() => {
+                let result = self.swept.clone().filter(|_| sweep::is_task(&task.task_id));
+                vec![Event::Swept(task.task_id, result)]
+            }
             News::Launch(task) => {
                 let bind_by = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));
                 let claim = self.pods.receive(&task, bind_by, &mut self.configuration, &self.checkpoint);
@@ -242,6 +271,10 @@ impl Child {
                 generation: settings.generation,
                 refusal: self.configuration.adopt(&settings).err(),
             },
+            Ok(Request::Upgrade { release, begin }) => {
+                self.upgrades.ask(release, begin);
+                return None;
+            }
             Ok(Request::Update { task, revision, bundle }) => {
                 let id = task.to_mesos();
                 let refusal = match self.table.tasks().get(&id).map(|task| &task.life) {
@@ -288,6 +321,7 @@ impl Child {
     fn report(&mut self, report: &Report) -> Option<Event> {
         let id = self.table.task_of(&report.uid)?;
         self.outputs.list_logs(id, &report.logs);
+        self.pods.remember_probes(id, &report.status, &self.checkpoint);
         // With no redactor the task has ended, and only the stage is of use.
         let mut progress =
             Progress::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));

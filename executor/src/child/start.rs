@@ -1,6 +1,7 @@
 //! Puts a child together from its flags, its environment and its checkpoint.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use mesolet_kubelet::{MachineInfo, Node, NodeOptions};
 use mesolet_proto::v1::TaskId;
@@ -8,23 +9,29 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::embedded::{Embedded, Plan};
+use super::lost::Lost;
 use super::pods::Pods;
 use super::settings::Configuration;
-use super::{Child, now};
+use super::{Child, now, upgrading};
 use crate::agent::Agent;
 use crate::checkpoint::{Checkpoint, Recovered};
 use crate::environment::Environment;
-use crate::handover::{Handover, descriptor_path};
+use crate::handover::{Attempt, Handover, descriptor_path};
 use crate::output::Outputs;
 use crate::tasks::{Life, Table, Task, Timeouts};
+use crate::upgrade::Upgrades;
 use crate::volumes::Volumes;
 use crate::{Error, Options, cluster};
+
+/// How long an executor that has cleared the node waits for the task that asked for it.
+const WAIT_FOR_SWEEP_TASK: Duration = Duration::from_secs(10);
 
 impl Child {
     pub(super) fn assemble(
         options: &Options,
         mut environment: Environment,
         handover: &Handover,
+        swept: Option<Result<(), String>>,
     ) -> Result<Self, Error> {
         if let Some((directory, socket)) =
             handover.agent_socket_directory.zip(environment.client.domain_socket.as_mut())
@@ -35,11 +42,12 @@ impl Child {
         let mut give_up = |cause: String| _ = fault.get_or_insert(cause);
         let node = handover
             .lock
+            .filter(|_| swept.is_none())
             .and_then(|_| open_node(options, &environment).map_err(|error| give_up(error.to_string())).ok());
         let opened = node.as_ref().map(|node| Checkpoint::open(node.root_dir())).transpose();
         // The tasks are unknown, so only the executor's end can end them.
         let opened = opened.map_err(Error::Checkpoint)?;
-        let (checkpoint, Recovered { node: state, tasks, pods }) =
+        let (checkpoint, Recovered { node: state, tasks, pods, lost }) =
             opened.unwrap_or_else(|| (Checkpoint::none(), Recovered::default()));
         // Other programs are given this path, so it must not go through this process's own descriptors if it can help it.
         let sandbox = Some(environment.sandbox.clone()).filter(|path| path.is_dir());
@@ -52,12 +60,26 @@ impl Child {
         }
 
         let mut configuration = Configuration::default();
-        if let Some(Err(refusal)) = state.settings.as_ref().map(|settings| configuration.adopt(settings)) {
-            warn!("{refusal}");
+        let imposed = |attempt| upgrading::imposed(attempt, &options.node.root_dir, state.settings.as_ref());
+        let settings = handover.upgrade.as_ref().and_then(imposed).or_else(|| state.settings.clone());
+        let refusal = settings.and_then(|settings| configuration.adopt(&settings).err());
+        // What the earlier child could read and run, it will again.
+        let unread = lost.first().map(|id| format!("it cannot read the checkpoint of {id}"));
+        if handover.upgrade.as_ref().is_some_and(Attempt::is_trial)
+            && let Some(cause) = fault.clone().or(refusal.clone()).or(unread)
+        {
+            return Err(Error::Trial(cause));
         }
+        refusal.iter().for_each(|refusal| warn!("{refusal}"));
+        let lost = lost.into_iter().filter_map(|id| {
+            let uid = id.as_str().parse::<mesolet_contract::TaskId>().ok()?.uid().clone();
+            let directory = node.as_ref()?.pod_dir(&uid);
+            Some((id, (uid, directory)))
+        });
+        let lost = Lost(lost.collect());
         let links = node.as_ref().map(|node| Node::provided_volumes(node.root_dir()));
         let volumes = Volumes::new(environment.sandbox.clone(), links);
-        let recovering = !pods.is_empty();
+        let recovering = !pods.is_empty() || !lost.0.is_empty();
         let pods = Pods::new(
             environment.container.clone(),
             volumes,
@@ -71,6 +93,7 @@ impl Child {
         let (machine, go) = (watch::Sender::new(MachineInfo::default()), watch::Sender::new(None));
         let runtime = options.runtime.clone();
         let kubelet = match (fault, node) {
+            _ if swept.is_some() => Embedded::Absent,
             (None, Some(node)) => {
                 let (settings, machine, go) = (configuration.subscribe(), machine.subscribe(), go.subscribe());
                 Embedded::start(Plan { node, runtime, settings, machine, go, recovering, cluster })
@@ -82,7 +105,8 @@ impl Child {
                 .recovery_timeout
                 .map(|own| options.disconnect_timeout.unwrap_or(own))
                 .unwrap_or_default(),
-            idle: Some(options.suicide_timeout).filter(|timeout| !timeout.is_zero()),
+            idle: Some(if options.sweep { WAIT_FOR_SWEEP_TASK } else { options.suicide_timeout })
+                .filter(|timeout| !timeout.is_zero()),
             shutdown: environment.shutdown_grace,
         };
         let table = Table::new(timeouts, uuid::Uuid::new_v4().as_u128(), now(), state.disconnected_since, tasks);
@@ -93,7 +117,10 @@ impl Child {
             bind_timeout: options.api_server.as_ref().map(|_| options.bind_timeout),
             membership,
             guarded: false,
-            failed: false,
+            upgrades: Upgrades::new(&descriptor_path(handover.sandbox), handover.upgrade.clone()),
+            lost,
+            failed: matches!(swept, Some(Err(_))),
+            swept,
             cleared: true,
             placement: state.placement.clone(),
             saved: state,

@@ -26,6 +26,7 @@ pub(crate) enum Cause {
     Idle,
     Disconnected,
     Fault,
+    Swept,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +84,7 @@ impl Cause {
     pub(super) fn patience(self) -> Duration {
         match self {
             Self::Disconnected | Self::Shutdown => Duration::from_millis(500),
-            Self::Signal | Self::Idle | Self::Fault => Duration::from_secs(10),
+            Self::Signal | Self::Idle | Self::Fault | Self::Swept => Duration::from_secs(10),
         }
     }
 }
@@ -96,6 +97,7 @@ impl fmt::Display for Cause {
             Self::Idle => "the executor had no task for as long as --suicide-timeout",
             Self::Disconnected => "the executor lost its agent",
             Self::Fault => "the executor cannot run pods",
+            Self::Swept => "the executor was started only to clear the node",
         })
     }
 }

@@ -46,6 +46,8 @@ pub(crate) enum Event {
     Disconnected,
     /// With the reason, if the task is no pod that can be run.
     Launch(TaskId, Result<Claim, String>),
+    /// A launch at an executor that was started only to clear the node. The task that asked for that gets the result.
+    Swept(TaskId, Option<Result<(), String>>),
     Kill(TaskId, Option<Duration>),
     /// The API server has the pod on this node, for this task.
     Bound(TaskId),
@@ -150,6 +152,27 @@ impl Table {
         if let Link::Down(since) = self.link { Some(since) } else { None }
     }
 
+    /// Why the executor is not tending its tasks, if it is not.
+    pub(crate) fn hindrance(&self) -> Option<&'static str> {
+        let unseen = |task: &Task| task.has_run && matches!(task.life, Life::Started(..)) && task.reported.is_none();
+        if self.course != Course::Serving || self.fault.is_some() {
+            Some("the executor is exiting")
+        } else if self.link != Link::Up {
+            Some("the executor is not subscribed to its agent")
+        } else {
+            self.tasks.values().any(unseen).then_some("the kubelet has not taken every pod back")
+        }
+    }
+
+    /// No pod is starting or stopping.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.tasks.values().all(|task| match task.life {
+            Life::Started(_, None) => task.has_run && task.outcome.is_none(),
+            Life::Ended => true,
+            _ => false,
+        })
+    }
+
     /// When [`Event::Tick`] is due, since boot.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.course {
@@ -165,6 +188,7 @@ impl Table {
             Event::Subscribed(dialect) => (self.link, self.dialect) = (Link::Up, dialect),
             Event::Disconnected if self.link == Link::Up => self.link = Link::Down(now.since_boot),
             Event::Launch(id, claim) => self.launch(id, claim),
+            Event::Swept(id, result) => self.swept(id, result),
             Event::Kill(id, grace) => self.kill(&id, grace),
             Event::Bound(id) => {
                 if let Some(Task { life: Life::Queued(claim), .. }) = self.tasks.get_mut(&id) {
@@ -205,10 +229,7 @@ impl Table {
         let verdict = match (claim, &self.fault) {
             (Err(reason), _) => failed(reason),
             (_, Some(fault)) => failed(fault.clone()),
-            _ if self.course != Course::Serving => {
-                let state = if self.dialect.dropped { TaskState::TaskDropped } else { TaskState::TaskLost };
-                Err((state, "the executor was already exiting, so the pod never started".to_owned()))
-            }
+            _ if self.course != Course::Serving => Err(self.too_late()),
             (Ok(claim), _) => {
                 match self.tasks.iter().find(|(_, task)| task.claim().is_some_and(|c| c.uid == claim.uid)) {
                     Some((other, _)) => failed(format!("the pod already runs here, as task {other}")),
@@ -221,6 +242,24 @@ impl Table {
             Ok(_) => self.send(&id, Progress::new(TaskState::TaskStarting, "")),
             Err((state, reason)) => self.end(&id, Progress::new(state, reason)),
         }
+    }
+
+    fn too_late(&self) -> (TaskState, String) {
+        let state = if self.dialect.dropped { TaskState::TaskDropped } else { TaskState::TaskLost };
+        (state, "the executor was already exiting, so the pod never started".to_owned())
+    }
+
+    fn swept(&mut self, id: TaskId, result: Option<Result<(), String>>) {
+        let (state, message) = match result {
+            Some(Ok(())) => (TaskState::TaskFinished, "nothing is left of earlier executors".to_owned()),
+            Some(Err(cause)) => (TaskState::TaskFailed, cause),
+            None => self.too_late(),
+        };
+        if !self.knows(&id) {
+            self.tasks.insert(id.clone(), Task::new(Life::Ended));
+            self.end(&id, Progress::new(state, message));
+        }
+        self.leave(Cause::Swept);
     }
 
     fn unbound(&self) -> impl Iterator<Item = (&TaskId, Duration)> {

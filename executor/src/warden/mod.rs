@@ -39,6 +39,10 @@ pub(crate) fn run(options: &Options, environment: &Environment, handover: &Hando
 
     let mut supervisor = File::from(handover::take(handover.line)?);
     _ = supervisor.write_all(&[word::GUARDED]);
+    let mut order = [0];
+    if supervisor.read_exact(&mut order).is_ok() && order == [word::RELIEVED] {
+        return Ok(());
+    }
     let mut last_words = Vec::new();
     File::from(handover::take(handover.lifeline)?).read_to_end(&mut last_words)?;
 
@@ -53,18 +57,23 @@ pub(crate) fn run(options: &Options, environment: &Environment, handover: &Hando
     Ok(root::leave(options).map_err(named)?)
 }
 
-fn clear(options: &Options, environment: &Environment) -> io::Result<()> {
+/// Kills and removes every pod under the node's key. It blocks.
+pub(crate) fn clear(options: &Options, environment: &Environment) -> io::Result<()> {
     let mut node = Node::open(&options.node)?;
     (node.framework, node.incarnation) = (environment.framework.to_string(), environment.executor.to_string());
     let mut containers = options.runtime.clone();
     containers.runtime = containers.runtime.or(Checkpoint::runtime(node.root_dir()));
+    let mut trouble = "the container runtime does not answer".to_owned();
     let sweeps = async {
         let mut first = true;
         loop {
             match sweep(&node, containers.connect()).await {
                 Ok(()) if !first => return,
                 Ok(()) => {}
-                Err(error) => warn!("{error}"),
+                Err(error) => {
+                    warn!("{error}");
+                    trouble = error.to_string();
+                }
             }
             first = false;
             sleep(SETTLE).await;
@@ -73,5 +82,5 @@ fn clear(options: &Options, environment: &Environment) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async { timeout(PATIENCE, sweeps).await });
     runtime.shutdown_background();
-    Ok(result?)
+    result.map_err(|_| io::Error::other(trouble))
 }

@@ -11,6 +11,8 @@
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
 //! | `message` | both | Framework messages and their answers. |
+//! | `upgrade`, [`digest`] | both | What executors should run, and the hash that tells programs apart. |
+//! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
 //! | `progress`, `summary` | executor | A pod's status as a task's. |
 //! | [`output`] | executor | A task's output in the sandbox. |
@@ -21,6 +23,7 @@
 
 pub mod annotations;
 mod demand;
+pub mod digest;
 mod discovery;
 mod envelope;
 mod executor;
@@ -31,7 +34,9 @@ mod ports;
 mod progress;
 mod redact;
 mod summary;
+pub mod sweep;
 mod task_id;
+mod upgrade;
 mod versioned;
 pub mod volumes;
 
@@ -45,4 +50,5 @@ pub use progress::Progress;
 pub use redact::Redactor;
 pub use summary::{Amounts, ContainerState, ContainerSummary, Exit, Machine, Phase, Role, Summary};
 pub use task_id::{ForeignTaskId, TaskId};
+pub use upgrade::{Origin, Release, Standing, UpgradeState};
 pub use versioned::{Error, MAX_BYTES};

@@ -7,17 +7,16 @@ use mesolet_pod::Bundle;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::StoredBundle;
-use crate::{Error, KubeletSettings, Secrets, TaskId, versioned};
+use crate::{Error, KubeletSettings, Release, Secrets, Standing, TaskId, versioned};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     /// Changes a running pod and its companions in place. The highest revision wins; the envelope's is 0.
-    Update {
-        task: TaskId,
-        revision: u64,
-        bundle: Bundle,
-    },
+    Update { task: TaskId, revision: u64, bundle: Bundle },
+    /// New settings alone, for an executor that does not understand [`Self::Upgrade`].
     Configure(KubeletSettings),
+    /// Asks how the executor stands to a release, and with `begin` has it take that up if it differs.
+    Upgrade { release: Release, begin: bool },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -25,6 +24,7 @@ pub enum Request {
 enum StoredRequest<'a> {
     Update { task: TaskId, revision: u64, bundle: Box<StoredBundle<'a>> },
     Configure(Cow<'a, KubeletSettings>),
+    Upgrade { release: Cow<'a, Release>, begin: bool },
 }
 
 /// A request that a newer one has overtaken is answered as if it had been carried out.
@@ -40,6 +40,7 @@ pub enum Answer {
         generation: u64,
         refusal: Option<String>,
     },
+    Standing(Standing),
     /// It settles nothing, since the executor cannot tell which request it was.
     NotUnderstood {
         cause: String,
@@ -60,6 +61,9 @@ impl Request {
                 StoredRequest::Update { task: task.clone(), revision: *revision, bundle }
             }
             Self::Configure(settings) => StoredRequest::Configure(Cow::Borrowed(settings)),
+            Self::Upgrade { release, begin } => {
+                StoredRequest::Upgrade { release: Cow::Borrowed(release), begin: *begin }
+            }
         };
         versioned::encode_within_limit("the update", &Message { message })
     }
@@ -70,6 +74,7 @@ impl Request {
                 Self::Update { task, revision, bundle: bundle.into_bundle() }
             }
             StoredRequest::Configure(settings) => Self::Configure(settings.into_owned()),
+            StoredRequest::Upgrade { release, begin } => Self::Upgrade { release: release.into_owned(), begin },
         })
     }
 }
@@ -90,6 +95,7 @@ impl Answer {
                 task == asked && revision >= wanted
             }
             (Self::Configured { generation, .. }, Request::Configure(settings)) => *generation >= settings.generation,
+            (Self::Standing(it), Request::Upgrade { release, .. }) => it.generation >= release.settings.generation,
             _ => false,
         }
     }
@@ -99,16 +105,24 @@ impl Answer {
 mod tests {
     use super::*;
 
-    const REQUESTS: [&str; 2] = [
+    const REQUESTS: [&str; 3] = [
         concat!(
             r#"{"version":1,"message":{"update":{"task":"a.b.u.00000001.v1","revision":5,"#,
             r#""bundle":{"uid":"u","pod":{"apiVersion":"v1","kind":"Pod","metadata":{"name":"b","uid":"u"}}}}}}"#,
         ),
         r#"{"version":1,"message":{"configure":{"generation":5,"flags":{"max-pods":"9"}}}}"#,
+        concat!(
+            r#"{"version":1,"message":{"upgrade":{"release":{"origin":{"url":"http://s/m"},"sha256":["0a"],"#,
+            r#""args":["--a=b"],"settings":{"generation":5,"flags":{}},"patience_seconds":120},"begin":true}}}"#,
+        ),
     ];
-    const ANSWERS: [&str; 3] = [
+    const ANSWERS: [&str; 4] = [
         r#"{"version":1,"message":{"updated":{"task":"a.b.u.00000001.v1","revision":5,"refusal":null}}}"#,
         r#"{"version":1,"message":{"configured":{"generation":5,"refusal":"no"}}}"#,
+        concat!(
+            r#"{"version":1,"message":{"standing":{"generation":5,"version":"0.1.0","sha256":"0a","#,
+            r#""state":"rolled_back","detail":"why"}}}"#,
+        ),
         r#"{"version":1,"message":{"not_understood":{"cause":"why"}}}"#,
     ];
 
@@ -120,6 +134,13 @@ mod tests {
         for stored in ANSWERS {
             assert_eq!(Answer::decode(stored.as_bytes()).unwrap().encode(), stored.as_bytes());
         }
+    }
+
+    #[test]
+    fn a_later_executors_state_and_fields_do_not_spoil_its_answer() {
+        let later = ANSWERS[2].replace(r#""rolled_back""#, r#""pondering","more":[1]"#);
+        let Ok(Answer::Standing(standing)) = Answer::decode(later.as_bytes()) else { panic!("not understood") };
+        assert_eq!((standing.state, standing.version.as_str()), (crate::UpgradeState::Unknown, "0.1.0"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Request, TaskId};
+use mesolet_contract::{TaskId, sweep};
 use mesolet_daemon::Backoff;
 use mesolet_pod::requests::HostPort;
 use mesolet_proto::resources::Resources;
@@ -15,6 +15,8 @@ use mesolet_proto::v1::{AgentId, ExecutorInfo};
 
 use super::preempt::Promise;
 use super::requests::Unanswered;
+use super::rollout::Track;
+use super::sweeps::Sweep;
 use super::{Action, Core, Life, Notice, Timer, calls};
 use crate::place::{Miss, Node, Site};
 
@@ -41,6 +43,7 @@ pub(super) struct Agent {
     /// Present while an API server has a Node for it.
     pub(super) node_labels: Option<BTreeMap<String, String>>,
     pub(super) promise: Option<Promise>,
+    pub(super) sweep: Option<Sweep>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -55,6 +58,9 @@ pub(super) struct Listing {
 pub(super) struct Executor {
     pub(super) info: ExecutorInfo,
     pub(super) settings: Option<Unanswered>,
+    pub(super) track: Track,
+    /// It may have made something on its machine.
+    pub(super) has_worked: bool,
     told_to_shut_down: bool,
 }
 
@@ -83,6 +89,10 @@ impl Surveying {
         Self { interval, under_way: false, again: false, last: None, gap }
     }
 
+    pub(super) fn tracks_agents(&self) -> bool {
+        self.interval.is_some()
+    }
+
     pub(super) fn complete(&self) -> bool {
         self.last.is_some_and(|(_, complete)| complete)
     }
@@ -90,11 +100,21 @@ impl Surveying {
 
 impl Executor {
     pub(super) fn new(info: ExecutorInfo) -> Self {
-        Self { info, settings: None, told_to_shut_down: false }
+        Self { info, settings: None, track: Track::default(), has_worked: false, told_to_shut_down: false }
+    }
+
+    /// It clears the node and exits, and takes no pod.
+    pub(super) fn is_sweeper(&self) -> bool {
+        self.info.command.iter().flat_map(|command| &command.arguments).any(|argument| argument == sweep::FLAG)
     }
 }
 
 impl Agent {
+    /// Whether a task is there, or on its way.
+    pub(super) fn is_occupied(&self) -> bool {
+        !self.tasks.is_empty() || self.sweep.as_ref().is_some_and(Sweep::is_under_way)
+    }
+
     pub(super) fn site(&self) -> Site<'_> {
         Site { total: self.total.as_ref(), tasks: &self.tasks, has_executor: self.executor.is_some() }
     }
@@ -189,13 +209,16 @@ impl Core {
         let address = listed.pid.as_deref().and_then(|pid| pid.rsplit_once('@')?.1.parse::<SocketAddr>().ok());
         let executors_known = agent.listing.as_ref().is_some_and(|listing| listing.executors_known);
         let (hostname, ip) = (info.hostname.clone(), address.map(|address| address.ip()));
-        agent.listing = Some(Listing { hostname, ip, active: listed.active, executors_known });
+        let arrived = agent.listing.replace(Listing { hostname, ip, active: listed.active, executors_known }).is_none();
         let total = Some(Resources::from(listed.total_resources));
         // An offer that was declined because only this tells an undeclared port from a taken one is filtered by now.
         let is_news = std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some();
         let mut waiting = self.queue.values().filter_map(|uid| self.pods.get(uid)?.prepared.as_ref().ok());
         if is_news && waiting.any(|it| !it.needs.ports.is_empty()) {
             self.want_offers(now);
+        }
+        if arrived {
+            self.note_arrival(now, &id);
         }
         if before != self.agent_facts(&id) {
             self.notices.push_back(Notice::AgentChanged(id.clone()));
@@ -206,22 +229,23 @@ impl Core {
     fn executors_listed(&mut self, now: Instant, id: &AgentId, listed: Vec<ExecutorInfo>) {
         let Some(agent) = self.agents.get_mut(id) else { return };
         agent.listing.iter_mut().for_each(|listing| listing.executors_known = true);
+        let occupied = agent.is_occupied();
         if let Some(known) = &mut agent.executor {
             if let Some(info) = listed.iter().find(|info| info.executor_id == known.info.executor_id) {
                 return known.info.clone_from(info);
-            } else if listed.is_empty() && !agent.tasks.is_empty() {
+            } else if listed.is_empty() && occupied {
                 // The survey may be older than the launch.
                 return;
             }
         }
-        let settings = || Some(Unanswered::new(Request::Configure(self.launching.settings.clone())));
-        agent.executor = listed.into_iter().next().map(|info| Executor { settings: settings(), ..Executor::new(info) });
-        if agent.executor.is_some() {
-            self.timers.set(Timer::Configure(id.clone()), now);
+        agent.executor = listed.into_iter().next().map(Executor::new);
+        if let Some(executor) = &mut agent.executor {
+            executor.has_worked = !executor.is_sweeper();
             self.surveying.gap.reset();
             if agent.blocked.take_if(|miss| *miss != Miss::NoNode).is_some() {
                 self.want_offers(now);
             }
+            self.executor_found(now, id);
         }
     }
 
@@ -237,6 +261,7 @@ impl Core {
     /// One with tasks stays until they end: silence is not death.
     pub(crate) fn agent_removed(&mut self, id: &AgentId) {
         if self.agents.get_mut(id).is_some_and(|agent| agent.listing.take().is_some()) {
+            self.note_departure(id);
             self.notices.push_back(Notice::AgentChanged(id.clone()));
         }
         if self.agents.get(id).is_some_and(|agent| agent.tasks.is_empty()) && !self.offers.holds(id) {
@@ -251,7 +276,15 @@ impl Core {
         let Some(agent) = self.agents.get_mut(&id) else { return };
         agent.free = None;
         if let Some(ended) = failure.executor_id {
-            agent.executor.take_if(|executor| executor.info.executor_id == ended);
+            let known = agent.executor.as_ref().filter(|executor| executor.info.executor_id == ended);
+            let (is_known, has_worked) = (known.is_some(), known.is_some_and(|executor| executor.has_worked));
+            if has_worked && failure.status == Some(0) {
+                self.acquit(&id);
+            } else if has_worked {
+                self.executor_died(now, &id);
+                self.suspect(now, &id);
+            }
+            self.agents.entry(id.clone()).and_modify(|agent| _ = agent.executor.take_if(|_| is_known));
             self.notices.push_back(Notice::AgentChanged(id));
         } else {
             for task in agent.tasks.keys().cloned().collect::<Vec<_>>() {

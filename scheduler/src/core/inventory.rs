@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesolet_proto::resources::Resources;
 use serde::Serialize;
 
-use super::Core;
+use super::{Core, RolloutState};
 
 #[derive(Debug, Default)]
 pub(crate) struct Counts {
@@ -27,6 +27,11 @@ pub(crate) struct AgentView {
     /// Offers are declined within moments, so this is most often all there is to see of them.
     left_of_last_offer: Option<String>,
     executor: Option<String>,
+    /// These two are the executor's own word.
+    executor_version: Option<String>,
+    executor_sha256: Option<String>,
+    rollout: Option<RolloutState>,
+    rollout_detail: Option<String>,
     tasks: usize,
 }
 
@@ -56,13 +61,22 @@ impl Core {
     }
 
     pub(crate) fn agent_views(&self) -> Vec<AgentView> {
-        let views = self.agents.iter().map(|(id, agent)| AgentView {
-            id: id.to_string(),
-            node: agent.node.name.clone(),
-            total: agent.total.as_ref().map(ToString::to_string),
-            left_of_last_offer: agent.free.as_ref().map(ToString::to_string),
-            executor: agent.executor.as_ref().map(|executor| executor.info.executor_id.to_string()),
-            tasks: agent.tasks.len(),
+        let views = self.agents.iter().map(|(id, agent)| {
+            let track = agent.executor.as_ref().filter(|executor| !executor.is_sweeper()).map(|it| &it.track);
+            let (executor_version, executor_sha256) = track.and_then(|track| track.program.clone()).unzip();
+            let (rollout, rollout_detail) = track.map(|track| self.rollout_view(track)).unzip();
+            AgentView {
+                id: id.to_string(),
+                node: agent.node.name.clone(),
+                total: agent.total.as_ref().map(ToString::to_string),
+                left_of_last_offer: agent.free.as_ref().map(ToString::to_string),
+                executor: agent.executor.as_ref().map(|executor| executor.info.executor_id.to_string()),
+                executor_version,
+                executor_sha256,
+                rollout,
+                rollout_detail: rollout_detail.flatten(),
+                tasks: agent.tasks.len(),
+            }
         });
         views.collect()
     }

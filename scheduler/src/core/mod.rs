@@ -15,6 +15,8 @@ mod preempt;
 mod reconcile;
 mod rehearsal;
 mod requests;
+mod rollout;
+mod sweeps;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -40,6 +42,9 @@ use self::pods::{Pod, Rank};
 use self::preempt::Budget;
 use self::reconcile::Reconciling;
 pub use self::rehearsal::Rehearsal;
+use self::rollout::Rolling;
+pub(crate) use self::rollout::RolloutState;
+use self::sweeps::Sweeps;
 use self::tasks::Task;
 pub(crate) use self::tasks::{Ending, Launch};
 pub(crate) use self::timers::Timers;
@@ -99,6 +104,10 @@ pub(crate) enum Notice {
     UpdateRefused(TaskId, String),
     /// The executor on the named node has not taken its settings, or not understood a message.
     ExecutorRefused(String, String),
+    /// How the executor on the named node now stands to this scheduler's program and settings, and why.
+    Rollout(String, RolloutState, Option<String>),
+    /// The named node has been cleared of what a dead executor left, or why not.
+    Swept(String, Option<String>),
     /// The core has forgotten the pod, and none of it runs. Said once for every pod.
     Ended(PodUid, Box<Ending>),
     /// After [`Core::retire`]: no task or executor is left.
@@ -124,12 +133,16 @@ enum Timer {
     Reconcile,
     ReconcileAll,
     Retire,
+    /// Executors may get their turns to upgrade.
+    Turns,
     Requeue(PodUid),
     Launch(TaskId),
     Kill(TaskId),
     Update(TaskId),
     Unreachable(TaskId),
     Configure(AgentId),
+    Ask(AgentId),
+    Sweep(AgentId),
     Promise(AgentId),
     Gang(PodName),
 }
@@ -166,6 +179,8 @@ pub(crate) struct Core {
     offers: Offers,
     surveying: Surveying,
     reconciling: Reconciling,
+    rolling: Rolling,
+    sweeps: Sweeps,
     timers: Timers<Timer>,
     /// Counts pods and their changes.
     serial: u64,
@@ -203,6 +218,8 @@ impl Core {
             offers: Offers::default(),
             surveying: Surveying::new(survey_interval),
             reconciling: Reconciling::default(),
+            rolling: Rolling::default(),
+            sweeps: Sweeps::default(),
             timers: Timers::default(),
             serial: 0,
             entropy: seed,
@@ -219,7 +236,7 @@ impl Core {
             }
             (event::Type::Rescind, Event { rescind: Some(it), .. }) => self.rescinded(&it.offer_id),
             (event::Type::Update, Event { update: Some(it), .. }) => self.status(now, it.status),
-            (event::Type::Message, Event { message: Some(it), .. }) => self.answered(it),
+            (event::Type::Message, Event { message: Some(it), .. }) => self.answered(now, it),
             (event::Type::Failure, Event { failure: Some(it), .. }) => self.failed(now, it),
             (event::Type::Error, _) => self.disconnected(),
             _ => {}
@@ -274,6 +291,9 @@ impl Core {
                 Timer::Update(id) => self.send_update(now, &id),
                 Timer::Unreachable(id) => self.give_up_on(now, &id),
                 Timer::Configure(agent) => self.send_settings(now, &agent),
+                Timer::Turns => self.give_turns(now),
+                Timer::Ask(agent) => self.ask(now, &agent),
+                Timer::Sweep(agent) => self.sweep_timer(now, &agent),
                 Timer::Promise(agent) => self.check_promise(now, &agent),
                 Timer::Gang(group) => self.gang_timer(now, &group),
             }

@@ -48,7 +48,7 @@ pub(super) struct Lot {
     offers: Vec<Offer>,
     offered: String,
     pub(super) free: Resources,
-    tasks: Vec<TaskInfo>,
+    pub(super) tasks: Vec<TaskInfo>,
     starts_executor: bool,
     /// A gang wants it kept.
     pub(super) held: bool,
@@ -58,7 +58,7 @@ pub(super) struct Lot {
 pub(super) struct Mark(Resources, bool);
 
 impl Lot {
-    fn ids(&self) -> Vec<OfferId> {
+    pub(super) fn ids(&self) -> Vec<OfferId> {
         self.offers.iter().map(|offer| offer.id.clone()).collect()
     }
 
@@ -91,15 +91,19 @@ impl Core {
         }
     }
 
+    fn needs_offers(&self) -> bool {
+        !self.queue.is_empty() || !self.sweeps.due.is_empty()
+    }
+
     pub(super) fn want_offers(&mut self, now: Instant) {
-        if self.connected && !self.queue.is_empty() {
+        if self.connected && self.needs_offers() {
             (self.offers.repeat_only, self.offers.stale) = (false, true);
             self.timers.set_by(Timer::Revive, self.offers.revived.map_or(now, |last| last + REVIVE_GAP));
         }
     }
 
     pub(super) fn revive(&mut self, now: Instant) {
-        if self.connected && !self.queue.is_empty() {
+        if self.connected && self.needs_offers() {
             let waited = self.offers.revived.filter(|_| self.offers.repeat_only).map(|last| now - last);
             let patience = waited.map_or(REVIVE_PATIENCE, |waited| (waited * 2).min(REVIVE_PATIENCE * 10));
             (self.offers.suppressed, self.offers.revived, self.offers.repeat_only) = (false, Some(now), true);
@@ -121,7 +125,7 @@ impl Core {
             self.timers.cancel(&Timer::Revive);
         }
         // If nothing waits, `SUPPRESS` was lost or is still on its way; saying it again costs little.
-        self.offers.suppressed &= !self.queue.is_empty();
+        self.offers.suppressed &= self.needs_offers();
         self.offers.stale = true;
         self.offers.held.entry(offer.agent_id.clone()).or_default().push(offer);
     }
@@ -155,11 +159,12 @@ impl Core {
                     None => {}
                 }
             }
+            self.launch_sweeps(now, &mut lots);
             self.settle(now, lots);
             self.offers.stale = false;
             self.explain_soon(now);
         }
-        if self.queue.is_empty() && !std::mem::replace(&mut self.offers.suppressed, true) {
+        if !self.needs_offers() && !std::mem::replace(&mut self.offers.suppressed, true) {
             self.call(calls::suppress());
         }
     }
@@ -170,7 +175,8 @@ impl Core {
             let (Some(latest), Some(agent)) = (offers.last(), self.agents.get_mut(&id)) else { continue };
             let named = agent.executor.as_ref().is_some_and(|it| latest.executor_ids.contains(&it.info.executor_id));
             // An agent gets a new executor only when Mesos and the core agree that it has none.
-            agent.blocked = match (named, latest.executor_ids.is_empty(), agent.tasks.is_empty()) {
+            agent.blocked = match (named, latest.executor_ids.is_empty(), !agent.is_occupied()) {
+                (true, ..) if agent.executor.as_ref().is_some_and(Executor::is_sweeper) => Some(Miss::ExecutorInFlux),
                 (true, ..) => None,
                 (false, false, _) => Some(Miss::ExecutorUnlisted),
                 (false, true, false) => Some(Miss::ExecutorInFlux),

@@ -33,7 +33,8 @@ impl Rehearsal {
             args: Vec::new(),
             shutdown_grace: Duration::ZERO,
         };
-        let launching = Launching { executor, settings: KubeletSettings::default(), output_to_sandbox: false };
+        let launching =
+            Launching { executor, settings: KubeletSettings::default(), output_to_sandbox: false, rollout: None };
         let mut core = Core::new(policy, launching, Some(FrameworkId::new("rehearsal")), None, 0);
         core.connected = true;
         Self { core, now, free: BTreeMap::new(), pods: 0, notices: Vec::new() }

@@ -56,13 +56,23 @@ impl Core {
     }
 
     /// A message does not prove its sender, so it counts only for what was asked of that agent.
-    pub(super) fn answered(&mut self, message: Message) {
+    pub(super) fn answered(&mut self, now: Instant, message: Message) {
         let Ok(answer) = Answer::decode(&message.data) else {
             return self.notices.push_back(Notice::Message(message.agent_id, message.executor_id, message.data));
         };
+        let executor = self.agents.get(&message.agent_id).and_then(|agent| agent.executor.as_ref());
+        let from_known = executor.is_some_and(|executor| executor.info.executor_id == message.executor_id);
+        if from_known && matches!(answer, Answer::NotUnderstood { .. }) && self.hear_puzzlement(now, &message.agent_id)
+        {
+            return;
+        }
         let Some(agent) = self.agents.get_mut(&message.agent_id) else { return };
         let refusal = match &answer {
             Answer::Updated { refusal, .. } | Answer::Configured { refusal, .. } => refusal.clone(),
+            Answer::Standing(standing) if from_known => {
+                return self.hear_standing(now, &message.agent_id, standing.clone());
+            }
+            Answer::Standing(_) => return,
             Answer::NotUnderstood { cause } => {
                 return self.notices.push_back(Notice::ExecutorRefused(agent.node.name.clone(), cause.clone()));
             }

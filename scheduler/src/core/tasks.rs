@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Progress, Summary, TaskId};
+use mesolet_contract::{Progress, Summary, TaskId, sweep};
 use mesolet_daemon::Backoff;
 use mesolet_pod::requests::HostPort;
 use mesolet_proto::v1::task_status::{Reason, Source};
@@ -148,7 +148,12 @@ impl Core {
         if status.task_id.as_str() == PROBE {
             return self.probed(now, &status);
         }
-        self.take_status(now, &status);
+        if sweep::is_task(&status.task_id) {
+            self.sweep_status(now, &status);
+        } else {
+            self.suspect_by_status(now, &status);
+            self.take_status(now, &status);
+        }
         let (Some(uuid), Some(agent)) = (status.uuid, status.agent_id) else { return };
         let id = status.task_id.as_str().parse::<TaskId>();
         let acknowledgement = calls::acknowledge(agent, status.task_id, uuid);
@@ -238,8 +243,14 @@ impl Core {
         if status.uuid.is_some() || was != (task.state, task.launch.started) {
             self.notices.push_back(Notice::Progress(id.clone(), Box::new(progress)));
         }
-        if let Some(agent) = self.agents.get_mut(&task.launch.agent).filter(|_| task.state == TaskState::TaskRunning) {
+        let (agent_id, started) = (task.launch.agent.clone(), task.launch.started);
+        if let Some(agent) = self.agents.get_mut(&agent_id).filter(|_| task.state == TaskState::TaskRunning) {
             agent.false_starts = 0;
+            agent.executor.iter_mut().for_each(|executor| executor.has_worked = !executor.is_sweeper());
+            self.acquit(&agent_id);
+        }
+        if started {
+            self.begin_asking(now, &agent_id);
         }
         self.confirm(now, id);
         if !silent {

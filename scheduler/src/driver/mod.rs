@@ -20,7 +20,7 @@ pub use self::supply::Supply;
 use crate::cluster::Maintenance;
 use crate::core::{Action, Core, Survey};
 use crate::policy::Launching;
-use crate::{Error, Policy};
+use crate::{Error, Policy, Rollout};
 
 /// Events that are there already are taken in one step, which merges offers and spares writes to the journal.
 const MAX_BATCH: usize = 1024;
@@ -39,6 +39,8 @@ pub struct Framework {
     pub executor_args: Vec<String>,
     /// The kubelet's settings that can change while it runs, by flag name.
     pub kubelet_flags: std::collections::BTreeMap<String, String>,
+    /// `None` for a framework whose executors do not outlive it.
+    pub rollout: Option<Rollout>,
 }
 
 /// How `run` and the service differ as frameworks.
@@ -108,12 +110,17 @@ impl Driver {
             maintenance: None,
             supplier: Supplier::new(framework.supply).await?,
         };
+        let mut rollout = framework.rollout;
+        if let Some(rollout) = rollout.as_mut().filter(|rollout| rollout.sha256.is_empty()) {
+            rollout.sha256.push(driver.supplier.own_sha256().await?);
+        }
         // The real program is known with the master, before the first offer.
         let program = Program::Installed(String::new());
         let launching = Launching {
             executor: ExecutorSpec { program, args: framework.executor_args, shutdown_grace: terms.shutdown_grace },
             settings: KubeletSettings { generation: terms.generation, flags: framework.kubelet_flags },
             output_to_sandbox: terms.output_to_sandbox,
+            rollout,
         };
         let seed = uuid::Uuid::new_v4().as_u64_pair();
         let core = Core::new(framework.policy, launching, terms.id, terms.survey_interval, seed.0 ^ seed.1);

@@ -1,28 +1,36 @@
 //! How agents get the executor: installed, or this very program, served to the Mesos fetcher under its content hash.
 
+use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use mesolet_contract::Program;
+use mesolet_contract::digest::{THIS_PROGRAM, sha256};
+use mesolet_daemon::connections;
 use mesolet_proto::v1::MasterInfo;
-use sha2::{Digest, Sha256};
 use tokio_util::io::ReaderStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Error;
 
-/// It stays the running program when the file is replaced by an upgrade.
-const THIS_PROGRAM: &str = "/proc/self/exe";
-const CHUNK: usize = 256 << 10;
+const CHUNK: usize = 64 << 10;
+/// Anyone who reaches the port may connect, and each download takes two of the scheduler's descriptors.
+const MOST_CONNECTIONS: usize = 128;
+const GREETING: Duration = Duration::from_secs(10);
+const WHOLE_DOWNLOAD: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug)]
 pub enum Supply {
@@ -48,14 +56,14 @@ type Files = Vec<Arc<Served>>;
 
 pub(super) struct Served {
     name: String,
-    route: String,
+    sha256: String,
     /// Held open, so that what is served keeps its hash when a package upgrade replaces the file.
     file: File,
 }
 
 pub(super) struct Server {
     address: SocketAddr,
-    _task: AbortOnDropHandle<io::Result<()>>,
+    _task: AbortOnDropHandle<Infallible>,
 }
 
 impl Supplier {
@@ -67,10 +75,16 @@ impl Supplier {
         let all = [("mesolet".to_owned(), THIS_PROGRAM.into())].into_iter().chain(helpers);
         let open =
             move || all.map(|(name, path)| Served::open(name, &path).map(Arc::new)).collect::<io::Result<Files>>();
-        let files =
-            tokio::task::spawn_blocking(open).await.unwrap_or_else(|panic| Err(panic.into())).map_err(Error::Supply)?;
+        let files = unblocked(open).await?;
         let server = listen.map(|address| Server::start(address, &files)).transpose()?;
         Ok(Self::Served { files, advertise, server, warned: false })
+    }
+
+    pub(super) async fn own_sha256(&self) -> Result<String, Error> {
+        match self {
+            Self::Served { files, .. } => Ok(files[0].sha256.clone()),
+            Self::Installed(_) => unblocked(|| sha256(File::open(THIS_PROGRAM)?)).await,
+        }
     }
 
     /// The address that a master gives itself is one that its agents reach, which `--master localhost:5050` is not.
@@ -97,7 +111,7 @@ impl Supplier {
             );
         }
         let host = advertise.clone().unwrap_or(address.to_string());
-        let mut urls = files.iter().map(|file| (file.name.clone(), format!("http://{host}{}", file.route)));
+        let mut urls = files.iter().map(|file| (file.name.clone(), format!("http://{host}{}", file.route())));
         Ok(Program::Fetched { url: urls.next().unwrap_or_default().1, helpers: urls.collect() })
     }
 }
@@ -111,9 +125,10 @@ impl Server {
         };
         let (address, listener) = bind().map_err(|cause| Error::Listen { address, flag: "--fetch-listen", cause })?;
         tracing::info!("serving the executor to agents on {address}");
-        let route =
-            |routes: Router, file: Arc<Served>| routes.route(&file.route.clone(), get(move || file.clone().send()));
-        let serve = axum::serve(listener, files.iter().cloned().fold(Router::new(), route)).into_future();
+        let route = |routes: Router, file: Arc<Served>| routes.route(&file.route(), get(move || file.clone().send()));
+        let routes = files.iter().cloned().fold(Router::new(), route);
+        let answer = move |stream| answer(stream, routes.clone());
+        let serve = connections::accept("--fetch-listen", listener, MOST_CONNECTIONS, answer);
         Ok(Self { address, _task: AbortOnDropHandle::new(tokio::spawn(serve)) })
     }
 }
@@ -121,11 +136,12 @@ impl Server {
 impl Served {
     fn open(name: String, path: &Path) -> io::Result<Self> {
         let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
-        let (mut file, mut digest, mut chunk) = (File::open(path).map_err(named)?, Sha256::new(), vec![0; CHUNK]);
-        while let length @ 1.. = file.read(&mut chunk).map_err(named)? {
-            digest.update(&chunk[..length]);
-        }
-        Ok(Self { route: format!("/sha256/{}/{name}", hex::encode(digest.finalize())), name, file })
+        let file = File::open(path).map_err(named)?;
+        Ok(Self { sha256: sha256(&file).map_err(named)?, name, file })
+    }
+
+    fn route(&self) -> String {
+        format!("/sha256/{}/{}", self.sha256, self.name)
     }
 
     /// The fetcher caches only what has a length.
@@ -140,6 +156,17 @@ impl Served {
     }
 }
 
+async fn answer(stream: tokio::net::TcpStream, routes: Router) {
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(GREETING).keep_alive(false).max_buf_size(CHUNK);
+    let exchange = server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+    _ = tokio::time::timeout(WHOLE_DOWNLOAD, exchange).await;
+}
+
+async fn unblocked<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into())).map_err(Error::Supply)
+}
+
 /// Connecting a UDP socket only asks the kernel for a route: nothing is sent.
 fn source_address(master: &MasterInfo) -> Option<IpAddr> {
     let written = master.address.as_ref().and_then(|address| address.ip().parse().ok());
@@ -149,4 +176,34 @@ fn source_address(master: &MasterInfo) -> Option<IpAddr> {
     let socket = UdpSocket::bind((any, 0)).ok()?;
     socket.connect((master, 5050)).ok()?;
     Some(socket.local_addr().ok()?.ip())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::{TcpSocket, TcpStream};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_agent_is_served_while_another_client_holds_every_connection_and_reads_nothing() {
+        let program = tempfile::NamedTempFile::new().unwrap();
+        program.as_file().set_len(32 << 20).unwrap();
+        let files = vec![Arc::new(Served::open("mesolet".to_owned(), program.path()).unwrap())];
+        let server = Server::start(([127, 0, 0, 1], 0).into(), &files).unwrap();
+        let request = format!("GET {} HTTP/1.0\r\n\r\n", files[0].route());
+        let mut stuck = Vec::new();
+        for _ in 0..MOST_CONNECTIONS {
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.bind(([127, 0, 0, 2], 0).into()).and_then(|()| socket.set_recv_buffer_size(4096)).unwrap();
+            let mut stream = socket.connect(server.address).await.unwrap();
+            stream.write_all(request.as_bytes()).await.unwrap();
+            stream.read_u8().await.unwrap();
+            stuck.push(stream);
+        }
+        let (mut agent, mut response) = (TcpStream::connect(server.address).await.unwrap(), Vec::new());
+        agent.write_all(request.as_bytes()).await.unwrap();
+        agent.read_to_end(&mut response).await.unwrap();
+        assert!(response.starts_with(b"HTTP/1.0 200") && response.len() > 32 << 20);
+    }
 }

@@ -4,7 +4,7 @@ use mesolet_pod::printable;
 use mesolet_proto::v1::TaskState;
 use tracing::{debug, info, warn};
 
-use crate::core::Notice;
+use crate::core::{Notice, RolloutState};
 use crate::driver::Trouble;
 
 #[derive(Default)]
@@ -47,6 +47,18 @@ impl Log {
                 (Some(task), state, message) => warn!(%task, "{state} {message}"),
                 (None, ..) => {}
             },
+            Notice::Rollout(node, state, detail) => {
+                let detail = detail.as_deref().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();
+                match state {
+                    RolloutState::Current => info!(%node, "the executor is up to date{detail}"),
+                    RolloutState::RolledBack => warn!(%node, "the executor's upgrade has failed{detail}"),
+                    _ => warn!(%node, "the executor is not upgraded{detail}"),
+                }
+            }
+            Notice::Swept(node, None) => info!(%node, "nothing is left of its dead executor"),
+            Notice::Swept(node, Some(cause)) => {
+                warn!(%node, "cannot clear up after its executor: {}", printable(cause))
+            }
             Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),
             Notice::Preempted { victim, by, agent } => info!(%victim, %by, %agent, "preempting a pod"),
             _ => {}

@@ -6,6 +6,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
 use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
 use mesolet_pod::{Bundle, PodExt, PodUid, validate, validate_companions};
 use mesolet_podsource::{MesosSource, Removal, Source, Update};
@@ -76,7 +77,8 @@ impl Pods {
             return Err("the pod comes from an API server, and this executor was started with no --api-server".into());
         }
         let ports = OfferedPorts::of(envelope.bundle.pod(), &task.resources).map_err(|error| error.to_string())?;
-        let (mut pod, redactor) = with_redactor(SavedPod { envelope, revision: 0, ports, volumes: Vec::new() });
+        let (mut pod, redactor) =
+            with_redactor(SavedPod { envelope, revision: 0, ports, volumes: Vec::new(), probed: Vec::new() });
         let Envelope { bundle, settings, bound_by_api, .. } = &pod.envelope;
         check(&task.task_id, bundle, *bound_by_api).map_err(|refusal| redactor.clean(&refusal))?;
         configuration.adopt(settings)?;
@@ -248,6 +250,35 @@ impl Pods {
         if let Err(error) = checkpoint.save_pod(id, None) {
             warn!(task = %id, "cannot remove the pod's checkpoint: {error}");
         }
+    }
+
+    /// So that the next child finds the pod as ready as it was.
+    pub(super) fn remember_probes(&mut self, id: &TaskId, status: &PodStatus, checkpoint: &Checkpoint) {
+        let Some((pod, _)) = self.pods.get_mut(id).filter(|(pod, _)| !pod.envelope.bound_by_api) else { return };
+        let has_probe = |name: &str| {
+            let mut containers = pod.envelope.bundle.pod().all_containers();
+            containers.any(|it| it.name == name && (it.readiness_probe.is_some() || it.startup_probe.is_some()))
+        };
+        let statuses = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+        let probed = statuses.filter(|it| it.started == Some(true) && has_probe(&it.name)).map(|it| ContainerStatus {
+            container_id: it.container_id.clone(),
+            started: it.started,
+            ready: it.ready,
+            ..ContainerStatus::default()
+        });
+        let probed = Vec::from_iter(probed);
+        if pod.probed != probed {
+            pod.probed = probed;
+            _ = checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
+        }
+    }
+
+    pub(super) fn has_heard_api_server(&self) -> bool {
+        self.unlisted.is_none()
+    }
+
+    pub(super) fn follows(&self, uid: &PodUid) -> bool {
+        self.followed.contains_key(uid)
     }
 
     pub(super) fn wants_output(&self, id: &TaskId) -> bool {

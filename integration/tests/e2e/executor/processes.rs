@@ -98,17 +98,27 @@ fn a_child_that_hangs_is_replaced_and_a_crash_loop_ends_the_tasks_with_the_reaso
 }
 
 #[test]
-fn a_torn_checkpoint_ends_the_executor_and_leaves_nothing() {
+fn a_torn_checkpoint_costs_nothing_and_with_its_copy_torn_too_only_its_own_task() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &[]);
-    let task = framework.launch("steady", waiting(0));
-    framework.wait_for(&task, TaskRunning);
-    std::fs::write(root(&machine).join("executor/pods").join(task.to_string()), "{").unwrap();
-    process(&machine, "child", None).signal(Signal::SIGKILL);
-    framework.wait_for(&task, TaskFailed);
-    assert_eq!(machine.leftovers().iter().find(|left| !left.starts_with("process")), None);
-    assert!(std::fs::read_to_string(framework.sandbox(&task).join("stderr")).unwrap().contains("v1 is damaged"));
+    let mut spec = waiting(0);
+    spec["terminationGracePeriodSeconds"] = json!(1);
+    let [steady, lost] = ["steady", "lost"].map(|name| framework.launch(name, spec.clone()));
+    [&steady, &lost].into_iter().for_each(|task| drop(framework.wait_for(task, TaskRunning)));
+    let (containers, child) = (running(&machine, "steady"), process(&machine, "child", None));
+    child.signal(Signal::SIGSTOP);
+    let once = [format!("tasks/{steady}"), format!("pods/{steady}"), "../node.json".to_owned()];
+    let twice = [format!("pods/{lost}"), "node".to_owned()].map(|name| [format!("spare/{name}"), name]);
+    for name in once.iter().chain(twice.as_flattened()) {
+        std::fs::write(root(&machine).join("executor").join(name), "{").unwrap();
+    }
+    child.signal(Signal::SIGKILL);
+    assert!(framework.wait_for(&lost, TaskFailed).message.contains("checkpoint of this task was damaged"));
+    assert_eq!((running(&machine, "lost"), running(&machine, "steady")), (vec![], containers));
+    release(&machine, "steady");
+    framework.wait_for(&steady, TaskFinished);
+    assert_eq!(framework.states(&steady), [TaskStarting, TaskRunning, TaskFinished]);
 }
 
 #[test]

@@ -3,6 +3,8 @@
 mod cluster;
 mod recovery;
 mod static_pods;
+mod sweeps;
+mod upgrade;
 
 use std::fs;
 

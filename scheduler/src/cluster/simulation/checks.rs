@@ -109,6 +109,9 @@ impl World {
         })?;
         require(agents.iter().all(|(_, agent)| agent.offers.is_empty()), || "an offer is held".to_owned())?;
         require(self.mesos.suppressed, || "offers are not suppressed".to_owned())?;
+        let release = [format!("--{}", self.journal.generation)];
+        let upgraded = agents.iter().all(|(_, agent)| agent.executor.is_none() || agent.release == release);
+        require(upgraded, || "an executor is not upgraded".to_owned())?;
         let one_each = self.api.nodes.keys().eq(agents.iter().map(|(id, _)| id.as_str()));
         require(!with_api || one_each, || "Nodes and agents differ".to_owned())
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Answer, Envelope, Progress, Request, Summary, TaskId};
+use mesolet_contract::{Answer, Envelope, Progress, Request, Standing, Summary, TaskId, UpgradeState, sweep};
 use mesolet_pod::Bundle;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::TaskState::{self, *};
@@ -45,6 +45,8 @@ pub(super) struct Agent {
     pub(super) executor: Option<ExecutorInfo>,
     pub(super) tasks: BTreeMap<TaskId, Task>,
     pub(super) offers: BTreeMap<OfferId, Resources>,
+    /// The flags that its executor runs with, which tell one scheduler's release from another's.
+    pub(super) release: Vec<String>,
     total: Resources,
     filter: Option<(Resources, Instant)>,
     /// An executor has left since the oldest offer, which excuses a launch that counts on it.
@@ -73,7 +75,16 @@ impl Mesos {
     pub(super) fn add_agent(&mut self) {
         let total = resources("cpus:4;mem:4096;ports:[31000-31009]");
         let (tasks, offers) = (BTreeMap::new(), BTreeMap::new());
-        let agent = Agent { link: Link::Up, executor: None, tasks, offers, total, filter: None, executor_left: false };
+        let agent = Agent {
+            link: Link::Up,
+            executor: None,
+            tasks,
+            offers,
+            release: vec![],
+            total,
+            filter: None,
+            executor_left: false,
+        };
         self.agents.insert(AgentId::new(format!("agent{}", self.agents.len())), agent);
     }
 
@@ -297,6 +308,18 @@ impl Mesos {
         }
         let answer = match Request::decode(&data).unwrap() {
             Request::Configure(settings) => Answer::Configured { generation: settings.generation, refusal: None },
+            Request::Upgrade { release, begin } => {
+                let state = match (agent.release == release.args, begin) {
+                    (true, _) => UpgradeState::Current,
+                    (false, false) => UpgradeState::Outdated,
+                    (false, true) => {
+                        agent.release = release.args;
+                        UpgradeState::Upgrading
+                    }
+                };
+                let (generation, (version, sha256, detail)) = (release.settings.generation, Default::default());
+                Answer::Standing(Standing { generation, version, sha256, state, detail })
+            }
             Request::Update { task, revision, bundle } => {
                 if let Some(task) = agent.tasks.get_mut(&task).filter(|task| task.revision < revision) {
                     (task.bundle, task.revision) = (bundle, revision);
@@ -333,6 +356,13 @@ impl Mesos {
             };
             offered = left;
             assert_eq!(executor.framework_id, Some(FrameworkId::new(FRAMEWORK)));
+            if sweep::is_task(&info.task_id) {
+                self.masters_word(&id, info.task_id, TaskFinished, Reason::Reconciliation);
+                self.tell(events::failure(&id, Some(executor.executor_id)));
+                continue;
+            } else if agent.executor.is_none() {
+                agent.release = executor.command.as_ref().unwrap().arguments[2..3].to_vec();
+            }
             agent.executor = Some(executor);
             let Envelope { bundle, bound_by_api, .. } = Envelope::decode(&info.data.unwrap()).unwrap();
             let (resources, unacknowledged) = (info.resources.into(), VecDeque::new());

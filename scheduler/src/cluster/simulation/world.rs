@@ -123,7 +123,10 @@ impl World {
         let unreachable_timeout = (self.sabotage == Sabotage::TakeSilenceForDeath).then_some(Duration::ZERO);
         let policy = Policy { unmanaged_ports: PortSet::all(), unreachable_timeout, ..Policy::example() };
         let (id, interval) = (journal.framework.clone().map(FrameworkId::new), Some(Duration::from_secs(60)));
-        let mut core = Core::new(policy, launching(journal.generation), id, interval, self.random.u64(..));
+        let (timeout, sha256) = (Duration::from_secs(60), vec![String::new()]);
+        let mut launching = launching(journal.generation);
+        launching.rollout = Some(crate::Rollout { parallelism: 2, timeout, max_failures: 9, sha256 });
+        let mut core = Core::new(policy, launching, id, interval, self.random.u64(..));
         let cluster = self.with_api.then(|| {
             core.join_cluster(None);
             let mut pods = Pods::new("default-scheduler".to_owned());

@@ -1,11 +1,13 @@
 //! The core's behaviour towards Mesos, call by call, and what other tests need to drive it.
 
+mod upkeep;
+
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{ContainerState, ContainerSummary, ExecutorSpec, KubeletSettings, Program, Role};
 use mesolet_pod::{Bundle, Companions, PodUid};
 use mesolet_proto::resources::{Resources, parse_resources};
-use mesolet_proto::v1::master::response::get_agents;
+use mesolet_proto::v1::master::response::{get_agents, get_executors};
 use mesolet_proto::v1::scheduler::{Call, Event, call, event};
 use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{AgentId, AgentInfo, Offer, OfferId, TaskInfo, TaskState, TaskStatus};
@@ -23,7 +25,12 @@ pub(crate) fn launching(generation: u64) -> Launching {
     let program = Program::Installed("mesolet".to_owned());
     // Each scheduler of a framework describes its executors differently, as after an upgrade.
     let executor = ExecutorSpec { program, args: vec![format!("--{generation}")], shutdown_grace: Duration::ZERO };
-    Launching { executor, settings: KubeletSettings { generation, ..<_>::default() }, output_to_sandbox: false }
+    Launching {
+        executor,
+        settings: KubeletSettings { generation, ..<_>::default() },
+        output_to_sandbox: false,
+        rollout: None,
+    }
 }
 
 pub(crate) fn bundle(name: &str, uid: &str, mut metadata: Value, spec: Value) -> Bundle {
@@ -73,13 +80,24 @@ struct Bench {
     notices: Vec<Notice>,
     launched: Vec<TaskInfo>,
     offers_made: u32,
+    /// What a survey finds. Each agent is an ID and a host name.
+    agents: Vec<(&'static str, &'static str)>,
+    executors: Vec<get_executors::Executor>,
 }
 
 impl Bench {
     fn new() -> Self {
         let core = Core::new(Policy::example(), launching(1), None, None, 0);
-        let mut bench =
-            Self { core, now: Instant::now(), calls: vec![], notices: vec![], launched: vec![], offers_made: 0 };
+        let mut bench = Self {
+            core,
+            now: Instant::now(),
+            calls: vec![],
+            notices: vec![],
+            launched: vec![],
+            offers_made: 0,
+            agents: vec![("a", "a"), ("b", "b")],
+            executors: vec![],
+        };
         bench.hear(events::subscribed("f"));
         assert_eq!(bench.said(), ["SUPPRESS"]);
         bench
@@ -90,12 +108,13 @@ impl Bench {
         self.notices.extend(std::iter::from_fn(|| self.core.next_notice()));
         for action in self.core.take_actions() {
             let Action::Call(call) = action else {
-                let agent = |id: &str| get_agents::Agent {
-                    agent_info: AgentInfo { id: Some(id.into()), hostname: id.to_owned(), ..<_>::default() },
+                let agent = |&(id, host): &(&str, &str)| get_agents::Agent {
+                    agent_info: AgentInfo { id: Some(id.into()), hostname: host.to_owned(), ..<_>::default() },
                     total_resources: resources("cpus:2.1;mem:1000").to_vec(),
                     ..<_>::default()
                 };
-                self.core.surveyed(self.now, Some(Survey { agents: vec![agent("a"), agent("b")], ..<_>::default() }));
+                let (agents, executors) = (self.agents.iter().map(agent).collect(), self.executors.clone());
+                self.core.surveyed(self.now, Some(Survey { agents, executors, ..<_>::default() }));
                 self.step();
                 continue;
             };

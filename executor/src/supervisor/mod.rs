@@ -1,10 +1,13 @@
 //! The process that Mesos starts and watches. Its death ends every pod, so it does almost nothing: it has one thread,
 //! and keeps a child and a warden alive.
 
+mod succession;
+
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::mem::ManuallyDrop;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -19,8 +22,9 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use tracing::{error, warn};
 
+use self::succession::Succession;
 use crate::environment::Environment;
-use crate::handover::{self, Ending, Handover, MISSED_HEARTBEATS, word};
+use crate::handover::{self, Ending, Handover, MISSED_HEARTBEATS, Program, word};
 use crate::options::Role;
 use crate::{Error, Options, mounts, root};
 
@@ -42,6 +46,11 @@ struct Supervisor {
     heartbeat: Option<Duration>,
     child: Option<Child>,
     warden: Option<Warden>,
+    /// The warden from before an upgrade, until the new one stands guard.
+    outgoing: Option<Warden>,
+    /// An upgrade's warden has failed, so they come from this program.
+    own_wardens: bool,
+    succession: Succession,
     /// When to start whichever of the two is missing.
     retry: Instant,
     crashes: VecDeque<Instant>,
@@ -57,6 +66,8 @@ struct Child {
     line: Option<UnixStream>,
     /// It was started only to tell of a fault.
     last: bool,
+    /// It was killed for not coming up in time.
+    late: bool,
     missed: u32,
     beat_due: Option<Instant>,
 }
@@ -95,6 +106,9 @@ pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending
         heartbeat: handover::heartbeat_interval(options.hang_timeout),
         child: None,
         warden: None,
+        outgoing: None,
+        own_wardens: false,
+        succession: Succession::default(),
         retry: Instant::now(),
         crashes: VecDeque::new(),
         failed_wardens: Some(0),
@@ -106,7 +120,7 @@ pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending
         supervisor.wait()?;
         supervisor.hear_warden();
         supervisor.hear_child();
-        if let Some(ending) = supervisor.hear_signals() {
+        if let Some(ending) = supervisor.hear_signals(options) {
             break ending;
         }
     };
@@ -123,9 +137,16 @@ impl Supervisor {
             lock: self.lock.as_ref().map(|lock| lock.as_fd().as_raw_fd()),
             agent_socket_directory: self.agent_socket_directory.as_ref().map(File::as_raw_fd),
             fault: self.fault.clone(),
+            upgrade: self.succession.attempt(),
             ..Handover::new(theirs.as_raw_fd(), lifeline, self.sandbox.as_raw_fd())
         };
-        Ok((handover.spawn(role)?, ours))
+        let own = Program::default();
+        let program = match role {
+            Role::Child => self.succession.child(),
+            Role::Warden if self.own_wardens => &own,
+            Role::Warden => self.succession.warden(),
+        };
+        Ok((handover.spawn(program, role)?, ours))
     }
 
     fn lacks_warden(&self) -> bool {
@@ -141,8 +162,9 @@ impl Supervisor {
             if self.child.is_none() {
                 let (pid, line) = self.spawn(Role::Child)?;
                 let beat_due = self.heartbeat.map(|interval| Instant::now() + interval);
-                self.child = Some(Child { pid, line: Some(line), last: self.fault.is_some(), missed: 0, beat_due });
-                if self.warden.as_ref().is_some_and(|warden| warden.on_guard) {
+                self.child =
+                    Some(Child { pid, line: Some(line), last: self.fault.is_some(), late: false, missed: 0, beat_due });
+                if self.warden.iter().chain(&self.outgoing).any(|warden| warden.on_guard) {
                     self.tell_child(word::GUARDED);
                 }
                 if self.leaving {
@@ -156,13 +178,19 @@ impl Supervisor {
         };
         if let Err(error) = start() {
             error!("cannot start a process: {error}");
+            if self.child.is_none() && self.succession.trial_ends().is_some() {
+                self.succession.go_back(Instant::now(), format!("could not be started: {error}"));
+                return;
+            }
+            self.own_wardens |= self.child.is_some();
             self.retry = Instant::now() + RETRY;
         }
     }
 
     fn wait(&self) -> io::Result<()> {
         let retry = (self.child.is_none() || self.lacks_warden()).then_some(self.retry);
-        let due = self.child.as_ref().and_then(|child| child.beat_due).into_iter().chain(retry).min();
+        let trial = self.child.as_ref().filter(|child| !child.late).and(self.succession.trial_ends());
+        let due = self.child.as_ref().and_then(|child| child.beat_due).into_iter().chain(retry).chain(trial).min();
         // Rounded up, or the last millisecond would be spent spinning.
         let left = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
         let lines =
@@ -185,14 +213,15 @@ impl Supervisor {
             Some(words) if words.contains(&word::GUARDED) => {
                 (warden.on_guard, self.failed_wardens) = (true, None);
                 self.tell_child(word::GUARDED);
+                self.outgoing.take().into_iter().for_each(Warden::relieve);
             }
             Some(_) => {}
             None => {
                 warn!("the warden has died");
                 if !warden.on_guard {
-                    self.retry = Instant::now() + RETRY;
+                    (self.retry, self.own_wardens) = (Instant::now() + RETRY, true);
                 }
-                self.warden = None;
+                self.warden = self.outgoing.take();
                 self.failed_wardens = self.failed_wardens.map(|count| count + 1);
                 if self.failed_wardens == Some(WARDEN_TRIES) {
                     let fault = "the executor's warden cannot start, and without it pods would outlive their tasks";
@@ -219,12 +248,20 @@ impl Supervisor {
                 _ = kill(child.pid, Signal::SIGKILL);
             }
         }
+        if words.contains(&word::UP) && !child.late && self.succession.came_up(now) {
+            // It must know how to remove whatever the new child makes.
+            self.outgoing = self.outgoing.take().or_else(|| self.warden.take_if(|warden| warden.on_guard));
+            self.own_wardens = false;
+        } else if !child.late && self.succession.trial_ends().is_some_and(|end| end <= now) {
+            child.late = true;
+            _ = kill(child.pid, Signal::SIGKILL);
+        }
         if words.contains(&word::LEAVING) {
             (self.leaving, self.shutdown_fd) = (true, None);
         }
     }
 
-    fn hear_signals(&mut self) -> Option<Ending> {
+    fn hear_signals(&mut self, options: &Options) -> Option<Ending> {
         while let Ok(Some(signal)) = self.signals.read_signal() {
             if signal.ssi_signo != Signal::SIGCHLD as u32 {
                 (self.leaving, self.shutdown_fd) = (true, None);
@@ -235,21 +272,37 @@ impl Supervisor {
             let status =
                 waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().filter(|status| *status != WaitStatus::StillAlive)?;
             let Some(child) = self.child.take_if(|child| status.pid() == Some(child.pid)) else { continue };
+            let on_trial = self.succession.trial_ends().is_some();
             let how = match status {
-                WaitStatus::Exited(_, code) if Ending::from_code(code).is_some() => return Ending::from_code(code),
+                WaitStatus::Exited(_, code) if code == Ending::MadeWay as i32 && !on_trial => {
+                    self.succession.begin(&options.node.root_dir, &self.sandbox);
+                    continue;
+                }
+                // A child on trial has no say in the pods' end, unless that had begun.
+                WaitStatus::Exited(_, code) if Ending::from_code(code).is_some() && (self.leaving || !on_trial) => {
+                    return Ending::from_code(code);
+                }
                 WaitStatus::Exited(_, code) => format!("exit code {code}"),
                 WaitStatus::Signaled(_, signal, _) => signal.to_string(),
                 other => format!("{other:?}"),
             };
             error!("the child has ended with {how}");
-            if child.last {
+            if on_trial {
+                let late = "did not come up within --upgrade-timeout".to_owned();
+                self.succession.go_back(Instant::now(), if child.late { late } else { format!("ended with {how}") });
+                continue;
+            } else if child.last {
                 return Some(Ending::Uncleared);
             }
             self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
             self.crashes.push_back(Instant::now());
             if self.crashes.len() >= CRASH_LOOP {
-                let fault = format!("the executor crashed {CRASH_LOOP} times within a minute, at last with {how}");
-                self.fault.get_or_insert(format!("{fault}; see stderr in its sandbox"));
+                let failure = format!("crashed {CRASH_LOOP} times within a minute, at last with {how}");
+                if self.succession.go_back(Instant::now(), failure.clone()) {
+                    self.crashes.clear();
+                } else {
+                    self.fault.get_or_insert(format!("the executor {failure}; see stderr in its sandbox"));
+                }
             }
         }
     }
@@ -257,6 +310,9 @@ impl Supervisor {
     /// Mesos hands the tasks' resources on as soon as this process exits, so it waits until the warden is done.
     fn finish(mut self, options: &Options, ending: Ending) -> io::Result<()> {
         self.shutdown_fd = None;
+        if let Some(outgoing) = self.outgoing.take() {
+            self.warden.replace(outgoing).into_iter().for_each(Warden::relieve);
+        }
         self.hear_warden();
         if self.lacks_warden() {
             self.warden = Some(Warden { line: self.spawn(Role::Warden)?.1, on_guard: false });
@@ -268,8 +324,15 @@ impl Supervisor {
             self.lifeline.1.write_all(&[word::CLEARED])?;
         }
         drop(self.lifeline);
+        _ = line.shutdown(Shutdown::Write);
         line.set_nonblocking(false)?;
         line.read_to_end(&mut Vec::new()).map(drop)
+    }
+}
+
+impl Warden {
+    fn relieve(mut self) {
+        _ = self.line.write_all(&[word::RELIEVED]);
     }
 }
 

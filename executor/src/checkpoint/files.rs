@@ -1,0 +1,111 @@
+//! The checkpoint's files. Each is versioned, replaced atomically, and kept twice.
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use mesolet_daemon::atomic_file;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tracing::warn;
+
+const VERSION: u32 = 1;
+const SPARE: &str = "spare";
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    version: u32,
+    content: T,
+}
+
+pub(super) enum Found<T> {
+    Whole(T),
+    Absent,
+    /// Neither copy can be read.
+    Damaged,
+}
+
+pub(super) struct Files(pub(super) PathBuf);
+
+impl<T> Found<T> {
+    pub(super) fn whole(self) -> Option<T> {
+        if let Self::Whole(content) = self { Some(content) } else { None }
+    }
+}
+
+impl Files {
+    fn copies(&self, name: &str) -> [PathBuf; 2] {
+        [self.0.join(name), self.0.join(SPARE).join(name)]
+    }
+
+    /// Makes the folder if need be.
+    pub(super) fn list(&self, folder: &str) -> io::Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for path in self.copies(folder) {
+            DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+            for entry in fs::read_dir(path)? {
+                names.insert(entry?.file_name().to_string_lossy().into_owned());
+            }
+        }
+        Ok(names)
+    }
+
+    /// The spare goes first, so that it is never the older.
+    pub(super) fn write<T: Serialize>(&self, name: &str, content: &T) -> io::Result<()> {
+        let ([first, spare], bytes) = (self.copies(name), serde_json::to_vec(&Stored { version: VERSION, content })?);
+        if atomic_file::write_unsynced(&spare, &bytes, 0o600).is_err() {
+            _ = fs::remove_file(spare);
+        }
+        atomic_file::write_unsynced(&first, &bytes, 0o600)
+    }
+
+    pub(super) fn remove(&self, name: &str) -> io::Result<()> {
+        self.copies(name).iter().rev().try_for_each(|path| unless_absent(fs::remove_file(path)).map(drop))
+    }
+
+    /// Fails only for a version that this program does not know.
+    pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Found<T>> {
+        let [first, spare] = self.copies(name);
+        Ok(match (read(&first)?, read(&spare)) {
+            (Found::Whole(content), _) => Found::Whole(content),
+            (_, Ok(Found::Whole(content))) => {
+                warn!("{} is damaged or missing, so its spare copy is used", first.display());
+                _ = fs::read(spare).and_then(|bytes| atomic_file::write_unsynced(&first, &bytes, 0o600));
+                Found::Whole(content)
+            }
+            (Found::Absent, Ok(Found::Absent)) => Found::Absent,
+            _ => {
+                warn!("{} is damaged, and has no good copy", first.display());
+                Found::Damaged
+            }
+        })
+    }
+}
+
+/// The parser's message could quote a Secret, so it is dropped.
+fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Found<T>> {
+    let bytes = match unless_absent(fs::read(path)) {
+        Ok(Some(bytes)) => bytes,
+        Ok(None) => return Ok(Found::Absent),
+        Err(_) => return Ok(Found::Damaged),
+    };
+    match serde_json::from_slice::<Stored<&RawValue>>(&bytes) {
+        Ok(Stored { version: VERSION, content }) => {
+            Ok(serde_json::from_str(content.get()).map_or(Found::Damaged, Found::Whole))
+        }
+        Ok(Stored { version, .. }) => {
+            Err(io::Error::other(format!("{} has version {version}, which needs a newer mesolet", path.display())))
+        }
+        Err(_) => Ok(Found::Damaged),
+    }
+}
+
+pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

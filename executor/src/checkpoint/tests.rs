@@ -1,0 +1,122 @@
+use std::os::unix::fs::PermissionsExt;
+
+use super::*;
+
+const ID: &str = "default.web.u.00000001.v1";
+const VERSION_1: [(&str, &str); 4] = [
+    ("runtime", r#"{"version":1,"content":"cri"}"#),
+    (
+        "node",
+        concat!(
+            r#"{"version":1,"content":{"placement":{"node_name":"n","hostname":"N","cadvisor":{"agent":{"cpus":1500,"memory":9},"#,
+            r#""executor":{"cpus":100,"memory":1}}},"settings":{"generation":2,"flags":{"max-pods":"9"}},"#,
+            r#""disconnected_since":{"secs":7,"nanos":0}}}"#,
+        ),
+    ),
+    (
+        "tasks/default.web.u.00000001.v1",
+        concat!(
+            r#"{"version":1,"content":{"life":{"started":[{"uid":"u","resources":{"cpus":100,"memory":1},"#,
+            r#""grace":{"secs":30,"nanos":0},"from_api":false,"bind_by":null},{"deadline":{"secs":90,"nanos":0},"reason":"why","killed":true}]},"#,
+            r#""arrived":true,"unacknowledged":[{"state":"TASK_KILLING","#,
+            r#""task_id":{"value":"default.web.u.00000001.v1"},"uuid":"AQI="}],"has_run":true}}"#,
+        ),
+    ),
+    (
+        "pods/default.web.u.00000001.v1",
+        concat!(
+            r#"{"version":1,"content":{"revision":4,"ports":{"web":31000},"volumes":["pvc-1"],"#,
+            r#""envelope":{"version":1,"bundle":{"uid":"u","pod":"#,
+            r#"{"apiVersion":"v1","kind":"Pod","metadata":{"name":"web","uid":"u"}}},"#,
+            r#""settings":{"generation":0,"flags":{}},"output_to_sandbox":true,"bound_by_api":false}}}"#,
+        ),
+    ),
+];
+
+fn stored() -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    Checkpoint::open(root.path()).unwrap();
+    VERSION_1.iter().for_each(|(name, text)| fs::write(root.path().join("executor").join(name), text).unwrap());
+    root
+}
+
+#[test]
+fn version_1_reads_and_is_what_is_written_for_root_alone() {
+    let (old, new) = (stored(), tempfile::tempdir().unwrap());
+    fs::write(old.path().join("executor/tasks/.draft.tmp"), "{").unwrap();
+    let (_, Recovered { node, tasks, pods, .. }) = Checkpoint::open(old.path()).unwrap();
+    let (checkpoint, _) = Checkpoint::open(new.path()).unwrap();
+    checkpoint.save_node(&node).unwrap();
+    Checkpoint::save_runtime(new.path(), Checkpoint::runtime(old.path()).unwrap()).unwrap();
+    checkpoint.save_task(&ID.into(), tasks.get(&ID.into())).unwrap();
+    checkpoint.save_pod(&ID.into(), pods.get(&ID.into())).unwrap();
+    for (name, text) in VERSION_1 {
+        let path = new.path().join("executor").join(name);
+        assert_eq!(fs::read_to_string(&path).unwrap(), text);
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    }
+}
+
+fn spoil(root: &Path, names: &[&str]) {
+    names.iter().for_each(|name| fs::write(root.join("executor").join(name), "{\"version\":1,\"cont").unwrap());
+}
+
+#[test]
+fn a_torn_or_missing_file_costs_nothing_while_it_has_its_copy() {
+    let root = stored();
+    let (checkpoint, whole) = Checkpoint::open(root.path()).unwrap();
+    checkpoint.save_node(&whole.node).unwrap();
+    checkpoint.save_task(&ID.into(), whole.tasks.get(&ID.into())).unwrap();
+    checkpoint.save_pod(&ID.into(), whole.pods.get(&ID.into())).unwrap();
+    for (name, _) in &VERSION_1[1..] {
+        spoil(root.path(), &[name]);
+        assert_eq!(Checkpoint::open(root.path()).unwrap().1, whole, "{name}");
+        fs::remove_file(root.path().join("executor").join(name)).unwrap();
+        assert_eq!(Checkpoint::open(root.path()).unwrap().1, whole, "{name}");
+        spoil(root.path(), &[&format!("spare/{name}")]);
+        assert_eq!(Checkpoint::open(root.path()).unwrap().1, whole, "{name}");
+    }
+}
+
+#[test]
+fn with_no_good_copy_only_that_task_is_lost_and_the_next_child_knows_it_too() {
+    for part in ["tasks", "pods"] {
+        let (root, other) = (stored(), "default.db.v.00000001.v1");
+        for (name, text) in &VERSION_1[2..] {
+            fs::write(root.path().join("executor").join(name.replace(ID, other)), text).unwrap();
+        }
+        spoil(root.path(), &[&format!("{part}/{other}"), "node"]);
+        for _ in 0..2 {
+            let Recovered { node, tasks, lost, .. } = Checkpoint::open(root.path()).unwrap().1;
+            assert_eq!((Vec::from_iter(tasks.into_keys()), lost), (vec![ID.into()], vec![other.into()]));
+            assert_eq!(node.settings, Some(KubeletSettings::default()), "as the pod brought them");
+        }
+    }
+}
+
+#[test]
+fn a_newer_file_is_named() {
+    for (name, text) in &VERSION_1[1..] {
+        let root = stored();
+        fs::write(root.path().join("executor").join(name), text.replacen('1', "2", 1)).unwrap();
+        let error = Checkpoint::open(root.path()).err().unwrap().to_string();
+        assert!(error.contains(&format!("{name} has version 2")), "{error}");
+    }
+}
+
+#[test]
+fn version_1_of_a_change_reads() {
+    let (root, settings) = (stored(), r#"{"generation":2,"flags":{}}"#);
+    let change = format!(r#""fetched":true,"args":["executor"],"patience_seconds":9,"settings":{settings}"#);
+    let stored = format!(r#"{{"version":1,"content":{{{change},"former_settings":{settings}}}}}"#);
+    fs::write(root.path().join("executor/change"), stored).unwrap();
+    assert_eq!(Checkpoint::change(root.path()).unwrap().patience_seconds, 9);
+}
+
+#[test]
+fn a_pod_with_no_task_is_removed() {
+    let root = stored();
+    Checkpoint::open(root.path()).unwrap().0.save_task(&ID.into(), None).unwrap();
+    assert!(Checkpoint::open(root.path()).unwrap().1.pods.is_empty());
+    assert!(!root.path().join("executor/pods").join(ID).exists());
+}

@@ -1,0 +1,34 @@
+//! Tasks whose checkpoint is beyond repair. No source names their pods, so the kubelet stops and removes them, and only
+//! then may the tasks end.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use mesolet_pod::PodUid;
+use mesolet_proto::v1::TaskId;
+
+use crate::tasks::Event;
+
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
+
+/// Each with its pod's directory, which is the last of a pod to go.
+pub(super) struct Lost(pub(super) BTreeMap<TaskId, (PodUid, PathBuf)>);
+
+impl Lost {
+    pub(super) fn has(&self, id: &TaskId) -> bool {
+        self.0.contains_key(id)
+    }
+
+    pub(super) fn wait(&self) -> Option<Duration> {
+        (!self.0.is_empty()).then_some(LOOK_AGAIN)
+    }
+
+    /// A pod that the kubelet `keeps` is another task's, or has finished and stays for its logs.
+    pub(super) fn endings(&mut self, keeps: impl Fn(&PodUid) -> bool) -> Vec<Event> {
+        let reason = "the executor's checkpoint of this task was damaged, so its pod was stopped";
+        let gone =
+            self.0.extract_if(.., |_, (uid, directory)| keeps(uid) || directory.try_exists().is_ok_and(|it| !it));
+        gone.map(|(id, _)| Event::Launch(id, Err(reason.to_owned()))).collect()
+    }
+}

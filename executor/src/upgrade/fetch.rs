@@ -1,0 +1,156 @@
+//! Brings a new program into the sandbox. It becomes executable only once what is on the disk has the right hash.
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use mesolet_contract::{Origin, digest};
+use mesolet_daemon::http;
+use tokio::fs::{self, File};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+const LARGEST: u64 = 1 << 30;
+const LONGEST: Duration = Duration::from_secs(600);
+const SILENCE: Duration = Duration::from_secs(30);
+/// Mesos counts cached pages against the executor's memory, and dirty ones cannot be given back.
+const MOST_UNWRITTEN: u64 = 8 << 20;
+
+pub(super) async fn fetch(origin: Origin, wanted: Vec<String>, target: PathBuf) -> Result<(), String> {
+    let (Origin::Url(name) | Origin::Path(name)) = &origin;
+    let attempt = async {
+        // The supervisor may hold the last one open, and run it.
+        _ = fs::remove_file(&target).await;
+        match &origin {
+            Origin::Url(url) => download(url, &target).await?,
+            Origin::Path(path) => copy(&locate(path), &wanted, &target).await?,
+        }
+        check(&target, &wanted).await?;
+        fs::set_permissions(&target, Permissions::from_mode(0o755)).await
+    };
+    let too_slow = |_| Err(io::Error::other(format!("it has not arrived within {} s", LONGEST.as_secs())));
+    let result = tokio::time::timeout(LONGEST, attempt).await.unwrap_or_else(too_slow);
+    if result.is_err() {
+        _ = fs::remove_file(&target).await;
+    }
+    result.map_err(|error| format!("cannot use {name}: {error}"))
+}
+
+/// It blocks no other task.
+pub(super) async fn hash(path: &Path) -> io::Result<String> {
+    let path = path.to_owned();
+    tokio::task::spawn_blocking(move || digest::sha256(std::fs::File::open(path)?)).await?
+}
+
+async fn check(path: &Path, wanted: &[String]) -> io::Result<()> {
+    match hash(path).await? {
+        found if wanted.contains(&found) => Ok(()),
+        found => {
+            Err(io::Error::other(format!("its SHA-256 is {found}, and the scheduler wants {}", wanted.join(" or "))))
+        }
+    }
+}
+
+/// As Mesos does, it looks for a bare name on `PATH`.
+fn locate(path: &str) -> PathBuf {
+    let folders = std::env::var_os("PATH").filter(|_| !path.contains('/')).unwrap_or_default();
+    std::env::split_paths(&folders).map(|folder| folder.join(path)).find(|it| it.is_file()).unwrap_or(path.into())
+}
+
+async fn copy(source: &Path, wanted: &[String], target: &Path) -> io::Result<()> {
+    let metadata = fs::metadata(source).await?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    within_limit(metadata.len())?;
+    // An agent may wait long for its package, and should not write a copy each time that it is asked.
+    check(source, wanted).await?;
+    let (mut source, mut sink, mut chunk) = (File::open(source).await?, Sink::create(target).await?, vec![0; 1 << 20]);
+    while let length @ 1.. = source.read(&mut chunk).await? {
+        sink.write(&chunk[..length]).await?;
+    }
+    sink.flush().await
+}
+
+async fn download(url: &str, target: &Path) -> io::Result<()> {
+    let failed = |error| io::Error::other(http::cause(&error));
+    let client = http::client().read_timeout(SILENCE).build().map_err(failed)?;
+    let mut response = client.get(url).send().await.and_then(|it| it.error_for_status()).map_err(failed)?;
+    within_limit(response.content_length().unwrap_or_default())?;
+    let mut sink = Sink::create(target).await?;
+    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+        sink.write(&chunk).await?;
+    }
+    sink.flush().await
+}
+
+fn within_limit(bytes: u64) -> io::Result<()> {
+    if bytes > LARGEST { Err(io::Error::other("it is larger than 1 GiB")) } else { Ok(()) }
+}
+
+struct Sink {
+    file: File,
+    length: u64,
+    flushed: u64,
+}
+
+impl Sink {
+    async fn create(path: &Path) -> io::Result<Self> {
+        Ok(Self {
+            file: File::options().write(true).create_new(true).mode(0o600).open(path).await?,
+            length: 0,
+            flushed: 0,
+        })
+    }
+
+    async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.length += bytes.len() as u64;
+        within_limit(self.length)?;
+        self.file.write_all(bytes).await?;
+        if self.length - self.flushed >= MOST_UNWRITTEN { self.flush().await } else { Ok(()) }
+    }
+
+    async fn flush(&mut self) -> io::Result<()> {
+        self.flushed = self.length;
+        self.file.flush().await?;
+        self.file.sync_data().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Answers one request.
+    async fn serve(response: &'static str) -> Origin {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}/mesolet", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            let mut stream = listener.accept().await.unwrap().0;
+            assert!(stream.read(&mut [0; 4096]).await.unwrap() > 0);
+            stream.write_all(response.as_bytes()).await.unwrap();
+        });
+        Origin::Url(url)
+    }
+
+    #[tokio::test]
+    async fn only_a_whole_program_with_the_right_hash_is_kept() {
+        mesolet_daemon::tls::install_provider();
+        let directory = tempfile::tempdir().unwrap();
+        let (target, wanted) = (directory.path().join("next"), vec![digest::sha256(&b"good"[..]).unwrap()]);
+        fetch(serve("HTTP/1.0 200 OK\r\n\r\ngood").await, wanted.clone(), target.clone()).await.unwrap();
+        assert_eq!(target.metadata().unwrap().permissions().mode() & 0o777, 0o755);
+        for (origin, cause) in [
+            (serve("HTTP/1.0 200 OK\r\n\r\nevil").await, "and the scheduler wants"),
+            (serve("HTTP/1.0 404 Not Found\r\n\r\ngood").await, "404"),
+            (serve("HTTP/1.0 200 OK\r\nContent-Length: 2000000000\r\n\r\n").await, "larger than 1 GiB"),
+            (Origin::Path(directory.path().display().to_string()), "not a regular file"),
+        ] {
+            let error = fetch(origin, wanted.clone(), target.clone()).await.unwrap_err();
+            assert!(error.contains(cause) && !target.exists(), "{error}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The warden dies with the executor, and no pod brings another.
+
+use std::fs;
+
+use mesolet_integration::*;
+use serde_json::json;
+
+use super::{Scheduler, executors, once};
+
+/// With a pod that has a mount and is not run again.
+fn occupied<'m>(machine: &'m Machine, mesos: &Mesos) -> Scheduler<'m> {
+    let scheduler = Scheduler::start(machine, mesos, &[]);
+    let mut spec = once("sleep 3600");
+    spec["containers"][0]["volumeMounts"] = json!([{"name": "memory", "mountPath": "/memory"}]);
+    spec["volumes"] = json!([{"name": "memory", "emptyDir": {"medium": "Memory"}}]);
+    scheduler.add("job", spec);
+    scheduler.running("job");
+    scheduler
+}
+
+/// Stopped first, so that none sees another die.
+fn kill_all_three(machine: &Machine) {
+    let three = Vec::from_iter(machine.processes().into_iter().filter(|it| it.has_arg("executor")));
+    let (others, supervisor): (Vec<_>, Vec<_>) =
+        three.iter().partition(|it| it.args.iter().any(|arg| arg.starts_with("--role")));
+    assert_eq!((others.len(), supervisor.len()), (2, 1));
+    supervisor.iter().chain(&others).for_each(|it| it.signal(Signal::SIGSTOP));
+    others.iter().chain(&supervisor).for_each(|it| it.signal(Signal::SIGKILL));
+}
+
+fn assert_swept(machine: &Machine, mesos: &Mesos) {
+    wait_for("the sweep", || {
+        let tasks = mesos.tasks();
+        let done = tasks.iter().any(|task| task["name"] == "mesolet-sweep" && task["state"] == "TASK_FINISHED");
+        if done { Ok(()) } else { Err(json!(tasks).to_string()) }
+    });
+    assert_eq!(machine.containers(), []);
+    machine.assert_clean();
+    for folder in ["/var/lib/kubelet/pods", "/var/lib/kubelet/executor", "/var/log/pods", "/var/log/containers"] {
+        assert_eq!(fs::read_dir(folder).into_iter().flatten().count(), 0, "{folder}");
+    }
+}
+
+#[test]
+fn when_all_three_processes_die_the_next_scheduler_has_the_node_cleared() {
+    let machine = Machine::start(Runtime::Docker);
+    let mesos = machine.start_mesos(&[]);
+    drop(occupied(&machine, &mesos));
+    kill_all_three(&machine);
+    wait_for("Mesos to notice", || executors(&mesos).is_empty());
+    assert_eq!(machine.containers().iter().filter(|it| it.running).count(), 2);
+    let scheduler = Scheduler::start(&machine, &mesos, &[]);
+    assert_swept(&machine, &mesos);
+    scheduler.wait_for("job", "/state", "failed");
+}
+
+/// What a reboot does to processes. Mounts and cgroups stay, which leaves more to remove.
+#[test]
+#[ignore = "make test-long"]
+fn a_machine_on_which_everything_died_is_cleared_under_its_old_agent_id_or_a_new_one() {
+    for new_id in [false, true] {
+        let machine = Machine::start(Runtime::Cri);
+        let mesos = machine.start_mesos(&[]);
+        let _scheduler = occupied(&machine, &mesos);
+        mesos.kill_agent();
+        kill_all_three(&machine);
+        machine.containers().iter().filter(|it| !it.sandbox).for_each(|container| machine.kill(container));
+        if new_id {
+            fs::remove_dir_all(machine.dir().join("agent")).unwrap();
+        }
+        mesos.start_agent();
+        assert_swept(&machine, &mesos);
+    }
+}

@@ -1,0 +1,45 @@
+//! How running executors are brought to this scheduler's program and settings.
+
+use std::time::Duration;
+
+use mesolet_daemon::duration;
+use mesolet_scheduler::Rollout;
+
+#[derive(clap::Args)]
+#[group(id = "scheduler-upgrades")]
+#[command(next_help_heading = "Upgrades")]
+pub(super) struct Options {
+    /// How many running executors take up a new program or new settings at a time, after the first; 0 for none
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    upgrade_parallelism: usize,
+    /// An executor goes back to what it ran if its new child has not come up within this long
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = timeout)]
+    upgrade_timeout: Duration,
+    /// The rollout halts once more executors than this have gone back
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    upgrade_max_failures: usize,
+    /// The hashes that the program at --executor-path may have [default: this program's]
+    #[arg(long, value_name = "HEX,...", requires = "executor_path", value_delimiter = ',', value_parser = sha256)]
+    executor_sha256: Vec<String>,
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    let timeout = duration::parse(text).map_err(|error| error.to_string())?;
+    Some(timeout).filter(|it| it.as_secs() >= 5).ok_or_else(|| "no child comes up in less than 5s".to_owned())
+}
+
+fn sha256(text: &str) -> Result<String, &'static str> {
+    let valid = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    valid.then(|| text.to_ascii_lowercase()).ok_or("a SHA-256 is 64 hexadecimal digits, as sha256sum prints it")
+}
+
+impl From<Options> for Rollout {
+    fn from(options: Options) -> Self {
+        Self {
+            parallelism: options.upgrade_parallelism,
+            timeout: options.upgrade_timeout,
+            max_failures: options.upgrade_max_failures,
+            sha256: options.executor_sha256,
+        }
+    }
+}
