@@ -2,6 +2,7 @@
 
 mod cluster;
 mod recovery;
+mod secrets;
 mod static_pods;
 mod sweeps;
 mod upgrade;
