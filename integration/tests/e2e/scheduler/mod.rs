@@ -2,7 +2,10 @@
 
 mod cluster;
 mod recovery;
+mod secrets;
 mod static_pods;
+mod sweeps;
+mod upgrade;
 
 use std::fs;
 
