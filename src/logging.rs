@@ -1,10 +1,15 @@
 //! The log, on standard error.
 
+mod json;
+
 use std::io::IsTerminal;
+use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::prelude::*;
+
+static FORMAT: OnceLock<Format> = OnceLock::new();
 
 #[derive(clap::Args)]
 #[group(id = "logging")]
@@ -12,6 +17,15 @@ pub(crate) struct Options {
     /// How much to log: off, error, warn, info, debug or trace [default: info for services, warn for the rest]
     #[arg(long, global = true, value_name = "LEVEL")]
     log_level: Option<LevelFilter>,
+    /// The form of the log; a scheduler hands it on to its executors
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
+    log_format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
 }
 
 impl Options {
@@ -19,12 +33,38 @@ impl Options {
         let level = self.log_level.unwrap_or(default);
         // Libraries would log request bodies, which may hold secrets.
         let targets = Targets::new().with_target("mesolet", level).with_default(level.min(LevelFilter::WARN));
-        // It would repeat, for each try, a failure that the caller reports once.
-        let targets = targets.with_target("kube_client", LevelFilter::OFF);
-        let format = tracing_subscriber::fmt::layer()
-            .with_writer(std::io::stderr)
-            .with_ansi(std::io::stderr().is_terminal())
-            .with_target(false);
-        tracing_subscriber::registry().with(format).with(targets).init();
+        // They would repeat, for each try, a failure that the caller reports once.
+        let targets = targets.with_targets(["kube_client", "kube_runtime"].map(|name| (name, LevelFilter::OFF)));
+        let log = tracing_subscriber::registry().with(targets);
+        match FORMAT.get_or_init(|| self.log_format) {
+            Format::Json => log.with(json::Lines::to(std::io::stderr)).init(),
+            Format::Text => {
+                let lines = tracing_subscriber::fmt::layer()
+                    .with_writer(std::io::stderr)
+                    .with_ansi(std::io::stderr().is_terminal())
+                    .with_target(false);
+                // Spans serve only JSON lines.
+                log.with(filter_fn(|it| it.is_event())).with(lines).init();
+            }
+        }
+    }
+}
+
+fn is_json() -> bool {
+    FORMAT.get() == Some(&Format::Json)
+}
+
+/// Nothing for the default, which an executor of any version then takes.
+pub(crate) fn flag_for_executors() -> Option<String> {
+    is_json().then(|| "--log-format=json".to_owned())
+}
+
+/// Why the program ends, whatever the level.
+pub(crate) fn last_words(error: &anyhow::Error) {
+    let message = format!("{error:#}");
+    if is_json() {
+        eprint!("{}", json::line(tracing::Level::ERROR, [("message", message.into())].into()));
+    } else {
+        eprintln!("mesolet: {message}");
     }
 }

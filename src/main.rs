@@ -1,6 +1,7 @@
 //! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
 
 mod check;
+mod doctor;
 mod executor;
 mod flags;
 mod framework;
@@ -37,6 +38,8 @@ enum Command {
     Scheduler(Box<scheduler::Options>),
     /// Remove the framework for good, with its tasks, reservations, volumes and Nodes
     Teardown(Box<teardown::Options>),
+    /// Check a node, or a cluster from the scheduler's machine, and say how to mend each fault. Exits with 1 on a failure
+    Doctor(Box<doctor::Options>),
     /// What Mesos agents launch: runs the pods of a scheduler's tasks
     Executor(Box<executor::Options>),
     /// Run pods on this machine, with no Mesos
@@ -48,7 +51,7 @@ enum Command {
 
 impl Command {
     fn default_log_level(&self) -> LevelFilter {
-        if matches!(self, Self::Run(_)) { LevelFilter::WARN } else { LevelFilter::INFO }
+        if matches!(self, Self::Run(_) | Self::Doctor(_)) { LevelFilter::WARN } else { LevelFilter::INFO }
     }
 }
 
@@ -64,12 +67,13 @@ fn main() -> ExitCode {
         Command::Scheduler(options) => scheduler::run(*options),
         Command::Teardown(options) => teardown::run(*options),
         Command::Check(options) => check::run(options),
+        Command::Doctor(options) => doctor::run(*options),
         Command::Executor(options) => executor::run(*options),
         Command::Kubelet(options) => kubelet::run(*options),
         Command::Local(command) => local::run(*command),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("mesolet: {error:#}");
+        logging::last_words(&error);
         ExitCode::FAILURE
     })
 }

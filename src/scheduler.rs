@@ -112,6 +112,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     let timeouts =
         timeouts.into_iter().filter_map(|(name, it)| Some(format!("--{name}-timeout={}", duration::format(it?))));
     framework.executor_args.extend(timeouts);
+    framework.executor_args.extend(crate::logging::flag_for_executors());
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework).await?;

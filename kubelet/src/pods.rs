@@ -9,6 +9,7 @@ use mesolet_daemon::Backoff;
 use mesolet_pod::{Bundle, PodExt, PodUid, support};
 use mesolet_podsource::{Change, Removal, Source};
 use tokio::task::{self, JoinError, JoinSet};
+use tracing::Instrument;
 
 use crate::cluster::versions;
 use crate::host::Refusal;
@@ -207,6 +208,7 @@ impl Pods {
             None if !self.clearing.contains_key(&uid) => {
                 let (mailbox, remains) = (Arc::<Mailbox>::default(), self.unowned.remove(&uid));
                 let work = worker::run(self.tools.clone(), source, bundle.clone(), mailbox.clone(), remains.is_some());
+                let work = work.instrument(tracing::error_span!("pod", pod = %bundle.pod().full_name()));
                 self.owners.insert(self.tasks.spawn(work).id(), uid.clone());
                 let adopted = remains.is_some_and(|remains| remains.name.is_some());
                 let (holds_resources, stopping) = (false, false);

@@ -27,8 +27,9 @@ mod storage;
 pub mod teardown;
 
 pub use self::cluster::{AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions};
+pub use self::cluster::{FRAMEWORK_ID, lacking_permissions};
 pub use self::core::Rehearsal;
-pub use self::driver::{Framework, Supply};
+pub use self::driver::{Framework, Serving, Supply};
 pub use self::error::Error;
 pub use self::place::{InvalidPlacement, InvalidPorts, Placement, PortSet, Strategy, Weights};
 pub use self::policy::Policy;

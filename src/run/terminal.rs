@@ -27,12 +27,14 @@ pub(super) enum Ended {
     WriteFailed,
 }
 
+pub(crate) fn colours_are_welcome() -> bool {
+    std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
+        && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
+}
+
 /// One line on stderr, whatever `text` holds.
 pub(crate) fn say(tone: Tone, word: &str, text: &str) {
-    static COLOURED: LazyLock<bool> = LazyLock::new(|| {
-        let declined = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty());
-        io::stderr().is_terminal() && !declined && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
-    });
+    static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal() && colours_are_welcome());
     let colour = match tone {
         Tone::Step => 32,
         Tone::Note => 36,

@@ -18,15 +18,19 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The command line as `program` can parse it: with today's flag names, and with what the file adds.
 pub(crate) fn complete(program: &Command, args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
+    ["scheduler", "doctor"].into_iter().try_fold(args, |args, name| complete_for(name, program, args))
+}
+
+fn complete_for(name: &str, program: &Command, args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     let lenient = |args: &[OsString]| program.clone().ignore_errors(true).try_get_matches_from(args).ok();
-    let is_scheduler = |args: &[OsString]| lenient(args).is_some_and(|it| it.subcommand_name() == Some("scheduler"));
+    let is_scheduler = |args: &[OsString]| lenient(args).is_some_and(|it| it.subcommand_name() == Some(name));
     // Other commands do not pay for a second parse.
-    let named = args.iter().position(|arg| arg == "scheduler").filter(|&at| is_scheduler(&args[..=at]));
-    let (Some(at), Some(scheduler)) = (named, program.find_subcommand("scheduler")) else { return Ok(args) };
+    let named = args.iter().position(|arg| arg == name).filter(|&at| is_scheduler(&args[..=at]));
+    let (Some(at), Some(scheduler)) = (named, program.find_subcommand(name)) else { return Ok(args) };
     let mut args = [&args[..=at], &modernise(&args[at + 1..])?].concat();
 
     let matches = lenient(&args);
-    let Some(given) = matches.as_ref().and_then(|matches| matches.subcommand_matches("scheduler")) else {
+    let Some(given) = matches.as_ref().and_then(|matches| matches.subcommand_matches(name)) else {
         return Ok(args);
     };
     if let Some(path) = given.get_one::<PathBuf>("settings") {

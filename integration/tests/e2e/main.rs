@@ -5,10 +5,12 @@
 mod cgroups;
 mod check;
 mod conformance;
+mod doctor;
 mod examples;
 mod executor;
 mod harness;
 mod images;
+mod json_logs;
 mod local_cluster;
 mod logs;
 mod network;

@@ -9,7 +9,7 @@ use crate::proxy::{PROXY_PROGRAM, find_program};
 /// In the sandbox.
 const PLUGIN_FOLDER: &str = "cni";
 /// What mesolet's own bridge needs.
-const PLUGINS: [&str; 4] = ["bridge", "host-local", "loopback", "portmap"];
+pub const BRIDGE_PLUGINS: [&str; 4] = ["bridge", "host-local", "loopback", "portmap"];
 
 /// This machine's kube-proxy, and its name in a sandbox.
 pub fn proxy_to_serve() -> Option<(String, PathBuf)> {
@@ -20,7 +20,7 @@ pub fn proxy_to_serve() -> Option<(String, PathBuf)> {
 pub fn plugins_to_serve() -> Vec<(String, PathBuf)> {
     let folders = NetworkOptions::default().bin_dirs();
     let find = |name| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
-    PLUGINS.into_iter().filter_map(|name| Some((format!("{PLUGIN_FOLDER}/{name}"), find(name)?))).collect()
+    BRIDGE_PLUGINS.into_iter().filter_map(|name| Some((format!("{PLUGIN_FOLDER}/{name}"), find(name)?))).collect()
 }
 
 /// Has the runtime fall back on fetched plugins, where the node has none of its own.

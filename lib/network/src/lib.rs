@@ -24,8 +24,9 @@ mod proxy;
 mod record;
 mod routes;
 
-pub use fetched::{plugins_to_serve, proxy_to_serve, use_fetched_plugins};
+pub use fetched::{BRIDGE_PLUGINS, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
 pub use node::{Plan, run};
 pub use options::Options;
+pub use proxy::find_program;
 pub use record::clean_up;
 pub use routes::keep_routes;

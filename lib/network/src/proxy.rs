@@ -143,7 +143,7 @@ async fn relay(child: &mut Child, log: &Log) -> io::Result<String> {
 }
 
 /// Looks on `PATH`, and where system programs are.
-pub(crate) fn find_program(name: &str) -> Option<PathBuf> {
+pub fn find_program(name: &str) -> Option<PathBuf> {
     env::split_paths(&search_path()).map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
 }
 

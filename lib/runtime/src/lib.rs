@@ -30,7 +30,7 @@ mod subscription;
 mod upgrade;
 
 pub use interface::{Error, Result, Runtime};
-pub use network::{HairpinMode, NetworkOptions, NetworkPlugin};
+pub use network::{HairpinMode, NetworkOptions, NetworkPlugin, installed_network};
 pub use options::{Kind, Options};
 pub use spec::*;
 pub use status::*;

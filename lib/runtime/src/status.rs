@@ -34,6 +34,11 @@ pub struct RuntimeInfo {
     pub cgroup_driver: CgroupDriver,
     /// A directory on the file system that holds the images.
     pub image_dir: Option<PathBuf>,
+    /// Whether containers outlive a restart of the daemon.
+    pub live_restore: bool,
+    pub cni_conf_dir: PathBuf,
+    /// Where CNI plugins are looked for. Empty if a CRI runtime does not say.
+    pub cni_bin_dirs: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]

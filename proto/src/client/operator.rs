@@ -46,6 +46,12 @@ impl MasterClient {
         self.call(master::call::Type::GetExecutors).await?.get_executors.ok_or_else(|| unanswered(&self.masters))
     }
 
+    /// The leader's clock, as an HTTP date.
+    pub async fn date(&self) -> Result<Option<String>, Error> {
+        let body = self.transport.encoding.encode(&master::Call::from(master::call::Type::GetHealth)).into();
+        Ok(date_of(&self.transport.post_to_leader(&self.masters, body).await?.1))
+    }
+
     /// Nothing is sent until [`MasterEvents::next`] is polled.
     pub fn subscribe(&self) -> MasterEvents {
         MasterEvents(Session::new(self.transport.clone(), self.masters.clone(), BACKOFF))
@@ -84,6 +90,12 @@ impl AgentClient {
         self.call(agent::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.agent))
     }
 
+    /// Its clock, as an HTTP date.
+    pub async fn date(&self) -> Result<Option<String>, Error> {
+        let body = self.transport.encoding.encode(&agent::Call::from(agent::call::Type::GetHealth)).into();
+        Ok(date_of(&self.transport.post(&self.agent, body, None).await?))
+    }
+
     /// The file's size and at most 64 KiB of it, or `None` if there is no such file.
     pub async fn read_file(
         &self,
@@ -98,6 +110,10 @@ impl AgentClient {
             Err(error) => Err(error),
         }
     }
+}
+
+fn date_of(response: &reqwest::Response) -> Option<String> {
+    Some(response.headers().get(http::header::DATE)?.to_str().ok()?.to_owned())
 }
 
 fn unanswered(peer: &impl ToString) -> Error {

@@ -47,14 +47,8 @@ const NEEDS: &[(&str, &str, &[&str], Scope)] = &[
 pub(super) async fn check(client: &Client, namespace: &str, config_map: &str) -> Result<(), Error> {
     let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
     loop {
-        let reviews = NEEDS.iter().flat_map(|(group, resource, verbs, scope)| {
-            verbs
-                .iter()
-                .map(move |verb| lacks(client, attributes(group, resource, verb, *scope, (namespace, config_map))))
-        });
-        let error = match try_join_all(reviews).await {
+        let error = match lacking_permissions(client, namespace, config_map, &[]).await {
             Ok(lacking) => {
-                let lacking: Vec<_> = lacking.into_iter().flatten().collect();
                 return if lacking.is_empty() { Ok(()) } else { Err(Error::Forbidden(lacking.join(", "))) };
             }
             Err(error) => error,
@@ -74,6 +68,25 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str) ->
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
+}
+
+/// What the client's user may not do, of all that a scheduler does, and of approving certificates from `signers`.
+pub async fn lacking_permissions(
+    client: &Client,
+    namespace: &str,
+    framework: &str,
+    signers: &[&str],
+) -> kube::Result<Vec<String>> {
+    let own = (namespace, framework);
+    let needs = NEEDS.iter().flat_map(|(group, resource, verbs, scope)| {
+        verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))
+    });
+    let approvals = signers.iter().map(|&signer| ResourceAttributes {
+        name: Some(signer.to_owned()),
+        ..attributes("certificates.k8s.io", "signers", "approve", Scope::Everywhere, own)
+    });
+    let asked = Vec::from_iter(needs.chain(approvals));
+    Ok(try_join_all(asked.into_iter().map(|asked| lacks(client, asked))).await?.into_iter().flatten().collect())
 }
 
 fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str, &str)) -> ResourceAttributes {

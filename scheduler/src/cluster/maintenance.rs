@@ -176,14 +176,16 @@ impl Keeper {
                 ..<_>::default()
             };
             let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+            let task = pod.annotations().get(mesolet_contract::annotations::TASK_ID);
+            let full_name = mesolet_pod::PodExt::full_name(&pod);
             match pods.evict(&pod.name_any(), &params).await {
-                Ok(_) => info!(node = name, pod = pod.name_any(), "evicted for maintenance"),
+                Ok(_) => info!(node = name, pod = %full_name, task, "evicted for maintenance"),
                 Err(error) if matches!(status_code(&error), Some(404 | 409)) => {}
                 Err(error) => {
                     cleared = false;
                     match status_code(&error) {
-                        Some(429) => debug!(pod = pod.name_any(), "its disruption budget holds it back"),
-                        _ => warn!(pod = pod.name_any(), "cannot evict: {}", explain(&error)),
+                        Some(429) => debug!(pod = %full_name, task, "its disruption budget holds it back"),
+                        _ => warn!(pod = %full_name, task, "cannot evict: {}", explain(&error)),
                     }
                 }
             }

@@ -35,11 +35,12 @@ use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::access::lacking_permissions;
 use self::facts::{Fact, Facts};
 pub use self::identity::CertificateOptions;
 use self::identity::Issuer;
 pub(crate) use self::maintenance::Maintenance;
-pub(crate) use self::node_object::FRAMEWORK_ID;
+pub use self::node_object::FRAMEWORK_ID;
 use self::nodes::{NodeWrite, Nodes};
 use self::pods::{PodWrite, Pods};
 pub(crate) use self::record::Record;
@@ -251,6 +252,7 @@ impl Cluster {
             let client = self.pod_client.clone();
             self.writes.spawn(async move {
                 let result = writes::pod(client, &name, &uid, &write).await;
+                let _about = tracing::error_span!("pod", pod = %name).entered();
                 Written::Pod(uid, write, Box::new(result.map_err(|error| complain("pod", &name, &error))))
             });
         }

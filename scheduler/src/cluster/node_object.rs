@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::core::AgentFacts;
 
 /// Marks the Nodes that this framework made.
-pub(crate) const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
+pub const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
 
 /// A node with no executor has no kube-proxy to take a load balancer's traffic.
 const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";

@@ -47,6 +47,11 @@ impl FromStr for AgentSelector {
 }
 
 impl AgentSelector {
+    pub fn admits_agent(&self, agent: &mesolet_proto::v1::AgentInfo) -> bool {
+        let port = agent.port().try_into().unwrap_or_default();
+        self.admits(&crate::place::Node::new(&agent.hostname, port, &agent.attributes, agent.domain.as_ref()).labels)
+    }
+
     pub(super) fn admits(&self, labels: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|Rule { label, value, negated }| {
             labels.get(label).is_some_and(|has| value.as_ref().is_none_or(|value| value == has)) != *negated

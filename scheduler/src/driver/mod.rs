@@ -1,5 +1,6 @@
 //! The core's connection to Mesos: it brings events and surveys in and carries calls out.
 
+mod serving;
 mod supply;
 
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use mesolet_proto::v1::offer_filters::{MinAllocatableResources, ResourceQuantiti
 use mesolet_proto::v1::scheduler::{Call, Event, OfferConstraints, call};
 use mesolet_proto::v1::{FrameworkId, FrameworkInfo, OfferFilters, master, value};
 
+pub use self::serving::Serving;
 use self::supply::Supplier;
 pub use self::supply::Supply;
 use crate::cluster::Maintenance;

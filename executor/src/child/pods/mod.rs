@@ -24,6 +24,8 @@ const GRACE_ONCE_GONE: Duration = Duration::from_secs(2);
 pub(super) struct Pods {
     /// Of live tasks. For a task that is bound, the pod is the API server's latest version.
     pods: BTreeMap<TaskId, (SavedPod, Redactor)>,
+    /// Never entered. While one is open, JSON logs add its task to each line about its pod.
+    spans: BTreeMap<TaskId, tracing::Span>,
     source: MesosSource,
     volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
@@ -50,6 +52,7 @@ impl Pods {
         let bound: Vec<_> = bound.into_iter().map(|(id, _)| id.clone()).collect();
         let (source, snapshot) = MesosSource::open(container, &own);
         let mut pods = Self {
+            spans: saved.iter().map(|(id, pod)| (id.clone(), span(id, pod))).collect(),
             pods: saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect(),
             source,
             volumes,
@@ -91,6 +94,7 @@ impl Pods {
             from_api: *bound_by_api,
             bind_by: bind_by.filter(|_| *bound_by_api),
         };
+        self.spans.insert(task.task_id.clone(), span(&task.task_id, &pod));
         self.pods.insert(task.task_id.clone(), (pod, redactor));
         Ok(claim)
     }
@@ -241,6 +245,7 @@ impl Pods {
     }
 
     pub(super) fn release(&mut self, id: &TaskId, checkpoint: &Checkpoint) {
+        self.spans.remove(id);
         if let Some((pod, _)) = self.pods.remove(id) {
             self.dismissed.remove(pod.envelope.bundle.uid());
             self.volumes.unlink(&pod.volumes);
@@ -262,6 +267,10 @@ impl Pods {
 /// The live task of one of the API server's pods.
 fn task_of<'t>(uid: &PodUid, tasks: &'t BTreeMap<TaskId, Task>) -> Option<(&'t TaskId, &'t Task)> {
     tasks.iter().find(|(_, task)| task.claim().is_some_and(|claim| claim.from_api && claim.uid == *uid))
+}
+
+fn span(id: &TaskId, pod: &SavedPod) -> tracing::Span {
+    tracing::error_span!(parent: None, "task", pod = %pod.envelope.bundle.pod().full_name(), task = %id)
 }
 
 fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {

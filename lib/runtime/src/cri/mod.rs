@@ -42,7 +42,6 @@ pub(crate) struct Cri {
     pause: PauseImage,
     infra_image: Option<String>,
     providing: tokio::sync::Mutex<()>,
-    cni_conf_dir: PathBuf,
     range: Range,
     /// Each pull holds a clone, so that they can be counted however they end.
     pulls: Arc<()>,
@@ -84,13 +83,15 @@ impl Cri {
                     .or(options.cgroup_driver)
                     .unwrap_or(CgroupDriver::Cgroupfs),
                 image_dir: stores.image_filesystems.into_iter().find_map(|store| Some(store.fs_id?.mountpoint.into())),
+                live_restore: true,
+                cni_conf_dir: cni_conf_dir(&state, options)?,
+                cni_bin_dirs: state.cni_bin_dirs(),
             },
             connection,
             lowest_oom_score: daemon::Limits::of(Some(socket)).lowest_oom_score,
             pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
             providing: Default::default(),
-            cni_conf_dir: cni_conf_dir(&state, options)?,
             range: Range::new(&options.network),
             pulls: Arc::default(),
         };
@@ -261,7 +262,7 @@ impl Runtime for Cri {
         let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
         let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
         ask("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
-        let bridged = self.range.set(cidr)? && config::files(&self.cni_conf_dir)?.is_empty();
+        let bridged = self.range.set(cidr)? && config::files(&self.info.cni_conf_dir)?.is_empty();
         if bridged {
             self.range.open_firewall().await;
         }

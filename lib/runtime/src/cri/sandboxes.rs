@@ -70,16 +70,16 @@ impl Cri {
     /// Checked beforehand, because a sandbox that fails for want of any network cannot be removed either.
     async fn provide_network(&self, state: &State) -> Result<()> {
         let mut fault = state.network_fault().map(str::to_owned);
-        let has_own = !config::files(&self.cni_conf_dir)?.is_empty();
+        let has_own = !config::files(&self.info.cni_conf_dir)?.is_empty();
         let bridge = if has_own { None } else { self.range.bridge().await? };
         // The runtime may not have noticed yet that its last configuration is gone.
-        if state.cni_conf_dir().is_some() && !has_own && bridge.is_none() && !Bridge::is_in(&self.cni_conf_dir) {
-            return Err(config::missing(&self.cni_conf_dir));
+        if state.cni_conf_dir().is_some() && !has_own && bridge.is_none() && !Bridge::is_in(&self.info.cni_conf_dir) {
+            return Err(config::missing(&self.info.cni_conf_dir));
         }
         if let Some(bridge) = &bridge {
             let text = {
                 let _one_at_a_time = self.providing.lock().await;
-                bridge.install(&self.cni_conf_dir)?
+                bridge.install(&self.info.cni_conf_dir)?
             };
             bridge.open_firewall().await;
             let mut loaded = state.has_loaded(&text);
@@ -92,10 +92,10 @@ impl Cri {
         }
         match fault {
             None => Ok(()),
-            Some(_) if !has_own && bridge.is_none() => Err(config::missing(&self.cni_conf_dir)),
+            Some(_) if !has_own && bridge.is_none() => Err(config::missing(&self.info.cni_conf_dir)),
             Some(fault) => Err(Error::Failed(format!(
                 "the pod network is not ready: {fault}; check the CNI configuration in {}",
-                self.cni_conf_dir.display()
+                self.info.cni_conf_dir.display()
             ))),
         }
     }

@@ -35,6 +35,19 @@ impl State {
         text(&self.config["cni"]["confDir"]).map(PathBuf::from)
     }
 
+    /// containerd 2.1 has a list where earlier versions have one directory.
+    pub(super) fn cni_bin_dirs(&self) -> Vec<PathBuf> {
+        let cni = &self.config["cni"];
+        cni["binDirs"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .chain([&cni["binDir"]])
+            .filter_map(text)
+            .map(PathBuf::from)
+            .collect()
+    }
+
     pub(super) fn sandbox_image(&self) -> Option<&str> {
         text(&self.config["sandboxImage"])
     }

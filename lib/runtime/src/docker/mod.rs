@@ -75,6 +75,9 @@ impl Docker {
                 _ => CgroupDriver::Cgroupfs,
             },
             image_dir: system.docker_root_dir.map(PathBuf::from),
+            live_restore: system.live_restore_enabled.unwrap_or_default(),
+            cni_conf_dir: options.network.conf_dir(),
+            cni_bin_dirs: options.network.bin_dirs(),
         };
         Ok(Self {
             relays: Relays::new(api.clone()),

@@ -68,8 +68,20 @@ pub struct NetworkOptions {
     pub network_plugin_mtu: Option<u16>,
 }
 
+/// The name of the CNI network that the operator has configured in `dir`, and the plugins that it runs.
+pub fn installed_network(dir: &std::path::Path) -> crate::Result<Option<(String, Vec<String>)>> {
+    Ok(config::installed(dir)?.map(|network| {
+        let kinds = network
+            .plugins
+            .iter()
+            .flat_map(|plugin| [plugin.get("type"), plugin.get("ipam").and_then(|ipam| ipam.get("type"))]);
+        let kinds = kinds.filter_map(|kind| Some(kind?.as_str()?.to_owned())).collect();
+        (network.name, kinds)
+    }))
+}
+
 impl NetworkOptions {
-    pub(crate) fn uses_cni(&self) -> bool {
+    pub fn uses_cni(&self) -> bool {
         match self.network_plugin {
             Some(plugin) => plugin == NetworkPlugin::Cni,
             None => self.pod_cidr.is_some() || self.await_pod_cidr || self.cni_conf_dir.is_some(),

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use mesolet_proto::v1::agent::response::{
-    GetAgent, GetContainers, GetExecutors, GetFrameworks, GetHealth, GetState, GetTasks, GetVersion, Type,
+    GetAgent, GetContainers, GetExecutors, GetFlags, GetFrameworks, GetHealth, GetState, GetTasks, GetVersion, Type,
     get_containers, get_executors, get_frameworks,
 };
 use mesolet_proto::v1::agent::{Response, call};
-use mesolet_proto::v1::{ContainerStatus, ExecutorInfo, VersionInfo};
+use mesolet_proto::v1::{ContainerStatus, ExecutorInfo, Flag, VersionInfo};
 
 use super::Agent;
 use super::executors::Stage;
@@ -24,6 +24,7 @@ impl Agent {
                 let version_info = VersionInfo { version: MESOS_VERSION.to_owned(), ..Default::default() };
                 response.get_version = Some(GetVersion { version_info });
             }
+            call::Type::GetFlags => response.get_flags = Some(self.flags()),
             call::Type::GetAgent => {
                 let agent_info = Some(self.info.clone());
                 response.get_agent = Some(GetAgent { agent_info, drain_config: self.draining, ..Default::default() });
@@ -42,6 +43,21 @@ impl Agent {
             other => return Err(Refusal::not_implemented(other.as_str_name())),
         }
         Ok(response)
+    }
+
+    /// Only the timeouts.
+    fn flags(&self) -> GetFlags {
+        let timeouts = [
+            ("executor_registration_timeout", self.timeouts.executor_registration),
+            ("executor_reregistration_timeout", self.timeouts.executor_reregistration),
+            ("executor_shutdown_grace_period", self.timeouts.executor_shutdown_grace_period),
+            ("recovery_timeout", self.timeouts.recovery),
+        ];
+        let flag = |(name, time): (&str, _)| Flag {
+            name: name.to_owned(),
+            value: Some(mesolet_proto::duration::format(time)),
+        };
+        GetFlags { flags: timeouts.map(flag).into() }
     }
 
     fn containers(&self) -> GetContainers {

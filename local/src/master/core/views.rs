@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::agent_info::{Capability, capability};
 use mesolet_proto::v1::master::response::{
-    GetAgents, GetExecutors, GetFrameworks, GetHealth, GetMaintenanceSchedule, GetMaster, GetState, GetTasks,
+    GetAgents, GetExecutors, GetFlags, GetFrameworks, GetHealth, GetMaintenanceSchedule, GetMaster, GetState, GetTasks,
     GetVersion, Type, get_agents, get_executors, get_frameworks,
 };
 use mesolet_proto::v1::master::{Response, call};
-use mesolet_proto::v1::{AgentId, FrameworkId, Resource, VersionInfo};
+use mesolet_proto::v1::{AgentId, Flag, FrameworkId, Resource, VersionInfo};
 
 use super::frameworks::Framework;
 use super::{Master, time_info};
@@ -44,6 +44,12 @@ impl Master {
             call::Type::GetVersion => {
                 let version_info = VersionInfo { version: MESOS_VERSION.to_owned(), ..Default::default() };
                 response.get_version = Some(GetVersion { version_info });
+            }
+            call::Type::GetFlags => {
+                // Only who is let in, which no flag changes here.
+                let flags = [("authenticate_http_frameworks", false), ("root_submissions", true)];
+                let flags = flags.map(|(name, on)| Flag { name: name.to_owned(), value: Some(on.to_string()) });
+                response.get_flags = Some(GetFlags { flags: flags.into() });
             }
             call::Type::GetMaster => {
                 let (master_info, start_time) = (Some(self.info.clone()), Some(self.started.as_secs_f64()));

@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use tokio_stream::StreamExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use self::cursor::Cursor;
 use self::record::{Decoder, Record};
@@ -88,7 +89,9 @@ impl Relays {
         if let (Some(entry), Ok(tasks)) = (self.relays.lock().get_mut(id), tokio::runtime::Handle::try_current()) {
             match entry.task {
                 Some(_) => entry.relay.changed.notify_one(),
-                None => entry.task = Some(AbortOnDropHandle::new(tasks.spawn(entry.relay.clone().run()))),
+                None => {
+                    entry.task = Some(AbortOnDropHandle::new(tasks.spawn(entry.relay.clone().run().in_current_span())))
+                }
             }
         }
     }

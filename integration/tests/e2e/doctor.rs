@@ -1,0 +1,182 @@
+//! `mesolet doctor`, on machines and clusters that really have each fault, and again once its fix is made.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use mesolet_integration::{IMAGE, Machine, NODE_IP, Runtime, http, wait_for};
+use serde_json::{Value, json};
+
+struct Findings(Vec<Value>);
+
+impl Findings {
+    fn of(machine: &Machine, flags: &[&str]) -> Self {
+        Self::from(machine, machine.mesolet(&["doctor"]).args(flags))
+    }
+
+    fn from(machine: &Machine, command: &mut Command) -> Self {
+        let output = machine.output(command.args(["-o", "json"]));
+        let report: Value = serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("{output}"));
+        let findings = Self(report["findings"].as_array().unwrap().clone());
+        output.expect_code(findings.0.iter().any(|it| it["status"] == "failure").into());
+        findings
+    }
+
+    fn find(&self, status: &str, check: &str, text: &str) -> Result<(), String> {
+        let fits = |it: &Value| it["status"] == status && it["check"] == check && it.to_string().contains(text);
+        let all = || Vec::from_iter(self.0.iter().map(Value::to_string)).join("\n");
+        self.0
+            .iter()
+            .any(fits)
+            .then_some(())
+            .ok_or_else(|| format!("no {status} of {check} with {text:?} in\n{}", all()))
+    }
+
+    #[track_caller]
+    fn has(&self, status: &str, check: &str, text: &str) -> &Self {
+        self.find(status, check, text).unwrap_or_else(|absence| panic!("{absence}"));
+        self
+    }
+
+    #[track_caller]
+    fn has_no_failure(&self) -> &Self {
+        assert_eq!(self.0.iter().find(|it| it["status"] == "failure"), None);
+        self
+    }
+}
+
+#[test]
+fn a_node_on_docker() {
+    let machine = &Machine::start(Runtime::Docker);
+    Findings::of(machine, &[])
+        .has_no_failure()
+        .has("ok", "runtime", "docker")
+        .has("ok", "cni", "mesolet's own bridge")
+        .has("ok", "cgroups", "memory")
+        .has("warning", "agent", "no Mesos agent");
+
+    let _mesos = machine.start_mesos(&["--executor-registration-timeout=10secs"]);
+    let broken = machine.write("net.d/10-broken.conflist", "{");
+    let settings = json!({
+        "master": "127.0.0.1:5050",
+        "executor-path": "/absent/mesolet",
+        "advertise-api-server": "https://127.0.0.1:1",
+        "kubelet": {"cni-conf-dir": broken.parent()},
+    });
+    let file = machine.write("scheduler.yaml", settings.to_string());
+    let flags = ["--node", "--settings", file.to_str().unwrap()];
+    Findings::of(machine, &flags)
+        .has("failure", "cni", "10-broken.conflist")
+        .has("failure", "executor", "/absent/mesolet")
+        .has("failure", "api-server", "https://127.0.0.1:1")
+        .has("warning", "agent-timeouts", "--executor_reregistration_timeout=15secs")
+        .has("warning", "agent-timeouts", "--executor_registration_timeout is 10secs")
+        .has("warning", "node-ports", "--service-node-port-range=30000-30999")
+        .has("ok", "clock", "master");
+    machine.write(broken, json!({"name": "mine", "type": "bridge", "ipam": {"type": "my-ipam"}}).to_string());
+    Findings::of(machine, &flags).has("failure", "cni", ": my-ipam");
+
+    Findings::from(machine, machine.mesolet(&["doctor"]).uid(65534).gid(65534))
+        .has("failure", "privileges", "65534")
+        .has("failure", "runtime", "Permission denied");
+    let mut hidden = machine.command("unshare");
+    hidden.args(["-m", "sh", "-c", r#"mount -t tmpfs none /sys/fs/cgroup && exec "$@""#, "sh"]);
+    Findings::from(machine, hidden.arg(machine.binary()).arg("doctor")).has("failure", "cgroups", "no cpu controller");
+    let other = if mesolet_integration::uses_systemd() { "cgroupfs" } else { "systemd" };
+    Findings::of(machine, &["--cgroup-driver", other]).has("failure", "runtime", "cgroup driver");
+
+    machine.kill_daemon();
+    let text = machine.output(machine.mesolet(&["doctor"])).expect_code(1).stdout;
+    assert!(text.contains("FAILURE  runtime") && text.contains("fix: start Docker or containerd"), "{text}");
+}
+
+#[test]
+fn a_cluster_before_and_after_its_scheduler_starts() {
+    let machine = &Machine::start(Runtime::Cri);
+    let plane = machine.start_control_plane_with(&["--service-node-port-range=30000-31499"]);
+    let resources = "--resources=cpus(web):2;mem(web):1024";
+    let mesos = machine.start_mesos(&[resources, "--executor-reregistration-timeout=15secs", "--hostname=agent"]);
+    let kubeconfig = plane.kubeconfig_for("mesolet-scheduler", None);
+    let kubeconfig = kubeconfig.to_str().unwrap();
+    let file = machine.write("scheduler.yaml", json!({"master": mesos.master(), "kubeconfig": kubeconfig}).to_string());
+    let settings = ["--settings", file.to_str().unwrap()];
+    let with = |more: &[&str]| Findings::of(machine, &[&settings, more].concat());
+    with(&[])
+        .has("ok", "master", "Mesos 1.12")
+        .has("warning", "credentials", "as root")
+        .has("failure", "role", "choose another --role")
+        .has("ok", "agent-timeouts", r#"["agent"]"#)
+        .has("failure", "node-ports", "31000-31499")
+        .has("failure", "permissions", "mesolet-scheduler may not list pods")
+        .has("failure", "permissions", "approve signers kubernetes.io/kubelet-serving")
+        .has("unknown", "executor", "--probe")
+        .has("ok", "clock", "API server");
+    with(&["--agent-selector=rack=a"]).has("failure", "agent", "admits none");
+    with(&["--principal=p", "--secret-file=/absent"]).has("failure", "credentials", "/absent");
+    with(&["--master=127.0.0.1:1"]).has("failure", "master", "127.0.0.1:1");
+
+    plane.apply(include_str!("../../../deploy/rbac.yaml"));
+    let mended = ["--role=web", "--service-node-port-range=30000-30999", "--probe"];
+    wait_for("the roles to take effect", || with(&[]).find("ok", "permissions", "mesolet-scheduler"));
+    with(&mended)
+        .has_no_failure()
+        .has("ok", "role", "2 cpus and 1024 MiB")
+        .has("ok", "executor", "a task ran mesolet from http://")
+        .has("ok", "runtime", r#""agents":["agent"]"#)
+        .has("ok", "cni", "the network test")
+        .has("ok", "api-server", &format!("the node reaches https://{NODE_IP}:6443"));
+    let unreachable = ["--fetch-listen=127.0.0.1:0", "--fetch-advertise=127.0.0.1:1"];
+    with(&[&mended[..], &unreachable].concat()).has("failure", "executor", "Failed to fetch");
+    wait_for("the probes to leave", || mesos.ask("GET_FRAMEWORKS")["frameworks"][0].is_null());
+
+    // No controller manager runs, so the Node gets no range, and the test lifts the taint of a new one.
+    let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--role=web"]).args(settings).args(unreachable));
+    scheduler.wait_until("readiness", || http::get("127.0.0.1:10251", "/readyz").is_ok_and(|it| it.status == 200));
+    plane.wait_for_condition("node/agent", "Ready");
+    plane.kubectl(&["taint", "node", "agent", "node.kubernetes.io/not-ready-"]);
+    let spec = json!({"containers": [{"name": "c", "image": IMAGE}]});
+    plane.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}));
+    let found = || Findings::from(machine, machine.mesolet(&["doctor"]).env("KUBECONFIG", kubeconfig));
+    scheduler.wait_for_stderr("did not start");
+    found().has("failure", "executor", "Failed to fetch").has("ok", "role", "web").has(
+        "failure",
+        "pod-cidrs",
+        "--allocate-node-cidrs",
+    );
+    plane.kubectl(&["patch", "node/agent", "-p", r#"{"spec": {"podCIDR": "10.244.0.0/24"}}"#]);
+    found().has("ok", "pod-cidrs", "agent");
+    Findings::of(machine, &["--scheduler=127.0.0.1:10251"]).has("ok", "role", "web").has("unknown", "api-server", "");
+}
+
+/// The local Mesos has neither passwords nor a clock of its own, so a relay plays a master that has.
+#[test]
+fn a_master_with_a_password_and_a_wrong_clock() {
+    let machine = &Machine::without_runtime();
+    let mesos = machine.start_mesos(&[]);
+    let (listener, master) = (TcpListener::bind("127.0.0.1:5049").unwrap(), mesos.master().to_owned());
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten().map(BufReader::new) {
+            let head = Vec::from_iter(client.by_ref().lines().map(Result::unwrap).take_while(|it| !it.is_empty()));
+            let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+            let mut body = vec![0; header("content-length").unwrap().parse().unwrap()];
+            client.read_exact(&mut body).unwrap();
+            let kinds = ["content-type", "accept"].map(|name| (name, header(name).unwrap()));
+            let reply = http::request(&master, "POST", "/api/v1", &kinds, &body).unwrap();
+            // me:right
+            let admitted = header("authorization") == Some("Basic bWU6cmlnaHQ=");
+            let (status, body) = if admitted { (reply.status, reply.body) } else { (401, Vec::new()) };
+            let head =
+                format!("HTTP/1.1 {status} -\r\nDate: Mon, 01 Jan 2001 00:00:00 GMT\r\nConnection: close\r\n\r\n");
+            _ = client.get_mut().write_all(&[head.as_bytes(), &body].concat());
+        }
+    });
+    let with_secret = |secret: &str| {
+        let file = machine.write("secret", secret);
+        Findings::of(machine, &["--master=127.0.0.1:5049", "--principal=me", "--secret-file", file.to_str().unwrap()])
+    };
+    let refused = with_secret("hunter2");
+    refused.has("failure", "credentials", "401");
+    assert!(!format!("{:?}", refused.0).contains("hunter2"));
+    with_secret("right").has("failure", "clock", "behind this machine's").has("ok", "clock", "agent's");
+}

@@ -1,0 +1,119 @@
+//! `mesolet doctor`: checks a node or a scheduler's host, and prints each finding with its fix.
+
+mod settings;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use mesolet_daemon::duration;
+use mesolet_doctor::{Finding, PortRange, Report, Status, examine_node, examine_scheduler};
+use mesolet_pod::printable;
+use mesolet_proto::detect::Endpoint;
+
+use self::settings::Settings;
+
+const AGENTS_NAMED: usize = 3;
+
+#[derive(clap::Args)]
+#[group(id = "doctor")]
+#[command(after_help = "It takes every other flag of `mesolet scheduler` too.")]
+pub(crate) struct Options {
+    /// Check this machine as a node [default: if no master, kubeconfig or scheduler is named]
+    #[arg(long = "node")]
+    as_node: bool,
+    /// The --listen address of a running scheduler, whose settings are checked
+    #[arg(long = "scheduler", value_name = "URL")]
+    running: Option<String>,
+    /// Run a short task on each agent, which fetches the executor and checks its node
+    #[arg(long, conflicts_with = "as_node")]
+    probe: bool,
+    /// How long to wait for those tasks
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse)]
+    probe_timeout: Duration,
+    /// The node's Mesos agent [default: port 5051 of this machine]
+    #[arg(long, value_name = "URL")]
+    agent: Option<Endpoint>,
+    /// The API server's NodePorts [default: from its static pod or its process, else 30000-32767]
+    #[arg(long, value_name = "RANGE")]
+    service_node_port_range: Option<PortRange>,
+    /// The form of the output
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    output: String,
+    /// What a probe runs
+    #[arg(long, value_name = "PLAN", hide = true)]
+    as_task: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    if let Some(plan) = &options.as_task {
+        let plan = serde_json::from_str(plan).context("--as-task")?;
+        _ = writeln!(io::stdout(), "{}", serde_json::to_string(&runtime.block_on(examine_node(&plan, None)))?);
+        return Ok(ExitCode::SUCCESS);
+    }
+    let json = options.output == "json";
+    let (what, report) = runtime.block_on(examine(options))?;
+    // A lookup of a name that timed out must not hold the exit up.
+    runtime.shutdown_background();
+    let coloured = io::stdout().is_terminal() && crate::run::terminal::colours_are_welcome();
+    let text = if json { serde_json::to_string_pretty(&report)? } else { text(what, &report, coloured) };
+    _ = writeln!(io::stdout(), "{text}");
+    Ok(if report.count(Status::Failure) == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn examine(options: Options) -> anyhow::Result<(&'static str, Report)> {
+    let Options { as_node, running, probe, probe_timeout, agent, service_node_port_range, mut settings, .. } = options;
+    let named = running.is_some() || settings.names_a_cluster();
+    let of_scheduler = !as_node && (named || settings.take_kubeconfig_from_environment());
+    anyhow::ensure!(of_scheduler || !probe, "--probe needs a cluster; give --settings, --master or --kubeconfig");
+    settings.learn_from_scheduler(running.as_deref(), of_scheduler).await?;
+    let mut plan = settings.plan()?;
+    (plan.mesos.agent, plan.mesos.node_ports) = (agent, service_node_port_range);
+    plan.probe = probe.then_some(probe_timeout);
+    Ok(match of_scheduler {
+        true => ("The cluster, from this machine", examine_scheduler(&plan).await),
+        false => ("This machine as a node", examine_node(&plan.node, Some(&plan.mesos)).await),
+    })
+}
+
+fn text(what: &str, report: &Report, coloured: bool) -> String {
+    let mut lines = Vec::new();
+    for Finding { check, status, agents, message, fix } in &report.findings {
+        let (word, colour) = match status {
+            Status::Ok => ("ok", 32),
+            Status::Unknown => ("unknown", 36),
+            Status::Warning => ("warning", 33),
+            Status::Failure => ("FAILURE", 31),
+        };
+        let word = if coloured { format!("\x1b[1;{colour}m{word:>7}\x1b[0m") } else { format!("{word:>7}") };
+        let subject = match agents.split_at(agents.len().min(AGENTS_NAMED)) {
+            ([], _) => String::new(),
+            (all, []) => format!("{}: ", all.join(", ")),
+            (some, rest) => format!("{} and {} more: ", some.join(", "), rest.len()),
+        };
+        lines.push(format!("{word}  {}", printable(&format!("{check:<14}  {subject}{message}"))));
+        lines.extend(fix.iter().map(|fix| format!("{:25}fix: {}", "", printable(fix))));
+    }
+    let [failures, warnings, unknown] = [Status::Failure, Status::Warning, Status::Unknown].map(|it| report.count(it));
+    lines.push(format!("\n{what}: failures {failures}, warnings {warnings}, unknown {unknown}."));
+    lines.join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_agents_are_counted_and_their_words_cannot_steer_the_terminal() {
+        let agents = ["a", "b", "c", "d", "e"].map(str::to_owned).into();
+        let (message, fix) = ("red\x1b[31m\nok".into(), Some("so\r".into()));
+        let findings = vec![Finding { check: "cni".into(), status: Status::Failure, agents, message, fix }];
+        let text = text("It", &Report { version: 1, findings }, false);
+        assert!(text.starts_with(r"FAILURE  cni             a, b, c and 2 more: red\u{1b}[31m\nok"), "{text}");
+        assert!(text.ends_with("fix: so\\r\n\nIt: failures 1, warnings 0, unknown 0."), "{text}");
+    }
+}

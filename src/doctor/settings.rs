@@ -1,0 +1,180 @@
+//! The scheduler's settings as `doctor` knows them: those given to it, then a running scheduler's, then the defaults.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, anyhow};
+use clap::builder::Resettable::Reset;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use mesolet_doctor::{Mesos, NodePlan, SchedulerPlan};
+use mesolet_scheduler::Supply;
+
+use crate::framework::Credentials;
+
+/// In `--help`, beside the credentials.
+const SHOWN: [&str; 6] = ["settings", "master", "kubeconfig", "role", "framework-name", "namespace"];
+/// Never taken from a running scheduler: whoever answers there must not choose which files are read, and sent.
+const CREDENTIALS: [&str; 5] = ["principal", "secret-file", "ca-file", "cert-file", "key-file"];
+
+/// By flag name. The values of a repeated flag are joined with commas, as at `/configz`.
+#[derive(Default)]
+pub(super) struct Settings {
+    given: BTreeMap<String, String>,
+    running: BTreeMap<String, String>,
+    defaults: BTreeMap<String, String>,
+}
+
+fn flags_of<T: Args>() -> Command {
+    T::augment_args(Command::new("mesolet").no_binary_name(true))
+}
+
+impl Args for Settings {
+    fn augment_args(command: Command) -> Command {
+        let loosen = |flag: &Arg| {
+            let name = flag.get_long().unwrap_or_default();
+            let flag =
+                flag.clone().required(false).required_unless_present(Reset).help_heading("The scheduler's flags");
+            if CREDENTIALS.contains(&name) { flag } else { flag.requires(Reset).hide(!SHOWN.contains(&name)) }
+        };
+        let flags = flags_of::<crate::scheduler::Options>();
+        command.args(flags.get_arguments().map(|flag| loosen(flag).display_order(usize::MAX)))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Settings {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let mut settings = Self::default();
+        for flag in flags_of::<crate::scheduler::Options>().get_arguments() {
+            let id = flag.get_id().as_str();
+            let Some((name, values)) = flag.get_long().zip(matches.get_raw(id)) else { continue };
+            let is_default = matches.value_source(id) == Some(ValueSource::DefaultValue);
+            let layer = if is_default { &mut settings.defaults } else { &mut settings.given };
+            layer.insert(name.to_owned(), Vec::from_iter(values.map(|value| value.to_string_lossy())).join(","));
+        }
+        Ok(settings)
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|newer| *self = newer)
+    }
+}
+
+impl Settings {
+    fn get(&self, name: &str) -> Option<&str> {
+        let running = self.running.get(name).filter(|_| !CREDENTIALS.contains(&name));
+        self.given.get(name).or(running).or(self.defaults.get(name)).map(String::as_str)
+    }
+
+    fn text(&self, name: &str) -> String {
+        self.get(name).unwrap_or_default().to_owned()
+    }
+
+    fn parsed<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(
+        &self,
+        name: &str,
+    ) -> anyhow::Result<Option<T>> {
+        self.get(name).map(str::parse).transpose().with_context(|| format!("--{name}"))
+    }
+
+    /// One of the scheduler's groups of flags.
+    fn group<T: Args + FromArgMatches>(&self) -> anyhow::Result<T> {
+        let command = flags_of::<T>();
+        let args = Vec::from_iter(command.get_arguments().filter_map(|flag| {
+            let (name, value) = flag.get_long().and_then(|name| Some((name, self.get(name)?)))?;
+            match flag.get_action().takes_values() {
+                true => Some(format!("--{name}={value}")),
+                false => (value == "true").then(|| format!("--{name}")),
+            }
+        }));
+        Ok(T::from_arg_matches(&command.try_get_matches_from(args)?)?)
+    }
+
+    fn framework_name(&self) -> &str {
+        self.get("framework-name").unwrap_or("mesolet")
+    }
+
+    pub(super) fn names_a_cluster(&self) -> bool {
+        self.given.contains_key("master") || self.given.contains_key("kubeconfig")
+    }
+
+    /// Returns whether `KUBECONFIG` names one.
+    pub(super) fn take_kubeconfig_from_environment(&mut self) -> bool {
+        let listed = std::env::var("KUBECONFIG").unwrap_or_default();
+        let first = listed.split(':').find(|path| !path.is_empty());
+        self.given.extend(first.map(|path| ("kubeconfig".to_owned(), path.to_owned())));
+        first.is_some()
+    }
+
+    /// From the one at `address`; or, with `find` and no `--master`, from the leader that the kubeconfig knows.
+    pub(super) async fn learn_from_scheduler(&mut self, address: Option<&str>, find: bool) -> anyhow::Result<()> {
+        self.running = match (address, self.given.get("kubeconfig")) {
+            (Some(address), _) => mesolet_doctor::scheduler_settings(address).await.map_err(|cause| anyhow!(cause))?,
+            (None, Some(path)) if find && !self.given.contains_key("master") => {
+                mesolet_doctor::leader_settings(Path::new(path), &self.text("namespace"), self.framework_name()).await
+            }
+            _ => return Ok(()),
+        };
+        Ok(())
+    }
+
+    pub(super) fn plan(&self) -> anyhow::Result<SchedulerPlan> {
+        let network: mesolet_network::Options = self.group()?;
+        let owned = |name| self.get(name).map(str::to_owned);
+        let (listen, advertise) = (self.parsed::<std::net::SocketAddr>("fetch-listen")?, owned("fetch-advertise"));
+        let fixed = listen.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
+        let of_files = self.get("pods").or(self.get("static-pods")).is_some();
+        let node = NodePlan {
+            runtime: self.group()?,
+            // With a master alone, a node is checked for the more demanding use.
+            cluster: self.get("kubeconfig").is_some() || !of_files,
+            api_server: owned("advertise-api-server"),
+            executor_path: owned("executor-path"),
+            fetch_from: advertise.clone().or(fixed.map(|address| address.to_string())),
+            run_proxy: network.run_proxy,
+            proxy_path: network.proxy_path.clone(),
+            ..NodePlan::default()
+        };
+        let client = self.group::<Credentials>()?.settings().map_err(|error| format!("{error:#}"));
+        Ok(SchedulerPlan {
+            mesos: Mesos { masters: self.parsed("master")?, client, agent: None, node_ports: None },
+            framework_name: self.framework_name().to_owned(),
+            role: self.text("role"),
+            use_gpu_agents: self.get("use-gpu-agents") == Some("true"),
+            agent_selector: self.parsed("agent-selector")?.unwrap_or_default(),
+            supply: match &node.executor_path {
+                Some(path) => Supply::Installed(path.clone()),
+                None => Supply::Served { listen, advertise, helpers: Vec::new() },
+            },
+            kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
+            namespace: self.text("namespace"),
+            proxy_identity: network.needs_proxy_identity(),
+            elsewhere: !self.running.is_empty(),
+            probe: None,
+            node,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_running_scheduler_fills_in_all_but_files_and_what_was_given() {
+        let mut settings =
+            Settings::from_arg_matches(&flags_of::<Settings>().get_matches_from(["--role=mine"])).unwrap();
+        let running = [("role", "theirs"), ("master", "m"), ("runtime", "cri"), ("run-proxy", "false"), ("later", "1")];
+        let files = [("principal", "p"), ("secret-file", "/absent"), ("kubeconfig", "/k")];
+        settings.running = running.into_iter().chain(files).map(|(name, value)| (name.into(), value.into())).collect();
+        let plan = settings.plan().unwrap();
+        assert_eq!((plan.role.as_str(), plan.namespace.as_str(), plan.kubeconfig), ("mine", "kube-system", None));
+        assert!(plan.mesos.masters.is_some() && plan.mesos.client.unwrap().auth.is_none());
+        assert!(plan.node.cluster && !plan.node.run_proxy && plan.node.runtime.runtime.is_some());
+    }
+}
