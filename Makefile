@@ -9,7 +9,7 @@ VENV = target/venv/bin
 CLUSTER ?= /var/lib/mesolet/local
 AGENTS ?= 2
 
-SOURCES = find .ci scripts integration -type f -not -path '*/__pycache__/*'
+SOURCES = find .ci deploy scripts integration -type f -not -path '*/__pycache__/*'
 SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases are fixed, so no linter has a say in them.
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
@@ -17,6 +17,7 @@ PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name co
 
 .PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench test-placement bench-placement
 .PHONY: cluster cluster-down test-simulation test-kubelet test-kubelet-conformance test-long
+.PHONY: dist test-dist docs
 .NOTPARALLEL:
 
 demo:
@@ -38,6 +39,21 @@ cluster-down:
 build:
 	RUSTFLAGS="$(RUSTFLAGS) -C target-feature=+crt-static" cargo build --locked --profile $(PROFILE) --target $(HOST)
 	@echo "built $(STATIC)"
+
+DIST = $(BUILT)/packages
+
+# BINARY=FILE packages a static mesolet that is already built.
+dist:
+	$(if $(BINARY),,$(MAKE) build PROFILE=dist)
+	scripts/package "$(or $(BINARY),$(BUILT)/$(HOST)/dist/mesolet)" "$(DIST)"
+
+test-dist: setup dist
+	cargo build --locked --workspace --bins --tests
+	MESOLET_DIST="$(DIST)" cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 dist::
+
+docs:
+	cargo build --locked --workspace --bins
+	$(DEBUG) manual markdown >docs/commands.md
 
 setup:
 	@scripts/setup
@@ -73,7 +89,7 @@ test-kubelet-conformance: setup
 
 test-long: setup
 	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance:: --skip placement::
+	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip dist:: --skip pods::soak --skip conformance:: --skip placement::
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run

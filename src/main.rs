@@ -9,6 +9,7 @@ mod kubelet;
 mod kubelet_flags;
 mod local;
 mod logging;
+mod manual;
 mod run;
 mod scheduler;
 mod teardown;
@@ -47,6 +48,10 @@ enum Command {
     /// Run a whole cluster on this machine, on the local Mesos, a stand-in
     #[command(subcommand)]
     Local(Box<local::Command>),
+    /// Print the script with which a shell completes commands and flags
+    Completions(manual::Completions),
+    #[command(subcommand, hide = true)]
+    Manual(manual::Command),
 }
 
 impl Command {
@@ -71,6 +76,8 @@ fn main() -> ExitCode {
         Command::Executor(options) => executor::run(*options),
         Command::Kubelet(options) => kubelet::run(*options),
         Command::Local(command) => local::run(*command),
+        Command::Completions(options) => manual::completions(options),
+        Command::Manual(command) => manual::run(command),
     };
     result.unwrap_or_else(|error| {
         logging::last_words(&error);

@@ -5,6 +5,7 @@
 mod cgroups;
 mod check;
 mod conformance;
+mod dist;
 mod doctor;
 mod examples;
 mod executor;

@@ -1,0 +1,123 @@
+//! The reference of commands and flags. A table that several commands share is printed once.
+
+use std::collections::BTreeMap;
+
+use clap::{Arg, Command};
+
+const OPENING: &str = "\
+# Commands and settings
+
+`make docs` writes this page from the program's own definitions, and a test fails if they differ.
+
+`--some-flag` may also be given as `--some_flag`, or as the variable `MESOLET_SOME_FLAG`. `scheduler` and `doctor` also
+read flags from [a file](operations.md#settings). A duration is written like `90s`, `15m` or `1h30m`, and a quantity as
+in Kubernetes.
+";
+
+pub(super) fn page(mut program: Command) -> String {
+    program.build();
+    let commands = leaves(&program);
+    let mut page = format!("{OPENING}\n| command | |\n|---|---|\n");
+    for command in &commands {
+        page += &format!("| {} | {} |\n", link(command), about(command));
+    }
+    page +=
+        &format!("\nEvery command takes these:\n\n{}", table(program.get_arguments().filter(|it| it.is_global_set())));
+
+    let mut printed = BTreeMap::new();
+    for command in commands {
+        let usage = command.clone().render_usage().to_string();
+        let usage = usage.trim_start_matches("Usage: ");
+        page += &format!("\n## {}\n\n{}.\n\n```\n{usage}\n```\n", name(command), about(command));
+        let mut shared: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+        for (heading, flags) in by_heading(command) {
+            let table = table(flags.into_iter());
+            match (heading, printed.get(&(heading, table.clone()))) {
+                (Some(heading), Some(first)) => shared.entry(String::clone(first)).or_default().push(heading),
+                _ => {
+                    page += &heading.map_or(format!("\n{table}"), |heading| format!("\n**{heading}**\n\n{table}"));
+                    printed.insert((heading, table), link(command));
+                }
+            }
+        }
+        for (first, headings) in shared {
+            page += &format!("\nAs for {first}: **{}**.\n", headings.join("**, **"));
+        }
+        page.extend(command.get_after_help().map(|text| format!("\n{}\n", escaped(&text.to_string()))));
+    }
+    page
+}
+
+fn leaves(command: &Command) -> Vec<&Command> {
+    let shown = command.get_subcommands().filter(|it| !it.is_hide_set());
+    shown.flat_map(|it| if it.has_subcommands() { leaves(it) } else { vec![it] }).collect()
+}
+
+fn name(command: &Command) -> &str {
+    command.get_bin_name().unwrap_or(command.get_name())
+}
+
+fn link(command: &Command) -> String {
+    format!("[`{}`](#{})", name(command).trim_start_matches("mesolet "), name(command).replace(' ', "-"))
+}
+
+fn about(command: &Command) -> String {
+    escaped(&command.get_about().map(ToString::to_string).unwrap_or_default())
+}
+
+/// Those with no heading first.
+fn by_heading(command: &Command) -> Vec<(Option<&str>, Vec<&Arg>)> {
+    let mut groups = vec![(None, Vec::new())];
+    for flag in command.get_arguments().filter(|it| !it.is_hide_set() && !it.is_global_set() && it.get_id() != "help") {
+        match groups.iter_mut().find(|(heading, _)| *heading == flag.get_help_heading()) {
+            Some((_, flags)) => flags.push(flag),
+            None => groups.push((flag.get_help_heading(), vec![flag])),
+        }
+    }
+    groups.retain(|(_, flags)| !flags.is_empty());
+    groups
+}
+
+fn table<'a>(flags: impl Iterator<Item = &'a Arg>) -> String {
+    flags.fold("| flag | default | meaning |\n|---|---|---|\n".to_owned(), |table, flag| table + &row(flag))
+}
+
+fn row(flag: &Arg) -> String {
+    let takes_value = flag.get_action().takes_values();
+    let choices = flag.get_possible_values();
+    let choices = Vec::from_iter(choices.iter().filter(|it| !it.is_hide_set()).map(|it| it.get_name()));
+    let value = match flag.get_value_names().and_then(<[_]>::first) {
+        Some(name) if choices.is_empty() || name == "BOOL" => name.to_string(),
+        _ => choices.join("\\|"),
+    };
+    let short = flag.get_short().map(|short| format!("-{short}, ")).unwrap_or_default();
+    let optional = flag.get_num_args().is_some_and(|count| count.min_values() == 0);
+    let spelling = match flag.get_long() {
+        None => value,
+        Some(long) if !takes_value => format!("{short}--{long}"),
+        Some(long) if optional => format!("{short}--{long}[={value}]"),
+        Some(long) => format!("{short}--{long} {value}"),
+    };
+    let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+    let values = Vec::from_iter(flag.get_default_values().iter().map(|it| it.to_string_lossy())).join(",");
+    // A default that takes words is at the end of the help.
+    let (help, default) = match help.strip_suffix(']').and_then(|help| help.rsplit_once(" [default: ")) {
+        Some((help, default)) => (help, escaped(default)),
+        None if takes_value && !values.is_empty() => (help.as_str(), format!("`{values}`")),
+        None => (help.as_str(), String::new()),
+    };
+    format!("| `{spelling}` | {default} | {} |\n", escaped(help))
+}
+
+/// The help's own code spans stay.
+fn escaped(text: &str) -> String {
+    let (mut escaped, mut in_code) = (String::new(), false);
+    for letter in text.chars() {
+        in_code ^= letter == '`';
+        if letter == '|' || !in_code && "*<[".contains(letter) {
+            escaped.push('\\');
+        }
+        escaped.push(if letter == '\n' { ' ' } else { letter });
+    }
+    escaped
+}
