@@ -14,6 +14,7 @@ mod images;
 mod json_logs;
 mod local_cluster;
 mod logs;
+mod manual;
 mod network;
 mod node;
 mod operations;
