@@ -116,6 +116,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
         timeouts.into_iter().filter_map(|(name, it)| Some(format!("--{name}-timeout={}", duration::format(it?))));
     framework.executor_args.extend(timeouts);
     framework.rollout = Some(options.upgrades.into());
+    framework.executor_args.extend(crate::logging::flag_for_executors());
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework).await?;

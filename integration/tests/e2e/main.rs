@@ -5,12 +5,16 @@
 mod cgroups;
 mod check;
 mod conformance;
+mod dist;
+mod doctor;
 mod examples;
 mod executor;
 mod harness;
 mod images;
+mod json_logs;
 mod local_cluster;
 mod logs;
+mod manual;
 mod network;
 mod node;
 mod operations;
