@@ -73,7 +73,13 @@ test-kubelet-conformance: setup
 
 test-long: setup
 	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance:: --skip placement::
+	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance:: --skip placement:: --skip watching::
+
+.PHONY: test-dashboard
+test-dashboard:
+	@scripts/setup dashboard
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 watching::
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run

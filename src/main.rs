@@ -8,9 +8,12 @@ mod kubelet;
 mod kubelet_flags;
 mod local;
 mod logging;
+mod operator;
 mod run;
 mod scheduler;
+mod status;
 mod teardown;
+mod why;
 
 use std::process::ExitCode;
 
@@ -35,6 +38,10 @@ enum Command {
     Check(check::Options),
     /// Keep pods running on a Mesos cluster
     Scheduler(Box<scheduler::Options>),
+    /// Show the framework, its agents, what they hold, and its pods by state
+    Status(Box<status::Options>),
+    /// Say why a pod is not running, and what would fix it
+    Why(Box<why::Options>),
     /// Remove the framework for good, with its tasks, reservations, volumes and Nodes
     Teardown(Box<teardown::Options>),
     /// What Mesos agents launch: runs the pods of a scheduler's tasks
@@ -62,6 +69,8 @@ fn main() -> ExitCode {
     let result: anyhow::Result<ExitCode> = match cli.command {
         Command::Run(options) => run::run(*options),
         Command::Scheduler(options) => scheduler::run(*options),
+        Command::Status(options) => status::run(*options),
+        Command::Why(options) => why::run(*options),
         Command::Teardown(options) => teardown::run(*options),
         Command::Check(options) => check::run(options),
         Command::Executor(options) => executor::run(*options),

@@ -1,11 +1,11 @@
 //! `mesolet scheduler`: the framework as a service.
 
 mod cluster;
+mod console;
 mod earlier_flags;
 mod network;
 pub(crate) mod settings;
 
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use anyhow::{Context, bail};
 use mesolet_daemon::{LockError, duration};
 use mesolet_podsource::{FileSource, Scope};
 use mesolet_proto::detect::Masters;
-use mesolet_scheduler::{Backend, Console, Error, Service, StateDir};
+use mesolet_scheduler::{Backend, Error, Service, StateDir};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -50,12 +50,6 @@ pub(crate) struct Options {
     /// A YAML file of flags and their values. The command line and the environment go before it
     #[arg(long, value_name = "FILE")]
     settings: Option<PathBuf>,
-    /// Where operators find /healthz, /readyz, /configz, /metrics and /api/v1/state
-    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10251")]
-    listen: SocketAddr,
-    /// Serve CPU profiles at /debug/pprof/profile
-    #[arg(long)]
-    profiling: bool,
     /// Stand by while another scheduler holds the framework's Lease, or with no API server the lock on --state-dir
     #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set,
           num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -84,6 +78,8 @@ pub(crate) struct Options {
     /// How long pods get to stop when Mesos shuts their executor down
     #[arg(long, value_name = "DURATION", default_value = "40s", value_parser = duration::parse)]
     executor_shutdown_grace_period: Duration,
+    #[command(flatten)]
+    console: console::Options,
     #[command(flatten)]
     cluster: cluster::Options,
     #[command(flatten)]
@@ -115,7 +111,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework).await?;
-    let console = Console::start(options.listen, options.in_force.0, options.profiling).await?;
+    let console = options.console.start(options.in_force.0).await?;
     let mut sources = JoinSet::new();
     let backend = if let Some(cluster) = cluster {
         options.network.apply(&mut framework, &cluster, &mut sources);

@@ -5,40 +5,34 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_pod::printable;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::detect::Masters;
 use mesolet_proto::v1::FrameworkId;
-use mesolet_scheduler::teardown::{Teardown, framework_in_cluster, framework_in_directory, master_in_cluster};
-use serde_json::Value;
+use mesolet_scheduler::teardown::{Teardown, framework_in_directory};
 
 use crate::framework::Credentials;
+use crate::operator::Target;
 
+const SOURCES: [&str; 3] = ["kubeconfig", "state_dir", "scheduler"];
 const NAMES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 #[group(id = "teardown")]
-#[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("which").args(SOURCES).required(true).multiple(true))]
+// What destroys a cluster takes no default for which one.
+#[command(mut_arg("kubeconfig", |flag| flag.help("The cluster whose framework is removed, with its Nodes")))]
+#[command(mut_arg("scheduler", |flag| flag.help("The --listen address of the leading scheduler")))]
+#[command(mut_arg("scheduler_namespace", |flag| flag.long("namespace").alias("scheduler-namespace")))]
 pub(crate) struct Options {
-    /// The cluster whose framework is removed, with its Nodes
-    #[arg(long, value_name = "FILE", group = "which", conflicts_with = "state_dir")]
-    kubeconfig: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
     /// The state directory of a scheduler with no API server
-    #[arg(long, value_name = "DIR", group = "which")]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["kubeconfig", "scheduler"])]
     state_dir: Option<PathBuf>,
-    /// The --listen address of the leading scheduler
-    #[arg(long, value_name = "URL", group = "which", conflicts_with = "state_dir")]
-    scheduler: Option<String>,
     /// The Mesos master [default: the scheduler's]
     #[arg(long, value_name = "URL")]
     master: Option<Masters>,
-    /// The scheduler's --framework-name
-    #[arg(long, value_name = "NAME", default_value = "mesolet")]
-    framework_name: String,
-    /// The scheduler's --namespace
-    #[arg(long, value_name = "NAME", default_value = "kube-system")]
-    namespace: String,
     /// Do not ask
     #[arg(long)]
     yes: bool,
@@ -64,23 +58,17 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 async fn survey(options: Options) -> anyhow::Result<Teardown> {
-    let api = match &options.kubeconfig {
-        Some(path) => Some(Connection::new(kubeconfig::load(path).await?)?.client(Rate::UNLIMITED)),
-        None => None,
-    };
-    let Options { namespace, framework_name: name, .. } = &options;
-    let (framework, master) = match (&options.scheduler, &api, &options.state_dir) {
+    let target = &options.target;
+    let cluster = target.named_cluster().await?;
+    let (framework, master) = match (target.named_scheduler()?, &cluster, &options.state_dir) {
         (Some(scheduler), ..) => {
-            let (state, settings) = (ask(scheduler, "api/v1/state").await?, ask(scheduler, "configz").await?);
-            if settings.get("kubeconfig").is_some() && api.is_none() {
+            let (status, mut settings) = (scheduler.status().await?, scheduler.settings().await?);
+            if settings.contains_key("kubeconfig") && cluster.is_none() {
                 bail!("that scheduler has Nodes in a cluster; give --kubeconfig, so that they go too");
             }
-            (state["framework"].as_str().map(FrameworkId::new), settings["master"].as_str().map(str::to_owned))
+            (status.overview.framework.id.map(FrameworkId::new), settings.remove("master"))
         }
-        (_, Some(api), _) => (
-            framework_in_cluster(api.clone(), namespace, name).await?,
-            master_in_cluster(api.clone(), namespace, name).await,
-        ),
+        (_, Some(cluster), _) => target.posting(cluster).await.map(|posting| (posting.framework, posting.master))?,
         (.., Some(directory)) => (framework_in_directory(directory)?, None),
         _ => (None, None),
     };
@@ -90,18 +78,8 @@ async fn survey(options: Options) -> anyhow::Result<Teardown> {
         Some(masters) => masters,
         None => master.context("the scheduler's master is not on record; give --master")?.parse()?,
     };
+    let api = cluster.map(|cluster| cluster.api);
     Ok(Teardown::survey(MasterClient::new(masters, &options.credentials.settings()?)?, api, framework).await?)
-}
-
-async fn ask(scheduler: &str, path: &str) -> anyhow::Result<Value> {
-    let scheme = if scheduler.contains("://") { "" } else { "http://" };
-    let url = format!("{scheme}{}/{path}", scheduler.trim_end_matches('/'));
-    let client = mesolet_daemon::http::client().timeout(std::time::Duration::from_secs(30)).build()?;
-    let reply = client.get(&url).send().await.with_context(|| format!("no scheduler answers at {scheduler}"))?;
-    if !reply.status().is_success() {
-        bail!("{url}: {} {}", reply.status(), printable(reply.text().await?.trim()));
-    }
-    reply.json().await.with_context(|| format!("{scheduler} is no scheduler"))
 }
 
 fn describe(teardown: &Teardown) {

@@ -3,7 +3,6 @@
 //! No two machines' clocks are compared. A candidate takes a Lease that it has itself seen unchanged for its whole
 //! duration; a leader stops after two thirds of that with no renewal, counted from before it asked.
 
-use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
@@ -23,16 +22,11 @@ use tracing::{info, warn};
 
 use crate::Error;
 
-/// On the Lease, for the operators' commands: the leader's `--master`, with no password, and its `--listen`.
-pub(crate) const MASTER_ANNOTATION: &str = "k8s.mesosphere.io/master";
-const LISTEN_ANNOTATION: &str = "k8s.mesosphere.io/listen";
-
 pub(crate) struct Election {
     leases: Api<Lease>,
     name: String,
     identity: String,
     duration: Duration,
-    annotations: BTreeMap<String, String>,
 }
 
 enum Attempt {
@@ -46,21 +40,13 @@ enum Attempt {
 type Seen = Option<(Option<String>, Instant)>;
 
 impl Election {
-    pub(crate) fn new(
-        client: Client,
-        namespace: &str,
-        name: &str,
-        duration: Duration,
-        master: String,
-        listen: String,
-    ) -> Self {
+    pub(crate) fn new(client: Client, namespace: &str, name: &str, duration: Duration) -> Self {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         Self {
             leases: Api::namespaced(client, namespace),
             name: name.to_owned(),
             identity: format!("{}_{}", host.trim(), uuid::Uuid::new_v4()),
             duration: Duration::from_secs(duration.as_secs().clamp(1, i32::MAX as u64)),
-            annotations: [(MASTER_ANNOTATION.to_owned(), master), (LISTEN_ANNOTATION.to_owned(), listen)].into(),
         }
     }
 
@@ -165,7 +151,6 @@ impl Election {
         spec.lease_duration_seconds = Some(self.duration.as_secs() as i32);
         spec.renew_time = now;
         lease.metadata.name = Some(self.name.clone());
-        lease.annotations_mut().extend(self.annotations.clone());
         let written = match version {
             Some(_) => self.leases.replace(&self.name, &PostParams::default(), &lease).await,
             None => self.leases.create(&PostParams::default(), &lease).await,

@@ -24,6 +24,10 @@ pub enum Error {
     Deposed(String),
     #[error("{0}")]
     Teardown(String),
+    #[error("no scheduler answers at {address}: {cause}")]
+    Unanswered { address: String, cause: String },
+    #[error("{0}")]
+    Operator(String),
     #[error("cannot listen on {address}: {cause}; choose another address with {flag}")]
     Listen { address: SocketAddr, flag: &'static str, cause: io::Error },
     #[error("cannot serve this program to agents: {0}; install it on them and name it with --executor-path")]

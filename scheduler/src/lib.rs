@@ -10,6 +10,8 @@
 //! | `driver` | The core's connection to Mesos, and the executor served to the fetcher. |
 //! | `service` | [`Service`]: a roster, a driver and perhaps a cluster, with the operator's port. |
 //! | `election` | One leader among several schedulers. |
+//! | [`operator`] | A running scheduler, as the operators' commands see it. |
+//! | [`why`] | Why a pod is not running, and what would fix it. |
 //! | [`teardown`] | Removing a framework for good. |
 //! | [`run`] | A core and a driver for as long as some pods run, with their output. |
 
@@ -18,6 +20,7 @@ mod core;
 mod driver;
 mod election;
 mod error;
+pub mod operator;
 mod place;
 mod policy;
 mod roster;
@@ -25,6 +28,7 @@ pub mod run;
 mod service;
 mod storage;
 pub mod teardown;
+pub mod why;
 
 pub use self::cluster::{AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions};
 pub use self::core::Rehearsal;
@@ -33,4 +37,4 @@ pub use self::error::Error;
 pub use self::place::{InvalidPlacement, InvalidPorts, Placement, PortSet, Strategy, Weights};
 pub use self::policy::Policy;
 pub use self::roster::StateDir;
-pub use self::service::{Backend, Console, Service};
+pub use self::service::{Backend, Console, ConsoleOptions, MesosUi, Service};

@@ -5,7 +5,6 @@
 use std::path::Path;
 use std::time::Duration;
 
-use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
@@ -17,8 +16,7 @@ use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
-use crate::cluster::{FRAMEWORK_ID, Record};
-use crate::election::MASTER_ANNOTATION;
+use crate::cluster::FRAMEWORK_ID;
 use crate::roster::StateDir;
 
 /// Resources are in use until their executor has stopped its pods.
@@ -41,15 +39,6 @@ pub struct Teardown {
 /// The framework that a scheduler with this state directory would take over. It needs no lock.
 pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, Error> {
     Ok(StateDir::peek(directory)?.framework.map(FrameworkId::new))
-}
-
-pub async fn framework_in_cluster(api: Client, namespace: &str, name: &str) -> Result<Option<FrameworkId>, Error> {
-    Ok(Record::new(api, namespace, name).load().await?.framework.map(FrameworkId::new))
-}
-
-/// As the last leader noted it on its Lease.
-pub async fn master_in_cluster(api: Client, namespace: &str, name: &str) -> Option<String> {
-    Api::<Lease>::namespaced(api, namespace).get(name).await.ok()?.annotations_mut().remove(MASTER_ANNOTATION)
 }
 
 impl Teardown {

@@ -105,7 +105,10 @@ pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
                 Err(Error::Interrupted) => return Ok(ExitCode::from(130)),
                 other => other?,
             }
-            progress("ready", "pods can run");
+            progress(
+                "ready",
+                &format!("pods can run; the dashboard is at http://{}/", cluster.status().await?.scheduler),
+            );
             _ = writeln!(io::stdout(), "{} --kubeconfig {} get nodes", kubectl(), quoted(&cluster.kubeconfig()));
         }
         Command::Status { place, output } => {

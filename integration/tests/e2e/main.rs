@@ -22,3 +22,4 @@ mod runtime;
 mod scheduler;
 mod server;
 mod sources;
+mod watching;

@@ -171,6 +171,9 @@ impl Parts<'_> {
                 "--cni-conf-dir=/var/lib/cni/net.d".to_owned(),
                 "--install-control-plane-routes".to_owned(),
                 "--unmanaged-ports=all".to_owned(),
+                // This machine counts as the scheduler's own; pods and agents do not.
+                format!("--listen-trust={}", network::gateway(plan.control_address())),
+                "--mesos-ui=none".to_owned(),
             ]);
             if plan.runtime == Some(Runtime::Docker) {
                 args.push(format!("--cni-bin-dir={}", tools::cni_plugins()?));

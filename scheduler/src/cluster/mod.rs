@@ -19,6 +19,7 @@ mod simulation;
 mod volumes;
 mod writes;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::stream::{BoxStream, SelectAll};
@@ -27,6 +28,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 
 use kube::api::ObjectMeta;
 use kube::{Api, Client, Resource};
+use mesolet_contract::TaskId;
 use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch};
 use mesolet_pod::PodUid;
@@ -238,6 +240,16 @@ impl Cluster {
     pub(crate) fn advance(&mut self, now: Instant, core: &mut Core) {
         self.nodes.advance(now, core);
         self.pods.advance(now, core, &self.nodes);
+    }
+
+    /// As the API server has it, with its status.
+    pub(crate) fn pod(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
+        self.pods.get(uid)
+    }
+
+    /// The task and the agent of each pod that is bound, also if it has ended.
+    pub(crate) fn bound_pods(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
+        self.pods.bound()
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {

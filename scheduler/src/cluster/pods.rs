@@ -120,6 +120,14 @@ impl Pods {
         }
     }
 
+    pub(super) fn get(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
+        self.entries.get(uid).map(|entry| &entry.pod)
+    }
+
+    pub(super) fn bound(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
+        self.entries.values().filter_map(|entry| entry.bound.as_ref())
+    }
+
     pub(super) fn watched(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, watched: Watched<Pod>) {
         let uid = |pod: &Pod| PodUid::new(pod.metadata.uid.clone()?).ok();
         match watched {

@@ -1,5 +1,6 @@
 //! The ConfigMap that holds the framework's ID, and the journal of its static pods, which have no other object.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -19,6 +20,8 @@ pub(crate) struct Record {
     name: String,
     /// As last read or written. Its version keeps two schedulers from both writing.
     stored: Option<ConfigMap>,
+    /// Written with the journal.
+    pub(crate) annotations: BTreeMap<String, String>,
 }
 
 impl Record {
@@ -28,6 +31,7 @@ impl Record {
             namespace: namespace.to_owned(),
             name: name.to_owned(),
             stored: None,
+            annotations: BTreeMap::new(),
         }
     }
 
@@ -41,12 +45,13 @@ impl Record {
 
     pub(crate) async fn load(&mut self) -> Result<Journal, Error> {
         self.stored = self.patiently(|| self.api.get_opt(&self.name)).await.map_err(|it| self.failed(&it))?;
-        match (&self.stored, self.text()) {
-            (None, _) => Ok(Journal::default()),
-            (_, Some(text)) => Journal::decode(text.as_bytes()),
-            (_, None) => Err("mesolet did not make it; choose another --framework-name".to_owned()),
-        }
-        .map_err(|cause| Error::Journal { place: self.describe(), cause })
+        let journal = self.stored.as_ref().map_or_else(|| Ok(Journal::default()), Self::decode);
+        journal.map_err(|cause| Error::Journal { place: self.describe(), cause })
+    }
+
+    pub(crate) fn decode(object: &ConfigMap) -> Result<Journal, String> {
+        let text = object.data.as_ref().and_then(|data| data.get(JOURNAL));
+        Journal::decode(text.ok_or("mesolet did not make it; choose another --framework-name")?.as_bytes())
     }
 
     pub(crate) async fn save(&mut self, journal: &Journal) -> Result<(), Error> {
@@ -56,6 +61,7 @@ impl Record {
         loop {
             let mut object = self.stored.clone().unwrap_or_else(|| new.clone());
             object.data.get_or_insert_default().insert(JOURNAL.to_owned(), text.clone());
+            object.metadata.annotations.get_or_insert_default().extend(self.annotations.clone());
             let write = || async {
                 match self.stored {
                     Some(_) => self.api.replace(&self.name, &PostParams::default(), &object).await,

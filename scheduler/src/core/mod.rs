@@ -43,7 +43,7 @@ pub use self::rehearsal::Rehearsal;
 use self::tasks::Task;
 pub(crate) use self::tasks::{Ending, Launch};
 pub(crate) use self::timers::Timers;
-pub(crate) use self::view::{PodState, PodView, View};
+pub(crate) use self::view::{AgentSighting, PodState, PodView, TaskView, View};
 use crate::place::{Binding, Explanation, Node, Placer};
 use crate::policy::{Launching, Policy};
 
@@ -164,6 +164,8 @@ pub(crate) struct Core {
     /// Present beside an API server.
     membership: Option<Membership>,
     offers: Offers,
+    /// Since [`Core::take_offer_count`].
+    offer_count: u64,
     surveying: Surveying,
     reconciling: Reconciling,
     timers: Timers<Timer>,
@@ -201,6 +203,7 @@ impl Core {
             budgets: BTreeMap::new(),
             membership: None,
             offers: Offers::default(),
+            offer_count: 0,
             surveying: Surveying::new(survey_interval),
             reconciling: Reconciling::default(),
             timers: Timers::default(),

@@ -109,6 +109,7 @@ impl Core {
     }
 
     pub(super) fn offered(&mut self, now: Instant, offer: Offer) {
+        self.offer_count += 1;
         let port = offer.url.as_ref().and_then(|url| u16::try_from(url.address.port).ok());
         let port = port.unwrap_or(DEFAULT_AGENT_PORT);
         self.name_agent(&offer.agent_id, Node::new(&offer.hostname, port, &offer.attributes, offer.domain.as_ref()));

@@ -48,6 +48,8 @@ pub(crate) struct Terms {
     pub(crate) failover_timeout: Duration,
     pub(crate) shutdown_grace: Duration,
     pub(crate) output_to_sandbox: bool,
+    /// For the Mesos UI, which shows the host as a link to the URL.
+    pub(crate) webui: Option<(String, String)>,
     pub(crate) survey_interval: Option<Duration>,
     /// Whether to hear of each agent as it joins, at the price of hearing of every task in the cluster.
     pub(crate) watch_agents: bool,
@@ -79,6 +81,7 @@ impl Driver {
         use capability::Type::{GpuResources, MultiRole, PartitionAware, ReservationRefinement, TaskKillingState};
         let kinds = [TaskKillingState, PartitionAware, MultiRole, ReservationRefinement];
         let kinds = kinds.into_iter().chain(framework.use_gpu_agents.then_some(GpuResources));
+        let (hostname, webui_url) = terms.webui.unzip();
         let info = FrameworkInfo {
             id: terms.id.clone(),
             name: framework.name,
@@ -89,6 +92,8 @@ impl Driver {
                 _ => None,
             },
             checkpoint: Some(true),
+            hostname,
+            webui_url,
             offer_filters: [(framework.policy.role.clone(), worth_offering())].into(),
             failover_timeout: Some(terms.failover_timeout.as_secs_f64()),
             capabilities: kinds.map(|kind| Capability { r#type: Some(kind.into()) }).collect(),

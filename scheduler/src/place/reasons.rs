@@ -79,11 +79,14 @@ pub(crate) struct Explanation {
     pub(crate) outlook: Outlook,
     /// How many agents gave each cause.
     pub(crate) causes: BTreeMap<String, usize>,
+    /// The same counts, each with the miss of the agent that came nearest.
+    #[serde(skip)]
+    pub(crate) misses: Vec<(usize, Miss)>,
 }
 
 impl Explanation {
     pub(crate) fn refused(message: String) -> Self {
-        Self { message, outlook: Outlook::Never, causes: BTreeMap::new() }
+        Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), misses: Vec::new() }
     }
 
     /// Whether some agent has given no offer to judge it by.
@@ -92,7 +95,7 @@ impl Explanation {
     }
 
     pub(crate) fn passing(message: String) -> Self {
-        Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new() }
+        Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), misses: Vec::new() }
     }
 }
 
@@ -118,8 +121,13 @@ pub(crate) fn explain(misses: impl Iterator<Item = Miss>, complete: bool) -> Exp
         }
     };
     let outlook = by_count.iter().map(|(_, miss)| miss.outlook()).max().filter(|_| complete);
-    let causes = counted.into_iter().map(|(cause, (count, _))| (cause, count)).collect();
-    Explanation { message, outlook: outlook.unwrap_or(Outlook::Waiting), causes }
+    let causes = counted.iter().map(|(cause, (count, _))| (cause.clone(), *count)).collect();
+    Explanation {
+        message,
+        outlook: outlook.unwrap_or(Outlook::Waiting),
+        causes,
+        misses: counted.into_values().collect(),
+    }
 }
 
 /// As in `2 cpus, 512 MiB, ports 80-80`.

@@ -71,6 +71,7 @@ pub(super) async fn run(run: Run, mut orders: watch::Receiver<Order>, reports: m
         failover_timeout: Duration::ZERO,
         shutdown_grace: longest_grace.min(Duration::from_secs(3600)) + Duration::from_secs(10),
         output_to_sandbox: true,
+        webui: None,
         survey_interval: None,
         watch_agents: false,
         constraints: None,

@@ -1,116 +1,70 @@
-//! The operator's port: health, settings, metrics, profiles, and a read-only view of the scheduler's state.
+//! The paths of the operator's port: health, settings, metrics, profiles, and read-only views of the scheduler's state.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use axum::{Json, Router};
-use serde::Deserialize;
-use tokio::net::TcpListener;
-use tokio::sync::{mpsc, oneshot};
-use tokio_util::task::AbortOnDropHandle;
+use axum::{Json, Router, middleware};
+use mesolet_pod::PodName;
+use serde::{Deserialize, Serialize};
 
-use super::metrics::Metrics;
-use crate::Error;
+use super::activity::Series;
+use super::console::{Refusal, Shared, unavailable};
+use super::dashboard;
+use super::guard::{self, Guard};
+use super::search::Search;
 use crate::core::PodState;
-use crate::roster::Roster;
+use crate::operator::{self, Overview, Why};
 
-const MAX_WAITING: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(10);
 const DEFAULT_PROFILE_SECONDS: u64 = 30;
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-
-/// Run inside the scheduler's loop, which owns all state.
-type Question = Box<dyn FnOnce(&Roster) + Send>;
-type Refusal = (StatusCode, String);
-
-/// It answers from the start, so that a scheduler that stands by can be seen to be healthy.
-pub struct Console {
-    address: SocketAddr,
-    shared: Arc<Shared>,
-    questions: mpsc::Receiver<Question>,
-    _server: AbortOnDropHandle<io::Result<()>>,
-}
-
-struct Shared {
-    ask: mpsc::Sender<Question>,
-    leading: AtomicBool,
-    settings: BTreeMap<String, String>,
-    profiling: bool,
-    metrics: Metrics,
-}
+/// Trusted Types make a browser refuse to turn any string into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 #[derive(Deserialize)]
 struct ProfileQuery {
     seconds: Option<u64>,
 }
 
-impl Console {
-    /// `settings` are served as they are, so they must hold no secret.
-    pub async fn start(
-        address: SocketAddr,
-        settings: BTreeMap<String, String>,
-        profiling: bool,
-    ) -> Result<Self, Error> {
-        let failed = |cause| Error::Listen { address, flag: "--listen", cause };
-        let listener = TcpListener::bind(address).await.map_err(failed)?;
-        let address = listener.local_addr().map_err(failed)?;
-        tracing::info!("listening on {address}");
-        let (ask, questions) = mpsc::channel(MAX_WAITING);
-        let shared =
-            Arc::new(Shared { ask, leading: AtomicBool::new(false), settings, profiling, metrics: Metrics::new() });
-        let routes = Router::new()
-            .route("/healthz", get(healthy))
-            .route("/readyz", get(ready))
-            .route("/configz", get(async |State(shared): State<Arc<Shared>>| Json(shared.settings.clone())))
-            .route("/metrics", get(metrics))
-            .route("/debug/pprof/profile", get(profile))
-            .route("/api/v1/{part}", get(part))
-            .with_state(shared.clone());
-        let server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future()));
-        Ok(Self { address, shared, questions, _server: server })
-    }
-
-    pub(super) fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub(super) fn metrics(&self) -> &Metrics {
-        &self.shared.metrics
-    }
-
-    /// From the first call on, the scheduler counts as leading. Cancel-safe.
-    pub(super) async fn next_question(&mut self) -> Option<Question> {
-        self.shared.leading.store(true, Ordering::Relaxed);
-        self.questions.recv().await
-    }
+/// All that the dashboard shows at once.
+#[derive(Serialize)]
+struct Found<'a, P> {
+    #[serde(flatten)]
+    overview: &'a Overview,
+    activity: &'a Series,
+    #[serde(flatten)]
+    page: P,
 }
 
-impl Shared {
-    fn leads(&self) -> bool {
-        self.leading.load(Ordering::Relaxed)
-    }
-
-    async fn ask<T: Send + 'static>(&self, question: impl FnOnce(&Roster) -> T + Send + 'static) -> Result<T, Refusal> {
-        if !self.leads() {
-            return Err(unavailable("this scheduler is standing by, or still starting; ask the leader"));
-        }
-        let (reply, answer) = oneshot::channel();
-        let asked = self.ask.try_send(Box::new(move |roster| drop(reply.send(question(roster)))));
-        let answer = async { asked.ok().and(tokio::time::timeout(PATIENCE, answer).await.ok())?.ok() };
-        answer.await.ok_or_else(|| unavailable("the scheduler is not keeping up"))
-    }
+pub(super) fn routes(shared: Arc<Shared>, guard: Guard) -> Router {
+    dashboard::routes()
+        .route("/configz", get(async |State(shared): State<Arc<Shared>>| Json(shared.settings.clone())))
+        .route("/debug/pprof/profile", get(profile))
+        .route("/api/v1/{part}", get(part))
+        .route("/api/v1/search/{list}", get(search))
+        .route("/api/v1/pods/{namespace}/{name}", get(why))
+        .layer(middleware::from_fn_with_state(Arc::new(guard), guard::admit))
+        // These name no pod and no agent, and are for probes and scrapers.
+        .route("/healthz", get(healthy))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .layer(middleware::map_response(harden))
+        .with_state(shared)
 }
 
-fn unavailable(cause: &str) -> Refusal {
-    (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n"))
+async fn harden(mut response: Response) -> Response {
+    let headers = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "no-referrer"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
 }
 
 /// A leader's answer comes from its own loop, so one that hangs is not healthy.
@@ -119,12 +73,12 @@ async fn healthy(State(shared): State<Arc<Shared>>) -> Result<&'static str, Refu
 }
 
 async fn ready(State(shared): State<Arc<Shared>>) -> Result<&'static str, Refusal> {
-    let subscribed = shared.ask(|roster| roster.core.is_subscribed()).await?;
+    let subscribed = shared.ask(|inside| inside.roster.core.is_subscribed()).await?;
     subscribed.then_some("ok\n").ok_or_else(|| unavailable("not subscribed to a Mesos master"))
 }
 
 async fn metrics(State(shared): State<Arc<Shared>>) -> Result<Response, Refusal> {
-    let counts = if shared.leads() { Some(shared.ask(|roster| roster.core.counts()).await?) } else { None };
+    let counts = if shared.leads() { Some(shared.ask(|inside| inside.roster.core.counts()).await?) } else { None };
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], shared.metrics.encode(counts)).into_response())
 }
 
@@ -137,16 +91,46 @@ async fn profile(State(shared): State<Arc<Shared>>, Query(query): Query<ProfileQ
 }
 
 async fn part(State(shared): State<Arc<Shared>>, Path(part): Path<String>) -> Result<Response, Refusal> {
+    let view = || shared.ask(|inside| inside.roster.view());
     Ok(match part.as_str() {
-        "state" => Json(shared.ask(Roster::view).await?).into_response(),
-        "agents" => Json(shared.ask(|roster| roster.core.agent_views()).await?).into_response(),
-        "offers" => Json(shared.ask(|roster| roster.core.offer_views()).await?).into_response(),
-        "tasks" => Json(shared.ask(Roster::view).await?.tasks).into_response(),
+        "status" => Json(shared.lookout()?.scene(&shared).await?.status()).into_response(),
+        "state" => Json(view().await?).into_response(),
+        "agents" => Json(shared.ask(|inside| inside.roster.core.agent_views()).await?).into_response(),
+        "offers" => Json(shared.ask(|inside| inside.roster.core.offer_views()).await?).into_response(),
+        "tasks" => Json(view().await?.tasks).into_response(),
         "pending" => {
-            let mut pods = shared.ask(Roster::view).await?.pods;
+            let mut pods = view().await?.pods;
             pods.retain(|pod| pod.state == PodState::Pending);
             Json(pods).into_response()
         }
-        _ => (StatusCode::NOT_FOUND, "below /api/v1 are state, agents, offers, tasks and pending\n").into_response(),
+        _ => return Err(not_found("below /api/v1 are status, state, agents, offers, tasks, pending, pods and search")),
     })
+}
+
+async fn search(
+    State(shared): State<Arc<Shared>>,
+    Path(list): Path<String>,
+    Query(search): Query<Search>,
+) -> Result<Response, Refusal> {
+    let scene = shared.lookout()?.scene(&shared).await?;
+    let (overview, activity) = (&scene.overview, &scene.activity);
+    let pending = scene.pods.iter().filter(|pod| pod.diagnosis.state == operator::State::Pending);
+    let pods = |page| Json(Found { overview, activity, page }).into_response();
+    let found = match list.as_str() {
+        "pods" => search.run(&scene.pods, |pod| pod.diagnosis.state.to_string()).map(pods),
+        "pending" => search.run(pending, |pod| pod.diagnosis.cause.clone()).map(pods),
+        "agents" => search
+            .run(&scene.agents, |agent| agent.state.to_string())
+            .map(|page| Json(Found { overview, activity, page }).into_response()),
+        _ => return Err(not_found("below /api/v1/search are pods, pending and agents")),
+    };
+    found.map_err(|cause| (StatusCode::BAD_REQUEST, format!("{cause}\n")))
+}
+
+async fn why(State(shared): State<Arc<Shared>>, Path(name): Path<PodName>) -> Result<Json<Why>, Refusal> {
+    shared.lookout()?.why(&shared, name).await?.map(Json).ok_or_else(|| not_found("the scheduler knows no such pod"))
+}
+
+fn not_found(text: &str) -> Refusal {
+    (StatusCode::NOT_FOUND, format!("{text}\n"))
 }

@@ -3,6 +3,10 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use mesolet_proto::v1::TaskState::{
+    self, TaskFailed, TaskFinished, TaskGone, TaskKilled, TaskKilling, TaskRunning, TaskStaging, TaskStarting,
+    TaskUnreachable,
+};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -13,6 +17,11 @@ use crate::core::{Counts, Notice};
 use crate::driver::Trouble;
 
 type By<M> = Family<[(&'static str, &'static str); 1], M>;
+
+/// These are served even while they are 0.
+const LIVE: [TaskState; 5] = [TaskStaging, TaskStarting, TaskRunning, TaskKilling, TaskUnreachable];
+const ENDS: [TaskState; 4] = [TaskFinished, TaskFailed, TaskKilled, TaskGone];
+const ERRORS: [&str; 3] = ["disconnected", "rejected", "operator_api"];
 
 pub(super) struct Metrics {
     /// Also keeps two scrapes from mixing their gauges.
@@ -25,11 +34,13 @@ pub(super) struct Metrics {
     held_offers: Gauge,
     tasks: By<Gauge>,
     subscriptions: Counter,
+    offers: Counter,
     launches: Counter,
     false_starts: Counter,
     ended: By<Counter>,
     errors: By<Counter>,
     step: Histogram,
+    pod_start: Histogram,
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -43,8 +54,10 @@ impl Metrics {
         let mut registry = Registry::with_prefix("mesolet_scheduler");
         let step = Histogram::new(exponential_buckets(0.0001, 4.0, 9));
         registry.register("step_duration_seconds", "Time spent deciding, for each batch of news", step.clone());
+        let pod_start = Histogram::new(exponential_buckets(0.25, 2.0, 12));
+        registry.register("pod_start_duration_seconds", "Time from a pod's arrival until it runs", pod_start.clone());
         let all = &mut registry;
-        Self {
+        let metrics = Self {
             leader: add(all, "leader", "1 if this scheduler leads"),
             subscribed: add(all, "subscribed", "1 if it is subscribed to a Mesos master"),
             agents: add(all, "agents", "Agents that it knows"),
@@ -53,13 +66,19 @@ impl Metrics {
             held_offers: add(all, "held_offers", "Offers that it has not yet answered"),
             tasks: add(all, "tasks", "Live tasks, by state"),
             subscriptions: add(all, "subscriptions", "Times that it has subscribed"),
+            offers: add(all, "offers", "Offers received"),
             launches: add(all, "launches", "Tasks launched"),
             false_starts: add(all, "false_starts", "Tasks that ended before their pod began"),
             ended: add(all, "ended_tasks", "Tasks that ended with their pod, by state"),
             errors: add(all, "mesos_errors", "Failures in talking to the master, by kind"),
             step,
+            pod_start,
             registry: Mutex::new(registry),
-        }
+        };
+        // Prometheus sees no increase in a series that begins at 1.
+        ENDS.iter().for_each(|state| _ = metrics.ended.get_or_create(&[("state", state.as_str_name())]));
+        ERRORS.iter().for_each(|kind| _ = metrics.errors.get_or_create(&[("kind", kind)]));
+        metrics
     }
 
     pub(super) fn notice(&self, notice: &Notice) {
@@ -84,8 +103,13 @@ impl Metrics {
         self.errors.get_or_create(&[("kind", kind)]).inc();
     }
 
-    pub(super) fn stepped(&self, took: Duration) {
+    pub(super) fn stepped(&self, took: Duration, offers: u64) {
         self.step.observe(took.as_secs_f64());
+        self.offers.inc_by(offers);
+    }
+
+    pub(super) fn pod_started(&self, seconds: f64) {
+        self.pod_start.observe(seconds);
     }
 
     /// A scheduler that stands by has no counts.
@@ -103,7 +127,7 @@ impl Metrics {
             gauge.set(count as i64);
         }
         self.tasks.clear();
-        for (state, count) in tasks {
+        for (state, count) in LIVE.map(|state| (state.as_str_name(), 0)).into_iter().chain(tasks) {
             self.tasks.get_or_create(&[("state", state)]).set(count as i64);
         }
         let mut text = String::new();

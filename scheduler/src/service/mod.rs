@@ -1,19 +1,39 @@
 //! The framework as a long-running service, fed by pod sources.
+//!
+//! | module | job |
+//! |---|---|
+//! | `log`, `metrics`, `history`, `activity` | What is noted of the loop's news. |
+//! | `console`, `guard`, `api` | The operator's port: its line to the loop, who may read it, and its paths. |
+//! | `sighting`, `holdings`, `scene` | Reports on pods and agents, from the loop's state and the master's. |
+//! | `search`, `dashboard` | Those reports a page at a time, and the pages that show them. |
 
+mod activity;
 mod api;
+mod console;
+mod dashboard;
+mod guard;
+mod history;
+mod holdings;
 mod log;
 mod metrics;
+mod scene;
+mod search;
+mod sighting;
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
+use jiff::Timestamp;
 use mesolet_kubeapi::Rate;
 use mesolet_podsource::Update;
 use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-pub use self::api::Console;
+use self::activity::{Activity, Step};
+pub use self::console::{Console, ConsoleOptions, MesosUi};
+use self::history::History;
 use self::log::Log;
 use crate::cluster::{Cluster, Record};
 use crate::core::Notice;
@@ -48,17 +68,30 @@ pub enum Backend {
     Cluster(Box<ClusterOptions>),
 }
 
+/// What a question from the operator's port may read.
+struct Inside<'a> {
+    roster: &'a Roster,
+    cluster: Option<&'a Cluster>,
+    history: &'a History,
+    activity: &'a Activity,
+}
+
 enum Store {
     Files(StateDir),
     Cluster(Box<Record>),
 }
 
 impl Store {
-    async fn open(backend: Backend, name: &str) -> Result<(Self, Journal, Option<ClusterOptions>), Error> {
+    async fn open(
+        backend: Backend,
+        name: &str,
+        posting: BTreeMap<String, String>,
+    ) -> Result<(Self, Journal, Option<ClusterOptions>), Error> {
         match backend {
             Backend::Files(state) => state.load().map(|journal| (Self::Files(state), journal, None)),
             Backend::Cluster(options) => {
                 let mut record = Box::new(options.record(name).await?);
+                record.annotations = posting;
                 record.load().await.map(|journal| (Self::Cluster(record), journal, Some(*options)))
             }
         }
@@ -92,18 +125,19 @@ impl Service {
 
     async fn election(&self) -> Result<Option<Election>, Error> {
         let (Backend::Cluster(options), Some(duration)) = (&self.backend, self.lease_duration) else { return Ok(None) };
-        let Framework { name, masters, .. } = &self.framework;
+        let name = &self.framework.name;
         // A standby must not find out that it lacks a permission only when it is needed.
         options.record(name).await?;
-        let (client, listen) = (options.connection.client(Rate::UNLIMITED), self.console.address().to_string());
-        Ok(Some(Election::new(client, &options.namespace, name, duration, masters.to_string(), listen)))
+        Ok(Some(Election::new(options.connection.client(Rate::UNLIMITED), &options.namespace, name, duration)))
     }
 
     async fn serve(self) -> Result<(), Error> {
         let Self {
             framework, backend, mut console, failover_timeout, shutdown_grace, mut pods, mut static_pods, ..
         } = self;
-        let (mut store, mut journal, options) = Store::open(backend, &framework.name).await?;
+        let (mut store, mut journal, options) =
+            Store::open(backend, &framework.name, console.posting(&framework)).await?;
+        let lookout = console.lookout(&framework, options.is_some())?;
         journal.generation += 1;
         let terms = Terms {
             id: journal.framework.clone().map(FrameworkId::new),
@@ -111,6 +145,7 @@ impl Service {
             failover_timeout,
             shutdown_grace,
             output_to_sandbox: false,
+            webui: Some((console.host.clone(), console.url.clone())),
             survey_interval: Some(SURVEY_INTERVAL),
             watch_agents: static_pods.is_some() || options.is_some(),
             constraints: options.as_ref().and_then(|it| it.agent_selector.offer_constraints(&framework.policy.role)),
@@ -134,14 +169,22 @@ impl Service {
         }
 
         let (mut log, mut subscribed_once) = (Log::default(), false);
+        let (mut history, mut activity) = (History::default(), Activity::default());
+        console.lead(lookout);
         loop {
-            let began = Instant::now();
+            let (began, time) = (Instant::now(), Timestamp::now());
+            let mut step = Step { offers: roster.core.take_offer_count(), launches: 0 };
             for notice in advance(&mut roster, cluster.as_mut()) {
                 subscribed_once |= matches!(notice, Notice::Subscribed(_));
                 log.notice(&notice);
                 console.metrics().notice(&notice);
+                step.launches += u64::from(matches!(notice, Notice::Launched(..)));
+                if let Some(seconds) = history.notice((began, time), &roster.core, &notice) {
+                    console.metrics().pod_started(seconds);
+                }
             }
-            console.metrics().stepped(began.elapsed());
+            activity.add(time, step);
+            console.metrics().stepped(began.elapsed(), step.offers);
             if let Some(journal) = roster.unsaved() {
                 store.save(journal).await?;
             }
@@ -149,11 +192,13 @@ impl Service {
             cluster.iter_mut().for_each(|cluster| cluster.carry_out(Instant::now(), &roster.core));
             let deadline = roster.deadline().into_iter().chain(cluster.as_ref().and_then(Cluster::deadline)).min();
             tokio::select! {
-
                 () = sleep_until(deadline) => {}
                 Some(update) = next(&mut pods) => roster.update(Instant::now(), Kind::Ordinary, update),
                 Some(update) = next(&mut static_pods) => roster.update(Instant::now(), Kind::Static, update),
-                Some(question) = console.next_question() => question(&roster),
+                Some(question) = console.next_question() => {
+                    let cluster = cluster.as_ref();
+                    question(&Inside { roster: &roster, cluster, history: &history, activity: &activity });
+                }
                 Some(news) = OptionFuture::from(cluster.as_mut().map(Cluster::listen)) => {
                     cluster.iter_mut().zip([news]).for_each(|(cluster, news)| cluster.hear(&mut roster.core, news));
                 }
@@ -202,6 +247,11 @@ fn advised(error: Error, store: &Store) -> Error {
                 store.describe()
             );
             Error::Dismissed { message, advice }
+        }
+        Error::Dismissed { message, .. } if message.contains("failed over") => {
+            let advice = ". Another scheduler has subscribed with its ID, and has its pods now; to run several, give \
+                          them one --state-dir or one cluster, and leave --leader-elect on";
+            Error::Dismissed { message, advice: advice.to_owned() }
         }
         other => other,
     }

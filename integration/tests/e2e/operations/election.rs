@@ -74,7 +74,7 @@ fn rollout(count: usize, fault: Signal, lease: &str) {
     standby.process.signal(Signal::SIGTERM);
     standby.process.wait().success();
     assert_eq!(api.get("-n kube-system lease/mesolet")["spec"]["holderIdentity"], Value::Null);
-    // It finds the master on the Lease.
+    // It finds the master on the ConfigMap.
     machine.output(machine.mesolet(&["teardown", "--yes", "--kubeconfig"]).arg(api.kubeconfig())).success();
     machine.assert_clean();
 }

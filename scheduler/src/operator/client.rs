@@ -1,0 +1,158 @@
+//! Asking a scheduler's operator's port.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use mesolet_daemon::http;
+use mesolet_pod::{PodName, printable};
+use reqwest::{StatusCode, Url};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{PodReport, Status, VERSION, Why};
+use crate::Error;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const SHORTEST_PASSWORD: usize = 12;
+const LONGEST_REFUSAL: usize = 300;
+
+/// Of the operator's port.
+#[derive(Clone)]
+pub struct Password(pub(crate) String);
+
+impl Password {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let failed = |cause| Error::Operator(format!("cannot use the password in {}: {cause}", path.display()));
+        let text = std::fs::read_to_string(path).map_err(|error| failed(error.to_string()))?;
+        match text.trim_end_matches(['\r', '\n']) {
+            text if text.contains(char::is_control) => Err(failed("it must be one line of text".to_owned())),
+            text if text.chars().count() < SHORTEST_PASSWORD => {
+                Err(failed(format!("it must have at least {SHORTEST_PASSWORD} characters")))
+            }
+            text => Ok(Self(text.to_owned())),
+        }
+    }
+}
+
+pub struct Scheduler {
+    client: reqwest::Client,
+    base: Url,
+    password: Option<Password>,
+}
+
+impl Scheduler {
+    /// `address` is `HOST:PORT` or a URL. Nothing is sent yet.
+    pub fn new(address: &str, password: Option<Password>) -> Result<Self, Error> {
+        let scheme = if address.contains("://") { "" } else { "http://" };
+        let base = Url::parse(&format!("{scheme}{address}")).ok();
+        let base = base.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
+            Error::Operator(format!("{address:?} is not a scheduler's address; give HOST:PORT, or an http(s):// URL"))
+        })?;
+        if base.password().is_some() || !base.username().is_empty() {
+            return Err(Error::Operator("give the scheduler's password in --password-file, not in its URL".to_owned()));
+        }
+        let client = http::client().timeout(PATIENCE).build().map_err(|error| Error::Operator(http::cause(&error)))?;
+        Ok(Self { client, base, password })
+    }
+
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.expect(self.url(&["api", "v1", "status"])).await
+    }
+
+    /// Its flags, by name.
+    pub async fn settings(&self) -> Result<BTreeMap<String, String>, Error> {
+        self.expect(self.url(&["configz"])).await
+    }
+
+    /// `None` if it has no such pod, and remembers none.
+    pub(crate) async fn why(&self, pod: &PodName) -> Result<Option<Why>, Error> {
+        self.get(self.url(&["api", "v1", "pods", &pod.namespace, &pod.name])).await
+    }
+
+    pub(crate) async fn search(&self, words: &str, limit: usize) -> Result<Vec<PodReport>, Error> {
+        #[derive(serde::Deserialize)]
+        struct Found {
+            rows: Vec<PodReport>,
+        }
+        let mut url = self.url(&["api", "v1", "search", "pods"]);
+        url.query_pairs_mut().append_pair("q", words).append_pair("limit", &limit.to_string());
+        Ok(self.expect::<Found>(url).await?.rows)
+    }
+
+    fn url(&self, segments: &[&str]) -> Url {
+        let mut url = self.base.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(segments);
+        }
+        url
+    }
+
+    async fn expect<T: DeserializeOwned>(&self, url: Url) -> Result<T, Error> {
+        let path = url.path().to_owned();
+        self.get(url).await?.ok_or_else(|| self.failed(&format!("is no mesolet scheduler: it has no {path}")))
+    }
+
+    async fn get<T: DeserializeOwned>(&self, url: Url) -> Result<Option<T>, Error> {
+        let mut request = self.client.get(url);
+        if let Some(Password(password)) = &self.password {
+            request = request.basic_auth("mesolet", Some(password));
+        }
+        let silent = |error| Error::Unanswered { address: self.base.to_string(), cause: http::cause(&error) };
+        let reply = request.send().await.map_err(silent)?;
+        let (status, text) = (reply.status(), reply.text().await.map_err(silent)?);
+        match status {
+            StatusCode::OK => self.decode(&text).map(Some),
+            StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::UNAUTHORIZED if self.password.is_some() => Err(self.failed("refuses this password")),
+            StatusCode::UNAUTHORIZED => Err(self.failed("asks for a password; give --password-file")),
+            _ => {
+                let text = text[..text.floor_char_boundary(LONGEST_REFUSAL)].trim();
+                Err(self.failed(&format!("answers {status}: {}", printable(text))))
+            }
+        }
+    }
+
+    fn decode<T: DeserializeOwned>(&self, text: &str) -> Result<T, Error> {
+        let foreign = |error: serde_json::Error| {
+            self.failed(&format!("is no mesolet scheduler: {}", printable(&error.to_string())))
+        };
+        let value: Value = serde_json::from_str(text).map_err(foreign)?;
+        if value["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
+            return Err(self.failed("is a newer mesolet, whose answers this one cannot read; upgrade this one"));
+        }
+        serde_json::from_value(value).map_err(foreign)
+    }
+
+    fn failed(&self, what: &str) -> Error {
+        Error::Operator(format!("{} {what}", self.base))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_stays_one_segment_below_the_given_path() {
+        let scheduler = Scheduler::new("https://proxy/mesolet/", None).unwrap();
+        assert_eq!(scheduler.url(&["pods", "a/../b?c#d"]).as_str(), "https://proxy/mesolet/pods/a%2F..%2Fb%3Fc%23d");
+    }
+
+    #[test]
+    fn a_bad_address_is_refused_without_its_password() {
+        for address in ["", "zk://a:2181/mesos", "a:port", "http://me:hunter2@a"] {
+            let refusal = Scheduler::new(address, None).err().unwrap().to_string();
+            assert!(!refusal.contains("hunter2"), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn unknown_fields_and_states_are_passed_over_but_a_newer_version_is_not() {
+        let scheduler = Scheduler::new("a:1", None).unwrap();
+        let why = r#"{"version":1,"more":1,"timeline":[],"notes":[],"pod":{"namespace":"n","name":"p","state":"frozen",
+            "cause":"c","message":"m","fixes":[],"cpus":0.1,"mem":64,"restarts":0,"start":{}}}"#;
+        assert_eq!(scheduler.decode::<Why>(why).unwrap().pod.diagnosis.state, super::super::State::Unknown);
+        assert!(scheduler.decode::<Why>(r#"{"version":2}"#).unwrap_err().to_string().contains("upgrade"));
+    }
+}

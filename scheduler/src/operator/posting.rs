@@ -1,0 +1,45 @@
+//! Where a cluster's leader says it is: in annotations of the framework's ConfigMap, which only a leader writes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client, ResourceExt};
+use mesolet_kubeapi::explain;
+use mesolet_proto::v1::FrameworkId;
+
+use crate::Error;
+use crate::cluster::Record;
+
+const MASTER: &str = "k8s.mesosphere.io/master";
+const HOST: &str = "k8s.mesosphere.io/leader";
+const ADDRESS: &str = "k8s.mesosphere.io/listen";
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// It stays when the leader has gone.
+#[derive(Clone, Debug, Default)]
+pub struct Posting {
+    pub framework: Option<FrameworkId>,
+    /// Its `--master`, with no password.
+    pub master: Option<String>,
+    pub host: Option<String>,
+    /// Of its operator's port.
+    pub address: Option<String>,
+}
+
+impl Posting {
+    pub(crate) fn annotations(master: String, host: String, address: String) -> BTreeMap<String, String> {
+        [(MASTER, master), (HOST, host), (ADDRESS, address)].map(|(key, value)| (key.to_owned(), value)).into()
+    }
+
+    /// Empty if no scheduler has run with this namespace and framework name.
+    pub async fn read(api: Client, namespace: &str, name: &str) -> Result<Self, Error> {
+        let failed = |cause| Error::Api(format!("cannot read the ConfigMap {namespace}/{name}: {cause}"));
+        let found = tokio::time::timeout(PATIENCE, Api::<ConfigMap>::namespaced(api, namespace).get_opt(name)).await;
+        let found = found.map_err(|_| failed("no answer".to_owned()))?.map_err(|error| failed(explain(&error)))?;
+        let Some(mut object) = found else { return Ok(Self::default()) };
+        let framework = Record::decode(&object).map_err(failed)?.framework.map(FrameworkId::new);
+        let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
+        Ok(Self { framework, master, host, address })
+    }
+}

@@ -1,0 +1,118 @@
+use std::time::Duration;
+
+use mesolet_contract::{Exit, Summary};
+use serde_json::json;
+
+use super::*;
+use crate::Policy;
+use crate::core::tests::{bundle, launching, running_container};
+use crate::core::{Launch, Placed};
+use crate::place::Explanation;
+
+struct Bench {
+    core: Core,
+    history: History,
+    began: Instant,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let core = Core::new(Policy::example(), launching(1), None, None, 0);
+        Self { core, history: History::default(), began: Instant::now() }
+    }
+
+    fn add(&mut self, uid: &str) -> TaskId {
+        let bundle = bundle("p", uid, json!({"namespace": "n"}), json!({"containers": [{"name": "c"}]}));
+        let task = TaskId::new(bundle.uid().clone(), &bundle.pod().full_name(), 0);
+        self.core.upsert(self.began, bundle, None);
+        task
+    }
+
+    fn tell(&mut self, second: u32, notice: Notice) -> Option<f64> {
+        let now = (self.began + Duration::from_secs(second.into()), Timestamp::from_second(second.into()).unwrap());
+        self.history.notice(now, &self.core, &notice)
+    }
+
+    fn launch(&mut self, second: u32, task: &TaskId) {
+        let launch =
+            Launch { task: task.clone(), agent: "a".into(), executor: "e".into(), ports: vec![], started: false };
+        let placed = Placed { node: "a".into(), agent_url: None, offered: String::new(), taken: "1 cpus".into() };
+        self.tell(second, Notice::Launched(launch, Box::new(placed)));
+    }
+
+    fn end(&mut self, task: &TaskId) {
+        self.core.remove(self.began, task.uid(), None);
+        let ending =
+            Ending { task: Some(task.clone()), state: TaskState::TaskKilled, message: String::new(), summary: None };
+        self.tell(0, Notice::Ended(task.uid().clone(), Box::new(ending)));
+    }
+
+    fn lines(&self, task: &TaskId) -> Vec<String> {
+        let timeline = self.history.timeline(task.name(), Some(task.uid()));
+        timeline.iter().map(|it| format!("{}x {} {}", it.count, it.reason, it.message).trim_end().to_owned()).collect()
+    }
+}
+
+fn running(task: &TaskId, healthy: bool, container: ContainerSummary) -> Notice {
+    let summary = Some(Summary { containers: vec![container], ..Summary::default() });
+    let progress = Progress { healthy: Some(healthy), summary, ..Progress::new(TaskState::TaskRunning, "") };
+    Notice::Progress(task.clone(), Box::new(progress))
+}
+
+#[test]
+fn a_start_is_timed_by_stage_with_false_starts_as_waiting() {
+    let mut bench = Bench::new();
+    let task = bench.add("u");
+    bench.launch(1, &task);
+    let (message, executor_at_fault, executor_died) = ("no luck".to_owned(), true, true);
+    bench.tell(2, Notice::FalseStart { task: task.clone(), message, executor_at_fault, executor_died });
+    bench.launch(3, &task);
+    assert_eq!(bench.history.course(task.uid()).unwrap().false_starts, Some(("a".into(), "no luck".into(), 1)));
+    bench.tell(5, Notice::Progress(task.clone(), Box::new(Progress::new(TaskState::TaskStarting, ""))));
+    assert_eq!(bench.tell(9, running(&task, false, running_container())), Some(9.0));
+    assert_eq!(bench.tell(10, running(&task, true, running_container())), None);
+
+    let course = bench.history.course(task.uid()).unwrap();
+    assert_eq!(Vec::from_iter(course.start.stages().map(|(_, seconds)| seconds)), [3.0, 2.0, 4.0, 1.0]);
+    assert_eq!(course.false_starts, None);
+    let expected =
+        ["1x DidNotStart no luck", "2x Launched on a, with 1 cpus", "1x TASK_STARTING", "1x TASK_RUNNING", "1x Ready"];
+    assert_eq!(bench.lines(&task), expected);
+}
+
+#[test]
+fn each_exit_counts_once_whichever_statuses_show_it() {
+    let mut bench = Bench::new();
+    let task = bench.add("u");
+    bench.launch(0, &task);
+    let exited = ContainerState::Exited { code: 3, reason: "Error".into(), message: String::new() };
+    let waiting = ContainerState::Waiting { reason: "CrashLoopBackOff".into(), message: String::new() };
+    let last_exit = Some(Exit { code: 3, reason: "Error".into() });
+    for (restarts, state) in [(0, exited.clone()), (1, ContainerState::Running), (1, exited), (1, waiting)] {
+        let container = ContainerSummary { restarts, state, last_exit: last_exit.clone(), ..running_container() };
+        bench.tell(1, running(&task, false, container));
+    }
+    assert_eq!(bench.lines(&task)[2..], ["2x Exited code 3 (Error)", "1x Waiting CrashLoopBackOff"]);
+}
+
+#[test]
+fn it_is_bounded_and_keeps_what_lives() {
+    let mut bench = Bench::new();
+    let lasting = bench.add("lasting");
+    for round in 0..100 {
+        let explanation = Explanation::passing(format!("{round} {}", "é".repeat(LONGEST_MESSAGE)));
+        bench.tell(round, Notice::Pending(lasting.uid().clone(), lasting.name().clone(), explanation));
+    }
+    for round in 0..ENDED_KEPT + 10 {
+        let task = bench.add(&format!("u{round}"));
+        bench.launch(0, &task);
+        bench.end(&task);
+    }
+    let stray = TaskId::new(PodUid::new("stray").unwrap(), lasting.name(), 0);
+    bench.tell(0, running(&stray, true, running_container()));
+
+    assert_eq!(bench.history.pods.len(), ENDED_KEPT + 1);
+    let lines = bench.lines(&lasting);
+    assert!(lines.len() == ENTRIES_KEPT && lines.iter().all(|line| line.len() < LONGEST_MESSAGE + 20));
+    assert!(lines[0].starts_with("1x Pending 0 ") && lines[ENTRIES_KEPT - 1].starts_with("1x Pending 99 "));
+}

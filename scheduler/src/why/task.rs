@@ -1,0 +1,72 @@
+//! A pod whose task cannot start, cannot be reached, or has ended without its kubelet's word.
+
+use mesolet_proto::v1::TaskState;
+
+use super::with;
+use crate::operator::{Diagnosis, State};
+
+/// Its launches end before the pod has begun, the latest on `node` with `message`.
+pub(crate) fn false_start(node: &str, message: &str, times: u32) -> Diagnosis {
+    let times = if times > 1 { format!(" ({times} tries)") } else { String::new() };
+    let failing = |cause, what: &str| Diagnosis::new(State::Failing, cause, with(format!("{what}{times}"), message));
+    // The words of Mesos's containerizer, which sends no reason of its own for this.
+    if message.contains("Failed to fetch") {
+        failing("executor-fetch", &format!("{node} cannot fetch the executor"))
+            .fix(
+                "Let agents reach the scheduler: give it --fetch-listen IP:PORT with an address that they can route to \
+                 and a port that is open, and behind NAT --fetch-advertise HOST:PORT.",
+            )
+            .fix("Or install mesolet on every agent, and give the scheduler --executor-path.")
+    } else {
+        failing("executor-failed", &format!("its task does not start on {node}"))
+            .fix(format!("Read stderr in the sandbox of the last executor on {node}, and run `mesolet doctor` there."))
+            .fix(
+                "With --executor-path, check that the file is there; without it, that the scheduler is a static build.",
+            )
+    }
+}
+
+/// A live task with no word on its containers: it is new, or was taken over and has not changed since.
+pub(crate) fn bare(node: &str, state: TaskState, ready: Option<bool>) -> Diagnosis {
+    match (state, ready) {
+        (TaskState::TaskRunning, Some(false)) => {
+            Diagnosis::new(State::Unready, "not-ready", format!("it runs on {node}, and is not ready"))
+                .fix(format!("Its last status went to an earlier scheduler. Read its logs in /var/log/pods on {node}."))
+        }
+        (TaskState::TaskRunning, _) => Diagnosis::new(State::Running, "running", format!("it runs on {node}")),
+        (TaskState::TaskStaging, _) => {
+            Diagnosis::new(State::Starting, "starting", format!("its task is on its way to the executor on {node}"))
+        }
+        _ => Diagnosis::new(State::Starting, "starting", format!("the executor on {node} has its task")),
+    }
+}
+
+/// `given_up` says that the master no longer waits for the agent.
+pub(crate) fn unreachable(node: &str, agent: &str, given_up: bool) -> Diagnosis {
+    let how = if given_up { "is unreachable" } else { "has lost its connection to the master" };
+    let message = format!("its agent {node} {how}; the pod may still run there, so it is not started elsewhere");
+    Diagnosis::new(State::Unreachable, "agent-unreachable", message)
+        .fix(format!(
+            "Bring the Mesos agent on {node} back: check the machine, the process, and its way to the master."
+        ))
+        .fix(format!("If the machine is off for good, send the master MARK_AGENT_GONE for the agent {agent}."))
+        .fix("The scheduler's --unreachable-timeout gives such pods up by itself, at the risk of two copies.")
+}
+
+pub(crate) fn stopping() -> Diagnosis {
+    Diagnosis::new(State::Stopping, "stopping", "it has been told to stop, and has its grace period to do so")
+}
+
+/// `state` is absent if only the message is known.
+pub(crate) fn ended(state: Option<TaskState>, message: &str) -> Diagnosis {
+    let told = match state {
+        Some(state) => with(format!("its task ended as {}", state.as_str_name()), message),
+        None => with("its task ended", message),
+    };
+    match state {
+        Some(TaskState::TaskFinished) => Diagnosis::new(State::Succeeded, "completed", told),
+        Some(TaskState::TaskKilled) => Diagnosis::new(State::Failed, "stopped", told),
+        _ => Diagnosis::new(State::Failed, "task-ended", told)
+            .fix("If its executor or agent was lost, the agent's log and stderr in the executor's sandbox say why."),
+    }
+}

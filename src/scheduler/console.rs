@@ -1,0 +1,62 @@
+//! The flags of the operator's port.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use axum::http::Uri;
+use mesolet_scheduler::operator::Password;
+use mesolet_scheduler::{Console, ConsoleOptions, Error, MesosUi};
+
+#[derive(clap::Args)]
+#[group(id = "scheduler-console")]
+#[command(next_help_heading = "Operator's port")]
+pub(super) struct Options {
+    /// Where operators find the dashboard, /healthz, /readyz, /configz, /metrics and /api/v1
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10251")]
+    listen: SocketAddr,
+    /// A file with the port's password. With none, only health and metrics are served beyond loopback
+    #[arg(long, value_name = "FILE")]
+    listen_password_file: Option<PathBuf>,
+    /// Addresses that need no password, such as that of a proxy that authenticates
+    #[arg(long, value_name = "IP,...", value_delimiter = ',')]
+    listen_trust: Vec<IpAddr>,
+    /// Where browsers find the dashboard, for the link in the Mesos UI [default: at --listen]
+    #[arg(long, value_name = "URL", value_parser = web_url)]
+    dashboard_url: Option<String>,
+    /// Where browsers find the Mesos UI, for the dashboard's links to sandboxes, or none [default: the leading master]
+    #[arg(long, value_name = "URL", value_parser = mesos_ui)]
+    mesos_ui: Option<MesosUi>,
+    /// Serve CPU profiles at /debug/pprof/profile
+    #[arg(long)]
+    profiling: bool,
+}
+
+/// Mesos shows it to everyone, so it may hold no password.
+fn web_url(text: &str) -> Result<String, &'static str> {
+    let url = text.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    match url.as_ref().and_then(Uri::authority) {
+        Some(authority) if authority.as_str().contains('@') => Err("leave the user and the password out"),
+        Some(_) => Ok(text.to_owned()),
+        None => Err("give an http:// or https:// URL"),
+    }
+}
+
+fn mesos_ui(text: &str) -> Result<MesosUi, &'static str> {
+    if text == "none" { Ok(MesosUi::None) } else { web_url(text).map(MesosUi::At) }
+}
+
+impl Options {
+    pub(super) async fn start(self, settings: BTreeMap<String, String>) -> Result<Console, Error> {
+        Console::start(ConsoleOptions {
+            listen: self.listen,
+            password: self.listen_password_file.as_deref().map(Password::read).transpose()?,
+            trusted: self.listen_trust,
+            url: self.dashboard_url,
+            mesos_ui: self.mesos_ui.unwrap_or(MesosUi::Leader),
+            profiling: self.profiling,
+            settings,
+        })
+        .await
+    }
+}

@@ -1,0 +1,210 @@
+//! `mesolet status`: the framework, its agents and its pods, on one screen.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use mesolet_daemon::duration;
+use mesolet_scheduler::operator::{AgentReport, AgentState, Overview, Scheduler, Shares, Status};
+
+use crate::operator::text::{self, Ink, Row, age, columns, heading};
+use crate::operator::{Cluster, Format, Target, block_on};
+
+const AGENTS_SHOWN: usize = 20;
+const BAR_WIDTH: usize = 10;
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+#[group(id = "status")]
+pub(crate) struct Options {
+    /// The form of the output. With --watch, JSON is one line at a time
+    #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t = Format::Text)]
+    output: Format,
+    /// Show it again and again, through a change of leader too
+    #[arg(short, long)]
+    watch: bool,
+    /// How often --watch looks
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration::parse)]
+    interval: Duration,
+    /// List every agent, and not just 20
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+/// Exits with 1 unless the scheduler is subscribed.
+pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+    block_on(async {
+        let cluster = options.target.cluster().await?;
+        if options.watch {
+            return watch(&options, cluster.as_ref()).await.map(|()| ExitCode::SUCCESS);
+        }
+        let status = options.target.scheduler(cluster.as_ref()).await?.status().await?;
+        text::show(&match options.output {
+            Format::Text => describe(&status, options.all),
+            Format::Json => serde_json::to_string_pretty(&status)? + "\n",
+        })?;
+        Ok(if status.overview.framework.subscribed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    })
+}
+
+async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<()> {
+    let (mut known, mut complaint): (Option<Scheduler>, _) = (None, String::new());
+    let (before, after) = if text::is_screen() { (CLEAR_SCREEN, "") } else { ("", "\n") };
+    loop {
+        let look = async {
+            let scheduler = match known.take() {
+                Some(scheduler) => scheduler,
+                None => options.target.scheduler(cluster).await?,
+            };
+            scheduler.status().await.inspect(|_| known = Some(scheduler))
+        };
+        match look.await {
+            Ok(status) => {
+                complaint.clear();
+                let shown = match options.output {
+                    Format::Text => format!("{before}{}{after}", describe(&status, options.all)),
+                    Format::Json => serde_json::to_string(&status)? + "\n",
+                };
+                if !text::show(&shown)? {
+                    return Ok(());
+                }
+            }
+            Err(error) if error.to_string() == complaint => {}
+            Err(error) => {
+                complaint = error.to_string();
+                eprintln!("mesolet: {complaint}; trying again");
+            }
+        }
+        tokio::time::sleep(options.interval.max(SHORTEST_INTERVAL)).await;
+    }
+}
+
+fn describe(Status { overview, agents, troubled }: &Status, all: bool) -> String {
+    let mut parts = vec![columns(&summary(overview))];
+    if !agents.is_empty() {
+        let mut agents = Vec::from_iter(agents);
+        agents.sort_by_key(|agent| agent.state);
+        let hidden = agents.split_off(if all { agents.len() } else { agents.len().min(AGENTS_SHOWN) }).len();
+        let names = heading(&["NODE", "STATE", "PODS", "CPUS", "MEMORY", "EXECUTOR"]);
+        let table = columns(&Vec::from_iter([names].into_iter().chain(agents.into_iter().map(agent_row))));
+        let more = if hidden > 0 { format!("and {hidden} more; --all lists them\n") } else { String::new() };
+        parts.push(format!("{table}{more}{}\n", Ink::Faint.paint("# mesolet   + other frameworks   . free")));
+    }
+    if let Some(first) = troubled.first() {
+        let rows = troubled.iter().map(|pod| {
+            let said = &pod.diagnosis;
+            vec![
+                (Ink::Plain, pod.name.to_string()),
+                (Ink::of(said.state), said.state.to_string()),
+                (Ink::Plain, said.message.clone()),
+            ]
+        });
+        let table = columns(&Vec::from_iter([heading(&["POD", "STATE", "WHY"])].into_iter().chain(rows)));
+        let all: usize =
+            overview.pods.iter().filter(|(state, _)| state.needs_attention()).map(|(_, count)| count).sum();
+        let more = if all > troubled.len() { format!("and {} more. ", all - troubled.len()) } else { String::new() };
+        parts.push(format!("{table}{}\n", Ink::Faint.paint(&format!("{more}For a fix: mesolet why {}", first.name))));
+    }
+    parts.join("\n")
+}
+
+fn summary(overview: &Overview) -> Vec<Row> {
+    let Overview { framework, leader, resources, .. } = overview;
+    let row = |name: &str, ink, text| vec![(Ink::Bold, name.to_owned()), (ink, text)];
+    let id = framework.id.as_deref().unwrap_or("no ID yet");
+    let master = match (framework.subscribed, &framework.mesos_version) {
+        (true, Some(version)) => {
+            row("Master", Ink::Plain, format!("{}, version {version}, subscribed", framework.master))
+        }
+        (true, None) => row("Master", Ink::Plain, format!("{}, subscribed", framework.master)),
+        (false, _) => row("Master", Ink::Bad, format!("{}, NOT SUBSCRIBED: no pod is placed", framework.master)),
+    };
+    let shares = |it: Shares, amount: fn(f64) -> String| {
+        let [total, mesolet, others, free] = [it.total, it.mesolet, it.others, it.free].map(amount);
+        format!("{total}: {mesolet} mesolet, {others} other frameworks, {free} free")
+    };
+    let executors = BTreeMap::from_iter(
+        overview.executors.iter().map(|(version, count)| (format!("of version {version}"), *count)),
+    );
+    let mut rows = vec![
+        row("Framework", Ink::Plain, format!("{} ({id}), role {}", framework.name, framework.role)),
+        master,
+        row(
+            "Leader",
+            Ink::Plain,
+            format!("{}, version {}, for {}", leader.host, leader.version, age(leader.since, overview.time)),
+        ),
+        row("Dashboard", Ink::Plain, leader.dashboard.clone()),
+        row("Agents", Ink::Plain, tally(&overview.agent_states)),
+        row("Executors", Ink::Plain, tally(&executors)),
+        row("Pods", Ink::Plain, tally(&overview.pods)),
+        row("CPUs", Ink::Plain, shares(resources.cpus, cores)),
+        row("Memory", Ink::Plain, shares(resources.mem, memory)),
+    ];
+    rows.extend(overview.problem.clone().map(|problem| row("Warning", Ink::Doubtful, problem)));
+    rows
+}
+
+/// As in `3 running, 1 pending`, the most first.
+fn tally(counts: &BTreeMap<impl Display, usize>) -> String {
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    let parts = Vec::from_iter(counts.iter().map(|(what, count)| format!("{count} {what}")));
+    if parts.is_empty() { "none".to_owned() } else { parts.join(", ") }
+}
+
+fn agent_row(agent: &AgentReport) -> Row {
+    let used = |it: Shares, amount: fn(f64) -> String| {
+        format!("{} {}/{}", bar(it), amount(it.mesolet + it.others), amount(it.total))
+    };
+    let ink = match agent.state {
+        AgentState::Active => Ink::Good,
+        AgentState::Unreachable | AgentState::Disconnected => Ink::Bad,
+        _ => Ink::Doubtful,
+    };
+    let executor = agent.executor.as_ref().map_or("none", |_| agent.executor_version.as_deref().unwrap_or("unknown"));
+    vec![
+        (Ink::Plain, agent.node.clone()),
+        (ink, agent.state.to_string()),
+        (Ink::Plain, agent.pods.to_string()),
+        (Ink::Plain, used(agent.resources.cpus, cores)),
+        (Ink::Plain, used(agent.resources.mem, memory)),
+        (Ink::Plain, executor.to_owned()),
+    ]
+}
+
+/// Any share at all gets a mark.
+fn bar(shares: Shares) -> String {
+    let marks = |amount: f64| ((amount / shares.total * BAR_WIDTH as f64).round() as usize).max((amount > 0.0).into());
+    let ours = marks(shares.mesolet).min(BAR_WIDTH);
+    let others = marks(shares.others).min(BAR_WIDTH - ours);
+    format!("[{}{}{}]", "#".repeat(ours), "+".repeat(others), ".".repeat(BAR_WIDTH - ours - others))
+}
+
+fn cores(amount: f64) -> String {
+    ((amount * 1000.0).round() / 1000.0).to_string()
+}
+
+fn memory(mebibytes: f64) -> String {
+    match mebibytes / 1024.0 {
+        ..1.0 => format!("{mebibytes:.0}Mi"),
+        gibibytes => format!("{}Gi", (gibibytes * 10.0).round() / 10.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bar_keeps_its_width_whatever_the_shares() {
+        let bar = |total, mesolet, others| bar(Shares { total, mesolet, others, free: 0.0 });
+        assert_eq!(bar(10.0, 0.1, 5.0), "[#+++++....]");
+        assert_eq!(bar(0.0, 0.0, 0.0), "[..........]");
+        assert_eq!(bar(0.0, 1.0, 1.0), "[##########]");
+    }
+}
