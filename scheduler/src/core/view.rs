@@ -94,13 +94,14 @@ impl Core {
     pub(crate) fn agent_sightings(&self) -> Vec<AgentSighting> {
         let sightings = self.agents.iter().map(|(id, agent)| {
             let info = agent.executor.as_ref().map(|executor| &executor.info);
+            let program = agent.executor.as_ref().and_then(|executor| executor.track.program.as_ref());
             AgentSighting {
                 id: id.to_string(),
                 node: if agent.node.name.is_empty() { id.to_string() } else { agent.node.name.clone() },
                 listed: agent.listing.is_some(),
                 total: agent.total.clone().unwrap_or_default(),
                 executor: info.map(|info| (info.executor_id.to_string(), Resources::from_iter(&info.resources))),
-                executor_version: None,
+                executor_version: program.map(|(version, _)| version.clone()),
             }
         });
         sightings.collect()

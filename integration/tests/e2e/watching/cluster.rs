@@ -108,6 +108,7 @@ fn status_sums_up(operator: &Operator, cluster: &Cluster) {
     assert_eq!([&info["hostname"], &info["webui_url"]], ["control", "http://10.201.0.1:10251/"]);
     let words =
         ["Leader     control", "agent-1  active       6     [####......] 0.7/2", "default/huge", "needs 64 cpus"];
+    operator.wait_for_text(&["status"], &[concat!("2 of version ", env!("CARGO_PKG_VERSION"))]);
     println!("{}", operator.wait_for_text(&["status"], &words));
 }
 
