@@ -89,7 +89,14 @@ test-kubelet-conformance: setup
 
 test-long: setup
 	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip dist:: --skip pods::soak --skip conformance:: --skip placement::
+	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 \
+		--skip conformance:: --skip dist:: --skip placement:: --skip pods::soak --skip watching::
+
+.PHONY: test-dashboard
+test-dashboard:
+	@scripts/setup dashboard
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 watching::
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run

@@ -10,9 +10,12 @@ mod kubelet_flags;
 mod local;
 mod logging;
 mod manual;
+mod operator;
 mod run;
 mod scheduler;
+mod status;
 mod teardown;
+mod why;
 
 use std::process::ExitCode;
 
@@ -37,6 +40,10 @@ enum Command {
     Check(check::Options),
     /// Keep pods running on a Mesos cluster
     Scheduler(Box<scheduler::Options>),
+    /// Show the framework, its agents, what they hold, and its pods by state
+    Status(Box<status::Options>),
+    /// Say why a pod is not running, and what would fix it
+    Why(Box<why::Options>),
     /// Remove the framework for good, with its tasks, reservations, volumes and Nodes
     Teardown(Box<teardown::Options>),
     /// Check a node, or a cluster from the scheduler's machine, and say how to mend each fault. Exits with 1 on a failure
@@ -70,6 +77,8 @@ fn main() -> ExitCode {
     let result: anyhow::Result<ExitCode> = match cli.command {
         Command::Run(options) => run::run(*options),
         Command::Scheduler(options) => scheduler::run(*options),
+        Command::Status(options) => status::run(*options),
+        Command::Why(options) => why::run(*options),
         Command::Teardown(options) => teardown::run(*options),
         Command::Check(options) => check::run(options),
         Command::Doctor(options) => doctor::run(*options),

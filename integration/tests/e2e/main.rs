@@ -26,3 +26,4 @@ mod runtime;
 mod scheduler;
 mod server;
 mod sources;
+mod watching;
