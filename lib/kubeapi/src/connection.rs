@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use crate::explain;
+use crate::{dial, explain};
 
 /// Until the head of the answer; the body of a watch goes on.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -46,7 +46,7 @@ impl Connection {
     /// Every client uses these from its next call on.
     pub fn replace(&self, config: Config) -> Result<(), kube::Error> {
         let server = config.cluster_url.to_string();
-        self.0.send_replace(Some(Dialled { client: Client::try_from(config)?, server }));
+        self.0.send_replace(Some(Dialled { client: dial::client(config)?, server }));
         Ok(())
     }
 

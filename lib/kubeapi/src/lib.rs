@@ -2,10 +2,12 @@
 //!
 //! - `kubeconfig`: reading one, with errors that say what is wrong.
 //! - `connection`: rate-limited clients whose credentials can come late and be replaced; `explain`: their errors.
+//! - `dial`: their sockets, which notice a peer that has gone.
 //! - `watch`: list, then watch, for ever.
 //! - [`events`], [`lease`], [`pods`]: the writes that the scheduler and the kubelet both make.
 
 mod connection;
+mod dial;
 pub mod events;
 mod explain;
 pub mod kubeconfig;
