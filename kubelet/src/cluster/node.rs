@@ -23,6 +23,7 @@ use crate::reclaim::Reclaimer;
 
 const REPORT_PERIOD: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
+/// A Node that is not ready loses its pods' place in their Services, so a restart of the runtime must not count.
 const RUNTIME_PATIENCE: Duration = Duration::from_secs(30);
 const MOST_IMAGES: usize = 50;
 
@@ -83,10 +84,11 @@ struct Condition {
 impl Reporter<'_> {
     async fn run(&self, mut seen: Seen, record: impl Fn(&'static str, String)) {
         let (mut machine, mut written, mut complaint) = (self.host.machine.clone(), None, String::new());
+        let mut runtime_silent_since = None;
         loop {
             let node = seen.borrow_and_update().clone();
             let result = match node {
-                Some(Some(node)) => self.report(&node, &mut written, &record).await,
+                Some(Some(node)) => self.report(&node, &mut written, &mut runtime_silent_since, &record).await,
                 Some(None) if self.cluster.parts.register_node => self.register().await,
                 _ => Ok(()),
             };
@@ -118,11 +120,14 @@ impl Reporter<'_> {
         &self,
         node: &Node,
         written: &mut Option<(Value, Instant, Option<u128>)>,
+        runtime_silent_since: &mut Option<Instant>,
         record: impl Fn(&'static str, String),
     ) -> kube::Result<()> {
+        let since = runtime_silent_since.unwrap_or_else(Instant::now);
         let images = timeout(RUNTIME_PATIENCE, self.host.runtime.images()).await;
         let images = images.map_or(Err("it does not answer".to_owned()), |images| images.map_err(|e| e.to_string()));
-        let conditions = self.conditions(images.as_ref().err());
+        *runtime_silent_since = images.is_err().then_some(since);
+        let conditions = self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_PATIENCE));
         let stored = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
         let unchanged =
             |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == word(new.holds));
