@@ -210,9 +210,10 @@ impl Core {
         if let Some(executor) = status.executor_id.as_ref().filter(|_| task.launch.executor.as_str().is_empty()) {
             task.launch.executor = executor.clone();
         }
-        let reconciled = status.uuid.is_none() && status.reason == Some(Reason::Reconciliation.into());
+        let restating = [Reason::Reconciliation, Reason::AgentReregistered].map(|reason| Some(reason.into()));
+        let restated = status.uuid.is_none() && restating.contains(&status.reason);
         let (live, silent) = (!progress.state.is_terminal(), is_silence(progress.state));
-        if reconciled && matches!(progress.state, TaskFinished | TaskFailed | TaskKilled) {
+        if restated && matches!(progress.state, TaskFinished | TaskFailed | TaskKilled) {
             // The master knows such a task only while the agent is still repeating the status with the exit codes.
             task.foretold = Some(progress.state);
             return;

@@ -7,7 +7,7 @@ use mesolet_pod::{Bundle, Companions, PodUid};
 use mesolet_proto::resources::{Resources, parse_resources};
 use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::scheduler::{Call, Event, call, event};
-use mesolet_proto::v1::task_status::Source;
+use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, AgentInfo, Offer, OfferId, TaskInfo, TaskState, TaskStatus};
 use serde_json::{Value, json};
 
@@ -281,6 +281,23 @@ fn reconciliation_is_explicit_with_backoff_until_answered_and_then_implicit() {
     bench.status("web", TaskState::TaskRunning, Source::Master);
     bench.pass(60);
     assert_eq!(named(&bench.calls), [1, 1, 1, 1, 0]);
+}
+
+#[test]
+fn a_task_that_ended_on_an_unreachable_agent_ends_by_its_own_status_and_not_the_masters() {
+    let mut bench = Bench::new();
+    bench.fill(&[("a", "job", 0)]);
+    bench.status("job", TaskState::TaskUnreachable, Source::Master);
+    bench.hear(events::update(TaskStatus {
+        task_id: bench.launched[0].task_id.clone(),
+        state: TaskState::TaskFailed.into(),
+        reason: Some(Reason::AgentReregistered.into()),
+        ..<_>::default()
+    }));
+    let endings = |bench: &Bench| bench.notices.iter().filter(|notice| matches!(notice, Notice::Ended(..))).count();
+    assert_eq!(endings(&bench), 0);
+    bench.status("job", TaskState::TaskFailed, Source::Executor);
+    assert_eq!(endings(&bench), 1);
 }
 
 #[test]
