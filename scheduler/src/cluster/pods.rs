@@ -30,6 +30,10 @@ const KILL_DELETED_AFTER: Duration = Duration::from_secs(3);
 const KILL_FINISHED_AFTER: Duration = Duration::from_secs(30);
 const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
 
+/// A start that is heard of this long after the launch may be old news, from an executor that has since given up on the
+/// bind. Mesos sends the task's end only once the start is acknowledged, so the bind waits for that.
+const STALE_START: Duration = Duration::from_secs(20);
+const WAIT_FOR_LATER_NEWS: Duration = Duration::from_secs(2);
 const REST: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +75,8 @@ enum Stage {
     Free(Option<Instant>),
     Launched {
         launch: Launch,
+        stale_from: Instant,
+        bind_at: Instant,
         kill_at: Option<Instant>,
         killed: bool,
     },
@@ -204,10 +210,18 @@ impl Pods {
             }
             (Notice::Launched(launch, _) | Notice::Adopted(launch), _) if entry.bound.is_none() => {
                 (entry.pending, entry.nominated) = (None, None);
-                entry.stage = Stage::Launched { launch: launch.clone(), kill_at: None, killed: false };
+                let stale_from = if matches!(notice, Notice::Adopted(_)) { now } else { now + STALE_START };
+                entry.stage =
+                    Stage::Launched { launch: launch.clone(), stale_from, bind_at: now, kill_at: None, killed: false };
             }
             (Notice::Progress(task, _), Some(launch)) if launch.task == *task => {
-                launch.started = core.has_started(task)
+                let had_started = std::mem::replace(&mut launch.started, core.has_started(task));
+                if let Stage::Launched { stale_from, bind_at, .. } = &mut entry.stage
+                    && !had_started
+                    && now >= *stale_from
+                {
+                    *bind_at = now + WAIT_FOR_LATER_NEWS;
+                }
             }
             (Notice::FalseStart { task, message, .. }, Some(launch)) if launch.task == *task => {
                 entry.stage = Stage::Free(None);
@@ -267,7 +281,7 @@ impl Pods {
                     home.map_or(spec.scheduler_name.as_ref() == Some(&self.scheduler_name), |agent| agent.is_some());
                 ours && !gated && !terminal && !deleting && entry.bound.is_none() && from.is_none_or(|from| now >= from)
             }
-            Stage::Launched { launch, kill_at, killed } => {
+            Stage::Launched { launch, bind_at, kill_at, killed, .. } => {
                 let delay = if deleting { Some(KILL_DELETED_AFTER) } else { terminal.then_some(KILL_FINISHED_AFTER) };
                 let delay = match entry.bound {
                     Some(_) => delay,
@@ -283,6 +297,8 @@ impl Pods {
                     core.remove(now, uid, grace.filter(|seconds| *seconds > 0).map(Duration::from_secs));
                 } else if let Some(time) = kill_at {
                     self.timers.set(uid.clone(), *time);
+                } else if now < *bind_at {
+                    self.timers.set(uid.clone(), *bind_at);
                 }
                 !*killed
             }
@@ -320,7 +336,8 @@ impl Pods {
                     Launch { task, agent, executor: <_>::default(), ports: host_ports(&entry.pod), started: true };
                 core.release(uid);
                 core.recover_bound(now, launch.clone());
-                (entry.stage, entry.given) = (Stage::Launched { launch, kill_at: None, killed: false }, None);
+                entry.stage = Stage::Launched { launch, stale_from: now, bind_at: now, kill_at: None, killed: false };
+                entry.given = None;
             }
         }
     }
@@ -387,7 +404,9 @@ impl Entry {
                 let condition = pod_status::disrupted("PreemptionByScheduler", self.preempted.as_ref()?);
                 Some(if told { PodWrite::Evict } else { PodWrite::Status(json!({"conditions": [condition]})) })
             }
-            Stage::Launched { launch, killed: false, .. } if launch.started && self.bound.is_none() => {
+            Stage::Launched { launch, bind_at, killed: false, .. }
+                if launch.started && self.bound.is_none() && now >= *bind_at =>
+            {
                 let (task, agent, own_node) = (launch.task.clone(), launch.agent.clone(), nodes.name(&launch.agent)?);
                 Some(match node {
                     None => PodWrite::Bind { node: own_node.to_owned(), task, agent },
