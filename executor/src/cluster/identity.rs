@@ -191,7 +191,12 @@ impl Identity {
             "users": [{"name": user, "user": credentials}],
         });
         let path = Checkpoint::directory(&self.root).join(format!("{user}.kubeconfig"));
-        atomic_file::write_unsynced(&path, config.to_string().as_bytes(), 0o600).map(|()| path)
+        let text = config.to_string();
+        // A child that restarts on a full disk must still reach the API server, if only to report that.
+        if std::fs::read_to_string(&path).is_ok_and(|written| written == text) {
+            return Ok(path);
+        }
+        atomic_file::write_unsynced(&path, text.as_bytes(), 0o600).map(|()| path)
     }
 }
 
