@@ -19,8 +19,8 @@ impl Options {
         let level = self.log_level.unwrap_or(default);
         // Libraries would log request bodies, which may hold secrets.
         let targets = Targets::new().with_target("mesolet", level).with_default(level.min(LevelFilter::WARN));
-        // It would repeat, for each try, a failure that the caller reports once.
-        let targets = targets.with_target("kube_client", LevelFilter::OFF);
+        // They would repeat, for each try, a failure that the caller reports once.
+        let targets = targets.with_targets(["kube_client", "kube_runtime"].map(|name| (name, LevelFilter::OFF)));
         let format = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_ansi(std::io::stderr().is_terminal())
