@@ -14,7 +14,7 @@ mod judge;
 mod plan;
 mod report;
 
-pub use gather::{leader_settings, scheduler_settings};
+pub use gather::leader_settings;
 pub use plan::{InvalidRange, Mesos, NodePlan, PortRange, SchedulerPlan};
 pub use report::{Finding, Report, Status};
 

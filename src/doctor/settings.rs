@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use clap::builder::Resettable::Reset;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use mesolet_doctor::{Mesos, NodePlan, SchedulerPlan};
 use mesolet_scheduler::Supply;
+use mesolet_scheduler::operator::{Password, Scheduler};
 
 use crate::framework::Credentials;
 
@@ -112,11 +113,22 @@ impl Settings {
     }
 
     /// From the one at `address`; or, with `find` and no `--master`, from the leader that the kubeconfig knows.
-    pub(super) async fn learn_from_scheduler(&mut self, address: Option<&str>, find: bool) -> anyhow::Result<()> {
+    pub(super) async fn learn_from_scheduler(
+        &mut self,
+        address: Option<&str>,
+        password: Option<Password>,
+        find: bool,
+    ) -> anyhow::Result<()> {
         self.running = match (address, self.given.get("kubeconfig")) {
-            (Some(address), _) => mesolet_doctor::scheduler_settings(address).await.map_err(|cause| anyhow!(cause))?,
+            (Some(address), _) => Scheduler::new(address, password)?.settings().await?,
             (None, Some(path)) if find && !self.given.contains_key("master") => {
-                mesolet_doctor::leader_settings(Path::new(path), &self.text("namespace"), self.framework_name()).await
+                mesolet_doctor::leader_settings(
+                    Path::new(path),
+                    &self.text("namespace"),
+                    self.framework_name(),
+                    password,
+                )
+                .await
             }
             _ => return Ok(()),
         };

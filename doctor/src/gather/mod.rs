@@ -15,7 +15,7 @@ use mesolet_proto::client;
 use mesolet_scheduler::Supply;
 
 pub(crate) use self::machine::node;
-pub use self::running::{leader_settings, scheduler_settings};
+pub use self::running::leader_settings;
 use crate::SchedulerPlan;
 use crate::facts::{Cluster, Host, Skew, Trouble};
 
