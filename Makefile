@@ -17,6 +17,7 @@ PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name co
 
 .PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench test-placement bench-placement bench-pods
 .PHONY: cluster cluster-down test-simulation test-kubelet test-kubelet-conformance test-long
+.PHONY: faults churn
 .NOTPARALLEL:
 
 demo:
@@ -73,7 +74,7 @@ test-kubelet-conformance: setup
 
 test-long: setup
 	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance:: --skip placement::
+	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 --skip pods::soak --skip conformance:: --skip placement:: --skip faults::
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run
@@ -82,6 +83,16 @@ test-cgroup-v2: setup
 soak: setup
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --test e2e pods::soak::$(RUNTIME) -- --ignored --nocapture --test-threads 1
+
+# ONLY=WORD,WORD chooses the cells whose names hold one of the words, and JOBS=N the number of clusters.
+faults: setup
+	cargo build --locked --workspace --bins --tests
+	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture --exact faults::matrix
+
+# MINUTES=30 is its length, and SEED=N repeats the choices of an earlier run.
+churn: setup
+	cargo build --locked --workspace --bins --tests
+	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture faults::churn
 
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)

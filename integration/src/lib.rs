@@ -14,16 +14,21 @@
 //! | `mesos` | A master and an agent. |
 //! | `control_plane`, `kubectl` | etcd, an API server and its controllers, and their client. |
 //! | `cluster` | A whole cluster, by `mesolet local up`. |
+//! | `host`, `api` | One of its hosts, from outside, and a cheap client of its API server. |
 //! | `image`, `registry` | The test image, and a registry that serves variants of it. |
+//! | `gate` | A relay that stalls a registry's downloads. |
 //! | [`http`] | Plain requests. |
 //! | `wait` | Waiting for a condition. |
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
+mod api;
 mod cluster;
 mod containers;
 mod control_plane;
 mod daemon;
+mod gate;
+mod host;
 pub mod http;
 mod image;
 mod kubectl;
@@ -36,10 +41,13 @@ mod process;
 mod registry;
 mod wait;
 
+pub use api::Api;
 pub use cluster::Cluster;
 pub use containers::Container;
 pub use control_plane::ControlPlane;
 pub use daemon::{Runtime, uses_systemd};
+pub use gate::Gate;
+pub use host::Host;
 pub use image::IMAGE;
 pub use kubectl::Kubectl;
 pub use kubelet::{Kubelet, pod};

@@ -7,6 +7,7 @@ mod check;
 mod conformance;
 mod examples;
 mod executor;
+mod faults;
 mod harness;
 mod images;
 mod local_cluster;
