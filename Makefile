@@ -15,9 +15,9 @@ SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
 	-not -path '*/kubelet-conformance/*')
 
-.PHONY: demo build setup test lint test-rust test-mesos test-cgroup-v2 soak bench test-placement bench-placement bench-pods
-.PHONY: cluster cluster-down test-simulation test-kubelet test-kubelet-conformance test-long
-.PHONY: dist test-dist docs
+.PHONY: demo cluster cluster-down build dist test-dist docs setup test lint test-rust test-mesos test-kubelet
+.PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-pods
+.PHONY: test-simulation test-placement bench-placement
 .NOTPARALLEL:
 
 demo:
@@ -90,9 +90,8 @@ test-kubelet-conformance: setup
 test-long: setup
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 \
-		--skip conformance:: --skip dist:: --skip placement:: --skip pods::soak --skip watching::
+		--skip conformance:: --skip dist:: --skip faults:: --skip placement:: --skip pods::soak --skip watching::
 
-.PHONY: test-dashboard
 test-dashboard:
 	@scripts/setup dashboard
 	cargo build --locked --workspace --bins --tests
@@ -105,6 +104,16 @@ test-cgroup-v2: setup
 soak: setup
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --test e2e pods::soak::$(RUNTIME) -- --ignored --nocapture --test-threads 1
+
+# ONLY=WORD,WORD chooses the cells whose names hold one of the words, and JOBS=N the number of clusters.
+faults: setup
+	cargo build --locked --workspace --bins --tests
+	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture --exact faults::matrix
+
+# MINUTES=30 is its length, and SEED=N repeats the choices of an earlier run.
+churn: setup
+	cargo build --locked --workspace --bins --tests
+	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture faults::churn
 
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)

@@ -9,6 +9,7 @@ mod dist;
 mod doctor;
 mod examples;
 mod executor;
+mod faults;
 mod harness;
 mod images;
 mod json_logs;
