@@ -10,7 +10,7 @@ CLUSTER ?= /var/lib/mesolet/local
 AGENTS ?= 2
 
 SOURCES = find .ci deploy scripts integration -type f -not -path '*/__pycache__/*'
-SHELL_FILES = $(shell $(SOURCES) -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
+SHELL_FILES = $(shell $(SOURCES) -not -name '*.rs' -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases are fixed, so no linter has a say in them.
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
 	-not -path '*/kubelet-conformance/*')
