@@ -20,6 +20,7 @@ const REFUSE_BRIEFLY: Duration = Duration::from_secs(1);
 const REVIVE_GAP: Duration = Duration::from_millis(500);
 /// A `REVIVE` that brought no offer at all may have been lost, though a full cluster is the likelier cause.
 const REVIVE_PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 
 const DEFAULT_AGENT_PORT: u16 = 5051;
 
@@ -105,7 +106,7 @@ impl Core {
     pub(super) fn revive(&mut self, now: Instant) {
         if self.connected && self.needs_offers() {
             let waited = self.offers.revived.filter(|_| self.offers.repeat_only).map(|last| now - last);
-            let patience = waited.map_or(REVIVE_PATIENCE, |waited| (waited * 2).min(REVIVE_PATIENCE * 10));
+            let patience = waited.map_or(REVIVE_PATIENCE, |waited| (waited * 2).min(LONGEST_SILENCE));
             (self.offers.suppressed, self.offers.revived, self.offers.repeat_only) = (false, Some(now), true);
             self.timers.set(Timer::Revive, now + patience);
             self.call(calls::revive());
@@ -122,8 +123,9 @@ impl Core {
         for id in silent.cloned().collect::<Vec<_>>() {
             self.doubt(now, &id);
         }
-        if std::mem::take(&mut self.offers.repeat_only) {
-            self.timers.cancel(&Timer::Revive);
+        // This one may have been on its way before a `REVIVE` that was lost, so the repeat is only put off.
+        if self.offers.repeat_only {
+            self.timers.set(Timer::Revive, now + LONGEST_SILENCE);
         }
         // If nothing waits, `SUPPRESS` was lost or is still on its way; saying it again costs little.
         self.offers.suppressed &= self.needs_offers();

@@ -42,6 +42,11 @@ fn the_invariants_hold_under_every_seed() {
 }
 
 #[test]
+fn an_offer_that_crosses_a_lost_revival_does_not_leave_a_pod_waiting() {
+    assert_eq!(run(31178, Sabotage::None, false), Ok(()));
+}
+
+#[test]
 fn breaking_an_invariant_on_purpose_is_found_out() {
     for (sabotage, expected) in [
         (Sabotage::TakeSilenceForDeath, "runs in two places"),
