@@ -141,15 +141,24 @@ fn at_the_ceiling_the_pod_furthest_over_its_request_is_evicted(machine: &Machine
         machine.start_kubelet(&["--pods-memory-ceiling=300Mi", "--eviction-hard=allocatableMemory.available<160Mi"]);
     // `dd` keeps its buffer for as long as no one reads the pipe.
     let holding = |mebibytes: u32, request: &str| {
-        let script = format!("dd if=/dev/zero bs={mebibytes}M count=1 | {{ head -c1; touch /tmp/full; sleep 3600; }}");
+        let script = format!(
+            "until [ -e /tmp/go ]; do sleep 0.2; done; dd if=/dev/zero bs={mebibytes}M count=1 | {{ head -c1; touch /tmp/full; sleep 3600; }}"
+        );
         json!({"containers": [{"sh": script, "resources": {"requests": {"memory": request}}}]})
     };
-    for (name, spec) in [("largest", holding(80, "100Mi")), ("slightly-over", holding(20, "16Mi"))] {
+    // An eviction names only containers that the kubelet has seen running.
+    let start = |name: &str, spec| {
         kubelet.add(name, spec);
-        let container = machine.wait_for_container(&format!("{name}-node1"), "main");
-        wait_for("its memory to be taken", || Path::new(&format!("/proc/{}/root/tmp/full", container.pid)).exists());
+        kubelet.wait_for_status(name, "/phase", "Running");
+        let tmp = format!("/proc/{}/root/tmp", machine.wait_for_container(&format!("{name}-node1"), "main").pid);
+        std::fs::write(format!("{tmp}/go"), "").unwrap();
+        tmp
+    };
+    for (name, spec) in [("largest", holding(80, "100Mi")), ("slightly-over", holding(20, "16Mi"))] {
+        let tmp = start(name, spec);
+        wait_for("its memory to be taken", || Path::new(&tmp).join("full").exists());
     }
-    kubelet.add("far-over", holding(60, "1Mi"));
+    start("far-over", holding(60, "1Mi"));
 
     let status = &kubelet.wait_for_status("far-over", "/phase", "Failed")["status"];
     let message = status["message"].as_str().unwrap();
