@@ -21,7 +21,8 @@ struct Site<'m> {
 
 impl<'m> Site<'m> {
     fn start(machine: &'m Machine) -> Self {
-        let agent = ["--hostname", NODE_NAME, "--resources", "cpus:2.6;mem:2048", "--attributes", "rack:a;odd:a/b"];
+        let agent =
+            ["--hostname", NODE_NAME, "--resources", "cpus:2.6;mem:2048;disk:100", "--attributes", "rack:a;odd:a/b"];
         let mesos = machine.start_mesos(&agent);
         let plane = machine.start_control_plane_with(&["--disable-admission-plugins=TaintNodesByCondition"]);
         plane.start_controllers(&["--controllers=csrsigning"]);
@@ -99,7 +100,10 @@ fn pods_are_launched_bound_explained_taken_over_and_ended() {
 
     // With no executor, the scheduler speaks for the Node.
     let node = plane.wait_for_condition(NODE, "Ready");
-    assert_eq!(node["status"]["allocatable"], json!({"cpu": "2500m", "memory": "1920Mi", "pods": "250"}));
+    assert_eq!(
+        node["status"]["allocatable"],
+        json!({"cpu": "2500m", "memory": "1920Mi", "ephemeral-storage": "100Mi", "pods": "250"})
+    );
     assert_eq!(node["metadata"]["labels"]["k8s.mesosphere.io/attribute-rack"], "a");
     assert!(node.pointer(NO_LOAD_BALANCERS).is_some(), "{node}");
     plane.wait_for_field("-n kube-node-lease lease/node1", "/spec/holderIdentity", NODE_NAME);
