@@ -13,9 +13,9 @@ use mesolet_proto::v1::scheduler::Call;
 use mesolet_proto::v1::scheduler::call::reconcile;
 use mesolet_proto::v1::{self as mesos, AgentId, ExecutorId, TaskState, TaskStatus};
 
-use super::{Core, Launch, Notice, calls};
+use super::{Core, Launch, Notice, Timer, calls};
 
-/// No task has this ID, so what the master says of it is about the agent that the question names.
+/// No task has this ID, so what the master says of it is about the agent that the question names, if any.
 pub(super) const PROBE: &str = "mesolet-agent-probe";
 const KUBELET_PORT_FLAG: &str = "--kubelet-port=";
 
@@ -158,7 +158,7 @@ impl Core {
     }
 
     pub(super) fn probed(&mut self, now: Instant, status: &TaskStatus) {
-        let Some(agent) = status.agent_id.clone() else { return };
+        let Some(agent) = status.agent_id.clone() else { return self.timers.cancel(&Timer::Strays) };
         match status.state() {
             TaskState::TaskUnreachable => self.notices.push_back(Notice::AgentAbsent { agent, gone: false }),
             TaskState::TaskGoneByOperator | TaskState::TaskUnknown => {

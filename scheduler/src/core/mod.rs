@@ -130,6 +130,8 @@ enum Timer {
     Survey,
     /// Offers have waited long enough for a survey.
     Hold,
+    /// Offers have waited long enough for the master to list an earlier scheduler's tasks.
+    Strays,
     Revive,
     Explain,
     Reconcile,
@@ -258,6 +260,9 @@ impl Core {
         self.restart_offers(now, returning);
         self.restart_surveys(now, returning);
         self.restart_reconciliation(now, returning);
+        if returning && self.membership.is_some() {
+            self.await_strays(now);
+        }
         for id in self.tasks.keys().cloned().collect::<Vec<_>>() {
             self.hasten(now, &id);
         }
@@ -287,7 +292,7 @@ impl Core {
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
                 Timer::Survey => self.survey(),
-                Timer::Hold => {}
+                Timer::Hold | Timer::Strays => {}
                 Timer::Revive => self.revive(now),
                 Timer::Explain => self.explain_pending(now),
                 Timer::Reconcile => self.reconcile(now),

@@ -29,7 +29,7 @@ const NO_PORT: Miss = Miss::Closed("offering no port for the kubelet (see --kube
 /// Begins anew with each subscription.
 #[derive(Default)]
 pub(super) struct Offers {
-    /// Answered at the next step, unless that is waiting for a survey or a gang holds them.
+    /// Answered at the next step, unless that is waiting for a survey or for strays, or a gang holds them.
     pub(super) held: BTreeMap<AgentId, Vec<Offer>>,
     /// Something has changed since they were last considered.
     stale: bool,
@@ -141,9 +141,9 @@ impl Core {
     }
 
     pub(super) fn answer_offers(&mut self, now: Instant) {
-        let waits_for_survey = self.timers.is_set(&Timer::Hold) && !self.queue.is_empty();
+        let waits = [Timer::Hold, Timer::Strays].iter().any(|it| self.timers.is_set(it)) && !self.queue.is_empty();
         self.offers.stale |= self.queue.is_empty() || self.gangs.is_empty();
-        if self.offers.are_unanswered() && !waits_for_survey {
+        if self.offers.are_unanswered() && !waits {
             let (mut lots, mut gangs) = (self.merge_offers(now), BTreeSet::new());
             for uid in self.queue.values().cloned().collect::<Vec<_>>() {
                 if let Some(group) = self.waiting_gang(&uid).cloned() {

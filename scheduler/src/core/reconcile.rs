@@ -7,10 +7,14 @@ use mesolet_contract::TaskId;
 use mesolet_daemon::Backoff;
 use mesolet_proto::v1::scheduler::call::reconcile;
 
+use super::binding::PROBE;
 use super::{Core, Timer, calls};
 
 /// Finds what no event told of: strays, and statuses that the master sent only once.
 const INTERVAL: Duration = Duration::from_secs(5 * 60);
+
+/// The master says nothing while an agent has yet to rejoin it, which can take minutes.
+const STRAY_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct Reconciling {
     /// Asked about until the master answers, which it does not for an agent that has yet to rejoin it.
@@ -34,6 +38,12 @@ impl Core {
             self.reconciling = Reconciling { doubted, implicit_owed: true, ..Reconciling::default() };
             self.timers.set(Timer::Reconcile, now);
         }
+    }
+
+    /// A pod that waits may have a task already, from a scheduler that died before the bind. Offers are not used
+    /// until the master has listed its tasks, or the pod would get a second one.
+    pub(super) fn await_strays(&mut self, now: Instant) {
+        self.timers.set(Timer::Strays, now + STRAY_PATIENCE);
     }
 
     pub(super) fn doubt(&mut self, now: Instant, id: &TaskId) {
@@ -63,6 +73,10 @@ impl Core {
             self.call(calls::reconcile(doubted));
         } else if std::mem::take(&mut self.reconciling.implicit_owed) {
             self.call(calls::reconcile(Vec::new()));
+            if self.timers.is_set(&Timer::Strays) {
+                // The list has no end of its own. The master answers in order, so this marks it.
+                self.call(calls::reconcile(vec![reconcile::Task { task_id: PROBE.into(), agent_id: None }]));
+            }
         }
     }
 }

@@ -270,8 +270,17 @@ impl Mesos {
                 let up = self.agents.iter().filter(|(_, agent)| agent.link == Link::Up && named.is_empty());
                 let all: Vec<_> =
                     up.flat_map(|(id, agent)| agent.tasks.keys().map(|task| (id.clone(), task.to_mesos()))).collect();
-                let named = named.into_iter().map(|task| (task.agent_id.unwrap(), task.task_id));
-                named.chain(all).for_each(|(agent, task)| self.reconcile(&agent, task));
+                for (agent, task_id) in named.into_iter().map(|task| (task.agent_id, task.task_id)) {
+                    match agent {
+                        Some(agent) => self.reconcile(&agent, task_id),
+                        None if self.agents.values().any(|agent| agent.link == Link::Recovering) => {}
+                        None => {
+                            let state = TaskState::TaskUnknown.into();
+                            self.tell(events::update(TaskStatus { task_id, state, ..<_>::default() }));
+                        }
+                    }
+                }
+                all.into_iter().for_each(|(agent, task)| self.reconcile(&agent, task));
             }
             call::Type::Message => self.message(call.message.unwrap()),
             other => return Err(format!("{other:?} is no call for a service to make")),
