@@ -9,7 +9,7 @@ VENV = target/venv/bin
 CLUSTER ?= /var/lib/mesolet/local
 AGENTS ?= 2
 
-SOURCES = find .ci deploy scripts integration -type f -not -path '*/__pycache__/*'
+SOURCES = find .ci deploy fuzz/run scripts integration -type f -not -path '*/__pycache__/*'
 SHELL_FILES = $(shell $(SOURCES) -not -name '*.rs' -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
 # The conformance cases are fixed, so no linter has a say in them.
 PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
@@ -18,6 +18,7 @@ PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name co
 .PHONY: demo cluster cluster-down build dist test-dist docs setup test lint test-rust test-mesos test-kubelet
 .PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-pods
 .PHONY: test-simulation test-placement bench-placement
+.PHONY: fuzz mesos-in-docker mesos-in-docker-down test-mesos-in-docker
 .NOTPARALLEL:
 
 demo:
@@ -34,6 +35,17 @@ cluster:
 
 cluster-down:
 	$(DEBUG) local down --dir "$(CLUSTER)"
+
+STACK = integration/mesos-in-docker/stack
+
+# MESOS_IMAGE=IMAGE for real Mesos. BINARY=FILE takes a mesolet that is already built.
+mesos-in-docker:
+	@scripts/setup stack
+	$(if $(BINARY),,$(MAKE) build)
+	@line=$$($(STACK) up "$(or $(BINARY),$(STATIC))") && $(STACK) load localhost/busybox:test && echo "$$line"
+
+mesos-in-docker-down:
+	$(STACK) down
 
 # With an explicit target, the flag does not reach build scripts and macros, which cannot be static.
 build:
@@ -62,6 +74,7 @@ test: lint test-rust test-mesos test-kubelet
 
 lint: setup
 	cargo fmt --all --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	shellcheck $(SHELL_FILES)
 	$(VENV)/ruff check --line-length 120 $(PYTHON_FILES)
 	$(VENV)/ruff format --line-length 120 --check $(PYTHON_FILES)
@@ -90,12 +103,24 @@ test-kubelet-conformance: setup
 test-long: setup
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 \
-		--skip conformance:: --skip dist:: --skip faults:: --skip placement:: --skip pods::soak --skip watching::
+		--skip conformance:: --skip dist:: --skip faults:: --skip mesos_in_docker:: --skip placement:: \
+		--skip pods::soak --skip watching::
 
 test-dashboard:
 	@scripts/setup dashboard
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 watching::
+
+test-mesos-in-docker:
+	@scripts/setup stack
+	$(STACK) debian
+	cargo build --locked --workspace --bins --tests
+	MESOLET_TEST_PATIENCE=300 cargo test --locked --workspace --test e2e -- --ignored mesos_in_docker::
+
+# ONLY='spdy quantity' chooses targets, and FUZZ_SECONDS=60 is the time for each.
+fuzz:
+	@scripts/setup fuzz
+	fuzz/run $(ONLY)
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run
