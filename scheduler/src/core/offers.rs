@@ -16,8 +16,10 @@ use crate::place::{self, Choice, Claim, Miss, Node};
 /// Mesos lifts the filter when the agent has more to offer, and `REVIVE` lifts it when there is a new pod.
 const REFUSE_LONG: Duration = Duration::from_secs(120);
 const REFUSE_BRIEFLY: Duration = Duration::from_secs(1);
-/// Each `REVIVE` has every agent offered again.
+/// Each `REVIVE` has every agent offered again. So while new pods keep coming the gap doubles, from a tenth of this,
+/// and in a large cluster it is longer, so that the master's work and the scheduler's do not grow with its size.
 const REVIVE_GAP: Duration = Duration::from_millis(500);
+const REVIVE_GAP_AN_AGENT: Duration = Duration::from_millis(1);
 /// A `REVIVE` that brought no offer at all may have been lost, though a full cluster is the likelier cause.
 const REVIVE_PATIENCE: Duration = Duration::from_secs(30);
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
@@ -37,6 +39,7 @@ pub(super) struct Offers {
     pub(super) since: Option<Instant>,
     suppressed: bool,
     revived: Option<Instant>,
+    revive_gap: Duration,
     /// The revival to come is only a repeat of the last.
     repeat_only: bool,
     pub(super) explained: Option<Instant>,
@@ -47,7 +50,8 @@ pub(super) struct Offers {
 /// One agent's offers, merged, while pods are placed on them.
 pub(super) struct Lot {
     offers: Vec<Offer>,
-    offered: String,
+    /// Described at the first launch.
+    offered: Option<String>,
     pub(super) free: Resources,
     pub(super) tasks: Vec<TaskInfo>,
     starts_executor: bool,
@@ -99,7 +103,7 @@ impl Core {
     pub(super) fn want_offers(&mut self, now: Instant) {
         if self.connected && self.needs_offers() {
             (self.offers.repeat_only, self.offers.stale) = (false, true);
-            self.timers.set_by(Timer::Revive, self.offers.revived.map_or(now, |last| last + REVIVE_GAP));
+            self.timers.set_by(Timer::Revive, self.offers.revived.map_or(now, |last| last + self.offers.revive_gap));
         }
     }
 
@@ -107,6 +111,10 @@ impl Core {
         if self.connected && self.needs_offers() {
             let waited = self.offers.revived.filter(|_| self.offers.repeat_only).map(|last| now - last);
             let patience = waited.map_or(REVIVE_PATIENCE, |waited| (waited * 2).min(LONGEST_SILENCE));
+            let longest = REVIVE_GAP.max(REVIVE_GAP_AN_AGENT * self.agents.len() as u32);
+            let in_a_row =
+                self.offers.revived.is_some_and(|last| now - last <= 2 * self.offers.revive_gap.max(REVIVE_GAP));
+            self.offers.revive_gap = if in_a_row { longest.min(2 * self.offers.revive_gap) } else { longest / 10 };
             (self.offers.suppressed, self.offers.revived, self.offers.repeat_only) = (false, Some(now), true);
             self.timers.set(Timer::Revive, now + patience);
             self.call(calls::revive());
@@ -197,8 +205,10 @@ impl Core {
             if agent.blocked == Some(Miss::ExecutorUnlisted) || (agent.listing.is_none() && self.membership.is_some()) {
                 self.want_survey(now);
             }
-            let offered = place::describe(&free, false);
-            lots.insert(id, Lot { offers, offered, free, tasks: Vec::new(), starts_executor: false, held: false });
+            lots.insert(
+                id,
+                Lot { offers, offered: None, free, tasks: Vec::new(), starts_executor: false, held: false },
+            );
         }
         lots
     }
@@ -230,7 +240,7 @@ impl Core {
         let placed = Placed {
             node: agent.node.name.clone(),
             agent_url: lot.offers.last().and_then(|offer| offer.url.clone()),
-            offered: lot.offered.clone(),
+            offered: lot.offered.get_or_insert_with(|| place::describe(&lot.free, false)).clone(),
             taken: place::describe(&claim.task, true),
         };
         let task = task_info(&launch.task, &name, prepared.envelope.clone(), agent_id, executor, claim.task.into());

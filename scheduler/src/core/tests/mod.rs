@@ -236,6 +236,17 @@ fn offers_are_asked_for_once_merged_shared_and_then_suppressed() {
 }
 
 #[test]
+fn a_stream_of_pods_revives_at_gaps_that_double_and_a_pause_ends_that() {
+    let (mut bench, mut revived_at) = (Bench::new(), Vec::new());
+    for millis in (0..2000).chain(4000..4100).step_by(10) {
+        bench.now += Duration::from_millis(if millis == 4000 { 2010 } else { 10 });
+        bench.add(&format!("p{millis}"), "1");
+        revived_at.extend(bench.said().contains(&"REVIVE".to_owned()).then_some(millis));
+    }
+    assert_eq!(revived_at, [0, 50, 150, 350, 750, 1250, 1750, 4000, 4050]);
+}
+
+#[test]
 fn a_pod_that_fits_nowhere_has_offers_declined_for_long_and_blocks_no_other() {
     let mut bench = Bench::new();
     bench.add("huge", "64");

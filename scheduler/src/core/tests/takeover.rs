@@ -1,6 +1,7 @@
 //! A scheduler beside an API server that follows one which died between a launch and its bind.
 
 use mesolet_contract::TaskId;
+use mesolet_pod::PodExt;
 use mesolet_proto::v1::FrameworkId;
 
 use super::*;
@@ -29,7 +30,7 @@ fn answer(bench: &mut Bench, task_id: mesolet_proto::v1::TaskId, agent: Option<&
 fn a_pod_takes_the_task_that_it_has_though_an_offer_comes_first() {
     let mut bench = offered_first();
     let pod = bundle("web", "web", json!({}), json!({}));
-    let task = TaskId::new(pod.uid().clone(), &mesolet_pod::PodExt::full_name(pod.pod()), 7);
+    let task = TaskId::new(pod.uid().clone(), &pod.pod().full_name(), 7);
     answer(&mut bench, task.to_mesos(), Some("a"), TaskState::TaskStarting);
     answer(&mut bench, PROBE.into(), None, TaskState::TaskUnknown);
     bench.pass(10);
