@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_daemon::Backoff;
 use mesolet_pod::{Bundle, PodExt, PodUid, support};
@@ -16,7 +17,7 @@ use crate::cluster::versions;
 use crate::host::Refusal;
 use crate::leftovers::{self, Remains};
 use crate::reclaim::{Eviction, Reclaimer};
-use crate::worker::{self, Mailbox, Tools};
+use crate::worker::{self, HeadStart, Mailbox, Past, Tools};
 use crate::{Report, Stage, admission, spec};
 
 pub(crate) struct Pods {
@@ -25,12 +26,15 @@ pub(crate) struct Pods {
     pods: BTreeMap<PodUid, Entry>,
     /// Pods that await admission, first come first.
     queue: Vec<PodUid>,
+    /// Pods that are about to be bound to this node.
+    expected: BTreeMap<PodUid, HeadStart>,
     /// What the node holds of pods that no source has named.
     unowned: BTreeMap<PodUid, Remains>,
     /// Unowned pods that are being removed.
     clearing: BTreeMap<PodUid, Remains>,
-    /// Pods that came back while their UID was still being cleared.
-    returning: BTreeMap<PodUid, (Source, Bundle)>,
+    /// Pods that came back while their UID was still being cleared. One that is removed meanwhile still gets its
+    /// worker, since its source waits for the reports of its end.
+    returning: BTreeMap<PodUid, (Source, Bundle, Option<Removal>)>,
     /// Pods that are gone from here, but that their API server still lists.
     deleted: BTreeSet<PodUid>,
     tasks: JoinSet<()>,
@@ -62,6 +66,7 @@ impl Pods {
             reclaimer,
             pods: BTreeMap::new(),
             queue: Vec::new(),
+            expected: BTreeMap::new(),
             unowned,
             clearing: BTreeMap::new(),
             returning: BTreeMap::new(),
@@ -76,6 +81,9 @@ impl Pods {
 
     pub(crate) fn apply(&mut self, change: Change) {
         match change {
+            Change::Upsert(Source::ApiServer, bundle) if bundle.pod().pod_spec().node_name.is_none() => {
+                self.expect(bundle)
+            }
             Change::Upsert(Source::ApiServer, bundle) => self.follow(bundle),
             Change::Upsert(source, bundle) => self.upsert(source, bundle),
             Change::Remove(uid, removal) => {
@@ -100,6 +108,7 @@ impl Pods {
     pub(crate) fn close(&mut self, longest_grace: Duration) {
         self.closing = Some(longest_grace);
         self.returning.clear();
+        Vec::from_iter(self.expected.keys().cloned()).iter().for_each(|uid| self.withdraw(uid));
         let graces: Vec<_> = self.pods.iter().map(|(uid, entry)| (uid.clone(), entry.pod().grace_period())).collect();
         for (uid, grace) in graces {
             let grace = self.pods.get(&uid).and_then(|entry| entry.removal_grace).unwrap_or(grace).min(longest_grace);
@@ -131,7 +140,7 @@ impl Pods {
                 entry.mailbox.post(|mail| mail.doubt = true);
             }
         }
-        found.retain(|uid, _| !self.clearing.contains_key(uid));
+        found.retain(|uid, _| !self.clearing.contains_key(uid) && !self.expected.contains_key(uid));
         self.unowned = found;
     }
 
@@ -144,8 +153,9 @@ impl Pods {
             if self.pods.values().all(|entry| entry.removal_grace.is_none()) {
                 mesolet_daemon::heap::release();
             }
-            if let Some((source, bundle)) = self.returning.remove(&uid) {
+            if let Some((source, bundle, removal)) = self.returning.remove(&uid) {
                 self.apply(Change::Upsert(source, bundle));
+                removal.into_iter().for_each(|removal| self.apply(Change::Remove(uid.clone(), removal)));
             }
         }
         Ok(())
@@ -161,7 +171,8 @@ impl Pods {
         for uid in std::mem::take(&mut self.queue) {
             let Some(entry) = self.pods.get(&uid).filter(|entry| entry.removal_grace.is_none()) else { continue };
             let name = entry.pod().full_name();
-            let Some(verdict) = self.judge(entry).filter(|_| !names_awaited.contains(&name)) else {
+            let verdict = self.judge(entry.source, &entry.bundle, entry.adopted);
+            let Some(verdict) = verdict.filter(|_| !names_awaited.contains(&name)) else {
                 names_awaited.insert(name);
                 self.queue.push(uid);
                 continue;
@@ -181,7 +192,32 @@ impl Pods {
     }
 
     pub(crate) async fn abandon(&mut self) {
+        self.expected.clear();
         self.tasks.shutdown().await;
+    }
+
+    /// Takes a pod that an executor has a task for, and that has no node yet. Only its sandbox is begun, and only if
+    /// nothing stands in the way.
+    fn expect(&mut self, bundle: Bundle) {
+        let uid = bundle.uid().clone();
+        let is_known = self.pods.contains_key(&uid)
+            || self.expected.contains_key(&uid)
+            || self.unowned.contains_key(&uid)
+            || self.clearing.contains_key(&uid);
+        let is_open = self.gate_open && self.closing.is_none();
+        if is_open
+            && !is_known
+            && HeadStart::suits(bundle.pod())
+            && self.judge(Source::ApiServer, &bundle, false) == Some(Ok(()))
+        {
+            self.expected.insert(uid, HeadStart::begin(self.tools.clone(), bundle));
+        }
+    }
+
+    fn withdraw(&mut self, uid: &PodUid) {
+        if let Some(head_start) = self.expected.remove(uid) {
+            self.clear(uid.clone(), Remains::default(), head_start.call_off());
+        }
     }
 
     /// Takes a version of a pod from an API server.
@@ -205,6 +241,9 @@ impl Pods {
 
     fn upsert(&mut self, source: Source, bundle: Bundle) {
         let uid = bundle.uid().clone();
+        if self.expected.get(&uid).is_some_and(|head_start| !head_start.is_for(bundle.pod())) {
+            self.withdraw(&uid);
+        }
         match self.pods.get_mut(&uid) {
             // An API server never uses a UID again, so this is the pod that is stopping.
             Some(entry) if entry.removal_grace.is_none() || source == Source::ApiServer => {
@@ -214,7 +253,12 @@ impl Pods {
             _ if self.closing.is_some() => {}
             None if !self.clearing.contains_key(&uid) => {
                 let (mailbox, remains) = (Arc::<Mailbox>::default(), self.unowned.remove(&uid));
-                let work = worker::run(self.tools.clone(), source, bundle.clone(), mailbox.clone(), remains.is_some());
+                let past = match (self.expected.remove(&uid), &remains) {
+                    (Some(head_start), _) => Past::HeadStart(Box::new(head_start)),
+                    (None, Some(_)) => Past::Remains,
+                    (None, None) => Past::Nothing,
+                };
+                let work = worker::run(self.tools.clone(), source, bundle.clone(), mailbox.clone(), past);
                 let work = work.instrument(tracing::error_span!("pod", pod = %bundle.pod().full_name()));
                 self.owners.insert(self.tasks.spawn(work).id(), uid.clone());
                 let adopted = remains.is_some_and(|remains| remains.name.is_some());
@@ -224,13 +268,16 @@ impl Pods {
                 // Pods that already run have first claim on what they use.
                 self.queue.insert(if adopted { 0 } else { self.queue.len() }, uid);
             }
-            _ => _ = self.returning.insert(uid, (source, bundle)),
+            _ => _ = self.returning.insert(uid, (source, bundle, None)),
         }
     }
 
     fn remove(&mut self, uid: &PodUid, removal: Removal) {
+        self.withdraw(uid);
+        let Some(entry) = self.pods.get_mut(uid) else {
+            return self.returning.get_mut(uid).into_iter().for_each(|(.., asked)| *asked = Some(removal.clone()));
+        };
         self.returning.remove(uid);
-        let Some(entry) = self.pods.get_mut(uid) else { return };
         let grace = removal.grace.unwrap_or(entry.pod().grace_period());
         if entry.removal_grace.is_none() {
             tracing::info!(pod = %entry.pod().full_name(), "removing the pod: {}", removal.reason);
@@ -245,11 +292,13 @@ impl Pods {
         let replaced = |remains: &Remains| self.pods.values().any(|pod| Some(pod.pod().full_name()) == remains.name);
         let all = self.gate_open || self.closing.is_some();
         let unwanted: Vec<_> = self.unowned.extract_if(.., |_, remains| all || replaced(remains)).collect();
-        for (uid, remains) in unwanted {
-            let task = self.tasks.spawn(clear(self.tools.clone(), uid.clone(), self.closing.unwrap_or(Duration::MAX)));
-            self.owners.insert(task.id(), uid.clone());
-            self.clearing.insert(uid, remains);
-        }
+        unwanted.into_iter().for_each(|(uid, remains)| self.clear(uid, remains, async {}));
+    }
+
+    fn clear(&mut self, uid: PodUid, remains: Remains, first: impl Future<Output = ()> + Send + 'static) {
+        let removal = clear(self.tools.clone(), uid.clone(), self.closing.unwrap_or(Duration::MAX));
+        self.owners.insert(self.tasks.spawn(first.then(|()| removal)).id(), uid.clone());
+        self.clearing.insert(uid, remains);
     }
 
     fn holders(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<&Pod> {
@@ -257,24 +306,23 @@ impl Pods {
     }
 
     /// `None` if the pod must wait for one that is on its way out.
-    fn judge(&self, entry: &Entry) -> Option<Result<(), Refusal>> {
-        let (pod, host) = (entry.pod(), &self.tools.host);
+    fn judge(&self, source: Source, bundle: &Bundle, adopted: bool) -> Option<Result<(), Refusal>> {
+        let (pod, host) = (bundle.pod().as_ref(), &self.tools.host);
         let settings = host.settings();
-        let review =
-            if entry.source == Source::ApiServer { support::review_admitted(pod) } else { support::review(pod) };
+        let review = if source == Source::ApiServer { support::review_admitted(pod) } else { support::review(pod) };
         if !review.refusals.is_empty() {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
             return Some(Err(Refusal::new("UnsupportedField", causes.join("; "))));
         }
         // An executor's upgrade restarts its kubelet with new settings, and those are for later pods.
-        if entry.adopted && !host.node.framework.is_empty() {
+        if adopted && !host.node.framework.is_empty() {
             return Some(Ok(()));
         }
-        let allowed = spec::admit(pod, entry.source, &settings.spec);
-        if allowed.is_err() || entry.adopted || entry.source == Source::ApiServer && versions::has_ended(pod) {
+        let allowed = spec::admit(pod, source, &settings.spec);
+        if allowed.is_err() || adopted || source == Source::ApiServer && versions::has_ended(pod) {
             return Some(allowed);
         }
-        if !matches!(entry.source, Source::Mesos | Source::ApiServer)
+        if !matches!(source, Source::Mesos | Source::ApiServer)
             && let Err(refusal) = admission::selects(pod, &host.node.name)
         {
             return Some(Err(refusal));
@@ -288,8 +336,14 @@ impl Pods {
         let fits = |others: Vec<&Pod>| admission::fits(pod, &others, &host.machine(), &settings);
         match fits(self.holders(|_| true)) {
             Ok(()) => {
-                let events = host.events.about(entry.bundle.uid(), pod);
-                review.warnings.iter().for_each(|warning| events.warning("IgnoredField", warning.to_string()));
+                let events = host.events.about(bundle.uid(), pod);
+                // An expected pod is judged again once it is bound.
+                let is_final = source != Source::ApiServer || pod.pod_spec().node_name.is_some();
+                review
+                    .warnings
+                    .iter()
+                    .filter(|_| is_final)
+                    .for_each(|warning| events.warning("IgnoredField", warning.to_string()));
                 Some(self.reclaimer.admit(pod))
             }
             Err(_) => fits(self.holders(|other| !other.stopping)).err().map(Err),

@@ -19,7 +19,7 @@ use crate::host::Host;
 use crate::images::Images;
 use crate::pods::Pods;
 use crate::reclaim::Reclaimer;
-use crate::worker::Tools;
+use crate::worker::{Tools, Turns};
 use crate::{MachineInfo, Node, Notice, PodEvent, Report, Reports, Settings, leftovers, logs};
 
 /// How long a kubelet that shuts down waits for an API server to take the last statuses.
@@ -82,8 +82,9 @@ impl Kubelet {
         let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports: <_>::default(), events });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
-        let (exits, sandbox_stops) = Default::default();
-        let tools = Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits, sandbox_stops });
+        let (exits, sandbox_starts, sandbox_stops) = (Default::default(), Turns::for_starts(), Turns::for_stops());
+        let tools =
+            Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits, sandbox_starts, sandbox_stops });
         let (found, mut merge) = (leftovers::survey(&tools).await?, Merge::new(sources));
         for (name, source) in found.values().filter_map(|remains| remains.name.clone().zip(remains.source)) {
             merge.reserve(name, source);

@@ -165,6 +165,7 @@ impl Child {
                 }
             }
             Action::Send(status) => self.agent.update(*status),
+            Action::ExpectPod(id) => self.pods.expect(&id),
             Action::StartPod(id) => {
                 if self.pods.wants_output(&id) {
                     self.outputs.open(&id);

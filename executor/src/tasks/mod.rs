@@ -71,6 +71,8 @@ pub(crate) enum Action {
     /// Bring the task's checkpoint up to date, or remove it. These come before the actions that rest on them.
     Save(TaskId),
     Send(Box<TaskStatus>),
+    /// It waits for its bind, and only what runs nothing of the pod may begin.
+    ExpectPod(TaskId),
     StartPod(TaskId),
     RemovePod(PodUid, Removal),
     /// To be answered with [`Event::OutputClosed`].
@@ -239,7 +241,10 @@ impl Table {
         };
         self.tasks.insert(id.clone(), Task::new(verdict.clone().map_or(Life::Ended, Life::Queued)));
         match verdict {
-            Ok(_) => self.send(&id, Progress::new(TaskState::TaskStarting, "")),
+            Ok(claim) => {
+                self.send(&id, Progress::new(TaskState::TaskStarting, ""));
+                self.actions.extend(claim.bind_by.map(|_| Action::ExpectPod(id)));
+            }
             Err((state, reason)) => self.end(&id, Progress::new(state, reason)),
         }
     }

@@ -70,6 +70,7 @@ impl World {
                     None => _ = self.checkpoint.remove(&id),
                 },
                 Action::Send(status) => self.receive(*status),
+                Action::ExpectPod(id) => assert!(matches!(self.table.tasks()[&id].life, Life::Queued(_))),
                 Action::StartPod(id) => {
                     let Claim { uid, from_api, bind_by: None, .. } = self.table.tasks()[&id].claim().unwrap().clone()
                     else {

@@ -39,8 +39,9 @@ impl Verdict {
 impl Planner {
     pub(super) fn update_conditions(&mut self, phase: Phase, now: Timestamp) {
         let containers_ready = self.containers_ready(phase);
+        let has_sandbox = self.sandbox().is_some() && self.shows_sandbox() && self.stage < Stage::Stopped;
         let mut verdicts = vec![
-            ("PodReadyToStartContainers", Verdict::plain(self.sandbox().is_some() && self.stage < Stage::Stopped)),
+            ("PodReadyToStartContainers", Verdict::plain(has_sandbox)),
             ("Initialized", self.initialized(phase)),
             ("Ready", if containers_ready.holds { self.gates_open() } else { containers_ready.clone() }),
             ("ContainersReady", containers_ready),

@@ -73,6 +73,10 @@ pub(super) struct Effort {
 }
 
 impl Effort {
+    pub(super) fn under_way() -> Self {
+        Self { busy: true, ..Self::default() }
+    }
+
     pub(super) fn busy(&self) -> bool {
         self.busy
     }

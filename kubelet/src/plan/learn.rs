@@ -57,6 +57,8 @@ impl Planner {
                     }
                 }
             }
+            Input::SandboxBegun => (self.running_sandbox, self.head_start) = (Effort::under_way(), true),
+            Input::SandboxCalledOff => self.running_sandbox = Effort::default(),
             Input::SandboxRemoved(id, true) => _ = self.sandboxes.remove(&id),
             Input::SandboxStopped(id, worked) | Input::SandboxRemoved(id, worked) => {
                 if let Some(sandbox) = self.sandboxes.get_mut(&id) {

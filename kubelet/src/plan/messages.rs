@@ -25,6 +25,8 @@ pub(crate) enum Input {
     Evicted(Eviction),
     /// An event may have been missed.
     Doubt,
+    /// The first sandbox is under way already, and will be answered for as if it had been asked for.
+    SandboxBegun,
     Saw(Sighting),
     Probed {
         id: ContainerId,
@@ -36,6 +38,8 @@ pub(crate) enum Input {
     Listed(Option<Vec<Sighting>>),
     Prepared(bool),
     SandboxRan(Result<Sighting, String>),
+    /// Nothing was made.
+    SandboxCalledOff,
     SandboxStopped(SandboxId, bool),
     SandboxRemoved(SandboxId, bool),
     Pulled {

@@ -70,6 +70,8 @@ pub(crate) struct Planner {
     sandboxes: BTreeMap<SandboxId, Sandbox>,
     next_sandbox_attempt: u32,
     running_sandbox: Effort,
+    /// The first sandbox did not wait for the volumes.
+    head_start: bool,
     /// Kept once the sandbox has stopped.
     ips: Vec<IpAddr>,
 
@@ -147,6 +149,7 @@ impl Planner {
             sandboxes: BTreeMap::new(),
             next_sandbox_attempt: 0,
             running_sandbox: Effort::default(),
+            head_start: false,
             ips: Vec::new(),
             slots,
             resize_asked: false,
@@ -243,6 +246,11 @@ impl Planner {
 
     fn is_sure(&self) -> bool {
         !self.in_doubt && !self.listing.busy()
+    }
+
+    /// Upstream has no sandbox until the volumes are there, and users tell a volume's trouble by that.
+    fn shows_sandbox(&self) -> bool {
+        self.prepared || !self.head_start
     }
 
     /// The sandbox that containers start in.

@@ -50,14 +50,15 @@ impl Planner {
         let mut containers = statuses(&[Role::Regular]);
         containers.sort_by(|a, b| a.name.cmp(&b.name));
         let host_ip = self.surroundings.node_ip.to_string();
-        let pod_ips: Vec<_> = self.ips.iter().map(|ip| api::PodIP { ip: ip.to_string() }).collect();
+        let ips = if self.shows_sandbox() { &self.ips[..] } else { &[] };
+        let pod_ips: Vec<_> = ips.iter().map(|ip| api::PodIP { ip: ip.to_string() }).collect();
         api::PodStatus {
             reason,
             message,
             conditions: Some(self.conditions.clone()),
             host_ips: Some(vec![api::HostIP { ip: host_ip.clone() }]),
             host_ip: Some(host_ip),
-            pod_ip: self.ips.first().map(ToString::to_string),
+            pod_ip: ips.first().map(ToString::to_string),
             pod_ips: some_if_any(pod_ips),
             init_container_statuses: some_if_any(statuses(&[Role::Init, Role::Sidecar])),
             ephemeral_container_statuses: some_if_any(statuses(&[Role::Ephemeral])),

@@ -46,9 +46,19 @@ impl Errand {
     }
 
     async fn prepare_all(&self) -> Result<Prepared, Vec<Refusal>> {
+        let cgroup_parent = self.make_room().await.map_err(|refusal| vec![refusal])?;
+        let not_mounted = |errors: Vec<String>| errors.into_iter().map(|e| Refusal::new("FailedMount", e)).collect();
+        Ok(Prepared {
+            cgroup_parent,
+            volumes: volumes::set_up(&self.context()).await.map_err::<Vec<_>, _>(not_mounted)?,
+        })
+    }
+
+    /// All that a sandbox needs: the directories, and the cgroup, whose name it returns.
+    pub(super) async fn make_room(&self) -> Result<String, Refusal> {
         let context = self.context();
         let PodContext { node, uid, pod, .. } = context;
-        let failed = |reason, doing: &str, error: io::Error| vec![Refusal::new(reason, format!("{doing}: {error}"))];
+        let failed = |reason, doing: &str, error: io::Error| Refusal::new(reason, format!("{doing}: {error}"));
         // The pod's own directory comes first and goes last: it is how everything else is found after a crash.
         let directories = [(node.pod_dir(uid), 0o750), (logs::pod_dir(node, &pod.full_name(), uid), 0o755)];
         for (path, mode) in directories {
@@ -58,10 +68,7 @@ impl Errand {
             })?;
         }
         let cgroup = self.tools.tree.ensure_pod(uid, pod, &context.settings.cgroups).await;
-        let cgroup_parent =
-            cgroup.map_err(|error| failed("FailedCreatePodContainer", "making the pod's cgroup", error))?;
-        let not_mounted = |errors: Vec<String>| errors.into_iter().map(|e| Refusal::new("FailedMount", e)).collect();
-        Ok(Prepared { cgroup_parent, volumes: volumes::set_up(&context).await.map_err::<Vec<_>, _>(not_mounted)? })
+        cgroup.map_err(|error| failed("FailedCreatePodContainer", "making the pod's cgroup", error))
     }
 
     fn sandbox_spec(&self, attempt: u32) -> Result<SandboxSpec, String> {
@@ -82,7 +89,11 @@ impl Errand {
             let status = self.host().runtime.run_sandbox(&spec).await.map_err(|error| error.to_string())?;
             Ok(Sighting::Sandbox(Box::new((self.mark(attempt), status))))
         };
-        Input::SandboxRan(run.await)
+        self.tools
+            .sandbox_starts
+            .take_unless(&self.stopping, run)
+            .await
+            .map_or(Input::SandboxCalledOff, Input::SandboxRan)
     }
 
     pub(super) async fn pull(&self, container: String) -> Option<Input> {

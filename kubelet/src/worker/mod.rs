@@ -1,12 +1,15 @@
 //! One task for each pod. It feeds the planner, carries its actions out side by side, and posts its status.
 //!
 //! - `mailbox`: what others tell a worker.
-//! - `observe`: asking the runtime; `build`: making things; `clear`: ending them, by `turns`.
+//! - `observe`: asking the runtime; `build`: making things; `clear`: ending them; both by `turns`.
+//! - `head_start`: what is begun before there is a worker; `stages`: the trace of a start.
 
 mod build;
 mod clear;
+mod head_start;
 mod mailbox;
 mod observe;
+mod stages;
 mod turns;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,13 +21,16 @@ use futures::future::{AbortHandle, Abortable, BoxFuture};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_kubeapi::trace::Trace;
 use mesolet_pod::{Bundle, PodExt};
 use mesolet_podsource::Source;
 use mesolet_runtime::ContainerId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::head_start::HeadStart;
 pub(crate) use self::mailbox::Mailbox;
+pub(crate) use self::turns::Turns;
 use crate::cgroups::PodTree;
 use crate::cluster::ApiObjects;
 use crate::events::Events;
@@ -43,7 +49,8 @@ pub(crate) struct Tools {
     pub(crate) tree: Arc<PodTree>,
     pub(crate) images: Arc<Images>,
     pub(crate) exits: Exits,
-    pub(crate) sandbox_stops: turns::Turns,
+    pub(crate) sandbox_starts: Turns,
+    pub(crate) sandbox_stops: Turns,
 }
 
 /// The pod as it was when an action began.
@@ -76,10 +83,19 @@ struct Worker {
     jobs: BTreeMap<(String, Job), AbortHandle>,
     probe_results: mpsc::Sender<Input>,
     claimed: BTreeSet<Live>,
+    trace: Option<Trace>,
+}
+
+/// What the node has of a pod before its worker begins.
+pub(crate) enum Past {
+    Nothing,
+    /// From an earlier process.
+    Remains,
+    HeadStart(Box<HeadStart>),
 }
 
 /// Returns once the pod is gone. Dropping it leaves the pod as it is.
-pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailbox: Arc<Mailbox>, has_remains: bool) {
+pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailbox: Arc<Mailbox>, past: Past) {
     let host = &tools.host;
     let surroundings = Surroundings {
         node_ip: host.node.ip,
@@ -87,33 +103,21 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
         runtime: host.runtime.info().name.clone(),
         longest_restart_wait: host.settings().max_container_restart_period,
     };
-    let started = Timestamp::now();
-    let events = host.events.about(bundle.uid(), bundle.pod());
+    let (errand, has_remains) = (Errand::new(tools, source, bundle), matches!(past, Past::Remains));
     let (probe_results, mut probed) = mpsc::channel(1);
-    let objects: Arc<dyn Objects> = match host.cluster.clone().filter(|_| source == Source::ApiServer) {
-        Some(cluster) => Arc::new(ApiObjects::new(cluster, bundle.pod().clone())),
-        None => bundle.companions().clone(),
-    };
     let mut worker = Worker {
-        planner: Planner::new(bundle.pod().clone(), surroundings, has_remains, started),
-        errand: Errand {
-            tools,
-            source,
-            objects,
-            visitors: visitors(bundle.pod()),
-            bundle,
-            events,
-            started,
-            ips: Vec::new(),
-            prepared: Arc::default(),
-            stopping: CancellationToken::new(),
-        },
+        planner: Planner::new(errand.bundle.pod().clone(), surroundings, has_remains, errand.started),
+        trace: Trace::of(errand.pod()).filter(|_| !has_remains),
+        errand,
         mailbox,
         errands: FuturesUnordered::new(),
         jobs: BTreeMap::new(),
         probe_results,
         claimed: BTreeSet::new(),
     };
+    if let Past::HeadStart(head_start) = past {
+        head_start.hand_to(&mut worker).await;
+    }
     loop {
         worker.read_mail();
         let wait = worker.step();
@@ -128,7 +132,7 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
             () = tokio::time::sleep(wait.unwrap_or_default()), if wait.is_some() => None,
         };
         if let Some(input) = input {
-            worker.planner.learn(input, Timestamp::now());
+            worker.learn(input);
         }
     }
 }
@@ -138,6 +142,11 @@ fn visitors(pod: &Pod) -> Arc<[Container]> {
 }
 
 impl Worker {
+    fn learn(&mut self, input: Input) {
+        self.trace_input(&input);
+        self.planner.learn(input, Timestamp::now());
+    }
+
     fn read_mail(&mut self) {
         let mail = self.mailbox.take();
         let companions =
@@ -160,7 +169,7 @@ impl Worker {
             mail.doubt.then_some(Input::Doubt),
         ];
         for input in inputs.into_iter().flatten() {
-            self.planner.learn(input, Timestamp::now());
+            self.learn(input);
         }
         for live in mail.changed {
             let errand = self.errand.clone();
@@ -192,6 +201,8 @@ impl Worker {
     }
 
     fn report(&mut self, now: Timestamp) {
+        let status = self.planner.status(now);
+        self.trace_status(&status);
         let (host, uid, pod) = (&self.errand.tools.host, self.errand.bundle.uid(), self.errand.bundle.pod());
         let log = |(container, attempt, ended): (&str, u32, bool)| {
             let path = logs::path(&host.node, &pod.full_name(), uid, container, attempt);
@@ -201,7 +212,7 @@ impl Worker {
             uid: uid.clone(),
             pod: pod.clone(),
             source: self.errand.source,
-            status: self.planner.status(now),
+            status,
             stage: self.planner.stage(),
             removal: self.planner.removal().cloned(),
             logs: self.planner.runs().into_iter().map(log).collect(),
@@ -265,6 +276,25 @@ impl Worker {
 }
 
 impl Errand {
+    fn new(tools: Arc<Tools>, source: Source, bundle: Bundle) -> Self {
+        let objects: Arc<dyn Objects> = match tools.host.cluster.clone().filter(|_| source == Source::ApiServer) {
+            Some(cluster) => Arc::new(ApiObjects::new(cluster, bundle.pod().clone())),
+            None => bundle.companions().clone(),
+        };
+        Self {
+            events: tools.host.events.about(bundle.uid(), bundle.pod()),
+            tools,
+            source,
+            objects,
+            visitors: visitors(bundle.pod()),
+            bundle,
+            started: Timestamp::now(),
+            ips: Vec::new(),
+            prepared: Arc::default(),
+            stopping: CancellationToken::new(),
+        }
+    }
+
     fn host(&self) -> &Host {
         &self.tools.host
     }

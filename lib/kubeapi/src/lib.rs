@@ -4,7 +4,7 @@
 //! - `connection`: rate-limited clients whose credentials can come late and be replaced; `explain`: their errors.
 //! - `dial`: their sockets, which notice a peer that has gone.
 //! - `watch`: list, then watch, for ever.
-//! - [`events`], [`lease`], [`pods`]: the writes that the scheduler and the kubelet both make.
+//! - [`events`], [`lease`], [`pods`], [`trace`]: the writes that the scheduler and the kubelet both make.
 
 mod connection;
 mod dial;
@@ -13,6 +13,7 @@ mod explain;
 pub mod kubeconfig;
 pub mod lease;
 pub mod pods;
+pub mod trace;
 mod watch;
 
 pub use connection::{Connection, Rate};

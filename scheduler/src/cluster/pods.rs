@@ -13,6 +13,7 @@ use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::Watched;
 use mesolet_kubeapi::events::{About, Event};
+use mesolet_kubeapi::trace::{self, Trace};
 use mesolet_pod::requests::host_ports;
 use mesolet_pod::{Bundle, Companions, PodExt, PodName, PodUid};
 use mesolet_proto::v1::AgentId;
@@ -68,6 +69,7 @@ struct Entry {
     /// Why it must make room.
     preempted: Option<String>,
     deleted: bool,
+    trace: Option<Trace>,
 }
 
 enum Stage {
@@ -171,6 +173,7 @@ impl Pods {
             nominated: None,
             preempted: None,
             deleted: false,
+            trace: Trace::of(&pod).filter(|_| binding(uid, &pod).is_none()),
         };
         self.entries.entry(uid.clone()).or_insert_with(new).pod = pod.clone();
         self.sync(now, core, nodes, uid);
@@ -218,12 +221,14 @@ impl Pods {
             }
             (Notice::Launched(launch, _) | Notice::Adopted(launch), _) if entry.bound.is_none() => {
                 (entry.pending, entry.nominated) = (None, None);
+                entry.trace.iter_mut().for_each(|trace| trace.mark("launched"));
                 let stale_from = if matches!(notice, Notice::Adopted(_)) { now } else { now + STALE_START };
                 entry.stage =
                     Stage::Launched { launch: launch.clone(), stale_from, bind_at: now, kill_at: None, killed: false };
             }
             (Notice::Progress(task, _), Some(launch)) if launch.task == *task => {
                 let had_started = std::mem::replace(&mut launch.started, core.has_started(task));
+                entry.trace.iter_mut().filter(|_| !had_started).for_each(|trace| trace.mark("executor answered"));
                 if let Stage::Launched { stale_from, bind_at, .. } = &mut entry.stage
                     && !had_started
                     && now >= *stale_from
@@ -275,6 +280,9 @@ impl Pods {
     fn sync(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid) {
         self.chores.touch(uid);
         self.learn_binding(now, core, nodes, uid);
+        if let Some(trace) = self.entries.get_mut(uid).and_then(|it| it.trace.take_if(|_| it.bound.is_some())) {
+            self.record(uid, false, trace::REASON, trace.end("bound"));
+        }
         self.settle_ending(now, core, uid);
         let Some(entry) = self.entries.get_mut(uid) else { return };
         let pod = entry.pod.clone();
@@ -313,14 +321,15 @@ impl Pods {
         };
         let pinned_to = home.flatten().cloned();
         if !wanted {
-            if entry.given.take().is_some() {
+            if entry.given.is_some() {
                 core.remove(now, uid, None);
             }
         } else if entry.given.as_ref().is_none_or(|(given, to)| *to != pinned_to || !same_for_placement(given, &pod)) {
             let spec = Pod { metadata: pod.metadata.clone(), spec: pod.spec.clone(), status: None };
             core.upsert_from_api(now, Bundle::new(uid.clone(), spec, Companions::default()), pinned_to.clone());
-            entry.given = Some((pod, pinned_to));
         }
+        // Always the latest version, so that no earlier one is kept in memory.
+        entry.given = wanted.then_some((pod, pinned_to));
     }
 
     /// The task that the pod names is its task, even if this scheduler has meanwhile launched another.

@@ -31,6 +31,8 @@ pub(super) struct Pods {
     volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
     followed: BTreeMap<PodUid, Bundle>,
+    /// Those that it has been told to expect, and the task of each.
+    expected: BTreeMap<PodUid, TaskId>,
     /// Those that it has been told to remove, and is still stopping.
     dismissed: BTreeSet<PodUid>,
     /// `None` once the API server has listed the node's pods. Before that, whether an earlier child ran some.
@@ -58,6 +60,7 @@ impl Pods {
             source,
             volumes,
             followed: BTreeMap::new(),
+            expected: BTreeMap::new(),
             dismissed: BTreeSet::new(),
             unlisted: Some(restarted),
             updates: [(Source::Mesos, snapshot)].into(),
@@ -205,8 +208,20 @@ impl Pods {
 
     fn hand_over(&mut self, bundle: &Bundle) {
         let bundle = self.source.overlay(bundle);
+        self.expected.remove(bundle.uid());
         self.followed.insert(bundle.uid().clone(), bundle.clone());
         self.enqueue(Source::ApiServer, Update::Upsert(bundle));
+    }
+
+    /// The kubelet knows an expected pod by its having no node. It makes paths of the pod's names, and no API server
+    /// vouches for them yet.
+    pub(super) fn expect(&mut self, id: &TaskId) {
+        let Some((pod, _)) = self.pods.get(id).filter(|_| self.has_heard_api_server()) else { return };
+        let (bundle, uid) = (pod.running(), pod.envelope.bundle.uid().clone());
+        if bundle.pod().pod_spec().node_name.is_none() && !self.follows(&uid) && validate(bundle.pod()).is_ok() {
+            self.expected.insert(uid, id.clone());
+            self.enqueue(Source::ApiServer, Update::Upsert(self.source.overlay(&bundle)));
+        }
     }
 
     pub(super) fn start(&mut self, id: &TaskId) {
@@ -248,6 +263,10 @@ impl Pods {
 
     pub(super) fn release(&mut self, id: &TaskId, checkpoint: &Checkpoint) {
         self.spans.remove(id);
+        for (uid, _) in Vec::from_iter(self.expected.extract_if(.., |_, task| task == id)) {
+            let removal = Removal { grace: Some(Duration::ZERO), reason: "it was not bound".to_owned() };
+            self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
+        }
         if let Some((pod, _)) = self.pods.remove(id) {
             self.dismissed.remove(pod.envelope.bundle.uid());
             self.volumes.unlink(&pod.volumes);
@@ -311,7 +330,7 @@ fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {
 }
 
 /// The kubelet makes paths of a pod's names, so what any sender claims is checked again here. Of an API server's pod,
-/// only the API server's own version is ever run.
+/// only the API server's own containers are ever run.
 fn check(id: &TaskId, bundle: &Bundle, from_api: bool) -> Result<(), String> {
     let id = id.as_str().parse::<mesolet_contract::TaskId>().map_err(|error| error.to_string())?;
     if id.uid() != bundle.uid() {

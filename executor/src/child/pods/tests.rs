@@ -8,7 +8,7 @@ use crate::tasks::{Action, Now, Table, Timeouts};
 const TASK: &str = "default.web.u.00000001.v1";
 
 fn version(metadata: Value, phase: &str) -> Bundle {
-    let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main"}]}, "status": {"phase": phase}});
+    let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "i"}]}, "status": {"phase": phase}});
     Bundle::new(PodUid::new("u").unwrap(), serde_json::from_value::<Pod>(pod).unwrap(), <_>::default())
 }
 
@@ -30,18 +30,24 @@ impl Node {
     }
 
     fn launched() -> Self {
-        let (mut node, bundle) = (Self::new(false), version(json!({"name": "web"}), "Pending"));
-        let envelope = Envelope { bundle, settings: <_>::default(), output_to_sandbox: false, bound_by_api: true };
-        let task = TaskInfo { task_id: TASK.into(), data: envelope.encode(Secrets::Refuse).ok(), ..<_>::default() };
-        let claim = node.pods.receive(&task, Some(Duration::MAX), &mut <_>::default(), &Checkpoint::none());
-        node.apply(Event::Launch(TASK.into(), Ok(claim.unwrap())));
+        let mut node = Self::new(false);
+        node.launch(json!({"name": "web"}));
         assert_eq!(node.hear(Update::Snapshot(vec![])), ["snapshot of 0"]);
         node
+    }
+
+    fn launch(&mut self, metadata: Value) {
+        let bundle = version(metadata, "Pending");
+        let envelope = Envelope { bundle, settings: <_>::default(), output_to_sandbox: false, bound_by_api: true };
+        let task = TaskInfo { task_id: TASK.into(), data: envelope.encode(Secrets::Refuse).ok(), ..<_>::default() };
+        let claim = self.pods.receive(&task, Some(Duration::MAX), &mut <_>::default(), &Checkpoint::none());
+        self.apply(Event::Launch(TASK.into(), Ok(claim.unwrap())));
     }
 
     fn apply(&mut self, event: Event) {
         for action in self.table.apply(Now::default(), event) {
             match action {
+                Action::ExpectPod(id) => self.pods.expect(&id),
                 Action::StartPod(id) => self.pods.start(&id),
                 Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
                 Action::CloseOutput(id) => self.apply(Event::OutputClosed(id)),
@@ -57,6 +63,10 @@ impl Node {
             .follow(update, self.table.tasks(), &Checkpoint::none())
             .into_iter()
             .for_each(|event| self.apply(event));
+        self.told()
+    }
+
+    fn told(&mut self) -> Vec<String> {
         let mut told: Vec<_> =
             self.pods.updates.drain(..).inspect(|(source, _)| assert_eq!(*source, Source::ApiServer)).collect();
         told.dedup();
@@ -108,5 +118,25 @@ fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
     for (restarted, phase, last) in [(true, "Succeeded", 1), (true, "Running", 0), (false, "Succeeded", 0)] {
         let told = Node::new(restarted).hear(Update::Snapshot(vec![version(bound_to(TASK), phase)]));
         assert_eq!(told.last().unwrap(), &format!("snapshot of {last}"));
+    }
+}
+
+#[test]
+fn a_valid_pod_is_expected_until_its_bind_or_the_end_of_its_task() {
+    let launched = |name| {
+        let mut node = Node::new(false);
+        node.hear(Update::Snapshot(vec![]));
+        node.launch(json!({"name": name, "namespace": "default"}));
+        node
+    };
+    assert_eq!(launched("../web").told(), [""; 0]);
+    for (bound, removal) in [(false, "remove in 0ns"), (true, "remove in 7s")] {
+        let mut node = launched("web");
+        assert_eq!(node.told(), ["upsert"]);
+        if bound {
+            assert_eq!(node.hear(Update::Upsert(version(bound_to(TASK), "Pending"))), ["upsert"]);
+        }
+        node.apply(Event::Kill(TASK.into(), Some(Duration::from_secs(7))));
+        assert_eq!(node.told(), [removal]);
     }
 }

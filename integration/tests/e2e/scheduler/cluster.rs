@@ -135,14 +135,24 @@ fn pods_are_launched_bound_explained_taken_over_and_ended() {
         mesos.master(),
         &json!({"peer": "scheduler", "direction": "to", "type": "UPDATE", "action": "drop"}),
     );
-    site.apply(&[asking("unbound", "100m", json!({}))]);
-    wait_for("the launch", || states(mesos, "unbound") == ["TASK_STARTING"]);
+    let waiting = ["unbound", "changed", "withdrawn"];
+    site.apply(&waiting.map(|name| asking(name, "100m", json!({}))));
+    wait_for("the launches", || waiting.iter().all(|name| states(mesos, name) == ["TASK_STARTING"]));
+    let sandboxes = |pod| Vec::from_iter(machine.containers().into_iter().filter(|it| it.pod == pod && it.sandbox));
+    let early = waiting.map(|pod| wait_for("its sandbox", || sandboxes(pod).pop().filter(|it| it.running)));
+    assert!(machine.containers().iter().all(|it| it.sandbox || !waiting.contains(&it.pod.as_str())));
     drop(scheduler);
     mesos.clear_faults(mesos.master());
-    plane.kubectl(&["delete", "pod/pinned", "--force"]);
+    plane.kubectl(&["delete", "pod/pinned", "pod/withdrawn", "--force"]);
+    plane.kubectl(&["patch", "pod/changed", "--type=merge", r#"--patch={"spec":{"activeDeadlineSeconds":999}}"#]);
     let _scheduler = site.start_scheduler(&[]);
     site.running("unbound");
     assert_eq!(states(mesos, "unbound"), ["TASK_RUNNING"]);
+    site.running("changed");
+    // A sandbox that was begun before the bind serves only the very pod that it was begun for.
+    assert_eq!(sandboxes("unbound"), early[..1]);
+    assert!(matches!(&sandboxes("changed")[..], [new] if new.id != early[1].id));
+    wait_for("the sandbox of the pod that was never bound to go", || sandboxes("withdrawn").is_empty());
     wait_for("the deleted pod's end", || states(mesos, "pinned") == ["TASK_KILLED"]);
     assert_eq!((machine.wait_for_container("web", "main"), executors(mesos).len()), (container, 1));
 

@@ -51,6 +51,19 @@ impl World {
 const ONE: &str = "containers: [{name: a, image: i}]";
 
 #[test]
+fn a_sandbox_with_a_head_start_is_the_only_one_and_shows_only_with_the_volumes() {
+    let mut world = world_of(ONE);
+    world.pending.push(Action::RunSandbox { attempt: 0 });
+    world.tell(Input::SandboxBegun);
+    world.run_until(|action| *action == Action::Prepare);
+    let shown = |world: &mut World| (world.field("/podIP").is_string(), world.field("/conditions/0/status"));
+    assert_eq!((world.sandboxes.len(), shown(&mut world)), (1, (false, json!("False"))));
+    world.run();
+    assert_eq!((world.sandboxes.len(), shown(&mut world)), (1, (true, json!("True"))));
+    assert_eq!(world.running(), ["a"]);
+}
+
+#[test]
 fn restarts_back_off_to_five_minutes_and_a_long_run_clears_the_record() {
     let mut world = running(ONE);
     for (count, wait) in [0, 10, 20, 40, 80, 160, 300, 300].into_iter().enumerate() {
