@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
+use jiff::Timestamp;
 use mesolet_daemon::{http, tls};
 use mesolet_integration::ControlPlane;
 use reqwest::{Client, RequestBuilder, Response};
@@ -17,6 +18,8 @@ pub(crate) struct Api {
     runtime: Runtime,
     client: Client,
     pods: String,
+    nodes: String,
+    events: String,
 }
 
 /// Of a watch event.
@@ -25,6 +28,10 @@ pub(crate) type Goal = fn(&Value) -> bool;
 pub(crate) fn ready(event: &Value) -> bool {
     let mut conditions = event["object"]["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|it| it["type"] == "Ready" && it["status"] == "True")
+}
+
+pub(crate) fn bound(event: &Value) -> bool {
+    event["object"]["spec"]["nodeName"].is_string()
 }
 
 pub(crate) fn succeeded(event: &Value) -> bool {
@@ -45,14 +52,41 @@ impl Api {
     pub(crate) fn new(plane: &ControlPlane) -> Self {
         let (cert, key) = plane.certificate_for("bench", Some("system:masters"), &[]);
         let tls = tls::Files { ca: Some(plane.ca_file()), cert: Some(cert), key: Some(key) }.client_config().unwrap();
-        let pods = format!("{}/api/v1/namespaces/default/pods", plane.url());
-        Self { runtime: Runtime::new().unwrap(), client: http::client_with(tls).build().unwrap(), pods }
+        let paths = ["namespaces/default/pods", "nodes", "namespaces/default/events"];
+        let [pods, nodes, events] = paths.map(|path| format!("{}/api/v1/{path}", plane.url()));
+        Self { runtime: Runtime::new().unwrap(), client: http::client_with(tls).build().unwrap(), pods, nodes, events }
     }
 
     /// Until all are Ready.
     pub(crate) fn create(&self, pods: &[Value]) -> Duration {
+        self.create_until(pods, ready)
+    }
+
+    pub(crate) fn create_until(&self, pods: &[Value], goal: Goal) -> Duration {
         let requests = pods.iter().map(|pod| self.client.post(&self.pods).json(pod));
-        self.time(pods.len(), ready, Self::send_all(requests))
+        self.time(pods.len(), goal, Self::send_all(requests))
+    }
+
+    /// When it was asked for, and how long it took to be Ready.
+    pub(crate) fn create_one(&self, pod: &Value) -> (Timestamp, Duration) {
+        self.time_from(1, ready, Self::send_all([self.client.post(&self.pods).json(pod)].into_iter()))
+    }
+
+    pub(crate) fn add_nodes(&self, nodes: &[Value]) {
+        self.runtime.block_on(Self::send_all(nodes.iter().map(|node| self.client.post(&self.nodes).json(node))));
+    }
+
+    /// By force.
+    pub(crate) fn remove_all(&self) {
+        let request = self.client.delete(format!("{}?gracePeriodSeconds=0", self.pods));
+        self.runtime.block_on(Self::send_all([request].into_iter()));
+    }
+
+    pub(crate) fn messages(&self, pod: &str, reason: &str) -> Vec<String> {
+        let request =
+            self.client.get(format!("{}?fieldSelector=involvedObject.name={pod},reason={reason}", self.events));
+        let list: Value = self.runtime.block_on(async { send(request).await.json().await.unwrap() });
+        list["items"].as_array().unwrap().iter().map(|event| event["message"].as_str().unwrap().to_owned()).collect()
     }
 
     /// Until all are gone.
@@ -68,12 +102,17 @@ impl Api {
 
     /// From the start of `cause` until `count` pods have been seen to reach the goal.
     pub(crate) fn time(&self, count: usize, goal: Goal, cause: impl Future<Output = ()>) -> Duration {
+        self.time_from(count, goal, cause).1
+    }
+
+    /// With when that was.
+    fn time_from(&self, count: usize, goal: Goal, cause: impl Future<Output = ()>) -> (Timestamp, Duration) {
         let timed = async {
             let list: Value = send(self.client.get(&self.pods)).await.json().await.unwrap();
             let version = list["metadata"]["resourceVersion"].as_str().unwrap();
             let watch = send(self.client.get(format!("{}?watch=1&resourceVersion={version}", self.pods))).await;
-            let start = Instant::now();
-            tokio::join!(cause, reached(watch, count, goal)).1 - start
+            let (began, start) = (Timestamp::now(), Instant::now());
+            (began, tokio::join!(cause, reached(watch, count, goal)).1 - start)
         };
         self.runtime
             .block_on(async { tokio::time::timeout(PATIENCE, timed).await })

@@ -6,12 +6,14 @@
 //! | `stacks` | Starts mesolet's programs, or upstream's, on a machine. |
 //! | `trials` | What is timed on either, through `api`, and what `usage` its node takes. |
 //! | `floor` | The same pods by bare calls. |
+//! | `fleet` | The schedulers alone, at thousands of nodes. |
 //! | `report`, `chart` | The table, its JSON and its picture. |
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed benchmark")]
 
 mod api;
 mod chart;
+mod fleet;
 mod floor;
 mod report;
 mod stacks;
@@ -40,6 +42,7 @@ enum Trial {
     Life,
     Inits,
     Exit,
+    Trace,
     /// With no executor on the agent.
     Cold,
     /// So many pods at once, and then what they cost while they idle.
@@ -59,9 +62,16 @@ enum Measure {
     IdleCpu,
     ProbingCpu,
     Requests,
+    /// The moment that so many pods are ready.
+    MemoryAtOnce(usize),
+    Stage(&'static str),
+    /// At so many nodes.
+    PlacingCpu(usize),
+    SchedulerMemory(usize),
 }
 
 const CROWD: usize = 100;
+const FLEETS: [usize; 2] = [500, 5000];
 const INITS: usize = 3;
 /// Every container of every side. It leaves at once when asked to.
 const SERVER: &str = "trap exit TERM; httpd -f -p 80 -h /etc & wait";
@@ -119,7 +129,7 @@ fn main() {
         other => panic!("RUNTIME is cri or docker, not {other:?}"),
     };
     let mut plan = Vec::new();
-    plan.extend([[Trial::Life, Trial::Inits, Trial::Exit]].repeat(rounds).concat());
+    plan.extend([[Trial::Life, Trial::Inits, Trial::Exit, Trial::Trace]].repeat(rounds).concat());
     plan.extend([Trial::Cold].repeat(rounds.div_ceil(4)));
     plan.extend([Trial::Crowd(CROWD)].repeat(crowds));
     if runtime == Runtime::Cri && crowds > 0 {
@@ -128,6 +138,7 @@ fn main() {
 
     let mut results = Results::new();
     thread::scope(|scope| {
+        let sides = if plan.is_empty() { &[] } else { sides };
         let mut contenders = Vec::from_iter(sides.iter().map(|&side| Contender::start(scope, side, runtime)));
         let mut random = fastrand::Rng::with_seed(1);
         for (number, trial) in plan.iter().enumerate() {
@@ -143,9 +154,13 @@ fn main() {
         }
     });
 
+    if runtime == Runtime::Cri && number("FLEET", 1) > 0 {
+        fleet::measure(&mut results);
+    }
+
     let rows = report::rows(&results);
     println!("{name}, the local Mesos (a stand-in), {} cpus", thread::available_parallelism().unwrap());
-    print!("{}", report::table(&rows));
+    print!("{}\n{}", report::table(&rows), report::stages(&results));
     let stem = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("pods-{name}"));
     fs::write(stem.with_extension("json"), format!("{:#}\n", report::json(&rows, &results))).unwrap();
     fs::write(stem.with_extension("svg"), chart::svg(&rows)).unwrap();

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{CROWD, Measure, Results, Side};
+use crate::{CROWD, FLEETS, Measure, Results, Side};
 
 pub(crate) struct Row {
     pub(crate) name: &'static str,
@@ -46,8 +46,12 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
         row("CPU with 100 idle pods", "millicores", Measure::IdleCpu, 50),
         row("CPU with 100 probes a second", "millicores", Measure::ProbingCpu, 50),
         row("API requests for a pod's life", "", Measure::Requests, 50),
+        row("scheduler CPU a pod, 5,000 nodes", "µs", Measure::PlacingCpu(FLEETS[1]), 50),
+        row("scheduler memory, 5,000 nodes", "MiB", Measure::SchedulerMemory(FLEETS[1]), 50),
+        row("scheduler CPU a pod, 500 nodes", "µs", Measure::PlacingCpu(FLEETS[0]), 50),
         a_pod("a pod, of 25 at once", 25),
         a_pod("a pod, of 250 at once", 250),
+        row("memory as 250 pods have started", "MiB", Measure::MemoryAtOnce(250), 50),
     ]
     .into_iter()
     .flatten()
@@ -63,6 +67,17 @@ pub(crate) fn table(rows: &[Row]) -> String {
     };
     let head = "| measure | mesolet | upstream | ratio | floor | ratio |\n|---|--:|--:|--:|--:|--:|\n".to_owned();
     [head].into_iter().chain(rows.iter().map(line)).collect()
+}
+
+/// The median time from the request to the end of each stage, in Markdown.
+pub(crate) fn stages(results: &Results) -> String {
+    let mut stages = Vec::from_iter(results.keys().filter_map(|&(side, measure)| match measure {
+        Measure::Stage(name) => Some((name, percentile(results, side, measure, 50)?)),
+        _ => None,
+    }));
+    stages.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let lines = stages.iter().map(|(name, time)| format!("| {name} | {time:.0} |\n"));
+    ["| stage | ms from the request |\n|---|--:|\n".to_owned()].into_iter().chain(lines).collect()
 }
 
 pub(crate) fn json(rows: &[Row], results: &Results) -> Value {

@@ -36,7 +36,7 @@ impl<'m> Stack<'m> {
         let mesos = (side == Side::Mesolet)
             .then(|| machine.start_mesos(&["--hostname=node1", "--resources=cpus:32;mem:32768;ports:[31000-32000]"]));
         let (scheduler, kubelet) = match &mesos {
-            Some(mesos) => (our_scheduler(machine, &plane, mesos), None),
+            Some(mesos) => (our_scheduler(machine, &plane, mesos.master()), None),
             None => (kube_scheduler(machine, &plane), Some(kubelet(machine, &plane))),
         };
         plane.wait_for_condition("node/node1", "Ready");
@@ -85,12 +85,12 @@ fn audit_policy(machine: &Machine) -> PathBuf {
     machine.write("audit.json", policy.to_string())
 }
 
-fn our_scheduler(machine: &Machine, plane: &ControlPlane, mesos: &Mesos) -> Process {
+pub(crate) fn our_scheduler(machine: &Machine, plane: &ControlPlane, master: &str) -> Process {
     plane.apply(include_str!("../../../deploy/rbac.yaml"));
     // A file of its own, so that its pages are not shared with the scheduler's and the local Mesos's.
     let executor = machine.dir().join("bin/executor-copy");
     machine.output(machine.command("cp").arg(machine.binary()).arg(&executor)).success();
-    let mut command = machine.mesolet(&["scheduler", "--master", mesos.master(), "--leader-elect=false"]);
+    let mut command = machine.mesolet(&["scheduler", "--master", master, "--leader-elect=false"]);
     command.args([
         "--run-proxy=false",
         "--install-routes=false",
@@ -102,7 +102,7 @@ fn our_scheduler(machine: &Machine, plane: &ControlPlane, mesos: &Mesos) -> Proc
     machine.spawn(command)
 }
 
-fn kube_scheduler(machine: &Machine, plane: &ControlPlane) -> Process {
+pub(crate) fn kube_scheduler(machine: &Machine, plane: &ControlPlane) -> Process {
     let mut command = machine.command("kube-scheduler");
     command.args(["--secure-port=0", "--leader-elect=false"]);
     command.args(["--kube-api-qps", "--kube-api-burst"].map(|flag| format!("{flag}={NO_LIMIT}")));

@@ -4,6 +4,7 @@ use std::fs::OpenOptions;
 use std::thread;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use mesolet_integration::{IMAGE, Machine, wait_for};
 use nix::sys::stat::Mode;
 use serde_json::{Value, json};
@@ -60,6 +61,7 @@ impl<'a> Trials<'a> {
                 self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyAfterInits, ready)])
             }
             Trial::Exit => self.exit(),
+            Trial::Trace if self.stack.is_mesolet() => self.trace(&spec),
             Trial::Cold if self.stack.end_executor() => {
                 self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyWhenCold, ready)])
             }
@@ -69,9 +71,12 @@ impl<'a> Trials<'a> {
                 let (cpu, memory) = (usage::cpu(&node), usage::memory(&node));
                 vec![(Measure::AllReady(CROWD), ready), (Measure::IdleCpu, cpu), (Measure::Memory, memory)]
             }),
-            Trial::Crowd(count) if self.stack.is_mesolet() => {
-                self.with_pods(count, &spec, |_, ready| vec![(Measure::AllReady(count), ready)])
-            }
+            Trial::Crowd(count) if self.stack.is_mesolet() => self.with_pods(count, &spec, |own, ready| {
+                vec![
+                    (Measure::AllReady(count), ready),
+                    (Measure::MemoryAtOnce(count), usage::memory(&own.stack.node_processes())),
+                ]
+            }),
             Trial::Probes => {
                 spec["containers"][0]["readinessProbe"] =
                     json!({"httpGet": {"port": 80, "path": "/group"}, "periodSeconds": 1});
@@ -80,7 +85,7 @@ impl<'a> Trials<'a> {
                     vec![(Measure::ProbingCpu, usage::cpu(&own.stack.node_processes()))]
                 })
             }
-            Trial::Cold | Trial::Crowd(_) => Vec::new(),
+            Trial::Cold | Trial::Trace | Trial::Crowd(_) => Vec::new(),
         };
         self.wait_until_empty();
         samples
@@ -92,6 +97,26 @@ impl<'a> Trials<'a> {
         let samples = measure(self, millis(self.api.create(&pods)));
         self.api.delete(&pods);
         samples
+    }
+
+    /// The trace that a user can ask for, with each stage counted from the request.
+    fn trace(&mut self, spec: &Value) -> Samples {
+        let mut pods = self.pods(1, spec);
+        pods[0]["metadata"]["annotations"] = json!({"k8s.mesosphere.io/trace-start": "true"});
+        let (asked, ready) = self.api.create_one(&pods[0]);
+        let name = pods[0]["metadata"]["name"].as_str().unwrap();
+        let traces = wait_for("both traces", || Some(self.api.messages(name, "StartTrace")).filter(|it| it.len() == 2));
+        self.api.delete(&pods);
+        let mut stages = vec![("the watch shows Ready".to_owned(), millis(ready))];
+        for trace in traces {
+            let who = if trace.contains("launched") { "scheduler" } else { "kubelet" };
+            let (seen, rest) = trace.strip_prefix("seen at ").unwrap().split_once(": ").unwrap();
+            let seen = seen.parse::<Timestamp>().unwrap().duration_since(asked).as_millis_f64();
+            let later = rest.split(", ").map(|stage| stage.strip_suffix(" ms").unwrap().split_once(" +").unwrap());
+            let all = [("seen", "0")].into_iter().chain(later);
+            stages.extend(all.map(|(stage, time)| (format!("{who}: {stage}"), seen + time.parse::<f64>().unwrap())));
+        }
+        stages.into_iter().map(|(stage, time)| (Measure::Stage(stage.leak()), time)).collect()
     }
 
     /// The container reads a pipe, and so exits when the benchmark closes it.

@@ -17,14 +17,19 @@ pub(crate) fn memory(pids: &[i32]) -> f64 {
     pids.iter().map(kib).sum::<f64>() / 1024.0
 }
 
-/// In thousandths of a core.
-pub(crate) fn cpu(pids: &[i32]) -> f64 {
+/// In milliseconds, since they began.
+pub(crate) fn cpu_time(pids: &[i32]) -> f64 {
     let ticks = |pid| {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
         let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
         user_and_system.map(|field| field.parse::<f64>().unwrap()).sum::<f64>()
     };
-    let (start, before) = (Instant::now(), pids.iter().map(ticks).sum::<f64>());
+    pids.iter().map(ticks).sum::<f64>() * MILLIS_A_TICK
+}
+
+/// In thousandths of a core.
+pub(crate) fn cpu(pids: &[i32]) -> f64 {
+    let (start, before) = (Instant::now(), cpu_time(pids));
     thread::sleep(WINDOW);
-    (pids.iter().map(ticks).sum::<f64>() - before) * MILLIS_A_TICK / start.elapsed().as_secs_f64()
+    (cpu_time(pids) - before) / start.elapsed().as_secs_f64()
 }
