@@ -12,6 +12,8 @@ use crate::{Error, Profile, Result, Security};
 
 /// Before this version Docker takes "all capabilities" to mean all that the kernel has, even those that it lacks.
 const KNOWS_ITS_CAPABILITIES: u32 = 23;
+/// Those versions never ask for these, and refuse their names.
+const TOO_NEW: [&str; 3] = ["PERFMON", "BPF", "CHECKPOINT_RESTORE"];
 
 impl Docker {
     pub(super) fn confine(&self, security: &Security, config: HostConfig) -> Result<HostConfig> {
@@ -21,15 +23,7 @@ impl Docker {
             security_opt: Some(security_options(security)?),
             ..config
         };
-        let is_old = self
-            .info
-            .version
-            .split('.')
-            .next()
-            .and_then(|major| major.parse().ok())
-            .is_some_and(|major: u32| major < KNOWS_ITS_CAPABILITIES);
-        let missing = self.limits.missing_capabilities.iter().filter(|_| is_old).map(|&name| name.to_owned());
-        let missing: Vec<_> = missing.collect();
+        let missing = to_withhold(&self.info.version, &self.limits.missing_capabilities);
         if !security.privileged {
             config.cap_add = Some(added_capabilities(security));
             config.cap_drop = Some([security.drop_capabilities.clone(), missing].concat());
@@ -53,6 +47,13 @@ impl Docker {
             ..config
         })
     }
+}
+
+/// The capabilities that this Docker lacks and would ask for all the same.
+fn to_withhold(version: &str, missing: &[&str]) -> Vec<String> {
+    let major = version.split('.').next().and_then(|major| major.parse::<u32>().ok());
+    let is_old = major.is_some_and(|major| major < KNOWS_ITS_CAPABILITIES);
+    missing.iter().filter(|name| is_old && !TOO_NEW.contains(name)).map(|&name| name.to_owned()).collect()
 }
 
 /// The host's devices, but for those of which each container has its own.
@@ -108,4 +109,16 @@ fn security_options(security: &Security) -> Result<Vec<String>> {
         options.push("no-new-privileges".into());
     }
     Ok(options)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_docker_is_told_only_of_the_missing_capabilities_that_it_can_name() {
+        let missing = ["SYS_RESOURCE", "PERFMON", "BPF", "CHECKPOINT_RESTORE"];
+        assert_eq!(to_withhold("20.10.24+dfsg1", &missing), ["SYS_RESOURCE"]);
+        assert!(to_withhold("23.0.0", &missing).is_empty());
+    }
 }
