@@ -1,0 +1,59 @@
+//! A container's log lines: as Docker sends them, and in the CRI format that the kubelet reads.
+
+#![no_main]
+
+#[path = "../../kubelet/src/logs/format.rs"]
+mod cri;
+#[allow(dead_code, reason = "the relay uses the rest")]
+#[path = "../../lib/runtime/src/docker/logs/record.rs"]
+mod docker;
+
+use mesolet_fuzz::{Cuts, cuts, within};
+
+/// The first stands for a long run, so that short inputs reach the size at which Docker cuts a line.
+const PIECE: &[u8] = b"<piece>";
+
+fn expand(input: &[u8]) -> Vec<u8> {
+    match input.windows(PIECE.len()).position(|window| window == PIECE) {
+        Some(at) => [&input[..at], &[b'x'; 16 << 10], &input[at + PIECE.len()..]].concat(),
+        None => input.to_vec(),
+    }
+}
+
+fn read_cri<'a>(mut decoder: cri::Decoder, chunks: impl IntoIterator<Item = &'a [u8]>) -> Vec<cri::Record> {
+    chunks.into_iter().flat_map(|chunk| decoder.feed(chunk)).collect()
+}
+
+fn read_docker<'a>(tty: bool, chunks: impl IntoIterator<Item = &'a [u8]>) -> Vec<docker::Record> {
+    let mut decoder = docker::Decoder::new(tty);
+    let records = Vec::from_iter(chunks.into_iter().flat_map(|chunk| decoder.push(chunk)));
+    records.into_iter().chain(decoder.finish()).collect()
+}
+
+fn check_cri(cuts: Cuts, log: &[u8]) {
+    let whole = within(4096 + 16 * log.len(), || read_cri(cri::Decoder::default(), [log]));
+    assert!(read_cri(cri::Decoder::default(), cuts.of(log)) == whole);
+    assert!(whole.ends_with(&read_cri(cri::Decoder::mid_line(), [log])));
+}
+
+fn check_docker(cuts: Cuts, tty: bool, body: &[u8]) {
+    let whole = within(4096 + 16 * body.len(), || read_docker(tty, [body]));
+    assert!(read_docker(tty, cuts.of(body)) == whole);
+    // Docker ends a message at the first newline.
+    for record in whole.iter().filter(|record| !record.text.contains(&b'\n')) {
+        let mut line = Vec::new();
+        record.write(&mut line);
+        assert_eq!(docker::Record::parse(&line), Some(docker::Record { text: Default::default(), ..record.clone() }));
+        let bytes = [&record.text[..], if record.ends_line { b"\n" } else { b"" }].concat();
+        let expected = cri::Record { time: record.time, stderr: record.stream == docker::Stream::Stderr, bytes };
+        assert_eq!(read_cri(cri::Decoder::default(), [&line[..]]), [expected]);
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some((cuts, input)) = cuts(input) else { return };
+    let log = expand(input);
+    check_cri(cuts, &log);
+    check_docker(cuts, false, &log);
+    check_docker(cuts, true, &log);
+});

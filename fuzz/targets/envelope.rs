@@ -1,0 +1,34 @@
+//! A task's data, and the framework messages that share its format.
+
+#![no_main]
+
+use mesolet_contract::{Answer, Envelope, Error, Request, Secrets};
+use mesolet_fuzz::within;
+
+/// Stands for a secret in the seeds.
+const SECRET: &str = "hunter2";
+
+/// The first reading may drop unknown fields and round times. After that nothing may change.
+fn check<T>(bytes: &[u8], decode: fn(&[u8]) -> Result<T, Error>, encode: fn(&T) -> Vec<u8>) -> Option<T> {
+    // The three bytes `{},` can be a whole Volume, in a list that is growing.
+    match within((64 << 10) + 4096 * bytes.len(), || decode(bytes)) {
+        Ok(value) => {
+            let written = encode(&value);
+            assert_eq!(str::from_utf8(&encode(&decode(&written).unwrap())), str::from_utf8(&written));
+            Some(value)
+        }
+        Err(error) => {
+            let message = error.to_string();
+            assert!(message.len() < 256 && !message.contains(SECRET), "{message}");
+            None
+        }
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Some(envelope) = check(bytes, Envelope::decode, |it| it.encode(Secrets::Send).unwrap()) {
+        assert_eq!(envelope.encode(Secrets::Refuse).is_ok(), envelope.bundle.companions().secrets.is_empty());
+    }
+    check(bytes, Request::decode, |it| it.encode(Secrets::Send).unwrap());
+    check(bytes, Answer::decode, Answer::encode);
+});

@@ -1,0 +1,20 @@
+#![no_main]
+
+use mesolet_contract::TaskId;
+use mesolet_fuzz::within;
+use mesolet_pod::{PodName, PodUid};
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    if let Ok(id) = within(4096 + 8 * text.len(), || text.parse::<TaskId>()) {
+        assert_eq!(id.to_string(), text);
+        assert_eq!(id.to_mesos().validate(), Ok(()));
+    }
+
+    let [namespace, uid, name] = Vec::from_iter(text.splitn(3, '.'))[..] else { return };
+    let Ok(uid) = PodUid::new(uid) else { return };
+    let attempt = text.bytes().fold(0_u32, |sum, byte| sum.rotate_left(8) ^ u32::from(byte));
+    let id = TaskId::new(uid.clone(), &PodName { namespace: namespace.into(), name: name.into() }, attempt);
+    assert_eq!((id.uid(), id.attempt()), (&uid, attempt));
+    assert_eq!(id.to_mesos().validate(), Ok(()));
+    assert_eq!(id.to_string().parse(), Ok(id));
+});
