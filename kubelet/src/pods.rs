@@ -274,10 +274,10 @@ impl Pods {
 
     fn remove(&mut self, uid: &PodUid, removal: Removal) {
         self.withdraw(uid);
-        let Some(entry) = self.pods.get_mut(uid) else {
-            return self.returning.get_mut(uid).into_iter().for_each(|(.., asked)| *asked = Some(removal.clone()));
-        };
-        self.returning.remove(uid);
+        if let Some((.., asked)) = self.returning.get_mut(uid) {
+            *asked = Some(removal.clone());
+        }
+        let Some(entry) = self.pods.get_mut(uid) else { return };
         let grace = removal.grace.unwrap_or(entry.pod().grace_period());
         if entry.removal_grace.is_none() {
             tracing::info!(pod = %entry.pod().full_name(), "removing the pod: {}", removal.reason);
