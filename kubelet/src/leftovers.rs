@@ -61,7 +61,7 @@ pub(crate) async fn remove_pod(tools: &Tools, uid: &PodUid, longest_grace: Durat
         runtime.stop_container(&container.id, grace.min(longest_grace))
     });
     join_all(stops).await.into_iter().collect::<Result<(), _>>()?;
-    remove_listed(runtime, &listing).await?;
+    tools.sandbox_stops.take(remove_listed(runtime, &listing)).await?;
     tools.tree.remove_pod(uid).await?;
     Ok(remove_files(node, uid).await?)
 }

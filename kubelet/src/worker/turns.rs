@@ -24,7 +24,7 @@ impl Turns {
         Self { free: Semaphore::new(8), longest: Duration::from_secs(5) }
     }
 
-    pub(super) async fn take<T>(&self, call: impl Future<Output = T>) -> T {
+    pub(crate) async fn take<T>(&self, call: impl Future<Output = T>) -> T {
         self.use_turn(self.free.acquire().await, call).await
     }
 
