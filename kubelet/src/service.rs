@@ -179,7 +179,7 @@ async fn serve(
     let mut reclaiming = reclaimer.run(evict).boxed().fuse();
     // At most one. Events tell of every exit; a survey is the safety net under them.
     let mut surveys = FuturesUnordered::new();
-    let mut next_survey = Instant::now() + survey_period(host);
+    let mut next_survey = Instant::now() + host.settings().sync_period();
     while !pods.is_closed() {
         tokio::select! {
             Some((source, update)) = updates.recv() => {
@@ -195,7 +195,7 @@ async fn serve(
                 continue;
             }
             () = tokio::time::sleep_until(next_survey), if surveys.is_empty() => {
-                next_survey = Instant::now() + survey_period(host);
+                next_survey = Instant::now() + host.settings().sync_period();
                 surveys.push(leftovers::survey(&tools));
             }
             Some(found) = surveys.next() => match found {
@@ -232,8 +232,4 @@ async fn serve(
     cues.finish.cancel();
     _ = tokio::time::timeout(LAST_WRITES, writing).await;
     Ok(cgroups::destroy(&host.node).await?)
-}
-
-fn survey_period(host: &Host) -> Duration {
-    host.settings().sync_frequency.clamp(Duration::from_millis(100), Duration::from_secs(86_400))
 }

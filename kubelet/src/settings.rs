@@ -52,6 +52,10 @@ impl Settings {
         Self::command().get_arguments().filter_map(|flag| Some(flag.get_long()?.to_owned())).collect()
     }
 
+    pub(crate) fn sync_period(&self) -> Duration {
+        self.sync_frequency.clamp(Duration::from_millis(100), Duration::from_secs(86_400))
+    }
+
     fn command() -> Command {
         Self::augment_args(Command::new("kubelet").no_binary_name(true).disable_help_flag(true))
     }

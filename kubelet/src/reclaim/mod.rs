@@ -123,7 +123,7 @@ impl Reclaimer {
     pub(crate) async fn run(&self, evictions: mpsc::Sender<Eviction>) {
         let routine = async {
             loop {
-                sleep(self.host.settings().sync_frequency).await;
+                sleep(self.host.settings().sync_period()).await;
                 self.collect(Urgency::Routine).await;
             }
         };
