@@ -17,9 +17,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
-use crate::admission;
 use crate::host::Host;
 use crate::reclaim::Reclaimer;
+use crate::{MachineInfo, admission};
 
 const REPORT_PERIOD: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
@@ -85,7 +85,10 @@ impl Reporter<'_> {
     async fn run(&self, mut seen: Seen, record: impl Fn(&'static str, String)) {
         let (mut machine, mut written, mut complaint) = (self.host.machine.clone(), None, String::new());
         let mut runtime_silent_since = None;
+        // What is allocated changes with every task, and is no part of the status.
+        let size = |machine: &MachineInfo| (machine.capacity, machine.allocatable);
         loop {
+            let reported = size(&self.host.machine());
             let node = seen.borrow_and_update().clone();
             let result = match node {
                 Some(Some(node)) => self.report(&node, &mut written, &mut runtime_silent_since, &record).await,
@@ -98,10 +101,11 @@ impl Reporter<'_> {
             }
             complaint = error;
             let period = self.host.settings().cluster.node_status_update_frequency;
+            let resized = async { machine.wait_for(|now| size(now) != reported).await.is_ok() };
             tokio::select! {
                 () = sleep(if complaint.is_empty() { period } else { RETRY }) => {}
                 Ok(()) = seen.changed() => {}
-                Ok(()) = machine.changed() => {}
+                true = resized => {}
             }
         }
     }
