@@ -81,9 +81,7 @@ impl Pods {
 
     pub(crate) fn apply(&mut self, change: Change) {
         match change {
-            Change::Upsert(Source::ApiServer, bundle) if bundle.pod().pod_spec().node_name.is_none() => {
-                self.expect(bundle)
-            }
+            Change::Upsert(source, bundle) if is_unbound(source, bundle.pod()) => self.expect(bundle),
             Change::Upsert(Source::ApiServer, bundle) => self.follow(bundle),
             Change::Upsert(source, bundle) => self.upsert(source, bundle),
             Change::Remove(uid, removal) => {
@@ -336,14 +334,11 @@ impl Pods {
         let fits = |others: Vec<&Pod>| admission::fits(pod, &others, &host.machine(), &settings);
         match fits(self.holders(|_| true)) {
             Ok(()) => {
-                let events = host.events.about(bundle.uid(), pod);
                 // An expected pod is judged again once it is bound.
-                let is_final = source != Source::ApiServer || pod.pod_spec().node_name.is_some();
-                review
-                    .warnings
-                    .iter()
-                    .filter(|_| is_final)
-                    .for_each(|warning| events.warning("IgnoredField", warning.to_string()));
+                if !is_unbound(source, pod) {
+                    let events = host.events.about(bundle.uid(), pod);
+                    review.warnings.iter().for_each(|warning| events.warning("IgnoredField", warning.to_string()));
+                }
                 Some(self.reclaimer.admit(pod))
             }
             Err(_) => fits(self.holders(|other| !other.stopping)).err().map(Err),
@@ -355,6 +350,10 @@ impl Entry {
     fn pod(&self) -> &Pod {
         self.bundle.pod()
     }
+}
+
+fn is_unbound(source: Source, pod: &Pod) -> bool {
+    source == Source::ApiServer && pod.pod_spec().node_name.is_none()
 }
 
 async fn clear(tools: Arc<Tools>, uid: PodUid, longest_grace: Duration) {

@@ -54,6 +54,7 @@ impl FromStr for Source {
 pub enum Update {
     /// All of the source's pods: those not listed are removed. The first one opens the source's gate.
     Snapshot(Vec<Bundle>),
+    /// From [`Source::ApiServer`], a pod with no node is one whose bind is expected: only its sandbox may be begun.
     Upsert(Bundle),
     /// Said again of a pod that is stopping, it can only bring the deadline nearer.
     Remove(PodUid, Removal),

@@ -1,6 +1,6 @@
 //! A pod's sandbox, begun while the pod is being bound and before it has a worker.
 //!
-//! A sandbox runs nothing of the pod's own, and nothing is reported of it. If the bind does not come, it is removed.
+//! A sandbox runs nothing of the pod's own, and no status shows it. If the bind does not come, it is removed.
 
 use std::sync::Arc;
 
