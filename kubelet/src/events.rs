@@ -10,7 +10,7 @@ use mesolet_runtime::PullProgress;
 use tokio::sync::broadcast;
 
 use crate::metrics::{Metrics, POD_UID};
-use crate::report::lock;
+use crate::mutex::lock;
 
 const KEPT_EVENTS: usize = 1024;
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use mesolet_pod::PodUid;
 
+use crate::mutex::lock;
 use crate::plan::Live;
-use crate::report::lock;
 use crate::worker::Mailbox;
 
 /// A container can exit before its worker has learnt its ID, so this many unclaimed events are kept.

@@ -9,7 +9,7 @@
 //! - `cluster`: all that it reads from an API server and writes to one.
 //! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns.
 //! - `server`: the HTTPS server; `metrics`: what is counted for it.
-//! - `exits`: the runtime's events, each to its worker; `host`: what all parts share.
+//! - `exits`: the runtime's events, each to its worker; `host`, `mutex`: what all parts share.
 //! - `node`, `labels`: how what this node made is told from all else.
 
 mod admission;
@@ -24,6 +24,7 @@ mod leftovers;
 pub mod logs;
 mod machine;
 mod metrics;
+mod mutex;
 mod node;
 mod objects;
 mod plan;

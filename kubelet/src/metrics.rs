@@ -11,7 +11,7 @@ use mesolet_pod::{PodExt, PodUid};
 
 use crate::Stage;
 use crate::host::Host;
-use crate::report::lock;
+use crate::mutex::lock;
 
 const BUCKET_SECONDS: [f64; 15] = [0.005, 0.025, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 20., 30., 60., 120., 300., 900.];
 /// A series with this label is dropped when its pod has gone.

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_pod::PodUid;
 use mesolet_podsource::{Removal, Source};
 use tokio::sync::Notify;
+
+use crate::mutex::lock;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -72,10 +74,6 @@ struct Inbox {
 }
 
 pub struct Reports(Arc<Inbox>);
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Board {
     /// A report like the last one on its pod is passed over.

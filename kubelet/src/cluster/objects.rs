@@ -18,8 +18,8 @@ use tokio::sync::Notify;
 use super::Cluster;
 use super::tokens::Tokens;
 use super::watched::{Watched, Watches};
+use crate::mutex::lock;
 use crate::objects::{Claim, Objects};
-use crate::report::lock;
 
 type Held<K> = Mutex<BTreeMap<String, Arc<Watched<K>>>>;
 

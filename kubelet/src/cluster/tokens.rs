@@ -14,7 +14,7 @@ use mesolet_pod::PodExt;
 use tokio::time::Instant;
 
 use super::objects::once_authorized;
-use crate::report::lock;
+use crate::mutex::lock;
 
 const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
 const RETRY: Duration = Duration::from_secs(10);

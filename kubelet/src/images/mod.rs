@@ -25,8 +25,8 @@ use self::reference::Reference;
 use crate::Stage;
 use crate::events::Events;
 use crate::host::{Host, Refusal};
+use crate::mutex::lock;
 use crate::objects::Objects;
-use crate::report::lock;
 
 const BETWEEN_PROGRESS_NOTICES: Duration = Duration::from_millis(100);
 

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Settings;
 use super::reference::Reference;
-use crate::report::lock;
+use crate::mutex::lock;
 
 type Work = BoxFuture<'static, Result<Pulled, String>>;
 

@@ -21,7 +21,7 @@ use self::thresholds::{Amounts, Condition, GracePeriods};
 use crate::cgroups::PodTree;
 use crate::host::{Host, Refusal};
 use crate::images::Images;
-use crate::report::lock;
+use crate::mutex::lock;
 use crate::{Report, Stage};
 
 /// How long after its grace an evicted pod may take to give its resources back, before the next is evicted anyway.

@@ -20,7 +20,7 @@ use super::ServerTls;
 use super::listen::Presented;
 use super::lookup::Failure;
 use crate::host::Host;
-use crate::report::lock;
+use crate::mutex::lock;
 
 const MOST_CACHED: usize = 4096;
 const REVIEW_RATE: Rate = Rate { per_second: 50.0, burst: 100 };

@@ -11,8 +11,8 @@ use mesolet_runtime::{ContainerId, PidNamespace, SandboxSpec};
 use super::{Errand, Prepared};
 use crate::host::Refusal;
 use crate::labels::{ContainerMark, Mark};
+use crate::mutex::lock;
 use crate::plan::{Input, Launch, Live, Sighting};
-use crate::report::lock;
 use crate::spec::{self, PodContext};
 use crate::{cgroups, logs, volumes};
 

@@ -13,8 +13,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{Errand, Tools, Worker};
+use crate::mutex::lock;
 use crate::plan::Input;
-use crate::report::lock;
 
 pub(crate) struct HeadStart {
     /// Its objects hold the watch of Services open, which the pod's containers will need.

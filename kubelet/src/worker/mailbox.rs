@@ -8,9 +8,9 @@ use mesolet_podsource::Removal;
 use tokio::sync::Notify;
 
 use crate::host::Refusal;
+use crate::mutex::lock;
 use crate::plan::Live;
 use crate::reclaim::Eviction;
-use crate::report::lock;
 
 #[derive(Default)]
 pub(crate) struct Mail {

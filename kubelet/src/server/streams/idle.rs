@@ -1,9 +1,11 @@
 //! When a connection has been silent for too long. Only data counts: kubectl pings for as long as it runs.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+use crate::mutex::lock;
 
 pub(super) struct Idle {
     /// Zero for none.
@@ -17,7 +19,7 @@ impl Idle {
     }
 
     pub(super) fn touch(&self) {
-        *self.last.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
+        *lock(&self.last) = Instant::now();
     }
 
     /// Completes once the limit, and `grace` beyond it, have passed since the last touch.
@@ -26,7 +28,7 @@ impl Idle {
             return std::future::pending().await;
         }
         loop {
-            let silent = self.last.lock().unwrap_or_else(PoisonError::into_inner).elapsed();
+            let silent = lock(&self.last).elapsed();
             match self.limit.saturating_add(grace).saturating_sub(silent) {
                 Duration::ZERO => return,
                 left => tokio::time::sleep(left).await,
