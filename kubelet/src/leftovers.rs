@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use futures::future::join_all;
+use mesolet_daemon::unless_absent;
 use mesolet_pod::{PodName, PodUid};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, Listing, Runtime};
@@ -79,11 +80,7 @@ async fn remove_listed(runtime: &dyn Runtime, listing: &Listing) -> mesolet_runt
 pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
     volumes::tear_down(node, uid).await?;
     logs::remove_pod(node, uid)?;
-    unless_absent(tokio::fs::remove_dir_all(node.pod_dir(uid)).await)
-}
-
-pub(crate) fn unless_absent(removal: io::Result<()>) -> io::Result<()> {
-    removal.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    unless_absent(tokio::fs::remove_dir_all(node.pod_dir(uid)).await).map(drop)
 }
 
 fn pods_on_disk(node: &Node) -> io::Result<Vec<PodUid>> {

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_daemon::atomic_file;
+use mesolet_daemon::{atomic_file, unless_absent};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -100,12 +100,5 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Found<T>> {
             Err(io::Error::other(format!("{} has version {version}, which needs a newer mesolet", path.display())))
         }
         Err(_) => Ok(Found::Damaged),
-    }
-}
-
-pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

@@ -15,13 +15,14 @@ use std::{fs, io};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
+use mesolet_daemon::unless_absent;
 use mesolet_pod::Bundle;
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::Kind;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use self::files::{Files, Found, unless_absent};
+use self::files::{Files, Found};
 use crate::agent::Placement;
 use crate::cluster::SavedIdentity;
 use crate::tasks::Task;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use mesolet_daemon::unless_absent;
 use mesolet_pod::{Bytes, PodName, PodUid};
 use mesolet_runtime::ContainerId;
 
@@ -96,13 +97,6 @@ fn remove_links(node: &Node, doomed: impl Fn(&Path) -> bool) -> io::Result<()> {
 
 fn entries(dir: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
     Ok(unless_absent(fs::read_dir(dir))?.into_iter().flatten().flatten().map(|entry| entry.path()))
-}
-
-fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 #[cfg(test)]

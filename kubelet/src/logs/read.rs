@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use mesolet_daemon::unless_absent;
 use tokio_util::sync::CancellationToken;
 
 use super::changes::Changes;
 use super::format::{Decoder, LONGEST_LINE, Record};
 use super::rotation::rotated;
-use super::unless_absent;
 
 const CHUNK: usize = 32 * 1024;
 /// For as long as the log's directory cannot be watched.

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::StreamExt;
+use mesolet_daemon::unless_absent;
 use mesolet_pod::PodUid;
 
-use super::unless_absent;
 use crate::host::Host;
 use crate::labels::{self, Mark};
 use crate::report::ContainerLog;

@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use crate::leftovers::unless_absent;
+use mesolet_daemon::unless_absent;
 
 const DATA: &str = "..data";
 

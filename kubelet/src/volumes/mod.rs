@@ -17,11 +17,11 @@ use std::{fs, io};
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1 as api;
+use mesolet_daemon::unless_absent;
 use mesolet_pod::{PodExt, PodUid};
 
 pub(crate) use self::sub_path::SubPath;
 use crate::Node;
-use crate::leftovers::unless_absent;
 use crate::spec::PodContext;
 
 const VOLUMES: &str = "volumes";
@@ -99,7 +99,9 @@ pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
     let pod_dir = node.pod_dir(uid);
     blocking(move || {
         mounts::unmount_below(&pod_dir)?;
-        [SUB_PATHS, VOLUMES].into_iter().try_for_each(|dir| unless_absent(fs::remove_dir_all(pod_dir.join(dir))))
+        [SUB_PATHS, VOLUMES]
+            .into_iter()
+            .try_for_each(|dir| unless_absent(fs::remove_dir_all(pod_dir.join(dir))).map(drop))
     })
     .await
 }

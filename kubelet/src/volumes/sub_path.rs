@@ -9,12 +9,12 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
+use mesolet_daemon::unless_absent;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 
 use super::{SUB_PATHS, Volume, blocking, mounts};
-use crate::leftovers::unless_absent;
 
 pub(crate) struct SubPath<'a> {
     pub(crate) volume: &'a str,

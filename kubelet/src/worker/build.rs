@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+use mesolet_daemon::unless_absent;
 use mesolet_pod::PodExt;
 use mesolet_runtime::{ContainerId, PidNamespace, SandboxSpec};
 
@@ -157,5 +158,5 @@ impl Errand {
 /// A log can be there already if the runtime lost the pod's containers, which starts the count of attempts again.
 fn fresh_log(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    crate::leftovers::unless_absent(fs::remove_file(path))
+    unless_absent(fs::remove_file(path)).map(drop)
 }

@@ -5,6 +5,7 @@
 //! | `backoff` | Growing delays between attempts, with or without jitter. |
 //! | [`duration`] | Durations as flags spell them: `1h30m`. |
 //! | [`atomic_file`] | Files that a reader sees whole or not at all. |
+//! | `absent` | Files that may not be there. |
 //! | `lock` | One process to a directory. |
 //! | [`shutdown`] | Signals turned into a cancellation token. |
 //! | [`tls`] | Client settings for rustls. |
@@ -14,6 +15,7 @@
 //! | [`profile`] | A CPU profile of the running process. |
 //! | `nss` | Name lookups that are safe in a static binary. |
 
+mod absent;
 pub mod atomic_file;
 mod backoff;
 pub mod connections;
@@ -26,6 +28,7 @@ pub mod profile;
 pub mod shutdown;
 pub mod tls;
 
+pub use absent::unless_absent;
 pub use backoff::Backoff;
 pub use lock::{DirLock, LockError};
 pub use nss::use_builtin_name_lookups;
