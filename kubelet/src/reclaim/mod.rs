@@ -22,6 +22,7 @@ use crate::cgroups::PodTree;
 use crate::host::{Host, Refusal};
 use crate::images::Images;
 use crate::mutex::lock;
+use crate::settings::interval;
 use crate::{Report, Stage};
 
 /// How long after its grace an evicted pod may take to give its resources back, before the next is evicted anyway.
@@ -76,12 +77,6 @@ pub(crate) struct Settings {
     /// Collect an image that has been unused for this long even if there is room; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration::parse)]
     image_maximum_gc_age: Duration,
-}
-
-/// The period of a loop, which must not be zero.
-pub(crate) fn interval(text: &str) -> Result<Duration, String> {
-    let period = duration::parse(text).map_err(|error| error.to_string())?;
-    if period.is_zero() { Err("it must be more than zero".to_owned()) } else { Ok(period) }
 }
 
 /// Fails a pod with the reason `Evicted`, and records that event.
