@@ -1,7 +1,5 @@
 //! The pods that an API server has bound to one node.
 
-use std::time::Duration;
-
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
@@ -10,9 +8,6 @@ use mesolet_pod::{Bundle, PodUid};
 use tokio::sync::mpsc;
 
 use crate::{Removal, Update};
-
-/// For a pod that vanished with no graceful deletion: its name, address and ports may already be another's.
-const GRACE_ONCE_GONE: Duration = Duration::from_secs(2);
 
 pub struct ApiServerSource {
     client: Client,
@@ -32,10 +27,9 @@ impl ApiServerSource {
             let update = match change {
                 Watched::Listed(pods) => Some(Update::Snapshot(pods.into_iter().filter_map(bundle).collect())),
                 Watched::Applied(pod) => bundle(pod).map(Update::Upsert),
-                Watched::Deleted(pod) => bundle(pod).map(|gone| {
-                    let reason = "it was deleted from the API server".to_owned();
-                    Update::Remove(gone.uid().clone(), Removal { grace: Some(GRACE_ONCE_GONE), reason })
-                }),
+                Watched::Deleted(pod) => {
+                    bundle(pod).map(|gone| Update::Remove(gone.uid().clone(), Removal::vanished()))
+                }
                 Watched::Failed(_) => None,
             };
             if let Some(update) = update

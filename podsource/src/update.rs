@@ -67,3 +67,11 @@ pub struct Removal {
     /// For the log.
     pub reason: String,
 }
+
+impl Removal {
+    /// Of a pod that its API server no longer has. The grace is short: its name, address and ports may already be
+    /// another's.
+    pub fn vanished() -> Self {
+        Self { grace: Some(Duration::from_secs(2)), reason: "it was deleted from the API server".to_owned() }
+    }
+}

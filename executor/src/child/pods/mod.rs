@@ -19,9 +19,6 @@ use crate::checkpoint::{Checkpoint, SavedPod};
 use crate::tasks::{Claim, Event, Life, Task};
 use crate::volumes::Volumes;
 
-/// For a pod that a relisting no longer shows.
-const GRACE_ONCE_GONE: Duration = Duration::from_secs(2);
-
 pub(super) struct Pods {
     /// Of live tasks. For a task that is bound, the pod is the API server's latest version.
     pods: BTreeMap<TaskId, (SavedPod, Redactor)>,
@@ -142,8 +139,7 @@ impl Pods {
                 let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
                 let mut events = Vec::new();
                 for uid in Vec::from_iter(self.followed.keys().filter(|uid| !listed.contains(uid)).cloned()) {
-                    let reason = "it was deleted from the API server".to_owned();
-                    events.extend(self.vanish(uid, Removal { grace: Some(GRACE_ONCE_GONE), reason }, tasks));
+                    events.extend(self.vanish(uid, Removal::vanished(), tasks));
                 }
                 bundles.into_iter().for_each(|bundle| events.extend(self.see(bundle, tasks, checkpoint)));
                 if self.unlisted.take().is_some() {
