@@ -1,4 +1,8 @@
 //! The child: the thin shell that feeds the task table and carries its actions out.
+//!
+//! - `start`: putting it together; `lost`: the tasks that it cannot take back.
+//! - `embedded`: its kubelet; `pods` and `settings`: what that is told.
+//! - `upgrading`: its part in an upgrade.
 
 mod embedded;
 mod lost;

@@ -1,4 +1,7 @@
 //! The node's own tree of cgroups, beside Mesos's: `mesolet-KEY/[burstable/|besteffort/]podUID`.
+//!
+//! - `name`: what each is called; `limits`: what it may use; `usage`: what it does use.
+//! - `files`, `systemd`: the two drivers.
 
 mod files;
 mod limits;

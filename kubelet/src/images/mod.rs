@@ -1,4 +1,7 @@
 //! Getting a container's image onto the node.
+//!
+//! - `reference`: its name; `credentials`: which to try for it; `pulls`: those in flight.
+//! - `ledger`: the images that this node brought.
 
 mod credentials;
 mod ledger;

@@ -1,4 +1,7 @@
 //! Container logs, in upstream's format and paths.
+//!
+//! - `format`: one line; `read`: a whole log, which `changes` lets it follow.
+//! - `rotation`: keeping a log within its size.
 
 mod changes;
 mod format;

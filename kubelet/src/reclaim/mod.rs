@@ -1,4 +1,5 @@
 //! Collection and eviction. `pressure`, `victims` and the rules in `collect` decide; `measure` gives them figures.
+//! `thresholds` parses the flags.
 
 mod collect;
 pub(crate) mod measure;
