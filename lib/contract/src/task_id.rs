@@ -35,10 +35,6 @@ impl TaskId {
         &self.uid
     }
 
-    pub fn attempt(&self) -> u32 {
-        self.attempt
-    }
-
     /// A long name has lost its end.
     pub fn name(&self) -> &PodName {
         &self.name
@@ -122,7 +118,7 @@ mod tests {
             let id = TaskId::new(uid.clone(), &PodName { namespace, name }, attempt).to_mesos();
             prop_assert_eq!(id.validate(), Ok(()));
             let read: TaskId = id.as_str().parse().unwrap();
-            prop_assert_eq!((read.uid(), read.attempt()), (&uid, attempt));
+            prop_assert_eq!((read.uid(), read.attempt), (&uid, attempt));
         }
     }
 }

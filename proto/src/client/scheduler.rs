@@ -56,11 +56,6 @@ impl SchedulerClient {
     pub async fn flush(&mut self) -> bool {
         self.session.flush().await
     }
-
-    /// Closes the subscription; [`Self::next`] opens another.
-    pub fn disconnect(&mut self) {
-        self.session.disconnect();
-    }
 }
 
 impl events::Event for Event {

@@ -16,10 +16,6 @@ impl Ranges {
         self.0.get(self.0.partition_point(|span| span.1 < number)).is_some_and(|span| span.0 <= number)
     }
 
-    pub fn contains_all(&self, other: &Self) -> bool {
-        other.difference(self).is_empty()
-    }
-
     pub fn spans(&self) -> impl Iterator<Item = RangeInclusive<u64>> + '_ {
         self.0.iter().map(|&(begin, end)| begin..=end)
     }

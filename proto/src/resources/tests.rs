@@ -152,7 +152,6 @@ proptest! {
         prop_assert_eq!(a.union(&b), Ranges::from_iter(&set_a | &set_b));
         prop_assert_eq!(a.difference(&b), Ranges::from_iter(&set_a - &set_b));
         prop_assert_eq!(a.intersection(&b), Ranges::from_iter(&set_a & &set_b));
-        prop_assert_eq!(a.contains_all(&b), set_a.is_superset(&set_b));
         prop_assert!((base..=base + 29).all(|number| a.contains(number) == set_a.contains(&number)));
     }
 }
