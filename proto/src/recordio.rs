@@ -34,7 +34,7 @@ impl Default for Decoder {
 }
 
 impl Decoder {
-    pub fn with_limit(limit: usize) -> Self {
+    fn with_limit(limit: usize) -> Self {
         Self { buffer: BytesMut::new(), limit }
     }
 

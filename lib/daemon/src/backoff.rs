@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-/// Delays that double up to a ceiling. It holds no clock and no random source, so a pure core can own one.
+/// Delays that double up to a ceiling. It holds no clock, so a pure core can own one if it takes no jitter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backoff {
     initial: Duration,
@@ -25,8 +25,8 @@ impl Backoff {
         self.next_jittered_by(fastrand::u64(..))
     }
 
-    /// As [`Self::next_jittered`], with the caller's own randomness: equal `entropy` gives equal delays.
-    pub fn next_jittered_by(&mut self, entropy: u64) -> Duration {
+    /// Equal `entropy` gives equal delays.
+    fn next_jittered_by(&mut self, entropy: u64) -> Duration {
         const STEPS: u32 = 1021;
         let delay = self.next_delay();
         let step = (entropy % u64::from(STEPS)) as u32;

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
 /// With the value `true`.
-pub const ANNOTATION: &str = "k8s.mesosphere.io/trace-start";
+const ANNOTATION: &str = "k8s.mesosphere.io/trace-start";
 pub const REASON: &str = "StartTrace";
 
 /// A pod may be launched, or a container started, any number of times.

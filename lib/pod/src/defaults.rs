@@ -11,7 +11,7 @@ use crate::{PodExt, Quantity};
 const FILE_MODE: i32 = 0o644;
 
 /// Also spells quantities canonically, and turns empty strings that mean "unset" into `None`.
-pub fn apply_defaults(pod: &mut Pod) {
+pub(crate) fn apply_defaults(pod: &mut Pod) {
     fill(&mut pod.metadata.namespace, "default");
     let spec = pod.spec.get_or_insert_default();
     pod_spec(spec);

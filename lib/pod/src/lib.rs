@@ -27,7 +27,7 @@ mod validate;
 mod view;
 
 pub use bundle::{Bundle, Companions};
-pub use defaults::apply_defaults;
+pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, PodName, PodUid};
 pub use node::{ARCHITECTURE, standard_node_labels};

@@ -72,12 +72,12 @@ impl Quantity {
         self.nanos == 0
     }
 
-    pub fn is_negative(self) -> bool {
+    fn is_negative(self) -> bool {
         self.nanos < 0
     }
 
     /// Away from zero, as the API server stores resource lists.
-    pub fn rounded_to_milli(self) -> Self {
+    pub(crate) fn rounded_to_milli(self) -> Self {
         let rest = self.nanos % 1_000_000;
         Self { nanos: self.nanos - rest + rest.signum() * 1_000_000, ..self }
     }
