@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use mesolet_runtime::NetworkOptions;
 
-use crate::proxy::{PROXY_PROGRAM, find_program};
+use crate::programs::find_program;
+use crate::proxy::PROXY_PROGRAM;
 
 /// In the sandbox.
 const PLUGIN_FOLDER: &str = "cni";

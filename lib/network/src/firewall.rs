@@ -5,18 +5,12 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Stdio;
-use std::time::Duration;
 
 use ipnet::IpNet;
-use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
 use tracing::warn;
 
 use crate::peers::Peers;
-use crate::proxy::search_path;
-
-const PATIENCE: Duration = Duration::from_secs(10);
+use crate::programs::run;
 
 pub(crate) struct Firewall {
     chain: String,
@@ -81,25 +75,4 @@ impl Firewall {
     fn program(&self) -> &'static str {
         if self.pods.addr().is_ipv4() { "iptables" } else { "ip6tables" }
     }
-}
-
-/// The error names the command, and holds the last line that it wrote.
-pub(crate) async fn run(program: &str, args: &[&str], input: &str) -> Result<(), String> {
-    let mut command = Command::new(program);
-    command.args(args).env("PATH", search_path()).kill_on_drop(true);
-    let finish = async {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            // A program that stops reading says why on stderr.
-            _ = stdin.write_all(input.as_bytes()).await;
-        }
-        child.wait_with_output().await
-    };
-    let cause = match tokio::time::timeout(PATIENCE, finish).await {
-        Ok(Ok(output)) if output.status.success() => return Ok(()),
-        Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or_default().to_owned(),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => format!("it did not end within {PATIENCE:?}"),
-    };
-    Err(format!("`{program} {}` failed: {cause}", args.join(" ")))
 }

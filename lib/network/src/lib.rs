@@ -8,6 +8,7 @@
 //! | `routes` | Routes to them; `netlink` speaks to the kernel. |
 //! | `firewall` | Keeps the source address of traffic between pods. |
 //! | `proxy` | Supervises kube-proxy; `log` rotates what it writes. |
+//! | `programs` | Finding and running what is installed on the node. |
 //! | `fetched` | The programs that a scheduler serves to agents. |
 //! | `record` | What was changed on the machine, for [`clean_up`]. |
 //!
@@ -20,6 +21,7 @@ mod netlink;
 mod node;
 mod options;
 mod peers;
+mod programs;
 mod proxy;
 mod record;
 mod routes;
@@ -27,6 +29,6 @@ mod routes;
 pub use fetched::{BRIDGE_PLUGINS, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
 pub use node::{Plan, run};
 pub use options::Options;
-pub use proxy::find_program;
+pub use programs::find_program;
 pub use record::clean_up;
 pub use routes::keep_routes;

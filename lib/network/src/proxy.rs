@@ -1,12 +1,11 @@
 //! Keeps the real kube-proxy running. Its rules stay while it restarts, so Services do too.
 
 use std::convert::Infallible;
-use std::ffi::OsString;
+use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
-use std::{env, io};
 
 use ipnet::IpNet;
 use mesolet_daemon::{Backoff, duration};
@@ -19,6 +18,7 @@ use tracing::{info, warn};
 
 use crate::Options;
 use crate::log::Log;
+use crate::programs::{find_program, search_path};
 use crate::record::Record;
 
 /// Also its name in a sandbox, when it is fetched.
@@ -140,18 +140,4 @@ async fn relay(child: &mut Child, log: &Log) -> io::Result<String> {
         _ = log.append(&chunk[..length]);
     }
     Ok(format!("ended with {}; see {}", child.wait().await?, log.path.display()))
-}
-
-/// Looks on `PATH`, and where system programs are.
-pub fn find_program(name: &str) -> Option<PathBuf> {
-    env::split_paths(&search_path()).map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
-}
-
-pub(crate) fn search_path() -> OsString {
-    let mut path = env::var_os("PATH").map_or_else(OsString::new, |mut path| {
-        path.push(":");
-        path
-    });
-    path.push("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
-    path
 }

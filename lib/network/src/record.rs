@@ -7,8 +7,9 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::firewall::{self, Firewall};
+use crate::firewall::Firewall;
 use crate::peers::Peers;
+use crate::programs;
 use crate::routes::Routes;
 
 const VERSION: u32 = 1;
@@ -57,7 +58,7 @@ pub fn clean_up(state_dir: &Path) {
             undo_peering(tag, pods).await;
         }
         if let Some(program) = &record.proxy
-            && let Err(error) = firewall::run(&program.to_string_lossy(), &["--cleanup"], "").await
+            && let Err(error) = programs::run(&program.to_string_lossy(), &["--cleanup"], "").await
         {
             warn!("kube-proxy's rules may be left: {error}");
         }

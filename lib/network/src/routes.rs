@@ -96,7 +96,7 @@ mod tests {
 
     fn ip(args: &str) -> String {
         let output =
-            Command::new("ip").env("PATH", crate::proxy::search_path()).args(args.split(' ')).output().unwrap();
+            Command::new("ip").env("PATH", crate::programs::search_path()).args(args.split(' ')).output().unwrap();
         assert!(output.status.success(), "ip {args}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
     }
