@@ -22,8 +22,8 @@ pub fn client_with(tls: rustls::ClientConfig) -> reqwest::ClientBuilder {
         .user_agent(concat!("mesolet/", env!("CARGO_PKG_VERSION")))
 }
 
-/// Why a request failed. reqwest's own message says only that it did; the reason is at the end of its chain.
-pub fn cause(error: &reqwest::Error) -> String {
+/// Why a request failed. A client's own message says only that it did; the reason is at the end of its chain.
+pub fn cause(error: &impl std::error::Error) -> String {
     let mut cause: &dyn std::error::Error = error;
     while let Some(deeper) = cause.source() {
         cause = deeper;

@@ -121,14 +121,6 @@ pub(crate) async fn within<T>(deadline: Duration, what: &str, call: impl Future<
     })
 }
 
-/// The innermost cause, which is the one that says something: "Connection refused", not "client error".
-pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
-}
-
 /// Runtimes count in whole seconds, and a process must not get less time than it was promised.
 pub(crate) fn whole_seconds(duration: Duration) -> i32 {
     duration.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i32::MAX)

@@ -5,10 +5,10 @@ use http::{Request, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
+use mesolet_daemon::http::cause;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
-use crate::interface::root_cause;
 use crate::streams::alongside;
 use crate::{Error, Result};
 
@@ -52,5 +52,5 @@ pub(crate) async fn upgrade(
 }
 
 pub(crate) fn broken(error: impl std::error::Error) -> Error {
-    Error::Unavailable(format!("the stream to the container runtime broke: {}", root_cause(&error)))
+    Error::Unavailable(format!("the stream to the container runtime broke: {}", cause(&error)))
 }

@@ -5,11 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use mesolet_daemon::http::cause;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
-use crate::interface::{DEADLINE, root_cause, within};
+use crate::interface::{DEADLINE, within};
 use crate::{Error, Result};
 
 macro_rules! generated {
@@ -106,7 +107,7 @@ pub(super) fn unless<T>(expected: Code, answer: Result<Response<T>, Status>) -> 
 pub(super) fn convert(status: Status) -> Error {
     // Only a status made on this side, from a broken connection, has a source.
     let cause = match status.source() {
-        Some(source) => root_cause(source),
+        Some(_) => cause(&status),
         None if matches!(status.code(), Code::Unavailable | Code::Cancelled) => status.message().to_owned(),
         None if status.message() == "server is not initialized yet" => "it is starting".to_owned(),
         None => return Error::Failed(status.message().to_owned()),

@@ -16,12 +16,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use ipnet::IpNet;
+use mesolet_daemon::http::cause;
 use mesolet_pod::Bytes;
 use tonic::Code;
 
 use self::api::{Connection, ask, ask_about, unless, v1};
 use self::state::State;
-use crate::interface::{DEADLINE, root_cause, whole_seconds, within};
+use crate::interface::{DEADLINE, whole_seconds, within};
 use crate::network::config;
 use crate::network::range::Range;
 use crate::options::socket_path;
@@ -61,7 +62,7 @@ impl Cri {
                 Code::Unimplemented => {
                     "it does not serve CRI v1: is \"cri\" among containerd's disabled_plugins?".into()
                 }
-                _ if std::error::Error::source(&status).is_some() => root_cause(&status),
+                _ if std::error::Error::source(&status).is_some() => cause(&status),
                 _ => status.message().to_owned(),
             })
         })?;

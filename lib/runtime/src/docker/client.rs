@@ -10,12 +10,12 @@ use bollard::{API_DEFAULT_VERSION, BollardRequest};
 use bytes::Bytes;
 use futures::Stream;
 use jiff::Timestamp;
+use mesolet_daemon::http::cause;
 use mesolet_daemon::tls;
 use tokio::net::UnixStream;
 use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 
-use crate::interface::root_cause;
 use crate::options::socket_path;
 use crate::upgrade::{Connection, broken, dial_tcp, upgrade};
 use crate::{Error, Result};
@@ -29,7 +29,7 @@ pub(super) const CONFLICT: u16 = 409;
 pub(super) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)> {
     let unavailable = |error: ApiError| match error {
         ApiError::SocketNotFoundError(_) => Error::Unavailable("No such file or directory".into()),
-        error => Error::Unavailable(root_cause(&error)),
+        error => Error::Unavailable(cause(&error)),
     };
     let address = endpoint.split_once("://").map_or(endpoint, |(_, rest)| rest).trim_end_matches('/').to_owned();
     let dialer;
@@ -147,6 +147,6 @@ pub(super) fn convert(error: ApiError) -> Error {
         ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
             Error::Failed(message.trim().to_owned())
         }
-        error => Error::Unavailable(format!("Docker does not answer: {}", root_cause(&error))),
+        error => Error::Unavailable(format!("Docker does not answer: {}", cause(&error))),
     }
 }
