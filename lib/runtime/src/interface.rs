@@ -1,5 +1,6 @@
 //! The one interface that every runtime has.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
@@ -29,6 +30,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn exec_timeout(command: &[String], timeout: Duration) -> Self {
         Self::ExecTimeout(format!("command {:?} timed out after {timeout:?}", command.join(" ")))
+    }
+
+    pub(crate) fn file(verb: &str, path: &Path, cause: io::Error) -> Self {
+        Self::Failed(format!("cannot {verb} {}: {cause}", path.display()))
     }
 
     pub(crate) fn pulling_infra_image(self, image: &str) -> Self {

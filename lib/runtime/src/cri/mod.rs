@@ -180,8 +180,7 @@ impl Runtime for Cri {
             (user, _) => user.clone(),
         };
         if let Some(dir) = sandbox.log_dir.join(&spec.log_path).parent() {
-            std::fs::create_dir_all(dir)
-                .map_err(|error| Error::Failed(format!("cannot create {}: {error}", dir.display())))?;
+            std::fs::create_dir_all(dir).map_err(|error| Error::file("create", dir, error))?;
         }
         let request = v1::CreateContainerRequest {
             pod_sandbox_id: id.0.clone(),

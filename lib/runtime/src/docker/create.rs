@@ -1,8 +1,8 @@
 //! Sandbox and container specs as Docker's create requests, with CRI's meaning where Docker's defaults differ.
 
 use std::collections::HashMap;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, MountBindOptions,
@@ -191,7 +191,7 @@ fn mounts(sandbox: &SandboxSpec, spec: &ContainerSpec) -> Result<Vec<bollard::mo
 fn bind(mount: &Mount) -> Result<bollard::models::Mount> {
     let source = &mount.host_path;
     if !source.exists() {
-        fs::create_dir_all(source).map_err(|error| failure("create", source, error))?;
+        fs::create_dir_all(source).map_err(|error| Error::file("create", source, error))?;
     }
     let propagation = match mount.propagation {
         // Docker's default is private, except for a path that holds its own root, where it allows only a slave.
@@ -232,9 +232,5 @@ pub(super) fn write_resolv_conf(sandbox: &SandboxSpec) -> Result<()> {
         fs::write(&path, text)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644))
     };
-    write().map_err(|error| failure("write", &path, error))
-}
-
-pub(super) fn failure(verb: &str, path: &Path, error: io::Error) -> Error {
-    Error::Failed(format!("cannot {verb} {}: {error}", path.display()))
+    write().map_err(|error| Error::file("write", &path, error))
 }

@@ -7,7 +7,6 @@ use std::path::Path;
 use bollard::models::{DeviceMapping, HostConfig, HostConfigCgroupnsModeEnum};
 
 use super::Docker;
-use super::create::failure;
 use crate::{Error, Profile, Result, Security};
 
 /// Before this version Docker takes "all capabilities" to mean all that the kernel has, even those that it lacks.
@@ -85,7 +84,8 @@ fn security_options(security: &Security) -> Result<Vec<String>> {
     let mut options = Vec::new();
     match if security.privileged { &Profile::Unconfined } else { &security.seccomp } {
         Profile::Localhost(path) => {
-            let profile = fs::read_to_string(path).map_err(|error| failure("read the seccomp profile", path, error))?;
+            let profile =
+                fs::read_to_string(path).map_err(|error| Error::file("read the seccomp profile", path, error))?;
             options.push(format!("seccomp={profile}"));
         }
         Profile::Unconfined => options.push("seccomp=unconfined".into()),

@@ -137,5 +137,5 @@ fn write(state_dir: &Path, record: &Record) -> Result<()> {
 }
 
 fn failure(verb: &str, state_dir: &Path, error: io::Error) -> Error {
-    Error::Failed(format!("cannot {verb} {}: {error}", path(state_dir).display()))
+    Error::file(verb, &path(state_dir), error)
 }

@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
+use mesolet_daemon::atomic_file;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::process::Command;
@@ -71,9 +72,8 @@ impl Bridge {
             )));
         }
         if old.as_ref() != Some(&self.network) {
-            fs::create_dir_all(dir)
-                .and_then(|()| mesolet_daemon::atomic_file::write(&path, text.as_bytes(), 0o644))
-                .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))?;
+            fs::create_dir_all(dir).map_err(|error| Error::file("create", dir, error))?;
+            atomic_file::write(&path, text.as_bytes(), 0o644).map_err(|error| Error::Failed(error.to_string()))?;
         }
         Ok(text)
     }
