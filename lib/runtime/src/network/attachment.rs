@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use ipnet::IpNet;
+use mesolet_daemon::atomic_file;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -128,12 +129,8 @@ fn read(state_dir: &Path) -> Result<Option<Record>> {
 }
 
 fn write(state_dir: &Path, record: &Record) -> Result<()> {
-    let draft = path(state_dir).with_extension("new");
-    let save = || {
-        fs::write(&draft, serde_json::to_vec(record)?)?;
-        fs::rename(&draft, path(state_dir))
-    };
-    save().map_err(|error| failure("write", state_dir, error))
+    let bytes = serde_json::to_vec(record).map_err(|error| failure("write", state_dir, error.into()))?;
+    atomic_file::write_unsynced(&path(state_dir), &bytes, 0o600).map_err(|error| Error::Failed(error.to_string()))
 }
 
 fn failure(verb: &str, state_dir: &Path, error: io::Error) -> Error {
