@@ -23,7 +23,6 @@ use tonic::Code;
 use self::api::{Connection, ask, ask_about, unless, v1};
 use self::state::State;
 use crate::interface::{DEADLINE, whole_seconds, within};
-use crate::network::config;
 use crate::network::range::Range;
 use crate::options::socket_path;
 use crate::pause::PauseImage;
@@ -262,11 +261,7 @@ impl Runtime for Cri {
         let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
         let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
         ask("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
-        let bridged = self.range.set(cidr)? && config::files(&self.info.cni_conf_dir)?.is_empty();
-        if bridged {
-            self.range.open_firewall().await;
-        }
-        Ok(bridged)
+        self.range.assign(cidr, &self.info.cni_conf_dir).await
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {

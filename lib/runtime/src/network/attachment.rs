@@ -40,11 +40,7 @@ impl Cni {
     }
 
     pub(crate) async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
-        let bridged = self.range.set(cidr)? && config::files(&self.options.conf_dir())?.is_empty();
-        if bridged {
-            self.range.open_firewall().await;
-        }
-        Ok(bridged)
+        self.range.assign(cidr, &self.options.conf_dir()).await
     }
 
     /// The network that a new sandbox is to be on.

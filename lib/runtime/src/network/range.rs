@@ -1,13 +1,14 @@
 //! The addresses of mesolet's bridge, which come from a flag or, later, from the node's API object.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use tokio::sync::watch;
 
-use super::NetworkOptions;
 use super::bridge::Bridge;
+use super::{NetworkOptions, config};
 use crate::{Error, Result};
 
 /// How long a sandbox waits for the range before it fails, which lets its pod say why it is waiting.
@@ -24,8 +25,19 @@ impl Range {
         Self { options: options.clone(), bridge: watch::Sender::new(bridge) }
     }
 
+    /// Returns whether pods are on a bridge on `cidr`, rather than on a network in `conf_dir`. If they are, it puts
+    /// back the rules that a reload of the host's firewall has dropped.
+    pub(crate) async fn assign(&self, cidr: IpNet, conf_dir: &Path) -> Result<bool> {
+        let bridged = self.set(cidr)? && config::files(conf_dir)?.is_empty();
+        let bridge = self.bridge.borrow().clone();
+        if let Some(bridge) = bridge.filter(|_| bridged) {
+            bridge.open_firewall().await;
+        }
+        Ok(bridged)
+    }
+
     /// Returns whether there is a bridge on `cidr` now.
-    pub(crate) fn set(&self, cidr: IpNet) -> Result<bool> {
+    fn set(&self, cidr: IpNet) -> Result<bool> {
         match self.options.pod_cidr {
             Some(fixed) if fixed.trunc() == cidr.trunc() => Ok(true),
             Some(fixed) => Err(Error::Failed(format!(
@@ -38,14 +50,6 @@ impl Range {
                 }
                 Ok(true)
             }
-        }
-    }
-
-    /// Puts back the rules that a reload of the host's firewall has dropped.
-    pub(crate) async fn open_firewall(&self) {
-        let bridge = self.bridge.borrow().clone();
-        if let Some(bridge) = bridge {
-            bridge.open_firewall().await;
         }
     }
 
