@@ -1,6 +1,7 @@
 //! What a runtime says of the things it holds.
 
 use std::fmt;
+use std::iter::Sum;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
@@ -130,6 +131,15 @@ pub struct PullProgress {
     pub done: Bytes,
     /// Grows as layers become known; zero while none is.
     pub total: Bytes,
+}
+
+impl<'a> Sum<&'a Self> for PullProgress {
+    fn sum<I: Iterator<Item = &'a Self>>(layers: I) -> Self {
+        layers.fold(Self::default(), |sum, layer| Self {
+            done: Bytes(sum.done.0 + layer.done.0),
+            total: Bytes(sum.total.0 + layer.total.0),
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -5,8 +5,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mesolet_pod::Bytes;
-
 use super::api::{ask, ask_about, ask_within, v1};
 use super::state::State;
 use super::{Cri, POLL, containerd, convert};
@@ -86,7 +84,7 @@ impl Cri {
             answer = ask_within(PULL_DEADLINE, "pull an image", pull) => answer?,
             never = self.report_progress(&mut layers, progress), if self.is_containerd() => match never {},
         };
-        let total = sum(&layers).total;
+        let total = layers.values().sum::<PullProgress>().total;
         progress(PullProgress { done: total, total });
         Ok(())
     }
@@ -107,7 +105,7 @@ impl Cri {
             for (name, layer) in layers.iter_mut() {
                 layer.done = now.get(name).map_or(layer.total, |current| current.done);
             }
-            progress(sum(layers));
+            progress(layers.values().sum());
             before = now;
         }
     }
@@ -128,9 +126,4 @@ impl Cri {
         let request = v1::RemoveImageRequest { image: convert::image_spec(&image.id) };
         ask("remove an image", self.connection.images().remove_image(request)).await.map(drop)
     }
-}
-
-fn sum(layers: &BTreeMap<String, PullProgress>) -> PullProgress {
-    let sum = |part: fn(&PullProgress) -> u64| Bytes(layers.values().map(part).sum());
-    PullProgress { done: sum(|layer| layer.done.0), total: sum(|layer| layer.total.0) }
 }

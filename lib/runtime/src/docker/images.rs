@@ -136,7 +136,6 @@ impl Layers {
             "Download complete" | "Pull complete" => layer.done = layer.total,
             _ => return None,
         }
-        let sum = |part: fn(&PullProgress) -> u64| Bytes(self.0.values().map(part).sum());
-        Some(PullProgress { done: sum(|layer| layer.done.0), total: sum(|layer| layer.total.0) })
+        Some(self.0.values().sum())
     }
 }
