@@ -2,13 +2,13 @@
 
 use std::io;
 
+use mesolet_pod::ARCHITECTURE;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::{Error, Result};
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
-const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 pub(crate) struct Blob {
     pub media_type: &'static str,
