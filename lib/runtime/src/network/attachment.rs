@@ -55,13 +55,7 @@ impl Cni {
     }
 
     /// On failure the caller must still call [`detach`].
-    pub(crate) async fn attach(
-        &self,
-        network: Network,
-        spec: &SandboxSpec,
-        sandbox: &str,
-        pid: i64,
-    ) -> Result<Vec<IpAddr>> {
+    pub(crate) async fn attach(&self, network: Network, spec: &SandboxSpec, sandbox: &str, pid: i64) -> Result<()> {
         // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
         if let Some(record) = read(&spec.state_dir)? {
             detach(&spec.state_dir, &record.request.sandbox, None).await?;
@@ -81,8 +75,7 @@ impl Cni {
             let name = &record.request.network.name;
             return Err(Error::Failed(format!("the CNI network {name} gave the pod no address; check its \"ipam\"")));
         }
-        write(&spec.state_dir, &record)?;
-        Ok(addresses)
+        write(&spec.state_dir, &record)
     }
 }
 
