@@ -12,6 +12,7 @@
 //! | `server`, `wire`, `owner` | The socket, Mesos's HTTP rules, and who may connect. |
 //! | `store` | Versioned records. |
 //! | `tasks`, `volumes` | What both know of a task and of a volume. |
+//! | `error` | Why any of them cannot start or go on. |
 
 mod agent;
 mod cluster;

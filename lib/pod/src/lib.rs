@@ -4,6 +4,7 @@
 //! - `view`: reading a pod with its defaults filled in.
 //! - `quantity`, `units`, [`requests`], `qos`: what a pod asks of a machine.
 //! - [`selector`]: which pods and nodes a selector means.
+//! - `node`: what pods may assume of any node.
 //! - [`manifest`]: from files to pods.
 //! - `defaults`, `validate`: what the API server does to a new pod.
 //! - [`support`]: which fields mesolet carries out.

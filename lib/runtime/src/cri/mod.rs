@@ -1,4 +1,8 @@
 //! The runtime interface on CRI v1.
+//!
+//! - `api`: the connection; `state`: what the runtime says of itself; `containerd`: the calls that CRI lacks.
+//! - `convert`: specs to requests, and answers to statuses.
+//! - `sandboxes`, `images`, `streams`, `events`: what takes more than one call.
 
 mod api;
 mod containerd;

@@ -1,4 +1,9 @@
 //! The runtime interface on Docker's API. This file sets each call's deadline; the others do the work.
+//!
+//! - `client`: the connection; `labels`: what Docker has no field for.
+//! - `create`, `security`: specs as create requests.
+//! - `sandboxes`, `containers`, `images`, `exec`, `streams`, `events`: the calls.
+//! - `logs`: copies output into files in the CRI log format.
 
 mod client;
 mod containers;

@@ -1,7 +1,8 @@
 //! The pod network.
 //!
-//! A CRI runtime runs CNI plugins itself, so there mesolet only supplies a `bridge` if there is no `config`.
-//! On Docker it runs them too (`plugins`), and remembers what it set up (`attachment`). `ports` guards host ports.
+//! A CRI runtime runs CNI plugins itself, so there mesolet only supplies a `bridge`, on the node's `range`, if there is
+//! no `config`. On Docker it runs them too (`plugins`), and remembers what it set up (`attachment`). `ports` guards
+//! host ports.
 
 pub(crate) mod attachment;
 pub(crate) mod bridge;
