@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::decode::decode;
 use super::kinds::{ENDLESS, KINDS, Kind, Role, Template};
 use super::tree::{Node, Value};
-use super::{Diagnostic, Errors, MAX_OBJECTS, Origin, Workload, text, yaml};
+use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, text, yaml};
 use crate::fingerprint::name_suffix;
 use crate::problem::{Step, nearest, quoted};
 use crate::{Companions, FieldPath, PodExt, PodName, Problem, apply_defaults, support, validate};
@@ -199,6 +199,9 @@ impl Reader<'_> {
     }
 
     fn workload(&mut self, object: Object, kind: &str, template: &Template) -> Result<Workload, Vec<Diagnostic>> {
+        if object.node.items_within() > MAX_ITEMS {
+            return Err(vec![object.at(&[], format!("has more than the limit of {MAX_ITEMS} items in its lists"))]);
+        }
         let root = FieldPath::of(template.path);
         let (decoded, findings) = (template.decode)(object.node);
         let Some((owner, pod)) = decoded else { return Err(object.place_all(findings.faults)) };

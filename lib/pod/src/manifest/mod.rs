@@ -32,6 +32,8 @@ pub const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1_000_000;
 const MAX_OBJECTS: usize = 10_000;
+/// In all the lists of one workload. The three bytes `{},` can be a container, which takes kilobytes once decoded.
+const MAX_ITEMS: usize = 20_000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifests {

@@ -144,6 +144,15 @@ fn a_file_past_a_limit_is_refused() {
 }
 
 #[test]
+fn a_workload_with_too_many_items_is_refused_before_it_is_decoded() {
+    let with_args = |count| format!("{POD}      args: [{}]", "a,".repeat(count));
+    assert_eq!(good(&with_args(MAX_ITEMS - 1)).workloads.len(), 1);
+    for text in [with_args(MAX_ITEMS), format!("{POD}  initContainers: [{}]", "{},".repeat(MAX_ITEMS))] {
+        assert_eq!(error(&text), "f.yaml:1: has more than the limit of 20000 items in its lists");
+    }
+}
+
+#[test]
 fn every_kind_of_workload_gives_one_pod_and_other_kinds_none() {
     let endless =
         ["Deployment", "DaemonSet", "ReplicaSet", "StatefulSet"].map(|kind| workload(kind, "apps/v1", "", ""));

@@ -54,6 +54,12 @@ impl Node {
         if let Value::List(items) = &self.value { items } else { &[] }
     }
 
+    /// Of all lists, at any depth.
+    pub(super) fn items_within(&self) -> usize {
+        let below = self.items().iter().chain(self.entries().iter().map(|entry| &entry.node));
+        self.items().len() + below.map(Self::items_within).sum::<usize>()
+    }
+
     pub(super) fn get(&self, key: &str) -> Option<&Node> {
         self.entry(key).map(|entry| &entry.node).filter(|node| !matches!(node.value, Value::Null))
     }
