@@ -2,6 +2,7 @@
 
 #![no_main]
 
+use mesolet_contract::identity::{Enrolment, Verdict};
 use mesolet_contract::{Answer, Envelope, Error, Request, Secrets};
 use mesolet_fuzz::within;
 
@@ -31,4 +32,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     check(bytes, Request::decode, |it| it.encode(Secrets::Send).unwrap());
     check(bytes, Answer::decode, Answer::encode);
+    check(bytes, Enrolment::decode, Enrolment::encode);
+    check(bytes, Verdict::decode, Verdict::encode);
 });
