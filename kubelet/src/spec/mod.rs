@@ -27,6 +27,7 @@ use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol,
 
 pub(crate) use self::admit::{admit, admit_visitor};
 use self::expand::expand;
+pub(crate) use self::security::is_privileged;
 use crate::events::Events;
 use crate::objects::Objects;
 use crate::volumes::Mounted;
@@ -79,7 +80,7 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
         host_ipc: spec.host_ipc == Some(true),
         pid: pid_namespace(pod),
         sysctls: sysctls.map(|sysctl| (admit::dotted(&sysctl.name), sysctl.value.clone())).collect(),
-        privileged: pod.all_containers().any(security::is_privileged),
+        privileged: pod.all_containers().any(is_privileged),
         cgroup_parent: String::new(),
         log_dir: PathBuf::new(),
         state_dir: context.node.pod_dir(context.uid).join("runtime"),

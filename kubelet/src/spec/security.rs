@@ -22,7 +22,7 @@ const MASKED: [&str; 12] = [
 ];
 const READ_ONLY: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
-pub(super) fn is_privileged(container: &Container) -> bool {
+pub(crate) fn is_privileged(container: &Container) -> bool {
     container.security_context.as_ref().is_some_and(|security| security.privileged == Some(true))
 }
 

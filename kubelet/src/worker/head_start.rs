@@ -15,6 +15,7 @@ use tracing::Instrument;
 use super::{Errand, Tools, Worker};
 use crate::mutex::lock;
 use crate::plan::Input;
+use crate::spec;
 
 pub(crate) struct HeadStart {
     /// Its objects hold the watch of Services open, which the pod's containers will need.
@@ -26,9 +27,12 @@ pub(crate) struct HeadStart {
 }
 
 impl HeadStart {
-    /// A host port is not the pod's until it is admitted, and a deadline counts from the sandbox's labels.
+    /// A host port is not the pod's until it is admitted, a deadline counts from the sandbox's labels, and only the
+    /// API server's word can make a sandbox privileged.
     pub(crate) fn suits(pod: &Pod) -> bool {
-        requests::host_ports(pod).is_empty() && pod.pod_spec().active_deadline_seconds.is_none()
+        requests::host_ports(pod).is_empty()
+            && pod.pod_spec().active_deadline_seconds.is_none()
+            && !pod.all_containers().any(spec::is_privileged)
     }
 
     pub(crate) fn begin(tools: Arc<Tools>, bundle: Bundle) -> Self {
@@ -50,6 +54,10 @@ impl HeadStart {
         let expected = self.errand.pod();
         bound.full_name() == expected.full_name()
             && PodSpec { node_name: None, ..bound.pod_spec().clone() } == *expected.pod_spec()
+    }
+
+    pub(super) fn started(&self) -> jiff::Timestamp {
+        self.errand.started
     }
 
     /// Returns once nothing more is being made.

@@ -103,7 +103,10 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
         runtime: host.runtime.info().name.clone(),
         longest_restart_wait: host.settings().max_container_restart_period,
     };
-    let (errand, has_remains) = (Errand::new(tools, source, bundle), matches!(past, Past::Remains));
+    let (mut errand, has_remains) = (Errand::new(tools, source, bundle), matches!(past, Past::Remains));
+    if let Past::HeadStart(head_start) = &past {
+        errand.started = head_start.started();
+    }
     let (probe_results, mut probed) = mpsc::channel(1);
     let mut worker = Worker {
         planner: Planner::new(errand.bundle.pod().clone(), surroundings, has_remains, errand.started),
