@@ -35,7 +35,6 @@ pub(super) struct Budget {
 
 /// An agent that is being cleared for a pod, and takes none of lower priority meanwhile.
 pub(super) struct Promise {
-    pod: PodUid,
     priority: i32,
     victims: Vec<PodUid>,
     until: Instant,
@@ -104,7 +103,7 @@ impl Core {
             self.notices.push_back(Notice::Preempted { victim: victim.clone(), by: uid.clone(), agent: agent.clone() });
         }
         let until = now + grace.min(Duration::from_secs(3600)) + PATIENCE;
-        let promise = Promise { pod: uid.clone(), priority, victims, until, cleared: false };
+        let promise = Promise { priority, victims, until, cleared: false };
         self.agents.entry(agent.clone()).or_default().promise = Some(promise);
         self.pods.entry(uid.clone()).and_modify(|pod| pod.nominated = Some(agent.clone()));
         self.timers.set(Timer::Promise(agent.clone()), now + CHECK);
@@ -172,17 +171,26 @@ impl Core {
     }
 
     pub(super) fn check_promise(&mut self, now: Instant, id: &AgentId) {
-        let Some(promise) = self.agents.get_mut(id).and_then(|agent| agent.promise.as_mut()) else { return };
+        let Some(promise) = self.agents.get_mut(id).and_then(|agent| agent.promise.as_mut()) else {
+            // The agent has been forgotten, and its promise with it.
+            return self.withdraw_nomination(now, id);
+        };
         let cleared = promise.victims.iter().all(|victim| !self.task_of.contains_key(victim));
         if std::mem::replace(&mut promise.cleared, cleared) || now >= promise.until {
-            let uid = promise.pod.clone();
             self.end_promise(now, id);
-            self.pods.entry(uid.clone()).and_modify(|pod| pod.nominated = None);
-            self.notices.push_back(Notice::Nominated(uid, None));
-            self.timers.set_by(Timer::Explain, now + CHECK);
+            self.withdraw_nomination(now, id);
         } else {
             self.timers.set(Timer::Promise(id.clone()), now + CHECK);
         }
+    }
+
+    /// The pod for which the agent was being cleared may preempt again.
+    fn withdraw_nomination(&mut self, now: Instant, id: &AgentId) {
+        if let Some((uid, pod)) = self.pods.iter_mut().find(|(_, pod)| pod.nominated.as_ref() == Some(id)) {
+            pod.nominated = None;
+            self.notices.push_back(Notice::Nominated(uid.clone(), None));
+        }
+        self.timers.set_by(Timer::Explain, now + CHECK);
     }
 
     /// The agent was declined on behalf of the pods that it was kept from.

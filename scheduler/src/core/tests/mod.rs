@@ -419,6 +419,22 @@ fn preemption_takes_the_least_that_will_do_and_keeps_the_room_for_its_pod() {
 }
 
 #[test]
+fn a_nomination_ends_when_its_agent_goes() {
+    let mut bench = Bench::new();
+    bench.fill(&[("a", "mid", 5), ("a", "low", 1), ("b", "peer", 9), ("b", "three", 3)]);
+    bench.add_with("urgent", "2", json!({}), json!({"priority": 9}));
+    bench.pass(10);
+    assert_eq!(bench.victims(), ["mid", "low"]);
+
+    bench.status("low", TaskState::TaskGoneByOperator, Source::Master);
+    bench.status("mid", TaskState::TaskGoneByOperator, Source::Master);
+    bench.agents.remove(0);
+    bench.hear(events::failure(&"a".into(), None));
+    bench.pass(5);
+    assert!(bench.notices.iter().any(|notice| matches!(notice, Notice::Nominated(_, None))));
+}
+
+#[test]
 fn preemption_prefers_a_more_important_victim_to_breaking_a_budget() {
     for (allowed, expected) in [(1, "low"), (0, "three")] {
         let mut bench = Bench::new();
