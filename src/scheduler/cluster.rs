@@ -51,7 +51,11 @@ fn lifetime(text: &str) -> Result<Duration, String> {
 
 impl Options {
     /// `None` with no `--kubeconfig`. Tells the framework's executors where the API server is.
-    pub(super) async fn connect(self, framework: &mut Framework) -> anyhow::Result<Option<ClusterOptions>> {
+    pub(super) async fn connect(
+        self,
+        framework: &mut Framework,
+        proxy_identity: bool,
+    ) -> anyhow::Result<Option<ClusterOptions>> {
         let Some(path) = self.kubeconfig else { return Ok(None) };
         let config = kubeconfig::load(&path).await?;
         let server = self.advertise_api_server.unwrap_or_else(|| config.cluster_url.to_string());
@@ -79,6 +83,7 @@ impl Options {
                 server_authorities,
                 client_authorities,
                 lifetime: self.node_certificate_lifetime,
+                proxy_identity,
             },
             volumes: VolumeOptions::of(framework),
             connection: Connection::new(config)

@@ -17,6 +17,10 @@ pub(super) struct Options {
 }
 
 impl Options {
+    pub(super) fn needs_proxy_identity(&self) -> bool {
+        self.nodes.needs_proxy_identity()
+    }
+
     /// Hands the flags on to executors, and serves them the programs for which no flag names a place.
     pub(super) fn apply(&self, framework: &mut Framework, cluster: &ClusterOptions, tasks: &mut JoinSet<()>) {
         let has_flag = |prefix: &str| framework.executor_args.iter().any(|arg| arg.starts_with(prefix));

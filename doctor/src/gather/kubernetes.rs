@@ -14,13 +14,6 @@ use super::skew;
 use crate::SchedulerPlan;
 use crate::facts::{Flags, Kubernetes, Node};
 
-/// The last is for kube-proxy's certificates.
-const SIGNERS: [&str; 3] = [
-    "kubernetes.io/kube-apiserver-client-kubelet",
-    "kubernetes.io/kubelet-serving",
-    "kubernetes.io/kube-apiserver-client",
-];
-
 pub(super) async fn connect(path: &Path) -> Result<(Client, http::Uri), String> {
     let config = kubeconfig::load(path).await.map_err(|error| error.to_string())?;
     let url = config.cluster_url.clone();
@@ -30,8 +23,7 @@ pub(super) async fn connect(path: &Path) -> Result<(Client, http::Uri), String> 
 pub(super) async fn gather(plan: &SchedulerPlan, path: &Path) -> Result<Kubernetes, String> {
     let (client, url) = connect(path).await?;
     let version = client.apiserver_version().await.map_err(|error| explain(&error))?.git_version;
-    let signers = &SIGNERS[..if plan.proxy_identity { 3 } else { 2 }];
-    let lacking = lacking_permissions(&client, &plan.namespace, &plan.framework_name, signers).await;
+    let lacking = lacking_permissions(&client, &plan.namespace, &plan.framework_name, plan.proxy_identity).await;
     let review = Api::all(client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()).await;
     let nodes = Api::<v1::Node>::all(client.clone()).list(&ListParams::default()).await;
     let node = |node: v1::Node| {

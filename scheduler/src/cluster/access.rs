@@ -9,6 +9,7 @@ use kube::{Api, Client};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{explain, status_code};
 
+use super::identity;
 use crate::Error;
 
 #[derive(Clone, Copy)]
@@ -44,10 +45,15 @@ const NEEDS: &[(&str, &str, &[&str], Scope)] = &[
 ];
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
-pub(super) async fn check(client: &Client, namespace: &str, config_map: &str) -> Result<(), Error> {
+pub(super) async fn check(
+    client: &Client,
+    namespace: &str,
+    config_map: &str,
+    proxy_identity: bool,
+) -> Result<(), Error> {
     let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
     loop {
-        let error = match lacking_permissions(client, namespace, config_map, &[]).await {
+        let error = match lacking_permissions(client, namespace, config_map, proxy_identity).await {
             Ok(lacking) => {
                 return if lacking.is_empty() { Ok(()) } else { Err(Error::Forbidden(lacking.join(", "))) };
             }
@@ -70,21 +76,25 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str) ->
     }
 }
 
-/// What the client's user may not do, of all that a scheduler does, and of approving certificates from `signers`.
+/// What the client's user may not do, of all that a scheduler does. With `proxy_identity` it also approves
+/// kube-proxy's certificates.
 pub async fn lacking_permissions(
     client: &Client,
     namespace: &str,
     framework: &str,
-    signers: &[&str],
+    proxy_identity: bool,
 ) -> kube::Result<Vec<String>> {
     let own = (namespace, framework);
+    let approval = |signer: &str| ResourceAttributes {
+        name: Some(signer.to_owned()),
+        ..attributes("certificates.k8s.io", "signers", "approve", Scope::Everywhere, own)
+    };
+    // The API server also takes a rule for a whole domain of signers, which a review of one signer does not match.
+    let by_name = lacks(client, approval("kubernetes.io/*")).await?.is_some();
     let needs = NEEDS.iter().flat_map(|(group, resource, verbs, scope)| {
         verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))
     });
-    let approvals = signers.iter().map(|&signer| ResourceAttributes {
-        name: Some(signer.to_owned()),
-        ..attributes("certificates.k8s.io", "signers", "approve", Scope::Everywhere, own)
-    });
+    let approvals = identity::signers(proxy_identity).into_iter().filter(|_| by_name).map(approval);
     let asked = Vec::from_iter(needs.chain(approvals));
     Ok(try_join_all(asked.into_iter().map(|asked| lacks(client, asked))).await?.into_iter().flatten().collect())
 }

@@ -122,7 +122,7 @@ impl ClusterOptions {
     /// Returns once the API server answers and allows all that the scheduler does.
     pub(crate) async fn record(&self, framework_name: &str) -> Result<Record, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        access::check(&client, &self.namespace, framework_name).await?;
+        access::check(&client, &self.namespace, framework_name, self.certificates.proxy_identity).await?;
         Ok(Record::new(client, &self.namespace, framework_name))
     }
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use kube::Client;
-use mesolet_contract::identity::{Enrolment, Grant, Names, Verdict};
+use mesolet_contract::identity::{Enrolment, Grant, Names, Purpose, Verdict};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -32,6 +32,8 @@ pub struct CertificateOptions {
     pub client_authorities: String,
     /// The signer may allow less.
     pub lifetime: Duration,
+    /// Whether nodes ask for a certificate for kube-proxy too.
+    pub proxy_identity: bool,
 }
 
 impl CertificateOptions {
@@ -39,6 +41,12 @@ impl CertificateOptions {
     pub fn authorities(config: &kube::Config) -> String {
         config.root_cert.iter().flatten().map(|der| signing::pem("CERTIFICATE", der)).collect()
     }
+}
+
+/// Those whose certificates the scheduler approves.
+pub(super) fn signers(proxy_identity: bool) -> Vec<&'static str> {
+    let purposes = [Purpose::Client, Purpose::Serving].into_iter().chain(proxy_identity.then_some(Purpose::Proxy));
+    purposes.map(|purpose| signing::signer(purpose).0).collect()
 }
 
 pub(super) struct Issuer {

@@ -14,7 +14,8 @@ use serde_json::json;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn signer(purpose: Purpose) -> (&'static str, &'static str) {
+/// Its name, and the usage to ask it for.
+pub(super) fn signer(purpose: Purpose) -> (&'static str, &'static str) {
     match purpose {
         Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
         Purpose::Serving => ("kubernetes.io/kubelet-serving", "server auth"),
