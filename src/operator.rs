@@ -3,11 +3,9 @@
 pub(crate) mod text;
 
 use std::env;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
-use mesolet_pod::printable;
 use mesolet_scheduler::Error;
 use mesolet_scheduler::operator::{Password, Posting, Scheduler};
 
@@ -77,44 +75,31 @@ impl Target {
 
     /// Returns one that has answered, and is the cluster's.
     pub(crate) async fn scheduler(&self, cluster: Option<&Cluster>) -> Result<Scheduler, Error> {
-        let advised = |error: Error, advice: &str| match error {
-            Error::Unanswered { .. } => Error::Operator(format!("{error}; {}", printable(advice))),
-            other => other,
-        };
         let cluster = match (self.named_scheduler()?, cluster) {
             (Some(named), _) => return Ok(named),
             (None, Some(cluster)) => cluster,
             (None, None) => {
                 let local = self.at(DEFAULT_ADDRESS)?;
                 let advice = "set KUBECONFIG, or give --kubeconfig or --scheduler";
-                return local.settings().await.map(|_| local).map_err(|error| advised(error, advice));
+                return local.settings().await.map(|_| local).map_err(|error| error.if_unanswered(advice));
             }
         };
-        let Posting { address: Some(address), host, framework, .. } = self.posting(cluster).await? else {
-            return Err(Error::Operator(format!(
+        let posting = self.posting(cluster).await?;
+        posting.leader(self.password()?).await?.ok_or_else(|| {
+            Error::Operator(format!(
                 "the kubeconfig's cluster has no scheduler on record in the ConfigMap {}/{}; give its \
                  --framework-name and --scheduler-namespace, or --scheduler",
                 self.scheduler_namespace, self.framework_name
-            )));
-        };
-        let host = host.unwrap_or_default();
-        let advice = if address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_loopback()) {
-            format!("the last leader listened on the loopback of {host}: run this there, or give --scheduler")
-        } else {
-            format!("the last leader was on {host}: start it, or give --scheduler")
-        };
-        let leader = self.at(&address)?;
-        let found = leader.status().await.map_err(|error| advised(error, &advice))?.overview.framework.id;
-        match framework.zip(found) {
-            Some((ours, found)) if ours.value != found => Err(Error::Operator(
-                printable(&format!("the scheduler at {address} is another cluster's; {advice}")).into_owned(),
-            )),
-            _ => Ok(leader),
-        }
+            ))
+        })
     }
 
     fn at(&self, address: &str) -> Result<Scheduler, Error> {
-        Scheduler::new(address, self.password_file.as_deref().map(Password::read).transpose()?)
+        Scheduler::new(address, self.password()?)
+    }
+
+    fn password(&self) -> Result<Option<Password>, Error> {
+        self.password_file.as_deref().map(Password::read).transpose()
     }
 }
 

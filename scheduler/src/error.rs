@@ -1,6 +1,8 @@
 use std::io;
 use std::net::SocketAddr;
 
+use mesolet_pod::printable;
+
 /// Why a scheduler cannot start or go on. Its pods are left running.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,4 +34,14 @@ pub enum Error {
     Listen { address: SocketAddr, flag: &'static str, cause: io::Error },
     #[error("cannot serve this program to agents: {0}; install it on them and name it with --executor-path")]
     Supply(io::Error),
+}
+
+impl Error {
+    /// Adds the way out, if the trouble is that no scheduler answers.
+    pub fn if_unanswered(self, advice: &str) -> Self {
+        match self {
+            Self::Unanswered { .. } => Self::Operator(format!("{self}; {}", printable(advice))),
+            other => other,
+        }
+    }
 }

@@ -1,13 +1,16 @@
 //! Where a cluster's leader says it is: in annotations of the framework's ConfigMap, which only a leader writes.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::explain;
+use mesolet_pod::printable;
 use mesolet_proto::v1::FrameworkId;
 
+use super::{Password, Scheduler};
 use crate::Error;
 use crate::cluster::Record;
 
@@ -41,5 +44,29 @@ impl Posting {
         let framework = Record::decode(&object).map_err(failed)?.framework.map(FrameworkId::new);
         let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
         Ok(Self { framework, master, host, address })
+    }
+
+    /// The leader, once it has answered as this framework's. `None` if no address is on record.
+    pub async fn leader(&self, password: Option<Password>) -> Result<Option<Scheduler>, Error> {
+        let Some(address) = &self.address else { return Ok(None) };
+        let host = self.host.as_deref().unwrap_or_default();
+        let advice = if self.is_on_loopback() {
+            format!("the last leader listened on the loopback of {host}: run this there, or give --scheduler")
+        } else {
+            format!("the last leader was on {host}: start it, or give --scheduler")
+        };
+        let leader = Scheduler::new(address, password)?;
+        let found = leader.status().await.map_err(|error| error.if_unanswered(&advice))?.overview.framework.id;
+        match self.framework.as_ref().zip(found) {
+            Some((ours, found)) if ours.value != found => Err(Error::Operator(
+                printable(&format!("the scheduler at {address} is another cluster's; {advice}")).into_owned(),
+            )),
+            _ => Ok(Some(leader)),
+        }
+    }
+
+    /// Whether the address leads to the leader only on its own host.
+    pub fn is_on_loopback(&self) -> bool {
+        self.address.as_ref().is_some_and(|text| text.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback()))
     }
 }
