@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use mesolet_contract::{ExecutorSpec, Program, sandbox_path};
-use mesolet_proto::client::{AgentClient, Auth, Notice, SchedulerClient, Settings};
+use mesolet_proto::client::{AgentClient, Notice, SchedulerClient, Settings};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
 use mesolet_proto::v1::framework_info::{Capability, capability};
@@ -108,10 +108,7 @@ fn framework_info(plan: &SchedulerPlan, settings: &Settings) -> FrameworkInfo {
         name: NAME.to_owned(),
         user: "root".to_owned(),
         roles: vec![plan.role.clone()],
-        principal: match &settings.auth {
-            Some(Auth::Basic { principal, .. }) => Some(principal.clone()),
-            _ => None,
-        },
+        principal: settings.principal().map(str::to_owned),
         capabilities: kinds.map(|kind| Capability { r#type: Some(kind.into()) }).collect(),
         ..FrameworkInfo::default()
     }

@@ -1,6 +1,5 @@
 //! Whether the master would let the framework in, and have something to offer it.
 
-use mesolet_proto::client::Auth;
 use mesolet_proto::resources::{CPUS, MEM, Scalar};
 
 use super::mesos_version;
@@ -15,10 +14,7 @@ const ALLOW: &str = "let the principal register_frameworks in the role, and run_
 pub(super) fn judge<'a>(notes: &mut Notes, plan: &SchedulerPlan, facts: &'a Cluster) -> Option<&'a Master> {
     match (&facts.master, &plan.mesos.client) {
         (Some(Ok(master)), Ok(client)) => {
-            let principal = match &client.auth {
-                Some(Auth::Basic { principal, .. }) => Some(principal.as_str()),
-                _ => None,
-            };
+            let principal = client.principal();
             let subscribed = facts.probe.as_ref().map(|probe| probe.as_ref().map(drop));
             mesos_version(notes, "master", &master.version);
             credentials(notes, master, principal, subscribed);

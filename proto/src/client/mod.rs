@@ -32,6 +32,16 @@ pub struct Settings {
     pub domain_socket: Option<PathBuf>,
 }
 
+impl Settings {
+    /// A token names none.
+    pub fn principal(&self) -> Option<&str> {
+        match &self.auth {
+            Some(Auth::Basic { principal, .. }) => Some(principal),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub enum Auth {
     Basic { principal: String, secret: String },

@@ -14,7 +14,7 @@ use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{About, Event, Recorder};
 use mesolet_kubeapi::{Watched, explain, status_code, watch};
 use mesolet_pod::PodName;
-use mesolet_proto::client::{Auth, MasterClient, Settings};
+use mesolet_proto::client::{MasterClient, Settings};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::v1::master::Call;
 use mesolet_proto::v1::master::call::{self, Type};
@@ -48,10 +48,7 @@ impl VolumeOptions {
 
     /// Serves claims until it is dropped.
     pub(super) async fn serve(self, framework: String, client: Client, recorder: Recorder) {
-        let principal = match &self.settings.auth {
-            Some(Auth::Basic { principal, .. }) => Some(principal.clone()),
-            _ => None,
-        };
+        let principal = self.settings.principal().map(str::to_owned);
         let owner = Owner { role: self.role, principal, framework };
         match MasterClient::new(self.masters, &self.settings) {
             Ok(master) => Provisioner { client, master, recorder, owner }.run().await,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
-use mesolet_proto::client::{self, Auth, MasterClient, MasterEvents, SchedulerClient};
+use mesolet_proto::client::{self, MasterClient, MasterEvents, SchedulerClient};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, DISK, MEM};
 use mesolet_proto::v1::framework_info::{Capability, capability};
@@ -91,10 +91,7 @@ impl Driver {
             name: framework.name,
             user: "root".to_owned(),
             roles: vec![framework.policy.role.clone()],
-            principal: match &framework.client.auth {
-                Some(Auth::Basic { principal, .. }) => Some(principal.clone()),
-                _ => None,
-            },
+            principal: framework.client.principal().map(str::to_owned),
             checkpoint: Some(true),
             hostname,
             webui_url,
