@@ -9,6 +9,7 @@ use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
 use crate::core::AgentFacts;
+use crate::place::ATTRIBUTE_PREFIX;
 
 /// Marks the Nodes that this framework made.
 pub const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
@@ -67,9 +68,8 @@ pub(super) fn new(agent: &AgentId, facts: &AgentFacts, framework: &str, max_pods
 pub(super) fn metadata_patch(node: &Node, agent: &AgentId, facts: &AgentFacts) -> Option<Value> {
     let (wanted, none) = (labels(facts), BTreeMap::new());
     let present = node.metadata.labels.as_ref().unwrap_or(&none);
-    let is_ours = |key: &str, value: &str| {
-        key.starts_with("k8s.mesosphere.io/attribute-") || (key, value) == (NO_LOAD_BALANCERS, WHILE_IDLE)
-    };
+    let is_ours =
+        |key: &str, value: &str| key.starts_with(ATTRIBUTE_PREFIX) || (key, value) == (NO_LOAD_BALANCERS, WHILE_IDLE);
     let stale = present.iter().filter(|(key, value)| is_ours(key, value) && !wanted.contains_key(key.as_str()));
     let differs = |key: &str, value: &str| present.get(key).is_none_or(|has| has != value && key != NO_LOAD_BALANCERS);
     let missing = wanted.iter().filter(|(key, value)| differs(key, value)).map(|(key, value)| (*key, Some(*value)));

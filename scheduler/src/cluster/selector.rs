@@ -6,7 +6,7 @@ use std::str::FromStr;
 use mesolet_proto::v1::scheduler::attribute_constraint::{self, Predicate, predicate};
 use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints, offer_constraints};
 
-const ATTRIBUTE_PREFIX: &str = "k8s.mesosphere.io/attribute-";
+use crate::place::{ATTRIBUTE_PREFIX, Node};
 
 /// Written as `rack=a,class!=db,ssd,!legacy`. A name with a slash is a label, and one without is an agent's attribute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl FromStr for AgentSelector {
 impl AgentSelector {
     pub fn admits_agent(&self, agent: &mesolet_proto::v1::AgentInfo) -> bool {
         let port = agent.port().try_into().unwrap_or_default();
-        self.admits(&crate::place::Node::new(&agent.hostname, port, &agent.attributes, agent.domain.as_ref()).labels)
+        self.admits(&Node::new(&agent.hostname, port, &agent.attributes, agent.domain.as_ref()).labels)
     }
 
     pub(super) fn admits(&self, labels: &BTreeMap<String, String>) -> bool {

@@ -33,7 +33,7 @@ mod weights;
 pub(crate) use self::claims::Binding;
 pub(crate) use self::constraints::admit;
 pub(crate) use self::fit::{Claim, Needs, Site};
-pub(crate) use self::node::Node;
+pub(crate) use self::node::{ATTRIBUTE_PREFIX, Node};
 pub(crate) use self::placer::{Choice, Fit, Judge, Placer};
 pub use self::ports::{InvalidPorts, PortSet};
 pub(crate) use self::reasons::{Explanation, Miss, Outlook, describe, explain};

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use mesolet_proto::resources::{CPUS, DISK, MEM, Scalar};
 
 use crate::operator::{Diagnosis, State};
-use crate::place::{Explanation, Miss, Outlook};
+use crate::place::{ATTRIBUTE_PREFIX, Explanation, Miss, Outlook};
 
 /// Of a pod that many kinds of agent turn down.
 const MISSES_ADVISED: usize = 3;
@@ -196,7 +196,7 @@ fn advise(miss: &Miss, market: Market) -> (&'static str, Vec<String>) {
 }
 
 fn labelling(label: &str) -> String {
-    match label.strip_prefix("k8s.mesosphere.io/attribute-") {
+    match label.strip_prefix(ATTRIBUTE_PREFIX) {
         Some(attribute) => format!("Or start an agent with --attributes={}.", attribute.replacen('=', ":", 1)),
         None => format!(
             "Or give a node the label {label}. A Mesos attribute NAME is the label k8s.mesosphere.io/attribute-NAME."
