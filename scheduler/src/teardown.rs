@@ -8,6 +8,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
+use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, status_code};
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::resources::Resources;
@@ -18,6 +19,7 @@ use tokio::time::{Instant, sleep};
 use crate::Error;
 use crate::cluster::FRAMEWORK_ID;
 use crate::roster::StateDir;
+use crate::storage::label;
 
 /// Resources are in use until their executor has stopped its pods.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -117,10 +119,7 @@ impl Teardown {
     }
 
     async fn reserved(&self) -> Result<Vec<(AgentId, String, Resources)>, Error> {
-        let is_ours = |resource: &Resource| {
-            let labels = resource.reservations.last().and_then(|reservation| reservation.labels.as_ref());
-            labels.and_then(|labels| labels.get(FRAMEWORK_ID)) == Some(self.framework.as_str())
-        };
+        let is_ours = |resource: &Resource| label(resource, FRAMEWORK_LABEL) == Some(self.framework.as_str());
         let held = self.master.agents().await?.agents.into_iter().filter_map(|agent| {
             let held = Some(Resources::from(agent.total_resources).filter(is_ours)).filter(|held| !held.is_empty())?;
             Some((agent.agent_info.id?, agent.agent_info.hostname, held))

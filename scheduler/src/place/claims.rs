@@ -12,10 +12,10 @@ use super::index::Tally;
 use super::node::{REGION, ZONE};
 use super::profile::ClaimUse;
 use super::{Miss, Node};
+use crate::storage::{SELECTED_NODE, bound_to};
 
 const BIND_COMPLETED: &str = "pv.kubernetes.io/bind-completed";
 const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
-const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 const OLD_CLASS: &str = "volume.beta.kubernetes.io/storage-class";
 const NO_PROVISIONER: &str = "kubernetes.io/no-provisioner";
 /// Each old spelling with the new one.
@@ -70,8 +70,7 @@ impl Storage {
             let miss = |state: &'static str| Miss::Claim { name: name.name.clone(), state };
             let claim = self.claims.get(name).ok_or_else(|| miss("does not exist"))?;
             let mut owners = claim.metadata.owner_references.iter().flatten().filter(|it| it.controller == Some(true));
-            let volume_name =
-                claim.spec.as_ref().and_then(|spec| spec.volume_name.as_ref()).filter(|it| !it.is_empty());
+            let volume_name = bound_to(claim);
             if claim.metadata.deletion_timestamp.is_some() {
                 return Err(miss("is being deleted"));
             } else if claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Lost")) {

@@ -48,7 +48,7 @@ pub(super) fn size(resource: &Resource) -> Scalar {
     Scalar::from_f64(resource.scalar.map_or(0.0, |scalar| scalar.value))
 }
 
-pub(super) fn label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
+pub(crate) fn label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
     resource.reservations.last()?.labels.as_ref()?.get(key)
 }
 

@@ -18,8 +18,8 @@ use mesolet_contract::volumes::{FRAMEWORK_LABEL, PROVISIONER, VOLUME_LABEL};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::{AgentId, Resource};
 
-pub(crate) use self::disk::{Disk, Owner, is_earmarked, take_room};
-use self::disk::{label, size};
+use self::disk::size;
+pub(crate) use self::disk::{Disk, Owner, is_earmarked, label, take_room};
 pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_to, class_name, is_mesos_volume, request};
 use self::objects::{Fate, NODE, fate, objection, persistent_volume, volume_name};
 
