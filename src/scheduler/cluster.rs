@@ -8,9 +8,6 @@ use mesolet_daemon::duration;
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_scheduler::{AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
 
-/// The kubelet's own default.
-const MAX_PODS: u64 = 250;
-
 #[derive(clap::Args)]
 #[group(id = "scheduler-cluster")]
 #[command(next_help_heading = "Kubernetes")]
@@ -93,7 +90,6 @@ impl Options {
             kubelet_port: self.kubelet_port,
             namespace: self.namespace,
             rate: Rate { per_second: self.api_qps.into(), burst: self.api_qps.saturating_mul(2) },
-            max_pods: framework.kubelet_flags.get("max-pods").and_then(|text| text.parse().ok()).unwrap_or(MAX_PODS),
         }))
     }
 }

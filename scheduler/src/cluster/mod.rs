@@ -68,8 +68,6 @@ pub struct ClusterOptions {
     pub namespace: String,
     /// For writes to pods. Nodes and Leases never wait behind those.
     pub rate: Rate,
-    /// The kubelets' limit, for the Nodes that have no kubelet yet.
-    pub max_pods: u64,
     pub certificates: CertificateOptions,
     pub volumes: VolumeOptions,
 }
@@ -131,13 +129,13 @@ impl Cluster {
     /// Returns when every kind of object has been listed, so that the core knows all bound pods before it hears of
     /// their tasks.
     pub(crate) async fn start(options: ClusterOptions, framework: Option<String>, core: &mut Core) -> Self {
-        let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, max_pods, .. } = options;
+        let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, .. } = options;
         let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
         let client = connection.client(Rate::UNLIMITED);
         core.join_cluster(kubelet_port);
         let mut cluster = Self {
             pods: Pods::new(scheduler_name),
-            nodes: Nodes::new(agent_selector, max_pods, framework),
+            nodes: Nodes::new(agent_selector, core.placer().max_pods(), framework),
             facts: Facts::default(),
             changes: SelectAll::new(),
             writes: JoinSet::new(),

@@ -78,6 +78,11 @@ impl Placer {
         }
     }
 
+    /// The kubelets' limit, as the scheduler's settings have it.
+    pub(crate) fn max_pods(&self) -> u64 {
+        self.max_pods
+    }
+
     /// From now on an agent takes no pod until [`Self::set_node`] has told of its Node.
     pub(crate) fn require_nodes(&mut self) {
         self.nodes.get_or_insert_default();
