@@ -48,7 +48,7 @@ pub(crate) use self::rollout::RolloutState;
 use self::seats::Seats;
 use self::sweeps::Sweeps;
 use self::tasks::Task;
-pub(crate) use self::tasks::{Ending, Launch};
+pub(crate) use self::tasks::{Ending, Launch, is_silence};
 pub(crate) use self::timers::Timers;
 pub(crate) use self::view::{AgentSighting, PodState, PodView, TaskView, View};
 use crate::place::{Binding, Explanation, Node, Placer};

@@ -67,7 +67,7 @@ impl Ending {
 }
 
 /// Nobody knows whether the task still runs.
-fn is_silence(state: TaskState) -> bool {
+pub(crate) fn is_silence(state: TaskState) -> bool {
     matches!(state, TaskState::TaskUnreachable | TaskState::TaskUnknown)
 }
 

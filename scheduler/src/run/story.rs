@@ -7,6 +7,7 @@ use mesolet_proto::v1::TaskState;
 
 use super::Step;
 use super::verdict::container_obstacle;
+use crate::core::is_silence;
 
 const MAX_HELD: usize = 16;
 
@@ -128,7 +129,7 @@ impl Story {
 
     pub(super) fn status(&mut self, progress: &Progress) -> Vec<(Step, String)> {
         let mut steps = Vec::new();
-        let silent = matches!(progress.state, TaskState::TaskUnreachable | TaskState::TaskUnknown);
+        let silent = is_silence(progress.state);
         match (std::mem::replace(&mut self.silent, silent), silent) {
             (false, true) => steps.push((Step::Warning, "its agent is unreachable; the pod may still run".to_owned())),
             (true, false) => steps.push((Step::Wait, "its agent is back".to_owned())),

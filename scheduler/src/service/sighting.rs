@@ -13,7 +13,7 @@ use mesolet_proto::v1::TaskState;
 use super::Inside;
 use super::history::Course;
 use super::holdings::Amount;
-use crate::core::{PodState, TaskView};
+use crate::core::{PodState, TaskView, is_silence};
 use crate::operator::{AgentState, Diagnosis, PodReport, State, TaskReport};
 use crate::place::Explanation;
 use crate::why::containers::{self, Evidence};
@@ -201,7 +201,7 @@ impl Sighting {
                 .filter(|_| explanation.as_ref().is_none_or(|it| it.misses.is_empty()))
                 .unwrap_or_else(|| placement::diagnose(explanation.as_ref(), setting.market)),
             Stage::Launched(it) => match it.state {
-                TaskState::TaskUnreachable | TaskState::TaskUnknown => task::unreachable(node, &it.agent, true),
+                state if is_silence(state) => task::unreachable(node, &it.agent, true),
                 _ if setting.agent == Some(AgentState::Disconnected) => task::unreachable(node, &it.agent, false),
                 state if it.killing || state == TaskState::TaskKilling => task::stopping(),
                 state => by_containers()

@@ -10,7 +10,7 @@ use mesolet_contract::{ContainerState, ContainerSummary, Progress, TaskId};
 use mesolet_pod::{PodExt, PodName, PodUid};
 use mesolet_proto::v1::TaskState;
 
-use crate::core::{Core, Ending, Notice};
+use crate::core::{Core, Ending, Notice, is_silence};
 use crate::operator::{Entry, Source, StartTimes};
 
 const ENDED_KEPT: usize = 1000;
@@ -191,7 +191,7 @@ impl Course {
             (self.progress.as_ref().map(|it| it.state), self.progress.as_ref().and_then(|it| it.healthy));
         let mut entries = Vec::new();
         if was != Some(progress.state) {
-            let silent = matches!(progress.state, TaskState::TaskUnreachable | TaskState::TaskUnknown);
+            let silent = is_silence(progress.state);
             let said = progress.summary.is_none().then(|| progress.message.clone());
             let said = progress.ip.map(|ip| format!("at {ip}")).or(said).unwrap_or_default();
             entries.push(Entry::new(time, Source::Task, silent, progress.state.as_str_name(), &said));
