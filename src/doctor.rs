@@ -15,6 +15,7 @@ use mesolet_proto::detect::Endpoint;
 use mesolet_scheduler::operator::Password;
 
 use self::settings::Settings;
+use crate::progress::colours_are_welcome;
 
 const AGENTS_NAMED: usize = 3;
 
@@ -64,7 +65,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let (what, report) = runtime.block_on(examine(options))?;
     // A lookup of a name that timed out must not hold the exit up.
     runtime.shutdown_background();
-    let coloured = io::stdout().is_terminal() && crate::run::terminal::colours_are_welcome();
+    let coloured = io::stdout().is_terminal() && colours_are_welcome();
     let text = if json { serde_json::to_string_pretty(&report)? } else { text(what, &report, coloured) };
     _ = writeln!(io::stdout(), "{text}");
     Ok(if report.count(Status::Failure) == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -11,6 +11,7 @@ mod local;
 mod logging;
 mod manual;
 mod operator;
+mod progress;
 mod run;
 mod scheduler;
 mod status;

@@ -1,7 +1,7 @@
 //! `mesolet run`: runs the pods of some manifests as Mesos tasks, once, and shows them.
 
 mod scratch;
-pub(crate) mod terminal;
+mod terminal;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -19,9 +19,10 @@ use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use self::scratch::Scratch;
-use self::terminal::{Ended, Terminal, Tone};
+use self::terminal::{Ended, Terminal};
 use crate::framework;
 use crate::kubelet_flags::KubeletFlags;
+use crate::progress::{self, Tone};
 
 const NOT_RUN: u8 = 125;
 const INTERRUPTED: u8 = 130;
@@ -82,7 +83,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         code
     };
     Ok(ExitCode::from(attempt().unwrap_or_else(|error| {
-        terminal::say(Tone::Error, "error", &format!("{error:#}"));
+        progress::say(Tone::Error, "error", &format!("{error:#}"));
         NOT_RUN
     })))
 }
@@ -90,12 +91,12 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 /// Says all that is amiss before anything starts. `None` if any pod cannot be run.
 fn read(options: &Options) -> Option<Vec<Bundle>> {
     let say = |tone, word, lines: &[manifest::Diagnostic]| {
-        lines.iter().for_each(|line| terminal::say(tone, word, &line.to_string()));
+        lines.iter().for_each(|line| progress::say(tone, word, &line.to_string()));
     };
     let manifests = match manifest::read(&options.files) {
         Ok(manifests) => manifests,
         Err(errors) => {
-            errors.to_string().lines().for_each(|line| terminal::say(Tone::Error, "error", line));
+            errors.to_string().lines().for_each(|line| progress::say(Tone::Error, "error", line));
             return None;
         }
     };
@@ -108,7 +109,7 @@ fn read(options: &Options) -> Option<Vec<Bundle>> {
         say(Tone::Error, "error", &workload.refusals);
     }
     if manifests.workloads.is_empty() {
-        terminal::say(Tone::Error, "error", "there is nothing to run: no Pod, and no workload with a pod template");
+        progress::say(Tone::Error, "error", "there is nothing to run: no Pod, and no workload with a pod template");
         return None;
     }
     let runnable = |workload: manifest::Workload| {
@@ -141,7 +142,7 @@ async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u
         }
     };
     if tokio::time::timeout(WARDEN_PATIENCE, cleared).await.is_err() {
-        terminal::say(
+        progress::say(
             Tone::Warning,
             "warning",
             &format!("the executor's warden has yet to remove {}", node_dir.display()),

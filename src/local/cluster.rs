@@ -9,7 +9,7 @@ use anyhow::Context;
 use mesolet_daemon::shutdown;
 use mesolet_local::{Error, Image, LocalCluster, Status, Wishes};
 
-use crate::run::terminal::{Tone, say};
+use crate::progress::{Tone, say};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

@@ -7,6 +7,8 @@ use jiff::Timestamp;
 use mesolet_pod::printable;
 use mesolet_scheduler::operator::State;
 
+use crate::progress::colours_are_welcome;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ink {
     Plain,
@@ -29,10 +31,7 @@ impl Ink {
 
     /// Whatever `text` holds stays on its line.
     pub(crate) fn paint(self, text: &str) -> String {
-        static COLOURED: LazyLock<bool> = LazyLock::new(|| {
-            let declined = std::env::var_os("NO_COLOR").is_some_and(|it| !it.is_empty());
-            is_screen() && !declined
-        });
+        static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal() && colours_are_welcome());
         let code = match self {
             Self::Plain => None,
             Self::Faint => Some("2"),

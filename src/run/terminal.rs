@@ -2,48 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::sync::LazyLock;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use mesolet_pod::{Bundle, PodExt, PodName, printable};
 use mesolet_scheduler::run::{Order, Report, Step};
 use tokio::sync::{mpsc, watch};
 
+use crate::progress::{Tone, say};
+
 /// A longer line is broken, so that one container cannot fill the memory or hold the others' lines back.
 const MAX_LINE: usize = 1 << 20;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tone {
-    Step,
-    Note,
-    Warning,
-    Error,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ended {
     AllShown,
     ReaderLeft,
     WriteFailed,
-}
-
-pub(crate) fn colours_are_welcome() -> bool {
-    std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
-        && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
-}
-
-/// One line on stderr, whatever `text` holds.
-pub(crate) fn say(tone: Tone, word: &str, text: &str) {
-    static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal() && colours_are_welcome());
-    let colour = match tone {
-        Tone::Step => 32,
-        Tone::Note => 36,
-        Tone::Warning => 33,
-        Tone::Error => 31,
-    };
-    let word = if *COLOURED { format!("\x1b[1;{colour}m{word:>8}\x1b[0m") } else { format!("{word:>8}") };
-    // With stderr closed there is nowhere to complain.
-    _ = io::stderr().write_all(format!("{word} {}\n", printable(text.trim_end())).as_bytes());
 }
 
 pub(super) struct Terminal {
