@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use mesolet_contract::Demand;
+use mesolet_pod::PodExt;
 use mesolet_pod::manifest::{self, Workload};
-use mesolet_pod::{Bytes, Millicpus, PodExt};
 use serde::Serialize;
+
+use crate::default_requests::DefaultRequests;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -25,29 +27,6 @@ pub(crate) struct Options {
 enum Format {
     Table,
     Json,
-}
-
-#[derive(Clone, Copy, Debug, clap::Args)]
-pub(crate) struct DefaultRequests {
-    /// The CPU that a pod's task takes if the pod requests none
-    #[arg(long, value_name = "QUANTITY", value_parser = positive::<Millicpus>,
-          default_value_t = mesolet_contract::DefaultRequests::default().cpu)]
-    pub(crate) default_cpu: Millicpus,
-    /// The memory that a pod's task takes if the pod requests none
-    #[arg(long, value_name = "QUANTITY", value_parser = positive::<Bytes>,
-          default_value_t = mesolet_contract::DefaultRequests::default().memory)]
-    pub(crate) default_memory: Bytes,
-}
-
-impl From<DefaultRequests> for mesolet_contract::DefaultRequests {
-    fn from(flags: DefaultRequests) -> Self {
-        Self { cpu: flags.default_cpu, memory: flags.default_memory }
-    }
-}
-
-fn positive<T: std::str::FromStr<Err: ToString> + Default + PartialEq>(text: &str) -> Result<T, String> {
-    let amount = text.parse::<T>().map_err(|error| error.to_string())?;
-    if amount == T::default() { Err("it must be more than zero".to_owned()) } else { Ok(amount) }
 }
 
 #[derive(Serialize)]

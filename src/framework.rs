@@ -11,7 +11,7 @@ use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{Invalid, validate_role};
 use mesolet_scheduler::{Framework, Placement, Policy, PortSet, Strategy, Supply, Weights};
 
-use crate::check::DefaultRequests;
+use crate::default_requests::DefaultRequests;
 use crate::kubelet_flags::KubeletFlags;
 
 #[derive(clap::Args)]

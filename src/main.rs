@@ -1,6 +1,7 @@
 //! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
 
 mod check;
+mod default_requests;
 mod doctor;
 mod executor;
 mod flags;
