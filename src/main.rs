@@ -1,4 +1,7 @@
 //! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
+//!
+//! The other files are shared: `flags`, `framework`, `default_requests` and `kubelet_flags` hold flags, `operator`
+//! finds a running scheduler, and `logging` and `progress` write to standard error.
 
 mod check;
 mod default_requests;

@@ -1,3 +1,5 @@
+//! The errors of a scheduler, and of the operators' commands.
+
 use std::io;
 use std::net::SocketAddr;
 

@@ -2,6 +2,7 @@
 //!
 //! | module | job |
 //! |---|---|
+//! | `policy` | What the operator decides about placing and launching pods. |
 //! | `place` | Pure. Whether a pod fits an agent, what it takes there, and why not. |
 //! | `core` | Pure. Offers, tasks, executors and reconciliation: events and the time in, calls and a deadline out. |
 //! | `storage` | Pure. Claims as Mesos reservations and persistent volumes. |

@@ -1,7 +1,16 @@
 //! The scheduler's side of an API server: pods in, and bindings, Nodes, Leases and events out.
 //!
-//! `pods` and `nodes` are pure, and say what to write through `chores`; `writes` does it, and this module connects them.
-//! `identity` gives executors their certificates, and `volumes` gives claims Mesos's volumes.
+//! | module | job |
+//! |---|---|
+//! | `pods`, `nodes` | Pure. They say what to write, and this module connects them to watches and writes. |
+//! | `pod_status`, `node_object` | What those writes hold. |
+//! | `chores`, `writes` | Which objects are due a write, and carrying it out. |
+//! | `facts` | The objects that placement only reads. |
+//! | `selector` | Which agents become Nodes. |
+//! | `access`, `record` | The check of the scheduler's rights, and the ConfigMap with the framework's ID. |
+//! | `identity` | Gives executors their certificates. |
+//! | `volumes` | Gives claims Mesos's volumes. |
+//! | `maintenance` | Cordons and evicts for Mesos's maintenance. |
 
 mod access;
 mod chores;

@@ -2,6 +2,19 @@
 //!
 //! The caller reports what has happened, calls [`Core::advance`] with the time, takes the actions and notices, and
 //! comes back by [`Core::deadline`]. Any call may be lost, so whatever matters is repeated until Mesos shows its effect.
+//!
+//! | module | job |
+//! |---|---|
+//! | `pods`, `tasks`, `agents` | What should run, what does, and where. |
+//! | `offers`, `choose` | Answering offers, with the placer's choice of agent. |
+//! | `gangs`, `preempt`, `seats` | Pods that launch together, that make room, or that wait for their claims. |
+//! | `binding` | What differs beside an API server. |
+//! | `reconcile` | Asking the master about tasks. |
+//! | `requests`, `rollout` | Messages to executors, and their upgrades. |
+//! | `sweeps` | Clearing an agent after a dead executor. |
+//! | `view`, `inventory` | The state, for the operator's port. |
+//! | `calls`, `timers` | The calls of the scheduler API, and named deadlines. |
+//! | `rehearsal` | The core with no Mesos, for tests and benchmarks. |
 
 mod agents;
 mod binding;

@@ -3,7 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `reports` | What the operator's port says of the cluster and of one pod. |
-//! | `posting` | Where a cluster's leader says it is. |
+//! | `posting` | Where a cluster's leader says it is, and finding it there. |
 //! | `client` | Asking it. |
 
 mod client;
