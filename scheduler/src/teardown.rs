@@ -8,6 +8,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
+use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, status_code};
 use mesolet_proto::client::MasterClient;
@@ -47,8 +48,9 @@ impl Teardown {
     /// Changes nothing.
     pub async fn survey(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
         let state = master.state().await?;
+        let agents = state.get_agents.unwrap_or_default();
         // A teardown at such a time has been seen to crash the master, and would miss those agents' reservations.
-        if let waiting @ 1.. = state.get_agents.map_or(0, |listed| listed.recovered_agents.len()) {
+        if let waiting @ 1.. = agents.recovered_agents.len() {
             return Err(Error::Teardown(format!(
                 "the master has restarted and still waits for {waiting} agents; try again later"
             )));
@@ -62,7 +64,21 @@ impl Teardown {
         let tasks = tasks.map(|task| task.name).collect();
         let mut teardown = Self { master, api, framework, name, tasks, reservations: Vec::new(), nodes: Vec::new() };
         teardown.reservations = teardown.reserved().await?.into_iter().map(|(_, host, held)| (host, held)).collect();
-        teardown.nodes = teardown.own_nodes().await?.iter().map(ResourceExt::name_any).collect();
+        let nodes = teardown.own_nodes().await?;
+        // A master that knows neither the framework nor a live Node's agent is another cluster's. Deleting the Node
+        // would have its pods replaced while they still run.
+        let is_listed = |node: &Node| {
+            let agent = node.annotations().get(AGENT_ID).map(AgentId::new);
+            agents.agents.iter().any(|listed| listed.agent_info.id == agent)
+        };
+        if let Some(node) = nodes.iter().find(|node| teardown.name.is_none() && is_ready(node) && !is_listed(node)) {
+            return Err(Error::Teardown(format!(
+                "this master knows neither the framework nor the agent of its Node {}, which is ready; check --master, \
+                 or wait until the Node is not ready",
+                node.name_any()
+            )));
+        }
+        teardown.nodes = nodes.iter().map(ResourceExt::name_any).collect();
         Ok(teardown)
     }
 
@@ -79,6 +95,7 @@ impl Teardown {
             sleep(RETRY).await;
         }
         let Some(api) = &self.api else { return Ok(()) };
+        let deadline = Instant::now() + PATIENCE;
         // A scheduler that has not yet heard of its end makes them again.
         while let nodes @ [_, ..] = self.own_nodes().await?.as_slice() {
             if Instant::now() > deadline {
@@ -138,6 +155,11 @@ impl Teardown {
             .filter(|node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value))
             .collect())
     }
+}
+
+fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
 async fn delete(api: &Client, node: &Node) -> Result<(), Error> {

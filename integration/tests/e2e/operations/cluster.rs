@@ -23,6 +23,10 @@ fn life_of_a_cluster(runtime: Runtime) {
     maintenance_cordons_and_evicts_within_budgets(&cluster);
 
     assert_eq!(services::traces(&cluster, "agent-1"), [true; 3]);
+    let stranger = machine.start_mesos(&[]);
+    let mut mistaken = machine.mesolet(&["teardown", "--yes", "--master", stranger.master()]);
+    let refusal = machine.output(mistaken.arg("--kubeconfig").arg(cluster.kubeconfig())).expect_code(1).stderr;
+    assert!(refusal.contains("check --master") && cluster.list("nodes").len() == 2, "{refusal}");
     let mut teardown = machine.mesolet(&["teardown", "--yes", "--master", cluster.master()]);
     let said = machine.output(teardown.arg("--kubeconfig").arg(cluster.kubeconfig())).success().stdout;
     assert!(said.contains("Nodes: 2\n    agent-1\n    agent-2\n"), "{said}");
