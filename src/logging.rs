@@ -14,7 +14,7 @@ static FORMAT: OnceLock<Format> = OnceLock::new();
 #[derive(clap::Args)]
 #[group(id = "logging")]
 pub(crate) struct Options {
-    /// How much to log: off, error, warn, info, debug or trace [default: info for services, warn for the rest]
+    /// How much to log: off, error, warn, info, debug or trace [default: warn for run and doctor, info for the rest]
     #[arg(long, global = true, value_name = "LEVEL")]
     log_level: Option<LevelFilter>,
     /// The form of the log; a scheduler hands it on to its executors

@@ -42,7 +42,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DIR")]
     static_pods: Option<PathBuf>,
     /// How often manifests are read in case a change went unreported
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse_period)]
     file_check_frequency: Duration,
     /// For the framework's ID and its journal. A scheduler with the same directory takes the pods over [default:
     /// /var/lib/mesolet/scheduler; with --kubeconfig none, and it only keeps the last good static pods]

@@ -61,12 +61,6 @@ impl Settings {
     }
 }
 
-/// The period of a loop, which must not be zero.
-pub(crate) fn interval(text: &str) -> Result<Duration, String> {
-    let period = mesolet_daemon::duration::parse(text).map_err(|error| error.to_string())?;
-    if period.is_zero() { Err("it must be more than zero".to_owned()) } else { Ok(period) }
-}
-
 /// The text of each setting that has a value, defaults included, by its flag.
 #[derive(Clone, Debug)]
 pub(crate) struct InForce(pub(crate) BTreeMap<String, String>);

@@ -26,7 +26,7 @@ pub(super) struct Options {
     #[arg(long, alias = "pod-manifest-path", value_name = "PATH")]
     config: Option<PathBuf>,
     /// How often --config is read again, besides when it is seen to change
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse_period)]
     file_check_frequency: Duration,
     /// A URL that serves a pod manifest
     #[arg(long, value_name = "URL")]
@@ -38,7 +38,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "FILE", requires = "manifest_url")]
     manifest_url_ca_file: Option<PathBuf>,
     /// How often --manifest-url is fetched
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration::parse_period)]
     http_check_frequency: Duration,
     /// The members of an etcd cluster that holds manifests, separated by commas
     #[arg(long, value_name = "URL", value_delimiter = ',')]
@@ -67,11 +67,6 @@ pub(super) struct Options {
     /// The key of --push-cert-file
     #[arg(long, value_name = "FILE", requires = "push_cert_file")]
     push_key_file: Option<PathBuf>,
-}
-
-fn period(text: &str) -> Result<Duration, String> {
-    let period = duration::parse(text).map_err(|error| error.to_string())?;
-    if period.is_zero() { Err("it must be more than zero".to_owned()) } else { Ok(period) }
 }
 
 pub(super) struct Sources(Vec<Opened>);

@@ -46,7 +46,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "N", default_value_t = 100)]
     event_burst: u32,
     /// How often the node's status is worked out; it is written when it has changed, and every five minutes
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = crate::settings::interval)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = mesolet_daemon::duration::parse_period)]
     node_status_update_frequency: Duration,
 }
 

@@ -23,7 +23,6 @@ use crate::cgroups::PodTree;
 use crate::host::{Host, Refusal};
 use crate::images::Images;
 use crate::mutex::lock;
-use crate::settings::interval;
 use crate::{Report, Stage};
 
 /// How long after its grace an evicted pod may take to give its resources back, before the next is evicted anyway.
@@ -52,10 +51,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
     eviction_pressure_transition_period: Duration,
     /// The longest time between two checks of the eviction thresholds
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = interval)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration::parse_period)]
     housekeeping_interval: Duration,
     /// How often the disk use of pods with a limit on it is measured
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = interval)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse_period)]
     volume_stats_agg_period: Duration,
     /// The least age of a dead container that is collected
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration::parse)]

@@ -20,6 +20,13 @@ pub enum ParseError {
     Malformed(String),
     #[error("{0:?} is too long a duration; the limit is 292 years")]
     TooLong(String),
+    #[error("it must be more than zero")]
+    Zero,
+}
+
+/// The period of a loop.
+pub fn parse_period(text: &str) -> Result<Duration, ParseError> {
+    Some(parse(text)?).filter(|period| !period.is_zero()).ok_or(ParseError::Zero)
 }
 
 /// Fits clap's `value_parser`. Go's limit of 292 years keeps `Instant + duration` from overflowing.

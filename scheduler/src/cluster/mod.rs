@@ -184,7 +184,9 @@ impl Cluster {
     pub(crate) async fn listen(&mut self) -> News {
         News(tokio::select! {
             Some(change) = self.changes.next() => Heard::Change(change),
-            Some(Ok(written)) = self.writes.join_next() => Heard::Written(written),
+            Some(written) = self.writes.join_next() => {
+                Heard::Written(written.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic())))
+            }
             (agent, executor, verdict) = self.issuer.next() => Heard::Verdict(agent, executor, verdict),
         })
     }
