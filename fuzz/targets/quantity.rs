@@ -21,9 +21,10 @@ fn check(text: &str) -> Option<Quantity> {
         let expected = float.clamp(0.0, i64::MAX as f64);
         assert!((quantity.whole() as f64 - expected).abs() <= 1.0 + expected * 1e-12, "{quantity} is not {float}");
     }
-    if !quantity.is_negative() && quantity.milli() < u64::MAX {
+    if quantity >= Quantity::default() && quantity.milli() < u64::MAX {
         assert_eq!(quantity.milli().div_ceil(1000), quantity.whole());
-        assert_eq!(Quantity::from_milli(quantity.milli()), quantity.rounded_to_milli());
+        assert!(Quantity::from_milli(quantity.milli()) >= quantity);
+        assert!(quantity.milli() == 0 || Quantity::from_milli(quantity.milli() - 1) < quantity);
         assert!(Quantity::from_bytes(quantity.whole()) >= quantity);
     }
     Some(quantity)
@@ -35,5 +36,5 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let sum = first + second;
     assert_eq!(sum, second + first);
     assert_eq!(sum.to_string().parse(), Ok(sum));
-    assert!(second.is_negative() || sum >= first);
+    assert!(second < Quantity::default() || sum >= first);
 });

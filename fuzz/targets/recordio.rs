@@ -2,11 +2,14 @@
 
 use bytes::Bytes;
 use mesolet_fuzz::{cuts, within};
-use mesolet_proto::recordio::{Decoder, Error, MAX_RECORD_BYTES, encode};
+use mesolet_proto::recordio::{Decoder, Error, encode};
+
+/// As `docs/limits.md` has it.
+const LIMIT: usize = 256 << 20;
 
 /// The records, and then whether the stream ended between two of them.
-fn read<'a>(limit: usize, chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Bytes>, Result<bool, Error>) {
-    let (mut decoder, mut records) = (Decoder::with_limit(limit), Vec::new());
+fn read<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Bytes>, Result<bool, Error>) {
+    let (mut decoder, mut records) = (Decoder::default(), Vec::new());
     for chunk in chunks {
         decoder.push(chunk);
         while let Some(next) = decoder.next_record().transpose() {
@@ -23,13 +26,16 @@ fn read<'a>(limit: usize, chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<By
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((cuts, wire)) = cuts(input) else { return };
-    for limit in [9, MAX_RECORD_BYTES] {
-        let whole = within(1024 + 64 * wire.len(), || read(limit, [wire]));
-        assert!(whole.0.iter().all(|record| record.len() <= limit));
-        assert_eq!(read(limit, cuts.of(wire)), whole);
+    let whole = within(1024 + 64 * wire.len(), || read([wire]));
+    assert_eq!(read(cuts.of(wire)), whole);
+
+    let first_line = wire.iter().position(|byte| *byte == b'\n').map(|end| &wire[..end]);
+    let digits = first_line.filter(|line| line.iter().all(u8::is_ascii_digit));
+    if digits.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).is_some_and(|length: usize| length > LIMIT) {
+        assert!(whole.0.is_empty() && whole.1.is_err());
     }
 
     let records = Vec::from_iter(wire.split(|byte| *byte == 0).map(Bytes::copy_from_slice));
     let written = Vec::from_iter(records.iter().flat_map(|record| encode(record)));
-    assert_eq!(read(MAX_RECORD_BYTES, cuts.of(&written)), (records, Ok(true)));
+    assert_eq!(read(cuts.of(&written)), (records, Ok(true)));
 });

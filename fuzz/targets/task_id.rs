@@ -14,7 +14,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(uid) = PodUid::new(uid) else { return };
     let attempt = text.bytes().fold(0_u32, |sum, byte| sum.rotate_left(8) ^ u32::from(byte));
     let id = TaskId::new(uid.clone(), &PodName { namespace: namespace.into(), name: name.into() }, attempt);
-    assert_eq!((id.uid(), id.attempt()), (&uid, attempt));
+    assert_eq!(id.uid(), &uid);
+    assert!(id.to_string().ends_with(&format!(".{attempt:08x}.v1")));
     assert_eq!(id.to_mesos().validate(), Ok(()));
     assert_eq!(id.to_string().parse(), Ok(id));
 });
