@@ -11,6 +11,9 @@ pub enum Error {
     Listen { address: SocketAddr, cause: io::Error },
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
+    /// The cause names the file.
+    #[error("{0}")]
+    Write(io::Error),
     #[error("{} is in use by another process; stop that one, or choose another --dir", .0.display())]
     Locked(PathBuf),
     #[error("{} has format version {found}, and this mesolet reads {known}; use the mesolet that wrote it, or another --dir", path.display())]

@@ -105,7 +105,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error>
 /// A record that has one writer, and need not outlive the machine.
 pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<(), Error> {
     let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, record }).map_err(io::Error::from);
-    bytes.and_then(|bytes| mesolet_daemon::atomic_file::write_unsynced(path, &bytes, 0o600)).map_err(Error::at(path))
+    mesolet_daemon::atomic_file::write_unsynced(path, &bytes.map_err(Error::at(path))?, 0o600).map_err(Error::Write)
 }
 
 fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<Versioned<T>, Error> {

@@ -18,7 +18,8 @@ impl LocalCluster {
     /// stay in the directory, unless it is purged.
     pub async fn down(&self, purge: bool, progress: Progress<'_>) -> Result<(), Error> {
         let (_lock, plan) = self.lock_existing()?;
-        if let Some(master) = &plan.master {
+        if plan.master.is_some() {
+            let master = plan.master_shown();
             progress("end", &format!("the framework on {master}"));
             if let Err(cause) = self.leave_mesos(&plan, purge).await {
                 progress("warning", &format!("any pods on {master} are left running: {cause}"));

@@ -147,7 +147,11 @@ impl Parts<'_> {
     pub(super) fn master(&self, host: &Host) -> Part {
         let args = ["local", "master", "--dir=master", "--allocation-interval=100ms"].map(str::to_owned);
         let args = args.into_iter().chain([format!("--listen={}", self.plan.master_address())]).collect();
-        self.part(host, "master", self.cluster.binary(), args)
+        self.part(host, "master", self.mesos_program(), args)
+    }
+
+    fn mesos_program(&self) -> PathBuf {
+        self.plan.mesos_program.clone().unwrap_or_else(|| self.cluster.binary())
     }
 
     pub(super) fn scheduler(&self, host: &Host, plane: &ControlPlane) -> Result<Part, Error> {
@@ -195,7 +199,7 @@ impl Parts<'_> {
             format!("--listen={}:5051", self.plan.address_of(place)),
             format!("--executor-environment-variables={}", json!(for_executors)),
         ];
-        self.part(host, "agent", self.cluster.binary(), args)
+        self.part(host, "agent", self.mesos_program(), args)
     }
 
     pub(super) fn daemon(&self, host: &Host, runtime: Runtime) -> Result<Part, Error> {
@@ -251,5 +255,5 @@ fn passed_on(names: &[&str]) -> BTreeMap<String, String> {
 }
 
 fn write(path: &Path, text: &str) -> Result<(), Error> {
-    atomic_file::write_unsynced(path, text.as_bytes(), 0o644).map_err(Error::at(path))
+    atomic_file::write_unsynced(path, text.as_bytes(), 0o644).map_err(Error::Write)
 }

@@ -86,7 +86,7 @@ pub(super) fn provide_key(stem: &Path) -> Result<(), Error> {
 }
 
 pub(super) fn write_secret(path: &Path, text: &str) -> Result<(), Error> {
-    atomic_file::write(path, text.as_bytes(), 0o600).map_err(Error::at(path))
+    atomic_file::write(path, text.as_bytes(), 0o600).map_err(Error::Write)
 }
 
 fn subject(user: &str, group: Option<&str>) -> DistinguishedName {

@@ -1,6 +1,7 @@
 //! What a cluster consists of: asked for by flags, and remembered from one `up` to the next.
 
 use std::net::Ipv4Addr;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,9 @@ pub struct Wishes {
     /// The cgroup below which the agents' containers go [default: /]
     #[arg(long, value_name = "PATH", value_parser = cgroup)]
     cgroup_root: Option<String>,
+    /// Run this in place of mesolet for the master and the agents. The tests put Apache Mesos behind it
+    #[arg(long, value_name = "FILE", hide = true, conflicts_with = "master")]
+    mesos_program: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -64,6 +68,7 @@ pub(super) struct Plan {
     pub(super) offline: bool,
     pub(super) args: Vec<Extra>,
     pub(super) cgroup_root: String,
+    pub(super) mesos_program: Option<PathBuf>,
     /// The control plane's. Local agents follow it in a /24.
     pub(super) address: Option<Ipv4Addr>,
     pub(super) ports: Ports,
@@ -115,6 +120,7 @@ impl Plan {
             offline: false,
             args: Vec::new(),
             cgroup_root: String::new(),
+            mesos_program: None,
             address: None,
             ports: Ports::USUAL,
         }
@@ -128,6 +134,7 @@ impl Plan {
             offline: wishes.offline.unwrap_or(self.offline),
             args: if wishes.args.is_empty() && !wishes.no_args { &self.args } else { &wishes.args }.clone(),
             cgroup_root: wishes.cgroup_root.as_ref().unwrap_or(&self.cgroup_root).clone(),
+            mesos_program: wishes.mesos_program.clone().or_else(|| self.mesos_program.clone()),
             ..self.clone()
         };
         let refuse = |flag, cause: String| Err(Error::Setting { flag, cause });
@@ -136,8 +143,8 @@ impl Plan {
             None if plan.master.is_some() => {
                 return refuse("master", format!("this cluster has local agents; {afresh}"));
             }
-            Some(master) if plan.agents > 0 => {
-                return refuse("agents", format!("this cluster uses {master}; {afresh}"));
+            Some(_) if plan.agents > 0 => {
+                return refuse("agents", format!("this cluster uses {}; {afresh}", self.master_shown()));
             }
             _ if plan.agents < self.agents => {
                 return refuse("agents", format!("this cluster has {}, and cannot lose any; {afresh}", self.agents));
@@ -174,6 +181,15 @@ impl Plan {
 
     pub(super) fn master_address(&self) -> String {
         self.master.clone().unwrap_or_else(|| format!("{}:5050", self.control_address()))
+    }
+
+    /// Without the password that a `zk://` URL may hold.
+    pub(super) fn master_shown(&self) -> String {
+        let address = self.master_address();
+        match address.parse::<mesolet_proto::detect::Masters>() {
+            Ok(masters) if address.contains('@') => masters.to_string(),
+            _ => address,
+        }
     }
 
     /// Its API needs no credentials, so on this machine's own network it stays on loopback.
@@ -230,6 +246,12 @@ mod tests {
         assert_eq!(plan.amended(&wishes("--agents 3"), true).unwrap().agents, 3);
         assert_eq!(plan.amended(&wishes("--no-args"), true).unwrap().args, []);
         assert!(!plan.amended(&wishes("--offline=false"), false).unwrap().offline);
+    }
+
+    #[test]
+    fn a_zookeeper_password_is_not_shown() {
+        let shown = first("--master zk://user:hunter2@zk1:2181/mesos").master_shown();
+        assert!(shown.contains("zk1:2181/mesos") && !shown.contains("hunter2"), "{shown}");
     }
 
     #[test]

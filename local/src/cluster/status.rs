@@ -59,7 +59,7 @@ impl LocalCluster {
         Ok(Status {
             ready: all_run && ready > 0 && (plan.master.is_some() || ready == nodes.len()),
             kubeconfig: self.kubeconfig(),
-            master: plan.master_address(),
+            master: plan.master_shown(),
             scheduler: plan.scheduler_address(),
             hosts,
             nodes: nodes.into_iter().map(|(name, lack)| (name, lack.unwrap_or("ready"))).collect(),

@@ -112,7 +112,7 @@ async fn check(plan: &Plan, ask_master: bool) -> Result<(), Error> {
     parts::check_installed(plan)?;
     // With credentials, only the scheduler can ask.
     if let Some(master) = plan.master.as_ref().filter(|_| ask_master && plan.credentials().is_empty()) {
-        let explain = |cause| format!("{cause}; is {master} a running Mesos master?");
+        let explain = |cause| format!("{cause}; is {} a running Mesos master?", plan.master_shown());
         count_agents(master).await.map_err(|cause| Error::Setting { flag: "master", cause: explain(cause) })?;
     }
     Ok(())
@@ -185,7 +185,8 @@ impl<'a> Start<'a> {
             let path = format!("/api/v1/namespaces/default/{object}");
             self.until("the controller manager", async || api.get(&path).await).await?;
         }
-        if plan.master.is_none() {
+        // With credentials, only the scheduler can ask.
+        if plan.master.is_none() && plan.credentials().is_empty() {
             self.until("the agents to register", async || self.agents_registered().await).await?;
         }
         self.until("the nodes", async || self.nodes_ready().await).await
