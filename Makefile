@@ -104,7 +104,7 @@ test-long: setup
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 \
 		--skip conformance:: --skip dist:: --skip faults:: --skip mesos_in_docker:: --skip placement:: \
-		--skip pods::soak --skip watching::
+		--skip pods::soak --skip real_mesos:: --skip watching::
 
 test-dashboard:
 	@scripts/setup dashboard

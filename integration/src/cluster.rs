@@ -8,10 +8,12 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 
 use crate::http::{self, Reply};
-use crate::{Kubectl, Machine, Output, Runtime, image, leftovers, wait_for};
+use crate::{Kubectl, Machine, Output, Runtime, image, leftovers, real_mesos, wait_for};
 
 /// In the machine's memory, where the daemons' syncs cost nothing.
 const DIR: &str = "/var/lib/cluster";
+/// The machine's address, as the hosts see it.
+const GATEWAY: &str = "10.201.0.254";
 const LINES_SHOWN: usize = 30;
 
 /// Its nodes are `agent-1`, `agent-2`, ... at 10.201.0.2, 10.201.0.3, ...; the control plane is at 10.201.0.1. The
@@ -27,7 +29,15 @@ impl Machine {
         let cluster = self.cluster();
         let runtime = if runtime == Runtime::Docker { "--runtime=docker" } else { "--runtime=cri" };
         let agents = format!("--agents={agents}");
-        cluster.local("up", &[&["--offline", runtime, &agents], flags].concat()).success();
+        let mut mesos = Vec::new();
+        if real_mesos::installation().is_some() {
+            let real = self.real_mesos_at(GATEWAY, true);
+            let given = real.credentials().into_iter().chain([("master", real.url().to_owned())]);
+            mesos.extend(given.map(|(flag, value)| format!("--arg=scheduler=--{flag}={value}")));
+            mesos.push(format!("--mesos-program={}", real.program().display()));
+        }
+        let mesos = Vec::from_iter(mesos.iter().map(String::as_str));
+        cluster.local("up", &[&["--offline", runtime, &agents], flags, &mesos].concat()).success();
         let archive = self.write("image.tar", image::archive());
         cluster.local("load", &["--archive", archive.to_str().unwrap()]).success();
         cluster
@@ -95,8 +105,12 @@ impl Cluster<'_> {
     /// The result of an operator call that takes no argument, such as `GET_TASKS`.
     #[track_caller]
     pub fn mesos(&self, kind: &str) -> Value {
-        let reply = http::post_json(self.master(), "/api/v1", &json!({"type": kind})).and_then(Reply::ok).unwrap();
-        reply.json()[kind.to_lowercase()].take()
+        let call = json!({"type": kind});
+        let mut answer = match self.machine.real_mesos.get() {
+            Some(real) => real.call(self.master(), &call),
+            None => http::post_json(self.master(), "/api/v1", &call).and_then(Reply::ok).unwrap().json(),
+        };
+        answer[kind.to_lowercase()].take()
     }
 
     /// Waits until Mesos's live tasks and the pods that are bound and have not ended match one to one.

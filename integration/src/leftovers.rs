@@ -100,7 +100,9 @@ impl Machine {
         let below = roots.flat_map(|hierarchy| walk(&hierarchy.join(&self.cgroup_root()[1..])));
         let foreign =
             |path: &Path| path.file_stem().is_some_and(|name| name.to_string_lossy().ends_with(FOREIGN_CGROUP));
-        below.filter(|path| path.is_dir() && !foreign(path)).collect()
+        // A real agent keeps its root, but not what it makes there.
+        let agents = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("mesos-"));
+        below.filter(|path| path.is_dir() && !foreign(path) && !agents(path)).collect()
     }
 }
 

@@ -12,6 +12,7 @@
 //! | `process` | Programs, with their output captured. |
 //! | `kubelet` | A standalone kubelet, and short manifests. |
 //! | `mesos` | A master and an agent. |
+//! | `real_mesos` | Apache Mesos in their place. |
 //! | `control_plane`, `kubectl` | etcd, an API server and its controllers, and their client. |
 //! | `cluster` | A whole cluster, by `mesolet local up`. |
 //! | `host`, `api` | One of its hosts, from outside, and a cheap client of its API server. |
@@ -38,6 +39,7 @@ mod machine;
 mod mesos;
 mod namespaces;
 mod process;
+mod real_mesos;
 mod registry;
 mod wait;
 
@@ -57,6 +59,7 @@ pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, Process};
+pub use real_mesos::RealMesos;
 pub use registry::Registry;
 pub use wait::{Outcome, wait_for};
 

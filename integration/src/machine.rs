@@ -6,13 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::{env, thread};
 
 use crate::daemon::uses_systemd;
 use crate::namespaces::Namespaces;
-use crate::{Output, Process, Runtime, image, leftovers};
+use crate::{Output, Process, RealMesos, Runtime, image, leftovers};
 
 const LINES_SHOWN: usize = 60;
 /// containerd logs an error for every question about a container that has gone.
@@ -28,6 +28,9 @@ pub struct Machine {
     pub(crate) host: Option<Namespaces>,
     /// The address of a Mesos that is not the test's own.
     pub(crate) master: Option<String>,
+    pub(crate) real_mesos: OnceLock<RealMesos>,
+    /// The real master and agent that serve each `run` with no `--master`.
+    pub(crate) for_runs: OnceLock<[Option<Process>; 2]>,
     pub(crate) initial_mounts: BTreeSet<String>,
     /// What the test itself started, and so is no leftover.
     pub(crate) spawned: Mutex<BTreeSet<i32>>,
@@ -105,6 +108,8 @@ impl Machine {
             daemon: Mutex::default(),
             host,
             master: None,
+            real_mesos: OnceLock::new(),
+            for_runs: OnceLock::new(),
             initial_mounts: leftovers::mount_points(),
             spawned: Mutex::default(),
             files_made: AtomicUsize::new(0),
@@ -149,6 +154,9 @@ impl Machine {
     pub fn mesolet(&self, args: &[&str]) -> Command {
         let mut command = self.command(self.binary());
         command.args(args);
+        for (flag, value) in self.real_mesos.get().map(RealMesos::credentials).unwrap_or_default() {
+            command.env(format!("MESOLET_{}", flag.to_uppercase().replace('-', "_")), value);
+        }
         command
     }
 
@@ -196,12 +204,11 @@ impl Machine {
     }
 
     pub fn spawn_run(&self, manifest: &str, flags: &[&str]) -> Process {
+        let chosen = flags.iter().any(|flag| flag.starts_with("--master") || flag.starts_with("--resources"));
+        let mesos = if chosen { Vec::new() } else { self.flags_for_run() };
         let mut command = self.mesolet(&["run"]);
         command.arg(self.write(format!("manifests/pod-{}.yaml", self.next_number()), manifest)).args(flags);
-        if let Some(master) = self.master.as_ref().filter(|_| !flags.iter().any(|flag| flag.starts_with("--master"))) {
-            command.args(["--master", master]);
-        }
-        self.spawn(command)
+        self.spawn(command.args(mesos))
     }
 
     pub(crate) fn next_number(&self) -> usize {

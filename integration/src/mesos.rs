@@ -3,14 +3,16 @@ use std::sync::Mutex;
 use serde_json::{Value, json};
 
 use crate::http::{self, Reply};
-use crate::{Machine, Process, wait_for};
+use crate::{Machine, Process, RealMesos, real_mesos, wait_for};
 
 const MASTER: &str = "127.0.0.1:5050";
 const AGENT: &str = "127.0.0.1:5051";
 
-/// A master with one agent: the local Mesos, or the one in `MESOLET_TEST_MASTER`, which takes no faults.
+/// A master with one agent: the local Mesos; or the one in `MESOLET_TEST_MESOS`, which can only be killed; or the one
+/// in `MESOLET_TEST_MASTER`, which takes no faults at all.
 pub struct Mesos<'m> {
     machine: &'m Machine,
+    real: Option<&'m RealMesos>,
     master_flags: Vec<String>,
     agent_flags: Vec<String>,
     master: Mutex<Option<Process>>,
@@ -26,8 +28,9 @@ impl Machine {
     pub fn start_mesos_with(&self, master_flags: &[&str], agent_flags: &[&str]) -> Mesos<'_> {
         let owned = |flags: &[&str]| flags.iter().map(|&flag| flag.to_owned()).collect();
         let (master_flags, agent_flags) = (owned(master_flags), owned(agent_flags));
-        let mesos =
-            Mesos { machine: self, master_flags, agent_flags, master: Mutex::default(), agent: Mutex::default() };
+        let real = real_mesos::installation().filter(|_| self.master.is_none()).map(|_| self.real_mesos());
+        let (master, agent) = Default::default();
+        let mesos = Mesos { machine: self, real, master_flags, agent_flags, master, agent };
         if self.master.is_some() {
             assert!(mesos.master_flags.is_empty() && mesos.agent_flags.is_empty(), "flags need on_both_runtimes!");
         } else {
@@ -37,18 +40,43 @@ impl Machine {
         wait_for("an agent to register", || mesos.ask("GET_AGENTS")["agents"][0]["active"] == true);
         mesos
     }
+
+    /// What makes `run` use real Mesos, if one is asked for.
+    pub(crate) fn flags_for_run(&self) -> Vec<String> {
+        if let Some(master) = &self.master {
+            return vec![format!("--master={master}")];
+        }
+        if real_mesos::installation().is_none() {
+            return Vec::new();
+        }
+        self.for_runs.get_or_init(|| {
+            let Mesos { master, agent, .. } = self.start_mesos(&[]);
+            [agent, master].map(|process| process.into_inner().unwrap())
+        });
+        // As with the Mesos inside `run`.
+        let allowances = ["--unmanaged-ports=all", "--allow-plaintext-secrets"].map(str::to_owned);
+        [format!("--master={}", self.real_mesos().url())].into_iter().chain(allowances).collect()
+    }
 }
 
 impl Mesos<'_> {
-    /// `host:port`
+    /// `host:port`, or with `MESOLET_TEST_MESOS` a `zk://` URL.
     pub fn master(&self) -> &str {
+        if let Some(real) = self.real {
+            return real.url();
+        }
         self.machine
             .master
             .as_deref()
             .map_or(MASTER, |master| master.trim_start_matches("http://").trim_end_matches('/'))
     }
 
-    /// `host:port` of the local Mesos's agent.
+    /// Unless this is the local Mesos, or one from outside.
+    pub fn real(&self) -> Option<&RealMesos> {
+        self.real
+    }
+
+    /// `host:port` of the machine's own agent.
     pub fn agent(&self) -> &str {
         self.assert_local();
         AGENT
@@ -63,6 +91,9 @@ impl Mesos<'_> {
     /// Any operator call; `null` if it has no result.
     #[track_caller]
     pub fn call(&self, call: &Value) -> Value {
+        if let Some(real) = self.real {
+            return real.call(MASTER, call);
+        }
         let reply = http::post_json(self.master(), "/api/v1", call).and_then(Reply::ok).unwrap();
         if reply.body.is_empty() { Value::Null } else { reply.json() }
     }
@@ -103,6 +134,7 @@ impl Mesos<'_> {
     #[track_caller]
     pub fn add_fault(&self, address: &str, rule: &Value) {
         self.assert_local();
+        assert!(self.real.is_none(), "only the local Mesos takes rules for faults");
         http::post_json(address, "/faults", rule).and_then(Reply::ok).unwrap();
     }
 
@@ -114,12 +146,16 @@ impl Mesos<'_> {
 
     fn start(&self, part: &str, address: &str, more: &[&str], flags: &[String]) -> Process {
         self.assert_local();
-        let mut command = self.machine.mesolet(&["local", part, "--listen", address]);
+        let mut command = self.machine.command(self.real.map_or_else(|| self.machine.binary(), RealMesos::program));
+        command.args(["local", part, "--listen", address]);
         command.arg("--dir").arg(self.machine.dir().join(part)).args(more).args(flags);
         // Executors inherit nothing, and one that a test launches by hand must keep to this machine's cgroups too.
         let inherited = json!({"MESOLET_CGROUP_ROOT": self.machine.cgroup_root()});
         let process = self.machine.spawn(command.env("MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES", inherited.to_string()));
-        process.wait_until("an answer", || http::get(address, "/health").and_then(Reply::ok).is_ok());
+        process.wait_until("an answer", || match self.real {
+            Some(real) => real.request(address, "/health", None).is_ok(),
+            None => http::get(address, "/health").and_then(Reply::ok).is_ok(),
+        });
         process
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use mesolet_contract::output::{self, Entry, Reader};
 use mesolet_contract::{Answer, ExecutorSpec, Program, Progress, Request, Secrets, TaskId, task_info};
 use mesolet_integration::{Machine, Mesos, wait_for};
-use mesolet_proto::client::{Notice, SchedulerClient, Settings};
+use mesolet_proto::client::{Auth, Notice, SchedulerClient, Settings};
 use mesolet_proto::resources::parse_resources;
 use mesolet_proto::v1::framework_info::{Capability, capability};
 use mesolet_proto::v1::offer::{Operation, operation};
@@ -29,6 +29,18 @@ pub(super) struct Framework<'m> {
     answers: Vec<Answer>,
 }
 
+fn settings(mesos: &Mesos) -> Settings {
+    let mut settings = Settings::default();
+    if let Some(real) = mesos.real() {
+        let given = std::collections::BTreeMap::from_iter(real.credentials());
+        let secret = std::fs::read_to_string(&given["secret-file"]).unwrap();
+        settings.auth = Some(Auth::Basic { principal: given["principal"].clone(), secret });
+        [settings.tls.ca, settings.tls.cert, settings.tls.key] =
+            ["ca-file", "cert-file", "key-file"].map(|flag| Some(given[flag].as_str().into()));
+    }
+    settings
+}
+
 impl<'m> Framework<'m> {
     pub(super) fn new(machine: &'m Machine, mesos: &Mesos, executor_flags: &[&str]) -> Self {
         let mut args = vec![format!("--root-dir={}", root(machine).display()), "--temporary-root".to_owned()];
@@ -37,7 +49,7 @@ impl<'m> Framework<'m> {
         Self {
             machine,
             runtime: tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
-            client: SchedulerClient::new(mesos.master().parse().unwrap(), &Settings::default()).unwrap(),
+            client: SchedulerClient::new(mesos.master().parse().unwrap(), &settings(mesos)).unwrap(),
             spec: ExecutorSpec { program, args, shutdown_grace: Duration::from_secs(60) },
             executor: None,
             executors: 0,

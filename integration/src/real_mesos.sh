@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# Takes the command line of `mesolet local master` or `mesolet local agent`, and runs Apache Mesos instead.
+# Its folder holds `settings`, and with TLS the keys. Mesos reads MESOS_* as flags, which its command line overrides.
+# shellcheck disable=SC2034
+set -euo pipefail
+here=$(dirname "$0") part=$2
+shift 2
+prefix='' secure='' zookeeper='' cgroup_root=''
+# shellcheck source=/dev/null
+source "$here/settings"
+
+flags=() for_executors=${MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES-'{}'}
+while (($#)); do
+  if [[ $1 == *=* ]]; then name=${1%%=*} value=${1#*=}; else name=$1 value=$2 && shift; fi
+  shift
+  name=${name#--}
+  case $name in
+  dir) MESOS_WORK_DIR=$(realpath -m "$value") ;;
+  listen) MESOS_IP=${value%:*} MESOS_PORT=${value##*:} ;;
+  executor-environment-variables) for_executors=$value ;;
+  master | log-level) ;;
+  *) flags+=("--${name//-/_}=$value") ;;
+  esac
+done
+export MESOS_WORK_DIR MESOS_IP MESOS_PORT
+set -a
+
+if [[ $secure ]]; then
+  LIBPROCESS_SSL_ENABLED=true
+  LIBPROCESS_SSL_CA_FILE=$here/ca.crt LIBPROCESS_SSL_CERT_FILE=$here/peer.crt LIBPROCESS_SSL_KEY_FILE=$here/peer.key
+  # An agent passes none of its own variables on.
+  for name in "${!LIBPROCESS_SSL_@}"; do
+    [[ $for_executors == '{}' ]] && comma='' || comma=,
+    for_executors="${for_executors%\}}$comma\"$name\":\"${!name}\"}"
+  done
+  LIBPROCESS_SSL_VERIFY_SERVER_CERT=true LIBPROCESS_SSL_REQUIRE_CLIENT_CERT=true
+  LIBPROCESS_SSL_HOSTNAME_VALIDATION_SCHEME=openssl
+  # No cipher of Mesos's default list is one that mesolet has.
+  [[ ${STOCK_CIPHERS-} ]] || LIBPROCESS_SSL_CIPHERS=ECDHE+AESGCM
+  MESOS_AUTHENTICATE_HTTP_READONLY=true MESOS_AUTHENTICATE_HTTP_READWRITE=true
+fi
+
+if [[ $part == master ]]; then
+  MESOS_ZK=$zookeeper MESOS_QUORUM=1 MESOS_HOSTNAME_LOOKUP=false
+  if [[ $secure ]]; then
+    MESOS_CREDENTIALS=$here/credentials.json MESOS_AUTHENTICATE_AGENTS=true MESOS_AUTHENTICATE_FRAMEWORKS=true
+    MESOS_AUTHENTICATE_HTTP_FRAMEWORKS=true MESOS_HTTP_FRAMEWORK_AUTHENTICATORS=basic
+  fi
+  exec "$prefix/sbin/mesos-master" "${flags[@]}"
+fi
+
+MESOS_MASTER=$zookeeper MESOS_LAUNCHER_DIR=$prefix/libexec/mesos MESOS_SYSTEMD_ENABLE_SUPPORT=false
+MESOS_RUNTIME_DIR=/run/mesos/$MESOS_PORT MESOS_FETCHER_CACHE_DIR=$MESOS_WORK_DIR/fetched
+MESOS_DOCKER_STORE_DIR=$MESOS_WORK_DIR/store MESOS_EXECUTOR_ENVIRONMENT_VARIABLES=$for_executors
+MESOS_CGROUPS_ROOT=${cgroup_root#/}/mesos-$MESOS_IP MESOS_ISOLATION=cgroups/cpu,cgroups/mem
+[[ $MESOS_IP == 127.* ]] && MESOS_HOSTNAME=localhost || MESOS_HOSTNAME=$HOSTNAME
+if [[ $secure ]]; then
+  MESOS_ISOLATION+=,filesystem/linux,namespaces/pid
+  MESOS_CREDENTIAL=$here/credential.json MESOS_HTTP_CREDENTIALS=$here/credentials.json
+  MESOS_AUTHENTICATE_HTTP_EXECUTORS=true MESOS_JWT_SECRET_KEY=$here/secret
+fi
+if [[ -e /sys/fs/cgroup/cgroup.controllers ]]; then
+  mkdir -p "/sys/fs/cgroup/$MESOS_CGROUPS_ROOT"
+  for cgroup in "" "$cgroup_root"; do echo +cpu +memory >"/sys/fs/cgroup$cgroup/cgroup.subtree_control"; done
+elif mountpoint -q /sys/fs/cgroup/unified; then
+  # Mesos refuses a host with both versions. Only the agent's own mounts lose the empty one.
+  exec unshare --mount --propagation slave sh -c 'umount /sys/fs/cgroup/unified && exec "$@"' sh \
+    "$prefix/sbin/mesos-agent" "${flags[@]}"
+fi
+exec "$prefix/sbin/mesos-agent" "${flags[@]}"

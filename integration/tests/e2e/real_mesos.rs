@@ -1,0 +1,238 @@
+//! What only Apache Mesos can show. `make test-real-mesos` runs these, and other modules' tests on it too.
+
+use std::fs;
+use std::path::Path;
+
+use mesolet_integration::*;
+use serde_json::{Value, json};
+
+const AGENT: &str = "10.200.0.1:5051";
+
+fn start(machine: &Machine, part: &str, address: &str, flags: &[&str]) -> Process {
+    let real = machine.real_mesos();
+    let mut command = machine.command(real.program());
+    command.args(["local", part, "--listen", address, "--dir", &address.replace(':', "-")]).args(flags);
+    let inherited = json!({"MESOLET_CGROUP_ROOT": machine.cgroup_root()});
+    let process = machine.spawn(command.arg(format!("--executor-environment-variables={inherited}")));
+    process.wait_until("an answer", || real.request(address, "/health", None).is_ok());
+    process
+}
+
+/// Three masters, of which two must be alive.
+struct Masters<'m> {
+    machine: &'m Machine,
+    all: Vec<(String, Process)>,
+}
+
+impl<'m> Masters<'m> {
+    fn start(machine: &'m Machine) -> Self {
+        let mut masters = Self { machine, all: Vec::new() };
+        [5050, 5060, 5070].into_iter().for_each(|port| masters.add(format!("{NODE_IP}:{port}")));
+        masters
+    }
+
+    fn add(&mut self, address: String) {
+        let process = start(self.machine, "master", &address, &["--quorum=2"]);
+        self.all.push((address, process));
+    }
+
+    /// The leader's place in `all`, and its answer. The others redirect.
+    fn ask(&self, kind: &str) -> (usize, Value) {
+        let (real, call) = (self.machine.real_mesos(), json!({"type": kind}));
+        let (place, body) = wait_for("a leading master", || {
+            let mut all = self.all.iter().enumerate();
+            all.find_map(|(place, (address, _))| Some((place, real.request(address, "/api/v1", Some(&call)).ok()?)))
+        });
+        (place, serde_json::from_str::<Value>(&body).unwrap()[kind.to_lowercase()].take())
+    }
+
+    /// Returns its address.
+    fn kill_leader(&mut self) -> String {
+        self.all.remove(self.ask("GET_TASKS").0).0
+    }
+
+    #[track_caller]
+    fn wait_for_running(&self, pods: &[&str]) {
+        wait_for(&format!("the tasks to be those of {pods:?}"), || {
+            let tasks = self.ask("GET_TASKS").1;
+            let describe = |task: &Value| format!("{} {}", task["name"], task["state"]);
+            let mut found = Vec::from_iter(tasks["tasks"].as_array().into_iter().flatten().map(describe));
+            found.sort();
+            let wanted = pods.iter().map(|pod| format!(r#""{pod}.default" "TASK_RUNNING""#));
+            if wanted.eq(found.iter().cloned()) { Ok(()) } else { Err(found) }
+        });
+    }
+}
+
+fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
+    let mut masters = Masters::start(machine);
+    let start_agent = || start(machine, "agent", AGENT, &["--resources=cpus:4;mem:2048"]);
+    let agent = start_agent();
+    let plane = machine.start_control_plane_with(&["--disable-admission-plugins=TaintNodesByCondition"]);
+    plane.start_controllers(&["--controllers=csrsigning"]);
+    plane.apply(include_str!("../../../deploy/rbac.yaml"));
+    let mut scheduler = machine.mesolet(&["scheduler", "--master", machine.real_mesos().url(), "--run-proxy=false"]);
+    scheduler.args(["--network-plugin=runtime", "--install-routes=false", "--executor-path"]).arg(machine.binary());
+    let scheduler = machine.spawn(scheduler.arg("--kubeconfig").arg(plane.kubeconfig_for("mesolet-scheduler", None)));
+
+    // The Secret is a mount that the executor makes, and that `filesystem/linux` would keep from the runtime.
+    plane.apply("{apiVersion: v1, kind: Secret, metadata: {name: key}, stringData: {word: sesame}}");
+    let add = |name: &str| {
+        let sh = "grep -q sesame /key/word || exit 1; until [ -e /end ]; do sleep 0.2; done; exit 9";
+        let container = json!({"sh": sh, "volumeMounts": [{"name": "key", "mountPath": "/key"}]});
+        let volumes = json!([{"name": "key", "secret": {"secretName": "key"}}]);
+        plane.apply(pod(name, json!({
+            "restartPolicy": "Never", "automountServiceAccountToken": false, "containers": [container], "volumes": volumes,
+        })));
+    };
+    let running = |name: &str| {
+        plane.wait_for_field(&format!("pod/{name}"), "/status/phase", "Running");
+        machine.wait_for_container(name, "main")
+    };
+    let end = |container: &Container| fs::write(format!("/proc/{}/root/end", container.pid), "").unwrap();
+    let failed = |name: &str| {
+        plane.wait_for_field(&format!("pod/{name}"), "/status/containerStatuses/0/state/terminated/exitCode", 9);
+    };
+    ["a", "b", "c", "steady"].into_iter().for_each(add);
+    let [a, b, _, steady] = ["a", "b", "c", "steady"].map(running);
+    masters.wait_for_running(&["a", "b", "c", "steady"]);
+    let executors = masters.ask("GET_EXECUTORS").1["executors"].take();
+
+    // In each gap one pod ends, and another is asked for.
+    drop(agent);
+    end(&a);
+    add("d");
+    let _agent = start_agent();
+    failed("a");
+    masters.wait_for_running(&["b", "c", "d", "steady"]);
+
+    let first = masters.kill_leader();
+    end(&b);
+    add("e");
+    failed("b");
+    masters.wait_for_running(&["c", "d", "e", "steady"]);
+
+    masters.add(first);
+    masters.kill_leader();
+    plane.kubectl(&["delete", "pod/c", "--grace-period=1", "--wait=false"]);
+    add("f");
+    plane.wait_until_gone("pod/c");
+    masters.wait_for_running(&["d", "e", "f", "steady"]);
+
+    assert_eq!(running("steady"), steady);
+    assert_eq!(masters.ask("GET_EXECUTORS").1["executors"], executors);
+    assert_eq!(plane.kubectl(&["exec", "steady", "--", "cat", "/key/word"]), "sesame");
+    assert!(scheduler.is_running());
+    plane.kubectl(&["delete", "pods", "--all", "--grace-period=1"]);
+    masters.wait_for_running(&[]);
+    wait_for("the containers to go", || machine.containers().is_empty());
+}
+
+/// On cgroup v2, Mesos would end the executor for the kill, or fail to recover, if pods were inside its cgroups.
+fn a_pod_outlives_an_out_of_memory_kill_and_an_agent_restart(machine: &Machine) {
+    machine.real_mesos();
+    let mesos = machine.start_mesos(&["--resources=cpus:2;mem:1024", "--executor-reregistration-timeout=15secs"]);
+    let spec = json!({"restartPolicy": "Never", "containers": [
+        {"name": "greedy", "sh": "exec tail /dev/zero", "resources": {"limits": {"memory": "24Mi"}}},
+        {"sh": "until [ -e /end ]; do sleep 1; done; echo whole"},
+    ]});
+    let binary = machine.binary();
+    let flags = ["--master", mesos.master(), "--executor-path", binary.to_str().unwrap(), "--pending-timeout=0"];
+    let run = machine.spawn_run(&pod("mixed", spec).to_string(), &flags);
+    run.wait_for_stderr("exited with code 137 (OOMKilled)");
+    let container = machine.wait_for_container("mixed", "main");
+
+    let agent = || mesos.ask("GET_AGENTS")["agents"][0].take();
+    let id = agent()["agent_info"]["id"].take();
+    mesos.kill_agent();
+    mesos.start_agent();
+    let back = wait_for("the agent to rejoin", || Some(agent()).filter(|it| it["reregistered_time"].is_object()));
+    assert_eq!((&back["agent_info"]["id"], &mesos.tasks()[0]["state"]), (&id, &json!("TASK_RUNNING")));
+    assert_eq!(machine.wait_for_container("mixed", "main"), container);
+
+    fs::write(format!("/proc/{}/root/end", container.pid), "").unwrap();
+    assert!(run.wait().expect_code(137).stdout.contains("[main] whole"));
+    machine.assert_clean();
+    assert_eq!(agent()["active"], true);
+}
+
+macro_rules! on_real_mesos {
+    ($($test:ident),+) => {$(
+        mod $test {
+            #[test]
+            #[ignore = "make test-real-mesos"]
+            fn docker() {
+                super::$test(&super::Machine::start(super::Runtime::Docker));
+            }
+
+            #[test]
+            #[ignore = "make test-real-mesos"]
+            fn cri() {
+                super::$test(&super::Machine::start(super::Runtime::Cri));
+            }
+        }
+    )+};
+}
+
+on_real_mesos!(
+    pods_outlive_an_agent_restart_and_two_master_failovers,
+    a_pod_outlives_an_out_of_memory_kill_and_an_agent_restart
+);
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn a_master_that_refuses_mesolet_is_explained() {
+    let machine = &Machine::without_runtime();
+    let real = machine.real_mesos();
+    let manifest = machine.write("pod.json", pod("p", json!({"containers": [{}]})).to_string());
+    let run = |master: &str| {
+        let mut command = machine.mesolet(&["run", "--executor-path=/unused", "--master", master]);
+        command.arg(&manifest);
+        command
+    };
+    let _master = start(machine, "master", "127.0.0.1:5050", &[]);
+    let wrong = machine.write("wrong", "wrong");
+    let said = machine.output(run(real.url()).arg("--secret-file").arg(wrong)).expect_code(125).stderr;
+    assert!(said.contains("check the principal and secret"), "{said}");
+
+    let mut stock = machine.command(real.program());
+    stock.args(["local", "master", "--listen=127.0.0.1:5060", "--dir=stock"]).env("STOCK_CIPHERS", "true");
+    let stock = machine.spawn(stock);
+    stock.wait_until("an open port", || std::net::TcpStream::connect("127.0.0.1:5060").is_ok());
+    machine.spawn(run("https://127.0.0.1:5060")).wait_for_stderr("LIBPROCESS_SSL_CIPHERS");
+}
+
+#[test]
+#[ignore = "make test-real-mesos"]
+fn the_mesos_conformance_cases_pass() {
+    let machine = &Machine::without_runtime();
+    machine.open_real_mesos();
+    let mesos = machine.start_mesos(&["--resources=cpus:2;mem:2048;disk:1000;ports:[31000-32000]"]);
+    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut pytest = machine.command(here.join("../target/venv/bin/python"));
+    pytest.args(["-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--master=127.0.0.1:5050"]);
+    // A case asks for a restart by making a file, which goes when it is done.
+    let request = |part: &str| machine.dir().join(format!("restart-{part}"));
+    for part in ["master", "agent"] {
+        let file = request(part).display().to_string();
+        pytest.arg(format!("--restart-{part}=touch {file}; while [ -e {file} ]; do sleep 0.1; done"));
+    }
+    let mut pytest = pytest.current_dir(here.join("mesos-conformance")).spawn().expect("run `make setup`");
+    let pause = |milliseconds| std::thread::sleep(std::time::Duration::from_millis(milliseconds));
+    while pytest.try_wait().unwrap().is_none() {
+        let parts: [(_, &dyn Fn(), &dyn Fn()); 2] = [
+            ("master", &|| mesos.kill_master(), &|| mesos.start_master()),
+            ("agent", &|| mesos.kill_agent(), &|| mesos.start_agent()),
+        ];
+        for (part, kill, start) in parts.into_iter().filter(|(part, ..)| request(part).exists()) {
+            // The cases assume that what they sent before has arrived, and that the part is away for a second.
+            pause(1000);
+            kill();
+            pause(1000);
+            start();
+            fs::remove_file(request(part)).unwrap();
+        }
+        pause(100);
+    }
+    assert!(pytest.wait().unwrap().success(), "cases failed; see above");
+}
