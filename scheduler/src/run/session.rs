@@ -44,6 +44,8 @@ struct Pod {
 struct Session {
     core: Core,
     client: client::Settings,
+    /// Whether Mesos speaks TLS. An offer gives its agent's scheme as `http` either way.
+    tls: bool,
     framework: Option<String>,
     pods: BTreeMap<PodUid, Pod>,
     followers: JoinSet<()>,
@@ -77,6 +79,7 @@ pub(super) async fn run(run: Run, mut orders: watch::Receiver<Order>, reports: m
         constraints: None,
     };
     let client = run.framework.client.clone();
+    let tls = run.framework.masters.to_string().starts_with("https://") || client.tls != Default::default();
     let (mut driver, core) = match Driver::new(run.framework, terms).await {
         Ok(started) => started,
         Err(error) => {
@@ -88,6 +91,7 @@ pub(super) async fn run(run: Run, mut orders: watch::Receiver<Order>, reports: m
     let mut session = Session {
         core,
         client,
+        tls,
         framework: None,
         pods: BTreeMap::new(),
         followers: JoinSet::new(),
@@ -213,7 +217,9 @@ impl Session {
     fn follow(&mut self, launch: Launch, placed: Placed) {
         let Some(pod) = self.pods.get_mut(launch.task.uid()) else { return };
         let name = pod.bundle.pod().full_name();
-        let endpoint = placed.agent_url.as_ref().ok_or_else(|| "the offer has no URL".to_owned());
+        let mut url = placed.agent_url.clone();
+        url.iter_mut().filter(|_| self.tls).for_each(|url| url.scheme = "https".to_owned());
+        let endpoint = url.as_ref().ok_or_else(|| "the offer has no URL".to_owned());
         let endpoint = endpoint.and_then(|url| Endpoint::try_from(url).map_err(|error| error.to_string()));
         let agent = match endpoint.and_then(|it| AgentClient::new(it, &self.client).map_err(|error| error.to_string()))
         {
