@@ -9,7 +9,7 @@ pub enum Error {
     Tls(#[from] mesolet_daemon::tls::Error),
     #[error("cannot set up an HTTP client: {0}")]
     Setup(String),
-    #[error("cannot reach Mesos at {peer}: {cause}")]
+    #[error("cannot reach Mesos at {peer}: {cause}{}", explain_handshake(.cause))]
     Unreachable { peer: String, cause: String },
     #[error("lost the connection to Mesos at {peer}: {cause}")]
     Lost { peer: String, cause: String },
@@ -36,6 +36,14 @@ impl Error {
 
     pub fn status(&self) -> Option<StatusCode> {
         if let Self::Status { status, .. } = self { Some(*status) } else { None }
+    }
+}
+
+/// Mesos's default ciphers all lack authenticated encryption, and TLS 1.3 is off.
+fn explain_handshake(cause: &str) -> &'static str {
+    match cause.contains("HandshakeFailure") {
+        true => "; Mesos's default ciphers are too old: add ECDHE+AESGCM to its LIBPROCESS_SSL_CIPHERS",
+        false => "",
     }
 }
 
