@@ -34,10 +34,13 @@ if [[ $secure ]]; then
     for_executors="${for_executors%\}}$comma\"$name\":\"${!name}\"}"
   done
   LIBPROCESS_SSL_VERIFY_SERVER_CERT=true LIBPROCESS_SSL_REQUIRE_CLIENT_CERT=true
-  LIBPROCESS_SSL_HOSTNAME_VALIDATION_SCHEME=openssl
+  LIBPROCESS_SSL_HOSTNAME_VALIDATION_SCHEME=openssl LIBPROCESS_SSL_VERIFY_IPADD=true
   # No cipher of Mesos's default list is one that mesolet has.
   [[ ${STOCK_CIPHERS-} ]] || LIBPROCESS_SSL_CIPHERS=ECDHE+AESGCM
   MESOS_AUTHENTICATE_HTTP_READONLY=true MESOS_AUTHENTICATE_HTTP_READWRITE=true
+else
+  # The conformance cases look at all that an executor gets.
+  for_executors='{}'
 fi
 
 if [[ $part == master ]]; then

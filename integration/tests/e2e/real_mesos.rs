@@ -72,7 +72,8 @@ fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
     plane.start_controllers(&["--controllers=csrsigning"]);
     plane.apply(include_str!("../../../deploy/rbac.yaml"));
     let mut scheduler = machine.mesolet(&["scheduler", "--master", machine.real_mesos().url(), "--run-proxy=false"]);
-    scheduler.args(["--network-plugin=runtime", "--install-routes=false", "--executor-path"]).arg(machine.binary());
+    scheduler.args(["--leader-elect=false", "--network-plugin=runtime", "--install-routes=false"]);
+    scheduler.arg("--executor-path").arg(machine.binary());
     let scheduler = machine.spawn(scheduler.arg("--kubeconfig").arg(plane.kubeconfig_for("mesolet-scheduler", None)));
 
     // The Secret is a mount that the executor makes, and that `filesystem/linux` would keep from the runtime.
