@@ -43,6 +43,8 @@ use crate::roster::{Journal, Kind, Roster, StateDir};
 use crate::{ClusterOptions, Error, Framework};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
+/// After this long with no news, memory is given back.
+const LULL: Duration = Duration::from_secs(2);
 
 pub struct Service {
     pub framework: Framework,
@@ -170,11 +172,13 @@ impl Service {
 
         let (mut log, mut subscribed_once) = (Log::default(), false);
         let (mut history, mut activity) = (History::default(), Activity::default());
+        let mut tidy_at = None;
         console.lead(lookout);
         loop {
             let (began, time) = (Instant::now(), Timestamp::now());
             let mut step = Step { offers: roster.core.take_offer_count(), launches: 0 };
             for notice in advance(&mut roster, cluster.as_mut()) {
+                tidy_at = Some(began + LULL);
                 subscribed_once |= matches!(notice, Notice::Subscribed(_));
                 log.notice(&notice);
                 console.metrics().notice(&notice);
@@ -183,6 +187,10 @@ impl Service {
                     console.metrics().pod_started(seconds);
                 }
             }
+            if tidy_at.take_if(|time| *time <= began).is_some() {
+                cluster.iter().for_each(|cluster| history.forget_deleted(|uid| cluster.pod(uid).is_some()));
+                mesolet_daemon::heap::release();
+            }
             activity.add(time, step);
             console.metrics().stepped(began.elapsed(), step.offers);
             if let Some(journal) = roster.unsaved() {
@@ -190,7 +198,8 @@ impl Service {
             }
             driver.carry_out(&mut roster.core);
             cluster.iter_mut().for_each(|cluster| cluster.carry_out(Instant::now(), &roster.core));
-            let deadline = roster.deadline().into_iter().chain(cluster.as_ref().and_then(Cluster::deadline)).min();
+            let deadline =
+                roster.deadline().into_iter().chain(cluster.as_ref().and_then(Cluster::deadline)).chain(tidy_at).min();
             tokio::select! {
                 () = sleep_until(deadline) => {}
                 Some(update) = next(&mut pods) => roster.update(Instant::now(), Kind::Ordinary, update),

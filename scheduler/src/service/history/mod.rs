@@ -14,6 +14,8 @@ use crate::core::{Core, Ending, Notice, is_silence};
 use crate::operator::{Entry, Source, StartTimes};
 
 const ENDED_KEPT: usize = 1000;
+/// Of those, the ones that an API server no longer has. Each holds its whole spec, and few are ever asked about.
+const DELETED_KEPT: usize = 50;
 const ENTRIES_KEPT: usize = 40;
 /// These stay when a pod has too many, since they say how it began.
 const FIRST_ENTRIES: usize = 6;
@@ -96,6 +98,14 @@ impl History {
             self.pods.remove(&oldest);
         }
         took
+    }
+
+    pub(super) fn forget_deleted(&mut self, exists: impl Fn(&PodUid) -> bool) {
+        let deleted = self.ended().map(|(uid, _)| uid).filter(|uid| !exists(uid));
+        let mut doomed = Vec::from_iter(deleted.cloned());
+        doomed.truncate(doomed.len().saturating_sub(DELETED_KEPT));
+        doomed.iter().for_each(|uid| _ = self.pods.remove(uid));
+        self.ended.retain(|uid| self.pods.contains_key(uid));
     }
 }
 

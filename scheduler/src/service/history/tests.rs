@@ -116,3 +116,17 @@ fn it_is_bounded_and_keeps_what_lives() {
     assert!(lines.len() == ENTRIES_KEPT && lines.iter().all(|line| line.len() < LONGEST_MESSAGE + 20));
     assert!(lines[0].starts_with("1x Pending 0 ") && lines[ENTRIES_KEPT - 1].starts_with("1x Pending 99 "));
 }
+
+#[test]
+fn only_the_latest_deleted_pods_are_kept_and_all_that_still_exist() {
+    let mut bench = Bench::new();
+    let tasks = Vec::from_iter((0..DELETED_KEPT + 3).map(|number| bench.add(&format!("u{number}"))));
+    for task in &tasks {
+        bench.launch(0, task);
+        bench.end(task);
+    }
+    bench.history.forget_deleted(|uid| uid == tasks[0].uid());
+    let forgotten = tasks.iter().filter(|task| bench.history.course(task.uid()).is_none());
+    assert!(forgotten.eq(&tasks[1..3]));
+    assert_eq!(bench.history.ended.len(), DELETED_KEPT + 1);
+}
