@@ -17,7 +17,7 @@ PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name co
 
 .PHONY: demo cluster cluster-down build dist test-dist docs setup test lint test-rust test-mesos test-kubelet
 .PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-pods
-.PHONY: test-simulation test-placement bench-placement
+.PHONY: test-real-mesos test-simulation test-placement bench-placement
 .PHONY: fuzz mesos-in-docker mesos-in-docker-down test-mesos-in-docker
 .NOTPARALLEL:
 
@@ -121,6 +121,17 @@ test-mesos-in-docker:
 fuzz:
 	@scripts/setup fuzz
 	fuzz/run $(ONLY)
+
+# The tests that need nothing of the local Mesos. MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed.
+ON_REAL_MESOS = real_mesos:: conformance::cases::cri cgroups::under_mesos examples::hello executor::tasks:: \
+	executor::processes::an_agent_that executor::processes::pods_outlive run::output_goes run::endings::ctrl_c \
+	run::endings::killing_run run::remote::a_fetched run::remote::mesos_ends scheduler::recovery::a_killed \
+	scheduler::sweeps::when_all
+
+test-real-mesos: setup
+	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e -- --include-ignored --test-threads 1 $(ON_REAL_MESOS)
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run

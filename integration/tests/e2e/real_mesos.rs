@@ -192,6 +192,7 @@ fn a_master_that_refuses_mesolet_is_explained() {
         command
     };
     let _master = start(machine, "master", "127.0.0.1:5050", &[]);
+    real.call("127.0.0.1:5050", &json!({"type": "GET_TASKS"}));
     let wrong = machine.write("wrong", "wrong");
     let said = machine.output(run(real.url()).arg("--secret-file").arg(wrong)).expect_code(125).stderr;
     assert!(said.contains("check the principal and secret"), "{said}");
