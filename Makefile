@@ -126,7 +126,7 @@ fuzz:
 ON_REAL_MESOS = real_mesos:: conformance::cases::cri cgroups::under_mesos examples::hello executor::tasks:: \
 	executor::processes::an_agent_that executor::processes::pods_outlive run::output_goes run::endings::ctrl_c \
 	run::endings::killing_run run::remote::a_fetched run::remote::mesos_ends scheduler::recovery::a_killed \
-	scheduler::sweeps::when_all
+	scheduler::recovery::a_framework_that scheduler::an_idle_executor scheduler::sweeps::
 
 test-real-mesos: setup
 	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
