@@ -48,6 +48,13 @@ impl<'m> Masters<'m> {
 
     /// Returns its address.
     fn kill_leader(&mut self) -> String {
+        // A master whose replica of the log has not caught up cannot vote.
+        for (address, _) in &self.all {
+            wait_for("a replica to recover", || {
+                let metrics = self.machine.real_mesos().request(address, "/metrics/snapshot", None);
+                metrics.is_ok_and(|text| text.contains(r#""registrar/log/recovered":1"#))
+            });
+        }
         self.all.remove(self.ask("GET_TASKS").0).0
     }
 
