@@ -229,16 +229,20 @@ fn the_mesos_conformance_cases_pass() {
     let mut pytest = pytest.current_dir(here.join("mesos-conformance")).spawn().expect("run `make setup`");
     let pause = |milliseconds| std::thread::sleep(std::time::Duration::from_millis(milliseconds));
     while pytest.try_wait().unwrap().is_none() {
-        let parts: [(_, &dyn Fn(), &dyn Fn()); 2] = [
-            ("master", &|| mesos.kill_master(), &|| mesos.start_master()),
-            ("agent", &|| mesos.kill_agent(), &|| mesos.start_agent()),
-        ];
-        for (part, kill, start) in parts.into_iter().filter(|(part, ..)| request(part).exists()) {
+        for part in ["master", "agent"].into_iter().filter(|part| request(part).exists()) {
             // The cases assume that what they sent before has arrived, and that the part is away for a second.
             pause(1000);
-            kill();
+            if part == "master" {
+                mesos.kill_master()
+            } else {
+                mesos.kill_agent()
+            }
             pause(1000);
-            start();
+            if part == "master" {
+                mesos.start_master()
+            } else {
+                mesos.start_agent()
+            }
             fs::remove_file(request(part)).unwrap();
         }
         pause(100);
