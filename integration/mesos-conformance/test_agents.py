@@ -75,6 +75,9 @@ def test_draining_kills_within_the_operators_grace_period(master, scheduler, exe
         executor.update("t", "TASK_KILLED")
         status = scheduler.acknowledge(scheduler.status("t"))
         until("the drain to end", lambda: listed()["drain_info"]["state"] == "DRAINED")
+        # An offer that came while the executor started has been rescinded by the drain.
+        while not scheduler.stream.silent("OFFERS", 0):
+            scheduler.offer()
         assert operate(master, "REACTIVATE_AGENT", agent) == 200
     try:
         scheduler.launch(scheduler.offer(), executor.task("u"))

@@ -1,5 +1,6 @@
 //! What only Apache Mesos can show. `make test-real-mesos` runs these, and other modules' tests on it too.
 
+use std::cell::RefCell;
 use std::fs;
 use std::path::Path;
 
@@ -21,41 +22,54 @@ fn start(machine: &Machine, part: &str, address: &str, flags: &[&str]) -> Proces
 /// Three masters, of which two must be alive.
 struct Masters<'m> {
     machine: &'m Machine,
-    all: Vec<(String, Process)>,
+    all: RefCell<Vec<(String, Process)>>,
 }
 
 impl<'m> Masters<'m> {
     fn start(machine: &'m Machine) -> Self {
-        let mut masters = Self { machine, all: Vec::new() };
+        let masters = Self { machine, all: RefCell::default() };
         [5050, 5060, 5070].into_iter().for_each(|port| masters.add(format!("{NODE_IP}:{port}")));
         masters
     }
 
-    fn add(&mut self, address: String) {
+    fn add(&self, address: String) {
         let process = start(self.machine, "master", &address, &["--quorum=2"]);
-        self.all.push((address, process));
+        self.all.borrow_mut().push((address, process));
+    }
+
+    /// A master aborts when its log does not answer in time, and relies on a supervisor to start it again.
+    fn supervise(&self) {
+        let ended = Vec::from_iter(self.all.borrow_mut().extract_if(.., |(_, process)| !process.is_running()));
+        for (address, process) in ended {
+            assert!(process.stderr().contains("Recovery failed"), "{}", process.stderr());
+            println!("the master at {address} could not recover its registry, and is started again");
+            self.add(address);
+        }
     }
 
     /// The leader's place in `all`, and its answer. The others redirect.
     fn ask(&self, kind: &str) -> (usize, Value) {
         let (real, call) = (self.machine.real_mesos(), json!({"type": kind}));
         let (place, body) = wait_for("a leading master", || {
-            let mut all = self.all.iter().enumerate();
+            self.supervise();
+            let all = self.all.borrow();
+            let mut all = all.iter().enumerate();
             all.find_map(|(place, (address, _))| Some((place, real.request(address, "/api/v1", Some(&call)).ok()?)))
         });
         (place, serde_json::from_str::<Value>(&body).unwrap()[kind.to_lowercase()].take())
     }
 
     /// Returns its address.
-    fn kill_leader(&mut self) -> String {
+    fn kill_leader(&self) -> String {
         // A master whose replica of the log has not caught up cannot vote.
-        for (address, _) in &self.all {
+        for (address, _) in self.all.borrow().iter() {
             wait_for("a replica to recover", || {
                 let metrics = self.machine.real_mesos().request(address, "/metrics/snapshot", None);
                 metrics.is_ok_and(|text| text.contains(r#""registrar/log/recovered":1"#))
             });
         }
-        self.all.remove(self.ask("GET_TASKS").0).0
+        let leader = self.ask("GET_TASKS").0;
+        self.all.borrow_mut().remove(leader).0
     }
 
     #[track_caller]
@@ -72,7 +86,7 @@ impl<'m> Masters<'m> {
 }
 
 fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
-    let mut masters = Masters::start(machine);
+    let masters = Masters::start(machine);
     let start_agent = || start(machine, "agent", AGENT, &["--resources=cpus:4;mem:2048"]);
     let agent = start_agent();
     let plane = machine.start_control_plane_with(&["--disable-admission-plugins=TaintNodesByCondition"]);
@@ -124,8 +138,8 @@ fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
     masters.kill_leader();
     plane.kubectl(&["delete", "pod/c", "--grace-period=1", "--wait=false"]);
     add("f");
-    plane.wait_until_gone("pod/c");
     masters.wait_for_running(&["d", "e", "f", "steady"]);
+    plane.wait_until_gone("pod/c");
 
     assert_eq!(running("steady"), steady);
     assert_eq!(masters.ask("GET_EXECUTORS").1["executors"], executors);
