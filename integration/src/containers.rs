@@ -101,7 +101,11 @@ impl Machine {
             if output.status.success() { Ok(String::from_utf8(output.stdout).unwrap()) } else { Err(output) }
         };
         let ids = ctr(&["containers", "list", "--quiet"]).expect("containerd does not answer");
-        let tasks = ctr(&["tasks", "list"]).expect("containerd does not answer");
+        // A shim can be silent for seconds, as after an exec whose caller has died. That is not an exit.
+        let tasks = wait_for("containerd to know the state of every task", || {
+            let tasks = ctr(&["tasks", "list"]).expect("containerd does not answer");
+            if tasks.contains("UNKNOWN") { Err(tasks) } else { Ok(tasks) }
+        });
         let pid_of = |id: &str| {
             tasks.lines().find_map(|line| match *Vec::from_iter(line.split_whitespace()) {
                 [task, pid, "RUNNING" | "PAUSED"] if task == id => pid.parse().ok(),
