@@ -110,30 +110,44 @@ impl Api {
         let timed = async {
             let list: Value = send(self.client.get(&self.pods)).await.json().await.unwrap();
             let version = list["metadata"]["resourceVersion"].as_str().unwrap();
-            let watch = send(self.client.get(format!("{}?watch=1&resourceVersion={version}", self.pods))).await;
+            let watch = self.watch(version).await;
             let (began, start) = (Timestamp::now(), Instant::now());
-            (began, tokio::join!(cause, reached(watch, count, goal)).1 - start)
+            (began, tokio::join!(cause, self.reached(watch, version.to_owned(), count, goal)).1 - start)
         };
         self.runtime
             .block_on(async { tokio::time::timeout(PATIENCE, timed).await })
             .expect("the pods did not get there")
     }
-}
 
-async fn reached(mut watch: Response, count: usize, goal: Goal) -> Instant {
-    let (mut unread, mut there) = (Vec::new(), BTreeSet::new());
-    loop {
-        unread.extend(watch.chunk().await.unwrap().expect("the watch ended"));
-        let arrived = Instant::now();
-        while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
-            let event: Value = serde_json::from_slice(unread.drain(..=end).as_slice()).unwrap();
-            assert!(goal(&event) || event["object"]["status"]["phase"] != "Failed" || is_deleted(&event), "{event}");
-            if goal(&event) {
-                there.insert(event["object"]["metadata"]["name"].to_string());
+    async fn watch(&self, version: &str) -> Response {
+        send(self.client.get(format!("{}?watch=1&resourceVersion={version}", self.pods))).await
+    }
+
+    async fn reached(&self, mut watch: Response, mut version: String, count: usize, goal: Goal) -> Instant {
+        let (mut unread, mut there) = (Vec::new(), BTreeSet::new());
+        loop {
+            // The API server ends a watch that falls behind.
+            let Some(chunk) = watch.chunk().await.unwrap() else {
+                (watch, unread) = (self.watch(&version).await, Vec::new());
+                continue;
+            };
+            unread.extend(chunk);
+            let arrived = Instant::now();
+            while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
+                let event: Value = serde_json::from_slice(unread.drain(..=end).as_slice()).unwrap();
+                assert!(
+                    goal(&event) || event["object"]["status"]["phase"] != "Failed" || is_deleted(&event),
+                    "{event}"
+                );
+                version =
+                    event["object"]["metadata"]["resourceVersion"].as_str().expect("an event of a pod").to_owned();
+                if goal(&event) {
+                    there.insert(event["object"]["metadata"]["name"].to_string());
+                }
             }
-        }
-        if there.len() >= count {
-            return arrived;
+            if there.len() >= count {
+                return arrived;
+            }
         }
     }
 }

@@ -89,7 +89,7 @@ pub(crate) fn our_scheduler(machine: &Machine, plane: &ControlPlane, master: &st
     plane.apply(include_str!("../../../deploy/rbac.yaml"));
     // A file of its own, so that its pages are not shared with the scheduler's and the local Mesos's.
     let executor = machine.dir().join("bin/executor-copy");
-    machine.output(machine.command("cp").arg(machine.binary()).arg(&executor)).success();
+    machine.output(machine.command("cp").arg("--force").arg(machine.binary()).arg(&executor)).success();
     let mut command = machine.mesolet(&["scheduler", "--master", master, "--leader-elect=false"]);
     command.args([
         "--run-proxy=false",

@@ -104,7 +104,8 @@ async fn scheduler(State(master): State<Shared>, body: Bytes) -> Response {
     match call.r#type() {
         call::Type::Subscribe => {
             let (events, records) = unbounded();
-            master.events = Some(events);
+            (master.events, master.suppressed) = (Some(events), false);
+            master.agents.values_mut().for_each(|agent| agent.on_offer = false);
             let (framework_id, heartbeat_interval_seconds) = (FRAMEWORK.into(), Some(3600.0));
             let subscribed = Some(event::Subscribed { framework_id, heartbeat_interval_seconds, master_info: None });
             master.tell(event::Type::Subscribed, Event { subscribed, ..<_>::default() });

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use mesolet_contract::annotations::AGENT_ID;
-use mesolet_integration::{IMAGE, Machine, Process};
+use mesolet_integration::{IMAGE, Machine, Process, wait_for};
 use mesolet_scheduler::FRAMEWORK_ID;
 use serde_json::{Value, json};
 
@@ -63,6 +63,12 @@ pub(crate) fn measure(results: &mut Results) {
                 let listener = tasks.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
                 let address = listener.local_addr().unwrap().to_string();
                 tasks.spawn(master::serve(listener, nodes));
+                // The Nodes are older than the framework, so only a scheduler that starts with its ID takes them.
+                let first = stacks::our_scheduler(&machine, &plane, &address);
+                wait_for("the framework's ID", || {
+                    plane.get("-n kube-system configmap/mesolet")["data"].to_string().contains(FRAMEWORK)
+                });
+                drop(first);
                 stacks::our_scheduler(&machine, &plane, &address)
             } else {
                 stacks::kube_scheduler(&machine, &plane)
@@ -72,7 +78,6 @@ pub(crate) fn measure(results: &mut Results) {
             results.insert((side, Measure::SchedulerMemory(nodes)), vec![memory]);
             drop(scheduler);
             api.remove_all();
-            plane.kubectl(&["delete", "configmap", "--all", "--namespace=kube-system"]);
         }
     }
 }
