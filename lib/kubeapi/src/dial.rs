@@ -21,6 +21,8 @@ pub(crate) fn client(config: Config) -> Result<Client, kube::Error> {
     }
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
+    // Otherwise a body that follows its headers waits for their delayed acknowledgement.
+    tcp.set_nodelay(true);
     tcp.set_connect_timeout(config.connect_timeout);
     tcp.set_keepalive(Some(IDLE_BEFORE_PROBES));
     tcp.set_keepalive_interval(Some(PROBE_INTERVAL));
