@@ -154,7 +154,7 @@ churn: setup
 bench: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)
 
-# ROUNDS=N single pods and CROWDS=N of a hundred, on RUNTIME=cri or docker.
+# ROUNDS=N single pods and CROWDS=N of a hundred, on RUNTIME=cri or docker. FLEET=0 leaves out the 5,000 nodes.
 bench-pods: setup build
 	@scripts/setup-kubernetes kubelet
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench pods

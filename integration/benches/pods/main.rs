@@ -159,7 +159,8 @@ fn main() {
     }
 
     let rows = report::rows(&results);
-    println!("{name}, the local Mesos (a stand-in), {} cpus", thread::available_parallelism().unwrap());
+    let mesos = env::var_os("MESOLET_TEST_MESOS").map_or("the local Mesos (a stand-in)", |_| "Apache Mesos");
+    println!("{name}, {mesos}, {} cpus", thread::available_parallelism().unwrap());
     print!("{}\n{}", report::table(&rows), report::stages(&results));
     let stem = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("pods-{name}"));
     fs::write(stem.with_extension("json"), format!("{:#}\n", report::json(&rows, &results))).unwrap();
