@@ -64,7 +64,10 @@ if [[ $secure ]]; then
 fi
 if [[ -e /sys/fs/cgroup/cgroup.controllers ]]; then
   mkdir -p "/sys/fs/cgroup/$MESOS_CGROUPS_ROOT"
-  for cgroup in "" "$cgroup_root"; do echo +cpu +memory >"/sys/fs/cgroup$cgroup/cgroup.subtree_control"; done
+  # Mesos enables controllers only below its own root.
+  for cgroup in "" "$cgroup_root" "/$MESOS_CGROUPS_ROOT"; do
+    echo +cpu +memory >"/sys/fs/cgroup$cgroup/cgroup.subtree_control"
+  done
 elif mountpoint -q /sys/fs/cgroup/unified; then
   # Mesos refuses a host with both versions. Only the agent's own mounts lose the empty one.
   exec unshare --mount --propagation slave sh -c 'umount /sys/fs/cgroup/unified && exec "$@"' sh \
