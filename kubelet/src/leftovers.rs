@@ -84,10 +84,7 @@ pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
 }
 
 fn pods_on_disk(node: &Node) -> io::Result<Vec<PodUid>> {
-    let entries = match fs::read_dir(node.pods_dir()) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries?,
-    };
+    let Some(entries) = unless_absent(fs::read_dir(node.pods_dir()))? else { return Ok(Vec::new()) };
     let names = entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     Ok(names.iter().filter_map(|name| PodUid::new(name.to_str()?).ok()).collect())
 }

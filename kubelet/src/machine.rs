@@ -23,11 +23,15 @@ pub struct MachineInfo {
 impl MachineInfo {
     /// The host's own figures, for a kubelet with no Mesos.
     pub fn of_host() -> io::Result<Self> {
-        let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.and_then(|cores| u64::try_from(cores).ok());
-        let cores = cores.ok_or_else(|| io::Error::other("the system does not say how many processors it has"))?;
-        let capacity = Capacity { cpus: Millicpus(cores * 1000), memory: HostMemory::read()?.total };
+        let capacity = Capacity { cpus: Millicpus(host_cores()? * 1000), memory: HostMemory::read()?.total };
         Ok(Self { capacity, allocatable: capacity, allocated: None })
     }
+}
+
+/// The host's real processors, whatever an agent declares.
+pub(crate) fn host_cores() -> io::Result<u64> {
+    let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.and_then(|cores| u64::try_from(cores).ok());
+    cores.ok_or_else(|| io::Error::other("the system does not say how many processors it has"))
 }
 
 /// The real memory of the host, whatever an agent declares.

@@ -72,7 +72,6 @@ impl HeadStart {
         let (mailbox, untended) = (worker.mailbox.clone(), self.sandbox.is_finished());
         worker.errand.stopping = self.errand.stopping;
         worker.trace = self.trace;
-        worker.mark("bound");
         worker.learn(Input::SandboxBegun);
         worker.ask(async move {
             let answer = self.sandbox.await.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()));

@@ -8,13 +8,10 @@ use crate::Stage;
 use crate::plan::Input;
 
 impl Worker {
-    pub(super) fn mark(&mut self, stage: &str) {
-        self.trace.iter_mut().for_each(|trace| trace.mark(stage));
-    }
-
     pub(super) fn trace_input(&mut self, input: &Input) {
         let Some(trace) = &mut self.trace else { return };
         match input {
+            Input::SandboxBegun => trace.mark("bound"),
             Input::Admitted(Ok(())) => trace.mark("admitted"),
             Input::Prepared(true) => trace.mark("volumes"),
             Input::SandboxRan(Ok(_)) => trace.mark("sandbox"),

@@ -6,6 +6,8 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use crate::machine::host_cores;
+
 pub(crate) struct Turns {
     free: Semaphore,
     /// After this a call goes on without its turn, so that one that hangs holds up no other pod.
@@ -15,7 +17,7 @@ pub(crate) struct Turns {
 impl Turns {
     /// More at once than keeps the processors busy makes the whole crowd slower, and the first of it much slower.
     pub(crate) fn for_starts() -> Self {
-        let cpus = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(0);
+        let cpus = host_cores().unwrap_or(0);
         Self { free: Semaphore::new((2 * cpus).max(4) as usize), longest: Duration::from_secs(2) }
     }
 
