@@ -66,7 +66,9 @@ pub use wait::{Outcome, wait_for};
 /// Makes the tests `NAME::docker` and `NAME::cri` of each `fn NAME(machine: &Machine)`.
 #[macro_export]
 macro_rules! on_both_runtimes {
-    ($($test:ident),+ $(,)?) => { $crate::tests_on!($crate::Machine::start($crate::Runtime::Docker); $($test),+); };
+    ($($(#[$attribute:meta])* $test:ident),+ $(,)?) => {
+        $crate::tests_on!($crate::Machine::start($crate::Runtime::Docker); $($(#[$attribute])* $test),+);
+    };
 }
 
 /// As [`on_both_runtimes`], for tests that inject no fault and need one ordinary agent. With `MESOLET_TEST_MASTER`
@@ -79,14 +81,16 @@ macro_rules! on_any_mesos {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! tests_on {
-    ($docker:expr; $($test:ident),+) => {$(
+    ($docker:expr; $($(#[$attribute:meta])* $test:ident),+) => {$(
         mod $test {
             #[test]
+            $(#[$attribute])*
             fn docker() {
                 super::$test(&$docker);
             }
 
             #[test]
+            $(#[$attribute])*
             fn cri() {
                 super::$test(&$crate::Machine::start($crate::Runtime::Cri));
             }

@@ -178,26 +178,10 @@ fn a_pod_outlives_an_out_of_memory_kill_and_an_agent_restart(machine: &Machine) 
     assert_eq!(agent()["active"], true);
 }
 
-macro_rules! on_real_mesos {
-    ($($test:ident),+) => {$(
-        mod $test {
-            #[test]
-            #[ignore = "make test-real-mesos"]
-            fn docker() {
-                super::$test(&super::Machine::start(super::Runtime::Docker));
-            }
-
-            #[test]
-            #[ignore = "make test-real-mesos"]
-            fn cri() {
-                super::$test(&super::Machine::start(super::Runtime::Cri));
-            }
-        }
-    )+};
-}
-
-on_real_mesos!(
+on_both_runtimes!(
+    #[ignore = "make test-real-mesos"]
     pods_outlive_an_agent_restart_and_two_master_failovers,
+    #[ignore = "make test-real-mesos"]
     a_pod_outlives_an_out_of_memory_kill_and_an_agent_restart
 );
 

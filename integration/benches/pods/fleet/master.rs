@@ -16,7 +16,7 @@ use axum::routing::post;
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{Stream, StreamExt, stream};
 use mesolet_contract::{Answer, ExecutorSpec, Program, Progress, Request, Standing, UpgradeState};
-use mesolet_proto::resources::{Resources, parse_resources};
+use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::{GetAgents, GetExecutors, get_agents, get_executors};
 use mesolet_proto::v1::scheduler::{Call, Event, call, event};
 use mesolet_proto::v1::task_status::Source;
@@ -47,8 +47,7 @@ type Shared = Arc<Mutex<Master>>;
 
 /// An agent's ID, its host name and the ID of its offer are one.
 pub(super) async fn serve(listener: tokio::net::TcpListener, count: usize) {
-    let resources = |text: &str| Resources::from(parse_resources(text).unwrap());
-    let total = resources(&format!("cpus:{CPUS};mem:{MEMORY_MIB};disk:100000;ports:[31000-32000]"));
+    let total: Resources = format!("cpus:{CPUS};mem:{MEMORY_MIB};disk:100000;ports:[31000-32000]").parse().unwrap();
     let (program, args) = (Program::Installed("mesolet".into()), vec!["--kubelet-port=10250".into()]);
     let executor =
         ExecutorSpec { program, args, shutdown_grace: Duration::ZERO }.info(&FRAMEWORK.into(), 1, Vec::new());
