@@ -25,6 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
                 .message_attribute(format!(".{}", message.full_name()), format!("#[derive(PartialOrd, Ord, {more})]"));
         }
         let fields: Vec<String> = message.fields().map(|field| describe(&field)).collect();
+        assert!(fields.len() <= 64, "{}: src/encoding has a bit for each of 64 fields", message.full_name());
         writeln!(tables, "static {}: Schema = Schema(&[{}]);", table_name(&message), fields.join(", "))?;
         if !message.is_map_entry() {
             writeln!(tables, "message!({}, {});", rust_path(&message), table_name(&message))?;

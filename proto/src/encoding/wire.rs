@@ -16,17 +16,19 @@ pub(super) enum Payload<'a> {
 }
 
 pub(super) fn decode<M: Message>(bytes: &[u8]) -> Result<M, DecodeError> {
-    M::decode(known_part(M::schema(), bytes, 0)?.as_slice()).map_err(malformed)
+    let mut known = Vec::with_capacity(bytes.len());
+    copy_known(M::schema(), bytes, 0, &mut known)?;
+    M::decode(known.as_slice()).map_err(malformed)
 }
 
-/// The message less its unknown fields and enum values. prost's getters would show such a value as the enum's first:
+/// Appends the message less its unknown fields and enum values. prost's getters would show such a value as the enum's first:
 /// a reason from a newer Mesos would read as `REASON_COMMAND_EXECUTOR_FAILED`.
-fn known_part(schema: &Schema, mut bytes: &[u8], depth: u32) -> Result<Vec<u8>, DecodeError> {
+fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>) -> Result<(), DecodeError> {
     if depth > MAX_DEPTH {
         return Err(malformed(format_args!("messages nest more than {MAX_DEPTH} deep")));
     }
-    let mut known = Vec::with_capacity(bytes.len());
-    let mut seen = vec![false; schema.0.len()];
+    // A bit for each field. The build checks that no message has more.
+    let mut seen = 0_u64;
     while let Some((number, payload)) = take(&mut bytes)? {
         let Some(index) = schema.0.iter().position(|field| field.number == number) else { continue };
         let field = &schema.0[index];
@@ -35,23 +37,29 @@ fn known_part(schema: &Schema, mut bytes: &[u8], depth: u32) -> Result<Vec<u8>, 
                 continue;
             }
             (Kind::Message(inner), Payload::Bytes(body)) => {
-                let body = known_part(inner, body, depth + 1).map_err(|error| match error {
+                let start = known.len();
+                copy_known(inner, body, depth + 1, known).map_err(|error| match error {
                     DecodeError::MissingField(path) => DecodeError::MissingField(format!("{}.{path}", field.name)),
                     other => other,
                 })?;
-                put(number, Payload::Bytes(&body), &mut known);
+                // Its length is known only now, and goes before it.
+                let length = known.len() - start;
+                encode_key(number, WireType::LengthDelimited, known);
+                encode_varint(length as u64, known);
+                known[start..].rotate_left(length);
             }
             // proto2 does not hold strings to UTF-8, and one stray byte in a label must not cost the whole event.
             (Kind::String, Payload::Bytes(text)) => {
-                put(number, Payload::Bytes(String::from_utf8_lossy(text).as_bytes()), &mut known);
+                put(number, Payload::Bytes(String::from_utf8_lossy(text).as_bytes()), known);
             }
-            _ => put(number, payload, &mut known),
+            _ => put(number, payload, known),
         }
-        seen[index] = true;
+        seen |= 1 << index;
     }
-    match schema.0.iter().zip(seen).find(|(field, seen)| field.label == Label::Required && !seen) {
-        Some((field, _)) => Err(DecodeError::MissingField(field.name.to_owned())),
-        None => Ok(known),
+    match schema.0.iter().enumerate().find(|(index, field)| field.label == Label::Required && seen & (1 << index) == 0)
+    {
+        Some((_, field)) => Err(DecodeError::MissingField(field.name.to_owned())),
+        None => Ok(()),
     }
 }
 

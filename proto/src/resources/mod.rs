@@ -54,9 +54,7 @@ impl Resources {
 
     /// The sum of every scalar of this name, however it is reserved.
     pub fn scalar(&self, name: &str) -> Scalar {
-        self.amounts(name)
-            .filter_map(|amount| if let Amount::Scalar(scalar) = amount { Some(*scalar) } else { None })
-            .sum()
+        self.amounts(name).filter_map(Amount::scalar).sum()
     }
 
     /// The union of all ranges of this name, however they are reserved.
@@ -109,10 +107,17 @@ impl Resources {
         self.take(name, Amount::Ranges(ranges.clone()))
     }
 
+    /// The most that [`Self::take_scalar`] would give after a [`Self::filter`]. It copies nothing.
+    pub fn takeable(&self, name: &str, keep: impl Fn(&Resource) -> bool) -> Scalar {
+        self.ordinary(name).filter(|(resource, _)| keep(resource)).filter_map(|(_, amount)| amount.scalar()).sum()
+    }
+
+    fn ordinary<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a (Resource, Amount)> {
+        self.0.iter().filter(move |(it, _)| it.name == name && !it.is_indivisible() && it.revocable.is_none())
+    }
+
     fn take(&mut self, name: &str, mut wanted: Amount) -> Option<Self> {
-        let ordinary =
-            |resource: &Resource| resource.name == name && !resource.is_indivisible() && resource.revocable.is_none();
-        let mut candidates: Vec<_> = self.0.iter().filter(|(resource, _)| ordinary(resource)).collect();
+        let mut candidates: Vec<_> = self.ordinary(name).collect();
         candidates.sort_by_key(|(resource, _)| Reverse(resource.reservations.len()));
         let mut taken = Self::default();
         for (resource, held) in candidates {
@@ -128,6 +133,13 @@ impl Resources {
 
     fn amounts<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Amount> {
         self.0.iter().filter(move |(resource, _)| resource.name == name).map(|(_, amount)| amount)
+    }
+
+    fn insert_message(&mut self, mut resource: Resource) {
+        resource.upgrade();
+        if let Some(amount) = Amount::of(&resource) {
+            self.insert(resource, amount);
+        }
     }
 
     fn insert(&mut self, resource: Resource, amount: Amount) {
@@ -170,13 +182,7 @@ impl Eq for Resources {}
 
 impl<R: Borrow<Resource>> Extend<R> for Resources {
     fn extend<I: IntoIterator<Item = R>>(&mut self, resources: I) {
-        for resource in resources {
-            let mut resource: Resource = resource.borrow().clone();
-            resource.upgrade();
-            if let Some(amount) = Amount::of(&resource) {
-                self.insert(resource, amount);
-            }
-        }
+        resources.into_iter().for_each(|resource| self.insert_message(resource.borrow().clone()));
     }
 }
 
@@ -190,7 +196,9 @@ impl<R: Borrow<Resource>> FromIterator<R> for Resources {
 
 impl From<Vec<Resource>> for Resources {
     fn from(resources: Vec<Resource>) -> Self {
-        Self::from_iter(resources)
+        let mut all = Self(Vec::with_capacity(resources.len()));
+        resources.into_iter().for_each(|resource| all.insert_message(resource));
+        all
     }
 }
 

@@ -28,6 +28,10 @@ impl Amount {
         }
     }
 
+    pub(super) fn scalar(&self) -> Option<Scalar> {
+        if let Self::Scalar(scalar) = self { Some(*scalar) } else { None }
+    }
+
     pub(super) fn store_in(&self, resource: &mut Resource) {
         (resource.scalar, resource.ranges, resource.set) = (None, None, None);
         let kind = match self {
