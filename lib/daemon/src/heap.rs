@@ -1,5 +1,32 @@
 //! Keeps a long-running process from holding on to memory that it has freed. Only glibc needs it.
 
+use std::time::{Duration, Instant};
+
+const LULL: Duration = Duration::from_secs(2);
+const LONGEST_BURST: Duration = Duration::from_secs(60);
+
+/// When to tidy up after work: once it has paused, or has gone on for a minute.
+#[derive(Debug, Default)]
+pub struct Lull {
+    /// The first work since the last lull, and the latest.
+    work: Option<(Instant, Instant)>,
+}
+
+impl Lull {
+    pub fn put_off(&mut self, now: Instant) {
+        self.work = Some((self.work.map_or(now, |(first, _)| first), now));
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.work.map(|(first, latest)| (latest + LULL).min(first + LONGEST_BURST))
+    }
+
+    /// True once for each burst.
+    pub fn has_come(&mut self, now: Instant) -> bool {
+        self.deadline().is_some_and(|time| time <= now) && self.work.take().is_some()
+    }
+}
+
 /// Call before any thread starts. By default threads spread over eight heaps a core, each of which keeps its own peak.
 pub fn share_between_threads() {
     #[cfg(target_env = "gnu")]
@@ -17,5 +44,22 @@ pub fn release() {
     // SAFETY: it takes no pointer, and locks each heap while it works.
     unsafe {
         libc::malloc_trim(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lull_comes_once_after_a_pause_and_also_when_work_never_pauses() {
+        let (mut lull, start) = (Lull::default(), Instant::now());
+        let second = |number| start + Duration::from_secs(number);
+        let busy = (0..100).filter(|&number| {
+            lull.put_off(second(number));
+            lull.has_come(second(number))
+        });
+        assert_eq!(Vec::from_iter(busy), [60]);
+        assert_eq!([100, 101, 102].map(|number| lull.has_come(second(number))), [false, true, false]);
     }
 }

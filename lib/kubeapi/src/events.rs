@@ -22,6 +22,9 @@ const LONGEST_MESSAGE: usize = 1024;
 /// As upstream: once an event has come this often, it is written only now and then.
 const BURST: i32 = 25;
 const QUIET: Duration = Duration::from_secs(300);
+/// These wait a moment, so that the API server is free for the token and the status of the pod that is starting.
+const OF_A_START: [&str; 4] = ["Scheduled", "Pulled", "Created", "Started"];
+const AFTER_A_START: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum About {
@@ -49,6 +52,10 @@ impl Recorder {
         let mut writer = Writer { client, source, seen: BTreeMap::new() };
         (Self(sender), async move {
             while let Some((event, time)) = queue.recv().await {
+                let age = Timestamp::now().duration_since(time).unsigned_abs();
+                if OF_A_START.contains(&event.reason) && age < AFTER_A_START {
+                    tokio::time::sleep(AFTER_A_START - age).await;
+                }
                 writer.write(event, time).await;
             }
         })

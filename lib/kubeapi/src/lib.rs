@@ -18,4 +18,4 @@ mod watch;
 
 pub use connection::{Connection, Rate};
 pub use explain::{explain, status_code};
-pub use watch::{Watched, watch};
+pub use watch::{Watched, watch, watch_as};

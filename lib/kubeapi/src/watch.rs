@@ -26,32 +26,44 @@ pub fn watch<K>(api: Api<K>, fields: &str) -> BoxStream<'static, Watched<K>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
+    // A decoded list has room for at least four items, and a pod's take kilobytes each. A copy has none to spare.
+    watch_as(api, fields, K::clone)
+}
+
+/// As [`watch`], with only what `keep` takes of each object. A long list is then never in memory as a whole.
+pub fn watch_as<K, T>(api: Api<K>, fields: &str, keep: fn(&K) -> T) -> BoxStream<'static, Watched<T>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: Send + 'static,
+{
     let config =
         watcher::Config { field_selector: Some(fields.to_owned()).filter(|f| !f.is_empty()), ..<_>::default() };
     // A node's right to read a Secret follows a pod's binding by milliseconds, so the first retries are quick.
     let backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(3));
-    let watch = Watch { events: watcher::watcher(api, config).boxed(), listed: Vec::new(), backoff, failures: 0 };
+    let watch = Watch { events: watcher::watcher(api, config).boxed(), keep, listed: Vec::new(), backoff, failures: 0 };
     stream::unfold(watch, |mut watch| async { Some((watch.next().await?, watch)) }).boxed()
 }
 
 /// Failures that pass sooner than this are not worth a line in the log.
 const QUIET_FAILURES: u32 = 5;
 
-struct Watch<K> {
+struct Watch<K, T> {
     events: BoxStream<'static, watcher::Result<Event<K>>>,
-    listed: Vec<K>,
+    keep: fn(&K) -> T,
+    listed: Vec<T>,
     backoff: Backoff,
     failures: u32,
 }
 
-impl<K: Resource<DynamicType = ()>> Watch<K> {
-    async fn next(&mut self) -> Option<Watched<K>> {
+impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
+    async fn next(&mut self) -> Option<Watched<T>> {
         if self.failures > 0 {
             tokio::time::sleep(self.backoff.next_jittered()).await;
         }
+        let keep = self.keep;
         let trimmed = |mut object: K| {
             object.meta_mut().managed_fields = None;
-            object
+            keep(&object)
         };
         let watched = loop {
             match self.events.next().await? {
@@ -70,7 +82,7 @@ impl<K: Resource<DynamicType = ()>> Watch<K> {
         Some(watched)
     }
 
-    fn failed(&mut self, error: watcher::Error) -> Watched<K> {
+    fn failed(&mut self, error: watcher::Error) -> Watched<T> {
         use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
         let cause = match error {
             InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => explain(&error),

@@ -29,6 +29,11 @@ impl Bundle {
         Self { uid, pod: Arc::new(pod), objects: Arc::new(objects) }
     }
 
+    /// For an API server's pod, which has its UID already and is not copied.
+    pub fn shared(pod: Arc<Pod>) -> Option<Self> {
+        Some(Self { uid: PodUid::new(pod.metadata.uid.clone()?).ok()?, pod, objects: Arc::default() })
+    }
+
     pub fn uid(&self) -> &PodUid {
         &self.uid
     }
