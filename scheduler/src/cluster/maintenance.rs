@@ -22,7 +22,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
-use super::node_object::agent_of;
+use super::node_object::Seen;
 
 const MARK: &str = "k8s.mesosphere.io/maintenance";
 const POLL: Duration = Duration::from_secs(30);
@@ -135,7 +135,8 @@ impl Keeper {
         for node in nodes.map_err(|error| explain(&error)).inspect_err(|_| self.marked = true)? {
             self.marked |= node.annotations().contains_key(MARK);
             // An agent that is not listed may be down for that very maintenance.
-            let Some((agent, due)) = agent_of(&node, framework).and_then(|agent| agents.get_key_value(&agent)) else {
+            let Some((agent, due)) = Seen::of(&node).agent_of(framework).and_then(|agent| agents.get_key_value(agent))
+            else {
                 continue;
             };
             let cleared = self.tend(&node, *due).await.unwrap_or_else(|error| {

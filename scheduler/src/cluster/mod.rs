@@ -33,16 +33,13 @@ use std::time::{Duration, Instant};
 
 use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::{Node, Pod};
-
-use kube::api::ObjectMeta;
-use kube::{Api, Client, Resource};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, Client};
 use mesolet_contract::TaskId;
 use mesolet_kubeapi::events::Recorder;
-use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch};
+use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch, watch_as};
 use mesolet_pod::PodUid;
 use mesolet_proto::v1::{AgentId, ExecutorId};
-use serde::de::DeserializeOwned;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -52,6 +49,7 @@ pub use self::identity::CertificateOptions;
 use self::identity::Issuer;
 pub(crate) use self::maintenance::Maintenance;
 pub use self::node_object::FRAMEWORK_ID;
+use self::node_object::Seen;
 use self::nodes::{NodeWrite, Nodes};
 use self::pods::{PodWrite, Pods};
 pub(crate) use self::record::Record;
@@ -83,13 +81,13 @@ pub struct ClusterOptions {
 
 enum Change {
     Pods(Box<Watched<Pod>>),
-    Nodes(Box<Watched<Node>>),
+    Nodes(Box<Watched<Box<Seen>>>),
     Fact(Box<Fact>),
 }
 
 enum Written {
     Pod(PodUid, PodWrite, Box<Result<Option<Pod>, ()>>),
-    Node(String, NodeWrite, Box<Result<Option<Node>, ()>>),
+    Node(String, NodeWrite, Result<Option<Box<Seen>>, ()>),
     /// Those of a pod's claims that could not be bound.
     Unbound(Vec<Binding>),
 }
@@ -120,9 +118,9 @@ pub(crate) struct Cluster {
 }
 
 /// A write's answer can overtake the watch.
-fn is_older(object: &ObjectMeta, known: &ObjectMeta) -> bool {
-    let version = |object: &ObjectMeta| object.resource_version.as_ref()?.parse::<u64>().ok();
-    version(object).zip(version(known)).is_some_and(|(version, known)| version < known)
+fn is_older(version: &Option<String>, known: &Option<String>) -> bool {
+    let number = |version: &Option<String>| version.as_ref()?.parse::<u64>().ok();
+    number(version).zip(number(known)).is_some_and(|(version, known)| version < known)
 }
 
 impl ClusterOptions {
@@ -156,21 +154,32 @@ impl Cluster {
             provisioner: None,
             _event_writer: AbortOnDropHandle::new(tokio::spawn(event_writer)),
         };
-        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Namespace(*news)))).await;
-        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Class(*news)))).await;
-        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Volume(*news)))).await;
-        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Claim(*news)))).await;
-        cluster.follow(core, &client, |news| Change::Fact(Box::new(Fact::Budget(*news)))).await;
-        cluster.follow(core, &client, Change::Nodes).await;
-        cluster.follow(core, &client, Change::Pods).await;
+        cluster
+            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Namespace(*news))))
+            .await;
+        cluster
+            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Class(*news))))
+            .await;
+        cluster
+            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Volume(*news))))
+            .await;
+        cluster
+            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Claim(*news))))
+            .await;
+        cluster
+            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Budget(*news))))
+            .await;
+        cluster.follow(core, watch_as(Api::all(client.clone()), "", Seen::of), Change::Nodes).await;
+        cluster.follow(core, watch(Api::all(client.clone()), ""), Change::Pods).await;
         cluster
     }
 
-    async fn follow<K>(&mut self, core: &mut Core, client: &Client, change: fn(Box<Watched<K>>) -> Change)
-    where
-        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug + Send + 'static,
-    {
-        let mut stream = watch(Api::all(client.clone()), "");
+    async fn follow<K: 'static>(
+        &mut self,
+        core: &mut Core,
+        mut stream: BoxStream<'static, Watched<K>>,
+        change: fn(Box<Watched<K>>) -> Change,
+    ) {
         while let Some(watched) = stream.next().await {
             if matches!(watched, Watched::Listed(_)) {
                 self.changed(Instant::now(), core, change(Box::new(watched)));
@@ -219,7 +228,7 @@ impl Cluster {
     fn written(&mut self, now: Instant, core: &mut Core, written: Written) {
         match written {
             Written::Pod(uid, write, result) => self.pods.written(now, (core, &self.nodes), &uid, write, *result),
-            Written::Node(name, write, result) => self.nodes.written(now, core, &name, &write, *result),
+            Written::Node(name, write, result) => self.nodes.written(now, core, &name, &write, result),
             Written::Unbound(bindings) => bindings.iter().for_each(|binding| self.facts.retract(core, binding)),
         }
         self.rehome(now, core);
@@ -281,7 +290,7 @@ impl Cluster {
             let client = self.node_client.clone();
             self.writes.spawn(async move {
                 let result = writes::node(client, &name, &write).await.map_err(|error| complain("Node", &name, &error));
-                Written::Node(name, write, Box::new(result))
+                Written::Node(name, write, result.map(|node| node.as_ref().map(Seen::of)))
             });
         }
     }

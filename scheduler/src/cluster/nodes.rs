@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::Node;
 use mesolet_kubeapi::Watched;
 use mesolet_kubeapi::lease::RENEWAL_PERIOD;
 use mesolet_proto::v1::AgentId;
 use serde_json::Value;
 
 use super::chores::Chores;
-use super::{AgentSelector, is_older, node_object};
+use super::node_object::{self, Seen};
+use super::{AgentSelector, is_older};
 use crate::core::{AgentFacts, Core, Notice, Timers};
 
 /// Nothing announces that an unreachable agent has been marked gone.
@@ -34,7 +34,7 @@ pub(super) enum NodeWrite {
 
 #[derive(Default)]
 struct Entry {
-    object: Option<Node>,
+    object: Option<Box<Seen>>,
     /// The listed agent that has this name.
     claimant: Option<AgentId>,
     /// The agent that the object names, if the object is this framework's.
@@ -85,8 +85,8 @@ impl Nodes {
         self.name_of.get(agent).map(String::as_str).filter(|name| self.agent(name) == Some(agent))
     }
 
-    pub(super) fn watched(&mut self, now: Instant, core: &mut Core, watched: Watched<Node>) {
-        let name = |node: &Node| node.metadata.name.clone().unwrap_or_default();
+    pub(super) fn watched(&mut self, now: Instant, core: &mut Core, watched: Watched<Box<Seen>>) {
+        let name = |seen: &Seen| seen.node.name.clone();
         match watched {
             Watched::Listed(nodes) => {
                 let mut listed: BTreeMap<_, _> = nodes.into_iter().map(|node| (name(&node), node)).collect();
@@ -97,7 +97,7 @@ impl Nodes {
             Watched::Applied(node) => self.store_if_newer(now, core, &name(&node), node),
             Watched::Deleted(node) => {
                 let known = self.entries.get(&name(&node)).and_then(|entry| entry.object.as_ref());
-                if known.is_some_and(|known| known.metadata.uid == node.metadata.uid) {
+                if known.is_some_and(|known| known.uid == node.uid) {
                     self.store(now, core, &name(&node), None);
                 }
             }
@@ -105,14 +105,14 @@ impl Nodes {
         }
     }
 
-    fn store_if_newer(&mut self, now: Instant, core: &mut Core, name: &str, node: Node) {
+    fn store_if_newer(&mut self, now: Instant, core: &mut Core, name: &str, node: Box<Seen>) {
         let known = self.entries.get(name).and_then(|entry| entry.object.as_ref());
-        if known.is_none_or(|known| !is_older(&node.metadata, &known.metadata)) {
+        if known.is_none_or(|known| !is_older(&node.version, &known.version)) {
             self.store(now, core, name, Some(node));
         }
     }
 
-    fn store(&mut self, now: Instant, core: &mut Core, name: &str, object: Option<Node>) {
+    fn store(&mut self, now: Instant, core: &mut Core, name: &str, object: Option<Box<Seen>>) {
         self.entries.entry(name.to_owned()).or_default().object = object;
         self.sync(now, core, name);
     }
@@ -129,8 +129,8 @@ impl Nodes {
             _ => return,
         };
         if let Some(facts) = self.admitted(core, agent) {
-            self.name_of.insert(agent.clone(), facts.name.clone());
-            self.entries.entry(facts.name).or_default().claimant = Some(agent.clone());
+            self.name_of.insert(agent.clone(), facts.node.name.clone());
+            self.entries.entry(facts.node.name.clone()).or_default().claimant = Some(agent.clone());
         }
         let Some(name) = self.name_of.get(agent).cloned() else { return };
         if let Some(entry) = self.entries.get_mut(&name).filter(|entry| entry.agent.as_ref() == Some(agent)) {
@@ -143,7 +143,7 @@ impl Nodes {
     }
 
     fn admitted(&self, core: &Core, agent: &AgentId) -> Option<AgentFacts> {
-        core.agent_facts(agent).filter(|facts| self.selector.admits(&facts.labels))
+        core.agent_facts(agent).filter(|facts| self.selector.admits(&facts.node.labels))
     }
 
     pub(super) fn advance(&mut self, now: Instant, core: &mut Core) {
@@ -158,7 +158,7 @@ impl Nodes {
 
     fn sync(&mut self, now: Instant, core: &mut Core, name: &str) {
         let Some(mut entry) = self.entries.remove(name) else { return };
-        let agent = entry.object.as_ref().and_then(|node| node_object::agent_of(node, self.framework.as_ref()?));
+        let agent = entry.object.as_ref().and_then(|node| node.agent_of(self.framework.as_ref()?)).cloned();
         if entry.agent != agent {
             if let Some(former) = std::mem::replace(&mut entry.agent, agent.clone()) {
                 core.close_agent(&former, name);
@@ -177,8 +177,8 @@ impl Nodes {
         }
         match (&entry.object, &agent) {
             (Some(node), Some(agent)) if self.admitted(core, agent).is_some() => {
-                core.open_agent(now, agent, node);
-                if node_object::is_unready(node) {
+                core.open_agent(now, agent, &node.node);
+                if node.unready {
                     entry.young_until.iter_mut().for_each(|until| *until = now + RENEWAL_PERIOD + DAEMONS_FIRST);
                 } else {
                     entry.young_until = entry.young_until.map(|until| until.min(now + DAEMONS_FIRST));
@@ -249,10 +249,9 @@ impl Nodes {
             // An agent that comes back under a new ID keeps its Node, with the operator's labels and taints.
             None if claim().is_some() => claim()?,
             None => {
-                let (uid, version) = (node.metadata.uid.clone(), node.metadata.resource_version.clone());
+                let (uid, version) = (node.uid.clone(), node.version.clone());
                 let departed = entry.gone || core.agent_facts(holder).is_some();
-                return (departed && node.metadata.deletion_timestamp.is_none())
-                    .then_some(NodeWrite::Delete { uid, version });
+                return (departed && !node.deleting).then_some(NodeWrite::Delete { uid, version });
             }
         };
         if let Some(patch) = node_object::metadata_patch(node, agent, &facts) {
@@ -261,7 +260,7 @@ impl Nodes {
             return None;
         }
         if entry.renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {
-            return Some(NodeWrite::RenewLease { uid: node.metadata.uid.clone()? });
+            return Some(NodeWrite::RenewLease { uid: node.uid.clone()? });
         }
         node_object::idle_status_patch(node, &facts, self.max_pods).map(NodeWrite::PatchStatus)
     }
@@ -273,7 +272,7 @@ impl Nodes {
         core: &mut Core,
         name: &str,
         write: &NodeWrite,
-        result: Result<Option<Node>, ()>,
+        result: Result<Option<Box<Seen>>, ()>,
     ) {
         self.chores.done(now, &name.to_owned(), result.is_ok());
         match (write, result) {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Volume};
 use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_daemon::Backoff;
@@ -15,7 +15,7 @@ use mesolet_kubeapi::Watched;
 use mesolet_kubeapi::events::{About, Event};
 use mesolet_kubeapi::trace::{self, Trace};
 use mesolet_pod::requests::host_ports;
-use mesolet_pod::{Bundle, Companions, PodExt, PodName, PodUid};
+use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
@@ -109,6 +109,18 @@ fn binding(uid: &PodUid, pod: &Pod) -> Option<(TaskId, AgentId)> {
     Some((task, AgentId::new(annotations.get(AGENT_ID)?)))
 }
 
+/// A bound pod is never sent again, so what only a kubelet reads can go. That is half of a usual pod.
+fn trim(pod: &mut Pod) {
+    let Some(spec) = &mut pod.spec else { return };
+    if let Some(volumes) = &mut spec.volumes {
+        let is_claim = |volume: &&Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
+        *volumes = volumes.iter().filter(is_claim).cloned().collect::<Box<[_]>>().into();
+    }
+    for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
+        (container.env, container.env_from, container.volume_mounts) = (None, None, None);
+    }
+}
+
 fn same_for_placement(a: &Pod, b: &Pod) -> bool {
     let (x, y) = (&a.metadata, &b.metadata);
     (&x.labels, &x.annotations, &x.deletion_timestamp) == (&y.labels, &y.annotations, &y.deletion_timestamp)
@@ -155,11 +167,16 @@ impl Pods {
         }
     }
 
-    fn store(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid, pod: Pod) {
+    fn store(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid, mut pod: Pod) {
         let known = self.entries.get(uid);
         let is_mirror = pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(MIRROR));
-        if known.map_or(is_mirror, |known| is_older(&pod.metadata, &known.pod.metadata)) {
+        if known
+            .map_or(is_mirror, |known| is_older(&pod.metadata.resource_version, &known.pod.metadata.resource_version))
+        {
             return;
+        }
+        if node_of(&pod).is_some() && binding(uid, &pod).is_some() {
+            trim(&mut pod);
         }
         let pod = Arc::new(pod);
         self.by_node.extend(node_of(&pod).map(|node| (node.to_owned(), uid.clone())));
@@ -324,9 +341,15 @@ impl Pods {
             if entry.given.is_some() {
                 core.remove(now, uid, None);
             }
-        } else if entry.given.as_ref().is_none_or(|(given, to)| *to != pinned_to || !same_for_placement(given, &pod)) {
-            let spec = Pod { metadata: pod.metadata.clone(), spec: pod.spec.clone(), status: None };
-            core.upsert_from_api(now, Bundle::new(uid.clone(), spec, Companions::default()), pinned_to.clone());
+        } else if let Some(bundle) = Bundle::shared(pod.clone()) {
+            match &entry.given {
+                Some((given, to))
+                    if *to == pinned_to && (Arc::ptr_eq(given, &pod) || same_for_placement(given, &pod)) =>
+                {
+                    core.refresh(bundle)
+                }
+                _ => core.upsert_from_api(now, bundle, pinned_to.clone()),
+            }
         }
         // Always the latest version, so that no earlier one is kept in memory.
         entry.given = wanted.then_some((pod, pinned_to));

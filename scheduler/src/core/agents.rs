@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{TaskId, sweep};
@@ -11,8 +12,9 @@ use mesolet_pod::requests::HostPort;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::{get_agents, get_executors};
 use mesolet_proto::v1::scheduler::event::Failure;
-use mesolet_proto::v1::{AgentId, ExecutorInfo};
+use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo};
 
+use super::packed::{Packed, PackedResources};
 use super::preempt::Promise;
 use super::requests::Unanswered;
 use super::rollout::Track;
@@ -27,21 +29,21 @@ const SHUTDOWN_REPEAT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Agent {
-    pub(super) node: Node,
-    pub(super) total: Option<Resources>,
+    pub(super) node: Arc<Node>,
+    pub(super) total: Option<Arc<Resources>>,
     /// What was left of its last offer, unless a task has ended there since.
-    pub(super) free: Option<Resources>,
+    pub(super) free: Option<PackedResources>,
     pub(super) last_offered: Option<Instant>,
     /// Why its last offer was of no use to any pod.
     pub(super) blocked: Option<Miss>,
-    pub(super) executor: Option<Executor>,
+    pub(super) executor: Option<Box<Executor>>,
     pub(super) tasks: BTreeMap<TaskId, Vec<HostPort>>,
     /// Since a pod last ran there. It puts a broken agent last in line.
     pub(super) false_starts: u32,
     /// Present while the master lists it.
     pub(super) listing: Option<Listing>,
     /// Present while an API server has a Node for it.
-    pub(super) node_labels: Option<BTreeMap<String, String>>,
+    pub(super) registered: Option<Arc<Node>>,
     pub(super) promise: Option<Promise>,
     pub(super) sweep: Option<Sweep>,
 }
@@ -56,8 +58,10 @@ pub(super) struct Listing {
 }
 
 pub(super) struct Executor {
-    pub(super) info: ExecutorInfo,
-    pub(super) settings: Option<Unanswered>,
+    pub(super) id: ExecutorId,
+    pub(super) info: Packed<ExecutorInfo>,
+    sweeps: bool,
+    pub(super) settings: Option<Box<Unanswered>>,
     pub(super) track: Track,
     /// It may have made something on its machine.
     pub(super) has_worked: bool,
@@ -99,13 +103,15 @@ impl Surveying {
 }
 
 impl Executor {
-    pub(super) fn new(info: ExecutorInfo) -> Self {
-        Self { info, settings: None, track: Track::default(), has_worked: false, told_to_shut_down: false }
+    pub(super) fn new(info: &ExecutorInfo) -> Box<Self> {
+        let sweeps = info.command.iter().flat_map(|command| &command.arguments).any(|argument| argument == sweep::FLAG);
+        let (id, info, track) = (info.executor_id.clone(), Packed::new(info), Track::default());
+        Box::new(Self { id, info, sweeps, settings: None, track, has_worked: false, told_to_shut_down: false })
     }
 
     /// It clears the node and exits, and takes no pod.
     pub(super) fn is_sweeper(&self) -> bool {
-        self.info.command.iter().flat_map(|command| &command.arguments).any(|argument| argument == sweep::FLAG)
+        self.sweeps
     }
 }
 
@@ -116,7 +122,7 @@ impl Agent {
     }
 
     pub(super) fn site(&self) -> Site<'_> {
-        Site { total: self.total.as_ref(), tasks: &self.tasks, has_executor: self.executor.is_some() }
+        Site { total: self.total.as_deref(), tasks: &self.tasks, has_executor: self.executor.is_some() }
     }
 }
 
@@ -181,9 +187,9 @@ impl Core {
 
     fn take_in(&mut self, now: Instant, survey: Survey) {
         let mut listed: BTreeSet<_> = survey.recovering.into_iter().collect();
-        let mut executors: BTreeMap<AgentId, Vec<ExecutorInfo>> = BTreeMap::new();
-        for executor in survey.executors.into_iter().filter(|it| it.executor_info.framework_id == self.framework) {
-            executors.entry(executor.agent_id).or_default().push(executor.executor_info);
+        let mut executors: BTreeMap<&AgentId, Vec<&ExecutorInfo>> = BTreeMap::new();
+        for executor in survey.executors.iter().filter(|it| it.executor_info.framework_id == self.framework) {
+            executors.entry(&executor.agent_id).or_default().push(&executor.executor_info);
         }
         for agent in survey.agents {
             if let Some(id) = self.agent_listed(now, agent) {
@@ -198,6 +204,7 @@ impl Core {
         for id in self.agents.keys().filter(|id| !listed.contains(id)).cloned().collect::<Vec<_>>() {
             self.agent_removed(&id);
         }
+        self.totals.forget_unused();
     }
 
     pub(super) fn agent_listed(&mut self, now: Instant, listed: get_agents::Agent) -> Option<AgentId> {
@@ -210,7 +217,7 @@ impl Core {
         let executors_known = agent.listing.as_ref().is_some_and(|listing| listing.executors_known);
         let (hostname, ip) = (info.hostname.clone(), address.map(|address| address.ip()));
         let arrived = agent.listing.replace(Listing { hostname, ip, active: listed.active, executors_known }).is_none();
-        let total = Some(Resources::from(listed.total_resources));
+        let total = Some(self.totals.share(listed.total_resources));
         // An offer that was declined because only this tells an undeclared port from a taken one is filtered by now.
         let is_news = std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some();
         let mut waiting = self.queue.values().filter_map(|uid| self.pods.get(uid)?.prepared.as_ref().ok());
@@ -226,13 +233,13 @@ impl Core {
         Some(id)
     }
 
-    fn executors_listed(&mut self, now: Instant, id: &AgentId, listed: Vec<ExecutorInfo>) {
+    fn executors_listed(&mut self, now: Instant, id: &AgentId, listed: Vec<&ExecutorInfo>) {
         let Some(agent) = self.agents.get_mut(id) else { return };
         agent.listing.iter_mut().for_each(|listing| listing.executors_known = true);
         let occupied = agent.is_occupied();
         if let Some(known) = &mut agent.executor {
-            if let Some(info) = listed.iter().find(|info| info.executor_id == known.info.executor_id) {
-                return known.info.clone_from(info);
+            if let Some(info) = listed.iter().find(|info| info.executor_id == known.id) {
+                return known.info = Packed::new(info);
             } else if listed.is_empty() && occupied {
                 // The survey may be older than the launch.
                 return;
@@ -251,7 +258,8 @@ impl Core {
 
     pub(super) fn name_agent(&mut self, id: &AgentId, node: Node) {
         let agent = self.agents.entry(id.clone()).or_default();
-        if agent.node != node {
+        if *agent.node != node {
+            let node = Arc::new(node);
             agent.node = node.clone();
             self.placer.set_agent(id, Some(node.clone()));
             self.notices.extend(self.membership.is_none().then(|| Notice::Agent(id.clone(), node)));
@@ -276,7 +284,7 @@ impl Core {
         let Some(agent) = self.agents.get_mut(&id) else { return };
         agent.free = None;
         if let Some(ended) = failure.executor_id {
-            let known = agent.executor.as_ref().filter(|executor| executor.info.executor_id == ended);
+            let known = agent.executor.as_ref().filter(|executor| executor.id == ended);
             let (is_known, has_worked) = (known.is_some(), known.is_some_and(|executor| executor.has_worked));
             if has_worked && failure.status == Some(0) {
                 self.acquit(&id);
@@ -299,7 +307,7 @@ impl Core {
         for (id, agent) in self.agents.iter_mut().filter(|(_, agent)| agent.tasks.is_empty()) {
             if let Some(executor) = agent.executor.as_mut().filter(|executor| !executor.told_to_shut_down) {
                 executor.told_to_shut_down = true;
-                shutdowns.push(calls::shutdown(executor.info.executor_id.clone(), id.clone()));
+                shutdowns.push(calls::shutdown(executor.id.clone(), id.clone()));
                 self.timers.set_by(Timer::Retire, now + SHUTDOWN_REPEAT);
             }
         }

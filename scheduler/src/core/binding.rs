@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
-use k8s_openapi::api::core::v1;
 use mesolet_contract::TaskId;
 use mesolet_pod::{Mebibytes, Millicpus, PodUid};
 use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Resources};
@@ -14,6 +14,7 @@ use mesolet_proto::v1::scheduler::call::reconcile;
 use mesolet_proto::v1::{self as mesos, AgentId, ExecutorId, TaskState, TaskStatus};
 
 use super::{Core, Launch, Notice, Timer, calls};
+use crate::place::{Miss, Node};
 
 /// No task has this ID, so what the master says of it is about the agent that the question names, if any.
 pub(super) const PROBE: &str = "mesolet-agent-probe";
@@ -29,8 +30,7 @@ pub(super) struct Membership {
 /// An agent that the master lists.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct AgentFacts {
-    pub(crate) name: String,
-    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) node: Arc<Node>,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) capacity: (Millicpus, Mebibytes),
     pub(crate) allocatable: (Millicpus, Mebibytes),
@@ -106,15 +106,12 @@ impl Core {
         }
     }
 
-    pub(crate) fn open_agent(&mut self, now: Instant, id: &AgentId, object: &v1::Node) {
+    pub(crate) fn open_agent(&mut self, now: Instant, id: &AgentId, node: &Arc<Node>) {
         let Some(agent) = self.agents.get_mut(id) else { return };
-        self.placer.set_node(&agent.node.name, Some(object));
-        let labels = object.metadata.labels.clone().unwrap_or_default();
-        if agent.node_labels.replace(labels.clone()).as_ref() != Some(&labels) {
-            let mut node = agent.node.clone();
-            node.labels = labels;
-            self.notices.push_back(Notice::Agent(id.clone(), node));
-            if agent.blocked.take_if(|miss| *miss == crate::place::Miss::NoNode).is_some() {
+        self.placer.set_node(&node.name, Some(node.clone()));
+        if agent.registered.replace(node.clone()).as_ref() != Some(node) {
+            self.notices.push_back(Notice::Agent(id.clone(), node.clone()));
+            if agent.blocked.take_if(|miss| *miss == Miss::NoNode).is_some() {
                 self.want_offers(now);
             }
         }
@@ -123,7 +120,7 @@ impl Core {
     /// `name` is that of the Node that it had.
     pub(crate) fn close_agent(&mut self, id: &AgentId, name: &str) {
         self.placer.set_node(name, None);
-        if self.agents.get_mut(id).is_some_and(|agent| agent.node_labels.take().is_some()) {
+        if self.agents.get_mut(id).is_some_and(|agent| agent.registered.take().is_some()) {
             self.notices.push_back(Notice::AgentRemoved(id.clone()));
         }
     }
@@ -134,8 +131,7 @@ impl Core {
         let (cpus, mem) = (total.scalar(CPUS).milli(), total.scalar(MEM).whole());
         let (own_cpus, own_mem) = (self.policy.executor_cpus.0, self.policy.executor_mem.0);
         Some(AgentFacts {
-            name: agent.node.name.clone(),
-            labels: agent.node.labels.clone(),
+            node: agent.node.clone(),
             ip: listing.ip,
             capacity: (Millicpus(cpus), Mebibytes(mem)),
             allocatable: (Millicpus(cpus.saturating_sub(own_cpus)), Mebibytes(mem.saturating_sub(own_mem))),
@@ -170,8 +166,8 @@ impl Core {
     }
 
     pub(crate) fn peer(&self, id: &AgentId) -> Option<Peer> {
-        let agent = self.agents.get(id).filter(|agent| agent.node_labels.is_some())?;
-        let (listing, info) = (agent.listing.as_ref()?, &agent.executor.as_ref()?.info);
+        let agent = self.agents.get(id).filter(|agent| agent.registered.is_some())?;
+        let (listing, info) = (agent.listing.as_ref()?, agent.executor.as_ref()?.info.unpack());
         let mut arguments = info.command.iter().flat_map(|command| &command.arguments);
         Some(Peer {
             node: agent.node.name.clone(),

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use mesolet_pod::PodUid;
-use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::AgentId;
 
 use super::Core;
 use super::agents::Agent;
+use super::offers::Lot;
 use super::pods::Pod;
 use super::preempt::PROMISED;
 use crate::Policy;
@@ -29,23 +29,23 @@ impl Core {
         &mut self.placer
     }
 
-    /// `free` gives what a lot has left.
-    pub(super) fn choose<Lot>(
-        &mut self,
-        now: Instant,
-        uid: &PodUid,
-        lots: &BTreeMap<AgentId, Lot>,
-        free: impl Fn(&Lot) -> &Resources,
-    ) -> Option<Choice> {
+    pub(super) fn choose(&mut self, now: Instant, uid: &PodUid, lots: &BTreeMap<AgentId, Lot>) -> Option<Choice> {
         let pod @ Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
-        let fit = |id: &AgentId, lot: &Lot| {
-            let agent = self.agents.get(id).filter(|agent| agent.blocked.is_none() && !agent.is_promised_above(pod))?;
-            let claim = prepared.needs.claim(&agent.site(), free(lot), &self.policy).ok()?;
+        // An offer with no port at all for a new executor has its agent blocked.
+        let claim = |id: &AgentId, lot: &Lot| {
+            let agent = self.agents.get(id)?;
+            let claim = prepared.needs.claim(&agent.site(), &lot.free, &self.policy).ok()?;
             let has_port =
                 agent.executor.is_some() || self.membership.as_ref().is_none_or(|it| it.has_port(&claim.rest));
-            (has_port && self.seats.allow(uid, id, &claim.rest)).then_some(Fit { claim, demerits: agent.false_starts })
+            (has_port && self.seats.allow(uid, id, &claim.rest)).then_some(claim)
         };
-        let choose = |placer: &mut Placer| placer.choose(&prepared.needs, pinned_to.as_ref(), lots, fit);
+        let fit = |id: &AgentId, lot: &Lot| {
+            let agent = self.agents.get(id).filter(|agent| agent.blocked.is_none() && !agent.is_promised_above(pod))?;
+            let usage = prepared.needs.weigh(&agent.site(), &lot.free)?;
+            (!self.seats.has_any_on(id) || claim(id, lot).is_some())
+                .then_some(Fit { usage, demerits: agent.false_starts })
+        };
+        let choose = |placer: &mut Placer| placer.choose(&prepared.needs, pinned_to.as_ref(), lots, fit, claim);
         let choice = self.placer.without(std::slice::from_ref(uid), choose)?;
         if let Choice::Bind(agent, claim, _) = &choice {
             self.seat(now, uid, agent.clone(), claim.task.clone());
@@ -55,6 +55,20 @@ impl Core {
 
     /// Why no agent has taken the pod.
     pub(crate) fn explain(&mut self, uid: &PodUid) -> Option<Explanation> {
+        self.with_misses(uid, |misses, complete| place::explain(misses, complete))
+    }
+
+    /// Whether some agent has given no offer to judge the pod by. The search ends at the first.
+    pub(super) fn awaits_offers(&mut self, uid: &PodUid) -> bool {
+        self.with_misses(uid, |mut misses, _| (&mut misses).any(|miss| miss == Miss::NotOffered)) == Some(true)
+    }
+
+    /// `read` gets a miss for each agent, and whether the master has no others.
+    fn with_misses<T>(
+        &mut self,
+        uid: &PodUid,
+        read: impl FnOnce(&mut dyn Iterator<Item = Miss>, bool) -> T,
+    ) -> Option<T> {
         let pod @ Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
         let agents = match pinned_to {
             Some(agent) => self.agents.range(agent..=agent),
@@ -62,11 +76,11 @@ impl Core {
         };
         self.placer.without(std::slice::from_ref(uid), |placer| {
             let judge = placer.judge(&prepared.needs);
-            let misses = agents.map(|(id, agent)| match agent.miss(id, &judge, &prepared.needs, &self.policy) {
+            let mut misses = agents.map(|(id, agent)| match agent.miss(id, &judge, &prepared.needs, &self.policy) {
                 Miss::NotOffered if agent.is_promised_above(pod) => PROMISED,
                 miss => miss,
             });
-            Some(place::explain(misses, self.surveying.complete()))
+            Some(read(&mut misses, self.surveying.complete()))
         })
     }
 
@@ -90,8 +104,9 @@ impl Agent {
         let by_rules = judge.check(id).err();
         let lasting = by_rules.clone().filter(|miss| !miss.is_about_pods());
         let by_size = || needs.check_agent(&self.site(), policy).err();
-        let by_last_offer =
-            || needs.claim(&self.site(), self.free.as_ref()?, policy).and_then(|it| judge.take_disks(it)).err();
+        let by_last_offer = || {
+            needs.claim(&self.site(), &self.free.as_ref()?.unpack(), policy).and_then(|it| judge.take_disks(it)).err()
+        };
         let passing = || by_rules.or_else(|| self.blocked.clone()).or_else(by_last_offer);
         lasting.or_else(by_size).or_else(passing).unwrap_or(Miss::NotOffered)
     }

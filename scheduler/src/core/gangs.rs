@@ -109,7 +109,7 @@ impl Core {
         let (mut tried, mut bindings, told) = (Vec::new(), Vec::new(), self.notices.len());
         let stirred = self.placer.take_stirred();
         for uid in members {
-            match self.choose(now, &uid, lots, |lot| &lot.free) {
+            match self.choose(now, &uid, lots) {
                 Some(Choice::Launch(agent, claim)) => {
                     let Some(lot) = lots.get_mut(&agent) else { continue };
                     tried.push((uid.clone(), agent.clone(), lot.mark()));

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_proto::resources::Resources;
 use serde::Serialize;
 
 use super::{Core, RolloutState};
@@ -69,8 +68,8 @@ impl Core {
                 id: id.to_string(),
                 node: agent.node.name.clone(),
                 total: agent.total.as_ref().map(ToString::to_string),
-                left_of_last_offer: agent.free.as_ref().map(ToString::to_string),
-                executor: agent.executor.as_ref().map(|executor| executor.info.executor_id.to_string()),
+                left_of_last_offer: agent.free.as_ref().map(|free| free.unpack().to_string()),
+                executor: agent.executor.as_ref().map(|executor| executor.id.to_string()),
                 executor_version,
                 executor_sha256,
                 rollout,
@@ -82,10 +81,12 @@ impl Core {
     }
 
     pub(crate) fn offer_views(&self) -> Vec<OfferView> {
-        let views = self.offers.held.values().flatten().map(|offer| OfferView {
-            id: offer.id.to_string(),
-            agent: offer.agent_id.to_string(),
-            resources: Resources::from_iter(&offer.resources).to_string(),
+        let views = self.offers.held.iter().flat_map(|(agent, offers)| {
+            offers.iter().map(|offer| OfferView {
+                id: offer.id.to_string(),
+                agent: agent.to_string(),
+                resources: offer.resources.to_string(),
+            })
         });
         views.collect()
     }

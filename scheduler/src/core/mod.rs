@@ -13,7 +13,7 @@
 //! | `requests`, `rollout` | Messages to executors, and their upgrades. |
 //! | `sweeps` | Clearing an agent after a dead executor. |
 //! | `view`, `inventory` | The state, for the operator's port. |
-//! | `calls`, `timers` | The calls of the scheduler API, and named deadlines. |
+//! | `calls`, `timers`, `packed` | The calls of the scheduler API, named deadlines, and small forms of messages. |
 //! | `rehearsal` | The core with no Mesos, for tests and benchmarks. |
 
 mod agents;
@@ -23,6 +23,7 @@ mod choose;
 mod gangs;
 mod inventory;
 mod offers;
+mod packed;
 mod pods;
 mod preempt;
 mod reconcile;
@@ -38,6 +39,7 @@ mod timers;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{Program, Progress, TaskId};
@@ -52,6 +54,7 @@ pub(crate) use self::binding::{AgentFacts, Peer};
 use self::gangs::Gang;
 pub(crate) use self::inventory::Counts;
 use self::offers::Offers;
+use self::packed::Totals;
 use self::pods::{Pod, Rank};
 use self::preempt::Budget;
 use self::reconcile::Reconciling;
@@ -79,8 +82,8 @@ pub(crate) enum Action {
 #[derive(Debug)]
 pub(crate) enum Notice {
     Subscribed(FrameworkId),
-    /// An agent is new, or its labels are. Beside an API server they are its Node's, and it must have one.
-    Agent(AgentId, Node),
+    /// An agent is new, or has changed. Beside an API server this is its Node, and it must have one.
+    Agent(AgentId, Arc<Node>),
     AgentRemoved(AgentId),
     /// [`Core::agent_facts`] may have changed.
     AgentChanged(AgentId),
@@ -188,7 +191,9 @@ pub(crate) struct Core {
     task_of: BTreeMap<PodUid, TaskId>,
     /// The caller has yet to hear of their end, and must not bring them back by upserting them meanwhile.
     ended_untold: BTreeSet<PodUid>,
-    agents: BTreeMap<AgentId, Agent>,
+    /// Boxed, since a map leaves up to half of its slots empty.
+    agents: BTreeMap<AgentId, Box<Agent>>,
+    totals: Totals,
     placer: Placer,
     gangs: BTreeMap<PodName, Gang>,
     seats: Seats,
@@ -233,6 +238,7 @@ impl Core {
             task_of: BTreeMap::new(),
             ended_untold: BTreeSet::new(),
             agents: BTreeMap::new(),
+            totals: Totals::default(),
             gangs: BTreeMap::new(),
             seats: Seats::default(),
             budgets: BTreeMap::new(),

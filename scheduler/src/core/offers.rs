@@ -1,14 +1,16 @@
 //! Answering offers, and asking for them only while a pod waits.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{TaskId, advertise, task_info};
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_proto::resources::Resources;
-use mesolet_proto::v1::{AgentId, Offer, OfferId, TaskInfo};
+use mesolet_proto::v1::{AgentId, ExecutorId, Offer, OfferId, TaskInfo, Url};
 
 use super::agents::Executor;
+use super::packed::PackedResources;
 use super::pods::{FIRST_OFFER_PATIENCE, Rank};
 use super::{Core, Launch, Notice, Placed, Timer, calls};
 use crate::place::{self, Choice, Claim, Miss, Node};
@@ -32,7 +34,7 @@ const NO_PORT: Miss = Miss::Closed("offering no port for the kubelet (see --kube
 #[derive(Default)]
 pub(super) struct Offers {
     /// Answered at the next step, unless that is waiting for a survey or for strays, or a gang holds them.
-    pub(super) held: BTreeMap<AgentId, Vec<Offer>>,
+    pub(super) held: BTreeMap<AgentId, Vec<Held>>,
     /// Something has changed since they were last considered.
     stale: bool,
     /// When the subscription began.
@@ -47,12 +49,20 @@ pub(super) struct Offers {
     pub(super) unexplained: Option<Rank>,
 }
 
+/// What is needed of an offer.
+pub(super) struct Held {
+    pub(super) id: OfferId,
+    pub(super) resources: Arc<Resources>,
+    executors: Vec<ExecutorId>,
+    url: Option<Url>,
+}
+
 /// One agent's offers, merged, while pods are placed on them.
 pub(super) struct Lot {
-    offers: Vec<Offer>,
+    offers: Vec<Held>,
     /// Described at the first launch.
     offered: Option<String>,
-    pub(super) free: Resources,
+    pub(super) free: Arc<Resources>,
     pub(super) tasks: Vec<TaskInfo>,
     starts_executor: bool,
     /// A gang wants it kept.
@@ -60,7 +70,7 @@ pub(super) struct Lot {
 }
 
 /// A lot as it was before a launch.
-pub(super) struct Mark(Resources, bool);
+pub(super) struct Mark(Arc<Resources>, bool);
 
 impl Lot {
     pub(super) fn ids(&self) -> Vec<OfferId> {
@@ -80,6 +90,12 @@ impl Offers {
     pub(super) fn are_unanswered(&self) -> bool {
         self.stale && !self.held.is_empty()
     }
+
+    /// When a `REVIVE` that is wanted now will be sent.
+    pub(super) fn next_revival(&self, now: Instant) -> Instant {
+        self.revived.map_or(now, |last| now.max(last + self.revive_gap))
+    }
+
     pub(super) fn holds(&self, agent: &AgentId) -> bool {
         self.held.contains_key(agent)
     }
@@ -103,7 +119,7 @@ impl Core {
     pub(super) fn want_offers(&mut self, now: Instant) {
         if self.connected && self.needs_offers() {
             (self.offers.repeat_only, self.offers.stale) = (false, true);
-            self.timers.set_by(Timer::Revive, self.offers.revived.map_or(now, |last| last + self.offers.revive_gap));
+            self.timers.set_by(Timer::Revive, self.offers.next_revival(now));
         }
     }
 
@@ -138,7 +154,9 @@ impl Core {
         // If nothing waits, `SUPPRESS` was lost or is still on its way; saying it again costs little.
         self.offers.suppressed &= self.needs_offers();
         self.offers.stale = true;
-        self.offers.held.entry(offer.agent_id.clone()).or_default().push(offer);
+        let Offer { id, agent_id, resources, executor_ids: executors, url, .. } = offer;
+        let held = Held { id, resources: Arc::new(resources.into()), executors, url };
+        self.offers.held.entry(agent_id).or_insert_with(|| Vec::with_capacity(1)).push(held);
     }
 
     pub(super) fn rescinded(&mut self, id: &OfferId) {
@@ -162,7 +180,7 @@ impl Core {
                 } else if self.task_of.contains_key(&uid) {
                     continue;
                 }
-                match self.choose(now, &uid, &lots, |lot| &lot.free) {
+                match self.choose(now, &uid, &lots) {
                     Some(Choice::Launch(agent, claim)) => {
                         lots.entry(agent.clone()).and_modify(|lot| self.launch(now, &uid, agent, claim, lot));
                     }
@@ -184,10 +202,10 @@ impl Core {
         let mut lots = BTreeMap::new();
         for (id, offers) in std::mem::take(&mut self.offers.held) {
             let (Some(latest), Some(agent)) = (offers.last(), self.agents.get_mut(&id)) else { continue };
-            let named = agent.executor.as_ref().is_some_and(|it| latest.executor_ids.contains(&it.info.executor_id));
+            let named = agent.executor.as_ref().is_some_and(|it| latest.executors.contains(&it.id));
             // An agent gets a new executor only when Mesos and the core agree that it has none.
-            agent.blocked = match (named, latest.executor_ids.is_empty(), !agent.is_occupied()) {
-                (true, ..) if agent.executor.as_ref().is_some_and(Executor::is_sweeper) => Some(Miss::ExecutorInFlux),
+            agent.blocked = match (named, latest.executors.is_empty(), !agent.is_occupied()) {
+                (true, ..) if agent.executor.as_deref().is_some_and(Executor::is_sweeper) => Some(Miss::ExecutorInFlux),
                 (true, ..) => None,
                 (false, false, _) => Some(Miss::ExecutorUnlisted),
                 (false, true, false) => Some(Miss::ExecutorInFlux),
@@ -196,9 +214,12 @@ impl Core {
                     None
                 }
             };
-            let free: Resources = offers.iter().flat_map(|offer| &offer.resources).collect();
+            let free = match &offers[..] {
+                [only] => only.resources.clone(),
+                several => Arc::new(several.iter().map(|offer| &*offer.resources).sum()),
+            };
             match &self.membership {
-                Some(_) if agent.node_labels.is_none() => agent.blocked = Some(Miss::NoNode),
+                Some(_) if agent.registered.is_none() => agent.blocked = Some(Miss::NoNode),
                 Some(it) if agent.executor.is_none() && !it.has_port(&free) => _ = agent.blocked.get_or_insert(NO_PORT),
                 _ => {}
             }
@@ -226,9 +247,9 @@ impl Core {
             let mut spec = self.launching.executor.clone();
             spec.args
                 .extend(self.membership.as_ref().and_then(|it| it.take_port(&mut claim.rest, &mut claim.executor)));
-            Executor::new(spec.info(framework, executor_id, claim.executor.to_vec()))
+            Executor::new(&spec.info(framework, executor_id, claim.executor.to_vec()))
         };
-        let executor = agent.executor.get_or_insert_with(new).info.clone();
+        let executor = agent.executor.get_or_insert_with(new).info.unpack();
         let name = pod.bundle.pod().full_name();
         let launch = Launch {
             task: TaskId::new(uid.clone(), &name, attempt),
@@ -245,7 +266,7 @@ impl Core {
         };
         let task = task_info(&launch.task, &name, prepared.envelope.clone(), agent_id, executor, claim.task.into());
         lot.tasks.push(advertise(task, pod.bundle.pod()));
-        lot.free = claim.rest;
+        lot.free = claim.rest.into();
         lot.starts_executor |= starts_executor;
         self.queue.remove(&pod.rank);
         let nominated = pod.nominated.take();
@@ -282,14 +303,21 @@ impl Core {
             let passing = agent.blocked == Some(Miss::ExecutorInFlux) && !self.queue.is_empty();
             let refuse = if passing || lot.held { REFUSE_BRIEFLY } else { REFUSE_LONG };
             let ids = lot.ids();
-            (agent.free, agent.last_offered) = (Some(lot.free), Some(now));
+            // Dropped first, so that the resources are seldom shared and need no copy.
+            let kept = Some(lot.offers).filter(|_| lot.held && lot.tasks.is_empty());
+            let free = Some(PackedResources::new(Arc::unwrap_or_clone(lot.free)));
+            // A fresh allocation among the round's many passing ones would keep their pages from the system.
+            if agent.free != free {
+                agent.free = free;
+            }
+            agent.last_offered = Some(now);
             if agent.total.is_none() && !self.queue.is_empty() {
                 self.want_survey(now);
             }
             if !lot.tasks.is_empty() {
                 self.call(calls::accept(ids, lot.tasks, refuse));
-            } else if lot.held {
-                self.offers.held.insert(id, lot.offers);
+            } else if let Some(offers) = kept {
+                self.offers.held.insert(id, offers);
             } else {
                 declined.entry(refuse).or_default().extend(ids);
             }

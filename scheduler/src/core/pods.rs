@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Bound;
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::core::v1 as api;
 use mesolet_contract::Envelope;
 use mesolet_daemon::Backoff;
 use mesolet_pod::{Bundle, PodExt, PodUid, support};
@@ -35,6 +36,8 @@ pub(super) struct Pod {
     /// The agent that is being cleared for it.
     pub(super) nominated: Option<AgentId>,
     pub(super) queued: Instant,
+    /// When offers were, or will be, asked for on its behalf.
+    asked: Instant,
     retry: Backoff,
 }
 
@@ -89,7 +92,18 @@ impl Core {
         let rank = Rank { movable, priority, arrival: self.serial };
         let (rank, nominated) = self.pods.get(&uid).map_or((rank, None), |known| (known.rank, known.nominated.clone()));
         let (queued, retry) = (now, FALSE_START_BACKOFF);
-        let pod = Pod { bundle, pinned_to, prepared, rank, explanation: None, from_api, nominated, queued, retry };
+        let pod = Pod {
+            bundle,
+            pinned_to,
+            prepared,
+            rank,
+            explanation: None,
+            from_api,
+            nominated,
+            queued,
+            asked: now,
+            retry,
+        };
         self.pods.insert(uid.clone(), pod);
         self.join_gang(&uid);
         self.count_resident(&uid);
@@ -97,6 +111,13 @@ impl Core {
             Some(_) if from_api => {}
             Some(task) => self.request_update(now, &task),
             None => self.enqueue(now, &uid),
+        }
+    }
+
+    /// Takes a version of a pod that differs only in its status, so that the earlier one need not be kept.
+    pub(crate) fn refresh(&mut self, bundle: Bundle) {
+        if let Some(pod) = self.pods.get_mut(bundle.uid()) {
+            pod.bundle = bundle;
         }
     }
 
@@ -131,8 +152,9 @@ impl Core {
         if let Some(problem) = from_api.then(|| support::review_admitted(bundle.pod()).refusals.pop()).flatten() {
             return Err(problem.to_string());
         }
+        let sent = api::Pod { metadata: bundle.pod().metadata.clone(), spec: bundle.pod().spec.clone(), status: None };
         let envelope = Envelope {
-            bundle: bundle.clone(),
+            bundle: Bundle::new(bundle.uid().clone(), sent, (**bundle.companions()).clone()),
             settings: self.launching.settings.clone(),
             output_to_sandbox: self.launching.output_to_sandbox,
             bound_by_api: from_api,
@@ -145,11 +167,11 @@ impl Core {
         let Some(pod) = self.pods.get_mut(uid) else { return };
         match &pod.prepared {
             Ok(_) => {
-                pod.queued = now;
+                (pod.queued, pod.asked) = (now, self.offers.next_revival(now));
                 self.offers.reconsider();
                 self.queue.insert(pod.rank, uid.clone());
+                self.timers.set_by(Timer::Explain, pod.asked + FIRST_OFFER_PATIENCE);
                 self.want_offers(now);
-                self.timers.set_by(Timer::Explain, now + FIRST_OFFER_PATIENCE);
             }
             Err(refusal) => {
                 self.queue.remove(&pod.rank);
@@ -187,11 +209,15 @@ impl Core {
             self.timers.set_by(Timer::Explain, now + EXPLAIN_GAP / 4);
         }
         for uid in round {
-            let (Some(mut explanation), Some(pod)) = (self.explain(&uid), self.pods.get(&uid)) else { continue };
-            let settled = pod.queued.max(self.offers.since.unwrap_or(now)) + FIRST_OFFER_PATIENCE;
-            let outranks =
-                lowest.is_some_and(|lowest| lowest < pod.priority()) && explanation.outlook != Outlook::Never;
-            if now < settled && (outranks || explanation.awaits_offers()) {
+            let Some((asked, priority)) = self.pods.get(&uid).map(|pod| (pod.asked, pod.priority())) else { continue };
+            let settled = asked.max(self.offers.since.unwrap_or(now)) + FIRST_OFFER_PATIENCE;
+            if now < settled && self.awaits_offers(&uid) {
+                self.timers.set_by(Timer::Explain, settled);
+                continue;
+            }
+            let Some(mut explanation) = self.explain(&uid) else { continue };
+            let outranks = lowest.is_some_and(|lowest| lowest < priority) && explanation.outlook != Outlook::Never;
+            if now < settled && outranks {
                 self.timers.set_by(Timer::Explain, settled);
                 continue;
             }

@@ -136,11 +136,11 @@ impl Core {
         });
         let mut victims: Vec<_> = candidates.collect();
         // What was free before the pod asked for offers, and has not been offered since, another framework has.
-        let spare = agent.free.as_ref().filter(|_| agent.last_offered >= Some(pod.queued));
+        let spare = agent.free.as_ref().filter(|_| agent.last_offered >= Some(pod.queued)).map(|free| free.unpack());
         let mut fits = |victims: &[Victim]| {
             let mut tasks = agent.tasks.clone();
             tasks.retain(|task, _| victims.iter().all(|victim| victim.task != task));
-            let free = victims.iter().map(|it| &it.resources).chain(spare).sum();
+            let free = victims.iter().map(|it| &it.resources).chain(&spare).sum();
             let uids: Vec<_> = victims.iter().map(|it| it.task.uid().clone()).collect();
             needs.claim(&Site { tasks: &tasks, ..agent.site() }, &free, &self.policy).is_ok()
                 && placer.without(&uids, |placer| placer.check(needs, id).is_ok())

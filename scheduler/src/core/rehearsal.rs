@@ -13,7 +13,7 @@ use mesolet_proto::v1::{AgentId, AgentInfo, FrameworkId, Offer, OfferId};
 
 use super::{Core, Notice};
 use crate::Policy;
-use crate::place::Needs;
+use crate::place::{self, Needs};
 use crate::policy::Launching;
 
 /// Time stands still in it, and every launch succeeds.
@@ -48,7 +48,7 @@ impl Rehearsal {
             self.now,
             get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() },
         );
-        self.core.placer.set_node(&name, Some(node));
+        self.core.placer.set_node(&name, Some(place::Node::from_api(node).into()));
         self.free.entry(AgentId::new(name)).or_insert(total);
     }
 
@@ -86,7 +86,7 @@ impl Rehearsal {
                 agent_id: id.clone(),
                 hostname: id.to_string(),
                 resources: free.to_vec(),
-                executor_ids: executor.map(|it| it.info.executor_id.clone()).into_iter().collect(),
+                executor_ids: executor.map(|it| it.id.clone()).into_iter().collect(),
                 ..Offer::default()
             };
             self.core.offered(self.now, offer);
@@ -95,7 +95,9 @@ impl Rehearsal {
         self.core.take_actions();
         self.notices = std::iter::from_fn(|| self.core.next_notice()).collect();
         for (id, free) in &mut self.free {
-            free.clone_from(self.core.agents.get(id).and_then(|agent| agent.free.as_ref()).unwrap_or(&free.clone()));
+            if let Some(left) = self.core.agents.get(id).and_then(|agent| agent.free.as_ref()) {
+                *free = left.unpack();
+            }
         }
         let agent = |uid| Some(self.core.tasks.get(self.core.task_of.get(uid)?)?.launch.agent.to_string());
         uids.iter().map(agent).collect()
@@ -107,12 +109,13 @@ impl Rehearsal {
         let Ok(needs) = Needs::of(&pod.into(), policy) else { return Vec::new() };
         let mut nodes = Vec::new();
         // Taking none of them keeps the search going to its end.
-        placer.choose(&needs, None, &self.free, |id, free| {
-            nodes.extend(
-                agents.get(id).and_then(|agent| needs.claim(&agent.site(), free, policy).ok()).map(|_| id.to_string()),
-            );
+        let claim = |id: &AgentId, free: &Resources| needs.claim(&agents.get(id)?.site(), free, policy).ok();
+        let fit = |id: &AgentId, free: &Resources| {
+            needs.weigh(&agents.get(id)?.site(), free).and(claim(id, free))?;
+            nodes.push(id.to_string());
             None
-        });
+        };
+        placer.choose(&needs, None, &self.free, fit, claim);
         nodes.sort();
         nodes
     }

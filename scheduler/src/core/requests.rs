@@ -51,7 +51,7 @@ impl Core {
         let Some(settings) = &mut executor.settings else { return };
         let Ok(data) = settings.request.encode(self.policy.secrets) else { return };
         self.timers.set(Timer::Configure(agent.clone()), now + settings.backoff.next_delay());
-        let call = calls::message(agent.clone(), executor.info.executor_id.clone(), data);
+        let call = calls::message(agent.clone(), executor.id.clone(), data);
         self.call(call);
     }
 
@@ -61,7 +61,7 @@ impl Core {
             return self.notices.push_back(Notice::Message(message.agent_id, message.executor_id, message.data));
         };
         let executor = self.agents.get(&message.agent_id).and_then(|agent| agent.executor.as_ref());
-        let from_known = executor.is_some_and(|executor| executor.info.executor_id == message.executor_id);
+        let from_known = executor.is_some_and(|executor| executor.id == message.executor_id);
         if from_known && matches!(answer, Answer::NotUnderstood { .. }) && self.hear_puzzlement(now, &message.agent_id)
         {
             return;
@@ -78,7 +78,7 @@ impl Core {
             }
         };
         let settled = |asked: &mut Unanswered| answer.settles(&asked.request);
-        let settings = agent.executor.as_mut().and_then(|executor| executor.settings.take_if(settled));
+        let settings = agent.executor.as_mut().and_then(|executor| executor.settings.take_if(|it| settled(it)));
         if let (Some(_), Some(refusal)) = (settings, &refusal) {
             self.notices.push_back(Notice::ExecutorRefused(agent.node.name.clone(), refusal.clone()));
         }

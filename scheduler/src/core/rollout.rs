@@ -113,7 +113,7 @@ impl Core {
 
     fn configure(&mut self, now: Instant, agent: &AgentId) {
         if let Some(executor) = self.agents.get_mut(agent).and_then(|agent| agent.executor.as_mut()) {
-            executor.settings = Some(Unanswered::new(Request::Configure(self.launching.settings.clone())));
+            executor.settings = Some(Unanswered::new(Request::Configure(self.launching.settings.clone())).into());
             self.timers.set(Timer::Configure(agent.clone()), now);
         }
     }
@@ -155,7 +155,7 @@ impl Core {
         self.timers.set(Timer::Ask(agent.clone()), now + next);
         let executor = self.agents.get(agent).and_then(|agent| agent.executor.as_ref());
         if let (Some(executor), Ok(data)) = (executor, request.encode(self.policy.secrets)) {
-            self.call(calls::message(agent.clone(), executor.info.executor_id.clone(), data));
+            self.call(calls::message(agent.clone(), executor.id.clone(), data));
         }
     }
 

@@ -22,6 +22,10 @@ impl Seats {
         self.0.get(uid).map(|(agent, _)| agent)
     }
 
+    pub(super) fn has_any_on(&self, agent: &AgentId) -> bool {
+        self.0.values().any(|(at, _)| at == agent)
+    }
+
     /// Whether what the pod would leave of an offer is enough for those that were seated there before it.
     pub(super) fn allow(&self, uid: &PodUid, agent: &AgentId, rest: &Resources) -> bool {
         let seated = || self.0.values().filter(|(at, _)| at == agent).map(|(_, takes)| takes);

@@ -96,11 +96,10 @@ impl Core {
     /// It may take the place of an agent that the master has yet to give up on.
     pub(super) fn note_arrival(&mut self, now: Instant, id: &AgentId) {
         let Some(name) = self.agents.get(id).map(|agent| &agent.node.name) else { return };
-        let is_twin = |(other, agent): (&AgentId, &super::Agent)| {
-            other != id && agent.executor.is_some() && agent.node.name == *name
-        };
-        let inherits =
-            self.sweeps.departed.remove(name) || (self.surveying.complete() && self.agents.iter().any(is_twin));
+        let is_twin =
+            |other: &AgentId, agent: &super::Agent| other != id && agent.executor.is_some() && agent.node.name == *name;
+        let inherits = self.sweeps.departed.remove(name)
+            || (self.surveying.complete() && self.agents.iter().any(|(other, agent)| is_twin(other, agent)));
         if inherits {
             self.suspect(now, id);
         }
@@ -150,7 +149,7 @@ impl Core {
         let info = spec.info(framework, executor_id, claim.executor.to_vec());
         let sweep = agent.sweep.as_mut()?;
         (sweep.task, sweep.tries) = (Some((task_id.clone(), lot.ids())), sweep.tries + 1);
-        (agent.executor, lot.free) = (Some(Executor::new(info.clone())), claim.rest);
+        (agent.executor, lot.free) = (Some(Executor::new(&info)), claim.rest.into());
         let (name, agent_id, resources) = (sweep::TASK_NAME.to_owned(), id.clone(), claim.task.into());
         lot.tasks.push(TaskInfo { name, task_id, agent_id, resources, executor: Some(info), ..TaskInfo::default() });
         self.sweeps.due.remove(id);

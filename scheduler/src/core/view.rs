@@ -67,7 +67,7 @@ pub(crate) struct AgentSighting {
     pub(crate) id: String,
     pub(crate) node: String,
     pub(crate) listed: bool,
-    pub(crate) total: Resources,
+    pub(crate) total: Arc<Resources>,
     /// Its ID, and its share of the agent.
     pub(crate) executor: Option<(String, Resources)>,
     pub(crate) executor_version: Option<String>,
@@ -93,14 +93,14 @@ impl Core {
 
     pub(crate) fn agent_sightings(&self) -> Vec<AgentSighting> {
         let sightings = self.agents.iter().map(|(id, agent)| {
-            let info = agent.executor.as_ref().map(|executor| &executor.info);
+            let info = agent.executor.as_ref().map(|executor| executor.info.unpack());
             let program = agent.executor.as_ref().and_then(|executor| executor.track.program.as_ref());
             AgentSighting {
                 id: id.to_string(),
                 node: if agent.node.name.is_empty() { id.to_string() } else { agent.node.name.clone() },
                 listed: agent.listing.is_some(),
                 total: agent.total.clone().unwrap_or_default(),
-                executor: info.map(|info| (info.executor_id.to_string(), Resources::from_iter(&info.resources))),
+                executor: info.map(|info| (info.executor_id.to_string(), Resources::from(info.resources))),
                 executor_version: program.map(|(version, _)| version.clone()),
             }
         });

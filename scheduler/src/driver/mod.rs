@@ -45,6 +45,13 @@ pub struct Framework {
     pub rollout: Option<Rollout>,
 }
 
+impl Framework {
+    /// Neither ZooKeeper nor an offer says so.
+    pub(crate) fn speaks_tls(&self) -> bool {
+        self.masters.to_string().starts_with("https://") || self.client.tls != Default::default()
+    }
+}
+
 /// How `run` and the service differ as frameworks.
 pub(crate) struct Terms {
     pub(crate) id: Option<FrameworkId>,

@@ -104,6 +104,9 @@ impl Scheduler {
         match status {
             StatusCode::OK => self.decode(&text).map(Some),
             StatusCode::NOT_FOUND => Ok(None),
+            StatusCode::METHOD_NOT_ALLOWED => {
+                Err(self.failed("is no mesolet scheduler: it refuses GET, as Mesos does"))
+            }
             StatusCode::UNAUTHORIZED if self.password.is_some() => Err(self.failed("refuses this password")),
             StatusCode::UNAUTHORIZED => Err(self.failed("asks for a password; give --password-file")),
             _ => {

@@ -19,7 +19,7 @@ const MAX_NODE_SETS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Host {
-    pub(super) node: Node,
+    pub(super) node: Arc<Node>,
     pub(super) residents: BTreeMap<PodUid, Arc<Profile>>,
 }
 
@@ -50,7 +50,7 @@ pub(super) struct Census {
 
 impl Census {
     /// Returns whether anything changed. A node that goes takes its residents with it.
-    pub(super) fn set_node(&mut self, agent: &AgentId, node: Option<Node>) -> bool {
+    pub(super) fn set_node(&mut self, agent: &AgentId, node: Option<Arc<Node>>) -> bool {
         if self.hosts.get(agent).map(|host| &host.node) == node.as_ref() {
             return false;
         }
@@ -98,7 +98,7 @@ impl Census {
         }
         self.remove_pod(uid);
         if !self.hosts.contains_key(agent) {
-            self.set_node(agent, Some(Node::default()));
+            self.set_node(agent, Some(Arc::default()));
         }
         self.count_pod(uid, agent, &profile, Change::Add);
         self.homes.insert(uid.clone(), agent.clone());

@@ -1,6 +1,6 @@
 //! A pod's needs against one agent's resources.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -25,7 +25,7 @@ pub(crate) struct Needs {
     /// Its own and its executor's, by name.
     scalars: Vec<(String, Scalar, Scalar)>,
     /// Whose reservations it may use, with `*` for what is not reserved.
-    roles: BTreeSet<String>,
+    roles: Vec<String>,
     narrowed: bool,
 }
 
@@ -43,12 +43,11 @@ pub(crate) struct Claim {
     /// Empty if the agent has an executor.
     pub(crate) executor: Resources,
     pub(crate) rest: Resources,
-    pub(super) usage: Usage,
 }
 
 /// How an agent would be with the pod on it. Each share runs from 0 to 1.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Usage {
+pub(crate) struct Usage {
     /// The share in use, by any framework.
     pub(super) cpus: f64,
     pub(super) memory: f64,
@@ -57,31 +56,19 @@ pub(super) struct Usage {
     pub(super) has_executor: bool,
 }
 
-impl Usage {
-    fn of(site: &Site, free: &Resources, task: &Resources, rest: &Resources) -> Self {
-        let share = |part: &Resources, whole: &Resources, name| {
-            (part.scalar(name).milli() as f64 / whole.scalar(name).milli().max(1) as f64).min(1.0)
-        };
-        let (total, reserved) =
-            (site.total.unwrap_or(free), task.filter(|resource| resource.reserved_role().is_some()));
-        Self {
-            cpus: 1.0 - share(rest, total, CPUS),
-            memory: 1.0 - share(rest, total, MEM),
-            reserved: (share(&reserved, task, CPUS) + share(&reserved, task, MEM)) / 2.0,
-            has_executor: site.has_executor,
-        }
-    }
-}
-
 /// A role is also offered what is reserved for the roles above it.
-fn usable_roles(role: &str) -> BTreeSet<String> {
+fn usable_roles(role: &str) -> Vec<String> {
     let above = role.match_indices('/').map(|(slash, _)| &role[..slash]);
-    above.chain([role, UNRESERVED]).map(str::to_owned).collect()
+    above.chain((role != UNRESERVED).then_some(role)).chain([UNRESERVED]).map(str::to_owned).collect()
 }
 
-fn within(roles: &BTreeSet<String>, resources: &Resources) -> Resources {
-    let role = |resource: &Resource| roles.contains(resource.reserved_role().unwrap_or(UNRESERVED));
-    resources.filter(|resource| resource.revocable.is_none() && role(resource) && !is_earmarked(resource))
+fn is_within(roles: &[String], resource: &Resource) -> bool {
+    let role = resource.reserved_role().unwrap_or(UNRESERVED);
+    resource.revocable.is_none() && roles.iter().any(|usable| usable == role) && !is_earmarked(resource)
+}
+
+fn within(roles: &[String], resources: &Resources) -> Resources {
+    resources.filter(|resource| is_within(roles, resource))
 }
 
 impl Needs {
@@ -150,6 +137,33 @@ impl Needs {
         }
     }
 
+    /// Whether [`Self::weigh`] alone tells if the pod fits an offer.
+    pub(super) fn are_only_amounts(&self) -> bool {
+        self.ports.is_empty() && self.offer_ports == 0 && self.profile.claims.is_empty()
+    }
+
+    /// How the agent would be with the pod on it, if `free` has the amounts. It copies nothing.
+    pub(crate) fn weigh(&self, site: &Site, free: &Resources) -> Option<Usage> {
+        let mut usage = Usage { cpus: 0.0, memory: 0.0, reserved: 0.0, has_executor: site.has_executor };
+        let share = |part: Scalar, whole: Scalar| (part.milli() as f64 / whole.milli().max(1) as f64).min(1.0);
+        let usable = |resource: &Resource| is_within(&self.roles, resource);
+        for (name, need, executor) in self.scalars() {
+            let both = if site.has_executor { need } else { need + executor };
+            if free.takeable(name, usable) < need || (both > need && free.takeable(name, |_| true) < both) {
+                return None;
+            }
+            let in_use = match name {
+                CPUS => &mut usage.cpus,
+                MEM => &mut usage.memory,
+                _ => continue,
+            };
+            *in_use = 1.0 - share(free.scalar(name) - both, site.total.unwrap_or(free).scalar(name));
+            usage.reserved +=
+                share(free.takeable(name, |it| it.reserved_role().is_some() && usable(it)).min(need), need) / 2.0;
+        }
+        Some(usage)
+    }
+
     pub(crate) fn claim(&self, site: &Site, free: &Resources, policy: &Policy) -> Result<Claim, Miss> {
         self.take(site, free, policy).map_err(|miss| self.check_agent(site, policy).err().unwrap_or(miss))
     }
@@ -178,7 +192,7 @@ impl Needs {
         {
             executor += rest.take_scalar(resource, share).ok_or_else(|| short(resource, need + share, free))?;
         }
-        Ok(Claim { usage: Usage::of(site, free, &task, &rest), task, executor, rest })
+        Ok(Claim { task, executor, rest })
     }
 
     /// The ports to take from the offer, once the others are known to be free.
@@ -235,6 +249,34 @@ mod tests {
         assert!(taken.rest.is_empty());
         let miss = claim(&needs("1001m", None, json!([])).unwrap(), agent, agent, &[]).err();
         assert!(matches!(miss, Some(Miss::TooSmall { executor: Some(_), .. })), "{miss:?}");
+    }
+
+    #[test]
+    fn weighing_agrees_with_claiming() {
+        let (mut random, tasks, mut fitted) = (fastrand::Rng::with_seed(1), BTreeMap::new(), 0);
+        for _ in 0..2000 {
+            let parts = ["", "(web)", "(db)"].map(|role| {
+                format!("cpus{role}:0.{};mem{role}:{}", random.u8(..4), random.choice([0, 1, 32, 33]).unwrap())
+            });
+            let free = resources(&parts.join(";"));
+            let roles = random.choice([None, Some("*"), Some("web")]).unwrap();
+            let needs = needs(&format!("{}00m", random.u8(1..4)), roles, json!([])).unwrap();
+            let site = Site { total: None, tasks: &tasks, has_executor: random.bool() };
+            let (usage, claim) = (needs.weigh(&site, &free), needs.claim(&site, &free, &Policy::example()));
+            assert_eq!(usage.is_some(), claim.is_ok(), "{free} {roles:?}");
+            let Some((usage, Claim { task, rest, .. })) = usage.zip(claim.ok()) else { continue };
+            let share =
+                |part: &Resources, whole: &Resources, name| part.scalar(name).to_f64() / whole.scalar(name).to_f64();
+            let reserved = task.filter(|resource| resource.reserved_role().is_some());
+            let errors = [
+                usage.cpus + share(&rest, &free, CPUS) - 1.0,
+                usage.memory + share(&rest, &free, MEM) - 1.0,
+                2.0 * usage.reserved - share(&reserved, &task, CPUS) - share(&reserved, &task, MEM),
+            ];
+            assert!(errors.iter().all(|error| error.abs() < 1e-9), "{free} {roles:?} {usage:?}");
+            fitted += 1;
+        }
+        assert!((400..1600).contains(&fitted), "{fitted}");
     }
 
     #[test]

@@ -19,6 +19,8 @@ pub(super) const ZONE: &str = "topology.kubernetes.io/zone";
 pub(crate) struct Node {
     pub(crate) name: String,
     pub(crate) labels: Labels,
+    /// It is an API server's.
+    pub(super) registered: bool,
     pub(super) taints: Vec<Taint>,
     pub(super) cordoned: bool,
     pub(super) max_pods: Option<u64>,
@@ -76,7 +78,7 @@ impl Node {
         Self { name, labels, ..Self::default() }
     }
 
-    pub(super) fn from_api(name: &str, node: &v1::Node) -> Self {
+    pub(crate) fn from_api(node: &v1::Node) -> Self {
         let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
         let taints = spec.iter().flat_map(|spec| spec.taints.iter().flatten()).filter_map(|taint| {
             let value = taint.value.clone().unwrap_or_default();
@@ -88,7 +90,8 @@ impl Node {
         });
         let max_pods = status.and_then(|status| Quantity::try_from(status.allocatable.as_ref()?.get("pods")?).ok());
         Self {
-            name: name.to_owned(),
+            name: node.metadata.name.clone().unwrap_or_default(),
+            registered: true,
             labels: node.metadata.labels.clone().unwrap_or_default(),
             taints: taints.collect(),
             cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),

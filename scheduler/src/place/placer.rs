@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{self, Namespace, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
 use k8s_openapi::api::storage::v1::StorageClass;
 use mesolet_pod::selector::{NODE_NAME, NodeAffinity, Selector};
 use mesolet_pod::{Bundle, PodName, PodUid};
@@ -13,6 +13,7 @@ use mesolet_proto::v1::AgentId;
 use super::census::Census;
 use super::claims::{Binding, Storage, Wants};
 use super::disks::Disks;
+use super::fit::Usage;
 use super::index::size;
 use super::neighbours::Neighbours;
 use super::profile::Profile;
@@ -31,9 +32,9 @@ pub(crate) struct Placer {
     census: Census,
     storage: Storage,
     /// As Mesos describes them.
-    agents: BTreeMap<AgentId, Node>,
+    agents: BTreeMap<AgentId, Arc<Node>>,
     /// By name, as the API server describes them, if there is one.
-    nodes: Option<BTreeMap<String, Node>>,
+    nodes: Option<BTreeMap<String, Arc<Node>>>,
     for_daemons: BTreeSet<String>,
     next: AgentId,
     /// Some pod found no agent, and other pods were among the reasons.
@@ -41,9 +42,9 @@ pub(crate) struct Placer {
     stirred: bool,
 }
 
-/// What an agent that fits would give.
+/// How an agent that has room would be with the pod.
 pub(crate) struct Fit {
-    pub(crate) claim: Claim,
+    pub(crate) usage: Usage,
     /// Only the agents with the fewest are scored.
     pub(crate) demerits: u32,
 }
@@ -88,15 +89,15 @@ impl Placer {
         self.nodes.get_or_insert_default();
     }
 
-    pub(crate) fn set_agent(&mut self, agent: &AgentId, node: Option<Node>) {
+    pub(crate) fn set_agent(&mut self, agent: &AgentId, node: Option<Arc<Node>>) {
         let was_known = self.agents.contains_key(agent);
         set(&mut self.agents, agent, node);
         // A new agent's offers come unasked.
         self.stirred |= self.refresh(agent) && (was_known || self.hindered);
     }
 
-    pub(crate) fn set_node(&mut self, name: &str, node: Option<&v1::Node>) {
-        if set(self.nodes.get_or_insert_default(), &name.to_owned(), node.map(|node| Node::from_api(name, node))) {
+    pub(crate) fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) {
+        if set(self.nodes.get_or_insert_default(), &name.to_owned(), node) {
             self.stirred = true;
             for agent in self.census.nodes_by_field.get(NODE_NAME, name).cloned().unwrap_or_default() {
                 self.refresh(&agent);
@@ -188,13 +189,15 @@ impl Placer {
         Judge { placer: self, pod, neighbours: Neighbours::of(&self.census, pod), wants }
     }
 
-    /// The best of the agents in `lots`, or just the one that the pod is `pinned_to`. `fit` tries the pod's resources.
+    /// The best of the agents in `lots`, or just the one that the pod is `pinned_to`. `fit` tries the pod's amounts, and
+    /// `claim` takes all that it needs. That is costly, so for most pods it is asked only of the best.
     pub(crate) fn choose<Lot>(
         &mut self,
         needs: &Needs,
         pinned_to: Option<&AgentId>,
         lots: &BTreeMap<AgentId, Lot>,
         mut fit: impl FnMut(&AgentId, &Lot) -> Option<Fit>,
+        claim: impl Fn(&AgentId, &Lot) -> Option<Claim>,
     ) -> Option<Choice> {
         let judge = self.judge(needs);
         let few = pinned_to.map(|agent| BTreeSet::from([agent])).or_else(|| judge.narrow());
@@ -208,34 +211,40 @@ impl Placer {
             None => Box::new(lots.range((Included(next), Unbounded)).chain(lots.range((Unbounded, Excluded(next))))),
         };
         let mut hindered = judge.wants.is_err();
-        let passing = candidates
-            .filter(|(agent, _)| judge.check(agent).inspect_err(|miss| hindered |= miss.is_about_pods()).is_ok());
-        let mut fit =
-            |agent, lot| fit(agent, lot).and_then(|it| Some(Fit { claim: judge.take_disks(it.claim).ok()?, ..it }));
-        let mut fits: Vec<_> =
-            passing.filter_map(|(agent, lot)| Some((agent.clone(), fit(agent, lot)?))).take(ENOUGH).collect();
+        let fitting = candidates.filter_map(|(agent, lot)| {
+            let node = judge.admitting(agent).inspect_err(|miss| hindered |= miss.is_about_pods()).ok()?;
+            let fit = fit(agent, lot)?;
+            let has_the_rest = needs.are_only_amounts() || judge.take_disks(claim(agent, lot)?).is_ok();
+            has_the_rest.then(|| (agent, node.clone(), fit))
+        });
+        let mut fits: Vec<_> = fitting.take(ENOUGH).collect();
         self.hindered |= hindered && fits.is_empty();
         if fits.len() == ENOUGH {
             // Packing stays with the same agents until they are full.
             self.next = fits[if self.placement.strategy == Strategy::Pack { 0 } else { ENOUGH - 1 }].0.clone();
         }
-        let fewest = fits.iter().map(|(_, fit)| fit.demerits).min()?;
-        fits.retain(|(_, fit)| fit.demerits == fewest);
-        let (agent, Fit { claim, .. }) = fits.swap_remove(self.best(&needs.profile, &fits));
+        let fewest = fits.iter().map(|(.., fit)| fit.demerits).min()?;
+        fits.retain(|(.., fit)| fit.demerits == fewest);
+        let agent = fits[self.best(&needs.profile, &fits)].0.clone();
+        let claim = self.take_disks(&needs.profile, claim(&agent, lots.get(&agent)?)?).ok()?;
         let bindings = self.bindings(&needs.profile, &agent);
         bindings.iter().for_each(|binding| self.storage.assume(binding));
         Some(if bindings.is_empty() { Choice::Launch(agent, claim) } else { Choice::Bind(agent, claim, bindings) })
     }
 
     /// The first of the highest.
-    fn best(&mut self, pod: &Profile, fits: &[(AgentId, Fit)]) -> usize {
+    fn best(&mut self, pod: &Profile, fits: &[(&AgentId, Arc<Node>, Fit)]) -> usize {
         if fits.len() == 1 {
             return 0;
         }
         score::prepare(&mut self.census, pod);
-        let fits: Vec<_> = fits.iter().map(|(agent, fit)| (&self.census.hosts[agent].node, fit.claim.usage)).collect();
+        let fits: Vec<_> = fits.iter().map(|(_, node, fit)| (&**node, fit.usage)).collect();
         let totals = score::totals(&self.census, self.placement, pod, &fits);
         totals.iter().enumerate().min_by(|(_, a), (_, b)| b.total_cmp(a)).map_or(0, |(position, _)| position)
+    }
+
+    fn take_disks(&self, pod: &Profile, claim: Claim) -> Result<Claim, Miss> {
+        Disks::of(&self.storage, &pod.claims).take(claim)
     }
 
     fn bindings(&self, pod: &Profile, agent: &AgentId) -> Vec<Binding> {
@@ -246,6 +255,11 @@ impl Placer {
 
 impl Judge<'_> {
     pub(crate) fn check(&self, agent: &AgentId) -> Result<(), Miss> {
+        self.admitting(agent).map(drop)
+    }
+
+    /// The agent's node, if it passes.
+    fn admitting(&self, agent: &AgentId) -> Result<&Arc<Node>, Miss> {
         let (placer, pod) = (self.placer, self.pod);
         let wants = self.wants.as_ref().map_err(Miss::clone)?;
         let host = placer.census.hosts.get(agent).ok_or(Miss::Unsurveyed)?;
@@ -253,9 +267,7 @@ impl Judge<'_> {
         match &pod.node_name {
             Some(name) if *name != node.name => return Err(Miss::Name(name.clone())),
             Some(_) => pod.selection.check(node)?,
-            None if placer.nodes.as_ref().is_some_and(|nodes| !nodes.contains_key(&node.name)) => {
-                return Err(Miss::NoNode);
-            }
+            None if placer.nodes.is_some() && !node.registered => return Err(Miss::NoNode),
             None => {
                 pod.selection.check(node)?;
                 pod.tolerations.check_cordon(node)?;
@@ -269,12 +281,12 @@ impl Judge<'_> {
             return Err(Miss::New);
         }
         wants.check(node)?;
-        self.neighbours.check(node)
+        self.neighbours.check(node).map(|()| node)
     }
 
     /// Adds the pod's persistent volumes to what it takes from an offer.
     pub(crate) fn take_disks(&self, claim: Claim) -> Result<Claim, Miss> {
-        Disks::of(&self.placer.storage, &self.pod.claims).take(claim)
+        self.placer.take_disks(self.pod, claim)
     }
 
     /// The only agents that can pass, if they are few.

@@ -89,11 +89,6 @@ impl Explanation {
         Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), misses: Vec::new() }
     }
 
-    /// Whether some agent has given no offer to judge it by.
-    pub(crate) fn awaits_offers(&self) -> bool {
-        self.causes.contains_key(&Miss::NotOffered.cause())
-    }
-
     pub(crate) fn passing(message: String) -> Self {
         Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), misses: Vec::new() }
     }

@@ -6,6 +6,7 @@
 mod journal;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
@@ -56,7 +57,7 @@ pub(crate) struct Roster {
     generation: u64,
     /// A kind is absent until its source has reported, and nothing of that kind is touched before.
     manifests: BTreeMap<Kind, BTreeMap<PodName, Bundle>>,
-    nodes: BTreeMap<String, Node>,
+    nodes: BTreeMap<String, Arc<Node>>,
     runs: BTreeMap<Slot, Run>,
     slot_of: BTreeMap<PodUid, Slot>,
     timers: Timers<Slot>,
@@ -234,7 +235,7 @@ impl Roster {
         };
         let concerned =
             |home: &Option<Home>| agent.is_none_or(|id| home.as_ref().is_some_and(|it| it.agent == id.value));
-        let home = |(agent, node): (&String, &Node)| Some(Home { agent: agent.clone(), node: node.name.clone() });
+        let home = |(agent, node): (&String, &Arc<Node>)| Some(Home { agent: agent.clone(), node: node.name.clone() });
         let homes: Vec<_> = match (kind, agent) {
             (Kind::Ordinary, _) => vec![None],
             (Kind::Static, None) => self.nodes.iter().map(home).collect(),

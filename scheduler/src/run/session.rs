@@ -79,7 +79,7 @@ pub(super) async fn run(run: Run, mut orders: watch::Receiver<Order>, reports: m
         constraints: None,
     };
     let client = run.framework.client.clone();
-    let tls = run.framework.masters.to_string().starts_with("https://") || client.tls != Default::default();
+    let tls = run.framework.speaks_tls();
     let (mut driver, core) = match Driver::new(run.framework, terms).await {
         Ok(started) => started,
         Err(error) => {

@@ -110,6 +110,7 @@ impl Console {
             mesos_ui: self.mesos_ui.clone(),
             defaults: framework.policy.default_requests,
             has_api,
+            tls: framework.speaks_tls(),
             master: MasterClient::new(framework.masters.clone(), &framework.client)?,
             kept: <_>::default(),
         })

@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 use jiff::Timestamp;
+use mesolet_daemon::heap;
 use mesolet_kubeapi::Rate;
 use mesolet_podsource::Update;
 use mesolet_proto::v1::FrameworkId;
@@ -43,8 +44,6 @@ use crate::roster::{Journal, Kind, Roster, StateDir};
 use crate::{ClusterOptions, Error, Framework};
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
-/// After this long with no news, memory is given back.
-const LULL: Duration = Duration::from_secs(2);
 
 pub struct Service {
     pub framework: Framework,
@@ -172,13 +171,13 @@ impl Service {
 
         let (mut log, mut subscribed_once) = (Log::default(), false);
         let (mut history, mut activity) = (History::default(), Activity::default());
-        let mut tidy_at = None;
+        let mut lull = heap::Lull::default();
         console.lead(lookout);
         loop {
             let (began, time) = (Instant::now(), Timestamp::now());
             let mut step = Step { offers: roster.core.take_offer_count(), launches: 0 };
             for notice in advance(&mut roster, cluster.as_mut()) {
-                tidy_at = Some(began + LULL);
+                lull.put_off(began);
                 subscribed_once |= matches!(notice, Notice::Subscribed(_));
                 log.notice(&notice);
                 console.metrics().notice(&notice);
@@ -187,9 +186,10 @@ impl Service {
                     console.metrics().pod_started(seconds);
                 }
             }
-            if tidy_at.take_if(|time| *time <= began).is_some() {
+            if lull.has_come(began) {
+                history.catch_up(&roster.core);
                 cluster.iter().for_each(|cluster| history.forget_deleted(|uid| cluster.pod(uid).is_some()));
-                mesolet_daemon::heap::release();
+                heap::release();
             }
             activity.add(time, step);
             console.metrics().stepped(began.elapsed(), step.offers);
@@ -198,8 +198,12 @@ impl Service {
             }
             driver.carry_out(&mut roster.core);
             cluster.iter_mut().for_each(|cluster| cluster.carry_out(Instant::now(), &roster.core));
-            let deadline =
-                roster.deadline().into_iter().chain(cluster.as_ref().and_then(Cluster::deadline)).chain(tidy_at).min();
+            let deadline = roster
+                .deadline()
+                .into_iter()
+                .chain(cluster.as_ref().and_then(Cluster::deadline))
+                .chain(lull.deadline())
+                .min();
             tokio::select! {
                 () = sleep_until(deadline) => {}
                 Some(update) = next(&mut pods) => roster.update(Instant::now(), Kind::Ordinary, update),

@@ -38,6 +38,7 @@ pub(super) struct Lookout {
     pub(super) mesos_ui: MesosUi,
     pub(super) defaults: DefaultRequests,
     pub(super) has_api: bool,
+    pub(super) tls: bool,
     pub(super) master: MasterClient,
     pub(super) kept: Mutex<Kept>,
 }
@@ -150,7 +151,7 @@ impl Lookout {
 
         let info = holdings.as_ref().ok().and_then(|it| it.master.as_ref());
         let master = info.and_then(|info| Some(format!("{}:{}", info.hostname.as_ref()?, info.port)));
-        let scheme = if self.masters.starts_with("https") { "https" } else { "http" };
+        let scheme = if self.tls { "https" } else { "http" };
         let mesos_ui = match &self.mesos_ui {
             MesosUi::Leader => master.as_ref().map(|master| format!("{scheme}://{master}")),
             MesosUi::At(url) => Some(url.trim_end_matches('/').to_owned()),

@@ -12,6 +12,7 @@ use mesolet_pod::PodUid;
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
+use crate::cluster::node_object::Seen;
 use crate::cluster::nodes::NodeWrite;
 use crate::cluster::pods::PodWrite;
 
@@ -20,7 +21,7 @@ pub(super) struct Api {
     pub(super) pods: BTreeMap<PodUid, Pod>,
     pub(super) nodes: BTreeMap<String, Node>,
     pub(super) pod_news: VecDeque<Watched<Pod>>,
-    pub(super) node_news: VecDeque<Watched<Node>>,
+    pub(super) node_news: VecDeque<Watched<Box<Seen>>>,
     version: u64,
 }
 
@@ -99,7 +100,7 @@ impl Api {
                 Node { status: serde_json::from_value(json!(patch["status"])).unwrap(), ..node.clone() }
             }
             (NodeWrite::Delete { version, .. }, Some(node)) if *version == node.metadata.resource_version => {
-                self.node_news.extend(self.nodes.remove(name).map(Watched::Deleted));
+                self.node_news.extend(self.nodes.remove(name).map(|node| Watched::Deleted(Seen::of(&node))));
                 return Ok(None);
             }
             (NodeWrite::RenewLease { .. }, _) | (NodeWrite::Delete { .. }, None) => return Ok(None),
@@ -108,7 +109,7 @@ impl Api {
         node.metadata.resource_version = self.next_version();
         node.metadata.uid = node.metadata.uid.or(node.metadata.resource_version.clone());
         self.nodes.insert(name.to_owned(), node.clone());
-        self.node_news.push_back(Watched::Applied(node.clone()));
+        self.node_news.push_back(Watched::Applied(Seen::of(&node)));
         Ok(Some(node))
     }
 }

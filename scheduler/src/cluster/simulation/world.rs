@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::api::Api;
 use super::mesos::{Link, Mesos};
+use crate::cluster::node_object::Seen;
 use crate::cluster::nodes::{NodeWrite, Nodes};
 use crate::cluster::pods::{PodWrite, Pods};
 use crate::core::tests::launching;
@@ -131,7 +132,7 @@ impl World {
             core.join_cluster(None);
             let mut pods = Pods::new("default-scheduler".to_owned());
             let mut nodes = Nodes::new(AgentSelector::default(), 250, journal.framework.clone());
-            nodes.watched(now, &mut core, Watched::Listed(self.api.nodes.values().cloned().collect()));
+            nodes.watched(now, &mut core, Watched::Listed(self.api.nodes.values().map(Seen::of).collect()));
             pods.watched(now, &mut core, &nodes, Watched::Listed(self.api.pods.values().cloned().collect()));
             (self.api.pod_news, self.api.node_news) = Default::default();
             (pods, nodes)
@@ -254,6 +255,7 @@ impl World {
                 }
                 Write::Node(name, write) => {
                     let result = if refused { Err(()) } else { self.api.write_node(&name, &write) };
+                    let result = result.map(|node| node.as_ref().map(Seen::of));
                     if heard {
                         nodes.written(
                             self.now,

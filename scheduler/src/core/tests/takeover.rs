@@ -14,7 +14,8 @@ fn offered_first() -> Bench {
     let mut bench = Bench { core, ..Bench::new() };
     bench.add("web", "1");
     bench.hear(events::subscribed("f"));
-    bench.core.open_agent(bench.now, &"a".into(), &<_>::default());
+    let node = serde_json::from_value(serde_json::json!({"metadata": {"name": "a"}})).unwrap();
+    bench.core.open_agent(bench.now, &"a".into(), &crate::place::Node::from_api(&node).into());
     bench.offer(&[("a", 2.1)]);
     bench.pass(2);
     assert_eq!(bench.launched.len(), 0);

@@ -100,6 +100,15 @@ impl History {
         took
     }
 
+    /// Shares the core's version of each pod, so that no earlier one is kept.
+    pub(super) fn catch_up(&mut self, core: &Core) {
+        for (uid, (course, _)) in &mut self.pods {
+            if let Some((pod, _)) = core.pod(uid).filter(|(pod, _)| !Arc::ptr_eq(pod, &course.pod)) {
+                Arc::make_mut(course).pod = pod.clone();
+            }
+        }
+    }
+
     pub(super) fn forget_deleted(&mut self, exists: impl Fn(&PodUid) -> bool) {
         let deleted = self.ended().map(|(uid, _)| uid).filter(|uid| !exists(uid));
         let mut doomed = Vec::from_iter(deleted.cloned());
