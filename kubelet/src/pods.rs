@@ -148,9 +148,6 @@ impl Pods {
         if let Some(uid) = self.owners.remove(&ended?.0) {
             self.pods.remove(&uid);
             self.clearing.remove(&uid);
-            if self.pods.values().all(|entry| entry.removal_grace.is_none()) {
-                mesolet_daemon::heap::release();
-            }
             if let Some((source, bundle, removal)) = self.returning.remove(&uid) {
                 self.apply(Change::Upsert(source, bundle));
                 removal.into_iter().for_each(|removal| self.apply(Change::Remove(uid.clone(), removal)));

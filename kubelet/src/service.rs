@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt, Shared};
 use futures::stream::{FuturesUnordered, StreamExt};
+use mesolet_daemon::heap;
 use mesolet_podsource::{Merge, Source, Update};
 use mesolet_runtime::{Event, Runtime};
 use tokio::sync::{broadcast, mpsc, watch};
@@ -180,8 +181,16 @@ async fn serve(
     // At most one. Events tell of every exit; a survey is the safety net under them.
     let mut surveys = FuturesUnordered::new();
     let mut next_survey = Instant::now() + host.settings().sync_period();
+    let mut lull = heap::Lull::default();
     while !pods.is_closed() {
+        let tidy_at = lull.deadline().map(Instant::from_std);
         tokio::select! {
+            () = tokio::time::sleep_until(tidy_at.unwrap_or(next_survey)), if tidy_at.is_some() => {
+                if lull.has_come(Instant::now().into_std()) {
+                    heap::release();
+                }
+                continue;
+            }
             Some((source, update)) = updates.recv() => {
                 merge.apply(source, update).into_iter().for_each(|change| pods.apply(change));
             }
@@ -225,6 +234,7 @@ async fn serve(
             }
         }
         pods.settle().await;
+        lull.put_off(Instant::now().into_std());
         if pods.gate_is_open() {
             cues.gate_open.cancel();
         }

@@ -15,7 +15,7 @@ mod tokens;
 pub(crate) mod versions;
 mod watched;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
@@ -25,7 +25,7 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::objects::ApiObjects;
-use self::watched::Watches;
+use self::watched::{Watched, Watches};
 use crate::host::Host;
 use crate::reclaim::Reclaimer;
 use crate::{Notice, PodEvent, Severity};
@@ -64,7 +64,8 @@ pub(crate) struct Cluster {
     parts: ClusterParts,
     config_maps: Watches<ConfigMap>,
     secrets: Watches<Secret>,
-    services: Watches<Service>,
+    /// Begun for the first pod and kept, since every pod reads them.
+    services: OnceLock<Watched<Service>>,
 }
 
 impl Cluster {

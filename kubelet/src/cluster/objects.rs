@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -29,7 +29,6 @@ pub(crate) struct ApiObjects {
     pod: Arc<api::Pod>,
     config_maps: Held<api::ConfigMap>,
     secrets: Held<api::Secret>,
-    services: OnceLock<Arc<Watched<api::Service>>>,
     tokens: Tokens,
     claims: Mutex<BTreeMap<String, Claim>>,
     changed: Arc<Notify>,
@@ -37,8 +36,8 @@ pub(crate) struct ApiObjects {
 
 impl ApiObjects {
     pub(crate) fn new(cluster: Arc<Cluster>, pod: Arc<api::Pod>) -> Self {
-        let (config_maps, secrets, services, tokens, claims, changed) = Default::default();
-        let objects = Self { cluster, pod, config_maps, secrets, services, tokens, claims, changed };
+        let (config_maps, secrets, tokens, claims, changed) = Default::default();
+        let objects = Self { cluster, pod, config_maps, secrets, tokens, claims, changed };
         // Begun now, so that the list is there by the time a container needs it.
         objects.watched_services();
         objects
@@ -50,7 +49,7 @@ impl ApiObjects {
 
     fn watched_services(&self) -> &Watched<api::Service> {
         let all = || Api::all(self.cluster.client.clone());
-        self.services.get_or_init(|| self.cluster.services.of(all(), "spec.clusterIP!=None"))
+        self.cluster.services.get_or_init(|| Watched::start(all(), "spec.clusterIP!=None"))
     }
 
     /// A node may watch such objects only one by one, by name.

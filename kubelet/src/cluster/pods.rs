@@ -108,6 +108,9 @@ impl Stored {
         let version = |pod: &Pod| pod.metadata.resource_version.as_ref().and_then(|text| text.parse::<u128>().ok());
         if pod.metadata.uid != self.pod.metadata.uid || version(pod) > version(&self.pod) {
             *self = Self::new(pod.clone());
+        } else if version(pod).is_some() && version(pod) == version(&self.pod) {
+            // The answer to a write is a second copy.
+            self.pod = pod.clone();
         }
     }
 

@@ -41,6 +41,15 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + S
         if let Some(running) = all.get(&key).and_then(Weak::upgrade) {
             return running;
         }
+        let watched = Arc::new(Watched::start(api, fields));
+        all.retain(|_, watched| watched.strong_count() > 0);
+        all.insert(key, Arc::downgrade(&watched));
+        watched
+    }
+}
+
+impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Watched<K> {
+    pub(super) fn start(api: Api<K>, fields: &str) -> Self {
         let (sender, found) = watch::channel(Err("the API server has not answered yet".to_owned()));
         let (changes, listeners) = (mesolet_kubeapi::watch(api, fields), Arc::<Mutex<Vec<Weak<Notify>>>>::default());
         let to_tell = listeners.clone();
@@ -50,10 +59,7 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + S
             lock(&to_tell).iter().filter(|_| is_news).filter_map(Weak::upgrade).for_each(|pod| pod.notify_one());
             std::future::ready(())
         }));
-        let watched = Arc::new(Watched { found, listeners, _task: AbortOnDropHandle::new(task) });
-        all.retain(|_, watched| watched.strong_count() > 0);
-        all.insert(key, Arc::downgrade(&watched));
-        watched
+        Self { found, listeners, _task: AbortOnDropHandle::new(task) }
     }
 }
 

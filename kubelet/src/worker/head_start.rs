@@ -18,7 +18,6 @@ use crate::plan::Input;
 use crate::spec;
 
 pub(crate) struct HeadStart {
-    /// Its objects hold the watch of Services open, which the pod's containers will need.
     errand: Errand,
     /// Cancelled once the directories and the cgroup are no longer being made.
     room_made: CancellationToken,
