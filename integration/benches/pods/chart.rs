@@ -1,6 +1,6 @@
 //! Each measure as a bar: mesolet's share of what upstream takes.
 
-use crate::report::Row;
+use crate::report::{Row, figure};
 
 const LEFT: f64 = 215.0;
 /// The length of upstream's bar.
@@ -16,12 +16,13 @@ pub(crate) fn svg(rows: &[Row]) -> String {
             r##"<text x="{}" y="{baseline}" text-anchor="end">{}</text>
 <rect x="{LEFT}" y="{top}" width="{WHOLE}" height="17" fill="#d0d7de"/>
 <rect x="{LEFT}" y="{top}" width="{length:.1}" height="17" fill="#0969da"/>
-<text x="{}" y="{baseline}"><tspan font-weight="bold">{share:.2}×</tspan> {:.0} of {upstream:.0} {}</text>
+<text x="{}" y="{baseline}"><tspan font-weight="bold">{share:.2}×</tspan> {} of {} {}</text>
 "##,
             LEFT - 10.0,
             row.name,
             LEFT + WHOLE + 10.0,
-            row.mesolet,
+            figure(row.mesolet),
+            figure(*upstream),
             row.unit,
         )
     };

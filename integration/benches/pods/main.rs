@@ -62,6 +62,8 @@ enum Measure {
     IdleCpu,
     ProbingCpu,
     Requests,
+    /// The node's, for each of so many pods, until they are ready.
+    StartingCpu(usize),
     /// The moment that so many pods are ready.
     MemoryAtOnce(usize),
     Stage(&'static str),

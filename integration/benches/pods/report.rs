@@ -42,6 +42,7 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
         row("delete to gone", "ms", Measure::Gone, 50),
         row("first pod, with no executor", "ms", Measure::ReadyWhenCold, 50),
         row("100 pods to Ready", "ms", Measure::AllReady(CROWD), 50),
+        row("CPU to start each of them", "ms", Measure::StartingCpu(CROWD), 50),
         row("memory with 100 pods", "MiB", Measure::Memory, 50),
         row("CPU with 100 idle pods", "millicores", Measure::IdleCpu, 50),
         row("CPU with 100 probes a second", "millicores", Measure::ProbingCpu, 50),
@@ -51,6 +52,8 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
         row("scheduler CPU a pod, 500 nodes", "µs", Measure::PlacingCpu(FLEETS[0]), 50),
         a_pod("a pod, of 25 at once", 25),
         a_pod("a pod, of 250 at once", 250),
+        row("CPU to start each of 25", "ms", Measure::StartingCpu(25), 50),
+        row("CPU to start each of 250", "ms", Measure::StartingCpu(250), 50),
         row("memory as 250 pods have started", "MiB", Measure::MemoryAtOnce(250), 50),
     ]
     .into_iter()
@@ -58,12 +61,17 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
     .collect()
 }
 
+pub(crate) fn figure(value: f64) -> String {
+    if value < 10.0 { format!("{value:.1}") } else { format!("{value:.0}") }
+}
+
 /// In Markdown.
 pub(crate) fn table(rows: &[Row]) -> String {
     let line = |row: &Row| {
-        let peer = |peer: Option<f64>| peer.map_or("|".to_owned(), |it| format!("{it:.0} | {:.2}", row.mesolet / it));
+        let peer =
+            |peer: Option<f64>| peer.map_or("|".to_owned(), |it| format!("{} | {:.2}", figure(it), row.mesolet / it));
         let unit = if row.unit.is_empty() { String::new() } else { format!(", {}", row.unit) };
-        format!("| {}{unit} | {:.0} | {} | {} |\n", row.name, row.mesolet, peer(row.upstream), peer(row.floor))
+        format!("| {}{unit} | {} | {} | {} |\n", row.name, figure(row.mesolet), peer(row.upstream), peer(row.floor))
     };
     let head = "| measure | mesolet | upstream | ratio | floor | ratio |\n|---|--:|--:|--:|--:|--:|\n".to_owned();
     [head].into_iter().chain(rows.iter().map(line)).collect()

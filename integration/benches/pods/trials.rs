@@ -65,18 +65,7 @@ impl<'a> Trials<'a> {
             Trial::Cold if self.stack.end_executor() => {
                 self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyWhenCold, ready)])
             }
-            Trial::Crowd(CROWD) => self.with_pods(CROWD, &spec, |own, ready| {
-                thread::sleep(SETTLE);
-                let node = own.stack.node_processes();
-                let (cpu, memory) = (usage::cpu(&node), usage::memory(&node));
-                vec![(Measure::AllReady(CROWD), ready), (Measure::IdleCpu, cpu), (Measure::Memory, memory)]
-            }),
-            Trial::Crowd(count) if self.stack.is_mesolet() => self.with_pods(count, &spec, |own, ready| {
-                vec![
-                    (Measure::AllReady(count), ready),
-                    (Measure::MemoryAtOnce(count), usage::memory(&own.stack.node_processes())),
-                ]
-            }),
+            Trial::Crowd(count) if count == CROWD || self.stack.is_mesolet() => self.crowd(count, &spec),
             Trial::Probes => {
                 spec["containers"][0]["readinessProbe"] =
                     json!({"httpGet": {"port": 80, "path": "/group"}, "periodSeconds": 1});
@@ -97,6 +86,23 @@ impl<'a> Trials<'a> {
         let samples = measure(self, millis(self.api.create(&pods)));
         self.api.delete(&pods);
         samples
+    }
+
+    fn crowd(&mut self, count: usize, spec: &Value) -> Samples {
+        let node = self.stack.node_processes();
+        let before = usage::cpu_time(&node);
+        self.with_pods(count, spec, |_, ready| {
+            let mut samples = vec![
+                (Measure::AllReady(count), ready),
+                (Measure::StartingCpu(count), (usage::cpu_time(&node) - before) / count as f64),
+                (Measure::MemoryAtOnce(count), usage::memory(&node)),
+            ];
+            if count == CROWD {
+                thread::sleep(SETTLE);
+                samples.extend([(Measure::IdleCpu, usage::cpu(&node)), (Measure::Memory, usage::memory(&node))]);
+            }
+            samples
+        })
     }
 
     /// The trace that a user can ask for, with each stage counted from the request.

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// The kernel counts in hundredths of a second, so a shorter time would say little of an idle process.
-const WINDOW: Duration = Duration::from_secs(30);
+/// The kernel counts in hundredths of a second, and both nodes have chores that come once a minute.
+const WINDOW: Duration = Duration::from_secs(60);
 const MILLIS_A_TICK: f64 = 10.0;
 
 /// In MiB. A page that several processes share is divided among them.
