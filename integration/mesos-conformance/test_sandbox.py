@@ -135,3 +135,15 @@ def test_tasks_with_only_a_command_finish_fail_and_are_killed(scheduler):
     assert states("long", 2)[-1] == "TASK_RUNNING"
     scheduler.call("KILL", {"task_id": {"value": "long"}})
     assert states("long", 2) == ["TASK_KILLING", "TASK_KILLED"]
+
+
+def test_the_cause_of_a_failed_fetch_is_in_the_sandbox_and_not_in_the_status(scheduler, executor, tmp_path):
+    executor.run()
+    executors, missing = Path(executor.env["MESOS_DIRECTORY"]).parents[2], f"{tmp_path}/missing"
+    executor.info["executor_id"] = {"value": "second"}
+    executor.info["command"]["uris"] = [{"value": missing}]
+    scheduler.launch(scheduler.offer(), executor.task("u"))
+    start, container, end = scheduler.status("u")["message"].split("'")
+    assert start == "Failed to launch container: Failed to fetch all URIs for container "
+    assert end == ": exited with status 1"
+    assert f"Failed to fetch '{missing}'" in (executors / "second/runs" / container / "stderr").read_text()

@@ -46,13 +46,16 @@ impl Fetcher {
         Self { cache_dir, cache: Mutex::default() }
     }
 
+    /// As in Mesos, the cause of a failure is only in the sandbox's `stderr`.
     pub(super) async fn fetch(&self, uri: &Uri, sandbox: &Path, owner: Option<&Account>) -> Result<(), String> {
         self.place(uri, sandbox, owner).await.map_err(|error| {
             let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| error.source());
             let causes: Vec<String> = causes.map(ToString::to_string).collect();
             let message = format!("Failed to fetch '{}': {}", uri.value, causes.join(": "));
             _ = log_file(sandbox, "stderr").and_then(|mut log| writeln!(log, "{message}"));
-            message
+            // A sandbox is named after its container.
+            let container = sandbox.file_name().unwrap_or_default().display();
+            format!("Failed to fetch all URIs for container '{container}': exited with status 1")
         })
     }
 

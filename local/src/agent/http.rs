@@ -31,6 +31,7 @@ struct Api {
 
 pub(super) fn routes(driver: Arc<Driver<AgentShell>>, faults: Faults) -> Router {
     let api = Router::new().route("/api/v1/executor", post(executor_call)).route("/api/v1", post(operator_call));
+    let api = api.route("/api/v1/{*rest}", post(operator_call));
     api.clone().nest("/slave(1)", api).with_state(Api { driver, faults })
 }
 

@@ -40,6 +40,8 @@ pub(super) struct Api {
 impl Api {
     pub(super) fn routes(self) -> Router {
         let api = Router::new().route("/api/v1/scheduler", post(scheduler_call)).route("/api/v1", post(operator_call));
+        // Mesos gives a path that it does not know to the handler of its longest known prefix.
+        let api = api.route("/api/v1/{*rest}", post(operator_call));
         api.clone().nest("/master", api).route(link::PATH, get(accept_link)).with_state(self)
     }
 

@@ -17,6 +17,7 @@ pub(crate) fn false_start(node: &str, message: &str, times: u32) -> Diagnosis {
                  and a port that is open, and behind NAT --fetch-advertise HOST:PORT.",
             )
             .fix("Or install mesolet on every agent, and give the scheduler --executor-path.")
+            .fix(format!("Mesos gives the cause only in stderr, in the sandbox of the last executor on {node}."))
     } else {
         failing("executor-failed", &format!("its task does not start on {node}"))
             .fix(format!("Read stderr in the sandbox of the last executor on {node}, and run `mesolet doctor` there."))
