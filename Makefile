@@ -16,7 +16,7 @@ PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name co
 	-not -path '*/kubelet-conformance/*')
 
 .PHONY: demo cluster cluster-down build dist test-dist docs setup test lint test-rust test-mesos test-kubelet
-.PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-pods
+.PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-run bench-pods
 .PHONY: test-real-mesos test-simulation test-placement bench-placement
 .PHONY: fuzz mesos-in-docker mesos-in-docker-down test-mesos-in-docker
 .NOTPARALLEL:
@@ -122,16 +122,21 @@ fuzz:
 	@scripts/setup fuzz
 	fuzz/run $(ONLY)
 
-# The tests that need nothing of the local Mesos. MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed.
-ON_REAL_MESOS = real_mesos:: conformance::cases::cri cgroups::under_mesos examples::hello executor::tasks:: \
-	executor::processes::an_agent_that executor::processes::pods_outlive run::output_goes run::endings::ctrl_c \
-	run::endings::killing_run run::remote::a_fetched run::remote::mesos_ends scheduler::recovery::a_killed \
-	scheduler::recovery::a_framework_that scheduler::an_idle_executor scheduler::sweeps::
+# What does not run on real Mesos, as Perl patterns for the start of a test's name.
+WITHOUT_MESOS = cgroups::(?!under_mesos) check:: harness:: images:: logs::(?!run_) manual:: network:: node:: placement:: \
+	pods:: reclaim:: runtime::(?!kubelet::run_) server:: sources:: executor::protocol:: scheduler::a_bad_start
+ONLY_LOCAL_MESOS = faults:: run::remote::a_lost_kill local_cluster::commands:: operations::zookeeper:: \
+	run::a_pull_is_shown
+E2E = cargo test --locked --workspace --test e2e --
 
+# MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed.
 test-real-mesos: setup
 	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --test e2e -- --include-ignored --test-threads 1 $(ON_REAL_MESOS)
+	cargo build --locked --workspace --bins --test e2e
+	names=$$($(E2E) --list | sed -n 's/: test$$//p' | \
+		grep -vP "^($$(echo '$(WITHOUT_MESOS) $(ONLY_LOCAL_MESOS)' | tr ' ' '|'))") && \
+		$(E2E) --test-threads 2 --exact $$names
+	$(E2E) --ignored --test-threads 1 real_mesos:: conformance::cases::cri
 
 test-cgroup-v2: setup
 	integration/cgroup-v2/run
@@ -151,7 +156,9 @@ churn: setup
 	cargo build --locked --workspace --bins --tests
 	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture faults::churn
 
-bench: setup build
+bench: bench-run bench-pods
+
+bench-run: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)
 
 # ROUNDS=N single pods and CROWDS=N of a hundred, on RUNTIME=cri or docker. FLEET=0 leaves out the 5,000 nodes.

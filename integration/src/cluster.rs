@@ -1,5 +1,6 @@
 //! A whole cluster, by `mesolet local up`.
 
+use std::any::Any;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
@@ -7,8 +8,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::http::{self, Reply};
-use crate::{Kubectl, Machine, Output, Runtime, image, leftovers, real_mesos, wait_for};
+use crate::{Kubectl, Machine, Output, RealMesos, Runtime, http, image, leftovers, real_mesos, wait_for};
 
 /// In the machine's memory, where the daemons' syncs cost nothing.
 const DIR: &str = "/var/lib/cluster";
@@ -102,15 +102,32 @@ impl Cluster<'_> {
         "10.201.0.1:5050"
     }
 
+    /// For `--master`.
+    pub fn master_url(&self) -> &str {
+        self.machine.real_mesos.get().map_or(self.master(), RealMesos::url)
+    }
+
+    /// A framework that answers no offer, until it is dropped.
+    pub fn subscribe(&self, name: &str) -> Box<dyn Any> {
+        let call = json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": {"user": "root", "name": name}}});
+        let (master, path) = (self.master(), "/api/v1/scheduler");
+        let headers = [("Content-Type", "application/json"), ("Accept", "application/json")];
+        match self.machine.real_mesos.get() {
+            Some(real) => Box::new(self.machine.spawn(real.curl(master, path, Some(&call)))),
+            None => Box::new(http::open(master, "POST", path, &headers, call.to_string().as_bytes()).unwrap()),
+        }
+    }
+
     /// The result of an operator call that takes no argument, such as `GET_TASKS`.
     #[track_caller]
     pub fn mesos(&self, kind: &str) -> Value {
-        let call = json!({"type": kind});
-        let mut answer = match self.machine.real_mesos.get() {
-            Some(real) => real.call(self.master(), &call),
-            None => http::post_json(self.master(), "/api/v1", &call).and_then(Reply::ok).unwrap().json(),
-        };
-        answer[kind.to_lowercase()].take()
+        self.call_master(&json!({"type": kind}))[kind.to_lowercase()].take()
+    }
+
+    /// Any operator call; `null` if it has no result.
+    #[track_caller]
+    pub fn call_master(&self, call: &Value) -> Value {
+        self.machine.call_mesos(self.master(), call)
     }
 
     /// Waits until Mesos's live tasks and the pods that are bound and have not ended match one to one.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
@@ -100,8 +101,11 @@ impl Machine {
         let below = roots.flat_map(|hierarchy| walk(&hierarchy.join(&self.cgroup_root()[1..])));
         let foreign =
             |path: &Path| path.file_stem().is_some_and(|name| name.to_string_lossy().ends_with(FOREIGN_CGROUP));
-        // A real agent keeps its root, but not what it makes there.
-        let agents = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("mesos-"));
+        // A real agent keeps its root, but not what it makes there. Only it can remove those, so it must be running.
+        let is_root = |path: &Path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with("mesos-"));
+        let is_empty = |path: &Path| fs::read(path.join("cgroup.procs")).is_ok_and(|pids| pids.is_empty());
+        let away = self.agent_killed.load(Ordering::Relaxed);
+        let agents = |path: &Path| is_root(path) || away && path.parent().is_some_and(is_root) && is_empty(path);
         below.filter(|path| path.is_dir() && !foreign(path) && !agents(path)).collect()
     }
 }

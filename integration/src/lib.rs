@@ -59,7 +59,7 @@ pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, Process};
-pub use real_mesos::RealMesos;
+pub use real_mesos::{PRINCIPAL, RealMesos, SECRET};
 pub use registry::Registry;
 pub use wait::{Outcome, wait_for};
 

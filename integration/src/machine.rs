@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::{env, thread};
 
@@ -31,6 +31,8 @@ pub struct Machine {
     pub(crate) real_mesos: OnceLock<RealMesos>,
     /// The real master and agent that serve each `run` with no `--master`.
     pub(crate) for_runs: OnceLock<[Option<Process>; 2]>,
+    /// And not started again.
+    pub(crate) agent_killed: AtomicBool,
     pub(crate) initial_mounts: BTreeSet<String>,
     /// What the test itself started, and so is no leftover.
     pub(crate) spawned: Mutex<BTreeSet<i32>>,
@@ -110,6 +112,7 @@ impl Machine {
             master: None,
             real_mesos: OnceLock::new(),
             for_runs: OnceLock::new(),
+            agent_killed: AtomicBool::new(false),
             initial_mounts: leftovers::mount_points(),
             spawned: Mutex::default(),
             files_made: AtomicUsize::new(0),
@@ -152,8 +155,14 @@ impl Machine {
     }
 
     pub fn mesolet(&self, args: &[&str]) -> Command {
-        let mut command = self.command(self.binary());
+        let mut command = self.mesos_client(self.binary());
         command.args(args);
+        command
+    }
+
+    /// As [`Self::command`], with what a `mesolet` needs to be let in by this machine's Mesos.
+    pub fn mesos_client(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.command(program);
         for (flag, value) in self.real_mesos.get().map(RealMesos::credentials).unwrap_or_default() {
             command.env(format!("MESOLET_{}", flag.to_uppercase().replace('-', "_")), value);
         }
@@ -204,8 +213,11 @@ impl Machine {
     }
 
     pub fn spawn_run(&self, manifest: &str, flags: &[&str]) -> Process {
-        let chosen = flags.iter().any(|flag| flag.starts_with("--master") || flag.starts_with("--resources"));
-        let mesos = if chosen { Vec::new() } else { self.flags_for_run() };
+        let (resources, others): (Vec<&str>, Vec<&str>) = flags.iter().partition(|it| it.starts_with("--resources="));
+        let chosen = flags.iter().any(|flag| flag.starts_with("--master"));
+        let mesos = if chosen { Vec::new() } else { self.flags_for_run(&resources) };
+        // On real Mesos, the size of the agent is not for `run` to say.
+        let flags = if mesos.is_empty() { flags } else { &others };
         let mut command = self.mesolet(&["run"]);
         command.arg(self.write(format!("manifests/pod-{}.yaml", self.next_number()), manifest)).args(flags);
         self.spawn(command.args(mesos))

@@ -1,4 +1,6 @@
+use std::ffi::OsStr;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering;
 
 use serde_json::{Value, json};
 
@@ -7,6 +9,8 @@ use crate::{Machine, Process, RealMesos, real_mesos, wait_for};
 
 const MASTER: &str = "127.0.0.1:5050";
 const AGENT: &str = "127.0.0.1:5051";
+/// Where a real master stands for election. A cluster on the same machine has another path.
+const ELECTION: &str = "zk://127.0.0.1:2181/machine";
 
 /// A master with one agent: the local Mesos; or the one in `MESOLET_TEST_MESOS`, which can only be killed; or the one
 /// in `MESOLET_TEST_MASTER`, which takes no faults at all.
@@ -41,8 +45,26 @@ impl Machine {
         mesos
     }
 
-    /// What makes `run` use real Mesos, if one is asked for.
-    pub(crate) fn flags_for_run(&self) -> Vec<String> {
+    /// One that speaks plain HTTP and asks for no credentials, also if it is real.
+    pub fn start_open_mesos(&self, agent_flags: &[&str]) -> Mesos<'_> {
+        if real_mesos::installation().is_some() {
+            self.open_real_mesos();
+        }
+        self.start_mesos(agent_flags)
+    }
+
+    /// An operator call to one of this machine's masters or agents, at `host:port`; `null` if it has no result.
+    #[track_caller]
+    pub fn call_mesos(&self, address: &str, call: &Value) -> Value {
+        if let Some(real) = self.real_mesos.get() {
+            return real.call(address, call);
+        }
+        let reply = http::post_json(address, "/api/v1", call).and_then(Reply::ok).unwrap();
+        if reply.body.is_empty() { Value::Null } else { reply.json() }
+    }
+
+    /// What makes `run` use real Mesos, if one is asked for. The first call starts it, with `agent_flags`.
+    pub fn flags_for_run(&self, agent_flags: &[&str]) -> Vec<String> {
         if let Some(master) = &self.master {
             return vec![format!("--master={master}")];
         }
@@ -50,21 +72,23 @@ impl Machine {
             return Vec::new();
         }
         self.for_runs.get_or_init(|| {
-            let Mesos { master, agent, .. } = self.start_mesos(&[]);
+            let Mesos { master, agent, .. } = self.start_mesos(agent_flags);
             [agent, master].map(|process| process.into_inner().unwrap())
         });
         // As with the Mesos inside `run`.
         let allowances = ["--unmanaged-ports=all", "--allow-plaintext-secrets"].map(str::to_owned);
-        [format!("--master={}", self.real_mesos().url())].into_iter().chain(allowances).collect()
+        [format!("--master={ELECTION}")].into_iter().chain(allowances).collect()
     }
 }
 
 impl Mesos<'_> {
-    /// `host:port`, or with `MESOLET_TEST_MESOS` a `zk://` URL.
+    /// For `--master`: [`Self::address`], or with `MESOLET_TEST_MESOS` a `zk://` URL.
     pub fn master(&self) -> &str {
-        if let Some(real) = self.real {
-            return real.url();
-        }
+        if self.real.is_some() { ELECTION } else { self.address() }
+    }
+
+    /// `host:port` of the master.
+    pub fn address(&self) -> &str {
         self.machine
             .master
             .as_deref()
@@ -91,11 +115,7 @@ impl Mesos<'_> {
     /// Any operator call; `null` if it has no result.
     #[track_caller]
     pub fn call(&self, call: &Value) -> Value {
-        if let Some(real) = self.real {
-            return real.call(MASTER, call);
-        }
-        let reply = http::post_json(self.master(), "/api/v1", call).and_then(Reply::ok).unwrap();
-        if reply.body.is_empty() { Value::Null } else { reply.json() }
+        self.machine.call_mesos(self.address(), call)
     }
 
     /// Every task that the master knows: live, unreachable, then completed.
@@ -111,13 +131,19 @@ impl Mesos<'_> {
 
     /// With the state that it had, if it ran before. Returns when it answers.
     pub fn start_master(&self) {
-        let process = self.start("master", MASTER, &[], &self.master_flags);
+        let process = self.start("master", MASTER, "master", &self.master_flags);
         *self.master.lock().unwrap() = Some(process);
     }
 
     pub fn start_agent(&self) {
-        let process = self.start("agent", AGENT, &["--master", MASTER], &self.agent_flags);
+        let process = self.start("agent", AGENT, "agent", &self.agent_flags);
         *self.agent.lock().unwrap() = Some(process);
+        self.machine.agent_killed.store(false, Ordering::Relaxed);
+    }
+
+    /// It is called `second`, and has port 5052.
+    pub fn start_second_agent(&self, flags: &[&str]) -> Process {
+        self.start("agent", "127.0.0.1:5052", "second", &[&["--hostname=second"], flags].concat())
     }
 
     /// SIGKILL.
@@ -128,6 +154,7 @@ impl Mesos<'_> {
     /// SIGKILL. Its executors live on.
     pub fn kill_agent(&self) {
         self.agent.lock().unwrap().take().expect("no local agent is running");
+        self.machine.agent_killed.store(true, Ordering::Relaxed);
     }
 
     /// `address` is [`Self::master`] or [`Self::agent`].
@@ -138,17 +165,31 @@ impl Mesos<'_> {
         http::post_json(address, "/faults", rule).and_then(Reply::ok).unwrap();
     }
 
+    /// The master loses that many of schedulers' calls of this type. A real master loses none, so this suits only a test
+    /// whose outcome is the same either way.
+    #[track_caller]
+    pub fn lose_calls_if_local(&self, kind: &str, times: u32) {
+        if self.real.is_none() {
+            let rule =
+                json!({"peer": "scheduler", "direction": "from", "type": kind, "action": "drop", "times": times});
+            self.add_fault(self.address(), &rule);
+        }
+    }
+
     #[track_caller]
     pub fn clear_faults(&self, address: &str) {
         self.assert_local();
         http::request(address, "DELETE", "/faults", &[], b"").and_then(Reply::ok).unwrap();
     }
 
-    fn start(&self, part: &str, address: &str, more: &[&str], flags: &[String]) -> Process {
+    fn start(&self, part: &str, address: &str, folder: &str, flags: &[impl AsRef<OsStr>]) -> Process {
         self.assert_local();
         let mut command = self.machine.command(self.real.map_or_else(|| self.machine.binary(), RealMesos::program));
         command.args(["local", part, "--listen", address]);
-        command.arg("--dir").arg(self.machine.dir().join(part)).args(more).args(flags);
+        command.arg("--dir").arg(self.machine.dir().join(folder)).args(flags);
+        if part == "agent" || self.real.is_some() {
+            command.args(["--master", self.master()]);
+        }
         // Executors inherit nothing, and one that a test launches by hand must keep to this machine's cgroups too.
         let inherited = json!({"MESOLET_CGROUP_ROOT": self.machine.cgroup_root()});
         let process = self.machine.spawn(command.env("MESOLET_EXECUTOR_ENVIRONMENT_VARIABLES", inherited.to_string()));

@@ -1,5 +1,6 @@
 //! Apache Mesos in a machine, from the installation that `MESOLET_TEST_MESOS` names. `real_mesos.sh` has its flags.
 
+use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,8 +11,11 @@ use serde_json::{Value, json};
 
 use crate::{Machine, NODE_IP, NODE_NAME, Process, wait_for};
 
-const PRINCIPAL: &str = "tester";
-const SECRET: &str = "a-secret-of-the-tests";
+/// Whom a real master lets in. The local Mesos lets anybody in.
+pub const PRINCIPAL: &str = "tester";
+pub const SECRET: &str = "a-secret-of-the-tests";
+/// What tests call their agents. With TLS, mesolet dials an agent by its name.
+const AGENT_NAMES: [&str; 2] = ["agent", "second"];
 
 /// A ZooKeeper, and the keys and settings of the masters and agents that meet there.
 pub struct RealMesos {
@@ -61,6 +65,8 @@ impl Machine {
             let script = self.write("real-mesos/start.sh", include_str!("real_mesos.sh"));
             self.output(self.command("install").arg(script).arg(folder.join("start"))).success();
             write_keys(&folder);
+            let mut hosts = fs::File::options().append(true).open(self.dir().join("hosts")).unwrap();
+            writeln!(hosts, "127.0.0.1 {}", AGENT_NAMES.join(" ")).unwrap();
             zookeeper.wait_until("an answer", || std::net::TcpStream::connect("127.0.0.1:2181").is_ok());
             RealMesos { folder, secure, url, _zookeeper: zookeeper }
         })
@@ -88,8 +94,18 @@ impl RealMesos {
 
     /// The body of a 2xx answer from `host:port`. With a `call` it is a POST.
     pub fn request(&self, address: &str, path: &str, call: Option<&Value>) -> Result<String, String> {
+        let mut curl = self.curl(address, path, call);
+        let output = curl.args(["-m", "30", "-w", "\n%{http_code}"]).output().expect("cannot run curl");
+        let text = String::from_utf8_lossy(&output.stdout);
+        match text.rsplit_once('\n') {
+            Some((body, status)) if status.starts_with('2') => Ok(body.to_owned()),
+            _ => Err(format!("{text} {}", String::from_utf8_lossy(&output.stderr))),
+        }
+    }
+
+    pub(crate) fn curl(&self, address: &str, path: &str, call: Option<&Value>) -> Command {
         let mut curl = Command::new("curl");
-        curl.current_dir(&self.folder).args(["-q", "-sS", "--noproxy", "*", "-m", "30", "-w", "\n%{http_code}"]);
+        curl.current_dir(&self.folder).args(["-q", "-sS", "--noproxy", "*"]);
         if self.secure {
             curl.args(["--cacert", "ca.crt", "--cert", "peer.crt", "--key", "peer.key"]);
             curl.args(["--user", &format!("{PRINCIPAL}:{SECRET}")]);
@@ -99,18 +115,14 @@ impl RealMesos {
             curl.args(["--data-binary", &call.to_string()]);
         }
         let scheme = if self.secure { "https" } else { "http" };
-        let output = curl.arg(format!("{scheme}://{address}{path}")).output().expect("cannot run curl");
-        let text = String::from_utf8_lossy(&output.stdout);
-        match text.rsplit_once('\n') {
-            Some((body, status)) if status.starts_with('2') => Ok(body.to_owned()),
-            _ => Err(format!("{text} {}", String::from_utf8_lossy(&output.stderr))),
-        }
+        curl.arg(format!("{scheme}://{address}{path}"));
+        curl
     }
 
-    /// An operator call, once the master at `host:port` leads; `null` if it has no result.
+    /// An operator call, once the master at `host:port` leads or the agent there has recovered; `null` if it has no result.
     #[track_caller]
     pub fn call(&self, address: &str, call: &Value) -> Value {
-        let body = wait_for("the master to answer", || self.request(address, "/api/v1", Some(call)));
+        let body = wait_for("Mesos to answer", || self.request(address, "/api/v1", Some(call)));
         if body.is_empty() { Value::Null } else { serde_json::from_str(&body).unwrap() }
     }
 }
@@ -121,7 +133,7 @@ fn write_keys(folder: &Path) {
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let own = ["localhost", "127.0.0.1", NODE_NAME, NODE_IP].map(str::to_owned);
+    let own = ["localhost", "127.0.0.1", NODE_NAME, NODE_IP].into_iter().chain(AGENT_NAMES).map(str::to_owned);
     let hosts = (1..=9).flat_map(|number| [format!("agent-{number}"), format!("10.201.0.{number}")]);
     let key = KeyPair::generate().unwrap();
     let peer = CertificateParams::new(Vec::from_iter(hosts.chain(own))).unwrap().signed_by(&key, &authority).unwrap();

@@ -18,7 +18,8 @@ while (($#)); do
   dir) MESOS_WORK_DIR=$(realpath -m "$value") ;;
   listen) MESOS_IP=${value%:*} MESOS_PORT=${value##*:} ;;
   executor-environment-variables) for_executors=$value ;;
-  master | log-level) ;;
+  log-level) [[ $value != trace ]] || export GLOG_v=2 ;;
+  master) [[ $value != zk://* ]] || zookeeper=$value ;;
   *) flags+=("--${name//-/_}=$value") ;;
   esac
 done
@@ -28,6 +29,8 @@ set -a
 if [[ $secure ]]; then
   LIBPROCESS_SSL_ENABLED=true
   LIBPROCESS_SSL_CA_FILE=$here/ca.crt LIBPROCESS_SSL_CERT_FILE=$here/peer.crt LIBPROCESS_SSL_KEY_FILE=$here/peer.key
+  # No cipher of Mesos's default list is one that mesolet has.
+  [[ ${STOCK_CIPHERS-} ]] || LIBPROCESS_SSL_CIPHERS=ECDHE+AESGCM
   # An agent passes none of its own variables on.
   for name in "${!LIBPROCESS_SSL_@}"; do
     [[ $for_executors == '{}' ]] && comma='' || comma=,
@@ -35,8 +38,6 @@ if [[ $secure ]]; then
   done
   LIBPROCESS_SSL_VERIFY_SERVER_CERT=true LIBPROCESS_SSL_REQUIRE_CLIENT_CERT=true
   LIBPROCESS_SSL_HOSTNAME_VALIDATION_SCHEME=openssl LIBPROCESS_SSL_VERIFY_IPADD=true
-  # No cipher of Mesos's default list is one that mesolet has.
-  [[ ${STOCK_CIPHERS-} ]] || LIBPROCESS_SSL_CIPHERS=ECDHE+AESGCM
   MESOS_AUTHENTICATE_HTTP_READONLY=true MESOS_AUTHENTICATE_HTTP_READWRITE=true
 else
   # The conformance cases look at all that an executor gets.
@@ -55,8 +56,10 @@ fi
 MESOS_MASTER=$zookeeper MESOS_LAUNCHER_DIR=$prefix/libexec/mesos MESOS_SYSTEMD_ENABLE_SUPPORT=false
 MESOS_RUNTIME_DIR=/run/mesos/$MESOS_PORT MESOS_FETCHER_CACHE_DIR=$MESOS_WORK_DIR/fetched
 MESOS_DOCKER_STORE_DIR=$MESOS_WORK_DIR/store MESOS_EXECUTOR_ENVIRONMENT_VARIABLES=$for_executors
-MESOS_CGROUPS_ROOT=${cgroup_root#/}/mesos-$MESOS_IP MESOS_ISOLATION=cgroups/cpu,cgroups/mem
-[[ $MESOS_IP == 127.* ]] && MESOS_HOSTNAME=localhost || MESOS_HOSTNAME=$HOSTNAME
+MESOS_CGROUPS_ROOT=${cgroup_root#/}/mesos-$MESOS_IP-$MESOS_PORT MESOS_ISOLATION=cgroups/cpu,cgroups/mem
+MESOS_HOSTNAME=$HOSTNAME
+# With TLS mesolet dials an agent by its name, which --hostname may make that of another of the machine's addresses.
+if [[ $MESOS_IP == 127.* ]]; then MESOS_HOSTNAME=localhost MESOS_ADVERTISE_IP=$MESOS_IP MESOS_IP=0.0.0.0; fi
 if [[ $secure ]]; then
   MESOS_ISOLATION+=,filesystem/linux,namespaces/pid
   MESOS_CREDENTIAL=$here/credential.json MESOS_HTTP_CREDENTIALS=$here/credentials.json

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use mesolet_integration::{IMAGE, Machine, NODE_IP, Runtime, http, wait_for};
+use mesolet_integration::{IMAGE, Machine, NODE_IP, PRINCIPAL, Runtime, http, wait_for};
 use serde_json::{Value, json};
 
 struct Findings(Vec<Value>);
@@ -56,10 +56,10 @@ fn a_node_on_docker() {
         .has("ok", "cgroups", "memory")
         .has("warning", "agent", "no Mesos agent");
 
-    let _mesos = machine.start_mesos(&["--executor-registration-timeout=10secs"]);
+    let mesos = machine.start_mesos(&["--executor-registration-timeout=10secs"]);
     let broken = machine.write("net.d/10-broken.conflist", "{");
     let settings = json!({
-        "master": "127.0.0.1:5050",
+        "master": mesos.master(),
         "executor-path": "/absent/mesolet",
         "advertise-api-server": "https://127.0.0.1:1",
         "kubelet": {"cni-conf-dir": broken.parent()},
@@ -102,9 +102,11 @@ fn a_cluster_before_and_after_its_scheduler_starts() {
     let file = machine.write("scheduler.yaml", json!({"master": mesos.master(), "kubeconfig": kubeconfig}).to_string());
     let settings = ["--settings", file.to_str().unwrap()];
     let with = |more: &[&str]| Findings::of(machine, &[&settings, more].concat());
+    // Only a real master asks for credentials.
+    let (status, credentials) = if mesos.real().is_some() { ("ok", PRINCIPAL) } else { ("warning", "as root") };
     with(&[])
         .has("ok", "master", "Mesos 1.12")
-        .has("warning", "credentials", "as root")
+        .has(status, "credentials", credentials)
         .has("failure", "role", "choose another --role")
         .has("ok", "agent-timeouts", r#"["agent"]"#)
         .has("failure", "node-ports", "31000-31499")
@@ -153,8 +155,8 @@ fn a_cluster_before_and_after_its_scheduler_starts() {
 #[test]
 fn a_master_with_a_password_and_a_wrong_clock() {
     let machine = &Machine::without_runtime();
-    let mesos = machine.start_mesos(&[]);
-    let (listener, master) = (TcpListener::bind("127.0.0.1:5049").unwrap(), mesos.master().to_owned());
+    let mesos = machine.start_open_mesos(&[]);
+    let (listener, master) = (TcpListener::bind("127.0.0.1:5049").unwrap(), mesos.address().to_owned());
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten().map(BufReader::new) {
             let head = Vec::from_iter(client.by_ref().lines().map(Result::unwrap).take_while(|it| !it.is_empty()));

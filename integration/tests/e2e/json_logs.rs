@@ -28,7 +28,8 @@ fn the_scheduler_and_its_executor_name_pod_and_task_together() {
         ["slaves", id("agent_id"), "frameworks", id("framework_id"), "executors", id("executor_id")].join("/");
     let executor = wait_for("the kubelet's lines", || {
         let log = fs::read_to_string(machine.dir().join(format!("agent/{sandbox}/runs/latest/stderr"))).unwrap();
-        log.contains("Started: ").then_some(log)
+        // Mesos's containerizer writes this before it starts the executor, when it makes a mount namespace.
+        log.contains("Started: ").then(|| log.strip_prefix("Marked '/' as rslave\n").unwrap_or(&log).to_owned())
     });
     for log in [scheduler.stderr(), executor] {
         let mut lines = lines(&log);

@@ -1,6 +1,6 @@
 //! A cluster of two agents from its first Service, through maintenance, to its teardown.
 
-use mesolet_integration::{Cluster, Machine, Runtime, http, pod, wait_for};
+use mesolet_integration::{Cluster, Machine, Runtime, pod, wait_for};
 use serde_json::{Value, json};
 
 use crate::network::services;
@@ -27,7 +27,7 @@ fn life_of_a_cluster(runtime: Runtime) {
     let mut mistaken = machine.mesolet(&["teardown", "--yes", "--master", stranger.master()]);
     let refusal = machine.output(mistaken.arg("--kubeconfig").arg(cluster.kubeconfig())).expect_code(1).stderr;
     assert!(refusal.contains("check --master") && cluster.list("nodes").len() == 2, "{refusal}");
-    let mut teardown = machine.mesolet(&["teardown", "--yes", "--master", cluster.master()]);
+    let mut teardown = machine.mesolet(&["teardown", "--yes", "--master", cluster.master_url()]);
     let said = machine.output(teardown.arg("--kubeconfig").arg(cluster.kubeconfig())).success().stdout;
     assert!(said.contains("Nodes: 2\n    agent-1\n    agent-2\n"), "{said}");
     assert_eq!(cluster.list("nodes"), [Value::Null; 0]);
@@ -49,7 +49,7 @@ fn maintenance_cordons_and_evicts_within_budgets(cluster: &Cluster) {
     cluster.kubectl(&["cordon", "agent-1"]);
     let schedule = |windows: Value| {
         let call = json!({"type": "UPDATE_MAINTENANCE_SCHEDULE", "update_maintenance_schedule": {"schedule": {"windows": windows}}});
-        http::post_json(cluster.master(), "/api/v1", &call).and_then(http::Reply::ok).unwrap();
+        cluster.call_master(&call);
     };
     let machines = json!([{"hostname": "agent-2", "ip": "10.201.0.3"}]);
     schedule(json!([{"machine_ids": machines, "unavailability": {"start": {"nanoseconds": 0}}}]));

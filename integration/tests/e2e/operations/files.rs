@@ -1,6 +1,6 @@
 //! With no API server.
 
-use mesolet_integration::{Machine, Runtime, Signal, pod, wait_for};
+use mesolet_integration::{Machine, PRINCIPAL, Runtime, Signal, pod, wait_for};
 use serde_json::{Value, json};
 
 use super::Scheduler;
@@ -46,7 +46,7 @@ fn a_standby_takes_over_at_the_lock_and_teardown_destroys_what_it_lists_and_no_m
     let framework = standby.get("/api/v1/state").json()["framework"].take();
     let disk = |owner: &Value| {
         let labels = json!({"labels": [{"key": "k8s.mesosphere.io/framework-id", "value": owner}]});
-        let reservations = json!([{"type": "DYNAMIC", "role": "web", "labels": labels}]);
+        let reservations = json!([{"type": "DYNAMIC", "role": "web", "principal": PRINCIPAL, "labels": labels}]);
         json!({"name": "disk", "type": "SCALAR", "scalar": {"value": 10}, "reservations": reservations})
     };
     let (agent_id, mut volume) = (json!({"value": agent["id"]}), disk(&framework));
@@ -54,7 +54,7 @@ fn a_standby_takes_over_at_the_lock_and_teardown_destroys_what_it_lists_and_no_m
     mesos.call(
         &json!({"type": "RESERVE_RESOURCES", "reserve_resources": {"agent_id": agent_id, "resources": resources}}),
     );
-    volume["disk"] = json!({"persistence": {"id": "data"}, "volume": {"mode": "RW", "container_path": "data"}});
+    volume["disk"] = json!({"persistence": {"id": "data", "principal": PRINCIPAL}, "volume": {"mode": "RW", "container_path": "data"}});
     mesos.call(&json!({"type": "CREATE_VOLUMES", "create_volumes": {"agent_id": agent_id, "volumes": [volume]}}));
 
     let unconfirmed = machine.output(machine.mesolet(&["teardown", "--scheduler", &standby.address])).expect_code(1);

@@ -59,7 +59,7 @@ fn a_pod_that_the_node_forbids_says_which_flag_allows_it() {
 #[test]
 fn a_pod_that_no_agent_can_hold_says_what_is_short() {
     let machine = Machine::without_runtime();
-    let run = |spec| machine.run_with(&job("picky", spec), &["--resources", "cpus:2;mem:1000"]);
+    let run = |spec| machine.run_with(&job("picky", spec), &["--resources=cpus:2;mem:1000"]);
     let asking = |requests| json!({"containers": [{"resources": {"requests": requests}}]});
     for (spec, expected) in [
         (asking(json!({"cpu": "64"})), "needs 64 cpus; the largest agent has 2"),

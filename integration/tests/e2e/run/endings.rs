@@ -35,6 +35,10 @@ fn killing_the_supervisor_ends_the_run_and_leaves_nothing(machine: &Machine) {
     machine.processes().into_iter().find(is_supervisor).unwrap().signal(Signal::SIGKILL);
     let output = run.wait().expect_code(125);
     assert!(output.stderr.contains("cannot run pod lasting: its task ended as TASK_FAILED"), "{output}");
+    // `run` can wait for the warden only on the Mesos inside it.
+    if !machine.flags_for_run(&[]).is_empty() {
+        machine.assert_clean();
+    }
     assert_eq!((machine.containers(), node_directories(machine)), (vec![], vec![]));
     machine.assert_clean();
 }
@@ -58,16 +62,17 @@ fn a_reader_that_leaves_or_a_full_disk_ends_the_run() {
     let sh = "trap 'exit 0' TERM; while true; do echo line; sleep 0.05; done";
     let chatty = pod("chatty", json!({"containers": [{"sh": sh}]}));
     let manifest = machine.write("chatty.yaml", chatty.to_string());
+    let flags = machine.flags_for_run(&[]);
     let shell = |line: &str| {
-        machine
-            .output(machine.command("bash").args(["-o", "pipefail", "-c", line]).arg(machine.binary()).arg(&manifest))
+        let mut bash = machine.mesos_client("bash");
+        machine.output(bash.args(["-o", "pipefail", "-c", line]).arg(machine.binary()).arg(&manifest).args(&flags))
     };
-    let output = shell(r#""$0" run - <"$1" | head -n 1"#).expect_code(141);
+    let output = shell(r#""$0" run - "${@:2}" <"$1" | head -n 1"#).expect_code(141);
     assert_eq!(output.stdout, "line\n");
     assert!(!output.stderr.contains("error"), "{output}");
     assert_nothing_is_left(&machine);
 
-    let output = shell(r#""$0" run "$1" >/dev/full"#).expect_code(125);
+    let output = shell(r#""$0" run "$@" >/dev/full"#).expect_code(125);
     assert!(output.stderr.contains("cannot write the output: No space left"), "{output}");
     assert_nothing_is_left(&machine);
 }

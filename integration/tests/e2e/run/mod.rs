@@ -137,7 +137,7 @@ fn pods_take_turns_on_a_small_agent_whose_size_the_kubelet_reports() {
         job(name, json!({"containers": [{"sh": sh, "env": env, "resources": {"requests": {"cpu": "1"}}}]}))
     };
     let manifest = [one("first", 5), one("second", 6)].join("\n---\n");
-    let output = machine.run_with(&manifest, &["--resources", "cpus:1.5;mem:700"]).expect_code(5);
+    let output = machine.run_with(&manifest, &["--resources=cpus:1.5;mem:700"]).expect_code(5);
     // A container with no limit sees what is allocatable: the agent less the executor's 0.1 cpus and 128 MiB.
     assert_eq!(output.stdout, "[first/main] 1400 572\n[second/main] 1400 572\n");
     assert!(output.stderr.contains("second: needs 1 cpus; the most on offer is 0.4"), "{output}");

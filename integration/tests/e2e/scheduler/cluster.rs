@@ -131,18 +131,18 @@ fn pods_are_launched_bound_explained_taken_over_and_ended() {
 
     // A scheduler dies between a launch and its bind, and a pod is deleted while there is none.
     let container = machine.wait_for_container("web", "main");
-    mesos.add_fault(
-        mesos.master(),
-        &json!({"peer": "scheduler", "direction": "to", "type": "UPDATE", "action": "drop"}),
-    );
+    // While the child is stopped no task reports its start, which a bind waits for.
+    let child = machine.processes().into_iter().find(|it| it.has_arg("--role=child")).unwrap();
+    child.signal(Signal::SIGSTOP);
     let waiting = ["unbound", "changed", "withdrawn"];
     site.apply(&waiting.map(|name| asking(name, "100m", json!({}))));
-    wait_for("the launches", || waiting.iter().all(|name| states(mesos, name) == ["TASK_STARTING"]));
+    wait_for("the launches", || waiting.iter().all(|name| states(mesos, name) == ["TASK_STAGING"]));
+    drop(scheduler);
+    child.signal(Signal::SIGCONT);
+    wait_for("the starts", || waiting.iter().all(|name| states(mesos, name) == ["TASK_STARTING"]));
     let sandboxes = |pod| Vec::from_iter(machine.containers().into_iter().filter(|it| it.pod == pod && it.sandbox));
     let early = waiting.map(|pod| wait_for("its sandbox", || sandboxes(pod).pop().filter(|it| it.running)));
     assert!(machine.containers().iter().all(|it| it.sandbox || !waiting.contains(&it.pod.as_str())));
-    drop(scheduler);
-    mesos.clear_faults(mesos.master());
     plane.kubectl(&["delete", "pod/pinned", "pod/withdrawn", "--force"]);
     plane.kubectl(&["patch", "pod/changed", "--type=merge", r#"--patch={"spec":{"activeDeadlineSeconds":999}}"#]);
     let _scheduler = site.start_scheduler(&[]);

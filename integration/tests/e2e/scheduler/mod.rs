@@ -117,8 +117,7 @@ fn edits_change_a_pod_in_place_or_replace_it(machine: &Machine) {
     write("first", "1");
     let (first, container) = (scheduler.running("web"), machine.wait_for_container("web", "main"));
 
-    let lose_one = json!({"peer": "scheduler", "direction": "from", "type": "MESSAGE", "action": "drop", "times": 1});
-    mesos.add_fault(mesos.master(), &lose_one);
+    mesos.lose_calls_if_local("MESSAGE", 1);
     write("second", "1");
     wait_for("the new word", || machine.exec(&container, "cat /words/word").stdout == "second");
     assert_eq!(scheduler.wait_for("web", "/task/updating", false)["task"]["id"], first["task"]["id"]);

@@ -11,7 +11,6 @@ use super::{LISTEN, Scheduler};
 
 const VALUE: &str = "hunter2-of-the-pod";
 const REGISTRY_PASSWORD: &str = "hunter2-of-the-registry";
-const PRINCIPAL_SECRET: &str = "hunter2-of-the-principal";
 
 fn objects() -> [Value; 2] {
     let config = json!({"auths": {"localhost:1": {"username": "me", "password": REGISTRY_PASSWORD}}}).to_string();
@@ -64,9 +63,8 @@ impl Haul {
         assert!(self.0.len() > before, "{} is empty", folder.as_ref().display());
     }
 
-    fn add_mesos(&mut self, address: &str) {
-        let state = http::post_json(address, "/api/v1", &json!({"type": "GET_STATE"})).and_then(http::Reply::ok);
-        self.0.push((address.to_owned(), state.unwrap().text()));
+    fn add_mesos(&mut self, machine: &Machine, address: &str) {
+        self.0.push((address.to_owned(), machine.call_mesos(address, &json!({"type": "GET_STATE"})).to_string()));
     }
 
     fn add_scheduler(&mut self, address: &str) {
@@ -93,8 +91,8 @@ fn secrets_that_pass_through_mesos_stay_in_the_nodes_private_directory() {
     let machine = Machine::start(Runtime::Docker);
     let variables = json!({"MESOLET_CGROUP_ROOT": machine.cgroup_root(), "MESOLET_LOG_LEVEL": "trace"});
     let mesos = machine.start_mesos(&["--log-level=trace", &format!("--executor-environment-variables={variables}")]);
-    machine.write("principal", PRINCIPAL_SECRET);
-    let flags = ["--allow-plaintext-secrets", "--log-level=trace", "--principal=me", "--secret-file=principal"];
+    machine.write("principal", SECRET);
+    let flags = ["--allow-plaintext-secrets", "--log-level=trace", "--principal", PRINCIPAL, "--secret-file=principal"];
     let scheduler = Scheduler::start(&machine, &mesos, &flags);
     let [keys, pull] = objects();
     machine.write("pods/leaky.yaml", format!("{}\n---\n{keys}\n---\n{pull}", pod("leaky", leaky())));
@@ -110,17 +108,17 @@ fn secrets_that_pass_through_mesos_stay_in_the_nodes_private_directory() {
     private.add_folder("/var/lib/kubelet");
     public.add_scheduler(LISTEN);
     public.0.extend(machine.processes().iter().map(|it| (format!("process {}", it.pid), it.args.join(" "))));
-    [mesos.master(), mesos.agent()].into_iter().for_each(|address| public.add_mesos(address));
+    [mesos.address(), mesos.agent()].into_iter().for_each(|address| public.add_mesos(&machine, address));
     scheduler.remove("leaky");
     wait_for("the task to end", || mesos.tasks()[0]["state"] == "TASK_KILLED");
-    [mesos.master(), mesos.agent()].into_iter().for_each(|address| public.add_mesos(address));
+    [mesos.address(), mesos.agent()].into_iter().for_each(|address| public.add_mesos(&machine, address));
     ["agent", "master", "logs"].into_iter().for_each(|folder| public.add_folder(machine.dir().join(folder)));
     // The daemon's log is its own.
     public.0.retain(|(place, _)| !place.ends_with("dockerd.err"));
     for secret in [VALUE, REGISTRY_PASSWORD] {
         assert!(!private.places_of(secret).is_empty(), "the search cannot find {secret}");
     }
-    for secret in [VALUE, REGISTRY_PASSWORD, PRINCIPAL_SECRET] {
+    for secret in [VALUE, REGISTRY_PASSWORD, SECRET] {
         assert_eq!(public.places_of(secret), [""; 0], "{secret}");
     }
 }
@@ -152,9 +150,9 @@ fn an_api_servers_secrets_a_pods_token_and_the_nodes_key_never_reach_mesos() {
 
     let mut public = Haul::default();
     public.add_scheduler("10.201.0.1:10251");
-    [cluster.master(), "10.201.0.2:5051"].into_iter().for_each(|address| public.add_mesos(address));
+    [cluster.master(), "10.201.0.2:5051"].into_iter().for_each(|address| public.add_mesos(&machine, address));
     cluster.kubectl(&["delete", "pod", "leaky"]);
-    [cluster.master(), "10.201.0.2:5051"].into_iter().for_each(|address| public.add_mesos(address));
+    [cluster.master(), "10.201.0.2:5051"].into_iter().for_each(|address| public.add_mesos(&machine, address));
     ["agent-1/agent", "control/master"]
         .into_iter()
         .for_each(|it| public.add_folder(cluster.dir().join("hosts").join(it)));

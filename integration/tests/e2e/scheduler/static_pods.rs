@@ -18,9 +18,7 @@ fn a_static_pod_runs_on_every_agent_and_follows_edits(machine: &Machine) {
 
     // Two executors on one machine need a directory each.
     let variables = json!({"MESOLET_ROOT_DIR": "/var/lib/second"}).to_string();
-    let mut second = machine.mesolet(&["local", "agent", "--dir", "second", "--listen", "127.0.0.1:5052"]);
-    second.args(["--master", mesos.master(), "--hostname", "second", "--executor-environment-variables", &variables]);
-    let _second = machine.spawn(&mut second);
+    let _second = mesos.start_second_agent(&["--executor-environment-variables", &variables]);
     let runs = names.each_ref().map(|name| scheduler.running(name));
     assert_ne!(runs[0]["task"]["agent"], runs[1]["task"]["agent"]);
 

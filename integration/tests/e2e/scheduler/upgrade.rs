@@ -25,7 +25,7 @@ fn sha256(machine: &Machine, path: &Path) -> String {
 /// With no `--executor-path` among the flags, it serves itself.
 fn start<'m>(machine: &'m Machine, mesos: &Mesos, program: &Path, flags: &[&str]) -> Scheduler<'m> {
     fs::create_dir_all(machine.dir().join("pods")).unwrap();
-    let mut command = machine.command(program);
+    let mut command = machine.mesos_client(program);
     command.args(["scheduler", "--master", mesos.master(), "--pods", "pods", "--state-dir", "state"]).args(flags);
     let process = machine.spawn(command);
     process.wait_until("a subscription", || http::get(LISTEN, "/readyz").is_ok_and(|reply| reply.status == 200));
@@ -84,8 +84,7 @@ fn an_executor_takes_up_a_good_program_refuses_a_wrong_one_and_goes_back_on_a_ba
     assert_eq!(only(&machine, "child"), child);
 
     stop(scheduler);
-    let lose_two = json!({"peer": "scheduler", "direction": "from", "type": "MESSAGE", "action": "drop", "times": 2});
-    mesos.add_fault(mesos.master(), &lose_two);
+    mesos.lose_calls_if_local("MESSAGE", 2);
     let flags = ["--executor-suicide-timeout=7h", "--host-network-sources=file", "--pod-logs-dir=/var/log/other"];
     let scheduler = start(&machine, &mesos, &new, &flags);
     let agent = rollout(LISTEN, "current").remove(0);

@@ -1,9 +1,11 @@
 //! One cluster, with a pod for each reason not to run.
 
-use mesolet_integration::{Cluster, Machine, Runtime, http, pod, wait_for};
+use mesolet_integration::{Cluster, Machine, Runtime, pod, wait_for};
 use serde_json::{Value, json};
 
 use super::{Operator, unwell};
+
+const BOTH_EXECUTORS: &str = concat!("2 of version ", env!("CARGO_PKG_VERSION"));
 
 #[test]
 fn why_gives_each_cause_with_its_fix_and_status_sums_them_up() {
@@ -40,6 +42,8 @@ fn why_gives_each_cause_with_its_fix_and_status_sums_them_up() {
     operator.why("choosy", "selector", "attribute-rack=b", "--attributes=rack:b");
     operator.why("gated", "gated", "example.com/wait", "schedulingGates");
     operator.wait_for_text(&["why", "stranded"], &["it runs on agent-2, and is ready [running]"]);
+    // An executor names its version only once it has hashed its program.
+    operator.wait_for_text(&["status"], &[BOTH_EXECUTORS]);
     cluster.stop("agent-2/agent");
 
     operator.why("imageless", "image-missing", "localhost/absent:1", "mesolet local load");
@@ -78,10 +82,7 @@ fn the_timeline_joins_three_sources_in_order(operator: &Operator) {
 
 /// A framework that answers no offer, until it is dropped.
 fn hoard_offers(cluster: &Cluster) -> impl Sized + use<> {
-    let call = json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": {"user": "root", "name": "hoarder"}}});
-    let headers = [("Content-Type", "application/json"), ("Accept", "application/json")];
-    let stream =
-        http::open(cluster.master(), "POST", "/api/v1/scheduler", &headers, call.to_string().as_bytes()).unwrap();
+    let stream = cluster.subscribe("hoarder");
     wait_for("the hoarder to hold an offer", || {
         let frameworks = cluster.mesos("GET_FRAMEWORKS")["frameworks"].take();
         frameworks
@@ -108,7 +109,7 @@ fn status_sums_up(operator: &Operator, cluster: &Cluster) {
     assert_eq!([&info["hostname"], &info["webui_url"]], ["control", "http://10.201.0.1:10251/"]);
     let words =
         ["Leader     control", "agent-1  active       6     [####......] 0.7/2", "default/huge", "needs 64 cpus"];
-    operator.wait_for_text(&["status"], &[concat!("2 of version ", env!("CARGO_PKG_VERSION"))]);
+    operator.wait_for_text(&["status"], &[BOTH_EXECUTORS]);
     println!("{}", operator.wait_for_text(&["status"], &words));
 }
 

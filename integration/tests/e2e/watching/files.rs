@@ -44,14 +44,16 @@ fn why_explains_from_task_statuses_alone_and_status_counts_other_frameworks() {
 #[test]
 fn why_names_an_executor_that_cannot_be_fetched() {
     let machine = &Machine::without_runtime();
-    let mesos = machine.start_mesos(&[]);
+    let mesos = machine.start_open_mesos(&[]);
     machine.write("pods/web.yaml", pod("web", json!({"containers": [{}]})).to_string());
     // The master has no such file.
     let _scheduler =
-        start_scheduler(machine, mesos.master(), &["--fetch-listen=127.0.0.1:0", "--fetch-advertise", mesos.master()]);
+        start_scheduler(machine, mesos.master(), &["--fetch-listen=127.0.0.1:0", "--fetch-advertise", mesos.address()]);
     let operator = Operator { machine, kubeconfig: None };
     let text = operator.why("web", "executor-fetch", "tries): Failed to launch container", "--fetch-advertise");
-    assert!(text.contains("DidNotStart") && text.contains("404"), "{text}");
+    assert!(text.contains("DidNotStart") && text.contains("the cause only in stderr, in the sandbox"), "{text}");
+    let logs = machine.output(machine.command("grep").args(["-rh", "--include=stderr", "Failed to fetch", "agent"]));
+    assert!(logs.stdout.rsplit_once("/mesolet': ").is_some_and(|(_, cause)| cause.contains("404")), "{logs}");
 }
 
 #[test]
@@ -75,11 +77,11 @@ fn a_scheduler_that_another_replaces_says_how_to_run_several() {
 fn why_names_a_role_that_has_nothing_and_a_master_that_is_away() {
     let machine = &Machine::without_runtime();
     let operator = Operator { machine, kubeconfig: None };
-    let mesos = machine.start_mesos(&["--resources=cpus(other):2;mem(other):1024"]);
+    let mesos = machine.start_open_mesos(&["--resources=cpus(other):2;mem(other):1024"]);
     assert!(operator.run(&["why", "web"]).expect_code(1).stderr.contains("give --kubeconfig or --scheduler"));
     assert!(
         operator
-            .run(&["status", "--scheduler", mesos.master()])
+            .run(&["status", "--scheduler", mesos.address()])
             .expect_code(1)
             .stderr
             .contains("is no mesolet scheduler")
