@@ -86,7 +86,12 @@ impl Selector {
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|(key, test)| test.passes(labels.get(key).map(String::as_str)))
+        self.matches_by(|key| labels.get(key).map(String::as_str))
+    }
+
+    /// For labels in any form.
+    pub fn matches_by<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.0.iter().all(|(key, test)| test.passes(label(key)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -115,8 +120,12 @@ impl NodeTerm {
     }
 
     pub fn matches(&self, name: &str, labels: &Labels) -> bool {
-        self.labels.matches(labels)
-            && self.fields.0.iter().all(|(key, test)| test.passes((key == NODE_NAME).then_some(name)))
+        self.matches_by(name, |key| labels.get(key).map(String::as_str))
+    }
+
+    /// For labels in any form.
+    pub fn matches_by<'a>(&self, name: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        self.labels.matches_by(label) && self.fields.matches_by(|key| (key == NODE_NAME).then_some(name))
     }
 }
 

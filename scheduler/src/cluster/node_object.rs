@@ -72,8 +72,11 @@ fn is_label(key: &str, value: &str) -> bool {
 }
 
 fn labels(facts: &AgentFacts) -> BTreeMap<&str, &str> {
-    let own = facts.node.labels.iter().map(|(key, value)| (key.as_str(), value.as_str()));
-    own.filter(|(key, value)| is_label(key, value))
+    facts
+        .node
+        .labels
+        .iter()
+        .filter(|(key, value)| is_label(key, value))
         .chain(facts.idle.then_some((NO_LOAD_BALANCERS, WHILE_IDLE)))
         .collect()
 }
@@ -90,10 +93,10 @@ pub(super) fn metadata_patch(node: &Seen, agent: &AgentId, facts: &AgentFacts) -
     let (wanted, present) = (labels(facts), &node.node.labels);
     let is_ours =
         |key: &str, value: &str| key.starts_with(ATTRIBUTE_PREFIX) || (key, value) == (NO_LOAD_BALANCERS, WHILE_IDLE);
-    let stale = present.iter().filter(|(key, value)| is_ours(key, value) && !wanted.contains_key(key.as_str()));
+    let stale = present.iter().filter(|(key, value)| is_ours(key, value) && !wanted.contains_key(key));
     let differs = |key: &str, value: &str| present.get(key).is_none_or(|has| has != value && key != NO_LOAD_BALANCERS);
     let missing = wanted.iter().filter(|(key, value)| differs(key, value)).map(|(key, value)| (*key, Some(*value)));
-    let changes: BTreeMap<_, _> = stale.map(|(key, _)| (key.as_str(), None)).chain(missing).collect();
+    let changes: BTreeMap<_, _> = stale.map(|(key, _)| (key, None)).chain(missing).collect();
     (!changes.is_empty() || node.agent.as_ref() != Some(agent))
         .then(|| json!({"metadata": {"uid": node.uid, "labels": changes, "annotations": {AGENT_ID: agent.as_str()}}}))
 }

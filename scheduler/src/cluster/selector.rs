@@ -1,12 +1,11 @@
 //! `--agent-selector`: which agents become Nodes.
 
-use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use mesolet_proto::v1::scheduler::attribute_constraint::{self, Predicate, predicate};
 use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints, offer_constraints};
 
-use crate::place::{ATTRIBUTE_PREFIX, Node};
+use crate::place::{ATTRIBUTE_PREFIX, Node, NodeLabels};
 
 /// Written as `rack=a,class!=db,ssd,!legacy`. A name with a slash is a label, and one without is an agent's attribute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,7 +51,7 @@ impl AgentSelector {
         self.admits(&Node::new(&agent.hostname, port, &agent.attributes, agent.domain.as_ref()).labels)
     }
 
-    pub(super) fn admits(&self, labels: &BTreeMap<String, String>) -> bool {
+    pub(super) fn admits(&self, labels: &NodeLabels) -> bool {
         self.0.iter().all(|Rule { label, value, negated }| {
             labels.get(label).is_some_and(|has| value.as_ref().is_none_or(|value| value == has)) != *negated
         })
@@ -98,7 +97,7 @@ mod tests {
             ("rack!=a", false),
             ("!rack", false),
         ] {
-            assert_eq!(text.parse::<AgentSelector>().unwrap().admits(&labels), expected, "{text}");
+            assert_eq!(text.parse::<AgentSelector>().unwrap().admits(&NodeLabels::new(&labels)), expected, "{text}");
         }
         assert!("rack in (a,b)".parse::<AgentSelector>().unwrap_err().to_string().contains("rack in (a"));
     }

@@ -1,12 +1,13 @@
 //! Named deadlines, in order of time.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 #[derive(Debug)]
 pub(crate) struct Timers<K> {
-    by_key: BTreeMap<K, Instant>,
-    by_time: BTreeSet<(Instant, K)>,
+    by_key: BTreeMap<Arc<K>, Instant>,
+    by_time: BTreeSet<(Instant, Arc<K>)>,
 }
 
 impl<K> Default for Timers<K> {
@@ -18,6 +19,7 @@ impl<K> Default for Timers<K> {
 impl<K: Clone + Ord> Timers<K> {
     pub(crate) fn set(&mut self, key: K, time: Instant) {
         self.cancel(&key);
+        let key = Arc::new(key);
         self.by_key.insert(key.clone(), time);
         self.by_time.insert((time, key));
     }
@@ -47,6 +49,6 @@ impl<K: Clone + Ord> Timers<K> {
         self.next().filter(|time| *time <= now)?;
         let (_, key) = self.by_time.pop_first()?;
         self.by_key.remove(&key);
-        Some(key)
+        Some(Arc::unwrap_or_clone(key))
     }
 }

@@ -10,7 +10,7 @@ use mesolet_pod::selector::{Labels, NODE_NAME};
 use mesolet_proto::v1::AgentId;
 
 use super::Node;
-use super::index::{ByLabel, BySelector, Change, Tally};
+use super::index::{ByLabel, BySelector, Change, Filed, Tally};
 use super::profile::{Feeling, NodeSet, Profile, Query};
 
 /// Past these the counts are dropped, and made again as they are asked for.
@@ -161,7 +161,7 @@ impl Census {
 
     fn count(&self, query: &Query) -> Tally {
         let uids: Box<dyn Iterator<Item = &PodUid>> = match self.pods_by_label.narrow(&query.sets[0].selector) {
-            Some(sets) => Box::new(sets.into_iter().flatten()),
+            Some(sets) => Box::new(sets.into_iter().flat_map(Filed::iter)),
             None => Box::new(self.homes.keys()),
         };
         let mut tally = Tally::default();

@@ -185,7 +185,7 @@ impl<'a> Located<'a> {
     }
 
     fn is_reachable_from(&self, node: &Node) -> bool {
-        self.affinity.matches(&node.name, &node.labels)
+        node.meets_any(&self.affinity)
     }
 
     /// A node with no topology at all is taken to be in the only zone there is.
@@ -197,7 +197,7 @@ impl<'a> Located<'a> {
             let own = node.labels.get(key).or_else(|| node.labels.get(current));
             own.is_some_and(|own| zones.split("__").any(|zone| zone == own))
         };
-        TOPOLOGY_LABELS.as_flattened().iter().all(|key| !node.labels.contains_key(*key))
+        TOPOLOGY_LABELS.as_flattened().iter().all(|key| !node.labels.contains_key(key))
             || TOPOLOGY_LABELS.iter().all(|[old, current]| agrees(old, current) && agrees(current, current))
     }
 }
@@ -226,7 +226,9 @@ fn provisions_on(class: &StorageClass, node: &Node) -> bool {
     let admits = |term: &TopologySelectorTerm| {
         let rules = term.match_label_expressions.as_deref().unwrap_or_default();
         !rules.is_empty()
-            && rules.iter().all(|rule| node.labels.get(&rule.key).is_some_and(|it| rule.values.contains(it)))
+            && rules
+                .iter()
+                .all(|rule| node.labels.get(&rule.key).is_some_and(|it| rule.values.iter().any(|value| value == it)))
     };
     let terms = class.allowed_topologies.as_deref().unwrap_or_default();
     class.provisioner != NO_PROVISIONER && (terms.is_empty() || terms.iter().any(admits))

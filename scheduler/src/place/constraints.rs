@@ -40,10 +40,11 @@ impl Selection {
     }
 
     pub(super) fn check(&self, node: &Node) -> Result<(), Miss> {
-        if let Some((key, value)) = self.labels.iter().find(|(key, value)| node.labels.get(*key) != Some(value)) {
+        if let Some((key, value)) = self.labels.iter().find(|(key, value)| node.labels.get(key) != Some(value.as_str()))
+        {
             return Err(Miss::Label(format!("{key}={value}")));
         }
-        self.affinity.matches(&node.name, &node.labels).then_some(()).ok_or(Miss::Affinity)
+        node.meets_any(&self.affinity).then_some(()).ok_or(Miss::Affinity)
     }
 }
 

@@ -50,8 +50,28 @@ impl Tally {
     }
 }
 
+/// The things under one label. Every node has labels of its own, and a set of one takes the room of eleven.
+pub(super) enum Filed<T> {
+    One(T),
+    Many(BTreeSet<T>),
+}
+
+impl<T> Filed<T> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        let (one, many) = match self {
+            Self::One(thing) => (Some(thing), None),
+            Self::Many(things) => (None, Some(things)),
+        };
+        one.into_iter().chain(many.into_iter().flatten())
+    }
+
+    fn len(&self) -> usize {
+        if let Self::Many(things) = self { things.len() } else { 1 }
+    }
+}
+
 /// From a label to the things filed under it.
-pub(super) struct ByLabel<T>(BTreeMap<String, BTreeMap<String, BTreeSet<T>>>);
+pub(super) struct ByLabel<T>(BTreeMap<String, BTreeMap<String, Filed<T>>>);
 
 impl<T> Default for ByLabel<T> {
     fn default() -> Self {
@@ -62,33 +82,32 @@ impl<T> Default for ByLabel<T> {
 impl<T: Ord + Clone> ByLabel<T> {
     pub(super) fn apply(&mut self, key: &str, value: &str, thing: &T, change: Change) {
         let values = self.0.entry(key.to_owned()).or_default();
-        let things = values.entry(value.to_owned()).or_default();
-        if change == Change::Add {
-            things.insert(thing.clone());
-            return;
-        }
-        things.remove(thing);
-        if things.is_empty() {
-            values.remove(value);
+        match (change, values.get_mut(value)) {
+            (Change::Add, Some(Filed::Many(things))) => _ = things.insert(thing.clone()),
+            (Change::Add, Some(one)) => *one = Filed::Many(one.iter().chain([thing]).cloned().collect()),
+            (Change::Add, None) => _ = values.insert(value.to_owned(), Filed::One(thing.clone())),
+            (Change::Remove, Some(Filed::Many(things))) if things.len() > 1 => _ = things.remove(thing),
+            (Change::Remove, Some(last)) if last.iter().all(|only| only == thing) => _ = values.remove(value),
+            (Change::Remove, _) => {}
         }
         if values.is_empty() {
             self.0.remove(key);
         }
     }
 
-    pub(super) fn get(&self, key: &str, value: &str) -> Option<&BTreeSet<T>> {
+    pub(super) fn get(&self, key: &str, value: &str) -> Option<&Filed<T>> {
         self.0.get(key)?.get(value)
     }
 
     /// The smallest sets that between them hold all that can match, if the selector has an anchor at all.
-    pub(super) fn narrow(&self, selector: &Selector) -> Option<Vec<&BTreeSet<T>>> {
+    pub(super) fn narrow(&self, selector: &Selector) -> Option<Vec<&Filed<T>>> {
         let sets =
             |(key, values): (&str, &BTreeSet<String>)| values.iter().filter_map(|value| self.get(key, value)).collect();
         selector.anchors().map(sets).min_by_key(|sets: &Vec<_>| size(sets))
     }
 }
 
-pub(super) fn size<T>(sets: &[&BTreeSet<T>]) -> usize {
+pub(super) fn size<T>(sets: &[&Filed<T>]) -> usize {
     sets.iter().map(|set| set.len()).sum()
 }
 
@@ -108,7 +127,7 @@ impl<T: Ord + Clone> BySelector<T> {
     /// Files it under the anchor that is least crowded now, since many selectors share one such as `tier: web`.
     pub(super) fn add(&mut self, selector: &Selector, thing: &T) {
         let crowd = |(key, values): &(&str, &BTreeSet<String>)| -> usize {
-            values.iter().filter_map(|value| self.anchored.get(key, value)).map(BTreeSet::len).sum()
+            values.iter().filter_map(|value| self.anchored.get(key, value)).map(Filed::len).sum()
         };
         match selector.anchors().min_by_key(crowd) {
             Some((key, values)) => values.iter().for_each(|value| self.anchored.apply(key, value, thing, Change::Add)),
@@ -125,6 +144,10 @@ impl<T: Ord + Clone> BySelector<T> {
 
     /// Each at most once.
     pub(super) fn candidates<'a>(&'a self, labels: &'a Labels) -> impl Iterator<Item = &'a T> {
-        labels.iter().filter_map(|(key, value)| self.anchored.get(key, value)).flatten().chain(&self.unanchored)
+        labels
+            .iter()
+            .filter_map(|(key, value)| self.anchored.get(key, value))
+            .flat_map(Filed::iter)
+            .chain(&self.unanchored)
     }
 }

@@ -3,7 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `placer` | The choice of an agent, from all of the below. |
-//! | `node`, `profile` | An agent and a pod, as placement sees them. |
+//! | `node`, `labels`, `profile` | An agent and a pod, as placement sees them. |
 //! | `fit`, `ports` | Filters: resources, roles and host ports. |
 //! | `constraints` | Filters: node selectors, node affinity, taints and cordons. |
 //! | `neighbours` | Filters: pod affinity, anti-affinity and topology spread. |
@@ -19,6 +19,7 @@ mod constraints;
 mod disks;
 mod fit;
 mod index;
+mod labels;
 mod neighbours;
 mod node;
 mod placer;
@@ -33,6 +34,7 @@ mod weights;
 pub(crate) use self::claims::Binding;
 pub(crate) use self::constraints::admit;
 pub(crate) use self::fit::{Claim, Needs, Site};
+pub(crate) use self::labels::NodeLabels;
 pub(crate) use self::node::{ATTRIBUTE_PREFIX, Node};
 pub(crate) use self::placer::{Choice, Fit, Judge, Placer};
 pub use self::ports::{InvalidPorts, PortSet};

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use k8s_openapi::api::core::v1;
-use mesolet_pod::selector::Labels;
+use mesolet_pod::selector::{NodeAffinity, NodeTerm};
 use mesolet_pod::{Quantity, standard_node_labels};
 use mesolet_proto::v1::{Attribute, DomainInfo};
+
+use super::NodeLabels;
 
 /// Before an agent's attribute, it makes the name of a label.
 pub(crate) const ATTRIBUTE_PREFIX: &str = "k8s.mesosphere.io/attribute-";
@@ -18,7 +20,7 @@ pub(super) const ZONE: &str = "topology.kubernetes.io/zone";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Node {
     pub(crate) name: String,
-    pub(crate) labels: Labels,
+    pub(crate) labels: NodeLabels,
     /// It is an API server's.
     pub(super) registered: bool,
     pub(super) taints: Vec<Taint>,
@@ -75,7 +77,7 @@ impl Node {
             let value = text.or_else(|| Some(attribute.scalar.as_ref()?.value.to_string()))?;
             Some((format!("{ATTRIBUTE_PREFIX}{}", attribute.name), value))
         }));
-        Self { name, labels, ..Self::default() }
+        Self { name, labels: NodeLabels::new(&labels), ..Self::default() }
     }
 
     pub(crate) fn from_api(node: &v1::Node) -> Self {
@@ -92,12 +94,20 @@ impl Node {
         Self {
             name: node.metadata.name.clone().unwrap_or_default(),
             registered: true,
-            labels: node.metadata.labels.clone().unwrap_or_default(),
+            labels: node.metadata.labels.as_ref().map(NodeLabels::new).unwrap_or_default(),
             taints: taints.collect(),
             cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),
             max_pods: max_pods.map(Quantity::whole),
             images: images.collect(),
         }
+    }
+
+    pub(super) fn meets(&self, term: &NodeTerm) -> bool {
+        term.matches_by(&self.name, |key| self.labels.get(key))
+    }
+
+    pub(super) fn meets_any(&self, affinity: &NodeAffinity) -> bool {
+        affinity.0.iter().any(|term| self.meets(term))
     }
 }
 

@@ -14,7 +14,7 @@ use super::census::Census;
 use super::claims::{Binding, Storage, Wants};
 use super::disks::Disks;
 use super::fit::Usage;
-use super::index::size;
+use super::index::{Filed, size};
 use super::neighbours::Neighbours;
 use super::profile::Profile;
 use super::weights::{Placement, Strategy};
@@ -99,7 +99,8 @@ impl Placer {
     pub(crate) fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) {
         if set(self.nodes.get_or_insert_default(), &name.to_owned(), node) {
             self.stirred = true;
-            for agent in self.census.nodes_by_field.get(NODE_NAME, name).cloned().unwrap_or_default() {
+            let named = self.census.nodes_by_field.get(NODE_NAME, name).into_iter().flat_map(Filed::iter);
+            for agent in Vec::from_iter(named.cloned()) {
                 self.refresh(&agent);
             }
         }
@@ -305,7 +306,7 @@ impl Judge<'_> {
         let affinities = wants.bound.iter().map(|(_, volume)| &volume.affinity).chain([&self.pod.selection.affinity]);
         let ways = affinities.filter_map(by_affinity).chain(by_name).chain(by_selector);
         let sets = ways.min_by_key(|sets| size(sets)).filter(|sets| size(sets) <= FEW)?;
-        Some(sets.into_iter().flatten().collect())
+        Some(sets.into_iter().flat_map(Filed::iter).collect())
     }
 }
 

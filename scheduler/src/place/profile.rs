@@ -224,7 +224,7 @@ impl Query {
     }
 
     /// The domain in which a matching pod on this node counts.
-    pub(super) fn domain<'a>(&self, pod: &Profile, node: &'a Node) -> Option<&'a String> {
+    pub(super) fn domain<'a>(&self, pod: &Profile, node: &'a Node) -> Option<&'a str> {
         node.labels.get(&self.key).filter(|_| self.among.as_ref().is_none_or(|among| !pod.leaving && among.has(node)))
     }
 }

@@ -35,7 +35,7 @@ pub(super) fn totals(census: &Census, placement: Placement, pod: &Profile, fits:
                 reluctance.into_iter().map(|share| 1.0 - share).collect()
             }
             Score::NodeAffinity => of_highest(by_node(&|node| {
-                let met = pod.preferred_nodes.iter().filter(|(_, term)| term.matches(&node.name, &node.labels));
+                let met = pod.preferred_nodes.iter().filter(|(_, term)| node.meets(term));
                 met.map(|(weight, _)| f64::from(*weight)).sum()
             })),
             Score::PodAffinity => pod_affinity(census, pod, &nodes),
