@@ -1,4 +1,4 @@
-//! Objects that are kept current by a watch for as long as some pod uses them.
+//! Objects that are kept current by a watch for as long as something holds them.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
