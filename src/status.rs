@@ -42,9 +42,10 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         if options.watch {
             return watch(&options, cluster.as_ref()).await.map(|()| ExitCode::SUCCESS);
         }
-        let status = options.target.scheduler(cluster.as_ref()).await?.status().await?;
+        let scheduler = options.target.scheduler(cluster.as_ref()).await?;
+        let (status, rollout) = tokio::try_join!(scheduler.status(), scheduler.rollout())?;
         text::show(&match options.output {
-            Format::Text => describe(&status, options.all),
+            Format::Text => describe(&status, rollout, options.all),
             Format::Json => serde_json::to_string_pretty(&status)? + "\n",
         })?;
         Ok(if status.overview.framework.subscribed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -60,13 +61,14 @@ async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<(
                 Some(scheduler) => scheduler,
                 None => options.target.scheduler(cluster).await?,
             };
-            scheduler.status().await.inspect(|_| known = Some(scheduler))
+            let answers = tokio::try_join!(scheduler.status(), scheduler.rollout());
+            answers.inspect(|_| known = Some(scheduler))
         };
         match look.await {
-            Ok(status) => {
+            Ok((status, rollout)) => {
                 complaint.clear();
                 let shown = match options.output {
-                    Format::Text => format!("{before}{}{after}", describe(&status, options.all)),
+                    Format::Text => format!("{before}{}{after}", describe(&status, rollout, options.all)),
                     Format::Json => serde_json::to_string(&status)? + "\n",
                 };
                 if !text::show(&shown)? {
@@ -83,8 +85,8 @@ async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<(
     }
 }
 
-fn describe(Status { overview, agents, troubled }: &Status, all: bool) -> String {
-    let mut parts = vec![columns(&summary(overview))];
+fn describe(Status { overview, agents, troubled }: &Status, rollout: BTreeMap<String, usize>, all: bool) -> String {
+    let mut parts = vec![columns(&summary(overview, rollout))];
     if !agents.is_empty() {
         let mut agents = Vec::from_iter(agents);
         agents.sort_by_key(|agent| agent.state);
@@ -112,7 +114,7 @@ fn describe(Status { overview, agents, troubled }: &Status, all: bool) -> String
     parts.join("\n")
 }
 
-fn summary(overview: &Overview) -> Vec<Row> {
+fn summary(overview: &Overview, rollout: BTreeMap<String, usize>) -> Vec<Row> {
     let Overview { framework, leader, resources, .. } = overview;
     let row = |name: &str, ink, text| vec![(Ink::Bold, name.to_owned()), (ink, text)];
     let id = framework.id.as_deref().unwrap_or("no ID yet");
@@ -145,6 +147,9 @@ fn summary(overview: &Overview) -> Vec<Row> {
         row("CPUs", Ink::Plain, shares(resources.cpus, cores)),
         row("Memory", Ink::Plain, shares(resources.mem, memory)),
     ];
+    if rollout.keys().any(|state| state != "current" && state != "unknown") {
+        rows.push(row("Upgrade", Ink::Doubtful, tally(&rollout)));
+    }
     rows.extend(overview.problem.clone().map(|problem| row("Warning", Ink::Doubtful, problem)));
     rows
 }

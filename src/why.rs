@@ -89,10 +89,10 @@ fn describe(Why { pod, timeline, notes, .. }: &Why, now: Timestamp) -> String {
 
 fn timeline_row(entry: &Entry, now: Timestamp) -> Row {
     let container = entry.container.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
-    let repeats = if entry.count > 1 {
-        format!(" ({} times in {})", entry.count, age(entry.first, entry.time))
-    } else {
-        String::new()
+    let repeats = match (entry.count, age(entry.first, entry.time).as_str()) {
+        (..=1, _) => String::new(),
+        (count, "0s") => format!(" ({count} times)"),
+        (count, span) => format!(" ({count} times in {span})"),
     };
     vec![
         (Ink::Faint, age(entry.time, now)),

@@ -30,9 +30,11 @@ pub(super) fn judge(
             }
         }
         Some(Err(cause)) => notes.fail("api-server", cause, "correct --kubeconfig, or start the API server"),
-        None if plan.node.cluster => {
-            notes.unknown("api-server", "there is no kubeconfig", "give the scheduler's --kubeconfig")
-        }
+        None if plan.node.cluster => notes.unknown(
+            "api-server",
+            "there is no kubeconfig",
+            "give the scheduler's --kubeconfig; KUBECONFIG is read only when no cluster is named",
+        ),
         None => {}
     }
 }

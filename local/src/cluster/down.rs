@@ -25,7 +25,9 @@ impl LocalCluster {
                 progress("warning", &format!("any pods on {master} are left running: {cause}"));
             }
         }
-        progress("stop", &plan.hosts().join(", "));
+        if self.hosts(&plan).iter().any(|host| host.is_up()) {
+            progress("stop", &plan.hosts().join(", "));
+        }
         self.dismantle(&plan).await?;
         if purge {
             OWN_ENTRIES.iter().try_for_each(|entry| remove(&self.dir.join(entry)))?;

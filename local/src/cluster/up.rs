@@ -10,7 +10,7 @@ use mesolet_proto::detect::Masters;
 use tokio_util::sync::CancellationToken;
 
 use super::api::Api;
-use super::host::Host;
+use super::host::{Host, Part};
 use super::parts::{self, Parts};
 use super::plan::{CONTROL, Plan, Runtime, Wishes};
 use super::{ControlPlane, LocalCluster, OWN_ENTRIES, Progress, images, network, tools, wait};
@@ -156,26 +156,34 @@ impl<'a> Start<'a> {
 
     async fn all(&self) -> Result<(), Error> {
         let (plan, control, api) = (self.parts.plan, &self.hosts[0], &self.api);
-        let upstream = async |name, args| control.set_part(name, self.parts.upstream(control, name, args)?).await;
-        (self.progress)("start", &format!("etcd and the API server, at {}", self.plane.url()));
+        let upstream = async |name, args| self.set_part(control, name, self.parts.upstream(control, name, args)?).await;
+        let announce = |parts: &[&str], what: &str| {
+            if parts.iter().any(|name| !control.state(name).running) {
+                (self.progress)("start", what);
+            }
+        };
+        announce(&["etcd", "kube-apiserver"], &format!("etcd and the API server, at {}", self.plane.url()));
         upstream("etcd", self.plane.etcd()).await?;
         upstream("kube-apiserver", self.plane.api_server()).await?;
         if plan.master.is_none() {
-            (self.progress)(
-                "start",
+            announce(
+                &["master"],
                 &format!("the local Mesos, a stand-in with no authentication, at {}", plan.master_address()),
             );
-            control.set_part("master", self.parts.master(control)).await?;
+            self.set_part(control, "master", self.parts.master(control)).await?;
         }
         let runtime = plan.runtime.unwrap_or(Runtime::Docker);
         futures::future::try_join_all((1..self.hosts.len()).map(|place| self.agent(place, runtime))).await?;
         self.until("the API server", async || api.get("/readyz").await).await?;
         self.until("the API server to take the roles", async || api.furnish(plan).await).await?;
 
-        (self.progress)("start", "the controller manager, CoreDNS and the scheduler");
+        announce(
+            &["kube-controller-manager", "coredns", "scheduler"],
+            "the controller manager, CoreDNS and the scheduler",
+        );
         upstream("kube-controller-manager", self.plane.controller_manager()).await?;
-        control.set_part("coredns", self.parts.dns(control, &self.plane)?).await?;
-        control.set_part("scheduler", self.parts.scheduler(control, &self.plane)?).await?;
+        self.set_part(control, "coredns", self.parts.dns(control, &self.plane)?).await?;
+        self.set_part(control, "scheduler", self.parts.scheduler(control, &self.plane)?).await?;
         self.until("the scheduler", async || api.probe(&plan.scheduler_address(), "/readyz").await).await?;
         let dns = format!("{}:{}", plan.control_address(), plan.ports.dns_readiness);
         self.until("CoreDNS", async || api.probe(&dns, "/ready").await).await?;
@@ -192,6 +200,13 @@ impl<'a> Start<'a> {
         self.until("the nodes", async || self.nodes_ready().await).await
     }
 
+    async fn set_part(&self, host: &Host, name: &str, part: Part) -> Result<(), Error> {
+        if host.state(name).running && host.parts()?.get(name).is_some_and(|old| *old != part) {
+            (self.progress)("restart", &format!("{}/{name}, whose flags have changed", host.name));
+        }
+        host.set_part(name, part).await
+    }
+
     async fn agent(&self, place: usize, runtime: Runtime) -> Result<(), Error> {
         let Parts { cluster, plan } = self.parts;
         let (host, address) = (&self.hosts[place], plan.address_of(place));
@@ -201,14 +216,14 @@ impl<'a> Start<'a> {
             host.start(&cluster.binary(), &self.parts.boot(host)?).await?;
             network::wire_agent(plan, &self.hosts[0], host, address)?;
         }
-        host.set_part(runtime.daemon(), self.parts.daemon(host, runtime)?).await?;
+        self.set_part(host, runtime.daemon(), self.parts.daemon(host, runtime)?).await?;
         let answers = async || host.listens_on(runtime.socket()).then_some(()).ok_or_else(String::new);
         self.until(&format!("{}/{}", host.name, runtime.daemon()), answers).await?;
         // Before the agent, whose first pods would find no image.
         if !host.parts()?.contains_key("agent") {
             cluster.archives().iter().try_for_each(|archive| images::import(host, runtime, archive))?;
         }
-        host.set_part("agent", self.parts.agent(host, place)).await
+        self.set_part(host, "agent", self.parts.agent(host, place)).await
     }
 
     async fn agents_registered(&self) -> Result<(), String> {

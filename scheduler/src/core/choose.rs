@@ -31,7 +31,6 @@ impl Core {
 
     pub(super) fn choose(&mut self, now: Instant, uid: &PodUid, lots: &BTreeMap<AgentId, Lot>) -> Option<Choice> {
         let pod @ Pod { prepared: Ok(prepared), pinned_to, .. } = self.pods.get(uid)? else { return None };
-        // An offer with no port at all for a new executor has its agent blocked.
         let claim = |id: &AgentId, lot: &Lot| {
             let agent = self.agents.get(id)?;
             let claim = prepared.needs.claim(&agent.site(), &lot.free, &self.policy).ok()?;
@@ -39,6 +38,8 @@ impl Core {
                 agent.executor.is_some() || self.membership.as_ref().is_none_or(|it| it.has_port(&claim.rest));
             (has_port && self.seats.allow(uid, id, &claim.rest)).then_some(claim)
         };
+        // For a pod that needs only amounts, `claim` must pass wherever this does. An agent whose offer has no port for
+        // a new executor is blocked.
         let fit = |id: &AgentId, lot: &Lot| {
             let agent = self.agents.get(id).filter(|agent| agent.blocked.is_none() && !agent.is_promised_above(pod))?;
             let usage = prepared.needs.weigh(&agent.site(), &lot.free)?;

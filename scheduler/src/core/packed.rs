@@ -18,7 +18,9 @@ impl<M: Message> Packed<M> {
     }
 
     pub(super) fn unpack(&self) -> M {
-        Encoding::Protobuf.decode(&self.0).unwrap_or_default()
+        let decoded = Encoding::Protobuf.decode(&self.0);
+        debug_assert!(decoded.is_ok(), "what was encoded here decodes");
+        decoded.unwrap_or_default()
     }
 }
 

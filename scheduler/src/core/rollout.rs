@@ -1,7 +1,7 @@
 //! Brings running executors to this scheduler's program and settings, a few at a time. Nothing of it is stored: each
 //! executor knows how it stands, and the next scheduler asks again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{Origin, Program, Release, Request, Standing, UpgradeState};
@@ -27,7 +27,7 @@ const BLOCKED: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_sec
 const UPGRADED: Backoff = Backoff::new(Duration::from_secs(2), AT_REST);
 const LONGEST_TEXT: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum RolloutState {
     Unknown,
@@ -263,6 +263,14 @@ impl Core {
             track.turns += 1;
             self.ask(now, &agent);
         }
+    }
+
+    pub(crate) fn rollout_counts(&self) -> BTreeMap<RolloutState, usize> {
+        let mut counts = BTreeMap::new();
+        for executor in self.agents.values().filter_map(|agent| agent.executor.as_ref()).filter(|it| !it.is_sweeper()) {
+            *counts.entry(self.rollout_view(&executor.track).0).or_default() += 1;
+        }
+        counts
     }
 
     pub(super) fn rollout_view(&self, track: &Track) -> (RolloutState, Option<String>) {

@@ -60,6 +60,11 @@ impl Scheduler {
         self.expect(self.url(&["api", "v1", "status"])).await
     }
 
+    /// How many executors are in each state of an upgrade. Empty for a scheduler that is too old to say.
+    pub async fn rollout(&self) -> Result<BTreeMap<String, usize>, Error> {
+        Ok(self.get(self.url(&["api", "v1", "rollout"])).await?.unwrap_or_default())
+    }
+
     /// Its flags, by name.
     pub async fn settings(&self) -> Result<BTreeMap<String, String>, Error> {
         self.expect(self.url(&["configz"])).await

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, Client, ResourceExt};
-use mesolet_kubeapi::explain;
+use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::printable;
 use mesolet_proto::v1::FrameworkId;
 
@@ -39,7 +39,11 @@ impl Posting {
     pub async fn read(api: Client, namespace: &str, name: &str) -> Result<Self, Error> {
         let failed = |cause| Error::Api(format!("cannot read the ConfigMap {namespace}/{name}: {cause}"));
         let found = tokio::time::timeout(PATIENCE, Api::<ConfigMap>::namespaced(api, namespace).get_opt(name)).await;
-        let found = found.map_err(|_| failed("no answer".to_owned()))?.map_err(|error| failed(explain(&error)))?;
+        let unanswered = |cause: &str| failed(format!("{cause}; start the API server, or give --scheduler"));
+        let found = found.map_err(|_| unanswered("no answer"))?.map_err(|error| match status_code(&error) {
+            Some(_) => failed(explain(&error)),
+            None => unanswered(&explain(&error)),
+        })?;
         let Some(mut object) = found else { return Ok(Self::default()) };
         let framework = Record::decode(&object).map_err(failed)?.framework.map(FrameworkId::new);
         let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));

@@ -96,6 +96,7 @@ async fn part(State(shared): State<Arc<Shared>>, Path(part): Path<String>) -> Re
         "status" => Json(shared.lookout()?.scene(&shared).await?.status()).into_response(),
         "state" => Json(view().await?).into_response(),
         "agents" => Json(shared.ask(|inside| inside.roster.core.agent_views()).await?).into_response(),
+        "rollout" => Json(shared.ask(|inside| inside.roster.core.rollout_counts()).await?).into_response(),
         "offers" => Json(shared.ask(|inside| inside.roster.core.offer_views()).await?).into_response(),
         "tasks" => Json(view().await?.tasks).into_response(),
         "pending" => {
@@ -103,7 +104,11 @@ async fn part(State(shared): State<Arc<Shared>>, Path(part): Path<String>) -> Re
             pods.retain(|pod| pod.state == PodState::Pending);
             Json(pods).into_response()
         }
-        _ => return Err(not_found("below /api/v1 are status, state, agents, offers, tasks, pending, pods and search")),
+        _ => {
+            return Err(not_found(
+                "below /api/v1 are status, state, agents, rollout, offers, tasks, pending, pods/NAMESPACE/NAME and search/LIST",
+            ));
+        }
     })
 }
 

@@ -133,9 +133,9 @@ impl Console {
 
 impl Shared {
     pub(super) fn lookout(&self) -> Result<&Arc<Lookout>, Refusal> {
-        self.lookout
-            .get()
-            .ok_or_else(|| unavailable("this scheduler is standing by, or still starting; ask the leader"))
+        self.lookout.get().ok_or_else(|| {
+            unavailable("this scheduler is standing by, or still starting; try again, or ask the leader")
+        })
     }
 
     pub(super) fn leads(&self) -> bool {

@@ -140,11 +140,11 @@ fn advise(miss: &Miss, market: Market) -> (&'static str, Vec<String>) {
         Miss::TooSmall { resource, need, executor, has, narrowed } => {
             let share = executor.unwrap_or_default();
             let most = Scalar::from_milli(has.milli().saturating_sub(share.milli()));
-            let bound =
-                if executor.is_some() || !matches!(resource.as_str(), CPUS | MEM) { "to at most" } else { "below" };
+            let exact = executor.is_some() || !matches!(resource.as_str(), CPUS | MEM);
+            let (bound, rest) = if exact { ("to at most", "") } else { ("below", ", leaving room for the executor") };
             let lower = match most {
                 Scalar::ZERO => format!("Remove {}.", request(resource)),
-                _ => format!("Lower {} {bound} {}.", request(resource), quantity(resource, most)),
+                _ => format!("Lower {} {bound} {}{rest}.", request(resource), quantity(resource, most)),
             };
             let larger = format!("Or add an agent with more than {} {resource}.", quantity(resource, *need + share));
             ("too-large", [lower, larger].into_iter().chain(narrowed.then(reserve)).collect())

@@ -84,6 +84,8 @@ fn one_executor_goes_first_and_then_a_few_at_a_time_each_told_until_it_answers()
     assert_eq!([bench.told_to_begin(2), bench.told_to_begin(20)], ["a", "a"]);
     bench.stand(&["a"], Outdated);
     assert_eq!(bench.shown(), "upgrading waiting waiting waiting unknown");
+    let counts = serde_json::to_string(&bench.core.rollout_counts()).unwrap();
+    assert_eq!(counts, r#"{"unknown":1,"waiting":3,"upgrading":1}"#);
     bench.stand(&["a"], Current);
     assert_eq!(bench.told_to_begin(2), "bc");
     bench.stand(&["c", "e"], Current);
