@@ -16,7 +16,6 @@ use mesolet_daemon::{LockError, duration};
 use mesolet_podsource::{FileSource, Scope};
 use mesolet_proto::detect::Masters;
 use mesolet_scheduler::{Backend, Error, Service, StateDir};
-use tokio::runtime::{Builder, Runtime};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -95,18 +94,14 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
-    // The loop shares a thread with its connections, since waking another costs as much as a request does. The
-    // operator's port has its own, so that neither holds the other up.
-    let runtime = Builder::new_current_thread().enable_all().build()?;
-    let for_operators = Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let result = runtime.block_on(serve(options, &for_operators));
-    for_operators.shutdown_background();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(serve(options));
     // A look at a directory on a stuck file system must not hold the exit up.
     runtime.shutdown_background();
     result.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(mut options: Options, for_operators: &Runtime) -> anyhow::Result<()> {
+async fn serve(mut options: Options) -> anyhow::Result<()> {
     if let Some(name) = ["hostname-override", "node-ip"].into_iter().find(|name| options.kubelet.has(name)) {
         bail!("{name} cannot be the same on every agent; leave it out, and set the agent's own hostname or address");
     }
@@ -121,7 +116,7 @@ async fn serve(mut options: Options, for_operators: &Runtime) -> anyhow::Result<
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_identity()).await?;
-    let console = for_operators.spawn(options.console.start(options.in_force.0)).await??;
+    let console = options.console.start(options.in_force.0).await?;
     let mut sources = JoinSet::new();
     let backend = if let Some(cluster) = cluster {
         options.network.apply(&mut framework, &cluster, &mut sources);

@@ -138,7 +138,7 @@ impl Core {
     }
 
     /// An agent that has joined may be one that comes back with an executor.
-    pub(crate) fn agent_added(&mut self, now: Instant, listed: get_agents::Agent) {
+    pub(crate) fn agent_added(&mut self, now: Instant, listed: &get_agents::Agent) {
         self.agent_listed(now, listed);
         self.surveying.gap.reset();
         self.surveying.again = self.surveying.under_way;
@@ -191,7 +191,8 @@ impl Core {
         for executor in survey.executors.iter().filter(|it| it.executor_info.framework_id == self.framework) {
             executors.entry(&executor.agent_id).or_default().push(&executor.executor_info);
         }
-        for agent in survey.agents {
+        // Borrowed: were it freed bit by bit, what is kept would fill its gaps and hold all of its pages.
+        for agent in &survey.agents {
             if let Some(id) = self.agent_listed(now, agent) {
                 let before = self.agent_facts(&id);
                 self.executors_listed(now, &id, executors.remove(&id).unwrap_or_default());
@@ -207,7 +208,7 @@ impl Core {
         self.totals.forget_unused();
     }
 
-    pub(super) fn agent_listed(&mut self, now: Instant, listed: get_agents::Agent) -> Option<AgentId> {
+    pub(super) fn agent_listed(&mut self, now: Instant, listed: &get_agents::Agent) -> Option<AgentId> {
         let info = &listed.agent_info;
         let id = info.id.clone()?;
         let (port, before) = (u16::try_from(info.port()).unwrap_or_default(), self.agent_facts(&id));
@@ -217,7 +218,7 @@ impl Core {
         let executors_known = agent.listing.as_ref().is_some_and(|listing| listing.executors_known);
         let (hostname, ip) = (info.hostname.clone(), address.map(|address| address.ip()));
         let arrived = agent.listing.replace(Listing { hostname, ip, active: listed.active, executors_known }).is_none();
-        let total = Some(self.totals.share(listed.total_resources));
+        let total = Some(self.totals.share(listed.total_resources.clone()));
         // An offer that was declined because only this tells an undeclared port from a taken one is filtered by now.
         let is_news = std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some();
         let mut waiting = self.queue.values().filter_map(|uid| self.pods.get(uid)?.prepared.as_ref().ok());

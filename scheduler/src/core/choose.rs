@@ -59,9 +59,13 @@ impl Core {
         self.with_misses(uid, |misses, complete| place::explain(misses, complete))
     }
 
-    /// Whether some agent has given no offer to judge the pod by. The search ends at the first.
-    pub(super) fn awaits_offers(&mut self, uid: &PodUid) -> bool {
-        self.with_misses(uid, |mut misses, _| (&mut misses).any(|miss| miss == Miss::NotOffered)) == Some(true)
+    /// Looks for an agent that has given no offer to judge the pod by. Gives how many it passed, and if it found one.
+    pub(super) fn search_for_unoffered(&mut self, uid: &PodUid) -> Option<(usize, bool)> {
+        self.with_misses(uid, |mut misses, _| {
+            let mut passed = 0;
+            let found = (&mut misses).inspect(|_| passed += 1).any(|miss| miss == Miss::NotOffered);
+            (passed, found)
+        })
     }
 
     /// `read` gets a miss for each agent, and whether the master has no others.

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `pods`, `tasks`, `agents` | What should run, what does, and where. |
 //! | `offers`, `choose` | Answering offers, with the placer's choice of agent. |
+//! | `pending` | Telling why a pod waits. |
 //! | `gangs`, `preempt`, `seats` | Pods that launch together, that make room, or that wait for their claims. |
 //! | `binding` | What differs beside an API server. |
 //! | `reconcile` | Asking the master about tasks. |
@@ -24,6 +25,7 @@ mod gangs;
 mod inventory;
 mod offers;
 mod packed;
+mod pending;
 mod pods;
 mod preempt;
 mod reconcile;

@@ -11,7 +11,8 @@ use mesolet_proto::v1::{AgentId, ExecutorId, Offer, OfferId, TaskInfo, Url};
 
 use super::agents::Executor;
 use super::packed::PackedResources;
-use super::pods::{FIRST_OFFER_PATIENCE, Rank};
+use super::pending::FIRST_OFFER_PATIENCE;
+use super::pods::Rank;
 use super::{Core, Launch, Notice, Placed, Timer, calls};
 use crate::place::{self, Choice, Claim, Miss, Node};
 
@@ -298,26 +299,27 @@ impl Core {
 
     fn settle(&mut self, now: Instant, lots: BTreeMap<AgentId, Lot>) {
         let mut declined: BTreeMap<Duration, Vec<OfferId>> = BTreeMap::new();
+        // Before any lot is freed, or what is kept would fill their gaps and hold all of their pages.
+        for (id, lot) in &lots {
+            let Some(agent) = self.agents.get_mut(id) else { continue };
+            let free = Some(PackedResources::new(&lot.free));
+            if agent.free != free {
+                agent.free = free;
+            }
+        }
         for (id, lot) in lots {
             let Some(agent) = self.agents.get_mut(&id) else { continue };
             let passing = agent.blocked == Some(Miss::ExecutorInFlux) && !self.queue.is_empty();
             let refuse = if passing || lot.held { REFUSE_BRIEFLY } else { REFUSE_LONG };
             let ids = lot.ids();
-            // Dropped first, so that the resources are seldom shared and need no copy.
-            let kept = Some(lot.offers).filter(|_| lot.held && lot.tasks.is_empty());
-            let free = Some(PackedResources::new(Arc::unwrap_or_clone(lot.free)));
-            // A fresh allocation among the round's many passing ones would keep their pages from the system.
-            if agent.free != free {
-                agent.free = free;
-            }
             agent.last_offered = Some(now);
             if agent.total.is_none() && !self.queue.is_empty() {
                 self.want_survey(now);
             }
             if !lot.tasks.is_empty() {
                 self.call(calls::accept(ids, lot.tasks, refuse));
-            } else if let Some(offers) = kept {
-                self.offers.held.insert(id, offers);
+            } else if lot.held {
+                self.offers.held.insert(id, lot.offers);
             } else {
                 declined.entry(refuse).or_default().extend(ids);
             }

@@ -28,8 +28,8 @@ impl<M: Message> Packed<M> {
 pub(super) struct PackedResources(Packed<List>);
 
 impl PackedResources {
-    pub(super) fn new(resources: Resources) -> Self {
-        Self(Packed::new(&List { resources: resources.into() }))
+    pub(super) fn new(resources: &Resources) -> Self {
+        Self(Packed::new(&List { resources: resources.to_vec() }))
     }
 
     pub(super) fn unpack(&self) -> Resources {

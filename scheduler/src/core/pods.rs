@@ -1,7 +1,6 @@
 //! The pods that should run, and the queue of those that wait.
 
 use std::cmp::Reverse;
-use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1 as api;
@@ -11,18 +10,11 @@ use mesolet_pod::{Bundle, PodExt, PodUid, support};
 use mesolet_proto::v1::AgentId;
 
 use super::gangs;
+use super::pending::FIRST_OFFER_PATIENCE;
 use super::{Core, Ending, Notice, Timer};
-use crate::place::{Explanation, Needs, Outlook};
+use crate::place::{Explanation, Needs};
 
 const FALSE_START_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(60));
-
-/// Explaining a pod looks at every agent.
-const EXPLAIN_GAP: Duration = Duration::from_secs(1);
-/// The most pairs of a pod and an agent in one round, so that a long queue in a large cluster holds no offer up.
-const EXPLAIN_BUDGET: usize = 20_000;
-
-/// How long offers have to arrive before their absence is the explanation.
-pub(super) const FIRST_OFFER_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Pod {
     pub(super) bundle: Bundle,
@@ -37,7 +29,7 @@ pub(super) struct Pod {
     pub(super) nominated: Option<AgentId>,
     pub(super) queued: Instant,
     /// When offers were, or will be, asked for on its behalf.
-    asked: Instant,
+    pub(super) asked: Instant,
     retry: Backoff,
 }
 
@@ -185,56 +177,5 @@ impl Core {
         let Some(pod) = self.pods.get_mut(uid) else { return };
         pod.explanation = Some(Explanation::passing(format!("its last task did not start: {cause}")));
         self.timers.set(Timer::Requeue(uid.clone()), now + pod.retry.next_delay());
-    }
-
-    pub(super) fn explain_soon(&mut self, now: Instant) {
-        if !self.queue.is_empty() {
-            self.timers.set_by(Timer::Explain, self.offers.explained.map_or(now, |last| last + EXPLAIN_GAP));
-        }
-    }
-
-    /// Only a survey tells "busy" from "too small", so none is explained without a recent one.
-    pub(super) fn explain_pending(&mut self, now: Instant) {
-        if !self.connected || self.queue.is_empty() || self.offers.are_unanswered() || !self.survey_is_recent(now) {
-            return;
-        }
-        self.offers.explained = Some(now);
-        let lowest = self.lowest_priority();
-        let from = self.offers.unexplained.take().map_or(Bound::Unbounded, Bound::Included);
-        let mut waiting = self.queue.range((from, Bound::Unbounded));
-        let round = waiting.by_ref().take(EXPLAIN_BUDGET / self.agents.len().max(1) + 1);
-        let round: Vec<_> = round.map(|(_, uid)| uid.clone()).collect();
-        self.offers.unexplained = waiting.next().map(|(rank, _)| *rank);
-        if self.offers.unexplained.is_some() {
-            self.timers.set_by(Timer::Explain, now + EXPLAIN_GAP / 4);
-        }
-        for uid in round {
-            let Some((asked, priority)) = self.pods.get(&uid).map(|pod| (pod.asked, pod.priority())) else { continue };
-            let settled = asked.max(self.offers.since.unwrap_or(now)) + FIRST_OFFER_PATIENCE;
-            if now < settled && self.awaits_offers(&uid) {
-                self.timers.set_by(Timer::Explain, settled);
-                continue;
-            }
-            let Some(mut explanation) = self.explain(&uid) else { continue };
-            let outranks = lowest.is_some_and(|lowest| lowest < priority) && explanation.outlook != Outlook::Never;
-            if now < settled && outranks {
-                self.timers.set_by(Timer::Explain, settled);
-                continue;
-            }
-            if let Some(message) = self.gang_reason(&uid).filter(|_| explanation.outlook != Outlook::Never) {
-                explanation = Explanation::passing(message);
-            }
-            self.set_explanation(&uid, explanation);
-            if outranks {
-                self.preempt_for(now, &uid);
-            }
-        }
-    }
-
-    fn set_explanation(&mut self, uid: &PodUid, explanation: Explanation) {
-        if let Some(pod) = self.pods.get_mut(uid).filter(|pod| pod.explanation.as_ref() != Some(&explanation)) {
-            pod.explanation = Some(explanation.clone());
-            self.notices.push_back(Notice::Pending(uid.clone(), pod.bundle.pod().full_name(), explanation));
-        }
     }
 }

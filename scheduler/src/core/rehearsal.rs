@@ -46,7 +46,7 @@ impl Rehearsal {
         let agent_info = AgentInfo { id: Some(AgentId::new(&name)), hostname: name.clone(), ..AgentInfo::default() };
         self.core.agent_listed(
             self.now,
-            get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() },
+            &get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() },
         );
         self.core.placer.set_node(&name, Some(place::Node::from_api(node).into()));
         self.free.entry(AgentId::new(name)).or_insert(total);

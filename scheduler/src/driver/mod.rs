@@ -235,11 +235,11 @@ async fn survey(master: MasterClient) -> Result<Survey, client::Error> {
 
 fn watched(core: &mut Core, event: master::Event) {
     if let Some(added) = event.agent_added {
-        core.agent_added(Instant::now(), added.agent);
+        core.agent_added(Instant::now(), &added.agent);
     } else if let Some(removed) = event.agent_removed {
         core.agent_removed(&removed.agent_id);
     } else if let Some(agents) = event.subscribed.and_then(|subscribed| subscribed.get_state?.get_agents) {
-        for agent in agents.agents {
+        for agent in &agents.agents {
             core.agent_added(Instant::now(), agent);
         }
     }

@@ -17,6 +17,7 @@ use crate::storage::is_earmarked;
 const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
 const UNRESERVED: &str = "*";
 
+#[derive(PartialEq)]
 pub(crate) struct Needs {
     pub(super) profile: Profile,
     pub(crate) ports: Vec<HostPort>,
@@ -116,18 +117,23 @@ impl Needs {
     /// Whether the agent would have the resources if it were idle.
     pub(crate) fn check_agent(&self, site: &Site, policy: &Policy) -> Result<(), Miss> {
         let Some(total) = site.total else { return Ok(()) };
-        let (for_pod, for_both) = (within(&self.roles, total), within(&usable_roles(&policy.role), total));
+        let all_roles = usable_roles(&policy.role);
         for (resource, need, executor) in self.scalars() {
-            let narrowed = self.narrowed || for_both.scalar(resource) < total.scalar(resource);
+            let [for_pod, for_both] =
+                [&self.roles, &all_roles].map(|roles| total.takeable(resource, |it| is_within(roles, it)));
+            let narrowed = self.narrowed || for_both < total.takeable(resource, |_| true);
             let too_small =
                 |has, executor| Miss::TooSmall { resource: resource.to_owned(), need, executor, has, narrowed };
-            if for_pod.scalar(resource) < need {
-                return Err(too_small(for_pod.scalar(resource), None));
-            } else if for_both.scalar(resource) < need + executor {
-                return Err(too_small(for_both.scalar(resource), Some(executor)));
+            if for_pod < need {
+                return Err(too_small(for_pod, None));
+            } else if for_both < need + executor {
+                return Err(too_small(for_both, Some(executor)));
             }
         }
-        let (declared, usable) = (total.ranges(PORTS), for_pod.ranges(PORTS));
+        if self.ports.is_empty() {
+            return Ok(());
+        }
+        let (declared, usable) = (total.ranges(PORTS), within(&self.roles, total).ranges(PORTS));
         let allowed = |port: u16| {
             usable.contains(port.into()) || (!declared.contains(port.into()) && policy.unmanaged_ports.contains(port))
         };
