@@ -1,5 +1,6 @@
 //! The core's behaviour towards Mesos, call by call, and what other tests need to drive it.
 
+mod pending;
 mod takeover;
 mod upkeep;
 
