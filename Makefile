@@ -161,7 +161,8 @@ bench: bench-run bench-pods
 bench-run: setup build
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench run -- $(ROUNDS)
 
-# ROUNDS=N single pods and CROWDS=N of a hundred, on RUNTIME=cri or docker. FLEET=0 leaves out the 5,000 nodes.
+# ROUNDS=N single pods and CROWDS=N of a hundred, on RUNTIME=cri or docker. FLEET=0 leaves out the 5,000 nodes,
+# and PEERS=0 upstream's node and the floor.
 bench-pods: setup build
 	@scripts/setup-kubernetes kubelet
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench pods

@@ -67,6 +67,7 @@ enum Measure {
     /// The moment that so many pods are ready.
     MemoryAtOnce(usize),
     Stage(&'static str),
+    ColdStage(&'static str),
     /// At so many nodes.
     PlacingCpu(usize),
     SchedulerMemory(usize),
@@ -130,6 +131,8 @@ fn main() {
         "docker" => (Runtime::Docker, "docker", &[Side::Mesolet, Side::Floor][..]),
         other => panic!("RUNTIME is cri or docker, not {other:?}"),
     };
+    // Alone, it is quick to profile.
+    let sides = if number("PEERS", 1) > 0 { sides } else { &sides[..1] };
     let mut plan = Vec::new();
     plan.extend([[Trial::Life, Trial::Inits, Trial::Exit, Trial::Trace]].repeat(rounds).concat());
     plan.extend([Trial::Cold].repeat(rounds.div_ceil(4)));

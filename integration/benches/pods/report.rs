@@ -84,8 +84,14 @@ pub(crate) fn stages(results: &Results) -> String {
         _ => None,
     }));
     stages.sort_by(|a, b| a.1.total_cmp(&b.1));
-    let lines = stages.iter().map(|(name, time)| format!("| {name} | {time:.0} |\n"));
-    ["| stage | ms from the request |\n|---|--:|\n".to_owned()].into_iter().chain(lines).collect()
+    let lines = stages.iter().map(|(name, time)| {
+        let cold = percentile(results, Side::Mesolet, Measure::ColdStage(name), 50);
+        format!("| {name} | {time:.0} | {} |\n", cold.map(figure).unwrap_or_default())
+    });
+    ["| stage | ms from the request | with no executor |\n|---|--:|--:|\n".to_owned()]
+        .into_iter()
+        .chain(lines)
+        .collect()
 }
 
 pub(crate) fn json(rows: &[Row], results: &Results) -> Value {

@@ -61,9 +61,10 @@ impl<'a> Trials<'a> {
                 self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyAfterInits, ready)])
             }
             Trial::Exit => self.exit(),
-            Trial::Trace if self.stack.is_mesolet() => self.trace(&spec),
+            Trial::Trace if self.stack.is_mesolet() => self.trace(&spec, Measure::Stage).1,
             Trial::Cold if self.stack.end_executor() => {
-                self.with_pods(1, &spec, |_, ready| vec![(Measure::ReadyWhenCold, ready)])
+                let (ready, stages) = self.trace(&spec, Measure::ColdStage);
+                [vec![(Measure::ReadyWhenCold, ready)], stages].concat()
             }
             Trial::Crowd(count) if count == CROWD || self.stack.is_mesolet() => self.crowd(count, &spec),
             Trial::Probes => {
@@ -105,8 +106,8 @@ impl<'a> Trials<'a> {
         })
     }
 
-    /// The trace that a user can ask for, with each stage counted from the request.
-    fn trace(&mut self, spec: &Value) -> Samples {
+    /// The time to Ready, and the trace that a user can ask for, with each stage counted from the request.
+    fn trace(&mut self, spec: &Value, measure: fn(&'static str) -> Measure) -> (f64, Samples) {
         let mut pods = self.pods(1, spec);
         pods[0]["metadata"]["annotations"] = json!({"k8s.mesosphere.io/trace-start": "true"});
         let (asked, ready) = self.api.create_one(&pods[0]);
@@ -122,7 +123,7 @@ impl<'a> Trials<'a> {
             let all = [("seen", "0")].into_iter().chain(later);
             stages.extend(all.map(|(stage, time)| (format!("{who}: {stage}"), seen + time.parse::<f64>().unwrap())));
         }
-        stages.into_iter().map(|(stage, time)| (Measure::Stage(stage.leak()), time)).collect()
+        (millis(ready), stages.into_iter().map(|(stage, time)| (measure(stage.leak()), time)).collect())
     }
 
     /// The container reads a pipe, and so exits when the benchmark closes it.
