@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mesolet_pod::{PodExt, PodUid};
 
 use super::{Core, Notice, Timer};
-use crate::place::{Explanation, Outlook};
+use crate::place::{Explanation, Miss, Outlook};
 
 const EXPLAIN_GAP: Duration = Duration::from_secs(1);
 /// A round ends after so many pairs of a pod and an agent, or so many pods, so that a long queue holds no offer up.
@@ -43,7 +43,8 @@ impl Core {
         for (done, (rank, uid)) in
             Vec::from_iter(waiting.map(|(rank, uid)| (*rank, uid.clone()))).into_iter().enumerate()
         {
-            if done == MOST_PODS || round.pairs >= MOST_PAIRS {
+            round.last.take_if(|(last, _)| !self.are_alike(last, &uid));
+            if done == MOST_PODS || (round.pairs >= MOST_PAIRS && round.last.is_none()) {
                 self.offers.unexplained = Some(rank);
                 return self.timers.set_by(Timer::Explain, now + EXPLAIN_GAP / 4);
             }
@@ -57,14 +58,17 @@ impl Core {
         let settled = pod.asked.max(self.offers.since.unwrap_or(now)) + FIRST_OFFER_PATIENCE;
         let (priority, agents) = (pod.priority(), if pod.pinned_to.is_some() { 1 } else { self.agents.len() });
         if now < settled {
-            let (looked_at, awaits_offers) = self.search_for_unoffered(uid)?;
+            let (looked_at, awaits_offers) = match &round.last {
+                Some((_, shared)) => (0, shared.misses.iter().any(|(_, miss)| *miss == Miss::NotOffered)),
+                None => self.search_for_unoffered(uid)?,
+            };
             round.pairs += looked_at;
             if awaits_offers {
                 self.timers.set_by(Timer::Explain, settled);
                 return None;
             }
         }
-        let mut explanation = match round.last.take().filter(|(last, _)| self.are_alike(last, uid)) {
+        let mut explanation = match round.last.take() {
             Some((_, explanation)) => explanation,
             None => self.explain(uid).inspect(|_| round.pairs += agents)?,
         };
