@@ -1,4 +1,4 @@
-//! What is kept of every agent and seldom read. A Mesos message takes twenty times as much decoded as on the wire.
+//! What is kept of every agent and seldom read. A Mesos message takes far more room decoded than on the wire.
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
