@@ -109,7 +109,7 @@ fn binding(uid: &PodUid, pod: &Pod) -> Option<(TaskId, AgentId)> {
     Some((task, AgentId::new(annotations.get(AGENT_ID)?)))
 }
 
-/// A bound pod is never sent again, so what only a kubelet reads can go. That is half of a usual pod.
+/// A bound pod is never sent again, so what only a kubelet reads can go.
 fn trim(pod: &mut Pod) {
     let Some(spec) = &mut pod.spec else { return };
     if let Some(volumes) = &mut spec.volumes {
