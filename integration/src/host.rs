@@ -51,9 +51,15 @@ impl Host<'_> {
 
     /// On a port of the host's loopback.
     pub fn listen(&self, port: u16) -> TcpListener {
+        self.in_network(|| TcpListener::bind(("127.0.0.1", port)).unwrap())
+    }
+
+    /// Does `work` on a thread in the host's network namespace.
+    pub fn in_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.init)).unwrap();
         let inside = || {
-            setns(File::open(format!("/proc/{}/ns/net", self.init)).unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
-            TcpListener::bind(("127.0.0.1", port)).unwrap()
+            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+            work()
         };
         thread::scope(|scope| scope.spawn(inside).join()).unwrap()
     }

@@ -57,6 +57,7 @@ impl<'m> Rig<'m> {
         let args = Vec::from_iter(args.iter().map(|arg| format!("--arg={arg}")));
         let cluster = machine.start_cluster(runtime, 2, &Vec::from_iter(args.iter().map(String::as_str)));
         give_small_disk(&cluster, runtime);
+        wrap_runc(machine, &cluster);
         let hosts = ["control", AGENTS[0], AGENTS[1]].map(|name| (name, cluster.host(name).into()));
         let rig = Self {
             machine,
@@ -220,4 +221,12 @@ fn give_small_disk(cluster: &Cluster, runtime: Runtime) {
     cluster.start(&part);
     let host = cluster.host(AGENTS[0]);
     wait_for("the runtime", || host.containers_not_of(runtime, &[]));
+}
+
+/// Lets the stage "starting" hold a container inside the runtime's call that starts it.
+fn wrap_runc(machine: &Machine, cluster: &Cluster) {
+    let ledger = machine.dir().join("ledger");
+    let wrapper = machine.write("runc", include_str!("runc.sh").replace("@LEDGER@", ledger.to_str().unwrap()));
+    let script = r#"runc=$(command -v runc); cp "$runc" /run/real-runc; chmod +x "$0"; mount --bind "$0" "$runc""#;
+    cluster.on(AGENTS[0], &["sh", "-ec", script, wrapper.to_str().unwrap()]).success();
 }

@@ -16,6 +16,7 @@ use super::workload::{self, EXIT, LINGER, NEWCOMER_PORT, SERVE, STANDING, has_no
 struct Stages {
     launching: String,
     pulling: String,
+    starting: String,
     exiting: String,
     stopping: String,
 }
@@ -77,16 +78,18 @@ fn fate(pod: &Value) -> String {
 impl Stages {
     fn hold(rig: &Rig) -> Self {
         let serial = rig.next_serial();
-        let [launching, pulling, exiting, stopping] =
-            ["launching", "pulling", "exiting", "stopping"].map(|stage| format!("{stage}-{serial}"));
-        let [mut to_pull, mut to_exit, to_stop] = [(&pulling, SERVE), (&exiting, EXIT), (&stopping, LINGER)]
-            .map(|(name, script)| pinned(manifest(rig, name, script), AGENTS[0]));
+        let [launching, pulling, starting, exiting, stopping] =
+            ["launching", "pulling", "starting", "exiting", "stopping"].map(|stage| format!("{stage}-{serial}"));
+        let [mut to_pull, mut to_start, mut to_exit, to_stop] =
+            [(&pulling, SERVE), (&starting, SERVE), (&exiting, EXIT), (&stopping, LINGER)]
+                .map(|(name, script)| pinned(manifest(rig, name, script), AGENTS[0]));
         to_pull["spec"]["containers"][0]["image"] = rig.registry.push(&format!("pulled:{serial}")).into();
+        to_start["spec"]["restartPolicy"] = "Never".into();
         to_exit["spec"]["restartPolicy"] = "Never".into();
 
         workload::hold(rig);
         rig.gate.shut();
-        for pod in [to_pull, to_exit, to_stop] {
+        for pod in [to_pull, to_start, to_exit, to_stop] {
             wait_for("a pod to be made", || rig.api.create("pods", &pod));
         }
         for pod in [&exiting, &stopping] {
@@ -96,9 +99,10 @@ impl Stages {
         wait_for("a deletion", || rig.api.delete(&format!("pods/{stopping}"), None));
         wait_for("the pod to get SIGTERM", || has_noted(rig, "stopping", &stopping));
         wait_for("the pull to stall", || rig.gate.has_stalled_a_download());
+        wait_for("the start to stall", || has_noted(rig, "starting", &starting));
         // It is not pinned, so that a launch that is lost may be repeated on the other agent.
         rig.hold_launch(&manifest(rig, &launching, SERVE));
-        Self { launching, pulling, exiting, stopping }
+        Self { launching, pulling, starting, exiting, stopping }
     }
 
     fn judge(&self, rig: &Rig, pods: &[Value], harm: Harm) {
@@ -115,8 +119,10 @@ impl Stages {
             assert!(timed_out && !has_noted(rig, "started", &self.launching), "{launched}");
         }
         if harm != Harm::PodsEnd {
-            let (pulled, exited) = (find(&self.pulling), &find(&self.exiting)["status"]);
-            assert!(holds(pulled, "Ready"), "{pulled}");
+            for pod in [find(&self.pulling), find(&self.starting)] {
+                assert!(holds(pod, "Ready"), "{}: {}", name(pod), pod["status"]);
+            }
+            let exited = &find(&self.exiting)["status"];
             assert_eq!(exited["containerStatuses"][0]["state"]["terminated"]["exitCode"], 7, "{exited}");
             assert!(!holds(find(&self.exiting), "DisruptionTarget"), "its own failure is put down to Mesos: {exited}");
         }

@@ -88,8 +88,8 @@ pub(super) fn cordon(rig: &Rig, agent: &str, on: bool) {
     wait_for("the cordon", || rig.api.merge(&format!("/api/v1/nodes/{agent}"), &patch));
 }
 
-/// Brings each standing pod to its own agent, and waits until a change of it shows there, through the Service. So the
-/// node's watch, its volumes and its kube-proxy all work.
+/// Brings each standing pod to its own agent, and waits until a change of it shows there, through the Service, and until
+/// the other agent reaches its address. So the node's watch, its volumes, its kube-proxy and the routes all work.
 pub(super) fn come_home(rig: &Rig) {
     cordon(rig, AGENTS[1], true);
     let mark = format!("mark-{}", rig.next_serial());
@@ -105,6 +105,13 @@ pub(super) fn come_home(rig: &Rig) {
             let served = witness::fetch(&address);
             let done = served.as_ref().is_ok_and(|served| served.ends_with(&mark));
             done.then_some(()).ok_or_else(|| std::io::Error::other(format!("{served:?}; {}", pod["status"])))
+        });
+    }
+    for (name, peer) in STANDING.into_iter().zip(AGENTS.into_iter().rev()) {
+        wait_for(&format!("{peer} to reach {name}"), || {
+            let pod = rig.api.get(&format!("pods/{name}"))?;
+            let ip = pod["status"]["podIP"].as_str().ok_or_else(|| std::io::Error::other(pod["status"].to_string()))?;
+            rig.host(peer).in_network(|| witness::fetch(&format!("{ip}:8080")))
         });
     }
 }
@@ -123,7 +130,7 @@ pub(super) fn ledger(rig: &Rig) -> Vec<String> {
     text.lines().map(str::to_owned).collect()
 }
 
-/// `word` is `started` or `stopping`.
+/// `word` is `starting`, `started` or `stopping`.
 pub(super) fn has_noted(rig: &Rig, word: &str, name: &str) -> bool {
     ledger(rig).iter().any(|line| line.starts_with(&format!("{word} {name} ")))
 }

@@ -2,6 +2,7 @@
 
 mod links;
 mod processes;
+mod removals;
 mod stories;
 
 use mesolet_integration::Runtime;
@@ -57,10 +58,12 @@ impl Cell {
 pub(super) fn all() -> Vec<Cell> {
     let mut cells = processes::cells();
     cells.extend(stories::cells());
+    cells.extend(removals::cells());
     cells.extend(links::cells());
     // The faults in which the runtime has a part are repeated on Docker.
-    let of_runtime = ["runtime", "kill-child", "kill-supervisor", "kill-executor", "full-disk-long", "registry"];
-    let again = processes::cells().into_iter().chain(stories::cells());
+    let of_runtime =
+        ["runtime", "kill-child", "kill-supervisor", "kill-executor", "full-disk-long", "registry", "pruned"];
+    let again = processes::cells().into_iter().chain(stories::cells()).chain(removals::cells());
     let again = again.filter(|cell| of_runtime.iter().any(|word| cell.name.contains(word)));
     cells.extend(again.map(|cell| Cell { name: format!("docker/{}", cell.name), runtime: Runtime::Docker, ..cell }));
     cells

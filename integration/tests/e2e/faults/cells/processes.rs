@@ -29,8 +29,17 @@ pub(super) fn cells() -> Vec<Cell> {
         Cell::new("kill-warden", Harm::None, Scope::Anywhere, |rig| replace(rig, "warden", Signal::SIGKILL)),
         Cell::new("kill-kube-proxy", Harm::None, Scope::Anywhere, |rig| replace(rig, "kube-proxy", Signal::SIGKILL)),
         Cell::new("kill-supervisor", Harm::PodsEnd, Scope::Restarts, |rig| end_executor(rig, &["supervisor"])),
-        Cell::new("kill-executor", Harm::PodsEnd, Scope::Staged, kill_all_three),
+        Cell::new("kill-executor", Harm::PodsEnd, Scope::Staged, |rig| {
+            without_new_pods(rig, || end_executor(rig, &["supervisor", "child", "warden"]));
+        }),
         Cell::new("freeze-child-long", Harm::None, Scope::Restarts, |rig| replace(rig, "child", Signal::SIGSTOP)),
+        Cell::new("freeze-warden-long", Harm::None, Scope::Anywhere, |rig| replace(rig, "warden", Signal::SIGSTOP)),
+        Cell::new("freeze-warden-and-kill-supervisor", Harm::PodsEnd, Scope::Staged, |rig| {
+            let warden = rig.process(AGENTS[0], "warden", None);
+            warden.signal(Signal::SIGSTOP);
+            without_new_pods(rig, || end_executor(rig, &["supervisor"]));
+            wait_for("the warden's end", || !rig.processes(AGENTS[0], "warden").contains(&warden));
+        }),
         Cell::new("freeze-kube-proxy-long", Harm::None, Scope::Staged, |rig| {
             replace(rig, "kube-proxy", Signal::SIGSTOP);
         }),
@@ -90,10 +99,11 @@ fn end_executor(rig: &Rig, roles: &[&str]) {
     wait_for("the supervisor's end", || !rig.processes(AGENTS[0], "supervisor").contains(&processes[0]));
 }
 
-/// Containers outlive their tasks then. No pod may be placed until they are gone, so the scheduler must see to that.
-fn kill_all_three(rig: &Rig) {
+/// For a fault after which containers outlive their tasks. No pod may be placed until they are gone, so no new pod's
+/// executor can be what removes them.
+fn without_new_pods(rig: &Rig, fault: impl FnOnce()) {
     AGENTS.iter().for_each(|agent| cordon(rig, agent, true));
-    end_executor(rig, &["supervisor", "child", "warden"]);
-    wait_for("the sweep", || rig.witness.occupants(0).is_empty());
+    fault();
+    wait_for("the pods to be removed", || rig.witness.occupants(0).is_empty());
     AGENTS.iter().for_each(|agent| cordon(rig, agent, false));
 }

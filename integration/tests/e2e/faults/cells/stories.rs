@@ -49,7 +49,7 @@ pub(super) fn cells() -> Vec<Cell> {
     ]
 }
 
-fn pod_of(rig: &Rig, app: &str) -> Value {
+pub(super) fn pod_of(rig: &Rig, app: &str) -> Value {
     wait_for(app, || rig.api.list(&format!("pods?labelSelector=app%3D{app}")).ok()?.pop())
 }
 
