@@ -17,7 +17,7 @@ PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name co
 
 .PHONY: demo cluster cluster-down build dist test-dist docs setup test lint test-rust test-mesos test-kubelet
 .PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-run bench-pods
-.PHONY: test-real-mesos test-simulation test-placement bench-placement
+.PHONY: test-real-mesos test-upgrade test-bad-pods test-simulation test-placement bench-placement
 .PHONY: fuzz mesos-in-docker mesos-in-docker-down test-mesos-in-docker
 .NOTPARALLEL:
 
@@ -103,8 +103,28 @@ test-kubelet-conformance: setup
 test-long: setup
 	cargo build --locked --workspace --bins --tests
 	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 \
-		--skip conformance:: --skip dist:: --skip faults:: --skip mesos_in_docker:: --skip placement:: \
-		--skip pods::soak --skip real_mesos:: --skip watching::
+		--skip bad_pods:: --skip conformance:: --skip dist:: --skip faults:: --skip mesos_in_docker:: \
+		--skip placement:: --skip pods::soak --skip real_mesos:: --skip released:: --skip watching::
+
+test-bad-pods: setup
+	cargo build --locked --workspace --bins --tests
+	cargo test --locked --workspace --test e2e -- --ignored --nocapture --test-threads 1 bad_pods::
+
+RELEASE = df55a1e
+RELEASED = $(BUILT)/released/$(RELEASE)
+
+# Under a wrapper, cargo keeps that commit's crates apart from ours, and shares only the dependencies.
+$(RELEASED)/mesolet:
+	mkdir -p $(@D)/source
+	git archive $(RELEASE) | tar -x --touch -C $(@D)/source
+	cd $(@D)/source && RUSTC_WORKSPACE_WRAPPER=env cargo build --locked --workspace --bins --target-dir $(BUILT)
+	cp $(DEBUG) $@
+
+# RECORD=1 also writes the release's fixtures.
+test-upgrade: setup $(RELEASED)/mesolet
+	cargo build --locked --workspace --bins --tests
+	MESOLET_RELEASED=$(RELEASED)/mesolet RECORD=$(if $(RECORD),$(CURDIR)/integration/fixtures/$(RELEASE)) \
+		cargo test --locked --workspace --test e2e -- --ignored --nocapture --test-threads 1 released::
 
 test-dashboard:
 	@scripts/setup dashboard

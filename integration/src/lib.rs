@@ -54,7 +54,7 @@ pub use image::IMAGE;
 pub use kubectl::Kubectl;
 pub use kubelet::{Kubelet, pod};
 pub use leftovers::Running;
-pub use machine::Machine;
+pub use machine::{Machine, binary_under_test};
 pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;

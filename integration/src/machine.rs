@@ -173,17 +173,14 @@ impl Machine {
     pub fn binary(&self) -> PathBuf {
         let link = self.directory.join("bin/mesolet");
         if !link.exists() {
-            let built = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join("mesolet");
-            let binary = env::var_os("MESOLET_BIN").map_or_else(built, PathBuf::from);
-            // `cp` holds the copy open in a process of its own; held in this one, a fork on another thread would
-            // make it "text file busy".
-            let linked = fs::canonicalize(&binary).is_ok_and(|binary| {
-                fs::hard_link(&binary, &link).is_ok()
-                    || Command::new("cp").args([&binary, &link]).status().unwrap().success()
-            });
-            assert!(linked, "there is no {}; run `cargo build`, or set MESOLET_BIN", binary.display());
+            install(&binary_under_test(), &link);
         }
         link
+    }
+
+    /// Makes another build the machine's [`Self::binary`]. Running processes keep theirs.
+    pub fn install(&self, binary: &Path) {
+        install(binary, &self.directory.join("bin/mesolet"));
     }
 
     /// Starts a program in a process group of its own. Its output is captured, and shown if the test fails.
@@ -262,6 +259,22 @@ impl Drop for Machine {
         }
         assert!(removed || thread::panicking(), "could not remove all of {}", self.cgroup_root);
     }
+}
+
+/// `MESOLET_BIN`, or else the debug build.
+pub fn binary_under_test() -> PathBuf {
+    let built = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join("mesolet");
+    env::var_os("MESOLET_BIN").map_or_else(built, PathBuf::from)
+}
+
+fn install(binary: &Path, link: &Path) {
+    _ = fs::remove_file(link);
+    // `cp` holds the copy open in a process of its own; held in this one, a fork on another thread would make it
+    // "text file busy".
+    let linked = fs::canonicalize(binary).is_ok_and(|binary| {
+        fs::hard_link(&binary, link).is_ok() || Command::new("cp").args([&binary, link]).status().unwrap().success()
+    });
+    assert!(linked, "there is no {}; run `cargo build`, or set MESOLET_BIN", binary.display());
 }
 
 /// `sudo` and CI runners often leave out the folders that hold `ip` and `dockerd`.

@@ -24,6 +24,7 @@ mod placement;
 mod pods;
 mod real_mesos;
 mod reclaim;
+mod released;
 mod run;
 mod runtime;
 mod scheduler;
