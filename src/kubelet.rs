@@ -53,6 +53,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         bail!("no source of pods: give --config, --manifest-url, --etcd-servers, --push-listen or --kubeconfig");
     }
     tokio::runtime::Runtime::new()?.block_on(async {
+        mesolet_kubelet::refuse_other_kubelet(&options.node.root_dir)?;
         let node = Node::open(&options.node)?;
         let _lock = DirLock::acquire(node.root_dir())?;
         let sources = options.sources.open(&node).await?;

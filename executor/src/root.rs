@@ -3,11 +3,11 @@
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use mesolet_daemon::{DirLock, LockError};
-use mesolet_kubelet::Node;
+use mesolet_daemon::{DirLock, LockError, tree};
+use mesolet_kubelet::{Node, empty_trash, refuse_other_kubelet};
 
 use crate::Options;
 use crate::checkpoint::Checkpoint;
@@ -32,6 +32,11 @@ pub(crate) fn claim(options: &Options, sandbox: &Path) -> Result<DirLock, String
     }
     if options.temporary_root && holds_something_else(root).map_err(named)? {
         return Err(named(io::Error::other("it is not empty, and --temporary-root would remove it; choose another")));
+    }
+    refuse_other_kubelet(root).map_err(|error| error.to_string())?;
+    if let Some(path) = foreign_state(root) {
+        let cause = format!("mesolet did not make {}, and would remove it; choose another --root-dir", path.display());
+        return Err(named(io::Error::other(cause)));
     }
     let start = Instant::now();
     let lock = loop {
@@ -59,8 +64,20 @@ pub(crate) fn claim(options: &Options, sandbox: &Path) -> Result<DirLock, String
 
 /// What one incarnation keeps is nothing to another.
 fn forget(root: &Path) -> io::Result<()> {
-    _ = fs::remove_dir_all(Node::provided_volumes(root));
+    _ = tree::remove(&Node::provided_volumes(root));
     Checkpoint::erase(root)
+}
+
+/// What [`forget`] would remove from a directory that mesolet has never used.
+fn foreign_state(root: &Path) -> Option<PathBuf> {
+    let is_new = !Node::has_used(root) && !root.join(LOCK).exists();
+    [Node::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
+}
+
+/// Someone else's file or directory may have the marker's name.
+fn is_temporary(root: &Path) -> bool {
+    let is_marker = fs::symlink_metadata(root.join(TEMPORARY)).is_ok_and(|file| file.is_file() && file.len() == 0);
+    is_marker && root.join(LOCK).is_file()
 }
 
 fn is_alive(pid: u32) -> bool {
@@ -70,7 +87,7 @@ fn is_alive(pid: u32) -> bool {
 fn holds_something_else(root: &Path) -> io::Result<bool> {
     match fs::read_dir(root) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
-        entries => Ok(entries?.flatten().any(|entry| entry.file_name() != LOCK) && !root.join(TEMPORARY).exists()),
+        entries => Ok(entries?.flatten().any(|entry| entry.file_name() != LOCK) && !is_temporary(root)),
     }
 }
 
@@ -78,29 +95,18 @@ fn holds_something_else(root: &Path) -> io::Result<bool> {
 pub(crate) fn leave(options: &Options) -> io::Result<()> {
     let root = &options.node.root_dir;
     forget(root)?;
-    if !options.temporary_root || !root.join(TEMPORARY).exists() {
+    if !options.temporary_root || !is_temporary(root) {
         return Ok(());
     }
-    // Through a mount that is left, a removal would reach the host's own files.
-    if has_mount_below(&root.canonicalize()?, &String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?)) {
-        return Err(io::Error::other("a volume is still mounted in it"));
-    }
+    empty_trash(root)?;
     for entry in fs::read_dir(root)? {
         let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            fs::remove_dir_all(entry.path())?;
-        } else if entry.file_name() != TEMPORARY && entry.file_name() != LOCK {
-            fs::remove_file(entry.path())?;
+        if entry.file_name() != TEMPORARY && entry.file_name() != LOCK {
+            tree::remove(&entry.path())?;
         }
     }
     [TEMPORARY, LOCK].iter().try_for_each(|name| fs::remove_file(root.join(name)))?;
     fs::remove_dir(root)
-}
-
-fn has_mount_below(root: &Path, mountinfo: &str) -> bool {
-    let escapes = [("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012")];
-    let prefix = escapes.iter().fold(format!("{}/", root.display()), |text, (from, to)| text.replace(from, to));
-    mountinfo.lines().filter_map(|line| line.split(' ').nth(4)).any(|point| point.starts_with(&prefix))
 }
 
 #[cfg(test)]
@@ -137,9 +143,13 @@ mod tests {
     }
 
     #[test]
-    fn a_mount_is_found_whatever_its_path_holds() {
-        let mountinfo = "90 20 0:50 / /srv/a\\040b/pods/u/volumes/v rw - tmpfs tmpfs rw\n";
-        assert!(has_mount_below(Path::new("/srv/a b"), mountinfo));
-        assert!(!has_mount_below(Path::new("/srv/a"), mountinfo));
+    fn what_only_shares_a_name_with_the_executors_files_is_not_removed() {
+        for (name, temporary_root) in [("temporary", true), ("executor", false), ("provided", false)] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::create_dir_all(dir.path().join(name).join("precious")).unwrap();
+            let options = Options { temporary_root, ..temporary(dir.path()) };
+            assert!(claim(&options, Path::new("/sandbox")).unwrap_err().contains("would remove it"));
+            assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+        }
     }
 }

@@ -115,10 +115,10 @@ pub(crate) fn mount_points() -> BTreeSet<String> {
     table.lines().filter_map(|line| line.split(' ').nth(4)).map(str::to_owned).collect()
 }
 
-/// Everything below the folder, following no link.
+/// Everything below the folder, following no link. It stops far above the bottom of a tree that a pod made deep.
 pub(crate) fn walk(folder: &Path) -> Vec<PathBuf> {
     let below = |path: PathBuf| {
-        let mut found = if path.is_symlink() { Vec::new() } else { walk(&path) };
+        let mut found = if path.is_symlink() || path.components().count() > 40 { Vec::new() } else { walk(&path) };
         found.push(path);
         found
     };

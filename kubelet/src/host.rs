@@ -7,6 +7,7 @@ use tokio::sync::watch;
 
 use crate::cluster::Cluster;
 use crate::events::Recorder;
+use crate::reclaim::DiskUse;
 use crate::report::Board;
 use crate::{MachineInfo, Node, Settings};
 
@@ -18,6 +19,7 @@ pub(crate) struct Host {
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) reports: Board,
     pub(crate) events: Arc<Recorder>,
+    pub(crate) disk_use: DiskUse,
 }
 
 impl Host {

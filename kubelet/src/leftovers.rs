@@ -1,12 +1,11 @@
 //! Finding and removing what this node made for pods that no one wants any more.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
 use futures::future::join_all;
-use mesolet_daemon::unless_absent;
 use mesolet_pod::{PodName, PodUid};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, Listing, Runtime};
@@ -14,10 +13,11 @@ use mesolet_runtime::{Labels, Listing, Runtime};
 use crate::labels::{self, Mark};
 use crate::plan::Live;
 use crate::worker::Tools;
-use crate::{Error, Node, cgroups, logs, volumes};
+use crate::{Error, Node, cgroups, logs, pod_dirs, trash, volumes};
 
 /// A runtime goes on with a call whose caller has died, so a container can appear after the others were removed.
 const LAST_CALLS: Duration = Duration::from_millis(700);
+const PODS_SWEPT_AT_ONCE: usize = 16;
 
 /// What the node holds of one pod.
 #[derive(Clone, Debug, Default)]
@@ -31,7 +31,8 @@ pub(crate) struct Remains {
 pub(crate) async fn survey(tools: &Tools) -> Result<BTreeMap<PodUid, Remains>, Error> {
     let node = &tools.host.node;
     let listing = tools.host.runtime.list(&labels::node_selector(node)).await?;
-    let on_disk = pods_on_disk(node)?.into_iter().chain(tools.tree.pods()?);
+    trash::empty_in_background(node);
+    let on_disk = pod_dirs::own(node)?.into_iter().chain(tools.tree.pods()?);
     let mut found: BTreeMap<_, _> = on_disk.map(|uid| (uid, Remains::default())).collect();
     let sandboxes = listing.sandboxes.into_iter().map(|it| (it.labels, it.running, Live::Sandbox(it.id)));
     let containers = listing.containers.into_iter().map(|it| (it.labels, it.running, Live::Container(it.id)));
@@ -47,6 +48,8 @@ pub(crate) async fn survey(tools: &Tools) -> Result<BTreeMap<PodUid, Remains>, E
 /// The node's directory is locked, so the incarnation that made these is dead, and its tasks with it.
 pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime) -> Result<(), Error> {
     let mut listing = runtime.list(&labels::node_selector(node)).await?;
+    adopt_dirs(node, &listing);
+    pod_dirs::warn_of_others(node)?;
     let is_foreign = |labels: &Labels| Mark::read(labels).is_some_and(|mark| mark.incarnation != node.incarnation);
     listing.sandboxes.retain(|sandbox| is_foreign(&sandbox.labels));
     listing.containers.retain(|container| is_foreign(&container.labels));
@@ -77,16 +80,22 @@ async fn remove_listed(runtime: &dyn Runtime, listing: &Listing) -> mesolet_runt
     containers.into_iter().chain(sandboxes).collect()
 }
 
+/// For a pod that is known to be this node's.
 pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
     volumes::tear_down(node, uid).await?;
-    logs::remove_pod(node, uid)?;
-    unless_absent(tokio::fs::remove_dir_all(node.pod_dir(uid)).await).map(drop)
+    let (node, uid) = (node.clone(), uid.clone());
+    let remove = move || {
+        let has_dir = pod_dirs::adopt(&node, &uid);
+        logs::remove_pod(&node, &uid, has_dir)?;
+        if has_dir { trash::discard(&node, &node.pod_dir(&uid)) } else { Ok(()) }
+    };
+    tokio::task::spawn_blocking(remove).await?
 }
 
-fn pods_on_disk(node: &Node) -> io::Result<Vec<PodUid>> {
-    let Some(entries) = unless_absent(fs::read_dir(node.pods_dir()))? else { return Ok(Vec::new()) };
-    let names = entries.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-    Ok(names.iter().filter_map(|name| PodUid::new(name.to_str()?).ok()).collect())
+/// A container's labels may be the only proof that a directory is this node's, so it is marked before they go.
+fn adopt_dirs(node: &Node, listing: &Listing) {
+    let labels = listing.sandboxes.iter().map(|it| &it.labels).chain(listing.containers.iter().map(|it| &it.labels));
+    labels.filter_map(Mark::read).for_each(|mark| _ = pod_dirs::adopt(node, &mark.uid));
 }
 
 /// With no kubelet running: kills the node's pods at once, then connects to the runtime and removes their containers,
@@ -96,23 +105,29 @@ pub async fn sweep(
     connect: impl Future<Output = mesolet_runtime::Result<Arc<dyn Runtime>>>,
 ) -> Result<(), Error> {
     let mut results = vec![cgroups::kill_all(node).await.map_err(Error::from)];
-    let pods = pods_on_disk(node)?;
     let remove_containers = async {
         let (runtime, selector) = (connect.await?, labels::node_selector(node));
-        let first = remove_matching(runtime.as_ref(), &selector).await;
-        if pods.is_empty() {
+        let remove_all = || async {
+            let listing = runtime.list(&selector).await?;
+            adopt_dirs(node, &listing);
+            remove_listed(runtime.as_ref(), &listing).await
+        };
+        let first = remove_all().await;
+        if pod_dirs::own(node).is_ok_and(|pods| pods.is_empty()) {
             return first;
         }
         tokio::time::sleep(LAST_CALLS).await;
-        remove_matching(runtime.as_ref(), &selector).await
+        remove_all().await
     };
     let containers = remove_containers.await;
     results.push(cgroups::destroy(node).await.map_err(Error::from));
-    for uid in &pods {
-        // Releasing a sandbox's address takes a file in the pod's directory.
-        let files =
-            if containers.is_ok() { remove_files(node, uid).await } else { volumes::tear_down(node, uid).await };
-        results.push(files.map_err(Error::from));
+    // Releasing a sandbox's address takes a file in the pod's directory.
+    let whole = containers.is_ok();
+    for pods in pod_dirs::own(node)?.chunks(PODS_SWEPT_AT_ONCE) {
+        let removals = pods.iter().map(|uid| async move {
+            if whole { remove_files(node, uid).await } else { volumes::tear_down(node, uid).await }
+        });
+        results.extend(join_all(removals).await.into_iter().map(|files| files.map_err(Error::from)));
     }
     containers?;
     results.into_iter().collect()

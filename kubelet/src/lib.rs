@@ -7,10 +7,10 @@
 //! - `spec`: from a pod to what the runtime is asked for; `objects`: the ConfigMaps and Secrets that it refers to.
 //! - `volumes`, `images`, `probes`, `cgroups`, `logs`: one concern of a running pod each.
 //! - `cluster`: all that it reads from an API server and writes to one.
-//! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns.
+//! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns; `trash`: removing its files.
 //! - `server`: the HTTPS server; `metrics`: what is counted for it.
 //! - `exits`: the runtime's events, each to its worker; `host`, `mutex`: what all parts share.
-//! - `node`, `labels`: how what this node made is told from all else.
+//! - `node`, `labels`, `pod_dirs`: how what this node made is told from all else.
 
 mod admission;
 mod cgroups;
@@ -28,6 +28,7 @@ mod mutex;
 mod node;
 mod objects;
 mod plan;
+mod pod_dirs;
 mod pods;
 mod probes;
 mod reclaim;
@@ -36,6 +37,7 @@ mod server;
 mod service;
 mod settings;
 mod spec;
+mod trash;
 mod volumes;
 mod worker;
 
@@ -44,7 +46,9 @@ pub use events::{Notice, PodEvent, Severity};
 pub use leftovers::sweep;
 pub use machine::{Capacity, MachineInfo};
 pub use node::{Node, NodeOptions};
+pub use pod_dirs::refuse_other_kubelet;
 pub use report::{ContainerLog, Report, Reports, Stage};
 pub use server::ServerTls;
 pub use service::{Error, Kubelet, Parts};
 pub use settings::Settings;
+pub use trash::empty_trash;

@@ -11,6 +11,8 @@ use mesolet_pod::PodUid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+const NODE_FILE: &str = "node.json";
+
 /// What is fixed when a node starts.
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "node")]
@@ -65,7 +67,7 @@ impl Node {
         let root = &options.root_dir;
         let named =
             |error: io::Error| io::Error::new(error.kind(), format!("node directory {}: {error}", root.display()));
-        DirBuilder::new().recursive(true).mode(0o750).create(root.join("pods")).map_err(named)?;
+        DirBuilder::new().recursive(true).mode(0o750).create(Self::pods_dir_in(root)).map_err(named)?;
         let root = root.canonicalize().map_err(named)?;
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let key = stored_key(&root, &host).map_err(named)?;
@@ -98,7 +100,16 @@ impl Node {
     }
 
     pub(crate) fn pods_dir(&self) -> PathBuf {
-        self.root_dir().join("pods")
+        Self::pods_dir_in(self.root_dir())
+    }
+
+    pub(crate) fn pods_dir_in(root_dir: &Path) -> PathBuf {
+        root_dir.join("pods")
+    }
+
+    /// Whether a node has ever been opened in the directory.
+    pub fn has_used(root_dir: &Path) -> bool {
+        root_dir.join(NODE_FILE).exists()
     }
 
     /// It is made before the pod's containers, and removed after them.
@@ -114,7 +125,7 @@ impl Node {
 
 /// The key is derived, so that a wiped directory finds its containers again, and stored, so that a renamed host does.
 fn stored_key(root: &Path, host: &str) -> io::Result<String> {
-    let path = root.join("node.json");
+    let path = root.join(NODE_FILE);
     // A crash of the machine can leave it empty or torn.
     let is_torn = |bytes: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_err();
     match fs::read(&path)
@@ -172,7 +183,7 @@ mod tests {
         let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let key = Node::in_dir(one.path()).key;
         assert_ne!(Node::in_dir(other.path()).key, key);
-        fs::remove_dir_all(one.path().join("root")).unwrap();
+        mesolet_daemon::tree::remove(&one.path().join("root")).unwrap();
         assert_eq!(Node::in_dir(one.path()).key, key);
         fs::write(one.path().join("root/node.json"), r#"{"version":1,"k"#).unwrap();
         assert_eq!(Node::in_dir(one.path()).key, key);

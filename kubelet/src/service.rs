@@ -80,7 +80,8 @@ impl Kubelet {
         leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
         let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
         let events = Arc::new(crate::events::Recorder::new(!node.framework.is_empty()));
-        let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports: <_>::default(), events });
+        let (reports, disk_use) = Default::default();
+        let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports, events, disk_use });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
         let (exits, sandbox_starts, sandbox_stops) = (Default::default(), Turns::for_starts(), Turns::for_stops());

@@ -40,6 +40,9 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        // `TempDir` would recurse, and cross mounts.
+        self.directory.disable_cleanup(true);
+        _ = mesolet_daemon::tree::remove(self.directory.path());
         if let Some(janitor) = &mut self.janitor {
             _ = janitor.kill();
             _ = janitor.wait();

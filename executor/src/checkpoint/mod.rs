@@ -9,13 +9,12 @@ mod files;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{fs, io};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
-use mesolet_daemon::unless_absent;
 use mesolet_pod::Bundle;
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::Kind;
@@ -88,7 +87,7 @@ impl Checkpoint {
 
     /// Whoever has just locked the node's directory calls this, so that no incarnation reads another's.
     pub(crate) fn erase(root: &Path) -> io::Result<()> {
-        unless_absent(fs::remove_dir_all(Self::directory(root))).map(drop)
+        mesolet_daemon::tree::remove(&Self::directory(root))
     }
 
     /// The files of a lost task stay as they are until it ends, so that the next child finds it too.

@@ -123,7 +123,7 @@ impl Outputs {
         self.finished.push_back((directory, bytes));
         while self.finished.len() > KEPT_TASKS || self.finished.iter().map(|(_, bytes)| bytes).sum::<u64>() > KEPT_BYTES
         {
-            _ = self.finished.pop_front().map(|(oldest, _)| fs::remove_dir_all(oldest));
+            _ = self.finished.pop_front().map(|(oldest, _)| mesolet_daemon::tree::remove(&oldest));
         }
     }
 }

@@ -54,7 +54,10 @@ pub(crate) fn run(options: &Options, environment: &Environment, handover: &Hando
     }
     cluster::clean_up(&options.node.root_dir);
     let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
-    Ok(root::leave(options).map_err(named)?)
+    root::leave(options).map_err(named)?;
+    // A pod's files can take minutes to remove. Neither the supervisor nor the next executor need wait for that.
+    drop((supervisor, handover.lock.map(handover::take)));
+    Ok(mesolet_kubelet::empty_trash(&options.node.root_dir).map_err(named)?)
 }
 
 /// Kills and removes every pod under the node's key. It blocks.

@@ -8,11 +8,12 @@ mod format;
 mod read;
 mod rotation;
 
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::{tree, unless_absent};
 use mesolet_pod::{Bytes, PodName, PodUid};
 use mesolet_runtime::ContainerId;
 
@@ -23,6 +24,8 @@ pub(crate) use self::rotation::rotate;
 use crate::Node;
 
 const LONGEST_FILE_NAME: usize = 255;
+/// An empty file in a pod's log directory, named by this and the node's key.
+const MARKER_PREFIX: &str = ".mesolet-";
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "logs")]
@@ -62,15 +65,28 @@ fn file_name(start: &str, end: &str) -> String {
     format!("{}{end}", &start[..start.floor_char_boundary(LONGEST_FILE_NAME.saturating_sub(end.len()))])
 }
 
-/// Removes a pod's logs and the links to them.
-pub(crate) fn remove_pod(node: &Node, uid: &PodUid) -> io::Result<()> {
-    let ending = format!("_{uid}");
-    let is_the_pods = |dir: &Path| dir.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes());
-    remove_links(node, |log| {
-        log.starts_with(&node.options.pod_logs_dir) && log.ancestors().nth(2).is_some_and(is_the_pods)
-    })?;
-    for dir in entries(&node.options.pod_logs_dir)?.filter(|dir| is_the_pods(dir)) {
-        unless_absent(fs::remove_dir_all(dir))?;
+/// Every kubelet of the machine may keep its logs in the same place, so each node marks the directories that it uses.
+pub(crate) fn make_pod_dir(node: &Node, dir: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o755).create(dir)?;
+    fs::write(marker(node, dir), "")
+}
+
+fn marker(node: &Node, dir: &Path) -> PathBuf {
+    dir.join(format!("{MARKER_PREFIX}{}", node.key()))
+}
+
+/// Removes a pod's logs and the links to them, unless another node uses them too. Logs with no marker at all are
+/// from mesolet 0.1.0 if this node has the pod's directory, which is made before them, and otherwise another kubelet's.
+pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Result<()> {
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    for dir in entries(&node.options.pod_logs_dir)?.filter(|dir| name(dir).ends_with(&format!("_{uid}"))) {
+        let own = marker(node, &dir);
+        if entries(&dir)?.any(|file| file != own && name(&file).starts_with(MARKER_PREFIX)) {
+            unless_absent(fs::remove_file(own))?;
+        } else if has_pod_dir || own.exists() {
+            remove_links(node, |log| log.starts_with(&dir))?;
+            tree::remove(&dir)?;
+        }
     }
     Ok(())
 }
@@ -131,9 +147,24 @@ mod tests {
         assert_eq!(size(&first), Bytes(8));
         remove(&node, &first).unwrap();
         assert_eq!((size(&first), size(&second), links()), (Bytes(0), Bytes(5), 2));
-        remove_pod(&node, &PodUid::new("u").unwrap()).unwrap();
+        remove_pod(&node, &PodUid::new("u").unwrap(), true).unwrap();
         assert_eq!((second.exists(), longest_name.exists(), links()), (false, true, 1));
-        remove_pod(&node, &PodUid::new("uu").unwrap()).unwrap();
+        remove_pod(&node, &PodUid::new("uu").unwrap(), true).unwrap();
         assert_eq!((longest_name.exists(), links()), (false, 0));
+    }
+
+    #[test]
+    fn logs_that_another_kubelet_keeps_under_the_same_uid_stay() {
+        let (dir, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (node, mut other, uid) =
+            (Node::in_dir(dir.path()), Node::in_dir(elsewhere.path()), PodUid::new("u").unwrap());
+        other.options = node.options.clone();
+        let log = write(&node, "web", "u", 0);
+        remove_pod(&node, &uid, false).unwrap();
+        [&node, &other].into_iter().for_each(|node| make_pod_dir(node, log.ancestors().nth(2).unwrap()).unwrap());
+        remove_pod(&node, &uid, true).unwrap();
+        assert!(log.exists());
+        remove_pod(&other, &uid, false).unwrap();
+        assert!(!log.exists());
     }
 }

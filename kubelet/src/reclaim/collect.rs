@@ -87,7 +87,7 @@ pub(super) async fn containers(host: &Host, urgency: Urgency) -> mesolet_runtime
             result = Err(error);
             continue;
         }
-        _ = std::fs::remove_file(host.node.termination_log(&run.uid, &run.name, run.attempt));
+        _ = tokio::fs::remove_file(host.node.termination_log(&run.uid, &run.name, run.attempt)).await;
         // The last log of an evicted pod may be all that tells why it grew.
         let is_last =
             !runs.iter().any(|other| (&other.uid, &other.name) == (&run.uid, &run.name) && other.attempt > run.attempt);

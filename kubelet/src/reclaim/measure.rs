@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use mesolet_runtime::ContainerId;
 use nix::sys::statvfs::statvfs;
 
+use super::disk_use::PodKey;
 use super::pressure::{Reading, Readings};
 use super::thresholds::Signal;
 use super::victims::{Consumer, disk_volumes};
@@ -15,6 +16,9 @@ use crate::cgroups::{PodTree, Usage};
 use crate::host::Host;
 use crate::machine::HostMemory;
 use crate::{Report, logs};
+
+/// Measured among the volumes, under a name that none can have.
+const TERMINATION_LOGS: &str = ".termination-logs";
 
 /// A signal that cannot be read is left out: a file system that does not count inodes, say.
 pub(super) fn node(host: &Host, tree: &PodTree) -> Readings {
@@ -75,7 +79,14 @@ pub(super) async fn pod(host: &Host, tree: &PodTree, report: &Report, signal: Si
     let cgroup = tree.pod(&uid, &pod);
     let used = |(name, id): (String, ContainerId)| Some((name, count(cgroup.container(&id.0)?.usage()?)));
     let containers = containers(report).into_iter().filter_map(used).collect();
-    Consumer { total: cgroup.usage().map_or(0, count), containers, volumes: BTreeMap::new(), uid, pod }
+    Consumer {
+        total: cgroup.usage().map_or(0, count),
+        containers,
+        volumes: BTreeMap::new(),
+        too_deep: BTreeSet::new(),
+        uid,
+        pod,
+    }
 }
 
 /// What to count of a pod's use of disks.
@@ -89,73 +100,44 @@ pub(crate) struct Parts {
     pub(crate) inodes: bool,
 }
 
+/// It takes a few seconds at most. A pod whose files take longer to count may use more than this says.
 pub(crate) async fn disk(host: &Host, report: &Report, parts: Parts) -> Consumer {
+    let (uid, pod) = (report.uid.clone(), report.pod.clone());
     let (mut volumes, mut used) = (BTreeMap::new(), BTreeMap::<String, u64>::new());
+    let (mut own_files, mut too_deep) = (0, BTreeSet::new());
     if parts.files {
-        let dir = host.node.pod_dir(&report.uid).join("volumes/kubernetes.io~empty-dir");
-        for (name, _) in disk_volumes(&report.pod) {
-            let dir = dir.join(name);
-            let (bytes, inodes) = tokio::task::spawn_blocking(|| tree_size(dir)).await.unwrap_or_default();
-            volumes.insert(name.to_owned(), if parts.inodes { inodes } else { bytes });
+        let pod_dir = host.node.pod_dir(&uid);
+        let volume = |name: &str| (name.to_owned(), pod_dir.join("volumes/kubernetes.io~empty-dir").join(name));
+        let mut trees = vec![(TERMINATION_LOGS.to_owned(), pod_dir.join("containers"))];
+        trees.extend(disk_volumes(&pod).map(|(name, _)| volume(name)));
+        for (name, size) in host.disk_use.trees(key(report), trees).await {
+            too_deep.extend(size.too_deep.then(|| name.clone()));
+            volumes.insert(name, if parts.inodes { size.inodes } else { size.bytes });
+        }
+        // Containers can write to these and to their hosts file.
+        own_files = volumes.remove(TERMINATION_LOGS).unwrap_or_default();
+        if !parts.inodes {
+            own_files += fs::metadata(pod_dir.join("etc-hosts")).map_or(0, |file| file.blocks() * 512);
         }
         // Each container's latest run comes last, and is the one that counts.
         let logs = report.logs.iter().filter(|_| !parts.inodes);
         used.extend(logs.map(|log| (log.container.clone(), logs::size(&log.path).0)));
     }
     if parts.layers {
-        for (name, id) in containers(report) {
-            match host.runtime.writable_layer(&id).await {
-                Ok(size) => *used.entry(name).or_default() += size.0,
-                Err(error) => tracing::warn!("cannot measure the files of container {id}: {error}"),
-            }
+        for (name, size) in host.disk_use.layers(key(report), host.runtime.clone(), containers(report)).await {
+            *used.entry(name).or_default() += size.bytes;
         }
     }
-    let total = volumes.values().chain(used.values()).sum();
-    Consumer { uid: report.uid.clone(), pod: report.pod.clone(), total, containers: used, volumes }
+    let total = own_files + volumes.values().chain(used.values()).sum::<u64>();
+    Consumer { uid, pod, total, containers: used, volumes, too_deep }
+}
+
+pub(super) fn key(report: &Report) -> PodKey {
+    (report.uid.clone(), report.status.start_time.as_ref().map(|time| time.0))
 }
 
 fn containers(report: &Report) -> Vec<(String, ContainerId)> {
     let statuses = report.container_statuses();
     let ids = statuses.filter_map(|status| Some((&status.name, status.container_id.as_deref()?.split_once("://")?.1)));
     ids.map(|(name, id)| (name.clone(), ContainerId(id.to_owned()))).collect()
-}
-
-/// The bytes on disk and the inodes below `root`. It follows no link and enters no mount.
-fn tree_size(root: PathBuf) -> (u64, u64) {
-    let Ok(device) = fs::symlink_metadata(&root).map(|root| root.dev()) else { return (0, 0) };
-    let (mut bytes, mut inodes, mut linked) = (0, 0, BTreeSet::new());
-    let mut unread = vec![root];
-    while let Some(dir) = unread.pop() {
-        for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-            let Some(file) = entry.metadata().ok().filter(|file| file.dev() == device) else { continue };
-            if file.is_dir() {
-                unread.push(entry.path());
-            } else if file.nlink() > 1 && !linked.insert(file.ino()) {
-                continue;
-            }
-            (bytes, inodes) = (bytes + file.blocks() * 512, inodes + 1);
-        }
-    }
-    (bytes, inodes)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tree_counts_each_file_once_and_nothing_behind_a_link_or_in_a_hole() {
-        let dir = tempfile::tempdir().unwrap();
-        let (volume, outside) = (dir.path().join("volume"), dir.path().join("outside"));
-        fs::create_dir_all(volume.join("deep")).unwrap();
-        fs::create_dir(&outside).unwrap();
-        let data: Vec<u8> = (0..1 << 20).map(|n: u32| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
-        fs::write(volume.join("deep/file"), &data).unwrap();
-        fs::write(outside.join("file"), &data).unwrap();
-        fs::hard_link(volume.join("deep/file"), volume.join("again")).unwrap();
-        std::os::unix::fs::symlink(&outside, volume.join("link")).unwrap();
-        fs::File::create(volume.join("sparse")).unwrap().set_len(1 << 30).unwrap();
-        let (bytes, inodes) = tree_size(volume);
-        assert_eq!((bytes >> 20, inodes), (1, 4));
-    }
 }

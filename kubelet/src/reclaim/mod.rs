@@ -1,7 +1,8 @@
-//! Collection and eviction. `pressure`, `victims` and the rules in `collect` decide; `measure` gives them figures.
-//! `thresholds` parses the flags.
+//! Collection and eviction. `pressure`, `victims` and the rules in `collect` decide; `measure` gives them figures,
+//! those of disks from `disk_use`. `thresholds` parses the flags.
 
 mod collect;
+mod disk_use;
 pub(crate) mod measure;
 mod pressure;
 mod thresholds;
@@ -10,6 +11,7 @@ mod victims;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures::stream::{self, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_daemon::duration;
 use mesolet_pod::{PodUid, requests};
@@ -17,16 +19,20 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 
 use self::collect::Urgency;
+pub(crate) use self::disk_use::DiskUse;
 use self::pressure::{Pressure, Shortage};
 use self::thresholds::{Amounts, Condition, GracePeriods};
 use crate::cgroups::PodTree;
 use crate::host::{Host, Refusal};
 use crate::images::Images;
 use crate::mutex::lock;
-use crate::{Report, Stage};
+use crate::{Report, Stage, trash};
 
 /// How long after its grace an evicted pod may take to give its resources back, before the next is evicted anyway.
 const CLEAN_UP: Duration = Duration::from_secs(30);
+/// How long a disk that is short may wait for the files of removed pods to go, before a running pod is evicted.
+const WAIT_FOR_TRASH: Duration = Duration::from_secs(60);
+const PODS_MEASURED_AT_ONCE: usize = 16;
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "reclaim")]
@@ -160,6 +166,11 @@ impl Reclaimer {
             if of_disk && !shortages.is_empty() {
                 self.collect(Urgency::Pressure).await;
                 shortages = look().0;
+                let start = Instant::now();
+                while !shortages.is_empty() && trash::is_being_emptied() && start.elapsed() < WAIT_FOR_TRASH {
+                    sleep(Duration::from_millis(250)).await;
+                    shortages = look().0;
+                }
             }
             match self.choose(&shortages).await {
                 Some(eviction) => self.evict(eviction, evictions).await,
@@ -170,10 +181,11 @@ impl Reclaimer {
 
     async fn choose(&self, shortages: &[Shortage]) -> Option<Eviction> {
         for shortage in shortages {
-            let mut consumers = Vec::new();
-            for report in self.running() {
-                consumers.push(measure::pod(&self.host, &self.tree, &report, shortage.signal).await);
-            }
+            let running = self.running();
+            let measurements = Vec::from_iter(
+                running.iter().map(|report| measure::pod(&self.host, &self.tree, report, shortage.signal)),
+            );
+            let consumers: Vec<_> = stream::iter(measurements).buffered(PODS_MEASURED_AT_ONCE).collect().await;
             if let Some(eviction) = victims::for_shortage(shortage, &consumers, &self.host.settings().reclaim) {
                 self.host.events.metrics.count("kubelet_evictions", &[("eviction_signal", shortage.signal.name())]);
                 return Some(eviction);
@@ -198,13 +210,19 @@ impl Reclaimer {
     async fn enforce_own_limits(&self, evictions: &mpsc::Sender<Eviction>) {
         loop {
             sleep(self.host.settings().reclaim.volume_stats_agg_period).await;
-            for report in self.running() {
+            let (running, mut measurements) = (self.running(), Vec::new());
+            self.host.disk_use.retain(|pod| running.iter().any(|report| measure::key(report) == *pod));
+            for report in &running {
                 let layers = requests::declared_limit(&report.pod, requests::EPHEMERAL_STORAGE).is_some();
                 if layers || victims::disk_volumes(&report.pod).any(|(_, limit)| limit.is_some()) {
                     let parts = measure::Parts { files: true, layers, inodes: false };
-                    if let Some(eviction) = victims::for_own_limit(&measure::disk(&self.host, &report, parts).await) {
-                        _ = evictions.send(eviction).await;
-                    }
+                    measurements.push(measure::disk(&self.host, report, parts));
+                }
+            }
+            let mut consumers = stream::iter(measurements).buffer_unordered(PODS_MEASURED_AT_ONCE);
+            while let Some(consumer) = consumers.next().await {
+                if let Some(eviction) = victims::for_own_limit(&consumer) {
+                    _ = evictions.send(eviction).await;
                 }
             }
         }

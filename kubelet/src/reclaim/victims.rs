@@ -1,12 +1,13 @@
 //! Which pod to evict, and in what words. Pure.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
+use mesolet_daemon::tree::MAX_DEPTH;
 use mesolet_pod::requests::{self, EPHEMERAL_STORAGE};
 use mesolet_pod::{Bytes, PodExt, PodUid, Quantity};
 
@@ -24,6 +25,8 @@ pub(crate) struct Consumer {
     pub(super) total: u64,
     pub(crate) containers: BTreeMap<String, u64>,
     pub(crate) volumes: BTreeMap<String, u64>,
+    /// Volumes that could not be measured to the bottom. They count as holding more than any limit or request.
+    pub(super) too_deep: BTreeSet<String>,
 }
 
 /// With no API server nothing turns a class into a number, so the two built-in classes are known here.
@@ -43,7 +46,8 @@ pub(super) fn is_critical(pod: &Pod) -> bool {
 pub(super) fn for_shortage(shortage: &Shortage, consumers: &[Consumer], settings: &Settings) -> Option<Eviction> {
     let resource = shortage.signal.resource();
     let requestable = [requests::MEMORY, EPHEMERAL_STORAGE].contains(&resource);
-    let excess = |of: &Consumer| i128::from(of.total) - i128::from(requests::pod_request(&of.pod, resource).whole());
+    let used = |of: &Consumer| if of.too_deep.is_empty() { of.total } else { u64::MAX };
+    let excess = |of: &Consumer| i128::from(used(of)) - i128::from(requests::pod_request(&of.pod, resource).whole());
     let victim = consumers
         .iter()
         .filter(|consumer| !is_critical(&consumer.pod))
@@ -102,7 +106,11 @@ pub(super) fn for_own_limit(consumer: &Consumer) -> Option<Eviction> {
         let limit = passed(requests::container_limit(container, EPHEMERAL_STORAGE), consumer.containers.get(name))?;
         Some(format!("Container {name} exceeded its local ephemeral storage limit \"{limit}\". "))
     });
-    let message = volume.or(whole).or(container).filter(|_| !is_critical(pod))?;
+    let has_limit = requests::declared_limit(pod, EPHEMERAL_STORAGE).is_some();
+    let unmeasured = disk_volumes(pod)
+        .find(|(name, limit)| consumer.too_deep.contains(*name) && (has_limit || limit.is_some()))
+        .map(|(name, _)| format!("EmptyDir volume {name:?} is over {MAX_DEPTH} directories deep, so its usage cannot be held to a limit. "));
+    let message = volume.or(whole).or(container).or(unmeasured).filter(|_| !is_critical(pod))?;
     Some(Eviction { uid: consumer.uid.clone(), message, grace: IMMEDIATE, disruption: false })
 }
 
@@ -116,7 +124,26 @@ mod tests {
     fn consumer(uid: &str, spec: Value, mebibytes: u64) -> Consumer {
         let (pod, total) = (Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap()), mebibytes << 20);
         let containers = [("main".to_owned(), total)].into();
-        Consumer { uid: PodUid::new(uid).unwrap(), pod, total, containers, volumes: BTreeMap::new() }
+        Consumer {
+            uid: PodUid::new(uid).unwrap(),
+            pod,
+            total,
+            containers,
+            volumes: BTreeMap::new(),
+            too_deep: BTreeSet::new(),
+        }
+    }
+
+    #[test]
+    fn a_volume_too_deep_to_measure_is_over_any_limit() {
+        let deep = |volume: Value| Consumer {
+            too_deep: ["v".to_owned()].into(),
+            ..consumer("deep", json!({"containers": [], "volumes": [{"name": "v", "emptyDir": volume}]}), 1)
+        };
+        assert!(for_own_limit(&deep(json!({"sizeLimit": "1Ti"}))).unwrap().message.contains("directories deep"));
+        assert_eq!(for_own_limit(&deep(json!({}))), None);
+        let pods = [consumer("large", json!({"containers": []}), 900), deep(json!({}))];
+        assert_eq!(for_shortage(&shortage(Signal::NodeFs, false), &pods, &settings(&[])).unwrap().uid.as_str(), "deep");
     }
 
     fn asking(uid: &str, request: &str, priority: i32, used: u64) -> Consumer {

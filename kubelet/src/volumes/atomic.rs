@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::{tree, unless_absent};
 
 const DATA: &str = "..data";
 
@@ -43,7 +43,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>) -> io::Res
     if current.is_none() {
         let generation = jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%9f").to_string();
         if let Err(error) = fill(&dir.join(&generation), &files, group) {
-            _ = fs::remove_dir_all(dir.join(&generation));
+            _ = tree::remove(&dir.join(&generation));
             return Err(error);
         }
         let next = dir.join("..data_tmp");
@@ -61,7 +61,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>) -> io::Res
         }
         // What is neither a link nor an old generation is the mount point of another volume.
         if entry.file_type()?.is_symlink() || name.as_encoded_bytes().starts_with(b"..") {
-            fs::remove_dir_all(entry.path())?;
+            tree::remove(&entry.path())?;
         }
     }
     unlinked.into_iter().try_for_each(|name: &OsStr| link(&Path::new(DATA).join(name), &dir.join(name)))

@@ -1,20 +1,15 @@
 //! A persistent volume claim that is bound to a `local`, `hostPath` or provided volume.
 //! Nothing of it is removed with the pod.
 
-use std::fs::{self, Metadata, Permissions};
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::{fs, io};
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::PodExt;
-use nix::dir::{Dir, Type};
-use nix::fcntl::{OFlag, openat};
-use nix::sys::stat::Mode;
 
 use super::host_path::HostPath;
+use super::ownership::{is_shared, share};
 use super::{Plugin, Volume, blocking, fs_group};
 use crate::Node;
 use crate::objects::Claim;
@@ -71,66 +66,12 @@ impl Plugin for Claimed<'_> {
             // Once for each pod, as the volume may be large and in use.
             if let Some(group) = group.filter(|_| !dir.exists()) {
                 if !(only_if_root_differs && is_shared(&root.metadata()?, group)) {
-                    share(root, group)?;
+                    share(&path, group, &|| false, &<_>::default())?;
                 }
                 fs::create_dir_all(dir)?;
             }
             Ok(Volume { path, read_only, projected: false })
         })
         .await
-    }
-}
-
-fn shared_mode(found: &Metadata) -> u32 {
-    found.mode() & 0o7777 | if found.is_dir() { 0o2770 } else { 0o660 }
-}
-
-fn is_shared(found: &Metadata, group: u32) -> bool {
-    found.gid() == group && found.mode() & 0o7777 == shared_mode(found)
-}
-
-/// Gives a tree to a group. Other pods may be changing it, so it is walked by open files and no link is followed.
-fn share(file: fs::File, group: u32) -> io::Result<()> {
-    let found = file.metadata()?;
-    if found.is_dir() {
-        let flags = OFlag::O_RDONLY | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC;
-        for entry in Dir::openat(file.as_fd(), Path::new("."), flags, Mode::empty())? {
-            let entry = entry?;
-            let plain = matches!(entry.file_type(), None | Some(Type::File | Type::Directory));
-            if plain
-                && !matches!(entry.file_name().to_bytes(), b"." | b"..")
-                && let Ok(inner) = openat(&file, entry.file_name(), flags, Mode::empty())
-            {
-                share(inner.into(), group)?;
-            }
-        }
-    }
-    if (found.is_dir() || found.is_file()) && !is_shared(&found, group) {
-        fchown(&file, None, Some(group))?;
-        file.set_permissions(Permissions::from_mode(shared_mode(&found)))?;
-    }
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_tree_goes_to_the_group_but_not_what_it_links_to() {
-        let dir = tempfile::tempdir().unwrap();
-        let (root, outside) = (dir.path().join("volume"), dir.path().join("outside"));
-        fs::create_dir_all(root.join("sub")).unwrap();
-        for file in [&root.join("sub/file"), &outside] {
-            fs::write(file, "").unwrap();
-            fs::set_permissions(file, Permissions::from_mode(0o600)).unwrap();
-        }
-        std::os::unix::fs::symlink(&outside, root.join("link")).unwrap();
-        share(fs::File::open(&root).unwrap(), 4321).unwrap();
-        let state = |path: &Path| fs::metadata(path).map(|found| (found.gid(), found.mode() & 0o2070)).unwrap();
-        assert_eq!(
-            [&root, &root.join("sub/file"), &outside].map(|path| state(path)),
-            [(4321, 0o2070), (4321, 0o60), (0, 0)]
-        );
     }
 }

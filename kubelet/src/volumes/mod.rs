@@ -8,21 +8,21 @@ mod claim;
 mod empty_dir;
 mod host_path;
 mod mounts;
+mod ownership;
 mod projected;
 mod sub_path;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1 as api;
-use mesolet_daemon::unless_absent;
 use mesolet_pod::{PodExt, PodUid};
 
 pub(crate) use self::sub_path::SubPath;
-use crate::Node;
 use crate::spec::PodContext;
+use crate::{Node, pod_dirs, trash};
 
 const VOLUMES: &str = "volumes";
 const SUB_PATHS: &str = "volume-subpaths";
@@ -96,12 +96,14 @@ pub(crate) async fn set_up(context: &PodContext<'_>) -> Result<Mounted, Vec<Stri
 /// Unmounts and removes the volumes and sub-paths of a pod, going by its directory alone. Once this succeeds, nothing
 /// is mounted below that directory, and it is safe to remove.
 pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
-    let pod_dir = node.pod_dir(uid);
+    let (node, uid) = (node.clone(), uid.clone());
     blocking(move || {
+        if !pod_dirs::adopt(&node, &uid) {
+            return Ok(());
+        }
+        let pod_dir = node.pod_dir(&uid);
         mounts::unmount_below(&pod_dir)?;
-        [SUB_PATHS, VOLUMES]
-            .into_iter()
-            .try_for_each(|dir| unless_absent(fs::remove_dir_all(pod_dir.join(dir))).map(drop))
+        [SUB_PATHS, VOLUMES].into_iter().try_for_each(|dir| trash::discard(&node, &pod_dir.join(dir)))
     })
     .await
 }

@@ -11,6 +11,8 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 const NONE: Option<&str> = None;
+/// Unlike `mountinfo` it omits the source of a bind mount, whose path a pod can make megabytes long.
+const TABLE: &str = "/proc/thread-self/mounts";
 
 pub(super) fn make_point(path: &Path, is_dir: bool) -> io::Result<()> {
     if is_dir {
@@ -39,7 +41,7 @@ pub(super) fn bind(source: &Path, target: &Path) -> io::Result<()> {
 pub(super) fn unmount_below(dir: &Path) -> io::Result<()> {
     let mut before = usize::MAX;
     loop {
-        let table = fs::read("/proc/thread-self/mountinfo")?;
+        let table = fs::read(TABLE)?;
         let mut points: Vec<_> = mount_points(&table).filter(|point| point.starts_with(dir)).collect();
         if points.is_empty() {
             return Ok(());
@@ -64,7 +66,7 @@ fn detach(point: &Path) -> io::Result<()> {
 }
 
 fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
-    table.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b' ').nth(4)).map(unescape)
+    table.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b' ').nth(1)).map(unescape)
 }
 
 /// The kernel writes a space, tab, newline or backslash as three octal digits.
@@ -84,8 +86,7 @@ mod tests {
 
     #[test]
     fn mount_points_are_read_with_their_escapes() {
-        let table =
-            b"26 32 0:24 / /proc rw - proc proc rw\n27 32 0:25 /x /my\\040pods/a\\134b rw shared:1 - tmpfs t rw\n";
+        let table = b"proc /proc proc rw 0 0\nt /my\\040pods/a\\134b tmpfs rw 0 0\n";
         assert_eq!(mount_points(table).collect::<Vec<_>>(), [Path::new("/proc"), Path::new("/my pods/a\\b")]);
     }
 }

@@ -1,9 +1,7 @@
 //! Making a pod's directories, sandbox and containers.
 
-use std::fs::{self, DirBuilder};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use mesolet_daemon::unless_absent;
 use mesolet_pod::PodExt;
@@ -15,7 +13,7 @@ use crate::labels::{ContainerMark, Mark};
 use crate::mutex::lock;
 use crate::plan::{Input, Launch, Live, Sighting};
 use crate::spec::{self, PodContext};
-use crate::{cgroups, logs, volumes};
+use crate::{cgroups, logs, pod_dirs, volumes};
 
 impl Errand {
     fn context(&self) -> PodContext<'_> {
@@ -61,13 +59,11 @@ impl Errand {
         let PodContext { node, uid, pod, .. } = context;
         let failed = |reason, doing: &str, error: io::Error| Refusal::new(reason, format!("{doing}: {error}"));
         // The pod's own directory comes first and goes last: it is how everything else is found after a crash.
-        let directories = [(node.pod_dir(uid), 0o750), (logs::pod_dir(node, &pod.full_name(), uid), 0o755)];
-        for (path, mode) in directories {
-            let made = DirBuilder::new().recursive(true).mode(mode).create(&path);
-            made.map_err(|error| {
-                failed("FailedToMakePodDataDirectories", &format!("making {}", path.display()), error)
-            })?;
-        }
+        let not_made =
+            |dir: PathBuf, error| failed("FailedToMakePodDataDirectories", &format!("making {}", dir.display()), error);
+        pod_dirs::make(node, uid).map_err(|error| not_made(node.pod_dir(uid), error))?;
+        let log_dir = logs::pod_dir(node, &pod.full_name(), uid);
+        logs::make_pod_dir(node, &log_dir).map_err(|error| not_made(log_dir, error))?;
         let cgroup = self.tools.tree.ensure_pod(uid, pod, &context.settings.cgroups).await;
         cgroup.map_err(|error| failed("FailedCreatePodContainer", "making the pod's cgroup", error))
     }

@@ -6,6 +6,7 @@
 //! | [`duration`] | Durations as flags spell them: `1h30m`. |
 //! | [`atomic_file`] | Files that a reader sees whole or not at all. |
 //! | `absent` | Files that may not be there. |
+//! | [`tree`] | Walking and removing directory trees that others write. |
 //! | `lock` | One process to a directory. |
 //! | [`shutdown`] | Signals turned into a cancellation token. |
 //! | [`tls`] | Client settings for rustls. |
@@ -27,6 +28,7 @@ mod nss;
 pub mod profile;
 pub mod shutdown;
 pub mod tls;
+pub mod tree;
 
 pub use absent::unless_absent;
 pub use backoff::Backoff;

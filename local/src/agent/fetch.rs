@@ -42,7 +42,7 @@ impl Drop for Cached {
 impl Fetcher {
     /// As in Mesos, the cache does not outlive the agent.
     pub(super) fn new(cache_dir: PathBuf) -> Self {
-        _ = std::fs::remove_dir_all(&cache_dir);
+        _ = mesolet_daemon::tree::remove(&cache_dir);
         Self { cache_dir, cache: Mutex::default() }
     }
 

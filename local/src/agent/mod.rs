@@ -57,6 +57,7 @@ impl Agent {
         let dir = std::fs::create_dir_all(&settings.dir).and_then(|()| settings.dir.canonicalize());
         let layout = Layout(dir.map_err(Error::at(&settings.dir))?);
         let records = (hosting == Hosting::Standalone).then(|| Records::open(&layout.0)).transpose()?;
+        layout.remove_destroyed_volumes();
         let socket = Socket::bind(settings.listen, settings.hostname.clone(), hosting).await?;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
         let mut core = core::Agent::new(settings.info(&socket)?, socket.address, settings.timeouts, wall_clock(), seed);

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use http::StatusCode;
 use mesolet_proto::v1::agent::{call, response};
@@ -17,6 +18,7 @@ use crate::volumes::{container_path, volume_id};
 use crate::wire::Refusal;
 
 const MAX_READ: u64 = 64 << 10;
+const DESTROYED: &str = "volumes/destroyed";
 
 /// The agent's directory, absolute and with no link in its path.
 #[derive(Clone)]
@@ -32,12 +34,25 @@ impl Layout {
         Some(self.0.join("volumes/roles").join(role.replace('/', " ")).join(id))
     }
 
+    /// The volume is gone at once. Its files are removed on a thread, since a task may have left millions.
     pub(super) fn remove_volume(&self, volume: &Resource) {
-        if let Some(path) = self.volume(volume).filter(|path| path.exists())
-            && let Err(error) = fs::remove_dir_all(&path)
-        {
-            tracing::warn!(%error, path = %path.display(), "cannot remove a destroyed volume");
+        let Some(path) = self.volume(volume).filter(|path| path.exists()) else { return };
+        let moved = self.0.join(DESTROYED).join(uuid::Uuid::new_v4().to_string());
+        match fs::create_dir_all(self.0.join(DESTROYED)).and_then(|()| fs::rename(&path, &moved)) {
+            Ok(()) => self.remove_destroyed_volumes(),
+            Err(_) => remove(&path),
         }
+    }
+
+    /// What an exit of the process cuts short is taken up at the next start.
+    pub(super) fn remove_destroyed_volumes(&self) {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let Ok(destroyed) = fs::read_dir(self.0.join(DESTROYED)) else { return };
+        let paths = Vec::from_iter(destroyed.flatten().map(|entry| entry.path()));
+        _ = std::thread::Builder::new().spawn(move || {
+            let _turn = ONE_AT_A_TIME.lock();
+            paths.iter().for_each(|path| remove(path));
+        });
     }
 
     /// Links exactly `volumes` into the sandbox, as Mesos does without its Linux filesystem isolator.
@@ -131,6 +146,12 @@ pub(super) fn create(sandbox: &Path, owner: Option<&Account>) -> io::Result<()> 
     }
     _ = fs::remove_file(&latest);
     symlink(sandbox, latest)
+}
+
+fn remove(volume: &Path) {
+    if let Err(error) = mesolet_daemon::tree::remove(volume) {
+        tracing::warn!("a destroyed volume is left: {error}");
+    }
 }
 
 fn reopening(handle: &File) -> String {

@@ -1,7 +1,7 @@
 //! Removing what `up` made. Each step bears with a cluster that has crashed, or was only half started.
 
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
 
 use serde_json::Value;
 
@@ -76,7 +76,6 @@ impl LocalCluster {
         Ok(())
     }
 
-    /// Its mounts exist only in its own namespace, so the removal cannot reach through one into a volume.
     pub(super) async fn wipe(&self, plan: &Plan, host: &Host) -> Result<(), Error> {
         host.kill().await?;
         remove_cgroup(&plan.cgroup_of(&host.name)).await?;
@@ -85,8 +84,7 @@ impl LocalCluster {
 }
 
 fn remove(path: &Path) -> Result<(), Error> {
-    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    removed.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(Error::at(path)(error)) })
+    mesolet_daemon::tree::remove(path).map_err(Error::at(path))
 }
 
 fn subdirectories(dir: &Path) -> impl Iterator<Item = std::path::PathBuf> + use<> {

@@ -3,6 +3,7 @@
 mod admission;
 mod environment;
 mod lifecycle;
+mod orphans;
 mod probes;
 mod recovery;
 mod security;
@@ -10,4 +11,5 @@ mod servers;
 mod site;
 mod soak;
 mod stopping;
+mod trees;
 mod volumes;

@@ -66,7 +66,7 @@ fn a_machine_on_which_everything_died_is_cleared_under_its_old_agent_id_or_a_new
         kill_all_three(&machine);
         machine.containers().iter().filter(|it| !it.sandbox).for_each(|container| machine.kill(container));
         if new_id {
-            fs::remove_dir_all(machine.dir().join("agent")).unwrap();
+            mesolet_daemon::tree::remove(&machine.dir().join("agent")).unwrap();
         }
         mesos.start_agent();
         assert_swept(&machine, &mesos);

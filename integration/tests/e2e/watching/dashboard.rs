@@ -1,7 +1,5 @@
 //! The dashboard of a real scheduler, in a real browser.
 
-use std::fs;
-
 use mesolet_integration::{Machine, NODE_IP, Runtime, http, pod};
 use serde_json::{Value, json};
 
@@ -43,7 +41,7 @@ fn it_is_live_shows_markup_as_text_and_takes_ten_thousand_pods_by_keyboard() {
 
     drop(scheduler);
     browser.wait_for_text("#problem", &["does not answer"]);
-    fs::remove_dir_all(machine.dir().join("pods")).unwrap();
+    mesolet_daemon::tree::remove(&machine.dir().join("pods")).unwrap();
     machine.write("password", "a-long-enough-password");
     let _scheduler =
         start_scheduler(machine, mesos.master(), &["--listen=0.0.0.0:10251", "--listen-password-file=password"]);

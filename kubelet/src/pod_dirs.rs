@@ -1,0 +1,155 @@
+//! Telling this node's pod directories from another kubelet's, whose default root directory is the same.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use mesolet_daemon::unless_absent;
+use mesolet_pod::PodUid;
+
+use crate::{Node, trash};
+
+/// An empty file in each pod directory that mesolet made.
+const MARKER: &str = ".mesolet";
+/// The upstream kubelet makes this in every pod's directory, and mesolet in none.
+const UPSTREAM_POD_ENTRY: &str = "plugins";
+/// Its other entries in the root directory prove nothing: the pods of drivers make them too, as `hostPath` volumes.
+const UPSTREAM_STATE: [&str; 2] = ["cpu_manager_state", "memory_manager_state"];
+const UPSTREAM_SOCKET: &str = "pod-resources/kubelet.sock";
+
+/// Fails if another kubelet uses the root directory: each would take the other's pods for orphans. It writes nothing.
+pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
+    let is_new = !Node::has_used(root_dir);
+    let mut pods = all(root_dir)?.into_iter().map(|(_, dir)| dir);
+    let sign = (pods.find(|dir| is_upstreams(dir) || is_new && !dir.join(MARKER).exists()))
+        .or_else(|| UPSTREAM_STATE.iter().map(|name| root_dir.join(name)).find(|file| is_new && file.exists()))
+        .or_else(|| Some(root_dir.join(UPSTREAM_SOCKET)).filter(|socket| UnixStream::connect(socket).is_ok()));
+    let Some(sign) = sign else { return Ok(()) };
+    Err(io::Error::other(format!(
+        "another kubelet uses {}, as {} shows; give mesolet a --root-dir and a --pod-logs-dir of its own, \
+         or remove that kubelet's files if it is gone for good",
+        root_dir.display(),
+        sign.display()
+    )))
+}
+
+/// Makes the pod's directory, which never exists without its marker.
+pub(crate) fn make(node: &Node, uid: &PodUid) -> io::Result<()> {
+    let dir = node.pod_dir(uid);
+    if dir.exists() {
+        return if adopt(node, uid) { Ok(()) } else { Err(io::Error::other("it is another kubelet's")) };
+    }
+    let draft = trash::new_path(node);
+    DirBuilder::new().recursive(true).mode(0o750).create(&draft)?;
+    File::create(draft.join(MARKER))?;
+    fs::rename(draft, dir)
+}
+
+/// Marks the directory of a pod that is known to be this node's. Returns false if there is none, or if another kubelet
+/// made it for the same pod.
+pub(crate) fn adopt(node: &Node, uid: &PodUid) -> bool {
+    let dir = node.pod_dir(uid);
+    let is_own = dir.is_dir() && !is_upstreams(&dir);
+    if is_own {
+        // A disk with no inode left must not keep the pod from running or from being removed.
+        _ = File::create_new(dir.join(MARKER));
+    }
+    is_own
+}
+
+/// The pods whose directories show that mesolet made them.
+pub(crate) fn own(node: &Node) -> io::Result<Vec<PodUid>> {
+    Ok(all(node.root_dir())?.into_iter().filter(|(_, dir)| is_own(dir)).map(|(uid, _)| uid).collect())
+}
+
+pub(crate) fn warn_of_others(node: &Node) -> io::Result<()> {
+    for (_, dir) in all(node.root_dir())?.into_iter().filter(|(_, dir)| !is_own(dir)) {
+        tracing::warn!("{} will not be removed: nothing shows that mesolet made it", dir.display());
+    }
+    Ok(())
+}
+
+fn all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
+    let mut found = Vec::new();
+    for entry in unless_absent(fs::read_dir(Node::pods_dir_in(root_dir)))?.into_iter().flatten() {
+        let entry = entry?;
+        let uid = entry.file_name().to_str().and_then(|name| PodUid::new(name).ok());
+        found.extend(uid.map(|uid| (uid, entry.path())));
+    }
+    Ok(found)
+}
+
+fn is_own(dir: &Path) -> bool {
+    dir.join(MARKER).exists() || !is_upstreams(dir) && has_first_layout(dir)
+}
+
+fn is_upstreams(dir: &Path) -> bool {
+    dir.join(UPSTREAM_POD_ENTRY).exists() && !dir.join(MARKER).exists()
+}
+
+/// mesolet 0.1.0 wrote no marker, but names that upstream does not use. There a termination log is named by eight hex
+/// digits, and here by the restart count.
+fn has_first_layout(dir: &Path) -> bool {
+    let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
+    let names = |below: &str| entries(dir.join(below)).flat_map(|it| entries(it.path())).map(|it| it.file_name());
+    ["runtime/resolv.conf", "runtime/network.json"].iter().any(|file| dir.join(file).exists())
+        || names("volumes").any(|name| name.as_encoded_bytes().ends_with(b".ready"))
+        || names("containers").any(|name| name.len() < 8 && name.as_encoded_bytes().iter().all(u8::is_ascii_digit))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    fn touch(root: &Path, path: &str) {
+        let path = root.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, "").unwrap();
+    }
+
+    #[test]
+    fn a_directory_is_the_nodes_by_its_marker_or_by_the_layout_of_the_first_release() {
+        let dir = tempfile::tempdir().unwrap();
+        let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
+        make(&node, &uid("new")).unwrap();
+        for file in [
+            "old-1/containers/main/12",
+            "old-2/volumes/kubernetes.io~empty-dir/v.ready",
+            "old-3/runtime/resolv.conf",
+            "unknown/volumes/kubernetes.io~empty-dir/v/x.ready",
+            "unknown/containers/main/12345678",
+            "unknown/etc-hosts",
+            "upstream/plugins/kubernetes.io~empty-dir/v/ready",
+            "upstream/containers/main/0",
+        ] {
+            touch(&node.pods_dir(), file);
+        }
+        let mut found = own(&node).unwrap();
+        found.sort();
+        assert_eq!(found, ["new", "old-1", "old-2", "old-3"].map(uid));
+        assert_eq!(["unknown", "upstream", "absent"].map(|it| adopt(&node, &uid(it))), [true, false, false]);
+        assert!(own(&node).unwrap().contains(&uid("unknown")) && make(&node, &uid("upstream")).is_err());
+    }
+
+    #[test]
+    fn a_root_directory_is_refused_only_on_a_sign_of_another_kubelet() {
+        let is_refused = |files: &[&str]| {
+            let dir = tempfile::tempdir().unwrap();
+            files.iter().for_each(|file| touch(dir.path(), file));
+            refuse_other_kubelet(dir.path()).is_err()
+        };
+        assert!(is_refused(&["pods/u/etc-hosts"]) && is_refused(&["cpu_manager_state"]));
+        assert!(is_refused(&["node.json", "pods/u/plugins/x"]));
+        assert!(!is_refused(&["pods/u/.mesolet", "plugins/csi/x", "config.json", UPSTREAM_SOCKET]));
+        assert!(!is_refused(&["node.json", "pods/u/etc-hosts", "cpu_manager_state"]));
+
+        let dir = tempfile::tempdir().unwrap();
+        ["node.json", "pod-resources/x"].iter().for_each(|file| touch(dir.path(), file));
+        let _running = UnixListener::bind(dir.path().join(UPSTREAM_SOCKET)).unwrap();
+        assert!(refuse_other_kubelet(dir.path()).unwrap_err().to_string().contains("--root-dir"));
+    }
+}

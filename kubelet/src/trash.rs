@@ -1,0 +1,80 @@
+//! Removing a pod's files without making anything wait for a large tree.
+//!
+//! A tree is first renamed to `pods/.mesolet-trash-*`. What is not gone a moment later is left to one thread, and if
+//! this process ends first, to the warden or the next kubelet.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use mesolet_daemon::{tree, unless_absent};
+
+use crate::Node;
+use crate::mutex::lock;
+
+const PREFIX: &str = ".mesolet-trash-";
+/// How long the caller spends on a tree. Nearly all are gone by then.
+const FOREGROUND: Duration = Duration::from_secs(1);
+
+static THREAD_RUNS: AtomicBool = AtomicBool::new(false);
+static EMPTYING: Mutex<()> = Mutex::new(());
+
+/// An unused name in the trash.
+pub(crate) fn new_path(node: &Node) -> PathBuf {
+    node.pods_dir().join(format!("{PREFIX}{:016x}", fastrand::u64(..)))
+}
+
+/// Afterwards there is nothing at `path`. It blocks. The caller has unmounted all below it.
+pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
+    let (moved, start) = (new_path(node), Instant::now());
+    match unless_absent(fs::rename(path, &moved)) {
+        Ok(None) => {}
+        Ok(Some(())) if tree::remove_until(&moved, &|| start.elapsed() > FOREGROUND).is_ok() => {}
+        Ok(Some(())) => empty_in_background(node),
+        // A full disk may have no room for the new name.
+        Err(_) => tree::remove(path)?,
+    }
+    Ok(())
+}
+
+/// The thread is not awaited: the process may exit at any point of a removal.
+pub(crate) fn empty_in_background(node: &Node) {
+    let root = node.root_dir().to_owned();
+    if contents(&root).is_empty() || THREAD_RUNS.swap(true, Ordering::SeqCst) {
+        return;
+    }
+    let work = move || {
+        if let Err(error) = empty_trash(&root) {
+            tracing::warn!("could not remove a pod's files, and will try again: {error}");
+        }
+        THREAD_RUNS.store(false, Ordering::SeqCst);
+    };
+    if std::thread::Builder::new().name("trash".to_owned()).spawn(work).is_err() {
+        THREAD_RUNS.store(false, Ordering::SeqCst);
+    }
+}
+
+/// Whether disk space is on its way back.
+pub(crate) fn is_being_emptied() -> bool {
+    THREAD_RUNS.load(Ordering::SeqCst)
+}
+
+/// Finishes removing the files of pods that are gone, however long that takes. The node's directory need not be locked.
+pub fn empty_trash(root_dir: &Path) -> io::Result<()> {
+    let _alone = lock(&EMPTYING);
+    loop {
+        let trees = contents(root_dir);
+        if trees.is_empty() {
+            return Ok(());
+        }
+        Vec::from_iter(trees.iter().map(|path| tree::remove(path))).into_iter().collect::<io::Result<()>>()?;
+    }
+}
+
+fn contents(root_dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(Node::pods_dir_in(root_dir)).into_iter().flatten().flatten();
+    let is_trash = |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
+    entries.filter(is_trash).map(|entry| entry.path()).collect()
+}
