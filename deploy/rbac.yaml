@@ -1,5 +1,5 @@
 # All that `mesolet scheduler --kubeconfig` may do, for the user mesolet-scheduler and the default
-# --framework-name and --namespace. Executors need nothing here: each works as its Node.
+# --framework-name and --namespace. Each executor works as its Node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -17,8 +17,7 @@ rules:
   # For the Mesos StorageClass only.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
-  # The nodes' certificates. The last signer is for kube-proxy's, and lets the scheduler approve any user's: with
-  # --run-proxy=false --install-routes=false, take it out.
+  # The nodes' certificates. These signers sign for no other user.
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, list, watch]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
   - apiGroups: [certificates.k8s.io]
@@ -27,7 +26,8 @@ rules:
     resourceNames:
       - kubernetes.io/kube-apiserver-client-kubelet
       - kubernetes.io/kubelet-serving
-      - kubernetes.io/kube-apiserver-client
+  # To check at the start that nodes have the rights of kube-proxy.
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
 ---
@@ -38,6 +38,16 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mesolet-scheduler}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}
+---
+# kube-proxy and the routes between nodes work as their Node, and read every Service, EndpointSlice and Node.
+# With --run-proxy=false --install-routes=false, leave this out.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: mesolet-node-proxier
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier"}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 ---
 # The framework's ID, and the leader's Lease. RBAC cannot narrow `create` to one name.
 apiVersion: rbac.authorization.k8s.io/v1

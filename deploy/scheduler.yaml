@@ -14,6 +14,9 @@ kubeconfig: /etc/mesolet/kubeconfig
 #role: kubernetes
 #principal: mesolet
 #secret-file: /etc/mesolet/secret
+# The secret crosses a network only in TLS, unless you allow otherwise.
+#ca-file: /etc/mesolet/mesos-ca.crt
+#allow-plaintext-credentials: true
 
 # Agents fetch the executor from the scheduler, by default from any port. A firewall needs a fixed one.
 #fetch-listen: 0.0.0.0:10252

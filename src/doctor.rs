@@ -3,7 +3,6 @@
 mod settings;
 
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -12,9 +11,9 @@ use mesolet_daemon::duration;
 use mesolet_doctor::{Finding, PortRange, Report, Status, examine_node, examine_scheduler};
 use mesolet_pod::printable;
 use mesolet_proto::detect::Endpoint;
-use mesolet_scheduler::operator::Password;
 
 use self::settings::Settings;
+use crate::operator::LoginFiles;
 use crate::progress::colours_are_welcome;
 
 const AGENTS_NAMED: usize = 3;
@@ -29,9 +28,8 @@ pub(crate) struct Options {
     /// The --listen address of a running scheduler, whose settings are checked
     #[arg(long = "scheduler", value_name = "URL")]
     running: Option<String>,
-    /// A file with the password of that scheduler's --listen-password-file
-    #[arg(long, value_name = "FILE")]
-    password_file: Option<PathBuf>,
+    #[command(flatten)]
+    login: LoginFiles,
     /// Run a short task on each agent, which fetches the executor and checks its node
     #[arg(long, conflicts_with = "as_node")]
     probe: bool,
@@ -72,12 +70,12 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 async fn examine(options: Options) -> anyhow::Result<(&'static str, Report)> {
-    let password = options.password_file.as_deref().map(Password::read).transpose()?;
+    let login = options.login.read()?;
     let Options { as_node, running, probe, probe_timeout, agent, service_node_port_range, mut settings, .. } = options;
     let named = running.is_some() || settings.names_a_cluster();
     let of_scheduler = !as_node && (named || settings.take_kubeconfig_from_environment());
     anyhow::ensure!(of_scheduler || !probe, "--probe needs a cluster; give --settings, --master or --kubeconfig");
-    settings.learn_from_scheduler(running.as_deref(), password, of_scheduler).await?;
+    settings.learn_from_scheduler(running.as_deref(), login, of_scheduler).await?;
     let mut plan = settings.plan()?;
     (plan.mesos.agent, plan.mesos.node_ports) = (agent, service_node_port_range);
     plan.probe = probe.then_some(probe_timeout);

@@ -61,15 +61,28 @@ pub(crate) struct Options {
     fetch_advertise: Option<String>,
 }
 
+/// Whoever answers at a scheduler's address must not choose where a secret is sent.
+pub(crate) const NAME_THE_MASTER: &str =
+    "a secret goes only to a master that you name, or that the cluster has on record; give --master too";
+
 #[derive(clap::Args)]
 #[group(id = "mesos-credentials")]
 pub(crate) struct Credentials {
-    /// The principal to authenticate as, to the master and to agents
+    /// The principal to authenticate as, to the master
     #[arg(long, value_name = "NAME", requires = "secret_file")]
     principal: Option<String>,
     /// A file with the principal's secret
     #[arg(long, value_name = "FILE", requires = "principal")]
     secret_file: Option<PathBuf>,
+    /// The principal for agents that ask for one, to read sandboxes and flags. Every agent learns its secret
+    #[arg(long, value_name = "NAME", requires = "agent_secret_file")]
+    agent_principal: Option<String>,
+    /// A file with the secret of --agent-principal
+    #[arg(long, value_name = "FILE", requires = "agent_principal")]
+    agent_secret_file: Option<PathBuf>,
+    /// Send these secrets to an http:// address beyond loopback, where whoever sees the traffic can read them
+    #[arg(long)]
+    allow_plaintext_credentials: bool,
     /// The certificates to trust for an https:// master and its agents [default: the system's]
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
@@ -83,13 +96,23 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     pub(crate) fn settings(self) -> anyhow::Result<client::Settings> {
-        let auth = self.principal.zip(self.secret_file).map(|(principal, path)| {
+        let read = |flag: &str, (principal, path): (String, PathBuf)| {
             let secret = std::fs::read_to_string(&path);
-            let secret = secret.with_context(|| format!("cannot read --secret-file {}", path.display()))?;
+            let secret = secret.with_context(|| format!("cannot read {flag} {}", path.display()))?;
             anyhow::Ok(Auth::Basic { principal, secret: secret.trim_end_matches(['\r', '\n']).to_owned() })
-        });
-        let tls = mesolet_daemon::tls::Files { ca: self.ca_file, cert: self.cert_file, key: self.key_file };
-        Ok(client::Settings { auth: auth.transpose()?, tls, ..client::Settings::default() })
+        };
+        let for_agents = self.agent_principal.zip(self.agent_secret_file);
+        Ok(client::Settings {
+            auth: self.principal.zip(self.secret_file).map(|given| read("--secret-file", given)).transpose()?,
+            agent_auth: for_agents.map(|given| read("--agent-secret-file", given)).transpose()?,
+            allow_plaintext: self.allow_plaintext_credentials,
+            tls: mesolet_daemon::tls::Files { ca: self.ca_file, cert: self.cert_file, key: self.key_file },
+            ..client::Settings::default()
+        })
+    }
+
+    pub(crate) fn has_secret(&self) -> bool {
+        self.secret_file.is_some() || self.agent_secret_file.is_some()
     }
 }
 

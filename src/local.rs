@@ -4,13 +4,13 @@ mod cluster;
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use mesolet_daemon::shutdown;
-use mesolet_local::{Agent, AgentSettings, Master, MasterSettings};
+use mesolet_daemon::{LocalUsers, shutdown};
+use mesolet_local::{Access, Agent, AgentSettings, Master, MasterSettings};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Subcommand)]
@@ -28,12 +28,38 @@ struct Place {
     /// Where it keeps what it recovers from after a restart
     #[arg(long)]
     dir: PathBuf,
-    /// HOST:PORT to serve on; port 0 takes a free one. Whoever can connect can run programs as the agent's user
+    /// HOST:PORT to serve on; port 0 takes a free one. Only root and this user, on this machine, are answered
     #[arg(long, value_name = "ADDR", value_parser = address)]
     listen: SocketAddr,
     /// The name that it gives for itself [default: localhost on loopback, else the machine's]
     #[arg(long, value_name = "NAME")]
     hostname: Option<String>,
+    /// Other users of this machine to answer. They can then run programs as the agent's user
+    #[arg(long, value_name = "UID,...", value_delimiter = ',')]
+    listen_users: Vec<u32>,
+    /// Addresses at which everyone is answered, and so can run programs as the agent's user
+    #[arg(long, value_name = "IP,...", value_delimiter = ',')]
+    listen_trust: Vec<IpAddr>,
+    /// A file with a secret that a master and its agents share, with which an agent joins from another address or user
+    #[arg(long, value_name = "FILE")]
+    join_secret_file: Option<PathBuf>,
+    /// Recognise users in this network namespace too. `up` names the machine's
+    #[arg(long, value_name = "FILE", hide = true)]
+    listen_netns: Option<PathBuf>,
+    /// Refuse containers that share this network, whatever their user
+    #[arg(long, hide = true)]
+    refuse_containers: bool,
+}
+
+impl Place {
+    fn access(&self) -> Access {
+        let (others, netns) = (self.listen_users.clone(), self.listen_netns.clone());
+        Access {
+            users: LocalUsers { others, netns, refuse_containers: self.refuse_containers },
+            trusted: self.listen_trust.clone(),
+            join_secret_file: self.join_secret_file.clone(),
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -116,7 +142,9 @@ fn announce(address: SocketAddr) {
 }
 
 async fn master(options: MasterOptions) -> anyhow::Result<()> {
+    let access = options.place.access();
     let mut settings = MasterSettings::new(options.place.dir, options.place.listen);
+    settings.access = access;
     settings.hostname = options.place.hostname;
     let timeouts = &mut settings.timeouts;
     timeouts.allocation_interval = options.allocation_interval.unwrap_or(timeouts.allocation_interval);
@@ -134,7 +162,9 @@ async fn master(options: MasterOptions) -> anyhow::Result<()> {
 }
 
 async fn agent(options: AgentOptions) -> anyhow::Result<()> {
+    let access = options.place.access();
     let mut settings = AgentSettings::new(options.place.dir, options.master, options.place.listen);
+    settings.access = access;
     settings.hostname = options.place.hostname;
     settings.resources = options.resources.unwrap_or_default();
     settings.attributes = options.attributes.unwrap_or_default();

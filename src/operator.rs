@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_scheduler::Error;
-use mesolet_scheduler::operator::{Password, Posting, Scheduler};
+use mesolet_scheduler::operator::{Login, Password, Posting, Scheduler};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:10251";
 
@@ -20,15 +20,32 @@ pub(crate) struct Target {
     /// The --listen address of the leading scheduler [default: the cluster's; with no cluster, 127.0.0.1:10251]
     #[arg(long, value_name = "URL")]
     scheduler: Option<String>,
-    /// A file with the password of the scheduler's --listen-password-file
-    #[arg(long, value_name = "FILE")]
-    password_file: Option<PathBuf>,
+    #[command(flatten)]
+    login: LoginFiles,
     /// The scheduler's --framework-name
     #[arg(long, value_name = "NAME", default_value = "mesolet")]
     framework_name: String,
     /// The scheduler's --namespace
     #[arg(long, value_name = "NAME", default_value = "kube-system")]
     scheduler_namespace: String,
+}
+
+#[derive(clap::Args)]
+#[group(id = "operator-login")]
+pub(crate) struct LoginFiles {
+    /// A file with the password of the scheduler's --listen-password-file
+    #[arg(long, value_name = "FILE")]
+    password_file: Option<PathBuf>,
+    /// The certificates to trust for the scheduler's --listen-cert-file [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    scheduler_ca_file: Option<PathBuf>,
+}
+
+impl LoginFiles {
+    pub(crate) fn read(&self) -> Result<Login, Error> {
+        let password = self.password_file.as_deref().map(Password::read).transpose()?;
+        Ok(Login { password, ca_file: self.scheduler_ca_file.clone() })
+    }
 }
 
 pub(crate) struct Cluster {
@@ -85,7 +102,7 @@ impl Target {
             }
         };
         let posting = self.posting(cluster).await?;
-        posting.leader(self.password()?).await?.ok_or_else(|| {
+        posting.leader(self.login.read()?).await?.ok_or_else(|| {
             Error::Operator(format!(
                 "the kubeconfig's cluster has no scheduler on record in the ConfigMap {}/{}; give its \
                  --framework-name and --scheduler-namespace, or --scheduler",
@@ -95,11 +112,7 @@ impl Target {
     }
 
     fn at(&self, address: &str) -> Result<Scheduler, Error> {
-        Scheduler::new(address, self.password()?)
-    }
-
-    fn password(&self) -> Result<Option<Password>, Error> {
-        self.password_file.as_deref().map(Password::read).transpose()
+        Scheduler::new(address, self.login.read()?)
     }
 }
 

@@ -115,7 +115,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     framework.executor_args.extend(crate::logging::flag_for_executors());
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
-    let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_identity()).await?;
+    let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_rights()).await?;
     let console = options.console.start(options.in_force.0).await?;
     let mut sources = JoinSet::new();
     let backend = if let Some(cluster) = cluster {

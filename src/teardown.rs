@@ -11,7 +11,7 @@ use mesolet_proto::detect::Masters;
 use mesolet_proto::v1::FrameworkId;
 use mesolet_scheduler::teardown::{Teardown, framework_in_directory};
 
-use crate::framework::Credentials;
+use crate::framework::{Credentials, NAME_THE_MASTER};
 use crate::operator::Target;
 
 const SOURCES: [&str; 3] = ["kubeconfig", "state_dir", "scheduler"];
@@ -66,6 +66,7 @@ async fn survey(options: Options) -> anyhow::Result<Teardown> {
             if settings.contains_key("kubeconfig") && cluster.is_none() {
                 bail!("that scheduler has Nodes in a cluster; give --kubeconfig, so that they go too");
             }
+            anyhow::ensure!(options.master.is_some() || !options.credentials.has_secret(), NAME_THE_MASTER);
             (status.overview.framework.id.map(FrameworkId::new), settings.remove("master"))
         }
         (_, Some(cluster), _) => target.posting(cluster).await.map(|posting| (posting.framework, posting.master))?,

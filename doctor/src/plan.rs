@@ -65,7 +65,7 @@ pub struct SchedulerPlan {
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
     /// Whether nodes get a certificate for kube-proxy.
-    pub proxy_identity: bool,
+    pub proxy_rights: bool,
     /// The settings are a running scheduler's, which may be on another machine.
     pub elsewhere: bool,
     /// Run a task on each agent, and wait this long for them.

@@ -85,3 +85,13 @@ pub fn open(
     let status = status.ok_or_else(|| io::Error::other(format!("{address} did not answer in HTTP: {headers:?}")))?;
     Ok((Reply { status, headers, body: Vec::new() }, rest))
 }
+
+/// The sockets that `work` opens belong to this user.
+pub fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
+    let on_thread = || {
+        // Unlike `setuid`, it changes only the calling thread.
+        nix::unistd::setfsuid(uid.into());
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(on_thread).join()).unwrap()
+}

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{Machine, NODE_IP, NODE_NAME, Process, wait_for};
 
-/// Whom a real master lets in. The local Mesos lets anybody in.
+/// Whom a real master lets in. The local Mesos asks for no principal.
 pub const PRINCIPAL: &str = "tester";
 pub const SECRET: &str = "a-secret-of-the-tests";
 /// What tests call their agents. With TLS, mesolet dials an agent by its name.
@@ -86,10 +86,16 @@ impl RealMesos {
 
     /// The names and values of the flags with which mesolet is let in.
     pub fn credentials(&self) -> Vec<(&'static str, String)> {
-        let files =
-            [("secret-file", "secret"), ("ca-file", "ca.crt"), ("cert-file", "peer.crt"), ("key-file", "peer.key")];
+        let files = [
+            ("secret-file", "secret"),
+            ("agent-secret-file", "secret"),
+            ("ca-file", "ca.crt"),
+            ("cert-file", "peer.crt"),
+            ("key-file", "peer.key"),
+        ];
         let files = files.map(|(flag, file)| (flag, self.folder.join(file).display().to_string()));
-        files.into_iter().chain([("principal", PRINCIPAL.to_owned())]).filter(|_| self.secure).collect()
+        let principals = ["principal", "agent-principal"].map(|flag| (flag, PRINCIPAL.to_owned()));
+        files.into_iter().chain(principals).filter(|_| self.secure).collect()
     }
 
     /// The body of a 2xx answer from `host:port`. With a `call` it is a POST.

@@ -9,11 +9,12 @@
 //! | `link` | What they say to each other. |
 //! | `faults` | Hooks that drop or delay a message or break a connection. |
 //! | `driver` | Runs a state machine on the clock. |
-//! | `server`, `wire`, `owner` | The socket, Mesos's HTTP rules, and who may connect. |
+//! | `server`, `wire`, `access` | The socket, Mesos's HTTP rules, and who may connect. |
 //! | `store` | Versioned records. |
 //! | `tasks`, `volumes` | What both know of a task and of a volume. |
 //! | `error` | Why any of them cannot start or go on. |
 
+mod access;
 mod agent;
 mod cluster;
 mod driver;
@@ -22,13 +23,13 @@ mod error;
 mod faults;
 mod link;
 mod master;
-mod owner;
 mod server;
 mod store;
 mod tasks;
 mod volumes;
 mod wire;
 
+pub use access::Access;
 pub use agent::{Agent, AgentSettings, AgentTimeouts};
 pub use cluster::{ControlPlane, HostStatus, Image, LocalCluster, PartState, Progress, Status, Wishes, run_host};
 pub use embedded::LocalMesos;

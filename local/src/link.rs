@@ -140,16 +140,24 @@ impl LinkMessage for ToAgent {
     }
 }
 
-pub(crate) async fn dial(master: &str) -> io::Result<BufReader<TcpStream>> {
+pub(crate) async fn dial(master: &str, secret: Option<&str>) -> io::Result<BufReader<TcpStream>> {
     let stream = TcpStream::connect(master).await?;
     stream.set_nodelay(true)?;
     let host = stream.peer_addr()?;
     let mut stream = BufReader::new(stream);
-    let request = format!("GET {PATH} HTTP/1.1\r\nHost: {host}\r\nConnection: upgrade\r\nUpgrade: {PROTOCOL}\r\n\r\n");
+    let credentials = secret.map(|secret| format!("Authorization: Bearer {secret}\r\n")).unwrap_or_default();
+    let request = format!(
+        "GET {PATH} HTTP/1.1\r\nHost: {host}\r\nConnection: upgrade\r\nUpgrade: {PROTOCOL}\r\n{credentials}\r\n"
+    );
     stream.write_all(request.as_bytes()).await?;
     let mut head = Vec::new();
     let mut limited = (&mut stream).take(4096);
     while !head.ends_with(b"\r\n\r\n") && limited.read_until(b'\n', &mut head).await? > 0 {}
+    if head.starts_with(b"HTTP/1.1 403 ") {
+        return Err(io::Error::other(
+            "it answers only root and its own user, on its own machine; give both the same --join-secret-file",
+        ));
+    }
     if !head.starts_with(b"HTTP/1.1 101 ") {
         return Err(io::Error::other(
             "it is not a `mesolet local master` of this version, which is all this agent can join",

@@ -31,7 +31,9 @@ mod storage;
 pub mod teardown;
 pub mod why;
 
-pub use self::cluster::{AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions};
+pub use self::cluster::{
+    AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions,
+};
 pub use self::cluster::{FRAMEWORK_ID, lacking_permissions};
 pub use self::core::Rehearsal;
 pub use self::driver::{Framework, Serving, Supply};

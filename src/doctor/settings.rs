@@ -10,14 +10,23 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use mesolet_doctor::{Mesos, NodePlan, SchedulerPlan};
 use mesolet_scheduler::Supply;
-use mesolet_scheduler::operator::{Password, Scheduler};
+use mesolet_scheduler::operator::{Login, Scheduler};
 
-use crate::framework::Credentials;
+use crate::framework::{Credentials, NAME_THE_MASTER};
 
 /// In `--help`, beside the credentials.
 const SHOWN: [&str; 6] = ["settings", "master", "kubeconfig", "role", "framework-name", "namespace"];
 /// Never taken from a running scheduler: whoever answers there must not choose which files are read, and sent.
-const CREDENTIALS: [&str; 5] = ["principal", "secret-file", "ca-file", "cert-file", "key-file"];
+const CREDENTIALS: [&str; 8] = [
+    "principal",
+    "secret-file",
+    "agent-principal",
+    "agent-secret-file",
+    "allow-plaintext-credentials",
+    "ca-file",
+    "cert-file",
+    "key-file",
+];
 
 /// By flag name. The values of a repeated flag are joined with commas, as at `/configz`.
 #[derive(Default)]
@@ -116,19 +125,18 @@ impl Settings {
     pub(super) async fn learn_from_scheduler(
         &mut self,
         address: Option<&str>,
-        password: Option<Password>,
+        login: Login,
         find: bool,
     ) -> anyhow::Result<()> {
         self.running = match (address, self.given.get("kubeconfig")) {
-            (Some(address), _) => Scheduler::new(address, password)?.settings().await?,
+            (Some(address), _) => {
+                let named = self.given.contains_key("master");
+                anyhow::ensure!(named || !find || !self.group::<Credentials>()?.has_secret(), NAME_THE_MASTER);
+                Scheduler::new(address, login)?.settings().await?
+            }
             (None, Some(path)) if find && !self.given.contains_key("master") => {
-                mesolet_doctor::leader_settings(
-                    Path::new(path),
-                    &self.text("namespace"),
-                    self.framework_name(),
-                    password,
-                )
-                .await
+                mesolet_doctor::leader_settings(Path::new(path), &self.text("namespace"), self.framework_name(), login)
+                    .await
             }
             _ => return Ok(()),
         };
@@ -165,7 +173,7 @@ impl Settings {
             },
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
             namespace: self.text("namespace"),
-            proxy_identity: network.needs_proxy_identity(),
+            proxy_rights: network.needs_proxy_rights(),
             elsewhere: !self.running.is_empty(),
             probe: None,
             node,

@@ -5,12 +5,15 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use anyhow::Context;
-use axum::extract::{Request, State};
+use axum::extract::connect_info::Connected;
+use axum::extract::{ConnectInfo, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{StatusCode, header};
 use axum::middleware::map_request;
 use axum::routing::get;
+use axum::serve::IncomingStream;
 use axum::{Json, Router};
+use mesolet_daemon::LocalUsers;
 use mesolet_kubelet::{Kubelet, PodEvent, Report};
 use mesolet_pod::PodExt;
 use serde_json::{Value, json};
@@ -30,11 +33,29 @@ pub(super) async fn serve(listener: Option<TcpListener>, kubelet: Arc<Kubelet>) 
     let Some(listener) = listener else { return std::future::pending().await };
     let views =
         Router::new().route("/pods", get(pods)).route("/events", get(events)).route_layer(map_request(local_only));
-    axum::serve(listener, views.route("/healthz", get("ok")).with_state(kubelet)).await
+    let routes = views.route("/healthz", get("ok")).with_state(kubelet);
+    axum::serve(listener, routes.into_make_service_with_connect_info::<Client>()).await
+}
+
+#[derive(Clone)]
+struct Client {
+    is_own_user: bool,
+}
+
+impl Connected<IncomingStream<'_, TcpListener>> for Client {
+    fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
+        Self { is_own_user: LocalUsers::default().opened(stream.io()) }
+    }
 }
 
 /// A web page can reach a loopback port by pointing a name of its own at it.
-async fn local_only(request: Request) -> Result<Request, (StatusCode, &'static str)> {
+async fn local_only(
+    ConnectInfo(client): ConnectInfo<Client>,
+    request: Request,
+) -> Result<Request, (StatusCode, &'static str)> {
+    if !client.is_own_user {
+        return Err((StatusCode::FORBIDDEN, "only root may read the pods and their events\n"));
+    }
     let is_local = |host: &str| host == "localhost" || host.parse::<IpAddr>().is_ok();
     match request.headers().get(header::HOST).map(|host| Authority::try_from(host.as_bytes())) {
         None => Ok(request),
@@ -61,7 +82,7 @@ fn pod(report: &Report) -> Value {
     pod
 }
 
-/// Any local user can read this port. The values of variables and of probes' headers are often credentials, and
+/// A pod with `hostNetwork` that runs as root can read this port. The values of variables and of probes' headers are often credentials, and
 /// `kubectl apply` keeps a copy of them in an annotation.
 fn conceal(value: &mut Value) {
     match value {

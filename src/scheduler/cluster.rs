@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use mesolet_daemon::duration;
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
-use mesolet_scheduler::{AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
+use mesolet_scheduler::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
 
 #[derive(clap::Args)]
 #[group(id = "scheduler-cluster")]
@@ -51,7 +51,7 @@ impl Options {
     pub(super) async fn connect(
         self,
         framework: &mut Framework,
-        proxy_identity: bool,
+        proxy_rights: bool,
     ) -> anyhow::Result<Option<ClusterOptions>> {
         let Some(path) = self.kubeconfig else { return Ok(None) };
         let config = kubeconfig::load(&path).await?;
@@ -80,7 +80,8 @@ impl Options {
                 server_authorities,
                 client_authorities,
                 lifetime: self.node_certificate_lifetime,
-                proxy_identity,
+                proxy_rights,
+                agents: AgentAccess::of(framework),
             },
             volumes: VolumeOptions::of(framework),
             connection: Connection::new(config)

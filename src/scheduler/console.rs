@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use axum::http::Uri;
+use mesolet_daemon::LocalUsers;
 use mesolet_scheduler::operator::Password;
 use mesolet_scheduler::{Console, ConsoleOptions, Error, MesosUi};
 
@@ -15,9 +16,21 @@ pub(super) struct Options {
     /// Where operators find the dashboard, /healthz, /readyz, /configz, /metrics and /api/v1
     #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:10251")]
     listen: SocketAddr,
-    /// A file with the port's password. With none, only health and metrics are served beyond loopback
+    /// A file with the port's password. With none, all but health and metrics is for root and this user, on this machine
     #[arg(long, value_name = "FILE")]
     listen_password_file: Option<PathBuf>,
+    /// The certificate with which the port also speaks TLS, as it must to take the password beyond loopback
+    #[arg(long, value_name = "FILE", requires = "listen_key_file")]
+    listen_cert_file: Option<PathBuf>,
+    /// The key of --listen-cert-file
+    #[arg(long, value_name = "FILE", requires = "listen_cert_file")]
+    listen_key_file: Option<PathBuf>,
+    /// Other users of this machine who may read the port while it has no password
+    #[arg(long, value_name = "UID,...", value_delimiter = ',')]
+    listen_users: Vec<u32>,
+    /// Recognise users in this network namespace too. `local up` names the machine's
+    #[arg(long, value_name = "FILE", hide = true)]
+    listen_netns: Option<PathBuf>,
     /// Addresses that need no password, such as that of a proxy that authenticates
     #[arg(long, value_name = "IP,...", value_delimiter = ',')]
     listen_trust: Vec<IpAddr>,
@@ -51,6 +64,8 @@ impl Options {
         Console::start(ConsoleOptions {
             listen: self.listen,
             password: self.listen_password_file.as_deref().map(Password::read).transpose()?,
+            certificate: self.listen_cert_file.zip(self.listen_key_file),
+            users: LocalUsers { others: self.listen_users, netns: self.listen_netns, refuse_containers: false },
             trusted: self.listen_trust,
             url: self.dashboard_url,
             mesos_ui: self.mesos_ui.unwrap_or(MesosUi::Leader),

@@ -17,8 +17,8 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub(super) fn needs_proxy_identity(&self) -> bool {
-        self.nodes.needs_proxy_identity()
+    pub(super) fn needs_proxy_rights(&self) -> bool {
+        self.nodes.needs_proxy_rights()
     }
 
     /// Hands the flags on to executors, and serves them the programs for which no flag names a place.

@@ -23,7 +23,7 @@ pub(super) async fn connect(path: &Path) -> Result<(Client, http::Uri), String> 
 pub(super) async fn gather(plan: &SchedulerPlan, path: &Path) -> Result<Kubernetes, String> {
     let (client, url) = connect(path).await?;
     let version = client.apiserver_version().await.map_err(|error| explain(&error))?.git_version;
-    let lacking = lacking_permissions(&client, &plan.namespace, &plan.framework_name, plan.proxy_identity).await;
+    let lacking = lacking_permissions(&client, &plan.namespace, &plan.framework_name, plan.proxy_rights).await;
     let review = Api::all(client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()).await;
     let nodes = Api::<v1::Node>::all(client.clone()).list(&ListParams::default()).await;
     let node = |node: v1::Node| {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use mesolet_contract::{ExecutorSpec, Program, sandbox_path};
+use mesolet_contract::{ExecutorSpec, Program, fetch_refusal, sandbox_path};
 use mesolet_proto::client::{AgentClient, Notice, SchedulerClient, Settings};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
@@ -74,7 +74,7 @@ pub(super) async fn run(
         let (name, client) = &agents[agent];
         let probed = match ending {
             None => Probed::Unfinished,
-            Some(status) if status.state() != TaskState::TaskFinished => Probed::Failed(status.message().to_owned()),
+            Some(status) if status.state() != TaskState::TaskFinished => Probed::Failed(failure(status)),
             Some(status) => Probed::Ran(findings(client.as_ref(), &framework, &status.task_id).await),
         };
         (name.clone(), probed)
@@ -82,7 +82,7 @@ pub(super) async fn run(
     let tasks = stream::iter(&trial.endings).map(outcome).buffer_unordered(AGENTS_AT_A_TIME).collect().await;
     let source = match program {
         Program::Installed(path) => path,
-        Program::Fetched { url, .. } => url.split("/sha256/").next().unwrap_or_default().to_owned(),
+        Program::Fetched { executor, .. } => executor.url.split("/sha256/").next().unwrap_or_default().to_owned(),
     };
     Ok(Probe { source, tasks })
 }
@@ -115,12 +115,12 @@ fn framework_info(plan: &SchedulerPlan, settings: &Settings) -> FrameworkInfo {
 }
 
 /// A command task with an executor's program and container.
-fn template(program: Program, framework: &FrameworkId, node: &NodePlan) -> TaskInfo {
-    let spec = ExecutorSpec { program, args: Vec::new(), shutdown_grace: Duration::ZERO };
-    let executor = spec.info(framework, 0, Vec::new());
-    let mut command = executor.command.unwrap_or_default();
+fn template(mut program: Program, framework: &FrameworkId, node: &NodePlan) -> TaskInfo {
+    program.set_cache(false);
     let plan = serde_json::to_string(node).unwrap_or_default();
-    command.arguments = ["mesolet", "doctor", "--as-task", &plan].map(str::to_owned).into();
+    let command = program.command(["doctor", "--as-task", &plan].map(str::to_owned));
+    let executor =
+        ExecutorSpec { program, args: Vec::new(), shutdown_grace: Duration::ZERO }.info(framework, 0, Vec::new());
     TaskInfo { name: NAME.to_owned(), command: Some(command), container: executor.container, ..TaskInfo::default() }
 }
 
@@ -154,6 +154,12 @@ impl Trial<'_> {
             self.client.send(call::Acknowledge { agent_id, task_id: status.task_id, uuid });
         }
     }
+}
+
+/// Mesos gives a command's exit code only in words.
+fn failure(status: &TaskStatus) -> String {
+    let code = status.message().strip_prefix("Command exited with status ").and_then(|code| code.parse::<u8>().ok());
+    code.and_then(|code| fetch_refusal(i32::from(code) << 8)).unwrap_or(status.message()).to_owned()
 }
 
 /// Mesos's command executor has the task's ID, and may write lines of its own to the same file.

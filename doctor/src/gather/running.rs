@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use mesolet_scheduler::operator::{Password, Posting};
+use mesolet_scheduler::operator::{Login, Posting};
 
 use super::kubernetes;
 
@@ -12,17 +12,21 @@ pub async fn leader_settings(
     kubeconfig: &Path,
     namespace: &str,
     framework: &str,
-    password: Option<Password>,
+    login: Login,
 ) -> BTreeMap<String, String> {
     let Ok((client, _)) = kubernetes::connect(kubeconfig).await else { return BTreeMap::new() };
     let posting = Posting::read(client, namespace, framework).await.unwrap_or_default();
+    let mut settings = BTreeMap::new();
     if !is_another_machines_loopback(&posting)
-        && let Ok(Some(leader)) = posting.leader(password).await
-        && let Ok(settings) = leader.settings().await
+        && let Ok(Some(leader)) = posting.leader(login).await
+        && let Ok(running) = leader.settings().await
     {
-        return settings;
+        settings = running;
     }
-    posting.master.map(|master| ("master".to_owned(), master)).into_iter().collect()
+    // Secrets are sent there, so it is the API server's word that counts, and not that of whoever holds the port.
+    settings.remove("master");
+    settings.extend(posting.master.map(|master| ("master".to_owned(), master)));
+    settings
 }
 
 /// Here, that port may be some other scheduler's.

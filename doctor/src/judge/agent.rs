@@ -52,12 +52,12 @@ pub(super) fn judge(notes: &mut Notes, agent: &Agent, node_ports: Option<NodePor
         Err(trouble) if trouble.status.is_some() => notes.unknown(
             "agent-timeouts",
             format_args!("the agent does not show its flags (HTTP {})", trouble.status.unwrap_or_default()),
-            "give --principal and --secret-file of someone with the agent's view_flags permission",
+            "give --agent-principal and --agent-secret-file of someone with the agent's view_flags permission",
         ),
         Err(trouble) => notes.warn(
             "agent",
             &trouble.cause,
-            "open the way from the scheduler to the agents: a node gets its certificates only if its kubelet is reached",
+            "open the way from the scheduler to the agents: a node gets its certificates only if its agent and its kubelet are reached",
         ),
     }
     node_ports.into_iter().for_each(|node_ports| ports(notes, agent, node_ports));

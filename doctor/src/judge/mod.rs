@@ -25,7 +25,11 @@ pub(crate) fn node(plan: &NodePlan, facts: &Machine) -> Report {
             agent::judge(&mut notes, own, plan.cluster.then(|| agent::NodePorts::of(facts.node_ports, None)))
         }
         Some(Err(trouble)) if trouble.status.is_some() => {
-            notes.unknown("agent", &trouble.cause, "give --principal and --secret-file of someone who may view it");
+            notes.unknown(
+                "agent",
+                &trouble.cause,
+                "give --agent-principal and --agent-secret-file of someone who may view it",
+            );
         }
         Some(Err(trouble)) => notes.warn(
             "agent",

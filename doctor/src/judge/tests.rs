@@ -103,7 +103,7 @@ impl OnHost {
             supply: served("10.0.0.9:1"),
             kubeconfig: None,
             namespace: "kube-system".into(),
-            proxy_identity: true,
+            proxy_rights: true,
             elsewhere: false,
             probe: None,
         };

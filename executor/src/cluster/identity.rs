@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mesolet_contract::identity::{Enrolment, Grant, Names, Purpose, Verdict};
+use mesolet_contract::identity::{Enrolment, Grant, KEY_FILE, Names, Purpose, Verdict, fingerprint};
 use mesolet_daemon::{Backoff, atomic_file};
 use mesolet_kubeapi::{Connection, kubeconfig};
 use mesolet_kubelet::ServerTls;
@@ -23,6 +23,7 @@ use crate::checkpoint::Checkpoint;
 const REPEAT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 /// The wall clock may be set, or the machine may sleep, so a long wait is checked against it this often.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
+const PURPOSES: [Purpose; 2] = [Purpose::Client, Purpose::Serving];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedIdentity {
@@ -34,8 +35,9 @@ pub(crate) struct SavedIdentity {
 
 pub(super) struct Identity {
     root: PathBuf,
+    sandbox: PathBuf,
     api_server: String,
-    purposes: Vec<Purpose>,
+    with_proxy: bool,
     key: KeyPair,
     saved: SavedIdentity,
     pub(super) connection: Connection,
@@ -45,7 +47,7 @@ pub(super) struct Identity {
 
 impl Identity {
     /// Until it has a certificate the kubelet's port shows one that the key signed itself, for the scheduler to find.
-    pub(super) fn open(root: &Path, api_server: &str, with_proxy: bool) -> io::Result<Self> {
+    pub(super) fn open(root: &Path, sandbox: &Path, api_server: &str, with_proxy: bool) -> io::Result<Self> {
         // What cannot be read is replaced: a new key costs only a new enrolment.
         let found = Checkpoint::identity(root).and_then(|saved| Some((KeyPair::from_pem(&saved.key).ok()?, saved)));
         let (key, saved) = match found {
@@ -61,10 +63,8 @@ impl Identity {
         Ok(Self {
             root: root.to_owned(),
             api_server: api_server.to_owned(),
-            purposes: [Purpose::Client, Purpose::Serving]
-                .into_iter()
-                .chain(with_proxy.then_some(Purpose::Proxy))
-                .collect(),
+            sandbox: sandbox.to_owned(),
+            with_proxy,
             connection: Connection::default(),
             tls: watch::Sender::new(ServerTls::new(own.pem().as_bytes(), saved.key.as_bytes(), None)?),
             proxy_kubeconfig: watch::Sender::new(None),
@@ -105,16 +105,23 @@ impl Identity {
         verdicts: &mut mpsc::Receiver<Verdict>,
         words: &mpsc::Sender<Word>,
     ) -> Option<()> {
-        let (mut backoff, mut complaint) = (REPEAT, String::new());
-        loop {
+        let (mut backoff, mut complaint, mut answer) = (REPEAT, String::new(), None);
+        'asking: loop {
             let due = tokio::time::Instant::now() + backoff.next_jittered();
-            let mut trouble = match self.enrolment(names) {
-                Ok(enrolment) => words.send(Word::Send(enrolment.encode())).await.map(|()| None).ok()?,
+            let mut trouble = match self.publish_key().and_then(|()| self.enrolment(names).map_err(io::Error::other)) {
+                Ok(enrolment) => {
+                    words.send(Word::Send(enrolment.encode_with(answer.clone()))).await.map(|()| None).ok()?
+                }
                 Err(error) => Some(format!("cannot make a certificate request: {error}")),
             };
             while let Ok(verdict) = tokio::time::timeout_at(due, verdicts.recv()).await {
                 trouble = Some(match verdict? {
-                    Verdict::Refused { cause } => format!("the scheduler refuses the node a certificate: {cause}"),
+                    Verdict::Refused { challenge, .. } if challenge.is_some() && challenge != answer => {
+                        answer = challenge;
+                        backoff.reset();
+                        continue 'asking;
+                    }
+                    Verdict::Refused { cause, .. } => format!("the scheduler refuses the node a certificate: {cause}"),
                     Verdict::Granted(grant) => match self.adopt(grant).await {
                         Ok(()) => return words.send(Word::Obstacle(None)).await.ok(),
                         Err(error) => format!("the scheduler's certificates are of no use: {error}"),
@@ -129,6 +136,12 @@ impl Identity {
         }
     }
 
+    /// Shows the scheduler that the key is root's.
+    fn publish_key(&self) -> io::Result<()> {
+        let text = fingerprint(&self.key.subject_public_key_info());
+        atomic_file::write_unsynced(&self.sandbox.join(KEY_FILE), text.as_bytes(), 0o644)
+    }
+
     fn enrolment(&self, names: &Names) -> Result<Enrolment, rcgen::Error> {
         let request = |purpose: &Purpose| {
             let mut params = CertificateParams::new(purpose.alternative_names(names))?;
@@ -138,7 +151,7 @@ impl Identity {
             params.distinguished_name.push(DnType::CommonName, common_name);
             Ok((*purpose, params.serialize_request(&self.key)?.pem()?))
         };
-        self.purposes.iter().map(request).collect::<Result<_, _>>().map(Enrolment)
+        PURPOSES.iter().map(request).collect::<Result<_, _>>().map(Enrolment)
     }
 
     async fn adopt(&mut self, grant: Grant) -> io::Result<()> {
@@ -159,27 +172,24 @@ impl Identity {
             grant.certificates.get(&purpose).ok_or_else(|| io::Error::other(format!("there is none for {purpose:?}")))
         };
         let (mut from, mut until) = (0, u64::MAX);
-        for purpose in &self.purposes {
-            let (start, end) = validity(certificate(*purpose)?, &self.key)?;
+        for purpose in PURPOSES {
+            let (start, end) = validity(certificate(purpose)?, &self.key)?;
             (from, until) = (from.max(start), until.min(end));
         }
         let clients = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
         let tls = ServerTls::new(certificate(Purpose::Serving)?.as_bytes(), self.saved.key.as_bytes(), clients)?;
-        let own = self.write_kubeconfig("kubelet", grant, certificate(Purpose::Client)?)?;
+        let own = self.write_kubeconfig(grant, certificate(Purpose::Client)?)?;
         let config = kubeconfig::load(&own).await.map_err(io::Error::other)?;
-        if self.purposes.contains(&Purpose::Proxy) {
-            self.proxy_kubeconfig.send_replace(Some(self.write_kubeconfig(
-                "proxy",
-                grant,
-                certificate(Purpose::Proxy)?,
-            )?));
+        if self.with_proxy {
+            self.proxy_kubeconfig.send_replace(Some(own));
         }
         self.tls.send_replace(tls);
         self.connection.replace(config).map_err(io::Error::other)?;
         Ok((from, until))
     }
 
-    fn write_kubeconfig(&self, user: &str, grant: &Grant, certificate: &str) -> io::Result<PathBuf> {
+    fn write_kubeconfig(&self, grant: &Grant, certificate: &str) -> io::Result<PathBuf> {
+        let user = "kubelet";
         let data = |pem: &str| (!pem.is_empty()).then(|| BASE64_STANDARD.encode(pem));
         let cluster = json!({"server": self.api_server, "certificate-authority-data": data(&grant.server_authorities)});
         let credentials =
@@ -238,7 +248,7 @@ mod tests {
         mesolet_daemon::tls::install_provider();
         let root = tempfile::tempdir().unwrap();
         Checkpoint::open(root.path()).unwrap();
-        let open = || Identity::open(root.path(), "https://127.0.0.1:1", false).unwrap().key;
+        let open = || Identity::open(root.path(), root.path(), "https://127.0.0.1:1", false).unwrap().key;
         let certificate = |key: &KeyPair| CertificateParams::default().self_signed(key).unwrap().pem();
         validity(&certificate(&open()), &open()).unwrap();
         let error = validity(&certificate(&KeyPair::generate().unwrap()), &open()).unwrap_err();

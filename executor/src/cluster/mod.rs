@@ -63,7 +63,7 @@ pub(crate) struct Services {
 /// `None` with no API server.
 pub(crate) fn open(options: &Options, root: &Path, sandbox: PathBuf) -> io::Result<Option<(Membership, Services)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
-    let identity = Identity::open(root, api_server, options.network.needs_proxy_identity())?;
+    let identity = Identity::open(root, &sandbox, api_server, options.network.needs_proxy_rights())?;
     let services = Services {
         connection: identity.connection.clone(),
         tls: identity.tls.subscribe(),

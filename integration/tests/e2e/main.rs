@@ -28,6 +28,7 @@ mod released;
 mod run;
 mod runtime;
 mod scheduler;
+mod security;
 mod server;
 mod sources;
 mod watching;

@@ -1,14 +1,23 @@
 //! How an executor gets the certificates of a node. It repeats an [`Enrolment`] until a [`Verdict`] grants it.
 //!
-//! Neither message holds a secret. A framework message does not prove its sender, so before the scheduler approves
-//! anything it dials the agent's kubelet port, and finds there the key that signed the requests.
+//! A framework message does not prove its sender, so before the scheduler approves anything it finds the key that
+//! signed the requests behind the agent's kubelet port, and makes sure that root there holds it: by [`KEY_FILE`], or by
+//! a challenge.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, versioned};
+use crate::{Error, digest, versioned};
+
+/// In the executor's sandbox, where only root can write. It holds the [`fingerprint`] of the node's key.
+pub const KEY_FILE: &str = "node-key.sha256";
+
+/// Of a `SubjectPublicKeyInfo`.
+pub fn fingerprint(key: &[u8]) -> String {
+    digest::sha256(key).expect("reading a slice cannot fail")
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -17,7 +26,7 @@ pub enum Purpose {
     Client,
     /// The kubelet's own server.
     Serving,
-    /// kube-proxy, which needs rights that a node lacks.
+    /// Earlier executors ask for one for kube-proxy, and hold it in their checkpoints. It is no longer issued.
     Proxy,
 }
 
@@ -37,7 +46,12 @@ pub struct Enrolment(pub BTreeMap<Purpose, String>);
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Granted(Grant),
-    Refused { cause: String },
+    Refused {
+        cause: String,
+        /// The executor may ask again with this, which shows that it receives the executor's messages.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        challenge: Option<String>,
+    },
 }
 
 /// All in PEM.
@@ -73,6 +87,8 @@ impl Purpose {
 #[derive(Serialize, Deserialize)]
 struct StoredEnrolment<T> {
     enrolment: T,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    challenge: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,11 +98,20 @@ struct StoredVerdict<T> {
 
 impl Enrolment {
     pub fn encode(&self) -> Vec<u8> {
-        versioned::encode(&StoredEnrolment { enrolment: self })
+        self.encode_with(None)
+    }
+
+    pub fn encode_with(&self, challenge: Option<String>) -> Vec<u8> {
+        versioned::encode(&StoredEnrolment { enrolment: self, challenge })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        Ok(versioned::decode::<StoredEnrolment<_>>("the executor's message", bytes)?.enrolment)
+        Ok(Self::decode_with_challenge(bytes)?.0)
+    }
+
+    pub fn decode_with_challenge(bytes: &[u8]) -> Result<(Self, Option<String>), Error> {
+        let StoredEnrolment { enrolment, challenge } = versioned::decode("the executor's message", bytes)?;
+        Ok((enrolment, challenge))
     }
 }
 
@@ -111,6 +136,7 @@ mod tests {
         for verdict in [
             r#"{"version":1,"verdict":{"granted":{"server_authorities":"a","client_authorities":"b","certificates":{"client":"c"}}}}"#,
             r#"{"version":1,"verdict":{"refused":{"cause":"why"}}}"#,
+            r#"{"version":1,"verdict":{"refused":{"cause":"why","challenge":"0a"}}}"#,
         ] {
             assert_eq!(Verdict::decode(verdict.as_bytes()).unwrap().encode(), verdict.as_bytes());
         }

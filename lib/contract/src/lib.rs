@@ -43,7 +43,9 @@ pub mod volumes;
 pub use demand::{DefaultRequests, Demand};
 pub use discovery::advertise;
 pub use envelope::{Envelope, KubeletSettings, Secrets, task_info};
-pub use executor::{EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, node_name, sandbox_path};
+pub use executor::{
+    Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_refusal, node_name, sandbox_path,
+};
 pub use message::{Answer, Request};
 pub use ports::{BadOfferPort, OfferedPorts};
 pub use progress::Progress;

@@ -1,5 +1,6 @@
 //! The one way to build an HTTP client.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::tls;
@@ -20,6 +21,13 @@ pub fn client_with(tls: rustls::ClientConfig) -> reqwest::ClientBuilder {
         .tcp_nodelay(true)
         .connect_timeout(CONNECT_TIMEOUT)
         .user_agent(concat!("mesolet/", env!("CARGO_PKG_VERSION")))
+}
+
+/// Whether what is sent to `url` crosses a network with no TLS.
+pub fn is_plaintext(url: &reqwest::Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback());
+    url.scheme() != "https" && !loopback
 }
 
 /// Why a request failed. A client's own message says only that it did; the reason is at the end of its chain.

@@ -9,9 +9,10 @@
 //! | [`tree`] | Walking and removing directory trees that others write. |
 //! | `lock` | One process to a directory. |
 //! | [`shutdown`] | Signals turned into a cancellation token. |
-//! | [`tls`] | Client settings for rustls. |
+//! | [`tls`] | Settings for rustls. |
 //! | [`http`] | The one way to build an HTTP client. |
 //! | [`connections`] | A server's connections: bounded, and shared fairly. |
+//! | `local_users` | Which user of this machine opened a connection. |
 //! | [`heap`] | Giving freed memory back. |
 //! | [`profile`] | A CPU profile of the running process. |
 //! | `nss` | Name lookups that are safe in a static binary. |
@@ -23,6 +24,7 @@ pub mod connections;
 pub mod duration;
 pub mod heap;
 pub mod http;
+mod local_users;
 mod lock;
 mod nss;
 pub mod profile;
@@ -32,5 +34,6 @@ pub mod tree;
 
 pub use absent::unless_absent;
 pub use backoff::Backoff;
+pub use local_users::LocalUsers;
 pub use lock::{DirLock, LockError};
 pub use nss::use_builtin_name_lookups;

@@ -1,4 +1,4 @@
-//! Client settings for rustls, all on the `ring` provider.
+//! Settings for rustls, all on the `ring` provider.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
@@ -8,7 +8,9 @@ use rustls::client::{WantsClientCert, WebPkiServerVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::{ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme, WantsVerifier};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme, WantsVerifier,
+};
 
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it is the one provider of the workspace")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| Arc::new(crypto::ring::default_provider()));
@@ -58,6 +60,16 @@ impl Files {
             _ => Err(Error::HalfAnIdentity),
         }
     }
+}
+
+/// For a server that asks for no client certificate. Both files are PEM.
+pub fn server_config(cert: &Path, key: &Path) -> Result<ServerConfig, Error> {
+    let chain = certificates("certificate", cert)?;
+    let private = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable("private key", key, error))?;
+    ServerConfig::builder_with_provider(PROVIDER.clone())
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, private))
+        .map_err(|error| unusable("certificate", cert, error))
 }
 
 /// For libraries that build their own TLS settings from the process-wide provider. Harmless to repeat.

@@ -37,7 +37,7 @@ pub struct Plan {
     pub runtime: Arc<dyn Runtime>,
     /// As the node.
     pub api: Connection,
-    /// A kubeconfig file for `system:kube-proxy`. Each send restarts what uses it.
+    /// A kubeconfig file with the rights of `system:node-proxier`. Each send restarts what uses it.
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
 }
 

@@ -59,8 +59,8 @@ impl Options {
         flags.into_iter().chain(path).chain(more).map(|(name, value)| format!("--{name}={value}")).collect()
     }
 
-    /// A node may read only its own Node, so it also learns of the others as kube-proxy.
-    pub fn needs_proxy_identity(&self) -> bool {
+    /// The Node authorizer shows a node only its own Node, so routes too need the rights of kube-proxy.
+    pub fn needs_proxy_rights(&self) -> bool {
         self.run_proxy || self.install_routes
     }
 }

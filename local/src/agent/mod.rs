@@ -58,7 +58,8 @@ impl Agent {
         let layout = Layout(dir.map_err(Error::at(&settings.dir))?);
         let records = (hosting == Hosting::Standalone).then(|| Records::open(&layout.0)).transpose()?;
         layout.remove_destroyed_volumes();
-        let socket = Socket::bind(settings.listen, settings.hostname.clone(), hosting).await?;
+        let socket = Socket::bind(settings.listen, settings.hostname.clone(), settings.access.clone()).await?;
+        let secret = settings.access.join_secret()?;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
         let mut core = core::Agent::new(settings.info(&socket)?, socket.address, settings.timeouts, wall_clock(), seed);
         if let Some(records) = &records {
@@ -69,7 +70,7 @@ impl Agent {
         let faults = Faults::new(&[Peer::Master, Peer::Executor, Peer::Operator]);
         let mut tasks = JoinSet::new();
         tasks.spawn(driver.clone().keep_time());
-        tasks.spawn(stay_linked(driver.clone(), progress.clone(), settings.master, faults.clone()));
+        tasks.spawn(stay_linked(driver.clone(), progress.clone(), settings.master, secret, faults.clone()));
         let server = socket.serve(http::routes(driver.clone(), faults.clone()), faults);
         Ok(Self { driver, progress, server, tasks })
     }
@@ -110,12 +111,14 @@ async fn stay_linked(
     driver: Arc<Driver<AgentShell>>,
     mut progress: watch::Receiver<Progress>,
     master: String,
+    secret: Option<String>,
     faults: Faults,
 ) {
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
     let mut complained = false;
     while progress.wait_for(|progress| *progress == Progress::Unregistered).await.is_ok() {
-        match tokio::time::timeout(DIAL_TIMEOUT, link::dial(&master)).await.unwrap_or_else(|late| Err(late.into())) {
+        let dial = link::dial(&master, secret.as_deref());
+        match tokio::time::timeout(DIAL_TIMEOUT, dial).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(stream) => {
                 let (connection, outbox) = driver.with(|shell| {
                     let (connection, outbox) = shell.outlets.open(Encoding::Json);

@@ -9,12 +9,12 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Resources, Scalar, parse_
 use mesolet_proto::v1::{AgentInfo, Resource};
 use nix::unistd::{SysconfVar, sysconf};
 
-use crate::Error;
 use crate::server::Socket;
+use crate::{Access, Error};
 
 const LONGEST_REREGISTRATION: Duration = Duration::from_secs(15);
 
-/// Each field is the flag of `mesos-agent` with the same name.
+/// But for `access`, each field is the flag of `mesos-agent` with the same name.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AgentSettings {
@@ -23,6 +23,7 @@ pub struct AgentSettings {
     pub master: String,
     pub listen: SocketAddr,
     pub hostname: Option<String>,
+    pub access: Access,
     /// `cpus:1.5;mem:700`. Any of cpus, mem, disk and ports that is not named is detected.
     pub resources: String,
     /// `rack:r1;slots:[1-4]`.
@@ -59,6 +60,7 @@ impl AgentSettings {
             master,
             listen,
             hostname: None,
+            access: Access::default(),
             resources: String::new(),
             attributes: String::new(),
             executor_environment: BTreeMap::new(),

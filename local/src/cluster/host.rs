@@ -107,7 +107,7 @@ impl Host {
         (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 1).then(|| Pid::from_raw(lock.l_pid))
     }
 
-    fn live_pid(&self) -> Result<Pid, Error> {
+    pub(super) fn live_pid(&self) -> Result<Pid, Error> {
         self.pid().ok_or_else(|| Error::HostDown(self.name.clone()))
     }
 

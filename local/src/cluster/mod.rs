@@ -8,9 +8,11 @@
 //! | `host`, `init` | A host from outside, and its first process. |
 //! | `parts`, `control_plane`, `pki` | The parts' command lines, files and keys. |
 //! | `network` | Links, addresses and the way out. |
+//! | `access` | Who may use its ports and read its files. |
 //! | `api` | Requests to the API server. |
 //! | `tools`, `wait` | Installed programs, and waiting. |
 
+mod access;
 mod api;
 mod control_plane;
 mod down;

@@ -12,7 +12,7 @@ use crate::Error;
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 /// This machine's address in the cluster's subnet.
-pub(super) fn gateway(control: Ipv4Addr) -> Ipv4Addr {
+fn gateway(control: Ipv4Addr) -> Ipv4Addr {
     Ipv4Addr::from_bits(control.to_bits() & !0xff | 254)
 }
 

@@ -120,7 +120,10 @@ impl Parts<'_> {
         let extra = Vec::from_iter(extra);
         args.retain(|ours| extra.iter().all(|theirs| theirs.split('=').next() != ours.split('=').next()));
         args.extend(extra);
-        let environment = passed_on(&["MESOLET_LOG_LEVEL", "RUST_BACKTRACE"]);
+        let mut environment = passed_on(&["MESOLET_LOG_LEVEL", "RUST_BACKTRACE"]);
+        if ["master", "agent", "scheduler"].contains(&name) {
+            environment.extend(self.cluster.access_variables(self.plan, host, name));
+        }
         Part { program, args, environment, stale: Vec::new(), stopped: false }
     }
 
@@ -175,8 +178,6 @@ impl Parts<'_> {
                 "--cni-conf-dir=/var/lib/cni/net.d".to_owned(),
                 "--install-control-plane-routes".to_owned(),
                 "--unmanaged-ports=all".to_owned(),
-                // This machine counts as the scheduler's own; pods and agents do not.
-                format!("--listen-trust={}", network::gateway(plan.control_address())),
                 "--mesos-ui=none".to_owned(),
             ]);
             if plan.runtime == Some(Runtime::Docker) {

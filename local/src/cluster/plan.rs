@@ -192,7 +192,7 @@ impl Plan {
         }
     }
 
-    /// Its API needs no credentials, so on this machine's own network it stays on loopback.
+    /// Only users of this machine are answered, so on this machine's own network it stays on loopback.
     pub(super) fn scheduler_address(&self) -> String {
         let ip = if self.master.is_some() { Ipv4Addr::LOCALHOST } else { self.control_address() };
         format!("{ip}:{}", self.ports.scheduler)
@@ -200,9 +200,10 @@ impl Plan {
 
     /// The scheduler's flags that another client of its Mesos needs too.
     pub(super) fn credentials(&self) -> Vec<&str> {
-        const NAMES: [&str; 5] = ["--principal", "--secret-file", "--ca-file", "--cert-file", "--key-file"];
+        const NAMES: [&str; 6] =
+            ["--principal", "--secret-file", "--allow-plaintext-credentials", "--ca-file", "--cert-file", "--key-file"];
         let given = self.args.iter().filter(|it| it.part.ends_with("scheduler")).map(|it| it.flag.as_str());
-        given.filter(|flag| flag.split_once('=').is_some_and(|(name, _)| NAMES.contains(&name))).collect()
+        given.filter(|flag| flag.split('=').next().is_some_and(|name| NAMES.contains(&name))).collect()
     }
 
     pub(super) fn tag(&self) -> String {

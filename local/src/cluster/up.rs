@@ -13,7 +13,7 @@ use super::api::Api;
 use super::host::{Host, Part};
 use super::parts::{self, Parts};
 use super::plan::{CONTROL, Plan, Runtime, Wishes};
-use super::{ControlPlane, LocalCluster, OWN_ENTRIES, Progress, images, network, tools, wait};
+use super::{ControlPlane, LocalCluster, OWN_ENTRIES, Progress, access, images, network, tools, wait};
 use crate::Error;
 use crate::store::{Outlives, Store};
 
@@ -41,6 +41,9 @@ impl LocalCluster {
         }
         if !running {
             self.dismantle(&earlier).await?;
+        } else if self.is_open()? {
+            // Its master, agents and scheduler are about to be restarted, with settings that only this program knows.
+            self.copy_binary()?;
         }
         store.save("cluster", &plan, Outlives::Machine)?;
 
@@ -143,10 +146,9 @@ impl<'a> Start<'a> {
         let plane = ControlPlane::prepare(&cluster.dir, address, plan.ports.etcd)?;
         plane.write_certificate(&cluster.dir.join("pki/admin"), "admin", Some("system:masters"), &[])?;
         plane.write_kubeconfig(&cluster.kubeconfig(), "admin", Some("system:masters"))?;
-        if let Some(user) = std::env::var("SUDO_UID").ok().and_then(|user| user.parse().ok()) {
-            std::os::unix::fs::chown(cluster.kubeconfig(), Some(user), None)
-                .map_err(Error::at(&cluster.kubeconfig()))?;
-        }
+        let kubeconfig = cluster.kubeconfig();
+        std::os::unix::fs::chown(&kubeconfig, Some(access::owner()), None).map_err(Error::at(&kubeconfig))?;
+        cluster.close_files()?;
         let hosts = cluster.hosts(plan);
         let each =
             hosts.iter().flat_map(|host| parts::names(plan, &host.name).into_iter().map(move |name| (host, name)));
@@ -166,10 +168,8 @@ impl<'a> Start<'a> {
         upstream("etcd", self.plane.etcd()).await?;
         upstream("kube-apiserver", self.plane.api_server()).await?;
         if plan.master.is_none() {
-            announce(
-                &["master"],
-                &format!("the local Mesos, a stand-in with no authentication, at {}", plan.master_address()),
-            );
+            announce(&["master"], &format!("the local Mesos, a stand-in, at {}", plan.master_address()));
+            control.mount_machine_netns()?;
             self.set_part(control, "master", self.parts.master(control)).await?;
         }
         let runtime = plan.runtime.unwrap_or(Runtime::Docker);
@@ -223,6 +223,7 @@ impl<'a> Start<'a> {
         if !host.parts()?.contains_key("agent") {
             cluster.archives().iter().try_for_each(|archive| images::import(host, runtime, archive))?;
         }
+        host.mount_machine_netns()?;
         self.set_part(host, "agent", self.parts.agent(host, place)).await
     }
 

@@ -24,12 +24,12 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use uuid::Uuid;
 
 use self::shell::{MasterShell, REGISTRY};
-use crate::Error;
 use crate::driver::{Driver, wall_clock};
 use crate::faults::{Faults, Peer};
 use crate::server::{Hosting, MESOS_VERSION, Server, Socket};
 use crate::store::Store;
 use crate::wire::Outlets;
+use crate::{Access, Error};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,12 +37,13 @@ pub struct MasterSettings {
     pub dir: PathBuf,
     pub listen: SocketAddr,
     pub hostname: Option<String>,
+    pub access: Access,
     pub timeouts: MasterTimeouts,
 }
 
 impl MasterSettings {
     pub fn new(dir: PathBuf, listen: SocketAddr) -> Self {
-        Self { dir, listen, hostname: None, timeouts: MasterTimeouts::default() }
+        Self { dir, listen, hostname: None, access: Access::default(), timeouts: MasterTimeouts::default() }
     }
 }
 
@@ -96,7 +97,7 @@ impl Master {
         }
         let store = (hosting == Hosting::Standalone).then(|| Store::open(settings.dir.join("master"))).transpose()?;
         let registry = store.as_ref().map(|store| store.load(REGISTRY)).transpose()?.flatten().unwrap_or_default();
-        let socket = Socket::bind(settings.listen, settings.hostname, hosting).await?;
+        let socket = Socket::bind(settings.listen, settings.hostname, settings.access).await?;
         let core = core::Master::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
         let shell =
             MasterShell { core, outlets: Outlets::default(), store, failure: None, silenced: CancellationToken::new() };

@@ -10,10 +10,6 @@ use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use mesolet_daemon::connections;
-use rustls::ServerConfig;
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -25,17 +21,7 @@ const GREETING: Duration = Duration::from_secs(5);
 const WHOLE_REQUEST: Duration = Duration::from_secs(60);
 
 pub(super) fn acceptor(certificate: &Path, key: &Path) -> io::Result<TlsAcceptor> {
-    let unusable =
-        |path: &Path, cause: &dyn std::error::Error| io::Error::other(format!("{}: {cause}", path.display()));
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-    let chain = chain.map_err(|error| unusable(certificate, &error))?;
-    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unusable(key, &error))?;
-    mesolet_daemon::tls::install_provider();
-    let provider = CryptoProvider::get_default().ok_or_else(|| io::Error::other("no TLS provider is installed"))?;
-    let config = ServerConfig::builder_with_provider(provider.clone())
-        .with_safe_default_protocol_versions()
-        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, key));
-    Ok(Arc::new(config.map_err(|error| unusable(certificate, &error))?).into())
+    Ok(Arc::new(mesolet_daemon::tls::server_config(certificate, key).map_err(io::Error::other)?).into())
 }
 
 pub(super) async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {

@@ -64,9 +64,10 @@ impl PushSource {
         }
         let tls = tls.map(|(certificate, key)| listen::acceptor(certificate, key)).transpose()?;
         if tls.is_none() && !address.ip().is_loopback() {
-            tracing::warn!(
-                "the push source has no certificate, so its token and manifests cross the network unencrypted"
-            );
+            return Err(io::Error::other(
+                "beyond loopback the token, which is worth root on this node, would cross the network unencrypted; \
+                 give --push-cert-file and --push-key-file",
+            ));
         }
         let listener = TcpListener::bind(address).await;
         let listener =
@@ -259,6 +260,16 @@ mod tests {
     async fn a_short_token_is_refused() {
         let directory = tempfile::tempdir().unwrap();
         assert!(bind(directory.path(), "", None).await.err().unwrap().to_string().contains("at least 16"));
+    }
+
+    #[tokio::test]
+    async fn beyond_loopback_it_needs_a_certificate() {
+        let directory = tempfile::tempdir().unwrap();
+        let token = directory.path().join("token");
+        std::fs::write(&token, "t".repeat(MIN_TOKEN_BYTES)).unwrap();
+        let everywhere = ([0, 0, 0, 0], 0).into();
+        let bound = PushSource::bind(everywhere, &token, None, Scope::Node("n".into()), directory.path()).await;
+        assert!(bound.err().unwrap().to_string().contains("--push-cert-file"));
     }
 
     #[tokio::test]

@@ -17,6 +17,15 @@ pub enum Error {
     Silent { peer: String, limit: Duration },
     #[error("Mesos at {peer} answered {status}{}", explain(*.status, .body))]
     Status { peer: String, status: StatusCode, body: String },
+    #[error(
+        "the secret would cross the network to {peer} unencrypted; use https://, or give --allow-plaintext-credentials"
+    )]
+    Plaintext { peer: String },
+    #[error(
+        "the agent at {peer} answered 401 Unauthorized; agents are not sent the framework's secret, so give \
+         --agent-principal and --agent-secret-file from its --http_credentials"
+    )]
+    AgentCredentials { peer: String },
     #[error("{peer} does not speak the Mesos v1 API: {cause}")]
     Protocol { peer: String, cause: String },
     #[error("Mesos takes calls too slowly: {0} are waiting")]
@@ -27,7 +36,7 @@ impl Error {
     /// Whether trying again is futile until somebody changes a setting.
     pub fn is_permanent(&self) -> bool {
         match self {
-            Self::Tls(_) | Self::Setup(_) => true,
+            Self::Tls(_) | Self::Setup(_) | Self::Plaintext { .. } | Self::AgentCredentials { .. } => true,
             // A master or agent that is starting answers 404 until its routes are in place.
             Self::Status { status, .. } => status.is_client_error() && !matches!(status.as_u16(), 404 | 408 | 429),
             _ => false,
@@ -35,7 +44,11 @@ impl Error {
     }
 
     pub fn status(&self) -> Option<StatusCode> {
-        if let Self::Status { status, .. } = self { Some(*status) } else { None }
+        match self {
+            Self::Status { status, .. } => Some(*status),
+            Self::AgentCredentials { .. } => Some(StatusCode::UNAUTHORIZED),
+            _ => None,
+        }
     }
 }
 

@@ -10,6 +10,8 @@ use crate::detect::Endpoint;
 use crate::v1::executor::{Call, Event, call, event};
 use crate::v1::{ExecutorId, FrameworkId};
 
+pub(super) const PATH: &str = "/api/v1/executor";
+
 /// A restarted agent kills an executor that has not subscribed within 2 s, so the ceiling is far below that.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
 
@@ -28,7 +30,7 @@ impl ExecutorClient {
         executor_id: ExecutorId,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        let transport = Transport::new(settings, "/api/v1/executor")?;
+        let transport = Transport::new(settings, PATH)?;
         Ok(Self { session: Session::new(transport, agent.into(), BACKOFF), framework_id, executor_id })
     }
 

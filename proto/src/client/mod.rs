@@ -25,7 +25,12 @@ use crate::Encoding;
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub encoding: Encoding,
+    /// For masters, and for an executor's own agent.
     pub auth: Option<Auth>,
+    /// For agents' operator API. Any agent can read what it is sent, so it never gets `auth`.
+    pub agent_auth: Option<Auth>,
+    /// Whether a principal's secret may cross a network with no TLS.
+    pub allow_plaintext: bool,
     /// For `https://` addresses. With any file set, masters found through ZooKeeper are spoken to in TLS.
     pub tls: mesolet_daemon::tls::Files,
     /// Connect here instead of to the address: an agent's `MESOS_DOMAIN_SOCKET`.

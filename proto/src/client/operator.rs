@@ -4,6 +4,7 @@ use http::StatusCode;
 use mesolet_daemon::Backoff;
 
 use super::events::{self, Meaning};
+use super::executor::PATH as EXECUTOR_PATH;
 use super::session::Session;
 use super::transport::Transport;
 use super::{Error, Notice, Settings};
@@ -77,13 +78,29 @@ pub struct AgentClient {
 
 impl AgentClient {
     pub fn new(agent: Endpoint, settings: &Settings) -> Result<Self, Error> {
-        Ok(Self { transport: Transport::new(settings, PATH)?, agent })
+        let settings = Settings { auth: settings.agent_auth.clone(), ..settings.clone() };
+        Ok(Self { transport: Transport::new(&settings, PATH)?, agent })
     }
 
     pub async fn call(&self, call: impl Into<agent::Call>) -> Result<agent::Response, Error> {
-        let response =
-            self.transport.post(&self.agent, self.transport.encoding.encode(&call.into()).into(), None).await?;
-        self.transport.read(&self.agent, response).await
+        self.transport.read(&self.agent, self.post(call.into()).await?).await
+    }
+
+    async fn post(&self, call: agent::Call) -> Result<reqwest::Response, Error> {
+        match self.transport.post(&self.agent, self.transport.encoding.encode(&call).into(), None).await {
+            Err(Error::Status { peer, status: StatusCode::UNAUTHORIZED, .. }) => Err(Error::AgentCredentials { peer }),
+            result => result,
+        }
+    }
+
+    /// Whether it turns away a client that calls the executor API with no credentials.
+    pub async fn authenticates_executors(&self) -> Result<bool, Error> {
+        // An agent that does not ask finds the empty call malformed.
+        match self.transport.anonymous(EXECUTOR_PATH).post(&self.agent, Default::default(), None).await {
+            Err(Error::Status { status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, .. }) => Ok(true),
+            Ok(_) | Err(Error::Status { status: StatusCode::BAD_REQUEST, .. }) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     pub async fn state(&self) -> Result<agent::response::GetState, Error> {
@@ -92,8 +109,7 @@ impl AgentClient {
 
     /// Its clock, as an HTTP date.
     pub async fn date(&self) -> Result<Option<String>, Error> {
-        let body = self.transport.encoding.encode(&agent::Call::from(agent::call::Type::GetHealth)).into();
-        Ok(date_of(&self.transport.post(&self.agent, body, None).await?))
+        Ok(date_of(&self.post(agent::call::Type::GetHealth.into()).await?))
     }
 
     /// The file's size and at most 64 KiB of it, or `None` if there is no such file.

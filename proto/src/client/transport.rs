@@ -23,6 +23,7 @@ const MAX_ERROR_BYTES: usize = 1024;
 pub(super) struct Transport {
     http: reqwest::Client,
     auth: Option<Auth>,
+    allow_plaintext: bool,
     path: &'static str,
     /// Whether TLS files were given.
     tls: bool,
@@ -39,7 +40,13 @@ impl Transport {
         }
         let http = builder.build().map_err(|error| Error::Setup(cause(&error)))?;
         let tls = settings.tls != mesolet_daemon::tls::Files::default();
-        Ok(Self { http, auth: settings.auth.clone(), path, tls, encoding: settings.encoding })
+        let allow_plaintext = settings.allow_plaintext || settings.domain_socket.is_some();
+        Ok(Self { http, auth: settings.auth.clone(), allow_plaintext, path, tls, encoding: settings.encoding })
+    }
+
+    /// The same connections, for another API and with no credentials.
+    pub(super) fn anonymous(&self, path: &'static str) -> Self {
+        Self { auth: None, path, ..self.clone() }
     }
 
     /// Follows redirects, and tries each listed master once while it is certain that none has acted on the call.
@@ -125,6 +132,10 @@ impl Transport {
             request = request.header(STREAM_ID, id);
         }
         request = match &self.auth {
+            // Checked for each request, since a redirect or ZooKeeper may name any address.
+            Some(Auth::Basic { .. }) if peer.is_plaintext() && !self.allow_plaintext => {
+                return Err(Error::Plaintext { peer: peer.to_string() });
+            }
             Some(Auth::Basic { principal, secret }) => request.basic_auth(principal, Some(secret)),
             Some(Auth::Bearer(token)) => request.bearer_auth(token),
             None => request,

@@ -35,6 +35,10 @@ impl Endpoint {
         format!("{self}{path}")
     }
 
+    pub(crate) fn is_plaintext(&self) -> bool {
+        mesolet_daemon::http::is_plaintext(&self.0)
+    }
+
     /// Where a 307 for `path` points. Mesos sends no scheme, so ours is kept; TLS is never given up.
     pub(crate) fn redirected(&self, location: &str, path: &str) -> Result<Self, Error> {
         let base = location.strip_suffix(path).unwrap_or(location);

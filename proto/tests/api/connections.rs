@@ -43,6 +43,22 @@ async fn the_leader_is_found_past_dead_and_following_masters_and_remembered() {
 }
 
 #[tokio::test]
+async fn an_agent_gets_its_own_credentials_and_never_the_frameworks() {
+    let basic = |principal: &str| Some(Auth::Basic { principal: principal.into(), secret: "s".into() });
+    for (agent_auth, sent) in [(None, None), (basic("reader"), Some("Basic cmVhZGVyOnM="))] {
+        let mut agent = Mock::start().await;
+        let settings = Settings { auth: basic("framework"), agent_auth, ..Settings::default() };
+        let client = AgentClient::new(agent.address.into(), &settings).unwrap();
+        let (refused, ()) = join!(client.state(), async {
+            let request = agent.next().await;
+            assert_eq!(request.headers.get("authorization").map(|value| value.to_str().unwrap()), sent);
+            request.answer(401, "");
+        });
+        assert!(refused.unwrap_err().to_string().contains("--agent-secret-file"));
+    }
+}
+
+#[tokio::test]
 async fn a_loop_of_redirects_ends() {
     let mut master = Mock::start().await;
     let client = MasterClient::new(master.address.into(), &Settings::default()).unwrap();
@@ -58,7 +74,7 @@ async fn a_file_is_read_through_the_domain_socket_with_a_token() {
     let socket = folder.path().join("agent.sock");
     let mut agent = Mock::on_socket(UnixListener::bind(&socket).unwrap());
     let settings =
-        Settings { auth: Some(Auth::Bearer("token".into())), domain_socket: Some(socket), ..Settings::default() };
+        Settings { agent_auth: Some(Auth::Bearer("token".into())), domain_socket: Some(socket), ..Settings::default() };
     let client = AgentClient::new(agent.address.into(), &settings).unwrap();
     let (read, ()) = join!(client.read_file("/log", 7, None), async {
         let request = agent.next().await;

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
+    SubjectAccessReviewSpec,
+};
 use kube::api::PostParams;
 use kube::{Api, Client};
 use mesolet_daemon::Backoff;
@@ -45,15 +48,10 @@ const NEEDS: &[(&str, &str, &[&str], Scope)] = &[
 ];
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
-pub(super) async fn check(
-    client: &Client,
-    namespace: &str,
-    config_map: &str,
-    proxy_identity: bool,
-) -> Result<(), Error> {
+pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, proxy_rights: bool) -> Result<(), Error> {
     let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
     loop {
-        let error = match lacking_permissions(client, namespace, config_map, proxy_identity).await {
+        let error = match lacking_permissions(client, namespace, config_map, proxy_rights).await {
             Ok(lacking) => {
                 return if lacking.is_empty() { Ok(()) } else { Err(Error::Forbidden(lacking.join(", "))) };
             }
@@ -76,13 +74,13 @@ pub(super) async fn check(
     }
 }
 
-/// What the client's user may not do, of all that a scheduler does. With `proxy_identity` it also approves
-/// kube-proxy's certificates.
+/// What the client's user may not do, of all that a scheduler does. With `proxy_rights` it also makes sure
+/// that nodes have the rights of kube-proxy.
 pub async fn lacking_permissions(
     client: &Client,
     namespace: &str,
     framework: &str,
-    proxy_identity: bool,
+    proxy_rights: bool,
 ) -> kube::Result<Vec<String>> {
     let own = (namespace, framework);
     let approval = |signer: &str| ResourceAttributes {
@@ -94,9 +92,34 @@ pub async fn lacking_permissions(
     let needs = NEEDS.iter().flat_map(|(group, resource, verbs, scope)| {
         verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))
     });
-    let approvals = identity::signers(proxy_identity).into_iter().filter(|_| by_name).map(approval);
+    let approvals = identity::SIGNERS.into_iter().filter(|_| by_name).map(approval);
     let asked = Vec::from_iter(needs.chain(approvals));
-    Ok(try_join_all(asked.into_iter().map(|asked| lacks(client, asked))).await?.into_iter().flatten().collect())
+    let lacking = try_join_all(asked.into_iter().map(|asked| lacks(client, asked))).await?;
+    let for_nodes = if proxy_rights { nodes_lack(client).await? } else { None };
+    Ok(lacking.into_iter().flatten().chain(for_nodes).collect())
+}
+
+/// kube-proxy and the watch of routes work as their node. An executor that is upgraded before nodes have these rights
+/// would stop following Services.
+async fn nodes_lack(client: &Client) -> kube::Result<Option<String>> {
+    let anywhere = |group, resource, verb| attributes(group, resource, verb, Scope::Everywhere, ("", ""));
+    if let Some(lacking) = lacks(client, anywhere("authorization.k8s.io", "subjectaccessreviews", "create")).await? {
+        return Ok(Some(lacking));
+    }
+    for (group, resource) in [("", "nodes"), ("discovery.k8s.io", "endpointslices")] {
+        let spec = SubjectAccessReviewSpec {
+            user: Some("system:node:mesolet".to_owned()),
+            groups: Some(vec!["system:nodes".to_owned()]),
+            resource_attributes: Some(anywhere(group, resource, "watch")),
+            ..SubjectAccessReviewSpec::default()
+        };
+        let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
+        let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
+        if !answer.status.is_some_and(|status| status.allowed) {
+            return Ok(Some(format!("run kube-proxy, since the group system:nodes may not watch {resource}")));
+        }
+    }
+    Ok(None)
 }
 
 fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str, &str)) -> ResourceAttributes {

@@ -45,8 +45,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::access::lacking_permissions;
 use self::facts::{Fact, Facts};
-pub use self::identity::CertificateOptions;
 use self::identity::Issuer;
+pub use self::identity::{AgentAccess, CertificateOptions};
 pub(crate) use self::maintenance::Maintenance;
 pub use self::node_object::FRAMEWORK_ID;
 use self::node_object::Seen;
@@ -127,7 +127,7 @@ impl ClusterOptions {
     /// Returns once the API server answers and allows all that the scheduler does.
     pub(crate) async fn record(&self, framework_name: &str) -> Result<Record, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        access::check(&client, &self.namespace, framework_name, self.certificates.proxy_identity).await?;
+        access::check(&client, &self.namespace, framework_name, self.certificates.proxy_rights).await?;
         Ok(Record::new(client, &self.namespace, framework_name))
     }
 }

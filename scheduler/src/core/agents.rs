@@ -14,6 +14,7 @@ use mesolet_proto::v1::master::response::{get_agents, get_executors};
 use mesolet_proto::v1::scheduler::event::Failure;
 use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo};
 
+use super::fetches::Fetches;
 use super::packed::{Packed, PackedResources};
 use super::preempt::Promise;
 use super::requests::Unanswered;
@@ -40,6 +41,7 @@ pub(super) struct Agent {
     pub(super) tasks: BTreeMap<TaskId, Vec<HostPort>>,
     /// Since a pod last ran there. It puts a broken agent last in line.
     pub(super) false_starts: u32,
+    pub(super) fetches: Fetches,
     /// Present while the master lists it.
     pub(super) listing: Option<Listing>,
     /// Present while an API server has a Node for it.
@@ -52,6 +54,7 @@ pub(super) struct Agent {
 pub(super) struct Listing {
     pub(super) hostname: String,
     pub(super) ip: Option<IpAddr>,
+    pub(super) port: u16,
     pub(super) active: bool,
     /// A survey has covered it, and not just the news that it has joined.
     pub(super) executors_known: bool,
@@ -217,7 +220,8 @@ impl Core {
         let address = listed.pid.as_deref().and_then(|pid| pid.rsplit_once('@')?.1.parse::<SocketAddr>().ok());
         let executors_known = agent.listing.as_ref().is_some_and(|listing| listing.executors_known);
         let (hostname, ip) = (info.hostname.clone(), address.map(|address| address.ip()));
-        let arrived = agent.listing.replace(Listing { hostname, ip, active: listed.active, executors_known }).is_none();
+        let arrived =
+            agent.listing.replace(Listing { hostname, ip, port, active: listed.active, executors_known }).is_none();
         let total = Some(self.totals.share(listed.total_resources.clone()));
         // An offer that was declined because only this tells an undeclared port from a taken one is filtered by now.
         let is_news = std::mem::replace(&mut agent.total, total) != agent.total && agent.free.is_some();
@@ -287,6 +291,7 @@ impl Core {
         if let Some(ended) = failure.executor_id {
             let known = agent.executor.as_ref().filter(|executor| executor.id == ended);
             let (is_known, has_worked) = (known.is_some(), known.is_some_and(|executor| executor.has_worked));
+            self.handle_executor_exit(&id, failure.status);
             if has_worked && failure.status == Some(0) {
                 self.acquit(&id);
             } else if has_worked {

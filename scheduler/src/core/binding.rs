@@ -46,6 +46,8 @@ pub(crate) struct Peer {
     pub(crate) node: String,
     pub(crate) hostname: String,
     pub(crate) ip: Option<IpAddr>,
+    pub(crate) agent_port: u16,
+    pub(crate) framework: mesos::FrameworkId,
     pub(crate) executor: ExecutorId,
     pub(crate) kubelet_port: u16,
 }
@@ -173,6 +175,8 @@ impl Core {
             node: agent.node.name.clone(),
             hostname: listing.hostname.clone(),
             ip: listing.ip,
+            agent_port: listing.port,
+            framework: self.framework.clone()?,
             executor: info.executor_id.clone(),
             kubelet_port: arguments.find_map(|argument| argument.strip_prefix(KUBELET_PORT_FLAG)?.parse().ok())?,
         })

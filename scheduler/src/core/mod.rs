@@ -21,6 +21,7 @@ mod agents;
 mod binding;
 mod calls;
 mod choose;
+mod fetches;
 mod gangs;
 mod inventory;
 mod offers;
@@ -126,6 +127,8 @@ pub(crate) enum Notice {
     ExecutorRefused(String, String),
     /// How the executor on the named node now stands to this scheduler's program and settings, and why.
     Rollout(String, RolloutState, Option<String>),
+    /// Why the named node did not run the executor that it fetched.
+    FetchRefused(String, &'static str),
     /// The named node has been cleared of what a dead executor left, or why not.
     Swept(String, Option<String>),
     /// The core has forgotten the pod, and none of it runs. Said once for every pod.

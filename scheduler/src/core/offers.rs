@@ -244,8 +244,11 @@ impl Core {
         };
         let Ok(prepared) = &pod.prepared else { return };
         let starts_executor = agent.executor.is_none();
+        // `run` gives up at the first failed start, so it cannot risk a bad download in the cache.
+        let cache = self.surveying.tracks_agents() && agent.cache_is_usable();
         let new = || {
             let mut spec = self.launching.executor.clone();
+            spec.program.set_cache(cache);
             spec.args
                 .extend(self.membership.as_ref().and_then(|it| it.take_port(&mut claim.rest, &mut claim.executor)));
             Executor::new(&spec.info(framework, executor_id, claim.executor.to_vec()))

@@ -122,7 +122,7 @@ impl Core {
         let (rollout, spec) = (self.launching.rollout.as_ref()?, &self.launching.executor);
         Some(Release {
             origin: match &spec.program {
-                Program::Fetched { url, .. } => Origin::Url(url.clone()),
+                Program::Fetched { executor, .. } => Origin::Url(executor.url.clone()),
                 Program::Installed(path) => Origin::Path(path.clone()),
             },
             sha256: rollout.sha256.clone(),

@@ -145,6 +145,7 @@ impl Core {
         let pod = serde_json::from_value(json!({"spec": {"containers": [container]}})).ok()?;
         let claim = Needs::of(&Arc::new(pod), &self.policy).ok()?.claim(&agent.site(), &lot.free, &self.policy).ok()?;
         let mut spec = self.launching.executor.clone();
+        spec.program.set_cache(agent.cache_is_usable());
         spec.args.push(sweep::FLAG.to_owned());
         let info = spec.info(framework, executor_id, claim.executor.to_vec());
         let sweep = agent.sweep.as_mut()?;

@@ -279,8 +279,9 @@ impl Core {
             agent.false_starts += 1;
         }
 
-        self.requeue_later(now, uid, &message);
         let executor_died = state == TaskState::TaskFailed && !own_word;
+        let message = if executor_died { self.with_fetch_refusal(&task.launch.agent, message) } else { message };
+        self.requeue_later(now, uid, &message);
         self.notices.push_back(Notice::FalseStart { task: id.clone(), message, executor_at_fault, executor_died });
     }
 

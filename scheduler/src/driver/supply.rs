@@ -17,8 +17,8 @@ use axum::routing::get;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use mesolet_contract::Program;
 use mesolet_contract::digest::{THIS_PROGRAM, sha256};
+use mesolet_contract::{Artifact, Program};
 use mesolet_daemon::connections;
 use mesolet_proto::v1::MasterInfo;
 use tokio_util::io::ReaderStream;
@@ -111,8 +111,10 @@ impl Supplier {
             );
         }
         let host = advertise.clone().unwrap_or(address.to_string());
-        let mut urls = files.iter().map(|file| (file.name.clone(), format!("http://{host}{}", file.route())));
-        Ok(Program::Fetched { url: urls.next().unwrap_or_default().1, helpers: urls.collect() })
+        let artifact =
+            |file: &Served| Artifact { url: format!("http://{host}{}", file.route()), sha256: file.sha256.clone() };
+        let helpers = files[1..].iter().map(|file| (file.name.clone(), artifact(file))).collect();
+        Ok(Program::Fetched { executor: artifact(&files[0]), helpers, cache: true })
     }
 }
 

@@ -1,10 +1,10 @@
 //! Asking a scheduler's operator's port.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use mesolet_daemon::http;
+use mesolet_daemon::{http, tls};
 use mesolet_pod::{PodName, printable};
 use reqwest::{StatusCode, Url};
 use serde::de::DeserializeOwned;
@@ -35,6 +35,14 @@ impl Password {
     }
 }
 
+/// What a client needs to be let in at the operator's port.
+#[derive(Clone, Default)]
+pub struct Login {
+    pub password: Option<Password>,
+    /// The authorities to trust for the port's certificate, in place of the system's.
+    pub ca_file: Option<PathBuf>,
+}
+
 pub struct Scheduler {
     client: reqwest::Client,
     base: Url,
@@ -42,17 +50,26 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// `address` is `HOST:PORT` or a URL. Nothing is sent yet.
-    pub fn new(address: &str, password: Option<Password>) -> Result<Self, Error> {
+    /// `address` is a URL, or `HOST:PORT`, which means TLS if a password would otherwise cross a network. Nothing is
+    /// sent yet.
+    pub fn new(address: &str, Login { password, ca_file }: Login) -> Result<Self, Error> {
         let scheme = if address.contains("://") { "" } else { "http://" };
         let base = Url::parse(&format!("{scheme}{address}")).ok();
-        let base = base.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
+        let mut base = base.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
             Error::Operator(format!("{address:?} is not a scheduler's address; give HOST:PORT, or an http(s):// URL"))
         })?;
         if base.password().is_some() || !base.username().is_empty() {
             return Err(Error::Operator("give the scheduler's password in --password-file, not in its URL".to_owned()));
         }
-        let client = http::client().timeout(PATIENCE).build().map_err(|error| Error::Operator(http::cause(&error)))?;
+        if password.is_some() && http::is_plaintext(&base) && (scheme.is_empty() || base.set_scheme("https").is_err()) {
+            return Err(Error::Operator(format!(
+                "the password would cross the network to {base} unencrypted; use https://, and give the scheduler \
+                 --listen-cert-file and --listen-key-file"
+            )));
+        }
+        let trust = tls::Files { ca: ca_file, ..tls::Files::default() }.client_config();
+        let client = http::client_with(trust.map_err(|error| Error::Operator(error.to_string()))?).timeout(PATIENCE);
+        let client = client.build().map_err(|error| Error::Operator(http::cause(&error)))?;
         Ok(Self { client, base, password })
     }
 
@@ -103,7 +120,13 @@ impl Scheduler {
         if let Some(Password(password)) = &self.password {
             request = request.basic_auth("mesolet", Some(password));
         }
-        let silent = |error| Error::Unanswered { address: self.base.to_string(), cause: http::cause(&error) };
+        let silent = |error: reqwest::Error| {
+            let mut cause = http::cause(&error);
+            if error.is_connect() && self.base.scheme() == "https" {
+                cause += " (TLS needs --listen-cert-file there, and here its authority in --scheduler-ca-file)";
+            }
+            Error::Unanswered { address: self.base.to_string(), cause }
+        };
         let reply = request.send().await.map_err(silent)?;
         let (status, text) = (reply.status(), reply.text().await.map_err(silent)?);
         match status {
@@ -143,21 +166,30 @@ mod tests {
 
     #[test]
     fn a_name_stays_one_segment_below_the_given_path() {
-        let scheduler = Scheduler::new("https://proxy/mesolet/", None).unwrap();
+        let scheduler = Scheduler::new("https://proxy/mesolet/", Login::default()).unwrap();
         assert_eq!(scheduler.url(&["pods", "a/../b?c#d"]).as_str(), "https://proxy/mesolet/pods/a%2F..%2Fb%3Fc%23d");
+    }
+
+    #[test]
+    fn a_password_leaves_this_machine_only_in_tls() {
+        let login = Login { password: Some(Password("a password".into())), ca_file: None };
+        let base = |address| Scheduler::new(address, login.clone()).map(|it| it.base.to_string());
+        assert_eq!(base("host:1").unwrap(), "https://host:1/");
+        assert_eq!(base("[::1]:1").unwrap(), "http://[::1]:1/");
+        assert!(base("http://host:1").unwrap_err().to_string().contains("unencrypted"));
     }
 
     #[test]
     fn a_bad_address_is_refused_without_its_password() {
         for address in ["", "zk://a:2181/mesos", "a:port", "http://me:hunter2@a"] {
-            let refusal = Scheduler::new(address, None).err().unwrap().to_string();
+            let refusal = Scheduler::new(address, Login::default()).err().unwrap().to_string();
             assert!(!refusal.contains("hunter2"), "{refusal}");
         }
     }
 
     #[test]
     fn unknown_fields_and_states_are_passed_over_but_a_newer_version_is_not() {
-        let scheduler = Scheduler::new("a:1", None).unwrap();
+        let scheduler = Scheduler::new("a:1", Login::default()).unwrap();
         let why = r#"{"version":1,"more":1,"timeline":[],"notes":[],"pod":{"namespace":"n","name":"p","state":"frozen",
             "cause":"c","message":"m","fixes":[],"cpus":0.1,"mem":64,"restarts":0,"start":{}}}"#;
         assert_eq!(scheduler.decode::<Why>(why).unwrap().pod.diagnosis.state, super::super::State::Unknown);

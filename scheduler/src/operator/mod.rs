@@ -10,7 +10,7 @@ mod client;
 mod posting;
 mod reports;
 
-pub use self::client::{Password, Scheduler};
+pub use self::client::{Login, Password, Scheduler};
 pub use self::posting::Posting;
 pub(crate) use self::reports::VERSION;
 pub use self::reports::{

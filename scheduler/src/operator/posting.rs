@@ -10,7 +10,7 @@ use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::printable;
 use mesolet_proto::v1::FrameworkId;
 
-use super::{Password, Scheduler};
+use super::{Login, Scheduler};
 use crate::Error;
 use crate::cluster::Record;
 
@@ -51,7 +51,7 @@ impl Posting {
     }
 
     /// The leader, once it has answered as this framework's. `None` if no address is on record.
-    pub async fn leader(&self, password: Option<Password>) -> Result<Option<Scheduler>, Error> {
+    pub async fn leader(&self, login: Login) -> Result<Option<Scheduler>, Error> {
         let Some(address) = &self.address else { return Ok(None) };
         let host = self.host.as_deref().unwrap_or_default();
         let advice = if self.is_on_loopback() {
@@ -59,7 +59,7 @@ impl Posting {
         } else {
             format!("the last leader was on {host}: start it, or give --scheduler")
         };
-        let leader = Scheduler::new(address, password)?;
+        let leader = Scheduler::new(address, login)?;
         let found = leader.status().await.map_err(|error| error.if_unanswered(&advice))?.overview.framework.id;
         match self.framework.as_ref().zip(found) {
             Some((ours, found)) if ours.value != found => Err(Error::Operator(

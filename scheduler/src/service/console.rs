@@ -1,19 +1,22 @@
 //! The operator's port, and its line to the scheduler's loop.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use jiff::Timestamp;
+use mesolet_daemon::LocalUsers;
 use mesolet_proto::client::MasterClient;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::guard::Guard;
+use super::listen::{Certificate, Server};
 use super::metrics::Metrics;
 use super::scene::Lookout;
 use super::{Inside, api};
@@ -29,8 +32,11 @@ pub(super) type Refusal = (StatusCode, String);
 
 pub struct ConsoleOptions {
     pub listen: SocketAddr,
-    /// With none, only loopback and `trusted` get more than health and metrics.
+    /// With none, only `users` and `trusted` get more than health and metrics.
     pub password: Option<Password>,
+    /// Its file, and that of its key.
+    pub certificate: Option<(PathBuf, PathBuf)>,
+    pub users: LocalUsers,
     pub trusted: Vec<IpAddr>,
     /// Where browsers find the dashboard, if not at `listen`.
     pub url: Option<String>,
@@ -58,7 +64,7 @@ pub struct Console {
     mesos_ui: MesosUi,
     shared: Arc<Shared>,
     questions: mpsc::Receiver<Question>,
-    _server: AbortOnDropHandle<io::Result<()>>,
+    _server: AbortOnDropHandle<Infallible>,
 }
 
 pub(super) struct Shared {
@@ -72,14 +78,19 @@ pub(super) struct Shared {
 
 impl Console {
     pub async fn start(options: ConsoleOptions) -> Result<Self, Error> {
-        let ConsoleOptions { listen, password, trusted, url, mesos_ui, profiling, settings } = options;
+        let ConsoleOptions { listen, password, certificate, users, trusted, url, mesos_ui, profiling, settings } =
+            options;
+        let certificate = certificate.map(Certificate::open).transpose();
+        let certificate = certificate.map_err(|error| Error::Operator(format!("--listen-cert-file: {error}")))?;
         let failed = |cause| Error::Listen { address: listen, flag: "--listen", cause };
         let listener = TcpListener::bind(listen).await.map_err(failed)?;
         let bound = listener.local_addr().map_err(failed)?;
         tracing::info!("listening on {bound}");
-        let closed = password.is_none() && trusted.is_empty();
-        if closed && !bound.ip().is_loopback() {
-            tracing::warn!("with no --listen-password-file, only health and metrics are served beyond loopback");
+        let tls = password.is_some() && certificate.is_some();
+        let closed = !tls && trusted.is_empty();
+        if closed && !bound.ip().is_loopback() && users.netns.is_none() {
+            let lacking = if password.is_none() { "--listen-password-file" } else { "--listen-cert-file" };
+            tracing::warn!("with no {lacking}, only health and metrics are served beyond loopback");
         }
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
         let address = match bound.ip().is_unspecified() {
@@ -87,12 +98,11 @@ impl Console {
             true => format!("{host}:{}", bound.port()),
             false => bound.to_string(),
         };
-        let url = url.unwrap_or_else(|| format!("http://{address}/"));
+        let url = url.unwrap_or_else(|| format!("{}://{address}/", if tls { "https" } else { "http" }));
         let (ask, questions) = mpsc::channel(MAX_WAITING);
         let shared = Arc::new(Shared { ask, lookout: OnceLock::new(), settings, profiling, metrics: Metrics::new() });
         let routes = api::routes(shared.clone(), Guard::new(password, trusted, &url));
-        let server = axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>());
-        let _server = AbortOnDropHandle::new(tokio::spawn(server.into_future()));
+        let _server = AbortOnDropHandle::new(tokio::spawn(Server { routes, users, certificate }.run(listener)));
         Ok(Self { host, url, address, mesos_ui, shared, questions, _server })
     }
 

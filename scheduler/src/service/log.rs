@@ -55,6 +55,7 @@ impl Log {
                     _ => warn!(%node, "the executor is not upgraded{detail}"),
                 }
             }
+            Notice::FetchRefused(node, cause) => warn!(%node, "the executor did not start: {cause}"),
             Notice::Swept(node, None) => info!(%node, "nothing is left of its dead executor"),
             Notice::Swept(node, Some(cause)) => {
                 warn!(%node, "cannot clear up after its executor: {}", printable(cause))

@@ -3,7 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `log`, `metrics`, `history`, `activity` | What is noted of the loop's news. |
-//! | `console`, `guard`, `api` | The operator's port: its line to the loop, who may read it, and its paths. |
+//! | `console`, `listen`, `guard`, `api` | The operator's port: its line to the loop, its connections, who may read it, and its paths. |
 //! | `sighting`, `holdings`, `scene` | Reports on pods and agents, from the loop's state and the master's. |
 //! | `search`, `dashboard` | Those reports a page at a time, and the pages that show them. |
 
@@ -14,6 +14,7 @@ mod dashboard;
 mod guard;
 mod history;
 mod holdings;
+mod listen;
 mod log;
 mod metrics;
 mod scene;

@@ -18,6 +18,10 @@ pub(crate) fn false_start(node: &str, message: &str, times: u32) -> Diagnosis {
             )
             .fix("Or install mesolet on every agent, and give the scheduler --executor-path.")
             .fix(format!("Mesos gives the cause only in stderr, in the sandbox of the last executor on {node}."))
+    } else if message.contains("SHA-256") {
+        failing("executor-hash", &format!("{node} does not run the executor that it fetched"))
+            .fix("Find out what answers agents at the scheduler's --fetch-listen or --fetch-advertise address.")
+            .fix("Or install mesolet on every agent, and give the scheduler --executor-path.")
     } else {
         failing("executor-failed", &format!("its task does not start on {node}"))
             .fix(format!("Read stderr in the sandbox of the last executor on {node}, and run `mesolet doctor` there."))

@@ -1,6 +1,6 @@
 //! The dashboard of a real scheduler, in a real browser.
 
-use mesolet_integration::{Machine, NODE_IP, Runtime, http, pod};
+use mesolet_integration::{Machine, Runtime, http, pod};
 use serde_json::{Value, json};
 
 use super::browser::{Browser, ENTER, ESCAPE};
@@ -45,7 +45,7 @@ fn it_is_live_shows_markup_as_text_and_takes_ten_thousand_pods_by_keyboard() {
     machine.write("password", "a-long-enough-password");
     let _scheduler =
         start_scheduler(machine, mesos.master(), &["--listen=0.0.0.0:10251", "--listen-password-file=password"]);
-    browser.open(&format!("http://me:a-long-enough-password@{NODE_IP}:10251/#list=agents"));
+    browser.open(&format!("http://me:a-long-enough-password@{LISTEN}/#list=agents"));
     browser.wait_for_text("#table", &["node1", "active"]);
 }
 

@@ -8,7 +8,7 @@ const GUARDED: [&str; 6] =
     ["/", "/configz", "/api/v1/state", "/api/v1/search/pods", "/api/v1/pods/default/web", "/debug/pprof/profile"];
 
 #[test]
-fn beyond_loopback_all_but_health_and_metrics_needs_the_password() {
+fn all_but_health_and_metrics_is_for_the_schedulers_user_or_needs_the_password_and_tls() {
     let machine = &Machine::without_runtime();
     let (mesos, operator) = (machine.start_mesos(&[]), Operator { machine, kubeconfig: None });
     let remote = format!("{NODE_IP}:10251");
@@ -16,10 +16,12 @@ fn beyond_loopback_all_but_health_and_metrics_needs_the_password() {
 
     let scheduler = start_scheduler(machine, mesos.master(), &["--listen=0.0.0.0:10251"]);
     scheduler.wait_for_stderr("only health and metrics are served beyond loopback");
-    assert_eq!(GUARDED.map(|path| status(&remote, path)), [403; 6]);
-    assert_eq!([status(&remote, "/healthz"), status(&remote, "/metrics"), status(LISTEN, "/configz")], [200; 3]);
+    assert_eq!(http::as_user(65534, || [status(&remote, "/healthz"), status(&remote, "/metrics")]), [200; 2]);
+    assert_eq!(status(LISTEN, "/configz"), 200);
+    assert_eq!(http::as_user(65534, || GUARDED.map(|path| status(LISTEN, path))), [403; 6]);
     assert_eq!(http::request(LISTEN, "POST", "/api/v1/state", &[], b"").unwrap().status, 405);
-    assert!(operator.run(&["status", "--scheduler", &remote]).expect_code(1).stderr.contains("--listen-password-file"));
+    let refusal = http::as_user(65534, || http::get(&remote, "/configz")).unwrap();
+    assert!(refusal.status == 403 && refusal.text().contains("--listen-password-file"), "{refusal:?}");
     drop(scheduler);
 
     machine.write("short", "brief\n");
@@ -27,11 +29,28 @@ fn beyond_loopback_all_but_health_and_metrics_needs_the_password() {
     machine.write("wrong", "a long enough passport\n");
     let short = ["scheduler", "--master", mesos.master(), "--pods=pods", "--listen-password-file=short"];
     assert!(operator.run(&short).expect_code(1).stderr.contains("at least 12 characters"));
-    let _scheduler =
-        start_scheduler(machine, mesos.master(), &["--listen=0.0.0.0:10251", "--listen-password-file=right"]);
-    assert_eq!([&remote, LISTEN].map(|address| GUARDED.map(|path| status(address, path))), [[401; 6]; 2]);
-    let ask = |more: &[&str]| operator.run(&[&["status", "--scheduler", &remote], more].concat());
-    assert!(ask(&[]).expect_code(1).stderr.contains("give --password-file"));
-    assert!(ask(&["--password-file=wrong"]).expect_code(1).stderr.contains("refuses this password"));
-    operator.wait_for_text(&["status", "--scheduler", &remote, "--password-file=right"], &["http://node1:10251/"]);
+    let identity = rcgen::generate_simple_self_signed([NODE_IP.to_owned()]).unwrap();
+    machine.write("cert.pem", identity.cert.pem());
+    machine.write("key.pem", identity.signing_key.serialize_pem());
+    let flags = [
+        "--listen=0.0.0.0:10251",
+        "--listen-password-file=right",
+        "--listen-cert-file=cert.pem",
+        "--listen-key-file=key.pem",
+    ];
+    let _scheduler = start_scheduler(machine, mesos.master(), &flags);
+    // With no 401, a browser does not send the password.
+    assert_eq!([&remote, LISTEN].map(|address| GUARDED.map(|path| status(address, path))), [[403; 6], [401; 6]]);
+    assert_eq!(status(&remote, "/healthz"), 200);
+    let refusal = |address: &str, more: &[&str]| {
+        operator.run(&[&["status", "--scheduler", address], more].concat()).expect_code(1).stderr
+    };
+    let (ca, right) = ("--scheduler-ca-file=cert.pem", "--password-file=right");
+    assert!(refusal(&format!("https://{remote}"), &[ca]).contains("give --password-file"));
+    assert!(refusal(&remote, &[ca, "--password-file=wrong"]).contains("refuses this password"));
+    assert!(refusal(&remote, &[right]).contains("--scheduler-ca-file"));
+    assert!(refusal(&format!("http://{remote}"), &[right]).contains("unencrypted"));
+    for address in [&remote, LISTEN] {
+        operator.wait_for_text(&["status", "--scheduler", address, ca, right], &["https://node1:10251/"]);
+    }
 }

@@ -1,10 +1,12 @@
 //! Gives each executor the certificates of its node.
 //!
 //! A framework message does not prove its sender. So `request` checks that it asks only for the names of the agent
-//! that it claims to come from, `proof` that the key is on that agent, and only then does `signing` approve it.
+//! that it claims to come from, `proof` that the key is on that agent, and `root` that it is root's there. Only then
+//! does `signing` approve it.
 
 mod proof;
 mod request;
+mod root;
 mod signing;
 
 use std::collections::BTreeMap;
@@ -14,11 +16,14 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use kube::Client;
-use mesolet_contract::identity::{Enrolment, Grant, Names, Purpose, Verdict};
+use mesolet_contract::identity::{Enrolment, Grant, Names, Verdict};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
+pub use self::root::AgentAccess;
+use self::root::RootProof;
+pub(super) use self::signing::SIGNERS;
 use crate::core::Peer;
 
 /// An executor that is turned away repeats its request.
@@ -32,8 +37,9 @@ pub struct CertificateOptions {
     pub client_authorities: String,
     /// The signer may allow less.
     pub lifetime: Duration,
-    /// Whether nodes ask for a certificate for kube-proxy too.
-    pub proxy_identity: bool,
+    /// Whether nodes need the rights of kube-proxy too.
+    pub proxy_rights: bool,
+    pub agents: AgentAccess,
 }
 
 impl CertificateOptions {
@@ -43,15 +49,22 @@ impl CertificateOptions {
     }
 }
 
-/// Those whose certificates the scheduler approves.
-pub(super) fn signers(proxy_identity: bool) -> Vec<&'static str> {
-    let purposes = [Purpose::Client, Purpose::Serving].into_iter().chain(proxy_identity.then_some(Purpose::Proxy));
-    purposes.map(|purpose| signing::signer(purpose).0).collect()
+#[derive(Debug)]
+struct Refusal {
+    cause: String,
+    challenge: Option<String>,
+}
+
+impl From<String> for Refusal {
+    fn from(cause: String) -> Self {
+        Self { cause, challenge: None }
+    }
 }
 
 pub(super) struct Issuer {
     client: Client,
     options: Arc<CertificateOptions>,
+    root: Arc<RootProof>,
     /// One for each agent, at most.
     busy: BTreeMap<AgentId, ExecutorId>,
     work: JoinSet<(AgentId, Verdict)>,
@@ -59,7 +72,8 @@ pub(super) struct Issuer {
 
 impl Issuer {
     pub(super) fn new(client: Client, options: CertificateOptions) -> Self {
-        Self { client, options: Arc::new(options), busy: BTreeMap::new(), work: JoinSet::new() }
+        let root = Arc::new(RootProof::new(options.agents.clone()));
+        Self { client, options: Arc::new(options), root, busy: BTreeMap::new(), work: JoinSet::new() }
     }
 
     /// `peer` is what Mesos says of the agent, if it is one of the framework's Nodes and has an executor.
@@ -67,19 +81,24 @@ impl Issuer {
         if self.busy.len() >= AT_ONCE || self.busy.contains_key(agent) {
             return;
         }
-        let enrolment = match Enrolment::decode(data) {
-            Ok(enrolment) => enrolment,
+        let (enrolment, answer) = match Enrolment::decode_with_challenge(data) {
+            Ok(decoded) => decoded,
             Err(error) => return warn!(%agent, "{error}"),
         };
-        let node = locate(peer, executor);
+        let peer = locate(peer, executor);
         self.busy.insert(agent.clone(), executor.clone());
-        let (agent, client, options) = (agent.clone(), self.client.clone(), self.options.clone());
+        let (agent, client, options, root) =
+            (agent.clone(), self.client.clone(), self.options.clone(), self.root.clone());
         self.work.spawn(async move {
-            match grant(&client, &options, &enrolment, node).await {
+            let granted = async { grant(&client, &options, &root, &peer?, &enrolment, answer.as_deref()).await };
+            match granted.await {
                 Ok(grant) => (agent, Verdict::Granted(grant)),
-                Err(cause) => {
-                    warn!(%agent, "an executor gets no certificate: {}", mesolet_pod::printable(&cause));
-                    (agent, Verdict::Refused { cause })
+                Err(Refusal { cause, challenge }) => {
+                    match challenge {
+                        Some(_) => debug!(%agent, "an executor is sent a challenge"),
+                        None => warn!(%agent, "an executor gets no certificate: {}", mesolet_pod::printable(&cause)),
+                    }
+                    (agent, Verdict::Refused { cause, challenge })
                 }
             }
         });
@@ -97,25 +116,27 @@ impl Issuer {
     }
 }
 
-fn locate(peer: Option<Peer>, sender: &ExecutorId) -> Result<(Names, SocketAddr), String> {
-    let Peer { node, hostname, ip, executor, kubelet_port } =
-        peer.ok_or("its agent is not, or not yet, a Node of this framework with an executor")?;
-    if executor != *sender {
-        return Err(format!("the executor of node {node} is {executor}, not {:?}", sender.as_str()));
+fn locate(peer: Option<Peer>, sender: &ExecutorId) -> Result<Peer, String> {
+    let peer = peer.ok_or("its agent is not, or not yet, a Node of this framework with an executor")?;
+    if peer.executor != *sender {
+        return Err(format!("the executor of node {} is {}, not {:?}", peer.node, peer.executor, sender.as_str()));
     }
-    let address = ip.ok_or_else(|| format!("the master gives no address for node {node}"))?;
-    Ok((Names { node, hostname, ip }, SocketAddr::new(address, kubelet_port)))
+    Ok(peer)
 }
 
 async fn grant(
     client: &Client,
     options: &CertificateOptions,
+    root: &RootProof,
+    peer: &Peer,
     enrolment: &Enrolment,
-    node: Result<(Names, SocketAddr), String>,
-) -> Result<Grant, String> {
-    let (names, kubelet) = node?;
+    answer: Option<&str>,
+) -> Result<Grant, Refusal> {
+    let address = peer.ip.ok_or_else(|| format!("the master gives no address for node {}", peer.node))?;
+    let names = Names { node: peer.node.clone(), hostname: peer.hostname.clone(), ip: peer.ip };
     let checked = request::check(enrolment, &names)?;
-    proof::dial(kubelet, &checked.key).await?;
+    proof::dial(SocketAddr::new(address, peer.kubelet_port), &checked.key).await?;
+    root.check(peer, &checked.key, answer).await?;
     let mut issues = Vec::new();
     for (purpose, request) in &checked.requests {
         let issue = signing::issue(client, *purpose, request, &names.node, options.lifetime);

@@ -19,6 +19,9 @@ pub(super) fn check(enrolment: &Enrolment, names: &Names) -> Result<Checked, Str
     let (mut key, mut requests) = (None, Vec::new());
     for (purpose, pem) in &enrolment.0 {
         let about = |cause: &str| format!("the request for the {purpose:?} certificate {cause}");
+        if *purpose == Purpose::Proxy {
+            return Err(format!("kube-proxy no longer has a certificate of its own; {}", super::root::UPGRADE));
+        }
         let pem = Some(pem).filter(|pem| pem.len() <= LONGEST_REQUEST).ok_or_else(|| about("is too long"))?;
         let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| about("is not PEM"))?.1.contents;
         let Ok(([], request)) = X509CertificationRequest::from_der(&der) else { return Err(about("is malformed")) };
@@ -102,13 +105,12 @@ mod tests {
             [
                 (Purpose::Client, pem(&params(nodes, "system:node:a-5052", &[]), &key)),
                 (Purpose::Serving, pem(&params(nodes, "system:node:a-5052", &["a", "a-5052", "10.0.0.1"]), &key)),
-                (Purpose::Proxy, pem(&params(None, "system:kube-proxy", &[]), &key)),
             ]
             .into(),
         );
         assert_eq!(check(&own, &names()).unwrap().key, key.subject_public_key_info());
 
-        let mut authority = params(None, "system:kube-proxy", &[]);
+        let mut authority = params(nodes, "system:node:a-5052", &[]);
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let asking =
             |organisation, common_name, alternatives| pem(&params(organisation, common_name, alternatives), &key);
@@ -118,15 +120,15 @@ mod tests {
             (Purpose::Client, asking(nodes, "system:node:a-5052", &["a"]), "may name only []"),
             (Purpose::Serving, asking(nodes, "system:node:a-5052", &["a", "kubernetes"]), "names \"kubernetes\""),
             (Purpose::Serving, asking(nodes, "system:node:a-5052", &["10.0.0.2"]), "names \"10.0.0.2\""),
-            (Purpose::Proxy, asking(Some("kubeadm:cluster-admins"), "system:kube-proxy", &[]), "may be only"),
-            (Purpose::Proxy, asking(None, "system:kube-controller-manager", &[]), "may be only system:kube-proxy"),
-            (Purpose::Proxy, pem(&authority, &key), "an extension other than names"),
+            (Purpose::Client, asking(None, "system:kube-controller-manager", &[]), "may be only"),
+            (Purpose::Client, pem(&authority, &key), "an extension other than names"),
             (
-                Purpose::Proxy,
-                pem(&params(None, "system:kube-proxy", &[]), &KeyPair::generate().unwrap()),
+                Purpose::Serving,
+                pem(&params(nodes, "system:node:a-5052", &[]), &KeyPair::generate().unwrap()),
                 "another key",
             ),
-            (Purpose::Proxy, "words".to_owned(), "not PEM"),
+            (Purpose::Client, "words".to_owned(), "not PEM"),
+            (Purpose::Proxy, asking(None, "system:kube-proxy", &[]), "no longer has a certificate"),
         ] {
             let mut enrolment = own.clone();
             enrolment.0.insert(purpose, request);

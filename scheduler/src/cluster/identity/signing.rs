@@ -14,14 +14,8 @@ use serde_json::json;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Its name, and the usage to ask it for.
-pub(super) fn signer(purpose: Purpose) -> (&'static str, &'static str) {
-    match purpose {
-        Purpose::Client => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
-        Purpose::Serving => ("kubernetes.io/kubelet-serving", "server auth"),
-        Purpose::Proxy => ("kubernetes.io/kube-apiserver-client", "client auth"),
-    }
-}
+/// Those whose certificates the scheduler approves. Neither signs for any user but a node.
+pub(crate) const SIGNERS: [&str; 2] = ["kubernetes.io/kube-apiserver-client-kubelet", "kubernetes.io/kubelet-serving"];
 
 pub(super) fn pem(label: &str, der: &[u8]) -> String {
     // 48 bytes make one line.
@@ -37,7 +31,8 @@ pub(super) async fn issue(
     node: &str,
     lifetime: Duration,
 ) -> Result<String, String> {
-    let (signer, usage) = signer(purpose);
+    let (signer, usage) =
+        if purpose == Purpose::Serving { (SIGNERS[1], "server auth") } else { (SIGNERS[0], "client auth") };
     let api = Api::<CertificateSigningRequest>::all(client.clone());
     let request = CertificateSigningRequest {
         metadata: ObjectMeta { generate_name: Some("mesolet-".to_owned()), ..ObjectMeta::default() },
@@ -52,7 +47,7 @@ pub(super) async fn issue(
     };
     let created = api.create(&PostParams::default(), &request).await.map_err(|error| explain(&error))?;
     let name = created.name_any();
-    let message = format!("mesolet found this key on the kubelet port of node {node}");
+    let message = format!("mesolet found that root on node {node} holds this key");
     let approved = json!({"type": "Approved", "status": "True", "reason": "MesoletApproved", "message": message});
     // The UID, so that a request put in its place is not approved.
     let approval = Patch::Merge(json!({"metadata": {"uid": created.uid()}, "status": {"conditions": [approved]}}));

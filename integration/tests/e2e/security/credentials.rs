@@ -1,0 +1,62 @@
+//! Where the framework's secret is sent. The machine's own address stands for any that is not loopback.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::mpsc;
+
+use mesolet_integration::{Machine, NODE_IP, pod};
+use serde_json::json;
+
+const FRAMEWORK: [&str; 2] = ["--principal=me", "--secret-file=secret"];
+
+/// Gives every request this status line and headers, and reports its `Authorization`.
+fn start_server(address: &str, answer: String) -> mpsc::Receiver<Option<String>> {
+    let (listener, (report, seen)) = (TcpListener::bind(address).unwrap(), mpsc::channel());
+    std::thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let mut reader = BufReader::new(&client);
+            let head = Vec::from_iter((&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
+            _ = report.send(head.iter().find_map(|line| line.strip_prefix("authorization: ")).map(str::to_owned));
+            _ = write!(&client, "HTTP/1.1 {answer}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
+            // Closing with the body unread would reset the connection.
+            _ = std::io::copy(&mut reader, &mut std::io::sink());
+        }
+    });
+    seen
+}
+
+#[test]
+fn the_secret_crosses_a_network_in_the_clear_only_by_choice_also_after_a_redirect() {
+    let machine = Machine::without_runtime();
+    machine.write("secret", "s");
+    let remote = format!("{NODE_IP}:5050");
+    let seen = start_server(&remote, "401 Unauthorized".to_owned());
+    let _follower = start_server("127.0.0.1:5060", format!("307 Temporary Redirect\r\nLocation: //{remote}"));
+    let run = |master: &str, more: &[&str]| {
+        let flags = [&["--master", master, "--executor-path=/absent"], &FRAMEWORK[..], more].concat();
+        machine.run_with(&pod("web", json!({"containers": [{}]})).to_string(), &flags).expect_code(125).stderr
+    };
+    for master in [remote.as_str(), "127.0.0.1:5060"] {
+        let said = run(master, &[]);
+        assert_eq!(seen.try_recv().ok(), None);
+        assert!(said.contains("unencrypted") && said.contains("--allow-plaintext-credentials"), "{said}");
+    }
+    run("127.0.0.1:5060", &["--allow-plaintext-credentials"]);
+    assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic bWU6cw=="));
+}
+
+#[test]
+fn doctor_sends_the_secret_neither_to_an_agent_nor_where_a_schedulers_port_says() {
+    let machine = Machine::without_runtime();
+    machine.write("secret", "s");
+    let seen = start_server("127.0.0.1:5051", "401 Unauthorized".to_owned());
+    let doctor = |flags: &[&str]| machine.output(machine.mesolet(&["doctor"]).args(FRAMEWORK).args(flags));
+
+    let report = doctor(&["--node"]).stdout;
+    assert_eq!(Vec::from_iter(seen.try_iter()), [None]);
+    assert!(report.contains("--agent-secret-file"), "{report}");
+    doctor(&["--node", "--agent-principal=reader", "--agent-secret-file=secret"]);
+    assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic cmVhZGVyOnM="));
+
+    assert!(doctor(&["--scheduler=127.0.0.1:10251"]).expect_code(1).stderr.contains("give --master too"));
+}

@@ -1,0 +1,60 @@
+//! Something else answers at the address from which agents fetch the executor.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use mesolet_integration::{Machine, Runtime, http, pod, wait_for};
+use serde_json::json;
+
+const REAL: &str = "127.0.0.1:10252";
+const RELAY: &str = "127.0.0.1:10253";
+
+/// Serves `other` until the flag is set, and then what the scheduler serves.
+fn start_relay(other: String) -> Arc<AtomicBool> {
+    let (listener, honest) = (TcpListener::bind(RELAY).unwrap(), Arc::new(AtomicBool::new(false)));
+    let is_honest = honest.clone();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let head = BufReader::new(&client).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            let head = Vec::from_iter(head);
+            let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else { continue };
+            let body = if is_honest.load(Ordering::SeqCst) {
+                http::get(REAL, path).unwrap().body
+            } else {
+                other.clone().into()
+            };
+            _ = write!(client, "HTTP/1.0 200 OK\r\nContent-Length: {}\r\n\r\n", body.len());
+            _ = client.write_all(&body);
+        }
+    });
+    honest
+}
+
+#[test]
+fn a_program_with_another_hash_is_not_run_and_does_not_stay_in_the_way() {
+    let machine = Machine::start(Runtime::Cri);
+    let mesos = machine.start_open_mesos(&[]);
+    let marker = machine.dir().join("it-ran");
+    let honest = start_relay(format!("#!/bin/sh\ntouch {}\n", marker.display()));
+    let flags = ["--master", mesos.master(), "--fetch-listen", REAL, "--fetch-advertise", RELAY];
+    let manifest = pod("web", json!({"containers": [{}]})).to_string();
+
+    let said = machine.run_with(&manifest, &flags).expect_code(125).stderr;
+    assert!(!marker.exists());
+    assert!(said.contains("does not have the SHA-256 that the scheduler gave"), "{said}");
+
+    machine.write("pods/web.yaml", manifest);
+    let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--pods=pods", "--state-dir=state"]).args(flags));
+    scheduler.wait_for_stderr("the executor did not start: what the agent fetched does not have the SHA-256");
+    wait_for("`why` to name the cause", || {
+        let output = machine.mesolet(&["why", "web"]).output().unwrap();
+        String::from_utf8_lossy(&output.stdout).contains("[executor-hash]")
+    });
+
+    // The first download is still in the agent's cache, under the same URL.
+    honest.store(true, Ordering::SeqCst);
+    machine.wait_for_container("web", "main");
+    assert!(!marker.exists());
+}

@@ -1,0 +1,6 @@
+//! Whom mesolet trusts with no flag set: its ports, what agents fetch, nodes' certificates, and the framework's secret.
+
+mod certificates;
+mod credentials;
+mod fetch;
+mod ports;
