@@ -76,6 +76,9 @@ fn main() -> ExitCode {
     mesolet_daemon::use_builtin_name_lookups();
     mesolet_daemon::heap::share_between_threads();
     mesolet_daemon::tls::install_provider();
+    if let Some(code) = mesolet_runtime::run_if_starter() {
+        return code;
+    }
     let cli: Cli = flags::parse();
     cli.logging.install(cli.command.default_log_level());
     // No thread exists yet: a command that needs an async runtime starts its own.

@@ -1,4 +1,4 @@
-//! The labels on sandboxes and containers. They are all that a kubelet needs to take its pods back after a restart.
+//! The labels on sandboxes and containers. By them a kubelet finds its pods again after a restart.
 
 use std::time::Duration;
 

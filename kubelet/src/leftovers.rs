@@ -80,8 +80,16 @@ async fn remove_listed(runtime: &dyn Runtime, listing: &Listing) -> mesolet_runt
     containers.into_iter().chain(sandboxes).collect()
 }
 
+/// A failure is passed over, since a plugin that could not add a pod often cannot delete it either.
+pub(crate) async fn release_network(node: &Node, uid: &PodUid) {
+    if let Err(error) = mesolet_runtime::release_network(&node.pod_dir(uid).join(crate::spec::RUNTIME_DIR)).await {
+        tracing::warn!("could not release the address of pod {uid}: {error}");
+    }
+}
+
 /// For a pod that is known to be this node's.
 pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
+    release_network(node, uid).await;
     volumes::tear_down(node, uid).await?;
     let (node, uid) = (node.clone(), uid.clone());
     let remove = move || {

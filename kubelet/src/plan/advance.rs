@@ -6,7 +6,7 @@ use mesolet_pod::{PodExt, RestartPolicy};
 use mesolet_runtime::{ContainerState, SandboxId};
 
 use super::effort::{Pace, Step, after, normal, warning};
-use super::slot::{Role, Slot};
+use super::slot::{Role, Run, Slot};
 use super::{Action, Hook, Launch, Planner, SoFar};
 use crate::host::Refusal;
 
@@ -73,6 +73,16 @@ impl Planner {
             Role::Ephemeral => slot.last_started().is_none() && !self.must_prepare && !self.preparing.busy(),
         };
         self.slots.iter().enumerate().filter(|(index, slot)| is_due(*index, slot)).map(|(index, _)| index).collect()
+    }
+
+    /// Also for a container that an earlier process asked to start.
+    pub(super) fn begin_post_start_hooks(&mut self, step: &mut Step) {
+        for slot in &mut self.slots {
+            let is_due = |run: &&mut Run| run.post_start_due && run.running_since().is_some() && run.stop.is_none();
+            let Some(run) = slot.current.as_mut().filter(is_due) else { continue };
+            (run.post_start_due, run.hook) = (false, Some(Hook::PostStart));
+            step.act(Action::RunHook { container: slot.spec.name.clone(), id: run.id.clone(), hook: Hook::PostStart });
+        }
     }
 
     fn begin_probes(&mut self, step: &mut Step) {
@@ -165,9 +175,9 @@ impl Planner {
         let slot = &mut self.slots[index];
         let (Some(sandbox), Some(run)) = (sandbox, &slot.current) else { return };
         let usable = run.sandbox == *sandbox && run.spec_image == slot.spec_image();
-        let (container, id) = (slot.name().to_owned(), run.id.clone());
+        let id = run.id.clone();
         if slot.launch.begin(step) {
-            step.act(if usable { Action::Start { container, id } } else { Action::Discard(id) });
+            step.plan.actions.extend(if usable { slot.start() } else { Some(Action::Discard(id)) });
         }
     }
 

@@ -48,7 +48,7 @@ impl Planner {
             ("PodScheduled", Verdict::plain(true)),
         ];
         let disruption = match self.cause() {
-            Some(Cause::Failed { why, disruption: true }) => Some(&why.message),
+            Some(Cause::Failed(failure)) if failure.disruption => Some(&failure.message),
             _ => self.removal.as_ref().filter(|_| phase == Phase::Failed && self.was_taken_away()).map(|it| &it.reason),
         };
         if let Some(message) = disruption.cloned() {

@@ -7,11 +7,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::{PodExt, RestartPolicy};
 use mesolet_podsource::Removal;
-use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Exit, Image, SandboxStatus};
+use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Image, SandboxStatus};
 
 use super::effort::{Effort, Pace, after, warning};
 use super::slot::{Role, Run, Slot};
-use super::{Action, Cause, Hook, Input, Job, Live, Planner, ProbeKind, Sandbox, Sighting};
+use super::{Action, Cause, Hook, Input, Job, Live, Planner, ProbeKind, Recovered, Sandbox, Sighting};
 use crate::Stage;
 use crate::host::Refusal;
 use crate::labels::Mark;
@@ -29,8 +29,7 @@ impl Planner {
             Input::ResizeAsked(asked) => self.resize_asked = asked,
             Input::Removed(removal) => self.remove(removal, now),
             Input::Evicted(eviction) => {
-                let why = Refusal::new("Evicted", eviction.message);
-                self.end(Cause::Failed { why, disruption: eviction.disruption }, eviction.grace, now);
+                self.fail(Refusal::new("Evicted", eviction.message), eviction.disruption, eviction.grace, now);
             }
             Input::Doubt => self.in_doubt = true,
             Input::Saw(sighting) => self.see(sighting, now),
@@ -38,8 +37,9 @@ impl Planner {
             Input::Listed(sightings) => {
                 self.listing.end(sightings.is_some(), Pace::RETRY, now);
                 self.in_doubt |= sightings.is_none();
-                self.blind &= sightings.is_none();
-                sightings.into_iter().flatten().for_each(|sighting| self.see(sighting, now));
+                if let Some(sightings) = sightings {
+                    self.listed(sightings, now);
+                }
             }
             Input::Prepared(worked) => {
                 self.preparing.end(worked, Pace::PATIENT, now);
@@ -68,10 +68,14 @@ impl Planner {
                 }
             }
             Input::Pulled { container, image, result } => self.pulled(&container, &image, result, now),
-            Input::Launched { container, made, error } => self.launched(&container, made, error, now),
+            Input::Created { container, result } => self.created(&container, result, now),
+            Input::Started { container, id, result, seen } => self.start_ended(&container, &id, result, seen, now),
             Input::Discarded(id, worked) => {
                 if let Some(slot) = self.slot_running(&id) {
                     slot.launch.end(worked, Pace::RETRY, now);
+                    if worked && let Some(run) = slot.run_mut(&id) {
+                        run.open_starts = 0;
+                    }
                 }
                 if worked {
                     self.lose_container(&id, now);
@@ -137,6 +141,17 @@ impl Planner {
         }
     }
 
+    fn listed(&mut self, sightings: Vec<Sighting>, now: Timestamp) {
+        let logs_are_own = !self.surroundings.under_mesos || !sightings.is_empty();
+        sightings.into_iter().for_each(|sighting| self.see(sighting, now));
+        self.blind = false;
+        match self.recovered.take() {
+            Some(Recovered::Checkpoint(checkpoint)) => self.restore(checkpoint, now),
+            Some(Recovered::Logs(logs)) => self.infer_runs(&if logs_are_own { logs } else { <_>::default() }, now),
+            None => {}
+        }
+    }
+
     fn see(&mut self, sighting: Sighting, now: Timestamp) {
         match sighting {
             Sighting::Sandbox(seen) => self.see_sandbox(seen.0, seen.1),
@@ -151,7 +166,8 @@ impl Planner {
     fn see_sandbox(&mut self, mark: Mark, status: SandboxStatus) {
         self.started = self.started.min(mark.pod_started);
         self.next_sandbox_attempt = self.next_sandbox_attempt.max(mark.attempt.saturating_add(1));
-        let fresh = Sandbox { attempt: mark.attempt, ready: true, released: false, work: Effort::default() };
+        let (attempt, created) = (mark.attempt, status.created);
+        let fresh = Sandbox { attempt, created, ready: true, released: false, work: Effort::default() };
         self.sandboxes.entry(status.id.clone()).or_insert(fresh).ready &= status.ready;
         if self.sandbox() == Some(&status.id) {
             self.ips = if self.pod.uses_host_network() { vec![self.surroundings.node_ip] } else { status.ips };
@@ -169,48 +185,40 @@ impl Planner {
         let (passed_startup, passed_readiness) =
             stored.map_or((false, false), |it| (it.started == Some(true), it.ready));
         let Some(slot) = self.slot_named(&container.name) else { return };
-        if let Some(run) = slot.current.iter_mut().chain(&mut slot.previous).find(|run| run.id == status.id) {
+        if let Some(run) = slot.run_mut(&status.id) {
+            let was_created = run.state == ContainerState::Created;
             if progress(&status.state) > progress(&run.state) {
                 run.state = status.state;
             }
+            // A start that got no answer has worked after all.
+            if was_created && run.has_started() {
+                slot.waiting = None;
+            }
             return;
         }
-        let run = Run {
-            id: status.id,
-            attempt: mark.attempt,
-            sandbox: container.sandbox,
-            created: status.created,
+        slot.insert(Run {
             spec_image: container.image,
             image: status.image,
             image_id: status.image_id,
             backoff: container.backoff,
-            state: status.state,
-            hook: None,
-            probing: false,
             passed_startup,
             passed_readiness,
-            stop: None,
-        };
-        let is_newer = |known: &Option<Run>| known.as_ref().is_none_or(|known| known.attempt < run.attempt);
-        if is_newer(&slot.current) {
-            slot.previous = slot.current.replace(run);
-        } else if is_newer(&slot.previous) && slot.current.as_ref().is_some_and(|new| new.attempt > run.attempt) {
-            slot.previous = Some(run);
-        }
+            ..Run::new(status.id, mark.attempt, container.sandbox, status.created, status.state)
+        });
     }
 
     fn lose_container(&mut self, id: &ContainerId, now: Timestamp) {
         let Some(slot) = self.slot_running(id) else { return };
         let Some(run) = &mut slot.current else { return };
-        let started = match run.state {
-            ContainerState::Exited(_) => return,
-            ContainerState::Created => return slot.current = slot.previous.take(),
-            ContainerState::Running { started } => Some(started),
-            ContainerState::Unknown => None,
-        };
-        let (reason, message) =
-            ("ContainerStatusUnknown".to_owned(), "The container was removed while it ran".to_owned());
-        run.state = ContainerState::Exited(Exit { code: 137, reason, message, started, finished: now });
+        // The answer to the call under way will tell whether it ran.
+        if run.state == ContainerState::Created && slot.launch.busy() {
+            return;
+        }
+        if run.may_have_run() {
+            run.lose(now);
+        } else {
+            slot.current = slot.previous.take();
+        }
     }
 
     fn pulled(&mut self, container: &str, image: &str, result: Result<Image, Refusal>, now: Timestamp) {
@@ -231,21 +239,51 @@ impl Planner {
         }
     }
 
-    fn launched(&mut self, container: &str, made: Option<Sighting>, error: Option<Refusal>, now: Timestamp) {
-        made.into_iter().for_each(|sighting| self.see(sighting, now));
+    fn created(&mut self, container: &str, result: Result<Sighting, Refusal>, now: Timestamp) {
+        let error = result.map(|made| self.see(made, now)).err();
+        let goes_on = error.is_none() && self.ending.is_none();
+        let Some(slot) = self.slot_named(container) else { return };
+        if goes_on {
+            let start = slot.start();
+            self.queued.extend(start);
+        } else {
+            slot.launch.end(error.is_none(), Pace::PATIENT, now);
+            self.launch_ended(container, error);
+        }
+    }
+
+    fn start_ended(
+        &mut self,
+        container: &str,
+        id: &ContainerId,
+        result: Result<(), Error>,
+        seen: Option<Sighting>,
+        now: Timestamp,
+    ) {
+        let Some(slot) = self.slot_named(container) else { return };
+        if let (Err(Error::Failed(_)), Some(run)) = (&result, slot.run_mut(id)) {
+            run.open_starts = run.open_starts.saturating_sub(1);
+        }
+        slot.launch.end(result.is_ok() && seen.is_some(), Pace::PATIENT, now);
+        match seen {
+            Some(sighting) => self.see(sighting, now),
+            None => self.in_doubt = true,
+        }
+        // It is no error if an earlier call has started it.
+        let Some(slot) = self.slot_named(container) else { return };
+        let has_started = slot.run_mut(id).is_some_and(|run| run.has_started());
+        let error = result.err().filter(|_| !has_started);
+        self.launch_ended(container, error.map(|error| Refusal::new("RunContainerError", error.to_string())));
+    }
+
+    fn launch_ended(&mut self, container: &str, error: Option<Refusal>) {
         if let Some(error) = &error {
             // A call that got no answer may have worked.
             self.in_doubt |= error.reason != "CreateContainerConfigError";
             self.queued.push(warning(Some(container), "Failed", format!("Error: {}", error.message)));
         }
-        let Some(slot) = self.slots.iter_mut().find(|slot| slot.name() == container) else { return };
-        slot.launch.end(error.is_none(), Pace::PATIENT, now);
-        let wants_hook = error.is_none() && Hook::PostStart.of(&slot.spec).is_some() && self.ending.is_none();
-        slot.waiting = error;
-        if let Some(run) = slot.current.as_mut().filter(|run| wants_hook && run.running_since().is_some()) {
-            run.hook = Some(Hook::PostStart);
-            let (container, id) = (container.to_owned(), run.id.clone());
-            self.queued.push(Action::RunHook { container, id, hook: Hook::PostStart });
+        if let Some(slot) = self.slot_named(container) {
+            slot.waiting = error;
         }
     }
 

@@ -47,11 +47,16 @@ pub(crate) enum Input {
         image: String,
         result: Result<Image, Refusal>,
     },
-    /// `made` is there if a container exists, and may come with an error if it could not start.
-    Launched {
+    Created {
         container: String,
-        made: Option<Sighting>,
-        error: Option<Refusal>,
+        result: Result<Sighting, Refusal>,
+    },
+    Started {
+        container: String,
+        id: ContainerId,
+        result: mesolet_runtime::Result<()>,
+        /// What was seen after the call; `None` if that failed.
+        seen: Option<Sighting>,
     },
     Discarded(ContainerId, bool),
     HookEnded {
@@ -123,13 +128,14 @@ pub(crate) enum Action {
     Pull {
         container: String,
     },
+    /// Create a container.
     Launch(Launch),
-    /// Start a container that was created and never started.
+    /// Start a container that is not known to have started. Only once the checkpoint says so.
     Start {
         container: String,
         id: ContainerId,
     },
-    /// Remove a container that was created and never started.
+    /// Remove a container that is not known to have started.
     Discard(ContainerId),
     RunHook {
         container: String,

@@ -5,12 +5,15 @@
 //! - `messages`: the inputs and actions.
 //! - `slot`: what is known of one container; `effort`: when to try something again.
 //! - `learn`: how each input changes what is known.
+//! - `checkpoint`: what is kept on disk; `infer`: what can be told without it.
 //! - `advance`: the actions that move a live pod on; `stop`: those that end containers, and the pod.
 //! - `status`, `conditions`: the pod's status.
 
 mod advance;
+mod checkpoint;
 mod conditions;
 mod effort;
+mod infer;
 mod learn;
 mod messages;
 mod slot;
@@ -30,6 +33,8 @@ use mesolet_pod::{PodExt, is_sidecar};
 use mesolet_podsource::Removal;
 use mesolet_runtime::{ContainerState, SandboxId};
 
+use self::checkpoint::Failure;
+pub(crate) use self::checkpoint::{Checkpoint, Recovered};
 use self::effort::{Effort, Step};
 pub(crate) use self::messages::*;
 use self::slot::{Role, Slot};
@@ -42,6 +47,8 @@ pub(crate) struct Surroundings {
     pub(crate) node_ip: IpAddr,
     /// Then the pod's own status and deletion count.
     pub(crate) from_api_server: bool,
+    /// Then files can be those of another incarnation's pod with the same UID.
+    pub(crate) under_mesos: bool,
     /// The scheme of container IDs.
     pub(crate) runtime: String,
     pub(crate) longest_restart_wait: Duration,
@@ -60,6 +67,8 @@ pub(crate) struct Planner {
     listing: Effort,
     /// What an earlier process left has not been listed yet.
     blind: bool,
+    /// Until it has been merged with that listing.
+    recovered: Option<Recovered>,
 
     /// Whether the directories, cgroup and volumes exist.
     prepared: bool,
@@ -93,6 +102,7 @@ pub(crate) struct Planner {
 #[derive(Debug)]
 struct Sandbox {
     attempt: u32,
+    created: Timestamp,
     ready: bool,
     /// Its address and ports are free. One that merely died still holds them.
     released: bool,
@@ -113,10 +123,7 @@ enum Cause {
     Finished,
     Removed,
     Refused(Refusal),
-    Failed {
-        why: Refusal,
-        disruption: bool,
-    },
+    Failed(Failure),
 }
 
 #[derive(Debug, Default)]
@@ -127,8 +134,9 @@ pub(crate) struct Plan {
 }
 
 impl Planner {
-    /// `has_remains` says that the runtime may hold containers of this pod from an earlier process.
-    pub(crate) fn new(pod: Arc<Pod>, surroundings: Surroundings, has_remains: bool, now: Timestamp) -> Self {
+    /// With anything `recovered`, the runtime may hold containers of this pod from an earlier process.
+    pub(crate) fn new(pod: Arc<Pod>, surroundings: Surroundings, recovered: Option<Recovered>, now: Timestamp) -> Self {
+        let has_remains = recovered.is_some();
         let role = |init| if is_sidecar(init) { Role::Sidecar } else { Role::Init };
         let inits = pod.init_containers().iter().map(|init| Slot::new(init, role(init)));
         let slots = inits.chain(pod.containers().iter().map(|container| Slot::new(container, Role::Regular))).collect();
@@ -142,6 +150,7 @@ impl Planner {
             stage: Stage::Running,
             in_doubt: has_remains,
             blind: has_remains,
+            recovered,
             listing: Effort::default(),
             prepared: false,
             must_prepare: true,
@@ -159,6 +168,10 @@ impl Planner {
             queued: Vec::new(),
         };
         planner.add_ephemeral_slots();
+        planner.restore_ending();
+        if !has_remains {
+            planner.infer_runs(&BTreeMap::new(), now);
+        }
         planner
     }
 
@@ -171,9 +184,13 @@ impl Planner {
         if self.ending.is_none() {
             self.notice_the_end(&mut step);
         }
+        if self.ending.is_none() {
+            self.begin_post_start_hooks(&mut step);
+        }
         if self.ending.is_none() && self.admitted {
             self.advance(&mut step);
         }
+        self.discard_open_starts(&mut step);
         self.stop_containers(&mut step);
         self.retire_sandboxes(&mut step);
         if self.ending.is_some() {

@@ -7,12 +7,15 @@ use k8s_openapi::api::core::v1::Container;
 use mesolet_pod::RestartPolicy;
 use mesolet_runtime::{ContainerId, ContainerState, Exit, Image, SandboxId};
 
-use super::Hook;
 use super::effort::{Effort, between};
+use super::{Action, Hook};
 use crate::host::Refusal;
 
 /// A run that lasts this long clears the container's record of crashes.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
+
+/// The reason of a run whose container was removed before its exit was seen.
+pub(super) const LOST: &str = "ContainerStatusUnknown";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -43,6 +46,7 @@ pub(super) struct Slot {
 
 #[derive(Debug)]
 pub(super) struct Run {
+    /// Empty if only its log tells of it.
     pub(super) id: ContainerId,
     pub(super) attempt: u32,
     pub(super) sandbox: SandboxId,
@@ -54,6 +58,10 @@ pub(super) struct Run {
     pub(super) image_id: String,
     pub(super) backoff: Duration,
     pub(super) state: ContainerState,
+    /// The calls to start it that were not refused. While it still shows as created, any of them may have run it.
+    pub(super) open_starts: u32,
+    /// Its `postStart` hook has yet to begin.
+    pub(super) post_start_due: bool,
     pub(super) hook: Option<Hook>,
     pub(super) probing: bool,
     pub(super) passed_startup: bool,
@@ -97,6 +105,33 @@ impl Slot {
 
     pub(super) fn spec_image(&self) -> &str {
         self.spec.image.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn run_mut(&mut self, id: &ContainerId) -> Option<&mut Run> {
+        self.current.iter_mut().chain(&mut self.previous).find(|run| run.id == *id)
+    }
+
+    /// Keeps it if it is one of the last two.
+    pub(super) fn insert(&mut self, run: Run) {
+        let is_newer = |known: &Option<Run>| known.as_ref().is_none_or(|known| known.attempt < run.attempt);
+        if is_newer(&self.current) {
+            self.previous = self.current.replace(run);
+        } else if is_newer(&self.previous) && self.current.as_ref().is_some_and(|new| new.attempt > run.attempt) {
+            self.previous = Some(run);
+        }
+    }
+
+    /// The run that shows as created, though a start may be under way or over.
+    pub(super) fn starting(&self) -> Option<&Run> {
+        self.current.as_ref().filter(|run| run.state == ContainerState::Created && run.open_starts > 0)
+    }
+
+    /// For a current run that shows as created.
+    pub(super) fn start(&mut self) -> Option<Action> {
+        let run = self.current.as_mut()?;
+        run.open_starts = run.open_starts.saturating_add(1);
+        run.post_start_due = Hook::PostStart.of(&self.spec).is_some();
+        Some(Action::Start { container: self.spec.name.clone(), id: run.id.clone() })
     }
 
     /// The run that has, or may have, a process.
@@ -160,6 +195,53 @@ impl Slot {
 }
 
 impl Run {
+    pub(super) fn new(
+        id: ContainerId,
+        attempt: u32,
+        sandbox: SandboxId,
+        created: Timestamp,
+        state: ContainerState,
+    ) -> Self {
+        Self {
+            id,
+            attempt,
+            sandbox,
+            created,
+            spec_image: String::new(),
+            image: String::new(),
+            image_id: String::new(),
+            backoff: Duration::ZERO,
+            state,
+            open_starts: 0,
+            post_start_due: false,
+            hook: None,
+            probing: false,
+            passed_startup: false,
+            passed_readiness: false,
+            stop: None,
+        }
+    }
+
+    pub(super) fn may_have_run(&self) -> bool {
+        self.state != ContainerState::Created || self.open_starts > 0
+    }
+
+    /// Whether the runtime shows that its process began.
+    pub(super) fn has_started(&self) -> bool {
+        self.state != ContainerState::Created && self.exit().is_none_or(|exit| exit.reason != "StartError")
+    }
+
+    /// Its container is gone. As upstream, it counts as killed unless its exit is known.
+    pub(super) fn lose(&mut self, now: Timestamp) {
+        let started = match self.state {
+            ContainerState::Exited(_) => return,
+            ContainerState::Running { started } => Some(started),
+            ContainerState::Created | ContainerState::Unknown => None,
+        };
+        let (reason, message) = (LOST.to_owned(), "The container was removed before its exit was seen".to_owned());
+        self.state = ContainerState::Exited(Exit { code: 137, reason, message, started, finished: now });
+    }
+
     pub(super) fn exit(&self) -> Option<&Exit> {
         match &self.state {
             ContainerState::Exited(exit) => Some(exit),

@@ -36,7 +36,7 @@ impl Planner {
                 let message = Some(format!("Pod was rejected: {}", why.message));
                 return api::PodStatus { reason: Some(why.reason.to_owned()), message, ..outline };
             }
-            Some(Cause::Failed { why, .. }) => (Some(why.reason.to_owned()), Some(why.message.clone())),
+            Some(Cause::Failed(failure)) => (Some(failure.reason.clone()), Some(failure.message.clone())),
             Some(Cause::Removed) if self.was_taken_away() && phase == Phase::Failed => {
                 (Some("Terminated".to_owned()), self.removal.as_ref().map(|removal| removal.reason.clone()))
             }
@@ -117,7 +117,7 @@ impl Planner {
                 .unwrap_or(slot.spec_image())
                 .to_owned(),
             image_id: shown.map(|run| run.image_id.clone()).unwrap_or_default(),
-            container_id: shown.map(|run| self.container_id(run)),
+            container_id: shown.and_then(|run| self.container_id(run)),
             restart_count: shown.map_or(0, |run| i32::try_from(run.attempt).unwrap_or(i32::MAX)),
             ready: slot.is_ready(),
             started: Some(slot.is_started()),
@@ -139,8 +139,8 @@ impl Planner {
         last_run.is_none() && self.slots[0].name() == slot.name()
     }
 
-    fn container_id(&self, run: &Run) -> String {
-        format!("{}://{}", self.surroundings.runtime, run.id)
+    fn container_id(&self, run: &Run) -> Option<String> {
+        (!run.id.0.is_empty()).then(|| format!("{}://{}", self.surroundings.runtime, run.id))
     }
 
     fn waiting(&self, slot: &Slot) -> api::ContainerState {
@@ -158,7 +158,7 @@ impl Planner {
     fn terminated(&self, run: &Run, exit: &Exit) -> api::ContainerState {
         let message = &exit.message[..exit.message.floor_char_boundary(MESSAGE_BUDGET / self.slots.len())];
         let terminated = Some(api::ContainerStateTerminated {
-            container_id: Some(self.container_id(run)),
+            container_id: self.container_id(run),
             exit_code: exit.code,
             reason: Some(exit.reason.clone()),
             message: (!message.is_empty()).then(|| message.to_owned()),

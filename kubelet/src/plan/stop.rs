@@ -7,7 +7,7 @@ use mesolet_pod::{PodExt, RestartPolicy};
 
 use super::effort::{Effort, Step, after, between, normal, warning};
 use super::slot::{Role, Slot};
-use super::{Action, Cause, Ending, Hook, Job, Planner};
+use super::{Action, Cause, Ending, Failure, Hook, Job, Planner};
 use crate::Stage;
 use crate::host::Refusal;
 
@@ -19,9 +19,8 @@ impl Planner {
     pub(super) fn end(&mut self, cause: Cause, grace: Duration, now: Timestamp) {
         let deadline = after(now, grace);
         if self.ending.is_none() {
-            if let Cause::Refused(why) | Cause::Failed { why, .. } = &cause {
-                let record = if why.reason == "DeadlineExceeded" { normal } else { warning };
-                self.queued.push(record(None, why.reason, why.message.clone()));
+            if let Cause::Refused(why) = &cause {
+                self.queued.push(warning(None, why.reason, why.message.clone()));
             }
             self.stage = Stage::Stopping;
         }
@@ -30,33 +29,41 @@ impl Planner {
         ending.at_once |= grace.is_zero();
     }
 
-    pub(super) fn notice_the_end(&mut self, step: &mut Step) {
-        if let Some(cause) = self.own_end(step) {
-            // As upstream: a pod that asks for no grace still gets the stop signal.
-            self.end(cause, self.pod.grace_period().max(Duration::from_secs(1)), step.now);
-            step.plan.actions.append(&mut self.queued);
+    pub(super) fn fail(&mut self, why: Refusal, disruption: bool, grace: Duration, now: Timestamp) {
+        if self.ending.is_none() {
+            let record = if why.reason == "DeadlineExceeded" { normal } else { warning };
+            self.queued.push(record(None, why.reason, why.message.clone()));
         }
+        let failure = Failure { reason: why.reason.to_owned(), message: why.message, disruption };
+        self.end(Cause::Failed(failure), grace, now);
     }
 
-    fn own_end(&self, step: &mut Step) -> Option<Cause> {
+    pub(super) fn notice_the_end(&mut self, step: &mut Step) {
+        // As upstream: a pod that asks for no grace still gets the stop signal.
+        let grace = self.pod.grace_period().max(Duration::from_secs(1));
+        let seconds = self.pod.pod_spec().active_deadline_seconds.and_then(|seconds| u64::try_from(seconds).ok());
+        if self.has_finished() {
+            self.end(Cause::Finished, grace, step.now);
+        } else if !self.blind && seconds.is_some_and(|it| step.reached(after(self.started, Duration::from_secs(it)))) {
+            let message = "Pod was active on the node longer than the specified deadline";
+            self.fail(Refusal::new("DeadlineExceeded", message), false, grace, step.now);
+        }
+        step.plan.actions.append(&mut self.queued);
+    }
+
+    fn has_finished(&self) -> bool {
         if self.surroundings.from_api_server && crate::cluster::versions::has_ended(&self.pod) {
-            return Some(Cause::Finished);
+            return true;
         }
         let policy = self.pod.restart_policy();
         let with_role = |role| self.slots.iter().filter(move |slot: &&Slot| slot.role == role);
         let init_failed = with_role(Role::Init).any(|init| init.is_done(policy) && !init.has_succeeded());
         if init_failed || with_role(Role::Regular).all(|slot| slot.is_done(policy)) {
-            return Some(Cause::Finished);
+            return true;
         }
         // A new sandbox would mean running containers again.
-        let has_run = self.slots.iter().any(|slot| slot.last_started().is_some());
-        if policy == RestartPolicy::Never && has_run && self.is_sure() && self.sandbox().is_none() {
-            return Some(Cause::Finished);
-        }
-        let seconds = u64::try_from(self.pod.pod_spec().active_deadline_seconds?).ok()?;
-        let message = "Pod was active on the node longer than the specified deadline";
-        step.reached(after(self.started, Duration::from_secs(seconds)))
-            .then(|| Cause::Failed { why: Refusal::new("DeadlineExceeded", message), disruption: false })
+        let has_run = self.slots.iter().any(|slot| slot.last_started().is_some() || slot.starting().is_some());
+        policy == RestartPolicy::Never && has_run && self.is_sure() && self.sandbox().is_none()
     }
 
     pub(super) fn stop_containers(&mut self, step: &mut Step) {
@@ -74,6 +81,20 @@ impl Planner {
                 cancel_jobs(slot, step);
             }
             others_run |= is_active(slot);
+        }
+    }
+
+    /// A start that got no answer may yet work, so an ending pod removes its container.
+    pub(super) fn discard_open_starts(&mut self, step: &mut Step) {
+        if self.ending.is_none() || !self.is_sure() {
+            return;
+        }
+        for slot in &mut self.slots {
+            if let Some(id) = slot.starting().map(|run| run.id.clone())
+                && slot.launch.begin(step)
+            {
+                step.act(Action::Discard(id));
+            }
         }
     }
 
@@ -114,7 +135,7 @@ impl Planner {
 }
 
 fn is_active(slot: &Slot) -> bool {
-    slot.alive().is_some() || slot.launch.busy()
+    slot.alive().is_some() || slot.starting().is_some() || slot.launch.busy()
 }
 
 fn abandon_start(slot: &mut Slot, deadline: Timestamp, step: &mut Step) {

@@ -33,6 +33,9 @@ use crate::objects::Objects;
 use crate::volumes::Mounted;
 use crate::{MachineInfo, Node};
 
+/// The sandbox's state directory, within the pod's.
+pub(crate) const RUNTIME_DIR: &str = "runtime";
+
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "spec")]
 pub(crate) struct Settings {
@@ -83,7 +86,7 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
         privileged: pod.all_containers().any(is_privileged),
         cgroup_parent: String::new(),
         log_dir: PathBuf::new(),
-        state_dir: context.node.pod_dir(context.uid).join("runtime"),
+        state_dir: context.node.pod_dir(context.uid).join(RUNTIME_DIR),
     })
 }
 

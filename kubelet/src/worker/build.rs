@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use jiff::Timestamp;
 use mesolet_daemon::unless_absent;
 use mesolet_pod::PodExt;
-use mesolet_runtime::{ContainerId, PidNamespace, SandboxSpec};
+use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, PidNamespace, SandboxSpec};
 
 use super::{Errand, Prepared};
 use crate::host::Refusal;
@@ -100,13 +101,10 @@ impl Errand {
     }
 
     pub(super) async fn launch(&self, launch: Launch) -> Input {
-        match self.create(&launch).await {
-            Ok(id) => self.start(launch.container, id).await,
-            Err(error) => Input::Launched { container: launch.container, made: None, error: Some(error) },
-        }
+        Input::Created { result: self.create(&launch).await, container: launch.container }
     }
 
-    async fn create(&self, launch: &Launch) -> Result<ContainerId, Refusal> {
+    async fn create(&self, launch: &Launch) -> Result<Sighting, Refusal> {
         let misconfigured = |message: String| Refusal::new("CreateContainerConfigError", message);
         let (context, name) = (self.context(), &launch.container);
         let PodContext { node, uid, pod, .. } = context;
@@ -125,7 +123,8 @@ impl Errand {
         }
         let (sandbox_id, image) = (launch.sandbox.clone(), spec.image.clone());
         let mark = ContainerMark { name: name.clone(), sandbox: sandbox_id, image, backoff: launch.backoff };
-        spec.labels = Mark { container: Some(mark), ..self.mark(launch.attempt) }.to_labels(node);
+        let mark = Mark { container: Some(mark), ..self.mark(launch.attempt) };
+        spec.labels = mark.to_labels(node);
         spec.resources = cgroups::container_resources(pod, container, &context.machine, &context.settings.cgroups);
         spec.log_path = logs::path(node, &pod.full_name(), uid, name, launch.attempt);
         fresh_log(&spec.log_path).map_err(|error| misconfigured(format!("{}: {error}", spec.log_path.display())))?;
@@ -136,22 +135,32 @@ impl Errand {
         if let Err(error) = logs::link(node, &pod.full_name(), name, &id, &spec.log_path) {
             tracing::warn!(pod = %pod.full_name(), "log shippers will miss the log of {name}: {error}");
         }
-        Ok(id)
+        let status = ContainerStatus {
+            id,
+            labels: spec.labels,
+            created: Timestamp::now(),
+            state: ContainerState::Created,
+            image: spec.image,
+            image_id: spec.image_id,
+        };
+        Ok(Sighting::Container(Box::new((mark, status))))
     }
 
-    pub(super) async fn start(&self, container: String, id: ContainerId) -> Input {
-        let started = self.host().runtime.start_container(&id).await;
-        if started.is_ok() {
+    /// `checkpointed` says whether the next process would know of this start. If not, it might run the container again.
+    pub(super) async fn start(&self, container: String, id: ContainerId, checkpointed: Result<(), String>) -> Input {
+        let result = match checkpointed {
+            Ok(()) => self.host().runtime.start_container(&id).await,
+            Err(cause) => Err(Error::Failed(cause)),
+        };
+        if result.is_ok() {
             self.events_of(&container).normal("Started", format!("Started container {container}"));
         }
-        let seen = self.look_at(Live::Container(id)).await;
-        let error = started.err().or(seen.as_ref().err().cloned());
-        let error = error.map(|error| Refusal::new("RunContainerError", error.to_string()));
-        Input::Launched { container, made: seen.ok(), error }
+        let seen = self.look_at(Live::Container(id.clone())).await.ok();
+        Input::Started { container, id, result, seen }
     }
 }
 
-/// A log can be there already if the runtime lost the pod's containers, which starts the count of attempts again.
+/// A log can be there already from a container that was removed before it started, or from another incarnation.
 fn fresh_log(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     unless_absent(fs::remove_file(path)).map(drop)

@@ -39,6 +39,7 @@ impl Errand {
 
     pub(super) async fn release(&self) -> Input {
         let uid = self.bundle.uid();
+        leftovers::release_network(&self.host().node, uid).await;
         Input::Released(
             self.worked("remove its cgroup", self.tools.tree.remove_pod(uid).await)
                 && self.worked("release its volumes", volumes::tear_down(&self.host().node, uid).await),

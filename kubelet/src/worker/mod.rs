@@ -2,9 +2,11 @@
 //!
 //! - `mailbox`: what others tell a worker.
 //! - `observe`: asking the runtime; `build`: making things; `clear`: ending them; both by `turns`.
+//! - `checkpoint`: what the next process must know of the pod.
 //! - `head_start`: what is begun before there is a worker; `stages`: the trace of a start.
 
 mod build;
+mod checkpoint;
 mod clear;
 mod head_start;
 mod mailbox;
@@ -28,6 +30,7 @@ use mesolet_runtime::ContainerId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use self::checkpoint::CheckpointFile;
 pub(crate) use self::head_start::HeadStart;
 pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::turns::Turns;
@@ -42,6 +45,8 @@ use crate::plan::{Action, Input, Job, Live, Planner, Surroundings};
 use crate::probes::{self, Subject};
 use crate::volumes::Mounted;
 use crate::{ContainerLog, Report, Stage, logs};
+
+const CHECKPOINT_RETRY: Duration = Duration::from_secs(2);
 
 /// What all workers share.
 pub(crate) struct Tools {
@@ -77,6 +82,9 @@ struct Prepared {
 
 struct Worker {
     planner: Planner,
+    checkpoint: CheckpointFile,
+    /// Whether the file has all that the planner knows.
+    checkpointed: Result<(), String>,
     errand: Errand,
     mailbox: Arc<Mailbox>,
     errands: FuturesUnordered<Abortable<BoxFuture<'static, Option<Input>>>>,
@@ -100,6 +108,7 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
     let surroundings = Surroundings {
         node_ip: host.node.ip,
         from_api_server: source == Source::ApiServer,
+        under_mesos: !host.node.framework.is_empty(),
         runtime: host.runtime.info().name.clone(),
         longest_restart_wait: host.settings().max_container_restart_period,
     };
@@ -107,9 +116,14 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
     if let Past::HeadStart(head_start) = &past {
         errand.started = head_start.started();
     }
+    let (node, uid) = (&errand.host().node, errand.bundle.uid());
+    let checkpoint = CheckpointFile::new(node, uid);
+    let recovered = has_remains.then(|| checkpoint.recover(node, uid, errand.pod()));
     let (probe_results, mut probed) = mpsc::channel(1);
     let mut worker = Worker {
-        planner: Planner::new(errand.bundle.pod().clone(), surroundings, has_remains, errand.started),
+        planner: Planner::new(errand.bundle.pod().clone(), surroundings, recovered, errand.started),
+        checkpoint,
+        checkpointed: Ok(()),
         trace: Trace::of(errand.pod()).filter(|_| !has_remains),
         errand,
         mailbox,
@@ -123,7 +137,7 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
     }
     loop {
         worker.read_mail();
-        let wait = worker.step();
+        let wait = worker.step().await;
         if worker.planner.stage() == Stage::Gone {
             return;
         }
@@ -181,9 +195,10 @@ impl Worker {
     }
 
     /// Returns how long the planner may be left alone.
-    fn step(&mut self) -> Option<Duration> {
+    async fn step(&mut self) -> Option<Duration> {
         let now = Timestamp::now();
         let plan = self.planner.plan(now);
+        let retry = self.save_checkpoint().await;
         self.errand.started = self.planner.started();
         self.errand.ips = self.planner.ips().to_vec();
         if self.planner.stage() > Stage::Running {
@@ -200,7 +215,21 @@ impl Worker {
         if self.planner.has_a_status() {
             self.report(now);
         }
-        plan.wake.map(|wake| Duration::try_from(wake.duration_since(now)).unwrap_or_default())
+        let wait = plan.wake.map(|wake| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default());
+        wait.into_iter().chain(retry).min()
+    }
+
+    /// Returns when to try again. A failure holds back only starts: on a full disk, pods must still be able to end.
+    async fn save_checkpoint(&mut self) -> Option<Duration> {
+        let result = self.checkpoint.save(self.planner.checkpoint()).await;
+        // A pod that ends before it has a directory has run nothing here.
+        let failure = result.as_ref().err().filter(|error| error.kind() != std::io::ErrorKind::NotFound);
+        if let (Some(error), Ok(())) = (failure, &self.checkpointed) {
+            self.errand.complain("save its checkpoint", error);
+        }
+        let retry = failure.map(|_| CHECKPOINT_RETRY);
+        self.checkpointed = result.map_err(|error| error.to_string());
+        retry
     }
 
     fn report(&mut self, now: Timestamp) {
@@ -231,7 +260,10 @@ impl Worker {
             Action::StopSandbox(id) => self.ask(async move { errand.stop_sandbox(id).await }),
             Action::RemoveSandbox(id) => self.ask(async move { errand.remove_sandbox(id).await }),
             Action::Launch(launch) => self.ask(async move { errand.launch(launch).await }),
-            Action::Start { container, id } => self.ask(async move { errand.start(container, id).await }),
+            Action::Start { container, id } => {
+                let checkpointed = self.checkpointed.clone();
+                self.ask(async move { errand.start(container, id, checkpointed).await });
+            }
             Action::Discard(id) => self.ask(async move { errand.discard(id).await }),
             Action::Release => self.ask(async move { errand.release().await }),
             Action::Clear => self.ask(async move { errand.clear().await }),

@@ -16,7 +16,7 @@ impl Worker {
             Input::Prepared(true) => trace.mark("volumes"),
             Input::SandboxRan(Ok(_)) => trace.mark("sandbox"),
             Input::Pulled { container, result: Ok(_), .. } => trace.mark(&format!("image of {container}")),
-            Input::Launched { container, error: None, .. } => trace.mark(&format!("start of {container}")),
+            Input::Started { container, result: Ok(()), .. } => trace.mark(&format!("start of {container}")),
             _ => {}
         }
     }

@@ -14,7 +14,7 @@ use crate::{
     RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel,
 };
 
-#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
+#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Error {
     /// No answer came, so the call may or may not have taken effect.
     #[error("{0}")]
@@ -66,7 +66,8 @@ pub trait Runtime: Send + Sync {
         sandbox: &SandboxSpec,
         spec: &ContainerSpec,
     ) -> Result<ContainerId>;
-    /// If the runtime refuses, the container is left exited, with `StartError`.
+    /// If the runtime refuses, the container is left exited, with `StartError`. A start goes on though its caller
+    /// dies or gives up. A container that an earlier call has started is refused, and does not run again.
     async fn start_container(&self, id: &ContainerId) -> Result<()>;
     /// Sends the stop signal, then SIGKILL after `grace`, and returns once the container has exited. A second call
     /// with a shorter `grace` takes effect.

@@ -7,6 +7,7 @@
 //! | `docker` | The trait on Docker's API. |
 //! | `cri` | The trait on CRI v1, with containerd's own API for what CRI lacks. |
 //! | `network` | CNI configuration and invocation, and host ports. |
+//! | `starter` | The process that makes a start outlive its caller. |
 //! | `pause` | The built-in sandbox image. |
 //! | `subscription` | Event streams that reconnect. |
 //! | `upgrade` | HTTP requests that become two-way connections. |
@@ -24,14 +25,17 @@ mod options;
 mod pause;
 mod reference;
 mod spec;
+mod starter;
 mod status;
 mod streams;
 mod subscription;
 mod upgrade;
 
 pub use interface::{Error, Result, Runtime};
+pub use network::attachment::release_network;
 pub use network::{HairpinMode, NetworkOptions, NetworkPlugin, installed_network};
 pub use options::{Kind, Options};
 pub use spec::*;
+pub use starter::run_if_starter;
 pub use status::*;
 pub use streams::{Streams, TerminalSize, Tunnel};

@@ -3,6 +3,7 @@
 mod admission;
 mod environment;
 mod lifecycle;
+mod once;
 mod orphans;
 mod probes;
 mod recovery;

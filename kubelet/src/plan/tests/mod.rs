@@ -3,6 +3,7 @@
 mod random;
 mod world;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use mesolet_podsource::Removal;
@@ -68,7 +69,7 @@ fn restarts_back_off_to_five_minutes_and_a_long_run_clears_the_record() {
     let mut world = running(ONE);
     for (count, wait) in [0, 10, 20, 40, 80, 160, 300, 300].into_iter().enumerate() {
         world.crash("a", 1);
-        // The count and the wait are in the labels.
+        world.prune();
         world.restart_kubelet();
         world.run();
         assert_eq!(world.seconds_to_wake(), wait);
@@ -211,4 +212,104 @@ fn a_pod_removed_before_it_started_fails_at_once() {
     world.run();
     assert_eq!(world.field("/containerStatuses/0/state/terminated/exitCode"), 137);
     assert_eq!((world.field("/phase"), world.planner.stage()), (json!("Failed"), Stage::Gone));
+}
+
+const JOB: &str = "restartPolicy: Never, initContainers: [{name: i, image: i}], \
+    containers: [{name: a, image: i}, {name: b, image: i}]";
+
+fn is_start(action: &Action) -> bool {
+    matches!(action, Action::Start { .. })
+}
+
+impl World {
+    fn prune_and_restart(&mut self) {
+        self.prune();
+        self.restart_kubelet();
+        self.run();
+    }
+}
+
+#[test]
+fn pruning_changes_nothing_in_the_status_of_a_running_or_a_finished_pod() {
+    let mut world = running(JOB);
+    for (container, code) in [("i", 0), ("a", 3), ("b", 0)] {
+        world.crash(container, code);
+        let before = world.status();
+        world.prune_and_restart();
+        assert_eq!(world.status(), before);
+    }
+    assert_eq!(world.field("/phase"), "Failed");
+}
+
+#[test]
+fn a_container_that_ran_and_was_pruned_while_the_kubelet_was_down_counts_as_killed() {
+    let mut world = world_of(&format!("restartPolicy: Never, {ONE}"));
+    world.run_until(is_start);
+    world.restart_kubelet();
+    world.finish_late_starts();
+    world.exit("a", 0);
+    world.prune_and_restart();
+    assert_eq!(world.field("/containerStatuses/0/state/terminated/reason"), "ContainerStatusUnknown");
+    assert_eq!((world.field("/phase"), world.history), (json!("Failed"), vec!["start a".to_owned()]));
+}
+
+#[test]
+fn a_container_that_is_pruned_before_its_start_is_made_again() {
+    let mut world = world_of(&format!("restartPolicy: Never, {ONE}"));
+    world.run_until(is_start);
+    world.prune();
+    world.run();
+    world.after(1);
+    assert_eq!(world.running(), ["a"]);
+    assert_eq!(world.field("/containerStatuses/0/restartCount"), 0);
+}
+
+#[test]
+fn an_init_container_whose_start_got_no_answer_shows_its_own_end() {
+    let mut world = world_of(JOB);
+    world.run_until(is_start);
+    world.perform(0, Fate::TimesOut);
+    world.run();
+    world.crash("i", 0);
+    assert_eq!(world.field("/initContainerStatuses/0/state/terminated/reason"), "Completed");
+}
+
+#[test]
+fn an_evicted_pod_stays_evicted() {
+    let mut world = running(ONE);
+    let why = crate::host::Refusal::new("Evicted", "no disk");
+    world.planner.fail(why, true, Duration::from_secs(1), world.now);
+    world.after(0);
+    let before = world.status();
+    world.prune_and_restart();
+    assert_eq!((world.status(), world.field("/reason")), (before, json!("Evicted")));
+}
+
+#[test]
+fn an_ephemeral_container_that_was_pruned_does_not_run_again() {
+    let mut world = running(ONE);
+    let spec = Arc::make_mut(&mut world.pod).spec.as_mut().unwrap();
+    spec.ephemeral_containers = serde_json::from_value(json!([{"name": "debug", "image": "i"}])).unwrap();
+    world.tell(Input::Updated(world.pod.clone()));
+    world.run();
+    world.crash("debug", 5);
+    world.prune_and_restart();
+    assert_eq!(world.field("/ephemeralContainerStatuses/0/state/terminated/exitCode"), 5);
+    assert_eq!(world.running(), ["a"]);
+}
+
+#[test]
+fn with_no_checkpoint_the_api_servers_status_or_else_the_logs_tell_what_has_run() {
+    for (from_api_server, code) in [(true, 3), (false, 137)] {
+        let mut world = running(JOB);
+        world.crash("i", 0);
+        world.crash("a", 3);
+        let status = world.status();
+        Arc::make_mut(&mut world.pod).status = Some(status);
+        (world.from_api_server, world.checkpoint) = (from_api_server, None);
+        world.prune_and_restart();
+        assert_eq!(world.field("/initContainerStatuses/0/state/terminated/reason"), "Completed");
+        assert_eq!(world.field("/containerStatuses/0/state/terminated/exitCode"), code);
+        assert_eq!(world.running(), ["b"]);
+    }
 }

@@ -1,6 +1,6 @@
-//! Random pods through random exits, failures, restarts and changes.
+//! Random pods through random exits, failures, crashes, pruning and changes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use mesolet_pod::{PodExt, RestartPolicy, is_sidecar};
@@ -25,6 +25,8 @@ enum Happening {
     NewImage(Index, u8),
     SandboxDies,
     KubeletRestarts,
+    LateStarts,
+    Prune,
     Doubt,
     Pass(u64),
     Remove(u64),
@@ -42,7 +44,9 @@ fn happening() -> impl Strategy<Value = Happening> {
         15 => (any::<Index>(), probe, any::<bool>()).prop_map(|(i, kind, passed)| Happening::Probe(i, kind, passed)),
         6 => (any::<Index>(), 0..3_u8).prop_map(|(index, tag)| Happening::NewImage(index, tag)),
         3 => Just(Happening::SandboxDies),
-        4 => Just(Happening::KubeletRestarts),
+        10 => Just(Happening::KubeletRestarts),
+        15 => Just(Happening::LateStarts),
+        10 => Just(Happening::Prune),
         6 => Just(Happening::Doubt),
         40 => (0..20_u64).prop_map(Happening::Pass),
         1 => (0..5_u64).prop_map(Happening::Remove),
@@ -95,6 +99,8 @@ fn happen(world: &mut World, happening: Happening) {
         Happening::SandboxDies => world.kill_sandbox(),
         Happening::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
         Happening::KubeletRestarts => {}
+        Happening::LateStarts => world.finish_late_starts(),
+        Happening::Prune => world.prune(),
         Happening::Doubt => world.tell(Input::Doubt),
         Happening::Pass(seconds) => world.pass(Duration::from_secs(seconds)),
         Happening::Remove(grace) => {
@@ -106,6 +112,7 @@ fn happen(world: &mut World, happening: Happening) {
 /// From here on everything works: init containers succeed, probes pass, and the rest keep running.
 fn settle(world: &mut World) {
     let pod = world.pod.clone();
+    world.finish_late_starts();
     for _ in 0..100 {
         world.run();
         let before = world.history.len();
@@ -143,19 +150,27 @@ proptest! {
         ..ProptestConfig::default()
     })]
 
-    /// The world itself checks each start: no second instance, and none before its init containers.
+    /// The world itself checks each start: no second instance, none before its init containers, and under `Never`
+    /// no second run.
     #[test]
     fn any_pod_keeps_the_rules_and_settles(spec in spec(), happenings in prop::collection::vec(happening(), 0..250)) {
         let mut world = world_of(&spec);
-        let mut over = BTreeSet::new();
+        let (mut over, mut counts, mut final_phase) = (BTreeSet::new(), BTreeMap::new(), None);
         for happening in happenings {
-            if matches!(happening, Happening::KubeletRestarts) {
-                over.clear();
-            }
             happen(&mut world, happening);
+            if !world.planner.has_a_status() {
+                continue;
+            }
+            let status = world.status();
+            for container in status.init_container_statuses.into_iter().chain(status.container_statuses).flatten() {
+                let before = counts.insert(container.name, container.restart_count);
+                prop_assert!(before <= Some(container.restart_count), "a restart count fell");
+            }
+            prop_assert!(final_phase.is_none() || final_phase == status.phase, "{:?} was not final", final_phase);
             let before = std::mem::replace(&mut over, shown_as_over(&mut world));
             prop_assert!(over.is_superset(&before), "the API server would refuse to revive one of {:?}", before);
             let is_final = matches!(world.status().phase.as_deref(), Some("Succeeded" | "Failed"));
+            final_phase = status.phase.filter(|_| is_final);
             prop_assert_eq!(is_final, world.planner.stage() >= Stage::Stopped);
             prop_assert!(!is_final || world.running().is_empty(), "a final phase with a running container");
         }

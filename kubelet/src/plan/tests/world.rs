@@ -1,16 +1,17 @@
 //! A runtime in memory for the planner to drive. It fails any test in which a start breaks the rules.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
-use mesolet_pod::{PodExt, PodUid, is_sidecar};
-use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Exit, Image, SandboxId, SandboxStatus};
+use mesolet_pod::{PodExt, PodUid, RestartPolicy, is_sidecar};
+use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Exit, Image, SandboxId, SandboxStatus};
 
 use crate::host::Refusal;
 use crate::labels::{ContainerMark, Mark};
-use crate::plan::{Action, Input, Job, Known, Launch, Live, Planner, Sighting, Surroundings};
+use crate::plan::{Action, Checkpoint, Input, Job, Known, Launch, Live, Planner, Recovered, Sighting, Surroundings};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fate {
@@ -30,26 +31,40 @@ pub(super) struct World {
     pub(super) answers: Vec<Input>,
     pub(super) containers: Vec<(Mark, ContainerStatus)>,
     pub(super) sandboxes: Vec<(Mark, SandboxStatus)>,
+    /// The containers that ran, and have been removed.
+    pruned: Vec<(Mark, ContainerStatus)>,
+    /// Starts that no one waits for any more, and that the runtime has yet to carry out.
+    pub(super) late_starts: Vec<ContainerId>,
+    pub(super) checkpoint: Option<Checkpoint>,
+    has_run: Vec<String>,
+    /// Only a new image may run a container again under `Never`.
+    edited: Vec<String>,
+    pub(super) from_api_server: bool,
     /// Events, starts and stops, in order.
     pub(super) history: Vec<String>,
     made: u32,
 }
 
-fn planner(pod: &Arc<Pod>, has_remains: bool, now: Timestamp) -> Planner {
+fn planner(pod: &Arc<Pod>, from_api_server: bool, recovered: Option<Recovered>, now: Timestamp) -> Planner {
     let longest_restart_wait = Duration::from_secs(300);
     let surroundings = Surroundings {
         node_ip: [10, 0, 0, 1].into(),
-        from_api_server: false,
+        from_api_server,
+        under_mesos: false,
         runtime: "test".into(),
         longest_restart_wait,
     };
-    let mut planner = Planner::new(pod.clone(), surroundings, has_remains, now);
+    let mut planner = Planner::new(pod.clone(), surroundings, recovered, now);
     planner.learn(Input::Admitted(Ok(())), now);
     planner
 }
 
 pub(super) fn name(mark: &Mark) -> &str {
     &mark.container.as_ref().unwrap().name
+}
+
+fn sandbox_of(mark: &Mark) -> &SandboxId {
+    &mark.container.as_ref().unwrap().sandbox
 }
 
 fn is_running(status: &ContainerStatus) -> bool {
@@ -59,17 +74,45 @@ fn is_running(status: &ContainerStatus) -> bool {
 impl World {
     pub(super) fn new(pod: Arc<Pod>) -> Self {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
-        let planner = planner(&pod, false, now);
+        let planner = planner(&pod, false, None, now);
         let (pending, answers, containers, sandboxes, history) = Default::default();
-        let mut world =
-            Self { now, pod, planner, wake: None, pending, answers, containers, sandboxes, history, made: 0 };
+        let (pruned, late_starts, checkpoint, has_run, edited, from_api_server, wake, made) = Default::default();
+        let mut world = Self {
+            now,
+            pod,
+            planner,
+            wake,
+            pending,
+            answers,
+            containers,
+            sandboxes,
+            history,
+            made,
+            pruned,
+            late_starts,
+            checkpoint,
+            has_run,
+            edited,
+            from_api_server,
+        };
         world.plan();
         world
     }
 
+    /// The starts that it had asked for go on without it.
     pub(super) fn restart_kubelet(&mut self) {
-        self.planner = planner(&self.pod, true, self.now);
-        self.pending.clear();
+        let started = self.all_runs().filter(|(_, status)| status.state != ContainerState::Created);
+        let mut started: Vec<_> =
+            started.map(|(mark, it)| (name(mark).to_owned(), (mark.attempt, it.created))).collect();
+        started.sort();
+        let recovered =
+            self.checkpoint.clone().map_or(Recovered::Logs(BTreeMap::from_iter(started)), Recovered::Checkpoint);
+        self.planner = planner(&self.pod, self.from_api_server, Some(recovered), self.now);
+        for action in std::mem::take(&mut self.pending) {
+            if let Action::Start { id, .. } = action {
+                self.late_starts.push(id);
+            }
+        }
         self.answers.clear();
         self.plan();
     }
@@ -99,6 +142,7 @@ impl World {
 
     pub(super) fn set_image(&mut self, container: &str, image: &str) {
         let spec = Arc::make_mut(&mut self.pod).spec.as_mut().unwrap();
+        self.edited.push(container.to_owned());
         let mut all = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers);
         all.find(|spec| spec.name == container).unwrap().image = Some(image.to_owned());
         self.tell(Input::Updated(self.pod.clone()));
@@ -112,6 +156,31 @@ impl World {
 
     pub(super) fn kill_sandbox(&mut self) {
         self.sandboxes.iter_mut().for_each(|(_, sandbox)| sandbox.ready = false);
+    }
+
+    /// As `docker container prune`: all that does not run goes, also what was only created.
+    pub(super) fn prune(&mut self) {
+        self.sandboxes.retain(|(_, sandbox)| sandbox.ready);
+        self.remove_containers(|_, status| !is_running(status));
+    }
+
+    fn remove_containers(&mut self, doomed: impl Fn(&Mark, &ContainerStatus) -> bool) {
+        let removed = self.containers.extract_if(.., |(mark, status)| doomed(mark, status));
+        self.pruned.extend(removed.filter(|(_, status)| status.state != ContainerState::Created));
+    }
+
+    fn all_runs(&self) -> impl Iterator<Item = &(Mark, ContainerStatus)> {
+        self.containers.iter().chain(&self.pruned)
+    }
+
+    pub(super) fn finish_late_starts(&mut self) {
+        for id in std::mem::take(&mut self.late_starts) {
+            let listed = self.containers.iter().find(|(_, status)| status.id == id);
+            let sandbox = listed.map(|(mark, _)| &mark.container.as_ref().unwrap().sandbox);
+            if self.sandboxes.iter().any(|(_, status)| Some(&status.id) == sandbox && status.ready) {
+                _ = self.start(&id);
+            }
+        }
     }
 
     /// Stands for the runtime's events.
@@ -149,6 +218,7 @@ impl World {
         let plan = self.planner.plan(self.now);
         assert!(plan.wake.is_none_or(|wake| wake > self.now), "a deadline in the past would spin");
         self.wake = plan.wake;
+        self.checkpoint = self.planner.checkpoint().or(self.checkpoint.take());
         for action in plan.actions {
             match action {
                 Action::Record { reason, container, .. } => {
@@ -177,11 +247,13 @@ impl World {
             Action::StopSandbox(id) => {
                 let found = self.sandboxes.iter_mut().filter(|(_, sandbox)| acts && sandbox.id == id);
                 found.for_each(|(_, sandbox)| sandbox.ready = false);
+                let members = self.containers.iter().filter(|(mark, _)| acts && sandbox_of(mark) == &id);
+                Vec::from_iter(members.map(|(_, it)| it.id.clone())).iter().for_each(|member| self.end(member, 137));
                 Input::SandboxStopped(id, works)
             }
             Action::RemoveSandbox(id) => {
                 self.sandboxes.retain(|(_, sandbox)| !acts || sandbox.id != id);
-                self.containers.retain(|(mark, _)| !acts || mark.container.as_ref().unwrap().sandbox != id);
+                self.remove_containers(|mark, _| acts && sandbox_of(mark) == &id);
                 Input::SandboxRemoved(id, works)
             }
             Action::Pull { container } => {
@@ -190,10 +262,17 @@ impl World {
                 Input::Pulled { container, image, result }
             }
             Action::Launch(launch) => {
-                let id = self.create(&launch);
-                self.start(launch.container, id, fate)
+                let made = acts.then(|| self.create(&launch)).filter(|_| works);
+                let result = made.map(|id| self.look_at(Live::Container(id)));
+                let result = result.ok_or(Refusal::new("CreateContainerError", "no answer"));
+                Input::Created { container: launch.container, result }
             }
-            Action::Start { container, id } => self.start(container, id, fate),
+            Action::Start { container, id } => {
+                let result = if acts { self.start(&id) } else { Err(Error::Failed("refused".to_owned())) };
+                let result = if fate == Fate::TimesOut { Err(Error::Unavailable(String::new())) } else { result };
+                let seen = works.then(|| self.look_at(Live::Container(id.clone())));
+                Input::Started { container, id, result, seen }
+            }
             Action::Discard(id) => {
                 self.containers.retain(|(_, status)| !acts || status.id != id);
                 Input::Discarded(id, works)
@@ -218,7 +297,8 @@ impl World {
     }
 
     fn image(&self, container: &str) -> String {
-        self.pod.all_containers().find(|spec| spec.name == container).unwrap().image.clone().unwrap()
+        let ephemeral = mesolet_pod::ephemeral_containers(&self.pod).into_iter().map(|(spec, _)| spec);
+        self.pod.all_containers().cloned().chain(ephemeral).find(|spec| spec.name == container).unwrap().image.unwrap()
     }
 
     fn mark(&mut self, attempt: u32, container: Option<ContainerMark>) -> (String, Mark) {
@@ -242,7 +322,7 @@ impl World {
 
     fn create(&mut self, launch: &Launch) -> ContainerId {
         let Launch { container, attempt, backoff, sandbox, .. } = launch.clone();
-        assert!(self.containers.iter().all(|(mark, _)| (name(mark), mark.attempt) != (&container, attempt)));
+        assert!(self.all_runs().all(|(mark, _)| (name(mark), mark.attempt) != (&container, attempt)));
         let image = self.image(&container);
         let (id, mark) =
             self.mark(attempt, Some(ContainerMark { name: container, sandbox, image: image.clone(), backoff }));
@@ -253,23 +333,30 @@ impl World {
         id
     }
 
-    fn start(&mut self, container: String, id: ContainerId, fate: Fate) -> Input {
-        let index = self.containers.iter().position(|(_, status)| status.id == id).unwrap();
-        if fate != Fate::Fails && self.containers[index].1.state == ContainerState::Created {
-            self.check_start(&container, &self.containers[index].0.container.as_ref().unwrap().sandbox);
-            self.history.push(format!("start {container}"));
-            self.containers[index].1.state = ContainerState::Running { started: self.now };
-        }
-        let works = fate == Fate::Works;
-        let error = (!works).then(|| Refusal::new("RunContainerError", "no answer"));
-        Input::Launched { container, made: works.then(|| self.look_at(Live::Container(id))), error }
+    fn start(&mut self, id: &ContainerId) -> Result<(), Error> {
+        let is_new = |status: &ContainerStatus| status.id == *id && status.state == ContainerState::Created;
+        let index = self.containers.iter().position(|(_, status)| is_new(status));
+        let index = index.ok_or_else(|| Error::Failed("gone, or started before".to_owned()))?;
+        let mark = self.containers[index].0.clone();
+        self.check_start(name(&mark), sandbox_of(&mark));
+        self.history.push(format!("start {}", name(&mark)));
+        self.has_run.push(name(&mark).to_owned());
+        self.containers[index].1.state = ContainerState::Running { started: self.now };
+        Ok(())
     }
 
     fn check_start(&self, container: &str, sandbox: &SandboxId) {
         assert_eq!(self.running_id(container), None, "two instances of {container}");
+        let is_side = self.pod.init_containers().iter().any(|init| init.name == container && is_sidecar(init));
+        if self.pod.restart_policy() == RestartPolicy::Never
+            && !is_side
+            && !self.edited.iter().any(|it| it == container)
+        {
+            assert!(!self.has_run.iter().any(|it| it == container), "{container} runs again under Never");
+        }
         for init in self.pod.init_containers().iter().take_while(|init| init.name != container) {
             let here = |mark: &Mark| name(mark) == init.name && mark.container.as_ref().unwrap().sandbox == *sandbox;
-            let had_its_turn = self.containers.iter().filter(|(mark, _)| here(mark)).any(|(_, run)| match &run.state {
+            let had_its_turn = self.all_runs().filter(|(mark, _)| here(mark)).any(|(_, run)| match &run.state {
                 ContainerState::Exited(exit) => exit.code == 0 || is_sidecar(init),
                 ContainerState::Running { .. } => is_sidecar(init),
                 _ => false,
@@ -278,7 +365,6 @@ impl World {
         }
         let is_plain =
             |name: &&str| self.pod.init_containers().iter().any(|init| init.name == *name && !is_sidecar(init));
-        let is_side = self.pod.init_containers().iter().any(|init| init.name == container && is_sidecar(init));
         assert!(is_side || !self.running().iter().any(is_plain), "{container} started beside an init container");
     }
 

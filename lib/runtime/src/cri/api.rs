@@ -1,7 +1,6 @@
 //! The generated gRPC clients, the connection, and what its errors mean.
 
 use std::error::Error as _;
-use std::path::Path;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
@@ -11,6 +10,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 use crate::interface::{DEADLINE, within};
+use crate::options::socket_path;
 use crate::{Error, Result};
 
 macro_rules! generated {
@@ -33,16 +33,18 @@ const LARGEST_ANSWER: usize = 40 << 20;
 
 /// Connects again by itself after a break.
 #[derive(Clone)]
-pub(super) struct Connection(pub Channel);
+pub(crate) struct Connection(pub Channel);
 
 impl Connection {
-    pub(super) fn new(socket: &Path) -> Self {
-        let socket = socket.to_owned();
+    pub(crate) fn to(endpoint: &str) -> Result<Self> {
+        let advice = "give --container-runtime-endpoint as unix://PATH";
+        let unusable = || Error::Failed(format!("{endpoint:?} is not a CRI endpoint; {advice}"));
+        let socket = socket_path(endpoint).ok_or_else(unusable)?.to_owned();
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
             async move { UnixStream::connect(socket).await.map(TokioIo::new) }
         });
-        Self(Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector))
+        Ok(Self(Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)))
     }
 
     pub(super) fn runtime(&self) -> v1::runtime_service_client::RuntimeServiceClient<Channel> {
@@ -51,6 +53,11 @@ impl Connection {
 
     pub(super) fn images(&self) -> v1::image_service_client::ImageServiceClient<Channel> {
         v1::image_service_client::ImageServiceClient::new(self.0.clone()).max_decoding_message_size(LARGEST_ANSWER)
+    }
+
+    pub(crate) async fn start(&self, id: &str) -> Result<()> {
+        let request = v1::StartContainerRequest { container_id: id.to_owned() };
+        self.runtime().start_container(request).await.map(drop).map_err(convert)
     }
 
     pub(super) async fn container(&self, id: &str) -> Result<Option<v1::ContainerStatus>> {

@@ -24,12 +24,14 @@ use mesolet_daemon::http::cause;
 use mesolet_pod::Bytes;
 use tonic::Code;
 
-use self::api::{Connection, ask, ask_about, unless, v1};
+pub(crate) use self::api::Connection;
+use self::api::{ask, ask_about, unless, v1};
 use self::state::State;
 use crate::interface::{DEADLINE, whole_seconds, within};
 use crate::network::range::Range;
 use crate::options::socket_path;
 use crate::pause::PauseImage;
+use crate::starter::{Client, Starter};
 use crate::{
     CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
     Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec,
@@ -41,6 +43,7 @@ const POLL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Cri {
     connection: Connection,
+    starter: Starter,
     info: RuntimeInfo,
     lowest_oom_score: i32,
     pause: PauseImage,
@@ -54,12 +57,7 @@ pub(crate) struct Cri {
 impl Cri {
     pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
         options.network.check()?;
-        let socket = socket_path(endpoint).ok_or_else(|| {
-            Error::Failed(format!(
-                "{endpoint:?} is not a CRI endpoint; give --container-runtime-endpoint as unix://PATH"
-            ))
-        })?;
-        let connection = Connection::new(socket);
+        let connection = Connection::to(endpoint)?;
         let version = connection.runtime().version(v1::VersionRequest {}).await.map_err(|status| {
             Error::Unavailable(match status.code() {
                 Code::Unimplemented => {
@@ -91,8 +89,9 @@ impl Cri {
                 cni_conf_dir: cni_conf_dir(&state, options)?,
                 cni_bin_dirs: state.cni_bin_dirs(),
             },
+            starter: Starter::new(endpoint, Client::Cri(connection.clone())),
             connection,
-            lowest_oom_score: daemon::Limits::of(Some(socket)).lowest_oom_score,
+            lowest_oom_score: daemon::Limits::of(socket_path(endpoint)).lowest_oom_score,
             pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
             providing: Default::default(),
@@ -124,11 +123,11 @@ fn cni_conf_dir(state: &State, options: &Options) -> Result<PathBuf> {
     }
 }
 
-/// containerd refuses to remove a container that another call is starting or removing.
-async fn when_free<F: Future<Output = Result<()>>>(what: &str, remove: impl Fn() -> F) -> Result<()> {
+/// containerd refuses to start or remove a container that another call is starting or removing.
+async fn when_free<F: Future<Output = Result<()>>>(what: &str, call: impl Fn() -> F) -> Result<()> {
     let attempts = async {
         loop {
-            match remove().await {
+            match call().await {
                 Err(Error::Failed(cause))
                     if cause.contains("in removing state") || cause.contains("in starting state") =>
                 {
@@ -178,6 +177,7 @@ impl Runtime for Cri {
         sandbox: &SandboxSpec,
         spec: &ContainerSpec,
     ) -> Result<ContainerId> {
+        self.starter.prepare().await;
         let user = match (&spec.security.user, spec.security.group) {
             (None, Some(_)) => self.inspect_image(&spec.image_id).await?.and_then(|image| image.user),
             (user, _) => user.clone(),
@@ -196,8 +196,7 @@ impl Runtime for Cri {
     }
 
     async fn start_container(&self, id: &ContainerId) -> Result<()> {
-        let request = v1::StartContainerRequest { container_id: id.0.clone() };
-        ask("start a container", self.connection.runtime().start_container(request)).await.map(drop)
+        when_free("start a container", || self.starter.start(id)).await
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {

@@ -26,7 +26,7 @@ const NO_TIMEOUT: u64 = u32::MAX as u64;
 pub(super) const NOT_FOUND: u16 = 404;
 pub(super) const CONFLICT: u16 = 409;
 
-pub(super) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)> {
+pub(crate) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)> {
     let unavailable = |error: ApiError| match error {
         ApiError::SocketNotFoundError(_) => Error::Unavailable("No such file or directory".into()),
         error => Error::Unavailable(cause(&error)),
@@ -63,7 +63,7 @@ pub(super) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)>
 }
 
 /// Opens connections for a process's streams. bollard's own would take a terminal's Ctrl-A for the start of a frame.
-pub(super) enum Dialer {
+pub(crate) enum Dialer {
     Unix(PathBuf),
     Tcp(String),
     Tls(String, tls::Files),

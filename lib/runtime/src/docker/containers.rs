@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use super::client::{self, CONFLICT, convert, found};
 use super::labels::{self, Stored};
 use super::{Docker, create};
+use crate::interface::{DEADLINE, within};
 use crate::{
     ContainerId, ContainerSpec, ContainerState, ContainerStatus, Error, Exit, Result, SandboxId, SandboxSpec, oom,
 };
@@ -36,18 +37,22 @@ impl Docker {
     }
 
     pub(super) async fn launch(&self, id: &ContainerId) -> Result<()> {
-        if !self.relays.knows(id) && !self.register(id, None).await? {
+        if !self.relays.knows(id) && !within(DEADLINE, "inspect a container", self.register(id, None)).await? {
             return Err(Error::Failed(format!("the container {id} no longer exists")));
         }
         // Also if this call gets no answer or is dropped, since the container may start all the same.
         let _relay = self.relays.start_on_drop(id);
         let outcome = match self.relays.create_file(id) {
-            Ok(()) => self.api.start_container(&id.0, None).await.map_err(convert),
+            Ok(()) => self.starter.start(id).await,
             failure => failure,
         };
         if let Err(Error::Failed(refusal)) = &outcome {
-            self.relays.forget(id);
             self.refusals.lock().insert(id.clone(), refusal.clone());
+            // An earlier call may have started it, and then it has a log.
+            let found = within(DEADLINE, "inspect a container", client::inspect(&self.api, &id.0)).await?;
+            if found.and_then(|details| details.state).is_none_or(|state| state.status == Some(Status::CREATED)) {
+                self.relays.forget(id);
+            }
         }
         outcome
     }
@@ -120,6 +125,14 @@ impl Docker {
                 answer => return found(answer).map(drop),
             }
         }
+    }
+}
+
+/// Docker would run a container again that has exited. Inspecting one waits for a start that is under way.
+pub(crate) async fn start_once(api: &bollard::Docker, id: &str) -> Result<()> {
+    match client::inspect(api, id).await?.and_then(|details| details.state) {
+        Some(state) if !is_unstarted(&state) => Err(Error::Failed(format!("the container {id} was started before"))),
+        _ => api.start_container(id, None).await.map_err(convert),
     }
 }
 

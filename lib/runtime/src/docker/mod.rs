@@ -30,11 +30,14 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use mesolet_pod::Bytes;
 
+pub(crate) use self::client::connect;
+pub(crate) use self::containers::start_once;
 use self::logs::Relays;
 use crate::interface::{DEADLINE, whole_seconds, within};
 use crate::network::attachment::Cni;
 use crate::options::socket_path;
 use crate::pause::PauseImage;
+use crate::starter::{Client, Starter};
 use crate::{
     CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listed,
     Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
@@ -44,6 +47,7 @@ use crate::{
 pub(crate) struct Docker {
     api: bollard::Docker,
     dialer: client::Dialer,
+    starter: Starter,
     info: RuntimeInfo,
     limits: daemon::Limits,
     pause: PauseImage,
@@ -86,6 +90,7 @@ impl Docker {
         };
         Ok(Self {
             relays: Relays::new(api.clone()),
+            starter: Starter::new(endpoint, Client::Docker(api.clone())),
             api,
             dialer,
             info,
@@ -134,11 +139,12 @@ impl Runtime for Docker {
         sandbox: &SandboxSpec,
         spec: &ContainerSpec,
     ) -> Result<ContainerId> {
+        self.starter.prepare().await;
         within(DEADLINE, "create a container", self.make_container(id, sandbox, spec)).await
     }
 
     async fn start_container(&self, id: &ContainerId) -> Result<()> {
-        within(DEADLINE, "start a container", self.launch(id)).await
+        self.launch(id).await
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {

@@ -57,9 +57,7 @@ impl Cni {
     /// On failure the caller must still call [`detach`].
     pub(crate) async fn attach(&self, network: Network, spec: &SandboxSpec, sandbox: &str, pid: i64) -> Result<()> {
         // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
-        if let Some(record) = read(&spec.state_dir)? {
-            detach(&spec.state_dir, &record.request.sandbox, None).await?;
-        }
+        release_network(&spec.state_dir).await?;
         let args = format!(
             "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={sandbox};K8S_POD_UID={}",
             spec.pod.namespace, spec.pod.name, spec.uid
@@ -86,6 +84,14 @@ pub(crate) async fn detach(state_dir: &Path, sandbox: &str, pid: Option<i64>) ->
     match fs::remove_file(path(state_dir)) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(failure("remove", state_dir, error)),
         _ => Ok(()),
+    }
+}
+
+/// For a pod with no sandbox left: releases the address and host ports of one that someone else removed.
+pub async fn release_network(state_dir: &Path) -> Result<()> {
+    match read(state_dir)? {
+        Some(record) => detach(state_dir, &record.request.sandbox, None).await,
+        None => Ok(()),
     }
 }
 

@@ -1,0 +1,225 @@
+//! Starts containers from a second process, so that a start outlives its caller.
+//!
+//! A runtime cancels a call whose connection closes. containerd then kills the container, which may already have
+//! done part of its work, and reports `StartError`; Docker does much the same from version 23. So the call is made by
+//! this program run again under another name. That process sees each start through, whether its parent dies, freezes
+//! or gives up waiting, and exits when it has no parent and no start left.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::{ExitCode, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures::stream::FuturesUnordered;
+use futures::{SinkExt, StreamExt};
+use nix::sys::signal::{SigSet, Signal};
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::sync::{Mutex, OnceCell, mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio_util::codec::{Framed, LinesCodec};
+
+use crate::interface::{DEADLINE, within};
+use crate::{ContainerId, Error, Kind, Result, cri, docker};
+
+const NAME: &str = "mesolet-starter";
+/// The process stays this long after its last start, so that a pod's containers share one.
+const IDLE: Duration = Duration::from_secs(1);
+const QUEUED_CALLS: usize = 64;
+
+static ENABLED: AtomicBool = AtomicBool::new(false);
+
+/// Both ends are the same program, so the messages need no version.
+#[derive(Serialize, Deserialize)]
+struct Request {
+    number: u64,
+    container: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Response {
+    number: u64,
+    result: Result<()>,
+}
+
+type Call = (ContainerId, oneshot::Sender<Result<()>>);
+
+/// A connection to the runtime.
+#[derive(Clone)]
+pub(crate) enum Client {
+    Docker(bollard::Docker),
+    Cri(cri::Connection),
+}
+
+impl Client {
+    async fn connect(kind: Kind, endpoint: &str) -> Result<Self> {
+        match kind {
+            Kind::Docker => docker::connect(endpoint).await.map(|(api, _)| Self::Docker(api)),
+            Kind::Cri => cri::Connection::to(endpoint).map(Self::Cri),
+        }
+    }
+
+    /// It has no deadline, since giving up would cancel the start.
+    async fn start(&self, id: &str) -> Result<()> {
+        match self {
+            Self::Docker(api) => docker::start_once(api, id).await,
+            Self::Cri(connection) => connection.start(id).await,
+        }
+    }
+}
+
+/// The caller's side.
+pub(crate) struct Starter {
+    endpoint: String,
+    /// For when there can be no second process.
+    own: Client,
+    processes: Mutex<Processes>,
+}
+
+#[derive(Default)]
+struct Processes {
+    current: Option<mpsc::Sender<Call>>,
+    relays: JoinSet<()>,
+}
+
+impl Starter {
+    pub(crate) fn new(endpoint: &str, own: Client) -> Self {
+        Self { endpoint: endpoint.to_owned(), own, processes: Mutex::default() }
+    }
+
+    /// Lets the process come up while a container is being created.
+    pub(crate) async fn prepare(&self) {
+        self.process().await;
+    }
+
+    pub(crate) async fn start(&self, id: &ContainerId) -> Result<()> {
+        let call = async {
+            let (answer, answered) = oneshot::channel();
+            let mut call = (id.clone(), answer);
+            // A process that has just gone idle takes no more calls.
+            loop {
+                let Some(process) = self.process().await else { return self.own.start(&id.0).await };
+                match process.send(call).await {
+                    Ok(()) => break,
+                    Err(unsent) => call = unsent.0,
+                }
+            }
+            answered.await.unwrap_or_else(|_| Err(Error::Unavailable(format!("{NAME} died during the start"))))
+        };
+        let result = within(DEADLINE, "start a container", call).await;
+        if matches!(result, Err(Error::Unavailable(_))) {
+            // It may be the process that hangs, so later starts get a new one.
+            self.processes.lock().await.current = None;
+        }
+        result
+    }
+
+    async fn process(&self) -> Option<mpsc::Sender<Call>> {
+        let mut processes = self.processes.lock().await;
+        if ENABLED.load(Ordering::Relaxed) && processes.current.as_ref().is_none_or(mpsc::Sender::is_closed) {
+            let warn =
+                |error: &io::Error| tracing::warn!("cannot run {NAME}, so a crash would cancel a start: {error}");
+            let (child, socket) = self.spawn().inspect_err(warn).ok()?;
+            let (sender, calls) = mpsc::channel(QUEUED_CALLS);
+            while processes.relays.try_join_next().is_some() {}
+            processes.relays.spawn(relay(child, socket, calls));
+            processes.current = Some(sender);
+        }
+        processes.current.clone()
+    }
+
+    fn spawn(&self) -> io::Result<(Child, UnixStream)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let kind = if matches!(self.own, Client::Docker(_)) { "docker" } else { "cri" };
+        // The program's own name may be gone, replaced or in another mount namespace.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0(NAME).args([kind, &self.endpoint]).process_group(0);
+        command.stdin(OwnedFd::from(theirs.into_std()?)).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok((command.spawn()?, ours))
+    }
+}
+
+/// Passes calls to one process and its answers back, until it is idle or dead.
+async fn relay(mut child: Child, socket: UnixStream, mut calls: mpsc::Receiver<Call>) {
+    let mut socket = Framed::new(socket, LinesCodec::new());
+    let (mut pending, mut number, mut open) = (BTreeMap::new(), 0, true);
+    while open || !pending.is_empty() {
+        tokio::select! {
+            call = calls.recv(), if open => match call {
+                Some((ContainerId(container), answer)) => {
+                    number += 1;
+                    pending.insert(number, answer);
+                    send(&mut socket, &Request { number, container }).await;
+                }
+                None => open = false,
+            },
+            response = receive::<Response>(&mut socket) => match response {
+                Some(Response { number, result }) => _ = pending.remove(&number).map(|answer| answer.send(result)),
+                None => break,
+            },
+            () = tokio::time::sleep(IDLE), if pending.is_empty() => calls.close(),
+        }
+    }
+    drop((socket, calls, pending));
+    _ = child.wait().await;
+}
+
+/// A failure means that the other end has gone, which the next read finds.
+async fn send(socket: &mut Framed<UnixStream, LinesCodec>, message: &impl Serialize) {
+    _ = socket.send(serde_json::to_string(message).unwrap_or_default()).await;
+}
+
+/// Cancel-safe.
+async fn receive<T: serde::de::DeserializeOwned>(socket: &mut Framed<UnixStream, LinesCodec>) -> Option<T> {
+    serde_json::from_str(&socket.next().await?.ok()?).ok()
+}
+
+/// Call this first in `main`, and exit with the code if there is one: this process was then run to start containers.
+/// A program that never calls it starts them itself.
+pub fn run_if_starter() -> Option<ExitCode> {
+    ENABLED.store(true, Ordering::Relaxed);
+    let mut args = std::env::args_os();
+    args.next().filter(|name| name == NAME)?;
+    let kind = if args.next()? == "docker" { Kind::Docker } else { Kind::Cri };
+    let endpoint = args.next()?.into_string().ok()?;
+    // A service manager sends these to every process of the service that it stops.
+    _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block();
+    _ = nix::sys::prctl::set_name(c"mesolet-starter");
+    let tasks = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    Some(
+        tasks
+            .and_then(|tasks| tasks.block_on(serve(kind, &endpoint)))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
+    )
+}
+
+async fn serve(kind: Kind, endpoint: &str) -> io::Result<()> {
+    let socket = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    socket.set_nonblocking(true)?;
+    let mut socket = Framed::new(UnixStream::from_std(socket)?, LinesCodec::new());
+    let connection = OnceCell::new();
+    let connect = || connection.get_or_try_init(|| within(DEADLINE, "connect", Client::connect(kind, endpoint)));
+    let start = async |Request { number, container }| Response {
+        number,
+        result: async { connect().await?.start(&container).await }.await,
+    };
+    // Ahead of the first request, which tries again if this fails.
+    let mut connecting = FuturesUnordered::from_iter([connect()]);
+    let mut starts = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            Some(_) = connecting.next() => {}
+            Some(response) = starts.next() => send(&mut socket, &response).await,
+            request = receive(&mut socket) => match request {
+                Some(request) => starts.push(start(request)),
+                None => break,
+            },
+        }
+    }
+    drop(connecting);
+    starts.count().await;
+    Ok(())
+}
