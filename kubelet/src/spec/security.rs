@@ -40,9 +40,6 @@ pub(super) fn of(context: &PodContext<'_>, container: &Container, image: &Image)
     let privileged = is_privileged(container);
     let paths = |paths: &[&str]| paths.iter().filter(|_| !privileged).map(|&path| path.to_owned()).collect();
     let capabilities = own.capabilities.unwrap_or_default();
-    let names = |names: Option<Vec<String>>| {
-        names.iter().flatten().map(|name| name.to_uppercase().trim_start_matches("CAP_").to_owned()).collect()
-    };
     let seccomp = own.seccomp_profile.or(of_pod.seccomp_profile).map_or(Profile::Unconfined, |seccomp| {
         let file = || context.node.root_dir().join("seccomp").join(seccomp.localhost_profile.unwrap_or_default());
         profile(&seccomp.type_, file)
@@ -57,8 +54,8 @@ pub(super) fn of(context: &PodContext<'_>, container: &Container, image: &Image)
             .chain(of_pod.supplemental_groups.into_iter().flatten())
             .collect(),
         privileged,
-        add_capabilities: names(capabilities.add),
-        drop_capabilities: names(capabilities.drop),
+        add_capabilities: added(capabilities.add.unwrap_or_default()),
+        drop_capabilities: dropped(capabilities.drop.unwrap_or_default()),
         read_only_root: own.read_only_root_filesystem == Some(true),
         no_new_privileges: own.allow_privilege_escalation == Some(false),
         seccomp,
@@ -66,6 +63,17 @@ pub(super) fn of(context: &PodContext<'_>, container: &Container, image: &Image)
         masked_paths: paths(&MASKED),
         read_only_paths: paths(&READ_ONLY),
     })
+}
+
+/// containerd puts `CAP_` before every name, so upstream grants nothing for one that has it already. A policy that
+/// forbids `NET_ADMIN` relies on that.
+fn added(names: Vec<String>) -> Vec<String> {
+    names.iter().map(|name| name.to_uppercase()).filter(|name| !name.starts_with("CAP_")).collect()
+}
+
+/// Upstream ignores `CAP_` names here too. They are dropped all the same, which can only be safer.
+fn dropped(names: Vec<String>) -> Vec<String> {
+    names.iter().map(|name| name.to_uppercase().trim_start_matches("CAP_").to_owned()).collect()
 }
 
 fn check_not_root(user: Option<i64>, image_user: &User) -> Result<(), String> {

@@ -45,7 +45,22 @@ fn security_contexts_reach_the_process(machine: &Machine) {
         {"name": "nobody", "sh": "id -g", "securityContext": {"runAsUser": 65534}},
         {"name": "image-root", "securityContext": {"runAsNonRoot": true}},
     ]}));
+    let spelt = |name: &str, add: &[&str], drop: &[&str]| {
+        let capabilities = json!({"add": add, "drop": drop});
+        json!({"name": name, "sh": "grep CapEff /proc/self/status | cut -f2", "securityContext": {"capabilities": capabilities}})
+    };
+    site.run(
+        "spelt",
+        json!({"restartPolicy": "Never", "containers": [
+            spelt("prefixed", &["CAP_NET_ADMIN", "cap_sys_admin", "CAP_ALL", "kill"], &["all"]),
+            spelt("all-both", &["ALL", "CHOWN", "KILL"], &["ALL", "kill"]),
+            spelt("dropped", &[], &["CAP_CHOWN", "dac_override"]),
+        ]}),
+    );
 
+    let granted = ["prefixed", "all-both", "dropped"].map(|container| site.output("spelt", container));
+    assert_eq!(granted, ["0000000000000020", "0000000000000001", "00000000a80425f8"]);
+    site.wait_for_event("spelt", "Warning IgnoredField: spec.containers[0].securityContext.capabilities.add: ");
     assert_eq!(
         site.output("strict", "inherits"),
         "1000 2000 3000 0000000000000000 0000000000000400 1 2\n1 40000 40999"

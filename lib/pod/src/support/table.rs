@@ -39,6 +39,10 @@ fn is_device(resource: &str) -> bool {
     resource.starts_with("hugepages-") || resource.starts_with("nvidia.com/") || resource.to_lowercase().contains("gpu")
 }
 
+fn has_no_prefix(capabilities: &Field) -> bool {
+    capabilities.items().all(|name| !name.text().to_uppercase().starts_with("CAP_"))
+}
+
 fn is_address(field: &Field) -> bool {
     field.text().parse::<std::net::IpAddr>().is_ok()
 }
@@ -219,7 +223,16 @@ static SECURITY: Section = Section {
     ],
 };
 
-static CAPABILITIES: Section = whole("Capabilities", &["add", "drop"], &[]);
+static CAPABILITIES: Section = Section {
+    name: "Capabilities",
+    carried_out: &["drop"],
+    nested: &[],
+    exceptions: &[warned(
+        &["add"],
+        Unless("no name starts with `CAP_`", has_no_prefix),
+        "as in Kubernetes, a name that starts with CAP_ grants nothing; write NET_ADMIN for CAP_NET_ADMIN",
+    )],
+};
 static PROFILE: Section = whole("Profile", &["localhostProfile", "type"], &[]);
 
 static LIFECYCLE: Section = Section {
