@@ -206,7 +206,7 @@ async fn serve(
             }
             () = tokio::time::sleep_until(next_survey), if surveys.is_empty() => {
                 next_survey = Instant::now() + host.settings().sync_period();
-                surveys.push(leftovers::survey(&tools));
+                surveys.push(tools.tree.confine_all().then(|()| leftovers::survey(&tools)));
             }
             Some(found) = surveys.next() => match found {
                 Ok(found) => pods.compare(found),

@@ -9,6 +9,7 @@ use serde_json::json;
 on_both_runtimes!(
     each_pod_has_its_weight_and_limits_at_the_level_of_its_class,
     the_kernel_holds_a_contained_pod_to_its_memory_and_processes,
+    nothing_swaps_and_on_v2_a_container_that_runs_out_of_memory_dies_whole,
     at_the_ceiling_the_pod_furthest_over_its_request_is_evicted,
     under_mesos_the_tree_follows_its_share_and_dies_with_the_executor,
 );
@@ -134,6 +135,43 @@ fn the_kernel_holds_a_contained_pod_to_its_memory_and_processes(machine: &Machin
     let forks = kubelet.wait_for_status("forks", "/phase", "Failed");
     let end = &forks["status"]["containerStatuses"][0]["state"]["terminated"];
     assert!(end["message"].as_str().is_some_and(|message| message.contains("can't fork")), "{end}");
+}
+
+fn nothing_swaps_and_on_v2_a_container_that_runs_out_of_memory_dies_whole(machine: &Machine) {
+    let kubelet = machine.start_kubelet(&["--pods-memory-ceiling=512Mi", "--sync-frequency=2s"]);
+    let limited = json!({"limits": {"memory": "32Mi"}});
+    let hog = "dd if=/dev/zero of=/dev/null bs=200M count=1; echo survived >/dev/termination-log";
+    let containers = json!([{"resources": limited}, {"name": "hog", "sh": hog, "resources": limited}]);
+    kubelet.add("p", json!({"restartPolicy": "Never", "containers": containers}));
+    let code = if is_v2() { 137 } else { 0 };
+    let status = kubelet.wait_for_status("p", "/containerStatuses/0/state/terminated/exitCode", code);
+    let end = &status["status"]["containerStatuses"][0]["state"]["terminated"];
+    // v1 has no way to kill a whole cgroup, upstream either.
+    assert_eq!(end["message"].as_str(), (!is_v2()).then_some("survived\n"), "{end}");
+
+    let container = Cgroup::of(&machine.wait_for_container("p-node1", "main"));
+    let (pod, tree) = (container.parent(), container.parent().parent().parent());
+    let assert_no_swap = || {
+        for (cgroup, memory) in [(&container, 32 * MIB), (&pod, 64 * MIB), (&tree, 512 * MIB)] {
+            let wanted = if is_v2() { 0 } else { memory }.to_string();
+            wait_for(&format!("{cgroup:?} to have no swap"), || {
+                cgroup.read("memory.memsw.limit_in_bytes", "memory.swap.max") == wanted
+            });
+        }
+    };
+    assert_no_swap();
+    if uses_systemd() {
+        machine.output(machine.command("systemctl").arg("daemon-reload")).success();
+        assert_no_swap();
+    }
+    if is_v2() {
+        wait_for("the container to be one group", || container.read("", "memory.oom.group") == "1");
+        assert_eq!(pod.read("", "memory.oom.group"), "0");
+    }
+
+    drop(kubelet);
+    let _kubelet = machine.start_kubelet(&["--pods-memory-ceiling=600Mi"]);
+    wait_for("the ceiling to rise", || tree.memory() == Some(600 * MIB));
 }
 
 fn at_the_ceiling_the_pod_furthest_over_its_request_is_evicted(machine: &Machine) {

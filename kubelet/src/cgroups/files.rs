@@ -4,12 +4,14 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use mesolet_pod::Bytes;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::limits::Limits;
 
 const MOUNT: &str = "/sys/fs/cgroup";
+const MEMORY_AND_SWAP: &str = "memory.memsw.limit_in_bytes";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
 #[derive(Debug)]
@@ -89,6 +91,7 @@ impl Hierarchies {
             let quota = limits.quota.map(|quota| format!("{} {}", quota.quota_micros, quota.period_micros));
             bound("cpu", "cpu.max", quota, "max")?;
             bound("memory", "memory.max", memory, "max")?;
+            set("memory", "memory.swap.max", "0".to_owned()).or_else(unless_gone)?;
         } else {
             set("cpu", "cpu.shares", limits.shares.to_string())?;
             // The kernel checks quota over period against the children's at each write, so lift it for a new period.
@@ -102,6 +105,28 @@ impl Hierarchies {
             bound("memory", "memory.limit_in_bytes", memory, "-1")?;
         }
         bound("pids", "pids.max", limits.processes.map(|limit| limit.to_string()), "max")
+    }
+
+    /// On v1 the limit of memory cannot be raised above that of memory and swap together.
+    pub(super) fn lift_swap_limit(&self, cgroup: &Path) -> io::Result<()> {
+        write(&self.dir("memory", cgroup).join(MEMORY_AND_SWAP), "-1").or_else(unless_gone)
+    }
+
+    /// On v1, makes swap count against the limit of memory. systemd has no property for that.
+    pub(super) fn limit_swap(&self, cgroup: &Path, memory: Bytes) -> io::Result<()> {
+        let dir = self.dir("memory", cgroup);
+        // The first must be set before the second, and systemd may not have got to it yet.
+        let mut files = ["memory.limit_in_bytes", MEMORY_AND_SWAP].into_iter();
+        files.try_for_each(|file| write(&dir.join(file), &memory.0.to_string()).or_else(unless_gone))
+    }
+
+    /// On v2, makes an out-of-memory kill take a container of this pod whole, and keeps it out of swap. A container
+    /// may end at any moment, so failures are passed over.
+    pub(super) fn confine_containers(&self, pod: &Path) {
+        for container in children(&self.dir("memory", pod)) {
+            _ = write(&container.join("memory.oom.group"), "1");
+            _ = write(&container.join("memory.swap.max"), "0");
+        }
     }
 
     /// Sends SIGKILL to all in and below the cgroup, and says whether there was anyone.

@@ -10,6 +10,7 @@ mod systemd;
 mod usage;
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,6 +36,8 @@ const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosCl
 const DRIVERS: [CgroupDriver; 2] = [CgroupDriver::Cgroupfs, CgroupDriver::Systemd];
 /// How long killed processes may take to go. Only one that is stuck in the kernel needs longer.
 const DYING: Duration = Duration::from_secs(10);
+/// Well below the time between runc's making a container's cgroup and running its program.
+const CONFINE_POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "cgroups")]
@@ -151,6 +154,38 @@ impl PodTree {
         Ok(uids.into_iter().collect())
     }
 
+    /// Runs `start`, and gives the pod's new container its `memory.oom.group` before its program can run out of memory.
+    /// That is for Docker, which has no setting for it.
+    pub(crate) async fn confine_during<T>(&self, uid: &PodUid, pod: &Pod, start: impl Future<Output = T>) -> T {
+        if !self.files.v2 {
+            return start.await;
+        }
+        let path = self.name.pod(QosClass::of(pod), uid).path();
+        let poll = async || -> Infallible {
+            loop {
+                self.confine(vec![path.clone()]).await;
+                tokio::time::sleep(CONFINE_POLL).await;
+            }
+        };
+        let started = tokio::select! { started = start => started, never = poll() => match never {} };
+        self.confine(vec![path]).await;
+        started
+    }
+
+    /// For containers that an earlier process started, and those whose `memory.oom.group` systemd reset as it reloaded.
+    pub(crate) async fn confine_all(&self) {
+        if self.files.v2 {
+            let uids = self.pods().unwrap_or_default();
+            self.confine(uids.iter().flat_map(|uid| CLASSES.map(|class| self.name.pod(class, uid).path())).collect())
+                .await;
+        }
+    }
+
+    async fn confine(&self, pods: Vec<PathBuf>) {
+        let files = self.files.clone();
+        _ = spawn_blocking(move || pods.iter().for_each(|pod| files.confine_containers(pod))).await;
+    }
+
     /// All pods together.
     pub(crate) fn whole(&self) -> Cgroup<'_> {
         Cgroup { files: &self.files, path: self.name.path() }
@@ -162,6 +197,9 @@ impl PodTree {
 
     async fn set(&self, name: &Name, limits: Limits) -> io::Result<()> {
         let by_systemd = name.driver == CgroupDriver::Systemd;
+        if !self.files.v2 {
+            self.files.lift_swap_limit(&name.path())?;
+        }
         if by_systemd {
             systemd::ensure(&name.spelt(), &limits, self.files.v2).await?;
         }
@@ -169,11 +207,15 @@ impl PodTree {
         spawn_blocking(move || {
             // systemd makes the directory a moment after it answers; from here on it must be found.
             files.create(&path)?;
-            if by_systemd {
-                return Ok(());
+            if !by_systemd {
+                files.enable_controllers(&path)?;
+                files.apply(&path, &limits)?;
             }
-            files.enable_controllers(&path)?;
-            files.apply(&path, &limits)
+            // The kernel refuses if more is in memory and swap already, which must not keep a pod from being adopted.
+            if let Some(Err(error)) = limits.memory.filter(|_| !files.v2).map(|bytes| files.limit_swap(&path, bytes)) {
+                tracing::warn!("a memory limit does not cover swap: {error}");
+            }
+            Ok(())
         })
         .await?
     }

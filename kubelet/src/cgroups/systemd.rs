@@ -163,6 +163,7 @@ impl Wire {
             (if v2 { "MemoryMax" } else { "MemoryLimit" }, limits.memory.map_or(INFINITY, |bytes| bytes.0)),
             ("TasksMax", limits.processes.unwrap_or(INFINITY)),
         ];
+        numbers.extend(v2.then_some(("MemorySwapMax", 0)));
         // Unknown to systemd before 242, so sent only when it matters.
         let period = limits.quota.map(|quota| quota.period_micros).filter(|period| *period != DEFAULT_PERIOD_MICROS);
         numbers.extend(period.map(|period| ("CPUQuotaPeriodUSec", period)));

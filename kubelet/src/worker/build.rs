@@ -148,8 +148,10 @@ impl Errand {
 
     /// `checkpointed` says whether the next process would know of this start. If not, it might run the container again.
     pub(super) async fn start(&self, container: String, id: ContainerId, checkpointed: Result<(), String>) -> Input {
+        let (runtime, tree) = (&self.host().runtime, &self.tools.tree);
         let result = match checkpointed {
-            Ok(()) => self.host().runtime.start_container(&id).await,
+            Ok(()) if runtime.sets_oom_group() => runtime.start_container(&id).await,
+            Ok(()) => tree.confine_during(self.bundle.uid(), self.pod(), runtime.start_container(&id)).await,
             Err(cause) => Err(Error::Failed(cause)),
         };
         if result.is_ok() {

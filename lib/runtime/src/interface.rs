@@ -51,6 +51,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[async_trait]
 pub trait Runtime: Send + Sync {
     fn info(&self) -> &RuntimeInfo;
+    /// Whether, on cgroup v2, a container starts with `memory.oom.group` set.
+    fn sets_oom_group(&self) -> bool;
 
     /// Creates and starts a sandbox, network included. A refusal leaves nothing behind.
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus>;

@@ -5,6 +5,7 @@ use mesolet_pod::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::api::v1;
+use super::memory;
 use crate::network::ports;
 use crate::spec::signed;
 use crate::{
@@ -84,13 +85,14 @@ pub(super) fn container_config(
         stdin_once: spec.stdin_once,
         tty: spec.tty,
         linux: Some(v1::LinuxContainerConfig {
-            resources: Some(v1::LinuxContainerResources {
+            resources: Some(memory::confine(v1::LinuxContainerResources {
                 cpu_period: resources.cpu_quota.map_or(0, |quota| signed(quota.period_micros)),
                 cpu_quota: resources.cpu_quota.map_or(0, |quota| signed(quota.quota_micros)),
                 cpu_shares: signed(resources.cpu_shares),
                 memory_limit_in_bytes: resources.memory_limit.map_or(0, |limit| signed(limit.0)),
                 oom_score_adj: resources.oom_score_adj.max(lowest_oom_score).into(),
-            }),
+                ..Default::default()
+            })),
             security_context: Some(v1::LinuxContainerSecurityContext {
                 capabilities: Some(v1::Capability {
                     add_capabilities: security.add_capabilities.clone(),

@@ -1,7 +1,7 @@
 //! The runtime interface on CRI v1.
 //!
 //! - `api`: the connection; `state`: what the runtime says of itself; `containerd`: the calls that CRI lacks.
-//! - `convert`: specs to requests, and answers to statuses.
+//! - `convert`: specs to requests, and answers to statuses; `memory`: the part that depends on the kernel.
 //! - `sandboxes`, `images`, `streams`, `events`: what takes more than one call.
 
 mod api;
@@ -9,6 +9,7 @@ mod containerd;
 mod convert;
 mod events;
 mod images;
+mod memory;
 mod sandboxes;
 mod state;
 mod streams;
@@ -144,6 +145,10 @@ async fn when_free<F: Future<Output = Result<()>>>(what: &str, call: impl Fn() -
 impl Runtime for Cri {
     fn info(&self) -> &RuntimeInfo {
         &self.info
+    }
+
+    fn sets_oom_group(&self) -> bool {
+        true
     }
 
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {

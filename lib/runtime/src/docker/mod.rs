@@ -117,6 +117,10 @@ impl Runtime for Docker {
         &self.info
     }
 
+    fn sets_oom_group(&self) -> bool {
+        false
+    }
+
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
         within(2 * DEADLINE, "run a sandbox", self.make_sandbox(spec)).await
     }
