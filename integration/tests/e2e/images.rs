@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 on_both_runtimes!(
     an_image_that_cannot_be_had_gives_upstreams_reason,
     credentials_come_from_a_secret_a_config_file_or_a_helper,
+    a_private_image_on_the_node_needs_credentials_that_can_pull_it,
     pods_share_a_pull_and_only_always_follows_a_moved_tag,
     collection_takes_only_unused_images_that_the_node_brought,
 );
@@ -99,6 +100,68 @@ fn credentials_come_from_a_secret_a_config_file_or_a_helper(machine: &Machine) {
         assert_shows(&kubelet, name, "team/app:1");
     }
     assert!(!kubelet.process().stderr().contains(Registry::PASSWORD));
+}
+
+fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Machine) {
+    const RECORDS: &str = "/var/lib/kubelet/image-pulls.json";
+    let registry = machine.start_registry();
+    let image = registry.push_with("team/app:1", b"private");
+    let add_owner = |kubelet: &Kubelet, name: &str, mut spec: Value| {
+        spec["imagePullSecrets"] = json!([{"name": name}]);
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name},
+            "type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": registry.docker_config()}});
+        kubelet.write(name, &format!("{}\n---\n{secret}", pod(name, spec)));
+    };
+    let assert_refused = |kubelet: &Kubelet, name: &str, image: &str, policy: &str| {
+        kubelet.add(name, showing(image, policy));
+        kubelet.wait_for_event(name, if policy == "Never" { "ErrImageNeverPull" } else { "Error: ErrImagePull" });
+        kubelet.remove(name);
+    };
+    let kubelet = machine.start_kubelet(&[]);
+    add_owner(&kubelet, "owner", json!({"containers": [{"image": image, "imagePullPolicy": "IfNotPresent"}]}));
+    let status = kubelet.wait_for_status("owner", "/phase", "Running")["status"]["containerStatuses"][0].take();
+    assert_refused(&kubelet, "by-tag", &image, "IfNotPresent");
+    assert_refused(&kubelet, "by-id", status["imageID"].as_str().unwrap(), "Never");
+    let stored = fs::read_to_string(RECORDS).unwrap();
+    assert!(!stored.contains(Registry::PASSWORD) && !stored.contains(Registry::USER), "{stored}");
+
+    drop(kubelet);
+    let other = "localhost/other:1";
+    let digest = match machine.runtime() {
+        Runtime::Docker => {
+            machine.output(machine.command("docker").args(["tag", &image, other])).success();
+            machine
+                .output(machine.command("docker").args(["inspect", "--format={{index .RepoDigests 0}}", &image]))
+                .stdout
+        }
+        Runtime::Cri => {
+            machine.output(machine.ctr(&["images", "tag", &image, other])).success();
+            images(machine).lines().find(|name| name.contains("team/app@")).unwrap().to_owned()
+        }
+    };
+    let kubelet = machine.start_kubelet(&[]);
+    assert_refused(&kubelet, "by-digest", digest.trim(), "IfNotPresent");
+    assert_refused(&kubelet, "by-other-tag", other, "Never");
+    add_owner(&kubelet, "colleague", showing(digest.trim(), "Never"));
+    assert_shows(&kubelet, "colleague", "private");
+
+    // Version 0.1 kept no such records. Its pods restart with no registry, and others must show their credentials.
+    drop(kubelet);
+    fs::remove_file(RECORDS).unwrap();
+    let kubelet = machine.start_kubelet(&[]);
+    registry.process().signal(Signal::SIGSTOP);
+    machine.kill(&machine.wait_for_container("owner-node1", "main"));
+    kubelet.wait_for_status("owner", "/containerStatuses/0/restartCount", 1);
+    registry.process().signal(Signal::SIGCONT);
+    assert_refused(&kubelet, "after-upgrade", &image, "IfNotPresent");
+
+    // What the node's own credentials can pull is every pod's.
+    let config = machine.write("home/.docker/config.json", registry.docker_config());
+    kubelet.add("node", showing(&image, "IfNotPresent"));
+    assert_shows(&kubelet, "node", "private");
+    fs::remove_file(config).unwrap();
+    kubelet.add("anyone", showing(&image, "Never"));
+    assert_shows(&kubelet, "anyone", "private");
 }
 
 fn pods_share_a_pull_and_only_always_follows_a_moved_tag(machine: &Machine) {

@@ -43,38 +43,47 @@ struct Entry {
     registrytoken: String,
 }
 
+/// Credentials from one of a pod's `imagePullSecrets`.
+pub(super) struct PullSecret {
+    pub(super) auth: RegistryAuth,
+    /// The Secret's namespace, name and UID. `None` if it has no UID, since anyone can then make another like it.
+    pub(super) identity: Option<String>,
+}
+
+const WARNING: &str = "FailedToRetrieveImagePullSecret";
+
 /// In the order in which to try them. What cannot be read raises a warning, since the pull may need none of it.
-pub(super) async fn find(
-    host: &Host,
-    pod: &Pod,
-    image: &Reference,
-    objects: &dyn Objects,
-    events: &Events,
-) -> Vec<RegistryAuth> {
-    let warn = |message| events.warning("FailedToRetrieveImagePullSecret", message);
+pub(super) async fn for_pod(pod: &Pod, image: &Reference, objects: &dyn Objects, events: &Events) -> Vec<PullSecret> {
     let (mut found, mut missing) = (Vec::new(), Vec::new());
     let names = pod.pod_spec().image_pull_secrets.iter().flatten().map(|secret| secret.name.as_str());
     for name in names.filter(|name| !name.is_empty()) {
-        match objects.secret(name).await {
-            Ok(Some(secret)) => match of_secret(&secret).and_then(|config| config.matching(image)) {
-                Ok(credentials) => found.extend(credentials),
-                Err(cause) => warn(format!("Image pull secret {name:?} cannot be used: {cause}")),
-            },
-            _ => missing.push(name),
+        let Ok(Some(secret)) = objects.secret(name).await else {
+            missing.push(name);
+            continue;
+        };
+        let identity = secret.metadata.uid.as_ref().map(|uid| format!("{}/{name}/{uid}", pod.full_name().namespace));
+        match of_secret(&secret).and_then(|config| config.matching(image)) {
+            Ok(all) => found.extend(all.into_iter().map(|auth| PullSecret { auth, identity: identity.clone() })),
+            Err(cause) => events.warning(WARNING, format!("Image pull secret {name:?} cannot be used: {cause}")),
         }
     }
     if !missing.is_empty() {
         let names = missing.join(", ");
-        warn(format!(
+        let message = format!(
             "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
-        ));
+        );
+        events.warning(WARNING, message);
     }
-    if let Some(path) = config_file(host) {
-        match of_node(&path, image).await {
-            Ok(credentials) => found.extend(credentials),
-            Err(cause) => warn(format!("The credentials in {} cannot be used: {cause}", path.display())),
-        }
-    }
+    found
+}
+
+/// As [`for_pod`], those that every pod of the node has.
+pub(super) async fn for_node(host: &Host, image: &Reference, events: &Events) -> Vec<RegistryAuth> {
+    let Some(path) = config_file(host) else { return Vec::new() };
+    let mut found = of_node(&path, image).await.unwrap_or_else(|cause| {
+        events.warning(WARNING, format!("The credentials in {} cannot be used: {cause}", path.display()));
+        Vec::new()
+    });
     found.dedup();
     found
 }

@@ -61,6 +61,10 @@ impl Ledger {
         self.by_id.is_empty()
     }
 
+    pub(super) fn has(&self, id: &str) -> bool {
+        self.by_id.contains_key(id)
+    }
+
     /// An image that was on the machine before is someone else's, even though we pulled it too.
     pub(super) fn pulled(&mut self, id: &str, name: String, was_there: bool, now: Timestamp) {
         if was_there && !self.by_id.contains_key(id) {

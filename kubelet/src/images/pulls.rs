@@ -26,7 +26,8 @@ pub(super) struct Pulled {
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Request {
     pub(super) image: Reference,
-    pub(super) credentials: Vec<RegistryAuth>,
+    pub(super) of_pod: Vec<RegistryAuth>,
+    pub(super) of_node: Vec<RegistryAuth>,
 }
 
 /// The pull is driven by those who wait for it, and cancelled when the last has left.
@@ -109,8 +110,8 @@ mod tests {
     async fn a_pull_is_shared_while_it_lasts_and_only_with_the_same_credentials() {
         let (pulls, started) = (Pulls::default(), Cell::new(0));
         let join = |image: &str, user: &str| {
-            let credentials = vec![RegistryAuth { username: user.to_owned(), ..RegistryAuth::default() }];
-            pulls.join(Request { image: image.parse().unwrap(), credentials }, |progress| {
+            let of_pod = vec![RegistryAuth { username: user.to_owned(), ..RegistryAuth::default() }];
+            pulls.join(Request { image: image.parse().unwrap(), of_pod, of_node: Vec::new() }, |progress| {
                 let number = started.replace(started.get() + 1);
                 Box::pin(async move {
                     drop(progress);

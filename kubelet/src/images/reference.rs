@@ -15,6 +15,13 @@ pub(super) struct Reference {
     version: String,
 }
 
+impl Reference {
+    /// What a registry grants access to.
+    pub(super) fn repository(&self) -> String {
+        format!("{}/{}", self.registry, self.path)
+    }
+}
+
 impl FromStr for Reference {
     type Err = String;
 
