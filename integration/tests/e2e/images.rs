@@ -145,7 +145,7 @@ fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Mach
     add_owner(&kubelet, "colleague", showing(digest.trim(), "Never"));
     assert_shows(&kubelet, "colleague", "private");
 
-    // Version 0.1 kept no such records. Its pods restart with no registry, and others must show their credentials.
+    // The first release kept no such records. Its pods restart with no registry, and others must show their credentials.
     drop(kubelet);
     fs::remove_file(RECORDS).unwrap();
     let kubelet = machine.start_kubelet(&[]);

@@ -53,6 +53,10 @@ impl Cgroup<'_> {
         self.children().find(|child| child.path.file_name().is_some_and(|name| name.to_string_lossy().contains(id)))
     }
 
+    pub(crate) fn has_process(&self) -> bool {
+        fs::read(self.files.dir("memory", &self.path).join("cgroup.procs")).is_ok_and(|pids| !pids.is_empty())
+    }
+
     /// Some process in a container of this pod.
     pub(crate) fn any_process(&self) -> Option<u32> {
         let members = |child: Self| fs::read_to_string(self.files.dir("memory", &child.path).join("cgroup.procs")).ok();

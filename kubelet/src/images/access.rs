@@ -15,7 +15,7 @@ use super::reference::{Reference, in_full};
 
 const VERSION: u32 = 1;
 /// For each image and repository. A pod whose hash has been forgotten only has to pull again.
-const MOST_294f59c819a4479c3d155775e32cf957fcf41f781facf0240a695d5889b00220ES: usize = 200;
+const MOST_HASHES: usize = 200;
 /// How long a runtime may go on with a pull that no one waits for.
 const ABANDONED_PULL: SignedDuration = SignedDuration::from_secs(60);
 
@@ -161,9 +161,7 @@ impl Access {
     fn add(&mut self, hash: String) -> bool {
         let is_new = !self.everyone && !self.hashes.contains(&hash);
         self.hashes.extend(is_new.then_some(hash));
-        self.hashes.drain(
-            ..self.hashes.len().saturating_sub(MOST_294f59c819a4479c3d155775e32cf957fcf41f781facf0240a695d5889b00220ES),
-        );
+        self.hashes.drain(..self.hashes.len().saturating_sub(MOST_HASHES));
         is_new
     }
 }

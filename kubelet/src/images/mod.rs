@@ -188,7 +188,7 @@ impl Images {
 }
 
 impl Store {
-    /// Version 0.1 kept only the ledger. What it pulled is not preloaded, and no credentials are known for it.
+    /// The first release kept only the ledger. What it pulled is not preloaded, and no credentials are known for it.
     fn is_preloaded(&self, image: &Image) -> bool {
         !lock(&self.records).has(image) && !lock(&self.ledger).has(&image.id)
     }

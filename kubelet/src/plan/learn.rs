@@ -11,6 +11,7 @@ use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Image
 
 use super::effort::{Effort, Pace, after, warning};
 use super::slot::{Role, Run, Slot};
+use super::stop::is_active;
 use super::{Action, Cause, Hook, Input, Job, Live, Planner, ProbeKind, Recovered, Sandbox, Sighting};
 use crate::Stage;
 use crate::host::Refusal;
@@ -144,11 +145,15 @@ impl Planner {
     fn listed(&mut self, sightings: Vec<Sighting>, now: Timestamp) {
         let logs_are_own = !self.surroundings.under_mesos || !sightings.is_empty();
         sightings.into_iter().for_each(|sighting| self.see(sighting, now));
-        self.blind = false;
+        let is_first = std::mem::take(&mut self.blind);
         match self.recovered.take() {
             Some(Recovered::Checkpoint(checkpoint)) => self.restore(checkpoint, now),
             Some(Recovered::Logs(logs)) => self.infer_runs(&if logs_are_own { logs } else { <_>::default() }, now),
             None => {}
+        }
+        // A phase that was final must not go back, even if another listing is due.
+        if is_first && self.ending.is_some() && !self.slots.iter().any(is_active) {
+            self.stage = Stage::Stopped;
         }
     }
 

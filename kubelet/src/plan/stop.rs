@@ -134,7 +134,7 @@ impl Planner {
     }
 }
 
-fn is_active(slot: &Slot) -> bool {
+pub(super) fn is_active(slot: &Slot) -> bool {
     slot.alive().is_some() || slot.starting().is_some() || slot.launch.busy()
 }
 

@@ -154,6 +154,12 @@ impl Errand {
             Ok(()) => tree.confine_during(self.bundle.uid(), self.pod(), runtime.start_container(&id)).await,
             Err(cause) => Err(Error::Failed(cause)),
         };
+        // If it has a process, the earlier start worked and the runtime forgot that: it must not run again.
+        let has_process =
+            || tree.pod(self.bundle.uid(), self.pod()).container(&id.0).is_some_and(|it| it.has_process());
+        if matches!(result, Err(Error::StartInterrupted(_))) && !has_process() {
+            return self.discard(id).await;
+        }
         if result.is_ok() {
             self.events_of(&container).normal("Started", format!("Started container {container}"));
         }

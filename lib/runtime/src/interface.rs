@@ -22,6 +22,9 @@ pub enum Error {
     /// A command outlasted its timeout.
     #[error("{0}")]
     ExecTimeout(String),
+    /// The runtime died during an earlier start of this container, and what that left keeps it from ever starting.
+    #[error("{0}")]
+    StartInterrupted(String),
     /// The runtime answered, and refused.
     #[error("{0}")]
     Failed(String),

@@ -148,13 +148,14 @@ fn what_has_ended_is_remembered_though_it_is_pruned(machine: &Machine) {
     let (doomed, unrecorded) = (site.containers("killed"), site.uid("unrecorded"));
     let go = ["mixed", "unrecorded"].map(|pod| site.folder(pod).join("go"));
     let is_allocated = |ip: &Value| {
-        let networks = fs::read_dir("/var/lib/cni/networks").unwrap().flatten();
-        networks.into_iter().any(|network| network.path().join(ip.as_str().unwrap()).exists())
+        let mut networks =
+            ["/var/lib/cni/networks", "/run/cni/networks"].into_iter().flat_map(fs::read_dir).flatten().flatten();
+        networks.any(|network| network.path().join(ip.as_str().unwrap()).exists())
     };
     assert!(is_allocated(&killed["podIP"]));
     site.crash();
 
-    // Version 0.1 kept no checkpoint.
+    // The first release kept no checkpoint.
     _ = fs::remove_file(Path::new("/var/lib/kubelet/pods").join(unrecorded).join("checkpoint.json"));
     go.iter().for_each(|file| fs::write(file, "").unwrap());
     doomed.iter().for_each(|container| machine.kill(container));

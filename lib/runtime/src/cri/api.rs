@@ -57,7 +57,10 @@ impl Connection {
 
     pub(crate) async fn start(&self, id: &str) -> Result<()> {
         let request = v1::StartContainerRequest { container_id: id.to_owned() };
-        self.runtime().start_container(request).await.map(drop).map_err(convert)
+        self.runtime().start_container(request).await.map(drop).map_err(|status| match status.code() {
+            Code::AlreadyExists => Error::StartInterrupted(status.message().to_owned()),
+            _ => convert(status),
+        })
     }
 
     pub(super) async fn container(&self, id: &str) -> Result<Option<v1::ContainerStatus>> {

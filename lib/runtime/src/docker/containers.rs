@@ -132,7 +132,13 @@ impl Docker {
 pub(crate) async fn start_once(api: &bollard::Docker, id: &str) -> Result<()> {
     match client::inspect(api, id).await?.and_then(|details| details.state) {
         Some(state) if !is_unstarted(&state) => Err(Error::Failed(format!("the container {id} was started before"))),
-        _ => api.start_container(id, None).await.map_err(convert),
+        _ => api.start_container(id, None).await.map_err(|error| match convert(error) {
+            // Docker passes containerd's refusal on with no code of its own.
+            Error::Failed(cause) if cause.contains(&format!("task {id}: already exists")) => {
+                Error::StartInterrupted(cause)
+            }
+            error => error,
+        }),
     }
 }
 
