@@ -144,8 +144,10 @@ fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Mach
     assert_refused(&kubelet, "by-other-tag", other, "Never");
     add_owner(&kubelet, "colleague", showing(digest.trim(), "Never"));
     assert_shows(&kubelet, "colleague", "private");
+    add_owner(&kubelet, "always", showing(digest.trim(), "Always"));
+    assert_shows(&kubelet, "always", "private");
 
-    // The first release kept no such records. Its pods restart with no registry, and others must show their credentials.
+    // mesolet 0.1.0 kept no such records. Its pods restart with no registry, and others must show their credentials.
     drop(kubelet);
     fs::remove_file(RECORDS).unwrap();
     let kubelet = machine.start_kubelet(&[]);

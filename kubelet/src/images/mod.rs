@@ -188,7 +188,7 @@ impl Images {
 }
 
 impl Store {
-    /// The first release kept only the ledger. What it pulled is not preloaded, and no credentials are known for it.
+    /// mesolet 0.1.0 kept only the ledger. What it pulled is not preloaded, and no credentials are known for it.
     fn is_preloaded(&self, image: &Image) -> bool {
         !lock(&self.records).has(image) && !lock(&self.ledger).has(&image.id)
     }

@@ -83,7 +83,7 @@ pub(super) struct Failure {
 #[derive(Clone, Debug)]
 pub(crate) enum Recovered {
     Checkpoint(Checkpoint),
-    /// There is no checkpoint, as for a pod that the first release began. This has the attempt of each container's newest
+    /// There is no checkpoint, as for a pod that mesolet 0.1.0 began. This has the attempt of each container's newest
     /// log, and when that was last written.
     Logs(BTreeMap<String, (u32, Timestamp)>),
 }

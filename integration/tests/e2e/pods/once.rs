@@ -155,7 +155,7 @@ fn what_has_ended_is_remembered_though_it_is_pruned(machine: &Machine) {
     assert!(is_allocated(&killed["podIP"]));
     site.crash();
 
-    // The first release kept no checkpoint.
+    // mesolet 0.1.0 kept no checkpoint.
     _ = fs::remove_file(Path::new("/var/lib/kubelet/pods").join(unrecorded).join("checkpoint.json"));
     go.iter().for_each(|file| fs::write(file, "").unwrap());
     doomed.iter().for_each(|container| machine.kill(container));

@@ -393,6 +393,8 @@ impl World {
         };
         let containers = self.containers.iter().filter(wanted).map(|(_, status)| Live::Container(status.id.clone()));
         let all = sandboxes.map(|(_, status)| Live::Sandbox(status.id.clone())).chain(containers);
-        all.chain(known.live.iter().cloned()).map(|live| self.look_at(live)).collect()
+        let unended =
+            known.containers.iter().filter(|(_, exited)| !**exited).map(|(id, _)| Live::Container(id.clone()));
+        all.chain(known.live.iter().cloned()).chain(unended).map(|live| self.look_at(live)).collect()
     }
 }

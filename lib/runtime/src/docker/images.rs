@@ -68,6 +68,11 @@ impl Docker {
         progress: &(dyn Fn(PullProgress) + Send + Sync),
     ) -> Result<()> {
         reference::check(name)?;
+        // Docker answers a pull by digest from its cache of manifests, so it would accept any credentials.
+        if name.contains('@') {
+            let ask = async { self.api.inspect_registry_image(name, auth.map(credentials)).await.map_err(convert) };
+            within(PULL_SILENCE, "ask the registry about an image", ask).await?;
+        }
         // With no tag Docker would pull every tag.
         let options = CreateImageOptions { from_image: Some(reference::qualified(name)), ..Default::default() };
         let mut messages = pin!(self.api.create_image(Some(options), None, auth.map(credentials)));
