@@ -148,7 +148,10 @@ fn a_cluster_before_and_after_its_scheduler_starts() {
     );
     plane.kubectl(&["patch", "node/agent", "-p", r#"{"spec": {"podCIDR": "10.244.0.0/24"}}"#]);
     found().has("ok", "pod-cidrs", "agent");
-    Findings::of(machine, &["--scheduler=127.0.0.1:10251"]).has("ok", "role", "web").has("unknown", "api-server", "");
+    // A real master asks for a secret, which goes only to a master that is named.
+    let master = mesos.real().map(|_| format!("--master={}", mesos.master()));
+    let flags = Vec::from_iter(["--scheduler=127.0.0.1:10251"].into_iter().chain(master.as_deref()));
+    Findings::of(machine, &flags).has("ok", "role", "web").has("unknown", "api-server", "");
 }
 
 /// The local Mesos has neither passwords nor a clock of its own, so a relay plays a master that has.

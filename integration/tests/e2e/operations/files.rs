@@ -57,7 +57,10 @@ fn a_standby_takes_over_at_the_lock_and_teardown_destroys_what_it_lists_and_no_m
     volume["disk"] = json!({"persistence": {"id": "data", "principal": PRINCIPAL}, "volume": {"mode": "RW", "container_path": "data"}});
     mesos.call(&json!({"type": "CREATE_VOLUMES", "create_volumes": {"agent_id": agent_id, "volumes": [volume]}}));
 
-    let unconfirmed = machine.output(machine.mesolet(&["teardown", "--scheduler", &standby.address])).expect_code(1);
+    // A real master asks for a secret, which goes only to a master that is named.
+    let master = mesos.real().map(|_| format!("--master={}", mesos.master()));
+    let unconfirmed =
+        machine.output(machine.mesolet(&["teardown", "--scheduler", &standby.address]).args(master)).expect_code(1);
     assert!(unconfirmed.stderr.contains("--yes"), "{unconfirmed}");
     assert!(
         ["pods: 1\n    web", "disk(web)[data]:10\n"].iter().all(|line| unconfirmed.stdout.contains(line)),
