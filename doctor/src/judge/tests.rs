@@ -228,7 +228,7 @@ fn each_fault_of_a_node_is_one_finding() {
         (|it| (it.plan.proxy_path, it.facts.has_proxy) = (Some("/p".into()), false), "kube-proxy", Failure, "/p"),
         (|it| it.facts.api_server_dial = Some(Err("refused".into())), "api-server", Failure, "--advertise-api-server"),
         (|it| it.facts.agent = Some(Err(trouble(None))), "agent", Warning, "--agent"),
-        (|it| it.facts.agent = Some(Err(trouble(Some(401)))), "agent", Unknown, "--principal"),
+        (|it| it.facts.agent = Some(Err(trouble(Some(401)))), "agent", Unknown, "--agent-principal"),
         (|it| it.facts.node_ports = None, "node-ports", Warning, "range=30000-30999"),
         (|it| it.facts.master_skew = Some(Ok(Some(-5))), "clock", Warning, "5 s behind"),
     ]);
