@@ -70,8 +70,13 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
         return Ok(ExitCode::SUCCESS);
     };
     let Started { kubelet, updates, runtime, .. } = &started?;
-    let network =
-        options.network.run(&node, runtime.clone(), sources.api_server(), options.runtime.network.await_pod_cidr);
+    let network = options.network.run(
+        kubelet,
+        &node,
+        runtime.clone(),
+        sources.api_server(),
+        options.runtime.network.await_pod_cidr,
+    );
     tracing::info!("the kubelet of node {name} is running");
     let outcome = tokio::select! {
         () = stop.cancelled() => Ok(ExitCode::SUCCESS),

@@ -8,7 +8,7 @@ use mesolet_pod::PodUid;
 
 use crate::mutex::lock;
 use crate::plan::Live;
-use crate::worker::Mailbox;
+use crate::worker::{Mail, Mailbox};
 
 /// A container can exit before its worker has learnt its ID, so this many unclaimed events are kept.
 const KEPT_UNCLAIMED: usize = 4096;
@@ -52,6 +52,14 @@ impl Exits {
             claims.unclaimed.pop_front();
         }
         claims.unclaimed.push_back(hash(&id));
+    }
+
+    /// Reaches the pod's worker, if anything of the pod runs.
+    pub(crate) fn post(&self, uid: &PodUid, write: impl FnOnce(&mut Mail)) {
+        let claims = lock(&self.0);
+        if let Some((_, mailbox)) = claims.by_pod.get(uid).and_then(|live| claims.by_id.get(live.first()?.id())) {
+            mailbox.post(write);
+        }
     }
 
     /// What the pod's worker believes to be running.

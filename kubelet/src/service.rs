@@ -66,6 +66,7 @@ enum Order {
 pub struct Kubelet {
     host: Arc<Host>,
     tree: Arc<PodTree>,
+    tools: Arc<Tools>,
     orders: watch::Sender<Order>,
     tidy: CancellationToken,
     ended: Shared<BoxFuture<'static, Result<(), Error>>>,
@@ -94,9 +95,9 @@ impl Kubelet {
         let pods = Pods::new(tools.clone(), reclaimer.clone(), found);
         let tidy = pods.tidy.clone();
         let (orders, ordered) = watch::channel(Order::Run);
-        let task = tokio::spawn(serve(tools, reclaimer, pods, merge, updates, ordered));
+        let task = tokio::spawn(serve(tools.clone(), reclaimer, pods, merge, updates, ordered));
         let ended = task.map(|ended| ended.unwrap_or_else(|crash| Err(Error(format!("the kubelet crashed: {crash}")))));
-        Ok(Self { host, tree, orders, tidy, ended: ended.boxed().shared() })
+        Ok(Self { host, tree, tools, orders, tidy, ended: ended.boxed().shared() })
     }
 
     pub fn reports(&self) -> Reports {
@@ -125,6 +126,11 @@ impl Kubelet {
         api: Option<mesolet_kubeapi::Connection>,
     ) -> impl Future<Output = ()> + Send + use<> {
         crate::server::serve(self.host.clone(), self.tree.clone(), listener, tls, api)
+    }
+
+    /// Until it is dropped, replaces the sandbox of each pod that has an address in one of these ranges.
+    pub fn leave_ranges(&self, ranges: watch::Receiver<Vec<ipnet::IpNet>>) -> impl Future<Output = ()> + Send + use<> {
+        cluster::addresses::leave_ranges(self.tools.clone(), ranges)
     }
 
     /// Returns once every source has reported, and the pods that none of them named have been removed.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use mesolet_kubeapi::Connection;
-use mesolet_kubelet::Node;
+use mesolet_kubelet::{Kubelet, Node};
 use mesolet_network::Plan;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
@@ -25,6 +25,7 @@ impl Options {
     /// Only when asked: such a node is often set up by tools that bring a network and a kube-proxy of their own.
     pub(super) async fn run(
         &self,
+        kubelet: &Kubelet,
         node: &Node,
         runtime: Arc<dyn Runtime>,
         api: Option<Connection>,
@@ -33,6 +34,7 @@ impl Options {
         let Some(api) = api.filter(|_| awaits_range || self.proxy_kubeconfig.is_some()) else {
             return std::future::pending().await;
         };
+        let (former_ranges, ranges) = watch::channel(Vec::new());
         let plan = Plan {
             options: self.network.clone(),
             node_name: node.name.clone(),
@@ -42,7 +44,8 @@ impl Options {
             runtime,
             api,
             proxy_kubeconfig: watch::channel(self.proxy_kubeconfig.clone()).1,
+            former_ranges,
         };
-        mesolet_network::run(plan).await
+        tokio::join!(mesolet_network::run(plan), kubelet.leave_ranges(ranges)).0
     }
 }

@@ -117,6 +117,11 @@ impl Child {
         let mut events = VecDeque::from([Event::Tick]);
         loop {
             events.extend(self.lost.endings(|uid| self.table.task_of(uid).is_some() || self.pods.follows(uid)));
+            events.extend(self.pods.stop_missing(std::time::Instant::now(), self.table.tasks()));
+            let has_pods = self.membership.is_some() && self.pods.may_have_api_pods();
+            if has_pods != self.table.has_pods() {
+                events.push_front(Event::HasPods(has_pods));
+            }
             while let Some(event) = events.pop_front() {
                 let actions = self.table.apply(now(), event);
                 if self.fails_trial(&actions) {
@@ -142,7 +147,7 @@ impl Child {
             }
             let deadlines = self.table.deadline().into_iter().chain(self.upgrades.deadline());
             let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.lost.wait());
-            let wait = waits.fold(LONGEST_SLEEP, Duration::min);
+            let wait = waits.chain(self.pods.wait()).fold(LONGEST_SLEEP, Duration::min);
             tokio::select! {
                 news = self.agent.next(self.table.tasks()) => events.extend(self.hear_agent(news)),
                 heard = self.kubelet.next(&mut self.pods.updates) => events.extend(self.hear_kubelet(heard)),
@@ -170,6 +175,7 @@ impl Child {
             }
             Action::Send(status) => self.agent.update(*status),
             Action::ExpectPod(id) => self.pods.expect(&id),
+            Action::Relist => self.membership.iter().for_each(Membership::relist),
             Action::StartPod(id) => {
                 if self.pods.wants_output(&id) {
                     self.outputs.open(&id);

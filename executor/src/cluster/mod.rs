@@ -40,6 +40,7 @@ pub(crate) struct Membership {
     words: mpsc::Receiver<Word>,
     pods: mpsc::Receiver<Update>,
     tasks: JoinSet<()>,
+    connection: Connection,
 }
 
 struct Unstarted {
@@ -73,8 +74,9 @@ pub(crate) fn open(options: &Options, root: &Path, sandbox: PathBuf) -> io::Resu
         sandbox,
     };
     let ((verdicts, heard), (say, words), (list, pods)) = (mpsc::channel(4), mpsc::channel(4), mpsc::channel(QUEUED));
+    let connection = services.connection.clone();
     let waiting = Some(Unstarted { identity, verdicts: heard, words: say, pods: list });
-    Ok(Some((Membership { waiting, verdicts, words, pods, tasks: JoinSet::new() }, services)))
+    Ok(Some((Membership { waiting, verdicts, words, pods, tasks: JoinSet::new(), connection }, services)))
 }
 
 /// Removes the routes and rules of the node's network. Instant if it had none.
@@ -92,6 +94,11 @@ impl Membership {
             self.tasks.spawn(ApiServerSource::new(identity.connection.client(Rate::UNLIMITED), &names.node).run(pods));
             self.tasks.spawn(identity.keep(names, verdicts, words));
         }
+    }
+
+    /// Has every watch of the node list again.
+    pub(crate) fn relist(&self) {
+        self.connection.relist();
     }
 
     /// One that finds the queue full is dropped, as Mesos might have dropped it.
@@ -137,6 +144,8 @@ impl Services {
     ) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
         tasks.spawn(kubelet.serve(listener, self.tls, Some(self.connection.clone())));
+        let (former_ranges, ranges) = watch::channel(Vec::new());
+        tasks.spawn(kubelet.leave_ranges(ranges));
         let plan = mesolet_network::Plan {
             options: self.network,
             node_name: node.name.clone(),
@@ -146,6 +155,7 @@ impl Services {
             runtime,
             api: self.connection,
             proxy_kubeconfig: self.proxy_kubeconfig,
+            former_ranges,
         };
         tasks.spawn(async { match mesolet_network::run(plan).await {} });
         tasks

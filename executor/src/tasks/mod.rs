@@ -25,6 +25,8 @@ pub(crate) use task::{Claim, Life, Task};
 
 /// How many forgotten tasks are still known, so that a late kill or launch gets no second terminal status.
 const REMEMBERED: usize = 1024;
+/// A bind takes milliseconds. While one is this late, the node's watches may be stale, and it lists again this often.
+const BIND_OVERDUE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Now {
@@ -55,6 +57,8 @@ pub(crate) enum Event {
     Stop(TaskId, Removal),
     /// Why no bind can be seen, for the message of a task that waits in vain.
     Obstacle(Option<String>),
+    /// Whether the API server has pods on this node, or may have. A finished one's logs would go with the executor.
+    HasPods(bool),
     Acknowledged(TaskId, Vec<u8>),
     Report(PodUid, Stage, Progress),
     OutputClosed(TaskId),
@@ -73,6 +77,8 @@ pub(crate) enum Action {
     Send(Box<TaskStatus>),
     /// It waits for its bind, and only what runs nothing of the pod may begin.
     ExpectPod(TaskId),
+    /// A bind is overdue, so the API server is asked afresh.
+    Relist,
     StartPod(TaskId),
     RemovePod(PodUid, Removal),
     /// To be answered with [`Event::OutputClosed`].
@@ -97,6 +103,9 @@ pub(crate) struct Table {
     link: Link,
     course: Course,
     idle_since: Option<Duration>,
+    has_pods: bool,
+    /// Set while any task waits for its bind.
+    relist_at: Option<Duration>,
     fault: Option<String>,
     obstacle: Option<String>,
     next_uuid: u128,
@@ -124,6 +133,8 @@ impl Table {
             timeouts,
             dialect: Dialect::default(),
             idle_since: recovered.is_empty().then_some(now.since_boot),
+            has_pods: false,
+            relist_at: None,
             tasks: recovered,
             forgotten: VecDeque::new(),
             pods,
@@ -140,6 +151,10 @@ impl Table {
 
     pub(crate) fn tasks(&self) -> &BTreeMap<TaskId, Task> {
         &self.tasks
+    }
+
+    pub(crate) fn has_pods(&self) -> bool {
+        self.has_pods
     }
 
     pub(crate) fn knows(&self, id: &TaskId) -> bool {
@@ -178,7 +193,10 @@ impl Table {
     /// When [`Event::Tick`] is due, since boot.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.course {
-            Course::Serving => self.unbound().map(|(_, time)| time).chain(self.suicide().map(|(time, _)| time)).min(),
+            Course::Serving => {
+                let binds = self.unbound().map(|(_, time)| time).chain(self.relist_at);
+                binds.chain(self.suicide().map(|(time, _)| time)).min()
+            }
             Course::Draining { until, .. } | Course::Clearing { until, .. } | Course::Flushing { until } => Some(until),
             Course::Over => None,
         }
@@ -194,12 +212,13 @@ impl Table {
             Event::Kill(id, grace) => self.kill(&id, grace),
             Event::Bound(id) => {
                 if let Some(Task { life: Life::Queued(claim), .. }) = self.tasks.get_mut(&id) {
-                    claim.bind_by = None;
+                    (claim.bind_by, self.relist_at) = (None, None);
                     self.changed.insert(id);
                 }
             }
             Event::Stop(id, Removal { grace, reason }) => self.stop(&id, |own| grace.unwrap_or(own), &reason),
             Event::Obstacle(obstacle) => self.obstacle = obstacle,
+            Event::HasPods(has_pods) => self.has_pods = has_pods,
             Event::Acknowledged(id, uuid) => self.acknowledge(&id, &uuid),
             Event::Report(uid, stage, progress) => self.report(&uid, stage, progress),
             Event::OutputClosed(id) => {
@@ -217,6 +236,7 @@ impl Table {
             Event::Disconnected | Event::Tick => {}
         }
         self.give_up_on_binds();
+        self.relist_if_overdue();
         self.steer();
         self.start_queued();
         mem::take(&mut self.changed).into_iter().map(Action::Save).chain(mem::take(&mut self.actions)).collect()
@@ -279,6 +299,14 @@ impl Table {
             let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
             self.end(&id, Progress::new(TaskState::TaskFailed, message));
         }
+    }
+
+    fn relist_if_overdue(&mut self) {
+        let (now, waits) = (self.now.since_boot, self.unbound().next().is_some());
+        if self.relist_at.take_if(|time| *time <= now).is_some() && waits {
+            self.actions.push(Action::Relist);
+        }
+        self.relist_at = waits.then(|| self.relist_at.unwrap_or(now + BIND_OVERDUE));
     }
 
     fn start_queued(&mut self) {
@@ -435,6 +463,7 @@ impl Table {
         let now = self.now.since_boot;
         // An agent never acknowledges a status that is sent again after it has finished with the task.
         let idle = self.tasks.values().all(|task| task.life == Life::Ended && self.link == Link::Up);
+        let idle = idle && (!self.has_pods || self.fault.is_some());
         self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
         if self.course == Course::Serving {
             match self.suicide() {

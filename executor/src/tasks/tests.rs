@@ -86,7 +86,7 @@ impl World {
                     assert!(self.pods.get(&self.writing[&id]).is_none_or(|pod| pod.0 >= Stage::Reclaimed));
                     assert!(self.closing.insert(id));
                 }
-                Action::Release(_) => {}
+                Action::Release(_) | Action::Relist => {}
                 Action::BeginLeaving(cause) => assert_eq!(self.left.replace(cause), None),
                 Action::ClearNode => {
                     assert!(self.writing.is_empty());
@@ -327,7 +327,7 @@ fn a_pod_from_an_api_server_starts_only_once_bound_and_stays_after_its_task() {
         world.apply(Event::Launch(task.into(), Ok(claim(pod, Some(seconds(300))))));
     }
     world.apply(Event::Stop("deleted".into(), Removal::default()));
-    assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(seconds(300))));
+    assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(BIND_OVERDUE)));
     world.apply(Event::Bound("bound".into()));
     world.apply(Event::Obstacle(Some("no signer".into())));
     world.pass(300);
@@ -393,4 +393,29 @@ proptest! {
             prop_assert_eq!(world.states(&task).iter().filter(|state| state.is_terminal()).count(), 1);
         }
     }
+}
+
+#[test]
+fn an_overdue_bind_has_the_node_list_again_until_it_is_seen() {
+    let at = |second| Now { since_boot: seconds(second), ..Now::default() };
+    let mut table = Table::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
+    table.apply(at(0), Event::Subscribed(DIALECT));
+    table.apply(at(0), Event::Launch("t".into(), Ok(claim(1, Some(seconds(300))))));
+    for second in [10, 20] {
+        assert_eq!(table.deadline(), Some(seconds(second)));
+        assert_eq!(table.apply(at(second), Event::Tick), [Action::Relist]);
+    }
+    table.apply(at(21), Event::Bound("t".into()));
+    assert_eq!(table.deadline(), None);
+}
+
+#[test]
+fn the_idle_timer_begins_only_when_the_last_finished_pod_is_deleted() {
+    let at = |second| Now { since_boot: seconds(second), ..Now::default() };
+    let mut table = Table::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
+    table.apply(at(0), Event::Subscribed(DIALECT));
+    table.apply(at(0), Event::HasPods(true));
+    assert_eq!((table.apply(at(9000), Event::Tick), table.deadline()), (vec![], None));
+    table.apply(at(9000), Event::HasPods(false));
+    assert_eq!(table.deadline(), Some(seconds(9600)));
 }

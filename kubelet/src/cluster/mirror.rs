@@ -62,7 +62,10 @@ pub(super) async fn keep(host: &Host, client: &Client, mut latest: Latest) {
             Some(change) = seen.next() => change,
         };
         let found = match change {
-            Watched::Listed(mut all) => all.pop(),
+            Watched::Listed(mut all) => {
+                stored = None;
+                all.pop()
+            }
             Watched::Applied(pod) => Some(pod),
             Watched::Deleted(_) => None,
             Watched::Failed(_) => continue,

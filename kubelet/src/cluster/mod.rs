@@ -4,8 +4,10 @@
 //! - `node`: the Node's status and Lease.
 //! - `pods`: each pod's status and final deletion; `patch`: what to write; `mirror`: pods from other sources.
 //! - `objects`: what a pod reads, with `watched` ConfigMaps and Secrets, and `tokens`.
+//! - `addresses`: pods whose range the Node has lost.
 //! - `versions`: what a new version of a pod means for the node.
 
+pub(crate) mod addresses;
 mod mirror;
 mod node;
 mod objects;

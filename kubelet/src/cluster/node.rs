@@ -1,6 +1,7 @@
 //! The Node's status, and the Lease that shows it to be alive.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -10,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 use mesolet_kubeapi::events::{About, Event, Recorder};
-use mesolet_kubeapi::{Watched, explain, lease, status_code};
+use mesolet_kubeapi::{Watched, explain, lease, revision, status_code};
 use mesolet_pod::Quantity;
 use serde_json::{Value, json};
 use tokio::sync::watch;
@@ -36,23 +37,26 @@ pub(super) async fn keep(host: &Host, cluster: &Cluster, reclaimer: &Reclaimer, 
     };
     record("Starting", "Starting kubelet.".to_owned());
     let api = Api::<Node>::all(cluster.client.clone());
-    let (sender, seen) = watch::channel(None);
+    let ((sender, seen), relisted) = (watch::channel(None), AtomicBool::new(false));
     let follow = mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", host.node.name)).for_each(|change| {
         match change {
-            Watched::Listed(mut all) => _ = sender.send_replace(Some(all.pop())),
+            Watched::Listed(mut all) => {
+                relisted.store(true, Ordering::Relaxed);
+                sender.send_replace(Some(all.pop()));
+            }
             Watched::Applied(node) => _ = sender.send_replace(Some(Some(node))),
             Watched::Deleted(_) => _ = sender.send_replace(Some(None)),
             Watched::Failed(_) => {}
         }
         std::future::ready(())
     });
-    let reporter = Reporter { host, cluster, reclaimer, api: &api };
+    let reporter = Reporter { host, cluster, reclaimer, api: &api, relisted: &relisted };
     tokio::join!(follow, renew_lease(host, cluster, seen.clone()), reporter.run(seen, record));
 }
 
 async fn renew_lease(host: &Host, cluster: &Cluster, mut seen: Seen) {
     let uid = |seen: &Option<Option<Node>>| seen.as_ref()?.as_ref()?.metadata.uid.clone();
-    let mut failing = false;
+    let (mut failing, mut last_revision) = (false, None);
     while let Ok(Some(uid)) = seen.wait_for(|seen| uid(seen).is_some()).await.map(|seen| uid(&seen)) {
         // Not the limited client: a node that is busy must not look dead.
         let client = cluster.parts.connection.client(mesolet_kubeapi::Rate::UNLIMITED);
@@ -60,7 +64,13 @@ async fn renew_lease(host: &Host, cluster: &Cluster, mut seen: Seen) {
         if let (Ok(Err(error)), false) = (&renewed, failing) {
             tracing::warn!("cannot renew the node's Lease, and will keep trying: {}", explain(error));
         }
-        failing = !matches!(renewed, Ok(Ok(())));
+        if let Ok(Ok(lease)) = &renewed
+            && std::mem::replace(&mut last_revision, revision(lease)) > last_revision
+        {
+            tracing::warn!("the API server has gone back to an earlier state, so everything is listed again");
+            cluster.parts.connection.relist();
+        }
+        failing = !matches!(renewed, Ok(Ok(_)));
         sleep(if failing { RETRY } else { lease::RENEWAL_PERIOD }).await;
     }
 }
@@ -70,6 +80,8 @@ struct Reporter<'a> {
     cluster: &'a Cluster,
     reclaimer: &'a Reclaimer,
     api: &'a Api<Node>,
+    /// What was written before a new list may have been undone by a restore of etcd.
+    relisted: &'a AtomicBool,
 }
 
 struct Condition {
@@ -90,6 +102,9 @@ impl Reporter<'_> {
         loop {
             let reported = size(&self.host.machine());
             let node = seen.borrow_and_update().clone();
+            if self.relisted.swap(false, Ordering::Relaxed) {
+                written = None;
+            }
             let result = match node {
                 Some(Some(node)) => self.report(&node, &mut written, &mut runtime_silent_since, &record).await,
                 Some(None) if self.cluster.parts.register_node => self.register().await,
@@ -138,14 +153,13 @@ impl Reporter<'_> {
 
         let mut status = self.facts(node, images.ok());
         let summary = json!([status, conditions.iter().map(|new| (new.reason, &new.message)).collect::<Vec<_>>()]);
-        let version = |node: &Node| node.metadata.resource_version.as_ref().and_then(|text| text.parse().ok());
         if let Some((last, time, own_version)) = written
             && *last == summary
             && time.elapsed() < REPORT_PERIOD
         {
             // Others write here too: the node controller, when it has not heard from this node.
             let is_ours = |new| unchanged(new).is_some_and(|old| old.reason.as_deref() == Some(new.reason));
-            if version(node) <= *own_version || conditions.iter().all(is_ours) {
+            if revision(node) <= *own_version || conditions.iter().all(is_ours) {
                 return Ok(());
             }
         }
@@ -161,7 +175,7 @@ impl Reporter<'_> {
         status["conditions"] = json!(conditions.iter().map(whole).collect::<Vec<_>>());
         let (name, patch) = (&self.host.node.name, Patch::Strategic(json!({"status": status})));
         let patched = self.api.patch_status(name, &PatchParams::default(), &patch).await?;
-        *written = Some((summary, Instant::now(), version(&patched)));
+        *written = Some((summary, Instant::now(), revision(&patched)));
         for changed in conditions.iter().filter(|new| unchanged(new).is_none()) {
             record(changed.event, format!("Node {name} status is now: {}", changed.event));
         }

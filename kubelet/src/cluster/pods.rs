@@ -8,7 +8,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use kube::Client;
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{explain, pods};
+use mesolet_kubeapi::{explain, pods, revision};
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_podsource::Source;
 use tokio::sync::watch;
@@ -96,19 +96,22 @@ pub(super) struct Stored {
     pub(super) pod: Arc<Pod>,
     /// What was last written, unless someone has changed the pod since.
     written: Option<PodStatus>,
+    /// The version that the watch gave last.
+    watched: Option<u128>,
 }
 
 impl Stored {
     pub(super) fn new(pod: Arc<Pod>) -> Self {
-        Self { pod, written: None }
+        Self { watched: revision(&*pod), pod, written: None }
     }
 
-    /// A watch can lag behind the answers to writes.
+    /// A watch can lag behind the answers to writes. It falls behind itself only when etcd has been restored.
     pub(super) fn see(&mut self, pod: &Arc<Pod>) {
-        let version = |pod: &Pod| pod.metadata.resource_version.as_ref().and_then(|text| text.parse::<u128>().ok());
-        if pod.metadata.uid != self.pod.metadata.uid || version(pod) > version(&self.pod) {
+        let (version, stored) = (revision(&**pod), revision(&*self.pod));
+        let restored = version < std::mem::replace(&mut self.watched, version);
+        if pod.metadata.uid != self.pod.metadata.uid || version > stored || restored {
             *self = Self::new(pod.clone());
-        } else if version(pod).is_some() && version(pod) == version(&self.pod) {
+        } else if version.is_some() && version == stored {
             // The answer to a write is a second copy.
             self.pod = pod.clone();
         }
@@ -120,7 +123,7 @@ impl Stored {
         let uid = PodUid::new(self.pod.metadata.uid.clone().unwrap_or_default());
         let (Some(patch), Ok(uid)) = (patch, uid) else { return Ok(true) };
         let Some(pod) = pods::patch_status(client, &self.pod.full_name(), &uid, patch).await? else { return Ok(false) };
-        *self = Self { pod: Arc::new(pod), written: Some(status.clone()) };
+        (self.pod, self.written) = (Arc::new(pod), Some(status.clone()));
         Ok(true)
     }
 }
@@ -152,5 +155,23 @@ impl Retry {
         }
         tokio::time::sleep(self.backoff.next_jittered()).await;
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lagging_watch_is_passed_over_and_a_restored_pod_is_believed() {
+        let at = |version: &str| {
+            Arc::new(serde_json::from_value(serde_json::json!({"metadata": {"resourceVersion": version}})).unwrap())
+        };
+        let mut stored = Stored::new(at("10"));
+        (stored.pod, stored.written) = (at("30"), Some(PodStatus::default()));
+        for (watched, believed) in [("20", 30), ("30", 30), ("10", 10)] {
+            stored.see(&at(watched));
+            assert_eq!((revision(&*stored.pod), stored.written.is_some()), (Some(believed), believed == 30));
+        }
     }
 }

@@ -97,7 +97,8 @@ impl Planner {
                 let unready = self
                     .slots
                     .iter()
-                    .filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular) && !slot.is_ready());
+                    .filter(|slot| matches!(slot.role, Role::Sidecar | Role::Regular))
+                    .filter(|slot| !slot.is_ready() || self.sandbox().is_none());
                 Verdict::unless(unready, "ContainersNotReady", "unready")
             }
         }

@@ -32,6 +32,13 @@ impl Planner {
             Input::Evicted(eviction) => {
                 self.fail(Refusal::new("Evicted", eviction.message), eviction.disruption, eviction.grace, now);
             }
+            Input::AddressLost(ip) => {
+                if self.ips.contains(&ip) && self.sandbox().is_some() {
+                    self.sandboxes.values_mut().for_each(|sandbox| sandbox.ready = false);
+                    let message = format!("The node's pod CIDR has changed, so {ip} no longer leads to the pod");
+                    self.queued.push(warning(None, "PodCIDRChanged", message));
+                }
+            }
             Input::Doubt => self.in_doubt = true,
             Input::Saw(sighting) => self.see(sighting, now),
             Input::Probed { id, probe, passed } => self.probed(&id, probe, passed, now),

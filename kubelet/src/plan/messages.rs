@@ -22,6 +22,8 @@ pub(crate) enum Input {
     /// Whether the pod now asks for other resources than it was given.
     ResizeAsked(bool),
     Removed(Removal),
+    /// The address is in a range that the node no longer has.
+    AddressLost(std::net::IpAddr),
     Evicted(Eviction),
     /// An event may have been missed.
     Doubt,

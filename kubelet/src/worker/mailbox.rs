@@ -19,6 +19,7 @@ pub(crate) struct Mail {
     pub(crate) admission: Option<Result<(), Refusal>>,
     pub(crate) eviction: Option<Eviction>,
     pub(crate) removal: Option<Removal>,
+    pub(crate) lost_address: Option<std::net::IpAddr>,
     pub(crate) changed: BTreeSet<Live>,
     /// The runtime lists something other than what the worker believes.
     pub(crate) doubt: bool,

@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::checkpoint::CheckpointFile;
 pub(crate) use self::head_start::HeadStart;
-pub(crate) use self::mailbox::Mailbox;
+pub(crate) use self::mailbox::{Mail, Mailbox};
 pub(crate) use self::turns::Turns;
 use crate::cgroups::PodTree;
 use crate::cluster::ApiObjects;
@@ -183,6 +183,7 @@ impl Worker {
             mail.admission.map(Input::Admitted),
             mail.eviction.map(Input::Evicted),
             mail.removal.map(Input::Removed),
+            mail.lost_address.map(Input::AddressLost),
             mail.doubt.then_some(Input::Doubt),
         ];
         for input in inputs.into_iter().flatten() {

@@ -9,6 +9,9 @@ use mesolet_proto::v1::{self, ContainerStatus, NetworkInfo, TaskState, TaskStatu
 
 use crate::{Phase, Redactor, Summary, versioned};
 
+/// On each status of a pod that the kubelet has. The master keeps the labels of past statuses, but not their data.
+const STARTED_LABEL: &str = "k8s.mesosphere.io/pod-started";
+
 /// What one task status says.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Progress {
@@ -63,8 +66,17 @@ impl Progress {
             healthy: self.healthy,
             container_status: self.ip.map(network),
             data: self.summary.as_ref().map(versioned::encode),
+            labels: self.summary.as_ref().map(|_| [(STARTED_LABEL, "true")].into_iter().collect()),
             ..TaskStatus::default()
         }
+    }
+
+    /// Whether a task, as the master remembers it, got so far that its pod's containers may have run.
+    pub fn has_begun(task: &v1::Task) -> bool {
+        let shows_work = |state| matches!(state, TaskState::TaskRunning | TaskState::TaskFinished);
+        let is_labelled =
+            |status: &TaskStatus| status.labels.as_ref().is_some_and(|it| it.get(STARTED_LABEL).is_some());
+        shows_work(task.state()) || task.statuses.iter().any(|status| shows_work(status.state()) || is_labelled(status))
     }
 
     /// A summary that cannot be read is left out: the state alone must still be acted on.

@@ -3,7 +3,10 @@
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use futures::future::OptionFuture;
+use futures::{StreamExt, TryFutureExt, stream};
 use http::{Request, Response, StatusCode};
+use http_body_util::{BodyStream, StreamBody};
 use kube::client::Body;
 use kube::{Client, Config};
 use tokio::sync::watch;
@@ -28,7 +31,10 @@ impl Rate {
 
 /// By default it has no credentials yet, and calls wait for them.
 #[derive(Clone, Default)]
-pub struct Connection(watch::Sender<Option<Dialled>>);
+pub struct Connection {
+    current: watch::Sender<Option<Dialled>>,
+    relist: watch::Sender<()>,
+}
 
 #[derive(Clone)]
 struct Dialled {
@@ -46,24 +52,46 @@ impl Connection {
     /// Every client uses these from its next call on.
     pub fn replace(&self, config: Config) -> Result<(), kube::Error> {
         let server = config.cluster_url.to_string();
-        self.0.send_replace(Some(Dialled { client: dial::client(config)?, server }));
+        self.current.send_replace(Some(Dialled { client: dial::client(config)?, server }));
         Ok(())
+    }
+
+    /// Fails every open watch, so that it lists again. An API server whose etcd was restored accepts a watch from a
+    /// version that it has not reached yet, and then sends nothing.
+    pub fn relist(&self) {
+        self.relist.send_replace(());
     }
 
     /// The client and its clones share one budget of their own. Watches are free, as they are upstream.
     pub fn client(&self, rate: Rate) -> Client {
         let (connection, bucket) = (self.clone(), Arc::new(Bucket::new(rate)));
-        let service = tower::service_fn(move |request| connection.clone().send(bucket.clone(), request));
+        let service = tower::service_fn(move |request: Request<Body>| {
+            let relist = is_watch(&request).then(|| connection.relist.subscribe());
+            let interruptible = |body: Body| {
+                let frames = stream::unfold((BodyStream::new(body), relist), |(mut frames, mut relist)| async move {
+                    let frame = tokio::select! {
+                        frame = frames.next() => frame?.map_err(BoxError::from),
+                        Some(Ok(())) = OptionFuture::from(relist.as_mut().map(watch::Receiver::changed)) => {
+                            Err("the watch may be stale".into())
+                        }
+                    };
+                    Some((frame, (frames, relist)))
+                });
+                StreamBody::new(frames.fuse())
+            };
+            connection.clone().send(bucket.clone(), request).map_ok(|response| response.map(interruptible))
+        });
         Client::new(service, "default")
     }
 
     async fn send(self, bucket: Arc<Bucket>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        let watches = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
-        if !watches && let Some(turn) = bucket.take(Instant::now()) {
+        if !is_watch(&request)
+            && let Some(turn) = bucket.take(Instant::now())
+        {
             tokio::time::sleep_until(turn).await;
         }
         let call = format!("{} {}", request.method(), request.uri().path());
-        let mut current = self.0.subscribe();
+        let mut current = self.current.subscribe();
         let answer = async {
             let dialled = current.wait_for(Option::is_some).await.ok().and_then(|dialled| dialled.clone());
             let Dialled { client, server } = dialled.ok_or("there are no credentials")?;
@@ -81,6 +109,10 @@ impl Connection {
         let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.unwrap_or_else(silence);
         answer.map_err(|cause| format!("{call}: {cause}").into())
     }
+}
+
+fn is_watch(request: &Request<Body>) -> bool {
+    request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"))
 }
 
 /// A token bucket, kept as the time at which it will be full again.

@@ -13,7 +13,7 @@ pub const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 const DURATION_SECONDS: u32 = 40;
 
 /// Makes the Lease if need be. It belongs to the Node with this UID, and is deleted with it.
-pub async fn renew(client: &Client, node: &str, node_uid: &str) -> kube::Result<()> {
+pub async fn renew(client: &Client, node: &str, node_uid: &str) -> kube::Result<Lease> {
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid});
     let lease = json!({
         "apiVersion": "coordination.k8s.io/v1",
@@ -22,5 +22,5 @@ pub async fn renew(client: &Client, node: &str, node_uid: &str) -> kube::Result<
         "spec": {"holderIdentity": node, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": MicroTime(Timestamp::now())},
     });
     let leases = Api::<Lease>::namespaced(client.clone(), "kube-node-lease");
-    leases.patch(node, &PatchParams::apply("mesolet").force(), &Patch::Apply(lease)).await.map(drop)
+    leases.patch(node, &PatchParams::apply("mesolet").force(), &Patch::Apply(lease)).await
 }

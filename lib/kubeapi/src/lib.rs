@@ -13,9 +13,11 @@ mod explain;
 pub mod kubeconfig;
 pub mod lease;
 pub mod pods;
+#[cfg(test)]
+mod tests;
 pub mod trace;
 mod watch;
 
 pub use connection::{Connection, Rate};
 pub use explain::{explain, status_code};
-pub use watch::{Watched, watch, watch_as};
+pub use watch::{Watched, revision, watch, watch_as};

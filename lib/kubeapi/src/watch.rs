@@ -8,17 +8,24 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use mesolet_daemon::Backoff;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 
 use crate::explain;
 
 #[derive(Clone, Debug)]
 pub enum Watched<K> {
-    /// All that there is: at first, and again whenever changes may have been missed.
+    /// All that there is: at first, and again after any failure. It is the truth even if it holds older versions than
+    /// were seen before, as it does after etcd has been restored.
     Listed(Vec<K>),
     Applied(K),
     Deleted(K),
     /// It has been logged, and the watch goes on by itself.
     Failed(String),
+}
+
+/// The object's resource version as a number. It rises with each write, and falls when etcd is restored.
+pub fn revision(object: &impl Resource) -> Option<u128> {
+    object.meta().resource_version.as_ref()?.parse().ok()
 }
 
 /// `fields` is a field selector, or empty. Managed fields are dropped. The stream never ends.
@@ -40,25 +47,43 @@ where
         watcher::Config { field_selector: Some(fields.to_owned()).filter(|f| !f.is_empty()), ..<_>::default() };
     // A node's right to read a Secret follows a pod's binding by milliseconds, so the first retries are quick.
     let backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(3));
-    let watch = Watch { events: watcher::watcher(api, config).boxed(), keep, listed: Vec::new(), backoff, failures: 0 };
+    let start = Box::new(move || watcher::watcher(api.clone(), config.clone()).boxed());
+    let watch = Watch {
+        events: start(),
+        start,
+        keep,
+        listed: Vec::new(),
+        backoff,
+        failures: 0,
+        last_failure: None,
+        retry_at: None,
+    };
     stream::unfold(watch, |mut watch| async { Some((watch.next().await?, watch)) }).boxed()
 }
 
 /// Failures that pass sooner than this are not worth a line in the log.
 const QUIET_FAILURES: u32 = 5;
+/// A failure this long after the last begins a new series. A successful list does not, or a watch that always fails
+/// would list without pause.
+const HEALTHY_AFTER: Duration = Duration::from_secs(60);
+
+type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
 
 struct Watch<K, T> {
-    events: BoxStream<'static, watcher::Result<Event<K>>>,
+    start: Box<dyn Fn() -> Events<K> + Send>,
+    events: Events<K>,
     keep: fn(&K) -> T,
     listed: Vec<T>,
     backoff: Backoff,
     failures: u32,
+    last_failure: Option<Instant>,
+    retry_at: Option<Instant>,
 }
 
 impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
     async fn next(&mut self) -> Option<Watched<T>> {
-        if self.failures > 0 {
-            tokio::time::sleep(self.backoff.next_jittered()).await;
+        if let Some(time) = self.retry_at.take() {
+            tokio::time::sleep_until(time).await;
         }
         let keep = self.keep;
         let trimmed = |mut object: K| {
@@ -77,13 +102,21 @@ impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
                 Err(error) => return Some(self.failed(error)),
             }
         };
-        self.failures = 0;
-        self.backoff.reset();
         Some(watched)
     }
 
     fn failed(&mut self, error: watcher::Error) -> Watched<T> {
         use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+        // Left to itself, the watcher resumes from its last version, which a restored etcd may not have reached.
+        if !matches!(error, WatchFailed(kube::Error::SerdeError(_))) {
+            self.events = (self.start)();
+        }
+        let now = Instant::now();
+        if self.last_failure.replace(now).is_some_and(|last| now - last > HEALTHY_AFTER) {
+            self.failures = 0;
+            self.backoff.reset();
+        }
+        self.retry_at = Some(now + self.backoff.next_jittered());
         let cause = match error {
             InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => explain(&error),
             WatchError(status) => status.message,

@@ -39,6 +39,8 @@ pub struct Plan {
     pub api: Connection,
     /// A kubeconfig file with the rights of `system:node-proxier`. Each send restarts what uses it.
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
+    /// Is told the ranges that the bridge had before its present one. No other node reaches a pod in those.
+    pub former_ranges: watch::Sender<Vec<IpNet>>,
 }
 
 /// Where this node's pods are.
@@ -90,6 +92,13 @@ async fn follow_own_range(plan: &Plan, pods: &watch::Sender<Pods>) -> Infallible
         };
         wait = if found.is_ok() { RESYNC } else { RETRY };
         if let Some(found) = reported.once(found) {
+            if let Pods::OnBridge(cidr) = found {
+                let mut former = Vec::new();
+                if let Err(error) = Record::update(&plan.state_dir, |record| former = record.move_to(cidr)) {
+                    warn!("cannot record the node's pod CIDR: {error}");
+                }
+                plan.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
+            }
             pods.send_if_modified(|pods| std::mem::replace(pods, found) != found);
         }
     }

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use futures::stream::BoxStream;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{Watched, watch};
+use tokio::time::{Instant, sleep_until};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Peer {
@@ -19,44 +22,89 @@ pub(crate) struct Peer {
 /// By node name.
 pub(crate) type Peers = BTreeMap<String, Peer>;
 
+/// A Node that is deleted by mistake comes back with its range. Otherwise Kubernetes deletes its pods in about this time,
+/// and until then they are ready.
+const KEPT_AFTER_DELETION: Duration = Duration::from_secs(60);
+
 pub(crate) struct PeerWatch {
     nodes: BoxStream<'static, Watched<Node>>,
+    table: PeerTable,
+}
+
+#[derive(Default)]
+struct PeerTable {
     /// `None` until the first list: no news must not be taken for no peers.
     known: Option<Peers>,
+    /// The known peers that have no Node, or one with no range or address, and when each is dropped.
+    expiring: BTreeMap<String, Instant>,
 }
 
 impl PeerWatch {
     pub(crate) fn new(client: Client) -> Self {
-        Self { nodes: watch(Api::all(client), ""), known: None }
+        Self { nodes: watch(Api::all(client), ""), table: PeerTable::default() }
     }
 
     pub(crate) fn known(&self) -> Option<&Peers> {
-        self.known.as_ref()
+        self.table.known.as_ref()
     }
 
     /// Most changes to a Node are to its status, and pass unseen. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
-        while let Some(watched) = self.nodes.next().await {
-            if apply(&mut self.known, watched) {
+        loop {
+            let expiry = OptionFuture::from(self.table.expiring.values().min().copied().map(sleep_until));
+            let changed = tokio::select! {
+                Some(watched) = self.nodes.next() => self.table.apply(Instant::now(), watched),
+                Some(()) = expiry => self.table.expire(Instant::now()),
+                else => std::future::pending().await,
+            };
+            if changed {
                 return;
             }
         }
-        std::future::pending().await
     }
 }
 
-fn apply(known: &mut Option<Peers>, watched: Watched<Node>) -> bool {
-    match (watched, known) {
-        (Watched::Listed(nodes), known) => {
-            let listed = Some(nodes.iter().filter_map(|node| Some((node.name_any(), peer(node)?))).collect());
-            std::mem::replace(known, listed) != *known
+/// Each method returns whether the peers have changed.
+impl PeerTable {
+    fn apply(&mut self, now: Instant, watched: Watched<Node>) -> bool {
+        match watched {
+            Watched::Listed(nodes) => {
+                let mut changed = self.known.is_none();
+                let known = self.known.get_or_insert_default().keys();
+                let mut listed = BTreeMap::from_iter(known.map(|name| (name.clone(), None)));
+                listed.extend(nodes.iter().map(|node| (node.name_any(), peer(node))));
+                let (present, absent): (Vec<_>, Vec<_>) = listed.into_iter().partition(|(_, peer)| peer.is_some());
+                for (name, peer) in absent.into_iter().chain(present) {
+                    changed |= self.set(now, name, peer);
+                }
+                changed
+            }
+            Watched::Applied(node) => self.set(now, node.name_any(), peer(&node)),
+            Watched::Deleted(node) => self.set(now, node.name_any(), None),
+            Watched::Failed(_) => false,
         }
-        (Watched::Applied(node), Some(peers)) => match peer(&node) {
-            Some(peer) => peers.insert(node.name_any(), peer) != Some(peer),
-            None => peers.remove(&node.name_any()).is_some(),
-        },
-        (Watched::Deleted(node), Some(peers)) => peers.remove(&node.name_any()).is_some(),
-        _ => false,
+    }
+
+    fn set(&mut self, now: Instant, name: String, peer: Option<Peer>) -> bool {
+        let Some(known) = &mut self.known else { return false };
+        let Some(peer) = peer else {
+            if known.contains_key(&name) {
+                self.expiring.entry(name).or_insert(now + KEPT_AFTER_DELETION);
+            }
+            return false;
+        };
+        self.expiring.remove(&name);
+        let is_replaced = |old: &Peer| old.pods.contains(&peer.pods) || peer.pods.contains(&old.pods);
+        let replaced = Vec::from_iter(self.expiring.extract_if(.., |old, _| known.get(old).is_some_and(is_replaced)));
+        for (old, _) in &replaced {
+            known.remove(old);
+        }
+        known.insert(name, peer) != Some(peer) || !replaced.is_empty()
+    }
+
+    fn expire(&mut self, now: Instant) -> bool {
+        let Some(known) = &mut self.known else { return false };
+        self.expiring.extract_if(.., |_, time| *time <= now).filter_map(|(name, _)| known.remove(&name)).count() > 0
     }
 }
 
@@ -88,18 +136,30 @@ mod tests {
 
     #[test]
     fn only_a_change_of_range_or_address_is_news() {
-        let mut known = None;
+        let (mut table, now) = (PeerTable::default(), Instant::now());
         let a = || node("a", Some("10.1.0.0/24"), "10.0.0.1");
-        assert!(!apply(&mut known, Watched::Failed(String::new())) && known.is_none());
+        assert!(!table.apply(now, Watched::Failed(String::new())) && table.known.is_none());
         let unusable = [node("b", None, "10.0.0.2"), node("c", Some("0.0.0.0/0"), "10.0.0.3")];
-        assert!(apply(&mut known, Watched::Listed([a()].into_iter().chain(unusable).collect())));
+        assert!(table.apply(now, Watched::Listed([a()].into_iter().chain(unusable).collect())));
         let peer = Peer { pods: "10.1.0.0/24".parse().unwrap(), address: [10, 0, 0, 1].into() };
-        assert_eq!(known, Some([("a".to_owned(), peer)].into()));
+        assert_eq!(table.known, Some([("a".to_owned(), peer)].into()));
 
-        assert!(!apply(&mut known, Watched::Applied(a())));
-        assert!(!apply(&mut known, Watched::Listed(vec![a()])));
-        assert!(apply(&mut known, Watched::Applied(node("a", Some("10.1.0.0/24"), "10.0.0.9"))));
-        assert!(apply(&mut known, Watched::Deleted(a())));
-        assert_eq!(known, Some(Peers::new()));
+        assert!(!table.apply(now, Watched::Applied(a())));
+        assert!(!table.apply(now, Watched::Listed(vec![a()])));
+        assert!(table.apply(now, Watched::Applied(node("a", Some("10.1.0.0/24"), "10.0.0.9"))));
+    }
+
+    #[test]
+    fn a_deleted_node_is_a_peer_until_its_time_is_up_or_another_has_its_range() {
+        let (mut table, now) = (PeerTable::default(), Instant::now());
+        let at = |name, range| node(name, Some(range), "10.0.0.1");
+        let all = vec![at("back", "10.1.0.0/24"), at("gone", "10.2.0.0/24"), at("replaced", "10.3.0.0/24")];
+        table.apply(now, Watched::Listed(all.clone()));
+        assert!(!table.apply(now, Watched::Deleted(all[0].clone())) && !table.apply(now, Watched::Listed(vec![])));
+        assert!(!table.apply(now, Watched::Applied(all[0].clone())));
+        assert!(table.apply(now, Watched::Applied(at("new", "10.3.0.0/24"))));
+        assert!(table.known.as_ref().unwrap().keys().eq(["back", "gone", "new"]));
+        assert!(!table.expire(now) && table.expire(now + KEPT_AFTER_DELETION));
+        assert!(table.known.unwrap().keys().eq(["back", "new"]));
     }
 }

@@ -14,6 +14,7 @@ use crate::routes::Routes;
 
 const VERSION: u32 = 1;
 const FILE: &str = "changes.json";
+const MAX_RANGES: usize = 8;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -22,6 +23,9 @@ pub(crate) struct Record {
     pub(crate) proxy: Option<PathBuf>,
     /// The tag on routes and rules, and this node's pods.
     pub(crate) peering: Option<(u16, IpNet)>,
+    /// The ranges that the bridge has had, the latest last.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ranges: Vec<IpNet>,
 }
 
 impl Record {
@@ -30,6 +34,18 @@ impl Record {
         serde_json::from_slice::<Self>(&fs::read(state_dir.join(FILE)).ok()?)
             .ok()
             .filter(|record| record.version == VERSION)
+    }
+
+    /// Notes the bridge's range, and returns its earlier ones, in which pods may still have addresses.
+    pub(crate) fn move_to(&mut self, range: IpNet) -> Vec<IpNet> {
+        let mut former = std::mem::take(&mut self.ranges);
+        if former.is_empty() {
+            former.extend(self.peering.map(|(_, pods)| pods));
+        }
+        former.retain(|old| !old.contains(&range) && !range.contains(old));
+        former.drain(..former.len().saturating_sub(MAX_RANGES));
+        self.ranges = [&former[..], &[range]].concat();
+        former
     }
 
     pub(crate) fn update(state_dir: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
@@ -70,5 +86,18 @@ pub fn clean_up(state_dir: &Path) {
         Ok(Ok(())) => _ = fs::remove_file(state_dir.join(FILE)),
         Ok(Err(error)) => warn!("cannot remove the node's routes and rules: {error}"),
         Err(panic) => std::panic::resume_unwind(panic),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn earlier_ranges_are_remembered_also_from_a_record_that_lists_none() {
+        let [a, b, c] = ["10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24"].map(|text| text.parse::<IpNet>().unwrap());
+        let mut record: Record =
+            serde_json::from_str(r#"{"version":1,"proxy":null,"peering":[7,"10.1.0.0/24"]}"#).unwrap();
+        assert_eq!([b, b, c, a].map(|range| record.move_to(range)), [vec![a], vec![a], vec![a, b], vec![b, c]]);
     }
 }

@@ -5,8 +5,9 @@
 //! cordon from an operator's, so nothing is remembered here.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
@@ -22,13 +23,15 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
-use super::node_object::Seen;
+use super::node_object::{MAINTENANCE as MARK, Seen};
 
-const MARK: &str = "k8s.mesosphere.io/maintenance";
 const POLL: Duration = Duration::from_secs(30);
 /// As often as `kubectl drain` asks again.
 const POLL_WHILE_EVICTING: Duration = Duration::from_secs(5);
 const MAX_ANSWERS: usize = 64;
+const NODES_AT_ONCE: usize = 8;
+/// A restore of etcd can bring a mark back unannounced.
+const LIST_AT_LEAST_EVERY: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Due {
@@ -58,13 +61,16 @@ struct Keeper {
     lead_time: Duration,
     /// Whether a Node may carry the mark. With none, and nothing due, the API server is left alone.
     marked: bool,
+    listed: Instant,
 }
 
 impl Maintenance {
     /// Pods leave `lead_time` before a window opens.
     pub(crate) fn start(master: MasterClient, client: Client, lead_time: Duration) -> Self {
         let (news, (answer, answers)) = (watch::Sender::default(), mpsc::channel(MAX_ANSWERS));
-        let task = tokio::spawn(Keeper { master, client, lead_time, marked: true }.run(news.clone(), answer));
+        let task = tokio::spawn(
+            Keeper { master, client, lead_time, marked: true, listed: Instant::now() }.run(news.clone(), answer),
+        );
         Self { news, answers, _task: AbortOnDropHandle::new(task) }
     }
 
@@ -127,11 +133,13 @@ impl Keeper {
             .filter_map(|agent| Some((agent.agent_info.id.clone()?, due(agent, &schedule, now, self.lead_time))));
         let agents: BTreeMap<AgentId, Option<Due>> = agents.collect();
         let mut held = BTreeSet::new();
-        if !self.marked && agents.values().all(Option::is_none) {
+        if !self.marked && self.listed.elapsed() < LIST_AT_LEAST_EVERY && agents.values().all(Option::is_none) {
             return Ok(held);
         }
         let nodes = Api::<Node>::all(self.client.clone()).list(&ListParams::default().match_any()).await;
-        self.marked = agents.values().any(Option::is_some);
+        (self.marked, self.listed) = (agents.values().any(Option::is_some), Instant::now());
+        // Every Node is cordoned before any pod is evicted, or its replacement might land on one that comes later.
+        let mut to_drain = Vec::new();
         for node in nodes.map_err(|error| explain(&error)).inspect_err(|_| self.marked = true)? {
             self.marked |= node.annotations().contains_key(MARK);
             // An agent that is not listed may be down for that very maintenance.
@@ -139,18 +147,27 @@ impl Keeper {
             else {
                 continue;
             };
-            let cleared = self.tend(&node, *due).await.unwrap_or_else(|error| {
-                if status_code(&error) != Some(409) {
-                    warn!(node = node.name_any(), "cannot carry out maintenance: {}", explain(&error));
+            match self.cordon(&node, *due).await {
+                Ok(()) if matches!(due, Some(Due::Draining | Due::Scheduled)) => {
+                    to_drain.push((node.name_any(), agent.clone()));
                 }
-                false
-            });
-            held.extend((!cleared).then(|| agent.clone()));
+                Ok(()) => {}
+                Err(error) => {
+                    complain(&node.name_any(), &error);
+                    held.insert(agent.clone());
+                }
+            }
         }
+        let keeper = &*self;
+        let drains = stream::iter(to_drain).map(|(name, agent): (String, AgentId)| async move {
+            let cleared = keeper.drain(&name).await.inspect_err(|error| complain(&name, error));
+            (!cleared.unwrap_or(false)).then_some(agent)
+        });
+        held.extend(drains.buffer_unordered(NODES_AT_ONCE).collect::<Vec<_>>().await.into_iter().flatten());
         Ok(held)
     }
 
-    async fn tend(&self, node: &Node, due: Option<Due>) -> kube::Result<bool> {
+    async fn cordon(&self, node: &Node, due: Option<Due>) -> kube::Result<()> {
         let name = node.name_any();
         let cordoned = node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true);
         let cordon = due.is_some() && !cordoned;
@@ -165,9 +182,11 @@ impl Keeper {
                 if cordon { "cordoned for maintenance" } else { "uncordoned: its maintenance is over" }
             );
         }
-        if !matches!(due, Some(Due::Draining | Due::Scheduled)) {
-            return Ok(true);
-        }
+        Ok(())
+    }
+
+    /// Whether no pod is left to evict.
+    async fn drain(&self, name: &str) -> kube::Result<bool> {
         let here = ListParams::default().fields(&format!("spec.nodeName={name}")).match_any();
         let mut cleared = true;
         for pod in Api::<Pod>::all(self.client.clone()).list(&here).await?.into_iter().filter(is_evictable) {
@@ -192,6 +211,12 @@ impl Keeper {
             }
         }
         Ok(cleared)
+    }
+}
+
+fn complain(node: &str, error: &kube::Error) {
+    if status_code(error) != Some(409) {
+        warn!(node, "cannot carry out maintenance: {}", explain(error));
     }
 }
 

@@ -8,6 +8,7 @@
 //! | `facts` | The objects that placement only reads. |
 //! | `selector` | Which agents become Nodes. |
 //! | `access`, `record` | The check of the scheduler's rights, and the ConfigMap with the framework's ID. |
+//! | `lost_record`, `saved_nodes`, `past_tasks` | What makes up for a deleted ConfigMap, a deleted Node, and a pod that has forgotten its task. |
 //! | `identity` | Gives executors their certificates. |
 //! | `volumes` | Gives claims Mesos's volumes. |
 //! | `maintenance` | Cordons and evicts for Mesos's maintenance. |
@@ -16,12 +17,15 @@ mod access;
 mod chores;
 mod facts;
 mod identity;
+mod lost_record;
 mod maintenance;
 mod node_object;
 mod nodes;
+mod past_tasks;
 mod pod_status;
 mod pods;
 mod record;
+mod saved_nodes;
 mod selector;
 #[cfg(test)]
 mod simulation;
@@ -39,6 +43,7 @@ use mesolet_contract::TaskId;
 use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch, watch_as};
 use mesolet_pod::PodUid;
+use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -47,10 +52,12 @@ pub use self::access::lacking_permissions;
 use self::facts::{Fact, Facts};
 use self::identity::Issuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
+pub(crate) use self::lost_record::recover_framework;
 pub(crate) use self::maintenance::Maintenance;
 pub use self::node_object::FRAMEWORK_ID;
-use self::node_object::Seen;
+use self::node_object::{NodeOwner, Seen};
 use self::nodes::{NodeWrite, Nodes};
+use self::past_tasks::PastTask;
 use self::pods::{PodWrite, Pods};
 pub(crate) use self::record::Record;
 pub use self::selector::{AgentSelector, InvalidSelector};
@@ -58,6 +65,8 @@ pub use self::volumes::VolumeOptions;
 use crate::Error;
 use crate::core::{Core, Notice};
 use crate::place::Binding;
+use crate::roster::Journal;
+use crate::storage::Unpublished;
 
 const EVENT_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
 const MAX_BATCH: usize = 1024;
@@ -90,6 +99,7 @@ enum Written {
     Node(String, NodeWrite, Result<Option<Box<Seen>>, ()>),
     /// Those of a pod's claims that could not be bound.
     Unbound(Vec<Binding>),
+    PastTasks(Vec<PastTask>),
 }
 
 pub(crate) struct News(Heard);
@@ -111,10 +121,17 @@ pub(crate) struct Cluster {
     node_client: Client,
     recorder: Recorder,
     issuer: Issuer,
+    master: MasterClient,
+    /// The master's tasks are being listed.
+    lists_tasks: bool,
+    record: Record,
     volumes: VolumeOptions,
+    /// As an earlier scheduler left them, until the provisioner starts.
+    unpublished: Unpublished,
     /// Started once the framework has its ID.
     provisioner: Option<AbortOnDropHandle<()>>,
     _event_writer: AbortOnDropHandle<()>,
+    _record_keeper: AbortOnDropHandle<()>,
 }
 
 /// A write's answer can overtake the watch.
@@ -135,14 +152,21 @@ impl ClusterOptions {
 impl Cluster {
     /// Returns when every kind of object has been listed, so that the core knows all bound pods before it hears of
     /// their tasks.
-    pub(crate) async fn start(options: ClusterOptions, framework: Option<String>, core: &mut Core) -> Self {
+    pub(crate) async fn start(
+        (options, record): (ClusterOptions, Record),
+        master: MasterClient,
+        journal: &Journal,
+        core: &mut Core,
+    ) -> Result<Self, Error> {
+        let (framework, removed_frameworks) = (journal.framework.clone(), journal.removed_frameworks.clone());
+        let owner = NodeOwner { framework, removed_frameworks, record: record.full_name() };
         let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, .. } = options;
         let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
         let client = connection.client(Rate::UNLIMITED);
         core.join_cluster(kubelet_port);
         let mut cluster = Self {
             pods: Pods::new(scheduler_name),
-            nodes: Nodes::new(agent_selector, core.placer().max_pods(), framework),
+            nodes: Nodes::new(agent_selector, core.placer().max_pods(), owner, record.load_key(record::NODES).await?),
             facts: Facts::default(),
             changes: SelectAll::new(),
             writes: JoinSet::new(),
@@ -150,9 +174,14 @@ impl Cluster {
             node_client: client.clone(),
             recorder,
             issuer: Issuer::new(client.clone(), options.certificates),
+            master,
+            lists_tasks: false,
             volumes: options.volumes,
+            unpublished: record.load_key(record::VOLUMES).await?,
             provisioner: None,
             _event_writer: AbortOnDropHandle::new(tokio::spawn(event_writer)),
+            _record_keeper: AbortOnDropHandle::new(tokio::spawn(record.clone().keep())),
+            record,
         };
         cluster
             .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Namespace(*news))))
@@ -171,7 +200,7 @@ impl Cluster {
             .await;
         cluster.follow(core, watch_as(Api::all(client.clone()), "", Seen::of), Change::Nodes).await;
         cluster.follow(core, watch(Api::all(client.clone()), ""), Change::Pods).await;
-        cluster
+        Ok(cluster)
     }
 
     async fn follow<K: 'static>(
@@ -230,6 +259,10 @@ impl Cluster {
             Written::Pod(uid, write, result) => self.pods.written(now, (core, &self.nodes), &uid, write, *result),
             Written::Node(name, write, result) => self.nodes.written(now, core, &name, &write, result),
             Written::Unbound(bindings) => bindings.iter().for_each(|binding| self.facts.retract(core, binding)),
+            Written::PastTasks(past) => {
+                self.lists_tasks = false;
+                self.pods.check(now, core, &self.nodes, past);
+            }
         }
         self.rehome(now, core);
     }
@@ -247,8 +280,9 @@ impl Cluster {
             self.issuer.hear(agent, executor, data, core.peer(agent));
         }
         if let (Notice::Subscribed(framework), None) = (notice, &self.provisioner) {
-            let serving =
-                self.volumes.clone().serve(framework.to_string(), self.pod_client.clone(), self.recorder.clone());
+            let (client, recorder) = (self.pod_client.clone(), self.recorder.clone());
+            let stored = (self.record.clone(), std::mem::take(&mut self.unpublished));
+            let serving = self.volumes.clone().serve(framework.to_string(), client, recorder, stored);
             self.provisioner = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
         }
         if let Notice::Bind(bindings) = notice {
@@ -275,7 +309,20 @@ impl Cluster {
         self.pods.deadline().into_iter().chain(self.nodes.deadline()).min()
     }
 
+    /// Before [`Self::carry_out`], which may delete a Node.
+    pub(crate) async fn save(&mut self, now: Instant) -> Result<(), Error> {
+        let Some(nodes) = self.nodes.unsaved(now) else { return Ok(()) };
+        self.record.save_key(record::NODES, &nodes).await
+    }
+
     pub(crate) fn carry_out(&mut self, now: Instant, core: &Core) {
+        if self.pods.needs_past_tasks
+            && !self.lists_tasks
+            && let Some(framework) = core.framework_id().filter(|_| core.is_subscribed())
+        {
+            (self.pods.needs_past_tasks, self.lists_tasks) = (false, true);
+            self.writes.spawn(past_tasks::list(self.master.clone(), framework).map(Written::PastTasks));
+        }
         self.pods.events.drain(..).for_each(|event| self.recorder.record(event));
         self.nodes.warnings.drain(..).for_each(|warning| tracing::warn!("{warning}"));
         while let Some((uid, (name, write))) = self.pods.next_write(now, &self.nodes) {

@@ -5,17 +5,20 @@ use std::time::{Duration, Instant};
 
 use mesolet_kubeapi::Watched;
 use mesolet_kubeapi::lease::RENEWAL_PERIOD;
+use mesolet_pod::printable;
 use mesolet_proto::v1::AgentId;
 use serde_json::Value;
 
 use super::chores::Chores;
-use super::node_object::{self, Seen};
+use super::node_object::{self, NodeOwner, Seen};
+use super::saved_nodes::{NodeSettings, SavedNode, SavedNodes};
 use super::{AgentSelector, is_older};
 use crate::core::{AgentFacts, Core, Notice, Timers};
 
 /// Nothing announces that an unreachable agent has been marked gone.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
 const DAEMONS_FIRST: Duration = Duration::from_secs(1);
+const CREATE_AGAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum NodeWrite {
@@ -50,7 +53,8 @@ struct Entry {
 pub(crate) struct Nodes {
     selector: AgentSelector,
     max_pods: u64,
-    framework: Option<String>,
+    owner: NodeOwner,
+    saved: SavedNodes,
     entries: BTreeMap<String, Entry>,
     name_of: BTreeMap<AgentId, String>,
     chores: Chores<String>,
@@ -61,11 +65,12 @@ pub(crate) struct Nodes {
 }
 
 impl Nodes {
-    pub(super) fn new(selector: AgentSelector, max_pods: u64, framework: Option<String>) -> Self {
+    pub(super) fn new(selector: AgentSelector, max_pods: u64, owner: NodeOwner, saved: Vec<SavedNode>) -> Self {
         Self {
             selector,
             max_pods,
-            framework,
+            owner,
+            saved: SavedNodes::new(saved),
             entries: BTreeMap::new(),
             name_of: BTreeMap::new(),
             chores: Chores::default(),
@@ -78,6 +83,33 @@ impl Nodes {
     /// The agent behind a Node that this framework made.
     pub(super) fn agent(&self, name: &str) -> Option<&AgentId> {
         self.entries.get(name)?.agent.as_ref()
+    }
+
+    pub(super) fn exists(&self, name: &str) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.object.is_some())
+    }
+
+    /// The agent behind a Node of this framework's that has been deleted.
+    pub(super) fn former_agent(&self, name: &str) -> Option<AgentId> {
+        self.saved.get(name).filter(|_| !self.exists(name)).map(|saved| AgentId::new(&saved.agent))
+    }
+
+    /// A Node that has lost its annotations is still known by its UID.
+    fn agent_of(&self, node: &Seen) -> Option<AgentId> {
+        let framework = self.owner.framework.as_ref()?;
+        let named = [framework].into_iter().chain(&self.owner.removed_frameworks).find_map(|id| node.agent_of(id));
+        named.cloned().or_else(|| {
+            let is_unclaimed = node.framework.as_ref().is_none_or(|named| named == framework);
+            let saved = self.saved.get(&node.node.name).filter(|saved| is_unclaimed && saved.uid == node.uid)?;
+            Some(AgentId::new(&saved.agent))
+        })
+    }
+
+    /// What the ConfigMap should hold, if that has changed. The caller stores it before it takes the next writes.
+    pub(super) fn unsaved(&mut self, now: Instant) -> Option<Vec<SavedNode>> {
+        let (nodes, changed) = self.saved.take_unsaved(now)?;
+        changed.iter().for_each(|name| self.chores.touch(name));
+        Some(nodes)
     }
 
     /// The name of the agent's Node, if this framework has made one for it.
@@ -120,9 +152,12 @@ impl Nodes {
     pub(super) fn observe(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
         let agent = match notice {
             Notice::Subscribed(id) => {
-                let missing = self.entries.iter().filter(|(_, entry)| entry.object.is_none());
-                missing.for_each(|(name, _)| self.chores.touch(name));
-                return self.framework = Some(id.to_string());
+                let is_new = self.owner.framework.replace(id.to_string()).is_none();
+                let due = self.entries.iter().filter(|(_, entry)| is_new || entry.object.is_none());
+                for name in Vec::from_iter(due.map(|(name, _)| name.clone())) {
+                    self.sync(now, core, &name);
+                }
+                return;
             }
             Notice::AgentChanged(agent) | Notice::AgentAbsent { agent, .. } => agent,
             Notice::Launched(launch, _) => &launch.agent,
@@ -153,12 +188,19 @@ impl Nodes {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.timers.next().into_iter().chain(self.chores.deadline()).min()
+        self.timers.next().into_iter().chain(self.chores.deadline()).chain(self.saved.deadline()).min()
     }
 
     fn sync(&mut self, now: Instant, core: &mut Core, name: &str) {
         let Some(mut entry) = self.entries.remove(name) else { return };
-        let agent = entry.object.as_ref().and_then(|node| node.agent_of(self.framework.as_ref()?)).cloned();
+        let agent = entry.object.as_ref().and_then(|node| self.agent_of(node));
+        match entry.object.as_ref().zip(agent.as_ref()) {
+            Some((node, agent)) => {
+                let (uid, agent, settings) = (node.uid.clone(), agent.to_string(), node.settings.clone());
+                self.saved.set_present(SavedNode { name: name.to_owned(), uid, agent, settings });
+            }
+            None => self.saved.set_absent(name),
+        }
         if entry.agent != agent {
             if let Some(former) = std::mem::replace(&mut entry.agent, agent.clone()) {
                 core.close_agent(&former, name);
@@ -195,6 +237,8 @@ impl Nodes {
                 }
                 self.timers.set_by(name.to_owned(), now + entry.asked.map_or(ASK_AGAIN / 10, |_| ASK_AGAIN));
             }
+            // Its creation may have to wait for another's.
+            (None, None) if entry.claimant.is_some() => self.timers.set_by(name.to_owned(), now + CREATE_AGAIN),
             (_, None) => {}
         }
         self.warn_of_conflict(core, name, &mut entry);
@@ -206,14 +250,22 @@ impl Nodes {
 
     fn warn_of_conflict(&mut self, core: &Core, name: &str, entry: &mut Entry) {
         let cause = match (&entry.claimant, &entry.object, &entry.agent) {
-            (Some(claimant), Some(_), None) => {
-                format!(
-                    "agent {claimant} gets no pods: this framework did not make the Node {name}; delete that Node, or rename the agent"
-                )
+            (Some(claimant), Some(node), None) => {
+                let advice = match &node.framework {
+                    Some(other) => format!(
+                        "the framework {} did, and may run pods there. To take that one back, stop the scheduler, \
+                         delete the ConfigMap {} and start it again; to share the cluster with it, give each its own \
+                         agents with --agent-selector",
+                        printable(other),
+                        self.owner.record
+                    ),
+                    None => "leave the agent out with --agent-selector, or give it another --hostname".to_owned(),
+                };
+                format!("agent {claimant} gets no pods: this framework did not make the Node {name}; {advice}")
             }
             (Some(claimant), _, Some(holder)) if claimant != holder && core.has_tasks_on(holder) => format!(
                 "agent {claimant} gets no pods: the Node {name} belongs to agent {holder}, which may still run some; \
-                 mark that agent gone in Mesos"
+                 if its machine is off for good, mark that agent gone in Mesos"
             ),
             _ => return entry.warned = false,
         };
@@ -233,13 +285,13 @@ impl Nodes {
     }
 
     fn write(&self, now: Instant, core: &Core, name: &str) -> Option<NodeWrite> {
-        let (entry, framework) = (self.entries.get(name)?, self.framework.as_ref()?);
+        let entry = self.entries.get(name).filter(|_| self.owner.framework.is_some())?;
         let claim = || entry.claimant.as_ref().and_then(|agent| Some((agent, self.admitted(core, agent)?)));
         let Some(node) = &entry.object else {
             // A teardown ends the subscription, and then deletes the Nodes.
-            return claim()
-                .filter(|_| core.is_subscribed())
-                .map(|(agent, facts)| NodeWrite::Create(node_object::new(agent, &facts, framework, self.max_pods)));
+            let (agent, facts) = claim().filter(|_| core.is_subscribed())?;
+            let settings = self.settings_for_new(core, name)?;
+            return Some(NodeWrite::Create(node_object::new(agent, &facts, &self.owner, settings, self.max_pods)));
         };
         let holder = entry.agent.as_ref()?;
         let (agent, facts) = match self.admitted(core, holder) {
@@ -251,10 +303,11 @@ impl Nodes {
             None => {
                 let (uid, version) = (node.uid.clone(), node.version.clone());
                 let departed = entry.gone || core.agent_facts(holder).is_some();
-                return (departed && !node.deleting).then_some(NodeWrite::Delete { uid, version });
+                return (departed && !node.deleting && self.saved.is_saved(name))
+                    .then_some(NodeWrite::Delete { uid, version });
             }
         };
-        if let Some(patch) = node_object::metadata_patch(node, agent, &facts) {
+        if let Some(patch) = node_object::metadata_patch(node, agent, &facts, &self.owner) {
             return Some(NodeWrite::Patch(patch));
         } else if !facts.idle || !facts.active {
             return None;
@@ -263,6 +316,30 @@ impl Nodes {
             return Some(NodeWrite::RenewLease { uid: node.uid.clone()? });
         }
         node_object::idle_status_patch(node, &facts, self.max_pods).map(NodeWrite::PatchStatus)
+    }
+
+    /// `None` while another Node has yet to take its range back, which the controller manager might give to this one.
+    fn settings_for_new(&self, core: &Core, name: &str) -> Option<NodeSettings> {
+        let saved = self.saved.get(name);
+        let mut settings = saved.map(|saved| saved.settings.clone()).unwrap_or_default();
+        if !saved.is_some_and(|saved| self.takes_range_back(core, saved)) {
+            if self.saved.absent().any(|other| self.takes_range_back(core, other)) {
+                return None;
+            }
+            settings.pod_cidrs.clear();
+        }
+        Some(settings)
+    }
+
+    /// Only for the sake of pods that have addresses in it: deleting a drained Node is how it gets another range.
+    fn takes_range_back(&self, core: &Core, saved: &SavedNode) -> bool {
+        let missing = self.entries.get(&saved.name).filter(|entry| entry.object.is_none());
+        let claimant = missing.and_then(|entry| entry.claimant.as_ref()).filter(|it| it.as_str() == saved.agent);
+        let ranges = &saved.settings.pod_cidrs;
+        let mut taken = self.entries.values().flat_map(|entry| &entry.object).flat_map(|it| &it.settings.pod_cidrs);
+        claimant.is_some_and(|agent| core.has_tasks_on(agent))
+            && !ranges.is_empty()
+            && !taken.any(|range| ranges.contains(range))
     }
 
     /// `result` holds the Node as it now is, if the write tells.
@@ -278,7 +355,10 @@ impl Nodes {
         match (write, result) {
             (_, Err(())) => {}
             (_, Ok(Some(node))) => self.store_if_newer(now, core, name, node),
-            (NodeWrite::Delete { .. }, _) => self.store(now, core, name, None),
+            (NodeWrite::Delete { .. }, _) => {
+                self.store(now, core, name, None);
+                self.saved.retire(name);
+            }
             _ => {
                 self.entries.get_mut(name).into_iter().for_each(|entry| entry.renewed = Some(now));
                 self.timers.set(name.to_owned(), now + RENEWAL_PERIOD);

@@ -73,6 +73,7 @@ fn stopped(container: &ContainerStatus, ending: &Ending) -> ContainerStatus {
     let (exit_code, reason) = match told.map(|told| &told.state) {
         _ if state.terminated.is_some() => return ContainerStatus { ready: false, ..container.clone() },
         Some(ContainerState::Exited { code, reason, .. }) => (*code, reason.clone()),
+        _ if ending.state == TaskState::TaskFinished => (0, "Completed".to_owned()),
         // As upstream reports a container that has vanished.
         _ => (137, "ContainerStatusUnknown".to_owned()),
     };

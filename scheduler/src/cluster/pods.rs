@@ -2,8 +2,11 @@
 //!
 //! A pod is launched first and bound after, to that one task. Until the bind it may be placed again and again; from
 //! then on the end of the task is the end of the pod. All of this is rebuilt from the pods after a restart.
+//!
+//! A list may show a pod as it was before it ran: etcd was restored, or its annotations were removed. So a listed pod is
+//! neither bound nor ended until it has been compared with the tasks that the master remembers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,11 +19,12 @@ use mesolet_kubeapi::events::{About, Event};
 use mesolet_kubeapi::trace::{self, Trace};
 use mesolet_pod::requests::host_ports;
 use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
-use mesolet_proto::v1::AgentId;
+use mesolet_proto::v1::{AgentId, TaskState};
 use serde_json::{Value, json};
 
 use super::chores::Chores;
 use super::nodes::Nodes;
+use super::past_tasks::PastTask;
 use super::{is_older, pod_status};
 use crate::core::{Core, Ending, Launch, Notice, Timers};
 
@@ -36,6 +40,8 @@ const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
 const STALE_START: Duration = Duration::from_secs(20);
 const WAIT_FOR_LATER_NEWS: Duration = Duration::from_secs(2);
 const REST: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
+/// The master remembers a thousand tasks, and none after its restart.
+const MAX_DELETED: usize = 2048;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum PodWrite {
@@ -60,6 +66,14 @@ struct Entry {
     pod: Arc<Pod>,
     /// Once known it stands, whatever a late watch event or an edit of the annotations says.
     bound: Option<(TaskId, AgentId)>,
+    /// The bind has succeeded, and the watch has yet to show it.
+    bind_unseen: bool,
+    /// It came in a list, and the master's tasks have not been looked at since.
+    unchecked: bool,
+    /// How its task ended, by the master's list. Reconciliation would only say that the task is gone.
+    past_end: Option<(TaskState, String)>,
+    /// Its task was found, not launched by this scheduler.
+    adopted: bool,
     /// What the core was last told to run, and where.
     given: Option<(Arc<Pod>, Option<AgentId>)>,
     stage: Stage,
@@ -93,8 +107,14 @@ pub(super) struct Pods {
     scheduler_name: String,
     entries: BTreeMap<PodUid, Entry>,
     by_node: BTreeSet<(String, PodUid)>,
+    /// The pods whose task is on an agent with no Node. They can be bound only when it has one again.
+    awaiting_node: BTreeMap<PodUid, AgentId>,
     chores: Chores<PodUid>,
     timers: Timers<PodUid>,
+    /// The tasks of the bound pods that were deleted last, which a restore may bring back.
+    deleted: VecDeque<PastTask>,
+    /// The caller answers with [`Self::check`].
+    pub(super) needs_past_tasks: bool,
     pub(super) events: Vec<Event>,
 }
 
@@ -103,10 +123,10 @@ fn node_of(pod: &Pod) -> Option<&str> {
 }
 
 /// Annotations that were copied from another pod name a task with another UID.
-fn binding(uid: &PodUid, pod: &Pod) -> Option<(TaskId, AgentId)> {
+fn binding(uid: &PodUid, pod: &Pod) -> Option<(TaskId, Option<AgentId>)> {
     let annotations = pod.metadata.annotations.as_ref()?;
     let task = annotations.get(TASK_ID)?.parse::<TaskId>().ok().filter(|task| task.uid() == uid)?;
-    Some((task, AgentId::new(annotations.get(AGENT_ID)?)))
+    Some((task, annotations.get(AGENT_ID).map(AgentId::new)))
 }
 
 /// A bound pod is never sent again, so what only a kubelet reads can go.
@@ -134,8 +154,11 @@ impl Pods {
             scheduler_name,
             entries,
             by_node,
+            awaiting_node: BTreeMap::new(),
             chores: Chores::default(),
             timers: Timers::default(),
+            deleted: VecDeque::new(),
+            needs_past_tasks: false,
             events: Vec::new(),
         }
     }
@@ -157,23 +180,43 @@ impl Pods {
                     self.forget(now, core, &vanished);
                 }
                 pods.sort_by(|a, b| a.metadata.creation_timestamp.cmp(&b.metadata.creation_timestamp));
-                pods.into_iter().for_each(|pod| self.watched(now, core, nodes, Watched::Applied(pod)));
+                let deleted = std::mem::take(&mut self.deleted).into_iter();
+                let (mut past, deleted): (VecDeque<_>, _) = deleted.partition(|it| listed.contains(it.task.uid()));
+                self.deleted = deleted;
+                for (uid, pod) in pods.into_iter().filter_map(|pod| Some((uid(&pod)?, pod))) {
+                    past.extend(self.entries.get(&uid).and_then(Entry::past_task).filter(|it| it.end.is_some()));
+                    if let Some(entry) = self.store(&uid, pod) {
+                        entry.unchecked = !pod_status::is_terminal(&entry.pod);
+                        (entry.bind_unseen, entry.deleted) = (false, false);
+                        self.needs_past_tasks |= entry.unchecked;
+                        self.sync(now, core, nodes, &uid);
+                    }
+                }
+                past.into_iter().for_each(|past| self.recall(now, core, nodes, past));
             }
             Watched::Applied(pod) => {
-                uid(&pod).into_iter().zip([pod]).for_each(|(uid, pod)| self.store(now, core, nodes, &uid, pod))
+                if let Some(uid) = uid(&pod) {
+                    self.store_if_newer(now, core, nodes, &uid, pod);
+                }
             }
             Watched::Deleted(pod) => uid(&pod).into_iter().for_each(|uid| self.forget(now, core, &uid)),
             Watched::Failed(_) => {}
         }
     }
 
-    fn store(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid, mut pod: Pod) {
-        let known = self.entries.get(uid);
-        let is_mirror = pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(MIRROR));
-        if known
-            .map_or(is_mirror, |known| is_older(&pod.metadata.resource_version, &known.pod.metadata.resource_version))
+    fn store_if_newer(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid, pod: Pod) {
+        let known = self.entries.get(uid).map(|known| &known.pod.metadata.resource_version);
+        if !known.is_some_and(|known| is_older(&pod.metadata.resource_version, known)) && self.store(uid, pod).is_some()
         {
-            return;
+            self.sync(now, core, nodes, uid);
+        }
+    }
+
+    /// `None` for a mirror pod.
+    fn store(&mut self, uid: &PodUid, mut pod: Pod) -> Option<&mut Entry> {
+        let is_mirror = pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(MIRROR));
+        if is_mirror && !self.entries.contains_key(uid) {
+            return None;
         }
         if node_of(&pod).is_some() && binding(uid, &pod).is_some() {
             trim(&mut pod);
@@ -183,6 +226,10 @@ impl Pods {
         let new = || Entry {
             pod: pod.clone(),
             bound: None,
+            bind_unseen: false,
+            unchecked: false,
+            past_end: None,
+            adopted: false,
             given: None,
             stage: Stage::Free(None),
             rest: REST,
@@ -192,19 +239,74 @@ impl Pods {
             deleted: false,
             trace: Trace::of(&pod).filter(|_| binding(uid, &pod).is_none()),
         };
-        self.entries.entry(uid.clone()).or_insert_with(new).pod = pod.clone();
-        self.sync(now, core, nodes, uid);
+        let entry = self.entries.entry(uid.clone()).or_insert_with(new);
+        if let Some(former) = node_of(&entry.pod).filter(|former| node_of(&pod) != Some(former)) {
+            self.by_node.remove(&(former.to_owned(), uid.clone()));
+        }
+        entry.bind_unseen &= node_of(&pod).is_none();
+        entry.pod = pod;
+        Some(entry)
+    }
+
+    /// Takes the tasks that the master remembers, after which the listed pods go on.
+    pub(super) fn check(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, past: Vec<PastTask>) {
+        // If a pod has several, a live one comes last in the master's list, and is the one that counts.
+        let past = BTreeMap::from_iter(past.into_iter().map(|past| (past.task.uid().clone(), past)));
+        for past in past.into_values() {
+            if self.entries.get(past.task.uid()).is_some_and(|entry| entry.unchecked) {
+                self.recall(now, core, nodes, past);
+            }
+        }
+        let unchecked =
+            self.entries.iter_mut().filter_map(|(uid, it)| std::mem::take(&mut it.unchecked).then_some(uid));
+        for uid in Vec::from_iter(unchecked.cloned()) {
+            self.sync(now, core, nodes, &uid);
+        }
+    }
+
+    /// The pod has run as this task, whatever the API server says.
+    fn recall(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, PastTask { task, agent, end }: PastTask) {
+        let uid = task.uid().clone();
+        let Some(entry) = self.entries.get_mut(&uid).filter(|entry| !pod_status::is_terminal(&entry.pod)) else {
+            return;
+        };
+        match (&entry.bound, end) {
+            (None, None) => entry.bind(now, core, task, agent),
+            (Some((bound, _)), _) if *bound != task => {}
+            (Some(_), end) if !matches!(entry.stage, Stage::Free(_)) => entry.past_end = end,
+            (_, Some(end)) => self.end(now, core, (task, agent), end),
+            (Some(_), None) => {}
+        }
+        self.sync(now, core, nodes, &uid);
+    }
+
+    /// Ends a pod that must not run again, and kills any task that was launched for it meanwhile.
+    fn end(&mut self, now: Instant, core: &mut Core, bound: (TaskId, AgentId), (state, message): (TaskState, String)) {
+        let (uid, write_at) = (bound.0.uid().clone(), now + WRITE_PHASE_AFTER);
+        let Some(entry) = self.entries.get_mut(&uid) else { return };
+        let ending = Box::new(Ending { task: Some(bound.0.clone()), state, message, summary: None });
+        (entry.stage, entry.bound, entry.given) = (Stage::Ended { ending, write_at }, Some(bound), None);
+        core.remove(now, &uid, None);
+        self.timers.set(uid, write_at);
     }
 
     fn forget(&mut self, now: Instant, core: &mut Core, uid: &PodUid) {
         let Some(entry) = self.entries.remove(uid) else { return };
         self.by_node.remove(&(node_of(&entry.pod).unwrap_or_default().to_owned(), uid.clone()));
         self.timers.cancel(uid);
+        self.awaiting_node.remove(uid);
+        if let Some(past) = entry.past_task() {
+            self.deleted.truncate(MAX_DELETED - 1);
+            self.deleted.push_front(past);
+        }
         core.remove(now, uid, None);
         core.release(uid);
     }
 
     pub(super) fn node_rehomed(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, node: &str) {
+        for (uid, _) in self.awaiting_node.extract_if(.., |_, agent| nodes.agent(node) == Some(agent)) {
+            self.chores.touch(&uid);
+        }
         let Ok(least) = PodUid::new("-") else { return };
         let there = self.by_node.range((node.to_owned(), least)..).take_while(|(name, _)| name == node);
         for uid in there.map(|(_, uid)| uid.clone()).collect::<Vec<_>>() {
@@ -239,7 +341,8 @@ impl Pods {
             (Notice::Launched(launch, _) | Notice::Adopted(launch), _) if entry.bound.is_none() => {
                 (entry.pending, entry.nominated) = (None, None);
                 entry.trace.iter_mut().for_each(|trace| trace.mark("launched"));
-                let stale_from = if matches!(notice, Notice::Adopted(_)) { now } else { now + STALE_START };
+                entry.adopted = matches!(notice, Notice::Adopted(_));
+                let stale_from = if entry.adopted { now } else { now + STALE_START };
                 entry.stage =
                     Stage::Launched { launch: launch.clone(), stale_from, bind_at: now, kill_at: None, killed: false };
             }
@@ -300,6 +403,7 @@ impl Pods {
         if let Some(trace) = self.entries.get_mut(uid).and_then(|it| it.trace.take_if(|_| it.bound.is_some())) {
             self.record(uid, false, trace::REASON, trace.end("bound"));
         }
+        self.refuse_second_run(now, core, uid);
         self.settle_ending(now, core, uid);
         let Some(entry) = self.entries.get_mut(uid) else { return };
         let pod = entry.pod.clone();
@@ -355,36 +459,43 @@ impl Pods {
         entry.given = wanted.then_some((pod, pinned_to));
     }
 
-    /// The task that the pod names is its task, even if this scheduler has meanwhile launched another.
+    /// Takes the task that the pod names, if its Node is this framework's or was until it was deleted.
     fn learn_binding(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid) {
         let Some(entry) = self.entries.get_mut(uid).filter(|entry| entry.bound.is_none()) else { return };
-        let Some((task, agent)) = binding(uid, &entry.pod) else { return };
-        if node_of(&entry.pod).and_then(|node| nodes.agent(node)).is_none() {
-            return;
+        let Some(((task, named), node)) = binding(uid, &entry.pod).zip(node_of(&entry.pod)) else { return };
+        let is_ours = entry.pod.pod_spec().scheduler_name.as_ref() == Some(&self.scheduler_name);
+        let orphaned = || named.clone().filter(|_| is_ours && !nodes.exists(node));
+        // The pod's owner can edit the pod's annotations, but not the Node's.
+        if let Some(agent) = nodes.agent(node).cloned().or_else(|| nodes.former_agent(node)).or_else(orphaned) {
+            let agent = named.filter(|_| pod_status::is_terminal(&entry.pod)).unwrap_or(agent);
+            entry.bind(now, core, task, agent);
         }
-        entry.bound = Some((task.clone(), agent.clone()));
-        match &entry.stage {
-            Stage::Launched { launch, .. } if launch.task == task => {}
-            Stage::Ended { ending, .. } if ending.task.as_ref() == Some(&task) => {}
-            _ if pod_status::is_terminal(&entry.pod) => {
-                entry.stage = Stage::Free(None);
-                core.remove(now, uid, None);
-                core.release(uid);
-            }
-            _ => {
-                let launch =
-                    Launch { task, agent, executor: <_>::default(), ports: host_ports(&entry.pod), started: true };
-                core.release(uid);
-                core.recover_bound(now, launch.clone());
-                entry.stage = Stage::Launched { launch, stale_from: now, bind_at: now, kill_at: None, killed: false };
-                entry.given = None;
-            }
+    }
+
+    /// For a pod that has run, by its status, as a task that nobody remembers. Its node's executor has accepted a new
+    /// task for it, which proves that the old one has ended.
+    fn refuse_second_run(&mut self, now: Instant, core: &mut Core, uid: &PodUid) {
+        let Some(entry) = self.entries.get(uid).filter(|it| it.bound.is_none() && !it.unchecked && !it.adopted) else {
+            return;
+        };
+        let has_run = entry.pod.status.as_ref().is_some_and(|status| status.start_time.is_some());
+        if let Stage::Launched { launch: Launch { task, agent, started: true, .. }, .. } = &entry.stage
+            && has_run
+        {
+            let message = format!("the pod had already run when its annotation {TASK_ID} was removed");
+            self.end(now, core, (task.clone(), agent.clone()), (TaskState::TaskLost, message));
         }
     }
 
     fn settle_ending(&mut self, now: Instant, core: &mut Core, uid: &PodUid) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
-        let Stage::Ended { ending, .. } = &entry.stage else { return };
+        let Stage::Ended { ending, write_at } = &mut entry.stage else { return };
+        if let Some(end) = entry.past_end.take().filter(|(state, _)| ending.summary.is_none() && *state != ending.state)
+        {
+            // Its kubelet may still have it, and knows more.
+            ((ending.state, ending.message), *write_at) = (end, now + WRITE_PHASE_AFTER);
+            self.timers.set(uid.clone(), *write_at);
+        }
         if pod_status::is_terminal(&entry.pod) {
             entry.stage = Stage::Free(None);
         } else if entry.bound.is_none() && !self.chores.is_under_way(uid) {
@@ -402,8 +513,15 @@ impl Pods {
     }
 
     pub(super) fn next_write(&mut self, now: Instant, nodes: &Nodes) -> Option<(PodUid, (PodName, PodWrite))> {
-        let entries = &self.entries;
-        self.chores.next(now, |uid| entries.get(uid).and_then(|it| Some((it.pod.full_name(), it.write(now, nodes)?))))
+        self.chores.next(now, |uid| {
+            let entry = self.entries.get(uid)?;
+            if let Stage::Launched { launch, .. } = &entry.stage
+                && nodes.name(&launch.agent).is_none()
+            {
+                self.awaiting_node.insert(uid.clone(), launch.agent.clone());
+            }
+            Some((entry.pod.full_name(), entry.write(now, nodes)?))
+        })
     }
 
     /// `result` holds the pod as it now is, if the write tells.
@@ -419,9 +537,10 @@ impl Pods {
         let Some(entry) = self.entries.get_mut(uid) else { return };
         match (write, result) {
             (_, Err(())) => {}
-            (_, Ok(Some(pod))) => self.store(now, core, nodes, uid, pod),
+            (_, Ok(Some(pod))) => self.store_if_newer(now, core, nodes, uid, pod),
             (PodWrite::Bind { node, task, agent }, _) => {
                 entry.bound.get_or_insert((task, agent));
+                entry.bind_unseen = node_of(&entry.pod).is_none();
                 let message = format!("Successfully assigned {} to {node}", entry.pod.full_name());
                 self.record(uid, false, "Scheduled", message);
             }
@@ -434,6 +553,54 @@ impl Pods {
 }
 
 impl Entry {
+    fn past_task(&self) -> Option<PastTask> {
+        let ((task, agent), status) = (self.bound.clone()?, self.pod.status.as_ref());
+        let end = match (status.and_then(|status| status.phase.as_deref()), &self.stage) {
+            (Some("Succeeded"), _) => Some(TaskState::TaskFinished),
+            (Some("Failed"), _) => Some(TaskState::TaskFailed),
+            (_, Stage::Ended { ending, .. }) => Some(ending.state),
+            _ => None,
+        };
+        Some(PastTask { task, agent, end: end.map(|state| (state, String::new())) })
+    }
+
+    /// From now on this is its task, even if this scheduler has meanwhile launched another.
+    fn bind(&mut self, now: Instant, core: &mut Core, task: TaskId, agent: AgentId) {
+        let uid = &task.uid().clone();
+        self.bound = Some((task.clone(), agent.clone()));
+        match &self.stage {
+            Stage::Launched { launch, .. } if launch.task == task => {}
+            Stage::Ended { ending, .. } if ending.task.as_ref() == Some(&task) => {}
+            _ if pod_status::is_terminal(&self.pod) => {
+                self.stage = Stage::Free(None);
+                core.remove(now, uid, None);
+                core.release(uid);
+            }
+            _ => {
+                let launch =
+                    Launch { task, agent, executor: <_>::default(), ports: host_ports(&self.pod), started: true };
+                core.release(uid);
+                core.recover_bound(now, launch.clone());
+                self.stage = Stage::Launched { launch, stale_from: now, bind_at: now, kill_at: None, killed: false };
+                self.given = None;
+            }
+        }
+    }
+
+    /// Whether the pod says where it runs, or soon will.
+    fn shows_binding(&self, (task, agent): &(TaskId, AgentId)) -> bool {
+        let is_named = |(named, on): (TaskId, Option<AgentId>)| named == *task && on.as_ref() == Some(agent);
+        self.bind_unseen || (node_of(&self.pod).is_some() && binding(task.uid(), &self.pod).is_some_and(is_named))
+    }
+
+    fn bind_write(&self, nodes: &Nodes, task: TaskId, agent: AgentId) -> Option<PodWrite> {
+        let own_node = nodes.name(&agent)?;
+        Some(match node_of(&self.pod) {
+            None => PodWrite::Bind { node: own_node.to_owned(), task, agent },
+            Some(_) => PodWrite::Annotate { task, agent, version: self.pod.metadata.resource_version.clone() },
+        })
+    }
+
     fn write(&self, now: Instant, nodes: &Nodes) -> Option<PodWrite> {
         let (pod, node) = (&*self.pod, node_of(&self.pod));
         let (terminal, deleting) = (pod_status::is_terminal(pod), pod.metadata.deletion_timestamp.is_some());
@@ -444,14 +611,15 @@ impl Entry {
                 let condition = pod_status::disrupted("PreemptionByScheduler", self.preempted.as_ref()?);
                 Some(if told { PodWrite::Evict } else { PodWrite::Status(json!({"conditions": [condition]})) })
             }
+            Stage::Launched { .. } | Stage::Ended { .. } if self.unchecked => None,
             Stage::Launched { launch, bind_at, killed: false, .. }
                 if launch.started && self.bound.is_none() && now >= *bind_at =>
             {
-                let (task, agent, own_node) = (launch.task.clone(), launch.agent.clone(), nodes.name(&launch.agent)?);
-                Some(match node {
-                    None => PodWrite::Bind { node: own_node.to_owned(), task, agent },
-                    Some(_) => PodWrite::Annotate { task, agent, version: pod.metadata.resource_version.clone() },
-                })
+                self.bind_write(nodes, launch.task.clone(), launch.agent.clone())
+            }
+            Stage::Launched { killed: false, .. } if !deleting && !terminal => {
+                let (task, agent) = self.bound.clone().filter(|bound| !self.shows_binding(bound))?;
+                self.bind_write(nodes, task, agent)
             }
             Stage::Launched { .. } => None,
             Stage::Ended { ending, write_at } => {

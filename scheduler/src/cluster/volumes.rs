@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{About, Event, Recorder};
@@ -22,8 +22,9 @@ use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
+use super::record::{Record, VOLUMES};
 use crate::Framework;
-use crate::storage::{Disk, FINALIZER, Owner, SELECTED_NODE, Step, Storage, bound_to, is_mesos_volume};
+use crate::storage::{Disk, FINALIZER, Owner, SELECTED_NODE, Step, Storage, Unpublished, bound_to, is_mesos_volume};
 
 /// Each round lists the master's agents. They follow one another closely only while they get somewhere.
 const ROUNDS: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
@@ -47,11 +48,17 @@ impl VolumeOptions {
     }
 
     /// Serves claims until it is dropped.
-    pub(super) async fn serve(self, framework: String, client: Client, recorder: Recorder) {
+    pub(super) async fn serve(
+        self,
+        framework: String,
+        client: Client,
+        recorder: Recorder,
+        (config_map, unpublished): (Record, Unpublished),
+    ) {
         let principal = self.settings.principal().map(str::to_owned);
         let owner = Owner { role: self.role, principal, framework };
         match MasterClient::new(self.masters, &self.settings) {
-            Ok(master) => Provisioner { client, master, recorder, owner }.run().await,
+            Ok(master) => Provisioner { client, master, recorder, owner, config_map, saved: unpublished }.run().await,
             Err(error) => warn!("no claim will get a volume: {error}"),
         }
     }
@@ -62,14 +69,23 @@ struct Provisioner {
     master: MasterClient,
     recorder: Recorder,
     owner: Owner,
+    config_map: Record,
+    saved: Unpublished,
+}
+
+/// What the API server has for a volume that is on record as unpublished.
+enum Found {
+    Published,
+    WaitingClaim,
+    Nothing,
 }
 
 impl Provisioner {
-    async fn run(self) {
+    async fn run(mut self) {
         let mut claims = watch(Api::all(self.client.clone()), "");
         let mut volumes = watch(Api::all(self.client.clone()), "");
         let mut classes = watch(Api::all(self.client.clone()), "");
-        let (mut storage, mut listed, mut refused) = (Storage::default(), [false; 3], BTreeSet::new());
+        let (mut storage, mut listed, mut refused) = (Storage::new(self.saved.clone()), [false; 3], BTreeSet::new());
         // The first round undoes what an earlier scheduler left half done.
         let (mut rounds, mut due, mut unsure) = (ROUNDS, Instant::now(), self.owner.role != "*");
         loop {
@@ -91,6 +107,8 @@ impl Provisioner {
                 }
             };
             if changed {
+                storage.forget_published();
+                self.save(&storage).await;
                 rounds.reset();
                 due = due.min(Instant::now() + rounds.next_delay());
                 let earlier = std::mem::take(&mut refused);
@@ -107,7 +125,7 @@ impl Provisioner {
     }
 
     /// Whether any step took effect, and whether there was none to take.
-    async fn round(&self, storage: &mut Storage) -> (bool, bool) {
+    async fn round(&mut self, storage: &mut Storage) -> (bool, bool) {
         let agents = match self.master.agents().await {
             Ok(listed) => listed.agents,
             Err(error) => {
@@ -115,10 +133,51 @@ impl Provisioner {
                 return (false, false);
             }
         };
-        let steps = storage.plan(&self.owner, agents.into_iter().filter_map(Disk::of).collect());
+        let mut abandoned = BTreeSet::new();
+        for volume in storage.unwanted() {
+            match self.look_up(&volume).await {
+                Ok(Found::Nothing) => _ = abandoned.insert(volume.name_any()),
+                Ok(Found::Published) => _ = storage.unpublished.remove(&volume.name_any()),
+                Ok(Found::WaitingClaim) => {}
+                Err(error) => warn!("cannot tell whether {} has a claim: {}", volume.name_any(), explain(&error)),
+            }
+        }
+        let steps = storage.plan(&self.owner, agents.into_iter().filter_map(Disk::of).collect(), &abandoned);
+        if !self.save(storage).await {
+            return (false, false);
+        }
         let effects: Vec<bool> =
             stream::iter(steps).map(|step| self.take(step)).buffer_unordered(AT_ONCE).collect().await;
         (effects.contains(&true), effects.is_empty())
+    }
+
+    /// Whether the unpublished volumes are on record.
+    async fn save(&mut self, storage: &Storage) -> bool {
+        if storage.unpublished != self.saved {
+            if let Err(error) = self.config_map.save_key(VOLUMES, &storage.unpublished).await {
+                warn!("volumes wait, since they cannot be recorded: {error}");
+                return false;
+            }
+            self.saved.clone_from(&storage.unpublished);
+        }
+        true
+    }
+
+    /// Asks the API server itself. The scheduler may list these objects, but not get them.
+    async fn look_up(&self, volume: &PersistentVolume) -> kube::Result<Found> {
+        let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
+        let (name, of) = (volume.name_any(), volume.spec.clone().and_then(|spec| spec.claim_ref).unwrap_or_default());
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &of.namespace.unwrap_or_default());
+        let claim = claims.list(&named(&of.name.unwrap_or_default())).await?.into_iter().find(|it| it.uid() == of.uid);
+        let has_object = !Api::<PersistentVolume>::all(self.client.clone()).list(&named(&name)).await?.items.is_empty();
+        Ok(match claim {
+            _ if has_object => Found::Published,
+            Some(claim) if bound_to(&claim) == Some(&name) => Found::Published,
+            Some(claim) if bound_to(&claim).is_none() && claim.metadata.deletion_timestamp.is_none() => {
+                Found::WaitingClaim
+            }
+            _ => Found::Nothing,
+        })
     }
 
     /// Whether it took effect.
@@ -155,6 +214,7 @@ impl Provisioner {
                 }
                 (created, Some(claim))
             }
+            Step::Retain(volume) => (effect(volumes.create(&PostParams::default(), &volume).await), None),
             Step::Reselect(claim, cause) => {
                 let claims = Api::<PersistentVolumeClaim>::namespaced(
                     self.client.clone(),

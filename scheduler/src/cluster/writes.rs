@@ -59,7 +59,7 @@ pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube:
         NodeWrite::PatchStatus(patch) => {
             api.patch_status(name, &params, &Patch::Strategic(with_times(patch))).await.map(Some)
         }
-        NodeWrite::RenewLease { uid } => lease::renew(&client, name, uid).await.map(|()| None),
+        NodeWrite::RenewLease { uid } => lease::renew(&client, name, uid).await.map(|_| None),
         NodeWrite::Delete { uid, version } => {
             let preconditions = Some(Preconditions { uid: uid.clone(), resource_version: version.clone() });
             match api.delete(name, &DeleteParams { preconditions, ..DeleteParams::default() }).await {

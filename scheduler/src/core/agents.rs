@@ -199,6 +199,9 @@ impl Core {
             if let Some(id) = self.agent_listed(now, agent) {
                 let before = self.agent_facts(&id);
                 self.executors_listed(now, &id, executors.remove(&id).unwrap_or_default());
+                if agent.drain_info.is_some() {
+                    self.shut_down_if_idle(&id);
+                }
                 if before != self.agent_facts(&id) {
                     self.notices.push_back(Notice::AgentChanged(id.clone()));
                 }
@@ -305,6 +308,14 @@ impl Core {
                 self.doubt(now, &task);
             }
             self.agent_removed(&id);
+        }
+    }
+
+    /// On a drained agent. The executor would stay for the logs of its finished pods.
+    fn shut_down_if_idle(&mut self, id: &AgentId) {
+        let idle = self.agents.get(id).filter(|agent| self.membership.is_some() && !agent.is_occupied());
+        if let Some(executor) = idle.and_then(|agent| agent.executor.as_ref()) {
+            self.call(calls::shutdown(executor.id.clone(), id.clone()));
         }
     }
 

@@ -147,6 +147,10 @@ impl Core {
         self.agents.get(id).is_some_and(|agent| !agent.tasks.is_empty())
     }
 
+    pub(crate) fn has_executor_on(&self, id: &AgentId) -> bool {
+        self.agents.get(id).is_some_and(|agent| agent.executor.is_some())
+    }
+
     /// The operator API lists neither unreachable agents nor those that are gone, and only reconciliation tells the
     /// two apart. Returns whether the question could be asked; the answer is a [`Notice::AgentAbsent`].
     pub(crate) fn ask_about(&mut self, agent: &AgentId) -> bool {

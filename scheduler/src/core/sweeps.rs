@@ -2,7 +2,7 @@
 //! too, as in a reboot, only another executor can. Any executor does as it starts; where no pod brings one, a task
 //! with no pod does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,14 +27,37 @@ const LOOK_AGAIN: Duration = Duration::from_secs(10);
 const PATIENCE: Duration = Duration::from_secs(120);
 /// How long an `ACCEPT` that may be lost keeps its offers.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(10);
-const MOST_DEPARTED: usize = 10_000;
+/// They are stored, in a cluster in a ConfigMap.
+const MOST_OWED: usize = 2000;
 
 #[derive(Default)]
 pub(super) struct Sweeps {
     /// The agents from which an offer is wanted.
     pub(super) due: BTreeSet<AgentId>,
-    /// The node names of agents that left with an executor. A machine may come back under another ID.
-    departed: BTreeSet<String>,
+    /// The nodes that need a sweep, or will when they come back, the latest first. They go by name, since a machine may
+    /// come back under another ID, and by their agent's ID only if the name is unknown.
+    owed: VecDeque<String>,
+    changed: bool,
+}
+
+impl Sweeps {
+    fn owe(&mut self, id: &AgentId, name: &str) {
+        let key = if name.is_empty() { id.as_str() } else { name };
+        if !self.owed.iter().any(|owed| owed == key) {
+            self.owed.truncate(MOST_OWED - 1);
+            self.owed.push_front(key.to_owned());
+            self.changed = true;
+        }
+    }
+
+    fn is_owed(&self, id: &AgentId, name: &str) -> bool {
+        self.owed.iter().any(|owed| owed == name || owed == id.as_str())
+    }
+
+    fn settle(&mut self, id: &AgentId, name: &str) {
+        self.changed |= self.is_owed(id, name);
+        self.owed.retain(|owed| owed != name && owed != id.as_str());
+    }
 }
 
 /// An agent has one from its executor's death until it is known to be clear.
@@ -52,11 +75,26 @@ impl Sweep {
 }
 
 impl Core {
+    /// Takes over what [`Self::owed_sweeps`] gave an earlier scheduler. Each is due once its agent is listed.
+    pub(crate) fn recover_sweeps(&mut self, owed: Vec<String>) {
+        self.sweeps.owed = owed.into();
+    }
+
+    pub(crate) fn owed_sweeps(&self) -> Vec<String> {
+        self.sweeps.owed.iter().cloned().collect()
+    }
+
+    pub(crate) fn take_sweeps_changed(&mut self) -> bool {
+        std::mem::take(&mut self.sweeps.changed)
+    }
+
     /// A core that keeps no track of agents is that of `run`, which does not stay for this.
     pub(super) fn suspect(&mut self, now: Instant, id: &AgentId) {
-        if self.surveying.tracks_agents()
-            && let Some(agent) = self.agents.get_mut(id).filter(|agent| agent.sweep.is_none())
-        {
+        if !self.surveying.tracks_agents() {
+            return;
+        }
+        self.sweeps.owe(id, self.agents.get(id).map_or("", |agent| &agent.node.name));
+        if let Some(agent) = self.agents.get_mut(id).filter(|agent| agent.sweep.is_none()) {
             let sweep = agent.sweep.insert(Sweep { delay: DELAY, tries: 0, task: None });
             self.timers.set(Timer::Sweep(id.clone()), now + sweep.delay.next_delay());
         }
@@ -66,6 +104,7 @@ impl Core {
     pub(super) fn acquit(&mut self, id: &AgentId) {
         if let Some(agent) = self.agents.get_mut(id).filter(|agent| agent.sweep.is_some()) {
             agent.sweep = None;
+            self.sweeps.settle(id, &agent.node.name);
             self.sweeps.due.remove(id);
             self.timers.cancel(&Timer::Sweep(id.clone()));
         }
@@ -88,8 +127,8 @@ impl Core {
     pub(super) fn note_departure(&mut self, id: &AgentId) {
         self.sweeps.due.remove(id);
         let used = self.agents.get(id).filter(|it| it.executor.is_some() || it.sweep.is_some() || !it.tasks.is_empty());
-        if let Some(agent) = used.filter(|_| self.sweeps.departed.len() < MOST_DEPARTED) {
-            self.sweeps.departed.insert(agent.node.name.clone());
+        if let Some(agent) = used {
+            self.sweeps.owe(id, &agent.node.name);
         }
     }
 
@@ -98,7 +137,7 @@ impl Core {
         let Some(name) = self.agents.get(id).map(|agent| &agent.node.name) else { return };
         let is_twin =
             |other: &AgentId, agent: &super::Agent| other != id && agent.executor.is_some() && agent.node.name == *name;
-        let inherits = self.sweeps.departed.remove(name)
+        let inherits = self.sweeps.is_owed(id, name)
             || (self.surveying.complete() && self.agents.iter().any(|(other, agent)| is_twin(other, agent)));
         if inherits {
             self.suspect(now, id);
@@ -182,6 +221,7 @@ impl Core {
             "trying again"
         } else {
             agent.sweep = None;
+            self.sweeps.settle(id, &agent.node.name);
             "it is left to the next executor there"
         };
         self.notices.push_back(Notice::Swept(agent.node.name.clone(), Some(format!("{cause}; {sequel}"))));

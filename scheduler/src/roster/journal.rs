@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use jiff::Timestamp;
 use mesolet_contract::TaskId;
 use mesolet_daemon::{DirLock, atomic_file};
 use mesolet_pod::requests::{HostPort, Protocol};
@@ -16,13 +17,23 @@ use crate::core::Launch;
 
 const FILE: &str = "journal.json";
 const VERSION: u32 = 1;
+/// 2025-01-01, in seconds since 1970.
+const EPOCH: i64 = 1_735_689_600;
+/// A pod's revision has 24 bits for the generation.
+const MAX_MINUTES: i64 = 15_000_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Journal {
     pub(crate) framework: Option<String>,
-    /// How many schedulers have used it. It orders their settings and updates with no clock.
+    /// It rises with each scheduler, and so orders their settings and updates.
     pub(crate) generation: u64,
     pub(super) runs: Vec<Record>,
+    /// The nodes on which a dead executor may have left something.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) sweeps: Vec<String>,
+    /// Earlier frameworks, whose Nodes this one takes over.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) removed_frameworks: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -150,14 +161,24 @@ impl Journal {
         serde_json::to_string(&Versioned { version: VERSION, body: self }).expect("it has only strings as keys")
     }
 
+    /// A journal that was lost or restored has too low a generation, and executors would pass over the scheduler's
+    /// settings. So the generation keeps up with the minutes since [`EPOCH`].
+    pub(crate) fn catch_up_with(&mut self, now: Timestamp) {
+        let minutes = ((now.as_second() - EPOCH) / 60).clamp(0, MAX_MINUTES);
+        self.generation = self.generation.max(minutes.unsigned_abs());
+    }
+
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, String> {
+        Self::decode_or(bytes, "restore it from a copy. Its pods still run, and only this file names their framework")
+    }
+
+    /// `advice` is for one that is damaged.
+    pub(crate) fn decode_or(bytes: &[u8], advice: &str) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Head {
             version: u32,
         }
-        let damaged = |error| {
-            format!("it is damaged ({error}); restore it, or tear the framework down in Mesos and then remove it")
-        };
+        let damaged = |error| format!("it is damaged ({error}); {advice}");
         match serde_json::from_slice(bytes).map_err(damaged)? {
             Head { version: VERSION } => Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body),
             Head { version } => Err(format!("it has version {version}, which needs a newer mesolet")),
@@ -190,6 +211,18 @@ mod tests {
         store.save(journal).await.unwrap();
         let written: serde_json::Value = serde_json::from_slice(&fs::read(store.path()).unwrap()).unwrap();
         assert_eq!(written, VERSION_1.parse::<serde_json::Value>().unwrap());
+    }
+
+    #[test]
+    fn a_lost_journal_gets_a_generation_above_that_of_earlier_schedulers() {
+        let start = |mut journal: Journal, time: &str| {
+            journal.catch_up_with(time.parse().unwrap());
+            Journal { generation: journal.generation + 1, ..journal }
+        };
+        let first = start(Journal::decode(VERSION_1.as_bytes()).unwrap(), "2026-01-01T00:00:00Z");
+        let second = start(first.clone(), "2020-01-01T00:00:00Z");
+        let third = start(Journal::default(), "2026-01-01T00:05:00Z");
+        assert!(3 < first.generation && first.generation < second.generation && second.generation < third.generation);
     }
 
     #[test]

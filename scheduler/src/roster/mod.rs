@@ -54,6 +54,7 @@ enum Stage {
 pub(crate) struct Roster {
     pub(crate) core: Core,
     framework: Option<String>,
+    removed_frameworks: Vec<String>,
     generation: u64,
     /// A kind is absent until its source has reported, and nothing of that kind is touched before.
     manifests: BTreeMap<Kind, BTreeMap<PodName, Bundle>>,
@@ -108,6 +109,7 @@ impl Roster {
         let mut roster = Self {
             core,
             framework: journal.framework,
+            removed_frameworks: journal.removed_frameworks,
             generation: journal.generation,
             manifests: BTreeMap::new(),
             nodes: BTreeMap::new(),
@@ -116,6 +118,7 @@ impl Roster {
             timers: Timers::default(),
             unsaved: true,
         };
+        roster.core.recover_sweeps(journal.sweeps);
         for Record { name, home, manifest, fate } in journal.runs {
             let slot = Slot { name, home };
             let stage = match fate {
@@ -315,10 +318,13 @@ impl Roster {
             };
             Some(Record { name: slot.name.clone(), home: slot.home.clone(), manifest: run.manifest.clone(), fate })
         };
+        self.unsaved |= self.core.take_sweeps_changed();
         std::mem::take(&mut self.unsaved).then(|| Journal {
             framework: self.framework.clone(),
             generation: self.generation,
             runs: self.runs.iter().filter_map(record).collect(),
+            sweeps: self.core.owed_sweeps(),
+            removed_frameworks: self.removed_frameworks.clone(),
         })
     }
 

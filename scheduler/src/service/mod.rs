@@ -29,6 +29,7 @@ use jiff::Timestamp;
 use mesolet_daemon::heap;
 use mesolet_kubeapi::Rate;
 use mesolet_podsource::Update;
+use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -37,7 +38,7 @@ use self::activity::{Activity, Step};
 pub use self::console::{Console, ConsoleOptions, MesosUi};
 use self::history::History;
 use self::log::Log;
-use crate::cluster::{Cluster, Record};
+use crate::cluster::{Cluster, Record, recover_framework};
 use crate::core::Notice;
 use crate::driver::{Driver, Terms, Trouble, sleep_until};
 use crate::election::Election;
@@ -88,13 +89,18 @@ impl Store {
         backend: Backend,
         name: &str,
         posting: BTreeMap<String, String>,
-    ) -> Result<(Self, Journal, Option<ClusterOptions>), Error> {
+        master: &MasterClient,
+    ) -> Result<(Self, Journal, Option<(ClusterOptions, Record)>), Error> {
         match backend {
             Backend::Files(state) => state.load().map(|journal| (Self::Files(state), journal, None)),
             Backend::Cluster(options) => {
-                let mut record = Box::new(options.record(name).await?);
-                record.annotations = posting;
-                record.load().await.map(|journal| (Self::Cluster(record), journal, Some(*options)))
+                let record = options.record(name).await?;
+                let mut journal = record.load(posting).await?;
+                if journal.framework.is_none() {
+                    recover_framework(&mut journal, (&options, &record), master, name).await?;
+                }
+                journal.catch_up_with(Timestamp::now());
+                Ok((Self::Cluster(Box::new(record.clone())), journal, Some((*options, record))))
             }
         }
     }
@@ -137,8 +143,9 @@ impl Service {
         let Self {
             framework, backend, mut console, failover_timeout, shutdown_grace, mut pods, mut static_pods, ..
         } = self;
+        let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
         let (mut store, mut journal, options) =
-            Store::open(backend, &framework.name, console.posting(&framework)).await?;
+            Store::open(backend, &framework.name, console.posting(&framework), &master).await?;
         let lookout = console.lookout(&framework, options.is_some())?;
         journal.generation += 1;
         let terms = Terms {
@@ -150,14 +157,16 @@ impl Service {
             webui: Some((console.host.clone(), console.url.clone())),
             survey_interval: Some(SURVEY_INTERVAL),
             watch_agents: static_pods.is_some() || options.is_some(),
-            constraints: options.as_ref().and_then(|it| it.agent_selector.offer_constraints(&framework.policy.role)),
+            constraints: options
+                .as_ref()
+                .and_then(|(it, _)| it.agent_selector.offer_constraints(&framework.policy.role)),
         };
         let (mut driver, mut core) = Driver::new(framework, terms).await?;
-        if let Some(options) = &options {
+        if let Some((options, _)) = &options {
             driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
         }
-        let start = options.map(|options| Cluster::start(options, journal.framework.clone(), &mut core));
-        let mut cluster = OptionFuture::from(start).await;
+        let start = options.map(|options| Cluster::start(options, master, &journal, &mut core));
+        let mut cluster = OptionFuture::from(start).await.transpose()?;
         let mut roster = Roster::new(Instant::now(), core, journal);
 
         // The end of a task can be judged only beside its manifest, so Mesos is not heard until the sources are.
@@ -198,6 +207,9 @@ impl Service {
                 store.save(journal).await?;
             }
             driver.carry_out(&mut roster.core);
+            if let Some(cluster) = &mut cluster {
+                cluster.save(Instant::now()).await?;
+            }
             cluster.iter_mut().for_each(|cluster| cluster.carry_out(Instant::now(), &roster.core));
             let deadline = roster
                 .deadline()

@@ -34,8 +34,8 @@ enum Stage {
     Launched(Box<TaskView>),
     /// With no API server. One that rests will run again.
     Ended(PodState, String),
-    /// The API server still has it. With its task and its agent's ID.
-    Finished(TaskId, String),
+    /// The API server still has it. With its task, its agent's ID, and whether an executor runs there.
+    Finished(TaskId, String, bool),
 }
 
 /// What a report needs besides its pod.
@@ -77,7 +77,11 @@ pub(super) fn all(Inside { roster, cluster, history, .. }: &Inside) -> Vec<Sight
     let live = BTreeSet::from_iter(all.iter().filter_map(|it| it.uid.clone()));
     let finished = cluster.iter().flat_map(|it| it.bound_pods()).filter(|(task, _)| !live.contains(task.uid()));
     all.extend(finished.filter_map(|(task, agent)| {
-        sight(None, Some(task.uid().clone()), Stage::Finished(task.clone(), agent.to_string()))
+        sight(
+            None,
+            Some(task.uid().clone()),
+            Stage::Finished(task.clone(), agent.to_string(), roster.core.has_executor_on(agent)),
+        )
     }));
     all
 }
@@ -112,7 +116,7 @@ impl Sighting {
                 executor: Some(task.executor.clone()).filter(|id| !id.is_empty()),
                 ip: progress.as_ref().and_then(|it| it.ip),
             }),
-            Stage::Finished(id, agent) => Some(TaskReport {
+            Stage::Finished(id, agent, _) => Some(TaskReport {
                 id: id.to_string(),
                 state: None,
                 node,
@@ -181,6 +185,7 @@ impl Sighting {
                 last_exit,
                 events: None,
                 has_kubectl,
+                has_logs: matches!(self.stage, Stage::Launched(_) | Stage::Finished(.., true)),
             }))
         };
         let by_ending = |message: &str| match progress {

@@ -2,7 +2,8 @@
 //!
 //! A plan is made from what the API server and Mesos have now, and takes each volume one step on: reserve, create,
 //! publish; or destroy, unreserve, forget. So a step that is lost or repeated, or a new scheduler, does no harm. Data
-//! is destroyed only for a PersistentVolume that says so, or if this process has just made it for a claim that is gone.
+//! is destroyed only for a PersistentVolume that says so, or if its volume is on record as never published and the claim
+//! is gone. A volume that merely has no PersistentVolume stays: a restore of etcd or an operator may have removed that.
 
 mod disk;
 mod objects;
@@ -21,15 +22,24 @@ use mesolet_proto::v1::{AgentId, Resource};
 use self::disk::size;
 pub(crate) use self::disk::{Disk, Owner, is_earmarked, label, take_room};
 pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_to, class_name, is_mesos_volume, request};
-use self::objects::{Fate, NODE, fate, objection, persistent_volume, volume_name};
+use self::objects::{Fate, NODE, fate, is_retained, objection, persistent_volume, volume_name};
 
 type Claim = PersistentVolumeClaim;
+
+/// By name, the PersistentVolumes of the volumes that Mesos was asked for, until each is seen in the API server. It is
+/// stored before Mesos is asked.
+pub(crate) type Unpublished = BTreeMap<String, PersistentVolume>;
+
+/// Further claims wait.
+const MAX_UNPUBLISHED: usize = 128;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
     Reserve(AgentId, Resource, Box<Claim>),
     Create(AgentId, Resource, Box<Claim>),
     Publish(Box<PersistentVolume>, Box<Claim>),
+    /// Publish the volume of a claim that is gone, so that the operator finds it.
+    Retain(Box<PersistentVolume>),
     /// The node that was chosen will not do, so the pod is to be placed again.
     Reselect(Box<Claim>, String),
     Refuse(Box<Claim>, &'static str),
@@ -46,11 +56,27 @@ pub(crate) struct Storage {
     /// Those of the StorageClass, by name.
     pub(crate) volumes: BTreeMap<String, PersistentVolume>,
     pub(crate) classes: BTreeMap<String, StorageClass>,
-    /// Volumes that this process has asked Mesos for, and has not tried to publish.
-    unpublished: BTreeSet<String>,
+    pub(crate) unpublished: Unpublished,
+    /// Those of them that this process has asked for itself. The others may come from a restored ConfigMap.
+    own: BTreeSet<String>,
 }
 
 impl Storage {
+    pub(crate) fn new(unpublished: Unpublished) -> Self {
+        Self { unpublished, ..Self::default() }
+    }
+
+    pub(crate) fn forget_published(&mut self) {
+        self.unpublished.retain(|name, _| !self.volumes.contains_key(name));
+        self.own.retain(|name| self.unpublished.contains_key(name));
+    }
+
+    /// The unpublished volumes that no claim seems to wait for. The watches may lag, so the caller has to make sure.
+    pub(crate) fn unwanted(&self) -> Vec<PersistentVolume> {
+        let wanted = BTreeSet::from_iter(self.waiting().map(|(claim, _)| volume_name(claim)));
+        self.unpublished.iter().filter(|(name, _)| !wanted.contains(*name)).map(|(_, it)| it.clone()).collect()
+    }
+
     /// Whether there is reason to ask Mesos about its agents.
     pub(crate) fn has_work(&self, owner: &Owner) -> bool {
         let due = |(claim, class): (&Claim, _)| {
@@ -76,34 +102,48 @@ impl Storage {
         self.waiting().filter_map(refuse).collect()
     }
 
-    pub(crate) fn plan(&mut self, owner: &Owner, mut disks: Vec<Disk>) -> Vec<Step> {
-        let mut steps = Vec::new();
-        let mut wanted = BTreeMap::new();
-        for (claim, class) in self.waiting().filter(|(claim, class)| objection(claim, class, &owner.role).is_none()) {
-            let node = claim.annotations().get(SELECTED_NODE);
-            steps.extend(provide(owner, claim, class, node, &mut disks));
-            wanted.insert(volume_name(claim), node.cloned());
-        }
-        self.unpublished.retain(|name| wanted.contains_key(name) || disks.iter().any(|disk| holds(disk, name)));
-        for step in &steps {
-            match step {
-                Step::Reserve(.., claim) | Step::Create(.., claim) => _ = self.unpublished.insert(volume_name(claim)),
-                Step::Publish(volume, _) => _ = self.unpublished.remove(&volume.name_any()),
-                _ => {}
-            }
-        }
-        self.unpublished.retain(|name| !self.volumes.contains_key(name));
+    /// `abandoned` names the unpublished volumes whose claim and PersistentVolume are known not to exist.
+    pub(crate) fn plan(&mut self, owner: &Owner, mut disks: Vec<Disk>, abandoned: &BTreeSet<String>) -> Vec<Step> {
+        let is_full = self.unpublished.len() >= MAX_UNPUBLISHED;
+        self.unpublished.retain(|name, volume| {
+            let disk = disks.iter().find(|disk| is_on(volume, disk));
+            // An agent that is away may come back with it.
+            !abandoned.contains(name) || disk.map_or(!is_full, |disk| holds(disk, name))
+        });
+        self.forget_published();
 
-        let doomed = |name: &str| match self.volumes.get(name) {
+        let (mut steps, mut wanted, mut asked) = (Vec::new(), BTreeMap::new(), Unpublished::new());
+        for (claim, class) in self.waiting().filter(|(claim, class)| objection(claim, class, &owner.role).is_none()) {
+            let (name, node) = (volume_name(claim), claim.annotations().get(SELECTED_NODE));
+            wanted.insert(name.clone(), node.cloned());
+            let step = provide(owner, claim, class, node, &mut disks);
+            if let (Some(Step::Reserve(_, room, _) | Step::Create(_, room, _)), Some(node)) = (&step, node) {
+                if !self.unpublished.contains_key(&name) && self.unpublished.len() + asked.len() >= MAX_UNPUBLISHED {
+                    continue;
+                }
+                asked.insert(name, persistent_volume(claim, class, node, size(room)));
+            }
+            steps.extend(step);
+        }
+        self.own.extend(asked.keys().cloned());
+        self.unpublished.extend(asked);
+
+        let abandoned_on = |name: &str, disk: &Disk| {
+            self.unpublished.get(name).filter(|volume| abandoned.contains(name) && is_on(volume, disk))
+        };
+        let doomed = |name: &str, disk: &Disk| match self.volumes.get(name) {
             Some(volume) => fate(volume) == Fate::Destroyed,
-            None => self.unpublished.contains(name) && !wanted.contains_key(name),
+            None => abandoned_on(name, disk).is_some_and(|volume| self.own.contains(name) || !is_retained(volume)),
         };
         for disk in &disks {
             for resource in disk.free.iter() {
                 match (resource.persistence_id(), label(resource, VOLUME_LABEL)) {
-                    (Some(name), _) if doomed(name) => steps.push(Step::Destroy(disk.agent.clone(), resource.clone())),
+                    (Some(name), _) if doomed(name, disk) => {
+                        steps.push(Step::Destroy(disk.agent.clone(), resource.clone()));
+                    }
+                    (Some(name), _) => steps.extend(abandoned_on(name, disk).map(|it| Step::Retain(it.clone().into()))),
                     (None, Some(name)) => {
-                        let ours = label(resource, FRAMEWORK_LABEL) == Some(&owner.framework) || doomed(name);
+                        let ours = label(resource, FRAMEWORK_LABEL) == Some(&owner.framework) || doomed(name, disk);
                         let awaited = wanted.get(name).is_some_and(|node| node.as_ref() == Some(&disk.node));
                         steps.extend((ours && !awaited).then(|| Step::Unreserve(disk.agent.clone(), resource.clone())));
                     }
@@ -113,7 +153,7 @@ impl Storage {
         }
         for (name, volume) in &self.volumes {
             // An agent that is away may come back with the data.
-            let seen = disks.iter().any(|disk| volume.annotations().get(NODE) == Some(&disk.node));
+            let seen = disks.iter().any(|disk| is_on(volume, disk));
             let gone = seen && !disks.iter().any(|disk| holds(disk, name));
             if fate(volume) == Fate::Disowned || fate(volume) == Fate::Destroyed && gone {
                 steps.push(Step::Forget(volume.clone().into()));
@@ -121,6 +161,10 @@ impl Storage {
         }
         steps
     }
+}
+
+fn is_on(volume: &PersistentVolume, disk: &Disk) -> bool {
+    volume.annotations().get(NODE) == Some(&disk.node)
 }
 
 /// The volume, or the reservation for it.

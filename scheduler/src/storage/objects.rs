@@ -120,6 +120,10 @@ pub(super) enum Fate {
     Disowned,
 }
 
+pub(super) fn is_retained(volume: &PersistentVolume) -> bool {
+    volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) != Some("Delete")
+}
+
 pub(super) fn fate(volume: &PersistentVolume) -> Fate {
     let phase = volume.status.as_ref().and_then(|status| status.phase.as_deref());
     let deleted =

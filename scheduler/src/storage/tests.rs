@@ -9,6 +9,7 @@ struct World {
     total: Resources,
     in_use: bool,
     connected: bool,
+    refuses_objects: bool,
 }
 
 fn resources(text: &str) -> Resources {
@@ -23,7 +24,7 @@ impl World {
         });
         let storage = Storage { classes: [("mesos".into(), from_value(class).unwrap())].into(), ..Storage::default() };
         let owner = Owner { role: "web".into(), principal: Some("p".into()), framework: "f".into() };
-        Self { storage, owner, total: resources(disk), in_use: false, connected: true }
+        Self { storage, owner, total: resources(disk), in_use: false, connected: true, refuses_objects: false }
     }
 
     fn claim(&mut self, uid: &str, size: &str) -> &mut Claim {
@@ -46,7 +47,8 @@ impl World {
     fn step(&mut self) -> Vec<&'static str> {
         let free = self.total.filter(|resource| !self.in_use || resource.persistence_id().is_none());
         let disk = Disk { agent: "a".into(), node: "node1".into(), total: self.total.clone(), free };
-        let steps = self.storage.plan(&self.owner, Vec::from_iter(self.connected.then_some(disk)));
+        let abandoned = self.storage.unwanted().iter().map(ResourceExt::name_any).collect();
+        let steps = self.storage.plan(&self.owner, Vec::from_iter(self.connected.then_some(disk)), &abandoned);
         let mut convert = |word, from: Resource, to: Resource| {
             self.total = self.total.checked_sub(&vec![from].into()).unwrap() + Resources::from(vec![to]);
             Some(word)
@@ -60,12 +62,15 @@ impl World {
                 Step::Create(_, it, _) => convert("create", plain(&it), it),
                 Step::Destroy(_, it) => convert("destroy", it.clone(), plain(&it)),
                 Step::Unreserve(_, it) => convert("unreserve", it.clone(), unreserved(&it)),
+                Step::Publish(..) if self.refuses_objects => Some("refused"),
+                Step::Retain(it) => self.storage.volumes.insert(it.name_any(), *it).is_none().then_some("retain"),
                 Step::Publish(it, _) => self.storage.volumes.insert(it.name_any(), *it).is_none().then_some("publish"),
                 Step::Forget(it) => self.storage.volumes.remove(&it.name_any()).map(|_| "forget"),
                 Step::Reselect(it, _) => self.storage.claims.remove(&it.name_any()).map(|_| "reselect"),
                 Step::Refuse(..) => None,
             });
         }
+        self.storage.forget_published();
         words.into_iter().map(Option::unwrap).collect()
     }
 
@@ -74,7 +79,8 @@ impl World {
     }
 
     fn restart(&mut self) {
-        self.storage.unpublished.clear();
+        self.storage.own.clear();
+        self.storage.unpublished = from_value(json!(self.storage.unpublished)).unwrap();
     }
 }
 
@@ -152,4 +158,43 @@ fn a_claim_that_cannot_be_served_is_told_why() {
         assert!(matches!(&world.storage.refusals(&world.owner)[..], [Step::Refuse(_, why)] if why.contains(cause)));
         assert!(!world.storage.has_work(&world.owner) && world.settle().is_empty());
     }
+}
+
+#[test]
+fn a_volume_whose_object_was_never_written_is_found_also_by_the_next_scheduler_and_once_its_agent_is_back() {
+    for (reclaim, restarts, undone) in [
+        ("Retain", false, &["destroy", "unreserve"][..]),
+        ("Delete", true, &["destroy", "unreserve"]),
+        ("Retain", true, &["retain"]),
+    ] {
+        let mut world = World { refuses_objects: true, ..World::new("disk:100", reclaim) };
+        world.claim("a", "1Mi");
+        assert_eq!([(); 3].map(|()| world.step()[0]), ["reserve", "create", "refused"]);
+        world.storage.claims.clear();
+        if restarts {
+            world.restart();
+        }
+        world.connected = false;
+        assert_eq!(world.settle(), [""; 0]);
+        world.connected = true;
+        assert_eq!(world.settle(), undone);
+        assert!(!world.storage.has_work(&world.owner));
+    }
+}
+
+#[test]
+fn a_published_volume_keeps_its_data_whatever_becomes_of_its_objects() {
+    let mut world = World::new("disk:100", "Delete");
+    world.claim("a", "1Mi");
+    (0..2).for_each(|_| _ = world.step());
+    let copy = (world.storage.claims.clone(), world.storage.unpublished.clone());
+    world.settle();
+    let with_the_volume = world.total.clone();
+    // Both are deleted by hand, or etcd is restored to before the claim.
+    (world.storage.claims, world.storage.volumes) = Default::default();
+    world.restart();
+    assert_eq!(world.settle(), [""; 0]);
+    // It is restored to just before the PersistentVolume.
+    (world.storage.claims, world.storage.unpublished) = copy;
+    assert_eq!((world.settle(), world.total), (vec!["publish"], with_the_volume));
 }

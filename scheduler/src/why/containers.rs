@@ -26,6 +26,8 @@ pub(crate) struct Evidence<'a> {
     /// By time. Only an API server has them.
     pub(crate) events: Option<&'a [Entry]>,
     pub(crate) has_kubectl: bool,
+    /// False for a finished pod whose node has let it go.
+    pub(crate) has_logs: bool,
 }
 
 pub(crate) fn diagnose(evidence: &Evidence) -> Diagnosis {
@@ -184,8 +186,11 @@ impl Evidence<'_> {
                 let looping = container.restarts > 0 && !over;
                 let (cause, verb) =
                     if looping { ("crash-loop", "keeps exiting") } else { ("container-failed", "exited") };
-                let diagnosis = failing(cause, format!("{verb} with code {code}"))
-                    .fix(format!("Fix what the program complains of: read {}.", self.logs(container)));
+                let diagnosis = failing(cause, format!("{verb} with code {code}")).fix(if self.has_logs {
+                    format!("Fix what the program complains of: read {}.", self.logs(container))
+                } else {
+                    format!("Run it again to see what the program complains of: {} no longer has its logs.", self.node)
+                });
                 match code {
                     126 | 127 => diagnosis.fix("A shell gives that code for a command that it cannot find or run."),
                     _ => diagnosis,

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::api::ListParams;
+use kube::api::{ListParams, LogParams};
 use kube::{Api, Client};
 use mesolet_contract::{Progress, Redactor};
-use mesolet_kubeapi::explain;
+use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::{PodExt, PodName, PodUid, printable};
 
 use super::containers::{self, Evidence};
@@ -48,6 +48,10 @@ pub async fn ask(name: &PodName, scheduler: Result<Scheduler, Error>, api: Optio
     // The scheduler may remember an earlier pod of that name.
     let uid = pod.as_ref().and_then(|pod| PodUid::new(pod.metadata.uid.clone()?).ok());
     let told = told.filter(|told| uid.is_none() || told.pod.uid == uid);
+    let has_logs = match api.as_ref().zip(pod.as_ref()) {
+        Some((api, pod)) => !has_lost_logs(api, pod).await,
+        None => true,
+    };
     let mut events = None;
     if let Some((api, uid)) = api.zip(uid.as_ref().or(told.as_ref().and_then(|told| told.pod.uid.as_ref()))) {
         let about = ListParams::default().fields(&format!("involvedObject.uid={uid}"));
@@ -64,8 +68,23 @@ pub async fn ask(name: &PodName, scheduler: Result<Scheduler, Error>, api: Optio
     };
     why.notes.extend(notes);
     why.notes.extend(deleted.then(|| "the API server has no such pod; this is what the scheduler knows".to_owned()));
-    join(&mut why, pod.as_ref(), events, Timestamp::now());
+    join(&mut why, pod.as_ref(), events, has_logs, Timestamp::now());
     Ok(why)
+}
+
+/// Whether the pod has failed, and its node refuses the log of a container that ran. A user who may not ask learns nothing.
+async fn has_lost_logs(api: &Client, pod: &Pod) -> bool {
+    let failed = pod.status.iter().filter(|status| status.phase.as_deref() == Some("Failed"));
+    let mut containers =
+        failed.flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten());
+    let Some(container) = containers.find(|container| container.container_id.is_some()) else { return false };
+    let (name, container) = (pod.full_name(), Some(container.name.clone()));
+    let (pods, nothing) = (
+        Api::<Pod>::namespaced(api.clone(), &name.namespace),
+        LogParams { container, tail_lines: Some(0), ..LogParams::default() },
+    );
+    let answer = tokio::time::timeout(PATIENCE, pods.logs(&name.name, &nothing)).await;
+    matches!(answer, Ok(Err(error)) if matches!(status_code(&error), Some(400 | 404 | 500..)))
 }
 
 async fn noting<T>(notes: &mut Vec<String>, what: &str, call: impl Future<Output = kube::Result<T>>) -> Option<T> {
@@ -119,7 +138,7 @@ pub(super) fn unscheduled(name: &PodName, uid: Option<PodUid>, pod: &Pod, placer
 }
 
 /// The kubelet's own status and events say more than a task's status may.
-pub(super) fn join(why: &mut Why, pod: Option<&Pod>, mut events: Option<Vec<Entry>>, now: Timestamp) {
+pub(super) fn join(why: &mut Why, pod: Option<&Pod>, mut events: Option<Vec<Entry>>, has_logs: bool, now: Timestamp) {
     events.iter_mut().for_each(|events| events.sort_by_key(|event| event.time));
     let beyond_the_kubelet = matches!(why.pod.diagnosis.state, State::Unreachable | State::Stopping);
     if let Some((pod, status)) = pod.and_then(|pod| Some((pod, pod.status.as_ref()?)))
@@ -130,8 +149,17 @@ pub(super) fn join(why: &mut Why, pod: Option<&Pod>, mut events: Option<Vec<Entr
     {
         let (node, last_exit) = (pod.pod_spec().node_name.as_deref().unwrap_or_default(), containers::last_exit(pod));
         let (summary, events) = (&summary, events.as_deref());
-        why.pod.diagnosis =
-            containers::diagnose(&Evidence { now, pod, node, summary, ready, last_exit, events, has_kubectl: true });
+        why.pod.diagnosis = containers::diagnose(&Evidence {
+            now,
+            pod,
+            node,
+            summary,
+            ready,
+            last_exit,
+            events,
+            has_kubectl: true,
+            has_logs,
+        });
         why.pod.restarts = summary.containers.iter().map(|container| container.restarts).sum();
     }
     let mut events = events.unwrap_or_default();

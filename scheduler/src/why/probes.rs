@@ -37,11 +37,9 @@ impl Evidence<'_> {
             }
             _ => "If it is only slow, raise the probe's timeoutSeconds or failureThreshold.",
         };
+        let logs = if self.has_logs { format!(" See {}.", self.logs(container)) } else { String::new() };
         Diagnosis { message, ..diagnosis }
-            .fix(format!(
-                "Make the program pass its {kind}Probe{asks}, or correct the probe. See {}.",
-                self.logs(container)
-            ))
+            .fix(format!("Make the program pass its {kind}Probe{asks}, or correct the probe.{logs}"))
             .fix(slow)
     }
 }

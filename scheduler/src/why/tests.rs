@@ -64,7 +64,7 @@ fn diagnose(mut container: Value, events: Option<Vec<Entry>>) -> Diagnosis {
     let spec = json!({"nodeName": "a", "containers": [{"name": "c", "livenessProbe": probe, "readinessProbe": probe}]});
     let pod = pod(spec, json!({"phase": "Running", "conditions": [ready], "containerStatuses": [container]}));
     let mut why = blank(&pod);
-    join(&mut why, Some(&pod), events, NOW.parse().unwrap());
+    join(&mut why, Some(&pod), events, true, NOW.parse().unwrap());
     why.pod.diagnosis
 }
 
@@ -127,6 +127,18 @@ fn an_event_falls_in_its_place_within_a_second() {
     why.timeline = [(200, "Launched"), (900, "Ready")]
         .map(|(time, reason)| Entry::new(at(time), Source::Task, false, reason, ""))
         .into();
-    join(&mut why, None, Some(Vec::from_iter(entry(from_value(started).unwrap()))), at(1000));
+    join(&mut why, None, Some(Vec::from_iter(entry(from_value(started).unwrap()))), true, at(1000));
     assert_eq!(Vec::from_iter(why.timeline.iter().map(|it| &it.reason)), ["Launched", "Started", "Ready"]);
+}
+
+#[test]
+fn a_failed_pod_points_to_its_logs_only_while_its_node_has_them() {
+    let container = json!({"name": "c", "state": {"terminated": {"exitCode": 7, "reason": "Error"}}});
+    let spec = json!({"nodeName": "a", "restartPolicy": "Never", "containers": [{"name": "c"}]});
+    let pod = pod(spec, json!({"phase": "Failed", "containerStatuses": [container]}));
+    for (has_logs, advice) in [(true, "kubectl logs"), (false, "a no longer has its logs")] {
+        let mut why = blank(&pod);
+        join(&mut why, Some(&pod), None, has_logs, NOW.parse().unwrap());
+        assert!(why.pod.diagnosis.fixes[0].contains(advice), "{:?}", why.pod.diagnosis);
+    }
 }

@@ -4,7 +4,7 @@
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
 use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
@@ -19,6 +19,10 @@ use crate::checkpoint::{Checkpoint, SavedPod};
 use crate::tasks::{Claim, Event, Life, Task};
 use crate::volumes::Volumes;
 
+/// A pod that a new list lacks was deleted, or a restore of etcd has undone its bind. Only the scheduler can tell, and it
+/// has this long to kill the task or bind the pod again.
+const KEPT_WHILE_UNLISTED: Duration = Duration::from_secs(60);
+
 pub(super) struct Pods {
     /// Of live tasks. For a task that is bound, the pod is the API server's latest version.
     pods: BTreeMap<TaskId, (SavedPod, Redactor)>,
@@ -32,6 +36,8 @@ pub(super) struct Pods {
     expected: BTreeMap<PodUid, TaskId>,
     /// Those that it has been told to remove, and is still stopping.
     dismissed: BTreeSet<PodUid>,
+    /// Those that run though the last list lacked them, and when each is stopped.
+    missing: BTreeMap<PodUid, Instant>,
     /// `None` once the API server has listed the node's pods. Before that, whether an earlier child ran some.
     unlisted: Option<bool>,
     /// Waiting for the kubelet: a few for each pod.
@@ -59,6 +65,7 @@ impl Pods {
             followed: BTreeMap::new(),
             expected: BTreeMap::new(),
             dismissed: BTreeSet::new(),
+            missing: BTreeMap::new(),
             unlisted: Some(restarted),
             updates: [(Source::Mesos, snapshot)].into(),
         };
@@ -139,7 +146,11 @@ impl Pods {
                 let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
                 let mut events = Vec::new();
                 for uid in Vec::from_iter(self.followed.keys().filter(|uid| !listed.contains(uid)).cloned()) {
-                    events.extend(self.vanish(uid, Removal::vanished(), tasks));
+                    if self.has_heard_api_server() && task_of(&uid, tasks).is_some() {
+                        self.missing.entry(uid).or_insert_with(|| Instant::now() + KEPT_WHILE_UNLISTED);
+                    } else {
+                        events.extend(self.vanish(uid, Removal::vanished(), tasks));
+                    }
                 }
                 bundles.into_iter().for_each(|bundle| events.extend(self.see(bundle, tasks, checkpoint)));
                 if self.unlisted.take().is_some() {
@@ -151,7 +162,18 @@ impl Pods {
         }
     }
 
+    /// How long until [`Self::stop_missing`] has something to do.
+    pub(super) fn wait(&self) -> Option<Duration> {
+        self.missing.values().min().map(|time| time.saturating_duration_since(Instant::now()))
+    }
+
+    pub(super) fn stop_missing(&mut self, now: Instant, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
+        let due = Vec::from_iter(self.missing.extract_if(.., |_, time| *time <= now));
+        due.into_iter().filter_map(|(uid, _)| self.vanish(uid, Removal::vanished(), tasks)).collect()
+    }
+
     fn see(&mut self, bundle: Bundle, tasks: &BTreeMap<TaskId, Task>, checkpoint: &Checkpoint) -> Vec<Event> {
+        self.missing.remove(bundle.uid());
         let metadata = &bundle.pod().metadata;
         // Only the bind needs the annotation, which the pod's owner is free to remove later.
         let named = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
@@ -295,6 +317,11 @@ impl Pods {
 
     pub(super) fn has_heard_api_server(&self) -> bool {
         self.unlisted.is_none()
+    }
+
+    /// A restarted child learns of its finished pods only from the API server.
+    pub(super) fn may_have_api_pods(&self) -> bool {
+        !self.followed.is_empty() || self.unlisted == Some(true)
     }
 
     pub(super) fn follows(&self, uid: &PodUid) -> bool {

@@ -89,7 +89,22 @@ fn only_a_bind_for_this_very_task_starts_the_pod_and_then_the_annotation_no_long
     for metadata in [bound_to(TASK), bare] {
         assert_eq!(node.hear(Update::Upsert(version(metadata, "Pending"))), ["upsert"]);
     }
-    assert_eq!(node.hear(Update::Snapshot(vec![])), ["remove in 2s"]);
+}
+
+#[test]
+fn a_running_pod_that_a_list_lacks_is_stopped_unless_it_is_soon_bound_again() {
+    for (bound_again, told) in [(true, &[][..]), (false, &["remove in 2s"])] {
+        let (mut node, bound) = (Node::launched(), || Update::Upsert(version(bound_to(TASK), "Pending")));
+        node.hear(bound());
+        assert_eq!(node.hear(Update::Snapshot(vec![])), [""; 0]);
+        if bound_again {
+            assert_eq!(node.hear(bound()), ["upsert"]);
+        }
+        for event in node.pods.stop_missing(Instant::now() + KEPT_WHILE_UNLISTED, node.table.tasks()) {
+            node.apply(event);
+        }
+        assert_eq!(node.told(), told);
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The cluster network, with the real kube-proxy.
 
+mod ranges;
 pub(crate) mod services;
 mod standalone;
 

@@ -76,6 +76,11 @@ fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
     assert!(!std::fs::read("/var/lib/kubelet/network/kube-proxy.log").unwrap().is_empty());
 
     api.kubectl(&["delete", "node", "peer"]);
+    let status = json!({"addresses": [{"type": "InternalIP", "address": "10.200.0.3"}]});
+    let spec = json!({"podCIDR": "10.244.9.0/25"});
+    api.apply(
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "next"}, "spec": spec, "status": status}),
+    );
     wait_for("the route to go", || !sh(machine, "ip route").contains("10.244.9.0/24"));
     kubelet.signal(Signal::SIGKILL);
     wait_for("kube-proxy to die with the kubelet", || proxy().is_none());

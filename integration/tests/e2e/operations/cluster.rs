@@ -16,6 +16,34 @@ fn services_cross_agents_maintenance_keeps_to_budgets_and_teardown_leaves_nothin
     life_of_a_cluster(Runtime::Docker);
 }
 
+#[test]
+#[ignore = "make test-long"]
+fn a_budget_that_holds_one_node_back_delays_no_other() {
+    let machine = Machine::without_runtime();
+    let cluster = machine.start_cluster(Runtime::Cri, 2, &[]);
+    for (name, node) in [("first", "agent-1"), ("guarded", "agent-1"), ("last", "agent-2")] {
+        let mut pod = pod(name, json!({"nodeName": node, "containers": [{}]}));
+        pod["metadata"]["labels"] = json!({"app": name});
+        cluster.apply(pod);
+        cluster.wait_for_condition(&format!("pod/{name}"), "Ready");
+    }
+    cluster.apply(
+        "---\n{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: b},
+          spec: {minAvailable: 1, selector: {matchLabels: {app: guarded}}}}",
+    );
+    cluster.wait_for_field("pdb/b", "/status/currentHealthy", 1);
+    let machines = json!([{"hostname": "agent-1", "ip": "10.201.0.2"}, {"hostname": "agent-2", "ip": "10.201.0.3"}]);
+    let windows = json!([{"machine_ids": machines, "unavailability": {"start": {"nanoseconds": 0}}}]);
+    let schedule = json!({"schedule": {"windows": windows}});
+    cluster.call_master(&json!({"type": "UPDATE_MAINTENANCE_SCHEDULE", "update_maintenance_schedule": schedule}));
+
+    cluster.wait_until_gone("pod/first");
+    assert_eq!(cluster.get("node/agent-2")["spec"]["unschedulable"], true);
+    cluster.wait_until_gone("pod/last");
+    assert_eq!(cluster.get("pod/guarded")["status"]["phase"], "Running");
+    assert!(!cluster.log("control", "scheduler").contains("cannot evict"));
+}
+
 fn life_of_a_cluster(runtime: Runtime) {
     let machine = Machine::without_runtime();
     let cluster = machine.start_cluster(runtime, 2, &[]);

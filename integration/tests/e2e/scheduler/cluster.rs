@@ -1,5 +1,7 @@
 //! `mesolet scheduler --kubeconfig`, against a real API server and under the shipped RBAC rules.
 
+mod removals;
+
 use std::path::PathBuf;
 use std::process::Command;
 

@@ -52,6 +52,21 @@ impl World {
 const ONE: &str = "containers: [{name: a, image: i}]";
 
 #[test]
+fn a_pod_that_has_lost_its_address_is_unready_at_once_and_gets_a_new_sandbox() {
+    let mut world = running(ONE);
+    let (ip, ready) = (world.field("/podIP"), |world: &mut World| {
+        world.status().conditions.unwrap().iter().any(|it| it.type_ == "Ready" && it.status == "True")
+    });
+    world.tell(Input::AddressLost([192, 0, 2, 1].into()));
+    assert!(ready(&mut world));
+    world.tell(Input::AddressLost(ip.as_str().unwrap().parse().unwrap()));
+    assert!(!ready(&mut world));
+    world.run();
+    world.after(30);
+    assert!(ready(&mut world) && world.field("/containerStatuses/0/restartCount") == 1);
+}
+
+#[test]
 fn a_sandbox_with_a_head_start_is_the_only_one_and_shows_only_with_the_volumes() {
     let mut world = world_of(ONE);
     world.pending.push(Action::RunSandbox { attempt: 0 });

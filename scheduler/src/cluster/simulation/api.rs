@@ -16,13 +16,13 @@ use crate::cluster::node_object::Seen;
 use crate::cluster::nodes::NodeWrite;
 use crate::cluster::pods::PodWrite;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Api {
     pub(super) pods: BTreeMap<PodUid, Pod>,
     pub(super) nodes: BTreeMap<String, Node>,
     pub(super) pod_news: VecDeque<Watched<Pod>>,
     pub(super) node_news: VecDeque<Watched<Box<Seen>>>,
-    version: u64,
+    pub(super) version: u64,
 }
 
 pub(super) fn bound_task(pod: &Pod) -> Option<TaskId> {
@@ -85,7 +85,7 @@ impl Api {
     }
 
     pub(super) fn write_node(&mut self, name: &str, write: &NodeWrite) -> Result<Option<Node>, ()> {
-        let mut node: Node = match (write, self.nodes.get(name)) {
+        let node: Node = match (write, self.nodes.get(name)) {
             (NodeWrite::Create(node), None) => serde_json::from_value(node.clone()).unwrap(),
             (NodeWrite::Patch(patch), Some(node)) => {
                 let mut node = node.clone();
@@ -94,6 +94,7 @@ impl Api {
                     labels.remove(key);
                     labels.extend(value.as_str().map(|value| (key.clone(), value.to_owned())));
                 }
+                node.metadata.annotations = serde_json::from_value(patch["metadata"]["annotations"].clone()).unwrap();
                 node
             }
             (NodeWrite::PatchStatus(patch), Some(node)) => {
@@ -106,10 +107,14 @@ impl Api {
             (NodeWrite::RenewLease { .. }, _) | (NodeWrite::Delete { .. }, None) => return Ok(None),
             _ => return Err(()),
         };
+        Ok(Some(self.put_node(name, node)))
+    }
+
+    pub(super) fn put_node(&mut self, name: &str, mut node: Node) -> Node {
         node.metadata.resource_version = self.next_version();
         node.metadata.uid = node.metadata.uid.or(node.metadata.resource_version.clone());
         self.nodes.insert(name.to_owned(), node.clone());
         self.node_news.push_back(Watched::Applied(Seen::of(&node)));
-        Ok(Some(node))
+        node
     }
 }

@@ -44,6 +44,10 @@ impl World {
             let mut wanted = host_ports(task.bundle.pod()).into_iter();
             require(wanted.all(|it| ports.insert((agent, it.port))), || format!("{id} shares a host port"))?;
         }
+        let mut uids = BTreeSet::new();
+        for id in self.mesos.begun.keys() {
+            require(uids.insert(id.uid()), || format!("{} ran again under its UID", id.name()))?;
+        }
         let once = self.manifests.values().filter(|manifest| manifest.pod().restart_policy() == RestartPolicy::Never);
         let mut runs = once.filter_map(|manifest| self.has_run.get_key_value(manifest.uid()));
         runs.try_for_each(|(manifest, pods)| {

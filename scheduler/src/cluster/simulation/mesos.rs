@@ -12,6 +12,7 @@ use mesolet_proto::v1::scheduler::{Call, Event, call, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, AgentInfo, ExecutorInfo, FrameworkId, Offer, OfferId, TaskInfo, TaskStatus};
 
+use crate::cluster::past_tasks::PastTask;
 use crate::core::Survey;
 use crate::core::tests::{events, resources};
 
@@ -60,6 +61,8 @@ pub(super) struct Mesos {
     pub(super) suppressed: bool,
     pub(super) events: VecDeque<Event>,
     pub(super) calls: VecDeque<Call>,
+    /// The tasks that have run, and where, with the last state of each.
+    pub(super) begun: BTreeMap<TaskId, (AgentId, TaskState)>,
     serial: u64,
 }
 
@@ -159,6 +162,15 @@ impl Mesos {
         survey
     }
 
+    pub(super) fn past_tasks(&self) -> Vec<PastTask> {
+        let past = |(task, (agent, state)): (&TaskId, &(AgentId, TaskState))| {
+            let is_gone = self.agents[agent].link == Link::Gone;
+            let end = Some(*state).filter(|state| state.is_terminal()).or(is_gone.then_some(TaskGoneByOperator));
+            PastTask { task: task.clone(), agent: agent.clone(), end: end.map(|state| (state, String::new())) }
+        };
+        self.begun.iter().map(past).collect()
+    }
+
     /// Sent once, with no UUID.
     fn masters_word(&mut self, agent: &AgentId, task: mesolet_proto::v1::TaskId, state: TaskState, reason: Reason) {
         let (agent_id, source, reason) = (Some(agent.clone()), Some(Source::Master.into()), Some(reason.into()));
@@ -175,6 +187,9 @@ impl Mesos {
     /// A status that the agent repeats until it is acknowledged.
     pub(super) fn report(&mut self, agent: &AgentId, id: &TaskId, state: TaskState, source: Source) {
         self.serial += 1;
+        if state == TaskRunning || self.begun.contains_key(id) {
+            self.begun.insert(id.clone(), (agent.clone(), state));
+        }
         let uuid = Some(self.serial.to_string().into_bytes());
         let containers = vec![crate::core::tests::running_container()];
         let summary =

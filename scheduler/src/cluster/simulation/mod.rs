@@ -8,6 +8,7 @@ mod actors;
 mod api;
 mod checks;
 mod mesos;
+mod removals;
 mod world;
 
 use std::ops::Range;

@@ -13,9 +13,10 @@ use serde_json::json;
 
 use super::api::Api;
 use super::mesos::{Link, Mesos};
-use crate::cluster::node_object::Seen;
+use crate::cluster::node_object::{NodeOwner, Seen};
 use crate::cluster::nodes::{NodeWrite, Nodes};
 use crate::cluster::pods::{PodWrite, Pods};
+use crate::cluster::saved_nodes::SavedNode;
 use crate::core::tests::launching;
 use crate::core::{Action, Core, Notice, Survey};
 use crate::roster::{Journal, Kind, Roster};
@@ -27,6 +28,7 @@ pub(super) enum Sabotage {
     TakeSilenceForDeath,
     AcknowledgeAtOnce,
     ForgetLaunches,
+    ForgetPastTasks,
 }
 
 /// All that dies with the process.
@@ -47,6 +49,7 @@ pub(super) struct World {
     pub(super) api: Api,
     pub(super) manifests: BTreeMap<(Kind, String), Bundle>,
     pub(super) journal: Journal,
+    saved_nodes: Vec<SavedNode>,
     /// The manifests whose pods have run, and those pods.
     pub(super) has_run: BTreeMap<PodUid, BTreeSet<PodUid>>,
     /// The pods that were bound with no answer to the scheduler, which learns of it only when its watch catches up.
@@ -77,6 +80,7 @@ impl World {
             api: Api::default(),
             manifests: BTreeMap::new(),
             journal: Journal::default(),
+            saved_nodes: Vec::new(),
             has_run: BTreeMap::new(),
             unheard_binds: BTreeSet::new(),
             with_api: seed % 2 == 1,
@@ -131,7 +135,8 @@ impl World {
         let cluster = self.with_api.then(|| {
             core.join_cluster(None);
             let mut pods = Pods::new("default-scheduler".to_owned());
-            let mut nodes = Nodes::new(AgentSelector::default(), 250, journal.framework.clone());
+            let owner = NodeOwner { framework: journal.framework.clone(), ..NodeOwner::default() };
+            let mut nodes = Nodes::new(AgentSelector::default(), 250, owner, self.saved_nodes.clone());
             nodes.watched(now, &mut core, Watched::Listed(self.api.nodes.values().map(Seen::of).collect()));
             pods.watched(now, &mut core, &nodes, Watched::Listed(self.api.pods.values().cloned().collect()));
             (self.api.pod_news, self.api.node_news) = Default::default();
@@ -173,6 +178,9 @@ impl World {
         }
         if let Some((pods, nodes)) = cluster {
             pods.events.clear();
+            if let Some(saved) = nodes.unsaved(now) {
+                self.saved_nodes = saved;
+            }
             let pod_writes =
                 std::iter::from_fn(|| pods.next_write(now, nodes)).map(|(uid, (_, it))| Write::Pod(uid, it));
             self.writes.extend(pod_writes.map(|write| (write, true)));
@@ -231,6 +239,14 @@ impl World {
 
     /// A write may fail before or after it has had its effect.
     fn talk_to_api(&mut self) -> Result<(), String> {
+        if self.mesos.subscribed
+            && !self.chance(50)
+            && let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler
+            && std::mem::take(&mut pods.needs_past_tasks)
+        {
+            let past = if self.sabotage == Sabotage::ForgetPastTasks { Vec::new() } else { self.mesos.past_tasks() };
+            pods.check(self.now, &mut roster.core, nodes, past);
+        }
         for (write, heard) in std::mem::take(&mut self.writes) {
             if self.chance(25) {
                 self.writes.push((write, heard));
@@ -295,7 +311,7 @@ impl World {
         }
     }
 
-    fn turn(&mut self) -> Result<(), String> {
+    pub(super) fn turn(&mut self) -> Result<(), String> {
         if !self.mesos.subscribed && !self.chance(50) {
             self.mesos.subscribe();
         }

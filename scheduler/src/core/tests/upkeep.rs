@@ -6,6 +6,7 @@ use mesolet_proto::v1::FrameworkId;
 
 use super::*;
 use crate::Rollout;
+use crate::roster::{Journal, Roster};
 
 const AGENTS: [&str; 5] = ["a", "b", "c", "d", "e"];
 
@@ -220,4 +221,49 @@ fn a_machine_that_comes_back_under_another_id_is_swept() {
         bench.pass(60);
         assert!(sweep::is_task(&bench.offer_vacant("again").unwrap().task_id));
     }
+}
+
+#[test]
+fn a_due_sweep_is_in_the_journal_until_it_is_done_and_the_next_scheduler_takes_it_up() {
+    let journal_of = |bench: Bench| {
+        let mut roster = Roster::new(bench.now, Bench::new().core, Journal::default());
+        roster.unsaved();
+        roster.core = bench.core;
+        Journal::decode(roster.unsaved().expect("it has changed").encode().as_bytes()).unwrap()
+    };
+    for (leaves, returns_as) in [(false, "a"), (true, "again")] {
+        let mut first = Bench::taking_over(&["a"], 1);
+        if leaves {
+            first.hear(events::failure(&"a".into(), None));
+        } else {
+            first.exit("a", 9);
+        }
+        let mut next = Bench::taking_over(&[], 1);
+        next.core = Roster::new(next.now, next.core, journal_of(first)).core;
+        next.agents.push((returns_as, "a"));
+        next.core.want_survey(next.now);
+        next.pass(60);
+        let offer = Offer { hostname: "a".into(), ..next.offer_of(returns_as, 2.1) };
+        next.hear(events::offers(vec![offer]));
+        let task = next.launched[0].clone();
+        assert!(sweep::is_task(&task.task_id));
+        next.end(&task, TaskState::TaskFinished);
+        assert!(!journal_of(next).encode().contains("sweeps"));
+    }
+}
+
+#[test]
+fn an_idle_executor_is_shut_down_only_on_a_drained_agent() {
+    let mut bench = Bench::taking_over(&["a", "b"], 1);
+    bench.core.join_cluster(None);
+    let agent = |id: &str| get_agents::Agent {
+        agent_info: AgentInfo { id: Some(id.into()), hostname: id.to_owned(), ..<_>::default() },
+        drain_info: (id == "b").then(Default::default),
+        ..<_>::default()
+    };
+    let survey = Survey { agents: vec![agent("a"), agent("b")], executors: bench.executors.clone(), ..<_>::default() };
+    bench.core.surveyed(bench.now, Some(survey));
+    bench.step();
+    let shut_down = bench.calls.iter().filter_map(|call| Some(call.shutdown.as_ref()?.agent_id.as_str()));
+    assert_eq!(Vec::from_iter(shut_down), ["b"]);
 }

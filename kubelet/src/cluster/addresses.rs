@@ -1,0 +1,32 @@
+//! Gives a new sandbox to each pod whose address no longer leads to this node.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use mesolet_pod::PodExt;
+use tokio::sync::watch;
+
+use crate::worker::Tools;
+use crate::{Report, Stage};
+
+pub(crate) async fn leave_ranges(tools: Arc<Tools>, mut former_ranges: watch::Receiver<Vec<IpNet>>) {
+    while former_ranges.wait_for(|ranges| !ranges.is_empty()).await.is_ok() {
+        // A new subscription begins with every pod.
+        let (ranges, mut reports) = (former_ranges.borrow_and_update().clone(), tools.host.reports.subscribe());
+        loop {
+            let report = tokio::select! {
+                report = reports.next() => report,
+                Ok(()) = former_ranges.changed() => break,
+            };
+            if let Some(ip) = address(&report).filter(|ip| ranges.iter().any(|range| range.contains(ip))) {
+                tools.exits.post(&report.uid, |mail| mail.lost_address = Some(ip));
+            }
+        }
+    }
+}
+
+fn address(report: &Report) -> Option<IpAddr> {
+    let has_own = report.stage == Stage::Running && !report.pod.uses_host_network();
+    report.status.pod_ip.as_ref().filter(|_| has_own)?.parse().ok()
+}

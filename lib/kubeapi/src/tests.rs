@@ -1,0 +1,73 @@
+//! Clients against an API server whose every answer the test gives.
+
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::EvictParams;
+use kube::{Api, Config};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::{Connection, Rate, Watched, revision, status_code, watch};
+
+async fn connect() -> (TcpListener, Connection) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    (listener, Connection::new(Config::new(url.parse().unwrap())).unwrap())
+}
+
+/// Answers the next request, and returns its first line. The body goes on for as long as the socket is kept.
+async fn answer(listener: &TcpListener, status: &str, body: &str) -> (String, TcpStream) {
+    let (mut socket, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
+    while !head.ends_with("\r\n\r\n") {
+        socket.read_line(&mut head).await.unwrap();
+    }
+    let response = format!("HTTP/1.1 {status}\r\nConnection: close\r\nRetry-After: 0\r\n\r\n{body}");
+    socket.write_all(response.as_bytes()).await.unwrap();
+    (head.lines().next().unwrap().to_owned(), socket.into_inner())
+}
+
+async fn answer_list(listener: &TcpListener, version: &str) {
+    let metadata = json!({"resourceVersion": version});
+    let list = json!({"metadata": metadata, "items": [{"metadata": metadata}]});
+    let (request, _) = answer(listener, "200 OK", &list.to_string()).await;
+    assert!(!request.contains("watch=true") && !request.contains("resourceVersion"), "{request}");
+}
+
+#[tokio::test]
+async fn a_watch_that_fails_or_is_doubted_lists_again_and_passes_older_versions_on() {
+    let (listener, connection) = connect().await;
+    let server = async {
+        answer_list(&listener, "90").await;
+        answer(&listener, "500 Internal Server Error", "").await;
+        answer_list(&listener, "50").await;
+        let _silent = answer(&listener, "200 OK", "").await;
+        connection.relist();
+        answer_list(&listener, "10").await;
+    };
+    let lists =
+        watch(Api::<Pod>::all(connection.client(Rate::UNLIMITED)), "").filter_map(async |watched| match watched {
+            Watched::Listed(pods) => revision(&pods[0]),
+            _ => None,
+        });
+    assert_eq!(tokio::join!(server, lists.take(3).collect::<Vec<_>>()).1, [90, 50, 10]);
+}
+
+#[tokio::test]
+async fn a_429_is_the_answer_to_an_eviction_and_any_other_call_is_repeated() {
+    let (listener, connection) = connect().await;
+    let pods = Api::<Pod>::namespaced(connection.client(Rate::UNLIMITED), "n");
+    let server = async {
+        let refusal = json!({"kind": "Status", "status": "Failure", "code": 429}).to_string();
+        for method in ["POST", "GET"] {
+            let (request, _) = answer(&listener, "429 Too Many Requests", &refusal).await;
+            assert!(request.starts_with(method), "{request}");
+        }
+        answer(&listener, "200 OK", r#"{"metadata": {}}"#).await;
+    };
+    let client = async {
+        assert_eq!(status_code(&pods.evict("p", &EvictParams::default()).await.unwrap_err()), Some(429));
+        pods.get("p").await.unwrap();
+    };
+    tokio::join!(server, client);
+}

@@ -1,0 +1,73 @@
+//! The tasks that the master remembers. They tell which pods have run when the API server has forgotten it.
+
+use std::time::Duration;
+
+use mesolet_contract::{Progress, TaskId};
+use mesolet_daemon::Backoff;
+use mesolet_proto::client::MasterClient;
+use mesolet_proto::v1::master::call::Type::GetTasks;
+use mesolet_proto::v1::{AgentId, Task, TaskState};
+
+/// Listed pods are not bound meanwhile, so a master that never answers must not be waited for.
+const TRIES: u32 = 6;
+
+/// A task whose pod's containers may have run.
+#[derive(Clone, Debug)]
+pub(super) struct PastTask {
+    pub(super) task: TaskId,
+    pub(super) agent: AgentId,
+    /// With its message, if it has ended.
+    pub(super) end: Option<(TaskState, String)>,
+}
+
+impl PastTask {
+    fn of(task: Task) -> Option<Self> {
+        let message = task.statuses.last().map(|status| status.message().to_owned()).unwrap_or_default();
+        let end = task.state().is_terminal().then(|| (task.state(), message));
+        let id = task.task_id.as_str().parse().ok().filter(|_| Progress::has_begun(&task))?;
+        Some(Self { task: id, agent: task.agent_id, end })
+    }
+}
+
+pub(super) async fn list(master: MasterClient, framework: String) -> Vec<PastTask> {
+    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+    for tries in 1..=TRIES {
+        match master.call(GetTasks).await {
+            Ok(answer) => {
+                let listed = answer.get_tasks.unwrap_or_default();
+                let all = listed.completed_tasks.into_iter().chain(listed.unreachable_tasks).chain(listed.tasks);
+                return all.filter(|task| task.framework_id.value == framework).filter_map(PastTask::of).collect();
+            }
+            Err(error) if error.is_permanent() || tries == TRIES => {
+                tracing::warn!(
+                    "the master does not list its tasks, so only the API server says which pods have run: {error}"
+                );
+                break;
+            }
+            Err(_) => tokio::time::sleep(backoff.next_jittered()).await,
+        }
+    }
+    Vec::new()
+}
+
+#[cfg(test)]
+mod tests {
+    use mesolet_contract::Summary;
+
+    use super::*;
+
+    #[test]
+    fn a_task_that_failed_counts_only_if_its_pod_had_reached_the_kubelet() {
+        let counts = |states: &[TaskState], summary: Option<Summary>| {
+            let task_id = mesolet_proto::v1::TaskId::new("n.p.u.00000001.v1");
+            let status = |state: &TaskState| {
+                Progress { summary: summary.clone(), ..Progress::new(*state, "") }.to_status(task_id.clone())
+            };
+            let (statuses, state) = (states.iter().map(status).collect(), TaskState::TaskFailed.into());
+            PastTask::of(Task { task_id, statuses, state, ..Task::default() }).is_some()
+        };
+        assert!(!counts(&[TaskState::TaskStarting, TaskState::TaskFailed], None));
+        assert!(counts(&[TaskState::TaskRunning, TaskState::TaskFailed], None));
+        assert!(counts(&[TaskState::TaskFailed], Some(Summary::default())));
+    }
+}
