@@ -145,3 +145,15 @@ async fn connect(mut options: mesolet_runtime::Options, node: &Node) -> anyhow::
         .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(runtime)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_released_choice_of_runtime_is_read() {
+        let stored: LastRuntime =
+            serde_json::from_str(include_str!("../integration/fixtures/df55a1e/kubelet/last-runtime.json")).unwrap();
+        assert_eq!(stored.kind, Kind::Cri);
+    }
+}

@@ -156,4 +156,20 @@ mod tests {
         assert_eq!(mark.container.as_ref().unwrap().backoff, Duration::from_secs(40));
         assert_eq!(mark.to_labels(&node), stored);
     }
+
+    #[test]
+    fn the_released_labels_are_read_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let stored: Vec<Labels> =
+            serde_json::from_str(include_str!("../../integration/fixtures/df55a1e/node/labels.json")).unwrap();
+        assert_eq!(stored.len(), 4);
+        for mut labels in stored {
+            let mut written = Mark::read(&labels).unwrap().to_labels(&Node::in_dir(dir.path()));
+            // These describe the node and the runtime, not the container.
+            for labels in [&mut labels, &mut written] {
+                labels.retain(|name, _| ![KEY, NODE, FRAMEWORK, "io.cri-containerd.kind"].contains(&name.as_str()));
+            }
+            assert_eq!(written, labels);
+        }
+    }
 }

@@ -198,4 +198,13 @@ mod tests {
         fs::write(dir.path().join("node.json"), r#"{"version":2,"key":""}"#).unwrap();
         assert!(stored_key(dir.path(), "host").unwrap_err().to_string().contains("newer mesolet"));
     }
+
+    #[test]
+    fn the_released_node_file_keeps_its_key() {
+        let (dir, stored) =
+            (tempfile::tempdir().unwrap(), include_str!("../../integration/fixtures/df55a1e/node/node.json"));
+        fs::write(dir.path().join(NODE_FILE), stored).unwrap();
+        let key = stored_key(dir.path(), "another-host").unwrap();
+        assert_eq!(stored, format!(r#"{{"version":1,"key":"{key}"}}"#));
+    }
 }

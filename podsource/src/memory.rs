@@ -71,3 +71,23 @@ impl Memory {
 pub(crate) fn named(path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_released_manifests_open_whole() {
+        let (dir, stored) = (
+            tempfile::tempdir().unwrap(),
+            include_str!("../../integration/fixtures/df55a1e/kubelet/sources/file.json"),
+        );
+        let path = dir.path().join("file.json");
+        fs::write(&path, stored).unwrap();
+        let mut catalog = Catalog::new(Source::File, crate::Scope::Node("node1".to_owned()));
+        Memory::open(dir.path(), Source::File, &mut catalog).unwrap();
+        fs::remove_file(&path).unwrap();
+        Memory { path: path.clone(), on_disk: Stored::default() }.save(&catalog).unwrap();
+        assert_eq!(fs::read_to_string(path).unwrap(), stored);
+    }
+}

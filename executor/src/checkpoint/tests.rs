@@ -121,3 +121,33 @@ fn a_pod_with_no_task_is_removed() {
     assert!(Checkpoint::open(root.path()).unwrap().1.pods.is_empty());
     assert!(!root.path().join("executor/pods").join(ID).exists());
 }
+
+#[test]
+fn the_released_checkpoint_opens_whole() {
+    let old = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../integration/fixtures/df55a1e/node/executor"));
+    let (copy, new) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let mut names = Vec::from(["node", "runtime", "identity"].map(PathBuf::from));
+    for folder in ["tasks", "pods"] {
+        names.extend(fs::read_dir(old.join(folder)).unwrap().map(|it| Path::new(folder).join(it.unwrap().file_name())));
+    }
+    Checkpoint::open(copy.path()).unwrap();
+    for name in &names {
+        fs::copy(old.join(name), Checkpoint::directory(copy.path()).join(name)).unwrap();
+    }
+
+    let Recovered { node, tasks, pods, lost, .. } = Checkpoint::open(copy.path()).unwrap().1;
+    assert!(lost.is_empty() && pods.values().any(|pod| !pod.volumes.is_empty()), "{lost:?}");
+    let checkpoint = Checkpoint::open(new.path()).unwrap().0;
+    checkpoint.save_node(&node).unwrap();
+    Checkpoint::save_runtime(new.path(), Checkpoint::runtime(copy.path()).unwrap()).unwrap();
+    Checkpoint::save_identity(new.path(), &Checkpoint::identity(copy.path()).unwrap()).unwrap();
+    for (id, task) in &tasks {
+        assert_eq!(id.as_str().parse::<mesolet_contract::TaskId>().unwrap().to_mesos(), *id);
+        checkpoint.save_task(id, Some(task)).unwrap();
+        checkpoint.save_pod(id, pods.get(id)).unwrap();
+    }
+    for name in names {
+        let read = |folder: &Path| fs::read_to_string(folder.join(&name)).unwrap();
+        assert_eq!(read(&Checkpoint::directory(new.path())), read(old));
+    }
+}

@@ -157,4 +157,16 @@ mod tests {
         Ledger::open(path.clone()).pulled("i", "a".to_owned(), false, at(1));
         assert_eq!(std::fs::read_to_string(&path).unwrap(), later);
     }
+
+    #[test]
+    fn the_released_ledger_opens_whole() {
+        let (dir, stored) =
+            (tempfile::tempdir().unwrap(), include_str!("../../../integration/fixtures/df55a1e/node/images.json"));
+        let path = dir.path().join("images.json");
+        std::fs::write(&path, stored).unwrap();
+        let ledger = Ledger::open(path.clone());
+        std::fs::remove_file(&path).unwrap();
+        ledger.save();
+        assert_eq!(std::fs::read_to_string(path).unwrap(), stored);
+    }
 }

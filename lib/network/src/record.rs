@@ -100,4 +100,14 @@ mod tests {
             serde_json::from_str(r#"{"version":1,"proxy":null,"peering":[7,"10.1.0.0/24"]}"#).unwrap();
         assert_eq!([b, b, c, a].map(|range| record.move_to(range)), [vec![a], vec![a], vec![a, b], vec![b, c]]);
     }
+
+    #[test]
+    fn the_released_record_opens_whole() {
+        let (dir, stored) = (
+            tempfile::tempdir().unwrap(),
+            include_str!("../../../integration/fixtures/df55a1e/node/network/changes.json"),
+        );
+        fs::write(dir.path().join(FILE), stored).unwrap();
+        assert_eq!(serde_json::to_string(&Record::read(dir.path()).unwrap()).unwrap(), stored);
+    }
 }

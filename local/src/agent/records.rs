@@ -94,3 +94,21 @@ impl Records {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_released_agents_record_opens_whole_with_its_volume() {
+        let (dir, stored) = (
+            tempfile::tempdir().unwrap(),
+            include_str!("../../../integration/fixtures/df55a1e/cluster/agent/meta/agent.json"),
+        );
+        let records = Records::open(dir.path()).unwrap();
+        std::fs::write(records.dir.join("agent.json"), stored).unwrap();
+        let record: AgentRecord = records.store.load("agent").unwrap().unwrap();
+        assert!(record.resources.iter().any(|resource| resource.disk.is_some()));
+        assert_eq!(serde_json::to_value(record).unwrap(), stored.parse::<serde_json::Value>().unwrap()["record"]);
+    }
+}

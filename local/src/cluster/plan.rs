@@ -268,4 +268,16 @@ mod tests {
             assert!(refusal.starts_with(flag), "{refusal}");
         }
     }
+
+    #[test]
+    fn the_released_plan_opens_whole() {
+        let (dir, stored) = (
+            tempfile::tempdir().unwrap(),
+            include_str!("../../../integration/fixtures/df55a1e/cluster/state/cluster.json"),
+        );
+        let path = dir.path().join("cluster.json");
+        std::fs::write(&path, stored).unwrap();
+        let plan: Plan = crate::store::read(&path).unwrap().unwrap();
+        assert_eq!(serde_json::to_value(plan).unwrap(), stored.parse::<serde_json::Value>().unwrap()["record"]);
+    }
 }

@@ -182,3 +182,17 @@ fn addresses(facts: &AgentFacts) -> Vec<Value> {
     let internal = facts.ip.map(|ip| json!({"type": "InternalIP", "address": ip}));
     internal.into_iter().chain([json!({"type": "Hostname", "address": facts.node.name})]).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_node_is_known_as_its_frameworks() {
+        let stored: Node =
+            serde_json::from_str(include_str!("../../../integration/fixtures/df55a1e/api/node.json")).unwrap();
+        let annotations = stored.metadata.annotations.clone().unwrap();
+        let agent = AgentId::new(&annotations["k8s.mesosphere.io/agent-id"]);
+        assert_eq!(Seen::of(&stored).agent_of(&annotations["k8s.mesosphere.io/framework-id"]), Some(&agent));
+    }
+}

@@ -231,4 +231,11 @@ mod tests {
             assert_eq!([4, 5, 6].map(|generation| state.is_rivals(&found(generation))), rivals);
         }
     }
+
+    #[test]
+    fn the_released_config_map_opens_whole() {
+        let stored: ConfigMap =
+            serde_json::from_str(include_str!("../../../integration/fixtures/df55a1e/api/config-map.json")).unwrap();
+        assert_eq!(Some(&Record::decode(&stored).unwrap().encode()), text(&stored, JOURNAL));
+    }
 }

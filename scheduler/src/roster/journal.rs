@@ -230,4 +230,10 @@ mod tests {
         assert!(Journal::decode(br#"{"version":2,"runs":7}"#).unwrap_err().contains("newer mesolet"));
         assert!(Journal::decode(&VERSION_1.as_bytes()[..90]).unwrap_err().contains("damaged"));
     }
+
+    #[test]
+    fn the_released_journal_opens_whole() {
+        let stored = include_str!("../../../integration/fixtures/df55a1e/scheduler/journal.json");
+        assert_eq!(Journal::decode(stored.as_bytes()).unwrap().encode(), stored);
+    }
 }

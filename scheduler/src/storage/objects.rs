@@ -136,3 +136,19 @@ pub(super) fn fate(volume: &PersistentVolume) -> Fate {
         _ => Fate::Kept,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_volume_is_kept_while_bound_and_destroyed_after_its_claim() {
+        let mut stored: PersistentVolume =
+            serde_json::from_str(include_str!("../../../integration/fixtures/df55a1e/api/persistent-volume.json"))
+                .unwrap();
+        assert!(is_mesos_volume(&stored) && stored.annotations().contains_key(NODE));
+        assert!(matches!(fate(&stored), Fate::Kept));
+        stored.status.as_mut().unwrap().phase = Some("Released".to_owned());
+        assert!(matches!(fate(&stored), Fate::Destroyed));
+    }
+}

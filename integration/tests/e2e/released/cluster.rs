@@ -38,12 +38,7 @@ fn upgrade(runtime: Runtime) {
 
     while_serving(|| {
         let sha256 = install_new(&machine);
-        // As a package manager does, to the file that the scheduler and the agents share. `up` applies the new RBAC rules.
-        let shared = cluster.dir().join("bin/mesolet");
-        machine.output(machine.command("install").arg(machine.binary()).arg(shared)).success();
         cluster.local("up", &[]).success();
-        cluster.stop("scheduler");
-        cluster.start("scheduler");
         wait_for_rollout(SCHEDULER, AGENTS.len(), &sha256);
         // What the new child wrote over the released checkpoint is read too.
         for agent in AGENTS {

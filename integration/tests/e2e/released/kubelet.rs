@@ -21,7 +21,7 @@ fn a_new_kubelet_takes_the_pods_back_and_later_removes_all_of_them(machine: &Mac
     let before = kubelet.wait_for_status("half", "/containerStatuses/1/ready", true);
     let main = machine.wait_for_container("half-node1", "main");
     machine.wait_for_container("removed-node1", "main");
-    let entries = ["node.json", "last-runtime.json", "sources"];
+    let entries = ["last-runtime.json", "sources"];
     Fixtures::new(machine.runtime()).copy("kubelet", Path::new("/var/lib/kubelet"), &entries);
 
     drop(kubelet);
