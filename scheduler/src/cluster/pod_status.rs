@@ -32,6 +32,16 @@ pub(super) fn never_launched() -> Value {
     json!({"phase": "Failed", "reason": "Terminated", "message": "The pod was deleted before Mesos had launched it"})
 }
 
+/// `None` if the pod says so already.
+pub(super) fn awaiting_sweep(pod: &Pod) -> Option<Value> {
+    const REASON: &str = "ExecutorTerminated";
+    let message =
+        "Its executor has died. The pod fails once the task mesolet-sweep has made sure that its containers are gone";
+    let unready = json!({"type": "Ready", "status": "False", "reason": REASON, "message": message});
+    let says_so = condition(pod, "Ready").is_some_and(|ready| ready.reason.as_deref() == Some(REASON));
+    (!says_so).then(|| json!({"conditions": [unready]}))
+}
+
 /// For a pod whose kubelet has not said how it ended.
 pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
     let by_itself = ending.summary.is_some() && ending.state != TaskState::TaskKilled;
@@ -46,8 +56,10 @@ pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
         }
     };
     let succeeded = ending.state == TaskState::TaskFinished;
-    let unready =
-        |kind| json!({"type": kind, "status": "False", "reason": if succeeded { "PodCompleted" } else { "PodFailed" }});
+    let unready = |kind| {
+        let reason = if succeeded { "PodCompleted" } else { "PodFailed" };
+        json!({"type": kind, "status": "False", "reason": reason, "message": null})
+    };
     let mut conditions = vec![unready("Ready"), unready("ContainersReady")];
     // So that a Job's failure policy can tell this from a fault of the program.
     if !by_itself && !succeeded && pod.metadata.deletion_timestamp.is_none() {

@@ -40,6 +40,7 @@ const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
 const STALE_START: Duration = Duration::from_secs(20);
 const WAIT_FOR_LATER_NEWS: Duration = Duration::from_secs(2);
 const REST: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
+const SWEEP_POLL: Duration = Duration::from_millis(500);
 /// The master remembers a thousand tasks, and none after its restart.
 const MAX_DELETED: usize = 2048;
 
@@ -72,6 +73,9 @@ struct Entry {
     unchecked: bool,
     /// How its task ended, by the master's list. Reconciliation would only say that the task is gone.
     past_end: Option<(TaskState, String)>,
+    /// It is a StatefulSet's and its executor died, so its containers may run on until its agent is swept. Its controller
+    /// would replace a failed pod, and the name would then run twice.
+    awaits_sweep: bool,
     /// Its task was found, not launched by this scheduler.
     adopted: bool,
     /// What the core was last told to run, and where.
@@ -127,6 +131,11 @@ fn binding(uid: &PodUid, pod: &Pod) -> Option<(TaskId, Option<AgentId>)> {
     let annotations = pod.metadata.annotations.as_ref()?;
     let task = annotations.get(TASK_ID)?.parse::<TaskId>().ok().filter(|task| task.uid() == uid)?;
     Some((task, annotations.get(AGENT_ID).map(AgentId::new)))
+}
+
+fn is_of_stateful_set(pod: &Pod) -> bool {
+    let mut owners = pod.metadata.owner_references.iter().flatten();
+    owners.any(|owner| owner.kind == "StatefulSet" && owner.controller == Some(true))
 }
 
 /// A bound pod is never sent again, so what only a kubelet reads can go.
@@ -229,6 +238,7 @@ impl Pods {
             bind_unseen: false,
             unchecked: false,
             past_end: None,
+            awaits_sweep: false,
             adopted: false,
             given: None,
             stage: Stage::Free(None),
@@ -496,6 +506,12 @@ impl Pods {
             ((ending.state, ending.message), *write_at) = (end, now + WRITE_PHASE_AFTER);
             self.timers.set(uid.clone(), *write_at);
         }
+        entry.awaits_sweep = (ending.state == TaskState::TaskFailed && ending.summary.is_none())
+            && entry.bound.as_ref().is_some_and(|(_, agent)| core.needs_sweep(agent))
+            && is_of_stateful_set(&entry.pod);
+        if entry.awaits_sweep {
+            self.timers.set(uid.clone(), (now + SWEEP_POLL).max(*write_at));
+        }
         if pod_status::is_terminal(&entry.pod) {
             entry.stage = Stage::Free(None);
         } else if entry.bound.is_none() && !self.chores.is_under_way(uid) {
@@ -622,6 +638,7 @@ impl Entry {
                 self.bind_write(nodes, task, agent)
             }
             Stage::Launched { .. } => None,
+            Stage::Ended { .. } if self.awaits_sweep => pod_status::awaiting_sweep(pod).map(PodWrite::Status),
             Stage::Ended { ending, write_at } => {
                 (self.bound.is_some() && now >= *write_at).then(|| PodWrite::Status(pod_status::ended(pod, ending)))
             }

@@ -84,6 +84,11 @@ impl Core {
         self.sweeps.owed.iter().cloned().collect()
     }
 
+    /// Whether the containers of a dead executor may still run there.
+    pub(crate) fn needs_sweep(&self, id: &AgentId) -> bool {
+        self.agents.get(id).is_some_and(|agent| agent.sweep.is_some())
+    }
+
     pub(crate) fn take_sweeps_changed(&mut self) -> bool {
         std::mem::take(&mut self.sweeps.changed)
     }

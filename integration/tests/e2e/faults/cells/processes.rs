@@ -32,6 +32,13 @@ pub(super) fn cells() -> Vec<Cell> {
         Cell::new("kill-executor", Harm::PodsEnd, Scope::Staged, |rig| {
             without_new_pods(rig, || end_executor(rig, &["supervisor", "child", "warden"]));
         }),
+        // The other agent has room for the StatefulSet's next pod, which must wait for the sweep.
+        Cell::new("kill-executor-beside-a-free-agent", Harm::PodsEnd, Scope::Staged, |rig| {
+            cordon(rig, AGENTS[0], true);
+            end_executor(rig, &["supervisor", "child", "warden"]);
+            wait_for("the pods to be removed", || rig.witness.occupants(0).is_empty());
+            cordon(rig, AGENTS[0], false);
+        }),
         Cell::new("freeze-child-long", Harm::None, Scope::Restarts, |rig| replace(rig, "child", Signal::SIGSTOP)),
         Cell::new("freeze-warden-long", Harm::None, Scope::Anywhere, |rig| replace(rig, "warden", Signal::SIGSTOP)),
         Cell::new("freeze-warden-and-kill-supervisor", Harm::PodsEnd, Scope::Staged, |rig| {
