@@ -19,11 +19,11 @@ on_both_runtimes!(
 );
 
 /// Holds up a container with `HOLD=create` before runc makes it, and one with `HOLD=start` once its process has begun,
-/// until the file `hold` is removed. The runtime's call is under way meanwhile.
+/// until the file `hold` is removed; likewise the sandbox of the pod `sandbox`. The runtime's call is under way meanwhile.
 const RUNC: &str = r#"#!/bin/sh
 hold() {
-  grep -qs "HOLD=$1" "${log%/*}/config.json" || return 0
-  echo "$1" >>DIR/held
+  grep -qs "$1" "${log%/*}/config.json" || return 0
+  echo held >>DIR/held
   while [ -e DIR/hold ]; do sleep 0.1; done
 }
 for word; do
@@ -31,27 +31,28 @@ for word; do
   case $word in create | start) verb=$word ;; esac
   previous=$word
 done
-[ "$verb" = create ] && hold create
+[ "$verb" = create ] && hold HOLD=create
+[ "$verb" = create ] && hold '"hostname":"sandbox-node1"'
 [ "$verb" = start ] || exec /run/real-runc "$@"
 /run/real-runc "$@" || exit
-hold start
+hold HOLD=start
 "#;
 
-/// Starts a pod for each of runc's `verbs`, named after it, and returns when each is held there.
-fn hold_starts<'m>(machine: &'m Machine, verbs: &[&str]) -> Site<'m> {
+/// Starts a pod for each of `places` (`create`, `start` or `sandbox`), named after it, and returns when all are held.
+fn hold_starts<'m>(machine: &'m Machine, places: &[&str]) -> Site<'m> {
     let wrapper = machine.write("runc", RUNC.replace("DIR", machine.dir().to_str().unwrap()));
     let script = r#"runc=$(command -v runc); cp "$runc" /run/real-runc; chmod +x "$0"; mount --bind "$0" "$runc""#;
     machine.output(machine.command("sh").args(["-ec", script]).arg(wrapper)).success();
     machine.write("hold", "");
     let site = Site::start(machine, &[]);
-    for verb in verbs {
+    for place in places {
         let hook = json!({"postStart": {"exec": {"command": ["sh", "-c", "echo ran >>/t/hooks"]}}});
         let script = format!("echo ran >>/t/runs; {}", until("go"));
-        let main = json!({"sh": script, "env": [{"name": "HOLD", "value": verb}], "lifecycle": hook});
-        site.run(verb, json!({"restartPolicy": "Never", "containers": [main]}));
+        let main = json!({"sh": script, "env": [{"name": "HOLD", "value": place}], "lifecycle": hook});
+        site.run(place, json!({"restartPolicy": "Never", "containers": [main]}));
     }
     let held = || fs::read_to_string(machine.dir().join("held")).unwrap_or_default();
-    wait_for("the starts to be held", || held().lines().count() == verbs.len());
+    wait_for("the starts to be held", || held().lines().count() == places.len());
     site
 }
 
@@ -70,7 +71,7 @@ fn assert_each_runs_once(site: &Site, pods: &[&str]) {
 }
 
 fn a_start_outlives_a_killed_kubelet(machine: &Machine) {
-    let pods = ["create", "start"];
+    let pods = ["create", "start", "sandbox"];
     hold_starts(machine, &pods).crash();
     let site = Site::start(machine, &[]);
     site.run("beside", json!({"containers": [{}]}));
@@ -181,4 +182,21 @@ fn what_has_ended_is_remembered_though_it_is_pruned(machine: &Machine) {
     site.expect("killed", json!({"phase": "Failed", "containerStatuses": [lost]}));
     wait_for("the pruned sandbox's address to be released", || !is_allocated(&killed["podIP"]));
     assert_eq!(["done", "killed", "crashed"].map(|pod| site.read(pod, "main")), ["ran", "ran", "ran ran"]);
+}
+
+#[test]
+fn no_container_starts_while_its_pods_checkpoint_cannot_be_written() {
+    let machine = Machine::start(Runtime::Cri);
+    let site = Site::start(&machine, &[]);
+    site.run("p", json!({"containers": [{"sh": "echo ran >>/t/runs; exec sleep 3600"}]}));
+    site.expect("p", json!({"phase": "Running"}));
+    site.wait_for_file("p", "runs", "ran");
+    let checkpoint = Path::new("/var/lib/kubelet/pods").join(site.uid("p")).join("checkpoint.json");
+    fs::remove_file(&checkpoint).unwrap();
+    fs::create_dir(&checkpoint).unwrap();
+    machine.kill(&machine.wait_for_container("p-node1", "main"));
+    site.expect_waiting("p", "main", "RunContainerError", "checkpoint.json");
+    assert_eq!(site.read("p", "runs"), "ran");
+    fs::remove_dir(&checkpoint).unwrap();
+    site.wait_for_file("p", "runs", "ran ran");
 }
