@@ -57,16 +57,12 @@ fn pruned_containers(rig: &Rig) {
     };
     state_is("containerStatuses", 0, "terminated");
     state_is("containerStatuses", 2, "running");
+    let unseen = pod_of(rig, "pruned")["status"]["containerStatuses"][2]["containerID"].as_str().unwrap().to_owned();
 
     let child = rig.process(VICTIM, "child", None);
     child.signal(Signal::SIGSTOP);
     rig.machine.write(format!("ledger/{pod_name}"), "");
-    let mut pruned = 0;
-    // The pod's three, and the staged pod's that exited.
-    wait_for("four containers to be pruned", || {
-        pruned += prune(rig);
-        pruned >= 4
-    });
+    wait_for("the last of them to be pruned", || prune(rig).iter().any(|id| unseen.ends_with(id)));
     replace(rig, "child", Signal::SIGKILL);
 
     assert_eq!(state_is("containerStatuses", 2, "terminated")["reason"], "ContainerStatusUnknown");
@@ -77,25 +73,26 @@ fn pruned_containers(rig: &Rig) {
     rig.api.delete(&format!("pods/{pod_name}"), None).unwrap();
 }
 
-/// As `docker container prune` and `crictl rm` do. Returns how many containers went.
-fn prune(rig: &Rig) -> usize {
+/// As `docker container prune` and `crictl rm` do. Returns the IDs of the containers that went.
+fn prune(rig: &Rig) -> Vec<String> {
     let host = rig.host(VICTIM);
     if rig.runtime == Runtime::Docker {
         let reply =
             http::request(host.path("/run/docker.sock").to_str().unwrap(), "POST", "/containers/prune", &[], b"");
-        return reply.and_then(http::Reply::ok).unwrap().json()["ContainersDeleted"].as_array().map_or(0, Vec::len);
+        let pruned = reply.and_then(http::Reply::ok).unwrap().json()["ContainersDeleted"].take();
+        return serde_json::from_value::<Option<_>>(pruned).unwrap().unwrap_or_default();
     }
     let endpoint = format!("unix://{}", host.path("/run/containerd/containerd.sock").display());
     let options =
         Options { runtime: Some(Kind::Cri), container_runtime_endpoint: Some(endpoint), ..Options::default() };
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let runtime = options.connect().await.unwrap();
-        let mut pruned = 0;
+        let mut pruned = Vec::new();
         for listed in runtime.list(&Labels::new()).await.unwrap().containers {
             let status = runtime.container(&listed.id).await.unwrap();
             if status.is_some_and(|it| matches!(it.state, ContainerState::Exited(_))) {
                 runtime.remove_container(&listed.id).await.unwrap();
-                pruned += 1;
+                pruned.push(listed.id.0);
             }
         }
         pruned
