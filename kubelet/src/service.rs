@@ -242,8 +242,8 @@ async fn serve(
         }
         pods.settle().await;
         lull.put_off(Instant::now().into_std());
-        if pods.gate_is_open() {
-            cues.gate_open.cancel();
+        if pods.tidy.is_cancelled() {
+            cues.tidy.cancel();
         }
     }
     cues.finish.cancel();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::api::PostParams;
 use kube::{Api, Client};
@@ -100,7 +100,23 @@ async fn reconcile(
         || stored.pod.metadata.deletion_timestamp.is_some()
         || (versions::has_ended(&stored.pod) && report.stage < Stage::Stopped)
         || stored.pod.metadata.annotations.as_ref().and_then(|all| all.get(VERSION)) != Some(&version(&report.pod));
-    if outdated { delete(client, &stored.pod).await } else { stored.write(client, &report.status).await.map(drop) }
+    if outdated {
+        return delete(client, &stored.pod).await;
+    }
+    let status = with_transition_times(&report.status, &stored.pod);
+    stored.write(client, &status).await.map(drop)
+}
+
+/// Only the mirror remembers, over a restart of the kubelet, when each condition last changed.
+fn with_transition_times(status: &PodStatus, mirror: &Pod) -> PodStatus {
+    let mut status = status.clone();
+    let stored = mirror.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    for condition in status.conditions.iter_mut().flatten() {
+        if let Some(same) = stored.iter().find(|it| it.type_ == condition.type_ && it.status == condition.status) {
+            condition.last_transition_time.clone_from(&same.last_transition_time);
+        }
+    }
+    status
 }
 
 fn mirror_of(report: &Report, node: &Node) -> Pod {
@@ -131,13 +147,15 @@ fn mirror_of(report: &Report, node: &Node) -> Pod {
 }
 
 /// Deletes the mirrors of pods that went while no kubelet ran.
-pub(super) async fn remove_orphans(host: &Host, cluster: &Cluster, gate_open: &CancellationToken) {
-    gate_open.cancelled().await;
+pub(super) async fn remove_orphans(host: &Host, cluster: &Cluster, tidy: &CancellationToken) {
+    tidy.cancelled().await;
     let mut seen = watch(Api::<Pod>::all(cluster.client.clone()), &format!("spec.nodeName={}", host.node.name));
     while let Some(change) = seen.next().await {
         let Watched::Listed(on_node) = change else { continue };
         let known = host.reports.all();
-        let is_orphan = |pod: &&Pod| mirrored_uid(pod).is_some_and(|uid| known.iter().all(|r| r.uid.as_str() != uid));
+        // A pod that was just taken back has its directory, but perhaps no report yet.
+        let is_here = |uid: PodUid| known.iter().any(|report| report.uid == uid) || host.node.pod_dir(&uid).exists();
+        let is_orphan = |pod: &&Pod| mirrored_uid(pod).is_some_and(|uid| !PodUid::new(uid).is_ok_and(is_here));
         for orphan in on_node.iter().filter(is_orphan) {
             if let Err(error) = delete(&cluster.client, orphan).await {
                 tracing::warn!(pod = %orphan.full_name(), "could not delete a stale mirror pod: {}", explain(&error));

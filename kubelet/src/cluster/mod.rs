@@ -81,8 +81,8 @@ impl Cluster {
 /// What `run` is told by the kubelet.
 #[derive(Clone, Default)]
 pub(crate) struct Cues {
-    /// Every source has reported.
-    pub(crate) gate_open: CancellationToken,
+    /// Every source has reported, and the pods that none names are removed.
+    pub(crate) tidy: CancellationToken,
     /// No more reports will come: return once the last are written.
     pub(crate) finish: CancellationToken,
 }
@@ -98,7 +98,7 @@ pub(crate) fn run(host: Arc<Host>, reclaimer: Arc<Reclaimer>, cues: Cues) -> imp
         let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&host.node.name));
         let background = async {
             let node = node::keep(&host, cluster, &reclaimer, &recorder);
-            let mirrors = mirror::remove_orphans(&host, cluster, &cues.gate_open);
+            let mirrors = mirror::remove_orphans(&host, cluster, &cues.tidy);
             tokio::join!(node, mirrors, forward_events(notices, &recorder), writer);
         };
         tokio::select! {
