@@ -30,7 +30,7 @@ pub(crate) const MISSED_HEARTBEATS: u32 = 4;
 
 /// The bytes that pass over a [`Handover::line`] or the lifeline.
 pub(crate) mod word {
-    /// From the child.
+    /// From the child or the warden.
     pub(crate) const ALIVE: u8 = b'.';
     /// From the warden, and on to the child: the warden is out of Mesos's reach, so pods may start.
     pub(crate) const GUARDED: u8 = b'G';

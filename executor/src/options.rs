@@ -15,7 +15,7 @@ pub struct Options {
     /// MESOS_RECOVERY_TIMEOUT]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     pub(crate) disconnect_timeout: Option<Duration>,
-    /// Restart the executor's child after it has been silent for this long; 0 for never
+    /// Replace the executor's child or warden after it has been silent for this long; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse)]
     pub(crate) hang_timeout: Duration,
     /// An inherited file descriptor to close when shutdown begins

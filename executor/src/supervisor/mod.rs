@@ -1,6 +1,8 @@
 //! The process that Mesos starts and watches. Its death ends every pod, so it does almost nothing: it has one thread,
 //! and keeps a child and a warden alive.
 
+mod heartbeat;
+mod janitor;
 mod succession;
 
 use std::collections::VecDeque;
@@ -22,9 +24,11 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use tracing::{error, warn};
 
+use self::heartbeat::Heartbeat;
+use self::janitor::Janitor;
 use self::succession::Succession;
 use crate::environment::Environment;
-use crate::handover::{self, Ending, Handover, MISSED_HEARTBEATS, Program, word};
+use crate::handover::{self, Ending, Handover, Program, word};
 use crate::options::Role;
 use crate::{Error, Options, mounts, root};
 
@@ -46,8 +50,10 @@ struct Supervisor {
     heartbeat: Option<Duration>,
     child: Option<Child>,
     warden: Option<Warden>,
-    /// The warden from before an upgrade, until the new one stands guard.
+    /// A warden that is silent or from before an upgrade, until the new one stands guard.
     outgoing: Option<Warden>,
+    /// Until the first warden stands guard.
+    janitor: Option<Janitor>,
     /// An upgrade's warden has failed, so they come from this program.
     own_wardens: bool,
     succession: Succession,
@@ -68,13 +74,13 @@ struct Child {
     last: bool,
     /// It was killed for not coming up in time.
     late: bool,
-    missed: u32,
-    beat_due: Option<Instant>,
+    heartbeat: Heartbeat,
 }
 
 struct Warden {
     line: UnixStream,
     on_guard: bool,
+    heartbeat: Heartbeat,
 }
 
 pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending, Error> {
@@ -89,9 +95,14 @@ pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending
     }
     // The other two inherit it. Where it is forbidden, the kubelet says so.
     _ = fs::write("/proc/self/oom_score_adj", options.node.oom_score_adj.to_string());
+    let janitor = options.temporary_root.then(|| Janitor::start(options, environment));
+    let mut janitor = janitor.and_then(|it| it.inspect_err(|error| warn!("cannot start the janitor: {error}")).ok());
     let (lock, fault) = match root::claim(options, &environment.sandbox) {
         Ok(lock) => (Some(ManuallyDrop::new(lock)), None),
-        Err(fault) => (None, Some(fault)),
+        Err(fault) => {
+            janitor.take().into_iter().for_each(Janitor::relieve);
+            (None, Some(fault))
+        }
     };
     let signals = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block().map_err(io::Error::from)?;
@@ -107,6 +118,7 @@ pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending
         child: None,
         warden: None,
         outgoing: None,
+        janitor,
         own_wardens: false,
         succession: Succession::default(),
         retry: Instant::now(),
@@ -149,6 +161,11 @@ impl Supervisor {
         Ok((handover.spawn(program, role)?, ours))
     }
 
+    fn spawn_warden(&self) -> io::Result<Warden> {
+        let line = self.spawn(Role::Warden)?.1;
+        Ok(Warden { line, on_guard: false, heartbeat: Heartbeat::new(self.heartbeat, Instant::now()) })
+    }
+
     fn lacks_warden(&self) -> bool {
         self.warden.is_none() && self.lock.is_some() && self.failed_wardens != Some(WARDEN_TRIES)
     }
@@ -161,9 +178,8 @@ impl Supervisor {
         let mut start = || {
             if self.child.is_none() {
                 let (pid, line) = self.spawn(Role::Child)?;
-                let beat_due = self.heartbeat.map(|interval| Instant::now() + interval);
-                self.child =
-                    Some(Child { pid, line: Some(line), last: self.fault.is_some(), late: false, missed: 0, beat_due });
+                let heartbeat = Heartbeat::new(self.heartbeat, Instant::now());
+                self.child = Some(Child { pid, line: Some(line), last: self.fault.is_some(), late: false, heartbeat });
                 if self.warden.iter().chain(&self.outgoing).any(|warden| warden.on_guard) {
                     self.tell_child(word::GUARDED);
                 }
@@ -172,7 +188,7 @@ impl Supervisor {
                 }
             }
             if self.lacks_warden() {
-                self.warden = Some(Warden { line: self.spawn(Role::Warden)?.1, on_guard: false });
+                self.warden = Some(self.spawn_warden()?);
             }
             io::Result::Ok(())
         };
@@ -190,7 +206,8 @@ impl Supervisor {
     fn wait(&self) -> io::Result<()> {
         let retry = (self.child.is_none() || self.lacks_warden()).then_some(self.retry);
         let trial = self.child.as_ref().filter(|child| !child.late).and(self.succession.trial_ends());
-        let due = self.child.as_ref().and_then(|child| child.beat_due).into_iter().chain(retry).chain(trial).min();
+        let heartbeats = self.child.iter().map(|it| &it.heartbeat).chain(self.warden.iter().map(|it| &it.heartbeat));
+        let due = heartbeats.filter_map(Heartbeat::deadline).chain(retry).chain(trial).min();
         // Rounded up, or the last millisecond would be spent spinning.
         let left = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
         let lines =
@@ -212,10 +229,23 @@ impl Supervisor {
         match listen(&warden.line) {
             Some(words) if words.contains(&word::GUARDED) => {
                 (warden.on_guard, self.failed_wardens) = (true, None);
+                // The warden of an earlier release sends no heartbeats.
+                let interval = self.heartbeat.filter(|_| words.contains(&word::ALIVE));
+                warden.heartbeat = Heartbeat::new(interval, Instant::now());
+                self.janitor.take().into_iter().for_each(Janitor::relieve);
                 self.tell_child(word::GUARDED);
                 self.outgoing.take().into_iter().for_each(Warden::relieve);
             }
-            Some(_) => {}
+            Some(words) => {
+                if warden.heartbeat.has_stopped(!words.is_empty(), Instant::now()) {
+                    error!("the warden has been silent for as long as --hang-timeout, and is replaced");
+                    // If it is only stopped, it still wakes at this process's death, so it guards until the next does.
+                    if warden.on_guard && self.outgoing.is_none() {
+                        self.outgoing = self.warden.take();
+                    }
+                    self.warden.take().into_iter().for_each(Warden::relieve);
+                }
+            }
             None => {
                 warn!("the warden has died");
                 if !warden.on_guard {
@@ -240,13 +270,9 @@ impl Supervisor {
         }
         let words = words.unwrap_or_default();
         let now = Instant::now();
-        if !words.is_empty() || child.beat_due.is_some_and(|due| due <= now) {
-            child.missed = if words.is_empty() { child.missed + 1 } else { 0 };
-            child.beat_due = self.heartbeat.map(|interval| now + interval);
-            if child.missed == MISSED_HEARTBEATS {
-                error!("the child has been silent for as long as --hang-timeout, and is killed");
-                _ = kill(child.pid, Signal::SIGKILL);
-            }
+        if child.heartbeat.has_stopped(!words.is_empty(), now) {
+            error!("the child has been silent for as long as --hang-timeout, and is killed");
+            _ = kill(child.pid, Signal::SIGKILL);
         }
         if words.contains(&word::UP) && !child.late && self.succession.came_up(now) {
             // It must know how to remove whatever the new child makes.
@@ -310,12 +336,13 @@ impl Supervisor {
     /// Mesos hands the tasks' resources on as soon as this process exits, so it waits until the warden is done.
     fn finish(mut self, options: &Options, ending: Ending) -> io::Result<()> {
         self.shutdown_fd = None;
+        self.hear_warden();
         if let Some(outgoing) = self.outgoing.take() {
             self.warden.replace(outgoing).into_iter().for_each(Warden::relieve);
         }
-        self.hear_warden();
+        self.warden.take_if(|warden| listen(&warden.line).is_none());
         if self.lacks_warden() {
-            self.warden = Some(Warden { line: self.spawn(Role::Warden)?.1, on_guard: false });
+            self.warden = Some(self.spawn_warden()?);
         }
         let Some(Warden { mut line, .. }) = self.warden else {
             return if self.lock.is_some() { root::leave(options) } else { Ok(()) };

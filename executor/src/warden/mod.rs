@@ -4,9 +4,10 @@
 //! under the node's key is its own executor's or older.
 
 mod cgroups;
+mod line;
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::time::Duration;
 
 use mesolet_kubelet::{Node, sweep};
@@ -15,6 +16,7 @@ use nix::unistd::{ForkResult, fork, setsid};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
+use self::line::Line;
 use crate::checkpoint::Checkpoint;
 use crate::environment::Environment;
 use crate::handover::{self, Handover, word};
@@ -25,22 +27,29 @@ const SETTLE: Duration = Duration::from_secs(1);
 /// Less than the next executor waits for the lock. That one removes whatever is left.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub(crate) fn run(options: &Options, environment: &Environment, handover: &Handover) -> Result<(), Error> {
+/// Forks a process that Mesos does not kill with the executor. Returns true in that process, and false in the caller,
+/// which must have one thread and must then exit.
+pub(crate) fn detach(environment: &Environment) -> Result<bool, Error> {
     // A launcher with no cgroups kills by ancestry and by session.
     #[allow(unsafe_code)]
     // SAFETY: this process has one thread.
     if let ForkResult::Parent { .. } = unsafe { fork() }.map_err(io::Error::from)? {
-        return Ok(());
+        return Ok(false);
     }
     setsid().map_err(io::Error::from)?;
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_set_mask().map_err(io::Error::from)?;
     std::env::set_current_dir("/")?;
     cgroups::leave(&environment.container).map_err(Error::Cgroups)?;
+    Ok(true)
+}
 
-    let mut supervisor = File::from(handover::take(handover.line)?);
-    _ = supervisor.write_all(&[word::GUARDED]);
-    let mut order = [0];
-    if supervisor.read_exact(&mut order).is_ok() && order == [word::RELIEVED] {
+pub(crate) fn run(options: &Options, environment: &Environment, handover: &Handover) -> Result<(), Error> {
+    if !detach(environment)? {
+        return Ok(());
+    }
+    // It stays open to the end, which a supervisor that is exiting waits for.
+    let mut supervisor = Line::open(handover::take(handover.line)?)?;
+    if supervisor.stand_guard(handover::heartbeat_interval(options.hang_timeout)) {
         return Ok(());
     }
     let mut last_words = Vec::new();

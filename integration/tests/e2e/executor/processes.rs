@@ -61,19 +61,43 @@ fn the_next_executor_waits_for_a_slow_warden_which_leaves_its_pods_alone() {
     let old = framework.launch("old", waiting(0));
     framework.wait_for(&old, TaskRunning);
     let (warden, first) = (process(&machine, "warden", None), supervisor(&machine));
-    warden.signal(Signal::SIGSTOP);
+    // The warden keeps the lock while it waits for the runtime.
+    machine.freeze_daemon();
     first.signal(Signal::SIGKILL);
     framework.wait_for(&old, TaskFailed);
 
     framework.forget_executor();
     let new = framework.launch("new", waiting(0));
     wait_for("the next supervisor", || machine.processes().iter().any(|it| it.args == first.args));
-    assert_eq!((framework.states(&new), running(&machine, "old").len()), (vec![], 2));
-    warden.signal(Signal::SIGCONT);
+    assert_eq!(framework.states(&new), []);
+    machine.thaw_daemon();
     framework.wait_for(&new, TaskRunning);
     assert!(machine.processes().iter().all(|it| it.pid != warden.pid) && running(&machine, "old").is_empty());
     release(&machine, "new");
     framework.wait_for(&new, TaskFinished);
+}
+
+#[test]
+fn a_frozen_warden_is_replaced_and_one_that_is_frozen_when_the_supervisor_dies_still_kills_the_pods() {
+    let machine = Machine::start(Runtime::Docker);
+    let mesos = machine.start_mesos(&[]);
+    let mut framework = Framework::new(&machine, &mesos, &["--hang-timeout=4s"]);
+    let task = framework.launch("steady", waiting(0));
+    framework.wait_for(&task, TaskRunning);
+    let (containers, frozen) = (running(&machine, "steady"), process(&machine, "warden", None));
+    frozen.signal(Signal::SIGSTOP);
+    wait_for("the frozen warden to be gone", || machine.processes().iter().all(|it| it.pid != frozen.pid));
+    let log = std::fs::read_to_string(framework.sandbox(&task).join("stderr")).unwrap();
+    assert!(log.contains("the warden has been silent"), "{log}");
+    assert_eq!(running(&machine, "steady"), containers);
+
+    let (warden, supervisor) = (process(&machine, "warden", Some(&frozen)), supervisor(&machine));
+    // Frozen first, the supervisor cannot notice this one.
+    supervisor.signal(Signal::SIGSTOP);
+    warden.signal(Signal::SIGSTOP);
+    supervisor.signal(Signal::SIGKILL);
+    framework.wait_for(&task, TaskFailed);
+    machine.assert_clean();
 }
 
 #[test]

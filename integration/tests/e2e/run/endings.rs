@@ -1,6 +1,7 @@
 //! Runs that are cut short.
 
 use mesolet_integration::*;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde_json::json;
 
 use super::{assert_in_order, assert_nothing_is_left, lasting, node_directories, script};
@@ -41,6 +42,24 @@ fn killing_the_supervisor_ends_the_run_and_leaves_nothing(machine: &Machine) {
     }
     assert_eq!((machine.containers(), node_directories(machine)), (vec![], vec![]));
     machine.assert_clean();
+}
+
+#[test]
+fn killing_run_the_moment_that_its_node_has_a_directory_leaves_nothing() {
+    let machine = Machine::start(Runtime::Docker);
+    let inotify = Inotify::init(InitFlags::IN_CLOEXEC).unwrap();
+    inotify.add_watch("/var/lib", AddWatchFlags::IN_CREATE).unwrap();
+    let run = machine.spawn_run(&lasting("exit 0", 600), &[]);
+    let pid = nix::unistd::Pid::from_raw(run.pid());
+    // Polling would come after the warden's start, which takes milliseconds.
+    std::thread::spawn(move || {
+        let is_node = |name: std::ffi::OsString| name.to_string_lossy().starts_with("mesolet-run-");
+        while !inotify.read_events().unwrap().into_iter().filter_map(|event| event.name).any(is_node) {}
+        nix::sys::signal::kill(pid, Signal::SIGKILL).unwrap();
+    });
+    run.wait().expect_code(137);
+    machine.assert_clean();
+    assert_nothing_is_left(&machine);
 }
 
 #[test]

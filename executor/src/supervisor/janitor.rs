@@ -1,0 +1,54 @@
+//! Removes a temporary node directory if the executor is killed before its first warden stands guard.
+//!
+//! The warden needs the directory's lock, so it cannot start before the directory exists. This process does, and it
+//! exits as soon as the warden can take over. No pod has started by then.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use nix::sys::wait::waitpid;
+use nix::unistd::{ForkResult, fork};
+use tracing::warn;
+
+use crate::environment::Environment;
+use crate::handover::word;
+use crate::{Options, root, warden};
+
+pub(super) struct Janitor(UnixStream);
+
+impl Janitor {
+    /// Returns once the janitor is out of Mesos's reach. The calling process must have one thread.
+    pub(super) fn start(options: &Options, environment: &Environment) -> io::Result<Self> {
+        let (mut ours, theirs) = UnixStream::pair()?;
+        #[allow(unsafe_code)]
+        // SAFETY: this process has one thread.
+        let ForkResult::Parent { child } = unsafe { fork() }? else {
+            drop(ours);
+            if let Err(error) = serve(theirs, options, environment) {
+                warn!("{} may be left behind: {error}", options.node.root_dir.display());
+            }
+            std::process::exit(0);
+        };
+        drop(theirs);
+        waitpid(child, None)?;
+        ours.read_exact(&mut [0])?;
+        Ok(Self(ours))
+    }
+
+    pub(super) fn relieve(mut self) {
+        _ = self.0.write_all(&[word::RELIEVED]);
+    }
+}
+
+fn serve(mut supervisor: UnixStream, options: &Options, environment: &Environment) -> io::Result<()> {
+    if !warden::detach(environment).map_err(io::Error::other)? {
+        return Ok(());
+    }
+    supervisor.write_all(&[word::GUARDED])?;
+    if supervisor.read_exact(&mut [0]).is_ok() || !options.node.root_dir.exists() {
+        return Ok(());
+    }
+    // Waits for the child, and for a warden that got away unheard.
+    let _lock = root::claim(options, &environment.sandbox).map_err(io::Error::other)?;
+    root::leave(options)
+}
