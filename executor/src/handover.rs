@@ -28,6 +28,10 @@ const VERSION: u32 = 1;
 /// Counting missed beats, and not time, keeps a machine that was paused from looking like a child that hangs.
 pub(crate) const MISSED_HEARTBEATS: u32 = 4;
 
+/// This many crashes of the child within [`CRASH_WINDOW`] are a loop, which ends every pod.
+pub(crate) const CRASH_LOOP: usize = 6;
+pub(crate) const CRASH_WINDOW: Duration = Duration::from_secs(60);
+
 /// The bytes that pass over a [`Handover::line`] or the lifeline.
 pub(crate) mod word {
     /// From the child or the warden.
@@ -40,6 +44,8 @@ pub(crate) mod word {
     pub(crate) const CLEARED: u8 = b'C';
     /// From a child on trial: it has come up.
     pub(crate) const UP: u8 = b'U';
+    /// From the child: one pod caused the last crash, which is thus no part of a loop.
+    pub(crate) const BLAMED: u8 = b'B';
     /// To a warden: another stands guard, so it exits and touches nothing.
     pub(crate) const RELIEVED: u8 = b'R';
 }
@@ -100,12 +106,25 @@ pub(crate) struct Handover {
     /// Why no pod can run. The child tells the scheduler through the tasks.
     pub(crate) fault: Option<String>,
     pub(crate) upgrade: Option<Attempt>,
+    /// The supervisor knows [`word::BLAMED`].
+    #[serde(default)]
+    pub(crate) hears_blame: bool,
 }
 
 impl Handover {
     pub(crate) fn new(line: RawFd, lifeline: RawFd, sandbox: RawFd) -> Self {
-        let (lock, agent_socket_directory) = (None, None);
-        Self { version: VERSION, line, lifeline, lock, sandbox, agent_socket_directory, fault: None, upgrade: None }
+        let (lock, agent_socket_directory, fault, upgrade) = (None, None, None, None);
+        Self {
+            version: VERSION,
+            line,
+            lifeline,
+            lock,
+            sandbox,
+            agent_socket_directory,
+            fault,
+            upgrade,
+            hears_blame: true,
+        }
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

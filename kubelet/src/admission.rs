@@ -2,10 +2,20 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::requests::{self, CPU, MEMORY};
-use mesolet_pod::{PodExt, selector, standard_node_labels};
+use mesolet_pod::{PodExt, is_sidecar, selector, standard_node_labels};
 
 use crate::host::Refusal;
 use crate::{MachineInfo, Settings};
+
+/// Each container costs memory in the executor and threads in the runtime, which no limit of its pod's covers.
+const MOST_CONTAINERS: usize = 100;
+
+/// Other init containers run one at a time, and do not count.
+pub(crate) fn is_small_enough(pod: &Pod) -> Result<(), Refusal> {
+    let count = pod.containers().len() + pod.init_containers().iter().filter(|init| is_sidecar(init)).count();
+    let cause = format!("the pod has {count} containers and sidecars, and at most {MOST_CONTAINERS} may run; split it");
+    if count <= MOST_CONTAINERS { Ok(()) } else { Err(Refusal::new("TooManyContainers", cause)) }
+}
 
 /// For a static pod, which no scheduler has matched against the node's labels.
 pub(crate) fn selects(pod: &Pod, node_name: &str) -> Result<(), Refusal> {

@@ -13,6 +13,9 @@ use crate::metrics::{Metrics, POD_UID};
 use crate::mutex::lock;
 
 const KEPT_EVENTS: usize = 1024;
+const KEPT_BYTES: usize = 1 << 20;
+/// Room for a probe's whole output, so that a secret in it can still be recognized and blanked out.
+const LONGEST_MESSAGE: usize = 12 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -120,17 +123,34 @@ impl Events {
         _ = self.recorder.notices.send(Notice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
     }
 
-    pub(crate) fn record(&self, severity: Severity, reason: &'static str, message: String) {
+    pub(crate) fn record(&self, severity: Severity, reason: &'static str, mut message: String) {
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        message.shrink_to_fit();
         let withheld = self.recorder.discreet && severity == Severity::Warning && self.field_path.is_some();
         let shown = if withheld { "see the pod's events" } else { &message };
         tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
         let Self { uid, pod, field_path, .. } = self.clone();
         let event = Arc::new(PodEvent { uid, pod, field_path, severity, reason, message, time: Timestamp::now() });
         let mut recent = lock(&self.recorder.recent);
-        if recent.len() == KEPT_EVENTS {
-            recent.pop_front();
-        }
         recent.push_back(event.clone());
+        let mut bytes: usize = recent.iter().map(|event| event.message.len()).sum();
+        while recent.len() > KEPT_EVENTS || bytes > KEPT_BYTES {
+            bytes -= recent.pop_front().map_or(0, |oldest| oldest.message.len());
+        }
         _ = self.recorder.notices.send(Notice::Event(event));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_messages_are_cut_and_take_bounded_memory_together() {
+        let recorder = Arc::new(Recorder::default());
+        let events = recorder.about(&PodUid::new("u").unwrap(), &Pod::default());
+        (0..200).for_each(|_| events.warning("Unhealthy", "é".repeat(LONGEST_MESSAGE)));
+        let lengths = Vec::from_iter(recorder.recent().iter().map(|event| event.message.len()));
+        assert_eq!(lengths, vec![LONGEST_MESSAGE; KEPT_BYTES / LONGEST_MESSAGE]);
     }
 }

@@ -9,7 +9,7 @@ use crate::cluster::Cluster;
 use crate::events::Recorder;
 use crate::reclaim::DiskUse;
 use crate::report::Board;
-use crate::{MachineInfo, Node, Settings};
+use crate::{Crashes, MachineInfo, Node, Settings};
 
 pub(crate) struct Host {
     pub(crate) node: Node,
@@ -20,6 +20,7 @@ pub(crate) struct Host {
     pub(crate) reports: Board,
     pub(crate) events: Arc<Recorder>,
     pub(crate) disk_use: DiskUse,
+    pub(crate) crashes: Crashes,
 }
 
 impl Host {

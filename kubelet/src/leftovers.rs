@@ -6,14 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use mesolet_daemon::{Backoff, crash};
 use mesolet_pod::{PodName, PodUid};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, Listing, Runtime};
 
+use crate::crashes::Handling;
 use crate::labels::{self, Mark};
 use crate::plan::Live;
 use crate::worker::Tools;
-use crate::{Error, Node, cgroups, logs, pod_dirs, trash, volumes};
+use crate::{Crashes, Error, Node, cgroups, logs, pod_dirs, trash, volumes};
 
 /// A runtime goes on with a call whose caller has died, so a container can appear after the others were removed.
 const LAST_CALLS: Duration = Duration::from_millis(700);
@@ -56,8 +58,20 @@ pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime
     Ok(remove_listed(runtime, &listing).await?)
 }
 
+pub(crate) async fn remove_pod_with_retries(tools: &Tools, uid: &PodUid, longest_grace: Duration) {
+    let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+    while let Err(error) = remove_pod(tools, uid, longest_grace).await {
+        tracing::warn!("could not remove what is left of pod {uid}, and will try again: {error}");
+        tokio::time::sleep(backoff.next_jittered()).await;
+    }
+}
+
 /// With no spec at hand there are no hooks to run, but each container has the grace period in its labels.
-pub(crate) async fn remove_pod(tools: &Tools, uid: &PodUid, longest_grace: Duration) -> Result<(), Error> {
+async fn remove_pod(tools: &Tools, uid: &PodUid, longest_grace: Duration) -> Result<(), Error> {
+    let handling = tools.host.crashes.handling(uid);
+    if handling == Handling::KillOnly {
+        return Ok(tools.tree.remove_pod(uid).await?);
+    }
     let (node, runtime) = (&tools.host.node, tools.host.runtime.as_ref());
     let listing = runtime.list(&labels::pod_selector(node, uid)).await?;
     let stops = listing.containers.iter().filter(|container| container.running).map(|container| {
@@ -67,6 +81,10 @@ pub(crate) async fn remove_pod(tools: &Tools, uid: &PodUid, longest_grace: Durat
     join_all(stops).await.into_iter().collect::<Result<(), _>>()?;
     tools.sandbox_stops.take(remove_listed(runtime, &listing)).await?;
     tools.tree.remove_pod(uid).await?;
+    if handling == Handling::LeaveFiles {
+        tracing::warn!("{} is left as it is, since removing it has crashed mesolet", node.pod_dir(uid).display());
+        return Ok(());
+    }
     Ok(remove_files(node, uid).await?)
 }
 
@@ -97,7 +115,7 @@ pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
         logs::remove_pod(&node, &uid, has_dir)?;
         if has_dir { trash::discard(&node, &node.pod_dir(&uid)) } else { Ok(()) }
     };
-    tokio::task::spawn_blocking(remove).await?
+    crash::spawn_blocking(remove).await?
 }
 
 /// A container's labels may be the only proof that a directory is this node's, so it is marked before they go.
@@ -113,6 +131,7 @@ pub async fn sweep(
     connect: impl Future<Output = mesolet_runtime::Result<Arc<dyn Runtime>>>,
 ) -> Result<(), Error> {
     let mut results = vec![cgroups::kill_all(node).await.map_err(Error::from)];
+    let crashes = Crashes::open(node.root_dir());
     let remove_containers = async {
         let (runtime, selector) = (connect.await?, labels::node_selector(node));
         let remove_all = || async {
@@ -130,10 +149,15 @@ pub async fn sweep(
     let containers = remove_containers.await;
     results.push(cgroups::destroy(node).await.map_err(Error::from));
     // Releasing a sandbox's address takes a file in the pod's directory.
-    let whole = containers.is_ok();
-    for pods in pod_dirs::own(node)?.chunks(PODS_SWEPT_AT_ONCE) {
-        let removals = pods.iter().map(|uid| async move {
-            if whole { remove_files(node, uid).await } else { volumes::tear_down(node, uid).await }
+    let (whole, mut pods) = (containers.is_ok(), pod_dirs::own(node)?);
+    pods.retain(|uid| crashes.handling(uid) < Handling::LeaveFiles);
+    // Nothing restarts a warden that crashes, so the pods that may crash it come last.
+    let (suspects, others): (Vec<_>, Vec<_>) = pods.into_iter().partition(|uid| crashes.count(uid) > 0);
+    for pods in others.chunks(PODS_SWEPT_AT_ONCE).chain(suspects.chunks(1)) {
+        let removals = pods.iter().map(|uid| {
+            crash::scope(uid.as_str(), async move {
+                if whole { remove_files(node, uid).await } else { volumes::tear_down(node, uid).await }
+            })
         });
         results.extend(join_all(removals).await.into_iter().map(|files| files.map_err(Error::from)));
     }

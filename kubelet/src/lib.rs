@@ -8,6 +8,7 @@
 //! - `volumes`, `images`, `probes`, `cgroups`, `logs`: one concern of a running pod each.
 //! - `cluster`: all that it reads from an API server and writes to one.
 //! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns; `trash`: removing its files.
+//! - `crashes`: the pods whose handling has crashed the kubelet.
 //! - `server`: the HTTPS server; `metrics`: what is counted for it.
 //! - `exits`: the runtime's events, each to its worker; `host`, `mutex`: what all parts share.
 //! - `node`, `labels`, `pod_dirs`: how what this node made is told from all else.
@@ -15,6 +16,7 @@
 mod admission;
 mod cgroups;
 mod cluster;
+mod crashes;
 mod events;
 mod exits;
 mod host;
@@ -42,6 +44,7 @@ mod volumes;
 mod worker;
 
 pub use cluster::ClusterParts;
+pub use crashes::Crashes;
 pub use events::{Notice, PodEvent, Severity};
 pub use leftovers::sweep;
 pub use machine::{Capacity, MachineInfo};

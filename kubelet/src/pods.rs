@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_daemon::Backoff;
+use mesolet_daemon::crash;
 use mesolet_pod::{Bundle, PodExt, PodUid, support};
 use mesolet_podsource::{Change, Removal, Source};
 use tokio::task::{self, JoinError, JoinSet};
@@ -17,7 +17,7 @@ use crate::cluster::versions;
 use crate::host::Refusal;
 use crate::leftovers::{self, Remains};
 use crate::reclaim::{Eviction, Reclaimer};
-use crate::worker::{self, HeadStart, Mailbox, Past, Tools};
+use crate::worker::{self, HeadStart, Mailbox, Past, Tools, set_aside};
 use crate::{Report, Stage, admission, spec};
 
 pub(crate) struct Pods {
@@ -166,7 +166,7 @@ impl Pods {
         for uid in std::mem::take(&mut self.queue) {
             let Some(entry) = self.pods.get(&uid).filter(|entry| entry.removal_grace.is_none()) else { continue };
             let name = entry.pod().full_name();
-            let verdict = self.judge(entry.source, &entry.bundle, entry.adopted);
+            let verdict = crash::sync_scope(uid.as_str(), || self.judge(entry.source, &entry.bundle, entry.adopted));
             let Some(verdict) = verdict.filter(|_| !names_awaited.contains(&name)) else {
                 names_awaited.insert(name);
                 self.queue.push(uid);
@@ -202,8 +202,9 @@ impl Pods {
         let is_open = self.gate_open && self.closing.is_none();
         if is_open
             && !is_known
+            && self.tools.host.crashes.count(&uid) == 0
             && HeadStart::suits(bundle.pod())
-            && self.judge(Source::ApiServer, &bundle, false) == Some(Ok(()))
+            && crash::sync_scope(uid.as_str(), || self.judge(Source::ApiServer, &bundle, false)) == Some(Ok(()))
         {
             self.expected.insert(uid, HeadStart::begin(self.tools.clone(), bundle));
         }
@@ -253,15 +254,21 @@ impl Pods {
                     (None, Some(_)) => Past::Remains,
                     (None, None) => Past::Nothing,
                 };
-                let work = worker::run(self.tools.clone(), source, bundle.clone(), mailbox.clone(), past);
+                let (tools, why_aside) = (self.tools.clone(), self.tools.host.crashes.reason(&uid));
+                let work = match why_aside.clone() {
+                    Some(why) => set_aside::run(tools, source, bundle.clone(), mailbox.clone(), why).boxed(),
+                    None => worker::run(tools, source, bundle.clone(), mailbox.clone(), past).boxed(),
+                };
                 let work = work.instrument(tracing::error_span!("pod", pod = %bundle.pod().full_name()));
-                self.owners.insert(self.tasks.spawn(work).id(), uid.clone());
+                self.owners.insert(self.tasks.spawn(crash::scope(uid.as_str(), work)).id(), uid.clone());
                 let adopted = remains.is_some_and(|remains| remains.name.is_some());
                 let (holds_resources, stopping) = (false, false);
                 let entry = Entry { source, bundle, mailbox, holds_resources, stopping, removal_grace: None, adopted };
                 self.pods.insert(uid.clone(), entry);
-                // Pods that already run have first claim on what they use.
-                self.queue.insert(if adopted { 0 } else { self.queue.len() }, uid);
+                if why_aside.is_none() {
+                    // Pods that already run have first claim on what they use.
+                    self.queue.insert(if adopted { 0 } else { self.queue.len() }, uid);
+                }
             }
             _ => _ = self.returning.insert(uid, (source, bundle, None)),
         }
@@ -291,8 +298,12 @@ impl Pods {
     }
 
     fn clear(&mut self, uid: PodUid, remains: Remains, first: impl Future<Output = ()> + Send + 'static) {
-        let removal = clear(self.tools.clone(), uid.clone(), self.closing.unwrap_or(Duration::MAX));
-        self.owners.insert(self.tasks.spawn(first.then(|()| removal)).id(), uid.clone());
+        let (tools, pod, longest_grace) = (self.tools.clone(), uid.clone(), self.closing.unwrap_or(Duration::MAX));
+        let removal = async move {
+            first.await;
+            leftovers::remove_pod_with_retries(&tools, &pod, longest_grace).await;
+        };
+        self.owners.insert(self.tasks.spawn(crash::scope(uid.as_str(), removal)).id(), uid.clone());
         self.clearing.insert(uid, remains);
     }
 
@@ -316,6 +327,9 @@ impl Pods {
         let allowed = spec::admit(pod, source, &settings.spec);
         if allowed.is_err() || adopted || source == Source::ApiServer && versions::has_ended(pod) {
             return Some(allowed);
+        }
+        if let Err(refusal) = admission::is_small_enough(pod) {
+            return Some(Err(refusal));
         }
         if !matches!(source, Source::Mesos | Source::ApiServer)
             && let Err(refusal) = admission::selects(pod, &host.node.name)
@@ -351,12 +365,4 @@ impl Entry {
 
 fn is_unbound(source: Source, pod: &Pod) -> bool {
     source == Source::ApiServer && pod.pod_spec().node_name.is_none()
-}
-
-async fn clear(tools: Arc<Tools>, uid: PodUid, longest_grace: Duration) {
-    let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
-    while let Err(error) = leftovers::remove_pod(&tools, &uid, longest_grace).await {
-        tracing::warn!("could not remove what is left of pod {uid}, and will try again: {error}");
-        tokio::time::sleep(backoff.next_jittered()).await;
-    }
 }

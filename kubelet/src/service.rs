@@ -9,6 +9,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use mesolet_daemon::heap;
 use mesolet_podsource::{Merge, Source, Update};
 use mesolet_runtime::{Event, Runtime};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -21,7 +22,7 @@ use crate::images::Images;
 use crate::pods::Pods;
 use crate::reclaim::Reclaimer;
 use crate::worker::{Tools, Turns};
-use crate::{MachineInfo, Node, Notice, PodEvent, Report, Reports, Settings, leftovers, logs};
+use crate::{Crashes, MachineInfo, Node, Notice, PodEvent, Report, Reports, Settings, leftovers, logs};
 
 /// How long a kubelet that shuts down waits for an API server to take the last statuses.
 const LAST_WRITES: Duration = Duration::from_secs(3);
@@ -78,11 +79,13 @@ impl Kubelet {
         let Parts { node, runtime, settings, machine, sources, updates, cluster } = parts;
         let cluster = cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.borrow().cluster)));
         adjust_oom_score(node.options.oom_score_adj);
+        raise_file_limit();
+        let crashes = Crashes::open(node.root_dir());
         leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
         let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
         let events = Arc::new(crate::events::Recorder::new(!node.framework.is_empty()));
         let (reports, disk_use) = Default::default();
-        let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports, events, disk_use });
+        let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports, events, disk_use, crashes });
         let images = Arc::new(Images::new(host.clone()));
         let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
         let (exits, sandbox_starts, sandbox_stops) = (Default::default(), Turns::for_starts(), Turns::for_stops());
@@ -163,6 +166,14 @@ impl Kubelet {
 fn adjust_oom_score(score: i32) {
     if let Err(error) = std::fs::write("/proc/self/oom_score_adj", score.to_string()) {
         tracing::warn!("--oom-score-adj {score} has no effect, because this machine forbids it: {error}");
+    }
+}
+
+/// Logs and probes take several descriptors for each container, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    const MOST_OPEN_FILES: u64 = 1_000_000;
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(MOST_OPEN_FILES).max(soft), hard);
     }
 }
 

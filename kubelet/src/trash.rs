@@ -9,10 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use mesolet_daemon::{tree, unless_absent};
+use mesolet_daemon::{crash, tree, unless_absent};
+use mesolet_pod::PodUid;
 
-use crate::Node;
+use crate::crashes::Handling;
 use crate::mutex::lock;
+use crate::{Crashes, Node};
 
 const PREFIX: &str = ".mesolet-trash-";
 /// How long the caller spends on a tree. Nearly all are gone by then.
@@ -21,9 +23,9 @@ const FOREGROUND: Duration = Duration::from_secs(1);
 static THREAD_RUNS: AtomicBool = AtomicBool::new(false);
 static EMPTYING: Mutex<()> = Mutex::new(());
 
-/// An unused name in the trash.
+/// An unused name in the trash. It ends with the UID of the pod at hand, to which a crash in its removal is traced.
 pub(crate) fn new_path(node: &Node) -> PathBuf {
-    node.pods_dir().join(format!("{PREFIX}{:016x}", fastrand::u64(..)))
+    node.pods_dir().join(format!("{PREFIX}{:016x}_{}", fastrand::u64(..), crash::current_scope()))
 }
 
 /// Afterwards there is nothing at `path`. It blocks. The caller has unmounted all below it.
@@ -69,12 +71,41 @@ pub fn empty_trash(root_dir: &Path) -> io::Result<()> {
         if trees.is_empty() {
             return Ok(());
         }
-        Vec::from_iter(trees.iter().map(|path| tree::remove(path))).into_iter().collect::<io::Result<()>>()?;
+        let remove =
+            |path: &PathBuf| crash::sync_scope(owner(path).as_ref().map_or("", PodUid::as_str), || tree::remove(path));
+        Vec::from_iter(trees.iter().map(remove)).into_iter().collect::<io::Result<()>>()?;
     }
 }
 
+fn owner(tree: &Path) -> Option<PodUid> {
+    PodUid::new(tree.file_name()?.to_str()?.split_once('_')?.1).ok()
+}
+
+/// Without the trees whose removal has crashed mesolet.
 fn contents(root_dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(Node::pods_dir_in(root_dir)).into_iter().flatten().flatten();
     let is_trash = |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
-    entries.filter(is_trash).map(|entry| entry.path()).collect()
+    let crashes = Crashes::read(root_dir);
+    let is_safe = |tree: &PathBuf| owner(tree).is_none_or(|uid| crashes.handling(&uid) < Handling::LeaveFiles);
+    entries.filter(is_trash).map(|entry| entry.path()).filter(is_safe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_tree_whose_removal_keeps_crashing_is_left_and_the_others_go() {
+        let dir = tempfile::tempdir().unwrap();
+        let node = Node::in_dir(dir.path());
+        let trees = ["bad", "good", ""].map(|uid| crash::sync_scope(uid, || new_path(&node)));
+        trees.iter().for_each(|tree| fs::create_dir(tree).unwrap());
+        let history = json!({"times": vec![jiff::Timestamp::now(); 3], "cause": "SIGSEGV"});
+        let record = json!({"version": 1, "pods": {"bad": history}});
+        fs::write(node.root_dir().join("crashes.json"), record.to_string()).unwrap();
+        empty_trash(node.root_dir()).unwrap();
+        assert_eq!(trees.map(|tree| tree.exists()), [true, false, false]);
+    }
 }

@@ -34,6 +34,8 @@ pub(super) struct Plan {
     /// Pods may be running: the runtime is waited for, since its absence is not their failure.
     pub(super) recovering: bool,
     pub(super) cluster: Option<Services>,
+    /// How long the pods are left alone first.
+    pub(super) delay: Duration,
 }
 
 pub(super) enum Embedded {
@@ -158,6 +160,10 @@ impl Running {
 }
 
 async fn start(mut plan: Plan) -> Result<Running, String> {
+    if !plan.delay.is_zero() {
+        warn!("the kubelet starts in {} s, since one more crash now would end every pod", plan.delay.as_secs());
+        tokio::time::sleep(plan.delay).await;
+    }
     let mut backoff = RETRY;
     loop {
         match attempt(&mut plan).await {

@@ -19,7 +19,8 @@ use embedded::{Embedded, Heard};
 use lost::Lost;
 use mesolet_contract::identity::{Names, Verdict};
 use mesolet_contract::{Answer, Machine, Progress, Request, sweep};
-use mesolet_kubelet::{MachineInfo, Notice, Report};
+use mesolet_daemon::crash;
+use mesolet_kubelet::{Crashes, MachineInfo, Notice, Report};
 use pods::Pods;
 use settings::Configuration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -53,6 +54,7 @@ struct Child {
     kubelet: Embedded,
     upgrades: Upgrades,
     lost: Lost,
+    crashes: Crashes,
     /// How it went, if the executor was started only to clear the node.
     swept: Option<Result<(), String>>,
     placement: Option<Placement>,
@@ -114,6 +116,9 @@ impl Child {
     async fn serve(mut self, mut supervisor: UnixStream, hang_timeout: Duration) -> Ending {
         let mut heartbeat = tokio::time::interval(handover::heartbeat_interval(hang_timeout).unwrap_or(LONGEST_SLEEP));
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        if self.crashes.just_blamed() {
+            _ = supervisor.write_u8(word::BLAMED).await;
+        }
         let mut events = VecDeque::from([Event::Tick]);
         loop {
             events.extend(self.lost.endings(|uid| self.table.task_of(uid).is_some() || self.pods.follows(uid)));
@@ -155,7 +160,11 @@ impl Child {
                 done = self.upgrades.next() => self.upgrades.take(now().since_boot, done),
                 id = self.outputs.next_closed() => events.push_back(Event::OutputClosed(id)),
                 () = tokio::time::sleep(wait) => events.push_back(Event::Tick),
-                _ = heartbeat.tick() => supervisor.write_u8(word::ALIVE).await.unwrap_or_default(),
+                _ = heartbeat.tick() => {
+                    _ = supervisor.write_u8(word::ALIVE).await;
+                    // One beat before the supervisor would kill this process.
+                    crash::expect_progress(heartbeat.period() * (handover::MISSED_HEARTBEATS - 1));
+                }
                 said = supervisor.read_u8() => match said {
                     Ok(word::GUARDED) => self.guarded = true,
                     Ok(word::LEAVING) => events.push_back(Event::Leave(Cause::Signal)),
@@ -249,7 +258,13 @@ impl Child {
             }
             News::Launch(task) => {
                 let bind_by = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));
-                let claim = self.pods.receive(&task, bind_by, &mut self.configuration, &self.checkpoint);
+                let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
+                let claim = match id.as_ref().and_then(|id| self.crashes.reason(id.uid())) {
+                    Some(reason) => Err(reason),
+                    None => crash::sync_scope(id.as_ref().map_or("", |id| id.uid().as_str()), || {
+                        self.pods.receive(&task, bind_by, &mut self.configuration, &self.checkpoint)
+                    }),
+                };
                 vec![Event::Launch(task.task_id, claim)]
             }
             News::LaunchGroup(tasks) => {

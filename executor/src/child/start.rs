@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use mesolet_kubelet::{MachineInfo, Node, NodeOptions};
+use mesolet_kubelet::{Crashes, MachineInfo, Node, NodeOptions};
 use mesolet_proto::v1::TaskId;
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -16,7 +16,7 @@ use super::{Child, now, upgrading};
 use crate::agent::Agent;
 use crate::checkpoint::{Checkpoint, Recovered};
 use crate::environment::Environment;
-use crate::handover::{Attempt, Handover, descriptor_path};
+use crate::handover::{Attempt, CRASH_LOOP, CRASH_WINDOW, Handover, descriptor_path};
 use crate::output::Outputs;
 use crate::tasks::{Life, Table, Task, Timeouts};
 use crate::upgrade::Upgrades;
@@ -44,6 +44,7 @@ impl Child {
             .lock
             .filter(|_| swept.is_none())
             .and_then(|_| open_node(options, &environment).map_err(|error| give_up(error.to_string())).ok());
+        let crashes = node.as_ref().map(|node| Crashes::open(node.root_dir())).unwrap_or_default();
         let opened = node.as_ref().map(|node| Checkpoint::open(node.root_dir())).transpose();
         // The tasks are unknown, so only the executor's end can end them.
         let opened = opened.map_err(Error::Checkpoint)?;
@@ -96,7 +97,10 @@ impl Child {
             _ if swept.is_some() => Embedded::Absent,
             (None, Some(node)) => {
                 let (settings, machine, go) = (configuration.subscribe(), machine.subscribe(), go.subscribe());
-                Embedded::start(Plan { node, runtime, settings, machine, go, recovering, cluster })
+                // A supervisor that counts the crashes that pods cause must not see one too many.
+                let risk = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
+                let delay = if handover.hears_blame { Duration::ZERO } else { risk };
+                Embedded::start(Plan { node, runtime, settings, machine, go, recovering, cluster, delay })
             }
             (fault, node) => Embedded::fail(fault.unwrap_or_default(), node.filter(|_| recovering).zip(Some(runtime))),
         };
@@ -119,6 +123,7 @@ impl Child {
             guarded: false,
             upgrades: Upgrades::new(&descriptor_path(handover.sandbox), handover.upgrade.clone()),
             lost,
+            crashes,
             failed: matches!(swept, Some(Err(_))),
             swept,
             cleared: true,

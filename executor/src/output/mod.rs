@@ -15,6 +15,7 @@ use futures::future::BoxFuture;
 use futures::stream::{FuturesUnordered, StreamExt};
 use mesolet_contract::Redactor;
 use mesolet_contract::output::{Entry, ROOT};
+use mesolet_daemon::crash;
 use mesolet_kubelet::{ContainerLog, Notice, Severity};
 use mesolet_proto::v1::TaskId;
 use segments::Bounds;
@@ -56,8 +57,10 @@ impl Outputs {
 
     pub(crate) fn open(&mut self, id: &TaskId) {
         let ((logs, listed), (notes, queued)) = (watch::channel(Vec::new()), mpsc::channel(QUEUED_NOTES));
-        let relay =
-            AbortOnDropHandle::new(tokio::spawn(relay::relay(self.root.join(id.as_str()), BOUNDS, listed, queued)));
+        let relay = relay::relay(self.root.join(id.as_str()), BOUNDS, listed, queued);
+        let task = id.as_str().parse::<mesolet_contract::TaskId>().ok();
+        let relay = crash::scope(task.as_ref().map_or("", |task| task.uid().as_str()), relay);
+        let relay = AbortOnDropHandle::new(tokio::spawn(relay));
         self.open.insert(id.clone(), Inlet { logs, notes, last_pull: None });
         let id = id.clone();
         let outcome = async move {

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 use mesolet_contract::output::Entry;
+use mesolet_daemon::{crash, page_cache};
 use mesolet_kubelet::{ContainerLog, logs};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
@@ -35,11 +36,16 @@ pub(super) async fn relay(
     mut listed: watch::Receiver<Vec<ContainerLog>>,
     mut notes: mpsc::Receiver<Entry>,
 ) -> io::Result<()> {
-    let (mut copied, mut complete) = (Copied::default(), false);
-    let mut segments = Segments::open(directory, bounds, |entry| {
-        complete |= entry == Entry::End;
-        copied.note(entry);
-    })?;
+    let open = move || {
+        let (mut copied, mut complete) = (Copied::default(), false);
+        let segments = Segments::open(directory, bounds, |entry| {
+            complete |= entry == Entry::End;
+            copied.note(entry);
+        });
+        segments.map(|segments| (segments, copied, complete))
+    };
+    // After a restart it reads all the output that is kept.
+    let (mut segments, mut copied, complete) = crash::spawn_blocking(open).await??;
     if complete {
         return Ok(());
     }
@@ -57,6 +63,9 @@ pub(super) async fn relay(
                 None => _ = followers.entry(run).and_modify(|follower| follower.drained = true),
             },
             else => break,
+        }
+        if let Some(file) = segments.take_unflushed() {
+            crash::spawn_blocking(move || page_cache::flush(&file)).await?;
         }
     }
     segments.append([Entry::End]);

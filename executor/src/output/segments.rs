@@ -1,12 +1,12 @@
 //! Writes one task's output as a bounded run of segments.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use mesolet_contract::output::{Entry, OLDEST, Record, decode};
-use mesolet_daemon::atomic_file;
+use mesolet_contract::output::{Entry, OLDEST, PIECE, Record, decode};
+use mesolet_daemon::{atomic_file, page_cache};
 use tracing::warn;
 
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,7 @@ pub(super) struct Segments {
     full: bool,
     /// A write has failed, and readers have not been told.
     lost: bool,
+    flush_is_due: bool,
 }
 
 impl Segments {
@@ -37,18 +38,23 @@ impl Segments {
         numbers.sort_unstable();
         let (mut length, mut full) = (0, false);
         for number in &numbers {
-            let (records, used) = decode(&fs::read(directory.join(number.to_string()))?).map_err(io::Error::other)?;
-            (length, full) = (used as u64, records.last() == Some(&Record::Next));
-            for record in records {
+            full = false;
+            length = read_segment(&directory.join(number.to_string()), |record| {
+                full = record == Record::Next;
                 if let Record::Entry(entry) = record {
                     seen(entry);
                 }
-            }
+            })?;
         }
         let number = numbers.last().copied().unwrap_or_default();
         let file = File::options().write(true).create(true).truncate(false).open(directory.join(number.to_string()))?;
         file.set_len(length)?;
-        Ok(Self { directory, bounds, number, file, length, full, lost: false })
+        Ok(Self { directory, bounds, number, file, length, full, lost: false, flush_is_due: false })
+    }
+
+    /// The segment, if enough has been written to it since it was last returned.
+    pub(super) fn take_unflushed(&mut self) -> Option<File> {
+        std::mem::take(&mut self.flush_is_due).then(|| self.file.try_clone().ok())?
     }
 
     /// Output is not worth a pod's life, so on a full disk it is dropped, and the gap is marked.
@@ -91,6 +97,7 @@ impl Segments {
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         let Err(error) = self.file.write_all_at(bytes, self.length) else {
+            self.flush_is_due |= page_cache::flush_is_due(self.length, self.length + bytes.len() as u64);
             self.length += bytes.len() as u64;
             return Ok(());
         };
@@ -100,4 +107,16 @@ impl Segments {
         self.file.set_len(self.length)?;
         Err(error)
     }
+}
+
+/// Visits a segment's whole records, a piece at a time, and returns how many bytes they take.
+fn read_segment(path: &Path, mut visit: impl FnMut(Record)) -> io::Result<u64> {
+    let (file, mut unread, mut length) = (File::open(path)?, Vec::new(), 0);
+    while (&file).take(PIECE as u64).read_to_end(&mut unread)? > 0 {
+        let (records, used) = decode(&unread).map_err(io::Error::other)?;
+        records.into_iter().for_each(&mut visit);
+        unread.drain(..used);
+        length += used as u64;
+    }
+    Ok(length)
 }

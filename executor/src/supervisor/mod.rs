@@ -28,13 +28,10 @@ use self::heartbeat::Heartbeat;
 use self::janitor::Janitor;
 use self::succession::Succession;
 use crate::environment::Environment;
-use crate::handover::{self, Ending, Handover, Program, word};
+use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, Ending, Handover, Program, word};
 use crate::options::Role;
 use crate::{Error, Options, mounts, root};
 
-/// This many crashes within [`CRASH_WINDOW`] are a loop.
-const CRASH_LOOP: usize = 6;
-const CRASH_WINDOW: Duration = Duration::from_secs(60);
 /// Between tries at starting a process that could not be started, or a warden that died before it stood guard.
 const RETRY: Duration = Duration::from_millis(200);
 const WARDEN_TRIES: u32 = 3;
@@ -282,6 +279,14 @@ impl Supervisor {
             child.late = true;
             _ = kill(child.pid, Signal::SIGKILL);
         }
+        if words.contains(&word::BLAMED) {
+            self.crashes.pop_back();
+            // The earlier program could handle that pod, so the upgrade is given up before the pod is.
+            let failure = "crashed while it handled a pod".to_owned();
+            if self.succession.trial_ends().is_none() && self.succession.go_back(now, failure) {
+                _ = kill(child.pid, Signal::SIGKILL);
+            }
+        }
         if words.contains(&word::LEAVING) {
             (self.leaving, self.shutdown_fd) = (true, None);
         }
@@ -340,7 +345,8 @@ impl Supervisor {
         if let Some(outgoing) = self.outgoing.take() {
             self.warden.replace(outgoing).into_iter().for_each(Warden::relieve);
         }
-        self.warden.take_if(|warden| listen(&warden.line).is_none());
+        // Twice, since the first may only bring the last heartbeats of one that has died.
+        self.warden.take_if(|warden| listen(&warden.line).and(listen(&warden.line)).is_none());
         if self.lacks_warden() {
             self.warden = Some(self.spawn_warden()?);
         }

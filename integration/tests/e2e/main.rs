@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
+mod bad_pods;
 mod cgroups;
 mod check;
 mod conformance;

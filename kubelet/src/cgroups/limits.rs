@@ -64,7 +64,7 @@ impl Limits {
         Self {
             quota: quota(limit(CPU, Quantity::from_milli(settings.contain_cpu.0)), settings),
             memory: limit(MEMORY, Quantity::from_bytes(settings.contain_memory.0)).map(Quantity::bytes),
-            processes: u64::try_from(settings.pod_max_pids).ok().filter(|limit| *limit > 0),
+            processes: settings.pod_max_pids.and_then(|limit| u64::try_from(limit).ok()).filter(|limit| *limit > 0),
             ..Self::weighing(requests::pod_request(pod, CPU).millicpus())
         }
     }

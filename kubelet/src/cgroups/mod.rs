@@ -1,11 +1,12 @@
 //! The node's own tree of cgroups, beside Mesos's: `mesolet-KEY/[burstable/|besteffort/]podUID`.
 //!
-//! - `name`: what each is called; `limits`: what it may use; `usage`: what it does use.
+//! - `name`: what each is called; `limits`, `pids`: what it may use; `usage`: what it does use.
 //! - `files`, `systemd`: the two drivers.
 
 mod files;
 mod limits;
 mod name;
+mod pids;
 mod systemd;
 mod usage;
 
@@ -28,6 +29,7 @@ use self::files::Hierarchies;
 use self::limits::Limits;
 pub(crate) use self::limits::of_container as container_resources;
 use self::name::Name;
+use self::pids::PidLimits;
 use self::usage::Cgroup;
 pub(crate) use self::usage::Usage;
 use crate::{MachineInfo, Node};
@@ -62,10 +64,10 @@ pub(crate) struct Settings {
     /// The period over which CPU limits are enforced
     #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = quota_period)]
     cpu_cfs_quota_period: Duration,
-    /// The most processes and threads in one pod; -1 for no limit
-    #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true,
+    /// The most processes and threads in one pod; -1 for no limit [default: a quarter of what the machine allows]
+    #[arg(long, value_name = "N", allow_negative_numbers = true,
           value_parser = clap::value_parser!(i64).range(-1..=1 << 22))]
-    pod_max_pids: i64,
+    pod_max_pids: Option<i64>,
 }
 
 impl Settings {
@@ -109,6 +111,7 @@ impl PodTree {
     pub(crate) async fn resize(&self, machine: &MachineInfo, pods: &[&Pod], settings: &Settings) -> io::Result<()> {
         let mut tree = Limits::of_tree(machine, settings);
         let mut levels = self.levels.lock().await;
+        tree.processes = self.pid_limits().map(|limits| limits.all_pods);
         if levels[0].map(|last| last.memory) != Some(tree.memory) {
             // Below what is in use, the kernel would refuse the ceiling or kill at random. Eviction makes room first.
             let used = self.whole().working_set().unwrap_or_default();
@@ -134,7 +137,11 @@ impl PodTree {
             self.set(&level, Limits::of_burstable(&[pod])).await?;
         }
         let name = self.name.pod(class, uid);
-        self.set(&name, Limits::of_pod(pod, settings)).await?;
+        let mut limits = Limits::of_pod(pod, settings);
+        if settings.pod_max_pids.is_none() {
+            limits.processes = self.pid_limits().map(|limits| limits.one_pod);
+        }
+        self.set(&name, limits).await?;
         Ok(name.spelt())
     }
 
@@ -193,6 +200,10 @@ impl PodTree {
 
     pub(crate) fn pod(&self, uid: &PodUid, pod: &Pod) -> Cgroup<'_> {
         Cgroup { files: &self.files, path: self.name.pod(QosClass::of(pod), uid).path() }
+    }
+
+    fn pid_limits(&self) -> Option<PidLimits> {
+        PidLimits::find(&self.files, &self.name.path())
     }
 
     async fn set(&self, name: &Name, limits: Limits) -> io::Result<()> {

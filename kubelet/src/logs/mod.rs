@@ -36,8 +36,8 @@ pub(crate) struct Settings {
     /// The most log files of one run of a container
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(2..))]
     container_log_max_files: u16,
-    /// How often the size of logs is checked
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = mesolet_daemon::duration::parse_period)]
+    /// How often the size of logs is checked; ten times as often while one is growing fast
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = mesolet_daemon::duration::parse_period)]
     container_log_monitor_interval: Duration,
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::{crash, unless_absent};
 use tokio_util::sync::CancellationToken;
 
 use super::changes::Changes;
@@ -19,9 +19,10 @@ const CHUNK: usize = 32 * 1024;
 const POLL: Duration = Duration::from_millis(100);
 
 /// The whole log from its start, as it is written and across rotations. It ends once `ended` is cancelled and all has
-/// been read. The file need not exist yet.
+/// been read. The file need not exist yet. Rotation keeps the files that it has still to read, up to a limit.
 pub fn follow(path: PathBuf, ended: CancellationToken) -> BoxStream<'static, io::Result<Record>> {
-    read(path, None, ended).map_ok(|records| stream::iter(records).map(Ok)).try_flatten().boxed()
+    let cursor = Cursor { path, last: None, open: None, left: None, holds_files: true };
+    batches(cursor, ended).map_ok(|records| stream::iter(records).map(Ok)).try_flatten().boxed()
 }
 
 /// As [`follow`], in batches, and from the `last` so many records if that is given.
@@ -30,7 +31,10 @@ pub(crate) fn read(
     last: Option<u64>,
     ended: CancellationToken,
 ) -> BoxStream<'static, io::Result<Vec<Record>>> {
-    let cursor = Cursor { path, last, open: None, left: None };
+    batches(Cursor { path, last, open: None, left: None, holds_files: false }, ended)
+}
+
+fn batches(cursor: Cursor, ended: CancellationToken) -> BoxStream<'static, io::Result<Vec<Record>>> {
     let batches = stream::try_unfold((cursor, None, ended), |(mut cursor, mut changes, ended)| async move {
         loop {
             // Both come before the read, so that nothing written after it can be missed.
@@ -39,7 +43,7 @@ pub(crate) fn read(
                 changes = cursor.path.parent().and_then(Changes::of);
             }
             let records;
-            (records, cursor) = tokio::task::spawn_blocking(move || (cursor.read(complete), cursor)).await?;
+            (records, cursor) = crash::spawn_blocking(move || (cursor.read(complete), cursor)).await?;
             match records? {
                 Some(records) => return io::Result::Ok(Some((records, (cursor, changes, ended)))),
                 None if complete => return Ok(None),
@@ -68,6 +72,8 @@ struct Cursor {
     open: Option<Open>,
     /// The file before. containerd may still be emptying a buffer into it after it has begun on the next.
     left: Option<Open>,
+    /// It has a shared lock on the file that it reads, which rotation respects.
+    holds_files: bool,
 }
 
 struct Open {
@@ -88,6 +94,10 @@ impl Cursor {
         // The runtime makes the new file before it leaves the old one.
         if !complete && self.open.is_some() && next.metadata()?.len() == 0 {
             return Ok(None);
+        }
+        if self.holds_files {
+            _ = next.try_lock_shared();
+            _ = self.open.as_ref().map(|open| open.file.unlock());
         }
         self.left = self.open.replace(Open { file: next, decoder: Decoder::default() });
         Ok(Some(Vec::new()))

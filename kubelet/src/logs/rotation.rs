@@ -1,12 +1,14 @@
 //! Keeping each running container's log within its size and number of files.
 
-use std::fs;
+use std::collections::BTreeSet;
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::StreamExt;
-use mesolet_daemon::unless_absent;
+use jiff::Timestamp;
+use mesolet_daemon::{crash, unless_absent};
 use mesolet_pod::PodUid;
 
 use crate::host::Host;
@@ -14,11 +16,19 @@ use crate::labels::{self, Mark};
 use crate::report::ContainerLog;
 
 const AT_ONCE: usize = 4;
+/// For one interval after a rotation, logs are checked this many times as often.
+const HASTE: u32 = 10;
+/// The most that is kept of one log, beyond its number of files, for a follower that has fallen behind.
+const KEPT_FOR_FOLLOWER: u64 = 256 << 20;
 
 /// Rotates the logs of running containers until it is dropped.
 pub(crate) async fn rotate(host: Arc<Host>) {
+    // The logs that may have too many files.
+    let (mut quick_checks, mut untrimmed) = (0, BTreeSet::new());
     loop {
-        tokio::time::sleep(host.settings().logs.container_log_monitor_interval).await;
+        let interval = host.settings().logs.container_log_monitor_interval;
+        tokio::time::sleep(if quick_checks > 0 { interval / HASTE } else { interval }).await;
+        quick_checks = u32::saturating_sub(quick_checks, 1);
         let largest = host.settings().logs.container_log_max_size.0;
         let mut due = Vec::new();
         for report in host.reports.all() {
@@ -28,14 +38,20 @@ pub(crate) async fn rotate(host: Arc<Host>) {
             let logs = report.logs.iter().filter(|log| !log.ended && is_due(&log.path));
             due.extend(logs.map(|log| (report.uid.clone(), log.clone())));
         }
+        untrimmed.extend(due.iter().map(|(_, log)| log.path.clone()));
         let host = &host;
-        futures::stream::iter(due)
-            .for_each_concurrent(AT_ONCE, |(uid, log)| async move {
-                if let Err(error) = rotate_one(host, &uid, &log).await {
-                    tracing::warn!("cannot rotate {}: {error}", log.path.display());
-                }
-            })
-            .await;
+        let rotations = futures::stream::iter(due).map(|(uid, log)| async move {
+            let rotation = crash::scope(uid.as_str(), rotate_one(host, &uid, &log)).await;
+            rotation.inspect_err(|error| tracing::warn!("cannot rotate {}: {error}", log.path.display())).is_ok()
+        });
+        if rotations.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.contains(&true) {
+            quick_checks = HASTE;
+        }
+        if !untrimmed.is_empty() {
+            let kept = usize::from(host.settings().logs.container_log_max_files) - 1;
+            let trim = move || untrimmed.into_iter().filter(|log: &PathBuf| !remove_oldest(log, kept)).collect();
+            untrimmed = tokio::task::spawn_blocking(trim).await.unwrap_or_default();
+        }
     }
 }
 
@@ -46,13 +62,7 @@ async fn rotate_one(host: &Host, uid: &PodUid, log: &ContainerLog) -> io::Result
     let Some(writer) = running.find(|container| Mark::read(&container.labels).is_some_and(writes_it)) else {
         return Ok(());
     };
-    let mut aside = log.path.clone().into_os_string();
-    aside.push(jiff::Timestamp::now().strftime(".%Y%m%d-%H%M%S").to_string());
-    let aside = PathBuf::from(aside);
-    // Readers go by the order of names, which a second rotation in one second, or a clock set back, would break.
-    if rotated(&log.path).last().is_some_and(|newest| *newest >= aside) {
-        return Ok(());
-    }
+    let aside = next_name(&log.path, Timestamp::now());
     unless_absent(fs::rename(&log.path, &aside))?;
     if let Err(error) = host.runtime.reopen_log(&writer.id).await {
         // A link never replaces the new file, which the runtime may have made after all.
@@ -61,9 +71,34 @@ async fn rotate_one(host: &Host, uid: &PodUid, log: &ContainerLog) -> io::Result
         }
         return Err(io::Error::other(error));
     }
-    let old = rotated(&log.path);
-    let excess = old.len().saturating_sub(usize::from(host.settings().logs.container_log_max_files) - 1);
-    old[..excess].iter().try_for_each(|file| unless_absent(fs::remove_file(file)).map(drop))
+    Ok(())
+}
+
+/// Readers go by the order of names. After a rotation in the same second, or a clock set back, the name is the newest
+/// one with a higher count.
+fn next_name(log: &Path, now: Timestamp) -> PathBuf {
+    let timed = log.with_added_extension(now.strftime("%Y%m%d-%H%M%S").to_string());
+    let Some(newest) = rotated(log).pop().filter(|newest| *newest >= timed) else { return timed };
+    let ending = newest.extension().unwrap_or_default().to_string_lossy();
+    let (time, count) = ending.split_once('_').unwrap_or((&ending, "0"));
+    log.with_added_extension(format!("{time}_{:06}", count.parse::<u64>().unwrap_or(0) + 1))
+}
+
+/// Returns false if files are left for a follower.
+fn remove_oldest(log: &Path, kept: usize) -> bool {
+    let old = rotated(log);
+    let excess = &old[..old.len().saturating_sub(kept)];
+    let size = |file: &PathBuf| fs::metadata(file).map_or(0, |file| file.len());
+    let is_held = |file| File::open(file).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+    for (index, file) in excess.iter().enumerate() {
+        if is_held(file) && excess[index..].iter().map(size).sum::<u64>() <= KEPT_FOR_FOLLOWER {
+            return false;
+        }
+        if let Err(error) = unless_absent(fs::remove_file(file)) {
+            tracing::warn!("cannot remove {}: {error}", file.display());
+        }
+    }
+    true
 }
 
 /// The earlier files of a log, the oldest first.
@@ -73,4 +108,39 @@ pub(super) fn rotated(log: &Path) -> Vec<PathBuf> {
     let mut files: Vec<_> = entries.filter(|file| file.file_stem() == Some(name)).collect();
     files.sort();
     files
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_keep_their_order_within_one_second_and_when_the_clock_is_set_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let log = dir.path().join("0.log");
+        let names = [100, 100, 100, 50, 101].map(|second| {
+            let name = next_name(&log, Timestamp::from_second(second).unwrap());
+            File::create_new(&name).unwrap();
+            name
+        });
+        assert_eq!(rotated(&log), names);
+        assert!(names[4].ends_with("0.log.19700101-000141"));
+    }
+
+    #[tokio::test]
+    async fn files_that_a_follower_has_yet_to_read_stay_until_they_are_too_large() {
+        let dir = tempfile::tempdir().unwrap();
+        let log = dir.path().join("0.log");
+        let files = [1, 2, 3, 4].map(|number| log.with_added_extension(number.to_string()));
+        files.iter().for_each(|file| fs::write(file, "2026-01-02T03:04:05Z stdout F line\n").unwrap());
+        let mut follower = crate::logs::follow(log.clone(), Default::default());
+        for _ in 0..2 {
+            follower.next().await.unwrap().unwrap();
+        }
+        assert!(!remove_oldest(&log, 1));
+        assert_eq!(rotated(&log), files[1..]);
+        File::create(&files[2]).unwrap().set_len(KEPT_FOR_FOLLOWER).unwrap();
+        assert!(remove_oldest(&log, 1));
+        assert_eq!(rotated(&log), files[3..]);
+    }
 }

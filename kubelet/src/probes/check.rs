@@ -5,12 +5,17 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Probe;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use mesolet_runtime::Error;
+use tokio::io::{AsyncReadExt, Join, Take};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::time::timeout;
 
 use super::schedule::positive;
 use super::{Outcome, Subject, grpc, http};
 use crate::spec;
+
+/// Of one connection. A server can send interim answers or empty frames without end, which no limit on a body counts.
+const MOST_BYTES_READ: u64 = 256 << 10;
 
 pub(super) async fn once(subject: &Subject<'_>, probe: &Probe) -> Outcome {
     let limit = Duration::from_secs(positive(probe.timeout_seconds, 1));
@@ -53,8 +58,14 @@ async fn over_the_network(subject: &Subject<'_>, probe: &Probe, limit: Duration)
     }
 }
 
-pub(super) async fn dial(address: &str) -> Result<TcpStream, String> {
-    TcpStream::connect(address).await.map_err(|error| match error.raw_os_error() {
+/// The connection ends once too much has been read from it.
+pub(super) async fn dial(address: &str) -> Result<Join<Take<OwnedReadHalf>, OwnedWriteHalf>, String> {
+    let bounded = |stream: TcpStream| {
+        _ = stream.set_nodelay(true);
+        let (reader, writer) = stream.into_split();
+        tokio::io::join(reader.take(MOST_BYTES_READ), writer)
+    };
+    TcpStream::connect(address).await.map(bounded).map_err(|error| match error.raw_os_error() {
         Some(code) => {
             format!("dial tcp {address}: connect: {}", nix::errno::Errno::from_raw(code).desc().to_lowercase())
         }

@@ -1,11 +1,12 @@
 //! The gRPC health checking protocol.
 
 use http::uri::PathAndQuery;
+use hyper_util::rt::TokioIo;
 use tonic::Code;
 use tonic::transport::Endpoint;
 use tonic_prost::ProstCodec;
 
-use super::{Outcome, VERSION};
+use super::{Outcome, VERSION, check};
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct HealthCheckRequest {
@@ -23,7 +24,13 @@ pub(super) async fn check(address: &str, service: String) -> Outcome {
     let connect = async {
         let endpoint =
             Endpoint::from_shared(format!("http://{address}"))?.user_agent(format!("kube-probe/{VERSION}"))?;
-        let mut client = tonic::client::Grpc::new(endpoint.connect().await?).max_decoding_message_size(10 * 1024);
+        let address = address.to_owned();
+        let connector = tower::service_fn(move |_| {
+            let address = address.clone();
+            async move { check::dial(&address).await.map(TokioIo::new) }
+        });
+        let channel = endpoint.connect_with_connector(connector).await?;
+        let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(10 * 1024);
         client.ready().await?;
         Ok::<_, tonic::transport::Error>(client)
     };

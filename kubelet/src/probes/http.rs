@@ -16,6 +16,7 @@ use url::{Position, Url};
 use super::{VERSION, check};
 
 const BODY_LIMIT: usize = 10 * 1024;
+const LONGEST_HEAD: usize = 64 * 1024;
 const MOST_REDIRECTS: usize = 10;
 
 pub(super) struct Get {
@@ -98,7 +99,7 @@ async fn exchange(
     request: Request<Empty<Bytes>>,
 ) -> Result<Answer, String> {
     let mut builder = hyper::client::conn::http1::Builder::new();
-    let handshake = builder.title_case_headers(true).handshake(TokioIo::new(stream));
+    let handshake = builder.title_case_headers(true).max_buf_size(LONGEST_HEAD).handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await.map_err(|error| error.to_string())?;
     let answer = async {
         let (head, mut frames) = sender.send_request(request).await?.into_parts();
@@ -143,6 +144,33 @@ mod tests {
         assert_eq!(get(json!({"path": "health?deep=1"})).url.as_str(), "http://127.0.0.1:8080/health?deep=1");
         for path in ["@other/", "//other/", "http://other/", "\\\\other"] {
             assert_eq!(get(json!({"path": path})).url.host_str(), Some("127.0.0.1"), "{path}");
+        }
+    }
+
+    #[tokio::test]
+    async fn endless_interim_answers_and_headers_fail_without_a_timeout_and_an_endless_body_is_cut() {
+        use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+        let (ok, interim) = ("HTTP/1.1 200 OK\r\n", "HTTP/1.1 103 Early Hints\r\n\r\n");
+        let (header, body) = (format!("{ok}Name: "), format!("{ok}\r\n"));
+        for (start, repeated, expected) in [("", interim, None), (&header, "x", None), (&body, "x", Some(BODY_LIMIT))] {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let get = Get::new(&HTTPGetAction::default(), &listener.local_addr().unwrap().to_string(), "probe");
+            // It ends well, but only after more than any client should read.
+            let serve = async {
+                let mut client = listener.accept().await.unwrap().0;
+                client.read_u8().await.unwrap();
+                let answer = format!("{start}{}\r\n\r\n{body}", repeated.repeat((300 << 10) / repeated.len()));
+                _ = client.write_all(answer.replace("\r\n\r\n\r\n\r\n", "\r\n\r\n").as_bytes()).await;
+                _ = client.shutdown().await;
+                std::future::pending().await
+            };
+            let get = get.unwrap();
+            let answer = tokio::select! {
+                answer = get.send() => answer,
+                never = serve => never,
+            };
+            assert_eq!(answer.ok().map(|answer| answer.body.len()), expected, "{start:?} {repeated:?}");
         }
     }
 

@@ -14,6 +14,10 @@ use crate::plan::{Input, ProbeKind, SoFar};
 /// tried sooner, after each of these waits, but a failure so early neither counts nor raises an event.
 const HEAD_START: [Duration; 3] = [Duration::ZERO, Duration::from_millis(150), Duration::from_millis(300)];
 const FIRST_SECOND: Duration = Duration::from_secs(1);
+/// A probe raises this many events at once, and then one in each `EVENT_REFILL`. Its output is the pod's to choose, so
+/// each could be a new object in the API server, and take the place of other pods' events.
+const EVENT_BURST: u32 = 25;
+const EVENT_REFILL: Duration = Duration::from_secs(60);
 
 /// Probes one run of a container, and sends each change of a result, until it is dropped or has nothing more to say.
 pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, run: SoFar, to: &mpsc::Sender<Input>) {
@@ -59,7 +63,7 @@ impl Prober<'_> {
         let mut streak = Streak::new(Some(ready));
         let mut wait = FIRST_SECOND.saturating_sub(since(self.started));
         if !wait.is_zero() && threshold(probe, true) == 1 && self.passes_early(probe).await {
-            (streak, wait) = (Streak::new(Some(true)), period(probe));
+            (streak.result, wait) = (Some(true), period(probe));
             self.send(ProbeKind::Readiness, true).await;
         } else {
             wait = FIRST_SECOND.saturating_sub(since(self.started));
@@ -98,7 +102,7 @@ impl Prober<'_> {
             };
             let result = passed.map_or("unknown", |passed| if passed { "successful" } else { "failed" });
             self.subject.events.probed(&self.subject.container.name, &format!("{kind:?}"), result, began.elapsed());
-            if let Some((reason, text)) = event {
+            if let Some((reason, text)) = event.filter(|_| streak.may_raise_event(began)) {
                 self.subject.events.warning(reason, format!("{kind:?} probe {text}"));
             }
             if let Some(passed) = passed.filter(|&passed| streak.changes(passed, threshold(probe, passed))) {
@@ -117,11 +121,22 @@ struct Streak {
     result: Option<bool>,
     last: bool,
     length: u64,
+    /// When the events that were raised are paid for.
+    events_paid: Instant,
 }
 
 impl Streak {
     fn new(result: Option<bool>) -> Self {
-        Self { result, last: false, length: 0 }
+        Self { result, last: false, length: 0, events_paid: Instant::now() }
+    }
+
+    fn may_raise_event(&mut self, now: Instant) -> bool {
+        let paid = self.events_paid.max(now) + EVENT_REFILL;
+        let allowed = paid <= now + EVENT_REFILL * EVENT_BURST;
+        if allowed {
+            self.events_paid = paid;
+        }
+        allowed
     }
 
     fn changes(&mut self, passed: bool, threshold: u64) -> bool {
@@ -173,6 +188,13 @@ mod tests {
         let outcomes = [false, false, true, false, false, false, false, true, false, true, true];
         let changes = outcomes.map(|passed| streak.changes(passed, if passed { 2 } else { 3 }));
         assert_eq!(changes.iter().enumerate().filter(|(_, c)| **c).map(|(at, _)| at).collect::<Vec<_>>(), [5, 10]);
+    }
+
+    #[test]
+    fn a_probe_that_fails_every_second_raises_a_burst_of_events_and_then_one_a_minute() {
+        let (mut streak, start) = (Streak::new(None), Instant::now());
+        let raised = (0..200).filter(|second| streak.may_raise_event(start + Duration::from_secs(*second)));
+        assert_eq!(Vec::from_iter(raised), Vec::from_iter((0..25).chain([60, 120, 180])));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use mesolet_daemon::tree;
+use mesolet_daemon::{crash, tree};
 use mesolet_pod::PodUid;
 use mesolet_runtime::{ContainerId, Runtime};
 use tokio::sync::watch;
@@ -56,7 +56,7 @@ impl DiskUse {
     pub(super) async fn trees(&self, pod: PodKey, trees: Vec<(String, PathBuf)>) -> Sizes {
         let measure = |sizes: watch::Sender<Sizes>| async move {
             let work = move || trees.iter().for_each(|(name, root)| measure_tree(name, root, &sizes));
-            _ = tokio::task::spawn_blocking(work).await;
+            _ = crash::spawn_blocking(work).await;
         };
         self.read((pod, Part::Trees), measure).await
     }
@@ -96,7 +96,8 @@ impl DiskUse {
                 Some(running) if running.sizes.has_changed().is_ok() => running,
                 ended => {
                     let (sender, sizes) = watch::channel(ended.map(|it| it.sizes.borrow().clone()).unwrap_or_default());
-                    let task = AbortOnDropHandle::new(tokio::spawn(measure(sender)));
+                    let ((uid, _), _) = &key;
+                    let task = AbortOnDropHandle::new(tokio::spawn(crash::scope(uid.as_str(), measure(sender))));
                     Measurement { sizes, deadline: Instant::now() + PATIENCE, _task: task }
                 }
             };

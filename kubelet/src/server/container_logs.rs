@@ -11,6 +11,7 @@ use axum::response::{IntoResponse, Response};
 use futures::{FutureExt, StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus};
+use mesolet_daemon::crash;
 use tokio_util::sync::CancellationToken;
 
 use super::lookup::{self, Failure};
@@ -113,13 +114,15 @@ pub(super) async fn get(
         ended.cancel();
     }
     let batches = logs::read(log.path.clone(), options.tail, ended).take_until(ending).boxed();
-    let printer = Printer { options, mid_line: false };
-    let text = stream::unfold((batches, printer), |(mut batches, mut printer)| async move {
-        if printer.options.limit == Some(0) {
-            return None;
-        }
-        let text = batches.next().await?.map(|records| printer.print(&records));
-        Some((text, (batches, printer)))
+    let (printer, uid) = (Printer { options, mid_line: false }, report.uid.clone());
+    let text = stream::unfold((batches, printer), move |(mut batches, mut printer)| {
+        crash::scope(uid.as_str(), async move {
+            if printer.options.limit == Some(0) {
+                return None;
+            }
+            let text = batches.next().await?.map(|records| printer.print(&records));
+            Some((text, (batches, printer)))
+        })
     });
     Ok(([(header::CONTENT_TYPE, "text/plain")], Body::from_stream(text)).into_response())
 }

@@ -1,12 +1,14 @@
 //! The real usage of the node, its pods and their containers, read when it is asked for.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use jiff::Timestamp;
+use mesolet_daemon::crash;
 use mesolet_pod::{Bytes, PodUid};
 use mesolet_runtime::ContainerId;
 use nix::unistd::{SysconfVar, sysconf};
@@ -103,7 +105,11 @@ impl Meter {
             network: interfaces("self"),
             all_pods: Some(self.tree.whole())
                 .and_then(|cgroup| Some(Measured { usage: cgroup.usage()?, cgroup: cgroup.id() })),
-            pods: self.live().into_iter().filter_map(|report| self.pod(report)).collect(),
+            pods: self
+                .live()
+                .into_iter()
+                .filter_map(|it| crash::sync_scope(it.uid.as_str(), || self.pod(it.clone())))
+                .collect(),
         }
     }
 
@@ -165,11 +171,15 @@ fn node_usage(stat: &str) -> Usage {
 }
 
 fn interfaces(process: &str) -> Vec<Interface> {
-    parse_interfaces(&fs::read_to_string(format!("/proc/{process}/net/dev")).unwrap_or_default())
+    File::open(format!("/proc/{process}/net/dev"))
+        .map(|table| parse_interfaces(BufReader::new(table)))
+        .unwrap_or_default()
 }
 
 /// The ends of pods' links, which come and go, are left out, as is loopback.
-fn parse_interfaces(table: &str) -> Vec<Interface> {
+fn parse_interfaces(table: impl BufRead) -> Vec<Interface> {
+    /// With a user namespace, a pod can make any number.
+    const MOST: usize = 64;
     let interface = |line: &str| {
         let (name, numbers) =
             line.trim().split_once(':').filter(|(name, _)| *name != "lo" && !name.starts_with("veth"))?;
@@ -180,7 +190,7 @@ fn parse_interfaces(table: &str) -> Vec<Interface> {
         };
         Some(Interface { name: name.to_owned(), received: traffic(0)?, sent: traffic(8)? })
     };
-    table.lines().filter_map(interface).collect()
+    table.lines().map_while(Result::ok).filter_map(|line| interface(&line)).take(MOST).collect()
 }
 
 #[cfg(test)]
@@ -192,7 +202,7 @@ mod tests {
         let usage = node_usage("cpu  100 200 300 9000 9000 40 60 0 0 0\ncpu0 1 1 1 1 1 1 1\n");
         assert_eq!((usage.cpu_user, usage.cpu), (ticks_to_time(300), ticks_to_time(700)));
         let row = "1 2 3 4 0 0 0 0 5 6 7 8 0 0 0 0";
-        let found = parse_interfaces(&format!("Inter-| Receive\n  lo: {row}\n eth0:{row}\nveth1: {row}\n"));
+        let found = parse_interfaces(format!("Inter-| Receive\n  lo: {row}\n eth0:{row}\nveth1: {row}\n").as_bytes());
         let [received, sent] = [1, 5].map(|n| Traffic { bytes: n, packets: n + 1, errors: n + 2, dropped: n + 3 });
         assert_eq!(found, [Interface { name: "eth0".to_owned(), received, sent }]);
     }

@@ -110,7 +110,7 @@ pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
 
 /// For what can take long or hang, such as a large directory or a dead network mount, so that no other pod waits.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    mesolet_daemon::crash::spawn_blocking(work).await?
 }
 
 fn fs_group(context: &PodContext<'_>) -> Option<u32> {

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use mesolet_daemon::crash;
 use mesolet_kubeapi::trace::Trace;
 use mesolet_pod::{Bundle, PodExt, requests};
 use mesolet_podsource::Source;
@@ -45,6 +46,7 @@ impl HeadStart {
             lock(&own.prepared).cgroup_parent = cgroup_parent;
             own.run_sandbox(0).await
         };
+        let run = crash::scope(errand.bundle.uid().as_str(), run);
         Self { errand, room_made, sandbox: AbortOnDropHandle::new(tokio::spawn(run.instrument(span))), trace }
     }
 

@@ -4,6 +4,7 @@
 //! - `observe`: asking the runtime; `build`: making things; `clear`: ending them; both by `turns`.
 //! - `checkpoint`: what the next process must know of the pod.
 //! - `head_start`: what is begun before there is a worker; `stages`: the trace of a start.
+//! - `set_aside`: in place of a worker, for a pod that has crashed the kubelet.
 
 mod build;
 mod checkpoint;
@@ -11,6 +12,7 @@ mod clear;
 mod head_start;
 mod mailbox;
 mod observe;
+pub(crate) mod set_aside;
 mod stages;
 mod turns;
 

@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use futures::future::try_join_all;
+use mesolet_daemon::crash;
 use mesolet_pod::PodExt;
 use mesolet_runtime::{ContainerState, Exit, Result};
 
@@ -25,13 +27,15 @@ impl Errand {
                 let marked = runtime.sandbox(id).await?.and_then(|status| Some((Mark::read(&status.labels)?, status)));
                 marked.map(|seen| Sighting::Sandbox(Box::new(seen)))
             }
-            Live::Container(id) => runtime.container(id).await?.and_then(|mut status| {
-                let mark = Mark::read(&status.labels)?;
-                if let (ContainerState::Exited(exit), Some(container)) = (&mut status.state, &mark.container) {
-                    self.add_termination_message(exit, &container.name, mark.attempt);
+            Live::Container(id) => {
+                let mut marked = runtime.container(id).await?.and_then(|it| Some((Mark::read(&it.labels)?, it)));
+                if let Some((mark, status)) = &mut marked
+                    && let (ContainerState::Exited(exit), Some(container)) = (&mut status.state, &mark.container)
+                {
+                    self.add_termination_message(exit, &container.name, mark.attempt).await;
                 }
-                Some(Sighting::Container(Box::new((mark, status))))
-            }),
+                marked.map(|seen| Sighting::Container(Box::new(seen)))
+            }
         };
         Ok(found.unwrap_or(Sighting::Missing(live)))
     }
@@ -61,14 +65,17 @@ impl Errand {
         try_join_all(wanted.into_iter().map(|live| self.look_at(live))).await
     }
 
-    fn add_termination_message(&self, exit: &mut Exit, container: &str, attempt: u32) {
+    async fn add_termination_message(&self, exit: &mut Exit, container: &str, attempt: u32) {
         let (node, uid) = (&self.host().node, self.bundle.uid());
-        let mut message = file_tail(&node.termination_log(uid, container, attempt)).unwrap_or_default();
+        let file = node.termination_log(uid, container, attempt);
+        let log = logs::path(node, &self.pod().full_name(), uid, container, attempt);
         let policy = self.container(container).and_then(|spec| spec.termination_message_policy.as_deref());
-        if message.is_empty() && exit.code != 0 && policy == Some("FallbackToLogsOnError") {
-            let log = logs::path(node, &self.pod().full_name(), uid, container, attempt);
-            message = logs::tail(&log, MESSAGE_LOG_LINES, MESSAGE_LOG_BYTES).unwrap_or_default();
-        }
+        let falls_back = exit.code != 0 && policy == Some("FallbackToLogsOnError");
+        let read = move || match file_tail(&file).unwrap_or_default() {
+            message if message.is_empty() && falls_back => logs::tail(&log, MESSAGE_LOG_LINES, MESSAGE_LOG_BYTES).ok(),
+            message => Some(message),
+        };
+        let message = crash::spawn_blocking(read).await.ok().flatten().unwrap_or_default();
         if !exit.message.is_empty() && !message.is_empty() {
             exit.message.push_str(": ");
         }
@@ -82,7 +89,8 @@ impl Errand {
 }
 
 fn file_tail(path: &Path) -> io::Result<Vec<u8>> {
-    let mut file = File::open(path)?;
+    // The pod may own the file, and a lease on it would hold up an ordinary `open`.
+    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(path)?;
     file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MESSAGE_BYTES)))?;
     let mut tail = Vec::new();
     file.take(MESSAGE_BYTES).read_to_end(&mut tail)?;

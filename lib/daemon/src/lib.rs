@@ -13,6 +13,8 @@
 //! | [`http`] | The one way to build an HTTP client. |
 //! | [`connections`] | A server's connections: bounded, and shared fairly. |
 //! | `local_users` | Which user of this machine opened a connection. |
+//! | [`crash`] | What a process was working on when it crashed. |
+//! | [`page_cache`] | Appending to a file in bounded memory. |
 //! | [`heap`] | Giving freed memory back. |
 //! | [`profile`] | A CPU profile of the running process. |
 //! | `nss` | Name lookups that are safe in a static binary. |
@@ -21,12 +23,14 @@ mod absent;
 pub mod atomic_file;
 mod backoff;
 pub mod connections;
+pub mod crash;
 pub mod duration;
 pub mod heap;
 pub mod http;
 mod local_users;
 mod lock;
 mod nss;
+pub mod page_cache;
 pub mod profile;
 pub mod shutdown;
 pub mod tls;

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use super::{envelope, root};
 
-pub(super) struct Framework<'m> {
+pub(crate) struct Framework<'m> {
     machine: &'m Machine,
     runtime: tokio::runtime::Runtime,
     client: SchedulerClient,
@@ -42,7 +42,7 @@ fn settings(mesos: &Mesos) -> Settings {
 }
 
 impl<'m> Framework<'m> {
-    pub(super) fn new(machine: &'m Machine, mesos: &Mesos, executor_flags: &[&str]) -> Self {
+    pub(crate) fn new(machine: &'m Machine, mesos: &Mesos, executor_flags: &[&str]) -> Self {
         let mut args = vec![format!("--root-dir={}", root(machine).display()), "--temporary-root".to_owned()];
         args.extend(executor_flags.iter().map(|&flag| flag.to_owned()));
         let program = Program::Installed(machine.binary().display().to_string());
@@ -85,17 +85,17 @@ impl<'m> Framework<'m> {
     }
 
     /// The next task starts another executor.
-    pub(super) fn forget_executor(&mut self) {
+    pub(crate) fn forget_executor(&mut self) {
         self.executor = None;
     }
 
-    pub(super) fn launch(&mut self, name: &str, spec: Value) -> TaskId {
+    pub(crate) fn launch(&mut self, name: &str, spec: Value) -> TaskId {
         let (id, envelope) = envelope(name, spec, "");
         self.launch_data(&id, envelope.encode(Secrets::Send).unwrap());
         id
     }
 
-    pub(super) fn launch_data(&mut self, id: &TaskId, data: Vec<u8>) {
+    pub(crate) fn launch_data(&mut self, id: &TaskId, data: Vec<u8>) {
         self.client.send(call::Revive::default());
         let offer = wait_for("an offer", || {
             self.listen();
@@ -116,13 +116,17 @@ impl<'m> Framework<'m> {
         assert!(self.runtime.block_on(self.client.flush()), "the launch did not reach the master");
     }
 
+    pub(crate) fn kill(&mut self, id: &TaskId) {
+        self.client.send(call::Kill { task_id: id.to_mesos(), ..<_>::default() });
+    }
+
     fn statuses(&self, id: &TaskId) -> impl Iterator<Item = &TaskStatus> {
         let id = id.to_mesos();
         self.statuses.iter().filter(move |status| status.task_id == id)
     }
 
     /// With repeats of a state left out.
-    pub(super) fn states(&mut self, id: &TaskId) -> Vec<TaskState> {
+    pub(crate) fn states(&mut self, id: &TaskId) -> Vec<TaskState> {
         self.listen();
         let mut states: Vec<_> = self.statuses(id).map(TaskStatus::state).collect();
         states.dedup();
@@ -130,7 +134,7 @@ impl<'m> Framework<'m> {
     }
 
     #[track_caller]
-    pub(super) fn wait_for(&mut self, id: &TaskId, state: TaskState) -> Progress {
+    pub(crate) fn wait_for(&mut self, id: &TaskId, state: TaskState) -> Progress {
         wait_for(&format!("{state:?} for {id}"), || {
             self.listen();
             let found = self.statuses(id).find(|status| status.state() == state || status.state().is_terminal())?;
@@ -139,7 +143,7 @@ impl<'m> Framework<'m> {
         })
     }
 
-    pub(super) fn ask(&mut self, task: &TaskId, request: &Request) -> Answer {
+    pub(crate) fn ask(&mut self, task: &TaskId, request: &Request) -> Answer {
         let agent_id = self.statuses(task).next().unwrap().agent_id.clone().unwrap();
         let executor_id = self.executor.as_ref().unwrap().executor_id.clone();
         self.client.send(call::Message { agent_id, executor_id, data: request.encode(Secrets::Send).unwrap() });
@@ -149,7 +153,7 @@ impl<'m> Framework<'m> {
         })
     }
 
-    pub(super) fn sandbox(&self, id: &TaskId) -> PathBuf {
+    pub(crate) fn sandbox(&self, id: &TaskId) -> PathBuf {
         let status = self.statuses(id).next().unwrap();
         let only = |folder: PathBuf| {
             let mut entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -160,7 +164,7 @@ impl<'m> Framework<'m> {
     }
 
     /// What the task's containers have written so far, and `<end>` if that is all.
-    pub(super) fn output(&self, id: &TaskId) -> String {
+    pub(crate) fn output(&self, id: &TaskId) -> String {
         let (mut reader, mut text) = (Reader::new(id), String::new());
         while {
             let (path, offset) = reader.wanted();

@@ -2,7 +2,7 @@
 
 mod agent;
 mod cluster;
-mod framework;
+pub(crate) mod framework;
 mod processes;
 mod protocol;
 mod tasks;
@@ -15,12 +15,12 @@ use mesolet_pod::{PodExt, PodUid, manifest};
 use serde_json::Value;
 
 /// Where `assert_clean` looks for files.
-fn root(machine: &Machine) -> PathBuf {
+pub(crate) fn root(machine: &Machine) -> PathBuf {
     machine.dir().join("tmp/node")
 }
 
 /// `companions` is more YAML documents.
-fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, Envelope) {
+pub(crate) fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, Envelope) {
     let text = format!("---\n{}\n---\n{companions}", pod(name, spec));
     let workload = manifest::parse(name, text.as_bytes()).unwrap().workloads.remove(0);
     let bundle = workload.into_bundle(PodUid::new(format!("uid-{name}")).unwrap());
@@ -28,13 +28,13 @@ fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, Envelope) {
     (id, Envelope { bundle, settings: KubeletSettings::default(), output_to_sandbox: true, bound_by_api: false })
 }
 
-fn supervisor(machine: &Machine) -> Running {
+pub(crate) fn supervisor(machine: &Machine) -> Running {
     let child = process(machine, "child", None);
     machine.processes().into_iter().find(|process| process.pid == child.parent).unwrap()
 }
 
 /// Waits for a process in this role that is not `former`.
-fn process(machine: &Machine, role: &str, former: Option<&Running>) -> Running {
+pub(crate) fn process(machine: &Machine, role: &str, former: Option<&Running>) -> Running {
     wait_for(&format!("a new {role}"), || {
         let all = machine.processes();
         // On its way out of the supervisor's family, a warden is for a moment two processes.
@@ -46,6 +46,6 @@ fn process(machine: &Machine, role: &str, former: Option<&Running>) -> Running {
 }
 
 /// The running containers, sandboxes included.
-fn running(machine: &Machine, pod: &str) -> Vec<String> {
+pub(crate) fn running(machine: &Machine, pod: &str) -> Vec<String> {
     machine.containers().into_iter().filter(|it| it.running && it.pod == pod).map(|it| it.id).collect()
 }

@@ -28,7 +28,7 @@ generated!(events, "containerd.services.events.v1");
 generated!(images, "containerd.services.images.v1");
 generated!(leases, "containerd.services.leases.v1");
 
-/// containerd may send 16 MiB of each of a command's two outputs.
+/// Far more than the listing of a full node takes.
 const LARGEST_ANSWER: usize = 40 << 20;
 
 /// Connects again by itself after a break.

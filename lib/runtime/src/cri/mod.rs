@@ -2,12 +2,13 @@
 //!
 //! - `api`: the connection; `state`: what the runtime says of itself; `containerd`: the calls that CRI lacks.
 //! - `convert`: specs to requests, and answers to statuses; `memory`: the part that depends on the kernel.
-//! - `sandboxes`, `images`, `streams`, `events`: what takes more than one call.
+//! - `sandboxes`, `images`, `streams`, `events`: what takes more than one call; `exec`: one with a large answer.
 
 mod api;
 mod containerd;
 mod convert;
 mod events;
+mod exec;
 mod images;
 mod memory;
 mod sandboxes;
@@ -34,9 +35,9 @@ use crate::options::socket_path;
 use crate::pause::PauseImage;
 use crate::starter::{Client, Starter};
 use crate::{
-    CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
-    Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec,
-    SandboxStatus, Streams, Tunnel, daemon,
+    CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listed,
+    Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
+    Streams, Tunnel, daemon,
 };
 
 /// The pause before asking again about something that the runtime is doing by itself.
@@ -245,11 +246,11 @@ impl Runtime for Cri {
         // Zero would mean no limit.
         let seconds = whole_seconds(timeout).max(1).into();
         let request = v1::ExecSyncRequest { container_id: id.0.clone(), cmd: command.to_vec(), timeout: seconds };
-        let run = async { unless(Code::DeadlineExceeded, self.connection.runtime().exec_sync(request).await) };
+        let run = async {
+            unless(Code::DeadlineExceeded, self.connection.exec_sync(request).await.map(tonic::Response::new))
+        };
         let answer = within(DEADLINE.saturating_add(timeout), "run a command", run).await?;
-        let answer = answer.ok_or_else(|| Error::exec_timeout(command, timeout))?;
-        let output = answer.stdout.into_iter().chain(answer.stderr).take(EXEC_OUTPUT_LIMIT).collect();
-        Ok(ExecOutput { code: answer.exit_code, output })
+        answer.ok_or_else(|| Error::exec_timeout(command, timeout))
     }
 
     async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bollard::exec::StartExecResults;
 use bollard::models::ExecConfig;
 use futures::TryStreamExt;
+use mesolet_daemon::Backoff;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -14,7 +15,12 @@ use super::client::convert;
 use crate::interface::{DEADLINE, within};
 use crate::{ContainerId, EXEC_OUTPUT_LIMIT, Error, ExecOutput, Result};
 
-const EXIT_POLL: Duration = Duration::from_millis(10);
+const EXIT_POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
+/// A hook has no timeout, so past this much output a command is read slowly, or it could take a core for ever.
+const READ_AT_FULL_SPEED: usize = 32 << 20;
+const SLOW_READ: Duration = Duration::from_millis(10);
+/// What reading a frame costs besides its bytes.
+const FRAME_COST: usize = 64;
 
 impl Docker {
     pub(super) async fn run(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
@@ -39,11 +45,16 @@ impl Docker {
     }
 
     async fn collect(&self, exec: &str) -> Result<ExecOutput> {
-        let mut output = Vec::new();
+        let (mut output, mut read) = (Vec::new(), 0);
         let started = self.api.start_exec(exec, None).await.map_err(convert)?;
         if let StartExecResults::Attached { output: mut frames, input: _input } = started {
             while let Some(frame) = frames.try_next().await.map_err(convert)? {
-                output.extend(frame.into_bytes().iter().take(EXEC_OUTPUT_LIMIT - output.len()));
+                let bytes = frame.into_bytes();
+                output.extend(bytes.iter().take(EXEC_OUTPUT_LIMIT - output.len()));
+                read += bytes.len() + FRAME_COST;
+                if read > READ_AT_FULL_SPEED {
+                    tokio::time::sleep(SLOW_READ).await;
+                }
             }
         }
         match self.exit_code(exec).await? {
@@ -54,13 +65,14 @@ impl Docker {
 
     /// `None` for a command that could not be started. Docker gives the reason as the command's output.
     pub(super) async fn exit_code(&self, exec: &str) -> Result<Option<i32>> {
+        let mut pause = EXIT_POLL;
         // The output can end before the process does.
         loop {
             let details = self.api.inspect_exec(exec).await.map_err(convert)?;
             match details.exit_code.filter(|_| details.running != Some(true)) {
                 Some(126..) if details.pid.unwrap_or(0) == 0 => return Ok(None),
                 Some(code) => return Ok(Some(code.try_into().unwrap_or(255))),
-                None => tokio::time::sleep(EXIT_POLL).await,
+                None => tokio::time::sleep(pause.next_jittered()).await,
             }
         }
     }

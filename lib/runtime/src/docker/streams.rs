@@ -22,6 +22,8 @@ use crate::upgrade::{Connection, broken};
 use crate::{ContainerId, Error, Result, SandboxId, Streams, TerminalSize, Tunnel};
 
 const PIECE: usize = 32 * 1024;
+/// What a queued piece takes besides its bytes.
+const PIECE_OVERHEAD: usize = 64;
 const STDOUT: u8 = 1;
 /// Two seconds after a command ends, Docker drops the output that a slow reader has not yet made room for. So then
 /// all that its buffers can hold is read ahead.
@@ -106,12 +108,12 @@ async fn converse<F: Future, G: Future<Output = bool>>(
 ) -> Result<()> {
     let (reader, writer) = tokio::io::split(connection);
     let Streams { stdin, stdout, stderr, terminal } = streams;
-    let room = Semaphore::new(2 * PIECE);
+    let room = Semaphore::new(2 * (PIECE + PIECE_OVERHEAD));
     // Bounded by `room`.
     let (queue, mut queued) = mpsc::unbounded_channel::<(u8, Bytes)>();
     let pass_on = async {
         while let Some((kind, piece)) = queued.recv().await {
-            let length = piece.len();
+            let length = piece.len() + PIECE_OVERHEAD;
             if let Some(to) = if kind == STDOUT { &stdout } else { &stderr } {
                 to.send(piece).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
             }
@@ -121,7 +123,9 @@ async fn converse<F: Future, G: Future<Output = bool>>(
     };
     let rescue = async {
         // Newer versions of Docker do not answer during those two seconds.
-        while !(room.available_permits() < PIECE && tokio::time::timeout(4 * RETRY, has_ended()).await != Ok(false)) {
+        while !(room.available_permits() < PIECE + PIECE_OVERHEAD
+            && tokio::time::timeout(4 * RETRY, has_ended()).await != Ok(false))
+        {
             tokio::time::sleep(RETRY).await;
         }
         room.add_permits(LEFT_AT_EXIT);
@@ -164,7 +168,7 @@ async fn read_output(
         }
         let Some(piece) = read_piece(&mut reader, left).await? else { return Ok(()) };
         left -= piece.len() as u64;
-        room.acquire_many(piece.len() as u32).await.map_err(io::Error::other)?.forget();
+        room.acquire_many((piece.len() + PIECE_OVERHEAD) as u32).await.map_err(io::Error::other)?.forget();
         let _ = queue.send((kind, piece));
     }
 }

@@ -1,9 +1,11 @@
 //! A container's log file, which is also the only record of how far copying got.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+
+use mesolet_daemon::page_cache;
 
 use super::cursor::Cursor;
 use super::record::Record;
@@ -20,42 +22,61 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
 /// Writes all of `lines` or none, so that a full disk leaves no torn line.
 pub(super) fn append(mut file: &File, lines: &[u8]) -> io::Result<()> {
     let length = file.metadata()?.len();
-    file.write_all(lines).or_else(|error| file.set_len(length).and(Err(error)))
+    file.write_all(lines).or_else(|error| file.set_len(length).and(Err(error)))?;
+    if page_cache::flush_is_due(length, length + lines.len() as u64) {
+        page_cache::flush(file);
+    }
+    Ok(())
 }
 
 /// Finds where an earlier process stopped, and cuts off a line that it left torn.
 pub(super) fn recover(file: &File, path: &Path) -> io::Result<Cursor> {
-    let (mut records, whole) = tail(file)?;
+    let (start, mut cursor) = (start_of_tail(file)?, Cursor::default());
+    // If the file holds at most the pieces of one line, what came before is in the file that was rotated last.
+    if start.is_none()
+        && let Some(rotated) = last_rotated(path)
+    {
+        let rotated = File::open(rotated)?;
+        scan(&rotated, start_of_tail(&rotated)?.unwrap_or(0), u64::MAX, |record| cursor.advance(&record))?;
+    }
+    let whole = scan(file, start.unwrap_or(0), u64::MAX, |record| cursor.advance(&record))?;
     if whole < file.metadata()?.len() {
         file.set_len(whole)?;
     }
-    // If the file holds at most the pieces of one line, what came before is in the file that was rotated last.
-    if records.first().map(|first| first.time) == records.last().map(|last| last.time)
-        && let Some(rotated) = last_rotated(path)
-    {
-        records.splice(..0, tail(&File::open(rotated)?)?.0);
-    }
-    let mut cursor = Cursor::default();
-    records.iter().for_each(|record| cursor.advance(record));
     Ok(cursor)
 }
 
-/// The last records, back to one that is older than the very last; and the length of the file's whole lines.
-fn tail(file: &File) -> io::Result<(Vec<Record>, u64)> {
+/// An offset after which comes a record that is older than the very last, if the file has one.
+fn start_of_tail(file: &File) -> io::Result<Option<u64>> {
     let length = file.metadata()?.len();
-    let mut size = TAIL;
+    let (mut size, mut last) = (TAIL, None);
+    scan(file, length.saturating_sub(TAIL), TAIL, |record| last = Some(record.time))?;
     loop {
-        let start = length.saturating_sub(size);
-        let mut bytes = vec![0; (length - start) as usize];
-        file.read_exact_at(&mut bytes, start)?;
-        let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-        let lines = bytes[..whole].split(|&byte| byte == b'\n').skip(usize::from(start > 0));
-        let records: Vec<_> = lines.filter_map(Record::parse).collect();
-        if start == 0 || records.first().zip(records.last()).is_some_and(|(first, last)| first.time < last.time) {
-            return Ok((records, start + whole as u64));
+        let (start, mut first) = (length.saturating_sub(size), None);
+        scan(file, start, TAIL, |record| _ = first.get_or_insert(record.time))?;
+        if first.zip(last).is_some_and(|(first, last)| first < last) {
+            return Ok(Some(start));
+        } else if start == 0 {
+            return Ok(None);
         }
         size *= 2;
     }
+}
+
+/// Visits the records that lie wholly within `length` bytes after `start`, and returns where the last ends. All pieces
+/// of a line have one time, so a tail can be as long as the file, and is never held at once.
+fn scan(mut file: &File, start: u64, length: u64, mut visit: impl FnMut(Record)) -> io::Result<u64> {
+    file.seek(SeekFrom::Start(start))?;
+    let (mut reader, mut end, mut line) = (BufReader::new(file.take(length)), start, Vec::new());
+    if start > 0 {
+        end += reader.skip_until(b'\n')? as u64;
+    }
+    while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        end += line.len() as u64;
+        Record::parse(&line[..line.len() - 1]).into_iter().for_each(&mut visit);
+        line.clear();
+    }
+    Ok(end)
 }
 
 /// Rotation adds a time to the name, and leaves the newest file uncompressed.
@@ -79,6 +100,18 @@ mod tests {
         fs::write(&path, format!("{LINE}1970-01-01T00:09:00.000000000Z stdout F to")).unwrap();
         assert_eq!(recover(&open(&path).unwrap(), &path).unwrap().rewind().as_millisecond(), 99_750);
         assert_eq!(fs::read_to_string(&path).unwrap(), LINE);
+    }
+
+    #[test]
+    fn recovery_counts_every_piece_of_a_line_that_is_far_longer_than_one_read() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("0.log");
+        let piece = format!("1970-01-01T00:09:00.000000000Z stdout P {}\n", "x".repeat(16384));
+        fs::write(&path, LINE.repeat(10_000) + &piece.repeat(100)).unwrap();
+        let mut cursor = recover(&open(&path).unwrap(), &path).unwrap();
+        cursor.rewind();
+        let replayed = (0..103).filter_map(|_| cursor.admit(Record::parse(piece.as_bytes()).unwrap()));
+        assert_eq!(replayed.count(), 3);
     }
 
     #[test]

@@ -12,7 +12,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mesolet_daemon::crash;
 use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 use tokio_stream::StreamExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -25,8 +27,8 @@ use super::{Locked, client};
 use crate::interface::RETRY;
 use crate::{ContainerId, Error, Result};
 
-/// Docker sends each line by itself. Up to this many, or those that come within `LINGER`, go into one write.
-const BATCH: usize = 1024;
+/// Docker sends each line by itself. Up to this many bytes, or those that come within `LINGER`, go into one write.
+const BATCH: usize = 64 << 10;
 const LINGER: Duration = Duration::from_millis(5);
 /// How often a container that someone else may yet start, or whose log cannot be copied, is looked at.
 const SLOW_RETRY: Duration = Duration::from_secs(2);
@@ -90,7 +92,8 @@ impl Relays {
             match entry.task {
                 Some(_) => entry.relay.changed.notify_one(),
                 None => {
-                    entry.task = Some(AbortOnDropHandle::new(tasks.spawn(entry.relay.clone().run().in_current_span())))
+                    let copying = crash::in_current_scope(entry.relay.clone().run()).in_current_span();
+                    entry.task = Some(AbortOnDropHandle::new(tasks.spawn(copying)));
                 }
             }
         }
@@ -181,18 +184,26 @@ impl Relay {
         };
         let since = client::time(cursor.rewind());
         let path = format!("/containers/{}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}", self.id);
-        let mut body = pin!(client::get(&self.api, &path).chunks_timeout(BATCH, LINGER));
+        let mut body = pin!(client::get(&self.api, &path).fuse());
         let mut decoder = Decoder::new(self.tty);
         let mut outcome = Ok(());
         while outcome.is_ok()
-            && let Some(pieces) = body.next().await
+            && let Some(mut piece) = body.next().await
         {
-            let mut records = Vec::new();
-            for piece in pieces {
+            let (mut records, mut size, deadline) = (Vec::new(), 0, Instant::now() + LINGER);
+            loop {
                 match piece {
-                    Ok(bytes) => records.extend(decoder.push(&bytes)),
+                    Ok(bytes) => {
+                        size += bytes.len();
+                        records.extend(decoder.push(&bytes));
+                    }
                     Err(error) => outcome = Err(client::convert(error)),
                 }
+                if size >= BATCH || outcome.is_err() {
+                    break;
+                }
+                let Ok(Some(next)) = timeout_at(deadline, body.next()).await else { break };
+                piece = next;
             }
             self.append(&mut cursor, records).await?;
         }
@@ -217,7 +228,7 @@ impl Relay {
         work: impl FnOnce(&Self, &mut Option<File>) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let relay = self.clone();
-        let outcome = tokio::task::spawn_blocking(move || work(&relay, &mut relay.file.lock())).await;
+        let outcome = crash::spawn_blocking(move || work(&relay, &mut relay.file.lock())).await;
         outcome.unwrap_or_else(|error| Err(io::Error::other(error))).map_err(|error| self.failure(error))
     }
 

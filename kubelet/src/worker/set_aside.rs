@@ -1,0 +1,82 @@
+//! Stands in for the worker of a pod whose handling has crashed the kubelet. The pod is removed and reported as
+//! failed, by a way that uses as little as possible of what may have crashed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodStatus};
+use mesolet_pod::Bundle;
+use mesolet_podsource::Source;
+
+use super::{Mailbox, Tools};
+use crate::cluster::versions;
+use crate::{Report, Stage, leftovers};
+
+const REASON: &str = "KubeletCrashed";
+const LONGEST_GRACE: Duration = Duration::from_secs(30);
+
+/// Returns once the pod's source has removed it.
+pub(crate) async fn run(tools: Arc<Tools>, source: Source, mut bundle: Bundle, mailbox: Arc<Mailbox>, why: String) {
+    let (host, uid) = (&tools.host, bundle.uid().clone());
+    host.events.about(&uid, bundle.pod()).warning(REASON, why.as_str());
+    leftovers::remove_pod_with_retries(&tools, &uid, LONGEST_GRACE).await;
+    loop {
+        let mail = mailbox.take();
+        bundle = mail.bundle.unwrap_or(bundle);
+        let stage = if mail.removal.is_some() { Stage::Gone } else { Stage::Reclaimed };
+        let (uid, pod, status) = (uid.clone(), bundle.pod().clone(), final_status(bundle.pod(), &why));
+        host.reports.post(Report { uid, pod, source, status, stage, removal: mail.removal, logs: Vec::new() });
+        if stage == Stage::Gone {
+            return;
+        }
+        mailbox.arrived().await;
+    }
+}
+
+/// The last status that the pod's source knows, with every container ended. A pod that had finished keeps its result.
+fn final_status(pod: &Pod, why: &str) -> PodStatus {
+    let mut status = pod.status.clone().unwrap_or_default();
+    if versions::has_ended(pod) {
+        return status;
+    }
+    let lists =
+        [&mut status.init_container_statuses, &mut status.container_statuses, &mut status.ephemeral_container_statuses];
+    for container in lists.into_iter().flatten().flatten() {
+        (container.ready, container.started) = (false, Some(false));
+        if container.state.as_ref().is_none_or(|state| state.terminated.is_none()) {
+            let reason = Some("ContainerStatusUnknown".to_owned());
+            let terminated = Some(ContainerStateTerminated { exit_code: 137, reason, ..Default::default() });
+            container.state = Some(ContainerState { terminated, ..Default::default() });
+        }
+    }
+    for condition in status.conditions.iter_mut().flatten() {
+        if ["Ready", "ContainersReady", "PodReadyToStartContainers"].contains(&condition.type_.as_str()) {
+            (condition.status, condition.reason) = ("False".to_owned(), Some("PodFailed".to_owned()));
+        }
+    }
+    PodStatus { phase: Some("Failed".into()), reason: Some(REASON.into()), message: Some(why.into()), ..status }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_running_pod_fails_and_is_no_longer_ready_but_a_finished_one_keeps_its_result() {
+        let after = |phase: &str| {
+            let containers = [json!({"name": "a", "ready": true, "state": {"running": {}}})];
+            let conditions = [json!({"type": "Ready", "status": "True"})];
+            let status = json!({"phase": phase, "conditions": conditions, "containerStatuses": containers});
+            json!(final_status(&serde_json::from_value(json!({"status": status})).unwrap(), "why"))
+        };
+        let failed = after("Running");
+        assert_eq!(
+            [&failed["phase"], &failed["message"], &failed["conditions"][0]["status"]],
+            ["Failed", "why", "False"]
+        );
+        assert_eq!(failed["containerStatuses"][0]["state"]["terminated"]["exitCode"], 137);
+        assert_eq!(after("Succeeded")["phase"], "Succeeded");
+    }
+}
