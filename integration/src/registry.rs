@@ -66,6 +66,11 @@ impl Registry {
 
     /// As [`Self::push`], with other contents for `/image`: to move a tag, or to make a large image.
     pub fn push_with(&self, name: &str, contents: &[u8]) -> String {
+        self.push_configured(name, contents, |_| {})
+    }
+
+    /// As [`Self::push_with`], after `change` has had the image's configuration.
+    pub fn push_configured(&self, name: &str, contents: &[u8], change: impl FnOnce(&mut Value)) -> String {
         let (repository, tag) = name.split_once(':').unwrap_or((name, "latest"));
         let mut header = tar::Header::new_gnu();
         header.set_size(contents.len() as u64);
@@ -76,6 +81,7 @@ impl Registry {
         let layers = [base, own.into_inner().unwrap()].map(|layer| self.upload(repository, LAYER, &layer));
         config["rootfs"]["diff_ids"].as_array_mut().unwrap().push(layers[1]["digest"].clone());
         config.as_object_mut().unwrap().remove("history");
+        change(&mut config["config"]);
         let config = self.upload(repository, "application/vnd.oci.image.config.v1+json", config.to_string().as_bytes());
         let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers});
         self.send("PUT", &format!("/v2/{repository}/manifests/{tag}"), MANIFEST, manifest.to_string().as_bytes());

@@ -1,7 +1,9 @@
 //! What happens to pods, step by step: the events that `kubectl describe` shows, and the progress of pulls.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -13,6 +15,8 @@ use crate::metrics::{Metrics, POD_UID};
 use crate::mutex::lock;
 
 const KEPT_EVENTS: usize = 1024;
+/// How often the same event is logged. Nothing rotates the log in an executor's sandbox.
+const LOG_REPEATS: Duration = Duration::from_secs(300);
 const KEPT_BYTES: usize = 1 << 20;
 /// Room for a probe's whole output, so that a secret in it can still be recognized and blanked out.
 const LONGEST_MESSAGE: usize = 12 << 10;
@@ -48,12 +52,15 @@ pub(crate) struct Recorder {
     discreet: bool,
     notices: broadcast::Sender<Notice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
+    /// The hashes of the events that were logged, and since when.
+    logged: Mutex<(HashSet<u64>, Instant)>,
 }
 
 impl Default for Recorder {
     fn default() -> Self {
         let notices = broadcast::Sender::new(KEPT_EVENTS);
-        Self { metrics: Metrics::default(), discreet: false, notices, recent: Mutex::default() }
+        let logged = Mutex::new((HashSet::new(), Instant::now()));
+        Self { metrics: Metrics::default(), discreet: false, notices, recent: Mutex::default(), logged }
     }
 }
 
@@ -68,6 +75,14 @@ impl Recorder {
 
     pub(crate) fn recent(&self) -> Vec<Arc<PodEvent>> {
         lock(&self.recent).iter().cloned().collect()
+    }
+
+    fn is_repeat(&self, event: impl Hash, now: Instant) -> bool {
+        let mut logged = lock(&self.logged);
+        if now - logged.1 >= LOG_REPEATS {
+            *logged = (HashSet::new(), now);
+        }
+        !logged.0.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(event))
     }
 
     pub(crate) fn about(self: &Arc<Self>, uid: &PodUid, pod: &Pod) -> Events {
@@ -106,7 +121,7 @@ impl Events {
         self.record(Severity::Warning, reason, message.into());
     }
 
-    pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: std::time::Duration) {
+    pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: Duration) {
         let (metrics, PodName { namespace, name }) = (&self.recorder.metrics, &self.pod);
         let probe = [
             ("container", container),
@@ -128,7 +143,11 @@ impl Events {
         message.shrink_to_fit();
         let withheld = self.recorder.discreet && severity == Severity::Warning && self.field_path.is_some();
         let shown = if withheld { "see the pod's events" } else { &message };
-        tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
+        let line = (&self.uid, &self.field_path, reason, shown);
+        // These come once for each run of a container. Others come with every try at what keeps failing.
+        if ["Created", "Started", "Killing"].contains(&reason) || !self.recorder.is_repeat(line, Instant::now()) {
+            tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
+        }
         let Self { uid, pod, field_path, .. } = self.clone();
         let event = Arc::new(PodEvent { uid, pod, field_path, severity, reason, message, time: Timestamp::now() });
         let mut recent = lock(&self.recorder.recent);
@@ -144,6 +163,14 @@ impl Events {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_event_that_repeats_is_logged_only_now_and_then() {
+        let (recorder, start) = (Recorder::default(), Instant::now());
+        let warnings = [("a", 0), ("a", 1), ("b", 1), ("a", 300), ("a", 301)];
+        let repeats = warnings.map(|(text, second)| recorder.is_repeat(text, start + Duration::from_secs(second)));
+        assert_eq!(repeats, [false, true, false, false, true]);
+    }
 
     #[test]
     fn long_messages_are_cut_and_take_bounded_memory_together() {

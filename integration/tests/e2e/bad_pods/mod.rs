@@ -12,7 +12,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use mesolet_contract::{KubeletSettings, Secrets, TaskId};
-use mesolet_integration::{Machine, on_both_runtimes, wait_for};
+use mesolet_integration::{Machine, Runtime, Signal, on_both_runtimes, wait_for};
 use mesolet_proto::v1::TaskState::{TaskFailed, TaskKilled, TaskRunning};
 use serde_json::{Value, json};
 
@@ -37,6 +37,30 @@ fn a_full_load_of_each_kind_harms_no_other_pod(machine: &Machine) {
     run(machine, Size { thousands_deep, thousands_of_files, line_mib: 1024, flood_mib: 512, short_lines: 1_000_000 });
 }
 
+#[test]
+#[ignore = "make test-bad-pods"]
+fn an_image_with_a_label_as_large_as_the_executors_share_is_refused() {
+    let machine = Machine::start(Runtime::Docker);
+    let registry = machine.start_registry();
+    let label = "x".repeat(100 << 20);
+    let image = registry.push_configured("huge", b"", |config| config["Labels"] = json!({"label": label}));
+    let login = machine.write("docker/config.json", registry.docker_config());
+    machine
+        .output(machine.command("docker").arg("--config").arg(login.parent().unwrap()).args(["pull", &image]))
+        .success();
+
+    let mesos = machine.start_mesos(&[]);
+    let mut framework = Framework::new(&machine, &mesos, &[]);
+    let steady = launch(&mut framework, "steady", json!({"containers": [{}]}));
+    framework.wait_for(&steady, TaskRunning);
+    let share = Share::impose(&machine);
+    let huge = launch(&mut framework, "huge", json!({"containers": [{"image": image, "imagePullPolicy": "Never"}]}));
+    wait_for("the refusal", || {
+        share.assert_kept();
+        framework.messages(&huge).iter().any(|message| message.contains("labels and environment take more than"))
+    });
+}
+
 fn run(machine: &Machine, size: Size) {
     let mesos = machine.start_mesos(&["--resources=cpus:8;mem:8192"]);
     let mut framework = Framework::new(machine, &mesos, &[]);
@@ -45,7 +69,7 @@ fn run(machine: &Machine, size: Size) {
     let serving = launch(&mut framework, "serving", json!({"containers": [container]}));
     let client = Client::start(framework.wait_for(&serving, TaskRunning).ip.unwrap());
     let (containers, child) = (running(machine, "serving"), process(machine, "child", None));
-    let share = Share::impose(machine, &[supervisor(machine), child.clone(), process(machine, "warden", None)]);
+    let share = Share::impose(machine);
     let outside = machine.write("outside/file", "not the pod's");
 
     let pods = pods::all(size, outside.parent().unwrap());
@@ -76,9 +100,9 @@ fn run(machine: &Machine, size: Size) {
     share.assert_kept();
     assert_eq!((running(machine, "serving"), process(machine, "child", None)), (containers, child));
     assert_eq!(fs::read_to_string(outside).unwrap(), "not the pod's");
-    drop(share);
-    supervisor(machine).signal(mesolet_integration::Signal::SIGTERM);
+    supervisor(machine).signal(Signal::SIGTERM);
     framework.wait_for(&serving, TaskKilled);
+    share.remove();
     machine.assert_clean();
 }
 

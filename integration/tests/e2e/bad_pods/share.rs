@@ -8,7 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mesolet_contract::EXECUTOR_MEM;
-use mesolet_integration::{Machine, Running};
+use mesolet_integration::{Machine, wait_for};
 
 /// How many the machine's pods may have together, so that a fork storm needs few to use them up.
 pub(super) const PROCESS_IDS: u32 = 1000;
@@ -17,7 +17,6 @@ const PROGRAM_MIB: u64 = 32;
 
 pub(super) struct Share {
     cgroup: PathBuf,
-    pids: Vec<i32>,
 }
 
 fn is_v2() -> bool {
@@ -36,10 +35,13 @@ fn figure(file: impl AsRef<Path>, key: &str) -> u64 {
 
 impl Share {
     /// A pod must have started, which makes the machine's cgroups.
-    pub(super) fn impose(machine: &Machine, executor: &[Running]) -> Self {
+    pub(super) fn impose(machine: &Machine) -> Self {
         let root = &machine.cgroup_root()[1..];
         fs::write(hierarchy("pids").join(root).join("pids.max"), PROCESS_IDS.to_string()).unwrap();
 
+        let mut executor = machine.processes();
+        let own = Vec::from_iter(executor.iter().filter(|it| it.has_arg("executor")).map(|it| it.pid));
+        executor.retain(|it| own.contains(&it.pid) || own.contains(&it.parent));
         let (cgroup, pids) = (hierarchy("memory").join(root).join("share"), executor.iter().map(|it| it.pid));
         // What they have already stays charged where it was.
         let held: u64 = pids.clone().map(|pid| figure(format!("/proc/{pid}/status"), "RssAnon:") << 10).sum();
@@ -47,26 +49,22 @@ impl Share {
         fs::create_dir(&cgroup).unwrap();
         fs::write(cgroup.join(if is_v2() { "memory.max" } else { "memory.limit_in_bytes" }), limit.to_string())
             .unwrap();
-        for pid in pids.clone() {
+        for pid in pids {
             fs::write(cgroup.join("cgroup.procs"), pid.to_string()).unwrap();
         }
-        Self { cgroup, pids: pids.collect() }
+        Self { cgroup }
     }
 
     #[track_caller]
     pub(super) fn assert_kept(&self) {
         let events = self.cgroup.join(if is_v2() { "memory.events" } else { "memory.oom_control" });
         assert_eq!(figure(events, "oom_kill"), 0, "the executor has outgrown its share");
-        let heap = figure(self.cgroup.join("memory.stat"), if is_v2() { "anon" } else { "rss" });
-        println!("the executor's heap has grown by {} KiB", heap >> 10);
     }
-}
 
-impl Drop for Share {
-    fn drop(&mut self) {
-        for pid in &self.pids {
-            _ = fs::write(hierarchy("memory").join("cgroup.procs"), pid.to_string());
-        }
-        _ = fs::remove_dir(&self.cgroup);
+    /// Waits for the executor's processes to exit.
+    pub(super) fn remove(self) {
+        let peak = self.cgroup.join(if is_v2() { "memory.peak" } else { "memory.max_usage_in_bytes" });
+        println!("the most bytes that the executor took: {}", fs::read_to_string(peak).unwrap_or_default().trim());
+        wait_for("the executor to exit", || fs::remove_dir(&self.cgroup));
     }
 }

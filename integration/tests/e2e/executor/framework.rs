@@ -125,6 +125,11 @@ impl<'m> Framework<'m> {
         self.statuses.iter().filter(move |status| status.task_id == id)
     }
 
+    pub(crate) fn messages(&mut self, id: &TaskId) -> Vec<String> {
+        self.listen();
+        self.statuses(id).map(|status| status.message().to_owned()).collect()
+    }
+
     /// With repeats of a state left out.
     pub(crate) fn states(&mut self, id: &TaskId) -> Vec<TaskState> {
         self.listen();

@@ -24,6 +24,7 @@ impl Docker {
         sandbox: &SandboxSpec,
         spec: &ContainerSpec,
     ) -> Result<ContainerId> {
+        self.refuse_if_oversized(&spec.image_id)?;
         let user = match (&spec.security.user, spec.security.group) {
             (None, Some(_)) => self.inspect_image(&spec.image_id).await?.and_then(|image| image.user),
             (user, _) => user.clone(),

@@ -5,20 +5,38 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
-use bollard::models::CreateImageInfo;
-use bollard::query_parameters::{
-    CreateImageOptions, ImportImageOptions, ListContainersOptions, ListImagesOptions, RemoveImageOptions,
-};
+use bollard::models::{CreateImageInfo, ImageInspect};
+use bollard::query_parameters::{CreateImageOptions, ImportImageOptions, ListContainersOptions, RemoveImageOptions};
 use futures::TryStreamExt;
 use mesolet_pod::Bytes;
+use serde::Deserialize;
 
 use super::Docker;
 use super::client::{convert, found};
+use super::large_answers::{get_if_small, get_streamed};
 use crate::interface::within;
 use crate::{Error, Image, PullProgress, RegistryAuth, Result, reference};
 
 /// How long a pull may say nothing. It is silent while other pulls hold all of the daemon's download slots.
 const PULL_SILENCE: Duration = Duration::from_secs(600);
+const LARGEST_DESCRIPTION: usize = 2 << 20;
+
+/// An image without its configuration.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Summary {
+    id: String,
+    repo_tags: Option<Vec<String>>,
+    repo_digests: Option<Vec<String>>,
+    size: Option<i64>,
+}
+
+impl From<Summary> for Image {
+    fn from(image: Summary) -> Self {
+        let [tags, digests] = [image.repo_tags, image.repo_digests].map(|listed| names(listed.unwrap_or_default()));
+        Self { id: image.id, tags, digests, size: bytes(image.size), user: None }
+    }
+}
 
 impl Docker {
     pub(super) fn sandbox_image(&self) -> &str {
@@ -40,7 +58,18 @@ impl Docker {
 
     pub(super) async fn inspect_image(&self, name: &str) -> Result<Option<Image>> {
         reference::check(name)?;
-        Ok(found(self.api.inspect_image(name).await)?.map(|image| Image {
+        let path = format!("/images/{name}/json");
+        let image = match found(get_if_small::<ImageInspect>(&self.api, &path, LARGEST_DESCRIPTION).await)? {
+            None => return Ok(None),
+            Some(Some(image)) => image,
+            // It never runs, but it must be known, or it could not be collected.
+            Some(None) => {
+                let image = found(get_streamed::<Summary>(&self.api, &path).await)?.map(Image::from);
+                self.oversized_images.lock().extend(image.as_ref().map(|image| image.id.clone()));
+                return Ok(image);
+            }
+        };
+        Ok(Some(Image {
             id: image.id.unwrap_or_default(),
             tags: names(image.repo_tags.unwrap_or_default()),
             digests: names(image.repo_digests.unwrap_or_default()),
@@ -49,16 +78,18 @@ impl Docker {
         }))
     }
 
+    /// For an image that has been inspected. Docker would repeat its configuration in every answer about a container.
+    pub(super) fn refuse_if_oversized(&self, id: &str) -> Result<()> {
+        if !self.oversized_images.lock().contains(id) {
+            return Ok(());
+        }
+        let limit = LARGEST_DESCRIPTION >> 20;
+        Err(Error::Failed(format!("the image's labels and environment take more than {limit} MiB; make them smaller")))
+    }
+
     pub(super) async fn list_images(&self) -> Result<Vec<Image>> {
-        let images = self.api.list_images(None::<ListImagesOptions>).await.map_err(convert)?;
-        let image = |image: bollard::models::ImageSummary| Image {
-            id: image.id,
-            tags: names(image.repo_tags),
-            digests: names(image.repo_digests),
-            size: bytes(Some(image.size)),
-            user: None,
-        };
-        Ok(images.into_iter().map(image).collect())
+        let images: Vec<Summary> = get_streamed(&self.api, "/images/json").await.map_err(convert)?;
+        Ok(images.into_iter().map(Image::from).collect())
     }
 
     pub(super) async fn pull(

@@ -1,6 +1,6 @@
 //! The runtime interface on Docker's API. This file sets each call's deadline; the others do the work.
 //!
-//! - `client`: the connection; `labels`: what Docker has no field for.
+//! - `client`: the connection; `labels`: what Docker has no field for; `large_answers`: those about images.
 //! - `create`, `security`: specs as create requests.
 //! - `sandboxes`, `containers`, `images`, `exec`, `streams`, `events`: the calls.
 //! - `logs`: copies output into files in the CRI log format.
@@ -12,12 +12,13 @@ mod events;
 mod exec;
 mod images;
 mod labels;
+mod large_answers;
 mod logs;
 mod sandboxes;
 mod security;
 mod streams;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -59,6 +60,7 @@ pub(crate) struct Docker {
     relays: Relays,
     /// Why a start was refused. Docker forgets a refusal that comes before it has begun the start.
     refusals: Locked<HashMap<ContainerId, String>>,
+    oversized_images: Locked<HashSet<String>>,
 }
 
 /// A lock that is never held across an `await`, and whose contents a panic cannot leave half changed.
@@ -101,6 +103,7 @@ impl Docker {
             cni: options.network.uses_cni().then(|| Cni::new(&options.network)),
             attached: Locked::default(),
             refusals: Locked::default(),
+            oversized_images: Locked::default(),
         })
     }
 
