@@ -1,8 +1,8 @@
 //! What a restarted child needs to take its tasks back, in the node's private directory.
 //!
 //! `node`, `runtime`, `identity` and `change` hold what belongs to no task; `tasks/ID` a task's row of the table;
-//! `pods/ID` its pod, which is large and seldom changes. Nothing is synced: a checkpoint is of use only to the
-//! incarnation that wrote it, and none outlives its machine.
+//! `pods/ID` its pod, which is large and seldom changes; `finished/UID` marks a pod that is kept for its logs. Nothing is
+//! synced: a checkpoint is of use only to the incarnation that wrote it, and none outlives its machine.
 
 mod files;
 #[cfg(test)]
@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
-use mesolet_pod::Bundle;
+use mesolet_pod::{Bundle, PodUid};
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::Kind;
 use serde::{Deserialize, Serialize};
@@ -169,6 +169,16 @@ impl Checkpoint {
             io::Result::Ok(StoredPod { revision, ports, volumes, probed, envelope })
         };
         self.save(file("pods", id), pod.map(store).transpose()?.as_ref())
+    }
+
+    /// The API server's pods whose task has ended here, and that the kubelet still has.
+    pub(crate) fn finished(&self) -> BTreeSet<PodUid> {
+        let names = self.0.iter().filter_map(|files| files.list("finished").ok()).flatten();
+        names.filter_map(|name| PodUid::new(name).ok()).collect()
+    }
+
+    pub(crate) fn save_finished(&self, uid: &PodUid, kept: bool) -> io::Result<()> {
+        self.save(Some(format!("finished/{uid}")), kept.then_some(&true))
     }
 
     fn save<T: Serialize>(&self, name: Option<String>, content: Option<&T>) -> io::Result<()> {

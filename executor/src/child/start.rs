@@ -81,13 +81,14 @@ impl Child {
         let links = node.as_ref().map(|node| Node::provided_volumes(node.root_dir()));
         let volumes = Volumes::new(environment.sandbox.clone(), links);
         let recovering = !pods.is_empty() || !lost.0.is_empty();
-        let pods = Pods::new(
+        let mut pods = Pods::new(
             environment.container.clone(),
             volumes,
             pods,
             |id| is_started(&tasks, id),
             state.placement.is_some(),
         );
+        pods.recover_finished(&checkpoint);
         let mut outputs = Outputs::new(&descriptor_path(handover.sandbox), |id| is_started(&tasks, id));
         tasks.keys().filter(|id| is_started(&tasks, id) && pods.wants_output(id)).for_each(|id| outputs.open(id));
 

@@ -6,7 +6,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use k8s_openapi::api::core::v1::{ContainerStatus, PodStatus};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
 use mesolet_pod::{Bundle, PodExt, PodUid, validate, validate_companions};
 use mesolet_podsource::{MesosSource, Removal, Source, Update};
@@ -32,6 +32,8 @@ pub(super) struct Pods {
     volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
     followed: BTreeMap<PodUid, Bundle>,
+    /// Those whose task has ended, and whether that was under an earlier child.
+    finished: BTreeMap<PodUid, bool>,
     /// Those that it has been told to expect, and the task of each.
     expected: BTreeMap<PodUid, TaskId>,
     /// Those that it has been told to remove, and is still stopping.
@@ -63,6 +65,7 @@ impl Pods {
             source,
             volumes,
             followed: BTreeMap::new(),
+            finished: BTreeMap::new(),
             expected: BTreeMap::new(),
             dismissed: BTreeSet::new(),
             missing: BTreeMap::new(),
@@ -72,6 +75,10 @@ impl Pods {
         // They are tended at once, though the API server may be away.
         bound.iter().for_each(|id| pods.start(id));
         pods
+    }
+
+    pub(super) fn recover_finished(&mut self, checkpoint: &Checkpoint) {
+        self.finished = checkpoint.finished().into_iter().map(|uid| (uid, true)).collect();
     }
 
     /// The error is the failed task's message. `bind_by` is `None` on a node with no API server.
@@ -139,7 +146,7 @@ impl Pods {
         tasks: &BTreeMap<TaskId, Task>,
         checkpoint: &Checkpoint,
     ) -> Vec<Event> {
-        match update {
+        let events = match update {
             Update::Upsert(bundle) => self.see(bundle, tasks, checkpoint),
             Update::Remove(uid, removal) => Vec::from_iter(self.vanish(uid, removal, tasks)),
             Update::Snapshot(bundles) => {
@@ -159,7 +166,11 @@ impl Pods {
                 }
                 events
             }
+        };
+        for (uid, _) in self.finished.extract_if(.., |uid, _| !self.followed.contains_key(uid)) {
+            _ = checkpoint.save_finished(&uid, false).inspect_err(|error| warn!("{error}"));
         }
+        events
     }
 
     /// How long until [`Self::stop_missing`] has something to do.
@@ -182,8 +193,10 @@ impl Pods {
         });
         let Some(((id, task), (pod, _))) = owner.and_then(|owner| Some((owner, self.pods.get_mut(owner.0)?))) else {
             let phase = bundle.pod().status.as_ref().and_then(|status| status.phase.as_deref());
-            let kept_by_last_child = self.unlisted == Some(true) && matches!(phase, Some("Succeeded" | "Failed"));
-            if kept_by_last_child || self.followed.contains_key(bundle.uid()) {
+            let has_ended = matches!(phase, Some("Succeeded" | "Failed"));
+            if !has_ended && self.finished.get(bundle.uid()) == Some(&true) {
+                self.hand_over(&as_ended(&bundle));
+            } else if (self.unlisted == Some(true) && has_ended) || self.followed.contains_key(bundle.uid()) {
                 self.hand_over(&bundle);
             }
             return Vec::new();
@@ -286,7 +299,12 @@ impl Pods {
             self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
         }
         if let Some((pod, _)) = self.pods.remove(id) {
-            self.dismissed.remove(pod.envelope.bundle.uid());
+            let uid = pod.envelope.bundle.uid();
+            self.dismissed.remove(uid);
+            if self.followed.contains_key(uid) {
+                self.finished.insert(uid.clone(), false);
+                _ = checkpoint.save_finished(uid, true).inspect_err(|error| warn!("{error}"));
+            }
             self.volumes.unlink(&pod.volumes);
         }
         if let Err(error) = checkpoint.save_pod(id, None) {
@@ -335,6 +353,14 @@ impl Pods {
     pub(super) fn redactor(&self, id: &TaskId) -> Option<&Redactor> {
         self.pods.get(id).map(|(_, redactor)| redactor)
     }
+}
+
+/// For a pod whose end the API server has not stored. A new kubelet then keeps its logs, starts nothing, and leaves the
+/// real phase to the scheduler.
+fn as_ended(bundle: &Bundle) -> Bundle {
+    let mut pod = Pod::clone(bundle.pod());
+    pod.status.get_or_insert_default().phase = Some("Failed".to_owned());
+    Bundle::new(bundle.uid().clone(), pod, <_>::default())
 }
 
 /// The live task of one of the API server's pods.

@@ -155,3 +155,21 @@ fn a_valid_pod_is_expected_until_its_bind_or_the_end_of_its_task() {
         assert_eq!(node.told(), [removal]);
     }
 }
+
+#[test]
+fn a_new_child_keeps_a_finished_pod_whose_end_was_never_stored_and_does_not_run_it() {
+    let root = tempfile::tempdir().unwrap();
+    let (checkpoint, mut first) = (Checkpoint::open(root.path()).unwrap().0, Node::launched());
+    first.pods.recover_finished(&checkpoint);
+    let running = || version(bound_to(TASK), "Running");
+    first.hear(Update::Upsert(running()));
+    first.pods.release(&TASK.into(), &checkpoint);
+
+    let mut next = Node::new(true).pods;
+    next.recover_finished(&checkpoint);
+    next.follow(Update::Snapshot(vec![running()]), &BTreeMap::new(), &checkpoint);
+    let Some((_, Update::Snapshot(kept))) = next.updates.pop_back() else { panic!("no snapshot") };
+    assert_eq!(json!(kept[0].pod().status)["phase"], "Failed");
+    next.follow(Update::Snapshot(vec![]), &BTreeMap::new(), &checkpoint);
+    assert!(checkpoint.finished().is_empty() && !next.may_have_api_pods());
+}
