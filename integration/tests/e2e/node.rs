@@ -3,12 +3,12 @@
 use mesolet_integration::{ControlPlane, Kubelet, Machine, NODE_IP, Runtime, pod, wait_for};
 use serde_json::{Value, json};
 
-fn join<'m>(machine: &'m Machine, plane: &ControlPlane<'_>, flags: &[&str]) -> Kubelet<'m> {
+pub(crate) fn join<'m>(machine: &'m Machine, plane: &ControlPlane<'_>, flags: &[&str]) -> Kubelet<'m> {
     let kubeconfig = plane.kubeconfig_for("system:node:node1", Some("system:nodes"));
     machine.start_kubelet_with(|command| _ = command.arg("--kubeconfig").arg(kubeconfig).args(flags))
 }
 
-fn bound(name: &str, mut spec: Value) -> Value {
+pub(crate) fn bound(name: &str, mut spec: Value) -> Value {
     (spec["nodeName"], spec["automountServiceAccountToken"]) = (json!("node1"), json!(false));
     pod(name, spec)
 }

@@ -1,6 +1,7 @@
 //! No pod is known to crash the executor, and it has no switch for that. So the agent, and with it every executor, gets
 //! a seccomp filter under which one system call is fatal: a call that only a volume in memory leads to.
 
+use mesolet_contract::TaskId;
 use mesolet_integration::{Machine, Mesos, Runtime, Signal};
 use mesolet_proto::v1::TaskState::{TaskFailed, TaskFinished, TaskRunning, TaskStarting};
 use nix::libc;
@@ -8,13 +9,26 @@ use serde_json::{Value, json};
 
 use crate::executor::framework::Framework;
 use crate::executor::{root, running, supervisor};
+use crate::node;
 
-fn start_mesos_that_crashes_at(machine: &Machine, call: libc::c_long) -> Mesos<'_> {
+pub(crate) const AT_START: libc::c_long = libc::SYS_mount;
+const AT_REMOVAL: libc::c_long = libc::SYS_umount2;
+
+pub(crate) fn start_mesos_that_crashes_at(machine: &Machine, call: libc::c_long) -> Mesos<'_> {
+    start_filtered_mesos(machine, call, libc::SECCOMP_RET_TRAP, 0)
+}
+
+/// The call waits for the answer of a listener, whose descriptor stays open and is never read.
+fn start_mesos_that_hangs_at(machine: &Machine, call: libc::c_long) -> Mesos<'_> {
+    start_filtered_mesos(machine, call, libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)
+}
+
+fn start_filtered_mesos(machine: &Machine, call: libc::c_long, action: u32, flags: libc::c_ulong) -> Mesos<'_> {
     let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, call as u32, 1),
-        step(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_TRAP, 0),
+        step(libc::BPF_RET | libc::BPF_K, action, 0),
         step(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_ALLOW, 0),
     ];
     // The filter holds only for this thread and what it starts.
@@ -22,8 +36,9 @@ fn start_mesos_that_crashes_at(machine: &Machine, call: libc::c_long) -> Mesos<'
         let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
         #[allow(unsafe_code)]
         // SAFETY: the kernel copies the filter, which outlives the call.
-        let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const filter) };
-        assert_eq!(result, 0, "cannot set a seccomp filter: {}", std::io::Error::last_os_error());
+        let result =
+            unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const filter) };
+        assert!(result >= 0, "cannot set a seccomp filter: {}", std::io::Error::last_os_error());
         machine.start_mesos(&[])
     };
     std::thread::scope(|scope| scope.spawn(start).join()).unwrap()
@@ -37,28 +52,67 @@ fn with_volume_in_memory(script: &str) -> Value {
     })
 }
 
-#[test]
-fn pods_whose_start_crashes_the_child_fail_alone_however_many_crashes_they_add_up_to() {
-    let machine = Machine::start(Runtime::Docker);
-    let mesos = start_mesos_that_crashes_at(&machine, libc::SYS_mount);
-    let mut framework = Framework::new(&machine, &mesos, &[]);
-    let steady = framework.launch("steady", json!({"containers": [{}]}));
-    framework.wait_for(&steady, TaskRunning);
-    let containers = running(&machine, "steady");
+/// Together they cause as many crashes as make a loop.
+pub(crate) fn fail_three_pods_alone(machine: &Machine, framework: &mut Framework<'_>, steady: &TaskId, cause: &str) {
+    let containers = running(machine, "steady");
     for name in ["first", "second", "third"] {
         let task = framework.launch(name, with_volume_in_memory("true"));
         let message = framework.wait_for(&task, TaskFailed).message;
-        assert!(message.ends_with("crashed 2 times while it handled this pod, at last with SIGSYS"), "{message}");
-        assert_eq!(running(&machine, "steady"), containers, "{message}");
-        assert!(!root(&machine).join(format!("pods/uid-{name}")).exists());
+        assert!(message.ends_with(&format!("2 times while it handled this pod, at last with {cause}")), "{message}");
+        assert_eq!(running(machine, "steady"), containers, "{message}");
+        assert!(!root(machine).join(format!("pods/uid-{name}")).exists());
     }
-    assert_eq!(framework.states(&steady), [TaskStarting, TaskRunning]);
+    assert_eq!(framework.states(steady), [TaskStarting, TaskRunning]);
+}
+
+#[test]
+fn pods_whose_start_crashes_the_child_fail_alone_however_many_crashes_they_add_up_to() {
+    let machine = Machine::start(Runtime::Docker);
+    let mesos = start_mesos_that_crashes_at(&machine, AT_START);
+    let mut framework = Framework::new(&machine, &mesos, &[]);
+    let steady = framework.launch("steady", json!({"containers": [{}]}));
+    framework.wait_for(&steady, TaskRunning);
+    fail_three_pods_alone(&machine, &mut framework, &steady, "SIGSYS");
+}
+
+#[test]
+#[ignore = "make test-bad-pods"]
+fn pods_whose_start_hangs_the_child_fail_alone() {
+    let machine = Machine::start(Runtime::Cri);
+    let mesos = start_mesos_that_hangs_at(&machine, AT_START);
+    let mut framework = Framework::new(&machine, &mesos, &["--hang-timeout=4s"]);
+    let steady = framework.launch("steady", json!({"containers": [{}]}));
+    framework.wait_for(&steady, TaskRunning);
+    fail_three_pods_alone(&machine, &mut framework, &steady, "a hang");
+}
+
+#[test]
+#[ignore = "make test-bad-pods"]
+fn an_api_server_shows_why_a_running_pod_was_set_aside_and_can_delete_it() {
+    let machine = Machine::start(Runtime::Cri);
+    let plane = machine.start_control_plane();
+    let kubelet = node::join(&machine, &plane, &[]);
+    plane.apply(node::bound("bad", json!({"terminationGracePeriodSeconds": 1, "containers": [{}]})));
+    let uid = plane.wait_for_condition("pod/bad", "Ready")["metadata"]["uid"].as_str().unwrap().to_owned();
+    drop(kubelet);
+    let history = json!({"times": vec![jiff::Timestamp::now(); 2], "cause": "SIGSEGV"});
+    std::fs::write("/var/lib/kubelet/crashes.json", json!({"version": 1, "pods": {uid: history}}).to_string()).unwrap();
+
+    let _kubelet = node::join(&machine, &plane, &[]);
+    let status = &plane.wait_for_field("pod/bad", "/status/phase", "Failed")["status"];
+    assert_eq!(
+        (&status["reason"], &status["containerStatuses"][0]["ready"]),
+        (&json!("KubeletCrashed"), &json!(false))
+    );
+    assert_eq!(machine.containers(), []);
+    plane.kubectl(&["delete", "pod/bad", "--wait=false"]);
+    plane.wait_until_gone("pod/bad");
 }
 
 #[test]
 fn a_pod_whose_removal_crashes_fails_alone_and_does_not_stop_the_next_executor() {
     let machine = Machine::start(Runtime::Docker);
-    let mesos = start_mesos_that_crashes_at(&machine, libc::SYS_umount2);
+    let mesos = start_mesos_that_crashes_at(&machine, AT_REMOVAL);
     let mut framework = Framework::new(&machine, &mesos, &[]);
     let steady = framework.launch("steady", with_volume_in_memory("exec sleep 3600"));
     framework.wait_for(&steady, TaskRunning);

@@ -4,7 +4,7 @@
 //! - `crashes`: pods whose handling crashes the executor.
 
 mod client;
-mod crashes;
+pub(crate) mod crashes;
 mod pods;
 mod share;
 

@@ -1,11 +1,14 @@
 //! A scheduler that does only what a test tells it to.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mesolet_contract::output::{self, Entry, Reader};
-use mesolet_contract::{Answer, ExecutorSpec, Program, Progress, Request, Secrets, TaskId, task_info};
+use mesolet_contract::{
+    Answer, ExecutorSpec, KubeletSettings, Origin, Program, Progress, Release, Request, Secrets, TaskId, digest,
+    task_info,
+};
 use mesolet_integration::{Machine, Mesos, wait_for};
 use mesolet_proto::client::{Auth, Notice, SchedulerClient, Settings};
 use mesolet_proto::resources::parse_resources;
@@ -148,10 +151,35 @@ impl<'m> Framework<'m> {
         })
     }
 
-    pub(crate) fn ask(&mut self, task: &TaskId, request: &Request) -> Answer {
+    /// For the next executor.
+    pub(crate) fn use_program(&mut self, path: &Path) {
+        self.spec.program = Program::Installed(path.display().to_string());
+    }
+
+    /// Returns once the executor of `task` has a child of this program.
+    pub(crate) fn upgrade(&mut self, task: &TaskId, program: &Path) {
+        let release = Release {
+            origin: Origin::Path(program.display().to_string()),
+            sha256: vec![digest::sha256(fs::File::open(program).unwrap()).unwrap()],
+            args: self.spec.args.clone(),
+            settings: KubeletSettings { generation: 1, ..<_>::default() },
+            patience_seconds: 600,
+        };
+        self.tell(task, &Request::Upgrade { release, begin: true });
+        wait_for("the upgrade", || {
+            self.listen();
+            fs::read_to_string(self.sandbox(task).join("stderr")).unwrap().contains("the new child has come up")
+        });
+    }
+
+    fn tell(&mut self, task: &TaskId, request: &Request) {
         let agent_id = self.statuses(task).next().unwrap().agent_id.clone().unwrap();
         let executor_id = self.executor.as_ref().unwrap().executor_id.clone();
         self.client.send(call::Message { agent_id, executor_id, data: request.encode(Secrets::Send).unwrap() });
+    }
+
+    pub(crate) fn ask(&mut self, task: &TaskId, request: &Request) -> Answer {
+        self.tell(task, request);
         wait_for("an answer", || {
             self.listen();
             self.answers.pop().filter(|answer| answer.settles(request))

@@ -7,6 +7,7 @@
 //! | `kubelet` | A standalone kubelet. |
 
 mod cluster;
+mod crashes;
 mod files;
 mod kubelet;
 
