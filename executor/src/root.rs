@@ -143,6 +143,14 @@ mod tests {
     }
 
     #[test]
+    fn another_kubelets_directory_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir_all(dir.path().join("pods/u/plugins")).unwrap();
+        let options = Options { temporary_root: false, ..temporary(dir.path()) };
+        assert!(claim(&options, Path::new("/sandbox")).unwrap_err().starts_with("another kubelet uses"));
+    }
+
+    #[test]
     fn what_only_shares_a_name_with_the_executors_files_is_not_removed() {
         for (name, temporary_root) in [("temporary", true), ("executor", false), ("provided", false)] {
             let dir = tempfile::tempdir().unwrap();

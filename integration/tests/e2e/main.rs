@@ -32,4 +32,5 @@ mod scheduler;
 mod security;
 mod server;
 mod sources;
+mod volumes;
 mod watching;

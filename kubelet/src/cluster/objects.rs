@@ -12,6 +12,7 @@ use kube::{Api, Resource};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::PodExt;
+use mesolet_pod::selector::NodeAffinity;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
@@ -50,6 +51,21 @@ impl ApiObjects {
     fn watched_services(&self) -> &Watched<api::Service> {
         let all = || Api::all(self.cluster.client.clone());
         self.cluster.services.get_or_init(|| Watched::start(all(), "spec.clusterIP!=None"))
+    }
+
+    /// A pod may name its node itself, and the volume's path there would be some other directory. A Mesos volume needs
+    /// no check, since it comes with the pod's task.
+    async fn check_node_affinity(&self, volume: &api::PersistentVolume) -> Result<(), String> {
+        let spec = volume.spec.as_ref().filter(|spec| spec.csi.is_none());
+        let Some(required) = spec.and_then(|spec| spec.node_affinity.as_ref()?.required.as_ref()) else {
+            return Ok(());
+        };
+        let name = self.pod.pod_spec().node_name.as_deref().unwrap_or_default();
+        let node = Api::<api::Node>::all(self.cluster.client.clone()).get(name).await;
+        let labels =
+            node.map_err(|error| format!("cannot read the Node's labels: {}", explain(&error)))?.metadata.labels;
+        let matches = NodeAffinity::new(Some(required)).matches(name, &labels.unwrap_or_default());
+        matches.then_some(()).ok_or_else(|| "NodeAffinity check failed: no matching NodeSelectorTerms".to_owned())
     }
 
     /// A node may watch such objects only one by one, by name.
@@ -109,6 +125,7 @@ impl Objects for ApiObjects {
         if owner != claim.metadata.uid.as_ref() {
             return Err(format!("the volume of PVC {name} is bound to another claim"));
         }
+        self.check_node_affinity(&volume).await?;
         let found = Claim { claim: Arc::new(claim), volume: Arc::new(volume) };
         lock(&self.claims).insert(name.to_owned(), found.clone());
         Ok(found)

@@ -19,8 +19,8 @@ impl Planner {
             return;
         }
         self.stop_outdated(step);
-        if self.must_prepare && self.preparing.begin(step) {
-            self.must_prepare = false;
+        if (self.must_prepare || self.must_refresh) && self.preparing.begin(step) {
+            (self.must_prepare, self.must_refresh) = (false, false);
             step.act(Action::Prepare);
         }
         if !self.prepared {

@@ -54,6 +54,10 @@ impl Planner {
                 self.prepared |= worked;
                 self.must_prepare |= !worked;
             }
+            Input::RefreshFailed => {
+                self.preparing.end(false, Pace::PATIENT, now);
+                (self.prepared, self.must_refresh) = (true, true);
+            }
             Input::SandboxRan(result) => {
                 self.running_sandbox.end(result.is_ok(), Pace::PATIENT, now);
                 match result {

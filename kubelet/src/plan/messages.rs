@@ -39,6 +39,8 @@ pub(crate) enum Input {
     // The answers to actions.
     Listed(Option<Vec<Sighting>>),
     Prepared(bool),
+    /// Every volume can be used, but some could not be brought up to date.
+    RefreshFailed,
     SandboxRan(Result<Sighting, String>),
     /// Nothing was made.
     SandboxCalledOff,

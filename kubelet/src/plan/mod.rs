@@ -74,6 +74,8 @@ pub(crate) struct Planner {
     prepared: bool,
     /// Whether they must be made, or brought up to date.
     must_prepare: bool,
+    /// As `must_prepare`, but no container waits for it.
+    must_refresh: bool,
     preparing: Effort,
 
     sandboxes: BTreeMap<SandboxId, Sandbox>,
@@ -154,6 +156,7 @@ impl Planner {
             listing: Effort::default(),
             prepared: false,
             must_prepare: true,
+            must_refresh: false,
             preparing: Effort::default(),
             sandboxes: BTreeMap::new(),
             next_sandbox_attempt: 0,

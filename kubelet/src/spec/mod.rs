@@ -110,6 +110,8 @@ pub(crate) async fn container(
     let expand_all = |words: &Option<Vec<String>>| {
         words.iter().flatten().map(|word| expand(word, |name| env.get(name))).collect::<Result<_, _>>()
     };
+    let mut security = security::of(context, container, image)?;
+    security.supplemental_groups.extend(volumes.values().filter_map(|volume| volume.group));
     Ok(ContainerSpec {
         name: container.name.clone(),
         attempt,
@@ -122,7 +124,7 @@ pub(crate) async fn container(
         stdin_once: container.stdin_once == Some(true),
         tty: container.tty == Some(true),
         pid: pid_namespace(context.pod),
-        security: security::of(context, container, image)?,
+        security,
         mounts: mounts::of(context, container, attempt, &env, volumes).await?,
         env: env.into_pairs(),
         ..Default::default()

@@ -1,7 +1,7 @@
 //! What is mounted in a container.
 
 use std::fs::{self, Permissions};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use mesolet_runtime::{Mount, Propagation};
 
 use super::env::Environment;
 use super::{PodContext, expand, hosts};
-use crate::volumes::{Mounted, SubPath};
+use crate::volumes::{Mounted, SubPath, blocking, clean_path};
 
 const HOSTS: &str = "/etc/hosts";
 
@@ -27,7 +27,7 @@ pub(super) async fn of(
         let volume = volumes.get(&mount.name).ok_or_else(|| {
             format!("cannot find volume {:?} to mount into container {:?}", mount.name, container.name)
         })?;
-        let container_path = clean(&mount.mount_path);
+        let container_path = clean_path(&mount.mount_path);
         let host_path = match sub_path(mount, env)? {
             None => {
                 outers.push((container_path.clone(), volume));
@@ -62,11 +62,14 @@ pub(super) async fn of(
     let is_free = |mounts: &[Mount], path: &str| mounts.iter().all(|mount| mount.container_path != path);
     if is_free(&mounts, HOSTS) && !context.pod_ips.is_empty() {
         let text = hosts::file(context).map_err(|error| format!("reading the node's {HOSTS}: {error}"))?;
-        mounts.push(own_file(pod_dir.join("etc-hosts"), &text, 0o644, HOSTS.to_owned())?);
+        mounts.push(own_file(pod_dir.join("etc-hosts"), text, 0o644, HOSTS.to_owned()).await?);
     }
-    if let Some(path) = container.termination_message_path.as_deref().map(clean).filter(|path| is_free(&mounts, path)) {
+    if let Some(path) =
+        container.termination_message_path.as_deref().map(clean_path).filter(|path| is_free(&mounts, path))
+    {
         // The container may run as any user.
-        mounts.push(own_file(context.node.termination_log(context.uid, &container.name, attempt), "", 0o666, path)?);
+        let log = context.node.termination_log(context.uid, &container.name, attempt);
+        mounts.push(own_file(log, String::new(), 0o666, path).await?);
     }
     Ok(mounts)
 }
@@ -82,29 +85,24 @@ fn sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, S
     if missing.is_empty() { Ok(Some(path.into())) } else { Err(format!("missing value for {}", missing.join(", "))) }
 }
 
-/// Absolute, and with no `.` or `..`.
-fn clean(path: &str) -> String {
-    let mut parts = Vec::new();
-    for part in path.split('/') {
-        match part {
-            "" | "." => {}
-            ".." => _ = parts.pop(),
-            part => parts.push(part),
+/// Written in place, and only if it differs: running containers have this very file mounted. They may have made it
+/// huge, and truncating it slow.
+async fn own_file(host_path: PathBuf, text: String, mode: u32, container_path: String) -> Result<Mount, String> {
+    let path = host_path.clone();
+    let write = move || {
+        if !holds(&path, &text).unwrap_or(false) {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::write(&path, text)?;
         }
-    }
-    format!("/{}", parts.join("/"))
+        fs::set_permissions(&path, Permissions::from_mode(mode))
+    };
+    blocking(write).await.map_err(|error| format!("{}: {error}", host_path.display()))?;
+    Ok(Mount { host_path, container_path, ..Default::default() })
 }
 
-/// Written in place, and only if it differs: running containers have this very file mounted.
-fn own_file(host_path: PathBuf, text: &str, mode: u32, container_path: String) -> Result<Mount, String> {
-    let write = || {
-        let same_length = fs::metadata(&host_path).is_ok_and(|found| found.len() == text.len() as u64);
-        if !same_length || fs::read(&host_path)? != text.as_bytes() {
-            host_path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::write(&host_path, text)?;
-        }
-        fs::set_permissions(&host_path, Permissions::from_mode(mode))
-    };
-    write().map_err(|error: io::Error| format!("{}: {error}", host_path.display()))?;
-    Ok(Mount { host_path, container_path, ..Default::default() })
+/// It reads no more than it must, since the file may grow at any moment.
+fn holds(path: &Path, text: &str) -> io::Result<bool> {
+    let mut found = Vec::new();
+    fs::File::open(path)?.take(text.len() as u64 + 1).read_to_end(&mut found)?;
+    Ok(found == text.as_bytes())
 }

@@ -4,13 +4,14 @@
 //! so renaming one link changes them all.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use mesolet_daemon::{tree, unless_absent};
+
+use super::nested;
 
 const DATA: &str = "..data";
 
@@ -33,52 +34,91 @@ pub(super) fn relative(path: &str) -> Result<PathBuf, String> {
     Err(format!("invalid path {path:?}: it must be relative, and neither contain nor start with '..'"))
 }
 
+/// What containers have mounted in and from the volume, which a change must not take from them.
+#[derive(Default)]
+pub(super) struct InUse {
+    pub(super) mount_points: BTreeSet<PathBuf>,
+    /// The inodes of the directories that are mounted as sub-paths.
+    pub(super) sub_paths: BTreeSet<u64>,
+}
+
 /// With a `group`, everything belongs to it and is readable by it.
-pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>) -> io::Result<()> {
+pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>, in_use: &InUse) -> io::Result<()> {
     if group.is_some() {
         files.values_mut().for_each(|file| file.mode |= 0o440);
     }
-    let link = |target: &Path, path: &Path| symlink(target, path).and_then(|()| lchown(path, None, group));
-    let mut current = fs::read_link(dir.join(DATA)).ok().filter(|current| holds(&dir.join(current), &files));
-    if current.is_none() {
-        let generation = jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%9f").to_string();
+    if !holds(&dir.join(DATA), &files, &in_use.mount_points) {
+        let generation = PathBuf::from(jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%9f").to_string());
         if let Err(error) = fill(&dir.join(&generation), &files, group) {
             _ = tree::remove(&dir.join(&generation));
             return Err(error);
         }
+        // The inner of two first, while its path still leads to it.
+        for point in in_use.mount_points.iter().rev() {
+            if let Err(error) = nested::carry_over(dir, point, &generation) {
+                tracing::warn!("what is mounted at {} is lost: {error}", dir.join(point).display());
+            }
+        }
         let next = dir.join("..data_tmp");
         unless_absent(fs::remove_file(&next))?;
-        link(Path::new(&generation), &next)?;
+        link(&generation, &next, group)?;
         fs::rename(&next, dir.join(DATA))?;
-        current = Some(generation.into());
     }
-    let mut unlinked: BTreeSet<_> = files.keys().filter_map(|path| path.iter().next()).collect();
+    link_names(dir, group)?;
+    remove_outdated(dir, &in_use.sub_paths)
+}
+
+/// Links each top-level name of the current generation. It fails if there is no such generation.
+pub(super) fn link_names(dir: &Path, group: Option<u32>) -> io::Result<()> {
+    for entry in fs::read_dir(dir.join(DATA))? {
+        let name = entry?.file_name();
+        if dir.join(&name).symlink_metadata().is_err() {
+            link(&Path::new(DATA).join(&name), &dir.join(&name), group)?;
+        }
+    }
+    Ok(())
+}
+
+fn link(target: &Path, path: &Path, group: Option<u32>) -> io::Result<()> {
+    symlink(target, path).and_then(|()| lchown(path, None, group))
+}
+
+fn remove_outdated(dir: &Path, sub_paths: &BTreeSet<u64>) -> io::Result<()> {
+    let current = fs::read_link(dir.join(DATA))?;
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
-        let name = entry.file_name();
-        if name == DATA || Some(Path::new(&name)) == current.as_deref() || unlinked.remove(name.as_os_str()) {
-            continue;
-        }
-        // What is neither a link nor an old generation is the mount point of another volume.
-        if entry.file_type()?.is_symlink() || name.as_encoded_bytes().starts_with(b"..") {
-            tree::remove(&entry.path())?;
+        let (name, path) = (entry.file_name(), entry.path());
+        let is_outdated = if entry.file_type()?.is_symlink() {
+            !path.exists()
+        } else {
+            // What is neither a link nor a generation is the mount point of another volume.
+            name.as_encoded_bytes().starts_with(b"..") && name != current && !contains_any(&path, sub_paths)
+        };
+        if is_outdated {
+            tree::remove(&path)?;
         }
     }
-    unlinked.into_iter().try_for_each(|name: &OsStr| link(&Path::new(DATA).join(name), &dir.join(name)))
+    Ok(())
 }
 
-fn holds(generation: &Path, files: &Files) -> bool {
+fn contains_any(generation: &Path, inodes: &BTreeSet<u64>) -> bool {
+    let mut found = false;
+    _ = tree::walk(generation, &|| inodes.is_empty(), |_, file| found |= inodes.contains(&file.ino()));
+    found
+}
+
+fn holds(generation: &Path, files: &Files, mount_points: &BTreeSet<PathBuf>) -> bool {
+    let is_file = |path: &Path| fs::symlink_metadata(generation.join(path)).is_ok_and(|found| found.is_file());
     let same = |(path, file): (&PathBuf, &File)| {
         let path = generation.join(path);
-        fs::metadata(&path).is_ok_and(|found| found.permissions().mode() & 0o777 == file.mode)
+        fs::symlink_metadata(&path).is_ok_and(|found| found.is_file() && found.mode() & 0o777 == file.mode)
             && fs::read(&path).is_ok_and(|bytes| bytes == file.bytes)
     };
-    count_files(generation).is_ok_and(|count| count == files.len()) && files.iter().all(same)
-}
-
-fn count_files(dir: &Path) -> io::Result<usize> {
-    let count = |entry: fs::DirEntry| if entry.file_type()?.is_dir() { count_files(&entry.path()) } else { Ok(1) };
-    fs::read_dir(dir)?.map(|entry| count(entry?)).sum()
+    let others = mount_points.iter().filter(|point| !files.contains_key(*point) && is_file(point)).count();
+    let mut count = 0;
+    tree::walk(generation, &|| false, |_, found| count += usize::from(!found.is_dir())).is_ok()
+        && count == files.len() + others
+        && files.iter().all(same)
 }
 
 fn fill(generation: &Path, files: &Files, group: Option<u32>) -> io::Result<()> {
@@ -104,10 +144,14 @@ mod tests {
     use super::*;
 
     fn put(dir: &Path, files: &[(&str, &str)]) -> io::Result<PathBuf> {
+        put_with(dir, files, &InUse::default())
+    }
+
+    fn put_with(dir: &Path, files: &[(&str, &str)], in_use: &InUse) -> io::Result<PathBuf> {
         let file = |(path, text): &(&str, &str)| {
             (relative(path).unwrap(), File { bytes: text.as_bytes().into(), mode: 0o640, owner: None })
         };
-        write(dir, files.iter().map(file).collect(), None)?;
+        write(dir, files.iter().map(file).collect(), None, in_use)?;
         fs::read_link(dir.join(DATA))
     }
 
@@ -124,6 +168,30 @@ mod tests {
         fs::create_dir(dir.path().join("mount-point")).unwrap();
         let second = put(dir.path(), &[("a", "1")]).unwrap();
         assert_eq!(names(dir.path()), [second, DATA.into(), "a".into(), "mount-point".into()].into());
+    }
+
+    #[test]
+    fn a_mount_point_is_the_same_file_in_every_generation_and_shows_the_current_contents() {
+        let temporary = tempfile::tempdir().unwrap();
+        let dir = temporary.path();
+        let points = ["key", "sub/file", "sub/dir", "covered", "covered/inner"].map(PathBuf::from);
+        let in_use = InUse { mount_points: points.clone().into(), ..InUse::default() };
+        let version = |text| [("key", text), ("sub/b", text), ("covered/c", text)];
+        let first = put_with(dir, &version("1"), &in_use).unwrap();
+        fs::create_dir(dir.join("sub/dir")).unwrap();
+        ["sub/file", "covered/inner"].iter().for_each(|file| fs::write(dir.join(file), "").unwrap());
+        // Held open, so that no new file can get the same inode.
+        let held = points.each_ref().map(|point| fs::File::open(dir.join(point)).unwrap());
+        let inodes = || points.each_ref().map(|point| fs::metadata(dir.join(point)).unwrap().ino());
+        assert_eq!(put_with(dir, &version("1"), &in_use).unwrap(), first);
+
+        let second = put_with(dir, &version("2"), &in_use).unwrap();
+        assert_eq!(version("").map(|(path, _)| fs::read_to_string(dir.join(path)).unwrap()), ["2"; 3]);
+        assert_eq!(put_with(dir, &version("2"), &in_use).unwrap(), second);
+        put_with(dir, &[], &in_use).unwrap();
+        assert_eq!(inodes(), held.each_ref().map(|file| file.metadata().unwrap().ino()));
+        assert!(!dir.join("sub/b").exists() && !dir.join("covered/c").exists() && !dir.join(second).exists());
+        assert_eq!(fs::read(dir.join("key")).unwrap(), b"");
     }
 
     #[test]

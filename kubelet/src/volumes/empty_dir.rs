@@ -35,7 +35,7 @@ impl Plugin for EmptyDir<'_> {
             Some(other) => return Err(io::Error::other(format!("unknown storage medium {other:?}"))),
         };
         make(context, &dir, medium)?;
-        Ok(Volume { path: dir, read_only: false, projected: false })
+        Ok(Volume::at(dir))
     }
 }
 

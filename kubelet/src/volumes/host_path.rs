@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
-use super::{Plugin, Volume, blocking};
+use super::{Plugin, Volume, blocking, record};
 use crate::spec::PodContext;
 
 pub(super) struct HostPath<'a>(pub(super) &'a HostPathVolumeSource);
@@ -19,9 +19,27 @@ impl Plugin for HostPath<'_> {
         "kubernetes.io~host-path"
     }
 
-    async fn set_up(&self, _: &PodContext<'_>, _: PathBuf) -> io::Result<Volume> {
-        let (path, kind) = (Path::new("/").join(&self.0.path), self.0.type_.clone().unwrap_or_default());
-        blocking(move || ensure(&path, &kind).map(|()| Volume { path, read_only: false, projected: false })).await
+    async fn set_up(&self, _: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume> {
+        let volume = self.check().await?;
+        if record::load(&dir).is_none() {
+            record::save(&dir, &volume);
+        }
+        Ok(volume)
+    }
+
+    fn recover(&self, _: &PodContext<'_>, dir: &Path) -> Option<Volume> {
+        record::load(dir).filter(|volume| volume.path == self.path())
+    }
+}
+
+impl HostPath<'_> {
+    fn path(&self) -> PathBuf {
+        Path::new("/").join(&self.0.path)
+    }
+
+    pub(super) async fn check(&self) -> io::Result<Volume> {
+        let (path, kind) = (self.path(), self.0.type_.clone().unwrap_or_default());
+        blocking(move || ensure(&path, &kind).map(|()| Volume::at(path))).await
     }
 }
 

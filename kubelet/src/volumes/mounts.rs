@@ -37,12 +37,57 @@ pub(super) fn bind(source: &Path, target: &Path) -> io::Result<()> {
     Ok(mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)?)
 }
 
+/// The options only add to those of the source's mount.
+pub(super) fn bind_with(source: &Path, target: &Path, options: &[String]) -> io::Result<()> {
+    let named = |error: io::Error| io::Error::other(format!("mounting {}: {error}", source.display()));
+    bind(source, target).map_err(named)?;
+    if options.is_empty() {
+        return Ok(());
+    }
+    let inherited = options_at(target)?.unwrap_or_default();
+    let flags: MsFlags = inherited.split(',').chain(options.iter().map(String::as_str)).filter_map(flags_of).collect();
+    mount(NONE, target, NONE, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | flags, NONE).map_err(|error| named(error.into()))
+}
+
+/// `None` for an option that a bind mount cannot have, such as those of a file system.
+pub(super) fn flags_of(option: &str) -> Option<MsFlags> {
+    Some(match option {
+        "ro" => MsFlags::MS_RDONLY,
+        "nosuid" => MsFlags::MS_NOSUID,
+        "nodev" => MsFlags::MS_NODEV,
+        "noexec" => MsFlags::MS_NOEXEC,
+        "noatime" => MsFlags::MS_NOATIME,
+        "nodiratime" => MsFlags::MS_NODIRATIME,
+        "relatime" => MsFlags::MS_RELATIME,
+        "strictatime" => MsFlags::MS_STRICTATIME,
+        "nosymfollow" => MsFlags::from_bits_retain(libc::MS_NOSYMFOLLOW),
+        "user" | "users" => MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC,
+        "owner" | "group" => MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+        "defaults" | "bind" | "rw" | "suid" | "dev" | "exec" | "atime" | "diratime" | "symfollow" => MsFlags::empty(),
+        _ => return None,
+    })
+}
+
+/// Those of the topmost mount at `dir`, if there is one.
+pub(super) fn options_at(dir: &Path) -> io::Result<Option<String>> {
+    let (table, dir) = (fs::read(TABLE)?, as_in_table(dir));
+    let found = mounts(&table).filter(|(point, _)| *point == dir).last();
+    Ok(found.map(|(_, options)| String::from_utf8_lossy(options).into_owned()))
+}
+
+/// The table has no links, and an operator may have made `pods` one.
+fn as_in_table(path: &Path) -> PathBuf {
+    let resolved = path.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(path.file_name()?)));
+    resolved.unwrap_or_else(|| path.to_owned())
+}
+
 /// Afterwards nothing is mounted at `dir` or below it.
 pub(super) fn unmount_below(dir: &Path) -> io::Result<()> {
-    let mut before = usize::MAX;
+    let (dir, mut before) = (as_in_table(dir), usize::MAX);
     loop {
         let table = fs::read(TABLE)?;
-        let mut points: Vec<_> = mount_points(&table).filter(|point| point.starts_with(dir)).collect();
+        let mut points: Vec<_> =
+            mounts(&table).map(|(point, _)| point).filter(|point| point.starts_with(&dir)).collect();
         if points.is_empty() {
             return Ok(());
         }
@@ -65,8 +110,12 @@ fn detach(point: &Path) -> io::Result<()> {
     }
 }
 
-fn mount_points(table: &[u8]) -> impl Iterator<Item = PathBuf> {
-    table.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b' ').nth(1)).map(unescape)
+/// Each mount point, with its options.
+fn mounts(table: &[u8]) -> impl Iterator<Item = (PathBuf, &[u8])> {
+    table.split(|&byte| byte == b'\n').filter_map(|line| {
+        let mut fields = line.split(|&byte| byte == b' ');
+        Some((unescape(fields.nth(1)?), fields.nth(1)?))
+    })
 }
 
 /// The kernel writes a space, tab, newline or backslash as three octal digits.
@@ -87,6 +136,9 @@ mod tests {
     #[test]
     fn mount_points_are_read_with_their_escapes() {
         let table = b"proc /proc proc rw 0 0\nt /my\\040pods/a\\134b tmpfs rw 0 0\n";
-        assert_eq!(mount_points(table).collect::<Vec<_>>(), [Path::new("/proc"), Path::new("/my pods/a\\b")]);
+        assert_eq!(
+            mounts(table).map(|(point, _)| point).collect::<Vec<_>>(),
+            [Path::new("/proc"), Path::new("/my pods/a\\b")]
+        );
     }
 }

@@ -1,15 +1,15 @@
 //! Volumes whose files the kubelet writes. A ConfigMap, Secret or downward API volume is a projection of one source.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::PodExt;
 
-use super::atomic::{self, File, Files};
+use super::atomic::{self, File, Files, InUse};
 use super::empty_dir::{self, Medium};
-use super::{Plugin, Volume, blocking, fs_group};
+use super::{Plugin, Volume, blocking, fs_group, nested, sub_path};
 use crate::objects::Kind;
 use crate::spec::{PodContext, downward};
 
@@ -133,9 +133,20 @@ impl Plugin for Projected<'_> {
     async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume> {
         let (files, group) = (self.files(context).await.map_err(io::Error::other)?, fs_group(context));
         empty_dir::make(context, &dir, self.medium)?;
+        let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let (pod_dir, mount_points) = (context.node.pod_dir(context.uid), nested::mount_points(context.pod, &name));
         blocking(move || {
-            atomic::write(&dir, files, group).map(|()| Volume { path: dir, read_only: true, projected: true })
+            let in_use = InUse { mount_points, sub_paths: sub_path::bound_directories(&pod_dir, &name) };
+            atomic::write(&dir, files, group, &in_use).map(|()| volume_at(dir))
         })
         .await
     }
+
+    fn recover(&self, context: &PodContext<'_>, dir: &Path) -> Option<Volume> {
+        atomic::link_names(dir, fs_group(context)).ok().map(|()| volume_at(dir.to_owned()))
+    }
+}
+
+fn volume_at(dir: PathBuf) -> Volume {
+    Volume { read_only: true, projected: true, ..Volume::at(dir) }
 }

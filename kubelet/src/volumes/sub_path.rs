@@ -3,10 +3,11 @@
 //! Containers can change the volume at any moment, and the runtime would follow any link that they put in the path. So
 //! the part is opened here one name at a time, following no link, and that open file is bound to a place of our own.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use mesolet_daemon::unless_absent;
@@ -41,7 +42,18 @@ impl SubPath<'_> {
     }
 }
 
+/// The inodes of the volume's directories that are mounted as sub-paths.
+pub(super) fn bound_directories(pod_dir: &Path, volume: &str) -> BTreeSet<u64> {
+    let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
+    let bound = entries(pod_dir.join(SUB_PATHS).join(volume)).flat_map(|container| entries(container.path()));
+    bound.filter_map(|target| target.metadata().ok()).filter(fs::Metadata::is_dir).map(|dir| dir.ino()).collect()
+}
+
 fn open_within(root: &Path, path: &Path) -> io::Result<File> {
+    // A `subPathExpr` can expand to a megabyte.
+    if path.as_os_str().len() >= libc::PATH_MAX as usize {
+        return Err(Errno::ENAMETOOLONG.into());
+    }
     let outside = || io::Error::other("it leads out of the volume");
     if !path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Err(outside());
@@ -84,7 +96,7 @@ fn make_dir(parent: &OwnedFd, name: &Path, mode: Mode) -> io::Result<OwnedFd> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{MetadataExt, symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 
@@ -104,5 +116,20 @@ mod tests {
             assert!(open_within(&root, Path::new(path)).is_err(), "{path}");
         }
         assert!(!dir.path().join("new").exists());
+    }
+
+    #[test]
+    fn loops_and_endless_paths_are_refused_and_pipes_and_sockets_are_not_opened() {
+        let dir = tempfile::tempdir().unwrap();
+        symlink("loop", dir.path().join("loop")).unwrap();
+        nix::unistd::mkfifo(&dir.path().join("pipe"), Mode::S_IRWXU).unwrap();
+        std::os::unix::net::UnixListener::bind(dir.path().join("socket")).unwrap();
+        for path in ["loop", "loop/x", "pipe/x", "socket/x", &"x/".repeat(3000)] {
+            assert!(open_within(dir.path(), Path::new(path)).is_err(), "{path}");
+        }
+        for name in ["pipe", "socket"] {
+            let opened = open_within(dir.path(), Path::new(name)).unwrap().metadata().unwrap();
+            assert_eq!(opened.ino(), fs::metadata(dir.path().join(name)).unwrap().ino());
+        }
     }
 }

@@ -35,23 +35,18 @@ impl Errand {
     }
 
     pub(super) async fn prepare(&self) -> Input {
-        match self.prepare_all().await {
-            Ok(prepared) => *lock(&self.prepared) = prepared,
-            Err(refusals) => {
-                refusals.into_iter().for_each(|refusal| self.events.warning(refusal.reason, refusal.message));
+        let cgroup_parent = match self.make_room().await {
+            Ok(name) => name,
+            Err(refusal) => {
+                self.events.warning(refusal.reason, refusal.message);
                 return Input::Prepared(false);
             }
-        }
-        Input::Prepared(true)
-    }
-
-    async fn prepare_all(&self) -> Result<Prepared, Vec<Refusal>> {
-        let cgroup_parent = self.make_room().await.map_err(|refusal| vec![refusal])?;
-        let not_mounted = |errors: Vec<String>| errors.into_iter().map(|e| Refusal::new("FailedMount", e)).collect();
-        Ok(Prepared {
-            cgroup_parent,
-            volumes: volumes::set_up(&self.context()).await.map_err::<Vec<_>, _>(not_mounted)?,
-        })
+        };
+        let (volumes, errors) = volumes::set_up(&self.context(), &self.stopping).await;
+        errors.iter().for_each(|error| self.events.warning("FailedMount", error));
+        let Some(volumes) = volumes else { return Input::Prepared(false) };
+        *lock(&self.prepared) = Prepared { cgroup_parent, volumes };
+        if errors.is_empty() { Input::Prepared(true) } else { Input::RefreshFailed }
     }
 
     /// All that a sandbox needs: the directories, and the cgroup, whose name it returns.

@@ -62,6 +62,11 @@ impl<'m> Framework<'m> {
         }
     }
 
+    /// The default one, which outlasts the executor.
+    pub(super) fn use_default_root(&mut self) {
+        self.spec.args.retain(|arg| !arg.starts_with("--root-dir=") && arg != "--temporary-root");
+    }
+
     /// Takes in what the master has said, and sends what is queued.
     fn listen(&mut self) {
         let subscribe = || {

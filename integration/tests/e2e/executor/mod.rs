@@ -5,6 +5,7 @@ mod cluster;
 pub(crate) mod framework;
 mod processes;
 mod protocol;
+mod root_dir;
 mod tasks;
 
 use std::path::PathBuf;

@@ -14,3 +14,5 @@ mod soak;
 mod stopping;
 mod trees;
 mod volumes;
+
+pub(crate) use trees::nest;

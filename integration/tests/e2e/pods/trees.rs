@@ -24,7 +24,7 @@ fn volume_of(site: &Site<'_>, pod: &str) -> PathBuf {
 }
 
 /// Returns the deepest directory. A shell in the pod would take minutes to do the same.
-fn nest(root: &Path, depth: usize) -> fs::File {
+pub(crate) fn nest(root: &Path, depth: usize) -> fs::File {
     let mut at = open(root, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).unwrap();
     for _ in 0..depth {
         mkdirat(&at, "d", Mode::S_IRWXU).unwrap();

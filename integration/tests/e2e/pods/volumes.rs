@@ -12,6 +12,7 @@ use super::site::{Site, object};
 
 on_both_runtimes!(
     written_volumes_have_their_modes_and_change_all_at_once,
+    mounts_in_and_from_a_projected_volume_outlast_its_changes,
     a_sub_path_stays_inside_its_volume,
     host_paths_are_checked_and_mounts_propagate_as_asked,
 );
@@ -87,6 +88,36 @@ fn written_volumes_have_their_modes_and_change_all_at_once(machine: &Machine) {
     site.wait_for_event("keyless", "volume \"v\" : configmap references non-existent config key: absent");
     site.remove("p");
     assert!(!pod_dir.exists());
+}
+
+fn mounts_in_and_from_a_projected_volume_outlast_its_changes(machine: &Machine) {
+    let item = |path: &str| json!({"key": "k", "path": path});
+    let part = |name: &str, part: &str, path: &str| json!({"name": name, "subPath": part, "mountPath": path});
+    let manifest = pod(
+        "p",
+        json!({
+            "volumes": [
+                {"name": "outer", "projected": {"sources": [{"configMap": {"name": "c", "items": [item("sub/k"), item("top")]}}]}},
+                {"name": "inner", "secret": {"secretName": "s"}},
+                {"name": "last", "configMap": {"name": "last"}},
+            ],
+            "containers": [{"volumeMounts": [
+                at("outer", "/v"), part("inner", "k", "/v/sub/file"), at("inner", "/v/sub/dir"), part("inner", "k", "/v/top"),
+                part("outer", "sub", "/part"), at("last", "/last"),
+            ]}],
+        }),
+    );
+    let site = Site::start(machine, &[]);
+    // Volumes are refreshed in order, so a change of the last shows that the others have had their turn.
+    for (outer, last) in [("old", "1"), ("old", "2"), ("new", "3"), ("newer", "4")] {
+        let objects = [("ConfigMap", "c", outer), ("Secret", "s", "inner"), ("ConfigMap", "last", last)];
+        site.run_with(manifest.clone(), &objects.map(|(kind, name, text)| object(kind, name, json!({"k": text}))));
+        wait_for("the refresh", || site.exec("p", "main", "cat /last/k") == last);
+        let shown =
+            site.exec("p", "main", "for f in /v/sub/k /v/sub/file /v/sub/dir/k /v/top /part/k; do cat $f; echo; done");
+        assert_eq!(shown, format!("{outer}\ninner\ninner\ninner\nold"));
+    }
+    site.expect_of("p", "main", json!({"restartCount": 0}));
 }
 
 fn a_sub_path_stays_inside_its_volume(machine: &Machine) {

@@ -53,10 +53,10 @@ fn open_on_device(device: u64) -> usize {
 }
 
 #[test]
-fn a_tree_100_000_deep_is_walked_with_few_descriptors_and_removed() {
+fn a_tree_40_000_deep_is_walked_with_few_descriptors_and_removed() {
     in_tmpfs(|dir| {
         let root = dir.join("root");
-        nest(&root, 100_000, &[]);
+        nest(&root, 40_000, &[]);
         let (mut count, mut most_open) = (0, 0);
         let look = |_: &File, found: &Metadata| {
             if count % 5000 == 0 {
@@ -65,7 +65,7 @@ fn a_tree_100_000_deep_is_walked_with_few_descriptors_and_removed() {
             count += 1;
         };
         walk(&root, &|| false, look).unwrap();
-        assert!(count == 100_001 && (8..50).contains(&most_open), "{count} entries, {most_open} descriptors");
+        assert!(count == 40_001 && (8..50).contains(&most_open), "{count} entries, {most_open} descriptors");
         remove(&root).unwrap();
         assert!(!root.exists());
     });

@@ -118,7 +118,10 @@ impl Cursor {
         let depth = self.current.depth + 1;
         let child = OpenDir { dir: Dir::new(dir)?, depth, name, offset: 0 };
         self.ancestors.push(std::mem::replace(&mut self.current, child));
-        self.ancestors.retain(|ancestor| stays_open(ancestor.depth, depth));
+        // No step puts more than one out of range.
+        if let Some(index) = self.ancestors.iter().rposition(|ancestor| !stays_open(ancestor.depth, depth)) {
+            self.ancestors.remove(index);
+        }
         Ok(())
     }
 

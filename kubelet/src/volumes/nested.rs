@@ -1,0 +1,69 @@
+//! Mounts that lie inside a volume whose files the kubelet replaces.
+//!
+//! A container's mount hangs on the very file that was at its path when the container started, and is lost if that
+//! file is removed. So the file is moved into each new generation, and the kernel moves the mount with it.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_daemon::{tree, unless_absent};
+use mesolet_pod::PodExt;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::clean_path;
+
+/// The paths within `volume` at which some container has another mount.
+pub(super) fn mount_points(pod: &Pod, volume: &str) -> BTreeSet<PathBuf> {
+    let ephemeral = mesolet_pod::ephemeral_containers(pod);
+    let mut points = BTreeSet::new();
+    for container in pod.all_containers().chain(ephemeral.iter().map(|(container, _)| container)) {
+        let mounts = container.volume_mounts.as_deref().unwrap_or_default();
+        let paths = mounts.iter().map(|mount| mount.mount_path.as_str());
+        let paths = paths.chain(container.termination_message_path.as_deref()).chain(["/etc/hosts"]);
+        let paths = Vec::from_iter(paths.map(|path| PathBuf::from(clean_path(path))));
+        for outer in mounts.iter().filter(|mount| mount.name == volume && mount.sub_path.is_none()) {
+            let outer = clean_path(&outer.mount_path);
+            points.extend(paths.iter().filter_map(|inner| inner.strip_prefix(&outer).ok()).map(Path::to_owned));
+        }
+    }
+    points.remove(Path::new(""));
+    points
+}
+
+/// Moves the mount point into `generation`, which is filled but not yet current. Other containers may see the same
+/// path with nothing mounted on it, so it gets the contents that the new generation has there.
+pub(super) fn carry_over(dir: &Path, point: &Path, generation: &Path) -> io::Result<()> {
+    let dir = dir.canonicalize()?;
+    let Ok(old) = dir.join(point).canonicalize() else { return Ok(()) };
+    // One that is in no generation is never removed.
+    let Some(within) = old.strip_prefix(&dir).ok().filter(|it| it.as_os_str().as_encoded_bytes().starts_with(b".."))
+    else {
+        return Ok(());
+    };
+    let new = dir.join(generation).join(point);
+    if old.is_dir() {
+        fs::read_dir(&old)?.try_for_each(|entry| tree::remove(&entry?.path()))?;
+        for entry in unless_absent(fs::read_dir(&new))?.into_iter().flatten() {
+            let entry = entry?;
+            fs::rename(entry.path(), old.join(entry.file_name()))?;
+        }
+    } else {
+        let contents = unless_absent(fs::read(&new))?.unwrap_or_default();
+        if fs::read(&old)? != contents {
+            fs::write(&old, contents)?;
+        }
+        if let Ok(wanted) = fs::metadata(&new) {
+            fs::set_permissions(&old, wanted.permissions())?;
+        }
+    }
+    tree::remove(&new)?;
+    new.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // A link takes its old place in the same step, so its path leads to it at every moment.
+    let up = PathBuf::from("../".repeat(within.iter().count() - 1));
+    symlink(up.join(generation).join(point), &new)?;
+    renameat_with(CWD, &old, CWD, &new, RenameFlags::EXCHANGE)
+        .or_else(|_| fs::remove_file(&new).and_then(|()| fs::rename(&old, &new)))
+}

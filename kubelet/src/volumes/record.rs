@@ -1,0 +1,79 @@
+//! `NAME.json` beside a volume's directory: what setting it up gave, for a restarted kubelet that cannot do so again.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use mesolet_daemon::atomic_file;
+use serde::{Deserialize, Serialize};
+
+use super::{Volume, mounts};
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Stored {
+    version: u32,
+    /// After a reboot the volume's disk may be missing, so it must be checked again.
+    boot_id: String,
+    path: PathBuf,
+    read_only: bool,
+    group: Option<i64>,
+}
+
+/// Volume names have no dots.
+fn path(dir: &Path) -> PathBuf {
+    dir.with_extension("json")
+}
+
+fn boot_id() -> io::Result<String> {
+    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}
+
+/// A failure is only logged: the volume works without its record.
+pub(super) fn save(dir: &Path, volume: &Volume) {
+    let write = || {
+        let Volume { read_only, group, .. } = *volume;
+        let stored = Stored { version: VERSION, boot_id: boot_id()?, path: volume.path.clone(), read_only, group };
+        dir.parent().map_or(Ok(()), fs::create_dir_all)?;
+        atomic_file::write_unsynced(&path(dir), &serde_json::to_vec(&stored)?, 0o600)
+    };
+    if let Err(error) = write() {
+        tracing::warn!("cannot record the volume {}: {error}", dir.display());
+    }
+}
+
+/// `None` unless the volume is still as it was set up.
+pub(super) fn load(dir: &Path) -> Option<Volume> {
+    let stored: Stored = serde_json::from_slice(&fs::read(path(dir)).ok()?).ok()?;
+    let is_current = stored.version == VERSION && stored.boot_id == boot_id().ok()?;
+    let is_there = stored.path != dir || mounts::options_at(dir).ok()?.is_some();
+    let volume = Volume { read_only: stored.read_only, group: stored.group, ..Volume::at(stored.path) };
+    (is_current && is_there).then_some(volume)
+}
+
+/// Whether or not it still holds.
+pub(super) fn exists(dir: &Path) -> bool {
+    path(dir).exists()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn version_1_holds_until_a_reboot_or_the_loss_of_its_mount() {
+        let parent = tempfile::tempdir().unwrap();
+        let dir = parent.path().join("v");
+        let load_with = |boot: &str, volume: &Path| {
+            let stored = json!({"version": 1, "bootId": boot, "path": volume, "readOnly": true, "group": 7});
+            fs::write(parent.path().join("v.json"), stored.to_string()).unwrap();
+            load(&dir).map(|volume| (volume.path, volume.read_only, volume.group))
+        };
+        let (boot, disk) = (boot_id().unwrap(), Path::new("/mnt/disk"));
+        assert_eq!(load_with(&boot, disk), Some((disk.to_owned(), true, Some(7))));
+        assert_eq!([load_with("earlier", disk), load_with(&boot, &dir)], [None, None]);
+    }
+}
