@@ -49,7 +49,7 @@ spec:
       hostNetwork: true
       containers:
         - name: scheduler
-          image: localhost/mesolet:0.1.0
+          image: localhost/mesolet:0.2.0
           args: [scheduler, --settings, /etc/mesolet/scheduler.yaml]
           ports: [{name: operator, containerPort: 10251}]
           # Not /readyz, which a standby fails.
