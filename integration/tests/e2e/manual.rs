@@ -74,7 +74,8 @@ fn getting_started() {
 #[test]
 fn every_link_leads_to_a_file_and_its_heading() {
     let docs = fs::read_dir(sources().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = docs.filter(|path| path.extension().is_some_and(|it| it == "md")).chain([sources().join("README.md")]);
+    let docs = docs.filter(|path| path.extension().is_some_and(|it| it == "md"));
+    let pages = docs.chain(["README.md", "CHANGELOG.md"].map(|name| sources().join(name)));
     let anchor = |heading: &str| {
         let kept = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
         kept.replace(|it: char| !it.is_alphanumeric() && it != '-' && it != '_', "")
