@@ -97,9 +97,9 @@ pub(crate) struct Credentials {
 impl Credentials {
     pub(crate) fn settings(self) -> anyhow::Result<client::Settings> {
         let read = |flag: &str, (principal, path): (String, PathBuf)| {
-            let secret = std::fs::read_to_string(&path);
+            let secret = mesolet_daemon::secret_file::read(&path);
             let secret = secret.with_context(|| format!("cannot read {flag} {}", path.display()))?;
-            anyhow::Ok(Auth::Basic { principal, secret: secret.trim_end_matches(['\r', '\n']).to_owned() })
+            anyhow::Ok(Auth::Basic { principal, secret })
         };
         let for_agents = self.agent_principal.zip(self.agent_secret_file);
         Ok(client::Settings {

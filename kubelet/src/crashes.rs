@@ -21,7 +21,7 @@ const MOST_PODS: usize = 1000;
 const SINGLE_CRASH_KEPT: SignedDuration = SignedDuration::from_hours(1);
 /// After this, what a pod left is tried again.
 const KEPT: SignedDuration = SignedDuration::from_hours(24);
-/// From this crash on there is nothing more to leave undone.
+/// At this count a pod's handling is `KillOnly`, so its later crashes count towards a crash loop.
 const LAST_STEP: usize = 4;
 
 /// What is done for a pod. Each crash that it causes takes it one step further.
@@ -138,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn each_crash_leaves_more_undone_for_its_own_pod_until_the_pod_is_no_excuse() {
+    fn each_crash_reduces_what_is_done_for_its_pod_and_the_fifth_counts_towards_a_crash_loop() {
         let mut crashes = Crashes::default();
         let steps = [(); 5].map(|()| {
             crashes.add(uid("bad"), "SIGSEGV".to_owned(), Timestamp::now());

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use axum::extract::{ConnectInfo, Request, State};
 use axum::middleware::Next;
@@ -12,12 +12,13 @@ use http::header::{AUTHORIZATION, CONNECTION, ORIGIN};
 use mesolet_daemon::LocalUsers;
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Error, link};
 
 /// Connections of clients that are not let in, so that they cannot use up the descriptors.
 const MOST_STRANGERS: usize = 256;
+/// An agent that joins with the secret counts as a stranger, and one pod must not keep it out.
+const MOST_STRANGERS_AT_ONE_ADDRESS: usize = 16;
 const SHORTEST_SECRET: usize = 16;
 
 /// By default root and the process's own user, on its own machine.
@@ -33,7 +34,7 @@ pub struct Access {
 impl Access {
     pub(crate) fn join_secret(&self) -> Result<Option<String>, Error> {
         let read = |path: &Path| {
-            let secret = std::fs::read_to_string(path).map_err(Error::at(path))?.trim().to_owned();
+            let secret = mesolet_daemon::secret_file::read(path).map_err(Error::at(path))?.trim().to_owned();
             if secret.len() < SHORTEST_SECRET || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
                 let cause = format!("{} must hold one word of at least {SHORTEST_SECRET} characters", path.display());
                 return Err(Error::Setting { flag: "join-secret-file", cause });
@@ -48,22 +49,20 @@ pub(crate) struct Guard {
     access: Access,
     /// Of the header that an agent sends. Digests are compared, so that the time taken tells nothing of the secret.
     join: Option<[u8; 32]>,
-    strangers: Arc<Semaphore>,
+    /// The address of each stranger's connection, for as long as that is open.
+    strangers: Mutex<Vec<Weak<IpAddr>>>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Client {
     Allowed,
-    /// The permit lasts as long as its connection.
-    Stranger {
-        _permit: Arc<OwnedSemaphorePermit>,
-    },
+    Stranger { _address: Arc<IpAddr> },
 }
 
 impl Guard {
     pub(crate) fn new(access: Access) -> Result<Self, Error> {
         let join = access.join_secret()?.map(|secret| Sha256::digest(format!("Bearer {secret}")).into());
-        Ok(Self { access, join, strangers: Arc::new(Semaphore::new(MOST_STRANGERS)) })
+        Ok(Self { access, join, strangers: Mutex::default() })
     }
 
     /// `None` for one stranger too many.
@@ -71,7 +70,19 @@ impl Guard {
         if self.access.trusted.contains(&peer.to_canonical()) || self.access.users.opened(stream) {
             return Some(Client::Allowed);
         }
-        Some(Client::Stranger { _permit: Arc::new(self.strangers.clone().try_acquire_owned().ok()?) })
+        self.add_stranger(peer)
+    }
+
+    fn add_stranger(&self, peer: IpAddr) -> Option<Client> {
+        let mut open = self.strangers.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|address| address.strong_count() > 0);
+        let from_peer = open.iter().filter_map(Weak::upgrade).filter(|address| **address == peer).count();
+        if open.len() >= MOST_STRANGERS || from_peer >= MOST_STRANGERS_AT_ONE_ADDRESS {
+            return None;
+        }
+        let address = Arc::new(peer);
+        open.push(Arc::downgrade(&address));
+        Some(Client::Stranger { _address: address })
     }
 
     fn is_joining_agent(&self, request: &Request) -> bool {
@@ -98,4 +109,19 @@ pub(crate) async fn admit(
     let text = "The local Mesos answers only root and its own user, on its own machine; see its --listen-users and \
                 --listen-trust\n";
     (StatusCode::FORBIDDEN, [(CONNECTION, "close")], text).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn strangers_are_limited_and_one_address_cannot_keep_another_out() {
+        let guard = Guard::new(Access::default()).unwrap();
+        let connect = |host: u8| Vec::from_iter((0..1000).map_while(|_| guard.add_stranger([10, 0, 0, host].into())));
+        let mut held = Vec::from_iter((0..17).map(connect));
+        assert_eq!([0, 1, 16].map(|host| held[host].len()), [16, 16, 0]);
+        held.remove(0);
+        assert_eq!(connect(16).len(), 16);
+    }
 }

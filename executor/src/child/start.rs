@@ -98,7 +98,8 @@ impl Child {
             _ if swept.is_some() => Embedded::Absent,
             (None, Some(node)) => {
                 let (settings, machine, go) = (configuration.subscribe(), machine.subscribe(), go.subscribe());
-                // A supervisor that counts the crashes that pods cause must not see one too many.
+                // A supervisor of 0.1.0 ends all pods at six crashes in a minute, also if pods caused them. So wait
+                // until older crashes have left that minute.
                 let risk = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
                 let delay = if handover.hears_blame { Duration::ZERO } else { risk };
                 Embedded::start(Plan { node, runtime, settings, machine, go, recovering, cluster, delay })

@@ -48,7 +48,7 @@ fn serve(mut supervisor: UnixStream, options: &Options, environment: &Environmen
     if supervisor.read_exact(&mut [0]).is_ok() || !options.node.root_dir.exists() {
         return Ok(());
     }
-    // Waits for the child, and for a warden that got away unheard.
+    // Waits for the child, and for a warden that detached before the supervisor heard from it.
     let _lock = root::claim(options, &environment.sandbox).map_err(io::Error::other)?;
     root::leave(options)
 }

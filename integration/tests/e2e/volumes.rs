@@ -89,7 +89,7 @@ fn a_local_volume_has_its_options_and_the_group_of_its_first_user() {
         let kubelet = node.start_kubelet();
         let shared = node.claim("shared", json!({"annotations": {"pv.beta.kubernetes.io/gid": "77"}}));
         let sealed = node.claim("sealed", json!({"mountOptions": ["ro", "noexec,nosuid", "discard"]}));
-        let bottom = crate::pods::nest(&shared, 3000);
+        let bottom = crate::pods::nest(&shared, 60_000);
         let group = |volume: &Path| fs::metadata(volume.join("file")).unwrap().gid();
         node.create("first", json!([claimed("shared"), claimed("sealed")]), in_group(2000));
         assert_eq!(node.exec("first", "touch /sealed/f"), "touch: /sealed/f: Read-only file system");

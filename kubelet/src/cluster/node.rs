@@ -68,7 +68,7 @@ async fn renew_lease(host: &Host, cluster: &Cluster, mut seen: Seen) {
             && std::mem::replace(&mut last_revision, revision(lease)) > last_revision
         {
             tracing::warn!("the API server has gone back to an earlier state, so everything is listed again");
-            cluster.parts.connection.relist();
+            cluster.parts.connection.report_restore();
         }
         failing = !matches!(renewed, Ok(Ok(_)));
         sleep(if failing { RETRY } else { lease::RENEWAL_PERIOD }).await;

@@ -47,7 +47,7 @@ pub(crate) struct Surroundings {
     pub(crate) node_ip: IpAddr,
     /// Then the pod's own status and deletion count.
     pub(crate) from_api_server: bool,
-    /// Then files can be those of another incarnation's pod with the same UID.
+    /// Under Mesos, a pod's files may come from an earlier executor that ran the same UID.
     pub(crate) under_mesos: bool,
     /// The scheme of container IDs.
     pub(crate) runtime: String,

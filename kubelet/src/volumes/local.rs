@@ -44,7 +44,7 @@ impl Local<'_> {
             let (pods, own) = (context.node.pods_dir(), context.node.pod_dir(context.uid));
             let security = context.pod.pod_spec().security_context.as_ref();
             let by_root = security.and_then(|it| it.fs_group_change_policy.as_deref()) == Some("OnRootMismatch");
-            // `dir` is made after the walk, as in 0.1.0, so a restart repeats none. A record here is from before a reboot.
+            // `dir` is made once the group has been changed. A record that is out of date means a reboot, so do it again.
             let is_done = dir.exists() && !record::exists(dir) || by_root && ownership::is_shared(&root, group);
             if blocking(move || has_other_user(&pods, &own, id)).await? {
                 if root.gid() != group {

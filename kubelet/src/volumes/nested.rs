@@ -4,7 +4,7 @@
 //! file is removed. So the file is moved into each new generation, and the kernel moves the mount with it.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{FileExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -45,15 +45,14 @@ pub(super) fn carry_over(dir: &Path, point: &Path, generation: &Path) -> io::Res
     };
     let new = dir.join(generation).join(point);
     if old.is_dir() {
-        fs::read_dir(&old)?.try_for_each(|entry| tree::remove(&entry?.path()))?;
-        for entry in unless_absent(fs::read_dir(&new))?.into_iter().flatten() {
-            let entry = entry?;
-            fs::rename(entry.path(), old.join(entry.file_name()))?;
-        }
+        move_entries(&new, &old)?;
     } else {
         let contents = unless_absent(fs::read(&new))?.unwrap_or_default();
         if fs::read(&old)? != contents {
-            fs::write(&old, contents)?;
+            // Not truncated first, so that no reader finds it empty.
+            let file = fs::File::options().write(true).open(&old)?;
+            file.write_all_at(&contents, 0)?;
+            file.set_len(contents.len() as u64)?;
         }
         if let Ok(wanted) = fs::metadata(&new) {
             fs::set_permissions(&old, wanted.permissions())?;
@@ -66,4 +65,21 @@ pub(super) fn carry_over(dir: &Path, point: &Path, generation: &Path) -> io::Res
     symlink(up.join(generation).join(point), &new)?;
     renameat_with(CWD, &old, CWD, &new, RenameFlags::EXCHANGE)
         .or_else(|_| fs::remove_file(&new).and_then(|()| fs::rename(&old, &new)))
+}
+
+/// Gives `to` the entries of `from` and no others. A name that both have is never absent.
+fn move_entries(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(to)? {
+        let entry = entry?;
+        if !from.join(entry.file_name()).exists() {
+            tree::remove(&entry.path())?;
+        }
+    }
+    for entry in Vec::from_iter(unless_absent(fs::read_dir(from))?.into_iter().flatten()) {
+        let entry = entry?;
+        let (source, target) = (entry.path(), to.join(entry.file_name()));
+        renameat_with(CWD, &source, CWD, &target, RenameFlags::EXCHANGE)
+            .or_else(|_| tree::remove(&target).and_then(|()| fs::rename(&source, &target)))?;
+    }
+    Ok(())
 }

@@ -5,6 +5,7 @@
 //! | `backoff` | Growing delays between attempts, with or without jitter. |
 //! | [`duration`] | Durations as flags spell them: `1h30m`. |
 //! | [`atomic_file`] | Files that a reader sees whole or not at all. |
+//! | [`secret_file`] | A password or token in a file. |
 //! | `absent` | Files that may not be there. |
 //! | [`tree`] | Walking and removing directory trees that others write. |
 //! | `lock` | One process to a directory. |
@@ -32,6 +33,7 @@ mod lock;
 mod nss;
 pub mod page_cache;
 pub mod profile;
+pub mod secret_file;
 pub mod shutdown;
 pub mod tls;
 pub mod tree;

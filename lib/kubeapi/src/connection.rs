@@ -34,6 +34,7 @@ impl Rate {
 pub struct Connection {
     current: watch::Sender<Option<Dialled>>,
     relist: watch::Sender<()>,
+    restored: watch::Sender<()>,
 }
 
 #[derive(Clone)]
@@ -60,6 +61,17 @@ impl Connection {
     /// version that it has not reached yet, and then sends nothing.
     pub fn relist(&self) {
         self.relist.send_replace(());
+    }
+
+    /// For whoever has found that etcd was restored. It relists, and tells [`Self::restores`].
+    pub fn report_restore(&self) {
+        self.relist();
+        self.restored.send_replace(());
+    }
+
+    /// Changes at each restore of etcd, for the owners of watches on other connections.
+    pub fn restores(&self) -> watch::Receiver<()> {
+        self.restored.subscribe()
     }
 
     /// The client and its clones share one budget of their own. Watches are free, as they are upstream.

@@ -105,7 +105,7 @@ async fn follow_own_range(plan: &Plan, pods: &watch::Sender<Pods>) -> Infallible
 }
 
 async fn serve(plan: &Plan, mut pods: watch::Receiver<Pods>) -> Infallible {
-    let mut kubeconfig = plan.proxy_kubeconfig.clone();
+    let (mut kubeconfig, mut restores) = (plan.proxy_kubeconfig.clone(), plan.api.restores());
     loop {
         let (file, place) = (kubeconfig.borrow_and_update().clone(), *pods.borrow_and_update());
         let own_pods = if let Pods::OnBridge(cidr) = place { Some(cidr) } else { None };
@@ -125,6 +125,8 @@ async fn serve(plan: &Plan, mut pods: watch::Receiver<Pods>) -> Infallible {
             never = peering => return never,
             Ok(()) = kubeconfig.changed() => {}
             Ok(()) = pods.changed() => {}
+            // kube-proxy would go on watching from a version that the restored etcd has not reached, and hear nothing.
+            Ok(()) = restores.changed() => {}
         }
     }
 }

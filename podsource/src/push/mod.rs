@@ -55,7 +55,7 @@ impl PushSource {
         scope: Scope,
         memory: &Path,
     ) -> io::Result<Self> {
-        let token = std::fs::read_to_string(token_file).map_err(|error| named(token_file, error))?;
+        let token = mesolet_daemon::secret_file::read(token_file).map_err(|error| named(token_file, error))?;
         if token.trim().len() < MIN_TOKEN_BYTES || !token.trim().bytes().all(|byte| byte.is_ascii_graphic()) {
             let cause = format!(
                 "the token must be one word of at least {MIN_TOKEN_BYTES} characters; try `openssl rand -hex 32`"

@@ -167,7 +167,21 @@ impl Keeper {
         Ok(held)
     }
 
+    /// The list comes from a cache, and a Node's status is written often, so a conflict is tried again at once.
     async fn cordon(&self, node: &Node, due: Option<Due>) -> kube::Result<()> {
+        match self.patch_cordon(node, due).await {
+            Err(error) if status_code(&error) == Some(409) => {
+                let by_name = ListParams::default().fields(&format!("metadata.name={}", node.name_any()));
+                match Api::<Node>::all(self.client.clone()).list(&by_name).await?.items.first() {
+                    Some(node) => self.patch_cordon(node, due).await,
+                    None => Ok(()),
+                }
+            }
+            result => result,
+        }
+    }
+
+    async fn patch_cordon(&self, node: &Node, due: Option<Due>) -> kube::Result<()> {
         let name = node.name_any();
         let cordoned = node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true);
         let cordon = due.is_some() && !cordoned;

@@ -261,7 +261,7 @@ impl Cluster {
             Written::Unbound(bindings) => bindings.iter().for_each(|binding| self.facts.retract(core, binding)),
             Written::PastTasks(past) => {
                 self.lists_tasks = false;
-                self.pods.check(now, core, &self.nodes, past);
+                self.pods.handle_past_tasks(now, core, &self.nodes, past);
             }
         }
         self.rehome(now, core);

@@ -237,7 +237,7 @@ impl Nodes {
                 }
                 self.timers.set_by(name.to_owned(), now + entry.asked.map_or(ASK_AGAIN / 10, |_| ASK_AGAIN));
             }
-            // Its creation may have to wait for another's.
+            // Its creation waits until deleted Nodes have taken their pod CIDRs back.
             (None, None) if entry.claimant.is_some() => self.timers.set_by(name.to_owned(), now + CREATE_AGAIN),
             (_, None) => {}
         }

@@ -1,6 +1,6 @@
 //! The tasks that the master remembers. They tell which pods have run when the API server has forgotten it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mesolet_contract::{Progress, TaskId};
 use mesolet_daemon::Backoff;
@@ -8,8 +8,9 @@ use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::master::call::Type::GetTasks;
 use mesolet_proto::v1::{AgentId, Task, TaskState};
 
-/// Listed pods are not bound meanwhile, so a master that never answers must not be waited for.
-const TRIES: u32 = 6;
+/// Long enough for a failover. Listed pods are not bound meanwhile, so a master that never answers this call must not be
+/// waited for.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// A task whose pod's containers may have run.
 #[derive(Clone, Debug)]
@@ -30,24 +31,24 @@ impl PastTask {
 }
 
 pub(super) async fn list(master: MasterClient, framework: String) -> Vec<PastTask> {
-    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
-    for tries in 1..=TRIES {
+    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(3));
+    let start = Instant::now();
+    loop {
         match master.call(GetTasks).await {
             Ok(answer) => {
                 let listed = answer.get_tasks.unwrap_or_default();
                 let all = listed.completed_tasks.into_iter().chain(listed.unreachable_tasks).chain(listed.tasks);
                 return all.filter(|task| task.framework_id.value == framework).filter_map(PastTask::of).collect();
             }
-            Err(error) if error.is_permanent() || tries == TRIES => {
+            Err(error) if error.is_permanent() || start.elapsed() > PATIENCE => {
                 tracing::warn!(
                     "the master does not list its tasks, so only the API server says which pods have run: {error}"
                 );
-                break;
+                return Vec::new();
             }
             Err(_) => tokio::time::sleep(backoff.next_jittered()).await,
         }
     }
-    Vec::new()
 }
 
 #[cfg(test)]

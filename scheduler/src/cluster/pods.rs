@@ -117,7 +117,7 @@ pub(super) struct Pods {
     timers: Timers<PodUid>,
     /// The tasks of the bound pods that were deleted last, which a restore may bring back.
     deleted: VecDeque<PastTask>,
-    /// The caller answers with [`Self::check`].
+    /// The caller answers with [`Self::handle_past_tasks`].
     pub(super) needs_past_tasks: bool,
     pub(super) events: Vec<Event>,
 }
@@ -201,7 +201,7 @@ impl Pods {
                         self.sync(now, core, nodes, &uid);
                     }
                 }
-                past.into_iter().for_each(|past| self.recall(now, core, nodes, past));
+                past.into_iter().for_each(|past| self.apply_past_task(now, core, nodes, past));
             }
             Watched::Applied(pod) => {
                 if let Some(uid) = uid(&pod) {
@@ -259,12 +259,12 @@ impl Pods {
     }
 
     /// Takes the tasks that the master remembers, after which the listed pods go on.
-    pub(super) fn check(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, past: Vec<PastTask>) {
+    pub(super) fn handle_past_tasks(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, past: Vec<PastTask>) {
         // If a pod has several, a live one comes last in the master's list, and is the one that counts.
         let past = BTreeMap::from_iter(past.into_iter().map(|past| (past.task.uid().clone(), past)));
         for past in past.into_values() {
             if self.entries.get(past.task.uid()).is_some_and(|entry| entry.unchecked) {
-                self.recall(now, core, nodes, past);
+                self.apply_past_task(now, core, nodes, past);
             }
         }
         let unchecked =
@@ -275,7 +275,13 @@ impl Pods {
     }
 
     /// The pod has run as this task, whatever the API server says.
-    fn recall(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, PastTask { task, agent, end }: PastTask) {
+    fn apply_past_task(
+        &mut self,
+        now: Instant,
+        core: &mut Core,
+        nodes: &Nodes,
+        PastTask { task, agent, end }: PastTask,
+    ) {
         let uid = task.uid().clone();
         let Some(entry) = self.entries.get_mut(&uid).filter(|entry| !pod_status::is_terminal(&entry.pod)) else {
             return;
@@ -414,7 +420,7 @@ impl Pods {
             self.record(uid, false, trace::REASON, trace.end("bound"));
         }
         self.refuse_second_run(now, core, uid);
-        self.settle_ending(now, core, uid);
+        self.settle_ending(now, core, nodes, uid);
         let Some(entry) = self.entries.get_mut(uid) else { return };
         let pod = entry.pod.clone();
         let (terminal, deleting) = (pod_status::is_terminal(&pod), pod.metadata.deletion_timestamp.is_some());
@@ -482,8 +488,8 @@ impl Pods {
         }
     }
 
-    /// For a pod that has run, by its status, as a task that nobody remembers. Its node's executor has accepted a new
-    /// task for it, which proves that the old one has ended.
+    /// Fails a pod that has a `startTime` but no known task, instead of running it again. Its node's executor has
+    /// accepted a new task for it, which proves that the old one has ended.
     fn refuse_second_run(&mut self, now: Instant, core: &mut Core, uid: &PodUid) {
         let Some(entry) = self.entries.get(uid).filter(|it| it.bound.is_none() && !it.unchecked && !it.adopted) else {
             return;
@@ -497,7 +503,7 @@ impl Pods {
         }
     }
 
-    fn settle_ending(&mut self, now: Instant, core: &mut Core, uid: &PodUid) {
+    fn settle_ending(&mut self, now: Instant, core: &mut Core, nodes: &Nodes, uid: &PodUid) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
         let Stage::Ended { ending, write_at } = &mut entry.stage else { return };
         if let Some(end) = entry.past_end.take().filter(|(state, _)| ending.summary.is_none() && *state != ending.state)
@@ -506,9 +512,14 @@ impl Pods {
             ((ending.state, ending.message), *write_at) = (end, now + WRITE_PHASE_AFTER);
             self.timers.set(uid.clone(), *write_at);
         }
-        entry.awaits_sweep = (ending.state == TaskState::TaskFailed && ending.summary.is_none())
-            && entry.bound.as_ref().is_some_and(|(_, agent)| core.needs_sweep(agent))
-            && is_of_stateful_set(&entry.pod);
+        let executor_died = ending.summary.is_none()
+            && matches!(ending.state, TaskState::TaskFailed | TaskState::TaskGone | TaskState::TaskLost);
+        let may_still_run = entry.bound.as_ref().zip(node_of(&entry.pod)).is_some_and(|((_, agent), node)| {
+            // Once begun, the wait outlasts the agent's absence, but not its Node.
+            core.is_sweeping(agent)
+                || (entry.awaits_sweep && nodes.agent(node).is_some() && core.needs_sweep(agent, node))
+        });
+        entry.awaits_sweep = executor_died && may_still_run && is_of_stateful_set(&entry.pod);
         if entry.awaits_sweep {
             self.timers.set(uid.clone(), (now + SWEEP_POLL).max(*write_at));
         }

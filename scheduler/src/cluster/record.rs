@@ -71,8 +71,8 @@ impl State {
         object
     }
 
-    /// An older journal was restored. One of this generation is a rival's only if both started from the same.
-    fn is_rivals(&self, found: &ConfigMap) -> bool {
+    /// True for a higher generation, or an equal one before our first write. A lower one was restored from a copy.
+    fn is_from_another_scheduler(&self, found: &ConfigMap) -> bool {
         let is_later = |journal: Journal| {
             journal.generation > self.generation || (journal.generation == self.generation && !self.has_written)
         };
@@ -181,7 +181,7 @@ impl Record {
             }
             stored = self.read().await?;
             match &stored {
-                Some(found) if state.is_rivals(found) => {
+                Some(found) if state.is_from_another_scheduler(found) => {
                     return Err(Error::Api(format!("another scheduler has written {}", self.describe())));
                 }
                 Some(_) => {}
@@ -228,7 +228,7 @@ mod tests {
         };
         for (has_written, rivals) in [(true, [false, false, true]), (false, [false, true, true])] {
             let state = State { generation: 5, has_written, ..State::default() };
-            assert_eq!([4, 5, 6].map(|generation| state.is_rivals(&found(generation))), rivals);
+            assert_eq!([4, 5, 6].map(|generation| state.is_from_another_scheduler(&found(generation))), rivals);
         }
     }
 

@@ -41,7 +41,7 @@ pub(super) struct Sweeps {
 }
 
 impl Sweeps {
-    fn owe(&mut self, id: &AgentId, name: &str) {
+    fn add(&mut self, id: &AgentId, name: &str) {
         let key = if name.is_empty() { id.as_str() } else { name };
         if !self.owed.iter().any(|owed| owed == key) {
             self.owed.truncate(MOST_OWED - 1);
@@ -54,7 +54,7 @@ impl Sweeps {
         self.owed.iter().any(|owed| owed == name || owed == id.as_str())
     }
 
-    fn settle(&mut self, id: &AgentId, name: &str) {
+    fn remove(&mut self, id: &AgentId, name: &str) {
         self.changed |= self.is_owed(id, name);
         self.owed.retain(|owed| owed != name && owed != id.as_str());
     }
@@ -84,9 +84,15 @@ impl Core {
         self.sweeps.owed.iter().cloned().collect()
     }
 
-    /// Whether the containers of a dead executor may still run there.
-    pub(crate) fn needs_sweep(&self, id: &AgentId) -> bool {
+    /// Whether its executor has died, and a sweep is planned or under way.
+    pub(crate) fn is_sweeping(&self, id: &AgentId) -> bool {
         self.agents.get(id).is_some_and(|agent| agent.sweep.is_some())
+    }
+
+    /// Whether the containers of a dead executor may still run there. That also holds while the agent is away, and after
+    /// the last try has failed.
+    pub(crate) fn needs_sweep(&self, id: &AgentId, node: &str) -> bool {
+        self.sweeps.is_owed(id, node)
     }
 
     pub(crate) fn take_sweeps_changed(&mut self) -> bool {
@@ -98,18 +104,18 @@ impl Core {
         if !self.surveying.tracks_agents() {
             return;
         }
-        self.sweeps.owe(id, self.agents.get(id).map_or("", |agent| &agent.node.name));
+        self.sweeps.add(id, self.agents.get(id).map_or("", |agent| &agent.node.name));
         if let Some(agent) = self.agents.get_mut(id).filter(|agent| agent.sweep.is_none()) {
             let sweep = agent.sweep.insert(Sweep { delay: DELAY, tries: 0, task: None });
             self.timers.set(Timer::Sweep(id.clone()), now + sweep.delay.next_delay());
         }
     }
 
-    /// An executor runs a pod there, or has exited cleanly.
+    /// An executor's kubelet has started there, or the executor has exited cleanly.
     pub(super) fn acquit(&mut self, id: &AgentId) {
-        if let Some(agent) = self.agents.get_mut(id).filter(|agent| agent.sweep.is_some()) {
-            agent.sweep = None;
-            self.sweeps.settle(id, &agent.node.name);
+        let Some(agent) = self.agents.get_mut(id) else { return };
+        self.sweeps.remove(id, &agent.node.name);
+        if agent.sweep.take().is_some() {
             self.sweeps.due.remove(id);
             self.timers.cancel(&Timer::Sweep(id.clone()));
         }
@@ -133,7 +139,7 @@ impl Core {
         self.sweeps.due.remove(id);
         let used = self.agents.get(id).filter(|it| it.executor.is_some() || it.sweep.is_some() || !it.tasks.is_empty());
         if let Some(agent) = used {
-            self.sweeps.owe(id, &agent.node.name);
+            self.sweeps.add(id, &agent.node.name);
         }
     }
 
@@ -226,7 +232,6 @@ impl Core {
             "trying again"
         } else {
             agent.sweep = None;
-            self.sweeps.settle(id, &agent.node.name);
             "it is left to the next executor there"
         };
         self.notices.push_back(Notice::Swept(agent.node.name.clone(), Some(format!("{cause}; {sequel}"))));

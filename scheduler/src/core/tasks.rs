@@ -240,6 +240,8 @@ impl Core {
         if status.uuid.is_some() {
             task.progress = Some(progress.clone());
         }
+        let kubelet_runs =
+            task.state == TaskState::TaskRunning || (status.uuid.is_some() && progress.summary.is_some());
         let newly_started = task.launch.started && !was.1;
         if status.uuid.is_some() || was != (task.state, task.launch.started) {
             self.notices.push_back(Notice::Progress(id.clone(), Box::new(progress)));
@@ -248,6 +250,8 @@ impl Core {
         if let Some(agent) = self.agents.get_mut(&agent_id).filter(|_| task.state == TaskState::TaskRunning) {
             agent.false_starts = 0;
             agent.executor.iter_mut().for_each(|executor| executor.has_worked = !executor.is_sweeper());
+        }
+        if kubelet_runs {
             self.acquit(&agent_id);
         }
         if started {

@@ -24,13 +24,12 @@ pub struct Password(pub(crate) String);
 impl Password {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let failed = |cause| Error::Operator(format!("cannot use the password in {}: {cause}", path.display()));
-        let text = std::fs::read_to_string(path).map_err(|error| failed(error.to_string()))?;
-        match text.trim_end_matches(['\r', '\n']) {
+        match mesolet_daemon::secret_file::read(path).map_err(|error| failed(error.to_string()))? {
             text if text.contains(char::is_control) => Err(failed("it must be one line of text".to_owned())),
             text if text.chars().count() < SHORTEST_PASSWORD => {
                 Err(failed(format!("it must have at least {SHORTEST_PASSWORD} characters")))
             }
-            text => Ok(Self(text.to_owned())),
+            text => Ok(Self(text)),
         }
     }
 }

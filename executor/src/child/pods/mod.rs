@@ -153,7 +153,7 @@ impl Pods {
                 let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
                 let mut events = Vec::new();
                 for uid in Vec::from_iter(self.followed.keys().filter(|uid| !listed.contains(uid)).cloned()) {
-                    if self.has_heard_api_server() && task_of(&uid, tasks).is_some() {
+                    if task_of(&uid, tasks).is_some() {
                         self.missing.entry(uid).or_insert_with(|| Instant::now() + KEPT_WHILE_UNLISTED);
                     } else {
                         events.extend(self.vanish(uid, Removal::vanished(), tasks));

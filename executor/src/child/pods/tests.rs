@@ -108,6 +108,15 @@ fn a_running_pod_that_a_list_lacks_is_stopped_unless_it_is_soon_bound_again() {
 }
 
 #[test]
+fn a_new_childs_first_list_stops_a_running_pod_no_sooner_than_a_later_one() {
+    let mut node = Node::new(true);
+    node.launch(json!({"name": "web"}));
+    node.hear(Update::Upsert(version(bound_to(TASK), "Running")));
+    assert_eq!(node.hear(Update::Snapshot(vec![])), ["snapshot of 1"]);
+    assert!(node.pods.wait().is_some());
+}
+
+#[test]
 fn a_deletion_reaches_the_kubelet_once_and_later_versions_can_only_hurry_it() {
     let mut node = Node::launched();
     let deleted = |grace| {

@@ -60,7 +60,9 @@ fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
     assert_eq!(cluster.list("pods")[0]["status"], first["status"], "a second `up` disturbed the pod");
 
     signal_host(&cluster, "control", Signal::SIGKILL);
+    crate::pods::nest(&cluster.dir().join("hosts/agent-1/var"), 60_000);
     cluster.local("down", &[]).success();
+    assert!(!cluster.dir().join("hosts/agent-1/var").exists());
     assert_nothing_left(&machine, &cluster, &before);
     assert!(cluster.local("status", &[]).expect_code(1).stdout.contains("is down"));
 

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::mpsc;
 
-use mesolet_integration::{Machine, NODE_IP, pod};
+use mesolet_integration::{Machine, NODE_IP, http, pod};
 use serde_json::json;
 
 const FRAMEWORK: [&str; 2] = ["--principal=me", "--secret-file=secret"];
@@ -59,4 +59,18 @@ fn doctor_sends_the_secret_neither_to_an_agent_nor_where_a_schedulers_port_says(
     assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic cmVhZGVyOnM="));
 
     assert!(doctor(&["--scheduler=127.0.0.1:10251"]).expect_code(1).stderr.contains("give --master too"));
+}
+
+#[test]
+fn teardown_sends_no_secret_where_a_schedulers_port_says() {
+    let machine = Machine::without_runtime();
+    let mesos = machine.start_open_mesos(&[]);
+    machine.write("secret", "s");
+    std::fs::create_dir(machine.dir().join("pods")).unwrap();
+    let flags = ["scheduler", "--pods=pods", "--state-dir=state", "--master", mesos.master()];
+    let scheduler = machine.spawn(&mut machine.mesolet(&flags));
+    scheduler.wait_until("readiness", || http::get("127.0.0.1:10251", "/readyz").is_ok_and(|it| it.status == 200));
+    let mut teardown = machine.mesolet(&["teardown", "--yes", "--scheduler=127.0.0.1:10251"]);
+    let said = machine.output(teardown.args(FRAMEWORK)).expect_code(1).stderr;
+    assert!(said.contains("give --master too"), "{said}");
 }

@@ -45,6 +45,10 @@ fn a_program_with_another_hash_is_not_run_and_does_not_stay_in_the_way() {
     assert!(!marker.exists());
     assert!(said.contains("does not have the SHA-256 that the scheduler gave"), "{said}");
 
+    let report = machine.output(machine.mesolet(&["doctor", "--probe"]).args(flags)).expect_code(1).stdout;
+    assert!(!marker.exists());
+    assert!(report.contains("SHA-256"), "{report}");
+
     machine.write("pods/web.yaml", manifest);
     let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--pods=pods", "--state-dir=state"]).args(flags));
     scheduler.wait_for_stderr("the executor did not start: what the agent fetched does not have the SHA-256");

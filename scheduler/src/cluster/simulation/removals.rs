@@ -19,20 +19,28 @@ const RANGE: &str = "10.244.7.0/24";
 impl World {
     /// With one pod, which runs on `agent0`.
     fn with_a_pod(sabotage: Sabotage) -> (Self, PodUid) {
+        Self::with_a_pod_of(sabotage, json!({}))
+    }
+
+    fn with_a_pod_of(sabotage: Sabotage, metadata: Value) -> (Self, PodUid) {
         let (mut world, uid) = (Self::new(1, sabotage, false), PodUid::new("pod").unwrap());
         let spec = json!({"nodeName": "agent0", "restartPolicy": "Never", "containers": [{"name": "c"}]});
-        world.api.put_pod(&uid, (**bundle("pod", "pod", json!({}), spec).pod()).clone());
+        world.api.put_pod(&uid, (**bundle("pod", "pod", metadata, spec).pod()).clone());
         world.settle().unwrap();
         (world, uid)
     }
 
     /// Lets timers pass too, which [`Self::settle`] does only until all is well.
     fn rest(&mut self) {
-        for _ in 0..100 {
+        self.pass(100);
+        self.settle().unwrap();
+    }
+
+    fn pass(&mut self, turns: u32) {
+        for _ in 0..turns {
             self.now += std::time::Duration::from_millis(200);
             self.turn().unwrap();
         }
-        self.settle().unwrap();
     }
 
     fn restore(&mut self, copy: Api, bump: u64) {
@@ -178,5 +186,23 @@ fn a_pod_that_was_launched_as_its_node_was_deleted_is_bound_when_the_node_is_bac
         ["agent0", "agent1"].into_iter().for_each(|node| world.delete_node(node));
         world.rest();
         assert!(bound_task(&world.api.pods[&uid]).is_some());
+    }
+}
+
+#[test]
+fn a_stateful_sets_pod_fails_after_its_executors_death_only_once_its_agent_is_swept_or_gone() {
+    let owner = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": "u", "controller": true});
+    for last in [Link::Up, Link::Gone] {
+        let (mut world, uid) = World::with_a_pod_of(Sabotage::None, json!({"ownerReferences": [owner]}));
+        let (agent, status) = (AgentId::new("agent0"), |world: &World| json!(world.api.pods[&uid].status));
+        world.mesos.end_executor(&agent);
+        world.pass(4);
+        assert_eq!(status(&world)["conditions"][0]["reason"], "ExecutorTerminated");
+        world.mesos.set_link(&agent, Link::Unreachable);
+        world.pass(300);
+        assert_ne!(status(&world)["phase"], "Failed");
+        world.mesos.set_link(&agent, last);
+        world.rest();
+        assert!(!world.api.pods.contains_key(&uid) || status(&world)["phase"] == "Failed");
     }
 }

@@ -245,7 +245,7 @@ impl World {
             && std::mem::take(&mut pods.needs_past_tasks)
         {
             let past = if self.sabotage == Sabotage::ForgetPastTasks { Vec::new() } else { self.mesos.past_tasks() };
-            pods.check(self.now, &mut roster.core, nodes, past);
+            pods.handle_past_tasks(self.now, &mut roster.core, nodes, past);
         }
         for (write, heard) in std::mem::take(&mut self.writes) {
             if self.chance(25) {

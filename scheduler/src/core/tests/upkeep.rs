@@ -1,7 +1,7 @@
 //! What the core does for executors rather than pods: upgrades, and sweeps after their death.
 
 use mesolet_contract::UpgradeState::{self, Blocked, Current, Outdated, RolledBack, Upgrading};
-use mesolet_contract::{Answer, Request, Standing, sweep};
+use mesolet_contract::{Answer, Progress, Request, Standing, Summary, sweep};
 use mesolet_proto::v1::FrameworkId;
 
 use super::*;
@@ -186,6 +186,20 @@ fn a_sweep_that_fails_or_is_lost_is_tried_again_but_not_for_ever() {
     }
     assert_eq!(bench.launched.len(), 12);
     assert_eq!(bench.said().last().unwrap(), "SUPPRESS");
+    assert!(bench.core.needs_sweep(&"a".into(), "a"));
+}
+
+#[test]
+fn a_pod_that_reaches_the_next_kubelet_makes_a_sweep_needless_though_it_never_runs() {
+    let mut bench = Bench::taking_over(&["a"], 1);
+    bench.exit("a", 9);
+    bench.add("pulling", "1");
+    let task = bench.offer_vacant("a").unwrap();
+    for (summary, needs_sweep) in [(None, true), (Some(Summary::default()), false)] {
+        let status = Progress { summary, ..Progress::new(TaskState::TaskStarting, "") }.to_status(task.task_id.clone());
+        bench.hear(events::update(TaskStatus { agent_id: Some("a".into()), uuid: Some(vec![1]), ..status }));
+        assert_eq!(bench.core.needs_sweep(&"a".into(), "a"), needs_sweep);
+    }
 }
 
 #[test]

@@ -11,12 +11,14 @@ use super::stories::pod_of;
 use super::{Cell, Harm, Scope};
 use crate::faults::invariants::{has_ended, holds, name, uid};
 use crate::faults::rig::{AGENTS, Rig};
+use crate::faults::witness;
 use crate::faults::workload::{SERVE, has_noted, manifest, pinned};
 
 const VICTIM: &str = AGENTS[0];
 const CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/mesolet";
 /// More than the cluster writes by itself while the cell lasts, so that the restored etcd stays behind.
 const LOST_REVISIONS: usize = 1500;
+const LATER_PORT: u16 = 30083;
 
 pub(super) fn cells() -> Vec<Cell> {
     vec![
@@ -169,4 +171,11 @@ fn restored_etcd(rig: &Rig) {
     CONTROL_PLANE.iter().rev().for_each(|part| rig.cluster.start(part));
     wait_for("the restored state", || rig.api.get("configmaps/counter").is_ok_and(|it| it.is_null()));
     run("later");
+    let ports = json!([{"port": 80, "targetPort": 8080, "nodePort": LATER_PORT}]);
+    let spec = json!({"type": "NodePort", "selector": {"app": "later"}, "ports": ports});
+    rig.api.create("services", &json!({"metadata": {"name": "later"}, "spec": spec})).unwrap();
+    for agent in AGENTS {
+        let address = format!("{}:{LATER_PORT}", rig.host(agent).address);
+        wait_for(&format!("the new Service to answer on {agent}"), || witness::fetch(&address));
+    }
 }

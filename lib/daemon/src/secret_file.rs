@@ -1,0 +1,29 @@
+//! A password or token in a file of its own.
+
+use std::path::Path;
+use std::{fs, io};
+
+/// Without the byte-order mark and the line ends that an editor adds. It may be UTF-16, as Windows PowerShell writes.
+pub fn read(path: &Path) -> io::Result<String> {
+    let bytes = fs::read(path)?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.trim_end_matches(['\r', '\n']).to_owned()),
+        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8; save the file as UTF-8")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_the_same_however_it_was_saved() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let secret_in = |bytes: &[u8]| fs::write(&file, bytes).and_then(|()| read(file.path()));
+        let utf16 = Vec::from_iter("\u{feff}sé cret\r\n".encode_utf16().flat_map(u16::to_le_bytes));
+        for bytes in ["sé cret".as_bytes(), "sé cret\n\n".as_bytes(), "\u{feff}sé cret\r\n".as_bytes(), &utf16] {
+            assert_eq!(secret_in(bytes).unwrap(), "sé cret");
+        }
+        assert!(secret_in(b"s\xe9 cret").unwrap_err().to_string().contains("UTF-8"));
+    }
+}
