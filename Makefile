@@ -108,7 +108,7 @@ test-long: setup
 
 test-bad-pods: setup
 	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --test e2e -- --ignored --nocapture --test-threads 1 bad_pods::
+	MESOLET_TEST_PATIENCE=600 cargo test --locked --workspace --test e2e -- --ignored --nocapture --test-threads 1 bad_pods::
 
 RELEASE = df55a1e
 RELEASED = $(BUILT)/released/$(RELEASE)
@@ -144,9 +144,9 @@ fuzz:
 
 # What does not run on real Mesos, as Perl patterns for the start of a test's name.
 WITHOUT_MESOS = cgroups::(?!under_mesos) check:: harness:: images:: logs::(?!run_) manual:: network:: node:: placement:: \
-	pods:: reclaim:: runtime::(?!kubelet::run_) server:: sources:: executor::protocol:: scheduler::a_bad_start
+	pods:: reclaim:: runtime::(?!kubelet::run_) server:: sources:: executor::protocol:: scheduler::a_bad_start volumes::
 ONLY_LOCAL_MESOS = faults:: run::remote::a_lost_kill local_cluster::commands:: operations::zookeeper:: \
-	run::a_pull_is_shown
+	run::a_pull_is_shown bad_pods::crashes:: security::ports::
 E2E = cargo test --locked --workspace --test e2e --
 
 # MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed.

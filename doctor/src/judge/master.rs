@@ -27,7 +27,7 @@ pub(super) fn judge<'a>(notes: &mut Notes, plan: &SchedulerPlan, facts: &'a Clus
             notes.fail(
                 "credentials",
                 cause,
-                "let the principal view frameworks, tasks and roles, in the master's --acls",
+                "let the principal view frameworks, tasks and roles, in the master's --acls; for the local Mesos, run this as root",
             );
         }
         (Some(Err(trouble)), _) => notes.fail(

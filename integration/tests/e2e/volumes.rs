@@ -93,6 +93,8 @@ fn a_local_volume_has_its_options_and_the_group_of_its_first_user() {
         let group = |volume: &Path| fs::metadata(volume.join("file")).unwrap().gid();
         node.create("first", json!([claimed("shared"), claimed("sealed")]), in_group(2000));
         assert_eq!(node.exec("first", "touch /sealed/f"), "touch: /sealed/f: Read-only file system");
+        let options = node.exec("first", "grep ' /sealed ' /proc/mounts");
+        assert!(options.contains(" ro,nosuid,noexec"), "{options}");
         assert_eq!(node.exec("first", "id -G | xargs -n1 | grep -x 77"), "77");
         assert_eq!((group(&shared), bottom.metadata().unwrap().gid(), group(&sealed)), (2000, 2000, 0));
         node.wait_for_event("first", "discard");
@@ -110,6 +112,28 @@ fn a_local_volume_has_its_options_and_the_group_of_its_first_user() {
         node.claim("elsewhere", json!({"node": "node2"}));
         node.create("misplaced", json!([claimed("elsewhere")]), json!({}));
         node.wait_for_event("misplaced", "NodeAffinity check failed");
+    });
+}
+
+#[test]
+fn a_read_only_mount_keeps_the_options_of_its_volume_and_leaves_other_mounts_writable() {
+    on_a_node(|node| {
+        let _kubelet = node.start_kubelet();
+        node.claim("data", json!({"mountOptions": ["noexec"]}));
+        let mounts = json!([
+            {"name": "data", "mountPath": "/whole", "readOnly": true},
+            {"name": "data", "mountPath": "/part", "readOnly": true, "subPath": "part"},
+            {"name": "data", "mountPath": "/writable"},
+        ]);
+        let spec = json!({"nodeName": "node1", "automountServiceAccountToken": false, "volumes": [claimed("data")],
+            "containers": [{"volumeMounts": mounts}]});
+        node.api.create("pods", &pod("reader", spec)).unwrap();
+        for (path, expected) in [("/whole", " ro,noexec"), ("/part", " ro,noexec"), ("/writable", " rw,noexec")] {
+            let options = node.exec("reader", &format!("grep ' {path} ' /proc/mounts"));
+            assert!(options.contains(expected), "{options}");
+        }
+        assert_eq!(node.exec("reader", "cat /whole/file"), "kept");
+        node.delete("reader");
     });
 }
 

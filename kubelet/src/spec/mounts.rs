@@ -28,13 +28,21 @@ pub(super) async fn of(
             format!("cannot find volume {:?} to mount into container {:?}", mount.name, container.name)
         })?;
         let container_path = clean_path(&mount.mount_path);
-        let host_path = match sub_path(mount, env)? {
+        let read_only = volume.read_only || mount.read_only == Some(true);
+        let made_read_only_here = read_only && volume.has_restrictions();
+        let host_path = match sub_path(mount, env)?.or_else(|| made_read_only_here.then(PathBuf::new)) {
             None => {
                 outers.push((container_path.clone(), volume));
                 volume.path.clone()
             }
             Some(path) => {
-                let sub_path = SubPath { volume: &mount.name, container: &container.name, index, path };
+                let sub_path = SubPath {
+                    volume: &mount.name,
+                    container: &container.name,
+                    index,
+                    path,
+                    read_only: made_read_only_here,
+                };
                 sub_path.bind(&pod_dir, volume).await.map_err(|error| {
                     format!(
                         "failed to prepare subPath for volumeMount {:?} of container {:?}: {error}",
@@ -48,8 +56,7 @@ pub(super) async fn of(
             Some("Bidirectional") => Propagation::Bidirectional,
             _ => Propagation::Private,
         };
-        let read_only = volume.read_only || mount.read_only == Some(true);
-        mounts.push(Mount { host_path, container_path, read_only, propagation });
+        mounts.push(Mount { host_path, container_path, read_only: read_only && !made_read_only_here, propagation });
     }
     for (outer, volume) in outers {
         for inner in &mounts {

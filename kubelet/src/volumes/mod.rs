@@ -70,6 +70,13 @@ impl Volume {
         Self { path, read_only: false, group: None, projected: false }
     }
 
+    /// Whether it has mount options that would be lost if the runtime made it read-only: runc then clears all others.
+    pub(crate) fn has_restrictions(&self) -> bool {
+        let restricts = |option: &str| ["nosuid", "nodev", "noexec", "nosymfollow"].contains(&option);
+        self.path.parent().is_some_and(|parent| parent.ends_with(local::PLUGIN))
+            && mounts::options_at(&self.path).ok().flatten().is_some_and(|options| options.split(',').any(restricts))
+    }
+
     /// A runtime cannot make a mount point inside a read-only mount. If this fails, the runtime says why.
     pub(crate) fn make_mount_point(&self, below: &Path, like: &Path) {
         let point = self.path.join(below);

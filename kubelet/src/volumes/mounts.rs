@@ -33,14 +33,10 @@ pub(super) fn tmpfs(dir: &Path, size: Bytes) -> io::Result<bool> {
     mounted.map(|()| true).map_err(|error| io::Error::other(format!("mounting a tmpfs: {error}")))
 }
 
-pub(super) fn bind(source: &Path, target: &Path) -> io::Result<()> {
-    Ok(mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE)?)
-}
-
 /// The options only add to those of the source's mount.
 pub(super) fn bind_with(source: &Path, target: &Path, options: &[String]) -> io::Result<()> {
     let named = |error: io::Error| io::Error::other(format!("mounting {}: {error}", source.display()));
-    bind(source, target).map_err(named)?;
+    mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE).map_err(|error| named(error.into()))?;
     if options.is_empty() {
         return Ok(());
     }

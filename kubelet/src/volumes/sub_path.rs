@@ -22,7 +22,9 @@ pub(crate) struct SubPath<'a> {
     pub(crate) container: &'a str,
     /// Among the container's mounts.
     pub(crate) index: usize,
+    /// Empty for the whole volume.
     pub(crate) path: PathBuf,
+    pub(crate) read_only: bool,
 }
 
 impl SubPath<'_> {
@@ -30,12 +32,13 @@ impl SubPath<'_> {
     pub(crate) async fn bind(self, pod_dir: &Path, volume: &Volume) -> io::Result<PathBuf> {
         let target = pod_dir.join(SUB_PATHS).join(self.volume).join(self.container).join(self.index.to_string());
         let (root, path) = (volume.path.clone(), self.path);
+        let options = if self.read_only { vec!["ro".to_owned()] } else { Vec::new() };
         blocking(move || {
             let part = open_within(&root, &path)?;
             mounts::unmount_below(&target)?;
             unless_absent(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
             mounts::make_point(&target, part.metadata()?.is_dir())?;
-            mounts::bind(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target)?;
+            mounts::bind_with(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target, &options)?;
             Ok(target)
         })
         .await

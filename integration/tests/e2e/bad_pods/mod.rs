@@ -10,6 +10,7 @@ mod share;
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use mesolet_contract::{KubeletSettings, Secrets, TaskId};
 use mesolet_integration::{Machine, Runtime, Signal, on_both_runtimes, wait_for};
@@ -75,19 +76,23 @@ fn run(machine: &Machine, size: Size) {
     let pods = pods::all(size, outside.parent().unwrap());
     let tasks = Vec::from_iter(pods.into_iter().map(|(name, spec)| (name, launch(&mut framework, name, spec))));
     for (name, task) in &tasks {
-        let files = wait_until_done(machine, name);
+        let files = wait_until_done(machine, &mut framework, name);
         match *name {
             "forks" => assert!(fs::read_to_string(files.join("refusal")).unwrap().contains("can't fork")),
             "line" | "flood" => wait_for_small_logs(machine, name),
             _ => {}
         }
+        let killed = Instant::now();
         framework.kill(task);
         framework.wait_for(task, TaskKilled);
+        let stopped = killed.elapsed();
         // In the trash too, a directory's name ends with the pod's UID.
         wait_for(&format!("the files of {name} to go"), || {
+            framework.listen();
             let mut entries = fs::read_dir(root(machine).join("pods")).unwrap().flatten();
             entries.all(|entry| !entry.file_name().to_string_lossy().ends_with(task.uid().as_str()))
         });
+        println!("{name}: its task ended after {stopped:.0?}, and its files were gone after {:.0?}", killed.elapsed());
         share.assert_kept();
     }
     let last_words = launch(&mut framework, "last-words", pods::last_words());
@@ -117,11 +122,12 @@ fn launch(framework: &mut Framework<'_>, name: &str, mut spec: Value) -> TaskId 
 }
 
 /// Returns the `/tmp` of the container `main`. A long load may take any time, as long as it makes progress.
-fn wait_until_done(machine: &Machine, pod: &str) -> PathBuf {
+fn wait_until_done(machine: &Machine, framework: &mut Framework<'_>, pod: &str) -> PathBuf {
     let files = PathBuf::from(format!("/proc/{}/root/tmp", machine.wait_for_container(pod, "main").pid));
     let mut seen = String::new();
     while !seen.ends_with("done\n") {
         seen = wait_for(&format!("pod {pod} to get further than {:?}", seen.lines().last()), || {
+            framework.listen();
             fs::read_to_string(files.join("progress")).ok().filter(|progress| *progress != seen)
         });
     }

@@ -67,8 +67,8 @@ impl<'m> Framework<'m> {
         self.spec.args.retain(|arg| !arg.starts_with("--root-dir=") && arg != "--temporary-root");
     }
 
-    /// Takes in what the master has said, and sends what is queued.
-    fn listen(&mut self) {
+    /// Takes in what the master has said, and sends what is queued. The connection is given up after 45 s without this.
+    pub(crate) fn listen(&mut self) {
         let subscribe = || {
             let capabilities = vec![Capability { r#type: Some(capability::Type::TaskKillingState.into()) }];
             let (user, name) = ("root".to_owned(), "test".to_owned());

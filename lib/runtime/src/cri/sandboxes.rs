@@ -60,7 +60,8 @@ impl Cri {
         let hint = if cause.contains("failed to find plugin") {
             "; install the CNI plugins where the runtime looks for them (containerd: cni.bin_dir)"
         } else if self.lowest_oom_score > -1000 && (cause.contains("oom_score_adj") || cause.contains("child's PID")) {
-            "; this machine forbids a negative OOM score, so containerd needs restrict_oom_score_adj = true"
+            "; this machine forbids a negative OOM score, so containerd needs restrict_oom_score_adj = true. If it has that, \
+             the pod's limit on memory or processes may be too low to start anything"
         } else {
             ""
         };

@@ -65,8 +65,8 @@ impl Bridge {
         let old = fs::read(&path).ok().and_then(|bytes| parse(&bytes).ok());
         if old.as_ref().is_some_and(|old| old.name != self.network.name && has_pods(old)) {
             return Err(Error::Failed(format!(
-                "the runtime's pods are on another range than {}: the one in {}; stop them first, or give this node a \
-                 runtime of its own",
+                "the runtime's pods are on another range than {}: the one in {}. If this Node's range has changed, that \
+                 passes once its pods have moved; if they are another node's, give this one a runtime of its own",
                 self.cidr,
                 path.display()
             )));
