@@ -74,7 +74,7 @@ fn a_quarantined_machine_comes_back_quarantined_to_the_next_scheduler() {
 
     drop(scheduler);
     let _scheduler = site.start_scheduler(&[]);
-    std::fs::remove_dir_all(machine.dir().join("agent")).unwrap();
+    mesolet_daemon::tree::remove(&machine.dir().join("agent")).unwrap();
     mesos.start_agent();
     let after = plane.wait_for_condition(NODE, "Ready");
     assert_eq!((&after["spec"], &after["metadata"]["labels"]["team"]), (&before["spec"], &json!("db")));
