@@ -3,12 +3,14 @@
 use std::path::Path;
 use std::{fs, io};
 
-/// Without the byte-order mark and the line ends that an editor adds. It may be UTF-16, as Windows PowerShell writes.
+/// Without the byte-order mark and the white space at its end. It may be UTF-16, as Windows PowerShell writes.
 pub fn read(path: &Path) -> io::Result<String> {
     let bytes = fs::read(path)?;
+    let invalid = |cause| Err(io::Error::new(io::ErrorKind::InvalidData, cause));
     match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.trim_end_matches(['\r', '\n']).to_owned()),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidData, "it is not UTF-8; save the file as UTF-8")),
+        (_, _, true) => invalid("it is not UTF-8; save the file as UTF-8"),
+        (text, ..) if text.trim_end().is_empty() => invalid("it is empty"),
+        (text, ..) => Ok(text.trim_end().to_owned()),
     }
 }
 
@@ -21,9 +23,10 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let secret_in = |bytes: &[u8]| fs::write(&file, bytes).and_then(|()| read(file.path()));
         let utf16 = Vec::from_iter("\u{feff}sé cret\r\n".encode_utf16().flat_map(u16::to_le_bytes));
-        for bytes in ["sé cret".as_bytes(), "sé cret\n\n".as_bytes(), "\u{feff}sé cret\r\n".as_bytes(), &utf16] {
+        for bytes in ["sé cret".as_bytes(), "sé cret \n  \n".as_bytes(), "\u{feff}sé cret\r\n".as_bytes(), &utf16] {
             assert_eq!(secret_in(bytes).unwrap(), "sé cret");
         }
         assert!(secret_in(b"s\xe9 cret").unwrap_err().to_string().contains("UTF-8"));
+        assert_eq!(secret_in(b"\n").unwrap_err().to_string(), "it is empty");
     }
 }
