@@ -22,7 +22,7 @@ pub enum Error {
     /// A command outlasted its timeout.
     #[error("{0}")]
     ExecTimeout(String),
-    /// The runtime died during an earlier start of this container, and what that left keeps it from ever starting.
+    /// The runtime died or froze during an earlier start of this container, and what that left keeps it from ever starting.
     #[error("{0}")]
     StartInterrupted(String),
     /// The runtime answered, and refused.

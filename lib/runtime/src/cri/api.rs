@@ -11,6 +11,7 @@ use tonic::{Code, Response, Status};
 
 use crate::interface::{DEADLINE, within};
 use crate::options::socket_path;
+use crate::status::shim_timed_out;
 use crate::{Error, Result};
 
 macro_rules! generated {
@@ -57,10 +58,17 @@ impl Connection {
 
     pub(crate) async fn start(&self, id: &str) -> Result<()> {
         let request = v1::StartContainerRequest { container_id: id.to_owned() };
-        self.runtime().start_container(request).await.map(drop).map_err(|status| match status.code() {
-            Code::AlreadyExists => Error::StartInterrupted(status.message().to_owned()),
-            _ => convert(status),
-        })
+        let Err(status) = self.runtime().start_container(request).await else { return Ok(()) };
+        if status.code() == Code::AlreadyExists {
+            return Err(Error::StartInterrupted(status.message().to_owned()));
+        }
+        let error = convert(status);
+        if matches!(error, Error::Failed(_))
+            && let Some(container) = self.container(id).await?.filter(|it| shim_timed_out(&it.message))
+        {
+            return Err(Error::StartInterrupted(container.message));
+        }
+        Err(error)
     }
 
     pub(super) async fn container(&self, id: &str) -> Result<Option<v1::ContainerStatus>> {

@@ -8,6 +8,7 @@ use super::api::v1;
 use super::memory;
 use crate::network::ports;
 use crate::spec::signed;
+use crate::status::shim_timed_out;
 use crate::{
     ContainerId, ContainerSpec, ContainerState, ContainerStatus, Exit, Image, Labels, Mount, PidNamespace, PortMapping,
     Profile, Propagation, Protocol, SandboxId, SandboxSpec, SandboxStatus, User, oom,
@@ -187,6 +188,7 @@ pub(super) async fn container_status(id: &ContainerId, mut status: v1::Container
         v1::ContainerState::ContainerCreated => ContainerState::Created,
         v1::ContainerState::ContainerRunning => ContainerState::Running { started: timestamp(status.started_at) },
         v1::ContainerState::ContainerUnknown => ContainerState::Unknown,
+        v1::ContainerState::ContainerExited if shim_timed_out(&status.message) => ContainerState::Created,
         v1::ContainerState::ContainerExited => {
             let started = (status.started_at > 0).then(|| timestamp(status.started_at));
             let (code, reason) = match status.reason.as_str() {
@@ -221,4 +223,26 @@ pub(super) fn image(image: v1::Image) -> Image {
 
 pub(super) fn image_spec(name: &str) -> Option<v1::ImageSpec> {
     Some(v1::ImageSpec { image: name.to_owned(), ..Default::default() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_container_whose_shim_timed_out_is_unstarted_and_any_other_failed_start_is_an_exit() {
+        let state_after = async |cause: &str| {
+            let status = v1::ContainerStatus {
+                state: v1::ContainerState::ContainerExited.into(),
+                reason: "StartError".to_owned(),
+                message: format!("failed to create containerd task: failed to create shim task: {cause}"),
+                ..<_>::default()
+            };
+            container_status(&ContainerId("c".to_owned()), status).await.state
+        };
+        let timeout = r#"failed to start io pipe copy: opening w/o fifo "c-stdout" failed: context deadline exceeded"#;
+        assert_eq!(state_after(timeout).await, ContainerState::Created);
+        let absent = r#"OCI runtime create failed: exec: "context deadline exceeded": executable file not found"#;
+        assert!(matches!(state_after(absent).await, ContainerState::Exited(Exit { code: 128, .. })));
+    }
 }

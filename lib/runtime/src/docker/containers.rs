@@ -11,6 +11,7 @@ use super::client::{self, CONFLICT, convert, found};
 use super::labels::{self, Stored};
 use super::{Docker, create};
 use crate::interface::{DEADLINE, within};
+use crate::status::shim_timed_out;
 use crate::{
     ContainerId, ContainerSpec, ContainerState, ContainerStatus, Error, Exit, Result, SandboxId, SandboxSpec, oom,
 };
@@ -145,7 +146,8 @@ pub(crate) async fn start_once(api: &bollard::Docker, id: &str) -> Result<()> {
 
 /// Docker leaves a container that failed to start as "created", with the error.
 pub(super) fn is_unstarted(state: &bollard::models::ContainerState) -> bool {
-    state.status == Some(Status::CREATED) && state.error.as_ref().is_none_or(String::is_empty)
+    state.status == Some(Status::CREATED)
+        && state.error.as_ref().is_none_or(|error| error.is_empty() || shim_timed_out(error))
 }
 
 async fn state(id: &ContainerId, created: Timestamp, state: bollard::models::ContainerState) -> ContainerState {
