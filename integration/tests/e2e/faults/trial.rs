@@ -45,6 +45,9 @@ pub(super) fn run(rig: &Rig, cell: &Cell) {
         wait_for("a deletion", || rig.api.delete(&format!("pods/{pod}"), None));
     }
     workload::come_home(rig);
+    if cell.harm != Harm::None {
+        workload::wait_for_kube_proxies(rig);
+    }
     settle(rig);
     let [struck, spared] = rig.witness.take_requests();
     let fates = Vec::from_iter(after.iter().filter(|pod| has_ended(pod)).map(fate));

@@ -116,6 +116,20 @@ pub(super) fn come_home(rig: &Rig) {
     }
 }
 
+/// After a cut, kube-proxy may learn seconds late that a pod was unready, and refuse requests until its next sync. Once it
+/// serves a new Service, it has heard all that came before.
+pub(super) fn wait_for_kube_proxies(rig: &Rig) {
+    let name = format!("newest-{}", rig.next_serial());
+    let spec = json!({"type": "NodePort", "selector": {"app": "bystander"}, "ports": [{"port": 8080}]});
+    let service =
+        wait_for("a Service", || rig.api.create("services", &json!({"metadata": {"name": name}, "spec": spec})));
+    for agent in AGENTS {
+        let address = format!("{}:{}", rig.host(agent).address, service["spec"]["ports"][0]["nodePort"]);
+        wait_for(&format!("{agent} to serve a new Service"), || witness::fetch(&address));
+    }
+    wait_for("its deletion", || rig.api.delete(&format!("services/{name}"), None));
+}
+
 pub(super) fn hold(rig: &Rig) {
     rig.machine.write("ledger/hold", "");
 }
