@@ -1,19 +1,23 @@
 //! Checks at the start that the API server lets the scheduler do all that it will have to.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
     SubjectAccessReviewSpec,
 };
-use kube::api::PostParams;
+use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleRef, Subject};
+use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{explain, status_code};
 
 use super::identity;
 use crate::Error;
+
+/// As in `deploy/rbac.yaml`.
+const PROXIER_BINDING: &str = "mesolet-node-proxier";
 
 #[derive(Clone, Copy)]
 enum Scope {
@@ -51,7 +55,13 @@ const NEEDS: &[(&str, &str, &[&str], Scope)] = &[
 pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, proxy_rights: bool) -> Result<(), Error> {
     let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
     loop {
-        let error = match lacking_permissions(client, namespace, config_map, proxy_rights).await {
+        let checked = async {
+            if proxy_rights {
+                grant_proxy_rights(client).await?;
+            }
+            lacking_permissions(client, namespace, config_map, proxy_rights).await
+        };
+        let error = match checked.await {
             Ok(lacking) => {
                 return if lacking.is_empty() { Ok(()) } else { Err(Error::Forbidden(lacking.join(", "))) };
             }
@@ -72,6 +82,32 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, pr
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
+}
+
+/// An administrator's kubeconfig needs no `deploy/rbac.yaml`, so the binding for nodes is made here if it may be.
+async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
+    if nodes_lack(client).await?.is_none() {
+        return Ok(());
+    }
+    let (group, role) = ("rbac.authorization.k8s.io".to_owned(), "system:node-proxier".to_owned());
+    let nodes = Subject { kind: "Group".to_owned(), name: "system:nodes".to_owned(), ..Subject::default() };
+    let binding = ClusterRoleBinding {
+        metadata: ObjectMeta { name: Some(PROXIER_BINDING.to_owned()), ..ObjectMeta::default() },
+        role_ref: RoleRef { api_group: group, kind: "ClusterRole".to_owned(), name: role },
+        subjects: Some(vec![nodes]),
+    };
+    match Api::all(client.clone()).create(&PostParams::default(), &binding).await {
+        Ok(_) => tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy"),
+        Err(error) if status_code(&error) == Some(409) => {}
+        Err(error) if status_code(&error) == Some(403) => return Ok(()),
+        Err(error) => return Err(error),
+    }
+    // The authorizer learns of a binding through a watch.
+    let start = Instant::now();
+    while nodes_lack(client).await?.is_some() && start.elapsed() < Duration::from_secs(10) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 /// What the client's user may not do, of all that a scheduler does. With `proxy_rights` it also makes sure

@@ -109,4 +109,10 @@ fn a_scheduler_does_not_start_until_nodes_have_the_rights_of_kube_proxy(machine:
     let mut command = machine.mesolet(&["scheduler", "--master=127.0.0.1:1", "--kubeconfig"]);
     let said = machine.output(command.arg(plane.kubeconfig_for("mesolet-scheduler", None))).expect_code(1).stderr;
     assert!(said.contains("the group system:nodes may not watch nodes; apply deploy/rbac.yaml"), "{said}");
+
+    let mut command = machine.mesolet(&["scheduler", "--master=127.0.0.1:1", "--kubeconfig"]);
+    let as_administrator = machine.spawn(command.arg(plane.kubeconfig()));
+    as_administrator.wait_until("nodes to have the rights", || plane.try_kubectl(&ask).code == 0);
+    // The binding that it made is the file's.
+    plane.apply(include_str!("../../../../deploy/rbac.yaml"));
 }
