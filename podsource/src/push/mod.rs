@@ -259,7 +259,7 @@ mod tests {
     #[tokio::test]
     async fn a_short_token_is_refused() {
         let directory = tempfile::tempdir().unwrap();
-        assert!(bind(directory.path(), "", None).await.err().unwrap().to_string().contains("at least 16"));
+        assert!(bind(directory.path(), "short", None).await.err().unwrap().to_string().contains("at least 16"));
     }
 
     #[tokio::test]
