@@ -21,6 +21,8 @@ pub(crate) type Skew = i64;
 pub(crate) struct Trouble {
     /// `None` if it gave no answer at all.
     pub status: Option<u16>,
+    /// It was not asked, since the secret would have crossed the network unencrypted.
+    pub plaintext: bool,
     pub cause: String,
 }
 

@@ -55,13 +55,14 @@ fn host(supply: &Supply) -> Host {
 
 impl From<client::Error> for Trouble {
     fn from(error: client::Error) -> Self {
-        Self { status: error.status().map(|status| status.as_u16()), cause: error.to_string() }
+        let plaintext = matches!(error, client::Error::Plaintext { .. });
+        Self { status: error.status().map(|status| status.as_u16()), plaintext, cause: error.to_string() }
     }
 }
 
 impl Trouble {
     fn unanswered(cause: impl ToString) -> Self {
-        Self { status: None, cause: cause.to_string() }
+        Self { status: None, plaintext: false, cause: cause.to_string() }
     }
 }
 

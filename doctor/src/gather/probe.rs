@@ -55,7 +55,7 @@ pub(super) async fn run(
             Err(_) => break,
         };
         if let Some(error) = event.error {
-            return Err(Trouble { status: Some(403), cause: error.message });
+            return Err(Trouble { status: Some(403), plaintext: false, cause: error.message });
         }
         if let Some(welcome) = event.subscribed {
             let program = serving.program(welcome.master_info.as_ref()).map_err(Trouble::unanswered)?;

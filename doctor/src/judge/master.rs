@@ -22,8 +22,11 @@ pub(super) fn judge<'a>(notes: &mut Notes, plan: &SchedulerPlan, facts: &'a Clus
             return Some(master);
         }
         (_, Err(cause)) => notes.fail("credentials", cause, "make the file readable, or correct its name"),
-        (Some(Err(Trouble { status: Some(401), cause })), _) => notes.fail("credentials", cause, GIVE_CREDENTIALS),
-        (Some(Err(Trouble { status: Some(403), cause })), _) => {
+        (Some(Err(Trouble { status: Some(401), cause, .. })), _) => notes.fail("credentials", cause, GIVE_CREDENTIALS),
+        (Some(Err(Trouble { plaintext: true, cause, .. })), _) => {
+            notes.fail("credentials", cause, "turn on TLS at the master, with LIBPROCESS_SSL_ENABLED=1");
+        }
+        (Some(Err(Trouble { status: Some(403), cause, .. })), _) => {
             notes.fail(
                 "credentials",
                 cause,
@@ -49,7 +52,7 @@ fn flag<'a>(master: &'a Master, name: &str) -> Option<&'a str> {
 fn credentials(notes: &mut Notes, master: &Master, principal: Option<&str>, subscribed: Option<Result<(), &Trouble>>) {
     let asks = flag(master, "authenticate_http_frameworks").map(|it| it == "true");
     match (subscribed, asks, principal) {
-        (Some(Err(Trouble { status: Some(401), cause })), ..) => notes.fail("credentials", cause, GIVE_CREDENTIALS),
+        (Some(Err(Trouble { status: Some(401), cause, .. })), ..) => notes.fail("credentials", cause, GIVE_CREDENTIALS),
         (_, Some(true), None) => notes.fail("credentials", "the master admits no framework without", GIVE_CREDENTIALS),
         (_, Some(false), _) => notes.warn(
             "credentials",
@@ -75,7 +78,7 @@ fn role(notes: &mut Notes, plan: &SchedulerPlan, master: &Master, subscribed: Op
         return notes.fail("role", "the master lets no framework run as root", "start it with --root_submissions=true");
     }
     match subscribed {
-        Some(Err(Trouble { status: Some(400 | 403), cause })) => {
+        Some(Err(Trouble { status: Some(400 | 403), cause, .. })) => {
             return notes.fail(
                 "role",
                 format_args!("the master refuses a framework in the role {role}: {cause}"),

@@ -20,7 +20,7 @@ fn words(text: &str) -> Vec<String> {
 }
 
 fn trouble(status: Option<u16>) -> Trouble {
-    Trouble { status, cause: "no".into() }
+    Trouble { status, plaintext: false, cause: "no".into() }
 }
 
 fn agent(number: u8) -> Agent {
@@ -252,6 +252,7 @@ fn each_fault_of_mesos_is_one_finding() {
         (|it| it.master().version = "1.9.0".into(), "master", Warning, "1.11"),
         (|it| it.master().version = "0.28.2".into(), "master", Failure, "upgrade"),
         (|it| it.facts.master = Some(Err(trouble(Some(401)))), "credentials", Failure, "--principal"),
+        (|it| it.facts.master = Some(Err(Trouble { plaintext: true, ..trouble(None) })), "credentials", Failure, "TLS"),
         (|it| it.plan.mesos.client = Err("cannot read /s".into()), "credentials", Failure, "/s"),
         (|it| it.plan.mesos.client = Ok(Settings::default()), "credentials", Failure, "--principal"),
         (|it| it.master_flags("authenticate_http_frameworks=false"), "credentials", Warning, "as root"),

@@ -89,18 +89,12 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
     if nodes_lack(client).await?.is_none() {
         return Ok(());
     }
-    let (group, role) = ("rbac.authorization.k8s.io".to_owned(), "system:node-proxier".to_owned());
-    let nodes = Subject { kind: "Group".to_owned(), name: "system:nodes".to_owned(), ..Subject::default() };
-    let binding = ClusterRoleBinding {
-        metadata: ObjectMeta { name: Some(PROXIER_BINDING.to_owned()), ..ObjectMeta::default() },
-        role_ref: RoleRef { api_group: group, kind: "ClusterRole".to_owned(), name: role },
-        subjects: Some(vec![nodes]),
-    };
-    match Api::all(client.clone()).create(&PostParams::default(), &binding).await {
-        Ok(_) => tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy"),
-        Err(error) if status_code(&error) == Some(409) => {}
-        Err(error) if status_code(&error) == Some(403) => return Ok(()),
-        Err(error) => return Err(error),
+    match create_proxier_binding(client, PostParams::default()).await? {
+        Creation::Created => {
+            tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy");
+        }
+        Creation::AlreadyExists => {}
+        Creation::Forbidden => return Ok(()),
     }
     // The authorizer learns of a binding through a watch.
     let start = Instant::now();
@@ -110,8 +104,31 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
     Ok(())
 }
 
+#[derive(PartialEq)]
+enum Creation {
+    Created,
+    AlreadyExists,
+    Forbidden,
+}
+
+async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Result<Creation> {
+    let (group, role) = ("rbac.authorization.k8s.io".to_owned(), "system:node-proxier".to_owned());
+    let nodes = Subject { kind: "Group".to_owned(), name: "system:nodes".to_owned(), ..Subject::default() };
+    let binding = ClusterRoleBinding {
+        metadata: ObjectMeta { name: Some(PROXIER_BINDING.to_owned()), ..ObjectMeta::default() },
+        role_ref: RoleRef { api_group: group, kind: "ClusterRole".to_owned(), name: role },
+        subjects: Some(vec![nodes]),
+    };
+    match Api::all(client.clone()).create(&params, &binding).await {
+        Ok(_) => Ok(Creation::Created),
+        Err(error) if status_code(&error) == Some(409) => Ok(Creation::AlreadyExists),
+        Err(error) if status_code(&error) == Some(403) => Ok(Creation::Forbidden),
+        Err(error) => Err(error),
+    }
+}
+
 /// What the client's user may not do, of all that a scheduler does. With `proxy_rights` it also makes sure
-/// that nodes have the rights of kube-proxy.
+/// that nodes have the rights of kube-proxy, or that this user could grant them. It changes nothing.
 pub async fn lacking_permissions(
     client: &Client,
     namespace: &str,
@@ -131,7 +148,11 @@ pub async fn lacking_permissions(
     let approvals = identity::SIGNERS.into_iter().filter(|_| by_name).map(approval);
     let asked = Vec::from_iter(needs.chain(approvals));
     let lacking = try_join_all(asked.into_iter().map(|asked| lacks(client, asked))).await?;
-    let for_nodes = if proxy_rights { nodes_lack(client).await? } else { None };
+    let mut for_nodes = if proxy_rights { nodes_lack(client).await? } else { None };
+    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+    if for_nodes.is_some() && create_proxier_binding(client, dry_run).await? == Creation::Created {
+        for_nodes = None;
+    }
     Ok(lacking.into_iter().flatten().chain(for_nodes).collect())
 }
 

@@ -1,6 +1,7 @@
 //! Which certificates the scheduler may approve, and whose requests it approves.
 
 use std::net::TcpListener;
+use std::path::Path;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -109,6 +110,16 @@ fn a_scheduler_does_not_start_until_nodes_have_the_rights_of_kube_proxy(machine:
     let mut command = machine.mesolet(&["scheduler", "--master=127.0.0.1:1", "--kubeconfig"]);
     let said = machine.output(command.arg(plane.kubeconfig_for("mesolet-scheduler", None))).expect_code(1).stderr;
     assert!(said.contains("the group system:nodes may not watch nodes; apply deploy/rbac.yaml"), "{said}");
+
+    let doctor = |kubeconfig: &Path| {
+        let mut command = machine.mesolet(&["doctor", "--master=127.0.0.1:1", "--kubeconfig"]);
+        machine.output(command.arg(kubeconfig)).stdout
+    };
+    let report = doctor(&plane.kubeconfig_for("mesolet-scheduler", None));
+    assert!(report.contains("may not run kube-proxy"), "{report}");
+    let report = doctor(plane.kubeconfig());
+    assert!(report.contains("may do all that a scheduler does"), "{report}");
+    plane.try_kubectl(&["get", "clusterrolebinding", "mesolet-node-proxier"]).expect_code(1);
 
     let mut command = machine.mesolet(&["scheduler", "--master=127.0.0.1:1", "--kubeconfig"]);
     let as_administrator = machine.spawn(command.arg(plane.kubeconfig()));
