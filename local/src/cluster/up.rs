@@ -23,6 +23,7 @@ const MASTER_TIMEOUT: Duration = Duration::from_secs(20);
 
 impl LocalCluster {
     /// Returns when pods can run. If it fails or is interrupted, a cluster that was down is down again.
+    /// If it fails, one that was running goes back to its earlier `--arg` flags.
     pub async fn up(&self, wishes: &Wishes, progress: Progress<'_>, stop: &CancellationToken) -> Result<(), Error> {
         super::require_root()?;
         let fresh = Plan::new(format!("{:08x}", fastrand::u32(..)), wishes, installed_runtime());
@@ -54,15 +55,21 @@ impl LocalCluster {
             Start::new(self, &plan, progress)?.all().await
         };
         let result = stop.run_until_cancelled(starting).await.unwrap_or(Err(Error::Interrupted));
-        if result.is_err() {
-            // They may be the cause, and would fail the next `up` too.
-            store.save("cluster", &Plan { args: earlier.args, ..plan.clone() }, Outlives::Machine)?;
-        }
-        if result.is_err() && !running {
+        let Err(error) = result else { return Ok(()) };
+        // The new `--arg` flags may be the cause, and would fail the next `up` too.
+        let restored = Plan { args: earlier.args, ..plan.clone() };
+        store.save("cluster", &restored, Outlives::Machine)?;
+        if !running {
             progress("stop", "what was started");
             self.dismantle(&plan).await?;
+        } else if restored.args != plan.args && !stop.is_cancelled() {
+            progress("restore", "the earlier --arg flags");
+            let restoring = async { Start::new(self, &restored, progress)?.all().await };
+            if let Some(Err(error)) = stop.run_until_cancelled(restoring).await {
+                progress("note", &format!("the cluster does not start with them either: {error}"));
+            }
         }
-        result
+        Err(error)
     }
 
     /// `down --purge` would remove what it looks for.
