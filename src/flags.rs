@@ -15,6 +15,10 @@ pub(crate) fn command<T: Parser>() -> Command {
     widen(T::command())
 }
 
+pub(crate) fn user_id(text: &str) -> Result<u32, &'static str> {
+    text.parse().map_err(|_| "give the user's number, which `id -u NAME` prints")
+}
+
 /// Lets `--some-flag` also be given as `--some_flag` or `MESOLET_SOME_FLAG`.
 fn widen(command: Command) -> Command {
     command.mut_args(widen_flag).mut_subcommands(widen)

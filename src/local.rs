@@ -35,7 +35,7 @@ struct Place {
     #[arg(long, value_name = "NAME")]
     hostname: Option<String>,
     /// Other users of this machine to answer. They can then run programs as the agent's user
-    #[arg(long, value_name = "UID,...", value_delimiter = ',')]
+    #[arg(long, value_name = "UID,...", value_delimiter = ',', value_parser = crate::flags::user_id)]
     listen_users: Vec<u32>,
     /// Addresses at which everyone is answered, and so can run programs as the agent's user
     #[arg(long, value_name = "IP,...", value_delimiter = ',')]

@@ -26,7 +26,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "FILE", requires = "listen_cert_file")]
     listen_key_file: Option<PathBuf>,
     /// Other users of this machine who may read the port while it has no password
-    #[arg(long, value_name = "UID,...", value_delimiter = ',')]
+    #[arg(long, value_name = "UID,...", value_delimiter = ',', value_parser = crate::flags::user_id)]
     listen_users: Vec<u32>,
     /// Recognise users in this network namespace too. `local up` names the machine's
     #[arg(long, value_name = "FILE", hide = true)]

@@ -86,8 +86,8 @@ impl Evidence<'_> {
             "DeadlineExceeded" => {
                 failed("deadline", "it ran for longer than allowed".to_owned()).fix("Raise activeDeadlineSeconds.")
             }
-            // The scheduler's words, for a task that ended without the kubelet's.
-            _ if reason.starts_with("Task") => super::task::ended(None, detail),
+            // The scheduler wrote this status, since the task ended without one from the kubelet.
+            _ if reason.starts_with("Task") => super::task::failed(detail),
             _ => failed("refused", format!("{} refused or ended it ({reason})", self.node))
                 .fix("Change what is named in the pod, or the kubelet's flag that forbids it."),
         }

@@ -71,7 +71,11 @@ pub(crate) fn ended(state: Option<TaskState>, message: &str) -> Diagnosis {
     match state {
         Some(TaskState::TaskFinished) => Diagnosis::new(State::Succeeded, "completed", told),
         Some(TaskState::TaskKilled) => Diagnosis::new(State::Failed, "stopped", told),
-        _ => Diagnosis::new(State::Failed, "task-ended", told)
-            .fix("If its executor or agent was lost, the agent's log and stderr in the executor's sandbox say why."),
+        _ => failed(&told),
     }
+}
+
+pub(super) fn failed(message: &str) -> Diagnosis {
+    Diagnosis::new(State::Failed, "task-ended", if message.is_empty() { "its task ended" } else { message })
+        .fix("If its executor or agent was lost, the agent's log and stderr in the executor's sandbox say why.")
 }
