@@ -152,7 +152,9 @@ pub struct ExecOutput {
 pub const EXEC_OUTPUT_LIMIT: usize = 10 * 1024;
 
 /// Whether a start failed because containerd's shim gave up waiting for a daemon that was frozen. The container's program
-/// has not run then, so it may be started again. Only the message tells.
+/// has not run then, so it may be started again. Only the message tells, and only its beginning counts, since other causes
+/// quote the pod's command.
 pub(crate) fn shim_timed_out(message: &str) -> bool {
-    message.contains("failed to start io pipe copy") && message.contains("context deadline exceeded")
+    let cause = message.split(": ").find(|part| !part.starts_with("failed to create "));
+    cause == Some("failed to start io pipe copy") && message.contains("context deadline exceeded")
 }

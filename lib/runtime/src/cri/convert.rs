@@ -242,7 +242,7 @@ mod tests {
         };
         let timeout = r#"failed to start io pipe copy: opening w/o fifo "c-stdout" failed: context deadline exceeded"#;
         assert_eq!(state_after(timeout).await, ContainerState::Created);
-        let absent = r#"OCI runtime create failed: exec: "context deadline exceeded": executable file not found"#;
-        assert!(matches!(state_after(absent).await, ContainerState::Exited(Exit { code: 128, .. })));
+        let absent = format!(r#"OCI runtime create failed: exec: "a: {timeout}": executable file not found"#);
+        assert!(matches!(state_after(&absent).await, ContainerState::Exited(Exit { code: 128, .. })));
     }
 }
