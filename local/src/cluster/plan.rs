@@ -19,7 +19,7 @@ pub(super) enum Runtime {
 }
 
 /// A flag that is left out keeps the value that the directory remembers.
-#[derive(Clone, Debug, clap::Args)]
+#[derive(Clone, Debug, Default, clap::Args)]
 #[group(id = "wishes")]
 pub struct Wishes {
     /// How many local agents there are. It can be raised later [default: 1]

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::api::Api;
 use super::host::{Host, Part};
 use super::parts::{self, Parts};
-use super::plan::{CONTROL, Plan, Runtime, Wishes};
+use super::plan::{CONTROL, Extra, Plan, Runtime, Wishes};
 use super::{ControlPlane, LocalCluster, OWN_ENTRIES, Progress, access, images, network, tools, wait};
 use crate::Error;
 use crate::store::{Outlives, Store};
@@ -20,6 +20,8 @@ use crate::store::{Outlives, Store};
 /// A part may fail once or twice while what it needs is still starting.
 const FAILURES_BORNE: u32 = 3;
 const MASTER_TIMEOUT: Duration = Duration::from_secs(20);
+/// A part that refuses a flag exits at once, and not every part has a port that would tell.
+const STEADY: Duration = Duration::from_secs(3);
 
 impl LocalCluster {
     /// Returns when pods can run. If it fails or is interrupted, a cluster that was down is down again.
@@ -52,12 +54,14 @@ impl LocalCluster {
             if !running {
                 self.start_control_host(&mut plan, &store, progress).await?;
             }
-            Start::new(self, &plan, progress)?.all().await
+            let start = Start::new(self, &plan, progress)?;
+            start.all().await?;
+            if running && plan.args != earlier.args { start.wait_until_steady().await } else { Ok(()) }
         };
         let result = stop.run_until_cancelled(starting).await.unwrap_or(Err(Error::Interrupted));
         let Err(error) = result else { return Ok(()) };
         // The new `--arg` flags may be the cause, and would fail the next `up` too.
-        let restored = Plan { args: earlier.args, ..plan.clone() };
+        let restored = Plan { args: args_after(&error, &earlier, &plan), ..plan.clone() };
         store.save("cluster", &restored, Outlives::Machine)?;
         if !running {
             progress("stop", "what was started");
@@ -111,6 +115,14 @@ impl LocalCluster {
         _ = fs::remove_file(&draft);
         placed.map_err(Error::at(&copy))
     }
+}
+
+/// The earlier ones. An agent that was just added keeps those that it took, as it would refuse to change them.
+fn args_after(error: &Error, earlier: &Plan, plan: &Plan) -> Vec<Extra> {
+    let has_failed = |name: &str| matches!(error, Error::PartFailed { part, .. } if part == name);
+    let is_new = |(host, _): (&str, &str)| !earlier.hosts().iter().any(|known| known == host);
+    let taken = plan.args.iter().filter(|it| it.part.split_once('/').is_some_and(is_new) && !has_failed(&it.part));
+    earlier.args.iter().chain(taken).cloned().collect()
 }
 
 fn installed_runtime() -> Runtime {
@@ -207,6 +219,16 @@ impl<'a> Start<'a> {
         self.until("the nodes", async || self.nodes_ready().await).await
     }
 
+    async fn wait_until_steady(&self) -> Result<(), Error> {
+        let states = || Vec::from_iter(self.watched.iter().map(|(host, name, _)| host.state(name)));
+        let look = async || {
+            let before = states();
+            tokio::time::sleep(STEADY).await;
+            (before.iter().all(|state| state.running) && before == states()).then_some(()).ok_or_else(String::new)
+        };
+        self.until("the parts to keep running", look).await
+    }
+
     async fn set_part(&self, host: &Host, name: &str, part: Part) -> Result<(), Error> {
         if host.state(name).running && host.parts()?.get(name).is_some_and(|old| *old != part) {
             (self.progress)("restart", &format!("{}/{name}, whose flags have changed", host.name));
@@ -265,5 +287,22 @@ impl<'a> Start<'a> {
             Ok(look().await)
         })
         .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_a_failure_only_a_new_agent_that_took_its_flags_keeps_them() {
+        let args = |flags: &[&str]| Vec::from_iter(flags.iter().map(|flag| flag.parse::<Extra>().unwrap()));
+        let base = Plan::new(String::new(), &Wishes::default(), Runtime::Cri);
+        let earlier = Plan { agents: 1, args: args(&["etcd=-a"]), ..base.clone() };
+        let new = args(&["scheduler=-b", "agent-1/agent=-c", "agent-2/agent=-d", "agent-3/agent=-e"]);
+        let plan = Plan { agents: 3, args: new, ..base };
+        let part = "agent-3/agent".to_owned();
+        let error = Error::PartFailed { part, how: String::new(), log: "log".into(), last: String::new() };
+        assert_eq!(args_after(&error, &earlier, &plan), args(&["etcd=-a", "agent-2/agent=-d"]));
     }
 }

@@ -57,8 +57,11 @@ fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
     cluster.local("up", &[]).success();
     cluster.local("status", &[]).success();
     assert!(cluster.local("up", &["--runtime=docker"]).expect_code(1).stderr.contains("local down"));
-    assert!(cluster.local("up", &["--arg=scheduler=--no-such-flag"]).expect_code(1).stderr.contains("--no-such-flag"));
-    cluster.local("status", &[]).success();
+    for part in ["scheduler", "kube-controller-manager"] {
+        let said = cluster.local("up", &[&format!("--arg={part}=--no-such-flag")]).expect_code(1).stderr;
+        assert!(said.contains("--no-such-flag"), "{said}");
+        cluster.local("status", &[]).success();
+    }
     assert_eq!(cluster.list("pods")[0]["status"], first["status"], "a second `up` disturbed the pod");
 
     signal_host(&cluster, "control", Signal::SIGKILL);
