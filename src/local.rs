@@ -46,16 +46,12 @@ struct Place {
     /// Recognise users in this network namespace too. `up` names the machine's
     #[arg(long, value_name = "FILE", hide = true)]
     listen_netns: Option<PathBuf>,
-    /// Refuse containers that share this network, whatever their user
-    #[arg(long, hide = true)]
-    refuse_containers: bool,
 }
 
 impl Place {
     fn access(&self) -> Access {
-        let (others, netns) = (self.listen_users.clone(), self.listen_netns.clone());
         Access {
-            users: LocalUsers { others, netns, refuse_containers: self.refuse_containers },
+            users: LocalUsers { others: self.listen_users.clone(), netns: self.listen_netns.clone() },
             trusted: self.listen_trust.clone(),
             join_secret_file: self.join_secret_file.clone(),
         }

@@ -21,7 +21,7 @@ const MOST_STRANGERS: usize = 256;
 const MOST_STRANGERS_AT_ONE_ADDRESS: usize = 16;
 const SHORTEST_SECRET: usize = 16;
 
-/// By default root and the process's own user, on its own machine.
+/// By default root and the process's own user, on its own machine, and no container.
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     pub users: LocalUsers,
@@ -67,7 +67,7 @@ impl Guard {
 
     /// `None` for one stranger too many.
     pub(crate) fn identify(&self, stream: &TcpStream, peer: IpAddr) -> Option<Client> {
-        if self.access.trusted.contains(&peer.to_canonical()) || self.access.users.opened(stream) {
+        if self.access.trusted.contains(&peer.to_canonical()) || self.access.users.opened_outside_containers(stream) {
             return Some(Client::Allowed);
         }
         self.add_stranger(peer)
@@ -106,8 +106,8 @@ pub(crate) async fn admit(
     if matches!(client, Client::Allowed) || guard.is_joining_agent(&request) {
         return next.run(request).await;
     }
-    let text = "The local Mesos answers only root and its own user, on its own machine; see its --listen-users and \
-                --listen-trust\n";
+    let text = "The local Mesos answers only root and its own user, on its own machine, and no container; see its \
+                --listen-users and --listen-trust\n";
     (StatusCode::FORBIDDEN, [(CONNECTION, "close")], text).into_response()
 }
 

@@ -44,7 +44,7 @@ struct Client {
 
 impl Connected<IncomingStream<'_, TcpListener>> for Client {
     fn connect_info(stream: IncomingStream<'_, TcpListener>) -> Self {
-        Self { is_own_user: LocalUsers::default().opened(stream.io()) }
+        Self { is_own_user: LocalUsers::default().opened_outside_containers(stream.io()) }
     }
 }
 

@@ -65,7 +65,7 @@ impl Options {
             listen: self.listen,
             password: self.listen_password_file.as_deref().map(Password::read).transpose()?,
             certificate: self.listen_cert_file.zip(self.listen_key_file),
-            users: LocalUsers { others: self.listen_users, netns: self.listen_netns, refuse_containers: false },
+            users: LocalUsers { others: self.listen_users, netns: self.listen_netns },
             trusted: self.listen_trust,
             url: self.dashboard_url,
             mesos_ui: self.mesos_ui.unwrap_or(MesosUi::Leader),

@@ -27,9 +27,6 @@ pub struct LocalUsers {
     pub others: Vec<u32>,
     /// The file of a second network namespace in which they are recognised.
     pub netns: Option<PathBuf>,
-    /// In this network namespace, refuse the processes of other PID namespaces. A pod with `hostNetwork` has the
-    /// machine's addresses, and may run as any user.
-    pub refuse_containers: bool,
 }
 
 struct Owner {
@@ -40,11 +37,23 @@ struct Owner {
 impl LocalUsers {
     /// Whether one of them opened this accepted connection.
     pub fn opened(&self, stream: &TcpStream) -> bool {
+        self.opened_if(stream, |_| true)
+    }
+
+    /// Like `opened`, but in this network namespace the client must share this process's PID namespace. A pod with
+    /// `hostNetwork` has the machine's addresses, and may run as any user. Only root can tell that of other users.
+    pub fn opened_outside_containers(&self, stream: &TcpStream) -> bool {
+        let own = Uid::effective();
+        let can_tell = |uid| own.is_root() || own.as_raw() == uid;
+        self.opened_if(stream, |owner| !can_tell(owner.uid) || is_in_own_pid_namespace(owner.inode))
+    }
+
+    fn opened_if(&self, stream: &TcpStream, passes: impl Fn(&Owner) -> bool) -> bool {
         let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { return false };
         let ends = [client, server].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
         let allowed = |uid| uid == 0 || uid == Uid::effective().as_raw() || self.others.contains(&uid);
         match owner(ends) {
-            Some(Owner { uid, inode }) => allowed(uid) && (!self.refuse_containers || is_in_own_pid_namespace(inode)),
+            Some(owner) => allowed(owner.uid) && passes(&owner),
             None => self.netns.as_ref().and_then(|netns| owner_in(netns, ends)).is_some_and(|it| allowed(it.uid)),
         }
     }
@@ -131,7 +140,11 @@ fn is_in_own_pid_namespace(inode: u32) -> bool {
     let socket = PathBuf::from(format!("socket:[{inode}]"));
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let leads_to = |link: &Path, target: &Path| fs::read_link(link).is_ok_and(|found| found == target);
-    entries(Path::new("/proc"))
+    // The client is mostly this process, or a recent one.
+    let processes = Vec::from_iter(entries(Path::new("/proc")).chain([PathBuf::from("/proc/self")]));
+    processes
+        .iter()
+        .rev()
         .filter(|process| leads_to(&process.join("ns/pid"), &own))
         .any(|process| entries(&process.join("fd")).any(|descriptor| leads_to(&descriptor, &socket)))
 }
@@ -148,13 +161,13 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let (accepted, _) = listener.accept().await.unwrap();
-        let users = LocalUsers { refuse_containers: true, ..LocalUsers::default() };
-        assert!(users.opened(&accepted));
+        let users = LocalUsers::default();
+        assert!(users.opened_outside_containers(&accepted));
         let ends = [client.local_addr().unwrap(), client.peer_addr().unwrap()];
         assert_eq!(read_tables(ends).unwrap().1.uid, Uid::effective().as_raw());
         client.shutdown().await.unwrap();
         assert!(users.opened(&accepted));
         drop(client);
-        assert!(!LocalUsers::default().opened(&accepted));
+        assert!(!users.opened(&accepted));
     }
 }

@@ -56,9 +56,6 @@ impl LocalCluster {
         if part != "scheduler" {
             variables.push(("MESOLET_JOIN_SECRET_FILE", self.join_secret_file().display().to_string()));
         }
-        if part == "agent" {
-            variables.push(("MESOLET_REFUSE_CONTAINERS", "true".to_owned()));
-        }
         variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }

@@ -12,6 +12,13 @@ fn status(uid: u32, address: &str, path: &str) -> u16 {
     http::as_user(uid, || http::get(address, path)).unwrap().status
 }
 
+/// Asks as a pod with `hostNetwork` does: as root, from a PID namespace of its own.
+fn is_refused_in_a_container(machine: &Machine, address: &str, path: &str) -> bool {
+    let mut command = machine.command("unshare");
+    command.args(["--pid", "--fork", "busybox", "wget", "-Yoff", "-qO-", &format!("http://{address}{path}")]);
+    machine.output(&mut command).stderr.contains("403 Forbidden")
+}
+
 #[test]
 fn a_local_master_and_agent_answer_no_other_user_unless_told_to() {
     let machine = Machine::without_runtime();
@@ -28,6 +35,7 @@ fn a_local_master_and_agent_answer_no_other_user_unless_told_to() {
         assert!(call.unwrap().text().contains("answers only root and its own user"));
         let from_page = http::request(address, "DELETE", "/faults", &[("Origin", "http://page.example")], b"");
         assert_eq!(from_page.unwrap().status, 403);
+        assert!(is_refused_in_a_container(&machine, address, "/faults"), "{address}");
     }
     drop(both);
 
@@ -43,6 +51,7 @@ fn a_kubelet_shows_its_pods_only_to_root() {
     let _kubelet = machine.start_kubelet(&[]);
     let statuses = |uid| ["/healthz", "/pods", "/events"].map(|path| status(uid, "127.0.0.1:10248", path));
     assert_eq!([0, NOBODY].map(statuses), [[200; 3], [200, 403, 403]]);
+    assert!(is_refused_in_a_container(&machine, "127.0.0.1:10248", "/pods"));
 }
 
 #[test]
@@ -75,6 +84,13 @@ fn a_local_cluster_answers_its_owner_and_neither_other_users_nor_pods() {
     };
     let answers = [ask("/link", &secret), ask("/link", "another"), ask("/faults", &secret)];
     assert_eq!(answers.map(|reply| reply.unwrap().status), [400, 403, 403]);
+
+    let read_etcd = |keys: &str| {
+        let get = "etcdctl --endpoints=https://127.0.0.1:2379 --cacert=etcd-ca.crt get /registry/namespaces/default";
+        cluster.on("control", &["sh", "-c", &format!("cd {}/pki; {get} --keys-only {keys}", cluster.dir().display())])
+    };
+    assert!(read_etcd("--cert=etcd.crt --key=etcd.key").success().stdout.contains("default"));
+    assert_eq!(read_etcd("").expect_code(1).stdout, "");
 
     for entry in ["etcd", "hosts", "images", "kubeconfig", "pki", "state"] {
         assert_eq!(cluster.dir().join(entry).metadata().unwrap().permissions().mode() & 0o077, 0, "{entry}");
