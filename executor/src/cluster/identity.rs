@@ -255,6 +255,25 @@ mod tests {
         assert_eq!(error.to_string(), "one is for another key");
     }
 
+    #[tokio::test]
+    async fn a_challenge_comes_back_with_the_next_request() {
+        mesolet_daemon::tls::install_provider();
+        let root = tempfile::tempdir().unwrap();
+        Checkpoint::open(root.path()).unwrap();
+        let identity = Identity::open(root.path(), root.path(), "https://127.0.0.1:1", false).unwrap();
+        let names = Names { node: "a".into(), hostname: "a".into(), ip: None };
+        let ((verdicts, received), (words, mut sent)) = (mpsc::channel(1), mpsc::channel(1));
+        tokio::spawn(identity.keep(names, received, words));
+        let mut next_answer = async || {
+            let Some(Word::Send(request)) = sent.recv().await else { panic!("it sent no request") };
+            Enrolment::decode_with_challenge(&request).unwrap().1
+        };
+        assert_eq!(next_answer().await, None);
+        verdicts.send(Verdict::Refused { cause: String::new(), challenge: Some("0a".into()) }).await.unwrap();
+        // A request may have been repeated meanwhile.
+        assert_eq!([next_answer().await, next_answer().await].last().unwrap().as_deref(), Some("0a"));
+    }
+
     #[test]
     fn version_1_reads() {
         let root = tempfile::tempdir().unwrap();

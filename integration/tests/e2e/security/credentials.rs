@@ -58,6 +58,13 @@ fn doctor_sends_the_secret_neither_to_an_agent_nor_where_a_schedulers_port_says(
     doctor(&["--node", "--agent-principal=reader", "--agent-secret-file=secret"]);
     assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic cmVhZGVyOnM="));
 
+    let remote = format!("{NODE_IP}:5052");
+    let seen = start_server(&remote, "401 Unauthorized".to_owned());
+    let flags = ["--node", "--agent", &remote, "--agent-principal=reader", "--agent-secret-file=secret"];
+    let report = doctor(&flags).stdout;
+    assert_eq!(seen.try_recv().ok(), None);
+    assert!(report.contains("unencrypted"), "{report}");
+
     assert!(doctor(&["--scheduler=127.0.0.1:10251"]).expect_code(1).stderr.contains("give --master too"));
 }
 

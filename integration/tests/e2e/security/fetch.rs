@@ -11,7 +11,7 @@ use serde_json::json;
 const REAL: &str = "127.0.0.1:10252";
 const RELAY: &str = "127.0.0.1:10253";
 
-/// Serves `other` until the flag is set, and then what the scheduler serves.
+/// Serves `other`, or while the flag is set, what the scheduler serves.
 fn start_relay(other: String) -> Arc<AtomicBool> {
     let (listener, honest) = (TcpListener::bind(RELAY).unwrap(), Arc::new(AtomicBool::new(false)));
     let is_honest = honest.clone();
@@ -44,6 +44,12 @@ fn a_program_with_another_hash_is_not_run_and_does_not_stay_in_the_way() {
     let said = machine.run_with(&manifest, &flags).expect_code(125).stderr;
     assert!(!marker.exists());
     assert!(said.contains("does not have the SHA-256 that the scheduler gave"), "{said}");
+
+    // `run` left nothing in the agent's cache.
+    honest.store(true, Ordering::SeqCst);
+    let job = pod("job", json!({"restartPolicy": "Never", "containers": [{"sh": "true"}]}));
+    machine.run_with(&job.to_string(), &flags).success();
+    honest.store(false, Ordering::SeqCst);
 
     let report = machine.output(machine.mesolet(&["doctor", "--probe"]).args(flags)).expect_code(1).stdout;
     assert!(!marker.exists());
