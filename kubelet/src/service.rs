@@ -26,6 +26,9 @@ use crate::{Crashes, MachineInfo, Node, Notice, PodEvent, Report, Reports, Setti
 
 /// How long a kubelet that shuts down waits for an API server to take the last statuses.
 const LAST_WRITES: Duration = Duration::from_secs(3);
+/// A runtime lists an exit some time after its event, so one from just before a subscription is in neither the events
+/// nor the first survey. The next survey comes this soon, and the pause doubles up to `--sync-frequency`.
+const FIRST_SURVEY_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Parts {
     /// With its directory locked.
@@ -198,7 +201,8 @@ async fn serve(
     let mut reclaiming = reclaimer.run(evict).boxed().fuse();
     // At most one. Events tell of every exit; a survey is the safety net under them.
     let mut surveys = FuturesUnordered::new();
-    let mut next_survey = Instant::now() + host.settings().sync_period();
+    let mut survey_pause = host.settings().sync_period();
+    let mut next_survey = Instant::now() + survey_pause;
     let mut lull = heap::Lull::default();
     while !pods.is_closed() {
         let tidy_at = lull.deadline().map(Instant::from_std);
@@ -217,12 +221,13 @@ async fn serve(
             Some(event) = events.next() => {
                 match event {
                     Event::Changed { id } => tools.exits.deliver(id),
-                    Event::Connected => next_survey = Instant::now(),
+                    Event::Connected => (next_survey, survey_pause) = (Instant::now(), FIRST_SURVEY_PAUSE),
                 }
                 continue;
             }
             () = tokio::time::sleep_until(next_survey), if surveys.is_empty() => {
-                next_survey = Instant::now() + host.settings().sync_period();
+                let pause = survey_pause.min(host.settings().sync_period());
+                (next_survey, survey_pause) = (Instant::now() + pause, pause * 2);
                 surveys.push(tools.tree.confine_all().then(|()| leftovers::survey(&tools)));
             }
             Some(found) = surveys.next() => match found {
