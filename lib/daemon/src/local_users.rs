@@ -41,11 +41,12 @@ impl LocalUsers {
     }
 
     /// Like `opened`, but in this network namespace the client must share this process's PID namespace. A pod with
-    /// `hostNetwork` has the machine's addresses, and may run as any user. Only root can tell that of other users.
+    /// `hostNetwork` has the machine's addresses, and may run as any user. Only root may read the namespaces of other
+    /// users' processes, so without root their clients are judged by uid alone.
     pub fn opened_outside_containers(&self, stream: &TcpStream) -> bool {
         let own = Uid::effective();
-        let can_tell = |uid| own.is_root() || own.as_raw() == uid;
-        self.opened_if(stream, |owner| !can_tell(owner.uid) || is_in_own_pid_namespace(owner.inode))
+        let can_inspect = |uid| own.is_root() || own.as_raw() == uid;
+        self.opened_if(stream, |owner| !can_inspect(owner.uid) || is_in_own_pid_namespace(owner.inode))
     }
 
     fn opened_if(&self, stream: &TcpStream, passes: impl Fn(&Owner) -> bool) -> bool {
@@ -140,7 +141,7 @@ fn is_in_own_pid_namespace(inode: u32) -> bool {
     let socket = PathBuf::from(format!("socket:[{inode}]"));
     let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let leads_to = |link: &Path, target: &Path| fs::read_link(link).is_ok_and(|found| found == target);
-    // The client is mostly this process, or a recent one.
+    // Search this process first, then from the highest PID down: the client has usually just started.
     let processes = Vec::from_iter(entries(Path::new("/proc")).chain([PathBuf::from("/proc/self")]));
     processes
         .iter()

@@ -20,8 +20,9 @@ use crate::store::{Outlives, Store};
 /// A part may fail once or twice while what it needs is still starting.
 const FAILURES_BORNE: u32 = 3;
 const MASTER_TIMEOUT: Duration = Duration::from_secs(20);
-/// A part that refuses a flag exits at once, and not every part has a port that would tell.
-const STEADY: Duration = Duration::from_secs(3);
+/// How long the parts must stay up after `--arg` changes. One that refuses a flag exits at once, and not all of them
+/// have a health check.
+const MIN_UPTIME: Duration = Duration::from_secs(3);
 
 impl LocalCluster {
     /// Returns when pods can run. If it fails or is interrupted, a cluster that was down is down again.
@@ -56,12 +57,12 @@ impl LocalCluster {
             }
             let start = Start::new(self, &plan, progress)?;
             start.all().await?;
-            if running && plan.args != earlier.args { start.wait_until_steady().await } else { Ok(()) }
+            if running && plan.args != earlier.args { start.wait_for_min_uptime().await } else { Ok(()) }
         };
         let result = stop.run_until_cancelled(starting).await.unwrap_or(Err(Error::Interrupted));
         let Err(error) = result else { return Ok(()) };
         // The new `--arg` flags may be the cause, and would fail the next `up` too.
-        let restored = Plan { args: args_after(&error, &earlier, &plan), ..plan.clone() };
+        let restored = Plan { args: args_to_restore(&error, &earlier, &plan), ..plan.clone() };
         store.save("cluster", &restored, Outlives::Machine)?;
         if !running {
             progress("stop", "what was started");
@@ -117,12 +118,13 @@ impl LocalCluster {
     }
 }
 
-/// The earlier ones. An agent that was just added keeps those that it took, as it would refuse to change them.
-fn args_after(error: &Error, earlier: &Plan, plan: &Plan) -> Vec<Extra> {
+/// The `--arg` flags to store after a failed `up`: the earlier ones, plus those of each new agent that did not fail.
+/// An agent that has registered refuses to restart with other resources or attributes.
+fn args_to_restore(error: &Error, earlier: &Plan, plan: &Plan) -> Vec<Extra> {
     let has_failed = |name: &str| matches!(error, Error::PartFailed { part, .. } if part == name);
     let is_new = |(host, _): (&str, &str)| !earlier.hosts().iter().any(|known| known == host);
-    let taken = plan.args.iter().filter(|it| it.part.split_once('/').is_some_and(is_new) && !has_failed(&it.part));
-    earlier.args.iter().chain(taken).cloned().collect()
+    let kept = plan.args.iter().filter(|it| it.part.split_once('/').is_some_and(is_new) && !has_failed(&it.part));
+    earlier.args.iter().chain(kept).cloned().collect()
 }
 
 fn installed_runtime() -> Runtime {
@@ -219,11 +221,11 @@ impl<'a> Start<'a> {
         self.until("the nodes", async || self.nodes_ready().await).await
     }
 
-    async fn wait_until_steady(&self) -> Result<(), Error> {
+    async fn wait_for_min_uptime(&self) -> Result<(), Error> {
         let states = || Vec::from_iter(self.watched.iter().map(|(host, name, _)| host.state(name)));
         let look = async || {
             let before = states();
-            tokio::time::sleep(STEADY).await;
+            tokio::time::sleep(MIN_UPTIME).await;
             (before.iter().all(|state| state.running) && before == states()).then_some(()).ok_or_else(String::new)
         };
         self.until("the parts to keep running", look).await
@@ -303,6 +305,6 @@ mod tests {
         let plan = Plan { agents: 3, args: new, ..base };
         let part = "agent-3/agent".to_owned();
         let error = Error::PartFailed { part, how: String::new(), log: "log".into(), last: String::new() };
-        assert_eq!(args_after(&error, &earlier, &plan), args(&["etcd=-a", "agent-2/agent=-d"]));
+        assert_eq!(args_to_restore(&error, &earlier, &plan), args(&["etcd=-a", "agent-2/agent=-d"]));
     }
 }
