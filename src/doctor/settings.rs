@@ -8,7 +8,7 @@ use anyhow::Context;
 use clap::builder::Resettable::Reset;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
-use mesolet_doctor::{Mesos, NodePlan, SchedulerPlan};
+use mesolet_console::{Mesos, NodePlan, SchedulerPlan};
 use mesolet_scheduler::Supply;
 use mesolet_scheduler::operator::{Login, Scheduler};
 
@@ -135,7 +135,7 @@ impl Settings {
                 Scheduler::new(address, login)?.settings().await?
             }
             (None, Some(path)) if find && !self.given.contains_key("master") => {
-                mesolet_doctor::leader_settings(Path::new(path), &self.text("namespace"), self.framework_name(), login)
+                mesolet_console::leader_settings(Path::new(path), &self.text("namespace"), self.framework_name(), login)
                     .await
             }
             _ => return Ok(()),

@@ -1,0 +1,1 @@
+//! Chooses an agent for a pod, or says why none fits.
