@@ -1,4 +1,4 @@
-//! The one interface that every runtime has.
+//! The traits that every back end implements, and their error.
 
 use std::io;
 use std::path::Path;
@@ -10,8 +10,8 @@ use ipnet::IpNet;
 use mesolet_pod::Bytes;
 
 use crate::{
-    ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Labels, Listing, PullProgress, RegistryAuth,
-    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel,
+    ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Kind, Labels, Listing, PullProgress,
+    RegistryAuth, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel,
 };
 
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -49,19 +49,44 @@ impl Error {
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Every call ends by a deadline of its own, and none waits for another pod's. Stopping or removing what is already
-/// stopped or gone succeeds.
-#[async_trait]
-pub trait Runtime: Send + Sync {
-    fn info(&self) -> &RuntimeInfo;
-    /// Whether, on cgroup v2, a container starts with `memory.oom.group` set.
-    fn sets_oom_group(&self) -> bool;
+/// A feature that only some runtimes have. Callers ask for the feature, never for the kind of runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RuntimeCapability {
+    /// On cgroup v2, a container starts with `memory.oom.group` set.
+    OomGroup,
+    /// Without any CNI configuration, the runtime puts pods on a bridge of its own.
+    DefaultBridge,
+    /// mesolet runs the CNI plugins for this runtime, so `--cni-bin-dir` and fetched plugins take effect.
+    CniBinDirs,
+}
 
-    /// Creates and starts a sandbox, network included. A refusal leaves nothing behind.
+/// A container runtime.
+///
+/// Every call has a deadline of its own, and none waits for another pod's call. Stopping or removing something that is
+/// already stopped or gone succeeds.
+pub trait Runtime: ContainerService + ImageService + StreamService {
+    fn info(&self) -> &RuntimeInfo;
+    /// The value of `--runtime` that selects this back end, for a node to store its choice.
+    fn kind(&self) -> Kind;
+    fn capabilities(&self) -> &[RuntimeCapability];
+
+    fn supports(&self, capability: RuntimeCapability) -> bool {
+        self.capabilities().contains(&capability)
+    }
+
+    fn sets_oom_group(&self) -> bool {
+        self.supports(RuntimeCapability::OomGroup)
+    }
+}
+
+/// Sandboxes and containers, as in CRI's `RuntimeService`.
+#[async_trait]
+pub trait ContainerService: Send + Sync {
+    /// Creates and starts a sandbox, network included. If the runtime refuses, nothing is left behind.
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus>;
-    /// Ends the sandbox's process and releases its address and host ports.
+    /// Kills the sandbox's containers, ends its process, and releases its address and host ports.
     async fn stop_sandbox(&self, id: &SandboxId) -> Result<()>;
-    /// Stops it first if need be.
+    /// Removes the sandbox and its containers, after stopping them if necessary.
     async fn remove_sandbox(&self, id: &SandboxId) -> Result<()>;
     async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>>;
 
@@ -71,40 +96,38 @@ pub trait Runtime: Send + Sync {
         sandbox: &SandboxSpec,
         spec: &ContainerSpec,
     ) -> Result<ContainerId>;
-    /// If the runtime refuses, the container is left exited, with `StartError`. A start goes on though its caller
-    /// dies or gives up. A container that an earlier call has started is refused, and does not run again.
+    /// If the runtime refuses, the container is left exited, with `StartError`. The start continues even if its caller
+    /// dies or drops the future. A container that an earlier call has started is refused, and does not run again.
     async fn start_container(&self, id: &ContainerId) -> Result<()>;
     /// Sends the stop signal, then SIGKILL after `grace`, and returns once the container has exited. A second call
     /// with a shorter `grace` takes effect.
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()>;
-    /// Kills it first if need be. Its log file stays.
+    /// Kills the container first if necessary. Its log file stays.
     async fn remove_container(&self, id: &ContainerId) -> Result<()>;
     async fn container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>>;
-    /// Takes over a container that an earlier process started: its log goes on with no line lost or repeated.
+    /// Takes over a container that an earlier process started. Its log continues with no line lost or repeated.
     async fn adopt_container(&self, id: &ContainerId, log: &Path) -> Result<()>;
     /// Starts a new log file, after the old one was renamed.
     async fn reopen_log(&self, id: &ContainerId) -> Result<()>;
-    /// The disk space taken by what it wrote outside its volumes; zero if it is gone. It may be seconds old.
+    /// The size of the container's writable layer, or zero if the container is gone. It may be seconds out of date.
     async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes>;
+    /// Runs a command and collects its output, as CRI's `ExecSync` does.
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput>;
 
-    /// Runs a command for as long as it takes, and returns its exit code once all its output is sent. Dropping the
-    /// future hangs up on the command, which may go on running.
-    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32>;
-    /// Connects to the container's own process until it ends, or the input does.
-    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()>;
-    /// Connects to `port` on the pod's loopback interface, until the pod closes the connection.
-    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()>;
+    /// The sandboxes and containers that have every label of `selector`.
+    async fn list(&self, selector: &Labels) -> Result<Listing>;
+    /// The stream never ends: it reconnects by itself. `selector` is a hint that lets the runtime send fewer events.
+    fn events(&self, selector: &Labels) -> BoxStream<'static, Event>;
 
     /// Gives the node's range to `--await-pod-cidr`. Returns whether pods are on mesolet's bridge, rather than on a
     /// network that the operator configured.
     async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool>;
+}
 
-    /// Everything that carries all of `selector`.
-    async fn list(&self, selector: &Labels) -> Result<Listing>;
-    /// Never ends: it reconnects by itself. `selector` is a hint that lets the runtime send less.
-    fn events(&self, selector: &Labels) -> BoxStream<'static, Event>;
-
+/// Images, as in CRI's `ImageService`.
+#[async_trait]
+pub trait ImageService: Send + Sync {
+    /// Looks up a local image by name or ID.
     async fn image(&self, name: &str) -> Result<Option<Image>>;
     async fn images(&self) -> Result<Vec<Image>>;
     /// Dropping the future cancels the pull.
@@ -114,8 +137,20 @@ pub trait Runtime: Send + Sync {
         auth: Option<&RegistryAuth>,
         progress: &(dyn Fn(PullProgress) + Send + Sync),
     ) -> Result<()>;
-    /// Refuses an image that any container uses, whoever made the container.
+    /// Refuses an image that any container uses, even a container that mesolet did not create.
     async fn remove_image(&self, id: &str) -> Result<()>;
+}
+
+/// The interactive connections behind `kubectl exec`, `attach` and `port-forward`.
+#[async_trait]
+pub trait StreamService: Send + Sync {
+    /// Runs a command with no timeout, and returns its exit code once all its output is sent. Dropping the future
+    /// closes the connection, but the command may keep running.
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32>;
+    /// Connects to the container's main process, until the process or the input ends.
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()>;
+    /// Connects to `port` on the pod's loopback interface, until the pod closes the connection.
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()>;
 }
 
 /// The deadline of a call that has no reason to take long; upstream's `--runtime-request-timeout`.

@@ -6,6 +6,7 @@
 //! | `options` | The flags, and finding a runtime that answers. |
 //! | `docker` | The trait on Docker's API. |
 //! | `cri` | The trait on CRI v1, with containerd's own API for what CRI lacks. |
+//! | `fake` | The trait in memory, for tests; behind the cargo feature `fake`. |
 //! | `network` | CNI configuration and invocation, and host ports. |
 //! | `starter` | The process that makes a start outlive its caller. |
 //! | `pause` | The built-in sandbox image. |
@@ -18,6 +19,8 @@
 mod cri;
 mod daemon;
 mod docker;
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
 mod interface;
 mod network;
 mod oom;
@@ -31,7 +34,7 @@ mod streams;
 mod subscription;
 mod upgrade;
 
-pub use interface::{Error, Result, Runtime};
+pub use interface::{ContainerService, Error, ImageService, Result, Runtime, RuntimeCapability, StreamService};
 pub use network::attachment::release_network;
 pub use network::{HairpinMode, NetworkOptions, NetworkPlugin, installed_network};
 pub use options::{Kind, Options};

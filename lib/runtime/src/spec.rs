@@ -37,6 +37,11 @@ pub struct SandboxSpec {
 }
 
 impl SandboxSpec {
+    /// The ports that need a mapping from the host.
+    pub(crate) fn host_ports(&self) -> Vec<PortMapping> {
+        self.ports.iter().filter(|port| !self.host_network && port.host_port != 0).cloned().collect()
+    }
+
     /// A name may be written with slashes, and then its dots stand for themselves. Runtimes take the other spelling.
     pub(crate) fn dotted_sysctls(&self) -> impl Iterator<Item = (String, String)> {
         self.sysctls.iter().map(|(name, value)| match name.chars().find(|c| matches!(c, '.' | '/')) {

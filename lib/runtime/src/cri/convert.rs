@@ -39,7 +39,7 @@ pub(super) fn sandbox_config(spec: &SandboxSpec) -> v1::PodSandboxConfig {
         hostname: if spec.host_network { String::new() } else { spec.hostname.clone() },
         log_directory: spec.log_dir.to_string_lossy().into_owned(),
         dns_config: Some(v1::DnsConfig { servers: dns.servers, searches: dns.searches, options: dns.options }),
-        port_mappings: ports::mapped(spec).iter().map(port_mapping).collect(),
+        port_mappings: spec.host_ports().iter().map(port_mapping).collect(),
         labels: spec.labels.clone(),
         annotations: ports::claim(spec).map(|claim| (ports::CLAIM_KEY.to_owned(), claim)).into_iter().collect(),
         linux: Some(v1::LinuxPodSandboxConfig {

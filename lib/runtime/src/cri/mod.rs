@@ -35,9 +35,9 @@ use crate::options::socket_path;
 use crate::pause::PauseImage;
 use crate::starter::{Client, Starter};
 use crate::{
-    CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listed,
-    Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
-    Streams, Tunnel, daemon,
+    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image,
+    ImageService, Kind, Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime,
+    RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel, daemon,
 };
 
 /// The pause before asking again about something that the runtime is doing by itself.
@@ -142,16 +142,22 @@ async fn when_free<F: Future<Output = Result<()>>>(what: &str, call: impl Fn() -
     within(DEADLINE, what, attempts).await
 }
 
-#[async_trait]
 impl Runtime for Cri {
     fn info(&self) -> &RuntimeInfo {
         &self.info
     }
 
-    fn sets_oom_group(&self) -> bool {
-        true
+    fn kind(&self) -> Kind {
+        Kind::Cri
     }
 
+    fn capabilities(&self) -> &[RuntimeCapability] {
+        &[RuntimeCapability::OomGroup]
+    }
+}
+
+#[async_trait]
+impl ContainerService for Cri {
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
         self.make_sandbox(spec).await
     }
@@ -253,18 +259,6 @@ impl Runtime for Cri {
         answer.ok_or_else(|| Error::exec_timeout(command, timeout))
     }
 
-    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
-        self.run_connected(id, command, streams).await
-    }
-
-    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
-        self.join(id, streams).await
-    }
-
-    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
-        self.forward(id, port, tunnel).await
-    }
-
     async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
         // A runtime may have a template from which it makes a configuration of its own.
         let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
@@ -297,7 +291,10 @@ impl Runtime for Cri {
             events::from_listing(self.connection.clone(), selector.clone())
         }
     }
+}
 
+#[async_trait]
+impl ImageService for Cri {
     async fn image(&self, name: &str) -> Result<Option<Image>> {
         self.inspect_image(name).await
     }
@@ -318,5 +315,20 @@ impl Runtime for Cri {
 
     async fn remove_image(&self, id: &str) -> Result<()> {
         self.delete_image(id).await
+    }
+}
+
+#[async_trait]
+impl StreamService for Cri {
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        self.run_connected(id, command, streams).await
+    }
+
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        self.join(id, streams).await
+    }
+
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        self.forward(id, port, tunnel).await
     }
 }

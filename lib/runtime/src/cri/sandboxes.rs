@@ -10,7 +10,7 @@ use super::{Cri, POLL, convert};
 use crate::interface::DEADLINE;
 use crate::network::bridge::Bridge;
 use crate::network::{config, ports};
-use crate::{Error, Labels, Result, Runtime, SandboxId, SandboxSpec, SandboxStatus};
+use crate::{ContainerService, Error, Labels, Result, SandboxId, SandboxSpec, SandboxStatus};
 
 /// How long the runtime may take to notice a new CNI configuration.
 const RELOAD: Duration = Duration::from_secs(15);

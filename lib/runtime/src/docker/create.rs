@@ -144,7 +144,7 @@ fn no_healthcheck() -> Option<HealthConfig> {
 
 fn port_bindings(spec: &SandboxSpec) -> PortMap {
     let mut bindings = PortMap::new();
-    for port in ports::mapped(spec) {
+    for port in spec.host_ports() {
         let key = format!("{}/{}", port.container_port, ports::protocol_name(port.protocol));
         let host_ip = port.host_ip.map(|ip| ip.to_string());
         let binding = PortBinding { host_ip, host_port: Some(port.host_port.to_string()) };

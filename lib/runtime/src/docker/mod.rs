@@ -40,9 +40,9 @@ use crate::options::socket_path;
 use crate::pause::PauseImage;
 use crate::starter::{Client, Starter};
 use crate::{
-    CgroupDriver, ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listed,
-    Listing, Options, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus,
-    Streams, Tunnel, daemon,
+    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image,
+    ImageService, Kind, Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime,
+    RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel, daemon,
 };
 
 pub(crate) struct Docker {
@@ -114,16 +114,22 @@ impl Docker {
     }
 }
 
-#[async_trait]
 impl Runtime for Docker {
     fn info(&self) -> &RuntimeInfo {
         &self.info
     }
 
-    fn sets_oom_group(&self) -> bool {
-        false
+    fn kind(&self) -> Kind {
+        Kind::Docker
     }
 
+    fn capabilities(&self) -> &[RuntimeCapability] {
+        &[RuntimeCapability::DefaultBridge, RuntimeCapability::CniBinDirs]
+    }
+}
+
+#[async_trait]
+impl ContainerService for Docker {
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
         within(2 * DEADLINE, "run a sandbox", self.make_sandbox(spec)).await
     }
@@ -187,18 +193,6 @@ impl Runtime for Docker {
         self.run(id, command, timeout).await
     }
 
-    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
-        self.run_connected(id, command, streams).await
-    }
-
-    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
-        self.join(id, streams).await
-    }
-
-    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
-        self.forward(id, port, tunnel).await
-    }
-
     async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
         match &self.cni {
             Some(cni) => cni.set_pod_cidr(cidr).await,
@@ -226,7 +220,10 @@ impl Runtime for Docker {
     fn events(&self, selector: &Labels) -> BoxStream<'static, Event> {
         events::watch(self.api.clone(), selector)
     }
+}
 
+#[async_trait]
+impl ImageService for Docker {
     async fn image(&self, name: &str) -> Result<Option<Image>> {
         within(DEADLINE, "inspect an image", self.inspect_image(name)).await
     }
@@ -246,5 +243,20 @@ impl Runtime for Docker {
 
     async fn remove_image(&self, id: &str) -> Result<()> {
         within(DEADLINE, "remove an image", self.delete_image(id)).await
+    }
+}
+
+#[async_trait]
+impl StreamService for Docker {
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        self.run_connected(id, command, streams).await
+    }
+
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        self.join(id, streams).await
+    }
+
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        self.forward(id, port, tunnel).await
     }
 }

@@ -16,7 +16,7 @@ use serde_json::Value;
 use super::config::Network;
 use super::plugins::{self, Request};
 use super::range::Range;
-use super::{NetworkOptions, config, ports};
+use super::{NetworkOptions, config};
 use crate::{Error, Result, SandboxSpec};
 
 const VERSION: u32 = 1;
@@ -62,7 +62,7 @@ impl Cni {
             "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={sandbox};K8S_POD_UID={}",
             spec.pod.namespace, spec.pod.name, spec.uid
         );
-        let (bin_dirs, ports) = (self.options.bin_dirs(), ports::mapped(spec));
+        let (bin_dirs, ports) = (self.options.bin_dirs(), spec.host_ports());
         let request = Request { network, bin_dirs, sandbox: sandbox.to_owned(), args, ports };
         request.check()?;
 

@@ -18,21 +18,17 @@ struct Claim {
     ports: Vec<PortMapping>,
 }
 
-pub(crate) fn mapped(spec: &SandboxSpec) -> Vec<PortMapping> {
-    spec.ports.iter().filter(|port| !spec.host_network && port.host_port != 0).cloned().collect()
-}
-
 /// `None` if the sandbox maps no port.
 pub(crate) fn claim(spec: &SandboxSpec) -> Option<String> {
-    let ports = Some(mapped(spec)).filter(|ports| !ports.is_empty())?;
+    let ports = Some(spec.host_ports()).filter(|ports| !ports.is_empty())?;
     serde_json::to_string(&Claim { pod: spec.pod.to_string(), ports }).ok()
 }
 
 /// `claims` are those of the runtime's live sandboxes.
 pub(crate) fn check<'a>(spec: &SandboxSpec, claims: impl Iterator<Item = &'a String>) -> Result<()> {
     let claims: Vec<Claim> = claims.filter_map(|claim| serde_json::from_str(claim).ok()).collect();
-    for port in mapped(spec) {
-        let holder = match claims.iter().find(|claim| claim.ports.iter().any(|held| overlap(held, &port))) {
+    for port in spec.host_ports() {
+        let holder = match claims.iter().find(|claim| claim.ports.iter().any(|held| held.overlaps(&port))) {
             Some(claim) => format!("the pod {}", claim.pod),
             None if is_bound(&port) => "another program on this machine".to_owned(),
             None => continue,
@@ -58,9 +54,11 @@ fn address(port: &PortMapping) -> IpAddr {
     port.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
 }
 
-fn overlap(a: &PortMapping, b: &PortMapping) -> bool {
-    (a.protocol, a.host_port) == (b.protocol, b.host_port)
-        && (address(a) == address(b) || address(a).is_unspecified() || address(b).is_unspecified())
+impl PortMapping {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        (self.protocol, self.host_port) == (other.protocol, other.host_port)
+            && (address(self) == address(other) || address(self).is_unspecified() || address(other).is_unspecified())
+    }
 }
 
 fn is_bound(port: &PortMapping) -> bool {
