@@ -57,6 +57,13 @@ pub(crate) struct Usage {
     pub(super) has_executor: bool,
 }
 
+/// As in `2 cpus, 512 MiB, ports 80-80`.
+pub(crate) fn describe(resources: &Resources, with_ports: bool) -> String {
+    let scalars = format!("{} cpus, {} MiB", resources.scalar(CPUS), resources.scalar(MEM));
+    let ports: Vec<_> = resources.ranges(PORTS).numbers().take(16).map(|port| format!(", port {port}")).collect();
+    if with_ports { scalars + &ports.concat() } else { scalars }
+}
+
 /// A role is also offered what is reserved for the roles above it.
 fn usable_roles(role: &str) -> Vec<String> {
     let above = role.match_indices('/').map(|(slash, _)| &role[..slash]);

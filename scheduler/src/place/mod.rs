@@ -11,7 +11,6 @@
 //! | `disks` | What claims on the Mesos StorageClass take from an offer. |
 //! | `score`, `weights` | The ranking of the agents that pass. |
 //! | `census`, `index` | Which pod is where, counted as the filters need it. |
-//! | `reasons` | Rejections, counted by cause. |
 
 mod census;
 mod claims;
@@ -25,7 +24,6 @@ mod node;
 mod placer;
 mod ports;
 mod profile;
-mod reasons;
 mod score;
 #[cfg(test)]
 mod tests;
@@ -33,10 +31,10 @@ mod weights;
 
 pub(crate) use self::claims::Binding;
 pub(crate) use self::constraints::admit;
-pub(crate) use self::fit::{Claim, Needs, Site};
+pub(crate) use self::fit::{Claim, Needs, Site, describe};
 pub(crate) use self::labels::NodeLabels;
-pub(crate) use self::node::{ATTRIBUTE_PREFIX, Node};
+pub(crate) use self::node::Node;
 pub(crate) use self::placer::{Choice, Fit, Judge, Placer};
 pub use self::ports::{InvalidPorts, PortSet};
-pub(crate) use self::reasons::{Explanation, Miss, Outlook, describe, explain};
 pub use self::weights::{InvalidPlacement, Placement, Strategy, Weights};
+pub(crate) use mesolet_placement::{ATTRIBUTE_PREFIX, Explanation, Miss, Outlook, explain};

@@ -8,10 +8,8 @@ use mesolet_pod::selector::{NodeAffinity, NodeTerm};
 use mesolet_pod::{Quantity, standard_node_labels};
 use mesolet_proto::v1::{Attribute, DomainInfo};
 
-use super::NodeLabels;
+use super::{ATTRIBUTE_PREFIX, NodeLabels};
 
-/// Before an agent's attribute, it makes the name of a label.
-pub(crate) const ATTRIBUTE_PREFIX: &str = "k8s.mesosphere.io/attribute-";
 pub(super) const HOSTNAME: &str = "kubernetes.io/hostname";
 pub(super) const REGION: &str = "topology.kubernetes.io/region";
 pub(super) const ZONE: &str = "topology.kubernetes.io/zone";

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
+use mesolet_proto::resources::{DISK, MEM, Ranges, Scalar};
 use serde::Serialize;
 
 /// Why one agent does not take one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Miss {
+pub enum Miss {
     Name(String),
     Label(String),
     Affinity,
@@ -65,7 +65,7 @@ pub(crate) enum Miss {
 /// In order of hope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) enum Outlook {
+pub enum Outlook {
     /// No agent of today's cluster will ever take the pod.
     Never,
     /// Wherever it could run, one of its ports is in use.
@@ -74,28 +74,28 @@ pub(crate) enum Outlook {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub(crate) struct Explanation {
-    pub(crate) message: String,
-    pub(crate) outlook: Outlook,
+pub struct Explanation {
+    pub message: String,
+    pub outlook: Outlook,
     /// How many agents gave each cause.
-    pub(crate) causes: BTreeMap<String, usize>,
+    pub causes: BTreeMap<String, usize>,
     /// The same counts, each with the miss of the agent that came nearest.
     #[serde(skip)]
-    pub(crate) misses: Vec<(usize, Miss)>,
+    pub misses: Vec<(usize, Miss)>,
 }
 
 impl Explanation {
-    pub(crate) fn refused(message: String) -> Self {
+    pub fn refused(message: String) -> Self {
         Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), misses: Vec::new() }
     }
 
-    pub(crate) fn passing(message: String) -> Self {
+    pub fn passing(message: String) -> Self {
         Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), misses: Vec::new() }
     }
 }
 
 /// `misses` has one for each known agent, and `complete` says that the master has no others.
-pub(crate) fn explain(misses: impl Iterator<Item = Miss>, complete: bool) -> Explanation {
+pub fn explain(misses: impl Iterator<Item = Miss>, complete: bool) -> Explanation {
     let mut counted: BTreeMap<String, (usize, Miss)> = BTreeMap::new();
     for miss in misses {
         let (count, nearest) = counted.entry(miss.cause()).or_insert_with(|| (0, miss.clone()));
@@ -125,13 +125,6 @@ pub(crate) fn explain(misses: impl Iterator<Item = Miss>, complete: bool) -> Exp
     }
 }
 
-/// As in `2 cpus, 512 MiB, ports 80-80`.
-pub(crate) fn describe(resources: &Resources, with_ports: bool) -> String {
-    let scalars = format!("{} cpus, {} MiB", resources.scalar(CPUS), resources.scalar(MEM));
-    let ports: Vec<_> = resources.ranges(PORTS).numbers().take(16).map(|port| format!(", port {port}")).collect();
-    if with_ports { scalars + &ports.concat() } else { scalars }
-}
-
 fn unit(resource: &str) -> &str {
     match resource {
         MEM => "MiB of memory",
@@ -142,7 +135,7 @@ fn unit(resource: &str) -> &str {
 
 impl Miss {
     /// Whether another pod's coming or going may end it, though no resource is freed there.
-    pub(crate) fn is_about_pods(&self) -> bool {
+    pub fn is_about_pods(&self) -> bool {
         matches!(self, Self::Full(_) | Self::Skew(_) | Self::PodAffinity | Self::PodAntiAffinity | Self::Repelled)
     }
 
@@ -262,6 +255,8 @@ impl Miss {
 
 #[cfg(test)]
 mod tests {
+    use mesolet_proto::resources::CPUS;
+
     use super::*;
 
     fn small(has: u64) -> Miss {
