@@ -26,7 +26,7 @@ mod network;
 mod oom;
 mod options;
 mod pause;
-mod reference;
+pub mod reference;
 mod spec;
 mod starter;
 mod status;

@@ -16,7 +16,7 @@ const PULL_DEADLINE: Duration = Duration::from_secs(3600);
 
 impl Cri {
     pub(super) async fn inspect_image(&self, name: &str) -> Result<Option<Image>> {
-        reference::check(name)?;
+        reference::check_path_safe(name)?;
         let request = v1::ImageStatusRequest { image: convert::image_spec(name) };
         let answer = ask_about("inspect an image", self.connection.images().image_status(request)).await?;
         Ok(answer.and_then(|answer| answer.image).map(convert::image))
@@ -36,11 +36,11 @@ impl Cri {
                     if self.inspect_image(image).await?.is_none() {
                         self.pull(image, None, &|_| {}).await.map_err(|error| error.pulling_infra_image(image))?;
                     }
-                    reference::qualified(image)
+                    reference::normalize(image)
                 }
                 None => containerd::import(&self.connection, &self.pause).await.map(|()| self.pause.name.clone())?,
             };
-            containerd::alias(&self.connection, &source, &reference::qualified(name)).await?;
+            containerd::alias(&self.connection, &source, &reference::normalize(name)).await?;
             // CRI learns of the image from an event.
             while self.inspect_image(name).await?.is_none() {
                 tokio::time::sleep(POLL).await;
@@ -68,7 +68,7 @@ impl Cri {
         auth: Option<&RegistryAuth>,
         progress: &(dyn Fn(PullProgress) + Send + Sync),
     ) -> Result<()> {
-        reference::check(name)?;
+        reference::check_path_safe(name)?;
         // The server is left out, as upstream does: containerd would parse it as a URL, and drop what does not match.
         let auth = auth.cloned().map(|auth| v1::AuthConfig {
             username: auth.username,
@@ -116,7 +116,7 @@ impl Cri {
         let is_this = |name: &String| *name == image.id || image.digests.contains(name) || image.tags.contains(name);
         let uses = |it: &v1::Container| is_this(&it.image_ref) || it.image.iter().any(|spec| is_this(&spec.image));
         let mut user = self.connection.containers(&Labels::new()).await?.into_iter().find(uses).map(|it| it.id);
-        let sandbox_image = State::read(&self.connection).await?.sandbox_image().map(reference::qualified);
+        let sandbox_image = State::read(&self.connection).await?.sandbox_image().map(reference::normalize);
         if sandbox_image.as_ref().is_some_and(is_this) {
             user = user.or(self.connection.sandboxes(&Labels::new()).await?.pop().map(|it| it.id));
         }

@@ -15,7 +15,7 @@ use super::Docker;
 use super::client::{convert, found};
 use super::large_answers::{get_if_small, get_streamed};
 use crate::interface::within;
-use crate::{Error, Image, PullProgress, RegistryAuth, Result, reference};
+use crate::{Error, Image, PullProgress, RegistryAuth, Result, User, reference};
 
 /// How long a pull may say nothing. It is silent while other pulls hold all of the daemon's download slots.
 const PULL_SILENCE: Duration = Duration::from_secs(600);
@@ -57,7 +57,7 @@ impl Docker {
     }
 
     pub(super) async fn inspect_image(&self, name: &str) -> Result<Option<Image>> {
-        reference::check(name)?;
+        reference::check_path_safe(name)?;
         let path = format!("/images/{name}/json");
         let image = match found(get_if_small::<ImageInspect>(&self.api, &path, LARGEST_DESCRIPTION).await)? {
             None => return Ok(None),
@@ -74,7 +74,7 @@ impl Docker {
             tags: names(image.repo_tags.unwrap_or_default()),
             digests: names(image.repo_digests.unwrap_or_default()),
             size: bytes(image.size),
-            user: image.config.and_then(|config| reference::user(&config.user?)),
+            user: image.config.and_then(|config| image_user(&config.user?)),
         }))
     }
 
@@ -98,14 +98,14 @@ impl Docker {
         auth: Option<&RegistryAuth>,
         progress: &(dyn Fn(PullProgress) + Send + Sync),
     ) -> Result<()> {
-        reference::check(name)?;
+        reference::check_path_safe(name)?;
         // Docker answers a pull by digest from its cache of manifests, so it would accept any credentials.
         if name.contains('@') {
             let ask = async { self.api.inspect_registry_image(name, auth.map(credentials)).await.map_err(convert) };
             within(PULL_SILENCE, "ask the registry about an image", ask).await?;
         }
         // With no tag Docker would pull every tag.
-        let options = CreateImageOptions { from_image: Some(reference::qualified(name)), ..Default::default() };
+        let options = CreateImageOptions { from_image: Some(reference::normalize(name)), ..Default::default() };
         let mut messages = pin!(self.api.create_image(Some(options), None, auth.map(credentials)));
         let mut layers = Layers::default();
         while let Some(message) =
@@ -138,7 +138,13 @@ impl Docker {
 
 /// Docker shortens the names of its default registry, and has a placeholder for none.
 fn names(listed: Vec<String>) -> Vec<String> {
-    listed.iter().filter(|name| !name.starts_with("<none>")).map(|name| reference::qualified(name)).collect()
+    listed.iter().filter(|name| !name.starts_with("<none>")).map(|name| reference::normalize(name)).collect()
+}
+
+/// The user in an image's `USER`, which may name a group too.
+fn image_user(configured: &str) -> Option<User> {
+    let user = configured.split(':').next().filter(|user| !user.is_empty())?;
+    Some(user.parse().map_or_else(|_| User::Name(user.to_owned()), User::Id))
 }
 
 pub(super) fn bytes(count: Option<i64>) -> Bytes {

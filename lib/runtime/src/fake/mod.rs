@@ -17,10 +17,11 @@ use std::sync::Arc;
 use mesolet_pod::Bytes;
 use tokio::sync::{Semaphore, watch};
 
+use self::store::Store;
 pub use self::store::{FakeContainer, FakeSandbox};
-use self::store::{Store, qualify};
 #[cfg(doc)]
 use crate::Runtime;
+use crate::reference::normalize;
 use crate::{
     CgroupDriver, ContainerId, Error, Event, ExecOutput, Image, RegistryAuth, Result, RuntimeCapability, RuntimeInfo,
     SandboxId,
@@ -155,8 +156,8 @@ impl FakeRuntime {
     /// a new image.
     pub fn publish_image(&self, name: &str, auth: Option<RegistryAuth>) -> Image {
         let id = format!("sha256:{}", update(&self.store, Store::next_id));
-        let image = Image { id, tags: vec![qualify(name)], size: Bytes(1 << 20), ..Image::default() };
-        update(&self.script, |script| script.registry.insert(qualify(name), (image.clone(), auth)));
+        let image = Image { id, tags: vec![normalize(name)], size: Bytes(1 << 20), ..Image::default() };
+        update(&self.script, |script| script.registry.insert(normalize(name), (image.clone(), auth)));
         image
     }
 

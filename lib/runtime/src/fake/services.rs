@@ -10,8 +10,9 @@ use ipnet::IpNet;
 use mesolet_pod::Bytes;
 use tokio_stream::wrappers::BroadcastStream;
 
-use super::store::{KILLED, Store, create_log, qualify};
+use super::store::{KILLED, Store, create_log};
 use super::{Call, FakeRuntime, Fault, Method, Process, update, wait_for};
+use crate::reference::normalize;
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
     ImageService, Kind, Labels, Listing, PullProgress, RegistryAuth, Result, Runtime, RuntimeCapability, RuntimeInfo,
@@ -216,7 +217,7 @@ impl ImageService for FakeRuntime {
         progress: &(dyn Fn(PullProgress) + Send + Sync),
     ) -> Result<()> {
         let pull = async {
-            let published = self.script.borrow().registry.get(&qualify(name)).cloned();
+            let published = self.script.borrow().registry.get(&normalize(name)).cloned();
             let (image, required) = published.ok_or_else(|| Error::Failed(format!("{name}: not found")))?;
             if required.is_some_and(|required| auth != Some(&required)) {
                 return Err(Error::Failed(format!("{name}: 401 Unauthorized")));

@@ -234,8 +234,8 @@ impl Store {
     }
 
     pub(super) fn image(&self, name: &str) -> Result<Option<Image>> {
-        reference::check(name)?;
-        let full = qualify(name);
+        reference::check_path_safe(name)?;
+        let full = reference::normalize(name);
         let is_named = |image: &&Image| image.id == name || image.tags.contains(&full) || image.digests.contains(&full);
         Ok(self.images.iter().find(is_named).cloned())
     }
@@ -257,10 +257,6 @@ impl Store {
         self.images.retain(|other| other.id != image.id);
         Ok(())
     }
-}
-
-pub(super) fn qualify(name: &str) -> String {
-    reference::qualified(name)
 }
 
 pub(super) fn create_log(path: &Path) -> Result<()> {
