@@ -1,5 +1,5 @@
 # All that `mesolet scheduler --kubeconfig` may do, for the user mesolet-scheduler and the default
-# --framework-name and --namespace. Each executor works as its Node.
+# --framework-name and --namespace. Each executor authenticates as its Node.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -17,7 +17,7 @@ rules:
   # For the Mesos StorageClass only.
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [patch]}
-  # The nodes' certificates. These signers sign for no other user.
+  # The nodes' certificates. These two signers issue certificates only for nodes.
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests], verbs: [create, list, watch]}
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [patch]}
   - apiGroups: [certificates.k8s.io]
@@ -39,7 +39,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: mesolet-
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: User, name: mesolet-scheduler}
 ---
-# kube-proxy and the routes between nodes work as their Node, and read every Service, EndpointSlice and Node.
+# kube-proxy and the routes between nodes use the node's certificate, and read every Service, EndpointSlice and Node.
 # With --run-proxy=false --install-routes=false, leave this out.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

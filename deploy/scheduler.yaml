@@ -14,7 +14,7 @@ kubeconfig: /etc/mesolet/kubeconfig
 #role: kubernetes
 #principal: mesolet
 #secret-file: /etc/mesolet/secret
-# The secret crosses a network only in TLS, unless you allow otherwise.
+# Beyond loopback the secret is sent only over TLS, unless you allow plaintext.
 #ca-file: /etc/mesolet/mesos-ca.crt
 #allow-plaintext-credentials: true
 
@@ -23,6 +23,6 @@ kubeconfig: /etc/mesolet/kubeconfig
 
 #log-format: json
 
-# These go to every executor.
+# The scheduler passes these to every executor.
 kubelet:
   cluster-dns: [10.96.0.10]

@@ -11,7 +11,7 @@ data:
     run-proxy: false
     kubelet:
       cluster-dns: [10.96.0.10]
-  # Agents are given this server too, so it cannot be the Service `kubernetes`.
+  # Agents are given this server's address too, so it cannot be the ClusterIP of the Service `kubernetes`.
   kubeconfig: |
     apiVersion: v1
     kind: Config
@@ -42,17 +42,17 @@ spec:
     spec:
       serviceAccountName: mesolet-scheduler
       priorityClassName: system-cluster-critical
-      # Never on a Mesos agent, where nothing could start it again.
+      # It must not run on a Mesos agent, where only the scheduler itself could start it again.
       nodeSelector: {node-role.kubernetes.io/control-plane: ""}
       tolerations: [{key: node-role.kubernetes.io/control-plane, effect: NoSchedule}]
-      # Agents fetch the executor before they have any way to pods.
+      # Agents fetch the executor from here before they have a route to any pod.
       hostNetwork: true
       containers:
         - name: scheduler
           image: localhost/mesolet:0.2.0
           args: [scheduler, --settings, /etc/mesolet/scheduler.yaml]
           ports: [{name: operator, containerPort: 10251}]
-          # Not /readyz, which a standby fails.
+          # The probe uses /healthz because a standby fails /readyz.
           livenessProbe:
             httpGet: {host: 127.0.0.1, port: operator, path: /healthz}
             timeoutSeconds: 15
@@ -70,7 +70,7 @@ spec:
       volumes:
         - name: settings
           configMap: {name: mesolet-settings}
-        # Served to the agents that have none.
+        # The scheduler serves these CNI plugins to agents that have none.
         - name: plugins
           hostPath: {path: /opt/cni/bin}
 ---
