@@ -1,4 +1,5 @@
-//! `mesolet completions` and `mesolet manual`: what is made from the definitions of the flags.
+//! `mesolet completions` and `mesolet manual`: shell completions, man pages and the flag reference, all generated
+//! from clap's definitions.
 
 mod markdown;
 
@@ -18,18 +19,18 @@ pub(crate) struct Completions {
 pub(crate) enum Command {
     /// Write a man page for each command
     Man { directory: PathBuf },
-    /// Print docs/commands.md
+    /// Print docs/reference/commands.md
     Markdown,
 }
 
-fn program() -> clap::Command {
+fn root_command() -> clap::Command {
     crate::flags::command::<crate::Cli>().disable_help_subcommand(true)
 }
 
 pub(crate) fn completions(options: Completions) -> anyhow::Result<ExitCode> {
-    // The generator would panic if the reader left.
+    // Generate into a buffer, because the generator panics if stdout is closed.
     let mut script = Vec::new();
-    clap_complete::generate(options.shell, &mut program(), "mesolet", &mut script);
+    clap_complete::generate(options.shell, &mut root_command(), "mesolet", &mut script);
     _ = io::stdout().write_all(&script);
     Ok(ExitCode::SUCCESS)
 }
@@ -37,9 +38,9 @@ pub(crate) fn completions(options: Completions) -> anyhow::Result<ExitCode> {
 pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Man { directory } => std::fs::create_dir_all(&directory)
-            .and_then(|()| clap_mangen::generate_to(program(), &directory))
+            .and_then(|()| clap_mangen::generate_to(root_command(), &directory))
             .with_context(|| format!("cannot write to {}", directory.display()))?,
-        Command::Markdown => io::stdout().write_all(markdown::page(program()).as_bytes())?,
+        Command::Markdown => io::stdout().write_all(markdown::page(root_command()).as_bytes())?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -47,10 +48,11 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_page_of_commands_is_current() {
-        let page = super::markdown::page(super::program());
-        let committed = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md")).unwrap();
+    fn the_flag_reference_is_up_to_date() {
+        let page = super::markdown::page(super::root_command());
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/commands.md");
+        let committed = std::fs::read_to_string(path).unwrap();
         let first_difference = page.lines().zip(committed.lines()).find(|(new, old)| new != old);
-        assert!(page == committed, "docs/commands.md is out of date; run `make docs`: {first_difference:#?}");
+        assert!(page == committed, "{path} is out of date; run `make docs`: {first_difference:#?}");
     }
 }

@@ -1,4 +1,4 @@
-//! The reference of commands and flags. A table that several commands share is printed once.
+//! Renders the reference of commands and flags as Markdown. A table that several commands share is printed once.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ in Kubernetes.
 
 pub(super) fn page(mut program: Command) -> String {
     program.build();
-    let commands = leaves(&program);
+    let commands = leaf_commands(&program);
     let mut page = format!("{OPENING}\n| command | |\n|---|---|\n");
     for command in &commands {
         page += &format!("| {} | {} |\n", link(command), about(command));
@@ -24,13 +24,14 @@ pub(super) fn page(mut program: Command) -> String {
     page +=
         &format!("\nEvery command takes these:\n\n{}", table(program.get_arguments().filter(|it| it.is_global_set())));
 
+    // For each table printed so far, a link to the command that has it.
     let mut printed = BTreeMap::new();
     for command in commands {
         let usage = command.clone().render_usage().to_string();
         let usage = usage.trim_start_matches("Usage: ");
         page += &format!("\n## {}\n\n{}.\n\n```\n{usage}\n```\n", name(command), about(command));
         let mut shared: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-        for (heading, flags) in by_heading(command) {
+        for (heading, flags) in flags_by_heading(command) {
             let table = table(flags.into_iter());
             match (heading, printed.get(&(heading, table.clone()))) {
                 (Some(heading), Some(first)) => shared.entry(String::clone(first)).or_default().push(heading),
@@ -43,14 +44,15 @@ pub(super) fn page(mut program: Command) -> String {
         for (first, headings) in shared {
             page += &format!("\nAs for {first}: **{}**.\n", headings.join("**, **"));
         }
-        page.extend(command.get_after_help().map(|text| format!("\n{}\n", escaped(&text.to_string()))));
+        page.extend(command.get_after_help().map(|text| format!("\n{}\n", escape(&text.to_string()))));
     }
     page
 }
 
-fn leaves(command: &Command) -> Vec<&Command> {
+/// The visible commands that have no subcommands.
+fn leaf_commands(command: &Command) -> Vec<&Command> {
     let shown = command.get_subcommands().filter(|it| !it.is_hide_set());
-    shown.flat_map(|it| if it.has_subcommands() { leaves(it) } else { vec![it] }).collect()
+    shown.flat_map(|it| if it.has_subcommands() { leaf_commands(it) } else { vec![it] }).collect()
 }
 
 fn name(command: &Command) -> &str {
@@ -62,11 +64,11 @@ fn link(command: &Command) -> String {
 }
 
 fn about(command: &Command) -> String {
-    escaped(&command.get_about().map(ToString::to_string).unwrap_or_default())
+    escape(&command.get_about().map(ToString::to_string).unwrap_or_default())
 }
 
-/// Those with no heading first.
-fn by_heading(command: &Command) -> Vec<(Option<&str>, Vec<&Arg>)> {
+/// Groups a command's flags by their help heading. Flags with no heading come first.
+fn flags_by_heading(command: &Command) -> Vec<(Option<&str>, Vec<&Arg>)> {
     let mut groups = vec![(None, Vec::new())];
     for flag in command.get_arguments().filter(|it| !it.is_hide_set() && !it.is_global_set() && it.get_id() != "help") {
         match groups.iter_mut().find(|(heading, _)| *heading == flag.get_help_heading()) {
@@ -100,24 +102,24 @@ fn row(flag: &Arg) -> String {
     };
     let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
     let values = Vec::from_iter(flag.get_default_values().iter().map(|it| it.to_string_lossy())).join(",");
-    // A default that takes words is at the end of the help.
+    // A default that is described in words is written at the end of the help text, as `[default: ...]`.
     let (help, default) = match help.strip_suffix(']').and_then(|help| help.rsplit_once(" [default: ")) {
-        Some((help, default)) => (help, escaped(default)),
+        Some((help, default)) => (help, escape(default)),
         None if takes_value && !values.is_empty() => (help.as_str(), format!("`{values}`")),
         None => (help.as_str(), String::new()),
     };
-    format!("| `{spelling}` | {default} | {} |\n", escaped(help))
+    format!("| `{spelling}` | {default} | {} |\n", escape(help))
 }
 
-/// The help's own code spans stay.
-fn escaped(text: &str) -> String {
+/// Escapes help text for a Markdown table cell. Inside a code span, only `|` needs escaping.
+fn escape(text: &str) -> String {
     let (mut escaped, mut in_code) = (String::new(), false);
-    for letter in text.chars() {
-        in_code ^= letter == '`';
-        if letter == '|' || !in_code && "*<[".contains(letter) {
+    for character in text.chars() {
+        in_code ^= character == '`';
+        if character == '|' || !in_code && "*<[".contains(character) {
             escaped.push('\\');
         }
-        escaped.push(if letter == '\n' { ' ' } else { letter });
+        escaped.push(if character == '\n' { ' ' } else { character });
     }
     escaped
 }
