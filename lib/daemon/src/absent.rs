@@ -1,8 +1,8 @@
-//! Files that may not be there.
+//! Treating a missing file as `None`.
 
 use std::io;
 
-/// `None` in place of the error that there is no such file.
+/// Turns a `NotFound` error into `None`.
 pub fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -1,4 +1,4 @@
-//! Files that a reader sees whole or not at all. Errors name the path and keep their kind.
+//! Atomic replacement of a file: a reader sees the old contents or the new. Errors name the path and keep their kind.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
@@ -7,31 +7,31 @@ use std::path::Path;
 
 /// Replaces the file, and returns once the change would survive a loss of power. `mode` ignores the umask.
 pub fn write(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    replace(path, contents, mode, true).map_err(|error| named(path, &error))
+    replace(path, contents, mode, true).map_err(|error| with_path(path, &error))
 }
 
-/// As [`write`] with no wait for the disk: safe against the death of a process, not of the machine.
+/// Like [`write`], but does not wait for the disk: safe against a crash of the process, not of the machine.
 pub fn write_unsynced(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    replace(path, contents, mode, false).map_err(|error| named(path, &error))
+    replace(path, contents, mode, false).map_err(|error| with_path(path, &error))
 }
 
 fn replace(path: &Path, contents: &[u8], mode: u32, sync: bool) -> io::Result<()> {
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // A leading dot hides it from whoever watches the directory for manifests.
-    let mut draft = tempfile::Builder::new().prefix(".").suffix(".tmp").tempfile_in(directory)?;
-    draft.write_all(contents)?;
-    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    // A leading dot hides the file from a process that watches the directory for manifests.
+    let mut temporary = tempfile::Builder::new().prefix(".").suffix(".tmp").tempfile_in(directory)?;
+    temporary.write_all(contents)?;
+    temporary.as_file().set_permissions(Permissions::from_mode(mode))?;
     if sync {
-        draft.as_file().sync_all()?;
+        temporary.as_file().sync_all()?;
     }
-    draft.persist(path)?;
+    temporary.persist(path)?;
     if sync {
         File::open(directory)?.sync_all()?;
     }
     Ok(())
 }
 
-fn named(path: &Path, error: &io::Error) -> io::Error {
+fn with_path(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
 }
 
@@ -54,7 +54,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_names_the_file_and_leaves_no_draft() {
+    fn a_failure_names_the_file_and_leaves_no_temporary_file() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("taken");
         fs::create_dir(&path).unwrap();

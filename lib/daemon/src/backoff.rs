@@ -1,6 +1,8 @@
+//! Exponential backoff, with or without jitter.
+
 use std::time::Duration;
 
-/// Delays that double up to a ceiling. It holds no clock, so a pure core can own one if it takes no jitter.
+/// Delays that double up to a ceiling. It holds no clock, so a pure core can own one as long as it uses no jitter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backoff {
     initial: Duration,
@@ -20,7 +22,7 @@ impl Backoff {
         delay
     }
 
-    /// The next delay, cut at random by up to a half, so that clients that failed together do not return together.
+    /// The next delay, shortened at random by up to half, so that clients that failed together do not retry together.
     pub fn next_jittered(&mut self) -> Duration {
         self.next_jittered_by(fastrand::u64(..))
     }

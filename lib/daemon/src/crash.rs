@@ -1,7 +1,7 @@
 //! Tells the next process what this one was working on when it crashed.
 //!
-//! Work runs under a name, such as a pod's UID. After [`watch`], a panic, a fatal signal or a hang in such work leaves
-//! that name in a file. An abort and a stack overflow are fatal signals.
+//! Work runs in a scope with a name, such as a pod's UID. After [`watch`], a panic, a fatal signal or a hang in a scope
+//! writes its name to a file. An abort and a stack overflow are fatal signals.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 use tokio::task::futures::TaskLocalFuture;
 
 const VERSION: &str = "1";
-const LONGEST_NAME: usize = 64;
+const MAX_NAME_LENGTH: usize = 64;
 /// The file always has this size, so that writing a crash needs no room on the disk.
 const BLANK: [u8; 256] = [b' '; 256];
 const FATAL: [(c_int, &str); 6] = [
@@ -30,22 +30,22 @@ const FATAL: [(c_int, &str); 6] = [
 ];
 
 static FILE: OnceLock<File> = OnceLock::new();
-/// What each of [`FATAL`] did before. Rust's own handler reports a stack overflow.
-static EARLIER_ACTIONS: OnceLock<[libc::sigaction; FATAL.len()]> = OnceLock::new();
+/// The previous action for each of [`FATAL`]. Rust's own handler reports a stack overflow.
+static PREVIOUS_ACTIONS: OnceLock<[libc::sigaction; FATAL.len()]> = OnceLock::new();
 static CRASHED: AtomicBool = AtomicBool::new(false);
 static HUNG: AtomicBool = AtomicBool::new(false);
 
 tokio::task_local! {
-    static CURRENT: Name;
+    static CURRENT: ScopeName;
 }
 
 /// Padded with spaces. It is held inline, since a signal handler reads it.
 #[derive(Clone, Copy)]
-pub struct Name([u8; LONGEST_NAME]);
+pub struct ScopeName([u8; MAX_NAME_LENGTH]);
 
-impl Name {
+impl ScopeName {
     fn new(text: &str) -> Self {
-        let mut bytes = [b' '; LONGEST_NAME];
+        let mut bytes = [b' '; MAX_NAME_LENGTH];
         bytes.iter_mut().zip(text.bytes()).for_each(|(to, from)| *to = from);
         Self(bytes)
     }
@@ -62,28 +62,28 @@ pub struct Crash {
     pub cause: String,
 }
 
-/// Runs `work` under `name`, which is one word of at most 64 bytes.
-pub fn scope<F: Future>(name: &str, work: F) -> TaskLocalFuture<Name, F> {
-    CURRENT.scope(Name::new(name), work)
+/// Runs `work` in the scope `name`, which is one word of at most 64 bytes.
+pub fn scope<F: Future>(name: &str, work: F) -> TaskLocalFuture<ScopeName, F> {
+    CURRENT.scope(ScopeName::new(name), work)
 }
 
 pub fn sync_scope<T>(name: &str, work: impl FnOnce() -> T) -> T {
-    CURRENT.sync_scope(Name::new(name), work)
+    CURRENT.sync_scope(ScopeName::new(name), work)
 }
 
-/// The name that the caller runs under; empty if there is none.
+/// The name of the caller's scope; empty if there is none.
 pub fn current_scope() -> String {
-    String::from_utf8_lossy(&Name::current().0).trim_end().to_owned()
+    String::from_utf8_lossy(&ScopeName::current().0).trim_end().to_owned()
 }
 
-/// For a task that is spawned: it keeps the caller's name.
-pub fn in_current_scope<F: Future>(work: F) -> TaskLocalFuture<Name, F> {
-    CURRENT.scope(Name::current(), work)
+/// Wraps a future that will be spawned, so that it stays in the caller's scope.
+pub fn in_current_scope<F: Future>(work: F) -> TaskLocalFuture<ScopeName, F> {
+    CURRENT.scope(ScopeName::current(), work)
 }
 
-/// As tokio's, under the caller's name.
+/// Like tokio's `spawn_blocking`, in the caller's scope.
 pub fn spawn_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    let name = Name::current();
+    let name = ScopeName::current();
     tokio::task::spawn_blocking(move || CURRENT.sync_scope(name, work))
 }
 
@@ -94,17 +94,17 @@ pub fn watch(path: &Path) -> io::Result<Option<Crash>> {
         return Ok(None);
     }
     let file = File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)?;
-    let mut left = Vec::new();
-    (&file).take(BLANK.len() as u64).read_to_end(&mut left)?;
+    let mut stored = Vec::new();
+    (&file).take(BLANK.len() as u64).read_to_end(&mut stored)?;
     file.write_all_at(&BLANK, 0)?;
     if FILE.set(file).is_ok() {
         install_handlers();
     }
-    Ok(parse(&String::from_utf8_lossy(&left)))
+    Ok(parse(&String::from_utf8_lossy(&stored)))
 }
 
-/// Unless this is called again `within` that time, the main thread's work is recorded as a hang. The next call takes
-/// that back, so it stands only if the process is killed meanwhile.
+/// A watchdog: unless this is called again `within` that time, the main thread's scope is recorded as a hang. The next
+/// call clears that record, so it remains only if the process is killed first.
 pub fn expect_progress(within: Duration) {
     let Some(file) = FILE.get() else { return };
     if HUNG.swap(false, SeqCst) && !CRASHED.load(SeqCst) {
@@ -122,9 +122,9 @@ fn parse(text: &str) -> Option<Crash> {
     Some(Crash { name: name.to_owned(), cause: cause.trim().to_owned() })
 }
 
-/// It neither allocates nor locks, as a signal handler must not.
+/// Signal handlers call this, so it must neither allocate nor lock.
 fn record(cause: fmt::Arguments<'_>) {
-    let Name(name) = Name::current();
+    let ScopeName(name) = ScopeName::current();
     if let Some(file) = FILE.get().filter(|_| name[0] != b' ') {
         let mut line = BLANK;
         _ = write!(&mut line[..], "{VERSION} {} {cause}", str::from_utf8(&name).unwrap_or_default());
@@ -132,7 +132,7 @@ fn record(cause: fmt::Arguments<'_>) {
     }
 }
 
-/// The first failure is the cause of any that follow.
+/// Records only the first failure, which is the cause of any that follow.
 fn record_crash(cause: fmt::Arguments<'_>) {
     if !CRASHED.swap(true, SeqCst) {
         record(cause);
@@ -140,38 +140,38 @@ fn record_crash(cause: fmt::Arguments<'_>) {
 }
 
 fn install_handlers() {
-    let report = std::panic::take_hook();
+    let previous_hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         let (file, line) = panic.location().map_or(("", 0), |at| (at.file(), at.line()));
         record_crash(format_args!("a panic at {file}:{line}"));
-        report(panic);
+        previous_hook(panic);
     }));
     // Rust gives each thread a second stack, on which a handler runs after the first has overflowed.
     let flags = libc::SA_ONSTACK | libc::SA_RESETHAND;
-    EARLIER_ACTIONS.get_or_init(|| FATAL.map(|(signal, _)| handle(signal, on_fatal_signal, flags)));
-    handle(libc::SIGALRM, on_alarm, libc::SA_RESTART);
+    PREVIOUS_ACTIONS.get_or_init(|| FATAL.map(|(signal, _)| set_handler(signal, on_fatal_signal, flags)));
+    set_handler(libc::SIGALRM, on_alarm, libc::SA_RESTART);
 }
 
-/// Returns the earlier action.
-fn handle(signal: c_int, handler: extern "C" fn(c_int), flags: c_int) -> libc::sigaction {
+/// Returns the previous action.
+fn set_handler(signal: c_int, handler: extern "C" fn(c_int), flags: c_int) -> libc::sigaction {
     #[allow(unsafe_code)]
     // SAFETY: zeroes are a valid action, both pointers are to live ones, and both handlers are async-signal-safe.
     unsafe {
-        let (mut action, mut earlier): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
+        let (mut action, mut previous): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
         (action.sa_sigaction, action.sa_flags) = (handler as usize, flags);
-        libc::sigaction(signal, &raw const action, &raw mut earlier);
-        earlier
+        libc::sigaction(signal, &raw const action, &raw mut previous);
+        previous
     }
 }
 
 extern "C" fn on_fatal_signal(signal: c_int) {
     let Some(index) = FATAL.iter().position(|(number, _)| *number == signal) else { return };
     record_crash(format_args!("{}", FATAL[index].1));
-    let earlier = EARLIER_ACTIONS.get().map(|actions| &actions[index]);
+    let previous = PREVIOUS_ACTIONS.get().map(|actions| &actions[index]);
     #[allow(unsafe_code)]
     // SAFETY: both calls are async-signal-safe, and the action is one that the kernel gave.
     unsafe {
-        match earlier.filter(|action| action.sa_flags & libc::SA_SIGINFO != 0) {
+        match previous.filter(|action| action.sa_flags & libc::SA_SIGINFO != 0) {
             // The instruction faults again, and that handler learns the address.
             Some(action) => libc::sigaction(signal, action, ptr::null_mut()),
             None => libc::raise(signal),

@@ -1,4 +1,4 @@
-//! Durations as Go, and so every Kubernetes flag, spells them: `20m`, `1h30m`, `1.5s`, `500ms`, `0`.
+//! Durations in Go's syntax, which every Kubernetes flag uses: `20m`, `1h30m`, `1.5s`, `500ms`, `0`.
 
 use std::time::Duration;
 
@@ -24,12 +24,12 @@ pub enum ParseError {
     Zero,
 }
 
-/// The period of a loop.
+/// Like [`parse`], but refuses zero, which would make a periodic loop spin.
 pub fn parse_period(text: &str) -> Result<Duration, ParseError> {
     Some(parse(text)?).filter(|period| !period.is_zero()).ok_or(ParseError::Zero)
 }
 
-/// Fits clap's `value_parser`. Go's limit of 292 years keeps `Instant + duration` from overflowing.
+/// Go's limit of 292 years keeps `Instant + duration` from overflowing.
 pub fn parse(text: &str) -> Result<Duration, ParseError> {
     let malformed = || ParseError::Malformed(text.to_owned());
     let too_long = || ParseError::TooLong(text.to_owned());
@@ -58,7 +58,7 @@ pub fn parse(text: &str) -> Result<Duration, ParseError> {
     }
 }
 
-/// The shortest spelling in whole units, which [`parse`] reads back exactly.
+/// The shortest text in whole units, which [`parse`] reads back exactly.
 pub fn format(duration: Duration) -> String {
     let mut rest = duration.as_nanos();
     let mut text = String::new();
@@ -76,7 +76,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn go_spellings_are_read_and_written_back() {
+    fn go_durations_are_read_and_written_back() {
         for (text, millis, written) in [
             ("0", 0, "0s"),
             ("20m", 1_200_000, "20m"),
@@ -94,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn anything_else_is_refused() {
+    fn a_malformed_or_overlong_duration_is_refused() {
         for text in ["", "5", "s", ".s", "-1s", "1d", "1 s", "1.2.3s", "1h30", "15mins"] {
             assert_eq!(parse(text), Err(ParseError::Malformed(text.to_owned())));
         }

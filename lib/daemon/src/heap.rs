@@ -2,32 +2,32 @@
 
 use std::time::{Duration, Instant};
 
-const LULL: Duration = Duration::from_secs(2);
-const LONGEST_BURST: Duration = Duration::from_secs(60);
+const IDLE_TIME: Duration = Duration::from_secs(2);
+const MAX_BURST: Duration = Duration::from_secs(60);
 
-/// When to tidy up after work: once it has paused, or has gone on for a minute.
+/// Decides when to [`release`] memory: once work has paused for two seconds, or has gone on for a minute.
 #[derive(Debug, Default)]
 pub struct Lull {
-    /// The first work since the last lull, and the latest.
-    work: Option<(Instant, Instant)>,
+    /// The times of the first and the latest activity in the current burst.
+    burst: Option<(Instant, Instant)>,
 }
 
 impl Lull {
     pub fn put_off(&mut self, now: Instant) {
-        self.work = Some((self.work.map_or(now, |(first, _)| first), now));
+        self.burst = Some((self.burst.map_or(now, |(first, _)| first), now));
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.work.map(|(first, latest)| (latest + LULL).min(first + LONGEST_BURST))
+        self.burst.map(|(first, latest)| (latest + IDLE_TIME).min(first + MAX_BURST))
     }
 
-    /// True once for each burst.
+    /// Returns true once for each burst, when the deadline has passed.
     pub fn has_come(&mut self, now: Instant) -> bool {
-        self.deadline().is_some_and(|time| time <= now) && self.work.take().is_some()
+        self.deadline().is_some_and(|time| time <= now) && self.burst.take().is_some()
     }
 }
 
-/// Call before any thread starts. By default threads spread over eight heaps a core, each of which keeps its own peak.
+/// Call before any thread starts. By default threads spread over eight arenas per core, each of which keeps its own peak.
 pub fn share_between_threads() {
     #[cfg(target_env = "gnu")]
     #[allow(unsafe_code, reason = "the allocator has no safe interface")]
@@ -52,14 +52,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lull_comes_once_after_a_pause_and_also_when_work_never_pauses() {
-        let (mut lull, start) = (Lull::default(), Instant::now());
+    fn the_timer_fires_once_after_a_pause_and_also_when_work_never_pauses() {
+        let (mut timer, start) = (Lull::default(), Instant::now());
         let second = |number| start + Duration::from_secs(number);
-        let busy = (0..100).filter(|&number| {
-            lull.put_off(second(number));
-            lull.has_come(second(number))
+        let fired = (0..100).filter(|&number| {
+            timer.put_off(second(number));
+            timer.has_come(second(number))
         });
-        assert_eq!(Vec::from_iter(busy), [60]);
-        assert_eq!([100, 101, 102].map(|number| lull.has_come(second(number))), [false, true, false]);
+        assert_eq!(Vec::from_iter(fired), [60]);
+        assert_eq!([100, 101, 102].map(|number| timer.has_come(second(number))), [false, true, false]);
     }
 }

@@ -7,7 +7,7 @@ use crate::tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A builder that uses no proxy, sets `TCP_NODELAY` and trusts the system's authorities. Those are read only at the
+/// A builder that uses no proxy, sets `TCP_NODELAY` and trusts the system's CA certificates. Those are read only at the
 /// first TLS handshake, so plain HTTP starts at once and needs no CA bundle.
 pub fn client() -> reqwest::ClientBuilder {
     client_with(tls::system())
@@ -23,18 +23,18 @@ pub fn client_with(tls: rustls::ClientConfig) -> reqwest::ClientBuilder {
         .user_agent(concat!("mesolet/", env!("CARGO_PKG_VERSION")))
 }
 
-/// Whether what is sent to `url` crosses a network with no TLS.
+/// Whether a request to `url` crosses a network with no TLS.
 pub fn is_plaintext(url: &reqwest::Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     let loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback());
     url.scheme() != "https" && !loopback
 }
 
-/// Why a request failed. A client's own message says only that it did; the reason is at the end of its chain.
+/// The message of the innermost source. An HTTP client's own message says only that the request failed.
 pub fn cause(error: &impl std::error::Error) -> String {
     let mut cause: &dyn std::error::Error = error;
-    while let Some(deeper) = cause.source() {
-        cause = deeper;
+    while let Some(source) = cause.source() {
+        cause = source;
     }
     cause.to_string()
 }

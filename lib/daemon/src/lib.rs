@@ -3,20 +3,20 @@
 //! | module | job |
 //! |---|---|
 //! | `backoff` | Growing delays between attempts, with or without jitter. |
-//! | [`duration`] | Durations as flags spell them: `1h30m`. |
-//! | [`atomic_file`] | Files that a reader sees whole or not at all. |
+//! | [`duration`] | Durations in Go's syntax: `1h30m`. |
+//! | [`atomic_file`] | Atomic replacement of a file. |
 //! | [`secret_file`] | A password or token in a file. |
-//! | `absent` | Files that may not be there. |
-//! | [`tree`] | Walking and removing directory trees that others write. |
-//! | `lock` | One process to a directory. |
+//! | `absent` | Treating a missing file as `None`. |
+//! | [`tree`] | Walking and removing directory trees that an untrusted process may change. |
+//! | `lock` | An exclusive lock on a directory. |
 //! | [`shutdown`] | Signals turned into a cancellation token. |
-//! | [`tls`] | Settings for rustls. |
+//! | [`tls`] | Configurations for rustls. |
 //! | [`http`] | The one way to build an HTTP client. |
 //! | [`connections`] | A server's connections: bounded, and shared fairly. |
 //! | `local_users` | Which user of this machine opened a connection. |
 //! | [`crash`] | What a process was working on when it crashed. |
-//! | [`page_cache`] | Appending to a file in bounded memory. |
-//! | [`heap`] | Giving freed memory back. |
+//! | [`page_cache`] | Bounding the page cache of a file that is appended to. |
+//! | [`heap`] | Returning freed memory to the system. |
 //! | [`profile`] | A CPU profile of the running process. |
 //! | `nss` | Name lookups that are safe in a static binary. |
 

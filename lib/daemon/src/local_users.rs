@@ -1,4 +1,4 @@
-//! Which of this machine's users is at the other end of a TCP connection. The kernel is asked who owns the client's
+//! Which of this machine's users is at the other end of a TCP connection. The kernel reports who owns the client's
 //! socket, so a client on another machine, or behind address translation as a pod is, has no user.
 
 use std::fs::{self, File};
@@ -14,28 +14,28 @@ use tokio::net::TcpStream;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// `nlmsghdr` and `inet_diag_req_v2`.
 const REQUEST_SIZE: u32 = 16 + 56;
-/// Offsets of `idiag_state`, `idiag_uid` and `idiag_inode` in the answer.
+/// Offsets of `idiag_state`, `idiag_uid` and `idiag_inode` in the response.
 const STATE: usize = 16 + 1;
 const UID: usize = 16 + 64;
 const INODE: usize = 16 + 68;
 /// `ESTABLISHED`, and the two states of a client that has shut its writing half down.
 const CONNECTED: [u8; 3] = [1, 4, 5];
 
-/// Whom a port answers: root, this process's user, and `others`.
+/// The users who may connect to a port: root, this process's user, and `others`.
 #[derive(Clone, Debug, Default)]
 pub struct LocalUsers {
     pub others: Vec<u32>,
-    /// The file of a second network namespace in which they are recognised.
+    /// The file of a second network namespace in which their clients may also run.
     pub netns: Option<PathBuf>,
 }
 
-struct Owner {
+struct SocketOwner {
     uid: u32,
     inode: u32,
 }
 
 impl LocalUsers {
-    /// Whether one of them opened this accepted connection.
+    /// Whether one of these users opened this accepted connection.
     pub fn opened(&self, stream: &TcpStream) -> bool {
         self.opened_if(stream, |_| true)
     }
@@ -49,19 +49,19 @@ impl LocalUsers {
         self.opened_if(stream, |owner| !can_inspect(owner.uid) || is_in_own_pid_namespace(owner.inode))
     }
 
-    fn opened_if(&self, stream: &TcpStream, passes: impl Fn(&Owner) -> bool) -> bool {
+    fn opened_if(&self, stream: &TcpStream, extra_check: impl Fn(&SocketOwner) -> bool) -> bool {
         let (Ok(client), Ok(server)) = (stream.peer_addr(), stream.local_addr()) else { return false };
         let ends = [client, server].map(|end| SocketAddr::new(end.ip().to_canonical(), end.port()));
         let allowed = |uid| uid == 0 || uid == Uid::effective().as_raw() || self.others.contains(&uid);
         match owner(ends) {
-            Some(owner) => allowed(owner.uid) && passes(&owner),
+            Some(owner) => allowed(owner.uid) && extra_check(&owner),
             None => self.netns.as_ref().and_then(|netns| owner_in(netns, ends)).is_some_and(|it| allowed(it.uid)),
         }
     }
 }
 
-fn owner_in(netns: &Path, ends: [SocketAddr; 2]) -> Option<Owner> {
-    let look = || match File::open(netns).and_then(|file| Ok(setns(file, CloneFlags::CLONE_NEWNET)?)) {
+fn owner_in(netns: &Path, ends: [SocketAddr; 2]) -> Option<SocketOwner> {
+    let lookup = || match File::open(netns).and_then(|file| Ok(setns(file, CloneFlags::CLONE_NEWNET)?)) {
         Ok(()) => owner(ends),
         Err(error) => {
             tracing::warn!("cannot enter the network namespace {}: {error}", netns.display());
@@ -69,11 +69,12 @@ fn owner_in(netns: &Path, ends: [SocketAddr; 2]) -> Option<Owner> {
         }
     };
     // On a thread of its own, so that this one keeps its namespace.
-    std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, look).ok()?.join().ok()?)
+    std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, lookup).ok()?.join().ok()?)
 }
 
-fn owner(ends: [SocketAddr; 2]) -> Option<Owner> {
-    let (state, owner) = ask_sock_diag(ends).or_else(|| read_tables(ends))?;
+/// `ends` are the addresses of the client and of the server.
+fn owner(ends: [SocketAddr; 2]) -> Option<SocketOwner> {
+    let (state, owner) = query_sock_diag(ends).or_else(|| read_proc_net(ends))?;
     // A socket that its owner has closed has no inode, and reads as root's.
     (CONNECTED.contains(&state) && owner.inode != 0).then_some(owner)
 }
@@ -85,7 +86,8 @@ fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
-fn ask_sock_diag(ends: [SocketAddr; 2]) -> Option<(u8, Owner)> {
+/// Returns the TCP state and the owner of the client's socket.
+fn query_sock_diag(ends: [SocketAddr; 2]) -> Option<(u8, SocketOwner)> {
     let family = if ends[0].is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let mut request = Vec::new();
     request.extend(REQUEST_SIZE.to_ne_bytes());
@@ -104,32 +106,32 @@ fn ask_sock_diag(ends: [SocketAddr; 2]) -> Option<(u8, Owner)> {
     let netlink =
         socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)
             .ok()?;
-    let mut answer = [0; 512];
+    let mut response = [0; 512];
     send(netlink.as_raw_fd(), &request, MsgFlags::empty()).ok()?;
-    recv(netlink.as_raw_fd(), &mut answer, MsgFlags::MSG_DONTWAIT).ok()?;
-    let number = |at: usize| u32::from_ne_bytes([answer[at], answer[at + 1], answer[at + 2], answer[at + 3]]);
-    (answer[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes())
-        .then(|| (answer[STATE], Owner { uid: number(UID), inode: number(INODE) }))
+    recv(netlink.as_raw_fd(), &mut response, MsgFlags::MSG_DONTWAIT).ok()?;
+    let number = |at: usize| u32::from_ne_bytes([response[at], response[at + 1], response[at + 2], response[at + 3]]);
+    (response[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes())
+        .then(|| (response[STATE], SocketOwner { uid: number(UID), inode: number(INODE) }))
 }
 
 /// Kernels without the tcp_diag module have only these tables, which take milliseconds to read.
-fn read_tables(ends: [SocketAddr; 2]) -> Option<(u8, Owner)> {
+fn read_proc_net(ends: [SocketAddr; 2]) -> Option<(u8, SocketOwner)> {
     let as_v6 = |end: SocketAddr| match end.ip() {
         IpAddr::V4(ip) => SocketAddr::new(ip.to_ipv6_mapped().into(), end.port()),
         IpAddr::V6(_) => end,
     };
-    let spell = |end: SocketAddr| {
+    let encode = |end: SocketAddr| {
         let octets = octets(end.ip());
         let words = octets.as_chunks::<4>().0.iter().map(|word| format!("{:08X}", u32::from_ne_bytes(*word)));
         format!("{}:{:04X}", String::from_iter(words), end.port())
     };
     [("tcp", ends), ("tcp6", ends.map(as_v6))].into_iter().find_map(|(name, ends)| {
-        let [client, server] = ends.map(spell);
+        let [client, server] = ends.map(encode);
         let table = fs::read_to_string(format!("/proc/thread-self/net/{name}")).ok()?;
         table.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
             [_, from, to, state, _, _, _, uid, _, inode, ..] if from == client && to == server => Some((
                 u8::from_str_radix(state, 16).ok()?,
-                Owner { uid: uid.parse().ok()?, inode: inode.parse().ok()? },
+                SocketOwner { uid: uid.parse().ok()?, inode: inode.parse().ok()? },
             )),
             _ => None,
         })
@@ -139,15 +141,15 @@ fn read_tables(ends: [SocketAddr; 2]) -> Option<(u8, Owner)> {
 fn is_in_own_pid_namespace(inode: u32) -> bool {
     let Ok(own) = fs::read_link("/proc/self/ns/pid") else { return false };
     let socket = PathBuf::from(format!("socket:[{inode}]"));
-    let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let leads_to = |link: &Path, target: &Path| fs::read_link(link).is_ok_and(|found| found == target);
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let points_to = |link: &Path, target: &Path| fs::read_link(link).is_ok_and(|found| found == target);
     // Search this process first, then from the highest PID down: the client has usually just started.
     let processes = Vec::from_iter(entries(Path::new("/proc")).chain([PathBuf::from("/proc/self")]));
     processes
         .iter()
         .rev()
-        .filter(|process| leads_to(&process.join("ns/pid"), &own))
-        .any(|process| entries(&process.join("fd")).any(|descriptor| leads_to(&descriptor, &socket)))
+        .filter(|process| points_to(&process.join("ns/pid"), &own))
+        .any(|process| entries(&process.join("fd")).any(|descriptor| points_to(&descriptor, &socket)))
 }
 
 #[cfg(test)]
@@ -165,7 +167,7 @@ mod tests {
         let users = LocalUsers::default();
         assert!(users.opened_outside_containers(&accepted));
         let ends = [client.local_addr().unwrap(), client.peer_addr().unwrap()];
-        assert_eq!(read_tables(ends).unwrap().1.uid, Uid::effective().as_raw());
+        assert_eq!(read_proc_net(ends).unwrap().1.uid, Uid::effective().as_raw());
         client.shutdown().await.unwrap();
         assert!(users.opened(&accepted));
         drop(client);

@@ -1,11 +1,13 @@
+//! An exclusive lock on a directory.
+
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// An exclusive claim on a directory, through the file `lock` in it. It ends on drop or with the process, however
-/// that dies, and programs that the process starts do not inherit it.
+/// An exclusive lock on a directory, through the file `lock` in it. It is released on drop or when the process dies, and
+/// programs that the process starts do not inherit it.
 #[derive(Debug)]
 pub struct DirLock(File);
 
@@ -40,7 +42,7 @@ impl DirLock {
             // The last holder may have removed the directory between our open and our lock.
             let locked = file.metadata().map_err(failed)?;
             match fs::metadata(&path) {
-                Ok(named) if named.ino() == locked.ino() => {}
+                Ok(at_path) if at_path.ino() == locked.ino() => {}
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(failed(cause)),
                 _ => continue,
             }
@@ -51,7 +53,7 @@ impl DirLock {
     }
 }
 
-/// A process that is given the descriptor shares the claim, which then lasts until the last of them has ended.
+/// A process that is given the descriptor shares the lock, which is then held until the last holder exits.
 impl AsFd for DirLock {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
@@ -70,12 +72,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_second_claim_names_the_holder_until_the_first_ends() {
+    fn a_second_lock_is_refused_with_the_holders_pid_until_the_first_is_dropped() {
         let parent = tempfile::tempdir().unwrap();
         let directory = parent.path().join("node");
         let first = DirLock::acquire(&directory).unwrap();
-        let refusal = DirLock::acquire(&directory).unwrap_err().to_string();
-        assert!(refusal.contains(&format!("node is in use by process {}", std::process::id())), "{refusal}");
+        let message = DirLock::acquire(&directory).unwrap_err().to_string();
+        assert!(message.contains(&format!("node is in use by process {}", std::process::id())), "{message}");
         drop(first);
         DirLock::acquire(&directory).unwrap();
     }

@@ -1,3 +1,5 @@
+//! Name lookups that are safe in a static binary.
+
 use std::ffi::{c_char, c_int};
 
 /// Keeps a static binary to the lookups built into glibc: files and DNS. Call it first in `main`.
@@ -19,7 +21,7 @@ pub fn use_builtin_name_lookups() {
         (c"initgroups", c"files"),
         (c"services", c"files"),
     ] {
-        // SAFETY: both arguments are NUL-terminated and live for ever.
+        // SAFETY: both arguments are NUL-terminated and static.
         unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
     }
 }

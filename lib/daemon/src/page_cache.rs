@@ -1,5 +1,5 @@
-//! Keeps what a process appends to a file from filling its memory cgroup, which is charged for the cached pages and
-//! cannot drop those that are not on the disk yet.
+//! Bounds the page cache of a file that is appended to. The writer's memory cgroup is charged for cached pages, and
+//! cannot reclaim the dirty ones.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

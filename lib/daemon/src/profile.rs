@@ -7,7 +7,7 @@ use prost::Message;
 
 const SAMPLES_PER_SECOND: i32 = 100;
 const PERIOD_NANOS: i64 = 1_000_000_000 / SAMPLES_PER_SECOND as i64;
-const LONGEST: Duration = Duration::from_secs(600);
+const MAX_LENGTH: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -16,17 +16,17 @@ pub enum Error {
     #[error("another profile is being taken; ask again when it is done")]
     Busy,
     #[error("cannot take a profile: {0}")]
-    Failed(String),
+    Failed(Box<dyn std::error::Error + Send + Sync>),
 }
 
-/// Dropping it stops the profiler. Functions have names only if the binary has its symbols.
+/// Dropping the future stops the profiler. Functions have names only if the binary has its symbols.
 pub async fn cpu(length: Duration) -> Result<Vec<u8>, Error> {
-    if !(Duration::from_secs(1)..=LONGEST).contains(&length) {
+    if !(Duration::from_secs(1)..=MAX_LENGTH).contains(&length) {
         return Err(Error::Length);
     }
     let failed = |error| match error {
         pprof::Error::Running => Error::Busy,
-        other => Error::Failed(other.to_string()),
+        other => Error::Failed(other.into()),
     };
     // Unwinding from within these can deadlock.
     let unsafe_to_unwind = ["libc", "libgcc", "pthread", "vdso"];
@@ -38,10 +38,10 @@ pub async fn cpu(length: Duration) -> Result<Vec<u8>, Error> {
         let names = |frames: &pprof::Frames| frames.frames.iter().flatten().map(pprof::Symbol::name).collect();
         Ok(profile(report.data.iter().map(|(frames, count)| (names(frames), *count as i64)), length).encode_to_vec())
     });
-    encoded.await.map_err(|crash| Error::Failed(crash.to_string()))?
+    encoded.await.map_err(|crash| Error::Failed(crash.into()))?
 }
 
-/// From stacks, innermost function first, and how often each was seen.
+/// Builds the message from stacks (innermost function first) and their sample counts.
 fn profile(stacks: impl Iterator<Item = (Vec<String>, i64)>, length: Duration) -> Profile {
     let [samples, cpu] = [(1, 2), (3, 4)].map(|(kind, unit)| ValueType { kind, unit });
     let mut profile = Profile {
@@ -52,7 +52,7 @@ fn profile(stacks: impl Iterator<Item = (Vec<String>, i64)>, length: Duration) -
         duration_nanos: length.as_nanos() as i64,
         ..Profile::default()
     };
-    // A function has one location, and both have the number of its name among the strings.
+    // A function has one location, and the ID of both is the index of its name in the string table.
     let mut ids = BTreeMap::new();
     for (stack, count) in stacks {
         let id = |name: String| {
@@ -141,8 +141,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_profile_names_the_busy_function_and_only_one_is_taken_at_a_time() {
+    async fn a_length_of_zero_is_refused() {
         assert!(matches!(cpu(Duration::ZERO).await, Err(Error::Length)));
+    }
+
+    #[tokio::test]
+    async fn a_profile_names_the_busy_function_and_only_one_is_taken_at_a_time() {
         let stop = Arc::new(AtomicBool::new(false));
         let spinner = std::thread::spawn({
             let stop = stop.clone();

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-/// Without the byte-order mark and the white space at its end. It may be UTF-16, as Windows PowerShell writes.
+/// Reads the secret, without a byte-order mark or trailing white space. The file may be UTF-16, as Windows PowerShell writes.
 pub fn read(path: &Path) -> io::Result<String> {
     let bytes = fs::read(path)?;
     let invalid = |cause| Err(io::Error::new(io::ErrorKind::InvalidData, cause));
@@ -18,14 +18,21 @@ pub fn read(path: &Path) -> io::Result<String> {
 mod tests {
     use super::*;
 
+    fn secret_in(bytes: &[u8]) -> io::Result<String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).and_then(|()| read(file.path()))
+    }
+
     #[test]
     fn a_secret_is_the_same_however_it_was_saved() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let secret_in = |bytes: &[u8]| fs::write(&file, bytes).and_then(|()| read(file.path()));
         let utf16 = Vec::from_iter("\u{feff}sé cret\r\n".encode_utf16().flat_map(u16::to_le_bytes));
         for bytes in ["sé cret".as_bytes(), "sé cret \n  \n".as_bytes(), "\u{feff}sé cret\r\n".as_bytes(), &utf16] {
             assert_eq!(secret_in(bytes).unwrap(), "sé cret");
         }
+    }
+
+    #[test]
+    fn an_empty_or_undecodable_file_is_refused() {
         assert!(secret_in(b"s\xe9 cret").unwrap_err().to_string().contains("UTF-8"));
         assert_eq!(secret_in(b"\n").unwrap_err().to_string(), "it is empty");
     }

@@ -1,4 +1,4 @@
-//! Settings for rustls, all on the `ring` provider.
+//! Configurations for rustls, all on the `ring` provider.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
@@ -22,15 +22,17 @@ static SYSTEM_VERIFIER: LazyLock<Option<Arc<WebPkiServerVerifier>>> = LazyLock::
     WebPkiServerVerifier::builder_with_provider(Arc::new(roots), PROVIDER.clone()).build().ok()
 });
 
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot use the {what} in {}: {cause}", .path.display())]
-    File { what: &'static str, path: PathBuf, cause: String },
+    File { what: &'static str, path: PathBuf, cause: Cause },
     #[error("a client certificate and its key go together; give both files or neither")]
-    HalfAnIdentity,
+    IncompleteIdentity,
 }
 
-/// PEM files. With no `ca` the system's authorities are trusted.
+/// PEM files. With no `ca` the system's CA certificates are trusted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Files {
     pub ca: Option<PathBuf>,
@@ -41,11 +43,11 @@ pub struct Files {
 impl Files {
     pub fn client_config(&self) -> Result<ClientConfig, Error> {
         let builder = match &self.ca {
-            None => trusting(Trust::System),
+            None => with_verifier(Verifier::System),
             Some(path) => {
                 let mut roots = RootCertStore::empty();
                 for certificate in certificates("CA certificate", path)? {
-                    roots.add(certificate).map_err(|error| unusable("CA certificate", path, error))?;
+                    roots.add(certificate).map_err(|error| file_error("CA certificate", path, error))?;
                 }
                 builder().with_root_certificates(roots)
             }
@@ -54,10 +56,10 @@ impl Files {
             (None, None) => Ok(builder.with_no_client_auth()),
             (Some(cert), Some(path)) => {
                 let chain = certificates("client certificate", cert)?;
-                let key = PrivateKeyDer::from_pem_file(path).map_err(|error| unreadable("private key", path, error))?;
-                builder.with_client_auth_cert(chain, key).map_err(|error| unusable("private key", path, error))
+                let key = PrivateKeyDer::from_pem_file(path).map_err(|error| pem_error("private key", path, error))?;
+                builder.with_client_auth_cert(chain, key).map_err(|error| file_error("private key", path, error))
             }
-            _ => Err(Error::HalfAnIdentity),
+            _ => Err(Error::IncompleteIdentity),
         }
     }
 }
@@ -65,11 +67,11 @@ impl Files {
 /// For a server that asks for no client certificate. Both files are PEM.
 pub fn server_config(cert: &Path, key: &Path) -> Result<ServerConfig, Error> {
     let chain = certificates("certificate", cert)?;
-    let private = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable("private key", key, error))?;
+    let private = PrivateKeyDer::from_pem_file(key).map_err(|error| pem_error("private key", key, error))?;
     ServerConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, private))
-        .map_err(|error| unusable("certificate", cert, error))
+        .map_err(|error| file_error("certificate", cert, error))
 }
 
 /// For libraries that build their own TLS settings from the process-wide provider. Harmless to repeat.
@@ -77,13 +79,13 @@ pub fn install_provider() {
     let _ = CryptoProvider::clone(&PROVIDER).install_default();
 }
 
-/// Accepts any server. For probes, which ask whether something answers and not who it is.
+/// Accepts any server. For probes, which check that a server responds and not its identity.
 pub fn insecure() -> ClientConfig {
-    trusting(Trust::Anyone).with_no_client_auth()
+    with_verifier(Verifier::AcceptAny).with_no_client_auth()
 }
 
 pub(crate) fn system() -> ClientConfig {
-    trusting(Trust::System).with_no_client_auth()
+    with_verifier(Verifier::System).with_no_client_auth()
 }
 
 fn builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
@@ -92,36 +94,36 @@ fn builder() -> ConfigBuilder<ClientConfig, WantsVerifier> {
         .expect("ring supports the default protocol versions")
 }
 
-fn trusting(trust: Trust) -> ConfigBuilder<ClientConfig, WantsClientCert> {
-    builder().dangerous().with_custom_certificate_verifier(Arc::new(trust))
+fn with_verifier(verifier: Verifier) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    builder().dangerous().with_custom_certificate_verifier(Arc::new(verifier))
 }
 
 fn certificates(what: &'static str, path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     CertificateDer::pem_file_iter(path)
         .and_then(Iterator::collect::<Result<Vec<_>, _>>)
         .and_then(|found| if found.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(found) })
-        .map_err(|error| unreadable(what, path, error))
+        .map_err(|error| pem_error(what, path, error))
 }
 
-fn unreadable(what: &'static str, path: &Path, error: pem::Error) -> Error {
+fn pem_error(what: &'static str, path: &Path, error: pem::Error) -> Error {
     match error {
-        pem::Error::NoItemsFound => unusable(what, path, "the file holds none in PEM form"),
-        pem::Error::Io(cause) => unusable(what, path, cause),
-        other => unusable(what, path, other),
+        pem::Error::NoItemsFound => file_error(what, path, "the file holds none in PEM form"),
+        pem::Error::Io(cause) => file_error(what, path, cause),
+        other => file_error(what, path, other),
     }
 }
 
-fn unusable(what: &'static str, path: &Path, cause: impl ToString) -> Error {
-    Error::File { what, path: path.to_owned(), cause: cause.to_string() }
+fn file_error(what: &'static str, path: &Path, cause: impl Into<Cause>) -> Error {
+    Error::File { what, path: path.to_owned(), cause: cause.into() }
 }
 
 #[derive(Debug)]
-enum Trust {
+enum Verifier {
     System,
-    Anyone,
+    AcceptAny,
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -131,7 +133,7 @@ impl ServerCertVerifier for Trust {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         match self {
-            Self::Anyone => Ok(ServerCertVerified::assertion()),
+            Self::AcceptAny => Ok(ServerCertVerified::assertion()),
             Self::System => match &*SYSTEM_VERIFIER {
                 Some(verifier) => verifier.verify_server_cert(leaf, intermediates, name, ocsp, now),
                 None => Err(rustls::Error::General(
@@ -147,15 +149,11 @@ impl ServerCertVerifier for Trust {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        let algorithms = &PROVIDER.signature_verification_algorithms;
         match self {
             // Checking would mean parsing the certificate, and the X.509 v1 ones that pods often make do not parse.
-            Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
-            Self::System => crypto::verify_tls12_signature(
-                message,
-                certificate,
-                signature,
-                &PROVIDER.signature_verification_algorithms,
-            ),
+            Self::AcceptAny => Ok(HandshakeSignatureValid::assertion()),
+            Self::System => crypto::verify_tls12_signature(message, certificate, signature, algorithms),
         }
     }
 
@@ -165,14 +163,10 @@ impl ServerCertVerifier for Trust {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        let algorithms = &PROVIDER.signature_verification_algorithms;
         match self {
-            Self::Anyone => Ok(HandshakeSignatureValid::assertion()),
-            Self::System => crypto::verify_tls13_signature(
-                message,
-                certificate,
-                signature,
-                &PROVIDER.signature_verification_algorithms,
-            ),
+            Self::AcceptAny => Ok(HandshakeSignatureValid::assertion()),
+            Self::System => crypto::verify_tls13_signature(message, certificate, signature, algorithms),
         }
     }
 
@@ -188,10 +182,10 @@ mod tests {
     #[test]
     fn a_wrong_file_is_named_with_the_cause() {
         let empty = tempfile::NamedTempFile::new().unwrap();
-        let refusal = |files: Files| files.client_config().unwrap_err().to_string();
-        let no_pem = refusal(Files { ca: Some(empty.path().to_owned()), ..Files::default() });
+        let message = |files: Files| files.client_config().unwrap_err().to_string();
+        let no_pem = message(Files { ca: Some(empty.path().to_owned()), ..Files::default() });
         assert!(no_pem.contains(empty.path().to_str().unwrap()) && no_pem.contains("none in PEM form"), "{no_pem}");
-        assert!(refusal(Files { ca: Some("/nonexistent/ca.pem".into()), ..Files::default() }).contains("No such file"));
-        assert!(refusal(Files { key: Some("key.pem".into()), ..Files::default() }).contains("both files"));
+        assert!(message(Files { ca: Some("/nonexistent/ca.pem".into()), ..Files::default() }).contains("No such file"));
+        assert!(message(Files { key: Some("key.pem".into()), ..Files::default() }).contains("both files"));
     }
 }

@@ -1,9 +1,9 @@
-//! Walking and removing directory trees that someone else may write, even meanwhile.
+//! Walking and removing directory trees that an untrusted process may change, even during the walk.
 //!
 //! Every step is taken from an open directory, so no path grows long, no link is followed and no mount is entered.
 //! Stack, memory and descriptors are bounded whatever the tree's shape. The calls block.
 //!
-//! - `entry`: one name in an open directory; `traversal`: the order in which they are visited.
+//! - `entry`: one name in an open directory; `traversal`: the order in which entries are visited.
 
 mod entry;
 #[cfg(test)]
@@ -28,13 +28,13 @@ use crate::unless_absent;
 pub const MAX_DEPTH: usize = 1 << 18;
 /// Removal moves a directory at this depth to the top of the tree, so it has no limit on depth.
 const MOVE_UP_DEPTH: usize = 256;
-/// How often removal reads a tree in which entries are left, because they are new or cannot be removed.
+/// How many passes removal makes while entries remain, because they are new or cannot be removed.
 const REMOVAL_PASSES: u32 = 4;
 
 /// Calls `visit` for everything in the directory `root`, for each directory after its contents, and last for `root`.
 /// Each file is opened with `O_PATH`, so a link is the link itself, and a pipe or device is not touched.
 ///
-/// It goes on past an entry that it cannot open, and returns the first such error at the end. The error's kind is
+/// The walk continues past an entry that it cannot open, and returns the first such error at the end. The error's kind is
 /// `InvalidFilename` if the tree is deeper than [`MAX_DEPTH`], and `Interrupted` if `stop` ended the walk.
 pub fn walk(root: &Path, stop: &dyn Fn() -> bool, mut visit: impl FnMut(&File, &Metadata)) -> io::Result<()> {
     let mut run = || {
@@ -48,15 +48,15 @@ pub fn walk(root: &Path, stop: &dyn Fn() -> bool, mut visit: impl FnMut(&File, &
         visit(&top, &top.metadata()?);
         Ok(())
     };
-    run().map_err(|error| named("walk", root, &error))
+    run().map_err(|error| with_path("walk", root, &error))
 }
 
-/// Removes a file, a link or a whole tree, if it is there. A mount point stays, with all in it, and is an error.
+/// Removes a file, a link or a whole tree, if it is there. A mount point stays, with its contents, and is an error.
 pub fn remove(path: &Path) -> io::Result<()> {
     remove_until(path, &|| false)
 }
 
-/// As [`remove`], but fails with `Interrupted` once `stop` says so. What is left is still below `path`.
+/// Like [`remove`], but fails with `Interrupted` once `stop` returns true. Whatever remains is still below `path`.
 pub fn remove_until(path: &Path, stop: &dyn Fn() -> bool) -> io::Result<()> {
     let run = || {
         let name = CString::new(path.file_name().ok_or(Errno::INVAL)?.as_bytes())?;
@@ -64,7 +64,7 @@ pub fn remove_until(path: &Path, stop: &dyn Fn() -> bool) -> io::Result<()> {
         let Some(parent) = unless_absent(open_directory(parent, OFlags::PATH))? else { return Ok(()) };
         remove_entry(&Entry { parent: parent.as_fd(), name: &name }, stop)
     };
-    run().map_err(|error| named("remove", path, &error))
+    run().map_err(|error| with_path("remove", path, &error))
 }
 
 fn remove_entry(top: &Entry<'_>, stop: &dyn Fn() -> bool) -> io::Result<()> {
@@ -81,9 +81,9 @@ fn remove_entry(top: &Entry<'_>, stop: &dyn Fn() -> bool) -> io::Result<()> {
             // If the move fails, as it can on a full disk, the directory is entered where it is.
             let mut enter = |dir: &Entry<'_>, depth: usize| {
                 let name = || format!(".moved-{:016x}", fastrand::u64(..));
-                let gone = depth >= MOVE_UP_DEPTH && renameat(dir.parent, dir.name, &root, name()).is_ok();
-                moved |= gone;
-                !gone
+                let renamed = depth >= MOVE_UP_DEPTH && renameat(dir.parent, dir.name, &root, name()).is_ok();
+                moved |= renamed;
+                !renamed
             };
             last_pass = traverse(root.try_clone()?, MAX_DEPTH, stop, &mut enter, &mut |entry| entry.unlink());
         }
@@ -98,6 +98,6 @@ fn open_directory(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-fn named(verb: &str, path: &Path, error: &io::Error) -> io::Error {
+fn with_path(verb: &str, path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", path.display()))
 }

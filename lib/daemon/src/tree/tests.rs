@@ -6,35 +6,34 @@ use std::os::unix::net::UnixListener;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{CWD, FileType, mkdirat, mknodat, openat};
+use rustix::fs::{CWD, FileType, fstat, mkdirat, mknodat, openat};
 
 use super::*;
 
 const NONE: Option<&str> = None;
 
-/// Runs on a small stack, in a tmpfs that is mounted in a namespace of its own, and so goes whatever is left in it.
+/// Runs on a small stack, which recursion would overflow, and in a tmpfs, where deep trees are quick to make.
 fn in_tmpfs(test: impl FnOnce(&Path) + Send) {
-    let dir = tempfile::tempdir().unwrap();
-    let run = || {
-        unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
-        mount(Some("tmpfs"), dir.path(), Some("tmpfs"), MsFlags::empty(), Some("nr_inodes=0")).unwrap();
-        test(dir.path());
-    };
-    std::thread::scope(|scope| {
-        std::thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, run).unwrap().join().unwrap();
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap().keep();
+    let outcome = std::thread::scope(|scope| {
+        std::thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, || test(&dir)).unwrap().join()
     });
+    remove(&dir).unwrap();
+    outcome.unwrap();
 }
 
-/// Makes `root/d/d/…`, with these files in each `d`.
-fn nest(root: &Path, depth: usize, files: &[&str]) {
+/// Makes `root/d/d/…`, with these files in each `d`. Returns the inodes of the directories.
+fn nest(root: &Path, depth: usize, files: &[&str]) -> BTreeSet<u64> {
     fs::create_dir_all(root).unwrap();
     let mut at = open_directory(root, OFlags::RDONLY).unwrap();
+    let mut directories = BTreeSet::new();
     for _ in 0..depth {
         mkdirat(&at, "d", Mode::RWXU).unwrap();
         at = openat(&at, "d", OFlags::DIRECTORY, Mode::empty()).unwrap();
         files.iter().for_each(|file| mknodat(&at, *file, FileType::RegularFile, Mode::RUSR, 0).unwrap());
+        directories.insert(fstat(&at).unwrap().st_ino);
     }
+    directories
 }
 
 fn inodes(root: &Path) -> Vec<u64> {
@@ -47,49 +46,60 @@ fn inode(path: &Path) -> u64 {
     fs::symlink_metadata(path).unwrap().ino()
 }
 
-fn open_on_device(device: u64) -> usize {
+fn count_open(device: u64, inodes: &BTreeSet<u64>) -> usize {
     let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
-    open.filter(|file| fs::metadata(file.path()).is_ok_and(|file| file.dev() == device)).count()
+    open.filter(|file| fs::metadata(file.path()).is_ok_and(|file| file.dev() == device && inodes.contains(&file.ino())))
+        .count()
 }
 
+/// At this depth a path is longer than `PATH_MAX`, and any recursion overflows the test's stack.
 #[test]
-fn a_tree_40_000_deep_is_walked_with_few_descriptors_and_removed() {
+fn a_tree_5000_deep_is_walked_with_few_descriptors_and_removed() {
     in_tmpfs(|dir| {
         let root = dir.join("root");
-        nest(&root, 40_000, &[]);
+        let directories = nest(&root, 5000, &[]);
         let (mut count, mut most_open) = (0, 0);
-        let look = |_: &File, found: &Metadata| {
-            if count % 5000 == 0 {
-                most_open = most_open.max(open_on_device(found.dev()));
+        let visit = |_: &File, found: &Metadata| {
+            if count % 500 == 0 {
+                most_open = most_open.max(count_open(found.dev(), &directories));
             }
             count += 1;
         };
-        walk(&root, &|| false, look).unwrap();
-        assert!(count == 40_001 && (8..50).contains(&most_open), "{count} entries, {most_open} descriptors");
+        walk(&root, &|| false, visit).unwrap();
+        assert!(count == 5001 && (8..50).contains(&most_open), "{count} entries, {most_open} descriptors");
         remove(&root).unwrap();
         assert!(!root.exists());
     });
 }
 
 #[test]
+fn few_ancestors_stay_open_at_any_depth() {
+    for depth in [5000, 40_000, MAX_DEPTH - 1, MAX_DEPTH] {
+        let open = (0..depth).filter(|&ancestor| traversal::stays_open(ancestor, depth)).count();
+        assert!((8..=44).contains(&open), "{open} descriptors at depth {depth}");
+    }
+}
+
+#[test]
 fn each_entry_of_a_branching_tree_is_visited_once_and_the_root_last() {
-    let check = |dir: &Path| {
+    let check = |dir: &Path, branches: &[usize]| {
         let root = dir.join("root");
-        for branch in 0..20 {
+        for branch in branches {
             nest(&root.join(format!("a/b/c/{branch}")), 1 + branch * 15, &["before", "z"]);
         }
-        let (found, expected) = (inodes(&root), 4 + (0..20).map(|branch| 4 + branch * 45).sum::<usize>());
+        let (found, expected) = (inodes(&root), 4 + branches.iter().map(|branch| 4 + branch * 45).sum::<usize>());
         assert_eq!((found.len(), BTreeSet::from_iter(&found).len()), (expected, expected));
         assert_eq!(found.last(), Some(&inode(&root)));
         remove(&root).unwrap();
         assert!(!root.exists());
     };
-    in_tmpfs(check);
-    check(tempfile::tempdir().unwrap().path());
+    in_tmpfs(|dir| check(dir, &Vec::from_iter(0..20)));
+    // A disk has other directory offsets than a tmpfs, and is much slower.
+    check(tempfile::tempdir().unwrap().path(), &[0, 1, 2, 18]);
 }
 
 #[test]
-fn past_the_greatest_depth_the_rest_is_visited_and_the_error_says_so() {
+fn a_tree_past_the_maximum_depth_is_visited_down_to_it_and_is_an_error() {
     in_tmpfs(|dir| {
         nest(dir, 30, &["file"]);
         let (root, mut count) = (open_directory(dir, OFlags::RDONLY).unwrap(), 0);
@@ -106,7 +116,7 @@ fn past_the_greatest_depth_the_rest_is_visited_and_the_error_says_so() {
 fn links_pipes_and_sockets_are_visited_and_removed_as_themselves() {
     in_tmpfs(|dir| {
         let (root, outside) = (dir.join("root"), dir.join("outside"));
-        nest(&outside, 1, &["precious"]);
+        nest(&outside, 1, &["kept"]);
         fs::create_dir(&root).unwrap();
         symlink(&outside, root.join("out")).unwrap();
         symlink("loop", root.join("loop")).unwrap();
@@ -126,10 +136,16 @@ fn links_pipes_and_sockets_are_visited_and_removed_as_themselves() {
 #[test]
 fn a_bind_mount_of_the_same_file_system_is_neither_entered_nor_emptied() {
     in_tmpfs(|dir| {
+        if unshare(CloneFlags::CLONE_NEWNS).is_err() {
+            assert!(!nix::unistd::geteuid().is_root());
+            return eprintln!("skipped: a mount needs root");
+        }
+        // The mounts vanish with this thread's namespace.
+        mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
         let (root, outside) = (dir.join("root"), dir.join("outside"));
-        nest(&outside, 1, &["precious"]);
+        nest(&outside, 1, &["kept"]);
         nest(&root, 2, &["file", "other"]);
-        for (source, point) in [("d", "d/d"), ("d/precious", "d/file")] {
+        for (source, point) in [("d", "d/d"), ("d/kept", "d/file")] {
             mount(Some(&outside.join(source)), &root.join(point), NONE, MsFlags::MS_BIND, NONE).unwrap();
         }
         assert_eq!(inodes(&root), ["d/other", "d", ""].map(|name| inode(&root.join(name))));
@@ -140,27 +156,27 @@ fn a_bind_mount_of_the_same_file_system_is_neither_entered_nor_emptied() {
         for path in [root.clone(), root.join("d/d")] {
             assert!(remove(&path).unwrap_err().to_string().ends_with("is a mount point"));
         }
-        assert!(outside.join("d/precious").exists() && !root.join("d/other").exists());
+        assert!(outside.join("d/kept").exists() && !root.join("d/other").exists());
     });
 }
 
 #[test]
-fn a_directory_that_is_moved_away_meanwhile_does_not_lead_out_of_the_tree() {
+fn a_directory_that_is_moved_during_the_walk_does_not_lead_out_of_the_tree() {
     in_tmpfs(|dir| {
         let (root, outside) = (dir.join("root"), dir.join("outside"));
-        nest(&outside, 1, &["precious"]);
+        nest(&outside, 1, &["kept"]);
         let (foreign, mut found) = (inodes(&outside), Vec::new());
         nest(&root, 100, &["file"]);
         let (moving, deepest) = (root.join("d/".repeat(42) + "d"), inode(&root.join("d/".repeat(100))));
         let kept = inode(&root.join("d/".repeat(42)));
-        let look = |_: &File, file: &Metadata| {
+        let visit = |_: &File, file: &Metadata| {
             if file.ino() == deepest {
                 fs::rename(&moving, outside.join("moved")).unwrap();
                 symlink(&outside, &moving).unwrap();
             }
             found.push(file.ino());
         };
-        walk(&root, &|| false, look).unwrap();
+        walk(&root, &|| false, visit).unwrap();
         assert!(found.contains(&kept) && foreign.iter().all(|inode| !found.contains(inode)));
     });
 }

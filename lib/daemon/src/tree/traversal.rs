@@ -14,8 +14,8 @@ use rustix::fs::{Dir, DirEntry, FileType, OFlags};
 use super::entry::Entry;
 
 /// Memory grows with the depth, to 6 MiB, so only one traversal at a time goes deeper than this.
-const ORDINARY_DEPTH: usize = 512;
-static DEEP: Mutex<()> = Mutex::new(());
+const EXCLUSIVE_DEPTH: usize = 512;
+static DEEP_TRAVERSAL: Mutex<()> = Mutex::new(());
 
 /// Where a subdirectory is listed in its parent.
 #[derive(Clone, Copy)]
@@ -28,7 +28,7 @@ struct Position {
 struct OpenDir {
     dir: Dir,
     depth: usize,
-    /// In its parent.
+    /// The directory's name in its parent.
     name: CString,
     offset: i64,
 }
@@ -37,11 +37,12 @@ struct Cursor {
     /// From the root down to the current directory.
     path: Vec<Position>,
     current: OpenDir,
-    /// Those that are open, the root first.
+    /// The ancestors that are open, the root first.
     ancestors: Vec<OpenDir>,
 }
 
-/// `enter` is asked about each directory, with its depth. `visit` is called for each entry below `root`, and for a
+/// `enter` is given each directory and its depth, and returns whether to descend.
+/// `visit` is called for each entry below `root`, and for a
 /// directory after its contents. An error about one entry does not end the traversal; the first is returned.
 pub(super) fn traverse(
     root: OwnedFd,
@@ -52,7 +53,7 @@ pub(super) fn traverse(
 ) -> io::Result<()> {
     let current = OpenDir { dir: Dir::new(root)?, depth: 0, name: CString::default(), offset: 0 };
     let mut cursor = Cursor { path: Vec::new(), current, ancestors: Vec::new() };
-    let (mut result, mut deep) = (Ok(()), None);
+    let (mut result, mut deep_guard) = (Ok(()), None);
     while !stop() {
         let next = cursor.current.read().unwrap_or_else(|error| {
             keep_first(&mut result, Err(error));
@@ -75,8 +76,8 @@ pub(super) fn traverse(
                     result = Err(io::Error::new(io::ErrorKind::InvalidFilename, cause));
                 }
                 Ok(Some(dir)) => {
-                    if depth >= ORDINARY_DEPTH && deep.is_none() {
-                        deep = lock_deep(stop);
+                    if depth >= EXCLUSIVE_DEPTH && deep_guard.is_none() {
+                        deep_guard = lock_deep(stop);
                     }
                     cursor.path.push(position);
                     cursor.descend(dir, listed.file_name().to_owned())?;
@@ -98,7 +99,7 @@ fn keep_first(result: &mut io::Result<()>, next: io::Result<()>) {
 
 fn lock_deep(stop: &dyn Fn() -> bool) -> Option<MutexGuard<'static, ()>> {
     while !stop() {
-        match DEEP.try_lock() {
+        match DEEP_TRAVERSAL.try_lock() {
             Ok(guard) => return Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => return Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(20)),
@@ -109,7 +110,7 @@ fn lock_deep(stop: &dyn Fn() -> bool) -> Option<MutexGuard<'static, ()>> {
 
 /// The nearest 8 ancestors stay open, every 8th of the nearest 64, and so on. That is at most 44 at the greatest
 /// depth, and on the way back up a directory is opened again about once for each power of 8.
-fn stays_open(ancestor: usize, depth: usize) -> bool {
+pub(super) fn stays_open(ancestor: usize, depth: usize) -> bool {
     ancestor == 0 || depth - ancestor <= 8 << (ancestor.trailing_zeros() / 3 * 3)
 }
 
@@ -118,14 +119,14 @@ impl Cursor {
         let depth = self.current.depth + 1;
         let child = OpenDir { dir: Dir::new(dir)?, depth, name, offset: 0 };
         self.ancestors.push(std::mem::replace(&mut self.current, child));
-        // No step puts more than one out of range.
+        // A step down closes at most one ancestor.
         if let Some(index) = self.ancestors.iter().rposition(|ancestor| !stays_open(ancestor.depth, depth)) {
             self.ancestors.remove(index);
         }
         Ok(())
     }
 
-    /// Goes to the parent, and returns the name of the directory that it left. If the way there is gone, it goes to
+    /// Goes to the parent, and returns the name of the directory that it left. If the parent has been moved, it goes to
     /// the deepest ancestor that is still in place, and returns `None`.
     fn leave(&mut self) -> io::Result<Option<CString>> {
         let Some(ancestor) = self.ancestors.pop() else { return Ok(None) };
@@ -168,7 +169,7 @@ impl OpenDir {
         Ok(self.dir.seek(offset)?)
     }
 
-    /// Reading goes on after the entry, or after where it was.
+    /// Returns the entry's current name. The next read continues after the entry, or after its old position if it is gone.
     fn find(&mut self, wanted: Position) -> io::Result<Option<CString>> {
         // Before Linux 6.6, the offsets of a tmpfs shift as entries come and go.
         for start in [wanted.start, 0] {
