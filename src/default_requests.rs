@@ -1,6 +1,8 @@
 //! The flags for what a pod that requests nothing takes, which `check`, `run` and `scheduler` share.
 
-use mesolet_pod::{Bytes, Millicpus};
+use std::str::FromStr;
+
+use mesolet_pod::{Bytes, InvalidQuantity, Millicpus};
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(crate) struct DefaultRequests {
@@ -20,7 +22,8 @@ impl From<DefaultRequests> for mesolet_contract::DefaultRequests {
     }
 }
 
-fn positive<T: std::str::FromStr<Err: ToString> + Default + PartialEq>(text: &str) -> Result<T, String> {
-    let amount = text.parse::<T>().map_err(|error| error.to_string())?;
-    if amount == T::default() { Err("it must be more than zero".to_owned()) } else { Ok(amount) }
+pub(crate) fn positive<T: FromStr<Err = InvalidQuantity> + Default + PartialEq>(text: &str) -> anyhow::Result<T> {
+    let amount = text.parse()?;
+    anyhow::ensure!(amount != T::default(), "it must be more than zero");
+    Ok(amount)
 }

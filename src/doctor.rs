@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use mesolet_daemon::duration;
 use mesolet_console::{Finding, PortRange, Report, Status, examine_node, examine_scheduler};
+use mesolet_daemon::duration;
 use mesolet_pod::printable;
 use mesolet_proto::detect::Endpoint;
 

@@ -2,8 +2,32 @@
 
 use std::process::ExitCode;
 
-pub(crate) use mesolet_executor::Options;
+use mesolet_contract::ExecutorOptions;
+use mesolet_executor::Role;
+
+use crate::node_flags::Flags;
+
+#[derive(clap::Args)]
+#[group(id = "executor")]
+pub(crate) struct Options {
+    /// An inherited file descriptor to close when shutdown begins
+    #[arg(long, value_name = "FD", value_parser = clap::value_parser!(i32).range(3..))]
+    shutdown_fd: Option<i32>,
+    /// Given by the supervisor to the processes that it starts
+    #[arg(long, hide = true, value_parser = role)]
+    role: Option<Role>,
+    #[command(flatten)]
+    executor: Flags<ExecutorOptions>,
+}
+
+fn role(name: &str) -> anyhow::Result<Role> {
+    match name {
+        "child" => Ok(Role::Child),
+        "warden" => Ok(Role::Warden),
+        _ => anyhow::bail!("the roles are child and warden"),
+    }
+}
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
-    Ok(mesolet_executor::run(options)?)
+    Ok(mesolet_executor::run(options.executor.0, options.role, options.shutdown_fd)?)
 }

@@ -29,5 +29,7 @@ fn widen_flag(mut flag: Arg) -> Arg {
     if flag.get_env().is_none() {
         flag = flag.env(format!("MESOLET_{}", name.to_uppercase())).hide_env(true);
     }
-    if name.contains('_') { flag.alias(name) } else { flag }
+    let names = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default());
+    let underscored = Vec::from_iter(names.filter(|name| name.contains('-')).map(|name| name.replace('-', "_")));
+    flag.aliases(underscored)
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use mesolet_contract::{EXECUTOR_CPUS, EXECUTOR_MEM, Secrets};
+use mesolet_contract::{EXECUTOR_CPUS, EXECUTOR_MEM, NodeConfig, Secrets};
 use mesolet_pod::{Bytes, Millicpus};
 use mesolet_proto::client::{self, Auth};
 use mesolet_proto::detect::Masters;
@@ -12,7 +12,6 @@ use mesolet_proto::resources::{Invalid, validate_role};
 use mesolet_scheduler::{Framework, Placement, Policy, PortSet, Strategy, Supply, Weights};
 
 use crate::default_requests::DefaultRequests;
-use crate::kubelet_flags::KubeletFlags;
 
 #[derive(clap::Args)]
 #[group(id = "framework")]
@@ -116,20 +115,18 @@ impl Credentials {
     }
 }
 
-fn role(text: &str) -> Result<String, Invalid> {
+pub(crate) fn role(text: &str) -> Result<String, Invalid> {
     validate_role(text).map(|()| text.to_owned())
 }
 
-fn executor_memory(text: &str) -> Result<Bytes, String> {
-    match text.parse::<Bytes>().map_err(|error| error.to_string())? {
-        amount if amount.round_up().0 < 32 => Err("Mesos asks for at least 32Mi; is the unit missing?".to_owned()),
-        amount => Ok(amount),
-    }
+pub(crate) fn executor_memory(text: &str) -> anyhow::Result<Bytes> {
+    let amount: Bytes = text.parse()?;
+    anyhow::ensure!(amount.round_up().0 >= 32, "Mesos asks for at least 32Mi; is the unit missing?");
+    Ok(amount)
 }
 
 impl Options {
-    pub(crate) fn framework(self, name: &str, masters: Masters, kubelet: KubeletFlags) -> anyhow::Result<Framework> {
-        let (executor_args, kubelet_flags) = kubelet.split();
+    pub(crate) fn framework(self, name: &str, masters: Masters, nodes: NodeConfig) -> anyhow::Result<Framework> {
         Ok(Framework {
             name: self.framework_name.unwrap_or_else(|| name.to_owned()),
             masters,
@@ -141,6 +138,7 @@ impl Options {
                 executor_mem: self.executor_memory.round_up(),
                 unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
                 placement: Placement { strategy: self.strategy, weights: self.score_weights },
+                max_pods: nodes.kubelet.max_pods,
                 secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
                 unreachable_timeout: None,
             },
@@ -151,8 +149,7 @@ impl Options {
                     Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise, helpers: Vec::new() }
                 }
             },
-            executor_args,
-            kubelet_flags,
+            nodes,
             rollout: None,
         })
     }

@@ -11,12 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use mesolet_config::{KubeletConfig, NodeOptions, RuntimeOptions};
 use mesolet_daemon::{DirLock, atomic_file, duration, shutdown};
-use mesolet_kubelet::{ClusterParts, Kubelet, MachineInfo, Node, NodeOptions, Parts, Settings};
+use mesolet_kubelet::{ClusterParts, Kubelet, MachineInfo, Node, Parts};
 use mesolet_podsource::{Source, Update};
 use mesolet_runtime::{Kind, Runtime};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
+
+use crate::node_flags::Flags;
 
 #[derive(clap::Args)]
 #[group(id = "standalone")]
@@ -39,11 +42,11 @@ pub(crate) struct Options {
     #[command(flatten)]
     server: server::Options,
     #[command(flatten)]
-    node: NodeOptions,
+    node: Flags<NodeOptions>,
     #[command(flatten)]
-    runtime: mesolet_runtime::Options,
+    runtime: Flags<RuntimeOptions>,
     #[command(flatten)]
-    settings: Settings,
+    settings: Flags<KubeletConfig>,
     #[command(flatten)]
     network: network::Options,
 }
@@ -96,7 +99,7 @@ struct Started {
     runtime: Arc<dyn Runtime>,
     updates: mpsc::Sender<(Source, Update)>,
     /// Neither changes here, but the kubelet goes on listening to both.
-    _senders: (watch::Sender<Arc<Settings>>, watch::Sender<MachineInfo>),
+    _senders: (watch::Sender<Arc<KubeletConfig>>, watch::Sender<MachineInfo>),
 }
 
 async fn start(options: &Options, node: Node, sources: &sources::Sources) -> anyhow::Result<Started> {
@@ -135,11 +138,11 @@ struct LastRuntime {
 }
 
 /// Keeps to the runtime of the last start. If Docker were briefly away, its pods would otherwise start again on containerd.
-async fn connect(mut options: mesolet_runtime::Options, node: &Node) -> anyhow::Result<Arc<dyn Runtime>> {
+async fn connect(mut options: RuntimeOptions, node: &Node) -> anyhow::Result<Arc<dyn Runtime>> {
     let path = node.root_dir().join("last-runtime.json");
     let last = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<LastRuntime>(&bytes).ok());
     options.runtime = options.runtime.or(last.map(|last| last.kind));
-    let runtime = options.connect().await?;
+    let runtime = mesolet_runtime::connect(&options).await?;
     let kind = if runtime.info().name == "docker" { Kind::Docker } else { Kind::Cri };
     atomic_file::write(&path, &serde_json::to_vec(&LastRuntime { version: 1, kind })?, 0o600)
         .with_context(|| format!("cannot write {}", path.display()))?;

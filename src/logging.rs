@@ -50,13 +50,8 @@ impl Options {
     }
 }
 
-fn is_json() -> bool {
+pub(crate) fn is_json() -> bool {
     FORMAT.get() == Some(&Format::Json)
-}
-
-/// Nothing for the default, which an executor of any version then takes.
-pub(crate) fn flag_for_executors() -> Option<String> {
-    is_json().then(|| "--log-format=json".to_owned())
 }
 
 /// Why the program ends, whatever the level.

@@ -1,6 +1,6 @@
 //! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
 //!
-//! The other files are shared: `flags`, `framework`, `default_requests` and `kubelet_flags` hold flags, `operator`
+//! The other files are shared: `flags`, `framework`, `default_requests` and `node_flags` hold flags, `operator`
 //! finds a running scheduler, and `logging` and `progress` write to standard error.
 
 mod check;
@@ -10,10 +10,10 @@ mod executor;
 mod flags;
 mod framework;
 mod kubelet;
-mod kubelet_flags;
 mod local;
 mod logging;
 mod manual;
+mod node_flags;
 mod operator;
 mod progress;
 mod run;

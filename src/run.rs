@@ -3,11 +3,12 @@
 mod scratch;
 mod terminal;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use mesolet_contract::NodeConfig;
 use mesolet_daemon::duration;
 use mesolet_local::LocalMesos;
 use mesolet_pod::{Bundle, PodUid, manifest};
@@ -21,7 +22,7 @@ use uuid::Uuid;
 use self::scratch::Scratch;
 use self::terminal::{Ended, Terminal};
 use crate::framework;
-use crate::kubelet_flags::KubeletFlags;
+use crate::node_flags::NodeFlags;
 use crate::progress::{self, Tone};
 
 const NOT_RUN: u8 = 125;
@@ -65,7 +66,7 @@ pub(crate) struct Options {
     #[command(flatten)]
     framework: framework::Options,
     #[command(flatten)]
-    kubelet: KubeletFlags,
+    nodes: NodeFlags,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
@@ -122,18 +123,17 @@ async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u
     let orders = watch::Sender::new(Order::CarryOn);
     let heard = orders.subscribe();
     let _signals = order_on_signals(orders.clone())?;
-    let node_dir = prepare_node(&mut options.kubelet);
+    let mut config = node_config(&options.nodes);
     if let Some(masters) = options.master.take() {
-        return show(options, masters, pods, orders, heard).await;
+        return show(options, config, masters, pods, orders, heard).await;
     }
     options.framework.for_local_mesos()?;
-    options.kubelet.make_paths_absolute()?;
-    if let Some(directory) = own_docker_config().filter(|_| !options.kubelet.has("docker-config")) {
-        options.kubelet.set("docker-config", directory);
-    }
+    config.kubelet.images.docker_config = config.kubelet.images.docker_config.or_else(own_docker_config);
+    make_paths_absolute(&mut config)?;
+    let node_dir = config.executor.node.root_dir.clone();
     let scratch = Scratch::new().context("cannot make a temporary directory; check TMPDIR")?;
     let mesos = LocalMesos::start(scratch.path(), options.resources.as_deref()).await?;
-    let code = show(options, mesos.master().into(), pods, orders, heard).await;
+    let code = show(options, config, mesos.master().into(), pods, orders, heard).await;
     mesos.shutdown().await;
     // If the executor was killed, its warden is still clearing up, and removes this directory last.
     let cleared = async {
@@ -153,13 +153,13 @@ async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u
 
 async fn show(
     options: Options,
+    config: NodeConfig,
     masters: Masters,
     pods: Vec<Bundle>,
     orders: watch::Sender<Order>,
     heard: watch::Receiver<Order>,
 ) -> anyhow::Result<u8> {
-    let mut framework = options.framework.framework("mesolet-run", masters, options.kubelet)?;
-    framework.executor_args.push("--temporary-root".to_owned());
+    let framework = options.framework.framework("mesolet-run", masters, config)?;
     let (reports, unshown) = mpsc::channel(MAX_UNSHOWN_REPORTS);
     let (terminal, mut interrupts) = (Terminal::new(&pods, options.quiet), orders.subscribe());
     let shown = tokio::task::spawn_blocking(move || terminal.show(unshown, &orders));
@@ -182,24 +182,37 @@ async fn show(
     })
 }
 
-/// An executor inherits no environment, and each run is a node of its own. Returns the node's directory.
-fn prepare_node(flags: &mut KubeletFlags) -> PathBuf {
-    let parent = flags.take("root-dir").unwrap_or_else(|| NODE_PARENT.to_owned());
-    let root = Path::new(&parent).join(format!("mesolet-run-{:08x}", Uuid::new_v4().as_fields().0));
-    flags.set("root-dir", root.to_string_lossy().into_owned());
-    let chosen = flags.has("docker-endpoint") || flags.has("container-runtime-endpoint");
-    if let Some(host) = std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty() && !chosen) {
-        flags.set("docker-endpoint", host);
+/// Each run is a node of its own, in a temporary directory.
+fn node_config(flags: &NodeFlags) -> NodeConfig {
+    let mut config = flags.config();
+    config.executor.temporary_root = true;
+    config.executor.node.root_dir.push(format!("mesolet-run-{:08x}", Uuid::new_v4().as_fields().0));
+    let runtime = &mut config.executor.runtime;
+    // An executor inherits no environment.
+    if runtime.docker_endpoint.is_none() && runtime.container_runtime_endpoint.is_none() {
+        runtime.docker_endpoint = std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
     }
-    root
+    config
+}
+
+/// An executor's working directory is its sandbox, not the caller's.
+fn make_paths_absolute(config: &mut NodeConfig) -> std::io::Result<()> {
+    let (node, network) = (&mut config.executor.node, &mut config.executor.runtime.network);
+    let optional = network.cni_conf_dir.iter_mut().chain(&mut config.kubelet.images.docker_config);
+    for path in optional.chain(&mut network.cni_bin_dir).chain([&mut node.root_dir]) {
+        *path = std::path::absolute(&path)?;
+    }
+    if let Some(file) = config.kubelet.dns.resolv_conf.as_mut().filter(|file| !file.is_empty()) {
+        *file = std::path::absolute(&file)?.to_string_lossy().into_owned();
+    }
+    Ok(())
 }
 
 /// So that `docker login` is enough.
-fn own_docker_config() -> Option<String> {
+fn own_docker_config() -> Option<PathBuf> {
     let home = || Some(std::env::home_dir()?.join(".docker"));
     let directory = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(home)?;
-    let directory = std::path::absolute(directory).ok().filter(|directory| directory.join("config.json").exists())?;
-    directory.into_os_string().into_string().ok()
+    Some(directory).filter(|directory| directory.to_str().is_some() && directory.join("config.json").exists())
 }
 
 /// The first signal stops the pods, the second kills them, and the third leaves them to Mesos.

@@ -19,8 +19,9 @@ use mesolet_scheduler::{Backend, Error, Service, StateDir};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use self::earlier_flags::EarlierAliases;
 use crate::framework;
-use crate::kubelet_flags::KubeletFlags;
+use crate::node_flags::NodeFlags;
 
 const STATE_DIR: &str = "/var/lib/mesolet/scheduler";
 const LOCK_RETRY: Duration = Duration::from_millis(200);
@@ -28,6 +29,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 #[group(id = "scheduler")]
 #[command(mut_arg("hostname_override", |flag| flag.hide(true)), mut_arg("node_ip", |flag| flag.hide(true)))]
+#[command(earlier_aliases())]
 pub(crate) struct Options {
     // First, because clap takes each later field's value out of the matches.
     #[command(flatten)]
@@ -61,11 +63,8 @@ pub(crate) struct Options {
     /// How long before a Mesos maintenance window its Nodes are cordoned and their pods evicted
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration::parse)]
     maintenance_lead_time: Duration,
-    /// Executors run as root, and as no one else
-    #[arg(long = "mesos-user", value_name = "USER", hide = true)]
-    _mesos_user: Option<String>,
     /// How long Mesos keeps the pods running with no scheduler
-    #[arg(long, value_name = "DURATION", default_value = "168h", value_parser = duration::parse)]
+    #[arg(long, value_name = "DURATION", default_value = "168h", value_parser = earlier_flags::failover_timeout)]
     failover_timeout: Duration,
     /// Count a pod as ended once its agent has been unreachable for this long, though it may still run; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
@@ -86,11 +85,13 @@ pub(crate) struct Options {
     #[command(flatten)]
     framework: framework::Options,
     #[command(flatten)]
-    kubelet: KubeletFlags,
+    nodes: NodeFlags,
     #[command(flatten)]
     network: network::Options,
     #[command(flatten)]
     upgrades: upgrades::Options,
+    #[command(flatten)]
+    earlier: earlier_flags::Options,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
@@ -102,17 +103,24 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 async fn serve(mut options: Options) -> anyhow::Result<()> {
-    if let Some(name) = ["hostname-override", "node-ip"].into_iter().find(|name| options.kubelet.has(name)) {
-        bail!("{name} cannot be the same on every agent; leave it out, and set the agent's own hostname or address");
+    let mut nodes = options.nodes.config();
+    let node = &nodes.executor.node;
+    for (name, is_given) in
+        [("hostname-override", node.hostname_override.is_some()), ("node-ip", node.node_ip.is_some())]
+    {
+        if is_given {
+            bail!(
+                "{name} cannot be the same on every agent; leave it out, and set the agent's own hostname or address"
+            );
+        }
     }
-    let mut framework = options.framework.framework("mesolet", options.master, options.kubelet)?;
+    nodes.executor.suicide_timeout = options.executor_suicide_timeout.unwrap_or(nodes.executor.suicide_timeout);
+    nodes.executor.disconnect_timeout = options.executor_disconnect_timeout;
+    nodes.json_logs = crate::logging::is_json();
+    let mut framework = options.framework.framework("mesolet", options.master, nodes)?;
     framework.policy.unreachable_timeout = Some(options.unreachable_timeout).filter(|timeout| !timeout.is_zero());
-    let timeouts = [("suicide", options.executor_suicide_timeout), ("disconnect", options.executor_disconnect_timeout)];
-    let timeouts =
-        timeouts.into_iter().filter_map(|(name, it)| Some(format!("--{name}-timeout={}", duration::format(it?))));
-    framework.executor_args.extend(timeouts);
     framework.rollout = Some(options.upgrades.into());
-    framework.executor_args.extend(crate::logging::flag_for_executors());
+    options.earlier.apply(&mut framework.policy, &mut options.in_force.0);
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_rights()).await?;

@@ -1,14 +1,13 @@
 //! What a task carries. It goes in `TaskInfo.data`, which Mesos neither stores nor serves.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use mesolet_pod::{Bundle, Companions, PodExt, PodName, PodUid};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Resource, TaskInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, TaskId, versioned};
+use crate::{Error, KubeletSettings, TaskId, versioned};
 
 const WHAT: &str = "the task's data";
 
@@ -20,14 +19,6 @@ pub struct Envelope {
     pub output_to_sandbox: bool,
     /// The pod is an API server's. The executor runs that version, and only once it is bound to the node for this task.
     pub bound_by_api: bool,
-}
-
-/// An executor keeps those of the highest generation that it has seen.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KubeletSettings {
-    pub generation: u64,
-    /// By flag name, without dashes. An executor warns of a name that it does not know, and goes on.
-    pub flags: BTreeMap<String, String>,
 }
 
 /// Whether Secrets may pass through Mesos.

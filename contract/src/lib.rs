@@ -10,6 +10,7 @@
 //! | `discovery` | scheduler | A task's labels and `DiscoveryInfo`. |
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
+//! | `node_config`, `flags` | scheduler | A node's settings, and their form on the wire. |
 //! | `message` | both | Framework messages and their answers. |
 //! | `upgrade`, [`digest`] | both | What executors should run, and the hash that tells programs apart. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
@@ -27,8 +28,10 @@ pub mod digest;
 mod discovery;
 mod envelope;
 mod executor;
+mod flags;
 pub mod identity;
 mod message;
+mod node_config;
 pub mod output;
 mod ports;
 mod progress;
@@ -42,11 +45,13 @@ pub mod volumes;
 
 pub use demand::{DefaultRequests, Demand};
 pub use discovery::advertise;
-pub use envelope::{Envelope, KubeletSettings, Secrets, task_info};
+pub use envelope::{Envelope, Secrets, task_info};
 pub use executor::{
     Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_refusal, node_name, sandbox_path,
 };
+pub use flags::{InvalidSetting, KubeletSettings, UpgradedArgs};
 pub use message::{Answer, Request};
+pub use node_config::{ExecutorOptions, NodeConfig};
 pub use ports::{BadOfferPort, OfferedPorts};
 pub use progress::Progress;
 pub use redact::Redactor;

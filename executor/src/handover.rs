@@ -20,7 +20,6 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::options::Role;
 
 const VARIABLE: &str = "MESOLET_EXECUTOR_HANDOVER";
 const VERSION: u32 = 1;
@@ -48,6 +47,13 @@ pub(crate) mod word {
     pub(crate) const BLAMED: u8 = b'B';
     /// To a warden: another stands guard, so it exits and touches nothing.
     pub(crate) const RELIEVED: u8 = b'R';
+}
+
+/// The processes that the supervisor starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Child,
+    Warden,
 }
 
 /// How a child exits on purpose. Any other end is a crash.

@@ -24,7 +24,6 @@ mod cluster;
 mod environment;
 mod handover;
 mod mounts;
-mod options;
 mod output;
 mod root;
 mod supervisor;
@@ -34,14 +33,15 @@ mod volumes;
 mod warden;
 
 use std::io;
+use std::os::fd::RawFd;
 use std::process::ExitCode;
 
 use checkpoint::Checkpoint;
 use environment::Environment;
+pub use handover::Role;
 use handover::{Ending, Handover};
+use mesolet_contract::ExecutorOptions as Options;
 use mesolet_runtime::NetworkPlugin;
-pub use options::Options;
-use options::Role;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -68,7 +68,7 @@ pub enum Error {
 
 /// Runs this process's part of the executor to its end. The process must have one thread, and the program must come
 /// here again when it is started with the same arguments.
-pub fn run(mut options: Options) -> Result<ExitCode, Error> {
+pub fn run(mut options: Options, role: Option<Role>, shutdown_fd: Option<RawFd>) -> Result<ExitCode, Error> {
     let environment = Environment::of_process()?;
     if options.temporary_root {
         options.node.pod_logs_dir = options.node.root_dir.join("log/pods");
@@ -80,8 +80,8 @@ pub fn run(mut options: Options) -> Result<ExitCode, Error> {
         && network.network_plugin != Some(NetworkPlugin::Runtime)
         && network.pod_cidr.is_none();
     mesolet_network::use_fetched_plugins(network, &environment.sandbox);
-    let Some(role) = options.role else {
-        let done = supervisor::run(&options, &environment)? == Ending::Done;
+    let Some(role) = role else {
+        let done = supervisor::run(&options, &environment, shutdown_fd)? == Ending::Done;
         return Ok(if done { ExitCode::SUCCESS } else { ExitCode::FAILURE });
     };
     let handover = Handover::receive()?;

@@ -11,7 +11,7 @@ const OWN: &str = "/proc/self/ns/mnt";
 
 /// The runtime's mount namespace, if it can be seen and is not this process's.
 fn foreign(runtime: &mesolet_runtime::Options) -> io::Result<Option<File>> {
-    let Some(daemon) = runtime.daemon_pid() else { return Ok(None) };
+    let Some(daemon) = mesolet_runtime::daemon_pid(runtime) else { return Ok(None) };
     let theirs = File::open(format!("/proc/{daemon}/ns/mnt"))?;
     Ok((theirs.metadata()?.ino() != fs::metadata(OWN)?.ino()).then_some(theirs))
 }
@@ -22,7 +22,7 @@ pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()>
     let Some(theirs) = foreign(runtime)? else { return Ok(()) };
     let (own, directory) = (File::open(OWN)?, std::env::current_dir());
     setns(theirs, CloneFlags::CLONE_NEWNS)?;
-    let usable = fs::metadata(OWN).is_ok() && runtime.daemon_pid().is_some();
+    let usable = fs::metadata(OWN).is_ok() && mesolet_runtime::daemon_pid(runtime).is_some();
     if !usable {
         setns(own, CloneFlags::CLONE_NEWNS)?;
     }
@@ -33,7 +33,7 @@ pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()>
 /// Only warns, because a pod with no mount of mesolet's making runs well all the same.
 pub(crate) fn check_shared(runtime: &mesolet_runtime::Options) {
     let doubt = match foreign(runtime) {
-        Ok(None) if runtime.daemon_pid().is_some() => return,
+        Ok(None) if mesolet_runtime::daemon_pid(runtime).is_some() => return,
         Ok(None) => "its process cannot be seen from here".to_owned(),
         Ok(Some(_)) => "it is in another mount namespace".to_owned(),
         Err(error) => error.to_string(),

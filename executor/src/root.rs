@@ -111,13 +111,11 @@ pub(crate) fn leave(options: &Options) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use clap::{Args, Command, FromArgMatches};
-
     use super::*;
 
     fn temporary(root: &Path) -> Options {
-        let words = ["executor", "--temporary-root", "--root-dir", root.to_str().unwrap()];
-        Options::from_arg_matches(&Options::augment_args(Command::new("executor")).get_matches_from(words)).unwrap()
+        let node = mesolet_config::NodeOptions { root_dir: root.into(), ..Default::default() };
+        Options { temporary_root: true, node, ..Options::default() }
     }
 
     #[test]

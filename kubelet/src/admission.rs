@@ -1,11 +1,12 @@
 //! Whether a new pod fits beside those that the node has.
 
 use k8s_openapi::api::core::v1::Pod;
+use mesolet_config::KubeletConfig;
 use mesolet_pod::requests::{self, CPU, MEMORY};
 use mesolet_pod::{PodExt, is_sidecar, selector, standard_node_labels};
 
+use crate::MachineInfo;
 use crate::host::Refusal;
-use crate::{MachineInfo, Settings};
 
 /// Each container costs memory in the executor and threads in the runtime, which no limit of its pod's covers.
 const MOST_CONTAINERS: usize = 100;
@@ -25,7 +26,7 @@ pub(crate) fn selects(pod: &Pod, node_name: &str) -> Result<(), Refusal> {
 }
 
 /// Words its refusals as the upstream kubelet does.
-pub(crate) fn fits(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: &Settings) -> Result<(), Refusal> {
+pub(crate) fn fits(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: &KubeletConfig) -> Result<(), Refusal> {
     let short = |reason, resource: &str, requested: u64, used: u64, capacity: u64| {
         if requested == 0 || used.saturating_add(requested) <= capacity {
             return Ok(());
@@ -51,7 +52,7 @@ pub(crate) fn fits(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: 
     }
 }
 
-pub(crate) fn pod_capacity(machine: &MachineInfo, settings: &Settings) -> u64 {
+pub(crate) fn pod_capacity(machine: &MachineInfo, settings: &KubeletConfig) -> u64 {
     match settings.pods_per_core {
         0 => settings.max_pods,
         per_core => settings.max_pods.min(per_core.saturating_mul(machine.capacity.cpus.0.div_ceil(1000))),
@@ -72,9 +73,8 @@ mod tests {
 
     fn verdict(pod: &Pod, others: &[&Pod], flags: &[(&str, &str)]) -> Option<&'static str> {
         let capacity = Capacity { cpus: Millicpus(1500), memory: Bytes(1 << 30) };
-        let flags = flags.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let machine = MachineInfo { capacity, allocatable: capacity, allocated: None };
-        fits(pod, others, &machine, &Settings::from_flags(&flags).unwrap()).err().map(|refusal| refusal.reason)
+        fits(pod, others, &machine, &mesolet_config::Settings::with_flags(flags)).err().map(|refusal| refusal.reason)
     }
 
     #[test]

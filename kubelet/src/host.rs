@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use mesolet_config::KubeletConfig;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
@@ -9,12 +10,12 @@ use crate::cluster::Cluster;
 use crate::events::Recorder;
 use crate::reclaim::DiskUse;
 use crate::report::Board;
-use crate::{Crashes, MachineInfo, Node, Settings};
+use crate::{Crashes, MachineInfo, Node};
 
 pub(crate) struct Host {
     pub(crate) node: Node,
     pub(crate) runtime: Arc<dyn Runtime>,
-    pub(crate) settings: watch::Receiver<Arc<Settings>>,
+    pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(crate) machine: watch::Receiver<MachineInfo>,
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) reports: Board,
@@ -24,7 +25,7 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) fn settings(&self) -> Arc<Settings> {
+    pub(crate) fn settings(&self) -> Arc<KubeletConfig> {
         self.settings.borrow().clone()
     }
 

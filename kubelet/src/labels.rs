@@ -124,7 +124,7 @@ impl Mark {
         Some(Self {
             uid: PodUid::new(text(POD_UID)?).ok()?,
             pod: PodName { namespace: text(POD_NAMESPACE)?, name: text(POD_NAME)? },
-            source: text(SOURCE).and_then(|name| name.parse().ok()),
+            source: text(SOURCE).and_then(|name| mesolet_config::Value::parse(&name).ok()),
             incarnation: text(INCARNATION)?,
             grace: seconds(GRACE)?,
             pod_started: text(POD_STARTED)?.parse().ok()?,

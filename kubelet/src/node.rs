@@ -7,40 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use mesolet_config::NodeOptions;
 use mesolet_pod::PodUid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 const NODE_FILE: &str = "node.json";
-
-/// What is fixed when a node starts.
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "node")]
-#[command(next_help_heading = "Node")]
-pub struct NodeOptions {
-    /// The node's private directory: volumes and state
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
-    pub root_dir: PathBuf,
-    /// Where container logs are kept
-    #[arg(long, value_name = "DIR", default_value = "/var/log/pods")]
-    pub pod_logs_dir: PathBuf,
-    /// Where the links to container logs are kept, for log shippers
-    #[arg(long, value_name = "DIR", default_value = "/var/log/containers")]
-    pub container_logs_dir: PathBuf,
-    /// The node's name [default: the host's]
-    #[arg(long, value_name = "NAME")]
-    pub hostname_override: Option<String>,
-    /// The node's address [default: that of the default route]
-    #[arg(long, value_name = "IP")]
-    pub node_ip: Option<IpAddr>,
-    /// The cgroup below which the tree of pods is made
-    #[arg(long, value_name = "PATH", default_value = "/")]
-    pub cgroup_root: String,
-    /// The OOM score adjustment of this process
-    #[arg(long, value_name = "SCORE", default_value_t = -999, allow_negative_numbers = true,
-          value_parser = clap::value_parser!(i32).range(-1000..=1000))]
-    pub oom_score_adj: i32,
-}
 
 #[derive(Clone, Debug)]
 pub struct Node {

@@ -324,7 +324,7 @@ impl Pods {
         if adopted && !host.node.framework.is_empty() {
             return Some(Ok(()));
         }
-        let allowed = spec::admit(pod, source, &settings.spec);
+        let allowed = spec::admit(pod, source, &settings.admission);
         if allowed.is_err() || adopted || source == Source::ApiServer && versions::has_ended(pod) {
             return Some(allowed);
         }

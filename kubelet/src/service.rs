@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt, Shared};
 use futures::stream::{FuturesUnordered, StreamExt};
+use mesolet_config::KubeletConfig;
 use mesolet_daemon::heap;
 use mesolet_podsource::{Merge, Source, Update};
 use mesolet_runtime::{Event, Runtime};
@@ -22,7 +23,7 @@ use crate::images::Images;
 use crate::pods::Pods;
 use crate::reclaim::Reclaimer;
 use crate::worker::{Tools, Turns};
-use crate::{Crashes, MachineInfo, Node, Notice, PodEvent, Report, Reports, Settings, leftovers, logs};
+use crate::{Crashes, MachineInfo, Node, Notice, PodEvent, Report, Reports, leftovers, logs};
 
 /// How long a kubelet that shuts down waits for an API server to take the last statuses.
 const LAST_WRITES: Duration = Duration::from_secs(3);
@@ -34,7 +35,7 @@ pub struct Parts {
     /// With its directory locked.
     pub node: Node,
     pub runtime: Arc<dyn Runtime>,
-    pub settings: watch::Receiver<Arc<Settings>>,
+    pub settings: watch::Receiver<Arc<KubeletConfig>>,
     pub machine: watch::Receiver<MachineInfo>,
     /// Nothing left over is removed until each of these has sent a snapshot.
     pub sources: Vec<Source>,
@@ -80,7 +81,7 @@ impl Kubelet {
     /// Removes what other incarnations left. The containers of this one are adopted as their pods arrive.
     pub async fn start(parts: Parts) -> Result<Self, Error> {
         let Parts { node, runtime, settings, machine, sources, updates, cluster } = parts;
-        let cluster = cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.borrow().cluster)));
+        let cluster = cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.borrow().api_client)));
         adjust_oom_score(node.options.oom_score_adj);
         raise_file_limit();
         let crashes = Crashes::open(node.root_dir());

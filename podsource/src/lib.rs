@@ -25,5 +25,5 @@ pub use file::FileSource;
 pub use merge::{Change, Conflict, Merge};
 pub use mesos::{MesosSource, RefusedUpdate};
 pub use push::PushSource;
-pub use update::{Removal, Source, UnknownSource, Update};
+pub use update::{Removal, Source, Update};
 pub use url::{Header, UrlSource};

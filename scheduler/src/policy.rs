@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use mesolet_contract::{DefaultRequests, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, KubeletSettings, Secrets};
+use mesolet_contract::{
+    DefaultRequests, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, KubeletSettings, NodeConfig, Secrets,
+};
 use mesolet_pod::{Mebibytes, Millicpus};
 
 use crate::{Placement, PortSet};
@@ -17,6 +19,8 @@ pub struct Policy {
     /// Host ports that a pod may use on an agent that does not declare them.
     pub unmanaged_ports: PortSet,
     pub placement: Placement,
+    /// The limit of a node that has not yet reported its own.
+    pub max_pods: u64,
     pub secrets: Secrets,
     /// How long a task may be unreachable before it counts as ended. `None` waits for ever.
     pub unreachable_timeout: Option<Duration>,
@@ -54,6 +58,7 @@ impl Default for Policy {
             executor_mem: EXECUTOR_MEM,
             unmanaged_ports: PortSet::default(),
             placement: Placement::default(),
+            max_pods: NodeConfig::default().kubelet.max_pods,
             secrets: Secrets::Refuse,
             unreachable_timeout: None,
         }

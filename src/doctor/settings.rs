@@ -13,6 +13,7 @@ use mesolet_scheduler::Supply;
 use mesolet_scheduler::operator::{Login, Scheduler};
 
 use crate::framework::{Credentials, NAME_THE_MASTER};
+use crate::node_flags::Flags;
 
 /// In `--help`, beside the credentials.
 const SHOWN: [&str; 6] = ["settings", "master", "kubeconfig", "role", "framework-name", "namespace"];
@@ -66,6 +67,10 @@ impl FromArgMatches for Settings {
             let is_default = matches.value_source(id) == Some(ValueSource::DefaultValue);
             let layer = if is_default { &mut settings.defaults } else { &mut settings.given };
             layer.insert(name.to_owned(), Vec::from_iter(values.map(|value| value.to_string_lossy())).join(","));
+        }
+        // The role may have been given as the earlier scheduler's list.
+        if let (Some(given), Some(role)) = (settings.given.get_mut("role"), matches.get_one::<String>("role")) {
+            given.clone_from(role);
         }
         Ok(settings)
     }
@@ -144,13 +149,13 @@ impl Settings {
     }
 
     pub(super) fn plan(&self) -> anyhow::Result<SchedulerPlan> {
-        let network: mesolet_network::Options = self.group()?;
+        let network: Flags<mesolet_config::ClusterNetworkOptions> = self.group()?;
         let owned = |name| self.get(name).map(str::to_owned);
         let (listen, advertise) = (self.parsed::<std::net::SocketAddr>("fetch-listen")?, owned("fetch-advertise"));
         let fixed = listen.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
         let of_files = self.get("pods").or(self.get("static-pods")).is_some();
         let node = NodePlan {
-            runtime: self.group()?,
+            runtime: self.group::<Flags<_>>()?.0,
             // With a master alone, a node is checked for the more demanding use.
             cluster: self.get("kubeconfig").is_some() || !of_files,
             api_server: owned("advertise-api-server"),

@@ -4,11 +4,14 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use mesolet_config::ClusterNetworkOptions;
 use mesolet_kubeapi::Connection;
 use mesolet_kubelet::{Kubelet, Node};
 use mesolet_network::Plan;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
+
+use crate::node_flags::Flags;
 
 #[derive(clap::Args)]
 #[group(id = "standalone-network")]
@@ -18,7 +21,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "FILE", requires = "kubeconfig")]
     proxy_kubeconfig: Option<PathBuf>,
     #[command(flatten)]
-    network: mesolet_network::Options,
+    network: Flags<ClusterNetworkOptions>,
 }
 
 impl Options {

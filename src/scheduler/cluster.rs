@@ -41,9 +41,10 @@ pub(super) struct Options {
     node_certificate_lifetime: Duration,
 }
 
-fn lifetime(text: &str) -> Result<Duration, String> {
-    let lifetime = duration::parse(text).map_err(|error| error.to_string())?;
-    Some(lifetime).filter(|it| it.as_secs() >= 600).ok_or_else(|| "the API server allows no less than 10m".to_owned())
+fn lifetime(text: &str) -> anyhow::Result<Duration> {
+    let lifetime = duration::parse(text)?;
+    anyhow::ensure!(lifetime.as_secs() >= 600, "the API server allows no less than 10m");
+    Ok(lifetime)
 }
 
 impl Options {
@@ -61,7 +62,7 @@ impl Options {
                 "nodes log in with certificates, so they need an https:// address, not {server:?}; see --advertise-api-server"
             );
         }
-        framework.executor_args.push(format!("--api-server={}", server.trim_end_matches('/')));
+        framework.nodes.executor.api_server = Some(server.trim_end_matches('/').to_owned());
         let server_authorities = CertificateOptions::authorities(&config);
         let client_authorities = match &self.kubelet_client_ca_file {
             Some(file) => {

@@ -1,85 +1,98 @@
-//! The flags of the earlier Kubernetes-on-Mesos scheduler: translated where they mean the same, explained where not.
+//! The flags of the earlier Kubernetes-on-Mesos scheduler that mean the same as one of ours.
 
-enum Now {
-    Renamed(&'static str),
-    /// It took a bare number in this unit.
-    InUnit(&'static str, &'static str),
-    Roles,
-    User,
-    Retired(&'static str),
-}
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-const EMBEDDED: &str = "the executor is this program; see --executor-path and --proxy-path";
-const FROM_MESOS: &str = "the scheduler reconciles by itself, after each subscription and then regularly";
-const LOGS: &str = "an executor logs to its sandbox, which Mesos rotates; kube-proxy's log is rotated there too";
-const ELECTION: &str = "schedulers always elect a leader; see --leader-elect-lease-duration";
-const BACKOFF: &str = "a pending pod is tried again whenever something that it waits for changes";
+use anyhow::bail;
+use clap::Command;
+use mesolet_daemon::duration;
+use mesolet_pod::Bytes;
+use mesolet_scheduler::Policy;
 
-const FLAGS: &[(&str, Now)] = &[
-    ("mesos-master", Now::Renamed("master")),
-    ("mesos-authentication-principal", Now::Renamed("principal")),
-    ("mesos-authentication-secret-file", Now::Renamed("secret-file")),
-    ("mesos-executor-cpus", Now::Renamed("executor-cpus")),
-    ("mesos-executor-mem", Now::InUnit("executor-memory", "Mi")),
-    ("mesos-framework-roles", Now::Roles),
-    ("mesos-role", Now::Roles),
-    ("mesos-user", Now::User),
-    ("failover-timeout", Now::InUnit("failover-timeout", "s")),
-    ("static-pods-config", Now::Renamed("static-pods")),
-    ("default-container-cpu-limit", Now::Renamed("default-cpu")),
-    ("default-container-mem-limit", Now::InUnit("default-memory", "Mi")),
-    ("executor-run-proxy", Now::Renamed("run-proxy")),
-    ("contain-pod-resources", Now::Renamed("contain-pods")),
-    ("api-servers", Now::Retired("name the API server and its credentials with --kubeconfig")),
-    ("auth-path", Now::Retired("name the API server and its credentials with --kubeconfig")),
-    ("etcd-servers", Now::Retired("the framework's ID is kept through the API server; give --kubeconfig")),
-    ("etcd-config", Now::Retired("the framework's ID is kept through the API server; give --kubeconfig")),
-    ("address", Now::Retired("give --listen for operators, and --fetch-listen for agents")),
-    ("port", Now::Retired("give --listen for operators, and --fetch-listen for agents")),
-    ("advertised-address", Now::Retired("give --fetch-advertise")),
-    ("service-address", Now::Retired("the scheduler makes no Service for itself; see --listen")),
-    ("driver-port", Now::Retired("the scheduler dials the master, and needs no port for it")),
-    ("scheduler-config", Now::Retired("put any flag in the YAML file of --settings")),
-    ("mesos-authentication-provider", Now::Retired("the HTTP API takes --principal and --secret-file")),
-    ("mesos-default-pod-roles", Now::Retired("annotate the pod with k8s.mesosphere.io/roles")),
-    ("mesos-cgroup-prefix", Now::Retired("pods live beside Mesos's cgroups; see --cgroup-root")),
-    ("checkpoint", Now::Retired("the framework always checkpoints; leave it out")),
-    ("account-for-pod-resources", Now::Retired("Mesos always accounts for pods; leave it out")),
-    ("km-path", Now::Retired(EMBEDDED)),
-    ("ha", Now::Retired(ELECTION)),
-    ("ha-domain", Now::Retired(ELECTION)),
-    ("graceful", Now::Retired(ELECTION)),
-    ("reconcile-interval", Now::Retired(FROM_MESOS)),
-    ("reconcile-cooldown", Now::Retired(FROM_MESOS)),
-    ("initial-pod-backoff", Now::Retired(BACKOFF)),
-    ("max-pod-backoff", Now::Retired(BACKOFF)),
-    ("executor-logv", Now::Retired("give --log-level, and --proxy-logv for kube-proxy")),
-    ("minion-max-log-size", Now::Retired(LOGS)),
-    ("minion-max-log-age", Now::Retired(LOGS)),
-    ("minion-max-log-backups", Now::Retired(LOGS)),
+/// The ID of our flag, and its earlier name.
+const ALIASES: [(&str, &str); 10] = [
+    ("master", "mesos-master"),
+    ("principal", "mesos-authentication-principal"),
+    ("secret_file", "mesos-authentication-secret-file"),
+    ("executor_cpus", "mesos-executor-cpus"),
+    ("role", "mesos-framework-roles"),
+    ("role", "mesos-role"),
+    ("static_pods", "static-pods-config"),
+    ("default_cpu", "default-container-cpu-limit"),
+    ("run_proxy", "executor-run-proxy"),
+    ("contain_pods", "contain-pod-resources"),
 ];
 
-pub(super) fn is_known(name: &str) -> bool {
-    FLAGS.iter().any(|(earlier, _)| *earlier == name)
+pub(super) trait EarlierAliases {
+    fn earlier_aliases(self) -> Self;
 }
 
-/// Today's name and value for a flag of either time. The error is advice for whoever gave it.
-pub(super) fn translate(name: &str, value: &str) -> Result<(String, String), String> {
-    let flag = |name: &str, value: &str| Ok((name.to_owned(), value.to_owned()));
-    match FLAGS.iter().find(|(earlier, _)| *earlier == name).map(|(_, now)| now) {
-        None => flag(name, value),
-        Some(Now::Renamed(name)) => flag(name, value),
-        Some(Now::InUnit(name, unit)) if value.parse::<f64>().is_ok() => flag(name, &format!("{value}{unit}")),
-        Some(Now::InUnit(name, _)) => flag(name, value),
-        Some(Now::Roles) => match *Vec::from_iter(value.split(',').map(str::trim).filter(|role| *role != "*")) {
-            [] => flag("role", "*"),
-            [role] => flag("role", role),
-            _ => Err(format!("--{name} may name one role besides *; run a scheduler for each role")),
-        },
-        Some(Now::User) if value == "root" => flag("mesos-user", value),
-        Some(Now::User) => {
-            Err("--mesos-user must be root: an executor makes cgroups and mounts. Pods choose their own user".into())
-        }
-        Some(Now::Retired(advice)) => Err(format!("--{name} no longer applies: {advice}")),
+impl EarlierAliases for Command {
+    fn earlier_aliases(self) -> Self {
+        let command = self.mut_args(|flag| {
+            let names = Vec::from_iter(ALIASES.iter().filter(|(id, _)| flag.get_id() == id).map(|(_, name)| *name));
+            flag.aliases(names)
+        });
+        command.mut_args(|flag| if flag.get_id() == "role" { flag.value_parser(one_role) } else { flag })
     }
+}
+
+/// The flags that cannot be aliases, because a bare number in them is not in our unit, or because we have no such flag.
+#[derive(clap::Args)]
+#[group(id = "earlier")]
+pub(super) struct Options {
+    #[arg(long, hide = true, value_parser = executor_memory, overrides_with = "executor_memory")]
+    mesos_executor_mem: Option<Bytes>,
+    #[arg(long, hide = true, value_parser = default_memory, overrides_with = "default_memory")]
+    default_container_mem_limit: Option<Bytes>,
+    #[arg(long = "mesos-user", hide = true, value_parser = only_root)]
+    _mesos_user: Option<String>,
+}
+
+impl Options {
+    /// `in_force` is the map that `/configz` shows.
+    pub(super) fn apply(&self, policy: &mut Policy, in_force: &mut BTreeMap<String, String>) {
+        if let Some(memory) = self.mesos_executor_mem {
+            policy.executor_mem = memory.round_up();
+            in_force.insert("executor-memory".to_owned(), memory.to_string());
+        }
+        if let Some(memory) = self.default_container_mem_limit {
+            policy.default_requests.memory = memory;
+            in_force.insert("default-memory".to_owned(), memory.to_string());
+        }
+    }
+}
+
+fn with_unit(text: &str, unit: &str) -> String {
+    if text.parse::<f64>().is_ok() { format!("{text}{unit}") } else { text.to_owned() }
+}
+
+fn executor_memory(text: &str) -> anyhow::Result<Bytes> {
+    crate::framework::executor_memory(&with_unit(text, "Mi"))
+}
+
+fn default_memory(text: &str) -> anyhow::Result<Bytes> {
+    crate::default_requests::positive(&with_unit(text, "Mi"))
+}
+
+/// A duration, or a bare number of seconds.
+pub(super) fn failover_timeout(text: &str) -> Result<Duration, duration::ParseError> {
+    duration::parse(&with_unit(text, "s"))
+}
+
+/// The earlier scheduler took a list, in which `*` stood for unreserved resources. Ours always uses those.
+fn one_role(list: &str) -> anyhow::Result<String> {
+    match *Vec::from_iter(list.split(',').map(str::trim).filter(|role| *role != "*")) {
+        [] => Ok("*".to_owned()),
+        [role] => Ok(crate::framework::role(role)?),
+        _ => bail!("name one role besides *; run a scheduler for each role"),
+    }
+}
+
+fn only_root(user: &str) -> anyhow::Result<String> {
+    anyhow::ensure!(
+        user == "root",
+        "it must be root: an executor makes cgroups and mounts. Pods choose their own user"
+    );
+    Ok(user.to_owned())
 }

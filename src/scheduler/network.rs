@@ -1,9 +1,12 @@
 //! The cluster network, as the scheduler sets it up.
 
+use mesolet_config::{ClusterNetworkOptions, NetworkPlugin, RuntimeKind};
 use mesolet_kubeapi::Rate;
 use mesolet_network::{keep_routes, plugins_to_serve, proxy_to_serve};
 use mesolet_scheduler::{ClusterOptions, Framework, Supply};
 use tokio::task::JoinSet;
+
+use crate::node_flags::Flags;
 
 #[derive(clap::Args)]
 #[group(id = "scheduler-network")]
@@ -13,7 +16,7 @@ pub(super) struct Options {
     #[arg(long, requires = "kubeconfig")]
     install_control_plane_routes: bool,
     #[command(flatten)]
-    nodes: mesolet_network::Options,
+    nodes: Flags<ClusterNetworkOptions>,
 }
 
 impl Options {
@@ -23,14 +26,16 @@ impl Options {
 
     /// Hands the flags on to executors, and serves them the programs for which no flag names a place.
     pub(super) fn apply(&self, framework: &mut Framework, cluster: &ClusterOptions, tasks: &mut JoinSet<()>) {
-        let has_flag = |prefix: &str| framework.executor_args.iter().any(|arg| arg.starts_with(prefix));
+        let runtime = &framework.nodes.executor.runtime;
         // A CRI runtime runs plugins from a folder of its own.
-        let wants_plugins = !["--cni-bin-dir=", "--runtime=cri", "--network-plugin=runtime"].into_iter().any(has_flag);
+        let wants_plugins = runtime.runtime != Some(RuntimeKind::Cri)
+            && runtime.network.cni_bin_dir.is_empty()
+            && runtime.network.network_plugin != Some(NetworkPlugin::Runtime);
         if let Supply::Served { helpers, .. } = &mut framework.supply {
             helpers.extend((self.nodes.run_proxy && self.nodes.proxy_path.is_none()).then(proxy_to_serve).flatten());
             helpers.extend(wants_plugins.then(plugins_to_serve).into_iter().flatten());
         }
-        framework.executor_args.extend(self.nodes.to_args());
+        framework.nodes.executor.network = self.nodes.clone();
         if self.install_control_plane_routes {
             let (client, owner) = (cluster.connection.client(Rate::UNLIMITED), format!("scheduler {}", framework.name));
             tasks.spawn(async move { match keep_routes(client, &owner).await {} });

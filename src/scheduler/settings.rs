@@ -12,22 +12,19 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use serde_json::Value;
 
-use super::earlier_flags;
-
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// The command line as `program` can parse it: with today's flag names, and with what the file adds.
+/// The command line as `program` can parse it: with the flags that the file adds.
 pub(crate) fn complete(program: &Command, args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     ["scheduler", "doctor"].into_iter().try_fold(args, |args, name| complete_for(name, program, args))
 }
 
-fn complete_for(name: &str, program: &Command, args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
+fn complete_for(name: &str, program: &Command, mut args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     let lenient = |args: &[OsString]| program.clone().ignore_errors(true).try_get_matches_from(args).ok();
     let is_scheduler = |args: &[OsString]| lenient(args).is_some_and(|it| it.subcommand_name() == Some(name));
     // Other commands do not pay for a second parse.
     let named = args.iter().position(|arg| arg == name).filter(|&at| is_scheduler(&args[..=at]));
     let (Some(at), Some(scheduler)) = (named, program.find_subcommand(name)) else { return Ok(args) };
-    let mut args = [&args[..=at], &modernise(&args[at + 1..])?].concat();
 
     let matches = lenient(&args);
     let Some(given) = matches.as_ref().and_then(|matches| matches.subcommand_matches(name)) else {
@@ -36,28 +33,11 @@ fn complete_for(name: &str, program: &Command, args: Vec<OsString>) -> anyhow::R
     if let Some(path) = given.get_one::<PathBuf>("settings") {
         let known: Vec<&Arg> = scheduler.get_arguments().chain(program.get_arguments()).collect();
         let more = read(path).and_then(|text| flags_in(&text, &known, given));
-        args.extend(more.with_context(|| format!("--settings {}", path.display()))?.into_iter().map(OsString::from));
+        let more = more.with_context(|| format!("--settings {}", path.display()))?;
+        // Before the command line's flags, which override them.
+        args.splice(at + 1..at + 1, more.into_iter().map(OsString::from));
     }
     Ok(args)
-}
-
-fn modernise(args: &[OsString]) -> anyhow::Result<Vec<OsString>> {
-    let mut modern = Vec::new();
-    let mut args = args.iter().peekable();
-    while let Some(arg) = args.next() {
-        let flag = arg.to_str().and_then(|arg| arg.strip_prefix("--")).unwrap_or_default();
-        let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
-        let name = name.replace('_', "-");
-        if !earlier_flags::is_known(&name) {
-            modern.push(arg.clone());
-            continue;
-        }
-        let value = value.or_else(|| args.next_if(|next| !next.as_encoded_bytes().starts_with(b"--"))?.to_str());
-        let (name, translated) =
-            earlier_flags::translate(&name, value.unwrap_or_default()).map_err(|advice| anyhow!(advice))?;
-        modern.push(if value.is_some() { format!("--{name}={translated}") } else { format!("--{name}") }.into());
-    }
-    Ok(modern)
 }
 
 fn read(path: &Path) -> anyhow::Result<String> {
@@ -80,11 +60,12 @@ fn flags_in(text: &str, known: &[&Arg], given: &ArgMatches) -> anyhow::Result<Ve
     for (section, (key, value)) in file.into_iter().map(|entry| ("", entry)).chain(in_section) {
         let entry = || {
             let mut flags = Vec::new();
+            let name = key.replace('_', "-");
+            let has_name = |flag: &&&Arg| {
+                flag.get_long() == Some(&name) || flag.get_all_aliases().is_some_and(|it| it.contains(&name.as_str()))
+            };
+            let flag = known.iter().find(has_name).ok_or_else(|| unknown(&name, known))?;
             for value in spell(&value)? {
-                let (name, value) =
-                    earlier_flags::translate(&key.replace('_', "-"), &value).map_err(|advice| anyhow!(advice))?;
-                let flag =
-                    known.iter().find(|flag| flag.get_long() == Some(&name)).ok_or_else(|| unknown(&name, known))?;
                 let written = as_flag(flag, &name, &value)?;
                 if given.value_source(flag.get_id().as_str()).is_none_or(|source| source == ValueSource::DefaultValue) {
                     flags.extend(written);
@@ -160,7 +141,10 @@ impl FromArgMatches for InForce {
                 matches.get_raw(flag.get_id().as_str())?.map(|value| without_password(&value.to_string_lossy()));
             Some((flag.get_long()?.to_owned(), values.collect::<Vec<_>>().join(",")))
         });
-        Ok(Self(values.collect()))
+        let mut values = BTreeMap::from_iter(values);
+        // The role may have been given as the earlier scheduler's list.
+        values.extend(matches.get_one::<String>("role").map(|role| ("role".to_owned(), role.clone())));
+        Ok(Self(values))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -178,6 +162,10 @@ mod tests {
     use super::*;
 
     fn in_force(flags: &str, file: &str) -> Result<BTreeMap<String, String>, String> {
+        Ok(InForce::from_arg_matches(&parse(flags, file)?).unwrap().0)
+    }
+
+    fn parse(flags: &str, file: &str) -> Result<ArgMatches, String> {
         let path = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&path, file).unwrap();
         let line = format!("mesolet scheduler --settings {} {flags}", path.path().display());
@@ -185,7 +173,7 @@ mod tests {
         let args = complete(&program, line.split_whitespace().map(OsString::from).collect())
             .map_err(|error| format!("{error:#}"))?;
         let matches = program.try_get_matches_from(args).map_err(|error| error.to_string())?;
-        Ok(InForce::from_arg_matches(matches.subcommand_matches("scheduler").unwrap()).unwrap().0)
+        Ok(matches.subcommand_matches("scheduler").unwrap().clone())
     }
 
     fn assert_has(settings: &BTreeMap<String, String>, expected: &[(&str, &str)]) {
@@ -213,7 +201,7 @@ mod tests {
             ("kubelet: {max-pods: many}", "kubelet.max-pods: invalid value 'many'"),
             ("role: [[a]]", "role: give a value"),
             ("kublet: {}", "did you mean kubelet?"),
-            ("api_servers: a", "--kubeconfig"),
+            ("api_servers: a", "there is no such setting"),
         ] {
             let error = in_force("--master m --pods /p", file).unwrap_err();
             assert!(error.starts_with("--settings /") && error.contains(expected), "{error}");
@@ -221,19 +209,35 @@ mod tests {
     }
 
     #[test]
-    fn the_earlier_projects_flags_are_translated_or_explained() {
+    fn the_earlier_projects_flags_that_mean_the_same_are_taken() {
         let flags = "--mesos_master=m:5050 --mesos-user root --mesos-framework-roles *,web --mesos-executor-cpus=0.25 \
                      --mesos-executor-mem=256 --failover-timeout 3600 --static-pods-config /s --default-container-mem-limit=32 \
                      --default-container-cpu-limit=0.5 --mesos-authentication-principal=p --mesos-authentication-secret-file=/f \
                      --executor-run-proxy=false --contain-pod-resources";
-        let settings = in_force(flags, "").unwrap();
-        assert_has(
-            &settings,
-            &[("master", "m:5050"), ("role", "web"), ("executor-memory", "256Mi"), ("static-pods", "/s")],
-        );
-        assert_has(&settings, &[("failover-timeout", "3600s"), ("default-memory", "32Mi"), ("run-proxy", "false")]);
+        let matches = parse(flags, "").unwrap();
+        let mut settings = InForce::from_arg_matches(&matches).unwrap().0;
+        let options = super::super::Options::from_arg_matches(&matches).unwrap();
+        let mut policy = mesolet_scheduler::Policy::default();
+        options.earlier.apply(&mut policy, &mut settings);
+        assert_has(&settings, &[("master", "m:5050"), ("executor-memory", "256Mi"), ("static-pods", "/s")]);
+        assert_has(&settings, &[("default-memory", "32Mi"), ("run-proxy", "false"), ("contain-pods", "true")]);
+        assert_has(&settings, &[("role", "web")]);
+        assert_eq!((policy.executor_mem.0, policy.default_requests.memory.0), (256, 32 << 20));
+        assert_eq!(options.failover_timeout.as_secs(), 3600);
+    }
+
+    #[test]
+    fn the_command_line_overrides_an_earlier_flag_in_the_file() {
+        let settings =
+            in_force("--pods /p --executor-memory=64Mi", "mesos_master: m\nmesos-executor-mem: 256").unwrap();
+        assert_has(&settings, &[("master", "m"), ("executor-memory", "64Mi")]);
+        assert!(!settings.contains_key("mesos-executor-mem"));
+    }
+
+    #[test]
+    fn an_earlier_flag_that_cannot_be_honoured_is_refused() {
         for (flag, advice) in [
-            ("--api-servers=a", "--kubeconfig"),
+            ("--api-servers=a", "unexpected argument"),
             ("--mesos-user=me", "root"),
             ("--mesos-framework-roles=a,b", "one role"),
         ] {

@@ -23,14 +23,16 @@ pub(super) struct Options {
     executor_sha256: Vec<String>,
 }
 
-fn timeout(text: &str) -> Result<Duration, String> {
-    let timeout = duration::parse(text).map_err(|error| error.to_string())?;
-    Some(timeout).filter(|it| it.as_secs() >= 5).ok_or_else(|| "no child comes up in less than 5s".to_owned())
+fn timeout(text: &str) -> anyhow::Result<Duration> {
+    let timeout = duration::parse(text)?;
+    anyhow::ensure!(timeout.as_secs() >= 5, "no child comes up in less than 5s");
+    Ok(timeout)
 }
 
-fn sha256(text: &str) -> Result<String, &'static str> {
+fn sha256(text: &str) -> anyhow::Result<String> {
     let valid = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    valid.then(|| text.to_ascii_lowercase()).ok_or("a SHA-256 is 64 hexadecimal digits, as sha256sum prints it")
+    anyhow::ensure!(valid, "a SHA-256 is 64 hexadecimal digits, as sha256sum prints it");
+    Ok(text.to_ascii_lowercase())
 }
 
 impl From<Options> for Rollout {

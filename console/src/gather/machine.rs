@@ -48,10 +48,10 @@ pub(crate) async fn node(plan: &NodePlan, mesos: Option<&Mesos>) -> Machine {
 }
 
 async fn runtime(options: &mesolet_runtime::Options) -> Result<Runtime, String> {
-    let info = options.connect().await.map_err(|error| error.to_string())?.info().clone();
+    let info = mesolet_runtime::connect(options).await.map_err(|error| error.to_string())?.info().clone();
     let files = info.cni_bin_dirs.iter().flat_map(fs::read_dir).flatten().flatten();
     Ok(Runtime {
-        process_visible: options.daemon_pid().is_some(),
+        process_visible: mesolet_runtime::daemon_pid(options).is_some(),
         network: mesolet_runtime::installed_network(&info.cni_conf_dir).map_err(|error| error.to_string()),
         plugins: files.filter(|it| is_program(&it.path())).map(|it| it.file_name().display().to_string()).collect(),
         info,

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use mesolet_config::KubeletConfig;
 use mesolet_daemon::Backoff;
-use mesolet_kubelet::{Kubelet, MachineInfo, Node, Notice, Parts, Report, Reports, Settings, sweep};
+use mesolet_kubelet::{Kubelet, MachineInfo, Node, Notice, Parts, Report, Reports, sweep};
 use mesolet_podsource::{Source, Update};
 use mesolet_runtime::{Kind, Runtime};
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
@@ -27,7 +28,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_s
 pub(super) struct Plan {
     pub(super) node: Node,
     pub(super) runtime: mesolet_runtime::Options,
-    pub(super) settings: watch::Receiver<Arc<Settings>>,
+    pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
     /// The node's name, once the machine and the settings are known and a warden stands guard.
     pub(super) go: watch::Receiver<Option<String>>,
@@ -72,7 +73,7 @@ impl Embedded {
     pub(super) fn fail(fault: String, occupied: Option<(Node, mesolet_runtime::Options)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some((node, runtime)) = occupied
-                && let Err(error) = sweep(&node, runtime.connect()).await
+                && let Err(error) = sweep(&node, mesolet_runtime::connect(&runtime)).await
             {
                 error!("{error}");
             }
@@ -175,7 +176,7 @@ async fn start(mut plan: Plan) -> Result<Running, String> {
 }
 
 async fn attempt(plan: &mut Plan) -> Result<Running, String> {
-    let runtime: Arc<dyn Runtime> = plan.runtime.connect().await.map_err(|error| error.to_string())?;
+    let runtime: Arc<dyn Runtime> = mesolet_runtime::connect(&plan.runtime).await.map_err(|error| error.to_string())?;
     let kind = if runtime.info().name == "docker" { Kind::Docker } else { Kind::Cri };
     if plan.runtime.runtime.replace(kind).is_none() {
         Checkpoint::save_runtime(plan.node.root_dir(), kind).map_err(|error| error.to_string())?;

@@ -295,7 +295,7 @@ impl Child {
             }
             Ok(Request::Configure(settings)) => Answer::Configured {
                 generation: settings.generation,
-                refusal: self.configuration.adopt(&settings).err(),
+                refusal: self.configuration.adopt(&settings).map_err(|error| error.to_string()).err(),
             },
             Ok(Request::Upgrade { release, begin }) => {
                 self.upgrades.ask(release, begin);

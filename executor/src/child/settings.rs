@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use mesolet_contract::KubeletSettings;
-use mesolet_kubelet::Settings;
+use mesolet_config::KubeletConfig;
+use mesolet_contract::{InvalidSetting, KubeletSettings};
 use tokio::sync::watch;
 use tracing::warn;
 
 #[derive(Default)]
 pub(super) struct Configuration {
     adopted: Option<KubeletSettings>,
-    parsed: watch::Sender<Arc<Settings>>,
+    decoded: watch::Sender<Arc<KubeletConfig>>,
 }
 
 impl Configuration {
@@ -18,25 +18,20 @@ impl Configuration {
         self.adopted.as_ref()
     }
 
-    pub(super) fn subscribe(&self) -> watch::Receiver<Arc<Settings>> {
-        self.parsed.subscribe()
+    pub(super) fn subscribe(&self) -> watch::Receiver<Arc<KubeletConfig>> {
+        self.decoded.subscribe()
     }
 
-    /// Passes over all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
-    pub(super) fn adopt(&mut self, offered: &KubeletSettings) -> Result<(), String> {
+    /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
+    pub(super) fn adopt(&mut self, offered: &KubeletSettings) -> Result<(), InvalidSetting> {
         if self.adopted.as_ref().is_some_and(|adopted| adopted.generation >= offered.generation) {
             return Ok(());
         }
-        let (names, mut flags) = (Settings::flag_names(), offered.flags.clone());
-        for (unknown, _) in flags.extract_if(.., |name, _| !names.contains(name)) {
-            warn!("this executor has no kubelet setting {unknown:?}, and goes on without it");
+        let (config, unknown) = offered.decode()?;
+        for name in unknown {
+            warn!("this executor has no kubelet setting {name:?}, and goes on without it");
         }
-        let parsed = Settings::from_flags(&flags).map_err(|error| {
-            let text = error.to_string();
-            let cause = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-            format!("the scheduler's kubelet settings are refused: {cause}")
-        })?;
-        self.parsed.send_replace(Arc::new(parsed));
+        self.decoded.send_replace(Arc::new(config));
         self.adopted = Some(offered.clone());
         Ok(())
     }
@@ -55,8 +50,8 @@ mod tests {
         let mut configuration = Configuration::default();
         configuration.adopt(&offer(2, "22")).unwrap();
         configuration.adopt(&offer(1, "11")).unwrap();
-        assert!(configuration.adopt(&offer(3, "many")).unwrap_err().contains("'many' for '--max-pods"));
+        assert!(configuration.adopt(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
         assert_eq!(configuration.adopted(), Some(&offer(2, "22")));
-        assert!(format!("{:?}", *configuration.subscribe().borrow()).contains("max_pods: 22"));
+        assert_eq!(configuration.subscribe().borrow().max_pods, 22);
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use mesolet_kubelet::{Crashes, MachineInfo, Node, NodeOptions};
+use mesolet_config::NodeOptions;
+use mesolet_kubelet::{Crashes, MachineInfo, Node};
 use mesolet_proto::v1::TaskId;
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -63,7 +64,7 @@ impl Child {
         let mut configuration = Configuration::default();
         let imposed = |attempt| upgrading::imposed(attempt, &options.node.root_dir, state.settings.as_ref());
         let settings = handover.upgrade.as_ref().and_then(imposed).or_else(|| state.settings.clone());
-        let refusal = settings.and_then(|settings| configuration.adopt(&settings).err());
+        let refusal = settings.and_then(|settings| configuration.adopt(&settings).err()).map(|error| error.to_string());
         // What the earlier child could read and run, it will again.
         let unread = lost.first().map(|id| format!("it cannot read the checkpoint of {id}"));
         if handover.upgrade.as_ref().is_some_and(Attempt::is_trial)

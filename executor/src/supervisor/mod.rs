@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::mem::ManuallyDrop;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -28,8 +28,7 @@ use self::heartbeat::Heartbeat;
 use self::janitor::Janitor;
 use self::succession::Succession;
 use crate::environment::Environment;
-use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, Ending, Handover, Program, word};
-use crate::options::Role;
+use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, Ending, Handover, Program, Role, word};
 use crate::{Error, Options, mounts, root};
 
 /// Between tries at starting a process that could not be started, or a warden that died before it stood guard.
@@ -80,10 +79,9 @@ struct Warden {
     heartbeat: Heartbeat,
 }
 
-pub(crate) fn run(options: &Options, environment: &Environment) -> Result<Ending, Error> {
+pub(crate) fn run(options: &Options, environment: &Environment, shutdown_fd: Option<RawFd>) -> Result<Ending, Error> {
     // First, before this process can open something under that number.
-    let shutdown_fd =
-        options.shutdown_fd.map(|fd| handover::take(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
+    let shutdown_fd = shutdown_fd.map(|fd| handover::take(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
     let sandbox = File::open(".")?;
     let socket_directory = environment.client.domain_socket.as_deref().and_then(Path::parent);
     let agent_socket_directory = socket_directory.and_then(|directory| File::open(Path::new(".").join(directory)).ok());

@@ -2,7 +2,6 @@
 //! child takes the pods back as after a crash.
 
 mod fetch;
-mod flags;
 mod plan;
 #[cfg(test)]
 mod tests;

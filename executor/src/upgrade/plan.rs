@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use mesolet_contract::{KubeletSettings, Origin, Release, Standing, UpgradeState};
+use mesolet_contract::{KubeletSettings, Origin, Release, Standing, UpgradeState, UpgradedArgs};
 use serde::{Deserialize, Serialize};
 
-use super::flags;
 use crate::handover::Attempt;
 
 /// How long a child waits for a moment at which no pod is starting or stopping.
@@ -146,7 +145,7 @@ impl Plan {
             let detail = format!("the new child {failure}; see stderr in the executor's sandbox");
             return (UpgradeState::RolledBack, Some(detail));
         }
-        let (flags, fetched) = (flags::merge(&self.args, &args), !sha256.iter().any(|wanted| wanted == own));
+        let (flags, fetched) = (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|wanted| wanted == own));
         let former = self.first_settings.as_ref().unwrap_or(&settings).flags.clone();
         if !fetched && !flags.differ && former == settings.flags {
             let note = || format!("it keeps its own {} until it exits", flags.kept.join(", "));

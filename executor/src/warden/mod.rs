@@ -79,7 +79,7 @@ pub(crate) fn clear(options: &Options, environment: &Environment) -> io::Result<
     let sweeps = async {
         let mut first = true;
         loop {
-            match sweep(&node, containers.connect()).await {
+            match sweep(&node, mesolet_runtime::connect(&containers)).await {
                 Ok(()) if !first => return,
                 Ok(()) => {}
                 Err(error) => {

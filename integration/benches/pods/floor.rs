@@ -25,7 +25,9 @@ pub(crate) struct Floor<'m> {
 impl<'m> Floor<'m> {
     pub(crate) fn new(machine: &'m Machine) -> Self {
         let tasks = tokio::runtime::Runtime::new().unwrap();
-        let runtime = mesolet_integration::wait_for("the runtime", || tasks.block_on(Options::default().connect()));
+        let runtime = mesolet_integration::wait_for("the runtime", || {
+            tasks.block_on(mesolet_runtime::connect(&Options::default()))
+        });
         let image = tasks.block_on(runtime.image(IMAGE)).unwrap().unwrap().id;
         Self { machine, runtime, tasks, image, made: 0 }
     }

@@ -1,11 +1,11 @@
 //! The weights and limits of the tree, a pod and a container. Pure.
 
 use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_config::CgroupConfig;
 use mesolet_pod::requests::{self, CPU, MEMORY};
 use mesolet_pod::{Bytes, Millicpus, PodExt, QosClass, Quantity, is_sidecar};
 use mesolet_runtime::{CpuQuota, Resources};
 
-use super::Settings;
 use crate::MachineInfo;
 
 const MIN_SHARES: u64 = 2;
@@ -35,7 +35,7 @@ impl Limits {
     }
 
     /// The tree competes with cgroups that keep the default, 1024 or 100, so its ratio to that is what counts.
-    pub(super) fn of_tree(machine: &MachineInfo, settings: &Settings) -> Self {
+    pub(super) fn of_tree(machine: &MachineInfo, settings: &CgroupConfig) -> Self {
         let shares = match machine.allocated {
             None => shares(machine.allocatable.cpus),
             Some(allocated) => {
@@ -48,7 +48,7 @@ impl Limits {
             }
         };
         let weight = (shares * 100 / SHARES_PER_CPU).clamp(1, 10_000);
-        Self { shares, weight, quota: None, memory: settings.ceiling(machine), processes: None }
+        Self { shares, weight, quota: None, memory: super::memory_ceiling(machine, settings), processes: None }
     }
 
     pub(super) fn of_burstable(pods: &[&Pod]) -> Self {
@@ -56,7 +56,7 @@ impl Limits {
         Self::weighing(burstable.map(|pod| requests::pod_request(pod, CPU)).sum::<Quantity>().millicpus())
     }
 
-    pub(super) fn of_pod(pod: &Pod, settings: &Settings) -> Self {
+    pub(super) fn of_pod(pod: &Pod, settings: &CgroupConfig) -> Self {
         let limit = |resource, unasked: Quantity| {
             let contained = || settings.contain_pods.then(|| contained(pod, resource).unwrap_or(unasked));
             requests::pod_limit(pod, resource).or_else(contained).filter(|limit| !limit.is_zero())
@@ -84,7 +84,12 @@ fn contained(pod: &Pod, resource: &str) -> Option<Quantity> {
 }
 
 /// Shares, limits and the OOM score of one container.
-pub(crate) fn of_container(pod: &Pod, container: &Container, machine: &MachineInfo, settings: &Settings) -> Resources {
+pub(crate) fn of_container(
+    pod: &Pod,
+    container: &Container,
+    machine: &MachineInfo,
+    settings: &CgroupConfig,
+) -> Resources {
     let set = |amount: Option<Quantity>| amount.filter(|amount| !amount.is_zero());
     let limit = |resource| {
         // What a pod asks for as a whole is for its containers to share.
@@ -105,7 +110,7 @@ fn shares(cpus: Millicpus) -> u64 {
     (cpus.0.saturating_mul(SHARES_PER_CPU) / 1000).clamp(MIN_SHARES, MAX_SHARES)
 }
 
-fn quota(limit: Option<Quantity>, settings: &Settings) -> Option<CpuQuota> {
+fn quota(limit: Option<Quantity>, settings: &CgroupConfig) -> Option<CpuQuota> {
     let period_micros = u64::try_from(settings.cpu_cfs_quota_period.as_micros()).ok()?;
     let quota_micros = (limit?.milli().saturating_mul(period_micros) / 1000).max(MIN_QUOTA_MICROS);
     settings.cpu_cfs_quota.then_some(CpuQuota { quota_micros, period_micros })
@@ -142,9 +147,8 @@ mod tests {
     use super::*;
     use crate::Capacity;
 
-    fn settings(flags: &[(&str, &str)]) -> Settings {
-        let flags = flags.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        crate::Settings::from_flags(&flags).unwrap().cgroups
+    fn settings(flags: &[(&str, &str)]) -> CgroupConfig {
+        mesolet_config::Settings::with_flags(flags)
     }
 
     fn pod(spec: Value) -> Pod {
@@ -157,7 +161,7 @@ mod tests {
         MachineInfo { capacity: with(4000, 1000), allocatable: with(3900, 900), allocated }
     }
 
-    fn resources(pod: &Pod, settings: &Settings) -> Vec<Resources> {
+    fn resources(pod: &Pod, settings: &CgroupConfig) -> Vec<Resources> {
         pod.all_containers().map(|container| of_container(pod, container, &machine(None), settings)).collect()
     }
 

@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::ArgAction;
 use k8s_openapi::api::core::v1::Pod;
+use mesolet_config::CgroupConfig;
 use mesolet_pod::{Bytes, Millicpus, PodUid, QosClass};
 use mesolet_runtime::CgroupDriver;
 use tokio::sync::Mutex;
@@ -41,46 +41,9 @@ const DYING: Duration = Duration::from_secs(10);
 /// Well below the time between runc's making a container's cgroup and running its program.
 const CONFINE_POLL: Duration = Duration::from_millis(5);
 
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "cgroups")]
-pub(crate) struct Settings {
-    /// Make each absent CPU or memory limit equal the request
-    #[arg(long, value_name = "BOOL", default_value_t = false, action = ArgAction::Set, num_args = 0..=1,
-          require_equals = true, default_missing_value = "true")]
-    contain_pods: bool,
-    /// With --contain-pods, the CPU limit of a pod that asks for none; 0 for no limit
-    #[arg(long, value_name = "CPUS", default_value = "100m")]
-    contain_cpu: Millicpus,
-    /// With --contain-pods, the memory limit of a pod that asks for none; 0 for no limit
-    #[arg(long, value_name = "BYTES", default_value = "64Mi")]
-    contain_memory: Bytes,
-    /// The most memory that all pods together may use [default: all that is allocatable]
-    #[arg(long, value_name = "BYTES")]
-    pods_memory_ceiling: Option<Bytes>,
-    /// Enforce CPU limits
-    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, num_args = 0..=1,
-          require_equals = true, default_missing_value = "true")]
-    cpu_cfs_quota: bool,
-    /// The period over which CPU limits are enforced
-    #[arg(long, value_name = "DURATION", default_value = "100ms", value_parser = quota_period)]
-    cpu_cfs_quota_period: Duration,
-    /// The most processes and threads in one pod; -1 for no limit [default: a quarter of what the machine allows]
-    #[arg(long, value_name = "N", allow_negative_numbers = true,
-          value_parser = clap::value_parser!(i64).range(-1..=1 << 22))]
-    pod_max_pids: Option<i64>,
-}
-
-impl Settings {
-    /// The most memory that all pods together may use. `None` until the machine's is known.
-    pub(crate) fn ceiling(&self, machine: &MachineInfo) -> Option<Bytes> {
-        self.pods_memory_ceiling.into_iter().chain([machine.allocatable.memory]).filter(|bytes| bytes.0 > 0).min()
-    }
-}
-
-fn quota_period(text: &str) -> Result<Duration, String> {
-    let period = mesolet_daemon::duration::parse(text).map_err(|error| error.to_string())?;
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(1);
-    if allowed.contains(&period) { Ok(period) } else { Err("the kernel takes 1ms to 1s".to_owned()) }
+/// The most memory that all pods together may use. `None` until the machine's is known.
+pub(crate) fn memory_ceiling(machine: &MachineInfo, config: &CgroupConfig) -> Option<Bytes> {
+    config.pods_memory_ceiling.into_iter().chain([machine.allocatable.memory]).filter(|bytes| bytes.0 > 0).min()
 }
 
 pub(crate) struct PodTree {
@@ -108,7 +71,7 @@ impl PodTree {
     }
 
     /// Sets the memory ceiling and CPU weights of the tree, for these live pods. Cheap when nothing differs.
-    pub(crate) async fn resize(&self, machine: &MachineInfo, pods: &[&Pod], settings: &Settings) -> io::Result<()> {
+    pub(crate) async fn resize(&self, machine: &MachineInfo, pods: &[&Pod], settings: &CgroupConfig) -> io::Result<()> {
         let mut tree = Limits::of_tree(machine, settings);
         let mut levels = self.levels.lock().await;
         tree.processes = self.pid_limits().map(|limits| limits.all_pods);
@@ -129,7 +92,7 @@ impl PodTree {
     }
 
     /// Makes or updates the pod's cgroup, and returns the runtime's `cgroup_parent`.
-    pub(crate) async fn ensure_pod(&self, uid: &PodUid, pod: &Pod, settings: &Settings) -> io::Result<String> {
+    pub(crate) async fn ensure_pod(&self, uid: &PodUid, pod: &Pod, settings: &CgroupConfig) -> io::Result<String> {
         let class = QosClass::of(pod);
         let level = self.name.level(class);
         // Left to itself, systemd would make the level as a unit that outlasts its slice.

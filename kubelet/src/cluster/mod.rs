@@ -18,9 +18,9 @@ pub(crate) mod versions;
 mod watched;
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use mesolet_config::ApiClientConfig;
 use mesolet_kubeapi::events::{About, Event, Recorder};
 use mesolet_kubeapi::{Connection, Rate};
 use tokio::sync::broadcast::{self, error::RecvError};
@@ -31,26 +31,6 @@ use self::watched::{Watched, Watches};
 use crate::host::Host;
 use crate::reclaim::Reclaimer;
 use crate::{Notice, PodEvent, Severity};
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "cluster")]
-pub(crate) struct Settings {
-    /// Calls to the API server in a second; 0 for no limit
-    #[arg(long, value_name = "N", default_value_t = 50)]
-    kube_api_qps: u32,
-    /// Calls to the API server that may go at once
-    #[arg(long, value_name = "N", default_value_t = 100)]
-    kube_api_burst: u32,
-    /// Events written in a second; 0 for no limit
-    #[arg(long, value_name = "N", default_value_t = 50)]
-    event_qps: u32,
-    /// Events that may be written at once
-    #[arg(long, value_name = "N", default_value_t = 100)]
-    event_burst: u32,
-    /// How often the node's status is worked out; it is written when it has changed, and every five minutes
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = mesolet_daemon::duration::parse_period)]
-    node_status_update_frequency: Duration,
-}
 
 #[derive(Clone)]
 pub struct ClusterParts {
@@ -71,7 +51,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) fn new(parts: ClusterParts, settings: &Settings) -> Self {
+    pub(crate) fn new(parts: ClusterParts, settings: &ApiClientConfig) -> Self {
         let client =
             parts.connection.client(Rate { per_second: settings.kube_api_qps.into(), burst: settings.kube_api_burst });
         Self { client, parts, config_maps: <_>::default(), secrets: <_>::default(), services: <_>::default() }
@@ -92,7 +72,7 @@ pub(crate) fn run(host: Arc<Host>, reclaimer: Arc<Reclaimer>, cues: Cues) -> imp
     let notices = host.events.subscribe();
     async move {
         let Some(cluster) = &host.cluster else { return };
-        let settings = &host.settings().cluster;
+        let settings = &host.settings().api_client;
         // A client of their own, so that a flood of events never delays a status.
         let rate = Rate { per_second: settings.event_qps.into(), burst: settings.event_burst };
         let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&host.node.name));

@@ -115,7 +115,7 @@ impl Reporter<'_> {
                 tracing::warn!("cannot write the Node, and will keep trying: {error}");
             }
             complaint = error;
-            let period = self.host.settings().cluster.node_status_update_frequency;
+            let period = self.host.settings().api_client.node_status_update_frequency;
             let resized = async { machine.wait_for(|now| size(now) != reported).await.is_ok() };
             tokio::select! {
                 () = sleep(if complaint.is_empty() { period } else { RETRY }) => {}

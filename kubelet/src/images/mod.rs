@@ -11,7 +11,7 @@ mod reference;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -38,23 +38,6 @@ use crate::objects::Objects;
 
 const RECORDS: &str = "image-pulls.json";
 const BETWEEN_PROGRESS_NOTICES: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "images")]
-pub(crate) struct Settings {
-    /// The most image pulls started in a second; 0 for no limit
-    #[arg(long, value_name = "N", default_value_t = 5)]
-    registry_qps: u32,
-    /// How many pulls may start at once before --registry-qps holds them back
-    #[arg(long, value_name = "N", default_value_t = 10)]
-    registry_burst: u32,
-    /// The most image pulls at one time; 0 for no limit
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    max_parallel_image_pulls: usize,
-    /// The directory of the node's Docker config.json [default: the root directory, $DOCKER_CONFIG or ~/.docker]
-    #[arg(long, value_name = "DIR")]
-    docker_config: Option<PathBuf>,
-}
 
 pub(crate) struct Images {
     store: Arc<Store>,

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, WeakShared};
+use mesolet_config::ImagePullConfig;
 use mesolet_runtime::{Image, PullProgress, RegistryAuth};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::Settings;
 use super::reference::Reference;
 use crate::mutex::lock;
 
@@ -72,7 +72,7 @@ pub(super) struct Turns {
 pub(super) struct Turn(Arc<watch::Sender<usize>>);
 
 impl Turns {
-    pub(super) async fn take(&self, settings: &Settings) -> Turn {
+    pub(super) async fn take(&self, settings: &ImagePullConfig) -> Turn {
         let mut refilled = self.refilled.lock().await;
         let most = settings.max_parallel_image_pulls;
         _ = self.running.subscribe().wait_for(|running| most == 0 || *running < most).await;
@@ -102,8 +102,8 @@ mod tests {
 
     use super::*;
 
-    fn settings(registry_qps: u32, registry_burst: u32, max_parallel_image_pulls: usize) -> Settings {
-        Settings { registry_qps, registry_burst, max_parallel_image_pulls, docker_config: None }
+    fn settings(registry_qps: u32, registry_burst: u32, max_parallel_image_pulls: usize) -> ImagePullConfig {
+        ImagePullConfig { registry_qps, registry_burst, max_parallel_image_pulls, docker_config: None }
     }
 
     #[tokio::test]

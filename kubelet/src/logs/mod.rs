@@ -10,7 +10,6 @@ mod rotation;
 
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{fs, io};
 
 use mesolet_daemon::{tree, unless_absent};
@@ -26,20 +25,6 @@ use crate::Node;
 const LONGEST_FILE_NAME: usize = 255;
 /// An empty file in a pod's log directory, named by this and the node's key.
 const MARKER_PREFIX: &str = ".mesolet-";
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "logs")]
-pub(crate) struct Settings {
-    /// The size at which a container's log is rotated
-    #[arg(long, value_name = "BYTES", default_value = "10Mi")]
-    container_log_max_size: Bytes,
-    /// The most log files of one run of a container
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(2..))]
-    container_log_max_files: u16,
-    /// How often the size of logs is checked; ten times as often while one is growing fast
-    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = mesolet_daemon::duration::parse_period)]
-    container_log_monitor_interval: Duration,
-}
 
 pub(crate) fn pod_dir(node: &Node, pod: &PodName, uid: &PodUid) -> PathBuf {
     node.options.pod_logs_dir.join(file_name(&format!("{}_{}", pod.namespace, pod.name), &format!("_{uid}")))

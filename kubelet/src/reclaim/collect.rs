@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use mesolet_config::GcConfig;
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_runtime::ContainerId;
 
+use super::measure;
 use super::pressure::Reading;
-use super::{Settings, measure};
 use crate::host::Host;
 use crate::images::{Images, Unused};
 use crate::labels::{self, Mark};
@@ -36,7 +37,7 @@ struct Run {
     evicted: bool,
 }
 
-fn doomed_runs<'a>(runs: &'a [Run], urgency: Urgency, settings: &Settings) -> Vec<&'a Run> {
+fn doomed_runs<'a>(runs: &'a [Run], urgency: Urgency, settings: &GcConfig) -> Vec<&'a Run> {
     let most = |limit: i64| if urgency == Urgency::Pressure { 0 } else { usize::try_from(limit).unwrap_or(usize::MAX) };
     let mut by_container = BTreeMap::<_, Vec<&Run>>::new();
     runs.iter().for_each(|run| by_container.entry((&run.uid, &run.name)).or_default().push(run));
@@ -82,7 +83,7 @@ pub(super) async fn containers(host: &Host, urgency: Urgency) -> mesolet_runtime
     });
     let runs: Vec<_> = runs.collect();
     let mut result = Ok(());
-    for run in doomed_runs(&runs, urgency, &host.settings().reclaim) {
+    for run in doomed_runs(&runs, urgency, &host.settings().gc) {
         if let Err(error) = host.runtime.remove_container(&run.id).await {
             result = Err(error);
             continue;
@@ -101,19 +102,19 @@ pub(super) async fn containers(host: &Host, urgency: Urgency) -> mesolet_runtime
 }
 
 /// Nothing below the high threshold; from there, enough to come down to the low one.
-fn bytes_to_free(disk: Reading, settings: &Settings) -> u64 {
+fn bytes_to_free(disk: Reading, settings: &GcConfig) -> u64 {
     let share = |percent: u8| (u128::from(disk.capacity) * u128::from(percent) / 100) as u64;
     let (used, high) = (disk.capacity.saturating_sub(disk.available), settings.image_gc_high_threshold);
     if high < 100 && used >= share(high) { used - share(settings.image_gc_low_threshold.min(high)) } else { 0 }
 }
 
-fn is_doomed(image: &Unused, to_free: u64, settings: &Settings) -> bool {
+fn is_doomed(image: &Unused, to_free: u64, settings: &GcConfig) -> bool {
     let expired = !settings.image_maximum_gc_age.is_zero() && image.idle >= settings.image_maximum_gc_age;
     image.idle >= settings.minimum_image_ttl_duration && (expired || to_free > 0)
 }
 
 pub(super) async fn images(host: &Host, images: &Images, urgency: Urgency) -> mesolet_runtime::Result<()> {
-    let settings = &host.settings().reclaim;
+    let settings = &host.settings().gc;
     let disk = host.runtime.info().image_dir.as_deref().and_then(measure::file_system);
     let mut to_free = match urgency {
         Urgency::Pressure => u64::MAX,

@@ -24,7 +24,8 @@ const TERMINATION_LOGS: &str = ".termination-logs";
 pub(super) fn node(host: &Host, tree: &PodTree) -> Readings {
     let memory =
         HostMemory::read().ok().map(|memory| Reading { available: memory.available.0, capacity: memory.total.0 });
-    let ceiling = host.settings().cgroups.ceiling(&host.machine()).zip(tree.whole().working_set());
+    let ceiling =
+        crate::cgroups::memory_ceiling(&host.machine(), &host.settings().cgroups).zip(tree.whole().working_set());
     let pods = ceiling.map(|(most, used)| Reading { available: most.0.saturating_sub(used.0), capacity: most.0 });
     let (node_fs, node_inodes) = file_system(host.node.root_dir()).unzip();
     let (image_fs, image_inodes) = host.runtime.info().image_dir.as_deref().and_then(file_system).unzip();

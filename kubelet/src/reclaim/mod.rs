@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use futures::stream::{self, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_daemon::duration;
+use mesolet_config::Choice;
 use mesolet_pod::{PodUid, requests};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use self::collect::Urgency;
 pub(crate) use self::disk_use::DiskUse;
 use self::pressure::{Pressure, Shortage};
-use self::thresholds::{Amounts, Condition, GracePeriods};
+use self::thresholds::Condition;
 use crate::cgroups::PodTree;
 use crate::host::{Host, Refusal};
 use crate::images::Images;
@@ -33,57 +33,6 @@ const CLEAN_UP: Duration = Duration::from_secs(30);
 /// How long a disk that is short may wait for the files of removed pods to go, before a running pod is evicted.
 const WAIT_FOR_TRASH: Duration = Duration::from_secs(60);
 const PODS_MEASURED_AT_ONCE: usize = 16;
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "reclaim")]
-pub(crate) struct Settings {
-    /// Evict at once below these, as in memory.available<100Mi,nodefs.available<10%; empty for never [default: 100Mi
-    /// of memory, 5% of inodes, and 10% of nodefs or 15% of imagefs but at most 2Gi]
-    #[arg(long, value_name = "THRESHOLDS", value_parser = thresholds::hard)]
-    eviction_hard: Option<Amounts>,
-    /// Evict when below these for their grace periods
-    #[arg(long, value_name = "THRESHOLDS", value_parser = thresholds::soft, requires = "eviction_soft_grace_period")]
-    eviction_soft: Option<Amounts>,
-    /// How long each soft threshold may stay crossed, as in memory.available=90s
-    #[arg(long, value_name = "PERIODS", value_parser = thresholds::grace_periods)]
-    eviction_soft_grace_period: Option<GracePeriods>,
-    /// The most seconds that a pod gets to stop in a soft eviction; negative for its own grace period
-    #[arg(long, value_name = "SECONDS", default_value_t = 0, allow_negative_numbers = true)]
-    eviction_max_pod_grace_period: i64,
-    /// How far beyond its threshold eviction frees a resource, as in nodefs.available=1Gi
-    #[arg(long, value_name = "AMOUNTS", value_parser = thresholds::minimum_reclaim)]
-    eviction_minimum_reclaim: Option<Amounts>,
-    /// How long pods are still refused after a shortage has ended
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
-    eviction_pressure_transition_period: Duration,
-    /// The longest time between two checks of the eviction thresholds
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration::parse_period)]
-    housekeeping_interval: Duration,
-    /// How often the disk use of pods with a limit on it is measured
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = duration::parse_period)]
-    volume_stats_agg_period: Duration,
-    /// The least age of a dead container that is collected
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration::parse)]
-    minimum_container_ttl_duration: Duration,
-    /// The most dead runs kept of each container; negative for all
-    #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
-    maximum_dead_containers_per_container: i64,
-    /// The most dead containers kept on the node; negative for no such limit
-    #[arg(long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
-    maximum_dead_containers: i64,
-    /// How full the disk of images is when unused ones are collected; 100 for never
-    #[arg(long, value_name = "PERCENT", default_value_t = 85, value_parser = clap::value_parser!(u8).range(..=100))]
-    image_gc_high_threshold: u8,
-    /// How full the disk of images is when collection stops
-    #[arg(long, value_name = "PERCENT", default_value_t = 80, value_parser = clap::value_parser!(u8).range(..=100))]
-    image_gc_low_threshold: u8,
-    /// How long an image must have been unused to be collected
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration::parse)]
-    minimum_image_ttl_duration: Duration,
-    /// Collect an image that has been unused for this long even if there is room; 0 for never
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration::parse)]
-    image_maximum_gc_age: Duration,
-}
 
 /// Fails a pod with the reason `Evicted`, and records that event.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -135,15 +84,20 @@ impl Reclaimer {
 
     /// The shortages that call for an eviction now, and when to look again.
     fn look(&self) -> (Vec<Shortage>, Duration) {
-        let (readings, settings) = (measure::node(&self.host, &self.tree), &self.host.settings().reclaim);
+        let (readings, settings) = (measure::node(&self.host, &self.tree), &self.host.settings().eviction);
         let mut pressure = lock(&self.pressure);
         let before = pressure.conditions().clone();
         let shortages = pressure.observe(Instant::now(), &readings, settings);
         for condition in pressure.conditions().difference(&before) {
-            let short = shortages.iter().filter(|shortage| shortage.signal.condition() == *condition);
+            let short = shortages.iter().filter(|shortage| thresholds::condition(shortage.signal) == *condition);
             let figures: String = short
                 .map(|short| {
-                    format!("; {} {} left, threshold {}", short.signal.resource(), short.available, short.threshold)
+                    format!(
+                        "; {} {} left, threshold {}",
+                        thresholds::resource(short.signal),
+                        short.available,
+                        short.threshold
+                    )
                 })
                 .collect();
             tracing::warn!("the node has {}{figures} (see --eviction-hard and --eviction-soft)", condition.name());
@@ -158,8 +112,8 @@ impl Reclaimer {
     async fn relieve(&self, of_disk: bool, evictions: &mpsc::Sender<Eviction>) {
         let look = || {
             let (mut shortages, soon) = self.look();
-            shortages.retain(|shortage| (shortage.signal.condition() == Condition::Disk) == of_disk);
-            (shortages, if of_disk { self.host.settings().reclaim.housekeeping_interval } else { soon })
+            shortages.retain(|shortage| (thresholds::condition(shortage.signal) == Condition::Disk) == of_disk);
+            (shortages, if of_disk { self.host.settings().eviction.housekeeping_interval } else { soon })
         };
         loop {
             let (mut shortages, pause) = look();
@@ -186,7 +140,7 @@ impl Reclaimer {
                 running.iter().map(|report| measure::pod(&self.host, &self.tree, report, shortage.signal)),
             );
             let consumers: Vec<_> = stream::iter(measurements).buffered(PODS_MEASURED_AT_ONCE).collect().await;
-            if let Some(eviction) = victims::for_shortage(shortage, &consumers, &self.host.settings().reclaim) {
+            if let Some(eviction) = victims::for_shortage(shortage, &consumers, &self.host.settings().eviction) {
                 self.host.events.metrics.count("kubelet_evictions", &[("eviction_signal", shortage.signal.name())]);
                 return Some(eviction);
             }
@@ -209,7 +163,7 @@ impl Reclaimer {
 
     async fn enforce_own_limits(&self, evictions: &mpsc::Sender<Eviction>) {
         loop {
-            sleep(self.host.settings().reclaim.volume_stats_agg_period).await;
+            sleep(self.host.settings().eviction.volume_stats_agg_period).await;
             let (running, mut measurements) = (self.running(), Vec::new());
             self.host.disk_use.retain(|pod| running.iter().any(|report| measure::key(report) == *pod));
             for report in &running {
@@ -245,8 +199,7 @@ impl Reclaimer {
 
 #[cfg(test)]
 mod tests {
-    pub(super) fn settings(flags: &[(&str, &str)]) -> super::Settings {
-        let flags = flags.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        crate::Settings::from_flags(&flags).unwrap().reclaim
+    pub(super) fn settings<T: mesolet_config::Settings>(flags: &[(&str, &str)]) -> T {
+        mesolet_config::Settings::with_flags(flags)
     }
 }

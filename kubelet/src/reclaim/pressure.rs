@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{Pod, Toleration};
+use mesolet_config::EvictionConfig;
 use mesolet_pod::{PodExt, QosClass};
 
-use super::Settings;
 use super::thresholds::{self, Condition, Signal};
 use super::victims::is_critical;
 use crate::host::Refusal;
@@ -37,24 +37,24 @@ pub(super) struct Pressure {
 
 impl Pressure {
     /// The shortages whose grace is over, the most urgent first.
-    pub(super) fn observe(&mut self, now: Instant, readings: &Readings, settings: &Settings) -> Vec<Shortage> {
-        let hard = settings.eviction_hard.clone().unwrap_or_else(thresholds::default_hard);
-        let soft = settings.eviction_soft.iter().flatten().map(|(signal, amount)| (*signal, *amount, true));
+    pub(super) fn observe(&mut self, now: Instant, readings: &Readings, settings: &EvictionConfig) -> Vec<Shortage> {
+        let hard = thresholds::hard(settings);
+        let soft = thresholds::soft(settings).into_iter().map(|(signal, amount)| (signal, amount, true));
         let before = std::mem::take(&mut self.crossed);
         let mut due = Vec::new();
         for (signal, amount, soft) in hard.into_iter().map(|(signal, amount)| (signal, amount, false)).chain(soft) {
             let Some(&Reading { available, capacity }) = readings.get(&signal) else { continue };
-            let grace = settings.eviction_soft_grace_period.as_ref().and_then(|periods| periods.get(&signal));
+            let grace = settings.eviction_soft_grace_period.as_ref().and_then(|periods| periods.0.get(&signal));
             let grace = grace.copied().filter(|_| soft).unwrap_or_default();
             let since = before.get(&(signal, soft)).copied();
             let reclaiming = since.is_some_and(|since| now - since >= grace);
-            let margin = settings.eviction_minimum_reclaim.as_ref().and_then(|amounts| amounts.get(&signal));
+            let margin = settings.eviction_minimum_reclaim.as_ref().and_then(|amounts| amounts.0.get(&signal));
             let margin = margin.filter(|_| reclaiming).map_or(0, |amount| amount.of(capacity));
             let threshold = amount.of(capacity);
             if available < threshold.saturating_add(margin) {
                 let since = since.unwrap_or(now);
                 self.crossed.insert((signal, soft), since);
-                self.last_seen.insert(signal.condition(), now);
+                self.last_seen.insert(thresholds::condition(signal), now);
                 due.extend((now - since >= grace).then_some(Shortage { signal, soft, threshold, available }));
             }
         }
@@ -92,7 +92,7 @@ fn tolerates_memory_pressure(toleration: &Toleration) -> bool {
 /// Near a memory limit the kernel's killer would otherwise nearly always come first, and it knows no priorities.
 pub(super) fn next_look(readings: &Readings, longest: Duration) -> Duration {
     const FASTEST_GROWTH_PER_SECOND: u64 = 256 << 20;
-    let memory = readings.iter().filter(|(signal, _)| signal.condition() == Condition::Memory);
+    let memory = readings.iter().filter(|(signal, _)| thresholds::condition(**signal) == Condition::Memory);
     let seconds = memory.map(|(_, reading)| (reading.available / FASTEST_GROWTH_PER_SECOND).max(1));
     seconds.map(Duration::from_secs).fold(longest, Duration::min)
 }

@@ -1,32 +1,9 @@
-//! Eviction signals, and the flags that set thresholds on them.
+//! The eviction thresholds in force, and the node condition and resource that each signal stands for.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use mesolet_pod::Bytes;
-
-/// Ordered as they are acted on: memory cannot wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Signal {
-    Memory,
-    /// What is left below the ceiling of the pod tree.
-    PodsMemory,
-    NodeFs,
-    ImageFs,
-    NodeInodes,
-    ImageInodes,
-    Pids,
-}
-
-const NAMES: [(&str, Signal); 7] = [
-    ("memory.available", Signal::Memory),
-    ("allocatableMemory.available", Signal::PodsMemory),
-    ("nodefs.available", Signal::NodeFs),
-    ("nodefs.inodesFree", Signal::NodeInodes),
-    ("imagefs.available", Signal::ImageFs),
-    ("imagefs.inodesFree", Signal::ImageInodes),
-    ("pid.available", Signal::Pids),
-];
+pub(super) use mesolet_config::Signal;
+use mesolet_config::{Amount, EvictionConfig, Thresholds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Condition {
@@ -45,134 +22,92 @@ impl Condition {
     }
 }
 
-impl Signal {
-    pub(super) fn name(self) -> &'static str {
-        NAMES.iter().find(|(_, signal)| *signal == self).map_or("", |(name, _)| name)
-    }
-
-    pub(super) fn condition(self) -> Condition {
-        match self {
-            Self::Memory | Self::PodsMemory => Condition::Memory,
-            Self::NodeFs | Self::ImageFs | Self::NodeInodes | Self::ImageInodes => Condition::Disk,
-            Self::Pids => Condition::Pid,
-        }
-    }
-
-    pub(super) fn resource(self) -> &'static str {
-        match self {
-            Self::Memory | Self::PodsMemory => "memory",
-            Self::NodeFs | Self::ImageFs => "ephemeral-storage",
-            Self::NodeInodes | Self::ImageInodes => "inodes",
-            Self::Pids => "pids",
-        }
+pub(super) fn condition(signal: Signal) -> Condition {
+    match signal {
+        Signal::Memory | Signal::PodsMemory => Condition::Memory,
+        Signal::NodeFs | Signal::ImageFs | Signal::NodeInodes | Signal::ImageInodes => Condition::Disk,
+        Signal::Pids => Condition::Pid,
     }
 }
 
-/// The lesser of a share of the capacity and a fixed amount.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Amount {
-    percent: Option<f64>,
-    fixed: Option<u64>,
-}
-
-impl Amount {
-    pub(super) fn of(self, capacity: u64) -> u64 {
-        let share = self.percent.map(|percent| (capacity as f64 * percent / 100.0) as u64);
-        share.into_iter().chain(self.fixed).min().unwrap_or(0)
-    }
-
-    fn parse(text: &str) -> Result<Self, String> {
-        let Some(number) = text.strip_suffix('%') else {
-            return Ok(Self {
-                percent: None,
-                fixed: Some(text.parse::<Bytes>().map_err(|error| error.to_string())?.0),
-            });
-        };
-        let percent = number.parse().ok().filter(|percent| (0.0..=100.0).contains(percent));
-        Ok(Self { percent: Some(percent.ok_or_else(|| format!("{text:?} is not from 0% to 100%"))?), fixed: None })
+pub(super) fn resource(signal: Signal) -> &'static str {
+    match signal {
+        Signal::Memory | Signal::PodsMemory => "memory",
+        Signal::NodeFs | Signal::ImageFs => "ephemeral-storage",
+        Signal::NodeInodes | Signal::ImageInodes => "inodes",
+        Signal::Pids => "pids",
     }
 }
 
-pub(super) type Amounts = BTreeMap<Signal, Amount>;
-pub(super) type GracePeriods = BTreeMap<Signal, Duration>;
+/// The least of these amounts.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Threshold(Vec<Amount>);
 
-/// Upstream's, but that a disk with 2 GiB free is never short: the machine is shared, and what fills a large disk to
-/// nine tenths is seldom ours to free.
-pub(super) fn default_hard() -> Amounts {
-    let amount = |percent, fixed| Amount { percent, fixed };
-    with_ceiling(Amounts::from([
-        (Signal::Memory, amount(None, Some(100 << 20))),
-        (Signal::NodeFs, amount(Some(10.0), Some(2 << 30))),
-        (Signal::ImageFs, amount(Some(15.0), Some(2 << 30))),
-        (Signal::NodeInodes, amount(Some(5.0), None)),
-        (Signal::ImageInodes, amount(Some(5.0), None)),
-    ]))
+impl Threshold {
+    pub(super) fn of(&self, capacity: u64) -> u64 {
+        self.0.iter().map(|amount| amount.of(capacity)).min().unwrap_or(0)
+    }
 }
 
-/// The threshold on the host's memory holds below the ceiling too, but takes no more than a tenth of a small one.
-fn with_ceiling(mut thresholds: Amounts) -> Amounts {
-    if let Some(&memory) = thresholds.get(&Signal::Memory) {
-        let percent = Some(memory.percent.unwrap_or(10.0).min(10.0));
-        thresholds.entry(Signal::PodsMemory).or_insert(Amount { percent, ..memory });
+pub(super) fn hard(config: &EvictionConfig) -> BTreeMap<Signal, Threshold> {
+    let mut thresholds = config.eviction_hard.as_ref().map_or_else(default_hard, enabled);
+    // The threshold on the host's memory applies to the cgroup of all pods too, but takes at most a tenth of it.
+    if let Some(Threshold(amounts)) = thresholds.get(&Signal::Memory) {
+        let capped = Threshold([&amounts[..], &[Amount::Percent(10.0)]].concat());
+        thresholds.entry(Signal::PodsMemory).or_insert(capped);
     }
     thresholds
 }
 
-pub(super) fn hard(text: &str) -> Result<Amounts, String> {
-    soft(text).map(with_ceiling)
+pub(super) fn soft(config: &EvictionConfig) -> BTreeMap<Signal, Threshold> {
+    config.eviction_soft.as_ref().map(enabled).unwrap_or_default()
 }
 
-pub(super) fn soft(text: &str) -> Result<Amounts, String> {
-    let mut thresholds = list(text, '<', Amount::parse)?;
-    // Upstream's way to switch one off.
-    thresholds.retain(|_, amount| amount.percent != Some(100.0));
-    Ok(thresholds)
+/// As upstream, 100% switches a threshold off.
+fn enabled(thresholds: &Thresholds) -> BTreeMap<Signal, Threshold> {
+    let enabled = thresholds.0.iter().filter(|(_, amount)| **amount != Amount::Percent(100.0));
+    enabled.map(|(signal, amount)| (*signal, Threshold(vec![*amount]))).collect()
 }
 
-pub(super) fn minimum_reclaim(text: &str) -> Result<Amounts, String> {
-    list(text, '=', Amount::parse)
-}
-
-pub(super) fn grace_periods(text: &str) -> Result<GracePeriods, String> {
-    list(text, '=', |period| mesolet_daemon::duration::parse(period).map_err(|error| error.to_string()))
-}
-
-fn list<T>(text: &str, sign: char, value: impl Fn(&str) -> Result<T, String>) -> Result<BTreeMap<Signal, T>, String> {
-    let item = |item: &str| {
-        let (name, text) = item.split_once(sign).ok_or_else(|| format!("{item:?} is not SIGNAL{sign}VALUE"))?;
-        let known = NAMES.iter().find(|(known, _)| *known == name.trim());
-        let unknown =
-            || format!("{name:?} is not a signal; the signals are {}", NAMES.map(|(name, _)| name).join(", "));
-        Ok((known.ok_or_else(unknown)?.1, value(text.trim())?))
-    };
-    text.split(',').filter(|item| !item.trim().is_empty()).map(item).collect()
+/// Upstream's defaults, except that a disk with 2 GiB free is never short. The machine is shared, and evicting pods
+/// seldom frees what fills nine tenths of a large disk.
+fn default_hard() -> BTreeMap<Signal, Threshold> {
+    use Amount::{Percent, Quantity};
+    BTreeMap::from([
+        (Signal::Memory, Threshold(vec![Quantity(100 << 20)])),
+        (Signal::NodeFs, Threshold(vec![Percent(10.0), Quantity(2 << 30)])),
+        (Signal::ImageFs, Threshold(vec![Percent(15.0), Quantity(2 << 30)])),
+        (Signal::NodeInodes, Threshold(vec![Percent(5.0)])),
+        (Signal::ImageInodes, Threshold(vec![Percent(5.0)])),
+    ])
 }
 
 #[cfg(test)]
 mod tests {
+    use mesolet_config::Settings;
+
     use super::*;
 
+    fn hard_from(flag: &str) -> BTreeMap<Signal, Threshold> {
+        hard(&EvictionConfig::with_flags(&[("eviction-hard", flag)]))
+    }
+
     #[test]
-    fn thresholds_are_amounts_or_shares_and_a_mistake_is_named() {
-        let parsed = hard("memory.available<1Gi, nodefs.available<7.5%,pid.available<100%").unwrap();
+    fn thresholds_are_quantities_or_percentages() {
+        let thresholds = hard_from("memory.available<1Gi, nodefs.available<7.5%,pid.available<100%");
         let of_2000_mebibytes: Vec<_> =
-            parsed.iter().map(|(signal, amount)| (*signal, amount.of(2000 << 20) >> 20)).collect();
+            thresholds.iter().map(|(signal, threshold)| (*signal, threshold.of(2000 << 20) >> 20)).collect();
         assert_eq!(of_2000_mebibytes, [(Signal::Memory, 1024), (Signal::PodsMemory, 200), (Signal::NodeFs, 150)]);
-        assert_eq!(hard(""), Ok(Amounts::new()));
-        for (text, cause) in [
-            ("memory<1", "the signals are memory.available"),
-            ("memory.available>1", "is not SIGNAL<VALUE"),
-            ("memory.available<101%", "from 0% to 100%"),
-            ("memory.available<NaN%", "from 0% to 100%"),
-            ("memory.available<1gb", "1gb"),
-        ] {
-            assert!(hard(text).unwrap_err().contains(cause), "{text}");
-        }
+    }
+
+    #[test]
+    fn an_empty_flag_switches_hard_eviction_off() {
+        assert!(hard_from("").is_empty());
     }
 
     #[test]
     fn by_default_a_large_disk_is_short_only_below_two_gibibytes() {
-        let node_fs = default_hard()[&Signal::NodeFs];
+        let node_fs = &default_hard()[&Signal::NodeFs];
         assert_eq!((node_fs.of(500 << 30), node_fs.of(10 << 30)), (2 << 30, 1 << 30));
     }
 }

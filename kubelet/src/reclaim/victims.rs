@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
+use mesolet_config::EvictionConfig;
 use mesolet_daemon::tree::MAX_DEPTH;
 use mesolet_pod::requests::{self, EPHEMERAL_STORAGE};
 use mesolet_pod::{Bytes, PodExt, PodUid, Quantity};
 
+use super::Eviction;
 use super::pressure::Shortage;
 use super::thresholds::Signal;
-use super::{Eviction, Settings};
 
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 const IMMEDIATE: Duration = Duration::from_secs(1);
@@ -43,8 +44,8 @@ pub(super) fn is_critical(pod: &Pod) -> bool {
 }
 
 /// Pods over their request go first, then those of lower priority, then those furthest over.
-pub(super) fn for_shortage(shortage: &Shortage, consumers: &[Consumer], settings: &Settings) -> Option<Eviction> {
-    let resource = shortage.signal.resource();
+pub(super) fn for_shortage(shortage: &Shortage, consumers: &[Consumer], settings: &EvictionConfig) -> Option<Eviction> {
+    let resource = super::thresholds::resource(shortage.signal);
     let requestable = [requests::MEMORY, EPHEMERAL_STORAGE].contains(&resource);
     let used = |of: &Consumer| if of.too_deep.is_empty() { of.total } else { u64::MAX };
     let excess = |of: &Consumer| i128::from(used(of)) - i128::from(requests::pod_request(&of.pod, resource).whole());

@@ -19,7 +19,6 @@ mod tls;
 mod views;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
@@ -27,8 +26,6 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Extension, Router};
-use clap::ArgAction;
-use mesolet_daemon::duration;
 use mesolet_kubeapi::Connection;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -38,30 +35,6 @@ use self::figures::Meter;
 pub use self::tls::ServerTls;
 use crate::cgroups::PodTree;
 use crate::host::Host;
-
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "server")]
-pub(crate) struct Settings {
-    /// Serve logs, exec, attach, port forwarding and profiles
-    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set, num_args = 0..=1,
-          require_equals = true, default_missing_value = "true")]
-    enable_debugging_handlers: bool,
-    /// The port on 127.0.0.1 that serves the figures of the machine and its containers to anyone; 0 for none
-    #[arg(long, value_name = "PORT", default_value_t = 0)]
-    cadvisor_port: u16,
-    /// How long an exec, attach or port-forward connection may carry no data; 0 for ever
-    #[arg(long, value_name = "DURATION", default_value = "4h", value_parser = duration::parse)]
-    streaming_connection_idle_timeout: Duration,
-    /// How long the API server's verdict on a token is kept
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration::parse)]
-    authentication_token_webhook_cache_ttl: Duration,
-    /// How long the API server's permission for a request is kept
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration::parse)]
-    authorization_webhook_cache_authorized_ttl: Duration,
-    /// How long the API server's refusal of a request is kept
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration::parse)]
-    authorization_webhook_cache_unauthorized_ttl: Duration,
-}
 
 pub(crate) async fn serve(
     host: Arc<Host>,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
+use mesolet_config::{KubeletConfig, Settings};
 use mesolet_daemon::profile;
 use serde_json::{Value, json};
 
@@ -60,10 +61,11 @@ pub(super) async fn spec(State(host): State<Arc<Host>>) -> Json<Value> {
 }
 
 pub(super) async fn configz(State(host): State<Arc<Host>>) -> Json<Value> {
-    let settings = host.settings();
-    let fields = settings.in_force.0.iter().map(|(flag, text)| {
+    let mut settings = KubeletConfig::clone(&host.settings());
+    let fields = settings.flags().into_iter().filter(|flag| !flag.values().is_empty()).map(|flag| {
+        let text = flag.values().join(",");
         let plain = text.parse::<Value>().ok().filter(|value| value.is_boolean() || value.is_number());
-        (camel_case(flag), plain.unwrap_or_else(|| text.as_str().into()))
+        (camel_case(&flag.name), plain.unwrap_or_else(|| text.as_str().into()))
     });
     let mut config = Value::from_iter(fields);
     config["cgroupDriver"] = format!("{:?}", host.runtime.info().cgroup_driver).to_lowercase().into();

@@ -1,13 +1,12 @@
 //! What this node allows a pod to ask for.
 
-use std::str::FromStr;
-
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use mesolet_config::AdmissionConfig;
 use mesolet_pod::{PodExt, support};
-use mesolet_podsource::{Source, UnknownSource};
+use mesolet_podsource::Source;
 use mesolet_runtime::Profile;
 
-use super::{Settings, security};
+use super::security;
 use crate::host::Refusal;
 
 const SAFE_SYSCTLS: [&str; 12] = [
@@ -25,44 +24,8 @@ const SAFE_SYSCTLS: [&str; 12] = [
     "net.ipv4.tcp_wmem",
 ];
 
-/// Where a flag is not given, a pod that an API server admitted may have what it asks for.
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "allowed")]
-pub(super) struct Allowed {
-    /// Allow privileged containers [default: false]
-    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    allow_privileged: Option<bool>,
-    /// The pod sources that may use the host's network; * for all [default: file,mesos]
-    #[arg(long, value_name = "SOURCE,...")]
-    host_network_sources: Option<Sources>,
-    /// The pod sources that may use the host's PID namespace [default: file,mesos]
-    #[arg(long, value_name = "SOURCE,...")]
-    host_pid_sources: Option<Sources>,
-    /// The pod sources that may use the host's IPC namespace [default: file,mesos]
-    #[arg(long, value_name = "SOURCE,...")]
-    host_ipc_sources: Option<Sources>,
-    /// Sysctls that pods may set besides the safe ones; a name may end in *
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    allowed_unsafe_sysctls: Vec<String>,
-}
-
-#[derive(Clone, Debug)]
-struct Sources(Vec<Source>);
-
-impl FromStr for Sources {
-    type Err = UnknownSource;
-
-    fn from_str(list: &str) -> Result<Self, UnknownSource> {
-        let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
-        if names.clone().any(|name| name == "*") {
-            return Ok(Self(Source::ALL.to_vec()));
-        }
-        names.map(str::parse).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-pub(crate) fn admit(pod: &Pod, source: Source, settings: &Settings) -> Result<(), Refusal> {
-    let (allowed, spec, vetted) = (&settings.allowed, pod.pod_spec(), source == Source::ApiServer);
+pub(crate) fn admit(pod: &Pod, source: Source, settings: &AdmissionConfig) -> Result<(), Refusal> {
+    let (allowed, spec, vetted) = (settings, pod.pod_spec(), source == Source::ApiServer);
     if let Some(container) = pod.all_containers().find(|container| security::is_privileged(container))
         && !allowed.allow_privileged.unwrap_or(vetted)
     {
@@ -94,7 +57,7 @@ pub(crate) fn admit(pod: &Pod, source: Source, settings: &Settings) -> Result<()
 }
 
 /// An ephemeral container comes after its pod was admitted, and must pass the same checks.
-pub(crate) fn admit_visitor(pod: &Pod, container: &Container, settings: &Settings) -> Result<(), String> {
+pub(crate) fn admit_visitor(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), String> {
     let spec = PodSpec { containers: vec![container.clone()], ..<_>::default() };
     let alone = Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: None };
     match support::review_admitted(&alone).refusals.first() {
@@ -144,7 +107,7 @@ mod tests {
             &format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}"),
             flags,
         );
-        admit(fixture.bundle.pod(), source, &fixture.settings.spec).is_ok()
+        admit(fixture.bundle.pod(), source, &fixture.settings.admission).is_ok()
     }
 
     #[test]

@@ -23,7 +23,7 @@ pub(super) struct Configured {
 }
 
 pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> {
-    let (settings, spec) = (&context.settings.spec, context.pod.pod_spec());
+    let (settings, spec) = (&context.settings.dns, context.pod.pod_spec());
     let policy = spec.dns_policy.as_deref().unwrap_or("ClusterFirst");
     let cluster_first =
         policy == "ClusterFirstWithHostNet" || (policy == "ClusterFirst" && !context.pod.uses_host_network());

@@ -29,7 +29,7 @@ impl Name {
         let (spec, pod) = (context.pod.pod_spec(), context.pod.full_name());
         let name = spec.hostname.as_deref().unwrap_or(&pod.name);
         let short = name[..name.floor_char_boundary(LONGEST_LABEL)].trim_end_matches(['-', '.']).to_owned();
-        let domain = &context.settings.spec.cluster_domain;
+        let domain = &context.settings.dns.cluster_domain;
         let qualified =
             spec.subdomain.as_ref().map(|subdomain| format!("{short}.{subdomain}.{}.svc.{domain}", pod.namespace));
         Self { short, qualified }

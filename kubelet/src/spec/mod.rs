@@ -22,6 +22,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_config::KubeletConfig;
 use mesolet_pod::{PodExt, PodUid, requests};
 use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
 
@@ -36,26 +37,10 @@ use crate::{MachineInfo, Node};
 /// The sandbox's state directory, within the pod's.
 pub(crate) const RUNTIME_DIR: &str = "runtime";
 
-#[derive(Clone, Debug, clap::Args)]
-#[group(id = "spec")]
-pub(crate) struct Settings {
-    /// The DNS servers of pods whose policy is ClusterFirst
-    #[arg(long, value_name = "IP,...", value_delimiter = ',')]
-    cluster_dns: Vec<IpAddr>,
-    /// The domain in which pods search for names
-    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local")]
-    cluster_domain: String,
-    /// The resolver configuration that pods inherit; empty for none [default: the host's]
-    #[arg(long, value_name = "FILE")]
-    resolv_conf: Option<String>,
-    #[command(flatten)]
-    allowed: admit::Allowed,
-}
-
 /// One pod on this node, at one moment.
 pub(crate) struct PodContext<'a> {
     pub(crate) node: &'a Node,
-    pub(crate) settings: Arc<crate::Settings>,
+    pub(crate) settings: Arc<KubeletConfig>,
     pub(crate) machine: MachineInfo,
     pub(crate) uid: &'a PodUid,
     pub(crate) pod: &'a Pod,

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use mesolet_config::KubeletConfig;
 use mesolet_pod::{Bundle, Bytes, Millicpus, PodUid, manifest};
 
 use super::PodContext;
 use crate::events::{Events, Recorder};
-use crate::{Capacity, MachineInfo, Node, Settings};
+use crate::{Capacity, MachineInfo, Node};
 
 pub(crate) struct Fixture {
     pub(crate) bundle: Bundle,
     pub(crate) node: Node,
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) settings: Arc<KubeletConfig>,
     events: Events,
     _dir: tempfile::TempDir,
 }
@@ -26,8 +27,7 @@ pub(crate) fn bundle(rest: &str) -> Bundle {
 impl Fixture {
     pub(crate) fn new(rest: &str, flags: &[(&str, &str)]) -> Self {
         let (bundle, dir) = (bundle(rest), tempfile::tempdir().unwrap());
-        let flags = flags.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        let settings = Arc::new(Settings::from_flags(&flags).unwrap());
+        let settings = Arc::new(mesolet_config::Settings::with_flags(flags));
         let events = Arc::new(Recorder::default()).about(bundle.uid(), bundle.pod());
         Self { bundle, node: Node::in_dir(dir.path()), settings, events, _dir: dir }
     }

@@ -111,7 +111,7 @@ impl Errand {
             .await
             .map_err(misconfigured)?;
         if self.visitors.iter().any(|visitor| visitor.name == *name) {
-            spec::admit_visitor(pod, container, &context.settings.spec).map_err(misconfigured)?;
+            spec::admit_visitor(pod, container, &context.settings.admission).map_err(misconfigured)?;
         }
         if let Some(target) = &launch.target {
             spec.pid = PidNamespace::Target(target.clone());

@@ -1,1 +1,33 @@
-//! A node's settings, as data.
+//! A node's settings, as typed values. Each is declared once, with its default, its help and its limits.
+//!
+//! | module | job |
+//! |---|---|
+//! | `kubelet` | [`KubeletConfig`]: the settings that may change while a kubelet runs. |
+//! | `node`, `runtime`, `network` | The options that are fixed when a node starts. |
+//! | `eviction`, `source` | Types of values: eviction signals with their thresholds, and pod sources. |
+//! | `flag` | [`settings!`], which declares a struct of settings, and [`Flag`], which describes one of its fields. |
+//! | `value` | How each type is written as text. |
+//!
+//! To add a setting, add a field to one of the structs. The binary then has the flag, and a scheduler sends it to its
+//! executors.
+
+mod eviction;
+mod flag;
+mod kubelet;
+mod network;
+mod node;
+mod runtime;
+mod source;
+mod value;
+
+pub use eviction::{Amount, GracePeriods, MinimumReclaim, Signal, Thresholds};
+pub use flag::{Flag, Settings};
+pub use kubelet::{
+    AdmissionConfig, ApiClientConfig, CgroupConfig, DnsConfig, EvictionConfig, GcConfig, ImagePullConfig,
+    KubeletConfig, LogConfig, ServerConfig,
+};
+pub use network::{ClusterNetworkOptions, HairpinMode, NetworkOptions, NetworkPlugin, ProxyMode};
+pub use node::NodeOptions;
+pub use runtime::{CgroupDriver, RuntimeKind, RuntimeOptions};
+pub use source::{Source, Sources};
+pub use value::{Choice, InvalidValue, Value};

@@ -2,7 +2,6 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `options` | The flags. |
 //! | `node` | [`run`]: the parts below, put together for one node. |
 //! | `peers` | Which pods are behind which node, from the API server. |
 //! | `routes` | Routes to them; `netlink` speaks to the kernel. |
@@ -19,7 +18,6 @@ mod firewall;
 mod log;
 mod netlink;
 mod node;
-mod options;
 mod peers;
 mod programs;
 mod proxy;
@@ -27,8 +25,8 @@ mod record;
 mod routes;
 
 pub use fetched::{BRIDGE_PLUGINS, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
+pub use mesolet_config::ClusterNetworkOptions as Options;
 pub use node::{Plan, run};
-pub use options::Options;
 pub use programs::find_program;
 pub use record::clean_up;
 pub use routes::keep_routes;

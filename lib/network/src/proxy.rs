@@ -8,6 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use mesolet_config::Choice;
 use mesolet_daemon::{Backoff, duration};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
@@ -118,7 +119,7 @@ impl Proxy<'_> {
         let flags = [
             ("hostname-override", self.node_name.to_owned()),
             ("bind-address", self.node_ip.to_string()),
-            ("proxy-mode", options.proxy_mode.clone()),
+            ("proxy-mode", options.proxy_mode.name().to_owned()),
             ("healthz-bind-address", format!("0.0.0.0:{}", options.proxy_healthz_port)),
             ("v", options.proxy_logv.to_string()),
             // In the executor's cgroup, a protected kube-proxy would only turn the OOM killer on the executor.

@@ -37,7 +37,7 @@ mod upgrade;
 pub use interface::{ContainerService, Error, ImageService, Result, Runtime, RuntimeCapability, StreamService};
 pub use network::attachment::release_network;
 pub use network::{HairpinMode, NetworkOptions, NetworkPlugin, installed_network};
-pub use options::{Kind, Options};
+pub use options::{Kind, Options, connect, daemon_pid};
 pub use spec::*;
 pub use starter::run_if_starter;
 pub use status::*;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
+pub use mesolet_config::CgroupDriver;
 use mesolet_pod::Bytes;
 
 use crate::{Labels, User};
@@ -40,13 +41,6 @@ pub struct RuntimeInfo {
     pub cni_conf_dir: PathBuf,
     /// Where CNI plugins are looked for. Empty if a CRI runtime does not say.
     pub cni_bin_dirs: Vec<PathBuf>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum CgroupDriver {
-    Cgroupfs,
-    Systemd,
 }
 
 /// What one cheap call tells of everything that carries some labels.

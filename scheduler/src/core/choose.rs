@@ -13,14 +13,9 @@ use super::pods::Pod;
 use super::preempt::PROMISED;
 use crate::Policy;
 use crate::place::{self, Choice, Explanation, Fit, Judge, Miss, Needs, Placer};
-use crate::policy::Launching;
 
-/// The kubelet's default.
-const MAX_PODS: u64 = 250;
-
-pub(super) fn placer(policy: &Policy, launching: &Launching) -> Placer {
-    let max_pods = launching.settings.flags.get("max-pods").and_then(|text| text.parse().ok());
-    Placer::new(policy.placement, max_pods.unwrap_or(MAX_PODS))
+pub(super) fn placer(policy: &Policy) -> Placer {
+    Placer::new(policy.placement, policy.max_pods)
 }
 
 impl Core {

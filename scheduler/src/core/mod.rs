@@ -231,7 +231,7 @@ impl Core {
         seed: u64,
     ) -> Self {
         Self {
-            placer: choose::placer(&policy, &launching),
+            placer: choose::placer(&policy),
             policy,
             launching,
             life: Life::Working,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
+use mesolet_contract::{ExecutorSpec, KubeletSettings, NodeConfig, Program};
 use mesolet_proto::client::{self, MasterClient, MasterEvents, SchedulerClient};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, DISK, MEM};
@@ -37,10 +37,7 @@ pub struct Framework {
     /// Mesos keeps agents with GPUs for the frameworks that ask for them.
     pub use_gpu_agents: bool,
     pub supply: Supply,
-    /// The flags of `mesolet executor`.
-    pub executor_args: Vec<String>,
-    /// The kubelet's settings that can change while it runs, by flag name.
-    pub kubelet_flags: std::collections::BTreeMap<String, String>,
+    pub nodes: NodeConfig,
     /// `None` for a framework whose executors do not outlive it.
     pub rollout: Option<Rollout>,
 }
@@ -128,8 +125,12 @@ impl Driver {
         // The real program is known with the master, before the first offer.
         let program = Program::Installed(String::new());
         let launching = Launching {
-            executor: ExecutorSpec { program, args: framework.executor_args, shutdown_grace: terms.shutdown_grace },
-            settings: KubeletSettings { generation: terms.generation, flags: framework.kubelet_flags },
+            executor: ExecutorSpec {
+                program,
+                args: framework.nodes.executor_args(),
+                shutdown_grace: terms.shutdown_grace,
+            },
+            settings: KubeletSettings::encode(terms.generation, &framework.nodes.kubelet),
             output_to_sandbox: terms.output_to_sandbox,
             rollout,
         };

@@ -98,7 +98,7 @@ impl Pods {
             with_redactor(SavedPod { envelope, revision: 0, ports, volumes: Vec::new(), probed: Vec::new() });
         let Envelope { bundle, settings, bound_by_api, .. } = &pod.envelope;
         check(&task.task_id, bundle, *bound_by_api).map_err(|refusal| redactor.clean(&refusal))?;
-        configuration.adopt(settings)?;
+        configuration.adopt(settings).map_err(|error| error.to_string())?;
         pod.volumes = self.volumes.link(&task.resources)?;
         // A pod that a restarted child would not know must not start.
         checkpoint.save_pod(&task.task_id, Some(&pod)).map_err(|error| error.to_string())?;

@@ -108,7 +108,8 @@ fn prune(machine: &Machine) -> usize {
         return machine.containers().len();
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let runtime = Options { runtime: Some(Kind::Cri), ..Options::default() }.connect().await.unwrap();
+        let runtime =
+            mesolet_runtime::connect(&Options { runtime: Some(Kind::Cri), ..Options::default() }).await.unwrap();
         let listing = runtime.list(&Labels::new()).await.unwrap();
         for listed in listing.containers {
             if matches!(runtime.container(&listed.id).await.unwrap().unwrap().state, ContainerState::Exited(_)) {

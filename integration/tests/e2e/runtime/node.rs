@@ -44,7 +44,7 @@ impl<'a> Node<'a> {
 
     pub(super) fn with(machine: &'a Machine, options: &Options) -> Self {
         let tasks = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let runtime = wait_for("the runtime to answer", || tasks.block_on(options.connect()));
+        let runtime = wait_for("the runtime to answer", || tasks.block_on(mesolet_runtime::connect(options)));
         Self { machine, runtime, tasks }
     }
 

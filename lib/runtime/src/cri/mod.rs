@@ -58,7 +58,7 @@ pub(crate) struct Cri {
 
 impl Cri {
     pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
-        options.network.check()?;
+        crate::network::check(&options.network)?;
         let connection = Connection::to(endpoint)?;
         let version = connection.runtime().version(v1::VersionRequest {}).await.map_err(|status| {
             Error::Unavailable(match status.code() {

@@ -75,7 +75,7 @@ impl<T> Locked<T> {
 
 impl Docker {
     pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
-        options.network.check()?;
+        crate::network::check(&options.network)?;
         let (api, dialer) = client::connect(endpoint).await?;
         let system = api.info().await.map_err(|error| Error::Unavailable(client::convert(error).to_string()))?;
         let info = RuntimeInfo {

@@ -88,7 +88,7 @@ fn prune(rig: &Rig) -> Vec<String> {
     let options =
         Options { runtime: Some(Kind::Cri), container_runtime_endpoint: Some(endpoint), ..Options::default() };
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let runtime = options.connect().await.unwrap();
+        let runtime = mesolet_runtime::connect(&options).await.unwrap();
         let mut pruned = Vec::new();
         for listed in runtime.list(&Labels::new()).await.unwrap().containers {
             let status = runtime.container(&listed.id).await.unwrap();

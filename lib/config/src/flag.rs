@@ -1,0 +1,242 @@
+//! Declaring a struct of settings, and reading or setting its fields by flag name.
+
+use std::ops::RangeInclusive;
+
+use crate::value::{InvalidValue, Value};
+
+/// Declares a struct of settings, and implements `Default` and [`Settings`] for it.
+///
+/// A field's name is its flag's, and its doc comment is the help. The words in `#[flag(..)]` call the methods of
+/// [`Flag`]. With no `= DEFAULT`, the type's own default holds. Other structs of settings come last, after `flatten:`.
+#[macro_export]
+macro_rules! settings {
+    (
+        $(#![heading = $heading:literal])?
+        $(#[$attribute:meta])*
+        pub struct $name:ident {
+            $(
+                $(#[doc = $help:literal])+
+                #[flag($($method:ident $(= $argument:expr)?),*)]
+                $field:ident: $type:ty $(= $default:expr)?,
+            )*
+        }
+        $(flatten: { $($(#[$group_attribute:meta])* $group:ident: $group_type:ty,)+ })?
+    ) => {
+        #[derive(Clone, Debug, PartialEq)]
+        $(#[$attribute])*
+        pub struct $name {
+            $(pub $field: $type,)*
+            $($($(#[$group_attribute])* pub $group: $group_type,)+)?
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self {
+                    $($field: $crate::settings!(@default $($default)?),)*
+                    $($($group: Default::default(),)+)?
+                }
+            }
+        }
+
+        impl $crate::Settings for $name {
+            fn flags(&mut self) -> Vec<$crate::Flag<'_>> {
+                let own = [$(
+                    $crate::Flag::new(stringify!($field), concat!($($help),+), &mut self.$field)
+                        $(.$method($($argument)?))*
+                ),*];
+                #[allow(unused_mut)]
+                let mut flags = Vec::from(own);
+                $($(flags.extend($crate::Settings::flags(&mut self.$group));)+)?
+                $(flags.iter_mut().for_each(|flag| flag.heading = Some($heading));)?
+                flags
+            }
+        }
+    };
+    (@default) => { Default::default() };
+    (@default $default:expr) => { $default };
+}
+
+/// A struct that [`settings!`] declares.
+pub trait Settings: Clone + Default + 'static {
+    fn flags(&mut self) -> Vec<Flag<'_>>;
+
+    /// Sets the field whose flag is `--name`. Returns whether there is one.
+    fn set(&mut self, name: &str, text: &str) -> Result<bool, InvalidValue> {
+        match self.flags().into_iter().find(|flag| flag.name == name) {
+            Some(mut flag) => flag.set(text).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    /// The defaults, with these flags set. For tests: it panics on a bad name or value.
+    fn with_flags(flags: &[(&str, &str)]) -> Self {
+        let mut settings = Self::default();
+        for (name, text) in flags {
+            assert!(matches!(settings.set(name, text), Ok(true)), "--{name}={text}");
+        }
+        settings
+    }
+}
+
+type Check = fn(&str) -> Result<(), InvalidValue>;
+
+/// One field of a [`Settings`] struct, and how it is spelt on a command line.
+pub struct Flag<'a> {
+    /// In kebab case, without the leading dashes.
+    pub name: String,
+    pub help: &'static str,
+    /// The section of `--help` that the flag is listed in.
+    pub heading: Option<&'static str>,
+    /// `None` for a switch, which takes no value.
+    pub value_name: Option<&'static str>,
+    pub is_comma_separated: bool,
+    pub allows_hyphen: bool,
+    /// A boolean's value may be the next word, as well as follow `=`.
+    pub allows_separate_value: bool,
+    /// Names of other flags.
+    pub requires: Option<&'static str>,
+    pub conflicts_with: Option<&'static str>,
+    range: Option<RangeInclusive<i64>>,
+    check: Option<Check>,
+    field: &'a mut dyn Field,
+}
+
+impl<'a> Flag<'a> {
+    pub fn new(field_name: &str, help: &'static str, field: &'a mut impl Field) -> Self {
+        Self {
+            name: field_name.replace('_', "-"),
+            help: help.trim(),
+            heading: None,
+            value_name: None,
+            is_comma_separated: false,
+            allows_hyphen: false,
+            allows_separate_value: false,
+            requires: None,
+            conflicts_with: None,
+            range: None,
+            check: None,
+            field,
+        }
+    }
+
+    pub fn value_name(self, name: &'static str) -> Self {
+        Self { value_name: Some(name), ..self }
+    }
+
+    pub fn comma_separated(self) -> Self {
+        Self { is_comma_separated: true, ..self }
+    }
+
+    pub fn allow_hyphen(self) -> Self {
+        Self { allows_hyphen: true, ..self }
+    }
+
+    pub fn allow_separate_value(self) -> Self {
+        Self { allows_separate_value: true, ..self }
+    }
+
+    pub fn requires(self, other: &'static str) -> Self {
+        Self { requires: Some(other), ..self }
+    }
+
+    pub fn conflicts_with(self, other: &'static str) -> Self {
+        Self { conflicts_with: Some(other), ..self }
+    }
+
+    pub fn range(self, range: RangeInclusive<i64>) -> Self {
+        Self { range: Some(range), ..self }
+    }
+
+    pub fn check(self, check: Check) -> Self {
+        Self { check: Some(check), ..self }
+    }
+
+    /// Replaces the field's value, or appends to a list.
+    pub fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
+        if let Some(range) = &self.range {
+            let value = text.parse()?;
+            if !range.contains(&value) {
+                return Err(InvalidValue::OutOfRange { value, min: *range.start(), max: *range.end() });
+            }
+        }
+        if let Some(check) = self.check {
+            check(text)?;
+        }
+        if self.is_comma_separated {
+            text.split(',').try_for_each(|item| self.field.set(item))
+        } else {
+            self.field.set(text)
+        }
+    }
+
+    /// The field as text: no value if it is unset, and one for each item of a list.
+    pub fn values(&self) -> Vec<String> {
+        self.field.values()
+    }
+
+    pub fn is_list(&self) -> bool {
+        self.field.is_list()
+    }
+
+    /// Every name that the value can have, with its help. Empty if the value is not one of a few names.
+    pub fn choices(&self) -> Vec<(&'static str, &'static str)> {
+        self.field.choices()
+    }
+}
+
+/// A [`Value`], an optional one, or a list of them.
+pub trait Field {
+    fn set(&mut self, text: &str) -> Result<(), InvalidValue>;
+
+    fn values(&self) -> Vec<String>;
+
+    fn is_list(&self) -> bool {
+        false
+    }
+
+    fn choices(&self) -> Vec<(&'static str, &'static str)> {
+        Vec::new()
+    }
+}
+
+impl<T: Value> Field for T {
+    fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
+        T::parse(text).map(|value| *self = value)
+    }
+
+    fn values(&self) -> Vec<String> {
+        vec![self.format()]
+    }
+
+    fn choices(&self) -> Vec<(&'static str, &'static str)> {
+        T::choices()
+    }
+}
+
+impl<T: Value> Field for Option<T> {
+    fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
+        T::parse(text).map(|value| *self = Some(value))
+    }
+
+    fn values(&self) -> Vec<String> {
+        self.iter().map(T::format).collect()
+    }
+
+    fn choices(&self) -> Vec<(&'static str, &'static str)> {
+        T::choices()
+    }
+}
+
+impl<T: Value> Field for Vec<T> {
+    fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
+        T::parse(text).map(|value| self.push(value))
+    }
+
+    fn values(&self) -> Vec<String> {
+        self.iter().map(T::format).collect()
+    }
+
+    fn is_list(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,148 @@
+//! The network of a node's pods, and the node's part in the cluster's network.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{Choice, settings};
+
+const CNI_CONF_DIR: &str = "/etc/cni/net.d";
+const CNI_BIN_DIRS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
+
+settings! {
+    /// How pods get their addresses.
+    #[derive(Eq, Serialize, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    pub struct NetworkOptions {
+        /// What connects pods [default: cni with --pod-cidr or --cni-conf-dir, else runtime]
+        #[flag(value_name = "NETWORK_PLUGIN")]
+        network_plugin: Option<NetworkPlugin>,
+        /// Where CNI configurations are [default: the CRI runtime's, or /etc/cni/net.d]
+        #[flag(value_name = "DIR")]
+        cni_conf_dir: Option<PathBuf>,
+        /// Where CNI plugins are, on Docker [default: /opt/cni/bin,/usr/lib/cni,/usr/libexec/cni]
+        #[flag(value_name = "DIR", comma_separated)]
+        cni_bin_dir: Vec<PathBuf>,
+        /// The addresses of a bridge that mesolet sets up when there is no CNI configuration
+        #[flag(value_name = "CIDR")]
+        pod_cidr: Option<IpNet>,
+        /// Take those addresses from the node's API object; pods wait until it has some
+        #[flag()]
+        await_pod_cidr: bool,
+        /// How a pod on that bridge reaches itself through a host port or Service [default: hairpin-veth]
+        #[flag(value_name = "HAIRPIN_MODE")]
+        hairpin_mode: Option<HairpinMode>,
+        /// The MTU of that bridge [default: that of the default route]
+        #[flag(value_name = "BYTES", range = 68..=65535)]
+        network_plugin_mtu: Option<u16>,
+    }
+}
+
+impl NetworkOptions {
+    pub fn uses_cni(&self) -> bool {
+        match self.network_plugin {
+            Some(plugin) => plugin == NetworkPlugin::Cni,
+            None => self.pod_cidr.is_some() || self.await_pod_cidr || self.cni_conf_dir.is_some(),
+        }
+    }
+
+    pub fn conf_dir(&self) -> PathBuf {
+        self.cni_conf_dir.clone().unwrap_or_else(|| CNI_CONF_DIR.into())
+    }
+
+    pub fn bin_dirs(&self) -> Vec<PathBuf> {
+        if self.cni_bin_dir.is_empty() { CNI_BIN_DIRS.map(PathBuf::from).into() } else { self.cni_bin_dir.clone() }
+    }
+}
+
+settings! {
+    #![heading = "Cluster network"]
+    /// kube-proxy, and the routes to other nodes' pods.
+    pub struct ClusterNetworkOptions {
+        /// Run kube-proxy on the node; turn it off beside a kube-proxy DaemonSet
+        #[flag(value_name = "BOOL", allow_separate_value)]
+        run_proxy: bool = true,
+        /// Where kube-proxy is installed on the node [default: the scheduler's own, fetched; else from PATH]
+        #[flag(value_name = "PATH")]
+        proxy_path: Option<PathBuf>,
+        /// How kube-proxy carries Services
+        #[flag(value_name = "MODE")]
+        proxy_mode: ProxyMode = ProxyMode::Iptables,
+        /// kube-proxy's health port, on every address
+        #[flag(value_name = "PORT", range = 1..=65535)]
+        proxy_healthz_port: u16 = 10256,
+        /// How much kube-proxy logs
+        #[flag(value_name = "LEVEL")]
+        proxy_logv: u8,
+        /// Another flag for kube-proxy, as in --proxy-arg=--masquerade-all; may be repeated
+        #[flag(value_name = "FLAG", allow_hyphen)]
+        proxy_arg: Vec<String>,
+        /// Raise the machine's limit on tracked connections to this many a core; 0 leaves it
+        #[flag(value_name = "COUNT")]
+        conntrack_max_per_core: u32,
+        /// Set how long the machine tracks an idle TCP connection; 0 leaves it
+        #[flag(value_name = "DURATION")]
+        conntrack_tcp_timeout_established: Duration,
+        /// Set how long the machine tracks a half-closed TCP connection; 0 leaves it
+        #[flag(value_name = "DURATION")]
+        conntrack_tcp_timeout_close_wait: Duration,
+        /// With mesolet's own bridge, route to the other nodes' pods; turn it off if the routers do that
+        #[flag(value_name = "BOOL", allow_separate_value)]
+        install_routes: bool = true,
+    }
+}
+
+impl ClusterNetworkOptions {
+    /// The Node authorizer shows a node only its own Node, so routes too need the rights of kube-proxy.
+    pub fn needs_proxy_rights(&self) -> bool {
+        self.run_proxy || self.install_routes
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NetworkPlugin {
+    Runtime,
+    Cni,
+}
+
+impl Choice for NetworkPlugin {
+    const KIND: &str = "network plugin";
+    const NAMES: &[(Self, &str)] = &[(Self::Runtime, "runtime"), (Self::Cni, "cni")];
+
+    fn help(self) -> &'static str {
+        match self {
+            Self::Runtime => "Docker's own bridge, or whatever the CRI runtime is configured with",
+            Self::Cni => "The first configuration in --cni-conf-dir, or else a bridge on --pod-cidr",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HairpinMode {
+    #[default]
+    HairpinVeth,
+    PromiscuousBridge,
+    None,
+}
+
+impl Choice for HairpinMode {
+    const KIND: &str = "hairpin mode";
+    const NAMES: &[(Self, &str)] =
+        &[(Self::HairpinVeth, "hairpin-veth"), (Self::PromiscuousBridge, "promiscuous-bridge"), (Self::None, "none")];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProxyMode {
+    Iptables,
+    Nftables,
+    Ipvs,
+}
+
+impl Choice for ProxyMode {
+    const KIND: &str = "proxy mode";
+    const NAMES: &[(Self, &str)] = &[(Self::Iptables, "iptables"), (Self::Nftables, "nftables"), (Self::Ipvs, "ipvs")];
+}
