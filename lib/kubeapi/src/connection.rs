@@ -13,9 +13,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tower::BoxError;
 
-use crate::{dial, explain};
+use crate::errors::{CallError, CallFailure};
+use crate::sockets;
 
-/// Until the head of the answer; the body of a watch goes on.
+/// Covers the response's headers only, since the body of a watch does not end.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,13 +33,13 @@ impl Rate {
 /// By default it has no credentials yet, and calls wait for them.
 #[derive(Clone, Default)]
 pub struct Connection {
-    current: watch::Sender<Option<Dialled>>,
+    current: watch::Sender<Option<Upstream>>,
     relist: watch::Sender<()>,
     restored: watch::Sender<()>,
 }
 
 #[derive(Clone)]
-struct Dialled {
+struct Upstream {
     client: Client,
     server: String,
 }
@@ -50,10 +51,10 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Every client uses these from its next call on.
+    /// Every client uses this configuration from its next call on.
     pub fn replace(&self, config: Config) -> Result<(), kube::Error> {
         let server = config.cluster_url.to_string();
-        self.current.send_replace(Some(Dialled { client: dial::client(config)?, server }));
+        self.current.send_replace(Some(Upstream { client: sockets::client(config)?, server }));
         Ok(())
     }
 
@@ -63,7 +64,7 @@ impl Connection {
         self.relist.send_replace(());
     }
 
-    /// For whoever has found that etcd was restored. It relists, and tells [`Self::restores`].
+    /// Called on finding that etcd was restored. It relists, and notifies [`Self::restores`].
     pub fn report_restore(&self) {
         self.relist();
         self.restored.send_replace(());
@@ -74,9 +75,9 @@ impl Connection {
         self.restored.subscribe()
     }
 
-    /// The client and its clones share one budget of their own. Watches are free, as they are upstream.
+    /// The client and its clones share one rate limit. As in client-go, watches do not count against it.
     pub fn client(&self, rate: Rate) -> Client {
-        let (connection, bucket) = (self.clone(), Arc::new(Bucket::new(rate)));
+        let (connection, bucket) = (self.clone(), Arc::new(TokenBucket::new(rate)));
         let service = tower::service_fn(move |request: Request<Body>| {
             let relist = is_watch(&request).then(|| connection.relist.subscribe());
             let interruptible = |body: Body| {
@@ -96,30 +97,28 @@ impl Connection {
         Client::new(service, "default")
     }
 
-    async fn send(self, bucket: Arc<Bucket>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+    async fn send(self, bucket: Arc<TokenBucket>, request: Request<Body>) -> Result<Response<Body>, BoxError> {
         if !is_watch(&request)
-            && let Some(turn) = bucket.take(Instant::now())
+            && let Some(send_at) = bucket.take(Instant::now())
         {
-            tokio::time::sleep_until(turn).await;
+            tokio::time::sleep_until(send_at).await;
         }
         let call = format!("{} {}", request.method(), request.uri().path());
         let mut current = self.current.subscribe();
         let answer = async {
-            let dialled = current.wait_for(Option::is_some).await.ok().and_then(|dialled| dialled.clone());
-            let Dialled { client, server } = dialled.ok_or("there are no credentials")?;
+            let upstream = current.wait_for(Option::is_some).await.ok().and_then(|upstream| upstream.clone());
+            let Upstream { client, server } = upstream.ok_or(CallFailure::NoCredentials)?;
             match client.send(request).await {
-                Ok(response) if response.status() == StatusCode::UNAUTHORIZED => Err(format!(
-                    "the API server at {server} does not accept the credentials: the certificate or token has \
-                     expired, or belongs to another cluster"
-                )),
-                answer => {
-                    answer.map_err(|error| format!("no answer from the API server at {server}: {}", explain(&error)))
+                Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
+                    Err(CallFailure::Unauthorized { server })
                 }
+                answer => answer.map_err(|cause| CallFailure::Transport { server, cause }),
             }
         };
-        let silence = |_| Err(format!("no answer from the API server within {ANSWER_TIMEOUT:?}"));
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await.unwrap_or_else(silence);
-        answer.map_err(|cause| format!("{call}: {cause}").into())
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await;
+        answer
+            .unwrap_or(Err(CallFailure::Timeout(ANSWER_TIMEOUT)))
+            .map_err(|failure| CallError { call, failure }.into())
     }
 }
 
@@ -128,13 +127,13 @@ fn is_watch(request: &Request<Body>) -> bool {
 }
 
 /// A token bucket, kept as the time at which it will be full again.
-struct Bucket {
+struct TokenBucket {
     interval: Duration,
     burst: u32,
     full_at: Mutex<Instant>,
 }
 
-impl Bucket {
+impl TokenBucket {
     fn new(rate: Rate) -> Self {
         let interval = Duration::try_from_secs_f64(rate.per_second.recip()).unwrap_or_default();
         Self {
@@ -159,12 +158,16 @@ mod tests {
 
     #[test]
     fn a_burst_goes_at_once_and_the_rest_at_the_rate() {
-        let bucket = Bucket::new(Rate { per_second: 10.0, burst: 2 });
+        let bucket = TokenBucket::new(Rate { per_second: 10.0, burst: 2 });
         let now = Instant::now();
-        let waits = |now: Instant| [(); 4].map(|()| bucket.take(now).map_or(0, |turn| (turn - now).as_millis()));
+        let waits = |now: Instant| [(); 4].map(|()| bucket.take(now).map_or(0, |send_at| (send_at - now).as_millis()));
         assert_eq!(waits(now), [0, 0, 100, 200]);
         assert_eq!(waits(now + Duration::from_secs(60)), [0, 0, 100, 200]);
-        let unlimited = Bucket::new(Rate::UNLIMITED);
+    }
+
+    #[test]
+    fn an_unlimited_rate_never_waits() {
+        let unlimited = TokenBucket::new(Rate::UNLIMITED);
         assert_eq!([(); 3].map(|()| unlimited.take(Instant::now())), [None; 3]);
     }
 }

@@ -1,4 +1,4 @@
-//! Writing events. Repeats become a count, and no one waits for an event to be written.
+//! Writes Kubernetes events in the background. Repeats of an event raise its count.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,24 +8,24 @@ use k8s_openapi::api::core::v1 as api;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client};
-use mesolet_daemon::Backoff;
 use mesolet_pod::{PodName, PodUid};
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use crate::{explain, status_code};
+use crate::errors::{RETRY_BACKOFF, explain, has_cause, is_conflict_or_not_found, is_transient, status_code};
 
-const QUEUE: usize = 1000;
-const REMEMBERED: usize = 4096;
-const TRIES: usize = 12;
-const LONGEST_MESSAGE: usize = 1024;
-/// As upstream: once an event has come this often, it is written only now and then.
+const MAX_QUEUED: usize = 1000;
+const MAX_SERIES: usize = 4096;
+const MAX_ATTEMPTS: usize = 12;
+const MAX_MESSAGE_BYTES: usize = 1024;
+/// As upstream: an event that has repeated this often is written only once per interval.
 const BURST: i32 = 25;
-const QUIET: Duration = Duration::from_secs(300);
-/// These wait a moment, so that the API server is free for the token and the status of the pod that is starting.
-const OF_A_START: [&str; 4] = ["Scheduled", "Pulled", "Created", "Started"];
-const AFTER_A_START: Duration = Duration::from_millis(500);
+const INTERVAL_AFTER_BURST: Duration = Duration::from_secs(300);
+/// The events of a pod's start are delayed, so that the API server first serves that pod's token and status.
+const POD_START_REASONS: [&str; 4] = ["Scheduled", "Pulled", "Created", "Started"];
+const POD_START_DELAY: Duration = Duration::from_millis(500);
 
+/// An event's `involvedObject`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum About {
     Pod { name: PodName, uid: PodUid, field_path: Option<String> },
@@ -47,14 +47,14 @@ pub struct Recorder(mpsc::Sender<(Event, Timestamp)>);
 impl Recorder {
     /// The future does the writing, and ends once every clone of the recorder is dropped and the queue is empty.
     pub fn new(client: Client, component: &str, host: Option<&str>) -> (Self, impl Future<Output = ()> + Send + use<>) {
-        let (sender, mut queue) = mpsc::channel(QUEUE);
+        let (sender, mut queue) = mpsc::channel(MAX_QUEUED);
         let source = api::EventSource { component: Some(component.to_owned()), host: host.map(str::to_owned) };
-        let mut writer = Writer { client, source, seen: BTreeMap::new() };
+        let mut writer = EventWriter { client, source, series: BTreeMap::new() };
         (Self(sender), async move {
             while let Some((event, time)) = queue.recv().await {
                 let age = Timestamp::now().duration_since(time).unsigned_abs();
-                if OF_A_START.contains(&event.reason) && age < AFTER_A_START {
-                    tokio::time::sleep(AFTER_A_START - age).await;
+                if POD_START_REASONS.contains(&event.reason) && age < POD_START_DELAY {
+                    tokio::time::sleep(POD_START_DELAY - age).await;
                 }
                 writer.write(event, time).await;
             }
@@ -63,17 +63,17 @@ impl Recorder {
 
     /// An event that finds the queue full is lost.
     pub fn record(&self, mut event: Event) {
-        event.message.truncate(event.message.floor_char_boundary(LONGEST_MESSAGE));
+        event.message.truncate(event.message.floor_char_boundary(MAX_MESSAGE_BYTES));
         if let Err(lost) = self.0.try_send((event, Timestamp::now())) {
             tracing::debug!("the queue of events is full: dropped {}", lost.into_inner().0.reason);
         }
     }
 }
 
-struct Writer {
+struct EventWriter {
     client: Client,
     source: api::EventSource,
-    seen: BTreeMap<Event, Series>,
+    series: BTreeMap<Event, Series>,
 }
 
 #[derive(Clone)]
@@ -83,30 +83,33 @@ struct Series {
     count: i32,
 }
 
-impl Writer {
+impl EventWriter {
     async fn write(&mut self, event: Event, time: Timestamp) {
-        if self.seen.len() >= REMEMBERED {
-            let mut times: Vec<_> = self.seen.values().map(|series| series.written).collect();
-            let median = *times.select_nth_unstable(REMEMBERED / 2).1;
-            self.seen.retain(|_, series| series.written > median);
+        if self.series.len() >= MAX_SERIES {
+            let mut times: Vec<_> = self.series.values().map(|series| series.written).collect();
+            let median = *times.select_nth_unstable(MAX_SERIES / 2).1;
+            self.series.retain(|_, series| series.written > median);
         }
-        let series = self.seen.entry(event.clone()).or_insert(Series { first: time, written: time, count: 0 });
+        let series = self.series.entry(event.clone()).or_insert(Series { first: time, written: time, count: 0 });
         series.count = series.count.saturating_add(1);
-        if series.count > BURST && time.duration_since(series.written).unsigned_abs() < QUIET {
+        if series.count > BURST && time.duration_since(series.written).unsigned_abs() < INTERVAL_AFTER_BURST {
             return;
         }
         series.written = time;
         let series = series.clone();
-        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
-        for _ in 0..TRIES {
+        let mut backoff = RETRY_BACKOFF;
+        for _ in 0..MAX_ATTEMPTS {
             let Err(error) = self.send(&event, &series).await else { return };
-            match status_code(&error) {
-                None | Some(429 | 500..) => tokio::time::sleep(backoff.next_jittered()).await,
+            if !is_transient(&error) {
                 // A namespace that is being deleted takes no events.
-                Some(404 | 409) => return,
-                Some(_) if explain(&error).contains("being terminated") => return,
-                Some(_) => return tracing::warn!("cannot record a {} event: {}", event.reason, explain(&error)),
+                if !is_conflict_or_not_found(&error)
+                    && !has_cause(&error, |cause| cause.reason == "NamespaceTerminating")
+                {
+                    tracing::warn!("cannot record a {} event: {}", event.reason, explain(&error));
+                }
+                return;
             }
+            tokio::time::sleep(backoff.next_jittered()).await;
         }
     }
 
@@ -119,10 +122,10 @@ impl Writer {
         };
         let events = Api::<api::Event>::namespaced(self.client.clone(), namespace.as_deref().unwrap_or("default"));
         let stem = name[..name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
-        let own_name = format!("{stem}.{:x}", series.first.as_nanosecond());
+        let event_name = format!("{stem}.{:x}", series.first.as_nanosecond());
         if series.count > 1 {
             let patch = Patch::Strategic(json!({"count": series.count, "lastTimestamp": Time(series.written)}));
-            match events.patch(&own_name, &PatchParams::default(), &patch).await {
+            match events.patch(&event_name, &PatchParams::default(), &patch).await {
                 Err(error) if status_code(&error) == Some(404) => {}
                 patched => return patched.map(drop),
             }
@@ -130,7 +133,7 @@ impl Writer {
         let (api_version, kind) = (Some("v1".to_owned()), Some(kind.to_owned()));
         let (name, uid) = (Some(name), Some(uid));
         let object = api::Event {
-            metadata: ObjectMeta { name: Some(own_name), ..<_>::default() },
+            metadata: ObjectMeta { name: Some(event_name), ..<_>::default() },
             involved_object: api::ObjectReference {
                 api_version,
                 kind,

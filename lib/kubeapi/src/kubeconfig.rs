@@ -1,4 +1,4 @@
-//! Reading a kubeconfig.
+//! Reads a kubeconfig.
 
 use std::path::{Path, PathBuf};
 
@@ -7,31 +7,44 @@ use jiff::Timestamp;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 
-use crate::explain::causes;
+use crate::errors::with_sources;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot use the kubeconfig {}: {cause}", path.display())]
+#[error("cannot use the kubeconfig {}: {failure}", path.display())]
 pub struct Error {
     path: PathBuf,
-    cause: String,
+    failure: Box<LoadFailure>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum LoadFailure {
+    #[error("{0}")]
+    Read(std::io::Error),
+    #[error("{}", with_sources(.0))]
+    Invalid(KubeconfigError),
+    #[error("its client certificate, for {subject}, expired at {expiry}; issue a new one")]
+    Expired { subject: String, expiry: Timestamp },
+    #[error("{}", with_sources(.0))]
+    Client(kube::Error),
 }
 
 /// Takes the current context.
 pub async fn load(path: &Path) -> Result<Config, Error> {
-    let error = |cause| Error { path: path.to_owned(), cause };
+    let error = |failure| Error { path: path.to_owned(), failure: Box::new(failure) };
     let file = Kubeconfig::read_from(path).map_err(|cause| match cause {
-        KubeconfigError::ReadConfig(cause, _) => error(cause.to_string()),
-        other => error(causes(&other)),
+        KubeconfigError::ReadConfig(cause, _) => error(LoadFailure::Read(cause)),
+        other => error(LoadFailure::Invalid(other)),
     })?;
     let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-    let config = config.map_err(|cause| error(causes(&cause)))?;
+    let config = config.map_err(|cause| error(LoadFailure::Invalid(cause)))?;
     if let Some((subject, expiry)) = client_certificate(&config).filter(|(_, expiry)| *expiry < Timestamp::now()) {
-        return Err(error(format!("its client certificate, for {subject}, expired at {expiry}; issue a new one")));
+        return Err(error(LoadFailure::Expired { subject, expiry }));
     }
-    kube::Client::try_from(config.clone()).map_err(|cause| error(causes(&cause)))?;
+    kube::Client::try_from(config.clone()).map_err(|cause| error(LoadFailure::Client(cause)))?;
     Ok(config)
 }
 
+/// The certificate's subject and expiry.
 fn client_certificate(config: &Config) -> Option<(String, Timestamp)> {
     let pem = match (&config.auth_info.client_certificate_data, &config.auth_info.client_certificate) {
         (Some(data), _) => BASE64_STANDARD.decode(data).ok()?,

@@ -12,7 +12,7 @@ use serde_json::json;
 pub const RENEWAL_PERIOD: Duration = Duration::from_secs(10);
 const DURATION_SECONDS: u32 = 40;
 
-/// Makes the Lease if need be. It belongs to the Node with this UID, and is deleted with it.
+/// Creates the Lease if it does not exist. It belongs to the Node with this UID, and is deleted with it.
 pub async fn renew(client: &Client, node: &str, node_uid: &str) -> kube::Result<Lease> {
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid});
     let lease = json!({

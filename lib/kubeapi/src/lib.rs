@@ -1,23 +1,25 @@
 //! Talking to an API server.
 //!
-//! - `kubeconfig`: reading one, with errors that say what is wrong.
-//! - `connection`: rate-limited clients whose credentials can come late and be replaced; `explain`: their errors.
-//! - `dial`: their sockets, which notice a peer that has gone.
-//! - `watch`: list, then watch, for ever.
-//! - [`events`], [`lease`], [`pods`], [`trace`]: the writes that the scheduler and the kubelet both make.
+//! | module | job |
+//! |---|---|
+//! | [`kubeconfig`] | Reads a kubeconfig, with errors that say what is wrong. |
+//! | `connection`, `sockets` | Rate-limited clients whose credentials can come late and be replaced, and their sockets. |
+//! | `errors` | Classifies and describes the errors of API calls. |
+//! | `watch` | Lists, then watches, forever. |
+//! | [`events`], [`lease`], [`pods`], [`trace`] | The writes that both the scheduler and the kubelet make. |
 
 mod connection;
-mod dial;
+mod errors;
 pub mod events;
-mod explain;
 pub mod kubeconfig;
 pub mod lease;
 pub mod pods;
+mod sockets;
 #[cfg(test)]
 mod tests;
 pub mod trace;
 mod watch;
 
 pub use connection::{Connection, Rate};
-pub use explain::{explain, status_code};
-pub use watch::{Watched, revision, watch, watch_as};
+pub use errors::{explain, is_conflict_or_not_found, is_credential_failure, retry_transient, status_code};
+pub use watch::{Watched, is_older_version, revision, watch, watch_as};

@@ -8,7 +8,7 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Connection, Rate, Watched, revision, status_code, watch};
+use crate::{Connection, Rate, Watched, explain, is_credential_failure, pods, revision, status_code, watch};
 
 async fn connect() -> (TcpListener, Connection) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -35,7 +35,7 @@ async fn answer_list(listener: &TcpListener, version: &str) {
 }
 
 #[tokio::test]
-async fn a_watch_that_fails_or_is_doubted_lists_again_and_passes_older_versions_on() {
+async fn a_watch_that_fails_or_is_told_to_relist_lists_again_and_delivers_older_versions() {
     let (listener, connection) = connect().await;
     let server = async {
         answer_list(&listener, "90").await;
@@ -70,4 +70,29 @@ async fn a_429_is_the_answer_to_an_eviction_and_any_other_call_is_repeated() {
         pods.get("p").await.unwrap();
     };
     tokio::join!(server, client);
+}
+
+#[tokio::test]
+async fn a_401_is_a_credential_failure_and_a_403_is_not() {
+    let (listener, connection) = connect().await;
+    let api = Api::<Pod>::namespaced(connection.client(Rate::UNLIMITED), "n");
+    let error = tokio::join!(api.get("p"), answer(&listener, "401 Unauthorized", "")).0.unwrap_err();
+    assert!(is_credential_failure(&error));
+    assert!(explain(&error).starts_with("GET /api/v1/namespaces/n/pods/p: the API server at"), "{error}");
+    let forbidden = async { drop(answer(&listener, "403 Forbidden", "").await) };
+    assert!(!is_credential_failure(&tokio::join!(api.get("p"), forbidden).0.unwrap_err()));
+}
+
+#[tokio::test]
+async fn a_status_patch_that_meets_another_uid_finds_the_pod_gone() {
+    let (listener, connection) = connect().await;
+    let (client, uid) = (connection.client(Rate::UNLIMITED), mesolet_pod::PodUid::new("u").unwrap());
+    let name = mesolet_pod::PodName { namespace: "n".into(), name: "p".into() };
+    for (field, is_gone) in [("metadata.uid", true), ("status.phase", false)] {
+        let details = json!({"causes": [{"reason": "FieldValueInvalid", "message": "Invalid value", "field": field}]});
+        let refusal = json!({"kind": "Status", "status": "Failure", "code": 422, "details": details}).to_string();
+        let server = async { drop(answer(&listener, "422 Unprocessable Entity", &refusal).await) };
+        let result = tokio::join!(pods::patch_status(&client, &name, &uid, json!({})), server).0;
+        assert_eq!(matches!(result, Ok(None)), is_gone);
+    }
 }

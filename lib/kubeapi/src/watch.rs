@@ -1,4 +1,4 @@
-//! List, then watch, for ever.
+//! Lists, then watches, forever.
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -10,16 +10,16 @@ use mesolet_daemon::Backoff;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::explain;
+use crate::errors::explain;
 
 #[derive(Clone, Debug)]
 pub enum Watched<K> {
-    /// All that there is: at first, and again after any failure. It is the truth even if it holds older versions than
+    /// Every object: at first, and again after any failure. It is authoritative even if it holds older versions than
     /// were seen before, as it does after etcd has been restored.
     Listed(Vec<K>),
     Applied(K),
     Deleted(K),
-    /// It has been logged, and the watch goes on by itself.
+    /// The watch logs repeated failures and retries by itself. The text is for status reports.
     Failed(String),
 }
 
@@ -28,12 +28,19 @@ pub fn revision(object: &impl Resource) -> Option<u128> {
     object.meta().resource_version.as_ref()?.parse().ok()
 }
 
+/// Whether one resource version is before another. False unless both are numbers.
+pub fn is_older_version(version: Option<&str>, other: Option<&str>) -> bool {
+    let number = |version: Option<&str>| version?.parse::<u64>().ok();
+    number(version).zip(number(other)).is_some_and(|(version, other)| version < other)
+}
+
 /// `fields` is a field selector, or empty. Managed fields are dropped. The stream never ends.
 pub fn watch<K>(api: Api<K>, fields: &str) -> BoxStream<'static, Watched<K>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    // A decoded list has room for at least four items, and a pod's take kilobytes each. A copy has none to spare.
+    // A decoded `Vec` has capacity for at least four items, and a pod's take kilobytes each. A clone has no spare
+    // capacity.
     watch_as(api, fields, K::clone)
 }
 
@@ -61,10 +68,10 @@ where
     stream::unfold(watch, |mut watch| async { Some((watch.next().await?, watch)) }).boxed()
 }
 
-/// Failures that pass sooner than this are not worth a line in the log.
+/// Fewer failures in a row than this are not logged.
 const QUIET_FAILURES: u32 = 5;
-/// A failure this long after the last begins a new series. A successful list does not, or a watch that always fails
-/// would list without pause.
+/// A failure this long after the last begins a new series. A successful list does not; otherwise a watch that
+/// always fails would list without pause.
 const HEALTHY_AFTER: Duration = Duration::from_secs(60);
 
 type Events<K> = BoxStream<'static, watcher::Result<Event<K>>>;
@@ -99,13 +106,13 @@ impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
                 Ok(Event::Delete(object)) => break Watched::Deleted(trimmed(object)),
                 // The watch has expired, and a new list follows.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                Err(error) => return Some(self.failed(error)),
+                Err(error) => return Some(self.handle_failure(error)),
             }
         };
         Some(watched)
     }
 
-    fn failed(&mut self, error: watcher::Error) -> Watched<T> {
+    fn handle_failure(&mut self, error: watcher::Error) -> Watched<T> {
         use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
         // Left to itself, the watcher resumes from its last version, which a restored etcd may not have reached.
         if !matches!(error, WatchFailed(kube::Error::SerdeError(_))) {

@@ -1,4 +1,4 @@
-//! The connections to an API server. A watch only listens, so it would never learn by itself that its peer has gone.
+//! The HTTP client under a connection. It has TCP keepalive: a watch only reads, and would never notice a dead peer.
 
 use std::time::Duration;
 
@@ -16,12 +16,12 @@ const IDLE_BEFORE_PROBES: Duration = Duration::from_secs(15);
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 const PROBES: u32 = 3;
 
-/// Repeats a call that an overloaded API server turned away. An eviction is never repeated: there a 429 is the answer
+/// Repeats a call that an overloaded API server rejected. An eviction is never repeated: there a 429 is the answer
 /// of a disruption budget.
 #[derive(Clone)]
-struct Retry(RetryPolicy);
+struct RetryUnlessEviction(RetryPolicy);
 
-impl<B> Policy<Request<Body>, Response<B>, BoxError> for Retry {
+impl<B> Policy<Request<Body>, Response<B>, BoxError> for RetryUnlessEviction {
     type Future = tokio::time::Sleep;
 
     fn retry(
@@ -37,7 +37,7 @@ impl<B> Policy<Request<Body>, Response<B>, BoxError> for Retry {
     }
 }
 
-/// As kube's own client, whose sockets cannot be given TCP keepalive.
+/// Builds the same stack as kube's own client, which has no setting for TCP keepalive.
 pub(crate) fn client(mut config: Config) -> Result<Client, kube::Error> {
     if config.proxy_url.is_some() {
         // kube's own retries would repeat a refused eviction.
@@ -57,7 +57,7 @@ pub(crate) fn client(mut config: Config) -> Result<Client, kube::Error> {
         .build(config.rustls_https_connector_with_connector(tcp)?);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
-        .retry(Retry(RetryPolicy::server_retry()))
+        .retry(RetryUnlessEviction(RetryPolicy::server_retry()))
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
