@@ -61,7 +61,7 @@ fn describe(field: &FieldDescriptor) -> String {
     // Mesos's JSON does not show the default of a deprecated field, and both `role`s that have one are deprecated.
     let default = field.field_descriptor_proto().default_value.as_ref().filter(|_| name != "role");
     format!(
-        "Field {{ name: {name:?}, number: {number}, label: Label::{label}, kind: Kind::{kind}, default: {default:?} }}"
+        "Field {{ name: {name:?}, number: {number}, label: Label::{label}, kind: FieldKind::{kind}, default: {default:?} }}"
     )
 }
 

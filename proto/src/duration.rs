@@ -22,7 +22,7 @@ const UNITS: [(&str, u64); 8] = [
 )]
 pub struct ParseError(String);
 
-/// Anything past Mesos's longest duration, 292 years, is read as that.
+/// Saturates at Mesos's longest duration, 292 years.
 pub fn parse(text: &str) -> Result<Duration, ParseError> {
     let read = || {
         let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);

@@ -7,7 +7,7 @@ use crate::v1::{AgentId, ContainerId, ExecutorId, FrameworkId, OfferId, Operatio
 /// The longest file name: agents name directories after IDs.
 pub const MAX_ID_BYTES: usize = 255;
 
-/// The messages are Mesos's.
+/// The wording is Mesos's.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidId {
     #[error("ID must not be empty")]
@@ -33,10 +33,10 @@ pub fn validate_id(id: &str) -> Result<(), InvalidId> {
 }
 
 macro_rules! id {
-    ($name:ident $(, $absent:ident)?) => {
+    ($name:ident $(, $extra_field:ident)?) => {
         impl $name {
             pub fn new(value: impl Into<String>) -> Self {
-                Self { value: value.into() $(, $absent: None)? }
+                Self { value: value.into() $(, $extra_field: None)? }
             }
 
             pub fn as_str(&self) -> &str {

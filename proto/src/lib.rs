@@ -3,6 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | [`v1`] | The messages. `ids` and `task` add methods to them. |
+//! | `causes` | Classifies the causes that Mesos gives only as text. |
 //! | `encoding` | Protobuf and Mesos's JSON, behind [`Encoding`]. |
 //! | [`recordio`] | The framing of subscriptions. |
 //! | [`duration`] | Mesos's spelling of durations. |
@@ -10,6 +11,7 @@
 //! | [`detect`] | Addresses of masters and agents, and which master leads. |
 //! | [`client`] | Scheduler, executor and operator clients. |
 
+mod causes;
 pub mod client;
 pub mod detect;
 pub mod duration;
@@ -20,5 +22,6 @@ pub mod resources;
 mod task;
 pub mod v1;
 
+pub use causes::{FrameworkError, is_fetch_failure};
 pub use encoding::{DecodeError, Encoding, Message};
 pub use ids::{InvalidId, MAX_ID_BYTES, validate_id};

@@ -92,7 +92,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_no_length_is_refused_at_once() {
+    fn a_record_that_does_not_start_with_a_length_is_refused_at_once() {
         for bytes in [&b"<html>"[..], b"\n", b"-1\n", b"1 \n", &[b'0'; 21]] {
             assert!(matches!(first(bytes), Err(Error::NoLength(_))), "{bytes:?}");
         }

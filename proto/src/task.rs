@@ -3,7 +3,7 @@
 use crate::v1::{Label, Labels, TaskState};
 
 impl TaskState {
-    /// By Mesos's own rule. A task that is unreachable or unknown may yet come back.
+    /// By Mesos's own rule. A task that is unreachable or unknown may still come back.
     pub fn is_terminal(self) -> bool {
         use TaskState::{TaskKilling, TaskRunning, TaskStaging, TaskStarting, TaskUnknown, TaskUnreachable};
         !matches!(self, TaskStaging | TaskStarting | TaskRunning | TaskKilling | TaskUnreachable | TaskUnknown)

@@ -1,4 +1,4 @@
-//! The messages, generated from `proto/`: the part of Mesos's that mesolet needs, under Mesos's names and numbers.
+//! The messages, generated from `proto/`: the part of Mesos's API that mesolet needs, under Mesos's names and numbers.
 //!
 //! A field that is not declared there is dropped on decoding.
 

@@ -15,11 +15,11 @@ use crate::detect::Endpoint;
 
 pub(super) enum Queued<C> {
     Call(Box<C>),
-    /// Answered once all before it are.
+    /// Completed once all earlier calls have been answered.
     Flush(oneshot::Sender<()>),
 }
 
-pub(super) struct Sender<C> {
+pub(super) struct CallSender<C> {
     pub(super) transport: Transport,
     pub(super) peer: Endpoint,
     pub(super) stream_id: Option<HeaderValue>,
@@ -27,7 +27,7 @@ pub(super) struct Sender<C> {
     pub(super) rejections: mpsc::Sender<(Box<C>, Error)>,
 }
 
-impl<C: Message> Sender<C> {
+impl<C: Message> CallSender<C> {
     /// Returns the failure that ends the subscription.
     pub(super) async fn run(mut self) -> Error {
         while let Some(queued) = self.queue.recv().await {
@@ -35,10 +35,10 @@ impl<C: Message> Sender<C> {
                 Queued::Flush(done) => drop(done.send(())),
                 Queued::Call(call) => match self.deliver(self.transport.encoding.encode(&*call).into()).await {
                     Ok(()) => {}
-                    Err(error) if ends_subscription(&error) => return error,
+                    Err(error) if error.ends_subscription() => return error,
                     Err(error) => {
-                        if let Err(unheard) = self.rejections.try_send((call, error)) {
-                            tracing::warn!(error = %unheard.into_inner().1, "Mesos refused a call");
+                        if let Err(dropped) = self.rejections.try_send((call, error)) {
+                            tracing::warn!(error = %dropped.into_inner().1, "Mesos refused a call");
                         }
                     }
                 },
@@ -59,14 +59,5 @@ impl<C: Message> Sender<C> {
                 result => return result.map(drop),
             }
         }
-    }
-}
-
-/// 403 is "not subscribed". A stale stream ID gets the same 400 as a malformed call, so only the text tells.
-fn ends_subscription(error: &Error) -> bool {
-    match error {
-        Error::Status { status: StatusCode::BAD_REQUEST, body, .. } => body.to_lowercase().contains("stream id"),
-        Error::Status { status: StatusCode::FORBIDDEN, .. } => true,
-        other => !other.is_permanent(),
     }
 }

@@ -1,3 +1,5 @@
+//! The clients' errors, and the one place where Mesos's HTTP answers are classified.
+
 use std::time::Duration;
 
 use http::StatusCode;
@@ -40,6 +42,21 @@ impl Error {
             // A master or agent that is starting answers 404 until its routes are in place.
             Self::Status { status, .. } => status.is_client_error() && !matches!(status.as_u16(), 404 | 408 | 429),
             _ => false,
+        }
+    }
+
+    /// Whether Mesos rejected the credentials, or its ACLs do not allow the call.
+    pub fn is_denied(&self) -> bool {
+        matches!(self.status(), Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))
+    }
+
+    /// Whether a call that failed like this means that the subscription is over. 403 is "not subscribed". A stale
+    /// stream ID gets the same 400 as a malformed call, so only the text tells them apart.
+    pub(super) fn ends_subscription(&self) -> bool {
+        match self {
+            Self::Status { status: StatusCode::BAD_REQUEST, body, .. } => body.to_lowercase().contains("stream id"),
+            Self::Status { status: StatusCode::FORBIDDEN, .. } => true,
+            other => !other.is_permanent(),
         }
     }
 

@@ -1,8 +1,10 @@
+//! The client of the agent's executor API.
+
 use std::time::Duration;
 
 use mesolet_daemon::Backoff;
 
-use super::events::{self, Meaning};
+use super::events::{self, EventClass};
 use super::session::Session;
 use super::transport::Transport;
 use super::{Error, Notice, Settings, payloads};
@@ -68,12 +70,12 @@ impl ExecutorClient {
 }
 
 impl events::Event for Event {
-    fn meaning(&self) -> Meaning {
+    fn class(&self) -> EventClass {
         match self.r#type() {
             // The agent's heartbeats are half an hour apart; TCP keep-alive finds a dead connection sooner.
-            event::Type::Subscribed => Meaning::Subscribed(None),
-            event::Type::Heartbeat | event::Type::Unknown => Meaning::Nothing,
-            _ => Meaning::News,
+            event::Type::Subscribed => EventClass::Subscribed(None),
+            event::Type::Heartbeat | event::Type::Unknown => EventClass::Ignored,
+            _ => EventClass::Other,
         }
     }
 }

@@ -21,6 +21,7 @@ pub use operator::{AgentClient, MasterClient, MasterEvents};
 pub use scheduler::SchedulerClient;
 
 use crate::Encoding;
+use crate::detect::Masters;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -31,14 +32,19 @@ pub struct Settings {
     pub agent_auth: Option<Auth>,
     /// Whether a principal's secret may cross a network with no TLS.
     pub allow_plaintext: bool,
-    /// For `https://` addresses. With any file set, masters found through ZooKeeper are spoken to in TLS.
+    /// For `https://` addresses. If any file is set, TLS is also used for masters found through ZooKeeper.
     pub tls: mesolet_daemon::tls::Files,
     /// Connect here instead of to the address: an agent's `MESOS_DOMAIN_SOCKET`.
     pub domain_socket: Option<PathBuf>,
 }
 
 impl Settings {
-    /// A token names none.
+    /// Whether to use TLS for agents. Neither ZooKeeper nor an offer says so, so it follows from the masters' settings.
+    pub fn uses_tls(&self, masters: &Masters) -> bool {
+        masters.is_https() || self.tls != mesolet_daemon::tls::Files::default()
+    }
+
+    /// `None` with a bearer token.
     pub fn principal(&self) -> Option<&str> {
         match &self.auth {
             Some(Auth::Basic { principal, .. }) => Some(principal),
@@ -64,12 +70,13 @@ impl fmt::Debug for Auth {
     }
 }
 
-/// What a subscribed client has to tell.
+/// The result of polling a subscription.
 #[derive(Debug)]
 pub enum Notice<Event, Call> {
-    /// Never a heartbeat, nor of a type that this version does not know.
+    /// Heartbeats, and events of a type that this version does not know, are left out.
     Event(Event),
-    /// The subscription ended, or an attempt at one failed. Calls not yet answered are dropped. Another attempt follows.
+    /// The subscription ended, or an attempt at one failed. Calls not yet answered are dropped. Another attempt
+    /// follows.
     Disconnected(Error),
     /// Mesos refused this one call. The subscription goes on.
     Rejected { call: Box<Call>, error: Error },

@@ -1,19 +1,22 @@
+//! The clients of the master's and the agents' operator APIs.
+
 use std::time::Duration;
 
 use http::StatusCode;
 use mesolet_daemon::Backoff;
 
-use super::events::{self, Meaning};
+use super::events::{self, EventClass};
 use super::executor::PATH as EXECUTOR_PATH;
 use super::session::Session;
 use super::transport::Transport;
-use super::{Error, Notice, Settings};
+use super::{Error, Notice, Settings, payloads};
 use crate::detect::{Endpoint, Masters};
+use crate::v1::master::{Call, call};
 use crate::v1::{agent, master};
 
 const PATH: &str = "/api/v1";
 
-/// Each subscription makes the master serialise its whole state, so this one waits longest.
+/// Each subscription makes the master serialise its whole state, so this backoff is the longest.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
 /// The leading master's operator API.
@@ -36,15 +39,15 @@ impl MasterClient {
     }
 
     pub async fn state(&self) -> Result<master::response::GetState, Error> {
-        self.call(master::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.masters))
+        self.call(master::call::Type::GetState).await?.get_state.ok_or_else(|| missing_result(&self.masters))
     }
 
     pub async fn agents(&self) -> Result<master::response::GetAgents, Error> {
-        self.call(master::call::Type::GetAgents).await?.get_agents.ok_or_else(|| unanswered(&self.masters))
+        self.call(master::call::Type::GetAgents).await?.get_agents.ok_or_else(|| missing_result(&self.masters))
     }
 
     pub async fn executors(&self) -> Result<master::response::GetExecutors, Error> {
-        self.call(master::call::Type::GetExecutors).await?.get_executors.ok_or_else(|| unanswered(&self.masters))
+        self.call(master::call::Type::GetExecutors).await?.get_executors.ok_or_else(|| missing_result(&self.masters))
     }
 
     /// The leader's clock, as an HTTP date.
@@ -59,7 +62,7 @@ impl MasterClient {
     }
 }
 
-/// The master's events, across failovers. Each `SUBSCRIBED` holds the whole state, and replaces what was known.
+/// The master's events, across failovers. Each `SUBSCRIBED` holds the whole state, and replaces all earlier state.
 pub struct MasterEvents(Session<master::Event, master::Call>);
 
 impl MasterEvents {
@@ -93,21 +96,21 @@ impl AgentClient {
         }
     }
 
-    /// Whether it turns away a client that calls the executor API with no credentials.
+    /// Whether the agent rejects a client that calls the executor API with no credentials.
     pub async fn authenticates_executors(&self) -> Result<bool, Error> {
-        // An agent that does not ask finds the empty call malformed.
+        // An agent that does not authenticate rejects the empty call as malformed.
         match self.transport.anonymous(EXECUTOR_PATH).post(&self.agent, Default::default(), None).await {
-            Err(Error::Status { status: StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, .. }) => Ok(true),
+            Err(error) if error.is_denied() => Ok(true),
             Ok(_) | Err(Error::Status { status: StatusCode::BAD_REQUEST, .. }) => Ok(false),
             Err(error) => Err(error),
         }
     }
 
     pub async fn state(&self) -> Result<agent::response::GetState, Error> {
-        self.call(agent::call::Type::GetState).await?.get_state.ok_or_else(|| unanswered(&self.agent))
+        self.call(agent::call::Type::GetState).await?.get_state.ok_or_else(|| missing_result(&self.agent))
     }
 
-    /// Its clock, as an HTTP date.
+    /// The agent's clock, as an HTTP date.
     pub async fn date(&self) -> Result<Option<String>, Error> {
         Ok(date_of(&self.post(agent::call::Type::GetHealth.into()).await?))
     }
@@ -121,7 +124,7 @@ impl AgentClient {
     ) -> Result<Option<agent::response::ReadFile>, Error> {
         let read_file = Some(agent::call::ReadFile { path: path.to_owned(), offset, length });
         match self.call(agent::Call { read_file, ..agent::call::Type::ReadFile.into() }).await {
-            Ok(response) => response.read_file.map(Some).ok_or_else(|| unanswered(&self.agent)),
+            Ok(response) => response.read_file.map(Some).ok_or_else(|| missing_result(&self.agent)),
             Err(error) if error.status() == Some(StatusCode::NOT_FOUND) => Ok(None),
             Err(error) => Err(error),
         }
@@ -132,19 +135,19 @@ fn date_of(response: &reqwest::Response) -> Option<String> {
     Some(response.headers().get(http::header::DATE)?.to_str().ok()?.to_owned())
 }
 
-fn unanswered(peer: &impl ToString) -> Error {
+fn missing_result(peer: &impl ToString) -> Error {
     Error::Protocol { peer: peer.to_string(), cause: "its answer lacks what was asked for".to_owned() }
 }
 
 impl events::Event for master::Event {
-    fn meaning(&self) -> Meaning {
+    fn class(&self) -> EventClass {
         use master::event::Type;
         match self.r#type() {
-            Type::Subscribed => {
-                Meaning::Subscribed(self.subscribed.as_ref().and_then(|it| it.heartbeat_interval_seconds))
-            }
-            Type::Heartbeat | Type::Unknown => Meaning::Nothing,
-            _ => Meaning::News,
+            Type::Subscribed => EventClass::Subscribed(
+                self.subscribed.as_ref().and_then(|subscribed| subscribed.heartbeat_interval_seconds),
+            ),
+            Type::Heartbeat | Type::Unknown => EventClass::Ignored,
+            _ => EventClass::Other,
         }
     }
 }
@@ -153,6 +156,13 @@ impl From<master::call::Type> for master::Call {
     fn from(kind: master::call::Type) -> Self {
         Self { r#type: Some(kind.into()), ..Self::default() }
     }
+}
+
+payloads! {
+    CreateVolumes => create_volumes,
+    DestroyVolumes => destroy_volumes,
+    ReserveResources => reserve_resources,
+    UnreserveResources => unreserve_resources,
 }
 
 impl From<agent::call::Type> for agent::Call {

@@ -1,8 +1,10 @@
+//! The client of the master's scheduler API.
+
 use std::time::Duration;
 
 use mesolet_daemon::Backoff;
 
-use super::events::{self, Meaning};
+use super::events::{self, EventClass};
 use super::session::Session;
 use super::transport::Transport;
 use super::{Error, Notice, Settings, payloads};
@@ -59,13 +61,13 @@ impl SchedulerClient {
 }
 
 impl events::Event for Event {
-    fn meaning(&self) -> Meaning {
+    fn class(&self) -> EventClass {
         match self.r#type() {
-            event::Type::Subscribed => {
-                Meaning::Subscribed(self.subscribed.as_ref().and_then(|it| it.heartbeat_interval_seconds))
-            }
-            event::Type::Heartbeat | event::Type::Unknown => Meaning::Nothing,
-            _ => Meaning::News,
+            event::Type::Subscribed => EventClass::Subscribed(
+                self.subscribed.as_ref().and_then(|subscribed| subscribed.heartbeat_interval_seconds),
+            ),
+            event::Type::Heartbeat | event::Type::Unknown => EventClass::Ignored,
+            _ => EventClass::Other,
         }
     }
 }

@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::calls::{Queued, Sender};
-use super::events::{self, Event, Meaning};
+use super::calls::{CallSender, Queued};
+use super::events::{self, Event, EventClass};
 use super::transport::{STREAM_ID, Transport};
 use super::{Error, Notice};
 use crate::Message;
@@ -31,7 +31,7 @@ pub(super) struct Session<E, C> {
 }
 
 enum State<E, C> {
-    /// Left when the time comes. Calls are dropped: the next `SUBSCRIBE`, or reconciliation after it, stands for them.
+    /// Left when the backoff ends. Calls are dropped: the next `SUBSCRIBE`, or reconciliation after it, replaces them.
     Waiting(Option<Instant>),
     /// Left with the answer to `SUBSCRIBE`. Calls are held, since they are newer than it.
     Subscribing {
@@ -76,7 +76,7 @@ impl<E: Event, C: Message> Session<E, C> {
                         biased;
                         Some(event) = events.next() => match event {
                             Ok(event) => {
-                                if let Meaning::Subscribed(_) = event.meaning() {
+                                if let EventClass::Subscribed(_) = event.class() {
                                     self.backoff.reset();
                                 }
                                 return Notice::Event(event);
@@ -88,11 +88,11 @@ impl<E: Event, C: Message> Session<E, C> {
                             ended.unwrap_or_else(|cause| Error::Lost { peer: peer.to_string(), cause: cause.to_string() })
                         }
                     };
-                    self.peers.pass_over(peer);
+                    self.peers.mark_failed(peer);
                     self.state = State::Failed(error);
                 }
                 State::Failed(_) => {
-                    if let State::Failed(error) = self.wait() {
+                    if let State::Failed(error) = self.back_off() {
                         return Notice::Disconnected(error);
                     }
                 }
@@ -114,10 +114,10 @@ impl<E: Event, C: Message> Session<E, C> {
     }
 
     pub(super) fn disconnect(&mut self) {
-        self.wait();
+        self.back_off();
     }
 
-    fn wait(&mut self) -> State<E, C> {
+    fn back_off(&mut self) -> State<E, C> {
         mem::replace(&mut self.state, State::Waiting(Some(Instant::now() + self.backoff.next_jittered())))
     }
 
@@ -135,8 +135,13 @@ impl<E: Event, C: Message> Session<E, C> {
         };
         let (rejected, rejections) = mpsc::channel(MAX_QUEUED_REJECTIONS);
         let stream_id = response.headers().get(STREAM_ID).cloned();
-        let sender =
-            Sender { transport: self.transport.clone(), peer: peer.clone(), stream_id, queue, rejections: rejected };
+        let sender = CallSender {
+            transport: self.transport.clone(),
+            peer: peer.clone(),
+            stream_id,
+            queue,
+            rejections: rejected,
+        };
         let sender = AbortOnDropHandle::new(tokio::spawn(sender.run()));
         let events = events::read(peer.clone(), response, self.transport.encoding);
         self.state = State::Streaming { peer, events, calls, rejections, sender };

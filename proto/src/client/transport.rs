@@ -51,14 +51,14 @@ impl Transport {
 
     /// Follows redirects, and tries each listed master once while it is certain that none has acted on the call.
     pub(super) async fn post_to_leader(&self, masters: &Masters, body: Bytes) -> Result<(Endpoint, Response), Error> {
-        let mut untried = masters.count();
+        let mut untried = masters.max_attempts();
         loop {
             untried -= 1;
             let result = self.follow_redirects(masters, &body).await;
-            let untouched = |error: &Error| {
+            let had_no_effect = |error: &Error| {
                 matches!(error, Error::Unreachable { .. }) || error.status() == Some(StatusCode::SERVICE_UNAVAILABLE)
             };
-            if untried == 0 || !result.as_ref().is_err_and(untouched) {
+            if untried == 0 || !result.as_ref().is_err_and(had_no_effect) {
                 return result;
             }
         }
@@ -66,7 +66,8 @@ impl Transport {
 
     async fn follow_redirects(&self, masters: &Masters, body: &Bytes) -> Result<(Endpoint, Response), Error> {
         let located = masters.locate(self.tls).await;
-        let mut peer = located.map_err(|cause| Error::Unreachable { peer: masters.to_string(), cause })?;
+        let mut peer =
+            located.map_err(|cause| Error::Unreachable { peer: masters.to_string(), cause: cause.to_string() })?;
         let mut redirects = 0;
         let error = loop {
             let response = match self.send(&peer, body.clone(), None).await {
@@ -74,7 +75,7 @@ impl Transport {
                 Err(error) => break error,
             };
             if response.status() != StatusCode::TEMPORARY_REDIRECT {
-                match successful(&peer, response).await {
+                match check_status(&peer, response).await {
                     Ok(response) => return Ok((peer, response)),
                     Err(error) => break error,
                 }
@@ -89,12 +90,12 @@ impl Transport {
             let location = response.headers().get(LOCATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
             match peer.redirected(location, self.path) {
                 Ok(leader) => peer = leader,
-                Err(cause) => break protocol(&peer, format_args!("its redirect is unusable: {cause}")),
+                Err(cause) => break protocol_error(&peer, format_args!("its redirect is unusable: {cause}")),
             }
-            masters.follow(peer.clone());
+            masters.set_leader(peer.clone());
         };
         if !error.is_permanent() {
-            masters.pass_over(&peer);
+            masters.mark_failed(&peer);
         }
         Err(error)
     }
@@ -105,7 +106,7 @@ impl Transport {
         body: Bytes,
         stream: Option<&HeaderValue>,
     ) -> Result<Response, Error> {
-        successful(peer, self.send(peer, body, stream).await?).await
+        check_status(peer, self.send(peer, body, stream).await?).await
     }
 
     /// An empty body, which is all that a call with no result gets, is the default message.
@@ -113,14 +114,17 @@ impl Transport {
         let mut body = Vec::new();
         while let Some(chunk) = next_chunk(peer, &mut response, Some(ANSWER_TIMEOUT)).await? {
             if body.len() + chunk.len() > recordio::MAX_RECORD_BYTES {
-                return Err(protocol(peer, format_args!("its answer is over {} bytes", recordio::MAX_RECORD_BYTES)));
+                return Err(protocol_error(
+                    peer,
+                    format_args!("its answer is over {} bytes", recordio::MAX_RECORD_BYTES),
+                ));
             }
             body.extend_from_slice(&chunk);
         }
         if body.is_empty() {
             Ok(M::default())
         } else {
-            self.encoding.decode(&body).map_err(|cause| protocol(peer, cause))
+            self.encoding.decode(&body).map_err(|cause| protocol_error(peer, cause))
         }
     }
 
@@ -165,11 +169,11 @@ pub(super) async fn next_chunk(
     chunk.map_err(|error| Error::Lost { peer: peer.to_string(), cause: cause(&error) })
 }
 
-pub(super) fn protocol(peer: &Endpoint, cause: impl ToString) -> Error {
+pub(super) fn protocol_error(peer: &Endpoint, cause: impl ToString) -> Error {
     Error::Protocol { peer: peer.to_string(), cause: cause.to_string() }
 }
 
-async fn successful(peer: &Endpoint, mut response: Response) -> Result<Response, Error> {
+async fn check_status(peer: &Endpoint, mut response: Response) -> Result<Response, Error> {
     let status = response.status();
     if status.is_success() {
         return Ok(response);

@@ -1,9 +1,11 @@
+//! The set of masters, and which of them to try next.
+
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::zookeeper::Ensemble;
+use super::zookeeper::{Ensemble, LookupError};
 use super::{Endpoint, Error};
 use crate::v1::{self, MasterInfo};
 
@@ -11,71 +13,71 @@ use crate::v1::{self, MasterInfo};
 /// leader.
 #[derive(Clone, Debug)]
 pub struct Masters {
-    source: Arc<Source>,
-    guess: Arc<Mutex<Guess>>,
+    discovery: Arc<Discovery>,
+    cache: Arc<Mutex<LeaderCache>>,
 }
 
 #[derive(Debug)]
-enum Source {
+enum Discovery {
     Listed(Vec<Endpoint>),
     ZooKeeper(Ensemble),
 }
 
-#[derive(Debug, Default)]
-struct Guess {
-    /// In the list.
+#[derive(Clone, Debug, Default)]
+struct LeaderCache {
+    /// The listed master to try while no leader is known.
     index: usize,
     /// Named by a redirect or by ZooKeeper.
     leader: Option<Endpoint>,
 }
 
 impl Masters {
-    /// The leader as far as is known, or else the next to ask. ZooKeeper does not say whether a master speaks TLS, so
-    /// `tls` does.
-    pub(crate) async fn locate(&self, tls: bool) -> Result<Endpoint, String> {
-        let Guess { index, leader } = {
-            let guess = self.guess();
-            Guess { index: guess.index, leader: guess.leader.clone() }
-        };
-        match (leader, &*self.source) {
+    /// The last known leader, or else the next master to ask. `tls` is needed because ZooKeeper does not give a scheme.
+    pub(crate) async fn locate(&self, tls: bool) -> Result<Endpoint, LookupError> {
+        let LeaderCache { index, leader } = self.cache().clone();
+        match (leader, &*self.discovery) {
             (Some(leader), _) => Ok(leader),
-            (None, Source::Listed(listed)) => Ok(listed[index].clone()),
-            (None, Source::ZooKeeper(ensemble)) => {
-                let leader = endpoint(ensemble.leader().await?, tls).map_err(|error| error.to_string())?;
-                self.follow(leader.clone());
+            (None, Discovery::Listed(listed)) => Ok(listed[index].clone()),
+            (None, Discovery::ZooKeeper(ensemble)) => {
+                let leader = endpoint(ensemble.leader().await?, tls)?;
+                self.set_leader(leader.clone());
                 Ok(leader)
             }
         }
     }
 
-    /// How many tries reach the leader, if there is one.
-    pub(crate) fn count(&self) -> usize {
-        match &*self.source {
-            Source::Listed(listed) => listed.len(),
-            // The one that is remembered, then a fresh answer.
-            Source::ZooKeeper(_) => 1 + usize::from(self.guess().leader.is_some()),
+    /// How many attempts it can take to reach the leader.
+    pub(crate) fn max_attempts(&self) -> usize {
+        match &*self.discovery {
+            Discovery::Listed(listed) => listed.len(),
+            // The last known leader, then a new lookup.
+            Discovery::ZooKeeper(_) => 1 + usize::from(self.cache().leader.is_some()),
         }
     }
 
-    pub(crate) fn follow(&self, leader: Endpoint) {
-        self.guess().leader = Some(leader);
+    pub(crate) fn is_https(&self) -> bool {
+        matches!(&*self.discovery, Discovery::Listed(listed) if listed.first().is_some_and(|first| first.0.scheme() == "https"))
     }
 
-    /// Moves on from a master that failed, unless another client has already.
-    pub(crate) fn pass_over(&self, failed: &Endpoint) {
-        let listed = if let Source::Listed(listed) = &*self.source { listed.as_slice() } else { &[] };
-        let mut guess = self.guess();
-        if guess.leader.as_ref().or(listed.get(guess.index)) == Some(failed) {
-            *guess = Guess { index: (guess.index + 1) % listed.len().max(1), leader: None };
+    pub(crate) fn set_leader(&self, leader: Endpoint) {
+        self.cache().leader = Some(leader);
+    }
+
+    /// Moves on from a master that failed, unless a clone has already done so.
+    pub(crate) fn mark_failed(&self, failed: &Endpoint) {
+        let listed = if let Discovery::Listed(listed) = &*self.discovery { listed.as_slice() } else { &[] };
+        let mut cache = self.cache();
+        if cache.leader.as_ref().or(listed.get(cache.index)) == Some(failed) {
+            *cache = LeaderCache { index: (cache.index + 1) % listed.len().max(1), leader: None };
         }
     }
 
-    fn guess(&self) -> MutexGuard<'_, Guess> {
-        self.guess.lock().unwrap_or_else(PoisonError::into_inner)
+    fn cache(&self) -> MutexGuard<'_, LeaderCache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn new(source: Source) -> Self {
-        Self { source: Arc::new(source), guess: Arc::default() }
+    fn new(discovery: Discovery) -> Self {
+        Self { discovery: Arc::new(discovery), cache: Arc::default() }
     }
 }
 
@@ -96,15 +98,15 @@ impl FromStr for Masters {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         Ok(Self::new(match text.trim().strip_prefix("zk://") {
-            Some(rest) => Source::ZooKeeper(rest.parse()?),
-            None => Source::Listed(text.split(',').map(|address| address.trim().parse()).collect::<Result<_, _>>()?),
+            Some(rest) => Discovery::ZooKeeper(rest.parse()?),
+            None => Discovery::Listed(text.split(',').map(|address| address.trim().parse()).collect::<Result<_, _>>()?),
         }))
     }
 }
 
 impl From<Endpoint> for Masters {
     fn from(only: Endpoint) -> Self {
-        Self::new(Source::Listed(vec![only]))
+        Self::new(Discovery::Listed(vec![only]))
     }
 }
 
@@ -116,9 +118,9 @@ impl From<SocketAddr> for Masters {
 
 impl fmt::Display for Masters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &*self.source {
-            Source::Listed(listed) => f.pad(&Vec::from_iter(listed.iter().map(Endpoint::to_string)).join(",")),
-            Source::ZooKeeper(ensemble) => ensemble.fmt(f),
+        match &*self.discovery {
+            Discovery::Listed(listed) => f.pad(&Vec::from_iter(listed.iter().map(Endpoint::to_string)).join(",")),
+            Discovery::ZooKeeper(ensemble) => ensemble.fmt(f),
         }
     }
 }

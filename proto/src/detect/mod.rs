@@ -1,4 +1,4 @@
-//! Where masters and agents are, and which master to try next.
+//! The addresses of masters and agents. `masters` tracks which master leads, and `zookeeper` looks that up.
 
 mod masters;
 mod zookeeper;
@@ -112,6 +112,10 @@ impl fmt::Display for Endpoint {
 mod tests {
     use super::*;
 
+    fn refusal(text: &str) -> Error {
+        text.parse::<Masters>().unwrap_err()
+    }
+
     #[test]
     fn every_form_of_address_is_read() {
         let masters: Masters = "a:1, b,[::1]:2,[::1],https://c:3/,http://d/mesos".parse().unwrap();
@@ -122,16 +126,23 @@ mod tests {
     }
 
     #[test]
-    fn a_wrong_address_is_refused_and_a_password_is_not_repeated() {
-        let refusal = |text: &str| text.parse::<Masters>().unwrap_err();
+    fn a_malformed_zookeeper_address_is_refused() {
         for text in ["zk://user:secret@a:2181", "zk:///mesos", "zk://a:port/mesos", "zk://a,/mesos", "b:1,zk://a/mesos"]
         {
             assert_eq!(refusal(text), Error::ZooKeeper, "{text}");
         }
+    }
+
+    #[test]
+    fn a_password_is_never_shown() {
         let masters: Masters = "zk://user:secret@a,[::1]:2/mesos/".parse().unwrap();
         assert_eq!(masters.to_string(), "zk://a:2181,[::1]:2/mesos");
         assert!(!format!("{masters:?}").contains("secret"));
         assert_eq!(refusal("http://user:secret@a:5050"), Error::Credentials);
+    }
+
+    #[test]
+    fn a_malformed_address_is_refused() {
         for text in ["", "a:1,", "a:port", "a:99999", "ftp://a", "a/b", "http://a?x", "http:///a"] {
             assert!(matches!(refusal(text), Error::Malformed { .. }), "{text}");
         }

@@ -1,7 +1,11 @@
-//! Asking ZooKeeper which master leads.
+//! Asks ZooKeeper which master leads.
 //!
 //! A lookup is two reads in a session of its own. It sets no watch: a client learns of a failover when its
-//! subscription ends, and looks again. That leaves too little of the protocol to be worth a client library.
+//! subscription ends, and looks again.
+//!
+//! The protocol is written by hand because `zookeeper-client` 0.11 measured worse. It reports a refused connection, a
+//! server with no quorum, a frozen server and another protocol on the port alike, as "no available hosts". It also has
+//! no limit on a packet: a server that sent 256 MiB made the process grow by as much, where this code reads four bytes.
 
 use std::str::FromStr;
 use std::time::Duration;
@@ -12,16 +16,16 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::Error;
-use crate::Encoding;
 use crate::v1::MasterInfo;
+use crate::{DecodeError, Encoding};
 
 const DEFAULT_PORT: u16 = 2181;
 /// For each server, so that a frozen one only delays the next.
-const PATIENCE: Duration = Duration::from_secs(5);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// ZooKeeper's own limit on a packet is 1 MiB.
 const MAX_PACKET_BYTES: u32 = 2 << 20;
-/// Each master makes a node of this name and a sequence number. The lowest leads.
-const CANDIDATE: &str = "json.info_";
+/// Each master creates a znode with this prefix and a sequence number. The lowest leads.
+const CANDIDATE_PREFIX: &str = "json.info_";
 
 const GET_DATA: i32 = 4;
 const GET_CHILDREN: i32 = 8;
@@ -30,7 +34,37 @@ const CLOSE: i32 = -11;
 const NO_NODE: i32 = -101;
 const NOT_ALLOWED: [i32; 2] = [-102, -115];
 
-/// `zk://[user:password@]host[:port],.../path`. It shows without the password.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LookupError {
+    #[error("no master is registered under {path}; is that the masters' --zk path?")]
+    NoMaster { path: String },
+    #[error("{}", Vec::from_iter(.0.iter().map(|(server, error)| format!("{server}: {error}"))).join("; "))]
+    AllServersFailed(Vec<(String, ServerError)>),
+    #[error(transparent)]
+    Address(#[from] Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ServerError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Truncated(#[from] bytes::TryGetError),
+    #[error("no answer in {SERVER_TIMEOUT:?}")]
+    Timeout,
+    #[error("it closed the connection, as a server with no quorum does")]
+    Closed,
+    #[error("it is not a ZooKeeper server")]
+    NotZooKeeper,
+    #[error("access is denied; check user:password@ in the URL")]
+    Denied,
+    #[error("ZooKeeper error {0}")]
+    Code(i32),
+    #[error("{znode} describes no master: {cause}")]
+    NotAMaster { znode: String, cause: DecodeError },
+}
+
+/// `zk://[user:password@]host[:port],.../path`. `Display` and `Debug` leave the credentials out.
 pub(super) struct Ensemble {
     servers: Vec<String>,
     path: String,
@@ -38,101 +72,91 @@ pub(super) struct Ensemble {
 }
 
 impl Ensemble {
-    pub(super) async fn leader(&self) -> Result<MasterInfo, String> {
+    pub(super) async fn leader(&self) -> Result<MasterInfo, LookupError> {
         let mut failures = Vec::new();
         for server in &self.servers {
-            match tokio::time::timeout(PATIENCE, self.ask(server)).await {
-                Ok(Ok(Some(leader))) => return Ok(leader),
-                Ok(Ok(None)) => {
-                    return Err(format!(
-                        "no master is registered under {}; is that the masters' --zk path?",
-                        self.path
-                    ));
-                }
-                Ok(Err(error)) => failures.push(format!("{server}: {error}")),
-                Err(_) => failures.push(format!("{server}: no answer in {PATIENCE:?}")),
+            match tokio::time::timeout(SERVER_TIMEOUT, self.ask(server)).await.unwrap_or(Err(ServerError::Timeout)) {
+                Ok(leader) => return leader.ok_or_else(|| LookupError::NoMaster { path: self.path.clone() }),
+                Err(error) => failures.push((server.clone(), error)),
             }
         }
-        Err(failures.join("; "))
+        Err(LookupError::AllServersFailed(failures))
     }
 
-    async fn ask(&self, server: &str) -> io::Result<Option<MasterInfo>> {
-        let mut session = Session::open(server).await?;
+    async fn ask(&self, server: &str) -> Result<Option<MasterInfo>, ServerError> {
+        let mut session = ZooKeeperSession::open(server).await?;
         let leader = self.read_leader(&mut session).await;
         _ = session.call(CLOSE, &[]).await;
         leader
     }
 
-    async fn read_leader(&self, session: &mut Session) -> io::Result<Option<MasterInfo>> {
+    async fn read_leader(&self, session: &mut ZooKeeperSession) -> Result<Option<MasterInfo>, ServerError> {
         if let Some(credentials) = &self.credentials {
-            session.call(AUTHENTICATE, &[vec![0; 4], sized(b"digest"), sized(credentials.as_bytes())].concat()).await?;
+            session
+                .call(
+                    AUTHENTICATE,
+                    &[vec![0; 4], length_prefixed(b"digest"), length_prefixed(credentials.as_bytes())].concat(),
+                )
+                .await?;
         }
         let Some(mut listing) = session.read(GET_CHILDREN, &self.path).await? else { return Ok(None) };
         let mut candidates = Vec::new();
         for _ in 0..listing.try_get_i32()? {
-            let name = String::from_utf8_lossy(&take_sized(&mut listing)?).into_owned();
-            candidates.extend(
-                name.strip_prefix(CANDIDATE).and_then(|number| number.parse::<i64>().ok()).zip(Some(name.clone())),
-            );
+            let name = String::from_utf8_lossy(&take_length_prefixed(&mut listing)?).into_owned();
+            if let Some(Ok(sequence)) = name.strip_prefix(CANDIDATE_PREFIX).map(str::parse::<i64>) {
+                candidates.push((sequence, name));
+            }
         }
         candidates.sort();
-        for (_, name) in candidates {
-            // One that has gone since the listing has handed over to the next.
-            if let Some(mut data) =
-                session.read(GET_DATA, &format!("{}/{name}", self.path.trim_end_matches('/'))).await?
-            {
-                let info = Encoding::Json.decode(&take_sized(&mut data)?);
-                return info
-                    .map(Some)
-                    .map_err(|cause| io::Error::other(format!("{name} describes no master: {cause}")));
-            }
+        for (_, znode) in candidates {
+            // If a candidate has gone since the listing, the next one leads.
+            let path = format!("{}/{znode}", self.path.trim_end_matches('/'));
+            let Some(mut data) = session.read(GET_DATA, &path).await? else { continue };
+            let info = Encoding::Json.decode(&take_length_prefixed(&mut data)?);
+            return info.map(Some).map_err(|cause| ServerError::NotAMaster { znode, cause });
         }
         Ok(None)
     }
 }
 
-struct Session(TcpStream);
+struct ZooKeeperSession(TcpStream);
 
-impl Session {
-    async fn open(server: &str) -> io::Result<Self> {
+impl ZooKeeperSession {
+    async fn open(server: &str) -> Result<Self, ServerError> {
         let mut session = Self(TcpStream::connect(server).await?);
         session.0.set_nodelay(true)?;
         // Protocol version and last transaction seen; timeout; no session to resume, and no password for it.
-        let timeout = (PATIENCE.as_millis() as i32).to_be_bytes();
-        session.exchange(&[&[0; 12][..], &timeout, &[0; 8], &sized(&[0; 16])].concat()).await?;
+        let timeout = (SERVER_TIMEOUT.as_millis() as i32).to_be_bytes();
+        session.exchange(&[&[0; 12][..], &timeout, &[0; 8], &length_prefixed(&[0; 16])].concat()).await?;
         Ok(session)
     }
 
-    async fn read(&mut self, operation: i32, path: &str) -> io::Result<Option<Bytes>> {
+    async fn read(&mut self, operation: i32, path: &str) -> Result<Option<Bytes>, ServerError> {
         const NO_WATCH: u8 = 0;
-        self.call(operation, &[sized(path.as_bytes()), vec![NO_WATCH]].concat()).await
+        self.call(operation, &[length_prefixed(path.as_bytes()), vec![NO_WATCH]].concat()).await
     }
 
-    /// `None` if there is no such node. One call is out at a time, so its number need only be of the right kind.
-    async fn call(&mut self, operation: i32, body: &[u8]) -> io::Result<Option<Bytes>> {
-        let number: i32 = if operation == AUTHENTICATE { -4 } else { 1 };
-        let mut reply = self.exchange(&[&number.to_be_bytes()[..], &operation.to_be_bytes(), body].concat()).await?;
-        let (_number, _transaction) = (reply.try_get_i32()?, reply.try_get_i64()?);
+    /// `None` if there is no such znode. One call is in flight at a time, so only authentication needs a special xid.
+    async fn call(&mut self, operation: i32, body: &[u8]) -> Result<Option<Bytes>, ServerError> {
+        let xid: i32 = if operation == AUTHENTICATE { -4 } else { 1 };
+        let mut reply = self.exchange(&[&xid.to_be_bytes()[..], &operation.to_be_bytes(), body].concat()).await?;
+        let (_xid, _zxid) = (reply.try_get_i32()?, reply.try_get_i64()?);
         match reply.try_get_i32()? {
             0 => Ok(Some(reply)),
             NO_NODE => Ok(None),
-            code if NOT_ALLOWED.contains(&code) => {
-                Err(io::Error::other("access is denied; check user:password@ in the URL"))
-            }
-            code => Err(io::Error::other(format!("ZooKeeper error {code}"))),
+            code if NOT_ALLOWED.contains(&code) => Err(ServerError::Denied),
+            code => Err(ServerError::Code(code)),
         }
     }
 
-    async fn exchange(&mut self, packet: &[u8]) -> io::Result<Bytes> {
-        self.0.write_all(&sized(packet)).await?;
+    async fn exchange(&mut self, packet: &[u8]) -> Result<Bytes, ServerError> {
+        self.0.write_all(&length_prefixed(packet)).await?;
         let length = self.0.read_u32().await.map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => {
-                io::Error::other("it closed the connection, as a server with no quorum does")
-            }
-            _ => error,
+            io::ErrorKind::UnexpectedEof => ServerError::Closed,
+            _ => error.into(),
         })?;
         if length > MAX_PACKET_BYTES {
-            return Err(io::Error::other("it is no ZooKeeper server"));
+            return Err(ServerError::NotZooKeeper);
         }
         let mut reply = vec![0; length as usize];
         self.0.read_exact(&mut reply).await?;
@@ -140,12 +164,12 @@ impl Session {
     }
 }
 
-fn sized(bytes: &[u8]) -> Vec<u8> {
+fn length_prefixed(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }
 
 /// A length of -1 stands for no data.
-fn take_sized(packet: &mut Bytes) -> io::Result<Bytes> {
+fn take_length_prefixed(packet: &mut Bytes) -> io::Result<Bytes> {
     let length = usize::try_from(packet.try_get_i32()?).unwrap_or(0);
     if length > packet.len() { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(packet.split_to(length)) }
 }
@@ -153,11 +177,12 @@ fn take_sized(packet: &mut Bytes) -> io::Result<Bytes> {
 impl FromStr for Ensemble {
     type Err = Error;
 
-    /// From after `zk://`.
+    /// Parses the part after `zk://`.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let (credentials, place) =
-            text.rsplit_once('@').map_or((None, text), |(who, place)| (Some(who.to_owned()), place));
-        let (servers, path) = place.split_once('/').ok_or(Error::ZooKeeper)?;
+        let (credentials, address) = text
+            .rsplit_once('@')
+            .map_or((None, text), |(credentials, address)| (Some(credentials.to_owned()), address));
+        let (servers, path) = address.split_once('/').ok_or(Error::ZooKeeper)?;
         let server = |server: &str| match server.rsplit_once(':').filter(|_| !server.ends_with(']')) {
             Some((host, port)) => (!host.is_empty() && port.parse::<u16>().is_ok()).then(|| server.to_owned()),
             None => (!server.is_empty()).then(|| format!("{server}:{DEFAULT_PORT}")),

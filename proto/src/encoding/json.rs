@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use serde_json::{Map, Number, Value};
 
-use super::schema::{Field, Kind, Label, Schema};
+use super::schema::{Field, FieldKind, Label, Schema};
 use super::wire::{self, Payload};
 use super::{DecodeError, Message, malformed};
 
@@ -53,22 +53,26 @@ fn write_message(schema: &Schema, mut bytes: &[u8], defaults: Defaults) -> Value
 
 /// Maps hold messages, and the only required field in those is a scalar's `value`.
 fn default_map_value(map: &Field) -> Value {
-    let Kind::Message(Schema([_, Field { kind: Kind::Message(schema), .. }])) = map.kind else { return Value::Null };
+    let FieldKind::Message(Schema([_, Field { kind: FieldKind::Message(schema), .. }])) = map.kind else {
+        return Value::Null;
+    };
     schema.0.iter().filter(|field| field.label == Label::Required).map(|field| (field.name, 0.0)).collect()
 }
 
-fn write_value(kind: Kind, payload: Payload<'_>, defaults: Defaults) -> Option<Value> {
+fn write_value(kind: FieldKind, payload: Payload<'_>, defaults: Defaults) -> Option<Value> {
     Some(match (kind, payload) {
-        (Kind::Bool, Payload::Varint(value)) => (value != 0).into(),
-        (Kind::Signed, Payload::Varint(value)) => value.cast_signed().into(),
-        (Kind::Unsigned, Payload::Varint(value)) => value.into(),
-        (Kind::Enum(values), Payload::Varint(value)) => values.iter().find(|known| known.1 == value as i32)?.0.into(),
-        (Kind::Double, Payload::Double(f64::INFINITY)) => "Infinity".into(),
-        (Kind::Double, Payload::Double(f64::NEG_INFINITY)) => "-Infinity".into(),
-        (Kind::Double, Payload::Double(value)) => value.into(),
-        (Kind::String, Payload::Bytes(text)) => String::from_utf8_lossy(text).into(),
-        (Kind::Bytes, Payload::Bytes(data)) => STANDARD.encode(data).into(),
-        (Kind::Message(schema), Payload::Bytes(body)) => write_message(schema, body, defaults),
+        (FieldKind::Bool, Payload::Varint(value)) => (value != 0).into(),
+        (FieldKind::Signed, Payload::Varint(value)) => value.cast_signed().into(),
+        (FieldKind::Unsigned, Payload::Varint(value)) => value.into(),
+        (FieldKind::Enum(values), Payload::Varint(value)) => {
+            values.iter().find(|known| known.1 == value as i32)?.0.into()
+        }
+        (FieldKind::Double, Payload::Double(f64::INFINITY)) => "Infinity".into(),
+        (FieldKind::Double, Payload::Double(f64::NEG_INFINITY)) => "-Infinity".into(),
+        (FieldKind::Double, Payload::Double(value)) => value.into(),
+        (FieldKind::String, Payload::Bytes(text)) => String::from_utf8_lossy(text).into(),
+        (FieldKind::Bytes, Payload::Bytes(data)) => STANDARD.encode(data).into(),
+        (FieldKind::Message(schema), Payload::Bytes(body)) => write_message(schema, body, defaults),
         _ => return None,
     })
 }
@@ -83,7 +87,7 @@ fn read_message(schema: &Schema, object: &Map<String, Value>) -> Result<Vec<u8>,
     Ok(out)
 }
 
-/// As lenient as Mesos and no more: `null` is absence, a lone value is a list of one, and numbers may be quoted.
+/// As lenient as Mesos and no more: `null` means unset, a lone value is a list of one, and numbers may be quoted.
 fn read_field(field: &Field, value: &Value, out: &mut Vec<u8>) -> Result<(), DecodeError> {
     let unexpected = |what| malformed(format_args!("Not expecting a JSON {what} for field '{}'", field.name));
     let invalid = |what| malformed(format_args!("Failed to parse {value} as {what} for field '{}'", field.name));
@@ -94,7 +98,7 @@ fn read_field(field: &Field, value: &Value, out: &mut Vec<u8>) -> Result<(), Dec
             items.iter().try_for_each(|item| read_field(field, item, out))?;
         }
         (Value::Array(_), _) => return Err(unexpected("array")),
-        (Value::Object(entries), Kind::Message(Schema([key_field, value_field]))) if field.label == Label::Map => {
+        (Value::Object(entries), FieldKind::Message(Schema([key_field, value_field]))) if field.label == Label::Map => {
             for (key, value) in entries {
                 let mut entry = Vec::new();
                 wire::put(key_field.number, Payload::Bytes(key.as_bytes()), &mut entry);
@@ -102,29 +106,29 @@ fn read_field(field: &Field, value: &Value, out: &mut Vec<u8>) -> Result<(), Dec
                 put(Payload::Bytes(&entry));
             }
         }
-        (Value::Object(object), Kind::Message(schema)) => put(Payload::Bytes(&read_message(schema, object)?)),
+        (Value::Object(object), FieldKind::Message(schema)) => put(Payload::Bytes(&read_message(schema, object)?)),
         (Value::Object(_), _) => return Err(unexpected("object")),
-        (Value::Bool(value), Kind::Bool) => put(Payload::Varint(u64::from(*value))),
+        (Value::Bool(value), FieldKind::Bool) => put(Payload::Varint(u64::from(*value))),
         (Value::Bool(_), _) => return Err(unexpected("boolean")),
         (Value::Number(number), kind) => put(read_number(kind, number).ok_or_else(|| unexpected("number"))?),
-        (Value::String(text), Kind::String) => put(Payload::Bytes(text.as_bytes())),
-        (Value::String(text), Kind::Bytes) => {
+        (Value::String(text), FieldKind::String) => put(Payload::Bytes(text.as_bytes())),
+        (Value::String(text), FieldKind::Bytes) => {
             let data = STANDARD_NO_PAD.decode(text.trim_end_matches('=')).map_err(|cause| {
                 malformed(format_args!("Failed to base64 decode bytes field '{}': {cause}", field.name))
             })?;
             put(Payload::Bytes(&data));
         }
-        (Value::String(text), Kind::Enum(values)) => {
+        (Value::String(text), FieldKind::Enum(values)) => {
             if let Some(&(_, number)) = values.iter().find(|known| known.0 == text) {
                 put(Payload::Varint(i64::from(number).cast_unsigned()));
             }
         }
-        (Value::String(text), Kind::Bool) => {
+        (Value::String(text), FieldKind::Bool) => {
             put(Payload::Varint(text.parse::<bool>().map_err(|_| invalid("a boolean"))?.into()))
         }
-        (Value::String(text), Kind::Double) if text == "Infinity" => put(Payload::Double(f64::INFINITY)),
-        (Value::String(text), Kind::Double) if text == "-Infinity" => put(Payload::Double(f64::NEG_INFINITY)),
-        (Value::String(_), Kind::Message(_)) => return Err(unexpected("string")),
+        (Value::String(text), FieldKind::Double) if text == "Infinity" => put(Payload::Double(f64::INFINITY)),
+        (Value::String(text), FieldKind::Double) if text == "-Infinity" => put(Payload::Double(f64::NEG_INFINITY)),
+        (Value::String(_), FieldKind::Message(_)) => return Err(unexpected("string")),
         (Value::String(text), kind) => {
             let number = text.parse().ok().and_then(|number| read_number(kind, &number));
             put(number.ok_or_else(|| invalid("a number"))?);
@@ -133,10 +137,10 @@ fn read_field(field: &Field, value: &Value, out: &mut Vec<u8>) -> Result<(), Dec
     Ok(())
 }
 
-fn read_number(kind: Kind, number: &Number) -> Option<Payload<'static>> {
+fn read_number(kind: FieldKind, number: &Number) -> Option<Payload<'static>> {
     match kind {
-        Kind::Double => number.as_f64().map(Payload::Double),
-        Kind::Signed | Kind::Unsigned => {
+        FieldKind::Double => number.as_f64().map(Payload::Double),
+        FieldKind::Signed | FieldKind::Unsigned => {
             let signed = || number.as_i64().or_else(|| number.as_f64().map(|value| value as i64));
             number.as_u64().or_else(|| signed().map(i64::cast_unsigned)).map(Payload::Varint)
         }

@@ -3,6 +3,7 @@
 //! prost knows only the wire format, and neither required fields nor closed enums. So `wire` applies proto2's rules
 //! before prost decodes, and `json` translates to and from the wire format; both work from the tables in `schema`.
 
+mod generated;
 mod json;
 mod schema;
 mod wire;

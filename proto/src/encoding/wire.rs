@@ -2,7 +2,7 @@
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
 
-use super::schema::{Kind, Label, Schema};
+use super::schema::{FieldKind, Label, Schema};
 use super::{DecodeError, Message, malformed};
 
 /// prost's own limit. Only `ContainerId` can nest this deep.
@@ -21,8 +21,8 @@ pub(super) fn decode<M: Message>(bytes: &[u8]) -> Result<M, DecodeError> {
     M::decode(known.as_slice()).map_err(malformed)
 }
 
-/// Appends the message less its unknown fields and enum values. prost's getters would show such a value as the enum's first:
-/// a reason from a newer Mesos would read as `REASON_COMMAND_EXECUTOR_FAILED`.
+/// Appends the message without its unknown fields and enum values. prost's getters would show such a value as the
+/// enum's first: a reason from a newer Mesos would read as `REASON_COMMAND_EXECUTOR_FAILED`.
 fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>) -> Result<(), DecodeError> {
     if depth > MAX_DEPTH {
         return Err(malformed(format_args!("messages nest more than {MAX_DEPTH} deep")));
@@ -33,10 +33,10 @@ fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>
         let Some(index) = schema.0.iter().position(|field| field.number == number) else { continue };
         let field = &schema.0[index];
         match (field.kind, payload) {
-            (Kind::Enum(values), Payload::Varint(value)) if values.iter().all(|known| known.1 != value as i32) => {
+            (FieldKind::Enum(values), Payload::Varint(value)) if values.iter().all(|known| known.1 != value as i32) => {
                 continue;
             }
-            (Kind::Message(inner), Payload::Bytes(body)) => {
+            (FieldKind::Message(inner), Payload::Bytes(body)) => {
                 let start = known.len();
                 copy_known(inner, body, depth + 1, known).map_err(|error| match error {
                     DecodeError::MissingField(path) => DecodeError::MissingField(format!("{}.{path}", field.name)),
@@ -48,8 +48,9 @@ fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>
                 encode_varint(length as u64, known);
                 known[start..].rotate_left(length);
             }
-            // proto2 does not hold strings to UTF-8, and one stray byte in a label must not cost the whole event.
-            (Kind::String, Payload::Bytes(text)) => {
+            // proto2 does not hold strings to UTF-8, and one stray byte in a label must not make the whole event
+            // unreadable.
+            (FieldKind::String, Payload::Bytes(text)) => {
                 put(number, Payload::Bytes(String::from_utf8_lossy(text).as_bytes()), known);
             }
             _ => put(number, payload, known),
@@ -63,7 +64,7 @@ fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>
     }
 }
 
-/// The next field's number and payload. Wire types that no Mesos message has are passed over.
+/// The next field's number and payload. Wire types that no Mesos message has are skipped.
 pub(super) fn take<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u32, Payload<'a>)>, DecodeError> {
     let truncated = || malformed("the message ends in the middle of a field");
     while !bytes.is_empty() {

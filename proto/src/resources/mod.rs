@@ -1,8 +1,10 @@
 //! Exact arithmetic on resources, by Mesos's rules.
 //!
 //! Two resources add up only if they agree in all but their amount: name, reservations, allocation, disk and so on.
-//! `resource` has the methods of one message, `validate` the checks on it, and `text` the form that flags use.
+//! `resource` has the methods of one message, `validate` the checks on it, and `text` the form that flags use. `scalar`
+//! and `ranges` are the amounts.
 
+mod error;
 mod ranges;
 mod resource;
 mod scalar;
@@ -16,11 +18,13 @@ use std::cmp::Reverse;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};
 
+pub use error::InvalidResource;
+pub use error::InvalidResource as Invalid;
 pub use ranges::Ranges;
 use resource::Amount;
 pub use scalar::Scalar;
 pub use text::{parse_attributes, parse_resources};
-pub use validate::{Invalid, validate_role};
+pub use validate::validate_role;
 
 use crate::v1::Resource;
 use crate::v1::resource::AllocationInfo;
@@ -32,7 +36,7 @@ pub const MEM: &str = "mem";
 pub const DISK: &str = "disk";
 pub const PORTS: &str = "ports";
 
-/// A collection with like resources merged, empty ones left out, and reservations in the upgraded format.
+/// A collection with resources of the same kind merged, empty ones left out, and reservations in the upgraded format.
 ///
 /// Build one with `collect()` or `from` of messages. It does not validate them: see [`Resource::validate`].
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -79,7 +83,7 @@ impl Resources {
         Self(self.0.iter().filter(|(resource, _)| keep(resource)).cloned().collect())
     }
 
-    /// Changes each resource, and merges those that become alike.
+    /// Changes each resource, and merges those that become the same kind.
     pub fn map(&self, mut change: impl FnMut(&mut Resource)) -> Self {
         let mut resources = self.to_vec();
         resources.iter_mut().for_each(&mut change);
@@ -96,7 +100,7 @@ impl Resources {
 
     /// Removes and returns this much of a scalar, or nothing if there is too little.
     ///
-    /// Reservations go first, since nobody else can use them. Volumes, whole disks and revocable resources are never
+    /// Reservations go first, since no other role can use them. Volumes, whole disks and revocable resources are never
     /// taken: they are not interchangeable with the rest.
     pub fn take_scalar(&mut self, name: &str, amount: Scalar) -> Option<Self> {
         self.take(name, Amount::Scalar(amount))
@@ -109,15 +113,18 @@ impl Resources {
 
     /// The most that [`Self::take_scalar`] would give after a [`Self::filter`]. It copies nothing.
     pub fn takeable(&self, name: &str, keep: impl Fn(&Resource) -> bool) -> Scalar {
-        self.ordinary(name).filter(|(resource, _)| keep(resource)).filter_map(|(_, amount)| amount.scalar()).sum()
+        self.interchangeable(name)
+            .filter(|(resource, _)| keep(resource))
+            .filter_map(|(_, amount)| amount.scalar())
+            .sum()
     }
 
-    fn ordinary<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a (Resource, Amount)> {
-        self.0.iter().filter(move |(it, _)| it.name == name && !it.is_indivisible() && it.revocable.is_none())
+    fn interchangeable<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a (Resource, Amount)> {
+        self.0.iter().filter(move |(held, _)| held.name == name && !held.is_indivisible() && held.revocable.is_none())
     }
 
     fn take(&mut self, name: &str, mut wanted: Amount) -> Option<Self> {
-        let mut candidates: Vec<_> = self.ordinary(name).collect();
+        let mut candidates: Vec<_> = self.interchangeable(name).collect();
         candidates.sort_by_key(|(resource, _)| Reverse(resource.reservations.len()));
         let mut taken = Self::default();
         for (resource, held) in candidates {
@@ -155,7 +162,7 @@ impl Resources {
         }
     }
 
-    /// Removes as much as is here, and tells whether that was all.
+    /// Removes as much of `amount` as is here, and returns whether that was all of it.
     fn remove(&mut self, resource: &Resource, amount: &Amount) -> bool {
         let fits = |(held, total): &(Resource, Amount)| {
             held.same_kind(resource) && (!held.is_indivisible() || total == amount)

@@ -1,3 +1,5 @@
+//! Sets of numbers, for resources of type `RANGES`.
+
 use std::fmt;
 use std::ops::RangeInclusive;
 

@@ -1,4 +1,4 @@
-//! One `Resource` message: building it, asking about it, and its two formats for reservations.
+//! One `Resource` message: its constructors, its accessors, and its two formats for reservations.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use crate::v1::resource::disk_info::source;
 use crate::v1::resource::{ReservationInfo, reservation_info};
 use crate::v1::{Labels, Resource, value};
 
-/// The role of what is not reserved, in the format from before reservation refinement.
+/// The role of an unreserved resource, in the format from before reservation refinement.
 pub(super) const UNRESERVED: &str = "*";
 
 /// How much of a resource there is.
@@ -116,7 +116,7 @@ impl Resource {
         Some(&self.disk.as_ref()?.persistence.as_ref()?.id)
     }
 
-    /// Into the format of frameworks with `RESERVATION_REFINEMENT`: `reservations` alone.
+    /// Converts to the format of frameworks with `RESERVATION_REFINEMENT`: `reservations` alone.
     pub fn upgrade(&mut self) {
         let (role, dynamic) = (self.role.take().filter(|role| role != UNRESERVED), self.reservation.take());
         if self.reservations.is_empty() && role.is_some() {
@@ -125,7 +125,8 @@ impl Resource {
         }
     }
 
-    /// Also sets the older `role` and `reservation` where they can say the same, as Mesos does in what it sends.
+    /// Also sets the older `role` and `reservation` where they can express the reservation, as Mesos does in what it
+    /// sends.
     pub fn add_legacy_fields(&mut self) {
         self.upgrade();
         match self.reservations.as_slice() {
@@ -150,7 +151,8 @@ impl Resource {
         whole_disk || self.shared.is_some() || self.persistence_id().is_some()
     }
 
-    /// Equal but for the amount. Both must be upgraded. As in Mesos, where a volume is mounted does not count.
+    /// Whether the two differ only in their amount. Both must be upgraded. As in Mesos, where a volume is mounted does
+    /// not count.
     pub(super) fn same_kind(&self, other: &Self) -> bool {
         self.name == other.name
             && self.r#type == other.r#type

@@ -1,3 +1,5 @@
+//! Fixed-point amounts, for resources of type `SCALAR`.
+
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};

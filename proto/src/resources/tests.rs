@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn of(text: &str) -> Resources {
+fn parse(text: &str) -> Resources {
     text.parse().unwrap()
 }
 
@@ -22,27 +22,27 @@ fn one(resource: Resource) -> Resources {
 
 #[test]
 fn fractions_do_not_drift() {
-    let tenth = of("cpus:0.1");
+    let tenth = parse("cpus:0.1");
     let mut all: Resources = std::iter::repeat_n(&tenth, 30).sum();
     assert_eq!(all.to_vec()[0].scalar.unwrap().value, 3.0);
     (0..30).for_each(|_| all = all.checked_sub(&tenth).unwrap());
     assert!(all.is_empty());
-    assert_eq!(of("cpus:0.0004;mem:0.0006").to_string(), "mem:0.001");
+    assert_eq!(parse("cpus:0.0004;mem:0.0006").to_string(), "mem:0.001");
 }
 
 #[test]
-fn only_like_resources_merge() {
-    let all = of("cpus:1;cpus(a):2;ports:[1-2];os:{x}") + of("cpus(*):0.5;ports:[3-4,9-9];os:{x,y}");
+fn only_resources_of_the_same_kind_merge() {
+    let all = parse("cpus:1;cpus(a):2;ports:[1-2];os:{x}") + parse("cpus(*):0.5;ports:[3-4,9-9];os:{x,y}");
     assert_eq!(all.to_string(), "cpus:1.5; cpus(a):2; ports:[1-4, 9-9]; os:{x, y}");
-    assert_eq!(of(&all.to_string()), all);
+    assert_eq!(parse(&all.to_string()), all);
     assert_eq!(all.scalar(CPUS), Scalar::from_milli(3500));
-    assert!(all.contains(&of("cpus(a):2;ports:[2-3];os:{y}")));
+    assert!(all.contains(&parse("cpus(a):2;ports:[2-3];os:{y}")));
     for missing in ["cpus:2", "cpus(b):1", "ports:[4-5]", "os:{z}", "mem:1"] {
-        assert!(!all.contains(&of(missing)), "{missing}");
+        assert!(!all.contains(&parse(missing)), "{missing}");
     }
-    assert!(!all.allocated_to("a").contains(&of("cpus:1")));
+    assert!(!all.allocated_to("a").contains(&parse("cpus:1")));
     assert_eq!((all.allocated_to("a") + all.allocated_to("b")).unallocated(), all.clone() + &all);
-    assert_eq!(all - of("cpus:9;ports:[2-9];os:{x}"), of("os:{y};ports:[1-1];cpus(a):2"));
+    assert_eq!(all - parse("cpus:9;ports:[2-9];os:{x}"), parse("os:{y};ports:[1-1];cpus(a):2"));
 }
 
 #[test]
@@ -75,12 +75,12 @@ fn volumes_and_whole_disks_are_never_split_merged_or_taken() {
 
 #[test]
 fn taking_uses_reservations_first_and_is_all_or_nothing() {
-    let mut offer = of("cpus:2;cpus(a):1;ports:[1-5];ports(a):[6-9]").allocated_to("a");
+    let mut offer = parse("cpus:2;cpus(a):1;ports:[1-5];ports(a):[6-9]").allocated_to("a");
     assert_eq!(offer.take_scalar(CPUS, Scalar::from_milli(3001)), None);
     assert_eq!(offer.take_ranges(PORTS, &(9..=10).into()), None);
-    assert_eq!(offer.take_scalar(CPUS, Scalar::from_milli(1500)), Some(of("cpus(a):1;cpus:0.5").allocated_to("a")));
-    assert_eq!(offer.take_ranges(PORTS, &(5..=6).into()), Some(of("ports:[5-5];ports(a):[6-6]").allocated_to("a")));
-    assert_eq!(offer, of("cpus:1.5;ports:[1-4];ports(a):[7-9]").allocated_to("a"));
+    assert_eq!(offer.take_scalar(CPUS, Scalar::from_milli(1500)), Some(parse("cpus(a):1;cpus:0.5").allocated_to("a")));
+    assert_eq!(offer.take_ranges(PORTS, &(5..=6).into()), Some(parse("ports:[5-5];ports(a):[6-6]").allocated_to("a")));
+    assert_eq!(offer, parse("cpus:1.5;ports:[1-4];ports(a):[7-9]").allocated_to("a"));
 }
 
 #[test]

@@ -3,25 +3,26 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::error::InvalidResource;
 use super::resource::Amount;
-use super::{Invalid, Ranges, Resources};
+use super::{Ranges, Resources};
 use crate::v1::{Attribute, Resource, Value, value};
 
 /// `cpus:1.5;mem(role):700;ports:[31000-32000];disks:{a,b}`, or a JSON array of `Resource`s.
 ///
 /// Unlike [`Resources`], the list keeps an amount of zero, by which an operator says "offer none".
-pub fn parse_resources(text: &str) -> Result<Vec<Resource>, Invalid> {
+pub fn parse_resources(text: &str) -> Result<Vec<Resource>, InvalidResource> {
     let mut resources: Vec<Resource> = if text.trim_start().starts_with('[') {
-        serde_json::from_str(text).map_err(|cause| Invalid(format!("not a JSON array of resources: {cause}")))?
+        serde_json::from_str(text).map_err(|cause| InvalidResource::Json { cause: cause.to_string() })?
     } else {
         entries(text)
-            .map(|entry| parse_resource(entry).map_err(|cause| within(entry, cause)))
+            .map(|entry| parse_resource(entry).map_err(|cause| in_entry(entry, cause)))
             .collect::<Result<_, _>>()?
     };
     for resource in &resources {
-        resource.validate().map_err(|cause| within(&resource.name, cause))?;
+        resource.validate().map_err(|cause| in_entry(&resource.name, cause))?;
         if resources.iter().any(|other| other.name == resource.name && other.r#type != resource.r#type) {
-            return Err(within(&resource.name, "it is given twice, with different types"));
+            return Err(in_entry(&resource.name, InvalidResource::ConflictingTypes));
         }
     }
     resources.iter_mut().for_each(Resource::upgrade);
@@ -29,42 +30,48 @@ pub fn parse_resources(text: &str) -> Result<Vec<Resource>, Invalid> {
 }
 
 /// `rack:r1;gen:3;slots:[1-4]`
-pub fn parse_attributes(text: &str) -> Result<Vec<Attribute>, Invalid> {
+pub fn parse_attributes(text: &str) -> Result<Vec<Attribute>, InvalidResource> {
     let parse = |entry: &str| {
         let named = entry.split_once(':').filter(|(name, _)| !name.is_empty());
-        let (name, value) = named.ok_or("write an attribute as name:value, such as rack:r1")?;
+        let (name, value) = named.ok_or(syntax("write an attribute as name:value, such as rack:r1"))?;
         match parse_value(value)? {
-            Value { set: Some(_), .. } => Err("an attribute cannot be a set"),
+            Value { set: Some(_), .. } => Err(syntax("an attribute cannot be a set")),
             Value { r#type, scalar, ranges, set, text } => {
                 Ok(Attribute { name: name.to_owned(), r#type, scalar, ranges, text, set })
             }
         }
     };
-    entries(text).map(|entry| parse(entry).map_err(|cause| within(entry, cause))).collect()
+    entries(text).map(|entry| parse(entry).map_err(|cause| in_entry(entry, cause))).collect()
 }
 
 fn entries(text: &str) -> impl Iterator<Item = &str> {
     text.split([';', '\n']).map(str::trim).filter(|entry| !entry.is_empty())
 }
 
-fn within(entry: &str, cause: impl fmt::Display) -> Invalid {
-    Invalid(format!("{entry:?}: {cause}"))
+fn in_entry(entry: &str, cause: InvalidResource) -> InvalidResource {
+    InvalidResource::InEntry { entry: entry.to_owned(), cause: Box::new(cause) }
 }
 
-fn parse_resource(entry: &str) -> Result<Resource, &'static str> {
-    let (name, value) = entry.split_once(':').ok_or("write a resource as name:value, such as cpus:2")?;
+fn syntax(hint: &'static str) -> InvalidResource {
+    InvalidResource::Syntax { hint }
+}
+
+fn parse_resource(entry: &str) -> Result<Resource, InvalidResource> {
+    let (name, value) = entry.split_once(':').ok_or(syntax("write a resource as name:value, such as cpus:2"))?;
     let (name, role) = match name.trim().split_once('(') {
-        Some((name, rest)) => (name, Some(rest.strip_suffix(')').ok_or("the role lacks its closing ')'")?.trim())),
+        Some((name, rest)) => {
+            (name, Some(rest.strip_suffix(')').ok_or(syntax("the role lacks its closing ')'"))?.trim()))
+        }
         None => (name, None),
     };
     let Value { r#type, scalar, ranges, set, text: None } = parse_value(value)? else {
-        return Err("the value must be a number with no unit (mem and disk are in MiB), [ranges] or {a set}");
+        return Err(syntax("the value must be a number with no unit (mem and disk are in MiB), [ranges] or {a set}"));
     };
     let (name, role) = (name.trim().to_owned(), role.map(str::to_owned));
     Ok(Resource { name, r#type, scalar, ranges, set, role, ..Resource::default() })
 }
 
-fn parse_value(text: &str) -> Result<Value, &'static str> {
+fn parse_value(text: &str) -> Result<Value, InvalidResource> {
     let text = text.replace(' ', "");
     let inside =
         |open, close| Some(text.strip_prefix(open)?.strip_suffix(close)?.split(',').filter(|item| !item.is_empty()));
@@ -77,12 +84,12 @@ fn parse_value(text: &str) -> Result<Value, &'static str> {
         let ranges: Ranges = spans
             .map(span)
             .collect::<Option<_>>()
-            .ok_or("write each range as low-high, such as [80-80,31000-32000]")?;
+            .ok_or(syntax("write each range as low-high, such as [80-80,31000-32000]"))?;
         Ok(Value { ranges: Some((&ranges).into()), ..typed(value::Type::Ranges) })
     } else if let Some(items) = inside('{', '}') {
         Ok(Value { set: Some(value::Set { item: items.map(str::to_owned).collect() }), ..typed(value::Type::Set) })
     } else if text.is_empty() || text.contains(['[', ']', '{', '}']) {
-        Err("the value is empty, or its brackets do not match")
+        Err(syntax("the value is empty, or its brackets do not match"))
     } else if let Some(value) = text.parse().ok().filter(|value: &f64| value.is_finite()) {
         Ok(Value { scalar: Some(value::Scalar { value }), ..typed(value::Type::Scalar) })
     } else {
@@ -91,14 +98,14 @@ fn parse_value(text: &str) -> Result<Value, &'static str> {
 }
 
 impl FromStr for Resources {
-    type Err = Invalid;
+    type Err = InvalidResource;
 
-    fn from_str(text: &str) -> Result<Self, Invalid> {
+    fn from_str(text: &str) -> Result<Self, InvalidResource> {
         parse_resources(text).map(Self::from)
     }
 }
 
-/// The text form, which cannot say all: for people, a volume's ID is added in brackets.
+/// The text form, for people to read. It adds a volume's ID in brackets, which cannot be parsed back.
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (resource, amount)) in self.0.iter().enumerate() {

@@ -1,35 +1,31 @@
-//! What Mesos requires of a resource and of a role's name.
+//! Mesos's checks on a resource and on a role's name.
 
 use std::collections::BTreeSet;
 
+use super::error::InvalidResource;
 use super::resource::UNRESERVED;
 use crate::v1::resource::reservation_info::Type::{Dynamic, Static};
 use crate::v1::{Resource, value};
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Invalid(pub(super) String);
-
-fn require(holds: bool, otherwise: &str) -> Result<(), Invalid> {
-    if holds { Ok(()) } else { Err(Invalid(otherwise.to_owned())) }
+fn require(holds: bool, rule: &'static str) -> Result<(), InvalidResource> {
+    if holds { Ok(()) } else { Err(InvalidResource::Validation { rule }) }
 }
 
-pub fn validate_role(role: &str) -> Result<(), Invalid> {
-    let sound = |part: &str| {
+pub fn validate_role(role: &str) -> Result<(), InvalidResource> {
+    let is_valid = |part: &str| {
         !matches!(part, "" | "." | ".." | UNRESERVED)
             && !part.starts_with('-')
             && !part.contains(['\t', '\n', '\x0b', '\x0c', '\r', ' ', '\x7f'])
     };
-    if role == UNRESERVED || role.split('/').all(sound) {
-        return Ok(());
+    if role == UNRESERVED || role.split('/').all(is_valid) {
+        Ok(())
+    } else {
+        Err(InvalidResource::Role(role.to_owned()))
     }
-    Err(Invalid(format!(
-        "{role:?} is not a role: no part between slashes may be empty, '.', '..' or '*', start with '-', or hold white space"
-    )))
 }
 
 impl Resource {
-    pub fn validate(&self) -> Result<(), Invalid> {
+    pub fn validate(&self) -> Result<(), InvalidResource> {
         require(!self.name.is_empty(), "Empty resource name")?;
         self.validate_amount()?;
         require(self.disk.is_none() || self.name == "disk", "DiskInfo may be set only for the disk resource")?;
@@ -37,7 +33,7 @@ impl Resource {
         if self.reservations.is_empty() { self.validate_legacy_reservation() } else { self.validate_reservations() }
     }
 
-    fn validate_amount(&self) -> Result<(), Invalid> {
+    fn validate_amount(&self) -> Result<(), InvalidResource> {
         match (self.r#type(), &self.scalar, &self.ranges, &self.set) {
             (value::Type::Scalar, Some(scalar), None, None) => {
                 require(scalar.value.is_finite(), "Invalid scalar resource: value is not finite")?;
@@ -53,12 +49,12 @@ impl Resource {
                 BTreeSet::from_iter(&set.item).len() == set.item.len(),
                 "Invalid set resource: duplicated elements",
             ),
-            (value::Type::Text, ..) => Err(Invalid("Unsupported resource type".to_owned())),
-            (kind, ..) => Err(Invalid(format!("Invalid {} resource", kind.as_str_name().to_lowercase()))),
+            (value::Type::Text, ..) => Err(InvalidResource::Validation { rule: "Unsupported resource type" }),
+            (kind, ..) => Err(InvalidResource::ValueField(kind)),
         }
     }
 
-    fn validate_legacy_reservation(&self) -> Result<(), Invalid> {
+    fn validate_legacy_reservation(&self) -> Result<(), InvalidResource> {
         validate_role(self.role.as_deref().unwrap_or(UNRESERVED))?;
         let Some(reservation) = &self.reservation else { return Ok(()) };
         require(
@@ -68,7 +64,7 @@ impl Resource {
         require(self.reserved_role().is_some(), "Invalid reservation: role \"*\" cannot be dynamically reserved")
     }
 
-    fn validate_reservations(&self) -> Result<(), Invalid> {
+    fn validate_reservations(&self) -> Result<(), InvalidResource> {
         for reservation in &self.reservations {
             require(matches!(reservation.r#type(), Static | Dynamic), "Invalid reservation: its type must be set")?;
             validate_role(reservation.role())?;

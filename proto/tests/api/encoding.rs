@@ -72,7 +72,7 @@ fn a_value_of_the_wrong_type_is_refused_by_name() {
 }
 
 #[test]
-fn a_string_that_is_not_utf8_does_not_cost_the_message() {
+fn a_string_that_is_not_utf8_is_read_with_replacement_characters() {
     assert_eq!(Encoding::Protobuf.decode::<Label>(b"\x0a\x02a\xff").unwrap().key, "a\u{fffd}");
 }
 

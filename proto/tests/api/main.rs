@@ -7,3 +7,4 @@ mod encoding;
 mod mock;
 mod sessions;
 mod streams;
+mod zookeeper;

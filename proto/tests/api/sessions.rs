@@ -120,7 +120,7 @@ async fn silence_ends_a_subscription_however_often_the_wait_is_cancelled() {
 }
 
 #[tokio::test]
-async fn heartbeats_and_events_from_a_newer_mesos_are_passed_over() {
+async fn heartbeats_and_events_from_a_newer_mesos_are_skipped() {
     let (_master, mut client, stream) = subscribed(Encoding::Protobuf).await;
     stream.send::<Event>(json!({"type": "HEARTBEAT"}));
     let status = TaskStatus { state: 99, ..TaskStatus::default() };

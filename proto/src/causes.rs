@@ -1,0 +1,62 @@
+//! The causes that Mesos gives only as text, in events and task statuses. No other crate matches on that text.
+
+use crate::v1::TaskStatus;
+
+/// Why the master sent a framework an `ERROR` event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameworkError {
+    /// The framework was torn down, or its failover timeout passed.
+    Removed,
+    /// Another scheduler has subscribed with the framework's ID.
+    FailedOver,
+    Other,
+}
+
+impl FrameworkError {
+    pub fn classify(message: &str) -> Self {
+        match message {
+            _ if message.contains("removed") => Self::Removed,
+            _ if message.contains("failed over") => Self::FailedOver,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// Whether a task's status message says that the fetcher failed. The containerizer has no `Reason` for that.
+pub fn is_fetch_failure(status_message: &str) -> bool {
+    status_message.contains("Failed to fetch")
+}
+
+impl TaskStatus {
+    /// The exit code of a task that Mesos's command executor ran.
+    pub fn command_exit_code(&self) -> Option<u8> {
+        self.message().strip_prefix("Command exited with status ")?.parse().ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_event_is_classified_by_the_masters_wording() {
+        let causes =
+            ["Framework has been removed", "Framework failed over", "Not authorized"].map(FrameworkError::classify);
+        assert_eq!(causes, [FrameworkError::Removed, FrameworkError::FailedOver, FrameworkError::Other]);
+    }
+
+    #[test]
+    fn a_fetch_failure_is_recognized_inside_the_containerizers_message() {
+        assert!(is_fetch_failure("Failed to launch container: Failed to fetch all URIs for container 'c'"));
+        assert!(!is_fetch_failure("Executor terminated"));
+    }
+
+    #[test]
+    fn only_a_command_that_exited_has_an_exit_code() {
+        let code = |text: &str| TaskStatus { message: Some(text.into()), ..TaskStatus::default() }.command_exit_code();
+        assert_eq!(
+            [code("Command exited with status 3"), code("Command terminated with signal Killed")],
+            [Some(3), None]
+        );
+    }
+}
