@@ -1,7 +1,7 @@
-//! One leader among several schedulers, through a Kubernetes Lease.
+//! Elects one leader among several schedulers, through a Kubernetes Lease.
 //!
 //! No two machines' clocks are compared. A candidate takes a Lease that it has itself seen unchanged for its whole
-//! duration; a leader stops after two thirds of that with no renewal, counted from before it asked.
+//! duration; a leader stops after two thirds of that with no renewal, counted from when it sent the last one.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -29,15 +29,15 @@ pub(crate) struct Election {
     duration: Duration,
 }
 
-enum Attempt {
+enum AcquireOutcome {
     Held,
     HeldBy(String),
     /// Another write came between our read and ours.
-    Raced,
+    Conflict,
 }
 
-/// The Lease's version, and since when this process has seen it.
-type Seen = Option<(Option<String>, Instant)>;
+/// Another holder's Lease, as last read: its version, and when this process first saw that version.
+type ObservedLease = Option<(Option<String>, Instant)>;
 
 impl Election {
     pub(crate) fn new(client: Client, namespace: &str, name: &str, duration: Duration) -> Self {
@@ -56,7 +56,7 @@ impl Election {
         shutdown: &CancellationToken,
         work: impl Future<Output = Result<(), Error>>,
     ) -> Result<(), Error> {
-        let Some(elected) = shutdown.run_until_cancelled(self.campaign()).await else { return Ok(()) };
+        let Some(elected) = shutdown.run_until_cancelled(self.acquire()).await else { return Ok(()) };
         let renewed = Mutex::new(elected?);
         let deadline = || *renewed.lock().unwrap_or_else(PoisonError::into_inner) + self.duration * 2 / 3;
         info!("elected leader, as {}", self.identity);
@@ -65,22 +65,20 @@ impl Election {
             let mut work = pin!(work);
             // After a pause, as by SIGSTOP, a socket may wake this task before the timer does.
             let guarded =
-                poll_fn(
-                    |context| if Instant::now() < deadline() { work.as_mut().poll(context) } else { Poll::Pending },
-                );
+                poll_fn(|cx| if Instant::now() < deadline() { work.as_mut().poll(cx) } else { Poll::Pending });
             let expired = async {
                 while Instant::now() < deadline() {
                     sleep_until(deadline()).await;
                 }
             };
-            let usurped = async {
+            let taken_over = async {
                 loop {
-                    sleep(self.period()).await;
-                    let asked = Instant::now();
-                    match self.attempt(&mut None).await {
-                        Ok(Attempt::Held) => *renewed.lock().unwrap_or_else(PoisonError::into_inner) = asked,
-                        Ok(Attempt::HeldBy(other)) => return other,
-                        Ok(Attempt::Raced) => {}
+                    sleep(self.retry_period()).await;
+                    let sent_at = Instant::now();
+                    match self.try_acquire(&mut None).await {
+                        Ok(AcquireOutcome::Held) => *renewed.lock().unwrap_or_else(PoisonError::into_inner) = sent_at,
+                        Ok(AcquireOutcome::HeldBy(other)) => return other,
+                        Ok(AcquireOutcome::Conflict) => {}
                         Err(error) => last_failure = explain(&error),
                     }
                 }
@@ -88,7 +86,7 @@ impl Election {
             tokio::select! {
                 biased;
                 () = expired => Err(None),
-                other = usurped => Err(Some(other)),
+                other = taken_over => Err(Some(other)),
                 result = guarded => Ok(result),
             }
         };
@@ -96,50 +94,50 @@ impl Election {
             Some(other) => Error::Deposed(format!("{} holds it now", printable(&other))),
             None => Error::Deposed(format!("it could not be renewed in time: {last_failure}")),
         })?;
-        _ = timeout(self.period(), self.resign()).await;
+        _ = timeout(self.retry_period(), self.release()).await;
         result
     }
 
-    /// Returns when the Lease was asked for.
-    async fn campaign(&self) -> Result<Instant, Error> {
-        let (mut seen, mut reported) = (None, String::new());
+    /// Waits for the Lease, and returns the time at which the successful request was sent.
+    async fn acquire(&self) -> Result<Instant, Error> {
+        let (mut observed, mut last_logged) = (None, String::new());
         loop {
-            let asked = Instant::now();
-            let news = match self.attempt(&mut seen).await {
-                // An answer that took long leaves little of the term; the next one comes on a Lease that is ours.
-                Ok(Attempt::Held) if asked.elapsed() < self.duration / 3 => return Ok(asked),
-                Ok(Attempt::Held | Attempt::Raced) => reported.clone(),
-                Ok(Attempt::HeldBy(other)) => format!("standing by: {} leads", printable(&other)),
-                Err(error) if seen.is_none() && matches!(status_code(&error), Some(403 | 404 | 422)) => {
+            let sent_at = Instant::now();
+            let message = match self.try_acquire(&mut observed).await {
+                // A slow answer leaves little of the term, so the Lease is renewed once more before the work starts.
+                Ok(AcquireOutcome::Held) if sent_at.elapsed() < self.duration / 3 => return Ok(sent_at),
+                Ok(AcquireOutcome::Held | AcquireOutcome::Conflict) => last_logged.clone(),
+                Ok(AcquireOutcome::HeldBy(other)) => format!("standing by: {} leads", printable(&other)),
+                Err(error) if observed.is_none() && matches!(status_code(&error), Some(403 | 404 | 422)) => {
                     return Err(Error::Election(explain(&error)));
                 }
                 Err(error) => format!("cannot stand for election, and will keep trying: {}", explain(&error)),
             };
-            if news != reported {
-                warn!("{news}");
-                reported = news;
+            if message != last_logged {
+                warn!("{message}");
+                last_logged = message;
             }
-            sleep(self.period()).await;
+            sleep(self.retry_period()).await;
         }
     }
 
-    async fn attempt(&self, seen: &mut Seen) -> kube::Result<Attempt> {
+    async fn try_acquire(&self, observed: &mut ObservedLease) -> kube::Result<AcquireOutcome> {
         let found = self.leases.get_opt(&self.name).await?;
         let version = found.as_ref().and_then(ResourceExt::resource_version);
         let mut lease = found.unwrap_or_default();
         let spec = lease.spec.get_or_insert_default();
-        // Whoever held a Lease that has been deleted may not know yet.
-        let vanished = version.is_none() && seen.is_some();
-        let since = seen.take().filter(|(old, _)| *old == version).map_or_else(Instant::now, |(_, since)| since);
+        // The holder of a deleted Lease may still think that it leads.
+        let was_deleted = version.is_none() && observed.is_some();
+        let since = observed.take().filter(|(old, _)| *old == version).map_or_else(Instant::now, |(_, since)| since);
         let holder = spec.holder_identity.clone().filter(|holder| !holder.is_empty());
         let term = spec
             .lease_duration_seconds
             .map_or(self.duration, |seconds| Duration::from_secs(seconds.unsigned_abs().into()));
         let ours = holder.as_ref() == Some(&self.identity);
-        if !ours && (holder.is_some() || vanished) {
-            *seen = Some((version.clone(), since));
+        if !ours && (holder.is_some() || was_deleted) {
+            *observed = Some((version.clone(), since));
             if since.elapsed() < term {
-                return Ok(holder.map_or(Attempt::Raced, Attempt::HeldBy));
+                return Ok(holder.map_or(AcquireOutcome::Conflict, AcquireOutcome::HeldBy));
             }
         }
         let now = Some(MicroTime(Timestamp::now()));
@@ -156,13 +154,13 @@ impl Election {
             None => self.leases.create(&PostParams::default(), &lease).await,
         };
         match written {
-            Err(error) if status_code(&error) == Some(409) => Ok(Attempt::Raced),
-            written => written.map(|_| Attempt::Held),
+            Err(error) if status_code(&error) == Some(409) => Ok(AcquireOutcome::Conflict),
+            written => written.map(|_| AcquireOutcome::Held),
         }
     }
 
-    /// Spares the next leader the wait.
-    async fn resign(&self) -> kube::Result<()> {
+    /// Releases the Lease, so that the next leader need not wait for it to expire.
+    async fn release(&self) -> kube::Result<()> {
         let mut lease = self.leases.get(&self.name).await?;
         if lease.spec.get_or_insert_default().holder_identity.take().as_ref() == Some(&self.identity) {
             self.leases.replace(&self.name, &PostParams::default(), &lease).await?;
@@ -170,7 +168,7 @@ impl Election {
         Ok(())
     }
 
-    fn period(&self) -> Duration {
+    fn retry_period(&self) -> Duration {
         self.duration * 2 / 15
     }
 }

@@ -1,35 +1,36 @@
-//! The scheduler's side of an API server: pods in, and bindings, Nodes, Leases and events out.
+//! The scheduler's side of an API server: pods come in, and bindings, Nodes, Leases and events go out.
+//!
+//! [`Cluster`] owns the watches and the writes in flight. It passes their results to the two controllers, which hold
+//! the logic and do no I/O. To follow a pod from the watch to its binding, start at `pods`.
 //!
 //! | module | job |
 //! |---|---|
-//! | `pods`, `nodes` | Pure. They say what to write, and this module connects them to watches and writes. |
-//! | `pod_status`, `node_object` | What those writes hold. |
-//! | `chores`, `writes` | Which objects are due a write, and carrying it out. |
-//! | `facts` | The objects that placement only reads. |
-//! | `selector` | Which agents become Nodes. |
-//! | `access`, `record` | The check of the scheduler's rights, and the ConfigMap with the framework's ID. |
-//! | `lost_record`, `saved_nodes`, `past_tasks` | What makes up for a deleted ConfigMap, a deleted Node, and a pod that has forgotten its task. |
-//! | `identity` | Gives executors their certificates. |
-//! | `volumes` | Gives claims Mesos's volumes. |
-//! | `maintenance` | Cordons and evicts for Mesos's maintenance. |
+//! | `pods` | The controller that keeps pods and the core's tasks in step. |
+//! | `nodes`, `selector` | The controller that keeps a Node for each agent, and which agents get one. |
+//! | `work_queue`, `writes` | Which objects may need a write, and the API calls that make one. |
+//! | `object_cache` | The other objects that placement reads: namespaces, claims, volumes, classes, budgets. |
+//! | `past_tasks` | The tasks that the master remembers, which show that a pod has already run. |
+//! | `permissions` | The check of the scheduler's RBAC permissions. |
+//! | `config_map`, `recovery` | The ConfigMap that stores the framework's ID, and finding the ID again if it is deleted. |
+//! | `identity` | Issues the certificates of each executor's node. |
+//! | `provisioner` | Provisions Mesos persistent volumes for claims. |
+//! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |
+//! | `simulation` | Tests the controllers and the core together, under seeded faults. |
 
-mod access;
-mod chores;
-mod facts;
+mod config_map;
 mod identity;
-mod lost_record;
 mod maintenance;
-mod node_object;
 mod nodes;
+mod object_cache;
 mod past_tasks;
-mod pod_status;
+mod permissions;
 mod pods;
-mod record;
-mod saved_nodes;
+mod provisioner;
+mod recovery;
 mod selector;
 #[cfg(test)]
 mod simulation;
-mod volumes;
+mod work_queue;
 mod writes;
 
 use std::sync::Arc;
@@ -41,27 +42,29 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use mesolet_contract::TaskId;
 use mesolet_kubeapi::events::Recorder;
-use mesolet_kubeapi::{Connection, Rate, Watched, explain, status_code, watch, watch_as};
+use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as};
 use mesolet_pod::PodUid;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::access::lacking_permissions;
-use self::facts::{Fact, Facts};
-use self::identity::Issuer;
+pub(crate) use self::config_map::FrameworkConfigMap;
+pub(crate) use self::config_map::FrameworkConfigMap as Record;
+use self::identity::CertificateIssuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
-pub(crate) use self::lost_record::recover_framework;
 pub(crate) use self::maintenance::Maintenance;
-pub use self::node_object::FRAMEWORK_ID;
-use self::node_object::{NodeOwner, Seen};
-use self::nodes::{NodeWrite, Nodes};
+pub use self::nodes::object::FRAMEWORK_ID;
+use self::nodes::object::{NodeOwner, ObservedNode};
+use self::nodes::{NodeController, NodeWrite};
+use self::object_cache::{ObjectCache, ObjectEvent};
 use self::past_tasks::PastTask;
-use self::pods::{PodWrite, Pods};
-pub(crate) use self::record::Record;
+pub use self::permissions::lacking_permissions;
+use self::pods::{PodController, PodWrite};
+pub use self::provisioner::VolumeOptions;
+pub(crate) use self::recovery::recover_framework;
 pub use self::selector::{AgentSelector, InvalidSelector};
-pub use self::volumes::VolumeOptions;
+use self::work_queue::{WriteFailed, WriteResult};
 use crate::Error;
 use crate::core::{Core, Notice};
 use crate::place::Binding;
@@ -69,296 +72,271 @@ use crate::roster::Journal;
 use crate::storage::Unpublished;
 
 const EVENT_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
-const MAX_BATCH: usize = 1024;
-const BINDING_RETRY: Duration = Duration::from_secs(1);
+const MAX_EVENTS_PER_BATCH: usize = 1024;
+const CLAIM_BINDING_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ClusterOptions {
     pub connection: Connection,
-    /// Pods with this `schedulerName` are placed. Those that name one of the framework's Nodes are run whatever theirs.
+    /// Pods with this `schedulerName` are placed. A pod that names one of the framework's Nodes is run in any case.
     pub scheduler_name: String,
     pub agent_selector: AgentSelector,
-    /// By default each executor takes one from its offer.
+    /// By default each executor takes a port from its offer.
     pub kubelet_port: Option<u16>,
-    /// Of the ConfigMap, named for the framework, that holds its ID.
+    /// The namespace of the framework's ConfigMap and Lease.
     pub namespace: String,
-    /// For writes to pods. Nodes and Leases never wait behind those.
+    /// Limits the writes to pods. Writes to Nodes and Leases never wait behind them.
     pub rate: Rate,
     pub certificates: CertificateOptions,
     pub volumes: VolumeOptions,
 }
 
-enum Change {
-    Pods(Box<Watched<Pod>>),
-    Nodes(Box<Watched<Box<Seen>>>),
-    Fact(Box<Fact>),
-}
-
-enum Written {
-    Pod(PodUid, PodWrite, Box<Result<Option<Pod>, ()>>),
-    Node(String, NodeWrite, Result<Option<Box<Seen>>, ()>),
-    /// Those of a pod's claims that could not be bound.
-    Unbound(Vec<Binding>),
+/// The result of a watch or of a background call.
+pub(crate) enum ClusterEvent {
+    Pod(Box<Watched<Pod>>),
+    Node(Watched<Box<ObservedNode>>),
+    Object(Box<ObjectEvent>),
+    PodWritten(PodUid, PodWrite, Box<WriteResult<Pod>>),
+    NodeWritten(String, NodeWrite, WriteResult<Box<ObservedNode>>),
+    /// The attempt to bind a pod's claims has ended, and these bindings were not written.
+    ClaimsWritten {
+        failed: Vec<Binding>,
+    },
     PastTasks(Vec<PastTask>),
-}
-
-pub(crate) struct News(Heard);
-
-enum Heard {
-    Change(Change),
-    Written(Written),
-    /// For an executor that asked for certificates.
-    Verdict(AgentId, ExecutorId, Vec<u8>),
+    /// The encoded answer to an executor's request for certificates.
+    CertificateReply(AgentId, ExecutorId, Vec<u8>),
 }
 
 pub(crate) struct Cluster {
-    pods: Pods,
-    nodes: Nodes,
-    facts: Facts,
-    changes: SelectAll<BoxStream<'static, Change>>,
-    writes: JoinSet<Written>,
+    pods: PodController,
+    nodes: NodeController,
+    objects: ObjectCache,
+    watches: SelectAll<BoxStream<'static, ClusterEvent>>,
+    calls: JoinSet<ClusterEvent>,
     pod_client: Client,
     node_client: Client,
     recorder: Recorder,
-    issuer: Issuer,
+    issuer: CertificateIssuer,
     master: MasterClient,
-    /// The master's tasks are being listed.
-    lists_tasks: bool,
-    record: Record,
-    volumes: VolumeOptions,
-    /// As an earlier scheduler left them, until the provisioner starts.
-    unpublished: Unpublished,
-    /// Started once the framework has its ID.
-    provisioner: Option<AbortOnDropHandle<()>>,
-    _event_writer: AbortOnDropHandle<()>,
-    _record_keeper: AbortOnDropHandle<()>,
-}
-
-/// A write's answer can overtake the watch.
-fn is_older(version: &Option<String>, known: &Option<String>) -> bool {
-    let number = |version: &Option<String>| version.as_ref()?.parse::<u64>().ok();
-    number(version).zip(number(known)).is_some_and(|(version, known)| version < known)
+    is_listing_tasks: bool,
+    config_map: FrameworkConfigMap,
+    /// The provisioner starts from these once the framework has its ID.
+    provisioner_input: Option<(VolumeOptions, Unpublished)>,
+    background_tasks: Vec<AbortOnDropHandle<()>>,
 }
 
 impl ClusterOptions {
-    /// Returns once the API server answers and allows all that the scheduler does.
-    pub(crate) async fn record(&self, framework_name: &str) -> Result<Record, Error> {
+    /// Returns once the API server answers, and grants every permission that the scheduler needs.
+    pub(crate) async fn record(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
-        access::check(&client, &self.namespace, framework_name, self.certificates.proxy_rights).await?;
-        Ok(Record::new(client, &self.namespace, framework_name))
+        permissions::check(&client, &self.namespace, framework_name, self.certificates.proxy_rights).await?;
+        Ok(FrameworkConfigMap::new(client, &self.namespace, framework_name))
     }
 }
 
 impl Cluster {
-    /// Returns when every kind of object has been listed, so that the core knows all bound pods before it hears of
+    /// Returns when every kind of object has been listed, so that the core knows all bound pods before Mesos reports
     /// their tasks.
     pub(crate) async fn start(
-        (options, record): (ClusterOptions, Record),
+        (options, config_map): (ClusterOptions, FrameworkConfigMap),
         master: MasterClient,
         journal: &Journal,
         core: &mut Core,
     ) -> Result<Self, Error> {
         let (framework, removed_frameworks) = (journal.framework.clone(), journal.removed_frameworks.clone());
-        let owner = NodeOwner { framework, removed_frameworks, record: record.full_name() };
+        let owner = NodeOwner { framework, removed_frameworks, config_map: config_map.full_name() };
         let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, .. } = options;
         let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
         let client = connection.client(Rate::UNLIMITED);
         core.join_cluster(kubelet_port);
+        let saved_nodes = config_map.load_key(config_map::NODES_KEY).await?;
         let mut cluster = Self {
-            pods: Pods::new(scheduler_name),
-            nodes: Nodes::new(agent_selector, core.placer().max_pods(), owner, record.load_key(record::NODES).await?),
-            facts: Facts::default(),
-            changes: SelectAll::new(),
-            writes: JoinSet::new(),
+            pods: PodController::new(scheduler_name),
+            nodes: NodeController::new(agent_selector, core.placer().max_pods(), owner, saved_nodes),
+            objects: ObjectCache::default(),
+            watches: SelectAll::new(),
+            calls: JoinSet::new(),
             pod_client: connection.client(rate),
             node_client: client.clone(),
             recorder,
-            issuer: Issuer::new(client.clone(), options.certificates),
+            issuer: CertificateIssuer::new(client.clone(), options.certificates),
             master,
-            lists_tasks: false,
-            volumes: options.volumes,
-            unpublished: record.load_key(record::VOLUMES).await?,
-            provisioner: None,
-            _event_writer: AbortOnDropHandle::new(tokio::spawn(event_writer)),
-            _record_keeper: AbortOnDropHandle::new(tokio::spawn(record.clone().keep())),
-            record,
+            is_listing_tasks: false,
+            provisioner_input: Some((options.volumes, config_map.load_key(config_map::VOLUMES_KEY).await?)),
+            background_tasks: Vec::new(),
+            config_map,
         };
-        cluster
-            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Namespace(*news))))
-            .await;
-        cluster
-            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Class(*news))))
-            .await;
-        cluster
-            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Volume(*news))))
-            .await;
-        cluster
-            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Claim(*news))))
-            .await;
-        cluster
-            .follow(core, watch(Api::all(client.clone()), ""), |news| Change::Fact(Box::new(Fact::Budget(*news))))
-            .await;
-        cluster.follow(core, watch_as(Api::all(client.clone()), "", Seen::of), Change::Nodes).await;
-        cluster.follow(core, watch(Api::all(client.clone()), ""), Change::Pods).await;
+        cluster.spawn(event_writer);
+        cluster.spawn(cluster.config_map.clone().repair_forever());
+        let object = |event| ClusterEvent::Object(Box::new(event));
+        let watches = [
+            from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Namespace(event))),
+            from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Class(event))),
+            from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Volume(event))),
+            from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Claim(event))),
+            from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Budget(event))),
+            from_first_list(watch_as(Api::all(client.clone()), "", ObservedNode::of), ClusterEvent::Node),
+            from_first_list(watch(Api::all(client), ""), |event| ClusterEvent::Pod(Box::new(event))),
+        ];
+        for mut watch in watches {
+            if let Some(list) = watch.next().await {
+                cluster.dispatch(Instant::now(), core, list);
+            }
+            cluster.watches.push(watch);
+        }
         Ok(cluster)
     }
 
-    async fn follow<K: 'static>(
-        &mut self,
-        core: &mut Core,
-        mut stream: BoxStream<'static, Watched<K>>,
-        change: fn(Box<Watched<K>>) -> Change,
-    ) {
-        while let Some(watched) = stream.next().await {
-            if matches!(watched, Watched::Listed(_)) {
-                self.changed(Instant::now(), core, change(Box::new(watched)));
-                break;
-            }
-        }
-        self.changes.push(stream.map(move |watched| change(Box::new(watched))).boxed());
+    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
+        self.background_tasks.push(AbortOnDropHandle::new(tokio::spawn(task)));
     }
 
-    /// Waits for news from the API server. Cancel-safe.
-    pub(crate) async fn listen(&mut self) -> News {
-        News(tokio::select! {
-            Some(change) = self.changes.next() => Heard::Change(change),
-            Some(written) = self.writes.join_next() => {
-                Heard::Written(written.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic())))
+    /// Cancel-safe.
+    pub(crate) async fn listen(&mut self) -> ClusterEvent {
+        tokio::select! {
+            Some(event) = self.watches.next() => event,
+            Some(joined) = self.calls.join_next() => {
+                joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
             }
-            (agent, executor, verdict) = self.issuer.next() => Heard::Verdict(agent, executor, verdict),
-        })
-    }
-
-    /// Takes in the news, and whatever more has come.
-    pub(crate) fn hear(&mut self, core: &mut Core, first: News) {
-        let mut next = Some(first);
-        for taken in 1.. {
-            match next.take() {
-                Some(News(Heard::Change(change))) => self.changed(Instant::now(), core, change),
-                Some(News(Heard::Written(written))) => self.written(Instant::now(), core, written),
-                Some(News(Heard::Verdict(agent, executor, verdict))) => core.send_message(&agent, &executor, verdict),
-                None => break,
-            }
-            if taken < MAX_BATCH {
-                next = self.listen().now_or_never();
-            }
+            (agent, executor, reply) = self.issuer.next_reply() => ClusterEvent::CertificateReply(agent, executor, reply),
         }
     }
 
-    fn changed(&mut self, now: Instant, core: &mut Core, change: Change) {
-        match change {
-            Change::Pods(pods) => self.pods.watched(now, core, &self.nodes, *pods),
-            Change::Nodes(nodes) => self.nodes.watched(now, core, *nodes),
-            Change::Fact(fact) => self.facts.learn(core, *fact),
+    /// Also handles the events that are ready behind `first`.
+    pub(crate) fn hear(&mut self, core: &mut Core, first: ClusterEvent) {
+        self.dispatch(Instant::now(), core, first);
+        for _ in 1..MAX_EVENTS_PER_BATCH {
+            let Some(event) = self.listen().now_or_never() else { break };
+            self.dispatch(Instant::now(), core, event);
         }
-        self.rehome(now, core);
     }
 
-    fn written(&mut self, now: Instant, core: &mut Core, written: Written) {
-        match written {
-            Written::Pod(uid, write, result) => self.pods.written(now, (core, &self.nodes), &uid, write, *result),
-            Written::Node(name, write, result) => self.nodes.written(now, core, &name, &write, result),
-            Written::Unbound(bindings) => bindings.iter().for_each(|binding| self.facts.retract(core, binding)),
-            Written::PastTasks(past) => {
-                self.lists_tasks = false;
-                self.pods.handle_past_tasks(now, core, &self.nodes, past);
+    fn dispatch(&mut self, now: Instant, core: &mut Core, event: ClusterEvent) {
+        let Self { pods, nodes, objects, .. } = self;
+        match event {
+            ClusterEvent::Pod(event) => pods.handle_watch(now, core, nodes, *event),
+            ClusterEvent::Node(event) => nodes.handle_watch(now, core, event),
+            ClusterEvent::Object(event) => objects.handle_watch(core, *event),
+            ClusterEvent::PodWritten(uid, write, result) => {
+                pods.handle_write_result(now, core, nodes, &uid, write, *result)
+            }
+            ClusterEvent::NodeWritten(name, write, result) => {
+                nodes.handle_write_result(now, core, &name, &write, result)
+            }
+            ClusterEvent::ClaimsWritten { failed } => failed.iter().for_each(|binding| objects.revert(core, binding)),
+            ClusterEvent::PastTasks(tasks) => {
+                self.is_listing_tasks = false;
+                pods.handle_past_tasks(now, core, nodes, tasks);
+            }
+            ClusterEvent::CertificateReply(agent, executor, reply) => {
+                return core.send_message(&agent, &executor, reply);
             }
         }
-        self.rehome(now, core);
-    }
-
-    fn rehome(&mut self, now: Instant, core: &mut Core) {
-        for node in std::mem::take(&mut self.nodes.rehomed) {
-            self.pods.node_rehomed(now, core, &self.nodes, &node);
+        for node in nodes.poll_agent_changes() {
+            pods.handle_node_change(now, core, nodes, &node);
         }
     }
 
     pub(crate) fn observe(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
-        self.nodes.observe(now, core, notice);
-        self.pods.observe(now, core, &self.nodes, notice);
-        if let Notice::Message(agent, executor, data) = notice {
-            self.issuer.hear(agent, executor, data, core.peer(agent));
-        }
-        if let (Notice::Subscribed(framework), None) = (notice, &self.provisioner) {
-            let (client, recorder) = (self.pod_client.clone(), self.recorder.clone());
-            let stored = (self.record.clone(), std::mem::take(&mut self.unpublished));
-            let serving = self.volumes.clone().serve(framework.to_string(), client, recorder, stored);
-            self.provisioner = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
-        }
-        if let Notice::Bind(bindings) = notice {
-            self.writes.spawn(bind_claims(self.pod_client.clone(), bindings.clone()));
+        self.nodes.handle_notice(now, core, notice);
+        self.pods.handle_notice(now, core, &self.nodes, notice);
+        match notice {
+            Notice::Message(agent, executor, data) => {
+                self.issuer.handle_request(agent, executor, data, core.peer(agent))
+            }
+            Notice::Subscribed(framework) if let Some((options, unpublished)) = self.provisioner_input.take() => {
+                let (client, recorder) = (self.pod_client.clone(), self.recorder.clone());
+                let config_map = self.config_map.clone();
+                self.spawn(provisioner::run(options, framework.to_string(), client, recorder, config_map, unpublished));
+            }
+            Notice::Bind(bindings) => _ = self.calls.spawn(bind_claims(self.pod_client.clone(), bindings.clone())),
+            _ => {}
         }
     }
 
     pub(crate) fn advance(&mut self, now: Instant, core: &mut Core) {
-        self.nodes.advance(now, core);
-        self.pods.advance(now, core, &self.nodes);
+        self.nodes.handle_timeout(now, core);
+        self.pods.handle_timeout(now, core, &self.nodes);
     }
 
-    /// As the API server has it, with its status.
+    /// The pod as the API server has it, with its status.
     pub(crate) fn pod(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
         self.pods.get(uid)
     }
 
-    /// The task and the agent of each pod that is bound, also if it has ended.
+    /// The task and the agent of each bound pod, including pods that have ended.
     pub(crate) fn bound_pods(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
-        self.pods.bound()
+        self.pods.bindings()
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.pods.deadline().into_iter().chain(self.nodes.deadline()).min()
+        self.pods.poll_timeout().into_iter().chain(self.nodes.poll_timeout()).min()
     }
 
-    /// Before [`Self::carry_out`], which may delete a Node.
+    /// Stores the Nodes' settings. Call it before [`Self::carry_out`], which may delete a Node.
     pub(crate) async fn save(&mut self, now: Instant) -> Result<(), Error> {
-        let Some(nodes) = self.nodes.unsaved(now) else { return Ok(()) };
-        self.record.save_key(record::NODES, &nodes).await
+        let Some(nodes) = self.nodes.poll_save(now) else { return Ok(()) };
+        self.config_map.save_key(config_map::NODES_KEY, &nodes).await
     }
 
+    /// Starts the calls that the controllers ask for. Each result comes back as a [`ClusterEvent`].
     pub(crate) fn carry_out(&mut self, now: Instant, core: &Core) {
-        if self.pods.needs_past_tasks
-            && !self.lists_tasks
+        if !self.is_listing_tasks
             && let Some(framework) = core.framework_id().filter(|_| core.is_subscribed())
+            && self.pods.poll_needs_past_tasks()
         {
-            (self.pods.needs_past_tasks, self.lists_tasks) = (false, true);
-            self.writes.spawn(past_tasks::list(self.master.clone(), framework).map(Written::PastTasks));
+            self.is_listing_tasks = true;
+            self.calls.spawn(past_tasks::list(self.master.clone(), framework).map(ClusterEvent::PastTasks));
         }
-        self.pods.events.drain(..).for_each(|event| self.recorder.record(event));
-        self.nodes.warnings.drain(..).for_each(|warning| tracing::warn!("{warning}"));
-        while let Some((uid, (name, write))) = self.pods.next_write(now, &self.nodes) {
+        self.pods.poll_events().into_iter().for_each(|event| self.recorder.record(event));
+        while let Some((uid, (name, write))) = self.pods.poll_write(now, &self.nodes) {
             let client = self.pod_client.clone();
-            self.writes.spawn(async move {
+            self.calls.spawn(async move {
                 let result = writes::pod(client, &name, &uid, &write).await;
-                let _about = tracing::error_span!("pod", pod = %name).entered();
-                Written::Pod(uid, write, Box::new(result.map_err(|error| complain("pod", &name, &error))))
+                let _span = tracing::error_span!("pod", pod = %name).entered();
+                ClusterEvent::PodWritten(
+                    uid,
+                    write,
+                    Box::new(result.map_err(|error| log_failure("pod", &name, &error))),
+                )
             });
         }
-        while let Some((name, write)) = self.nodes.next_write(now, core) {
+        while let Some((name, write)) = self.nodes.poll_write(now, core) {
             let client = self.node_client.clone();
-            self.writes.spawn(async move {
-                let result = writes::node(client, &name, &write).await.map_err(|error| complain("Node", &name, &error));
-                Written::Node(name, write, result.map(|node| node.as_ref().map(Seen::of)))
+            self.calls.spawn(async move {
+                let result =
+                    writes::node(client, &name, &write).await.map_err(|error| log_failure("Node", &name, &error));
+                ClusterEvent::NodeWritten(name, write, result.map(|node| node.as_ref().map(ObservedNode::of)))
             });
         }
     }
 }
 
-async fn bind_claims(client: Client, mut bindings: Vec<Binding>) -> Written {
+/// Skips the failures before a watch's first list. A watch makes no call until it is polled.
+fn from_first_list<K: Send + 'static>(
+    watch: BoxStream<'static, Watched<K>>,
+    to_event: impl Fn(Watched<K>) -> ClusterEvent + Send + 'static,
+) -> BoxStream<'static, ClusterEvent> {
+    watch.skip_while(|event| std::future::ready(!matches!(event, Watched::Listed(_)))).map(to_event).boxed()
+}
+
+async fn bind_claims(client: Client, mut bindings: Vec<Binding>) -> ClusterEvent {
     while let Some(binding) = bindings.last() {
-        if let Err(error) = writes::binding(client.clone(), binding).await {
-            complain("the binding of", &"a claim", &error);
-            tokio::time::sleep(BINDING_RETRY).await;
+        if let Err(error) = writes::claim_binding(client.clone(), binding).await {
+            log_failure("the binding of", &"a claim", &error);
+            tokio::time::sleep(CLAIM_BINDING_RETRY_DELAY).await;
             break;
         }
         bindings.pop();
     }
-    Written::Unbound(bindings)
+    ClusterEvent::ClaimsWritten { failed: bindings }
 }
 
-/// An object that has changed or gone meanwhile is routine: the watch brings the news.
-fn complain(kind: &str, name: &impl std::fmt::Display, error: &kube::Error) {
-    match status_code(error) {
-        Some(404 | 409) => tracing::debug!("{kind} {name} has changed: {}", explain(error)),
-        _ => tracing::warn!("cannot write {kind} {name}, and will try again: {}", explain(error)),
+fn log_failure(kind: &str, name: &impl std::fmt::Display, error: &kube::Error) -> WriteFailed {
+    if is_conflict_or_not_found(error) {
+        tracing::debug!("{kind} {name} has changed: {}", explain(error));
+    } else {
+        tracing::warn!("cannot write {kind} {name}, and will try again: {}", explain(error));
     }
+    WriteFailed
 }

@@ -1,4 +1,4 @@
-//! The tasks that the master remembers. They tell which pods have run when the API server has forgotten it.
+//! The tasks that the master remembers. They show which pods have run, if the API server has lost that record.
 
 use std::time::{Duration, Instant};
 
@@ -8,16 +8,15 @@ use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::master::call::Type::GetTasks;
 use mesolet_proto::v1::{AgentId, Task, TaskState};
 
-/// Long enough for a failover. Listed pods are not bound meanwhile, so a master that never answers this call must not be
-/// waited for.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Long enough for a failover. There must be a limit, because listed pods are not bound until the call ends.
+const LIST_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A task whose pod's containers may have run.
 #[derive(Clone, Debug)]
-pub(super) struct PastTask {
+pub(crate) struct PastTask {
     pub(super) task: TaskId,
     pub(super) agent: AgentId,
-    /// With its message, if it has ended.
+    /// The final state and message, if the task has ended.
     pub(super) end: Option<(TaskState, String)>,
 }
 
@@ -30,6 +29,7 @@ impl PastTask {
     }
 }
 
+/// Lists ended tasks before live ones. Empty if the master does not answer.
 pub(super) async fn list(master: MasterClient, framework: String) -> Vec<PastTask> {
     let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(3));
     let start = Instant::now();
@@ -40,7 +40,7 @@ pub(super) async fn list(master: MasterClient, framework: String) -> Vec<PastTas
                 let all = listed.completed_tasks.into_iter().chain(listed.unreachable_tasks).chain(listed.tasks);
                 return all.filter(|task| task.framework_id.value == framework).filter_map(PastTask::of).collect();
             }
-            Err(error) if error.is_permanent() || start.elapsed() > PATIENCE => {
+            Err(error) if error.is_permanent() || start.elapsed() > LIST_TIMEOUT => {
                 tracing::warn!(
                     "the master does not list its tasks, so only the API server says which pods have run: {error}"
                 );

@@ -7,12 +7,12 @@ use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints, offer_
 
 use crate::place::{ATTRIBUTE_PREFIX, Node, NodeLabels};
 
-/// Written as `rack=a,class!=db,ssd,!legacy`. A name with a slash is a label, and one without is an agent's attribute.
+/// Written as `rack=a,class!=db,ssd,!legacy`. A name with a slash is a Node label, any other an agent attribute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct AgentSelector(Vec<Rule>);
+pub struct AgentSelector(Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-struct Rule {
+struct Requirement {
     label: String,
     value: Option<String>,
     negated: bool,
@@ -33,13 +33,13 @@ impl FromStr for AgentSelector {
                 (.., Some(name)) => (name, None, true),
                 _ => (part, None, false),
             };
-            let plain =
+            let is_valid =
                 |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
-            if !plain(name) || !value.is_none_or(plain) {
+            if !is_valid(name) || !value.is_none_or(is_valid) {
                 return Err(InvalidSelector(part.to_owned()));
             }
             let label = if name.contains('/') { name.to_owned() } else { format!("{ATTRIBUTE_PREFIX}{name}") };
-            Ok(Rule { label, value: value.map(str::to_owned), negated })
+            Ok(Requirement { label, value: value.map(str::to_owned), negated })
         };
         text.split(',').map(str::trim).filter(|part| !part.is_empty()).map(rule).collect::<Result<_, _>>().map(Self)
     }
@@ -52,15 +52,15 @@ impl AgentSelector {
     }
 
     pub(super) fn admits(&self, labels: &NodeLabels) -> bool {
-        self.0.iter().all(|Rule { label, value, negated }| {
-            labels.get(label).is_some_and(|has| value.as_ref().is_none_or(|value| value == has)) != *negated
+        self.0.iter().all(|Requirement { label, value, negated }| {
+            labels.get(label).is_some_and(|actual| value.as_ref().is_none_or(|value| value == actual)) != *negated
         })
     }
 
-    /// Spares Mesos offering agents that would be declined. It may let too many through, never too few: so `!name`,
-    /// which admits an attribute that is a range, is left out.
+    /// Keeps Mesos from offering agents that would be declined. The constraints must never exclude an admitted agent,
+    /// so `!name` is left out: it admits an agent whose attribute is a range, since a range does not become a label.
     pub(crate) fn offer_constraints(&self, role: &str) -> Option<OfferConstraints> {
-        let constraint = |rule: &Rule| {
+        let constraint = |rule: &Requirement| {
             let name = rule.label.strip_prefix(ATTRIBUTE_PREFIX)?.to_owned();
             let mut predicate = Predicate::default();
             match (rule.value.clone(), rule.negated) {
@@ -99,6 +99,10 @@ mod tests {
         ] {
             assert_eq!(text.parse::<AgentSelector>().unwrap().admits(&NodeLabels::new(&labels)), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn a_malformed_rule_is_named() {
         assert!("rack in (a,b)".parse::<AgentSelector>().unwrap_err().to_string().contains("rack in (a"));
     }
 

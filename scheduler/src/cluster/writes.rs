@@ -1,4 +1,4 @@
-//! Carries out the writes that `pods` and `nodes` decide on.
+//! The API calls for the writes that the controllers decide on.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -18,7 +18,7 @@ use crate::place::Binding;
 
 pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &PodWrite) -> kube::Result<Option<Pod>> {
     let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
-    // The UID is a precondition: the name may have passed to another pod.
+    // The UID is a precondition: another pod may have taken the name.
     let metadata = |task: &TaskId, agent: &AgentId| json!({"name": name.name, "uid": uid, "annotations": {TASK_ID: task, AGENT_ID: agent.as_str()}});
     match write {
         PodWrite::Bind { node, task, agent } => {
@@ -30,13 +30,13 @@ pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &Po
                 .map(|_| None)
         }
         PodWrite::Annotate { task, agent, version } => {
-            // The version makes it happen once, as a binding does.
+            // With the version as a precondition only one task can be annotated, just as a pod can be bound only once.
             let mut metadata = metadata(task, agent);
             metadata["resourceVersion"] = json!(version);
             api.patch(&name.name, &PatchParams::default(), &Patch::Merge(json!({"metadata": metadata}))).await.map(Some)
         }
         PodWrite::Status(status) => {
-            pods::patch_status(&client, name, uid, stamped(status, &["lastTransitionTime"])).await
+            pods::patch_status(&client, name, uid, with_timestamps(status, &["lastTransitionTime"])).await
         }
         PodWrite::Evict => pods::delete(&client, name, uid, None).await.map(|()| None),
         PodWrite::Delete => pods::delete(&client, name, uid, Some(0)).await.map(|()| None),
@@ -47,7 +47,7 @@ pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube:
     let (api, params) = (Api::<Node>::all(client.clone()), PatchParams::default());
     let with_times = |object: &Value| {
         let mut object = object.clone();
-        object["status"] = stamped(&object["status"], &["lastTransitionTime", "lastHeartbeatTime"]);
+        object["status"] = with_timestamps(&object["status"], &["lastTransitionTime", "lastHeartbeatTime"]);
         object
     };
     match write {
@@ -70,7 +70,7 @@ pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube:
     }
 }
 
-pub(super) async fn binding(client: Client, binding: &Binding) -> kube::Result<()> {
+pub(super) async fn claim_binding(client: Client, binding: &Binding) -> kube::Result<()> {
     let params = PostParams::default();
     match binding {
         Binding::Volume(volume) => Api::all(client).replace(&volume.name_any(), &params, &**volume).await.map(drop),
@@ -81,8 +81,8 @@ pub(super) async fn binding(client: Client, binding: &Binding) -> kube::Result<(
     }
 }
 
-/// Gives each of the status's conditions the present time.
-fn stamped(status: &Value, fields: &[&str]) -> Value {
+/// Sets these fields of each condition to the current time.
+fn with_timestamps(status: &Value, fields: &[&str]) -> Value {
     let (mut status, now) = (status.clone(), json!(Time(Timestamp::now())));
     for condition in status.get_mut("conditions").and_then(Value::as_array_mut).into_iter().flatten() {
         fields.iter().for_each(|field| condition[field] = now.clone());

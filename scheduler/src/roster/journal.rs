@@ -1,4 +1,6 @@
-//! What a scheduler with no API server keeps on disk: its framework ID, its launches and its completions.
+//! The scheduler's stored state: its framework ID, and the launches and completions of its manifests.
+//!
+//! It is a file in the state directory or, with an API server, a key of the framework's ConfigMap.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -22,13 +24,25 @@ const EPOCH: i64 = 1_735_689_600;
 /// A pod's revision has 24 bits for the generation.
 const MAX_MINUTES: i64 = 15_000_000;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum JournalError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is damaged ({cause}); {advice}")]
+    Damaged { cause: serde_json::Error, advice: &'static str },
+    #[error("it has version {0}, which needs a newer mesolet")]
+    NewerVersion(u32),
+    #[error("mesolet did not make it; choose another --framework-name")]
+    ForeignConfigMap,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Journal {
     pub(crate) framework: Option<String>,
-    /// It rises with each scheduler, and so orders their settings and updates.
+    /// Rises with each start of a scheduler, so that executors can tell newer settings and updates from older ones.
     pub(crate) generation: u64,
-    pub(super) runs: Vec<Record>,
-    /// The nodes on which a dead executor may have left something.
+    pub(super) runs: Vec<StoredRun>,
+    /// The nodes on which a dead executor may have left containers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) sweeps: Vec<String>,
     /// Earlier frameworks, whose Nodes this one takes over.
@@ -37,33 +51,33 @@ pub(crate) struct Journal {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Record {
-    /// The manifest's.
+pub(super) struct StoredRun {
+    /// The manifest's name.
     pub(super) name: PodName,
-    /// For a static pod.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) home: Option<Home>,
+    /// Set for a static pod.
+    #[serde(rename = "home", default, skip_serializing_if = "Option::is_none")]
+    pub(super) static_node: Option<StaticPodNode>,
     /// The UID that the source gives the manifest.
     pub(super) manifest: PodUid,
     #[serde(flatten)]
-    pub(super) fate: Fate,
+    pub(super) state: StoredState,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) struct Home {
+pub(super) struct StaticPodNode {
     pub(super) agent: String,
     pub(super) node: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Fate {
-    Launched(Launched),
+pub(super) enum StoredState {
+    Launched(StoredLaunch),
     Completed(Completion),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Launched {
+pub(super) struct StoredLaunch {
     task: TaskId,
     agent: String,
     executor: String,
@@ -77,17 +91,17 @@ pub(super) struct Completion {
     pub(super) uid: PodUid,
     pub(super) succeeded: bool,
     pub(super) message: String,
-    /// The source keeps a manifest's UID when an image changes, yet that asks for another run.
+    /// The source keeps a manifest's UID when an image changes, but a new image must be run again.
     pub(super) images: Vec<String>,
 }
 
-impl Launched {
+impl StoredLaunch {
     pub(super) fn new(launch: &Launch, stopping: bool) -> Self {
         Self {
             task: launch.task.clone(),
             agent: launch.agent.to_string(),
             executor: launch.executor.to_string(),
-            ports: launch.ports.iter().map(|it| (it.port, it.protocol.to_string(), it.host_ip)).collect(),
+            ports: launch.ports.iter().map(|port| (port.port, port.protocol.to_string(), port.host_ip)).collect(),
             started: launch.started,
             stopping,
         }
@@ -95,7 +109,7 @@ impl Launched {
 
     pub(super) fn into_launch(self) -> Launch {
         let port = |(port, protocol, host_ip): (u16, String, _)| {
-            let protocol = [Protocol::Udp, Protocol::Sctp].into_iter().find(|it| it.to_string() == protocol);
+            let protocol = [Protocol::Udp, Protocol::Sctp].into_iter().find(|known| known.to_string() == protocol);
             HostPort { port, protocol: protocol.unwrap_or(Protocol::Tcp), host_ip, container_port: port }
         };
         Launch {
@@ -122,7 +136,7 @@ pub struct StateDir {
 }
 
 impl StateDir {
-    /// Makes it if need be.
+    /// Creates the directory if it does not exist.
     pub fn open(directory: &Path) -> Result<Self, Error> {
         Ok(Self { _lock: DirLock::acquire(directory)?, path: directory.join(FILE) })
     }
@@ -131,7 +145,7 @@ impl StateDir {
         Self::read(&self.path)
     }
 
-    /// With no lock: the file is only ever replaced whole.
+    /// Reads without the lock, which is safe because the file is replaced atomically.
     pub(crate) fn peek(directory: &Path) -> Result<Journal, Error> {
         Self::read(&directory.join(FILE))
     }
@@ -140,9 +154,9 @@ impl StateDir {
         let journal = match fs::read(path) {
             Ok(bytes) => Journal::decode(&bytes),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Journal::default()),
-            Err(error) => Err(error.to_string()),
+            Err(error) => Err(error.into()),
         };
-        journal.map_err(|cause| Error::Journal { place: path.display().to_string(), cause })
+        journal.map_err(|cause| Error::Journal { place: path.display().to_string(), cause: cause.to_string() })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -161,27 +175,30 @@ impl Journal {
         serde_json::to_string(&Versioned { version: VERSION, body: self }).expect("it has only strings as keys")
     }
 
-    /// A journal that was lost or restored has too low a generation, and executors would pass over the scheduler's
+    /// A journal that was lost or restored has too low a generation, and executors would ignore the scheduler's
     /// settings. So the generation keeps up with the minutes since [`EPOCH`].
     pub(crate) fn catch_up_with(&mut self, now: Timestamp) {
         let minutes = ((now.as_second() - EPOCH) / 60).clamp(0, MAX_MINUTES);
         self.generation = self.generation.max(minutes.unsigned_abs());
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, String> {
-        Self::decode_or(bytes, "restore it from a copy. Its pods still run, and only this file names their framework")
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, JournalError> {
+        Self::decode_with_advice(
+            bytes,
+            "restore it from a copy. Its pods still run, and only this file names their framework",
+        )
     }
 
-    /// `advice` is for one that is damaged.
-    pub(crate) fn decode_or(bytes: &[u8], advice: &str) -> Result<Self, String> {
+    /// `advice` ends the message for a damaged journal.
+    pub(crate) fn decode_with_advice(bytes: &[u8], advice: &'static str) -> Result<Self, JournalError> {
         #[derive(Deserialize)]
         struct Head {
             version: u32,
         }
-        let damaged = |error| format!("it is damaged ({error}); {advice}");
+        let damaged = |cause| JournalError::Damaged { cause, advice };
         match serde_json::from_slice(bytes).map_err(damaged)? {
             Head { version: VERSION } => Ok(serde_json::from_slice::<Versioned<_>>(bytes).map_err(damaged)?.body),
-            Head { version } => Err(format!("it has version {version}, which needs a newer mesolet")),
+            Head { version } => Err(JournalError::NewerVersion(version)),
         }
     }
 }
@@ -198,19 +215,25 @@ mod tests {
          "completed":{"uid":"u2","succeeded":true,"message":"","images":["busybox"]}}]}"#;
 
     #[tokio::test]
-    async fn version_1_is_read_and_written_back_whole_under_a_lock() {
+    async fn version_1_is_read_and_written_back_unchanged() {
         let directory = tempfile::tempdir().unwrap();
         fs::write(directory.path().join("journal.json"), VERSION_1).unwrap();
         let store = StateDir::open(directory.path()).unwrap();
         let journal = store.load().unwrap();
-        let Fate::Launched(launched) = journal.runs[0].fate.clone() else { panic!("{journal:?}") };
+        let StoredState::Launched(launched) = journal.runs[0].state.clone() else { panic!("{journal:?}") };
         assert_eq!(launched.clone().into_launch().ports[0].protocol, Protocol::Udp);
-        assert_eq!(Launched::new(&launched.clone().into_launch(), false), launched);
-        assert!(matches!(StateDir::open(directory.path()), Err(Error::Locked(_))));
+        assert_eq!(StoredLaunch::new(&launched.clone().into_launch(), false), launched);
 
         store.save(journal).await.unwrap();
         let written: serde_json::Value = serde_json::from_slice(&fs::read(store.path()).unwrap()).unwrap();
         assert_eq!(written, VERSION_1.parse::<serde_json::Value>().unwrap());
+    }
+
+    #[test]
+    fn a_state_directory_cannot_be_opened_twice() {
+        let directory = tempfile::tempdir().unwrap();
+        let _first = StateDir::open(directory.path()).unwrap();
+        assert!(matches!(StateDir::open(directory.path()), Err(Error::Locked(_))));
     }
 
     #[test]
@@ -227,12 +250,12 @@ mod tests {
 
     #[test]
     fn a_later_or_damaged_journal_is_refused_rather_than_replaced() {
-        assert!(Journal::decode(br#"{"version":2,"runs":7}"#).unwrap_err().contains("newer mesolet"));
-        assert!(Journal::decode(&VERSION_1.as_bytes()[..90]).unwrap_err().contains("damaged"));
+        assert!(Journal::decode(br#"{"version":2,"runs":7}"#).unwrap_err().to_string().contains("newer mesolet"));
+        assert!(Journal::decode(&VERSION_1.as_bytes()[..90]).unwrap_err().to_string().contains("damaged"));
     }
 
     #[test]
-    fn the_released_journal_opens_whole() {
+    fn a_journal_written_by_an_earlier_release_is_read_without_loss() {
         let stored = include_str!("../../../integration/fixtures/df55a1e/scheduler/journal.json");
         assert_eq!(Journal::decode(stored.as_bytes()).unwrap().encode(), stored);
     }

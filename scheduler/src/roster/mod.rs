@@ -1,7 +1,7 @@
-//! Keeps manifests running where no API server has controllers to do so. Pure, like the core that it feeds.
+//! Keeps the pods of manifests running, as controllers do where there is an API server. Only `journal` does I/O.
 //!
-//! Each manifest has a slot, and each static one a slot on every agent. A slot holds one run at a time: a pod with a
-//! UID of its own. The next run begins only when the last has ended.
+//! A manifest has one [`Replica`], and a static manifest has one on every agent. A replica has one run at a time, which
+//! is a pod with a UID of its own. The next run begins only when the last has ended.
 
 mod journal;
 
@@ -14,15 +14,15 @@ use mesolet_pod::{Bundle, PodExt, PodName, PodUid, RestartPolicy};
 use mesolet_podsource::Update;
 use mesolet_proto::v1::{AgentId, TaskState};
 
-pub(crate) use self::journal::Journal;
 pub use self::journal::StateDir;
-use self::journal::{Completion, Fate, Home, Launched, Record};
+use self::journal::{Completion, StaticPodNode, StoredLaunch, StoredRun, StoredState};
+pub(crate) use self::journal::{Journal, JournalError};
 use crate::core::{Core, Ending, Launch, Notice, PodState, PodView, Timers, View};
 use crate::place::{self, Node};
 
-const REST: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5 * 60));
-/// A run that lasted this long was no part of a loop of failures.
-const STEADY: Duration = Duration::from_secs(10 * 60);
+const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5 * 60));
+/// A run that lasted this long resets the backoff.
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
@@ -31,22 +31,24 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Slot {
+struct Replica {
     name: PodName,
-    home: Option<Home>,
+    /// Set for a static pod.
+    static_node: Option<StaticPodNode>,
 }
 
-struct Run {
+struct PodRun {
+    /// The UID that the source gives the manifest.
     manifest: PodUid,
-    stage: Stage,
-    rest: Backoff,
+    state: RunState,
+    backoff: Backoff,
 }
 
-enum Stage {
+enum RunState {
     /// The core has the pod. Left when the core says that it has ended.
     Active { uid: PodUid, launch: Option<Launch>, stopping: bool, since: Instant },
     /// Left when its timer fires or the manifest changes.
-    Resting { ended: String },
+    BackingOff { ended: String },
     /// Left when the manifest changes.
     Completed(Completion),
 }
@@ -56,31 +58,32 @@ pub(crate) struct Roster {
     framework: Option<String>,
     removed_frameworks: Vec<String>,
     generation: u64,
-    /// A kind is absent until its source has reported, and nothing of that kind is touched before.
+    /// A kind is absent until its source has sent a snapshot. Until then no pod of that kind is started or stopped.
     manifests: BTreeMap<Kind, BTreeMap<PodName, Bundle>>,
+    /// By agent ID.
     nodes: BTreeMap<String, Arc<Node>>,
-    runs: BTreeMap<Slot, Run>,
-    slot_of: BTreeMap<PodUid, Slot>,
-    timers: Timers<Slot>,
-    unsaved: bool,
+    runs: BTreeMap<Replica, PodRun>,
+    replica_of: BTreeMap<PodUid, Replica>,
+    timers: Timers<Replica>,
+    journal_changed: bool,
 }
 
-impl Slot {
+impl Replica {
     fn kind(&self) -> Kind {
-        if self.home.is_some() { Kind::Static } else { Kind::Ordinary }
+        if self.static_node.is_some() { Kind::Static } else { Kind::Ordinary }
     }
 
     /// As upstream names a static pod.
     fn pod_name(&self) -> PodName {
-        let suffix = self.home.as_ref().map(|home| format!("-{}", home.node)).unwrap_or_default();
+        let suffix = self.static_node.as_ref().map(|on| format!("-{}", on.node)).unwrap_or_default();
         PodName { namespace: self.name.namespace.clone(), name: format!("{}{suffix}", self.name.name) }
     }
 
     fn pod(&self, manifest: &Bundle, uid: PodUid) -> Bundle {
         let mut pod = (**manifest.pod()).clone();
-        if let Some(home) = &self.home {
+        if let Some(static_node) = &self.static_node {
             pod.metadata.name = Some(self.pod_name().name);
-            pod.spec.get_or_insert_default().node_name = Some(home.node.clone());
+            pod.spec.get_or_insert_default().node_name = Some(static_node.node.clone());
         }
         Bundle::new(uid, pod, (**manifest.companions()).clone())
     }
@@ -93,7 +96,9 @@ fn images(manifest: &Bundle) -> Vec<String> {
 /// The restart policy applies to the pod as it does to its containers. One that must not restart is not run again
 /// even if its task was lost, since it may have done its work.
 fn is_complete(manifest: &Bundle, ending: &Ending) -> bool {
-    let timed_out = ending.summary.as_ref().is_some_and(|it| it.reason.as_deref() == Some("DeadlineExceeded"));
+    let timed_out =
+        ending.summary.as_ref().is_some_and(|summary| summary.reason.as_deref() == Some("DeadlineExceeded"));
+    // With no containers in its summary, the kubelet refused the pod before anything ran.
     let refused = ending.summary.as_ref().is_some_and(|summary| summary.containers.is_empty());
     timed_out
         || match manifest.pod().restart_policy() {
@@ -104,7 +109,7 @@ fn is_complete(manifest: &Bundle, ending: &Ending) -> bool {
 }
 
 impl Roster {
-    /// `journal.generation` is this scheduler's own, and the core's.
+    /// `journal.generation` must already be this scheduler's, as given to the core.
     pub(crate) fn new(now: Instant, core: Core, journal: Journal) -> Self {
         let mut roster = Self {
             core,
@@ -114,27 +119,27 @@ impl Roster {
             manifests: BTreeMap::new(),
             nodes: BTreeMap::new(),
             runs: BTreeMap::new(),
-            slot_of: BTreeMap::new(),
+            replica_of: BTreeMap::new(),
             timers: Timers::default(),
-            unsaved: true,
+            journal_changed: true,
         };
         roster.core.recover_sweeps(journal.sweeps);
-        for Record { name, home, manifest, fate } in journal.runs {
-            let slot = Slot { name, home };
-            let stage = match fate {
-                Fate::Completed(completion) => Stage::Completed(completion),
-                Fate::Launched(launched) => {
+        for StoredRun { name, static_node, manifest, state } in journal.runs {
+            let replica = Replica { name, static_node };
+            let state = match state {
+                StoredState::Completed(completion) => RunState::Completed(completion),
+                StoredState::Launched(launched) => {
                     let (stopping, launch) = (launched.stopping, launched.into_launch());
                     let uid = launch.task.uid().clone();
                     roster.core.recover(launch.clone());
                     if stopping {
                         roster.core.remove(now, &uid, None);
                     }
-                    roster.slot_of.insert(uid.clone(), slot.clone());
-                    Stage::Active { uid, launch: Some(launch), stopping, since: now }
+                    roster.replica_of.insert(uid.clone(), replica.clone());
+                    RunState::Active { uid, launch: Some(launch), stopping, since: now }
                 }
             };
-            roster.runs.insert(slot, Run { manifest, stage, rest: REST });
+            roster.runs.insert(replica, PodRun { manifest, state, backoff: RESTART_BACKOFF });
         }
         roster
     }
@@ -150,18 +155,18 @@ impl Roster {
         self.sync_all(now, kind, None);
     }
 
-    /// Steps the core, and returns what it had to say. The caller saves [`Self::unsaved`] before it takes the core's
+    /// Advances the core, and returns its notices. The caller saves [`Self::unsaved`] before it takes the core's
     /// actions.
     pub(crate) fn advance(&mut self, now: Instant) -> Vec<Notice> {
-        while let Some(slot) = self.timers.pop_due(now) {
-            self.sync(now, &slot);
+        while let Some(replica) = self.timers.pop_due(now) {
+            self.sync(now, &replica);
         }
         let mut notices = Vec::new();
         loop {
             self.core.advance(now);
             let before = notices.len();
             while let Some(notice) = self.core.next_notice() {
-                self.observe(now, &notice);
+                self.handle_notice(now, &notice);
                 notices.push(notice);
             }
             if notices.len() == before {
@@ -174,9 +179,9 @@ impl Roster {
         self.timers.next().into_iter().chain(self.core.deadline()).min()
     }
 
-    fn observe(&mut self, now: Instant, notice: &Notice) {
+    fn handle_notice(&mut self, now: Instant, notice: &Notice) {
         match notice {
-            Notice::Subscribed(id) => self.unsaved |= self.framework.replace(id.to_string()).is_none(),
+            Notice::Subscribed(id) => self.journal_changed |= self.framework.replace(id.to_string()).is_none(),
             Notice::Agent(id, node) => {
                 self.nodes.insert(id.to_string(), node.clone());
                 self.sync_all(now, Kind::Static, Some(id));
@@ -185,144 +190,158 @@ impl Roster {
                 self.nodes.remove(id.as_str());
                 self.sync_all(now, Kind::Static, Some(id));
             }
-            Notice::Launched(new, _) => self.record(new.task.uid(), |launch| *launch = Some(new.clone())),
-            Notice::FalseStart { task, .. } => self.record(task.uid(), |launch| *launch = None),
+            Notice::Launched(new, _) => self.update_launch(new.task.uid(), |launch| *launch = Some(new.clone())),
+            Notice::FalseStart { task, .. } => self.update_launch(task.uid(), |launch| *launch = None),
             Notice::Progress(task, _) if self.core.has_started(task) => {
-                self.record(task.uid(), |launch| launch.iter_mut().for_each(|launch| launch.started = true));
+                self.update_launch(task.uid(), |launch| launch.iter_mut().for_each(|launch| launch.started = true));
             }
-            Notice::Ended(uid, ending) => self.ended(now, uid, ending),
+            Notice::Ended(uid, ending) => self.handle_pod_ended(now, uid, ending),
             _ => {}
         }
     }
 
-    fn record(&mut self, uid: &PodUid, change: impl FnOnce(&mut Option<Launch>)) {
-        let run = self.slot_of.get(uid).and_then(|slot| self.runs.get_mut(slot));
-        if let Some(Run { stage: Stage::Active { launch, .. }, .. }) = run {
+    fn update_launch(&mut self, uid: &PodUid, change: impl FnOnce(&mut Option<Launch>)) {
+        let run = self.replica_of.get(uid).and_then(|replica| self.runs.get_mut(replica));
+        if let Some(PodRun { state: RunState::Active { launch, .. }, .. }) = run {
             let before = launch.clone();
             change(launch);
-            self.unsaved |= *launch != before;
+            self.journal_changed |= *launch != before;
         }
     }
 
-    fn ended(&mut self, now: Instant, uid: &PodUid, ending: &Ending) {
-        let Some(slot) = self.slot_of.remove(uid) else { return };
-        let manifest = self.manifests.get(&slot.kind()).and_then(|all| all.get(&slot.name));
-        let Some(run) = self.runs.get_mut(&slot) else { return };
-        self.unsaved = true;
+    fn handle_pod_ended(&mut self, now: Instant, uid: &PodUid, ending: &Ending) {
+        let Some(replica) = self.replica_of.remove(uid) else { return };
+        let manifest = self.manifests.get(&replica.kind()).and_then(|all| all.get(&replica.name));
+        let Some(run) = self.runs.get_mut(&replica) else { return };
+        self.journal_changed = true;
         let message = match ending.message.as_str() {
             "" => ending.state.as_str_name().to_owned(),
             message => format!("{}: {message}", ending.state.as_str_name()),
         };
-        match (&run.stage, manifest) {
-            (Stage::Active { stopping: false, .. }, Some(manifest)) if is_complete(manifest, ending) => {
+        match (&run.state, manifest) {
+            (RunState::Active { stopping: false, .. }, Some(manifest)) if is_complete(manifest, ending) => {
                 let succeeded = ending.state == TaskState::TaskFinished;
-                run.stage =
-                    Stage::Completed(Completion { uid: uid.clone(), succeeded, message, images: images(manifest) });
+                run.state =
+                    RunState::Completed(Completion { uid: uid.clone(), succeeded, message, images: images(manifest) });
             }
-            (Stage::Active { stopping: false, since, .. }, _) => {
-                if now >= *since + STEADY {
-                    run.rest.reset();
+            (RunState::Active { stopping: false, since, .. }, _) => {
+                if now >= *since + BACKOFF_RESET_AFTER {
+                    run.backoff.reset();
                 }
-                self.timers.set(slot.clone(), now + run.rest.next_delay());
-                run.stage = Stage::Resting { ended: message };
+                self.timers.set(replica.clone(), now + run.backoff.next_delay());
+                run.state = RunState::BackingOff { ended: message };
             }
-            _ => _ = self.runs.remove(&slot),
+            _ => _ = self.runs.remove(&replica),
         }
-        self.sync(now, &slot);
+        self.sync(now, &replica);
     }
 
-    /// Every slot of a kind that has a run or should have one, on one agent or on all.
+    /// Syncs every replica of a kind that has a run or should have one, on one agent or on all.
     fn sync_all(&mut self, now: Instant, kind: Kind, agent: Option<&AgentId>) {
         let Some(manifests) = self.manifests.get(&kind).filter(|all| agent.is_none() || !all.is_empty()) else {
             return;
         };
-        let concerned =
-            |home: &Option<Home>| agent.is_none_or(|id| home.as_ref().is_some_and(|it| it.agent == id.value));
-        let home = |(agent, node): (&String, &Arc<Node>)| Some(Home { agent: agent.clone(), node: node.name.clone() });
-        let homes: Vec<_> = match (kind, agent) {
-            (Kind::Ordinary, _) => vec![None],
-            (Kind::Static, None) => self.nodes.iter().map(home).collect(),
-            (Kind::Static, Some(id)) => self.nodes.get_key_value(id.as_str()).into_iter().map(home).collect(),
+        let is_on_agent = |static_node: &Option<StaticPodNode>| {
+            agent.is_none_or(|id| static_node.as_ref().is_some_and(|node| node.agent == id.value))
         };
-        let held = self.runs.keys().filter(|slot| slot.kind() == kind && concerned(&slot.home));
-        let mut slots: BTreeSet<_> = held.cloned().collect();
+        let static_node = |(agent, node): (&String, &Arc<Node>)| {
+            Some(StaticPodNode { agent: agent.clone(), node: node.name.clone() })
+        };
+        let static_nodes: Vec<_> = match (kind, agent) {
+            (Kind::Ordinary, _) => vec![None],
+            (Kind::Static, None) => self.nodes.iter().map(static_node).collect(),
+            (Kind::Static, Some(id)) => self.nodes.get_key_value(id.as_str()).into_iter().map(static_node).collect(),
+        };
+        let existing = self.runs.keys().filter(|replica| replica.kind() == kind && is_on_agent(&replica.static_node));
+        let mut replicas: BTreeSet<_> = existing.cloned().collect();
         for name in manifests.keys() {
-            slots.extend(homes.iter().map(|home| Slot { name: name.clone(), home: home.clone() }));
+            replicas.extend(static_nodes.iter().map(|node| Replica { name: name.clone(), static_node: node.clone() }));
         }
-        slots.iter().for_each(|slot| self.sync(now, slot));
+        replicas.iter().for_each(|replica| self.sync(now, replica));
     }
 
-    /// An agent that is not listed may only be silent, so what was launched or completed there stands.
-    fn wanted(&self, slot: &Slot) -> Option<&Bundle> {
-        let manifest = self.manifests.get(&slot.kind())?.get(&slot.name)?;
-        let Some(home) = &slot.home else { return Some(manifest) };
-        let belongs = match (self.nodes.get(&home.agent), self.runs.get(slot)) {
-            (Some(node), _) => node.name == home.node && place::admit(manifest.pod().pod_spec(), node).is_ok(),
-            (None, Some(Run { stage, .. })) => {
-                matches!(stage, Stage::Active { launch: Some(_), .. } | Stage::Completed(_))
+    /// The replica's manifest, if the replica should exist. An agent that the master does not list may only be
+    /// unreachable, so a run that was launched or completed there is kept.
+    fn desired_manifest(&self, replica: &Replica) -> Option<&Bundle> {
+        let manifest = self.manifests.get(&replica.kind())?.get(&replica.name)?;
+        let Some(static_node) = &replica.static_node else { return Some(manifest) };
+        let belongs = match (self.nodes.get(&static_node.agent), self.runs.get(replica)) {
+            (Some(node), _) => node.name == static_node.node && place::admit(manifest.pod().pod_spec(), node).is_ok(),
+            (None, Some(PodRun { state, .. })) => {
+                matches!(state, RunState::Active { launch: Some(_), .. } | RunState::Completed(_))
             }
             (None, None) => false,
         };
         belongs.then_some(manifest)
     }
 
-    fn sync(&mut self, now: Instant, slot: &Slot) {
-        if !self.manifests.contains_key(&slot.kind()) {
+    fn sync(&mut self, now: Instant, replica: &Replica) {
+        if !self.manifests.contains_key(&replica.kind()) {
             return;
         }
-        let wanted = self.wanted(slot).cloned();
-        let Some(run) = self.runs.get_mut(slot) else {
-            return wanted.into_iter().for_each(|manifest| self.begin(now, slot, &manifest, REST));
-        };
-        match (&mut run.stage, wanted.filter(|manifest| *manifest.uid() == run.manifest)) {
-            (Stage::Active { stopping: true, .. }, _) => {}
-            (Stage::Active { uid, .. }, Some(manifest)) => {
-                let agent = slot.home.as_ref().map(|home| AgentId::new(&home.agent));
-                self.core.upsert(now, slot.pod(&manifest, uid.clone()), agent);
+        let desired = self.desired_manifest(replica).cloned();
+        let Some(run) = self.runs.get_mut(replica) else {
+            if let Some(manifest) = desired {
+                self.start_run(now, replica, &manifest, RESTART_BACKOFF);
             }
-            (Stage::Active { uid, stopping, .. }, None) => {
-                (*stopping, self.unsaved) = (true, true);
+            return;
+        };
+        match (&mut run.state, desired.filter(|manifest| *manifest.uid() == run.manifest)) {
+            (RunState::Active { stopping: true, .. }, _) => {}
+            (RunState::Active { uid, .. }, Some(manifest)) => {
+                let agent = replica.static_node.as_ref().map(|static_node| AgentId::new(&static_node.agent));
+                self.core.upsert(now, replica.pod(&manifest, uid.clone()), agent);
+            }
+            (RunState::Active { uid, stopping, .. }, None) => {
+                (*stopping, self.journal_changed) = (true, true);
                 self.core.remove(now, uid, None);
             }
-            (Stage::Completed(completion), Some(manifest)) if completion.images == images(&manifest) => {}
-            (Stage::Resting { .. }, Some(_)) if self.timers.is_set(slot) => {}
-            (Stage::Resting { .. }, Some(manifest)) => {
-                let rest = run.rest.clone();
-                self.begin(now, slot, &manifest, rest);
+            (RunState::Completed(completion), Some(manifest)) if completion.images == images(&manifest) => {}
+            (RunState::BackingOff { .. }, Some(_)) if self.timers.is_set(replica) => {}
+            (RunState::BackingOff { .. }, Some(manifest)) => {
+                let backoff = run.backoff.clone();
+                self.start_run(now, replica, &manifest, backoff);
             }
-            (Stage::Completed(_) | Stage::Resting { .. }, _) => {
-                self.runs.remove(slot);
-                self.timers.cancel(slot);
-                self.unsaved = true;
-                self.sync(now, slot);
+            (RunState::Completed(_) | RunState::BackingOff { .. }, _) => {
+                self.runs.remove(replica);
+                self.timers.cancel(replica);
+                self.journal_changed = true;
+                self.sync(now, replica);
             }
         }
     }
 
-    fn begin(&mut self, now: Instant, slot: &Slot, manifest: &Bundle, rest: Backoff) {
+    fn start_run(&mut self, now: Instant, replica: &Replica, manifest: &Bundle, backoff: Backoff) {
         let random = (u128::from(self.core.random()) << 64 | u128::from(self.core.random())).to_be_bytes();
         let uid = PodUid::from_bytes(uuid::Builder::from_random_bytes(random).into_uuid().into_bytes());
-        self.slot_of.insert(uid.clone(), slot.clone());
-        let stage = Stage::Active { uid, launch: None, stopping: false, since: now };
-        self.runs.insert(slot.clone(), Run { manifest: manifest.uid().clone(), stage, rest });
-        self.sync(now, slot);
+        self.replica_of.insert(uid.clone(), replica.clone());
+        let state = RunState::Active { uid, launch: None, stopping: false, since: now };
+        self.runs.insert(replica.clone(), PodRun { manifest: manifest.uid().clone(), state, backoff });
+        self.sync(now, replica);
     }
 
-    /// The journal, if it has changed since the last call. A run with no task yet needs no record.
+    /// The journal, if it has changed since the last call. A run with no task yet is not stored.
     pub(crate) fn unsaved(&mut self) -> Option<Journal> {
-        let record = |(slot, run): (&Slot, &Run)| {
-            let fate = match &run.stage {
-                Stage::Active { launch, stopping, .. } => Fate::Launched(Launched::new(launch.as_ref()?, *stopping)),
-                Stage::Completed(completion) => Fate::Completed(completion.clone()),
-                Stage::Resting { .. } => return None,
+        let stored_run = |(replica, run): (&Replica, &PodRun)| {
+            let state = match &run.state {
+                RunState::Active { launch, stopping, .. } => {
+                    StoredState::Launched(StoredLaunch::new(launch.as_ref()?, *stopping))
+                }
+                RunState::Completed(completion) => StoredState::Completed(completion.clone()),
+                RunState::BackingOff { .. } => return None,
             };
-            Some(Record { name: slot.name.clone(), home: slot.home.clone(), manifest: run.manifest.clone(), fate })
+            Some(StoredRun {
+                name: replica.name.clone(),
+                static_node: replica.static_node.clone(),
+                manifest: run.manifest.clone(),
+                state,
+            })
         };
-        self.unsaved |= self.core.take_sweeps_changed();
-        std::mem::take(&mut self.unsaved).then(|| Journal {
+        self.journal_changed |= self.core.take_sweeps_changed();
+        std::mem::take(&mut self.journal_changed).then(|| Journal {
             framework: self.framework.clone(),
             generation: self.generation,
-            runs: self.runs.iter().filter_map(record).collect(),
+            runs: self.runs.iter().filter_map(stored_run).collect(),
             sweeps: self.core.owed_sweeps(),
             removed_frameworks: self.removed_frameworks.clone(),
         })
@@ -330,15 +349,22 @@ impl Roster {
 
     pub(crate) fn view(&self) -> View {
         let mut view = self.core.view();
-        view.pods.extend(self.runs.iter().filter_map(|(slot, run)| {
-            let (uid, state, ended) = match &run.stage {
-                Stage::Active { .. } => return None,
-                Stage::Resting { ended } => (None, PodState::Resting, ended),
-                Stage::Completed(Completion { uid, succeeded, message, .. }) => {
+        view.pods.extend(self.runs.iter().filter_map(|(replica, run)| {
+            let (uid, state, ended) = match &run.state {
+                RunState::Active { .. } => return None,
+                RunState::BackingOff { ended } => (None, PodState::Resting, ended),
+                RunState::Completed(Completion { uid, succeeded, message, .. }) => {
                     (Some(uid.clone()), if *succeeded { PodState::Succeeded } else { PodState::Failed }, message)
                 }
             };
-            Some(PodView { name: slot.pod_name(), uid, state, task: None, pending: None, ended: Some(ended.clone()) })
+            Some(PodView {
+                name: replica.pod_name(),
+                uid,
+                state,
+                task: None,
+                pending: None,
+                ended: Some(ended.clone()),
+            })
         }));
         view.pods.sort_by(|a, b| a.name.cmp(&b.name));
         view

@@ -7,29 +7,31 @@ use mesolet_proto::v1::resource::disk_info::Persistence;
 use mesolet_proto::v1::resource::{DiskInfo, ReservationInfo, reservation_info};
 use mesolet_proto::v1::{AgentId, Resource, Volume, volume};
 
-/// For whom disk is reserved.
+/// The role, principal and framework that disk is reserved for.
 #[derive(Clone, Debug)]
-pub(crate) struct Owner {
+pub(crate) struct ReservationOwner {
     pub(crate) role: String,
     pub(crate) principal: Option<String>,
     pub(crate) framework: String,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Disk {
+pub(crate) struct AgentDisk {
     pub(super) agent: AgentId,
-    /// Volumes outlive an agent's ID, so they are found by this.
+    /// Volumes outlive an agent's ID, so they are found by the Node's name.
     pub(super) node: String,
     pub(super) total: Resources,
-    /// What no task holds.
+    /// The part of `total` that no task uses.
     pub(super) free: Resources,
 }
 
-impl Disk {
-    /// `None` for an agent that is disconnected, and so takes no operation.
+impl AgentDisk {
+    /// `None` for an agent that is disconnected, and so accepts no operation.
     pub(crate) fn of(agent: get_agents::Agent) -> Option<Self> {
         let info = Some(agent.agent_info).filter(|_| agent.active)?;
-        let disk = |resources: Vec<Resource>| Resources::from(resources).unallocated().filter(|it| it.name == DISK);
+        let disk = |resources: Vec<Resource>| {
+            Resources::from(resources).unallocated().filter(|resource| resource.name == DISK)
+        };
         let total = disk(agent.total_resources);
         Some(Self {
             node: mesolet_contract::node_name(&info.hostname, info.port().try_into().ok()?),
@@ -48,36 +50,39 @@ pub(super) fn size(resource: &Resource) -> Scalar {
     Scalar::from_f64(resource.scalar.map_or(0.0, |scalar| scalar.value))
 }
 
+/// A label of the resource's innermost reservation.
 pub(crate) fn label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
     resource.reservations.last()?.labels.as_ref()?.get(key)
 }
 
-/// Whether it was reserved to become a volume, and so is for nothing else.
+/// Whether the resource was reserved to become a volume, and so must not be used for anything else.
 pub(crate) fn is_earmarked(resource: &Resource) -> bool {
     label(resource, VOLUME_LABEL).is_some()
 }
 
-/// Takes room for a volume from the agent's root disk: from the role's own reservations if one is large enough.
+/// Takes the space for a volume from the agent's root disk: from the role's own reservations if one is large enough.
 pub(crate) fn take_room(free: &mut Resources, role: &str, wanted: Scalar) -> Option<Resource> {
-    let plain =
-        |it: &&Resource| it.name == DISK && it.disk.is_none() && it.provider_id.is_none() && it.revocable.is_none();
-    let fits =
-        |it: &&Resource| size(it) >= wanted && !is_earmarked(it) && it.reserved_role().is_none_or(|own| own == role);
-    let source = free.iter().filter(plain).filter(fits).max_by_key(|it| it.reservations.len())?;
-    let room = Resource { scalar: Resource::new_scalar(DISK, wanted).scalar, ..source.clone() };
-    *free -= Resources::from(vec![room.clone()]);
-    Some(room)
+    let is_root_disk = |disk: &&Resource| {
+        disk.name == DISK && disk.disk.is_none() && disk.provider_id.is_none() && disk.revocable.is_none()
+    };
+    let fits = |disk: &&Resource| {
+        size(disk) >= wanted && !is_earmarked(disk) && disk.reserved_role().is_none_or(|own| own == role)
+    };
+    let source = free.iter().filter(is_root_disk).filter(fits).max_by_key(|disk| disk.reservations.len())?;
+    let space = Resource { scalar: Resource::new_scalar(DISK, wanted).scalar, ..source.clone() };
+    *free -= Resources::from(vec![space.clone()]);
+    Some(space)
 }
 
-impl Owner {
-    pub(super) fn reserve(&self, room: Resource, name: &str) -> Resource {
+impl ReservationOwner {
+    pub(super) fn reserve(&self, space: Resource, name: &str) -> Resource {
         let reservation = ReservationInfo {
             r#type: Some(reservation_info::Type::Dynamic.into()),
             role: Some(self.role.clone()),
             principal: self.principal.clone(),
             labels: Some([(FRAMEWORK_LABEL, self.framework.as_str()), (VOLUME_LABEL, name)].into_iter().collect()),
         };
-        Resource { reservations: vec![reservation], ..room }
+        Resource { reservations: vec![reservation], ..space }
     }
 
     pub(super) fn volume(&self, reserved: Resource, name: &str) -> Resource {

@@ -1,4 +1,4 @@
-//! Claims and PersistentVolumes, as the StorageClass reads and writes them.
+//! Reads claims and PersistentVolumes, and builds the PersistentVolume of a Mesos volume.
 
 use k8s_openapi::api::core::v1::{
     CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, ObjectReference,
@@ -23,18 +23,18 @@ pub(crate) fn is_mesos_volume(volume: &PersistentVolume) -> bool {
 }
 
 pub(crate) fn class_name(claim: &PersistentVolumeClaim) -> Option<&String> {
-    let old = claim.annotations().get("volume.beta.kubernetes.io/storage-class");
-    old.or(claim.spec.as_ref()?.storage_class_name.as_ref())
+    let legacy = claim.annotations().get("volume.beta.kubernetes.io/storage-class");
+    legacy.or(claim.spec.as_ref()?.storage_class_name.as_ref())
 }
 
 pub(crate) fn bound_to(claim: &PersistentVolumeClaim) -> Option<&String> {
     claim.spec.as_ref()?.volume_name.as_ref().filter(|name| !name.is_empty())
 }
 
-/// In MiB.
+/// The size that the claim requests, in MiB.
 pub(crate) fn request(claim: &PersistentVolumeClaim) -> Scalar {
-    let asked = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()?.get("storage"));
-    let bytes = asked.and_then(|asked| Quantity::try_from(asked).ok()).map_or(Bytes(0), Quantity::bytes);
+    let quantity = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()?.get("storage"));
+    let bytes = quantity.and_then(|quantity| Quantity::try_from(quantity).ok()).map_or(Bytes(0), Quantity::bytes);
     Scalar::from_whole(bytes.round_up().0.max(1))
 }
 
@@ -42,11 +42,15 @@ pub(super) fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.uid().unwrap_or_default())
 }
 
-/// Why no volume of Mesos's can serve the claim.
-pub(super) fn objection(claim: &PersistentVolumeClaim, class: &StorageClass, role: &str) -> Option<&'static str> {
+/// Why no Mesos volume can satisfy the claim.
+pub(super) fn unsupported_reason(
+    claim: &PersistentVolumeClaim,
+    class: &StorageClass,
+    role: &str,
+) -> Option<&'static str> {
     let spec = claim.spec.as_ref()?;
-    let shares = |mode: &String| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod";
-    let objections = [
+    let is_shared = |mode: &String| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod";
+    let reasons = [
         (role == "*", "Mesos keeps volumes only for a role; start the scheduler with --role"),
         (
             class.volume_binding_mode.as_deref() != Some("WaitForFirstConsumer"),
@@ -60,7 +64,7 @@ pub(super) fn objection(claim: &PersistentVolumeClaim, class: &StorageClass, rol
             class.mount_options.as_ref().is_some_and(|all| !all.is_empty()),
             "its StorageClass has mountOptions, and takes none",
         ),
-        (spec.access_modes.iter().flatten().any(shares), "accessModes must be ReadWriteOnce or ReadWriteOncePod"),
+        (spec.access_modes.iter().flatten().any(is_shared), "accessModes must be ReadWriteOnce or ReadWriteOncePod"),
         (spec.volume_mode.as_deref() == Some("Block"), "volumeMode must be Filesystem"),
         (
             spec.data_source.is_some() || spec.data_source_ref.is_some(),
@@ -68,7 +72,7 @@ pub(super) fn objection(claim: &PersistentVolumeClaim, class: &StorageClass, rol
         ),
         (spec.selector.is_some(), "a new volume has no labels for its selector to match"),
     ];
-    objections.into_iter().find_map(|(holds, objection)| holds.then_some(objection))
+    reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
 pub(super) fn persistent_volume(
@@ -79,8 +83,8 @@ pub(super) fn persistent_volume(
 ) -> PersistentVolume {
     let name = volume_name(claim);
     let values = standard_node_labels(node).remove(HOSTNAME).map(|hostname| vec![hostname]);
-    let here = NodeSelectorRequirement { key: HOSTNAME.to_owned(), operator: "In".to_owned(), values };
-    let node_selector_terms = vec![NodeSelectorTerm { match_expressions: Some(vec![here]), match_fields: None }];
+    let on_node = NodeSelectorRequirement { key: HOSTNAME.to_owned(), operator: "In".to_owned(), values };
+    let node_selector_terms = vec![NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None }];
     let claim_ref = ObjectReference {
         api_version: Some("v1".to_owned()),
         kind: Some("PersistentVolumeClaim".to_owned()),
@@ -112,28 +116,27 @@ pub(super) fn persistent_volume(
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
-    Kept,
-    /// The data goes, and then the object.
-    Destroyed,
-    /// The object goes, and Mesos keeps the data.
-    Disowned,
+pub(super) enum ReclaimAction {
+    Keep,
+    /// Destroy the Mesos volume, and then delete the object.
+    DestroyData,
+    /// Delete the object, and leave the data in Mesos.
+    DeleteObjectOnly,
 }
 
 pub(super) fn is_retained(volume: &PersistentVolume) -> bool {
     volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref()) != Some("Delete")
 }
 
-pub(super) fn fate(volume: &PersistentVolume) -> Fate {
+pub(super) fn reclaim_action(volume: &PersistentVolume) -> ReclaimAction {
     let phase = volume.status.as_ref().and_then(|status| status.phase.as_deref());
     let deleted =
         volume.metadata.deletion_timestamp.is_some() && matches!(phase, Some("Available" | "Released" | "Failed"));
-    let policy = volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
-    match policy {
-        _ if !volume.finalizers().iter().any(|finalizer| finalizer == FINALIZER) => Fate::Kept,
-        Some("Delete") if deleted || phase == Some("Released") => Fate::Destroyed,
-        _ if deleted => Fate::Disowned,
-        _ => Fate::Kept,
+    match (is_retained(volume), deleted) {
+        _ if !volume.finalizers().iter().any(|finalizer| finalizer == FINALIZER) => ReclaimAction::Keep,
+        (false, _) if deleted || phase == Some("Released") => ReclaimAction::DestroyData,
+        (_, true) => ReclaimAction::DeleteObjectOnly,
+        _ => ReclaimAction::Keep,
     }
 }
 
@@ -142,13 +145,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_released_volume_is_kept_while_bound_and_destroyed_after_its_claim() {
+    fn a_volume_of_an_earlier_release_is_kept_while_bound_and_destroyed_once_released() {
         let mut stored: PersistentVolume =
             serde_json::from_str(include_str!("../../../integration/fixtures/df55a1e/api/persistent-volume.json"))
                 .unwrap();
         assert!(is_mesos_volume(&stored) && stored.annotations().contains_key(NODE));
-        assert!(matches!(fate(&stored), Fate::Kept));
+        assert!(matches!(reclaim_action(&stored), ReclaimAction::Keep));
         stored.status.as_mut().unwrap().phase = Some("Released".to_owned());
-        assert!(matches!(fate(&stored), Fate::Destroyed));
+        assert!(matches!(reclaim_action(&stored), ReclaimAction::DestroyData));
     }
 }

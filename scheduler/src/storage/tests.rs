@@ -3,9 +3,9 @@ use serde_json::{from_value, json};
 
 use super::*;
 
-struct World {
-    storage: Storage,
-    owner: Owner,
+struct Fixture {
+    planner: VolumePlanner,
+    owner: ReservationOwner,
     total: Resources,
     in_use: bool,
     connected: bool,
@@ -16,147 +16,164 @@ fn resources(text: &str) -> Resources {
     parse_resources(text).unwrap().into()
 }
 
-impl World {
+impl Fixture {
     fn new(disk: &str, reclaim: &str) -> Self {
         let class = json!({
             "metadata": {"name": "mesos"}, "provisioner": PROVISIONER,
             "volumeBindingMode": "WaitForFirstConsumer", "reclaimPolicy": reclaim,
         });
-        let storage = Storage { classes: [("mesos".into(), from_value(class).unwrap())].into(), ..Storage::default() };
-        let owner = Owner { role: "web".into(), principal: Some("p".into()), framework: "f".into() };
-        Self { storage, owner, total: resources(disk), in_use: false, connected: true, refuses_objects: false }
+        let planner = VolumePlanner {
+            classes: [("mesos".into(), from_value(class).unwrap())].into(),
+            ..VolumePlanner::default()
+        };
+        let owner = ReservationOwner { role: "web".into(), principal: Some("p".into()), framework: "f".into() };
+        Self { planner, owner, total: resources(disk), in_use: false, connected: true, refuses_objects: false }
     }
 
     fn claim(&mut self, uid: &str, size: &str) -> &mut Claim {
         let metadata = json!({"name": uid, "namespace": "n", "uid": uid, "annotations": {SELECTED_NODE: "node1"}});
         let spec = json!({"storageClassName": "mesos", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}});
-        self.storage
+        self.planner
             .claims
             .entry(uid.into())
             .or_insert(from_value(json!({"metadata": metadata, "spec": spec})).unwrap())
     }
 
     fn release(&mut self, uid: &str, object_deleted: bool) {
-        self.storage.claims.remove(uid);
-        let volume = self.storage.volumes.get_mut(&format!("pvc-{uid}")).unwrap();
+        self.planner.claims.remove(uid);
+        let volume = self.planner.volumes.get_mut(&format!("pvc-{uid}")).unwrap();
         volume.status = from_value(json!({"phase": "Released"})).unwrap();
         volume.metadata.deletion_timestamp = object_deleted.then(|| from_value(json!("2026-01-02T03:04:05Z")).unwrap());
     }
 
-    /// Carries out one plan, as Mesos and the API server would.
+    /// Executes one plan, as Mesos and the API server would, and names its steps.
     fn step(&mut self) -> Vec<&'static str> {
         let free = self.total.filter(|resource| !self.in_use || resource.persistence_id().is_none());
-        let disk = Disk { agent: "a".into(), node: "node1".into(), total: self.total.clone(), free };
-        let abandoned = self.storage.unwanted().iter().map(ResourceExt::name_any).collect();
-        let steps = self.storage.plan(&self.owner, Vec::from_iter(self.connected.then_some(disk)), &abandoned);
-        let mut convert = |word, from: Resource, to: Resource| {
+        let disk = AgentDisk { agent: "a".into(), node: "node1".into(), total: self.total.clone(), free };
+        let abandoned = self.planner.unclaimed().iter().map(ResourceExt::name_any).collect();
+        let steps = self.planner.plan(&self.owner, Vec::from_iter(self.connected.then_some(disk)), &abandoned);
+        let mut convert = |name, from: Resource, to: Resource| {
             self.total = self.total.checked_sub(&vec![from].into()).unwrap() + Resources::from(vec![to]);
-            Some(word)
+            Some(name)
         };
         let unreserved = |it: &Resource| Resource { reservations: vec![], ..it.clone() };
         let plain = |it: &Resource| Resource { disk: None, ..it.clone() };
-        let mut words = Vec::new();
+        let mut names = Vec::new();
         for step in steps {
-            words.push(match step {
-                Step::Reserve(_, it, _) => convert("reserve", unreserved(&it), it),
-                Step::Create(_, it, _) => convert("create", plain(&it), it),
-                Step::Destroy(_, it) => convert("destroy", it.clone(), plain(&it)),
-                Step::Unreserve(_, it) => convert("unreserve", it.clone(), unreserved(&it)),
-                Step::Publish(..) if self.refuses_objects => Some("refused"),
-                Step::Retain(it) => self.storage.volumes.insert(it.name_any(), *it).is_none().then_some("retain"),
-                Step::Publish(it, _) => self.storage.volumes.insert(it.name_any(), *it).is_none().then_some("publish"),
-                Step::Forget(it) => self.storage.volumes.remove(&it.name_any()).map(|_| "forget"),
-                Step::Reselect(it, _) => self.storage.claims.remove(&it.name_any()).map(|_| "reselect"),
-                Step::Refuse(..) => None,
+            names.push(match step {
+                VolumeStep::Reserve(_, it, _) => convert("reserve", unreserved(&it), it),
+                VolumeStep::Create(_, it, _) => convert("create", plain(&it), it),
+                VolumeStep::Destroy(_, it) => convert("destroy", it.clone(), plain(&it)),
+                VolumeStep::Unreserve(_, it) => convert("unreserve", it.clone(), unreserved(&it)),
+                VolumeStep::Publish(..) if self.refuses_objects => Some("refused"),
+                VolumeStep::PublishOrphan(it) => {
+                    self.planner.volumes.insert(it.name_any(), *it).is_none().then_some("publish orphan")
+                }
+                VolumeStep::Publish(it, _) => {
+                    self.planner.volumes.insert(it.name_any(), *it).is_none().then_some("publish")
+                }
+                VolumeStep::DeleteObject(it) => self.planner.volumes.remove(&it.name_any()).map(|_| "delete object"),
+                VolumeStep::Reselect(it, _) => self.planner.claims.remove(&it.name_any()).map(|_| "reselect"),
             });
         }
-        self.storage.forget_published();
-        words.into_iter().map(Option::unwrap).collect()
+        self.planner.prune_published();
+        names.into_iter().map(Option::unwrap).collect()
     }
 
     fn settle(&mut self) -> Vec<&'static str> {
-        std::iter::repeat_with(|| self.step()).take_while(|words| !words.is_empty()).take(9).flatten().collect()
+        std::iter::repeat_with(|| self.step()).take_while(|names| !names.is_empty()).take(9).flatten().collect()
     }
 
     fn restart(&mut self) {
-        self.storage.own.clear();
-        self.storage.unpublished = from_value(json!(self.storage.unpublished)).unwrap();
+        self.planner.requested_here.clear();
+        self.planner.unpublished = from_value(json!(self.planner.unpublished)).unwrap();
     }
 }
 
 #[test]
 fn a_claim_becomes_a_volume_and_leaves_no_reservation_though_the_scheduler_restarts_at_every_step() {
-    let mut world = World::new("disk:100", "Delete");
-    world.claim("a", "10M");
-    for word in ["reserve", "create", "publish", "destroy", "unreserve", "forget"] {
-        if word == "destroy" {
-            assert_eq!(json!(world.storage.volumes["pvc-a"])["spec"]["capacity"]["storage"], "10Mi");
-            assert!(!world.storage.has_work(&world.owner) && world.step().is_empty());
-            world.release("a", false);
+    let mut fixture = Fixture::new("disk:100", "Delete");
+    fixture.claim("a", "10M");
+    for name in ["reserve", "create", "publish", "destroy", "unreserve", "delete object"] {
+        if name == "destroy" {
+            assert_eq!(json!(fixture.planner.volumes["pvc-a"])["spec"]["capacity"]["storage"], "10Mi");
+            assert!(!fixture.planner.has_work(&fixture.owner) && fixture.step().is_empty());
+            fixture.release("a", false);
         }
-        world.restart();
-        assert!(world.storage.has_work(&world.owner));
-        assert_eq!(world.step(), [word]);
+        fixture.restart();
+        assert!(fixture.planner.has_work(&fixture.owner));
+        assert_eq!(fixture.step(), [name]);
     }
-    assert_eq!(world.total, resources("disk:100"));
+    assert_eq!(fixture.total, resources("disk:100"));
 }
 
 #[test]
-fn the_roles_own_reservation_goes_first_and_stays_reserved_and_what_does_not_fit_is_placed_again() {
+fn the_roles_reservation_is_used_first_and_a_claim_that_does_not_fit_is_placed_again() {
+    let mut fixture = Fixture::new("disk(web):10;disk:10;disk(db):99", "Delete");
+    ["a", "b", "c"].into_iter().for_each(|uid| _ = fixture.claim(uid, "8Mi"));
+    assert_eq!(fixture.step(), ["create", "reserve", "reselect"]);
+}
+
+#[test]
+fn the_roles_reservation_stays_reserved_after_its_volume_is_destroyed() {
     let agent = "disk(web):10;disk:10;disk(db):99";
-    let mut world = World::new(agent, "Delete");
-    ["a", "b", "c"].into_iter().for_each(|uid| _ = world.claim(uid, "8Mi"));
-    assert_eq!(world.step(), ["create", "reserve", "reselect"]);
-    world.settle();
-    ["a", "b"].into_iter().for_each(|uid| world.release(uid, false));
-    world.settle();
-    assert_eq!((world.total, world.storage.volumes.len()), (resources(agent), 0));
+    let mut fixture = Fixture::new(agent, "Delete");
+    ["a", "b", "c"].into_iter().for_each(|uid| _ = fixture.claim(uid, "8Mi"));
+    fixture.settle();
+    ["a", "b"].into_iter().for_each(|uid| fixture.release(uid, false));
+    fixture.settle();
+    assert_eq!((fixture.total, fixture.planner.volumes.len()), (resources(agent), 0));
 }
 
 #[test]
-fn data_stays_while_it_is_in_use_or_its_agent_is_away_and_for_good_if_it_is_retained() {
-    let mut world = World::new("disk:100", "Delete");
-    world.claim("a", "1Mi");
-    world.settle();
-    world.release("a", false);
+fn data_stays_while_it_is_in_use_or_its_agent_is_away() {
+    let mut fixture = Fixture::new("disk:100", "Delete");
+    fixture.claim("a", "1Mi");
+    fixture.settle();
+    fixture.release("a", false);
     for state in [(true, true), (false, false)] {
-        (world.in_use, world.connected) = state;
-        assert_eq!(world.settle(), [""; 0]);
+        (fixture.in_use, fixture.connected) = state;
+        assert_eq!(fixture.settle(), [""; 0]);
     }
-
-    let mut world = World::new("disk:100", "Retain");
-    world.claim("a", "1Mi");
-    world.settle();
-    world.release("a", false);
-    assert_eq!(world.settle(), [""; 0]);
-    world.release("a", true);
-    assert_eq!(world.settle(), ["forget"]);
-    assert!(world.total.iter().any(|resource| resource.persistence_id() == Some("pvc-a")));
 }
 
 #[test]
-fn what_was_made_for_a_claim_that_is_deleted_half_way_is_undone_but_only_by_its_framework() {
+fn retained_data_outlives_its_persistent_volume() {
+    let mut fixture = Fixture::new("disk:100", "Retain");
+    fixture.claim("a", "1Mi");
+    fixture.settle();
+    fixture.release("a", false);
+    assert_eq!(fixture.settle(), [""; 0]);
+    fixture.release("a", true);
+    assert_eq!(fixture.settle(), ["delete object"]);
+    assert!(fixture.total.iter().any(|resource| resource.persistence_id() == Some("pvc-a")));
+}
+
+#[test]
+fn a_half_provisioned_volume_of_a_deleted_claim_is_undone_only_by_its_framework() {
     for (steps, undone) in [(1, &["unreserve"][..]), (2, &["destroy", "unreserve"])] {
-        let mut world = World::new("disk:100", "Retain");
-        world.claim("a", "1Mi");
-        (0..steps).for_each(|_| _ = world.step());
-        world.storage.claims.clear();
-        let mut other = World { total: world.total.clone(), ..World::new("disk:1", "Delete") };
+        let mut fixture = Fixture::new("disk:100", "Retain");
+        fixture.claim("a", "1Mi");
+        (0..steps).for_each(|_| _ = fixture.step());
+        fixture.planner.claims.clear();
+        let mut other = Fixture { total: fixture.total.clone(), ..Fixture::new("disk:1", "Delete") };
         other.owner.framework = "another".into();
         assert_eq!(other.settle(), [""; 0]);
-        assert_eq!(world.settle(), undone);
-        assert!(world.total == resources("disk:100") && !world.storage.has_work(&world.owner));
+        assert_eq!(fixture.settle(), undone);
+        assert!(fixture.total == resources("disk:100") && !fixture.planner.has_work(&fixture.owner));
     }
 }
 
 #[test]
-fn a_claim_that_cannot_be_served_is_told_why() {
-    let mut world = World::new("disk:100", "Delete");
-    world.claim("a", "1Mi").spec.as_mut().unwrap().access_modes = Some(vec!["ReadWriteMany".into()]);
+fn an_unsupported_claim_is_reported_with_its_reason() {
+    let mut fixture = Fixture::new("disk:100", "Delete");
+    fixture.claim("a", "1Mi").spec.as_mut().unwrap().access_modes = Some(vec!["ReadWriteMany".into()]);
     for (role, cause) in [("web", "accessModes"), ("*", "--role")] {
-        world.owner.role = role.into();
-        assert!(matches!(&world.storage.refusals(&world.owner)[..], [Step::Refuse(_, why)] if why.contains(cause)));
-        assert!(!world.storage.has_work(&world.owner) && world.settle().is_empty());
+        fixture.owner.role = role.into();
+        assert!(
+            matches!(&fixture.planner.unsupported_claims(&fixture.owner)[..], [(_, reason)] if reason.contains(cause))
+        );
+        assert!(!fixture.planner.has_work(&fixture.owner) && fixture.settle().is_empty());
     }
 }
 
@@ -165,36 +182,36 @@ fn a_volume_whose_object_was_never_written_is_found_also_by_the_next_scheduler_a
     for (reclaim, restarts, undone) in [
         ("Retain", false, &["destroy", "unreserve"][..]),
         ("Delete", true, &["destroy", "unreserve"]),
-        ("Retain", true, &["retain"]),
+        ("Retain", true, &["publish orphan"]),
     ] {
-        let mut world = World { refuses_objects: true, ..World::new("disk:100", reclaim) };
-        world.claim("a", "1Mi");
-        assert_eq!([(); 3].map(|()| world.step()[0]), ["reserve", "create", "refused"]);
-        world.storage.claims.clear();
+        let mut fixture = Fixture { refuses_objects: true, ..Fixture::new("disk:100", reclaim) };
+        fixture.claim("a", "1Mi");
+        assert_eq!([(); 3].map(|()| fixture.step()[0]), ["reserve", "create", "refused"]);
+        fixture.planner.claims.clear();
         if restarts {
-            world.restart();
+            fixture.restart();
         }
-        world.connected = false;
-        assert_eq!(world.settle(), [""; 0]);
-        world.connected = true;
-        assert_eq!(world.settle(), undone);
-        assert!(!world.storage.has_work(&world.owner));
+        fixture.connected = false;
+        assert_eq!(fixture.settle(), [""; 0]);
+        fixture.connected = true;
+        assert_eq!(fixture.settle(), undone);
+        assert!(!fixture.planner.has_work(&fixture.owner));
     }
 }
 
 #[test]
 fn a_published_volume_keeps_its_data_whatever_becomes_of_its_objects() {
-    let mut world = World::new("disk:100", "Delete");
-    world.claim("a", "1Mi");
-    (0..2).for_each(|_| _ = world.step());
-    let copy = (world.storage.claims.clone(), world.storage.unpublished.clone());
-    world.settle();
-    let with_the_volume = world.total.clone();
+    let mut fixture = Fixture::new("disk:100", "Delete");
+    fixture.claim("a", "1Mi");
+    (0..2).for_each(|_| _ = fixture.step());
+    let copy = (fixture.planner.claims.clone(), fixture.planner.unpublished.clone());
+    fixture.settle();
+    let with_the_volume = fixture.total.clone();
     // Both are deleted by hand, or etcd is restored to before the claim.
-    (world.storage.claims, world.storage.volumes) = Default::default();
-    world.restart();
-    assert_eq!(world.settle(), [""; 0]);
+    (fixture.planner.claims, fixture.planner.volumes) = Default::default();
+    fixture.restart();
+    assert_eq!(fixture.settle(), [""; 0]);
     // It is restored to just before the PersistentVolume.
-    (world.storage.claims, world.storage.unpublished) = copy;
-    assert_eq!((world.settle(), world.total), (vec!["publish"], with_the_volume));
+    (fixture.planner.claims, fixture.planner.unpublished) = copy;
+    assert_eq!((fixture.settle(), fixture.total), (vec!["publish"], with_the_volume));
 }

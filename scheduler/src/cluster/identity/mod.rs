@@ -1,12 +1,18 @@
-//! Gives each executor the certificates of its node.
+//! Issues the certificates of each executor's node.
 //!
-//! A framework message does not prove its sender. So `request` checks that it asks only for the names of the agent
-//! that it claims to come from, `proof` that the key is on that agent, and `root` that it is root's there. Only then
-//! does `signing` approve it.
+//! A request comes as a framework message, which does not prove who sent it. So it must pass three checks:
+//!
+//! | module | job |
+//! |---|---|
+//! | `request` | The request asks only for the names of the agent that it claims to come from. |
+//! | `key_proof` | The private key is on that agent. |
+//! | `root_proof` | The key belongs to root there. |
+//! | `signing`, `denial` | Has the cluster's signer issue the certificate, or says why not. |
 
-mod proof;
+mod denial;
+mod key_proof;
 mod request;
-mod root;
+mod root_proof;
 mod signing;
 
 use std::collections::BTreeMap;
@@ -21,79 +27,71 @@ use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
 
-pub use self::root::AgentAccess;
-use self::root::RootProof;
+use self::denial::Denial;
+pub use self::root_proof::AgentAccess;
+use self::root_proof::RootProof;
 pub(super) use self::signing::SIGNERS;
 use crate::core::Peer;
 
-/// An executor that is turned away repeats its request.
-const AT_ONCE: usize = 64;
+/// Further requests are dropped, and their executors repeat them.
+const MAX_CONCURRENT_REQUESTS: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct CertificateOptions {
-    /// PEM. Nodes check the API server against these.
+    /// The CAs, in PEM, with which nodes verify the API server.
     pub server_authorities: String,
-    /// PEM. Kubelets check their clients against these.
+    /// The CAs, in PEM, with which kubelets verify their clients.
     pub client_authorities: String,
-    /// The signer may allow less.
+    /// The signer may issue certificates with a shorter one.
     pub lifetime: Duration,
-    /// Whether nodes need the rights of kube-proxy too.
+    /// Whether nodes need the permissions of kube-proxy too.
     pub proxy_rights: bool,
     pub agents: AgentAccess,
 }
 
 impl CertificateOptions {
-    /// The authorities of a kubeconfig, in PEM.
+    /// The CAs of a kubeconfig, in PEM.
     pub fn authorities(config: &kube::Config) -> String {
         config.root_cert.iter().flatten().map(|der| signing::pem("CERTIFICATE", der)).collect()
     }
 }
 
-#[derive(Debug)]
-struct Refusal {
-    cause: String,
-    challenge: Option<String>,
-}
-
-impl From<String> for Refusal {
-    fn from(cause: String) -> Self {
-        Self { cause, challenge: None }
-    }
-}
-
-pub(super) struct Issuer {
+pub(super) struct CertificateIssuer {
     client: Client,
     options: Arc<CertificateOptions>,
-    root: Arc<RootProof>,
-    /// One for each agent, at most.
-    busy: BTreeMap<AgentId, ExecutorId>,
-    work: JoinSet<(AgentId, Verdict)>,
+    root_proof: Arc<RootProof>,
+    /// The executors whose request is being checked, at most one for each agent.
+    in_progress: BTreeMap<AgentId, ExecutorId>,
+    tasks: JoinSet<(AgentId, Verdict)>,
 }
 
-impl Issuer {
+impl CertificateIssuer {
     pub(super) fn new(client: Client, options: CertificateOptions) -> Self {
-        let root = Arc::new(RootProof::new(options.agents.clone()));
-        Self { client, options: Arc::new(options), root, busy: BTreeMap::new(), work: JoinSet::new() }
+        let root_proof = Arc::new(RootProof::new(options.agents.clone()));
+        Self { client, options: Arc::new(options), root_proof, in_progress: BTreeMap::new(), tasks: JoinSet::new() }
     }
 
-    /// `peer` is what Mesos says of the agent, if it is one of the framework's Nodes and has an executor.
-    pub(super) fn hear(&mut self, agent: &AgentId, executor: &ExecutorId, data: &[u8], peer: Option<Peer>) {
-        if self.busy.len() >= AT_ONCE || self.busy.contains_key(agent) {
+    /// `peer` is the master's view of the agent and its executor, or `None` if the agent has no Node or no executor.
+    pub(super) fn handle_request(&mut self, agent: &AgentId, executor: &ExecutorId, data: &[u8], peer: Option<Peer>) {
+        if self.in_progress.len() >= MAX_CONCURRENT_REQUESTS || self.in_progress.contains_key(agent) {
             return;
         }
-        let (enrolment, answer) = match Enrolment::decode_with_challenge(data) {
+        let (enrolment, challenge) = match Enrolment::decode_with_challenge(data) {
             Ok(decoded) => decoded,
             Err(error) => return warn!(%agent, "{error}"),
         };
-        let peer = locate(peer, executor);
-        self.busy.insert(agent.clone(), executor.clone());
-        let (agent, client, options, root) =
-            (agent.clone(), self.client.clone(), self.options.clone(), self.root.clone());
-        self.work.spawn(async move {
-            let granted = async { grant(&client, &options, &root, &peer?, &enrolment, answer.as_deref()).await };
+        let peer = check_sender(peer, executor);
+        self.in_progress.insert(agent.clone(), executor.clone());
+        let (agent, client, options, root_proof) =
+            (agent.clone(), self.client.clone(), self.options.clone(), self.root_proof.clone());
+        self.tasks.spawn(async move {
+            let granted =
+                async { grant(&client, &options, &root_proof, &peer?, &enrolment, challenge.as_deref()).await };
             match granted.await {
                 Ok(grant) => (agent, Verdict::Granted(grant)),
-                Err(Refusal { cause, challenge }) => {
+                Err(denial) => {
+                    let cause = denial.to_string();
+                    let challenge = if let Denial::Challenge(challenge) = denial { Some(challenge) } else { None };
                     match challenge {
                         Some(_) => debug!(%agent, "an executor is sent a challenge"),
                         None => warn!(%agent, "an executor gets no certificate: {}", mesolet_pod::printable(&cause)),
@@ -104,11 +102,11 @@ impl Issuer {
         });
     }
 
-    /// A message, and whom it is for. Cancel-safe.
-    pub(super) async fn next(&mut self) -> (AgentId, ExecutorId, Vec<u8>) {
-        while let Some(done) = self.work.join_next().await {
-            let (agent, verdict) = done.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()));
-            if let Some(executor) = self.busy.remove(&agent) {
+    /// The next encoded reply, with its recipient. Cancel-safe.
+    pub(super) async fn next_reply(&mut self) -> (AgentId, ExecutorId, Vec<u8>) {
+        while let Some(done) = self.tasks.join_next().await {
+            let (agent, verdict) = done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+            if let Some(executor) = self.in_progress.remove(&agent) {
                 return (agent, executor, verdict.encode());
             }
         }
@@ -116,10 +114,10 @@ impl Issuer {
     }
 }
 
-fn locate(peer: Option<Peer>, sender: &ExecutorId) -> Result<Peer, String> {
-    let peer = peer.ok_or("its agent is not, or not yet, a Node of this framework with an executor")?;
+fn check_sender(peer: Option<Peer>, sender: &ExecutorId) -> Result<Peer, Denial> {
+    let peer = peer.ok_or(Denial::UnknownAgent)?;
     if peer.executor != *sender {
-        return Err(format!("the executor of node {} is {}, not {:?}", peer.node, peer.executor, sender.as_str()));
+        return Err(Denial::WrongExecutor { node: peer.node, expected: peer.executor, sender: sender.clone() });
     }
     Ok(peer)
 }
@@ -127,20 +125,20 @@ fn locate(peer: Option<Peer>, sender: &ExecutorId) -> Result<Peer, String> {
 async fn grant(
     client: &Client,
     options: &CertificateOptions,
-    root: &RootProof,
+    root_proof: &RootProof,
     peer: &Peer,
     enrolment: &Enrolment,
-    answer: Option<&str>,
-) -> Result<Grant, Refusal> {
-    let address = peer.ip.ok_or_else(|| format!("the master gives no address for node {}", peer.node))?;
+    challenge: Option<&str>,
+) -> Result<Grant, Denial> {
+    let address = peer.ip.ok_or_else(|| Denial::NoAddress { node: peer.node.clone() })?;
     let names = Names { node: peer.node.clone(), hostname: peer.hostname.clone(), ip: peer.ip };
     let checked = request::check(enrolment, &names)?;
-    proof::dial(SocketAddr::new(address, peer.kubelet_port), &checked.key).await?;
-    root.check(peer, &checked.key, answer).await?;
+    key_proof::check(SocketAddr::new(address, peer.kubelet_port), &checked.key).await?;
+    root_proof.check(peer, &checked.key, challenge).await?;
     let mut issues = Vec::new();
     for (purpose, request) in &checked.requests {
         let issue = signing::issue(client, *purpose, request, &names.node, options.lifetime);
-        issues.push(async move { Ok::<_, String>((*purpose, issue.await?)) });
+        issues.push(async move { Ok::<_, Denial>((*purpose, issue.await?)) });
     }
     let certificates = try_join_all(issues).await?.into_iter().collect();
     info!("node {} has new certificates", names.node);

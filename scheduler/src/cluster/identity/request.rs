@@ -1,4 +1,4 @@
-//! Whether an executor asks for its own node's certificates, and for nothing more.
+//! Checks that an executor asks for its own node's certificates, and for nothing more.
 
 use std::net::IpAddr;
 
@@ -6,53 +6,62 @@ use mesolet_contract::identity::{Enrolment, Names, Purpose};
 use x509_parser::oid_registry::{OID_X509_COMMON_NAME, OID_X509_ORGANIZATION_NAME};
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
 
-const LONGEST_REQUEST: usize = 16 << 10;
+use super::denial::{Denial, InvalidRequest};
 
-pub(super) struct Checked {
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+
+pub(super) struct CheckedRequests {
     /// The `SubjectPublicKeyInfo` of every request.
     pub(super) key: Vec<u8>,
-    /// In DER: what was checked is what is signed, whatever else the PEM held.
+    /// In DER, so that exactly the bytes that were checked are signed, whatever else the PEM held.
     pub(super) requests: Vec<(Purpose, Vec<u8>)>,
 }
 
-pub(super) fn check(enrolment: &Enrolment, names: &Names) -> Result<Checked, String> {
+pub(super) fn check(enrolment: &Enrolment, names: &Names) -> Result<CheckedRequests, Denial> {
     let (mut key, mut requests) = (None, Vec::new());
-    for (purpose, pem) in &enrolment.0 {
-        let about = |cause: &str| format!("the request for the {purpose:?} certificate {cause}");
-        if *purpose == Purpose::Proxy {
-            return Err(format!("kube-proxy no longer has a certificate of its own; {}", super::root::UPGRADE));
+    for (&purpose, pem) in &enrolment.0 {
+        if purpose == Purpose::Proxy {
+            return Err(Denial::ProxyCertificate);
         }
-        let pem = Some(pem).filter(|pem| pem.len() <= LONGEST_REQUEST).ok_or_else(|| about("is too long"))?;
-        let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| about("is not PEM"))?.1.contents;
-        let Ok(([], request)) = X509CertificationRequest::from_der(&der) else { return Err(about("is malformed")) };
-        request.verify_signature().map_err(|_| about("is not signed by its key"))?;
-        check_names(&request, *purpose, names).map_err(|cause| about(&cause))?;
-        let own = request.certification_request_info.subject_pki.raw;
-        if key.get_or_insert_with(|| own.to_vec()) != own {
-            return Err(about("is for another key than the others"));
-        }
-        requests.push((*purpose, der));
+        let der = check_one(pem, purpose, names, &mut key).map_err(|cause| Denial::InvalidRequest(purpose, cause))?;
+        requests.push((purpose, der));
     }
-    Ok(Checked { key: key.ok_or("there is no request")?, requests })
+    Ok(CheckedRequests { key: key.ok_or(Denial::NoRequest)?, requests })
 }
 
-fn check_names(request: &X509CertificationRequest, purpose: Purpose, names: &Names) -> Result<(), String> {
+/// Returns the request in DER. The first request sets `key`, and the others must match it.
+fn check_one(pem: &str, purpose: Purpose, names: &Names, key: &mut Option<Vec<u8>>) -> Result<Vec<u8>, InvalidRequest> {
+    if pem.len() > MAX_REQUEST_BYTES {
+        return Err(InvalidRequest::TooLong);
+    }
+    let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| InvalidRequest::NotPem)?.1.contents;
+    let Ok(([], request)) = X509CertificationRequest::from_der(&der) else { return Err(InvalidRequest::Malformed) };
+    request.verify_signature().map_err(|_| InvalidRequest::BadSignature)?;
+    check_names(&request, purpose, names)?;
+    let own_key = request.certification_request_info.subject_pki.raw;
+    if key.get_or_insert_with(|| own_key.to_vec()) != own_key {
+        return Err(InvalidRequest::OtherKey);
+    }
+    Ok(der)
+}
+
+fn check_names(request: &X509CertificationRequest, purpose: Purpose, names: &Names) -> Result<(), InvalidRequest> {
     let (common_name, organisation) = purpose.subject(names);
     let allowed = organisation.map(|name| (OID_X509_ORGANIZATION_NAME, name));
     let allowed = allowed.into_iter().chain([(OID_X509_COMMON_NAME, common_name.as_str())]);
     let subject = &request.certification_request_info.subject;
-    let asked = subject.iter_attributes().map(|part| (part.attr_type().clone(), part.as_str().unwrap_or_default()));
-    if !asked.eq(allowed) {
-        return Err(format!("is for {:?}, and this agent's executor may be only {common_name}", subject.to_string()));
+    let requested = subject.iter_attributes().map(|part| (part.attr_type().clone(), part.as_str().unwrap_or_default()));
+    if !requested.eq(allowed) {
+        return Err(InvalidRequest::Subject { requested: subject.to_string(), allowed: common_name.clone() });
     }
-    // A second set of extensions would be read by the signer, and not here.
+    // The signer would read a second set of extensions, which the loop below would miss.
     if request.certification_request_info.attributes().len() > 1 {
-        return Err("has more than one attribute".to_owned());
+        return Err(InvalidRequest::SeveralAttributes);
     }
     let allowed = purpose.alternative_names(names);
     for extension in request.requested_extensions().into_iter().flatten() {
         let ParsedExtension::SubjectAlternativeName(list) = extension else {
-            return Err("asks for an extension other than names".to_owned());
+            return Err(InvalidRequest::Extension);
         };
         for name in &list.general_names {
             let text = match *name {
@@ -61,10 +70,8 @@ fn check_names(request: &X509CertificationRequest, purpose: Purpose, names: &Nam
                 _ => None,
             };
             if !text.as_ref().is_some_and(|text| allowed.contains(text)) {
-                return Err(format!(
-                    "names {:?}, and may name only {allowed:?}",
-                    text.unwrap_or_else(|| name.to_string())
-                ));
+                let requested = text.unwrap_or_else(|| name.to_string());
+                return Err(InvalidRequest::AlternativeName { requested, allowed });
             }
         }
     }
@@ -98,29 +105,37 @@ mod tests {
         params.serialize_request(key).unwrap().pem().unwrap()
     }
 
-    #[test]
-    fn an_agent_gets_its_own_names_and_no_other() {
-        let (key, nodes) = (KeyPair::generate().unwrap(), Some("system:nodes"));
-        let own = Enrolment(
+    fn valid_enrolment(key: &KeyPair) -> Enrolment {
+        let nodes = Some("system:nodes");
+        Enrolment(
             [
-                (Purpose::Client, pem(&params(nodes, "system:node:a-5052", &[]), &key)),
-                (Purpose::Serving, pem(&params(nodes, "system:node:a-5052", &["a", "a-5052", "10.0.0.1"]), &key)),
+                (Purpose::Client, pem(&params(nodes, "system:node:a-5052", &[]), key)),
+                (Purpose::Serving, pem(&params(nodes, "system:node:a-5052", &["a", "a-5052", "10.0.0.1"]), key)),
             ]
             .into(),
-        );
-        assert_eq!(check(&own, &names()).unwrap().key, key.subject_public_key_info());
+        )
+    }
 
+    #[test]
+    fn a_request_for_the_agents_own_names_passes() {
+        let key = KeyPair::generate().unwrap();
+        assert_eq!(check(&valid_enrolment(&key), &names()).unwrap().key, key.subject_public_key_info());
+    }
+
+    #[test]
+    fn any_other_request_is_denied_with_its_cause() {
+        let (key, nodes) = (KeyPair::generate().unwrap(), Some("system:nodes"));
         let mut authority = params(nodes, "system:node:a-5052", &[]);
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let asking =
+        let request_for =
             |organisation, common_name, alternatives| pem(&params(organisation, common_name, alternatives), &key);
         for (purpose, request, cause) in [
-            (Purpose::Client, asking(nodes, "system:node:b", &[]), "may be only system:node:a-5052"),
-            (Purpose::Client, asking(Some("system:masters"), "system:node:a-5052", &[]), "may be only"),
-            (Purpose::Client, asking(nodes, "system:node:a-5052", &["a"]), "may name only []"),
-            (Purpose::Serving, asking(nodes, "system:node:a-5052", &["a", "kubernetes"]), "names \"kubernetes\""),
-            (Purpose::Serving, asking(nodes, "system:node:a-5052", &["10.0.0.2"]), "names \"10.0.0.2\""),
-            (Purpose::Client, asking(None, "system:kube-controller-manager", &[]), "may be only"),
+            (Purpose::Client, request_for(nodes, "system:node:b", &[]), "may be only system:node:a-5052"),
+            (Purpose::Client, request_for(Some("system:masters"), "system:node:a-5052", &[]), "may be only"),
+            (Purpose::Client, request_for(nodes, "system:node:a-5052", &["a"]), "may name only []"),
+            (Purpose::Serving, request_for(nodes, "system:node:a-5052", &["a", "kubernetes"]), "names \"kubernetes\""),
+            (Purpose::Serving, request_for(nodes, "system:node:a-5052", &["10.0.0.2"]), "names \"10.0.0.2\""),
+            (Purpose::Client, request_for(None, "system:kube-controller-manager", &[]), "may be only"),
             (Purpose::Client, pem(&authority, &key), "an extension other than names"),
             (
                 Purpose::Serving,
@@ -128,11 +143,11 @@ mod tests {
                 "another key",
             ),
             (Purpose::Client, "words".to_owned(), "not PEM"),
-            (Purpose::Proxy, asking(None, "system:kube-proxy", &[]), "no longer has a certificate"),
+            (Purpose::Proxy, request_for(None, "system:kube-proxy", &[]), "no longer has a certificate"),
         ] {
-            let mut enrolment = own.clone();
+            let mut enrolment = valid_enrolment(&key);
             enrolment.0.insert(purpose, request);
-            let refusal = check(&enrolment, &names()).err().unwrap();
+            let refusal = check(&enrolment, &names()).err().unwrap().to_string();
             assert!(refusal.contains(cause), "{refusal}");
         }
     }

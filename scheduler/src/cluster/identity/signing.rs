@@ -9,12 +9,14 @@ use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateS
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use mesolet_contract::identity::Purpose;
-use mesolet_kubeapi::{Watched, explain, watch};
+use mesolet_kubeapi::{Watched, watch};
 use serde_json::json;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+use super::denial::Denial;
 
-/// Those whose certificates the scheduler approves. Neither signs for any user but a node.
+const SIGNING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The signers whose requests the scheduler approves. Both sign only for nodes.
 pub(crate) const SIGNERS: [&str; 2] = ["kubernetes.io/kube-apiserver-client-kubelet", "kubernetes.io/kubelet-serving"];
 
 pub(super) fn pem(label: &str, der: &[u8]) -> String {
@@ -30,7 +32,7 @@ pub(super) async fn issue(
     request: &[u8],
     node: &str,
     lifetime: Duration,
-) -> Result<String, String> {
+) -> Result<String, Denial> {
     let (signer, usage) =
         if purpose == Purpose::Serving { (SIGNERS[1], "server auth") } else { (SIGNERS[0], "client auth") };
     let api = Api::<CertificateSigningRequest>::all(client.clone());
@@ -45,13 +47,13 @@ pub(super) async fn issue(
         },
         status: None,
     };
-    let created = api.create(&PostParams::default(), &request).await.map_err(|error| explain(&error))?;
+    let created = api.create(&PostParams::default(), &request).await?;
     let name = created.name_any();
     let message = format!("mesolet found that root on node {node} holds this key");
     let approved = json!({"type": "Approved", "status": "True", "reason": "MesoletApproved", "message": message});
-    // The UID, so that a request put in its place is not approved.
+    // The UID is a precondition, so that another request of the same name is not approved.
     let approval = Patch::Merge(json!({"metadata": {"uid": created.uid()}, "status": {"conditions": [approved]}}));
-    api.patch_approval(&name, &PatchParams::default(), &approval).await.map_err(|error| explain(&error))?;
+    api.patch_approval(&name, &PatchParams::default(), &approval).await?;
 
     let mut versions = watch(api, &format!("metadata.name={name}"));
     let signed = async {
@@ -63,23 +65,16 @@ pub(super) async fn issue(
                 Watched::Failed(_) => None,
             };
             let status = version.and_then(|request| request.status).unwrap_or_default();
-            if let Some(end) =
-                status.conditions.iter().flatten().find(|it| it.type_ == "Failed" || it.type_ == "Denied")
-            {
-                return Some(Err(format!(
-                    "{signer} refuses request {name}: {}",
-                    end.message.as_deref().unwrap_or_default()
-                )));
+            let mut conditions = status.conditions.into_iter().flatten();
+            if let Some(refusal) = conditions.find(|found| found.type_ == "Failed" || found.type_ == "Denied") {
+                let message = refusal.message.unwrap_or_default();
+                return Some(Err(Denial::SignerRefused { signer, request: name.clone(), message }));
             }
             if let Some(certificate) = status.certificate {
                 return Some(Ok(String::from_utf8_lossy(&certificate.0).into_owned()));
             }
         }
     };
-    tokio::time::timeout(PATIENCE, signed).await.ok().flatten().unwrap_or_else(|| {
-        Err(format!(
-            "request {name} is approved, and nothing has signed it for {signer}; run kube-controller-manager with \
-             --cluster-signing-cert-file and --cluster-signing-key-file"
-        ))
-    })
+    let outcome = tokio::time::timeout(SIGNING_TIMEOUT, signed).await.ok().flatten();
+    outcome.unwrap_or(Err(Denial::NotSigned { signer, request: name }))
 }

@@ -1,4 +1,4 @@
-//! What users, executors, controllers and bad luck do.
+//! The random actions of users, executors and controllers, and the injected faults.
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::TaskId;
@@ -9,14 +9,14 @@ use mesolet_proto::v1::task_status::Source;
 use serde_json::json;
 
 use super::api::bound_task;
-use super::mesos::Link;
-use super::world::World;
+use super::mesos::AgentState;
+use super::world::Simulation;
 use crate::core::tests::bundle;
 use crate::roster::Kind;
 
-impl World {
+impl Simulation {
     /// The user adds, changes or removes a pod. Each version of a manifest has a UID that no other has had.
-    pub(super) fn edit(&mut self) {
+    pub(super) fn edit_pod(&mut self) {
         self.serial += 1;
         let (serial, slot) = (self.serial, self.random.u8(..4));
         let uid = PodUid::new(format!("m{serial}")).unwrap();
@@ -45,33 +45,35 @@ impl World {
             0 => self.manifests.remove(&key),
             _ => self.manifests.insert(key.clone(), bundle(&key.1, uid.as_str(), metadata, spec)),
         };
-        self.publish(kind);
+        self.send_manifests(kind);
     }
 
-    pub(super) fn fault(&mut self) {
+    pub(super) fn inject_fault(&mut self) {
         let agent = self.random.choice(self.mesos.agents.keys().cloned().collect::<Vec<_>>()).unwrap();
-        let (link, which) = (self.mesos.agents[&agent].link, self.random.u8(..12));
-        self.note(format_args!("fault {which} on {agent}, which is {link:?}"));
-        match (which, link) {
+        let (state, which) = (self.mesos.agents[&agent].state, self.random.u8(..12));
+        self.log(format_args!("fault {which} on {agent}, which is {state:?}"));
+        match (which, state) {
             (0 | 1, _) => self.restart_scheduler(),
             (2 | 3, _) => {
                 self.mesos.disconnect();
                 self.core().disconnected();
-                let agents = self.mesos.agents.values_mut().filter(|agent| which == 3 && agent.link == Link::Up);
-                agents.for_each(|agent| agent.link = Link::Recovering);
+                let agents = self.mesos.agents.values_mut().filter(|agent| which == 3 && agent.state == AgentState::Up);
+                agents.for_each(|agent| agent.state = AgentState::Recovering);
             }
             (4, _) => self.mesos.rescind(&agent),
             (5, _) => self.mesos.end_executor(&agent),
             (6 | 7, _) if self.mesos.live_tasks(&agent).is_empty() => self.mesos.end_executor(&agent),
-            (8 | 9, Link::Up | Link::Recovering) => self.mesos.set_link(&agent, Link::Unreachable),
-            (8 | 9, Link::Unreachable) => self.mesos.set_link(&agent, Link::Up),
-            (10, _) if agent.as_str() != "agent0" && link != Link::Gone => self.mesos.set_link(&agent, Link::Gone),
+            (8 | 9, AgentState::Up | AgentState::Recovering) => self.mesos.set_state(&agent, AgentState::Unreachable),
+            (8 | 9, AgentState::Unreachable) => self.mesos.set_state(&agent, AgentState::Up),
+            (10, _) if agent.as_str() != "agent0" && state != AgentState::Gone => {
+                self.mesos.set_state(&agent, AgentState::Gone)
+            }
             (11, _) if self.mesos.agents.len() < 3 => self.mesos.add_agent(),
             _ => {}
         }
     }
 
-    /// What an executor does next with one task.
+    /// Takes one task to its next state, as its executor would.
     fn run_task(&mut self, agent: &AgentId, id: &TaskId) {
         let (finishes, writes_phase) = (self.chance(4), !self.chance(40));
         let task = &self.mesos.agents[agent].tasks[id];
@@ -89,22 +91,22 @@ impl World {
         if let Some(manifest) = task.bundle.pod().metadata.labels.as_ref().filter(|_| state == TaskRunning) {
             self.has_run.entry(PodUid::new(&manifest["manifest"]).unwrap()).or_default().insert(id.uid().clone());
         }
-        self.note(format_args!("{id} on {agent} is {state:?}"));
+        self.log(format_args!("{id} on {agent} is {state:?}"));
         if state.is_terminal() && bound.as_ref() == Some(id) && writes_phase {
             self.api
                 .patch_status(id.uid(), json!({"phase": if state == TaskFinished { "Succeeded" } else { "Failed" }}));
         }
-        self.mesos.report(agent, id, state, Source::Executor);
+        self.mesos.send_status(agent, id, state, Source::Executor);
     }
 
     pub(super) fn run_agents(&mut self) {
         for agent in self.mesos.agents.keys().cloned().collect::<Vec<_>>() {
-            if self.mesos.agents[&agent].link == Link::Recovering && !self.chance(80) {
-                self.mesos.set_link(&agent, Link::Up);
+            if self.mesos.agents[&agent].state == AgentState::Recovering && !self.chance(80) {
+                self.mesos.set_state(&agent, AgentState::Up);
             }
             for id in self.mesos.agents[&agent].tasks.keys().cloned().collect::<Vec<_>>() {
                 if !self.chance(80) {
-                    self.mesos.repeat(&agent, &id);
+                    self.mesos.resend_status(&agent, &id);
                 }
                 if !self.mesos.agents[&agent].tasks[&id].state.is_terminal() && !self.chance(40) {
                     self.run_task(&agent, &id);
@@ -114,7 +116,7 @@ impl World {
     }
 
     /// As upstream's pod garbage collector does with the pods of a Node that has been deleted.
-    pub(super) fn collect_orphans(&mut self) {
+    pub(super) fn delete_pods_of_deleted_nodes(&mut self) {
         let is_orphan = |pod: &&Pod| {
             bound_task(pod).is_some()
                 && pod.pod_spec().node_name.as_ref().is_some_and(|node| !self.api.nodes.contains_key(node))

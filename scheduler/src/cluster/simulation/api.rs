@@ -12,16 +12,17 @@ use mesolet_pod::PodUid;
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
-use crate::cluster::node_object::Seen;
 use crate::cluster::nodes::NodeWrite;
+use crate::cluster::nodes::object::ObservedNode;
 use crate::cluster::pods::PodWrite;
+use crate::cluster::work_queue::{WriteFailed, WriteResult};
 
 #[derive(Clone, Default)]
-pub(super) struct Api {
+pub(super) struct FakeApiServer {
     pub(super) pods: BTreeMap<PodUid, Pod>,
     pub(super) nodes: BTreeMap<String, Node>,
-    pub(super) pod_news: VecDeque<Watched<Pod>>,
-    pub(super) node_news: VecDeque<Watched<Box<Seen>>>,
+    pub(super) pod_events: VecDeque<Watched<Pod>>,
+    pub(super) node_events: VecDeque<Watched<Box<ObservedNode>>>,
     pub(super) version: u64,
 }
 
@@ -29,7 +30,7 @@ pub(super) fn bound_task(pod: &Pod) -> Option<TaskId> {
     pod.metadata.annotations.as_ref()?.get(TASK_ID)?.parse().ok()
 }
 
-impl Api {
+impl FakeApiServer {
     fn next_version(&mut self) -> Option<String> {
         self.version += 1;
         Some(self.version.to_string())
@@ -38,15 +39,15 @@ impl Api {
     pub(super) fn put_pod(&mut self, uid: &PodUid, mut pod: Pod) -> Pod {
         (pod.metadata.uid, pod.metadata.resource_version) = (Some(uid.to_string()), self.next_version());
         self.pods.insert(uid.clone(), pod.clone());
-        self.pod_news.push_back(Watched::Applied(pod.clone()));
+        self.pod_events.push_back(Watched::Applied(pod.clone()));
         pod
     }
 
-    pub(super) fn delete(&mut self, uid: &PodUid, by_force: bool) {
+    pub(super) fn delete(&mut self, uid: &PodUid, force: bool) {
         let Some(mut pod) = self.pods.get(uid).cloned() else { return };
-        if by_force || pod.spec.as_ref().unwrap().node_name.is_none() {
+        if force || pod.spec.as_ref().unwrap().node_name.is_none() {
             self.pods.remove(uid);
-            self.pod_news.push_back(Watched::Deleted(pod));
+            self.pod_events.push_back(Watched::Deleted(pod));
         } else {
             pod.metadata.deletion_timestamp = Some(Time(jiff::Timestamp::UNIX_EPOCH));
             pod.metadata.deletion_grace_period_seconds = Some(30);
@@ -60,7 +61,7 @@ impl Api {
         Some(self.put_pod(uid, pod))
     }
 
-    pub(super) fn write_pod(&mut self, uid: &PodUid, write: &PodWrite) -> Result<Option<Pod>, ()> {
+    pub(super) fn write_pod(&mut self, uid: &PodUid, write: &PodWrite) -> WriteResult<Pod> {
         let annotated = |pod: &Pod, task: &TaskId, agent: &AgentId| {
             let mut pod = pod.clone();
             let pairs = [(TASK_ID.to_owned(), task.to_string()), (AGENT_ID.to_owned(), agent.to_string())];
@@ -76,7 +77,7 @@ impl Api {
             (PodWrite::Annotate { task, agent, version }, Some(pod)) if *version == pod.metadata.resource_version => {
                 return Ok(Some(self.put_pod(uid, annotated(pod, task, agent))));
             }
-            (PodWrite::Bind { .. } | PodWrite::Annotate { .. }, _) => return Err(()),
+            (PodWrite::Bind { .. } | PodWrite::Annotate { .. }, _) => return Err(WriteFailed),
             (PodWrite::Status(patch), _) => return Ok(self.patch_status(uid, patch.clone())),
             (PodWrite::Evict, _) => self.delete(uid, false),
             (PodWrite::Delete, _) => self.delete(uid, true),
@@ -84,7 +85,7 @@ impl Api {
         Ok(None)
     }
 
-    pub(super) fn write_node(&mut self, name: &str, write: &NodeWrite) -> Result<Option<Node>, ()> {
+    pub(super) fn write_node(&mut self, name: &str, write: &NodeWrite) -> WriteResult<Node> {
         let node: Node = match (write, self.nodes.get(name)) {
             (NodeWrite::Create(node), None) => serde_json::from_value(node.clone()).unwrap(),
             (NodeWrite::Patch(patch), Some(node)) => {
@@ -101,11 +102,11 @@ impl Api {
                 Node { status: serde_json::from_value(json!(patch["status"])).unwrap(), ..node.clone() }
             }
             (NodeWrite::Delete { version, .. }, Some(node)) if *version == node.metadata.resource_version => {
-                self.node_news.extend(self.nodes.remove(name).map(|node| Watched::Deleted(Seen::of(&node))));
+                self.node_events.extend(self.nodes.remove(name).map(|node| Watched::Deleted(ObservedNode::of(&node))));
                 return Ok(None);
             }
             (NodeWrite::RenewLease { .. }, _) | (NodeWrite::Delete { .. }, None) => return Ok(None),
-            _ => return Err(()),
+            _ => return Err(WriteFailed),
         };
         Ok(Some(self.put_node(name, node)))
     }
@@ -114,7 +115,7 @@ impl Api {
         node.metadata.resource_version = self.next_version();
         node.metadata.uid = node.metadata.uid.or(node.metadata.resource_version.clone());
         self.nodes.insert(name.to_owned(), node.clone());
-        self.node_news.push_back(Watched::Applied(Seen::of(&node)));
+        self.node_events.push_back(Watched::Applied(ObservedNode::of(&node)));
         node
     }
 }

@@ -9,9 +9,9 @@ use mesolet_proto::v1::AgentId;
 use mesolet_proto::v1::scheduler::Call;
 
 use super::api::bound_task;
-use super::mesos::{Link, Task};
-use super::world::World;
-use crate::cluster::pod_status::is_terminal;
+use super::mesos::{AgentState, FakeTask};
+use super::world::Simulation;
+use crate::cluster::pods::status::is_terminal;
 use crate::core::{PodState, View};
 use crate::roster::Kind;
 
@@ -19,12 +19,12 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String
     if holds { Ok(()) } else { Err(otherwise()) }
 }
 
-impl World {
-    fn tasks(&self) -> impl Iterator<Item = (&AgentId, &TaskId, &Task)> {
+impl Simulation {
+    fn tasks(&self) -> impl Iterator<Item = (&AgentId, &TaskId, &FakeTask)> {
         self.mesos.agents.iter().flat_map(|(agent, it)| it.tasks.iter().map(move |(id, task)| (agent, id, task)))
     }
 
-    fn running(&self) -> impl Iterator<Item = (&AgentId, &TaskId, &Task)> {
+    fn running(&self) -> impl Iterator<Item = (&AgentId, &TaskId, &FakeTask)> {
         self.tasks().filter(|(.., task)| task.running)
     }
 
@@ -45,17 +45,18 @@ impl World {
             require(wanted.all(|it| ports.insert((agent, it.port))), || format!("{id} shares a host port"))?;
         }
         let mut uids = BTreeSet::new();
-        for id in self.mesos.begun.keys() {
+        for id in self.mesos.started_tasks.keys() {
             require(uids.insert(id.uid()), || format!("{} ran again under its UID", id.name()))?;
         }
-        let once = self.manifests.values().filter(|manifest| manifest.pod().restart_policy() == RestartPolicy::Never);
-        let mut runs = once.filter_map(|manifest| self.has_run.get_key_value(manifest.uid()));
+        let run_once =
+            self.manifests.values().filter(|manifest| manifest.pod().restart_policy() == RestartPolicy::Never);
+        let mut runs = run_once.filter_map(|manifest| self.has_run.get_key_value(manifest.uid()));
         runs.try_for_each(|(manifest, pods)| {
             require(pods.len() == 1, || format!("{manifest}, which must not restart, ran again"))
         })
     }
 
-    /// At the moment when the scheduler makes it.
+    /// Checks a call at the moment when the scheduler makes it.
     pub(super) fn check_call(&self, call: &Call) -> Result<(), String> {
         let find = |id: &str| self.tasks().find(|(_, known, _)| known.to_string() == id);
         if let Some((acknowledge, (_, id, task))) =
@@ -65,16 +66,16 @@ impl World {
             let ends =
                 statuses.any(|status| status.uuid.as_ref() == Some(&acknowledge.uuid) && status.state().is_terminal());
             // A bind whose answer was lost is unknown to the scheduler, which then learns of the end by reconciling.
-            let pod = self.api.pods.get(id.uid()).filter(|_| !self.unheard_binds.contains(id.uid()));
-            let open = || pod.is_some_and(|pod| bound_task(pod).as_ref() == Some(id) && !is_terminal(pod));
-            let stored = || !open() && !self.journal.encode().contains(&id.to_string());
+            let pod = self.api.pods.get(id.uid()).filter(|_| !self.unanswered_binds.contains(id.uid()));
+            let is_unfinished = || pod.is_some_and(|pod| bound_task(pod).as_ref() == Some(id) && !is_terminal(pod));
+            let stored = || !is_unfinished() && !self.journal.encode().contains(&id.to_string());
             require(!ends || stored(), || format!("{id} was acknowledged before its end was stored"))?;
         }
         if let Some((_, id, task)) =
             call.kill.as_ref().and_then(|it| find(it.task_id.as_str())).filter(|(.., task)| task.running)
         {
             let manifest = task.bundle.pod().metadata.labels.as_ref().map(|labels| labels["manifest"].as_str());
-            let pod = self.api.pods.get(id.uid()).filter(|_| !self.unheard_binds.contains(id.uid()));
+            let pod = self.api.pods.get(id.uid()).filter(|_| !self.unanswered_binds.contains(id.uid()));
             let wanted = pod.is_some_and(|pod| pod.metadata.deletion_timestamp.is_none())
                 || self.manifests.values().any(|it| Some(it.uid().as_str()) == manifest);
             require(!wanted, || format!("{id} was killed though it is wanted"))?;
@@ -82,18 +83,19 @@ impl World {
         Ok(())
     }
 
+    /// Whether the pods, tasks and Nodes are as they should be once the faults have ended.
     pub(super) fn check_settled(&self, with_api: bool, view: &View) -> Result<(), String> {
-        let agents: Vec<_> = self.mesos.agents.iter().filter(|(_, agent)| agent.link != Link::Gone).collect();
+        let agents: Vec<_> = self.mesos.agents.iter().filter(|(_, agent)| agent.state != AgentState::Gone).collect();
         let mut expected = 0;
         for ((kind, name), manifest) in &self.manifests {
             let is_current =
-                |(.., task): &(_, _, &Task)| task.bundle.pod().metadata.labels == manifest.pod().metadata.labels;
+                |(.., task): &(_, _, &FakeTask)| task.bundle.pod().metadata.labels == manifest.pod().metadata.labels;
             let complete = view
                 .pods
                 .iter()
                 .any(|it| it.name.name == *name && matches!(it.state, PodState::Succeeded | PodState::Failed));
-            let may_end = manifest.pod().restart_policy() == RestartPolicy::Never;
-            let wanted = if *kind == Kind::Static { agents.len() } else { usize::from(!(complete && may_end)) };
+            let runs_once = manifest.pod().restart_policy() == RestartPolicy::Never;
+            let wanted = if *kind == Kind::Static { agents.len() } else { usize::from(!(complete && runs_once)) };
             require(self.running().filter(is_current).count() == wanted, || {
                 format!("{name} is not as its manifest says")
             })?;

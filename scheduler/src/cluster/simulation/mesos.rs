@@ -19,16 +19,16 @@ use crate::core::tests::{events, resources};
 pub(super) const FRAMEWORK: &str = "framework";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Link {
+pub(super) enum AgentState {
     Up,
-    /// A new master has yet to hear from it.
+    /// It has not reregistered with a new master yet.
     Recovering,
-    /// Its pods run on.
+    /// Its pods keep running.
     Unreachable,
     Gone,
 }
 
-pub(super) struct Task {
+pub(super) struct FakeTask {
     pub(super) bundle: Bundle,
     pub(super) bound_by_api: bool,
     pub(super) state: TaskState,
@@ -37,36 +37,36 @@ pub(super) struct Task {
     pub(super) killed: bool,
     revision: u64,
     resources: Resources,
-    /// Only the first is ever sent.
+    /// Only the first is sent, until it is acknowledged.
     pub(super) unacknowledged: VecDeque<TaskStatus>,
 }
 
-pub(super) struct Agent {
-    pub(super) link: Link,
+pub(super) struct FakeAgent {
+    pub(super) state: AgentState,
     pub(super) executor: Option<ExecutorInfo>,
-    pub(super) tasks: BTreeMap<TaskId, Task>,
+    pub(super) tasks: BTreeMap<TaskId, FakeTask>,
     pub(super) offers: BTreeMap<OfferId, Resources>,
-    /// The flags that its executor runs with, which tell one scheduler's release from another's.
+    /// The flags that its executor runs with, which differ for each scheduler's generation.
     pub(super) release: Vec<String>,
     total: Resources,
     filter: Option<(Resources, Instant)>,
-    /// An executor has left since the oldest offer, which excuses a launch that counts on it.
-    executor_left: bool,
+    /// An executor has exited since the oldest offer. A launch that counts on that executor is then a race, not a bug.
+    executor_exited: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Mesos {
-    pub(super) agents: BTreeMap<AgentId, Agent>,
+pub(super) struct FakeMesos {
+    pub(super) agents: BTreeMap<AgentId, FakeAgent>,
     pub(super) subscribed: bool,
     pub(super) suppressed: bool,
     pub(super) events: VecDeque<Event>,
     pub(super) calls: VecDeque<Call>,
     /// The tasks that have run, and where, with the last state of each.
-    pub(super) begun: BTreeMap<TaskId, (AgentId, TaskState)>,
+    pub(super) started_tasks: BTreeMap<TaskId, (AgentId, TaskState)>,
     serial: u64,
 }
 
-impl Agent {
+impl FakeAgent {
     fn free(&self) -> Resources {
         let tasks = self.tasks.values().filter(|task| !task.state.is_terminal()).map(|task| &task.resources);
         let executor: Resources = self.executor.iter().flat_map(|info| &info.resources).collect();
@@ -74,33 +74,33 @@ impl Agent {
     }
 }
 
-impl Mesos {
+impl FakeMesos {
     pub(super) fn add_agent(&mut self) {
         let total = resources("cpus:4;mem:4096;ports:[31000-31009]");
         let (tasks, offers) = (BTreeMap::new(), BTreeMap::new());
-        let agent = Agent {
-            link: Link::Up,
+        let agent = FakeAgent {
+            state: AgentState::Up,
             executor: None,
             tasks,
             offers,
             release: vec![],
             total,
             filter: None,
-            executor_left: false,
+            executor_exited: false,
         };
         self.agents.insert(AgentId::new(format!("agent{}", self.agents.len())), agent);
     }
 
-    fn tell(&mut self, event: Event) {
+    fn send_event(&mut self, event: Event) {
         self.events.extend(self.subscribed.then_some(event));
     }
 
     pub(super) fn subscribe(&mut self) {
         (self.subscribed, self.suppressed) = (true, false);
-        self.tell(events::subscribed(FRAMEWORK));
+        self.send_event(events::subscribed(FRAMEWORK));
     }
 
-    /// Filters are kept, as they are when a scheduler takes over before the master has missed the last one.
+    /// Filters are kept, as they are when a scheduler takes over before the master has noticed the last one's end.
     pub(super) fn disconnect(&mut self) {
         self.subscribed = false;
         self.events.clear();
@@ -110,7 +110,7 @@ impl Mesos {
 
     pub(super) fn allocate(&mut self, now: Instant) {
         let mut offers = Vec::new();
-        for (id, agent) in self.agents.iter_mut().filter(|(_, agent)| agent.link == Link::Up) {
+        for (id, agent) in self.agents.iter_mut().filter(|(_, agent)| agent.state == AgentState::Up) {
             let Some(free) = (self.subscribed && !self.suppressed).then(|| agent.free()) else { return };
             if free.is_empty()
                 || agent.filter.as_ref().is_some_and(|(refused, end)| now < *end && refused.contains(&free))
@@ -118,7 +118,7 @@ impl Mesos {
                 continue;
             }
             self.serial += 1;
-            agent.executor_left &= !agent.offers.is_empty();
+            agent.executor_exited &= !agent.offers.is_empty();
             let offer_id = OfferId::new(self.serial.to_string());
             let executor_ids = agent.executor.iter().map(|info| info.executor_id.clone()).collect();
             let (agent_id, hostname, resources) = (id.clone(), id.to_string(), free.to_vec());
@@ -133,25 +133,25 @@ impl Mesos {
             agent.offers.insert(offer_id, free);
         }
         if !offers.is_empty() {
-            self.tell(events::offers(offers));
+            self.send_event(events::offers(offers));
         }
     }
 
     pub(super) fn rescind(&mut self, id: &AgentId) {
         for offer_id in std::mem::take(&mut self.agent(id).offers).into_keys() {
-            self.tell(Event { rescind: Some(event::Rescind { offer_id }), ..events::of(event::Type::Rescind) });
+            self.send_event(Event { rescind: Some(event::Rescind { offer_id }), ..events::of(event::Type::Rescind) });
         }
     }
 
-    pub(super) fn agent(&mut self, id: &AgentId) -> &mut Agent {
+    pub(super) fn agent(&mut self, id: &AgentId) -> &mut FakeAgent {
         self.agents.get_mut(id).unwrap()
     }
 
     pub(super) fn survey(&self) -> Survey {
         let mut survey = Survey::default();
         for (id, agent) in &self.agents {
-            survey.recovering.extend((agent.link == Link::Recovering).then(|| id.clone()));
-            if agent.link == Link::Up {
+            survey.recovering.extend((agent.state == AgentState::Recovering).then(|| id.clone()));
+            if agent.state == AgentState::Up {
                 let agent_info = AgentInfo { id: Some(id.clone()), hostname: id.to_string(), ..AgentInfo::default() };
                 let total_resources = agent.total.to_vec();
                 survey.agents.push(get_agents::Agent { agent_info, active: true, total_resources, ..<_>::default() });
@@ -164,17 +164,23 @@ impl Mesos {
 
     pub(super) fn past_tasks(&self) -> Vec<PastTask> {
         let past = |(task, (agent, state)): (&TaskId, &(AgentId, TaskState))| {
-            let is_gone = self.agents[agent].link == Link::Gone;
+            let is_gone = self.agents[agent].state == AgentState::Gone;
             let end = Some(*state).filter(|state| state.is_terminal()).or(is_gone.then_some(TaskGoneByOperator));
             PastTask { task: task.clone(), agent: agent.clone(), end: end.map(|state| (state, String::new())) }
         };
-        self.begun.iter().map(past).collect()
+        self.started_tasks.iter().map(past).collect()
     }
 
-    /// Sent once, with no UUID.
-    fn masters_word(&mut self, agent: &AgentId, task: mesolet_proto::v1::TaskId, state: TaskState, reason: Reason) {
+    /// A status from the master is sent once, with no UUID.
+    fn send_master_status(
+        &mut self,
+        agent: &AgentId,
+        task: mesolet_proto::v1::TaskId,
+        state: TaskState,
+        reason: Reason,
+    ) {
         let (agent_id, source, reason) = (Some(agent.clone()), Some(Source::Master.into()), Some(reason.into()));
-        self.tell(events::update(TaskStatus {
+        self.send_event(events::update(TaskStatus {
             task_id: task,
             state: state.into(),
             agent_id,
@@ -185,10 +191,10 @@ impl Mesos {
     }
 
     /// A status that the agent repeats until it is acknowledged.
-    pub(super) fn report(&mut self, agent: &AgentId, id: &TaskId, state: TaskState, source: Source) {
+    pub(super) fn send_status(&mut self, agent: &AgentId, id: &TaskId, state: TaskState, source: Source) {
         self.serial += 1;
-        if state == TaskRunning || self.begun.contains_key(id) {
-            self.begun.insert(id.clone(), (agent.clone(), state));
+        if state == TaskRunning || self.started_tasks.contains_key(id) {
+            self.started_tasks.insert(id.clone(), (agent.clone(), state));
         }
         let uuid = Some(self.serial.to_string().into_bytes());
         let containers = vec![crate::core::tests::running_container()];
@@ -204,14 +210,14 @@ impl Mesos {
             ..status
         });
         if task.unacknowledged.len() == 1 {
-            self.repeat(agent, id);
+            self.resend_status(agent, id);
         }
     }
 
-    pub(super) fn repeat(&mut self, agent: &AgentId, id: &TaskId) {
+    pub(super) fn resend_status(&mut self, agent: &AgentId, id: &TaskId) {
         let agent = &self.agents[agent];
-        if let Some(status) = agent.tasks[id].unacknowledged.front().filter(|_| agent.link == Link::Up) {
-            self.tell(events::update(status.clone()));
+        if let Some(status) = agent.tasks[id].unacknowledged.front().filter(|_| agent.state == AgentState::Up) {
+            self.send_event(events::update(status.clone()));
         }
     }
 
@@ -226,34 +232,36 @@ impl Mesos {
 
     pub(super) fn end_executor(&mut self, id: &AgentId) {
         let Some(info) = self.agent(id).executor.take() else { return };
-        self.agent(id).executor_left = true;
-        self.live_tasks(id).iter().for_each(|task| self.report(id, task, TaskFailed, Source::Agent));
-        if self.agents[id].link == Link::Up {
-            self.tell(events::failure(id, Some(info.executor_id)));
+        self.agent(id).executor_exited = true;
+        self.live_tasks(id).iter().for_each(|task| self.send_status(id, task, TaskFailed, Source::Agent));
+        if self.agents[id].state == AgentState::Up {
+            self.send_event(events::failure(id, Some(info.executor_id)));
         }
     }
 
-    pub(super) fn set_link(&mut self, id: &AgentId, link: Link) {
-        let was = std::mem::replace(&mut self.agent(id).link, link);
+    pub(super) fn set_state(&mut self, id: &AgentId, state: AgentState) {
+        let was = std::mem::replace(&mut self.agent(id).state, state);
         self.rescind(id);
         for task in self.live_tasks(id) {
-            let (state, reason) = match (was, link) {
-                (Link::Up, Link::Unreachable) => (TaskUnreachable, Reason::AgentRemoved),
-                (Link::Up, Link::Gone) => (TaskGoneByOperator, Reason::AgentRemovedByOperator),
-                (Link::Unreachable, Link::Up) => (self.agents[id].tasks[&task].state, Reason::AgentReregistered),
+            let (state, reason) = match (was, state) {
+                (AgentState::Up, AgentState::Unreachable) => (TaskUnreachable, Reason::AgentRemoved),
+                (AgentState::Up, AgentState::Gone) => (TaskGoneByOperator, Reason::AgentRemovedByOperator),
+                (AgentState::Unreachable, AgentState::Up) => {
+                    (self.agents[id].tasks[&task].state, Reason::AgentReregistered)
+                }
                 _ => continue,
             };
-            self.masters_word(id, task.to_mesos(), state, reason);
+            self.send_master_status(id, task.to_mesos(), state, reason);
         }
-        if matches!(link, Link::Unreachable | Link::Gone) && was == Link::Up {
-            self.tell(events::failure(id, None));
+        if matches!(state, AgentState::Unreachable | AgentState::Gone) && was == AgentState::Up {
+            self.send_event(events::failure(id, None));
         }
-        if link == Link::Gone {
+        if state == AgentState::Gone {
             (self.agent(id).tasks, self.agent(id).executor) = (BTreeMap::new(), None);
         }
     }
 
-    pub(super) fn obey(&mut self, now: Instant, call: Call) -> Result<(), String> {
+    pub(super) fn handle_call(&mut self, now: Instant, call: Call) -> Result<(), String> {
         match call.r#type() {
             call::Type::Revive => {
                 self.suppressed = false;
@@ -275,23 +283,24 @@ impl Mesos {
             call::Type::Kill => {
                 let call::Kill { task_id, agent_id, .. } = call.kill.unwrap();
                 let agent = self.agent(agent_id.as_ref().unwrap());
-                match agent.tasks.get_mut(&task_id.as_str().parse().unwrap()).filter(|_| agent.link == Link::Up) {
+                match agent.tasks.get_mut(&task_id.as_str().parse().unwrap()).filter(|_| agent.state == AgentState::Up)
+                {
                     Some(task) => task.killed = true,
                     None => self.reconcile(&agent_id.unwrap(), task_id),
                 }
             }
             call::Type::Reconcile => {
                 let named = call.reconcile.unwrap().tasks;
-                let up = self.agents.iter().filter(|(_, agent)| agent.link == Link::Up && named.is_empty());
+                let up = self.agents.iter().filter(|(_, agent)| agent.state == AgentState::Up && named.is_empty());
                 let all: Vec<_> =
                     up.flat_map(|(id, agent)| agent.tasks.keys().map(|task| (id.clone(), task.to_mesos()))).collect();
                 for (agent, task_id) in named.into_iter().map(|task| (task.agent_id, task.task_id)) {
                     match agent {
                         Some(agent) => self.reconcile(&agent, task_id),
-                        None if self.agents.values().any(|agent| agent.link == Link::Recovering) => {}
+                        None if self.agents.values().any(|agent| agent.state == AgentState::Recovering) => {}
                         None => {
                             let state = TaskState::TaskUnknown.into();
-                            self.tell(events::update(TaskStatus { task_id, state, ..<_>::default() }));
+                            self.send_event(events::update(TaskStatus { task_id, state, ..<_>::default() }));
                         }
                     }
                 }
@@ -305,29 +314,29 @@ impl Mesos {
 
     fn reconcile(&mut self, id: &AgentId, task: mesolet_proto::v1::TaskId) {
         let agent = &self.agents[id];
-        let state = match (agent.link, task.as_str().parse().ok().and_then(|id| agent.tasks.get(&id))) {
-            (Link::Recovering, _) => return,
-            (Link::Unreachable, _) => TaskUnreachable,
-            (Link::Gone, _) => TaskGoneByOperator,
-            (Link::Up, Some(task)) => task.unacknowledged.front().map_or(task.state, TaskStatus::state),
-            (Link::Up, None) => TaskGone,
+        let state = match (agent.state, task.as_str().parse().ok().and_then(|id| agent.tasks.get(&id))) {
+            (AgentState::Recovering, _) => return,
+            (AgentState::Unreachable, _) => TaskUnreachable,
+            (AgentState::Gone, _) => TaskGoneByOperator,
+            (AgentState::Up, Some(task)) => task.unacknowledged.front().map_or(task.state, TaskStatus::state),
+            (AgentState::Up, None) => TaskGone,
         };
-        self.masters_word(id, task, state, Reason::Reconciliation);
+        self.send_master_status(id, task, state, Reason::Reconciliation);
     }
 
     fn acknowledge(&mut self, call::Acknowledge { agent_id, task_id, uuid }: &call::Acknowledge) {
         let (id, agent) = (task_id.as_str().parse().unwrap(), self.agent(agent_id));
-        let Some(task) = agent.tasks.get_mut(&id).filter(|_| agent.link == Link::Up) else { return };
+        let Some(task) = agent.tasks.get_mut(&id).filter(|_| agent.state == AgentState::Up) else { return };
         match task.unacknowledged.pop_front_if(|status| status.uuid.as_ref() == Some(uuid)) {
             Some(status) if status.state().is_terminal() => drop(agent.tasks.remove(&id)),
-            Some(_) => self.repeat(agent_id, &id),
+            Some(_) => self.resend_status(agent_id, &id),
             None => {}
         }
     }
 
     fn message(&mut self, call::Message { agent_id, executor_id, data }: call::Message) {
         let agent = self.agent(&agent_id);
-        if agent.link != Link::Up || agent.executor.as_ref().is_none_or(|info| info.executor_id != executor_id) {
+        if agent.state != AgentState::Up || agent.executor.as_ref().is_none_or(|info| info.executor_id != executor_id) {
             return;
         }
         let answer = match Request::decode(&data).unwrap() {
@@ -352,7 +361,7 @@ impl Mesos {
             }
         };
         let message = Some(event::Message { agent_id, executor_id, data: answer.encode() });
-        self.tell(Event { message, ..events::of(event::Type::Message) });
+        self.send_event(Event { message, ..events::of(event::Type::Message) });
     }
 
     fn accept(&mut self, now: Instant, accept: call::Accept) -> Result<(), String> {
@@ -360,7 +369,9 @@ impl Mesos {
         let id = tasks[0].agent_id.clone();
         let offers: Vec<_> = accept.offer_ids.iter().map(|offer| self.agent(&id).offers.remove(offer)).collect();
         let Some(mut offered) = offers.into_iter().sum::<Option<Resources>>() else {
-            tasks.into_iter().for_each(|task| self.masters_word(&id, task.task_id, TaskDropped, Reason::InvalidOffers));
+            tasks
+                .into_iter()
+                .for_each(|task| self.send_master_status(&id, task.task_id, TaskDropped, Reason::InvalidOffers));
             return Ok(());
         };
         for info in tasks {
@@ -372,17 +383,17 @@ impl Mesos {
                 Some(_) => return Err(format!("a second executor, or another ExecutorInfo, on {id}")),
             }
             let Some(left) = offered.checked_sub(&needed) else {
-                if !agent.executor_left {
+                if !agent.executor_exited {
                     return Err(format!("{} takes more than was offered", info.task_id));
                 }
-                self.masters_word(&id, info.task_id, TaskError, Reason::TaskInvalid);
+                self.send_master_status(&id, info.task_id, TaskError, Reason::TaskInvalid);
                 continue;
             };
             offered = left;
             assert_eq!(executor.framework_id, Some(FrameworkId::new(FRAMEWORK)));
             if sweep::is_task(&info.task_id) {
-                self.masters_word(&id, info.task_id, TaskFinished, Reason::Reconciliation);
-                self.tell(events::failure(&id, Some(executor.executor_id)));
+                self.send_master_status(&id, info.task_id, TaskFinished, Reason::Reconciliation);
+                self.send_event(events::failure(&id, Some(executor.executor_id)));
                 continue;
             } else if agent.executor.is_none() {
                 agent.release = executor.command.as_ref().unwrap().arguments[2..3].to_vec();
@@ -390,7 +401,7 @@ impl Mesos {
             agent.executor = Some(executor);
             let Envelope { bundle, bound_by_api, .. } = Envelope::decode(&info.data.unwrap()).unwrap();
             let (resources, unacknowledged) = (info.resources.into(), VecDeque::new());
-            let task = Task {
+            let task = FakeTask {
                 bundle,
                 bound_by_api,
                 state: TaskStaging,

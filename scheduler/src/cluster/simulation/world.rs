@@ -1,4 +1,4 @@
-//! The scheduler among its models, and the unreliable links between them.
+//! Connects the scheduler to the models of Mesos and the API server, through unreliable links.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -11,57 +11,59 @@ use mesolet_proto::v1::FrameworkId;
 use mesolet_proto::v1::scheduler::{call, event};
 use serde_json::json;
 
-use super::api::Api;
-use super::mesos::{Link, Mesos};
-use crate::cluster::node_object::{NodeOwner, Seen};
-use crate::cluster::nodes::{NodeWrite, Nodes};
-use crate::cluster::pods::{PodWrite, Pods};
-use crate::cluster::saved_nodes::SavedNode;
+use super::api::FakeApiServer;
+use super::mesos::{AgentState, FakeMesos};
+use crate::cluster::nodes::object::{NodeOwner, ObservedNode};
+use crate::cluster::nodes::saved::SavedNode;
+use crate::cluster::nodes::{NodeController, NodeWrite};
+use crate::cluster::pods::{PodController, PodWrite};
+use crate::cluster::work_queue::WriteFailed;
 use crate::core::tests::launching;
 use crate::core::{Action, Core, Notice, Survey};
 use crate::roster::{Journal, Kind, Roster};
 use crate::{AgentSelector, Policy, PortSet};
 
+/// A deliberate fault in the scheduler, which the checks must detect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Sabotage {
+pub(super) enum InjectedBug {
     None,
-    TakeSilenceForDeath,
-    AcknowledgeAtOnce,
+    TreatUnreachableAsDead,
+    AcknowledgeBeforeStoring,
     ForgetLaunches,
     ForgetPastTasks,
 }
 
-/// All that dies with the process.
+/// The state that is lost when the scheduler restarts.
 struct Scheduler {
     roster: Roster,
-    cluster: Option<(Pods, Nodes)>,
+    cluster: Option<(PodController, NodeController)>,
     survey: Option<Survey>,
 }
 
-enum Write {
+enum PendingWrite {
     Pod(PodUid, PodWrite),
     Node(String, NodeWrite),
 }
 
-pub(super) struct World {
+pub(super) struct Simulation {
     pub(super) now: Instant,
-    pub(super) mesos: Mesos,
-    pub(super) api: Api,
+    pub(super) mesos: FakeMesos,
+    pub(super) api: FakeApiServer,
     pub(super) manifests: BTreeMap<(Kind, String), Bundle>,
     pub(super) journal: Journal,
     saved_nodes: Vec<SavedNode>,
     /// The manifests whose pods have run, and those pods.
     pub(super) has_run: BTreeMap<PodUid, BTreeSet<PodUid>>,
     /// The pods that were bound with no answer to the scheduler, which learns of it only when its watch catches up.
-    pub(super) unheard_binds: BTreeSet<PodUid>,
+    pub(super) unanswered_binds: BTreeSet<PodUid>,
     pub(super) with_api: bool,
     scheduler: Scheduler,
-    /// With whether their writer is still there for the answer.
-    writes: Vec<(Write, bool)>,
+    /// The writes in flight, each with whether the scheduler that sent it is still running.
+    writes: Vec<(PendingWrite, bool)>,
     pub(super) random: Rng,
     pub(super) serial: u32,
     faulty: bool,
-    sabotage: Sabotage,
+    bug: InjectedBug,
     trace: bool,
 }
 
@@ -70,54 +72,55 @@ fn idle_scheduler(now: Instant) -> Scheduler {
     Scheduler { roster: Roster::new(now, core, Journal::default()), cluster: None, survey: None }
 }
 
-impl World {
+impl Simulation {
     /// Odd seeds have an API server, and even ones a directory. Both have static pods.
-    pub(super) fn new(seed: u64, sabotage: Sabotage, trace: bool) -> Self {
+    pub(super) fn new(seed: u64, bug: InjectedBug, trace: bool) -> Self {
         let now = Instant::now();
-        let mut world = Self {
+        let mut simulation = Self {
             now,
-            mesos: Mesos::default(),
-            api: Api::default(),
+            mesos: FakeMesos::default(),
+            api: FakeApiServer::default(),
             manifests: BTreeMap::new(),
             journal: Journal::default(),
             saved_nodes: Vec::new(),
             has_run: BTreeMap::new(),
-            unheard_binds: BTreeSet::new(),
+            unanswered_binds: BTreeSet::new(),
             with_api: seed % 2 == 1,
             scheduler: idle_scheduler(now),
             writes: Vec::new(),
             random: Rng::with_seed(seed),
             serial: 0,
             faulty: true,
-            sabotage,
+            bug,
             trace,
         };
-        (0..2).for_each(|_| world.mesos.add_agent());
-        world.restart_scheduler();
-        (0..2).for_each(|_| world.edit());
-        world
+        (0..2).for_each(|_| simulation.mesos.add_agent());
+        simulation.restart_scheduler();
+        (0..2).for_each(|_| simulation.edit_pod());
+        simulation
     }
 
     pub(super) fn core(&mut self) -> &mut Core {
         &mut self.scheduler.roster.core
     }
 
-    pub(super) fn note(&self, text: std::fmt::Arguments) {
+    pub(super) fn log(&self, text: std::fmt::Arguments) {
         if self.trace {
             println!("{text}");
         }
     }
 
+    /// Whether a fault of this likelihood happens. Never, once the faults have ended.
     pub(super) fn chance(&mut self, percent: u8) -> bool {
         self.faulty && self.random.u8(..100) < percent
     }
 
     pub(super) fn restart_scheduler(&mut self) {
         self.mesos.disconnect();
-        self.writes.iter_mut().for_each(|(_, heard)| *heard = false);
+        self.writes.iter_mut().for_each(|(_, writer_is_alive)| *writer_is_alive = false);
         self.journal.generation += 1;
         let (now, mut journal) = (self.now, self.journal.clone());
-        if self.sabotage == Sabotage::ForgetLaunches {
+        if self.bug == InjectedBug::ForgetLaunches {
             journal = Journal::decode(
                 json!({"version": 1, "framework": journal.framework, "generation": journal.generation, "runs": []})
                     .to_string()
@@ -125,7 +128,7 @@ impl World {
             )
             .unwrap();
         }
-        let unreachable_timeout = (self.sabotage == Sabotage::TakeSilenceForDeath).then_some(Duration::ZERO);
+        let unreachable_timeout = (self.bug == InjectedBug::TreatUnreachableAsDead).then_some(Duration::ZERO);
         let policy = Policy { unmanaged_ports: PortSet::all(), unreachable_timeout, ..Policy::example() };
         let (id, interval) = (journal.framework.clone().map(FrameworkId::new), Some(Duration::from_secs(60)));
         let (timeout, sha256) = (Duration::from_secs(60), vec![String::new()]);
@@ -134,41 +137,46 @@ impl World {
         let mut core = Core::new(policy, launching, id, interval, self.random.u64(..));
         let cluster = self.with_api.then(|| {
             core.join_cluster(None);
-            let mut pods = Pods::new("default-scheduler".to_owned());
+            let mut pods = PodController::new("default-scheduler".to_owned());
             let owner = NodeOwner { framework: journal.framework.clone(), ..NodeOwner::default() };
-            let mut nodes = Nodes::new(AgentSelector::default(), 250, owner, self.saved_nodes.clone());
-            nodes.watched(now, &mut core, Watched::Listed(self.api.nodes.values().map(Seen::of).collect()));
-            pods.watched(now, &mut core, &nodes, Watched::Listed(self.api.pods.values().cloned().collect()));
-            (self.api.pod_news, self.api.node_news) = Default::default();
+            let mut nodes = NodeController::new(AgentSelector::default(), 250, owner, self.saved_nodes.clone());
+            nodes.handle_watch(
+                now,
+                &mut core,
+                Watched::Listed(self.api.nodes.values().map(ObservedNode::of).collect()),
+            );
+            pods.handle_watch(now, &mut core, &nodes, Watched::Listed(self.api.pods.values().cloned().collect()));
+            (self.api.pod_events, self.api.node_events) = Default::default();
             (pods, nodes)
         });
         self.scheduler = Scheduler { roster: Roster::new(now, core, journal), cluster, survey: None };
-        [Kind::Ordinary, Kind::Static].into_iter().for_each(|kind| self.publish(kind));
+        [Kind::Ordinary, Kind::Static].into_iter().for_each(|kind| self.send_manifests(kind));
     }
 
-    pub(super) fn publish(&mut self, kind: Kind) {
+    pub(super) fn send_manifests(&mut self, kind: Kind) {
         let all = self.manifests.iter().filter(|((of, _), _)| *of == kind).map(|(_, bundle)| bundle.clone());
         self.scheduler.roster.update(self.now, kind, Update::Snapshot(all.collect()));
     }
 
-    /// As the service's loop does after each piece of news.
+    /// As the service's loop does after each event.
     fn run_scheduler(&mut self) -> Result<(), String> {
         let (now, Scheduler { roster, cluster, survey }) = (self.now, &mut self.scheduler);
         loop {
             if let Some((pods, nodes)) = cluster {
-                nodes.advance(now, &mut roster.core);
-                std::mem::take(&mut nodes.rehomed)
+                nodes.handle_timeout(now, &mut roster.core);
+                nodes
+                    .poll_agent_changes()
                     .iter()
-                    .for_each(|node| pods.node_rehomed(now, &mut roster.core, nodes, node));
-                pods.advance(now, &mut roster.core, nodes);
+                    .for_each(|node| pods.handle_node_change(now, &mut roster.core, nodes, node));
+                pods.handle_timeout(now, &mut roster.core, nodes);
             }
             let notices = roster.advance(now);
             notices.iter().filter(|_| self.trace).for_each(|notice| println!("    {:.200}", format!("{notice:?}")));
             let Some((pods, nodes)) = cluster.as_mut().filter(|_| !notices.is_empty()) else { break };
             for notice in &notices {
-                nodes.observe(now, &mut roster.core, notice);
-                pods.observe(now, &mut roster.core, nodes, notice);
-                if let (Notice::Ended(uid, _), Sabotage::AcknowledgeAtOnce) = (notice, self.sabotage) {
+                nodes.handle_notice(now, &mut roster.core, notice);
+                pods.handle_notice(now, &mut roster.core, nodes, notice);
+                if let (Notice::Ended(uid, _), InjectedBug::AcknowledgeBeforeStoring) = (notice, self.bug) {
                     roster.core.release(uid);
                 }
             }
@@ -177,15 +185,15 @@ impl World {
             self.journal = journal;
         }
         if let Some((pods, nodes)) = cluster {
-            pods.events.clear();
-            if let Some(saved) = nodes.unsaved(now) {
+            pods.poll_events();
+            if let Some(saved) = nodes.poll_save(now) {
                 self.saved_nodes = saved;
             }
             let pod_writes =
-                std::iter::from_fn(|| pods.next_write(now, nodes)).map(|(uid, (_, it))| Write::Pod(uid, it));
+                std::iter::from_fn(|| pods.poll_write(now, nodes)).map(|(uid, (_, it))| PendingWrite::Pod(uid, it));
             self.writes.extend(pod_writes.map(|write| (write, true)));
-            let node_writes = std::iter::from_fn(|| nodes.next_write(now, &roster.core));
-            self.writes.extend(node_writes.map(|(name, write)| (Write::Node(name, write), true)));
+            let node_writes = std::iter::from_fn(|| nodes.poll_write(now, &roster.core));
+            self.writes.extend(node_writes.map(|(name, write)| (PendingWrite::Node(name, write), true)));
         }
         let mut calls = Vec::new();
         for action in roster.core.take_actions() {
@@ -200,29 +208,31 @@ impl World {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let cluster = self.scheduler.cluster.iter().flat_map(|(pods, nodes)| [pods.deadline(), nodes.deadline()]);
+        let cluster =
+            self.scheduler.cluster.iter().flat_map(|(pods, nodes)| [pods.poll_timeout(), nodes.poll_timeout()]);
         cluster.chain([self.scheduler.roster.deadline()]).flatten().min()
     }
 
-    /// Mesos loses neither offers nor declines on a connection that holds.
-    fn deliver(&mut self) -> Result<(), String> {
+    /// Mesos loses neither offers nor declines on a connection that stays up.
+    fn exchange_with_mesos(&mut self) -> Result<(), String> {
         while !self.chance(20)
             && let Some(call) = self.mesos.calls.pop_front()
         {
             let lost = call.r#type() != call::Type::Decline && self.chance(8);
-            self.note(format_args!("call {:?}, lost: {lost}", call.r#type()));
+            self.log(format_args!("call {:?}, lost: {lost}", call.r#type()));
             if !lost {
-                self.mesos.obey(self.now, call)?;
+                self.mesos.handle_call(self.now, call)?;
             }
         }
         while !self.chance(20)
             && let Some(event) = self.mesos.events.pop_front()
         {
-            let may_stray = matches!(event.r#type(), event::Type::Update | event::Type::Message | event::Type::Failure);
-            let copies = if may_stray && self.chance(16) { self.random.choice([0, 2]).unwrap() } else { 1 };
+            let is_unreliable =
+                matches!(event.r#type(), event::Type::Update | event::Type::Message | event::Type::Failure);
+            let copies = if is_unreliable && self.chance(16) { self.random.choice([0, 2]).unwrap() } else { 1 };
             let status =
                 event.update.as_ref().map(|it| (it.status.task_id.as_str(), it.status.state(), it.status.source()));
-            self.note(format_args!("event {:?} {status:?}, {copies} times", event.r#type()));
+            self.log(format_args!("event {:?} {status:?}, {copies} times", event.r#type()));
             (0..copies).for_each(|_| self.scheduler.roster.core.hear(self.now, event.clone()));
             if self.random.bool() {
                 self.run_scheduler()?;
@@ -238,98 +248,105 @@ impl World {
     }
 
     /// A write may fail before or after it has had its effect.
-    fn talk_to_api(&mut self) -> Result<(), String> {
+    fn exchange_with_api(&mut self) -> Result<(), String> {
         if self.mesos.subscribed
             && !self.chance(50)
             && let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler
-            && std::mem::take(&mut pods.needs_past_tasks)
+            && pods.poll_needs_past_tasks()
         {
-            let past = if self.sabotage == Sabotage::ForgetPastTasks { Vec::new() } else { self.mesos.past_tasks() };
+            let past = if self.bug == InjectedBug::ForgetPastTasks { Vec::new() } else { self.mesos.past_tasks() };
             pods.handle_past_tasks(self.now, &mut roster.core, nodes, past);
         }
-        for (write, heard) in std::mem::take(&mut self.writes) {
+        for (write, writer_is_alive) in std::mem::take(&mut self.writes) {
             if self.chance(25) {
-                self.writes.push((write, heard));
+                self.writes.push((write, writer_is_alive));
                 continue;
             }
             let (refused, unanswered) = (self.chance(8), self.chance(8));
             self.check_write_is_safe(&write)?;
             let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { continue };
             match write {
-                Write::Pod(uid, write) => {
-                    let result = if refused { Err(()) } else { self.api.write_pod(&uid, &write) };
+                PendingWrite::Pod(uid, write) => {
+                    let result = if refused { Err(WriteFailed) } else { self.api.write_pod(&uid, &write) };
                     if self.trace {
-                        println!("write {uid} {write:?}, done: {}, heard: {}", result.is_ok(), heard && !unanswered);
+                        println!(
+                            "write {uid} {write:?}, done: {}, answered: {}",
+                            result.is_ok(),
+                            writer_is_alive && !unanswered
+                        );
                     }
-                    if (!heard || unanswered) && matches!(write, PodWrite::Bind { .. } | PodWrite::Annotate { .. }) {
-                        self.unheard_binds.insert(uid.clone());
+                    if (!writer_is_alive || unanswered)
+                        && matches!(write, PodWrite::Bind { .. } | PodWrite::Annotate { .. })
+                    {
+                        self.unanswered_binds.insert(uid.clone());
                     }
-                    if heard {
-                        let result = if unanswered { Err(()) } else { result };
-                        pods.written(self.now, (&mut roster.core, nodes), &uid, write, result);
+                    if writer_is_alive {
+                        let result = if unanswered { Err(WriteFailed) } else { result };
+                        pods.handle_write_result(self.now, &mut roster.core, nodes, &uid, write, result);
                     }
                 }
-                Write::Node(name, write) => {
-                    let result = if refused { Err(()) } else { self.api.write_node(&name, &write) };
-                    let result = result.map(|node| node.as_ref().map(Seen::of));
-                    if heard {
-                        nodes.written(
+                PendingWrite::Node(name, write) => {
+                    let result = if refused { Err(WriteFailed) } else { self.api.write_node(&name, &write) };
+                    let result = result.map(|node| node.as_ref().map(ObservedNode::of));
+                    if writer_is_alive {
+                        nodes.handle_write_result(
                             self.now,
                             &mut roster.core,
                             &name,
                             &write,
-                            if unanswered { Err(()) } else { result },
+                            if unanswered { Err(WriteFailed) } else { result },
                         );
                     }
                 }
             }
         }
-        while !(self.chance(25) || self.api.node_news.is_empty() && self.api.pod_news.is_empty()) {
+        while !(self.chance(25) || self.api.node_events.is_empty() && self.api.pod_events.is_empty()) {
             let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { break };
-            self.api.node_news.pop_front().into_iter().for_each(|news| nodes.watched(self.now, &mut roster.core, news));
-            self.api
-                .pod_news
-                .pop_front()
-                .into_iter()
-                .for_each(|news| pods.watched(self.now, &mut roster.core, nodes, news));
+            if let Some(event) = self.api.node_events.pop_front() {
+                nodes.handle_watch(self.now, &mut roster.core, event);
+            }
+            if let Some(event) = self.api.pod_events.pop_front() {
+                pods.handle_watch(self.now, &mut roster.core, nodes, event);
+            }
         }
         self.run_scheduler()
     }
 
-    fn check_write_is_safe(&self, write: &Write) -> Result<(), String> {
+    fn check_write_is_safe(&self, write: &PendingWrite) -> Result<(), String> {
         match write {
-            Write::Pod(uid, PodWrite::Delete) => {
+            PendingWrite::Pod(uid, PodWrite::Delete) => {
                 self.check_nothing_runs("was deleted by force", |_, id| id.uid() == uid)
             }
-            Write::Pod(uid, PodWrite::Status(status)) if status["phase"].is_string() => {
+            PendingWrite::Pod(uid, PodWrite::Status(status)) if status["phase"].is_string() => {
                 self.check_nothing_runs("was declared ended", |_, id| id.uid() == uid)
             }
-            Write::Node(name, NodeWrite::Delete { .. }) => {
+            PendingWrite::Node(name, NodeWrite::Delete { .. }) => {
                 self.check_nothing_runs("lost its Node", |agent, _| agent.as_str() == name)
             }
             _ => Ok(()),
         }
     }
 
+    /// Lets every party act once, with no new edit or fault.
     pub(super) fn turn(&mut self) -> Result<(), String> {
         if !self.mesos.subscribed && !self.chance(50) {
             self.mesos.subscribe();
         }
         self.mesos.allocate(self.now);
         self.run_agents();
-        self.deliver()?;
+        self.exchange_with_mesos()?;
         if self.with_api {
-            self.talk_to_api()?;
+            self.exchange_with_api()?;
         }
         self.check_invariants()
     }
 
     pub(super) fn step(&mut self) -> Result<(), String> {
         if self.chance(10) {
-            self.edit();
+            self.edit_pod();
         }
         if self.chance(10) {
-            self.fault();
+            self.inject_fault();
         }
         let millis = if self.chance(5) { 12_000 } else { self.random.u64(..600) };
         self.now += Duration::from_millis(millis);
@@ -337,17 +354,18 @@ impl World {
         self.turn()
     }
 
+    /// Ends the faults, and runs until everything is as it should be.
     pub(super) fn settle(&mut self) -> Result<(), String> {
-        self.note(format_args!("the faults end"));
+        self.log(format_args!("the faults end"));
         self.faulty = false;
         for agent in self.mesos.agents.keys().cloned().collect::<Vec<_>>() {
-            if self.mesos.agents[&agent].link == Link::Unreachable {
-                self.mesos.set_link(&agent, Link::Up);
+            if self.mesos.agents[&agent].state == AgentState::Unreachable {
+                self.mesos.set_state(&agent, AgentState::Up);
             }
         }
         let limit = self.now + Duration::from_secs(20 * 60);
         for _ in 0..5000 {
-            self.collect_orphans();
+            self.delete_pods_of_deleted_nodes();
             self.turn()?;
             let busy = !(self.mesos.calls.is_empty() && self.mesos.events.is_empty() && self.writes.is_empty());
             match self.check_settled(self.with_api, &self.scheduler.roster.view()) {
@@ -362,6 +380,6 @@ impl World {
                 }
             }
         }
-        Err("it never stopped talking".to_owned())
+        Err("the messages never stopped".to_owned())
     }
 }

@@ -1,6 +1,6 @@
-//! The framework's ConfigMap: the journal, with the framework's ID and its static pods, and what else has no object.
+//! The framework's ConfigMap. It stores the journal, the saved Nodes and the unpublished volumes.
 //!
-//! While a scheduler leads, its memory is the truth. A ConfigMap that is deleted, edited or restored is written again.
+//! The leading scheduler's memory is authoritative: a ConfigMap that is deleted, edited or restored is written again.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,8 +9,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
-use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{explain, status_code};
+use mesolet_kubeapi::{explain, retry_transient, status_code};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -18,20 +17,20 @@ use tokio::sync::Mutex;
 use tracing::warn;
 
 use crate::Error;
-use crate::roster::Journal;
+use crate::roster::{Journal, JournalError};
 
-const JOURNAL: &str = "journal.json";
-pub(super) const NODES: &str = "nodes.json";
-pub(super) const VOLUMES: &str = "volumes.json";
-/// Of the last two. The journal has its own.
+const JOURNAL_KEY: &str = "journal.json";
+pub(super) const NODES_KEY: &str = "nodes.json";
+pub(super) const VOLUMES_KEY: &str = "volumes.json";
+/// The format of the last two keys. The journal has its own version.
 const VERSION: u32 = 1;
 /// The API server's limit.
 const MAX_BYTES: usize = 1 << 20;
-/// A watch would need the right to list the namespace's ConfigMaps.
-const POLL: Duration = Duration::from_secs(2);
+/// The ConfigMap is polled because a watch would need permission to list the namespace's ConfigMaps.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-pub(crate) struct Record {
+pub(crate) struct FrameworkConfigMap {
     api: Api<ConfigMap>,
     namespace: String,
     name: String,
@@ -40,7 +39,7 @@ pub(crate) struct Record {
 
 #[derive(Default)]
 struct State {
-    /// As last read or written. Its version keeps two schedulers from both writing.
+    /// The object as last read or written. Its resource version keeps two schedulers from both writing.
     stored: Option<ConfigMap>,
     data: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
@@ -59,28 +58,29 @@ fn text<'a>(object: &'a ConfigMap, key: &str) -> Option<&'a String> {
 }
 
 impl State {
-    /// What is stored, with all that this scheduler keeps there.
-    fn wanted(&self, mut object: ConfigMap) -> ConfigMap {
+    /// `object`, with this scheduler's keys and annotations set.
+    fn apply_to(&self, mut object: ConfigMap) -> ConfigMap {
         object.annotations_mut().extend(self.annotations.clone());
         let data = object.data.get_or_insert_default();
         data.extend(self.data.clone());
-        // Nothing may be launched without the journal, and Nodes can do without their copies.
+        // Nothing may be launched without the journal, so the saved Nodes are dropped to make it fit.
         if data.iter().map(|(key, text)| key.len() + text.len()).sum::<usize>() > MAX_BYTES {
-            data.remove(NODES);
+            data.remove(NODES_KEY);
         }
         object
     }
 
-    /// True for a higher generation, or an equal one before our first write. A lower one was restored from a copy.
+    /// True for a higher generation, or an equal one before our first write. A lower one comes from a restored backup.
     fn is_from_another_scheduler(&self, found: &ConfigMap) -> bool {
         let is_later = |journal: Journal| {
             journal.generation > self.generation || (journal.generation == self.generation && !self.has_written)
         };
-        text(found, JOURNAL) != self.data.get(JOURNAL) && Record::decode(found).is_ok_and(is_later)
+        text(found, JOURNAL_KEY) != self.data.get(JOURNAL_KEY)
+            && FrameworkConfigMap::journal_of(found).is_ok_and(is_later)
     }
 }
 
-impl Record {
+impl FrameworkConfigMap {
     pub(crate) fn new(client: Client, namespace: &str, name: &str) -> Self {
         let api = Api::namespaced(client, namespace);
         Self { api, namespace: namespace.to_owned(), name: name.to_owned(), state: Arc::default() }
@@ -94,33 +94,42 @@ impl Record {
         format!("the ConfigMap {}", self.full_name())
     }
 
-    /// `annotations` go with every write.
+    /// Reads the journal. `annotations` are set with every later write.
     pub(crate) async fn load(&self, annotations: BTreeMap<String, String>) -> Result<Journal, Error> {
         let stored = self.read().await?;
         let was_emptied = |object: &ConfigMap| {
-            text(object, JOURNAL).is_none() && annotations.keys().any(|key| object.annotations().contains_key(key))
+            text(object, JOURNAL_KEY).is_none() && annotations.keys().any(|key| object.annotations().contains_key(key))
         };
-        let journal =
-            stored.as_ref().filter(|it| !was_emptied(it)).map_or_else(|| Ok(Journal::default()), Self::decode);
-        let kept = |key: &str| Some((key.to_owned(), text(stored.as_ref()?, key)?.clone()));
-        let data = [NODES, VOLUMES].into_iter().filter_map(kept).collect();
+        let journal = stored
+            .as_ref()
+            .filter(|object| !was_emptied(object))
+            .map_or_else(|| Ok(Journal::default()), Self::journal_of);
+        let stored_entry = |key: &str| Some((key.to_owned(), text(stored.as_ref()?, key)?.clone()));
+        let data = [NODES_KEY, VOLUMES_KEY].into_iter().filter_map(stored_entry).collect();
         *self.state.lock().await = State { stored, data, annotations, ..State::default() };
-        journal.map_err(|cause| Error::Journal { place: self.describe(), cause })
+        journal.map_err(|cause| Error::Journal { place: self.describe(), cause: cause.to_string() })
     }
 
     pub(crate) fn decode(object: &ConfigMap) -> Result<Journal, String> {
-        let text = text(object, JOURNAL).ok_or("mesolet did not make it; choose another --framework-name")?;
-        Journal::decode_or(text.as_bytes(), "delete it, and the next scheduler takes the framework back from its Nodes")
+        Self::journal_of(object).map_err(|error| error.to_string())
+    }
+
+    pub(crate) fn journal_of(object: &ConfigMap) -> Result<Journal, JournalError> {
+        let text = text(object, JOURNAL_KEY).ok_or(JournalError::ForeignConfigMap)?;
+        Journal::decode_with_advice(
+            text.as_bytes(),
+            "delete it, and the next scheduler takes the framework back from its Nodes",
+        )
     }
 
     pub(crate) async fn save(&self, journal: &Journal) -> Result<(), Error> {
         let mut state = self.state.lock().await;
         state.generation = journal.generation;
-        state.data.insert(JOURNAL.to_owned(), journal.encode());
+        state.data.insert(JOURNAL_KEY.to_owned(), journal.encode());
         self.write(&mut state).await
     }
 
-    /// One that is absent or damaged is empty.
+    /// A key that is absent or damaged reads as the default.
     pub(super) async fn load_key<T: DeserializeOwned + Default>(&self, key: &str) -> Result<T, Error> {
         let Some(text) = self.state.lock().await.data.get(key).cloned() else { return Ok(T::default()) };
         let content = match serde_json::from_str::<Versioned<Value>>(&text) {
@@ -141,21 +150,21 @@ impl Record {
         self.write(&mut state).await
     }
 
-    /// Writes it again whenever it has lost anything.
-    pub(super) async fn keep(self) {
-        let mut reported = String::new();
+    /// Writes the ConfigMap again whenever it differs from this scheduler's memory.
+    pub(super) async fn repair_forever(self) {
+        let mut last_logged = String::new();
         loop {
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             let Ok(found) = self.api.get_opt(&self.name).await else { continue };
             let mut state = self.state.lock().await;
-            if !state.has_written || found.is_some_and(|found| state.wanted(found.clone()) == found) {
+            if !state.has_written || found.is_some_and(|found| state.apply_to(found.clone()) == found) {
                 continue;
             }
             let failure = self.write(&mut state).await.err().map(|error| error.to_string()).unwrap_or_default();
-            if !failure.is_empty() && failure != reported {
+            if !failure.is_empty() && failure != last_logged {
                 warn!("{failure}");
             }
-            reported = failure;
+            last_logged = failure;
         }
     }
 
@@ -163,7 +172,7 @@ impl Record {
         let metadata = ObjectMeta { name: Some(self.name.clone()), ..<_>::default() };
         let (new, mut stored) = (ConfigMap { metadata, ..<_>::default() }, state.stored.clone());
         loop {
-            let (exists, object) = (stored.is_some(), state.wanted(stored.unwrap_or_else(|| new.clone())));
+            let (exists, object) = (stored.is_some(), state.apply_to(stored.unwrap_or_else(|| new.clone())));
             let write = || async {
                 if exists {
                     self.api.replace(&self.name, &PostParams::default(), &object).await
@@ -171,13 +180,13 @@ impl Record {
                     self.api.create(&PostParams::default(), &object).await
                 }
             };
-            match patiently(&self.describe(), write).await {
+            match retry_transient(&self.describe(), write).await {
                 Ok(written) => {
                     (state.stored, state.has_written) = (Some(written), true);
                     return Ok(());
                 }
                 Err(error) if matches!((status_code(&error), exists), (Some(409), _) | (Some(404), true)) => {}
-                Err(error) => return Err(self.failed(&error)),
+                Err(error) => return Err(self.api_error(&error)),
             }
             stored = self.read().await?;
             match &stored {
@@ -191,28 +200,11 @@ impl Record {
     }
 
     async fn read(&self) -> Result<Option<ConfigMap>, Error> {
-        patiently(&self.describe(), || self.api.get_opt(&self.name)).await.map_err(|error| self.failed(&error))
+        retry_transient(&self.describe(), || self.api.get_opt(&self.name)).await.map_err(|error| self.api_error(&error))
     }
 
-    fn failed(&self, error: &kube::Error) -> Error {
+    fn api_error(&self, error: &kube::Error) -> Error {
         Error::Api(format!("{}: {}", self.describe(), explain(error)))
-    }
-}
-
-/// Repeats a call until the API server gives an answer that means something.
-pub(super) async fn patiently<T, F>(what: &str, call: impl Fn() -> F) -> kube::Result<T>
-where
-    F: Future<Output = kube::Result<T>>,
-{
-    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
-    loop {
-        match call().await {
-            Err(error) if matches!(status_code(&error), None | Some(429 | 500..)) => {
-                warn!("waiting for {what}: {}", explain(&error));
-                tokio::time::sleep(backoff.next_jittered()).await;
-            }
-            result => return result,
-        }
     }
 }
 
@@ -221,21 +213,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_later_generation_is_a_rival_and_a_restored_journal_is_not() {
+    fn a_later_generation_is_another_schedulers_and_a_restored_one_is_not() {
         let found = |generation: u64| {
             let text = format!(r#"{{"version":1,"framework":"f","generation":{generation},"runs":[]}}"#);
-            ConfigMap { data: Some([(JOURNAL.to_owned(), text)].into()), ..<_>::default() }
+            ConfigMap { data: Some([(JOURNAL_KEY.to_owned(), text)].into()), ..<_>::default() }
         };
-        for (has_written, rivals) in [(true, [false, false, true]), (false, [false, true, true])] {
+        for (has_written, expected) in [(true, [false, false, true]), (false, [false, true, true])] {
             let state = State { generation: 5, has_written, ..State::default() };
-            assert_eq!([4, 5, 6].map(|generation| state.is_from_another_scheduler(&found(generation))), rivals);
+            assert_eq!([4, 5, 6].map(|generation| state.is_from_another_scheduler(&found(generation))), expected);
         }
     }
 
     #[test]
-    fn the_released_config_map_opens_whole() {
+    fn a_config_map_written_by_an_earlier_release_is_read_without_loss() {
         let stored: ConfigMap =
             serde_json::from_str(include_str!("../../../integration/fixtures/df55a1e/api/config-map.json")).unwrap();
-        assert_eq!(Some(&Record::decode(&stored).unwrap().encode()), text(&stored, JOURNAL));
+        assert_eq!(Some(&FrameworkConfigMap::journal_of(&stored).unwrap().encode()), text(&stored, JOURNAL_KEY));
     }
 }

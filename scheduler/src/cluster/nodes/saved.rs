@@ -1,4 +1,4 @@
-//! What a Node has that Mesos cannot tell, kept so that the Node can be made again as it was. Pure.
+//! Copies of the Node settings that Mesos does not know, so that a deleted Node can be created again as it was.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use k8s_openapi::api::core::v1::Taint;
 use serde::{Deserialize, Serialize};
 
-/// For the present Nodes, and as much for the absent ones. The ConfigMap holds 1 MiB.
+/// The limit for the present Nodes, and separately for the absent ones. The ConfigMap holds 1 MiB.
 const MAX_BYTES: usize = 256 << 10;
-const SAVE_GAP: Duration = Duration::from_secs(1);
+const MIN_SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What the operator and the controller manager have set.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct NodeSettings {
+pub(crate) struct NodeSettings {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) pod_cidrs: Vec<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -26,7 +26,7 @@ pub(super) struct NodeSettings {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct SavedNode {
+pub(crate) struct SavedNode {
     pub(super) name: String,
     pub(super) uid: Option<String>,
     pub(super) agent: String,
@@ -37,20 +37,21 @@ pub(super) struct SavedNode {
 #[derive(Default)]
 pub(super) struct SavedNodes {
     present: BTreeMap<String, SavedNode>,
-    /// The latest to go comes first.
+    /// Deleted Nodes, the most recent first.
     absent: VecDeque<SavedNode>,
+    /// The Nodes that have changed since the last save.
     unsaved: BTreeSet<String>,
     next_save: Option<Instant>,
 }
 
 impl SavedNode {
-    fn is_quarantined(&self) -> bool {
+    fn is_cordoned_or_tainted(&self) -> bool {
         self.settings.unschedulable || !self.settings.taints.is_empty()
     }
 }
 
 impl SavedNodes {
-    /// Each counts as absent until its Node is seen.
+    /// Each stored Node counts as absent until the watch shows it.
     pub(super) fn new(stored: Vec<SavedNode>) -> Self {
         Self { absent: stored.into(), ..Self::default() }
     }
@@ -81,9 +82,10 @@ impl SavedNodes {
         }
     }
 
-    /// Its agent has left with no pod, so only the operator's settings are worth keeping.
-    pub(super) fn retire(&mut self, name: &str) {
-        self.absent.retain(|node| node.name != name || node.is_quarantined() || !node.settings.labels.is_empty());
+    /// For a Node whose agent has left with no pod. Its copy is kept only if the operator has set something.
+    pub(super) fn drop_unless_customized(&mut self, name: &str) {
+        self.absent
+            .retain(|node| node.name != name || node.is_cordoned_or_tainted() || !node.settings.labels.is_empty());
     }
 
     pub(super) fn is_saved(&self, name: &str) -> bool {
@@ -94,25 +96,25 @@ impl SavedNodes {
         self.next_save.filter(|_| !self.unsaved.is_empty())
     }
 
-    /// What to store, if that is due, and the names of the Nodes that have changed.
+    /// If a save is due: the Nodes to store, and the names of those that have changed.
     pub(super) fn take_unsaved(&mut self, now: Instant) -> Option<(Vec<SavedNode>, BTreeSet<String>)> {
         if self.unsaved.is_empty() || self.next_save.is_some_and(|time| now < time) {
             return None;
         }
-        self.next_save = Some(now + SAVE_GAP);
+        self.next_save = Some(now + MIN_SAVE_INTERVAL);
         self.absent = within_limit(self.absent.iter()).into();
         let stored = self.absent.iter().cloned().chain(within_limit(self.present.values())).collect();
         Some((stored, std::mem::take(&mut self.unsaved)))
     }
 }
 
-/// Those with a cordon or a taint are the last to be left out.
+/// Cordoned and tainted Nodes are the last to be left out.
 fn within_limit<'a>(nodes: impl Iterator<Item = &'a SavedNode>) -> Vec<SavedNode> {
-    let (mut nodes, mut room) = (Vec::from_iter(nodes), MAX_BYTES);
-    nodes.sort_by_key(|node| Reverse(node.is_quarantined()));
+    let (mut nodes, mut bytes_left) = (Vec::from_iter(nodes), MAX_BYTES);
+    nodes.sort_by_key(|node| Reverse(node.is_cordoned_or_tainted()));
     nodes.retain(|node| {
-        let left = serde_json::to_vec(node).ok().and_then(|bytes| room.checked_sub(bytes.len() + 1));
-        room = left.unwrap_or(room);
+        let left = serde_json::to_vec(node).ok().and_then(|bytes| bytes_left.checked_sub(bytes.len() + 1));
+        bytes_left = left.unwrap_or(bytes_left);
         left.is_some()
     });
     nodes.into_iter().cloned().collect()
@@ -123,7 +125,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_reads_and_is_what_is_written() {
+    fn version_1_is_read_and_written_back_unchanged() {
         let stored = concat!(
             r#"[{"name":"a","uid":"u","agent":"s0","pod_cidrs":["10.1.0.0/24"],"unschedulable":true,"#,
             r#""taints":[{"effect":"NoSchedule","key":"k"}],"labels":{"l":"v"}},{"name":"b","uid":null,"agent":"s1"}]"#
@@ -133,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn too_many_departed_nodes_lose_the_oldest_that_is_not_quarantined() {
+    fn over_the_limit_the_oldest_deleted_nodes_are_dropped_unless_cordoned() {
         let mut saved = SavedNodes::default();
         for number in 0..1000 {
             let settings = NodeSettings { unschedulable: number == 0, ..<_>::default() };

@@ -1,4 +1,4 @@
-//! What the scheduler writes into a pod's status. Each is a strategic merge patch, to which the writer adds the times.
+//! Reads a pod's state, and builds the strategic merge patches of its status. The writer adds their timestamps.
 
 use k8s_openapi::api::core::v1::{self as api, ContainerStateTerminated, ContainerStatus, Pod, PodCondition};
 use mesolet_contract::ContainerState;
@@ -7,24 +7,36 @@ use serde_json::{Value, json};
 
 use crate::core::Ending;
 
-pub(super) fn is_terminal(pod: &Pod) -> bool {
+pub(crate) fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub(crate) fn is_deleting(pod: &Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_some()
+}
+
+pub(crate) fn is_mirror(pod: &Pod) -> bool {
+    pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key("kubernetes.io/config.mirror"))
+}
+
+pub(crate) fn is_controlled_by(pod: &Pod, kind: &str) -> bool {
+    pod.metadata.owner_references.iter().flatten().any(|owner| owner.kind == kind && owner.controller == Some(true))
 }
 
 pub(super) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
-/// `None` if the pod says so already.
+/// `None` if the pod already has this status.
 pub(super) fn unschedulable(pod: &Pod, message: &str, nominated: Option<&str>) -> Option<Value> {
-    let says = condition(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
-    let names = pod.status.as_ref().and_then(|status| status.nominated_node_name.as_deref());
+    let current_message = condition(pod, "PodScheduled").and_then(|condition| condition.message.as_deref());
+    let current_nomination = pod.status.as_ref().and_then(|status| status.nominated_node_name.as_deref());
     let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
-    (says != Some(message) || names != nominated)
+    (current_message != Some(message) || current_nomination != nominated)
         .then(|| json!({"conditions": [condition], "nominatedNodeName": nominated}))
 }
 
-pub(super) fn disrupted(reason: &str, message: &str) -> Value {
+pub(super) fn disruption_target(reason: &str, message: &str) -> Value {
     json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "message": message})
 }
 
@@ -32,21 +44,21 @@ pub(super) fn never_launched() -> Value {
     json!({"phase": "Failed", "reason": "Terminated", "message": "The pod was deleted before Mesos had launched it"})
 }
 
-/// `None` if the pod says so already.
+/// `None` if the pod already has this status.
 pub(super) fn awaiting_sweep(pod: &Pod) -> Option<Value> {
     const REASON: &str = "ExecutorTerminated";
     let message =
         "Its executor has died. The pod fails once the task mesolet-sweep has made sure that its containers are gone";
     let unready = json!({"type": "Ready", "status": "False", "reason": REASON, "message": message});
-    let says_so = condition(pod, "Ready").is_some_and(|ready| ready.reason.as_deref() == Some(REASON));
-    (!says_so).then(|| json!({"conditions": [unready]}))
+    let is_set = condition(pod, "Ready").is_some_and(|ready| ready.reason.as_deref() == Some(REASON));
+    (!is_set).then(|| json!({"conditions": [unready]}))
 }
 
-/// For a pod whose kubelet has not said how it ended.
+/// The final status of a pod whose task has ended, for when its kubelet has not written one.
 pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
-    let by_itself = ending.summary.is_some() && ending.state != TaskState::TaskKilled;
+    let ended_by_kubelet = ending.summary.is_some() && ending.state != TaskState::TaskKilled;
     let (reason, message) = match &ending.summary {
-        Some(summary) if by_itself => (summary.reason.clone(), summary.message.clone()),
+        Some(summary) if ended_by_kubelet => (summary.reason.clone(), summary.message.clone()),
         _ => {
             let cause = if ending.message.is_empty() { String::new() } else { format!(": {}", ending.message) };
             (
@@ -61,28 +73,29 @@ pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
         json!({"type": kind, "status": "False", "reason": reason, "message": null})
     };
     let mut conditions = vec![unready("Ready"), unready("ContainersReady")];
-    // So that a Job's failure policy can tell this from a fault of the program.
-    if !by_itself && !succeeded && pod.metadata.deletion_timestamp.is_none() {
-        conditions.push(disrupted("TerminationByMesos", message.as_deref().unwrap_or_default()));
+    // The condition lets a Job's failure policy tell this from a failure of the program.
+    if !ended_by_kubelet && !succeeded && !is_deleting(pod) {
+        conditions.push(disruption_target("TerminationByMesos", message.as_deref().unwrap_or_default()));
     }
     let status = pod.status.as_ref();
-    let stopped = |list: Option<&Vec<ContainerStatus>>| {
-        list.map(|list| list.iter().map(|it| stopped(it, ending)).collect::<Vec<_>>())
+    let terminated = |list: Option<&Vec<ContainerStatus>>| {
+        list.map(|list| list.iter().map(|container| terminated_status(container, ending)).collect::<Vec<_>>())
     };
     json!({
         "phase": if succeeded { "Succeeded" } else { "Failed" },
         "reason": reason,
         "message": message,
         "conditions": conditions,
-        "initContainerStatuses": stopped(status.and_then(|status| status.init_container_statuses.as_ref())),
-        "containerStatuses": stopped(status.and_then(|status| status.container_statuses.as_ref())),
+        "initContainerStatuses": terminated(status.and_then(|status| status.init_container_statuses.as_ref())),
+        "containerStatuses": terminated(status.and_then(|status| status.container_statuses.as_ref())),
     })
 }
 
-fn stopped(container: &ContainerStatus, ending: &Ending) -> ContainerStatus {
+fn terminated_status(container: &ContainerStatus, ending: &Ending) -> ContainerStatus {
     let state = container.state.clone().unwrap_or_default();
-    let told = ending.summary.iter().flat_map(|summary| &summary.containers).find(|it| it.name == container.name);
-    let (exit_code, reason) = match told.map(|told| &told.state) {
+    let reported =
+        ending.summary.iter().flat_map(|summary| &summary.containers).find(|found| found.name == container.name);
+    let (exit_code, reason) = match reported.map(|reported| &reported.state) {
         _ if state.terminated.is_some() => return ContainerStatus { ready: false, ..container.clone() },
         Some(ContainerState::Exited { code, reason, .. }) => (*code, reason.clone()),
         _ if ending.state == TaskState::TaskFinished => (0, "Completed".to_owned()),

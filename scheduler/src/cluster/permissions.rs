@@ -1,4 +1,4 @@
-//! Checks at the start that the API server lets the scheduler do all that it will have to.
+//! Checks at startup that RBAC grants the scheduler every permission that it will need.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleRef, Subject};
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{explain, status_code};
+use mesolet_kubeapi::{explain, is_credential_failure, status_code};
 
 use super::identity;
 use crate::Error;
@@ -21,39 +21,40 @@ const PROXIER_BINDING: &str = "mesolet-node-proxier";
 
 #[derive(Clone, Copy)]
 enum Scope {
-    Everywhere,
-    In(&'static str),
+    ClusterWide,
+    Namespace(&'static str),
     /// The scheduler's own ConfigMap, or its Lease.
-    Own,
+    OwnObject,
     OwnNamespace,
 }
 
 /// Group, resource, verbs. `deploy/rbac.yaml` grants these.
-const NEEDS: &[(&str, &str, &[&str], Scope)] = &[
-    ("", "pods", &["list", "watch", "patch", "delete"], Scope::Everywhere),
-    ("", "pods/binding", &["create"], Scope::Everywhere),
-    ("", "pods/status", &["patch"], Scope::Everywhere),
-    ("", "nodes", &["list", "watch", "create", "patch", "delete"], Scope::Everywhere),
-    ("", "nodes/status", &["patch"], Scope::Everywhere),
-    ("", "events", &["create", "patch"], Scope::Everywhere),
-    ("", "namespaces", &["list", "watch"], Scope::Everywhere),
-    ("", "persistentvolumes", &["list", "watch", "update"], Scope::Everywhere),
-    ("", "persistentvolumeclaims", &["list", "watch", "update"], Scope::Everywhere),
-    ("certificates.k8s.io", "certificatesigningrequests", &["create", "list", "watch"], Scope::Everywhere),
-    ("certificates.k8s.io", "certificatesigningrequests/approval", &["patch"], Scope::Everywhere),
-    ("storage.k8s.io", "storageclasses", &["list", "watch"], Scope::Everywhere),
-    ("policy", "poddisruptionbudgets", &["list", "watch"], Scope::Everywhere),
-    ("coordination.k8s.io", "leases", &["create", "patch"], Scope::In("kube-node-lease")),
-    ("", "pods/eviction", &["create"], Scope::Everywhere),
-    ("coordination.k8s.io", "leases", &["get", "update"], Scope::Own),
+const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
+    ("", "pods", &["list", "watch", "patch", "delete"], Scope::ClusterWide),
+    ("", "pods/binding", &["create"], Scope::ClusterWide),
+    ("", "pods/status", &["patch"], Scope::ClusterWide),
+    ("", "nodes", &["list", "watch", "create", "patch", "delete"], Scope::ClusterWide),
+    ("", "nodes/status", &["patch"], Scope::ClusterWide),
+    ("", "events", &["create", "patch"], Scope::ClusterWide),
+    ("", "namespaces", &["list", "watch"], Scope::ClusterWide),
+    ("", "persistentvolumes", &["list", "watch", "update"], Scope::ClusterWide),
+    ("", "persistentvolumeclaims", &["list", "watch", "update"], Scope::ClusterWide),
+    ("certificates.k8s.io", "certificatesigningrequests", &["create", "list", "watch"], Scope::ClusterWide),
+    ("certificates.k8s.io", "certificatesigningrequests/approval", &["patch"], Scope::ClusterWide),
+    ("storage.k8s.io", "storageclasses", &["list", "watch"], Scope::ClusterWide),
+    ("policy", "poddisruptionbudgets", &["list", "watch"], Scope::ClusterWide),
+    ("coordination.k8s.io", "leases", &["create", "patch"], Scope::Namespace("kube-node-lease")),
+    ("", "pods/eviction", &["create"], Scope::ClusterWide),
+    ("coordination.k8s.io", "leases", &["get", "update"], Scope::OwnObject),
     ("coordination.k8s.io", "leases", &["create"], Scope::OwnNamespace),
-    ("", "configmaps", &["get", "update"], Scope::Own),
+    ("", "configmaps", &["get", "update"], Scope::OwnObject),
     ("", "configmaps", &["create"], Scope::OwnNamespace),
 ];
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
 pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, proxy_rights: bool) -> Result<(), Error> {
-    let (mut backoff, mut said) = (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
+    let (mut backoff, mut last_logged) =
+        (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
     loop {
         let checked = async {
             if proxy_rights {
@@ -62,31 +63,29 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, pr
             lacking_permissions(client, namespace, config_map, proxy_rights).await
         };
         let error = match checked.await {
-            Ok(lacking) => {
-                return if lacking.is_empty() { Ok(()) } else { Err(Error::Forbidden(lacking.join(", "))) };
+            Ok(missing) => {
+                return if missing.is_empty() { Ok(()) } else { Err(Error::Forbidden(missing.join(", "))) };
             }
             Err(error) => error,
         };
         let cause = explain(&error);
         match status_code(&error) {
-            Some(401) => {
-                return Err(Error::Api(format!("{cause}; its credentials are unknown there, or have expired")));
-            }
             Some(400..=403) => return Err(Error::Api(cause)),
-            None if cause.to_lowercase().contains("certificate") => return Err(Error::Api(cause)),
-            _ if cause == said => {}
+            None if is_credential_failure(&error) => return Err(Error::Api(cause)),
+            _ if cause == last_logged => {}
             _ => {
                 tracing::warn!("waiting for the API server: {cause}");
-                said = cause;
+                last_logged = cause;
             }
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
 }
 
-/// An administrator's kubeconfig needs no `deploy/rbac.yaml`, so the binding for nodes is made here if it may be.
+/// With an administrator's kubeconfig nobody applies `deploy/rbac.yaml`, so the scheduler creates the nodes' binding
+/// itself if it is allowed to.
 async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
-    if nodes_lack(client).await?.is_none() {
+    if missing_node_permission(client).await?.is_none() {
         return Ok(());
     }
     match create_proxier_binding(client, PostParams::default()).await? {
@@ -98,7 +97,7 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
     }
     // The authorizer learns of a binding through a watch.
     let start = Instant::now();
-    while nodes_lack(client).await?.is_some() && start.elapsed() < Duration::from_secs(10) {
+    while missing_node_permission(client).await?.is_some() && start.elapsed() < Duration::from_secs(10) {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(())
@@ -127,8 +126,8 @@ async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Re
     }
 }
 
-/// What the client's user may not do, of all that a scheduler does. With `proxy_rights` it also makes sure
-/// that nodes have the rights of kube-proxy, or that this user could grant them. It changes nothing.
+/// The permissions that a scheduler needs and the client's user lacks. With `proxy_rights` it also checks that nodes
+/// have the permissions of kube-proxy, or that this user could grant them. It changes nothing.
 pub async fn lacking_permissions(
     client: &Client,
     namespace: &str,
@@ -138,30 +137,32 @@ pub async fn lacking_permissions(
     let own = (namespace, framework);
     let approval = |signer: &str| ResourceAttributes {
         name: Some(signer.to_owned()),
-        ..attributes("certificates.k8s.io", "signers", "approve", Scope::Everywhere, own)
+        ..attributes("certificates.k8s.io", "signers", "approve", Scope::ClusterWide, own)
     };
-    // The API server also takes a rule for a whole domain of signers, which a review of one signer does not match.
-    let by_name = lacks(client, approval("kubernetes.io/*")).await?.is_some();
-    let needs = NEEDS.iter().flat_map(|(group, resource, verbs, scope)| {
+    // A rule may cover a whole domain of signers. A review of one signer does not match it, so that is checked first.
+    let lacks_wildcard = denied_action(client, approval("kubernetes.io/*")).await?.is_some();
+    let required = REQUIRED.iter().flat_map(|(group, resource, verbs, scope)| {
         verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))
     });
-    let approvals = identity::SIGNERS.into_iter().filter(|_| by_name).map(approval);
-    let asked = Vec::from_iter(needs.chain(approvals));
-    let lacking = try_join_all(asked.into_iter().map(|asked| lacks(client, asked))).await?;
-    let mut for_nodes = if proxy_rights { nodes_lack(client).await? } else { None };
+    let approvals = identity::SIGNERS.into_iter().filter(|_| lacks_wildcard).map(approval);
+    let action = Vec::from_iter(required.chain(approvals));
+    let missing = try_join_all(action.into_iter().map(|action| denied_action(client, action))).await?;
+    let mut for_nodes = if proxy_rights { missing_node_permission(client).await? } else { None };
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
     if for_nodes.is_some() && create_proxier_binding(client, dry_run).await? == Creation::Created {
         for_nodes = None;
     }
-    Ok(lacking.into_iter().flatten().chain(for_nodes).collect())
+    Ok(missing.into_iter().flatten().chain(for_nodes).collect())
 }
 
-/// kube-proxy and the watch of routes work as their node. An executor that is upgraded before nodes have these rights
-/// would stop following Services.
-async fn nodes_lack(client: &Client) -> kube::Result<Option<String>> {
-    let anywhere = |group, resource, verb| attributes(group, resource, verb, Scope::Everywhere, ("", ""));
-    if let Some(lacking) = lacks(client, anywhere("authorization.k8s.io", "subjectaccessreviews", "create")).await? {
-        return Ok(Some(lacking));
+/// kube-proxy and the watch of routes use their node's credentials. An executor that is upgraded before nodes have
+/// these permissions would stop following Services.
+async fn missing_node_permission(client: &Client) -> kube::Result<Option<String>> {
+    let anywhere = |group, resource, verb| attributes(group, resource, verb, Scope::ClusterWide, ("", ""));
+    if let Some(missing) =
+        denied_action(client, anywhere("authorization.k8s.io", "subjectaccessreviews", "create")).await?
+    {
+        return Ok(Some(missing));
     }
     for (group, resource) in [("", "nodes"), ("discovery.k8s.io", "endpointslices")] {
         let spec = SubjectAccessReviewSpec {
@@ -179,12 +180,13 @@ async fn nodes_lack(client: &Client) -> kube::Result<Option<String>> {
     Ok(None)
 }
 
+/// `own` is the namespace and name of the scheduler's ConfigMap and Lease.
 fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str, &str)) -> ResourceAttributes {
     let (resource, subresource) = resource.split_once('/').map_or((resource, None), |(main, sub)| (main, Some(sub)));
     let (namespace, name) = match scope {
-        Scope::Everywhere => (None, None),
-        Scope::In(namespace) => (Some(namespace), None),
-        Scope::Own => (Some(own.0), Some(own.1)),
+        Scope::ClusterWide => (None, None),
+        Scope::Namespace(namespace) => (Some(namespace), None),
+        Scope::OwnObject => (Some(own.0), Some(own.1)),
         Scope::OwnNamespace => (Some(own.0), None),
     };
     let [group, resource, subresource, verb, namespace, name] =
@@ -192,20 +194,20 @@ fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str,
     ResourceAttributes { group, resource, subresource, verb, namespace, name, ..ResourceAttributes::default() }
 }
 
-/// As in `patch pods/status`, if that is not allowed.
-async fn lacks(client: &Client, asked: ResourceAttributes) -> kube::Result<Option<String>> {
+/// If the action is not allowed, describes it, as in `patch pods/status`.
+async fn denied_action(client: &Client, action: ResourceAttributes) -> kube::Result<Option<String>> {
     let part =
         |prefix: &str, text: &Option<String>| text.as_ref().map(|text| format!("{prefix}{text}")).unwrap_or_default();
-    let words = [
-        ("", &asked.verb),
-        (" ", &asked.resource),
-        ("/", &asked.subresource),
-        (" ", &asked.name),
-        (" in ", &asked.namespace),
+    let description = [
+        ("", &action.verb),
+        (" ", &action.resource),
+        ("/", &action.subresource),
+        (" ", &action.name),
+        (" in ", &action.namespace),
     ];
-    let words = words.map(|(prefix, text)| part(prefix, text)).concat();
-    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(asked), non_resource_attributes: None };
+    let description = description.map(|(prefix, text)| part(prefix, text)).concat();
+    let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(action), non_resource_attributes: None };
     let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
     let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
-    Ok((!answer.status.is_some_and(|status| status.allowed)).then_some(words))
+    Ok((!answer.status.is_some_and(|status| status.allowed)).then_some(description))
 }

@@ -1,4 +1,4 @@
-//! Proof that a key is on an agent: whatever listens on its kubelet port signs a TLS handshake with it.
+//! Checks that a private key is on an agent: the process on its kubelet port must sign a TLS handshake with that key.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,50 +13,50 @@ use rustls::{DigitallySignedStruct, Error, SignatureScheme};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+use super::denial::Denial;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The executor asks as soon as it can, which may be a moment before its kubelet listens.
-const EARLY_TRIES: u32 = 25;
-const EARLY_PAUSE: Duration = Duration::from_millis(20);
+const CONNECT_RETRIES: u32 = 25;
+const CONNECT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 /// `key` is a `SubjectPublicKeyInfo`.
-pub(super) async fn dial(kubelet: SocketAddr, key: &[u8]) -> Result<(), String> {
+pub(super) async fn check(kubelet: SocketAddr, key: &[u8]) -> Result<(), Denial> {
     let mut config = mesolet_daemon::tls::insecure();
     let algorithms = config.crypto_provider().signature_verification_algorithms;
-    config.dangerous().set_certificate_verifier(Arc::new(Holder { key: key.to_vec().into(), algorithms }));
+    config.dangerous().set_certificate_verifier(Arc::new(KeyVerifier { key: key.to_vec().into(), algorithms }));
     config.resumption = Resumption::disabled();
     let handshake = async {
         let stream = connect(kubelet).await?;
         TlsConnector::from(Arc::new(config)).connect(ServerName::from(kubelet.ip()), stream).await
     };
-    match tokio::time::timeout(PATIENCE, handshake).await.unwrap_or_else(|late| Err(late.into())) {
+    match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(_) => Ok(()),
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-            Err(format!("what listens on the agent's kubelet port, {kubelet}, does not hold the key of the request"))
-        }
-        Err(error) => {
-            Err(format!("the scheduler cannot reach the kubelet at {kubelet}: {error}; open that port to it"))
-        }
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Denial::KeyNotOnAgent(kubelet)),
+        Err(error) => Err(Denial::KubeletUnreachable(kubelet, error)),
     }
 }
 
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
-    for _ in 0..EARLY_TRIES {
+    for _ in 0..CONNECT_RETRIES {
         match TcpStream::connect(address).await {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => tokio::time::sleep(EARLY_PAUSE).await,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                tokio::time::sleep(CONNECT_RETRY_DELAY).await
+            }
             result => return result,
         }
     }
     TcpStream::connect(address).await
 }
 
-/// The certificate is passed over, since anyone can show any: only the signature counts.
+/// Verifies only the handshake's signature. The certificate is ignored, since anyone can present any certificate.
 #[derive(Debug)]
-struct Holder {
+struct KeyVerifier {
     key: SubjectPublicKeyInfoDer<'static>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Holder {
+impl ServerCertVerifier for KeyVerifier {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,
@@ -103,7 +103,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn showing_a_keys_certificate_is_no_proof_without_the_key() {
+    async fn presenting_a_certificate_without_its_key_fails_the_check() {
         let (held, shown) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
         let provider = mesolet_daemon::tls::insecure().crypto_provider().clone();
         let signer =
@@ -115,9 +115,9 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let ask = async |key: &KeyPair| {
             let (address, key) = (listener.local_addr().unwrap(), key.subject_public_key_info());
-            tokio::join!(dial(address, &key), async { acceptor.accept(listener.accept().await.unwrap().0).await }).0
+            tokio::join!(check(address, &key), async { acceptor.accept(listener.accept().await.unwrap().0).await }).0
         };
-        assert_eq!(ask(&held).await, Ok(()));
-        assert!(ask(&shown).await.unwrap_err().contains("does not hold the key"));
+        ask(&held).await.unwrap();
+        assert!(ask(&shown).await.unwrap_err().to_string().contains("does not hold the key"));
     }
 }

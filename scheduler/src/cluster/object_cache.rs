@@ -13,7 +13,7 @@ use crate::core::Core;
 use crate::place::Binding;
 
 #[expect(clippy::large_enum_variant, reason = "it is boxed as a whole")]
-pub(super) enum Fact {
+pub(crate) enum ObjectEvent {
     Namespace(Watched<Namespace>),
     Claim(Watched<PersistentVolumeClaim>),
     Volume(Watched<PersistentVolume>),
@@ -21,9 +21,9 @@ pub(super) enum Fact {
     Budget(Watched<PodDisruptionBudget>),
 }
 
-/// As the API server last said. The placer runs ahead of it while a claim is being bound.
+/// The objects as the API server has them. The placer's copies are ahead of these while a claim is being bound.
 #[derive(Default)]
-pub(super) struct Facts {
+pub(super) struct ObjectCache {
     namespaces: BTreeMap<PodName, Namespace>,
     claims: BTreeMap<PodName, PersistentVolumeClaim>,
     volumes: BTreeMap<PodName, PersistentVolume>,
@@ -36,48 +36,51 @@ fn key(object: &impl Resource) -> PodName {
     PodName { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
 }
 
+/// Updates `known`, and calls `notify` for each object that has changed, with `None` for a deleted one.
 fn apply<K: Resource>(
     known: &mut BTreeMap<PodName, K>,
     watched: Watched<K>,
-    mut tell: impl FnMut(&PodName, Option<&K>),
+    mut notify: impl FnMut(&PodName, Option<&K>),
 ) {
     match watched {
         Watched::Listed(objects) => {
             let former = std::mem::replace(known, objects.into_iter().map(|object| (key(&object), object)).collect());
-            let vanished = former.keys().filter(|name| !known.contains_key(name));
-            vanished.chain(known.keys()).for_each(|name| tell(name, known.get(name)));
+            let deleted = former.keys().filter(|name| !known.contains_key(name));
+            deleted.chain(known.keys()).for_each(|name| notify(name, known.get(name)));
         }
         Watched::Applied(object) => {
-            tell(&key(&object), Some(&object));
+            notify(&key(&object), Some(&object));
             known.insert(key(&object), object);
         }
         Watched::Deleted(object) => {
-            tell(&key(&object), None);
+            notify(&key(&object), None);
             known.remove(&key(&object));
         }
         Watched::Failed(_) => {}
     }
 }
 
-impl Facts {
-    pub(super) fn learn(&mut self, core: &mut Core, fact: Fact) {
-        match fact {
-            Fact::Namespace(news) => {
-                apply(&mut self.namespaces, news, |key, it| core.placer().set_namespace(&key.name, it))
+impl ObjectCache {
+    pub(super) fn handle_watch(&mut self, core: &mut Core, event: ObjectEvent) {
+        match event {
+            ObjectEvent::Namespace(event) => {
+                apply(&mut self.namespaces, event, |key, object| core.placer().set_namespace(&key.name, object))
             }
-            Fact::Claim(news) => apply(&mut self.claims, news, |key, it| core.placer().set_claim(key, it.cloned())),
-            Fact::Volume(news) => {
-                apply(&mut self.volumes, news, |key, it| core.placer().set_volume(&key.name, it.cloned()))
+            ObjectEvent::Claim(event) => {
+                apply(&mut self.claims, event, |key, object| core.placer().set_claim(key, object.cloned()))
             }
-            Fact::Class(news) => {
-                apply(&mut self.classes, news, |key, it| core.placer().set_class(&key.name, it.cloned()))
+            ObjectEvent::Volume(event) => {
+                apply(&mut self.volumes, event, |key, object| core.placer().set_volume(&key.name, object.cloned()))
             }
-            Fact::Budget(news) => apply(&mut self.budgets, news, |key, it| core.set_budget(key, it)),
+            ObjectEvent::Class(event) => {
+                apply(&mut self.classes, event, |key, object| core.placer().set_class(&key.name, object.cloned()))
+            }
+            ObjectEvent::Budget(event) => apply(&mut self.budgets, event, |key, object| core.set_budget(key, object)),
         }
     }
 
-    /// The binding could not be written, so the placer must stop assuming it.
-    pub(super) fn retract(&self, core: &mut Core, binding: &Binding) {
+    /// Makes the placer stop assuming a binding that could not be written.
+    pub(super) fn revert(&self, core: &mut Core, binding: &Binding) {
         match binding {
             Binding::Claim(claim) => core.placer().set_claim(&key(&**claim), self.claims.get(&key(&**claim)).cloned()),
             Binding::Volume(volume) => {

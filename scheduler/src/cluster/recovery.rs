@@ -1,4 +1,4 @@
-//! Finds the framework again when its ConfigMap is gone: its Nodes name it.
+//! Finds the framework's ID in the annotations of its Nodes, when its ConfigMap has been deleted.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,42 +7,44 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::ListParams;
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{Rate, explain};
+use mesolet_kubeapi::{Rate, explain, retry_transient};
 use mesolet_pod::printable;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::master::call::Type::GetFrameworks;
-use mesolet_proto::v1::master::response::{self, get_frameworks};
+use mesolet_proto::v1::master::response::{self, get_frameworks::Framework};
 use tracing::warn;
 
-use super::node_object::Seen;
-use super::record::patiently;
-use super::{AgentSelector, ClusterOptions, Record};
+use super::ClusterOptions;
+use super::config_map::FrameworkConfigMap;
+use super::nodes::object::ObservedNode;
+use super::selector::AgentSelector;
 use crate::Error;
 use crate::roster::Journal;
 
-/// Fills in the framework of a journal that has none, unless the cluster has no Node of it.
+/// Fills in the framework of a journal that has none, if some Node belongs to this scheduler.
 pub(crate) async fn recover_framework(
     journal: &mut Journal,
-    (options, record): (&ClusterOptions, &Record),
+    (options, config_map): (&ClusterOptions, &FrameworkConfigMap),
     master: &MasterClient,
     name: &str,
 ) -> Result<(), Error> {
     let (api, all) = (Api::<Node>::all(options.connection.client(Rate::UNLIMITED)), ListParams::default());
-    let nodes = patiently("the Nodes", || api.list(&all)).await.map_err(|error| Error::Api(explain(&error)))?;
-    let nodes = Vec::from_iter(nodes.iter().map(|node| *Seen::of(node)).filter(|node| node.framework.is_some()));
+    let nodes = retry_transient("the Nodes", || api.list(&all)).await.map_err(|error| Error::Api(explain(&error)))?;
+    let nodes =
+        Vec::from_iter(nodes.iter().map(|node| *ObservedNode::of(node)).filter(|node| node.framework.is_some()));
     if nodes.is_empty() {
         return Ok(());
     }
-    let frameworks = frameworks(master).await?;
+    let frameworks = list_frameworks(master).await?;
     (journal.framework, journal.removed_frameworks) =
-        choose(&nodes, &frameworks, &options.agent_selector, (&record.full_name(), name));
+        choose_framework(&nodes, &frameworks, &options.agent_selector, (&config_map.full_name(), name));
     if let Some(id) = &journal.framework {
-        warn!("{} names no framework; taking back {}, which made the Nodes", record.describe(), printable(id));
+        warn!("{} names no framework; taking back {}, which made the Nodes", config_map.describe(), printable(id));
     }
     Ok(())
 }
 
-async fn frameworks(master: &MasterClient) -> Result<response::GetFrameworks, Error> {
+async fn list_frameworks(master: &MasterClient) -> Result<response::GetFrameworks, Error> {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
     loop {
         match master.call(GetFrameworks).await {
@@ -54,21 +56,21 @@ async fn frameworks(master: &MasterClient) -> Result<response::GetFrameworks, Er
     }
 }
 
-/// The framework with the most of this scheduler's Nodes, and those with such Nodes that Mesos has removed.
-fn choose(
-    nodes: &[Seen],
+/// Of the frameworks that own this scheduler's Nodes: the live one with the most, and all that Mesos has removed.
+fn choose_framework(
+    nodes: &[ObservedNode],
     frameworks: &response::GetFrameworks,
     selector: &AgentSelector,
-    (record, name): (&str, &str),
+    (config_map, name): (&str, &str),
 ) -> (Option<String>, Vec<String>) {
     let mut counts = BTreeMap::<(bool, &String), usize>::new();
     for (node, id) in nodes.iter().filter_map(|node| Some((node, node.framework.as_ref()?))) {
-        let is_it = |it: &&get_frameworks::Framework| it.framework_info.id.as_ref().is_some_and(|it| it.value == *id);
-        let removed = frameworks.completed_frameworks.iter().find(is_it);
+        let has_id = |known: &&Framework| known.framework_info.id.as_ref().is_some_and(|known| known.value == *id);
+        let removed = frameworks.completed_frameworks.iter().find(has_id);
         let admitted = selector.admits(&node.node.labels);
         // A Node of version 0.1 does not name its ConfigMap, and several frameworks may share a cluster.
-        let is_ours = match (&node.record, frameworks.frameworks.iter().find(is_it).or(removed)) {
-            (Some(named), _) => named == record,
+        let is_ours = match (&node.config_map, frameworks.frameworks.iter().find(has_id).or(removed)) {
+            (Some(named), _) => named == config_map,
             (None, Some(known)) => known.framework_info.name == name && (admitted || !known.connected),
             (None, None) => admitted,
         };
@@ -85,26 +87,39 @@ fn choose(
 mod tests {
     use serde_json::{from_value, json};
 
-    use super::super::node_object::{FRAMEWORK_ID, RECORD};
+    use super::super::nodes::object::{CONFIG_MAP, FRAMEWORK_ID};
     use super::*;
 
-    #[test]
-    fn only_this_schedulers_own_framework_is_taken_back_and_a_removed_one_is_not() {
+    /// For one Node with these annotations: whether its framework is taken back, and how many count as removed.
+    fn chosen(id: &str, config_map: Option<&str>) -> (bool, usize) {
         let known = |id: &str, name: &str| {
             let info = json!({"id": {"value": id}, "name": name, "user": "root"});
             json!({"framework_info": info, "active": false, "connected": false, "recovered": false})
         };
         let (live, removed) = ([known("ours", "mesolet"), known("theirs", "batch")], [known("removed", "mesolet")]);
         let frameworks = from_value(json!({"frameworks": live, "completed_frameworks": removed})).unwrap();
-        let chosen = |id: &str, record: Option<&str>| {
-            let mut annotations = json!({FRAMEWORK_ID: id});
-            record.into_iter().for_each(|record| annotations[RECORD] = json!(record));
-            let node = Seen::of(&from_value(json!({"metadata": {"annotations": annotations}})).unwrap());
-            let (live, removed) = choose(&[*node], &frameworks, &AgentSelector::default(), ("ns/mesolet", "mesolet"));
-            (live.is_some(), removed.len())
-        };
+        let mut annotations = json!({FRAMEWORK_ID: id});
+        if let Some(name) = config_map {
+            annotations[CONFIG_MAP] = json!(name);
+        }
+        let node = ObservedNode::of(&from_value(json!({"metadata": {"annotations": annotations}})).unwrap());
+        let (live, removed) =
+            choose_framework(&[*node], &frameworks, &AgentSelector::default(), ("ns/mesolet", "mesolet"));
+        (live.is_some(), removed.len())
+    }
+
+    #[test]
+    fn this_schedulers_framework_is_taken_back() {
         assert_eq!([chosen("ours", None), chosen("unknown", None), chosen("ours", Some("ns/mesolet"))], [(true, 0); 3]);
+    }
+
+    #[test]
+    fn another_schedulers_framework_is_left_alone() {
         assert_eq!([chosen("theirs", None), chosen("ours", Some("other/mesolet"))], [(false, 0); 2]);
+    }
+
+    #[test]
+    fn a_removed_framework_is_only_recorded_as_removed() {
         assert_eq!(chosen("removed", None), (false, 1));
     }
 }

@@ -1,25 +1,25 @@
-//! Proof that a key is root's on an agent. Any user there can listen on the kubelet's port, and by default Mesos lets
-//! anyone speak as the executor.
+//! Checks that a key belongs to root on an agent. Any user there can listen on the kubelet's port, and by default Mesos
+//! lets anyone send messages as the executor.
 //!
-//! Mesos gives a sandbox to the executor's user, root, with mode 0750, so the key that a file in it names is root's.
-//! An agent that will not show the file is asked whether it authenticates executors. If it does, only the process that
-//! it started receives the executor's messages, and so a challenge.
+//! Mesos gives the sandbox to the executor's user, root, with mode 0750, so only root can have written the key's
+//! fingerprint there. If the agent will not serve that file but authenticates executors, the scheduler sends a
+//! challenge instead: only the process that the agent started receives the executor's messages.
 
 use std::time::Duration;
 
 use mesolet_contract::identity::{KEY_FILE, fingerprint};
 use mesolet_contract::sandbox_path;
-use mesolet_proto::client::{AgentClient, Settings};
+use mesolet_proto::client::{self, AgentClient, Settings};
 use mesolet_proto::detect::Endpoint;
 use mesolet_proto::v1::{Address, Url};
 use uuid::Uuid;
 
-use super::Refusal;
+use super::denial::Denial;
 use crate::Framework;
 use crate::core::Peer;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-const LONGEST_FILE: u64 = 128;
+const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_KEY_FILE_BYTES: u64 = 128;
 
 /// How the scheduler reaches agents.
 #[derive(Clone, Debug)]
@@ -33,18 +33,17 @@ impl AgentAccess {
         Self { settings: framework.client.clone(), tls: framework.speaks_tls() }
     }
 
-    fn client(&self, peer: &Peer) -> Result<AgentClient, String> {
+    fn client(&self, peer: &Peer) -> Result<AgentClient, Denial> {
         let (hostname, ip) = (Some(peer.hostname.clone()), peer.ip.map(|ip| ip.to_string()));
         let address = Address { hostname, ip, port: peer.agent_port.into() };
         let url = Url { scheme: if self.tls { "https" } else { "http" }.to_owned(), address, ..Url::default() };
-        let endpoint = Endpoint::try_from(&url).map_err(|error| error.to_string())?;
-        AgentClient::new(endpoint, &self.settings).map_err(|error| error.to_string())
+        AgentClient::new(Endpoint::try_from(&url)?, &self.settings).map_err(Denial::AgentClient)
     }
 }
 
 pub(super) struct RootProof {
     agents: AgentAccess,
-    /// Challenges are derived from it, so that none has to be remembered.
+    /// Challenges are derived from it, so that none has to be stored.
     secret: Uuid,
 }
 
@@ -54,43 +53,35 @@ impl RootProof {
     }
 
     /// `key` is a `SubjectPublicKeyInfo`, and `answer` the challenge that came with the request.
-    pub(super) async fn check(&self, peer: &Peer, key: &[u8], answer: Option<&str>) -> Result<(), Refusal> {
+    pub(super) async fn check(&self, peer: &Peer, key: &[u8], answer: Option<&str>) -> Result<(), Denial> {
         let key = fingerprint(key);
         let challenge = fingerprint(format!("{key} {} {} {}", peer.node, peer.executor, self.secret).as_bytes());
-        // It is sent only where the agent authenticates executors.
+        // The challenge is only ever sent through an agent that authenticates executors.
         if answer == Some(challenge.as_str()) {
             return Ok(());
         }
-        let asking = ask(self.agents.client(peer)?, peer, &key, challenge);
-        tokio::time::timeout(PATIENCE, asking).await.unwrap_or_else(|_| Err(unreachable(peer, "no answer")))
+        let checking = check_with_agent(self.agents.client(peer)?, peer, &key, challenge);
+        tokio::time::timeout(AGENT_TIMEOUT, checking).await.unwrap_or_else(|_| Err(unreachable(peer, None)))
     }
 }
 
-async fn ask(agent: AgentClient, peer: &Peer, key: &str, challenge: String) -> Result<(), Refusal> {
+async fn check_with_agent(agent: AgentClient, peer: &Peer, key: &str, challenge: String) -> Result<(), Denial> {
     let path = sandbox_path(peer.framework.as_str(), peer.executor.as_str(), KEY_FILE);
-    let closed = match agent.read_file(&path, 0, Some(LONGEST_FILE)).await {
+    let read_error = match agent.read_file(&path, 0, Some(MAX_KEY_FILE_BYTES)).await {
         Ok(Some(file)) if file.data == key.as_bytes() => return Ok(()),
-        Ok(Some(_)) => return Err("the key of the request is not the one in the executor's sandbox".to_owned().into()),
-        Ok(None) => return Err(format!("the executor's sandbox has no {KEY_FILE}; {UPGRADE}").into()),
+        Ok(Some(_)) => return Err(Denial::KeyNotInSandbox),
+        Ok(None) => return Err(Denial::NoKeyFile),
         Err(error) if error.is_permanent() => error,
-        Err(error) => return Err(unreachable(peer, error)),
+        Err(error) => return Err(unreachable(peer, Some(error))),
     };
-    if agent.authenticates_executors().await.map_err(|error| unreachable(peer, error))? {
-        let cause = format!("the executor has not answered the scheduler's challenge; {UPGRADE}");
-        return Err(Refusal { cause, challenge: Some(challenge) });
+    if agent.authenticates_executors().await.map_err(|error| unreachable(peer, Some(error)))? {
+        return Err(Denial::Challenge(challenge));
     }
-    Err(format!(
-        "nothing shows that the request is root's, since the agent lets anyone speak as an executor and does not show \
-         its sandboxes; start it with --authenticate_http_executors, or mend this: {closed}"
-    )
-    .into())
+    Err(Denial::SandboxUnreadable(read_error))
 }
 
-pub(super) const UPGRADE: &str = "an executor of an earlier mesolet gets certificates once it is upgraded or replaced";
-
-fn unreachable(peer: &Peer, cause: impl std::fmt::Display) -> Refusal {
-    format!("the scheduler cannot ask the agent of node {}: {cause}; open port {} to it", peer.node, peer.agent_port)
-        .into()
+fn unreachable(peer: &Peer, cause: Option<client::Error>) -> Denial {
+    Denial::AgentUnreachable { node: peer.node.clone(), port: peer.agent_port, cause }
 }
 
 #[cfg(test)]
@@ -103,7 +94,8 @@ mod tests {
 
     use super::*;
 
-    /// An agent whose sandbox has this key, or which answers with this status; and its executor API's status.
+    /// A mock agent. `file` is the key in its sandbox, or its refusal to serve it; `executors` is its executor API's
+    /// answer.
     async fn agent(file: Result<&[u8], StatusCode>, executors: StatusCode) -> (RootProof, Peer) {
         let answer = file.map(|key| {
             let read_file = Some(response::ReadFile { size: 64, data: fingerprint(key).into() });
@@ -128,23 +120,29 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn where_anyone_can_speak_as_the_executor_only_the_key_in_its_sandbox_counts() {
+    async fn only_the_key_in_the_sandbox_passes() {
         let (proof, peer) = agent(Ok(b"root's"), StatusCode::BAD_REQUEST).await;
         proof.check(&peer, b"root's", None).await.unwrap();
-        assert_eq!(proof.check(&peer, b"another", Some("")).await.unwrap_err().challenge, None);
+        assert!(matches!(proof.check(&peer, b"another", Some("")).await, Err(Denial::KeyNotInSandbox)));
+    }
+
+    #[tokio::test]
+    async fn an_agent_that_does_not_authenticate_executors_gets_no_challenge() {
         for (status, cause) in
             [(StatusCode::NOT_FOUND, "upgraded"), (StatusCode::UNAUTHORIZED, "--authenticate_http_executors")]
         {
             let (proof, peer) = agent(Err(status), StatusCode::BAD_REQUEST).await;
-            let refusal = proof.check(&peer, b"root's", None).await.unwrap_err();
-            assert!(refusal.cause.contains(cause) && refusal.challenge.is_none(), "{refusal:?}");
+            let denial = proof.check(&peer, b"root's", None).await.unwrap_err();
+            assert!(denial.to_string().contains(cause) && !matches!(denial, Denial::Challenge(_)), "{denial:?}");
         }
     }
 
     #[tokio::test]
     async fn where_executors_are_authenticated_a_challenge_holds_for_one_key_of_one_executor() {
         let (proof, peer) = agent(Err(StatusCode::UNAUTHORIZED), StatusCode::UNAUTHORIZED).await;
-        let challenge = proof.check(&peer, b"root's", None).await.unwrap_err().challenge.unwrap();
+        let Err(Denial::Challenge(challenge)) = proof.check(&peer, b"root's", None).await else {
+            panic!("no challenge")
+        };
         proof.check(&peer, b"root's", Some(&challenge)).await.unwrap();
         proof.check(&peer, b"another", Some(&challenge)).await.unwrap_err();
         proof.check(&Peer { executor: "next".into(), ..peer }, b"root's", Some(&challenge)).await.unwrap_err();

@@ -1,0 +1,212 @@
+//! Reads the fields of a Node that the scheduler needs, and builds new Nodes and patches.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Node, Taint};
+use mesolet_contract::annotations::AGENT_ID;
+use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
+use mesolet_proto::v1::AgentId;
+use serde_json::{Value, json};
+
+use super::saved::NodeSettings;
+use crate::core::AgentFacts;
+use crate::place::{self, ATTRIBUTE_PREFIX};
+
+/// Marks the Nodes that this framework made.
+pub const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
+/// The framework's ConfigMap, as `NAMESPACE/NAME`. A scheduler that has lost the ConfigMap finds its Nodes by this.
+pub(crate) const CONFIG_MAP: &str = "k8s.mesosphere.io/framework-config-map";
+/// Marks a cordon as mesolet's own.
+pub(crate) const MAINTENANCE: &str = "k8s.mesosphere.io/maintenance";
+
+/// A node with no executor has no kube-proxy to take a load balancer's traffic.
+const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// The value of that label when the scheduler sets it, as opposed to an operator.
+const IDLE_LABEL_VALUE: &str = "mesolet-idle";
+const IDLE_REASON: &str = "NoExecutor";
+const PRESSURE_CONDITIONS: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
+
+/// The part of a Node that the scheduler keeps in memory.
+#[derive(Clone, Debug)]
+pub(crate) struct ObservedNode {
+    pub(crate) node: Arc<place::Node>,
+    pub(crate) uid: Option<String>,
+    pub(crate) version: Option<String>,
+    pub(crate) deleting: bool,
+    /// The API server puts the taint on every new Node, and the node lifecycle controller removes it.
+    pub(crate) has_not_ready_taint: bool,
+    pub(crate) settings: NodeSettings,
+    /// The Node's status is the one that the scheduler writes for an agent with no executor.
+    has_idle_status: bool,
+    agent: Option<AgentId>,
+    pub(crate) framework: Option<String>,
+    pub(crate) config_map: Option<String>,
+}
+
+/// Identifies the Nodes that belong to this scheduler.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct NodeOwner {
+    /// `None` until a new framework has subscribed.
+    pub(crate) framework: Option<String>,
+    /// Earlier frameworks of this scheduler, whose Nodes it takes over.
+    pub(crate) removed_frameworks: Vec<String>,
+    pub(crate) config_map: String,
+}
+
+impl ObservedNode {
+    pub(crate) fn of(node: &Node) -> Box<Self> {
+        let annotation = |key| node.metadata.annotations.as_ref()?.get(key);
+        let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+        let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+        Box::new(Self {
+            node: Arc::new(place::Node::from_api(node)),
+            uid: node.metadata.uid.clone(),
+            version: node.metadata.resource_version.clone(),
+            deleting: node.metadata.deletion_timestamp.is_some(),
+            has_not_ready_taint: taints.any(|taint| taint.key == "node.kubernetes.io/not-ready"),
+            has_idle_status: conditions
+                .any(|found| found.type_ == "Ready" && found.reason.as_deref() == Some(IDLE_REASON)),
+            settings: settings(node),
+            agent: annotation(AGENT_ID).map(AgentId::new),
+            config_map: annotation(CONFIG_MAP).cloned(),
+            framework: annotation(FRAMEWORK_ID).cloned(),
+        })
+    }
+
+    /// `None` for a Node that this framework did not make.
+    pub(crate) fn agent_of(&self, framework: &str) -> Option<&AgentId> {
+        self.agent.as_ref().filter(|_| self.framework.as_deref() == Some(framework))
+    }
+}
+
+/// Leaves out the labels and taints that follow from the state of the agent or the kubelet, since those come back
+/// anyway.
+fn settings(node: &Node) -> NodeSettings {
+    let (spec, metadata) = (node.spec.clone().unwrap_or_default(), &node.metadata);
+    let is_controller_taint = |key: &str| {
+        ["node.kubernetes.io/", "node.cloudprovider.kubernetes.io/"].iter().any(|prefix| key.starts_with(prefix))
+            && key != "node.kubernetes.io/out-of-service"
+    };
+    let taints = spec.taints.into_iter().flatten().filter(|taint| !is_controller_taint(&taint.key));
+    let (mut labels, standard) = (metadata.labels.clone().unwrap_or_default(), standard_node_labels(""));
+    labels.retain(|key, value| !is_own_label(key, value) && !standard.contains_key(key));
+    let in_maintenance = metadata.annotations.as_ref().is_some_and(|all| all.contains_key(MAINTENANCE));
+    NodeSettings {
+        pod_cidrs: spec.pod_cidrs.unwrap_or_else(|| Vec::from_iter(spec.pod_cidr)),
+        unschedulable: spec.unschedulable == Some(true) && !in_maintenance,
+        taints: taints.map(|taint| Taint { time_added: None, ..taint }).collect(),
+        labels,
+    }
+}
+
+fn is_own_label(key: &str, value: &str) -> bool {
+    key.starts_with(ATTRIBUTE_PREFIX) || (key, value) == (NO_LOAD_BALANCERS, IDLE_LABEL_VALUE)
+}
+
+/// The API server would refuse the whole Node for one attribute that is not a valid label.
+fn is_valid_label(key: &str, value: &str) -> bool {
+    let is_valid = |text: &str| {
+        let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
+        text.len() <= 63
+            && text.starts_with(is_alphanumeric)
+            && text.ends_with(is_alphanumeric)
+            && text.chars().all(|c| is_alphanumeric(c) || "-_.".contains(c))
+    };
+    is_valid(key.split_once('/').map_or(key, |(_, name)| name)) && (value.is_empty() || is_valid(value))
+}
+
+fn labels(info: &AgentFacts) -> BTreeMap<&str, &str> {
+    info.node
+        .labels
+        .iter()
+        .filter(|(key, value)| is_valid_label(key, value))
+        .chain(info.idle.then_some((NO_LOAD_BALANCERS, IDLE_LABEL_VALUE)))
+        .collect()
+}
+
+fn annotations(agent: &AgentId, owner: &NodeOwner) -> Value {
+    json!({AGENT_ID: agent.as_str(), FRAMEWORK_ID: owner.framework, CONFIG_MAP: owner.config_map})
+}
+
+pub(super) fn new_node(
+    agent: &AgentId,
+    info: &AgentFacts,
+    owner: &NodeOwner,
+    saved: NodeSettings,
+    max_pods: u64,
+) -> Value {
+    let NodeSettings { pod_cidrs, unschedulable, taints, labels: saved_labels } = saved;
+    let mut labels = labels(info);
+    for (key, value) in &saved_labels {
+        if key == NO_LOAD_BALANCERS || !labels.contains_key(key.as_str()) {
+            labels.insert(key, value);
+        }
+    }
+    let metadata = json!({"name": info.node.name, "labels": labels, "annotations": annotations(agent, owner)});
+    let spec =
+        json!({"podCIDR": pod_cidrs.first(), "podCIDRs": pod_cidrs, "unschedulable": unschedulable, "taints": taints});
+    let status = if info.idle { idle_status(info, max_pods) } else { json!({"addresses": addresses(info)}) };
+    json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status})
+}
+
+/// A merge patch, if the scheduler's labels or annotations are out of date. It leaves the operator's labels alone.
+pub(super) fn metadata_patch(
+    node: &ObservedNode,
+    agent: &AgentId,
+    info: &AgentFacts,
+    owner: &NodeOwner,
+) -> Option<Value> {
+    let (wanted, present) = (labels(info), &node.node.labels);
+    let stale = present.iter().filter(|(key, value)| is_own_label(key, value) && !wanted.contains_key(key));
+    let differs =
+        |key: &str, value: &str| present.get(key).is_none_or(|actual| actual != value && key != NO_LOAD_BALANCERS);
+    let missing = wanted.iter().filter(|(key, value)| differs(key, value)).map(|(key, value)| (*key, Some(*value)));
+    let changes: BTreeMap<_, _> = stale.map(|(key, _)| (key, None)).chain(missing).collect();
+    let is_annotated = node.agent.as_ref() == Some(agent)
+        && node.framework == owner.framework
+        && node.config_map.as_ref() == Some(&owner.config_map);
+    (!changes.is_empty() || !is_annotated)
+        .then(|| json!({"metadata": {"uid": node.uid, "labels": changes, "annotations": annotations(agent, owner)}}))
+}
+
+/// A strategic merge patch, unless the Node already has the status of an idle agent. The writer adds the timestamps.
+pub(super) fn idle_status_patch(node: &ObservedNode, info: &AgentFacts, max_pods: u64) -> Option<Value> {
+    (!node.has_idle_status).then(|| json!({"metadata": {"uid": node.uid}, "status": idle_status(info, max_pods)}))
+}
+
+fn idle_status(info: &AgentFacts, max_pods: u64) -> Value {
+    let amounts = |(cpus, mem): (Millicpus, Mebibytes)| {
+        let [mem, disk] = [mem, info.disk].map(|size| Bytes::from(size).to_string());
+        json!({"cpu": cpus.to_string(), "memory": mem, "ephemeral-storage": disk, "pods": max_pods.to_string()})
+    };
+    let message = "the Mesos agent is registered; an executor starts with its first pod";
+    let condition = |kind, status| json!({"type": kind, "status": status, "reason": IDLE_REASON, "message": message});
+    let conditions: Vec<_> =
+        PRESSURE_CONDITIONS.iter().map(|kind| condition(*kind, "False")).chain([condition("Ready", "True")]).collect();
+    json!({
+        "capacity": amounts(info.capacity),
+        "allocatable": amounts(info.allocatable),
+        "conditions": conditions,
+        "addresses": addresses(info),
+    })
+}
+
+fn addresses(info: &AgentFacts) -> Vec<Value> {
+    let internal = info.ip.map(|ip| json!({"type": "InternalIP", "address": ip}));
+    internal.into_iter().chain([json!({"type": "Hostname", "address": info.node.name})]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_written_by_an_earlier_release_names_its_framework_and_agent() {
+        let stored: Node =
+            serde_json::from_str(include_str!("../../../../integration/fixtures/df55a1e/api/node.json")).unwrap();
+        let annotations = stored.metadata.annotations.clone().unwrap();
+        let agent = AgentId::new(&annotations["k8s.mesosphere.io/agent-id"]);
+        assert_eq!(ObservedNode::of(&stored).agent_of(&annotations["k8s.mesosphere.io/framework-id"]), Some(&agent));
+    }
+}

@@ -1,0 +1,113 @@
+//! Keeps the API server's pods and the core's tasks in step. It does no I/O.
+//!
+//! A pod is launched first and bound afterwards, to that one task. Until the bind it may be placed any number of
+//! times; after it, the end of the task is the end of the pod. A new scheduler rebuilds all of this from the pods.
+//!
+//! | step | module | what happens to a new pod |
+//! |---|---|---|
+//! | 1 | `watch` | The watch delivers the pod, and it gets a [`TrackedPod`] (see `tracked`). |
+//! | 2 | `sync` | The pod is submitted to the core, which places it and launches a task. |
+//! | 3 | `notices` | The core reports the launch, and then that the executor has started the task. |
+//! | 4 | `writes` | The pod is bound to the task's Node. If the kubelet cannot report the task's end, `status` does. |
+//!
+//! Every input ends in `sync`. `restore` handles pods that have run, though the API server has no record of that.
+
+mod notices;
+mod restore;
+pub(super) mod status;
+mod sync;
+mod tracked;
+mod watch;
+mod writes;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::TaskId;
+use mesolet_kubeapi::events::{About, Event};
+use mesolet_pod::{PodExt, PodUid};
+use mesolet_proto::v1::AgentId;
+
+use self::tracked::TrackedPod;
+pub(super) use self::writes::PodWrite;
+use super::nodes::NodeController;
+use super::past_tasks::PastTask;
+use super::work_queue::WorkQueue;
+use crate::core::{Core, Timers};
+
+#[derive(Default)]
+pub(super) struct PodController {
+    scheduler_name: String,
+    pods: BTreeMap<PodUid, TrackedPod>,
+    by_node: BTreeSet<(String, PodUid)>,
+    /// Pods whose task is on an agent with no Node. They can be bound only when the agent has a Node again.
+    awaiting_node: BTreeMap<PodUid, AgentId>,
+    queue: WorkQueue<PodUid>,
+    /// When to sync each pod again.
+    timers: Timers<PodUid>,
+    /// The tasks of the most recently deleted bound pods, since a restore of etcd may bring those pods back.
+    deleted_tasks: VecDeque<PastTask>,
+    needs_past_tasks: bool,
+    events: Vec<Event>,
+}
+
+impl PodController {
+    pub(super) fn new(scheduler_name: String) -> Self {
+        Self { scheduler_name, ..Self::default() }
+    }
+
+    pub(super) fn get(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
+        self.pods.get(uid).map(|tracked| &tracked.pod)
+    }
+
+    pub(super) fn bindings(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
+        self.pods.values().filter_map(|tracked| tracked.bound.as_ref())
+    }
+
+    /// The named Node now belongs to another agent, or to none.
+    pub(super) fn handle_node_change(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, node: &str) {
+        for (uid, _) in self.awaiting_node.extract_if(.., |_, agent| nodes.agent(node) == Some(agent)) {
+            self.queue.add(&uid);
+        }
+        let Ok(lowest_uid) = PodUid::new("-") else { return };
+        let on_node = self.by_node.range((node.to_owned(), lowest_uid)..).take_while(|(name, _)| name == node);
+        for uid in on_node.map(|(_, uid)| uid.clone()).collect::<Vec<_>>() {
+            self.sync(now, core, nodes, &uid);
+        }
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant, core: &mut Core, nodes: &NodeController) {
+        while let Some(uid) = self.timers.pop_due(now) {
+            self.sync(now, core, nodes, &uid);
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.next().into_iter().chain(self.queue.next_retry()).min()
+    }
+
+    /// The Kubernetes events to record.
+    pub(super) fn poll_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    fn emit_event(&mut self, uid: &PodUid, warning: bool, reason: &'static str, message: String) {
+        if let Some(tracked) = self.pods.get(uid) {
+            let about = About::Pod { name: tracked.pod.full_name(), uid: uid.clone(), field_path: None };
+            self.events.push(Event { about, warning, reason, message });
+        }
+    }
+
+    fn report_relaunch(&mut self, uid: &PodUid, cause: &str) {
+        self.report_unschedulable(uid, format!("its task did not start, and is launched again: {cause}"));
+    }
+
+    fn report_unschedulable(&mut self, uid: &PodUid, message: String) {
+        if let Some(tracked) = self.pods.get_mut(uid) {
+            tracked.unschedulable_message = Some(message.clone());
+        }
+        self.emit_event(uid, true, "FailedScheduling", message);
+    }
+}

@@ -1,0 +1,142 @@
+//! From the controller to the core: submits the pods that should have a task, and removes the others.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_kubeapi::trace;
+use mesolet_pod::{Bundle, PodExt, PodUid};
+use mesolet_proto::v1::TaskState;
+
+use super::PodController;
+use super::status::{is_controlled_by, is_deleting, is_terminal};
+use super::tracked::{TaskPhase, WRITE_PHASE_AFTER, annotated_task, node_name};
+use crate::cluster::nodes::NodeController;
+use crate::core::Core;
+
+/// An executor watches its bound pods, and ends their tasks itself. After these delays the scheduler does it.
+const KILL_DELETED_AFTER: Duration = Duration::from_secs(3);
+const KILL_FINISHED_AFTER: Duration = Duration::from_secs(30);
+const SWEEP_POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+impl PodController {
+    /// Brings the core in line with one pod, and queues the pod in case it needs a write.
+    pub(super) fn sync(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
+        self.queue.add(uid);
+        self.read_binding(now, core, nodes, uid);
+        if let Some(trace) = self.pods.get_mut(uid).and_then(|pod| pod.trace.take_if(|_| pod.bound.is_some())) {
+            self.emit_event(uid, false, trace::REASON, trace.end("bound"));
+        }
+        self.fail_if_already_run(now, core, uid);
+        self.release_ended_task(now, core, nodes, uid);
+        self.submit_or_remove(now, core, nodes, uid);
+    }
+
+    /// Takes the binding from the pod's annotations, if its Node is this framework's, or was until it was deleted.
+    fn read_binding(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
+        let Some(tracked) = self.pods.get_mut(uid).filter(|tracked| tracked.bound.is_none()) else { return };
+        let Some(node) = node_name(&tracked.pod) else { return };
+        let Some((task, annotated_agent)) = annotated_task(uid, &tracked.pod) else { return };
+        let is_ours = tracked.pod.pod_spec().scheduler_name.as_ref() == Some(&self.scheduler_name);
+        let without_node = || annotated_agent.clone().filter(|_| is_ours && !nodes.exists(node));
+        // The Node's agent is preferred: a pod's owner can edit the pod's annotations, but not the Node's.
+        if let Some(agent) = nodes.agent(node).cloned().or_else(|| nodes.former_agent(node)).or_else(without_node) {
+            let agent = annotated_agent.filter(|_| is_terminal(&tracked.pod)).unwrap_or(agent);
+            tracked.set_bound(now, core, task, agent);
+        }
+    }
+
+    /// Lets the core acknowledge a task's end once the pod's phase is stored, or the pod is free to be launched again.
+    fn release_ended_task(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        let TaskPhase::Ended { ending, write_at } = &mut tracked.phase else { return };
+        if let Some((state, message)) = tracked.past_end.take()
+            && (ending.summary.is_none() && state != ending.state)
+        {
+            // The kubelet may still have the pod and know more, so it gets time to write the phase first.
+            (ending.state, ending.message, *write_at) = (state, message, now + WRITE_PHASE_AFTER);
+            self.timers.set(uid.clone(), *write_at);
+        }
+        let executor_died = ending.summary.is_none()
+            && matches!(ending.state, TaskState::TaskFailed | TaskState::TaskGone | TaskState::TaskLost);
+        let may_still_run = tracked.bound.as_ref().zip(node_name(&tracked.pod)).is_some_and(|((_, agent), node)| {
+            // A wait that has begun goes on while the agent is away, and ends if its Node is deleted.
+            core.is_sweeping(agent)
+                || (tracked.awaits_sweep && nodes.agent(node).is_some() && core.needs_sweep(agent, node))
+        });
+        tracked.awaits_sweep = executor_died && may_still_run && is_controlled_by(&tracked.pod, "StatefulSet");
+        if tracked.awaits_sweep {
+            self.timers.set(uid.clone(), (now + SWEEP_POLL_INTERVAL).max(*write_at));
+        }
+        if is_terminal(&tracked.pod) {
+            tracked.phase = TaskPhase::NO_TASK;
+            core.release(uid);
+        } else if tracked.bound.is_none() && !self.queue.is_in_flight(uid) {
+            let (cause, relaunch_at) = (ending.message.clone(), now + tracked.relaunch_backoff.next_delay());
+            tracked.phase = TaskPhase::NoTask { not_before: Some(relaunch_at) };
+            self.timers.set(uid.clone(), relaunch_at);
+            if !is_deleting(&tracked.pod) && !cause.is_empty() {
+                self.report_relaunch(uid, &cause);
+            }
+            core.release(uid);
+        }
+    }
+
+    fn submit_or_remove(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        let pod = tracked.pod.clone();
+        let (terminal, deleting, has_node) = (is_terminal(&pod), is_deleting(&pod), node_name(&pod).is_some());
+        let pinned_to = node_name(&pod).and_then(|node| nodes.agent(node)).cloned();
+        let should_run = match &mut tracked.phase {
+            TaskPhase::Ended { .. } | TaskPhase::Launched { killed: true, .. } => false,
+            TaskPhase::NoTask { not_before } => {
+                let spec = pod.pod_spec();
+                let gated = spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty());
+                let is_ours =
+                    pinned_to.is_some() || (!has_node && spec.scheduler_name.as_ref() == Some(&self.scheduler_name));
+                let backing_off = not_before.is_some_and(|time| now < time);
+                is_ours && !gated && !terminal && !deleting && tracked.bound.is_none() && !backing_off
+            }
+            TaskPhase::Launched { launch, bind_at, kill_at, killed, .. } => {
+                let on_wrong_node = has_node && pinned_to.as_ref() != Some(&launch.agent);
+                let kill_delay = match tracked.bound {
+                    Some(_) if deleting => Some(KILL_DELETED_AFTER),
+                    Some(_) => terminal.then_some(KILL_FINISHED_AFTER),
+                    None => (deleting || terminal || on_wrong_node).then_some(Duration::ZERO),
+                };
+                *kill_at = kill_at.iter().copied().chain(kill_delay.map(|delay| now + delay)).min();
+                *killed = kill_at.is_some_and(|time| now >= time);
+                if *killed {
+                    let grace =
+                        pod.metadata.deletion_grace_period_seconds.and_then(|seconds| u64::try_from(seconds).ok());
+                    tracked.submitted = None;
+                    core.remove(now, uid, grace.filter(|seconds| *seconds > 0).map(Duration::from_secs));
+                } else if let Some(time) = kill_at {
+                    self.timers.set(uid.clone(), *time);
+                } else if now < *bind_at {
+                    self.timers.set(uid.clone(), *bind_at);
+                }
+                !*killed
+            }
+        };
+        if !should_run {
+            if tracked.submitted.is_some() {
+                core.remove(now, uid, None);
+            }
+        } else if let Some(bundle) = Bundle::shared(pod.clone()) {
+            match &tracked.submitted {
+                Some((old, agent)) if *agent == pinned_to && same_for_placement(old, &pod) => core.refresh(bundle),
+                _ => core.upsert_from_api(now, bundle, pinned_to.clone()),
+            }
+        }
+        // Always the latest version, so that no earlier one is kept in memory.
+        tracked.submitted = should_run.then_some((pod, pinned_to));
+    }
+}
+
+fn same_for_placement(a: &Arc<Pod>, b: &Arc<Pod>) -> bool {
+    let (x, y) = (&a.metadata, &b.metadata);
+    Arc::ptr_eq(a, b)
+        || ((&x.labels, &x.annotations, &x.deletion_timestamp) == (&y.labels, &y.annotations, &y.deletion_timestamp)
+            && a.spec == b.spec)
+}

@@ -1,0 +1,128 @@
+//! From the controller to the API server: decides the next write for each pod, and takes its result.
+
+use std::time::Instant;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::TaskId;
+use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_proto::v1::AgentId;
+use serde_json::{Value, json};
+
+use super::tracked::{TaskPhase, TrackedPod, annotated_task, node_name};
+use super::{PodController, status};
+use crate::cluster::nodes::NodeController;
+use crate::cluster::work_queue::WriteResult;
+use crate::core::Core;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum PodWrite {
+    /// Sets `spec.nodeName`, and the annotations that name the task and its agent.
+    Bind { node: String, task: TaskId, agent: AgentId },
+    /// Sets only those annotations, on a pod that already has `spec.nodeName`.
+    Annotate { task: TaskId, agent: AgentId, version: Option<String> },
+    /// A strategic merge patch of the status.
+    Status(Value),
+    /// Deletes the pod with its own grace period.
+    Evict,
+    /// Deletes the pod at once.
+    Delete,
+}
+
+impl PodController {
+    /// The caller sends the write, and then calls [`Self::handle_write_result`].
+    pub(crate) fn poll_write(&mut self, now: Instant, nodes: &NodeController) -> Option<(PodUid, (PodName, PodWrite))> {
+        self.queue.next(now, |uid| {
+            let tracked = self.pods.get(uid)?;
+            if let TaskPhase::Launched { launch, .. } = &tracked.phase
+                && nodes.name(&launch.agent).is_none()
+            {
+                self.awaiting_node.insert(uid.clone(), launch.agent.clone());
+            }
+            Some((tracked.pod.full_name(), needed_write(tracked, now, nodes)?))
+        })
+    }
+
+    pub(crate) fn handle_write_result(
+        &mut self,
+        now: Instant,
+        core: &mut Core,
+        nodes: &NodeController,
+        uid: &PodUid,
+        write: PodWrite,
+        result: WriteResult<Pod>,
+    ) {
+        self.queue.done(now, uid, result.is_ok());
+        let Some(tracked) = self.pods.get_mut(uid) else { return };
+        match (write, result) {
+            (_, Err(_)) => {}
+            (_, Ok(Some(pod))) => self.store_if_newer(now, core, nodes, uid, pod),
+            (PodWrite::Bind { node, task, agent }, _) => {
+                tracked.bound.get_or_insert((task, agent));
+                tracked.bind_unobserved = node_name(&tracked.pod).is_none();
+                let message = format!("Successfully assigned {} to {node}", tracked.pod.full_name());
+                self.emit_event(uid, false, "Scheduled", message);
+            }
+            (PodWrite::Evict, _) => tracked.preemption_message = None,
+            // A patch that returns no pod found none.
+            (PodWrite::Delete | PodWrite::Status(_) | PodWrite::Annotate { .. }, _) => {
+                tracked.deletion_unobserved = true
+            }
+        }
+        self.sync(now, core, nodes, uid);
+    }
+}
+
+fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> Option<PodWrite> {
+    let (pod, node, is_bound) = (&*tracked.pod, node_name(&tracked.pod), tracked.bound.is_some());
+    let (terminal, deleting) = (status::is_terminal(pod), status::is_deleting(pod));
+    match &tracked.phase {
+        _ if tracked.deletion_unobserved => None,
+        // As upstream does, a preempted pod gets the condition first, and is then deleted.
+        TaskPhase::Launched { .. } if !deleting && let Some(message) = &tracked.preemption_message => {
+            let is_marked = status::condition(pod, "DisruptionTarget").is_some_and(|found| found.status == "True");
+            let condition = status::disruption_target("PreemptionByScheduler", message);
+            Some(if is_marked { PodWrite::Evict } else { PodWrite::Status(json!({"conditions": [condition]})) })
+        }
+        TaskPhase::Launched { .. } | TaskPhase::Ended { .. } if tracked.awaits_past_tasks => None,
+        // The usual bind: the executor has the task, and waits for it.
+        TaskPhase::Launched { launch, bind_at, killed: false, .. }
+            if launch.started && !is_bound && now >= *bind_at =>
+        {
+            bind(pod, nodes, launch.task.clone(), launch.agent.clone())
+        }
+        // A pod that has lost its binding gets it back.
+        TaskPhase::Launched { killed: false, .. } if !deleting && !terminal && !tracked.bind_unobserved => {
+            let (task, agent) = tracked.bound.clone()?;
+            let is_intact =
+                node.is_some() && annotated_task(task.uid(), pod) == Some((task.clone(), Some(agent.clone())));
+            if is_intact { None } else { bind(pod, nodes, task, agent) }
+        }
+        TaskPhase::Ended { .. } if tracked.awaits_sweep => status::awaiting_sweep(pod).map(PodWrite::Status),
+        TaskPhase::Ended { ending, write_at } if is_bound && now >= *write_at => {
+            Some(PodWrite::Status(status::ended(pod, ending)))
+        }
+        // No kubelet will finish the deletion of a pod that has no task.
+        TaskPhase::NoTask { .. } if deleting && (is_bound || node.and_then(|node| nodes.agent(node)).is_some()) => {
+            if terminal {
+                // A pod with no grace period left is held only by finalizers.
+                (pod.metadata.deletion_grace_period_seconds != Some(0)).then_some(PodWrite::Delete)
+            } else {
+                Some(PodWrite::Status(status::never_launched()))
+            }
+        }
+        TaskPhase::NoTask { .. } if node.is_none() && !is_bound && !deleting && !terminal => {
+            let nominated = tracked.nominated.as_ref().and_then(|agent| nodes.name(agent));
+            status::unschedulable(pod, tracked.unschedulable_message.as_ref()?, nominated).map(PodWrite::Status)
+        }
+        _ => None,
+    }
+}
+
+/// `None` while the agent has no Node.
+fn bind(pod: &Pod, nodes: &NodeController, task: TaskId, agent: AgentId) -> Option<PodWrite> {
+    let node = nodes.name(&agent)?.to_owned();
+    Some(match node_name(pod) {
+        None => PodWrite::Bind { node, task, agent },
+        Some(_) => PodWrite::Annotate { task, agent, version: pod.metadata.resource_version.clone() },
+    })
+}

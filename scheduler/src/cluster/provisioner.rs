@@ -1,0 +1,320 @@
+//! Provisions and deletes persistent volumes, by executing the plans of [`crate::storage`].
+//!
+//! It uses the master's operator API, which needs no offer and says at once whether an operation took effect. The
+//! framework still takes only its share, since a Node is selected for a claim only when an offer from it has the disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, Client, ResourceExt};
+use mesolet_daemon::Backoff;
+use mesolet_kubeapi::events::{About, Event, Recorder};
+use mesolet_kubeapi::{Watched, explain, is_conflict_or_not_found, watch};
+use mesolet_pod::PodName;
+use mesolet_proto::client::{self, MasterClient, Settings};
+use mesolet_proto::detect::Masters;
+use mesolet_proto::v1::master::Call;
+use mesolet_proto::v1::master::call::{self, Type};
+use serde_json::json;
+use tokio::time::{Instant, sleep_until};
+use tracing::{info, warn};
+
+use super::config_map::{FrameworkConfigMap, VOLUMES_KEY};
+use crate::Framework;
+use crate::storage::{
+    AgentDisk, FINALIZER, ReservationOwner, SELECTED_NODE, Unpublished, VolumePlanner, VolumeStep, bound_to,
+    is_mesos_volume,
+};
+
+/// Between rounds. Each one lists the master's agents, so they are frequent only while they make progress.
+const ROUND_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
+const MAX_CONCURRENT_STEPS: usize = 8;
+
+/// The masters through which disk is reserved, and the role that it is reserved for.
+#[derive(Clone)]
+pub struct VolumeOptions {
+    masters: Masters,
+    settings: Settings,
+    role: String,
+}
+
+impl VolumeOptions {
+    pub fn of(framework: &Framework) -> Self {
+        Self {
+            masters: framework.masters.clone(),
+            settings: framework.client.clone(),
+            role: framework.policy.role.clone(),
+        }
+    }
+}
+
+/// Serves claims until it is dropped.
+pub(super) async fn run(
+    options: VolumeOptions,
+    framework: String,
+    client: Client,
+    recorder: Recorder,
+    config_map: FrameworkConfigMap,
+    saved: Unpublished,
+) {
+    let owner =
+        ReservationOwner { role: options.role, principal: options.settings.principal().map(str::to_owned), framework };
+    match MasterClient::new(options.masters, &options.settings) {
+        Ok(master) => Provisioner { client, master, recorder, owner, config_map, saved }.run().await,
+        Err(error) => warn!("no claim will get a volume: {error}"),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum StepError {
+    #[error("{}: {}", .0.as_str_name(), .1)]
+    Mesos(Type, client::Error),
+    #[error("{}", explain(.0))]
+    Api(kube::Error),
+}
+
+#[derive(Default)]
+struct RoundOutcome {
+    made_progress: bool,
+    /// The plan was empty.
+    is_settled: bool,
+}
+
+struct Provisioner {
+    client: Client,
+    master: MasterClient,
+    recorder: Recorder,
+    owner: ReservationOwner,
+    config_map: FrameworkConfigMap,
+    /// As last stored in the ConfigMap.
+    saved: Unpublished,
+}
+
+/// The state in the API server of a volume that is stored as unpublished.
+enum VolumeUse {
+    Published,
+    ClaimWaits,
+    Abandoned,
+}
+
+impl Provisioner {
+    async fn run(mut self) {
+        let mut claims = watch(Api::all(self.client.clone()), "");
+        let mut volumes = watch(Api::all(self.client.clone()), "");
+        let mut classes = watch(Api::all(self.client.clone()), "");
+        let mut planner = VolumePlanner::new(self.saved.clone());
+        let (mut listed, mut reported) = ([false; 3], BTreeSet::new());
+        let (mut backoff, mut next_round) = (ROUND_BACKOFF, Instant::now());
+        // The first round undoes what an earlier scheduler left half done. The role `*` cannot have reserved anything.
+        let mut needs_round = self.owner.role != "*";
+        loop {
+            let ready = listed == [true; 3];
+            let changed = tokio::select! {
+                Some(event) = claims.next() => {
+                    let key = |claim: &PersistentVolumeClaim| claim.uid().unwrap_or_default();
+                    apply_watch(&mut planner.claims, &mut listed[0], event, key, |claim| bound_to(claim).is_none())
+                }
+                Some(event) = volumes.next() => apply_watch(&mut planner.volumes, &mut listed[1], event, ResourceExt::name_any, is_mesos_volume),
+                Some(event) = classes.next() => apply_watch(&mut planner.classes, &mut listed[2], event, ResourceExt::name_any, |_| true),
+                () = sleep_until(next_round), if ready && (needs_round || planner.has_work(&self.owner)) => {
+                    let outcome = self.run_round(&mut planner).await;
+                    if outcome.made_progress {
+                        backoff.reset();
+                    }
+                    (next_round, needs_round) = (Instant::now() + backoff.next_jittered(), !outcome.is_settled);
+                    false
+                }
+            };
+            if changed {
+                planner.prune_published();
+                self.save(&planner).await;
+                backoff.reset();
+                next_round = next_round.min(Instant::now() + backoff.next_delay());
+                let reported_before = std::mem::take(&mut reported);
+                for (claim, cause) in planner.unsupported_claims(&self.owner) {
+                    let key = (claim.uid(), cause);
+                    if !reported_before.contains(&key) {
+                        self.report_failure(claim, cause.to_owned());
+                    }
+                    reported.insert(key);
+                }
+            }
+        }
+    }
+
+    /// Makes one plan and executes it.
+    async fn run_round(&mut self, planner: &mut VolumePlanner) -> RoundOutcome {
+        let agents = match self.master.agents().await {
+            Ok(listed) => listed.agents,
+            Err(error) => {
+                warn!("volumes wait, since the master does not list its agents: {error}");
+                return RoundOutcome::default();
+            }
+        };
+        let mut abandoned = BTreeSet::new();
+        for volume in planner.unclaimed() {
+            match self.look_up(&volume).await {
+                Ok(VolumeUse::Abandoned) => _ = abandoned.insert(volume.name_any()),
+                Ok(VolumeUse::Published) => _ = planner.unpublished.remove(&volume.name_any()),
+                Ok(VolumeUse::ClaimWaits) => {}
+                Err(error) => warn!("cannot tell whether {} has a claim: {}", volume.name_any(), explain(&error)),
+            }
+        }
+        let steps = planner.plan(&self.owner, agents.into_iter().filter_map(AgentDisk::of).collect(), &abandoned);
+        if !self.save(planner).await {
+            return RoundOutcome::default();
+        }
+        let effects: Vec<bool> =
+            stream::iter(steps).map(|step| self.execute(step)).buffer_unordered(MAX_CONCURRENT_STEPS).collect().await;
+        RoundOutcome { made_progress: effects.contains(&true), is_settled: effects.is_empty() }
+    }
+
+    /// Stores the unpublished volumes, and returns whether that succeeded.
+    async fn save(&mut self, planner: &VolumePlanner) -> bool {
+        if planner.unpublished != self.saved {
+            if let Err(error) = self.config_map.save_key(VOLUMES_KEY, &planner.unpublished).await {
+                warn!("volumes wait, since they cannot be recorded: {error}");
+                return false;
+            }
+            self.saved.clone_from(&planner.unpublished);
+        }
+        true
+    }
+
+    /// Bypasses the watches, which may lag. It lists by name, since the scheduler has no permission to get these
+    /// objects.
+    async fn look_up(&self, volume: &PersistentVolume) -> kube::Result<VolumeUse> {
+        let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
+        let (name, claim_ref) =
+            (volume.name_any(), volume.spec.clone().and_then(|spec| spec.claim_ref).unwrap_or_default());
+        let claims =
+            Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &claim_ref.namespace.unwrap_or_default());
+        let claim = claims
+            .list(&named(&claim_ref.name.unwrap_or_default()))
+            .await?
+            .into_iter()
+            .find(|claim| claim.uid() == claim_ref.uid);
+        let has_object = !Api::<PersistentVolume>::all(self.client.clone()).list(&named(&name)).await?.items.is_empty();
+        Ok(match claim {
+            _ if has_object => VolumeUse::Published,
+            Some(claim) if bound_to(&claim) == Some(&name) => VolumeUse::Published,
+            Some(claim) if bound_to(&claim).is_none() && claim.metadata.deletion_timestamp.is_none() => {
+                VolumeUse::ClaimWaits
+            }
+            _ => VolumeUse::Abandoned,
+        })
+    }
+
+    /// Returns whether the step took effect.
+    async fn execute(&self, step: VolumeStep) -> bool {
+        let volumes = Api::<PersistentVolume>::all(self.client.clone());
+        let (result, claim) = match step {
+            VolumeStep::Reserve(agent_id, resource, claim) => {
+                let reserve = call::ReserveResources { agent_id, resources: vec![resource], source: vec![] };
+                (self.call_master(reserve.into()).await, Some(claim))
+            }
+            VolumeStep::Create(agent_id, volume, claim) => {
+                (self.call_master(call::CreateVolumes { agent_id, volumes: vec![volume] }.into()).await, Some(claim))
+            }
+            VolumeStep::Destroy(agent_id, volume) => {
+                info!("destroying the volume {} on agent {agent_id}", volume.persistence_id().unwrap_or_default());
+                (self.call_master(call::DestroyVolumes { agent_id, volumes: vec![volume] }.into()).await, None)
+            }
+            VolumeStep::Unreserve(agent_id, resource) => {
+                (self.call_master(call::UnreserveResources { agent_id, resources: vec![resource] }.into()).await, None)
+            }
+            VolumeStep::Publish(volume, claim) => {
+                let created = took_effect(volumes.create(&PostParams::default(), &volume).await);
+                if let Ok(true) = created {
+                    let message = format!("Successfully provisioned volume {}", volume.name_any());
+                    self.emit_event(&claim, false, "ProvisioningSucceeded", message);
+                }
+                (created, Some(claim))
+            }
+            VolumeStep::PublishOrphan(volume) => {
+                (took_effect(volumes.create(&PostParams::default(), &volume).await), None)
+            }
+            VolumeStep::Reselect(claim, cause) => {
+                let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &name_of(&claim).namespace);
+                let metadata =
+                    json!({"resourceVersion": claim.resource_version(), "annotations": {SELECTED_NODE: null}});
+                let patch = Patch::Merge(json!({"metadata": metadata}));
+                let patched = took_effect(claims.patch(&claim.name_any(), &PatchParams::default(), &patch).await);
+                if let Ok(true) = patched {
+                    self.emit_event(&claim, true, "ProvisioningFailed", format!("{cause}, so another is chosen"));
+                }
+                (patched, Some(claim))
+            }
+            VolumeStep::DeleteObject(volume) => (took_effect(delete_object(&volumes, &volume).await), None),
+        };
+        result.unwrap_or_else(|cause| {
+            match claim {
+                Some(claim) => self.report_failure(&claim, cause.to_string()),
+                None => warn!("cannot free a volume, and will try again: {cause}"),
+            }
+            false
+        })
+    }
+
+    async fn call_master(&self, call: Call) -> Result<bool, StepError> {
+        let kind = call.r#type();
+        self.master.call(call).await.map(|_| true).map_err(|error| StepError::Mesos(kind, error))
+    }
+
+    fn report_failure(&self, claim: &PersistentVolumeClaim, cause: String) {
+        warn!("claim {} gets no volume: {cause}", name_of(claim));
+        self.emit_event(claim, true, "ProvisioningFailed", cause);
+    }
+
+    fn emit_event(&self, claim: &PersistentVolumeClaim, warning: bool, reason: &'static str, message: String) {
+        let about = About::Claim { name: name_of(claim), uid: claim.uid().unwrap_or_default() };
+        self.recorder.record(Event { about, warning, reason, message });
+    }
+}
+
+/// Deletes before it removes the finalizer: an object left with no finalizer would never be looked at again.
+async fn delete_object(volumes: &Api<PersistentVolume>, volume: &PersistentVolume) -> kube::Result<PersistentVolume> {
+    let preconditions = Some(Preconditions { uid: volume.uid(), resource_version: None });
+    volumes.delete(&volume.name_any(), &DeleteParams { preconditions, ..DeleteParams::default() }).await?;
+    let patch = json!({"metadata": {"uid": volume.uid(), "$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
+    volumes.patch(&volume.name_any(), &PatchParams::default(), &Patch::Strategic(patch)).await
+}
+
+/// A write to an object that has changed or been deleted has no effect, but is no error: the watch delivers the change.
+fn took_effect<T>(result: kube::Result<T>) -> Result<bool, StepError> {
+    match result {
+        Ok(_) => Ok(true),
+        Err(error) if is_conflict_or_not_found(&error) => Ok(false),
+        Err(error) => Err(StepError::Api(error)),
+    }
+}
+
+fn name_of(claim: &PersistentVolumeClaim) -> PodName {
+    PodName { namespace: claim.namespace().unwrap_or_default(), name: claim.name_any() }
+}
+
+/// Keeps the relevant objects in `known`, and returns whether `known` may have changed.
+fn apply_watch<K>(
+    known: &mut BTreeMap<String, K>,
+    listed: &mut bool,
+    event: Watched<K>,
+    key: fn(&K) -> String,
+    is_relevant: fn(&K) -> bool,
+) -> bool {
+    match event {
+        Watched::Listed(all) => {
+            (*known, *listed) =
+                (all.into_iter().filter(is_relevant).map(|object| (key(&object), object)).collect(), true);
+            true
+        }
+        Watched::Applied(object) if is_relevant(&object) => {
+            known.insert(key(&object), object);
+            true
+        }
+        Watched::Applied(object) | Watched::Deleted(object) => known.remove(&key(&object)).is_some(),
+        Watched::Failed(_) => false,
+    }
+}
