@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::requests::{CPU, MEMORY, host_ports, pod_request};
 use mesolet_pod::{Bytes, Mebibytes, Millicpus};
 
-/// For a pod that requests none: Mesos would otherwise put any number of them on an agent.
+/// The resources of a pod that requests none. Mesos would otherwise put any number of them on an agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DefaultRequests {
     pub cpu: Millicpus,

@@ -124,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_new_field_is_passed_over_and_a_new_version_is_refused() {
+    fn a_new_field_is_ignored_and_a_new_version_is_refused() {
         let wider = VERSION_1.replacen('{', r#"{"later":[1],"#, 1);
         assert_eq!(Envelope::decode(wider.as_bytes()), Envelope::decode(VERSION_1.as_bytes()));
         assert_eq!(Envelope::decode(br#"{"version":2}"#), Err(Error::Version { what: WHAT, version: 2 }));

@@ -119,7 +119,7 @@ pub fn fetch_refusal(wait_status: i32) -> Option<&'static str> {
 }
 
 impl ExecutorSpec {
-    /// `random` makes the ID, which no two incarnations may share.
+    /// `random` makes the ID, which no two executors may share.
     pub fn info(&self, framework: &FrameworkId, random: u64, resources: Vec<Resource>) -> ExecutorInfo {
         let command = self.program.command(["executor".to_owned()].into_iter().chain(self.args.iter().cloned()));
         // The executor must see the runtime's process, to join its mount namespace.

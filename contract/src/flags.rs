@@ -86,8 +86,8 @@ pub struct UpgradedArgs {
 }
 
 impl UpgradedArgs {
-    /// Takes the fixed flags from `current`, which begins with the subcommand, and all others from `wanted`. It works on
-    /// text, because `wanted` is for the new program, and may hold flags and values that this one cannot parse.
+    /// Takes the fixed flags from `current`, which begins with the subcommand, and all others from `wanted`. It works
+    /// on text, because `wanted` is for the new program, and may hold flags and values that this one cannot parse.
     pub fn new(current: &[String], wanted: &[String]) -> Self {
         let mut fixed = Vec::from_iter(NodeOptions::default().flags().into_iter().map(|flag| flag.name));
         fixed.extend(RuntimeOptions::default().flags().into_iter().map(|flag| flag.name));
@@ -124,8 +124,8 @@ fn group_by_flag(args: &[String]) -> ArgsByFlag {
     flags
 }
 
-/// One flag's arguments as [`NodeConfig::executor_args`] writes them. Other releases spell a value differently, or write
-/// out a default. Arguments that this program cannot parse stay as they are.
+/// One flag's arguments as [`NodeConfig::executor_args`] writes them. Other releases spell a value differently, or
+/// write out a default. Arguments that this program cannot parse stay as they are.
 fn normalize(name: &str, flags: &ArgsByFlag) -> Vec<String> {
     let args = flags.get(name).cloned().unwrap_or_default();
     let mut executor = ExecutorOptions::default();

@@ -14,7 +14,7 @@ use crate::{Error, digest, versioned};
 /// In the executor's sandbox, where only root can write. It holds the [`fingerprint`] of the node's key.
 pub const KEY_FILE: &str = "node-key.sha256";
 
-/// Of a `SubjectPublicKeyInfo`.
+/// The SHA-256 of a `SubjectPublicKeyInfo`.
 pub fn fingerprint(key: &[u8]) -> String {
     digest::sha256(key).expect("reading a slice cannot fail")
 }
@@ -26,11 +26,11 @@ pub enum Purpose {
     Client,
     /// The kubelet's own server.
     Serving,
-    /// Earlier executors ask for one for kube-proxy, and hold it in their checkpoints. It is no longer issued.
+    /// For kube-proxy. It is never issued, but executors of 0.1.0 request one and store it in their checkpoints.
     Proxy,
 }
 
-/// What a node is called. Both sides know it from Mesos.
+/// A node's names and address. Scheduler and executor both learn them from Mesos.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     pub node: String,

@@ -20,7 +20,7 @@
 //! | `redact` | executor | Keeps a pod's Secrets out of all that Mesos serves. |
 //! | `versioned` | | The JSON that these formats share. |
 //!
-//! Every format has a version. A reader passes over fields that it does not know, so adding one needs no new version.
+//! Every format has a version. A reader ignores fields that it does not know, so adding one needs no new version.
 
 pub mod annotations;
 mod demand;

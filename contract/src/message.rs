@@ -13,9 +13,9 @@ use crate::{Error, KubeletSettings, Release, Secrets, Standing, TaskId, versione
 pub enum Request {
     /// Changes a running pod and its companions in place. The highest revision wins; the envelope's is 0.
     Update { task: TaskId, revision: u64, bundle: Bundle },
-    /// New settings alone, for an executor that does not understand [`Self::Upgrade`].
+    /// Replaces the kubelet's settings without an upgrade. Part of version 1, though schedulers send [`Self::Upgrade`].
     Configure(KubeletSettings),
-    /// Asks how the executor stands to a release, and with `begin` has it take that up if it differs.
+    /// Asks whether the executor runs this release. With `begin`, it upgrades if it does not.
     Upgrade { release: Release, begin: bool },
 }
 
@@ -27,7 +27,7 @@ enum StoredRequest<'a> {
     Upgrade { release: Cow<'a, Release>, begin: bool },
 }
 
-/// A request that a newer one has overtaken is answered as if it had been carried out.
+/// A request that a newer one has superseded is answered as if it had been carried out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {

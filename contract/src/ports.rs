@@ -1,5 +1,5 @@
-//! Host ports that a pod leaves to the offer. Which is whose follows from the task's resources, so nothing stores it:
-//! the ports that the pod does not ask for by number go, lowest first, to the names in the annotation's order.
+//! Host ports whose numbers are taken from the offer. The assignment follows from the task's resources, so it is not
+//! sent: the ports that the pod does not ask for by number go, lowest first, to the names in the annotation's order.
 
 use std::collections::BTreeMap;
 
@@ -48,7 +48,7 @@ impl OfferedPorts {
         Ok(names)
     }
 
-    /// What the pod has got, in a task with these resources.
+    /// The ports assigned to the pod, in a task with these resources.
     pub fn of(pod: &Pod, resources: &[Resource]) -> Result<Self, BadOfferPort> {
         let (held, fixed) = (Resources::from(resources).ranges(PORTS), host_ports(pod));
         let numbers = held.numbers().map_while(|number| u16::try_from(number).ok());

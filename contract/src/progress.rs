@@ -1,4 +1,4 @@
-//! A pod's status as a task's, and back.
+//! Converts a pod's status to a Mesos `TaskStatus`, and reads it back.
 
 use std::net::IpAddr;
 
@@ -12,7 +12,7 @@ use crate::{Phase, Redactor, Summary, versioned};
 /// On each status of a pod that the kubelet has. The master keeps the labels of past statuses, but not their data.
 const STARTED_LABEL: &str = "k8s.mesosphere.io/pod-started";
 
-/// What one task status says.
+/// The contents of one task status update.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub state: TaskState,
@@ -30,7 +30,7 @@ impl Progress {
         Self { state, ip: None, healthy: None, message: message.into(), summary: None }
     }
 
-    /// The state follows the phase. When a terminal one may be sent is for the executor to say.
+    /// The state follows the phase. The executor decides when a terminal state may be sent.
     pub fn of_pod(pod: &Pod, status: &PodStatus, redactor: &Redactor) -> Self {
         let summary = Summary::of(pod, status, redactor);
         let state = match summary.phase {
@@ -73,10 +73,11 @@ impl Progress {
 
     /// Whether a task, as the master remembers it, got so far that its pod's containers may have run.
     pub fn has_begun(task: &v1::Task) -> bool {
-        let shows_work = |state| matches!(state, TaskState::TaskRunning | TaskState::TaskFinished);
+        let implies_start = |state| matches!(state, TaskState::TaskRunning | TaskState::TaskFinished);
         let is_labelled =
             |status: &TaskStatus| status.labels.as_ref().is_some_and(|it| it.get(STARTED_LABEL).is_some());
-        shows_work(task.state()) || task.statuses.iter().any(|status| shows_work(status.state()) || is_labelled(status))
+        implies_start(task.state())
+            || task.statuses.iter().any(|status| implies_start(status.state()) || is_labelled(status))
     }
 
     /// A summary that cannot be read is left out: the state alone must still be acted on.

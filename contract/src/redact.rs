@@ -8,7 +8,7 @@ use mesolet_pod::Companions;
 const SHORTEST_SECRET: usize = 4;
 const LONGEST_MESSAGE: usize = 1024;
 
-/// Makes a message about one pod fit for where Mesos stores or serves it.
+/// Removes one pod's Secrets from messages that Mesos stores or serves.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Redactor {
     /// Longest first, since one may contain another.
@@ -17,7 +17,8 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// For a pod whose Secrets it cannot know, since an API server holds them.
+    /// For a pod whose Secrets are unknown, because an API server holds them. It drops every message that may quote
+    /// one.
     pub fn blind() -> Self {
         Self { blind: true, ..Self::default() }
     }

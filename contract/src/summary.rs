@@ -44,7 +44,7 @@ pub struct ContainerSummary {
     pub restarts: u32,
     pub ready: bool,
     pub state: ContainerState,
-    /// Of the run before this state. A quick restart leaves no status that shows it otherwise.
+    /// How the previous run ended. After a quick restart, no other status shows that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_exit: Option<Exit>,
 }
@@ -81,7 +81,7 @@ pub enum ContainerState {
     },
 }
 
-/// What the kubelet takes the machine to be.
+/// The machine's resources, as the kubelet sees them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Machine {
     pub capacity: Amounts,
@@ -131,15 +131,15 @@ impl Summary {
         })
     }
 
-    /// Why the pod failed, or else what holds it up; empty if nothing is amiss.
+    /// Why the pod failed, or else why it is waiting. Empty if there is no problem.
     pub(crate) fn describe(&self) -> String {
         let with = |head: String, detail: &str| if detail.is_empty() { head } else { format!("{head}: {detail}") };
         if let Some(reason) = &self.reason {
             return with(reason.clone(), self.message.as_deref().unwrap_or_default());
         }
         let failed = self.first_failure().map(|(container, _)| container);
-        let mut troubles = failed.into_iter().chain(&self.containers);
-        let trouble = troubles.find_map(|ContainerSummary { name, role, state, .. }| match state {
+        let mut candidates = failed.into_iter().chain(&self.containers);
+        let problem = candidates.find_map(|ContainerSummary { name, role, state, .. }| match state {
             ContainerState::Exited { code, reason, message } if *code != 0 && *role != Role::Sidecar => {
                 Some(with(format!("container {name} exited with code {code} ({reason})"), message))
             }
@@ -148,7 +148,7 @@ impl Summary {
             }
             _ => None,
         });
-        trouble.or_else(|| self.message.clone()).unwrap_or_default()
+        problem.or_else(|| self.message.clone()).unwrap_or_default()
     }
 }
 

@@ -1,5 +1,5 @@
-//! The task that has no pod. Mesos starts an executor only for a task, and this one's executor only removes what an
-//! earlier one left on the agent.
+//! The sweep task, which has no pod. Its executor only removes the containers and files that a dead executor left on
+//! the agent. It is a task because Mesos starts an executor only for one.
 
 use mesolet_proto::v1::TaskId;
 

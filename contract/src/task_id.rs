@@ -35,7 +35,7 @@ impl TaskId {
         &self.uid
     }
 
-    /// A long name has lost its end.
+    /// A long name is truncated.
     pub fn name(&self) -> &PodName {
         &self.name
     }

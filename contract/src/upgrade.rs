@@ -1,10 +1,11 @@
-//! What a scheduler wants its executors to run, and how one of them stands to that.
+//! The release that a scheduler wants its executors to run, and an executor's progress towards it.
 
 use serde::{Deserialize, Serialize};
 
 use crate::KubeletSettings;
 
-/// All that can be replaced under running pods. It belongs to the generation of its settings.
+/// The program, flags and settings that an upgrade can replace under running pods. Its settings' generation identifies
+/// it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Release {
     pub origin: Origin,
@@ -27,9 +28,9 @@ pub enum Origin {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
-    /// Of the release that was asked about.
+    /// The generation of the release that the scheduler asked about.
     pub generation: u64,
-    /// Of the program that answers.
+    /// The version of the program that the executor runs.
     pub version: String,
     pub sha256: String,
     pub state: UpgradeState,

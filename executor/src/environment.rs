@@ -1,4 +1,4 @@
-//! What the agent tells an executor through its environment.
+//! The environment variables that the agent sets for an executor.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ pub(crate) struct Environment {
     pub(crate) agent_address: Option<SocketAddr>,
     pub(crate) endpoint: Endpoint,
     pub(crate) client: Settings,
-    /// `None` if the framework does not checkpoint: the agent will then not take the executor back.
+    /// `None` if the framework does not checkpoint: the agent will then not let the executor resubscribe.
     pub(crate) recovery_timeout: Option<Duration>,
     pub(crate) shutdown_grace: Duration,
 }
@@ -41,9 +41,7 @@ impl Environment {
         let on = |name| matches!(optional(name).as_deref(), Some("1" | "true"));
         let duration = |name: &'static str, default| match optional(name) {
             None => Ok(default),
-            Some(text) => {
-                mesolet_proto::duration::parse(&text).map_err(|error| Error::Variable(name, error.to_string()))
-            }
+            Some(text) => mesolet_proto::duration::parse(&text).map_err(|error| Error::Variable(name, error.into())),
         };
         let framework = required("MESOS_FRAMEWORK_ID")?.into();
         let sandbox = PathBuf::from(required("MESOS_DIRECTORY")?);
@@ -70,7 +68,7 @@ impl Environment {
             container: sandbox.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             sandbox,
             agent_address: address.parse().ok(),
-            endpoint: endpoint.map_err(|error| Error::Variable("MESOS_AGENT_ENDPOINT", error.to_string()))?,
+            endpoint: endpoint.map_err(|error| Error::Variable("MESOS_AGENT_ENDPOINT", error.into()))?,
             client: Settings { auth, tls, domain_socket, ..Settings::default() },
             recovery_timeout: on("MESOS_CHECKPOINT").then_some(recovery_timeout),
             shutdown_grace: duration("MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD", DEFAULT_SHUTDOWN_GRACE)?,

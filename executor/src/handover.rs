@@ -1,7 +1,7 @@
-//! What the supervisor gives the other two processes, and what they say to one another.
+//! The state that the supervisor passes to the child and the warden, and the messages between the three.
 //!
-//! After an upgrade they are of different versions, and the supervisor is the oldest. So this only ever gains optional
-//! fields, and words that may go unheard.
+//! After an upgrade they are of different versions, and the supervisor is the oldest. So this protocol may only gain
+//! optional fields, and messages that a receiver may ignore.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -24,29 +24,29 @@ use crate::Error;
 const VARIABLE: &str = "MESOLET_EXECUTOR_HANDOVER";
 const VERSION: u32 = 1;
 
-/// Counting missed beats, and not time, keeps a machine that was paused from looking like a child that hangs.
+/// Missed heartbeats are counted instead of time, so that a paused machine does not look like a hung child.
 pub(crate) const MISSED_HEARTBEATS: u32 = 4;
 
-/// This many crashes of the child within [`CRASH_WINDOW`] are a loop, which ends every pod.
+/// This many crashes of the child within [`CRASH_WINDOW`] are a crash loop, which ends every pod.
 pub(crate) const CRASH_LOOP: usize = 6;
 pub(crate) const CRASH_WINDOW: Duration = Duration::from_secs(60);
 
-/// The bytes that pass over a [`Handover::line`] or the lifeline.
-pub(crate) mod word {
+/// The one-byte messages on [`Handover::socket`] and [`Handover::exit_pipe`].
+pub(crate) mod message {
     /// From the child or the warden.
-    pub(crate) const ALIVE: u8 = b'.';
-    /// From the warden, and on to the child: the warden is out of Mesos's reach, so pods may start.
-    pub(crate) const GUARDED: u8 = b'G';
+    pub(crate) const HEARTBEAT: u8 = b'.';
+    /// From the warden, and on to the child: the warden has left Mesos's cgroups, so pods may start.
+    pub(crate) const WARDEN_READY: u8 = b'G';
     /// From the child: shutdown has begun. To the child: begin it.
-    pub(crate) const LEAVING: u8 = b'L';
+    pub(crate) const SHUTTING_DOWN: u8 = b'L';
     /// To the warden: nothing is left to sweep.
-    pub(crate) const CLEARED: u8 = b'C';
-    /// From a child on trial: it has come up.
-    pub(crate) const UP: u8 = b'U';
-    /// From the child: one pod caused the last crash, which is thus no part of a loop.
-    pub(crate) const BLAMED: u8 = b'B';
-    /// To a warden: another stands guard, so it exits and touches nothing.
-    pub(crate) const RELIEVED: u8 = b'R';
+    pub(crate) const NODE_CLEAN: u8 = b'C';
+    /// From a new child after an upgrade: it has passed its trial period.
+    pub(crate) const CHILD_READY: u8 = b'U';
+    /// From the child: one pod caused the last crash, which therefore does not count towards a crash loop.
+    pub(crate) const CRASH_CAUSED_BY_POD: u8 = b'B';
+    /// To a warden: another warden is ready, so this one exits and cleans nothing up.
+    pub(crate) const REPLACED: u8 = b'R';
 }
 
 /// The processes that the supervisor starts.
@@ -58,91 +58,95 @@ pub enum Role {
 
 /// How a child exits on purpose. Any other end is a crash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
+pub(crate) enum ChildExit {
     Done = 0,
     /// It could not run pods, and has left nothing.
     Failed = 3,
     /// The warden must sweep.
-    Uncleared = 4,
+    NeedsCleanup = 4,
     /// The pods run on, and the checkpoint says what to start next.
-    MadeWay = 5,
+    Upgrade = 5,
 }
 
-impl Ending {
+impl ChildExit {
     pub(crate) fn from_code(code: i32) -> Option<Self> {
-        [Self::Done, Self::Failed, Self::Uncleared, Self::MadeWay].into_iter().find(|ending| *ending as i32 == code)
+        [Self::Done, Self::Failed, Self::NeedsCleanup, Self::Upgrade].into_iter().find(|exit| *exit as i32 == code)
     }
 }
 
-/// What a child or a warden is started from. By default it is what the supervisor was.
+/// The program and arguments of a child or a warden. By default they are the supervisor's own.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Program {
+pub(crate) struct Executable {
     pub(crate) file: Option<Rc<File>>,
     /// From the subcommand on.
     pub(crate) args: Option<Vec<String>>,
 }
 
-/// An upgrade that is on trial, or the last one if it failed.
+/// An upgrade that is in its trial period, or the last one if it failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Attempt {
-    /// Unknown if the change could not be read.
+pub(crate) struct UpgradeAttempt {
+    /// `None` if the upgrade could not be read from the checkpoint.
     pub(crate) generation: Option<u64>,
-    /// What the new child did.
+    /// How the new child failed. It completes a sentence that begins "the new child".
     pub(crate) failure: Option<String>,
 }
 
-impl Attempt {
+impl UpgradeAttempt {
     pub(crate) fn is_trial(&self) -> bool {
         self.failure.is_none()
     }
 }
 
-/// The paths behind these descriptors need not exist in the runtime's mount namespace.
+/// Passed in an environment variable. It holds descriptors, because their paths need not exist in the runtime's mount
+/// namespace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Handover {
     pub(crate) version: u32,
     /// A socket to the supervisor.
-    pub(crate) line: RawFd,
-    /// A pipe. The supervisor and the child hold one end; the warden acts when both have let go.
-    pub(crate) lifeline: RawFd,
+    #[serde(rename = "line")]
+    pub(crate) socket: RawFd,
+    /// A pipe. The supervisor and the child hold the write end, so the warden reads end-of-file when both have exited.
+    #[serde(rename = "lifeline")]
+    pub(crate) exit_pipe: RawFd,
     /// The lock on the node's directory, which lasts while any of the three holds it.
     pub(crate) lock: Option<RawFd>,
     pub(crate) sandbox: RawFd,
     pub(crate) agent_socket_directory: Option<RawFd>,
     /// Why no pod can run. The child tells the scheduler through the tasks.
-    pub(crate) fault: Option<String>,
-    pub(crate) upgrade: Option<Attempt>,
-    /// The supervisor knows [`word::BLAMED`].
-    #[serde(default)]
-    pub(crate) hears_blame: bool,
+    #[serde(rename = "fault")]
+    pub(crate) fatal_error: Option<String>,
+    pub(crate) upgrade: Option<UpgradeAttempt>,
+    /// The supervisor knows [`message::CRASH_CAUSED_BY_POD`].
+    #[serde(default, rename = "hears_blame")]
+    pub(crate) discounts_pod_crashes: bool,
 }
 
 impl Handover {
-    pub(crate) fn new(line: RawFd, lifeline: RawFd, sandbox: RawFd) -> Self {
-        let (lock, agent_socket_directory, fault, upgrade) = (None, None, None, None);
+    pub(crate) fn new(socket: RawFd, exit_pipe: RawFd, sandbox: RawFd) -> Self {
+        let (lock, agent_socket_directory, fatal_error, upgrade) = (None, None, None, None);
         Self {
             version: VERSION,
-            line,
-            lifeline,
+            socket,
+            exit_pipe,
             lock,
             sandbox,
             agent_socket_directory,
-            fault,
+            fatal_error,
             upgrade,
-            hears_blame: true,
+            discounts_pod_crashes: true,
         }
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        [self.line, self.lifeline, self.sandbox]
+        [self.socket, self.exit_pipe, self.sandbox]
             .into_iter()
             .chain(self.lock)
             .chain(self.agent_socket_directory)
             .collect()
     }
 
-    /// The caller reaps it.
-    pub(crate) fn spawn(&self, program: &Program, role: Role) -> io::Result<Pid> {
+    /// Starts a child or a warden. The caller reaps the process.
+    pub(crate) fn spawn(&self, program: &Executable, role: Role) -> io::Result<Pid> {
         // The file's name may be gone, replaced or in another mount namespace.
         let path = program.file.as_ref().map_or(THIS_PROGRAM.into(), |file| descriptor_path(file.as_raw_fd()));
         let (mut command, mut own) = (Command::new(path), std::env::args_os());
@@ -186,7 +190,7 @@ fn set_inherited(descriptor: RawFd, inherited: bool) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
-/// Owns a descriptor that this process was started with. Once for each number.
+/// Takes ownership of an inherited descriptor. Call it only once for each.
 pub(crate) fn take(descriptor: RawFd) -> io::Result<OwnedFd> {
     set_inherited(descriptor, false)?;
     #[allow(unsafe_code)]
@@ -198,7 +202,7 @@ pub(crate) fn descriptor_path(descriptor: RawFd) -> PathBuf {
     format!("/proc/self/fd/{descriptor}").into()
 }
 
-/// `None` if hangs are not looked for.
+/// `None` if hang detection is off.
 pub(crate) fn heartbeat_interval(hang_timeout: Duration) -> Option<Duration> {
     (!hang_timeout.is_zero())
         .then(|| (hang_timeout / MISSED_HEARTBEATS).clamp(Duration::from_millis(10), Duration::from_secs(3600)))

@@ -1,4 +1,5 @@
-//! With the `filesystem/linux` isolator an executor's mounts are its own, and the runtime would see empty volumes.
+//! Joins the container runtime's mount namespace. With the `filesystem/linux` isolator an executor's mounts are its
+//! own, and the runtime would see empty volumes.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,16 +11,16 @@ use tracing::warn;
 const OWN: &str = "/proc/self/ns/mnt";
 
 /// The runtime's mount namespace, if it can be seen and is not this process's.
-fn foreign(runtime: &mesolet_runtime::Options) -> io::Result<Option<File>> {
+fn runtime_namespace_if_different(runtime: &mesolet_runtime::Options) -> io::Result<Option<File>> {
     let Some(daemon) = mesolet_runtime::daemon_pid(runtime) else { return Ok(None) };
     let theirs = File::open(format!("/proc/{daemon}/ns/mnt"))?;
     Ok((theirs.metadata()?.ino() != fs::metadata(OWN)?.ino()).then_some(theirs))
 }
 
-/// The kernel refuses this to a process with threads. It stays where it is if from there it could not go on, as when
-/// the runtime lives in a container with another file system.
+/// The kernel refuses this to a process with threads. The process keeps its own namespace if the runtime's lacks
+/// `/proc` or the socket, as when the runtime lives in a container with another file system.
 pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()> {
-    let Some(theirs) = foreign(runtime)? else { return Ok(()) };
+    let Some(theirs) = runtime_namespace_if_different(runtime)? else { return Ok(()) };
     let (own, directory) = (File::open(OWN)?, std::env::current_dir());
     setns(theirs, CloneFlags::CLONE_NEWNS)?;
     let usable = fs::metadata(OWN).is_ok() && mesolet_runtime::daemon_pid(runtime).is_some();
@@ -32,11 +33,11 @@ pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()>
 
 /// Only warns, because a pod with no mount of mesolet's making runs well all the same.
 pub(crate) fn check_shared(runtime: &mesolet_runtime::Options) {
-    let doubt = match foreign(runtime) {
+    let cause = match runtime_namespace_if_different(runtime) {
         Ok(None) if mesolet_runtime::daemon_pid(runtime).is_some() => return,
         Ok(None) => "its process cannot be seen from here".to_owned(),
         Ok(Some(_)) => "it is in another mount namespace".to_owned(),
         Err(error) => error.to_string(),
     };
-    warn!("the container runtime may not see Secret, memory and subPath volumes: {doubt}");
+    warn!("the container runtime may not see Secret, memory and subPath volumes: {cause}");
 }

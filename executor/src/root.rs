@@ -1,4 +1,4 @@
-//! The node's private directory: claiming it, and leaving it.
+//! Locking the node's private directory, `--root-dir`, and cleaning it at exit.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -6,37 +6,53 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use mesolet_contract::ExecutorOptions;
 use mesolet_daemon::{DirLock, LockError, tree};
 use mesolet_kubelet::{Node, empty_trash, refuse_other_kubelet};
 
-use crate::Options;
 use crate::checkpoint::Checkpoint;
 
 /// Marks a directory that an executor made to be removed.
 const TEMPORARY: &str = "temporary";
 const LOCK: &str = "lock";
-/// For the warden of a dead executor. Mesos allows a minute to subscribe.
+/// How long to wait for a dead executor's warden to release the lock. Mesos allows a minute to subscribe.
 const WAIT_FOR_SWEEP: Duration = Duration::from_secs(45);
-/// For a holder that lives, and may just be exiting.
+/// How long to wait for a live holder of the lock, which may be exiting.
 const WAIT_FOR_EXIT: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(20);
 
-/// The error is what the scheduler is told.
-pub(crate) fn claim(options: &Options, sandbox: &Path) -> Result<DirLock, String> {
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ClaimError {
+    #[error(
+        "node directory {0}: it holds Secrets, so --root-dir must be an absolute path outside the sandbox, which the \
+         agent serves"
+    )]
+    InSandbox(PathBuf),
+    #[error("node directory {0}: it is not empty, and --temporary-root would remove it; choose another")]
+    NotEmpty(PathBuf),
+    #[error("node directory {root}: mesolet did not make {path}, and would remove it; choose another --root-dir")]
+    ForeignFile { root: PathBuf, path: PathBuf },
+    #[error(transparent)]
+    OtherKubelet(io::Error),
+    #[error("node directory {0} with the executor's --root-dir")]
+    Locked(LockError),
+    #[error("node directory {0}: {1}")]
+    Io(PathBuf, io::Error),
+}
+
+/// Locks the directory, and removes the previous executor's checkpoint from it.
+pub(crate) fn claim(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock, ClaimError> {
     let root = &options.node.root_dir;
-    let named = |error: io::Error| format!("node directory {}: {error}", root.display());
+    let named = |error| ClaimError::Io(root.clone(), error);
     if root.is_relative() || root.starts_with(sandbox) {
-        let rule =
-            "it holds Secrets, so --root-dir must be an absolute path outside the sandbox, which the agent serves";
-        return Err(named(io::Error::other(rule)));
+        return Err(ClaimError::InSandbox(root.clone()));
     }
     if options.temporary_root && holds_something_else(root).map_err(named)? {
-        return Err(named(io::Error::other("it is not empty, and --temporary-root would remove it; choose another")));
+        return Err(ClaimError::NotEmpty(root.clone()));
     }
-    refuse_other_kubelet(root).map_err(|error| error.to_string())?;
+    refuse_other_kubelet(root).map_err(ClaimError::OtherKubelet)?;
     if let Some(path) = foreign_state(root) {
-        let cause = format!("mesolet did not make {}, and would remove it; choose another --root-dir", path.display());
-        return Err(named(io::Error::other(cause)));
+        return Err(ClaimError::ForeignFile { root: root.clone(), path });
     }
     let start = Instant::now();
     let lock = loop {
@@ -45,30 +61,30 @@ pub(crate) fn claim(options: &Options, sandbox: &Path) -> Result<DirLock, String
             Ok(lock) => break lock,
             Err(error) => error,
         };
-        let patience = match &error {
+        let timeout = match &error {
             LockError::Held { pid: Some(pid), .. } if is_alive(*pid) => WAIT_FOR_EXIT,
             LockError::Held { .. } => WAIT_FOR_SWEEP,
             LockError::Io { .. } => Duration::ZERO,
         };
-        if start.elapsed() >= patience {
-            return Err(format!("node directory {error} with the executor's --root-dir"));
+        if start.elapsed() >= timeout {
+            return Err(ClaimError::Locked(error));
         }
         std::thread::sleep(RETRY);
     };
     if options.temporary_root {
         fs::write(root.join(TEMPORARY), "").map_err(named)?;
     }
-    forget(root).map_err(named)?;
+    remove_previous_state(root).map_err(named)?;
     Ok(lock)
 }
 
-/// What one incarnation keeps is nothing to another.
-fn forget(root: &Path) -> io::Result<()> {
+/// An executor never uses the checkpoint or the volume links of an earlier one.
+fn remove_previous_state(root: &Path) -> io::Result<()> {
     _ = tree::remove(&Node::provided_volumes(root));
     Checkpoint::erase(root)
 }
 
-/// What [`forget`] would remove from a directory that mesolet has never used.
+/// What [`remove_previous_state`] would remove from a directory that mesolet has never used.
 fn foreign_state(root: &Path) -> Option<PathBuf> {
     let is_new = !Node::has_used(root) && !root.join(LOCK).exists();
     [Node::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
@@ -91,10 +107,10 @@ fn holds_something_else(root: &Path) -> io::Result<bool> {
     }
 }
 
-/// The last thing done under the lock.
-pub(crate) fn leave(options: &Options) -> io::Result<()> {
+/// Removes the executor's state, or the whole directory if it is temporary. The caller holds the lock.
+pub(crate) fn release(options: &ExecutorOptions) -> io::Result<()> {
     let root = &options.node.root_dir;
-    forget(root)?;
+    remove_previous_state(root)?;
     if !options.temporary_root || !is_temporary(root) {
         return Ok(());
     }
@@ -113,9 +129,9 @@ pub(crate) fn leave(options: &Options) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    fn temporary(root: &Path) -> Options {
+    fn temporary(root: &Path) -> ExecutorOptions {
         let node = mesolet_config::NodeOptions { root_dir: root.into(), ..Default::default() };
-        Options { temporary_root: true, node, ..Options::default() }
+        ExecutorOptions { temporary_root: true, node, ..ExecutorOptions::default() }
     }
 
     #[test]
@@ -124,10 +140,10 @@ mod tests {
         let (own, sandbox) = (dir.path().join("node"), Path::new("/sandbox"));
         let _lock = claim(&temporary(&own), sandbox).unwrap();
         fs::create_dir_all(own.join("pods/u")).unwrap();
-        assert!(claim(&temporary(dir.path()), sandbox).unwrap_err().contains("not empty"));
-        leave(&temporary(dir.path())).unwrap();
+        assert!(claim(&temporary(dir.path()), sandbox).unwrap_err().to_string().contains("not empty"));
+        release(&temporary(dir.path())).unwrap();
         assert!(own.join("pods/u").exists());
-        leave(&temporary(&own)).unwrap();
+        release(&temporary(&own)).unwrap();
         assert!(!own.exists());
     }
 
@@ -135,7 +151,10 @@ mod tests {
     fn a_directory_that_the_agent_would_serve_is_refused() {
         for root in ["node", "/sandbox/node"] {
             assert!(
-                claim(&temporary(Path::new(root)), Path::new("/sandbox")).unwrap_err().contains("outside the sandbox")
+                claim(&temporary(Path::new(root)), Path::new("/sandbox"))
+                    .unwrap_err()
+                    .to_string()
+                    .contains("outside the sandbox")
             );
         }
     }
@@ -144,8 +163,8 @@ mod tests {
     fn another_kubelets_directory_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         fs::create_dir_all(dir.path().join("pods/u/plugins")).unwrap();
-        let options = Options { temporary_root: false, ..temporary(dir.path()) };
-        assert!(claim(&options, Path::new("/sandbox")).unwrap_err().starts_with("another kubelet uses"));
+        let options = ExecutorOptions { temporary_root: false, ..temporary(dir.path()) };
+        assert!(claim(&options, Path::new("/sandbox")).unwrap_err().to_string().starts_with("another kubelet uses"));
     }
 
     #[test]
@@ -153,8 +172,8 @@ mod tests {
         for (name, temporary_root) in [("temporary", true), ("executor", false), ("provided", false)] {
             let dir = tempfile::tempdir().unwrap();
             fs::create_dir_all(dir.path().join(name).join("precious")).unwrap();
-            let options = Options { temporary_root, ..temporary(dir.path()) };
-            assert!(claim(&options, Path::new("/sandbox")).unwrap_err().contains("would remove it"));
+            let options = ExecutorOptions { temporary_root, ..temporary(dir.path()) };
+            assert!(claim(&options, Path::new("/sandbox")).unwrap_err().to_string().contains("would remove it"));
             assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
         }
     }

@@ -1,4 +1,4 @@
-//! Shows the kubelet where a task's persistent volumes are.
+//! Links a task's persistent volumes to where the kubelet looks for them.
 //!
 //! Pods use a volume at its place in the agent's work directory, never through the sandbox: the agent unmounts it from
 //! there when the task ends, and destroys the executor if that mount is busy.
@@ -15,9 +15,17 @@ use tracing::warn;
 /// From `WORK_DIR/slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER` up to `WORK_DIR`.
 const SANDBOX_DEPTH: usize = 8;
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the persistent volume {name:?}: {error}")]
+pub(crate) struct LinkError {
+    name: String,
+    error: io::Error,
+}
+
 pub(crate) struct Volumes {
     sandbox: PathBuf,
-    /// Where the kubelet looks for a link with the PersistentVolume's name. `None` if the node is another's.
+    /// Where the kubelet looks for a link with the PersistentVolume's name. `None` if another process has locked the
+    /// node's directory.
     links: Option<PathBuf>,
 }
 
@@ -27,12 +35,12 @@ impl Volumes {
     }
 
     /// Returns the names that it has linked.
-    pub(crate) fn link(&self, resources: &[Resource]) -> Result<Vec<String>, String> {
+    pub(crate) fn link(&self, resources: &[Resource]) -> Result<Vec<String>, LinkError> {
         let mut names = Vec::new();
         for (volume, name) in resources.iter().filter_map(|volume| Some((volume, volume.persistence_id()?))) {
             if let Err(error) = self.link_one(volume, name) {
                 self.unlink(&names);
-                return Err(format!("cannot use the persistent volume {name:?}: {error}"));
+                return Err(LinkError { name: name.to_owned(), error });
             }
             names.push(name.to_owned());
         }
@@ -83,7 +91,7 @@ mod tests {
         fs::write(links.join("pvc-1/data"), "kept").unwrap();
         volumes.unlink(&names);
         for bad in ["pvc-2", ".."] {
-            assert!(volumes.link(&[volume("pvc-1"), volume(bad)]).unwrap_err().contains(bad));
+            assert!(volumes.link(&[volume("pvc-1"), volume(bad)]).unwrap_err().to_string().contains(bad));
         }
         assert_eq!(
             (fs::read_dir(links).unwrap().count(), fs::read(place.join("data")).unwrap()),

@@ -43,7 +43,7 @@ fn frame(kind: &str, words: &str, body: &[u8], into: &mut Vec<u8>) {
     into.push(b'\n');
 }
 
-/// The whole records that `bytes` begins with, and how many bytes they take. Unknown kinds are passed over.
+/// The whole records that `bytes` begins with, and how many bytes they take. Unknown kinds are skipped.
 pub fn decode(bytes: &[u8]) -> Result<(Vec<Record>, usize), Error> {
     let malformed = || Error::Malformed { what: WHAT, cause: "a record is damaged".to_owned() };
     let (mut records, mut rest) = (Vec::new(), bytes);

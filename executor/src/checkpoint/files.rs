@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use tracing::warn;
 
 const VERSION: u32 = 1;
-const SPARE: &str = "spare";
+const BACKUP_DIR: &str = "spare";
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
@@ -22,7 +22,7 @@ struct Stored<T> {
 }
 
 pub(super) enum Found<T> {
-    Whole(T),
+    Intact(T),
     Absent,
     /// Neither copy can be read.
     Damaged,
@@ -31,14 +31,14 @@ pub(super) enum Found<T> {
 pub(super) struct Files(pub(super) PathBuf);
 
 impl<T> Found<T> {
-    pub(super) fn whole(self) -> Option<T> {
-        if let Self::Whole(content) = self { Some(content) } else { None }
+    pub(super) fn intact(self) -> Option<T> {
+        if let Self::Intact(content) = self { Some(content) } else { None }
     }
 }
 
 impl Files {
     fn copies(&self, name: &str) -> [PathBuf; 2] {
-        [self.0.join(name), self.0.join(SPARE).join(name)]
+        [self.0.join(name), self.0.join(BACKUP_DIR).join(name)]
     }
 
     /// Makes the folder if need be.
@@ -53,11 +53,11 @@ impl Files {
         Ok(names)
     }
 
-    /// The spare goes first, so that it is never the older.
+    /// The backup is written first, so that it is never older than the main copy.
     pub(super) fn write<T: Serialize>(&self, name: &str, content: &T) -> io::Result<()> {
-        let ([first, spare], bytes) = (self.copies(name), serde_json::to_vec(&Stored { version: VERSION, content })?);
-        if atomic_file::write_unsynced(&spare, &bytes, 0o600).is_err() {
-            _ = fs::remove_file(spare);
+        let ([first, backup], bytes) = (self.copies(name), serde_json::to_vec(&Stored { version: VERSION, content })?);
+        if atomic_file::write_unsynced(&backup, &bytes, 0o600).is_err() {
+            _ = fs::remove_file(backup);
         }
         atomic_file::write_unsynced(&first, &bytes, 0o600)
     }
@@ -68,13 +68,13 @@ impl Files {
 
     /// Fails only for a version that this program does not know.
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Found<T>> {
-        let [first, spare] = self.copies(name);
-        Ok(match (read(&first)?, read(&spare)) {
-            (Found::Whole(content), _) => Found::Whole(content),
-            (_, Ok(Found::Whole(content))) => {
-                warn!("{} is damaged or missing, so its spare copy is used", first.display());
-                _ = fs::read(spare).and_then(|bytes| atomic_file::write_unsynced(&first, &bytes, 0o600));
-                Found::Whole(content)
+        let [first, backup] = self.copies(name);
+        Ok(match (read(&first)?, read(&backup)) {
+            (Found::Intact(content), _) => Found::Intact(content),
+            (_, Ok(Found::Intact(content))) => {
+                warn!("{} is damaged or missing, so its backup is used", first.display());
+                _ = fs::read(backup).and_then(|bytes| atomic_file::write_unsynced(&first, &bytes, 0o600));
+                Found::Intact(content)
             }
             (Found::Absent, Ok(Found::Absent)) => Found::Absent,
             _ => {
@@ -94,7 +94,7 @@ fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Found<T>> {
     };
     match serde_json::from_slice::<Stored<&RawValue>>(&bytes) {
         Ok(Stored { version: VERSION, content }) => {
-            Ok(serde_json::from_str(content.get()).map_or(Found::Damaged, Found::Whole))
+            Ok(serde_json::from_str(content.get()).map_or(Found::Damaged, Found::Intact))
         }
         Ok(Stored { version, .. }) => {
             Err(io::Error::other(format!("{} has version {version}, which needs a newer mesolet", path.display())))

@@ -1,61 +1,29 @@
-//! What a restarted child needs to take its tasks back, in the node's private directory.
+//! The state from which a restarted child recovers its tasks. It is in the node's private directory.
 //!
-//! `node`, `runtime`, `identity` and `change` hold what belongs to no task; `tasks/ID` a task's row of the table;
-//! `pods/ID` its pod, which is large and seldom changes; `finished/UID` marks a pod that is kept for its logs. Nothing is
-//! synced: a checkpoint is of use only to the incarnation that wrote it, and none outlives its machine.
+//! `node`, `runtime`, `identity` and `upgrade` hold what belongs to no task; `tasks/ID` a task's entry in the task
+//! table; `pods/ID` its pod, which is large and seldom changes; `finished/UID` marks a pod that is kept for its logs.
+//! Nothing is synced: only the executor that wrote a checkpoint reads it, and no executor survives a reboot.
 
 mod files;
+mod records;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
-use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
-use mesolet_pod::{Bundle, PodUid};
+use k8s_openapi::api::core::v1::ContainerStatus;
+use mesolet_contract::{Envelope, OfferedPorts, Secrets};
+use mesolet_pod::PodUid;
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::Kind;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use self::files::{Files, Found};
-use crate::agent::Placement;
-use crate::cluster::SavedIdentity;
+pub(crate) use self::records::{NodeInfo, NodeState, PendingUpgrade, SavedIdentity, SavedPod};
 use crate::tasks::Task;
-use crate::upgrade::Change;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct NodeState {
-    pub(crate) placement: Option<Placement>,
-    pub(crate) settings: Option<KubeletSettings>,
-    /// Since boot.
-    pub(crate) disconnected_since: Option<Duration>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct SavedPod {
-    pub(crate) envelope: Envelope,
-    pub(crate) revision: u64,
-    pub(crate) ports: OfferedPorts,
-    /// The names of its task's persistent volumes.
-    pub(crate) volumes: Vec<String>,
-    /// Which of its containers have passed their probes, if no API server remembers that.
-    pub(crate) probed: Vec<ContainerStatus>,
-}
-
-impl SavedPod {
-    pub(crate) fn running(&self) -> Bundle {
-        let bundle = self.ports.apply(&self.envelope.bundle);
-        if self.probed.is_empty() {
-            return bundle;
-        }
-        let status = Some(PodStatus { container_statuses: Some(self.probed.clone()), ..PodStatus::default() });
-        Bundle::new(bundle.uid().clone(), Pod { status, ..Pod::clone(bundle.pod()) }, (**bundle.companions()).clone())
-    }
-}
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Recovered {
@@ -63,8 +31,8 @@ pub(crate) struct Recovered {
     pub(crate) tasks: BTreeMap<TaskId, Task>,
     /// One for each task that has not ended.
     pub(crate) pods: BTreeMap<TaskId, SavedPod>,
-    /// Those that cannot be taken back.
-    pub(crate) lost: Vec<TaskId>,
+    /// The tasks whose files are damaged.
+    pub(crate) unrecoverable: Vec<TaskId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,7 +45,7 @@ struct StoredPod {
     envelope: Box<RawValue>,
 }
 
-/// With no directory, as when another process holds the node's, it keeps nothing.
+/// Stores nothing if it has no directory, as when another process has locked the node's.
 pub(crate) struct Checkpoint(Option<Files>);
 
 impl Checkpoint {
@@ -85,46 +53,48 @@ impl Checkpoint {
         Self(None)
     }
 
-    /// Whoever has just locked the node's directory calls this, so that no incarnation reads another's.
+    /// Whoever has just locked the node's directory calls this, so that no executor reads another's checkpoint.
     pub(crate) fn erase(root: &Path) -> io::Result<()> {
         mesolet_daemon::tree::remove(&Self::directory(root))
     }
 
-    /// The files of a lost task stay as they are until it ends, so that the next child finds it too.
+    /// The files of an unrecoverable task stay until that task ends, so that a later child finds the task too.
     pub(crate) fn open(root: &Path) -> io::Result<(Self, Recovered)> {
         let (files, mut recovered) = (Self::files(root), Recovered::default());
         let names = files.list("tasks")?.into_iter().chain(files.list("pods")?);
         for id in BTreeSet::from_iter(names).into_iter().map(TaskId::new) {
-            let (Some(row), Some(pod)) = (file("tasks", &id), file("pods", &id)) else { continue };
-            match files.read::<Task>(&row)? {
-                Found::Whole(task) if task.claim().is_some() => match read_pod(&files, &pod)? {
+            let (Some(task_file), Some(pod)) = (file("tasks", &id), file("pods", &id)) else { continue };
+            match files.read::<Task>(&task_file)? {
+                Found::Intact(task) if task.pod().is_some() => match read_pod(&files, &pod)? {
                     Some(pod) => {
                         recovered.pods.insert(id.clone(), pod);
                         recovered.tasks.insert(id, task);
                     }
-                    None => recovered.lost.push(id),
+                    None => recovered.unrecoverable.push(id),
                 },
-                Found::Damaged => recovered.lost.push(id),
+                Found::Damaged => recovered.unrecoverable.push(id),
                 ended => {
                     files.remove(&pod)?;
-                    recovered.tasks.extend(ended.whole().map(|task| (id, task)));
+                    recovered.tasks.extend(ended.intact().map(|task| (id, task)));
                 }
             }
         }
-        // The agent says again where the node is, and every pod came with settings.
+        // If the node's file is damaged, the agent sends its description again, and every pod has a copy of the
+        // settings.
         let newest = recovered.pods.values().map(|pod| &pod.envelope.settings).max_by_key(|it| it.generation);
         let rebuilt = NodeState { settings: newest.cloned(), ..NodeState::default() };
-        recovered.node = files.read("node")?.whole().unwrap_or(rebuilt);
+        recovered.node = files.read("node")?.intact().unwrap_or(rebuilt);
         Ok((Self(Some(files)), recovered))
     }
 
-    /// With no `--runtime`, a process that found Docker down would try containerd, and lose sight of the pods.
+    /// Records which runtime has the pods. With no `--runtime`, a later process that found Docker down would otherwise
+    /// try containerd.
     pub(crate) fn save_runtime(root: &Path, kind: Kind) -> io::Result<()> {
         Self::files(root).write("runtime", &kind)
     }
 
     pub(crate) fn runtime(root: &Path) -> Option<Kind> {
-        Self::files(root).read("runtime").ok()?.whole()
+        Self::files(root).read("runtime").ok()?.intact()
     }
 
     pub(crate) fn save_identity(root: &Path, identity: &SavedIdentity) -> io::Result<()> {
@@ -132,18 +102,18 @@ impl Checkpoint {
     }
 
     pub(crate) fn identity(root: &Path) -> Option<SavedIdentity> {
-        Self::files(root).read("identity").ok()?.whole()
+        Self::files(root).read("identity").ok()?.intact()
     }
 
-    pub(crate) fn save_change(&self, change: &Change) -> io::Result<()> {
-        self.save(Some("change".to_owned()), Some(change))
+    pub(crate) fn save_upgrade(&self, upgrade: &PendingUpgrade) -> io::Result<()> {
+        self.save(Some("change".to_owned()), Some(upgrade))
     }
 
-    pub(crate) fn change(root: &Path) -> io::Result<Change> {
-        Self::files(root).read("change")?.whole().ok_or_else(|| io::Error::other("its checkpoint is damaged"))
+    pub(crate) fn pending_upgrade(root: &Path) -> io::Result<PendingUpgrade> {
+        Self::files(root).read("change")?.intact().ok_or_else(|| io::Error::other("its checkpoint is damaged"))
     }
 
-    /// Only root can enter it, and it ends with the executor.
+    /// Only root can enter the directory, and it is removed when the executor exits.
     pub(crate) fn directory(root: &Path) -> PathBuf {
         root.join("executor")
     }
@@ -196,7 +166,7 @@ fn file(part: &str, id: &TaskId) -> Option<String> {
 }
 
 fn read_pod(files: &Files, name: &str) -> io::Result<Option<SavedPod>> {
-    let Some(StoredPod { revision, ports, volumes, probed, envelope }) = files.read(name)?.whole() else {
+    let Some(StoredPod { revision, ports, volumes, probed, envelope }) = files.read(name)?.intact() else {
         return Ok(None);
     };
     let envelope = Envelope::decode(envelope.get().as_bytes()).ok();

@@ -1,6 +1,8 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use mesolet_contract::KubeletSettings;
+
 use super::*;
 
 const ID: &str = "default.web.u.00000001.v1";
@@ -58,24 +60,24 @@ fn version_1_reads_and_is_what_is_written_for_root_alone() {
     }
 }
 
-fn spoil(root: &Path, names: &[&str]) {
+fn corrupt(root: &Path, names: &[&str]) {
     names.iter().for_each(|name| fs::write(root.join("executor").join(name), "{\"version\":1,\"cont").unwrap());
 }
 
 #[test]
 fn a_torn_or_missing_file_costs_nothing_while_it_has_its_copy() {
     let root = stored();
-    let (checkpoint, whole) = Checkpoint::open(root.path()).unwrap();
-    checkpoint.save_node(&whole.node).unwrap();
-    checkpoint.save_task(&ID.into(), whole.tasks.get(&ID.into())).unwrap();
-    checkpoint.save_pod(&ID.into(), whole.pods.get(&ID.into())).unwrap();
+    let (checkpoint, intact) = Checkpoint::open(root.path()).unwrap();
+    checkpoint.save_node(&intact.node).unwrap();
+    checkpoint.save_task(&ID.into(), intact.tasks.get(&ID.into())).unwrap();
+    checkpoint.save_pod(&ID.into(), intact.pods.get(&ID.into())).unwrap();
     for (name, _) in &VERSION_1[1..] {
-        spoil(root.path(), &[name]);
-        assert_eq!(Checkpoint::open(root.path()).unwrap().1, whole, "{name}");
+        corrupt(root.path(), &[name]);
+        assert_eq!(Checkpoint::open(root.path()).unwrap().1, intact, "{name}");
         fs::remove_file(root.path().join("executor").join(name)).unwrap();
-        assert_eq!(Checkpoint::open(root.path()).unwrap().1, whole, "{name}");
-        spoil(root.path(), &[&format!("spare/{name}")]);
-        assert_eq!(Checkpoint::open(root.path()).unwrap().1, whole, "{name}");
+        assert_eq!(Checkpoint::open(root.path()).unwrap().1, intact, "{name}");
+        corrupt(root.path(), &[&format!("spare/{name}")]);
+        assert_eq!(Checkpoint::open(root.path()).unwrap().1, intact, "{name}");
     }
 }
 
@@ -86,10 +88,10 @@ fn with_no_good_copy_only_that_task_is_lost_and_the_next_child_knows_it_too() {
         for (name, text) in &VERSION_1[2..] {
             fs::write(root.path().join("executor").join(name.replace(ID, other)), text).unwrap();
         }
-        spoil(root.path(), &[&format!("{part}/{other}"), "node"]);
+        corrupt(root.path(), &[&format!("{part}/{other}"), "node"]);
         for _ in 0..2 {
-            let Recovered { node, tasks, lost, .. } = Checkpoint::open(root.path()).unwrap().1;
-            assert_eq!((Vec::from_iter(tasks.into_keys()), lost), (vec![ID.into()], vec![other.into()]));
+            let Recovered { node, tasks, unrecoverable, .. } = Checkpoint::open(root.path()).unwrap().1;
+            assert_eq!((Vec::from_iter(tasks.into_keys()), unrecoverable), (vec![ID.into()], vec![other.into()]));
             assert_eq!(node.settings, Some(KubeletSettings::default()), "as the pod brought them");
         }
     }
@@ -106,12 +108,12 @@ fn a_newer_file_is_named() {
 }
 
 #[test]
-fn version_1_of_a_change_reads() {
+fn version_1_of_a_pending_upgrade_reads() {
     let (root, settings) = (stored(), r#"{"generation":2,"flags":{}}"#);
-    let change = format!(r#""fetched":true,"args":["executor"],"patience_seconds":9,"settings":{settings}"#);
-    let stored = format!(r#"{{"version":1,"content":{{{change},"former_settings":{settings}}}}}"#);
+    let upgrade = format!(r#""fetched":true,"args":["executor"],"patience_seconds":9,"settings":{settings}"#);
+    let stored = format!(r#"{{"version":1,"content":{{{upgrade},"former_settings":{settings}}}}}"#);
     fs::write(root.path().join("executor/change"), stored).unwrap();
-    assert_eq!(Checkpoint::change(root.path()).unwrap().patience_seconds, 9);
+    assert_eq!(Checkpoint::pending_upgrade(root.path()).unwrap().timeout_seconds, 9);
 }
 
 #[test]
@@ -135,8 +137,8 @@ fn the_released_checkpoint_opens_whole() {
         fs::copy(old.join(name), Checkpoint::directory(copy.path()).join(name)).unwrap();
     }
 
-    let Recovered { node, tasks, pods, lost, .. } = Checkpoint::open(copy.path()).unwrap().1;
-    assert!(lost.is_empty() && pods.values().any(|pod| !pod.volumes.is_empty()), "{lost:?}");
+    let Recovered { node, tasks, pods, unrecoverable, .. } = Checkpoint::open(copy.path()).unwrap().1;
+    assert!(unrecoverable.is_empty() && pods.values().any(|pod| !pod.volumes.is_empty()), "{unrecoverable:?}");
     let checkpoint = Checkpoint::open(new.path()).unwrap().0;
     checkpoint.save_node(&node).unwrap();
     Checkpoint::save_runtime(new.path(), Checkpoint::runtime(copy.path()).unwrap()).unwrap();

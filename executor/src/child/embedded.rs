@@ -31,7 +31,7 @@ pub(super) struct Plan {
     pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
     /// The node's name, once the machine and the settings are known and a warden stands guard.
-    pub(super) go: watch::Receiver<Option<String>>,
+    pub(super) start_gate: watch::Receiver<Option<String>>,
     /// Pods may be running: the runtime is waited for, since its absence is not their failure.
     pub(super) recovering: bool,
     pub(super) cluster: Option<Services>,
@@ -39,11 +39,11 @@ pub(super) struct Plan {
     pub(super) delay: Duration,
 }
 
-pub(super) enum Embedded {
+pub(super) enum EmbeddedKubelet {
     Starting(AbortOnDropHandle<Result<Running, String>>),
     Running(Running),
     /// Left when the node is cleared, or cannot be.
-    Clearing(BoxFuture<'static, bool>),
+    CleaningUp(BoxFuture<'static, bool>),
     Absent,
 }
 
@@ -56,48 +56,48 @@ pub(super) struct Running {
     services: JoinSet<()>,
 }
 
-pub(super) enum Heard {
+pub(super) enum KubeletEvent {
     Notice(Notice),
     Report(Arc<Report>),
     /// No pod runs, and none will.
-    Fault(String),
-    Cleared(bool),
+    FatalError(String),
+    CleanedUp(bool),
 }
 
-impl Embedded {
+impl EmbeddedKubelet {
     pub(super) fn start(plan: Plan) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(start(plan))))
     }
 
     /// Gives the fault only after the pods that `occupied` may hold have been killed.
-    pub(super) fn fail(fault: String, occupied: Option<(Node, mesolet_runtime::Options)>) -> Self {
+    pub(super) fn fail(fatal_error: String, occupied: Option<(Node, mesolet_runtime::Options)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some((node, runtime)) = occupied
                 && let Err(error) = sweep(&node, mesolet_runtime::connect(&runtime)).await
             {
                 error!("{error}");
             }
-            Err(fault)
+            Err(fatal_error)
         })))
     }
 
     /// Meanwhile hands `updates` to the kubelet. Cancel-safe.
-    pub(super) async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> Heard {
+    pub(super) async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> KubeletEvent {
         loop {
             match self {
                 Self::Starting(starting) => match starting.await {
                     Ok(Ok(running)) => *self = Self::Running(running),
-                    Ok(Err(fault)) => {
+                    Ok(Err(fatal_error)) => {
                         *self = Self::Absent;
-                        return Heard::Fault(fault);
+                        return KubeletEvent::FatalError(fatal_error);
                     }
                     Err(failure) => std::panic::resume_unwind(failure.into_panic()),
                 },
                 Self::Running(running) => return running.next(updates).await,
-                Self::Clearing(clearing) => {
-                    let cleared = clearing.await;
+                Self::CleaningUp(cleaning_up) => {
+                    let cleaned_up = cleaning_up.await;
                     *self = Self::Absent;
-                    return Heard::Cleared(cleared);
+                    return KubeletEvent::CleanedUp(cleaned_up);
                 }
                 Self::Absent => std::future::pending().await,
             }
@@ -119,8 +119,8 @@ impl Embedded {
         }
     }
 
-    pub(super) fn clear(&mut self) {
-        let clearing = match std::mem::replace(self, Self::Absent) {
+    pub(super) fn clean_up(&mut self) {
+        let cleaning_up = match std::mem::replace(self, Self::Absent) {
             Self::Running(Running { kubelet, updates, mut services, .. }) => async move {
                 let _open = updates;
                 let result = kubelet.shut_down(Some(Duration::ZERO)).await;
@@ -130,15 +130,15 @@ impl Embedded {
             .boxed(),
             // A kubelet that is cut off as it starts may have made something.
             Self::Starting(_) => std::future::ready(false).boxed(),
-            Self::Clearing(clearing) => clearing,
+            Self::CleaningUp(cleaning_up) => cleaning_up,
             Self::Absent => std::future::ready(true).boxed(),
         };
-        *self = Self::Clearing(clearing);
+        *self = Self::CleaningUp(cleaning_up);
     }
 }
 
 impl Running {
-    async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> Heard {
+    async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> KubeletEvent {
         loop {
             tokio::select! {
                 biased;
@@ -147,13 +147,13 @@ impl Running {
                         permit.send(update);
                     }
                 }
-                report = self.reports.next() => return Heard::Report(report),
+                report = self.reports.next() => return KubeletEvent::Report(report),
                 // The restarted child adopts the pods, which is the best that can happen to them.
                 error = self.kubelet.failure() => panic!("{error}"),
                 notice = self.notices.recv() => match notice {
-                    Ok(notice) => return Heard::Notice(notice),
+                    Ok(notice) => return KubeletEvent::Notice(notice),
                     Err(RecvError::Lagged(count)) => warn!("{count} pod events are missing from the tasks' output"),
-                    Err(RecvError::Closed) => return Heard::Report(self.reports.next().await),
+                    Err(RecvError::Closed) => return KubeletEvent::Report(self.reports.next().await),
                 },
             }
         }
@@ -182,7 +182,7 @@ async fn attempt(plan: &mut Plan) -> Result<Running, String> {
         Checkpoint::save_runtime(plan.node.root_dir(), kind).map_err(|error| error.to_string())?;
     }
     mounts::check_shared(&plan.runtime);
-    let name = plan.go.wait_for(Option::is_some).await.map_err(|error| error.to_string())?.clone();
+    let name = plan.start_gate.wait_for(Option::is_some).await.map_err(|error| error.to_string())?.clone();
     let mut node = plan.node.clone();
     node.name = name.unwrap_or(node.name);
     let (updates, queued) = mpsc::channel(QUEUED_UPDATES);

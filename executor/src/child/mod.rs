@@ -1,104 +1,117 @@
-//! The child: the thin shell that feeds the task table and carries its actions out.
+//! The child process: an event loop that feeds the task table and executes its actions.
 //!
-//! - `start`: putting it together; `lost`: the tasks that it cannot take back.
-//! - `embedded`: its kubelet; `pods` and `settings`: what that is told.
-//! - `upgrading`: its part in an upgrade.
+//! - `start` builds it from the checkpoint, and `unrecoverable` ends the tasks whose checkpoint is damaged.
+//! - `embedded` runs the kubelet, which gets its pods from `pods` and its settings from `settings`.
+//! - `upgrading` connects it to `crate::upgrade`.
 
 mod embedded;
-mod lost;
 mod pods;
 mod settings;
 mod start;
+mod unrecoverable;
 mod upgrading;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use embedded::{Embedded, Heard};
-use lost::Lost;
+use embedded::{EmbeddedKubelet, KubeletEvent};
+use mesolet_contract::ExecutorOptions;
 use mesolet_contract::identity::{Names, Verdict};
 use mesolet_contract::{Answer, Machine, Progress, Request, sweep};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, MachineInfo, Notice, Report};
-use pods::Pods;
-use settings::Configuration;
+use mesolet_proto::v1::{TaskInfo, TaskState};
+use pods::TaskPods;
+use settings::CurrentSettings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 use tracing::{error, info, warn};
+use unrecoverable::UnrecoverableTasks;
 
-use crate::agent::{Agent, News, Placement};
-use crate::checkpoint::{Checkpoint, NodeState};
-use crate::cluster::{Membership, Word};
+use crate::agent::{Agent, AgentEvent};
+use crate::checkpoint::{Checkpoint, NodeInfo, NodeState};
+use crate::cluster::{ClusterClient, ClusterEvent};
 use crate::environment::Environment;
-use crate::handover::{self, Ending, Handover, word};
+use crate::handover::{self, ChildExit, Handover, message};
 use crate::output::Outputs;
-use crate::tasks::{Action, Cause, Event, Life, Now, Table};
-use crate::upgrade::{Turn, Upgrades};
-use crate::{Error, Options, cadvisor, warden};
+use crate::tasks::{Action, Event, Now, ShutdownCause, TaskPhase, TaskTable};
+use crate::upgrade::{UpgradeOutcome, Upgrades};
+use crate::{Error, machine, warden};
 
-/// A timer cannot be set for any duration, and a deadline may be for ever.
+/// A deadline may be `Duration::MAX`, which a timer cannot hold.
 const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 struct Child {
-    table: Table,
+    table: TaskTable,
     agent: Agent,
-    pods: Pods,
-    configuration: Configuration,
+    pods: TaskPods,
+    kubelet_settings: CurrentSettings,
     checkpoint: Checkpoint,
-    /// What the checkpoint holds.
+    /// The node's state as last written to the checkpoint.
     saved: NodeState,
     outputs: Outputs,
-    kubelet: Embedded,
+    kubelet: EmbeddedKubelet,
     upgrades: Upgrades,
-    lost: Lost,
+    unrecoverable: UnrecoverableTasks,
     crashes: Crashes,
-    /// How it went, if the executor was started only to clear the node.
-    swept: Option<Result<(), String>>,
-    placement: Option<Placement>,
+    /// The terminal status of the sweep task, if the executor was started with `--sweep`.
+    swept: Option<Progress>,
+    node_info: Option<NodeInfo>,
     name_override: Option<String>,
     agent_ip: Option<IpAddr>,
     /// Both are `None` with no API server.
     bind_timeout: Option<Duration>,
-    membership: Option<Membership>,
+    cluster: Option<ClusterClient>,
     machine: watch::Sender<MachineInfo>,
-    go: watch::Sender<Option<String>>,
-    /// A warden stands guard.
-    guarded: bool,
+    start_gate: watch::Sender<Option<String>>,
+    /// Pods may start only once a warden is running, to kill them if the executor dies.
+    warden_ready: bool,
     failed: bool,
-    cleared: bool,
+    cleaned_up: bool,
 }
 
-pub(crate) fn run(options: &Options, environment: Environment, handover: &Handover) -> Ending {
-    // A panic in any task would leave a pod untended. The next child adopts it.
+pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover: &Handover) -> ChildExit {
+    // A panic in one async task would leave a pod unmanaged, so the whole process exits, and the next child recovers
+    // the pods.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
         std::process::exit(101);
     }));
     let serve = || {
-        let clear = || warden::clear(options, &environment).map_err(|error| error.to_string());
-        let swept = options.sweep.then(|| handover.fault.clone().map_or_else(clear, Err));
-        let line = std::os::unix::net::UnixStream::from(handover::take(handover.line)?);
-        line.set_nonblocking(true)?;
+        let swept = options.sweep.then(|| sweep_node(options, &environment, handover));
+        let socket = std::os::unix::net::UnixStream::from(handover::take(handover.socket)?);
+        socket.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let ending = runtime.block_on(async {
-            let line = UnixStream::from_std(line)?;
+        let exit = runtime.block_on(async {
+            let socket = UnixStream::from_std(socket)?;
             let child = Child::assemble(options, environment, handover, swept)?;
-            Ok::<_, Error>(child.serve(line, options.hang_timeout).await)
+            Ok::<_, Error>(child.serve(socket, options.hang_timeout).await)
         });
         runtime.shutdown_background();
-        ending
+        exit
     };
     serve().unwrap_or_else(|error| {
         error!("{error}");
-        Ending::Uncleared
+        ChildExit::NeedsCleanup
     })
 }
 
-/// An `Instant` cannot be passed to the next child.
+/// Returns the terminal status of the sweep task.
+fn sweep_node(options: &ExecutorOptions, environment: &Environment, handover: &Handover) -> Progress {
+    if let Some(fatal_error) = &handover.fatal_error {
+        return Progress::new(TaskState::TaskFailed, fatal_error);
+    }
+    match warden::clean_up(options, environment) {
+        Ok(()) => Progress::new(TaskState::TaskFinished, "nothing is left of earlier executors"),
+        Err(error) => Progress::new(TaskState::TaskFailed, error.to_string()),
+    }
+}
+
+/// Reads the monotonic clock directly, because an `Instant` cannot be stored for the next child.
 fn now() -> Now {
     let mut time = libc::timespec::default();
     #[allow(unsafe_code)]
@@ -113,69 +126,73 @@ fn now() -> Now {
 }
 
 impl Child {
-    async fn serve(mut self, mut supervisor: UnixStream, hang_timeout: Duration) -> Ending {
+    async fn serve(mut self, mut supervisor: UnixStream, hang_timeout: Duration) -> ChildExit {
         let mut heartbeat = tokio::time::interval(handover::heartbeat_interval(hang_timeout).unwrap_or(LONGEST_SLEEP));
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
         if self.crashes.just_blamed() {
-            _ = supervisor.write_u8(word::BLAMED).await;
+            _ = supervisor.write_u8(message::CRASH_CAUSED_BY_POD).await;
         }
         let mut events = VecDeque::from([Event::Tick]);
         loop {
-            events.extend(self.lost.endings(|uid| self.table.task_of(uid).is_some() || self.pods.follows(uid)));
+            events.extend(
+                self.unrecoverable.poll_ended(|uid| self.table.task_of(uid).is_some() || self.pods.has_api_pod(uid)),
+            );
             events.extend(self.pods.stop_missing(std::time::Instant::now(), self.table.tasks()));
-            let has_pods = self.membership.is_some() && self.pods.may_have_api_pods();
+            let has_pods = self.cluster.is_some() && self.pods.may_have_api_pods();
             if has_pods != self.table.has_pods() {
                 events.push_front(Event::HasPods(has_pods));
             }
             while let Some(event) = events.pop_front() {
-                let actions = self.table.apply(now(), event);
+                let actions = self.table.handle_event(now(), event);
                 if self.fails_trial(&actions) {
-                    return Ending::Uncleared;
+                    return ChildExit::NeedsCleanup;
                 }
                 for action in actions {
                     match action {
-                        Action::BeginLeaving(cause) => {
+                        Action::BeginShutdown(cause) => {
                             info!("exiting, because {cause}");
-                            _ = supervisor.write_u8(word::LEAVING).await;
+                            _ = supervisor.write_u8(message::SHUTTING_DOWN).await;
                         }
-                        Action::Exit { cleared } if !cleared || !self.cleared => return Ending::Uncleared,
-                        Action::Exit { .. } => return if self.failed { Ending::Failed } else { Ending::Done },
-                        action => events.extend(self.carry_out(action)),
+                        Action::Exit { cleaned_up } if !cleaned_up || !self.cleaned_up => {
+                            return ChildExit::NeedsCleanup;
+                        }
+                        Action::Exit { .. } => return if self.failed { ChildExit::Failed } else { ChildExit::Done },
+                        action => events.extend(self.execute(action)),
                     }
                 }
             }
             self.publish();
-            match self.tend_upgrade() {
-                Some(Turn::MakeWay) => return Ending::MadeWay,
-                Some(Turn::CameUp) => supervisor.write_u8(word::UP).await.unwrap_or_default(),
+            match self.poll_upgrade() {
+                Some(UpgradeOutcome::Exit) => return ChildExit::Upgrade,
+                Some(UpgradeOutcome::CameUp) => supervisor.write_u8(message::CHILD_READY).await.unwrap_or_default(),
                 None => {}
             }
             let deadlines = self.table.deadline().into_iter().chain(self.upgrades.deadline());
-            let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.lost.wait());
+            let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.unrecoverable.wait());
             let wait = waits.chain(self.pods.wait()).fold(LONGEST_SLEEP, Duration::min);
             tokio::select! {
-                news = self.agent.next(self.table.tasks()) => events.extend(self.hear_agent(news)),
-                heard = self.kubelet.next(&mut self.pods.updates) => events.extend(self.hear_kubelet(heard)),
-                word = Membership::next(&mut self.membership) => events.extend(self.hear_cluster(word)),
-                done = self.upgrades.next() => self.upgrades.take(now().since_boot, done),
+                event = self.agent.next(self.table.tasks()) => events.extend(self.handle_agent_event(event)),
+                event = self.kubelet.next(&mut self.pods.updates) => events.extend(self.handle_kubelet_event(event)),
+                event = ClusterClient::next(&mut self.cluster) => events.extend(self.handle_cluster_event(event)),
+                done = self.upgrades.next() => self.upgrades.handle_completed(now().since_boot, done),
                 id = self.outputs.next_closed() => events.push_back(Event::OutputClosed(id)),
                 () = tokio::time::sleep(wait) => events.push_back(Event::Tick),
                 _ = heartbeat.tick() => {
-                    _ = supervisor.write_u8(word::ALIVE).await;
-                    // One beat before the supervisor would kill this process.
+                    _ = supervisor.write_u8(message::HEARTBEAT).await;
+                    // A hang is recorded one heartbeat before the supervisor would kill this process.
                     crash::expect_progress(heartbeat.period() * (handover::MISSED_HEARTBEATS - 1));
                 }
-                said = supervisor.read_u8() => match said {
-                    Ok(word::GUARDED) => self.guarded = true,
-                    Ok(word::LEAVING) => events.push_back(Event::Leave(Cause::Signal)),
+                received = supervisor.read_u8() => match received {
+                    Ok(message::WARDEN_READY) => self.warden_ready = true,
+                    Ok(message::SHUTTING_DOWN) => events.push_back(Event::ShutDown(ShutdownCause::Signal)),
                     Ok(_) => {}
-                    Err(_) => return Ending::Uncleared,
+                    Err(_) => return ChildExit::NeedsCleanup,
                 },
             }
         }
     }
 
-    fn carry_out(&mut self, action: Action) -> Option<Event> {
+    fn execute(&mut self, action: Action) -> Option<Event> {
         match action {
             Action::Save(id) => {
                 if let Err(error) = self.checkpoint.save_task(&id, self.table.tasks().get(&id)) {
@@ -184,7 +201,7 @@ impl Child {
             }
             Action::Send(status) => self.agent.update(*status),
             Action::ExpectPod(id) => self.pods.expect(&id),
-            Action::Relist => self.membership.iter().for_each(Membership::relist),
+            Action::Relist => self.cluster.iter().for_each(ClusterClient::relist),
             Action::StartPod(id) => {
                 if self.pods.wants_output(&id) {
                     self.outputs.open(&id);
@@ -194,100 +211,108 @@ impl Child {
             Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
             Action::CloseOutput(id) => return (!self.outputs.close(&id)).then_some(Event::OutputClosed(id)),
             Action::Release(id) => self.pods.release(&id, &self.checkpoint),
-            Action::ClearNode => self.kubelet.clear(),
-            Action::BeginLeaving(_) | Action::Exit { .. } => {}
+            Action::CleanUpNode => self.kubelet.clean_up(),
+            Action::BeginShutdown(_) | Action::Exit { .. } => {}
         }
         None
     }
 
-    fn machine(&self) -> Option<Machine> {
-        let tasks = self.table.tasks().values().filter_map(|task| Some(task.claim()?.resources));
-        Some(self.placement.as_ref()?.cadvisor.machine(tasks))
+    fn machine_summary(&self) -> Option<Machine> {
+        let tasks = self.table.tasks().values().filter_map(|task| Some(task.pod()?.resources));
+        Some(self.node_info.as_ref()?.resources.machine(tasks))
     }
 
-    /// Tells the checkpoint and the kubelet what has changed about the node. It runs before the kubelet is handed
-    /// the updates that rest on it.
+    /// Gives changes in the node's state to the checkpoint and the kubelet. It must run before the kubelet gets the pod
+    /// updates that depend on them.
     fn publish(&mut self) {
         let state = NodeState {
-            placement: self.placement.clone(),
-            settings: self.configuration.adopted().cloned(),
+            node_info: self.node_info.clone(),
+            settings: self.kubelet_settings.adopted().cloned(),
             disconnected_since: self.table.disconnected_since(),
         };
         if state != self.saved {
             _ = self.checkpoint.save_node(&state).inspect_err(|error| warn!("{error}"));
             self.saved = state;
         }
-        let (Some(machine), Some(placement)) = (self.machine().map(cadvisor::for_kubelet), &self.placement) else {
+        let (Some(machine), Some(node_info)) = (self.machine_summary().map(machine::for_kubelet), &self.node_info)
+        else {
             return;
         };
         self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
         // A node of a cluster reads some settings only once, and they come with the first task.
-        let configured = self.membership.is_none() || self.configuration.adopted().is_some();
-        if self.guarded && configured && self.go.borrow().is_none() {
-            let node = self.name_override.as_ref().unwrap_or(&placement.node_name).trim().to_lowercase();
-            self.go.send_replace(Some(node.clone()));
-            if let Some(membership) = &mut self.membership {
-                membership.join(Names { node, hostname: placement.hostname.clone(), ip: self.agent_ip });
+        let configured = self.cluster.is_none() || self.kubelet_settings.adopted().is_some();
+        if self.warden_ready && configured && self.start_gate.borrow().is_none() {
+            let node = self.name_override.as_ref().unwrap_or(&node_info.node_name).trim().to_lowercase();
+            self.start_gate.send_replace(Some(node.clone()));
+            if let Some(cluster) = &mut self.cluster {
+                cluster.join(Names { node, hostname: node_info.hostname.clone(), ip: self.agent_ip });
             }
         }
     }
 
-    fn hear_cluster(&mut self, word: Word) -> Vec<Event> {
-        match word {
-            Word::Send(data) => {
-                self.agent.tell_scheduler(data);
+    fn handle_cluster_event(&mut self, event: ClusterEvent) -> Vec<Event> {
+        match event {
+            ClusterEvent::Send(data) => {
+                self.agent.send_framework_message(data);
                 Vec::new()
             }
-            Word::Obstacle(obstacle) => vec![Event::Obstacle(obstacle)],
-            Word::Pods(update) => self.pods.follow(update, self.table.tasks(), &self.checkpoint),
+            ClusterEvent::BindBlocked(reason) => vec![Event::BindBlocked(reason)],
+            ClusterEvent::Pods(update) => self.pods.handle_api_update(update, self.table.tasks(), &self.checkpoint),
         }
     }
 
-    fn hear_agent(&mut self, news: News) -> Vec<Event> {
-        match news {
-            News::Plain(Event::Kill(id, _)) if self.lost.has(&id) => Vec::new(),
-            News::Plain(event) => vec![event],
-            News::Subscribed(placement, dialect) => {
-                self.placement = Some(placement);
-                vec![Event::Subscribed(dialect)]
+    fn handle_agent_event(&mut self, event: AgentEvent) -> Vec<Event> {
+        match event {
+            AgentEvent::ForTable(Event::Kill(id, _)) if self.unrecoverable.has(&id) => Vec::new(),
+            AgentEvent::ForTable(event) => vec![event],
+            AgentEvent::Subscribed(node_info, capabilities) => {
+                self.node_info = Some(node_info);
+                vec![Event::Subscribed(capabilities)]
             }
-            News::Launch(task) if self.table.knows(&task.task_id) => Vec::new(),
-            News::Launch(task) if self.swept.is_some() => {
+            AgentEvent::Launch(task) if self.table.knows(&task.task_id) => Vec::new(),
+            AgentEvent::Launch(task) if self.swept.is_some() => {
                 let result = self.swept.clone().filter(|_| sweep::is_task(&task.task_id));
                 vec![Event::Swept(task.task_id, result)]
             }
-            News::Launch(task) => {
-                let bind_by = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));
-                let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
-                let claim = match id.as_ref().and_then(|id| self.crashes.reason(id.uid())) {
-                    Some(reason) => Err(reason),
-                    None => crash::sync_scope(id.as_ref().map_or("", |id| id.uid().as_str()), || {
-                        self.pods.receive(&task, bind_by, &mut self.configuration, &self.checkpoint)
-                    }),
-                };
-                vec![Event::Launch(task.task_id, claim)]
-            }
-            News::LaunchGroup(tasks) => {
+            AgentEvent::Launch(task) => vec![self.handle_launch(*task)],
+            AgentEvent::LaunchGroup(tasks) => {
                 let refusal = "mesolet runs a pod as one task, and takes no task group";
-                tasks.into_iter().map(|task| Event::Launch(task.task_id, Err(refusal.to_owned()))).collect()
+                tasks.into_iter().map(|task| Event::Rejected(task.task_id, refusal.to_owned())).collect()
             }
-            News::Message(data) => {
-                if let Some((membership, verdict)) =
-                    self.membership.as_ref().and_then(|it| Some((it, Verdict::decode(&data).ok()?)))
+            AgentEvent::Message(data) => {
+                if let Some((cluster, response)) =
+                    self.cluster.as_ref().and_then(|it| Some((it, Verdict::decode(&data).ok()?)))
                 {
-                    membership.hear(verdict);
-                } else if let Some(answer) = self.answer(&data) {
-                    // What is answered is not sent again, so it must be in the checkpoint by then.
+                    cluster.handle_response(response);
+                } else if let Some(answer) = self.handle_request(&data) {
+                    // The scheduler does not repeat a request once it is answered, so its effect is saved first.
                     self.publish();
-                    self.agent.tell_scheduler(answer.encode());
+                    self.agent.send_framework_message(answer.encode());
                 }
                 Vec::new()
             }
         }
     }
 
-    /// An update for a task that is not started yet gets no answer, and so comes again.
-    fn answer(&mut self, data: &[u8]) -> Option<Answer> {
+    fn handle_launch(&mut self, task: TaskInfo) -> Event {
+        let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
+        let uid = id.as_ref().map(|id| id.uid());
+        if let Some(reason) = uid.and_then(|uid| self.crashes.reason(uid)) {
+            return Event::Rejected(task.task_id, reason);
+        }
+        let bind_deadline = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));
+        // A crash while decoding is attributed to this pod.
+        let received = crash::sync_scope(uid.map_or("", |uid| uid.as_str()), || {
+            self.pods.accept_task(&task, bind_deadline, &mut self.kubelet_settings, &self.checkpoint)
+        });
+        match received {
+            Ok(pod) => Event::Launch(task.task_id, pod),
+            Err(rejection) => Event::Rejected(task.task_id, rejection.to_string()),
+        }
+    }
+
+    /// An update for a task that is not started yet gets no answer, so the scheduler repeats it.
+    fn handle_request(&mut self, data: &[u8]) -> Option<Answer> {
         Some(match Request::decode(data) {
             Err(error) => {
                 warn!("{error}");
@@ -295,17 +320,21 @@ impl Child {
             }
             Ok(Request::Configure(settings)) => Answer::Configured {
                 generation: settings.generation,
-                refusal: self.configuration.adopt(&settings).map_err(|error| error.to_string()).err(),
+                refusal: self.kubelet_settings.adopt(&settings).err().map(|error| error.to_string()),
             },
             Ok(Request::Upgrade { release, begin }) => {
-                self.upgrades.ask(release, begin);
+                self.upgrades.handle_request(release, begin);
                 return None;
             }
             Ok(Request::Update { task, revision, bundle }) => {
                 let id = task.to_mesos();
-                let refusal = match self.table.tasks().get(&id).map(|task| &task.life) {
-                    Some(Life::Started(..)) => self.pods.revise(&id, revision, bundle, &self.checkpoint).err(),
-                    Some(Life::Queued(_)) => return None,
+                let refusal = match self.table.tasks().get(&id).map(|task| &task.phase) {
+                    Some(TaskPhase::Started(..)) => self
+                        .pods
+                        .update_pod(&id, revision, bundle, &self.checkpoint)
+                        .err()
+                        .map(|rejection| rejection.to_string()),
+                    Some(TaskPhase::Queued(_)) => return None,
                     _ => self.table.knows(&id).then(|| Some("the task has ended".to_owned()))?,
                 };
                 Answer::Updated { task, revision, refusal }
@@ -313,45 +342,51 @@ impl Child {
         })
     }
 
-    fn hear_kubelet(&mut self, heard: Heard) -> Option<Event> {
-        match heard {
-            Heard::Notice(notice) => self.note(&notice).and(None),
-            Heard::Report(report) => {
+    fn handle_kubelet_event(&mut self, event: KubeletEvent) -> Option<Event> {
+        match event {
+            KubeletEvent::Notice(notice) => {
+                self.write_notice(&notice);
+                None
+            }
+            KubeletEvent::Report(report) => {
                 // The report may close the output, and the events that led to it belong there.
                 while let Some(notice) = self.kubelet.try_notice() {
-                    self.note(&notice);
+                    self.write_notice(&notice);
                 }
-                self.report(&report)
+                self.handle_report(&report)
             }
-            Heard::Fault(fault) => {
-                error!("{fault}");
+            KubeletEvent::FatalError(fatal_error) => {
+                error!("{fatal_error}");
                 self.failed = true;
-                Some(Event::Fault(fault))
+                Some(Event::FatalError(fatal_error))
             }
-            Heard::Cleared(cleared) => {
-                self.cleared = cleared;
-                Some(Event::NodeCleared)
+            KubeletEvent::CleanedUp(cleaned_up) => {
+                self.cleaned_up = cleaned_up;
+                Some(Event::NodeCleanedUp)
             }
         }
     }
 
-    fn note(&mut self, notice: &Notice) -> Option<()> {
-        let id = self.table.task_of(match notice {
+    fn write_notice(&mut self, notice: &Notice) {
+        let uid = match notice {
             Notice::Event(event) => &event.uid,
             Notice::Pull { uid, .. } => uid,
-        })?;
-        self.outputs.note(id, notice, self.pods.redactor(id)?);
-        Some(())
+        };
+        if let Some(id) = self.table.task_of(uid)
+            && let Some(redactor) = self.pods.redactor(id)
+        {
+            self.outputs.note(id, notice, redactor);
+        }
     }
 
-    fn report(&mut self, report: &Report) -> Option<Event> {
+    fn handle_report(&mut self, report: &Report) -> Option<Event> {
         let id = self.table.task_of(&report.uid)?;
         self.outputs.list_logs(id, &report.logs);
         self.pods.remember_probes(id, &report.status, &self.checkpoint);
-        // With no redactor the task has ended, and only the stage is of use.
+        // A task with no redactor has ended, and the table then reads only the report's stage.
         let mut progress =
             Progress::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
-        progress.summary.iter_mut().for_each(|summary| summary.machine = self.machine());
+        progress.summary.iter_mut().for_each(|summary| summary.machine = self.machine_summary());
         Some(Event::Report(report.uid.clone(), report.stage, progress))
     }
 }

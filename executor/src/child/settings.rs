@@ -8,12 +8,12 @@ use tokio::sync::watch;
 use tracing::warn;
 
 #[derive(Default)]
-pub(super) struct Configuration {
+pub(super) struct CurrentSettings {
     adopted: Option<KubeletSettings>,
     decoded: watch::Sender<Arc<KubeletConfig>>,
 }
 
-impl Configuration {
+impl CurrentSettings {
     pub(super) fn adopted(&self) -> Option<&KubeletSettings> {
         self.adopted.as_ref()
     }
@@ -47,11 +47,11 @@ mod tests {
             let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
             KubeletSettings { generation, flags: flags.into() }
         };
-        let mut configuration = Configuration::default();
-        configuration.adopt(&offer(2, "22")).unwrap();
-        configuration.adopt(&offer(1, "11")).unwrap();
-        assert!(configuration.adopt(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
-        assert_eq!(configuration.adopted(), Some(&offer(2, "22")));
-        assert_eq!(configuration.subscribe().borrow().max_pods, 22);
+        let mut kubelet_settings = CurrentSettings::default();
+        kubelet_settings.adopt(&offer(2, "22")).unwrap();
+        kubelet_settings.adopt(&offer(1, "11")).unwrap();
+        assert!(kubelet_settings.adopt(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
+        assert_eq!(kubelet_settings.adopted(), Some(&offer(2, "22")));
+        assert_eq!(kubelet_settings.subscribe().borrow().max_pods, 22);
     }
 }

@@ -1,31 +1,38 @@
-//! What the child tells its upgrades about itself, and what a child on trial must not do.
+//! The child's side of an upgrade: its readiness, and the limits on a new child during its trial period.
 
 use mesolet_contract::{Answer, KubeletSettings};
 use tracing::error;
 
 use super::{Child, now};
 use crate::checkpoint::Checkpoint;
-use crate::handover::Attempt;
-use crate::tasks::{Action, Cause};
-use crate::upgrade::{Condition, Turn};
+use crate::handover::UpgradeAttempt;
+use crate::tasks::{Action, ShutdownCause};
+use crate::upgrade::{ChildStatus, UpgradeOutcome};
 
 impl Child {
-    pub(super) fn tend_upgrade(&mut self) -> Option<Turn> {
-        let deaf = self.membership.is_some() && !self.pods.has_heard_api_server();
-        let hindrance = (!self.kubelet.is_running()).then_some("the kubelet has not started");
-        let hindrance = hindrance.or_else(|| self.table.hindrance());
-        let hindrance = hindrance.or(self.lost.wait().map(|_| "a pod whose checkpoint is damaged is being stopped"));
-        let hindrance = hindrance.or(deaf.then_some("the node has not heard from its API server"));
-        let condition = Condition { hindrance, quiet: self.table.is_quiet(), settings: self.configuration.adopted() };
-        if let Some(standing) = self.upgrades.answer(now().since_boot, condition) {
-            self.agent.tell_scheduler(Answer::Standing(standing).encode());
+    pub(super) fn poll_upgrade(&mut self) -> Option<UpgradeOutcome> {
+        let unsynced = self.cluster.is_some() && !self.pods.has_synced();
+        let not_ready_reason = (!self.kubelet.is_running()).then_some("the kubelet has not started");
+        let not_ready_reason = not_ready_reason.or_else(|| self.table.not_ready_reason());
+        let not_ready_reason = not_ready_reason
+            .or(self.unrecoverable.wait().map(|_| "a pod whose checkpoint is damaged is being stopped"));
+        let not_ready_reason =
+            not_ready_reason.or(unsynced.then_some("the node has not yet listed its pods from the API server"));
+        let status = ChildStatus {
+            not_ready_reason,
+            is_settled: self.table.is_settled(),
+            settings: self.kubelet_settings.adopted(),
+        };
+        if let Some(standing) = self.upgrades.poll_answer(now().since_boot, status) {
+            self.agent.send_framework_message(Answer::Standing(standing).encode());
         }
-        self.upgrades.advance(now().since_boot, condition, &self.checkpoint)
+        self.upgrades.poll_outcome(now().since_boot, status, &self.checkpoint)
     }
 
-    /// A child on trial ends no pod for what may be its own failing. It exits, and the earlier one judges anew.
+    /// During its trial a new child stops no pod, since the failure may be the new program's. It exits, and the
+    /// supervisor rolls back.
     pub(super) fn fails_trial(&self, actions: &[Action]) -> bool {
-        let gives_up = actions.contains(&Action::BeginLeaving(Cause::Disconnected));
+        let gives_up = actions.contains(&Action::BeginShutdown(ShutdownCause::Disconnected));
         if self.upgrades.on_trial() && gives_up {
             error!("the new child cannot reach the agent");
         }
@@ -33,13 +40,15 @@ impl Child {
     }
 }
 
-/// The settings that an upgrade or its failure puts in the place of the `saved` ones.
-pub(super) fn imposed(
-    attempt: &Attempt,
+/// The settings that replace the `saved` ones: the new settings during an upgrade, and the former ones after a
+/// rollback.
+pub(super) fn settings_for_attempt(
+    attempt: &UpgradeAttempt,
     root: &std::path::Path,
     saved: Option<&KubeletSettings>,
 ) -> Option<KubeletSettings> {
-    let change = Checkpoint::change(root).ok().filter(|it| attempt.generation == Some(it.settings.generation))?;
-    let settings = if attempt.is_trial() { change.settings } else { change.former_settings };
+    let upgrade =
+        Checkpoint::pending_upgrade(root).ok().filter(|it| attempt.generation == Some(it.settings.generation))?;
+    let settings = if attempt.is_trial() { upgrade.settings } else { upgrade.former_settings };
     saved.is_none_or(|saved| saved.generation <= settings.generation).then_some(settings)
 }

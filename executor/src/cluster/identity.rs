@@ -11,27 +11,18 @@ use mesolet_daemon::{Backoff, atomic_file};
 use mesolet_kubeapi::{Connection, kubeconfig};
 use mesolet_kubelet::ServerTls;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
-use super::Word;
-use crate::checkpoint::Checkpoint;
+use super::ClusterEvent;
+use crate::checkpoint::{Checkpoint, SavedIdentity};
 
 /// Between repeats of a request that is unanswered or refused.
-const REPEAT: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 /// The wall clock may be set, or the machine may sleep, so a long wait is checked against it this often.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
 const PURPOSES: [Purpose; 2] = [Purpose::Client, Purpose::Serving];
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct SavedIdentity {
-    key: String,
-    grant: Option<Grant>,
-    /// Seconds since the epoch.
-    renew_at: u64,
-}
 
 pub(super) struct Identity {
     root: PathBuf,
@@ -46,9 +37,10 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    /// Until it has a certificate the kubelet's port shows one that the key signed itself, for the scheduler to find.
+    /// Until the node has a certificate, the kubelet's port serves a self-signed one, in which the scheduler checks the
+    /// key.
     pub(super) fn open(root: &Path, sandbox: &Path, api_server: &str, with_proxy: bool) -> io::Result<Self> {
-        // What cannot be read is replaced: a new key costs only a new enrolment.
+        // An unreadable key is replaced, which costs only another certificate request.
         let found = Checkpoint::identity(root).and_then(|saved| Some((KeyPair::from_pem(&saved.key).ok()?, saved)));
         let (key, saved) = match found {
             Some(found) => found,
@@ -73,11 +65,16 @@ impl Identity {
         })
     }
 
-    /// Gets certificates, and new ones when most of their life has passed. Returns when nobody listens.
-    pub(super) async fn keep(mut self, names: Names, mut verdicts: mpsc::Receiver<Verdict>, words: mpsc::Sender<Word>) {
+    /// Gets certificates, and new ones when most of their life has passed. Returns when the channels close.
+    pub(super) async fn keep_renewed(
+        mut self,
+        names: Names,
+        mut responses: mpsc::Receiver<Verdict>,
+        events: mpsc::Sender<ClusterEvent>,
+    ) {
         if let Some(grant) = self.saved.grant.clone() {
             match self.install(&grant).await {
-                Ok(_) => _ = words.send(Word::Obstacle(None)).await,
+                Ok(_) => _ = events.send(ClusterEvent::BindBlocked(None)).await,
                 Err(error) => {
                     warn!("the node's certificates are of no use, so new ones are asked for: {error}");
                     self.saved.renew_at = 0;
@@ -86,36 +83,36 @@ impl Identity {
         }
         loop {
             while let Some(left) = Duration::from_secs(self.saved.renew_at).checked_sub(since_epoch()) {
-                // A repeated request may be granted twice.
-                _ = tokio::time::timeout(left.min(CLOCK_CHECK), async { while verdicts.recv().await.is_some() {} })
+                // Late responses are discarded: a repeated request may be granted twice.
+                _ = tokio::time::timeout(left.min(CLOCK_CHECK), async { while responses.recv().await.is_some() {} })
                     .await;
-                if verdicts.is_closed() {
+                if responses.is_closed() {
                     return;
                 }
             }
-            if self.enrol(&names, &mut verdicts, &words).await.is_none() {
+            if self.request_certificates(&names, &mut responses, &events).await.is_none() {
                 return;
             }
         }
     }
 
-    async fn enrol(
+    async fn request_certificates(
         &mut self,
         names: &Names,
-        verdicts: &mut mpsc::Receiver<Verdict>,
-        words: &mpsc::Sender<Word>,
+        responses: &mut mpsc::Receiver<Verdict>,
+        events: &mpsc::Sender<ClusterEvent>,
     ) -> Option<()> {
-        let (mut backoff, mut complaint, mut answer) = (REPEAT, String::new(), None);
+        let (mut backoff, mut last_problem, mut answer) = (RETRY, String::new(), None);
         'asking: loop {
             let due = tokio::time::Instant::now() + backoff.next_jittered();
-            let mut trouble = match self.publish_key().and_then(|()| self.enrolment(names).map_err(io::Error::other)) {
+            let mut problem = match self.publish_key().and_then(|()| self.enrolment(names).map_err(io::Error::other)) {
                 Ok(enrolment) => {
-                    words.send(Word::Send(enrolment.encode_with(answer.clone()))).await.map(|()| None).ok()?
+                    events.send(ClusterEvent::Send(enrolment.encode_with(answer.clone()))).await.map(|()| None).ok()?
                 }
                 Err(error) => Some(format!("cannot make a certificate request: {error}")),
             };
-            while let Ok(verdict) = tokio::time::timeout_at(due, verdicts.recv()).await {
-                trouble = Some(match verdict? {
+            while let Ok(response) = tokio::time::timeout_at(due, responses.recv()).await {
+                problem = Some(match response? {
                     Verdict::Refused { challenge, .. } if challenge.is_some() && challenge != answer => {
                         answer = challenge;
                         backoff.reset();
@@ -123,20 +120,20 @@ impl Identity {
                     }
                     Verdict::Refused { cause, .. } => format!("the scheduler refuses the node a certificate: {cause}"),
                     Verdict::Granted(grant) => match self.adopt(grant).await {
-                        Ok(()) => return words.send(Word::Obstacle(None)).await.ok(),
+                        Ok(()) => return events.send(ClusterEvent::BindBlocked(None)).await.ok(),
                         Err(error) => format!("the scheduler's certificates are of no use: {error}"),
                     },
                 });
             }
-            if let Some(trouble) = trouble.filter(|trouble| *trouble != complaint) {
-                warn!("{}", mesolet_pod::printable(&trouble));
-                words.send(Word::Obstacle(Some(trouble.clone()))).await.ok()?;
-                complaint = trouble;
+            if let Some(problem) = problem.filter(|problem| *problem != last_problem) {
+                warn!("{}", mesolet_pod::printable(&problem));
+                events.send(ClusterEvent::BindBlocked(Some(problem.clone()))).await.ok()?;
+                last_problem = problem;
             }
         }
     }
 
-    /// Shows the scheduler that the key is root's.
+    /// Proves to the scheduler that root holds the key, since only root can write in the sandbox.
     fn publish_key(&self) -> io::Result<()> {
         let text = fingerprint(&self.key.subject_public_key_info());
         atomic_file::write_unsynced(&self.sandbox.join(KEY_FILE), text.as_bytes(), 0o644)
@@ -262,14 +259,14 @@ mod tests {
         Checkpoint::open(root.path()).unwrap();
         let identity = Identity::open(root.path(), root.path(), "https://127.0.0.1:1", false).unwrap();
         let names = Names { node: "a".into(), hostname: "a".into(), ip: None };
-        let ((verdicts, received), (words, mut sent)) = (mpsc::channel(1), mpsc::channel(1));
-        tokio::spawn(identity.keep(names, received, words));
+        let ((responses, received), (events, mut sent)) = (mpsc::channel(1), mpsc::channel(1));
+        tokio::spawn(identity.keep_renewed(names, received, events));
         let mut next_answer = async || {
-            let Some(Word::Send(request)) = sent.recv().await else { panic!("it sent no request") };
+            let Some(ClusterEvent::Send(request)) = sent.recv().await else { panic!("it sent no request") };
             Enrolment::decode_with_challenge(&request).unwrap().1
         };
         assert_eq!(next_answer().await, None);
-        verdicts.send(Verdict::Refused { cause: String::new(), challenge: Some("0a".into()) }).await.unwrap();
+        responses.send(Verdict::Refused { cause: String::new(), challenge: Some("0a".into()) }).await.unwrap();
         // A request may have been repeated meanwhile.
         assert_eq!([next_answer().await, next_answer().await].last().unwrap().as_deref(), Some("0a"));
     }

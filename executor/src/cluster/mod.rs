@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use identity::Identity;
-pub(crate) use identity::SavedIdentity;
+use mesolet_contract::ExecutorOptions;
 use mesolet_contract::identity::{Names, Verdict};
 use mesolet_kubeapi::{Connection, Rate};
 use mesolet_kubelet::{ClusterParts, Kubelet, Node, ServerTls};
@@ -19,25 +19,23 @@ use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use crate::Options;
-
 const QUEUED: usize = 64;
 
 /// What the cluster has to tell the child.
-pub(crate) enum Word {
+pub(crate) enum ClusterEvent {
     /// A framework message for the scheduler.
     Send(Vec<u8>),
     /// Why the node cannot see whether a pod is bound to it.
-    Obstacle(Option<String>),
+    BindBlocked(Option<String>),
     Pods(Update),
 }
 
 /// The child's side.
-pub(crate) struct Membership {
+pub(crate) struct ClusterClient {
     /// Until it is put to work.
-    waiting: Option<Unstarted>,
-    verdicts: mpsc::Sender<Verdict>,
-    words: mpsc::Receiver<Word>,
+    unstarted: Option<Unstarted>,
+    responses: mpsc::Sender<Verdict>,
+    events: mpsc::Receiver<ClusterEvent>,
     pods: mpsc::Receiver<Update>,
     tasks: JoinSet<()>,
     connection: Connection,
@@ -45,8 +43,8 @@ pub(crate) struct Membership {
 
 struct Unstarted {
     identity: Identity,
-    verdicts: mpsc::Receiver<Verdict>,
-    words: mpsc::Sender<Word>,
+    responses: mpsc::Receiver<Verdict>,
+    events: mpsc::Sender<ClusterEvent>,
     pods: mpsc::Sender<Update>,
 }
 
@@ -62,7 +60,11 @@ pub(crate) struct Services {
 }
 
 /// `None` with no API server.
-pub(crate) fn open(options: &Options, root: &Path, sandbox: PathBuf) -> io::Result<Option<(Membership, Services)>> {
+pub(crate) fn open(
+    options: &ExecutorOptions,
+    root: &Path,
+    sandbox: PathBuf,
+) -> io::Result<Option<(ClusterClient, Services)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
     let identity = Identity::open(root, &sandbox, api_server, options.network.needs_proxy_rights())?;
     let services = Services {
@@ -73,10 +75,11 @@ pub(crate) fn open(options: &Options, root: &Path, sandbox: PathBuf) -> io::Resu
         network: options.network.clone(),
         sandbox,
     };
-    let ((verdicts, heard), (say, words), (list, pods)) = (mpsc::channel(4), mpsc::channel(4), mpsc::channel(QUEUED));
+    let ((responses, received_responses), (event_sender, events), (pod_sender, pods)) =
+        (mpsc::channel(4), mpsc::channel(4), mpsc::channel(QUEUED));
     let connection = services.connection.clone();
-    let waiting = Some(Unstarted { identity, verdicts: heard, words: say, pods: list });
-    Ok(Some((Membership { waiting, verdicts, words, pods, tasks: JoinSet::new(), connection }, services)))
+    let unstarted = Some(Unstarted { identity, responses: received_responses, events: event_sender, pods: pod_sender });
+    Ok(Some((ClusterClient { unstarted, responses, events, pods, tasks: JoinSet::new(), connection }, services)))
 }
 
 /// Removes the routes and rules of the node's network. Instant if it had none.
@@ -88,11 +91,11 @@ fn network_directory(root: &Path) -> PathBuf {
     root.join("network")
 }
 
-impl Membership {
+impl ClusterClient {
     pub(crate) fn join(&mut self, names: Names) {
-        if let Some(Unstarted { identity, verdicts, words, pods }) = self.waiting.take() {
+        if let Some(Unstarted { identity, responses, events, pods }) = self.unstarted.take() {
             self.tasks.spawn(ApiServerSource::new(identity.connection.client(Rate::UNLIMITED), &names.node).run(pods));
-            self.tasks.spawn(identity.keep(names, verdicts, words));
+            self.tasks.spawn(identity.keep_renewed(names, responses, events));
         }
     }
 
@@ -102,16 +105,16 @@ impl Membership {
     }
 
     /// One that finds the queue full is dropped, as Mesos might have dropped it.
-    pub(crate) fn hear(&self, verdict: Verdict) {
-        _ = self.verdicts.try_send(verdict);
+    pub(crate) fn handle_response(&self, response: Verdict) {
+        _ = self.responses.try_send(response);
     }
 
     /// Cancel-safe.
-    pub(crate) async fn next(this: &mut Option<Self>) -> Word {
+    pub(crate) async fn next(this: &mut Option<Self>) -> ClusterEvent {
         let Some(this) = this else { return std::future::pending().await };
         tokio::select! {
-            Some(word) = this.words.recv() => word,
-            Some(update) = this.pods.recv() => Word::Pods(update),
+            Some(event) = this.events.recv() => event,
+            Some(update) = this.pods.recv() => ClusterEvent::Pods(update),
             else => std::future::pending().await,
         }
     }

@@ -18,30 +18,30 @@ use mesolet_contract::output::{Entry, ROOT};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{ContainerLog, Notice, Severity};
 use mesolet_proto::v1::TaskId;
-use segments::Bounds;
+use segments::SegmentLimits;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
-const BOUNDS: Bounds = Bounds { segment_bytes: 4 << 20, segments: 64 };
-/// Past either, the output of the task that ended first is removed.
+const LIMITS: SegmentLimits = SegmentLimits { segment_bytes: 4 << 20, segments: 64 };
+/// Beyond either limit, the output of the task that ended first is removed.
 const KEPT_BYTES: u64 = 1 << 30;
 const KEPT_TASKS: usize = 1000;
-const QUEUED_NOTES: usize = 1024;
+const QUEUED_EVENTS: usize = 1024;
 const PULL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Outputs {
     root: PathBuf,
-    open: BTreeMap<TaskId, Inlet>,
+    open: BTreeMap<TaskId, RelayInput>,
     relays: FuturesUnordered<BoxFuture<'static, TaskId>>,
     /// With their sizes, oldest first.
     finished: VecDeque<(PathBuf, u64)>,
 }
 
-struct Inlet {
+struct RelayInput {
     logs: watch::Sender<Vec<ContainerLog>>,
-    notes: mpsc::Sender<Entry>,
+    events: mpsc::Sender<Entry>,
     last_pull: Option<Instant>,
 }
 
@@ -56,12 +56,12 @@ impl Outputs {
     }
 
     pub(crate) fn open(&mut self, id: &TaskId) {
-        let ((logs, listed), (notes, queued)) = (watch::channel(Vec::new()), mpsc::channel(QUEUED_NOTES));
-        let relay = relay::relay(self.root.join(id.as_str()), BOUNDS, listed, queued);
+        let ((logs, listed), (events, queued)) = (watch::channel(Vec::new()), mpsc::channel(QUEUED_EVENTS));
+        let relay = relay::relay(self.root.join(id.as_str()), LIMITS, listed, queued);
         let task = id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let relay = crash::scope(task.as_ref().map_or("", |task| task.uid().as_str()), relay);
         let relay = AbortOnDropHandle::new(tokio::spawn(relay));
-        self.open.insert(id.clone(), Inlet { logs, notes, last_pull: None });
+        self.open.insert(id.clone(), RelayInput { logs, events, last_pull: None });
         let id = id.clone();
         let outcome = async move {
             if let Err(error) = relay.await.unwrap_or_else(|panic| Err(panic.into())) {
@@ -74,13 +74,13 @@ impl Outputs {
 
     /// The last report on a pod may list no log, while some are still to be read.
     pub(crate) fn list_logs(&self, id: &TaskId, logs: &[ContainerLog]) {
-        if let Some(inlet) = self.open.get(id).filter(|inlet| !logs.is_empty() && *inlet.logs.borrow() != logs) {
-            inlet.logs.send_replace(logs.to_vec());
+        if let Some(input) = self.open.get(id).filter(|input| !logs.is_empty() && *input.logs.borrow() != logs) {
+            input.logs.send_replace(logs.to_vec());
         }
     }
 
     pub(crate) fn note(&mut self, id: &TaskId, notice: &Notice, redactor: &Redactor) {
-        let Some(inlet) = self.open.get_mut(id) else { return };
+        let Some(input) = self.open.get_mut(id) else { return };
         let entry = match notice {
             Notice::Event(event) => Entry::Event {
                 container: event
@@ -92,16 +92,16 @@ impl Outputs {
                 message: redactor.clean(&event.message),
             },
             Notice::Pull { image, progress, .. } => {
-                if progress.done < progress.total && inlet.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL)
+                if progress.done < progress.total && input.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL)
                 {
                     return;
                 }
-                inlet.last_pull = Some(Instant::now());
+                input.last_pull = Some(Instant::now());
                 Entry::Pull { image: image.clone(), done: progress.done, total: progress.total }
             }
         };
         // The queue is as long as the kubelet's own, so it fills only where notices are being lost anyway.
-        _ = inlet.notes.try_send(entry);
+        _ = input.events.try_send(entry);
     }
 
     /// Whether [`Self::next_closed`] will name the task. If not, it has no output to wait for.
@@ -112,7 +112,7 @@ impl Outputs {
     /// Cancel-safe.
     pub(crate) async fn next_closed(&mut self) -> TaskId {
         while let Some(id) = self.relays.next().await {
-            // One that is still open ended early, and nobody waits for it.
+            // A relay that ends while its output is open has failed, and no task waits for it.
             if self.open.remove(&id).is_none() {
                 self.retire(self.root.join(id.as_str()));
                 return id;

@@ -13,9 +13,9 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::segments::{Bounds, Segments};
+use super::segments::{SegmentLimits, Segments};
 
-const RECORDS_A_WRITE: usize = 64;
+const RECORDS_PER_WRITE: usize = 64;
 
 /// One run of one container.
 type Run = (String, u32);
@@ -32,13 +32,13 @@ struct Copied(BTreeMap<(Run, bool), (i64, usize)>);
 /// Ends, with the output complete, once both senders are dropped.
 pub(super) async fn relay(
     directory: PathBuf,
-    bounds: Bounds,
+    limits: SegmentLimits,
     mut listed: watch::Receiver<Vec<ContainerLog>>,
-    mut notes: mpsc::Receiver<Entry>,
+    mut events: mpsc::Receiver<Entry>,
 ) -> io::Result<()> {
     let open = move || {
         let (mut copied, mut complete) = (Copied::default(), false);
-        let segments = Segments::open(directory, bounds, |entry| {
+        let segments = Segments::open(directory, limits, |entry| {
             complete |= entry == Entry::End;
             copied.note(entry);
         });
@@ -53,13 +53,13 @@ pub(super) async fn relay(
     let mut streams = SelectAll::new();
     let mut closing = false;
     loop {
-        follow_what_is_due(&listed.borrow_and_update(), closing, &mut followers, &mut streams);
+        update_followers(&listed.borrow_and_update(), closing, &mut followers, &mut streams);
         tokio::select! {
             biased;
-            Some(note) = notes.recv() => segments.append([note]),
+            Some(note) = events.recv() => segments.append([note]),
             changed = listed.changed(), if !closing => closing = changed.is_err(),
             Some((run, records)) = streams.next() => match records {
-                Some(records) => segments.append(records.into_iter().filter_map(|record| copied.fresh(&run, record))),
+                Some(records) => segments.append(records.into_iter().filter_map(|record| copied.not_yet_copied(&run, record))),
                 None => _ = followers.entry(run).and_modify(|follower| follower.drained = true),
             },
             else => break,
@@ -76,7 +76,7 @@ pub(super) async fn relay(
 type Batches = BoxStream<'static, (Run, Option<Vec<io::Result<logs::Record>>>)>;
 
 /// A log waits for the finished ones before it, so that an init container's output comes before what follows it.
-fn follow_what_is_due(
+fn update_followers(
     listed: &[ContainerLog],
     closing: bool,
     followers: &mut BTreeMap<Run, Follower>,
@@ -93,7 +93,7 @@ fn follow_what_is_due(
         let run = (log.container.clone(), log.attempt);
         let follower = followers.entry(run.clone()).or_insert_with(|| {
             let ended = CancellationToken::new();
-            let batches = logs::follow(log.path.clone(), ended.clone()).ready_chunks(RECORDS_A_WRITE).map(Some);
+            let batches = logs::follow(log.path.clone(), ended.clone()).ready_chunks(RECORDS_PER_WRITE).map(Some);
             streams.push(batches.chain(stream::iter([None])).map(move |batch| (run.clone(), batch)).boxed());
             Follower { ended, drained: false }
         });
@@ -112,7 +112,7 @@ impl Copied {
     }
 
     /// The part of the record that is not in the output yet.
-    fn fresh(&mut self, run: &Run, record: io::Result<logs::Record>) -> Option<Entry> {
+    fn not_yet_copied(&mut self, run: &Run, record: io::Result<logs::Record>) -> Option<Entry> {
         let logs::Record { time, stderr, mut bytes } = match record {
             Ok(record) => record,
             Err(error) => {

@@ -10,28 +10,28 @@ use mesolet_daemon::{atomic_file, page_cache};
 use tracing::warn;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Bounds {
+pub(super) struct SegmentLimits {
     pub(super) segment_bytes: u64,
     pub(super) segments: u64,
 }
 
 pub(super) struct Segments {
     directory: PathBuf,
-    bounds: Bounds,
+    limits: SegmentLimits,
     number: u64,
     file: File,
     /// Always at the end of a record.
     length: u64,
-    /// The segment says that the next goes on, and that is not open yet.
+    /// The segment ends with `Record::Next`, and the next one is not open yet.
     full: bool,
     /// A write has failed, and readers have not been told.
-    lost: bool,
+    has_gap: bool,
     flush_is_due: bool,
 }
 
 impl Segments {
-    /// Goes on after what an earlier process wrote, each entry of which `seen` is shown.
-    pub(super) fn open(directory: PathBuf, bounds: Bounds, mut seen: impl FnMut(Entry)) -> io::Result<Self> {
+    /// Appends after whatever an earlier process wrote, and calls `seen` with each of those entries.
+    pub(super) fn open(directory: PathBuf, limits: SegmentLimits, mut seen: impl FnMut(Entry)) -> io::Result<Self> {
         fs::create_dir_all(&directory)?;
         let mut numbers: Vec<u64> =
             fs::read_dir(&directory)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
@@ -49,7 +49,7 @@ impl Segments {
         let number = numbers.last().copied().unwrap_or_default();
         let file = File::options().write(true).create(true).truncate(false).open(directory.join(number.to_string()))?;
         file.set_len(length)?;
-        Ok(Self { directory, bounds, number, file, length, full, lost: false, flush_is_due: false })
+        Ok(Self { directory, limits, number, file, length, full, has_gap: false, flush_is_due: false })
     }
 
     /// The segment, if enough has been written to it since it was last returned.
@@ -57,25 +57,25 @@ impl Segments {
         std::mem::take(&mut self.flush_is_due).then(|| self.file.try_clone().ok())?
     }
 
-    /// Output is not worth a pod's life, so on a full disk it is dropped, and the gap is marked.
+    /// On a full disk the output is dropped and the gap is marked, so that the pod keeps running.
     pub(super) fn append(&mut self, entries: impl IntoIterator<Item = Entry>) {
         let mut bytes = Vec::new();
-        let gap = self.lost.then_some(Entry::Skipped);
+        let gap = self.has_gap.then_some(Entry::Skipped);
         gap.into_iter().chain(entries).for_each(|entry| Record::Entry(entry).encode(&mut bytes));
         let result = self.make_room().and_then(|()| self.write(&bytes));
-        if let (Err(error), false) = (&result, self.lost) {
+        if let (Err(error), false) = (&result, self.has_gap) {
             warn!("a task's output is being dropped: {error}");
         }
-        self.lost = result.is_err();
+        self.has_gap = result.is_err();
     }
 
     fn make_room(&mut self) -> io::Result<()> {
-        if !self.full && self.length >= self.bounds.segment_bytes {
+        if !self.full && self.length >= self.limits.segment_bytes {
             self.write_record(&Record::Next)?;
             self.full = true;
         }
         if self.full {
-            if let Some(surplus) = (self.number + 1).checked_sub(self.bounds.segments) {
+            if let Some(surplus) = (self.number + 1).checked_sub(self.limits.segments) {
                 atomic_file::write_unsynced(
                     &self.directory.join(OLDEST),
                     format!("{}\n", surplus + 1).as_bytes(),

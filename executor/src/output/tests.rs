@@ -6,7 +6,7 @@ use mesolet_contract::output::{Entry, PIECE, Reader, directory};
 use mesolet_kubelet::ContainerLog;
 
 use super::Outputs;
-use super::segments::{Bounds, Segments};
+use super::segments::{SegmentLimits, Segments};
 
 fn task() -> mesolet_contract::TaskId {
     "default.web.u.00000001.v1".parse().unwrap()
@@ -51,7 +51,8 @@ fn a_reader_that_keeps_up_gets_every_byte_and_a_late_one_is_told_what_it_missed(
     let (mut prompt, mut late) = (Reader::new(&task()), Reader::new(&task()));
     assert_eq!(catch_up(&mut prompt, sandbox.path()), []);
     let directory = sandbox.path().join(directory(&task()));
-    let mut segments = Segments::open(directory.clone(), Bounds { segment_bytes: 1, segments: 2 }, drop).unwrap();
+    let mut segments =
+        Segments::open(directory.clone(), SegmentLimits { segment_bytes: 1, segments: 2 }, drop).unwrap();
     let every_byte: Vec<u8> = (0..=255).cycle().take(3 * PIECE).collect();
     for written in [&every_byte[..], b"b", b"c", b"d"] {
         segments.append([output(written)]);

@@ -1,11 +1,11 @@
-//! Notices that the child or the warden has stopped reporting.
+//! Detects that the child or the warden has stopped sending heartbeats.
 
 use std::time::{Duration, Instant};
 
 use crate::handover::MISSED_HEARTBEATS;
 
 pub(super) struct Heartbeat {
-    /// `None` if hangs are not looked for.
+    /// `None` if hang detection is off.
     interval: Option<Duration>,
     last_check: Instant,
     missed: u32,
@@ -20,14 +20,14 @@ impl Heartbeat {
         self.interval.map(|interval| self.last_check + interval)
     }
 
-    /// Returns true once for each `--hang-timeout` in which the process was not `heard`.
-    pub(super) fn has_stopped(&mut self, heard: bool, now: Instant) -> bool {
-        if !heard && self.deadline().is_none_or(|due| now < due) {
+    /// Returns true once for each `--hang-timeout` in which no message was `received`.
+    pub(super) fn has_stopped(&mut self, received: bool, now: Instant) -> bool {
+        if !received && self.deadline().is_none_or(|due| now < due) {
             return false;
         }
         self.last_check = now;
-        self.missed = if heard { 0 } else { (self.missed + 1) % MISSED_HEARTBEATS };
-        !heard && self.missed == 0
+        self.missed = if received { 0 } else { (self.missed + 1) % MISSED_HEARTBEATS };
+        !received && self.missed == 0
     }
 }
 

@@ -2,8 +2,8 @@
 //! and keeps a child and a warden alive.
 
 mod heartbeat;
-mod janitor;
-mod succession;
+mod root_guard;
+mod versions;
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -15,6 +15,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use mesolet_contract::ExecutorOptions;
 use mesolet_daemon::DirLock;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -25,13 +26,13 @@ use nix::unistd::Pid;
 use tracing::{error, warn};
 
 use self::heartbeat::Heartbeat;
-use self::janitor::Janitor;
-use self::succession::Succession;
+use self::root_guard::RootGuard;
+use self::versions::ProgramVersions;
 use crate::environment::Environment;
-use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, Ending, Handover, Program, Role, word};
-use crate::{Error, Options, mounts, root};
+use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, ChildExit, Executable, Handover, Role, message};
+use crate::{Error, mounts, root};
 
-/// Between tries at starting a process that could not be started, or a warden that died before it stood guard.
+/// The pause before starting a process again, after a failed spawn or a warden that died before it was ready.
 const RETRY: Duration = Duration::from_millis(200);
 const WARDEN_TRIES: u32 = 3;
 
@@ -41,45 +42,49 @@ struct Supervisor {
     lock: Option<ManuallyDrop<DirLock>>,
     sandbox: File,
     agent_socket_directory: Option<File>,
-    lifeline: (PipeReader, PipeWriter),
+    exit_pipe: (PipeReader, PipeWriter),
     shutdown_fd: Option<OwnedFd>,
     heartbeat: Option<Duration>,
     child: Option<Child>,
     warden: Option<Warden>,
-    /// A warden that is silent or from before an upgrade, until the new one stands guard.
-    outgoing: Option<Warden>,
-    /// Until the first warden stands guard.
-    janitor: Option<Janitor>,
-    /// An upgrade's warden has failed, so they come from this program.
-    own_wardens: bool,
-    succession: Succession,
+    /// A warden that is hung, or runs the program from before an upgrade. It stays until its replacement is ready.
+    replaced_warden: Option<Warden>,
+    /// `None` once the first warden is ready.
+    root_guard: Option<RootGuard>,
+    /// The upgraded program's warden has failed, so wardens are started from the supervisor's program.
+    use_own_warden_program: bool,
+    versions: ProgramVersions,
     /// When to start whichever of the two is missing.
-    retry: Instant,
+    retry_at: Instant,
     crashes: VecDeque<Instant>,
-    /// `None` once any warden has stood guard.
+    /// How many wardens died while starting. `None` once one has been ready.
     failed_wardens: Option<u32>,
-    fault: Option<String>,
-    leaving: bool,
+    fatal_error: Option<String>,
+    shutting_down: bool,
 }
 
 struct Child {
     pid: Pid,
     /// `None` once it has closed.
-    line: Option<UnixStream>,
-    /// It was started only to tell of a fault.
-    last: bool,
-    /// It was killed for not coming up in time.
-    late: bool,
+    socket: Option<UnixStream>,
+    /// It was started only to report a fatal error through the tasks, and is not restarted.
+    is_final: bool,
+    /// It was killed for not passing its trial within `--upgrade-timeout`.
+    timed_out: bool,
     heartbeat: Heartbeat,
 }
 
 struct Warden {
-    line: UnixStream,
-    on_guard: bool,
+    socket: UnixStream,
+    is_ready: bool,
     heartbeat: Heartbeat,
 }
 
-pub(crate) fn run(options: &Options, environment: &Environment, shutdown_fd: Option<RawFd>) -> Result<Ending, Error> {
+pub(crate) fn run(
+    options: &ExecutorOptions,
+    environment: &Environment,
+    shutdown_fd: Option<RawFd>,
+) -> Result<ChildExit, Error> {
     // First, before this process can open something under that number.
     let shutdown_fd = shutdown_fd.map(|fd| handover::take(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
     let sandbox = File::open(".")?;
@@ -88,15 +93,17 @@ pub(crate) fn run(options: &Options, environment: &Environment, shutdown_fd: Opt
     if let Err(error) = mounts::join_runtime(&options.runtime) {
         warn!("cannot join the container runtime's mount namespace: {error}");
     }
-    // The other two inherit it. Where it is forbidden, the kubelet says so.
+    // The child and the warden inherit the score. If the write is forbidden, the kubelet logs a warning.
     _ = fs::write("/proc/self/oom_score_adj", options.node.oom_score_adj.to_string());
-    let janitor = options.temporary_root.then(|| Janitor::start(options, environment));
-    let mut janitor = janitor.and_then(|it| it.inspect_err(|error| warn!("cannot start the janitor: {error}")).ok());
-    let (lock, fault) = match root::claim(options, &environment.sandbox) {
+    let root_guard = options.temporary_root.then(|| RootGuard::start(options, environment));
+    let mut root_guard = root_guard.and_then(|it| {
+        it.inspect_err(|error| warn!("cannot start the process that removes a temporary --root-dir: {error}")).ok()
+    });
+    let (lock, fatal_error) = match root::claim(options, &environment.sandbox) {
         Ok(lock) => (Some(ManuallyDrop::new(lock)), None),
-        Err(fault) => {
-            janitor.take().into_iter().for_each(Janitor::relieve);
-            (None, Some(fault))
+        Err(fatal_error) => {
+            root_guard.take().into_iter().for_each(RootGuard::dismiss);
+            (None, Some(fatal_error.to_string()))
         }
     };
     let signals = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
@@ -107,58 +114,58 @@ pub(crate) fn run(options: &Options, environment: &Environment, shutdown_fd: Opt
         lock,
         sandbox,
         agent_socket_directory,
-        lifeline: io::pipe()?,
+        exit_pipe: io::pipe()?,
         shutdown_fd,
         heartbeat: handover::heartbeat_interval(options.hang_timeout),
         child: None,
         warden: None,
-        outgoing: None,
-        janitor,
-        own_wardens: false,
-        succession: Succession::default(),
-        retry: Instant::now(),
+        replaced_warden: None,
+        root_guard,
+        use_own_warden_program: false,
+        versions: ProgramVersions::default(),
+        retry_at: Instant::now(),
         crashes: VecDeque::new(),
         failed_wardens: Some(0),
-        fault,
-        leaving: false,
+        fatal_error,
+        shutting_down: false,
     };
-    let ending = loop {
-        supervisor.start_what_is_missing();
+    let exit = loop {
+        supervisor.start_missing_processes();
         supervisor.wait()?;
-        supervisor.hear_warden();
-        supervisor.hear_child();
-        if let Some(ending) = supervisor.hear_signals(options) {
-            break ending;
+        supervisor.handle_warden_messages();
+        supervisor.handle_child_messages();
+        if let Some(exit) = supervisor.handle_signals(options) {
+            break exit;
         }
     };
-    supervisor.finish(options, ending)?;
-    Ok(ending)
+    supervisor.finish(options, exit)?;
+    Ok(exit)
 }
 
 impl Supervisor {
     fn spawn(&self, role: Role) -> io::Result<(Pid, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let lifeline = if role == Role::Warden { self.lifeline.0.as_raw_fd() } else { self.lifeline.1.as_raw_fd() };
+        let exit_pipe = if role == Role::Warden { self.exit_pipe.0.as_raw_fd() } else { self.exit_pipe.1.as_raw_fd() };
         let handover = Handover {
             lock: self.lock.as_ref().map(|lock| lock.as_fd().as_raw_fd()),
             agent_socket_directory: self.agent_socket_directory.as_ref().map(File::as_raw_fd),
-            fault: self.fault.clone(),
-            upgrade: self.succession.attempt(),
-            ..Handover::new(theirs.as_raw_fd(), lifeline, self.sandbox.as_raw_fd())
+            fatal_error: self.fatal_error.clone(),
+            upgrade: self.versions.attempt(),
+            ..Handover::new(theirs.as_raw_fd(), exit_pipe, self.sandbox.as_raw_fd())
         };
-        let own = Program::default();
+        let own = Executable::default();
         let program = match role {
-            Role::Child => self.succession.child(),
-            Role::Warden if self.own_wardens => &own,
-            Role::Warden => self.succession.warden(),
+            Role::Child => self.versions.child(),
+            Role::Warden if self.use_own_warden_program => &own,
+            Role::Warden => self.versions.warden(),
         };
         Ok((handover.spawn(program, role)?, ours))
     }
 
     fn spawn_warden(&self) -> io::Result<Warden> {
-        let line = self.spawn(Role::Warden)?.1;
-        Ok(Warden { line, on_guard: false, heartbeat: Heartbeat::new(self.heartbeat, Instant::now()) })
+        let socket = self.spawn(Role::Warden)?.1;
+        Ok(Warden { socket, is_ready: false, heartbeat: Heartbeat::new(self.heartbeat, Instant::now()) })
     }
 
     fn lacks_warden(&self) -> bool {
@@ -166,20 +173,26 @@ impl Supervisor {
     }
 
     /// A machine that is out of memory or process IDs is no reason to end the pods, so it is tried again.
-    fn start_what_is_missing(&mut self) {
-        if Instant::now() < self.retry {
+    fn start_missing_processes(&mut self) {
+        if Instant::now() < self.retry_at {
             return;
         }
         let mut start = || {
             if self.child.is_none() {
-                let (pid, line) = self.spawn(Role::Child)?;
+                let (pid, socket) = self.spawn(Role::Child)?;
                 let heartbeat = Heartbeat::new(self.heartbeat, Instant::now());
-                self.child = Some(Child { pid, line: Some(line), last: self.fault.is_some(), late: false, heartbeat });
-                if self.warden.iter().chain(&self.outgoing).any(|warden| warden.on_guard) {
-                    self.tell_child(word::GUARDED);
+                self.child = Some(Child {
+                    pid,
+                    socket: Some(socket),
+                    is_final: self.fatal_error.is_some(),
+                    timed_out: false,
+                    heartbeat,
+                });
+                if self.warden.iter().chain(&self.replaced_warden).any(|warden| warden.is_ready) {
+                    self.send_to_child(message::WARDEN_READY);
                 }
-                if self.leaving {
-                    self.tell_child(word::LEAVING);
+                if self.shutting_down {
+                    self.send_to_child(message::SHUTTING_DOWN);
                 }
             }
             if self.lacks_warden() {
@@ -189,25 +202,25 @@ impl Supervisor {
         };
         if let Err(error) = start() {
             error!("cannot start a process: {error}");
-            if self.child.is_none() && self.succession.trial_ends().is_some() {
-                self.succession.go_back(Instant::now(), format!("could not be started: {error}"));
+            if self.child.is_none() && self.versions.trial_ends().is_some() {
+                self.versions.roll_back(Instant::now(), format!("could not be started: {error}"));
                 return;
             }
-            self.own_wardens |= self.child.is_some();
-            self.retry = Instant::now() + RETRY;
+            self.use_own_warden_program |= self.child.is_some();
+            self.retry_at = Instant::now() + RETRY;
         }
     }
 
     fn wait(&self) -> io::Result<()> {
-        let retry = (self.child.is_none() || self.lacks_warden()).then_some(self.retry);
-        let trial = self.child.as_ref().filter(|child| !child.late).and(self.succession.trial_ends());
+        let retry_at = (self.child.is_none() || self.lacks_warden()).then_some(self.retry_at);
+        let trial = self.child.as_ref().filter(|child| !child.timed_out).and(self.versions.trial_ends());
         let heartbeats = self.child.iter().map(|it| &it.heartbeat).chain(self.warden.iter().map(|it| &it.heartbeat));
-        let due = heartbeats.filter_map(Heartbeat::deadline).chain(retry).chain(trial).min();
+        let due = heartbeats.filter_map(Heartbeat::deadline).chain(retry_at).chain(trial).min();
         // Rounded up, or the last millisecond would be spent spinning.
         let left = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
-        let lines =
-            self.child.iter().flat_map(|child| &child.line).chain(self.warden.iter().map(|warden| &warden.line));
-        let sources = lines.map(AsFd::as_fd).chain([self.signals.as_fd()]);
+        let sockets =
+            self.child.iter().flat_map(|child| &child.socket).chain(self.warden.iter().map(|warden| &warden.socket));
+        let sources = sockets.map(AsFd::as_fd).chain([self.signals.as_fd()]);
         let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
         match poll(&mut sources, left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX))) {
             Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => Ok(()),
@@ -215,161 +228,169 @@ impl Supervisor {
         }
     }
 
-    fn tell_child(&self, word: u8) {
-        _ = self.child.iter().flat_map(|child| &child.line).try_for_each(|mut line| line.write_all(&[word]));
+    fn send_to_child(&self, message: u8) {
+        _ = self.child.iter().flat_map(|child| &child.socket).try_for_each(|mut socket| socket.write_all(&[message]));
     }
 
-    fn hear_warden(&mut self) {
+    fn handle_warden_messages(&mut self) {
         let Some(warden) = &mut self.warden else { return };
-        match listen(&warden.line) {
-            Some(words) if words.contains(&word::GUARDED) => {
-                (warden.on_guard, self.failed_wardens) = (true, None);
+        match read_messages(&warden.socket) {
+            Some(messages) if messages.contains(&message::WARDEN_READY) => {
+                (warden.is_ready, self.failed_wardens) = (true, None);
                 // The warden of an earlier release sends no heartbeats.
-                let interval = self.heartbeat.filter(|_| words.contains(&word::ALIVE));
+                let interval = self.heartbeat.filter(|_| messages.contains(&message::HEARTBEAT));
                 warden.heartbeat = Heartbeat::new(interval, Instant::now());
-                self.janitor.take().into_iter().for_each(Janitor::relieve);
-                self.tell_child(word::GUARDED);
-                self.outgoing.take().into_iter().for_each(Warden::relieve);
+                self.root_guard.take().into_iter().for_each(RootGuard::dismiss);
+                self.send_to_child(message::WARDEN_READY);
+                self.replaced_warden.take().into_iter().for_each(Warden::dismiss);
             }
-            Some(words) => {
-                if warden.heartbeat.has_stopped(!words.is_empty(), Instant::now()) {
+            Some(messages) => {
+                if warden.heartbeat.has_stopped(!messages.is_empty(), Instant::now()) {
                     error!("the warden has been silent for as long as --hang-timeout, and is replaced");
-                    // If it is only stopped, it still wakes at this process's death, so it guards until the next does.
-                    if warden.on_guard && self.outgoing.is_none() {
-                        self.outgoing = self.warden.take();
+                    // A warden under SIGSTOP still wakes when the supervisor dies, so it is kept until its replacement
+                    // is ready.
+                    if warden.is_ready && self.replaced_warden.is_none() {
+                        self.replaced_warden = self.warden.take();
                     }
-                    self.warden.take().into_iter().for_each(Warden::relieve);
+                    self.warden.take().into_iter().for_each(Warden::dismiss);
                 }
             }
             None => {
                 warn!("the warden has died");
-                if !warden.on_guard {
-                    (self.retry, self.own_wardens) = (Instant::now() + RETRY, true);
+                if !warden.is_ready {
+                    (self.retry_at, self.use_own_warden_program) = (Instant::now() + RETRY, true);
                 }
-                self.warden = self.outgoing.take();
+                self.warden = self.replaced_warden.take();
                 self.failed_wardens = self.failed_wardens.map(|count| count + 1);
                 if self.failed_wardens == Some(WARDEN_TRIES) {
-                    let fault = "the executor's warden cannot start, and without it pods would outlive their tasks";
-                    self.fault = Some(format!("{fault}; see stderr in the executor's sandbox"));
+                    let fatal_error =
+                        "the executor's warden cannot start, and without it pods would outlive their tasks";
+                    self.fatal_error = Some(format!("{fatal_error}; see stderr in the executor's sandbox"));
                     _ = self.child.as_ref().map(|child| kill(child.pid, Signal::SIGKILL));
                 }
             }
         }
     }
 
-    fn hear_child(&mut self) {
+    fn handle_child_messages(&mut self) {
         let Some(child) = &mut self.child else { return };
-        let words = child.line.as_ref().and_then(listen);
-        if words.is_none() {
-            child.line = None;
+        let messages = child.socket.as_ref().and_then(read_messages);
+        if messages.is_none() {
+            child.socket = None;
         }
-        let words = words.unwrap_or_default();
+        let messages = messages.unwrap_or_default();
         let now = Instant::now();
-        if child.heartbeat.has_stopped(!words.is_empty(), now) {
+        if child.heartbeat.has_stopped(!messages.is_empty(), now) {
             error!("the child has been silent for as long as --hang-timeout, and is killed");
             _ = kill(child.pid, Signal::SIGKILL);
         }
-        if words.contains(&word::UP) && !child.late && self.succession.came_up(now) {
-            // It must know how to remove whatever the new child makes.
-            self.outgoing = self.outgoing.take().or_else(|| self.warden.take_if(|warden| warden.on_guard));
-            self.own_wardens = false;
-        } else if !child.late && self.succession.trial_ends().is_some_and(|end| end <= now) {
-            child.late = true;
+        if messages.contains(&message::CHILD_READY) && !child.timed_out && self.versions.handle_child_ready(now) {
+            // The warden is replaced too, since it must be able to remove whatever the new child makes.
+            self.replaced_warden =
+                self.replaced_warden.take().or_else(|| self.warden.take_if(|warden| warden.is_ready));
+            self.use_own_warden_program = false;
+        } else if !child.timed_out && self.versions.trial_ends().is_some_and(|end| end <= now) {
+            child.timed_out = true;
             _ = kill(child.pid, Signal::SIGKILL);
         }
-        if words.contains(&word::BLAMED) {
+        if messages.contains(&message::CRASH_CAUSED_BY_POD) {
             self.crashes.pop_back();
-            // The earlier program could handle that pod, so the upgrade is given up before the pod is.
+            // The earlier program could handle that pod, so the upgrade is rolled back before the pod is failed.
             let failure = "crashed while it handled a pod".to_owned();
-            if self.succession.trial_ends().is_none() && self.succession.go_back(now, failure) {
+            if self.versions.trial_ends().is_none() && self.versions.roll_back(now, failure) {
                 _ = kill(child.pid, Signal::SIGKILL);
             }
         }
-        if words.contains(&word::LEAVING) {
-            (self.leaving, self.shutdown_fd) = (true, None);
+        if messages.contains(&message::SHUTTING_DOWN) {
+            (self.shutting_down, self.shutdown_fd) = (true, None);
         }
     }
 
-    fn hear_signals(&mut self, options: &Options) -> Option<Ending> {
+    fn handle_signals(&mut self, options: &ExecutorOptions) -> Option<ChildExit> {
         while let Ok(Some(signal)) = self.signals.read_signal() {
             if signal.ssi_signo != Signal::SIGCHLD as u32 {
-                (self.leaving, self.shutdown_fd) = (true, None);
-                self.tell_child(word::LEAVING);
+                (self.shutting_down, self.shutdown_fd) = (true, None);
+                self.send_to_child(message::SHUTTING_DOWN);
             }
         }
         loop {
             let status =
                 waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().filter(|status| *status != WaitStatus::StillAlive)?;
             let Some(child) = self.child.take_if(|child| status.pid() == Some(child.pid)) else { continue };
-            let on_trial = self.succession.trial_ends().is_some();
-            let how = match status {
-                WaitStatus::Exited(_, code) if code == Ending::MadeWay as i32 && !on_trial => {
-                    self.succession.begin(&options.node.root_dir, &self.sandbox);
+            let on_trial = self.versions.trial_ends().is_some();
+            let status_text = match status {
+                WaitStatus::Exited(_, code) if code == ChildExit::Upgrade as i32 && !on_trial => {
+                    self.versions.begin(&options.node.root_dir, &self.sandbox);
                     continue;
                 }
-                // A child on trial has no say in the pods' end, unless that had begun.
-                WaitStatus::Exited(_, code) if Ending::from_code(code).is_some() && (self.leaving || !on_trial) => {
-                    return Ending::from_code(code);
+                // A child in its trial period cannot end the executor, unless shutdown had already begun.
+                WaitStatus::Exited(_, code)
+                    if ChildExit::from_code(code).is_some() && (self.shutting_down || !on_trial) =>
+                {
+                    return ChildExit::from_code(code);
                 }
                 WaitStatus::Exited(_, code) => format!("exit code {code}"),
                 WaitStatus::Signaled(_, signal, _) => signal.to_string(),
                 other => format!("{other:?}"),
             };
-            error!("the child has ended with {how}");
+            error!("the child has ended with {status_text}");
             if on_trial {
-                let late = "did not come up within --upgrade-timeout".to_owned();
-                self.succession.go_back(Instant::now(), if child.late { late } else { format!("ended with {how}") });
+                let timed_out = "did not come up within --upgrade-timeout".to_owned();
+                self.versions.roll_back(
+                    Instant::now(),
+                    if child.timed_out { timed_out } else { format!("ended with {status_text}") },
+                );
                 continue;
-            } else if child.last {
-                return Some(Ending::Uncleared);
+            } else if child.is_final {
+                return Some(ChildExit::NeedsCleanup);
             }
             self.crashes.retain(|crash| crash.elapsed() < CRASH_WINDOW);
             self.crashes.push_back(Instant::now());
             if self.crashes.len() >= CRASH_LOOP {
-                let failure = format!("crashed {CRASH_LOOP} times within a minute, at last with {how}");
-                if self.succession.go_back(Instant::now(), failure.clone()) {
+                let failure = format!("crashed {CRASH_LOOP} times within a minute, at last with {status_text}");
+                if self.versions.roll_back(Instant::now(), failure.clone()) {
                     self.crashes.clear();
                 } else {
-                    self.fault.get_or_insert(format!("the executor {failure}; see stderr in its sandbox"));
+                    self.fatal_error.get_or_insert(format!("the executor {failure}; see stderr in its sandbox"));
                 }
             }
         }
     }
 
-    /// Mesos hands the tasks' resources on as soon as this process exits, so it waits until the warden is done.
-    fn finish(mut self, options: &Options, ending: Ending) -> io::Result<()> {
+    /// Mesos offers the tasks' resources again as soon as this process exits, so it waits until the warden is done.
+    fn finish(mut self, options: &ExecutorOptions, exit: ChildExit) -> io::Result<()> {
         self.shutdown_fd = None;
-        self.hear_warden();
-        if let Some(outgoing) = self.outgoing.take() {
-            self.warden.replace(outgoing).into_iter().for_each(Warden::relieve);
+        self.handle_warden_messages();
+        if let Some(replaced_warden) = self.replaced_warden.take() {
+            self.warden.replace(replaced_warden).into_iter().for_each(Warden::dismiss);
         }
-        // Twice, since the first may only bring the last heartbeats of one that has died.
-        self.warden.take_if(|warden| listen(&warden.line).and(listen(&warden.line)).is_none());
+        // Reads twice, since the first read may return only the last heartbeats of a warden that has died.
+        self.warden.take_if(|warden| read_messages(&warden.socket).and(read_messages(&warden.socket)).is_none());
         if self.lacks_warden() {
             self.warden = Some(self.spawn_warden()?);
         }
-        let Some(Warden { mut line, .. }) = self.warden else {
-            return if self.lock.is_some() { root::leave(options) } else { Ok(()) };
+        let Some(Warden { mut socket, .. }) = self.warden else {
+            return if self.lock.is_some() { root::release(options) } else { Ok(()) };
         };
-        if ending != Ending::Uncleared {
-            self.lifeline.1.write_all(&[word::CLEARED])?;
+        if exit != ChildExit::NeedsCleanup {
+            self.exit_pipe.1.write_all(&[message::NODE_CLEAN])?;
         }
-        drop(self.lifeline);
-        _ = line.shutdown(Shutdown::Write);
-        line.set_nonblocking(false)?;
-        line.read_to_end(&mut Vec::new()).map(drop)
+        drop(self.exit_pipe);
+        _ = socket.shutdown(Shutdown::Write);
+        socket.set_nonblocking(false)?;
+        socket.read_to_end(&mut Vec::new()).map(drop)
     }
 }
 
 impl Warden {
-    fn relieve(mut self) {
-        _ = self.line.write_all(&[word::RELIEVED]);
+    fn dismiss(mut self) {
+        _ = self.socket.write_all(&[message::REPLACED]);
     }
 }
 
-/// What has been said since the last time, or `None` if the other end has gone.
-fn listen(mut line: &UnixStream) -> Option<Vec<u8>> {
-    let mut words = Vec::new();
-    let open = line.read_to_end(&mut words).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
-    (open || !words.is_empty()).then_some(words)
+/// The messages that are waiting, or `None` if the other end has closed.
+fn read_messages(mut socket: &UnixStream) -> Option<Vec<u8>> {
+    let mut messages = Vec::new();
+    let open = socket.read_to_end(&mut messages).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+    (open || !messages.is_empty()).then_some(messages)
 }

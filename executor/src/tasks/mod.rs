@@ -3,7 +3,7 @@
 //! Every task gets exactly one terminal status, and one that was started gets it only after its pod is reclaimed and
 //! its output is complete.
 
-mod course;
+mod shutdown;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -12,110 +12,112 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use course::{CLEAN_UP_ALLOWANCE, Course, Link};
-pub(crate) use course::{Cause, Timeouts};
 use mesolet_contract::Progress;
 use mesolet_kubelet::Stage;
 use mesolet_pod::PodUid;
 use mesolet_podsource::Removal;
 use mesolet_proto::v1::{TaskId, TaskState, TaskStatus};
-use serde::{Deserialize, Serialize};
+use shutdown::{AgentConnection, CLEAN_UP_ALLOWANCE, ExecutorState};
+pub(crate) use shutdown::{ShutdownCause, Timeouts};
 use task::Stop;
-pub(crate) use task::{Claim, Life, Task};
+pub(crate) use task::{Task, TaskPhase, TaskPod};
 
-/// How many forgotten tasks are still known, so that a late kill or launch gets no second terminal status.
-const REMEMBERED: usize = 1024;
-/// A bind takes milliseconds. While one is this late, the node's watches may be stale, and it lists again this often.
+/// How many IDs of completed tasks are kept, so that a late kill or launch gets no second terminal status.
+const MAX_COMPLETED_TASKS: usize = 1024;
+/// A bind takes milliseconds. If one is this late, the node's watches may be stale, so they list again at this
+/// interval.
 const BIND_OVERDUE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Now {
-    /// It means the same to a restarted child.
+    /// Unlike an `Instant`, this can be stored for a restarted child.
     pub(crate) since_boot: Duration,
     pub(crate) since_epoch: Duration,
 }
 
-/// The task states that the framework has said it understands.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Dialect {
-    pub(crate) killing: bool,
-    pub(crate) dropped: bool,
+/// The framework's capabilities that decide which task states may be sent to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct FrameworkCapabilities {
+    pub(crate) task_killing_state: bool,
+    pub(crate) partition_aware: bool,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Event {
-    Subscribed(Dialect),
+    Subscribed(FrameworkCapabilities),
     Disconnected,
-    /// With the reason, if the task is no pod that can be run.
-    Launch(TaskId, Result<Claim, String>),
-    /// A launch at an executor that was started only to clear the node. The task that asked for that gets the result.
-    Swept(TaskId, Option<Result<(), String>>),
+    Launch(TaskId, TaskPod),
+    /// A launch of a task that cannot run, with the message for its `TASK_FAILED`.
+    Rejected(TaskId, String),
+    /// A launch at an executor that runs with `--sweep`, with the sweep's outcome if this is the sweep task.
+    Swept(TaskId, Option<Progress>),
     Kill(TaskId, Option<Duration>),
     /// The API server has the pod on this node, for this task.
     Bound(TaskId),
-    /// The API server takes the pod away.
+    /// The pod is being deleted from the API server.
     Stop(TaskId, Removal),
-    /// Why no bind can be seen, for the message of a task that waits in vain.
-    Obstacle(Option<String>),
-    /// Whether the API server has pods on this node, or may have. A finished one's logs would go with the executor.
+    /// Why the node cannot see binds, or `None` once it can. It goes in the message of a task whose bind times out.
+    BindBlocked(Option<String>),
+    /// Whether the API server has pods on this node, or may have. The executor then stays, since a finished pod's logs
+    /// would be removed with it.
     HasPods(bool),
     Acknowledged(TaskId, Vec<u8>),
     Report(PodUid, Stage, Progress),
     OutputClosed(TaskId),
-    /// No pod runs here, and none will.
-    Fault(String),
-    Leave(Cause),
-    /// The answer to [`Action::ClearNode`].
-    NodeCleared,
+    /// The kubelet cannot run, so every task fails with this message.
+    FatalError(String),
+    ShutDown(ShutdownCause),
+    /// The answer to [`Action::CleanUpNode`].
+    NodeCleanedUp,
     Tick,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
-    /// Bring the task's checkpoint up to date, or remove it. These come before the actions that rest on them.
+    /// Bring the task's checkpoint up to date, or remove it. These come before the actions that depend on them.
     Save(TaskId),
     Send(Box<TaskStatus>),
-    /// It waits for its bind, and only what runs nothing of the pod may begin.
+    /// The task awaits its bind. The pod's sandbox may be made meanwhile, but no container.
     ExpectPod(TaskId),
-    /// A bind is overdue, so the API server is asked afresh.
+    /// A bind is overdue, so the node's watches must list again.
     Relist,
     StartPod(TaskId),
     RemovePod(PodUid, Removal),
     /// To be answered with [`Event::OutputClosed`].
     CloseOutput(TaskId),
-    /// The task needs its pod no more.
+    /// The task has ended, so its pod's checkpoint and volume links can be removed.
     Release(TaskId),
-    BeginLeaving(Cause),
-    ClearNode,
-    /// If the node is not cleared, the warden must do it.
+    BeginShutdown(ShutdownCause),
+    CleanUpNode,
+    /// If the node is not cleaned up, the warden must do that.
     Exit {
-        cleared: bool,
+        cleaned_up: bool,
     },
 }
 
-pub(crate) struct Table {
+pub(crate) struct TaskTable {
     timeouts: Timeouts,
-    dialect: Dialect,
+    capabilities: FrameworkCapabilities,
     tasks: BTreeMap<TaskId, Task>,
-    forgotten: VecDeque<TaskId>,
+    completed: VecDeque<TaskId>,
     /// The pods that the kubelet has not reported gone, and the task of each.
     pods: BTreeMap<PodUid, TaskId>,
-    link: Link,
-    course: Course,
+    connection: AgentConnection,
+    state: ExecutorState,
     idle_since: Option<Duration>,
     has_pods: bool,
     /// Set while any task waits for its bind.
     relist_at: Option<Duration>,
-    fault: Option<String>,
-    obstacle: Option<String>,
+    fatal_error: Option<String>,
+    bind_blocker: Option<String>,
     next_uuid: u128,
     now: Now,
     changed: BTreeSet<TaskId>,
     actions: Vec<Action>,
 }
 
-impl Table {
-    /// The pods of the started ones among `recovered` must be in the kubelet's first snapshot. `seed` is random.
+impl TaskTable {
+    /// The pods of the started tasks in `recovered` must be in the kubelet's first snapshot. `seed` is random.
     pub(crate) fn new(
         timeouts: Timeouts,
         seed: u128,
@@ -125,23 +127,23 @@ impl Table {
     ) -> Self {
         let (mut pods, mut actions) = (BTreeMap::new(), Vec::new());
         for (id, task) in &recovered {
-            let Life::Started(claim, stop) = &task.life else { continue };
-            pods.insert(claim.uid.clone(), id.clone());
-            actions.extend(stop.iter().map(|stop| removal(claim, stop, now)));
+            let TaskPhase::Started(pod, stop) = &task.phase else { continue };
+            pods.insert(pod.uid.clone(), id.clone());
+            actions.extend(stop.iter().map(|stop| removal(pod, stop, now)));
         }
         Self {
             timeouts,
-            dialect: Dialect::default(),
+            capabilities: FrameworkCapabilities::default(),
             idle_since: recovered.is_empty().then_some(now.since_boot),
             has_pods: false,
             relist_at: None,
             tasks: recovered,
-            forgotten: VecDeque::new(),
+            completed: VecDeque::new(),
             pods,
-            link: disconnected_since.map_or(Link::Connecting(now.since_boot), Link::Down),
-            course: Course::Serving,
-            fault: None,
-            obstacle: Some("the scheduler has sent the node no certificate".to_owned()),
+            connection: disconnected_since.map_or(AgentConnection::Connecting(now.since_boot), AgentConnection::Down),
+            state: ExecutorState::Serving,
+            fatal_error: None,
+            bind_blocker: Some("the scheduler has sent the node no certificate".to_owned()),
             next_uuid: seed,
             now,
             changed: BTreeSet::new(),
@@ -158,7 +160,7 @@ impl Table {
     }
 
     pub(crate) fn knows(&self, id: &TaskId) -> bool {
-        self.tasks.contains_key(id) || self.forgotten.contains(id)
+        self.tasks.contains_key(id) || self.completed.contains(id)
     }
 
     pub(crate) fn task_of(&self, uid: &PodUid) -> Option<&TaskId> {
@@ -166,58 +168,66 @@ impl Table {
     }
 
     pub(crate) fn disconnected_since(&self) -> Option<Duration> {
-        if let Link::Down(since) = self.link { Some(since) } else { None }
+        if let AgentConnection::Down(since) = self.connection { Some(since) } else { None }
     }
 
-    /// Why the executor is not tending its tasks, if it is not.
-    pub(crate) fn hindrance(&self) -> Option<&'static str> {
-        let unseen = |task: &Task| task.has_run && matches!(task.life, Life::Started(..)) && task.reported.is_none();
-        if self.course != Course::Serving || self.fault.is_some() {
+    /// Why the executor is not in normal operation, if it is not.
+    pub(crate) fn not_ready_reason(&self) -> Option<&'static str> {
+        let unseen =
+            |task: &Task| task.has_run && matches!(task.phase, TaskPhase::Started(..)) && task.reported.is_none();
+        if self.state != ExecutorState::Serving || self.fatal_error.is_some() {
             Some("the executor is exiting")
-        } else if self.link != Link::Up {
+        } else if self.connection != AgentConnection::Up {
             Some("the executor is not subscribed to its agent")
         } else {
-            self.tasks.values().any(unseen).then_some("the kubelet has not taken every pod back")
+            self.tasks.values().any(unseen).then_some("the kubelet has not yet recovered every pod")
         }
     }
 
     /// No pod is starting or stopping.
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.tasks.values().all(|task| match task.life {
-            Life::Started(_, None) => task.has_run && task.outcome.is_none(),
-            Life::Ended => true,
+    pub(crate) fn is_settled(&self) -> bool {
+        self.tasks.values().all(|task| match task.phase {
+            TaskPhase::Started(_, None) => task.has_run && task.outcome.is_none(),
+            TaskPhase::Ended => true,
             _ => false,
         })
     }
 
     /// When [`Event::Tick`] is due, since boot.
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        match self.course {
-            Course::Serving => {
+        match self.state {
+            ExecutorState::Serving => {
                 let binds = self.unbound().map(|(_, time)| time).chain(self.relist_at);
-                binds.chain(self.suicide().map(|(time, _)| time)).min()
+                binds.chain(self.shutdown_timer().map(|(time, _)| time)).min()
             }
-            Course::Draining { until, .. } | Course::Clearing { until, .. } | Course::Flushing { until } => Some(until),
-            Course::Over => None,
+            ExecutorState::Draining { until, .. }
+            | ExecutorState::CleaningUp { until, .. }
+            | ExecutorState::Flushing { until } => Some(until),
+            ExecutorState::Exited => None,
         }
     }
 
-    pub(crate) fn apply(&mut self, now: Now, event: Event) -> Vec<Action> {
+    pub(crate) fn handle_event(&mut self, now: Now, event: Event) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Subscribed(dialect) => (self.link, self.dialect) = (Link::Up, dialect),
-            Event::Disconnected if self.link == Link::Up => self.link = Link::Down(now.since_boot),
-            Event::Launch(id, claim) => self.launch(id, claim),
+            Event::Subscribed(capabilities) => {
+                (self.connection, self.capabilities) = (AgentConnection::Up, capabilities)
+            }
+            Event::Disconnected if self.connection == AgentConnection::Up => {
+                self.connection = AgentConnection::Down(now.since_boot)
+            }
+            Event::Launch(id, pod) => self.launch(id, pod),
+            Event::Rejected(id, message) => self.end_at_launch(id, Progress::new(TaskState::TaskFailed, message)),
             Event::Swept(id, result) => self.swept(id, result),
             Event::Kill(id, grace) => self.kill(&id, grace),
             Event::Bound(id) => {
-                if let Some(Task { life: Life::Queued(claim), .. }) = self.tasks.get_mut(&id) {
-                    (claim.bind_by, self.relist_at) = (None, None);
+                if let Some(Task { phase: TaskPhase::Queued(pod), .. }) = self.tasks.get_mut(&id) {
+                    (pod.bind_deadline, self.relist_at) = (None, None);
                     self.changed.insert(id);
                 }
             }
             Event::Stop(id, Removal { grace, reason }) => self.stop(&id, |own| grace.unwrap_or(own), &reason),
-            Event::Obstacle(obstacle) => self.obstacle = obstacle,
+            Event::BindBlocked(bind_blocker) => self.bind_blocker = bind_blocker,
             Event::HasPods(has_pods) => self.has_pods = has_pods,
             Event::Acknowledged(id, uuid) => self.acknowledge(&id, &uuid),
             Event::Report(uid, stage, progress) => self.report(&uid, stage, progress),
@@ -226,76 +236,78 @@ impl Table {
                     self.end(&id, outcome);
                 }
             }
-            Event::Fault(reason) => self.fail_all(reason),
-            Event::Leave(cause) => self.leave(cause),
-            Event::NodeCleared => {
-                if let Course::Clearing { cause, .. } = self.course {
-                    self.course = Course::Flushing { until: now.since_boot + cause.patience() };
+            Event::FatalError(reason) => self.fail_all(reason),
+            Event::ShutDown(cause) => self.begin_shutdown(cause),
+            Event::NodeCleanedUp => {
+                if let ExecutorState::CleaningUp { cause, .. } = self.state {
+                    self.state = ExecutorState::Flushing { until: now.since_boot + cause.acknowledgement_timeout() };
                 }
             }
             Event::Disconnected | Event::Tick => {}
         }
-        self.give_up_on_binds();
+        self.fail_expired_binds();
         self.relist_if_overdue();
-        self.steer();
+        self.advance_shutdown();
         self.start_queued();
         mem::take(&mut self.changed).into_iter().map(Action::Save).chain(mem::take(&mut self.actions)).collect()
     }
 
-    fn launch(&mut self, id: TaskId, claim: Result<Claim, String>) {
+    fn launch(&mut self, id: TaskId, pod: TaskPod) {
+        if let Some(outcome) = self.reason_not_to_launch(&pod) {
+            return self.end_at_launch(id, outcome);
+        }
         if self.knows(&id) {
             return;
         }
         self.idle_since = None;
-        let failed = |reason| Err((TaskState::TaskFailed, reason));
-        let verdict = match (claim, &self.fault) {
-            (Err(reason), _) => failed(reason),
-            (_, Some(fault)) => failed(fault.clone()),
-            _ if self.course != Course::Serving => Err(self.too_late()),
-            (Ok(claim), _) => {
-                match self.tasks.iter().find(|(_, task)| task.claim().is_some_and(|c| c.uid == claim.uid)) {
-                    Some((other, _)) => failed(format!("the pod already runs here, as task {other}")),
-                    None => Ok(claim),
-                }
-            }
-        };
-        self.tasks.insert(id.clone(), Task::new(verdict.clone().map_or(Life::Ended, Life::Queued)));
-        match verdict {
-            Ok(claim) => {
-                self.send(&id, Progress::new(TaskState::TaskStarting, ""));
-                self.actions.extend(claim.bind_by.map(|_| Action::ExpectPod(id)));
-            }
-            Err((state, reason)) => self.end(&id, Progress::new(state, reason)),
+        let awaits_bind = pod.bind_deadline.is_some();
+        self.tasks.insert(id.clone(), Task::new(TaskPhase::Queued(pod)));
+        self.send(&id, Progress::new(TaskState::TaskStarting, ""));
+        if awaits_bind {
+            self.actions.push(Action::ExpectPod(id));
         }
     }
 
-    fn too_late(&self) -> (TaskState, String) {
-        let state = if self.dialect.dropped { TaskState::TaskDropped } else { TaskState::TaskLost };
-        (state, "the executor was already exiting, so the pod never started".to_owned())
+    fn reason_not_to_launch(&self, pod: &TaskPod) -> Option<Progress> {
+        if let Some(fatal_error) = &self.fatal_error {
+            return Some(Progress::new(TaskState::TaskFailed, fatal_error));
+        }
+        if self.state != ExecutorState::Serving {
+            return Some(self.dropped_while_exiting());
+        }
+        let (other, _) = self.tasks.iter().find(|(_, task)| task.pod().is_some_and(|other| other.uid == pod.uid))?;
+        Some(Progress::new(TaskState::TaskFailed, format!("the pod already runs here, as task {other}")))
     }
 
-    fn swept(&mut self, id: TaskId, result: Option<Result<(), String>>) {
-        let (state, message) = match result {
-            Some(Ok(())) => (TaskState::TaskFinished, "nothing is left of earlier executors".to_owned()),
-            Some(Err(cause)) => (TaskState::TaskFailed, cause),
-            None => self.too_late(),
-        };
+    fn end_at_launch(&mut self, id: TaskId, outcome: Progress) {
         if !self.knows(&id) {
-            self.tasks.insert(id.clone(), Task::new(Life::Ended));
-            self.end(&id, Progress::new(state, message));
+            self.idle_since = None;
+            self.tasks.insert(id.clone(), Task::new(TaskPhase::Ended));
+            self.end(&id, outcome);
         }
-        self.leave(Cause::Swept);
+    }
+
+    fn dropped_while_exiting(&self) -> Progress {
+        let state = if self.capabilities.partition_aware { TaskState::TaskDropped } else { TaskState::TaskLost };
+        Progress::new(state, "the executor was already exiting, so the pod never started")
+    }
+
+    fn swept(&mut self, id: TaskId, outcome: Option<Progress>) {
+        self.end_at_launch(id, outcome.unwrap_or_else(|| self.dropped_while_exiting()));
+        self.begin_shutdown(ShutdownCause::Swept);
     }
 
     fn unbound(&self) -> impl Iterator<Item = (&TaskId, Duration)> {
-        self.tasks.iter().filter_map(|(id, task)| Some((id, task.claim()?.bind_by?)))
+        self.tasks.iter().filter_map(|(id, task)| Some((id, task.pod()?.bind_deadline?)))
     }
 
-    fn give_up_on_binds(&mut self) {
-        for id in
-            Vec::from_iter(self.unbound().filter(|(_, time)| *time <= self.now.since_boot).map(|(id, _)| id.clone()))
-        {
-            let cause = self.obstacle.as_deref().unwrap_or("the scheduler did not bind it, or the API server is away");
+    fn fail_expired_binds(&mut self) {
+        let expired = self.unbound().filter(|(_, deadline)| *deadline <= self.now.since_boot);
+        for id in Vec::from_iter(expired.map(|(id, _)| id.clone())) {
+            let cause = self
+                .bind_blocker
+                .as_deref()
+                .unwrap_or("the scheduler did not bind it, or the API server is unreachable");
             let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
             self.end(&id, Progress::new(TaskState::TaskFailed, message));
         }
@@ -311,12 +323,12 @@ impl Table {
 
     fn start_queued(&mut self) {
         for (id, task) in &mut self.tasks {
-            if let Life::Queued(claim) = &task.life
-                && claim.bind_by.is_none()
-                && !self.pods.contains_key(&claim.uid)
+            if let TaskPhase::Queued(pod) = &task.phase
+                && pod.bind_deadline.is_none()
+                && !self.pods.contains_key(&pod.uid)
             {
-                self.pods.insert(claim.uid.clone(), id.clone());
-                task.life = Life::Started(claim.clone(), None);
+                self.pods.insert(pod.uid.clone(), id.clone());
+                task.phase = TaskPhase::Started(pod.clone(), None);
                 self.changed.insert(id.clone());
                 self.actions.push(Action::StartPod(id.clone()));
             }
@@ -325,29 +337,29 @@ impl Table {
 
     fn kill(&mut self, id: &TaskId, grace: Option<Duration>) {
         if !self.knows(id) {
-            self.tasks.insert(id.clone(), Task::new(Life::Ended));
+            self.tasks.insert(id.clone(), Task::new(TaskPhase::Ended));
             self.end(id, Progress::new(TaskState::TaskKilled, "the executor has no such task"));
         }
         self.stop(id, |own| grace.unwrap_or(own), "killed on request");
     }
 
-    /// Said again, it can only bring the deadline nearer.
+    /// A second stop can only shorten the grace period.
     fn stop(&mut self, id: &TaskId, grace: impl Fn(Duration) -> Duration, reason: &str) {
         let Some(task) = self.tasks.get_mut(id).filter(|task| task.outcome.is_none()) else { return };
-        let (claim, stop) = match &mut task.life {
-            Life::Started(claim, stop) => (claim, stop),
-            Life::Queued(_) => return self.end(id, Progress::new(TaskState::TaskKilled, reason)),
-            Life::Ended => return,
+        let (pod, stop) = match &mut task.phase {
+            TaskPhase::Started(pod, stop) => (pod, stop),
+            TaskPhase::Queued(_) => return self.end(id, Progress::new(TaskState::TaskKilled, reason)),
+            TaskPhase::Ended => return,
         };
-        let deadline = self.now.since_boot.saturating_add(grace(claim.grace));
+        let deadline = self.now.since_boot.saturating_add(grace(pod.grace));
         if stop.as_ref().is_some_and(|stop| stop.deadline <= deadline) {
             return;
         }
         let killed = task.reported.as_ref().is_none_or(|progress| !progress.state.is_terminal());
-        let announce = stop.is_none() && killed && self.dialect.killing;
+        let announce = stop.is_none() && killed && self.capabilities.task_killing_state;
         let stop = stop.get_or_insert_with(|| Stop { deadline, reason: reason.to_owned(), killed });
         stop.deadline = deadline;
-        self.actions.push(removal(claim, stop, self.now));
+        self.actions.push(removal(pod, stop, self.now));
         self.changed.insert(id.clone());
         if announce {
             let summary = task.reported.as_ref().and_then(|progress| progress.summary.clone());
@@ -358,16 +370,16 @@ impl Table {
     fn acknowledge(&mut self, id: &TaskId, uuid: &[u8]) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         let Some(index) = task.unacknowledged.iter().position(|status| status.uuid() == uuid) else { return };
-        // Those before it go too: sent again now, they would arrive out of order.
+        // Earlier updates are dropped too, since resending them now would deliver them out of order.
         task.unacknowledged.drain(..=index);
-        task.arrived = true;
+        task.acknowledged = true;
         self.changed.insert(id.clone());
-        if let Some(news) = task.news() {
-            self.send(id, news);
-        } else if task.life == Life::Ended && task.unacknowledged.is_empty() {
+        if let Some(update) = task.pending_update() {
+            self.send(id, update);
+        } else if task.phase == TaskPhase::Ended && task.unacknowledged.is_empty() {
             self.tasks.remove(id);
-            self.forgotten.truncate(REMEMBERED - 1);
-            self.forgotten.push_front(id.clone());
+            self.completed.truncate(MAX_COMPLETED_TASKS - 1);
+            self.completed.push_front(id.clone());
         }
     }
 
@@ -375,7 +387,8 @@ impl Table {
         let Some(id) = (if stage == Stage::Gone { self.pods.remove(uid) } else { self.pods.get(uid).cloned() }) else {
             return;
         };
-        let Some(task) = self.tasks.get_mut(&id).filter(|task| task.life != Life::Ended && task.outcome.is_none())
+        let Some(task) =
+            self.tasks.get_mut(&id).filter(|task| task.phase != TaskPhase::Ended && task.outcome.is_none())
         else {
             return;
         };
@@ -384,8 +397,8 @@ impl Table {
             return self.actions.push(Action::CloseOutput(id));
         }
         task.reported = Some(progress);
-        if let Some(news) = task.news() {
-            self.send(&id, news);
+        if let Some(update) = task.pending_update() {
+            self.send(&id, update);
         }
     }
 
@@ -394,29 +407,29 @@ impl Table {
         for id in Vec::from_iter(self.tasks.keys().cloned()) {
             let Some(task) = self.tasks.get_mut(&id).filter(|task| task.outcome.is_none()) else { continue };
             let failure = Progress::new(TaskState::TaskFailed, &reason);
-            match task.life {
-                Life::Queued(_) => self.end(&id, failure),
-                Life::Started(..) => {
+            match task.phase {
+                TaskPhase::Queued(_) => self.end(&id, failure),
+                TaskPhase::Started(..) => {
                     task.outcome = Some(failure);
                     self.actions.push(Action::CloseOutput(id));
                 }
-                Life::Ended => {}
+                TaskPhase::Ended => {}
             }
         }
-        self.fault = Some(reason);
+        self.fatal_error = Some(reason);
     }
 
     fn end(&mut self, id: &TaskId, outcome: Progress) {
         let Some(task) = self.tasks.get_mut(id) else { return };
-        let life = mem::replace(&mut task.life, Life::Ended);
+        let phase = mem::replace(&mut task.phase, TaskPhase::Ended);
         self.send(id, outcome);
         self.actions.push(Action::Release(id.clone()));
-        if let Life::Started(claim, None) = life
-            && !claim.from_api
-            && self.pods.get(&claim.uid) == Some(id)
+        if let TaskPhase::Started(pod, None) = phase
+            && !pod.from_api
+            && self.pods.get(&pod.uid) == Some(id)
         {
             let removal = Removal { grace: Some(Duration::ZERO), reason: "its task has ended".to_owned() };
-            self.actions.push(Action::RemovePod(claim.uid, removal));
+            self.actions.push(Action::RemovePod(pod.uid, removal));
         }
     }
 
@@ -433,61 +446,66 @@ impl Table {
         self.actions.push(Action::Send(Box::new(status)));
     }
 
-    /// `SHUTDOWN` may come to an executor that is leaving for another cause, and then leaves it less time.
-    fn leave(&mut self, cause: Cause) {
-        let first = match self.course {
-            Course::Serving => {
-                self.actions.push(Action::BeginLeaving(cause));
+    /// `SHUTDOWN` may arrive while the executor is already shutting down for another cause, and then shortens the grace
+    /// periods.
+    fn begin_shutdown(&mut self, cause: ShutdownCause) {
+        let first = match self.state {
+            ExecutorState::Serving => {
+                self.actions.push(Action::BeginShutdown(cause));
                 cause
             }
-            Course::Draining { cause, .. } => cause,
+            ExecutorState::Draining { cause, .. } => cause,
             _ => return,
         };
         let longest = self.timeouts.longest_grace(cause);
         for id in Vec::from_iter(self.tasks.keys().cloned()) {
             self.stop(&id, |own| own.min(longest), &cause.to_string());
         }
-        let deadlines = self.tasks.values().filter_map(|task| match &task.life {
-            Life::Started(_, Some(stop)) => Some(stop.deadline),
+        let deadlines = self.tasks.values().filter_map(|task| match &task.phase {
+            TaskPhase::Started(_, Some(stop)) => Some(stop.deadline),
             _ => None,
         });
         let until = deadlines.fold(self.now.since_boot, Duration::max).saturating_add(CLEAN_UP_ALLOWANCE);
-        self.course = Course::Draining { cause: if cause == Cause::Shutdown { cause } else { first }, until };
+        self.state =
+            ExecutorState::Draining { cause: if cause == ShutdownCause::Shutdown { cause } else { first }, until };
     }
 
-    fn suicide(&self) -> Option<(Duration, Cause)> {
-        self.timeouts.suicide(self.link, self.idle_since, self.fault.is_some())
+    fn shutdown_timer(&self) -> Option<(Duration, ShutdownCause)> {
+        self.timeouts.shutdown_timer(self.connection, self.idle_since, self.fatal_error.is_some())
     }
 
-    fn steer(&mut self) {
+    fn advance_shutdown(&mut self) {
         let now = self.now.since_boot;
         // An agent never acknowledges a status that is sent again after it has finished with the task.
-        let idle = self.tasks.values().all(|task| task.life == Life::Ended && self.link == Link::Up);
-        let idle = idle && (!self.has_pods || self.fault.is_some());
+        let idle =
+            self.tasks.values().all(|task| task.phase == TaskPhase::Ended && self.connection == AgentConnection::Up);
+        let idle = idle && (!self.has_pods || self.fatal_error.is_some());
         self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
-        if self.course == Course::Serving {
-            match self.suicide() {
-                Some((time, cause)) if time <= now => self.leave(cause),
-                // The next task gets a new executor, and so a new try.
-                _ if self.fault.is_some() && !self.tasks.is_empty() => self.leave(Cause::Fault),
+        if self.state == ExecutorState::Serving {
+            match self.shutdown_timer() {
+                Some((time, cause)) if time <= now => self.begin_shutdown(cause),
+                // Exiting lets the next task start a new executor, which may succeed.
+                _ if self.fatal_error.is_some() && !self.tasks.is_empty() => {
+                    self.begin_shutdown(ShutdownCause::FatalError)
+                }
                 _ => {}
             }
         }
-        let cleared = match self.course {
-            Course::Draining { cause, .. } if self.tasks.values().all(|task| task.life == Life::Ended) => {
-                self.course = Course::Clearing { cause, until: now + CLEAN_UP_ALLOWANCE };
-                return self.actions.push(Action::ClearNode);
+        let cleaned_up = match self.state {
+            ExecutorState::Draining { cause, .. } if self.tasks.values().all(|task| task.phase == TaskPhase::Ended) => {
+                self.state = ExecutorState::CleaningUp { cause, until: now + CLEAN_UP_ALLOWANCE };
+                return self.actions.push(Action::CleanUpNode);
             }
-            Course::Draining { until, .. } | Course::Clearing { until, .. } if until <= now => false,
-            Course::Flushing { until } if until <= now || self.tasks.is_empty() => true,
+            ExecutorState::Draining { until, .. } | ExecutorState::CleaningUp { until, .. } if until <= now => false,
+            ExecutorState::Flushing { until } if until <= now || self.tasks.is_empty() => true,
             _ => return,
         };
-        self.course = Course::Over;
-        self.actions.push(Action::Exit { cleared });
+        self.state = ExecutorState::Exited;
+        self.actions.push(Action::Exit { cleaned_up });
     }
 }
 
-fn removal(claim: &Claim, stop: &Stop, now: Now) -> Action {
+fn removal(pod: &TaskPod, stop: &Stop, now: Now) -> Action {
     let grace = Some(stop.deadline.saturating_sub(now.since_boot));
-    Action::RemovePod(claim.uid.clone(), Removal { grace, reason: stop.reason.clone() })
+    Action::RemovePod(pod.uid.clone(), Removal { grace, reason: stop.reason.clone() })
 }

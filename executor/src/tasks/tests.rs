@@ -10,23 +10,29 @@ const fn seconds(count: u64) -> Duration {
 }
 
 const TIMEOUTS: Timeouts = Timeouts { disconnect: seconds(60), idle: Some(seconds(600)), shutdown: seconds(10) };
-const DIALECT: Dialect = Dialect { killing: true, dropped: true };
+const CAPABILITIES: FrameworkCapabilities = FrameworkCapabilities { task_killing_state: true, partition_aware: true };
 
 fn uid(pod: u8) -> PodUid {
     PodUid::new(format!("pod-{pod}")).unwrap()
 }
 
-fn claim(pod: u8, bind_by: Option<Duration>) -> Claim {
-    Claim { uid: uid(pod), resources: Amounts::default(), grace: seconds(30), from_api: bind_by.is_some(), bind_by }
+fn task_pod(pod: u8, bind_deadline: Option<Duration>) -> TaskPod {
+    TaskPod {
+        uid: uid(pod),
+        resources: Amounts::default(),
+        grace: seconds(30),
+        from_api: bind_deadline.is_some(),
+        bind_deadline,
+    }
 }
 
 fn launch(task: &str, pod: u8) -> Event {
-    Event::Launch(task.into(), Ok(claim(pod, None)))
+    Event::Launch(task.into(), task_pod(pod, None))
 }
 
-/// The table with all around it, checking at every action what must always hold.
+/// The table with a simulated agent, kubelet and checkpoint. It checks the invariants at every action.
 struct World {
-    table: Table,
+    table: TaskTable,
     now: Now,
     seeds: u128,
     checkpoint: BTreeMap<TaskId, String>,
@@ -37,15 +43,15 @@ struct World {
     writing: BTreeMap<TaskId, PodUid>,
     closing: BTreeSet<TaskId>,
     from_api: BTreeSet<TaskId>,
-    left: Option<Cause>,
-    clearing: bool,
+    shutdown_cause: Option<ShutdownCause>,
+    cleaning_up: bool,
     exit: Option<bool>,
 }
 
 impl World {
     fn new(timeouts: Timeouts) -> Self {
         let mut world = Self {
-            table: Table::new(timeouts, 0, Now::default(), None, BTreeMap::new()),
+            table: TaskTable::new(timeouts, 0, Now::default(), None, BTreeMap::new()),
             now: Now::default(),
             seeds: 0,
             checkpoint: BTreeMap::new(),
@@ -54,30 +60,31 @@ impl World {
             writing: BTreeMap::new(),
             closing: BTreeSet::new(),
             from_api: BTreeSet::new(),
-            left: None,
-            clearing: false,
+            shutdown_cause: None,
+            cleaning_up: false,
             exit: None,
         };
-        world.apply(Event::Subscribed(DIALECT));
+        world.apply(Event::Subscribed(CAPABILITIES));
         world
     }
 
     fn apply(&mut self, event: Event) {
-        for action in self.table.apply(self.now, event) {
+        for action in self.table.handle_event(self.now, event) {
             match action {
                 Action::Save(id) => match self.table.tasks().get(&id) {
                     Some(task) => _ = self.checkpoint.insert(id, serde_json::to_string(task).unwrap()),
                     None => _ = self.checkpoint.remove(&id),
                 },
                 Action::Send(status) => self.receive(*status),
-                Action::ExpectPod(id) => assert!(matches!(self.table.tasks()[&id].life, Life::Queued(_))),
+                Action::ExpectPod(id) => assert!(matches!(self.table.tasks()[&id].phase, TaskPhase::Queued(_))),
                 Action::StartPod(id) => {
-                    let Claim { uid, from_api, bind_by: None, .. } = self.table.tasks()[&id].claim().unwrap().clone()
+                    let TaskPod { uid, from_api, bind_deadline: None, .. } =
+                        self.table.tasks()[&id].pod().unwrap().clone()
                     else {
                         panic!("started before the bind")
                     };
                     assert!(self.pods.insert(uid.clone(), (Stage::Running, TaskStarting, None)).is_none(), "twice");
-                    assert_eq!(self.left, None, "started while leaving");
+                    assert_eq!(self.shutdown_cause, None, "started while leaving");
                     self.from_api.extend(from_api.then(|| id.clone()));
                     self.writing.insert(id, uid);
                 }
@@ -87,12 +94,12 @@ impl World {
                     assert!(self.closing.insert(id));
                 }
                 Action::Release(_) | Action::Relist => {}
-                Action::BeginLeaving(cause) => assert_eq!(self.left.replace(cause), None),
-                Action::ClearNode => {
+                Action::BeginShutdown(cause) => assert_eq!(self.shutdown_cause.replace(cause), None),
+                Action::CleanUpNode => {
                     assert!(self.writing.is_empty());
-                    self.clearing = true;
+                    self.cleaning_up = true;
                 }
-                Action::Exit { cleared } => assert_eq!(self.exit.replace(cleared), None),
+                Action::Exit { cleaned_up } => assert_eq!(self.exit.replace(cleaned_up), None),
             }
         }
         assert!(self.table.deadline().is_none_or(|deadline| deadline > self.now.since_boot), "it would spin");
@@ -116,7 +123,7 @@ impl World {
         self.statuses.get(&task.into()).into_iter().flatten().map(TaskStatus::state).collect()
     }
 
-    /// Does nothing that a kubelet would not.
+    /// Ignores a report that a real kubelet would not send.
     fn report(&mut self, pod: u8, stage: Stage, state: TaskState, message: &str) {
         let Some(known) = self.pods.get_mut(&uid(pod)) else { return };
         if stage < known.0 || (stage == Stage::Gone && known.2.is_none()) {
@@ -147,7 +154,7 @@ impl World {
         }
     }
 
-    fn pass(&mut self, time: u64) {
+    fn advance_by(&mut self, time: u64) {
         self.now.since_boot += seconds(time);
         self.apply(Event::Tick);
     }
@@ -155,9 +162,9 @@ impl World {
     fn crash(&mut self) {
         let tasks = self.checkpoint.iter().map(|(id, text)| (id.clone(), serde_json::from_str(text).unwrap()));
         self.seeds += 1 << 32;
-        let mut table = Table::new(self.table.timeouts, self.seeds, self.now, None, tasks.collect());
+        let mut table = TaskTable::new(self.table.timeouts, self.seeds, self.now, None, tasks.collect());
         // Only a repeat from the agent needs these, and an agent repeats nothing over a new connection.
-        table.forgotten = mem::take(&mut self.table.forgotten);
+        table.completed = mem::take(&mut self.table.completed);
         self.table = table;
         // The first snapshot holds the pods of started tasks, and no other.
         self.pods.retain(|uid, _| self.writing.values().any(|started| started == uid));
@@ -165,14 +172,15 @@ impl World {
             self.pods.entry(uid.clone()).or_insert((Stage::Running, TaskStarting, None)).2 = None;
         }
         self.closing.clear();
-        self.clearing = false;
-        let first = if self.left.take().is_some() { Event::Leave(Cause::Signal) } else { Event::Tick };
+        self.cleaning_up = false;
+        let first =
+            if self.shutdown_cause.take().is_some() { Event::ShutDown(ShutdownCause::Signal) } else { Event::Tick };
         self.apply(first);
     }
 
-    fn fault(&mut self) {
+    fn fatal_error(&mut self) {
         self.pods.clear();
-        self.apply(Event::Fault("no runtime".into()));
+        self.apply(Event::FatalError("no runtime".into()));
     }
 }
 
@@ -218,7 +226,7 @@ fn a_restarted_child_gives_a_killed_pod_what_is_left_of_its_grace() {
     let mut world = World::new(TIMEOUTS);
     world.apply(launch("a", 0));
     world.apply(Event::Kill("a".into(), None));
-    world.pass(12);
+    world.advance_by(12);
     world.crash();
     assert_eq!(world.pods[&uid(0)].2, Some(seconds(18)));
 }
@@ -239,14 +247,14 @@ fn a_repeated_launch_changes_nothing_and_an_unknown_kill_is_answered_once() {
     let mut world = World::new(TIMEOUTS);
     for _ in 0..2 {
         world.apply(launch("a", 0));
-        world.apply(Event::Kill("stranger".into(), None));
+        world.apply(Event::Kill("unknown".into(), None));
         world.acknowledge(9);
     }
-    assert_eq!((world.states("a"), world.states("stranger")), (vec![TaskStarting], vec![TaskKilled]));
+    assert_eq!((world.states("a"), world.states("unknown")), (vec![TaskStarting], vec![TaskKilled]));
 }
 
 #[test]
-fn a_second_task_for_a_pod_fails_while_it_runs_and_waits_while_it_goes() {
+fn a_second_task_for_a_pod_fails_while_the_pod_runs_and_waits_while_it_is_removed() {
     let mut world = World::new(TIMEOUTS);
     world.apply(launch("a", 0));
     world.apply(launch("b", 0));
@@ -262,17 +270,17 @@ fn a_second_task_for_a_pod_fails_while_it_runs_and_waits_while_it_goes() {
 #[test]
 fn the_idle_timer_waits_for_an_absent_agent_but_not_for_an_acknowledgement_and_a_late_task_is_dropped() {
     let mut world = World::new(TIMEOUTS);
-    world.pass(599);
-    world.apply(Event::Launch("a".into(), Err("no pod".into())));
+    world.advance_by(599);
+    world.apply(Event::Rejected("a".into(), "no pod".into()));
     world.apply(Event::Disconnected);
-    world.pass(59);
-    world.apply(Event::Subscribed(DIALECT));
-    world.pass(599);
-    assert_eq!(world.left, None);
-    world.pass(1);
-    assert_eq!(world.left, Some(Cause::Idle));
+    world.advance_by(59);
+    world.apply(Event::Subscribed(CAPABILITIES));
+    world.advance_by(599);
+    assert_eq!(world.shutdown_cause, None);
+    world.advance_by(1);
+    assert_eq!(world.shutdown_cause, Some(ShutdownCause::Idle));
     world.apply(launch("b", 0));
-    world.apply(Event::NodeCleared);
+    world.apply(Event::NodeCleanedUp);
     assert_eq!((world.states("b"), world.exit), (vec![TaskDropped], None));
     world.acknowledge(2);
     assert_eq!(world.exit, Some(true));
@@ -284,53 +292,53 @@ fn the_disconnect_timer_counts_from_the_break_and_not_from_each_failed_attempt()
     let mut world = World::new(TIMEOUTS);
     world.apply(launch("a", 0));
     world.apply(Event::Disconnected);
-    world.pass(59);
-    world.apply(Event::Subscribed(DIALECT));
+    world.advance_by(59);
+    world.apply(Event::Subscribed(CAPABILITIES));
     for _ in 0..60 {
-        assert_eq!(world.left, None);
+        assert_eq!(world.shutdown_cause, None);
         world.apply(Event::Disconnected);
-        world.pass(1);
+        world.advance_by(1);
     }
-    assert_eq!((world.left, world.pods[&uid(0)].2), (Some(Cause::Disconnected), Some(seconds(30))));
+    assert_eq!((world.shutdown_cause, world.pods[&uid(0)].2), (Some(ShutdownCause::Disconnected), Some(seconds(30))));
 
     let mut world = World::new(Timeouts { disconnect: Duration::ZERO, ..TIMEOUTS });
     world.apply(Event::Disconnected);
-    assert_eq!(world.left, Some(Cause::Disconnected));
+    assert_eq!(world.shutdown_cause, Some(ShutdownCause::Disconnected));
 }
 
 #[test]
 fn shutdown_fits_the_grace_into_mesos_period_and_leaves_a_stuck_pod_to_the_warden() {
     let mut world = World::new(TIMEOUTS);
     world.apply(launch("a", 0));
-    world.apply(Event::Leave(Cause::Shutdown));
+    world.apply(Event::ShutDown(ShutdownCause::Shutdown));
     assert_eq!(world.pods[&uid(0)].2, Some(seconds(7)));
-    world.pass(37);
+    world.advance_by(37);
     assert_eq!((world.states("a"), world.exit), (vec![TaskStarting, TaskKilling], Some(false)));
 }
 
 #[test]
-fn a_fault_is_told_through_every_task_and_then_the_executor_leaves() {
+fn a_fatal_error_fails_every_task_and_then_the_executor_exits() {
     let mut world = World::new(TIMEOUTS);
-    world.fault();
-    assert_eq!(world.left, None);
+    world.fatal_error();
+    assert_eq!(world.shutdown_cause, None);
     for task in ["a", "b"] {
         world.apply(launch(task, 0));
         assert_eq!((world.states(task), world.statuses[&task.into()][0].message()), (vec![TaskFailed], "no runtime"));
     }
-    assert_eq!(world.left, Some(Cause::Fault));
+    assert_eq!(world.shutdown_cause, Some(ShutdownCause::FatalError));
 }
 
 #[test]
 fn a_pod_from_an_api_server_starts_only_once_bound_and_stays_after_its_task() {
     let mut world = World::new(TIMEOUTS);
     for (task, pod) in [("bound", 0), ("unbound", 1), ("deleted", 2)] {
-        world.apply(Event::Launch(task.into(), Ok(claim(pod, Some(seconds(300))))));
+        world.apply(Event::Launch(task.into(), task_pod(pod, Some(seconds(300)))));
     }
     world.apply(Event::Stop("deleted".into(), Removal::default()));
     assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(BIND_OVERDUE)));
     world.apply(Event::Bound("bound".into()));
-    world.apply(Event::Obstacle(Some("no signer".into())));
-    world.pass(300);
+    world.apply(Event::BindBlocked(Some("no signer".into())));
+    world.advance_by(300);
     assert!(world.statuses[&"unbound".into()][1].message().ends_with("--bind-timeout: no signer"));
     world.report(0, Stage::Reclaimed, TaskFinished, "");
     world.close_outputs();
@@ -358,35 +366,35 @@ proptest! {
             }
             match kind {
                 0..14 => world.apply(launch(&id, pod)),
-                14..20 => world.apply(Event::Launch(id.into(), Ok(claim(pod, Some(world.now.since_boot + seconds(15)))))),
-                20..22 => world.apply(Event::Launch(id.into(), Err("no pod".into()))),
+                14..20 => world.apply(Event::Launch(id.into(), task_pod(pod, Some(world.now.since_boot + seconds(15))))),
+                20..22 => world.apply(Event::Rejected(id.into(), "no pod".into())),
                 22..30 => world.apply(Event::Kill(id.into(), (variety < 10).then(|| seconds(variety.into())))),
                 30..45 => world.report(pod, Stage::Running, [TaskStarting, TaskRunning][usize::from(variety % 2)], &variety.to_string()),
                 45..62 => world.report(pod, STAGES[usize::from(variety % 5)], [TaskRunning, TaskFinished][usize::from(variety % 2)], ""),
                 62..72 => world.close_outputs(),
                 72..82 => world.acknowledge(variety.into()),
                 82..84 => world.apply(Event::Disconnected),
-                84..86 => world.apply(Event::Subscribed(DIALECT)),
+                84..86 => world.apply(Event::Subscribed(CAPABILITIES)),
                 86..90 => world.apply(Event::Bound(id.into())),
-                90..94 => world.pass(variety.into()),
+                90..94 => world.advance_by(variety.into()),
                 94..98 => world.crash(),
-                98 => world.apply(Event::Leave(Cause::Shutdown)),
-                _ => world.fault(),
+                98 => world.apply(Event::ShutDown(ShutdownCause::Shutdown)),
+                _ => world.fatal_error(),
             }
             // The warden has taken over, and Mesos ends the tasks.
             if world.exit == Some(false) {
                 return Ok(());
             }
         }
-        world.apply(Event::Leave(Cause::Signal));
+        world.apply(Event::ShutDown(ShutdownCause::Signal));
         for _ in 0..2 {
             (0..3).for_each(|pod| world.report(pod, Stage::Gone, TaskFailed, ""));
             (0..3).for_each(|pod| world.report(pod, Stage::Reclaimed, TaskFailed, ""));
             world.close_outputs();
         }
-        prop_assert!(world.clearing);
+        prop_assert!(world.cleaning_up);
         world.pods.retain(|uid, _| !world.table.task_of(uid).is_some_and(|id| world.from_api.contains(id)));
-        world.apply(Event::NodeCleared);
+        world.apply(Event::NodeCleanedUp);
         world.acknowledge(usize::MAX);
         prop_assert_eq!((world.exit, world.checkpoint.len(), world.pods.len()), (Some(true), 0, 0));
         for task in named {
@@ -398,24 +406,24 @@ proptest! {
 #[test]
 fn an_overdue_bind_has_the_node_list_again_until_it_is_seen() {
     let at = |second| Now { since_boot: seconds(second), ..Now::default() };
-    let mut table = Table::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
-    table.apply(at(0), Event::Subscribed(DIALECT));
-    table.apply(at(0), Event::Launch("t".into(), Ok(claim(1, Some(seconds(300))))));
+    let mut table = TaskTable::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
+    table.handle_event(at(0), Event::Subscribed(CAPABILITIES));
+    table.handle_event(at(0), Event::Launch("t".into(), task_pod(1, Some(seconds(300)))));
     for second in [10, 20] {
         assert_eq!(table.deadline(), Some(seconds(second)));
-        assert_eq!(table.apply(at(second), Event::Tick), [Action::Relist]);
+        assert_eq!(table.handle_event(at(second), Event::Tick), [Action::Relist]);
     }
-    table.apply(at(21), Event::Bound("t".into()));
+    table.handle_event(at(21), Event::Bound("t".into()));
     assert_eq!(table.deadline(), None);
 }
 
 #[test]
 fn the_idle_timer_begins_only_when_the_last_finished_pod_is_deleted() {
     let at = |second| Now { since_boot: seconds(second), ..Now::default() };
-    let mut table = Table::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
-    table.apply(at(0), Event::Subscribed(DIALECT));
-    table.apply(at(0), Event::HasPods(true));
-    assert_eq!((table.apply(at(9000), Event::Tick), table.deadline()), (vec![], None));
-    table.apply(at(9000), Event::HasPods(false));
+    let mut table = TaskTable::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
+    table.handle_event(at(0), Event::Subscribed(CAPABILITIES));
+    table.handle_event(at(0), Event::HasPods(true));
+    assert_eq!((table.handle_event(at(9000), Event::Tick), table.deadline()), (vec![], None));
+    table.handle_event(at(9000), Event::HasPods(false));
     assert_eq!(table.deadline(), Some(seconds(9600)));
 }

@@ -11,16 +11,23 @@ use mesolet_daemon::http;
 use tokio::fs::{self, File};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-const LARGEST: u64 = 1 << 30;
-const LONGEST: Duration = Duration::from_secs(600);
-const SILENCE: Duration = Duration::from_secs(30);
+const MAX_BYTES: u64 = 1 << 30;
+const FETCH_TIMEOUT: Duration = Duration::from_secs(600);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// Mesos counts cached pages against the executor's memory, and dirty ones cannot be given back.
-const MOST_UNWRITTEN: u64 = 8 << 20;
+const MAX_DIRTY_BYTES: u64 = 8 << 20;
 
-pub(super) async fn fetch(origin: Origin, wanted: Vec<String>, target: PathBuf) -> Result<(), String> {
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use {origin}: {error}")]
+pub(crate) struct FetchError {
+    pub(super) origin: String,
+    pub(super) error: io::Error,
+}
+
+pub(super) async fn fetch(origin: Origin, wanted: Vec<String>, target: PathBuf) -> Result<(), FetchError> {
     let (Origin::Url(name) | Origin::Path(name)) = &origin;
     let attempt = async {
-        // The supervisor may hold the last one open, and run it.
+        // Unlinked and not overwritten, because the supervisor may still run the previous file.
         _ = fs::remove_file(&target).await;
         match &origin {
             Origin::Url(url) => download(url, &target).await?,
@@ -29,15 +36,15 @@ pub(super) async fn fetch(origin: Origin, wanted: Vec<String>, target: PathBuf) 
         check(&target, &wanted).await?;
         fs::set_permissions(&target, Permissions::from_mode(0o755)).await
     };
-    let too_slow = |_| Err(io::Error::other(format!("it has not arrived within {} s", LONGEST.as_secs())));
-    let result = tokio::time::timeout(LONGEST, attempt).await.unwrap_or_else(too_slow);
+    let too_slow = |_| Err(io::Error::other(format!("it has not arrived within {} s", FETCH_TIMEOUT.as_secs())));
+    let result = tokio::time::timeout(FETCH_TIMEOUT, attempt).await.unwrap_or_else(too_slow);
     if result.is_err() {
         _ = fs::remove_file(&target).await;
     }
-    result.map_err(|error| format!("cannot use {name}: {error}"))
+    result.map_err(|error| FetchError { origin: name.clone(), error })
 }
 
-/// It blocks no other task.
+/// Hashes on a blocking thread.
 pub(super) async fn hash(path: &Path) -> io::Result<String> {
     let path = path.to_owned();
     tokio::task::spawn_blocking(move || digest::sha256(std::fs::File::open(path)?)).await?
@@ -64,7 +71,8 @@ async fn copy(source: &Path, wanted: &[String], target: &Path) -> io::Result<()>
         return Err(io::Error::other("it is not a regular file"));
     }
     within_limit(metadata.len())?;
-    // An agent may wait long for its package, and should not write a copy each time that it is asked.
+    // Checked before copying: the new package may reach this agent much later, and the scheduler keeps asking
+    // meanwhile.
     check(source, wanted).await?;
     let (mut source, mut sink, mut chunk) = (File::open(source).await?, Sink::create(target).await?, vec![0; 1 << 20]);
     while let length @ 1.. = source.read(&mut chunk).await? {
@@ -75,7 +83,7 @@ async fn copy(source: &Path, wanted: &[String], target: &Path) -> io::Result<()>
 
 async fn download(url: &str, target: &Path) -> io::Result<()> {
     let failed = |error| io::Error::other(http::cause(&error));
-    let client = http::client().read_timeout(SILENCE).build().map_err(failed)?;
+    let client = http::client().read_timeout(READ_TIMEOUT).build().map_err(failed)?;
     let mut response = client.get(url).send().await.and_then(|it| it.error_for_status()).map_err(failed)?;
     within_limit(response.content_length().unwrap_or_default())?;
     let mut sink = Sink::create(target).await?;
@@ -86,7 +94,7 @@ async fn download(url: &str, target: &Path) -> io::Result<()> {
 }
 
 fn within_limit(bytes: u64) -> io::Result<()> {
-    if bytes > LARGEST { Err(io::Error::other("it is larger than 1 GiB")) } else { Ok(()) }
+    if bytes > MAX_BYTES { Err(io::Error::other("it is larger than 1 GiB")) } else { Ok(()) }
 }
 
 struct Sink {
@@ -108,7 +116,7 @@ impl Sink {
         self.length += bytes.len() as u64;
         within_limit(self.length)?;
         self.file.write_all(bytes).await?;
-        if self.length - self.flushed >= MOST_UNWRITTEN { self.flush().await } else { Ok(()) }
+        if self.length - self.flushed >= MAX_DIRTY_BYTES { self.flush().await } else { Ok(()) }
     }
 
     async fn flush(&mut self) -> io::Result<()> {
@@ -149,7 +157,7 @@ mod tests {
             (serve("HTTP/1.0 200 OK\r\nContent-Length: 2000000000\r\n\r\n").await, "larger than 1 GiB"),
             (Origin::Path(directory.path().display().to_string()), "not a regular file"),
         ] {
-            let error = fetch(origin, wanted.clone(), target.clone()).await.unwrap_err();
+            let error = fetch(origin, wanted.clone(), target.clone()).await.unwrap_err().to_string();
             assert!(error.contains(cause) && !target.exists(), "{error}");
         }
     }

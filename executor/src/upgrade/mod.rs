@@ -1,8 +1,8 @@
-//! The child's part in an upgrade: it fetches the program, leaves a [`Change`] for the supervisor, and exits. The next
-//! child takes the pods back as after a crash.
+//! The child's part in an upgrade: it fetches the program, writes the upgrade to the checkpoint for the supervisor, and
+//! exits. The next child recovers the pods as after a crash.
 
 mod fetch;
-mod plan;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -13,86 +13,93 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{Release, Standing, digest};
-pub(crate) use plan::{Change, Condition};
-use plan::{Plan, Verdict};
+pub(crate) use state::ChildStatus;
+use state::{Decision, UpgradeMachine};
 use tracing::{info, warn};
 
 use crate::checkpoint::Checkpoint;
-use crate::handover::Attempt;
+use crate::handover::UpgradeAttempt;
 
-/// In the sandbox, from which Mesos runs programs too.
+/// The new program's file name. It is in the sandbox, where Mesos too keeps programs, so execution is allowed there.
 pub(crate) const FETCHED: &str = "mesolet.upgrade";
 
-pub(crate) enum Turn {
-    /// The change is in the checkpoint.
-    MakeWay,
+pub(crate) enum UpgradeOutcome {
+    /// The child must exit. The upgrade is in the checkpoint.
+    Exit,
     CameUp,
 }
 
-pub(crate) enum Done {
+pub(crate) enum Completed {
     Hashed(io::Result<String>),
-    Fetched(Result<(), String>),
+    Fetched(Result<(), fetch::FetchError>),
 }
 
 pub(crate) struct Upgrades {
-    plan: Plan,
+    state: UpgradeMachine,
     target: PathBuf,
     /// This program's hash, which is worked out when it is first asked for.
-    own: Option<String>,
-    hashing: Option<BoxFuture<'static, Done>>,
-    /// With its generation.
-    fetching: Option<(u64, BoxFuture<'static, Done>)>,
-    question: Option<(Release, bool)>,
+    own_sha256: Option<String>,
+    hashing: Option<BoxFuture<'static, Completed>>,
+    /// The download in progress, with the generation of its release.
+    fetching: Option<(u64, BoxFuture<'static, Completed>)>,
+    request: Option<(Release, bool)>,
 }
 
 impl Upgrades {
-    pub(crate) fn new(sandbox: &Path, attempt: Option<Attempt>) -> Self {
-        let args = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-        let (plan, target) = (Plan::new(args, attempt), sandbox.join(FETCHED));
-        Self { plan, target, own: None, hashing: None, fetching: None, question: None }
+    pub(crate) fn new(sandbox: &Path, attempt: Option<UpgradeAttempt>) -> Self {
+        let args = std::env::args_os().skip(1).map(|message| message.to_string_lossy().into_owned()).collect();
+        let (state, target) = (UpgradeMachine::new(args, attempt), sandbox.join(FETCHED));
+        Self { state, target, own_sha256: None, hashing: None, fetching: None, request: None }
     }
 
     pub(crate) fn on_trial(&self) -> bool {
-        self.plan.on_trial()
+        self.state.on_trial()
     }
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.plan.deadline()
+        self.state.deadline()
     }
 
-    /// The answer comes from [`Self::answer`].
-    pub(crate) fn ask(&mut self, release: Release, begin: bool) {
-        self.question = Some((release, begin));
-        if self.own.is_none() && self.hashing.is_none() {
-            self.hashing = Some(fetch::hash(Path::new(digest::THIS_PROGRAM)).map(Done::Hashed).boxed());
+    /// The answer comes from [`Self::poll_answer`].
+    pub(crate) fn handle_request(&mut self, release: Release, begin: bool) {
+        self.request = Some((release, begin));
+        if self.own_sha256.is_none() && self.hashing.is_none() {
+            self.hashing = Some(fetch::hash(Path::new(digest::THIS_PROGRAM)).map(Completed::Hashed).boxed());
         }
     }
 
-    pub(crate) fn answer(&mut self, now: Duration, condition: Condition) -> Option<Standing> {
-        let own = self.own.as_deref()?;
-        let (release, begin) = self.question.take()?;
-        self.plan.asked(now, own, release, begin, condition)
+    pub(crate) fn poll_answer(&mut self, now: Duration, status: ChildStatus) -> Option<Standing> {
+        let own_sha256 = self.own_sha256.as_deref()?;
+        let (release, begin) = self.request.take()?;
+        self.state.handle_request(now, own_sha256, release, begin, status)
     }
 
-    pub(crate) fn advance(&mut self, now: Duration, condition: Condition, checkpoint: &Checkpoint) -> Option<Turn> {
-        let wanted = self.plan.wanted();
+    pub(crate) fn poll_outcome(
+        &mut self,
+        now: Duration,
+        status: ChildStatus,
+        checkpoint: &Checkpoint,
+    ) -> Option<UpgradeOutcome> {
+        let wanted = self.state.program_to_fetch();
         if wanted.map(|(generation, ..)| generation) != self.fetching.as_ref().map(|(generation, _)| *generation) {
             self.fetching = wanted.map(|(generation, origin, sha256)| {
                 let fetch = fetch::fetch(origin.clone(), sha256.to_vec(), self.target.clone());
-                (generation, fetch.map(Done::Fetched).boxed())
+                (generation, fetch.map(Completed::Fetched).boxed())
             });
         }
-        let Verdict::MakeWay(change) = self.plan.advance(now, condition)? else { return Some(Turn::CameUp) };
-        if let Err(error) = checkpoint.save_change(&change) {
-            self.plan.block(error.to_string());
+        let Decision::Exit(upgrade) = self.state.poll_decision(now, status)? else {
+            return Some(UpgradeOutcome::CameUp);
+        };
+        if let Err(error) = checkpoint.save_upgrade(&upgrade) {
+            self.state.block(error.to_string());
             return None;
         }
-        info!("making way for a child with the scheduler's program and settings");
-        Some(Turn::MakeWay)
+        info!("exiting, to be replaced by a child with the scheduler's program and settings");
+        Some(UpgradeOutcome::Exit)
     }
 
-    /// Cancel-safe. The result is for [`Self::take`].
-    pub(crate) async fn next(&mut self) -> Done {
+    /// Cancel-safe. The result is for [`Self::handle_completed`].
+    pub(crate) async fn next(&mut self) -> Completed {
         tokio::select! {
             Some(done) = OptionFuture::from(self.hashing.as_mut()) => done,
             Some(done) = OptionFuture::from(self.fetching.as_mut().map(|(_, fetch)| fetch)) => done,
@@ -100,15 +107,18 @@ impl Upgrades {
         }
     }
 
-    pub(crate) fn take(&mut self, now: Duration, done: Done) {
+    pub(crate) fn handle_completed(&mut self, now: Duration, done: Completed) {
         match done {
-            Done::Hashed(own) => {
+            Completed::Hashed(own_sha256) => {
                 self.hashing = None;
-                self.own = own.inspect_err(|error| warn!("cannot read this program: {error}")).ok();
+                self.own_sha256 = own_sha256.inspect_err(|error| warn!("cannot read this program: {error}")).ok();
             }
-            Done::Fetched(result) => {
+            Completed::Fetched(result) => {
                 self.fetching = None;
-                self.plan.fetched(now, result.inspect_err(|cause| warn!("{}", mesolet_pod::printable(cause))));
+                self.state.handle_fetched(
+                    now,
+                    result.inspect_err(|cause| warn!("{}", mesolet_pod::printable(&cause.to_string()))),
+                );
             }
         }
     }

@@ -4,14 +4,16 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use procfs::process::MountInfo;
+
 pub(super) fn leave(container: &str) -> io::Result<()> {
     let read = |path| fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    for refuges in refuges(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?, container) {
+    for destinations in destinations(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?, container) {
         let mut result = Ok(());
-        // On cgroup v2, one that shares resources out among its children takes no process, unless it is the root.
-        for refuge in refuges {
-            let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", refuge.display()));
-            result = fs::write(refuge.join("cgroup.procs"), "0").map_err(named);
+        // On cgroup v2, a cgroup with controllers enabled for its children takes no process, unless it is the root.
+        for destination in destinations {
+            let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", destination.display()));
+            result = fs::write(destination.join("cgroup.procs"), "0").map_err(named);
             if result.is_ok() {
                 break;
             }
@@ -22,32 +24,34 @@ pub(super) fn leave(container: &str) -> io::Result<()> {
 }
 
 /// For each hierarchy in which this process is inside `container`: the cgroups above Mesos's tree, nearest first.
-/// Any other cgroup is the machine's owner's choice, and is kept.
-fn refuges(memberships: &str, mountinfo: &str, container: &str) -> Vec<Vec<PathBuf>> {
-    let of_hierarchy = |membership: &str| {
-        let (controllers, path) = membership.split_once(':')?.1.split_once(':')?;
+/// In other hierarchies the administrator chose the cgroup, so the process stays there.
+fn destinations(memberships: &str, mountinfo: &str, container: &str) -> Vec<Vec<PathBuf>> {
+    // Parsed line by line, so that one odd mount does not hide the others.
+    let mounts = Vec::from_iter(mountinfo.lines().filter_map(|line| MountInfo::from_line(line).ok()));
+    let of_hierarchy = |cluster: &str| {
+        let (controllers, path) = cluster.split_once(':')?.1.split_once(':')?;
+        let controllers = Vec::from_iter(controllers.split_terminator(',').map(str::to_owned));
         let own =
             Path::new(path).ancestors().find(|cgroup| cgroup.file_name().is_some_and(|name| name == container))?;
         let tree = own.parent()?;
-        let (mounted, mount_point) = mountinfo.lines().find_map(|mount| mount_of(mount, controllers))?;
+        let mount = mounts.iter().find(|mount| is_of_hierarchy(mount, &controllers))?;
         let above = tree.parent().unwrap_or(tree).ancestors();
-        Some(above.filter_map(|cgroup| Some(Path::new(mount_point).join(cgroup.strip_prefix(mounted).ok()?))).collect())
+        Some(above.filter_map(|cgroup| Some(mount.mount_point.join(cgroup.strip_prefix(&mount.root).ok()?))).collect())
     };
     memberships.lines().filter_map(of_hierarchy).collect()
 }
 
-/// Which cgroup the line mounts, and where, if it is of the hierarchy with these controllers.
-fn mount_of<'a>(mount: &'a str, controllers: &str) -> Option<(&'a str, &'a str)> {
-    let (place, source) = mount.split_once(" - ")?;
-    let matches = match source.split(' ').collect::<Vec<_>>()[..] {
-        ["cgroup2", ..] => controllers.is_empty(),
-        ["cgroup", _, options] => {
-            controllers.split(',').all(|wanted| options.split(',').any(|option| option == wanted))
-        }
-        _ => false,
+/// Whether this is a mount of the hierarchy with these controllers. On cgroup v2 the list is empty.
+fn is_of_hierarchy(mount: &MountInfo, controllers: &[String]) -> bool {
+    let has = |controller: &String| match controller.split_once('=') {
+        Some((key, value)) => mount.super_options.get(key).is_some_and(|found| found.as_deref() == Some(value)),
+        None => mount.super_options.contains_key(controller),
     };
-    let mut fields = place.split(' ').skip(3);
-    fields.next().zip(fields.next()).filter(|_| matches)
+    match mount.fs_type.as_str() {
+        "cgroup2" => controllers.is_empty(),
+        "cgroup" => !controllers.is_empty() && controllers.iter().all(has),
+        _ => false,
+    }
 }
 
 #[cfg(test)]
@@ -57,7 +61,7 @@ mod tests {
     fn paths(found: Vec<Vec<PathBuf>>) -> Vec<String> {
         found
             .iter()
-            .map(|refuges| refuges.iter().map(|path| path.to_str().unwrap()).collect::<Vec<_>>().join(" "))
+            .map(|destinations| destinations.iter().map(|path| path.to_str().unwrap()).collect::<Vec<_>>().join(" "))
             .collect()
     }
 
@@ -68,13 +72,13 @@ mod tests {
             2 0 0:2 / /cg/cpu rw shared:7 - cgroup cgroup rw,cpu,cpuacct\n\
             3 0 0:3 / /cg/pids rw - cgroup cgroup rw,pids\n\
             4 0 0:4 / /cg/systemd rw - cgroup cgroup rw,xattr,name=systemd\n";
-        assert_eq!(paths(refuges(memberships, mountinfo, "c-1")), ["/cg/cpu/", "/cg/systemd/"]);
-        assert!(refuges(memberships, mountinfo, "c-2").is_empty());
+        assert_eq!(paths(destinations(memberships, mountinfo, "c-1")), ["/cg/cpu/", "/cg/systemd/"]);
+        assert!(destinations(memberships, mountinfo, "c-2").is_empty());
     }
 
     #[test]
     fn on_v2_the_search_goes_up_from_above_mesos_as_far_as_is_mounted() {
         let mountinfo = "1 0 0:1 /box /cg rw - cgroup2 cgroup2 rw\n";
-        assert_eq!(paths(refuges("0::/box/agents/mesos/c-1/leaf\n", mountinfo, "c-1")), ["/cg/agents /cg/"]);
+        assert_eq!(paths(destinations("0::/box/agents/mesos/c-1/leaf\n", mountinfo, "c-1")), ["/cg/agents /cg/"]);
     }
 }

@@ -1,5 +1,6 @@
-//! The pods of tasks: from what the scheduler sends and the API server says to what the kubelet is told.
+//! The pods of the executor's tasks. It turns launches, and the API server's watch, into updates for the kubelet.
 
+mod rejection;
 #[cfg(test)]
 mod tests;
 
@@ -8,45 +9,48 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
-use mesolet_pod::{Bundle, PodExt, PodUid, validate, validate_companions};
+use mesolet_pod::{Bundle, PodExt, PodUid, validate};
 use mesolet_podsource::{MesosSource, Removal, Source, Update};
 use mesolet_proto::v1::{TaskId, TaskInfo};
 use tracing::warn;
 
-use super::settings::Configuration;
-use crate::cadvisor::amounts;
+use self::rejection::{Rejection, check};
+use super::settings::CurrentSettings;
 use crate::checkpoint::{Checkpoint, SavedPod};
-use crate::tasks::{Claim, Event, Life, Task};
+use crate::machine::amounts;
+use crate::tasks::{Event, Task, TaskPhase, TaskPod};
 use crate::volumes::Volumes;
 
-/// A pod that a new list lacks was deleted, or a restore of etcd has undone its bind. Only the scheduler can tell, and it
-/// has this long to kill the task or bind the pod again.
-const KEPT_WHILE_UNLISTED: Duration = Duration::from_secs(60);
+/// A pod that a new list lacks was deleted, or a restore of etcd has undone its bind. Only the scheduler can tell, and
+/// it has this long to kill the task or bind the pod again.
+const MISSING_POD_GRACE: Duration = Duration::from_secs(60);
 
-pub(super) struct Pods {
-    /// Of live tasks. For a task that is bound, the pod is the API server's latest version.
+pub(super) struct TaskPods {
+    /// The pods of live tasks. Once a pod is bound, this is the API server's latest version of it.
     pods: BTreeMap<TaskId, (SavedPod, Redactor)>,
-    /// Never entered. While one is open, JSON logs add its task to each line about its pod.
+    /// These spans are never entered. While one exists, JSON logs add its task to each line about its pod.
     spans: BTreeMap<TaskId, tracing::Span>,
     source: MesosSource,
     volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
-    followed: BTreeMap<PodUid, Bundle>,
-    /// Those whose task has ended, and whether that was under an earlier child.
+    api_pods: BTreeMap<PodUid, Bundle>,
+    /// The API server's pods whose task has ended, and whether it ended before this child started.
     finished: BTreeMap<PodUid, bool>,
-    /// Those that it has been told to expect, and the task of each.
+    /// The pods that await their bind, with their tasks. The kubelet may already make their sandboxes.
     expected: BTreeMap<PodUid, TaskId>,
-    /// Those that it has been told to remove, and is still stopping.
-    dismissed: BTreeSet<PodUid>,
-    /// Those that run though the last list lacked them, and when each is stopped.
+    /// The pods that the kubelet was told to remove, and is still stopping.
+    terminating: BTreeSet<PodUid>,
+    /// The running pods that the last list lacked, and when each will be stopped.
     missing: BTreeMap<PodUid, Instant>,
-    /// `None` once the API server has listed the node's pods. Before that, whether an earlier child ran some.
-    unlisted: Option<bool>,
-    /// Waiting for the kubelet: a few for each pod.
+    /// Whether the first list of the node's pods has come from the API server.
+    has_synced: bool,
+    /// Whether an earlier child ran on this checkpoint, and so may have left finished pods.
+    restarted: bool,
+    /// The queue for the kubelet. It holds at most a few updates for each pod.
     pub(super) updates: VecDeque<(Source, Update)>,
 }
 
-impl Pods {
+impl TaskPods {
     pub(super) fn new(
         container: String,
         volumes: Volumes,
@@ -56,7 +60,7 @@ impl Pods {
     ) -> Self {
         let (bound, own): (Vec<_>, Vec<_>) =
             saved.iter().filter(|(id, _)| started(id)).partition(|(_, pod)| pod.envelope.bound_by_api);
-        let own: Vec<_> = own.iter().map(|(_, pod)| pod.running()).collect();
+        let own: Vec<_> = own.iter().map(|(_, pod)| pod.for_kubelet()).collect();
         let bound: Vec<_> = bound.into_iter().map(|(id, _)| id.clone()).collect();
         let (source, snapshot) = MesosSource::open(container, &own);
         let mut pods = Self {
@@ -64,15 +68,16 @@ impl Pods {
             pods: saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect(),
             source,
             volumes,
-            followed: BTreeMap::new(),
+            api_pods: BTreeMap::new(),
             finished: BTreeMap::new(),
             expected: BTreeMap::new(),
-            dismissed: BTreeSet::new(),
+            terminating: BTreeSet::new(),
             missing: BTreeMap::new(),
-            unlisted: Some(restarted),
+            has_synced: false,
+            restarted,
             updates: [(Source::Mesos, snapshot)].into(),
         };
-        // They are tended at once, though the API server may be away.
+        // Bound pods go to the kubelet at once, since the API server may be unreachable.
         bound.iter().for_each(|id| pods.start(id));
         pods
     }
@@ -81,93 +86,94 @@ impl Pods {
         self.finished = checkpoint.finished().into_iter().map(|uid| (uid, true)).collect();
     }
 
-    /// The error is the failed task's message. `bind_by` is `None` on a node with no API server.
-    pub(super) fn receive(
+    /// Decodes, validates and checkpoints a launched task's pod. `bind_deadline` is `None` on a node with no API
+    /// server.
+    pub(super) fn accept_task(
         &mut self,
         task: &TaskInfo,
-        bind_by: Option<Duration>,
-        configuration: &mut Configuration,
+        bind_deadline: Option<Duration>,
+        kubelet_settings: &mut CurrentSettings,
         checkpoint: &Checkpoint,
-    ) -> Result<Claim, String> {
-        let envelope = Envelope::decode(task.data()).map_err(|error| format!("the task is not a pod: {error}"))?;
-        if envelope.bound_by_api && bind_by.is_none() {
-            return Err("the pod comes from an API server, and this executor was started with no --api-server".into());
+    ) -> Result<TaskPod, Rejection> {
+        let envelope = Envelope::decode(task.data()).map_err(Rejection::NotAPod)?;
+        if envelope.bound_by_api && bind_deadline.is_none() {
+            return Err(Rejection::NoApiServer);
         }
-        let ports = OfferedPorts::of(envelope.bundle.pod(), &task.resources).map_err(|error| error.to_string())?;
+        let ports = OfferedPorts::of(envelope.bundle.pod(), &task.resources)?;
         let (mut pod, redactor) =
             with_redactor(SavedPod { envelope, revision: 0, ports, volumes: Vec::new(), probed: Vec::new() });
         let Envelope { bundle, settings, bound_by_api, .. } = &pod.envelope;
-        check(&task.task_id, bundle, *bound_by_api).map_err(|refusal| redactor.clean(&refusal))?;
-        configuration.adopt(settings).map_err(|error| error.to_string())?;
+        check(&task.task_id, bundle, *bound_by_api, &redactor)?;
+        kubelet_settings.adopt(settings)?;
         pod.volumes = self.volumes.link(&task.resources)?;
         // A pod that a restarted child would not know must not start.
-        checkpoint.save_pod(&task.task_id, Some(&pod)).map_err(|error| error.to_string())?;
+        checkpoint.save_pod(&task.task_id, Some(&pod))?;
         let policy = task.kill_policy.and_then(|policy| policy.grace_period).map(|grace| grace.to_duration());
-        let claim = Claim {
+        let task_pod = TaskPod {
             uid: bundle.uid().clone(),
             resources: amounts(&task.resources),
             grace: policy.unwrap_or_else(|| bundle.pod().grace_period()),
             from_api: *bound_by_api,
-            bind_by: bind_by.filter(|_| *bound_by_api),
+            bind_deadline: bind_deadline.filter(|_| *bound_by_api),
         };
         self.spans.insert(task.task_id.clone(), span(&task.task_id, &pod));
         self.pods.insert(task.task_id.clone(), (pod, redactor));
-        Ok(claim)
+        Ok(task_pod)
     }
 
     /// For a task that has been started. An older revision changes nothing.
-    pub(super) fn revise(
+    pub(super) fn update_pod(
         &mut self,
         id: &TaskId,
         revision: u64,
         bundle: Bundle,
         checkpoint: &Checkpoint,
-    ) -> Result<(), String> {
+    ) -> Result<(), Rejection> {
         let Some((pod, redactor)) = self.pods.get_mut(id).filter(|(pod, _)| pod.revision < revision) else {
             return Ok(());
         };
         if pod.envelope.bound_by_api {
-            return Err("the pod changes only through its API server".to_owned());
+            return Err(Rejection::OwnedByApiServer);
         }
         redactor.learn(bundle.companions());
-        check(id, &bundle, false).map_err(|refusal| redactor.clean(&refusal))?;
+        check(id, &bundle, false, redactor)?;
         let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ..pod.clone() };
-        let update = self.source.update(&revised.running()).map_err(|refusal| refusal.to_string())?;
-        checkpoint.save_pod(id, Some(&revised)).map_err(|error| error.to_string())?;
+        let update = self.source.update(&revised.for_kubelet())?;
+        checkpoint.save_pod(id, Some(&revised))?;
         *pod = revised;
         self.enqueue(Source::Mesos, update);
         Ok(())
     }
 
-    /// Takes what the API server says of the pods that are bound to this node.
-    pub(super) fn follow(
+    /// Handles an update from the watch of the pods that are bound to this node.
+    pub(super) fn handle_api_update(
         &mut self,
         update: Update,
         tasks: &BTreeMap<TaskId, Task>,
         checkpoint: &Checkpoint,
     ) -> Vec<Event> {
         let events = match update {
-            Update::Upsert(bundle) => self.see(bundle, tasks, checkpoint),
-            Update::Remove(uid, removal) => Vec::from_iter(self.vanish(uid, removal, tasks)),
+            Update::Upsert(bundle) => self.handle_api_upsert(bundle, tasks, checkpoint),
+            Update::Remove(uid, removal) => Vec::from_iter(self.handle_api_removal(uid, removal, tasks)),
             Update::Snapshot(bundles) => {
                 let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
                 let mut events = Vec::new();
-                for uid in Vec::from_iter(self.followed.keys().filter(|uid| !listed.contains(uid)).cloned()) {
+                for uid in Vec::from_iter(self.api_pods.keys().filter(|uid| !listed.contains(uid)).cloned()) {
                     if task_of(&uid, tasks).is_some() {
-                        self.missing.entry(uid).or_insert_with(|| Instant::now() + KEPT_WHILE_UNLISTED);
+                        self.missing.entry(uid).or_insert_with(|| Instant::now() + MISSING_POD_GRACE);
                     } else {
-                        events.extend(self.vanish(uid, Removal::vanished(), tasks));
+                        events.extend(self.handle_api_removal(uid, Removal::vanished(), tasks));
                     }
                 }
-                bundles.into_iter().for_each(|bundle| events.extend(self.see(bundle, tasks, checkpoint)));
-                if self.unlisted.take().is_some() {
-                    let all = Update::Snapshot(self.followed.values().cloned().collect());
+                bundles.into_iter().for_each(|bundle| events.extend(self.handle_api_upsert(bundle, tasks, checkpoint)));
+                if !std::mem::replace(&mut self.has_synced, true) {
+                    let all = Update::Snapshot(self.api_pods.values().cloned().collect());
                     self.updates.push_back((Source::ApiServer, all));
                 }
                 events
             }
         };
-        for (uid, _) in self.finished.extract_if(.., |uid, _| !self.followed.contains_key(uid)) {
+        for (uid, _) in self.finished.extract_if(.., |uid, _| !self.api_pods.contains_key(uid)) {
             _ = checkpoint.save_finished(&uid, false).inspect_err(|error| warn!("{error}"));
         }
         events
@@ -180,24 +186,31 @@ impl Pods {
 
     pub(super) fn stop_missing(&mut self, now: Instant, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
         let due = Vec::from_iter(self.missing.extract_if(.., |_, time| *time <= now));
-        due.into_iter().filter_map(|(uid, _)| self.vanish(uid, Removal::vanished(), tasks)).collect()
+        due.into_iter().filter_map(|(uid, _)| self.handle_api_removal(uid, Removal::vanished(), tasks)).collect()
     }
 
-    fn see(&mut self, bundle: Bundle, tasks: &BTreeMap<TaskId, Task>, checkpoint: &Checkpoint) -> Vec<Event> {
+    fn handle_api_upsert(
+        &mut self,
+        bundle: Bundle,
+        tasks: &BTreeMap<TaskId, Task>,
+        checkpoint: &Checkpoint,
+    ) -> Vec<Event> {
         self.missing.remove(bundle.uid());
         let metadata = &bundle.pod().metadata;
         // Only the bind needs the annotation, which the pod's owner is free to remove later.
         let named = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
         let owner = task_of(bundle.uid(), tasks).filter(|(id, task)| {
-            task.claim().is_some_and(|claim| claim.bind_by.is_none()) || named.is_some_and(|named| named == id.as_str())
+            task.pod().is_some_and(|task_pod| task_pod.bind_deadline.is_none())
+                || named.is_some_and(|named| named == id.as_str())
         });
         let Some(((id, task), (pod, _))) = owner.and_then(|owner| Some((owner, self.pods.get_mut(owner.0)?))) else {
             let phase = bundle.pod().status.as_ref().and_then(|status| status.phase.as_deref());
             let has_ended = matches!(phase, Some("Succeeded" | "Failed"));
             if !has_ended && self.finished.get(bundle.uid()) == Some(&true) {
-                self.hand_over(&as_ended(&bundle));
-            } else if (self.unlisted == Some(true) && has_ended) || self.followed.contains_key(bundle.uid()) {
-                self.hand_over(&bundle);
+                self.send_api_pod(&as_ended(&bundle));
+            } else if (self.awaits_first_list_after_restart() && has_ended) || self.api_pods.contains_key(bundle.uid())
+            {
+                self.send_api_pod(&bundle);
             }
             return Vec::new();
         };
@@ -212,44 +225,44 @@ impl Pods {
         if let Err(error) = checkpoint.save_pod(id, Some(pod)) {
             warn!("{error}");
         }
-        let running = pod.running();
-        if matches!(task.life, Life::Queued(_)) {
+        let running = pod.for_kubelet();
+        if matches!(task.phase, TaskPhase::Queued(_)) {
             return [Event::Bound(id.clone())].into_iter().chain(deletion).collect();
         }
-        if !self.dismissed.contains(running.uid()) {
-            self.hand_over(&running);
+        if !self.terminating.contains(running.uid()) {
+            self.send_api_pod(&running);
         }
         Vec::from_iter(deletion)
     }
 
-    fn vanish(&mut self, uid: PodUid, removal: Removal, tasks: &BTreeMap<TaskId, Task>) -> Option<Event> {
+    fn handle_api_removal(&mut self, uid: PodUid, removal: Removal, tasks: &BTreeMap<TaskId, Task>) -> Option<Event> {
         if let Some((id, _)) = task_of(&uid, tasks) {
             let stop = Event::Stop(id.clone(), removal.clone());
-            // Its task may be past stopping, and would then leave the pod with the kubelet for good.
-            if self.followed.contains_key(&uid) {
+            // The task may already have its outcome and ignore the stop, so the pod is also removed directly.
+            if self.api_pods.contains_key(&uid) {
                 self.remove(uid, removal);
             }
             return Some(stop);
         }
-        if self.followed.remove(&uid).is_some() {
+        if self.api_pods.remove(&uid).is_some() {
             self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
         }
         None
     }
 
-    fn hand_over(&mut self, bundle: &Bundle) {
+    fn send_api_pod(&mut self, bundle: &Bundle) {
         let bundle = self.source.overlay(bundle);
         self.expected.remove(bundle.uid());
-        self.followed.insert(bundle.uid().clone(), bundle.clone());
+        self.api_pods.insert(bundle.uid().clone(), bundle.clone());
         self.enqueue(Source::ApiServer, Update::Upsert(bundle));
     }
 
-    /// The kubelet knows an expected pod by its having no node. It makes paths of the pod's names, and no API server
-    /// vouches for them yet.
+    /// Lets the kubelet make the sandbox before the bind; it recognises such a pod by its empty `nodeName`. The pod is
+    /// validated first, because it has not yet come from the API server.
     pub(super) fn expect(&mut self, id: &TaskId) {
-        let Some((pod, _)) = self.pods.get(id).filter(|_| self.has_heard_api_server()) else { return };
-        let (bundle, uid) = (pod.running(), pod.envelope.bundle.uid().clone());
-        if bundle.pod().pod_spec().node_name.is_none() && !self.follows(&uid) && validate(bundle.pod()).is_ok() {
+        let Some((pod, _)) = self.pods.get(id).filter(|_| self.has_synced()) else { return };
+        let (bundle, uid) = (pod.for_kubelet(), pod.envelope.bundle.uid().clone());
+        if bundle.pod().pod_spec().node_name.is_none() && !self.has_api_pod(&uid) && validate(bundle.pod()).is_ok() {
             self.expected.insert(uid, id.clone());
             self.enqueue(Source::ApiServer, Update::Upsert(self.source.overlay(&bundle)));
         }
@@ -257,9 +270,9 @@ impl Pods {
 
     pub(super) fn start(&mut self, id: &TaskId) {
         let Some((pod, _)) = self.pods.get(id) else { return };
-        let running = pod.running();
+        let running = pod.for_kubelet();
         if pod.envelope.bound_by_api {
-            self.hand_over(&running);
+            self.send_api_pod(&running);
         } else {
             let update = self.source.add(&running);
             self.enqueue(Source::Mesos, update);
@@ -267,8 +280,8 @@ impl Pods {
     }
 
     pub(super) fn remove(&mut self, uid: PodUid, removal: Removal) {
-        if self.followed.remove(&uid).is_some() || self.dismissed.contains(&uid) {
-            self.dismissed.insert(uid.clone());
+        if self.api_pods.remove(&uid).is_some() || self.terminating.contains(&uid) {
+            self.terminating.insert(uid.clone());
             self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
         } else {
             let update = self.source.remove(uid, removal);
@@ -276,7 +289,7 @@ impl Pods {
         }
     }
 
-    /// While the runtime is away a pod's versions must not pile up, so each takes the place of the one before it.
+    /// A new version of a pod replaces the queued one, so that the queue stays bounded while the runtime is down.
     fn enqueue(&mut self, source: Source, update: Update) {
         if let Update::Upsert(new) = &update {
             let last = self.updates.iter_mut().rev().map(|(_, queued)| queued).find(|queued| match queued {
@@ -300,8 +313,8 @@ impl Pods {
         }
         if let Some((pod, _)) = self.pods.remove(id) {
             let uid = pod.envelope.bundle.uid();
-            self.dismissed.remove(uid);
-            if self.followed.contains_key(uid) {
+            self.terminating.remove(uid);
+            if self.api_pods.contains_key(uid) {
                 self.finished.insert(uid.clone(), false);
                 _ = checkpoint.save_finished(uid, true).inspect_err(|error| warn!("{error}"));
             }
@@ -312,7 +325,7 @@ impl Pods {
         }
     }
 
-    /// So that the next child finds the pod as ready as it was.
+    /// Saves the results of probes, so that a restart of the child does not make the pod unready.
     pub(super) fn remember_probes(&mut self, id: &TaskId, status: &PodStatus, checkpoint: &Checkpoint) {
         let Some((pod, _)) = self.pods.get_mut(id).filter(|(pod, _)| !pod.envelope.bound_by_api) else { return };
         let has_probe = |name: &str| {
@@ -333,17 +346,21 @@ impl Pods {
         }
     }
 
-    pub(super) fn has_heard_api_server(&self) -> bool {
-        self.unlisted.is_none()
+    pub(super) fn has_synced(&self) -> bool {
+        self.has_synced
     }
 
     /// A restarted child learns of its finished pods only from the API server.
     pub(super) fn may_have_api_pods(&self) -> bool {
-        !self.followed.is_empty() || self.unlisted == Some(true)
+        !self.api_pods.is_empty() || self.awaits_first_list_after_restart()
     }
 
-    pub(super) fn follows(&self, uid: &PodUid) -> bool {
-        self.followed.contains_key(uid)
+    fn awaits_first_list_after_restart(&self) -> bool {
+        self.restarted && !self.has_synced
+    }
+
+    pub(super) fn has_api_pod(&self, uid: &PodUid) -> bool {
+        self.api_pods.contains_key(uid)
     }
 
     pub(super) fn wants_output(&self, id: &TaskId) -> bool {
@@ -355,8 +372,8 @@ impl Pods {
     }
 }
 
-/// For a pod whose end the API server has not stored. A new kubelet then keeps its logs, starts nothing, and leaves the
-/// real phase to the scheduler.
+/// Marks as ended a pod whose end the API server has not stored. A new kubelet then keeps its logs, starts nothing, and
+/// leaves the real phase to the scheduler.
 fn as_ended(bundle: &Bundle) -> Bundle {
     let mut pod = Pod::clone(bundle.pod());
     pod.status.get_or_insert_default().phase = Some("Failed".to_owned());
@@ -365,7 +382,7 @@ fn as_ended(bundle: &Bundle) -> Bundle {
 
 /// The live task of one of the API server's pods.
 fn task_of<'t>(uid: &PodUid, tasks: &'t BTreeMap<TaskId, Task>) -> Option<(&'t TaskId, &'t Task)> {
-    tasks.iter().find(|(_, task)| task.claim().is_some_and(|claim| claim.from_api && claim.uid == *uid))
+    tasks.iter().find(|(_, task)| task.pod().is_some_and(|task_pod| task_pod.from_api && task_pod.uid == *uid))
 }
 
 fn span(id: &TaskId, pod: &SavedPod) -> tracing::Span {
@@ -376,18 +393,4 @@ fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {
     let mut redactor = if pod.envelope.bound_by_api { Redactor::blind() } else { Redactor::default() };
     redactor.learn(pod.envelope.bundle.companions());
     (pod, redactor)
-}
-
-/// The kubelet makes paths of a pod's names, so what any sender claims is checked again here. Of an API server's pod,
-/// only the API server's own containers are ever run.
-fn check(id: &TaskId, bundle: &Bundle, from_api: bool) -> Result<(), String> {
-    let id = id.as_str().parse::<mesolet_contract::TaskId>().map_err(|error| error.to_string())?;
-    if id.uid() != bundle.uid() {
-        return Err(format!("the task's ID names the pod {}, but it carries the pod {}", id.uid(), bundle.uid()));
-    }
-    if from_api {
-        return Ok(());
-    }
-    let verdict = validate(bundle.pod()).and_then(|()| validate_companions(bundle.companions()));
-    verdict.map_err(|problems| format!("the pod is not valid: {problems}"))
 }

@@ -3,7 +3,7 @@ use mesolet_contract::Secrets;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::tasks::{Action, Now, Table, Timeouts};
+use crate::tasks::{Action, Now, TaskTable, Timeouts};
 
 const TASK: &str = "default.web.u.00000001.v1";
 
@@ -17,22 +17,22 @@ fn bound_to(task: &str) -> Value {
 }
 
 struct Node {
-    pods: Pods,
-    table: Table,
+    pods: TaskPods,
+    table: TaskTable,
 }
 
 impl Node {
     fn new(restarted: bool) -> Self {
         let timeouts = Timeouts { disconnect: Duration::MAX, idle: None, shutdown: Duration::MAX };
-        let mut pods = Pods::new("c".into(), Volumes::new("/".into(), None), BTreeMap::new(), |_| false, restarted);
+        let mut pods = TaskPods::new("c".into(), Volumes::new("/".into(), None), BTreeMap::new(), |_| false, restarted);
         pods.updates.clear();
-        Self { pods, table: Table::new(timeouts, 0, Now::default(), None, BTreeMap::new()) }
+        Self { pods, table: TaskTable::new(timeouts, 0, Now::default(), None, BTreeMap::new()) }
     }
 
     fn launched() -> Self {
         let mut node = Self::new(false);
         node.launch(json!({"name": "web"}));
-        assert_eq!(node.hear(Update::Snapshot(vec![])), ["snapshot of 0"]);
+        assert_eq!(node.watch_update(Update::Snapshot(vec![])), ["snapshot of 0"]);
         node
     }
 
@@ -40,12 +40,12 @@ impl Node {
         let bundle = version(metadata, "Pending");
         let envelope = Envelope { bundle, settings: <_>::default(), output_to_sandbox: false, bound_by_api: true };
         let task = TaskInfo { task_id: TASK.into(), data: envelope.encode(Secrets::Refuse).ok(), ..<_>::default() };
-        let claim = self.pods.receive(&task, Some(Duration::MAX), &mut <_>::default(), &Checkpoint::none());
-        self.apply(Event::Launch(TASK.into(), Ok(claim.unwrap())));
+        let task_pod = self.pods.accept_task(&task, Some(Duration::MAX), &mut <_>::default(), &Checkpoint::none());
+        self.apply(Event::Launch(TASK.into(), task_pod.unwrap()));
     }
 
     fn apply(&mut self, event: Event) {
-        for action in self.table.apply(Now::default(), event) {
+        for action in self.table.handle_event(Now::default(), event) {
             match action {
                 Action::ExpectPod(id) => self.pods.expect(&id),
                 Action::StartPod(id) => self.pods.start(&id),
@@ -57,25 +57,25 @@ impl Node {
         }
     }
 
-    /// Returns what the kubelet is told.
-    fn hear(&mut self, update: Update) -> Vec<String> {
+    /// Returns the resulting updates for the kubelet.
+    fn watch_update(&mut self, update: Update) -> Vec<String> {
         self.pods
-            .follow(update, self.table.tasks(), &Checkpoint::none())
+            .handle_api_update(update, self.table.tasks(), &Checkpoint::none())
             .into_iter()
             .for_each(|event| self.apply(event));
-        self.told()
+        self.kubelet_updates()
     }
 
-    fn told(&mut self) -> Vec<String> {
-        let mut told: Vec<_> =
+    fn kubelet_updates(&mut self) -> Vec<String> {
+        let mut kubelet_updates: Vec<_> =
             self.pods.updates.drain(..).inspect(|(source, _)| assert_eq!(*source, Source::ApiServer)).collect();
-        told.dedup();
-        let word = |(_, update)| match update {
+        kubelet_updates.dedup();
+        let describe = |(_, update)| match update {
             Update::Snapshot(all) => format!("snapshot of {}", all.len()),
             Update::Upsert(_) => "upsert".to_owned(),
             Update::Remove(_, removal) => format!("remove in {:?}", removal.grace.unwrap()),
         };
-        told.into_iter().map(word).collect()
+        kubelet_updates.into_iter().map(describe).collect()
     }
 }
 
@@ -84,26 +84,26 @@ fn only_a_bind_for_this_very_task_starts_the_pod_and_then_the_annotation_no_long
     let mut node = Node::launched();
     let bare = json!({"name": "web"});
     for metadata in [bare.clone(), bound_to("default.web.u.00000002.v1")] {
-        assert_eq!(node.hear(Update::Upsert(version(metadata, "Pending"))), [""; 0]);
+        assert_eq!(node.watch_update(Update::Upsert(version(metadata, "Pending"))), [""; 0]);
     }
     for metadata in [bound_to(TASK), bare] {
-        assert_eq!(node.hear(Update::Upsert(version(metadata, "Pending"))), ["upsert"]);
+        assert_eq!(node.watch_update(Update::Upsert(version(metadata, "Pending"))), ["upsert"]);
     }
 }
 
 #[test]
 fn a_running_pod_that_a_list_lacks_is_stopped_unless_it_is_soon_bound_again() {
-    for (bound_again, told) in [(true, &[][..]), (false, &["remove in 2s"])] {
+    for (bound_again, kubelet_updates) in [(true, &[][..]), (false, &["remove in 2s"])] {
         let (mut node, bound) = (Node::launched(), || Update::Upsert(version(bound_to(TASK), "Pending")));
-        node.hear(bound());
-        assert_eq!(node.hear(Update::Snapshot(vec![])), [""; 0]);
+        node.watch_update(bound());
+        assert_eq!(node.watch_update(Update::Snapshot(vec![])), [""; 0]);
         if bound_again {
-            assert_eq!(node.hear(bound()), ["upsert"]);
+            assert_eq!(node.watch_update(bound()), ["upsert"]);
         }
-        for event in node.pods.stop_missing(Instant::now() + KEPT_WHILE_UNLISTED, node.table.tasks()) {
+        for event in node.pods.stop_missing(Instant::now() + MISSING_POD_GRACE, node.table.tasks()) {
             node.apply(event);
         }
-        assert_eq!(node.told(), told);
+        assert_eq!(node.kubelet_updates(), kubelet_updates);
     }
 }
 
@@ -111,13 +111,13 @@ fn a_running_pod_that_a_list_lacks_is_stopped_unless_it_is_soon_bound_again() {
 fn a_new_childs_first_list_stops_a_running_pod_no_sooner_than_a_later_one() {
     let mut node = Node::new(true);
     node.launch(json!({"name": "web"}));
-    node.hear(Update::Upsert(version(bound_to(TASK), "Running")));
-    assert_eq!(node.hear(Update::Snapshot(vec![])), ["snapshot of 1"]);
+    node.watch_update(Update::Upsert(version(bound_to(TASK), "Running")));
+    assert_eq!(node.watch_update(Update::Snapshot(vec![])), ["snapshot of 1"]);
     assert!(node.pods.wait().is_some());
 }
 
 #[test]
-fn a_deletion_reaches_the_kubelet_once_and_later_versions_can_only_hurry_it() {
+fn a_deletion_reaches_the_kubelet_once_and_later_versions_only_shorten_its_grace() {
     let mut node = Node::launched();
     let deleted = |grace| {
         let mut metadata = bound_to(TASK);
@@ -125,23 +125,23 @@ fn a_deletion_reaches_the_kubelet_once_and_later_versions_can_only_hurry_it() {
             ("2026-01-02T03:04:05Z".into(), json!(grace));
         Update::Upsert(version(metadata, "Running"))
     };
-    assert_eq!(node.hear(deleted(90)), ["upsert", "remove in 90s"]);
-    assert_eq!(node.hear(deleted(90)), [""; 0]);
-    assert_eq!(node.hear(deleted(0)), ["remove in 1s"]);
+    assert_eq!(node.watch_update(deleted(90)), ["upsert", "remove in 90s"]);
+    assert_eq!(node.watch_update(deleted(90)), [""; 0]);
+    assert_eq!(node.watch_update(deleted(0)), ["remove in 1s"]);
 }
 
 #[test]
 fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
     let mut node = Node::launched();
-    node.hear(Update::Upsert(version(bound_to(TASK), "Running")));
+    node.watch_update(Update::Upsert(version(bound_to(TASK), "Running")));
     let finished = mesolet_contract::Progress::new(mesolet_proto::v1::TaskState::TaskFinished, "");
     node.apply(Event::Report(PodUid::new("u").unwrap(), mesolet_kubelet::Stage::Reclaimed, finished));
-    assert_eq!(node.hear(Update::Upsert(version(bound_to(TASK), "Succeeded"))), ["upsert"]);
-    assert_eq!(node.hear(Update::Snapshot(vec![])), ["remove in 2s"]);
+    assert_eq!(node.watch_update(Update::Upsert(version(bound_to(TASK), "Succeeded"))), ["upsert"]);
+    assert_eq!(node.watch_update(Update::Snapshot(vec![])), ["remove in 2s"]);
 
     for (restarted, phase, last) in [(true, "Succeeded", 1), (true, "Running", 0), (false, "Succeeded", 0)] {
-        let told = Node::new(restarted).hear(Update::Snapshot(vec![version(bound_to(TASK), phase)]));
-        assert_eq!(told.last().unwrap(), &format!("snapshot of {last}"));
+        let kubelet_updates = Node::new(restarted).watch_update(Update::Snapshot(vec![version(bound_to(TASK), phase)]));
+        assert_eq!(kubelet_updates.last().unwrap(), &format!("snapshot of {last}"));
     }
 }
 
@@ -149,19 +149,19 @@ fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
 fn a_valid_pod_is_expected_until_its_bind_or_the_end_of_its_task() {
     let launched = |name| {
         let mut node = Node::new(false);
-        node.hear(Update::Snapshot(vec![]));
+        node.watch_update(Update::Snapshot(vec![]));
         node.launch(json!({"name": name, "namespace": "default"}));
         node
     };
-    assert_eq!(launched("../web").told(), [""; 0]);
+    assert_eq!(launched("../web").kubelet_updates(), [""; 0]);
     for (bound, removal) in [(false, "remove in 0ns"), (true, "remove in 7s")] {
         let mut node = launched("web");
-        assert_eq!(node.told(), ["upsert"]);
+        assert_eq!(node.kubelet_updates(), ["upsert"]);
         if bound {
-            assert_eq!(node.hear(Update::Upsert(version(bound_to(TASK), "Pending"))), ["upsert"]);
+            assert_eq!(node.watch_update(Update::Upsert(version(bound_to(TASK), "Pending"))), ["upsert"]);
         }
         node.apply(Event::Kill(TASK.into(), Some(Duration::from_secs(7))));
-        assert_eq!(node.told(), [removal]);
+        assert_eq!(node.kubelet_updates(), [removal]);
     }
 }
 
@@ -171,14 +171,14 @@ fn a_new_child_keeps_a_finished_pod_whose_end_was_never_stored_and_does_not_run_
     let (checkpoint, mut first) = (Checkpoint::open(root.path()).unwrap().0, Node::launched());
     first.pods.recover_finished(&checkpoint);
     let running = || version(bound_to(TASK), "Running");
-    first.hear(Update::Upsert(running()));
+    first.watch_update(Update::Upsert(running()));
     first.pods.release(&TASK.into(), &checkpoint);
 
     let mut next = Node::new(true).pods;
     next.recover_finished(&checkpoint);
-    next.follow(Update::Snapshot(vec![running()]), &BTreeMap::new(), &checkpoint);
+    next.handle_api_update(Update::Snapshot(vec![running()]), &BTreeMap::new(), &checkpoint);
     let Some((_, Update::Snapshot(kept))) = next.updates.pop_back() else { panic!("no snapshot") };
     assert_eq!(json!(kept[0].pod().status)["phase"], "Failed");
-    next.follow(Update::Snapshot(vec![]), &BTreeMap::new(), &checkpoint);
+    next.handle_api_update(Update::Snapshot(vec![]), &BTreeMap::new(), &checkpoint);
     assert!(checkpoint.finished().is_empty() && !next.may_have_api_pods());
 }

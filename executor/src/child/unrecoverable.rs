@@ -1,4 +1,4 @@
-//! Tasks whose checkpoint is beyond repair. No source names their pods, so the kubelet stops and removes them, and only
+//! Tasks whose checkpoint is damaged. No source names their pods, so the kubelet stops and removes them, and only
 //! then may the tasks end.
 
 use std::collections::BTreeMap;
@@ -10,25 +10,25 @@ use mesolet_proto::v1::TaskId;
 
 use crate::tasks::Event;
 
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Each with its pod's directory, which is the last of a pod to go.
-pub(super) struct Lost(pub(super) BTreeMap<TaskId, (PodUid, PathBuf)>);
+/// Each task with its pod's directory, which the kubelet removes last.
+pub(super) struct UnrecoverableTasks(pub(super) BTreeMap<TaskId, (PodUid, PathBuf)>);
 
-impl Lost {
+impl UnrecoverableTasks {
     pub(super) fn has(&self, id: &TaskId) -> bool {
         self.0.contains_key(id)
     }
 
     pub(super) fn wait(&self) -> Option<Duration> {
-        (!self.0.is_empty()).then_some(LOOK_AGAIN)
+        (!self.0.is_empty()).then_some(POLL_INTERVAL)
     }
 
     /// A pod that the kubelet `keeps` is another task's, or has finished and stays for its logs.
-    pub(super) fn endings(&mut self, keeps: impl Fn(&PodUid) -> bool) -> Vec<Event> {
+    pub(super) fn poll_ended(&mut self, keeps: impl Fn(&PodUid) -> bool) -> Vec<Event> {
         let reason = "the executor's checkpoint of this task was damaged, so its pod was stopped";
         let gone =
             self.0.extract_if(.., |_, (uid, directory)| keeps(uid) || directory.try_exists().is_ok_and(|it| !it));
-        gone.map(|(id, _)| Event::Launch(id, Err(reason.to_owned()))).collect()
+        gone.map(|(id, _)| Event::Rejected(id, reason.to_owned())).collect()
     }
 }

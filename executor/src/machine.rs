@@ -1,4 +1,4 @@
-//! The mock cAdvisor: the machine is what Mesos says the agent has, whatever `/proc` says.
+//! The machine's capacity. The kubelet is given the resources that the agent declares, and not those in `/proc`.
 
 use mesolet_contract::{Amounts, Machine};
 use mesolet_kubelet::{Capacity, MachineInfo};
@@ -8,19 +8,19 @@ use mesolet_proto::v1::Resource;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Cadvisor {
+pub(crate) struct AgentResources {
     pub(crate) agent: Amounts,
     pub(crate) executor: Amounts,
 }
 
-/// Of all roles and reservations together, fractions kept.
+/// Sums the resources of all roles and reservations, and keeps fractions.
 pub(crate) fn amounts(resources: &[Resource]) -> Amounts {
     let resources = Resources::from(resources);
     let bytes = u128::from(resources.scalar(MEM).milli()) * (1 << 20) / 1000;
     Amounts { cpus: Millicpus(resources.scalar(CPUS).milli()), memory: Bytes(bytes.try_into().unwrap_or(u64::MAX)) }
 }
 
-impl Cadvisor {
+impl AgentResources {
     pub(crate) fn machine(&self, tasks: impl Iterator<Item = Amounts>) -> Machine {
         let combine = |a: Amounts, b: Amounts, by: fn(u64, u64) -> u64| Amounts {
             cpus: Millicpus(by(a.cpus.0, b.cpus.0)),
@@ -52,9 +52,9 @@ mod tests {
     #[test]
     fn the_machine_is_the_agents_declaration_with_its_fractions_and_reservations() {
         let of = |text| amounts(&parse_resources(text).unwrap());
-        let cadvisor =
-            Cadvisor { agent: of("cpus:1;cpus(web):0.5;mem:700.5;disk:9"), executor: of("cpus:0.1;mem:100") };
-        let machine = cadvisor.machine([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());
+        let resources =
+            AgentResources { agent: of("cpus:1;cpus(web):0.5;mem:700.5;disk:9"), executor: of("cpus:0.1;mem:100") };
+        let machine = resources.machine([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());
         assert_eq!(machine.capacity, Amounts { cpus: Millicpus(1500), memory: Bytes(1401 << 19) });
         assert_eq!((machine.allocatable, machine.allocated), (of("cpus:1.4;mem:600.5"), of("cpus:0.6;mem:228")));
     }

@@ -1,4 +1,4 @@
-//! Removes a temporary node directory if the executor is killed before its first warden stands guard.
+//! Removes a temporary node directory if the executor is killed before its first warden is ready.
 //!
 //! The warden needs the directory's lock, so it cannot start before the directory exists. This process does, and it
 //! exits as soon as the warden can take over. No pod has started by then.
@@ -6,19 +6,20 @@
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 
+use mesolet_contract::ExecutorOptions;
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, fork};
 use tracing::warn;
 
 use crate::environment::Environment;
-use crate::handover::word;
-use crate::{Options, root, warden};
+use crate::handover::message;
+use crate::{root, warden};
 
-pub(super) struct Janitor(UnixStream);
+pub(super) struct RootGuard(UnixStream);
 
-impl Janitor {
-    /// Returns once the janitor is out of Mesos's reach. The calling process must have one thread.
-    pub(super) fn start(options: &Options, environment: &Environment) -> io::Result<Self> {
+impl RootGuard {
+    /// Returns once the forked process has left Mesos's cgroups. The calling process must have one thread.
+    pub(super) fn start(options: &ExecutorOptions, environment: &Environment) -> io::Result<Self> {
         let (mut ours, theirs) = UnixStream::pair()?;
         #[allow(unsafe_code)]
         // SAFETY: this process has one thread.
@@ -35,20 +36,20 @@ impl Janitor {
         Ok(Self(ours))
     }
 
-    pub(super) fn relieve(mut self) {
-        _ = self.0.write_all(&[word::RELIEVED]);
+    pub(super) fn dismiss(mut self) {
+        _ = self.0.write_all(&[message::REPLACED]);
     }
 }
 
-fn serve(mut supervisor: UnixStream, options: &Options, environment: &Environment) -> io::Result<()> {
+fn serve(mut supervisor: UnixStream, options: &ExecutorOptions, environment: &Environment) -> io::Result<()> {
     if !warden::detach(environment).map_err(io::Error::other)? {
         return Ok(());
     }
-    supervisor.write_all(&[word::GUARDED])?;
+    supervisor.write_all(&[message::WARDEN_READY])?;
     if supervisor.read_exact(&mut [0]).is_ok() || !options.node.root_dir.exists() {
         return Ok(());
     }
     // Waits for the child, and for a warden that detached before the supervisor heard from it.
     let _lock = root::claim(options, &environment.sandbox).map_err(io::Error::other)?;
-    root::leave(options)
+    root::release(options)
 }

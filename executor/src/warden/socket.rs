@@ -10,14 +10,14 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Pid;
 
-use crate::handover::word;
+use crate::handover::message;
 
 /// The libc crate lacks it.
 const F_SETSIG: libc::c_int = 10;
 
-pub(super) struct Line(UnixStream);
+pub(super) struct SupervisorSocket(UnixStream);
 
-impl Line {
+impl SupervisorSocket {
     /// Asks the kernel for SIGCONT whenever the supervisor writes or dies. A stopped warden thus wakes when it is
     /// needed, although no process may be left to wake it.
     pub(super) fn open(socket: OwnedFd) -> io::Result<Self> {
@@ -30,20 +30,20 @@ impl Line {
         Ok(Self(socket.into()))
     }
 
-    /// Says that the warden stands guard, and then sends heartbeats. Returns true if the supervisor relieves it, and
-    /// false if the supervisor has gone or is exiting.
-    pub(super) fn stand_guard(&mut self, heartbeat: Option<Duration>) -> bool {
-        // In one write, since the supervisor expects heartbeats only if the first comes with this word.
-        _ = self.0.write_all(&[word::GUARDED, word::ALIVE]);
+    /// Reports that the warden is ready, and then sends heartbeats. Returns true if the supervisor replaces the warden,
+    /// and false if the supervisor has gone or is exiting.
+    pub(super) fn wait_for_supervisor(&mut self, heartbeat: Option<Duration>) -> bool {
+        // In one write, since the supervisor expects heartbeats only if the first comes with `WARDEN_READY`.
+        _ = self.0.write_all(&[message::WARDEN_READY, message::HEARTBEAT]);
         let timeout = heartbeat.map_or(PollTimeout::NONE, |interval| interval.try_into().unwrap_or(PollTimeout::MAX));
         loop {
             // The kernel sends no signal to a process that waits in `read`.
             _ = poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], timeout);
-            let mut order = [0];
-            match self.0.read(&mut order) {
-                Ok(1) if order == [word::RELIEVED] => return true,
+            let mut received = [0];
+            match self.0.read(&mut received) {
+                Ok(1) if received == [message::REPLACED] => return true,
                 Ok(1) => {}
-                Err(error) if error.kind() == ErrorKind::WouldBlock => _ = self.0.write_all(&[word::ALIVE]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => _ = self.0.write_all(&[message::HEARTBEAT]),
                 _ => return false,
             }
         }

@@ -1,0 +1,42 @@
+//! The entry point of all three processes.
+
+use std::os::fd::RawFd;
+use std::process::ExitCode;
+
+use mesolet_config::NetworkPlugin;
+use mesolet_contract::ExecutorOptions;
+
+use crate::checkpoint::Checkpoint;
+use crate::environment::Environment;
+use crate::handover::{ChildExit, Handover, Role};
+use crate::{Error, child, supervisor, warden};
+
+/// Runs the process with this `role`, or the supervisor if there is none. The process must have one thread. The
+/// supervisor starts the others by running this program again, with the same arguments and `--role`.
+pub fn run(mut options: ExecutorOptions, role: Option<Role>, shutdown_fd: Option<RawFd>) -> Result<ExitCode, Error> {
+    let environment = Environment::of_process()?;
+    if options.temporary_root {
+        options.node.pod_logs_dir = options.node.root_dir.join("log/pods");
+        options.node.container_logs_dir = options.node.root_dir.join("log/containers");
+    }
+    let network = &mut options.runtime.network;
+    // The runtime's own network gives every node the same addresses, so a cluster has it only if asked.
+    network.await_pod_cidr |= options.api_server.is_some()
+        && network.network_plugin != Some(NetworkPlugin::Runtime)
+        && network.pod_cidr.is_none();
+    mesolet_network::use_fetched_plugins(network, &environment.sandbox);
+    let Some(role) = role else {
+        let done = supervisor::run(&options, &environment, shutdown_fd)? == ChildExit::Done;
+        return Ok(if done { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+    };
+    let handover = Handover::receive()?;
+    if handover.lock.is_some() && role == Role::Child {
+        options.runtime.runtime = options.runtime.runtime.or(Checkpoint::runtime(&options.node.root_dir));
+    }
+    // Started through /proc, both would be called `exe`.
+    _ = nix::sys::prctl::set_name(if role == Role::Child { c"mesolet-child" } else { c"mesolet-warden" });
+    match role {
+        Role::Child => Ok(ExitCode::from(child::run(&options, environment, &handover) as u8)),
+        Role::Warden => warden::run(&options, &environment, &handover).map(|()| ExitCode::SUCCESS),
+    }
+}

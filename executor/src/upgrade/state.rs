@@ -1,0 +1,191 @@
+//! A pure state machine that decides when a child exits for an upgrade, and when a new child has passed its trial.
+//! Times count from boot.
+
+use std::time::Duration;
+
+use mesolet_contract::{KubeletSettings, Origin, Release, Standing, UpgradeState, UpgradedArgs};
+
+use super::fetch::FetchError;
+use crate::checkpoint::PendingUpgrade;
+use crate::handover::UpgradeAttempt;
+
+/// How long a child waits for a moment at which no pod is starting or stopping.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a new child must be ready without a break.
+const TRIAL_PERIOD: Duration = Duration::from_secs(3);
+
+/// The child's state, as far as an upgrade depends on it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ChildStatus<'a> {
+    /// Why the child is not ready. An old child must be ready to begin an upgrade, and a new one to pass its trial.
+    pub(crate) not_ready_reason: Option<&'static str>,
+    /// No pod is starting or stopping.
+    pub(crate) is_settled: bool,
+    pub(crate) settings: Option<&'a KubeletSettings>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Decision {
+    Exit(PendingUpgrade),
+    CameUp,
+}
+
+#[derive(Debug)]
+enum Phase {
+    /// Lasts until the child has been ready for the trial period.
+    Trial {
+        ready_since: Option<Duration>,
+    },
+    Idle,
+    /// Lasts until the download succeeds or fails.
+    Fetching {
+        upgrade: PendingUpgrade,
+        origin: Origin,
+        sha256: Vec<String>,
+    },
+    /// Lasts until no pod is starting or stopping, or until the deadline.
+    Ready {
+        upgrade: PendingUpgrade,
+        by: Duration,
+    },
+    /// Lasts until the scheduler has been sent this reason.
+    Blocked(String),
+}
+
+pub(super) struct UpgradeMachine {
+    args: Vec<String>,
+    /// The settings that the kubelet started with. Some are read only once, so a release is compared with these, and
+    /// not with any that a task has brought since.
+    first_settings: Option<KubeletSettings>,
+    failed_attempt: Option<UpgradeAttempt>,
+    /// The newest generation that a scheduler has asked about.
+    generation: u64,
+    phase: Phase,
+}
+
+impl UpgradeMachine {
+    pub(super) fn new(args: Vec<String>, attempt: Option<UpgradeAttempt>) -> Self {
+        let on_trial = attempt.as_ref().is_some_and(UpgradeAttempt::is_trial);
+        let phase = if on_trial { Phase::Trial { ready_since: None } } else { Phase::Idle };
+        Self { args, first_settings: None, failed_attempt: attempt.filter(|_| !on_trial), generation: 0, phase }
+    }
+
+    pub(super) fn on_trial(&self) -> bool {
+        matches!(self.phase, Phase::Trial { .. })
+    }
+
+    /// The generation whose program is wanted, where it is, and its hashes.
+    pub(super) fn program_to_fetch(&self) -> Option<(u64, &Origin, &[String])> {
+        let Phase::Fetching { origin, sha256, .. } = &self.phase else { return None };
+        Some((self.generation, origin, sha256))
+    }
+
+    pub(super) fn deadline(&self) -> Option<Duration> {
+        match self.phase {
+            Phase::Trial { ready_since } => ready_since.map(|since| since + TRIAL_PERIOD),
+            Phase::Ready { by, .. } => Some(by),
+            _ => None,
+        }
+    }
+
+    /// A scheduler that a newer one has replaced gets no answer.
+    pub(super) fn handle_request(
+        &mut self,
+        now: Duration,
+        own_sha256: &str,
+        release: Release,
+        begin: bool,
+        status: ChildStatus,
+    ) -> Option<Standing> {
+        let generation = release.settings.generation;
+        if generation < self.generation.max(status.settings.map_or(0, |settings| settings.generation)) {
+            return None;
+        }
+        if std::mem::replace(&mut self.generation, generation) < generation && !self.on_trial() {
+            self.phase = Phase::Idle;
+        }
+        let (state, detail) = self.evaluate_release(now, own_sha256, release, begin, status);
+        let version = env!("CARGO_PKG_VERSION").to_owned();
+        Some(Standing { generation, version, sha256: own_sha256.to_owned(), state, detail })
+    }
+
+    fn evaluate_release(
+        &mut self,
+        now: Duration,
+        own_sha256: &str,
+        release: Release,
+        begin: bool,
+        status: ChildStatus,
+    ) -> (UpgradeState, Option<String>) {
+        let Release { origin, sha256, args, settings, patience_seconds } = release;
+        let upgrading = |detail: &str| (UpgradeState::Upgrading, Some(detail.to_owned()));
+        match &self.phase {
+            Phase::Trial { .. } => return upgrading(status.not_ready_reason.unwrap_or("the new child is on trial")),
+            Phase::Fetching { .. } => return upgrading("it is fetching the program"),
+            Phase::Ready { .. } => return upgrading("it waits until no pod is starting or stopping"),
+            Phase::Blocked(cause) => {
+                let cause = cause.clone();
+                self.phase = Phase::Idle;
+                return (UpgradeState::Blocked, Some(cause));
+            }
+            Phase::Idle => {}
+        }
+        if let Some(UpgradeAttempt { generation, failure: Some(failure) }) = &mut self.failed_attempt
+            && *generation.get_or_insert(settings.generation) == settings.generation
+        {
+            let detail = format!("the new child {failure}; see stderr in the executor's sandbox");
+            return (UpgradeState::RolledBack, Some(detail));
+        }
+        let (flags, fetched) =
+            (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|wanted| wanted == own_sha256));
+        let former = self.first_settings.as_ref().unwrap_or(&settings).flags.clone();
+        if !fetched && !flags.differ && former == settings.flags {
+            let note = || format!("it keeps its own {} until it exits", flags.kept.join(", "));
+            return (UpgradeState::Current, (!flags.kept.is_empty()).then(note));
+        } else if !begin {
+            return (UpgradeState::Outdated, None);
+        } else if let Some(not_ready_reason) = status.not_ready_reason {
+            return (UpgradeState::Blocked, Some(not_ready_reason.to_owned()));
+        }
+        let former_settings = KubeletSettings { generation: settings.generation, flags: former };
+        let upgrade =
+            PendingUpgrade { fetched, args: flags.args, timeout_seconds: patience_seconds, settings, former_settings };
+        self.phase = match fetched {
+            true => Phase::Fetching { upgrade, origin, sha256 },
+            false => Phase::Ready { upgrade, by: now + SETTLE_TIMEOUT },
+        };
+        upgrading("it has begun")
+    }
+
+    pub(super) fn handle_fetched(&mut self, now: Duration, result: Result<(), FetchError>) {
+        if let Phase::Fetching { upgrade, .. } = &self.phase {
+            let ready = |()| Phase::Ready { upgrade: upgrade.clone(), by: now + SETTLE_TIMEOUT };
+            self.phase = result.map_or_else(|error| Phase::Blocked(error.to_string()), ready);
+        }
+    }
+
+    /// After a [`Decision::Exit`] that could not be carried out.
+    pub(super) fn block(&mut self, cause: String) {
+        self.phase = Phase::Blocked(cause);
+    }
+
+    pub(super) fn poll_decision(&mut self, now: Duration, status: ChildStatus) -> Option<Decision> {
+        if self.first_settings.is_none() {
+            self.first_settings = status.settings.cloned();
+        }
+        let (next, decision) = match (&mut self.phase, status.not_ready_reason) {
+            (Phase::Trial { ready_since }, not_ready_reason) => {
+                *ready_since = not_ready_reason.is_none().then(|| ready_since.unwrap_or(now));
+                ready_since.filter(|since| *since + TRIAL_PERIOD <= now)?;
+                (Phase::Idle, Some(Decision::CameUp))
+            }
+            (Phase::Ready { .. }, Some(not_ready_reason)) => (Phase::Blocked(not_ready_reason.to_owned()), None),
+            (Phase::Ready { upgrade, by }, None) if status.is_settled || *by <= now => {
+                (Phase::Idle, Some(Decision::Exit(upgrade.clone())))
+            }
+            _ => return None,
+        };
+        self.phase = next;
+        decision
+    }
+}
