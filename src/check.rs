@@ -1,6 +1,6 @@
 //! `mesolet check`: validates manifests and prints what each pod would ask of Mesos.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -10,6 +10,7 @@ use mesolet_pod::manifest::{self, Workload};
 use serde::Serialize;
 
 use crate::default_requests::DefaultRequests;
+use crate::operator::text::{self, Style};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -47,8 +48,9 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         Format::Table => table(&rows),
         Format::Json => serde_json::to_string_pretty(&rows)? + "\n",
     };
-    let of_pods = manifests.workloads.iter().flat_map(|workload| &workload.warnings);
-    let mut remarks: Vec<_> = manifests.warnings.iter().chain(of_pods).map(|it| format!("warning: {it}\n")).collect();
+    let pod_warnings = manifests.workloads.iter().flat_map(|workload| &workload.warnings);
+    let mut remarks: Vec<_> =
+        manifests.warnings.iter().chain(pod_warnings).map(|it| format!("warning: {it}\n")).collect();
     if matches!(options.output, Format::Json) {
         remarks.extend(rows.iter().flat_map(|row| &row.workload.refusals).map(|it| format!("cannot run: {it}\n")));
     }
@@ -57,43 +59,36 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         None if rows.is_empty() => remarks.push("no pods or pod templates found\n".to_owned()),
         None => {}
     }
-    print(io::stdout(), &pods)?;
-    print(io::stderr(), &remarks.concat())?;
+    text::write(io::stdout(), &pods)?;
+    text::write(io::stderr(), &remarks.concat())?;
     Ok(if errors.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-/// A reader that has seen enough, such as `head`, is no failure.
-fn print(mut output: impl Write, text: &str) -> io::Result<()> {
-    output
-        .write_all(text.as_bytes())
-        .or_else(|error| (error.kind() == io::ErrorKind::BrokenPipe).then_some(()).ok_or(error))
 }
 
 fn row(workload: &Workload, defaults: DefaultRequests) -> Row<'_> {
     let (name, Demand { cpus, mem, ports }) = (workload.pod.full_name(), Demand::of(&workload.pod, defaults.into()));
     let (cpus, ports) = (cpus.0 as f64 / 1000.0, ports.into_iter().collect());
-    let written = workload.pod.metadata.generate_name.clone().unwrap_or(name.name);
-    Row { namespace: name.namespace, name: written, cpus, mem: mem.0, ports, workload }
+    let name_in_manifest = workload.pod.metadata.generate_name.clone().unwrap_or(name.name);
+    Row { namespace: name.namespace, name: name_in_manifest, cpus, mem: mem.0, ports, workload }
 }
 
 fn table(rows: &[Row]) -> String {
-    let cells = |row: &Row| {
+    if rows.is_empty() {
+        return String::new();
+    }
+    let mut cells = vec![["NAMESPACE", "NAME", "KIND", "CPUS", "MEM", "PORTS"].map(String::from)];
+    for row in rows {
         let ports = row.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
         let ports = if ports.is_empty() { "-".to_owned() } else { ports };
         let (kind, cpus, mem) = (row.workload.kind.clone(), row.cpus.to_string(), format!("{}Mi", row.mem));
-        [row.namespace.clone(), row.name.clone(), kind, cpus, mem, ports]
-    };
-    let head = ["NAMESPACE", "NAME", "KIND", "CPUS", "MEM", "PORTS"].map(String::from);
-    let body: Vec<_> = rows.iter().map(cells).collect();
-    let widths: [_; 6] = std::array::from_fn(|i| body.iter().fold(head[i].len(), |width, row| width.max(row[i].len())));
-    let line = |cells: &[String; 6]| {
-        let padded: String = cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", padded.trim_end())
-    };
-    let mut text = if rows.is_empty() { String::new() } else { line(&head) };
-    for (row, cells) in rows.iter().zip(&body) {
-        text += &line(cells);
-        text.extend(row.workload.refusals.iter().map(|refusal| format!("  cannot run: {refusal}\n")));
+        cells.push([row.namespace.clone(), row.name.clone(), kind, cpus, mem, ports]);
     }
-    text
+    let cells = Vec::from_iter(cells.into_iter().map(|row| row.map(|cell| (Style::Plain, cell)).into()));
+    let aligned = text::columns(&cells);
+    let mut lines = aligned.split_inclusive('\n');
+    let mut table = String::from_iter(lines.next());
+    for (row, line) in rows.iter().zip(lines) {
+        table += line;
+        table.extend(row.workload.refusals.iter().map(|refusal| format!("  cannot run: {refusal}\n")));
+    }
+    table
 }

@@ -1,13 +1,14 @@
-//! What the operators' commands share: the flags by which they find the scheduler, and the look of their output.
+//! What `status`, `why` and `teardown` share: the flags by which they find the scheduler, and their text output.
 
 pub(crate) mod text;
 
 use std::env;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, bail};
+use mesolet_console::{ClientError, ConsoleClient, Login, Password, leader};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
-use mesolet_scheduler::Error;
-use mesolet_scheduler::operator::{Login, Password, Posting, Scheduler};
+use mesolet_scheduler::LeaderRecord;
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:10251";
 
@@ -42,7 +43,7 @@ pub(crate) struct LoginFiles {
 }
 
 impl LoginFiles {
-    pub(crate) fn read(&self) -> Result<Login, Error> {
+    pub(crate) fn read(&self) -> anyhow::Result<Login> {
         let password = self.password_file.as_deref().map(Password::read).transpose()?;
         Ok(Login { password, ca_file: self.scheduler_ca_file.clone() })
     }
@@ -50,7 +51,7 @@ impl LoginFiles {
 
 pub(crate) struct Cluster {
     pub(crate) api: kube::Client,
-    /// That of the kubeconfig's context.
+    /// The namespace of the kubeconfig's context.
     pub(crate) namespace: String,
 }
 
@@ -63,8 +64,8 @@ impl Cluster {
     }
 }
 
-/// Of several files in `KUBECONFIG`, the first that exists.
-fn usual_kubeconfig() -> Option<PathBuf> {
+/// If `KUBECONFIG` lists several files, the first that exists.
+fn default_kubeconfig() -> Option<PathBuf> {
     match env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
         Some(list) => env::split_paths(&list).find(|path| path.exists()).or(Some(list.into())),
         None => Some(env::home_dir()?.join(".kube/config")).filter(|path| path.exists()),
@@ -76,43 +77,48 @@ impl Target {
         Cluster::open(self.kubeconfig.as_deref()).await
     }
 
-    /// The usual kubeconfig may be of another cluster than a scheduler that is named.
+    /// With `--scheduler` the default kubeconfig is not used, since it may be another cluster's.
     pub(crate) async fn cluster(&self) -> anyhow::Result<Option<Cluster>> {
-        let usual = self.scheduler.is_none().then(usual_kubeconfig).flatten();
-        Cluster::open(self.kubeconfig.as_deref().or(usual.as_deref())).await
+        let default = self.scheduler.is_none().then(default_kubeconfig).flatten();
+        Cluster::open(self.kubeconfig.as_deref().or(default.as_deref())).await
     }
 
-    pub(crate) async fn posting(&self, cluster: &Cluster) -> Result<Posting, Error> {
-        Posting::read(cluster.api.clone(), &self.scheduler_namespace, &self.framework_name).await
+    pub(crate) async fn leader_record(&self, cluster: &Cluster) -> anyhow::Result<LeaderRecord> {
+        Ok(leader::read_record(cluster.api.clone(), &self.scheduler_namespace, &self.framework_name).await?)
     }
 
-    pub(crate) fn named_scheduler(&self) -> Result<Option<Scheduler>, Error> {
-        self.scheduler.as_deref().map(|address| self.at(address)).transpose()
+    pub(crate) fn named_scheduler(&self) -> anyhow::Result<Option<ConsoleClient>> {
+        self.scheduler.as_deref().map(|address| self.client_for(address)).transpose()
     }
 
-    /// Returns one that has answered, and is the cluster's.
-    pub(crate) async fn scheduler(&self, cluster: Option<&Cluster>) -> Result<Scheduler, Error> {
+    /// The scheduler of `--scheduler`, else the cluster's leader, else the one on this machine.
+    pub(crate) async fn scheduler(&self, cluster: Option<&Cluster>) -> anyhow::Result<ConsoleClient> {
         let cluster = match (self.named_scheduler()?, cluster) {
             (Some(named), _) => return Ok(named),
             (None, Some(cluster)) => cluster,
             (None, None) => {
-                let local = self.at(DEFAULT_ADDRESS)?;
-                let advice = "set KUBECONFIG, or give --kubeconfig or --scheduler";
-                return local.settings().await.map(|_| local).map_err(|error| error.if_unanswered(advice));
+                let local = self.client_for(DEFAULT_ADDRESS)?;
+                return match local.settings().await {
+                    Ok(_) => Ok(local),
+                    Err(error @ ClientError::Unreachable(..)) => {
+                        bail!("{error}; set KUBECONFIG, or give --kubeconfig or --scheduler")
+                    }
+                    Err(error) => Err(error.into()),
+                };
             }
         };
-        let posting = self.posting(cluster).await?;
-        posting.leader(self.login.read()?).await?.ok_or_else(|| {
-            Error::Operator(format!(
+        let record = self.leader_record(cluster).await?;
+        leader::connect(&record, self.login.read()?).await?.with_context(|| {
+            format!(
                 "the kubeconfig's cluster has no scheduler on record in the ConfigMap {}/{}; give its \
                  --framework-name and --scheduler-namespace, or --scheduler",
                 self.scheduler_namespace, self.framework_name
-            ))
+            )
         })
     }
 
-    fn at(&self, address: &str) -> Result<Scheduler, Error> {
-        Scheduler::new(address, self.login.read()?)
+    fn client_for(&self, address: &str) -> anyhow::Result<ConsoleClient> {
+        Ok(ConsoleClient::new(address, self.login.read()?)?)
     }
 }
 

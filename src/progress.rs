@@ -13,21 +13,29 @@ pub(crate) enum Tone {
     Error,
 }
 
-pub(crate) fn colours_are_welcome() -> bool {
+pub(crate) fn colours_allowed() -> bool {
     std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
         && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
 }
 
-/// One line on stderr, whatever `text` holds.
-pub(crate) fn say(tone: Tone, word: &str, text: &str) {
-    static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal() && colours_are_welcome());
+/// Prints one line to stderr, with control characters in `text` escaped.
+pub(crate) fn say(tone: Tone, label: &str, text: &str) {
+    static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal() && colours_allowed());
     let colour = match tone {
         Tone::Step => 32,
         Tone::Note => 36,
         Tone::Warning => 33,
         Tone::Error => 31,
     };
-    let word = if *COLOURED { format!("\x1b[1;{colour}m{word:>8}\x1b[0m") } else { format!("{word:>8}") };
-    // With stderr closed there is nowhere to complain.
-    _ = io::stderr().write_all(format!("{word} {}\n", printable(text.trim_end())).as_bytes());
+    let label = if *COLOURED { format!("\x1b[1;{colour}m{label:>8}\x1b[0m") } else { format!("{label:>8}") };
+    // If stderr is closed, there is nowhere to report that.
+    _ = io::stderr().write_all(format!("{label} {}\n", printable(text.trim_end())).as_bytes());
+}
+
+pub(crate) fn warning(text: impl ToString) {
+    say(Tone::Warning, "warning", &text.to_string());
+}
+
+pub(crate) fn error(text: impl ToString) {
+    say(Tone::Error, "error", &text.to_string());
 }

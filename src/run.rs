@@ -1,6 +1,20 @@
 //! `mesolet run`: runs the pods of some manifests as Mesos tasks, once, and shows them.
+//!
+//! | module | job |
+//! |---|---|
+//! | `session` | Launches the pods, and stops them when it must. |
+//! | `outcome` | Pure. When to give up on a pod, and what its final status means. |
+//! | `follower` | Reads one task's output and events from its agent. |
+//! | `steps` | Pure. Turns events and statuses into progress lines. |
+//! | `event`, `terminal` | What there is to show, and showing it. |
+//! | `scratch` | The local Mesos's temporary directory. |
 
+mod event;
+mod follower;
+mod outcome;
 mod scratch;
+mod session;
+mod steps;
 mod terminal;
 
 use std::path::PathBuf;
@@ -13,32 +27,32 @@ use mesolet_daemon::duration;
 use mesolet_local::LocalMesos;
 use mesolet_pod::{Bundle, PodUid, manifest};
 use mesolet_proto::detect::Masters;
-use mesolet_scheduler::run::{Order, Outcome, Run};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use self::scratch::Scratch;
-use self::terminal::{Ended, Terminal};
+use self::event::{RunOutcome, StopMode};
+use self::scratch::ScratchDir;
+use self::terminal::{OutputState, Terminal};
 use crate::framework;
 use crate::node_flags::NodeFlags;
 use crate::progress::{self, Tone};
 
 const NOT_RUN: u8 = 125;
 const INTERRUPTED: u8 = 130;
-/// What a shell reports for a writer that its pipe has killed.
+/// The exit code that a shell reports for a process killed by SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
 
-/// Not the system's temporary directory: volumes need a disk, and only root may make a name here.
+/// Not the system's temporary directory: volumes need a disk, and only root may create entries here.
 const NODE_PARENT: &str = "/var/lib";
-const MAX_UNSHOWN_REPORTS: usize = 256;
+const MAX_QUEUED_EVENTS: usize = 256;
 /// How long an interrupted run waits for a reader that has stalled.
-const READER_PATIENCE: Duration = Duration::from_secs(1);
-/// `timeout` signals both its child and its process group. The same signal again this soon is not a second one.
-const ECHO: Duration = Duration::from_millis(100);
+const READER_TIMEOUT: Duration = Duration::from_secs(1);
+/// `timeout` signals both its child and its process group. The same signal again this soon counts once.
+const SIGNAL_DEBOUNCE: Duration = Duration::from_millis(100);
 const WARDEN_POLL: Duration = Duration::from_millis(20);
-const WARDEN_PATIENCE: Duration = Duration::from_secs(20);
+const WARDEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[group(id = "run")]
@@ -71,7 +85,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let attempt = || {
-        let Some(pods) = read(&options) else { return Ok(NOT_RUN) };
+        let Some(pods) = read_pods(&options) else { return Ok(NOT_RUN) };
         if options.master.is_none() && !nix::unistd::geteuid().is_root() {
             bail!(
                 "running pods on this machine needs root, for cgroups and mounts; use sudo, or name a Mesos with --master"
@@ -84,33 +98,33 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         code
     };
     Ok(ExitCode::from(attempt().unwrap_or_else(|error| {
-        progress::say(Tone::Error, "error", &format!("{error:#}"));
+        progress::error(format!("{error:#}"));
         NOT_RUN
     })))
 }
 
-/// Says all that is amiss before anything starts. `None` if any pod cannot be run.
-fn read(options: &Options) -> Option<Vec<Bundle>> {
-    let say = |tone, word, lines: &[manifest::Diagnostic]| {
-        lines.iter().for_each(|line| progress::say(tone, word, &line.to_string()));
+/// Reads the manifests, and prints all their problems before anything starts. `None` if any pod cannot be run.
+fn read_pods(options: &Options) -> Option<Vec<Bundle>> {
+    let print = |tone, label, lines: &[manifest::Diagnostic]| {
+        lines.iter().for_each(|line| progress::say(tone, label, &line.to_string()));
     };
     let manifests = match manifest::read(&options.files) {
         Ok(manifests) => manifests,
         Err(errors) => {
-            errors.to_string().lines().for_each(|line| progress::say(Tone::Error, "error", line));
+            errors.to_string().lines().for_each(progress::error);
             return None;
         }
     };
-    say(Tone::Warning, "warning", &manifests.warnings);
+    print(Tone::Warning, "warning", &manifests.warnings);
     for workload in &manifests.workloads {
         if !options.quiet {
-            say(Tone::Note, "note", &workload.notes);
+            print(Tone::Note, "note", &workload.notes);
         }
-        say(Tone::Warning, "warning", &workload.warnings);
-        say(Tone::Error, "error", &workload.refusals);
+        print(Tone::Warning, "warning", &workload.warnings);
+        print(Tone::Error, "error", &workload.refusals);
     }
     if manifests.workloads.is_empty() {
-        progress::say(Tone::Error, "error", "there is nothing to run: no Pod, and no workload with a pod template");
+        progress::error("there is nothing to run: no Pod, and no workload with a pod template");
         return None;
     }
     let runnable = |workload: manifest::Workload| {
@@ -120,65 +134,61 @@ fn read(options: &Options) -> Option<Vec<Bundle>> {
 }
 
 async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u8> {
-    let orders = watch::Sender::new(Order::CarryOn);
-    let heard = orders.subscribe();
-    let _signals = order_on_signals(orders.clone())?;
+    let stop_mode = watch::Sender::new(StopMode::None);
+    let stop_requests = stop_mode.subscribe();
+    let _signals = stop_on_signals(stop_mode.clone())?;
     let mut config = node_config(&options.nodes);
     if let Some(masters) = options.master.take() {
-        return show(options, config, masters, pods, orders, heard).await;
+        return run_pods(options, config, masters, pods, stop_mode, stop_requests).await;
     }
     options.framework.for_local_mesos()?;
     config.kubelet.images.docker_config = config.kubelet.images.docker_config.or_else(own_docker_config);
     make_paths_absolute(&mut config)?;
     let node_dir = config.executor.node.root_dir.clone();
-    let scratch = Scratch::new().context("cannot make a temporary directory; check TMPDIR")?;
+    let scratch = ScratchDir::new().context("cannot make a temporary directory; check TMPDIR")?;
     let mesos = LocalMesos::start(scratch.path(), options.resources.as_deref()).await?;
-    let code = show(options, config, mesos.master().into(), pods, orders, heard).await;
+    let code = run_pods(options, config, mesos.master().into(), pods, stop_mode, stop_requests).await;
     mesos.shutdown().await;
-    // If the executor was killed, its warden is still clearing up, and removes this directory last.
-    let cleared = async {
+    // If the executor was killed, its warden is still cleaning up, and removes this directory last.
+    let removed = async {
         while node_dir.exists() {
             tokio::time::sleep(WARDEN_POLL).await;
         }
     };
-    if tokio::time::timeout(WARDEN_PATIENCE, cleared).await.is_err() {
-        progress::say(
-            Tone::Warning,
-            "warning",
-            &format!("the executor's warden has yet to remove {}", node_dir.display()),
-        );
+    if tokio::time::timeout(WARDEN_TIMEOUT, removed).await.is_err() {
+        progress::warning(format!("the executor's warden has yet to remove {}", node_dir.display()));
     }
     code
 }
 
-async fn show(
+async fn run_pods(
     options: Options,
     config: NodeConfig,
     masters: Masters,
     pods: Vec<Bundle>,
-    orders: watch::Sender<Order>,
-    heard: watch::Receiver<Order>,
+    stop_mode: watch::Sender<StopMode>,
+    stop_requests: watch::Receiver<StopMode>,
 ) -> anyhow::Result<u8> {
     let framework = options.framework.framework("mesolet-run", masters, config)?;
-    let (reports, unshown) = mpsc::channel(MAX_UNSHOWN_REPORTS);
-    let (terminal, mut interrupts) = (Terminal::new(&pods, options.quiet), orders.subscribe());
-    let shown = tokio::task::spawn_blocking(move || terminal.show(unshown, &orders));
+    let (events, queued) = mpsc::channel(MAX_QUEUED_EVENTS);
+    let (terminal, mut interrupts) = (Terminal::new(&pods, options.quiet), stop_mode.subscribe());
+    let shown = tokio::task::spawn_blocking(move || terminal.show(queued, &stop_mode));
     let pending_timeout = Some(options.pending_timeout).filter(|timeout| !timeout.is_zero());
-    let outcome = Run { framework, pods, pending_timeout }.carry_out(heard, reports).await;
+    let outcome = session::run(framework, pods, pending_timeout, stop_requests, events).await;
     let interrupted = async {
-        _ = interrupts.wait_for(|order| *order != Order::CarryOn).await;
-        tokio::time::sleep(READER_PATIENCE).await;
+        _ = interrupts.wait_for(|mode| *mode != StopMode::None).await;
+        tokio::time::sleep(READER_TIMEOUT).await;
     };
-    let ended = tokio::select! {
-        ended = shown => ended?,
+    let output_state = tokio::select! {
+        output_state = shown => output_state?,
         () = interrupted => return Ok(INTERRUPTED),
     };
-    Ok(match (outcome, ended) {
-        (Outcome::NotRun, _) | (_, Ended::WriteFailed) => NOT_RUN,
-        (Outcome::Stopped, Ended::ReaderLeft) => BROKEN_PIPE,
-        (Outcome::Stopped, _) => INTERRUPTED,
-        (Outcome::Succeeded, _) => 0,
-        (Outcome::Failed(code), _) => u8::try_from(code).unwrap_or(1),
+    Ok(match (outcome, output_state) {
+        (RunOutcome::NotRun, _) | (_, OutputState::WriteFailed) => NOT_RUN,
+        (RunOutcome::Stopped, OutputState::BrokenPipe) => BROKEN_PIPE,
+        (RunOutcome::Stopped, _) => INTERRUPTED,
+        (RunOutcome::Succeeded, _) => 0,
+        (RunOutcome::Failed(code), _) => u8::try_from(code).unwrap_or(1),
     })
 }
 
@@ -208,7 +218,7 @@ fn make_paths_absolute(config: &mut NodeConfig) -> std::io::Result<()> {
     Ok(())
 }
 
-/// So that `docker login` is enough.
+/// The user's Docker configuration, so that `docker login` is enough to pull private images.
 fn own_docker_config() -> Option<PathBuf> {
     let home = || Some(std::env::home_dir()?.join(".docker"));
     let directory = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(home)?;
@@ -216,22 +226,22 @@ fn own_docker_config() -> Option<PathBuf> {
 }
 
 /// The first signal stops the pods, the second kills them, and the third leaves them to Mesos.
-fn order_on_signals(orders: watch::Sender<Order>) -> std::io::Result<AbortOnDropHandle<()>> {
+fn stop_on_signals(stop_mode: watch::Sender<StopMode>) -> std::io::Result<AbortOnDropHandle<()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
         let mut last = None;
-        for order in [Order::Stop, Order::Kill, Order::Abandon] {
+        for mode in [StopMode::Graceful, StopMode::Kill, StopMode::Abandon] {
             loop {
                 let kind = tokio::select! {
                     _ = interrupt.recv() => SignalKind::interrupt(),
                     _ = terminate.recv() => SignalKind::terminate(),
                 };
                 let before = last.replace((kind, Instant::now()));
-                if before.is_none_or(|(earlier, at)| earlier != kind || at.elapsed() > ECHO) {
+                if before.is_none_or(|(earlier, at)| earlier != kind || at.elapsed() > SIGNAL_DEBOUNCE) {
                     break;
                 }
             }
-            orders.send_modify(|given| *given = order.max(*given));
+            stop_mode.send_modify(|current| *current = mode.max(*current));
         }
     })))
 }

@@ -12,9 +12,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use mesolet_console::ConsoleServer;
 use mesolet_daemon::{LockError, duration};
 use mesolet_podsource::{FileSource, Scope};
 use mesolet_proto::detect::Masters;
+use mesolet_scheduler::inspect::Recorder;
 use mesolet_scheduler::{Backend, Error, Service, StateDir};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -124,7 +126,8 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
 
     let shutdown = mesolet_daemon::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_rights()).await?;
-    let console = options.console.start(options.in_force.0).await?;
+    let (recorder, inspector) = Recorder::with_inspector();
+    let console = ConsoleServer::start(options.console.server_options(options.in_force.0)?, inspector).await?;
     let mut sources = JoinSet::new();
     let backend = if let Some(cluster) = cluster {
         options.network.apply(&mut framework, &cluster, &mut sources);
@@ -148,7 +151,8 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
         static_pods: options.static_pods.map(|path| watch("static-pods", &path)).transpose()?,
         framework,
         backend,
-        console,
+        console: console.address.clone(),
+        recorder,
         lease_duration: options.leader_elect.then_some(options.leader_elect_lease_duration),
         maintenance_lead_time: options.maintenance_lead_time,
         failover_timeout: options.failover_timeout,

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::io;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use mesolet_console::ConsoleClient;
+use mesolet_console::report::{AgentReport, AgentState, Overview, Shares, StatusReport};
 use mesolet_daemon::duration;
-use mesolet_scheduler::operator::{AgentReport, AgentState, Overview, Scheduler, Shares, Status};
 
-use crate::operator::text::{self, Ink, Row, age, columns, heading};
+use crate::operator::text::{self, Row, Style, age, columns, field, table};
 use crate::operator::{Cluster, Format, Target, block_on};
 
 const AGENTS_SHOWN: usize = 20;
@@ -44,86 +46,90 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         }
         let scheduler = options.target.scheduler(cluster.as_ref()).await?;
         let (status, rollout) = tokio::try_join!(scheduler.status(), scheduler.rollout())?;
-        text::show(&match options.output {
-            Format::Text => describe(&status, rollout, options.all),
+        let shown = match options.output {
+            Format::Text => render(&status, rollout, options.all),
             Format::Json => serde_json::to_string_pretty(&status)? + "\n",
-        })?;
+        };
+        text::write(io::stdout(), &shown)?;
         Ok(if status.overview.framework.subscribed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     })
 }
 
 async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<()> {
-    let (mut known, mut complaint): (Option<Scheduler>, _) = (None, String::new());
+    let (mut client, mut last_error): (Option<ConsoleClient>, _) = (None, String::new());
     let (before, after) = if text::is_screen() { (CLEAR_SCREEN, "") } else { ("", "\n") };
     loop {
-        let look = async {
-            let scheduler = match known.take() {
+        let fetch = async {
+            let scheduler = match client.take() {
                 Some(scheduler) => scheduler,
                 None => options.target.scheduler(cluster).await?,
             };
             let answers = tokio::try_join!(scheduler.status(), scheduler.rollout());
-            answers.inspect(|_| known = Some(scheduler))
+            // After a failure the scheduler is looked up again, since the leader may have changed.
+            anyhow::Ok(answers.inspect(|_| client = Some(scheduler))?)
         };
-        match look.await {
+        match fetch.await {
             Ok((status, rollout)) => {
-                complaint.clear();
+                last_error.clear();
                 let shown = match options.output {
-                    Format::Text => format!("{before}{}{after}", describe(&status, rollout, options.all)),
+                    Format::Text => format!("{before}{}{after}", render(&status, rollout, options.all)),
                     Format::Json => serde_json::to_string(&status)? + "\n",
                 };
-                if !text::show(&shown)? {
+                if !text::write(io::stdout(), &shown)? {
                     return Ok(());
                 }
             }
-            Err(error) if error.to_string() == complaint => {}
+            Err(error) if error.to_string() == last_error => {}
             Err(error) => {
-                complaint = error.to_string();
-                eprintln!("mesolet: {complaint}; trying again");
+                last_error = error.to_string();
+                eprintln!("mesolet: {last_error}; trying again");
             }
         }
         tokio::time::sleep(options.interval.max(SHORTEST_INTERVAL)).await;
     }
 }
 
-fn describe(Status { overview, agents, troubled }: &Status, rollout: BTreeMap<String, usize>, all: bool) -> String {
+fn render(
+    StatusReport { overview, agents, troubled }: &StatusReport,
+    rollout: BTreeMap<String, usize>,
+    all: bool,
+) -> String {
     let mut parts = vec![columns(&summary(overview, rollout))];
     if !agents.is_empty() {
         let mut agents = Vec::from_iter(agents);
         agents.sort_by_key(|agent| agent.state);
         let hidden = agents.split_off(if all { agents.len() } else { agents.len().min(AGENTS_SHOWN) }).len();
-        let names = heading(&["NODE", "STATE", "PODS", "CPUS", "MEMORY", "EXECUTOR"]);
-        let table = columns(&Vec::from_iter([names].into_iter().chain(agents.into_iter().map(agent_row))));
+        let table = table(&["NODE", "STATE", "PODS", "CPUS", "MEMORY", "EXECUTOR"], agents.into_iter().map(agent_row));
         let more = if hidden > 0 { format!("and {hidden} more; --all lists them\n") } else { String::new() };
-        parts.push(format!("{table}{more}{}\n", Ink::Faint.paint("# mesolet   + other frameworks   . free")));
+        parts.push(format!("{table}{more}{}\n", Style::Faint.paint("# mesolet   + other frameworks   . free")));
     }
     if let Some(first) = troubled.first() {
         let rows = troubled.iter().map(|pod| {
-            let said = &pod.diagnosis;
+            let diagnosis = &pod.diagnosis;
             vec![
-                (Ink::Plain, pod.name.to_string()),
-                (Ink::of(said.state), said.state.to_string()),
-                (Ink::Plain, said.message.clone()),
+                (Style::Plain, pod.name.to_string()),
+                (Style::of(diagnosis.state), diagnosis.state.to_string()),
+                (Style::Plain, diagnosis.message.clone()),
             ]
         });
-        let table = columns(&Vec::from_iter([heading(&["POD", "STATE", "WHY"])].into_iter().chain(rows)));
+        let table = table(&["POD", "STATE", "WHY"], rows);
         let all: usize =
             overview.pods.iter().filter(|(state, _)| state.needs_attention()).map(|(_, count)| count).sum();
         let more = if all > troubled.len() { format!("and {} more. ", all - troubled.len()) } else { String::new() };
-        parts.push(format!("{table}{}\n", Ink::Faint.paint(&format!("{more}For a fix: mesolet why {}", first.name))));
+        parts.push(format!("{table}{}\n", Style::Faint.paint(&format!("{more}For a fix: mesolet why {}", first.name))));
     }
     parts.join("\n")
 }
 
 fn summary(overview: &Overview, rollout: BTreeMap<String, usize>) -> Vec<Row> {
     let Overview { framework, leader, resources, .. } = overview;
-    let row = |name: &str, ink, text| vec![(Ink::Bold, name.to_owned()), (ink, text)];
     let id = framework.id.as_deref().unwrap_or("no ID yet");
     let master = match (framework.subscribed, &framework.mesos_version) {
         (true, Some(version)) => {
-            row("Master", Ink::Plain, format!("{}, version {version}, subscribed", framework.master))
+            field("Master", Style::Plain, format!("{}, version {version}, subscribed", framework.master))
         }
-        (true, None) => row("Master", Ink::Plain, format!("{}, subscribed", framework.master)),
-        (false, _) => row("Master", Ink::Bad, format!("{}, NOT SUBSCRIBED: no pod is placed", framework.master)),
+        (true, None) => field("Master", Style::Plain, format!("{}, subscribed", framework.master)),
+        (false, _) => field("Master", Style::Bad, format!("{}, NOT SUBSCRIBED: no pod is placed", framework.master)),
     };
     let shares = |it: Shares, amount: fn(f64) -> String| {
         let [total, mesolet, others, free] = [it.total, it.mesolet, it.others, it.free].map(amount);
@@ -133,29 +139,29 @@ fn summary(overview: &Overview, rollout: BTreeMap<String, usize>) -> Vec<Row> {
         overview.executors.iter().map(|(version, count)| (format!("of version {version}"), *count)),
     );
     let mut rows = vec![
-        row("Framework", Ink::Plain, format!("{} ({id}), role {}", framework.name, framework.role)),
+        field("Framework", Style::Plain, format!("{} ({id}), role {}", framework.name, framework.role)),
         master,
-        row(
+        field(
             "Leader",
-            Ink::Plain,
+            Style::Plain,
             format!("{}, version {}, for {}", leader.host, leader.version, age(leader.since, overview.time)),
         ),
-        row("Dashboard", Ink::Plain, leader.dashboard.clone()),
-        row("Agents", Ink::Plain, tally(&overview.agent_states)),
-        row("Executors", Ink::Plain, tally(&executors)),
-        row("Pods", Ink::Plain, tally(&overview.pods)),
-        row("CPUs", Ink::Plain, shares(resources.cpus, cores)),
-        row("Memory", Ink::Plain, shares(resources.mem, memory)),
+        field("Dashboard", Style::Plain, leader.dashboard.clone()),
+        field("Agents", Style::Plain, format_counts(&overview.agent_states)),
+        field("Executors", Style::Plain, format_counts(&executors)),
+        field("Pods", Style::Plain, format_counts(&overview.pods)),
+        field("CPUs", Style::Plain, shares(resources.cpus, cores)),
+        field("Memory", Style::Plain, shares(resources.mem, memory)),
     ];
     if rollout.keys().any(|state| state != "current" && state != "unknown") {
-        rows.push(row("Upgrade", Ink::Doubtful, tally(&rollout)));
+        rows.push(field("Upgrade", Style::Warning, format_counts(&rollout)));
     }
-    rows.extend(overview.problem.clone().map(|problem| row("Warning", Ink::Doubtful, problem)));
+    rows.extend(overview.problem.clone().map(|problem| field("Warning", Style::Warning, problem)));
     rows
 }
 
-/// As in `3 running, 1 pending`, the most first.
-fn tally(counts: &BTreeMap<impl Display, usize>) -> String {
+/// As in `3 running, 1 pending`, the largest count first.
+fn format_counts(counts: &BTreeMap<impl Display, usize>) -> String {
     let mut counts = Vec::from_iter(counts);
     counts.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
     let parts = Vec::from_iter(counts.iter().map(|(what, count)| format!("{count} {what}")));
@@ -166,23 +172,23 @@ fn agent_row(agent: &AgentReport) -> Row {
     let used = |it: Shares, amount: fn(f64) -> String| {
         format!("{} {}/{}", bar(it), amount(it.mesolet + it.others), amount(it.total))
     };
-    let ink = match agent.state {
-        AgentState::Active => Ink::Good,
-        AgentState::Unreachable | AgentState::Disconnected => Ink::Bad,
-        _ => Ink::Doubtful,
+    let style = match agent.state {
+        AgentState::Active => Style::Good,
+        AgentState::Unreachable | AgentState::Disconnected => Style::Bad,
+        _ => Style::Warning,
     };
     let executor = agent.executor.as_ref().map_or("none", |_| agent.executor_version.as_deref().unwrap_or("unknown"));
     vec![
-        (Ink::Plain, agent.node.clone()),
-        (ink, agent.state.to_string()),
-        (Ink::Plain, agent.pods.to_string()),
-        (Ink::Plain, used(agent.resources.cpus, cores)),
-        (Ink::Plain, used(agent.resources.mem, memory)),
-        (Ink::Plain, executor.to_owned()),
+        (Style::Plain, agent.node.clone()),
+        (style, agent.state.to_string()),
+        (Style::Plain, agent.pods.to_string()),
+        (Style::Plain, used(agent.resources.cpus, cores)),
+        (Style::Plain, used(agent.resources.mem, memory)),
+        (Style::Plain, executor.to_owned()),
     ]
 }
 
-/// Any share at all gets a mark.
+/// A share above zero gets at least one mark.
 fn bar(shares: Shares) -> String {
     let marks = |amount: f64| ((amount / shares.total * BAR_WIDTH as f64).round() as usize).max((amount > 0.0).into());
     let ours = marks(shares.mesolet).min(BAR_WIDTH);

@@ -20,7 +20,7 @@ const NAMES_SHOWN: usize = 20;
 #[derive(clap::Args)]
 #[group(id = "teardown")]
 #[command(group = clap::ArgGroup::new("which").args(SOURCES).required(true).multiple(true))]
-// What destroys a cluster takes no default for which one.
+// A destructive command has no default cluster: one must be named.
 #[command(mut_arg("kubeconfig", |flag| flag.help("The cluster whose framework is removed, with its Nodes")))]
 #[command(mut_arg("scheduler", |flag| flag.help("The --listen address of the leading scheduler")))]
 #[command(mut_arg("scheduler_namespace", |flag| flag.long("namespace").alias("scheduler-namespace")))]
@@ -43,21 +43,21 @@ pub(crate) struct Options {
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let yes = options.yes;
-    let teardown = runtime.block_on(survey(options))?;
+    let teardown = runtime.block_on(prepare(options))?;
     if teardown.name.is_none() && teardown.reservations.is_empty() && teardown.nodes.is_empty() {
         println!("Nothing is left of the framework {} on this master.", printable(teardown.framework.as_str()));
         return Ok(ExitCode::SUCCESS);
     }
-    describe(&teardown);
+    print_summary(&teardown);
     if !yes {
         confirm()?;
     }
-    runtime.block_on(teardown.carry_out())?;
+    runtime.block_on(teardown.execute())?;
     println!("Done. The framework's ID stays on record, so that no scheduler starts a new one unasked.");
     Ok(ExitCode::SUCCESS)
 }
 
-async fn survey(options: Options) -> anyhow::Result<Teardown> {
+async fn prepare(options: Options) -> anyhow::Result<Teardown> {
     let target = &options.target;
     let cluster = target.named_cluster().await?;
     let (framework, master) = match (target.named_scheduler()?, &cluster, &options.state_dir) {
@@ -69,7 +69,7 @@ async fn survey(options: Options) -> anyhow::Result<Teardown> {
             anyhow::ensure!(options.master.is_some() || !options.credentials.has_secret(), NAME_THE_MASTER);
             (status.overview.framework.id.map(FrameworkId::new), settings.remove("master"))
         }
-        (_, Some(cluster), _) => target.posting(cluster).await.map(|posting| (posting.framework, posting.master))?,
+        (_, Some(cluster), _) => target.leader_record(cluster).await.map(|record| (record.framework, record.master))?,
         (.., Some(directory)) => (framework_in_directory(directory)?, None),
         _ => (None, None),
     };
@@ -80,10 +80,10 @@ async fn survey(options: Options) -> anyhow::Result<Teardown> {
         None => master.context("the scheduler's master is not on record; give --master")?.parse()?,
     };
     let api = cluster.map(|cluster| cluster.api);
-    Ok(Teardown::survey(MasterClient::new(masters, &options.credentials.settings()?)?, api, framework).await?)
+    Ok(Teardown::prepare(MasterClient::new(masters, &options.credentials.settings()?)?, api, framework).await?)
 }
 
-fn describe(teardown: &Teardown) {
+fn print_summary(teardown: &Teardown) {
     let name = teardown.name.as_deref().unwrap_or("which Mesos has removed already");
     println!("Tearing down the framework {} ({}) destroys:", printable(teardown.framework.as_str()), printable(name));
     let reservations: Vec<_> = teardown.reservations.iter().map(|(host, held)| format!("{host}: {held}")).collect();

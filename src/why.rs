@@ -1,24 +1,26 @@
-//! `mesolet why`: one pod's timeline, what holds it up, and what would fix that.
+//! `mesolet why`: one pod's timeline, why it is not running, and what would fix that.
 
+use std::io;
 use std::process::ExitCode;
 
+use anyhow::ensure;
 use jiff::Timestamp;
+use mesolet_console::report::{TimelineEntry, WhyReport};
 use mesolet_pod::PodName;
-use mesolet_scheduler::operator::{Entry, Why};
 
-use crate::operator::text::{self, Ink, Row, age, columns, heading};
+use crate::operator::text::{self, Row, Style, age, columns, field, table};
 use crate::operator::{Format, Target, block_on};
 
-const LONGEST_NAME: usize = 253;
+const MAX_NAME_LENGTH: usize = 253;
 
 #[derive(clap::Args)]
 #[group(id = "why")]
 pub(crate) struct Options {
     /// NAME, or NAMESPACE/NAME
-    #[arg(value_parser = pod)]
+    #[arg(value_parser = parse_pod)]
     pod: (Option<String>, String),
     /// The pod's namespace [default: the kubeconfig's, or default]
-    #[arg(short, long, value_name = "NAME", value_parser = name)]
+    #[arg(short, long, value_name = "NAME", value_parser = parse_name)]
     namespace: Option<String>,
     /// The form of the output
     #[arg(short, long, value_name = "FORMAT", value_enum, default_value_t = Format::Text)]
@@ -27,67 +29,74 @@ pub(crate) struct Options {
     target: Target,
 }
 
-fn name(text: &str) -> Result<String, &'static str> {
+fn parse_name(text: &str) -> anyhow::Result<String> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
-    let valid = text.starts_with(char::is_alphanumeric) && text.len() <= LONGEST_NAME && text.chars().all(allowed);
-    valid.then(|| text.to_owned()).ok_or("a name is made of lower-case letters, digits, - and .")
+    let valid = text.starts_with(char::is_alphanumeric) && text.len() <= MAX_NAME_LENGTH && text.chars().all(allowed);
+    ensure!(valid, "a name is made of lower-case letters, digits, - and .");
+    Ok(text.to_owned())
 }
 
-/// Also as `kubectl get -o name` prints it.
-fn pod(text: &str) -> Result<(Option<String>, String), &'static str> {
-    match text.strip_prefix("pod/").unwrap_or(text).split_once('/') {
-        Some((namespace, rest)) => Ok((Some(name(namespace)?), name(rest)?)),
-        None => Ok((None, name(text.strip_prefix("pod/").unwrap_or(text))?)),
+/// Also accepts `pod/NAME`, as `kubectl get -o name` prints it.
+fn parse_pod(text: &str) -> anyhow::Result<(Option<String>, String)> {
+    let text = text.strip_prefix("pod/").unwrap_or(text);
+    match text.split_once('/') {
+        Some((namespace, name)) => Ok((Some(parse_name(namespace)?), parse_name(name)?)),
+        None => Ok((None, parse_name(text)?)),
     }
 }
 
-pub(crate) fn run(Options { pod: (in_name, name), namespace, output, target }: Options) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(
+    Options { pod: (from_argument, name), namespace, output, target }: Options,
+) -> anyhow::Result<ExitCode> {
     let why = block_on(async {
         let cluster = target.cluster().await?;
         let scheduler = target.scheduler(cluster.as_ref()).await;
-        let (api, usual) = cluster.map(|cluster| (cluster.api, cluster.namespace)).unzip();
-        let namespace = in_name.or(namespace).or(usual).unwrap_or_else(|| "default".to_owned());
-        Ok(mesolet_scheduler::why::ask(&PodName { namespace, name }, scheduler, api).await?)
+        let (api, from_kubeconfig) = cluster.map(|cluster| (cluster.api, cluster.namespace)).unzip();
+        let namespace = from_argument.or(namespace).or(from_kubeconfig).unwrap_or_else(|| "default".to_owned());
+        mesolet_console::why::ask(&PodName { namespace, name }, scheduler, api).await
     })?;
-    text::show(&match output {
-        Format::Text => describe(&why, Timestamp::now()),
+    let shown = match output {
+        Format::Text => render(&why, Timestamp::now()),
         Format::Json => serde_json::to_string_pretty(&why)? + "\n",
-    })?;
+    };
+    text::write(io::stdout(), &shown)?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe(Why { pod, timeline, notes, .. }: &Why, now: Timestamp) -> String {
-    let row = |name: &str, ink, text: String| vec![(Ink::Bold, name.to_owned()), (ink, text)];
-    let said = &pod.diagnosis;
-    let mut facts =
-        vec![row("Pod", Ink::Plain, pod.name.to_string()), row("State", Ink::of(said.state), said.state.to_string())];
+fn render(WhyReport { pod, timeline, notes, .. }: &WhyReport, now: Timestamp) -> String {
+    let diagnosis = &pod.diagnosis;
+    let mut fields = vec![
+        field("Pod", Style::Plain, pod.name.to_string()),
+        field("State", Style::of(diagnosis.state), diagnosis.state.to_string()),
+    ];
     if pod.cpus > 0.0 {
-        facts.push(row("Asks", Ink::Plain, format!("{} cpus, {} MiB", pod.cpus, pod.mem)));
+        fields.push(field("Asks", Style::Plain, format!("{} cpus, {} MiB", pod.cpus, pod.mem)));
     }
     if let Some(task) = &pod.task {
-        facts.push(row("Node", Ink::Plain, task.node.clone()));
-        facts.push(row("Task", Ink::Plain, format!("{} ({})", task.id, task.state.as_deref().unwrap_or("ended"))));
+        fields.push(field("Node", Style::Plain, task.node.clone()));
+        fields.push(field("Task", Style::Plain, format!("{} ({})", task.id, task.state.as_deref().unwrap_or("ended"))));
     }
     let stages = Vec::from_iter(pod.start.stages().map(|(stage, seconds)| format!("{stage} {seconds:.2}s")));
-    facts.extend((!stages.is_empty()).then(|| row("Start", Ink::Plain, stages.join(", "))));
-    facts.extend(notes.iter().map(|note| row("Note", Ink::Doubtful, note.clone())));
+    fields.extend((!stages.is_empty()).then(|| field("Start", Style::Plain, stages.join(", "))));
+    fields.extend(notes.iter().map(|note| field("Note", Style::Warning, note.clone())));
 
-    let mut parts = vec![columns(&facts)];
+    let mut parts = vec![columns(&fields)];
     if !timeline.is_empty() {
         let rows = timeline.iter().map(|entry| timeline_row(entry, now));
-        parts.push(columns(&Vec::from_iter([heading(&["AGO", "FROM", "WHAT", ""])].into_iter().chain(rows))));
+        parts.push(table(&["AGO", "FROM", "WHAT", ""], rows));
     }
-    let fixes = said
+    let fixes = diagnosis
         .fixes
         .iter()
         .enumerate()
-        .map(|(place, fix)| row(if place == 0 { "Fix" } else { "" }, Ink::Plain, fix.clone()));
-    let verdict = row("Why", Ink::of(said.state), format!("{} [{}]", one_line(&said.message), said.cause));
-    parts.push(columns(&Vec::from_iter([verdict].into_iter().chain(fixes))));
+        .map(|(index, fix)| field(if index == 0 { "Fix" } else { "" }, Style::Plain, fix.clone()));
+    let reason =
+        field("Why", Style::of(diagnosis.state), format!("{} [{}]", one_line(&diagnosis.message), diagnosis.cause));
+    parts.push(columns(&Vec::from_iter([reason].into_iter().chain(fixes))));
     parts.join("\n")
 }
 
-fn timeline_row(entry: &Entry, now: Timestamp) -> Row {
+fn timeline_row(entry: &TimelineEntry, now: Timestamp) -> Row {
     let container = entry.container.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
     let repeats = match (entry.count, age(entry.first, entry.time).as_str()) {
         (..=1, _) => String::new(),
@@ -95,14 +104,14 @@ fn timeline_row(entry: &Entry, now: Timestamp) -> Row {
         (count, span) => format!(" ({count} times in {span})"),
     };
     vec![
-        (Ink::Faint, age(entry.time, now)),
-        (Ink::Faint, entry.source.to_string()),
-        (if entry.warning { Ink::Doubtful } else { Ink::Plain }, entry.reason.clone()),
-        (Ink::Plain, format!("{container}{}{repeats}", one_line(&entry.message)).trim().to_owned()),
+        (Style::Faint, age(entry.time, now)),
+        (Style::Faint, entry.source.to_string()),
+        (if entry.warning { Style::Warning } else { Style::Plain }, entry.reason.clone()),
+        (Style::Plain, format!("{container}{}{repeats}", one_line(&entry.message)).trim().to_owned()),
     ]
 }
 
-/// A probe's output has lines of its own.
+/// A probe's output may have several lines.
 fn one_line(text: &str) -> String {
     Vec::from_iter(text.split_whitespace()).join(" ")
 }

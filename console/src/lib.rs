@@ -1,29 +1,29 @@
-//! `mesolet doctor`: what would keep pods from running, on a node or as a scheduler sees it, and how to mend it.
+//! What an operator sees: the reports of `status` and `why`, the dashboard, and `doctor`.
+//!
+//! It reads a scheduler only through [`mesolet_scheduler::inspect`]. The binary turns the reports into terminal text.
 //!
 //! | module | job |
 //! |---|---|
-//! | `plan` | What to look at, and with which settings. |
-//! | `gather` | Asks the machine, Mesos and the API server. It decides nothing, and only `probe` changes anything. |
-//! | `facts` | What was learnt, as plain data. |
-//! | `judge` | Pure. Facts in, findings out. |
-//! | `report` | The findings. |
+//! | [`report`] | The reports on the cluster and on one pod, as they are sent in JSON. |
+//! | `diagnosis` | Pure. Why a pod is not running, and what would fix it. |
+//! | `reporter` | Makes the reports from the scheduler's snapshots and the master's list of agents, and caches them. |
+//! | `server` | [`ConsoleServer`]: the scheduler's `--listen` port, with the reports, health, metrics and the dashboard. |
+//! | `password` | That port's password. |
+//! | `client`, [`leader`] | [`ConsoleClient`] reads that port, and `leader` finds it through the API server. |
+//! | [`why`] | Joins the scheduler's report on a pod with the API server's pod and events. |
+//! | [`doctor`] | Checks a node, or a cluster from the scheduler's machine. |
 
-mod facts;
-mod gather;
-mod judge;
-mod plan;
-mod report;
+mod client;
+mod diagnosis;
+pub mod doctor;
+pub mod leader;
+mod password;
+pub mod report;
+mod reporter;
+mod server;
+pub mod why;
 
-pub use gather::leader_settings;
-pub use plan::{InvalidRange, Mesos, NodePlan, PortRange, SchedulerPlan};
-pub use report::{Finding, Report, Status};
-
-/// This machine as a node. With `mesos`, also its agent, and its clock against the master's.
-pub async fn examine_node(plan: &NodePlan, mesos: Option<&Mesos>) -> Report {
-    judge::node(plan, &gather::node(plan, mesos).await)
-}
-
-/// Mesos, its agents and the API server, as a scheduler on this machine would find them.
-pub async fn examine_scheduler(plan: &SchedulerPlan) -> Report {
-    judge::scheduler(plan, &gather::scheduler(plan).await)
-}
+pub use self::client::{ClientError, ConsoleClient, Login};
+pub use self::password::{InvalidPassword, Password};
+pub use self::reporter::MesosUi;
+pub use self::server::{ConsoleServer, ServerError, ServerOptions};

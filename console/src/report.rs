@@ -1,91 +1,201 @@
-//! The findings.
+//! The reports on the cluster and on one pod, as they are sent in JSON. None holds a pod's environment or command.
 
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use mesolet_pod::{PodName, PodUid};
+pub use mesolet_scheduler::inspect::{StartTimes, TimelineEntry};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
+/// The format version of [`Overview`] and [`WhyReport`]. A new field or state needs no new version.
+pub(crate) const VERSION: u32 = 1;
+
+/// What `mesolet status` shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StatusReport {
+    #[serde(flatten)]
+    pub overview: Overview,
+    pub agents: Vec<AgentReport>,
+    /// The first few of the pods that need attention.
+    pub troubled: Vec<PodReport>,
+}
+
+/// Totals for the cluster. The size of this report does not grow with the cluster.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Overview {
     pub version: u32,
-    pub findings: Vec<Finding>,
+    pub time: Timestamp,
+    pub framework: FrameworkReport,
+    pub leader: LeaderReport,
+    pub pods: BTreeMap<PodHealth, usize>,
+    pub agent_states: BTreeMap<AgentState, usize>,
+    /// How many executors run each version.
+    pub executors: BTreeMap<String, usize>,
+    /// Summed over the agents that the master lists.
+    pub resources: Allocation,
+    /// Why the numbers may be incomplete.
+    pub problem: Option<String>,
 }
 
-/// Its texts hold words of Mesos, of agents and of the API server, unescaped.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
-    pub check: String,
-    pub status: Status,
-    /// The agents of which it is true, by the names of their Nodes.
-    #[serde(default)]
-    pub agents: Vec<String>,
-    pub message: String,
-    /// Present unless all is well.
-    pub fix: Option<String>,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FrameworkReport {
+    pub name: String,
+    pub id: Option<String>,
+    pub role: String,
+    pub subscribed: bool,
+    /// The leading master, or else `--master`.
+    pub master: String,
+    pub mesos_version: Option<String>,
+    pub mesos_ui: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LeaderReport {
+    pub host: String,
+    pub version: String,
+    pub since: Timestamp,
+    pub dashboard: String,
+}
+
+/// `cpus` is in cores, and `mem` in MiB.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Allocation {
+    pub cpus: Shares,
+    pub mem: Shares,
+}
+
+/// Who holds how much of one resource. Resources that are only on offer count as free.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Shares {
+    pub total: f64,
+    /// Held by mesolet's tasks and executors.
+    pub mesolet: f64,
+    pub others: f64,
+    pub free: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct AgentReport {
+    pub id: String,
+    pub node: String,
+    pub state: AgentState,
+    pub pods: usize,
+    pub executor: Option<String>,
+    pub executor_version: Option<String>,
+    pub resources: Allocation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
-    Ok,
-    /// Pods run, but not always or not safely.
-    Warning,
-    /// Some pods cannot run.
-    Failure,
-    /// It could not be checked.
+pub enum AgentState {
+    /// The master no longer lists the agent.
+    Unreachable,
+    /// The master lists the agent, and waits for it to reconnect.
+    Disconnected,
+    Draining,
+    Deactivated,
+    Active,
     #[serde(other)]
     Unknown,
 }
 
-impl Report {
-    pub fn count(&self, status: Status) -> usize {
-        self.findings.iter().filter(|finding| finding.status == status).count()
+/// A pod's overall state. The states that most need attention come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PodHealth {
+    Unreachable,
+    /// The pod fails, and is being retried.
+    Failing,
+    Pending,
+    Unready,
+    Starting,
+    Stopping,
+    Running,
+    Failed,
+    Succeeded,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodReport {
+    #[serde(flatten)]
+    pub name: PodName,
+    pub uid: Option<PodUid>,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
+    pub task: Option<TaskReport>,
+    /// When the pod was created, or with no API server when this scheduler first had it.
+    pub since: Option<Timestamp>,
+    /// What the pod requests from Mesos, in cores and MiB.
+    pub cpus: f64,
+    pub mem: f64,
+    pub restarts: u32,
+    pub start: StartTimes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TaskReport {
+    pub id: String,
+    /// Absent once the task has ended.
+    pub state: Option<String>,
+    pub node: String,
+    pub agent: String,
+    pub executor: Option<String>,
+    pub ip: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub state: PodHealth,
+    /// A stable identifier for programs, such as `too-large`.
+    pub cause: String,
+    pub message: String,
+    /// The likeliest fix first. Empty if nothing is wrong.
+    pub fixes: Vec<String>,
+}
+
+/// What `mesolet why` shows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WhyReport {
+    pub version: u32,
+    pub pod: PodReport,
+    /// Sorted by time.
+    pub timeline: Vec<TimelineEntry>,
+    /// Remarks on sources that could not be read.
+    pub notes: Vec<String>,
+}
+
+impl PodHealth {
+    pub fn needs_attention(self) -> bool {
+        self <= Self::Unready
     }
 }
 
-/// Collects findings, and makes one of those that differ only in their agent.
-#[derive(Default)]
-pub(crate) struct Notes {
-    findings: Vec<Finding>,
-    agent: Option<String>,
+impl fmt::Display for PodHealth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
-impl Notes {
-    pub(crate) fn ok(&mut self, check: &str, message: impl ToString) {
-        self.add(check, Status::Ok, message.to_string(), None);
+impl fmt::Display for AgentState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
+}
 
-    pub(crate) fn warn(&mut self, check: &str, message: impl ToString, fix: impl ToString) {
-        self.add(check, Status::Warning, message.to_string(), Some(fix.to_string()));
-    }
-
-    pub(crate) fn fail(&mut self, check: &str, message: impl ToString, fix: impl ToString) {
-        self.add(check, Status::Failure, message.to_string(), Some(fix.to_string()));
-    }
-
-    pub(crate) fn unknown(&mut self, check: &str, message: impl ToString, fix: impl ToString) {
-        self.add(check, Status::Unknown, message.to_string(), Some(fix.to_string()));
-    }
-
-    pub(crate) fn add(&mut self, check: &str, status: Status, message: String, fix: Option<String>) {
-        let same =
-            |it: &&mut Finding| it.check == check && it.status == status && it.message == message && it.fix == fix;
-        match self.findings.iter_mut().find(same) {
-            Some(finding) => finding.agents.extend(self.agent.clone()),
-            None => {
-                let agents = Vec::from_iter(self.agent.clone());
-                self.findings.push(Finding { check: check.to_owned(), status, agents, message, fix });
-            }
-        }
-    }
-
-    pub(crate) fn about(&mut self, agent: &str, judge: impl FnOnce(&mut Self)) {
-        self.agent = Some(agent.to_owned());
-        judge(self);
-        self.agent = None;
-    }
-
-    /// The findings of one check are together, in the order in which the checks were made.
-    pub(crate) fn finish(mut self) -> Report {
-        let order = Vec::from_iter(self.findings.iter().map(|finding| finding.check.clone()));
-        self.findings.sort_by_cached_key(|finding| order.iter().position(|check| *check == finding.check));
-        Report { version: 1, findings: self.findings }
-    }
+pub(crate) fn count_by_key<K: Ord>(keys: impl Iterator<Item = K>) -> BTreeMap<K, usize> {
+    let mut counts = BTreeMap::new();
+    keys.for_each(|key| *counts.entry(key).or_default() += 1);
+    counts
 }

@@ -1,17 +1,26 @@
-//! The errors of a scheduler, and of the operators' commands.
+//! The errors that stop a scheduler.
 
 use std::io;
 use std::net::SocketAddr;
-
-use mesolet_pod::printable;
 
 /// Why a scheduler cannot start or go on. Its pods are left running.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Mesos(#[from] mesolet_proto::client::Error),
-    #[error("Mesos has dismissed the framework: {message}{advice}")]
-    Dismissed { message: String, advice: String },
+    /// Mesos has sent an `ERROR` event.
+    #[error("Mesos has dismissed the framework: {message}")]
+    Dismissed { message: String },
+    #[error(
+        "Mesos has dismissed the framework: {message}. It was torn down or its failover timeout passed, and its pods \
+         are gone; to begin as a new framework, which runs completed pods again, remove {journal}"
+    )]
+    FrameworkRemoved { message: String, journal: String },
+    #[error(
+        "Mesos has dismissed the framework: {message}. Another scheduler has subscribed with its ID, and has its pods \
+         now; to run several, give them one --state-dir or one cluster, and leave --leader-elect on"
+    )]
+    FrameworkFailedOver { message: String },
     #[error("the state directory: {0}")]
     Locked(#[from] mesolet_daemon::LockError),
     #[error("cannot read the journal in {place}: {cause}")]
@@ -26,23 +35,18 @@ pub enum Error {
     Election(String),
     #[error("this scheduler has lost its Lease, and stops: {0}")]
     Deposed(String),
-    #[error("{0}")]
-    Teardown(String),
-    #[error("no scheduler answers at {address}: {cause}")]
-    Unanswered { address: String, cause: String },
-    #[error("{0}")]
-    Operator(String),
-    #[error("cannot listen on {address}: {cause}; choose another address with {flag}")]
-    Listen { address: SocketAddr, flag: &'static str, cause: io::Error },
+    #[error("cannot listen on {address}: {cause}; choose another address with --fetch-listen")]
+    FetchListen { address: SocketAddr, cause: io::Error },
     #[error("cannot serve this program to agents: {0}; install it on them and name it with --executor-path")]
-    Supply(io::Error),
+    ServeExecutor(io::Error),
 }
 
 impl Error {
-    /// Adds the way out, if the trouble is that no scheduler answers.
-    pub fn if_unanswered(self, advice: &str) -> Self {
+    /// Classifies a dismissal, whose reason Mesos gives only as text. `journal` says where the framework's ID is kept.
+    pub(crate) fn explain_dismissal(self, journal: String) -> Self {
         match self {
-            Self::Unanswered { .. } => Self::Operator(format!("{self}; {}", printable(advice))),
+            Self::Dismissed { message } if message.contains("removed") => Self::FrameworkRemoved { message, journal },
+            Self::Dismissed { message } if message.contains("failed over") => Self::FrameworkFailedOver { message },
             other => other,
         }
     }

@@ -8,37 +8,43 @@
 //! | `storage` | Pure. Claims as Mesos reservations and persistent volumes. |
 //! | `roster` | Pure but for its journal's file. Turns manifests into pods, run after run, with no API server. |
 //! | `cluster` | An API server's pods as the core's, and its agents as Nodes. Pure but for its watches and writes. |
-//! | `driver` | The core's connection to Mesos, and the executor served to the fetcher. |
-//! | `service` | [`Service`]: a roster, a driver and perhaps a cluster, with the operator's port. |
-//! | `election` | One leader among several schedulers. |
-//! | [`operator`] | A running scheduler, as the operators' commands see it. |
-//! | [`why`] | Why a pod is not running, and what would fix it. |
+//! | `framework` | [`Framework`]: the framework's settings. |
+//! | `driver` | The core's connection to Mesos. |
+//! | `artifacts` | The HTTP server from which agents fetch the executor. |
+//! | `service` | [`Service`]: the long-running scheduler's loop, over manifests and perhaps an API server. |
+//! | `election`, `leader_record` | One leader among several schedulers, and where it can be found. |
+//! | [`inspect`] | Snapshots, history and metrics of a running service, for the console. |
+//! | [`one_shot`] | A framework that lasts only as long as its pods, for `mesolet run`. |
 //! | [`teardown`] | Removing a framework for good. |
-//! | [`run`] | A core and a driver for as long as some pods run, with their output. |
 
+mod artifacts;
 mod cluster;
 mod core;
 mod driver;
 mod election;
 mod error;
-pub mod operator;
+mod framework;
+pub mod inspect;
+mod leader_record;
+pub mod one_shot;
 mod place;
 mod policy;
 mod roster;
-pub mod run;
 mod service;
 mod storage;
 pub mod teardown;
-pub mod why;
 
+pub use self::artifacts::{ExecutorProvider, Supply};
 pub use self::cluster::{
     AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions,
 };
 pub use self::cluster::{FRAMEWORK_ID, lacking_permissions};
 pub use self::core::Rehearsal;
-pub use self::driver::{Framework, Serving, Supply};
+pub use self::driver::DriverError;
 pub use self::error::Error;
+pub use self::framework::Framework;
+pub use self::leader_record::{ConsoleAddress, LeaderRecord};
 pub use self::place::{InvalidPlacement, InvalidPorts, Placement, PortSet, Strategy, Weights};
 pub use self::policy::{Policy, Rollout};
 pub use self::roster::StateDir;
-pub use self::service::{Backend, Console, ConsoleOptions, MesosUi, Service};
+pub use self::service::{Backend, Service};

@@ -1,6 +1,6 @@
 //! Removing a framework for good: its tasks, its reservations with their volumes, and its Nodes.
 //!
-//! Each step finds its work anew in Mesos and the API server, so one that was cut short can be run again.
+//! Each step reads its work from Mesos and the API server, so an interrupted teardown can be run again.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,22 +11,43 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
 use mesolet_kubeapi::{explain, status_code};
-use mesolet_proto::client::MasterClient;
+use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::{Call, call};
 use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
 use tokio::time::{Instant, sleep};
 
-use crate::Error;
 use crate::cluster::FRAMEWORK_ID;
 use crate::roster::StateDir;
 use crate::storage::label;
 
-/// Resources are in use until their executor has stopped its pods.
-const PATIENCE: Duration = Duration::from_secs(120);
-const RETRY: Duration = Duration::from_millis(500);
+/// Long, because resources stay in use until their executor has stopped its pods.
+const TIMEOUT: Duration = Duration::from_secs(120);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What would be destroyed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Mesos(#[from] client::Error),
+    #[error("the API server: {}", explain(.0))]
+    Api(Box<kube::Error>),
+    #[error("the master has restarted and still waits for {0} agents; try again later")]
+    MasterRecovering(usize),
+    #[error(
+        "this master knows neither the framework nor the agent of its Node {node}, which is ready; check --master, \
+         or wait until the Node is not ready"
+    )]
+    WrongMaster { node: String },
+    #[error(
+        "the framework is removed, but {host} still holds {held}{}; run this again later",
+        .cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default()
+    )]
+    StillReserved { host: String, held: Resources, cause: Option<Box<client::Error>> },
+    #[error("the framework is removed, but the Node {node} does not go")]
+    NodeRemains { node: String },
+}
+
+/// What a teardown would destroy.
 pub struct Teardown {
     master: MasterClient,
     api: Option<Client>,
@@ -34,26 +55,24 @@ pub struct Teardown {
     /// `None` if Mesos has removed it already.
     pub name: Option<String>,
     pub tasks: Vec<String>,
-    /// By the agent's host name.
+    /// Each with its agent's host name.
     pub reservations: Vec<(String, Resources)>,
     pub nodes: Vec<String>,
 }
 
-/// The framework that a scheduler with this state directory would take over. It needs no lock.
-pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, Error> {
+/// The framework that a scheduler with this state directory would take over. Reading it needs no lock.
+pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, crate::Error> {
     Ok(StateDir::peek(directory)?.framework.map(FrameworkId::new))
 }
 
 impl Teardown {
-    /// Changes nothing.
-    pub async fn survey(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
+    /// Lists what is left of the framework, and changes nothing.
+    pub async fn prepare(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
         let state = master.state().await?;
         let agents = state.get_agents.unwrap_or_default();
-        // A teardown at such a time has been seen to crash the master, and would miss those agents' reservations.
+        // A teardown while agents re-register has been seen to crash the master, and would miss those agents' reservations.
         if let waiting @ 1.. = agents.recovered_agents.len() {
-            return Err(Error::Teardown(format!(
-                "the master has restarted and still waits for {waiting} agents; try again later"
-            )));
+            return Err(Error::MasterRecovering(waiting));
         }
         let mut frameworks =
             state.get_frameworks.unwrap_or_default().frameworks.into_iter().map(|it| it.framework_info);
@@ -64,7 +83,7 @@ impl Teardown {
         let tasks = tasks.map(|task| task.name).collect();
         let mut teardown = Self { master, api, framework, name, tasks, reservations: Vec::new(), nodes: Vec::new() };
         teardown.reservations = teardown.reserved().await?.into_iter().map(|(_, host, held)| (host, held)).collect();
-        let nodes = teardown.own_nodes().await?;
+        let nodes = teardown.framework_nodes().await?;
         // A master that knows neither the framework nor a live Node's agent is another cluster's. Deleting the Node
         // would have its pods replaced while they still run.
         let is_listed = |node: &Node| {
@@ -72,46 +91,42 @@ impl Teardown {
             agents.agents.iter().any(|listed| listed.agent_info.id == agent)
         };
         if let Some(node) = nodes.iter().find(|node| teardown.name.is_none() && is_ready(node) && !is_listed(node)) {
-            return Err(Error::Teardown(format!(
-                "this master knows neither the framework nor the agent of its Node {}, which is ready; check --master, \
-                 or wait until the Node is not ready",
-                node.name_any()
-            )));
+            return Err(Error::WrongMaster { node: node.name_any() });
         }
         teardown.nodes = nodes.iter().map(ResourceExt::name_any).collect();
         Ok(teardown)
     }
 
-    pub async fn carry_out(self) -> Result<(), Error> {
+    pub async fn execute(self) -> Result<(), Error> {
         if self.name.is_some() {
             let teardown = Some(call::Teardown { framework_id: self.framework.clone() });
             self.master.call(Call { teardown, ..call::Type::Teardown.into() }).await?;
         }
-        let deadline = Instant::now() + PATIENCE;
-        while let Some(cause) = self.release().await? {
+        let deadline = Instant::now() + TIMEOUT;
+        while let Some(still_reserved) = self.release().await? {
             if Instant::now() > deadline {
-                return Err(Error::Teardown(format!("the framework is removed, but {cause}; run this again later")));
+                return Err(still_reserved);
             }
-            sleep(RETRY).await;
+            sleep(RETRY_INTERVAL).await;
         }
         let Some(api) = &self.api else { return Ok(()) };
-        let deadline = Instant::now() + PATIENCE;
-        // A scheduler that has not yet heard of its end makes them again.
-        while let nodes @ [_, ..] = self.own_nodes().await?.as_slice() {
+        let deadline = Instant::now() + TIMEOUT;
+        // A scheduler that has not yet noticed the teardown creates the Nodes again.
+        while let nodes @ [_, ..] = self.framework_nodes().await?.as_slice() {
             if Instant::now() > deadline {
-                let name = nodes[0].name_any();
-                return Err(Error::Teardown(format!("the framework is removed, but the Node {name} does not go")));
+                return Err(Error::NodeRemains { node: nodes[0].name_any() });
             }
             for node in nodes {
                 delete(api, node).await?;
             }
-            sleep(RETRY).await;
+            sleep(RETRY_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// One step for each agent: its volumes, or else its reservations. `None` once nothing is left.
-    async fn release(&self) -> Result<Option<String>, Error> {
+    /// Destroys the volumes of each agent, or unreserves its resources if it has no volumes. Returns the error to report
+    /// if time has run out, or `None` once nothing is reserved.
+    async fn release(&self) -> Result<Option<Error>, Error> {
         let mut left = None;
         for (agent_id, host, held) in self.reserved().await? {
             let volumes = held.filter(|resource| resource.persistence_id().is_some()).to_vec();
@@ -128,8 +143,7 @@ impl Teardown {
                 Err(error) if error.status().is_some_and(|status| matches!(status.as_u16(), 401 | 403)) => {
                     return Err(error.into());
                 }
-                Err(error) => format!("{host} still holds {held}: {error}"),
-                Ok(_) => format!("{host} still holds {held}"),
+                result => Error::StillReserved { host, held, cause: result.err().map(Box::new) },
             });
         }
         Ok(left)
@@ -144,12 +158,12 @@ impl Teardown {
         Ok(held.collect())
     }
 
-    async fn own_nodes(&self) -> Result<Vec<Node>, Error> {
+    async fn framework_nodes(&self) -> Result<Vec<Node>, Error> {
         let Some(api) = &self.api else { return Ok(Vec::new()) };
         let nodes = Api::<Node>::all(api.clone())
             .list(&ListParams::default())
             .await
-            .map_err(|error| Error::Api(explain(&error)))?;
+            .map_err(|error| Error::Api(error.into()))?;
         Ok(nodes
             .into_iter()
             .filter(|node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value))
@@ -166,7 +180,7 @@ async fn delete(api: &Client, node: &Node) -> Result<(), Error> {
     let preconditions = Some(Preconditions { uid: node.uid(), resource_version: None });
     let params = DeleteParams { preconditions, ..<_>::default() };
     match Api::<Node>::all(api.clone()).delete(&node.name_any(), &params).await {
-        Err(error) if !matches!(status_code(&error), Some(404 | 409)) => Err(Error::Api(explain(&error))),
+        Err(error) if !matches!(status_code(&error), Some(404 | 409)) => Err(Error::Api(error.into())),
         _ => Ok(()),
     }
 }

@@ -8,14 +8,14 @@ use anyhow::Context;
 use clap::builder::Resettable::Reset;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
-use mesolet_console::{Mesos, NodePlan, SchedulerPlan};
+use mesolet_console::doctor::{ClusterCheck, MesosAccess, NodeCheck, leader_settings};
+use mesolet_console::{ConsoleClient, Login};
 use mesolet_scheduler::Supply;
-use mesolet_scheduler::operator::{Login, Scheduler};
 
 use crate::framework::{Credentials, NAME_THE_MASTER};
 use crate::node_flags::Flags;
 
-/// In `--help`, beside the credentials.
+/// The flags that `--help` shows, besides the credentials.
 const SHOWN: [&str; 6] = ["settings", "master", "kubeconfig", "role", "framework-name", "namespace"];
 /// Never taken from a running scheduler: whoever answers there must not choose which files are read, and sent.
 const CREDENTIALS: [&str; 8] = [
@@ -43,14 +43,14 @@ fn flags_of<T: Args>() -> Command {
 
 impl Args for Settings {
     fn augment_args(command: Command) -> Command {
-        let loosen = |flag: &Arg| {
+        let make_optional = |flag: &Arg| {
             let name = flag.get_long().unwrap_or_default();
             let flag =
                 flag.clone().required(false).required_unless_present(Reset).help_heading("The scheduler's flags");
             if CREDENTIALS.contains(&name) { flag } else { flag.requires(Reset).hide(!SHOWN.contains(&name)) }
         };
         let flags = flags_of::<crate::scheduler::Options>();
-        command.args(flags.get_arguments().map(|flag| loosen(flag).display_order(usize::MAX)))
+        command.args(flags.get_arguments().map(|flag| make_optional(flag).display_order(usize::MAX)))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -97,7 +97,7 @@ impl Settings {
         self.get(name).map(str::parse).transpose().with_context(|| format!("--{name}"))
     }
 
-    /// One of the scheduler's groups of flags.
+    /// Parses one of the scheduler's groups of flags from these settings.
     fn group<T: Args + FromArgMatches>(&self) -> anyhow::Result<T> {
         let command = flags_of::<T>();
         let args = Vec::from_iter(command.get_arguments().filter_map(|flag| {
@@ -126,8 +126,8 @@ impl Settings {
         first.is_some()
     }
 
-    /// From the one at `address`; or, with `find` and no `--master`, from the leader that the kubeconfig knows.
-    pub(super) async fn learn_from_scheduler(
+    /// Reads the settings of the scheduler at `address`; or, with `find` and no `--master`, of the kubeconfig's leader.
+    pub(super) async fn read_from_scheduler(
         &mut self,
         address: Option<&str>,
         login: Login,
@@ -137,37 +137,36 @@ impl Settings {
             (Some(address), _) => {
                 let named = self.given.contains_key("master");
                 anyhow::ensure!(named || !find || !self.group::<Credentials>()?.has_secret(), NAME_THE_MASTER);
-                Scheduler::new(address, login)?.settings().await?
+                ConsoleClient::new(address, login)?.settings().await?
             }
             (None, Some(path)) if find && !self.given.contains_key("master") => {
-                mesolet_console::leader_settings(Path::new(path), &self.text("namespace"), self.framework_name(), login)
-                    .await
+                leader_settings(Path::new(path), &self.text("namespace"), self.framework_name(), login).await
             }
             _ => return Ok(()),
         };
         Ok(())
     }
 
-    pub(super) fn plan(&self) -> anyhow::Result<SchedulerPlan> {
+    pub(super) fn cluster_check(&self) -> anyhow::Result<ClusterCheck> {
         let network: Flags<mesolet_config::ClusterNetworkOptions> = self.group()?;
         let owned = |name| self.get(name).map(str::to_owned);
         let (listen, advertise) = (self.parsed::<std::net::SocketAddr>("fetch-listen")?, owned("fetch-advertise"));
         let fixed = listen.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
-        let of_files = self.get("pods").or(self.get("static-pods")).is_some();
-        let node = NodePlan {
+        let has_manifests = self.get("pods").or(self.get("static-pods")).is_some();
+        let node = NodeCheck {
             runtime: self.group::<Flags<_>>()?.0,
             // With a master alone, a node is checked for the more demanding use.
-            cluster: self.get("kubeconfig").is_some() || !of_files,
+            cluster: self.get("kubeconfig").is_some() || !has_manifests,
             api_server: owned("advertise-api-server"),
             executor_path: owned("executor-path"),
             fetch_from: advertise.clone().or(fixed.map(|address| address.to_string())),
             run_proxy: network.run_proxy,
             proxy_path: network.proxy_path.clone(),
-            ..NodePlan::default()
+            ..NodeCheck::default()
         };
-        let client = self.group::<Credentials>()?.settings().map_err(|error| format!("{error:#}"));
-        Ok(SchedulerPlan {
-            mesos: Mesos { masters: self.parsed("master")?, client, agent: None, node_ports: None },
+        let client = self.group::<Credentials>()?.settings().map_err(|error| format!("{error:#}").into());
+        Ok(ClusterCheck {
+            mesos: MesosAccess { masters: self.parsed("master")?, client, agent: None, node_ports: None },
             framework_name: self.framework_name().to_owned(),
             role: self.text("role"),
             use_gpu_agents: self.get("use-gpu-agents") == Some("true"),
@@ -179,7 +178,7 @@ impl Settings {
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
             namespace: self.text("namespace"),
             proxy_rights: network.needs_proxy_rights(),
-            elsewhere: !self.running.is_empty(),
+            of_running_scheduler: !self.running.is_empty(),
             probe: None,
             node,
         })
@@ -197,9 +196,9 @@ mod tests {
         let running = [("role", "theirs"), ("master", "m"), ("runtime", "cri"), ("run-proxy", "false"), ("later", "1")];
         let files = [("principal", "p"), ("secret-file", "/absent"), ("kubeconfig", "/k")];
         settings.running = running.into_iter().chain(files).map(|(name, value)| (name.into(), value.into())).collect();
-        let plan = settings.plan().unwrap();
-        assert_eq!((plan.role.as_str(), plan.namespace.as_str(), plan.kubeconfig), ("mine", "kube-system", None));
-        assert!(plan.mesos.masters.is_some() && plan.mesos.client.unwrap().auth.is_none());
-        assert!(plan.node.cluster && !plan.node.run_proxy && plan.node.runtime.runtime.is_some());
+        let check = settings.cluster_check().unwrap();
+        assert_eq!((check.role.as_str(), check.namespace.as_str(), check.kubeconfig), ("mine", "kube-system", None));
+        assert!(check.mesos.masters.is_some() && check.mesos.client.unwrap().auth.is_none());
+        assert!(check.node.cluster && !check.node.run_proxy && check.node.runtime.runtime.is_some());
     }
 }

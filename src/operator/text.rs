@@ -4,40 +4,40 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 
 use jiff::Timestamp;
+use mesolet_console::report::PodHealth;
 use mesolet_pod::printable;
-use mesolet_scheduler::operator::State;
 
-use crate::progress::colours_are_welcome;
+use crate::progress::colours_allowed;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ink {
+pub(crate) enum Style {
     Plain,
     Faint,
     Bold,
     Good,
-    Doubtful,
+    Warning,
     Bad,
 }
 
-impl Ink {
-    pub(crate) fn of(state: State) -> Self {
+impl Style {
+    pub(crate) fn of(state: PodHealth) -> Self {
         match state {
-            State::Unreachable | State::Failing | State::Failed => Self::Bad,
-            State::Pending | State::Unready => Self::Doubtful,
-            State::Running | State::Succeeded => Self::Good,
-            State::Starting | State::Stopping | State::Unknown => Self::Plain,
+            PodHealth::Unreachable | PodHealth::Failing | PodHealth::Failed => Self::Bad,
+            PodHealth::Pending | PodHealth::Unready => Self::Warning,
+            PodHealth::Running | PodHealth::Succeeded => Self::Good,
+            PodHealth::Starting | PodHealth::Stopping | PodHealth::Unknown => Self::Plain,
         }
     }
 
-    /// Whatever `text` holds stays on its line.
+    /// Escapes control characters, so that `text` cannot leave its line or steer the terminal.
     pub(crate) fn paint(self, text: &str) -> String {
-        static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal() && colours_are_welcome());
+        static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal() && colours_allowed());
         let code = match self {
             Self::Plain => None,
             Self::Faint => Some("2"),
             Self::Bold => Some("1"),
             Self::Good => Some("32"),
-            Self::Doubtful => Some("33"),
+            Self::Warning => Some("33"),
             Self::Bad => Some("31"),
         };
         let text = printable(text);
@@ -49,10 +49,16 @@ pub(crate) fn is_screen() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
 }
 
-pub(crate) type Row = Vec<(Ink, String)>;
+pub(crate) type Row = Vec<(Style, String)>;
 
-pub(crate) fn heading(names: &[&str]) -> Row {
-    names.iter().map(|name| (Ink::Faint, (*name).to_owned())).collect()
+/// A row of a name and a value.
+pub(crate) fn field(name: &str, style: Style, value: impl Into<String>) -> Row {
+    vec![(Style::Bold, name.to_owned()), (style, value.into())]
+}
+
+pub(crate) fn table(names: &[&str], rows: impl Iterator<Item = Row>) -> String {
+    let heading = names.iter().map(|name| (Style::Faint, (*name).to_owned())).collect();
+    columns(&Vec::from_iter([heading].into_iter().chain(rows)))
 }
 
 /// Each column but the last is as wide as its widest cell.
@@ -64,13 +70,13 @@ pub(crate) fn columns(rows: &[Row]) -> String {
         let cells = row
             .iter()
             .zip(&widths)
-            .map(|((ink, text), widest)| ink.paint(text) + &" ".repeat(widest - width(text) + 2));
+            .map(|((style, text), widest)| style.paint(text) + &" ".repeat(widest - width(text) + 2));
         String::from_iter(cells).trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
 }
 
-/// In its two largest units.
+/// The time between the two, in its two largest units.
 pub(crate) fn age(since: Timestamp, now: Timestamp) -> String {
     match now.duration_since(since).as_secs().max(0) {
         seconds @ ..60 => format!("{seconds}s"),
@@ -80,9 +86,8 @@ pub(crate) fn age(since: Timestamp, now: Timestamp) -> String {
     }
 }
 
-/// Returns whether anybody still reads it.
-pub(crate) fn show(text: &str) -> io::Result<bool> {
-    let mut out = io::stdout().lock();
+/// Returns false if the reader has closed the pipe, as `head` does. That is not an error.
+pub(crate) fn write(mut out: impl Write, text: &str) -> io::Result<bool> {
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true),

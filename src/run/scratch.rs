@@ -1,4 +1,4 @@
-//! The local Mesos's directory, which goes with this process however that ends.
+//! The local Mesos's temporary directory, which is removed however this process ends.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -8,29 +8,29 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-/// Its input ends only with this process. An executor that is being killed may still write, hence the second try. No
-/// volume is ever mounted in the directory: those are in the node's own, which the warden removes.
-const JANITOR: &str = r#"read -r _; rm -rf -- "$1" || { sleep 2; rm -rf -- "$1"; }"#;
+/// The script's standard input closes only when this process is gone. It tries twice, since an executor that is being
+/// killed may still write. `rm -rf` is safe: volumes are mounted only in the node's directory, which the warden removes.
+const CLEANUP_SCRIPT: &str = r#"read -r _; rm -rf -- "$1" || { sleep 2; rm -rf -- "$1"; }"#;
 
-pub(super) struct Scratch {
+pub(super) struct ScratchDir {
     directory: TempDir,
-    /// Absent on a machine with no shell, where only `kill -9` then leaves the directory.
-    janitor: Option<Child>,
+    /// The shell that runs the script. On a machine with no shell it is absent, and `kill -9` leaves the directory.
+    cleaner: Option<Child>,
 }
 
-impl Scratch {
+impl ScratchDir {
     pub(super) fn new() -> io::Result<Self> {
         let private = PermissionsExt::from_mode(0o700);
         let directory = tempfile::Builder::new().prefix("mesolet-run-").permissions(private).tempdir()?;
-        let janitor = Command::new("/bin/sh")
-            .args(["-c", JANITOR, "mesolet-janitor"])
+        let cleaner = Command::new("/bin/sh")
+            .args(["-c", CLEANUP_SCRIPT, "mesolet-janitor"])
             .arg(directory.path())
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .process_group(0)
             .spawn();
-        Ok(Self { directory, janitor: janitor.ok() })
+        Ok(Self { directory, cleaner: cleaner.ok() })
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -38,14 +38,14 @@ impl Scratch {
     }
 }
 
-impl Drop for Scratch {
+impl Drop for ScratchDir {
     fn drop(&mut self) {
         // `TempDir` would recurse, and cross mounts.
         self.directory.disable_cleanup(true);
         _ = mesolet_daemon::tree::remove(self.directory.path());
-        if let Some(janitor) = &mut self.janitor {
-            _ = janitor.kill();
-            _ = janitor.wait();
+        if let Some(cleaner) = &mut self.cleaner {
+            _ = cleaner.kill();
+            _ = cleaner.wait();
         }
     }
 }

@@ -5,18 +5,19 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use mesolet_pod::{Bundle, PodExt, PodName, printable};
-use mesolet_scheduler::run::{Order, Report, Step};
 use tokio::sync::{mpsc, watch};
 
-use crate::progress::{Tone, say};
+use super::event::{RunEvent, Step, StopMode};
+use crate::progress::{self, Tone, say};
 
 /// A longer line is broken, so that one container cannot fill the memory or hold the others' lines back.
 const MAX_LINE: usize = 1 << 20;
 
+/// What became of standard output.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ended {
-    AllShown,
-    ReaderLeft,
+pub(super) enum OutputState {
+    Complete,
+    BrokenPipe,
     WriteFailed,
 }
 
@@ -31,7 +32,7 @@ pub(super) struct Terminal {
     shares_screen: bool,
 }
 
-fn short(pod: &PodName) -> String {
+fn short_name(pod: &PodName) -> String {
     if pod.namespace == "default" { pod.name.clone() } else { pod.to_string() }
 }
 
@@ -48,40 +49,48 @@ impl Terminal {
         }
     }
 
-    /// Blocks until the reports end. If stdout fails, it has the pods stopped and shows only their steps.
-    pub(super) fn show(mut self, mut reports: mpsc::Receiver<Report>, orders: &watch::Sender<Order>) -> Ended {
-        let mut ended = Ended::AllShown;
-        while let Some(report) = reports.blocking_recv() {
-            let (bars, is_step) = (self.bars.clone(), matches!(report, Report::Step { .. }));
-            let flush = is_step || reports.is_empty() || !self.pulls.is_empty();
-            let written = match (&report, ended) {
-                (Report::Pull { .. }, Ended::AllShown) => self.lines.out.flush(),
-                (_, Ended::AllShown) if self.pulls.is_empty() => self.write_output(&report, flush),
-                (_, Ended::AllShown) => bars.suspend(|| self.write_output(&report, flush)),
+    /// Blocks until the events end. If stdout fails, it asks for the pods to be stopped, and shows only progress lines.
+    pub(super) fn show(
+        mut self,
+        mut events: mpsc::Receiver<RunEvent>,
+        stop_mode: &watch::Sender<StopMode>,
+    ) -> OutputState {
+        let mut output_state = OutputState::Complete;
+        while let Some(event) = events.blocking_recv() {
+            let (bars, is_step) = (self.bars.clone(), matches!(event, RunEvent::Step { .. }));
+            let flush = is_step || events.is_empty() || !self.pulls.is_empty();
+            let written = match (&event, output_state) {
+                (RunEvent::Pull { .. }, OutputState::Complete) => self.lines.out.flush(),
+                (_, OutputState::Complete) if self.pulls.is_empty() => self.write_output(&event, flush),
+                (_, OutputState::Complete) => bars.suspend(|| self.write_output(&event, flush)),
                 _ => Ok(()),
             };
             if let Err(error) = written {
-                ended = if error.kind() == io::ErrorKind::BrokenPipe { Ended::ReaderLeft } else { Ended::WriteFailed };
-                if ended == Ended::WriteFailed {
-                    say(Tone::Error, "error", &format!("cannot write the output: {error}"));
+                output_state = if error.kind() == io::ErrorKind::BrokenPipe {
+                    OutputState::BrokenPipe
+                } else {
+                    OutputState::WriteFailed
+                };
+                if output_state == OutputState::WriteFailed {
+                    progress::error(format!("cannot write the output: {error}"));
                 }
-                orders.send_modify(|order| *order = Order::Hurry.max(*order));
+                stop_mode.send_modify(|mode| *mode = StopMode::Quick.max(*mode));
             }
-            self.show_progress(report);
+            self.show_progress(event);
         }
         self.pulls.values().for_each(ProgressBar::finish_and_clear);
         _ = self.lines.end(|_| true).and_then(|()| self.lines.out.flush());
-        ended
+        output_state
     }
 
     fn source(&self, pod: &PodName, container: &str) -> String {
-        if self.several_pods { format!("{}/{container}", short(pod)) } else { container.to_owned() }
+        if self.several_pods { format!("{}/{container}", short_name(pod)) } else { container.to_owned() }
     }
 
-    fn write_output(&mut self, report: &Report, flush: bool) -> io::Result<()> {
-        match report {
-            Report::Output { pod, container, bytes } => self.lines.write(self.source(pod, container), bytes),
-            Report::Step { pod: Some(pod), step: Step::Exit { container, .. }, .. } => {
+    fn write_output(&mut self, event: &RunEvent, flush: bool) -> io::Result<()> {
+        match event {
+            RunEvent::Output { pod, container, bytes } => self.lines.write(self.source(pod, container), bytes),
+            RunEvent::Step { pod: Some(pod), step: Step::Exit { container, .. }, .. } => {
                 let source = self.source(pod, container);
                 self.lines.end(|it| it == source)
             }
@@ -90,11 +99,11 @@ impl Terminal {
         if flush { self.lines.out.flush() } else { Ok(()) }
     }
 
-    fn show_progress(&mut self, report: Report) {
-        match report {
-            Report::Output { .. } => {}
-            Report::Pull { .. } if self.quiet => {}
-            Report::Pull { pod, image, done, total } => {
+    fn show_progress(&mut self, event: RunEvent) {
+        match event {
+            RunEvent::Output { .. } => {}
+            RunEvent::Pull { .. } if self.quiet => {}
+            RunEvent::Pull { pod, image, done, total } => {
                 let bar = self.pulls.entry((pod, image.clone())).or_insert_with(|| {
                     let style = ProgressStyle::with_template("         {wide_msg} [{bar:24}] {bytes}/{total_bytes}");
                     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
@@ -104,23 +113,23 @@ impl Terminal {
                 bar.set_length(total.0);
                 bar.set_position(done.0);
             }
-            Report::Step { pod, step, text } => {
-                let is_over = |(of, pulled): &(PodName, String)| match &step {
-                    Step::Pulled { image } => Some(of) == pod.as_ref() && image == pulled,
-                    Step::End { .. } => Some(of) == pod.as_ref(),
+            RunEvent::Step { pod, step, text } => {
+                let is_over = |(owner, pulled): &(PodName, String)| match &step {
+                    Step::Pulled { image } => Some(owner) == pod.as_ref() && image == pulled,
+                    Step::End { .. } => Some(owner) == pod.as_ref(),
                     other => *other == Step::Error,
                 };
                 for (_, bar) in self.pulls.extract_if(.., |key, _| is_over(key)) {
                     bar.finish_and_clear();
                     self.bars.remove(&bar);
                 }
-                self.show_step(pod.as_ref().map(short), &step, &text);
+                self.show_step(pod.as_ref().map(short_name), &step, &text);
             }
         }
     }
 
     fn show_step(&mut self, pod: Option<String>, step: &Step, text: &str) {
-        let (tone, word) = match step {
+        let (tone, label) = match step {
             Step::Wait => (Tone::Note, "wait"),
             Step::Offer => (Tone::Step, "offer"),
             Step::Launch => (Tone::Step, "launch"),
@@ -146,12 +155,12 @@ impl Terminal {
             if self.shares_screen && std::mem::take(&mut self.lines.mid_line) {
                 _ = io::stderr().write_all(b"\n");
             }
-            say(tone, word, &text);
+            say(tone, label, &text);
         });
     }
 }
 
-/// Output from one container as it comes, or from several in whole lines, each under its source's name.
+/// Writes one container's output as it comes, or that of several in whole lines, each prefixed with its source.
 struct Lines<W> {
     out: W,
     prefixed: bool,
@@ -182,8 +191,8 @@ impl<W: Write> Lines<W> {
 
     /// Writes the last line of each source that has ended, though it lacks its newline.
     fn end(&mut self, has_ended: impl Fn(&str) -> bool) -> io::Result<()> {
-        let mut ended = self.unfinished.extract_if(.., |source, _| has_ended(source));
-        ended.try_for_each(|(source, line)| write_line(&mut self.out, &source, &line))
+        let mut finished = self.unfinished.extract_if(.., |source, _| has_ended(source));
+        finished.try_for_each(|(source, line)| write_line(&mut self.out, &source, &line))
     }
 }
 

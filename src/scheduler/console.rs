@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use anyhow::bail;
 use axum::http::Uri;
+use mesolet_console::{MesosUi, Password, ServerOptions};
 use mesolet_daemon::LocalUsers;
-use mesolet_scheduler::operator::Password;
-use mesolet_scheduler::{Console, ConsoleOptions, Error, MesosUi};
 
 #[derive(clap::Args)]
 #[group(id = "scheduler-console")]
@@ -45,23 +45,23 @@ pub(super) struct Options {
     profiling: bool,
 }
 
-/// Mesos shows it to everyone, so it may hold no password.
-fn web_url(text: &str) -> Result<String, &'static str> {
+/// Mesos shows the URL to everyone, so it may hold no password.
+fn web_url(text: &str) -> anyhow::Result<String> {
     let url = text.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
     match url.as_ref().and_then(Uri::authority) {
-        Some(authority) if authority.as_str().contains('@') => Err("leave the user and the password out"),
+        Some(authority) if authority.as_str().contains('@') => bail!("leave the user and the password out"),
         Some(_) => Ok(text.to_owned()),
-        None => Err("give an http:// or https:// URL"),
+        None => bail!("give an http:// or https:// URL"),
     }
 }
 
-fn mesos_ui(text: &str) -> Result<MesosUi, &'static str> {
+fn mesos_ui(text: &str) -> anyhow::Result<MesosUi> {
     if text == "none" { Ok(MesosUi::None) } else { web_url(text).map(MesosUi::At) }
 }
 
 impl Options {
-    pub(super) async fn start(self, settings: BTreeMap<String, String>) -> Result<Console, Error> {
-        Console::start(ConsoleOptions {
+    pub(super) fn server_options(self, settings: BTreeMap<String, String>) -> anyhow::Result<ServerOptions> {
+        Ok(ServerOptions {
             listen: self.listen,
             password: self.listen_password_file.as_deref().map(Password::read).transpose()?,
             certificate: self.listen_cert_file.zip(self.listen_key_file),
@@ -72,6 +72,5 @@ impl Options {
             profiling: self.profiling,
             settings,
         })
-        .await
     }
 }

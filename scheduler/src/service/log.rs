@@ -1,26 +1,26 @@
-//! What the service tells its operator.
+//! The service's log lines about the core's notices and the driver's errors.
 
 use mesolet_pod::printable;
 use mesolet_proto::v1::TaskState;
 use tracing::{debug, info, warn};
 
 use crate::core::{Notice, RolloutState};
-use crate::driver::Trouble;
+use crate::driver::DriverError;
 
 #[derive(Default)]
 pub(super) struct Log {
-    /// A master that is away for an hour is one line.
-    last_trouble: String,
+    /// A repeated error is logged once, so that an hour without a master is one line.
+    last_error: String,
 }
 
 impl Log {
-    pub(super) fn notice(&mut self, notice: &Notice) {
+    pub(super) fn handle_notice(&mut self, notice: &Notice) {
         match notice {
             Notice::Subscribed(framework) => {
-                self.last_trouble.clear();
+                self.last_error.clear();
                 info!("subscribed as framework {framework}");
             }
-            Notice::Agent(agent, node) => debug!(%agent, "knows the node {}", node.name),
+            Notice::Agent(agent, node) => debug!(%agent, "the agent is the node {}", node.name),
             Notice::AgentRemoved(agent) => info!(%agent, "the agent is no longer listed"),
             Notice::Pending(_, pod, explanation) => info!(%pod, "pending: {}", printable(&explanation.message)),
             Notice::Launched(launch, placed) => {
@@ -58,7 +58,7 @@ impl Log {
             Notice::FetchRefused(node, cause) => warn!(%node, "the executor did not start: {cause}"),
             Notice::Swept(node, None) => info!(%node, "nothing is left of its dead executor"),
             Notice::Swept(node, Some(cause)) => {
-                warn!(%node, "cannot clear up after its executor: {}", printable(cause))
+                warn!(%node, "cannot clean up after its executor: {}", printable(cause))
             }
             Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),
             Notice::Preempted { victim, by, agent } => info!(%victim, %by, %agent, "preempting a pod"),
@@ -66,16 +66,11 @@ impl Log {
         }
     }
 
-    pub(super) fn trouble(&mut self, trouble: &Trouble) {
-        let line = match trouble {
-            Trouble::Disconnected(error) => format!("{error}; trying again"),
-            Trouble::Rejected(call, error) => format!("{call} was refused: {error}"),
-            Trouble::Unsurveyed(error) => format!("cannot list agents and executors: {error}"),
-            Trouble::Fatal(error) => error.to_string(),
-        };
-        if line != self.last_trouble {
+    pub(super) fn handle_error(&mut self, error: &DriverError) {
+        let line = error.to_string();
+        if line != self.last_error {
             warn!("{}", printable(&line));
-            self.last_trouble = line;
+            self.last_error = line;
         }
     }
 }

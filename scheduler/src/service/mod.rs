@@ -1,27 +1,10 @@
-//! The framework as a long-running service, fed by pod sources.
+//! The framework as a long-running service: one loop that feeds pods and Mesos's events to the core.
 //!
-//! | module | job |
-//! |---|---|
-//! | `log`, `metrics`, `history`, `activity` | What is noted of the loop's news. |
-//! | `console`, `listen`, `guard`, `api` | The operator's port: its line to the loop, its connections, who may read it, and its paths. |
-//! | `sighting`, `holdings`, `scene` | Reports on pods and agents, from the loop's state and the master's. |
-//! | `search`, `dashboard` | Those reports a page at a time, and the pages that show them. |
+//! `store` keeps the journal, and `log` writes the log.
 
-mod activity;
-mod api;
-mod console;
-mod dashboard;
-mod guard;
-mod history;
-mod holdings;
-mod listen;
 mod log;
-mod metrics;
-mod scene;
-mod search;
-mod sighting;
+mod store;
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
@@ -34,90 +17,37 @@ use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use self::activity::{Activity, Step};
-pub use self::console::{Console, ConsoleOptions, MesosUi};
-use self::history::History;
 use self::log::Log;
-use crate::cluster::{Cluster, Record, recover_framework};
+pub use self::store::Backend;
+use self::store::Store;
+use crate::cluster::Cluster;
 use crate::core::Notice;
-use crate::driver::{Driver, Terms, Trouble, sleep_until};
+use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
-use crate::roster::{Journal, Kind, Roster, StateDir};
-use crate::{ClusterOptions, Error, Framework};
+use crate::inspect::{LeaderInfo, Recorder};
+use crate::leader_record::ConsoleAddress;
+use crate::roster::{Kind, Roster};
+use crate::{Error, Framework};
 
-const SURVEY_INTERVAL: Duration = Duration::from_secs(60);
+const LIST_AGENTS_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct Service {
     pub framework: Framework,
     pub backend: Backend,
-    pub console: Console,
-    /// In a cluster, how long a dead leader's Lease holds the others back. `None` holds no election.
+    pub console: ConsoleAddress,
+    pub recorder: Recorder,
+    /// With an API server, how long a dead leader's Lease blocks the standbys. `None` turns leader election off.
     pub lease_duration: Option<Duration>,
-    /// In a cluster, how long before a maintenance window its agents' pods are evicted.
+    /// With an API server, how long before a maintenance window its agents' pods are evicted.
     pub maintenance_lead_time: Duration,
     /// How long Mesos keeps the pods running while no scheduler is subscribed.
     pub failover_timeout: Duration,
     /// How long pods get to stop when Mesos shuts their executor down.
     pub shutdown_grace: Duration,
-    /// Each begins with a snapshot. A UID stands for a manifest: under the same one a pod is changed in place.
+    /// Pods from manifests. Each stream begins with a snapshot. A UID identifies a manifest: an update with the same
+    /// UID changes the pod in place.
     pub pods: Option<mpsc::Receiver<Update>>,
     pub static_pods: Option<mpsc::Receiver<Update>>,
-}
-
-/// Where the framework's ID is kept.
-pub enum Backend {
-    Files(StateDir),
-    /// Its pods are run too.
-    Cluster(Box<ClusterOptions>),
-}
-
-/// What a question from the operator's port may read.
-struct Inside<'a> {
-    roster: &'a Roster,
-    cluster: Option<&'a Cluster>,
-    history: &'a History,
-    activity: &'a Activity,
-}
-
-enum Store {
-    Files(StateDir),
-    Cluster(Box<Record>),
-}
-
-impl Store {
-    async fn open(
-        backend: Backend,
-        name: &str,
-        posting: BTreeMap<String, String>,
-        master: &MasterClient,
-    ) -> Result<(Self, Journal, Option<(ClusterOptions, Record)>), Error> {
-        match backend {
-            Backend::Files(state) => state.load().map(|journal| (Self::Files(state), journal, None)),
-            Backend::Cluster(options) => {
-                let record = options.record(name).await?;
-                let mut journal = record.load(posting).await?;
-                if journal.framework.is_none() {
-                    recover_framework(&mut journal, (&options, &record), master, name).await?;
-                }
-                journal.catch_up_with(Timestamp::now());
-                Ok((Self::Cluster(Box::new(record.clone())), journal, Some((*options, record))))
-            }
-        }
-    }
-
-    async fn save(&mut self, journal: Journal) -> Result<(), Error> {
-        match self {
-            Self::Files(state) => state.save(journal).await,
-            Self::Cluster(record) => record.save(&journal).await,
-        }
-    }
-
-    fn describe(&self) -> String {
-        match self {
-            Self::Files(state) => state.path().display().to_string(),
-            Self::Cluster(record) => record.describe(),
-        }
-    }
 }
 
 impl Service {
@@ -141,27 +71,44 @@ impl Service {
 
     async fn serve(self) -> Result<(), Error> {
         let Self {
-            framework, backend, mut console, failover_timeout, shutdown_grace, mut pods, mut static_pods, ..
+            framework,
+            backend,
+            console,
+            mut recorder,
+            failover_timeout,
+            shutdown_grace,
+            mut pods,
+            mut static_pods,
+            ..
         } = self;
         let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
         let (mut store, mut journal, options) =
-            Store::open(backend, &framework.name, console.posting(&framework), &master).await?;
-        let lookout = console.lookout(&framework, options.is_some())?;
+            Store::open(backend, &framework.name, console.annotations(&framework.masters), &master).await?;
+        let leader = LeaderInfo {
+            since: Timestamp::now(),
+            framework_name: framework.name.clone(),
+            role: framework.policy.role.clone(),
+            masters: framework.masters.to_string(),
+            master_client: MasterClient::new(framework.masters.clone(), &framework.client)?,
+            mesos_uses_tls: framework.speaks_tls(),
+            default_requests: framework.policy.default_requests,
+            has_api_server: options.is_some(),
+        };
         journal.generation += 1;
-        let terms = Terms {
+        let subscribe_options = SubscribeOptions {
             id: journal.framework.clone().map(FrameworkId::new),
             generation: journal.generation,
             failover_timeout,
             shutdown_grace,
             output_to_sandbox: false,
-            webui: Some((console.host.clone(), console.url.clone())),
-            survey_interval: Some(SURVEY_INTERVAL),
+            webui: Some((console.host, console.url)),
+            list_agents_interval: Some(LIST_AGENTS_INTERVAL),
             watch_agents: static_pods.is_some() || options.is_some(),
             constraints: options
                 .as_ref()
                 .and_then(|(it, _)| it.agent_selector.offer_constraints(&framework.policy.role)),
         };
-        let (mut driver, mut core) = Driver::new(framework, terms).await?;
+        let (mut driver, mut core) = Driver::new(framework, subscribe_options).await?;
         if let Some((options, _)) = &options {
             driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
         }
@@ -169,7 +116,7 @@ impl Service {
         let mut cluster = OptionFuture::from(start).await.transpose()?;
         let mut roster = Roster::new(Instant::now(), core, journal);
 
-        // The end of a task can be judged only beside its manifest, so Mesos is not heard until the sources are.
+        // Read each source's snapshot before any event from Mesos: what a task's end means depends on its manifest.
         for (kind, source) in [(Kind::Ordinary, &mut pods), (Kind::Static, &mut static_pods)] {
             let first = match source {
                 Some(source) => source.recv().await,
@@ -180,75 +127,65 @@ impl Service {
         }
 
         let (mut log, mut subscribed_once) = (Log::default(), false);
-        let (mut history, mut activity) = (History::default(), Activity::default());
-        let mut lull = heap::Lull::default();
-        console.lead(lookout);
+        let mut heap_release = heap::Lull::default();
+        recorder.start_leading(leader);
         loop {
             let (began, time) = (Instant::now(), Timestamp::now());
-            let mut step = Step { offers: roster.core.take_offer_count(), launches: 0 };
+            let offers = roster.core.take_offer_count();
             for notice in advance(&mut roster, cluster.as_mut()) {
-                lull.put_off(began);
+                heap_release.put_off(began);
                 subscribed_once |= matches!(notice, Notice::Subscribed(_));
-                log.notice(&notice);
-                console.metrics().notice(&notice);
-                step.launches += u64::from(matches!(notice, Notice::Launched(..)));
-                if let Some(seconds) = history.notice((began, time), &roster.core, &notice) {
-                    console.metrics().pod_started(seconds);
-                }
+                log.handle_notice(&notice);
+                recorder.handle_notice((began, time), &roster.core, &notice);
             }
-            if lull.has_come(began) {
-                history.catch_up(&roster.core);
-                cluster.iter().for_each(|cluster| history.forget_deleted(|uid| cluster.pod(uid).is_some()));
+            if heap_release.has_come(began) {
+                recorder.compact(&roster.core, cluster.as_ref());
                 heap::release();
             }
-            activity.add(time, step);
-            console.metrics().stepped(began.elapsed(), step.offers);
+            recorder.handle_step((began, time), offers);
             if let Some(journal) = roster.unsaved() {
                 store.save(journal).await?;
             }
-            driver.carry_out(&mut roster.core);
+            driver.send_calls(&mut roster.core);
             if let Some(cluster) = &mut cluster {
                 cluster.save(Instant::now()).await?;
+                cluster.carry_out(Instant::now(), &roster.core);
             }
-            cluster.iter_mut().for_each(|cluster| cluster.carry_out(Instant::now(), &roster.core));
-            let deadline = roster
-                .deadline()
-                .into_iter()
-                .chain(cluster.as_ref().and_then(Cluster::deadline))
-                .chain(lull.deadline())
-                .min();
+            let deadlines = [roster.deadline(), cluster.as_ref().and_then(Cluster::deadline), heap_release.deadline()];
+            let deadline = deadlines.into_iter().flatten().min();
             tokio::select! {
                 () = sleep_until(deadline) => {}
                 Some(update) = next(&mut pods) => roster.update(Instant::now(), Kind::Ordinary, update),
                 Some(update) = next(&mut static_pods) => roster.update(Instant::now(), Kind::Static, update),
-                Some(question) = console.next_question() => {
-                    let cluster = cluster.as_ref();
-                    question(&Inside { roster: &roster, cluster, history: &history, activity: &activity });
+                Some(query) = recorder.next_query() => recorder.answer_query(query, &roster, cluster.as_ref()),
+                Some(event) = OptionFuture::from(cluster.as_mut().map(Cluster::listen)) => {
+                    if let Some(cluster) = &mut cluster {
+                        cluster.hear(&mut roster.core, event);
+                    }
                 }
-                Some(news) = OptionFuture::from(cluster.as_mut().map(Cluster::listen)) => {
-                    cluster.iter_mut().zip([news]).for_each(|(cluster, news)| cluster.hear(&mut roster.core, news));
-                }
-                trouble = driver.listen(&mut roster.core) => match trouble {
-                    Some(Trouble::Fatal(error)) => return Err(advised(error, &store)),
-                    // Later, a refusal is more likely the master's passing fault than this command line's.
-                    Some(Trouble::Disconnected(error)) if error.is_permanent() && !subscribed_once => {
+                received = driver.receive(&mut roster.core) => match received {
+                    Err(DriverError::Fatal(error)) => return Err(error.explain_dismissal(store.describe())),
+                    // After a successful subscription, a refusal is more likely a temporary fault than a wrong flag.
+                    Err(DriverError::Disconnected(error)) if error.is_permanent() && !subscribed_once => {
                         return Err(error.into());
                     }
-                    Some(trouble) => {
-                        log.trouble(&trouble);
-                        console.metrics().trouble(&trouble);
+                    Err(error) => {
+                        log.handle_error(&error);
+                        recorder.handle_error(&error);
                     }
-                    None => {}
+                    Ok(()) => {}
                 },
             }
         }
     }
 }
 
-/// Steps the pure parts until none has more to say to another.
+/// Advances the pure state machines, passing notices to `cluster`, until they produce no more.
 fn advance(roster: &mut Roster, mut cluster: Option<&mut Cluster>) -> Vec<Notice> {
     let (now, mut notices) = (Instant::now(), Vec::new());
-    cluster.iter_mut().for_each(|cluster| cluster.advance(now, &mut roster.core));
+    if let Some(cluster) = &mut cluster {
+        cluster.advance(now, &mut roster.core);
+    }
     loop {
         let more = roster.advance(now);
         let Some(cluster) = cluster.as_mut().filter(|_| !more.is_empty()) else {
@@ -262,23 +199,4 @@ fn advance(roster: &mut Roster, mut cluster: Option<&mut Cluster>) -> Vec<Notice
 
 async fn next(source: &mut Option<mpsc::Receiver<Update>>) -> Option<Update> {
     source.as_mut()?.recv().await
-}
-
-fn advised(error: Error, store: &Store) -> Error {
-    match error {
-        Error::Dismissed { message, .. } if message.contains("removed") => {
-            let advice = format!(
-                ". It was torn down or its failover timeout passed, and its pods are gone; to begin as a new framework, \
-                 which runs completed pods again, remove {}",
-                store.describe()
-            );
-            Error::Dismissed { message, advice }
-        }
-        Error::Dismissed { message, .. } if message.contains("failed over") => {
-            let advice = ". Another scheduler has subscribed with its ID, and has its pods now; to run several, give \
-                          them one --state-dir or one cluster, and leave --leader-elect on";
-            Error::Dismissed { message, advice: advice.to_owned() }
-        }
-        other => other,
-    }
 }

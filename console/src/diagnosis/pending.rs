@@ -1,0 +1,245 @@
+//! Diagnoses a pod with no task, by giving a fix for each of placement's reasons.
+
+use std::cmp::Reverse;
+
+use mesolet_placement::{ATTRIBUTE_PREFIX, Amount, CPUS, DISK, Explanation, MEM, Miss, Outlook};
+
+use crate::report::{Diagnosis, PodHealth};
+
+/// Fixes are given for at most this many of the reasons why agents reject a pod.
+const MAX_REASONS: usize = 3;
+
+/// The state of Mesos, which distinguishes a full cluster from a role that gets no offers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct OfferConditions<'a> {
+    pub(crate) role: &'a str,
+    pub(crate) subscribed: bool,
+    /// Whether some agent has the pod's cpus and memory unallocated, if the master says.
+    pub(crate) has_room: Option<bool>,
+    /// Whether any resources are on offer to other frameworks.
+    pub(crate) offered_to_others: bool,
+}
+
+pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferConditions) -> Diagnosis {
+    let pending = |cause, message: &str| Diagnosis::new(PodHealth::Pending, cause, message);
+    let refused = explanation.filter(|it| it.misses.is_empty() && it.outlook == Outlook::Never);
+    if let Some(refused) = refused {
+        return pending("refused", &refused.message).fix("No agent can ever take it as it is: change what is named.");
+    } else if !conditions.subscribed {
+        return pending("no-master", "the scheduler is not subscribed to a Mesos master")
+            .fix("Check that the master runs and that --master names it. The scheduler's log says what it answers.");
+    }
+    let Some(explanation) = explanation else { return pending("waiting", "it waits for its first offers") };
+    // The cause comes from the agents that passed the most filters. That selectors rule agents out is to be expected.
+    let mut misses = Vec::from_iter(&explanation.misses);
+    misses.sort_by_key(|(count, miss)| Reverse((filters_passed(miss), *count)));
+    let mut advised = misses.iter().take(MAX_REASONS).map(|(_, miss)| cause_and_fixes(miss, conditions));
+    let Some((cause, fixes)) = advised.next() else { return without_reasons(&explanation.message) };
+    let message = match (cause, &*misses) {
+        ("no-offers", [(_, Miss::NotOffered)]) if conditions.has_room == Some(true) => {
+            format!("agents have room, but Mesos offers none of it to the role {}", conditions.role)
+        }
+        ("cluster-full", [(_, Miss::NotOffered)]) => "no agent has enough that is not allocated".to_owned(),
+        _ => explanation.message.clone(),
+    };
+    let fixes = fixes.into_iter().chain(advised.flat_map(|(_, fixes)| fixes.into_iter().take(1)));
+    fixes.fold(pending(cause, &message), Diagnosis::fix)
+}
+
+/// For an explanation with no per-agent reasons.
+fn without_reasons(message: &str) -> Diagnosis {
+    let pending = |cause| Diagnosis::new(PodHealth::Pending, cause, message);
+    if message.starts_with("its group") {
+        pending("gang").fix("Create the group's other pods or make room for all of them, or lower its minimum size.")
+    } else if message.contains("agents") {
+        pending("no-agents")
+            .fix("Start a Mesos agent, or see in its log why it does not register.")
+            .fix("If there are agents, let the scheduler's principal view them in the master's ACLs.")
+    } else {
+        pending("waiting")
+    }
+}
+
+/// How far an agent got: placement checks selectors, then taints and cordons, then size, then temporary conditions.
+fn filters_passed(miss: &Miss) -> u8 {
+    match miss {
+        Miss::Name(_) | Miss::Label(_) | Miss::Affinity | Miss::NoTopology(_) | Miss::VolumeElsewhere(_) => 0,
+        Miss::Cordoned | Miss::Taint(_) | Miss::NoNode => 1,
+        Miss::TooSmall { .. } | Miss::PortUndeclared { .. } => 2,
+        _ => 3,
+    }
+}
+
+fn request_field(resource: &str) -> String {
+    let name = match resource {
+        CPUS => "cpu",
+        MEM => "memory",
+        DISK => "ephemeral-storage",
+        other => other,
+    };
+    format!("resources.requests.{name}")
+}
+
+/// An amount as a manifest spells it.
+fn quantity(resource: &str, amount: Amount) -> String {
+    if matches!(resource, MEM | DISK) { format!("{}Mi", amount.whole()) } else { amount.to_string() }
+}
+
+/// The cause to report for a reason, and its fixes.
+fn cause_and_fixes(miss: &Miss, conditions: OfferConditions) -> (&'static str, Vec<String>) {
+    let role = conditions.role;
+    let one = |cause, fix: String| (cause, vec![fix]);
+    let reserve = || {
+        format!(
+            "Reserve resources for the role {role} or leave some unreserved, or give the scheduler the --role that \
+             holds them. If the pod has the annotation k8s.mesosphere.io/roles, widen it."
+        )
+    };
+    match miss {
+        Miss::Name(name) => {
+            one("selector", format!("Correct or remove nodeName {name}; `mesolet status` lists the nodes."))
+        }
+        Miss::Label(label) => {
+            ("selector", vec![format!("Correct or remove {label} in its nodeSelector."), add_label_fix(label)])
+        }
+        Miss::Affinity => {
+            one("selector", "Loosen its required node affinity, or give an agent the labels that it asks for.".into())
+        }
+        Miss::NoTopology(key) => ("selector", vec![add_label_fix(key), "Or use another topologyKey.".into()]),
+        Miss::Cordoned => one(
+            "cordoned",
+            "Run `kubectl uncordon NODE`, or wait for the end of its drain or maintenance in Mesos.".into(),
+        ),
+        Miss::Taint(taint) => one("taint", format!("Give the pod a toleration for {taint}, or remove that taint.")),
+        Miss::NoNode => one(
+            "no-node",
+            "An agent has no Node while it is unreachable, outside --agent-selector, or its name is taken.".into(),
+        ),
+        Miss::Full(most) => {
+            one("cluster-full", format!("Raise the scheduler's --max-pods above {most}, or add agents."))
+        }
+        Miss::Skew(key) => one(
+            "spread",
+            format!("Make room in the emptiest {key}, raise maxSkew, or use whenUnsatisfiable: ScheduleAnyway."),
+        ),
+        Miss::PodAffinity => {
+            one("affinity", "Start a pod that its required podAffinity selects, or make the affinity preferred.".into())
+        }
+        Miss::PodAntiAffinity | Miss::Repelled => {
+            one("affinity", "Add agents, run fewer replicas, or make the podAntiAffinity preferred.".into())
+        }
+        Miss::Claim { name, .. } | Miss::NoVolume(name) => one(
+            "claim",
+            format!("Create the claim, or a volume or StorageClass for it: see `kubectl describe pvc {name}`."),
+        ),
+        Miss::VolumeElsewhere(claim) => one(
+            "claim",
+            format!("Bring back the agent that has the volume of the claim {claim}, or use another claim."),
+        ),
+        Miss::TooSmall { has: Amount::ZERO, narrowed: true, .. } => one("no-offers", reserve()),
+        Miss::TooSmall { resource, need, executor, has, narrowed } => {
+            let share = executor.unwrap_or_default();
+            let most = Amount::from_milli(has.milli().saturating_sub(share.milli()));
+            let exact = executor.is_some() || !matches!(resource.as_str(), CPUS | MEM);
+            let (bound, rest) = if exact { ("to at most", "") } else { ("below", ", leaving room for the executor") };
+            let lower = match most {
+                Amount::ZERO => format!("Remove {}.", request_field(resource)),
+                _ => format!("Lower {} {bound} {}{rest}.", request_field(resource), quantity(resource, most)),
+            };
+            let larger = format!("Or add an agent with more than {} {resource}.", quantity(resource, *need + share));
+            ("too-large", [lower, larger].into_iter().chain(narrowed.then(reserve)).collect())
+        }
+        Miss::PortUndeclared { port, declared } => {
+            let within =
+                if declared.is_empty() { String::new() } else { format!(", or choose a hostPort in {declared}") };
+            let fixes = vec![
+                format!("Reach the pod through a Service and drop hostPort {port}{within}."),
+                format!("Or start the scheduler with --unmanaged-ports {port}, if nothing else on the agents uses it."),
+                format!("Or add {port} to the ports in the agents' --resources."),
+            ];
+            ("port-not-offered", fixes)
+        }
+        Miss::PortTaken(port) => {
+            one("port-taken", format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
+        }
+        Miss::Short { resource, offered, .. } => {
+            let fixes = vec![
+                "Wait for tasks to end, stop some, or add agents.".to_owned(),
+                format!(
+                    "Or lower {} to {}, or give the pod a higher priority.",
+                    request_field(resource),
+                    quantity(resource, *offered)
+                ),
+            ];
+            ("cluster-full", fixes)
+        }
+        Miss::NotOffered if conditions.has_room == Some(false) => {
+            one("cluster-full", "Wait for tasks to end, stop some, add agents, or lower the pod's requests.".into())
+        }
+        Miss::NotOffered => {
+            let unanswered = "Other frameworks hold offers that they have not answered: find them on the Offers page \
+                           of the Mesos UI, and give the master an --offer_timeout.";
+            let share =
+                format!("Check the quota limit and the weight of the role {role}, and other roles' quota guarantees.");
+            let gpus = "Agents with GPUs are offered only with the scheduler's --use-gpu-agents.".to_owned();
+            (
+                "no-offers",
+                conditions.offered_to_others.then(|| unanswered.to_owned()).into_iter().chain([share, gpus]).collect(),
+            )
+        }
+        Miss::Unsurveyed | Miss::ExecutorUnlisted => one(
+            "waiting",
+            "If that lasts, have the master's ACLs show the scheduler agents and its own executors.".into(),
+        ),
+        Miss::New | Miss::Closed(_) | Miss::ExecutorInFlux => ("waiting", Vec::new()),
+    }
+}
+
+fn add_label_fix(label: &str) -> String {
+    match label.strip_prefix(ATTRIBUTE_PREFIX) {
+        Some(attribute) => format!("Or start an agent with --attributes={}.", attribute.replacen('=', ":", 1)),
+        None => format!(
+            "Or give a node the label {label}. A Mesos attribute NAME is the label k8s.mesosphere.io/attribute-NAME."
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mesolet_placement::explain;
+
+    use super::*;
+
+    fn pending(misses: &[Miss], has_room: Option<bool>) -> Diagnosis {
+        let conditions = OfferConditions { role: "web", subscribed: true, has_room, offered_to_others: false };
+        diagnose(Some(&explain(misses.iter().cloned(), true)), conditions)
+    }
+
+    fn too_small(has: u64, narrowed: bool) -> Miss {
+        let (need, has) = (Amount::from_whole(4096), Amount::from_whole(has));
+        Miss::TooSmall { resource: MEM.to_owned(), need, executor: Some(Amount::from_whole(128)), has, narrowed }
+    }
+
+    #[test]
+    fn the_agents_that_pass_the_most_filters_give_the_cause_however_few_they_are() {
+        let label = Miss::Label("gpu=true".to_owned());
+        let short =
+            Miss::Short { resource: CPUS.to_owned(), need: Amount::from_whole(2), offered: Amount::from_whole(1) };
+        let diagnosis = pending(&[label.clone(), label.clone(), short], None);
+        assert_eq!(diagnosis.cause, "cluster-full");
+        assert!(diagnosis.fixes.last().unwrap().contains("gpu=true"), "{diagnosis:?}");
+        let diagnosis = pending(&[label.clone(), label, too_small(4100, false)], None);
+        assert_eq!(
+            (&*diagnosis.cause, &*diagnosis.fixes[0]),
+            ("too-large", "Lower resources.requests.memory to at most 3972Mi.")
+        );
+    }
+
+    #[test]
+    fn a_full_cluster_is_distinguished_from_a_role_that_gets_no_offers() {
+        assert_eq!(pending(&[Miss::NotOffered], Some(false)).cause, "cluster-full");
+        assert_eq!(pending(&[Miss::NotOffered], Some(true)).cause, "no-offers");
+        assert_eq!(pending(&[too_small(0, true)], Some(true)).cause, "no-offers");
+        assert_eq!(pending(&[], None).cause, "no-agents");
+    }
+}

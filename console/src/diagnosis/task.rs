@@ -1,0 +1,82 @@
+//! Diagnoses a pod whose task cannot start, cannot be reached, or has ended without a status from the kubelet.
+
+use mesolet_proto::v1::TaskState;
+use mesolet_scheduler::inspect::FalseStarts;
+
+use super::with_detail;
+use crate::report::{Diagnosis, PodHealth};
+
+pub(crate) fn false_starts(FalseStarts { node, message, count }: &FalseStarts) -> Diagnosis {
+    let tries = if *count > 1 { format!(" ({count} tries)") } else { String::new() };
+    let failing =
+        |cause, what: &str| Diagnosis::new(PodHealth::Failing, cause, with_detail(format!("{what}{tries}"), message));
+    // Mesos's containerizer has no reason code for a failed fetch, only this text.
+    if message.contains("Failed to fetch") {
+        failing("executor-fetch", &format!("{node} cannot fetch the executor"))
+            .fix(
+                "Let agents reach the scheduler: give it --fetch-listen IP:PORT with an address that they can route to \
+                 and a port that is open, and behind NAT --fetch-advertise HOST:PORT.",
+            )
+            .fix("Or install mesolet on every agent, and give the scheduler --executor-path.")
+            .fix(format!("Mesos gives the cause only in stderr, in the sandbox of the last executor on {node}."))
+    } else if message.contains("SHA-256") {
+        failing("executor-hash", &format!("{node} does not run the executor that it fetched"))
+            .fix("Find out what answers agents at the scheduler's --fetch-listen or --fetch-advertise address.")
+            .fix("Or install mesolet on every agent, and give the scheduler --executor-path.")
+    } else {
+        failing("executor-failed", &format!("its task does not start on {node}"))
+            .fix(format!("Read stderr in the sandbox of the last executor on {node}, and run `mesolet doctor` there."))
+            .fix(
+                "With --executor-path, check that the file is there; without it, that the scheduler is a static build.",
+            )
+    }
+}
+
+/// A live task with no container summary: it is new, or was adopted and has sent no update since.
+pub(crate) fn without_summary(node: &str, state: TaskState, ready: Option<bool>) -> Diagnosis {
+    match (state, ready) {
+        (TaskState::TaskRunning, Some(false)) => {
+            Diagnosis::new(PodHealth::Unready, "not-ready", format!("it runs on {node}, and is not ready"))
+                .fix(format!("Its last status went to an earlier scheduler. Read its logs in /var/log/pods on {node}."))
+        }
+        (TaskState::TaskRunning, _) => Diagnosis::new(PodHealth::Running, "running", format!("it runs on {node}")),
+        (TaskState::TaskStaging, _) => {
+            Diagnosis::new(PodHealth::Starting, "starting", format!("its task is on its way to the executor on {node}"))
+        }
+        _ => Diagnosis::new(PodHealth::Starting, "starting", format!("the executor on {node} has its task")),
+    }
+}
+
+/// `marked_unreachable` is whether the master has stopped waiting for the agent to reconnect.
+pub(crate) fn unreachable(node: &str, agent: &str, marked_unreachable: bool) -> Diagnosis {
+    let how = if marked_unreachable { "is unreachable" } else { "has lost its connection to the master" };
+    let message = format!("its agent {node} {how}; the pod may still run there, so it is not started elsewhere");
+    Diagnosis::new(PodHealth::Unreachable, "agent-unreachable", message)
+        .fix(format!(
+            "Bring the Mesos agent on {node} back: check the machine, the process, and its way to the master."
+        ))
+        .fix(format!("If the machine is off for good, send the master MARK_AGENT_GONE for the agent {agent}."))
+        .fix("The scheduler's --unreachable-timeout gives such pods up by itself, at the risk of two copies.")
+}
+
+pub(crate) fn stopping() -> Diagnosis {
+    Diagnosis::new(PodHealth::Stopping, "stopping", "it has been told to stop, and has its grace period to do so")
+}
+
+/// `state` is absent if only the message is known.
+pub(crate) fn ended(state: Option<TaskState>, message: &str) -> Diagnosis {
+    let description = match state {
+        Some(state) => with_detail(format!("its task ended as {}", state.as_str_name()), message),
+        None => with_detail("its task ended", message),
+    };
+    match state {
+        Some(TaskState::TaskFinished) => Diagnosis::new(PodHealth::Succeeded, "completed", description),
+        Some(TaskState::TaskKilled) => Diagnosis::new(PodHealth::Failed, "stopped", description),
+        _ => failed(&description),
+    }
+}
+
+pub(super) fn failed(message: &str) -> Diagnosis {
+    Diagnosis::new(PodHealth::Failed, "task-ended", if message.is_empty() { "its task ended" } else { message })
+        .fix("If its executor or agent was lost, the agent's log and stderr in the executor's sandbox say why.")
+}

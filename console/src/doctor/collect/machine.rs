@@ -1,0 +1,105 @@
+//! This machine, as an executor would find it.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use mesolet_network::find_program;
+use mesolet_proto::client::MasterClient;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use tokio::net::TcpStream;
+
+use super::mesos;
+use super::request::{TIMEOUT, skew, with_timeout};
+use crate::doctor::error::CollectError;
+use crate::doctor::observed::{ObservedCgroups, ObservedMachine, ObservedRuntime};
+use crate::doctor::options::{MesosAccess, NodeCheck};
+
+const CGROUPS: &str = "/sys/fs/cgroup";
+const CAPABILITIES: [(u8, &str); 5] =
+    [(5, "CAP_KILL"), (12, "CAP_NET_ADMIN"), (18, "CAP_SYS_CHROOT"), (21, "CAP_SYS_ADMIN"), (24, "CAP_SYS_RESOURCE")];
+
+pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAccess>) -> ObservedMachine {
+    // A node need not have the scheduler's credentials.
+    let client = mesos.and_then(|mesos| mesos.client.as_ref().ok()).cloned().unwrap_or_default();
+    let agent = async { Some(mesos::local_agent(mesos?.agent.as_ref(), &client).await) };
+    let master_skew = async {
+        let masters = mesos?.masters.clone()?;
+        Some(with_timeout(async { skew(MasterClient::new(masters, &client)?.date()).await }).await)
+    };
+    let fetch_dial = async { Some(dial(options.fetch_from.as_ref()?).await) };
+    let api_server_dial = async { Some(dial_url(options.api_server.as_ref()?).await) };
+    let (runtime, agent, master_skew, fetch_dial, api_server_dial) =
+        tokio::join!(runtime(&options.runtime), agent, master_skew, fetch_dial, api_server_dial);
+    ObservedMachine {
+        user_id: nix::unistd::geteuid().as_raw(),
+        missing_capabilities: missing_capabilities(&fs::read_to_string("/proc/self/status").unwrap_or_default()),
+        cgroups: cgroups(),
+        systemd: Path::new("/run/systemd/private").exists(),
+        runtime,
+        iptables: find_program("iptables").is_some(),
+        bridge_netfilter: Path::new("/proc/sys/net/bridge").exists() || has_module("br_netfilter"),
+        has_executor: options.executor_path.as_ref().is_none_or(|path| is_program(Path::new(path))),
+        has_proxy: options.proxy_path.as_ref().map_or(mesolet_network::proxy_to_serve().is_some(), |it| is_program(it)),
+        fetch_dial,
+        api_server_dial,
+        agent,
+        master_skew,
+        node_ports: mesos.and_then(|mesos| mesos.node_ports),
+    }
+}
+
+async fn runtime(options: &mesolet_runtime::Options) -> Result<ObservedRuntime, CollectError> {
+    let runtime = mesolet_runtime::connect(options).await.map_err(CollectError::other)?;
+    let info = runtime.info().clone();
+    let files = info.cni_bin_dirs.iter().flat_map(fs::read_dir).flatten().flatten();
+    Ok(ObservedRuntime {
+        capabilities: runtime.capabilities().to_vec(),
+        process_visible: mesolet_runtime::daemon_pid(options).is_some(),
+        network: mesolet_runtime::installed_network(&info.cni_conf_dir).map_err(CollectError::other),
+        plugins: files.filter(|it| is_program(&it.path())).map(|it| it.file_name().display().to_string()).collect(),
+        info,
+    })
+}
+
+/// `status` is the text of `/proc/self/status`.
+fn missing_capabilities(status: &str) -> Vec<&'static str> {
+    let held = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    CAPABILITIES.iter().filter(|(bit, _)| held.is_some_and(|held| held & (1 << bit) == 0)).map(|it| it.1).collect()
+}
+
+fn cgroups() -> ObservedCgroups {
+    let root = Path::new(CGROUPS);
+    let listed = fs::read_to_string(root.join("cgroup.controllers")).ok();
+    let controllers = match &listed {
+        Some(listed) => listed.split_whitespace().collect(),
+        None => Vec::from_iter(["cpu", "memory", "pids"].into_iter().filter(|it| root.join(it).join("tasks").exists())),
+    };
+    let hierarchy = if listed.is_some() { root.to_owned() } else { root.join("memory") };
+    ObservedCgroups {
+        v2: listed.is_some(),
+        controllers: controllers.into_iter().map(str::to_owned).collect(),
+        read_only: statvfs(&hierarchy).is_ok_and(|mount| mount.flags().contains(FsFlags::ST_RDONLY)),
+    }
+}
+
+fn has_module(name: &str) -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let modules = fs::read_to_string(format!("/lib/modules/{}/modules.dep", release.trim()));
+    modules.is_ok_and(|modules| modules.contains(&format!("/{name}.ko")))
+}
+
+fn is_program(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+async fn dial_url(url: &str) -> Result<(), CollectError> {
+    let parsed = url::Url::parse(url).map_err(CollectError::other)?;
+    let (host, port) = parsed.host_str().zip(parsed.port_or_known_default()).ok_or(CollectError::NoHost)?;
+    dial(&format!("{host}:{port}")).await
+}
+
+async fn dial(address: &str) -> Result<(), CollectError> {
+    let connected = tokio::time::timeout(TIMEOUT, TcpStream::connect(address)).await;
+    Ok(connected.or(Err(CollectError::DialTimeout))?.map(drop)?)
+}

@@ -1,0 +1,182 @@
+//! `doctor --probe`: a framework with the scheduler's role and credentials, which runs one short task as root on each
+//! agent. The task fetches mesolet as an executor would, and checks its node.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use mesolet_contract::{ExecutorSpec, Program, fetch_refusal, sandbox_path};
+use mesolet_proto::client::{AgentClient, Notice, SchedulerClient, Settings};
+use mesolet_proto::detect::Masters;
+use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
+use mesolet_proto::v1::framework_info::{Capability, capability};
+use mesolet_proto::v1::offer::{Operation, operation};
+use mesolet_proto::v1::scheduler::call;
+use mesolet_proto::v1::{AgentId, FrameworkId, FrameworkInfo, Offer, TaskId, TaskInfo, TaskState, TaskStatus};
+use mesolet_scheduler::{Error, ExecutorProvider, Supply};
+use tokio::time::{Instant, timeout_at};
+
+use super::mesos::{Agents, MAX_CONCURRENT_AGENTS};
+use super::request::{TIMEOUT, with_timeout};
+use crate::doctor::error::CollectError;
+use crate::doctor::observed::{ProbeResults, ProbeTask};
+use crate::doctor::options::{ClusterCheck, NodeCheck};
+use crate::doctor::report::{Finding, Report};
+
+const NAME: &str = "mesolet-doctor";
+/// The fetched program's pages count against the task's memory.
+const TASK_MEMORY: Scalar = Scalar::from_whole(128);
+const TASK_CPUS: Scalar = Scalar::from_milli(100);
+
+struct ProbeFramework<'a> {
+    client: SchedulerClient,
+    agents: &'a Agents,
+    /// The task, without its ID, agent and resources.
+    template: TaskInfo,
+    /// The terminal status of each agent's task. `None` while the task runs.
+    final_statuses: BTreeMap<AgentId, Option<TaskStatus>>,
+}
+
+pub(super) async fn run(
+    options: &ClusterCheck,
+    (masters, settings): (&Masters, &Settings),
+    agents: &Agents,
+    node: &NodeCheck,
+    timeout: Duration,
+) -> Result<ProbeResults, CollectError> {
+    let mut provider = serve(options.supply.clone()).await.map_err(CollectError::other)?;
+    let client = SchedulerClient::new(masters.clone(), settings)?;
+    let mut prober = ProbeFramework { client, agents, template: TaskInfo::default(), final_statuses: BTreeMap::new() };
+    let subscribe = call::Subscribe { framework_info: framework_info(options, settings), ..Default::default() };
+    let (deadline, mut subscribed) = (Instant::now() + timeout, None);
+    while subscribed.is_none() || prober.final_statuses.values().flatten().count() < agents.len() {
+        let event = match timeout_at(deadline, prober.client.next(|| subscribe.clone())).await {
+            Ok(Notice::Event(event)) => event,
+            Ok(Notice::Disconnected(error) | Notice::Rejected { error, .. }) => return Err(error.into()),
+            Err(_) => break,
+        };
+        if let Some(error) = event.error {
+            return Err(CollectError::Dismissed { message: error.message });
+        }
+        if let Some(subscription) = event.subscribed {
+            let program = provider.program(subscription.master_info.as_ref()).map_err(CollectError::other)?;
+            prober.template = template(program.clone(), &subscription.framework_id, node);
+            subscribed = Some((subscription.framework_id, program));
+        }
+        event.offers.into_iter().flat_map(|it| it.offers).for_each(|offer| prober.handle_offer(offer));
+        if let Some(update) = event.update {
+            prober.handle_status(update.status);
+        }
+    }
+    let (framework, program) = subscribed.ok_or(CollectError::SubscribeTimeout)?;
+    prober.client.send(call::Suppress::default());
+    _ = tokio::time::timeout(TIMEOUT, prober.client.flush()).await;
+
+    // Read the output while `prober` is still connected: an agent forgets a sandbox's virtual path with its framework.
+    let outcome = async |(agent, final_status): (&AgentId, &Option<TaskStatus>)| {
+        let (name, client) = &agents[agent];
+        let probed = match final_status {
+            None => ProbeTask::Unfinished,
+            Some(status) if status.state() != TaskState::TaskFinished => ProbeTask::Failed(failure(status)),
+            Some(status) => ProbeTask::Ran(findings(client.as_ref(), &framework, &status.task_id).await),
+        };
+        (name.clone(), probed)
+    };
+    let tasks =
+        stream::iter(&prober.final_statuses).map(outcome).buffer_unordered(MAX_CONCURRENT_AGENTS).collect().await;
+    let source = match program {
+        Program::Installed(path) => path,
+        Program::Fetched { executor, .. } => executor.url.split("/sha256/").next().unwrap_or_default().to_owned(),
+    };
+    Ok(ProbeResults { source, tasks })
+}
+
+/// Serves the executor on the scheduler's address if that is free, else on another port of that address, else on the
+/// address that routes to the master.
+async fn serve(supply: Supply) -> Result<ExecutorProvider, Error> {
+    let served = |listen| Supply::Served { listen, advertise: None, helpers: Vec::new() };
+    let Supply::Served { listen: Some(address), .. } = supply else { return ExecutorProvider::new(supply).await };
+    for supply in [supply, served(Some(SocketAddr::new(address.ip(), 0)))] {
+        match ExecutorProvider::new(supply).await {
+            Err(Error::FetchListen { .. }) => {}
+            other => return other,
+        }
+    }
+    ExecutorProvider::new(served(None)).await
+}
+
+/// With no failover timeout, Mesos removes the framework and its tasks as soon as this process is gone.
+fn framework_info(options: &ClusterCheck, settings: &Settings) -> FrameworkInfo {
+    use capability::Type::{GpuResources, MultiRole, ReservationRefinement};
+    let kinds = [MultiRole, ReservationRefinement].into_iter().chain(options.use_gpu_agents.then_some(GpuResources));
+    FrameworkInfo {
+        name: NAME.to_owned(),
+        user: "root".to_owned(),
+        roles: vec![options.role.clone()],
+        principal: settings.principal().map(str::to_owned),
+        capabilities: kinds.map(|kind| Capability { r#type: Some(kind.into()) }).collect(),
+        ..FrameworkInfo::default()
+    }
+}
+
+/// A command task with an executor's program and container.
+fn template(mut program: Program, framework: &FrameworkId, node: &NodeCheck) -> TaskInfo {
+    program.set_cache(false);
+    let options = serde_json::to_string(node).unwrap_or_default();
+    let command = program.command(["doctor", "--as-task", &options].map(str::to_owned));
+    let executor =
+        ExecutorSpec { program, args: Vec::new(), shutdown_grace: Duration::ZERO }.info(framework, 0, Vec::new());
+    TaskInfo { name: NAME.to_owned(), command: Some(command), container: executor.container, ..TaskInfo::default() }
+}
+
+impl ProbeFramework<'_> {
+    fn handle_offer(&mut self, offer: Offer) {
+        let (offer_ids, agent_id) = (vec![offer.id], offer.agent_id);
+        let wanted = self.agents.contains_key(&agent_id) && !self.final_statuses.contains_key(&agent_id);
+        let mut offered = Resources::from(offer.resources);
+        let taken = offered.take_scalar(CPUS, TASK_CPUS).zip(offered.take_scalar(MEM, TASK_MEMORY));
+        let Some((cpus, memory)) = taken.filter(|_| wanted) else {
+            return self.client.send(call::Decline { offer_ids, filters: None });
+        };
+        let task = TaskInfo {
+            task_id: TaskId::new(format!("{NAME}-{}", self.final_statuses.len())),
+            agent_id: agent_id.clone(),
+            resources: [cpus.to_vec(), memory.to_vec()].concat(),
+            ..self.template.clone()
+        };
+        self.final_statuses.insert(agent_id, None);
+        let launch = Some(operation::Launch { task_infos: vec![task] });
+        let operations = vec![Operation { r#type: Some(operation::Type::Launch.into()), launch, ..Default::default() }];
+        self.client.send(call::Accept { offer_ids, operations, filters: None });
+    }
+
+    fn handle_status(&mut self, status: TaskStatus) {
+        let Some(agent_id) = status.agent_id.clone() else { return };
+        if status.state().is_terminal() {
+            // Left unacknowledged, the status keeps the agent from forgetting the framework before the task's output is read.
+            self.final_statuses.entry(agent_id).and_modify(|final_status| *final_status = Some(status));
+        } else if let Some(uuid) = status.uuid {
+            self.client.send(call::Acknowledge { agent_id, task_id: status.task_id, uuid });
+        }
+    }
+}
+
+/// Mesos gives a command's exit code only in the message.
+fn failure(status: &TaskStatus) -> String {
+    let code = status.message().strip_prefix("Command exited with status ").and_then(|code| code.parse::<u8>().ok());
+    code.and_then(|code| fetch_refusal(i32::from(code) << 8)).unwrap_or(status.message()).to_owned()
+}
+
+/// Mesos's command executor has the task's ID, and may write lines of its own to the same file.
+async fn findings(
+    agent: Option<&AgentClient>,
+    framework: &FrameworkId,
+    task: &TaskId,
+) -> Result<Vec<Finding>, CollectError> {
+    let path = sandbox_path(framework.as_str(), task.as_str(), "stdout");
+    let file = with_timeout(agent.ok_or(CollectError::NoAgentAddress)?.read_file(&path, 0, None)).await;
+    let output = file?.ok_or(CollectError::NoSandbox)?.data;
+    let report = output.split(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice::<Report>(line).ok());
+    Ok(report.ok_or(CollectError::NoReport)?.findings)
+}

@@ -1,0 +1,134 @@
+//! What was collected, as plain data.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use mesolet_proto::resources::Resources;
+use mesolet_runtime::{RuntimeCapability, RuntimeInfo};
+
+use super::error::CollectError;
+use super::options::PortRange;
+use super::report::Finding;
+
+/// A program's flags, by name with no dashes before it.
+pub(super) type Flags = BTreeMap<String, String>;
+
+/// By how many whole seconds, at least, another clock is ahead of this machine's.
+pub(super) type Skew = i64;
+
+pub(super) struct ObservedMachine {
+    pub user_id: u32,
+    /// The Linux capabilities that an executor needs, and this process lacks.
+    pub missing_capabilities: Vec<&'static str>,
+    pub cgroups: ObservedCgroups,
+    pub systemd: bool,
+    pub runtime: Result<ObservedRuntime, CollectError>,
+    pub iptables: bool,
+    /// Whether `br_netfilter` is loaded, or can be.
+    pub bridge_netfilter: bool,
+    pub has_executor: bool,
+    pub has_proxy: bool,
+    /// The results of TCP connections to the executor's address and to the API server, where those are known.
+    pub fetch_dial: Option<Result<(), CollectError>>,
+    pub api_server_dial: Option<Result<(), CollectError>>,
+    /// The machine's own agent. `None` if it was not asked.
+    pub agent: Option<Result<ObservedAgent, CollectError>>,
+    pub master_skew: Option<Result<Option<Skew>, CollectError>>,
+    pub node_ports: Option<PortRange>,
+}
+
+pub(super) struct ObservedCgroups {
+    pub v2: bool,
+    pub controllers: Vec<String>,
+    pub read_only: bool,
+}
+
+pub(super) struct ObservedRuntime {
+    pub info: RuntimeInfo,
+    pub capabilities: Vec<RuntimeCapability>,
+    pub process_visible: bool,
+    /// The operator's CNI network, and its plugins.
+    pub network: Result<Option<(String, Vec<String>)>, CollectError>,
+    /// The files in the runtime's directories of plugins.
+    pub plugins: Vec<String>,
+}
+
+pub(super) struct ObservedAgent {
+    /// The name of the agent's Node.
+    pub name: String,
+    pub ip: Option<IpAddr>,
+    pub active: bool,
+    pub version: String,
+    pub total: Resources,
+    pub flags: Result<Flags, CollectError>,
+    pub skew: Option<Skew>,
+    /// The result of the framework's last attempt to start an executor there.
+    pub last_launch: Option<LaunchResult>,
+}
+
+#[derive(Clone)]
+pub(super) enum LaunchResult {
+    Started,
+    Failed { message: String },
+}
+
+pub(super) struct ObservedCluster {
+    /// `None` if there is no master to ask, or the credentials for it cannot be read.
+    pub master: Option<Result<ObservedMaster, CollectError>>,
+    pub kubernetes: Option<Result<ObservedKubernetes, CollectError>>,
+    pub served: ServedPrograms,
+    pub probe: Option<Result<ProbeResults, CollectError>>,
+}
+
+pub(super) struct ObservedMaster {
+    pub version: String,
+    pub flags: Result<Flags, CollectError>,
+    pub skew: Option<Skew>,
+    /// The agents that the agent selector admits.
+    pub agents: Vec<ObservedAgent>,
+    /// How many agents the selector excludes.
+    pub excluded_agents: usize,
+}
+
+/// What this machine has to serve to agents.
+pub(super) struct ServedPrograms {
+    pub static_program: bool,
+    pub has_fetch_address: bool,
+    pub proxy: Option<PathBuf>,
+    pub plugins: usize,
+}
+
+pub(super) struct ObservedKubernetes {
+    pub url: String,
+    pub version: String,
+    pub user: Option<String>,
+    pub skew: Option<Skew>,
+    /// The permissions that a scheduler needs, and the user lacks.
+    pub missing_permissions: Result<Vec<String>, CollectError>,
+    pub nodes: Result<BTreeMap<String, ObservedNode>, CollectError>,
+    /// From a static pod, or a process on this machine.
+    pub api_server_flags: Option<Flags>,
+    pub controller_flags: Option<Flags>,
+}
+
+pub(super) struct ObservedNode {
+    pub made_by_mesolet: bool,
+    pub pod_cidr: Option<IpNet>,
+}
+
+/// The result of `doctor --probe`.
+pub(super) struct ProbeResults {
+    /// Where agents were told to get the program.
+    pub source: String,
+    /// By node name. An agent that made no offer is absent.
+    pub tasks: BTreeMap<String, ProbeTask>,
+}
+
+pub(super) enum ProbeTask {
+    Unfinished,
+    Failed(String),
+    /// With the task's findings about its node, if its output could be read.
+    Ran(Result<Vec<Finding>, CollectError>),
+}

@@ -1,0 +1,130 @@
+//! The report on one pod, made from its snapshot.
+
+use jiff::Timestamp;
+use mesolet_contract::{DefaultRequests, Demand, Phase, Progress, Redactor};
+use mesolet_pod::PodExt;
+use mesolet_proto::resources::Scalar;
+use mesolet_proto::v1::TaskState;
+use mesolet_scheduler::inspect::{LeaderInfo, PodSnapshot, PodStage};
+
+use super::allocation::Amount;
+use crate::diagnosis::observation::{PodObservation, stored_status, total_restarts};
+use crate::diagnosis::pending::{self, OfferConditions};
+use crate::diagnosis::{containers, task};
+use crate::report::{AgentState, Diagnosis, PodHealth, PodReport, TaskReport};
+
+/// What a report needs besides the pod's snapshot.
+#[derive(Clone, Copy)]
+pub(super) struct ReportContext<'a> {
+    pub(super) now: Timestamp,
+    has_api_server: bool,
+    pub(super) offers: OfferConditions<'a>,
+    /// The state of the agent that has the pod's task.
+    pub(super) agent_state: Option<AgentState>,
+}
+
+impl<'a> ReportContext<'a> {
+    pub(super) fn new(now: Timestamp, leader: &'a LeaderInfo) -> Self {
+        let offers = OfferConditions { role: &leader.role, subscribed: true, has_room: None, offered_to_others: false };
+        Self { now, has_api_server: leader.has_api_server, offers, agent_state: None }
+    }
+}
+
+/// What the pod requests from Mesos.
+pub(super) fn demand(snapshot: &PodSnapshot, defaults: DefaultRequests) -> Amount {
+    let Demand { cpus, mem, .. } = snapshot.pod.as_ref().map(|pod| Demand::of(pod, defaults)).unwrap_or_default();
+    Amount { cpus: Scalar::from_milli(cpus.0), mem: Scalar::from_whole(mem.0) }
+}
+
+pub(super) fn report(snapshot: PodSnapshot, demand: Amount, context: &ReportContext) -> PodReport {
+    let (status, history, node) = (latest_status(&snapshot), snapshot.history.as_deref(), node_name(&snapshot));
+    let created = snapshot.pod.as_ref().and_then(|pod| pod.metadata.creation_timestamp.as_ref());
+    let diagnosis = diagnose(&snapshot, &node, status.as_ref(), context);
+    let task = match snapshot.stage {
+        PodStage::Launched(task) => Some(TaskReport {
+            id: task.id.to_string(),
+            state: Some(task.state.as_str_name().to_owned()),
+            node,
+            agent: task.agent,
+            executor: Some(task.executor).filter(|id| !id.is_empty()),
+            ip: status.as_ref().and_then(|status| status.ip),
+        }),
+        PodStage::Finished { task, agent, .. } => {
+            Some(TaskReport { id: task.to_string(), state: None, node, agent, executor: None, ip: None })
+        }
+        _ => None,
+    };
+    PodReport {
+        diagnosis,
+        task,
+        since: created.filter(|_| context.has_api_server).map(|time| time.0).or(history.map(|it| it.since)),
+        cpus: demand.cpus.to_f64(),
+        mem: demand.mem.to_f64(),
+        restarts: status.as_ref().map_or(0, total_restarts),
+        start: history.map(|it| it.start).unwrap_or_default(),
+        name: snapshot.name,
+        uid: snapshot.uid,
+    }
+}
+
+fn node_name(snapshot: &PodSnapshot) -> String {
+    let in_spec = snapshot.pod.as_ref().and_then(|pod| pod.pod_spec().node_name.as_ref());
+    let known = [snapshot.live_task().map(|task| &task.node), in_spec, snapshot.history.as_ref().map(|it| &it.node)];
+    known.into_iter().flatten().find(|name| !name.is_empty()).map_or("its node", String::as_str).to_owned()
+}
+
+/// The kubelet's latest status. After a restart of the scheduler only the API server has the containers' states, and
+/// those are redacted, since a container's message there may quote a Secret.
+fn latest_status(snapshot: &PodSnapshot) -> Option<Progress> {
+    let history = snapshot.history.as_deref();
+    if let Some(last) = history.and_then(|it| it.final_status.clone()) {
+        return Some(last);
+    }
+    match history.and_then(|it| it.progress.clone()) {
+        Some(received) if received.summary.is_some() => Some(received),
+        received => snapshot.pod.as_ref().and_then(|pod| stored_status(pod, &Redactor::blind())).or(received),
+    }
+}
+
+fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&Progress>, context: &ReportContext) -> Diagnosis {
+    let history = snapshot.history.as_deref();
+    let false_starts = history.and_then(|it| it.false_starts.as_ref()).map(task::false_starts);
+    let from_containers = || {
+        let mut observed = PodObservation::new(context.now, snapshot.pod.as_ref()?, node, status?)?;
+        observed.last_exit = history.and_then(|it| it.last_exit).or(observed.last_exit);
+        observed.has_api_server = context.has_api_server;
+        observed.has_logs =
+            matches!(snapshot.stage, PodStage::Launched(_) | PodStage::Finished { has_executor: true, .. });
+        Some(containers::diagnose(&observed))
+    };
+    let ended = |message: &str| {
+        let Some(last) = status else { return task::ended(None, message) };
+        let from_task = || task::ended(Some(last.state), &last.message);
+        match last.summary.as_ref().map(|summary| &summary.phase) {
+            _ if last.state == TaskState::TaskKilled => from_task(),
+            Some(Phase::Succeeded | Phase::Failed) => from_containers().unwrap_or_else(from_task),
+            _ if history.is_some_and(|it| it.final_status.is_some()) => from_task(),
+            _ => task::ended(None, message),
+        }
+    };
+    match &snapshot.stage {
+        // A false start clears the per-agent reasons, so any that are present are newer than it.
+        PodStage::Pending(explanation) => false_starts
+            .filter(|_| explanation.as_ref().is_none_or(|it| it.misses.is_empty()))
+            .unwrap_or_else(|| pending::diagnose(explanation.as_ref(), context.offers)),
+        PodStage::Launched(it) if it.unreachable || context.agent_state == Some(AgentState::Disconnected) => {
+            task::unreachable(node, &it.agent, it.unreachable)
+        }
+        PodStage::Launched(it) if it.killing || it.state == TaskState::TaskKilling => task::stopping(),
+        PodStage::Launched(it) => from_containers()
+            .or(false_starts)
+            .unwrap_or_else(|| task::without_summary(node, it.state, status.and_then(|it| it.healthy))),
+        PodStage::Restarting(message) => {
+            let last = ended(message);
+            Diagnosis { state: PodHealth::Failing, message: format!("{}; it will be run again", last.message), ..last }
+        }
+        PodStage::Succeeded => task::ended(Some(TaskState::TaskFinished), ""),
+        PodStage::Ended(message) => ended(message),
+        PodStage::Finished { .. } => ended(""),
+    }
+}

@@ -1,0 +1,231 @@
+//! Joins the scheduler's report on a pod with the API server's pod and events. Either may be missing.
+
+use std::fmt::{self, Display};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, Pod};
+use kube::api::{ListParams, LogParams};
+use kube::{Api, Client};
+use mesolet_contract::Redactor;
+use mesolet_kubeapi::{explain, status_code};
+use mesolet_pod::{PodExt, PodName, PodUid, printable};
+use mesolet_scheduler::inspect::EntrySource;
+
+use crate::client::{ClientError, ConsoleClient};
+use crate::diagnosis::containers;
+use crate::diagnosis::observation::{PodObservation, stored_status, total_restarts};
+use crate::report::{Diagnosis, PodHealth, PodReport, StartTimes, TimelineEntry, VERSION, WhyReport};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_SUGGESTIONS: usize = 5;
+
+#[derive(Debug, thiserror::Error)]
+pub struct NoSuchPod {
+    name: PodName,
+    similar: Vec<String>,
+    notes: Vec<String>,
+}
+
+impl Display for NoSuchPod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut parts = vec![format!("there is no pod {}", self.name)];
+        if !self.similar.is_empty() {
+            parts.push(format!("did you mean {}?", self.similar.join(", ")));
+        }
+        parts.extend_from_slice(&self.notes);
+        f.write_str(&printable(&parts.join("; ")))
+    }
+}
+
+/// `scheduler` is an error if no scheduler was found. That error is returned only if the API server lacks the pod too.
+pub async fn ask<E>(name: &PodName, scheduler: Result<ConsoleClient, E>, api: Option<Client>) -> Result<WhyReport, E>
+where
+    E: Display + From<ClientError> + From<NoSuchPod>,
+{
+    let mut notes = Vec::new();
+    let pod = match &api {
+        Some(api) => {
+            call_or_note(&mut notes, "the pod", Api::namespaced(api.clone(), &name.namespace).get_opt(&name.name)).await
+        }
+        None => None,
+    };
+    let (deleted, pod): (_, Option<Pod>) = (matches!(pod, Some(None)), pod.flatten());
+    let answer = async {
+        let scheduler = scheduler?;
+        Ok::<_, E>((scheduler.why(name).await?, scheduler.settings().await?, scheduler))
+    };
+    let (reported, scheduler_name) = match (answer.await, &pod) {
+        (Ok((None, _, scheduler)), None) => return Err(no_such_pod(name, &scheduler, notes).await.into()),
+        (Ok((reported, mut settings, _)), _) => {
+            if api.is_none() && settings.contains_key("kubeconfig") {
+                notes.push("give --kubeconfig to see the kubelet's events too".to_owned());
+            }
+            (reported, settings.remove("scheduler-name"))
+        }
+        (Err(error), None) => return Err(error),
+        (Err(error), Some(_)) => {
+            notes.push(format!("the scheduler's reasons and the task's history are missing: {error}"));
+            (None, None)
+        }
+    };
+    // The scheduler may remember an earlier pod of that name.
+    let uid = pod.as_ref().and_then(|pod| PodUid::new(pod.metadata.uid.clone()?).ok());
+    let reported = reported.filter(|reported| uid.is_none() || reported.pod.uid == uid);
+    let has_logs = match api.as_ref().zip(pod.as_ref()) {
+        Some((api, pod)) => !has_lost_logs(api, pod).await,
+        None => true,
+    };
+    let mut events = None;
+    if let Some((api, uid)) = api.zip(uid.as_ref().or(reported.as_ref().and_then(|reported| reported.pod.uid.as_ref())))
+    {
+        let selector = ListParams::default().fields(&format!("involvedObject.uid={uid}"));
+        let listed =
+            call_or_note(&mut notes, "its events", Api::<Event>::namespaced(api, &name.namespace).list(&selector))
+                .await;
+        events = listed.map(|listed| Vec::from_iter(listed.into_iter().filter_map(timeline_entry)));
+    }
+    let mut why = match (reported, &pod) {
+        (Some(reported), _) => reported,
+        (None, pod) => {
+            let pod = report_from_spec(name, uid, &pod.clone().unwrap_or_default(), scheduler_name.as_deref());
+            WhyReport { version: VERSION, pod, timeline: Vec::new(), notes: Vec::new() }
+        }
+    };
+    why.notes.extend(notes);
+    why.notes.extend(deleted.then(|| "the API server has no such pod; this is what the scheduler knows".to_owned()));
+    add_api_server_data(&mut why, pod.as_ref(), events, has_logs, Timestamp::now());
+    Ok(why)
+}
+
+/// Whether the pod has failed, and its node has no log of a container that ran. False if the user may not read logs.
+async fn has_lost_logs(api: &Client, pod: &Pod) -> bool {
+    let failed = pod.status.iter().filter(|status| status.phase.as_deref() == Some("Failed"));
+    let mut containers =
+        failed.flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten());
+    let Some(container) = containers.find(|container| container.container_id.is_some()) else { return false };
+    let name = pod.full_name();
+    let pods = Api::<Pod>::namespaced(api.clone(), &name.namespace);
+    let no_lines = LogParams { container: Some(container.name.clone()), tail_lines: Some(0), ..LogParams::default() };
+    let answer = tokio::time::timeout(TIMEOUT, pods.logs(&name.name, &no_lines)).await;
+    matches!(answer, Ok(Err(error)) if matches!(status_code(&error), Some(400 | 404 | 500..)))
+}
+
+/// Runs a call to the API server. If it fails, adds a note that says so.
+async fn call_or_note<T>(
+    notes: &mut Vec<String>,
+    what: &str,
+    call: impl Future<Output = kube::Result<T>>,
+) -> Option<T> {
+    let cause = match tokio::time::timeout(TIMEOUT, call).await {
+        Ok(Ok(answer)) => return Some(answer),
+        Ok(Err(error)) => explain(&error),
+        Err(_) => "no answer".to_owned(),
+    };
+    notes.push(format!("cannot read {what} from the API server: {cause}"));
+    None
+}
+
+async fn no_such_pod(name: &PodName, scheduler: &ConsoleClient, notes: Vec<String>) -> NoSuchPod {
+    let found = scheduler.search(&name.name, MAX_SUGGESTIONS * 10).await.unwrap_or_default();
+    let similar = found.iter().filter(|pod| pod.name.name.contains(&name.name)).take(MAX_SUGGESTIONS);
+    NoSuchPod { name: name.clone(), similar: similar.map(|pod| pod.name.to_string()).collect(), notes }
+}
+
+/// The report on a pod that the scheduler does not have. `scheduler_name` is `None` if no scheduler answered.
+fn report_from_spec(name: &PodName, uid: Option<PodUid>, pod: &Pod, scheduler_name: Option<&str>) -> PodReport {
+    let spec = pod.pod_spec();
+    let pending = |cause, message: String| Diagnosis::new(PodHealth::Pending, cause, message);
+    let gates = Vec::from_iter(spec.scheduling_gates.iter().flatten().map(|gate| gate.name.as_str())).join(", ");
+    let requested = spec.scheduler_name.as_deref().unwrap_or_default();
+    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let last_message = conditions.filter(|it| it.type_ == "PodScheduled").find_map(|it| it.message.as_deref());
+    let diagnosis = match (&spec.node_name, scheduler_name) {
+        _ if !gates.is_empty() => pending("gated", format!("it is held by the scheduling gates {gates}"))
+            .fix("Whoever set a gate removes it from spec.schedulingGates."),
+        (Some(node), Some(_)) => {
+            pending("selector", format!("it names the node {node}, which is not one of mesolet's"))
+                .fix("Correct or remove nodeName; `mesolet status` lists the nodes.")
+        }
+        (None, Some(scheduler_name)) if scheduler_name != requested => pending(
+            "other-scheduler",
+            format!("it asks for the scheduler {requested}, and this one is {scheduler_name}"),
+        )
+        .fix(format!("Set schedulerName: {scheduler_name} in the pod, or start the scheduler that it names.")),
+        (None, Some(_)) => pending("waiting", "the scheduler has not taken it up yet".to_owned()),
+        (_, None) => {
+            let last =
+                last_message.map(|last_message| format!("; its last word was: {last_message}")).unwrap_or_default();
+            pending("no-scheduler", format!("the scheduler cannot be asked{last}"))
+                .fix("If no scheduler runs, start one: no pod is placed without it. Else name it with --scheduler.")
+        }
+    };
+    let since = pod.metadata.creation_timestamp.as_ref().map(|time| time.0);
+    let (name, start) = (name.clone(), StartTimes::default());
+    PodReport { name, uid, diagnosis, task: None, since, cpus: 0.0, mem: 0.0, restarts: 0, start }
+}
+
+/// Adds the kubelet's status and events, which have details that a task's status must not carry.
+fn add_api_server_data(
+    why: &mut WhyReport,
+    pod: Option<&Pod>,
+    mut events: Option<Vec<TimelineEntry>>,
+    has_logs: bool,
+    now: Timestamp,
+) {
+    if let Some(events) = &mut events {
+        events.sort_by_key(|event| event.time);
+    }
+    // In these states the scheduler knows more than the kubelet's last status.
+    if !matches!(why.pod.diagnosis.state, PodHealth::Unreachable | PodHealth::Stopping)
+        && let Some(pod) = pod
+        && let Some(status) = stored_status(pod, &Redactor::default())
+        && let node = pod.pod_spec().node_name.as_deref().unwrap_or_default()
+        && let Some(mut observed) = PodObservation::new(now, pod, node, &status)
+    {
+        (observed.events, observed.has_logs) = (events.as_deref(), has_logs);
+        why.pod.diagnosis = containers::diagnose(&observed);
+        why.pod.restarts = total_restarts(&status);
+    }
+    let mut events = events.unwrap_or_default();
+    let known_from = why.timeline.iter().map(|entry| entry.first.as_second()).min();
+    // The scheduler's events repeat its timeline, so keep only those from before the timeline begins.
+    events.retain(|it| it.source != EntrySource::Scheduler || known_from.is_none_or(|from| it.time.as_second() < from));
+    if events.iter().any(|event| event.source == EntrySource::Kubelet && event.warning) {
+        why.timeline.retain(|entry| entry.reason != "Waiting");
+    }
+    let created = pod.and_then(|pod| pod.metadata.creation_timestamp.as_ref());
+    why.timeline.extend(created.map(|time| TimelineEntry::new(time.0, EntrySource::Cluster, false, "Created", "")));
+    why.timeline.extend(events);
+    why.timeline.sort_by_key(|entry| entry.time);
+}
+
+fn timeline_entry(event: Event) -> Option<TimelineEntry> {
+    let series = event.series.as_ref();
+    let first = event.first_timestamp.map(|time| time.0).or(event.event_time.map(|time| time.0))?;
+    // Timestamps are in whole seconds, but an event's name ends in the time of its first occurrence, in nanoseconds.
+    let precise = event.metadata.name.as_ref().and_then(|name| i128::from_str_radix(name.rsplit_once('.')?.1, 16).ok());
+    let precise = precise.and_then(|nanoseconds| Timestamp::from_nanosecond(nanoseconds).ok());
+    let first = precise.filter(|precise| precise.as_second() == first.as_second()).unwrap_or(first);
+    let last = event.last_timestamp.map(|time| time.0).or_else(|| Some(series?.last_observed_time.as_ref()?.0));
+    let reason = event.reason.unwrap_or_default();
+    let component = event.source.and_then(|source| source.component).or(event.reporting_component);
+    let path = event.involved_object.field_path;
+    Some(TimelineEntry {
+        time: last.map_or(first, |last| last.max(first)),
+        first,
+        count: event.count.or_else(|| series?.count).map_or(1, i32::unsigned_abs),
+        source: match (reason.as_str(), component.as_deref()) {
+            (_, Some("kubelet")) => EntrySource::Kubelet,
+            ("Scheduled" | "FailedScheduling" | "Preempted", _) => EntrySource::Scheduler,
+            _ => EntrySource::Cluster,
+        },
+        warning: event.type_.as_deref() == Some("Warning"),
+        container: path.and_then(|path| Some(path.split_once('{')?.1.strip_suffix('}')?.to_owned())),
+        message: event.message.unwrap_or_default(),
+        reason,
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,30 @@
+//! The settings that `mesolet scheduler` and `mesolet run` have in common.
+
+use mesolet_contract::NodeConfig;
+use mesolet_proto::client;
+use mesolet_proto::detect::Masters;
+
+use crate::artifacts::Supply;
+use crate::{Policy, Rollout};
+
+/// The framework's settings: its identity, its masters, and the executors that it starts.
+#[derive(Clone, Debug)]
+pub struct Framework {
+    pub name: String,
+    pub masters: Masters,
+    pub client: client::Settings,
+    pub policy: Policy,
+    /// Mesos offers agents with GPUs only to frameworks that ask for them.
+    pub use_gpu_agents: bool,
+    pub supply: Supply,
+    pub nodes: NodeConfig,
+    /// `None` for a framework whose executors do not outlive it.
+    pub rollout: Option<Rollout>,
+}
+
+impl Framework {
+    /// Whether Mesos speaks TLS. This comes from the settings, since neither ZooKeeper nor an offer says.
+    pub(crate) fn speaks_tls(&self) -> bool {
+        self.masters.to_string().starts_with("https://") || self.client.tls != Default::default()
+    }
+}

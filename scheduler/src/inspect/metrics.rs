@@ -1,0 +1,138 @@
+//! The scheduler's Prometheus metrics.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use mesolet_proto::v1::TaskState::{
+    self, TaskFailed, TaskFinished, TaskGone, TaskKilled, TaskKilling, TaskRunning, TaskStaging, TaskStarting,
+    TaskUnreachable,
+};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::core::{Counts, Notice};
+use crate::driver::DriverError;
+
+type ByLabel<M> = Family<[(&'static str, &'static str); 1], M>;
+
+/// Series for these labels are served even while they are 0.
+const LIVE_STATES: [TaskState; 5] = [TaskStaging, TaskStarting, TaskRunning, TaskKilling, TaskUnreachable];
+const TERMINAL_STATES: [TaskState; 4] = [TaskFinished, TaskFailed, TaskKilled, TaskGone];
+const ERROR_KINDS: [&str; 3] = ["disconnected", "rejected", "operator_api"];
+
+pub(super) struct Metrics {
+    /// The lock also keeps two concurrent scrapes from mixing their gauges.
+    registry: Mutex<Registry>,
+    leader: Gauge,
+    subscribed: Gauge,
+    agents: Gauge,
+    executors: Gauge,
+    pending: Gauge,
+    held_offers: Gauge,
+    tasks: ByLabel<Gauge>,
+    subscriptions: Counter,
+    offers: Counter,
+    launches: Counter,
+    false_starts: Counter,
+    ended: ByLabel<Counter>,
+    errors: ByLabel<Counter>,
+    step: Histogram,
+    pod_start: Histogram,
+}
+
+fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub(super) fn new() -> Self {
+        let mut registry = Registry::with_prefix("mesolet_scheduler");
+        let step = Histogram::new(exponential_buckets(0.0001, 4.0, 9));
+        registry.register("step_duration_seconds", "Time spent deciding, for each batch of events", step.clone());
+        let pod_start = Histogram::new(exponential_buckets(0.25, 2.0, 12));
+        registry.register("pod_start_duration_seconds", "Time from a pod's arrival until it runs", pod_start.clone());
+        let all = &mut registry;
+        let metrics = Self {
+            leader: register(all, "leader", "1 if this scheduler leads"),
+            subscribed: register(all, "subscribed", "1 if it is subscribed to a Mesos master"),
+            agents: register(all, "agents", "Agents that it knows"),
+            executors: register(all, "executors", "Agents that run its executor"),
+            pending: register(all, "pending_pods", "Pods that have no task"),
+            held_offers: register(all, "held_offers", "Offers that it has not yet answered"),
+            tasks: register(all, "tasks", "Live tasks, by state"),
+            subscriptions: register(all, "subscriptions", "Times that it has subscribed"),
+            offers: register(all, "offers", "Offers received"),
+            launches: register(all, "launches", "Tasks launched"),
+            false_starts: register(all, "false_starts", "Tasks that ended before their pod began"),
+            ended: register(all, "ended_tasks", "Tasks that ended with their pod, by state"),
+            errors: register(all, "mesos_errors", "Failures in talking to the master, by kind"),
+            step,
+            pod_start,
+            registry: Mutex::new(registry),
+        };
+        // Prometheus sees no increase in a series that begins at 1.
+        TERMINAL_STATES.iter().for_each(|state| _ = metrics.ended.get_or_create(&[("state", state.as_str_name())]));
+        ERROR_KINDS.iter().for_each(|kind| _ = metrics.errors.get_or_create(&[("kind", kind)]));
+        metrics
+    }
+
+    pub(super) fn handle_notice(&self, notice: &Notice) {
+        match notice {
+            Notice::Subscribed(_) => self.subscriptions.inc(),
+            Notice::Launched(..) => self.launches.inc(),
+            Notice::FalseStart { .. } => self.false_starts.inc(),
+            Notice::Ended(_, ending) if ending.task.is_some() => {
+                self.ended.get_or_create(&[("state", ending.state.as_str_name())]).inc()
+            }
+            _ => return,
+        };
+    }
+
+    pub(super) fn handle_error(&self, error: &DriverError) {
+        let kind = match error {
+            DriverError::Disconnected(_) => "disconnected",
+            DriverError::Rejected { .. } => "rejected",
+            DriverError::ListAgents(_) => "operator_api",
+            DriverError::Fatal(_) => return,
+        };
+        self.errors.get_or_create(&[("kind", kind)]).inc();
+    }
+
+    pub(super) fn handle_step(&self, took: Duration, offers: u64) {
+        self.step.observe(took.as_secs_f64());
+        self.offers.inc_by(offers);
+    }
+
+    pub(super) fn handle_pod_started(&self, seconds: f64) {
+        self.pod_start.observe(seconds);
+    }
+
+    /// `counts` is `None` for a standby.
+    pub(super) fn encode(&self, counts: Option<Counts>) -> String {
+        let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
+        self.leader.set(counts.is_some().into());
+        let Counts { subscribed, agents, executors, pending, held_offers, tasks } = counts.unwrap_or_default();
+        self.subscribed.set(subscribed.into());
+        for (gauge, count) in [
+            (&self.agents, agents),
+            (&self.executors, executors),
+            (&self.pending, pending),
+            (&self.held_offers, held_offers),
+        ] {
+            gauge.set(count as i64);
+        }
+        self.tasks.clear();
+        for (state, count) in LIVE_STATES.map(|state| (state.as_str_name(), 0)).into_iter().chain(tasks) {
+            self.tasks.get_or_create(&[("state", state)]).set(count as i64);
+        }
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+}

@@ -1,0 +1,172 @@
+//! Copies of the scheduler's state. They share pod specs with it, since the loop waits while they are taken.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::TaskId;
+use mesolet_placement::Explanation;
+use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::TaskState;
+
+use super::activity::{Activity, ActivitySeries};
+use super::history::{History, PodHistory};
+use crate::cluster::Cluster;
+use crate::core::{PodState, TaskView, is_silence};
+use crate::roster::Roster;
+
+/// What a query may read.
+pub(crate) struct LoopState<'a> {
+    pub(super) roster: &'a Roster,
+    pub(super) cluster: Option<&'a Cluster>,
+    pub(super) history: &'a History,
+    pub(super) activity: &'a Activity,
+}
+
+pub struct ClusterSnapshot {
+    pub framework_id: Option<String>,
+    pub subscribed: bool,
+    pub activity: ActivitySeries,
+    pub agents: Vec<AgentSnapshot>,
+    pub pods: Vec<PodSnapshot>,
+}
+
+pub struct AgentSnapshot {
+    pub id: String,
+    pub node: String,
+    /// Whether the master lists the agent, as far as the scheduler knows.
+    pub listed: bool,
+    pub total: Arc<Resources>,
+    /// The executor's ID and its own resources.
+    pub executor: Option<(String, Resources)>,
+    pub executor_version: Option<String>,
+}
+
+pub struct PodSnapshot {
+    pub name: PodName,
+    pub uid: Option<PodUid>,
+    /// The API server's object, which has a status, or else the scheduler's copy.
+    pub pod: Option<Arc<Pod>>,
+    pub history: Option<Arc<PodHistory>>,
+    pub stage: PodStage,
+}
+
+pub enum PodStage {
+    /// The pod has no task. The explanation is absent until it has been tried on some offers.
+    Pending(Option<Explanation>),
+    Launched(Box<TaskSnapshot>),
+    /// A manifest's pod has ended with this message, and will be run again.
+    Restarting(String),
+    /// A manifest's pod has completed.
+    Succeeded,
+    /// The pod has ended for good with this message, and no API server has it.
+    Ended(String),
+    /// The task has ended, and the API server still has the pod. `has_executor` is whether an executor runs on `agent`.
+    Finished {
+        task: TaskId,
+        agent: String,
+        has_executor: bool,
+    },
+}
+
+pub struct TaskSnapshot {
+    pub id: TaskId,
+    pub state: TaskState,
+    /// Mesos does not know whether the task still runs.
+    pub unreachable: bool,
+    /// The scheduler has asked for the task to be killed.
+    pub killing: bool,
+    pub agent: String,
+    pub node: String,
+    /// Empty for a task that an earlier scheduler launched.
+    pub executor: String,
+}
+
+impl ClusterSnapshot {
+    pub(super) fn take(state: &LoopState) -> Self {
+        let core = &state.roster.core;
+        let agents = core.agent_sightings().into_iter().map(|agent: crate::core::AgentSighting| AgentSnapshot {
+            id: agent.id,
+            node: agent.node,
+            listed: agent.listed,
+            total: agent.total,
+            executor: agent.executor,
+            executor_version: agent.executor_version,
+        });
+        Self {
+            framework_id: core.framework_id(),
+            subscribed: core.is_subscribed(),
+            activity: state.activity.series(Timestamp::now()),
+            agents: agents.collect(),
+            pods: state.pod_snapshots(),
+        }
+    }
+}
+
+impl LoopState<'_> {
+    fn pod_snapshots(&self) -> Vec<PodSnapshot> {
+        let view = self.roster.view();
+        let mut tasks = BTreeMap::from_iter(view.tasks.into_iter().map(|task| (task.id.clone(), task)));
+        let last_runs = BTreeMap::from_iter(self.history.ended().map(|(uid, ended)| (ended.pod.full_name(), uid)));
+        let mut snapshots = Vec::new();
+        for pod in view.pods {
+            let uid = pod.uid.or_else(|| last_runs.get(&pod.name).copied().cloned());
+            let stage = match (pod.task.and_then(|id| tasks.remove(&id)), pod.ended, pod.state) {
+                (Some(task), ..) => PodStage::launched(task),
+                (None, None, _) => PodStage::Pending(pod.pending),
+                (None, Some(message), PodState::Resting) => PodStage::Restarting(message),
+                (None, Some(_), PodState::Succeeded) => PodStage::Succeeded,
+                (None, Some(message), _) => PodStage::Ended(message),
+            };
+            snapshots.extend(self.pod_snapshot(Some(pod.name), uid, stage));
+        }
+        // The remaining tasks are stopping: the core forgets a pod as soon as it is removed.
+        for (id, task) in tasks {
+            snapshots.extend(self.pod_snapshot(None, Some(id.uid().clone()), PodStage::launched(task)));
+        }
+        let live = BTreeSet::from_iter(snapshots.iter().filter_map(|pod| pod.uid.clone()));
+        let bound = self.cluster.iter().flat_map(|cluster| cluster.bound_pods());
+        for (task, agent) in bound.filter(|(task, _)| !live.contains(task.uid())) {
+            let has_executor = self.roster.core.has_executor_on(agent);
+            let stage = PodStage::Finished { task: task.clone(), agent: agent.to_string(), has_executor };
+            snapshots.extend(self.pod_snapshot(None, Some(task.uid().clone()), stage));
+        }
+        snapshots
+    }
+
+    /// `None` if the pod's name is not known.
+    fn pod_snapshot(&self, name: Option<PodName>, uid: Option<PodUid>, stage: PodStage) -> Option<PodSnapshot> {
+        let history = uid.as_ref().and_then(|uid| self.history.get(uid)).cloned();
+        let current = |uid| self.cluster.and_then(|it| it.pod(uid)).or_else(|| Some(self.roster.core.pod(uid)?.0));
+        let pod = uid.as_ref().and_then(current).or(history.as_ref().map(|history| &history.pod)).cloned();
+        let name = match (name, &pod, &stage) {
+            (Some(name), ..) => name,
+            (None, Some(pod), _) => pod.full_name(),
+            (None, None, PodStage::Launched(task)) => task.id.name().clone(),
+            (None, None, _) => return None,
+        };
+        Some(PodSnapshot { name, uid, pod, history, stage })
+    }
+}
+
+impl PodStage {
+    fn launched(task: TaskView) -> Self {
+        let TaskView { id, state, killing, agent, node, executor, .. } = task;
+        let unreachable = is_silence(state);
+        Self::Launched(Box::new(TaskSnapshot { id, state, unreachable, killing, agent, node, executor }))
+    }
+}
+
+impl PodSnapshot {
+    pub(super) fn of_ended(history: &History, name: PodName) -> Option<Self> {
+        let (uid, ended) = history.ended().filter(|(_, ended)| ended.pod.full_name() == name).last()?;
+        let (pod, history) = (Some(ended.pod.clone()), Some(ended.clone()));
+        Some(Self { name, uid: Some(uid.clone()), pod, history, stage: PodStage::Ended(String::new()) })
+    }
+
+    pub fn live_task(&self) -> Option<&TaskSnapshot> {
+        if let PodStage::Launched(task) = &self.stage { Some(task) } else { None }
+    }
+}
