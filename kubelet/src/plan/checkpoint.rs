@@ -1,4 +1,4 @@
-//! What the planner keeps on disk, since anyone may remove a dead container from the runtime.
+//! The planner's state on disk. The runtime alone is not enough, because anyone may remove an exited container from it.
 //!
 //! This is a stored format: later versions may only add fields.
 
@@ -11,9 +11,9 @@ use mesolet_pod::PodExt;
 use mesolet_runtime::{ContainerId, ContainerState, Exit, SandboxId};
 use serde::{Deserialize, Serialize};
 
-use super::effort::after;
-use super::slot::{Run, Slot};
-use super::{Cause, Ending, Planner};
+use super::container::{Run, TrackedContainer};
+use super::step::after;
+use super::{Cause, Planner, Termination};
 use crate::Stage;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,7 +24,8 @@ pub(crate) struct Checkpoint {
     ips: Vec<IpAddr>,
     /// The last two runs of each container, the newest first.
     containers: BTreeMap<String, Vec<SavedRun>>,
-    ending: Option<SavedEnding>,
+    #[serde(rename = "ending")]
+    termination: Option<SavedTermination>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +40,7 @@ struct SavedRun {
     image_id: String,
     backoff_seconds: u64,
     state: SavedState,
-    /// It is to be started again whatever it exits with.
+    /// Restart the container whatever its exit code.
     replace: bool,
     post_start_due: bool,
 }
@@ -48,7 +49,7 @@ struct SavedRun {
 #[serde(rename_all = "camelCase")]
 enum SavedState {
     Created,
-    /// It may or may not have run.
+    /// A start was requested, so the container may have run.
     Starting,
     Running {
         started: Timestamp,
@@ -64,100 +65,103 @@ enum SavedState {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct SavedEnding {
+struct SavedTermination {
     deadline: Timestamp,
-    at_once: bool,
+    #[serde(rename = "atOnce")]
+    immediate: bool,
     /// `None` if the containers' exit codes decide the phase.
-    failure: Option<Failure>,
+    failure: Option<PodFailure>,
 }
 
 /// Why the kubelet ended a pod that had not finished.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Failure {
+pub(super) struct PodFailure {
     pub(super) reason: String,
     pub(super) message: String,
+    /// Whether the pod gets the `DisruptionTarget` condition.
     pub(super) disruption: bool,
 }
 
-/// What an earlier process left on disk.
+/// The state that an earlier kubelet process left on disk.
 #[derive(Clone, Debug)]
 pub(crate) enum Recovered {
     Checkpoint(Checkpoint),
-    /// There is no checkpoint, as for a pod that mesolet 0.1.0 began. This has the attempt of each container's newest
-    /// log, and when that was last written.
+    /// There is no checkpoint, as for a pod that mesolet 0.1.0 started. For each container, this holds the attempt
+    /// number of its newest log file and when that file was last written.
     Logs(BTreeMap<String, (u32, Timestamp)>),
 }
 
 impl Planner {
-    /// What must be on disk before the last plan is carried out or the status shown. `None` if there is nothing to keep.
+    /// The state that must be on disk before the polled actions are performed or the status is reported. `None` if
+    /// there is nothing to save.
     pub(crate) fn checkpoint(&self) -> Option<Checkpoint> {
-        let runs = |slot: &Slot| {
-            let runs = slot.current.iter().chain(&slot.previous).map(SavedRun::of).collect();
-            slot.current.is_some().then(|| (slot.name().to_owned(), runs))
+        let runs = |container: &TrackedContainer| {
+            let runs = container.current.iter().chain(&container.previous).map(SavedRun::of).collect();
+            container.current.is_some().then(|| (container.name().to_owned(), runs))
         };
-        let containers: BTreeMap<_, _> = self.slots.iter().filter_map(runs).collect();
-        let ending = self.ending.as_ref().and_then(|ending| {
-            let failure = match &ending.cause {
+        let containers: BTreeMap<_, _> = self.containers.iter().filter_map(runs).collect();
+        let termination = self.termination.as_ref().and_then(|termination| {
+            let failure = match &termination.cause {
                 Cause::Finished => None,
                 Cause::Failed(failure) => Some(failure.clone()),
-                // The source and admission say these again if they still hold.
-                Cause::Removed | Cause::Refused(_) => return None,
+                // After a restart, the source or admission repeats these causes if they still hold.
+                Cause::Removed | Cause::Rejected(_) => return None,
             };
-            Some(SavedEnding { deadline: ending.deadline, at_once: ending.at_once, failure })
+            Some(SavedTermination { deadline: termination.deadline, immediate: termination.immediate, failure })
         });
-        let is_empty = containers.is_empty() && ending.is_none();
+        let is_empty = containers.is_empty() && termination.is_none();
         let is_being_removed = self.stage >= Stage::Reclaimed && self.removal.is_some();
-        (!self.blind && !is_empty && !is_being_removed).then(|| Checkpoint {
+        (!self.awaiting_first_listing && !is_empty && !is_being_removed).then(|| Checkpoint {
             started: self.started,
             next_sandbox_attempt: self.next_sandbox_attempt,
             ips: self.ips.clone(),
             containers,
-            ending,
+            termination,
         })
     }
 
-    /// At once, so that no later cause takes the place of the first.
-    pub(super) fn restore_ending(&mut self) {
-        let Some(Recovered::Checkpoint(Checkpoint { ending: Some(saved), .. })) = &self.recovered else { return };
+    /// Runs before any input, so that no later cause replaces the saved one.
+    pub(super) fn restore_termination(&mut self) {
+        let Some(Recovered::Checkpoint(Checkpoint { termination: Some(saved), .. })) = &self.recovered else { return };
         let cause = saved.failure.clone().map_or(Cause::Finished, Cause::Failed);
-        self.ending = Some(Ending { deadline: saved.deadline, at_once: saved.at_once, cause });
+        self.termination = Some(Termination { deadline: saved.deadline, immediate: saved.immediate, cause });
         self.stage = Stage::Stopping;
     }
 
-    /// After the first listing: a saved run that was not in it has been removed.
+    /// Merges the checkpoint with the first listing. A saved run that was not listed has been removed.
     pub(super) fn restore(&mut self, checkpoint: Checkpoint, now: Timestamp) {
-        let Checkpoint { started, next_sandbox_attempt, ips, mut containers, ending: _ } = checkpoint;
+        let Checkpoint { started, next_sandbox_attempt, ips, mut containers, termination: _ } = checkpoint;
         self.started = self.started.min(started);
         self.next_sandbox_attempt = self.next_sandbox_attempt.max(next_sandbox_attempt);
         if self.ips.is_empty() {
             self.ips = ips;
         }
         let deadline = after(now, self.pod.grace_period());
-        for slot in &mut self.slots {
-            for saved in containers.remove(slot.name()).into_iter().flatten() {
+        for container in &mut self.containers {
+            for saved in containers.remove(container.name()).into_iter().flatten() {
                 let (id, replace) = (ContainerId(saved.id.clone()), saved.replace);
-                slot.restore(saved.into_run(), now);
-                let why = format!("Stopping container {}", slot.name());
-                if let Some(run) = slot.run_mut(&id).filter(|_| replace) {
-                    run.order_stop(deadline, why, true);
+                container.restore(saved.into_run(), now);
+                let message = format!("Stopping container {}", container.name());
+                if let Some(run) = container.run_mut(&id).filter(|_| replace) {
+                    run.request_stop(deadline, message, true);
                 }
             }
         }
     }
 }
 
-impl Slot {
-    /// Merges a run that an earlier process knew with those that the runtime has.
+impl TrackedContainer {
+    /// Merges a run that an earlier kubelet process knew with the runs that the runtime has.
     pub(super) fn restore(&mut self, mut saved: Run, now: Timestamp) {
-        // After a downgrade, a version that knows no checkpoint may have begun to count again.
+        // After a downgrade, a version without checkpoints may have restarted the count of attempts from zero.
         let is_outdated = self.current.as_ref().is_some_and(|run| run.exit().is_none() && run.attempt < saved.attempt);
         if let Some(listed) = self.run_mut(&saved.id) {
-            (listed.open_starts, listed.post_start_due) = (saved.open_starts, saved.post_start_due);
+            (listed.unconfirmed_starts, listed.post_start_due) = (saved.unconfirmed_starts, saved.post_start_due);
             if saved.exit().is_some() && listed.exit().is_some() {
                 listed.state = saved.state;
             }
         } else if saved.may_have_run() && !is_outdated {
-            saved.lose(now);
+            saved.mark_lost(now);
             self.insert(saved);
         }
     }
@@ -189,7 +193,7 @@ impl SavedRun {
     }
 
     fn into_run(self) -> Run {
-        let open_starts = u32::from(self.state == SavedState::Starting);
+        let unconfirmed_starts = u32::from(self.state == SavedState::Starting);
         let state = match self.state {
             SavedState::Created | SavedState::Starting => ContainerState::Created,
             SavedState::Running { started } => ContainerState::Running { started },
@@ -202,7 +206,7 @@ impl SavedRun {
             image: self.image,
             image_id: self.image_id,
             backoff: Duration::from_secs(self.backoff_seconds),
-            open_starts,
+            unconfirmed_starts,
             post_start_due: self.post_start_due,
             ..Run::new(ContainerId(self.id), self.attempt, SandboxId(self.sandbox), self.created, state)
         }

@@ -1,4 +1,4 @@
-//! The runs of a pod that has no checkpoint, as far as its status on the API server and its logs tell them.
+//! Recovers the runs of a pod that has no checkpoint, from its status on the API server and from its log files.
 
 use std::collections::BTreeMap;
 
@@ -7,44 +7,46 @@ use k8s_openapi::api::core::v1 as api;
 use mesolet_runtime::{ContainerId, ContainerState, Exit, SandboxId};
 
 use super::Planner;
-use super::slot::{LOST, Role, Run};
+use super::container::ContainerKind::{Ephemeral, Init};
+use super::container::{LOST_REASON, Run};
 
 impl Planner {
-    /// After the first listing. `logs` has the attempt of each container's newest log, and when it was last written.
+    /// Runs after the first listing. `logs` is as in [`super::Recovered::Logs`].
     pub(super) fn infer_runs(&mut self, logs: &BTreeMap<String, (u32, Timestamp)>, now: Timestamp) {
         // The API keeps whole seconds.
         let sandbox_at = |time: Timestamp| {
             let older = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.created.as_second() <= time.as_second());
             older.max_by_key(|(_, sandbox)| sandbox.attempt).map_or(SandboxId(String::new()), |(id, _)| id.clone())
         };
-        let status = self.pod.status.as_ref().filter(|_| self.surroundings.from_api_server);
+        let status = self.pod.status.as_ref().filter(|_| self.config.from_api_server);
         let lists = status.into_iter().flat_map(|status| {
             [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses]
         });
         let statuses: Vec<_> = lists.flatten().flatten().collect();
-        for slot in &mut self.slots {
-            let reported = statuses.iter().find(|status| status.name == slot.name()).and_then(|it| reported_run(it));
-            // A log file is made when its container is started.
-            let logged = logs.get(slot.name()).map(|&(attempt, written)| {
+        for container in &mut self.containers {
+            let reported =
+                statuses.iter().find(|status| status.name == container.name()).and_then(|it| reported_run(it));
+            // A log file proves a run, because it is created when the container starts.
+            let logged = logs.get(container.name()).map(|&(attempt, written)| {
                 let (id, sandbox) = (ContainerId(String::new()), SandboxId(String::new()));
                 Run::new(id, attempt, sandbox, written, ContainerState::Unknown)
             });
             for run in reported.into_iter().chain(logged) {
-                let (sandbox, spec_image) = (sandbox_at(run.created), slot.spec_image().to_owned());
-                slot.restore(Run { sandbox, spec_image, ..run }, now);
+                let (sandbox, spec_image) = (sandbox_at(run.created), container.spec_image().to_owned());
+                container.restore(Run { sandbox, spec_image, ..run }, now);
             }
         }
         self.complete_lost_init_containers();
     }
 
-    /// Nothing starts in a sandbox before the init containers ahead of it have succeeded there.
+    /// A lost init container must have succeeded if a later container ran in the same sandbox.
     fn complete_lost_init_containers(&mut self) {
         let mut later_sandboxes = Vec::new();
-        for slot in self.slots.iter_mut().rev().filter(|slot| slot.role != Role::Ephemeral) {
-            let Some(run) = &mut slot.current else { continue };
+        for container in self.containers.iter_mut().rev().filter(|it| it.kind != Ephemeral) {
+            let Some(run) = &mut container.current else { continue };
             if let ContainerState::Exited(exit) = &mut run.state
-                && slot.role == Role::Init
-                && exit.reason == LOST
+                && container.kind == Init
+                && exit.reason == LOST_REASON
                 && later_sandboxes.contains(&run.sandbox)
             {
                 let reason = "Completed".to_owned();
@@ -55,7 +57,7 @@ impl Planner {
     }
 }
 
-/// The run that a status's `containerID` and `restartCount` stand for.
+/// The run that the `containerID` and `restartCount` of a container's status describe.
 fn reported_run(status: &api::ContainerStatus) -> Option<Run> {
     let (_, id) = status.container_id.as_ref()?.split_once("://")?;
     let state = status.state.as_ref().filter(|state| state.waiting.is_none()).or(status.last_state.as_ref())?;

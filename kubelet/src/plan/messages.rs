@@ -1,4 +1,4 @@
-//! What the planner is told, and what it asks for.
+//! The planner's inputs, and the actions that it asks the worker to perform.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,32 +18,33 @@ use crate::reclaim::Eviction;
 pub(crate) enum Input {
     Admitted(Result<(), Refusal>),
     Updated(Arc<Pod>),
+    /// A ConfigMap, Secret or token that the pod uses has changed.
     ObjectsChanged,
-    /// Whether the pod now asks for other resources than it was given.
-    ResizeAsked(bool),
+    /// Whether the pod's spec asks for other resources than it started with.
+    ResizeRequested(bool),
     Removed(Removal),
-    /// The address is in a range that the node no longer has.
+    /// This address is in a pod CIDR that the node no longer has.
     AddressLost(std::net::IpAddr),
     Evicted(Eviction),
-    /// An event may have been missed.
-    Doubt,
-    /// The first sandbox is under way already, and will be answered for as if it had been asked for.
-    SandboxBegun,
-    Saw(Sighting),
+    /// An event of the runtime may have been missed.
+    RelistNeeded,
+    /// The first sandbox is already being created. Its result arrives as if [`Action::RunSandbox`] had asked for it.
+    EarlySandboxStarted,
+    Observed(Observation),
     Probed {
         id: ContainerId,
         probe: ProbeKind,
         passed: bool,
     },
 
-    // The answers to actions.
-    Listed(Option<Vec<Sighting>>),
+    // The results of actions. `false` or `None` means that the action failed.
+    Listed(Option<Vec<Observation>>),
     Prepared(bool),
     /// Every volume can be used, but some could not be brought up to date.
     RefreshFailed,
-    SandboxRan(Result<Sighting, String>),
-    /// Nothing was made.
-    SandboxCalledOff,
+    SandboxRan(Result<Observation, String>),
+    /// The sandbox was cancelled before the runtime was called.
+    SandboxCancelled,
     SandboxStopped(SandboxId, bool),
     SandboxRemoved(SandboxId, bool),
     Pulled {
@@ -53,14 +54,14 @@ pub(crate) enum Input {
     },
     Created {
         container: String,
-        result: Result<Sighting, Refusal>,
+        result: Result<Observation, Refusal>,
     },
     Started {
         container: String,
         id: ContainerId,
         result: mesolet_runtime::Result<()>,
-        /// What was seen after the call; `None` if that failed.
-        seen: Option<Sighting>,
+        /// The container's state after the call; `None` if it could not be read.
+        seen: Option<Observation>,
     },
     Discarded(ContainerId, bool),
     HookEnded {
@@ -68,16 +69,17 @@ pub(crate) enum Input {
         hook: Hook,
         passed: bool,
     },
-    /// With what was seen after the call; `None` if it failed.
-    Stopped(ContainerId, Option<Sighting>),
+    /// With the container's state after the call; `None` if it could not be read.
+    Stopped(ContainerId, Option<Observation>),
     Released(bool),
-    Cleared(bool),
+    CleanedUp(bool),
 }
 
+/// The state of one sandbox or container, as the runtime reported it.
 #[derive(Clone, Debug)]
-pub(crate) enum Sighting {
+pub(crate) enum Observation {
     Sandbox(Box<(Mark, SandboxStatus)>),
-    /// An exit has its termination message.
+    /// The state of an exited container includes its termination message.
     Container(Box<(Mark, ContainerStatus)>),
     Missing(Live),
 }
@@ -121,8 +123,9 @@ impl Hook {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
-    Relist(Known),
-    /// Make or update the directories, cgroup and volumes.
+    /// List the pod's sandboxes and containers, and read the state of each.
+    Relist(KnownState),
+    /// Create or update the pod's directories, cgroup and volumes.
     Prepare,
     RunSandbox {
         attempt: u32,
@@ -132,9 +135,9 @@ pub(crate) enum Action {
     Pull {
         container: String,
     },
-    /// Create a container.
-    Launch(Launch),
-    /// Start a container that is not known to have started. Only once the checkpoint says so.
+    Create(NewContainer),
+    /// Start a created container. The checkpoint must be saved first, so that a restarted kubelet knows that the
+    /// container may have run.
     Start {
         container: String,
         id: ContainerId,
@@ -149,23 +152,23 @@ pub(crate) enum Action {
     Probe {
         container: String,
         id: ContainerId,
-        run: SoFar,
+        state: SoFar,
     },
     Stop {
         container: String,
         id: ContainerId,
         grace: Duration,
     },
-    /// Abandon a job, whose answer is no longer expected.
+    /// Cancel an operation. No result is expected from it.
     Cancel {
         container: String,
-        job: Job,
+        operation: Operation,
     },
     /// Release the volumes and the cgroup.
     Release,
     /// Remove the containers, files and logs.
-    Clear,
-    Record {
+    CleanUp,
+    RecordEvent {
         container: Option<String>,
         severity: Severity,
         reason: &'static str,
@@ -173,7 +176,19 @@ pub(crate) enum Action {
     },
 }
 
-/// How far a run has come when probing begins. One that an earlier process started may have passed its probes already.
+impl Action {
+    pub(super) fn normal(container: Option<&str>, reason: &'static str, message: impl Into<String>) -> Self {
+        let container = container.map(str::to_owned);
+        Self::RecordEvent { container, severity: Severity::Normal, reason, message: message.into() }
+    }
+
+    pub(super) fn warning(container: Option<&str>, reason: &'static str, message: impl Into<String>) -> Self {
+        let container = container.map(str::to_owned);
+        Self::RecordEvent { container, severity: Severity::Warning, reason, message: message.into() }
+    }
+}
+
+/// The state of a container when probing begins. An adopted container may have passed its probes already.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct SoFar {
     pub(crate) started: Timestamp,
@@ -181,9 +196,9 @@ pub(crate) struct SoFar {
     pub(crate) passed_readiness: bool,
 }
 
-/// What may go on for ever. A container has at most one of each.
+/// An action that may never finish, and so can be cancelled. A container has at most one of each kind in progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Job {
+pub(crate) enum Operation {
     Pull,
     Hook,
     Probes,
@@ -191,26 +206,27 @@ pub(crate) enum Job {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Launch {
+pub(crate) struct NewContainer {
     pub(crate) container: String,
     pub(crate) attempt: u32,
-    /// For the labels: how long after this run's end the next may begin.
+    /// The restart back-off that follows this run. It is stored in the container's labels.
     pub(crate) backoff: Duration,
     pub(crate) image: Image,
     pub(crate) sandbox: SandboxId,
     pub(crate) sandbox_attempt: u32,
-    /// Whose PID namespace to join.
+    /// For an ephemeral container, the container whose PID namespace it joins.
     pub(crate) target: Option<ContainerId>,
 }
 
-/// What a listing need not discover.
+/// What the planner already knows when it asks for a listing.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Known {
-    /// To be looked up even if they are not listed.
+pub(crate) struct KnownState {
+    /// Believed to be running. Their state is read even if the listing omits them.
     pub(crate) live: BTreeSet<Live>,
-    /// With whether each has exited.
+    /// Every known container, and whether it has exited.
     pub(crate) containers: BTreeMap<ContainerId, bool>,
-    /// New containers of these names are left to the launches that are making them.
-    pub(crate) launching: BTreeSet<String>,
-    pub(crate) making_sandbox: bool,
+    /// The names of containers that are being created. The listing skips them, since the result of [`Action::Create`]
+    /// reports them.
+    pub(crate) creating: BTreeSet<String>,
+    pub(crate) creating_sandbox: bool,
 }

@@ -1,23 +1,26 @@
-//! The pod planner: from a pod's spec and what has been seen of it, to what to do next and what its status is.
+//! The pod planner: a pure state machine that decides what to do next for one pod, and what its status is.
 //!
-//! It is pure. [`Input`]s and the time go in; [`Action`]s, the next deadline and the status come out.
+//! [`Planner::handle_input`] records what has happened. [`Planner::poll_actions`] then compares the pod's spec with
+//! that record, and returns the [`Action`]s that bring the two together. The worker performs each action, and returns
+//! its result as another [`Input`]. The planner does no I/O and reads no clock.
 //!
-//! - `messages`: the inputs and actions.
-//! - `slot`: what is known of one container; `effort`: when to try something again.
-//! - `learn`: how each input changes what is known.
-//! - `checkpoint`: what is kept on disk; `infer`: what can be told without it.
-//! - `advance`: the actions that move a live pod on; `stop`: those that end containers, and the pod.
+//! - `messages`: the inputs and actions; `input`: how each input changes the planner's state.
+//! - `container`: the state of one container.
+//! - `start`: the actions that start the sandbox and containers; `stop`: those that stop them and clean up.
 //! - `status`, `conditions`: the pod's status.
+//! - `checkpoint`: the state that is kept on disk; `infer`: recovering that state without a checkpoint.
+//! - `step`: one pass of the planner; `retry`: back-off for failed actions.
 
-mod advance;
 mod checkpoint;
 mod conditions;
-mod effort;
+mod container;
 mod infer;
-mod learn;
+mod input;
 mod messages;
-mod slot;
+mod retry;
+mod start;
 mod status;
+mod step;
 mod stop;
 #[cfg(test)]
 mod tests;
@@ -33,71 +36,76 @@ use mesolet_pod::{PodExt, is_sidecar};
 use mesolet_podsource::Removal;
 use mesolet_runtime::{ContainerState, SandboxId};
 
-use self::checkpoint::Failure;
+use self::checkpoint::PodFailure;
 pub(crate) use self::checkpoint::{Checkpoint, Recovered};
-use self::effort::{Effort, Step};
+use self::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
+use self::container::TrackedContainer;
 pub(crate) use self::messages::*;
-use self::slot::{Role, Slot};
+use self::retry::RetryState;
+use self::step::Step;
 use crate::Stage;
 use crate::host::Refusal;
 
-/// What the planner needs to know of the node.
+/// What the planner needs to know about the node and the pod's source.
 #[derive(Clone, Debug)]
-pub(crate) struct Surroundings {
+pub(crate) struct PlannerConfig {
     pub(crate) node_ip: IpAddr,
-    /// Then the pod's own status and deletion count.
+    /// If set, the status and the deletion timestamp in the pod object are authoritative.
     pub(crate) from_api_server: bool,
     /// Under Mesos, a pod's files may come from an earlier executor that ran the same UID.
     pub(crate) under_mesos: bool,
-    /// The scheme of container IDs.
+    /// The runtime's name, which is the scheme of container IDs in the status.
     pub(crate) runtime: String,
-    pub(crate) longest_restart_wait: Duration,
+    pub(crate) max_restart_backoff: Duration,
 }
 
 #[derive(Debug)]
 pub(crate) struct Planner {
-    surroundings: Surroundings,
+    config: PlannerConfig,
     pod: Arc<Pod>,
+    /// The pod's `startTime`.
     started: Timestamp,
     admitted: bool,
     stage: Stage,
 
-    /// The runtime may hold something that is not known here. Until it is listed, nothing is made or declared stopped.
-    in_doubt: bool,
-    listing: Effort,
-    /// What an earlier process left has not been listed yet.
-    blind: bool,
-    /// Until it has been merged with that listing.
+    /// The runtime may hold containers that the planner does not know. Until they are listed, the planner creates
+    /// nothing and does not declare the pod stopped.
+    needs_relist: bool,
+    listing: RetryState,
+    /// The containers that an earlier kubelet process left have not been listed yet.
+    awaiting_first_listing: bool,
+    /// The state recovered from disk, until it is merged with the first listing.
     recovered: Option<Recovered>,
 
     /// Whether the directories, cgroup and volumes exist.
     prepared: bool,
-    /// Whether they must be made, or brought up to date.
-    must_prepare: bool,
-    /// As `must_prepare`, but no container waits for it.
-    must_refresh: bool,
-    preparing: Effort,
+    /// Whether the directories, cgroup and volumes must be created or updated.
+    needs_prepare: bool,
+    /// An update of the volumes failed and must be retried. No container waits for the retry.
+    needs_refresh: bool,
+    preparation: RetryState,
 
     sandboxes: BTreeMap<SandboxId, Sandbox>,
     next_sandbox_attempt: u32,
-    running_sandbox: Effort,
-    /// The first sandbox did not wait for the volumes.
-    head_start: bool,
-    /// Kept once the sandbox has stopped.
+    sandbox_creation: RetryState,
+    /// The first sandbox was started before the volumes were set up.
+    has_early_sandbox: bool,
+    /// The pod's addresses. They stay in the status after the sandbox has stopped.
     ips: Vec<IpAddr>,
 
     /// Init containers, then regular ones, then ephemeral ones.
-    slots: Vec<Slot>,
-    resize_asked: bool,
+    containers: Vec<TrackedContainer>,
+    resize_requested: bool,
 
-    ending: Option<Ending>,
+    termination: Option<Termination>,
     removal: Option<Removal>,
-    /// Releasing the pod's resources, and later removing it.
-    clearing: Effort,
+    /// Tracks [`Action::Release`], and later [`Action::CleanUp`].
+    cleanup: RetryState,
 
     conditions: Vec<PodCondition>,
-    /// What inputs called for, until the next plan.
+    /// Actions that inputs have caused since the last poll.
     queued: Vec<Action>,
+    timeout: Option<Timestamp>,
 }
 
 /// A sandbox that has not been removed.
@@ -106,16 +114,20 @@ struct Sandbox {
     attempt: u32,
     created: Timestamp,
     ready: bool,
-    /// Its address and ports are free. One that merely died still holds them.
+    /// It was stopped through the runtime, which frees its address and ports. A sandbox that only died still holds
+    /// them.
     released: bool,
-    work: Effort,
+    /// Tracks stopping the sandbox, and later removing it.
+    teardown: RetryState,
 }
 
+/// The decision to end the pod.
 #[derive(Debug)]
-struct Ending {
+struct Termination {
     /// When the grace period runs out.
     deadline: Timestamp,
-    at_once: bool,
+    /// Kill the containers with no grace period at all.
+    immediate: bool,
     cause: Cause,
 }
 
@@ -123,92 +135,99 @@ struct Ending {
 enum Cause {
     /// The containers' exit codes decide the phase.
     Finished,
+    /// The pod's source removed it.
     Removed,
-    Refused(Refusal),
-    Failed(Failure),
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Plan {
-    pub(crate) actions: Vec<Action>,
-    /// When to plan again if no input comes.
-    pub(crate) wake: Option<Timestamp>,
+    /// Admission rejected the pod.
+    Rejected(Refusal),
+    Failed(PodFailure),
 }
 
 impl Planner {
-    /// With anything `recovered`, the runtime may hold containers of this pod from an earlier process.
-    pub(crate) fn new(pod: Arc<Pod>, surroundings: Surroundings, recovered: Option<Recovered>, now: Timestamp) -> Self {
-        let has_remains = recovered.is_some();
-        let role = |init| if is_sidecar(init) { Role::Sidecar } else { Role::Init };
-        let inits = pod.init_containers().iter().map(|init| Slot::new(init, role(init)));
-        let slots = inits.chain(pod.containers().iter().map(|container| Slot::new(container, Role::Regular))).collect();
-        let stored = pod.status.as_ref().filter(|_| surroundings.from_api_server);
+    /// `recovered` is set if the runtime may hold containers of this pod from an earlier kubelet process.
+    pub(crate) fn new(pod: Arc<Pod>, config: PlannerConfig, recovered: Option<Recovered>, now: Timestamp) -> Self {
+        let is_recovering = recovered.is_some();
+        let kind = |init| if is_sidecar(init) { Sidecar } else { Init };
+        let inits = pod.init_containers().iter().map(|init| TrackedContainer::new(init, kind(init)));
+        let containers =
+            inits.chain(pod.containers().iter().map(|container| TrackedContainer::new(container, Regular))).collect();
+        let stored = pod.status.as_ref().filter(|_| config.from_api_server);
         let mut planner = Self {
             started: stored.and_then(|status| status.start_time.as_ref()).map_or(now, |time| time.0),
             conditions: stored.and_then(|status| status.conditions.clone()).unwrap_or_default(),
-            surroundings,
+            config,
             pod,
             admitted: false,
             stage: Stage::Running,
-            in_doubt: has_remains,
-            blind: has_remains,
+            needs_relist: is_recovering,
+            awaiting_first_listing: is_recovering,
             recovered,
-            listing: Effort::default(),
+            listing: RetryState::default(),
             prepared: false,
-            must_prepare: true,
-            must_refresh: false,
-            preparing: Effort::default(),
+            needs_prepare: true,
+            needs_refresh: false,
+            preparation: RetryState::default(),
             sandboxes: BTreeMap::new(),
             next_sandbox_attempt: 0,
-            running_sandbox: Effort::default(),
-            head_start: false,
+            sandbox_creation: RetryState::default(),
+            has_early_sandbox: false,
             ips: Vec::new(),
-            slots,
-            resize_asked: false,
-            ending: None,
+            containers,
+            resize_requested: false,
+            termination: None,
             removal: None,
-            clearing: Effort::default(),
+            cleanup: RetryState::default(),
             queued: Vec::new(),
+            timeout: None,
         };
-        planner.add_ephemeral_slots();
-        planner.restore_ending();
-        if !has_remains {
+        planner.add_ephemeral_containers();
+        planner.restore_termination();
+        if !is_recovering {
             planner.infer_runs(&BTreeMap::new(), now);
         }
         planner
     }
 
-    pub(crate) fn plan(&mut self, now: Timestamp) -> Plan {
-        let mut step = Step { now, plan: Plan { actions: std::mem::take(&mut self.queued), wake: None } };
-        if self.stage == Stage::Gone {
-            return step.plan;
+    /// The actions to perform now. Call it after every input, and at [`Self::poll_timeout`].
+    pub(crate) fn poll_actions(&mut self, now: Timestamp) -> Vec<Action> {
+        let mut step = Step { now, actions: std::mem::take(&mut self.queued), timeout: None };
+        if self.stage != Stage::Gone {
+            self.plan(&mut step);
         }
-        self.relist(&mut step);
-        if self.ending.is_none() {
-            self.notice_the_end(&mut step);
+        self.timeout = step.timeout;
+        step.actions
+    }
+
+    /// When to call [`Self::poll_actions`] again if no input arrives first.
+    pub(crate) fn poll_timeout(&self) -> Option<Timestamp> {
+        self.timeout
+    }
+
+    fn plan(&mut self, step: &mut Step) {
+        self.relist(step);
+        if self.termination.is_none() {
+            self.detect_termination(step);
         }
-        if self.ending.is_none() {
-            self.begin_post_start_hooks(&mut step);
+        if self.termination.is_none() {
+            self.begin_post_start_hooks(step);
+            if self.admitted {
+                self.start_containers(step);
+            }
         }
-        if self.ending.is_none() && self.admitted {
-            self.advance(&mut step);
+        self.discard_unconfirmed_starts(step);
+        self.stop_containers(step);
+        self.retire_sandboxes(step);
+        if self.termination.is_some() {
+            self.finish_termination(step);
         }
-        self.discard_open_starts(&mut step);
-        self.stop_containers(&mut step);
-        self.retire_sandboxes(&mut step);
-        if self.ending.is_some() {
-            self.wind_up(&mut step);
-        }
-        step.plan
     }
 
     pub(crate) fn stage(&self) -> Stage {
         self.stage
     }
 
-    /// Until then, a pod that is running would look as if it had not begun.
-    pub(crate) fn has_a_status(&self) -> bool {
-        !self.blind
+    /// False until the first listing after a restart, since a running pod would be reported as not yet started.
+    pub(crate) fn has_status(&self) -> bool {
+        !self.awaiting_first_listing
     }
 
     pub(crate) fn started(&self) -> Timestamp {
@@ -223,59 +242,59 @@ impl Planner {
         &self.ips
     }
 
-    /// The sandboxes and containers that are believed to run, and whose exit must be heard of.
+    /// The sandboxes and containers that are believed to be running. The worker watches them for exits.
     pub(crate) fn live(&self) -> BTreeSet<Live> {
         let sandboxes = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.ready);
-        let containers = self.slots.iter().filter_map(Slot::alive).map(|run| Live::Container(run.id.clone()));
+        let containers =
+            self.containers.iter().filter_map(TrackedContainer::alive).map(|run| Live::Container(run.id.clone()));
         sandboxes.map(|(id, _)| Live::Sandbox(id.clone())).chain(containers).collect()
     }
 
-    /// The container, attempt and whether it has ended, of each known run, oldest first.
+    /// For each known run, oldest first: the container's name, the attempt, and whether it has exited.
     pub(crate) fn runs(&self) -> Vec<(&str, u32, bool)> {
-        let mut runs: Vec<_> = self
-            .slots
-            .iter()
-            .flat_map(|slot| slot.previous.iter().chain(&slot.current).map(move |run| (slot, run)))
-            .filter(|(_, run)| run.state != ContainerState::Created)
-            .collect();
+        let all = self.containers.iter().flat_map(|container| container.runs().map(move |run| (container, run)));
+        let mut runs: Vec<_> = all.filter(|(_, run)| run.state != ContainerState::Created).collect();
         runs.sort_by_key(|(_, run)| run.created);
-        runs.into_iter().map(|(slot, run)| (slot.name(), run.attempt, run.exit().is_some())).collect()
+        runs.into_iter().map(|(container, run)| (container.name(), run.attempt, run.exit().is_some())).collect()
     }
 
-    /// They can only be added, and never change.
-    fn add_ephemeral_slots(&mut self) {
-        for (container, target) in mesolet_pod::ephemeral_containers(&self.pod) {
-            if self.slots.iter().all(|slot| slot.name() != container.name) {
-                self.slots.push(Slot { target, ..Slot::new(&container, Role::Ephemeral) });
+    /// Ephemeral containers can only be added to a pod, and never change.
+    fn add_ephemeral_containers(&mut self) {
+        for (spec, target) in mesolet_pod::ephemeral_containers(&self.pod) {
+            if self.containers.iter().all(|known| known.name() != spec.name) {
+                self.containers.push(TrackedContainer { target, ..TrackedContainer::new(&spec, Ephemeral) });
             }
         }
     }
 
     fn relist(&mut self, step: &mut Step) {
-        if self.in_doubt && self.listing.begin(step) {
-            self.in_doubt = false;
-            let runs = self.slots.iter().flat_map(|slot| slot.previous.iter().chain(&slot.current));
-            step.act(Action::Relist(Known {
+        if self.needs_relist && self.listing.begin(step) {
+            self.needs_relist = false;
+            let runs = self.containers.iter().flat_map(TrackedContainer::runs);
+            let creating = self.containers.iter().filter(|it| it.creation.in_progress());
+            step.push(Action::Relist(KnownState {
                 live: self.live(),
                 containers: runs.map(|run| (run.id.clone(), run.exit().is_some())).collect(),
-                launching: self.slots.iter().filter(|slot| slot.launch.busy()).map(|s| s.name().to_owned()).collect(),
-                making_sandbox: self.running_sandbox.busy(),
+                creating: creating.map(|it| it.name().to_owned()).collect(),
+                creating_sandbox: self.sandbox_creation.in_progress(),
             }));
         }
     }
 
-    fn is_sure(&self) -> bool {
-        !self.in_doubt && !self.listing.busy()
+    /// Whether the planner knows all that the runtime holds of this pod.
+    fn is_up_to_date(&self) -> bool {
+        !self.needs_relist && !self.listing.in_progress()
     }
 
-    /// Upstream has no sandbox until the volumes are there, and users tell a volume's trouble by that.
+    /// Whether the status may show the sandbox. Upstream has none until the volumes are set up, and users recognize a
+    /// volume problem by that, so an early sandbox stays hidden until then.
     fn shows_sandbox(&self) -> bool {
-        self.prepared || !self.head_start
+        self.prepared || !self.has_early_sandbox
     }
 
-    /// The sandbox that containers start in.
+    /// The sandbox in which containers start: the newest one, if it is ready.
     fn sandbox(&self) -> Option<&SandboxId> {
         let (id, newest) = self.sandboxes.iter().max_by_key(|(_, sandbox)| sandbox.attempt)?;
-        (newest.ready && !newest.work.busy()).then_some(id)
+        (newest.ready && !newest.teardown.in_progress()).then_some(id)
     }
 }

@@ -1,191 +1,201 @@
-//! The actions that end containers, sandboxes and the pod.
+//! The actions that stop containers and sandboxes, and that release the pod's resources.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use mesolet_pod::{PodExt, RestartPolicy};
 
-use super::effort::{Effort, Step, after, between, normal, warning};
-use super::slot::{Role, Slot};
-use super::{Action, Cause, Ending, Failure, Hook, Job, Planner};
+use super::container::ContainerKind::{Init, Regular, Sidecar};
+use super::container::TrackedContainer;
+use super::retry::RetryState;
+use super::step::{Step, after, between};
+use super::{Action, Cause, Hook, Operation, Planner, PodFailure, Termination};
 use crate::Stage;
 use crate::host::Refusal;
 
-/// What a container still gets between the stop signal and SIGKILL when hooks or others used its grace period up.
-const LEAST_GRACE: Duration = Duration::from_secs(2);
+/// The least time between the stop signal and SIGKILL, even if hooks or other containers have used up the grace period.
+const MIN_GRACE: Duration = Duration::from_secs(2);
 
 impl Planner {
-    /// The first cause stands; a later one can only bring the deadline nearer. No grace at all kills at once.
-    pub(super) fn end(&mut self, cause: Cause, grace: Duration, now: Timestamp) {
+    /// The first call sets the cause, and a later one can only shorten the deadline. Zero grace kills at once.
+    pub(super) fn terminate(&mut self, cause: Cause, grace: Duration, now: Timestamp) {
         let deadline = after(now, grace);
-        if self.ending.is_none() {
-            if let Cause::Refused(why) = &cause {
-                self.queued.push(warning(None, why.reason, why.message.clone()));
+        if self.termination.is_none() {
+            if let Cause::Rejected(error) = &cause {
+                self.queued.push(Action::warning(None, error.reason, error.message.clone()));
             }
             self.stage = Stage::Stopping;
         }
-        let ending = self.ending.get_or_insert(Ending { deadline, at_once: false, cause });
-        ending.deadline = ending.deadline.min(deadline);
-        ending.at_once |= grace.is_zero();
+        let termination = self.termination.get_or_insert(Termination { deadline, immediate: false, cause });
+        termination.deadline = termination.deadline.min(deadline);
+        termination.immediate |= grace.is_zero();
     }
 
-    pub(super) fn fail(&mut self, why: Refusal, disruption: bool, grace: Duration, now: Timestamp) {
-        if self.ending.is_none() {
-            let record = if why.reason == "DeadlineExceeded" { normal } else { warning };
-            self.queued.push(record(None, why.reason, why.message.clone()));
+    pub(super) fn fail(&mut self, error: Refusal, disruption: bool, grace: Duration, now: Timestamp) {
+        if self.termination.is_none() {
+            let event = if error.reason == "DeadlineExceeded" { Action::normal } else { Action::warning };
+            self.queued.push(event(None, error.reason, error.message.clone()));
         }
-        let failure = Failure { reason: why.reason.to_owned(), message: why.message, disruption };
-        self.end(Cause::Failed(failure), grace, now);
+        let failure = PodFailure { reason: error.reason.to_owned(), message: error.message, disruption };
+        self.terminate(Cause::Failed(failure), grace, now);
     }
 
-    pub(super) fn notice_the_end(&mut self, step: &mut Step) {
+    /// Ends the pod if its containers have finished or its `activeDeadlineSeconds` has passed.
+    pub(super) fn detect_termination(&mut self, step: &mut Step) {
         // As upstream: a pod that asks for no grace still gets the stop signal.
         let grace = self.pod.grace_period().max(Duration::from_secs(1));
         let seconds = self.pod.pod_spec().active_deadline_seconds.and_then(|seconds| u64::try_from(seconds).ok());
         if self.has_finished() {
-            self.end(Cause::Finished, grace, step.now);
-        } else if !self.blind && seconds.is_some_and(|it| step.reached(after(self.started, Duration::from_secs(it)))) {
+            self.terminate(Cause::Finished, grace, step.now);
+        } else if !self.awaiting_first_listing
+            && seconds.is_some_and(|it| step.reached(after(self.started, Duration::from_secs(it))))
+        {
             let message = "Pod was active on the node longer than the specified deadline";
             self.fail(Refusal::new("DeadlineExceeded", message), false, grace, step.now);
         }
-        step.plan.actions.append(&mut self.queued);
+        step.actions.append(&mut self.queued);
     }
 
     fn has_finished(&self) -> bool {
-        if self.surroundings.from_api_server && crate::cluster::versions::has_ended(&self.pod) {
+        if self.config.from_api_server && crate::cluster::versions::has_ended(&self.pod) {
             return true;
         }
         let policy = self.pod.restart_policy();
-        let with_role = |role| self.slots.iter().filter(move |slot: &&Slot| slot.role == role);
-        let init_failed = with_role(Role::Init).any(|init| init.is_done(policy) && !init.has_succeeded());
-        if init_failed || with_role(Role::Regular).all(|slot| slot.is_done(policy)) {
+        let of_kind = |kind| self.containers.iter().filter(move |it| it.kind == kind);
+        let init_failed = of_kind(Init).any(|init| init.is_finished(policy) && !init.has_succeeded());
+        if init_failed || of_kind(Regular).all(|it| it.is_finished(policy)) {
             return true;
         }
-        // A new sandbox would mean running containers again.
-        let has_run = self.slots.iter().any(|slot| slot.last_started().is_some() || slot.starting().is_some());
-        policy == RestartPolicy::Never && has_run && self.is_sure() && self.sandbox().is_none()
+        // Under `Never`, a pod whose sandbox has died is finished: a new sandbox would run its containers again.
+        let has_run = self.containers.iter().any(|it| it.last_started().is_some() || it.starting().is_some());
+        policy == RestartPolicy::Never && has_run && self.is_up_to_date() && self.sandbox().is_none()
     }
 
     pub(super) fn stop_containers(&mut self, step: &mut Step) {
-        // Sidecars outlast the other containers, and stop last first.
-        let mut others_run = self.slots.iter().any(|slot| slot.role != Role::Sidecar && is_active(slot));
-        let at_once = self.ending.as_ref().is_some_and(|ending| ending.at_once);
-        for slot in self.slots.iter_mut().rev() {
-            if let Some(ending) = &self.ending {
-                abandon_start(slot, ending.deadline, step);
+        // Sidecars stop after the other containers, in reverse order.
+        let mut others_run = self.containers.iter().any(|it| it.kind != Sidecar && is_active(it));
+        let immediate = self.termination.as_ref().is_some_and(|termination| termination.immediate);
+        for container in self.containers.iter_mut().rev() {
+            if let Some(termination) = &self.termination {
+                terminate_container(container, termination.deadline, step);
             }
-            let must_wait = self.ending.is_some() && slot.role == Role::Sidecar && others_run;
-            if slot.alive().is_some() {
-                stop(slot, must_wait, at_once, step);
+            let must_wait = self.termination.is_some() && container.kind == Sidecar && others_run;
+            if container.alive().is_some() {
+                stop(container, must_wait, immediate, step);
             } else {
-                cancel_jobs(slot, step);
+                cancel_operations(container, step);
             }
-            others_run |= is_active(slot);
+            others_run |= is_active(container);
         }
     }
 
-    /// A start that got no answer may yet work, so an ending pod removes its container.
-    pub(super) fn discard_open_starts(&mut self, step: &mut Step) {
-        if self.ending.is_none() || !self.is_sure() {
+    /// A start call that got no answer may still take effect, so a terminating pod removes that container.
+    pub(super) fn discard_unconfirmed_starts(&mut self, step: &mut Step) {
+        if self.termination.is_none() || !self.is_up_to_date() {
             return;
         }
-        for slot in &mut self.slots {
-            if let Some(id) = slot.starting().map(|run| run.id.clone())
-                && slot.launch.begin(step)
+        for container in &mut self.containers {
+            if let Some(id) = container.starting().map(|run| run.id.clone())
+                && container.creation.begin(step)
             {
-                step.act(Action::Discard(id));
+                step.push(Action::Discard(id));
             }
         }
     }
 
-    /// Releases each sandbox that no container is to run in again, and removes those that a newer one has replaced.
+    /// Stops each sandbox in which no container will run again, and removes those that a newer one has replaced.
     pub(super) fn retire_sandboxes(&mut self, step: &mut Step) {
-        let in_use = self.sandbox().filter(|_| self.ending.is_none()).cloned();
-        let launching = self.slots.iter().any(|slot| slot.launch.busy());
-        if !self.is_sure() || launching {
+        let in_use = self.sandbox().filter(|_| self.termination.is_none()).cloned();
+        let creating = self.containers.iter().any(|it| it.creation.in_progress());
+        if !self.is_up_to_date() || creating {
             return;
         }
         for (id, sandbox) in self.sandboxes.iter_mut().filter(|(id, _)| Some(*id) != in_use.as_ref()) {
-            let mut runs = self.slots.iter().filter_map(|slot| slot.current.as_ref());
+            let mut runs = self.containers.iter().filter_map(|it| it.current.as_ref());
             if !sandbox.released {
-                let occupied = self.slots.iter().filter_map(Slot::alive).any(|run| run.sandbox == *id);
-                if !occupied && sandbox.work.begin(step) {
+                let occupied = self.containers.iter().filter_map(TrackedContainer::alive).any(|run| run.sandbox == *id);
+                if !occupied && sandbox.teardown.begin(step) {
                     sandbox.ready = false;
-                    step.act(Action::StopSandbox(id.clone()));
+                    step.push(Action::StopSandbox(id.clone()));
                 }
             // Removing a sandbox removes its containers, and with them the record of their restarts.
-            } else if in_use.is_some() && runs.all(|run| run.sandbox != *id) && sandbox.work.begin(step) {
-                step.act(Action::RemoveSandbox(id.clone()));
+            } else if in_use.is_some() && runs.all(|run| run.sandbox != *id) && sandbox.teardown.begin(step) {
+                step.push(Action::RemoveSandbox(id.clone()));
             }
         }
     }
 
-    pub(super) fn wind_up(&mut self, step: &mut Step) {
-        let unsettled = !self.is_sure() || self.running_sandbox.busy() || self.preparing.busy();
-        if self.stage == Stage::Stopping && self.is_sure() && !self.slots.iter().any(is_active) {
+    /// Moves a terminating pod through its last stages.
+    pub(super) fn finish_termination(&mut self, step: &mut Step) {
+        let is_busy = !self.is_up_to_date() || self.sandbox_creation.in_progress() || self.preparation.in_progress();
+        if self.stage == Stage::Stopping && self.is_up_to_date() && !self.containers.iter().any(is_active) {
             self.stage = Stage::Stopped;
         }
-        let holds_on = self.sandboxes.values().any(|sandbox| !sandbox.released || sandbox.work.busy());
+        let holds_sandbox = self.sandboxes.values().any(|sandbox| !sandbox.released || sandbox.teardown.in_progress());
         match self.stage {
-            Stage::Stopped if !unsettled && !holds_on && self.clearing.begin(step) => step.act(Action::Release),
-            Stage::Reclaimed if self.removal.is_some() && self.clearing.begin(step) => step.act(Action::Clear),
+            Stage::Stopped if !is_busy && !holds_sandbox && self.cleanup.begin(step) => step.push(Action::Release),
+            Stage::Reclaimed if self.removal.is_some() && self.cleanup.begin(step) => step.push(Action::CleanUp),
             _ => {}
         }
     }
 }
 
-pub(super) fn is_active(slot: &Slot) -> bool {
-    slot.alive().is_some() || slot.starting().is_some() || slot.launch.busy()
+/// Whether the container has a process, or may be about to get one.
+pub(super) fn is_active(container: &TrackedContainer) -> bool {
+    container.alive().is_some() || container.starting().is_some() || container.creation.in_progress()
 }
 
-fn abandon_start(slot: &mut Slot, deadline: Timestamp, step: &mut Step) {
-    let name = slot.name().to_owned();
-    if slot.pull.busy() {
-        slot.pull = Effort::default();
-        step.act(Action::Cancel { container: name.clone(), job: Job::Pull });
+fn terminate_container(container: &mut TrackedContainer, deadline: Timestamp, step: &mut Step) {
+    let name = container.name().to_owned();
+    if container.pull.in_progress() {
+        container.pull = RetryState::default();
+        step.push(Action::Cancel { container: name.clone(), operation: Operation::Pull });
     }
-    if slot.alive().is_some()
-        && let Some(run) = &mut slot.current
+    if container.alive().is_some()
+        && let Some(run) = &mut container.current
     {
-        run.order_stop(deadline, format!("Stopping container {name}"), false);
+        run.request_stop(deadline, format!("Stopping container {name}"), false);
     }
 }
 
-fn cancel_jobs(slot: &mut Slot, step: &mut Step) {
-    for run in slot.current.iter_mut().chain(&mut slot.previous) {
-        for (job, going) in [(Job::Hook, run.hook.take().is_some()), (Job::Probes, std::mem::take(&mut run.probing))] {
-            if going {
-                step.act(Action::Cancel { container: slot.spec.name.clone(), job });
-            }
+fn cancel_operations(container: &mut TrackedContainer, step: &mut Step) {
+    for run in container.current.iter_mut().chain(&mut container.previous) {
+        let cancel = |operation| Action::Cancel { container: container.spec.name.clone(), operation };
+        if run.hook.take().is_some() {
+            step.push(cancel(Operation::Hook));
+        }
+        if std::mem::take(&mut run.probing) {
+            step.push(cancel(Operation::Probes));
         }
     }
 }
 
-/// The event, then the `preStop` hook, then its turn, then the signal: all within the one grace period.
-fn stop(slot: &mut Slot, must_wait: bool, at_once: bool, step: &mut Step) {
-    let (container, has_hook) = (slot.name().to_owned(), Hook::PreStop.of(&slot.spec).is_some());
-    let Some(run) = &mut slot.current else { return };
+/// Records the event, runs the `preStop` hook, waits for other containers if `must_wait`, and then sends the stop
+/// signal. All of this shares one grace period.
+fn stop(container: &mut TrackedContainer, must_wait: bool, immediate: bool, step: &mut Step) {
+    let (name, has_hook) = (container.name().to_owned(), Hook::PreStop.of(&container.spec).is_some());
+    let Some(run) = &mut container.current else { return };
     let Some(stop) = &mut run.stop else { return };
-    if !std::mem::replace(&mut stop.announced, true) {
-        step.act(normal(Some(&container), "Killing", stop.why.clone()));
+    if !std::mem::replace(&mut stop.begun, true) {
+        step.push(Action::normal(Some(&name), "Killing", stop.message.clone()));
         if run.hook == Some(Hook::PostStart) {
-            step.act(Action::Cancel { container: container.clone(), job: Job::Hook });
+            step.push(Action::Cancel { container: name.clone(), operation: Operation::Hook });
         }
         if has_hook && stop.deadline > step.now {
             run.hook = Some(Hook::PreStop);
-            step.act(Action::RunHook { container: container.clone(), id: run.id.clone(), hook: Hook::PreStop });
+            step.push(Action::RunHook { container: name.clone(), id: run.id.clone(), hook: Hook::PreStop });
         }
     }
     if (run.hook == Some(Hook::PreStop) || must_wait) && !step.reached(stop.deadline) {
         return;
     }
     if run.hook.take_if(|hook| *hook == Hook::PreStop).is_some() {
-        step.act(Action::Cancel { container: container.clone(), job: Job::Hook });
+        step.push(Action::Cancel { container: name.clone(), operation: Operation::Hook });
     }
-    let grace = if at_once { Duration::ZERO } else { between(step.now, stop.deadline).max(LEAST_GRACE) };
+    let grace = if immediate { Duration::ZERO } else { between(step.now, stop.deadline).max(MIN_GRACE) };
     let kill_at = after(step.now, grace);
-    if stop.asked.is_some_and(|asked| kill_at < asked) || stop.call.begin(step) {
-        stop.asked = Some(kill_at);
-        step.act(Action::Stop { container, id: run.id.clone(), grace });
+    if stop.kill_at.is_some_and(|earlier| kill_at < earlier) || stop.call.begin(step) {
+        stop.kill_at = Some(kill_at);
+        step.push(Action::Stop { container: name, id: run.id.clone(), grace });
     }
 }

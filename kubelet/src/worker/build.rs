@@ -12,7 +12,7 @@ use super::{Errand, Prepared};
 use crate::host::Refusal;
 use crate::labels::{ContainerMark, Mark};
 use crate::mutex::lock;
-use crate::plan::{Input, Launch, Live, Sighting};
+use crate::plan::{Input, Live, NewContainer, Observation};
 use crate::spec::{self, PodContext};
 use crate::{cgroups, logs, pod_dirs, volumes};
 
@@ -80,13 +80,13 @@ impl Errand {
             spec::warn_of_dns(&self.context());
             let spec = self.sandbox_spec(attempt)?;
             let status = self.host().runtime.run_sandbox(&spec).await.map_err(|error| error.to_string())?;
-            Ok(Sighting::Sandbox(Box::new((self.mark(attempt), status))))
+            Ok(Observation::Sandbox(Box::new((self.mark(attempt), status))))
         };
         self.tools
             .sandbox_starts
             .take_unless(&self.stopping, run)
             .await
-            .map_or(Input::SandboxCalledOff, Input::SandboxRan)
+            .map_or(Input::SandboxCancelled, Input::SandboxRan)
     }
 
     pub(super) async fn pull(&self, container: String) -> Option<Input> {
@@ -95,11 +95,11 @@ impl Errand {
         Some(Input::Pulled { container, image: spec.image.clone().unwrap_or_default(), result })
     }
 
-    pub(super) async fn launch(&self, launch: Launch) -> Input {
+    pub(super) async fn launch(&self, launch: NewContainer) -> Input {
         Input::Created { result: self.create(&launch).await, container: launch.container }
     }
 
-    async fn create(&self, launch: &Launch) -> Result<Sighting, Refusal> {
+    async fn create(&self, launch: &NewContainer) -> Result<Observation, Refusal> {
         let misconfigured = |message: String| Refusal::new("CreateContainerConfigError", message);
         let (context, name) = (self.context(), &launch.container);
         let PodContext { node, uid, pod, .. } = context;
@@ -138,7 +138,7 @@ impl Errand {
             image: spec.image,
             image_id: spec.image_id,
         };
-        Ok(Sighting::Container(Box::new((mark, status))))
+        Ok(Observation::Container(Box::new((mark, status))))
     }
 
     /// `checkpointed` says whether the next process would know of this start. If not, it might run the container again.

@@ -49,7 +49,7 @@ impl Errand {
     pub(super) async fn clear(&self) -> Input {
         let (host, uid) = (self.host(), self.bundle.uid());
         let selector = labels::pod_selector(&host.node, uid);
-        Input::Cleared(
+        Input::CleanedUp(
             self.worked("remove its containers", leftovers::remove_matching(host.runtime.as_ref(), &selector).await)
                 && self.worked("remove its files", leftovers::remove_files(&host.node, uid).await),
         )

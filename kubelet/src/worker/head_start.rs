@@ -41,7 +41,7 @@ impl HeadStart {
         let (own, making_room) = (errand.clone(), room_made.clone().drop_guard());
         let run = async move {
             // The worker will meet the same failure, and tell of it.
-            let Ok(cgroup_parent) = own.make_room().await else { return Input::SandboxCalledOff };
+            let Ok(cgroup_parent) = own.make_room().await else { return Input::SandboxCancelled };
             drop(making_room);
             lock(&own.prepared).cgroup_parent = cgroup_parent;
             own.run_sandbox(0).await
@@ -73,7 +73,7 @@ impl HeadStart {
         let (mailbox, untended) = (worker.mailbox.clone(), self.sandbox.is_finished());
         worker.errand.stopping = self.errand.stopping;
         worker.trace = self.trace;
-        worker.learn(Input::SandboxBegun);
+        worker.learn(Input::EarlySandboxStarted);
         worker.ask(async move {
             let answer = self.sandbox.await.unwrap_or_else(|failure| std::panic::resume_unwind(failure.into_panic()));
             mailbox.post(|mail| mail.doubt |= untended);

@@ -43,7 +43,7 @@ use crate::exits::Exits;
 use crate::host::Host;
 use crate::images::Images;
 use crate::objects::Objects;
-use crate::plan::{Action, Input, Job, Live, Planner, Surroundings};
+use crate::plan::{Action, Input, Live, Operation, Planner, PlannerConfig};
 use crate::probes::{self, Subject};
 use crate::volumes::Mounted;
 use crate::{ContainerLog, Report, Stage, logs};
@@ -90,7 +90,7 @@ struct Worker {
     errand: Errand,
     mailbox: Arc<Mailbox>,
     errands: FuturesUnordered<Abortable<BoxFuture<'static, Option<Input>>>>,
-    jobs: BTreeMap<(String, Job), AbortHandle>,
+    jobs: BTreeMap<(String, Operation), AbortHandle>,
     probe_results: mpsc::Sender<Input>,
     claimed: BTreeSet<Live>,
     trace: Option<Trace>,
@@ -107,12 +107,12 @@ pub(crate) enum Past {
 /// Returns once the pod is gone. Dropping it leaves the pod as it is.
 pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailbox: Arc<Mailbox>, past: Past) {
     let host = &tools.host;
-    let surroundings = Surroundings {
+    let config = PlannerConfig {
         node_ip: host.node.ip,
         from_api_server: source == Source::ApiServer,
         under_mesos: !host.node.framework.is_empty(),
         runtime: host.runtime.info().name.clone(),
-        longest_restart_wait: host.settings().max_container_restart_period,
+        max_restart_backoff: host.settings().max_container_restart_period,
     };
     let (mut errand, has_remains) = (Errand::new(tools, source, bundle), matches!(past, Past::Remains));
     if let Past::HeadStart(head_start) = &past {
@@ -123,7 +123,7 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, bundle: Bundle, mailb
     let recovered = has_remains.then(|| checkpoint.recover(node, uid, errand.pod()));
     let (probe_results, mut probed) = mpsc::channel(1);
     let mut worker = Worker {
-        planner: Planner::new(errand.bundle.pod().clone(), surroundings, recovered, errand.started),
+        planner: Planner::new(errand.bundle.pod().clone(), config, recovered, errand.started),
         checkpoint,
         checkpointed: Ok(()),
         trace: Trace::of(errand.pod()).filter(|_| !has_remains),
@@ -163,7 +163,7 @@ fn visitors(pod: &Pod) -> Arc<[Container]> {
 impl Worker {
     fn learn(&mut self, input: Input) {
         self.trace_input(&input);
-        self.planner.learn(input, Timestamp::now());
+        self.planner.handle_input(input, Timestamp::now());
     }
 
     fn read_mail(&mut self) {
@@ -181,33 +181,36 @@ impl Worker {
         let inputs = [
             updated,
             objects_changed,
-            mail.resize_asked.map(Input::ResizeAsked),
+            mail.resize_asked.map(Input::ResizeRequested),
             mail.admission.map(Input::Admitted),
             mail.eviction.map(Input::Evicted),
             mail.removal.map(Input::Removed),
             mail.lost_address.map(Input::AddressLost),
-            mail.doubt.then_some(Input::Doubt),
+            mail.doubt.then_some(Input::RelistNeeded),
         ];
         for input in inputs.into_iter().flatten() {
             self.learn(input);
         }
         for live in mail.changed {
             let errand = self.errand.clone();
-            self.begin(None, async move { Some(errand.look_at(live).await.map_or(Input::Doubt, Input::Saw)) });
+            self.begin(
+                None,
+                async move { Some(errand.look_at(live).await.map_or(Input::RelistNeeded, Input::Observed)) },
+            );
         }
     }
 
     /// Returns how long the planner may be left alone.
     async fn step(&mut self) -> Option<Duration> {
         let now = Timestamp::now();
-        let plan = self.planner.plan(now);
+        let actions = self.planner.poll_actions(now);
         let retry = self.save_checkpoint().await;
         self.errand.started = self.planner.started();
         self.errand.ips = self.planner.ips().to_vec();
         if self.planner.stage() > Stage::Running {
             self.errand.stopping.cancel();
         }
-        for action in plan.actions {
+        for action in actions {
             self.perform(action);
         }
         let live = self.planner.live();
@@ -215,10 +218,13 @@ impl Worker {
             self.errand.tools.exits.claim(self.errand.bundle.uid(), &live, &self.mailbox);
             self.claimed = live;
         }
-        if self.planner.has_a_status() {
+        if self.planner.has_status() {
             self.report(now);
         }
-        let wait = plan.wake.map(|wake| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default());
+        let wait = self
+            .planner
+            .poll_timeout()
+            .map(|wake| Duration::try_from(wake.duration_since(Timestamp::now())).unwrap_or_default());
         wait.into_iter().chain(retry).min()
     }
 
@@ -262,37 +268,37 @@ impl Worker {
             Action::RunSandbox { attempt } => self.ask(async move { errand.run_sandbox(attempt).await }),
             Action::StopSandbox(id) => self.ask(async move { errand.stop_sandbox(id).await }),
             Action::RemoveSandbox(id) => self.ask(async move { errand.remove_sandbox(id).await }),
-            Action::Launch(launch) => self.ask(async move { errand.launch(launch).await }),
+            Action::Create(launch) => self.ask(async move { errand.launch(launch).await }),
             Action::Start { container, id } => {
                 let checkpointed = self.checkpointed.clone();
                 self.ask(async move { errand.start(container, id, checkpointed).await });
             }
             Action::Discard(id) => self.ask(async move { errand.discard(id).await }),
             Action::Release => self.ask(async move { errand.release().await }),
-            Action::Clear => self.ask(async move { errand.clear().await }),
+            Action::CleanUp => self.ask(async move { errand.clear().await }),
             Action::Pull { container } => {
-                self.begin(Some((container.clone(), Job::Pull)), async move { errand.pull(container).await });
+                self.begin(Some((container.clone(), Operation::Pull)), async move { errand.pull(container).await });
             }
             Action::Stop { container, id, grace } => {
-                self.begin(Some((container, Job::Stop)), async move { Some(errand.stop(id, grace).await) });
+                self.begin(Some((container, Operation::Stop)), async move { Some(errand.stop(id, grace).await) });
             }
             Action::RunHook { container, id, hook } => {
-                self.begin(Some((container.clone(), Job::Hook)), async move {
+                self.begin(Some((container.clone(), Operation::Hook)), async move {
                     let passed = probes::run_hook(&errand.subject(&container, &id)?, hook).await;
                     Some(Input::HookEnded { id, hook, passed })
                 });
             }
-            Action::Probe { container, id, run } => {
+            Action::Probe { container, id, state: run } => {
                 let results = self.probe_results.clone();
-                self.begin(Some((container.clone(), Job::Probes)), async move {
+                self.begin(Some((container.clone(), Operation::Probes)), async move {
                     probes::watch(&errand.subject(&container, &id)?, errand.started, run, &results).await;
                     None
                 });
             }
-            Action::Cancel { container, job } => {
+            Action::Cancel { container, operation: job } => {
                 self.jobs.remove(&(container, job)).iter().for_each(AbortHandle::abort)
             }
-            Action::Record { container, severity, reason, message } => {
+            Action::RecordEvent { container, severity, reason, message } => {
                 let events = container.map_or(errand.events.clone(), |name| errand.events_of(&name));
                 events.record(severity, reason, message);
             }
@@ -304,7 +310,11 @@ impl Worker {
     }
 
     /// A job replaces the container's last job of that kind.
-    fn begin(&mut self, job: Option<(String, Job)>, errand: impl Future<Output = Option<Input>> + Send + 'static) {
+    fn begin(
+        &mut self,
+        job: Option<(String, Operation)>,
+        errand: impl Future<Output = Option<Input>> + Send + 'static,
+    ) {
         let (handle, registration) = AbortHandle::new_pair();
         self.errands.push(Abortable::new(Box::pin(errand), registration));
         if let Some(replaced) = job.and_then(|job| self.jobs.insert(job, handle)) {

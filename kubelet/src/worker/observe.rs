@@ -13,19 +13,19 @@ use mesolet_runtime::{ContainerState, Exit, Result};
 use super::Errand;
 use crate::labels::{self, Mark};
 use crate::logs;
-use crate::plan::{Input, Known, Live, Sighting};
+use crate::plan::{Input, KnownState, Live, Observation};
 
 const MESSAGE_BYTES: u64 = 4096;
 const MESSAGE_LOG_LINES: usize = 80;
 const MESSAGE_LOG_BYTES: usize = 2048;
 
 impl Errand {
-    pub(super) async fn look_at(&self, live: Live) -> Result<Sighting> {
+    pub(super) async fn look_at(&self, live: Live) -> Result<Observation> {
         let runtime = &self.host().runtime;
         let found = match &live {
             Live::Sandbox(id) => {
                 let marked = runtime.sandbox(id).await?.and_then(|status| Some((Mark::read(&status.labels)?, status)));
-                marked.map(|seen| Sighting::Sandbox(Box::new(seen)))
+                marked.map(|seen| Observation::Sandbox(Box::new(seen)))
             }
             Live::Container(id) => {
                 let mut marked = runtime.container(id).await?.and_then(|it| Some((Mark::read(&it.labels)?, it)));
@@ -34,29 +34,29 @@ impl Errand {
                 {
                     self.add_termination_message(exit, &container.name, mark.attempt).await;
                 }
-                marked.map(|seen| Sighting::Container(Box::new(seen)))
+                marked.map(|seen| Observation::Container(Box::new(seen)))
             }
         };
-        Ok(found.unwrap_or(Sighting::Missing(live)))
+        Ok(found.unwrap_or(Observation::Missing(live)))
     }
 
-    pub(super) async fn relist(&self, known: Known) -> Input {
+    pub(super) async fn relist(&self, known: KnownState) -> Input {
         let listed = self.discover(known).await;
         Input::Listed(listed.inspect_err(|error| self.complain("list its containers", error)).ok())
     }
 
-    async fn discover(&self, known: Known) -> Result<Vec<Sighting>> {
+    async fn discover(&self, known: KnownState) -> Result<Vec<Observation>> {
         let (host, uid) = (self.host(), self.bundle.uid());
         let listing = host.runtime.list(&labels::pod_selector(&host.node, uid)).await?;
         let mut wanted = known.live;
-        if !known.making_sandbox {
+        if !known.creating_sandbox {
             wanted.extend(listing.sandboxes.into_iter().map(|sandbox| Live::Sandbox(sandbox.id)));
         }
         wanted
             .extend(known.containers.iter().filter(|(_, exited)| !**exited).map(|(id, _)| Live::Container(id.clone())));
         for listed in listing.containers.into_iter().filter(|listed| !known.containers.contains_key(&listed.id)) {
             let Some(Mark { attempt, container: Some(container), .. }) = Mark::read(&listed.labels) else { continue };
-            if !known.launching.contains(&container.name) {
+            if !known.creating.contains(&container.name) {
                 let log = logs::path(&host.node, &self.pod().full_name(), uid, &container.name, attempt);
                 host.runtime.adopt_container(&listed.id, &log).await?;
                 wanted.insert(Live::Container(listed.id));

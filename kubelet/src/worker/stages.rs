@@ -11,7 +11,7 @@ impl Worker {
     pub(super) fn trace_input(&mut self, input: &Input) {
         let Some(trace) = &mut self.trace else { return };
         match input {
-            Input::SandboxBegun => trace.mark("bound"),
+            Input::EarlySandboxStarted => trace.mark("bound"),
             Input::Admitted(Ok(())) => trace.mark("admitted"),
             Input::Prepared(true) => trace.mark("volumes"),
             Input::SandboxRan(Ok(_)) => trace.mark("sandbox"),

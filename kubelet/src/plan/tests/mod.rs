@@ -1,4 +1,4 @@
-//! The planner against a runtime in memory: stories with exact times here, and random ones in `random`.
+//! The planner against a simulated runtime: scenarios with exact times here, and seeded random ones in `random`.
 
 mod random;
 mod world;
@@ -9,7 +9,7 @@ use std::time::Duration;
 use mesolet_podsource::Removal;
 use serde_json::{Value, json};
 
-use self::world::{Fate, World};
+use self::world::{CallOutcome, World};
 use super::{Action, Input, ProbeKind};
 use crate::Stage;
 use crate::spec::testing::bundle;
@@ -34,18 +34,18 @@ impl World {
         self.run();
     }
 
-    fn crash(&mut self, container: &str, code: i32) {
+    fn exit_and_run(&mut self, container: &str, code: i32) {
         self.exit(container, code);
         self.run();
     }
 
-    fn seconds_to_wake(&self) -> i64 {
-        self.wake.map_or(0, |wake| wake.duration_since(self.now).as_secs())
+    fn seconds_to_timeout(&self) -> i64 {
+        self.timeout.map_or(0, |timeout| timeout.duration_since(self.now).as_secs())
     }
 
     fn remove(&mut self, grace: Option<u64>) {
         self.history.clear();
-        self.tell(Input::Removed(Removal { grace: grace.map(Duration::from_secs), reason: String::new() }));
+        self.handle(Input::Removed(Removal { grace: grace.map(Duration::from_secs), reason: String::new() }));
     }
 }
 
@@ -57,9 +57,9 @@ fn a_pod_that_has_lost_its_address_is_unready_at_once_and_gets_a_new_sandbox() {
     let (ip, ready) = (world.field("/podIP"), |world: &mut World| {
         world.status().conditions.unwrap().iter().any(|it| it.type_ == "Ready" && it.status == "True")
     });
-    world.tell(Input::AddressLost([192, 0, 2, 1].into()));
+    world.handle(Input::AddressLost([192, 0, 2, 1].into()));
     assert!(ready(&mut world));
-    world.tell(Input::AddressLost(ip.as_str().unwrap().parse().unwrap()));
+    world.handle(Input::AddressLost(ip.as_str().unwrap().parse().unwrap()));
     assert!(!ready(&mut world));
     world.run();
     world.after(30);
@@ -67,10 +67,10 @@ fn a_pod_that_has_lost_its_address_is_unready_at_once_and_gets_a_new_sandbox() {
 }
 
 #[test]
-fn a_sandbox_with_a_head_start_is_the_only_one_and_shows_only_with_the_volumes() {
+fn an_early_sandbox_is_reused_and_hidden_until_the_volumes_are_set_up() {
     let mut world = world_of(ONE);
     world.pending.push(Action::RunSandbox { attempt: 0 });
-    world.tell(Input::SandboxBegun);
+    world.handle(Input::EarlySandboxStarted);
     world.run_until(|action| *action == Action::Prepare);
     let shown = |world: &mut World| (world.field("/podIP").is_string(), world.field("/conditions/0/status"));
     assert_eq!((world.sandboxes.len(), shown(&mut world)), (1, (false, json!("False"))));
@@ -80,14 +80,14 @@ fn a_sandbox_with_a_head_start_is_the_only_one_and_shows_only_with_the_volumes()
 }
 
 #[test]
-fn restarts_back_off_to_five_minutes_and_a_long_run_clears_the_record() {
+fn restarts_back_off_to_five_minutes_and_a_long_run_resets_the_backoff() {
     let mut world = running(ONE);
     for (count, wait) in [0, 10, 20, 40, 80, 160, 300, 300].into_iter().enumerate() {
-        world.crash("a", 1);
+        world.exit_and_run("a", 1);
         world.prune();
         world.restart_kubelet();
         world.run();
-        assert_eq!(world.seconds_to_wake(), wait);
+        assert_eq!(world.seconds_to_timeout(), wait);
         if wait == 80 {
             let message = "back-off 1m20s restarting failed container=a pod=p_default(uid)";
             let waiting = json!({"reason": "CrashLoopBackOff", "message": message});
@@ -99,12 +99,12 @@ fn restarts_back_off_to_five_minutes_and_a_long_run_clears_the_record() {
         assert_eq!(world.field("/containerStatuses/0/restartCount"), count + 1);
     }
     world.after(601);
-    world.crash("a", 1);
+    world.exit_and_run("a", 1);
     assert_eq!(world.running(), ["a"]);
 }
 
 #[test]
-fn the_policy_and_the_exit_code_decide_what_follows() {
+fn the_restart_policy_and_the_exit_code_decide_the_phase() {
     for (policy, code, phase) in [
         ("Always", 0, "Running"),
         ("OnFailure", 0, "Succeeded"),
@@ -113,7 +113,7 @@ fn the_policy_and_the_exit_code_decide_what_follows() {
         ("Never", 7, "Failed"),
     ] {
         let mut world = running(&format!("restartPolicy: {policy}, {ONE}"));
-        world.crash("a", code);
+        world.exit_and_run("a", code);
         assert_eq!(world.field("/phase"), phase, "{policy} {code}");
         assert_eq!(world.planner.stage(), if phase == "Running" { Stage::Running } else { Stage::Reclaimed });
     }
@@ -125,13 +125,13 @@ fn a_failed_pull_shows_its_error_and_then_backs_off_without_holding_up_the_next_
     let is_bad_pull = |action: &Action| matches!(action, Action::Pull { container } if container == "a");
     for wait in [10, 20] {
         world.run_until(is_bad_pull);
-        world.perform(0, Fate::Fails);
+        world.perform(0, CallOutcome::Fails);
         world.run_until(is_bad_pull);
         assert_eq!(world.field("/containerStatuses/0/state/waiting/reason"), "ErrImagePull");
         assert_eq!(world.running(), ["b"]);
         world.pass(Duration::from_secs(3));
         assert_eq!(world.field("/containerStatuses/0/state/waiting/reason"), "ImagePullBackOff");
-        assert_eq!(world.seconds_to_wake(), wait - 3);
+        assert_eq!(world.seconds_to_timeout(), wait - 3);
         world.pass(Duration::from_secs(wait as u64 - 3));
     }
     assert_eq!(world.field("/phase"), "Pending");
@@ -164,7 +164,7 @@ fn sidecars_stop_last_in_reverse_order_within_the_one_grace_period() {
 fn a_hook_that_hangs_uses_up_the_grace_period_and_a_later_removal_can_shorten_it() {
     let mut world = running("containers: [{name: a, image: i, lifecycle: {preStop: {sleep: {seconds: 30}}}}]");
     world.remove(None);
-    assert_eq!(world.seconds_to_wake(), 30);
+    assert_eq!(world.seconds_to_timeout(), 30);
     world.remove(Some(3));
     world.pass(Duration::from_secs(3));
     assert!(matches!(world.pending[..], [Action::Stop { grace, .. }] if grace.as_secs() == 2));
@@ -179,7 +179,7 @@ fn a_dead_sandbox_is_rebuilt_from_the_first_init_container_unless_the_policy_is_
         ("Never", &["Killing a", "stop a 30s"]),
     ] {
         let mut world = running(&format!("restartPolicy: {policy}, initContainers: [{{name: i, image: i}}], {ONE}"));
-        world.crash("i", 0);
+        world.exit_and_run("i", 0);
         world.history.clear();
         world.kill_sandbox();
         world.run();
@@ -191,10 +191,10 @@ fn a_dead_sandbox_is_rebuilt_from_the_first_init_container_unless_the_policy_is_
 fn a_new_image_or_a_failed_probe_restarts_even_a_clean_exit() {
     let mut world =
         running("restartPolicy: OnFailure, containers: [{name: a, image: i, livenessProbe: {tcpSocket: {port: 1}}}]");
-    world.tell(Input::Probed { id: world.running_id("a").unwrap(), probe: ProbeKind::Liveness, passed: false });
-    world.crash("a", 0);
+    world.handle(Input::Probed { id: world.running_id("a").unwrap(), probe: ProbeKind::Liveness, passed: false });
+    world.exit_and_run("a", 0);
     world.set_image("a", "new");
-    world.crash("a", 0);
+    world.exit_and_run("a", 0);
     assert_eq!(world.field("/containerStatuses/0/restartCount"), 2);
     assert_eq!(world.field("/containerStatuses/0/image"), "new");
 }
@@ -205,7 +205,7 @@ fn the_deadline_counts_from_the_first_start_across_restarts_of_the_kubelet() {
     world.after(45);
     world.restart_kubelet();
     world.run();
-    assert_eq!((world.seconds_to_wake(), world.history.len()), (15, 1));
+    assert_eq!((world.seconds_to_timeout(), world.history.len()), (15, 1));
     world.after(15);
     assert_eq!((world.field("/phase"), world.field("/reason")), (json!("Failed"), json!("DeadlineExceeded")));
 }
@@ -222,7 +222,7 @@ fn a_container_that_was_removed_while_it_ran_counts_as_killed() {
 #[test]
 fn a_pod_removed_before_it_started_fails_at_once() {
     let mut world = world_of(ONE);
-    world.perform(0, Fate::Fails);
+    world.perform(0, CallOutcome::Fails);
     world.remove(None);
     world.run();
     assert_eq!(world.field("/containerStatuses/0/state/terminated/exitCode"), 137);
@@ -248,7 +248,7 @@ impl World {
 fn pruning_changes_nothing_in_the_status_of_a_running_or_a_finished_pod() {
     let mut world = running(JOB);
     for (container, code) in [("i", 0), ("a", 3), ("b", 0)] {
-        world.crash(container, code);
+        world.exit_and_run(container, code);
         let before = world.status();
         world.prune_and_restart();
         assert_eq!(world.status(), before);
@@ -269,7 +269,7 @@ fn a_container_that_ran_and_was_pruned_while_the_kubelet_was_down_counts_as_kill
 }
 
 #[test]
-fn a_container_that_is_pruned_before_its_start_is_made_again() {
+fn a_container_that_is_pruned_before_its_start_is_created_again() {
     let mut world = world_of(&format!("restartPolicy: Never, {ONE}"));
     world.run_until(is_start);
     world.prune();
@@ -280,17 +280,17 @@ fn a_container_that_is_pruned_before_its_start_is_made_again() {
 }
 
 #[test]
-fn an_init_container_whose_start_got_no_answer_shows_its_own_end() {
+fn an_init_container_whose_start_got_no_answer_shows_its_real_exit() {
     let mut world = world_of(JOB);
     world.run_until(is_start);
-    world.perform(0, Fate::TimesOut);
+    world.perform(0, CallOutcome::TimesOut);
     world.run();
-    world.crash("i", 0);
+    world.exit_and_run("i", 0);
     assert_eq!(world.field("/initContainerStatuses/0/state/terminated/reason"), "Completed");
 }
 
 #[test]
-fn an_evicted_pod_stays_evicted() {
+fn an_evicted_pod_stays_evicted_after_a_restart_of_the_kubelet() {
     let mut world = running(ONE);
     let why = crate::host::Refusal::new("Evicted", "no disk");
     world.planner.fail(why, true, Duration::from_secs(1), world.now);
@@ -305,9 +305,9 @@ fn an_ephemeral_container_that_was_pruned_does_not_run_again() {
     let mut world = running(ONE);
     let spec = Arc::make_mut(&mut world.pod).spec.as_mut().unwrap();
     spec.ephemeral_containers = serde_json::from_value(json!([{"name": "debug", "image": "i"}])).unwrap();
-    world.tell(Input::Updated(world.pod.clone()));
+    world.handle(Input::Updated(world.pod.clone()));
     world.run();
-    world.crash("debug", 5);
+    world.exit_and_run("debug", 5);
     world.prune_and_restart();
     assert_eq!(world.field("/ephemeralContainerStatuses/0/state/terminated/exitCode"), 5);
     assert_eq!(world.running(), ["a"]);
@@ -317,8 +317,8 @@ fn an_ephemeral_container_that_was_pruned_does_not_run_again() {
 fn with_no_checkpoint_the_api_servers_status_or_else_the_logs_tell_what_has_run() {
     for (from_api_server, code) in [(true, 3), (false, 137)] {
         let mut world = running(JOB);
-        world.crash("i", 0);
-        world.crash("a", 3);
+        world.exit_and_run("i", 0);
+        world.exit_and_run("a", 3);
         let status = world.status();
         Arc::make_mut(&mut world.pod).status = Some(status);
         (world.from_api_server, world.checkpoint) = (from_api_server, None);

@@ -9,17 +9,17 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use super::world::{Fate, World, name};
+use super::world::{CallOutcome, World, name};
 use super::world_of;
 use crate::Stage;
 use crate::plan::{Input, ProbeKind};
 
 #[derive(Clone, Debug)]
-enum Happening {
-    Perform(Index, Fate),
-    Answer(Index),
+enum Disturbance {
+    Perform(Index, CallOutcome),
+    DeliverResult(Index),
     Progress,
-    NoticeExits,
+    DeliverExits,
     Exit(Index, i32),
     Probe(Index, ProbeKind, bool),
     NewImage(Index, u8),
@@ -27,29 +27,30 @@ enum Happening {
     KubeletRestarts,
     LateStarts,
     Prune,
-    Doubt,
+    RelistNeeded,
     Pass(u64),
     Remove(u64),
 }
 
-fn happening() -> impl Strategy<Value = Happening> {
-    let fate = prop_oneof![6 => Just(Fate::Works), 1 => Just(Fate::Fails), 1 => Just(Fate::TimesOut)];
+fn disturbance() -> impl Strategy<Value = Disturbance> {
+    let outcome =
+        prop_oneof![6 => Just(CallOutcome::Succeeds), 1 => Just(CallOutcome::Fails), 1 => Just(CallOutcome::TimesOut)];
     let probe = prop_oneof![Just(ProbeKind::Startup), Just(ProbeKind::Liveness), Just(ProbeKind::Readiness)];
     prop_oneof![
-        120 => (any::<Index>(), fate).prop_map(|(index, fate)| Happening::Perform(index, fate)),
-        120 => any::<Index>().prop_map(Happening::Answer),
-        15 => Just(Happening::Progress),
-        30 => Just(Happening::NoticeExits),
-        30 => (any::<Index>(), prop_oneof![3 => Just(0), 1 => Just(1)]).prop_map(|(i, code)| Happening::Exit(i, code)),
-        15 => (any::<Index>(), probe, any::<bool>()).prop_map(|(i, kind, passed)| Happening::Probe(i, kind, passed)),
-        6 => (any::<Index>(), 0..3_u8).prop_map(|(index, tag)| Happening::NewImage(index, tag)),
-        3 => Just(Happening::SandboxDies),
-        10 => Just(Happening::KubeletRestarts),
-        15 => Just(Happening::LateStarts),
-        10 => Just(Happening::Prune),
-        6 => Just(Happening::Doubt),
-        40 => (0..20_u64).prop_map(Happening::Pass),
-        1 => (0..5_u64).prop_map(Happening::Remove),
+        120 => (any::<Index>(), outcome).prop_map(|(index, outcome)| Disturbance::Perform(index, outcome)),
+        120 => any::<Index>().prop_map(Disturbance::DeliverResult),
+        15 => Just(Disturbance::Progress),
+        30 => Just(Disturbance::DeliverExits),
+        30 => (any::<Index>(), prop_oneof![3 => Just(0), 1 => Just(1)]).prop_map(|(i, code)| Disturbance::Exit(i, code)),
+        15 => (any::<Index>(), probe, any::<bool>()).prop_map(|(i, kind, passed)| Disturbance::Probe(i, kind, passed)),
+        6 => (any::<Index>(), 0..3_u8).prop_map(|(index, tag)| Disturbance::NewImage(index, tag)),
+        3 => Just(Disturbance::SandboxDies),
+        10 => Just(Disturbance::KubeletRestarts),
+        15 => Just(Disturbance::LateStarts),
+        10 => Just(Disturbance::Prune),
+        6 => Just(Disturbance::RelistNeeded),
+        40 => (0..20_u64).prop_map(Disturbance::Pass),
+        1 => (0..5_u64).prop_map(Disturbance::Remove),
     ]
 }
 
@@ -75,36 +76,36 @@ fn spec() -> impl Strategy<Value = String> {
     )
 }
 
-fn happen(world: &mut World, happening: Happening) {
+fn apply(world: &mut World, disturbance: Disturbance) {
     let names: Vec<_> = world.pod.all_containers().map(|container| container.name.clone()).collect();
-    match happening {
-        Happening::Perform(index, fate) if !world.pending.is_empty() => {
-            world.perform(index.index(world.pending.len()), fate)
+    match disturbance {
+        Disturbance::Perform(index, outcome) if !world.pending.is_empty() => {
+            world.perform(index.index(world.pending.len()), outcome)
         }
-        Happening::Answer(index) if !world.answers.is_empty() => {
-            let answer = world.answers.remove(index.index(world.answers.len()));
-            world.tell(answer);
+        Disturbance::DeliverResult(index) if !world.results.is_empty() => {
+            let answer = world.results.remove(index.index(world.results.len()));
+            world.handle(answer);
         }
-        Happening::Perform(..) | Happening::Answer(_) => {}
-        Happening::Progress => world.run(),
-        Happening::NoticeExits => world.notice_exits(),
-        Happening::Exit(index, code) => world.exit(index.get::<String>(&names), code),
-        Happening::Probe(index, probe, passed) => {
+        Disturbance::Perform(..) | Disturbance::DeliverResult(_) => {}
+        Disturbance::Progress => world.run(),
+        Disturbance::DeliverExits => world.deliver_exits(),
+        Disturbance::Exit(index, code) => world.exit(index.get::<String>(&names), code),
+        Disturbance::Probe(index, probe, passed) => {
             let spec = world.pod.all_containers().nth(index.index(names.len())).unwrap();
             if let Some(id) = world.running_id(&spec.name).filter(|_| spec.startup_probe.is_some()) {
-                world.tell(Input::Probed { id, probe, passed });
+                world.handle(Input::Probed { id, probe, passed });
             }
         }
-        Happening::NewImage(index, tag) => world.set_image(index.get::<String>(&names), &format!("i:{tag}")),
-        Happening::SandboxDies => world.kill_sandbox(),
-        Happening::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
-        Happening::KubeletRestarts => {}
-        Happening::LateStarts => world.finish_late_starts(),
-        Happening::Prune => world.prune(),
-        Happening::Doubt => world.tell(Input::Doubt),
-        Happening::Pass(seconds) => world.pass(Duration::from_secs(seconds)),
-        Happening::Remove(grace) => {
-            world.tell(Input::Removed(Removal { grace: Some(Duration::from_secs(grace)), ..<_>::default() }))
+        Disturbance::NewImage(index, tag) => world.set_image(index.get::<String>(&names), &format!("i:{tag}")),
+        Disturbance::SandboxDies => world.kill_sandbox(),
+        Disturbance::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
+        Disturbance::KubeletRestarts => {}
+        Disturbance::LateStarts => world.finish_late_starts(),
+        Disturbance::Prune => world.prune(),
+        Disturbance::RelistNeeded => world.handle(Input::RelistNeeded),
+        Disturbance::Pass(seconds) => world.pass(Duration::from_secs(seconds)),
+        Disturbance::Remove(grace) => {
+            world.handle(Input::Removed(Removal { grace: Some(Duration::from_secs(grace)), ..<_>::default() }))
         }
     }
 }
@@ -118,15 +119,15 @@ fn settle(world: &mut World) {
         let before = world.history.len();
         for container in pod.all_containers() {
             if let Some(id) = world.running_id(&container.name) {
-                world.tell(Input::Probed { id, probe: ProbeKind::Startup, passed: true });
+                world.handle(Input::Probed { id, probe: ProbeKind::Startup, passed: true });
             }
         }
         let inits = pod.init_containers().iter().filter(|init| !is_sidecar(init));
         let running: Vec<_> = inits.filter(|init| world.running_id(&init.name).is_some()).collect();
         running.iter().for_each(|init| world.exit(&init.name, 0));
         world.run();
-        match world.wake {
-            Some(wake) => world.pass(wake.duration_since(world.now).unsigned_abs()),
+        match world.timeout {
+            Some(timeout) => world.pass(timeout.duration_since(world.now).unsigned_abs()),
             None if running.is_empty() && world.history.len() == before => return,
             None => {}
         }
@@ -135,7 +136,7 @@ fn settle(world: &mut World) {
 }
 
 /// The regular containers whose status shows an end that the restart policy makes final.
-fn shown_as_over(world: &mut World) -> BTreeSet<String> {
+fn shown_as_finished(world: &mut World) -> BTreeSet<String> {
     let policy = world.pod.restart_policy();
     let is_final = |code| policy == RestartPolicy::Never || (policy == RestartPolicy::OnFailure && code == 0);
     let statuses = world.status().container_statuses.into_iter().flatten();
@@ -153,12 +154,12 @@ proptest! {
     /// The world itself checks each start: no second instance, none before its init containers, and under `Never`
     /// no second run.
     #[test]
-    fn any_pod_keeps_the_rules_and_settles(spec in spec(), happenings in prop::collection::vec(happening(), 0..250)) {
+    fn any_pod_keeps_the_rules_and_settles(spec in spec(), disturbances in prop::collection::vec(disturbance(), 0..250)) {
         let mut world = world_of(&spec);
         let (mut over, mut counts, mut final_phase) = (BTreeSet::new(), BTreeMap::new(), None);
-        for happening in happenings {
-            happen(&mut world, happening);
-            if !world.planner.has_a_status() {
+        for disturbance in disturbances {
+            apply(&mut world, disturbance);
+            if !world.planner.has_status() {
                 continue;
             }
             let status = world.status();
@@ -167,7 +168,7 @@ proptest! {
                 prop_assert!(before <= Some(container.restart_count), "a restart count fell");
             }
             prop_assert!(final_phase.is_none() || final_phase == status.phase, "{:?} was not final", final_phase);
-            let before = std::mem::replace(&mut over, shown_as_over(&mut world));
+            let before = std::mem::replace(&mut over, shown_as_finished(&mut world));
             prop_assert!(over.is_superset(&before), "the API server would refuse to revive one of {:?}", before);
             let is_final = matches!(world.status().phase.as_deref(), Some("Succeeded" | "Failed"));
             final_phase = status.phase.filter(|_| is_final);

@@ -1,4 +1,4 @@
-//! A runtime in memory for the planner to drive. It fails any test in which a start breaks the rules.
+//! A simulated runtime for the planner to drive. It fails the test if a container starts when it must not.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,13 +11,16 @@ use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Exit,
 
 use crate::host::Refusal;
 use crate::labels::{ContainerMark, Mark};
-use crate::plan::{Action, Checkpoint, Input, Job, Known, Launch, Live, Planner, Recovered, Sighting, Surroundings};
+use crate::plan::{
+    Action, Checkpoint, Input, KnownState, Live, NewContainer, Observation, Operation, Planner, PlannerConfig,
+    Recovered,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fate {
-    Works,
+pub(super) enum CallOutcome {
+    Succeeds,
     Fails,
-    /// It takes effect, but its answer is lost.
+    /// The call takes effect, but its answer is lost.
     TimesOut,
 }
 
@@ -25,15 +28,15 @@ pub(super) struct World {
     pub(super) now: Timestamp,
     pub(super) pod: Arc<Pod>,
     pub(super) planner: Planner,
-    pub(super) wake: Option<Timestamp>,
+    pub(super) timeout: Option<Timestamp>,
     pub(super) pending: Vec<Action>,
-    /// Answers that are on their way.
-    pub(super) answers: Vec<Input>,
+    /// Results of actions that the planner has not received yet.
+    pub(super) results: Vec<Input>,
     pub(super) containers: Vec<(Mark, ContainerStatus)>,
     pub(super) sandboxes: Vec<(Mark, SandboxStatus)>,
     /// The containers that ran, and have been removed.
     pruned: Vec<(Mark, ContainerStatus)>,
-    /// Starts that no one waits for any more, and that the runtime has yet to carry out.
+    /// Start calls of a kubelet that has died, which the runtime has yet to perform.
     pub(super) late_starts: Vec<ContainerId>,
     pub(super) checkpoint: Option<Checkpoint>,
     has_run: Vec<String>,
@@ -42,20 +45,20 @@ pub(super) struct World {
     pub(super) from_api_server: bool,
     /// Events, starts and stops, in order.
     pub(super) history: Vec<String>,
-    made: u32,
+    created: u32,
 }
 
 fn planner(pod: &Arc<Pod>, from_api_server: bool, recovered: Option<Recovered>, now: Timestamp) -> Planner {
-    let longest_restart_wait = Duration::from_secs(300);
-    let surroundings = Surroundings {
+    let max_restart_backoff = Duration::from_secs(300);
+    let config = PlannerConfig {
         node_ip: [10, 0, 0, 1].into(),
         from_api_server,
         under_mesos: false,
         runtime: "test".into(),
-        longest_restart_wait,
+        max_restart_backoff,
     };
-    let mut planner = Planner::new(pod.clone(), surroundings, recovered, now);
-    planner.learn(Input::Admitted(Ok(())), now);
+    let mut planner = Planner::new(pod.clone(), config, recovered, now);
+    planner.handle_input(Input::Admitted(Ok(())), now);
     planner
 }
 
@@ -75,19 +78,19 @@ impl World {
     pub(super) fn new(pod: Arc<Pod>) -> Self {
         let now = Timestamp::from_second(1_800_000_000).unwrap();
         let planner = planner(&pod, false, None, now);
-        let (pending, answers, containers, sandboxes, history) = Default::default();
-        let (pruned, late_starts, checkpoint, has_run, edited, from_api_server, wake, made) = Default::default();
+        let (pending, results, containers, sandboxes, history) = Default::default();
+        let (pruned, late_starts, checkpoint, has_run, edited, from_api_server, timeout, created) = Default::default();
         let mut world = Self {
             now,
             pod,
             planner,
-            wake,
+            timeout,
             pending,
-            answers,
+            results,
             containers,
             sandboxes,
             history,
-            made,
+            created,
             pruned,
             late_starts,
             checkpoint,
@@ -99,7 +102,7 @@ impl World {
         world
     }
 
-    /// The starts that it had asked for go on without it.
+    /// The runtime still performs the start calls that the old kubelet had made.
     pub(super) fn restart_kubelet(&mut self) {
         let started = self.all_runs().filter(|(_, status)| status.state != ContainerState::Created);
         let mut started: Vec<_> =
@@ -113,12 +116,12 @@ impl World {
                 self.late_starts.push(id);
             }
         }
-        self.answers.clear();
+        self.results.clear();
         self.plan();
     }
 
-    pub(super) fn tell(&mut self, input: Input) {
-        self.planner.learn(input, self.now);
+    pub(super) fn handle(&mut self, input: Input) {
+        self.planner.handle_input(input, self.now);
         self.plan();
     }
 
@@ -145,7 +148,7 @@ impl World {
         self.edited.push(container.to_owned());
         let mut all = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers);
         all.find(|spec| spec.name == container).unwrap().image = Some(image.to_owned());
-        self.tell(Input::Updated(self.pod.clone()));
+        self.handle(Input::Updated(self.pod.clone()));
     }
 
     pub(super) fn exit(&mut self, container: &str, code: i32) {
@@ -158,14 +161,14 @@ impl World {
         self.sandboxes.iter_mut().for_each(|(_, sandbox)| sandbox.ready = false);
     }
 
-    /// As `docker container prune`: all that does not run goes, also what was only created.
+    /// Like `docker container prune`: removes every container that is not running, even one that was only created.
     pub(super) fn prune(&mut self) {
         self.sandboxes.retain(|(_, sandbox)| sandbox.ready);
         self.remove_containers(|_, status| !is_running(status));
     }
 
-    fn remove_containers(&mut self, doomed: impl Fn(&Mark, &ContainerStatus) -> bool) {
-        let removed = self.containers.extract_if(.., |(mark, status)| doomed(mark, status));
+    fn remove_containers(&mut self, should_remove: impl Fn(&Mark, &ContainerStatus) -> bool) {
+        let removed = self.containers.extract_if(.., |(mark, status)| should_remove(mark, status));
         self.pruned.extend(removed.filter(|(_, status)| status.state != ContainerState::Created));
     }
 
@@ -183,29 +186,29 @@ impl World {
         }
     }
 
-    /// Stands for the runtime's events.
-    pub(super) fn notice_exits(&mut self) {
+    /// Simulates the runtime's events.
+    pub(super) fn deliver_exits(&mut self) {
         for live in self.planner.live() {
-            let sighting = self.look_at(live);
-            let ended = match &sighting {
-                Sighting::Sandbox(seen) => !seen.1.ready,
-                Sighting::Container(seen) => !is_running(&seen.1),
-                Sighting::Missing(_) => true,
+            let observation = self.inspect(live);
+            let ended = match &observation {
+                Observation::Sandbox(seen) => !seen.1.ready,
+                Observation::Container(seen) => !is_running(&seen.1),
+                Observation::Missing(_) => true,
             };
-            self.answers.extend(ended.then_some(Input::Saw(sighting)));
+            self.results.extend(ended.then_some(Input::Observed(observation)));
         }
     }
 
-    /// Lets everything work, with no time passing, but for the actions that are `held`.
+    /// Performs every action successfully, except those that are `held`. No time passes.
     pub(super) fn run_until(&mut self, held: impl Fn(&Action) -> bool) {
         for _ in 0..1000 {
-            self.notice_exits();
+            self.deliver_exits();
             if let Some(index) = self.pending.iter().position(|action| !held(action)) {
-                self.perform(index, Fate::Works);
-            } else if self.answers.is_empty() {
+                self.perform(index, CallOutcome::Succeeds);
+            } else if self.results.is_empty() {
                 return;
             }
-            std::mem::take(&mut self.answers).into_iter().for_each(|answer| self.tell(answer));
+            std::mem::take(&mut self.results).into_iter().for_each(|answer| self.handle(answer));
         }
         panic!("the planner does not settle: {:?}", self.pending);
     }
@@ -215,18 +218,18 @@ impl World {
     }
 
     fn plan(&mut self) {
-        let plan = self.planner.plan(self.now);
-        assert!(plan.wake.is_none_or(|wake| wake > self.now), "a deadline in the past would spin");
-        self.wake = plan.wake;
+        let actions = self.planner.poll_actions(self.now);
+        self.timeout = self.planner.poll_timeout();
+        assert!(self.timeout.is_none_or(|timeout| timeout > self.now), "a deadline in the past would spin");
         self.checkpoint = self.planner.checkpoint().or(self.checkpoint.take());
-        for action in plan.actions {
+        for action in actions {
             match action {
-                Action::Record { reason, container, .. } => {
+                Action::RecordEvent { reason, container, .. } => {
                     self.history.push(format!("{reason} {}", container.unwrap_or_default()).trim_end().to_owned());
                 }
-                Action::Cancel { container: of, job } => self.pending.retain(|action| match action {
-                    Action::Pull { container } => (container, Job::Pull) != (&of, job),
-                    Action::RunHook { container, .. } => (container, Job::Hook) != (&of, job),
+                Action::Cancel { container: of, operation } => self.pending.retain(|action| match action {
+                    Action::Pull { container } => (container, Operation::Pull) != (&of, operation),
+                    Action::RunHook { container, .. } => (container, Operation::Hook) != (&of, operation),
                     _ => true,
                 }),
                 Action::Probe { .. } => {}
@@ -235,65 +238,66 @@ impl World {
         }
     }
 
-    pub(super) fn perform(&mut self, index: usize, fate: Fate) {
-        let (acts, works) = (fate != Fate::Fails, fate == Fate::Works);
+    pub(super) fn perform(&mut self, index: usize, outcome: CallOutcome) {
+        let (takes_effect, succeeds) = (outcome != CallOutcome::Fails, outcome == CallOutcome::Succeeds);
         let answer = match self.pending.remove(index) {
-            Action::Relist(known) => Input::Listed(works.then(|| self.list(known))),
-            Action::Prepare => Input::Prepared(works),
+            Action::Relist(known) => Input::Listed(succeeds.then(|| self.list(known))),
+            Action::Prepare => Input::Prepared(succeeds),
             Action::RunSandbox { attempt } => {
-                let made = acts.then(|| self.run_sandbox(attempt)).filter(|_| works);
-                Input::SandboxRan(made.ok_or_else(String::new))
+                let created = takes_effect.then(|| self.run_sandbox(attempt)).filter(|_| succeeds);
+                Input::SandboxRan(created.ok_or_else(String::new))
             }
             Action::StopSandbox(id) => {
-                let found = self.sandboxes.iter_mut().filter(|(_, sandbox)| acts && sandbox.id == id);
+                let found = self.sandboxes.iter_mut().filter(|(_, sandbox)| takes_effect && sandbox.id == id);
                 found.for_each(|(_, sandbox)| sandbox.ready = false);
-                let members = self.containers.iter().filter(|(mark, _)| acts && sandbox_of(mark) == &id);
+                let members = self.containers.iter().filter(|(mark, _)| takes_effect && sandbox_of(mark) == &id);
                 Vec::from_iter(members.map(|(_, it)| it.id.clone())).iter().for_each(|member| self.end(member, 137));
-                Input::SandboxStopped(id, works)
+                Input::SandboxStopped(id, succeeds)
             }
             Action::RemoveSandbox(id) => {
-                self.sandboxes.retain(|(_, sandbox)| !acts || sandbox.id != id);
-                self.remove_containers(|mark, _| acts && sandbox_of(mark) == &id);
-                Input::SandboxRemoved(id, works)
+                self.sandboxes.retain(|(_, sandbox)| !takes_effect || sandbox.id != id);
+                self.remove_containers(|mark, _| takes_effect && sandbox_of(mark) == &id);
+                Input::SandboxRemoved(id, succeeds)
             }
             Action::Pull { container } => {
                 let image = self.image(&container);
-                let result = works.then(Image::default).ok_or(Refusal::new("ErrImagePull", "no"));
+                let result = succeeds.then(Image::default).ok_or(Refusal::new("ErrImagePull", "no"));
                 Input::Pulled { container, image, result }
             }
-            Action::Launch(launch) => {
-                let made = acts.then(|| self.create(&launch)).filter(|_| works);
-                let result = made.map(|id| self.look_at(Live::Container(id)));
+            Action::Create(launch) => {
+                let created = takes_effect.then(|| self.create(&launch)).filter(|_| succeeds);
+                let result = created.map(|id| self.inspect(Live::Container(id)));
                 let result = result.ok_or(Refusal::new("CreateContainerError", "no answer"));
                 Input::Created { container: launch.container, result }
             }
             Action::Start { container, id } => {
-                let result = if acts { self.start(&id) } else { Err(Error::Failed("refused".to_owned())) };
-                let result = if fate == Fate::TimesOut { Err(Error::Unavailable(String::new())) } else { result };
-                let seen = works.then(|| self.look_at(Live::Container(id.clone())));
+                let result = if takes_effect { self.start(&id) } else { Err(Error::Failed("refused".to_owned())) };
+                let result =
+                    if outcome == CallOutcome::TimesOut { Err(Error::Unavailable(String::new())) } else { result };
+                let seen = succeeds.then(|| self.inspect(Live::Container(id.clone())));
                 Input::Started { container, id, result, seen }
             }
             Action::Discard(id) => {
-                self.containers.retain(|(_, status)| !acts || status.id != id);
-                Input::Discarded(id, works)
+                self.containers.retain(|(_, status)| !takes_effect || status.id != id);
+                Input::Discarded(id, succeeds)
             }
-            Action::RunHook { id, hook, .. } => Input::HookEnded { id, hook, passed: works },
+            Action::RunHook { id, hook, .. } => Input::HookEnded { id, hook, passed: succeeds },
             Action::Stop { container, id, grace } => {
                 self.history.push(format!("stop {container} {}s", grace.as_secs()));
-                if acts {
+                if takes_effect {
                     self.end(&id, 143);
                 }
-                Input::Stopped(id.clone(), works.then(|| self.look_at(Live::Container(id))))
+                Input::Stopped(id.clone(), succeeds.then(|| self.inspect(Live::Container(id))))
             }
             Action::Release => {
                 assert_eq!(self.running(), [""; 0], "released under a running container");
                 assert!(self.sandboxes.iter().all(|(_, sandbox)| !sandbox.ready), "released under a sandbox");
-                Input::Released(works)
+                Input::Released(succeeds)
             }
-            Action::Clear => Input::Cleared(works),
-            Action::Probe { .. } | Action::Cancel { .. } | Action::Record { .. } => unreachable!(),
+            Action::CleanUp => Input::CleanedUp(succeeds),
+            Action::Probe { .. } | Action::Cancel { .. } | Action::RecordEvent { .. } => unreachable!(),
         };
-        self.answers.push(answer);
+        self.results.push(answer);
     }
 
     fn image(&self, container: &str) -> String {
@@ -302,26 +306,26 @@ impl World {
     }
 
     fn mark(&mut self, attempt: u32, container: Option<ContainerMark>) -> (String, Mark) {
-        self.made += 1;
+        self.created += 1;
         let (uid, pod, grace) = (PodUid::new("uid").unwrap(), self.pod.full_name(), self.pod.grace_period());
         let (incarnation, pod_started) = (String::new(), self.planner.started());
         (
-            format!("id{}", self.made),
+            format!("id{}", self.created),
             Mark { uid, pod, source: None, incarnation, grace, pod_started, attempt, container },
         )
     }
 
-    fn run_sandbox(&mut self, attempt: u32) -> Sighting {
+    fn run_sandbox(&mut self, attempt: u32) -> Observation {
         assert!(self.sandboxes.iter().all(|(_, sandbox)| !sandbox.ready), "two sandboxes");
         let (id, mark) = self.mark(attempt, None);
         let ips = vec![[10, 1, 0, 1 + attempt as u8].into()];
         let status = SandboxStatus { id: SandboxId(id), labels: <_>::default(), created: self.now, ready: true, ips };
         self.sandboxes.push((mark.clone(), status.clone()));
-        Sighting::Sandbox(Box::new((mark, status)))
+        Observation::Sandbox(Box::new((mark, status)))
     }
 
-    fn create(&mut self, launch: &Launch) -> ContainerId {
-        let Launch { container, attempt, backoff, sandbox, .. } = launch.clone();
+    fn create(&mut self, launch: &NewContainer) -> ContainerId {
+        let NewContainer { container, attempt, backoff, sandbox, .. } = launch.clone();
         assert!(self.all_runs().all(|(mark, _)| (name(mark), mark.attempt) != (&container, attempt)));
         let image = self.image(&container);
         let (id, mark) =
@@ -356,12 +360,12 @@ impl World {
         }
         for init in self.pod.init_containers().iter().take_while(|init| init.name != container) {
             let here = |mark: &Mark| name(mark) == init.name && mark.container.as_ref().unwrap().sandbox == *sandbox;
-            let had_its_turn = self.all_runs().filter(|(mark, _)| here(mark)).any(|(_, run)| match &run.state {
+            let is_done = self.all_runs().filter(|(mark, _)| here(mark)).any(|(_, run)| match &run.state {
                 ContainerState::Exited(exit) => exit.code == 0 || is_sidecar(init),
                 ContainerState::Running { .. } => is_sidecar(init),
                 _ => false,
             });
-            assert!(had_its_turn, "{container} started before {}", init.name);
+            assert!(is_done, "{container} started before {}", init.name);
         }
         let is_plain =
             |name: &&str| self.pod.init_containers().iter().any(|init| init.name == *name && !is_sidecar(init));
@@ -378,23 +382,23 @@ impl World {
         }
     }
 
-    fn look_at(&self, live: Live) -> Sighting {
+    fn inspect(&self, live: Live) -> Observation {
         let sandbox = self.sandboxes.iter().find(|(_, status)| status.id.0 == live.id());
         let container = self.containers.iter().find(|(_, status)| status.id.0 == live.id());
-        (sandbox.cloned().map(Box::new).map(Sighting::Sandbox))
-            .or(container.cloned().map(Box::new).map(Sighting::Container))
-            .unwrap_or(Sighting::Missing(live))
+        (sandbox.cloned().map(Box::new).map(Observation::Sandbox))
+            .or(container.cloned().map(Box::new).map(Observation::Container))
+            .unwrap_or(Observation::Missing(live))
     }
 
-    fn list(&self, known: Known) -> Vec<Sighting> {
-        let sandboxes = self.sandboxes.iter().filter(|_| !known.making_sandbox);
+    fn list(&self, known: KnownState) -> Vec<Observation> {
+        let sandboxes = self.sandboxes.iter().filter(|_| !known.creating_sandbox);
         let wanted = |(mark, status): &&(Mark, ContainerStatus)| {
-            known.containers.get(&status.id).map_or(!known.launching.contains(name(mark)), |exited| !exited)
+            known.containers.get(&status.id).map_or(!known.creating.contains(name(mark)), |exited| !exited)
         };
         let containers = self.containers.iter().filter(wanted).map(|(_, status)| Live::Container(status.id.clone()));
         let all = sandboxes.map(|(_, status)| Live::Sandbox(status.id.clone())).chain(containers);
         let unended =
             known.containers.iter().filter(|(_, exited)| !**exited).map(|(id, _)| Live::Container(id.clone()));
-        all.chain(known.live.iter().cloned()).chain(unended).map(|live| self.look_at(live)).collect()
+        all.chain(known.live.iter().cloned()).chain(unended).map(|live| self.inspect(live)).collect()
     }
 }

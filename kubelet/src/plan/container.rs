@@ -1,4 +1,4 @@
-//! What is known of one container of the spec, and of its last two runs.
+//! The planner's state for one container of the pod's spec, and for its last two runs.
 
 use std::time::Duration;
 
@@ -7,18 +7,20 @@ use k8s_openapi::api::core::v1::Container;
 use mesolet_pod::RestartPolicy;
 use mesolet_runtime::{ContainerId, ContainerState, Exit, Image, SandboxId};
 
-use super::effort::{Effort, between};
+use self::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
+use super::retry::RetryState;
+use super::step::between;
 use super::{Action, Hook};
 use crate::host::Refusal;
 
-/// A run that lasts this long clears the container's record of crashes.
-const HEALTHY_RUN: Duration = Duration::from_secs(600);
+/// A run that lasts this long resets the restart back-off.
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(600);
 
-/// The reason of a run whose container was removed before its exit was seen.
-pub(super) const LOST: &str = "ContainerStatusUnknown";
+/// The exit reason of a run whose container was removed before its exit was observed.
+pub(super) const LOST_REASON: &str = "ContainerStatusUnknown";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum ContainerKind {
     Init,
     Sidecar,
     Regular,
@@ -26,76 +28,80 @@ pub(super) enum Role {
 }
 
 #[derive(Debug)]
-pub(super) struct Slot {
+pub(super) struct TrackedContainer {
     pub(super) spec: Container,
-    pub(super) role: Role,
-    /// The container whose processes an ephemeral one sees.
+    pub(super) kind: ContainerKind,
+    /// For an ephemeral container, its `targetContainerName`.
     pub(super) target: Option<String>,
     pub(super) current: Option<Run>,
     pub(super) previous: Option<Run>,
-    /// Why no new run has begun.
+    /// Why no new run has begun, as the `waiting` state shows it.
     pub(super) waiting: Option<Refusal>,
-    pub(super) pull: Effort,
-    /// When a failed pull begins to be shown as backing off.
+    pub(super) pull: RetryState,
+    /// When the status of a failed pull changes from `ErrImagePull` to `ImagePullBackOff`.
     pub(super) show_pull_backoff: Option<Timestamp>,
-    /// Ready for the next launch.
+    /// The pulled image, until a container is created from it.
     pub(super) image: Option<Image>,
-    /// Also busy while a container is discarded.
-    pub(super) launch: Effort,
+    /// Tracks creating and starting a container, and also discarding one.
+    pub(super) creation: RetryState,
 }
 
+/// One container in the runtime. Each restart is a new run.
 #[derive(Debug)]
 pub(super) struct Run {
-    /// Empty if only its log tells of it.
+    /// Empty if the run is known only from its log file.
     pub(super) id: ContainerId,
     pub(super) attempt: u32,
     pub(super) sandbox: SandboxId,
     pub(super) created: Timestamp,
-    /// As the pod named it.
+    /// The image as the pod's spec named it.
     pub(super) spec_image: String,
-    /// As the runtime names it.
+    /// The image as the runtime names it.
     pub(super) image: String,
     pub(super) image_id: String,
+    /// How long after this run's exit the next may begin.
     pub(super) backoff: Duration,
     pub(super) state: ContainerState,
-    /// The calls to start it that were not refused. While it still shows as created, any of them may have run it.
-    pub(super) open_starts: u32,
+    /// The number of start calls that the runtime did not refuse. Even while the container shows as created, any of
+    /// them may have run it.
+    pub(super) unconfirmed_starts: u32,
     /// Its `postStart` hook has yet to begin.
     pub(super) post_start_due: bool,
     pub(super) hook: Option<Hook>,
     pub(super) probing: bool,
     pub(super) passed_startup: bool,
     pub(super) passed_readiness: bool,
-    pub(super) stop: Option<Stop>,
+    pub(super) stop: Option<StopRequest>,
 }
 
 /// The decision to end a run.
 #[derive(Debug)]
-pub(super) struct Stop {
+pub(super) struct StopRequest {
     pub(super) deadline: Timestamp,
-    pub(super) why: String,
-    /// Start it again whatever it exits with.
+    /// The message of the `Killing` event.
+    pub(super) message: String,
+    /// Restart the container whatever its exit code.
     pub(super) replace: bool,
-    /// Whether the event is recorded and the hook begun.
-    pub(super) announced: bool,
-    /// The deadline with which the runtime was asked.
-    pub(super) asked: Option<Timestamp>,
-    pub(super) call: Effort,
+    /// Whether the `Killing` event is recorded and the `preStop` hook has begun.
+    pub(super) begun: bool,
+    /// When the stop call in progress will kill the container.
+    pub(super) kill_at: Option<Timestamp>,
+    pub(super) call: RetryState,
 }
 
-impl Slot {
-    pub(super) fn new(spec: &Container, role: Role) -> Self {
+impl TrackedContainer {
+    pub(super) fn new(spec: &Container, kind: ContainerKind) -> Self {
         Self {
             spec: spec.clone(),
-            role,
+            kind,
             target: None,
             current: None,
             previous: None,
             waiting: None,
-            pull: Effort::default(),
+            pull: RetryState::default(),
             show_pull_backoff: None,
             image: None,
-            launch: Effort::default(),
+            creation: RetryState::default(),
         }
     }
 
@@ -107,11 +113,16 @@ impl Slot {
         self.spec.image.as_deref().unwrap_or_default()
     }
 
+    /// Oldest first.
+    pub(super) fn runs(&self) -> impl Iterator<Item = &Run> {
+        self.previous.iter().chain(&self.current)
+    }
+
     pub(super) fn run_mut(&mut self, id: &ContainerId) -> Option<&mut Run> {
         self.current.iter_mut().chain(&mut self.previous).find(|run| run.id == *id)
     }
 
-    /// Keeps it if it is one of the last two.
+    /// Keeps the run only if it is one of the last two.
     pub(super) fn insert(&mut self, run: Run) {
         let is_newer = |known: &Option<Run>| known.as_ref().is_none_or(|known| known.attempt < run.attempt);
         if is_newer(&self.current) {
@@ -121,27 +132,27 @@ impl Slot {
         }
     }
 
-    /// The run that shows as created, though a start may be under way or over.
+    /// The current run, if it shows as created although a start call may have run it.
     pub(super) fn starting(&self) -> Option<&Run> {
-        self.current.as_ref().filter(|run| run.state == ContainerState::Created && run.open_starts > 0)
+        self.current.as_ref().filter(|run| run.state == ContainerState::Created && run.unconfirmed_starts > 0)
     }
 
-    /// For a current run that shows as created.
+    /// Starts the current run, which shows as created.
     pub(super) fn start(&mut self) -> Option<Action> {
         let run = self.current.as_mut()?;
-        run.open_starts = run.open_starts.saturating_add(1);
+        run.unconfirmed_starts = run.unconfirmed_starts.saturating_add(1);
         run.post_start_due = Hook::PostStart.of(&self.spec).is_some();
         Some(Action::Start { container: self.spec.name.clone(), id: run.id.clone() })
     }
 
-    /// The run that has, or may have, a process.
+    /// The current run, if it has or may have a process.
     pub(super) fn alive(&self) -> Option<&Run> {
         self.current
             .as_ref()
             .filter(|run| matches!(run.state, ContainerState::Running { .. } | ContainerState::Unknown))
     }
 
-    /// The newest run that got as far as being started.
+    /// The newest run that is past the created state.
     pub(super) fn last_started(&self) -> Option<&Run> {
         self.current.iter().chain(&self.previous).find(|run| run.state != ContainerState::Created)
     }
@@ -165,32 +176,33 @@ impl Slot {
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        if matches!(self.role, Role::Init | Role::Ephemeral) {
-            return self.role == Role::Init && self.has_succeeded();
+        if matches!(self.kind, Init | Ephemeral) {
+            return self.kind == Init && self.has_succeeded();
         }
         let passed = self.current.as_ref().is_some_and(|run| run.passed_readiness);
         self.is_started() && (passed || self.spec.readiness_probe.is_none())
     }
 
-    /// Whether it has exited for good. An init container that succeeded still runs again in a new sandbox.
-    pub(super) fn is_done(&self, policy: RestartPolicy) -> bool {
+    /// Whether the container has exited and will not be restarted. An init container that succeeded still runs again in
+    /// a new sandbox.
+    pub(super) fn is_finished(&self, policy: RestartPolicy) -> bool {
         let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else { return false };
-        let restarts = match (self.role, policy) {
-            (Role::Ephemeral, _) => return true,
-            (Role::Sidecar, _) | (Role::Regular, RestartPolicy::Always) => true,
+        let restarts = match (self.kind, policy) {
+            (Ephemeral, _) => return true,
+            (Sidecar, _) | (Regular, RestartPolicy::Always) => true,
             (_, RestartPolicy::Never) => false,
             _ => exit.code != 0,
         };
         !restarts && !run.stop.as_ref().is_some_and(|stop| stop.replace)
     }
 
-    /// How long after the last run's end the next may begin.
-    pub(super) fn restart_wait(&self) -> Duration {
+    /// How long after the last run's exit the next may begin.
+    pub(super) fn restart_backoff(&self) -> Duration {
         let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else {
             return Duration::ZERO;
         };
-        let cleared = between(run.created, exit.finished) > HEALTHY_RUN || run.spec_image != self.spec_image();
-        if cleared { Duration::ZERO } else { run.backoff }
+        let is_reset = between(run.created, exit.finished) > BACKOFF_RESET_AFTER || run.spec_image != self.spec_image();
+        if is_reset { Duration::ZERO } else { run.backoff }
     }
 }
 
@@ -212,7 +224,7 @@ impl Run {
             image_id: String::new(),
             backoff: Duration::ZERO,
             state,
-            open_starts: 0,
+            unconfirmed_starts: 0,
             post_start_due: false,
             hook: None,
             probing: false,
@@ -223,7 +235,7 @@ impl Run {
     }
 
     pub(super) fn may_have_run(&self) -> bool {
-        self.state != ContainerState::Created || self.open_starts > 0
+        self.state != ContainerState::Created || self.unconfirmed_starts > 0
     }
 
     /// Whether the runtime shows that its process began.
@@ -231,14 +243,15 @@ impl Run {
         self.state != ContainerState::Created && self.exit().is_none_or(|exit| exit.reason != "StartError")
     }
 
-    /// Its container is gone. As upstream, it counts as killed unless its exit is known.
-    pub(super) fn lose(&mut self, now: Timestamp) {
+    /// Records that the container was removed. As upstream, it counts as killed unless its exit is known.
+    pub(super) fn mark_lost(&mut self, now: Timestamp) {
         let started = match self.state {
             ContainerState::Exited(_) => return,
             ContainerState::Running { started } => Some(started),
             ContainerState::Created | ContainerState::Unknown => None,
         };
-        let (reason, message) = (LOST.to_owned(), "The container was removed before its exit was seen".to_owned());
+        let (reason, message) =
+            (LOST_REASON.to_owned(), "The container was removed before its exit was seen".to_owned());
         self.state = ContainerState::Exited(Exit { code: 137, reason, message, started, finished: now });
     }
 
@@ -249,7 +262,7 @@ impl Run {
         }
     }
 
-    /// `None` while its `postStart` hook runs.
+    /// `None` while the `postStart` hook runs, because the status does not show the container as running until then.
     pub(super) fn running_since(&self) -> Option<Timestamp> {
         match self.state {
             ContainerState::Running { started } if self.hook != Some(Hook::PostStart) => Some(started),
@@ -257,10 +270,11 @@ impl Run {
         }
     }
 
-    /// The first reason to stop stands; a later one can only bring the deadline nearer.
-    pub(super) fn order_stop(&mut self, deadline: Timestamp, why: String, replace: bool) {
-        let fresh = Stop { deadline, why, replace, announced: false, asked: None, call: Effort::default() };
-        let stop = self.stop.get_or_insert(fresh);
+    /// The first request sets the message. A later one can only shorten the deadline.
+    pub(super) fn request_stop(&mut self, deadline: Timestamp, message: String, replace: bool) {
+        let first =
+            StopRequest { deadline, message, replace, begun: false, kill_at: None, call: RetryState::default() };
+        let stop = self.stop.get_or_insert(first);
         stop.deadline = stop.deadline.min(deadline);
     }
 }

@@ -1,0 +1,366 @@
+//! How each input changes the planner's state.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_pod::{PodExt, RestartPolicy};
+use mesolet_podsource::Removal;
+use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Image, SandboxStatus};
+
+use super::container::ContainerKind::Sidecar;
+use super::container::{Run, TrackedContainer};
+use super::retry::{RetryPolicy, RetryState};
+use super::step::after;
+use super::stop::is_active;
+use super::{Action, Cause, Hook, Input, Live, Observation, Operation, Planner, ProbeKind, Recovered, Sandbox};
+use crate::Stage;
+use crate::host::Refusal;
+use crate::labels::Mark;
+
+/// How long the status shows `ErrImagePull` before it changes to `ImagePullBackOff`.
+const PULL_ERROR_SHOWN: Duration = Duration::from_secs(3);
+
+impl Planner {
+    pub(crate) fn handle_input(&mut self, input: Input, now: Timestamp) {
+        match input {
+            Input::Admitted(Ok(())) => self.admitted = true,
+            Input::Admitted(Err(error)) => self.terminate(Cause::Rejected(error), self.pod.grace_period(), now),
+            Input::Updated(pod) => self.handle_update(pod),
+            Input::ObjectsChanged => self.prepare_again(),
+            Input::ResizeRequested(requested) => self.resize_requested = requested,
+            Input::Removed(removal) => self.handle_removal(removal, now),
+            Input::Evicted(eviction) => {
+                self.fail(Refusal::new("Evicted", eviction.message), eviction.disruption, eviction.grace, now);
+            }
+            Input::AddressLost(ip) => {
+                if self.ips.contains(&ip) && self.sandbox().is_some() {
+                    self.sandboxes.values_mut().for_each(|sandbox| sandbox.ready = false);
+                    let message = format!("The node's pod CIDR has changed, so {ip} no longer leads to the pod");
+                    self.queued.push(Action::warning(None, "PodCIDRChanged", message));
+                }
+            }
+            Input::RelistNeeded => self.needs_relist = true,
+            Input::Observed(observation) => self.observe(observation, now),
+            Input::Probed { id, probe, passed } => self.handle_probed(&id, probe, passed, now),
+            Input::Listed(observations) => {
+                self.listing.end(observations.is_some(), RetryPolicy::NODE_FAILURE, now);
+                self.needs_relist |= observations.is_none();
+                if let Some(observations) = observations {
+                    self.handle_listed(observations, now);
+                }
+            }
+            Input::Prepared(succeeded) => {
+                self.preparation.end(succeeded, RetryPolicy::POD_FAILURE, now);
+                self.prepared |= succeeded;
+                self.needs_prepare |= !succeeded;
+            }
+            Input::RefreshFailed => {
+                self.preparation.end(false, RetryPolicy::POD_FAILURE, now);
+                (self.prepared, self.needs_refresh) = (true, true);
+            }
+            Input::SandboxRan(result) => {
+                self.sandbox_creation.end(result.is_ok(), RetryPolicy::POD_FAILURE, now);
+                match result {
+                    Ok(observation) => self.observe(observation, now),
+                    Err(error) => {
+                        self.needs_relist = true;
+                        let message = format!("Failed to create pod sandbox: {error}");
+                        self.queued.push(Action::warning(None, "FailedCreatePodSandBox", message));
+                    }
+                }
+            }
+            Input::EarlySandboxStarted => (self.sandbox_creation, self.has_early_sandbox) = (RetryState::begun(), true),
+            Input::SandboxCancelled => self.sandbox_creation = RetryState::default(),
+            Input::SandboxRemoved(id, true) => _ = self.sandboxes.remove(&id),
+            Input::SandboxStopped(id, succeeded) | Input::SandboxRemoved(id, succeeded) => {
+                if let Some(sandbox) = self.sandboxes.get_mut(&id) {
+                    sandbox.teardown.end(succeeded, RetryPolicy::NODE_FAILURE, now);
+                    sandbox.ready = false;
+                    sandbox.released |= succeeded;
+                }
+            }
+            Input::Pulled { container, image, result } => self.handle_pulled(&container, &image, result, now),
+            Input::Created { container, result } => self.handle_created(&container, result, now),
+            Input::Started { container, id, result, seen } => self.handle_started(&container, &id, result, seen, now),
+            Input::Discarded(id, succeeded) => {
+                if let Some(container) = self.container_by_id(&id) {
+                    container.creation.end(succeeded, RetryPolicy::NODE_FAILURE, now);
+                    if succeeded && let Some(run) = container.run_mut(&id) {
+                        run.unconfirmed_starts = 0;
+                    }
+                }
+                if succeeded {
+                    self.handle_missing_container(&id, now);
+                }
+            }
+            Input::HookEnded { id, hook, passed } => self.handle_hook_ended(&id, hook, passed, now),
+            Input::Stopped(id, observation) => {
+                if let Some(observation) = observation {
+                    self.observe(observation, now);
+                }
+                // If the container is still running, the stop call is retried.
+                if let Some(stop) = self.container_by_id(&id).and_then(|it| it.current.as_mut()?.stop.as_mut()) {
+                    stop.call.end(false, RetryPolicy::NODE_FAILURE, now);
+                    stop.kill_at = None;
+                }
+            }
+            Input::Released(succeeded) => self.handle_cleanup(succeeded, Stage::Reclaimed, now),
+            Input::CleanedUp(succeeded) => self.handle_cleanup(succeeded, Stage::Gone, now),
+        }
+    }
+
+    fn container_named(&mut self, name: &str) -> Option<&mut TrackedContainer> {
+        self.containers.iter_mut().find(|it| it.name() == name)
+    }
+
+    /// The container whose current run has this ID.
+    fn container_by_id(&mut self, id: &ContainerId) -> Option<&mut TrackedContainer> {
+        self.containers.iter_mut().find(|it| it.current.as_ref().is_some_and(|run| run.id == *id))
+    }
+
+    fn handle_update(&mut self, pod: Arc<Pod>) {
+        for container in &mut self.containers {
+            let Some(spec) = pod.all_containers().find(|spec| spec.name == container.name()) else { continue };
+            if spec.image != container.spec.image {
+                if container.pull.in_progress() {
+                    self.queued.push(Action::Cancel { container: spec.name.clone(), operation: Operation::Pull });
+                }
+                (container.pull, container.image, container.waiting, container.show_pull_backoff) =
+                    (RetryState::default(), None, None, None);
+            }
+            container.spec = spec.clone();
+        }
+        let before = std::mem::replace(&mut self.pod, pod);
+        let (old, new) = (&before.metadata, &self.pod.metadata);
+        // Most updates only echo the status that this kubelet wrote.
+        if before.spec != self.pod.spec || old.labels != new.labels || old.annotations != new.annotations {
+            self.add_ephemeral_containers();
+            self.prepare_again();
+        }
+    }
+
+    fn prepare_again(&mut self) {
+        self.needs_prepare = true;
+        self.preparation.skip_backoff();
+        self.containers.iter_mut().for_each(|it| it.creation.skip_backoff());
+    }
+
+    fn handle_removal(&mut self, removal: Removal, now: Timestamp) {
+        self.terminate(Cause::Removed, removal.grace.unwrap_or(self.pod.grace_period()), now);
+        self.removal.get_or_insert(removal);
+    }
+
+    fn handle_cleanup(&mut self, succeeded: bool, stage: Stage, now: Timestamp) {
+        self.cleanup.end(succeeded, RetryPolicy::NODE_FAILURE, now);
+        if succeeded {
+            self.stage = stage;
+        }
+    }
+
+    fn handle_listed(&mut self, observations: Vec<Observation>, now: Timestamp) {
+        let trust_logs = !self.config.under_mesos || !observations.is_empty();
+        for observation in observations {
+            self.observe(observation, now);
+        }
+        let is_first = std::mem::take(&mut self.awaiting_first_listing);
+        match self.recovered.take() {
+            Some(Recovered::Checkpoint(checkpoint)) => self.restore(checkpoint, now),
+            Some(Recovered::Logs(logs)) => self.infer_runs(&if trust_logs { logs } else { <_>::default() }, now),
+            None => {}
+        }
+        // A terminal phase must not go back to running, even if another listing is due.
+        if is_first && self.termination.is_some() && !self.containers.iter().any(is_active) {
+            self.stage = Stage::Stopped;
+        }
+    }
+
+    fn observe(&mut self, observation: Observation, now: Timestamp) {
+        match observation {
+            Observation::Sandbox(seen) => self.observe_sandbox(seen.0, seen.1),
+            Observation::Container(seen) => self.observe_container(seen.0, seen.1),
+            Observation::Missing(Live::Container(id)) => self.handle_missing_container(&id, now),
+            Observation::Missing(Live::Sandbox(id)) => {
+                self.sandboxes.entry(id).and_modify(|sandbox| sandbox.ready = false);
+            }
+        }
+    }
+
+    fn observe_sandbox(&mut self, mark: Mark, status: SandboxStatus) {
+        self.started = self.started.min(mark.pod_started);
+        self.next_sandbox_attempt = self.next_sandbox_attempt.max(mark.attempt.saturating_add(1));
+        let (attempt, created) = (mark.attempt, status.created);
+        let new = Sandbox { attempt, created, ready: true, released: false, teardown: RetryState::default() };
+        self.sandboxes.entry(status.id.clone()).or_insert(new).ready &= status.ready;
+        if self.sandbox() == Some(&status.id) {
+            self.ips = if self.pod.uses_host_network() { vec![self.config.node_ip] } else { status.ips };
+        }
+    }
+
+    /// Results arrive in any order, so a run's state only moves forward.
+    fn observe_container(&mut self, mark: Mark, status: ContainerStatus) {
+        self.started = self.started.min(mark.pod_started);
+        let Some(of_run) = mark.container else { return };
+        // Keep the probe results from the stored status, so that a kubelet restart does not take the pod out of its
+        // Services.
+        let stored =
+            self.pod.status.iter().flat_map(|pod| pod.init_container_statuses.iter().chain(&pod.container_statuses));
+        let stored = stored.flatten().find(|it| it.container_id.as_ref().is_some_and(|id| id.ends_with(&status.id.0)));
+        let (passed_startup, passed_readiness) =
+            stored.map_or((false, false), |it| (it.started == Some(true), it.ready));
+        let Some(container) = self.container_named(&of_run.name) else { return };
+        if let Some(run) = container.run_mut(&status.id) {
+            let was_created = run.state == ContainerState::Created;
+            if progress(&status.state) > progress(&run.state) {
+                run.state = status.state;
+            }
+            // A start call that got no answer has succeeded after all.
+            if was_created && run.has_started() {
+                container.waiting = None;
+            }
+            return;
+        }
+        container.insert(Run {
+            spec_image: of_run.image,
+            image: status.image,
+            image_id: status.image_id,
+            backoff: of_run.backoff,
+            passed_startup,
+            passed_readiness,
+            ..Run::new(status.id, mark.attempt, of_run.sandbox, status.created, status.state)
+        });
+    }
+
+    fn handle_missing_container(&mut self, id: &ContainerId, now: Timestamp) {
+        let Some(container) = self.container_by_id(id) else { return };
+        let Some(run) = &mut container.current else { return };
+        // The result of the call in progress will tell whether the container ran.
+        if run.state == ContainerState::Created && container.creation.in_progress() {
+            return;
+        }
+        if run.may_have_run() {
+            run.mark_lost(now);
+        } else {
+            container.current = container.previous.take();
+        }
+    }
+
+    fn handle_pulled(&mut self, name: &str, image: &str, result: Result<Image, Refusal>, now: Timestamp) {
+        let Some(container) = self.container_named(name).filter(|it| it.pull.in_progress() && it.spec_image() == image)
+        else {
+            return;
+        };
+        let backs_off = result.as_ref().is_err_and(|error| error.reason == "ErrImagePull");
+        container.pull.end(result.is_ok(), if backs_off { RetryPolicy::PULL } else { RetryPolicy::POD_FAILURE }, now);
+        container.show_pull_backoff = backs_off.then(|| after(now, PULL_ERROR_SHOWN));
+        match result {
+            Ok(image) => container.image = Some(image),
+            Err(error) => {
+                let event = Action::warning(Some(name), "Failed", format!("Error: {}", error.reason));
+                container.waiting = Some(error);
+                self.queued.push(event);
+            }
+        }
+    }
+
+    fn handle_created(&mut self, name: &str, result: Result<Observation, Refusal>, now: Timestamp) {
+        let error = result.map(|created| self.observe(created, now)).err();
+        let should_start = error.is_none() && self.termination.is_none();
+        let Some(container) = self.container_named(name) else { return };
+        if should_start {
+            let start = container.start();
+            self.queued.extend(start);
+        } else {
+            container.creation.end(error.is_none(), RetryPolicy::POD_FAILURE, now);
+            self.set_start_error(name, error);
+        }
+    }
+
+    fn handle_started(
+        &mut self,
+        name: &str,
+        id: &ContainerId,
+        result: Result<(), Error>,
+        seen: Option<Observation>,
+        now: Timestamp,
+    ) {
+        let Some(container) = self.container_named(name) else { return };
+        if let (Err(Error::Failed(_)), Some(run)) = (&result, container.run_mut(id)) {
+            run.unconfirmed_starts = run.unconfirmed_starts.saturating_sub(1);
+        }
+        container.creation.end(result.is_ok() && seen.is_some(), RetryPolicy::POD_FAILURE, now);
+        match seen {
+            Some(observation) => self.observe(observation, now),
+            None => self.needs_relist = true,
+        }
+        // The error does not count if an earlier call has started the container.
+        let Some(container) = self.container_named(name) else { return };
+        let has_started = container.run_mut(id).is_some_and(|run| run.has_started());
+        let error = result.err().filter(|_| !has_started);
+        self.set_start_error(name, error.map(|error| Refusal::new("RunContainerError", error.to_string())));
+    }
+
+    fn set_start_error(&mut self, name: &str, error: Option<Refusal>) {
+        if let Some(error) = &error {
+            // Unless the runtime was never called, the call may have taken effect despite the error.
+            self.needs_relist |= error.reason != "CreateContainerConfigError";
+            self.queued.push(Action::warning(Some(name), "Failed", format!("Error: {}", error.message)));
+        }
+        if let Some(container) = self.container_named(name) {
+            container.waiting = error;
+        }
+    }
+
+    fn handle_hook_ended(&mut self, id: &ContainerId, hook: Hook, passed: bool, now: Timestamp) {
+        let deadline = after(now, self.pod.grace_period());
+        let Some(container) = self.container_by_id(id) else { return };
+        let name = container.name().to_owned();
+        let Some(run) = container.current.as_mut().filter(|run| run.hook == Some(hook)) else { return };
+        run.hook = None;
+        // The hook's own output may hold secrets, so events leave it out.
+        let event = match hook {
+            _ if passed => return,
+            Hook::PreStop => Action::warning(Some(&name), "FailedPreStopHook", "PreStopHook failed"),
+            Hook::PostStart => {
+                run.request_stop(deadline, "FailedPostStartHook".to_owned(), false);
+                run.hook = Some(Hook::PostStart);
+                container.waiting = Some(Refusal::new("PostStartHookError", "PostStartHook failed"));
+                Action::warning(Some(&name), "FailedPostStartHook", "PostStartHook failed")
+            }
+        };
+        self.queued.push(event);
+    }
+
+    fn handle_probed(&mut self, id: &ContainerId, probe: ProbeKind, passed: bool, now: Timestamp) {
+        let (policy, pod_grace, termination) =
+            (self.pod.restart_policy(), self.pod.grace_period(), self.termination.is_some());
+        let Some(container) = self.container_by_id(id) else { return };
+        let Some(run) = container.current.as_mut().filter(|run| run.running_since().is_some()) else { return };
+        let (probe_name, spec) = match probe {
+            ProbeKind::Readiness => return run.passed_readiness = passed,
+            ProbeKind::Startup if passed => return run.passed_startup = true,
+            _ if passed || termination => return,
+            ProbeKind::Startup => ("startup", &container.spec.startup_probe),
+            ProbeKind::Liveness => ("liveness", &container.spec.liveness_probe),
+        };
+        let own_grace = spec.as_ref().and_then(|spec| u64::try_from(spec.termination_grace_period_seconds?).ok());
+        let replace = policy != RestartPolicy::Never || container.kind == Sidecar;
+        let (noun, suffix) = match container.kind {
+            Sidecar => ("Init container", ""),
+            _ => ("Container", if replace { ", will be restarted" } else { "" }),
+        };
+        let message = format!("{noun} {} failed {probe_name} probe{suffix}", container.spec.name);
+        run.request_stop(after(now, own_grace.map_or(pod_grace, Duration::from_secs)), message, replace);
+    }
+}
+
+/// Orders the states through which a container moves.
+fn progress(state: &ContainerState) -> u8 {
+    match state {
+        ContainerState::Created => 0,
+        ContainerState::Running { .. } => 1,
+        ContainerState::Unknown => 2,
+        ContainerState::Exited(_) => 3,
+    }
+}
