@@ -1,55 +1,121 @@
-//! Whether a new pod fits beside those that the node has.
+//! Decides whether a new pod may run on this node: whether it is allowed, and whether it fits.
+
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::KubeletConfig;
 use mesolet_pod::requests::{self, CPU, MEMORY};
-use mesolet_pod::{PodExt, is_sidecar, selector, standard_node_labels};
+use mesolet_pod::{PodExt, is_sidecar, selector, standard_node_labels, support};
+use mesolet_podsource::Source;
+use tokio::sync::watch;
 
-use crate::MachineInfo;
-use crate::host::Refusal;
+use crate::pod_error::{PodError, Reason};
+use crate::sync::WatchExt;
+use crate::{MachineInfo, NodePolicy, api_pod, spec};
 
-/// Each container costs memory in the executor and threads in the runtime, which no limit of its pod's covers.
-const MOST_CONTAINERS: usize = 100;
+/// Each container costs memory in the kubelet and threads in the runtime, and none of its pod's limits covers those.
+const MAX_CONTAINERS: usize = 100;
 
-/// Other init containers run one at a time, and do not count.
-pub(crate) fn is_small_enough(pod: &Pod) -> Result<(), Refusal> {
-    let count = pod.containers().len() + pod.init_containers().iter().filter(|init| is_sidecar(init)).count();
-    let cause = format!("the pod has {count} containers and sidecars, and at most {MOST_CONTAINERS} may run; split it");
-    if count <= MOST_CONTAINERS { Ok(()) } else { Err(Refusal::new("TooManyContainers", cause)) }
+/// Rejects a pod while the node is short of memory, disk or process IDs.
+pub(crate) type PressureCheck = Box<dyn Fn(&Pod) -> Result<(), PodError> + Send + Sync>;
+
+pub(crate) struct Admitter {
+    pub(crate) node_name: String,
+    pub(crate) policy: NodePolicy,
+    pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
+    pub(crate) machine: watch::Receiver<MachineInfo>,
+    pub(crate) check_pressure: PressureCheck,
 }
 
-/// For a static pod, which no scheduler has matched against the node's labels.
-pub(crate) fn selects(pod: &Pod, node_name: &str) -> Result<(), Refusal> {
+/// The pods that hold the node's resources.
+#[derive(Default)]
+pub(crate) struct Occupants<'a> {
+    pub(crate) running: Vec<&'a Pod>,
+    pub(crate) stopping: Vec<&'a Pod>,
+    /// Orphans are still being stopped. Their specs are unknown, so they may hold any resource.
+    pub(crate) has_running_orphans: bool,
+}
+
+pub(crate) struct Decision {
+    pub(crate) result: Result<(), PodError>,
+    /// One message for each field of the pod that has no effect.
+    pub(crate) ignored_fields: Vec<String>,
+}
+
+impl Admitter {
+    /// `None` if the pod must wait for another to stop. An `adopted` pod was running before this kubelet started.
+    pub(crate) fn decide(&self, pod: &Pod, source: Source, adopted: bool, others: &Occupants<'_>) -> Option<Decision> {
+        let from_api_server = source == Source::ApiServer;
+        let review = if from_api_server { support::review_admitted(pod) } else { support::review(pod) };
+        let decided = |result| Some(Decision { result, ignored_fields: Vec::new() });
+        if !review.refusals.is_empty() {
+            let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
+            return decided(Err(PodError::new(Reason::UnsupportedField, causes.join("; "))));
+        }
+        if adopted && !self.policy.readmit_adopted_pods {
+            return decided(Ok(()));
+        }
+        let (settings, machine) = (self.settings.current(), self.machine.current());
+        let is_scheduled = from_api_server || self.policy.scheduled_source == Some(source);
+        let allowed = spec::admit(pod, source, is_scheduled, &settings.admission);
+        if allowed.is_err() || adopted || from_api_server && api_pod::is_terminal(pod) {
+            return decided(allowed);
+        }
+        if let Err(error) = check_container_count(pod) {
+            return decided(Err(error));
+        }
+        if !is_scheduled && let Err(error) = check_node_selector(pod, &self.node_name) {
+            return decided(Err(error));
+        }
+        let name = pod.full_name();
+        if others.has_running_orphans || others.stopping.iter().any(|other| other.full_name() == name) {
+            return None;
+        }
+        if check_fit(pod, &[&others.running[..], &others.stopping].concat(), &machine, &settings).is_err() {
+            // The pod waits if it will fit once the stopping pods are gone.
+            return decided(Err(check_fit(pod, &others.running, &machine, &settings).err()?));
+        }
+        let ignored_fields = review.warnings.iter().map(ToString::to_string).collect();
+        Some(Decision { result: (self.check_pressure)(pod), ignored_fields })
+    }
+}
+
+/// Init containers that are not sidecars run one at a time, so they do not count.
+fn check_container_count(pod: &Pod) -> Result<(), PodError> {
+    let count = pod.containers().len() + pod.init_containers().iter().filter(|init| is_sidecar(init)).count();
+    let cause = format!("the pod has {count} containers and sidecars, and at most {MAX_CONTAINERS} may run; split it");
+    if count <= MAX_CONTAINERS { Ok(()) } else { Err(PodError::new(Reason::TooManyContainers, cause)) }
+}
+
+fn check_node_selector(pod: &Pod, node_name: &str) -> Result<(), PodError> {
     let cause = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
     let matches = selector::admits_node(pod.pod_spec(), node_name, &standard_node_labels(node_name));
-    if matches { Ok(()) } else { Err(Refusal::new("NodeAffinity", cause)) }
+    if matches { Ok(()) } else { Err(PodError::new(Reason::NodeAffinity, cause)) }
 }
 
-/// Words its refusals as the upstream kubelet does.
-pub(crate) fn fits(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: &KubeletConfig) -> Result<(), Refusal> {
-    let short = |reason, resource: &str, requested: u64, used: u64, capacity: u64| {
+/// The messages are the upstream kubelet's.
+fn check_fit(pod: &Pod, others: &[&Pod], machine: &MachineInfo, settings: &KubeletConfig) -> Result<(), PodError> {
+    let check = |reason, resource: &str, requested: u64, used: u64, capacity: u64| {
         if requested == 0 || used.saturating_add(requested) <= capacity {
             return Ok(());
         }
-        let figures = format!("requested: {requested}, used: {used}, capacity: {capacity}");
-        Err(Refusal::new(reason, format!("Node didn't have enough resource: {resource}, {figures}")))
+        let amounts = format!("requested: {requested}, used: {used}, capacity: {capacity}");
+        Err(PodError::new(reason, format!("Node didn't have enough resource: {resource}, {amounts}")))
     };
-    short("OutOfpods", "pods", 1, others.len() as u64, pod_capacity(machine, settings))?;
+    check(Reason::OutOfpods, "pods", 1, others.len() as u64, pod_capacity(machine, settings))?;
 
     let cpus = |pod: &Pod| requests::pod_request(pod, CPU).millicpus().0;
     let memory = |pod: &Pod| requests::pod_request(pod, MEMORY).bytes().0;
     let used = |amount: &dyn Fn(&Pod) -> u64| others.iter().map(|pod| amount(pod)).fold(0, u64::saturating_add);
-    short("OutOfcpu", CPU, cpus(pod), used(&cpus), machine.allocatable.cpus.0)?;
-    short("OutOfmemory", MEMORY, memory(pod), used(&memory), machine.allocatable.memory.0)?;
+    check(Reason::OutOfcpu, CPU, cpus(pod), used(&cpus), machine.allocatable.cpus.0)?;
+    check(Reason::OutOfmemory, MEMORY, memory(pod), used(&memory), machine.allocatable.memory.0)?;
 
     let taken: Vec<_> = others.iter().flat_map(|pod| requests::host_ports(pod)).collect();
-    match requests::host_ports(pod).iter().find(|port| taken.iter().any(|taken| taken.conflicts_with(port))) {
-        None => Ok(()),
-        Some(port) => {
-            let cause = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
-            Err(Refusal::new("NodePorts", format!("{cause}: another pod has host port {}", port.port)))
-        }
+    if let Some(port) = requests::host_ports(pod).iter().find(|port| taken.iter().any(|it| it.conflicts_with(port))) {
+        let cause = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
+        return Err(PodError::new(Reason::NodePorts, format!("{cause}: another pod has host port {}", port.port)));
     }
+    Ok(())
 }
 
 pub(crate) fn pod_capacity(machine: &MachineInfo, settings: &KubeletConfig) -> u64 {
@@ -65,39 +131,39 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::Capacity;
+    use crate::{Capacity, testing};
 
     fn pod(container: serde_json::Value) -> Pod {
         serde_json::from_value(json!({"spec": {"containers": [container]}})).unwrap()
     }
 
-    fn verdict(pod: &Pod, others: &[&Pod], flags: &[(&str, &str)]) -> Option<&'static str> {
+    fn rejection(pod: &Pod, others: &[&Pod], flags: &[(&str, &str)]) -> Option<Reason> {
         let capacity = Capacity { cpus: Millicpus(1500), memory: Bytes(1 << 30) };
         let machine = MachineInfo { capacity, allocatable: capacity, allocated: None };
-        fits(pod, others, &machine, &mesolet_config::Settings::with_flags(flags)).err().map(|refusal| refusal.reason)
+        check_fit(pod, others, &machine, &testing::settings(flags)).err().map(|error| error.reason)
     }
 
     #[test]
     fn requests_must_fit_beside_the_others_exactly() {
-        let half = pod(json!({"resources": {"requests": {"cpu": "750m", "memory": "512Mi"}}}));
-        assert_eq!(verdict(&half, &[&half], &[]), None);
-        assert_eq!(verdict(&pod(json!({"resources": {"requests": {"cpu": "751m"}}})), &[&half], &[]), Some("OutOfcpu"));
-        let large = pod(json!({"resources": {"requests": {"memory": "513Mi"}}}));
-        assert_eq!(verdict(&large, &[&half], &[]), Some("OutOfmemory"));
+        let requesting = |requests| pod(json!({"resources": {"requests": requests}}));
+        let half = requesting(json!({"cpu": "750m", "memory": "512Mi"}));
+        assert_eq!(rejection(&half, &[&half], &[]), None);
+        assert_eq!(rejection(&requesting(json!({"cpu": "751m"})), &[&half], &[]), Some(Reason::OutOfcpu));
+        assert_eq!(rejection(&requesting(json!({"memory": "513Mi"})), &[&half], &[]), Some(Reason::OutOfmemory));
     }
 
     #[test]
-    fn the_lower_of_the_two_pod_limits_holds() {
+    fn the_lower_of_max_pods_and_pods_per_core_applies() {
         let idle = pod(json!({}));
-        assert_eq!(verdict(&idle, &[&idle], &[("max-pods", "1"), ("pods-per-core", "9")]), Some("OutOfpods"));
-        assert_eq!(verdict(&idle, &[&idle], &[("pods-per-core", "1")]), None);
-        assert_eq!(verdict(&idle, &[&idle, &idle], &[("pods-per-core", "1")]), Some("OutOfpods"));
+        assert_eq!(rejection(&idle, &[&idle], &[("max-pods", "1"), ("pods-per-core", "9")]), Some(Reason::OutOfpods));
+        assert_eq!(rejection(&idle, &[&idle], &[("pods-per-core", "1")]), None);
+        assert_eq!(rejection(&idle, &[&idle, &idle], &[("pods-per-core", "1")]), Some(Reason::OutOfpods));
     }
 
     #[test]
     fn a_host_port_has_one_owner_for_each_protocol() {
         let on = |protocol| pod(json!({"ports": [{"containerPort": 80, "hostPort": 8080, "protocol": protocol}]}));
-        assert_eq!(verdict(&on("TCP"), &[&on("TCP")], &[]), Some("NodePorts"));
-        assert_eq!(verdict(&on("UDP"), &[&on("TCP")], &[]), None);
+        assert_eq!(rejection(&on("TCP"), &[&on("TCP")], &[]), Some(Reason::NodePorts));
+        assert_eq!(rejection(&on("UDP"), &[&on("TCP")], &[]), None);
     }
 }

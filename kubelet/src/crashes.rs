@@ -26,11 +26,11 @@ const LAST_STEP: usize = 4;
 
 /// What is done for a pod. Each crash that it causes takes it one step further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Handling {
+pub(crate) enum CrashResponse {
     /// One crash may be chance.
     Normal,
     /// It fails, and is removed without a look at its spec.
-    SetAside,
+    Quarantine,
     /// Its files stay on the disk.
     LeaveFiles,
     /// Its processes are killed, and its containers stay too.
@@ -81,7 +81,7 @@ impl Crashes {
 
     /// Why the pod is set aside, if it is.
     pub fn reason(&self, uid: &PodUid) -> Option<String> {
-        let History { times, cause } = self.pods.get(uid).filter(|_| self.handling(uid) > Handling::Normal)?;
+        let History { times, cause } = self.pods.get(uid).filter(|_| self.response(uid) > CrashResponse::Normal)?;
         Some(format!("mesolet crashed {} times while it handled this pod, at last with {cause}", times.len()))
     }
 
@@ -93,12 +93,12 @@ impl Crashes {
         ages.get(count.saturating_sub(1)).map_or(Duration::ZERO, |age| window.saturating_sub(*age))
     }
 
-    pub(crate) fn handling(&self, uid: &PodUid) -> Handling {
+    pub(crate) fn response(&self, uid: &PodUid) -> CrashResponse {
         match self.count(uid) {
-            0 | 1 => Handling::Normal,
-            2 => Handling::SetAside,
-            3 => Handling::LeaveFiles,
-            _ => Handling::KillOnly,
+            0 | 1 => CrashResponse::Normal,
+            2 => CrashResponse::Quarantine,
+            3 => CrashResponse::LeaveFiles,
+            _ => CrashResponse::KillOnly,
         }
     }
 
@@ -142,11 +142,12 @@ mod tests {
         let mut crashes = Crashes::default();
         let steps = [(); 5].map(|()| {
             crashes.add(uid("bad"), "SIGSEGV".to_owned(), Timestamp::now());
-            (crashes.handling(&uid("bad")), crashes.just_blamed())
+            (crashes.response(&uid("bad")), crashes.just_blamed())
         });
-        let expected = [Handling::Normal, Handling::SetAside, Handling::LeaveFiles, Handling::KillOnly];
+        let expected =
+            [CrashResponse::Normal, CrashResponse::Quarantine, CrashResponse::LeaveFiles, CrashResponse::KillOnly];
         assert_eq!((&steps[..4], steps[4].1), (&expected.map(|step| (step, true))[..], false));
-        assert_eq!((crashes.handling(&uid("good")), crashes.reason(&uid("good"))), (Handling::Normal, None));
+        assert_eq!((crashes.response(&uid("good")), crashes.reason(&uid("good"))), (CrashResponse::Normal, None));
         let day = Duration::from_secs(86_400);
         assert!(crashes.time_until_fewer_than(5, day) > day / 2);
         assert_eq!(crashes.time_until_fewer_than(6, day), Duration::ZERO);

@@ -12,7 +12,7 @@ use mesolet_runtime::PullProgress;
 use tokio::sync::broadcast;
 
 use crate::metrics::{Metrics, POD_UID};
-use crate::mutex::lock;
+use crate::sync::lock;
 
 const KEPT_EVENTS: usize = 1024;
 /// How often the same event is logged. Nothing rotates the log in an executor's sandbox.
@@ -46,27 +46,20 @@ pub enum Severity {
     Warning,
 }
 
-pub(crate) struct Recorder {
-    pub(crate) metrics: Metrics,
+pub(crate) struct EventLog {
+    metrics: Arc<Metrics>,
     /// The log is served to others, so it gets no message that may quote a container's command or output.
-    discreet: bool,
+    redact: bool,
     notices: broadcast::Sender<Notice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
     /// The hashes of the events that were logged, and since when.
     logged: Mutex<(HashSet<u64>, Instant)>,
 }
 
-impl Default for Recorder {
-    fn default() -> Self {
-        let notices = broadcast::Sender::new(KEPT_EVENTS);
+impl EventLog {
+    pub(crate) fn new(metrics: Arc<Metrics>, redact: bool) -> Self {
         let logged = Mutex::new((HashSet::new(), Instant::now()));
-        Self { metrics: Metrics::default(), discreet: false, notices, recent: Mutex::default(), logged }
-    }
-}
-
-impl Recorder {
-    pub(crate) fn new(discreet: bool) -> Self {
-        Self { discreet, ..Self::default() }
+        Self { metrics, redact, notices: broadcast::Sender::new(KEPT_EVENTS), recent: Mutex::default(), logged }
     }
 
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Notice> {
@@ -85,25 +78,21 @@ impl Recorder {
         !logged.0.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(event))
     }
 
-    pub(crate) fn about(self: &Arc<Self>, uid: &PodUid, pod: &Pod) -> Events {
-        self.about_name(uid, pod.full_name())
-    }
-
-    pub(crate) fn about_name(self: &Arc<Self>, uid: &PodUid, pod: PodName) -> Events {
-        Events { recorder: self.clone(), uid: uid.clone(), pod, field_path: None }
+    pub(crate) fn recorder(self: &Arc<Self>, uid: &PodUid, pod: PodName) -> EventRecorder {
+        EventRecorder { log: self.clone(), uid: uid.clone(), pod, field_path: None }
     }
 }
 
 /// Records the events of one pod, or of one of its containers.
 #[derive(Clone)]
-pub(crate) struct Events {
-    recorder: Arc<Recorder>,
+pub(crate) struct EventRecorder {
+    log: Arc<EventLog>,
     uid: PodUid,
     pod: PodName,
     field_path: Option<String>,
 }
 
-impl Events {
+impl EventRecorder {
     pub(crate) fn container(&self, pod: &Pod, name: &str) -> Self {
         let lists = [("initContainers", pod.init_containers()), ("containers", pod.containers())];
         let list = lists
@@ -122,7 +111,7 @@ impl Events {
     }
 
     pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: Duration) {
-        let (metrics, PodName { namespace, name }) = (&self.recorder.metrics, &self.pod);
+        let (metrics, PodName { namespace, name }) = (&self.log.metrics, &self.pod);
         let probe = [
             ("container", container),
             ("namespace", namespace),
@@ -135,28 +124,28 @@ impl Events {
     }
 
     pub(crate) fn pull_progress(&self, image: &str, progress: PullProgress) {
-        _ = self.recorder.notices.send(Notice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
+        _ = self.log.notices.send(Notice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
     }
 
     pub(crate) fn record(&self, severity: Severity, reason: &'static str, mut message: String) {
         message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
         message.shrink_to_fit();
-        let withheld = self.recorder.discreet && severity == Severity::Warning && self.field_path.is_some();
+        let withheld = self.log.redact && severity == Severity::Warning && self.field_path.is_some();
         let shown = if withheld { "see the pod's events" } else { &message };
         let line = (&self.uid, &self.field_path, reason, shown);
         // These come once for each run of a container. Others come with every try at what keeps failing.
-        if ["Created", "Started", "Killing"].contains(&reason) || !self.recorder.is_repeat(line, Instant::now()) {
+        if ["Created", "Started", "Killing"].contains(&reason) || !self.log.is_repeat(line, Instant::now()) {
             tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
         }
         let Self { uid, pod, field_path, .. } = self.clone();
         let event = Arc::new(PodEvent { uid, pod, field_path, severity, reason, message, time: Timestamp::now() });
-        let mut recent = lock(&self.recorder.recent);
+        let mut recent = lock(&self.log.recent);
         recent.push_back(event.clone());
         let mut bytes: usize = recent.iter().map(|event| event.message.len()).sum();
         while recent.len() > KEPT_EVENTS || bytes > KEPT_BYTES {
             bytes -= recent.pop_front().map_or(0, |oldest| oldest.message.len());
         }
-        _ = self.recorder.notices.send(Notice::Event(event));
+        _ = self.log.notices.send(Notice::Event(event));
     }
 }
 
@@ -166,18 +155,18 @@ mod tests {
 
     #[test]
     fn an_event_that_repeats_is_logged_only_now_and_then() {
-        let (recorder, start) = (Recorder::default(), Instant::now());
+        let (log, start) = (EventLog::new(Arc::default(), false), Instant::now());
         let warnings = [("a", 0), ("a", 1), ("b", 1), ("a", 300), ("a", 301)];
-        let repeats = warnings.map(|(text, second)| recorder.is_repeat(text, start + Duration::from_secs(second)));
+        let repeats = warnings.map(|(text, second)| log.is_repeat(text, start + Duration::from_secs(second)));
         assert_eq!(repeats, [false, true, false, false, true]);
     }
 
     #[test]
     fn long_messages_are_cut_and_take_bounded_memory_together() {
-        let recorder = Arc::new(Recorder::default());
-        let events = recorder.about(&PodUid::new("u").unwrap(), &Pod::default());
+        let log = Arc::new(EventLog::new(Arc::default(), false));
+        let events = log.recorder(&PodUid::new("u").unwrap(), Pod::default().full_name());
         (0..200).for_each(|_| events.warning("Unhealthy", "é".repeat(LONGEST_MESSAGE)));
-        let lengths = Vec::from_iter(recorder.recent().iter().map(|event| event.message.len()));
+        let lengths = Vec::from_iter(log.recent().iter().map(|event| event.message.len()));
         assert_eq!(lengths, vec![LONGEST_MESSAGE; KEPT_BYTES / LONGEST_MESSAGE]);
     }
 }

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Pod;
-use mesolet_pod::{PodExt, PodName, PodUid};
+use mesolet_pod::{PodName, PodUid};
 use mesolet_podsource::Source;
 use mesolet_runtime::{Labels, SandboxId};
 
@@ -40,7 +39,7 @@ pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
 
 /// On a sandbox and on a container alike.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Mark {
+pub(crate) struct ContainerLabels {
     pub(crate) uid: PodUid,
     pub(crate) pod: PodName,
     /// `None` if this version knows no such source.
@@ -51,12 +50,12 @@ pub(crate) struct Mark {
     pub(crate) pod_started: jiff::Timestamp,
     /// For a container, its restart count.
     pub(crate) attempt: u32,
-    pub(crate) container: Option<ContainerMark>,
+    pub(crate) run: Option<RunLabels>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct ContainerMark {
-    pub(crate) name: String,
+pub(crate) struct RunLabels {
+    pub(crate) container: String,
     pub(crate) sandbox: SandboxId,
     /// As the pod named it.
     pub(crate) image: String,
@@ -64,29 +63,8 @@ pub(crate) struct ContainerMark {
     pub(crate) backoff: Duration,
 }
 
-impl Mark {
-    pub(crate) fn new(
-        node: &Node,
-        uid: &PodUid,
-        pod: &Pod,
-        source: Source,
-        pod_started: jiff::Timestamp,
-        attempt: u32,
-    ) -> Self {
-        let (uid, incarnation) = (uid.clone(), node.incarnation.clone());
-        Self {
-            uid,
-            pod: pod.full_name(),
-            source: Some(source),
-            incarnation,
-            grace: pod.grace_period(),
-            pod_started,
-            attempt,
-            container: None,
-        }
-    }
-
-    pub(crate) fn to_labels(&self, node: &Node) -> Labels {
+impl ContainerLabels {
+    pub(crate) fn to_map(&self, node: &Node) -> Labels {
         let mut labels = vec![
             (VERSION, "1".to_owned()),
             (KEY, node.key().to_owned()),
@@ -101,24 +79,24 @@ impl Mark {
             (ATTEMPT, self.attempt.to_string()),
         ];
         labels.extend(self.source.map(|source| (SOURCE, source.name().to_owned())));
-        if let Some(container) = &self.container {
+        if let Some(run) = &self.run {
             labels.extend([
-                (CONTAINER, container.name.clone()),
-                (SANDBOX, container.sandbox.to_string()),
-                (IMAGE, container.image.clone()),
-                (BACKOFF, container.backoff.as_secs().to_string()),
+                (CONTAINER, run.container.clone()),
+                (SANDBOX, run.sandbox.to_string()),
+                (IMAGE, run.image.clone()),
+                (BACKOFF, run.backoff.as_secs().to_string()),
             ]);
         }
         labels.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     /// Later versions only add labels, so any version is read.
-    pub(crate) fn read(labels: &Labels) -> Option<Self> {
+    pub(crate) fn parse(labels: &Labels) -> Option<Self> {
         let text = |name: &str| labels.get(name).cloned();
         let seconds = |name: &str| labels.get(name)?.parse().ok().map(Duration::from_secs);
-        let container = || {
+        let run = || {
             let sandbox = SandboxId(text(SANDBOX)?);
-            Some(ContainerMark { name: text(CONTAINER)?, sandbox, image: text(IMAGE)?, backoff: seconds(BACKOFF)? })
+            Some(RunLabels { container: text(CONTAINER)?, sandbox, image: text(IMAGE)?, backoff: seconds(BACKOFF)? })
         };
         labels.get(VERSION)?;
         Some(Self {
@@ -129,7 +107,7 @@ impl Mark {
             grace: seconds(GRACE)?,
             pod_started: text(POD_STARTED)?.parse().ok()?,
             attempt: text(ATTEMPT)?.parse().ok()?,
-            container: container(),
+            run: run(),
         })
     }
 }
@@ -151,10 +129,10 @@ mod tests {
             "io.mesolet.container.image": "nginx:1", "io.mesolet.container.backoff-seconds": "40",
         }))
         .unwrap();
-        let mark = Mark::read(&stored).unwrap();
-        assert_eq!((mark.pod.to_string(), mark.attempt), ("shop/web".to_owned(), 3));
-        assert_eq!(mark.container.as_ref().unwrap().backoff, Duration::from_secs(40));
-        assert_eq!(mark.to_labels(&node), stored);
+        let parsed = ContainerLabels::parse(&stored).unwrap();
+        assert_eq!((parsed.pod.to_string(), parsed.attempt), ("shop/web".to_owned(), 3));
+        assert_eq!(parsed.run.as_ref().unwrap().backoff, Duration::from_secs(40));
+        assert_eq!(parsed.to_map(&node), stored);
     }
 
     #[test]
@@ -164,7 +142,7 @@ mod tests {
             serde_json::from_str(include_str!("../../integration/fixtures/df55a1e/node/labels.json")).unwrap();
         assert_eq!(stored.len(), 4);
         for mut labels in stored {
-            let mut written = Mark::read(&labels).unwrap().to_labels(&Node::in_dir(dir.path()));
+            let mut written = ContainerLabels::parse(&labels).unwrap().to_map(&Node::in_dir(dir.path()));
             // These describe the node and the runtime, not the container.
             for labels in [&mut labels, &mut written] {
                 labels.retain(|name, _| ![KEY, NODE, FRAMEWORK, "io.cri-containerd.kind"].contains(&name.as_str()));

@@ -1,55 +1,85 @@
-//! Makes one machine run a set of pods. Knows nothing of Mesos.
+//! Makes one machine run a set of pods.
 //!
-//! Pod updates go in, [`Report`]s and [`Notice`]s come out, and [`MachineInfo`] is asked for.
+//! Pod updates go in, and [`Report`]s and [`Notice`]s come out. The caller supplies a runtime, a [`MachineInfo`] and a
+//! [`NodePolicy`].
 //!
-//! - `service`: the running kubelet; `pods` hands each pod to a `worker`, once `admission` lets it in.
-//! - `plan`: the pure planner, which decides all that happens to a pod and what its status is.
-//! - `spec`: from a pod to what the runtime is asked for; `objects`: the ConfigMaps and Secrets that it refers to.
-//! - `volumes`, `images`, `probes`, `cgroups`, `logs`: one concern of a running pod each.
-//! - `cluster`: all that it reads from an API server and writes to one.
-//! - `reclaim`: collection and eviction; `leftovers`: removing what no pod owns; `trash`: removing its files.
-//! - `crashes`: the pods whose handling has crashed the kubelet.
-//! - `server`: the HTTPS server; `metrics`: what is counted for it.
-//! - `exits`: the runtime's events, each to its worker; `host`, `mutex`: what all parts share.
-//! - `node`, `labels`, `pod_dirs`: how what this node made is told from all else.
+//! # From an update to a container
+//!
+//! 1. `pods` receives the update, records the pod in its table, and starts a `worker` for it.
+//! 2. `admission` decides whether the pod may run here, and `pods` sends the result to the worker.
+//! 3. The worker passes every input to the pod's planner (`plan`), which returns the next actions.
+//! 4. The worker performs them: it creates the pod's cgroup and `volumes`, then the sandbox, pulls the `images`, and
+//!    creates and starts each container as `spec` describes it. Each result goes back to the planner.
+//! 5. After each step, the worker publishes the pod's status as a `report`.
+//!
+//! # Modules
+//!
+//! | module | job |
+//! |---|---|
+//! | `service`, `policy`, `error` | [`Kubelet`], which wires the rest together; its caller's choices; its errors. |
+//! | `pods`, `admission`, `api_pod` | The pods on the node; which may run; what an API server's version of a pod asks for. |
+//! | `worker`, `plan`, `pod_error` | One pod: its task, its pure planner, and the errors in its status. |
+//! | `spec`, `volumes`, `images`, `probes`, `logs` | One concern of a running pod each. |
+//! | `pod_context`, `objects`, `downward` | What those read: the pod, its ConfigMaps and Secrets, and the downward API. |
+//! | `cgroups`, `pod_cgroups` | The node's cgroup tree, and the trait through which pods use it. |
+//! | `report`, `events`, `metrics` | The outputs: statuses, events and Prometheus metrics. |
+//! | `cluster`, `server` | Talking to an API server; the kubelet's HTTPS API. |
+//! | `eviction`, `gc`, `stats`, `machine` | Node pressure, garbage collection, and the measurements for them. |
+//! | `orphans`, `cleanup`, `trash` | Finding pods that no source names; removing a pod; deleting its files. |
+//! | `node`, `labels`, `pod_dirs` | The node's identity, and how it recognizes its own containers and directories. |
+//! | `crashes` | The pods whose handling has crashed the kubelet. |
+//! | `throttle`, `sync` | Limiting concurrent sandbox calls; shorthands for locks. |
 
 mod admission;
+mod api_pod;
 mod cgroups;
+mod cleanup;
 mod cluster;
 mod crashes;
+mod downward;
+mod error;
 mod events;
-mod exits;
-mod host;
+mod eviction;
+mod gc;
 mod images;
 mod labels;
-mod leftovers;
 pub mod logs;
 mod machine;
 mod metrics;
-mod mutex;
 mod node;
 mod objects;
+mod orphans;
 mod plan;
+mod pod_cgroups;
+mod pod_context;
 mod pod_dirs;
+mod pod_error;
 mod pods;
+mod policy;
 mod probes;
-mod reclaim;
 mod report;
 mod server;
 mod service;
 mod spec;
+mod stats;
+mod sync;
+#[cfg(test)]
+mod testing;
+mod throttle;
 mod trash;
 mod volumes;
 mod worker;
 
 pub use cluster::ClusterParts;
 pub use crashes::Crashes;
+pub use error::Error;
 pub use events::{Notice, PodEvent, Severity};
-pub use leftovers::sweep;
 pub use machine::{Capacity, MachineInfo};
 pub use node::Node;
+pub use orphans::sweep;
 pub use pod_dirs::refuse_other_kubelet;
+pub use policy::NodePolicy;
 pub use report::{ContainerLog, Report, Reports, Stage};
 pub use server::ServerTls;
-pub use service::{Error, Kubelet, Parts};
+pub use service::{Kubelet, Parts};
 pub use trash::empty_trash;

@@ -4,14 +4,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use mesolet_pod::{PodExt, PodUid};
 
-use crate::Stage;
-use crate::host::Host;
-use crate::mutex::lock;
+use crate::sync::lock;
+use crate::{Reports, Stage};
 
 const BUCKET_SECONDS: [f64; 15] = [0.005, 0.025, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 20., 30., 60., 120., 300., 900.];
 /// A series with this label is dropped when its pod has gone.
@@ -82,7 +81,7 @@ impl Metrics {
 }
 
 /// Counts and times the starts of pods and containers, until it is dropped.
-pub(crate) async fn follow_pods(host: Arc<Host>) {
+pub(crate) async fn count_starts(metrics: &Metrics, mut reports: Reports) {
     #[derive(Default)]
     struct Seen {
         /// When the pod came, until all its containers have run.
@@ -90,7 +89,7 @@ pub(crate) async fn follow_pods(host: Arc<Host>) {
         attempts: BTreeMap<String, u32>,
     }
 
-    let (metrics, mut reports, mut pods) = (&host.events.metrics, host.reports.subscribe(), BTreeMap::new());
+    let mut pods = BTreeMap::new();
     let began = jiff::Timestamp::now().as_second();
     loop {
         let report = reports.next().await;

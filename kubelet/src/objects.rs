@@ -11,24 +11,43 @@ use k8s_openapi::api::core::v1::{
 };
 use mesolet_pod::Companions;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ObjectError {
+    #[error("{} {name:?} not found", kind.to_string().to_lowercase())]
+    NotFound { kind: Kind, name: String },
+    #[error("only a pod from an API server can have a token")]
+    TokenNeedsApiServer,
+    #[error("only a pod from an API server can have a claim")]
+    ClaimNeedsApiServer,
+    /// The error of the [`Objects`] implementation.
+    #[error(transparent)]
+    Lookup(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl ObjectError {
+    pub(crate) fn lookup(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Lookup(error.into())
+    }
+}
+
 /// Looks in the pod's own namespace. `Ok(None)` means that there is no such object, and `Err` that no one knows.
 #[async_trait]
 pub(crate) trait Objects: Send + Sync {
-    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, String>;
-    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, String>;
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, ObjectError>;
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, ObjectError>;
 
     /// Those that the pod's containers are told of. A later one wins a name.
-    async fn services(&self) -> Result<Vec<Arc<Service>>, String> {
+    async fn services(&self) -> Result<Vec<Arc<Service>>, ObjectError> {
         Ok(Vec::new())
     }
 
-    async fn token(&self, _wanted: &ServiceAccountTokenProjection) -> Result<String, String> {
-        Err("only a pod from an API server can have a token".to_owned())
+    async fn token(&self, _wanted: &ServiceAccountTokenProjection) -> Result<String, ObjectError> {
+        Err(ObjectError::TokenNeedsApiServer)
     }
 
     /// Only a claim that is bound.
-    async fn claim(&self, _name: &str) -> Result<Claim, String> {
-        Err("only a pod from an API server can have a claim".to_owned())
+    async fn claim(&self, _name: &str) -> Result<Claim, ObjectError> {
+        Err(ObjectError::ClaimNeedsApiServer)
     }
 
     /// Returns when something that was read should be read again. Cancel-safe.
@@ -45,11 +64,11 @@ pub(crate) struct Claim {
 
 #[async_trait]
 impl Objects for Companions {
-    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, String> {
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, ObjectError> {
         Ok(self.config_maps.iter().find(|map| map.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
     }
 
-    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, String> {
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, ObjectError> {
         Ok(self.secrets.iter().find(|secret| secret.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
     }
 }
@@ -76,7 +95,7 @@ impl Kind {
         objects: &dyn Objects,
         name: &str,
         optional: Option<bool>,
-    ) -> Result<BTreeMap<String, Vec<u8>>, String> {
+    ) -> Result<BTreeMap<String, Vec<u8>>, ObjectError> {
         let binary = |data: &Option<BTreeMap<String, ByteString>>| {
             data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect::<BTreeMap<_, _>>()
         };
@@ -88,7 +107,10 @@ impl Kind {
                 values
             }),
         };
-        let missing = || format!("{} {name:?} not found", self.to_string().to_lowercase());
-        found.or_else(|| (optional == Some(true)).then(BTreeMap::new)).ok_or_else(missing)
+        match found {
+            Some(values) => Ok(values),
+            None if optional == Some(true) => Ok(BTreeMap::new()),
+            None => Err(ObjectError::NotFound { kind: self, name: name.to_owned() }),
+        }
     }
 }

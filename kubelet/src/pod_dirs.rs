@@ -28,7 +28,7 @@ pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
         .or_else(|| Some(root_dir.join(UPSTREAM_SOCKET)).filter(|socket| UnixStream::connect(socket).is_ok()));
     let Some(sign) = sign else { return Ok(()) };
     Err(io::Error::other(format!(
-        "another kubelet uses {}, as {} shows; give mesolet a --root-dir and a --pod-logs-dir of its own, \
+        "another kubelet uses {}, as {} shows; give mesolet a --root-dir and a --pod-logs-dir of its list_own, \
          or remove that kubelet's files if it is gone for good",
         root_dir.display(),
         sign.display()
@@ -36,7 +36,7 @@ pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
 }
 
 /// Makes the pod's directory, which never exists without its marker.
-pub(crate) fn make(node: &Node, uid: &PodUid) -> io::Result<()> {
+pub(crate) fn create(node: &Node, uid: &PodUid) -> io::Result<()> {
     let dir = node.pod_dir(uid);
     if dir.exists() {
         return if adopt(node, uid) { Ok(()) } else { Err(io::Error::other("it is another kubelet's")) };
@@ -60,7 +60,7 @@ pub(crate) fn adopt(node: &Node, uid: &PodUid) -> bool {
 }
 
 /// The pods whose directories show that mesolet made them.
-pub(crate) fn own(node: &Node) -> io::Result<Vec<PodUid>> {
+pub(crate) fn list_own(node: &Node) -> io::Result<Vec<PodUid>> {
     Ok(all(node.root_dir())?.into_iter().filter(|(_, dir)| is_own(dir)).map(|(uid, _)| uid).collect())
 }
 
@@ -115,7 +115,7 @@ mod tests {
     fn a_directory_is_the_nodes_by_its_marker_or_by_the_layout_of_the_first_release() {
         let dir = tempfile::tempdir().unwrap();
         let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
-        make(&node, &uid("new")).unwrap();
+        create(&node, &uid("new")).unwrap();
         for file in [
             "old-1/containers/main/12",
             "old-2/volumes/kubernetes.io~empty-dir/v.ready",
@@ -128,11 +128,11 @@ mod tests {
         ] {
             touch(&node.pods_dir(), file);
         }
-        let mut found = own(&node).unwrap();
+        let mut found = list_own(&node).unwrap();
         found.sort();
         assert_eq!(found, ["new", "old-1", "old-2", "old-3"].map(uid));
         assert_eq!(["unknown", "upstream", "absent"].map(|it| adopt(&node, &uid(it))), [true, false, false]);
-        assert!(own(&node).unwrap().contains(&uid("unknown")) && make(&node, &uid("upstream")).is_err());
+        assert!(list_own(&node).unwrap().contains(&uid("unknown")) && create(&node, &uid("upstream")).is_err());
     }
 
     #[test]

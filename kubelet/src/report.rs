@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, Weak};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_pod::PodUid;
 use mesolet_podsource::{Removal, Source};
+use mesolet_runtime::ContainerId;
 use tokio::sync::Notify;
 
-use crate::mutex::lock;
+use crate::sync::lock;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
@@ -30,6 +31,14 @@ impl Report {
         let status = &self.status;
         let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
         lists.into_iter().flatten().flatten()
+    }
+
+    /// The name and ID of each container's latest run.
+    pub(crate) fn container_ids(&self) -> impl Iterator<Item = (String, ContainerId)> {
+        self.container_statuses().filter_map(|status| {
+            let (_, id) = status.container_id.as_deref()?.split_once("://")?;
+            Some((status.name.clone(), ContainerId(id.to_owned())))
+        })
     }
 }
 
@@ -58,10 +67,10 @@ pub struct ContainerLog {
 }
 
 #[derive(Default)]
-pub(crate) struct Board(Mutex<Posted>);
+pub(crate) struct ReportStore(Mutex<Published>);
 
 #[derive(Default)]
-struct Posted {
+struct Published {
     latest: BTreeMap<PodUid, Arc<Report>>,
     subscribers: Vec<Weak<Inbox>>,
 }
@@ -75,20 +84,20 @@ struct Inbox {
 
 pub struct Reports(Arc<Inbox>);
 
-impl Board {
+impl ReportStore {
     /// A report like the last one on its pod is passed over.
-    pub(crate) fn post(&self, report: Report) {
-        let mut posted = lock(&self.0);
-        if posted.latest.get(&report.uid).is_some_and(|last| **last == report) {
+    pub(crate) fn publish(&self, report: Report) {
+        let mut published = lock(&self.0);
+        if published.latest.get(&report.uid).is_some_and(|last| **last == report) {
             return;
         }
         let report = Arc::new(report);
         if report.stage == Stage::Gone {
-            posted.latest.remove(&report.uid);
+            published.latest.remove(&report.uid);
         } else {
-            posted.latest.insert(report.uid.clone(), report.clone());
+            published.latest.insert(report.uid.clone(), report.clone());
         }
-        posted.subscribers.retain(|inbox| {
+        published.subscribers.retain(|inbox| {
             let Some(inbox) = inbox.upgrade() else { return false };
             lock(&inbox.unread).insert(report.uid.clone(), report.clone());
             inbox.arrived.notify_one();
@@ -101,9 +110,9 @@ impl Board {
     }
 
     pub(crate) fn subscribe(&self) -> Reports {
-        let mut posted = lock(&self.0);
-        let inbox = Arc::new(Inbox { unread: Mutex::new(posted.latest.clone()), arrived: Notify::new() });
-        posted.subscribers.push(Arc::downgrade(&inbox));
+        let mut published = lock(&self.0);
+        let inbox = Arc::new(Inbox { unread: Mutex::new(published.latest.clone()), arrived: Notify::new() });
+        published.subscribers.push(Arc::downgrade(&inbox));
         Reports(inbox)
     }
 }
@@ -127,27 +136,23 @@ impl Reports {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn report(uid: &str, stage: Stage) -> Report {
-        let (uid, source) = (PodUid::new(uid).unwrap(), Source::File);
-        Report { uid, pod: Arc::default(), source, status: PodStatus::default(), stage, removal: None, logs: vec![] }
-    }
+    use crate::testing::report;
 
     #[test]
     fn each_subscriber_gets_only_the_latest_report_on_a_pod() {
-        let board = Board::default();
-        let mut early = board.subscribe();
-        board.post(report("a", Stage::Running));
-        board.post(report("a", Stage::Stopped));
-        let mut late = board.subscribe();
+        let store = ReportStore::default();
+        let mut early = store.subscribe();
+        store.publish(report("a", Stage::Running));
+        store.publish(report("a", Stage::Stopped));
+        let mut late = store.subscribe();
         for reports in [&mut early, &mut late] {
             assert_eq!(reports.try_next().unwrap().stage, Stage::Stopped);
             assert!(reports.try_next().is_none());
         }
-        board.post(report("a", Stage::Stopped));
+        store.publish(report("a", Stage::Stopped));
         assert!(early.try_next().is_none());
-        board.post(report("a", Stage::Gone));
+        store.publish(report("a", Stage::Gone));
         assert_eq!(early.try_next().unwrap().stage, Stage::Gone);
-        assert!(board.all().is_empty());
+        assert!(store.all().is_empty());
     }
 }

@@ -1,170 +1,244 @@
-//! The running kubelet.
+//! Wires the kubelet's parts together, and gives the embedding program a handle on them.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt, Shared};
-use futures::stream::{FuturesUnordered, StreamExt};
+use jiff::Timestamp;
 use mesolet_config::KubeletConfig;
-use mesolet_daemon::heap;
-use mesolet_podsource::{Merge, Source, Update};
-use mesolet_runtime::{Event, Runtime};
+use mesolet_podsource::{Source, Update};
+use mesolet_runtime::Runtime;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{broadcast, mpsc, watch};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::admission::Admitter;
 use crate::cgroups::{self, PodTree};
-use crate::cluster::{self, Cluster, ClusterParts, Cues};
-use crate::host::Host;
+use crate::cluster::{self, Cluster, ClusterParts, NodeState};
+use crate::events::EventLog;
+use crate::eviction::{Evictor, SignalReader};
+use crate::gc::GarbageCollector;
 use crate::images::Images;
-use crate::pods::Pods;
-use crate::reclaim::Reclaimer;
-use crate::worker::{Tools, Turns};
-use crate::{Crashes, MachineInfo, Node, Notice, PodEvent, Report, Reports, leftovers, logs};
+use crate::metrics::{self, Metrics};
+use crate::pods::{Inputs, Mode, PodLoop};
+use crate::report::ReportStore;
+use crate::server::{self, ServerState};
+use crate::stats::DiskStats;
+use crate::sync::WatchExt;
+use crate::throttle::Throttle;
+use crate::worker::{Dependencies, Message};
+use crate::{
+    Crashes, Error, MachineInfo, Node, NodePolicy, Notice, PodEvent, Report, Reports, ServerTls, logs, orphans,
+};
 
-/// How long a kubelet that shuts down waits for an API server to take the last statuses.
-const LAST_WRITES: Duration = Duration::from_secs(3);
-/// A runtime lists an exit some time after its event, so one from just before a subscription is in neither the events
-/// nor the first survey. The next survey comes this soon, and the pause doubles up to `--sync-frequency`.
-const FIRST_SURVEY_PAUSE: Duration = Duration::from_millis(500);
+/// How long a kubelet that is shutting down waits for the API server to accept the last statuses.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Parts {
-    /// With its directory locked.
+    /// The caller holds the lock on its directory.
     pub node: Node,
     pub runtime: Arc<dyn Runtime>,
     pub settings: watch::Receiver<Arc<KubeletConfig>>,
     pub machine: watch::Receiver<MachineInfo>,
-    /// Nothing left over is removed until each of these has sent a snapshot.
+    /// No orphaned pod is removed until each of these has sent a snapshot.
     pub sources: Vec<Source>,
     pub updates: mpsc::Receiver<(Source, Update)>,
     /// Makes the kubelet a node of a Kubernetes cluster.
     pub cluster: Option<ClusterParts>,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
-impl From<mesolet_runtime::Error> for Error {
-    fn from(error: mesolet_runtime::Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Order {
-    Run,
-    ShutDown(Duration),
-    Detach,
-}
-
-/// Dropping it detaches it.
+/// A running kubelet. Dropping it has the effect of [`Self::detach`].
 pub struct Kubelet {
-    host: Arc<Host>,
-    tree: Arc<PodTree>,
-    tools: Arc<Tools>,
-    orders: watch::Sender<Order>,
-    tidy: CancellationToken,
-    ended: Shared<BoxFuture<'static, Result<(), Error>>>,
+    deps: Arc<Dependencies>,
+    server: Arc<ServerState>,
+    mode: watch::Sender<Mode>,
+    orphans_removed: CancellationToken,
+    result: Shared<BoxFuture<'static, Result<(), Error>>>,
 }
 
 impl Kubelet {
-    /// Removes what other incarnations left. The containers of this one are adopted as their pods arrive.
+    /// Starts a kubelet whose policy follows from whether its node belongs to a framework.
     pub async fn start(parts: Parts) -> Result<Self, Error> {
+        let embedded = NodePolicy {
+            scheduled_source: Some(Source::Mesos),
+            readmit_adopted_pods: false,
+            redact_log: true,
+            sync_checkpoints: false,
+            trust_logs_without_containers: false,
+            report_disk_and_addresses: false,
+        };
+        let policy = if parts.node.framework.is_empty() { NodePolicy::default() } else { embedded };
+        Self::start_with_policy(parts, policy).await
+    }
+
+    /// Removes the containers of other incarnations. Those of this one are adopted as the sources name their pods.
+    pub async fn start_with_policy(parts: Parts, policy: NodePolicy) -> Result<Self, Error> {
         let Parts { node, runtime, settings, machine, sources, updates, cluster } = parts;
-        let cluster = cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.borrow().api_client)));
         adjust_oom_score(node.options.oom_score_adj);
         raise_file_limit();
-        let crashes = Crashes::open(node.root_dir());
-        leftovers::remove_other_incarnations(&node, runtime.as_ref()).await?;
-        let tree = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
-        let events = Arc::new(crate::events::Recorder::new(!node.framework.is_empty()));
-        let (reports, disk_use) = Default::default();
-        let host = Arc::new(Host { node, runtime, settings, machine, cluster, reports, events, disk_use, crashes });
-        let images = Arc::new(Images::new(host.clone()));
-        let reclaimer = Arc::new(Reclaimer::new(host.clone(), tree.clone(), images.clone()));
-        let (exits, sandbox_starts, sandbox_stops) = (Default::default(), Turns::for_starts(), Turns::for_stops());
-        let tools =
-            Arc::new(Tools { host: host.clone(), tree: tree.clone(), images, exits, sandbox_starts, sandbox_stops });
-        let (found, mut merge) = (leftovers::survey(&tools).await?, Merge::new(sources));
-        for (name, source) in found.values().filter_map(|remains| remains.name.clone().zip(remains.source)) {
-            merge.reserve(name, source);
-        }
-        let pods = Pods::new(tools.clone(), reclaimer.clone(), found);
-        let tidy = pods.tidy.clone();
-        let (orders, ordered) = watch::channel(Order::Run);
-        let task = tokio::spawn(serve(tools.clone(), reclaimer, pods, merge, updates, ordered));
-        let ended = task.map(|ended| ended.unwrap_or_else(|crash| Err(Error(format!("the kubelet crashed: {crash}")))));
-        Ok(Self { host, tree, tools, orders, tidy, ended: ended.boxed().shared() })
+        let crashes = Arc::new(Crashes::open(node.root_dir()));
+        orphans::remove_other_incarnations(&node, runtime.as_ref()).await?;
+        let cgroups = Arc::new(PodTree::open(&node, runtime.info().cgroup_driver).await?);
+        let (node, reports, metrics) = (Arc::new(node), Arc::<ReportStore>::default(), Arc::<Metrics>::default());
+        let images = Images::new(node.clone(), runtime.clone(), settings.clone(), reports.clone(), metrics.clone());
+        let deps = Arc::new(Dependencies {
+            node: node.clone(),
+            policy,
+            settings: settings.clone(),
+            machine: machine.clone(),
+            clock: Box::new(Timestamp::now),
+            runtime: runtime.clone(),
+            cgroups: cgroups.clone(),
+            images: Arc::new(images),
+            cluster: cluster.map(|parts| Arc::new(Cluster::new(parts, &settings.current().api_client))),
+            reports: reports.clone(),
+            events: Arc::new(EventLog::new(metrics.clone(), policy.redact_log)),
+            router: Default::default(),
+            sandbox_starts: Throttle::for_starts(),
+            sandbox_stops: Arc::new(Throttle::for_stops()),
+        });
+        let disk = Arc::new(DiskStats::new(node.clone(), runtime.clone()));
+        let (evict, evictions) = mpsc::channel(1);
+        let (root_dir, image_dir) = (node.root_dir().to_owned(), runtime.info().image_dir.clone());
+        let evictor = Arc::new(Evictor {
+            settings: settings.clone(),
+            machine: machine.clone(),
+            signals: SignalReader { root_dir, image_dir, cgroups: cgroups.clone(), disk: disk.clone() },
+            pressure: Default::default(),
+            gc: GarbageCollector {
+                node: node.clone(),
+                runtime: runtime.clone(),
+                settings: settings.clone(),
+                reports: reports.clone(),
+                images: deps.images.clone(),
+            },
+            reports: reports.clone(),
+            metrics: metrics.clone(),
+            evictions: evict,
+        });
+        let server = Arc::new(ServerState { node, runtime, settings, machine, reports, metrics, cgroups, disk });
+        let check_pressure = evictor.clone();
+        let admitter = Admitter {
+            node_name: deps.node.name.clone(),
+            policy,
+            settings: deps.settings.clone(),
+            machine: deps.machine.clone(),
+            check_pressure: Box::new(move |pod| check_pressure.admit(pod)),
+        };
+        let pods = PodLoop::new(deps.clone(), admitter, crashes, sources).await?;
+        let (mode, orphans_removed) = (watch::Sender::new(Mode::Run), pods.orphans_removed.clone());
+        let inputs = Inputs { updates, evictions, mode: mode.subscribe() };
+        let task = tokio::spawn(run(pods, inputs, deps.clone(), server.clone(), evictor));
+        let result = task.map(|joined| joined.unwrap_or_else(|error| Err(Error::Crashed(error.into()))));
+        Ok(Self { deps, server, mode, orphans_removed, result: result.boxed().shared() })
     }
 
     pub fn reports(&self) -> Reports {
-        self.host.reports.subscribe()
+        self.deps.reports.subscribe()
     }
 
     /// The latest report on every pod.
     pub fn pods(&self) -> Vec<Arc<Report>> {
-        self.host.reports.all()
+        self.deps.reports.all()
     }
 
     /// Subscribe before sending the first update, to miss nothing.
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
-        self.host.events.subscribe()
+        self.deps.events.subscribe()
     }
 
     pub fn recent_events(&self) -> Vec<Arc<PodEvent>> {
-        self.host.events.recent()
+        self.deps.events.recent()
     }
 
     /// Serves the kubelet's HTTPS API until it is dropped. With no API server, a trusted client certificate is enough.
     pub fn serve(
         &self,
         listener: tokio::net::TcpListener,
-        tls: watch::Receiver<crate::ServerTls>,
+        tls: watch::Receiver<ServerTls>,
         api: Option<mesolet_kubeapi::Connection>,
     ) -> impl Future<Output = ()> + Send + use<> {
-        crate::server::serve(self.host.clone(), self.tree.clone(), listener, tls, api)
+        server::serve(self.server.clone(), listener, tls, api)
     }
 
-    /// Until it is dropped, replaces the sandbox of each pod that has an address in one of these ranges.
-    pub fn leave_ranges(&self, ranges: watch::Receiver<Vec<ipnet::IpNet>>) -> impl Future<Output = ()> + Send + use<> {
-        cluster::addresses::leave_ranges(self.tools.clone(), ranges)
+    /// Until it is dropped, replaces the sandbox of each pod whose address is in one of the node's former pod CIDRs.
+    pub fn leave_ranges(&self, cidrs: watch::Receiver<Vec<ipnet::IpNet>>) -> impl Future<Output = ()> + Send + use<> {
+        let deps = self.deps.clone();
+        cluster::addresses::leave_ranges(deps.reports.clone(), cidrs, move |uid, ip| {
+            deps.router.send_if_running(uid, Message::AddressLost(ip));
+        })
     }
 
-    /// Returns once every source has reported, and the pods that none of them named have been removed.
+    /// Returns once every source has sent its pods, and the pods that none of them named have been removed.
     pub async fn tidied(&self) {
-        self.tidy.cancelled().await;
+        self.orphans_removed.cancelled().await;
     }
 
     /// Returns only if the kubelet fails. Its pods keep running, so the process should exit and be started again.
     pub async fn failure(&self) -> Error {
-        match self.ended.clone().await {
+        match self.result.clone().await {
             Ok(()) => std::future::pending().await,
             Err(error) => error,
         }
     }
 
-    /// Removes every pod, giving none longer than `grace` to stop, and then all that the node made. Reports go on
-    /// until it returns. It may be called again with less grace.
+    /// Removes every pod, giving none longer than `grace` to stop, and then the node's cgroups. Reports continue until
+    /// it returns. It may be called again with less grace.
     pub async fn shut_down(&self, grace: Option<Duration>) -> Result<(), Error> {
-        self.orders.send_replace(Order::ShutDown(grace.unwrap_or(Duration::MAX)));
-        self.ended.clone().await
+        self.mode.send_replace(Mode::ShutDown(grace.unwrap_or(Duration::MAX)));
+        self.result.clone().await
     }
 
-    /// Ends the kubelet and leaves its pods running, for the next one to adopt.
+    /// Ends the kubelet and leaves its pods running, for the next kubelet to adopt.
     pub async fn detach(&self) {
-        self.orders.send_replace(Order::Detach);
-        _ = self.ended.clone().await;
+        self.mode.send_replace(Mode::Detach);
+        _ = self.result.clone().await;
     }
+}
+
+/// Runs the pod loop, and beside it everything that runs for as long as the kubelet does.
+async fn run(
+    pods: PodLoop,
+    inputs: Inputs,
+    deps: Arc<Dependencies>,
+    server: Arc<ServerState>,
+    evictor: Arc<Evictor>,
+) -> Result<(), Error> {
+    let (sources_ready, flush) = (pods.sources_ready.clone(), CancellationToken::new());
+    let api_writer = deps.cluster.clone().map(|cluster| {
+        let state = NodeState {
+            node: deps.node.clone(),
+            policy: deps.policy,
+            runtime: deps.runtime.clone(),
+            settings: deps.settings.clone(),
+            machine: deps.machine.clone(),
+            evictor: evictor.clone(),
+        };
+        let (notices, orphans_removed) = (deps.events.subscribe(), pods.orphans_removed.clone());
+        let writer = cluster::run(cluster, state, deps.reports.clone(), notices, orphans_removed, flush.clone());
+        AbortOnDropHandle::new(tokio::spawn(writer))
+    });
+    let background = async {
+        tokio::join!(
+            logs::rotate(&deps.node, deps.runtime.as_ref(), &deps.settings, &deps.reports).boxed(),
+            metrics::count_starts(&server.metrics, deps.reports.subscribe()),
+            server::cadvisor::serve(server.clone()),
+            sources_ready.cancelled().then(|()| async { tokio::join!(evictor.gc.run(), evictor.run()) }).boxed(),
+        )
+    };
+    let mode = tokio::select! {
+        mode = pods.run(inputs).boxed() => mode?,
+        _ = background => unreachable!("these loops never end"),
+    };
+    if mode == Mode::Detach {
+        return Ok(());
+    }
+    flush.cancel();
+    if let Some(writer) = api_writer {
+        _ = tokio::time::timeout(FLUSH_TIMEOUT, writer).await;
+    }
+    Ok(cgroups::destroy(&deps.node).await?)
 }
 
 fn adjust_oom_score(score: i32) {
@@ -175,95 +249,8 @@ fn adjust_oom_score(score: i32) {
 
 /// Logs and probes take several descriptors for each container, and the usual soft limit is 1,024.
 fn raise_file_limit() {
-    const MOST_OPEN_FILES: u64 = 1_000_000;
+    const MAX_OPEN_FILES: u64 = 1_000_000;
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(MOST_OPEN_FILES).max(soft), hard);
+        _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(MAX_OPEN_FILES).max(soft), hard);
     }
-}
-
-async fn serve(
-    tools: Arc<Tools>,
-    reclaimer: Arc<Reclaimer>,
-    mut pods: Pods,
-    mut merge: Merge,
-    mut updates: mpsc::Receiver<(Source, Update)>,
-    mut orders: watch::Receiver<Order>,
-) -> Result<(), Error> {
-    let host = &tools.host;
-    let (mut settings, mut machine) = (host.settings.clone(), host.machine.clone());
-    let mut reports = host.reports.subscribe();
-    let mut events = host.runtime.events(&crate::labels::node_selector(&host.node));
-    let cues = Cues::default();
-    let writing = AbortOnDropHandle::new(tokio::spawn(cluster::run(host.clone(), reclaimer.clone(), cues.clone())));
-    let (evict, mut evictions) = mpsc::channel(1);
-    let mut rotation = logs::rotate(host.clone()).boxed().fuse();
-    let mut counting = crate::metrics::follow_pods(host.clone()).boxed().fuse();
-    let mut cadvisor = crate::server::cadvisor::serve(host.clone(), tools.tree.clone()).boxed().fuse();
-    let mut reclaiming = reclaimer.run(evict).boxed().fuse();
-    // At most one. Events tell of every exit; a survey is the safety net under them.
-    let mut surveys = FuturesUnordered::new();
-    let mut survey_pause = host.settings().sync_period();
-    let mut next_survey = Instant::now() + survey_pause;
-    let mut lull = heap::Lull::default();
-    while !pods.is_closed() {
-        let tidy_at = lull.deadline().map(Instant::from_std);
-        tokio::select! {
-            () = tokio::time::sleep_until(tidy_at.unwrap_or(next_survey)), if tidy_at.is_some() => {
-                if lull.has_come(Instant::now().into_std()) {
-                    heap::release();
-                }
-                continue;
-            }
-            Some((source, update)) = updates.recv() => {
-                merge.apply(source, update).into_iter().for_each(|change| pods.apply(change));
-            }
-            report = reports.next() => if !pods.heard(&report) { continue },
-            reaped = pods.reap() => reaped.map_err(|crash| Error(format!("a pod's worker crashed: {crash}")))?,
-            Some(event) = events.next() => {
-                match event {
-                    Event::Changed { id } => tools.exits.deliver(id),
-                    Event::Connected => (next_survey, survey_pause) = (Instant::now(), FIRST_SURVEY_PAUSE),
-                }
-                continue;
-            }
-            () = tokio::time::sleep_until(next_survey), if surveys.is_empty() => {
-                let pause = survey_pause.min(host.settings().sync_period());
-                (next_survey, survey_pause) = (Instant::now() + pause, pause * 2);
-                surveys.push(tools.tree.confine_all().then(|()| leftovers::survey(&tools)));
-            }
-            Some(found) = surveys.next() => match found {
-                Ok(found) => pods.compare(found),
-                Err(error) => {
-                    tracing::warn!("could not list the node's containers: {error}");
-                    next_survey = next_survey.min(Instant::now() + Duration::from_secs(2));
-                }
-            },
-            Some(eviction) = evictions.recv() => pods.evict(eviction),
-            () = &mut rotation => {}
-            () = &mut counting => {}
-            () = &mut cadvisor => {}
-            () = &mut reclaiming, if pods.gate_is_open() => {}
-            Ok(()) = settings.changed() => {}
-            Ok(()) = machine.changed() => {}
-            ordered = orders.changed() => {
-                let order = ordered.map_or(Order::Detach, |()| *orders.borrow_and_update());
-                match order {
-                    Order::Run => {}
-                    Order::ShutDown(grace) => pods.close(grace),
-                    Order::Detach => {
-                        pods.abandon().await;
-                        return Ok(());
-                    }
-                }
-            }
-        }
-        pods.settle().await;
-        lull.put_off(Instant::now().into_std());
-        if pods.tidy.is_cancelled() {
-            cues.tidy.cancel();
-        }
-    }
-    cues.finish.cancel();
-    _ = tokio::time::timeout(LAST_WRITES, writing).await;
-    Ok(cgroups::destroy(&host.node).await?)
 }

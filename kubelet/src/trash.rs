@@ -12,8 +12,8 @@ use std::{fs, io};
 use mesolet_daemon::{crash, tree, unless_absent};
 use mesolet_pod::PodUid;
 
-use crate::crashes::Handling;
-use crate::mutex::lock;
+use crate::crashes::CrashResponse;
+use crate::sync::lock;
 use crate::{Crashes, Node};
 
 const PREFIX: &str = ".mesolet-trash-";
@@ -86,7 +86,7 @@ fn contents(root_dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(Node::pods_dir_in(root_dir)).into_iter().flatten().flatten();
     let is_trash = |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
     let crashes = Crashes::read(root_dir);
-    let is_safe = |tree: &PathBuf| owner(tree).is_none_or(|uid| crashes.handling(&uid) < Handling::LeaveFiles);
+    let is_safe = |tree: &PathBuf| owner(tree).is_none_or(|uid| crashes.response(&uid) < CrashResponse::LeaveFiles);
     entries.filter(is_trash).map(|entry| entry.path()).filter(is_safe).collect()
 }
 

@@ -4,23 +4,27 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use mesolet_pod::PodExt;
+use mesolet_pod::{PodExt, PodUid};
 use tokio::sync::watch;
 
-use crate::worker::Tools;
+use crate::report::ReportStore;
 use crate::{Report, Stage};
 
-pub(crate) async fn leave_ranges(tools: Arc<Tools>, mut former_ranges: watch::Receiver<Vec<IpNet>>) {
+pub(crate) async fn leave_ranges(
+    store: Arc<ReportStore>,
+    mut former_ranges: watch::Receiver<Vec<IpNet>>,
+    on_lost: impl Fn(&PodUid, IpAddr),
+) {
     while former_ranges.wait_for(|ranges| !ranges.is_empty()).await.is_ok() {
         // A new subscription begins with every pod.
-        let (ranges, mut reports) = (former_ranges.borrow_and_update().clone(), tools.host.reports.subscribe());
+        let (ranges, mut reports) = (former_ranges.borrow_and_update().clone(), store.subscribe());
         loop {
             let report = tokio::select! {
                 report = reports.next() => report,
                 Ok(()) = former_ranges.changed() => break,
             };
             if let Some(ip) = address(&report).filter(|ip| ranges.iter().any(|range| range.contains(ip))) {
-                tools.exits.post(&report.uid, |mail| mail.lost_address = Some(ip));
+                on_lost(&report.uid, ip);
             }
         }
     }

@@ -12,10 +12,10 @@ use mesolet_pod::{PodExt, PodUid};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
+use super::Cluster;
 use super::pods::{Latest, Retry, Stored, settled};
-use super::{Cluster, versions};
-use crate::host::Host;
-use crate::{Report, Stage};
+use crate::report::ReportStore;
+use crate::{Report, Stage, api_pod};
 
 /// Holds the UID that the pod has on the node.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -36,10 +36,10 @@ async fn delete(client: &Client, mirror: &Pod) -> kube::Result<()> {
     pods::delete(client, &mirror.full_name(), &uid, Some(0)).await
 }
 
-pub(super) async fn keep(host: &Host, client: &Client, mut latest: Latest) {
+pub(super) async fn keep(node_name: &str, client: &Client, mut latest: Latest) {
     let name = latest.borrow().pod.full_name();
     let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
-    let mut seen = watch(api.clone(), &format!("metadata.name={},spec.nodeName={}", name.name, host.node.name));
+    let mut seen = watch(api.clone(), &format!("metadata.name={},spec.nodeName={node_name}", name.name));
     let (mut stored, mut listed, mut retry) = (None::<Stored>, false, Retry::default());
     loop {
         let report = settled(&mut latest).await;
@@ -52,7 +52,7 @@ pub(super) async fn keep(host: &Host, client: &Client, mut latest: Latest) {
             }
         }
         if listed {
-            let result = reconcile(host, client, &api, &report, &mut stored).await;
+            let result = reconcile(node_name, client, &api, &report, &mut stored).await;
             if retry.after(&report, "write its mirror pod", result).await.is_none() {
                 continue;
             }
@@ -80,14 +80,14 @@ pub(super) async fn keep(host: &Host, client: &Client, mut latest: Latest) {
 
 /// Takes one step; the watch then brings the result.
 async fn reconcile(
-    host: &Host,
+    node_name: &str,
     client: &Client,
     api: &Api<Pod>,
     report: &Report,
     stored: &mut Option<Stored>,
 ) -> kube::Result<()> {
     let Some(stored) = stored else {
-        let node = Api::<Node>::all(client.clone()).get(&host.node.name).await?;
+        let node = Api::<Node>::all(client.clone()).get(node_name).await?;
         return match api.create(&PostParams::default(), &mirror_of(report, &node)).await {
             Ok(made) => Ok(_ = stored.insert(Stored::new(Arc::new(made)))),
             Err(error) if status_code(&error) == Some(409) => Ok(()),
@@ -98,7 +98,7 @@ async fn reconcile(
     let Some(uid) = mirrored_uid(&stored.pod) else { return Ok(()) };
     let outdated = uid != report.uid.as_str()
         || stored.pod.metadata.deletion_timestamp.is_some()
-        || (versions::has_ended(&stored.pod) && report.stage < Stage::Stopped)
+        || (api_pod::is_terminal(&stored.pod) && report.stage < Stage::Stopped)
         || stored.pod.metadata.annotations.as_ref().and_then(|all| all.get(VERSION)) != Some(&version(&report.pod));
     if outdated {
         return delete(client, &stored.pod).await;
@@ -147,14 +147,19 @@ fn mirror_of(report: &Report, node: &Node) -> Pod {
 }
 
 /// Deletes the mirrors of pods that went while no kubelet ran.
-pub(super) async fn remove_orphans(host: &Host, cluster: &Cluster, tidy: &CancellationToken) {
-    tidy.cancelled().await;
-    let mut seen = watch(Api::<Pod>::all(cluster.client.clone()), &format!("spec.nodeName={}", host.node.name));
+pub(super) async fn remove_orphans(
+    node: &crate::Node,
+    reports: &ReportStore,
+    cluster: &Cluster,
+    orphans_removed: &CancellationToken,
+) {
+    orphans_removed.cancelled().await;
+    let mut seen = watch(Api::<Pod>::all(cluster.client.clone()), &format!("spec.nodeName={}", node.name));
     while let Some(change) = seen.next().await {
         let Watched::Listed(on_node) = change else { continue };
-        let known = host.reports.all();
+        let known = reports.all();
         // A pod that was just taken back has its directory, but perhaps no report yet.
-        let is_here = |uid: PodUid| known.iter().any(|report| report.uid == uid) || host.node.pod_dir(&uid).exists();
+        let is_here = |uid: PodUid| known.iter().any(|report| report.uid == uid) || node.pod_dir(&uid).exists();
         let is_orphan = |pod: &&Pod| mirrored_uid(pod).is_some_and(|uid| !PodUid::new(uid).is_ok_and(is_here));
         for orphan in on_node.iter().filter(is_orphan) {
             if let Err(error) = delete(&cluster.client, orphan).await {

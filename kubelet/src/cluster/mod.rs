@@ -5,7 +5,6 @@
 //! - `pods`: each pod's status and final deletion; `patch`: what to write; `mirror`: pods from other sources.
 //! - `objects`: what a pod reads, with `watched` ConfigMaps and Secrets, and `tokens`.
 //! - `addresses`: pods whose range the Node has lost.
-//! - `versions`: what a new version of a pod means for the node.
 
 pub(crate) mod addresses;
 mod mirror;
@@ -14,7 +13,6 @@ mod objects;
 mod patch;
 mod pods;
 mod tokens;
-pub(crate) mod versions;
 mod watched;
 
 use std::sync::{Arc, OnceLock};
@@ -26,10 +24,11 @@ use mesolet_kubeapi::{Connection, Rate};
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::node::NodeState;
 pub(crate) use self::objects::ApiObjects;
 use self::watched::{Watched, Watches};
-use crate::host::Host;
-use crate::reclaim::Reclaimer;
+use crate::report::ReportStore;
+use crate::sync::WatchExt;
 use crate::{Notice, PodEvent, Severity};
 
 #[derive(Clone)]
@@ -58,33 +57,27 @@ impl Cluster {
     }
 }
 
-/// What `run` is told by the kubelet.
-#[derive(Clone, Default)]
-pub(crate) struct Cues {
-    /// Every source has reported, and the pods that none names are removed.
-    pub(crate) tidy: CancellationToken,
-    /// No more reports will come: return once the last are written.
-    pub(crate) finish: CancellationToken,
-}
-
-/// Subscribes at once, so that no event is missed.
-pub(crate) fn run(host: Arc<Host>, reclaimer: Arc<Reclaimer>, cues: Cues) -> impl Future<Output = ()> {
-    let notices = host.events.subscribe();
-    async move {
-        let Some(cluster) = &host.cluster else { return };
-        let settings = &host.settings().api_client;
-        // A client of their own, so that a flood of events never delays a status.
-        let rate = Rate { per_second: settings.event_qps.into(), burst: settings.event_burst };
-        let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&host.node.name));
-        let background = async {
-            let node = node::keep(&host, cluster, &reclaimer, &recorder);
-            let mirrors = mirror::remove_orphans(&host, cluster, &cues.tidy);
-            tokio::join!(node, mirrors, forward_events(notices, &recorder), writer);
-        };
-        tokio::select! {
-            () = pods::keep(&host, cluster, &cues.finish) => {}
-            () = background => {}
-        }
+/// Writes the Node, pod statuses and events to the API server. Stale mirror pods are deleted once `orphans_removed` is
+/// cancelled. Once `finish` is cancelled, it writes the last statuses and returns.
+pub(crate) async fn run(
+    cluster: Arc<Cluster>,
+    state: NodeState,
+    reports: Arc<ReportStore>,
+    notices: broadcast::Receiver<Notice>,
+    orphans_removed: CancellationToken,
+    finish: CancellationToken,
+) {
+    let (node, settings) = (&state.node, &state.settings.current().api_client);
+    // A client of their own, so that a flood of events never delays a status.
+    let rate = Rate { per_second: settings.event_qps.into(), burst: settings.event_burst };
+    let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&node.name));
+    let background = async {
+        let mirrors = mirror::remove_orphans(node, &reports, &cluster, &orphans_removed);
+        tokio::join!(node::keep(&state, &cluster, &recorder), mirrors, forward_events(notices, &recorder), writer);
+    };
+    tokio::select! {
+        () = pods::keep(&node.name, reports.subscribe(), &cluster, &finish) => {}
+        () = background => {}
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Node's status, and the Lease that shows it to be alive.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -10,17 +11,19 @@ use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
+use mesolet_config::KubeletConfig;
 use mesolet_kubeapi::events::{About, Event, Recorder};
 use mesolet_kubeapi::{Watched, explain, lease, revision, status_code};
 use mesolet_pod::Quantity;
+use mesolet_runtime::Runtime;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Cluster;
-use crate::host::Host;
-use crate::reclaim::Reclaimer;
-use crate::{MachineInfo, admission};
+use crate::eviction::Evictor;
+use crate::sync::WatchExt;
+use crate::{MachineInfo, NodePolicy, admission};
 
 const REPORT_PERIOD: Duration = Duration::from_secs(300);
 const RETRY: Duration = Duration::from_secs(1);
@@ -31,36 +34,47 @@ const MOST_IMAGES: usize = 50;
 /// `None` until it has been looked for, then whether it exists.
 type Seen = watch::Receiver<Option<Option<Node>>>;
 
-pub(super) async fn keep(host: &Host, cluster: &Cluster, reclaimer: &Reclaimer, recorder: &Recorder) {
+/// What the Node's status is computed from.
+pub(crate) struct NodeState {
+    pub(crate) node: Arc<crate::Node>,
+    pub(crate) policy: NodePolicy,
+    pub(crate) runtime: Arc<dyn Runtime>,
+    pub(crate) settings: watch::Receiver<Arc<KubeletConfig>>,
+    pub(crate) machine: watch::Receiver<MachineInfo>,
+    pub(crate) evictor: Arc<Evictor>,
+}
+
+pub(super) async fn keep(state: &NodeState, cluster: &Cluster, recorder: &Recorder) {
     let record = |reason, message| {
-        recorder.record(Event { about: About::Node(host.node.name.clone()), warning: false, reason, message });
+        recorder.record(Event { about: About::Node(state.node.name.clone()), warning: false, reason, message });
     };
     record("Starting", "Starting kubelet.".to_owned());
     let api = Api::<Node>::all(cluster.client.clone());
     let ((sender, seen), relisted) = (watch::channel(None), AtomicBool::new(false));
-    let follow = mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", host.node.name)).for_each(|change| {
-        match change {
-            Watched::Listed(mut all) => {
-                relisted.store(true, Ordering::Relaxed);
-                sender.send_replace(Some(all.pop()));
+    let follow =
+        mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", state.node.name)).for_each(|change| {
+            match change {
+                Watched::Listed(mut all) => {
+                    relisted.store(true, Ordering::Relaxed);
+                    sender.send_replace(Some(all.pop()));
+                }
+                Watched::Applied(node) => _ = sender.send_replace(Some(Some(node))),
+                Watched::Deleted(_) => _ = sender.send_replace(Some(None)),
+                Watched::Failed(_) => {}
             }
-            Watched::Applied(node) => _ = sender.send_replace(Some(Some(node))),
-            Watched::Deleted(_) => _ = sender.send_replace(Some(None)),
-            Watched::Failed(_) => {}
-        }
-        std::future::ready(())
-    });
-    let reporter = Reporter { host, cluster, reclaimer, api: &api, relisted: &relisted };
-    tokio::join!(follow, renew_lease(host, cluster, seen.clone()), reporter.run(seen, record));
+            std::future::ready(())
+        });
+    let reporter = Reporter { state, cluster, api: &api, relisted: &relisted };
+    tokio::join!(follow, renew_lease(state, cluster, seen.clone()), reporter.run(seen, record));
 }
 
-async fn renew_lease(host: &Host, cluster: &Cluster, mut seen: Seen) {
+async fn renew_lease(state: &NodeState, cluster: &Cluster, mut seen: Seen) {
     let uid = |seen: &Option<Option<Node>>| seen.as_ref()?.as_ref()?.metadata.uid.clone();
     let (mut failing, mut last_revision) = (false, None);
     while let Ok(Some(uid)) = seen.wait_for(|seen| uid(seen).is_some()).await.map(|seen| uid(&seen)) {
         // Not the limited client: a node that is busy must not look dead.
         let client = cluster.parts.connection.client(mesolet_kubeapi::Rate::UNLIMITED);
-        let renewed = timeout(lease::RENEWAL_PERIOD, lease::renew(&client, &host.node.name, &uid)).await;
+        let renewed = timeout(lease::RENEWAL_PERIOD, lease::renew(&client, &state.node.name, &uid)).await;
         if let (Ok(Err(error)), false) = (&renewed, failing) {
             tracing::warn!("cannot renew the node's Lease, and will keep trying: {}", explain(error));
         }
@@ -76,9 +90,8 @@ async fn renew_lease(host: &Host, cluster: &Cluster, mut seen: Seen) {
 }
 
 struct Reporter<'a> {
-    host: &'a Host,
+    state: &'a NodeState,
     cluster: &'a Cluster,
-    reclaimer: &'a Reclaimer,
     api: &'a Api<Node>,
     /// What was written before a new list may have been undone by a restore of etcd.
     relisted: &'a AtomicBool,
@@ -95,12 +108,12 @@ struct Condition {
 
 impl Reporter<'_> {
     async fn run(&self, mut seen: Seen, record: impl Fn(&'static str, String)) {
-        let (mut machine, mut written, mut complaint) = (self.host.machine.clone(), None, String::new());
+        let (mut machine, mut written, mut complaint) = (self.state.machine.clone(), None, String::new());
         let mut runtime_silent_since = None;
         // What is allocated changes with every task, and is no part of the status.
         let size = |machine: &MachineInfo| (machine.capacity, machine.allocatable);
         loop {
-            let reported = size(&self.host.machine());
+            let reported = size(&self.state.machine.current());
             let node = seen.borrow_and_update().clone();
             if self.relisted.swap(false, Ordering::Relaxed) {
                 written = None;
@@ -115,7 +128,7 @@ impl Reporter<'_> {
                 tracing::warn!("cannot write the Node, and will keep trying: {error}");
             }
             complaint = error;
-            let period = self.host.settings().api_client.node_status_update_frequency;
+            let period = self.state.settings.current().api_client.node_status_update_frequency;
             let resized = async { machine.wait_for(|now| size(now) != reported).await.is_ok() };
             tokio::select! {
                 () = sleep(if complaint.is_empty() { period } else { RETRY }) => {}
@@ -126,8 +139,8 @@ impl Reporter<'_> {
     }
 
     async fn register(&self) -> kube::Result<()> {
-        let labels = mesolet_pod::standard_node_labels(&self.host.node.name);
-        let metadata = ObjectMeta { name: Some(self.host.node.name.clone()), labels: Some(labels), ..<_>::default() };
+        let labels = mesolet_pod::standard_node_labels(&self.state.node.name);
+        let metadata = ObjectMeta { name: Some(self.state.node.name.clone()), labels: Some(labels), ..<_>::default() };
         match self.api.create(&PostParams::default(), &Node { metadata, ..<_>::default() }).await {
             Err(error) if status_code(&error) != Some(409) => Err(error),
             _ => Ok(()),
@@ -143,7 +156,7 @@ impl Reporter<'_> {
         record: impl Fn(&'static str, String),
     ) -> kube::Result<()> {
         let since = runtime_silent_since.unwrap_or_else(Instant::now);
-        let images = timeout(RUNTIME_PATIENCE, self.host.runtime.images()).await;
+        let images = timeout(RUNTIME_PATIENCE, self.state.runtime.images()).await;
         let images = images.map_or(Err("it does not answer".to_owned()), |images| images.map_err(|e| e.to_string()));
         *runtime_silent_since = images.is_err().then_some(since);
         let conditions = self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_PATIENCE));
@@ -173,7 +186,7 @@ impl Reporter<'_> {
             last_transition_time: unchanged(new).map_or(now.clone(), |old| old.last_transition_time.clone()),
         };
         status["conditions"] = json!(conditions.iter().map(whole).collect::<Vec<_>>());
-        let (name, patch) = (&self.host.node.name, Patch::Strategic(json!({"status": status})));
+        let (name, patch) = (&self.state.node.name, Patch::Strategic(json!({"status": status})));
         let patched = self.api.patch_status(name, &PatchParams::default(), &patch).await?;
         *written = Some((summary, Instant::now(), revision(&patched)));
         for changed in conditions.iter().filter(|new| unchanged(new).is_none()) {
@@ -183,7 +196,7 @@ impl Reporter<'_> {
     }
 
     fn conditions(&self, runtime_error: Option<&String>) -> Vec<Condition> {
-        let pressed = self.reclaimer.pressure();
+        let pressed = self.state.evictor.conditions();
         let pressure = |name, [reason, event, message]: [&'static str; 3], eased: [&'static str; 3]| {
             let holds = pressed.contains(&name);
             let [reason, event, message] = if holds { [reason, event, message] } else { eased };
@@ -215,15 +228,14 @@ impl Reporter<'_> {
 
     /// All of the status but its conditions.
     fn facts(&self, node: &Node, images: Option<Vec<mesolet_runtime::Image>>) -> Value {
-        let (host, machine, runtime) = (self.host, self.host.machine(), self.host.runtime.info());
-        // Under Mesos the scheduler knows the agent's disk and addresses better.
-        let standalone = host.node.framework.is_empty();
-        let disk = nix::sys::statvfs::statvfs(host.node.root_dir()).ok().filter(|_| standalone);
+        let (state, machine, runtime) = (self.state, self.state.machine.current(), self.state.runtime.info());
+        let reports_all = state.policy.report_disk_and_addresses;
+        let disk = nix::sys::statvfs::statvfs(state.node.root_dir()).ok().filter(|_| reports_all);
         let [capacity, allocatable] = [machine.capacity, machine.allocatable].map(|amounts| {
             let mut list = BTreeMap::from([
                 ("cpu", Quantity::from_milli(amounts.cpus.0).to_string()),
                 ("memory", Quantity::from_bytes(amounts.memory.0).to_string()),
-                ("pods", admission::pod_capacity(&machine, &host.settings()).to_string()),
+                ("pods", admission::pod_capacity(&machine, &state.settings.current()).to_string()),
             ]);
             list.extend(disk.map(|disk| ("ephemeral-storage", (disk.blocks() * disk.fragment_size()).to_string())));
             list
@@ -247,9 +259,9 @@ impl Reporter<'_> {
                 "systemUUID": line("/sys/class/dmi/id/product_uuid"),
             },
         });
-        if standalone || node.status.as_ref().is_none_or(|status| status.addresses.is_none()) {
+        if reports_all || node.status.as_ref().is_none_or(|status| status.addresses.is_none()) {
             let address = |kind, address| json!({"type": kind, "address": address});
-            let (ip, name) = (host.node.ip.to_string(), host.node.name.clone());
+            let (ip, name) = (state.node.ip.to_string(), state.node.name.clone());
             status["addresses"] = json!([address("InternalIP", ip), address("Hostname", name), {"$patch": "replace"}]);
         }
         if let Some(mut images) = images {

@@ -19,8 +19,8 @@ use tokio::sync::Notify;
 use super::Cluster;
 use super::tokens::Tokens;
 use super::watched::{Watched, Watches};
-use crate::mutex::lock;
-use crate::objects::{Claim, Objects};
+use crate::objects::{Claim, ObjectError, Objects};
+use crate::sync::lock;
 
 type Held<K> = Mutex<BTreeMap<String, Arc<Watched<K>>>>;
 
@@ -85,15 +85,15 @@ impl ApiObjects {
 
 #[async_trait]
 impl Objects for ApiObjects {
-    async fn config_map(&self, name: &str) -> Result<Option<Arc<api::ConfigMap>>, String> {
-        self.one(&self.cluster.config_maps, &self.config_maps, name).await
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<api::ConfigMap>>, ObjectError> {
+        self.one(&self.cluster.config_maps, &self.config_maps, name).await.map_err(ObjectError::lookup)
     }
 
-    async fn secret(&self, name: &str) -> Result<Option<Arc<api::Secret>>, String> {
-        self.one(&self.cluster.secrets, &self.secrets, name).await
+    async fn secret(&self, name: &str) -> Result<Option<Arc<api::Secret>>, ObjectError> {
+        self.one(&self.cluster.secrets, &self.secrets, name).await.map_err(ObjectError::lookup)
     }
 
-    async fn services(&self) -> Result<Vec<Arc<api::Service>>, String> {
+    async fn services(&self) -> Result<Vec<Arc<api::Service>>, ObjectError> {
         let (own, links) = (self.pod.full_name().namespace, self.pod.pod_spec().enable_service_links != Some(false));
         let api_server = ("default".to_owned(), "kubernetes".to_owned());
         let visible = self.watched_services().read(|all| {
@@ -101,31 +101,38 @@ impl Objects for ApiObjects {
                 all.range((own.clone(), String::new())..).take_while(|((namespace, _), _)| links && *namespace == own);
             all.get(&api_server).into_iter().chain(linked.map(|(_, service)| service)).cloned().collect()
         });
-        visible.await.map_err(|cause| format!("services have not yet been read at least once: {cause}"))
+        visible
+            .await
+            .map_err(|cause| ObjectError::lookup(format!("services have not yet been read at least once: {cause}")))
     }
 
-    async fn token(&self, wanted: &api::ServiceAccountTokenProjection) -> Result<String, String> {
-        self.tokens.get(&self.cluster.client, &self.pod, wanted).await
+    async fn token(&self, wanted: &api::ServiceAccountTokenProjection) -> Result<String, ObjectError> {
+        self.tokens.get(&self.cluster.client, &self.pod, wanted).await.map_err(ObjectError::lookup)
     }
 
-    async fn claim(&self, name: &str) -> Result<Claim, String> {
+    async fn claim(&self, name: &str) -> Result<Claim, ObjectError> {
         if let Some(known) = lock(&self.claims).get(name) {
             return Ok(known.clone());
         }
-        let failed =
-            |error| format!("error processing PVC {}/{name}: {}", self.pod.full_name().namespace, explain(&error));
+        let failed = |error| {
+            ObjectError::lookup(format!(
+                "error processing PVC {}/{name}: {}",
+                self.pod.full_name().namespace,
+                explain(&error)
+            ))
+        };
         let (claims, volumes) =
             (self.namespaced::<api::PersistentVolumeClaim>(), Api::all(self.cluster.client.clone()));
         let claim = once_authorized(|| claims.get(name)).await.map_err(failed)?;
         let bound = claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"));
         let volume = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref()).filter(|_| bound);
-        let volume = volume.ok_or_else(|| format!("PVC {name} is not bound"))?;
+        let volume = volume.ok_or_else(|| ObjectError::lookup(format!("PVC {name} is not bound")))?;
         let volume: api::PersistentVolume = once_authorized(|| volumes.get(volume)).await.map_err(failed)?;
         let owner = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()).and_then(|claim| claim.uid.as_ref());
         if owner != claim.metadata.uid.as_ref() {
-            return Err(format!("the volume of PVC {name} is bound to another claim"));
+            return Err(ObjectError::lookup(format!("the volume of PVC {name} is bound to another claim")));
         }
-        self.check_node_affinity(&volume).await?;
+        self.check_node_affinity(&volume).await.map_err(ObjectError::lookup)?;
         let found = Claim { claim: Arc::new(claim), volume: Arc::new(volume) };
         lock(&self.claims).insert(name.to_owned(), found.clone());
         Ok(found)

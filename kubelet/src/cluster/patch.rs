@@ -4,7 +4,7 @@
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use serde_json::{Map, Value, json};
 
-use super::versions::has_ended;
+use crate::api_pod::is_terminal;
 
 const OUTCOME: [&str; 3] = ["phase", "reason", "message"];
 /// A refused pod has none of these, and loses none.
@@ -24,11 +24,11 @@ const RESIZE: &str = "PodResizePending";
 /// A strategic merge patch of the status, or `None` if there is nothing to write.
 pub(super) fn between(stored: &Pod, wanted: &PodStatus) -> Option<Value> {
     let ends = matches!(wanted.phase.as_deref(), Some("Succeeded" | "Failed"));
-    if has_ended(stored) && !ends {
+    if is_terminal(stored) && !ends {
         return None;
     }
     let (old, new) = (json!(stored.status), json!(wanted));
-    let outcome = OUTCOME.iter().filter(|_| !has_ended(stored));
+    let outcome = OUTCOME.iter().filter(|_| !is_terminal(stored));
     let mut patch = Map::new();
     for &field in outcome.chain(DETAILS.iter().filter(|&&field| !new[field].is_null())) {
         if old[field] != new[field] {

@@ -15,17 +15,15 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Cluster, mirror, patch, versions};
-use crate::host::Host;
-use crate::{Report, Stage};
+use super::{Cluster, mirror, patch};
+use crate::{Report, Reports, Stage, api_pod};
 
 /// A pod that is starting changes many times in a moment. Each such change waits this long for the next.
 const MERGE_WINDOW: Duration = Duration::from_millis(400);
 
 pub(super) type Latest = watch::Receiver<Arc<Report>>;
 
-pub(super) async fn keep(host: &Host, cluster: &Cluster, finish: &CancellationToken) {
-    let mut reports = host.reports.subscribe();
+pub(super) async fn keep(node_name: &str, mut reports: Reports, cluster: &Cluster, finish: &CancellationToken) {
     let mut senders: BTreeMap<PodUid, watch::Sender<Arc<Report>>> = BTreeMap::new();
     let mut writers = FuturesUnordered::new();
     loop {
@@ -41,7 +39,7 @@ pub(super) async fn keep(host: &Host, cluster: &Cluster, finish: &CancellationTo
             writers.push(async move {
                 match source {
                     Source::ApiServer => keep_one(&cluster.client, latest).await,
-                    _ => mirror::keep(host, &cluster.client, latest).await,
+                    _ => mirror::keep(node_name, &cluster.client, latest).await,
                 }
             });
             sender
@@ -58,7 +56,7 @@ pub(super) async fn keep(host: &Host, cluster: &Cluster, finish: &CancellationTo
 async fn keep_one(client: &Client, mut latest: Latest) {
     let first = latest.borrow().pod.clone();
     // Whoever ended it before this kubelet saw it knew more than is known here.
-    let writes_status = !versions::has_ended(&first);
+    let writes_status = !api_pod::is_terminal(&first);
     let (mut stored, mut retry) = (Stored::new(first), Retry::default());
     loop {
         let report = settled(&mut latest).await;

@@ -14,7 +14,7 @@ use mesolet_pod::PodExt;
 use tokio::time::Instant;
 
 use super::objects::once_authorized;
-use crate::mutex::lock;
+use crate::sync::lock;
 
 const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
 const RETRY: Duration = Duration::from_secs(10);

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::mutex::lock;
+use crate::sync::lock;
 
 /// The node's right to read an object comes a moment after the binding of the pod that uses it.
 const FIRST_LIST: Duration = Duration::from_secs(3);

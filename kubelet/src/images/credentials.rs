@@ -8,14 +8,15 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use k8s_openapi::api::core::v1::{Pod, Secret};
+use mesolet_config::ImagePullConfig;
 use mesolet_pod::PodExt;
 use mesolet_runtime::RegistryAuth;
 use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::reference::{DOCKER_HUB, Reference, split_port};
-use crate::events::Events;
-use crate::host::Host;
+use crate::Node;
+use crate::events::EventRecorder;
 use crate::objects::Objects;
 
 const HELPER_DEADLINE: Duration = Duration::from_secs(30);
@@ -53,7 +54,12 @@ pub(super) struct PullSecret {
 const WARNING: &str = "FailedToRetrieveImagePullSecret";
 
 /// In the order in which to try them. What cannot be read raises a warning, since the pull may need none of it.
-pub(super) async fn for_pod(pod: &Pod, image: &Reference, objects: &dyn Objects, events: &Events) -> Vec<PullSecret> {
+pub(super) async fn for_pod(
+    pod: &Pod,
+    image: &Reference,
+    objects: &dyn Objects,
+    events: &EventRecorder,
+) -> Vec<PullSecret> {
     let (mut found, mut missing) = (Vec::new(), Vec::new());
     let names = pod.pod_spec().image_pull_secrets.iter().flatten().map(|secret| secret.name.as_str());
     for name in names.filter(|name| !name.is_empty()) {
@@ -78,8 +84,13 @@ pub(super) async fn for_pod(pod: &Pod, image: &Reference, objects: &dyn Objects,
 }
 
 /// As [`for_pod`], those that every pod of the node has.
-pub(super) async fn for_node(host: &Host, image: &Reference, events: &Events) -> Vec<RegistryAuth> {
-    let Some(path) = config_file(host) else { return Vec::new() };
+pub(super) async fn for_node(
+    node: &Node,
+    config: &ImagePullConfig,
+    image: &Reference,
+    events: &EventRecorder,
+) -> Vec<RegistryAuth> {
+    let Some(path) = config_file(node, config) else { return Vec::new() };
     let mut found = of_node(&path, image).await.unwrap_or_else(|cause| {
         events.warning(WARNING, format!("The credentials in {} cannot be used: {cause}", path.display()));
         Vec::new()
@@ -88,13 +99,13 @@ pub(super) async fn for_node(host: &Host, image: &Reference, events: &Events) ->
     found
 }
 
-fn config_file(host: &Host) -> Option<PathBuf> {
-    if let Some(dir) = &host.settings().images.docker_config {
+fn config_file(node: &Node, config: &ImagePullConfig) -> Option<PathBuf> {
+    if let Some(dir) = &config.docker_config {
         return Some(dir.join("config.json"));
     }
-    // Mesos gives an executor no HOME; this then asks the password file.
+    // If HOME is not set, this asks the password file.
     let homes = || std::env::home_dir().into_iter().chain([PathBuf::from("/")]);
-    let root = || [host.node.root_dir().to_owned()].into_iter();
+    let root = || [node.root_dir().to_owned()].into_iter();
     let dirs = root().chain(std::env::var_os("DOCKER_CONFIG").map(PathBuf::from));
     let current = dirs.chain(homes().map(|home| home.join(".docker"))).map(|dir| dir.join("config.json"));
     current.chain(root().chain(homes()).map(|dir| dir.join(".dockercfg"))).find(|file| file.is_file())

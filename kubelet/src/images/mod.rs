@@ -18,9 +18,10 @@ use std::time::Duration;
 use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
+use mesolet_config::KubeletConfig;
 use mesolet_daemon::{atomic_file, unless_absent};
 use mesolet_pod::PodExt;
-use mesolet_runtime::{Error, Image, PullProgress, RegistryAuth};
+use mesolet_runtime::{Error, Image, PullProgress, RegistryAuth, Runtime};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -30,11 +31,13 @@ use self::ledger::Ledger;
 pub(crate) use self::ledger::Unused;
 use self::pulls::{Pull, Pulled, Pulls, Request, Turns};
 use self::reference::Reference;
-use crate::Stage;
-use crate::events::Events;
-use crate::host::{Host, Refusal};
-use crate::mutex::lock;
+use crate::events::EventRecorder;
+use crate::metrics::Metrics;
 use crate::objects::Objects;
+use crate::pod_error::{PodError, Reason};
+use crate::report::ReportStore;
+use crate::sync::{WatchExt, lock};
+use crate::{Node, Stage};
 
 const RECORDS: &str = "image-pulls.json";
 const BETWEEN_PROGRESS_NOTICES: Duration = Duration::from_millis(100);
@@ -46,7 +49,11 @@ pub(crate) struct Images {
 
 /// What a pull needs, which may outlive the call that began it.
 struct Store {
-    host: Arc<Host>,
+    node: Arc<Node>,
+    runtime: Arc<dyn Runtime>,
+    settings: watch::Receiver<Arc<KubeletConfig>>,
+    reports: Arc<ReportStore>,
+    metrics: Arc<Metrics>,
     turns: Turns,
     ledger: Mutex<Ledger>,
     records: Mutex<PullRecords>,
@@ -68,10 +75,17 @@ impl Drop for PullIntent<'_> {
 }
 
 impl Images {
-    pub(crate) fn new(host: Arc<Host>) -> Self {
-        let ledger = Mutex::new(Ledger::open(host.node.root_dir().join("images.json")));
-        let records = Mutex::new(open_records(&host.node.root_dir().join(RECORDS)));
-        let store = Store { host, turns: Turns::default(), ledger, records, saving: Mutex::default() };
+    pub(crate) fn new(
+        node: Arc<Node>,
+        runtime: Arc<dyn Runtime>,
+        settings: watch::Receiver<Arc<KubeletConfig>>,
+        reports: Arc<ReportStore>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let ledger = Mutex::new(Ledger::open(node.root_dir().join("images.json")));
+        let records = Mutex::new(open_records(&node.root_dir().join(RECORDS)));
+        let (turns, saving) = Default::default();
+        let store = Store { node, runtime, settings, reports, metrics, turns, ledger, records, saving };
         Self { store: Arc::new(store), pulls: Pulls::default() }
     }
 
@@ -83,24 +97,25 @@ impl Images {
         pod: &Pod,
         container: &Container,
         objects: &dyn Objects,
-        events: &Events,
-    ) -> Result<Image, Refusal> {
-        let (host, name) = (&self.store.host, container.image.as_deref().unwrap_or_default());
+        events: &EventRecorder,
+    ) -> Result<Image, PodError> {
+        let (Store { node, runtime, settings, .. }, name) =
+            (&*self.store, container.image.as_deref().unwrap_or_default());
         let refuse = |event, reason, message: String| {
             events.warning(event, &message);
-            Refusal::new(reason, message)
+            PodError::new(reason, message)
         };
         let image: Reference = name.parse().map_err(|cause| {
             let message =
                 format!("Failed to apply default image tag {name:?}: couldn't parse image name {name:?}: {cause}");
-            refuse("InspectFailed", "InvalidImageName", message)
+            refuse("InspectFailed", Reason::InvalidImageName, message)
         })?;
         let (tagged, policy) = (reference::with_tag(name), container.image_pull_policy.as_deref());
         let secrets = tokio::sync::OnceCell::new();
         let secrets = || secrets.get_or_init(|| credentials::for_pod(pod, &image, objects, events));
         if policy != Some("Always") {
-            let present = host.runtime.image(&tagged).await.map_err(|cause| {
-                refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {name:?}: {cause}"))
+            let present = runtime.image(&tagged).await.map_err(|cause| {
+                refuse("InspectFailed", Reason::ImageInspectError, format!("Failed to inspect image {name:?}: {cause}"))
             })?;
             if let Some(present) = present
                 && (self.store.needs_no_credentials(pod, &present, &image)
@@ -113,21 +128,24 @@ impl Images {
         }
         if policy == Some("Never") {
             let message = format!("Container image {name:?} is not present with pull policy of Never");
-            return Err(refuse("ErrImageNeverPull", "ErrImageNeverPull", message));
+            return Err(refuse("ErrImageNeverPull", Reason::ErrImageNeverPull, message));
         }
 
         let secrets = secrets().await;
         let mut of_pod: Vec<_> = secrets.iter().map(|secret| secret.auth.clone()).collect();
         of_pod.dedup();
-        let request =
-            Request { image: image.clone(), of_pod, of_node: credentials::for_node(host, &image, events).await };
+        let request = Request {
+            image: image.clone(),
+            of_pod,
+            of_node: credentials::for_node(node, &settings.current().images, &image, events).await,
+        };
         let began = Instant::now();
         let pull =
             self.pulls.join(request.clone(), |progress| self.store.clone().pull(tagged, request, progress).boxed());
         events.normal("Pulling", format!("Pulling image {name:?}"));
         let Pulled { image: pulled, took } = watch_pull(pull, name, events).await.map_err(|cause| {
             events.warning("Failed", format!("Failed to pull image {name:?}: {cause}"));
-            Refusal::new("ErrImagePull", cause)
+            PodError::new(Reason::ErrImagePull, cause)
         })?;
         let [took, in_all] = [took.min(began.elapsed()), began.elapsed()]
             .map(|time| mesolet_daemon::duration::format(Duration::from_millis(time.as_millis() as u64)));
@@ -145,17 +163,17 @@ impl Images {
 
     /// The images that this node brought and that none of its live pods names or runs, the longest idle first.
     pub(crate) async fn unused(&self) -> mesolet_runtime::Result<Vec<Unused>> {
-        let Store { host, ledger, records, .. } = &*self.store;
+        let Store { runtime, reports, ledger, records, .. } = &*self.store;
         if lock(ledger).is_empty() && lock(records).is_empty() {
             return Ok(Vec::new());
         }
         let now = Timestamp::now();
-        let present = host.runtime.images().await?;
+        let present = runtime.images().await?;
         if lock(records).reconcile(&present, now) {
             self.store.save_or_warn().await;
         }
         let mut wanted = BTreeSet::new();
-        for report in host.reports.all().iter().filter(|report| report.stage < Stage::Stopped) {
+        for report in reports.all().iter().filter(|report| report.stage < Stage::Stopped) {
             let named = report.pod.all_containers().filter_map(|container| container.image.as_deref());
             let run = report.container_statuses().map(|status| status.image_id.as_str());
             wanted.extend(named.chain(run).map(reference::in_full));
@@ -164,7 +182,7 @@ impl Images {
     }
 
     pub(crate) async fn remove(&self, unused: &Unused) -> mesolet_runtime::Result<()> {
-        self.store.host.runtime.remove_image(&unused.image.id).await?;
+        self.store.runtime.remove_image(&unused.image.id).await?;
         lock(&self.store.ledger).removed(&unused.image.id);
         Ok(())
     }
@@ -179,7 +197,7 @@ impl Store {
     /// A pod that has run an image may do so again, so that no restart of a container needs the registry.
     fn needs_no_credentials(&self, pod: &Pod, image: &Image, name: &Reference) -> bool {
         let has_run_it = || {
-            let reports = self.host.reports.all();
+            let reports = self.reports.all();
             let own = reports.iter().filter(|report| Some(report.uid.as_str()) == pod.metadata.uid.as_deref());
             own.flat_map(|report| report.container_statuses()).any(|status| status.image_id == image.id)
         };
@@ -199,7 +217,7 @@ impl Store {
         let write = move || {
             let _saving = lock(&store.saving);
             let bytes = serde_json::to_vec(&*lock(&store.records))?;
-            atomic_file::write(&store.host.node.root_dir().join(RECORDS), &bytes, 0o600)
+            atomic_file::write(&store.node.root_dir().join(RECORDS), &bytes, 0o600)
         };
         tokio::task::spawn_blocking(write).await?
     }
@@ -216,9 +234,9 @@ impl Store {
         request: Request,
         progress: watch::Sender<PullProgress>,
     ) -> Result<Pulled, String> {
-        let _turn = self.turns.take(&self.host.settings().images).await;
+        let _turn = self.turns.take(&self.settings.current().images).await;
         let (began, now) = (Instant::now(), Timestamp::now());
-        let before = self.host.runtime.images().await.map_err(|error| error.to_string())?;
+        let before = self.runtime.images().await.map_err(|error| error.to_string())?;
         // This pull may take its name from the image of an abandoned one.
         lock(&self.records).reconcile(&before, now);
         let preloaded: Vec<_> = before.iter().filter(|image| self.is_preloaded(image)).collect();
@@ -238,7 +256,7 @@ impl Store {
             }
             let was_there = before.iter().any(|old| old.id == image.id);
             lock(&self.ledger).pulled(&image.id, in_full, was_there, Timestamp::now());
-            self.host.events.metrics.time("kubelet_image_pull_duration_seconds", &[], began.elapsed());
+            self.metrics.time("kubelet_image_pull_duration_seconds", &[], began.elapsed());
         }
         intent.outcome_is_known = !matches!(result, Err(Error::Unavailable(_)));
         drop(intent);
@@ -254,7 +272,7 @@ impl Store {
         request: &'r Request,
         progress: &watch::Sender<PullProgress>,
     ) -> Result<(Image, Option<&'r RegistryAuth>), Error> {
-        let (runtime, Request { of_pod, of_node, .. }) = (&self.host.runtime, request);
+        let (runtime, Request { of_pod, of_node, .. }) = (&self.runtime, request);
         let anonymous = (of_pod.is_empty() && of_node.is_empty()).then_some(None);
         let attempts: Vec<_> = of_pod.iter().chain(of_node).map(Some).chain(anonymous).collect();
         let (mut causes, mut all_refused) = (Vec::new(), true);
@@ -284,7 +302,7 @@ fn open_records(path: &Path) -> PullRecords {
     read().inspect_err(warn).ok().flatten().unwrap_or_default()
 }
 
-async fn watch_pull(Pull { result, mut progress }: Pull, name: &str, events: &Events) -> Result<Pulled, String> {
+async fn watch_pull(Pull { result, mut progress }: Pull, name: &str, events: &EventRecorder) -> Result<Pulled, String> {
     let notices = async {
         while progress.changed().await.is_ok() {
             events.pull_progress(name, *progress.borrow_and_update());

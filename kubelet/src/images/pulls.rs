@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::reference::Reference;
-use crate::mutex::lock;
+use crate::sync::lock;
 
 type Work = BoxFuture<'static, Result<Pulled, String>>;
 

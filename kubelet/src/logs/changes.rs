@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use tokio::sync::watch;
 
-use crate::mutex::lock;
+use crate::sync::lock;
 
 static INOTIFY: LazyLock<Option<Inotify>> = LazyLock::new(|| {
     let inotify = Inotify::init(InitFlags::IN_CLOEXEC).ok()?;

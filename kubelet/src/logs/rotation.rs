@@ -8,12 +8,16 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use jiff::Timestamp;
+use mesolet_config::KubeletConfig;
 use mesolet_daemon::{crash, unless_absent};
 use mesolet_pod::PodUid;
+use mesolet_runtime::Runtime;
+use tokio::sync::watch;
 
-use crate::host::Host;
-use crate::labels::{self, Mark};
-use crate::report::ContainerLog;
+use crate::Node;
+use crate::labels::{self, ContainerLabels};
+use crate::report::{ContainerLog, ReportStore};
+use crate::sync::WatchExt;
 
 const AT_ONCE: usize = 4;
 /// For one interval after a rotation, logs are checked this many times as often.
@@ -22,16 +26,21 @@ const HASTE: u32 = 10;
 const KEPT_FOR_FOLLOWER: u64 = 256 << 20;
 
 /// Rotates the logs of running containers until it is dropped.
-pub(crate) async fn rotate(host: Arc<Host>) {
+pub(crate) async fn rotate(
+    node: &Node,
+    runtime: &dyn Runtime,
+    settings: &watch::Receiver<Arc<KubeletConfig>>,
+    reports: &ReportStore,
+) {
     // The logs that may have too many files.
     let (mut quick_checks, mut untrimmed) = (0, BTreeSet::new());
     loop {
-        let interval = host.settings().logs.container_log_monitor_interval;
+        let interval = settings.current().logs.container_log_monitor_interval;
         tokio::time::sleep(if quick_checks > 0 { interval / HASTE } else { interval }).await;
         quick_checks = u32::saturating_sub(quick_checks, 1);
-        let largest = host.settings().logs.container_log_max_size.0;
+        let largest = settings.current().logs.container_log_max_size.0;
         let mut due = Vec::new();
-        for report in host.reports.all() {
+        for report in reports.all() {
             // A log is missing if a kubelet died between renaming it and telling the runtime.
             let is_due =
                 |log: &Path| fs::metadata(log).map_or_else(|_| !rotated(log).is_empty(), |log| log.len() >= largest);
@@ -39,32 +48,35 @@ pub(crate) async fn rotate(host: Arc<Host>) {
             due.extend(logs.map(|log| (report.uid.clone(), log.clone())));
         }
         untrimmed.extend(due.iter().map(|(_, log)| log.path.clone()));
-        let host = &host;
-        let rotations = futures::stream::iter(due).map(|(uid, log)| async move {
-            let rotation = crash::scope(uid.as_str(), rotate_one(host, &uid, &log)).await;
+        let rotations = due.into_iter().map(|(uid, log)| async move {
+            let rotation = crash::scope(uid.as_str(), rotate_one(node, runtime, &uid, &log)).await;
             rotation.inspect_err(|error| tracing::warn!("cannot rotate {}: {error}", log.path.display())).is_ok()
         });
+        let rotations = futures::stream::iter(Vec::from_iter(rotations));
         if rotations.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.contains(&true) {
             quick_checks = HASTE;
         }
         if !untrimmed.is_empty() {
-            let kept = usize::from(host.settings().logs.container_log_max_files) - 1;
+            let kept = usize::from(settings.current().logs.container_log_max_files) - 1;
             let trim = move || untrimmed.into_iter().filter(|log: &PathBuf| !remove_oldest(log, kept)).collect();
             untrimmed = tokio::task::spawn_blocking(trim).await.unwrap_or_default();
         }
     }
 }
 
-async fn rotate_one(host: &Host, uid: &PodUid, log: &ContainerLog) -> io::Result<()> {
-    let listing = host.runtime.list(&labels::pod_selector(&host.node, uid)).await.map_err(io::Error::other)?;
-    let writes_it = |mark: Mark| mark.attempt == log.attempt && mark.container.is_some_and(|c| c.name == log.container);
+async fn rotate_one(node: &Node, runtime: &dyn Runtime, uid: &PodUid, log: &ContainerLog) -> io::Result<()> {
+    let listing = runtime.list(&labels::pod_selector(node, uid)).await.map_err(io::Error::other)?;
+    let writes_it = |labels: ContainerLabels| {
+        labels.attempt == log.attempt && labels.run.is_some_and(|run| run.container == log.container)
+    };
     let mut running = listing.containers.iter().filter(|container| container.running);
-    let Some(writer) = running.find(|container| Mark::read(&container.labels).is_some_and(writes_it)) else {
+    let Some(writer) = running.find(|container| ContainerLabels::parse(&container.labels).is_some_and(writes_it))
+    else {
         return Ok(());
     };
     let aside = next_name(&log.path, Timestamp::now());
     unless_absent(fs::rename(&log.path, &aside))?;
-    if let Err(error) = host.runtime.reopen_log(&writer.id).await {
+    if let Err(error) = runtime.reopen_log(&writer.id).await {
         // A link never replaces the new file, which the runtime may have made after all.
         if fs::hard_link(&aside, &log.path).is_ok() {
             fs::remove_file(&aside)?;

@@ -11,7 +11,7 @@ use self::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::retry::RetryState;
 use super::step::between;
 use super::{Action, Hook};
-use crate::host::Refusal;
+use crate::pod_error::PodError;
 
 /// A run that lasts this long resets the restart back-off.
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(600);
@@ -36,7 +36,7 @@ pub(super) struct TrackedContainer {
     pub(super) current: Option<Run>,
     pub(super) previous: Option<Run>,
     /// Why no new run has begun, as the `waiting` state shows it.
-    pub(super) waiting: Option<Refusal>,
+    pub(super) waiting: Option<PodError>,
     pub(super) pull: RetryState,
     /// When the status of a failed pull changes from `ErrImagePull` to `ImagePullBackOff`.
     pub(super) show_pull_backoff: Option<Timestamp>,

@@ -14,10 +14,10 @@ use super::container::{Run, TrackedContainer};
 use super::retry::{RetryPolicy, RetryState};
 use super::step::after;
 use super::stop::is_active;
-use super::{Action, Cause, Hook, Input, Live, Observation, Operation, Planner, ProbeKind, Recovered, Sandbox};
+use super::{Action, Cause, Hook, Input, Observation, Operation, Planner, ProbeKind, Recovered, RuntimeId, Sandbox};
 use crate::Stage;
-use crate::host::Refusal;
-use crate::labels::Mark;
+use crate::labels::ContainerLabels;
+use crate::pod_error::{PodError, Reason};
 
 /// How long the status shows `ErrImagePull` before it changes to `ImagePullBackOff`.
 const PULL_ERROR_SHOWN: Duration = Duration::from_secs(3);
@@ -32,7 +32,7 @@ impl Planner {
             Input::ResizeRequested(requested) => self.resize_requested = requested,
             Input::Removed(removal) => self.handle_removal(removal, now),
             Input::Evicted(eviction) => {
-                self.fail(Refusal::new("Evicted", eviction.message), eviction.disruption, eviction.grace, now);
+                self.fail(PodError::new(Reason::Evicted, eviction.message), eviction.disruption, eviction.grace, now);
             }
             Input::AddressLost(ip) => {
                 if self.ips.contains(&ip) && self.sandbox().is_some() {
@@ -67,7 +67,7 @@ impl Planner {
                     Err(error) => {
                         self.needs_relist = true;
                         let message = format!("Failed to create pod sandbox: {error}");
-                        self.queued.push(Action::warning(None, "FailedCreatePodSandBox", message));
+                        self.queued.push(Action::warning(None, error.reason.as_str(), message));
                     }
                 }
             }
@@ -83,7 +83,9 @@ impl Planner {
             }
             Input::Pulled { container, image, result } => self.handle_pulled(&container, &image, result, now),
             Input::Created { container, result } => self.handle_created(&container, result, now),
-            Input::Started { container, id, result, seen } => self.handle_started(&container, &id, result, seen, now),
+            Input::Started { container, id, result, observed } => {
+                self.handle_started(&container, &id, result, observed, now)
+            }
             Input::Discarded(id, succeeded) => {
                 if let Some(container) = self.container_by_id(&id) {
                     container.creation.end(succeeded, RetryPolicy::NODE_FAILURE, now);
@@ -160,7 +162,7 @@ impl Planner {
     }
 
     fn handle_listed(&mut self, observations: Vec<Observation>, now: Timestamp) {
-        let trust_logs = !self.config.under_mesos || !observations.is_empty();
+        let trust_logs = self.config.trust_logs_without_containers || !observations.is_empty();
         for observation in observations {
             self.observe(observation, now);
         }
@@ -178,19 +180,19 @@ impl Planner {
 
     fn observe(&mut self, observation: Observation, now: Timestamp) {
         match observation {
-            Observation::Sandbox(seen) => self.observe_sandbox(seen.0, seen.1),
-            Observation::Container(seen) => self.observe_container(seen.0, seen.1),
-            Observation::Missing(Live::Container(id)) => self.handle_missing_container(&id, now),
-            Observation::Missing(Live::Sandbox(id)) => {
+            Observation::Sandbox(observed) => self.observe_sandbox(observed.0, observed.1),
+            Observation::Container(observed) => self.observe_container(observed.0, observed.1),
+            Observation::Missing(RuntimeId::Container(id)) => self.handle_missing_container(&id, now),
+            Observation::Missing(RuntimeId::Sandbox(id)) => {
                 self.sandboxes.entry(id).and_modify(|sandbox| sandbox.ready = false);
             }
         }
     }
 
-    fn observe_sandbox(&mut self, mark: Mark, status: SandboxStatus) {
-        self.started = self.started.min(mark.pod_started);
-        self.next_sandbox_attempt = self.next_sandbox_attempt.max(mark.attempt.saturating_add(1));
-        let (attempt, created) = (mark.attempt, status.created);
+    fn observe_sandbox(&mut self, labels: ContainerLabels, status: SandboxStatus) {
+        self.started = self.started.min(labels.pod_started);
+        self.next_sandbox_attempt = self.next_sandbox_attempt.max(labels.attempt.saturating_add(1));
+        let (attempt, created) = (labels.attempt, status.created);
         let new = Sandbox { attempt, created, ready: true, released: false, teardown: RetryState::default() };
         self.sandboxes.entry(status.id.clone()).or_insert(new).ready &= status.ready;
         if self.sandbox() == Some(&status.id) {
@@ -199,9 +201,9 @@ impl Planner {
     }
 
     /// Results arrive in any order, so a run's state only moves forward.
-    fn observe_container(&mut self, mark: Mark, status: ContainerStatus) {
-        self.started = self.started.min(mark.pod_started);
-        let Some(of_run) = mark.container else { return };
+    fn observe_container(&mut self, labels: ContainerLabels, status: ContainerStatus) {
+        self.started = self.started.min(labels.pod_started);
+        let Some(of_run) = labels.run else { return };
         // Keep the probe results from the stored status, so that a kubelet restart does not take the pod out of its
         // Services.
         let stored =
@@ -209,7 +211,7 @@ impl Planner {
         let stored = stored.flatten().find(|it| it.container_id.as_ref().is_some_and(|id| id.ends_with(&status.id.0)));
         let (passed_startup, passed_readiness) =
             stored.map_or((false, false), |it| (it.started == Some(true), it.ready));
-        let Some(container) = self.container_named(&of_run.name) else { return };
+        let Some(container) = self.container_named(&of_run.container) else { return };
         if let Some(run) = container.run_mut(&status.id) {
             let was_created = run.state == ContainerState::Created;
             if progress(&status.state) > progress(&run.state) {
@@ -228,7 +230,7 @@ impl Planner {
             backoff: of_run.backoff,
             passed_startup,
             passed_readiness,
-            ..Run::new(status.id, mark.attempt, of_run.sandbox, status.created, status.state)
+            ..Run::new(status.id, labels.attempt, of_run.sandbox, status.created, status.state)
         });
     }
 
@@ -246,25 +248,25 @@ impl Planner {
         }
     }
 
-    fn handle_pulled(&mut self, name: &str, image: &str, result: Result<Image, Refusal>, now: Timestamp) {
+    fn handle_pulled(&mut self, name: &str, image: &str, result: Result<Image, PodError>, now: Timestamp) {
         let Some(container) = self.container_named(name).filter(|it| it.pull.in_progress() && it.spec_image() == image)
         else {
             return;
         };
-        let backs_off = result.as_ref().is_err_and(|error| error.reason == "ErrImagePull");
+        let backs_off = result.as_ref().is_err_and(|error| error.reason == Reason::ErrImagePull);
         container.pull.end(result.is_ok(), if backs_off { RetryPolicy::PULL } else { RetryPolicy::POD_FAILURE }, now);
         container.show_pull_backoff = backs_off.then(|| after(now, PULL_ERROR_SHOWN));
         match result {
             Ok(image) => container.image = Some(image),
             Err(error) => {
-                let event = Action::warning(Some(name), "Failed", format!("Error: {}", error.reason));
+                let event = Action::warning(Some(name), "Failed", format!("Error: {}", error.reason.as_str()));
                 container.waiting = Some(error);
                 self.queued.push(event);
             }
         }
     }
 
-    fn handle_created(&mut self, name: &str, result: Result<Observation, Refusal>, now: Timestamp) {
+    fn handle_created(&mut self, name: &str, result: Result<Observation, PodError>, now: Timestamp) {
         let error = result.map(|created| self.observe(created, now)).err();
         let should_start = error.is_none() && self.termination.is_none();
         let Some(container) = self.container_named(name) else { return };
@@ -282,15 +284,15 @@ impl Planner {
         name: &str,
         id: &ContainerId,
         result: Result<(), Error>,
-        seen: Option<Observation>,
+        observed: Option<Observation>,
         now: Timestamp,
     ) {
         let Some(container) = self.container_named(name) else { return };
         if let (Err(Error::Failed(_)), Some(run)) = (&result, container.run_mut(id)) {
             run.unconfirmed_starts = run.unconfirmed_starts.saturating_sub(1);
         }
-        container.creation.end(result.is_ok() && seen.is_some(), RetryPolicy::POD_FAILURE, now);
-        match seen {
+        container.creation.end(result.is_ok() && observed.is_some(), RetryPolicy::POD_FAILURE, now);
+        match observed {
             Some(observation) => self.observe(observation, now),
             None => self.needs_relist = true,
         }
@@ -298,13 +300,13 @@ impl Planner {
         let Some(container) = self.container_named(name) else { return };
         let has_started = container.run_mut(id).is_some_and(|run| run.has_started());
         let error = result.err().filter(|_| !has_started);
-        self.set_start_error(name, error.map(|error| Refusal::new("RunContainerError", error.to_string())));
+        self.set_start_error(name, error.map(|error| PodError::new(Reason::RunContainerError, error.to_string())));
     }
 
-    fn set_start_error(&mut self, name: &str, error: Option<Refusal>) {
+    fn set_start_error(&mut self, name: &str, error: Option<PodError>) {
         if let Some(error) = &error {
             // Unless the runtime was never called, the call may have taken effect despite the error.
-            self.needs_relist |= error.reason != "CreateContainerConfigError";
+            self.needs_relist |= error.reason != Reason::CreateContainerConfigError;
             self.queued.push(Action::warning(Some(name), "Failed", format!("Error: {}", error.message)));
         }
         if let Some(container) = self.container_named(name) {
@@ -325,7 +327,7 @@ impl Planner {
             Hook::PostStart => {
                 run.request_stop(deadline, "FailedPostStartHook".to_owned(), false);
                 run.hook = Some(Hook::PostStart);
-                container.waiting = Some(Refusal::new("PostStartHookError", "PostStartHook failed"));
+                container.waiting = Some(PodError::new(Reason::PostStartHookError, "PostStartHook failed"));
                 Action::warning(Some(&name), "FailedPostStartHook", "PostStartHook failed")
             }
         };

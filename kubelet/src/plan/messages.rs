@@ -10,13 +10,13 @@ use mesolet_podsource::Removal;
 use mesolet_runtime::{ContainerId, ContainerStatus, Image, SandboxId, SandboxStatus};
 
 use crate::Severity;
-use crate::host::Refusal;
-use crate::labels::Mark;
-use crate::reclaim::Eviction;
+use crate::eviction::Eviction;
+use crate::labels::ContainerLabels;
+use crate::pod_error::PodError;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Input {
-    Admitted(Result<(), Refusal>),
+    Admitted(Result<(), PodError>),
     Updated(Arc<Pod>),
     /// A ConfigMap, Secret or token that the pod uses has changed.
     ObjectsChanged,
@@ -42,7 +42,7 @@ pub(crate) enum Input {
     Prepared(bool),
     /// Every volume can be used, but some could not be brought up to date.
     RefreshFailed,
-    SandboxRan(Result<Observation, String>),
+    SandboxRan(Result<Observation, PodError>),
     /// The sandbox was cancelled before the runtime was called.
     SandboxCancelled,
     SandboxStopped(SandboxId, bool),
@@ -50,18 +50,18 @@ pub(crate) enum Input {
     Pulled {
         container: String,
         image: String,
-        result: Result<Image, Refusal>,
+        result: Result<Image, PodError>,
     },
     Created {
         container: String,
-        result: Result<Observation, Refusal>,
+        result: Result<Observation, PodError>,
     },
     Started {
         container: String,
         id: ContainerId,
         result: mesolet_runtime::Result<()>,
         /// The container's state after the call; `None` if it could not be read.
-        seen: Option<Observation>,
+        observed: Option<Observation>,
     },
     Discarded(ContainerId, bool),
     HookEnded {
@@ -78,20 +78,20 @@ pub(crate) enum Input {
 /// The state of one sandbox or container, as the runtime reported it.
 #[derive(Clone, Debug)]
 pub(crate) enum Observation {
-    Sandbox(Box<(Mark, SandboxStatus)>),
+    Sandbox(Box<(ContainerLabels, SandboxStatus)>),
     /// The state of an exited container includes its termination message.
-    Container(Box<(Mark, ContainerStatus)>),
-    Missing(Live),
+    Container(Box<(ContainerLabels, ContainerStatus)>),
+    Missing(RuntimeId),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Live {
+pub(crate) enum RuntimeId {
     Sandbox(SandboxId),
     Container(ContainerId),
 }
 
-impl Live {
-    pub(crate) fn id(&self) -> &str {
+impl RuntimeId {
+    pub(crate) fn as_str(&self) -> &str {
         match self {
             Self::Sandbox(SandboxId(id)) | Self::Container(ContainerId(id)) => id,
         }
@@ -152,7 +152,7 @@ pub(crate) enum Action {
     Probe {
         container: String,
         id: ContainerId,
-        state: SoFar,
+        state: ProbeState,
     },
     Stop {
         container: String,
@@ -190,7 +190,7 @@ impl Action {
 
 /// The state of a container when probing begins. An adopted container may have passed its probes already.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct SoFar {
+pub(crate) struct ProbeState {
     pub(crate) started: Timestamp,
     pub(crate) passed_startup: bool,
     pub(crate) passed_readiness: bool,
@@ -222,7 +222,7 @@ pub(crate) struct NewContainer {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct KnownState {
     /// Believed to be running. Their state is read even if the listing omits them.
-    pub(crate) live: BTreeSet<Live>,
+    pub(crate) running: BTreeSet<RuntimeId>,
     /// Every known container, and whether it has exited.
     pub(crate) containers: BTreeMap<ContainerId, bool>,
     /// The names of containers that are being created. The listing skips them, since the result of [`Action::Create`]

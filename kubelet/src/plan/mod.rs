@@ -44,7 +44,7 @@ pub(crate) use self::messages::*;
 use self::retry::RetryState;
 use self::step::Step;
 use crate::Stage;
-use crate::host::Refusal;
+use crate::pod_error::PodError;
 
 /// What the planner needs to know about the node and the pod's source.
 #[derive(Clone, Debug)]
@@ -52,8 +52,8 @@ pub(crate) struct PlannerConfig {
     pub(crate) node_ip: IpAddr,
     /// If set, the status and the deletion timestamp in the pod object are authoritative.
     pub(crate) from_api_server: bool,
-    /// Under Mesos, a pod's files may come from an earlier executor that ran the same UID.
-    pub(crate) under_mesos: bool,
+    /// See [`crate::NodePolicy::trust_logs_without_containers`].
+    pub(crate) trust_logs_without_containers: bool,
     /// The runtime's name, which is the scheme of container IDs in the status.
     pub(crate) runtime: String,
     pub(crate) max_restart_backoff: Duration,
@@ -138,7 +138,7 @@ enum Cause {
     /// The pod's source removed it.
     Removed,
     /// Admission rejected the pod.
-    Rejected(Refusal),
+    Rejected(PodError),
     Failed(PodFailure),
 }
 
@@ -243,11 +243,11 @@ impl Planner {
     }
 
     /// The sandboxes and containers that are believed to be running. The worker watches them for exits.
-    pub(crate) fn live(&self) -> BTreeSet<Live> {
+    pub(crate) fn running(&self) -> BTreeSet<RuntimeId> {
         let sandboxes = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.ready);
         let containers =
-            self.containers.iter().filter_map(TrackedContainer::alive).map(|run| Live::Container(run.id.clone()));
-        sandboxes.map(|(id, _)| Live::Sandbox(id.clone())).chain(containers).collect()
+            self.containers.iter().filter_map(TrackedContainer::alive).map(|run| RuntimeId::Container(run.id.clone()));
+        sandboxes.map(|(id, _)| RuntimeId::Sandbox(id.clone())).chain(containers).collect()
     }
 
     /// For each known run, oldest first: the container's name, the attempt, and whether it has exited.
@@ -273,7 +273,7 @@ impl Planner {
             let runs = self.containers.iter().flat_map(TrackedContainer::runs);
             let creating = self.containers.iter().filter(|it| it.creation.in_progress());
             step.push(Action::Relist(KnownState {
-                live: self.live(),
+                running: self.running(),
                 containers: runs.map(|run| (run.id.clone(), run.exit().is_some())).collect(),
                 creating: creating.map(|it| it.name().to_owned()).collect(),
                 creating_sandbox: self.sandbox_creation.in_progress(),

@@ -9,8 +9,8 @@ use super::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::container::{Run, TrackedContainer};
 use super::retry::RetryPolicy;
 use super::step::{Step, after};
-use super::{Action, Hook, NewContainer, Planner, SoFar};
-use crate::host::Refusal;
+use super::{Action, Hook, NewContainer, Planner, ProbeState};
+use crate::pod_error::{PodError, Reason};
 
 const FIRST_RESTART_BACKOFF: Duration = Duration::from_secs(10);
 
@@ -98,7 +98,7 @@ impl Planner {
             {
                 run.probing = true;
                 let Run { passed_startup, passed_readiness, .. } = *run;
-                let state = SoFar { started, passed_startup, passed_readiness };
+                let state = ProbeState { started, passed_startup, passed_readiness };
                 step.push(Action::Probe { container: spec.name.clone(), id: run.id.clone(), state });
             }
         }
@@ -151,7 +151,7 @@ impl Planner {
             target = self.containers.iter().find(|it| it.name() == name).and_then(|it| Some(it.alive()?.id.clone()));
             if target.is_none() {
                 let message = format!("unable to find target container {name}");
-                self.containers[index].waiting = Some(Refusal::new("CreateContainerConfigError", message));
+                self.containers[index].waiting = Some(PodError::new(Reason::CreateContainerConfigError, message));
                 return;
             }
         }
@@ -203,7 +203,7 @@ impl Planner {
         if wait.is_zero() || container.exit().is_none_or(|exit| step.reached(after(exit.finished, wait))) {
             return true;
         }
-        if container.waiting.as_ref().is_none_or(|waiting| waiting.reason != "CrashLoopBackOff") {
+        if container.waiting.as_ref().is_none_or(|waiting| waiting.reason != Reason::CrashLoopBackOff) {
             let (name, pod) = (container.name(), self.pod.full_name());
             let pod =
                 format!("{}_{}({})", pod.name, pod.namespace, self.pod.metadata.uid.as_deref().unwrap_or_default());
@@ -211,7 +211,7 @@ impl Planner {
             step.push(Action::warning(Some(name), "BackOff", event));
             let wait = mesolet_daemon::duration::format(wait);
             let message = format!("back-off {wait} restarting failed container={name} pod={pod}");
-            container.waiting = Some(Refusal::new("CrashLoopBackOff", message));
+            container.waiting = Some(PodError::new(Reason::CrashLoopBackOff, message));
         }
         false
     }
@@ -223,9 +223,9 @@ fn pull(container: &mut TrackedContainer, step: &mut Step) {
         step.push(Action::Pull { container: container.name().to_owned() });
     } else if container.show_pull_backoff.take_if(|time| step.reached(*time)).is_some() {
         let backing_off = format!("Back-off pulling image {:?}", container.spec_image());
-        let cause = container.waiting.take().map(|error| format!(": {}: {}", error.reason, error.message));
+        let cause = container.waiting.take().map(|error| format!(": {}: {}", error.reason.as_str(), error.message));
         container.waiting =
-            Some(Refusal::new("ImagePullBackOff", format!("{backing_off}{}", cause.unwrap_or_default())));
+            Some(PodError::new(Reason::ImagePullBackOff, format!("{backing_off}{}", cause.unwrap_or_default())));
         step.push(Action::normal(Some(container.name()), "BackOff", backing_off));
         step.push(Action::warning(Some(container.name()), "Failed", "Error: ImagePullBackOff"));
     }

@@ -35,7 +35,7 @@ impl Planner {
         let (reason, message) = match self.cause() {
             Some(Cause::Rejected(error)) if phase == Phase::Failed => {
                 let message = Some(format!("Pod was rejected: {}", error.message));
-                return api::PodStatus { reason: Some(error.reason.to_owned()), message, ..base };
+                return api::PodStatus { reason: Some(error.reason.as_str().to_owned()), message, ..base };
             }
             Some(Cause::Failed(failure)) => (Some(failure.reason.clone()), Some(failure.message.clone())),
             Some(Cause::Removed) if self.was_disrupted() && phase == Phase::Failed => {
@@ -150,7 +150,7 @@ impl Planner {
     fn waiting(&self, container: &TrackedContainer) -> api::ContainerState {
         let unknown = container.current.as_ref().is_some_and(|run| run.state == ContainerState::Unknown);
         let (reason, message) = match container.waiting.as_ref().filter(|_| self.stage < Stage::Stopped) {
-            Some(error) => (error.reason, Some(error.message.clone())),
+            Some(error) => (error.reason.as_str(), Some(error.message.clone())),
             None if unknown => ("ContainerStatusUnknown", None),
             None if self.pod.init_containers().is_empty() => ("ContainerCreating", None),
             None => ("PodInitializing", None),

@@ -10,8 +10,8 @@ use super::container::TrackedContainer;
 use super::retry::RetryState;
 use super::step::{Step, after, between};
 use super::{Action, Cause, Hook, Operation, Planner, PodFailure, Termination};
-use crate::Stage;
-use crate::host::Refusal;
+use crate::pod_error::{PodError, Reason};
+use crate::{Stage, api_pod};
 
 /// The least time between the stop signal and SIGKILL, even if hooks or other containers have used up the grace period.
 const MIN_GRACE: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ impl Planner {
         let deadline = after(now, grace);
         if self.termination.is_none() {
             if let Cause::Rejected(error) = &cause {
-                self.queued.push(Action::warning(None, error.reason, error.message.clone()));
+                self.queued.push(Action::warning(None, error.reason.as_str(), error.message.clone()));
             }
             self.stage = Stage::Stopping;
         }
@@ -31,12 +31,12 @@ impl Planner {
         termination.immediate |= grace.is_zero();
     }
 
-    pub(super) fn fail(&mut self, error: Refusal, disruption: bool, grace: Duration, now: Timestamp) {
+    pub(super) fn fail(&mut self, error: PodError, disruption: bool, grace: Duration, now: Timestamp) {
         if self.termination.is_none() {
-            let event = if error.reason == "DeadlineExceeded" { Action::normal } else { Action::warning };
-            self.queued.push(event(None, error.reason, error.message.clone()));
+            let event = if error.reason == Reason::DeadlineExceeded { Action::normal } else { Action::warning };
+            self.queued.push(event(None, error.reason.as_str(), error.message.clone()));
         }
-        let failure = PodFailure { reason: error.reason.to_owned(), message: error.message, disruption };
+        let failure = PodFailure { reason: error.reason.as_str().to_owned(), message: error.message, disruption };
         self.terminate(Cause::Failed(failure), grace, now);
     }
 
@@ -51,13 +51,13 @@ impl Planner {
             && seconds.is_some_and(|it| step.reached(after(self.started, Duration::from_secs(it))))
         {
             let message = "Pod was active on the node longer than the specified deadline";
-            self.fail(Refusal::new("DeadlineExceeded", message), false, grace, step.now);
+            self.fail(PodError::new(Reason::DeadlineExceeded, message), false, grace, step.now);
         }
         step.actions.append(&mut self.queued);
     }
 
     fn has_finished(&self) -> bool {
-        if self.config.from_api_server && crate::cluster::versions::has_ended(&self.pod) {
+        if self.config.from_api_server && api_pod::is_terminal(&self.pod) {
             return true;
         }
         let policy = self.pod.restart_policy();

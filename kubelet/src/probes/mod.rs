@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::hooks::run as run_hook;
 pub(crate) use self::schedule::watch;
-use crate::events::Events;
+use crate::events::EventRecorder;
 
 /// The Kubernetes version that user agents name.
 const VERSION: &str = "1.34";
@@ -30,7 +30,7 @@ pub(crate) struct Subject<'a> {
     pub(crate) id: &'a ContainerId,
     pub(crate) container: &'a Container,
     pub(crate) ip: Option<IpAddr>,
-    pub(crate) events: Events,
+    pub(crate) events: EventRecorder,
     /// Cancelled when the pod begins to stop. From then on only readiness is probed.
     pub(crate) stopping: &'a CancellationToken,
 }

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::{Outcome, Subject, check};
-use crate::plan::{Input, ProbeKind, SoFar};
+use crate::plan::{Input, ProbeKind, ProbeState};
 
 /// Upstream first probes about a second after a container starts, because it takes that long to notice. Readiness is
 /// tried sooner, after each of these waits, but a failure so early neither counts nor raises an event.
@@ -20,7 +20,7 @@ const EVENT_BURST: u32 = 25;
 const EVENT_REFILL: Duration = Duration::from_secs(60);
 
 /// Probes one run of a container, and sends each change of a result, until it is dropped or has nothing more to say.
-pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, run: SoFar, to: &mpsc::Sender<Input>) {
+pub(crate) async fn watch(subject: &Subject<'_>, pod_started: Timestamp, run: ProbeState, to: &mpsc::Sender<Input>) {
     let prober = Prober { subject, pod_started, started: run.started, to };
     let container = subject.container;
     if let Some(probe) = &container.startup_probe

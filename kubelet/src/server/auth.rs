@@ -19,8 +19,9 @@ use tokio::sync::{Semaphore, watch};
 use super::ServerTls;
 use super::listen::Presented;
 use super::lookup::Failure;
-use crate::host::Host;
-use crate::mutex::lock;
+use super::state::ServerState;
+use crate::sync::WatchExt;
+use crate::sync::lock;
 
 const MOST_CACHED: usize = 4096;
 const REVIEW_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
@@ -69,7 +70,7 @@ impl Need {
 }
 
 pub(super) struct Gate {
-    host: Arc<Host>,
+    state: Arc<ServerState>,
     tls: watch::Receiver<ServerTls>,
     /// With no API server to ask, a trusted certificate is enough. Tokens have a budget apart, so that a flood of
     /// false ones does not hold up the API server's own requests.
@@ -96,10 +97,10 @@ fn bearer(headers: &HeaderMap) -> Option<String> {
 }
 
 impl Gate {
-    pub(super) fn new(host: Arc<Host>, tls: watch::Receiver<ServerTls>, api: Option<&Connection>) -> Self {
+    pub(super) fn new(state: Arc<ServerState>, tls: watch::Receiver<ServerTls>, api: Option<&Connection>) -> Self {
         let clients = api.map(|api| [api.client(REVIEW_RATE), api.client(REVIEW_RATE)]);
         let in_review = Semaphore::new(MOST_TOKENS_IN_REVIEW);
-        Self { host, tls, clients, in_review, tokens: Cache::new(), verdicts: Cache::new() }
+        Self { state, tls, clients, in_review, tokens: Cache::new(), verdicts: Cache::new() }
     }
 
     async fn authenticate(&self, presented: &Presented, token: Option<String>) -> Result<User, Failure> {
@@ -121,7 +122,7 @@ impl Gate {
                     tracing::warn!("cannot check a client's token: {}", explain(&error));
                     unauthorized("the API server could not check the token")
                 })?;
-                let ttl = self.host.settings().server.authentication_token_webhook_cache_ttl;
+                let ttl = self.state.settings.current().server.authentication_token_webhook_cache_ttl;
                 self.tokens.put(key, user.clone(), Instant::now(), ttl);
                 user
             }
@@ -140,12 +141,12 @@ impl Gate {
             let allowed = match self.verdicts.get(&key, Instant::now()) {
                 Some(known) => known,
                 None => {
-                    let allowed = review_access(client, &self.host.node.name, key.clone()).await.map_err(|error| {
+                    let allowed = review_access(client, &self.state.node.name, key.clone()).await.map_err(|error| {
                         let text = format!("Authorization error {}: {}", asked(), explain(&error));
                         tracing::warn!("{text}");
                         (StatusCode::INTERNAL_SERVER_ERROR, text + "\n")
                     })?;
-                    let settings = &self.host.settings().server;
+                    let settings = &self.state.settings.current().server;
                     let ttl = match allowed {
                         true => settings.authorization_webhook_cache_authorized_ttl,
                         false => settings.authorization_webhook_cache_unauthorized_ttl,

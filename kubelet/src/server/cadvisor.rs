@@ -12,16 +12,15 @@ use axum::middleware::map_request;
 use axum::routing::get;
 use tokio::net::TcpListener;
 
-use super::figures::Meter;
+use super::state::ServerState;
+use super::stats::Meter;
 use super::{listen, scrapes, summary, views};
-use crate::cgroups::PodTree;
-use crate::host::Host;
 
 const BIND_AGAIN: Duration = Duration::from_secs(30);
 
 /// Follows the setting until it is dropped.
-pub(crate) async fn serve(host: Arc<Host>, tree: Arc<PodTree>) {
-    let (mut settings, meter) = (host.settings.clone(), Arc::new(Meter::new(host.clone(), tree)));
+pub(crate) async fn serve(state: Arc<ServerState>) {
+    let (mut settings, meter) = (state.settings.clone(), Arc::new(Meter::new(state.clone())));
     loop {
         let port = settings.borrow_and_update().server.cadvisor_port;
         let changed = async {
@@ -39,7 +38,7 @@ pub(crate) async fn serve(host: Arc<Host>, tree: Arc<PodTree>) {
 async fn serve_at(port: u16, meter: &Arc<Meter>) {
     match TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await {
         Ok(listener) => {
-            let machine = get(views::spec).with_state(meter.host.clone());
+            let machine = get(views::spec).with_state(meter.state.clone());
             let router = Router::new()
                 .route("/healthz", get("ok"))
                 .route("/metrics", get(scrapes::cadvisor))

@@ -15,7 +15,7 @@ use mesolet_daemon::crash;
 use tokio_util::sync::CancellationToken;
 
 use super::lookup::{self, Failure};
-use crate::host::Host;
+use super::state::ServerState;
 use crate::logs::{self, Record};
 use crate::{ContainerLog, Report, Reports, Stage};
 
@@ -87,12 +87,12 @@ impl Printer {
 }
 
 pub(super) async fn get(
-    State(host): State<Arc<Host>>,
+    State(state): State<Arc<ServerState>>,
     Path((namespace, pod, container)): Path<(String, String, String)>,
     Query(query): Query<BTreeMap<String, String>>,
 ) -> Result<Response, Failure> {
     let options = Options::parse(&query, Timestamp::now()).map_err(|text| (StatusCode::UNPROCESSABLE_ENTITY, text))?;
-    let report = lookup::pod(&host, &namespace, &pod)?;
+    let report = lookup::pod(&state, &namespace, &pod)?;
     let status = lookup::container_status(&report, &container)?;
     let runs: Vec<_> = report.logs.iter().filter(|log| log.container == container).collect();
     let log = choose(&runs, status, options.previous).map_err(|problem| {
@@ -109,7 +109,7 @@ pub(super) async fn get(
     let ended = CancellationToken::new();
     let mut ending = futures::future::pending().boxed();
     if options.follow && !log.ended {
-        ending = cancel_at_end(host.reports.subscribe(), host, report.clone(), log.clone(), ended.clone()).boxed();
+        ending = cancel_at_end(state.reports.subscribe(), state, report.clone(), log.clone(), ended.clone()).boxed();
     } else {
         ended.cancel();
     }
@@ -130,14 +130,14 @@ pub(super) async fn get(
 /// Never returns, so that the reader goes on to the end of the log.
 async fn cancel_at_end(
     mut reports: Reports,
-    host: Arc<Host>,
+    state: Arc<ServerState>,
     of: Arc<Report>,
     log: ContainerLog,
     ended: CancellationToken,
 ) {
     let is_open = |report: &Report| report.stage < Stage::Gone && report.logs.contains(&log);
     // The pod may have gone before the subscription began, which would then never tell of it.
-    if host.reports.all().iter().any(|report| report.uid == of.uid) {
+    if state.reports.all().iter().any(|report| report.uid == of.uid) {
         while Some(reports.next().await).is_some_and(|report| report.uid != of.uid || is_open(&report)) {}
     }
     drop(reports);

@@ -6,15 +6,15 @@ use axum::http::StatusCode;
 use k8s_openapi::api::core::v1::ContainerStatus;
 use mesolet_pod::{PodExt, PodName};
 
+use super::state::ServerState;
 use crate::Report;
-use crate::host::Host;
 
 pub(super) type Failure = (StatusCode, String);
 
 /// While a pod is being replaced by another of its name, the name means the new one.
-pub(super) fn pod(host: &Host, namespace: &str, name: &str) -> Result<Arc<Report>, Failure> {
+pub(super) fn pod(state: &ServerState, namespace: &str, name: &str) -> Result<Arc<Report>, Failure> {
     let wanted = PodName { namespace: namespace.to_owned(), name: name.to_owned() };
-    let named = host.reports.all().into_iter().filter(|report| report.pod.full_name() == wanted);
+    let named = state.reports.all().into_iter().filter(|report| report.pod.full_name() == wanted);
     let found = named.min_by_key(|report| (report.removal.is_some(), report.stage));
     found.ok_or_else(|| (StatusCode::NOT_FOUND, format!("pod {name:?} does not exist")))
 }

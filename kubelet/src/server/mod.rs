@@ -3,16 +3,17 @@
 //! - `listen`, `tls`, `auth`: what every request passes; `lookup`: the pod that it names.
 //! - `views`, `container_logs`, `node_logs`: what the node holds.
 //! - `streams`: exec, attach and port forwarding.
-//! - `figures`: what it uses, which `summary`, `scrapes` and `cadvisor` serve.
+//! - `stats`: what it uses, which `summary`, `scrapes` and `cadvisor` serve.
 
 mod auth;
 pub(crate) mod cadvisor;
 mod container_logs;
-mod figures;
 mod listen;
 mod lookup;
 mod node_logs;
 mod scrapes;
+mod state;
+mod stats;
 mod streams;
 mod summary;
 mod tls;
@@ -31,14 +32,13 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::figures::Meter;
+pub(crate) use self::state::ServerState;
+use self::stats::Meter;
 pub use self::tls::ServerTls;
-use crate::cgroups::PodTree;
-use crate::host::Host;
+use crate::sync::WatchExt;
 
 pub(crate) async fn serve(
-    host: Arc<Host>,
-    tree: Arc<PodTree>,
+    state: Arc<ServerState>,
     listener: TcpListener,
     tls: watch::Receiver<ServerTls>,
     api: Option<Connection>,
@@ -57,13 +57,13 @@ pub(crate) async fn serve(
         .route("/debug/pprof/", get(views::profiles))
         .route("/debug/pprof/profile", get(views::profile))
         .merge(streams::routes());
-    let figures = Router::new()
+    let stats = Router::new()
         .route("/stats/summary", get(summary::get))
         .route("/metrics", get(scrapes::kubelet))
         .route("/metrics/cadvisor", get(scrapes::cadvisor))
         .route("/metrics/probes", get(scrapes::probes))
         .route("/metrics/resource", get(scrapes::resource));
-    let gate = Arc::new(auth::Gate::new(host.clone(), tls.clone(), api.as_ref()));
+    let gate = Arc::new(auth::Gate::new(state.clone(), tls.clone(), api.as_ref()));
     let router = Router::new()
         .route("/healthz", get("ok"))
         .route("/healthz/ping", get("ok"))
@@ -71,26 +71,26 @@ pub(crate) async fn serve(
         .route("/pods/", get(views::pods))
         .route("/spec", get(views::spec))
         .route("/spec/", get(views::spec))
-        .merge(figures.with_state(Arc::new(Meter::new(host.clone(), tree))))
-        .merge(debugging.route_layer(from_fn_with_state(host.clone(), if_debugging)))
-        .route_layer(from_fn_with_state(host.clone(), count))
+        .merge(stats.with_state(Arc::new(Meter::new(state.clone()))))
+        .merge(debugging.route_layer(from_fn_with_state(state.clone(), if_debugging)))
+        .route_layer(from_fn_with_state(state.clone(), count))
         .fallback((StatusCode::NOT_FOUND, "404 page not found\n"))
         .layer(from_fn_with_state(gate, auth::guard))
         .layer(Extension(stopped));
-    listen::accept(listener, Some(tls), router.with_state(host)).await;
+    listen::accept(listener, Some(tls), router.with_state(state)).await;
 }
 
-async fn if_debugging(State(host): State<Arc<Host>>, request: Request, next: Next) -> Response {
-    if host.settings().server.enable_debugging_handlers {
+async fn if_debugging(State(state): State<Arc<ServerState>>, request: Request, next: Next) -> Response {
+    if state.settings.current().server.enable_debugging_handlers {
         return next.run(request).await;
     }
     (StatusCode::METHOD_NOT_ALLOWED, "Debug endpoints are disabled.\n").into_response()
 }
 
-async fn count(State(host): State<Arc<Host>>, request: Request, next: Next) -> Response {
+async fn count(State(state): State<Arc<ServerState>>, request: Request, next: Next) -> Response {
     let method = ["GET", "POST"].into_iter().find(|method| request.method() == *method).unwrap_or("other");
     // Only a request that matched a route comes here, so these are few.
     let path = request.uri().path().split('/').nth(1).unwrap_or_default();
-    host.events.metrics.count("kubelet_http_requests_total", &[("method", method), ("path", path)]);
+    state.metrics.count("kubelet_http_requests_total", &[("method", method), ("path", path)]);
     next.run(request).await
 }

@@ -9,9 +9,10 @@ use axum::response::{IntoResponse, Response};
 use mesolet_pod::PodExt;
 use nix::unistd::{SysconfVar, sysconf};
 
-use super::figures::{Interface, Meter, Traffic, ticks_to_time};
+use super::stats::{Interface, Meter, Traffic, ticks_to_time};
 use crate::cgroups::Usage;
 use crate::metrics::{Kind, Page};
+use crate::sync::WatchExt;
 use crate::{Stage, logs};
 
 impl IntoResponse for Page {
@@ -22,11 +23,11 @@ impl IntoResponse for Page {
 
 /// `/metrics`
 pub(super) async fn kubelet(State(meter): State<Arc<Meter>>) -> Page {
-    let (host, mut page) = (&meter.host, Page::default());
-    host.events.metrics.write("kubelet_", &mut page);
-    let reports = host.reports.all();
+    let (state, mut page) = (&meter.state, Page::default());
+    state.metrics.write("kubelet_", &mut page);
+    let reports = state.reports.all();
     let mut gauge = |name, labels: &[(&str, &str)], value: usize| page.add(Kind::Gauge, name, labels, value as f64);
-    gauge("kubelet_node_name", &[("node", &host.node.name)], 1);
+    gauge("kubelet_node_name", &[("node", &state.node.name)], 1);
     let states = || reports.iter().flat_map(|report| report.container_statuses()).filter_map(|it| it.state.as_ref());
     gauge(
         "kubelet_running_containers",
@@ -70,7 +71,7 @@ fn process(page: &mut Page) {
 /// `/metrics/probes`
 pub(super) async fn probes(State(meter): State<Arc<Meter>>) -> Page {
     let mut page = Page::default();
-    meter.host.events.metrics.write("prober_", &mut page);
+    meter.state.metrics.write("prober_", &mut page);
     page
 }
 
@@ -99,7 +100,7 @@ pub(super) async fn resource(State(meter): State<Arc<Meter>>) -> Page {
 
 /// `/metrics/cadvisor`
 pub(super) async fn cadvisor(State(meter): State<Arc<Meter>>) -> Page {
-    let (figures, capacity) = (meter.read().await, meter.host.machine().capacity);
+    let (figures, capacity) = (meter.read().await, meter.state.machine.current().capacity);
     let mut page = Page::at(figures.time);
     page.add(Kind::Gauge, "machine_cpu_cores", &[], capacity.cpus.0 as f64 / 1000.0);
     page.add(Kind::Gauge, "machine_memory_bytes", &[], capacity.memory.0 as f64);

@@ -10,9 +10,8 @@ use axum::extract::{Query, State};
 use mesolet_pod::PodExt;
 use serde_json::{Value, json};
 
-use super::figures::{Figures, Interface, Measured, Meter, PodDisk, PodFigures};
+use super::stats::{Figures, Interface, Measured, Meter, PodDisk, PodFigures};
 use crate::cgroups::Usage;
-use crate::reclaim::measure;
 
 /// A rate of CPU use takes two readings. This spans several periods of a CPU limit.
 const BETWEEN_READINGS: Duration = Duration::from_millis(500);
@@ -23,16 +22,16 @@ pub(super) async fn get(State(meter): State<Arc<Meter>>, Query(query): Query<BTr
     let before = meter.read().await;
     tokio::time::sleep(BETWEEN_READINGS).await;
     let now = meter.read().await;
-    let (host, writer) = (&meter.host, Writer::new(&before, &now, &meter));
+    let (state, writer) = (&meter.state, Writer::new(&before, &now, &meter));
 
     let mut node = writer.usage(&now.node, Some(before.node.cpu));
-    node["nodeName"] = host.node.name.as_str().into();
+    node["nodeName"] = state.node.name.as_str().into();
     node["startTime"] = json!(now.booted);
     let system =
         now.all_pods.iter().map(|pods| with(writer.measured(pods), json!({"name": "pods", "startTime": now.booted})));
     node["systemContainers"] = system.collect();
     if !brief {
-        let pids = measure::process_ids();
+        let pids = crate::stats::process_ids();
         let rest = json!({
             "network": writer.network(&now.network),
             "fs": writer.node_fs,
@@ -67,7 +66,7 @@ impl<'a> Writer<'a> {
         let time = format!("{:.0}", now.time);
         let of_pods = before.pods.iter().flat_map(|pod| pod.containers.iter().map(|it| &it.own).chain([&pod.own]));
         let file_system = |dir: Option<&Path>| {
-            let Some((bytes, inodes)) = dir.and_then(measure::file_system) else { return Value::Null };
+            let Some((bytes, inodes)) = dir.and_then(crate::stats::file_system) else { return Value::Null };
             json!({
                 "time": time, "availableBytes": bytes.available, "capacityBytes": bytes.capacity,
                 "usedBytes": bytes.capacity.saturating_sub(bytes.available), "inodesFree": inodes.available,
@@ -77,8 +76,8 @@ impl<'a> Writer<'a> {
         Self {
             elapsed: now.time.duration_since(before.time).as_secs_f64().max(BETWEEN_READINGS.as_secs_f64()),
             cpu_before: of_pods.chain(&before.all_pods).map(|it| (it.cgroup.as_str(), it.usage.cpu)).collect(),
-            node_fs: file_system(Some(meter.host.node.root_dir())),
-            image_fs: file_system(meter.host.runtime.info().image_dir.as_deref()),
+            node_fs: file_system(Some(meter.state.node.root_dir())),
+            image_fs: file_system(meter.state.runtime.info().image_dir.as_deref()),
             time,
         }
     }

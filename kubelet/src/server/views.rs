@@ -12,16 +12,17 @@ use mesolet_daemon::profile;
 use serde_json::{Value, json};
 
 use super::lookup::Failure;
+use super::state::ServerState;
 use crate::Capacity;
-use crate::host::Host;
-use crate::labels::{self, Mark};
+use crate::labels::{self, ContainerLabels};
+use crate::sync::WatchExt;
 
 fn pod_list(items: impl Iterator<Item = Value>) -> Json<Value> {
     Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": Value::from_iter(items)}))
 }
 
-pub(super) async fn pods(State(host): State<Arc<Host>>) -> Json<Value> {
-    pod_list(host.reports.all().iter().map(|report| {
+pub(super) async fn pods(State(state): State<Arc<ServerState>>) -> Json<Value> {
+    pod_list(state.reports.all().iter().map(|report| {
         let mut pod = json!(report.pod);
         pod["status"] = json!(report.status);
         pod
@@ -29,14 +30,14 @@ pub(super) async fn pods(State(host): State<Arc<Host>>) -> Json<Value> {
 }
 
 /// As the runtime has them, whatever the kubelet believes.
-pub(super) async fn running_pods(State(host): State<Arc<Host>>) -> Result<Json<Value>, Failure> {
-    let listing = host.runtime.list(&labels::node_selector(&host.node)).await;
+pub(super) async fn running_pods(State(state): State<Arc<ServerState>>) -> Result<Json<Value>, Failure> {
+    let listing = state.runtime.list(&labels::node_selector(&state.node)).await;
     let listing = listing.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     let sandboxes = listing.sandboxes.iter().filter(|it| it.running).map(|it| &it.labels);
     let containers = listing.containers.iter().filter(|it| it.running).map(|it| &it.labels);
     let mut pods = BTreeMap::<_, Vec<Value>>::new();
-    for Mark { pod, uid, container, .. } in sandboxes.chain(containers).filter_map(Mark::read) {
-        pods.entry((pod, uid)).or_default().extend(container.map(|it| json!({"name": it.name, "image": it.image})));
+    for ContainerLabels { pod, uid, run, .. } in sandboxes.chain(containers).filter_map(ContainerLabels::parse) {
+        pods.entry((pod, uid)).or_default().extend(run.map(|it| json!({"name": it.container, "image": it.image})));
     }
     Ok(pod_list(pods.into_iter().map(|((pod, uid), containers)| {
         json!({"metadata": {"name": pod.name, "namespace": pod.namespace, "uid": uid}, "spec": {"containers": containers}})
@@ -44,8 +45,8 @@ pub(super) async fn running_pods(State(host): State<Arc<Host>>) -> Result<Json<V
 }
 
 /// cAdvisor's description of a machine. It counts whole cores, so the exact figures are added.
-pub(super) async fn spec(State(host): State<Arc<Host>>) -> Json<Value> {
-    let machine = host.machine();
+pub(super) async fn spec(State(state): State<Arc<ServerState>>) -> Json<Value> {
+    let machine = state.machine.current();
     let exact = |amount: Capacity| json!({"millicpus": amount.cpus.0, "memory": amount.memory.0});
     let id = |file| std::fs::read_to_string(file).unwrap_or_default().trim().to_owned();
     Json(json!({
@@ -60,17 +61,17 @@ pub(super) async fn spec(State(host): State<Arc<Host>>) -> Json<Value> {
     }))
 }
 
-pub(super) async fn configz(State(host): State<Arc<Host>>) -> Json<Value> {
-    let mut settings = KubeletConfig::clone(&host.settings());
+pub(super) async fn configz(State(state): State<Arc<ServerState>>) -> Json<Value> {
+    let mut settings = KubeletConfig::clone(&state.settings.current());
     let fields = settings.flags().into_iter().filter(|flag| !flag.values().is_empty()).map(|flag| {
         let text = flag.values().join(",");
         let plain = text.parse::<Value>().ok().filter(|value| value.is_boolean() || value.is_number());
         (camel_case(&flag.name), plain.unwrap_or_else(|| text.as_str().into()))
     });
     let mut config = Value::from_iter(fields);
-    config["cgroupDriver"] = format!("{:?}", host.runtime.info().cgroup_driver).to_lowercase().into();
-    config["cgroupRoot"] = host.node.options.cgroup_root.as_str().into();
-    config["podLogsDir"] = host.node.options.pod_logs_dir.to_string_lossy().into();
+    config["cgroupDriver"] = format!("{:?}", state.runtime.info().cgroup_driver).to_lowercase().into();
+    config["cgroupRoot"] = state.node.options.cgroup_root.as_str().into();
+    config["podLogsDir"] = state.node.options.pod_logs_dir.to_string_lossy().into();
     Json(json!({"kubeletconfig": config}))
 }
 

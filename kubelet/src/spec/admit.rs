@@ -7,7 +7,7 @@ use mesolet_podsource::Source;
 use mesolet_runtime::Profile;
 
 use super::security;
-use crate::host::Refusal;
+use crate::pod_error::{PodError, Reason};
 
 const SAFE_SYSCTLS: [&str; 12] = [
     "kernel.shm_rmid_forced",
@@ -24,45 +24,49 @@ const SAFE_SYSCTLS: [&str; 12] = [
     "net.ipv4.tcp_wmem",
 ];
 
-pub(crate) fn admit(pod: &Pod, source: Source, settings: &AdmissionConfig) -> Result<(), Refusal> {
+/// `is_scheduled` says that a scheduler placed the pod on this node.
+pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &AdmissionConfig) -> Result<(), PodError> {
     let (allowed, spec, vetted) = (settings, pod.pod_spec(), source == Source::ApiServer);
     if let Some(container) = pod.all_containers().find(|container| security::is_privileged(container))
         && !allowed.allow_privileged.unwrap_or(vetted)
     {
         let message =
             format!("container {} sets securityContext.privileged, which needs --allow-privileged", container.name);
-        return Err(Refusal::new("Forbidden", message));
+        return Err(PodError::new(Reason::Forbidden, message));
     }
     for (field, wanted, flag, sources) in [
         ("hostNetwork", spec.host_network, "--host-network-sources", &allowed.host_network_sources),
         ("hostPID", spec.host_pid, "--host-pid-sources", &allowed.host_pid_sources),
         ("hostIPC", spec.host_ipc, "--host-ipc-sources", &allowed.host_ipc_sources),
     ] {
-        let by_default = vetted || matches!(source, Source::File | Source::Mesos);
+        let by_default = is_scheduled || source == Source::File;
         if wanted == Some(true) && !sources.as_ref().map_or(by_default, |sources| sources.0.contains(&source)) {
-            return Err(Refusal::new("Forbidden", format!("spec.{field} needs the pod's source, {source}, in {flag}")));
+            return Err(PodError::new(
+                Reason::Forbidden,
+                format!("spec.{field} needs the pod's source, {source}, in {flag}"),
+            ));
         }
     }
     for sysctl in spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten()) {
         if let Some(cause) = forbidden(&dotted(&sysctl.name), pod, &allowed.allowed_unsafe_sysctls) {
-            return Err(Refusal::new("SysctlForbidden", format!("forbidden sysctl: {:?} {cause}", sysctl.name)));
+            return Err(PodError::new(Reason::SysctlForbidden, format!("forbidden sysctl: {:?} {cause}", sysctl.name)));
         }
     }
     let mut profiles = pod.all_containers().filter_map(|container| security::apparmor(pod, container));
     let has_apparmor = || std::fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|on| on.starts_with(b"Y"));
     if profiles.any(|profile| profile != Profile::Unconfined) && !has_apparmor() {
-        return Err(Refusal::new("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
+        return Err(PodError::new(Reason::AppArmor, "Cannot enforce AppArmor: AppArmor is not enabled on the host"));
     }
     Ok(())
 }
 
 /// An ephemeral container comes after its pod was admitted, and must pass the same checks.
-pub(crate) fn admit_visitor(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), String> {
+pub(crate) fn admit_ephemeral(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), String> {
     let spec = PodSpec { containers: vec![container.clone()], ..<_>::default() };
     let alone = Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: None };
     match support::review_admitted(&alone).refusals.first() {
         Some(refusal) => Err(refusal.to_string()),
-        None => admit(&alone, Source::ApiServer, settings).map_err(|refusal| refusal.message),
+        None => admit(&alone, Source::ApiServer, true, settings).map_err(|refusal| refusal.message),
     }
 }
 
@@ -100,14 +104,20 @@ pub(super) fn dotted(name: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::testing::Fixture;
+    use crate::testing::Fixture;
 
     fn allows(spec: &str, source: Source, flags: &[(&str, &str)]) -> bool {
         let fixture = Fixture::new(
             &format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}"),
             flags,
         );
-        admit(fixture.bundle.pod(), source, &fixture.settings.admission).is_ok()
+        admit(
+            fixture.bundle.pod(),
+            source,
+            matches!(source, Source::ApiServer | Source::Mesos),
+            &fixture.settings.admission,
+        )
+        .is_ok()
     }
 
     #[test]

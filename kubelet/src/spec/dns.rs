@@ -8,8 +8,7 @@ use k8s_openapi::api::core::v1::PodDNSConfig;
 use mesolet_pod::PodExt;
 use mesolet_runtime::Dns;
 
-use super::PodContext;
-use crate::host::Refusal;
+use crate::pod_context::PodContext;
 
 const MOST_SERVERS: usize = 3;
 const MOST_SEARCHES: usize = 32;
@@ -19,7 +18,8 @@ const BEHIND_STUB: &str = "/run/systemd/resolve/resolv.conf";
 
 pub(super) struct Configured {
     pub(super) dns: Dns,
-    pub(super) warnings: Vec<Refusal>,
+    /// The reason and message of each event.
+    pub(super) warnings: Vec<(&'static str, String)>,
 }
 
 pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> {
@@ -39,7 +39,7 @@ pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> 
     } else {
         if cluster_first {
             let message = "the kubelet has no --cluster-dns, so the ClusterFirst policy falls back to Default";
-            warnings.push(Refusal::new("MissingClusterDNS", message));
+            warnings.push(("MissingClusterDNS", message.to_owned()));
         }
         // An empty configuration would make the runtime copy the host's after all.
         if policy != "None" && settings.resolv_conf.as_deref() == Some("") {
@@ -50,7 +50,7 @@ pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> 
     if let Some(config) = &spec.dns_config {
         merge(&mut dns, config);
     }
-    warnings.extend(fit(&mut dns).into_iter().map(|message| Refusal::new("DNSConfigForming", message)));
+    warnings.extend(fit(&mut dns).into_iter().map(|message| ("DNSConfigForming", message)));
     Ok(Configured { dns, warnings })
 }
 
@@ -128,7 +128,7 @@ fn fit(dns: &mut Dns) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::testing::Fixture;
+    use crate::testing::Fixture;
 
     const HOST: &str = "# made by hand\r\nsearch old.test\r\nnameserver 10.0.0.1 # ours\r\nsearch host.test. .\r\noptions ndots:2 rotate\r\n";
 
@@ -141,7 +141,7 @@ mod tests {
         let fixture = Fixture::new(&pod, &flags[..1 + usize::from(cluster_dns)]);
         let Configured { dns, warnings } = configure(&fixture.context()).unwrap();
         let lists = [dns.servers, dns.searches, dns.options].map(|list| list.join(" "));
-        (lists.join(" | "), warnings.iter().map(|warning| warning.reason).collect())
+        (lists.join(" | "), warnings.iter().map(|(reason, _)| *reason).collect())
     }
 
     #[test]

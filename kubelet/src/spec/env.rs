@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVarSource};
 use mesolet_pod::PodExt;
 
-use super::{PodContext, downward, expand, links};
+use super::{expand, links};
+use crate::downward;
 use crate::objects::Kind;
+use crate::pod_context::PodContext;
 
 /// More than Linux passes to a program by default.
 const LARGEST: usize = 4 << 20;
@@ -42,7 +44,7 @@ impl Environment {
 
 pub(super) async fn of(context: &PodContext<'_>, container: &Container) -> Result<Environment, String> {
     let mut env = Environment::default();
-    for service in context.objects.services().await? {
+    for service in context.objects.services().await.map_err(|error| error.to_string())? {
         links::variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
     }
     for source in container.env_from.iter().flatten() {
@@ -69,7 +71,7 @@ async fn imported(context: &PodContext<'_>, source: &EnvFromSource) -> Result<BT
         (_, Some(secret)) => (Kind::Secret, &secret.name, secret.optional),
         _ => return Ok(BTreeMap::new()),
     };
-    kind.read(context.objects, name, optional).await
+    kind.read(context.objects, name, optional).await.map_err(|error| error.to_string())
 }
 
 /// `None` if the reference is optional, and finds nothing.
@@ -83,10 +85,11 @@ async fn referenced(
     } else if let Some(secret) = &source.secret_key_ref {
         (Kind::Secret, &secret.name, &secret.key, secret.optional)
     } else {
-        let value = downward::value(context, Some(container), &source.field_ref, &source.resource_field_ref)?;
+        let value = downward::value(context, Some(container), &source.field_ref, &source.resource_field_ref)
+            .map_err(|error| error.to_string())?;
         return Ok(Some(value.into_bytes()));
     };
-    match kind.read(context.objects, name, optional).await?.remove(key) {
+    match kind.read(context.objects, name, optional).await.map_err(|error| error.to_string())?.remove(key) {
         None if optional != Some(true) => {
             Err(format!("couldn't find key {key} in {kind} {}/{name}", context.pod.full_name().namespace))
         }
@@ -97,7 +100,7 @@ async fn referenced(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::testing::Fixture;
+    use crate::testing::Fixture;
 
     async fn environment(container: &str) -> Result<Vec<String>, String> {
         let objects = "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: c}, data: {A: '$(B)', B: b}, binaryData: {X: aGk=}}\n\

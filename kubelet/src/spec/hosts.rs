@@ -5,7 +5,7 @@ use std::io;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::PodExt;
 
-use super::PodContext;
+use crate::pod_context::PodContext;
 
 const LONGEST_LABEL: usize = 63;
 const LONGEST_KERNEL_NAME: usize = 64;

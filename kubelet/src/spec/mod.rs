@@ -1,54 +1,33 @@
 //! From a pod to what the runtime is asked for.
 //!
 //! - `admit`: what this node allows a pod to ask for.
-//! - `env`, `expand`, `downward`, `links`: the environment, `$(VAR)`, the pod's own fields, and Services.
+//! - `env`, `expand`, `links`: the environment, `$(VAR)`, and Services.
 //! - `dns`, `hosts`: name resolution.
 //! - `mounts`, `security`: the rest of a container.
 
 mod admit;
 mod dns;
-pub(crate) mod downward;
 mod env;
 mod expand;
 mod hosts;
 mod links;
 mod mounts;
 mod security;
-#[cfg(test)]
-pub(crate) mod testing;
 
-use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Container, Pod};
-use mesolet_config::KubeletConfig;
-use mesolet_pod::{PodExt, PodUid, requests};
+use mesolet_pod::{PodExt, requests};
 use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
 
-pub(crate) use self::admit::{admit, admit_visitor};
+pub(crate) use self::admit::{admit, admit_ephemeral};
 use self::expand::expand;
 pub(crate) use self::security::is_privileged;
-use crate::events::Events;
-use crate::objects::Objects;
+use crate::pod_context::PodContext;
 use crate::volumes::Mounted;
-use crate::{MachineInfo, Node};
 
 /// The sandbox's state directory, within the pod's.
 pub(crate) const RUNTIME_DIR: &str = "runtime";
-
-/// One pod on this node, at one moment.
-pub(crate) struct PodContext<'a> {
-    pub(crate) node: &'a Node,
-    pub(crate) settings: Arc<KubeletConfig>,
-    pub(crate) machine: MachineInfo,
-    pub(crate) uid: &'a PodUid,
-    pub(crate) pod: &'a Pod,
-    pub(crate) objects: &'a dyn Objects,
-    /// Empty until there is a sandbox; the node's on the host's network.
-    pub(crate) pod_ips: &'a [IpAddr],
-    pub(crate) events: &'a Events,
-}
 
 /// The caller fills in `labels`, `attempt`, `cgroup_parent` and `log_dir`.
 pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
@@ -77,8 +56,8 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
 
 /// Records where the pod's DNS settings fall short of what it asked for.
 pub(crate) fn warn_of_dns(context: &PodContext<'_>) {
-    for warning in dns::configure(context).map(|configured| configured.warnings).unwrap_or_default() {
-        context.events.warning(warning.reason, warning.message);
+    for (reason, message) in dns::configure(context).map(|configured| configured.warnings).unwrap_or_default() {
+        context.events.warning(reason, message);
     }
 }
 

@@ -9,7 +9,8 @@ use k8s_openapi::api::core::v1::{Container, VolumeMount};
 use mesolet_runtime::{Mount, Propagation};
 
 use super::env::Environment;
-use super::{PodContext, expand, hosts};
+use super::{expand, hosts};
+use crate::pod_context::PodContext;
 use crate::volumes::{Mounted, SubPath, blocking, clean_path};
 
 const HOSTS: &str = "/etc/hosts";

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_pod::PodExt;
 use mesolet_runtime::{Image, Profile, Security, User};
 
-use super::PodContext;
+use crate::pod_context::PodContext;
 
 const MASKED: [&str; 12] = [
     "/proc/acpi",

@@ -14,7 +14,7 @@ use super::local::{self, Local};
 use super::{Plugin, Volume, record};
 use crate::Node;
 use crate::objects::Claim;
-use crate::spec::PodContext;
+use crate::pod_context::PodContext;
 
 /// It is older than `spec.mountOptions`, and replaces that.
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
@@ -32,10 +32,10 @@ impl<'a> Claimed<'a> {
 
     async fn claim(&self, context: &PodContext<'_>) -> Result<Claim, String> {
         if let Some(source) = &self.volume.persistent_volume_claim {
-            return context.objects.claim(&source.claim_name).await;
+            return context.objects.claim(&source.claim_name).await.map_err(|error| error.to_string());
         }
         let name = format!("{}-{}", context.pod.full_name().name, self.volume.name);
-        let found = context.objects.claim(&name).await?;
+        let found = context.objects.claim(&name).await.map_err(|error| error.to_string())?;
         let mut owners = found.claim.metadata.owner_references.iter().flatten();
         let is_own = owners.any(|owner| owner.controller == Some(true) && owner.uid == context.uid.as_str());
         if is_own { Ok(found) } else { Err(format!("PVC {name} was not created for this pod")) }

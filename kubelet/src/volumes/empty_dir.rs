@@ -11,7 +11,7 @@ use mesolet_pod::requests::{self, MEMORY};
 use mesolet_pod::{Bytes, Quantity};
 
 use super::{Plugin, Volume, fs_group, mounts};
-use crate::spec::PodContext;
+use crate::pod_context::PodContext;
 
 pub(super) struct EmptyDir<'a>(pub(super) &'a EmptyDirVolumeSource);
 

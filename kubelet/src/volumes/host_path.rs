@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
 use super::{Plugin, Volume, blocking, record};
-use crate::spec::PodContext;
+use crate::pod_context::PodContext;
 
 pub(super) struct HostPath<'a>(pub(super) &'a HostPathVolumeSource);
 

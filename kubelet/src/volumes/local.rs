@@ -14,8 +14,8 @@ use mesolet_pod::PodExt;
 use tokio_util::sync::CancellationToken;
 
 use super::{VOLUMES, Volume, blocking, fs_group, mounts, ownership, record};
-use crate::mutex::lock;
-use crate::spec::PodContext;
+use crate::pod_context::PodContext;
+use crate::sync::lock;
 
 pub(super) const PLUGIN: &str = "kubernetes.io~local-volume";
 const FIRST_PROGRESS_EVENT: Duration = Duration::from_secs(30);

@@ -27,7 +27,7 @@ use mesolet_pod::{PodExt, PodUid};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::sub_path::SubPath;
-use crate::spec::PodContext;
+use crate::pod_context::PodContext;
 use crate::{Node, pod_dirs, trash};
 
 const VOLUMES: &str = "volumes";

@@ -10,8 +10,9 @@ use mesolet_pod::PodExt;
 use super::atomic::{self, File, Files, InUse};
 use super::empty_dir::{self, Medium};
 use super::{Plugin, Volume, blocking, fs_group, nested, sub_path};
+use crate::downward;
 use crate::objects::Kind;
-use crate::spec::{PodContext, downward};
+use crate::pod_context::PodContext;
 
 pub(super) struct Projected<'a> {
     name: &'static str,
@@ -59,7 +60,7 @@ impl<'a> Projected<'a> {
             let mut add = |path: &str, bytes, mode| add_owned(path, bytes, mode, None);
             match *source {
                 Source::Object { kind, name, items, optional } => {
-                    let values = kind.read(context.objects, name, optional).await?;
+                    let values = kind.read(context.objects, name, optional).await.map_err(|error| error.to_string())?;
                     let items = items.as_deref().unwrap_or_default();
                     for item in items {
                         match values.get(&item.key) {
@@ -77,7 +78,8 @@ impl<'a> Projected<'a> {
                 }
                 Source::Downward(items) => {
                     for item in items.iter().flatten() {
-                        let value = downward::value(context, None, &item.field_ref, &item.resource_field_ref)?;
+                        let value = downward::value(context, None, &item.field_ref, &item.resource_field_ref)
+                            .map_err(|error| error.to_string())?;
                         add(&item.path, value.into_bytes(), item.mode)?;
                     }
                 }
@@ -85,7 +87,12 @@ impl<'a> Projected<'a> {
                     // Where it is known who must read it, no one else may.
                     let owner = only_user(context.pod);
                     let mode = (owner.is_some() || fs_group(context).is_some()).then_some(0o600);
-                    add_owned(&wanted.path, context.objects.token(wanted).await?.into_bytes(), mode, owner)?;
+                    add_owned(
+                        &wanted.path,
+                        context.objects.token(wanted).await.map_err(|error| error.to_string())?.into_bytes(),
+                        mode,
+                        owner,
+                    )?;
                 }
                 Source::Unsupported => return Err("it projects a source that mesolet does not supply".to_owned()),
             }

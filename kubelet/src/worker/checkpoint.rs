@@ -27,15 +27,15 @@ struct Stored<C> {
 pub(super) struct CheckpointFile {
     path: PathBuf,
     incarnation: String,
-    /// An executor's pods do not outlast a crash of the machine, so only the standalone kubelet waits for the disk.
+    /// Whether a write waits until the data is on the disk.
     sync: bool,
     saved: Option<Checkpoint>,
 }
 
 impl CheckpointFile {
-    pub(super) fn new(node: &Node, uid: &PodUid) -> Self {
+    pub(super) fn new(node: &Node, uid: &PodUid, sync: bool) -> Self {
         let path = node.pod_dir(uid).join("checkpoint.json");
-        Self { path, incarnation: node.incarnation.clone(), sync: node.framework.is_empty(), saved: None }
+        Self { path, incarnation: node.incarnation.clone(), sync, saved: None }
     }
 
     pub(super) fn recover(&self, node: &Node, uid: &PodUid, pod: &Pod) -> Recovered {
@@ -80,7 +80,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::spec::testing::Fixture;
+    use crate::testing::Fixture;
 
     fn version_1(incarnation: &str) -> Value {
         let time = "2026-01-02T03:04:05Z";
@@ -105,7 +105,7 @@ mod tests {
     fn recover(text: &str) -> (Fixture, CheckpointFile, Recovered) {
         let fixture = Fixture::new("metadata: {name: p}\nspec: {containers: [{name: a, image: i}]}", &[]);
         let (node, uid, pod) = (&fixture.node, fixture.bundle.uid(), fixture.bundle.pod());
-        let file = CheckpointFile::new(node, uid);
+        let file = CheckpointFile::new(node, uid, true);
         let [nine, ten] = [9, 10].map(|attempt| logs::path(node, &pod.full_name(), uid, "a", attempt));
         for path in [&file.path, &nine, &ten] {
             fs::create_dir_all(path.parent().unwrap()).unwrap();

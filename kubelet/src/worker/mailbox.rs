@@ -1,44 +1,69 @@
-//! What others tell a worker. Messages of a kind merge, so it never fills up and no sender waits.
+//! The messages that a worker receives. Messages of one kind are merged, so the mailbox is bounded and no sender waits.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Mutex;
 
 use mesolet_pod::Bundle;
 use mesolet_podsource::Removal;
 use tokio::sync::Notify;
 
-use crate::host::Refusal;
-use crate::mutex::lock;
-use crate::plan::Live;
-use crate::reclaim::Eviction;
+use crate::eviction::Eviction;
+use crate::plan::RuntimeId;
+use crate::pod_error::PodError;
+use crate::sync::lock;
 
+#[derive(Debug)]
+pub(crate) enum Message {
+    Update(Bundle),
+    ResizeRequested(bool),
+    Admission(Result<(), PodError>),
+    Evict(Eviction),
+    Remove(Removal),
+    AddressLost(IpAddr),
+    /// The runtime has sent an event about this sandbox or container.
+    Changed(RuntimeId),
+    /// The worker may have missed an event, and must list the pod's containers again.
+    Relist,
+}
+
+/// The messages that the worker has not read yet.
 #[derive(Default)]
-pub(crate) struct Mail {
-    pub(crate) bundle: Option<Bundle>,
-    pub(crate) resize_asked: Option<bool>,
-    pub(crate) admission: Option<Result<(), Refusal>>,
-    pub(crate) eviction: Option<Eviction>,
-    pub(crate) removal: Option<Removal>,
-    pub(crate) lost_address: Option<std::net::IpAddr>,
-    pub(crate) changed: BTreeSet<Live>,
-    /// The runtime lists something other than what the worker believes.
-    pub(crate) doubt: bool,
+pub(super) struct Unread {
+    pub(super) update: Option<Bundle>,
+    pub(super) resize_requested: Option<bool>,
+    pub(super) admission: Option<Result<(), PodError>>,
+    pub(super) eviction: Option<Eviction>,
+    pub(super) removal: Option<Removal>,
+    pub(super) lost_address: Option<IpAddr>,
+    pub(super) changed: BTreeSet<RuntimeId>,
+    pub(super) relist: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
-    mail: Mutex<Mail>,
+    unread: Mutex<Unread>,
     arrived: Notify,
 }
 
 impl Mailbox {
-    pub(crate) fn post(&self, write: impl FnOnce(&mut Mail)) {
-        write(&mut lock(&self.mail));
+    pub(crate) fn send(&self, message: Message) {
+        let mut unread = lock(&self.unread);
+        match message {
+            Message::Update(bundle) => unread.update = Some(bundle),
+            Message::ResizeRequested(requested) => unread.resize_requested = Some(requested),
+            Message::Admission(result) => unread.admission = Some(result),
+            Message::Evict(eviction) => _ = unread.eviction.get_or_insert(eviction),
+            Message::Remove(removal) => unread.removal = Some(removal),
+            Message::AddressLost(ip) => unread.lost_address = Some(ip),
+            Message::Changed(id) => _ = unread.changed.insert(id),
+            Message::Relist => unread.relist = true,
+        }
         self.arrived.notify_one();
     }
 
-    pub(super) fn take(&self) -> Mail {
-        std::mem::take(&mut lock(&self.mail))
+    pub(super) fn take(&self) -> Unread {
+        std::mem::take(&mut lock(&self.unread))
     }
 
     pub(super) async fn arrived(&self) {

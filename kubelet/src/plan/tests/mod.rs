@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use self::world::{CallOutcome, World};
 use super::{Action, Input, ProbeKind};
 use crate::Stage;
-use crate::spec::testing::bundle;
+use crate::pod_error::{PodError, Reason};
+use crate::testing::bundle;
 
 fn world_of(spec: &str) -> World {
     World::new(bundle(&format!("metadata: {{name: p}}\nspec: {{{spec}}}")).pod().clone())
@@ -292,7 +293,7 @@ fn an_init_container_whose_start_got_no_answer_shows_its_real_exit() {
 #[test]
 fn an_evicted_pod_stays_evicted_after_a_restart_of_the_kubelet() {
     let mut world = running(ONE);
-    let why = crate::host::Refusal::new("Evicted", "no disk");
+    let why = PodError::new(Reason::Evicted, "no disk");
     world.planner.fail(why, true, Duration::from_secs(1), world.now);
     world.after(0);
     let before = world.status();

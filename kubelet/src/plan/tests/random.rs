@@ -187,8 +187,8 @@ proptest! {
             for container in sidecars.chain(always) {
                 let id = world.running_id(&container.name);
                 prop_assert!(id.is_some(), "{} is not running", container.name);
-                let (mark, status) = world.containers.iter().find(|(_, status)| Some(&status.id) == id.as_ref()).unwrap();
-                prop_assert_eq!(Some(&status.image), container.image.as_ref(), "{}", name(mark));
+                let (labels, status) = world.containers.iter().find(|(_, status)| Some(&status.id) == id.as_ref()).unwrap();
+                prop_assert_eq!(Some(&status.image), container.image.as_ref(), "{}", name(labels));
             }
             prop_assert!(pod.containers().iter().any(|container| world.running_id(&container.name).is_some()));
         } else {

@@ -9,12 +9,12 @@ use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use mesolet_pod::{PodExt, PodUid, RestartPolicy, is_sidecar};
 use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Exit, Image, SandboxId, SandboxStatus};
 
-use crate::host::Refusal;
-use crate::labels::{ContainerMark, Mark};
+use crate::labels::{ContainerLabels, RunLabels};
 use crate::plan::{
-    Action, Checkpoint, Input, KnownState, Live, NewContainer, Observation, Operation, Planner, PlannerConfig,
-    Recovered,
+    Action, Checkpoint, Input, KnownState, NewContainer, Observation, Operation, Planner, PlannerConfig, Recovered,
+    RuntimeId,
 };
+use crate::pod_error::{PodError, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum CallOutcome {
@@ -32,10 +32,10 @@ pub(super) struct World {
     pub(super) pending: Vec<Action>,
     /// Results of actions that the planner has not received yet.
     pub(super) results: Vec<Input>,
-    pub(super) containers: Vec<(Mark, ContainerStatus)>,
-    pub(super) sandboxes: Vec<(Mark, SandboxStatus)>,
+    pub(super) containers: Vec<(ContainerLabels, ContainerStatus)>,
+    pub(super) sandboxes: Vec<(ContainerLabels, SandboxStatus)>,
     /// The containers that ran, and have been removed.
-    pruned: Vec<(Mark, ContainerStatus)>,
+    pruned: Vec<(ContainerLabels, ContainerStatus)>,
     /// Start calls of a kubelet that has died, which the runtime has yet to perform.
     pub(super) late_starts: Vec<ContainerId>,
     pub(super) checkpoint: Option<Checkpoint>,
@@ -53,7 +53,7 @@ fn planner(pod: &Arc<Pod>, from_api_server: bool, recovered: Option<Recovered>, 
     let config = PlannerConfig {
         node_ip: [10, 0, 0, 1].into(),
         from_api_server,
-        under_mesos: false,
+        trust_logs_without_containers: true,
         runtime: "test".into(),
         max_restart_backoff,
     };
@@ -62,12 +62,12 @@ fn planner(pod: &Arc<Pod>, from_api_server: bool, recovered: Option<Recovered>, 
     planner
 }
 
-pub(super) fn name(mark: &Mark) -> &str {
-    &mark.container.as_ref().unwrap().name
+pub(super) fn name(labels: &ContainerLabels) -> &str {
+    &labels.run.as_ref().unwrap().container
 }
 
-fn sandbox_of(mark: &Mark) -> &SandboxId {
-    &mark.container.as_ref().unwrap().sandbox
+fn sandbox_of(labels: &ContainerLabels) -> &SandboxId {
+    &labels.run.as_ref().unwrap().sandbox
 }
 
 fn is_running(status: &ContainerStatus) -> bool {
@@ -106,7 +106,7 @@ impl World {
     pub(super) fn restart_kubelet(&mut self) {
         let started = self.all_runs().filter(|(_, status)| status.state != ContainerState::Created);
         let mut started: Vec<_> =
-            started.map(|(mark, it)| (name(mark).to_owned(), (mark.attempt, it.created))).collect();
+            started.map(|(labels, it)| (name(labels).to_owned(), (labels.attempt, it.created))).collect();
         started.sort();
         let recovered =
             self.checkpoint.clone().map_or(Recovered::Logs(BTreeMap::from_iter(started)), Recovered::Checkpoint);
@@ -135,11 +135,11 @@ impl World {
     }
 
     pub(super) fn running(&self) -> Vec<&str> {
-        self.containers.iter().filter(|(_, status)| is_running(status)).map(|(mark, _)| name(mark)).collect()
+        self.containers.iter().filter(|(_, status)| is_running(status)).map(|(labels, _)| name(labels)).collect()
     }
 
     pub(super) fn running_id(&self, container: &str) -> Option<ContainerId> {
-        let found = self.containers.iter().find(|(mark, status)| name(mark) == container && is_running(status));
+        let found = self.containers.iter().find(|(labels, status)| name(labels) == container && is_running(status));
         found.map(|(_, status)| status.id.clone())
     }
 
@@ -167,19 +167,19 @@ impl World {
         self.remove_containers(|_, status| !is_running(status));
     }
 
-    fn remove_containers(&mut self, should_remove: impl Fn(&Mark, &ContainerStatus) -> bool) {
-        let removed = self.containers.extract_if(.., |(mark, status)| should_remove(mark, status));
+    fn remove_containers(&mut self, should_remove: impl Fn(&ContainerLabels, &ContainerStatus) -> bool) {
+        let removed = self.containers.extract_if(.., |(labels, status)| should_remove(labels, status));
         self.pruned.extend(removed.filter(|(_, status)| status.state != ContainerState::Created));
     }
 
-    fn all_runs(&self) -> impl Iterator<Item = &(Mark, ContainerStatus)> {
+    fn all_runs(&self) -> impl Iterator<Item = &(ContainerLabels, ContainerStatus)> {
         self.containers.iter().chain(&self.pruned)
     }
 
     pub(super) fn finish_late_starts(&mut self) {
         for id in std::mem::take(&mut self.late_starts) {
             let listed = self.containers.iter().find(|(_, status)| status.id == id);
-            let sandbox = listed.map(|(mark, _)| &mark.container.as_ref().unwrap().sandbox);
+            let sandbox = listed.map(|(labels, _)| &labels.run.as_ref().unwrap().sandbox);
             if self.sandboxes.iter().any(|(_, status)| Some(&status.id) == sandbox && status.ready) {
                 _ = self.start(&id);
             }
@@ -188,11 +188,11 @@ impl World {
 
     /// Simulates the runtime's events.
     pub(super) fn deliver_exits(&mut self) {
-        for live in self.planner.live() {
-            let observation = self.inspect(live);
+        for id in self.planner.running() {
+            let observation = self.inspect(id);
             let ended = match &observation {
-                Observation::Sandbox(seen) => !seen.1.ready,
-                Observation::Container(seen) => !is_running(&seen.1),
+                Observation::Sandbox(observed) => !observed.1.ready,
+                Observation::Container(observed) => !is_running(&observed.1),
                 Observation::Missing(_) => true,
             };
             self.results.extend(ended.then_some(Input::Observed(observation)));
@@ -245,37 +245,37 @@ impl World {
             Action::Prepare => Input::Prepared(succeeds),
             Action::RunSandbox { attempt } => {
                 let created = takes_effect.then(|| self.run_sandbox(attempt)).filter(|_| succeeds);
-                Input::SandboxRan(created.ok_or_else(String::new))
+                Input::SandboxRan(created.ok_or(PodError::new(Reason::FailedCreatePodSandBox, "")))
             }
             Action::StopSandbox(id) => {
                 let found = self.sandboxes.iter_mut().filter(|(_, sandbox)| takes_effect && sandbox.id == id);
                 found.for_each(|(_, sandbox)| sandbox.ready = false);
-                let members = self.containers.iter().filter(|(mark, _)| takes_effect && sandbox_of(mark) == &id);
+                let members = self.containers.iter().filter(|(labels, _)| takes_effect && sandbox_of(labels) == &id);
                 Vec::from_iter(members.map(|(_, it)| it.id.clone())).iter().for_each(|member| self.end(member, 137));
                 Input::SandboxStopped(id, succeeds)
             }
             Action::RemoveSandbox(id) => {
                 self.sandboxes.retain(|(_, sandbox)| !takes_effect || sandbox.id != id);
-                self.remove_containers(|mark, _| takes_effect && sandbox_of(mark) == &id);
+                self.remove_containers(|labels, _| takes_effect && sandbox_of(labels) == &id);
                 Input::SandboxRemoved(id, succeeds)
             }
             Action::Pull { container } => {
                 let image = self.image(&container);
-                let result = succeeds.then(Image::default).ok_or(Refusal::new("ErrImagePull", "no"));
+                let result = succeeds.then(Image::default).ok_or(PodError::new(Reason::ErrImagePull, "no"));
                 Input::Pulled { container, image, result }
             }
             Action::Create(launch) => {
                 let created = takes_effect.then(|| self.create(&launch)).filter(|_| succeeds);
-                let result = created.map(|id| self.inspect(Live::Container(id)));
-                let result = result.ok_or(Refusal::new("CreateContainerError", "no answer"));
+                let result = created.map(|id| self.inspect(RuntimeId::Container(id)));
+                let result = result.ok_or(PodError::new(Reason::CreateContainerError, "no answer"));
                 Input::Created { container: launch.container, result }
             }
             Action::Start { container, id } => {
                 let result = if takes_effect { self.start(&id) } else { Err(Error::Failed("refused".to_owned())) };
                 let result =
                     if outcome == CallOutcome::TimesOut { Err(Error::Unavailable(String::new())) } else { result };
-                let seen = succeeds.then(|| self.inspect(Live::Container(id.clone())));
-                Input::Started { container, id, result, seen }
+                let observed = succeeds.then(|| self.inspect(RuntimeId::Container(id.clone())));
+                Input::Started { container, id, result, observed }
             }
             Action::Discard(id) => {
                 self.containers.retain(|(_, status)| !takes_effect || status.id != id);
@@ -287,7 +287,7 @@ impl World {
                 if takes_effect {
                     self.end(&id, 143);
                 }
-                Input::Stopped(id.clone(), succeeds.then(|| self.inspect(Live::Container(id))))
+                Input::Stopped(id.clone(), succeeds.then(|| self.inspect(RuntimeId::Container(id))))
             }
             Action::Release => {
                 assert_eq!(self.running(), [""; 0], "released under a running container");
@@ -305,35 +305,40 @@ impl World {
         self.pod.all_containers().cloned().chain(ephemeral).find(|spec| spec.name == container).unwrap().image.unwrap()
     }
 
-    fn mark(&mut self, attempt: u32, container: Option<ContainerMark>) -> (String, Mark) {
+    fn labels(&mut self, attempt: u32, run: Option<RunLabels>) -> (String, ContainerLabels) {
         self.created += 1;
         let (uid, pod, grace) = (PodUid::new("uid").unwrap(), self.pod.full_name(), self.pod.grace_period());
         let (incarnation, pod_started) = (String::new(), self.planner.started());
         (
             format!("id{}", self.created),
-            Mark { uid, pod, source: None, incarnation, grace, pod_started, attempt, container },
+            ContainerLabels { uid, pod, source: None, incarnation, grace, pod_started, attempt, run },
         )
     }
 
     fn run_sandbox(&mut self, attempt: u32) -> Observation {
         assert!(self.sandboxes.iter().all(|(_, sandbox)| !sandbox.ready), "two sandboxes");
-        let (id, mark) = self.mark(attempt, None);
+        let (id, labels) = self.labels(attempt, None);
         let ips = vec![[10, 1, 0, 1 + attempt as u8].into()];
         let status = SandboxStatus { id: SandboxId(id), labels: <_>::default(), created: self.now, ready: true, ips };
-        self.sandboxes.push((mark.clone(), status.clone()));
-        Observation::Sandbox(Box::new((mark, status)))
+        self.sandboxes.push((labels.clone(), status.clone()));
+        Observation::Sandbox(Box::new((labels, status)))
     }
 
     fn create(&mut self, launch: &NewContainer) -> ContainerId {
         let NewContainer { container, attempt, backoff, sandbox, .. } = launch.clone();
-        assert!(self.all_runs().all(|(mark, _)| (name(mark), mark.attempt) != (&container, attempt)));
+        assert!(self.all_runs().all(|(labels, _)| (name(labels), labels.attempt) != (&container, attempt)));
         let image = self.image(&container);
-        let (id, mark) =
-            self.mark(attempt, Some(ContainerMark { name: container, sandbox, image: image.clone(), backoff }));
-        let (id, labels, state) = (ContainerId(id), <_>::default(), ContainerState::Created);
-        let status =
-            ContainerStatus { id: id.clone(), labels, created: self.now, state, image, image_id: "sha".into() };
-        self.containers.push((mark, status));
+        let (id, labels) = self.labels(attempt, Some(RunLabels { container, sandbox, image: image.clone(), backoff }));
+        let (id, state) = (ContainerId(id), ContainerState::Created);
+        let status = ContainerStatus {
+            id: id.clone(),
+            labels: <_>::default(),
+            created: self.now,
+            state,
+            image,
+            image_id: "sha".into(),
+        };
+        self.containers.push((labels, status));
         id
     }
 
@@ -341,10 +346,10 @@ impl World {
         let is_new = |status: &ContainerStatus| status.id == *id && status.state == ContainerState::Created;
         let index = self.containers.iter().position(|(_, status)| is_new(status));
         let index = index.ok_or_else(|| Error::Failed("gone, or started before".to_owned()))?;
-        let mark = self.containers[index].0.clone();
-        self.check_start(name(&mark), sandbox_of(&mark));
-        self.history.push(format!("start {}", name(&mark)));
-        self.has_run.push(name(&mark).to_owned());
+        let labels = self.containers[index].0.clone();
+        self.check_start(name(&labels), sandbox_of(&labels));
+        self.history.push(format!("start {}", name(&labels)));
+        self.has_run.push(name(&labels).to_owned());
         self.containers[index].1.state = ContainerState::Running { started: self.now };
         Ok(())
     }
@@ -359,8 +364,10 @@ impl World {
             assert!(!self.has_run.iter().any(|it| it == container), "{container} runs again under Never");
         }
         for init in self.pod.init_containers().iter().take_while(|init| init.name != container) {
-            let here = |mark: &Mark| name(mark) == init.name && mark.container.as_ref().unwrap().sandbox == *sandbox;
-            let is_done = self.all_runs().filter(|(mark, _)| here(mark)).any(|(_, run)| match &run.state {
+            let here = |labels: &ContainerLabels| {
+                name(labels) == init.name && labels.run.as_ref().unwrap().sandbox == *sandbox
+            };
+            let is_done = self.all_runs().filter(|(labels, _)| here(labels)).any(|(_, run)| match &run.state {
                 ContainerState::Exited(exit) => exit.code == 0 || is_sidecar(init),
                 ContainerState::Running { .. } => is_sidecar(init),
                 _ => false,
@@ -382,23 +389,24 @@ impl World {
         }
     }
 
-    fn inspect(&self, live: Live) -> Observation {
-        let sandbox = self.sandboxes.iter().find(|(_, status)| status.id.0 == live.id());
-        let container = self.containers.iter().find(|(_, status)| status.id.0 == live.id());
+    fn inspect(&self, id: RuntimeId) -> Observation {
+        let sandbox = self.sandboxes.iter().find(|(_, status)| status.id.0 == id.as_str());
+        let container = self.containers.iter().find(|(_, status)| status.id.0 == id.as_str());
         (sandbox.cloned().map(Box::new).map(Observation::Sandbox))
             .or(container.cloned().map(Box::new).map(Observation::Container))
-            .unwrap_or(Observation::Missing(live))
+            .unwrap_or(Observation::Missing(id))
     }
 
     fn list(&self, known: KnownState) -> Vec<Observation> {
         let sandboxes = self.sandboxes.iter().filter(|_| !known.creating_sandbox);
-        let wanted = |(mark, status): &&(Mark, ContainerStatus)| {
-            known.containers.get(&status.id).map_or(!known.creating.contains(name(mark)), |exited| !exited)
+        let wanted = |(labels, status): &&(ContainerLabels, ContainerStatus)| {
+            known.containers.get(&status.id).map_or(!known.creating.contains(name(labels)), |exited| !exited)
         };
-        let containers = self.containers.iter().filter(wanted).map(|(_, status)| Live::Container(status.id.clone()));
-        let all = sandboxes.map(|(_, status)| Live::Sandbox(status.id.clone())).chain(containers);
+        let containers =
+            self.containers.iter().filter(wanted).map(|(_, status)| RuntimeId::Container(status.id.clone()));
+        let all = sandboxes.map(|(_, status)| RuntimeId::Sandbox(status.id.clone())).chain(containers);
         let unended =
-            known.containers.iter().filter(|(_, exited)| !**exited).map(|(id, _)| Live::Container(id.clone()));
-        all.chain(known.live.iter().cloned()).chain(unended).map(|live| self.inspect(live)).collect()
+            known.containers.iter().filter(|(_, exited)| !**exited).map(|(id, _)| RuntimeId::Container(id.clone()));
+        all.chain(known.running.iter().cloned()).chain(unended).map(|id| self.inspect(id)).collect()
     }
 }

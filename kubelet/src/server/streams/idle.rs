@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::mutex::lock;
+use crate::sync::lock;
 
 pub(super) struct Idle {
     /// Zero for none.

@@ -25,7 +25,7 @@ use serde::Deserialize;
 
 use self::upgrade::Sessions;
 use super::lookup::{self, Failure};
-use crate::host::Host;
+use crate::server::state::ServerState;
 use crate::{Report, labels};
 
 /// How long a client may take to open the streams that belong together.
@@ -33,7 +33,7 @@ const OPENING: Duration = Duration::from_secs(30);
 /// How long a client is given to read the end and hang up. Closing first could destroy what it has not yet read.
 const LINGER: Duration = Duration::from_secs(30);
 
-pub(super) fn routes() -> Router<Arc<Host>> {
+pub(super) fn routes() -> Router<Arc<ServerState>> {
     let mut router = Router::new();
     // A segment's name must be the same in both forms of a path, so `third` is the UID if `fourth` follows.
     for path in ["{namespace}/{pod}/{third}", "{namespace}/{pod}/{third}/{fourth}"] {
@@ -57,8 +57,8 @@ struct Target {
 }
 
 impl Target {
-    fn find(&self, host: &Host, uid: Option<&String>) -> Result<Arc<Report>, Failure> {
-        let report = lookup::pod(host, &self.namespace, &self.pod)?;
+    fn find(&self, state: &ServerState, uid: Option<&String>) -> Result<Arc<Report>, Failure> {
+        let report = lookup::pod(state, &self.namespace, &self.pod)?;
         match uid {
             Some(uid) if report.uid.as_str() != uid => {
                 Err((StatusCode::NOT_FOUND, format!("pod {:?} does not exist with UID {uid:?}", self.pod)))
@@ -68,8 +68,8 @@ impl Target {
     }
 
     /// The running container's ID, and whether it has a terminal.
-    fn container(&self, host: &Host) -> Result<(ContainerId, bool), Failure> {
-        let report = self.find(host, self.fourth.as_ref().and(self.third.as_ref()))?;
+    fn container(&self, state: &ServerState) -> Result<(ContainerId, bool), Failure> {
+        let report = self.find(state, self.fourth.as_ref().and(self.third.as_ref()))?;
         let name = self.fourth.as_deref().or(self.third.as_deref()).unwrap_or_default();
         let status = lookup::container_status(&report, name)?;
         let running = status.filter(|status| status.state.as_ref().is_some_and(|state| state.running.is_some()));
@@ -88,7 +88,7 @@ fn parameters<'a>(form: &'a str, name: &'a str) -> impl Iterator<Item = String> 
 }
 
 async fn exec(
-    State(host): State<Arc<Host>>,
+    State(state): State<Arc<ServerState>>,
     Path(target): Path<Target>,
     request: Request,
 ) -> Result<Response, Failure> {
@@ -98,32 +98,32 @@ async fn exec(
     if command.is_empty() {
         return Err((StatusCode::BAD_REQUEST, "you must specify a command".into()));
     }
-    let (container, _) = target.container(&host)?;
+    let (container, _) = target.container(&state)?;
     let process = process::Process { container, command: Some(command), terminal: wanted.tty, wanted };
-    upgrade::accept(host, request, process).await
+    upgrade::accept(state, request, process).await
 }
 
 async fn attach(
-    State(host): State<Arc<Host>>,
+    State(state): State<Arc<ServerState>>,
     Path(target): Path<Target>,
     request: Request,
 ) -> Result<Response, Failure> {
     let wanted = process::Wanted::parse(request.uri().query().unwrap_or_default())?;
-    let (container, terminal) = target.container(&host)?;
-    upgrade::accept(host, request, process::Process { container, command: None, terminal, wanted }).await
+    let (container, terminal) = target.container(&state)?;
+    upgrade::accept(state, request, process::Process { container, command: None, terminal, wanted }).await
 }
 
 async fn port_forward(
-    State(host): State<Arc<Host>>,
+    State(state): State<Arc<ServerState>>,
     Path(target): Path<Target>,
     request: Request,
 ) -> Result<Response, Failure> {
     let ports = ports::requested(request.uri().query().unwrap_or_default(), upgrade::is_websocket(request.headers()))?;
-    let report = target.find(&host, target.third.as_ref())?;
-    let listing = host.runtime.list(&labels::pod_selector(&host.node, &report.uid)).await;
+    let report = target.find(&state, target.third.as_ref())?;
+    let listing = state.runtime.list(&labels::pod_selector(&state.node, &report.uid)).await;
     let sandboxes = listing.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?.sandboxes;
     let Some(sandbox) = sandboxes.into_iter().filter(|it| it.running).max_by_key(|it| it.created) else {
         return Err((StatusCode::INTERNAL_SERVER_ERROR, format!("pod {:?} is not running", target.pod)));
     };
-    upgrade::accept(host, request, ports::Forwarding { sandbox: sandbox.id, pod: target.pod, ports }).await
+    upgrade::accept(state, request, ports::Forwarding { sandbox: sandbox.id, pod: target.pod, ports }).await
 }

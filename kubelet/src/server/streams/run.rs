@@ -11,13 +11,14 @@ use tokio::sync::mpsc;
 
 use super::idle::Idle;
 use super::{Target, parameters};
-use crate::host::Host;
 use crate::server::lookup::Failure;
+use crate::server::state::ServerState;
+use crate::sync::WatchExt;
 
 const MAX_OUTPUT: usize = 16 << 20;
 
 pub(super) async fn post(
-    State(host): State<Arc<Host>>,
+    State(state): State<Arc<ServerState>>,
     Path(target): Path<Target>,
     RawQuery(query): RawQuery,
     form: String,
@@ -26,13 +27,13 @@ pub(super) async fn post(
     let Some(line) = parameters(&form, "cmd").chain(parameters(&query, "cmd")).find(|line| !line.is_empty()) else {
         return Err((StatusCode::BAD_REQUEST, "you must specify a command, in the parameter \"cmd\"".into()));
     };
-    let (container, _) = target.container(&host)?;
+    let (container, _) = target.container(&state)?;
     let command: Vec<_> = line.split(' ').map(str::to_owned).collect();
-    let idle = Idle::new(host.settings().server.streaming_connection_idle_timeout);
+    let idle = Idle::new(state.settings.current().server.streaming_connection_idle_timeout);
 
     let (sender, mut pieces) = mpsc::channel::<Bytes>(1);
     let streams = Streams { stdout: Some(sender.clone()), stderr: Some(sender), ..Default::default() };
-    let call = async { host.runtime.exec_streaming(&container, &command, streams).await.map_err(|it| it.to_string()) };
+    let call = async { state.runtime.exec_streaming(&container, &command, streams).await.map_err(|it| it.to_string()) };
     let collect = async {
         let mut output = Vec::new();
         while let Some(piece) = pieces.recv().await {

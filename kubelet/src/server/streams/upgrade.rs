@@ -15,8 +15,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::LINGER;
 use super::idle::Idle;
-use crate::host::Host;
 use crate::server::lookup::Failure;
+use crate::server::state::ServerState;
+use crate::sync::WatchExt;
 
 const MAX_SESSIONS: usize = 1000;
 /// As upstream's: some clients send a whole archive in one message.
@@ -90,7 +91,11 @@ fn choose(headers: &HeaderMap, name: &str, known: &[&'static str]) -> Result<&'s
 }
 
 /// Answers the request, and serves the connection in a task that ends with the server at the latest.
-pub(super) async fn accept<S: Service>(host: Arc<Host>, mut request: Request, service: S) -> Result<Response, Failure> {
+pub(super) async fn accept<S: Service>(
+    state: Arc<ServerState>,
+    mut request: Request,
+    service: S,
+) -> Result<Response, Failure> {
     let headers = request.headers();
     let websocket = is_websocket(headers);
     let protocol = if websocket && tokens(headers, SEC_WEBSOCKET_PROTOCOL.as_str()).is_empty() {
@@ -108,9 +113,9 @@ pub(super) async fn accept<S: Service>(host: Arc<Host>, mut request: Request, se
     let place = request.extensions().get::<Sessions>().map(|sessions| sessions.0.clone().try_acquire_owned());
     let full = format!("this node has {MAX_SESSIONS} streaming connections open; close some, or try again later");
     let context = Context {
-        runtime: host.runtime.clone(),
+        runtime: state.runtime.clone(),
         protocol,
-        idle: Idle::new(host.settings().server.streaming_connection_idle_timeout),
+        idle: Idle::new(state.settings.current().server.streaming_connection_idle_timeout),
         stopped: request.extensions().get::<CancellationToken>().cloned().unwrap_or_default(),
         _place: place.transpose().map_err(|_| (StatusCode::TOO_MANY_REQUESTS, full))?,
     };

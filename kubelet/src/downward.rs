@@ -5,9 +5,25 @@ use std::fmt::Write;
 
 use k8s_openapi::api::core::v1::{Container, ObjectFieldSelector, ResourceFieldSelector};
 use mesolet_pod::requests::{self, CPU, EPHEMERAL_STORAGE, MEMORY};
-use mesolet_pod::{PodExt, Quantity};
+use mesolet_pod::{InvalidQuantity, PodExt, Quantity};
 
-use super::PodContext;
+use crate::pod_context::PodContext;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DownwardError {
+    #[error("the value has no source that this kubelet supports")]
+    NoSource,
+    #[error("unsupported fieldPath: {0}")]
+    UnsupportedField(String),
+    #[error("unsupported container resource: {0}")]
+    UnsupportedResource(String),
+    #[error("container {0} not found")]
+    ContainerNotFound(String),
+    #[error("resourceFieldRef needs a containerName here")]
+    NoContainerName,
+    #[error(transparent)]
+    Divisor(#[from] InvalidQuantity),
+}
 
 /// `container` is the one that a resource belongs to unless the selector names another.
 pub(crate) fn value(
@@ -15,15 +31,15 @@ pub(crate) fn value(
     container: Option<&Container>,
     field: &Option<ObjectFieldSelector>,
     resource: &Option<ResourceFieldSelector>,
-) -> Result<String, String> {
+) -> Result<String, DownwardError> {
     match (field, resource) {
         (Some(field), _) => field_value(context, &field.field_path),
         (_, Some(resource)) => resource_value(context, container, resource),
-        _ => Err("the value has no source that this kubelet supports".to_owned()),
+        _ => Err(DownwardError::NoSource),
     }
 }
 
-fn field_value(context: &PodContext<'_>, path: &str) -> Result<String, String> {
+fn field_value(context: &PodContext<'_>, path: &str) -> Result<String, DownwardError> {
     let (metadata, name) = (&context.pod.metadata, context.pod.full_name());
     let subscript = |map: &Option<BTreeMap<String, String>>, key: &str| {
         map.as_ref().and_then(|map| map.get(key)).cloned().unwrap_or_default()
@@ -43,7 +59,7 @@ fn field_value(context: &PodContext<'_>, path: &str) -> Result<String, String> {
             "status.hostIP" | "status.hostIPs" => context.node.ip.to_string(),
             "status.podIP" => pod_ips().next().unwrap_or_default(),
             "status.podIPs" => pod_ips().collect::<Vec<_>>().join(","),
-            _ => return Err(format!("unsupported fieldPath: {path}")),
+            _ => return Err(DownwardError::UnsupportedField(path.to_owned())),
         },
     })
 }
@@ -72,12 +88,13 @@ fn resource_value(
     context: &PodContext<'_>,
     own: Option<&Container>,
     selector: &ResourceFieldSelector,
-) -> Result<String, String> {
+) -> Result<String, DownwardError> {
     let container = match selector.container_name.as_deref().filter(|name| !name.is_empty()) {
         Some(name) => {
-            context.pod.all_containers().find(|c| c.name == name).ok_or(format!("container {name} not found"))?
+            let named = context.pod.all_containers().find(|container| container.name == name);
+            named.ok_or_else(|| DownwardError::ContainerNotFound(name.to_owned()))?
         }
-        None => own.ok_or("resourceFieldRef needs a containerName here")?,
+        None => own.ok_or(DownwardError::NoContainerName)?,
     };
     let is_set = |amount: &Quantity| *amount > Quantity::default();
     let (name, amount) = match selector.resource.split_once('.') {
@@ -89,9 +106,9 @@ fn resource_value(
                 limit.or_else(|| requests::pod_level_limit(context.pod, name)).or_else(|| allocatable(context, name)),
             )
         }
-        _ => return Err(format!("unsupported container resource: {}", selector.resource)),
+        _ => return Err(DownwardError::UnsupportedResource(selector.resource.clone())),
     };
-    let divisor = selector.divisor.as_ref().map(Quantity::try_from).transpose().map_err(|error| error.to_string())?;
+    let divisor = selector.divisor.as_ref().map(Quantity::try_from).transpose()?;
     let (amount, divisor) = (amount.unwrap_or_default(), divisor.filter(is_set));
     let value = match name {
         CPU => amount.millicpus().0.div_ceil(divisor.map_or(1000, |divisor| divisor.millicpus().0)),
@@ -115,7 +132,7 @@ fn allocatable(context: &PodContext<'_>, resource: &str) -> Option<Quantity> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::testing::Fixture;
+    use crate::testing::Fixture;
 
     #[test]
     fn values_are_quoted_as_go_quotes_them() {

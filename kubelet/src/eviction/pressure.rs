@@ -7,15 +7,10 @@ use k8s_openapi::api::core::v1::{Pod, Toleration};
 use mesolet_config::EvictionConfig;
 use mesolet_pod::{PodExt, QosClass};
 
+use super::priority::is_critical;
 use super::thresholds::{self, Condition, Signal};
-use super::victims::is_critical;
-use crate::host::Refusal;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Reading {
-    pub(crate) available: u64,
-    pub(crate) capacity: u64,
-}
+use crate::pod_error::{PodError, Reason};
+use crate::stats::Reading;
 
 pub(super) type Readings = BTreeMap<Signal, Reading>;
 
@@ -28,7 +23,7 @@ pub(super) struct Shortage {
 }
 
 #[derive(Default)]
-pub(super) struct Pressure {
+pub(crate) struct Pressure {
     /// Since when each threshold, by its signal and whether it is soft, has been crossed.
     crossed: BTreeMap<(Signal, bool), Instant>,
     last_seen: BTreeMap<Condition, Instant>,
@@ -37,7 +32,12 @@ pub(super) struct Pressure {
 
 impl Pressure {
     /// The shortages whose grace is over, the most urgent first.
-    pub(super) fn observe(&mut self, now: Instant, readings: &Readings, settings: &EvictionConfig) -> Vec<Shortage> {
+    pub(super) fn handle_readings(
+        &mut self,
+        now: Instant,
+        readings: &Readings,
+        settings: &EvictionConfig,
+    ) -> Vec<Shortage> {
         let hard = thresholds::hard(settings);
         let soft = thresholds::soft(settings).into_iter().map(|(signal, amount)| (signal, amount, true));
         let before = std::mem::take(&mut self.crossed);
@@ -68,7 +68,7 @@ impl Pressure {
         &self.conditions
     }
 
-    pub(super) fn admit(&self, pod: &Pod) -> Result<(), Refusal> {
+    pub(super) fn admit(&self, pod: &Pod) -> Result<(), PodError> {
         let only_memory = self.conditions.iter().all(|condition| *condition == Condition::Memory);
         let tolerant = || pod.pod_spec().tolerations.iter().flatten().any(tolerates_memory_pressure);
         if self.conditions.is_empty()
@@ -78,7 +78,7 @@ impl Pressure {
             return Ok(());
         }
         let names: Vec<_> = self.conditions.iter().map(|condition| condition.name()).collect();
-        Err(Refusal::new("Evicted", format!("The node had condition: [{}]. ", names.join(" "))))
+        Err(PodError::new(Reason::Evicted, format!("The node had condition: [{}]. ", names.join(" "))))
     }
 }
 
@@ -90,11 +90,11 @@ fn tolerates_memory_pressure(toleration: &Toleration) -> bool {
 }
 
 /// Near a memory limit the kernel's killer would otherwise nearly always come first, and it knows no priorities.
-pub(super) fn next_look(readings: &Readings, longest: Duration) -> Duration {
+pub(super) fn check_interval(readings: &Readings, max: Duration) -> Duration {
     const FASTEST_GROWTH_PER_SECOND: u64 = 256 << 20;
     let memory = readings.iter().filter(|(signal, _)| thresholds::condition(**signal) == Condition::Memory);
     let seconds = memory.map(|(_, reading)| (reading.available / FASTEST_GROWTH_PER_SECOND).max(1));
-    seconds.map(Duration::from_secs).fold(longest, Duration::min)
+    seconds.map(Duration::from_secs).fold(max, Duration::min)
 }
 
 #[cfg(test)]
@@ -102,14 +102,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::reclaim::tests::settings;
+    use crate::testing::settings;
 
     /// For each `(second, available)`: which thresholds call for an eviction, and whether the node is under pressure.
-    fn story(flags: &[(&str, &str)], steps: &[(u64, u64)]) -> Vec<(&'static str, bool)> {
+    fn simulate(flags: &[(&str, &str)], steps: &[(u64, u64)]) -> Vec<(&'static str, bool)> {
         let (mut pressure, settings, start) = (Pressure::default(), settings(flags), Instant::now());
         let step = |&(second, available)| {
             let readings = Readings::from([(Signal::Pids, Reading { available, capacity: 1000 })]);
-            let due = pressure.observe(start + Duration::from_secs(second), &readings, &settings);
+            let due = pressure.handle_readings(start + Duration::from_secs(second), &readings, &settings);
             (due.first().map_or("", |due| if due.soft { "soft" } else { "hard" }), !pressure.conditions().is_empty())
         };
         steps.iter().map(step).collect()
@@ -123,7 +123,7 @@ mod tests {
             ("eviction-soft-grace-period", "pid.available=30s"),
         ];
         assert_eq!(
-            story(&flags, &[(0, 100), (1, 99), (20, 100), (31, 99), (61, 99), (62, 9)]),
+            simulate(&flags, &[(0, 100), (1, 99), (20, 100), (31, 99), (61, 99), (62, 9)]),
             [("", false), ("", true), ("", true), ("", true), ("soft", true), ("hard", true)]
         );
     }
@@ -132,7 +132,7 @@ mod tests {
     fn eviction_goes_on_to_the_minimum_reclaim_and_the_condition_outlasts_it() {
         let flags = [("eviction-hard", "pid.available<10"), ("eviction-minimum-reclaim", "pid.available=5")];
         assert_eq!(
-            story(&flags, &[(0, 12), (1, 9), (2, 14), (3, 15), (4, 12), (302, 12), (303, 12)]),
+            simulate(&flags, &[(0, 12), (1, 9), (2, 14), (3, 15), (4, 12), (302, 12), (303, 12)]),
             [("", false), ("hard", true), ("hard", true), ("", true), ("", true), ("", true), ("", false)]
         );
     }
@@ -158,7 +158,7 @@ mod tests {
     fn the_less_memory_is_left_the_sooner_it_is_read_again() {
         let after = |available| {
             let readings = Readings::from([(Signal::PodsMemory, Reading { available, capacity: u64::MAX })]);
-            next_look(&readings, Duration::from_secs(10)).as_secs()
+            check_interval(&readings, Duration::from_secs(10)).as_secs()
         };
         assert_eq!([0, 1 << 30, 1 << 40].map(after), [1, 4, 10]);
     }

@@ -15,10 +15,10 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::mutex::lock;
+use crate::sync::lock;
 
 /// After this, callers get the last complete figures, or what has been counted so far if that is more.
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(5);
 const FILES_BETWEEN_UPDATES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,7 +43,7 @@ enum Part {
 
 /// At most one measurement of each part of a pod runs at a time.
 #[derive(Default)]
-pub(crate) struct DiskUse(Mutex<BTreeMap<(PodKey, Part), Measurement>>);
+pub(super) struct Measurements(Mutex<BTreeMap<(PodKey, Part), Measurement>>);
 
 struct Measurement {
     /// Its sender is dropped when the measurement ends, and it ends when the receivers are dropped.
@@ -52,7 +52,7 @@ struct Measurement {
     _task: AbortOnDropHandle<()>,
 }
 
-impl DiskUse {
+impl Measurements {
     pub(super) async fn trees(&self, pod: PodKey, trees: Vec<(String, PathBuf)>) -> Sizes {
         let measure = |sizes: watch::Sender<Sizes>| async move {
             let work = move || trees.iter().for_each(|(name, root)| measure_tree(name, root, &sizes));
@@ -98,7 +98,7 @@ impl DiskUse {
                     let (sender, sizes) = watch::channel(ended.map(|it| it.sizes.borrow().clone()).unwrap_or_default());
                     let ((uid, _), _) = &key;
                     let task = AbortOnDropHandle::new(tokio::spawn(crash::scope(uid.as_str(), measure(sender))));
-                    Measurement { sizes, deadline: Instant::now() + PATIENCE, _task: task }
+                    Measurement { sizes, deadline: Instant::now() + MAX_WAIT, _task: task }
                 }
             };
             let shared = (measurement.sizes.clone(), measurement.deadline);
@@ -156,21 +156,21 @@ mod tests {
         fs::hard_link(volume.join("deep/file"), volume.join("again")).unwrap();
         std::os::unix::fs::symlink(&outside, volume.join("link")).unwrap();
         fs::File::create(volume.join("sparse")).unwrap().set_len(1 << 30).unwrap();
-        let size = DiskUse::default().trees(pod("u"), vec![("v".to_owned(), volume)]).await["v"];
+        let size = Measurements::default().trees(pod("u"), vec![("v".to_owned(), volume)]).await["v"];
         assert_eq!((size.bytes >> 20, size.inodes), (1, 5));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_slow_measurement_is_waited_for_once_and_its_result_is_kept() {
-        let (disks, start, key) = (DiskUse::default(), Instant::now(), (pod("u"), Part::Trees));
+        let (measurements, start, key) = (Measurements::default(), Instant::now(), (pod("u"), Part::Trees));
         let slow = |sizes: watch::Sender<Sizes>| async move {
-            tokio::time::sleep(PATIENCE * 10).await;
+            tokio::time::sleep(MAX_WAIT * 10).await;
             sizes.send_modify(|all| all.entry("v".to_owned()).or_default().bytes += 1);
         };
         for _ in 0..2 {
-            assert_eq!((disks.read(key.clone(), slow).await.len(), start.elapsed()), (0, PATIENCE));
+            assert_eq!((measurements.read(key.clone(), slow).await.len(), start.elapsed()), (0, MAX_WAIT));
         }
-        tokio::time::sleep(PATIENCE * 20).await;
-        assert_eq!(disks.read(key, slow).await["v"].bytes, 1);
+        tokio::time::sleep(MAX_WAIT * 20).await;
+        assert_eq!(measurements.read(key, slow).await["v"].bytes, 1);
     }
 }

@@ -1,34 +1,45 @@
-//! A pod on a node, for tests that need no runtime.
+//! Fixtures that the unit tests of several modules share.
 
 use std::sync::Arc;
 
 use mesolet_config::KubeletConfig;
-use mesolet_pod::{Bundle, Bytes, Millicpus, PodUid, manifest};
+use mesolet_pod::{Bundle, Bytes, Millicpus, PodExt, PodUid, manifest};
+use mesolet_podsource::Source;
 
-use super::PodContext;
-use crate::events::{Events, Recorder};
-use crate::{Capacity, MachineInfo, Node};
+use crate::events::{EventLog, EventRecorder};
+use crate::pod_context::PodContext;
+use crate::{Capacity, MachineInfo, Node, Report, Stage};
 
+/// A pod on a node whose files are in a temporary directory.
 pub(crate) struct Fixture {
     pub(crate) bundle: Bundle,
     pub(crate) node: Node,
     pub(crate) settings: Arc<KubeletConfig>,
-    events: Events,
+    events: EventRecorder,
     _dir: tempfile::TempDir,
 }
 
-/// `rest` follows the pod's kind, and may go on to other documents.
+/// Parses a manifest. `rest` is the YAML after the pod's `kind`, and may continue with other documents.
 pub(crate) fn bundle(rest: &str) -> Bundle {
     let text = format!("apiVersion: v1\nkind: Pod\n{rest}");
     let workload = manifest::parse("test.yaml", text.as_bytes()).unwrap().workloads.remove(0);
     workload.into_bundle(PodUid::new("uid").unwrap())
 }
 
+pub(crate) fn settings<T: mesolet_config::Settings>(flags: &[(&str, &str)]) -> T {
+    T::with_flags(flags)
+}
+
+pub(crate) fn report(uid: &str, stage: Stage) -> Report {
+    let (uid, source) = (PodUid::new(uid).unwrap(), Source::File);
+    Report { uid, pod: Arc::default(), source, status: Default::default(), stage, removal: None, logs: Vec::new() }
+}
+
 impl Fixture {
     pub(crate) fn new(rest: &str, flags: &[(&str, &str)]) -> Self {
         let (bundle, dir) = (bundle(rest), tempfile::tempdir().unwrap());
-        let settings = Arc::new(mesolet_config::Settings::with_flags(flags));
-        let events = Arc::new(Recorder::default()).about(bundle.uid(), bundle.pod());
+        let settings = Arc::new(settings(flags));
+        let events = Arc::new(EventLog::new(Arc::default(), false)).recorder(bundle.uid(), bundle.pod().full_name());
         Self { bundle, node: Node::in_dir(dir.path()), settings, events, _dir: dir }
     }
 

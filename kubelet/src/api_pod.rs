@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
 use mesolet_pod::{Bundle, PodExt};
 use mesolet_podsource::Removal;
 
-pub(crate) fn has_ended(pod: &Pod) -> bool {
+pub(crate) fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
@@ -33,18 +33,18 @@ pub(crate) fn without_resize(before: Option<&Pod>, bundle: &Bundle) -> Option<Bu
         Some(found.unwrap_or_default()).filter(|found| *found != container.resources.clone().unwrap_or_default())
     };
     pod.all_containers().find_map(original)?;
-    let mut held = Pod::clone(pod);
-    let spec = held.spec.as_mut()?;
+    let mut reverted = Pod::clone(pod);
+    let spec = reverted.spec.as_mut()?;
     for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
         container.resources = original(container).or(container.resources.take());
     }
-    Some(Bundle::new(bundle.uid().clone(), held, <_>::default()))
+    Some(Bundle::new(bundle.uid().clone(), reverted, <_>::default()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spec::testing::bundle;
+    use crate::testing::bundle;
 
     #[test]
     fn a_resize_is_undone_from_the_last_version_or_from_the_status() {

@@ -13,10 +13,10 @@ use mesolet_pod::{Bytes, PodUid};
 use mesolet_runtime::ContainerId;
 use nix::unistd::{SysconfVar, sysconf};
 
-use crate::cgroups::{PodTree, Usage};
-use crate::host::Host;
+use super::state::ServerState;
+use crate::cgroups::Usage;
 use crate::machine::HostMemory;
-use crate::reclaim::measure;
+use crate::stats::DiskQuery;
 use crate::{Report, Stage};
 
 /// Measuring disks walks every file, so it is done no more often than this.
@@ -24,8 +24,7 @@ const DISK_FRESH: Duration = Duration::from_secs(60);
 const PODS_MEASURED_AT_ONCE: usize = 4;
 
 pub(super) struct Meter {
-    pub(super) host: Arc<Host>,
-    tree: Arc<PodTree>,
+    pub(super) state: Arc<ServerState>,
     disks: tokio::sync::Mutex<BTreeMap<PodUid, (Instant, PodDisk)>>,
 }
 
@@ -84,8 +83,8 @@ pub(super) struct PodDisk {
 }
 
 impl Meter {
-    pub(super) fn new(host: Arc<Host>, tree: Arc<PodTree>) -> Self {
-        Self { host, tree, disks: <_>::default() }
+    pub(super) fn new(state: Arc<ServerState>) -> Self {
+        Self { state, disks: <_>::default() }
     }
 
     pub(super) async fn read(self: &Arc<Self>) -> Figures {
@@ -103,7 +102,7 @@ impl Meter {
             node: node_usage(&stat),
             booted: booted.unwrap_or_default(),
             network: interfaces("self"),
-            all_pods: Some(self.tree.whole())
+            all_pods: Some(self.state.cgroups.whole())
                 .and_then(|cgroup| Some(Measured { usage: cgroup.usage()?, cgroup: cgroup.id() })),
             pods: self
                 .live()
@@ -114,11 +113,11 @@ impl Meter {
     }
 
     fn live(&self) -> Vec<Arc<Report>> {
-        self.host.reports.all().into_iter().filter(|report| report.stage < Stage::Stopped).collect()
+        self.state.reports.all().into_iter().filter(|report| report.stage < Stage::Stopped).collect()
     }
 
     fn pod(&self, report: Arc<Report>) -> Option<PodFigures> {
-        let cgroup = self.tree.pod(&report.uid, &report.pod);
+        let cgroup = self.state.cgroups.pod(&report.uid, &report.pod);
         let containers = report.container_statuses().filter_map(|status| {
             let started = status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0;
             let id = ContainerId(status.container_id.as_deref()?.split_once("://")?.1.to_owned());
@@ -136,7 +135,7 @@ impl Meter {
         known.retain(|uid, (read, _)| read.elapsed() < DISK_FRESH && live.iter().any(|report| report.uid == *uid));
         let stale: Vec<_> = live.into_iter().filter(|report| !known.contains_key(&report.uid)).collect();
         let mut measured = futures::stream::iter(stale)
-            .map(|report| pod_disk(self.host.clone(), report))
+            .map(|report| pod_disk(self.state.clone(), report))
             .buffer_unordered(PODS_MEASURED_AT_ONCE);
         while let Some((uid, disk)) = measured.next().await {
             known.insert(uid, (Instant::now(), disk));
@@ -145,9 +144,9 @@ impl Meter {
     }
 }
 
-async fn pod_disk(host: Arc<Host>, report: Arc<Report>) -> (PodUid, PodDisk) {
-    let files = measure::disk(&host, &report, measure::Parts { files: true, layers: false, inodes: false }).await;
-    let layers = measure::disk(&host, &report, measure::Parts { files: false, layers: true, inodes: false }).await;
+async fn pod_disk(state: Arc<ServerState>, report: Arc<Report>) -> (PodUid, PodDisk) {
+    let files = state.disk.measure(&report, DiskQuery { files: true, layers: false, inodes: false }).await;
+    let layers = state.disk.measure(&report, DiskQuery { files: false, layers: true, inodes: false }).await;
     (report.uid.clone(), PodDisk { layers: layers.containers, logs: files.containers, volumes: files.volumes })
 }
 

@@ -1,31 +1,38 @@
-//! Stands in for the worker of a pod whose handling has crashed the kubelet. The pod is removed and reported as
-//! failed, by a way that uses as little as possible of what may have crashed.
+//! Replaces the worker of a pod whose handling has crashed the kubelet. The pod is removed and reported as failed,
+//! using as little as possible of the code that may have crashed.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodStatus};
-use mesolet_pod::Bundle;
+use mesolet_pod::{Bundle, PodExt};
 use mesolet_podsource::Source;
 
-use super::{Mailbox, Tools};
-use crate::cluster::versions;
-use crate::{Report, Stage, leftovers};
+use super::context::Dependencies;
+use super::mailbox::Mailbox;
+use crate::cleanup::PodRemover;
+use crate::{Report, Stage, api_pod};
 
 const REASON: &str = "KubeletCrashed";
-const LONGEST_GRACE: Duration = Duration::from_secs(30);
+const MAX_GRACE: Duration = Duration::from_secs(30);
 
 /// Returns once the pod's source has removed it.
-pub(crate) async fn run(tools: Arc<Tools>, source: Source, mut bundle: Bundle, mailbox: Arc<Mailbox>, why: String) {
-    let (host, uid) = (&tools.host, bundle.uid().clone());
-    host.events.about(&uid, bundle.pod()).warning(REASON, why.as_str());
-    leftovers::remove_pod_with_retries(&tools, &uid, LONGEST_GRACE).await;
+pub(crate) async fn run(
+    deps: &Dependencies,
+    remover: &PodRemover,
+    source: Source,
+    mut bundle: Bundle,
+    mailbox: &Mailbox,
+    message: &str,
+) {
+    let uid = bundle.uid().clone();
+    deps.events.recorder(&uid, bundle.pod().full_name()).warning(REASON, message);
+    remover.remove(&uid, MAX_GRACE).await;
     loop {
-        let mail = mailbox.take();
-        bundle = mail.bundle.unwrap_or(bundle);
-        let stage = if mail.removal.is_some() { Stage::Gone } else { Stage::Reclaimed };
-        let (uid, pod, status) = (uid.clone(), bundle.pod().clone(), final_status(bundle.pod(), &why));
-        host.reports.post(Report { uid, pod, source, status, stage, removal: mail.removal, logs: Vec::new() });
+        let unread = mailbox.take();
+        bundle = unread.update.unwrap_or(bundle);
+        let stage = if unread.removal.is_some() { Stage::Gone } else { Stage::Reclaimed };
+        let (uid, pod, status) = (uid.clone(), bundle.pod().clone(), final_status(bundle.pod(), message));
+        deps.reports.publish(Report { uid, pod, source, status, stage, removal: unread.removal, logs: Vec::new() });
         if stage == Stage::Gone {
             return;
         }
@@ -34,9 +41,9 @@ pub(crate) async fn run(tools: Arc<Tools>, source: Source, mut bundle: Bundle, m
 }
 
 /// The last status that the pod's source knows, with every container ended. A pod that had finished keeps its result.
-fn final_status(pod: &Pod, why: &str) -> PodStatus {
+fn final_status(pod: &Pod, message: &str) -> PodStatus {
     let mut status = pod.status.clone().unwrap_or_default();
-    if versions::has_ended(pod) {
+    if api_pod::is_terminal(pod) {
         return status;
     }
     let lists =
@@ -54,7 +61,7 @@ fn final_status(pod: &Pod, why: &str) -> PodStatus {
             (condition.status, condition.reason) = ("False".to_owned(), Some("PodFailed".to_owned()));
         }
     }
-    PodStatus { phase: Some("Failed".into()), reason: Some(REASON.into()), message: Some(why.into()), ..status }
+    PodStatus { phase: Some("Failed".into()), reason: Some(REASON.into()), message: Some(message.into()), ..status }
 }
 
 #[cfg(test)]

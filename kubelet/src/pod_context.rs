@@ -1,0 +1,25 @@
+//! The input from which a pod's sandbox, containers and volumes are configured.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_config::KubeletConfig;
+use mesolet_pod::PodUid;
+
+use crate::events::EventRecorder;
+use crate::objects::Objects;
+use crate::{MachineInfo, Node};
+
+/// One pod on this node, at one moment.
+pub(crate) struct PodContext<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) settings: Arc<KubeletConfig>,
+    pub(crate) machine: MachineInfo,
+    pub(crate) uid: &'a PodUid,
+    pub(crate) pod: &'a Pod,
+    pub(crate) objects: &'a dyn Objects,
+    /// Empty until there is a sandbox. A pod on the host's network has the node's address.
+    pub(crate) pod_ips: &'a [IpAddr],
+    pub(crate) events: &'a EventRecorder,
+}

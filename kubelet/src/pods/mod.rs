@@ -1,0 +1,259 @@
+//! The kubelet's main loop. It gives each pod that a source names a worker, and removes all other pods.
+//!
+//! `table` makes the decisions. This module feeds it events and performs its actions.
+
+mod table;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::stream::{FuturesUnordered, StreamExt};
+use mesolet_daemon::{crash, heap};
+use mesolet_pod::{Bundle, PodExt, PodUid};
+use mesolet_podsource::{Change, Merge, Source, Update};
+use mesolet_runtime::Event;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use self::table::{Action, PodTable};
+use crate::admission::Admitter;
+use crate::cleanup::PodRemover;
+use crate::eviction::Eviction;
+use crate::orphans::{self, FoundPods};
+use crate::sync::WatchExt;
+use crate::worker::{self, Dependencies, EarlySandbox, Mailbox, Message, Origin, quarantine};
+use crate::{Crashes, Error, labels};
+
+/// A runtime lists an exit some time after its event, so an exit just before a subscription is in neither the events
+/// nor the first listing. The next listing comes this soon, and the interval doubles up to `--sync-frequency`.
+const FIRST_RELIST_INTERVAL: Duration = Duration::from_millis(500);
+const RELIST_RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Run,
+    /// Remove every pod, with at most this grace period, and then return.
+    ShutDown(Duration),
+    /// Return at once, and leave the pods running.
+    Detach,
+}
+
+pub(crate) struct Inputs {
+    pub(crate) updates: mpsc::Receiver<(Source, Update)>,
+    pub(crate) evictions: mpsc::Receiver<Eviction>,
+    /// Dropping the sender means [`Mode::Detach`].
+    pub(crate) mode: watch::Receiver<Mode>,
+}
+
+pub(crate) struct PodLoop {
+    table: PodTable,
+    merge: Merge,
+    admitter: Admitter,
+    deps: Arc<Dependencies>,
+    remover: Arc<PodRemover>,
+    /// Workers and removals. Each returns the UID of its pod.
+    tasks: JoinSet<PodUid>,
+    mailboxes: BTreeMap<PodUid, Arc<Mailbox>>,
+    early_sandboxes: BTreeMap<PodUid, EarlySandbox>,
+    /// Cancelled once every source has sent its full list of pods.
+    pub(crate) sources_ready: CancellationToken,
+    /// Cancelled once the pods that no source named are gone too.
+    pub(crate) orphans_removed: CancellationToken,
+}
+
+impl PodLoop {
+    /// Finds the pods that are already on the node. They are adopted as their `sources` name them.
+    pub(crate) async fn new(
+        deps: Arc<Dependencies>,
+        admitter: Admitter,
+        crashes: Arc<Crashes>,
+        sources: Vec<Source>,
+    ) -> Result<Self, Error> {
+        let found = orphans::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await?;
+        let mut merge = Merge::new(sources);
+        for (name, source) in found.values().filter_map(|pod| pod.name.clone().zip(pod.source)) {
+            merge.reserve(name, source);
+        }
+        let (node, runtime, cgroups) = (deps.node.clone(), deps.runtime.clone(), deps.cgroups.clone());
+        let sandbox_stops = deps.sandbox_stops.clone();
+        Ok(Self {
+            table: PodTable::new(found, crashes.clone()),
+            merge,
+            admitter,
+            deps,
+            remover: Arc::new(PodRemover { node, runtime, cgroups, crashes, sandbox_stops }),
+            tasks: JoinSet::new(),
+            mailboxes: BTreeMap::new(),
+            early_sandboxes: BTreeMap::new(),
+            sources_ready: CancellationToken::new(),
+            orphans_removed: CancellationToken::new(),
+        })
+    }
+
+    /// Returns the mode that ended the loop.
+    pub(crate) async fn run(mut self, Inputs { mut updates, mut evictions, mut mode }: Inputs) -> Result<Mode, Error> {
+        let deps = self.deps.clone();
+        let (mut settings, mut machine) = (deps.settings.clone(), deps.machine.clone());
+        let mut reports = deps.reports.subscribe();
+        let mut events = deps.runtime.events(&labels::node_selector(&deps.node));
+        // Events report every exit, and periodic listings catch any that was missed. One listing runs at a time.
+        let mut listings = FuturesUnordered::new();
+        let mut relist_interval = settings.current().sync_period();
+        let mut next_relist = Instant::now() + relist_interval;
+        let mut idle = heap::Lull::default();
+        while !self.table.is_shut_down() {
+            let idle_at = idle.deadline().map(Instant::from_std);
+            tokio::select! {
+                Some((source, update)) = updates.recv() => {
+                    for change in self.merge.apply(source, update) {
+                        self.handle_change(change);
+                    }
+                }
+                report = reports.next() => if !self.table.handle_report(&report) { continue },
+                Some(exited) = self.tasks.join_next() => {
+                    let uid = exited.map_err(|error| Error::WorkerCrashed(error.into()))?;
+                    self.mailboxes.remove(&uid);
+                    self.table.handle_task_exit(&uid, &self.admitter);
+                }
+                Some(event) = events.next() => {
+                    match event {
+                        Event::Changed { id } => deps.router.deliver(id),
+                        Event::Connected => (next_relist, relist_interval) = (Instant::now(), FIRST_RELIST_INTERVAL),
+                    }
+                    continue;
+                }
+                () = sleep_until(next_relist), if listings.is_empty() => {
+                    let interval = relist_interval.min(deps.settings.current().sync_period());
+                    (next_relist, relist_interval) = (Instant::now() + interval, interval * 2);
+                    listings.push(async {
+                        deps.cgroups.restore_oom_groups().await;
+                        orphans::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await
+                    });
+                }
+                Some(found) = listings.next() => match found {
+                    Ok(found) => self.handle_listing(found),
+                    Err(error) => {
+                        tracing::warn!("could not list the node's containers: {error}");
+                        next_relist = next_relist.min(Instant::now() + RELIST_RETRY);
+                    }
+                },
+                Some(eviction) = evictions.recv() => self.send(&eviction.uid.clone(), Message::Evict(eviction)),
+                Ok(()) = settings.changed() => {}
+                Ok(()) = machine.changed() => {}
+                changed = mode.changed() => match changed.map_or(Mode::Detach, |()| *mode.borrow_and_update()) {
+                    Mode::Run => {}
+                    Mode::ShutDown(max_grace) => self.table.handle_shutdown(max_grace),
+                    Mode::Detach => {
+                        self.early_sandboxes.clear();
+                        self.tasks.shutdown().await;
+                        return Ok(Mode::Detach);
+                    }
+                },
+                () = sleep_until(idle_at.unwrap_or(next_relist)), if idle_at.is_some() => {
+                    if idle.has_come(Instant::now().into_std()) {
+                        heap::release();
+                    }
+                    continue;
+                }
+            }
+            for action in self.table.poll_actions(&self.admitter) {
+                self.perform(action).await;
+            }
+            if self.table.orphans_are_removed() {
+                self.orphans_removed.cancel();
+            }
+            idle.put_off(Instant::now().into_std());
+        }
+        Ok(Mode::ShutDown(Duration::ZERO))
+    }
+
+    fn handle_change(&mut self, change: Change) {
+        match change {
+            Change::Upsert(source, bundle) => self.table.handle_upsert(source, bundle, &self.admitter),
+            Change::Remove(uid, removal) => self.table.handle_removal(&uid, removal),
+            Change::Conflict(conflict) => {
+                tracing::error!("{conflict}");
+                let events = self.deps.events.recorder(&conflict.uid, conflict.name.clone());
+                events.warning("DuplicatePod", conflict.to_string());
+            }
+            Change::GateOpen => {
+                self.table.handle_sources_ready();
+                self.sources_ready.cancel();
+            }
+        }
+    }
+
+    /// A worker that disagrees with the listing about what is running lists its own pod again.
+    fn handle_listing(&mut self, mut found: FoundPods) {
+        for (uid, mailbox) in &self.mailboxes {
+            if found.remove(uid).unwrap_or_default().running != self.deps.router.watched_by(uid) {
+                mailbox.send(Message::Relist);
+            }
+        }
+        self.table.handle_listing(found);
+    }
+
+    async fn perform(&mut self, action: Action) {
+        let (deps, remover) = (self.deps.clone(), self.remover.clone());
+        match action {
+            Action::StartEarlySandbox(bundle) => {
+                self.early_sandboxes.insert(bundle.uid().clone(), EarlySandbox::start(deps, bundle));
+            }
+            Action::StartWorker { source, bundle, recover } => {
+                let origin = match self.early_sandboxes.remove(bundle.uid()) {
+                    Some(sandbox) => Origin::EarlySandbox(Box::new(sandbox)),
+                    None if recover => Origin::EarlierProcess,
+                    None => Origin::New,
+                };
+                self.spawn_worker(bundle, |bundle, mailbox| worker::run(deps, source, bundle, mailbox, origin));
+            }
+            Action::Quarantine { source, bundle, message } => self.spawn_worker(bundle, |bundle, mailbox| async move {
+                quarantine::run(&deps, &remover, source, bundle, &mailbox, &message).await;
+            }),
+            Action::Send(uid, message) => self.send(&uid, message),
+            Action::RemovePod { uid, max_grace } => {
+                let early_sandbox = self.early_sandboxes.remove(&uid);
+                self.spawn(uid.clone(), async move {
+                    if let Some(sandbox) = early_sandbox {
+                        sandbox.cancel().await;
+                    }
+                    remover.remove(&uid, max_grace).await;
+                });
+            }
+            Action::SetSharedLimits(pods) => {
+                let (machine, settings) = (deps.machine.current(), deps.settings.current());
+                let pods: Vec<_> = pods.iter().map(Arc::as_ref).collect();
+                if let Err(error) = deps.cgroups.set_shared_limits(&machine, &pods, &settings.cgroups).await {
+                    tracing::warn!("could not set the limits of the pods' cgroup tree: {error}");
+                }
+            }
+            Action::WarnOfIgnoredField { uid, name, message } => {
+                deps.events.recorder(&uid, name).warning("IgnoredField", message);
+            }
+        }
+    }
+
+    fn send(&self, uid: &PodUid, message: Message) {
+        if let Some(mailbox) = self.mailboxes.get(uid) {
+            mailbox.send(message);
+        }
+    }
+
+    fn spawn_worker<F>(&mut self, bundle: Bundle, worker: impl FnOnce(Bundle, Arc<Mailbox>) -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let (uid, span) = (bundle.uid().clone(), tracing::error_span!("pod", pod = %bundle.pod().full_name()));
+        let mailbox = self.mailboxes.entry(uid.clone()).or_default().clone();
+        self.spawn(uid, Box::pin(worker(bundle, mailbox)).instrument(span));
+    }
+
+    fn spawn(&mut self, uid: PodUid, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(crash::scope(uid.clone().as_str(), task.map(|()| uid)));
+    }
+}

@@ -1,0 +1,392 @@
+//! The state of every pod on the node, as a pure state machine.
+//!
+//! The `handle_*` methods record what has happened, and [`PodTable::poll_actions`] returns what to do about it. At most
+//! one task runs for a UID at a time: either a worker or a removal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_daemon::crash;
+use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
+use mesolet_podsource::{Removal, Source};
+
+use crate::admission::{Admitter, Decision, Occupants};
+use crate::orphans::{FoundPod, FoundPods};
+use crate::worker::{EarlySandbox, Message};
+use crate::{Crashes, Report, Stage, api_pod};
+
+#[derive(Debug)]
+pub(super) enum Action {
+    StartEarlySandbox(Bundle),
+    /// The worker takes over the pod's early sandbox, if there is one. With `recover`, it first reads what an earlier
+    /// kubelet process left.
+    StartWorker {
+        source: Source,
+        bundle: Bundle,
+        recover: bool,
+    },
+    /// Start the substitute for a worker, because the pod has crashed the kubelet.
+    Quarantine {
+        source: Source,
+        bundle: Bundle,
+        message: String,
+    },
+    /// Send a message to the pod's worker.
+    Send(PodUid, Message),
+    /// Remove a pod that has no worker, after cancelling its early sandbox.
+    RemovePod {
+        uid: PodUid,
+        max_grace: Duration,
+    },
+    /// Set the cgroup limits that these pods share.
+    SetSharedLimits(Vec<Arc<Pod>>),
+    WarnOfIgnoredField {
+        uid: PodUid,
+        name: PodName,
+        message: String,
+    },
+}
+
+#[derive(Debug)]
+enum State {
+    /// The pod is on the node, but no source has named it. It is adopted if a source does, and otherwise removed once
+    /// every source has sent its pods.
+    Orphaned(FoundPod),
+    /// The pod is about to be bound to this node, and its sandbox was started early. It becomes active when it is
+    /// bound, and is removed if it never is.
+    Expected(Arc<Pod>),
+    /// The pod has a worker, until its source has removed it and it is gone from the node.
+    Active(ActivePod),
+    /// The pod has no worker, and a task is removing it.
+    Removing { is_running: bool, next: Next },
+    /// The pod is gone from the node, but its API server still lists it. Updates are ignored until its source removes it.
+    Deleted,
+}
+
+#[derive(Debug)]
+struct ActivePod {
+    source: Source,
+    bundle: Bundle,
+    /// The pod had containers before this kubelet started.
+    adopted: bool,
+    resources: Resources,
+    is_stopping: bool,
+    /// Set once the pod is being removed: the shortest grace period that was asked for.
+    removal_grace: Option<Duration>,
+    next: Next,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Resources {
+    /// The pod waits for admission. Lower positions go first.
+    Queued {
+        position: i64,
+    },
+    Held,
+    /// The pod was never admitted, or has released its resources.
+    NotHeld,
+}
+
+/// What becomes of a UID when its task exits.
+#[derive(Debug)]
+enum Next {
+    Forget,
+    Deleted,
+    /// The source named the UID again while it was being removed. Even if the source has since removed it again, the
+    /// pod gets a worker, because the source waits for the reports of its end.
+    Recreate {
+        source: Source,
+        bundle: Bundle,
+        removal: Option<Removal>,
+    },
+}
+
+pub(super) struct PodTable {
+    pods: BTreeMap<PodUid, State>,
+    crashes: Arc<Crashes>,
+    /// Every source has sent its full list of pods.
+    sources_ready: bool,
+    /// Set once the kubelet is shutting down: the longest grace period that any pod gets.
+    shutdown_grace: Option<Duration>,
+    workers_started: i64,
+    actions: Vec<Action>,
+}
+
+impl PodTable {
+    pub(super) fn new(found: FoundPods, crashes: Arc<Crashes>) -> Self {
+        let pods = found.into_iter().map(|(uid, pod)| (uid, State::Orphaned(pod))).collect();
+        Self { pods, crashes, sources_ready: false, shutdown_grace: None, workers_started: 0, actions: Vec::new() }
+    }
+
+    /// A source has sent a new pod, or a new version of one.
+    pub(super) fn handle_upsert(&mut self, source: Source, bundle: Bundle, admitter: &Admitter) {
+        match source {
+            Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.expect(bundle, admitter),
+            Source::ApiServer => self.upsert_from_api_server(bundle),
+            _ => self.upsert(source, bundle),
+        }
+    }
+
+    /// The pod's source no longer has it.
+    pub(super) fn handle_removal(&mut self, uid: &PodUid, removal: Removal) {
+        match self.pods.get_mut(uid) {
+            Some(State::Expected(_)) => self.start_removal(uid.clone(), false, Next::Forget),
+            Some(State::Deleted) => _ = self.pods.remove(uid),
+            Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) => match next {
+                Next::Recreate { removal: pending, .. } => *pending = Some(removal.clone()),
+                Next::Forget | Next::Deleted => *next = Next::Forget,
+            },
+            Some(State::Orphaned(_)) | None => {}
+        }
+        self.stop_worker(uid, removal);
+    }
+
+    pub(super) fn handle_sources_ready(&mut self) {
+        self.sources_ready = true;
+    }
+
+    /// Returns whether the pod has just released its resources.
+    pub(super) fn handle_report(&mut self, report: &Report) -> bool {
+        let Some(State::Active(active)) = self.pods.get_mut(&report.uid) else { return false };
+        // The last report of a removed pod may arrive after its UID has a new worker.
+        if report.removal.is_some() && active.removal_grace.is_none() {
+            return false;
+        }
+        active.is_stopping |= report.stage > Stage::Running;
+        let is_released = report.stage >= Stage::Reclaimed && active.resources == Resources::Held;
+        if is_released {
+            active.resources = Resources::NotHeld;
+        }
+        is_released
+    }
+
+    /// `found` is a fresh list of the pods on the node.
+    pub(super) fn handle_listing(&mut self, found: FoundPods) {
+        self.pods.retain(|_, state| !matches!(state, State::Orphaned(_)));
+        for (uid, pod) in found {
+            match self.pods.get(&uid) {
+                None => _ = self.pods.insert(uid, State::Orphaned(pod)),
+                Some(State::Deleted) => self.start_removal(uid, !pod.running.is_empty(), Next::Deleted),
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// The pod's worker or removal has finished, so the pod is gone from the node.
+    pub(super) fn handle_task_exit(&mut self, uid: &PodUid, admitter: &Admitter) {
+        let Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) = self.pods.remove(uid) else {
+            return;
+        };
+        match next {
+            Next::Forget => {}
+            Next::Deleted => _ = self.pods.insert(uid.clone(), State::Deleted),
+            Next::Recreate { source, bundle, removal } => {
+                self.handle_upsert(source, bundle, admitter);
+                if let Some(removal) = removal {
+                    self.handle_removal(uid, removal);
+                }
+            }
+        }
+    }
+
+    /// Removes every pod, and accepts no new one. It may be called again with less grace.
+    pub(super) fn handle_shutdown(&mut self, max_grace: Duration) {
+        self.shutdown_grace = Some(max_grace);
+        for uid in Vec::from_iter(self.pods.keys().cloned()) {
+            let own_grace = self.active(&uid).map(|it| it.removal_grace.unwrap_or(it.pod().grace_period()));
+            let grace = own_grace.map(|grace| grace.min(max_grace));
+            self.handle_removal(&uid, Removal { grace, reason: "the kubelet is shutting down".to_owned() });
+        }
+    }
+
+    /// The actions to perform, in order. Call it after the `handle_*` methods.
+    pub(super) fn poll_actions(&mut self, admitter: &Admitter) -> Vec<Action> {
+        self.remove_orphans();
+        let results = self.admit_queued(admitter);
+        // The shared limits must include a new pod before its worker learns that it may start.
+        self.actions.push(Action::SetSharedLimits(self.holders().map(|it| it.pod().clone()).collect()));
+        self.actions.extend(results);
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Whether every source has sent its pods, and the pods that none of them named are gone.
+    pub(super) fn orphans_are_removed(&self) -> bool {
+        self.sources_ready && !self.pods.values().any(|it| matches!(it, State::Orphaned(_) | State::Removing { .. }))
+    }
+
+    pub(super) fn is_shut_down(&self) -> bool {
+        self.shutdown_grace.is_some() && self.pods.values().all(|state| matches!(state, State::Deleted))
+    }
+
+    /// Starts the sandbox of a pod that is not bound yet, but only if the pod would be admitted now.
+    fn expect(&mut self, bundle: Bundle, admitter: &Admitter) {
+        let uid = bundle.uid();
+        if self.sources_ready
+            && self.shutdown_grace.is_none()
+            && !self.pods.contains_key(uid)
+            && self.crashes.count(uid) == 0
+            && EarlySandbox::is_allowed_for(bundle.pod())
+            && self.decide(&bundle, Source::ApiServer, false, admitter).is_some_and(|it| it.result.is_ok())
+        {
+            self.pods.insert(uid.clone(), State::Expected(bundle.pod().clone()));
+            self.actions.push(Action::StartEarlySandbox(bundle));
+        }
+    }
+
+    /// A version from an API server can also ask for a resize, or mark the pod for deletion.
+    fn upsert_from_api_server(&mut self, bundle: Bundle) {
+        let (uid, deletion) = (bundle.uid().clone(), api_pod::deletion(bundle.pod()));
+        if let Some(State::Deleted | State::Removing { next: Next::Deleted, .. }) = self.pods.get(&uid) {
+            return;
+        }
+        let reverted = api_pod::without_resize(self.active(&uid).map(|it| it.pod().as_ref()), &bundle);
+        let resize_requested = reverted.is_some();
+        self.upsert(Source::ApiServer, reverted.unwrap_or(bundle));
+        let Some(State::Active(active)) = self.pods.get_mut(&uid) else { return };
+        self.actions.push(Action::Send(uid.clone(), Message::ResizeRequested(resize_requested)));
+        if let Some(removal) = deletion {
+            active.next = Next::Deleted;
+            self.stop_worker(&uid, removal);
+        }
+    }
+
+    fn upsert(&mut self, source: Source, bundle: Bundle) {
+        let uid = bundle.uid().clone();
+        match self.pods.get_mut(&uid) {
+            // An API server never reuses a UID, so its update is for this pod even if the pod is being removed.
+            Some(State::Active(active)) if active.removal_grace.is_none() || source == Source::ApiServer => {
+                active.bundle = bundle.clone();
+                self.actions.push(Action::Send(uid, Message::Update(bundle)));
+            }
+            _ if self.shutdown_grace.is_some() => {}
+            Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) => {
+                *next = Next::Recreate { source, bundle, removal: None };
+            }
+            Some(State::Expected(expected)) if !EarlySandbox::can_serve(expected, bundle.pod()) => {
+                self.start_removal(uid, false, Next::Recreate { source, bundle, removal: None });
+            }
+            Some(State::Orphaned(_) | State::Expected(_) | State::Deleted) | None => self.start_worker(source, bundle),
+        }
+    }
+
+    fn start_worker(&mut self, source: Source, bundle: Bundle) {
+        let uid = bundle.uid().clone();
+        let (recover, adopted) = match self.pods.get(&uid) {
+            Some(State::Orphaned(found)) => (true, found.name.is_some()),
+            _ => (false, false),
+        };
+        self.workers_started += 1;
+        // Pods that already run are admitted first, since they already use their resources.
+        let position = if adopted { -self.workers_started } else { self.workers_started };
+        let (action, resources) = match self.crashes.reason(&uid) {
+            Some(message) => (Action::Quarantine { source, bundle: bundle.clone(), message }, Resources::NotHeld),
+            None => (Action::StartWorker { source, bundle: bundle.clone(), recover }, Resources::Queued { position }),
+        };
+        self.actions.push(action);
+        let (is_stopping, removal_grace, next) = (false, None, Next::Forget);
+        self.pods.insert(
+            uid,
+            State::Active(ActivePod { source, bundle, adopted, resources, is_stopping, removal_grace, next }),
+        );
+    }
+
+    /// Tells the pod's worker, if it has one, to remove it. A repeated removal can only shorten the grace period.
+    fn stop_worker(&mut self, uid: &PodUid, removal: Removal) {
+        let Some(State::Active(active)) = self.pods.get_mut(uid) else { return };
+        if active.removal_grace.is_none() {
+            tracing::info!(pod = %active.pod().full_name(), "removing the pod: {}", removal.reason);
+        }
+        let grace = removal.grace.unwrap_or(active.pod().grace_period());
+        active.removal_grace = Some(active.removal_grace.map_or(grace, |earlier| earlier.min(grace)));
+        active.is_stopping = true;
+        self.actions
+            .push(Action::Send(uid.clone(), Message::Remove(Removal { grace: active.removal_grace, ..removal })));
+    }
+
+    fn start_removal(&mut self, uid: PodUid, is_running: bool, next: Next) {
+        self.pods.insert(uid.clone(), State::Removing { is_running, next });
+        self.actions.push(Action::RemovePod { uid, max_grace: self.shutdown_grace.unwrap_or(Duration::MAX) });
+    }
+
+    /// Until every source has sent its pods, an orphan is removed only if a new pod has taken its name.
+    fn remove_orphans(&mut self) {
+        let remove_all = self.sources_ready || self.shutdown_grace.is_some();
+        let mut unwanted = Vec::new();
+        for (uid, state) in &self.pods {
+            if let State::Orphaned(orphan) = state
+                && (remove_all || self.active_pods().any(|it| Some(it.pod().full_name()) == orphan.name))
+            {
+                unwanted.push((uid.clone(), !orphan.running.is_empty()));
+            }
+        }
+        for (uid, is_running) in unwanted {
+            self.start_removal(uid, is_running, Next::Forget);
+        }
+    }
+
+    /// Decides on each queued pod that need not wait, and returns the actions that tell their workers.
+    fn admit_queued(&mut self, admitter: &Admitter) -> Vec<Action> {
+        let mut queue = BTreeMap::new();
+        for active in self.active_pods().filter(|active| active.removal_grace.is_none()) {
+            if let Resources::Queued { position } = active.resources {
+                queue.insert(position, (active.bundle.clone(), active.source, active.adopted));
+            }
+        }
+        let (mut results, mut waiting_names) = (Vec::new(), BTreeSet::new());
+        for (bundle, source, adopted) in queue.into_values() {
+            let (uid, name) = (bundle.uid(), bundle.pod().full_name());
+            // Pods with the same name are admitted in their order of arrival.
+            if waiting_names.contains(&name) {
+                continue;
+            }
+            let Some(Decision { result, ignored_fields }) = self.decide(&bundle, source, adopted, admitter) else {
+                waiting_names.insert(name);
+                continue;
+            };
+            if let Some(State::Active(active)) = self.pods.get_mut(uid) {
+                active.resources = if result.is_ok() { Resources::Held } else { Resources::NotHeld };
+            }
+            for message in ignored_fields {
+                self.actions.push(Action::WarnOfIgnoredField { uid: uid.clone(), name: name.clone(), message });
+            }
+            results.push(Action::Send(uid.clone(), Message::Admission(result)));
+        }
+        results
+    }
+
+    fn decide(&self, bundle: &Bundle, source: Source, adopted: bool, admitter: &Admitter) -> Option<Decision> {
+        let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
+        let mut others = Occupants { has_running_orphans, ..Occupants::default() };
+        for holder in self.holders() {
+            if holder.is_stopping { others.stopping.push(holder.pod()) } else { others.running.push(holder.pod()) }
+        }
+        crash::sync_scope(bundle.uid().as_str(), || admitter.decide(bundle.pod(), source, adopted, &others))
+    }
+
+    fn active(&self, uid: &PodUid) -> Option<&ActivePod> {
+        self.pods.get(uid)?.as_active()
+    }
+
+    fn active_pods(&self) -> impl Iterator<Item = &ActivePod> {
+        self.pods.values().filter_map(State::as_active)
+    }
+
+    /// The pods that hold resources.
+    fn holders(&self) -> impl Iterator<Item = &ActivePod> {
+        self.active_pods().filter(|active| active.resources == Resources::Held)
+    }
+}
+
+impl State {
+    fn as_active(&self) -> Option<&ActivePod> {
+        if let Self::Active(active) = self { Some(active) } else { None }
+    }
+}
+
+impl ActivePod {
+    fn pod(&self) -> &Arc<Pod> {
+        self.bundle.pod()
+    }
+}

@@ -1,0 +1,62 @@
+//! A sandbox that is started while its pod is still being bound to the node, to shorten the pod's start.
+//!
+//! A sandbox runs none of the pod's code, and no status shows it yet. It is removed if the pod is never bound.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use mesolet_daemon::crash;
+use mesolet_kubeapi::trace::Trace;
+use mesolet_pod::{Bundle, PodExt, requests};
+use mesolet_podsource::Source;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
+
+use super::context::{ActionContext, Dependencies};
+use crate::plan::Input;
+use crate::spec;
+
+pub(crate) struct EarlySandbox {
+    pub(super) context: ActionContext,
+    /// Cancelled once the attempt to create the pod's directories and cgroup is over.
+    pub(super) dirs_done: CancellationToken,
+    pub(super) task: AbortOnDropHandle<Input>,
+    pub(super) trace: Option<Trace>,
+}
+
+impl EarlySandbox {
+    /// A host port is not the pod's until it is admitted. `activeDeadlineSeconds` counts from the time in the sandbox's
+    /// labels. A privileged sandbox needs the pod as the API server has it.
+    pub(crate) fn is_allowed_for(pod: &Pod) -> bool {
+        requests::host_ports(pod).is_empty()
+            && pod.pod_spec().active_deadline_seconds.is_none()
+            && !pod.all_containers().any(spec::is_privileged)
+    }
+
+    /// Whether a sandbox that was started for the `expected` pod suits the pod that was `bound`.
+    pub(crate) fn can_serve(expected: &Pod, bound: &Pod) -> bool {
+        bound.full_name() == expected.full_name()
+            && PodSpec { node_name: None, ..bound.pod_spec().clone() } == *expected.pod_spec()
+    }
+
+    pub(crate) fn start(deps: Arc<Dependencies>, bundle: Bundle) -> Self {
+        let (trace, span) = (Trace::of(bundle.pod()), tracing::error_span!("pod", pod = %bundle.pod().full_name()));
+        let (context, dirs_done) = (ActionContext::new(deps, Source::ApiServer, bundle), CancellationToken::new());
+        let (task_context, creating_dirs) = (context.clone(), dirs_done.clone().drop_guard());
+        let run = async move {
+            // The worker will run into the same error, and report it.
+            let Ok(()) = task_context.create_dirs_and_cgroup().await else { return Input::SandboxCancelled };
+            drop(creating_dirs);
+            task_context.run_sandbox(0).await
+        };
+        let run = crash::scope(context.bundle.uid().as_str(), run);
+        Self { context, dirs_done, task: AbortOnDropHandle::new(tokio::spawn(run.instrument(span))), trace }
+    }
+
+    /// Returns once nothing more is being created. The caller then removes what was.
+    pub(crate) async fn cancel(self) {
+        self.context.stopping.cancel();
+        _ = self.task.await;
+    }
+}
