@@ -162,13 +162,13 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
 }
 
 async fn lock(directory: &Path, stand_by: bool) -> Result<StateDir, Error> {
-    let mut said = false;
+    let mut logged = false;
     loop {
         match StateDir::open(directory) {
             Err(Error::Locked(LockError::Held { .. })) if stand_by => {}
             result => return result,
         }
-        if !std::mem::replace(&mut said, true) {
+        if !std::mem::replace(&mut logged, true) {
             tracing::warn!("standing by: another scheduler holds {}", directory.display());
         }
         tokio::time::sleep(LOCK_RETRY).await;

@@ -198,8 +198,8 @@ impl Driver {
     }
 }
 
-/// Every task needs both cpus and memory, and disk alone may be a volume to destroy. A filter set to the smallest pending
-/// pod's needs would hide how much is free, which the explanation of a pending pod reports.
+/// Every task needs both cpus and memory, and disk alone may be a volume to destroy. A filter set to the smallest
+/// pending pod's needs would hide how much is free, which the explanation of a pending pod reports.
 fn offer_filters() -> OfferFilters {
     let at_least = |amounts: &[(&str, f64)]| ResourceQuantities {
         quantities: amounts.iter().map(|&(name, value)| (name.to_owned(), value::Scalar { value })).collect(),

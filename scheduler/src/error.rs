@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
+use mesolet_proto::FrameworkError;
+
 /// Why a scheduler cannot start or go on. Its pods are left running.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -42,12 +44,13 @@ pub enum Error {
 }
 
 impl Error {
-    /// Classifies a dismissal, whose reason Mesos gives only as text. `journal` says where the framework's ID is kept.
+    /// Adds advice to a dismissal. `journal` says where the framework's ID is kept.
     pub(crate) fn explain_dismissal(self, journal: String) -> Self {
-        match self {
-            Self::Dismissed { message } if message.contains("removed") => Self::FrameworkRemoved { message, journal },
-            Self::Dismissed { message } if message.contains("failed over") => Self::FrameworkFailedOver { message },
-            other => other,
+        let Self::Dismissed { message } = self else { return self };
+        match FrameworkError::classify(&message) {
+            FrameworkError::Removed => Self::FrameworkRemoved { message, journal },
+            FrameworkError::FailedOver => Self::FrameworkFailedOver { message },
+            FrameworkError::Other => Self::Dismissed { message },
         }
     }
 }

@@ -23,8 +23,7 @@ pub struct Framework {
 }
 
 impl Framework {
-    /// Whether Mesos speaks TLS. This comes from the settings, since neither ZooKeeper nor an offer says.
     pub(crate) fn speaks_tls(&self) -> bool {
-        self.masters.to_string().starts_with("https://") || self.client.tls != Default::default()
+        self.client.uses_tls(&self.masters)
     }
 }

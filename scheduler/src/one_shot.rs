@@ -84,7 +84,7 @@ impl OneShot {
         self.driver.send_calls(&mut self.core);
     }
 
-    /// Returns when Mesos has sent something, one of the scheduler's timers is due, or `deadline` has come. Cancel-safe.
+    /// Returns when Mesos has sent something, an internal timer is due, or `deadline` has come. Cancel-safe.
     pub async fn receive(&mut self, deadline: Option<Instant>) -> Result<(), DriverError> {
         let deadline = [self.core.deadline(), deadline].into_iter().flatten().min();
         tokio::select! {

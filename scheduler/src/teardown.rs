@@ -70,7 +70,7 @@ impl Teardown {
     pub async fn prepare(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
         let state = master.state().await?;
         let agents = state.get_agents.unwrap_or_default();
-        // A teardown while agents re-register has been seen to crash the master, and would miss those agents' reservations.
+        // A teardown while agents re-register has crashed masters, and would miss those agents' reservations.
         if let waiting @ 1.. = agents.recovered_agents.len() {
             return Err(Error::MasterRecovering(waiting));
         }
@@ -124,8 +124,8 @@ impl Teardown {
         Ok(())
     }
 
-    /// Destroys the volumes of each agent, or unreserves its resources if it has no volumes. Returns the error to report
-    /// if time has run out, or `None` once nothing is reserved.
+    /// Destroys the volumes of each agent, or unreserves its resources if it has no volumes. Returns the error to
+    /// report if time has run out, or `None` once nothing is reserved.
     async fn release(&self) -> Result<Option<Error>, Error> {
         let mut left = None;
         for (agent_id, host, held) in self.reserved().await? {
@@ -140,9 +140,7 @@ impl Teardown {
                 }
             };
             left = Some(match self.master.call(call).await {
-                Err(error) if error.status().is_some_and(|status| matches!(status.as_u16(), 401 | 403)) => {
-                    return Err(error.into());
-                }
+                Err(error) if error.is_denied() => return Err(error.into()),
                 result => Error::StillReserved { host, held, cause: result.err().map(Box::new) },
             });
         }

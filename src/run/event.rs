@@ -30,8 +30,7 @@ pub(super) enum RunEvent {
         step: Step,
         text: String,
     },
-    /// The progress of an image pull. It is shown until the pod's next
-    /// [`Step::Pulled`] for the image, or its end.
+    /// The progress of an image pull. It is shown until the image's [`Step::Pulled`], or the pod's end.
     Pull {
         pod: PodName,
         image: String,

@@ -60,11 +60,8 @@ pub(super) struct Follower {
 impl Follower {
     pub(super) async fn run(mut self, mut updates: watch::Receiver<TaskUpdate>) {
         let LaunchedTask { offered, taken, node, .. } = &*self.launch;
-        self.send_steps([
-            (Step::Offer, format!("{offered} on {node}")),
-            (Step::Launch, format!("a task with {taken}")),
-        ])
-        .await;
+        let (offer, launch) = (format!("{offered} on {node}"), format!("a task with {taken}"));
+        self.send_steps([(Step::Offer, offer), (Step::Launch, launch)]).await;
         // There is nothing to read before the executor has answered.
         _ = updates.changed().await;
         let (mut reader, mut poll) = (Some(Reader::new(&self.launch.task)), POLL);

@@ -1,5 +1,5 @@
-//! When to give up on a pod, and what its final status means. A kubelet tries for ever, since in a cluster the missing image or
-//! key may yet appear; someone at a terminal would rather be told.
+//! When to give up on a pod, and what its final status means. A kubelet retries for ever, since in a cluster a
+//! missing image or key may yet appear. At a terminal it is better to fail at once.
 
 use mesolet_contract::{ContainerState, ContainerSummary, Progress, Summary};
 use mesolet_pod::{Bundle, PodExt};

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use tempfile::TempDir;
 
 /// The script's standard input closes only when this process is gone. It tries twice, since an executor that is being
-/// killed may still write. `rm -rf` is safe: volumes are mounted only in the node's directory, which the warden removes.
+/// killed may still write. `rm -rf` is safe: volumes are mounted only in the node's directory, not in this one.
 const CLEANUP_SCRIPT: &str = r#"read -r _; rm -rf -- "$1" || { sleep 2; rm -rf -- "$1"; }"#;
 
 pub(super) struct ScratchDir {

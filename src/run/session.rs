@@ -231,10 +231,9 @@ impl Session {
         };
         let (sender, receiver) = watch::channel(TaskUpdate::default());
         (pod.follower, pod.pending) = (Some(sender), None);
-        let (events, fatal_errors) = (self.events.clone(), self.fatal_errors.clone());
+        let (events, fatal_errors, steps) = (self.events.clone(), self.fatal_errors.clone(), StepTracker::default());
         let framework = self.framework.clone().unwrap_or_default();
-        let follower =
-            Follower { pod: name, framework, launch, agent, events, fatal_errors, steps: StepTracker::default() };
+        let follower = Follower { pod: name, framework, launch, agent, events, fatal_errors, steps };
         self.followers.spawn(follower.run(receiver));
     }
 
@@ -328,11 +327,8 @@ impl Session {
         match (mode, grace) {
             (StopMode::Graceful, Some(grace)) => {
                 let grace = mesolet_daemon::duration::format(grace);
-                self.queue_step(
-                    None,
-                    Step::Stop,
-                    format!("waiting up to {grace} for the pods; press Ctrl-C again to kill them"),
-                );
+                let text = format!("waiting up to {grace} for the pods; press Ctrl-C again to kill them");
+                self.queue_step(None, Step::Stop, text);
             }
             (StopMode::Kill, Some(_)) => self.queue_step(None, Step::Stop, "killing the pods".to_owned()),
             _ => {}
@@ -354,7 +350,7 @@ impl Session {
         }
     }
 
-    /// Exits at once, for when the master cannot be asked to kill anything. Mesos ends the tasks of a framework that is gone.
+    /// Exits at once, since there is no master to ask. Mesos ends the tasks of a framework that is gone.
     fn abandon(&mut self, cause: String) {
         if !self.pods.is_empty() {
             self.give_up(None, cause);
@@ -376,11 +372,8 @@ impl Session {
 
     async fn finish(mut self) -> RunOutcome {
         if !self.executors_gone && !self.followers.is_empty() {
-            self.queue_step(
-                None,
-                Step::Warning,
-                "Mesos has not confirmed that all is gone; it ends what is left".to_owned(),
-            );
+            let text = "Mesos has not confirmed that all is gone; it ends what is left";
+            self.queue_step(None, Step::Warning, text.to_owned());
         }
         _ = timeout(EXIT_TIMEOUT, self.scheduler.tear_down()).await;
         for event in self.unsent {

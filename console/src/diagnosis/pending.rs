@@ -31,11 +31,11 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
     }
     let Some(explanation) = explanation else { return pending("waiting", "it waits for its first offers") };
     // The cause comes from the agents that passed the most filters. That selectors rule agents out is to be expected.
-    let mut misses = Vec::from_iter(&explanation.misses);
-    misses.sort_by_key(|(count, miss)| Reverse((filters_passed(miss), *count)));
-    let mut advised = misses.iter().take(MAX_REASONS).map(|(_, miss)| cause_and_fixes(miss, conditions));
+    let mut reasons = Vec::from_iter(&explanation.misses);
+    reasons.sort_by_key(|(count, reason)| Reverse((filters_passed(reason), *count)));
+    let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));
     let Some((cause, fixes)) = advised.next() else { return without_reasons(&explanation.message) };
-    let message = match (cause, &*misses) {
+    let message = match (cause, &*reasons) {
         ("no-offers", [(_, Miss::NotOffered)]) if conditions.has_room == Some(true) => {
             format!("agents have room, but Mesos offers none of it to the role {}", conditions.role)
         }
@@ -61,8 +61,8 @@ fn without_reasons(message: &str) -> Diagnosis {
 }
 
 /// How far an agent got: placement checks selectors, then taints and cordons, then size, then temporary conditions.
-fn filters_passed(miss: &Miss) -> u8 {
-    match miss {
+fn filters_passed(reason: &Miss) -> u8 {
+    match reason {
         Miss::Name(_) | Miss::Label(_) | Miss::Affinity | Miss::NoTopology(_) | Miss::VolumeElsewhere(_) => 0,
         Miss::Cordoned | Miss::Taint(_) | Miss::NoNode => 1,
         Miss::TooSmall { .. } | Miss::PortUndeclared { .. } => 2,
@@ -86,7 +86,7 @@ fn quantity(resource: &str, amount: Amount) -> String {
 }
 
 /// The cause to report for a reason, and its fixes.
-fn cause_and_fixes(miss: &Miss, conditions: OfferConditions) -> (&'static str, Vec<String>) {
+fn cause_and_fixes(reason: &Miss, conditions: OfferConditions) -> (&'static str, Vec<String>) {
     let role = conditions.role;
     let one = |cause, fix: String| (cause, vec![fix]);
     let reserve = || {
@@ -95,7 +95,7 @@ fn cause_and_fixes(miss: &Miss, conditions: OfferConditions) -> (&'static str, V
              holds them. If the pod has the annotation k8s.mesosphere.io/roles, widen it."
         )
     };
-    match miss {
+    match reason {
         Miss::Name(name) => {
             one("selector", format!("Correct or remove nodeName {name}; `mesolet status` lists the nodes."))
         }
@@ -210,9 +210,9 @@ mod tests {
 
     use super::*;
 
-    fn pending(misses: &[Miss], has_room: Option<bool>) -> Diagnosis {
+    fn pending(reasons: &[Miss], has_room: Option<bool>) -> Diagnosis {
         let conditions = OfferConditions { role: "web", subscribed: true, has_room, offered_to_others: false };
-        diagnose(Some(&explain(misses.iter().cloned(), true)), conditions)
+        diagnose(Some(&explain(reasons.iter().cloned(), true)), conditions)
     }
 
     fn too_small(has: u64, narrowed: bool) -> Miss {

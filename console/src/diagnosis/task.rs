@@ -1,5 +1,6 @@
 //! Diagnoses a pod whose task cannot start, cannot be reached, or has ended without a status from the kubelet.
 
+use mesolet_proto::is_fetch_failure;
 use mesolet_proto::v1::TaskState;
 use mesolet_scheduler::inspect::FalseStarts;
 
@@ -10,8 +11,7 @@ pub(crate) fn false_starts(FalseStarts { node, message, count }: &FalseStarts) -
     let tries = if *count > 1 { format!(" ({count} tries)") } else { String::new() };
     let failing =
         |cause, what: &str| Diagnosis::new(PodHealth::Failing, cause, with_detail(format!("{what}{tries}"), message));
-    // Mesos's containerizer has no reason code for a failed fetch, only this text.
-    if message.contains("Failed to fetch") {
+    if is_fetch_failure(message) {
         failing("executor-fetch", &format!("{node} cannot fetch the executor"))
             .fix(
                 "Let agents reach the scheduler: give it --fetch-listen IP:PORT with an address that they can route to \
@@ -41,7 +41,7 @@ pub(crate) fn without_summary(node: &str, state: TaskState, ready: Option<bool>)
         }
         (TaskState::TaskRunning, _) => Diagnosis::new(PodHealth::Running, "running", format!("it runs on {node}")),
         (TaskState::TaskStaging, _) => {
-            Diagnosis::new(PodHealth::Starting, "starting", format!("its task is on its way to the executor on {node}"))
+            Diagnosis::new(PodHealth::Starting, "starting", format!("its task is being sent to the executor on {node}"))
         }
         _ => Diagnosis::new(PodHealth::Starting, "starting", format!("the executor on {node} has its task")),
     }
@@ -53,7 +53,7 @@ pub(crate) fn unreachable(node: &str, agent: &str, marked_unreachable: bool) -> 
     let message = format!("its agent {node} {how}; the pod may still run there, so it is not started elsewhere");
     Diagnosis::new(PodHealth::Unreachable, "agent-unreachable", message)
         .fix(format!(
-            "Bring the Mesos agent on {node} back: check the machine, the process, and its way to the master."
+            "Bring the Mesos agent on {node} back: check the machine, the process, and its route to the master."
         ))
         .fix(format!("If the machine is off for good, send the master MARK_AGENT_GONE for the agent {agent}."))
         .fix("The scheduler's --unreachable-timeout gives such pods up by itself, at the risk of two copies.")

@@ -42,12 +42,12 @@ impl Report {
 
 /// Collects findings, and merges those that differ only in their agent.
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct ReportBuilder {
     findings: Vec<Finding>,
     agent: Option<String>,
 }
 
-impl Findings {
+impl ReportBuilder {
     pub(super) fn ok(&mut self, check: &str, message: impl ToString) {
         self.add(check, Severity::Ok, message.to_string(), None);
     }

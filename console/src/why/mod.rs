@@ -77,12 +77,10 @@ where
         None => true,
     };
     let mut events = None;
-    if let Some((api, uid)) = api.zip(uid.as_ref().or(reported.as_ref().and_then(|reported| reported.pod.uid.as_ref())))
-    {
+    if let Some((api, uid)) = api.zip(uid.as_ref().or(reported.as_ref().and_then(|why| why.pod.uid.as_ref()))) {
         let selector = ListParams::default().fields(&format!("involvedObject.uid={uid}"));
-        let listed =
-            call_or_note(&mut notes, "its events", Api::<Event>::namespaced(api, &name.namespace).list(&selector))
-                .await;
+        let api = Api::<Event>::namespaced(api, &name.namespace);
+        let listed = call_or_note(&mut notes, "its events", api.list(&selector)).await;
         events = listed.map(|listed| Vec::from_iter(listed.into_iter().filter_map(timeline_entry)));
     }
     let mut why = match (reported, &pod) {
@@ -147,15 +145,13 @@ fn report_from_spec(name: &PodName, uid: Option<PodUid>, pod: &Pod, scheduler_na
             pending("selector", format!("it names the node {node}, which is not one of mesolet's"))
                 .fix("Correct or remove nodeName; `mesolet status` lists the nodes.")
         }
-        (None, Some(scheduler_name)) if scheduler_name != requested => pending(
-            "other-scheduler",
-            format!("it asks for the scheduler {requested}, and this one is {scheduler_name}"),
-        )
-        .fix(format!("Set schedulerName: {scheduler_name} in the pod, or start the scheduler that it names.")),
+        (None, Some(ours)) if ours != requested => {
+            pending("other-scheduler", format!("it asks for the scheduler {requested}, and this one is {ours}"))
+                .fix(format!("Set schedulerName: {ours} in the pod, or start the scheduler that it names."))
+        }
         (None, Some(_)) => pending("waiting", "the scheduler has not taken it up yet".to_owned()),
         (_, None) => {
-            let last =
-                last_message.map(|last_message| format!("; its last word was: {last_message}")).unwrap_or_default();
+            let last = last_message.map(|text| format!("; its last message was: {text}")).unwrap_or_default();
             pending("no-scheduler", format!("the scheduler cannot be asked{last}"))
                 .fix("If no scheduler runs, start one: no pod is placed without it. Else name it with --scheduler.")
         }

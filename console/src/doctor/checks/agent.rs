@@ -8,7 +8,7 @@ use mesolet_proto::resources::{PORTS, Ranges};
 use super::version::mesos_version;
 use crate::doctor::observed::{Flags, ObservedAgent};
 use crate::doctor::options::PortRange;
-use crate::doctor::report::Findings;
+use crate::doctor::report::ReportBuilder;
 
 const DEFAULT_NODE_PORTS: PortRange = PortRange { first: 30000, last: 32767 };
 
@@ -35,59 +35,59 @@ impl NodePorts {
     }
 }
 
-pub(super) fn check(findings: &mut Findings, agent: &ObservedAgent, node_ports: Option<NodePorts>) {
+pub(super) fn check(report: &mut ReportBuilder, agent: &ObservedAgent, node_ports: Option<NodePorts>) {
     if !agent.active {
-        return findings.warn(
+        return report.warn(
             "agent",
             "the master counts it as inactive, and offers nothing of it",
             "start the agent, or end its maintenance with REACTIVATE_AGENT",
         );
     }
-    mesos_version(findings, "agent", &agent.version);
+    mesos_version(report, "agent", &agent.version);
     match &agent.flags {
         Ok(flags) => {
-            containers(findings, flags);
-            timeouts(findings, flags);
+            containers(report, flags);
+            timeouts(report, flags);
         }
-        Err(error) if error.status().is_some() => findings.unknown(
+        Err(error) if error.status().is_some() => report.unknown(
             "agent-timeouts",
             format_args!("the agent does not show its flags (HTTP {})", error.status().unwrap_or_default()),
             "give --agent-principal and --agent-secret-file of someone with the agent's view_flags permission",
         ),
-        Err(error) => findings.warn(
+        Err(error) => report.warn(
             "agent",
             error,
-            "open the way from the scheduler to the agents: a node gets its certificates only if its agent and its kubelet are reached",
+            "let the scheduler reach the agents: a node gets its certificates only if its agent and its kubelet are reached",
         ),
     }
     if let Some(node_ports) = node_ports {
-        ports(findings, agent, node_ports);
+        ports(report, agent, node_ports);
     }
 }
 
-fn containers(findings: &mut Findings, flags: &Flags) {
+fn containers(report: &mut ReportBuilder, flags: &Flags) {
     let is = |name: &str, value: &str| flags.get(name).is_some_and(|it| it == value);
     let lists = |name: &str, item: &str| flags.get(name).map(|list| list.split(',').any(|it| it.trim() == item));
     if lists("containerizers", "mesos") == Some(false) {
-        findings.fail(
+        report.fail(
             "agent",
             "it has no Mesos containerizer, which starts executors",
             "add mesos to its --containerizers",
         );
     }
     if is("disallow_sharing_agent_pid_namespace", "true") && lists("isolation", "namespaces/pid") == Some(true) {
-        findings.fail(
+        report.fail(
             "agent",
             "it refuses executors that share its PID namespace, as mesolet's must, to find the container runtime",
             "start it without --disallow_sharing_agent_pid_namespace",
         );
     }
     if is("recover", "cleanup") {
-        findings.warn("agent", "it kills every executor when it restarts", "start it with --recover=reconnect");
+        report.warn("agent", "it kills every executor when it restarts", "start it with --recover=reconnect");
     }
 }
 
-fn timeouts(findings: &mut Findings, flags: &Flags) {
+fn timeouts(report: &mut ReportBuilder, flags: &Flags) {
     let mut all_good = true;
     for (name, least, risk) in TIMEOUTS {
         let fix = format!("start the agent with --{name}={} or more", duration::format(least));
@@ -95,17 +95,17 @@ fn timeouts(findings: &mut Findings, flags: &Flags) {
         let fix = if name == TIMEOUTS[0].0 { fix.trim_end_matches(" or more") } else { &fix };
         match flags.get(name).and_then(|text| Some((text, duration::parse(text).ok()?))) {
             Some((_, actual)) if actual >= least => continue,
-            Some((text, _)) => findings.warn("agent-timeouts", format_args!("--{name} is {text}, so {risk}"), fix),
-            None => findings.unknown("agent-timeouts", format_args!("the agent does not show its --{name}"), fix),
+            Some((text, _)) => report.warn("agent-timeouts", format_args!("--{name} is {text}, so {risk}"), fix),
+            None => report.unknown("agent-timeouts", format_args!("the agent does not show its --{name}"), fix),
         }
         all_good = false;
     }
     if all_good {
-        findings.ok("agent-timeouts", "executors have time to start, and to rejoin a restarted agent");
+        report.ok("agent-timeouts", "executors have time to start, and to rejoin a restarted agent");
     }
 }
 
-fn ports(findings: &mut Findings, agent: &ObservedAgent, NodePorts { range, assumed }: NodePorts) {
+fn ports(report: &mut ReportBuilder, agent: &ObservedAgent, NodePorts { range, assumed }: NodePorts) {
     let offered = agent.total.ranges(PORTS);
     let node_ports = Ranges::from(u64::from(range.first)..=u64::from(range.last));
     let overlap = offered.intersection(&node_ports);
@@ -116,14 +116,14 @@ fn ports(findings: &mut Findings, agent: &ObservedAgent, NodePorts { range, assu
     match (overlap.is_empty(), assumed) {
         (true, _) => {
             let default = if assumed { "default " } else { "" };
-            findings.ok("node-ports", format_args!("the agent's ports are clear of the {default}NodePorts, {range}"));
+            report.ok("node-ports", format_args!("the agent's ports are clear of the {default}NodePorts, {range}"));
         }
-        (false, false) => findings.fail(
+        (false, false) => report.fail(
             "node-ports",
             format_args!("Mesos hands out {overlap}, which are NodePorts too, so a Service can take a task's traffic"),
             fix,
         ),
-        (false, true) => findings.warn(
+        (false, true) => report.warn(
             "node-ports",
             format_args!(
                 "Mesos hands out {overlap}, which are NodePorts too if the API server has its default, {range}"

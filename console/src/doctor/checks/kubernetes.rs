@@ -7,7 +7,7 @@ use super::version::release;
 use crate::doctor::error::CollectError;
 use crate::doctor::observed::{Flags, ObservedAgent, ObservedKubernetes};
 use crate::doctor::options::ClusterCheck;
-use crate::doctor::report::Findings;
+use crate::doctor::report::ReportBuilder;
 
 const KUBERNETES: (u32, u32) = (1, 34);
 /// An API server may be this many releases newer than a kubelet, and no older.
@@ -16,22 +16,22 @@ const ALLOCATE_CIDRS_FIX: &str = "give kube-controller-manager --allocate-node-c
                         agent (kubeadm: podSubnet), unless the agents' own CNI network hands out addresses";
 
 pub(super) fn check(
-    findings: &mut Findings,
+    report: &mut ReportBuilder,
     options: &ClusterCheck,
     observed: Option<&Result<ObservedKubernetes, CollectError>>,
     agents: &[ObservedAgent],
 ) {
     match observed {
         Some(Ok(observed)) => {
-            api_server(findings, options, observed, agents);
-            permissions(findings, observed);
+            api_server(report, options, observed, agents);
+            permissions(report, observed);
             let network = &options.node.runtime.network;
             if network.network_plugin != Some(NetworkPlugin::Runtime) {
-                pod_cidrs(findings, observed, agents, network.cni_conf_dir.is_some());
+                pod_cidrs(report, observed, agents, network.cni_conf_dir.is_some());
             }
         }
-        Some(Err(cause)) => findings.fail("api-server", cause, "correct --kubeconfig, or start the API server"),
-        None if options.node.cluster => findings.unknown(
+        Some(Err(cause)) => report.fail("api-server", cause, "correct --kubeconfig, or start the API server"),
+        None if options.node.cluster => report.unknown(
             "api-server",
             "there is no kubeconfig",
             "give the scheduler's --kubeconfig; KUBECONFIG is read only when no cluster is named",
@@ -41,7 +41,7 @@ pub(super) fn check(
 }
 
 fn api_server(
-    findings: &mut Findings,
+    report: &mut ReportBuilder,
     options: &ClusterCheck,
     observed: &ObservedKubernetes,
     agents: &[ObservedAgent],
@@ -49,9 +49,9 @@ fn api_server(
     let (major, minor) = KUBERNETES;
     let found = format!("Kubernetes {} at {}", observed.version, observed.url);
     if release(&observed.version).is_some_and(|it| (KUBERNETES..=(major, minor + VERSION_SKEW)).contains(&it)) {
-        findings.ok("api-server", found);
+        report.ok("api-server", found);
     } else {
-        findings.warn(
+        report.warn(
             "api-server",
             format_args!("{found}, and mesolet's kubelet is that of {major}.{minor}"),
             format_args!("run a control plane from {major}.{minor} to {major}.{}", minor + VERSION_SKEW),
@@ -69,7 +69,7 @@ fn api_server(
         None => false,
     };
     if host.is_none() || loopback && agents.iter().any(|agent| agent.ip.is_some_and(|ip| !ip.is_loopback())) {
-        findings.fail(
+        report.fail(
             "api-server",
             format_args!("agents would be told to use {advertised}"),
             "give --advertise-api-server an https:// address that they reach",
@@ -77,58 +77,57 @@ fn api_server(
     }
 }
 
-fn permissions(findings: &mut Findings, observed: &ObservedKubernetes) {
+fn permissions(report: &mut ReportBuilder, observed: &ObservedKubernetes) {
     let user = observed.user.as_deref().unwrap_or("the kubeconfig's user");
     match &observed.missing_permissions {
         Ok(missing_permissions) if missing_permissions.is_empty() => {
-            findings.ok("permissions", format_args!("{user} may do all that a scheduler does"))
+            report.ok("permissions", format_args!("{user} may do all that a scheduler does"))
         }
-        Ok(missing_permissions) => findings.fail(
+        Ok(missing_permissions) => report.fail(
             "permissions",
             format_args!("{user} may not {}", missing_permissions.join(", ")),
             "apply deploy/rbac.yaml, with this user, --framework-name and --namespace in it",
         ),
-        Err(cause) => findings.fail("permissions", cause, "use a kubeconfig that this API server accepts"),
+        Err(cause) => report.fail("permissions", cause, "use a kubeconfig that this API server accepts"),
     }
 }
 
 /// `own_network` is whether the operator has said that the agents have a CNI configuration.
-fn pod_cidrs(findings: &mut Findings, observed: &ObservedKubernetes, agents: &[ObservedAgent], own_network: bool) {
+fn pod_cidrs(report: &mut ReportBuilder, observed: &ObservedKubernetes, agents: &[ObservedAgent], own_network: bool) {
     let nodes = match &observed.nodes {
         Ok(nodes) => nodes,
-        Err(cause) => return findings.unknown("pod-cidrs", cause, "let the kubeconfig's user list nodes"),
+        Err(cause) => return report.unknown("pod-cidrs", cause, "let the kubeconfig's user list nodes"),
     };
     let wanted = nodes.len() + agents.iter().filter(|agent| !nodes.contains_key(&agent.name)).count();
     let capacity = observed.controller_flags.as_ref().map(pod_cidr_capacity);
-    let report = if own_network { Findings::warn } else { Findings::fail };
-    let no_range =
-        |findings: &mut Findings, message: String| report(findings, "pod-cidrs", message, ALLOCATE_CIDRS_FIX);
+    let add = if own_network { ReportBuilder::warn } else { ReportBuilder::fail };
+    let no_range = |report: &mut ReportBuilder, message: String| add(report, "pod-cidrs", message, ALLOCATE_CIDRS_FIX);
     for agent in agents {
-        findings.for_agent(&agent.name, |findings| match (nodes.get(&agent.name), capacity) {
-            (Some(node), _) if !node.made_by_mesolet => findings.fail(
+        report.for_agent(&agent.name, |report| match (nodes.get(&agent.name), capacity) {
+            (Some(node), _) if !node.made_by_mesolet => report.fail(
                 "pod-cidrs",
                 "a Node that mesolet did not make has the agent's name, so the agent gets no pods",
                 "delete that Node, or give the agent another --hostname",
             ),
             (Some(node), _) => match node.pod_cidr {
-                None => no_range(findings, "its Node has no podCIDR, so its pods wait for a network".to_owned()),
+                None => no_range(report, "its Node has no podCIDR, so its pods wait for a network".to_owned()),
                 Some(range) => match agents.iter().find(|it| it.ip.is_some_and(|ip| range.contains(&ip))) {
-                    Some(inside) => findings.fail(
+                    Some(inside) => report.fail(
                         "pod-cidrs",
                         format_args!("its pods' range, {range}, holds the address of the agent {}", inside.name),
                         "give kube-controller-manager a --cluster-cidr that no machine is in, and delete the Nodes",
                     ),
-                    None => findings.ok("pod-cidrs", "its Node has a range for pods"),
+                    None => report.ok("pod-cidrs", "its Node has a range for pods"),
                 },
             },
-            (None, Some(0)) => no_range(findings, "the controller manager gives Nodes no range for pods".to_owned()),
+            (None, Some(0)) => no_range(report, "the controller manager gives Nodes no range for pods".to_owned()),
             (None, Some(capacity)) if capacity < wanted as u128 => {
-                no_range(findings, format!("the controller manager has {capacity} ranges for {wanted} Nodes"));
+                no_range(report, format!("the controller manager has {capacity} ranges for {wanted} Nodes"));
             }
             (None, Some(_)) => {
-                findings.ok("pod-cidrs", "it has no Node yet, and the controller manager has a range for one")
+                report.ok("pod-cidrs", "it has no Node yet, and the controller manager has a range for one")
             }
-            (None, None) => findings.unknown("pod-cidrs", "it has no Node yet", "start the scheduler, and check again"),
+            (None, None) => report.unknown("pod-cidrs", "it has no Node yet", "start the scheduler, and check again"),
         });
     }
 }

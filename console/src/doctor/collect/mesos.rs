@@ -37,7 +37,7 @@ pub(super) async fn master(
     listed.sort_by_cached_key(|agent| name(&agent.agent_info));
 
     let launches = last_launches(state, &options.framework_name);
-    let tls = masters.to_string().starts_with("https://") || settings.tls != Default::default();
+    let tls = settings.uses_tls(masters);
     let ask = async |listed: get_agents::Agent| {
         let (client, observed) = match agent_client(&listed, tls, settings) {
             Ok(client) => {

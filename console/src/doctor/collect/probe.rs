@@ -162,9 +162,8 @@ impl ProbeFramework<'_> {
     }
 }
 
-/// Mesos gives a command's exit code only in the message.
 fn failure(status: &TaskStatus) -> String {
-    let code = status.message().strip_prefix("Command exited with status ").and_then(|code| code.parse::<u8>().ok());
+    let code = status.command_exit_code();
     code.and_then(|code| fetch_refusal(i32::from(code) << 8)).unwrap_or(status.message()).to_owned()
 }
 

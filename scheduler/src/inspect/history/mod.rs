@@ -120,11 +120,8 @@ impl History {
         let history = Arc::make_mut(history);
         let ran_before = history.start.containers.is_some();
         history.handle_notice(now, core, notice).into_iter().for_each(|entry| entry.append_to(entries));
-        let took = history
-            .start
-            .containers
-            .filter(|_| !ran_before)
-            .map(|_| history.start.stages().take(3).map(|it| it.1).sum());
+        let began_to_run = !ran_before && history.start.containers.is_some();
+        let took = began_to_run.then(|| StartTimes { ready: None, ..history.start }.total());
         if matches!(notice, Notice::Ended(..)) {
             self.ended.push_back(uid.clone());
         }
