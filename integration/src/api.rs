@@ -1,10 +1,14 @@
-//! An API server through one `kubectl proxy`, for tests that ask too often to start a `kubectl` each time.
+//! Reads and writes objects by their API paths, through one `kubectl proxy`. Errors are returned, so that a test can
+//! go on while the API server is down.
 
 use std::io;
 
 use serde_json::{Value, json};
 
-use crate::{Kubectl, Process, http, wait_for};
+use crate::http;
+use crate::kubectl::Kubectl;
+use crate::process::Process;
+use crate::wait::wait_for;
 
 /// An administrator's client. A path with no leading slash, such as `pods/web`, is in the namespace `default`.
 pub struct Api {
@@ -21,7 +25,7 @@ impl Kubectl<'_> {
 }
 
 impl Api {
-    /// `null` if there is none.
+    /// `null` if there is no such object.
     pub fn get(&self, path: &str) -> io::Result<Value> {
         self.call("GET", path, &Value::Null, Some(404))
     }
@@ -30,7 +34,7 @@ impl Api {
         Ok(self.get(path)?["items"].as_array().cloned().unwrap_or_default())
     }
 
-    /// It may exist already, so that a call whose answer was lost can be repeated.
+    /// Succeeds if the object exists already, so that a call whose answer was lost can be repeated.
     pub fn create(&self, path: &str, object: &Value) -> io::Result<Value> {
         self.call("POST", path, object, Some(409))
     }
@@ -39,7 +43,7 @@ impl Api {
         self.call("PATCH", path, patch, None)
     }
 
-    /// With the object's own grace period, unless another is given. It may be gone already.
+    /// Uses the object's own grace period unless another is given. Succeeds if the object is gone already.
     pub fn delete(&self, path: &str, grace_seconds: Option<u32>) -> io::Result<Value> {
         self.call("DELETE", path, &json!({"gracePeriodSeconds": grace_seconds}), Some(404))
     }

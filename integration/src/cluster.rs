@@ -1,14 +1,21 @@
 //! A whole cluster, by `mesolet local up`.
 
 use std::any::Any;
+use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{fs, thread};
 
 use serde_json::{Value, json};
 
-use crate::{Kubectl, Machine, Output, RealMesos, Runtime, http, image, leftovers, real_mesos, wait_for};
+use crate::kubectl::Kubectl;
+use crate::machine::Machine;
+use crate::process::Output;
+use crate::real_mesos::RealMesos;
+use crate::runtime::Runtime;
+use crate::settings::mesos_installation;
+use crate::wait::wait_for;
+use crate::{http, image, system};
 
 /// In the machine's memory, where the daemons' syncs cost nothing.
 const DIR: &str = "/var/lib/cluster";
@@ -30,7 +37,7 @@ impl Machine {
         let runtime = if runtime == Runtime::Docker { "--runtime=docker" } else { "--runtime=cri" };
         let agents = format!("--agents={agents}");
         let mut mesos = Vec::new();
-        if real_mesos::installation().is_some() {
+        if mesos_installation().is_some() {
             let real = self.real_mesos_at(GATEWAY, true);
             let given = real.credentials().into_iter().chain([("master", real.url().to_owned())]);
             mesos.extend(given.map(|(flag, value)| format!("--arg=scheduler=--{flag}={value}")));
@@ -86,7 +93,7 @@ impl Cluster<'_> {
         self.local("stop", &[part]).success();
     }
 
-    /// Returns when its process exists, which is before it answers.
+    /// Returns when the part's process exists, which is before it answers.
     #[track_caller]
     pub fn start(&self, part: &str) {
         self.local("start", &[part]).success();
@@ -107,7 +114,7 @@ impl Cluster<'_> {
         self.machine.real_mesos.get().map_or(self.master(), RealMesos::url)
     }
 
-    /// A framework that answers no offer, until it is dropped.
+    /// Subscribes a framework that holds its offers and never answers them, until the result is dropped.
     pub fn subscribe(&self, name: &str) -> Box<dyn Any> {
         let call = json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": {"user": "root", "name": name}}});
         let (master, path) = (self.master(), "/api/v1/scheduler");
@@ -154,12 +161,11 @@ impl Cluster<'_> {
         });
     }
 
-    /// mesolet's own logs; the upstream programs' are long, and seldom the cause.
+    /// Prints the last lines of mesolet's own logs. The upstream programs' logs are long, and seldom show the cause.
     fn show_logs(&self) {
         let hosts = fs::read_dir(format!("{DIR}/hosts")).into_iter().flatten().flatten().map(|entry| entry.path());
-        let mut files = Vec::from_iter(
-            hosts.flat_map(|host| ["logs", "agent"].map(|it| leftovers::walk(&host.join(it)))).flatten(),
-        );
+        let mut files =
+            Vec::from_iter(hosts.flat_map(|host| ["logs", "agent"].map(|it| system::walk(&host.join(it)))).flatten());
         files.retain(|file| {
             ["scheduler.log", "agent.log", "host.log", "stderr"].iter().any(|name| file.ends_with(name))
         });
@@ -172,10 +178,10 @@ impl Cluster<'_> {
     }
 }
 
-/// The machine's removal ends the cluster.
+/// This only shows logs: the cluster is stopped when its machine is removed.
 impl Drop for Cluster<'_> {
     fn drop(&mut self) {
-        if thread::panicking() {
+        if self.machine.test_has_failed() {
             self.show_logs();
         }
     }

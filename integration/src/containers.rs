@@ -1,43 +1,21 @@
-//! Containers as the runtime's own tools show them, so that mesolet is not its own witness.
+//! A machine's containers as the runtime's own tools show them, so that tests do not rely on mesolet's account.
 
-use std::collections::BTreeMap;
-use std::io;
-
-use nix::sys::signal::kill;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::daemon::DOCKER_SOCKET;
-use crate::{Machine, Output, Runtime, Signal, http, wait_for};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Container {
-    pub id: String,
-    /// Empty, like `name`, if mesolet did not make the container.
-    pub pod: String,
-    pub name: String,
-    pub sandbox: bool,
-    pub running: bool,
-    /// Of its first process, on the host; 0 unless it is running.
-    pub pid: i32,
-    pub labels: BTreeMap<String, String>,
-}
-
-impl Container {
-    fn new(id: &str, labels: &Value, pid: i32) -> Self {
-        let labels: BTreeMap<String, String> = serde_json::from_value(labels.clone()).unwrap_or_default();
-        let label = |key| labels.get(key).cloned().unwrap_or_default();
-        let (pod, name) = (label("io.kubernetes.pod.name"), label("io.kubernetes.container.name"));
-        let sandbox = !pod.is_empty() && matches!(name.as_str(), "" | "POD");
-        Self { id: id.to_owned(), pod, name, sandbox, running: pid != 0, pid, labels }
-    }
-}
+use crate::machine::Machine;
+use crate::process::Output;
+use crate::runtime::{Container, Runtime, docker_containers};
+use crate::wait::wait_for;
 
 impl Machine {
-    /// This machine's containers, sandboxes and exited ones among them, in the order of their IDs.
+    /// This machine's containers, including sandboxes and exited ones, in the order of their IDs.
     pub fn containers(&self) -> Vec<Container> {
         let mut containers = match self.runtime() {
-            Runtime::Docker => self.docker_containers().expect("Docker does not answer"),
+            // The host's Docker also has the containers of others.
+            Runtime::Docker if self.host.is_none() => docker_containers(self.cgroup_root()).expect("Docker is down"),
+            Runtime::Docker => docker_containers("").expect("Docker is down"),
             Runtime::Cri => self.cri_containers(),
         };
         containers.sort_by(|a, b| a.id.cmp(&b.id));
@@ -64,35 +42,11 @@ impl Machine {
         }
     }
 
-    /// SIGKILL for its first process, as a crash would be.
+    /// Simulates a crash, by SIGKILL to the container's first process.
     #[track_caller]
     pub fn kill(&self, container: &Container) {
         assert!(container.running, "{container:?} is not running");
         kill(Pid::from_raw(container.pid), Signal::SIGKILL).unwrap();
-    }
-
-    /// The host's Docker remembers containers whose processes are gone.
-    pub(crate) fn remove_containers_from_host(&self) {
-        for container in self.docker_containers().unwrap_or_default() {
-            let _ =
-                http::request(DOCKER_SOCKET, "DELETE", &format!("/containers/{}?force=1&v=1", container.id), &[], b"");
-        }
-    }
-
-    fn docker_containers(&self) -> io::Result<Vec<Container>> {
-        let mut containers = Vec::new();
-        for listed in http::get(DOCKER_SOCKET, "/containers/json?all=1")?.ok()?.json().as_array().unwrap() {
-            let id = listed["Id"].as_str().unwrap();
-            // It may have been removed since the listing.
-            let Ok(details) = http::get(DOCKER_SOCKET, &format!("/containers/{id}/json"))?.ok() else { continue };
-            let details = details.json();
-            let parent = details["HostConfig"]["CgroupParent"].as_str().unwrap_or_default();
-            if self.host.is_some() || parent.starts_with(self.cgroup_root()) {
-                let pid = details["State"]["Pid"].as_i64().unwrap() as i32;
-                containers.push(Container::new(id, &details["Config"]["Labels"], pid));
-            }
-        }
-        Ok(containers)
     }
 
     fn cri_containers(&self) -> Vec<Container> {
@@ -112,9 +66,13 @@ impl Machine {
                 _ => None,
             })
         };
+        let mut known_labels = self.container_labels.lock().unwrap();
         let describe = |id: &str| {
-            let details: Value = serde_json::from_str(&ctr(&["containers", "info", id]).ok()?).unwrap();
-            Some(Container::new(id, &details["Labels"], pid_of(id).unwrap_or(0)))
+            if !known_labels.contains_key(id) {
+                let mut details: Value = serde_json::from_str(&ctr(&["containers", "info", id]).ok()?).unwrap();
+                known_labels.insert(id.to_owned(), details["Labels"].take());
+            }
+            Some(Container::new(id, &known_labels[id], pid_of(id).unwrap_or(0)))
         };
         ids.lines().filter_map(describe).collect()
     }

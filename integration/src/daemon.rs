@@ -1,40 +1,45 @@
-//! A machine's dockerd or containerd, on its default socket, and the faults it can be given.
+//! Starts a machine's dockerd or containerd on its default socket, and kills, freezes or restarts it.
 
-use std::env;
 use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::{Machine, Process, Signal, http};
-
-pub(crate) const DOCKER_SOCKET: &str = "/var/run/docker.sock";
-const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
-
-/// Below the machine's cgroup root: where Docker puts the containers that a test starts without mesolet.
-pub(crate) const FOREIGN_CGROUP: &str = "foreign";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Runtime {
-    Docker,
-    Cri,
-}
-
-/// Whether the daemons leave cgroups to the host's systemd.
-pub fn uses_systemd() -> bool {
-    match env::var("MESOLET_TEST_CGROUP_DRIVER").as_deref() {
-        Ok("systemd") => true,
-        Ok("cgroupfs") | Err(_) => false,
-        Ok(other) => panic!("MESOLET_TEST_CGROUP_DRIVER is cgroupfs or systemd, not {other:?}"),
-    }
-}
+use crate::machine::Machine;
+use crate::process::Process;
+use crate::runtime::{CONTAINERD_SOCKET, DOCKER_SOCKET, FOREIGN_CGROUP, Runtime};
+use crate::settings::{external_master, uses_systemd};
+use crate::{http, image, system};
 
 impl Machine {
-    /// Returns when it answers. Containers outlive the daemon on both runtimes.
+    /// In namespaces of its own, with its own daemon and the test image.
+    pub fn start(runtime: Runtime) -> Self {
+        let mut machine = Self::without_runtime();
+        machine.runtime = Some(runtime);
+        machine.start_daemon();
+        machine.load_image(image::archive());
+        machine.initial_mounts = system::mount_points();
+        machine
+    }
+
+    /// On the host with the Mesos that `MESOLET_TEST_MASTER` names, if it is set; else a Docker machine.
+    pub fn for_any_mesos() -> Self {
+        match external_master() {
+            None => Self::start(Runtime::Docker),
+            master => {
+                let mut machine = Self::on_host();
+                machine.master = master;
+                machine
+            }
+        }
+    }
+
+    /// Returns when the daemon answers. Containers outlive the daemon on both runtimes.
     pub fn start_daemon(&self) {
-        assert!(self.host.is_some(), "the host's Docker takes no faults; use on_both_runtimes!");
+        assert!(self.host.is_some(), "tests must not stop or start the host's Docker; use on_both_runtimes!");
         let daemon = match self.runtime() {
             Runtime::Docker => self.start_dockerd(),
             Runtime::Cri => self.start_containerd(),
@@ -53,7 +58,7 @@ impl Machine {
         self.start_daemon();
     }
 
-    /// It still takes connections, and answers none.
+    /// SIGSTOP: the daemon still accepts connections, but answers none.
     pub fn freeze_daemon(&self) {
         self.signal_daemon(Signal::SIGSTOP);
     }
@@ -73,7 +78,7 @@ impl Machine {
         command
     }
 
-    pub(crate) fn load_image(&self, archive: &[u8]) {
+    fn load_image(&self, archive: &[u8]) {
         match self.runtime() {
             Runtime::Docker => {
                 let reply = http::request(DOCKER_SOCKET, "POST", "/images/load?quiet=1", &[], archive).unwrap();
@@ -87,7 +92,7 @@ impl Machine {
     }
 
     fn start_dockerd(&self) -> Process {
-        // A killed daemon leaves these, and its successor would take their processes, dead or unreaped, for running.
+        // A killed daemon leaves these PID files, and the next one would conclude that it is still running.
         for stale in ["/run/docker.pid", "/run/docker/containerd/containerd.pid"] {
             let _ = fs::remove_file(stale);
         }

@@ -2,18 +2,22 @@
 
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::thread;
 
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
-use crate::{Cluster, Machine, Running, Runtime, http};
+use crate::cluster::Cluster;
+use crate::http;
+use crate::machine::Machine;
+use crate::runtime::Runtime;
+use crate::system::{ProcessInfo, all_pids};
 
 const POD_UID: &str = "io.kubernetes.pod.uid";
 
-/// It stands for one boot of the host.
-pub struct Host<'m> {
+/// A host of a local cluster. It is valid only until that host is restarted.
+pub struct ClusterHost<'m> {
     machine: &'m Machine,
     init: i32,
     pub address: String,
@@ -22,34 +26,33 @@ pub struct Host<'m> {
 impl<'m> Cluster<'m> {
     /// `control`, or an agent.
     #[track_caller]
-    pub fn host(&self, name: &str) -> Host<'m> {
+    pub fn host(&self, name: &str) -> ClusterHost<'m> {
         let status: Value = serde_json::from_str(&self.local("status", &["-o", "json"]).stdout).unwrap();
         let host = status["hosts"].as_array().unwrap().iter().find(|host| host["name"] == name).unwrap();
         let init = host["pid"].as_i64().unwrap_or_else(|| panic!("{name} is down")) as i32;
-        Host { machine: self.machine, init, address: host["address"].as_str().unwrap().to_owned() }
+        ClusterHost { machine: self.machine, init, address: host["address"].as_str().unwrap().to_owned() }
     }
 }
 
-impl Host<'_> {
+impl ClusterHost<'_> {
     /// How the test reaches one of the host's absolute paths.
     pub fn path(&self, path: &str) -> PathBuf {
         format!("/proc/{}/root{path}", self.init).into()
     }
 
-    /// Killing it is a power cut.
-    pub fn init(&self) -> Running {
-        describe(self.init).unwrap()
+    /// The host's first process. Killing it simulates a power cut.
+    pub fn init(&self) -> ProcessInfo {
+        ProcessInfo::read(self.init).unwrap()
     }
 
-    /// All but those in containers. A zombie has no arguments.
-    pub fn processes(&self) -> Vec<Running> {
+    /// The host's processes, except those in containers.
+    pub fn processes(&self) -> Vec<ProcessInfo> {
         let namespace = |pid: i32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
         let Some(own) = namespace(self.init) else { return Vec::new() };
-        let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|it| it.file_name().to_str()?.parse().ok());
-        pids.filter(|pid| namespace(*pid).as_ref() == Some(&own)).filter_map(describe).collect()
+        all_pids().filter(|pid| namespace(*pid).as_ref() == Some(&own)).filter_map(ProcessInfo::read).collect()
     }
 
-    /// On a port of the host's loopback.
+    /// Listens on a port of the host's loopback.
     pub fn listen(&self, port: u16) -> TcpListener {
         self.in_network(|| TcpListener::bind(("127.0.0.1", port)).unwrap())
     }
@@ -64,7 +67,7 @@ impl Host<'_> {
         thread::scope(|scope| scope.spawn(inside).join()).unwrap()
     }
 
-    /// Drops the arriving packets that match, in the words of nftables. As on a broken link, no sender is told.
+    /// Drops the arriving packets that match an nftables expression. As on a broken link, no sender is told.
     #[track_caller]
     pub fn drop_packets(&self, matching: &str) {
         let chain = "add chain ip cuts input { type filter hook input priority -50; }";
@@ -72,7 +75,7 @@ impl Host<'_> {
     }
 
     #[track_caller]
-    pub fn mend_links(&self) {
+    pub fn stop_dropping_packets(&self) {
         self.nft("add table ip cuts; delete table ip cuts");
     }
 
@@ -84,7 +87,7 @@ impl Host<'_> {
     }
 
     /// The IDs of the runtime's containers and sandboxes, running or not, that belong to none of these pods.
-    pub fn containers_not_of(&self, runtime: Runtime, uids: &[&str]) -> Result<Vec<String>, String> {
+    pub fn containers_of_other_pods(&self, runtime: Runtime, uids: &[&str]) -> Result<Vec<String>, String> {
         if runtime == Runtime::Docker {
             let listed = http::get(self.path("/run/docker.sock").to_str().unwrap(), "/containers/json?all=1");
             let listed = listed.and_then(http::Reply::ok).map_err(|error| error.to_string())?.json();
@@ -102,10 +105,4 @@ impl Host<'_> {
         }
         Ok(String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect())
     }
-}
-
-fn describe(pid: i32) -> Option<Running> {
-    let read = |file| fs::read_to_string(Path::new("/proc").join(pid.to_string()).join(file)).ok();
-    let parent = read("stat")?.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
-    Some(Running { pid, parent, args: read("cmdline")?.split_terminator('\0').map(str::to_owned).collect() })
 }

@@ -1,10 +1,13 @@
-//! Plain requests. They are HTTP/1.0, so a body is never chunked and ends with the connection.
+//! Blocking HTTP requests. They are HTTP/1.0, so a body is never chunked and ends with the connection.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
-use crate::wait::patience;
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+
+use crate::settings::wait_timeout;
 
 #[derive(Debug)]
 pub struct Reply {
@@ -49,7 +52,16 @@ pub fn post_json(address: &str, path: &str, body: &serde_json::Value) -> io::Res
 }
 
 pub fn request(address: &str, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> io::Result<Reply> {
-    let (mut reply, mut rest) = open(address, method, path, headers, body)?;
+    read_body(open(address, method, path, headers, body)?)
+}
+
+pub(crate) fn get_over_tls(address: &str, path: &str, tls: Arc<ClientConfig>) -> io::Result<Reply> {
+    let host = address.rsplit_once(':').unwrap().0.to_owned();
+    let session = ClientConnection::new(tls, host.try_into().unwrap()).unwrap();
+    read_body(send(Box::new(StreamOwned::new(session, connect_tcp(address)?)), address, "GET", path, &[], b"")?)
+}
+
+fn read_body((mut reply, mut rest): (Reply, impl BufRead)) -> io::Result<Reply> {
     let length = reply.header("Content-Length").and_then(|length| length.parse().ok());
     rest.by_ref().take(length.unwrap_or(u64::MAX)).read_to_end(&mut reply.body)?;
     Ok(reply)
@@ -63,33 +75,48 @@ pub fn open(
     headers: &[(&str, &str)],
     body: &[u8],
 ) -> io::Result<(Reply, impl BufRead + use<>)> {
-    let host = if address.starts_with('/') { "localhost" } else { address };
+    if !address.starts_with('/') {
+        return send(Box::new(connect_tcp(address)?), address, method, path, headers, body);
+    }
+    let stream = UnixStream::connect(address)?;
+    stream.set_read_timeout(Some(wait_timeout()))?;
+    send(Box::new(stream), "localhost", method, path, headers, body)
+}
+
+trait Connection: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Connection for T {}
+
+fn connect_tcp(address: &str) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address)?;
+    stream.set_read_timeout(Some(wait_timeout()))?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
+}
+
+fn send(
+    mut stream: Box<dyn Connection>,
+    host: &str,
+    method: &str,
+    path: &str,
+    headers: &[(&str, &str)],
+    body: &[u8],
+) -> io::Result<(Reply, BufReader<Box<dyn Connection>>)> {
     let headers: String = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
     let head = format!("{method} {path} HTTP/1.0\r\nHost: {host}\r\nContent-Length: {}\r\n{headers}\r\n", body.len());
-    let message = [head.as_bytes(), body].concat();
-    let stream: Box<dyn Read + Send> = if address.starts_with('/') {
-        let mut stream = UnixStream::connect(address)?;
-        stream.set_read_timeout(Some(patience()))?;
-        stream.write_all(&message)?;
-        Box::new(stream)
-    } else {
-        let mut stream = TcpStream::connect(address)?;
-        stream.set_read_timeout(Some(patience()))?;
-        stream.write_all(&message)?;
-        Box::new(stream)
-    };
+    stream.write_all(&[head.as_bytes(), body].concat())?;
     let mut rest = BufReader::new(stream);
     let head = rest.by_ref().lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
     let headers = head.collect::<io::Result<Vec<_>>>()?;
     let status = headers.first().and_then(|line| line.split(' ').nth(1)?.parse().ok());
-    let status = status.ok_or_else(|| io::Error::other(format!("{address} did not answer in HTTP: {headers:?}")))?;
+    let status = status.ok_or_else(|| io::Error::other(format!("{host} did not answer in HTTP: {headers:?}")))?;
     Ok((Reply { status, headers, body: Vec::new() }, rest))
 }
 
-/// The sockets that `work` opens belong to this user.
+/// Runs `work` on a thread whose new sockets belong to this user.
 pub fn as_user<T: Send>(uid: u32, work: impl FnOnce() -> T + Send) -> T {
     let on_thread = || {
-        // Unlike `setuid`, it changes only the calling thread.
+        // Unlike `setuid`, this changes only the calling thread.
         nix::unistd::setfsuid(uid.into());
         work()
     };

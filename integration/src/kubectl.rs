@@ -5,9 +5,12 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Machine, Output, wait_for};
+use crate::machine::Machine;
+use crate::objects;
+use crate::process::{Output, Process};
+use crate::wait::wait_for;
 
-/// An administrator's `kubectl`. Each call costs a tenth of a second of CPU.
+/// An administrator's `kubectl`. [`Self::get`] and the waits ask the API server directly, which is much cheaper.
 pub struct Kubectl<'m> {
     pub(crate) machine: &'m Machine,
     pub(crate) kubeconfig: PathBuf,
@@ -25,15 +28,15 @@ impl Kubectl<'_> {
         command
     }
 
-    /// It may fail.
+    /// Runs `kubectl`, which may fail.
     #[track_caller]
     pub fn try_kubectl(&self, args: &[&str]) -> Output {
-        // Not through the machine, whose logs would fill with every poll.
+        // Not `Machine::output`, which would keep a log file for every poll.
         let folder = tempfile::tempdir_in(self.machine.dir()).unwrap();
-        crate::Process::start(&mut self.command(args), &folder.path().join("kubectl")).wait()
+        Process::start(&mut self.command(args), &folder.path().join("kubectl")).wait()
     }
 
-    /// It must succeed. Returns its standard output.
+    /// Runs `kubectl`, which must succeed, and returns its standard output.
     #[track_caller]
     pub fn kubectl(&self, args: &[&str]) -> String {
         self.try_kubectl(args).success().stdout
@@ -46,18 +49,18 @@ impl Kubectl<'_> {
         self.kubectl(&["apply", "--validate=false", "-f", file.to_str().unwrap()]);
     }
 
-    /// `what` is the words after `kubectl get`, such as `pod/web` or `-n kube-system leases`. `null` if there is none.
+    /// `what` is the words after `kubectl get`, such as `pod/web` or `-n kube-system leases`. `null` if not found.
     #[track_caller]
     pub fn get(&self, what: &str) -> Value {
-        let args = Vec::from_iter(["get", "--ignore-not-found", "-o=json"].into_iter().chain(what.split(' ')));
-        let text = self.kubectl(&args);
-        if text.is_empty() { Value::Null } else { serde_json::from_str(&text).unwrap() }
+        objects::get(&self.kubeconfig, what)
     }
 
     /// The items of a list, such as `pods -l app=web`.
     #[track_caller]
     pub fn list(&self, what: &str) -> Vec<Value> {
-        self.get(what)["items"].as_array().cloned().unwrap_or_default()
+        let list = self.get(what);
+        assert!(list.is_object(), "the API server has no list {what}");
+        list["items"].as_array().cloned().unwrap_or_default()
     }
 
     /// Waits until the field at a JSON pointer has this value, and returns the whole object.

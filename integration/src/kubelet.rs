@@ -4,19 +4,25 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{IMAGE, Machine, NODE_NAME, Process, http, wait_for};
+use crate::http;
+use crate::image::IMAGE;
+use crate::machine::Machine;
+use crate::namespaces::NODE_NAME;
+use crate::process::Process;
+use crate::wait::wait_for;
 
 const ADDRESS: &str = "127.0.0.1:10248";
 const FOLDER: &str = "static-pods";
 
-/// Its methods take a pod by the name in the manifest; on the runtime that is followed by `-node1`.
+/// A standalone kubelet. Its methods take a pod's name as the manifest has it; the runtime shows it with `-node1`
+/// added.
 pub struct Kubelet<'m> {
     machine: &'m Machine,
     process: Process,
 }
 
 impl Machine {
-    /// Returns when it answers. After one is dropped, which kills it, the next finds the same manifests.
+    /// Returns when the kubelet answers. Dropping it kills it, and the next kubelet finds the same manifests.
     pub fn start_kubelet(&self, flags: &[&str]) -> Kubelet<'_> {
         self.start_kubelet_with(|command| _ = command.args(flags))
     }
@@ -68,12 +74,12 @@ impl Kubelet<'_> {
         wait_for(&format!("pod {name} to be gone"), || self.pod(name).map_or(Ok(()), Err));
     }
 
-    /// With their statuses.
+    /// All pods, with their statuses.
     pub fn pods(&self) -> Vec<Value> {
         items("/pods")
     }
 
-    /// With its status.
+    /// The pod, with its status.
     pub fn pod(&self, name: &str) -> Option<Value> {
         items("/pods").into_iter().find(|pod| pod["metadata"]["name"] == format!("{name}-{NODE_NAME}"))
     }

@@ -1,67 +1,73 @@
-//! The harness for tests that cross processes. `docs/testing.md` shows how to use it.
+//! The harness for end-to-end tests and benchmarks.
 //!
-//! It is synchronous, and panics where a test could only panic too.
+//! A test starts a [`Machine`], and on it whatever it needs: a kubelet, a Mesos, a control plane or a whole cluster.
+//! [`Machine::check`] and [`Machine::step`] name the parts of a test. The harness is synchronous, and panics on any
+//! error, which fails the test.
 //!
 //! | module | job |
 //! |---|---|
-//! | `machine` | One test's [`Machine`]: its directory, its commands, and its removal (`janitor.sh`). |
-//! | `namespaces` | Its network, mounts and host name. |
-//! | `daemon` | Its dockerd or containerd. |
-//! | `containers` | Containers, seen from outside mesolet. |
-//! | `leftovers` | The check that nothing is left. |
-//! | `process` | Programs, with their output captured. |
-//! | `kubelet` | A standalone kubelet, and short manifests. |
+//! | `machine`, `namespaces` | One test's directory, network, mounts and commands. `cleanup.sh` removes them. |
+//! | `checks` | Named checks and steps. |
+//! | `runtime`, `daemon`, `containers` | The machine's dockerd or containerd, and its containers. |
+//! | `leaks` | Finds what is left on a machine. |
+//! | `process` | Child processes, with their output captured. |
+//! | `kubelet`, `run` | A standalone kubelet with short manifests, and `mesolet run`. |
 //! | `mesos` | A master and an agent. |
-//! | `real_mesos` | Apache Mesos in their place. |
-//! | `control_plane`, `kubectl` | etcd, an API server and its controllers, and their client. |
-//! | `cluster` | A whole cluster, by `mesolet local up`. |
-//! | `host`, `api` | One of its hosts, from outside, and a cheap client of its API server. |
-//! | `image`, `registry` | The test image, and a registry that serves variants of it. |
-//! | `gate` | A relay that stalls a registry's downloads. |
-//! | [`http`] | Plain requests. |
-//! | `wait` | Waiting for a condition. |
+//! | `real_mesos`, `real_mesos_setup` | Apache Mesos in their place. |
+//! | `control_plane` | etcd, an API server and its controllers. |
+//! | `kubectl`, `objects`, `api` | Clients of an API server. |
+//! | `cluster`, `host` | A whole cluster, by `mesolet local up`, and one of its hosts. |
+//! | `image`, `registry`, `registry_proxy` | The test image, a registry with variants of it, and stalled downloads. |
+//! | [`http`], `wait`, `system`, `settings` | Plain requests, polling, `/proc`, and the environment variables. |
 
 #![allow(clippy::unwrap_used, reason = "a failure here is a failed test")]
 
 mod api;
+mod checks;
 mod cluster;
 mod containers;
 mod control_plane;
 mod daemon;
-mod gate;
 mod host;
 pub mod http;
 mod image;
 mod kubectl;
 mod kubelet;
-mod leftovers;
+mod leaks;
 mod machine;
 mod mesos;
 mod namespaces;
+mod objects;
 mod process;
 mod real_mesos;
+mod real_mesos_setup;
 mod registry;
+mod registry_proxy;
+mod run;
+mod runtime;
+mod settings;
+mod system;
 mod wait;
 
 pub use api::Api;
 pub use cluster::Cluster;
-pub use containers::Container;
 pub use control_plane::ControlPlane;
-pub use daemon::{Runtime, uses_systemd};
-pub use gate::Gate;
-pub use host::Host;
+pub use host::ClusterHost;
 pub use image::IMAGE;
 pub use kubectl::Kubectl;
 pub use kubelet::{Kubelet, pod};
-pub use leftovers::Running;
-pub use machine::{Machine, binary_under_test};
+pub use machine::Machine;
 pub use mesos::Mesos;
 pub use namespaces::{NODE_IP, NODE_NAME};
 pub use nix::sys::signal::Signal;
 pub use process::{Output, Process};
 pub use real_mesos::{PRINCIPAL, RealMesos, SECRET};
 pub use registry::Registry;
-pub use wait::{Outcome, wait_for};
+pub use registry_proxy::RegistryProxy;
+pub use runtime::{Container, Runtime};
+pub use settings::{binary_under_test, uses_systemd};
+pub use system::ProcessInfo;
+pub use wait::{WaitResult, wait_for};
 
 /// Makes the tests `NAME::docker` and `NAME::cri` of each `fn NAME(machine: &Machine)`.
 #[macro_export]

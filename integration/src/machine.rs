@@ -1,6 +1,8 @@
+//! The isolated machine that one test runs on: its directory, its commands, and its removal.
+
 use std::borrow::BorrowMut;
-use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -10,9 +12,15 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::{env, thread};
 
-use crate::daemon::uses_systemd;
+use serde_json::Value;
+
+use crate::checks::Checks;
 use crate::namespaces::Namespaces;
-use crate::{Output, Process, RealMesos, Runtime, image, leftovers};
+use crate::process::{Output, Process};
+use crate::real_mesos::RealMesos;
+use crate::runtime::{Runtime, remove_docker_containers};
+use crate::settings::{binary_under_test, check_filter, search_path, uses_systemd};
+use crate::{image, system};
 
 const LINES_SHOWN: usize = 60;
 /// containerd logs an error for every question about a container that has gone.
@@ -24,57 +32,39 @@ pub struct Machine {
     cgroup_root: String,
     pub(crate) runtime: Option<Runtime>,
     pub(crate) daemon: Mutex<Option<Process>>,
-    /// Where the thread came from; `None` if it never left the host.
+    /// The host's namespaces, to return to. `None` if the machine has no namespaces of its own.
     pub(crate) host: Option<Namespaces>,
     /// The address of a Mesos that is not the test's own.
     pub(crate) master: Option<String>,
     pub(crate) real_mesos: OnceLock<RealMesos>,
     /// The real master and agent that serve each `run` with no `--master`.
-    pub(crate) for_runs: OnceLock<[Option<Process>; 2]>,
-    /// And not started again.
+    pub(crate) mesos_for_runs: OnceLock<[Option<Process>; 2]>,
+    /// Whether the test has killed the Mesos agent and not started it again.
     pub(crate) agent_killed: AtomicBool,
     pub(crate) initial_mounts: BTreeSet<String>,
-    /// What the test itself started, and so is no leftover.
+    /// The processes that the test itself started, which do not count as leaks.
     pub(crate) spawned: Mutex<BTreeSet<i32>>,
-    files_made: AtomicUsize,
-    janitor: Child,
+    /// containerd's labels by container ID. They never change, and reading them costs a process for each container.
+    pub(crate) container_labels: Mutex<BTreeMap<String, Value>>,
+    checks: Checks,
+    counter: AtomicUsize,
+    /// Runs `cleanup.sh`, which removes the machine even if the test process is killed.
+    cleanup: Child,
 }
 
 impl Machine {
-    /// In namespaces of its own, with its own daemon and the test image.
-    pub fn start(runtime: Runtime) -> Self {
-        let mut machine = Self::without_runtime();
-        machine.runtime = Some(runtime);
-        machine.start_daemon();
-        machine.load_image(image::archive());
-        machine.initial_mounts = leftovers::mount_points();
-        machine
-    }
-
     /// In namespaces of its own, where no container runtime answers.
     pub fn without_runtime() -> Self {
-        // While the host's Docker is still in sight.
+        // Fetch the image now: the host's Docker cannot be reached from inside the machine.
         image::archive();
         Self::new(true)
     }
 
-    /// In the host's namespaces and on its Docker, which must not be given faults.
+    /// In the host's namespaces and on its Docker, which the test must not kill or freeze.
     pub fn on_host() -> Self {
         let mut machine = Self::new(false);
         machine.runtime = Some(Runtime::Docker);
         machine
-    }
-
-    /// On the host with the Mesos that `MESOLET_TEST_MASTER` names, if it is set; else a Docker machine.
-    pub fn for_any_mesos() -> Self {
-        match env::var("MESOLET_TEST_MASTER").ok().filter(|master| !master.is_empty()) {
-            None => Self::start(Runtime::Docker),
-            master => {
-                let mut machine = Self::on_host();
-                machine.master = master;
-                machine
-            }
-        }
     }
 
     fn new(isolated: bool) -> Self {
@@ -90,8 +80,8 @@ impl Machine {
         // In a slice's name, a dash would mean a level.
         let cgroup_root =
             if uses_systemd() { format!("/{}.slice", name.replace('-', "_")) } else { format!("/{name}") };
-        let janitor = Command::new("bash")
-            .args(["-c", include_str!("janitor.sh"), "janitor"])
+        let cleanup = Command::new("bash")
+            .args(["-c", include_str!("cleanup.sh"), "cleanup"])
             .args([directory.to_str().unwrap(), &cgroup_root, &std::process::id().to_string()])
             .stdin(Stdio::piped())
             .stdout(namespaces.as_ref().map_or_else(Stdio::null, |own| own.mounts.try_clone().unwrap().into()))
@@ -111,13 +101,32 @@ impl Machine {
             host,
             master: None,
             real_mesos: OnceLock::new(),
-            for_runs: OnceLock::new(),
+            mesos_for_runs: OnceLock::new(),
             agent_killed: AtomicBool::new(false),
-            initial_mounts: leftovers::mount_points(),
+            initial_mounts: system::mount_points(),
             spawned: Mutex::default(),
-            files_made: AtomicUsize::new(0),
-            janitor,
+            container_labels: Mutex::default(),
+            checks: Checks::new(check_filter()),
+            counter: AtomicUsize::new(0),
+            cleanup,
         }
+    }
+
+    /// Runs one named check. If it fails, the test goes on, and fails at its end with the names of the failed checks.
+    ///
+    /// `CHECK=TEXT` skips the checks whose names lack that text. So nothing after a check may depend on its having run.
+    pub fn check(&self, name: &str, body: impl FnOnce()) {
+        self.checks.check(name, body);
+    }
+
+    /// Names the code from here to the next step, in a sequence where each part builds on the one before. A failure
+    /// ends the test, and is reported with the name of its step.
+    pub fn step(&self, name: &str) {
+        self.checks.step(name);
+    }
+
+    pub(crate) fn test_has_failed(&self) -> bool {
+        thread::panicking() || self.checks.any_failed()
     }
 
     pub fn runtime(&self) -> Runtime {
@@ -142,7 +151,7 @@ impl Machine {
         path
     }
 
-    /// A program with an environment that owes nothing to the developer's but `PATH`.
+    /// A command with a clean environment, which inherits only `PATH` and the logging variables.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", search_path()).current_dir(&self.directory).stdin(Stdio::null());
@@ -160,7 +169,7 @@ impl Machine {
         command
     }
 
-    /// As [`Self::command`], with what a `mesolet` needs to be let in by this machine's Mesos.
+    /// As [`Self::command`], with the credentials that `mesolet` needs for this machine's Mesos.
     pub fn mesos_client(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = self.command(program);
         for (flag, value) in self.real_mesos.get().map(RealMesos::credentials).unwrap_or_default() {
@@ -198,35 +207,13 @@ impl Machine {
         self.spawn(command).wait()
     }
 
-    /// `mesolet run`, to its end.
-    #[track_caller]
-    pub fn run(&self, manifest: &str) -> Output {
-        self.run_with(manifest, &[])
-    }
-
-    #[track_caller]
-    pub fn run_with(&self, manifest: &str, flags: &[&str]) -> Output {
-        self.spawn_run(manifest, flags).wait()
-    }
-
-    pub fn spawn_run(&self, manifest: &str, flags: &[&str]) -> Process {
-        let (resources, others): (Vec<&str>, Vec<&str>) = flags.iter().partition(|it| it.starts_with("--resources="));
-        let chosen = flags.iter().any(|flag| flag.starts_with("--master"));
-        let mesos = if chosen { Vec::new() } else { self.flags_for_run(&resources) };
-        // On real Mesos, the size of the agent is not for `run` to say.
-        let flags = if mesos.is_empty() { flags } else { &others };
-        let mut command = self.mesolet(&["run"]);
-        command.arg(self.write(format!("manifests/pod-{}.yaml", self.next_number()), manifest)).args(flags);
-        self.spawn(command.args(mesos))
-    }
-
     pub(crate) fn next_number(&self) -> usize {
-        self.files_made.fetch_add(1, Ordering::Relaxed)
+        self.counter.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// The ends of all captured output, and of what executors wrote to their sandboxes.
+    /// Prints the last lines of each program's output, and of each executor's `stderr` in its sandbox.
     fn show_logs(&self) {
-        let mut files = leftovers::walk(&self.directory);
+        let mut files = system::walk(&self.directory);
         files.retain(|path| {
             path.is_file() && (path.starts_with(self.directory.join("logs")) || path.ends_with("stderr"))
         });
@@ -246,42 +233,36 @@ impl Machine {
 
 impl Drop for Machine {
     fn drop(&mut self) {
-        if thread::panicking() {
+        if self.test_has_failed() {
             self.show_logs();
         }
         if let Some(host) = &self.host {
             host.enter();
         }
-        drop(self.janitor.stdin.take());
-        let removed = self.janitor.wait().is_ok_and(|status| status.success());
+        drop(self.cleanup.stdin.take());
+        let removed = self.cleanup.wait().is_ok_and(|status| status.success());
         if self.host.is_none() {
-            self.remove_containers_from_host();
+            // The host's Docker still lists containers whose processes are gone.
+            remove_docker_containers(&self.cgroup_root);
         }
-        assert!(removed || thread::panicking(), "could not remove all of {}", self.cgroup_root);
+        let mut failures = self.checks.failures(thread::panicking());
+        if !removed {
+            failures.push(format!("could not remove all of {}", self.cgroup_root));
+        }
+        if thread::panicking() {
+            eprintln!("{}", failures.join("\n"));
+        } else {
+            assert!(failures.is_empty(), "{}", failures.join("\n"));
+        }
     }
-}
-
-/// `MESOLET_BIN`, or else the debug build.
-pub fn binary_under_test() -> PathBuf {
-    let built = || env::current_exe().unwrap().ancestors().nth(2).unwrap().join("mesolet");
-    env::var_os("MESOLET_BIN").map_or_else(built, PathBuf::from)
 }
 
 fn install(binary: &Path, link: &Path) {
     _ = fs::remove_file(link);
-    // `cp` holds the copy open in a process of its own; held in this one, a fork on another thread would make it
-    // "text file busy".
+    // Copy in another process. If this one had the file open for writing, a fork on another thread would inherit the
+    // descriptor, and running the file would fail with "text file busy".
     let linked = fs::canonicalize(binary).is_ok_and(|binary| {
         fs::hard_link(&binary, link).is_ok() || Command::new("cp").args([&binary, link]).status().unwrap().success()
     });
     assert!(linked, "there is no {}; run `cargo build`, or set MESOLET_BIN", binary.display());
-}
-
-/// `sudo` and CI runners often leave out the folders that hold `ip` and `dockerd`.
-pub(crate) fn search_path() -> OsString {
-    // Where `make setup` puts the upstream programs that PATH lacks, or has in another version.
-    let mut path = OsString::from("/usr/local/lib/mesolet/bin:");
-    path.push(env::var_os("PATH").unwrap_or_default());
-    path.push(":/usr/local/sbin:/usr/sbin:/sbin");
-    path
 }

@@ -1,3 +1,5 @@
+//! A Mesos master and agent on a machine.
+
 use std::ffi::OsStr;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
@@ -5,15 +7,19 @@ use std::sync::atomic::Ordering;
 use serde_json::{Value, json};
 
 use crate::http::{self, Reply};
-use crate::{Machine, Process, RealMesos, real_mesos, wait_for};
+use crate::machine::Machine;
+use crate::process::Process;
+use crate::real_mesos::RealMesos;
+use crate::settings::mesos_installation;
+use crate::wait::wait_for;
 
 const MASTER: &str = "127.0.0.1:5050";
 const AGENT: &str = "127.0.0.1:5051";
 /// Where a real master stands for election. A cluster on the same machine has another path.
-const ELECTION: &str = "zk://127.0.0.1:2181/machine";
+pub(crate) const ELECTION: &str = "zk://127.0.0.1:2181/machine";
 
-/// A master with one agent: the local Mesos; or the one in `MESOLET_TEST_MESOS`, which can only be killed; or the one
-/// in `MESOLET_TEST_MASTER`, which takes no faults at all.
+/// A master with one agent. By default it is the local Mesos, which takes fault rules. With `MESOLET_TEST_MESOS` it is
+/// Apache Mesos, which a test can only kill. With `MESOLET_TEST_MASTER` it is already running, and must be left alone.
 pub struct Mesos<'m> {
     machine: &'m Machine,
     real: Option<&'m RealMesos>,
@@ -32,7 +38,7 @@ impl Machine {
     pub fn start_mesos_with(&self, master_flags: &[&str], agent_flags: &[&str]) -> Mesos<'_> {
         let owned = |flags: &[&str]| flags.iter().map(|&flag| flag.to_owned()).collect();
         let (master_flags, agent_flags) = (owned(master_flags), owned(agent_flags));
-        let real = real_mesos::installation().filter(|_| self.master.is_none()).map(|_| self.real_mesos());
+        let real = mesos_installation().filter(|_| self.master.is_none()).map(|_| self.real_mesos());
         let (master, agent) = Default::default();
         let mesos = Mesos { machine: self, real, master_flags, agent_flags, master, agent };
         if self.master.is_some() {
@@ -41,13 +47,13 @@ impl Machine {
             mesos.start_master();
             mesos.start_agent();
         }
-        wait_for("an agent to register", || mesos.ask("GET_AGENTS")["agents"][0]["active"] == true);
+        wait_for("an agent to register", || mesos.query("GET_AGENTS")["agents"][0]["active"] == true);
         mesos
     }
 
-    /// One that speaks plain HTTP and asks for no credentials, also if it is real.
+    /// Starts a Mesos that speaks plain HTTP and asks for no credentials, even if it is Apache Mesos.
     pub fn start_open_mesos(&self, agent_flags: &[&str]) -> Mesos<'_> {
-        if real_mesos::installation().is_some() {
+        if mesos_installation().is_some() {
             self.open_real_mesos();
         }
         self.start_mesos(agent_flags)
@@ -61,23 +67,6 @@ impl Machine {
         }
         let reply = http::post_json(address, "/api/v1", call).and_then(Reply::ok).unwrap();
         if reply.body.is_empty() { Value::Null } else { reply.json() }
-    }
-
-    /// What makes `run` use real Mesos, if one is asked for. The first call starts it, with `agent_flags`.
-    pub fn flags_for_run(&self, agent_flags: &[&str]) -> Vec<String> {
-        if let Some(master) = &self.master {
-            return vec![format!("--master={master}")];
-        }
-        if real_mesos::installation().is_none() {
-            return Vec::new();
-        }
-        self.for_runs.get_or_init(|| {
-            let Mesos { master, agent, .. } = self.start_mesos(agent_flags);
-            [agent, master].map(|process| process.into_inner().unwrap())
-        });
-        // As with the Mesos inside `run`.
-        let allowances = ["--unmanaged-ports=all", "--allow-plaintext-secrets"].map(str::to_owned);
-        [format!("--master={ELECTION}")].into_iter().chain(allowances).collect()
     }
 }
 
@@ -95,7 +84,7 @@ impl Mesos<'_> {
             .map_or(MASTER, |master| master.trim_start_matches("http://").trim_end_matches('/'))
     }
 
-    /// Unless this is the local Mesos, or one from outside.
+    /// `None` for the local Mesos, and for one that was already running.
     pub fn real(&self) -> Option<&RealMesos> {
         self.real
     }
@@ -108,7 +97,7 @@ impl Mesos<'_> {
 
     /// The result of an operator call that takes no argument, such as `GET_TASKS`.
     #[track_caller]
-    pub fn ask(&self, kind: &str) -> Value {
+    pub fn query(&self, kind: &str) -> Value {
         self.call(&json!({"type": kind}))[kind.to_lowercase()].take()
     }
 
@@ -120,7 +109,7 @@ impl Mesos<'_> {
 
     /// Every task that the master knows: live, unreachable, then completed.
     pub fn tasks(&self) -> Vec<Value> {
-        let lists = self.ask("GET_TASKS");
+        let lists = self.query("GET_TASKS");
         ["tasks", "unreachable_tasks", "completed_tasks"]
             .iter()
             .filter_map(|list| lists[list].as_array())
@@ -129,7 +118,7 @@ impl Mesos<'_> {
             .collect()
     }
 
-    /// With the state that it had, if it ran before. Returns when it answers.
+    /// The master keeps its state from an earlier run. Returns when it answers.
     pub fn start_master(&self) {
         let process = self.start("master", MASTER, "master", &self.master_flags);
         *self.master.lock().unwrap() = Some(process);
@@ -141,7 +130,7 @@ impl Mesos<'_> {
         self.machine.agent_killed.store(false, Ordering::Relaxed);
     }
 
-    /// It is called `second`, and has port 5052.
+    /// The agent's host name is `second`, and it listens on port 5052.
     pub fn start_second_agent(&self, flags: &[&str]) -> Process {
         self.start("agent", "127.0.0.1:5052", "second", &[&["--hostname=second"], flags].concat())
     }
@@ -165,10 +154,10 @@ impl Mesos<'_> {
         http::post_json(address, "/faults", rule).and_then(Reply::ok).unwrap();
     }
 
-    /// The master loses that many of schedulers' calls of this type. A real master loses none, so this suits only a test
-    /// whose outcome is the same either way.
+    /// Makes the master drop the next `times` scheduler calls of this type. A real master drops none, so the test's
+    /// outcome must be the same either way.
     #[track_caller]
-    pub fn lose_calls_if_local(&self, kind: &str, times: u32) {
+    pub fn drop_calls_if_local(&self, kind: &str, times: u32) {
         if self.real.is_none() {
             let rule =
                 json!({"peer": "scheduler", "direction": "from", "type": kind, "action": "drop", "times": times});
@@ -180,6 +169,11 @@ impl Mesos<'_> {
     pub fn clear_faults(&self, address: &str) {
         self.assert_local();
         http::request(address, "DELETE", "/faults", &[], b"").and_then(Reply::ok).unwrap();
+    }
+
+    /// The agent and the master, which run until they are dropped.
+    pub(crate) fn into_processes(self) -> [Option<Process>; 2] {
+        [self.agent, self.master].map(|process| process.into_inner().unwrap())
     }
 
     fn start(&self, part: &str, address: &str, folder: &str, flags: &[impl AsRef<OsStr>]) -> Process {

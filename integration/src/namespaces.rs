@@ -10,8 +10,7 @@ use std::{env, thread};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::daemon::uses_systemd;
-use crate::machine::search_path;
+use crate::settings::{search_path, uses_systemd};
 
 pub const NODE_NAME: &str = "node1";
 pub const NODE_IP: &str = "10.200.0.1";
@@ -36,7 +35,7 @@ impl Namespaces {
         }
     }
 
-    /// The calling thread stays where it is.
+    /// Makes new namespaces, without moving the calling thread into them.
     pub(crate) fn create(directory: &Path) -> Self {
         let build = || {
             unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS)
@@ -55,7 +54,7 @@ impl Namespaces {
         for namespace in [&self.mounts, &self.network, &self.host_name] {
             setns(namespace, CloneFlags::empty()).unwrap();
         }
-        // A workspace below /var/lib is hidden in there, and only relative paths would miss it.
+        // This fails if the workspace is below /var/lib, which the machine hides. Only relative paths are affected.
         let _ = env::set_current_dir(&self.working_directory);
     }
 }

@@ -1,3 +1,5 @@
+//! Child processes, with their output captured in files.
+
 use std::fmt;
 use std::fs::{self, File};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -8,7 +10,7 @@ use std::sync::Mutex;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
-use crate::wait_for;
+use crate::wait::wait_for;
 
 /// A running program. Dropping it kills it, but not its children.
 pub struct Process {
@@ -40,7 +42,7 @@ impl Process {
         self.pid.as_raw()
     }
 
-    /// All of it so far.
+    /// The output so far.
     pub fn stdout(&self) -> String {
         self.read("out")
     }

@@ -1,3 +1,5 @@
+//! An image registry on a machine, and variants of the test image to push to it.
+
 use std::net::TcpListener;
 
 use base64::Engine;
@@ -6,7 +8,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::http::{self, Reply};
-use crate::{Machine, Process, image};
+use crate::image;
+use crate::machine::Machine;
+use crate::process::Process;
 
 /// [`Registry::PASSWORD`] under bcrypt, at its lowest cost.
 const PASSWORD_HASH: &str = "$2b$04$fsPVxsO1JF57Uzx2klrWDOhf/rrP5WiZU3RtUKyfHgGZ52Tj5o1tW";
@@ -48,7 +52,7 @@ impl Registry {
         &self.address
     }
 
-    /// To stall or kill it; its stdout has a line for each request.
+    /// For stalling or killing the registry. Its stdout has a line for each request.
     pub fn process(&self) -> &Process {
         &self.process
     }
@@ -69,7 +73,7 @@ impl Registry {
         self.push_configured(name, contents, |_| {})
     }
 
-    /// As [`Self::push_with`], after `change` has had the image's configuration.
+    /// As [`Self::push_with`], after `change` has edited the image's configuration.
     pub fn push_configured(&self, name: &str, contents: &[u8], change: impl FnOnce(&mut Value)) -> String {
         let (repository, tag) = name.split_once(':').unwrap_or((name, "latest"));
         let mut header = tar::Header::new_gnu();

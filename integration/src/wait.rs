@@ -1,34 +1,32 @@
-use std::fmt::Debug;
-use std::time::{Duration, Instant};
-use std::{env, thread};
+//! Polling for a condition.
 
-/// Only a failing test waits this long, so it allows for a very busy machine.
-pub(crate) fn patience() -> Duration {
-    let seconds = env::var("MESOLET_TEST_PATIENCE").map_or(Ok(90), |seconds| seconds.parse());
-    Duration::from_secs(seconds.expect("MESOLET_TEST_PATIENCE is a number of seconds"))
-}
+use std::fmt::Debug;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::settings::wait_timeout;
 
 /// What a condition may return. An `Err` says what is still wrong, and the last one is shown on a timeout.
-pub trait Outcome {
+pub trait WaitResult {
     type Value;
     fn into_result(self) -> Result<Self::Value, String>;
 }
 
-impl Outcome for bool {
+impl WaitResult for bool {
     type Value = ();
     fn into_result(self) -> Result<(), String> {
         self.then_some(()).into_result()
     }
 }
 
-impl<T> Outcome for Option<T> {
+impl<T> WaitResult for Option<T> {
     type Value = T;
     fn into_result(self) -> Result<T, String> {
         self.ok_or_else(String::new)
     }
 }
 
-impl<T, E: Debug> Outcome for Result<T, E> {
+impl<T, E: Debug> WaitResult for Result<T, E> {
     type Value = T;
     fn into_result(self) -> Result<T, String> {
         self.map_err(|error| format!("; last: {error:#?}"))
@@ -37,13 +35,16 @@ impl<T, E: Debug> Outcome for Result<T, E> {
 
 /// Polls until the condition holds, and returns what it found.
 #[track_caller]
-pub fn wait_for<O: Outcome>(what: &str, mut condition: impl FnMut() -> O) -> O::Value {
+pub fn wait_for<O: WaitResult>(what: &str, mut condition: impl FnMut() -> O) -> O::Value {
     let start = Instant::now();
     loop {
+        let attempt = Instant::now();
         match condition().into_result() {
             Ok(value) => return value,
-            Err(last) => assert!(start.elapsed() < patience(), "timed out waiting for {what}{last}"),
+            Err(last) => assert!(start.elapsed() < wait_timeout(), "timed out waiting for {what}{last}"),
         }
-        thread::sleep((start.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200)));
+        let pause = (start.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200));
+        // A costly condition, such as one that starts a program, must leave the CPU to what it is waiting for.
+        thread::sleep(pause.max(2 * attempt.elapsed()).min(Duration::from_millis(600)));
     }
 }

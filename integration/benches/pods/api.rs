@@ -11,7 +11,7 @@ use reqwest::{Client, RequestBuilder, Response};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 const REQUESTS_AT_ONCE: usize = 16;
 
 pub(crate) struct Api {
@@ -22,7 +22,7 @@ pub(crate) struct Api {
     events: String,
 }
 
-/// Of a watch event.
+/// A condition on a watch event.
 pub(crate) type Goal = fn(&Value) -> bool;
 
 pub(crate) fn ready(event: &Value) -> bool {
@@ -57,7 +57,7 @@ impl Api {
         Self { runtime: Runtime::new().unwrap(), client: http::client_with(tls).build().unwrap(), pods, nodes, events }
     }
 
-    /// Until all are Ready.
+    /// Returns the time until all are Ready.
     pub(crate) fn create(&self, pods: &[Value]) -> Duration {
         self.create_until(pods, ready)
     }
@@ -67,7 +67,7 @@ impl Api {
         self.time(pods.len(), goal, Self::send_all(requests))
     }
 
-    /// When it was asked for, and how long it took to be Ready.
+    /// Returns when the pod was requested, and how long it took to be Ready.
     pub(crate) fn create_one(&self, pod: &Value) -> (Timestamp, Duration) {
         self.time_from(1, ready, Self::send_all([self.client.post(&self.pods).json(pod)].into_iter()))
     }
@@ -76,7 +76,7 @@ impl Api {
         self.runtime.block_on(Self::send_all(nodes.iter().map(|node| self.client.post(&self.nodes).json(node))));
     }
 
-    /// By force.
+    /// Deletes every pod with no grace period.
     pub(crate) fn remove_all(&self) {
         let request = self.client.delete(format!("{}?gracePeriodSeconds=0", self.pods));
         self.runtime.block_on(Self::send_all([request].into_iter()));
@@ -89,7 +89,7 @@ impl Api {
         list["items"].as_array().unwrap().iter().map(|event| event["message"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// Until all are gone.
+    /// Returns the time until all are gone.
     pub(crate) fn delete(&self, pods: &[Value]) -> Duration {
         let url = |pod: &Value| format!("{}/{}", self.pods, pod["metadata"]["name"].as_str().unwrap());
         self.time(pods.len(), gone, Self::send_all(pods.iter().map(|pod| self.client.delete(url(pod)))))
@@ -100,12 +100,12 @@ impl Api {
         futures::stream::iter(requests).for_each_concurrent(REQUESTS_AT_ONCE, send).await;
     }
 
-    /// From the start of `cause` until `count` pods have been seen to reach the goal.
+    /// The time from the start of `cause` until `count` pods have been seen to reach the goal.
     pub(crate) fn time(&self, count: usize, goal: Goal, cause: impl Future<Output = ()>) -> Duration {
         self.time_from(count, goal, cause).1
     }
 
-    /// With when that was.
+    /// As [`Self::time`], with the time of the start.
     fn time_from(&self, count: usize, goal: Goal, cause: impl Future<Output = ()>) -> (Timestamp, Duration) {
         let timed = async {
             let list: Value = send(self.client.get(&self.pods)).await.json().await.unwrap();
@@ -115,8 +115,8 @@ impl Api {
             (began, tokio::join!(cause, self.reached(watch, version.to_owned(), count, goal)).1 - start)
         };
         self.runtime
-            .block_on(async { tokio::time::timeout(PATIENCE, timed).await })
-            .expect("the pods did not get there")
+            .block_on(async { tokio::time::timeout(TIMEOUT, timed).await })
+            .expect("the pods did not reach their goal in time")
     }
 
     async fn watch(&self, version: &str) -> Response {
@@ -124,7 +124,7 @@ impl Api {
     }
 
     async fn reached(&self, mut watch: Response, mut version: String, count: usize, goal: Goal) -> Instant {
-        let (mut unread, mut there) = (Vec::new(), BTreeSet::new());
+        let (mut unread, mut reached) = (Vec::new(), BTreeSet::new());
         loop {
             // The API server ends a watch that falls behind.
             let Some(chunk) = watch.chunk().await.unwrap() else {
@@ -142,10 +142,10 @@ impl Api {
                 version =
                     event["object"]["metadata"]["resourceVersion"].as_str().expect("an event of a pod").to_owned();
                 if goal(&event) {
-                    there.insert(event["object"]["metadata"]["name"].to_string());
+                    reached.insert(event["object"]["metadata"]["name"].to_string());
                 }
             }
-            if there.len() >= count {
+            if reached.len() >= count {
                 return arrived;
             }
         }

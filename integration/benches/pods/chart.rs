@@ -1,6 +1,6 @@
 //! Each measure as a bar: mesolet's share of what upstream takes.
 
-use crate::report::{Row, figure};
+use crate::report::{Row, format_number};
 
 const LEFT: f64 = 215.0;
 /// The length of upstream's bar.
@@ -21,8 +21,8 @@ pub(crate) fn svg(rows: &[Row]) -> String {
             LEFT - 10.0,
             row.name,
             LEFT + WHOLE + 10.0,
-            figure(row.mesolet),
-            figure(*upstream),
+            format_number(row.mesolet),
+            format_number(*upstream),
             row.unit,
         )
     };

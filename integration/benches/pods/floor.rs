@@ -9,7 +9,7 @@ use mesolet_integration::{IMAGE, Machine};
 use mesolet_pod::{PodName, PodUid};
 use mesolet_runtime::{ContainerId, ContainerSpec, Event, Labels, Options, Runtime, SandboxId, SandboxSpec};
 
-use crate::{CROWD, INITS, Measure, SERVER, Samples, Trial};
+use crate::{BATCH, INITS, Measure, SERVER, Samples, Trial};
 
 /// Quicker than one by one, and than all at once.
 const AT_ONCE: usize = 4;
@@ -34,9 +34,9 @@ impl<'m> Floor<'m> {
 
     pub(crate) fn run(&mut self, trial: Trial) -> Samples {
         let (measure, count, inits) = match trial {
-            Trial::Life => (Measure::Ready, 1, 0),
+            Trial::Lifecycle => (Measure::Ready, 1, 0),
             Trial::Inits => (Measure::ReadyAfterInits, 1, INITS),
-            Trial::Crowd(CROWD) => (Measure::AllReady(CROWD), CROWD, 0),
+            Trial::Batch(BATCH) => (Measure::AllReady(BATCH), BATCH, 0),
             _ => return Vec::new(),
         };
         self.made += count;

@@ -33,20 +33,21 @@ use mesolet_integration::{Machine, Runtime};
 enum Side {
     Mesolet,
     Upstream,
+    /// The runtime's calls alone: the least that any kubelet could take.
     Floor,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Trial {
-    /// From its creation to its removal.
-    Life,
+    /// One pod, from its creation to its removal.
+    Lifecycle,
     Inits,
     Exit,
     Trace,
     /// With no executor on the agent.
     Cold,
-    /// So many pods at once, and then what they cost while they idle.
-    Crowd(usize),
+    /// This many pods at once, and then what they cost while they idle.
+    Batch(usize),
     Probes,
 }
 
@@ -62,34 +63,34 @@ enum Measure {
     IdleCpu,
     ProbingCpu,
     Requests,
-    /// The node's, for each of so many pods, until they are ready.
+    /// The node's CPU time for each pod, until this many are ready.
     StartingCpu(usize),
-    /// The moment that so many pods are ready.
+    /// The node's memory at the moment that this many pods are ready.
     MemoryAtOnce(usize),
     Stage(&'static str),
     ColdStage(&'static str),
-    /// At so many nodes.
+    /// The scheduler's CPU time for each pod, with this many nodes.
     PlacingCpu(usize),
     SchedulerMemory(usize),
 }
 
-const CROWD: usize = 100;
+const BATCH: usize = 100;
 const FLEETS: [usize; 2] = [500, 5000];
 const INITS: usize = 3;
-/// Every container of every side. It leaves at once when asked to.
+/// The script of every container on every side. It exits at once on SIGTERM.
 const SERVER: &str = "trap exit TERM; httpd -f -p 80 -h /etc & wait";
 
 type Samples = Vec<(Measure, f64)>;
 type Results = BTreeMap<(Side, Measure), Vec<f64>>;
 
-/// A side has a thread, because a thread is inside one machine.
-struct Contender {
+/// Runs the trials of one side. Each side needs its own thread, because a thread is inside one machine.
+struct Worker {
     side: Side,
     trials: Sender<Trial>,
     samples: Receiver<Samples>,
 }
 
-impl Contender {
+impl Worker {
     /// Returns when the side has started, and has had a pod to warm up on.
     fn start<'s>(scope: &'s Scope<'s, '_>, side: Side, runtime: Runtime) -> Self {
         let ((trials, asked), (answers, samples)) = (channel(), channel());
@@ -98,7 +99,7 @@ impl Contender {
             let serve = |run: &mut dyn FnMut(Trial) -> Samples| asked.iter().for_each(|it| _ = answers.send(run(it)));
             let mut floor = floor::Floor::new(&machine);
             // This also gives the runtime the one sandbox image that all sides use.
-            floor.run(Trial::Life);
+            floor.run(Trial::Lifecycle);
             if side == Side::Floor {
                 return serve(&mut |trial| floor.run(trial));
             }
@@ -107,9 +108,9 @@ impl Contender {
             let mut trials = trials::Trials::new(&machine, &stack);
             serve(&mut |trial| trials.run(trial));
         });
-        let contender = Self { side, trials, samples };
-        contender.run(Trial::Life);
-        contender
+        let worker = Self { side, trials, samples };
+        worker.run(Trial::Lifecycle);
+        worker
     }
 
     fn run(&self, trial: Trial) -> Samples {
@@ -124,36 +125,36 @@ fn number(name: &str, default: usize) -> usize {
 }
 
 fn main() {
-    let (rounds, crowds) = (number("ROUNDS", 21), number("CROWDS", 3));
+    let (rounds, batches) = (number("ROUNDS", 21), number("CROWDS", 3));
     let (runtime, name, sides) = match env::var("RUNTIME").unwrap_or_default().as_str() {
         "" | "cri" => (Runtime::Cri, "cri", &[Side::Mesolet, Side::Upstream, Side::Floor][..]),
         // The upstream kubelet cannot drive Docker.
         "docker" => (Runtime::Docker, "docker", &[Side::Mesolet, Side::Floor][..]),
         other => panic!("RUNTIME is cri or docker, not {other:?}"),
     };
-    // Alone, it is quick to profile.
+    // Without the other sides, mesolet is quicker to profile.
     let sides = if number("PEERS", 1) > 0 { sides } else { &sides[..1] };
     let mut plan = Vec::new();
-    plan.extend([[Trial::Life, Trial::Inits, Trial::Exit, Trial::Trace]].repeat(rounds).concat());
+    plan.extend([[Trial::Lifecycle, Trial::Inits, Trial::Exit, Trial::Trace]].repeat(rounds).concat());
     plan.extend([Trial::Cold].repeat(rounds.div_ceil(4)));
-    plan.extend([Trial::Crowd(CROWD)].repeat(crowds));
-    if runtime == Runtime::Cri && crowds > 0 {
-        plan.extend([Trial::Probes, Trial::Crowd(25), Trial::Crowd(250)]);
+    plan.extend([Trial::Batch(BATCH)].repeat(batches));
+    if runtime == Runtime::Cri && batches > 0 {
+        plan.extend([Trial::Probes, Trial::Batch(25), Trial::Batch(250)]);
     }
 
     let mut results = Results::new();
     thread::scope(|scope| {
         let sides = if plan.is_empty() { &[] } else { sides };
-        let mut contenders = Vec::from_iter(sides.iter().map(|&side| Contender::start(scope, side, runtime)));
+        let mut workers = Vec::from_iter(sides.iter().map(|&side| Worker::start(scope, side, runtime)));
         let mut random = fastrand::Rng::with_seed(1);
         for (number, trial) in plan.iter().enumerate() {
             eprintln!("{}/{} {trial:?}", number + 1, plan.len());
-            random.shuffle(&mut contenders);
-            for contender in &contenders {
+            random.shuffle(&mut workers);
+            for worker in &workers {
                 // Upstream lists its containers once a second, and Mesos allocates as often: no phase is favoured.
                 thread::sleep(Duration::from_millis(random.u64(..1000)));
-                for (measure, sample) in contender.run(*trial) {
-                    results.entry((contender.side, measure)).or_default().push(sample);
+                for (measure, sample) in worker.run(*trial) {
+                    results.entry((worker.side, measure)).or_default().push(sample);
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{CROWD, FLEETS, Measure, Results, Side};
+use crate::{BATCH, FLEETS, Measure, Results, Side};
 
 pub(crate) struct Row {
     pub(crate) name: &'static str,
@@ -31,7 +31,7 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
             floor: percentile(results, Side::Floor, measure, percent),
         })
     };
-    let a_pod = |name, count| {
+    let per_pod = |name, count| {
         row(name, "ms", Measure::AllReady(count), 50).map(|row| Row { mesolet: row.mesolet / count as f64, ..row })
     };
     [
@@ -41,8 +41,8 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
         row("exit to Succeeded", "ms", Measure::Succeeded, 50),
         row("delete to gone", "ms", Measure::Gone, 50),
         row("first pod, with no executor", "ms", Measure::ReadyWhenCold, 50),
-        row("100 pods to Ready", "ms", Measure::AllReady(CROWD), 50),
-        row("CPU to start each of them", "ms", Measure::StartingCpu(CROWD), 50),
+        row("100 pods to Ready", "ms", Measure::AllReady(BATCH), 50),
+        row("CPU to start each of them", "ms", Measure::StartingCpu(BATCH), 50),
         row("memory with 100 pods", "MiB", Measure::Memory, 50),
         row("CPU with 100 idle pods", "millicores", Measure::IdleCpu, 50),
         row("CPU with 100 probes a second", "millicores", Measure::ProbingCpu, 50),
@@ -50,8 +50,8 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
         row("scheduler CPU a pod, 5,000 nodes", "µs", Measure::PlacingCpu(FLEETS[1]), 50),
         row("scheduler memory, 5,000 nodes", "MiB", Measure::SchedulerMemory(FLEETS[1]), 50),
         row("scheduler CPU a pod, 500 nodes", "µs", Measure::PlacingCpu(FLEETS[0]), 50),
-        a_pod("a pod, of 25 at once", 25),
-        a_pod("a pod, of 250 at once", 250),
+        per_pod("a pod, of 25 at once", 25),
+        per_pod("a pod, of 250 at once", 250),
         row("CPU to start each of 25", "ms", Measure::StartingCpu(25), 50),
         row("CPU to start each of 250", "ms", Measure::StartingCpu(250), 50),
         row("memory as 250 pods have started", "MiB", Measure::MemoryAtOnce(250), 50),
@@ -61,17 +61,24 @@ pub(crate) fn rows(results: &Results) -> Vec<Row> {
     .collect()
 }
 
-pub(crate) fn figure(value: f64) -> String {
+pub(crate) fn format_number(value: f64) -> String {
     if value < 10.0 { format!("{value:.1}") } else { format!("{value:.0}") }
 }
 
 /// In Markdown.
 pub(crate) fn table(rows: &[Row]) -> String {
     let line = |row: &Row| {
-        let peer =
-            |peer: Option<f64>| peer.map_or("|".to_owned(), |it| format!("{} | {:.2}", figure(it), row.mesolet / it));
+        let peer = |peer: Option<f64>| {
+            peer.map_or("|".to_owned(), |it| format!("{} | {:.2}", format_number(it), row.mesolet / it))
+        };
         let unit = if row.unit.is_empty() { String::new() } else { format!(", {}", row.unit) };
-        format!("| {}{unit} | {} | {} | {} |\n", row.name, figure(row.mesolet), peer(row.upstream), peer(row.floor))
+        format!(
+            "| {}{unit} | {} | {} | {} |\n",
+            row.name,
+            format_number(row.mesolet),
+            peer(row.upstream),
+            peer(row.floor)
+        )
     };
     let head = "| measure | mesolet | upstream | ratio | floor | ratio |\n|---|--:|--:|--:|--:|--:|\n".to_owned();
     [head].into_iter().chain(rows.iter().map(line)).collect()
@@ -86,7 +93,7 @@ pub(crate) fn stages(results: &Results) -> String {
     stages.sort_by(|a, b| a.1.total_cmp(&b.1));
     let lines = stages.iter().map(|(name, time)| {
         let cold = percentile(results, Side::Mesolet, Measure::ColdStage(name), 50);
-        format!("| {name} | {time:.0} | {} |\n", cold.map(figure).unwrap_or_default())
+        format!("| {name} | {time:.0} | {} |\n", cold.map(format_number).unwrap_or_default())
     });
     ["| stage | ms from the request | with no executor |\n|---|--:|--:|\n".to_owned()]
         .into_iter()

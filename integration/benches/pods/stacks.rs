@@ -49,20 +49,19 @@ impl<'m> Stack<'m> {
         self.kubelet.iter().map(Process::pid).chain(executors).collect()
     }
 
-    /// Whether there was an executor to end.
+    /// Stops the executor, and returns whether this stack has one.
     pub(crate) fn end_executor(&self) -> bool {
         let Some(mesos) = &self.mesos else { return false };
-        let is_helper = |args: &[String]| args.iter().any(|arg| arg.starts_with("--role="));
-        let supervisor = self.machine.processes().into_iter().find(|it| it.has_arg("executor") && !is_helper(&it.args));
+        let supervisor = self.machine.processes().into_iter().find(|it| it.is_supervisor());
         supervisor.unwrap().signal(Signal::SIGTERM);
         wait_for("the executor to go", || {
-            self.node_processes().is_empty() && mesos.ask("GET_EXECUTORS")["executors"][0].is_null()
+            self.node_processes().is_empty() && mesos.query("GET_EXECUTORS")["executors"][0].is_null()
         });
         self.plane.wait_for_condition("node/node1", "Ready");
         true
     }
 
-    /// By the node and the scheduler, so far.
+    /// The number of API requests that the node and the scheduler have made so far.
     pub(crate) fn requests(&self) -> usize {
         fs::read_to_string(&self.audit).unwrap().lines().count()
     }
@@ -110,7 +109,7 @@ pub(crate) fn kube_scheduler(machine: &Machine, plane: &ControlPlane) -> Process
 }
 
 fn kubelet(machine: &Machine, plane: &ControlPlane) -> Process {
-    // It would set these for the whole host, unless it sees that they have its values.
+    // The kubelet sets these sysctls for the whole host unless they have its values, so it is shown files instead.
     for (name, value) in [("vm/overcommit_memory", "1"), ("kernel/panic", "10"), ("kernel/panic_on_oops", "1")] {
         let (file, none) = (machine.write(format!("sysctl/{name}"), value), None::<&str>);
         mount(Some(&file), &Path::new("/proc/sys").join(name), none, MsFlags::MS_BIND, none).unwrap();

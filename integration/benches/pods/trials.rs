@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::api::{self, Api};
 use crate::stacks::Stack;
-use crate::{CROWD, INITS, Measure, SERVER, Samples, Trial, usage};
+use crate::{BATCH, INITS, Measure, SERVER, Samples, Trial, usage};
 
 /// For the events and status writes that trail a start.
 const SETTLE: Duration = Duration::from_secs(10);
@@ -36,7 +36,7 @@ impl<'a> Trials<'a> {
         Self { machine, stack, api: Api::new(&stack.plane), made: 0 }
     }
 
-    /// Admission gives each a service account's token.
+    /// New pods with this spec. Admission gives each a service account's token.
     fn pods(&mut self, count: usize, spec: &Value) -> Vec<Value> {
         self.made += count;
         let pod = |number| json!({"metadata": {"name": format!("p{number}")}, "spec": spec});
@@ -46,10 +46,10 @@ impl<'a> Trials<'a> {
     pub(crate) fn run(&mut self, trial: Trial) -> Samples {
         let mut spec = json!({"containers": [container("main", SERVER)]});
         let samples = match trial {
-            Trial::Life => {
+            Trial::Lifecycle => {
                 let (pods, before) = (self.pods(1, &spec), self.stack.requests());
                 let ready = self.api.create(&pods);
-                // A pod that is deleted the moment it is ready would be so in step with upstream's listing.
+                // Without a random pause, the deletion would always come at the same phase of upstream's relist.
                 thread::sleep(Duration::from_millis(fastrand::u64(200..1200)));
                 let gone = self.api.delete(&pods);
                 self.wait_until_empty();
@@ -66,22 +66,22 @@ impl<'a> Trials<'a> {
                 let (ready, stages) = self.trace(&spec, Measure::ColdStage);
                 [vec![(Measure::ReadyWhenCold, ready)], stages].concat()
             }
-            Trial::Crowd(count) if count == CROWD || self.stack.is_mesolet() => self.crowd(count, &spec),
+            Trial::Batch(count) if count == BATCH || self.stack.is_mesolet() => self.batch(count, &spec),
             Trial::Probes => {
                 spec["containers"][0]["readinessProbe"] =
                     json!({"httpGet": {"port": 80, "path": "/group"}, "periodSeconds": 1});
-                self.with_pods(CROWD, &spec, |own, _| {
+                self.with_pods(BATCH, &spec, |own, _| {
                     thread::sleep(SETTLE);
                     vec![(Measure::ProbingCpu, usage::cpu(&own.stack.node_processes()))]
                 })
             }
-            Trial::Cold | Trial::Trace | Trial::Crowd(_) => Vec::new(),
+            Trial::Cold | Trial::Trace | Trial::Batch(_) => Vec::new(),
         };
         self.wait_until_empty();
         samples
     }
 
-    /// `measure` is told how long they took to be ready.
+    /// `measure` is given how long the pods took to be ready.
     fn with_pods(&mut self, count: usize, spec: &Value, measure: impl FnOnce(&Self, f64) -> Samples) -> Samples {
         let pods = self.pods(count, spec);
         let samples = measure(self, millis(self.api.create(&pods)));
@@ -89,7 +89,7 @@ impl<'a> Trials<'a> {
         samples
     }
 
-    fn crowd(&mut self, count: usize, spec: &Value) -> Samples {
+    fn batch(&mut self, count: usize, spec: &Value) -> Samples {
         let node = self.stack.node_processes();
         let before = usage::cpu_time(&node);
         self.with_pods(count, spec, |_, ready| {
@@ -98,7 +98,7 @@ impl<'a> Trials<'a> {
                 (Measure::StartingCpu(count), (usage::cpu_time(&node) - before) / count as f64),
                 (Measure::MemoryAtOnce(count), usage::memory(&node)),
             ];
-            if count == CROWD {
+            if count == BATCH {
                 thread::sleep(SETTLE);
                 samples.extend([(Measure::IdleCpu, usage::cpu(&node)), (Measure::Memory, usage::memory(&node))]);
             }
@@ -140,7 +140,7 @@ impl<'a> Trials<'a> {
         })
     }
 
-    /// So that no side's clearing up falls on the next one's time.
+    /// Keeps one side's cleanup out of the next side's measurement.
     fn wait_until_empty(&self) {
         wait_for("the containers to stop", || self.machine.containers().iter().all(|it| !it.running));
     }

@@ -1,9 +1,9 @@
-//! What some processes take of the machine.
+//! The memory and CPU that a set of processes uses.
 
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-/// The kernel counts in hundredths of a second, and both nodes have chores that come once a minute.
+/// The kernel counts in hundredths of a second, and both nodes have periodic work once a minute.
 const WINDOW: Duration = Duration::from_secs(60);
 const MILLIS_A_TICK: f64 = 10.0;
 

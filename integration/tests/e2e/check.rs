@@ -23,7 +23,7 @@ fn check(machine: &Machine, words: &[&str]) -> Output {
 }
 
 #[test]
-fn it_prints_what_each_pod_asks_and_why_one_cannot_run() {
+fn the_table_shows_what_each_pod_requests_and_why_one_cannot_run() {
     let machine = Machine::without_runtime();
     machine.write("pods/a.yaml", MANIFEST);
     assert_eq!(
@@ -35,7 +35,12 @@ fn it_prints_what_each_pod_asks_and_why_one_cannot_run() {
             "  cannot run: pods/a.yaml:10: spec.hostUsers: not supported: mesolet makes no user namespaces",
         ]
     );
+}
 
+#[test]
+fn json_output_reads_stdin_and_applies_the_default_requests() {
+    let machine = Machine::without_runtime();
+    machine.write("pods/a.yaml", MANIFEST);
     let mut piped = machine.command("sh");
     piped.args(["-c", r#""$0" check - -o json --default-cpu 2 --default_memory 1Gi <pods/a.yaml"#]);
     piped.arg(machine.mesolet(&[]).get_program()).current_dir(machine.dir());
@@ -51,7 +56,7 @@ fn it_prints_what_each_pod_asks_and_why_one_cannot_run() {
 }
 
 #[test]
-fn a_bad_file_fails_the_check_and_cannot_write_to_the_terminal() {
+fn a_bad_file_fails_the_check_and_its_control_characters_are_escaped() {
     let machine = Machine::without_runtime();
     machine.write("good.yaml", MANIFEST);
     machine.write("bad\u{1b}.yaml", MANIFEST.replace("name: c,", r#"name: c, "\e[2J\n": 1,"#));

@@ -15,14 +15,15 @@ fn package(ending: &str) -> PathBuf {
     directory.join(sums.split_whitespace().find(|name| name.ends_with(ending)).unwrap())
 }
 
-/// In the machine's own directory.
+/// Runs a bash script in the machine's directory, with `file` as `$0`.
 #[track_caller]
 fn shell(machine: &Machine, script: &str, file: &Path) -> Output {
     machine.output(machine.command("bash").args(["-euo", "pipefail", "-c", script]).arg(file)).success()
 }
 
-/// What is written there stays in this machine's memory.
+/// Mounts an overlay on the folder, so that the test's changes do not reach the host.
 fn make_private(machine: &Machine, folder: &str) {
+    machine.step("the tarball has a working binary, completions and manual pages");
     let script = r#"
         mkdir -p "/run/upper$0" "/run/work$0"
         [[ $0 != /etc ]] || cp -L /etc/hosts /etc/resolv.conf /run/upper/etc
@@ -59,6 +60,7 @@ fn the_tarball_runs_a_pod_and_marathons_command() {
     }
     machine.assert_clean();
 
+    machine.step("the Marathon app's command starts a scheduler");
     make_private(machine, "/etc");
     shell(machine, "install -D -t /etc/mesolet mesolet-*/share/doc/mesolet/deploy/scheduler.yaml", Path::new("sh"));
     let (_plane, _mesos) = (control_plane(machine), machine.start_mesos(&[]));
@@ -77,10 +79,11 @@ fn the_tarball_runs_a_pod_and_marathons_command() {
 
 #[test]
 #[ignore = "make test-dist"]
-fn the_debian_package_installs_runs_a_pod_and_its_service_and_leaves() {
+fn the_debian_package_works_from_installation_to_purge() {
     let machine = &Machine::start(Runtime::Docker);
     make_private(machine, "/usr");
     make_private(machine, "/etc");
+    machine.step("the package installs, and its binary runs a pod");
     // The machine's dpkg starts with an empty database, which lacks `passwd`.
     let script = r#"
         mkdir -p /var/lib/dpkg && dpkg --force-depends --install "$0" && dpkg --verify mesolet
@@ -89,6 +92,7 @@ fn the_debian_package_installs_runs_a_pod_and_its_service_and_leaves() {
     let output = shell(machine, script, &package(".deb"));
     assert!(output.stdout.contains("Hello from pod hello") && !output.stderr.contains("mesolet-scheduler"), "{output}");
 
+    machine.step("the service's command runs a scheduler");
     let (plane, _mesos) = (control_plane(machine), machine.start_mesos(&["--hostname=agent"]));
     let unit = fs::read_to_string("/usr/lib/systemd/system/mesolet-scheduler.service").unwrap();
     let setting = |name: &str| unit.lines().find_map(|line| line.strip_prefix(name)).unwrap();
@@ -100,6 +104,7 @@ fn the_debian_package_installs_runs_a_pod_and_its_service_and_leaves() {
     scheduler.wait_until("readiness", || is_ready(10251));
     plane.wait_for_condition("node/agent", "Ready");
 
+    machine.step("a reinstallation keeps the settings, and a purge removes them");
     let script = r#"
         echo "role: mine" >>/etc/mesolet/scheduler.yaml
         dpkg --force-depends --install "$0" && grep mine /etc/mesolet/scheduler.yaml
@@ -107,7 +112,7 @@ fn the_debian_package_installs_runs_a_pod_and_its_service_and_leaves() {
     shell(machine, script, &package(".deb"));
 }
 
-/// A standalone kubelet plays the control plane's node, and the test binds the pod in kube-scheduler's place.
+/// A standalone kubelet stands in for the control plane's node, and the test binds the pod in kube-scheduler's place.
 #[test]
 #[ignore = "make test-dist"]
 fn the_image_runs_the_scheduler_inside_kubernetes() {

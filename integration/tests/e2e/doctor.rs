@@ -1,4 +1,4 @@
-//! `mesolet doctor`, on machines and clusters that really have each fault, and again once its fix is made.
+//! `mesolet doctor`, on machines and clusters that really have each fault, and again after each is fixed.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -47,14 +47,16 @@ impl Findings {
 }
 
 #[test]
-fn a_node_on_docker() {
+fn doctor_finds_the_faults_of_a_node() {
     let machine = &Machine::start(Runtime::Docker);
-    Findings::of(machine, &[])
-        .has_no_failure()
-        .has("ok", "runtime", "docker")
-        .has("ok", "cni", "mesolet's own bridge")
-        .has("ok", "cgroups", "memory")
-        .has("warning", "agent", "no Mesos agent");
+    machine.check("a healthy node has no failure", || {
+        Findings::of(machine, &[])
+            .has_no_failure()
+            .has("ok", "runtime", "docker")
+            .has("ok", "cni", "mesolet's own bridge")
+            .has("ok", "cgroups", "memory")
+            .has("warning", "agent", "no Mesos agent");
+    });
 
     let mesos = machine.start_mesos(&["--executor-registration-timeout=10secs"]);
     let broken = machine.write("net.d/10-broken.conflist", "{");
@@ -66,33 +68,49 @@ fn a_node_on_docker() {
     });
     let file = machine.write("scheduler.yaml", settings.to_string());
     let flags = ["--node", "--settings", file.to_str().unwrap()];
-    Findings::of(machine, &flags)
-        .has("failure", "cni", "10-broken.conflist")
-        .has("failure", "executor", "/absent/mesolet")
-        .has("failure", "api-server", "https://127.0.0.1:1")
-        .has("warning", "agent-timeouts", "--executor_reregistration_timeout=15secs")
-        .has("warning", "agent-timeouts", "--executor_registration_timeout is 10secs")
-        .has("warning", "node-ports", "--service-node-port-range=30000-30999")
-        .has("ok", "clock", "master");
-    machine.write(broken, json!({"name": "mine", "type": "bridge", "ipam": {"type": "my-ipam"}}).to_string());
-    Findings::of(machine, &flags).has("failure", "cni", ": my-ipam");
+    machine.check("faults in the settings file and the agent's flags are reported", || {
+        Findings::of(machine, &flags)
+            .has("failure", "cni", "10-broken.conflist")
+            .has("failure", "executor", "/absent/mesolet")
+            .has("failure", "api-server", "https://127.0.0.1:1")
+            .has("warning", "agent-timeouts", "--executor_reregistration_timeout=15secs")
+            .has("warning", "agent-timeouts", "--executor_registration_timeout is 10secs")
+            .has("warning", "node-ports", "--service-node-port-range=30000-30999")
+            .has("ok", "clock", "master");
+    });
+    machine.check("a missing CNI plugin is named", || {
+        machine.write(broken, json!({"name": "mine", "type": "bridge", "ipam": {"type": "my-ipam"}}).to_string());
+        Findings::of(machine, &flags).has("failure", "cni", ": my-ipam");
+    });
 
-    Findings::from(machine, machine.mesolet(&["doctor"]).uid(65534).gid(65534))
-        .has("failure", "privileges", "65534")
-        .has("failure", "runtime", "Permission denied");
-    let mut hidden = machine.command("unshare");
-    hidden.args(["-m", "sh", "-c", r#"mount -t tmpfs none /sys/fs/cgroup && exec "$@""#, "sh"]);
-    Findings::from(machine, hidden.arg(machine.binary()).arg("doctor")).has("failure", "cgroups", "no cpu controller");
-    let other = if mesolet_integration::uses_systemd() { "cgroupfs" } else { "systemd" };
-    Findings::of(machine, &["--cgroup-driver", other]).has("failure", "runtime", "cgroup driver");
+    machine.check("a user other than root is reported", || {
+        Findings::from(machine, machine.mesolet(&["doctor"]).uid(65534).gid(65534))
+            .has("failure", "privileges", "65534")
+            .has("failure", "runtime", "Permission denied");
+    });
+    machine.check("a missing cgroup controller is named", || {
+        let mut hidden = machine.command("unshare");
+        hidden.args(["-m", "sh", "-c", r#"mount -t tmpfs none /sys/fs/cgroup && exec "$@""#, "sh"]);
+        Findings::from(machine, hidden.arg(machine.binary()).arg("doctor")).has(
+            "failure",
+            "cgroups",
+            "no cpu controller",
+        );
+    });
+    machine.check("a cgroup driver that differs from the runtime's is reported", || {
+        let other = if mesolet_integration::uses_systemd() { "cgroupfs" } else { "systemd" };
+        Findings::of(machine, &["--cgroup-driver", other]).has("failure", "runtime", "cgroup driver");
+    });
 
-    machine.kill_daemon();
-    let text = machine.output(machine.mesolet(&["doctor"])).expect_code(1).stdout;
-    assert!(text.contains("FAILURE  runtime") && text.contains("fix: start Docker or containerd"), "{text}");
+    machine.check("a stopped runtime is reported with its fix", || {
+        machine.kill_daemon();
+        let text = machine.output(machine.mesolet(&["doctor"])).expect_code(1).stdout;
+        assert!(text.contains("FAILURE  runtime") && text.contains("fix: start Docker or containerd"), "{text}");
+    });
 }
 
 #[test]
-fn a_cluster_before_and_after_its_scheduler_starts() {
+fn doctor_finds_the_faults_of_a_cluster() {
     let machine = &Machine::start(Runtime::Cri);
     let plane = machine.start_control_plane_with(&["--service-node-port-range=30000-31499"]);
     let resources = "--resources=cpus(web):2;mem(web):1024";
@@ -104,35 +122,49 @@ fn a_cluster_before_and_after_its_scheduler_starts() {
     let with = |more: &[&str]| Findings::of(machine, &[&settings, more].concat());
     // Only a real master asks for credentials.
     let (status, credentials) = if mesos.real().is_some() { ("ok", PRINCIPAL) } else { ("warning", "as root") };
-    with(&[])
-        .has("ok", "master", "Mesos 1.12")
-        .has(status, "credentials", credentials)
-        .has("failure", "role", "choose another --role")
-        .has("ok", "agent-timeouts", r#"["agent"]"#)
-        .has("failure", "node-ports", "31000-31499")
-        .has("failure", "permissions", "mesolet-scheduler may not list pods")
-        .has("failure", "permissions", "approve signers kubernetes.io/kubelet-serving")
-        .has("unknown", "executor", "--probe")
-        .has("ok", "clock", "API server");
-    with(&["--agent-selector=rack=a"]).has("failure", "agent", "admits none");
-    with(&["--principal=p", "--secret-file=/absent"]).has("failure", "credentials", "/absent");
-    with(&["--master=127.0.0.1:1"]).has("failure", "master", "127.0.0.1:1");
+    machine.check("a wrong role, overlapping node ports and missing permissions are reported", || {
+        with(&[])
+            .has("ok", "master", "Mesos 1.12")
+            .has(status, "credentials", credentials)
+            .has("failure", "role", "choose another --role")
+            .has("ok", "agent-timeouts", r#"["agent"]"#)
+            .has("failure", "node-ports", "31000-31499")
+            .has("failure", "permissions", "mesolet-scheduler may not list pods")
+            .has("failure", "permissions", "approve signers kubernetes.io/kubelet-serving")
+            .has("unknown", "executor", "--probe")
+            .has("ok", "clock", "API server");
+    });
+    machine.check("an agent selector that admits no agent is reported", || {
+        with(&["--agent-selector=rack=a"]).has("failure", "agent", "admits none");
+    });
+    machine.check("a missing secret file is named", || {
+        with(&["--principal=p", "--secret-file=/absent"]).has("failure", "credentials", "/absent");
+    });
+    machine.check("an unreachable master is named", || {
+        with(&["--master=127.0.0.1:1"]).has("failure", "master", "127.0.0.1:1");
+    });
 
+    machine.step("the faults are fixed");
     plane.apply(include_str!("../../../deploy/rbac.yaml"));
-    let mended = ["--role=web", "--service-node-port-range=30000-30999", "--probe"];
+    let fixed = ["--role=web", "--service-node-port-range=30000-30999", "--probe"];
     wait_for("the roles to take effect", || with(&[]).find("ok", "permissions", "mesolet-scheduler"));
-    with(&mended)
-        .has_no_failure()
-        .has("ok", "role", "2 cpus and 1024 MiB")
-        .has("ok", "executor", "a task ran mesolet from http://")
-        .has("ok", "runtime", r#""agents":["agent"]"#)
-        .has("ok", "cni", "the network test")
-        .has("ok", "api-server", &format!("the node reaches https://{NODE_IP}:6443"));
+    machine.check("a probe task checks the executor, the runtime and the network", || {
+        with(&fixed)
+            .has_no_failure()
+            .has("ok", "role", "2 cpus and 1024 MiB")
+            .has("ok", "executor", "a task ran mesolet from http://")
+            .has("ok", "runtime", r#""agents":["agent"]"#)
+            .has("ok", "cni", "the network test")
+            .has("ok", "api-server", &format!("the node reaches https://{NODE_IP}:6443"));
+    });
     let unreachable = ["--fetch-listen=127.0.0.1:0", "--fetch-advertise=127.0.0.1:1"];
-    with(&[&mended[..], &unreachable].concat()).has("failure", "executor", "Failed to fetch");
-    wait_for("the probes to leave", || mesos.ask("GET_FRAMEWORKS")["frameworks"][0].is_null());
+    machine.check("a probe reports an executor that cannot be fetched", || {
+        with(&[&fixed[..], &unreachable].concat()).has("failure", "executor", "Failed to fetch");
+    });
+    wait_for("the probes to leave", || mesos.query("GET_FRAMEWORKS")["frameworks"][0].is_null());
 
-    // No controller manager runs, so the Node gets no range, and the test lifts the taint of a new one.
+    machine.step("the scheduler starts, and cannot launch its executor");
+    // No controller manager runs, so the Node gets no range, and the test removes the new Node's taint.
     let scheduler = machine.spawn(machine.mesolet(&["scheduler", "--role=web"]).args(settings).args(unreachable));
     scheduler.wait_until("readiness", || http::get("127.0.0.1:10251", "/readyz").is_ok_and(|it| it.status == 200));
     plane.wait_for_condition("node/agent", "Ready");
@@ -141,6 +173,7 @@ fn a_cluster_before_and_after_its_scheduler_starts() {
     plane.apply(json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}));
     let found = || Findings::from(machine, machine.mesolet(&["doctor"]).env("KUBECONFIG", kubeconfig));
     scheduler.wait_for_stderr("did not start");
+    machine.step("doctor finds the scheduler through the kubeconfig, and reports a Node with no pod CIDR");
     found().has("failure", "executor", "Failed to fetch").has("ok", "role", "web").has(
         "failure",
         "pod-cidrs",
@@ -148,15 +181,17 @@ fn a_cluster_before_and_after_its_scheduler_starts() {
     );
     plane.kubectl(&["patch", "node/agent", "-p", r#"{"spec": {"podCIDR": "10.244.0.0/24"}}"#]);
     found().has("ok", "pod-cidrs", "agent");
-    // A real master asks for a secret, which goes only to a master that is named.
-    let master = mesos.real().map(|_| format!("--master={}", mesos.master()));
-    let flags = Vec::from_iter(["--scheduler=127.0.0.1:10251"].into_iter().chain(master.as_deref()));
-    Findings::of(machine, &flags).has("ok", "role", "web").has("unknown", "api-server", "");
+    machine.check("doctor reads the settings from a scheduler's port", || {
+        // A real master asks for a secret, which goes only to a master that is named.
+        let master = mesos.real().map(|_| format!("--master={}", mesos.master()));
+        let flags = Vec::from_iter(["--scheduler=127.0.0.1:10251"].into_iter().chain(master.as_deref()));
+        Findings::of(machine, &flags).has("ok", "role", "web").has("unknown", "api-server", "");
+    });
 }
 
-/// The local Mesos has neither passwords nor a clock of its own, so a relay plays a master that has.
+/// The local Mesos has neither passwords nor a clock of its own, so a proxy in front of it adds both.
 #[test]
-fn a_master_with_a_password_and_a_wrong_clock() {
+fn doctor_checks_the_masters_password_and_clock() {
     let machine = &Machine::without_runtime();
     let mesos = machine.start_open_mesos(&[]);
     let (listener, master) = (TcpListener::bind("127.0.0.1:5049").unwrap(), mesos.address().to_owned());
@@ -180,8 +215,12 @@ fn a_master_with_a_password_and_a_wrong_clock() {
         let file = machine.write("secret", secret);
         Findings::of(machine, &["--master=127.0.0.1:5049", "--principal=me", "--secret-file", file.to_str().unwrap()])
     };
-    let refused = with_secret("hunter2");
-    refused.has("failure", "credentials", "401");
-    assert!(!format!("{:?}", refused.0).contains("hunter2"));
-    with_secret("right").has("failure", "clock", "behind this machine's").has("ok", "clock", "agent's");
+    machine.check("a wrong password is reported, and not printed", || {
+        let refused = with_secret("hunter2");
+        refused.has("failure", "credentials", "401");
+        assert!(!format!("{:?}", refused.0).contains("hunter2"));
+    });
+    machine.check("a master's wrong clock is reported", || {
+        with_secret("right").has("failure", "clock", "behind this machine's").has("ok", "clock", "agent's");
+    });
 }

@@ -6,9 +6,13 @@ on_any_mesos!(hello_and_job_print_their_output);
 on_both_runtimes!(web_serves_its_page_until_ctrl_c);
 
 fn hello_and_job_print_their_output(machine: &Machine) {
-    let hello = machine.run(include_str!("../../../examples/hello.yaml")).success().stdout;
-    assert!(hello.starts_with("Hello from pod hello at ") && !hello.contains("at ,"), "{hello}");
-    assert_eq!(machine.run(include_str!("../../../examples/job.yaml")).success().stdout, "offer\npod\ntask\n");
+    machine.check("hello.yaml prints its greeting", || {
+        let hello = machine.run(include_str!("../../../examples/hello.yaml")).success().stdout;
+        assert!(hello.starts_with("Hello from pod hello at ") && !hello.contains("at ,"), "{hello}");
+    });
+    machine.check("job.yaml prints its lines", || {
+        assert_eq!(machine.run(include_str!("../../../examples/job.yaml")).success().stdout, "offer\npod\ntask\n");
+    });
     machine.assert_clean();
 }
 

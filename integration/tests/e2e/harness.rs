@@ -1,4 +1,4 @@
-//! The harness itself, with no mesolet: other tests mean nothing if its checks cannot fail.
+//! The harness itself, with no mesolet. Other tests rely on it to see containers and to detect leaks.
 
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,10 +6,11 @@ use std::path::Path;
 
 use mesolet_integration::{IMAGE, Machine, Registry, Runtime, http, on_both_runtimes, wait_for};
 
-on_both_runtimes!(a_pulled_container_is_seen_from_outside_and_outlives_its_daemon);
+on_both_runtimes!(the_harness_sees_and_controls_a_container);
 
-fn a_pulled_container_is_seen_from_outside_and_outlives_its_daemon(machine: &Machine) {
-    assert_eq!(machine.leftovers(), [""; 0]);
+fn the_harness_sees_and_controls_a_container(machine: &Machine) {
+    assert_eq!(machine.leaks(), [""; 0]);
+    machine.step("a container runs from the registry");
     let registry = machine.start_registry();
     let image = registry.push("team/app:v1");
     assert_eq!(http::get(registry.address(), "/v2/team/app/manifests/v1").unwrap().status, 401);
@@ -35,10 +36,13 @@ fn a_pulled_container_is_seen_from_outside_and_outlives_its_daemon(machine: &Mac
         }
     }
     let container = machine.wait_for_container("p", "c");
-    for kind in ["container p/c", "process", "cgroup", "mount"] {
-        assert!(machine.leftovers().iter().any(|line| line.starts_with(kind)), "{kind}: {:#?}", machine.leftovers());
-    }
+    machine.check("the container counts as a leak of each kind", || {
+        for kind in ["container p/c", "process", "cgroup", "mount"] {
+            assert!(machine.leaks().iter().any(|line| line.starts_with(kind)), "{kind}: {:#?}", machine.leaks());
+        }
+    });
 
+    machine.step("the container outlives its daemon, runs a command, and is killed");
     machine.restart_daemon();
     assert_eq!(machine.wait_for_container("p", "c"), container);
     assert_eq!(machine.exec(&container, "cat /image; exit 3").expect_code(3).stdout, "team/app:v1");
@@ -61,9 +65,8 @@ fn a_failed_test_leaves_nothing_on_the_host() {
         fs::create_dir_all(format!("{cgroup}/left")).unwrap();
         let script = "touch $TMPDIR/left; mount -t tmpfs tmpfs home; env -i setsid sleep 999 & echo $!";
         let orphan = machine.output(machine.command("sh").args(["-c", script])).success().stdout.trim().to_owned();
-        let kinds =
-            || Vec::from_iter(machine.leftovers().iter().map(|line| line.split(' ').next().unwrap().to_owned()));
-        wait_for("one leftover of each kind", || kinds() == ["process", "cgroup", "mount", "file"]);
+        let kinds = || Vec::from_iter(machine.leaks().iter().map(|line| line.split(' ').next().unwrap().to_owned()));
+        wait_for("one leak of each kind", || kinds() == ["process", "cgroup", "mount", "file"]);
         made = Some((machine.dir().to_owned(), cgroup, orphan));
         panic!("on purpose");
     });
@@ -76,14 +79,20 @@ fn a_failed_test_leaves_nothing_on_the_host() {
 }
 
 #[test]
-fn the_control_plane_authorizes_and_keeps_its_objects() {
+fn the_control_plane_works() {
     let machine = Machine::without_runtime();
     let plane = machine.start_control_plane();
     plane.start_controllers(&["--controllers=root-ca-certificate-publisher-controller"]);
-    plane.wait_for_field("configmap/kube-root-ca.crt", "/kind", "ConfigMap");
-    let stranger = format!("--kubeconfig={}", plane.kubeconfig_for("stranger", None).display());
-    assert!(plane.try_kubectl(&["get", "pods", &stranger]).stderr.contains("Forbidden"));
-    plane.kill_api_server();
-    plane.start_api_server();
-    assert_eq!(plane.list("serviceaccounts").len(), 1);
+    machine.check("the controllers run", || {
+        plane.wait_for_field("configmap/kube-root-ca.crt", "/kind", "ConfigMap");
+    });
+    machine.check("a user with no role is refused", || {
+        let outsider = format!("--kubeconfig={}", plane.kubeconfig_for("outsider", None).display());
+        assert!(plane.try_kubectl(&["get", "pods", &outsider]).stderr.contains("Forbidden"));
+    });
+    machine.check("objects outlast a restart of the API server", || {
+        plane.kill_api_server();
+        plane.start_api_server();
+        assert_eq!(plane.list("serviceaccounts").len(), 1);
+    });
 }

@@ -1,4 +1,4 @@
-//! Pulling from a real registry that wants a password, and collecting what was pulled.
+//! Pulling from a real registry that requires a password, and image garbage collection.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -7,23 +7,23 @@ use mesolet_integration::{IMAGE, Kubelet, Machine, Registry, Runtime, Signal, on
 use serde_json::{Value, json};
 
 on_both_runtimes!(
-    an_image_that_cannot_be_had_gives_upstreams_reason,
+    a_missing_image_gives_upstreams_reason,
     credentials_come_from_a_secret_a_config_file_or_a_helper,
     a_private_image_on_the_node_needs_credentials_that_can_pull_it,
     pods_share_a_pull_and_only_always_follows_a_moved_tag,
-    collection_takes_only_unused_images_that_the_node_brought,
+    garbage_collection_removes_only_unused_images_that_the_kubelet_pulled,
 );
 
 const WAITING: &str = "/containerStatuses/0/state/waiting/reason";
 
-/// Ends with the contents of `/image` as its termination message.
-fn showing(image: &str, policy: &str) -> Value {
+/// A pod that exits with the contents of `/image` as its termination message.
+fn reporting_image(image: &str, policy: &str) -> Value {
     let main = json!({"image": image, "imagePullPolicy": policy, "sh": "cat /image >/dev/termination-log"});
     json!({"restartPolicy": "Never", "containers": [main]})
 }
 
 #[track_caller]
-fn assert_shows(kubelet: &Kubelet, name: &str, contents: &str) {
+fn assert_reports(kubelet: &Kubelet, name: &str, contents: &str) {
     kubelet.wait_for_status(name, "/containerStatuses/0/state/terminated/message", contents);
 }
 
@@ -38,22 +38,32 @@ fn images(machine: &Machine) -> String {
     .stdout
 }
 
-fn an_image_that_cannot_be_had_gives_upstreams_reason(machine: &Machine) {
+fn a_missing_image_gives_upstreams_reason(machine: &Machine) {
     let kubelet = machine.start_kubelet(&[]);
-    kubelet.add("invalid", showing("localhost:1/UPPER::case", "IfNotPresent"));
-    kubelet.add("never", showing("localhost:1/absent:1", "Never"));
-    kubelet.add("absent", showing("localhost:1/absent:1", "IfNotPresent"));
-    kubelet.add("present", showing(IMAGE, "Never"));
+    kubelet.add("invalid", reporting_image("localhost:1/UPPER::case", "IfNotPresent"));
+    kubelet.add("never", reporting_image("localhost:1/absent:1", "Never"));
+    kubelet.add("absent", reporting_image("localhost:1/absent:1", "IfNotPresent"));
+    kubelet.add("present", reporting_image(IMAGE, "Never"));
 
-    kubelet.wait_for_status("invalid", WAITING, "InvalidImageName");
-    kubelet.wait_for_event("invalid", "Warning InspectFailed: Failed to apply default image tag");
-    kubelet.wait_for_status("never", WAITING, "ErrImageNeverPull");
-    kubelet.wait_for_event("never", "\"localhost:1/absent:1\" is not present with pull policy of Never");
-    kubelet.wait_for_event("absent", "Normal Pulling: Pulling image \"localhost:1/absent:1\"");
-    let failure = kubelet.wait_for_event("absent", "Warning Failed: Failed to pull image \"localhost:1/absent:1\": ");
-    assert!(failure.contains("localhost:1/v2/"), "the runtime's cause is lost: {failure}");
-    kubelet.wait_for_status("absent", WAITING, "ImagePullBackOff");
-    kubelet.wait_for_event("present", &format!("Normal Pulled: Container image {IMAGE:?} already present on machine"));
+    machine.check("a malformed name gives InvalidImageName", || {
+        kubelet.wait_for_status("invalid", WAITING, "InvalidImageName");
+        kubelet.wait_for_event("invalid", "Warning InspectFailed: Failed to apply default image tag");
+    });
+    machine.check("the policy Never gives ErrImageNeverPull", || {
+        kubelet.wait_for_status("never", WAITING, "ErrImageNeverPull");
+        kubelet.wait_for_event("never", "\"localhost:1/absent:1\" is not present with pull policy of Never");
+    });
+    machine.check("a failed pull gives the runtime's cause, and backs off", || {
+        kubelet.wait_for_event("absent", "Normal Pulling: Pulling image \"localhost:1/absent:1\"");
+        let failure =
+            kubelet.wait_for_event("absent", "Warning Failed: Failed to pull image \"localhost:1/absent:1\": ");
+        assert!(failure.contains("localhost:1/v2/"), "the runtime's cause is lost: {failure}");
+        kubelet.wait_for_status("absent", WAITING, "ImagePullBackOff");
+    });
+    machine.check("an image that is present is not pulled", || {
+        kubelet
+            .wait_for_event("present", &format!("Normal Pulled: Container image {IMAGE:?} already present on machine"));
+    });
 }
 
 fn credentials_come_from_a_secret_a_config_file_or_a_helper(machine: &Machine) {
@@ -67,7 +77,7 @@ fn credentials_come_from_a_secret_a_config_file_or_a_helper(machine: &Machine) {
     let kubelet = machine.start_kubelet_with(|command| _ = command.env("PATH", path));
 
     let add_with_secrets = |name: &str, secrets: &[(&str, Option<String>)]| {
-        let mut spec = showing(&image, "Always");
+        let mut spec = reporting_image(&image, "Always");
         spec["imagePullSecrets"] = secrets.iter().map(|(name, _)| json!({"name": name})).collect();
         let mut manifest = pod(name, spec).to_string();
         for (name, config) in secrets.iter().filter(|(_, config)| config.is_some()) {
@@ -79,27 +89,34 @@ fn credentials_come_from_a_secret_a_config_file_or_a_helper(machine: &Machine) {
     };
     let wrong = json!({"auths": {registry.address(): {"username": Registry::USER, "password": "wrong"}}});
     let by_helper = json!({"credHelpers": {registry.address(): "test"}}).to_string();
-    add_with_secrets(
-        "secret",
-        &[("lost", None), ("wrong", Some(wrong.to_string())), ("right", Some(registry.docker_config()))],
-    );
-    assert_shows(&kubelet, "secret", "team/app:1");
-    kubelet.wait_for_event(
-        "secret",
-        "Warning FailedToRetrieveImagePullSecret: Unable to retrieve some image pull secrets (lost)",
-    );
-    kubelet.wait_for_event("secret", &format!("Normal Pulled: Successfully pulled image {image:?} in "));
+    machine.check("each of a pod's pull secrets is tried, and a missing one is named", || {
+        add_with_secrets(
+            "secret",
+            &[("lost", None), ("wrong", Some(wrong.to_string())), ("right", Some(registry.docker_config()))],
+        );
+        assert_reports(&kubelet, "secret", "team/app:1");
+        kubelet.wait_for_event(
+            "secret",
+            "Warning FailedToRetrieveImagePullSecret: Unable to retrieve some image pull secrets (lost)",
+        );
+        kubelet.wait_for_event("secret", &format!("Normal Pulled: Successfully pulled image {image:?} in "));
+    });
 
-    // Neither the last pod's credentials nor a helper that a Secret names may serve this one.
-    add_with_secrets("stranger", &[("helper", Some(by_helper.clone()))]);
-    kubelet.wait_for_event("stranger", "Failed to pull image");
+    machine.check("a pod gets neither another pod's credentials nor a helper that a Secret names", || {
+        add_with_secrets("other", &[("helper", Some(by_helper.clone()))]);
+        kubelet.wait_for_event("other", "Failed to pull image");
+    });
 
-    for (name, config) in [("file", registry.docker_config()), ("helper", by_helper)] {
-        machine.write("home/.docker/config.json", config);
-        kubelet.add(name, showing(&image, "Always"));
-        assert_shows(&kubelet, name, "team/app:1");
-    }
-    assert!(!kubelet.process().stderr().contains(Registry::PASSWORD));
+    machine.check("the node's Docker config and its credential helper are used", || {
+        for (name, config) in [("file", registry.docker_config()), ("helper", by_helper)] {
+            machine.write("home/.docker/config.json", config);
+            kubelet.add(name, reporting_image(&image, "Always"));
+            assert_reports(&kubelet, name, "team/app:1");
+        }
+    });
+    machine.check("the password is not logged", || {
+        assert!(!kubelet.process().stderr().contains(Registry::PASSWORD));
+    });
 }
 
 fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Machine) {
@@ -113,18 +130,25 @@ fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Mach
         kubelet.write(name, &format!("{}\n---\n{secret}", pod(name, spec)));
     };
     let assert_refused = |kubelet: &Kubelet, name: &str, image: &str, policy: &str| {
-        kubelet.add(name, showing(image, policy));
+        kubelet.add(name, reporting_image(image, policy));
         kubelet.wait_for_event(name, if policy == "Never" { "ErrImageNeverPull" } else { "Error: ErrImagePull" });
         kubelet.remove(name);
     };
     let kubelet = machine.start_kubelet(&[]);
     add_owner(&kubelet, "owner", json!({"containers": [{"image": image, "imagePullPolicy": "IfNotPresent"}]}));
     let status = kubelet.wait_for_status("owner", "/phase", "Running")["status"]["containerStatuses"][0].take();
-    assert_refused(&kubelet, "by-tag", &image, "IfNotPresent");
-    assert_refused(&kubelet, "by-id", status["imageID"].as_str().unwrap(), "Never");
-    let stored = fs::read_to_string(RECORDS).unwrap();
-    assert!(!stored.contains(Registry::PASSWORD) && !stored.contains(Registry::USER), "{stored}");
+    machine.check("a pod with no credentials cannot use the image by its tag", || {
+        assert_refused(&kubelet, "by-tag", &image, "IfNotPresent");
+    });
+    machine.check("a pod with no credentials cannot use the image by its ID", || {
+        assert_refused(&kubelet, "by-id", status["imageID"].as_str().unwrap(), "Never");
+    });
+    machine.check("the record of pulls holds no credentials", || {
+        let stored = fs::read_to_string(RECORDS).unwrap();
+        assert!(!stored.contains(Registry::PASSWORD) && !stored.contains(Registry::USER), "{stored}");
+    });
 
+    machine.step("the kubelet restarts");
     drop(kubelet);
     let other = "localhost/other:1";
     let digest = match machine.runtime() {
@@ -140,13 +164,20 @@ fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Mach
         }
     };
     let kubelet = machine.start_kubelet(&[]);
-    assert_refused(&kubelet, "by-digest", digest.trim(), "IfNotPresent");
-    assert_refused(&kubelet, "by-other-tag", other, "Never");
-    add_owner(&kubelet, "colleague", showing(digest.trim(), "Never"));
-    assert_shows(&kubelet, "colleague", "private");
-    add_owner(&kubelet, "always", showing(digest.trim(), "Always"));
-    assert_shows(&kubelet, "always", "private");
+    machine.check("a pod with no credentials cannot use the image by its digest", || {
+        assert_refused(&kubelet, "by-digest", digest.trim(), "IfNotPresent");
+    });
+    machine.check("a pod with no credentials cannot use the image by another tag", || {
+        assert_refused(&kubelet, "by-other-tag", other, "Never");
+    });
+    machine.check("a pod with the same credentials can use the image", || {
+        add_owner(&kubelet, "same-secret", reporting_image(digest.trim(), "Never"));
+        assert_reports(&kubelet, "same-secret", "private");
+        add_owner(&kubelet, "always", reporting_image(digest.trim(), "Always"));
+        assert_reports(&kubelet, "always", "private");
+    });
 
+    machine.step("the records are missing, as after an upgrade");
     // mesolet 0.1.0 kept no such records. Its pods restart with no registry, and others must show their credentials.
     drop(kubelet);
     fs::remove_file(RECORDS).unwrap();
@@ -157,13 +188,14 @@ fn a_private_image_on_the_node_needs_credentials_that_can_pull_it(machine: &Mach
     registry.process().signal(Signal::SIGCONT);
     assert_refused(&kubelet, "after-upgrade", &image, "IfNotPresent");
 
-    // What the node's own credentials can pull is every pod's.
+    machine.step("the node's credentials open the image to all pods");
+    // Once the node's own credentials have pulled an image, any pod may use it.
     let config = machine.write("home/.docker/config.json", registry.docker_config());
-    kubelet.add("node", showing(&image, "IfNotPresent"));
-    assert_shows(&kubelet, "node", "private");
+    kubelet.add("node", reporting_image(&image, "IfNotPresent"));
+    assert_reports(&kubelet, "node", "private");
     fs::remove_file(config).unwrap();
-    kubelet.add("anyone", showing(&image, "Never"));
-    assert_shows(&kubelet, "anyone", "private");
+    kubelet.add("anyone", reporting_image(&image, "Never"));
+    assert_reports(&kubelet, "anyone", "private");
 }
 
 fn pods_share_a_pull_and_only_always_follows_a_moved_tag(machine: &Machine) {
@@ -176,25 +208,27 @@ fn pods_share_a_pull_and_only_always_follows_a_moved_tag(machine: &Machine) {
         log.lines().filter(|line| !line.contains("\"PUT ") && line.contains("/manifests/1 HTTP/1.1\" 200")).count()
     };
 
+    machine.step("pods share one pull, which delays no other pod");
     registry.process().signal(Signal::SIGSTOP);
-    let names = ["one", "two", "leaver"];
-    names.iter().for_each(|name| kubelet.add(name, showing(&image, "Always")));
+    let names = ["one", "two", "removed"];
+    names.iter().for_each(|name| kubelet.add(name, reporting_image(&image, "Always")));
     names.iter().for_each(|name| _ = kubelet.wait_for_event(name, "Pulling"));
     kubelet.add("unhindered", json!({"containers": [{}]}));
     kubelet.wait_for_status("unhindered", "/phase", "Running");
-    kubelet.remove("leaver");
+    kubelet.remove("removed");
     registry.process().signal(Signal::SIGCONT);
-    names[..2].iter().for_each(|name| assert_shows(&kubelet, name, "first"));
+    names[..2].iter().for_each(|name| assert_reports(&kubelet, name, "first"));
     assert_eq!(lookups(), 1, "{}", registry.process().stdout());
 
+    machine.step("only the policy Always follows a moved tag");
     registry.push_with("app:1", b"second");
-    kubelet.add("cached", showing(&image, "IfNotPresent"));
-    assert_shows(&kubelet, "cached", "first");
-    kubelet.add("fresh", showing(&image, "Always"));
-    assert_shows(&kubelet, "fresh", "second");
+    kubelet.add("cached", reporting_image(&image, "IfNotPresent"));
+    assert_reports(&kubelet, "cached", "first");
+    kubelet.add("fresh", reporting_image(&image, "Always"));
+    assert_reports(&kubelet, "fresh", "second");
 }
 
-fn collection_takes_only_unused_images_that_the_node_brought(machine: &Machine) {
+fn garbage_collection_removes_only_unused_images_that_the_kubelet_pulled(machine: &Machine) {
     let registry = machine.start_registry();
     let [unused, running, theirs] = ["unused:1", "running:1", "theirs:1"].map(|name| registry.push(name));
     machine.write("home/.docker/config.json", registry.docker_config());
@@ -208,8 +242,8 @@ fn collection_takes_only_unused_images_that_the_node_brought(machine: &Machine) 
     let kubelet = machine.start_kubelet(&[]);
     kubelet.add("running", json!({"containers": [{"image": running}]}));
     for (name, image) in [("theirs", &theirs), ("unused", &unused)] {
-        kubelet.add(name, showing(image, "Always"));
-        assert_shows(&kubelet, name, &format!("{name}:1"));
+        kubelet.add(name, reporting_image(image, "Always"));
+        assert_reports(&kubelet, name, &format!("{name}:1"));
         kubelet.remove(name);
     }
     kubelet.wait_for_status("running", "/phase", "Running");

@@ -5,14 +5,14 @@ use std::fs;
 use mesolet_integration::{IMAGE, Machine, Runtime, wait_for};
 use serde_json::{Value, json};
 
-/// Those that have been written to their end.
+/// The complete lines of a log, parsed.
 fn lines(log: &str) -> Vec<Value> {
     let whole = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
     whole.map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"))).collect()
 }
 
 #[test]
-fn the_scheduler_and_its_executor_name_pod_and_task_together() {
+fn the_scheduler_and_the_executor_log_pod_and_task_as_fields() {
     let machine = Machine::start(Runtime::Cri);
     let mesos = machine.start_mesos(&[]);
     let spec = json!({"containers": [{"name": "c", "image": IMAGE, "command": ["sleep", "600"]}]});
@@ -38,7 +38,11 @@ fn the_scheduler_and_its_executor_name_pod_and_task_together() {
         assert!(lines.len() > 1, "{log}");
         assert!(lines.iter().all(|line| line["pod"] == "default/web" && line["task"] == id("task_id")), "{log}");
     }
+}
 
+#[test]
+fn a_fatal_error_is_logged_as_json() {
+    let machine = Machine::without_runtime();
     let refused =
         machine.output(machine.mesolet(&["scheduler", "--log-format=json", "--master=m", "--pods=p", "--node-ip=::1"]));
     assert_eq!(lines(&refused.expect_code(1).stderr)[0]["level"], "error");

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use mesolet_integration::{Machine, Runtime, on_both_runtimes, pod, wait_for};
 use serde_json::json;
 
-on_both_runtimes!(logs_are_at_upstreams_paths_rotate_and_go_with_their_pod, run_prints_every_line_across_rotations);
+on_both_runtimes!(log_files_are_managed_as_upstream_does, run_prints_every_line_across_rotations);
 
 fn files(dir: impl AsRef<Path>) -> Vec<PathBuf> {
     let mut files: Vec<_> = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -25,13 +25,13 @@ fn records(file: &Path) -> Vec<String> {
     text.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n')).map(record).collect()
 }
 
-fn logs_are_at_upstreams_paths_rotate_and_go_with_their_pod(machine: &Machine) {
+fn log_files_are_managed_as_upstream_does(machine: &Machine) {
     let kubelet = machine.start_kubelet(&[
         "--container-log-max-size=1Ki",
         "--container-log-max-files=3",
         "--container-log-monitor-interval=100ms",
     ]);
-    // Each order is answered with one line, which alone is enough for a rotation.
+    // For each file that the test creates, the container prints one line that is long enough for a rotation.
     let script =
         "echo hello >&2; for n in 1 2 3; do until [ -e /tmp/$n ]; do sleep 0.05; done; printf \"$n%02000d\\n\" 0; done
         until [ -e /tmp/4 ]; do sleep 0.05; done; echo last; exec sleep 3600";
@@ -40,24 +40,29 @@ fn logs_are_at_upstreams_paths_rotate_and_go_with_their_pod(machine: &Machine) {
     let container = machine.wait_for_container("talker-node1", "main");
     let dir = PathBuf::from(format!("/var/log/pods/default_talker-node1_{uid}/main"));
     let link = PathBuf::from(format!("/var/log/containers/talker-node1_default_main-{}.log", container.id));
-    wait_for("the first line", || records(&link) == ["stderr F hello"]);
-    assert_eq!(fs::read_link(&link).unwrap(), dir.join("0.log"));
+    machine.check("the log and its link are at upstream's paths", || {
+        wait_for("the first line", || records(&link) == ["stderr F hello"]);
+        assert_eq!(fs::read_link(&link).unwrap(), dir.join("0.log"));
+    });
 
-    let last_records = || {
-        let start = |file: &PathBuf| records(file).last().map(|record| record.chars().take(13).collect());
-        files(&dir).iter().map(|file| start(file).unwrap_or_default()).collect::<Vec<String>>()
-    };
-    for (order, expected) in [
-        (1, &["", "stdout F 1000"][..]),
-        (2, &["", "stdout F 1000", "stdout F 2000"]),
-        (3, &["", "stdout F 2000", "stdout F 3000"]),
-        (4, &["stdout F last", "stdout F 2000", "stdout F 3000"]),
-    ] {
-        fs::write(format!("/proc/{}/root/tmp/{order}", container.pid), "").unwrap();
-        wait_for(&format!("{expected:?}"), || {
-            Some(last_records()).filter(|found| found != expected).map_or(Ok(()), Err)
-        });
-    }
+    machine.check("logs rotate, and only the newest files are kept", || {
+        let last_records = || {
+            let start = |file: &PathBuf| records(file).last().map(|record| record.chars().take(13).collect());
+            files(&dir).iter().map(|file| start(file).unwrap_or_default()).collect::<Vec<String>>()
+        };
+        for (order, expected) in [
+            (1, &["", "stdout F 1000"][..]),
+            (2, &["", "stdout F 1000", "stdout F 2000"]),
+            (3, &["", "stdout F 2000", "stdout F 3000"]),
+            (4, &["stdout F last", "stdout F 2000", "stdout F 3000"]),
+        ] {
+            fs::write(format!("/proc/{}/root/tmp/{order}", container.pid), "").unwrap();
+            wait_for(&format!("{expected:?}"), || {
+                Some(last_records()).filter(|found| found != expected).map_or(Ok(()), Err)
+            });
+        }
+    });
+    machine.step("the logs go with their pod");
     kubelet.remove("talker");
     assert_eq!((files("/var/log/pods"), files("/var/log/containers")), (vec![], vec![]));
 }

@@ -1,4 +1,5 @@
-//! The end-to-end tests: one binary, one module a topic. See `docs/testing.md`.
+//! The end-to-end tests: one binary, with a module for each topic. `.config/nextest.toml` selects tests by these
+//! modules' names.
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
@@ -6,8 +7,10 @@ mod bad_pods;
 mod cgroups;
 mod check;
 mod conformance;
+mod container_gc;
 mod dist;
 mod doctor;
+mod eviction;
 mod examples;
 mod executor;
 mod faults;
@@ -20,12 +23,12 @@ mod manual;
 mod mesos_in_docker;
 mod network;
 mod node;
+mod observability;
 mod operations;
 mod placement;
 mod pods;
 mod real_mesos;
-mod reclaim;
-mod released;
+mod release_upgrade;
 mod run;
 mod runtime;
 mod scheduler;
@@ -33,4 +36,3 @@ mod security;
 mod server;
 mod sources;
 mod volumes;
-mod watching;

@@ -28,7 +28,7 @@ impl Stack<'_> {
         self.machine.output(self.machine.command("kubectl").arg("--kubeconfig=stack/kubeconfig").args(args))
     }
 
-    /// Returns once so many are ready. Each is given by its name, its node and the ID of its container.
+    /// Scales a Deployment, and waits until it is ready. Returns each pod's name, node and container ID.
     #[track_caller]
     fn serve(&self, replicas: usize) -> Vec<[String; 3]> {
         let labels = json!({"app": "web"});
@@ -100,7 +100,7 @@ fn master_with_tasks(count: usize) -> usize {
 
 #[test]
 #[ignore = "make test-mesos-in-docker"]
-fn pods_serve_on_both_agents_through_failovers_and_down_leaves_nothing() {
+fn the_stack_serves_pods_through_failovers() {
     let mesos_image = env::var("MESOS_IMAGE").ok().filter(|image| !image.is_empty());
     let archive = tempfile::NamedTempFile::new_in("/tmp").unwrap();
     if let Some(image) = &mesos_image {
@@ -116,6 +116,7 @@ fn pods_serve_on_both_agents_through_failovers_and_down_leaves_nothing() {
     stack.run(&["up", machine.binary().to_str().unwrap()]).success();
     stack.run(&["load", IMAGE]).success();
 
+    machine.step("a pod runs on each agent");
     let first = stack.serve(2);
     assert_ne!(first[0][1], first[1][1]);
     for [name, node, container] in &first {
@@ -125,14 +126,17 @@ fn pods_serve_on_both_agents_through_failovers_and_down_leaves_nothing() {
     }
     let master = master_with_tasks(2);
 
-    // This takes the kubelet's server, a token's volume, DNS, kube-proxy and the route between the agents.
-    let script = "test -s /var/run/secrets/kubernetes.io/serviceaccount/token && \
-        timeout 5 wget -qO- http://web.default.svc.cluster.local/name";
-    wait_for("an answer from the pod on the other agent", || {
-        let output = stack.kubectl(&["exec", &first[0][0], "--", "sh", "-c", script]);
-        if output.stdout.trim() == first[1][0] { Ok(()) } else { Err(output) }
+    machine.check("a pod reaches the other agent's pod through a Service", || {
+        // This needs the kubelet's server, a token's volume, DNS, kube-proxy and the route between the agents.
+        let script = "test -s /var/run/secrets/kubernetes.io/serviceaccount/token && \
+            timeout 5 wget -qO- http://web.default.svc.cluster.local/name";
+        wait_for("an answer from the pod on the other agent", || {
+            let output = stack.kubectl(&["exec", &first[0][0], "--", "sh", "-c", script]);
+            if output.stdout.trim() == first[1][0] { Ok(()) } else { Err(output) }
+        });
     });
 
+    machine.step("the pods outlive a failover");
     let leader = leading_scheduler();
     stack.run(&["compose", "kill", &format!("scheduler-{leader}")]).success();
     let mut later = stack.serve(3);
@@ -145,6 +149,7 @@ fn pods_serve_on_both_agents_through_failovers_and_down_leaves_nothing() {
     }
     assert!(first.iter().all(|pod| later.contains(pod)), "{first:?} became {later:?}");
 
+    machine.step("down leaves nothing");
     stack.run(&["down"]).success();
     assert_eq!(docker(&["ps", "--all", "--quiet"]), "");
     assert_eq!(docker(&["volume", "ls", "--quiet"]), "");

@@ -14,26 +14,46 @@ pub(crate) fn bound(name: &str, mut spec: Value) -> Value {
 }
 
 #[test]
-fn a_node_with_no_mesos_runs_its_pods_through_outages_and_restarts() {
+fn a_standalone_kubelet_works_as_a_kubernetes_node() {
     let machine = Machine::start(Runtime::Cri);
     let plane = machine.start_control_plane();
     let kubelet = join(&machine, &plane, &["--max-pods=17"]);
 
     let node = plane.wait_for_condition("node/node1", "Ready");
-    assert_eq!(node["status"]["addresses"][0], json!({"type": "InternalIP", "address": NODE_IP}));
-    assert_eq!(node["status"]["allocatable"]["pods"], "17");
-    plane.wait_for_field(
-        "-n kube-node-lease lease/node1",
-        "/metadata/ownerReferences/0/uid",
-        node["metadata"]["uid"].clone(),
-    );
-    wait_for("the starting event", || plane.list("events").iter().any(|event| event["reason"] == "Starting"));
+    machine.check("the Node has its address and its capacity", || {
+        assert_eq!(node["status"]["addresses"][0], json!({"type": "InternalIP", "address": NODE_IP}));
+        assert_eq!(node["status"]["allocatable"]["pods"], "17");
+    });
+    machine.check("the Node owns its Lease", || {
+        plane.wait_for_field(
+            "-n kube-node-lease lease/node1",
+            "/metadata/ownerReferences/0/uid",
+            node["metadata"]["uid"].clone(),
+        );
+    });
+    machine.check("the kubelet's start is an event", || {
+        wait_for("the starting event", || plane.list("events").iter().any(|event| event["reason"] == "Starting"));
+    });
 
-    claims_reach_their_volumes(&machine, &plane);
-    a_resize_is_infeasible(&plane);
-    status_catches_up_after_the_api_server_was_away(&machine, &plane);
+    machine.check("claims reach their volumes", || claims_reach_their_volumes(&machine, &plane));
+
+    machine.step("a pod with a probe starts");
+    let probe = json!({"exec": {"command": ["true"]}, "periodSeconds": 1, "timeoutSeconds": 60});
+    let main = json!({"resources": {"requests": {"cpu": "10m"}}, "readinessProbe": probe});
+    plane.apply(bound("web", json!({"containers": [main]})));
+    plane.wait_for_condition("pod/web", "Ready");
+    machine.check("a resize is reported as infeasible", || a_resize_is_infeasible(&plane));
+    machine.step("the status catches up after an outage of the API server");
+    status_catches_up_after_an_outage(&machine, &plane);
+    machine.step("a restart of the kubelet changes no pod");
     let kubelet = a_restart_changes_no_pod(&machine, &plane, kubelet);
+    machine.step("mirror pods follow static ones");
     mirror_pods_follow_static_ones(&machine, &plane, kubelet);
+    machine.check("a kubelet with no permissions logs the refusal", || {
+        let kubeconfig = plane.kubeconfig_for("outsider", None);
+        let kubelet = machine.start_kubelet_with(|command| _ = command.arg("--kubeconfig").arg(kubeconfig));
+        kubelet.process().wait_for_stderr(r#"User "outsider" cannot list resource "pods""#);
+    });
 }
 
 fn claims_reach_their_volumes(machine: &Machine, plane: &ControlPlane<'_>) {
@@ -76,8 +96,6 @@ fn claims_reach_their_volumes(machine: &Machine, plane: &ControlPlane<'_>) {
 }
 
 fn a_resize_is_infeasible(plane: &ControlPlane<'_>) {
-    plane.apply(bound("web", json!({"containers": [{"resources": {"requests": {"cpu": "10m"}}, "readinessProbe": {"exec": {"command": ["true"]}, "periodSeconds": 1, "timeoutSeconds": 60}}]})));
-    plane.wait_for_condition("pod/web", "Ready");
     let resize = |cpu| {
         let patch = json!({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": cpu}}}]}});
         plane.kubectl(&["patch", "pod", "web", "--subresource=resize", &format!("--patch={patch}")]);
@@ -90,7 +108,7 @@ fn a_resize_is_infeasible(plane: &ControlPlane<'_>) {
     wait_for("the condition to go", || !plane.get("pod/web")["status"].to_string().contains("PodResizePending"));
 }
 
-fn status_catches_up_after_the_api_server_was_away(machine: &Machine, plane: &ControlPlane<'_>) {
+fn status_catches_up_after_an_outage(machine: &Machine, plane: &ControlPlane<'_>) {
     let first = machine.wait_for_container("web", "main");
     plane.kill_api_server();
     machine.kill(&first);
@@ -105,7 +123,7 @@ fn a_restart_changes_no_pod<'m>(machine: &'m Machine, plane: &ControlPlane<'_>, 
         [plane.wait_for_field("pod/late", "/status/phase", "Failed"), plane.wait_for_condition("pod/web", "Ready")];
     drop(kubelet);
     let kubelet = join(machine, plane, &[]);
-    // By the time that a new pod runs, the old ones have been taken back.
+    // By the time that a new pod runs, the old ones have been adopted.
     plane.apply(bound("next", json!({"containers": [{}]})));
     plane.wait_for_condition("pod/next", "Ready");
     assert_eq!(
@@ -140,9 +158,5 @@ fn mirror_pods_follow_static_ones(machine: &Machine, plane: &ControlPlane<'_>, k
     let kubelet = join(machine, plane, &[]);
     plane.wait_until_gone("pod/orphan-node1");
     assert_eq!(plane.get("pod/kept-node1")["metadata"]["uid"], second["metadata"]["uid"]);
-
     drop(kubelet);
-    let kubeconfig = plane.kubeconfig_for("stranger", None);
-    let stranger = machine.start_kubelet_with(|command| _ = command.arg("--kubeconfig").arg(kubeconfig));
-    stranger.process().wait_for_stderr(r#"User "stranger" cannot list resource "pods""#);
 }

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::fs;
-use std::path::Path;
 
 use mesolet_integration::*;
 use serde_json::{Value, json};
@@ -48,7 +47,7 @@ impl<'m> Masters<'m> {
     }
 
     /// The leader's place in `all`, and its answer. The others redirect.
-    fn ask(&self, kind: &str) -> (usize, Value) {
+    fn query(&self, kind: &str) -> (usize, Value) {
         let (real, call) = (self.machine.real_mesos(), json!({"type": kind}));
         let (place, body) = wait_for("a leading master", || {
             self.supervise();
@@ -68,14 +67,14 @@ impl<'m> Masters<'m> {
                 metrics.is_ok_and(|text| text.contains(r#""registrar/log/recovered":1"#))
             });
         }
-        let leader = self.ask("GET_TASKS").0;
+        let leader = self.query("GET_TASKS").0;
         self.all.borrow_mut().remove(leader).0
     }
 
     #[track_caller]
     fn wait_for_running(&self, pods: &[&str]) {
         wait_for(&format!("the tasks to be those of {pods:?}"), || {
-            let tasks = self.ask("GET_TASKS").1;
+            let tasks = self.query("GET_TASKS").1;
             let describe = |task: &Value| format!("{} {}", task["name"], task["state"]);
             let mut found = Vec::from_iter(tasks["tasks"].as_array().into_iter().flatten().map(describe));
             found.sort();
@@ -118,9 +117,10 @@ fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
     ["a", "b", "c", "steady"].into_iter().for_each(add);
     let [a, b, _, steady] = ["a", "b", "c", "steady"].map(running);
     masters.wait_for_running(&["a", "b", "c", "steady"]);
-    let executors = masters.ask("GET_EXECUTORS").1["executors"].take();
+    let executors = masters.query("GET_EXECUTORS").1["executors"].take();
 
-    // In each gap one pod ends, and another is asked for.
+    machine.step("the agent restarts");
+    // During each outage one pod ends, and another is asked for.
     drop(agent);
     end(&a);
     add("d");
@@ -128,12 +128,14 @@ fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
     failed("a");
     masters.wait_for_running(&["b", "c", "d", "steady"]);
 
+    machine.step("the first master fails over");
     let first = masters.kill_leader();
     end(&b);
     add("e");
     failed("b");
     masters.wait_for_running(&["c", "d", "e", "steady"]);
 
+    machine.step("the second master fails over");
     masters.add(first);
     masters.kill_leader();
     plane.kubectl(&["delete", "pod/c", "--grace-period=1", "--wait=false"]);
@@ -141,8 +143,9 @@ fn pods_outlive_an_agent_restart_and_two_master_failovers(machine: &Machine) {
     masters.wait_for_running(&["d", "e", "f", "steady"]);
     plane.wait_until_gone("pod/c");
 
+    machine.step("the steady pod and the executor never restarted");
     assert_eq!(running("steady"), steady);
-    assert_eq!(masters.ask("GET_EXECUTORS").1["executors"], executors);
+    assert_eq!(masters.query("GET_EXECUTORS").1["executors"], executors);
     assert_eq!(plane.kubectl(&["exec", "steady", "--", "cat", "/key/word"]), "sesame");
     assert!(scheduler.is_running());
     plane.kubectl(&["delete", "pods", "--all", "--grace-period=1"]);
@@ -164,7 +167,7 @@ fn a_pod_outlives_an_out_of_memory_kill_and_an_agent_restart(machine: &Machine) 
     run.wait_for_stderr("exited with code 137 (OOMKilled)");
     let container = machine.wait_for_container("mixed", "main");
 
-    let agent = || mesos.ask("GET_AGENTS")["agents"][0].take();
+    let agent = || mesos.query("GET_AGENTS")["agents"][0].take();
     let id = agent()["agent_info"]["id"].take();
     mesos.kill_agent();
     mesos.start_agent();
@@ -198,15 +201,19 @@ fn a_master_that_refuses_mesolet_is_explained() {
     };
     let _master = start(machine, "master", "127.0.0.1:5050", &[]);
     real.call("127.0.0.1:5050", &json!({"type": "GET_TASKS"}));
-    let wrong = machine.write("wrong", "wrong");
-    let said = machine.output(run(real.url()).arg("--secret-file").arg(wrong)).expect_code(125).stderr;
-    assert!(said.contains("check the principal and secret"), "{said}");
+    machine.check("a wrong secret is explained", || {
+        let wrong = machine.write("wrong", "wrong");
+        let stderr = machine.output(run(real.url()).arg("--secret-file").arg(wrong)).expect_code(125).stderr;
+        assert!(stderr.contains("check the principal and secret"), "{stderr}");
+    });
 
-    let mut stock = machine.command(real.program());
-    stock.args(["local", "master", "--listen=127.0.0.1:5060", "--dir=stock"]).env("STOCK_CIPHERS", "true");
-    let stock = machine.spawn(stock);
-    stock.wait_until("an open port", || std::net::TcpStream::connect("127.0.0.1:5060").is_ok());
-    machine.spawn(run("https://127.0.0.1:5060")).wait_for_stderr("LIBPROCESS_SSL_CIPHERS");
+    machine.check("Mesos's default ciphers are explained", || {
+        let mut stock = machine.command(real.program());
+        stock.args(["local", "master", "--listen=127.0.0.1:5060", "--dir=stock"]).env("STOCK_CIPHERS", "true");
+        let stock = machine.spawn(stock);
+        stock.wait_until("an open port", || std::net::TcpStream::connect("127.0.0.1:5060").is_ok());
+        machine.spawn(run("https://127.0.0.1:5060")).wait_for_stderr("LIBPROCESS_SSL_CIPHERS");
+    });
 }
 
 #[test]
@@ -215,8 +222,7 @@ fn the_mesos_conformance_cases_pass() {
     let machine = &Machine::without_runtime();
     machine.open_real_mesos();
     let mesos = machine.start_mesos(&["--resources=cpus:2;mem:2048;disk:1000;ports:[31000-32000]"]);
-    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let mut pytest = machine.command(here.join("../target/venv/bin/python"));
+    let mut pytest = crate::conformance::python(machine, "mesos-conformance");
     pytest.args(["-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "--master=127.0.0.1:5050"]);
     // A case asks for a restart by making a file, which goes when it is done.
     let request = |part: &str| machine.dir().join(format!("restart-{part}"));
@@ -224,7 +230,7 @@ fn the_mesos_conformance_cases_pass() {
         let file = request(part).display().to_string();
         pytest.arg(format!("--restart-{part}=touch {file}; while [ -e {file} ]; do sleep 0.1; done"));
     }
-    let mut pytest = pytest.current_dir(here.join("mesos-conformance")).spawn().expect("run `make setup`");
+    let mut pytest = pytest.spawn().expect("run `make setup`");
     let pause = |milliseconds| std::thread::sleep(std::time::Duration::from_millis(milliseconds));
     while pytest.try_wait().unwrap().is_none() {
         for part in ["master", "agent"].into_iter().filter(|part| request(part).exists()) {

@@ -10,7 +10,11 @@ const HEALTH: &str = "127.0.0.1:10248";
 const PUSH: &str = "127.0.0.1:10300";
 const TOKEN: &str = "a-token-for-this-test";
 
-on_both_runtimes!(a_directory_is_followed_through_a_restart, every_source_at_once, runonce_reports_on_each_pod);
+on_both_runtimes!(
+    a_directory_is_followed_through_a_restart,
+    pods_come_from_every_source_at_once,
+    runonce_reports_on_each_pod
+);
 
 fn pod(name: &str, script: &str) -> String {
     format!(
@@ -25,7 +29,7 @@ spec:
     )
 }
 
-fn lasting(name: &str) -> String {
+fn long_running(name: &str) -> String {
     pod(name, "trap exit TERM; sleep 600 & wait")
 }
 
@@ -56,30 +60,39 @@ fn stop(kubelet: Process) {
 }
 
 fn a_directory_is_followed_through_a_restart(machine: &Machine) {
-    let file = machine.write("pods/web.yaml", lasting("web"));
+    let file = machine.write("pods/web.yaml", long_running("web"));
     let first_run = machine.spawn(kubelet(machine, "--config pods"));
     wait_for_pods("web-node1=Running");
     let container = machine.wait_for_container("web-node1", "c").id;
-    assert_eq!(http::get(HEALTH, "/healthz").unwrap().text(), "ok");
-    assert_eq!(pods().unwrap()[0]["spec"]["containers"][0]["env"], serde_json::json!([{"name": "KEY"}]));
-    wait_for("the Started event", || http::get(HEALTH, "/events").unwrap().text().contains(r#""reason":"Started""#));
-    let second = machine.output(kubelet(machine, "--config pods --healthz-port 0")).expect_code(1);
-    assert!(second.stderr.contains("/var/lib/kubelet"), "{second}");
+    machine.check("the health port shows pods without their variables' values, and events", || {
+        assert_eq!(http::get(HEALTH, "/healthz").unwrap().text(), "ok");
+        assert_eq!(pods().unwrap()[0]["spec"]["containers"][0]["env"], serde_json::json!([{"name": "KEY"}]));
+        wait_for("the Started event", || {
+            http::get(HEALTH, "/events").unwrap().text().contains(r#""reason":"Started""#)
+        });
+    });
+    machine.check("a second kubelet is refused the root directory", || {
+        let second = machine.output(kubelet(machine, "--config pods --healthz-port 0")).expect_code(1);
+        assert!(second.stderr.contains("/var/lib/kubelet"), "{second}");
+    });
 
-    machine.write("pods/web.yaml", lasting("web").replace("edit: first", "edit: second"));
+    machine.step("an edit applies in place, and a broken manifest is reported");
+    machine.write("pods/web.yaml", long_running("web").replace("edit: first", "edit: second"));
     wait_for("the new label", || pods().unwrap()[0]["metadata"]["labels"]["edit"] == "second");
-    machine.write("pods/web.yaml", lasting("web").replace("command", "comand"));
+    machine.write("pods/web.yaml", long_running("web").replace("command", "comand"));
     first_run.wait_for_stderr("web.yaml:7: spec.containers[0].comand: unknown field");
     stop(first_run);
 
-    machine.write("pods/disk.yaml", &(lasting("disk") + "  volumes: [{name: v, cinder: {volumeID: x}}]"));
-    machine.write("pods/gpu.yaml", &(lasting("gpu") + "  nodeSelector: {gpu: large}"));
+    machine.step("a restarted kubelet keeps the broken manifest's pod, and refuses pods that it cannot run");
+    machine.write("pods/disk.yaml", &(long_running("disk") + "  volumes: [{name: v, cinder: {volumeID: x}}]"));
+    machine.write("pods/gpu.yaml", &(long_running("gpu") + "  nodeSelector: {gpu: large}"));
     let _second_run = machine.spawn(kubelet(machine, "--config pods"));
     wait_for_pods("disk-node1=Failed gpu-node1=Failed web-node1=Running");
     assert!(pods().unwrap()[0]["status"]["message"].as_str().unwrap().contains("spec.volumes[0].cinder"));
     assert_eq!(machine.wait_for_container("web-node1", "c").id, container);
 
     assert_eq!(pods().unwrap()[1]["status"]["reason"], "NodeAffinity");
+    machine.step("pods are replaced and removed with their manifests");
     fs::remove_file(machine.dir().join("pods/gpu.yaml")).unwrap();
     fs::remove_file(machine.dir().join("pods/disk.yaml")).unwrap();
     machine.write("pods/web.yaml", pod("web", "true"));
@@ -134,14 +147,14 @@ fn push(method: &str, name: &str, manifest: &str) {
     http::request(PUSH, method, &format!("/manifests/{name}"), &headers, manifest.as_bytes()).unwrap().ok().unwrap();
 }
 
-fn every_source_at_once(machine: &Machine) {
+fn pods_come_from_every_source_at_once(machine: &Machine) {
     make_certificates(machine);
     machine.write("token", TOKEN);
-    let file = machine.write("file.yaml", lasting("file"));
-    machine.write("www/pods", lasting("url"));
+    let file = machine.write("file.yaml", long_running("file"));
+    machine.write("www/pods", long_running("url"));
     let (web, etcd) = (start_web_server(machine), start_etcd(machine));
-    etcdctl(machine, &["put", "/mesolet/nodes/node1/a", &lasting("etcd")]).success();
-    etcdctl(machine, &["put", "/mesolet/nodes/node10/a", &lasting("elsewhere")]).success();
+    etcdctl(machine, &["put", "/mesolet/nodes/node1/a", &long_running("etcd")]).success();
+    etcdctl(machine, &["put", "/mesolet/nodes/node10/a", &long_running("elsewhere")]).success();
     let start = || {
         // Nothing listens on port 1: the first member is down.
         let flags = format!(
@@ -153,10 +166,11 @@ fn every_source_at_once(machine: &Machine) {
         command.env("MESOLET_MANIFEST_URL_HEADER", "Authorization: Basic dTpw");
         machine.spawn(command)
     };
+    machine.step("each source gives a pod, and a duplicate name is reported");
     let first_run = start();
     wait_for_pods("etcd-node1=Running file-node1=Running url-node1=Running");
-    push("PUT", "a", &lasting("push"));
-    etcdctl(machine, &["put", "/mesolet/nodes/node1/b", &lasting("file")]).success();
+    push("PUT", "a", &long_running("push"));
+    etcdctl(machine, &["put", "/mesolet/nodes/node1/b", &long_running("file")]).success();
     first_run.wait_for_stderr("pod default/file-node1 comes from both the file source and the etcd source");
     etcdctl(machine, &["del", "/mesolet/nodes/node1/b"]).success();
     let all = "etcd-node1=Running file-node1=Running push-node1=Running url-node1=Running";
@@ -165,6 +179,7 @@ fn every_source_at_once(machine: &Machine) {
         || ["etcd", "file", "push", "url"].map(|pod| machine.wait_for_container(&format!("{pod}-node1"), "c").id);
     let before = containers();
 
+    machine.step("pods outlive their sources and a restart");
     for server in [web, etcd] {
         server.signal(Signal::SIGKILL);
         server.wait();
@@ -176,6 +191,7 @@ fn every_source_at_once(machine: &Machine) {
     wait_for_pods(all);
     assert_eq!(containers(), before);
 
+    machine.step("each source removes its pod");
     machine.write("www/pods", "{apiVersion: v1, kind: List, items: []}");
     let _servers = (start_web_server(machine), start_etcd(machine));
     etcdctl(machine, &["del", "--prefix", "/mesolet/nodes/node1/"]).success();
@@ -185,20 +201,22 @@ fn every_source_at_once(machine: &Machine) {
 }
 
 fn runonce_reports_on_each_pod(machine: &Machine) {
-    machine.write("pods/web.yaml", lasting("web"));
-    machine.write("www/pods", lasting("url"));
+    machine.write("pods/web.yaml", long_running("web"));
+    machine.write("www/pods", long_running("url"));
     let _web = start_web_server(machine);
     let run =
         || machine.output(kubelet(machine, "--runonce --config pods --manifest-url http://u:p@127.0.0.1:8000/pods"));
     let lines = |output: &Output| output.stdout.lines().map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
+    machine.step("pods that start are reported as Running");
     let first = run().success();
     assert_eq!(lines(&first), ["default/url-node1: Running", "default/web-node1: Running"].map(String::from).into());
     let container = machine.wait_for_container("web-node1", "c").id;
 
-    machine.write("pods/absent.yaml", lasting("absent").replace(IMAGE, "localhost:1/absent"));
+    machine.step("pods that cannot start are reported, and the others keep running");
+    machine.write("pods/absent.yaml", long_running("absent").replace(IMAGE, "localhost:1/absent"));
     machine.write(
         "pods/init.yaml",
-        &(lasting("init") + &format!("  initContainers: [{{name: i, image: {IMAGE}, command: ['false']}}]")),
+        &(long_running("init") + &format!("  initContainers: [{{name: i, image: {IMAGE}, command: ['false']}}]")),
     );
     machine.write("pods/broken.yaml", "kind: [");
     let second = run().expect_code(1);
@@ -211,6 +229,7 @@ fn runonce_reports_on_each_pod(machine: &Machine) {
     assert!(second.stderr.contains("broken.yaml:"), "{second}");
     assert_eq!(machine.wait_for_container("web-node1", "c").id, container);
 
+    machine.step("a pod whose manifest is gone is removed");
     std::fs::remove_file(machine.dir().join("pods/web.yaml")).unwrap();
     run().expect_code(1);
     assert!(machine.containers().iter().all(|container| container.pod != "web-node1"));

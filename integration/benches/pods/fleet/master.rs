@@ -45,7 +45,7 @@ struct Master {
 
 type Shared = Arc<Mutex<Master>>;
 
-/// An agent's ID, its host name and the ID of its offer are one.
+/// An agent's ID, its host name and the ID of its offer are the same string.
 pub(super) async fn serve(listener: tokio::net::TcpListener, count: usize) {
     let total: Resources = format!("cpus:{CPUS};mem:{MEMORY_MIB};disk:100000;ports:[31000-32000]").parse().unwrap();
     let (program, args) = (Program::Installed("mesolet".into()), vec!["--kubelet-port=10250".into()]);
@@ -107,7 +107,7 @@ async fn scheduler(State(master): State<Shared>, body: Bytes) -> Response {
             master.agents.values_mut().for_each(|agent| agent.on_offer = false);
             let (framework_id, heartbeat_interval_seconds) = (FRAMEWORK.into(), Some(3600.0));
             let subscribed = Some(event::Subscribed { framework_id, heartbeat_interval_seconds, master_info: None });
-            master.tell(event::Type::Subscribed, Event { subscribed, ..<_>::default() });
+            master.send_event(event::Type::Subscribed, Event { subscribed, ..<_>::default() });
             return subscription(records);
         }
         call::Type::Suppress => master.suppressed = true,
@@ -131,7 +131,7 @@ async fn scheduler(State(master): State<Shared>, body: Bytes) -> Response {
 }
 
 impl Master {
-    fn tell(&self, kind: event::Type, event: Event) {
+    fn send_event(&self, kind: event::Type, event: Event) {
         let record = recordio::encode(&WIRE.encode(&Event { r#type: Some(kind.into()), ..event }));
         _ = self.events.as_ref().map(|events| events.unbounded_send(record));
     }
@@ -164,7 +164,7 @@ impl Master {
             }
         }));
         if !offers.is_empty() {
-            self.tell(event::Type::Offers, Event { offers: Some(event::Offers { offers }), ..<_>::default() });
+            self.send_event(event::Type::Offers, Event { offers: Some(event::Offers { offers }), ..<_>::default() });
         }
     }
 
@@ -187,7 +187,7 @@ impl Master {
     fn report(&self, agent: AgentId, task: TaskId, state: TaskState) {
         let (agent_id, uuid, source) = (Some(agent), Some(vec![state as u8]), Some(Source::Executor.into()));
         let status = TaskStatus { agent_id, uuid, source, ..Progress::new(state, "").to_status(task) };
-        self.tell(event::Type::Update, Event { update: Some(event::Update { status }), ..<_>::default() });
+        self.send_event(event::Type::Update, Event { update: Some(event::Update { status }), ..<_>::default() });
     }
 
     fn answer(&self, call::Message { agent_id, executor_id, data }: call::Message) {
@@ -200,6 +200,6 @@ impl Master {
             Request::Update { .. } => return,
         };
         let message = Some(event::Message { agent_id, executor_id, data: answer.encode() });
-        self.tell(event::Type::Message, Event { message, ..<_>::default() });
+        self.send_event(event::Type::Message, Event { message, ..<_>::default() });
     }
 }

@@ -87,13 +87,13 @@ fn place(api: &Api, scheduler: &Process, prefix: &str) -> (f64, f64) {
     let pods = Vec::from_iter((0..=PODS).map(|number| pod(format!("{prefix}-{number}"))));
     let pids = [scheduler.pid()];
     api.create_until(&pods[..1], api::bound);
-    let before = at_rest(&pids);
+    let before = stable_cpu_time(&pids);
     api.create_until(&pods[1..], api::bound);
-    ((at_rest(&pids) - before) * 1000.0 / PODS as f64, usage::memory(&pids))
+    ((stable_cpu_time(&pids) - before) * 1000.0 / PODS as f64, usage::memory(&pids))
 }
 
 /// The CPU time so far, once it has all but stopped growing: events are written well after their binds.
-fn at_rest(pids: &[i32]) -> f64 {
+fn stable_cpu_time(pids: &[i32]) -> f64 {
     loop {
         let before = usage::cpu_time(pids);
         thread::sleep(Duration::from_secs(3));

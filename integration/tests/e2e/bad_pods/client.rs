@@ -1,4 +1,4 @@
-//! Asks the serving pod for its page, many times a second.
+//! A client that requests the serving pod's page many times a second, and counts failures.
 
 use std::net::IpAddr;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -18,13 +18,14 @@ pub(super) struct Client {
 impl Client {
     /// Returns once the pod answers.
     pub(super) fn start(ip: IpAddr) -> Self {
-        let ask = move || http::get(&format!("{ip}:8080"), "/").map(|reply| reply.text()).map_err(|it| it.to_string());
-        wait_for("the serving pod to answer", ask);
+        let request =
+            move || http::get(&format!("{ip}:8080"), "/").map(|reply| reply.text()).map_err(|it| it.to_string());
+        wait_for("the serving pod to answer", request);
         let (running, ended) = mpsc::channel();
         let answers = thread::spawn(move || {
             let mut answers = Vec::new();
             while ended.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
-                answers.push(ask());
+                answers.push(request());
             }
             answers
         });

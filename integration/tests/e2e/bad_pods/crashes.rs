@@ -1,5 +1,7 @@
-//! No pod is known to crash the executor, and it has no switch for that. So the agent, and with it every executor, gets
-//! a seccomp filter under which one system call is fatal: a call that only a volume in memory leads to.
+//! Pods whose handling crashes or hangs the executor.
+//!
+//! No real pod is known to do that. So the agent, and with it every executor, gets a seccomp filter that makes one
+//! system call fatal. Only a pod with a memory-backed volume makes the executor use that call.
 
 use mesolet_contract::TaskId;
 use mesolet_integration::{Machine, Mesos, Runtime, Signal};
@@ -18,7 +20,7 @@ pub(crate) fn start_mesos_that_crashes_at(machine: &Machine, call: libc::c_long)
     start_filtered_mesos(machine, call, libc::SECCOMP_RET_TRAP, 0)
 }
 
-/// The call waits for the answer of a listener, whose descriptor stays open and is never read.
+/// The call blocks on a seccomp notification, whose descriptor stays open and is never read.
 fn start_mesos_that_hangs_at(machine: &Machine, call: libc::c_long) -> Mesos<'_> {
     start_filtered_mesos(machine, call, libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)
 }
@@ -52,8 +54,13 @@ fn with_volume_in_memory(script: &str) -> Value {
     })
 }
 
-/// Together they cause as many crashes as make a loop.
-pub(crate) fn fail_three_pods_alone(machine: &Machine, framework: &mut Framework<'_>, steady: &TaskId, cause: &str) {
+/// Together the three pods cause enough crashes to count as a crash loop, which must not end the `steady` pod.
+pub(crate) fn assert_three_pods_fail_alone(
+    machine: &Machine,
+    framework: &mut Framework<'_>,
+    steady: &TaskId,
+    cause: &str,
+) {
     let containers = running(machine, "steady");
     for name in ["first", "second", "third"] {
         let task = framework.launch(name, with_volume_in_memory("true"));
@@ -66,13 +73,13 @@ pub(crate) fn fail_three_pods_alone(machine: &Machine, framework: &mut Framework
 }
 
 #[test]
-fn pods_whose_start_crashes_the_child_fail_alone_however_many_crashes_they_add_up_to() {
+fn pods_whose_start_crashes_the_child_fail_alone() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = start_mesos_that_crashes_at(&machine, AT_START);
     let mut framework = Framework::new(&machine, &mesos, &[]);
     let steady = framework.launch("steady", json!({"containers": [{}]}));
     framework.wait_for(&steady, TaskRunning);
-    fail_three_pods_alone(&machine, &mut framework, &steady, "SIGSYS");
+    assert_three_pods_fail_alone(&machine, &mut framework, &steady, "SIGSYS");
 }
 
 #[test]
@@ -83,12 +90,12 @@ fn pods_whose_start_hangs_the_child_fail_alone() {
     let mut framework = Framework::new(&machine, &mesos, &["--hang-timeout=4s"]);
     let steady = framework.launch("steady", json!({"containers": [{}]}));
     framework.wait_for(&steady, TaskRunning);
-    fail_three_pods_alone(&machine, &mut framework, &steady, "a hang");
+    assert_three_pods_fail_alone(&machine, &mut framework, &steady, "a hang");
 }
 
 #[test]
 #[ignore = "make test-bad-pods"]
-fn an_api_server_shows_why_a_running_pod_was_set_aside_and_can_delete_it() {
+fn a_pod_that_crashed_the_kubelet_is_failed_with_the_reason_and_can_be_deleted() {
     let machine = Machine::start(Runtime::Cri);
     let plane = machine.start_control_plane();
     let kubelet = node::join(&machine, &plane, &[]);
@@ -117,13 +124,15 @@ fn a_pod_whose_removal_crashes_fails_alone_and_does_not_stop_the_next_executor()
     let steady = framework.launch("steady", with_volume_in_memory("exec sleep 3600"));
     framework.wait_for(&steady, TaskRunning);
     let containers = running(&machine, "steady");
+    machine.step("the pod whose removal crashes the child fails alone");
     let brief = framework.launch("brief", with_volume_in_memory("true"));
     let message = framework.wait_for(&brief, TaskFailed).message;
     assert!(message.contains("crashed 3 times while it handled this pod"), "{message}");
     assert_eq!(running(&machine, "steady"), containers);
     assert!(machine.containers().iter().all(|container| container.pod == "steady"));
 
-    // What the other pod leaves crashes the warden, and then the next executor's child.
+    machine.step("the next executor runs pods, though it cannot remove the old volume");
+    // Unmounting the steady pod's volume crashes the warden, and then the next executor's child.
     supervisor(&machine).signal(Signal::SIGKILL);
     framework.wait_for(&steady, TaskFailed);
     framework.forget_executor();

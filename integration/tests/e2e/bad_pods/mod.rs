@@ -1,12 +1,12 @@
 //! Badly behaved, unprivileged pods under a real executor, beside one that serves.
 //!
-//! - `pods`: what each does; `share`: the limits on the executor and the node; `client`: the serving pod's client.
+//! - `pods`: what each does; `limits`: the limits on the executor and the node; `client`: the serving pod's client.
 //! - `crashes`: pods whose handling crashes the executor.
 
 mod client;
 pub(crate) mod crashes;
+mod limits;
 mod pods;
-mod share;
 
 use std::fs;
 use std::path::PathBuf;
@@ -18,8 +18,8 @@ use mesolet_proto::v1::TaskState::{TaskFailed, TaskKilled, TaskRunning};
 use serde_json::{Value, json};
 
 use self::client::Client;
+use self::limits::Limits;
 use self::pods::Size;
-use self::share::Share;
 use crate::executor::framework::Framework;
 use crate::executor::{envelope, process, root, running, supervisor};
 
@@ -40,7 +40,7 @@ fn a_full_load_of_each_kind_harms_no_other_pod(machine: &Machine) {
 
 #[test]
 #[ignore = "make test-bad-pods"]
-fn an_image_with_a_label_as_large_as_the_executors_share_is_refused() {
+fn an_image_with_a_label_as_large_as_the_executors_memory_is_refused() {
     let machine = Machine::start(Runtime::Docker);
     let registry = machine.start_registry();
     let label = "x".repeat(100 << 20);
@@ -54,10 +54,10 @@ fn an_image_with_a_label_as_large_as_the_executors_share_is_refused() {
     let mut framework = Framework::new(&machine, &mesos, &[]);
     let steady = launch(&mut framework, "steady", json!({"containers": [{}]}));
     framework.wait_for(&steady, TaskRunning);
-    let share = Share::impose(&machine);
+    let limits = Limits::apply(&machine);
     let huge = launch(&mut framework, "huge", json!({"containers": [{"image": image, "imagePullPolicy": "Never"}]}));
     wait_for("the refusal", || {
-        share.assert_kept();
+        limits.assert_no_oom_kill();
         framework.messages(&huge).iter().any(|message| message.contains("labels and environment take more than"))
     });
 }
@@ -70,12 +70,13 @@ fn run(machine: &Machine, size: Size) {
     let serving = launch(&mut framework, "serving", json!({"containers": [container]}));
     let client = Client::start(framework.wait_for(&serving, TaskRunning).ip.unwrap());
     let (containers, child) = (running(machine, "serving"), process(machine, "child", None));
-    let share = Share::impose(machine);
+    let limits = Limits::apply(machine);
     let outside = machine.write("outside/file", "not the pod's");
 
     let pods = pods::all(size, outside.parent().unwrap());
     let tasks = Vec::from_iter(pods.into_iter().map(|(name, spec)| (name, launch(&mut framework, name, spec))));
     for (name, task) in &tasks {
+        machine.step(&format!("the pod {name} misbehaves, and is removed"));
         let files = wait_until_done(machine, &mut framework, name);
         match *name {
             "forks" => assert!(fs::read_to_string(files.join("refusal")).unwrap().contains("can't fork")),
@@ -88,30 +89,43 @@ fn run(machine: &Machine, size: Size) {
         let stopped = killed.elapsed();
         // In the trash too, a directory's name ends with the pod's UID.
         wait_for(&format!("the files of {name} to go"), || {
-            framework.listen();
+            framework.poll();
             let mut entries = fs::read_dir(root(machine).join("pods")).unwrap().flatten();
             entries.all(|entry| !entry.file_name().to_string_lossy().ends_with(task.uid().as_str()))
         });
         println!("{name}: its task ended after {stopped:.0?}, and its files were gone after {:.0?}", killed.elapsed());
-        share.assert_kept();
+        limits.assert_no_oom_kill();
     }
-    let last_words = launch(&mut framework, "last-words", pods::last_words());
-    assert!(framework.wait_for(&last_words, TaskFailed).message.contains("exited with code 3"));
-    let crowd = Vec::from_iter((0..101).map(|number| json!({"name": format!("c{number}"), "image": "absent"})));
-    let crowd = launch(&mut framework, "crowd", json!({"containers": crowd}));
-    assert!(framework.wait_for(&crowd, TaskFailed).message.contains("TooManyContainers"));
+    machine.check("a termination message of a terabyte does not hide the exit code", || {
+        let huge_message = launch(&mut framework, "huge-message", pods::huge_termination_message());
+        assert!(framework.wait_for(&huge_message, TaskFailed).message.contains("exited with code 3"));
+    });
+    machine.check("a pod with too many containers is refused", || {
+        let many = Vec::from_iter((0..101).map(|number| json!({"name": format!("c{number}"), "image": "absent"})));
+        let many = launch(&mut framework, "many", json!({"containers": many}));
+        assert!(framework.wait_for(&many, TaskFailed).message.contains("TooManyContainers"));
+    });
 
-    client.assert_nothing_was_dropped();
-    share.assert_kept();
-    assert_eq!((running(machine, "serving"), process(machine, "child", None)), (containers, child));
-    assert_eq!(fs::read_to_string(outside).unwrap(), "not the pod's");
+    machine.check("the serving pod answers every request", || {
+        client.assert_nothing_was_dropped();
+    });
+    machine.check("the executor stays within its memory", || {
+        limits.assert_no_oom_kill();
+    });
+    machine.check("neither the serving pod nor the executor's child restarts", || {
+        assert_eq!((running(machine, "serving"), process(machine, "child", None)), (containers, child));
+    });
+    machine.check("no file outside a pod is changed", || {
+        assert_eq!(fs::read_to_string(outside).unwrap(), "not the pod's");
+    });
+    machine.step("the executor shuts down and leaves nothing");
     supervisor(machine).signal(Signal::SIGTERM);
     framework.wait_for(&serving, TaskKilled);
-    share.remove();
+    limits.remove();
     machine.assert_clean();
 }
 
-/// Volumes are measured all the time. Whatever becomes of the test, no pod runs for more than half an hour.
+/// Launches a pod whose volumes are measured every two seconds. Even if the test dies, it ends within half an hour.
 fn launch(framework: &mut Framework<'_>, name: &str, mut spec: Value) -> TaskId {
     spec["activeDeadlineSeconds"] = json!(1800);
     let (id, mut envelope) = envelope(name, spec, "");
@@ -127,14 +141,14 @@ fn wait_until_done(machine: &Machine, framework: &mut Framework<'_>, pod: &str) 
     let mut seen = String::new();
     while !seen.ends_with("done\n") {
         seen = wait_for(&format!("pod {pod} to get further than {:?}", seen.lines().last()), || {
-            framework.listen();
+            framework.poll();
             fs::read_to_string(files.join("progress")).ok().filter(|progress| *progress != seen)
         });
     }
     files
 }
 
-/// Five files of about 10 MiB are due. A file overshoots by what is printed between two checks.
+/// Rotation should keep five files of about 10 MiB. A file overshoots by what is printed between two checks.
 fn wait_for_small_logs(machine: &Machine, pod: &str) {
     let folder = root(machine).join(format!("log/pods/default_{pod}_uid-{pod}/main"));
     wait_for(&format!("the logs of {pod} to be rotated"), || {

@@ -1,10 +1,11 @@
-//! The pods. The container `main` of each adds lines to `/tmp/progress`, of which the last is `done`, and then idles.
+//! The badly behaved pods. The container `main` of each adds lines to `/tmp/progress`, of which the last is `done`, and
+//! then idles.
 
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::share::PROCESS_IDS;
+use super::limits::PROCESS_IDS;
 
 #[derive(Clone, Copy)]
 pub(super) struct Size {
@@ -15,10 +16,10 @@ pub(super) struct Size {
     pub(super) short_lines: u32,
 }
 
-/// Those that go on misbehaving until they are deleted come first. `outside` is a directory of the host.
+/// Pods that go on misbehaving until they are deleted come first. `outside` is a directory of the host.
 pub(super) fn all(size: Size, outside: &Path) -> Vec<(&'static str, Value)> {
     let Size { thousands_deep, thousands_of_files, line_mib, flood_mib, short_lines } = size;
-    // No path reaches the bottom, so the tree is moved to the bottom of a new one.
+    // The tree is deeper than PATH_MAX allows, so it grows by being moved to the bottom of a new chain.
     let deep = format!(
         "chain=$(yes d | head -n 999 | tr '\\n' /); mkdir tree
         for n in $(seq {thousands_deep}); do mkdir -p new/$chain; mv tree new/$chain; mv new tree; step; done"
@@ -57,7 +58,7 @@ fn with_volume(work: &str) -> Value {
 
 /// Links that loop and lead out; and pipes, a socket and such links where the kubelet expects a file or a directory.
 fn odd_files(outside: &Path) -> Value {
-    let plant = format!(
+    let make_files = format!(
         "set -e; cd /data; ln -s self self; ln -s a b; ln -s b a; ln -s . here; ln -s / root; ln -s {0} out
         ln -s {0}/file file; ln -s ../../../../../../../.. up; mkfifo pipe message
         ln -s /data/socket /dev/log; syslogd -n -O /dev/null & until [ -S socket ]; do sleep 0.05; done",
@@ -73,7 +74,7 @@ fn odd_files(outside: &Path) -> Value {
         let mounts = [json!({"name": "data", "mountPath": "/part", "subPath": path})];
         pod["containers"].as_array_mut().unwrap().push(json!({"name": path.replace('/', "-"), "volumeMounts": mounts}));
     }
-    pod["initContainers"] = json!([{"name": "plant", "sh": plant, "volumeMounts": [whole]}]);
+    pod["initContainers"] = json!([{"name": "make-files", "sh": make_files, "volumeMounts": [whole]}]);
     pod
 }
 
@@ -118,8 +119,8 @@ fn endless_answers() -> Value {
     pod
 }
 
-/// It exits with 3, and leaves a termination message of a terabyte, nearly all of it a hole.
-pub(super) fn last_words() -> Value {
+/// The pod exits with 3, and leaves a termination message of a terabyte, nearly all of it a hole.
+pub(super) fn huge_termination_message() -> Value {
     let script = "truncate -s 1000G /dev/termination-log && echo farewell >>/dev/termination-log && exit 3";
     json!({"restartPolicy": "Never", "containers": [{"sh": script}]})
 }

@@ -1,4 +1,4 @@
-//! An agent that says what a test tells it to, including what Mesos's master never lets through.
+//! A scripted agent. It sends the events that a test chooses, including ones that a real master would reject.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -16,7 +16,7 @@ pub(super) struct ScriptedAgent {
 }
 
 impl ScriptedAgent {
-    /// Gives `executor` the environment that leads it here, over a domain socket and with a token.
+    /// Gives `executor` the environment to connect to this agent, over a domain socket and with a token.
     pub(super) fn new(machine: &Machine, executor: &mut Command) -> Self {
         let sandbox = machine.write("runs/c-1/stdout", "").with_file_name("");
         let socket = machine.dir().join("agent.sock");

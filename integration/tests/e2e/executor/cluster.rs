@@ -1,4 +1,4 @@
-//! The executor as a node, under the real scheduler and control plane. A cluster is dear, so one serves every check.
+//! The executor as a node, under the real scheduler and control plane. One cluster serves all the steps.
 
 use std::fs;
 use std::net::TcpStream;
@@ -14,7 +14,7 @@ use super::{process, root, running, supervisor};
 const CONTROLLERS: &str = "--controllers=certificatesigningrequest-signing-controller,statefulset-controller,\
     persistentvolume-binder-controller,persistentvolumeclaim-protection-controller,persistentvolume-protection-controller";
 
-struct Cluster<'m> {
+struct Fixture<'m> {
     machine: &'m Machine,
     plane: ControlPlane<'m>,
     mesos: Mesos<'m>,
@@ -23,7 +23,7 @@ struct Cluster<'m> {
 
 #[test]
 #[ignore = "make test-long"]
-fn an_executor_is_a_node_with_its_own_certificates_ports_and_volumes() {
+fn an_executor_works_as_a_kubernetes_node() {
     let machine = Machine::start(Runtime::Docker);
     let plane = machine.start_control_plane_with(&["--disable-admission-plugins=TaintNodesByCondition"]);
     plane.start_controllers(&[CONTROLLERS]);
@@ -39,13 +39,17 @@ fn an_executor_is_a_node_with_its_own_certificates_ports_and_volumes() {
         .arg(machine.binary())
         .arg("--kubeconfig")
         .arg(plane.kubeconfig_for("mesolet-scheduler", None));
-    let cluster = Cluster { machine: &machine, scheduler: machine.spawn(command), plane, mesos };
+    let fixture = Fixture { machine: &machine, scheduler: machine.spawn(command), plane, mesos };
 
-    cluster.a_pod_runs_with_a_port_from_the_offer_and_a_finished_one_keeps_its_logs();
-    cluster.the_node_has_only_its_own_rights_and_nobody_else_gets_its_certificate();
-    cluster.with_the_api_server_away_a_new_child_tends_the_pods_and_later_renews_its_certificates();
-    cluster.a_deleted_pod_ends_its_task();
-    cluster.a_claim_keeps_its_data_through_restarts_and_leaves_no_reservation();
+    machine.step("a pod runs with a port from the offer, and a finished pod keeps its logs");
+    fixture.run_pods();
+    machine.check("the node has only a node's rights, and its key is in no sandbox", || fixture.check_node_rights());
+    machine.check("no impostor gets a node's certificate", || fixture.check_impostors_are_refused());
+    machine.step("a new child manages the pods while the API server is down, and later renews its certificates");
+    fixture.restart_child_without_api_server();
+    machine.step("a deleted pod ends its task");
+    fixture.delete_pods();
+    machine.check("a claim keeps its data through restarts, and leaves no reservation", || fixture.check_claim());
 }
 
 fn spec(mut spec: Value) -> Value {
@@ -53,16 +57,16 @@ fn spec(mut spec: Value) -> Value {
     spec
 }
 
-impl Cluster<'_> {
+impl Fixture<'_> {
     fn task(&self, pod: &str) -> Value {
         self.mesos.tasks().into_iter().find(|task| task["name"] == format!("{pod}.default")).unwrap_or_default()
     }
 
-    fn requests(&self) -> usize {
+    fn certificate_requests(&self) -> usize {
         self.plane.list("certificatesigningrequests").len()
     }
 
-    fn a_pod_runs_with_a_port_from_the_offer_and_a_finished_one_keeps_its_logs(&self) {
+    fn run_pods(&self) {
         let script = "echo $MESOS_PORT_HTTP ${#MESOS_EXECUTOR_CONTAINER_UUID}; exec httpd -f -p 80";
         let mut web =
             pod("web", spec(json!({"containers": [{"sh": script, "ports": [{"name": "http", "containerPort": 80}]}]})));
@@ -79,7 +83,7 @@ impl Cluster<'_> {
         assert_eq!(self.plane.kubectl(&["logs", "job"]), "done\n");
     }
 
-    fn the_node_has_only_its_own_rights_and_nobody_else_gets_its_certificate(&self) {
+    fn check_node_rights(&self) {
         self.plane.kubectl(&["create", "secret", "generic", "unused"]);
         let own = root(self.machine).join("executor/kubelet.kubeconfig");
         let refusal =
@@ -89,9 +93,11 @@ impl Cluster<'_> {
             .machine
             .output(self.machine.command("grep").arg("-rlI").arg("PRIVATE KEY").arg(self.machine.dir().join("agent")));
         assert_eq!(served.expect_code(1).stdout, "");
+    }
 
-        // The agent does not ask who speaks as an executor.
-        let (before, task) = (self.requests(), self.task("web"));
+    fn check_impostors_are_refused(&self) {
+        // The agent does not authenticate executors, so the test can send a message as one.
+        let (before, task) = (self.certificate_requests(), self.task("web"));
         for (node, refusal) in [("node2", "may be only system:node:node1"), ("node1", "does not hold the key")] {
             let mut params = CertificateParams::default();
             params.distinguished_name = DistinguishedName::new();
@@ -107,10 +113,10 @@ impl Cluster<'_> {
             assert_eq!(reply.unwrap().status, 202);
             self.scheduler.wait_for_stderr(refusal);
         }
-        assert_eq!(self.requests(), before);
+        assert_eq!(self.certificate_requests(), before);
     }
 
-    fn with_the_api_server_away_a_new_child_tends_the_pods_and_later_renews_its_certificates(&self) {
+    fn restart_child_without_api_server(&self) {
         let (machine, file) = (self.machine, root(self.machine).join("executor/identity"));
         let identity = || serde_json::from_slice::<Value>(&fs::read(&file).unwrap()).unwrap();
         let (mut first, containers) = (identity(), running(machine, "web"));
@@ -121,7 +127,8 @@ impl Cluster<'_> {
         child.signal(Signal::SIGKILL);
         process(machine, "child", Some(&child));
         assert_eq!(running(machine, "web"), containers);
-        // A new container would need the API server, for its service links. Its predecessor's end is still seen.
+        // A new container would need the API server, for its service links. The old container's exit is reported even
+        // so.
         machine.kill(&machine.wait_for_container("web", "main"));
         self.scheduler.wait_for_stderr("TASK_RUNNING container main is waiting");
 
@@ -131,16 +138,16 @@ impl Cluster<'_> {
         wait_for("the job's logs", || self.plane.try_kubectl(&["logs", "job"]).stdout == "done\n");
     }
 
-    fn a_deleted_pod_ends_its_task(&self) {
+    fn delete_pods(&self) {
         self.plane.kubectl(&["delete", "pod", "web", "--grace-period=1"]);
         self.plane.kubectl(&["delete", "pod", "job", "--force"]);
         wait_for("the task to be killed", || self.task("web")["state"] == "TASK_KILLED");
         wait_for("the containers to go", || self.machine.containers().is_empty());
     }
 
-    fn a_claim_keeps_its_data_through_restarts_and_leaves_no_reservation(&self) {
+    fn check_claim(&self) {
         let reserved = || {
-            let resources = self.mesos.ask("GET_AGENTS")["agents"][0]["total_resources"].take();
+            let resources = self.mesos.query("GET_AGENTS")["agents"][0]["total_resources"].take();
             resources.as_array().unwrap().iter().filter(|resource| resource["reservations"][0].is_object()).count()
         };
         let claim = |name: &str, size: &str| {

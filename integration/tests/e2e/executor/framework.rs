@@ -1,4 +1,4 @@
-//! A scheduler that does only what a test tells it to.
+//! A minimal Mesos framework, with which tests launch tasks on the executor by hand.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -62,13 +62,13 @@ impl<'m> Framework<'m> {
         }
     }
 
-    /// The default one, which outlasts the executor.
+    /// Makes the executor use the default root directory, which is not removed when it exits.
     pub(super) fn use_default_root(&mut self) {
         self.spec.args.retain(|arg| !arg.starts_with("--root-dir=") && arg != "--temporary-root");
     }
 
-    /// Takes in what the master has said, and sends what is queued. The connection is given up after 45 s without this.
-    pub(crate) fn listen(&mut self) {
+    /// Receives the master's events, and sends the queued calls. The connection times out after 45 s without this.
+    pub(crate) fn poll(&mut self) {
         let subscribe = || {
             let capabilities = vec![Capability { r#type: Some(capability::Type::TaskKillingState.into()) }];
             let (user, name) = ("root".to_owned(), "test".to_owned());
@@ -106,7 +106,7 @@ impl<'m> Framework<'m> {
     pub(crate) fn launch_data(&mut self, id: &TaskId, data: Vec<u8>) {
         self.client.send(call::Revive::default());
         let offer = wait_for("an offer", || {
-            self.listen();
+            self.poll();
             self.offers.first().cloned()
         });
         let executor = self.executor.get_or_insert_with(|| {
@@ -134,13 +134,13 @@ impl<'m> Framework<'m> {
     }
 
     pub(crate) fn messages(&mut self, id: &TaskId) -> Vec<String> {
-        self.listen();
+        self.poll();
         self.statuses(id).map(|status| status.message().to_owned()).collect()
     }
 
-    /// With repeats of a state left out.
+    /// The states that the task has had, without repeats.
     pub(crate) fn states(&mut self, id: &TaskId) -> Vec<TaskState> {
-        self.listen();
+        self.poll();
         let mut states: Vec<_> = self.statuses(id).map(TaskStatus::state).collect();
         states.dedup();
         states
@@ -149,14 +149,14 @@ impl<'m> Framework<'m> {
     #[track_caller]
     pub(crate) fn wait_for(&mut self, id: &TaskId, state: TaskState) -> Progress {
         wait_for(&format!("{state:?} for {id}"), || {
-            self.listen();
+            self.poll();
             let found = self.statuses(id).find(|status| status.state() == state || status.state().is_terminal())?;
             assert_eq!(found.state(), state, "{}", found.message());
             Some(Progress::from_status(found))
         })
     }
 
-    /// For the next executor.
+    /// Sets the binary of the next executor.
     pub(crate) fn use_program(&mut self, path: &Path) {
         self.spec.program = Program::Installed(path.display().to_string());
     }
@@ -170,23 +170,23 @@ impl<'m> Framework<'m> {
             settings: KubeletSettings { generation: 1, ..<_>::default() },
             patience_seconds: 600,
         };
-        self.tell(task, &Request::Upgrade { release, begin: true });
+        self.send_message(task, &Request::Upgrade { release, begin: true });
         wait_for("the upgrade", || {
-            self.listen();
+            self.poll();
             fs::read_to_string(self.sandbox(task).join("stderr")).unwrap().contains("the new child has come up")
         });
     }
 
-    fn tell(&mut self, task: &TaskId, request: &Request) {
+    fn send_message(&mut self, task: &TaskId, request: &Request) {
         let agent_id = self.statuses(task).next().unwrap().agent_id.clone().unwrap();
         let executor_id = self.executor.as_ref().unwrap().executor_id.clone();
         self.client.send(call::Message { agent_id, executor_id, data: request.encode(Secrets::Send).unwrap() });
     }
 
-    pub(crate) fn ask(&mut self, task: &TaskId, request: &Request) -> Answer {
-        self.tell(task, request);
+    pub(crate) fn request(&mut self, task: &TaskId, request: &Request) -> Answer {
+        self.send_message(task, request);
         wait_for("an answer", || {
-            self.listen();
+            self.poll();
             self.answers.pop().filter(|answer| answer.settles(request))
         })
     }

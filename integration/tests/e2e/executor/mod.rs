@@ -1,4 +1,4 @@
-//! The executor, under the local Mesos and with a scheduler that does only what the test says.
+//! The executor, under the local Mesos and with a minimal framework that the tests drive.
 
 mod agent;
 mod cluster;
@@ -11,11 +11,11 @@ mod tasks;
 use std::path::PathBuf;
 
 use mesolet_contract::{Envelope, KubeletSettings, TaskId};
-use mesolet_integration::{Machine, Running, pod, wait_for};
+use mesolet_integration::{Machine, ProcessInfo, pod, wait_for};
 use mesolet_pod::{PodExt, PodUid, manifest};
 use serde_json::Value;
 
-/// Where `assert_clean` looks for files.
+/// The executor's root directory. It is below `tmp`, so `assert_clean` reports any file left in it.
 pub(crate) fn root(machine: &Machine) -> PathBuf {
     machine.dir().join("tmp/node")
 }
@@ -29,20 +29,21 @@ pub(crate) fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, En
     (id, Envelope { bundle, settings: KubeletSettings::default(), output_to_sandbox: true, bound_by_api: false })
 }
 
-pub(crate) fn supervisor(machine: &Machine) -> Running {
+pub(crate) fn supervisor(machine: &Machine) -> ProcessInfo {
     let child = process(machine, "child", None);
     machine.processes().into_iter().find(|process| process.pid == child.parent).unwrap()
 }
 
 /// Waits for a process in this role that is not `former`.
-pub(crate) fn process(machine: &Machine, role: &str, former: Option<&Running>) -> Running {
+pub(crate) fn process(machine: &Machine, role: &str, former: Option<&ProcessInfo>) -> ProcessInfo {
     wait_for(&format!("a new {role}"), || {
         let all = machine.processes();
-        // On its way out of the supervisor's family, a warden is for a moment two processes.
-        let in_family = |it: &Running| all.iter().any(|parent| parent.pid == it.parent && parent.has_arg("executor"));
-        let is_new = |it: &Running| former.is_none_or(|former| former.pid != it.pid);
+        // The warden detaches by forking twice. Skip the intermediate process, whose parent is still the supervisor.
+        let below_executor =
+            |it: &ProcessInfo| all.iter().any(|parent| parent.pid == it.parent && parent.has_arg("executor"));
+        let is_new = |it: &ProcessInfo| former.is_none_or(|former| former.pid != it.pid);
         let flag = format!("--role={role}");
-        all.iter().find(|it| it.has_arg(&flag) && is_new(it) && in_family(it) == (role == "child")).cloned()
+        all.iter().find(|it| it.has_arg(&flag) && is_new(it) && below_executor(it) == (role == "child")).cloned()
     })
 }
 

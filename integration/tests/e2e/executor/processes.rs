@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::framework::Framework;
 use super::{process, root, running, supervisor};
 
-/// Prints a line, and another and exits with `code` once `/go` exists. It has a mount for the warden to remove.
+/// A pod that prints a line, waits for `/go`, prints another, and exits with `code`. It has a mount, for the warden to
+/// remove.
 fn waiting(code: i32) -> Value {
     let script = format!("echo before; until [ -e /go ]; do sleep 0.05; done; echo after; exit {code}");
     json!({
@@ -17,7 +18,7 @@ fn waiting(code: i32) -> Value {
     })
 }
 
-fn release(machine: &Machine, pod: &str) {
+fn let_exit(machine: &Machine, pod: &str) {
     let container = machine.wait_for_container(pod, "main");
     std::fs::write(format!("/proc/{}/root/go", container.pid), "").unwrap();
     wait_for("the container to exit", || !running(machine, pod).contains(&container.id));
@@ -33,19 +34,22 @@ fn pods_outlive_the_child_and_the_warden_but_not_the_supervisor(machine: &Machin
     }
     let containers = running(machine, "steady");
 
+    machine.step("a new child reports an exit that the killed one missed");
     let child = process(machine, "child", None);
     child.signal(Signal::SIGSTOP);
-    release(machine, "brief");
+    let_exit(machine, "brief");
     child.signal(Signal::SIGKILL);
     assert_eq!(framework.wait_for(&brief, TaskFailed).message, "container main exited with code 7 (Error)");
     assert_eq!(framework.output(&brief), "before\nafter\n<end>");
 
+    machine.step("a killed warden is replaced, and the pods keep running");
     let warden = process(machine, "warden", None);
     warden.signal(Signal::SIGKILL);
     process(machine, "warden", Some(&warden));
     assert_eq!((running(machine, "steady"), framework.output(&steady)), (containers, "before\n".to_owned()));
     assert_eq!(framework.states(&steady), [TaskStarting, TaskRunning]);
 
+    machine.step("a killed supervisor takes its pods with it");
     supervisor(machine).signal(Signal::SIGKILL);
     framework.wait_for(&steady, TaskFailed);
     machine.assert_clean();
@@ -54,7 +58,7 @@ fn pods_outlive_the_child_and_the_warden_but_not_the_supervisor(machine: &Machin
 on_both_runtimes!(pods_outlive_the_child_and_the_warden_but_not_the_supervisor);
 
 #[test]
-fn the_next_executor_waits_for_a_slow_warden_which_leaves_its_pods_alone() {
+fn the_next_executor_waits_until_a_slow_warden_has_finished() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &[]);
@@ -73,26 +77,28 @@ fn the_next_executor_waits_for_a_slow_warden_which_leaves_its_pods_alone() {
     machine.thaw_daemon();
     framework.wait_for(&new, TaskRunning);
     assert!(machine.processes().iter().all(|it| it.pid != warden.pid) && running(&machine, "old").is_empty());
-    release(&machine, "new");
+    let_exit(&machine, "new");
     framework.wait_for(&new, TaskFinished);
 }
 
 #[test]
-fn a_frozen_warden_is_replaced_and_one_that_is_frozen_when_the_supervisor_dies_still_kills_the_pods() {
+fn a_frozen_warden_does_not_let_pods_outlive_the_supervisor() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &["--hang-timeout=4s"]);
     let task = framework.launch("steady", waiting(0));
     framework.wait_for(&task, TaskRunning);
     let (containers, frozen) = (running(&machine, "steady"), process(&machine, "warden", None));
+    machine.step("a frozen warden is replaced");
     frozen.signal(Signal::SIGSTOP);
     wait_for("the frozen warden to be gone", || machine.processes().iter().all(|it| it.pid != frozen.pid));
     let log = std::fs::read_to_string(framework.sandbox(&task).join("stderr")).unwrap();
     assert!(log.contains("the warden has been silent"), "{log}");
     assert_eq!(running(&machine, "steady"), containers);
 
+    machine.step("a warden that is frozen when the supervisor dies still removes the pods");
     let (warden, supervisor) = (process(&machine, "warden", Some(&frozen)), supervisor(&machine));
-    // Frozen first, the supervisor cannot notice this one.
+    // Freeze the supervisor first, so that it cannot replace this warden.
     supervisor.signal(Signal::SIGSTOP);
     warden.signal(Signal::SIGSTOP);
     supervisor.signal(Signal::SIGKILL);
@@ -101,7 +107,7 @@ fn a_frozen_warden_is_replaced_and_one_that_is_frozen_when_the_supervisor_dies_s
 }
 
 #[test]
-fn a_child_that_hangs_is_replaced_and_a_crash_loop_ends_the_tasks_with_the_reason() {
+fn a_hung_or_crashed_child_is_replaced_until_it_is_in_a_crash_loop() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &["--hang-timeout=4s"]);
@@ -109,12 +115,14 @@ fn a_child_that_hangs_is_replaced_and_a_crash_loop_ends_the_tasks_with_the_reaso
     framework.wait_for(&task, TaskRunning);
     let containers = running(&machine, "steady");
     let mut child = process(&machine, "child", None);
+    machine.step("a hung child and five killed ones are replaced, and the pod keeps running");
     child.signal(Signal::SIGSTOP);
     for _ in 0..5 {
         child = process(&machine, "child", Some(&child));
         assert_eq!(running(&machine, "steady"), containers);
         child.signal(Signal::SIGKILL);
     }
+    machine.step("the crash loop fails the task with the reason");
     let message = framework.wait_for(&task, TaskFailed).message;
     assert!(message.contains("crashed 6 times within a minute, at last with SIGKILL"), "{message}");
     assert_eq!(machine.containers().len(), 0);
@@ -122,7 +130,7 @@ fn a_child_that_hangs_is_replaced_and_a_crash_loop_ends_the_tasks_with_the_reaso
 }
 
 #[test]
-fn a_torn_checkpoint_costs_nothing_and_with_its_copy_torn_too_only_its_own_task() {
+fn a_corrupt_checkpoint_fails_its_task_only_if_the_spare_copy_is_corrupt_too() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &[]);
@@ -140,13 +148,13 @@ fn a_torn_checkpoint_costs_nothing_and_with_its_copy_torn_too_only_its_own_task(
     child.signal(Signal::SIGKILL);
     assert!(framework.wait_for(&lost, TaskFailed).message.contains("checkpoint of this task was damaged"));
     assert_eq!((running(&machine, "lost"), running(&machine, "steady")), (vec![], containers));
-    release(&machine, "steady");
+    let_exit(&machine, "steady");
     framework.wait_for(&steady, TaskFinished);
     assert_eq!(framework.states(&steady), [TaskStarting, TaskRunning, TaskFinished]);
 }
 
 #[test]
-fn an_agent_that_is_back_in_time_finds_the_same_containers_and_misses_no_status() {
+fn an_agent_restart_loses_no_container_and_no_status_update() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &[]);
@@ -156,9 +164,9 @@ fn an_agent_that_is_back_in_time_finds_the_same_containers_and_misses_no_status(
     let containers = running(&machine, "steady");
 
     mesos.kill_agent();
-    release(&machine, "brief");
+    let_exit(&machine, "brief");
     wait_for("the pod to be removed", || machine.containers().iter().all(|it| it.pod != "brief"));
-    // The status that waits must survive this too.
+    // The unacknowledged status update must survive a crash of the child too.
     let child = process(&machine, "child", None);
     child.signal(Signal::SIGKILL);
     process(&machine, "child", Some(&child));
@@ -166,13 +174,13 @@ fn an_agent_that_is_back_in_time_finds_the_same_containers_and_misses_no_status(
 
     assert_eq!(framework.wait_for(&brief, TaskFailed).summary.unwrap().first_failure().unwrap().1, 7);
     assert_eq!(running(&machine, "steady"), containers);
-    release(&machine, "steady");
+    let_exit(&machine, "steady");
     framework.wait_for(&steady, TaskFinished);
     assert_eq!(framework.states(&steady), [TaskStarting, TaskRunning, TaskFinished]);
 }
 
 #[test]
-fn with_the_agent_gone_past_the_timeout_pods_stop_gracefully_and_the_executor_exits() {
+fn pods_stop_gracefully_when_the_agent_misses_the_recovery_timeout() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&["--recovery-timeout=1secs"]);
     let mut framework = Framework::new(&machine, &mesos, &[]);

@@ -12,7 +12,7 @@ use super::agent::ScriptedAgent;
 use super::{envelope, root, running};
 
 #[test]
-fn nothing_is_lost_or_doubled_and_the_shutdown_descriptor_closes_before_the_pods_stop() {
+fn the_executor_follows_the_executor_api() {
     let machine = Machine::start(Runtime::Docker);
     let marker = machine.write("shutdown", "").canonicalize().unwrap();
     let mut command = machine.command("sh");
@@ -29,11 +29,12 @@ fn nothing_is_lost_or_doubled_and_the_shutdown_descriptor_closes_before_the_pods
     };
     assert_eq!(agent.subscribe(), <_>::default());
 
-    // As process 1 it ignores SIGTERM, and so uses up its grace.
+    machine.step("a launch is reported, and an update that the agent refuses is sent again");
+    // As process 1, the container's program ignores SIGTERM, and so uses its whole grace period.
     let main = json!({"volumeMounts": [{"name": "memory", "mountPath": "/memory"}]});
     let volumes = [json!({"name": "memory", "emptyDir": {"medium": "Memory"}})];
     let (id, pod) =
-        envelope("deaf", json!({"terminationGracePeriodSeconds": 500, "containers": [main], "volumes": volumes}), "");
+        envelope("slow", json!({"terminationGracePeriodSeconds": 500, "containers": [main], "volumes": volumes}), "");
     let task =
         task_info(&id, id.name(), pod.encode(Secrets::Refuse).unwrap(), "a".into(), ExecutorInfo::default(), vec![]);
     let launch = json!({"type": "LAUNCH", "launch": {"task": TaskInfo { executor: None, ..task }}});
@@ -43,36 +44,40 @@ fn nothing_is_lost_or_doubled_and_the_shutdown_descriptor_closes_before_the_pods
     assert_eq!(agent.update(202), starting);
     let run = agent.update(202);
     assert_eq!((run.state(), run.healthy), (TaskRunning, Some(true)));
-    let containers = running(&machine, "deaf");
-    machine.exec(&machine.wait_for_container("deaf", "main"), "grep ' /memory tmpfs' /proc/mounts").success();
+    let containers = running(&machine, "slow");
+    machine.exec(&machine.wait_for_container("slow", "main"), "grep ' /memory tmpfs' /proc/mounts").success();
 
+    machine.step("a new subscription lists what is unacknowledged");
     let listed = agent.subscribe();
     assert_eq!(Vec::from_iter(listed.unacknowledged_tasks.into_iter().map(|task| task.task_id)), [id.to_mesos()]);
     assert_eq!(Vec::from_iter(listed.unacknowledged_updates.iter().map(|update| &update.status)), [&starting, &run]);
     agent.acknowledge(&starting);
     agent.acknowledge(&run);
 
+    machine.step("a repeated launch is ignored, and a kill of an unknown task is answered");
     agent.send(launch);
-    agent.send(json!({"type": "KILL", "kill": {"task_id": {"value": "stranger"}}}));
+    agent.send(json!({"type": "KILL", "kill": {"task_id": {"value": "unknown"}}}));
     let answer = agent.acknowledged_update();
-    assert_eq!((answer.task_id.as_str(), answer.state()), ("stranger", TaskKilled));
+    assert_eq!((answer.task_id.as_str(), answer.state()), ("unknown", TaskKilled));
     assert_eq!(agent.subscribe(), <_>::default());
 
+    machine.step("the shutdown descriptor closes before the pods stop");
     assert_eq!(holders(), [executor.pid()]);
     agent.send(json!({"type": "SHUTDOWN"}));
     assert_eq!(agent.acknowledged_update().state(), TaskKilling);
     wait_for("the descriptor to close", || holders().is_empty());
-    assert_eq!(running(&machine, "deaf"), containers);
+    assert_eq!(running(&machine, "slow"), containers);
 
+    machine.step("a kill policy shortens the grace period, and the executor exits");
     let policy = json!({"grace_period": {"nanoseconds": 0}});
     agent.send(json!({"type": "KILL", "kill": {"task_id": id.to_mesos(), "kill_policy": policy}}));
-    assert_eq!((agent.acknowledged_update().state(), running(&machine, "deaf")), (TaskKilled, vec![]));
+    assert_eq!((agent.acknowledged_update().state(), running(&machine, "slow")), (TaskKilled, vec![]));
     executor.wait().success();
     machine.assert_clean();
 }
 
 #[test]
-fn started_by_hand_it_says_who_starts_it() {
+fn an_executor_started_by_hand_says_that_an_agent_must_start_it() {
     let machine = Machine::without_runtime();
     let output = machine.output(machine.mesolet(&["executor"])).expect_code(1);
     assert!(output.stderr.contains("MESOS_FRAMEWORK_ID is not set: a Mesos agent starts the executor"), "{output}");

@@ -1,4 +1,4 @@
-//! What an executor and its warden leave of the node's directory.
+//! The warden's cleanup of the node's root directory.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! What the executor makes of tasks and messages.
+//! How the executor handles tasks and framework messages.
 
 use mesolet_contract::{Amounts, Answer, KubeletSettings, Request, Secrets};
 use mesolet_daemon::DirLock;
@@ -11,7 +11,7 @@ use super::framework::Framework;
 use super::{envelope, root, running};
 
 #[test]
-fn the_machine_is_what_the_agent_declares_and_after_an_idle_exit_a_new_executor_runs_the_next_pod() {
+fn each_new_executor_reports_the_agents_resources_and_exits_when_idle() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&["--resources=cpus:1.5;mem:700"]);
     let mut framework = Framework::new(&machine, &mesos, &["--suicide-timeout=2s"]);
@@ -21,21 +21,21 @@ fn the_machine_is_what_the_agent_declares_and_after_an_idle_exit_a_new_executor_
     let amounts = |cpus, mem| Amounts { cpus: Millicpus(cpus), memory: Mebibytes(mem).into() };
     for name in ["first", "second"] {
         let task = framework.launch(name, spec.clone());
-        let told = framework.wait_for(&task, TaskFinished).summary.unwrap().machine.unwrap();
+        let reported = framework.wait_for(&task, TaskFinished).summary.unwrap().machine.unwrap();
         assert_eq!(
-            [told.capacity, told.allocatable, told.allocated],
+            [reported.capacity, reported.allocatable, reported.allocated],
             [amounts(1500, 700), amounts(1400, 600), amounts(300, 150)]
         );
         let sandbox = framework.sandbox(&task);
         assert_eq!(framework.output(&task), format!("1400 600 {}\n<end>", sandbox.file_name().unwrap().display()));
         machine.assert_clean();
-        wait_for("Mesos to free the executor's share", || mesos.ask("GET_EXECUTORS")["executors"][0].is_null());
+        wait_for("Mesos to free the executor's share", || mesos.query("GET_EXECUTORS")["executors"][0].is_null());
         framework.forget_executor();
     }
 }
 
 #[test]
-fn bad_data_fails_its_task_alone_and_messages_change_a_pod_and_the_settings_in_place() {
+fn a_running_pod_is_not_restarted_by_bad_tasks_or_by_messages() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &[]);
@@ -55,39 +55,48 @@ fn bad_data_fails_its_task_alone_and_messages_change_a_pod_and_the_settings_in_p
     assert!(progress.ip.is_some());
     let containers = running(&machine, "web");
 
-    let sound = |name| envelope(name, json!({"containers": [{}]}), "");
-    let escaping =
-        String::from_utf8(sound("c").1.encode(Secrets::Refuse).unwrap()).unwrap().replace("\"main\"", "\"../x\"");
-    for (name, data, cause) in [
-        ("a", b"\xff no pod".to_vec(), "the task is not a pod"),
-        ("b", first.encode(Secrets::Refuse).unwrap(), "but it carries the pod uid-web"),
-        ("c", escaping.into_bytes(), "containers[0].name"),
-    ] {
-        framework.launch_data(&sound(name).0, data);
-        let message = framework.wait_for(&sound(name).0, TaskFailed).message;
-        assert!(message.contains(cause), "{message}");
-    }
+    machine.check("a task with bad data fails with the cause", || {
+        let valid = |name| envelope(name, json!({"containers": [{}]}), "");
+        let escaping =
+            String::from_utf8(valid("c").1.encode(Secrets::Refuse).unwrap()).unwrap().replace("\"main\"", "\"../x\"");
+        for (name, data, cause) in [
+            ("a", b"\xff no pod".to_vec(), "the task is not a pod"),
+            ("b", first.encode(Secrets::Refuse).unwrap(), "but it carries the pod uid-web"),
+            ("c", escaping.into_bytes(), "containers[0].name"),
+        ] {
+            framework.launch_data(&valid(name).0, data);
+            let message = framework.wait_for(&valid(name).0, TaskFailed).message;
+            assert!(message.contains(cause), "{message}");
+        }
+    });
 
-    let mut update = |revision, colour, cpu| {
-        let request = Request::Update { task: task.clone(), revision, bundle: web(colour, cpu).1.bundle };
-        let Answer::Updated { refusal, .. } = framework.ask(&task, &request) else { panic!("another answer") };
-        refusal
-    };
-    assert_eq!((update(2, "green", "100m"), update(1, "late", "100m")), (None, None));
-    assert!(update(3, "large", "200m").unwrap().contains("launch it as a new pod"));
-    let container = machine.wait_for_container("web", "main");
-    wait_for("the new ConfigMap", || machine.exec(&container, "cat /conf/colour").stdout == "green");
+    machine.check("an update changes a ConfigMap in place, ignores an old revision, and refuses a resize", || {
+        let mut update = |revision, colour, cpu| {
+            let request = Request::Update { task: task.clone(), revision, bundle: web(colour, cpu).1.bundle };
+            let Answer::Updated { refusal, .. } = framework.request(&task, &request) else { panic!("another answer") };
+            refusal
+        };
+        assert_eq!((update(2, "green", "100m"), update(1, "late", "100m")), (None, None));
+        assert!(update(3, "large", "200m").unwrap().contains("launch it as a new pod"));
+        let container = machine.wait_for_container("web", "main");
+        wait_for("the new ConfigMap", || machine.exec(&container, "cat /conf/colour").stdout == "green");
+    });
 
-    let flags = [("max-pods", "1"), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into())).into();
-    let answer = framework.ask(&task, &Request::Configure(KubeletSettings { generation: 5, flags }));
-    assert_eq!(answer, Answer::Configured { generation: 5, refusal: None });
-    let surplus = framework.launch("surplus", json!({"containers": [{}]}));
-    assert_eq!(framework.wait_for(&surplus, TaskFailed).summary.unwrap().reason.unwrap(), "OutOfpods");
-    assert_eq!((running(&machine, "web"), framework.states(&task)), (containers, vec![TaskStarting, TaskRunning]));
+    machine.check("new settings apply to the next pod", || {
+        let flags =
+            [("max-pods", "1"), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into())).into();
+        let answer = framework.request(&task, &Request::Configure(KubeletSettings { generation: 5, flags }));
+        assert_eq!(answer, Answer::Configured { generation: 5, refusal: None });
+        let surplus = framework.launch("surplus", json!({"containers": [{}]}));
+        assert_eq!(framework.wait_for(&surplus, TaskFailed).summary.unwrap().reason.unwrap(), "OutOfpods");
+    });
+    machine.check("the first pod never restarts", || {
+        assert_eq!((running(&machine, "web"), framework.states(&task)), (containers, vec![TaskStarting, TaskRunning]));
+    });
 }
 
 #[test]
-fn a_locked_directory_and_a_missing_runtime_each_fail_the_task_with_the_cause() {
+fn a_locked_root_directory_fails_the_task_with_the_cause() {
     let machine = Machine::without_runtime();
     let mesos = machine.start_mesos(&[]);
     let mut framework = Framework::new(&machine, &mesos, &[]);
@@ -95,11 +104,16 @@ fn a_locked_directory_and_a_missing_runtime_each_fail_the_task_with_the_cause() 
     let task = framework.launch("first", json!({"containers": [{}]}));
     let message = framework.wait_for(&task, TaskFailed).message;
     assert!(message.contains(&format!("tmp/node is in use by process {}", std::process::id())), "{message}");
-    wait_for("the executor to exit", || mesos.ask("GET_EXECUTORS")["executors"][0].is_null());
+    wait_for("the executor to exit", || mesos.query("GET_EXECUTORS")["executors"][0].is_null());
     assert!(root(&machine).join("lock").exists());
-
     drop(lock);
-    framework.forget_executor();
+}
+
+#[test]
+fn a_missing_runtime_fails_the_task_with_the_cause() {
+    let machine = Machine::without_runtime();
+    let mesos = machine.start_mesos(&[]);
+    let mut framework = Framework::new(&machine, &mesos, &[]);
     let task = framework.launch("second", json!({"containers": [{}]}));
     let message = framework.wait_for(&task, TaskFailed).message;
     assert!(message.starts_with("no container runtime answers"), "{message}");

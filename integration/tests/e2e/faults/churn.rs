@@ -1,4 +1,4 @@
-//! `make churn`: pods come and go under random faults, and the cluster ends whole, with nothing grown.
+//! `make churn`: pods come and go under random faults, and no invariant is violated and no process leaks.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use fastrand::Rng;
-use mesolet_integration::{Machine, Running, Runtime, wait_for};
+use mesolet_integration::{Machine, ProcessInfo, Runtime, wait_for};
 
-use super::cells::{self, Scope};
-use super::invariants::{self, name, settle};
-use super::rig::{AGENTS, Rig};
-use super::workload::{self, SERVE, STANDING, manifest};
+use super::cells::{self, Timing};
+use super::invariants::{self, name, wait_until_stable};
+use super::testbed::{AGENTS, Testbed};
+use super::workload::{self, SERVE, SERVICE_PODS, manifest};
 
 const POD_PERIOD: Duration = Duration::from_secs(2);
-const MOST_PODS: usize = 6;
+const MAX_PODS: usize = 6;
 const IMAGES: usize = 20;
-/// In the first part any process may be replaced. From then on the measured ones live, and after the second part they
-/// are as warm as they will get.
-const PARTS: [f64; 3] = [0.3, 0.25, 0.45];
+/// Shares of the run's length. In the first phase any process may be restarted. After it the measured processes are
+/// not, and the second phase warms them up.
+const PHASES: [f64; 3] = [0.3, 0.25, 0.45];
 const MEASURED: [(&str, &str); 6] = [
     ("control", "scheduler"),
     (AGENTS[0], "child"),
@@ -33,7 +33,7 @@ const SLACK_DESCRIPTORS: usize = 2;
 
 #[derive(Debug)]
 struct Usage {
-    process: Running,
+    process: ProcessInfo,
     kib: usize,
     descriptors: usize,
 }
@@ -46,44 +46,46 @@ fn pods_churn_under_random_faults() {
     println!("SEED={seed}");
     let machine = Machine::without_runtime();
     // A leader that loses its Lease exits, and would take its memory with it.
-    let rig = &Rig::start(&machine, Runtime::Cri, false);
+    let testbed = &Testbed::start(&machine, Runtime::Cri, false);
     let (mut random, began) = (Rng::with_seed(seed), Instant::now());
     let mut pods = Pods { random: random.fork(), live: VecDeque::new() };
     let (mut cells, mut faults, mut usages, mut end) = (cells::all(), 0, Vec::new(), began);
-    cells.retain(|cell| cell.runtime == rig.runtime && matches!(cell.scope, Scope::Anywhere | Scope::Restarts));
+    cells.retain(|cell| {
+        cell.runtime == testbed.runtime && matches!(cell.timing, Timing::AnyTime | Timing::AnyTimeWithRestart)
+    });
 
-    for share in PARTS {
+    for share in PHASES {
         end += Duration::from_secs_f64(minutes * 60.0 * share);
         while Instant::now() < end {
             let cell = &cells[random.usize(..cells.len())];
             let pause = Duration::from_millis(random.u64(2000..10_000));
             println!("{:>5.0?} {}", began.elapsed(), cell.name);
-            workload::cordon(rig, AGENTS[1], false);
-            pods.churn_while(rig, || {
+            workload::cordon(testbed, AGENTS[1], false);
+            pods.churn_while(testbed, || {
                 thread::sleep(pause);
-                (cell.fault)(rig);
-                workload::come_home(rig);
+                (cell.fault)(testbed);
+                workload::restore_service_pods(testbed);
             });
-            assert_eq!(invariants::history(rig), [""; 0]);
+            assert_eq!(invariants::permanent_violations(testbed), [""; 0]);
             faults += 1;
         }
-        cells.retain(|cell| cell.scope == Scope::Anywhere);
+        cells.retain(|cell| cell.timing == Timing::AnyTime);
         pods.live.clear();
-        for pod in settle(rig).iter().map(name).filter(|name| !STANDING.contains(name)) {
-            wait_for("a deletion", || rig.api.delete(&format!("pods/{pod}"), None));
+        for pod in wait_until_stable(testbed).iter().map(name).filter(|name| !SERVICE_PODS.contains(name)) {
+            wait_for("a deletion", || testbed.api.delete(&format!("pods/{pod}"), None));
         }
-        settle(rig);
-        usages.push(MEASURED.map(|(host, role)| usage(rig, host, role)));
+        wait_until_stable(testbed);
+        usages.push(MEASURED.map(|(host, role)| usage(testbed, host, role)));
     }
 
-    println!("{faults} faults and {} pods in {:.0?}", workload::starts(rig).len(), began.elapsed());
+    println!("{faults} faults and {} pods in {:.0?}", workload::starts(testbed).len(), began.elapsed());
     for (index, (host, role)) in MEASURED.into_iter().enumerate() {
-        let figures = Vec::from_iter(usages.iter().map(|all| (all[index].kib, all[index].descriptors)));
-        println!("{role} on {host}: (KiB, descriptors) {figures:?}");
+        let samples = Vec::from_iter(usages.iter().map(|all| (all[index].kib, all[index].descriptors)));
+        println!("{role} on {host}: (KiB, descriptors) {samples:?}");
     }
     for ((host, role), warm) in MEASURED.into_iter().zip(&usages[1]) {
         wait_for(&format!("the {role} on {host} to be back at {warm:?}"), || {
-            let last = usage(rig, host, role);
+            let last = usage(testbed, host, role);
             assert_eq!(last.process.pid, warm.process.pid, "the {role} on {host} was replaced");
             let flat = last.kib <= warm.kib + SLACK_KIB && last.descriptors <= warm.descriptors + SLACK_DESCRIPTORS;
             flat.then_some(()).ok_or((last.kib, last.descriptors))
@@ -91,8 +93,8 @@ fn pods_churn_under_random_faults() {
     }
 }
 
-fn usage(rig: &Rig, host: &str, role: &str) -> Usage {
-    let process = rig.process(host, role, None);
+fn usage(testbed: &Testbed, host: &str, role: &str) -> Usage {
+    let process = testbed.process(host, role, None);
     let status = fs::read_to_string(format!("/proc/{}/status", process.pid)).unwrap();
     let kib = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
     let descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid)).unwrap().count();
@@ -105,12 +107,12 @@ struct Pods {
 }
 
 impl Pods {
-    fn churn_while(&mut self, rig: &Rig, work: impl FnOnce()) {
+    fn churn_while(&mut self, testbed: &Testbed, work: impl FnOnce()) {
         let (working, ended) = mpsc::channel::<()>();
         thread::scope(|scope| {
             scope.spawn(move || {
                 while ended.recv_timeout(POD_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                    self.step(rig);
+                    self.step(testbed);
                 }
             });
             let _working = working;
@@ -119,27 +121,27 @@ impl Pods {
     }
 
     /// Makes a pod and deletes another, in whatever stage it is. While the API server is away, neither may work.
-    fn step(&mut self, rig: &Rig) {
-        let name = format!("churn-{}", rig.next_serial());
+    fn step(&mut self, testbed: &Testbed) {
+        let name = format!("churn-{}", testbed.next_serial());
         let job =
             format!("trap 'exit 0' TERM; started; sleep {} & wait; exit {}", self.random.u8(..6), self.random.u8(..2));
         let is_job = self.random.bool();
-        let mut pod = manifest(rig, &name, if is_job { &job } else { SERVE });
+        let mut pod = manifest(testbed, &name, if is_job { &job } else { SERVE });
         pod["spec"]["restartPolicy"] = if is_job { "Never" } else { "Always" }.into();
-        // A container that is still starting has no handler yet, and so does not hear SIGTERM.
+        // A container that is still starting has no handler yet, and so ignores SIGTERM.
         pod["spec"]["terminationGracePeriodSeconds"] = 5.into();
         if self.random.u8(..5) == 0 {
             let container = &mut pod["spec"]["containers"][0];
-            container["image"] = rig.registry.push(&format!("churn:{}", self.random.usize(..IMAGES))).into();
+            container["image"] = testbed.registry.push(&format!("churn:{}", self.random.usize(..IMAGES))).into();
             container["imagePullPolicy"] = "Always".into();
         }
-        if self.live.len() < MOST_PODS {
-            _ = rig.api.create("pods", &pod);
+        if self.live.len() < MAX_PODS {
+            _ = testbed.api.create("pods", &pod);
             self.live.push_back(name);
         }
-        if self.live.len() == MOST_PODS {
-            let (index, forced) = (self.random.usize(..MOST_PODS), self.random.u8(..8) == 0);
-            if rig.api.delete(&format!("pods/{}", self.live[index]), forced.then_some(0)).is_ok() {
+        if self.live.len() == MAX_PODS {
+            let (index, forced) = (self.random.usize(..MAX_PODS), self.random.u8(..8) == 0);
+            if testbed.api.delete(&format!("pods/{}", self.live[index]), forced.then_some(0)).is_ok() {
                 self.live.remove(index);
             }
         }

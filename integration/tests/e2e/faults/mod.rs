@@ -1,23 +1,23 @@
-//! The fault matrix, and churn under the same faults. `docs/reliability.md` describes both.
+//! The fault matrix, and churn under the same faults. A cell of the matrix is one fault, on one runtime.
 //!
 //! | module | job |
 //! |---|---|
-//! | `rig` | The cluster, with its timeouts shortened, and what can be done to it. |
-//! | `workload`, `witness` | The pods, and the threads that watch them and send them requests. |
+//! | `testbed` | The cluster, with its timeouts shortened, and the operations on it. |
+//! | `workload`, `monitor` | The pods, and the threads that watch them and send them requests. |
 //! | `cells` | The faults. |
-//! | `trial` | One cell: pods held in their stages, the fault, and the verdict. |
-//! | `invariants`, `planted` | What must hold, and the proof that a breach is seen. |
-//! | `signs` | What an operator would have seen. |
+//! | `runner` | Runs one cell: holds pods in each stage of their life, injects the fault, and verifies the result. |
+//! | `invariants`, `self_test` | What must hold, and a test that each violation is detected. |
+//! | `symptoms` | The warnings and events that an operator would have seen. |
 //! | `churn` | `make churn`. |
 
 mod cells;
 mod churn;
 mod invariants;
-mod planted;
-mod rig;
-mod signs;
-mod trial;
-mod witness;
+mod monitor;
+mod runner;
+mod self_test;
+mod symptoms;
+mod testbed;
 mod workload;
 
 use std::collections::VecDeque;
@@ -27,19 +27,21 @@ use std::{env, thread};
 
 use mesolet_integration::{Machine, Runtime};
 
-use self::cells::{Cell, Scope};
-use self::rig::Rig;
+use self::cells::{Cell, Timing};
+use self::testbed::Testbed;
 
-const FAST_CUT: [&str; 4] = ["kill-child", "kill-agent-short", "scheduler-dies-before-bind", "kill-supervisor"];
+const SAMPLE_CELLS: [&str; 4] = ["kill-child", "kill-agent-short", "scheduler-dies-before-bind", "kill-supervisor"];
 
 #[test]
-fn a_cut_of_the_matrix_holds_and_a_planted_breach_is_seen() {
+fn a_sample_of_the_matrix_passes_and_violations_are_detected() {
     let (machine, cells) = (Machine::without_runtime(), cells::all());
-    let rig = Rig::start(&machine, Runtime::Cri, false);
-    for name in FAST_CUT {
-        trial::run(&rig, cells.iter().find(|cell| cell.name == name).unwrap());
+    let testbed = Testbed::start(&machine, Runtime::Cri, false);
+    for name in SAMPLE_CELLS {
+        machine.step(name);
+        runner::run(&testbed, cells.iter().find(|cell| cell.name == name).unwrap());
     }
-    planted::breaches_are_seen(&rig);
+    machine.step("deliberate violations are detected");
+    self_test::violations_are_detected(&testbed);
 }
 
 #[test]
@@ -48,7 +50,7 @@ fn matrix() {
     let only = env::var("ONLY").unwrap_or_default();
     let mut cells = cells::all();
     cells.retain(|cell| only.split(',').any(|word| cell.name.contains(word)));
-    assert!(!cells.is_empty(), "no cell's name holds any of ONLY={only}");
+    assert!(!cells.is_empty(), "no cell's name contains any of ONLY={only}");
     let jobs = env::var("JOBS").map_or(2, |jobs| jobs.parse().expect("JOBS is a number"));
     let (total, queue, failed) = (cells.len(), Mutex::new(VecDeque::from(cells)), Mutex::new(Vec::new()));
     thread::scope(|scope| {
@@ -72,14 +74,14 @@ fn take(queue: &Mutex<VecDeque<Cell>>, fits: impl Fn(&Cell) -> bool) -> Option<C
     queue.remove(index)
 }
 
-/// Goes on until a cell fails, which it names, or leaves the cluster unfit for another.
+/// Runs cells from the queue until one fails, whose name is the error, or leaves the cluster unusable for another.
 fn on_one_cluster(mut cell: Cell, queue: &Mutex<VecDeque<Cell>>) -> Result<(), String> {
     let run = || {
         let machine = Machine::without_runtime();
-        let rig = Rig::start(&machine, cell.runtime, true);
+        let testbed = Testbed::start(&machine, cell.runtime, true);
         loop {
-            trial::run(&rig, &cell);
-            match take(queue, |next| cell.scope != Scope::Last && next.runtime == cell.runtime) {
+            runner::run(&testbed, &cell);
+            match take(queue, |next| cell.timing != Timing::Last && next.runtime == cell.runtime) {
                 Some(next) => cell = next,
                 None => return,
             }

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Takes runc's place on the agent that faults strike. It holds up the container of a pod named starting-N until the
+# Takes runc's place on the agent that faults hit. It holds up the container of a pod named starting-N until the
 # pods are released, and passes every call on to the real runc.
 previous=
 for argument; do

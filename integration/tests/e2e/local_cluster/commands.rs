@@ -1,3 +1,5 @@
+//! The commands `mesolet local up`, `down`, `load`, `status` and `exec`.
+
 use std::fs;
 use std::io::Write;
 use std::net::TcpListener;
@@ -39,9 +41,10 @@ fn assert_nothing_left(machine: &Machine, cluster: &Cluster, network_before: &st
 }
 
 #[test]
-fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
+fn a_cluster_survives_down_and_up() {
     let machine = Machine::start(Runtime::Docker);
     let (cluster, before) = (machine.cluster(), network(&machine));
+    machine.step("up starts an offline cluster, which runs a Deployment");
     let up = cluster.local("up", &["--runtime=cri", "--offline"]).success();
     assert!(up.stdout.ends_with("--kubeconfig /var/lib/cluster/kubeconfig get nodes\n"), "{up}");
     assert!(!network(&machine).contains("mesolet-local"), "an offline cluster changed the firewall");
@@ -51,19 +54,31 @@ fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
     cluster.wait_for_field("deployment/kept", "/status/readyReplicas", 1);
     let first = cluster.list("pods").remove(0);
 
-    cluster.stop("coredns");
-    let status = cluster.local("status", &[]).expect_code(1).stdout;
-    assert!(status.lines().any(|line| line.starts_with("control/coredns") && line.ends_with("stopped")), "{status}");
-    cluster.local("up", &[]).success();
-    cluster.local("status", &[]).success();
-    assert!(cluster.local("up", &["--runtime=docker"]).expect_code(1).stderr.contains("local down"));
-    for part in ["scheduler", "kube-controller-manager"] {
-        let said = cluster.local("up", &[&format!("--arg={part}=--no-such-flag")]).expect_code(1).stderr;
-        assert!(said.contains("--no-such-flag"), "{said}");
+    machine.check("status shows a stopped part, and up starts it again", || {
+        cluster.stop("coredns");
+        let status = cluster.local("status", &[]).expect_code(1).stdout;
+        assert!(
+            status.lines().any(|line| line.starts_with("control/coredns") && line.ends_with("stopped")),
+            "{status}"
+        );
+        cluster.local("up", &[]).success();
         cluster.local("status", &[]).success();
-    }
-    assert_eq!(cluster.list("pods")[0]["status"], first["status"], "a second `up` disturbed the pod");
+    });
+    machine.check("up refuses to change the runtime", || {
+        assert!(cluster.local("up", &["--runtime=docker"]).expect_code(1).stderr.contains("local down"));
+    });
+    machine.check("up undoes a flag that a part refuses", || {
+        for part in ["scheduler", "kube-controller-manager"] {
+            let stderr = cluster.local("up", &[&format!("--arg={part}=--no-such-flag")]).expect_code(1).stderr;
+            assert!(stderr.contains("--no-such-flag"), "{stderr}");
+            cluster.local("status", &[]).success();
+        }
+    });
+    machine.check("a repeated up does not disturb pods", || {
+        assert_eq!(cluster.list("pods")[0]["status"], first["status"], "a second `up` disturbed the pod");
+    });
 
+    machine.step("down cleans up after a crash");
     signal_host(&cluster, "control", Signal::SIGKILL);
     crate::pods::nest(&cluster.dir().join("hosts/agent-1/var"), 60_000);
     cluster.local("down", &[]).success();
@@ -71,7 +86,8 @@ fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
     assert_nothing_left(&machine, &cluster, &before);
     assert!(cluster.local("status", &[]).expect_code(1).stdout.contains("is down"));
 
-    // This time with a way out, which here leads to the test's machine and no further.
+    machine.step("up brings the objects and images back");
+    // The cluster is no longer offline, though its route out reaches only the test's machine.
     cluster.local("up", &["--offline=false"]).success();
     wait_for("a new pod, from the image that was loaded before", || {
         cluster
@@ -80,13 +96,16 @@ fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
             .any(|it| it["status"]["phase"] == "Running" && it["metadata"]["uid"] != first["metadata"]["uid"])
     });
     cluster.assert_tasks_match_pods();
-    let outside = TcpListener::bind((NODE_IP, 7000)).unwrap();
-    outside.set_nonblocking(true).unwrap();
-    cluster.apply(pod("caller", spec(&format!("nc {NODE_IP} 7000"), json!({"restartPolicy": "Never"}))));
-    wait_for("the pod to call", || outside.accept()).0.write_all(b"from outside\n").unwrap();
-    cluster.wait_for_field("pod/caller", "/status/phase", "Succeeded");
-    assert_eq!(kubectl(&cluster, "logs caller"), "from outside\n");
+    machine.check("a pod reaches an address outside the cluster", || {
+        let outside = TcpListener::bind((NODE_IP, 7000)).unwrap();
+        outside.set_nonblocking(true).unwrap();
+        cluster.apply(pod("caller", spec(&format!("nc {NODE_IP} 7000"), json!({"restartPolicy": "Never"}))));
+        wait_for("the pod to call", || outside.accept()).0.write_all(b"from outside\n").unwrap();
+        cluster.wait_for_field("pod/caller", "/status/phase", "Succeeded");
+        assert_eq!(kubectl(&cluster, "logs caller"), "from outside\n");
+    });
 
+    machine.step("down --purge removes only the cluster's own files");
     fs::write(cluster.dir().join("notes"), "mine").unwrap();
     cluster.local("down", &["--purge"]).success();
     assert_nothing_left(&machine, &cluster, &before);
@@ -94,35 +113,46 @@ fn down_clears_up_after_a_crash_and_up_brings_the_objects_back() {
 }
 
 #[test]
-fn bad_input_is_named_and_leaves_nothing() {
+fn a_failed_command_names_its_cause_and_leaves_nothing() {
     let machine = Machine::without_runtime();
     let (cluster, before) = (machine.cluster(), network(&machine));
     let refused = |verb, args: &[&str], text: &str| {
         let output = cluster.local(verb, args);
         assert!(output.code != 0 && output.stderr.contains(text), "expected {text:?} in {output}");
     };
-    refused("status", &[], "no cluster in /var/lib/cluster");
-    refused("up", &["--agents=0"], "--agents");
-    refused("up", &["--master=127.0.0.1:1"], "is 127.0.0.1:1 a running Mesos master");
-    refused("up", &["--arg=sheduler=--x"], "control/scheduler");
-    cluster.local("down", &[]).success();
-    assert!(!cluster.dir().exists());
+    machine.check("bad arguments are refused before anything is made", || {
+        refused("status", &[], "no cluster in /var/lib/cluster");
+        refused("up", &["--agents=0"], "--agents");
+        refused("up", &["--master=127.0.0.1:1"], "is 127.0.0.1:1 a running Mesos master");
+        refused("up", &["--arg=sheduler=--x"], "control/scheduler");
+        cluster.local("down", &[]).success();
+        assert!(!cluster.dir().exists());
+    });
 
-    fs::create_dir_all(cluster.dir().join("images")).unwrap();
-    refused("up", &[], "choose an empty directory");
-    fs::remove_dir(cluster.dir().join("images")).unwrap();
+    machine.check("up refuses a directory that is not empty", || {
+        fs::create_dir_all(cluster.dir().join("images")).unwrap();
+        refused("up", &[], "choose an empty directory");
+        fs::remove_dir(cluster.dir().join("images")).unwrap();
+    });
 
+    machine.step("a part that fails to start is named, and nothing is left");
     refused("up", &["--runtime=cri", "--arg=etcd=--no-such-flag"], "control/etcd failed");
     assert_nothing_left(&machine, &cluster, &before);
-    refused("load", &["--archive", machine.write("junk", "junk").to_str().unwrap()], "docker save");
-    refused("exec", &["agent-2", "true"], "it has control, agent-1");
-    refused("exec", &["agent-1", "true"], "agent-1 is down");
+    machine.check("load refuses a file that is not an image archive", || {
+        refused("load", &["--archive", machine.write("junk", "junk").to_str().unwrap()], "docker save");
+    });
+    machine.check("exec refuses a host that is unknown or down", || {
+        refused("exec", &["agent-2", "true"], "it has control, agent-1");
+        refused("exec", &["agent-1", "true"], "agent-1 is down");
+    });
 
-    let up = machine.spawn(cluster.local_command("up", &[]));
-    up.wait_for_stderr("agent-1");
-    up.press_ctrl_c();
-    assert_ne!(up.wait().code, 0);
-    assert_nothing_left(&machine, &cluster, &before);
+    machine.check("an interrupted up leaves nothing", || {
+        let up = machine.spawn(cluster.local_command("up", &[]));
+        up.wait_for_stderr("agent-1");
+        up.press_ctrl_c();
+        assert_ne!(up.wait().code, 0);
+        assert_nothing_left(&machine, &cluster, &before);
+    });
 }
 
 #[test]

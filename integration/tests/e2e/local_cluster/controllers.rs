@@ -1,3 +1,5 @@
+//! Kubernetes's controllers on a local cluster.
+
 use std::fs;
 
 use mesolet_integration::{Cluster, Machine, Runtime, Signal, wait_for};
@@ -5,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{FOREVER, kubectl, pod, spec, workload};
 
-pub(super) fn a_daemon_set_reaches_agents_with_no_executor(cluster: &Cluster) {
+pub(super) fn daemon_set(cluster: &Cluster) {
     assert_eq!(cluster.mesos("GET_EXECUTORS")["executors"].as_array().map_or(0, Vec::len), 0);
     cluster.apply(workload("DaemonSet", "everywhere", spec(FOREVER, json!({})), json!({})));
     cluster.wait_for_field("daemonset/everywhere", "/status/numberReady", 2);
@@ -13,7 +15,7 @@ pub(super) fn a_daemon_set_reaches_agents_with_no_executor(cluster: &Cluster) {
     cluster.assert_tasks_match_pods();
 }
 
-pub(super) fn a_stateful_set_keeps_its_claim_until_that_is_reclaimed(cluster: &Cluster) {
+pub(super) fn stateful_set(cluster: &Cluster) {
     // Only agent-2 has this directory: each agent has a /var/lib of its own.
     cluster.on("agent-2", &["mkdir", "/var/lib/disk"]).success();
     let term =
@@ -41,7 +43,7 @@ pub(super) fn a_stateful_set_keeps_its_claim_until_that_is_reclaimed(cluster: &C
     cluster.wait_for_field("pv/disk", "/status/phase", "Released");
 }
 
-pub(super) fn a_quota_holds_a_replication_controller_back_until_its_namespace_goes(cluster: &Cluster) {
+pub(super) fn quota(cluster: &Cluster) {
     kubectl(cluster, "create namespace small");
     kubectl(cluster, "-n small create quota one --hard=pods=1");
     cluster.wait_for_field("-n small quota/one", "/status/hard/pods", "1");
@@ -55,7 +57,7 @@ pub(super) fn a_quota_holds_a_replication_controller_back_until_its_namespace_go
     cluster.wait_until_gone("namespace/small");
 }
 
-pub(super) fn a_cron_job_makes_jobs_that_complete(cluster: &Cluster) {
+pub(super) fn cron_job(cluster: &Cluster) {
     let template = json!({"spec": spec("echo tick", json!({"restartPolicy": "Never"}))});
     cluster.apply(json!({"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "clock"}, "spec": {
         "schedule": "@every 5s", "concurrencyPolicy": "Forbid", "jobTemplate": {"spec": {"template": template}},
@@ -69,7 +71,7 @@ pub(super) fn a_cron_job_makes_jobs_that_complete(cluster: &Cluster) {
 /// Both controllers work by timers of tens of seconds.
 #[test]
 #[ignore = "make test-long"]
-fn ended_pods_are_collected_and_a_silent_node_is_evacuated() {
+fn controllers_remove_ended_pods_and_those_of_a_dead_node() {
     let machine = Machine::without_runtime();
     let flags = [
         "--arg=kube-controller-manager=--terminated-pod-gc-threshold=1",
@@ -85,8 +87,11 @@ fn ended_pods_are_collected_and_a_silent_node_is_evacuated() {
     }
     cluster.apply(workload("Deployment", "kept", spec(FOREVER, json!({})), json!({})));
     cluster.wait_for_field("deployment/kept", "/status/readyReplicas", 1);
-    wait_for("all but one ended pod to go", || cluster.list("pods -l app=once").len() == 1);
+    machine.check("ended pods are garbage collected", || {
+        wait_for("all but one ended pod to go", || cluster.list("pods -l app=once").len() == 1);
+    });
 
+    machine.step("the pod of a dead node is replaced");
     let first = cluster.list("pods -l app=kept").remove(0);
     let node = first["spec"]["nodeName"].as_str().unwrap();
     super::commands::signal_host(&cluster, node, Signal::SIGKILL);
@@ -94,6 +99,7 @@ fn ended_pods_are_collected_and_a_silent_node_is_evacuated() {
     wait_for("the pod to be replaced", || cluster.list("pods -l app=kept").iter().any(elsewhere));
     assert_eq!(cluster.local("status", &[]).code, 1);
 
+    machine.step("the old pod goes when its agent returns");
     // The agent comes back without its executor, which settles what became of the first pod.
     cluster.local("up", &[]).success();
     cluster.wait_until_gone(&format!("pod/{}", first["metadata"]["name"].as_str().unwrap()));

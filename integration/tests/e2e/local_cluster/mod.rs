@@ -1,4 +1,4 @@
-//! `mesolet local up`, and Kubernetes as its users know it on top of it. Mesos is the local one.
+//! `mesolet local up`, and everyday use of Kubernetes on that cluster.
 
 mod commands;
 mod controllers;
@@ -48,24 +48,29 @@ fn kubectl(cluster: &Cluster, line: &str) -> String {
 fn kubernetes_works(runtime: Runtime) {
     let machine = &Machine::without_runtime();
     let cluster = &machine.start_cluster(runtime, 2, &QUICK_CONTROLLERS);
-    controllers::a_daemon_set_reaches_agents_with_no_executor(cluster);
+    machine.check("a DaemonSet reaches agents with no executor", || controllers::daemon_set(cluster));
     thread::scope(|scope| {
-        scope.spawn(|| verbs::streams_reach_a_pod(machine, cluster));
-        scope.spawn(|| verbs::a_deployment_rolls_scales_and_serves(cluster));
+        scope.spawn(|| machine.check("kubectl's streaming commands reach a pod", || verbs::streams(machine, cluster)));
         scope.spawn(|| {
-            controllers::a_stateful_set_keeps_its_claim_until_that_is_reclaimed(cluster);
-            controllers::a_quota_holds_a_replication_controller_back_until_its_namespace_goes(cluster);
+            machine.check("a Deployment serves, rolls out and scales", || verbs::deployment(cluster));
+            machine.check("a pod calls the API server as its service account", || verbs::service_account(cluster));
         });
         scope.spawn(|| {
-            controllers::a_cron_job_makes_jobs_that_complete(cluster);
+            machine.check("a StatefulSet keeps its claim until it is deleted", || controllers::stateful_set(cluster));
+            machine.check("a quota limits a ReplicationController", || controllers::quota(cluster));
+        });
+        scope.spawn(|| {
+            machine.check("a CronJob makes Jobs that complete", || controllers::cron_job(cluster));
             if runtime == Runtime::Docker {
-                verbs::a_pod_builds_an_image_for_the_next(cluster);
+                machine.check("a pod builds an image that the next pod runs", || verbs::image_build(cluster));
             }
         });
     });
-    cluster.assert_tasks_match_pods();
-    verbs::drain_moves_pods_and_a_forced_deletion_ends_the_task(cluster);
-    cluster.assert_tasks_match_pods();
+    machine.check("Mesos's tasks match the pods", || cluster.assert_tasks_match_pods());
+    machine.check("a drain moves pods, and a forced deletion ends the task", || {
+        verbs::drain_and_force_delete(cluster);
+        cluster.assert_tasks_match_pods();
+    });
 }
 
 #[test]

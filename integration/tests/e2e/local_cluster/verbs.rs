@@ -1,3 +1,5 @@
+//! `kubectl`'s commands on a local cluster.
+
 use std::fs::{self, File};
 use std::io::Write;
 
@@ -8,7 +10,7 @@ use super::{FOREVER, kubectl, pod, spec, workload};
 
 const SERVE: &str = "trap exit TERM; echo \"${WORD:-old}\" >/tmp/index.html; httpd -f -p 80 -h /tmp & wait";
 
-pub(super) fn streams_reach_a_pod(machine: &Machine, cluster: &Cluster) {
+pub(super) fn streams(machine: &Machine, cluster: &Cluster) {
     let terminal = nix::pty::openpty(None, None).unwrap();
     let script =
         "until [ -e /tmp/go ]; do echo waiting; sleep 0.2; done; read -r word; tty; echo \"got $word\"; exit 3";
@@ -48,7 +50,7 @@ pub(super) fn streams_reach_a_pod(machine: &Machine, cluster: &Cluster) {
     assert!(follow.wait().success().stdout.contains("got this"));
 }
 
-pub(super) fn a_deployment_rolls_scales_and_serves(cluster: &Cluster) {
+pub(super) fn deployment(cluster: &Cluster) {
     let on = |node| json!({"nodeSelector": {"kubernetes.io/hostname": node}});
     cluster.apply(workload("Deployment", "web", spec(SERVE, on("agent-1")), json!({})));
     cluster.apply(pod("client", spec(FOREVER, on("agent-2"))));
@@ -67,29 +69,31 @@ pub(super) fn a_deployment_rolls_scales_and_serves(cluster: &Cluster) {
     wait_for("two endpoints", || {
         cluster.get("endpoints/web")["subsets"][0]["addresses"].as_array().is_some_and(|it| it.len() == 2)
     });
-
-    // busybox has no TLS that the API server accepts, so this machine's kubectl is lent to the pod.
-    let file = std::env::split_paths(&cluster.command(&[]).get_envs().find(|it| it.0 == "PATH").unwrap().1.unwrap())
-        .find_map(|dir| dir.join("kubectl").canonicalize().ok());
-    let mut lent = lend(&["/lib", "/lib64"]);
-    lent["volumes"].as_array_mut().unwrap().push(json!({"name": "kubectl", "hostPath": {"path": file.unwrap()}}));
-    lent["volumeMounts"]
-        .as_array_mut()
-        .unwrap()
-        .push(json!({"name": "kubectl", "mountPath": "/bin/kubectl", "readOnly": true}));
-    lent["restartPolicy"] = "OnFailure".into();
-    cluster.apply(pod("caller", spec("kubectl auth whoami", lent)));
-    cluster.wait_for_field("pod/caller", "/status/phase", "Succeeded");
-    assert!(kubectl(cluster, "logs caller").contains("system:serviceaccount:default:default"));
     kubectl(cluster, "delete deployment/web pod/client --wait=false");
 }
 
-/// The volumes and mounts that show a pod those of the agent's paths that exist.
-fn lend(paths: &[&str]) -> serde_json::Value {
+pub(super) fn service_account(cluster: &Cluster) {
+    // busybox has no TLS that the API server accepts, so the pod mounts this machine's kubectl.
+    let file = std::env::split_paths(&cluster.command(&[]).get_envs().find(|it| it.0 == "PATH").unwrap().1.unwrap())
+        .find_map(|dir| dir.join("kubectl").canonicalize().ok());
+    let mut extra = host_paths(&["/lib", "/lib64"]);
+    extra["volumes"].as_array_mut().unwrap().push(json!({"name": "kubectl", "hostPath": {"path": file.unwrap()}}));
+    extra["volumeMounts"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"name": "kubectl", "mountPath": "/bin/kubectl", "readOnly": true}));
+    extra["restartPolicy"] = "OnFailure".into();
+    cluster.apply(pod("caller", spec("kubectl auth whoami", extra)));
+    cluster.wait_for_field("pod/caller", "/status/phase", "Succeeded");
+    assert!(kubectl(cluster, "logs caller").contains("system:serviceaccount:default:default"));
+}
+
+/// Read-only `hostPath` volumes and their mounts, for those of the paths that exist.
+fn host_paths(paths: &[&str]) -> serde_json::Value {
     let paths = paths.iter().enumerate().filter(|(_, path)| path.ends_with(".sock") || fs::exists(path).unwrap());
     let (volumes, mounts): (Vec<_>, Vec<_>) = paths
         .map(|(place, path)| {
-            let name = format!("lent-{place}");
+            let name = format!("host-{place}");
             (
                 json!({"name": name, "hostPath": {"path": path}}),
                 json!({"name": name, "mountPath": path, "readOnly": true}),
@@ -99,11 +103,11 @@ fn lend(paths: &[&str]) -> serde_json::Value {
     json!({"volumes": volumes, "volumeMounts": mounts})
 }
 
-pub(super) fn a_pod_builds_an_image_for_the_next(cluster: &Cluster) {
+pub(super) fn image_build(cluster: &Cluster) {
     let script = format!(
         "printf 'FROM {IMAGE}\\nCMD [\"echo\", \"built here\"]\\n' | DOCKER_BUILDKIT=0 docker build -t localhost/built:1 -"
     );
-    let mut builder = lend(&["/var/run/docker.sock", "/usr", "/lib", "/lib64"]);
+    let mut builder = host_paths(&["/var/run/docker.sock", "/usr", "/lib", "/lib64"]);
     builder["restartPolicy"] = "Never".into();
     cluster.apply(pod("builder", spec(&script, builder)));
     let node = cluster.wait_for_field("pod/builder", "/status/phase", "Succeeded")["spec"]["nodeName"].take();
@@ -113,7 +117,7 @@ pub(super) fn a_pod_builds_an_image_for_the_next(cluster: &Cluster) {
     assert_eq!(kubectl(cluster, "logs built"), "built here\n");
 }
 
-pub(super) fn drain_moves_pods_and_a_forced_deletion_ends_the_task(cluster: &Cluster) {
+pub(super) fn drain_and_force_delete(cluster: &Cluster) {
     let running_on = |node: &str| {
         wait_for(&format!("a pod to run on {node}"), || {
             let pods = cluster.list("pods -l app=mover");

@@ -11,8 +11,8 @@ fn sh(machine: &Machine, script: &str) -> String {
     machine.output(machine.command("sh").args(["-ec", script])).success().stdout
 }
 
-/// Answers each connection on port 8080 with `name` and the client's address.
-fn mirror_script(name: &str) -> String {
+/// A script that answers each request on port 8080 with `name` and the client's address.
+fn echo_server(name: &str) -> String {
     format!(
         r#"mkdir -p /tmp/cgi-bin; cd /tmp
            printf '#!/bin/sh\necho; echo {name} $REMOTE_ADDR\n' >cgi-bin/index.cgi; chmod +x cgi-bin/index.cgi

@@ -1,9 +1,9 @@
-//! A Node that is deleted, and whose range goes to another.
+//! A Node that is deleted, and whose pod CIDR is given to another Node.
 
 use mesolet_integration::{Machine, Runtime, pod, wait_for};
 use serde_json::json;
 
-use super::mirror_script;
+use super::echo_server;
 
 #[test]
 #[ignore = "make test-long"]
@@ -21,7 +21,7 @@ fn pods_move_to_a_new_range(runtime: Runtime) {
     let machine = Machine::without_runtime();
     let cluster = machine.start_cluster(runtime, 1, &["--arg=scheduler=--leader-elect=false"]);
     for (name, policy) in [("server", "Always"), ("once", "Never")] {
-        cluster.apply(pod(name, json!({"restartPolicy": policy, "containers": [{"sh": mirror_script(name)}]})));
+        cluster.apply(pod(name, json!({"restartPolicy": policy, "containers": [{"sh": echo_server(name)}]})));
     }
     let [before, _] = ["pod/server", "pod/once"].map(|pod| cluster.wait_for_condition(pod, "Ready"));
     let range = cluster.get("node/agent-1")["spec"]["podCIDR"].take();

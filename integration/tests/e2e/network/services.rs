@@ -1,13 +1,13 @@
-//! Pods and Services across two agents. These are steps of a test that owns the cluster.
+//! Pods and Services across two agents. These are checks of a test that owns the cluster.
 
-use mesolet_integration::{Cluster, http, pod, wait_for};
+use mesolet_integration::{Cluster, Machine, http, pod, wait_for};
 use serde_json::json;
 
-use super::mirror_script;
+use super::echo_server;
 
-pub(crate) fn reach_across_agents(cluster: &Cluster) {
+pub(crate) fn check_across_agents(machine: &Machine, cluster: &Cluster) {
     for (name, node) in [("server", "agent-1"), ("client", "agent-2")] {
-        let mut pod = pod(name, json!({"nodeName": node, "containers": [{"sh": mirror_script(name)}]}));
+        let mut pod = pod(name, json!({"nodeName": node, "containers": [{"sh": echo_server(name)}]}));
         pod["metadata"]["labels"] = json!({"app": name});
         cluster.apply(pod);
     }
@@ -33,23 +33,35 @@ pub(crate) fn reach_across_agents(cluster: &Cluster) {
             if output.code == 0 { Ok(output.stdout.trim().to_owned()) } else { Err(output) }
         })
     };
-    for address in ["web", "headless.default.svc.cluster.local:8080", &format!("{server}:8080")] {
-        assert_eq!(fetch("client", address), format!("server {client}"), "{address}");
-    }
-    assert!(fetch("server", "web").starts_with("server"), "a pod reaches itself through its Service");
-    cluster.kubectl(&["exec", "client", "--", "sh", "-c", "timeout 20 nc kubernetes.default 443 </dev/null"]);
-    for agent in ["10.201.0.2", "10.201.0.3"] {
-        assert!(wait_for("the node port", || http::get(&format!("{agent}:30080"), "/")).text().starts_with("server"));
-    }
-    for (path, name) in [("services/web:80", "server"), ("pods/client:8080", "client")] {
-        let answer = cluster.kubectl(&["get", "--raw", &format!("/api/v1/namespaces/default/{path}/proxy/")]);
-        assert!(answer.starts_with(name), "{answer}");
-    }
+    machine.check("a pod on another agent is reached by Service, DNS name and address, with no NAT", || {
+        for address in ["web", "headless.default.svc.cluster.local:8080", &format!("{server}:8080")] {
+            assert_eq!(fetch("client", address), format!("server {client}"), "{address}");
+        }
+    });
+    machine.check("a pod reaches itself through its Service", || {
+        assert!(fetch("server", "web").starts_with("server"), "a pod reaches itself through its Service");
+    });
+    machine.check("a pod reaches the API server's Service", || {
+        cluster.kubectl(&["exec", "client", "--", "sh", "-c", "timeout 20 nc kubernetes.default 443 </dev/null"]);
+    });
+    machine.check("a NodePort answers on every agent", || {
+        for agent in ["10.201.0.2", "10.201.0.3"] {
+            assert!(
+                wait_for("the node port", || http::get(&format!("{agent}:30080"), "/")).text().starts_with("server")
+            );
+        }
+    });
+    machine.check("the API server proxies to Services and pods", || {
+        for (path, name) in [("services/web:80", "server"), ("pods/client:8080", "client")] {
+            let answer = cluster.kubectl(&["get", "--raw", &format!("/api/v1/namespaces/default/{path}/proxy/")]);
+            assert!(answer.starts_with(name), "{answer}");
+        }
+    });
     cluster.kubectl(&["delete", "pod", "server", "client", "--wait=false"]);
 }
 
-/// Whether an agent has any of kube-proxy's rules, ours for other nodes, and our routes.
-pub(crate) fn traces(cluster: &Cluster, agent: &str) -> [bool; 3] {
+/// Whether an agent has kube-proxy's rules, mesolet's rules for other nodes, and mesolet's routes.
+pub(crate) fn rules_and_routes(cluster: &Cluster, agent: &str) -> [bool; 3] {
     let all = cluster.on(agent, &["sh", "-c", "iptables-save; ip route"]).success().stdout;
     ["KUBE-SERVICES", "MESOLET-PEERS", "proto 109"].map(|trace| all.contains(trace))
 }

@@ -1,4 +1,4 @@
-//! One real node with no Mesos, and a network namespace that plays another.
+//! One real node with no Mesos, and a network namespace that stands in for a second node.
 
 use std::fs::File;
 use std::io::Write;
@@ -9,10 +9,10 @@ use mesolet_integration::{Machine, NODE_IP, Runtime, Signal, http, pod, wait_for
 use nix::sched::{CloneFlags, setns};
 use serde_json::json;
 
-use super::{mirror_script, sh};
+use super::{echo_server, sh};
 
 #[test]
-fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
+fn a_standalone_node_joins_the_cluster_network() {
     let machine = &Machine::start(Runtime::Docker);
     let api = machine.start_control_plane();
     sh(
@@ -24,7 +24,7 @@ fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
     );
     let status = json!({"addresses": [{"type": "InternalIP", "address": "10.200.0.2"}]});
     let ports = json!([{"port": 80, "targetPort": 8080, "nodePort": 30080}]);
-    let mut server = pod("server", json!({"containers": [{"sh": mirror_script("server")}]}));
+    let mut server = pod("server", json!({"containers": [{"sh": echo_server("server")}]}));
     (server["spec"]["nodeName"], server["spec"]["automountServiceAccountToken"]) = (json!("node1"), json!(false));
     api.apply(json!({"apiVersion": "v1", "kind": "List", "items": [
         {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node1"}, "spec": {"podCIDR": "10.244.1.0/24"}},
@@ -37,7 +37,9 @@ fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
     let kubelet = machine.spawn(kubelet.arg("--proxy-kubeconfig").arg(api.kubeconfig_for("system:kube-proxy", None)));
 
     let ip = api.wait_for_condition("pod/server", "Ready")["status"]["podIP"].as_str().unwrap().to_owned();
-    assert!(ip.starts_with("10.244.1."), "{ip}");
+    machine.check("a pod's address is in the Node's pod CIDR", || {
+        assert!(ip.starts_with("10.244.1."), "{ip}");
+    });
     let server = machine.wait_for_container("server", "main");
     let fetch = |address: &str| {
         wait_for(address, || {
@@ -46,16 +48,19 @@ fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
         })
     };
     wait_for("a route to the peer", || sh(machine, "ip route").contains("10.244.9.0/24 via 10.200.0.2"));
-    let peer = in_peer(|| TcpListener::bind("10.244.9.5:8080").unwrap());
-    let seen = thread::spawn(move || {
-        let (mut stream, client) = peer.accept().unwrap();
-        stream.write_all(b"HTTP/1.0 200 OK\r\nContent-Length: 4\r\n\r\npeer").unwrap();
-        std::io::copy(&mut stream, &mut std::io::sink()).unwrap();
-        client.ip().to_string()
+    machine.check("a pod reaches the peer's pods with no NAT", || {
+        let peer = in_peer(|| TcpListener::bind("10.244.9.5:8080").unwrap());
+        let seen = thread::spawn(move || {
+            let (mut stream, client) = peer.accept().unwrap();
+            stream.write_all(b"HTTP/1.0 200 OK\r\nContent-Length: 4\r\n\r\npeer").unwrap();
+            std::io::copy(&mut stream, &mut std::io::sink()).unwrap();
+            client.ip().to_string()
+        });
+        assert_eq!(fetch("10.244.9.5:8080"), "peer");
+        assert_eq!(seen.join().unwrap(), ip, "a pod on another node sees the pod's own address");
     });
-    assert_eq!(fetch("10.244.9.5:8080"), "peer");
-    assert_eq!(seen.join().unwrap(), ip, "a pod on another node sees the pod's own address");
 
+    machine.step("a killed kube-proxy is restarted, and serves a new endpoint");
     // The Service gets its endpoint only after kube-proxy has crashed.
     let proxy = || {
         machine
@@ -75,6 +80,7 @@ fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
     assert!(kubelet.stderr().contains("kube-proxy ended with signal: 9"), "{}", kubelet.stderr());
     assert!(!std::fs::read("/var/lib/kubelet/network/kube-proxy.log").unwrap().is_empty());
 
+    machine.step("the route to a deleted Node goes");
     api.kubectl(&["delete", "node", "peer"]);
     let status = json!({"addresses": [{"type": "InternalIP", "address": "10.200.0.3"}]});
     let spec = json!({"podCIDR": "10.244.9.0/25"});
@@ -82,6 +88,7 @@ fn a_node_takes_its_range_routes_to_its_peer_and_keeps_kube_proxy_running() {
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "next"}, "spec": spec, "status": status}),
     );
     wait_for("the route to go", || !sh(machine, "ip route").contains("10.244.9.0/24"));
+    machine.step("kube-proxy dies with the kubelet, and its rules keep working");
     kubelet.signal(Signal::SIGKILL);
     wait_for("kube-proxy to die with the kubelet", || proxy().is_none());
     assert!(from_outside().starts_with("server"), "Services outlive the process");

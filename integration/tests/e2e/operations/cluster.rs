@@ -6,19 +6,19 @@ use serde_json::{Value, json};
 use crate::network::services;
 
 #[test]
-fn services_cross_agents_maintenance_keeps_to_budgets_and_teardown_leaves_nothing_on_cri() {
-    life_of_a_cluster(Runtime::Cri);
+fn services_maintenance_and_teardown_work_on_cri() {
+    services_maintenance_and_teardown_work(Runtime::Cri);
 }
 
 #[test]
 #[ignore = "make test-long"]
-fn services_cross_agents_maintenance_keeps_to_budgets_and_teardown_leaves_nothing_on_docker() {
-    life_of_a_cluster(Runtime::Docker);
+fn services_maintenance_and_teardown_work_on_docker() {
+    services_maintenance_and_teardown_work(Runtime::Docker);
 }
 
 #[test]
 #[ignore = "make test-long"]
-fn a_budget_that_holds_one_node_back_delays_no_other() {
+fn a_disruption_budget_on_one_node_does_not_delay_the_drain_of_another() {
     let machine = Machine::without_runtime();
     let cluster = machine.start_cluster(Runtime::Cri, 2, &[]);
     for (name, node) in [("first", "agent-1"), ("guarded", "agent-1"), ("last", "agent-2")] {
@@ -44,25 +44,28 @@ fn a_budget_that_holds_one_node_back_delays_no_other() {
     assert!(!cluster.log("control", "scheduler").contains("cannot evict"));
 }
 
-fn life_of_a_cluster(runtime: Runtime) {
+fn services_maintenance_and_teardown_work(runtime: Runtime) {
     let machine = Machine::without_runtime();
     let cluster = machine.start_cluster(runtime, 2, &[]);
-    services::reach_across_agents(&cluster);
-    maintenance_cordons_and_evicts_within_budgets(&cluster);
+    services::check_across_agents(&machine, &cluster);
+    machine.check("maintenance cordons a node and evicts its pods within their budgets", || maintenance(&cluster));
 
-    assert_eq!(services::traces(&cluster, "agent-1"), [true; 3]);
-    let stranger = machine.start_mesos(&[]);
-    let mut mistaken = machine.mesolet(&["teardown", "--yes", "--master", stranger.master()]);
-    let refusal = machine.output(mistaken.arg("--kubeconfig").arg(cluster.kubeconfig())).expect_code(1).stderr;
-    assert!(refusal.contains("check --master") && cluster.list("nodes").len() == 2, "{refusal}");
+    wait_for("the node's rules and routes", || services::rules_and_routes(&cluster, "agent-1") == [true; 3]);
+    machine.check("teardown refuses the master of another cluster", || {
+        let other_mesos = machine.start_mesos(&[]);
+        let mut mistaken = machine.mesolet(&["teardown", "--yes", "--master", other_mesos.master()]);
+        let refusal = machine.output(mistaken.arg("--kubeconfig").arg(cluster.kubeconfig())).expect_code(1).stderr;
+        assert!(refusal.contains("check --master") && cluster.list("nodes").len() == 2, "{refusal}");
+    });
+    machine.step("teardown removes the Nodes, and their rules and routes");
     let mut teardown = machine.mesolet(&["teardown", "--yes", "--master", cluster.master_url()]);
-    let said = machine.output(teardown.arg("--kubeconfig").arg(cluster.kubeconfig())).success().stdout;
-    assert!(said.contains("Nodes: 2\n    agent-1\n    agent-2\n"), "{said}");
+    let stdout = machine.output(teardown.arg("--kubeconfig").arg(cluster.kubeconfig())).success().stdout;
+    assert!(stdout.contains("Nodes: 2\n    agent-1\n    agent-2\n"), "{stdout}");
     assert_eq!(cluster.list("nodes"), [Value::Null; 0]);
-    wait_for("the node's rules and routes to go", || services::traces(&cluster, "agent-1") == [false; 3]);
+    wait_for("the node's rules and routes to go", || services::rules_and_routes(&cluster, "agent-1") == [false; 3]);
 }
 
-fn maintenance_cordons_and_evicts_within_budgets(cluster: &Cluster) {
+fn maintenance(cluster: &Cluster) {
     for name in ["free", "guarded"] {
         let mut pod = pod(name, json!({"nodeName": "agent-2", "containers": [{}]}));
         pod["metadata"]["labels"] = json!({"app": name});

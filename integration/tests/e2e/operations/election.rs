@@ -9,14 +9,14 @@ const CONTROLLERS: &str = "--controllers=certificatesigningrequest-signing-contr
     node-lifecycle-controller,replicaset-controller";
 
 #[test]
-fn a_standby_finishes_the_rollout_of_a_frozen_leader_which_then_stops() {
+fn a_standby_finishes_the_rollout_of_a_frozen_leader() {
     rollout(3, Signal::SIGSTOP, "15s");
 }
 
 #[test]
 #[ignore = "make test-long"]
 fn a_standby_finishes_the_rollout_of_fifty_pods_of_a_killed_leader() {
-    // So many pods starting beside the API server can starve it past the default.
+    // So many pods starting beside the API server can starve it for longer than the default Lease.
     rollout(50, Signal::SIGKILL, "60s");
 }
 
@@ -46,6 +46,7 @@ fn rollout(count: usize, fault: Signal, lease: &str) {
         let spec = json!({"replicas": replicas, "selector": {"matchLabels": {"app": "a"}}, "template": template});
         api.apply(json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": {"name": "a"}, "spec": spec}));
     };
+    machine.step("the leader launches a pod, whose executor fetches kube-proxy");
     scale(1);
     api.wait_for_field("replicaset/a", "/status/readyReplicas", 1);
     let sandboxes = machine.dir().join("agent");
@@ -54,6 +55,7 @@ fn rollout(count: usize, fault: Signal, lease: &str) {
     wait_for("the fetched kube-proxy", || {
         machine.processes().iter().any(|it| it.args.first().is_some_and(is_fetched_proxy))
     });
+    machine.step("the leader fails during a rollout, and the standby takes over");
     scale(count - 1);
     wait_for("the leader to be half way", || leader.metric("launches_total") >= count.div_ceil(2) as f64);
     leader.process.signal(fault);
@@ -64,6 +66,7 @@ fn rollout(count: usize, fault: Signal, lease: &str) {
         leader.process.signal(Signal::SIGCONT);
         assert!(leader.process.wait().expect_code(1).stderr.contains("lost its Lease"));
     }
+    machine.step("every pod runs exactly once");
     api.wait_for_field("replicaset/a", "/status/readyReplicas", count);
     assert_eq!(standby.metric("subscriptions_total"), 1.0, "the old leader did not take the framework back");
     let pods = api.list("pods");
@@ -71,10 +74,12 @@ fn rollout(count: usize, fault: Signal, lease: &str) {
     assert_eq!(machine.containers().iter().filter(|container| !container.sandbox).count(), count);
     wait_for("one task a pod", || mesos.tasks().iter().filter(|task| task["state"] == "TASK_RUNNING").count() == count);
 
+    machine.step("a scheduler that is stopped releases its Lease");
     standby.process.signal(Signal::SIGTERM);
     standby.process.wait().success();
     assert_eq!(api.get("-n kube-system lease/mesolet")["spec"]["holderIdentity"], Value::Null);
-    // It finds the master on the ConfigMap.
+    machine.step("teardown leaves nothing");
+    // `teardown` finds the master's address in the ConfigMap.
     machine.output(machine.mesolet(&["teardown", "--yes", "--kubeconfig"]).arg(api.kubeconfig())).success();
     machine.assert_clean();
 }

@@ -1,4 +1,4 @@
-//! Running the scheduler: standbys, the operator's port, finding the master, maintenance and teardown.
+//! Operating the scheduler: standbys, the operator's port, finding the master, maintenance and teardown.
 
 mod cluster;
 mod election;
@@ -7,7 +7,7 @@ mod zookeeper;
 
 use mesolet_integration::{Machine, Process, http};
 
-/// Its `--listen` is `127.0.0.1:PORT`.
+/// A scheduler whose `--listen` is `127.0.0.1:PORT`.
 struct Scheduler {
     address: String,
     process: Process,

@@ -11,7 +11,7 @@ use super::Scheduler;
 const JAVA: [&str; 4] = ["-XX:TieredStopAtLevel=1", "-XX:-UsePerfData", "-cp", "/usr/share/java/zookeeper.jar"];
 
 #[test]
-fn the_leading_master_is_found_through_zookeeper_and_again_after_a_failover() {
+fn the_scheduler_follows_the_leading_master_through_zookeeper() {
     let machine = &Machine::without_runtime();
     let mut server = machine.command("java");
     server.args(JAVA).args(["-Dzookeeper.admin.enableServer=false", "org.apache.zookeeper.server.ZooKeeperServerMain"]);
@@ -34,6 +34,7 @@ fn the_leading_master_is_found_through_zookeeper_and_again_after_a_failover() {
     let scheduler = start(10251, "zk://user:hunter2@127.0.0.1:1,127.0.0.1/mesos");
     scheduler.process.wait_for_stderr("no master is registered under /mesos");
 
+    machine.step("the scheduler subscribes to the master that was elected first");
     let mut client = machine.command("java");
     let (commands, mut typed) = std::io::pipe().unwrap();
     let _client =
@@ -51,11 +52,16 @@ fn the_leading_master_is_found_through_zookeeper_and_again_after_a_failover() {
     };
     let framework = wait_for("a subscription with the first master", || frameworks("127.0.0.1:5050"));
     assert_eq!(frameworks("127.0.0.1:5060"), None);
-    start(10252, "zk://127.0.0.1/mesos").process.wait_for_stderr("access is denied");
+    machine.check("a scheduler without the password reports that access is denied", || {
+        start(10252, "zk://127.0.0.1/mesos").process.wait_for_stderr("access is denied");
+    });
 
+    machine.step("the scheduler follows a failover");
     drop(first);
     writeln!(typed, "delete /mesos/json.info_0000000001").unwrap();
     assert_eq!(wait_for("a subscription with the second master", || frameworks("127.0.0.1:5060")), framework);
     scheduler.wait_until_ready();
-    assert!(!(scheduler.process.stderr() + &scheduler.get("/configz").text()).contains("hunter2"));
+    machine.check("the password is neither logged nor served", || {
+        assert!(!(scheduler.process.stderr() + &scheduler.get("/configz").text()).contains("hunter2"));
+    });
 }

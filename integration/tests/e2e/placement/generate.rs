@@ -1,4 +1,4 @@
-//! Small clusters and pods, drawn from few enough names that rules often meet.
+//! Small clusters and pods, drawn from so few names and labels that their constraints often interact.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -151,10 +151,10 @@ impl Generator {
         json!({"name": name, "image": "a", "ports": self.maybe(25, port), "resources": {"requests": requests, "limits": {"example.com/dongle": dongles}}})
     }
 
-    /// A resident is small, and names its node.
+    /// With a `node`, the pod is small and already bound to that node.
     pub(super) fn pod(&mut self, node: Option<String>) -> Value {
-        let (is_resident, largest) = (node.is_some(), if node.is_some() { 3 } else { 9 });
-        let unless_resident = |percent| if is_resident { 0 } else { percent };
+        let (is_bound, largest) = (node.is_some(), if node.is_some() { 3 } else { 9 });
+        let unless_bound = |percent| if is_bound { 0 } else { percent };
         let terms = |it: &mut Self| json!({REQUIRED: it.one_or_two(Self::term)});
         let toleration = |it: &mut Self| match it.pick(&["", "t", "t", "u", "node.kubernetes.io/unschedulable"]) {
             key @ ("t" | "u") if it.chance(50) => json!({"key": key, "value": it.maybe_of(70, &["x", "y"])}),
@@ -177,13 +177,13 @@ impl Generator {
             "containers": [self.container("main", largest)],
             "initContainers": self.maybe(15, init),
             "tolerations": self.maybe(50, |it| it.one_or_two(toleration)),
-            "nodeSelector": self.maybe(unless_resident(10), |it| json!({ZONE: it.pick(&["a", "b"])})),
-            "topologySpreadConstraints": self.maybe(unless_resident(45), spreads),
+            "nodeSelector": self.maybe(unless_bound(10), |it| json!({ZONE: it.pick(&["a", "b"])})),
+            "topologySpreadConstraints": self.maybe(unless_bound(45), spreads),
             "volumes": self.maybe(20, volumes),
             "affinity": {
-                "nodeAffinity": self.maybe(unless_resident(20), |it| json!({REQUIRED: it.node_selector()})),
+                "nodeAffinity": self.maybe(unless_bound(20), |it| json!({REQUIRED: it.node_selector()})),
                 "podAffinity": self.maybe(20, terms),
-                "podAntiAffinity": self.maybe(if is_resident { 10 } else { 25 }, terms),
+                "podAntiAffinity": self.maybe(if is_bound { 10 } else { 25 }, terms),
             },
         });
         let labels = json!({"app": self.pick(&["web", "db"]), "tier": self.maybe_of(50, &["front"]), "version": self.maybe_of(70, &["1", "2"])});
@@ -224,7 +224,7 @@ impl Generator {
     }
 }
 
-/// Without its nulls.
+/// Removes every field that is `null`.
 fn prune(value: Value) -> Value {
     match value {
         Value::Object(fields) => {

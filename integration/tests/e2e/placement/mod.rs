@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use self::generate::{Generator, NAMESPACES};
 use self::upstream::{Upstream, pods_of};
 
-const PODS_A_CLUSTER: usize = 6;
-/// A part of kube-scheduler's words for each way in which a node can fail.
+const PODS_PER_CLUSTER: usize = 6;
+/// A part of kube-scheduler's message for each way in which a node can fail.
 const REASONS: [&str; 19] = [
     "were unschedulable",
     "untolerated taint",
@@ -54,7 +54,7 @@ fn five_hundred_clusters_have_the_feasible_nodes_of_kube_scheduler() {
     let first = std::env::var("SEED").map_or(0, |seed| seed.parse().expect("SEED is a number"));
     let seen: Vec<_> = REASONS.into_iter().zip(compare(first..first + 500)).collect();
     println!("{seen:?}");
-    assert!(seen.iter().all(|(_, pods)| *pods > 0), "a filter was never put to the test");
+    assert!(seen.iter().all(|(_, pods)| *pods > 0), "a filter was never exercised");
 }
 
 fn typed<T: DeserializeOwned>(value: &Value) -> T {
@@ -69,18 +69,18 @@ fn compare(seeds: Range<u64>) -> [usize; REASONS.len()] {
         |name| json!({"metadata": {"name": name, "labels": {"warm": if name == "red" { "yes" } else { "no" }}}});
     let namespaces = NAMESPACES.map(|name| upstream.create("/api/v1/namespaces", &namespace(name)));
     let classes = generate::classes().map(|class| upstream.create("/apis/storage.k8s.io/v1/storageclasses", &class));
-    let (mut pods, mut telling, mut seen) = (0, 0, [0; REASONS.len()]);
+    let (mut pods, mut selective, mut seen) = (0, 0, [0; REASONS.len()]);
     for seed in seeds {
         let policy = Policy { unmanaged_ports: "80".parse().unwrap(), ..Policy::default() };
         let (mut generator, mut ours) = (Generator::new(seed), Rehearsal::new(policy, Instant::now()));
         namespaces.iter().for_each(|namespace| ours.set_namespace(typed(namespace)));
         classes.iter().for_each(|class| ours.set_class(typed(class)));
         let objects =
-            [add_storage, add_nodes_and_residents].map(|add| add(&mut generator, &upstream, &mut ours)).concat();
-        for number in 0..PODS_A_CLUSTER {
+            [add_storage, add_nodes_and_bound_pods].map(|add| add(&mut generator, &upstream, &mut ours)).concat();
+        for number in 0..PODS_PER_CLUSTER {
             let pod = generator.pod(None);
             let mut agreement = || {
-                let (stored, theirs, reasons) = upstream.judge(&pod);
+                let (stored, theirs, reasons) = upstream.filter(&pod);
                 match ours.feasible(typed(&stored)) {
                     own if own == theirs => Ok((own.len(), reasons)),
                     own => {
@@ -88,7 +88,7 @@ fn compare(seeds: Range<u64>) -> [usize; REASONS.len()] {
                     }
                 }
             };
-            // kube-scheduler hears of each kind of object separately, so its first answers may be about a part of them.
+            // kube-scheduler watches each kind of object separately, so its first answers may miss some objects.
             if number == 0 {
                 wait_for(&format!("first agreement on seed {seed}"), &mut agreement);
             }
@@ -97,15 +97,15 @@ fn compare(seeds: Range<u64>) -> [usize; REASONS.len()] {
                 *count += usize::from(reasons.contains(reason));
             }
             pods += 1;
-            telling += usize::from(nodes > 0 && nodes < generator.nodes.len());
+            selective += usize::from(nodes > 0 && nodes < generator.nodes.len());
         }
         let all_pods = NAMESPACES.map(|name| format!("/api/v1/namespaces/{name}/pods"));
         for path in all_pods.iter().map(String::as_str).chain([CLAIMS, VOLUMES, "/api/v1/nodes"]) {
             upstream.call(Method::DELETE, path, Some(&json!({"gracePeriodSeconds": 0})));
         }
     }
-    println!("{pods} pods agree; {telling} of them fit some nodes and not others");
-    assert!(telling * 3 > pods, "too few of the generated pods tell nodes apart");
+    println!("{pods} pods agree; {selective} of them fit some nodes and not others");
+    assert!(selective * 3 > pods, "too few of the generated pods tell nodes apart");
     seen
 }
 
@@ -133,7 +133,7 @@ fn add_storage(generator: &mut Generator, upstream: &Upstream, ours: &mut Rehear
     objects
 }
 
-fn add_nodes_and_residents(generator: &mut Generator, upstream: &Upstream, ours: &mut Rehearsal) -> Vec<Value> {
+fn add_nodes_and_bound_pods(generator: &mut Generator, upstream: &Upstream, ours: &mut Rehearsal) -> Vec<Value> {
     let mut objects: Vec<_> = generator.nodes.clone().iter().map(|name| generator.node(name)).collect();
     for node in &objects {
         ours.set_node(&typed(&upstream.create("/api/v1/nodes", node)), agent_for(&node["status"]["allocatable"]));

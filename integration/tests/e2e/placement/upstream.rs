@@ -1,5 +1,5 @@
-//! The real kube-scheduler, made to tell which nodes it finds feasible: it passes just those to an extender, which notes
-//! them and refuses them all.
+//! The real kube-scheduler, made to show which nodes it finds feasible: it passes just those to an extender, which
+//! records them and refuses them all.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -80,13 +80,13 @@ impl<'m> Upstream<'m> {
     }
 
     /// The pod as stored, its feasible nodes, and the reasons against the others.
-    pub(super) fn judge(&self, pod: &Value) -> (Value, Vec<String>, String) {
+    pub(super) fn filter(&self, pod: &Value) -> (Value, Vec<String>, String) {
         let stored = self.create(&pods_of(pod), pod);
         let name = stored["metadata"]["name"].as_str().unwrap();
         let path = format!("{}/{name}", pods_of(pod));
         let message =
             || Some(self.call(Method::GET, &path, None)["status"]["conditions"][0]["message"].as_str()?.to_owned());
-        let reasons = wait_for("kube-scheduler's verdict", message);
+        let reasons = wait_for("kube-scheduler's decision", message);
         self.call(Method::DELETE, &path, None);
         let mut nodes = self.feasible.lock().unwrap().remove(name).unwrap_or_default();
         nodes.sort();

@@ -3,12 +3,12 @@
 use mesolet_integration::{Machine, NODE_IP, on_both_runtimes, pod};
 use serde_json::{Value, json};
 
-use super::site::{Site, object};
+use super::fixture::{KubeletFixture, object};
 
-on_both_runtimes!(variables_come_from_values_objects_and_the_pod, each_dns_policy_and_host_name_is_carried_out);
+on_both_runtimes!(variables_come_from_values_objects_and_the_pod, dns_policies_and_host_names_reach_the_container);
 
 fn variables_come_from_values_objects_and_the_pod(machine: &Machine) {
-    let site = Site::start(machine, &[]);
+    let kubelet = KubeletFixture::start(machine, &[]);
     let from = |name, source: Value| json!({"name": name, "valueFrom": source});
     let field = |name, path| from(name, json!({"fieldRef": {"fieldPath": path}}));
     let mut manifest = pod(
@@ -35,32 +35,43 @@ fn variables_come_from_values_objects_and_the_pod(machine: &Machine) {
         object("ConfigMap", "c", json!({"A": "one", "1.odd-key": "$(P_A)"})),
         object("Secret", "s", json!({"WORD": "hidden"})),
     ];
-    site.run_with(manifest.clone(), &objects);
+    kubelet.run_with(manifest.clone(), &objects);
 
-    let env = site.output("p", "env");
-    let ip = site.expect("p", json!({"phase": "Pending"}))["podIP"].as_str().unwrap().to_owned();
-    let wanted = format!(
-        "P_A=one P_1.odd-key=$(P_A) WORD=hidden JOINED=one-$(LATER)-$(P_A) LATER= KEYED=hidden CPU=250 NAME=p-node1 \
-         LABEL=label NODE=node1 POD_IP={ip} HOST_IP={NODE_IP} HOSTNAME=p-node1 HOME=/root"
-    );
-    for line in wanted.split(' ') {
-        assert!(env.lines().any(|found| found == line), "{line} is not in\n{env}");
-    }
-    assert!(!env.contains("UNSET"), "{env}");
-    assert_eq!(site.output("p", "args"), "[two words][$(PATH)][]");
+    machine.check("each source of variables reaches the container", || {
+        let env = kubelet.output("p", "env");
+        let ip = kubelet.expect("p", json!({"phase": "Pending"}))["podIP"].as_str().unwrap().to_owned();
+        let wanted = format!(
+            "P_A=one P_1.odd-key=$(P_A) WORD=hidden JOINED=one-$(LATER)-$(P_A) LATER= KEYED=hidden CPU=250 NAME=p-node1 \
+             LABEL=label NODE=node1 POD_IP={ip} HOST_IP={NODE_IP} HOSTNAME=p-node1 HOME=/root"
+        );
+        for line in wanted.split(' ') {
+            assert!(env.lines().any(|found| found == line), "{line} is not in\n{env}");
+        }
+        assert!(!env.contains("UNSET"), "{env}");
+    });
+    machine.check("variables are expanded in the command and its arguments", || {
+        assert_eq!(kubelet.output("p", "args"), "[two words][$(PATH)][]");
+    });
 
-    site.expect_waiting("p", "late", "CreateContainerConfigError", "couldn't find key late in ConfigMap default/c");
-    objects[0]["data"]["late"] = "arrived".into();
-    site.run_with(manifest, &objects);
-    assert_eq!(site.output("p", "late"), "arrived");
-    site.expect("p", json!({"phase": "Succeeded", "containerStatuses": [{"name": "late", "restartCount": 0}]}));
+    machine.check("a container waits for a missing key, and starts when it arrives", || {
+        kubelet.expect_waiting(
+            "p",
+            "late",
+            "CreateContainerConfigError",
+            "couldn't find key late in ConfigMap default/c",
+        );
+        objects[0]["data"]["late"] = "arrived".into();
+        kubelet.run_with(manifest, &objects);
+        assert_eq!(kubelet.output("p", "late"), "arrived");
+        kubelet.expect("p", json!({"phase": "Succeeded", "containerStatuses": [{"name": "late", "restartCount": 0}]}));
+    });
 }
 
-fn each_dns_policy_and_host_name_is_carried_out(machine: &Machine) {
+fn dns_policies_and_host_names_reach_the_container(machine: &Machine) {
     let inherited = machine.write("inherited.conf", "nameserver 10.200.0.53\nsearch host.test\noptions rotate\n");
     let flags =
         ["--cluster-dns", "10.96.0.10", "--cluster-domain", "k.test", "--resolv-conf", inherited.to_str().unwrap()];
-    let site = Site::start(machine, &flags);
+    let kubelet = KubeletFixture::start(machine, &flags);
     let cluster = "nameserver 10.96.0.10\noptions ndots:5\nsearch default.svc.k.test svc.k.test k.test host.test";
     let host = "nameserver 10.200.0.53\noptions rotate\nsearch host.test";
     let aliases = json!([{"ip": "10.200.0.7", "hostnames": ["a.test", "b.test"]}]);
@@ -86,22 +97,30 @@ fn each_dns_policy_and_host_name_is_carried_out(machine: &Machine) {
         let mut spec = spec.clone();
         spec["restartPolicy"] = "Never".into();
         spec["containers"] = json!([{"sh": show}]);
-        site.run(name, spec);
+        kubelet.run(name, spec);
     }
-    site.run(
+    kubelet.run(
         "long",
         json!({"hostname": "h".repeat(60), "subdomain": "sub", "setHostnameAsFQDN": true, "containers": [{}]}),
     );
 
-    for (name, _, resolver, host) in pods {
-        assert_eq!(site.output(name, "main"), format!("{resolver}\n{host} {host} {host}"), "{name}");
-    }
-    let ip = site.expect("first", json!({}))["podIP"].as_str().unwrap().to_owned();
-    let aliases = "# Entries added by HostAliases. 10.200.0.7 a.test b.test";
-    for (name, own) in [("first", format!("{ip} h.sub.default.svc.k.test h")), ("on-host", format!("{NODE_IP} node1"))]
-    {
-        let hosts = site.read(name, "hosts");
-        assert!(hosts.contains("127.0.0.1 localhost") && hosts.ends_with(&format!("{own} {aliases}")), "{hosts}");
-    }
-    assert!(site.wait_for_event("long", "Warning FailedCreatePodSandBox: ").contains("too long"));
+    machine.check("each DNS policy gives its resolver and host name", || {
+        for (name, _, resolver, host) in pods {
+            assert_eq!(kubelet.output(name, "main"), format!("{resolver}\n{host} {host} {host}"), "{name}");
+        }
+    });
+    machine.check("/etc/hosts has the pod's name and its aliases", || {
+        let ip = kubelet.expect("first", json!({"phase": "Succeeded"}))["podIP"].as_str().unwrap().to_owned();
+        let aliases = "# Entries added by HostAliases. 10.200.0.7 a.test b.test";
+        kubelet.expect("on-host", json!({"phase": "Succeeded"}));
+        for (name, own) in
+            [("first", format!("{ip} h.sub.default.svc.k.test h")), ("on-host", format!("{NODE_IP} node1"))]
+        {
+            let hosts = kubelet.read(name, "hosts");
+            assert!(hosts.contains("127.0.0.1 localhost") && hosts.ends_with(&format!("{own} {aliases}")), "{hosts}");
+        }
+    });
+    machine.check("a host name that is too long fails the sandbox", || {
+        assert!(kubelet.wait_for_event("long", "Warning FailedCreatePodSandBox: ").contains("too long"));
+    });
 }

@@ -1,18 +1,18 @@
-//! How pods behave on real containers, through `mesolet kubelet`. Each test runs several pods side by side.
+//! How pods behave on real containers, through `mesolet kubelet`. Most tests run several pods at once, and check each.
 
 mod admission;
+mod at_most_once;
+mod deep_trees;
 mod environment;
+mod fixture;
 mod lifecycle;
-mod once;
 mod orphans;
 mod probes;
 mod recovery;
 mod security;
 mod servers;
-mod site;
 mod soak;
 mod stopping;
-mod trees;
 mod volumes;
 
-pub(crate) use trees::nest;
+pub(crate) use deep_trees::nest;

@@ -1,4 +1,4 @@
-//! What the kubelet takes for its own orphans, in directories that another kubelet has used.
+//! Which orphaned pod directories the kubelet removes, where another kubelet has used the same paths.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use mesolet_integration::{Machine, Runtime, wait_for};
 use serde_json::json;
 
-use super::site::Site;
+use super::fixture::KubeletFixture;
 
 const PODS: &str = "/var/lib/kubelet/pods";
 
 /// Writes a pod's volume, its log and the link to that, as any kubelet does, and returns the three.
-fn plant(uid: &str, volume: &str) -> [PathBuf; 3] {
+fn write_pod_files(uid: &str, volume: &str) -> [PathBuf; 3] {
     let data = Path::new(PODS).join(uid).join("volumes/kubernetes.io~empty-dir").join(volume);
     let log = PathBuf::from(format!("/var/log/pods/shop_db_{uid}/main/0.log"));
     let link = PathBuf::from(format!("/var/log/containers/db_shop_main-{uid}.log"));
@@ -24,7 +24,7 @@ fn plant(uid: &str, volume: &str) -> [PathBuf; 3] {
 #[test]
 fn another_kubelets_root_directory_is_refused_and_left_as_it_is() {
     let machine = Machine::start(Runtime::Cri);
-    let theirs = plant("theirs", "v/data");
+    let theirs = write_pod_files("theirs", "v/data");
     fs::create_dir(machine.dir().join("none")).unwrap();
     let refusal = machine.output(machine.mesolet(&["kubelet", "--runonce", "--config=none"]));
     assert!(theirs.iter().all(|file| file.exists()));
@@ -35,19 +35,20 @@ fn another_kubelets_root_directory_is_refused_and_left_as_it_is() {
 #[test]
 fn only_orphans_that_this_or_the_first_release_made_are_removed() {
     let machine = Machine::start(Runtime::Cri);
-    let site = Site::start(&machine, &[]);
-    site.run("unmarked", json!({"containers": [{}]}));
-    site.expect("unmarked", json!({"phase": "Running"}));
-    let unmarked = Path::new(PODS).join(site.uid("unmarked"));
-    site.process().signal(mesolet_integration::Signal::SIGSTOP);
-    site.delete("unmarked");
-    site.crash();
+    let kubelet = KubeletFixture::start(&machine, &[]);
+    kubelet.run("unmarked", json!({"containers": [{}]}));
+    kubelet.expect("unmarked", json!({"phase": "Running"}));
+    let unmarked = Path::new(PODS).join(kubelet.uid("unmarked"));
+    kubelet.process().signal(mesolet_integration::Signal::SIGSTOP);
+    kubelet.delete("unmarked");
+    kubelet.crash();
 
-    // Only its containers show whose this is, and only the name `v.ready` whose the next is.
+    // With its markers gone, only its containers show that mesolet made `unmarked`. Only the file `v.ready` shows that
+    // mesolet 0.1.0 made `released`.
     [".mesolet", "containers"].iter().for_each(|name| mesolet_daemon::tree::remove(&unmarked.join(name)).unwrap());
-    let (released, theirs) = (plant("released", "v.ready"), plant("theirs", "v/data"));
-    let site = Site::start(&machine, &[]);
+    let (released, theirs) = (write_pod_files("released", "v.ready"), write_pod_files("theirs", "v/data"));
+    let kubelet = KubeletFixture::start(&machine, &[]);
     wait_for("the orphans to go", || !unmarked.exists() && released.iter().all(|file| !file.exists()));
     assert!(theirs.iter().all(|file| file.exists()));
-    site.process().wait_for_stderr("pods/theirs will not be removed");
+    kubelet.process().wait_for_stderr("pods/theirs will not be removed");
 }

@@ -13,13 +13,13 @@ const WARM_ROUNDS: usize = 4;
 const SLACK_KIB: usize = 1200;
 
 #[test]
-#[ignore = "takes many minutes; run `make soak`"]
+#[ignore = "make soak"]
 fn docker() {
     soak(&Machine::start(Runtime::Docker));
 }
 
 #[test]
-#[ignore = "takes many minutes; run `make soak`"]
+#[ignore = "make soak"]
 fn cri() {
     soak(&Machine::start(Runtime::Cri));
 }
@@ -27,16 +27,16 @@ fn cri() {
 fn soak(machine: &Machine) {
     let pods = std::env::var("MESOLET_SOAK_PODS").map_or(100, |count| count.parse().unwrap());
     let kubelet = machine.start_kubelet(&[]);
-    come_and_go(&kubelet, "first", 1);
-    let (tree, idle_descriptors) = (machine.leftovers(), descriptors(&kubelet));
+    start_and_remove(&kubelet, "first", 1);
+    let (tree, idle_descriptors) = (machine.leaks(), descriptors(&kubelet));
     assert!(tree.iter().all(|left| left.starts_with("cgroup ")), "{tree:#?}");
 
     let mut memory = Vec::new();
     for round in 1..=ROUNDS {
         let began = Instant::now();
-        come_and_go(&kubelet, &format!("round{round}"), pods);
+        start_and_remove(&kubelet, &format!("round{round}"), pods);
         wait_for("only the empty tree to be left", || {
-            let mut left = machine.leftovers();
+            let mut left = machine.leaks();
             left.retain(|line| !tree.contains(line));
             if left.is_empty() { Ok(()) } else { Err(left) }
         });
@@ -56,13 +56,13 @@ fn soak(machine: &Machine) {
         let open = descriptors(&kubelet);
         if open.len() <= idle_descriptors.len() { Ok(()) } else { Err(open) }
     });
-    // A leak raises the floor; the peaks are the allocator's.
+    // Compare the late minimum: a leak raises that too, while peaks come from the allocator.
     let (warm, last) = (memory[..WARM_ROUNDS].iter().max().unwrap(), memory[ROUNDS - 3..].iter().min().unwrap());
     assert!(*last <= warm + SLACK_KIB, "KiB after each round: {memory:?}");
 }
 
 /// Each pod has a sandbox, a probed server, a tmpfs and a sub-path, and a name that no earlier one had.
-fn come_and_go(kubelet: &Kubelet, prefix: &str, count: usize) {
+fn start_and_remove(kubelet: &Kubelet, prefix: &str, count: usize) {
     let spec = json!({
         "volumes": [{"name": "memory", "emptyDir": {"medium": "Memory"}}],
         "containers": [{
@@ -83,7 +83,7 @@ fn come_and_go(kubelet: &Kubelet, prefix: &str, count: usize) {
     count_down(kubelet, "gone", <[_]>::len);
 }
 
-/// Patience is renewed by progress.
+/// Waits until no pod remains. The timeout starts again whenever the count falls.
 fn count_down(kubelet: &Kubelet, state: &str, remaining: impl Fn(&[serde_json::Value]) -> usize) {
     let mut left = usize::MAX;
     while left > 0 {

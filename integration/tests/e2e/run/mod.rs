@@ -19,12 +19,12 @@ fn script(name: &str, sh: &str) -> String {
     job(name, json!({"containers": [{"sh": sh}]}))
 }
 
-/// It says `up`, and runs until it is stopped. The volume in memory is a mount that could be left.
-fn lasting(on_term: &str, grace: u32) -> String {
+/// A pod that prints `up`, and runs until it is stopped. Its memory-backed volume is a mount that could leak.
+fn long_running(on_term: &str, grace: u32) -> String {
     let sh = format!("trap '{on_term}' TERM; echo up; while true; do sleep 3600 & wait; done");
     let container = json!({"sh": sh, "volumeMounts": [{"name": "fast", "mountPath": "/fast"}]});
     let volumes = json!([{"name": "fast", "emptyDir": {"medium": "Memory"}}]);
-    pod("lasting", json!({"terminationGracePeriodSeconds": grace, "containers": [container], "volumes": volumes}))
+    pod("long-running", json!({"terminationGracePeriodSeconds": grace, "containers": [container], "volumes": volumes}))
         .to_string()
 }
 
@@ -33,17 +33,17 @@ fn node_directories(machine: &Machine) -> Vec<PathBuf> {
     shown.success().stdout.lines().map(PathBuf::from).collect()
 }
 
-/// With no waiting: `run` returns only when all is gone.
+/// This does not wait: `run` returns only when all is gone.
 #[track_caller]
 fn assert_nothing_is_left(machine: &Machine) {
-    assert_eq!(machine.leftovers(), [""; 0]);
-    // A Mesos from outside shares the host's /var/lib with other tests.
+    assert_eq!(machine.leaks(), [""; 0]);
+    // An external Mesos shares the host's /var/lib with other tests.
     if std::env::var_os("MESOLET_TEST_MASTER").is_none() {
         assert_eq!(node_directories(machine), Vec::<PathBuf>::new());
     }
 }
 
-/// Each must come after the one before it.
+/// Asserts that the parts appear in the text in this order.
 #[track_caller]
 fn assert_in_order(text: &str, parts: &[&str]) {
     parts.iter().fold(text, |rest, part| match rest.split_once(part) {
@@ -52,35 +52,39 @@ fn assert_in_order(text: &str, parts: &[&str]) {
     });
 }
 
-on_any_mesos!(output_goes_to_stdout_steps_to_stderr_and_the_code_is_the_containers);
+on_any_mesos!(run_reports_the_pods_output_and_exit_code);
 on_both_runtimes!(containers_share_a_volume_localhost_and_a_host_port, a_container_past_its_memory_limit_is_oom_killed);
 
-fn output_goes_to_stdout_steps_to_stderr_and_the_code_is_the_containers(machine: &Machine) {
-    // Several reads of the sandbox long, but in few lines: a busy containerd drops what it has not logged soon after
-    // the exit, and it logs line by line.
-    let output = machine.run(&script("hello", "seq -s ' ' 30000; printf 'no newline'")).success();
-    let numbers = (1..=30000).map(|number| number.to_string()).collect::<Vec<_>>().join(" ");
-    assert!(output.stdout == numbers + "\nno newline", "{} bytes", output.stdout.len());
-    let steps =
-        ["offer", "launch a task with 0.1 cpus, 64 MiB", "start container main", "exited with code 0", "succeeded"];
-    assert_in_order(&output.stderr, &steps);
-    assert_nothing_is_left(machine);
+fn run_reports_the_pods_output_and_exit_code(machine: &Machine) {
+    machine.check("the output goes to stdout, and the steps to stderr", || {
+        // The output takes several reads of the sandbox, but has few lines: a busy containerd drops what it has not
+        // logged soon after the exit, and it logs line by line.
+        let output = machine.run(&script("hello", "seq -s ' ' 30000; printf 'no newline'")).success();
+        let numbers = (1..=30000).map(|number| number.to_string()).collect::<Vec<_>>().join(" ");
+        assert!(output.stdout == numbers + "\nno newline", "{} bytes", output.stdout.len());
+        let steps =
+            ["offer", "launch a task with 0.1 cpus, 64 MiB", "start container main", "exited with code 0", "succeeded"];
+        assert_in_order(&output.stderr, &steps);
+        assert_nothing_is_left(machine);
+    });
 
-    let output = machine.run(&script("seven", "echo oops >&2; exit 7")).expect_code(7);
-    assert_eq!(output.stdout, "oops\n");
-    assert_in_order(&output.stderr, &["container main exited with code 7", "pod seven failed"]);
-    assert_nothing_is_left(machine);
+    machine.check("the exit code is the container's", || {
+        let output = machine.run(&script("seven", "echo oops >&2; exit 7")).expect_code(7);
+        assert_eq!(output.stdout, "oops\n");
+        assert_in_order(&output.stderr, &["container main exited with code 7", "pod seven failed"]);
+        assert_nothing_is_left(machine);
+    });
 }
 
 fn containers_share_a_volume_localhost_and_a_host_port(machine: &Machine) {
     let mounts = json!([{"name": "site", "mountPath": "/site"}]);
-    let until_told = "until [ -e /site/done ]; do sleep 0.1; done";
+    let until_done = "until [ -e /site/done ]; do sleep 0.1; done";
     let run = machine.spawn_run(
         &job("web", json!({
             "volumes": [{"name": "site", "emptyDir": {}}],
             "initContainers": [{"name": "fill", "sh": "echo written by init >/site/index.html", "volumeMounts": mounts}],
             "containers": [
-                {"name": "server", "sh": format!("httpd -p 80 -h /site; {until_told}"), "volumeMounts": mounts,
+                {"name": "server", "sh": format!("httpd -p 80 -h /site; {until_done}"), "volumeMounts": mounts,
                  "ports": [{"containerPort": 80, "hostPort": 8080}]},
                 {"name": "client", "sh": "until timeout 5 wget -qO- localhost 2>/dev/null; do sleep 0.1; done"},
             ],

@@ -3,14 +3,14 @@
 use mesolet_integration::*;
 use serde_json::json;
 
-use super::{assert_nothing_is_left, job, lasting, script};
+use super::{assert_nothing_is_left, job, long_running, script};
 
 fn installed<'a>(mesos: &'a Mesos, binary: &'a str) -> [&'a str; 4] {
     ["--master", mesos.master(), "--executor-path", binary]
 }
 
 fn frameworks(mesos: &Mesos) -> usize {
-    mesos.ask("GET_FRAMEWORKS")["frameworks"].as_array().map_or(0, Vec::len)
+    mesos.query("GET_FRAMEWORKS")["frameworks"].as_array().map_or(0, Vec::len)
 }
 
 on_both_runtimes!(a_fetched_executor_runs_the_pod_through_a_restart_of_its_agent);
@@ -21,7 +21,7 @@ fn a_fetched_executor_runs_the_pod_through_a_restart_of_its_agent(machine: &Mach
         "echo before; until [ -e /go ]; do sleep 0.1; done; echo during; until [ -e /end ]; do sleep 0.1; done; exit 9";
     let run = machine.spawn_run(&script("steady", sh), &["--master", mesos.master()]);
     run.wait_for_stdout("before\n");
-    let fetched = &mesos.ask("GET_EXECUTORS")["executors"][0]["executor_info"]["command"]["uris"][0]["value"];
+    let fetched = &mesos.query("GET_EXECUTORS")["executors"][0]["executor_info"]["command"]["uris"][0]["value"];
     let hash = machine.output(machine.command("sha256sum").arg(machine.binary())).success().stdout;
     assert!(fetched.as_str().unwrap().ends_with(&format!("/sha256/{}/mesolet", &hash[..64])), "{fetched}");
 
@@ -41,7 +41,7 @@ fn a_fetched_executor_runs_the_pod_through_a_restart_of_its_agent(machine: &Mach
 fn mesos_ends_the_pods_of_a_run_that_is_killed() {
     let machine = Machine::start(Runtime::Docker);
     let (mesos, binary) = (machine.start_mesos(&[]), machine.binary());
-    let run = machine.spawn_run(&lasting("exit 0", 600), &installed(&mesos, binary.to_str().unwrap()));
+    let run = machine.spawn_run(&long_running("exit 0", 600), &installed(&mesos, binary.to_str().unwrap()));
     run.wait_for_stdout("up\n");
     assert_eq!(frameworks(&mesos), 1);
     run.signal(Signal::SIGKILL);
@@ -58,7 +58,8 @@ fn a_lost_kill_and_a_lost_shutdown_are_repeated() {
         let rule = json!({"peer": "scheduler", "direction": "from", "type": kind, "action": "drop", "times": 1});
         mesos.add_fault(mesos.master(), &rule);
     }
-    let run = machine.spawn_run(&lasting("echo goodbye; exit 0", 600), &installed(&mesos, binary.to_str().unwrap()));
+    let run =
+        machine.spawn_run(&long_running("echo goodbye; exit 0", 600), &installed(&mesos, binary.to_str().unwrap()));
     run.wait_for_stdout("up\n");
     run.press_ctrl_c();
     let output = run.wait().expect_code(130);
@@ -67,22 +68,30 @@ fn a_lost_kill_and_a_lost_shutdown_are_repeated() {
 }
 
 #[test]
-fn what_a_remote_mesos_needs_a_flag_for_names_the_flag() {
+fn a_pod_that_a_remote_mesos_cannot_run_is_explained() {
     let machine = Machine::without_runtime();
     let mesos = machine.start_mesos(&[]);
     let refusal =
         |manifest: &str| machine.run_with(manifest, &installed(&mesos, "/no/such/mesolet")).expect_code(125).stderr;
 
-    let secret =
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"A": "sesame"}});
-    let user = job("user", json!({"containers": [{"envFrom": [{"secretRef": {"name": "keys"}}]}]}));
-    let said = refusal(&format!("{user}\n---\n{secret}"));
-    assert!(said.contains("--allow-plaintext-secrets") && !said.contains("sesame"), "{said}");
-    let said = refusal(&job("web", json!({"containers": [{"ports": [{"containerPort": 80, "hostPort": 80}]}]})));
-    assert!(said.contains("needs host port 80; agents offer 31000-32000, and --unmanaged-ports"), "{said}");
-    assert_eq!(mesos.tasks(), Vec::<serde_json::Value>::new());
+    machine.check("a Secret needs --allow-plaintext-secrets", || {
+        let secret =
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"A": "sesame"}});
+        let user = job("user", json!({"containers": [{"envFrom": [{"secretRef": {"name": "keys"}}]}]}));
+        let stderr = refusal(&format!("{user}\n---\n{secret}"));
+        assert!(stderr.contains("--allow-plaintext-secrets") && !stderr.contains("sesame"), "{stderr}");
+    });
+    machine.check("a port that is not offered needs --unmanaged-ports", || {
+        let stderr = refusal(&job("web", json!({"containers": [{"ports": [{"containerPort": 80, "hostPort": 80}]}]})));
+        assert!(stderr.contains("needs host port 80; agents offer 31000-32000, and --unmanaged-ports"), "{stderr}");
+    });
+    machine.check("a refused pod launches no task", || {
+        assert_eq!(mesos.tasks(), Vec::<serde_json::Value>::new());
+    });
 
-    let said = refusal(&script("hello", "true"));
-    assert!(said.contains("its executor did not start") && said.contains("/no/such/mesolet"), "{said}");
-    assert_eq!(frameworks(&mesos), 0);
+    machine.check("a missing executor is named, and the framework is torn down", || {
+        let stderr = refusal(&script("hello", "true"));
+        assert!(stderr.contains("its executor did not start") && stderr.contains("/no/such/mesolet"), "{stderr}");
+        assert_eq!(frameworks(&mesos), 0);
+    });
 }

@@ -1,4 +1,4 @@
-//! The pod network, the runtime's flags and its faults, as a user of `mesolet kubelet` and `mesolet run` meets them.
+//! The pod network, the runtime's flags and its faults, tested through `mesolet kubelet` and `mesolet run`.
 
 use std::fs;
 use std::net::{TcpListener, UdpSocket};
@@ -42,29 +42,42 @@ fn pods_on_a_bridge_keep_their_addresses_and_ports_through_a_restart(machine: &M
     kubelet.add("bridged", json!({"containers": [web("bridged", 80, 8080), udp]}));
     kubelet.add("on-host", json!({"hostNetwork": true, "containers": [web("on-host", 8081, 8081)]}));
     assert_eq!(running(&kubelet, "bridged")["podIP"], "10.77.0.2");
-    assert_eq!(running(&kubelet, "on-host")["podIP"], NODE_IP);
-    assert_eq!(fetch(&format!("{NODE_IP}:8080")), "bridged\n");
-    assert_eq!(fetch("127.0.0.1:8081"), "on-host\n");
+    machine.check("a pod on the host's network has the node's address", || {
+        assert_eq!(running(&kubelet, "on-host")["podIP"], NODE_IP);
+    });
+    machine.check("host ports answer", || {
+        assert_eq!(fetch(&format!("{NODE_IP}:8080")), "bridged\n");
+        assert_eq!(fetch("127.0.0.1:8081"), "on-host\n");
+    });
     let main = machine.wait_for_container("bridged-node1", "main");
-    assert_eq!(machine.exec(&main, "cat /sys/class/net/eth0/mtu").success().stdout, "1333\n");
-    assert!(machine.output(machine.command("ip").args(["link", "show", "type", "bridge"])).stdout.contains("PROMISC"));
-
-    // Nothing listens there, and the pod's kernel counts what it turns away.
-    let socket = UdpSocket::bind((NODE_IP, 0)).unwrap();
-    wait_for("a datagram to reach the pod", || {
-        socket.send_to(b"x", (NODE_IP, 5353)).unwrap();
-        let counters = fs::read_to_string(format!("/proc/{}/net/snmp", main.pid)).unwrap();
-        counters.lines().rfind(|line| line.starts_with("Udp:")).unwrap().split(' ').nth(2) != Some("0")
+    machine.check("the MTU and the hairpin mode apply", || {
+        assert_eq!(machine.exec(&main, "cat /sys/class/net/eth0/mtu").success().stdout, "1333\n");
+        assert!(
+            machine.output(machine.command("ip").args(["link", "show", "type", "bridge"])).stdout.contains("PROMISC")
+        );
     });
 
+    machine.check("a UDP host port reaches the pod", || {
+        // Nothing listens there, and the pod's kernel counts the datagrams that it rejects.
+        let socket = UdpSocket::bind((NODE_IP, 0)).unwrap();
+        wait_for("a datagram to reach the pod", || {
+            socket.send_to(b"x", (NODE_IP, 5353)).unwrap();
+            let counters = fs::read_to_string(format!("/proc/{}/net/snmp", main.pid)).unwrap();
+            counters.lines().rfind(|line| line.starts_with("Udp:")).unwrap().split(' ').nth(2) != Some("0")
+        });
+    });
+
+    machine.step("a restarted kubelet keeps the pod's address");
     drop(kubelet);
     let kubelet = machine.start_kubelet(&flags);
     assert_eq!(running(&kubelet, "bridged")["podIP"], "10.77.0.2");
     assert_eq!(machine.wait_for_container("bridged-node1", "main"), main);
 
+    machine.step("a new sandbox gets a new address, and the same host port");
     machine.kill(machine.containers().iter().find(|it| it.sandbox && it.pod == "bridged-node1").unwrap());
     kubelet.wait_for_status("bridged", "/podIP", "10.77.0.3");
     assert_eq!(fetch(&format!("{NODE_IP}:8080")), "bridged\n");
+    machine.step("the port's rules go with the pod");
     kubelet.remove("bridged");
     wait_for("its rules to go", || {
         let rules = machine.output(machine.command("iptables").args(["-t", "nat", "-S"])).success().stdout;
@@ -82,6 +95,7 @@ fn a_runtime_that_hangs_or_restarts_loses_no_pod(machine: &Machine) {
         machine.wait_for_container(&format!("{name}-node1"), "main")
     });
 
+    machine.step("the runtime hangs");
     machine.freeze_daemon();
     kubelet.add("during-hang", json!({"containers": [{}]}));
     kubelet.wait_for_status("during-hang", "/phase", "Pending");
@@ -89,6 +103,7 @@ fn a_runtime_that_hangs_or_restarts_loses_no_pod(machine: &Machine) {
     machine.thaw_daemon();
     running(&kubelet, "during-hang");
 
+    machine.step("the runtime restarts, and a container dies meanwhile");
     machine.kill_daemon();
     machine.kill(&crashes);
     kubelet.add("during-outage", json!({"containers": [{}]}));
@@ -145,7 +160,7 @@ fn docker_host_is_honoured_over_tls_with_a_client_certificate() {
         "tlscacert": machine.write("tls/ca.pem", authority.pem()),
         "tlscert": machine.write("tls/cert.pem", cert.pem()),
         "tlskey": machine.write("tls/key.pem", key.serialize_pem()),
-        // The relay must not depend on the daemon's default.
+        // mesolet's log relay must not depend on the daemon's default.
         "log-driver": "none",
         "exec-opts": ["native.cgroupdriver=cgroupfs"],
     });
@@ -168,13 +183,17 @@ fn docker_host_is_honoured_over_tls_with_a_client_certificate() {
     });
     let container = json!({"sh": "echo over TLS; exit 1", "terminationMessagePolicy": "FallbackToLogsOnError"});
     kubelet.add("p", json!({"restartPolicy": "Never", "containers": [container, {"name": "other"}]}));
-    kubelet.wait_for_status("p", "/containerStatuses/0/state/terminated/message", "over TLS\n");
+    machine.check("a container's log is read over TLS", || {
+        kubelet.wait_for_status("p", "/containerStatuses/0/state/terminated/message", "over TLS\n");
+    });
 
-    // A stream has a connection of its own.
-    kubelet.wait_for_status("p", "/containerStatuses/1/ready", true);
-    let mut kubectl = machine.command("kubectl");
-    kubectl.args(["--server=https://127.0.0.1:10250", "--certificate-authority=tls/ca.pem"]);
-    kubectl.args(["--client-certificate=tls/cert.pem", "--client-key=tls/key.pem"]);
-    kubectl.args(["create", "--raw=/run/default/p-node1/other?cmd=echo+streamed", "-f", "/dev/null"]);
-    assert_eq!(machine.output(kubectl).success().stdout, "streamed\n");
+    machine.check("a stream is opened over TLS", || {
+        // A stream has a connection of its own.
+        kubelet.wait_for_status("p", "/containerStatuses/1/ready", true);
+        let mut kubectl = machine.command("kubectl");
+        kubectl.args(["--server=https://127.0.0.1:10250", "--certificate-authority=tls/ca.pem"]);
+        kubectl.args(["--client-certificate=tls/cert.pem", "--client-key=tls/key.pem"]);
+        kubectl.args(["create", "--raw=/run/default/p-node1/other?cmd=echo+streamed", "-f", "/dev/null"]);
+        assert_eq!(machine.output(kubectl).success().stdout, "streamed\n");
+    });
 }

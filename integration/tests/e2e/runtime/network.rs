@@ -8,23 +8,23 @@ use mesolet_integration::{Machine, NODE_IP, http, on_both_runtimes, wait_for};
 use mesolet_runtime::*;
 use serde_json::json;
 
-use super::node::{Node, Pod, changed, labels, options};
+use super::driver::{Driver, Pod, changed, labels, options};
 
 on_both_runtimes!(
     a_host_port_leads_to_one_pod_and_is_free_once_it_stops,
-    a_bridge_on_the_pod_cidr_is_released_however_the_sandbox_ends,
-    the_operators_network_wins_and_its_refusal_leaves_nothing,
+    the_built_in_bridge_assigns_and_releases_addresses,
+    the_operators_cni_configuration_replaces_the_built_in_bridge,
 );
 
-fn publishing(node: &Node, name: &str, host_port: u16) -> SandboxSpec {
+fn publishing(driver: &Driver, name: &str, host_port: u16) -> SandboxSpec {
     let port = PortMapping { protocol: Protocol::Tcp, container_port: 80, host_port, host_ip: None };
-    SandboxSpec { ports: vec![port], ..node.sandbox_spec(name) }
+    SandboxSpec { ports: vec![port], ..driver.sandbox_spec(name) }
 }
 
 /// Serves the pod's name, and waits until that arrives through the host port.
-fn serve(node: &Node, spec: SandboxSpec) -> (Pod, ContainerId) {
-    let pod = node.run_pod(spec);
-    let id = node.start(&pod, node.shell("web", "hostname >/tmp/index.html; exec httpd -f -h /tmp"));
+fn serve(driver: &Driver, spec: SandboxSpec) -> (Pod, ContainerId) {
+    let pod = driver.run_pod(spec);
+    let id = driver.start(&pod, driver.shell("web", "hostname >/tmp/index.html; exec httpd -f -h /tmp"));
     let address = format!("{NODE_IP}:{}", pod.spec.ports[0].host_port);
     assert_eq!(wait_for("the host port", || http::get(&address, "/")).text().trim(), pod.spec.hostname);
     (pod, id)
@@ -46,60 +46,73 @@ fn leases(dir: &str) -> Vec<String> {
 }
 
 fn a_host_port_leads_to_one_pod_and_is_free_once_it_stops(machine: &Machine) {
-    let node = Node::new(machine);
-    let (first, _) = serve(&node, publishing(&node, "first", 8080));
-    assert_eq!(http::get(&format!("{}:80", first.ips[0]), "/").unwrap().text(), "first\n");
+    let driver = Driver::new(machine);
+    let (first, _) = serve(&driver, publishing(&driver, "first", 8080));
+    machine.check("the pod answers on its own address", || {
+        assert_eq!(http::get(&format!("{}:80", first.ips[0]), "/").unwrap().text(), "first\n");
+    });
 
-    let _other_program = TcpListener::bind((NODE_IP, 9090)).unwrap();
-    for (port, holder) in [(8080, "the pod test/first"), (9090, "another program")] {
-        let refusal = node.refusal(node.runtime.run_sandbox(&publishing(&node, "second", port)));
-        assert!(refusal.contains(&format!("host port {port}/tcp is taken by {holder}")), "{refusal}");
-    }
-    assert_eq!(node.ok(node.runtime.list(&labels("second"))), Listing::default());
+    machine.check("a taken port is refused, and its holder is named", || {
+        let _other_program = TcpListener::bind((NODE_IP, 9090)).unwrap();
+        for (port, holder) in [(8080, "the pod test/first"), (9090, "another program")] {
+            let refusal = driver.error_message(driver.runtime.run_sandbox(&publishing(&driver, "second", port)));
+            assert!(refusal.contains(&format!("host port {port}/tcp is taken by {holder}")), "{refusal}");
+        }
+        assert_eq!(driver.ok(driver.runtime.list(&labels("second"))), Listing::default());
+    });
 
-    node.ok(node.runtime.stop_sandbox(&first.id));
-    serve(&node, publishing(&node, "second", 8080));
+    machine.step("a stopped sandbox frees its port");
+    driver.ok(driver.runtime.stop_sandbox(&first.id));
+    serve(&driver, publishing(&driver, "second", 8080));
 }
 
-fn a_bridge_on_the_pod_cidr_is_released_however_the_sandbox_ends(machine: &Machine) {
+fn the_built_in_bridge_assigns_and_releases_addresses(machine: &Machine) {
     const LEASES: &str = "/run/cni/networks";
     let (_, mut options) = without_cni_configuration(machine);
     options.network.pod_cidr = "10.77.0.0/24".parse().ok();
     options.network.network_plugin_mtu = Some(1333);
     machine.output(machine.command("iptables").args(["-P", "FORWARD", "DROP"])).success();
-    let node = Node::with(machine, &options);
-    let (a, web) = serve(&node, publishing(&node, "a", 8080));
-    let (b, _) = serve(&node, publishing(&node, "b", 8081));
-    assert_eq!(a.ips, ["10.77.0.2".parse::<std::net::IpAddr>().unwrap()]);
-    assert_eq!(node.exec(&web, "cat /sys/class/net/eth0/mtu"), "1333\n");
-    let fetch = |address: &str| node.exec(&web, &format!("timeout 30 wget -qO- http://{address}/"));
-    assert_eq!(fetch(&b.ips[0].to_string()), "b\n");
-    assert_eq!(fetch(&format!("{NODE_IP}:8080")), "a\n", "a pod reaches itself through its host port");
-    drop(node);
+    let driver = Driver::with(machine, &options);
+    let (a, web) = serve(&driver, publishing(&driver, "a", 8080));
+    let (b, _) = serve(&driver, publishing(&driver, "b", 8081));
+    machine.check("a pod has an address in the pod CIDR, and the MTU", || {
+        assert_eq!(a.ips, ["10.77.0.2".parse::<std::net::IpAddr>().unwrap()]);
+        assert_eq!(driver.exec(&web, "cat /sys/class/net/eth0/mtu"), "1333\n");
+    });
+    machine.check("a pod reaches another pod, and itself through its host port", || {
+        let fetch = |address: &str| driver.exec(&web, &format!("timeout 30 wget -qO- http://{address}/"));
+        assert_eq!(fetch(&b.ips[0].to_string()), "b\n");
+        assert_eq!(fetch(&format!("{NODE_IP}:8080")), "a\n", "a pod reaches itself through its host port");
+    });
+    machine.step("addresses and rules are released, whether a sandbox is killed or removed");
+    drop(driver);
 
-    let node = Node::with(machine, &options);
-    assert_eq!(node.ok(node.runtime.sandbox(&a.id)).unwrap().ips, a.ips);
-    let mut events = node.events();
+    let driver = Driver::with(machine, &options);
+    assert_eq!(driver.ok(driver.runtime.sandbox(&a.id)).unwrap().ips, a.ips);
+    let mut events = driver.events();
     machine.kill(machine.containers().iter().find(|it| it.id == a.id.0).unwrap());
-    node.expect(&mut events, changed(&a.id));
-    node.ok(node.runtime.stop_sandbox(&a.id));
+    driver.expect(&mut events, changed(&a.id));
+    driver.ok(driver.runtime.stop_sandbox(&a.id));
     assert_eq!(leases(LEASES), [b.ips[0].to_string()]);
-    node.ok(node.runtime.remove_sandbox(&b.id));
+    driver.ok(driver.runtime.remove_sandbox(&b.id));
     assert_eq!(leases(LEASES), [""; 0]);
     let rules = machine.output(machine.command("iptables").args(["-t", "nat", "-S"])).success().stdout;
     assert!(!rules.contains("10.77.0.2") && !rules.contains("10.77.0.3"), "{rules}");
     assert_eq!(rules.matches("-s 10.77.0.0/24 ! -o mesolet").count(), 1, "{rules}");
 }
 
-fn the_operators_network_wins_and_its_refusal_leaves_nothing(machine: &Machine) {
+fn the_operators_cni_configuration_replaces_the_built_in_bridge(machine: &Machine) {
     let (dir, mut options) = without_cni_configuration(machine);
-    let node = Node::with(machine, &options);
-    let refusal = node.refusal(node.runtime.run_sandbox(&node.sandbox_spec("a")));
-    assert!(refusal.contains("no CNI configuration") && refusal.contains("--pod-cidr"), "{refusal}");
-    let on_host = node.plain_pod("on-host");
-    node.ok(node.runtime.remove_sandbox(&on_host.id));
+    let driver = Driver::with(machine, &options);
+    machine.check("with no network, only a pod on the host's network runs", || {
+        let refusal = driver.error_message(driver.runtime.run_sandbox(&driver.sandbox_spec("a")));
+        assert!(refusal.contains("no CNI configuration") && refusal.contains("--pod-cidr"), "{refusal}");
+        let on_host = driver.host_network_pod("on-host");
+        driver.ok(driver.runtime.remove_sandbox(&on_host.id));
+    });
 
-    // It has one address.
+    machine.step("the operator's network is used, and a failed setup leaves nothing");
+    // This network has only one address.
     let range = json!({"subnet": "10.66.0.0/24", "rangeStart": "10.66.0.9", "rangeEnd": "10.66.0.9"});
     let ipam = json!({"type": "host-local", "ranges": [[range]]});
     machine.write(
@@ -107,11 +120,15 @@ fn the_operators_network_wins_and_its_refusal_leaves_nothing(machine: &Machine) 
         json!({"cniVersion": "0.3.1", "name": "own", "type": "ptp", "ipam": ipam}).to_string(),
     );
     options.network.pod_cidr = "10.77.0.0/24".parse().ok();
-    let node = Node::with(machine, &options);
-    let a = wait_for("the network to be read", || node.wait(node.runtime.run_sandbox(&node.sandbox_spec("a"))));
+    let driver = Driver::with(machine, &options);
+    let a = wait_for("the network to be read", || driver.wait(driver.runtime.run_sandbox(&driver.sandbox_spec("a"))));
     assert_eq!(a.ips[0].to_string(), "10.66.0.9");
-    assert!(node.refusal(node.runtime.run_sandbox(&node.sandbox_spec("b"))).contains("no IP addresses available"));
-    node.ok(node.runtime.remove_sandbox(&a.id));
+    assert!(
+        driver
+            .error_message(driver.runtime.run_sandbox(&driver.sandbox_spec("b")))
+            .contains("no IP addresses available")
+    );
+    driver.ok(driver.runtime.remove_sandbox(&a.id));
     assert_eq!(leases("/var/lib/cni/networks"), [""; 0]);
     machine.assert_clean();
 }
@@ -122,13 +139,13 @@ fn an_address_is_released_when_someone_else_removes_the_sandbox_from_docker() {
     let (_, mut options) = without_cni_configuration(&machine);
     options.network.pod_cidr = "10.77.0.0/30".parse().ok();
     let remove = |pod: &Pod| machine.output(machine.command("docker").args(["rm", "-f", &pod.id.0])).success();
-    let node = Node::with(&machine, &options);
-    remove(&node.run_pod(node.sandbox_spec("a")));
+    let driver = Driver::with(&machine, &options);
+    remove(&driver.run_pod(driver.sandbox_spec("a")));
 
     // The range has room for one pod, and this process never saw the first sandbox.
-    let node = Node::with(&machine, &options);
-    let second = node.run_pod(SandboxSpec { attempt: 1, ..node.sandbox_spec("a") });
+    let driver = Driver::with(&machine, &options);
+    let second = driver.run_pod(SandboxSpec { attempt: 1, ..driver.sandbox_spec("a") });
     remove(&second);
-    assert_eq!(node.ok(node.runtime.sandbox(&second.id)), None);
+    assert_eq!(driver.ok(driver.runtime.sandbox(&second.id)), None);
     assert_eq!(leases("/run/cni/networks"), [""; 0]);
 }

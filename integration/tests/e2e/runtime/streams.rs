@@ -1,4 +1,5 @@
-//! What the kubelet's server cannot show of a stream, for all the buffers in between.
+//! Backpressure on exec streams. A test through the kubelet's server cannot cause it, because of the buffers in
+//! between.
 
 use std::time::Duration;
 
@@ -8,19 +9,19 @@ use mesolet_runtime::Streams;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
-use super::node::{IDLE, Node};
+use super::driver::{Driver, IDLE};
 
 on_both_runtimes!(a_reader_that_stalls_as_the_command_ends_loses_nothing);
 
 fn a_reader_that_stalls_as_the_command_ends_loses_nothing(machine: &Machine) {
     /// Longer than Docker waits for the output of a command that has ended.
     const STALL: Duration = Duration::from_secs(4);
-    let node = Node::new(machine);
-    let id = node.start(&node.plain_pod("p"), node.shell("c", IDLE));
+    let driver = Driver::new(machine);
+    let id = driver.start(&driver.host_network_pod("p"), driver.shell("c", IDLE));
     let print = async |size: usize| {
         let (stdout, mut pieces) = mpsc::channel(1);
         let command = ["head", "-c", &size.to_string(), "/dev/zero"].map(String::from);
-        let call = node.runtime.exec_streaming(&id, &command, Streams { stdout: Some(stdout), ..Default::default() });
+        let call = driver.runtime.exec_streaming(&id, &command, Streams { stdout: Some(stdout), ..Default::default() });
         let read = async {
             let mut count = pieces.recv().await.unwrap().len();
             sleep(STALL).await;
@@ -32,5 +33,5 @@ fn a_reader_that_stalls_as_the_command_ends_loses_nothing(machine: &Machine) {
         assert_eq!(join(call, read).await, (Ok(0), size));
     };
     // One of these just fills all the buffers on the way, so that its command ends while the reader stalls.
-    node.wait(join_all((1_100_000..2_000_000).step_by(75_000).map(print)));
+    driver.wait(join_all((1_100_000..2_000_000).step_by(75_000).map(print)));
 }

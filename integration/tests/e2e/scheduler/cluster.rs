@@ -14,14 +14,14 @@ const NODE: &str = "node/node1";
 const NO_LOAD_BALANCERS: &str = "/metadata/labels/node.kubernetes.io~1exclude-from-external-load-balancers";
 
 /// One agent with room for two pods of one cpu. The only controller is the one that signs nodes' certificates.
-struct Site<'m> {
+struct Fixture<'m> {
     machine: &'m Machine,
     plane: ControlPlane<'m>,
     mesos: Mesos<'m>,
     kubeconfig: PathBuf,
 }
 
-impl<'m> Site<'m> {
+impl<'m> Fixture<'m> {
     fn start(machine: &'m Machine) -> Self {
         let agent =
             ["--hostname", NODE_NAME, "--resources", "cpus:2.6;mem:2048;disk:100", "--attributes", "rack:a;odd:a/b"];
@@ -32,7 +32,7 @@ impl<'m> Site<'m> {
         Self { machine, plane, mesos, kubeconfig }
     }
 
-    fn allow(&self) {
+    fn apply_rbac(&self) {
         self.plane.apply(include_str!("../../../../deploy/rbac.yaml"));
     }
 
@@ -54,13 +54,13 @@ impl<'m> Site<'m> {
     }
 
     #[track_caller]
-    fn running(&self, name: &str) -> Value {
+    fn wait_until_running(&self, name: &str) -> Value {
         wait_for("the task", || states(&self.mesos, name).first().is_some_and(|state| state == "TASK_RUNNING"));
         self.plane.wait_for_field(&format!("pod/{name}"), "/status/phase", "Running")
     }
 
     #[track_caller]
-    fn unschedulable(&self, name: &str, message: &str) {
+    fn wait_until_unschedulable(&self, name: &str, message: &str) {
         let pod = self.plane.wait_for_field(&format!("pod/{name}"), "/status/conditions/0/message", message);
         assert_eq!(
             (&pod["status"]["conditions"][0]["reason"], &pod["spec"]["nodeName"]),
@@ -80,7 +80,7 @@ impl<'m> Site<'m> {
     }
 }
 
-fn asking(name: &str, cpu: &str, mut spec: Value) -> Value {
+fn requesting(name: &str, cpu: &str, mut spec: Value) -> Value {
     spec["automountServiceAccountToken"] = json!(false);
     spec["containers"] = json!([{"resources": {"requests": {"cpu": cpu}}}]);
     pod(name, spec)
@@ -91,53 +91,64 @@ fn task_of(pod: &Value) -> &Value {
 }
 
 #[test]
-fn pods_are_launched_bound_explained_taken_over_and_ended() {
+fn the_scheduler_takes_pods_from_launch_to_their_end() {
     let machine = Machine::start(Runtime::Docker);
-    let site = Site::start(&machine);
-    let Site { plane, mesos, .. } = &site;
-    let refusal = machine.output(site.command(&[])).expect_code(1).stderr;
-    assert!(refusal.contains("create pods/binding") && refusal.contains("deploy/rbac.yaml"), "{refusal}");
-    site.allow();
-    let scheduler = site.start_scheduler(&[]);
+    let fixture = Fixture::start(&machine);
+    let Fixture { plane, mesos, .. } = &fixture;
+    machine.check("a scheduler without permissions names what it lacks", || {
+        let refusal = machine.output(fixture.command(&[])).expect_code(1).stderr;
+        assert!(refusal.contains("create pods/binding") && refusal.contains("deploy/rbac.yaml"), "{refusal}");
+    });
+    fixture.apply_rbac();
+    let scheduler = fixture.start_scheduler(&[]);
 
-    // With no executor, the scheduler speaks for the Node.
-    let node = plane.wait_for_condition(NODE, "Ready");
-    assert_eq!(
-        node["status"]["allocatable"],
-        json!({"cpu": "2500m", "memory": "1920Mi", "ephemeral-storage": "100Mi", "pods": "250"})
-    );
-    assert_eq!(node["metadata"]["labels"]["k8s.mesosphere.io/attribute-rack"], "a");
-    assert!(node.pointer(NO_LOAD_BALANCERS).is_some(), "{node}");
-    plane.wait_for_field("-n kube-node-lease lease/node1", "/spec/holderIdentity", NODE_NAME);
+    machine.check("an agent with no executor has a Node and a Lease", || {
+        // With no executor, the scheduler writes the Node's status and renews its Lease.
+        let node = plane.wait_for_condition(NODE, "Ready");
+        assert_eq!(
+            node["status"]["allocatable"],
+            json!({"cpu": "2500m", "memory": "1920Mi", "ephemeral-storage": "100Mi", "pods": "250"})
+        );
+        assert_eq!(node["metadata"]["labels"]["k8s.mesosphere.io/attribute-rack"], "a");
+        assert!(node.pointer(NO_LOAD_BALANCERS).is_some(), "{node}");
+        plane.wait_for_field("-n kube-node-lease lease/node1", "/spec/holderIdentity", NODE_NAME);
+    });
 
-    site.apply(&[
-        asking("web", "100m", json!({})),
-        asking("pinned", "100m", json!({"nodeName": NODE_NAME, "schedulerName": "another"})),
-        asking("gated", "100m", json!({"schedulingGates": [{"name": "example.com/wait"}]})),
-        asking("foreign", "100m", json!({"schedulerName": "another"})),
-        asking("huge", "64", json!({})),
-        asking("stuck", "64", json!({"nodeName": NODE_NAME})),
+    machine.step("pods are launched and bound");
+    fixture.apply(&[
+        requesting("web", "100m", json!({})),
+        requesting("pinned", "100m", json!({"nodeName": NODE_NAME, "schedulerName": "another"})),
+        requesting("gated", "100m", json!({"schedulingGates": [{"name": "example.com/wait"}]})),
+        requesting("foreign", "100m", json!({"schedulerName": "another"})),
+        requesting("huge", "64", json!({})),
+        requesting("stuck", "64", json!({"nodeName": NODE_NAME})),
     ]);
-    let [web, pinned] = ["web", "pinned"].map(|name| site.running(name));
+    let [web, pinned] = ["web", "pinned"].map(|name| fixture.wait_until_running(name));
     let ids: Vec<_> = mesos.tasks().iter().map(|task| task["task_id"]["value"].clone()).collect();
     assert!(ids.len() == 2 && ids.contains(task_of(&web)) && ids.contains(task_of(&pinned)), "{ids:?}");
-    site.unschedulable("huge", "needs 64 cpus; the largest agent has 2.6");
-    site.wait_for_events(&[("web", "Scheduled"), ("huge", "FailedScheduling"), ("stuck", "FailedScheduling")]);
+    machine.check("a pod that fits nowhere has the reason in its condition", || {
+        fixture.wait_until_unschedulable("huge", "needs 64 cpus; the largest agent has 2.6");
+    });
+    machine.check("scheduling decisions are events", || {
+        fixture.wait_for_events(&[("web", "Scheduled"), ("huge", "FailedScheduling"), ("stuck", "FailedScheduling")]);
+    });
+    machine.step("the executor takes over the Node");
     let node = plane.wait_for_field(NODE, NO_LOAD_BALANCERS, Value::Null);
     assert_eq!(node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"], 32000);
+    machine.step("a pod runs when its gate is removed, and an unlaunched pod can be deleted");
     plane.kubectl(&["patch", "pod/gated", "--type=merge", r#"--patch={"spec":{"schedulingGates":null}}"#]);
     // No kubelet has it, so only the scheduler can finish its deletion.
     plane.kubectl(&["delete", "pod/stuck", "--grace-period=30", "--wait=false"]);
     plane.wait_until_gone("pod/stuck");
-    site.running("gated");
+    fixture.wait_until_running("gated");
 
-    // A scheduler dies between a launch and its bind, and a pod is deleted while there is none.
+    machine.step("the scheduler dies between a launch and its bind, and the next one catches up");
     let container = machine.wait_for_container("web", "main");
     // While the child is stopped no task reports its start, which a bind waits for.
     let child = machine.processes().into_iter().find(|it| it.has_arg("--role=child")).unwrap();
     child.signal(Signal::SIGSTOP);
     let waiting = ["unbound", "changed", "withdrawn"];
-    site.apply(&waiting.map(|name| asking(name, "100m", json!({}))));
+    fixture.apply(&waiting.map(|name| requesting(name, "100m", json!({}))));
     wait_for("the launches", || waiting.iter().all(|name| states(mesos, name) == ["TASK_STAGING"]));
     drop(scheduler);
     child.signal(Signal::SIGCONT);
@@ -147,27 +158,27 @@ fn pods_are_launched_bound_explained_taken_over_and_ended() {
     assert!(machine.containers().iter().all(|it| it.sandbox || !waiting.contains(&it.pod.as_str())));
     plane.kubectl(&["delete", "pod/pinned", "pod/withdrawn", "--force"]);
     plane.kubectl(&["patch", "pod/changed", "--type=merge", r#"--patch={"spec":{"activeDeadlineSeconds":999}}"#]);
-    let _scheduler = site.start_scheduler(&[]);
-    site.running("unbound");
+    let _scheduler = fixture.start_scheduler(&[]);
+    fixture.wait_until_running("unbound");
     assert_eq!(states(mesos, "unbound"), ["TASK_RUNNING"]);
-    site.running("changed");
-    // A sandbox that was begun before the bind serves only the very pod that it was begun for.
+    fixture.wait_until_running("changed");
+    // A sandbox that was begun before the bind is kept only if the pod has not changed since.
     assert_eq!(sandboxes("unbound"), early[..1]);
     assert!(matches!(&sandboxes("changed")[..], [new] if new.id != early[1].id));
     wait_for("the sandbox of the pod that was never bound to go", || sandboxes("withdrawn").is_empty());
     wait_for("the deleted pod's end", || states(mesos, "pinned") == ["TASK_KILLED"]);
     assert_eq!((machine.wait_for_container("web", "main"), executors(mesos).len()), (container, 1));
 
-    // Mesos loses the tasks, and then the agent.
-    let is_supervisor = |it: &Running| it.has_arg("executor") && !it.args.iter().any(|arg| arg.starts_with("--role"));
-    machine.processes().into_iter().find(is_supervisor).unwrap().signal(Signal::SIGKILL);
+    machine.step("the pods of a dead executor fail");
+    machine.processes().into_iter().find(ProcessInfo::is_supervisor).unwrap().signal(Signal::SIGKILL);
     let status = plane.wait_for_field("pod/web", "/status/phase", "Failed")["status"].take();
     assert_eq!(
         (&status["reason"], &status["containerStatuses"][0]["state"]["terminated"]["exitCode"]),
         (&json!("TaskFailed"), &json!(137))
     );
     plane.wait_for_field(NODE, NO_LOAD_BALANCERS, "mesolet-idle");
-    wait_for("every end to be acknowledged", || mesos.ask("GET_TASKS")["tasks"].as_array().is_none_or(Vec::is_empty));
+    wait_for("every end to be acknowledged", || mesos.query("GET_TASKS")["tasks"].as_array().is_none_or(Vec::is_empty));
+    machine.step("the Node of an agent that is marked gone is deleted");
     let agent = &node["metadata"]["annotations"]["k8s.mesosphere.io/agent-id"];
     mesos.call(&json!({"type": "MARK_AGENT_GONE", "mark_agent_gone": {"agent_id": {"value": agent}}}));
     plane.wait_until_gone(NODE);
@@ -176,68 +187,74 @@ fn pods_are_launched_bound_explained_taken_over_and_ended() {
 
 #[test]
 #[ignore = "make test-long"]
-fn gangs_wait_whole_and_priority_preempts() {
+fn gang_scheduling_and_preemption_work() {
     let machine = Machine::start(Runtime::Cri);
-    let site = Site::start(&machine);
-    let Site { plane, mesos, .. } = &site;
-    site.allow();
-    let _scheduler = site.start_scheduler(&[]);
+    let fixture = Fixture::start(&machine);
+    let Fixture { plane, mesos, .. } = &fixture;
+    fixture.apply_rbac();
+    let _scheduler = fixture.start_scheduler(&[]);
     let class = json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "high"}, "value": 100});
-    site.apply(&[class, asking("low", "1", json!({}))]);
-    site.running("low");
+    fixture.apply(&[class, requesting("low", "1", json!({}))]);
+    fixture.wait_until_running("low");
 
+    machine.step("a gang waits until all its pods fit");
     let member = |name| {
-        let mut pod = asking(name, "1", json!({}));
+        let mut pod = requesting(name, "1", json!({}));
         pod["metadata"]["labels"] = json!({"scheduling.x-k8s.io/pod-group": "ring", "name": name});
         pod["metadata"]["annotations"] = json!({"k8s.mesosphere.io/pod-group-min-size": "2"});
         pod
     };
-    site.apply(&[member("one"), member("two")]);
-    site.unschedulable("two", "its group ring needs room for 2 pods at once, and offers hold 1");
+    fixture.apply(&[member("one"), member("two")]);
+    fixture.wait_until_unschedulable("two", "its group ring needs room for 2 pods at once, and offers hold 1");
     wait_for("the offer to be given back", || {
-        mesos.ask("GET_FRAMEWORKS")["frameworks"][0]["offers"].as_array().is_none_or(Vec::is_empty)
+        mesos.query("GET_FRAMEWORKS")["frameworks"][0]["offers"].as_array().is_none_or(Vec::is_empty)
     });
     assert_eq!(mesos.tasks().len(), 1);
     plane.kubectl(&["delete", "pod/low", "--wait=false"]);
     for name in ["one", "two"] {
-        site.running(name);
+        fixture.wait_until_running(name);
     }
 
-    // The later of two equals would go, but for its budget, which with no controller allows nothing.
+    machine.step("a higher priority preempts a pod that no budget protects");
+    // Of two equal pods the newer would be preempted. Its budget prevents that: with no controller, it allows no
+    // disruption.
     let spec = json!({"minAvailable": 1, "selector": {"matchLabels": {"name": "two"}}});
     let budget =
         json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "two"}, "spec": spec});
-    site.apply(&[budget, asking("urgent", "1", json!({"priorityClassName": "high"}))]);
-    site.running("urgent");
+    fixture.apply(&[budget, requesting("urgent", "1", json!({"priorityClassName": "high"}))]);
+    fixture.wait_until_running("urgent");
     assert_eq!([states(mesos, "one"), states(mesos, "two")], [["TASK_KILLED"], ["TASK_RUNNING"]]);
-    site.wait_for_events(&[("one", "Preempted")]);
+    fixture.wait_for_events(&[("one", "Preempted")]);
 }
 
 #[test]
 #[ignore = "make test-long"]
-fn only_admitted_agents_get_nodes_and_a_node_of_another_is_left_alone() {
+fn the_scheduler_manages_only_its_own_nodes() {
     let machine = Machine::start(Runtime::Docker);
-    let site = Site::start(&machine);
-    let plane = &site.plane;
-    site.allow();
+    let fixture = Fixture::start(&machine);
+    let plane = &fixture.plane;
+    fixture.apply_rbac();
+    machine.step("a Node that the framework did not make is left alone");
     plane.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}}));
     let foreign = plane.get(NODE);
-    machine.write("static/shipper.yaml", asking("shipper", "100m", json!({})).to_string());
-    let scheduler = site.start_scheduler(&["--static-pods", "static", "--agent-selector", "rack=a"]);
+    machine.write("static/shipper.yaml", requesting("shipper", "100m", json!({})).to_string());
+    let scheduler = fixture.start_scheduler(&["--static-pods", "static", "--agent-selector", "rack=a"]);
     scheduler.wait_for_stderr("this framework did not make the Node node1");
-    site.apply(&[asking("web", "100m", json!({}))]);
+    fixture.apply(&[requesting("web", "100m", json!({}))]);
     plane.wait_for_field("pod/web", "/status/conditions/0/reason", "Unschedulable");
-    assert_eq!((plane.get(NODE), site.mesos.tasks()), (foreign, vec![]));
+    assert_eq!((plane.get(NODE), fixture.mesos.tasks()), (foreign, vec![]));
 
+    machine.step("the scheduler makes its own Node once that one is deleted");
     plane.kubectl(&["delete", NODE]);
-    site.running("web");
-    site.running("shipper-node1");
+    fixture.wait_until_running("web");
+    fixture.wait_until_running("shipper-node1");
     let container = machine.wait_for_container("shipper-node1", "main");
 
-    // Its Node stays for as long as it has pods, and its static pod is taken back from the ConfigMap.
+    machine.step("an agent that is no longer admitted keeps its Node until its pods are gone");
+    // Its Node stays for as long as it has pods, and its static pod is recovered from the ConfigMap.
     drop(scheduler);
-    let scheduler = site.start_scheduler(&["--static-pods", "static", "--agent-selector", "rack=b"]);
-    site.apply(&[asking("later", "100m", json!({}))]);
+    let scheduler = fixture.start_scheduler(&["--static-pods", "static", "--agent-selector", "rack=b"]);
+    fixture.apply(&[requesting("later", "100m", json!({}))]);
     plane.wait_for_field("pod/later", "/status/conditions/0/reason", "Unschedulable");
     assert_eq!(machine.wait_for_container("shipper-node1", "main"), container);
     plane.kubectl(&["delete", "pod/web"]);

@@ -45,7 +45,7 @@ impl<'m> Scheduler<'m> {
         http::get(LISTEN, "/api/v1/state").unwrap().json()
     }
 
-    /// The pod's entry, with its task's in place of the ID.
+    /// The pod's entry in the state, with its task's entry in place of the task ID.
     fn pod(&self, name: &str) -> Value {
         let state = self.state();
         let find =
@@ -65,12 +65,12 @@ impl<'m> Scheduler<'m> {
     }
 
     #[track_caller]
-    fn running(&self, name: &str) -> Value {
+    fn wait_until_running(&self, name: &str) -> Value {
         self.wait_for(name, "/task/state", "TASK_RUNNING")
     }
 
     #[track_caller]
-    fn running_anew(&self, name: &str, old: &Value) -> Value {
+    fn wait_until_replaced(&self, name: &str, old: &Value) -> Value {
         wait_for("a new run", || {
             Some(self.pod(name)).filter(|pod| pod["task"]["state"] == "TASK_RUNNING" && pod["uid"] != old["uid"])
         })
@@ -92,7 +92,7 @@ fn states(mesos: &Mesos, name: &str) -> Vec<String> {
 }
 
 fn executors(mesos: &Mesos) -> Vec<Value> {
-    mesos.ask("GET_EXECUTORS")["executors"].as_array().cloned().unwrap_or_default()
+    mesos.query("GET_EXECUTORS")["executors"].as_array().cloned().unwrap_or_default()
 }
 
 on_both_runtimes!(edits_change_a_pod_in_place_or_replace_it);
@@ -115,47 +115,53 @@ fn edits_change_a_pod_in_place_or_replace_it(machine: &Machine) {
         machine.write("pods/web.yaml", format!("{web}\n---\n{words}"));
     };
     write("first", "1");
-    let (first, container) = (scheduler.running("web"), machine.wait_for_container("web", "main"));
+    let (first, container) = (scheduler.wait_until_running("web"), machine.wait_for_container("web", "main"));
 
-    mesos.lose_calls_if_local("MESSAGE", 1);
+    machine.step("a changed ConfigMap is applied in place, though a message is lost");
+    mesos.drop_calls_if_local("MESSAGE", 1);
     write("second", "1");
     wait_for("the new word", || machine.exec(&container, "cat /words/word").stdout == "second");
     assert_eq!(scheduler.wait_for("web", "/task/updating", false)["task"]["id"], first["task"]["id"]);
 
+    machine.step("a changed variable replaces the pod");
     write("second", "2");
-    let second = scheduler.running_anew("web", &first);
+    let second = scheduler.wait_until_replaced("web", &first);
     assert_eq!(states(&mesos, "web"), ["TASK_RUNNING", "TASK_KILLED"]);
     assert_eq!(second["task"]["executor"], first["task"]["executor"]);
     assert_eq!(machine.exec(&machine.wait_for_container("web", "main"), "echo $VERSION").stdout, "2\n");
 
+    machine.step("a removed manifest ends the pod");
     scheduler.remove("web");
     wait_for("the task to end", || states(&mesos, "web") == ["TASK_KILLED"; 2]);
     assert!(machine.containers().iter().all(|container| !container.running));
 }
 
 #[test]
-fn a_pod_that_fits_nowhere_says_why_and_blocks_neither_pods_nor_offers() {
+fn a_pod_that_fits_nowhere_blocks_nothing() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&["--resources", "cpus:2;cpus(web):0.5;mem:1000", "--attributes", "rack:a"]);
     let scheduler = Scheduler::start(&machine, &mesos, &["--role", "web"]);
     scheduler.add("huge", json!({"containers": [{"resources": {"requests": {"cpu": "64"}}}]}));
     let huge = scheduler.wait_for("huge", "/pending/message", "needs 64 cpus; the largest agent has 2.5");
-    assert_eq!(huge["pending"]["causes"], json!({"too few cpus": 1}));
+    machine.check("the pending pod has its cause", || {
+        assert_eq!(huge["pending"]["causes"], json!({"too few cpus": 1}));
+    });
 
-    // Another framework gets all that is not reserved.
+    machine.step("another framework gets the unreserved resources");
     let mut whole = once("true");
     whole["containers"][0]["resources"] = json!({"requests": {"cpu": "1900m", "memory": "872Mi"}});
     let binary = machine.binary();
     let flags = ["--master", mesos.master(), "--executor-path", binary.to_str().unwrap()];
     machine.run_with(&pod("whole", whole).to_string(), &flags).success();
 
+    machine.step("a smaller pod runs on the reserved resources, and no offer is held");
     scheduler.add("small", json!({"nodeSelector": {"k8s.mesosphere.io/attribute-rack": "a"}, "containers": [{}]}));
-    scheduler.running("small");
+    scheduler.wait_until_running("small");
     let resources = mesos.tasks()[0]["resources"].take();
     let cpus = resources.as_array().unwrap().iter().find(|resource| resource["name"] == "cpus").unwrap();
     assert_eq!((&cpus["scalar"]["value"], &cpus["reservations"][0]["role"]), (&json!(0.1), &json!("web")));
     wait_for("no offer to be held", || {
-        mesos.ask("GET_FRAMEWORKS")["frameworks"][0]["offers"].as_array().is_none_or(Vec::is_empty)
+        mesos.query("GET_FRAMEWORKS")["frameworks"][0]["offers"].as_array().is_none_or(Vec::is_empty)
     });
 }
 
@@ -165,34 +171,42 @@ fn an_idle_executor_exits_and_the_next_pod_starts_a_new_one() {
     let mesos = machine.start_mesos(&[]);
     let scheduler = Scheduler::start(&machine, &mesos, &["--executor-suicide-timeout", "1s"]);
     scheduler.add("first", sleeper());
-    let first = scheduler.running("first");
+    let first = scheduler.wait_until_running("first");
     scheduler.remove("first");
     wait_for("the executor to exit", || executors(&mesos).is_empty());
     machine.assert_clean();
     scheduler.add("second", sleeper());
-    assert_ne!(scheduler.running("second")["task"]["executor"], first["task"]["executor"]);
+    assert_ne!(scheduler.wait_until_running("second")["task"]["executor"], first["task"]["executor"]);
 }
 
 #[test]
 fn a_bad_start_names_its_cause() {
     let machine = Machine::without_runtime();
     let refusal = |flags: &[&str]| machine.output(&mut command(&machine, "127.0.0.1:1", flags)).expect_code(1).stderr;
-    machine.write("settings.yaml", "kubelet:\n  max-pod: 3\n");
-    let bad_setting = machine.output(&mut command(&machine, "127.0.0.1:1", &["--settings", "settings.yaml"]));
-    assert!(bad_setting.expect_code(2).stderr.contains("did you mean max-pods?"));
-    assert!(refusal(&["--static-pods", "absent"]).contains("--static-pods absent: No such file"));
+    machine.check("a misspelt setting gets a suggestion", || {
+        machine.write("settings.yaml", "kubelet:\n  max-pod: 3\n");
+        let bad_setting = machine.output(&mut command(&machine, "127.0.0.1:1", &["--settings", "settings.yaml"]));
+        assert!(bad_setting.expect_code(2).stderr.contains("did you mean max-pods?"));
+    });
+    machine.check("a missing directory of static pods is named", || {
+        assert!(refusal(&["--static-pods", "absent"]).contains("--static-pods absent: No such file"));
+    });
 
-    let waiting = machine.spawn(&mut command(&machine, "127.0.0.1:1", &[]));
-    waiting.wait_for_stderr("cannot reach Mesos at http://127.0.0.1:1");
-    let status = |path| http::get(LISTEN, path).unwrap().status;
-    assert_eq!((status("/healthz"), status("/readyz")), (200, 503));
-    assert!(
-        refusal(&["--leader-elect=false", "--listen=127.0.0.1:0"])
-            .contains(&format!("state is in use by process {}", waiting.pid()))
-    );
-    waiting.signal(Signal::SIGTERM);
-    waiting.wait().success();
+    machine.check("a scheduler with no master is healthy but not ready, and locks its directory", || {
+        let waiting = machine.spawn(&mut command(&machine, "127.0.0.1:1", &[]));
+        waiting.wait_for_stderr("cannot reach Mesos at http://127.0.0.1:1");
+        let status = |path| http::get(LISTEN, path).unwrap().status;
+        assert_eq!((status("/healthz"), status("/readyz")), (200, 503));
+        assert!(
+            refusal(&["--leader-elect=false", "--listen=127.0.0.1:0"])
+                .contains(&format!("state is in use by process {}", waiting.pid()))
+        );
+        waiting.signal(Signal::SIGTERM);
+        waiting.wait().success();
+    });
 
-    machine.write("state/journal.json", "{\"version\":1,");
-    assert!(refusal(&[]).contains("journal.json: it is damaged"));
+    machine.check("a damaged journal is named", || {
+        machine.write("state/journal.json", "{\"version\":1,");
+        assert!(refusal(&[]).contains("journal.json: it is damaged"));
+    });
 }

@@ -1,13 +1,13 @@
-//! The scheduler, the master and the agent go away.
+//! Recovery from the loss of the scheduler, the master or the agent.
 
 use mesolet_integration::*;
 use serde_json::json;
 
 use super::{Scheduler, command, executors, once, sleeper, states};
 
-on_both_runtimes!(a_killed_scheduler_takes_its_tasks_back_and_catches_up);
+on_both_runtimes!(a_restarted_scheduler_recovers_its_tasks);
 
-fn a_killed_scheduler_takes_its_tasks_back_and_catches_up(machine: &Machine) {
+fn a_restarted_scheduler_recovers_its_tasks(machine: &Machine) {
     let mesos = machine.start_mesos(&[]);
     let scheduler = Scheduler::start(machine, &mesos, &[]);
     for name in ["kept", "dropped", "broken"] {
@@ -15,7 +15,7 @@ fn a_killed_scheduler_takes_its_tasks_back_and_catches_up(machine: &Machine) {
     }
     scheduler.add("done", once("true"));
     scheduler.add("late", once("until [ -e /end ]; do sleep 0.1; done; exit 4"));
-    let [kept, ..] = ["kept", "dropped", "broken", "late"].map(|name| scheduler.running(name));
+    let [kept, ..] = ["kept", "dropped", "broken", "late"].map(|name| scheduler.wait_until_running(name));
     scheduler.wait_for("done", "/state", "succeeded");
     let containers = || ["kept", "broken"].map(|name| machine.wait_for_container(name, "main"));
     let before = containers();
@@ -26,40 +26,56 @@ fn a_killed_scheduler_takes_its_tasks_back_and_catches_up(machine: &Machine) {
     scheduler.add("new", sleeper());
     machine.write("pods/broken.yaml", "kind: Pod\nspec: [half");
     machine.exec(&machine.wait_for_container("late", "main"), "touch /end");
-    wait_for("the task to end unheard", || states(&mesos, "late") == ["TASK_FAILED"]);
+    wait_for("the task to end while no scheduler runs", || states(&mesos, "late") == ["TASK_FAILED"]);
 
     // Another flag makes another ExecutorInfo, which Mesos would refuse for the running executor.
     let scheduler = Scheduler::start(machine, &mesos, &["--executor-suicide-timeout", "1h"]);
-    assert_eq!(scheduler.running("new")["task"]["executor"], kept["task"]["executor"]);
-    assert_eq!(scheduler.running("kept")["task"]["id"], kept["task"]["id"]);
-    assert!(scheduler.wait_for("late", "/state", "failed")["ended"].as_str().unwrap().contains("code 4"));
-    wait_for("the dropped pod to end", || states(&mesos, "dropped") == ["TASK_KILLED"]);
-    assert_eq!(scheduler.pod("done")["state"], "succeeded");
-    assert_eq!(containers(), before);
-    assert_eq!((mesos.tasks().len(), executors(&mesos).len()), (6, 1));
+    let new = scheduler.wait_until_running("new");
+    machine.check("a new pod uses the running executor", || {
+        assert_eq!(new["task"]["executor"], kept["task"]["executor"]);
+    });
+    machine.check("a running pod keeps its task", || {
+        assert_eq!(scheduler.wait_until_running("kept")["task"]["id"], kept["task"]["id"]);
+    });
+    machine.check("an exit while no scheduler ran is reported", || {
+        assert!(scheduler.wait_for("late", "/state", "failed")["ended"].as_str().unwrap().contains("code 4"));
+    });
+    machine.check("a pod whose manifest was removed is killed", || {
+        wait_for("the dropped pod to end", || states(&mesos, "dropped") == ["TASK_KILLED"]);
+    });
+    machine.check("a finished pod stays finished", || {
+        assert_eq!(scheduler.pod("done")["state"], "succeeded");
+    });
+    machine.check("no container restarts, even that of a broken manifest", || {
+        assert_eq!(containers(), before);
+    });
+    machine.check("no task or executor is duplicated", || {
+        assert_eq!((mesos.tasks().len(), executors(&mesos).len()), (6, 1));
+    });
 }
 
 #[test]
 #[ignore = "make test-long"]
-fn pods_outlive_the_master_and_a_pod_whose_executor_dies_runs_again_if_it_may() {
+fn pods_survive_the_loss_of_the_master_or_the_executor() {
     let machine = Machine::start(Runtime::Docker);
     let pings = ["--agent-ping-timeout", "1secs", "--max-agent-ping-timeouts", "5"];
     let mesos = machine.start_mesos_with(&pings, &[]);
     let scheduler = Scheduler::start(&machine, &mesos, &[]);
     scheduler.add("web", sleeper());
     scheduler.add("job", once("sleep 3600"));
-    let [web, _] = ["web", "job"].map(|name| scheduler.running(name));
+    let [web, _] = ["web", "job"].map(|name| scheduler.wait_until_running(name));
     let container = machine.wait_for_container("web", "main");
 
+    machine.step("pods outlive a restart of the master");
     mesos.kill_master();
     scheduler.add("after", sleeper());
     mesos.start_master();
-    assert_eq!(scheduler.running("after")["task"]["executor"], web["task"]["executor"]);
+    assert_eq!(scheduler.wait_until_running("after")["task"]["executor"], web["task"]["executor"]);
     assert_eq!(machine.wait_for_container("web", "main"), container);
 
-    let is_supervisor = |it: &Running| it.has_arg("executor") && !it.args.iter().any(|arg| arg.starts_with("--role"));
-    machine.processes().into_iter().find(is_supervisor).unwrap().signal(Signal::SIGKILL);
-    assert_ne!(scheduler.running_anew("web", &web)["task"]["executor"], web["task"]["executor"]);
+    machine.step("after the executor dies, a pod runs again only if its restart policy allows");
+    machine.processes().into_iter().find(ProcessInfo::is_supervisor).unwrap().signal(Signal::SIGKILL);
+    assert_ne!(scheduler.wait_until_replaced("web", &web)["task"]["executor"], web["task"]["executor"]);
     scheduler.wait_for("job", "/state", "failed");
     assert_eq!(states(&mesos, "job"), ["TASK_FAILED"]);
 }
@@ -71,7 +87,7 @@ fn a_pod_on_an_unreachable_agent_is_not_replaced_until_its_task_has_ended() {
     let mesos = machine.start_mesos_with(&["--agent-ping-timeout", "500ms", "--max-agent-ping-timeouts", "4"], &[]);
     let scheduler = Scheduler::start(&machine, &mesos, &[]);
     scheduler.add("web", sleeper());
-    let first = scheduler.running("web");
+    let first = scheduler.wait_until_running("web");
     for direction in ["from", "to"] {
         mesos.add_fault(mesos.master(), &json!({"peer": "agent", "direction": direction, "action": "drop"}));
     }
@@ -81,7 +97,7 @@ fn a_pod_on_an_unreachable_agent_is_not_replaced_until_its_task_has_ended() {
     let state = wait_for("the kill", || Some(scheduler.state()).filter(|state| state["tasks"][0]["killing"] == true));
     assert_eq!(state["pods"], json!([]));
     mesos.clear_faults(mesos.master());
-    scheduler.running_anew("web", &first);
+    scheduler.wait_until_replaced("web", &first);
     assert_eq!(states(&mesos, "web"), ["TASK_RUNNING", "TASK_KILLED"]);
 }
 

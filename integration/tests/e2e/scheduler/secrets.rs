@@ -21,14 +21,14 @@ fn objects() -> [Value; 2] {
     ]
 }
 
-/// Each container gives the Secret away in its own manner, but none prints it.
+/// A pod whose containers each leak the Secret in a different way, though none prints it.
 fn leaky() -> Value {
-    let tell = json!({"exec": {"command": ["sh", "-c", "echo $KEY; touch /told; exit 1"]}});
+    let leak = json!({"exec": {"command": ["sh", "-c", "echo $KEY; touch /probed; exit 1"]}});
     let mut containers = json!([
-        {"readinessProbe": {"exec": tell["exec"], "periodSeconds": 1}, "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]},
+        {"readinessProbe": {"exec": leak["exec"], "periodSeconds": 1}, "volumeMounts": [{"name": "keys", "mountPath": "/keys"}]},
         {"name": "command", "command": ["/$(KEY)"]},
-        {"name": "last-words", "sh": "echo $KEY >/dev/termination-log; exit 1"},
-        {"name": "hook", "lifecycle": {"postStart": tell}},
+        {"name": "message", "sh": "echo $KEY >/dev/termination-log; exit 1"},
+        {"name": "hook", "lifecycle": {"postStart": leak}},
         {"name": "pull", "image": "localhost:1/absent"},
     ]);
     containers
@@ -49,11 +49,11 @@ fn files(folder: &Path) -> Vec<PathBuf> {
     entries.filter(|path| !path.is_symlink()).flat_map(below).collect()
 }
 
-/// Texts by where they were found.
+/// Texts to search for a secret, each with the place that it came from.
 #[derive(Default)]
-struct Haul(Vec<(String, String)>);
+struct SearchedTexts(Vec<(String, String)>);
 
-impl Haul {
+impl SearchedTexts {
     fn add_folder(&mut self, folder: impl AsRef<Path>) {
         let before = self.0.len();
         let read = |path: PathBuf| {
@@ -73,7 +73,7 @@ impl Haul {
         }
     }
 
-    /// As it is, and in base64 at each alignment, since Mesos's JSON has bytes that way.
+    /// The places that have the secret: in plain text, or in base64 at any alignment, as Mesos's JSON encodes bytes.
     fn places_of(&self, secret: &str) -> Vec<&str> {
         let encoded =
             (0..3).map(|skip| &secret.as_bytes()[skip..]).map(|it| BASE64_STANDARD.encode(&it[..it.len() / 3 * 3]));
@@ -97,14 +97,15 @@ fn secrets_that_pass_through_mesos_stay_in_the_nodes_private_directory() {
     let [keys, pull] = objects();
     machine.write("pods/leaky.yaml", format!("{}\n---\n{keys}\n---\n{pull}", pod("leaky", leaky())));
     let main = machine.wait_for_container("leaky", "main");
-    wait_for("the probe", || machine.exec(&main, "test -e /told").code == 0);
-    wait_for("every mishap to be reported", || {
+    wait_for("the probe", || machine.exec(&main, "test -e /probed").code == 0);
+    wait_for("every failure to be reported", || {
         let summary = scheduler.pod("leaky")["task"]["summary"].to_string();
-        let told = summary.contains("[secret]") && summary.matches("exited").count() >= 3 && summary.contains("Pull");
-        if told { Ok(()) } else { Err(summary) }
+        let complete =
+            summary.contains("[secret]") && summary.matches("exited").count() >= 3 && summary.contains("Pull");
+        if complete { Ok(()) } else { Err(summary) }
     });
 
-    let (mut private, mut public) = (Haul::default(), Haul::default());
+    let (mut private, mut public) = (SearchedTexts::default(), SearchedTexts::default());
     private.add_folder("/var/lib/kubelet");
     public.add_scheduler(LISTEN);
     public.0.extend(machine.processes().iter().map(|it| (format!("process {}", it.pid), it.args.join(" "))));
@@ -113,7 +114,7 @@ fn secrets_that_pass_through_mesos_stay_in_the_nodes_private_directory() {
     wait_for("the task to end", || mesos.tasks()[0]["state"] == "TASK_KILLED");
     [mesos.address(), mesos.agent()].into_iter().for_each(|address| public.add_mesos(&machine, address));
     ["agent", "master", "logs"].into_iter().for_each(|folder| public.add_folder(machine.dir().join(folder)));
-    // The daemon's log is its own.
+    // mesolet does not control what Docker logs.
     public.0.retain(|(place, _)| !place.ends_with("dockerd.err"));
     for secret in [VALUE, REGISTRY_PASSWORD] {
         assert!(!private.places_of(secret).is_empty(), "the search cannot find {secret}");
@@ -148,7 +149,7 @@ fn an_api_servers_secrets_a_pods_token_and_the_nodes_key_never_reach_mesos() {
     // The line of the PEM text that is mostly the private part.
     let key = &identity["content"]["key"].as_str().unwrap().lines().nth(2).unwrap()[..24];
 
-    let mut public = Haul::default();
+    let mut public = SearchedTexts::default();
     public.add_scheduler("10.201.0.1:10251");
     [cluster.master(), "10.201.0.2:5051"].into_iter().for_each(|address| public.add_mesos(&machine, address));
     cluster.kubectl(&["delete", "pod", "leaky"]);

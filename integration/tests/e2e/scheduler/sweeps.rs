@@ -1,4 +1,4 @@
-//! The warden dies with the executor, and no pod brings another.
+//! The sweep task, which cleans up a node whose warden died with its executor and which gets no new pod.
 
 use std::fs;
 
@@ -7,19 +7,19 @@ use serde_json::json;
 
 use super::{Scheduler, executors, once};
 
-/// With a pod that has a mount and is not run again.
-fn occupied<'m>(machine: &'m Machine, mesos: &Mesos) -> Scheduler<'m> {
+/// Starts a scheduler with one running pod, which has a mount and is never restarted.
+fn start_with_pod<'m>(machine: &'m Machine, mesos: &Mesos) -> Scheduler<'m> {
     let scheduler = Scheduler::start(machine, mesos, &[]);
     let mut spec = once("sleep 3600");
     spec["containers"][0]["volumeMounts"] = json!([{"name": "memory", "mountPath": "/memory"}]);
     spec["volumes"] = json!([{"name": "memory", "emptyDir": {"medium": "Memory"}}]);
     scheduler.add("job", spec);
-    scheduler.running("job");
+    scheduler.wait_until_running("job");
     scheduler
 }
 
-/// Stopped first, so that none sees another die.
-fn kill_all_three(machine: &Machine) {
+/// Kills the supervisor, the child and the warden. All are stopped first, so that none sees another die.
+fn kill_whole_executor(machine: &Machine) {
     let three = Vec::from_iter(machine.processes().into_iter().filter(|it| it.has_arg("executor")));
     let (others, supervisor): (Vec<_>, Vec<_>) =
         three.iter().partition(|it| it.args.iter().any(|arg| arg.starts_with("--role")));
@@ -42,11 +42,11 @@ fn assert_swept(machine: &Machine, mesos: &Mesos) {
 }
 
 #[test]
-fn when_all_three_processes_die_the_next_scheduler_has_the_node_cleared() {
+fn the_next_scheduler_sweeps_a_node_whose_whole_executor_died() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
-    drop(occupied(&machine, &mesos));
-    kill_all_three(&machine);
+    drop(start_with_pod(&machine, &mesos));
+    kill_whole_executor(&machine);
     wait_for("Mesos to notice", || executors(&mesos).is_empty());
     assert_eq!(machine.containers().iter().filter(|it| it.running).count(), 2);
     let scheduler = Scheduler::start(&machine, &mesos, &[]);
@@ -54,16 +54,16 @@ fn when_all_three_processes_die_the_next_scheduler_has_the_node_cleared() {
     scheduler.wait_for("job", "/state", "failed");
 }
 
-/// What a reboot does to processes. Mounts and cgroups stay, which leaves more to remove.
+/// Kills the processes as a reboot would. Mounts and cgroups stay, which leaves more to remove.
 #[test]
 #[ignore = "make test-long"]
-fn a_machine_on_which_everything_died_is_cleared_under_its_old_agent_id_or_a_new_one() {
+fn a_rebooted_machine_is_swept_under_its_old_agent_id_or_a_new_one() {
     for new_id in [false, true] {
         let machine = Machine::start(Runtime::Cri);
         let mesos = machine.start_mesos(&[]);
-        let _scheduler = occupied(&machine, &mesos);
+        let _scheduler = start_with_pod(&machine, &mesos);
         mesos.kill_agent();
-        kill_all_three(&machine);
+        kill_whole_executor(&machine);
         machine.containers().iter().filter(|it| !it.sandbox).for_each(|container| machine.kill(container));
         if new_id {
             mesolet_daemon::tree::remove(&machine.dir().join("agent")).unwrap();

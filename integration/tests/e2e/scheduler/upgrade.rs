@@ -1,4 +1,4 @@
-//! A new scheduler brings running executors to its program and settings.
+//! A new scheduler upgrades running executors to its binary and settings.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::{LISTEN, Scheduler, executors, sleeper};
 
-/// A program under another name and hash. Another process writes it, so that no fork of this one holds it open.
+/// A copy of a program, with another name and hash. Another process writes it, so that no fork of this one holds it
+/// open.
 fn variant(machine: &Machine, of: &Path, name: &str) -> (PathBuf, String) {
     let path = machine.dir().join(name);
     let script = r#"cp "$1" "$2.new" && echo "$2" >>"$2.new" && mv "$2.new" "$2""#;
@@ -22,7 +23,7 @@ fn sha256(machine: &Machine, path: &Path) -> String {
     machine.output(machine.command("sha256sum").arg(path)).success().stdout[..64].to_owned()
 }
 
-/// With no `--executor-path` among the flags, it serves itself.
+/// With no `--executor-path` among the flags, the scheduler serves its own binary to the agents.
 fn start<'m>(machine: &'m Machine, mesos: &Mesos, program: &Path, flags: &[&str]) -> Scheduler<'m> {
     fs::create_dir_all(machine.dir().join("pods")).unwrap();
     let mut command = machine.mesos_client(program);
@@ -50,7 +51,7 @@ fn rollout(address: &str, state: &str) -> Vec<Value> {
 }
 
 /// Waits until there is just one.
-fn only(machine: &Machine, role: &str) -> Running {
+fn only(machine: &Machine, role: &str) -> ProcessInfo {
     wait_for(&format!("one {role}"), || {
         let mut all = machine.processes();
         all.retain(|it| it.has_arg(&format!("--role={role}")));
@@ -58,12 +59,12 @@ fn only(machine: &Machine, role: &str) -> Running {
     })
 }
 
-fn runs(process: &Running) -> u64 {
+fn binary_size(process: &ProcessInfo) -> u64 {
     fs::metadata(format!("/proc/{}/exe", process.pid)).map_or(0, |file| file.len())
 }
 
 #[test]
-fn an_executor_takes_up_a_good_program_refuses_a_wrong_one_and_goes_back_on_a_bad_one() {
+fn an_executor_upgrades_in_place_or_rolls_back() {
     let machine = Machine::start(Runtime::Cri);
     let mesos = machine.start_mesos(&[]);
     let (old, (new, new_sha256)) = (machine.binary(), variant(&machine, &machine.binary(), "new"));
@@ -76,6 +77,7 @@ fn an_executor_takes_up_a_good_program_refuses_a_wrong_one_and_goes_back_on_a_ba
     assert_eq!(rollout(LISTEN, "current")[0]["executorSha256"], sha256(&machine, &old));
     let (containers, child) = (machine.containers(), only(&machine, "child"));
 
+    machine.step("an installed binary with the wrong hash blocks the upgrade");
     // The scheduler is new, and the agent's package is not.
     stop(scheduler);
     let scheduler = start(&machine, &mesos, &new, &[&installed(&old)]);
@@ -83,8 +85,9 @@ fn an_executor_takes_up_a_good_program_refuses_a_wrong_one_and_goes_back_on_a_ba
     assert!(blocked.as_str().unwrap().ends_with(&format!("the scheduler wants {new_sha256}")), "{blocked}");
     assert_eq!(only(&machine, "child"), child);
 
+    machine.step("a fetched binary replaces the child and the warden, and the pod stays healthy");
     stop(scheduler);
-    mesos.lose_calls_if_local("MESSAGE", 2);
+    mesos.drop_calls_if_local("MESSAGE", 2);
     let flags = ["--executor-suicide-timeout=7h", "--host-network-sources=file", "--pod-logs-dir=/var/log/other"];
     let scheduler = start(&machine, &mesos, &new, &flags);
     let agent = rollout(LISTEN, "current").remove(0);
@@ -92,11 +95,12 @@ fn an_executor_takes_up_a_good_program_refuses_a_wrong_one_and_goes_back_on_a_ba
     assert_eq!(agent["executorVersion"], env!("CARGO_PKG_VERSION"));
     assert_eq!(agent["rolloutDetail"], "it keeps its own --pod-logs-dir until it exits");
     let (upgraded, size) = (only(&machine, "child"), new.metadata().unwrap().len());
-    assert!(upgraded.has_arg("--suicide-timeout=7h") && runs(&upgraded) == size, "{upgraded:?}");
-    wait_for("the new program's warden", || runs(&only(&machine, "warden")) == size);
+    assert!(upgraded.has_arg("--suicide-timeout=7h") && binary_size(&upgraded) == size, "{upgraded:?}");
+    wait_for("the new program's warden", || binary_size(&only(&machine, "warden")) == size);
     assert_eq!(scheduler.wait_for("web", "/task/healthy", true)["task"]["id"], task);
 
-    // It exits with the code by which a child says that the executor is done.
+    machine.step("a binary that exits at once is rolled back");
+    // The new binary exits with 0, which from a working child means that the executor is done.
     stop(scheduler);
     let (quitter, quitter_sha256) = variant(&machine, Path::new("/bin/true"), "quitter");
     let flags = [&installed(&quitter), "--executor-sha256", &quitter_sha256, "--cluster-dns=10.9.9.9"];
@@ -106,10 +110,11 @@ fn an_executor_takes_up_a_good_program_refuses_a_wrong_one_and_goes_back_on_a_ba
     assert_eq!((only(&machine, "child").args, &agent["executorSha256"]), (upgraded.args, &json!(new_sha256)));
     assert_eq!(machine.containers(), containers);
 
+    machine.step("the rolled-back executor runs new pods with its old settings");
     scheduler.add("late", sleeper());
-    assert_eq!(scheduler.running("late")["task"]["executor"], agent["executor"]);
+    assert_eq!(scheduler.wait_until_running("late")["task"]["executor"], agent["executor"]);
     let resolver = machine.exec(&machine.wait_for_container("late", "main"), "cat /etc/resolv.conf").success().stdout;
-    assert!(!resolver.contains("10.9.9.9"), "the settings have gone back too");
+    assert!(!resolver.contains("10.9.9.9"), "the settings are rolled back too");
     assert_eq!((mesos.tasks().len(), executors(&mesos).len()), (2, 1));
     assert_no_zombies(&machine);
 }
@@ -127,18 +132,18 @@ fn assert_no_zombies(machine: &Machine) {
 
 #[test]
 #[ignore = "make test-long"]
-fn a_new_child_that_hangs_or_soon_crashes_again_and_again_is_gone_back_on_and_the_new_warden_does_its_job() {
+fn an_upgrade_is_rolled_back_if_the_new_child_hangs_or_crash_loops() {
     let machine = Machine::start(Runtime::Docker);
     let mesos = machine.start_mesos(&[]);
     let (old, (new, new_sha256)) = (machine.binary(), variant(&machine, &machine.binary(), "new"));
     let scheduler = start(&machine, &mesos, &old, &[]);
     scheduler.add("web", sleeper());
-    scheduler.running("web");
+    scheduler.wait_until_running("web");
     let (containers, first) = (machine.containers(), only(&machine, "child"));
-    let next = |former: &Running| {
+    let next = |former: &ProcessInfo| {
         wait_for("the next child", || Some(only(&machine, "child")).filter(|it| it.pid != former.pid))
     };
-    let gone_back = |cause: &str| {
+    let assert_rolled_back = |cause: &str| {
         let agent = rollout(LISTEN, "rolledBack").remove(0);
         assert!(agent["rolloutDetail"].as_str().unwrap().contains(cause), "{agent}");
         assert_eq!(
@@ -147,11 +152,13 @@ fn a_new_child_that_hangs_or_soon_crashes_again_and_again_is_gone_back_on_and_th
         );
     };
 
+    machine.step("a new child that hangs is rolled back");
     stop(scheduler);
     let scheduler = start(&machine, &mesos, &new, &["--upgrade-timeout=10s"]);
     next(&first).signal(Signal::SIGSTOP);
-    gone_back("did not come up within --upgrade-timeout");
+    assert_rolled_back("did not come up within --upgrade-timeout");
 
+    machine.step("a new child that crash-loops is rolled back");
     stop(scheduler);
     let scheduler = start(&machine, &mesos, &new, &[]);
     assert_eq!(rollout(LISTEN, "current")[0]["executorSha256"], new_sha256);
@@ -160,11 +167,12 @@ fn a_new_child_that_hangs_or_soon_crashes_again_and_again_is_gone_back_on_and_th
         child.signal(Signal::SIGKILL);
         child = next(&child);
     }
-    gone_back("crashed 6 times within a minute");
+    assert_rolled_back("crashed 6 times within a minute");
     assert_no_zombies(&machine);
 
+    machine.step("the new warden cleans up");
     stop(scheduler);
-    assert_eq!(runs(&only(&machine, "warden")), new.metadata().unwrap().len());
+    assert_eq!(binary_size(&only(&machine, "warden")), new.metadata().unwrap().len());
     machine.processes().into_iter().find(|it| it.pid == child.parent).unwrap().signal(Signal::SIGKILL);
     machine.assert_clean();
 }

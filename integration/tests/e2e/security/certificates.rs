@@ -12,13 +12,17 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::{Value, json};
 
 #[test]
-fn the_scheduler_approves_only_nodes_certificates_and_only_for_root_on_the_agent() {
+fn the_scheduler_and_the_nodes_have_only_the_rights_that_they_need() {
     let machine = &Machine::without_runtime();
     let plane = &machine.start_control_plane_with(&["--disable-admission-plugins=TaintNodesByCondition"]);
     plane.apply(include_str!("../../../../deploy/rbac.yaml"));
-    holding_the_kubelets_port_and_speaking_as_the_executor_is_not_enough(machine, plane);
-    the_schedulers_user_cannot_approve_an_administrator(plane);
-    a_scheduler_does_not_start_until_nodes_have_the_rights_of_kube_proxy(machine, plane);
+    machine.check("holding the kubelet's port and posing as the executor earns no certificate", || {
+        impersonate_the_executor(machine, plane);
+    });
+    machine.check("the scheduler's user cannot approve an administrator", || approve_an_administrator(plane));
+    machine.check("a scheduler does not start until nodes have kube-proxy's rights", || {
+        start_without_proxy_rights(machine, plane);
+    });
 }
 
 fn request(key: &KeyPair, organisation: &str, common_name: &str) -> String {
@@ -44,7 +48,7 @@ fn serve_tls(address: &str, key: &KeyPair) {
 }
 
 /// The test does what any user can do on an agent of Mesos with its defaults, before the executor has come up.
-fn holding_the_kubelets_port_and_speaking_as_the_executor_is_not_enough(machine: &Machine, plane: &ControlPlane) {
+fn impersonate_the_executor(machine: &Machine, plane: &ControlPlane) {
     let mesos = machine.start_open_mesos(&["--hostname=node1", "--executor-registration-timeout=10mins"]);
     let key = KeyPair::generate().unwrap();
     serve_tls("127.0.0.1:10250", &key);
@@ -73,7 +77,7 @@ fn holding_the_kubelets_port_and_speaking_as_the_executor_is_not_enough(machine:
     });
 }
 
-fn the_schedulers_user_cannot_approve_an_administrator(plane: &ControlPlane) {
+fn approve_an_administrator(plane: &ControlPlane) {
     let request = BASE64_STANDARD.encode(request(&KeyPair::generate().unwrap(), "kubeadm:cluster-admins", "admin"));
     plane.apply(json!({
         "apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "metadata": {"name": "admin"},
@@ -98,18 +102,18 @@ fn the_schedulers_user_cannot_approve_an_administrator(plane: &ControlPlane) {
     let patch =
         ["--as=mesolet-scheduler", "patch", "csr/admin", "--subresource=approval", "--type=merge", "-p", &approval];
     wait_for("a refusal", || {
-        let said = plane.try_kubectl(&patch).expect_code(1).stderr;
-        said.contains("not permitted to approve requests with signerName").then_some(()).ok_or(said)
+        let stderr = plane.try_kubectl(&patch).expect_code(1).stderr;
+        stderr.contains("not permitted to approve requests with signerName").then_some(()).ok_or(stderr)
     });
 }
 
-fn a_scheduler_does_not_start_until_nodes_have_the_rights_of_kube_proxy(machine: &Machine, plane: &ControlPlane) {
+fn start_without_proxy_rights(machine: &Machine, plane: &ControlPlane) {
     plane.kubectl(&["delete", "clusterrolebinding", "mesolet-node-proxier"]);
     let ask = ["auth", "can-i", "watch", "nodes", "--as=system:node:a", "--as-group=system:nodes"];
     wait_for("the API server to see that", || plane.try_kubectl(&ask).code == 1);
     let mut command = machine.mesolet(&["scheduler", "--master=127.0.0.1:1", "--kubeconfig"]);
-    let said = machine.output(command.arg(plane.kubeconfig_for("mesolet-scheduler", None))).expect_code(1).stderr;
-    assert!(said.contains("the group system:nodes may not watch nodes; apply deploy/rbac.yaml"), "{said}");
+    let stderr = machine.output(command.arg(plane.kubeconfig_for("mesolet-scheduler", None))).expect_code(1).stderr;
+    assert!(stderr.contains("the group system:nodes may not watch nodes; apply deploy/rbac.yaml"), "{stderr}");
 
     let doctor = |kubeconfig: &Path| {
         let mut command = machine.mesolet(&["doctor", "--master=127.0.0.1:1", "--kubeconfig"]);
@@ -124,6 +128,6 @@ fn a_scheduler_does_not_start_until_nodes_have_the_rights_of_kube_proxy(machine:
     let mut command = machine.mesolet(&["scheduler", "--master=127.0.0.1:1", "--kubeconfig"]);
     let as_administrator = machine.spawn(command.arg(plane.kubeconfig()));
     as_administrator.wait_until("nodes to have the rights", || plane.try_kubectl(&ask).code == 0);
-    // The binding that it made is the file's.
+    // This fails unless the binding that the scheduler made matches the file's.
     plane.apply(include_str!("../../../../deploy/rbac.yaml"));
 }

@@ -26,7 +26,7 @@ fn start_server(address: &str, answer: String) -> mpsc::Receiver<Option<String>>
 }
 
 #[test]
-fn the_secret_crosses_a_network_in_the_clear_only_by_choice_also_after_a_redirect() {
+fn the_secret_is_sent_unencrypted_only_with_the_flag_even_after_a_redirect() {
     let machine = Machine::without_runtime();
     machine.write("secret", "s");
     let remote = format!("{NODE_IP}:5050");
@@ -37,39 +37,45 @@ fn the_secret_crosses_a_network_in_the_clear_only_by_choice_also_after_a_redirec
         machine.run_with(&pod("web", json!({"containers": [{}]})).to_string(), &flags).expect_code(125).stderr
     };
     for master in [remote.as_str(), "127.0.0.1:5060"] {
-        let said = run(master, &[]);
+        let stderr = run(master, &[]);
         assert_eq!(seen.try_recv().ok(), None);
-        assert!(said.contains("unencrypted") && said.contains("--allow-plaintext-credentials"), "{said}");
+        assert!(stderr.contains("unencrypted") && stderr.contains("--allow-plaintext-credentials"), "{stderr}");
     }
     run("127.0.0.1:5060", &["--allow-plaintext-credentials"]);
     assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic bWU6cw=="));
 }
 
 #[test]
-fn doctor_sends_the_secret_neither_to_an_agent_nor_where_a_schedulers_port_says() {
+fn doctor_sends_each_secret_only_where_it_belongs() {
     let machine = Machine::without_runtime();
     machine.write("secret", "s");
     let seen = start_server("127.0.0.1:5051", "401 Unauthorized".to_owned());
     let doctor = |flags: &[&str]| machine.output(machine.mesolet(&["doctor"]).args(FRAMEWORK).args(flags));
 
-    let report = doctor(&["--node"]).stdout;
-    assert_eq!(Vec::from_iter(seen.try_iter()), [None]);
-    assert!(report.contains("--agent-secret-file"), "{report}");
-    doctor(&["--node", "--agent-principal=reader", "--agent-secret-file=secret"]);
-    assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic cmVhZGVyOnM="));
+    machine.check("an agent gets the agent secret, and never the framework's", || {
+        let report = doctor(&["--node"]).stdout;
+        assert_eq!(Vec::from_iter(seen.try_iter()), [None]);
+        assert!(report.contains("--agent-secret-file"), "{report}");
+        doctor(&["--node", "--agent-principal=reader", "--agent-secret-file=secret"]);
+        assert_eq!(seen.try_recv().unwrap().as_deref(), Some("Basic cmVhZGVyOnM="));
+    });
 
-    let remote = format!("{NODE_IP}:5052");
-    let seen = start_server(&remote, "401 Unauthorized".to_owned());
-    let flags = ["--node", "--agent", &remote, "--agent-principal=reader", "--agent-secret-file=secret"];
-    let report = doctor(&flags).stdout;
-    assert_eq!(seen.try_recv().ok(), None);
-    assert!(report.contains("unencrypted"), "{report}");
+    machine.check("a remote agent gets no secret unencrypted", || {
+        let remote = format!("{NODE_IP}:5052");
+        let seen = start_server(&remote, "401 Unauthorized".to_owned());
+        let flags = ["--node", "--agent", &remote, "--agent-principal=reader", "--agent-secret-file=secret"];
+        let report = doctor(&flags).stdout;
+        assert_eq!(seen.try_recv().ok(), None);
+        assert!(report.contains("unencrypted"), "{report}");
+    });
 
-    assert!(doctor(&["--scheduler=127.0.0.1:10251"]).expect_code(1).stderr.contains("give --master too"));
+    machine.check("a master that only a scheduler's port names gets no secret", || {
+        assert!(doctor(&["--scheduler=127.0.0.1:10251"]).expect_code(1).stderr.contains("give --master too"));
+    });
 }
 
 #[test]
-fn teardown_sends_no_secret_where_a_schedulers_port_says() {
+fn teardown_sends_no_secret_to_a_master_that_only_a_schedulers_port_names() {
     let machine = Machine::without_runtime();
     let mesos = machine.start_open_mesos(&[]);
     machine.write("secret", "s");
@@ -78,6 +84,6 @@ fn teardown_sends_no_secret_where_a_schedulers_port_says() {
     let scheduler = machine.spawn(&mut machine.mesolet(&flags));
     scheduler.wait_until("readiness", || http::get("127.0.0.1:10251", "/readyz").is_ok_and(|it| it.status == 200));
     let mut teardown = machine.mesolet(&["teardown", "--yes", "--scheduler=127.0.0.1:10251"]);
-    let said = machine.output(teardown.args(FRAMEWORK)).expect_code(1).stderr;
-    assert!(said.contains("give --master too"), "{said}");
+    let stderr = machine.output(teardown.args(FRAMEWORK)).expect_code(1).stderr;
+    assert!(stderr.contains("give --master too"), "{stderr}");
 }

@@ -1,4 +1,4 @@
-//! Whom mesolet trusts with no flag set: its ports, what agents fetch, nodes' certificates, and the framework's secret.
+//! Whom mesolet trusts by default: its ports, what agents fetch, nodes' certificates, and the framework's secret.
 
 mod certificates;
 mod credentials;

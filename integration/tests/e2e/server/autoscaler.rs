@@ -1,4 +1,4 @@
-//! The upstream autoscaler, fed from the kubelets' usage figures by an adapter that stands in for metrics-server.
+//! The upstream autoscaler, fed from the kubelets' usage statistics by an adapter that stands in for metrics-server.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
@@ -55,7 +55,7 @@ fn an_autoscaler_follows_real_usage(runtime: Runtime) {
 }
 
 fn scales_with_the_load(cluster: &Cluster) {
-    // Only a pod that is told to works, so the others bring the average down.
+    // Only a pod with `/tmp/work` uses CPU, so the others bring the average down.
     let script = "while :; do [ -e /tmp/work ] || sleep 1; done";
     let resources = json!({"requests": {"cpu": "50m"}, "limits": {"cpu": "200m"}});
     let labels = json!({"app": "load"});

@@ -27,42 +27,53 @@ fn payload() -> Vec<u8> {
     std::iter::repeat_with(|| random.u8(..)).take(3 << 20).collect()
 }
 
-pub(super) fn kubectl_streams_work(machine: &Machine, plane: &ControlPlane) {
+pub(super) fn check_kubectl(machine: &Machine, plane: &ControlPlane) {
     let once = json!({"name": "once", "stdin": true, "stdinOnce": true, "sh": "sed 's/^/got /'; echo closed >&2"});
     let containers = json!([{"sh": SERVERS}, once]);
     super::add(plane, "streams", json!({"restartPolicy": "Never", "containers": containers}));
     plane.wait_for_condition("pod/streams", "Ready");
-    exec_and_cp(machine, plane);
-    port_forward(machine, plane);
+    check_exec_and_cp(machine, plane);
+    machine.check("port-forward carries data both ways, and reports a refused port", || port_forward(machine, plane));
 
-    let input = File::open(machine.write("lines", "one\ntwo\n")).unwrap();
-    let attached = machine.output(plane.command(&["attach", "-qi", "streams", "-c", "once"]).stdin(input)).success();
-    assert_eq!((attached.stdout.as_str(), attached.stderr.as_str()), ("got one\ngot two\n", "closed\n"));
+    machine.check("attach passes the input and its end", || {
+        let input = File::open(machine.write("lines", "one\ntwo\n")).unwrap();
+        let attached =
+            machine.output(plane.command(&["attach", "-qi", "streams", "-c", "once"]).stdin(input)).success();
+        assert_eq!((attached.stdout.as_str(), attached.stderr.as_str()), ("got one\ngot two\n", "closed\n"));
+    });
 
-    terminals(machine, plane);
-    let debug = ["debug", "-qi", "streams", "--image", IMAGE, "--target=main", "--profile=baseline", "--", "sh"];
-    // It stays open, because the end of the input would detach.
-    let (input, mut keyboard) = pipe().unwrap();
-    keyboard.write_all(b"ps; exit\n").unwrap();
-    let processes = machine.output(plane.command(&debug).stdin(input)).success();
-    assert!(processes.stdout.contains("nc -ll"), "{processes}");
+    machine.check("exec and run give a terminal with its size", || terminals(machine, plane));
+    machine.check("debug sees its target's processes", || {
+        let debug = ["debug", "-qi", "streams", "--image", IMAGE, "--target=main", "--profile=baseline", "--", "sh"];
+        // It stays open, because the end of the input would detach.
+        let (input, mut keyboard) = pipe().unwrap();
+        keyboard.write_all(b"ps; exit\n").unwrap();
+        let processes = machine.output(plane.command(&debug).stdin(input)).success();
+        assert!(processes.stdout.contains("nc -ll"), "{processes}");
+    });
 }
 
-fn exec_and_cp(machine: &Machine, plane: &ControlPlane) {
+fn check_exec_and_cp(machine: &Machine, plane: &ControlPlane) {
     let exec = |words: &[&str]| plane.command(&[&["exec", "-i", "streams", "-c", "main", "--"], words].concat());
-    for websockets in ["true", "false"] {
-        let mut command = exec(&["sh", "-c", "cat; echo out; echo err >&2; exit 42"]);
-        let output = machine.output(command.env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", websockets)).expect_code(42);
-        assert!(output.stdout == "out\n" && output.stderr.starts_with("err\n"), "{output}");
-    }
-    let missing = machine.output(exec(&["/absent"])).expect_code(1);
-    assert!(missing.stderr.contains("/absent"), "{missing}");
+    machine.check("exec returns both streams and the exit code", || {
+        for websockets in ["true", "false"] {
+            let mut command = exec(&["sh", "-c", "cat; echo out; echo err >&2; exit 42"]);
+            let output = machine.output(command.env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", websockets)).expect_code(42);
+            assert!(output.stdout == "out\n" && output.stderr.starts_with("err\n"), "{output}");
+        }
+    });
+    machine.check("exec names a missing program", || {
+        let missing = machine.output(exec(&["/absent"])).expect_code(1);
+        assert!(missing.stderr.contains("/absent"), "{missing}");
+    });
 
-    let original = machine.write("original", payload());
-    plane.kubectl(&["cp", "-c", "main", original.to_str().unwrap(), "streams:/tmp/copy"]);
-    plane.kubectl(&["cp", "-c", "main", "streams:/tmp/copy", "returned"]);
-    assert!(fs::read(machine.dir().join("returned")).unwrap() == payload());
-    machine.output(exec(&["true"]).stdin(File::open(original).unwrap())).success();
+    machine.check("cp copies a large file both ways, and exec may leave its input unread", || {
+        let original = machine.write("original", payload());
+        plane.kubectl(&["cp", "-c", "main", original.to_str().unwrap(), "streams:/tmp/copy"]);
+        plane.kubectl(&["cp", "-c", "main", "streams:/tmp/copy", "returned"]);
+        assert!(fs::read(machine.dir().join("returned")).unwrap() == payload());
+        machine.output(exec(&["true"]).stdin(File::open(original).unwrap())).success();
+    });
 }
 
 fn port_forward(machine: &Machine, plane: &ControlPlane) {
@@ -163,9 +174,9 @@ impl Socket {
     }
 }
 
-on_both_runtimes!(websockets_speak_every_version);
+on_both_runtimes!(streams_work_over_websockets);
 
-fn start_alone<'m>(machine: &'m Machine, flags: &[&str]) -> mesolet_integration::Kubelet<'m> {
+fn start_standalone<'m>(machine: &'m Machine, flags: &[&str]) -> mesolet_integration::Kubelet<'m> {
     let tls = ["--client-ca-file=own.crt", "--tls-cert-file=own.crt", "--tls-private-key-file=own.key"];
     let kubelet = machine.start_kubelet(&[&tls, flags].concat());
     kubelet.add("p", json!({"containers": [{"sh": SERVERS}, {"name": "stuck", "image": "localhost:1/absent"}]}));
@@ -178,75 +189,94 @@ fn shell(script: &str, streams: &str) -> String {
     format!("/exec/default/p-node1/main?command=sh&command=-c&command={script}&{streams}")
 }
 
-fn websockets_speak_every_version(machine: &Machine) {
+fn streams_work_over_websockets(machine: &Machine) {
     let identity = client::self_signed(machine, "own");
-    let kubelet = start_alone(machine, &[]);
+    let kubelet = start_standalone(machine, &[]);
     let open = |path: &str, protocol| Socket::open(&identity, path, protocol);
     let failing = shell("echo out; echo err >&2; exit 3", "output=1&error=1");
-    for protocol in ["", "channel.k8s.io", "base64.channel.k8s.io", "v4.channel.k8s.io", "v4.base64.channel.k8s.io"] {
-        let mut socket = open(&failing, protocol).unwrap();
-        assert_eq!(socket.next(), Some((1, vec![])));
-        let [stdout, stderr, verdict] = socket.rest();
-        assert_eq!([stdout, stderr], ["out\n", "err\n"]);
-        match serde_json::from_str::<Value>(&verdict) {
-            Ok(status) => assert!(protocol.starts_with("v4") && status["details"]["causes"][0]["message"] == "3"),
-            Err(_) => assert!(!protocol.starts_with("v4") && verdict.ends_with("exit code: 3"), "{verdict}"),
+    machine.check("every protocol version gives the output and the exit code", || {
+        for protocol in ["", "channel.k8s.io", "base64.channel.k8s.io", "v4.channel.k8s.io", "v4.base64.channel.k8s.io"]
+        {
+            let mut socket = open(&failing, protocol).unwrap();
+            assert_eq!(socket.next(), Some((1, vec![])));
+            let [stdout, stderr, status_text] = socket.rest();
+            assert_eq!([stdout, stderr], ["out\n", "err\n"]);
+            match serde_json::from_str::<Value>(&status_text) {
+                Ok(status) => assert!(protocol.starts_with("v4") && status["details"]["causes"][0]["message"] == "3"),
+                Err(_) => {
+                    assert!(!protocol.starts_with("v4") && status_text.ends_with("exit code: 3"), "{status_text}")
+                }
+            }
         }
-    }
+    });
 
-    let mut socket = open(&shell("wc -c", "input=1&output=1"), "v5.channel.k8s.io").unwrap();
-    socket.send(0, &payload());
-    socket.send(9, b"no such channel");
-    socket.send(255, &[0]);
-    let [count, _, verdict] = socket.rest();
-    assert!(count == format!("{}\n", payload().len()) && verdict.contains("Success"), "{count} {verdict}");
+    machine.check("v5 can close the input", || {
+        let mut socket = open(&shell("wc -c", "input=1&output=1"), "v5.channel.k8s.io").unwrap();
+        socket.send(0, &payload());
+        socket.send(9, b"no such channel");
+        socket.send(255, &[0]);
+        let [count, _, status_text] = socket.rest();
+        assert!(count == format!("{}\n", payload().len()) && status_text.contains("Success"), "{count} {status_text}");
+    });
 
-    let script = "trap 'stty size' WINCH; stty raw; echo up; head -c1 | od -An -tx1; while :; do sleep 1 & wait; done";
-    let mut socket = open(&shell(script, "input=1&output=1&error=1&tty=1"), "v4.channel.k8s.io").unwrap();
-    socket.expect(1, "up");
-    socket.send(0, b"\x10");
-    socket.expect(1, " 10");
-    for (width, height) in [(80, 24), (132, 50)] {
-        socket.send(4, json!({"Width": width, "Height": height}).to_string().as_bytes());
-        socket.expect(1, &format!("{height} {width}"));
-    }
+    machine.check("a terminal is raw, and can be resized", || {
+        let script =
+            "trap 'stty size' WINCH; stty raw; echo up; head -c1 | od -An -tx1; while :; do sleep 1 & wait; done";
+        let mut socket = open(&shell(script, "input=1&output=1&error=1&tty=1"), "v4.channel.k8s.io").unwrap();
+        socket.expect(1, "up");
+        socket.send(0, b"\x10");
+        socket.expect(1, " 10");
+        for (width, height) in [(80, 24), (132, 50)] {
+            socket.send(4, json!({"Width": width, "Height": height}).to_string().as_bytes());
+            socket.expect(1, &format!("{height} {width}"));
+        }
+    });
 
-    let mut socket = open("/portForward/default/p-node1?port=7,9", "v4.channel.k8s.io").unwrap();
-    let greetings = [(0, vec![7, 0]), (1, vec![7, 0]), (2, vec![9, 0]), (3, vec![9, 0])];
-    assert_eq!([(); 4].map(|()| socket.next().unwrap()), greetings);
-    socket.expect(3, "error forwarding port 9");
-    socket.send(0, b"echo");
-    socket.expect(0, "echo");
+    machine.check("ports are forwarded", || {
+        let mut socket = open("/portForward/default/p-node1?port=7,9", "v4.channel.k8s.io").unwrap();
+        let port_headers = [(0, vec![7, 0]), (1, vec![7, 0]), (2, vec![9, 0]), (3, vec![9, 0])];
+        assert_eq!([(); 4].map(|()| socket.next().unwrap()), port_headers);
+        socket.expect(3, "error forwarding port 9");
+        socket.send(0, b"echo");
+        socket.expect(0, "echo");
+    });
 
     let uid = kubelet.pod("p").unwrap()["metadata"]["uid"].as_str().unwrap().to_owned();
-    for (path, status) in [
-        ("/exec/default/p-node1/main?command=true", 400),
-        ("/exec/default/p-node1/main?output=1", 400),
-        ("/exec/default/absent/main?output=1&command=true", 404),
-        ("/attach/default/p-node1/absent?output=1", 404),
-        ("/attach/default/p-node1/other-uid/main?output=1", 404),
-        ("/attach/default/p-node1/stuck?output=1", 500),
-        ("/portForward/default/p-node1", 400),
-        ("/portForward/default/p-node1?port=65536", 400),
-    ] {
-        assert_eq!(open(path, "v4.channel.k8s.io").err(), Some(status), "{path}");
-    }
-    assert_eq!(open(&failing, "v9.channel.k8s.io").err(), Some(403));
+    machine.check("a bad request is refused before the upgrade", || {
+        for (path, status) in [
+            ("/exec/default/p-node1/main?command=true", 400),
+            ("/exec/default/p-node1/main?output=1", 400),
+            ("/exec/default/absent/main?output=1&command=true", 404),
+            ("/attach/default/p-node1/absent?output=1", 404),
+            ("/attach/default/p-node1/other-uid/main?output=1", 404),
+            ("/attach/default/p-node1/stuck?output=1", 500),
+            ("/portForward/default/p-node1", 400),
+            ("/portForward/default/p-node1?port=65536", 400),
+        ] {
+            assert_eq!(open(path, "v4.channel.k8s.io").err(), Some(status), "{path}");
+        }
+        assert_eq!(open(&failing, "v9.channel.k8s.io").err(), Some(403));
+    });
 
-    let plain = Client::new(&identity.0, Some(&identity), None);
-    assert_eq!(plain.get(&failing).0, 400);
-    assert_eq!(plain.send("POST", &format!("/run/default/p-node1/{uid}/main?cmd=echo+a+$b")), (200, "a $b\n".into()));
-    assert_eq!(
-        plain.send("POST", "/run/default/p-node1/main?cmd=false"),
-        (500, "command 'false' exited with 1: ".into())
-    );
+    machine.check("exec needs an upgrade, and /run does not", || {
+        let plain = Client::new(&identity.0, Some(&identity), None);
+        assert_eq!(plain.get(&failing).0, 400);
+        assert_eq!(
+            plain.send("POST", &format!("/run/default/p-node1/{uid}/main?cmd=echo+a+$b")),
+            (200, "a $b\n".into())
+        );
+        assert_eq!(
+            plain.send("POST", "/run/default/p-node1/main?cmd=false"),
+            (500, "command 'false' exited with 1: ".into())
+        );
+    });
 }
 
 #[test]
 fn a_silent_connection_is_closed_with_the_reason_and_leaves_no_socket_behind() {
     let machine = Machine::start(Runtime::Docker);
     let identity = client::self_signed(&machine, "own");
-    let kubelet = start_alone(&machine, &["--streaming-connection-idle-timeout=1s"]);
+    let kubelet = start_standalone(&machine, &["--streaming-connection-idle-timeout=1s"]);
     let sockets = || {
         let files = fs::read_dir(format!("/proc/{}/fd", kubelet.process().pid())).unwrap();
         files
@@ -262,8 +292,8 @@ fn a_silent_connection_is_closed_with_the_reason_and_leaves_no_socket_behind() {
     ];
     let [exec, attach, mut forward] = paths.map(|path| Socket::open(&identity, path, "v4.channel.k8s.io").unwrap());
     for socket in [exec, attach] {
-        let [_, _, verdict] = socket.rest();
-        assert!(verdict.contains("nothing was sent for 1s"), "{verdict}");
+        let [_, _, status_text] = socket.rest();
+        assert!(status_text.contains("nothing was sent for 1s"), "{status_text}");
     }
     while forward.next().is_some() {}
     drop(forward);

@@ -1,7 +1,7 @@
 //! Cutting each link, each way and both.
 
-use super::{Cell, Harm, LONG, SHORT, Scope};
-use crate::faults::rig::{AGENTS, Rig};
+use super::{Cell, Impact, LONG, SHORT, Timing};
+use crate::faults::testbed::{AGENTS, Testbed};
 
 #[derive(Clone, Copy)]
 pub(super) struct Link {
@@ -10,28 +10,28 @@ pub(super) struct Link {
     client: &'static str,
     server: &'static str,
     ports: &'static str,
-    /// Seconds that pass all of its timeouts.
+    /// The length of a long cut, in seconds: more than all of the link's timeouts.
     long: u64,
-    harm: Harm,
+    impact: Impact,
 }
 
-const fn link(name: &'static str, hosts: [&'static str; 2], ports: &'static str, long: u64, harm: Harm) -> Link {
-    Link { name, client: hosts[0], server: hosts[1], ports, long, harm }
+const fn link(name: &'static str, hosts: [&'static str; 2], ports: &'static str, long: u64, impact: Impact) -> Link {
+    Link { name, client: hosts[0], server: hosts[1], ports, long, impact }
 }
 
 const ETCD: &str = "2379";
-pub(super) const NODE_API: Link = link("node-api", [AGENTS[0], "control"], "6443", LONG, Harm::Unready);
-pub(super) const CONTROL_API: Link = link("scheduler-api", ["control", "control"], "6443", LONG, Harm::AllUnready);
-pub(super) const PARTITION: Link = link("agent-control", [AGENTS[0], "control"], "1-65535", LONG, Harm::Unready);
+pub(super) const NODE_API: Link = link("node-api", [AGENTS[0], "control"], "6443", LONG, Impact::Unready);
+pub(super) const CONTROL_API: Link = link("scheduler-api", ["control", "control"], "6443", LONG, Impact::AllUnready);
+pub(super) const PARTITION: Link = link("agent-control", [AGENTS[0], "control"], "1-65535", LONG, Impact::Unready);
 const LINKS: [Link; 8] = [
-    link("agent-master", [AGENTS[0], "control"], "5050", 30, Harm::None),
-    link("scheduler-master", ["control", "control"], "5050", 50, Harm::None),
-    link("executor-agent", [AGENTS[0], AGENTS[0]], "5051", LONG, Harm::None),
+    link("agent-master", [AGENTS[0], "control"], "5050", 30, Impact::None),
+    link("scheduler-master", ["control", "control"], "5050", 50, Impact::None),
+    link("executor-agent", [AGENTS[0], AGENTS[0]], "5051", LONG, Impact::None),
     NODE_API,
     // The controllers and DNS share the scheduler's address, and are cut off with it.
     CONTROL_API,
-    link("api-etcd", ["control", "control"], ETCD, LONG, Harm::AllUnready),
-    link("control-kubelet", ["control", AGENTS[0]], "31000-32000", 20, Harm::None),
+    link("api-etcd", ["control", "control"], ETCD, LONG, Impact::AllUnready),
+    link("control-kubelet", ["control", AGENTS[0]], "31000-32000", 20, Impact::None),
     PARTITION,
 ];
 
@@ -39,12 +39,17 @@ pub(super) fn cells() -> Vec<Cell> {
     let mut cells = Vec::new();
     for (way, out, back) in [("both", true, true), ("out", true, false), ("back", false, true)] {
         for link in LINKS {
-            for (length, seconds, harm) in [("short", SHORT, Harm::None), ("long", link.long, link.harm)] {
-                cells.push(Cell::new(format!("cut-{}-{way}-{length}", link.name), harm, Scope::Anywhere, move |rig| {
-                    link.cut(rig, out, back);
-                    rig.release_and_wait(seconds);
-                    link.mend(rig);
-                }));
+            for (length, seconds, impact) in [("short", SHORT, Impact::None), ("long", link.long, link.impact)] {
+                cells.push(Cell::new(
+                    format!("cut-{}-{way}-{length}", link.name),
+                    impact,
+                    Timing::AnyTime,
+                    move |testbed| {
+                        link.cut(testbed, out, back);
+                        testbed.release_and_wait(seconds);
+                        link.restore(testbed);
+                    },
+                ));
             }
         }
     }
@@ -53,8 +58,8 @@ pub(super) fn cells() -> Vec<Cell> {
 
 impl Link {
     /// `out` is from the side that dials, and `back` is to it.
-    pub(super) fn cut(self, rig: &Rig, out: bool, back: bool) {
-        let (client, server, ports) = (rig.host(self.client), rig.host(self.server), self.ports);
+    pub(super) fn cut(self, testbed: &Testbed, out: bool, back: bool) {
+        let (client, server, ports) = (testbed.host(self.client), testbed.host(self.server), self.ports);
         let [from, to] = [&client, &server].map(|host| if ports == ETCD { "127.0.0.1" } else { &host.address });
         if out {
             server.drop_packets(&format!("ip saddr {from} tcp dport {ports}"));
@@ -64,7 +69,7 @@ impl Link {
         }
     }
 
-    pub(super) fn mend(self, rig: &Rig) {
-        [self.client, self.server].iter().for_each(|host| rig.host(host).mend_links());
+    pub(super) fn restore(self, testbed: &Testbed) {
+        [self.client, self.server].iter().for_each(|host| testbed.host(host).stop_dropping_packets());
     }
 }

@@ -5,7 +5,7 @@ use super::*;
 const CONFIG_MAP: &str = "-n kube-system configmap/mesolet";
 const FRAMEWORK: &str = "/metadata/annotations/k8s.mesosphere.io~1framework-id";
 
-impl Site<'_> {
+impl Fixture<'_> {
     fn delete_config_map(&self) {
         self.plane.kubectl(&["delete", "-n", "kube-system", "configmap/mesolet"]);
     }
@@ -19,49 +19,52 @@ impl Site<'_> {
 
     /// The agent's reserved disk.
     fn reservations(&self) -> Vec<Value> {
-        let total = self.mesos.ask("GET_AGENTS")["agents"][0]["total_resources"].take();
+        let total = self.mesos.query("GET_AGENTS")["agents"][0]["total_resources"].take();
         total.as_array().unwrap().iter().filter(|it| it["reservations"][0].is_object()).cloned().collect()
     }
 }
 
 #[test]
-fn a_deleted_config_map_is_written_again_or_made_up_for_by_the_nodes() {
+fn the_framework_id_survives_the_deletion_of_the_config_map() {
     let machine = Machine::without_runtime();
-    let site = Site::start(&machine);
-    let Site { plane, mesos, .. } = &site;
-    site.allow();
-    let scheduler = site.start_scheduler(&[]);
-    let framework = site.recorded_framework();
+    let fixture = Fixture::start(&machine);
+    let Fixture { plane, mesos, .. } = &fixture;
+    fixture.apply_rbac();
+    let scheduler = fixture.start_scheduler(&[]);
+    let framework = fixture.recorded_framework();
     plane.wait_for_field(NODE, FRAMEWORK, framework.clone());
-    site.delete_config_map();
-    assert_eq!(site.recorded_framework(), framework);
+    machine.step("a running scheduler writes the ConfigMap again");
+    fixture.delete_config_map();
+    assert_eq!(fixture.recorded_framework(), framework);
 
+    machine.step("a new scheduler recovers the ID from the Nodes");
     // The Node is as version 0.1 made it.
     drop(scheduler);
     plane.kubectl(&["annotate", NODE, "k8s.mesosphere.io/framework-config-map-"]);
-    site.delete_config_map();
-    let scheduler = site.start_scheduler(&[]);
-    assert_eq!(site.recorded_framework(), framework);
+    fixture.delete_config_map();
+    let scheduler = fixture.start_scheduler(&[]);
+    assert_eq!(fixture.recorded_framework(), framework);
 
-    // Deleting it is also how one begins again once Mesos has removed the framework.
+    machine.step("a removed framework is replaced once the ConfigMap is deleted");
+    // Deleting the ConfigMap is also how an operator starts over once Mesos has removed the framework.
     plane.kubectl(&["cordon", NODE_NAME]);
     mesos.call(&json!({"type": "TEARDOWN", "teardown": {"framework_id": {"value": framework}}}));
     assert!(scheduler.wait().expect_code(1).stderr.contains("remove the ConfigMap kube-system/mesolet"));
-    site.delete_config_map();
-    let _scheduler = site.start_scheduler(&[]);
-    let next = site.recorded_framework();
+    fixture.delete_config_map();
+    let _scheduler = fixture.start_scheduler(&[]);
+    let next = fixture.recorded_framework();
     assert_ne!(next, framework);
     assert_eq!(plane.wait_for_field(NODE, FRAMEWORK, next)["spec"]["unschedulable"], true);
 }
 
 #[test]
 #[ignore = "make test-long"]
-fn a_quarantined_machine_comes_back_quarantined_to_the_next_scheduler() {
+fn cordons_taints_and_labels_survive_a_new_agent_id_and_a_new_scheduler() {
     let machine = Machine::without_runtime();
-    let site = Site::start(&machine);
-    let Site { plane, mesos, .. } = &site;
-    site.allow();
-    let scheduler = site.start_scheduler(&[]);
+    let fixture = Fixture::start(&machine);
+    let Fixture { plane, mesos, .. } = &fixture;
+    fixture.apply_rbac();
+    let scheduler = fixture.start_scheduler(&[]);
     plane.wait_for_condition(NODE, "Ready");
     plane.kubectl(&["cordon", NODE_NAME]);
     plane.kubectl(&["taint", "nodes", NODE_NAME, "disk=bad:NoSchedule"]);
@@ -73,7 +76,7 @@ fn a_quarantined_machine_comes_back_quarantined_to_the_next_scheduler() {
     plane.wait_until_gone(NODE);
 
     drop(scheduler);
-    let _scheduler = site.start_scheduler(&[]);
+    let _scheduler = fixture.start_scheduler(&[]);
     mesolet_daemon::tree::remove(&machine.dir().join("agent")).unwrap();
     mesos.start_agent();
     let after = plane.wait_for_condition(NODE, "Ready");
@@ -82,16 +85,16 @@ fn a_quarantined_machine_comes_back_quarantined_to_the_next_scheduler() {
 
 #[test]
 #[ignore = "make test-long"]
-fn logs_outlast_the_idle_timeout_and_the_child_and_go_with_a_drain() {
+fn an_ended_pod_keeps_its_logs_until_its_agent_is_drained() {
     let machine = Machine::start(Runtime::Docker);
-    let site = Site::start(&machine);
-    let Site { plane, mesos, .. } = &site;
-    site.allow();
-    let _scheduler = site.start_scheduler(&["--executor-suicide-timeout=3s"]);
+    let fixture = Fixture::start(&machine);
+    let Fixture { plane, mesos, .. } = &fixture;
+    fixture.apply_rbac();
+    let _scheduler = fixture.start_scheduler(&["--executor-suicide-timeout=3s"]);
     let fail = |name: &str| {
         let containers = json!([{"sh": "echo it broke; exit 7"}]);
         let spec = json!({"restartPolicy": "Never", "automountServiceAccountToken": false, "containers": containers});
-        site.apply(&[pod(name, spec)]);
+        fixture.apply(&[pod(name, spec)]);
         plane.wait_for_field(&format!("pod/{name}"), "/status/phase", "Failed");
         wait_for("its task to end", || states(mesos, name) == ["TASK_FAILED"]);
     };
@@ -99,6 +102,7 @@ fn logs_outlast_the_idle_timeout_and_the_child_and_go_with_a_drain() {
         let output = machine.output(machine.mesolet(&["why", name, "--kubeconfig"]).arg(plane.kubeconfig()));
         output.success().stdout
     };
+    machine.step("logs outlast the idle timeout and a crash of the child");
     fail("nightly");
     machine.processes().iter().filter(|it| it.has_arg("--role=child")).for_each(|it| it.signal(Signal::SIGKILL));
     // Renewals are further apart than the idle timeout.
@@ -112,8 +116,9 @@ fn logs_outlast_the_idle_timeout_and_the_child_and_go_with_a_drain() {
     plane.kubectl(&["delete", "pod/nightly"]);
     wait_for("the idle exit", || executors(mesos).is_empty());
 
+    machine.step("a drain removes the logs, and why says so");
     fail("drained");
-    let agent = mesos.ask("GET_AGENTS")["agents"][0]["agent_info"]["id"].take();
+    let agent = mesos.query("GET_AGENTS")["agents"][0]["agent_info"]["id"].take();
     mesos.call(&json!({"type": "DRAIN_AGENT", "drain_agent": {"agent_id": agent}}));
     wait_for("the executor to leave", || executors(mesos).is_empty());
     assert!(why("drained").contains("node1 no longer has its logs"));
@@ -121,14 +126,14 @@ fn logs_outlast_the_idle_timeout_and_the_child_and_go_with_a_drain() {
 
 #[test]
 #[ignore = "make test-long"]
-fn a_volume_that_was_never_published_is_destroyed_by_the_next_scheduler_and_no_other_is() {
+fn the_next_scheduler_destroys_only_volumes_that_never_had_a_persistent_volume() {
     let machine = Machine::without_runtime();
-    let site = Site::start(&machine);
-    let plane = &site.plane;
-    site.allow();
+    let fixture = Fixture::start(&machine);
+    let plane = &fixture.plane;
+    fixture.apply_rbac();
     plane.apply(include_str!("../../../../../deploy/storage-class.yaml"));
-    let scheduler = site.start_scheduler(&["--role=db"]);
-    let volumes = || Vec::from_iter(site.reservations().iter().map(|it| it["disk"]["persistence"]["id"].clone()));
+    let scheduler = fixture.start_scheduler(&["--role=db"]);
+    let volumes = || Vec::from_iter(fixture.reservations().iter().map(|it| it["disk"]["persistence"]["id"].clone()));
     let claim = |name: &str| {
         let metadata = json!({"name": name, "annotations": {"volume.kubernetes.io/selected-node": NODE_NAME}});
         let resources = json!({"requests": {"storage": "1Mi"}});
@@ -154,6 +159,6 @@ fn a_volume_that_was_never_published_is_destroyed_by_the_next_scheduler_and_no_o
     scheduler.wait_for_stderr("claim default/short-lived gets no volume");
     drop(scheduler);
     ["pvc/short-lived", "pvc/database", &format!("pv/{database}")].into_iter().for_each(delete);
-    let _scheduler = site.start_scheduler(&["--role=db"]);
+    let _scheduler = fixture.start_scheduler(&["--role=db"]);
     wait_for("only the database's volume to be left", || volumes() == [json!(database)]);
 }
