@@ -8,9 +8,10 @@ mod cri;
 #[path = "../../lib/runtime/src/docker/logs/record.rs"]
 mod docker;
 
-use mesolet_fuzz::{Cuts, cuts, within};
+use mesolet_fuzz::{Chunker, with_heap_limit};
 
-/// The first stands for a long run, so that short inputs reach the size at which Docker cuts a line.
+/// The first of these in an input is replaced by 16 KiB, so that short inputs reach the size at which Docker splits a
+/// line.
 const PIECE: &[u8] = b"<piece>";
 
 fn expand(input: &[u8]) -> Vec<u8> {
@@ -30,15 +31,15 @@ fn read_docker<'a>(tty: bool, chunks: impl IntoIterator<Item = &'a [u8]>) -> Vec
     records.into_iter().chain(decoder.finish()).collect()
 }
 
-fn check_cri(cuts: Cuts, log: &[u8]) {
-    let whole = within(4096 + 16 * log.len(), || read_cri(cri::Decoder::default(), [log]));
-    assert!(read_cri(cri::Decoder::default(), cuts.of(log)) == whole);
+fn check_cri(chunker: Chunker, log: &[u8]) {
+    let whole = with_heap_limit(4096 + 16 * log.len(), || read_cri(cri::Decoder::default(), [log]));
+    assert!(read_cri(cri::Decoder::default(), chunker.split(log)) == whole);
     assert!(whole.ends_with(&read_cri(cri::Decoder::mid_line(), [log])));
 }
 
-fn check_docker(cuts: Cuts, tty: bool, body: &[u8]) {
-    let whole = within(4096 + 16 * body.len(), || read_docker(tty, [body]));
-    assert!(read_docker(tty, cuts.of(body)) == whole);
+fn check_docker(chunker: Chunker, tty: bool, body: &[u8]) {
+    let whole = with_heap_limit(4096 + 16 * body.len(), || read_docker(tty, [body]));
+    assert!(read_docker(tty, chunker.split(body)) == whole);
     // Docker ends a message at the first newline.
     for record in whole.iter().filter(|record| !record.text.contains(&b'\n')) {
         let mut line = Vec::new();
@@ -51,9 +52,9 @@ fn check_docker(cuts: Cuts, tty: bool, body: &[u8]) {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((cuts, input)) = cuts(input) else { return };
+    let Some((chunker, input)) = Chunker::from_input(input) else { return };
     let log = expand(input);
-    check_cri(cuts, &log);
-    check_docker(cuts, false, &log);
-    check_docker(cuts, true, &log);
+    check_cri(chunker, &log);
+    check_docker(chunker, false, &log);
+    check_docker(chunker, true, &log);
 });

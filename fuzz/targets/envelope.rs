@@ -4,15 +4,15 @@
 
 use mesolet_contract::identity::{Enrolment, Verdict};
 use mesolet_contract::{Answer, Envelope, Error, Request, Secrets};
-use mesolet_fuzz::within;
+use mesolet_fuzz::with_heap_limit;
 
 /// Stands for a secret in the seeds.
 const SECRET: &str = "hunter2";
 
-/// The first reading may drop unknown fields and round times. After that nothing may change.
+/// The first decoding may drop unknown fields and round times. After that nothing may change.
 fn check<T>(bytes: &[u8], decode: fn(&[u8]) -> Result<T, Error>, encode: fn(&T) -> Vec<u8>) -> Option<T> {
     // The three bytes `{},` can be a whole Volume, in a list that is growing.
-    match within((64 << 10) + 4096 * bytes.len(), || decode(bytes)) {
+    match with_heap_limit((64 << 10) + 4096 * bytes.len(), || decode(bytes)) {
         Ok(value) => {
             let written = encode(&value);
             assert_eq!(str::from_utf8(&encode(&decode(&written).unwrap())), str::from_utf8(&written));

@@ -1,10 +1,12 @@
+//! Kubernetes quantities, such as `1.5Gi`.
+
 #![no_main]
 
-use mesolet_fuzz::within;
+use mesolet_fuzz::with_heap_limit;
 use mesolet_pod::Quantity;
 
 fn check(text: &str) -> Option<Quantity> {
-    let quantity = match within(1024 + 8 * text.len(), || text.parse::<Quantity>()) {
+    let quantity = match with_heap_limit(1024 + 8 * text.len(), || text.parse::<Quantity>()) {
         Ok(quantity) => quantity,
         Err(error) => {
             let message = error.to_string();

@@ -1,10 +1,12 @@
+//! The RecordIO framing of Mesos's event streams.
+
 #![no_main]
 
 use bytes::Bytes;
-use mesolet_fuzz::{cuts, within};
+use mesolet_fuzz::{Chunker, with_heap_limit};
 use mesolet_proto::recordio::{Decoder, Error, encode};
 
-/// As `docs/limits.md` has it.
+/// The documented limit on a record.
 const LIMIT: usize = 256 << 20;
 
 /// The records, and then whether the stream ended between two of them.
@@ -15,7 +17,7 @@ fn read<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Bytes>, Result<b
         while let Some(next) = decoder.next_record().transpose() {
             match next {
                 Ok(record) => records.push(record),
-                // How much it quotes depends on how much has arrived.
+                // How much the error quotes depends on how much has arrived.
                 Err(Error::NoLength(_)) => return (records, Err(Error::NoLength(String::new()))),
                 Err(error) => return (records, Err(error)),
             }
@@ -25,9 +27,9 @@ fn read<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Bytes>, Result<b
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((cuts, wire)) = cuts(input) else { return };
-    let whole = within(1024 + 64 * wire.len(), || read([wire]));
-    assert_eq!(read(cuts.of(wire)), whole);
+    let Some((chunker, wire)) = Chunker::from_input(input) else { return };
+    let whole = with_heap_limit(1024 + 64 * wire.len(), || read([wire]));
+    assert_eq!(read(chunker.split(wire)), whole);
 
     let first_line = wire.iter().position(|byte| *byte == b'\n').map(|end| &wire[..end]);
     let digits = first_line.filter(|line| line.iter().all(u8::is_ascii_digit));
@@ -37,5 +39,5 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     let records = Vec::from_iter(wire.split(|byte| *byte == 0).map(Bytes::copy_from_slice));
     let written = Vec::from_iter(records.iter().flat_map(|record| encode(record)));
-    assert_eq!(read(cuts.of(&written)), (records, Ok(true)));
+    assert_eq!(read(chunker.split(&written)), (records, Ok(true)));
 });

@@ -1,3 +1,5 @@
+//! SPDY frames and their compressed headers.
+
 #![no_main]
 
 #[allow(dead_code, reason = "the session uses the rest")]
@@ -10,7 +12,7 @@ use std::io;
 
 use bytes::BytesMut;
 use frame::{Frame, Reading, Writing};
-use mesolet_fuzz::{cuts, within};
+use mesolet_fuzz::{Chunker, with_heap_limit};
 use tokio_util::codec::{Decoder, Encoder};
 
 /// zlib's window, one block of headers, and a read buffer for a piece of data.
@@ -47,12 +49,12 @@ fn read<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Frame>, Result<(
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((cuts, wire)) = cuts(input) else { return };
-    _ = within(SESSION_BYTES + 4 * wire.len(), || each_frame(cuts.of(wire), drop));
+    let Some((chunker, wire)) = Chunker::from_input(input) else { return };
+    _ = with_heap_limit(SESSION_BYTES + 4 * wire.len(), || each_frame(chunker.split(wire), drop));
     let whole = read([wire]);
-    assert_eq!(read(cuts.of(wire)), whole);
+    assert_eq!(read(chunker.split(wire)), whole);
 
-    // Bytes that are not UTF-8 have grown in the reading, perhaps past the limit on a block.
+    // Bytes that are not UTF-8 grow when they are decoded, perhaps past the limit on a block.
     let fits = |frame: &Frame| match frame {
         Frame::Open { headers, .. } => headers.iter().map(|(k, v)| 8 + k.len() + v.len()).sum::<usize>() < 16_000,
         _ => true,
@@ -60,6 +62,6 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if !whole.0.is_empty() && whole.0.iter().all(fits) {
         let (mut writing, mut written) = (Writing::new().unwrap(), BytesMut::new());
         whole.0.iter().for_each(|frame| writing.encode(frame.clone(), &mut written).unwrap());
-        assert_eq!(read(cuts.of(&written)), (whole.0, Ok(())));
+        assert_eq!(read(chunker.split(&written)), (whole.0, Ok(())));
     }
 });

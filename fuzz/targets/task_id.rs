@@ -1,11 +1,13 @@
+//! The Mesos task IDs that encode a pod's name and UID.
+
 #![no_main]
 
 use mesolet_contract::TaskId;
-use mesolet_fuzz::within;
+use mesolet_fuzz::with_heap_limit;
 use mesolet_pod::{PodName, PodUid};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Ok(id) = within(4096 + 8 * text.len(), || text.parse::<TaskId>()) {
+    if let Ok(id) = with_heap_limit(4096 + 8 * text.len(), || text.parse::<TaskId>()) {
         assert_eq!(id.to_string(), text);
         assert_eq!(id.to_mesos().validate(), Ok(()));
     }

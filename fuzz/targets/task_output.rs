@@ -4,12 +4,12 @@
 
 use mesolet_contract::Error;
 use mesolet_contract::output::{Entry, Record, decode};
-use mesolet_fuzz::{Cuts, cuts, within};
+use mesolet_fuzz::{Chunker, with_heap_limit};
 
 /// As a reader of a growing file does: each time from the end of the last whole record.
-fn follow(cuts: Cuts, file: &[u8]) -> Result<(Vec<Record>, usize), Error> {
+fn follow(chunker: Chunker, file: &[u8]) -> Result<(Vec<Record>, usize), Error> {
     let (mut records, mut offset, mut written) = (Vec::new(), 0, 0);
-    for chunk in cuts.of(file) {
+    for chunk in chunker.split(file) {
         written += chunk.len();
         let (more, used) = decode(&file[offset..written])?;
         records.extend(more);
@@ -19,9 +19,9 @@ fn follow(cuts: Cuts, file: &[u8]) -> Result<(Vec<Record>, usize), Error> {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((cuts, file)) = cuts(input) else { return };
-    let whole = within(4096 + 128 * file.len(), || decode(file));
-    assert_eq!(follow(cuts, file), whole);
+    let Some((chunker, file)) = Chunker::from_input(input) else { return };
+    let whole = with_heap_limit(4096 + 128 * file.len(), || decode(file));
+    assert_eq!(follow(chunker, file), whole);
 
     // A container may print anything, records too.
     let printed =
