@@ -1,4 +1,4 @@
-# Every target but `build` needs root. docs/testing.md says what each one does.
+# docs/reference/make-targets.md says what each target does. All but `build`, `check` and `lint` need root.
 
 HOST = $(shell rustc -vV | sed -n 's/^host: //p')
 BUILT = $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -9,16 +9,26 @@ VENV = target/venv/bin
 CLUSTER ?= /var/lib/mesolet/local
 AGENTS ?= 2
 
-SOURCES = find .ci deploy fuzz/run scripts integration -type f -not -path '*/__pycache__/*'
-SHELL_FILES = $(shell $(SOURCES) -not -name '*.rs' -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
-# The conformance cases are fixed, so no linter has a say in them.
-PYTHON_FILES = $(shell $(SOURCES) -name '*.py' -not -name 'test_*' -not -name conftest.py -not -name client.py \
-	-not -path '*/kubelet-conformance/*')
+# One selection of targets for every command, so that dependencies are built once, with one set of features.
+COMPILE = cargo build --locked --workspace --bins --tests
+# .config/nextest.toml has the profiles, which select the tests.
+NEXTEST = cargo nextest run --locked --workspace --profile
+IGNORED = --run-ignored only --no-capture
+# A shell would make a background job ignore Ctrl-C.
+INTERRUPTIBLE = env --default-signal=INT
 
-.PHONY: demo cluster cluster-down build dist test-dist docs setup test lint test-rust test-mesos test-kubelet
-.PHONY: test-kubelet-conformance test-long test-dashboard test-cgroup-v2 soak faults churn bench bench-run bench-pods
-.PHONY: test-real-mesos test-upgrade test-bad-pods test-simulation test-placement bench-placement
-.PHONY: fuzz mesos-in-docker mesos-in-docker-down test-mesos-in-docker
+SOURCES = find .ci .config deploy fuzz/run scripts integration -type f -not -path '*/__pycache__/*'
+SHELL_FILES = $(shell $(SOURCES) -not -name '*.rs' -exec grep -lE '^\#!.*[/ ](ba)?sh$$' {} +)
+# The conformance cases never change, so they are not linted.
+PYTHON_FILES = scripts/import-cycles .config/check-profiles integration/mesos-conformance/run.py
+
+# What `make test-all` runs: everything but `test-real-mesos`, which needs a build of Apache Mesos.
+SUITES = test test-kubelet-conformance test-long test-bad-pods test-upgrade test-simulation test-placement \
+	test-dashboard test-dist test-mesos-in-docker test-cgroup-v2 soak faults churn fuzz
+
+.PHONY: demo cluster cluster-down mesos-in-docker mesos-in-docker-down build dist docs setup compile lint check
+.PHONY: check-profiles test-one test-rust test-mesos test-kubelet test-all list-suites test-real-mesos $(SUITES)
+.PHONY: bench bench-run bench-pods bench-placement
 .NOTPARALLEL:
 
 demo:
@@ -59,10 +69,6 @@ dist:
 	$(if $(BINARY),,$(MAKE) build PROFILE=dist)
 	scripts/package "$(or $(BINARY),$(BUILT)/$(HOST)/dist/mesolet)" "$(DIST)"
 
-test-dist: setup dist
-	cargo build --locked --workspace --bins --tests
-	MESOLET_DIST="$(DIST)" cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 dist::
-
 docs:
 	cargo build --locked --workspace --bins
 	$(DEBUG) manual markdown >docs/commands.md
@@ -70,45 +76,56 @@ docs:
 setup:
 	@scripts/setup
 
-test: lint test-rust test-mesos test-kubelet
+# Setup mostly waits for downloads, so it runs beside the compiler.
+compile:
+	@scripts/setup compiler
+	$(INTERRUPTIBLE) scripts/setup & $(COMPILE); status=$$?; wait $$! && exit $$status
 
-lint: setup
+lint:
+	@scripts/setup check
 	cargo fmt --all --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	shellcheck $(SHELL_FILES)
 	$(VENV)/ruff check --line-length 120 $(PYTHON_FILES)
 	$(VENV)/ruff format --line-length 120 --check $(PYTHON_FILES)
-	$(VENV)/mypy --strict $(PYTHON_FILES)
+	$(VENV)/mypy --strict --scripts-are-modules $(PYTHON_FILES)
+	$(VENV)/python scripts/import-cycles
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 
-# One selection of targets for both commands, so that dependencies are built once, with one set of features.
-test-rust: setup
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast
+check-profiles:
+	$(VENV)/python .config/check-profiles
 
-test-mesos: setup
-	cargo build --locked --workspace --bins --tests
-	$(VENV)/python integration/mesos-conformance/run.py $(DEBUG)
+check: lint check-profiles
+	$(NEXTEST) unit
 
-# These are ignored tests so that they have the machine to themselves. ONLY=GLOB chooses cases, and JOBS=N their number
-# at a time.
-test-kubelet: setup
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --test e2e -- --ignored --exact conformance::cases::cri
+# The lints take the CPU time that the tests leave idle.
+test: compile
+	$(INTERRUPTIBLE) nice -n 19 $(MAKE) lint check-profiles >$(BUILT)/lint.log 2>&1 & \
+		$(NEXTEST) default; status=$$?; wait $$! || { cat $(BUILT)/lint.log; exit 1; }; exit $$status
 
-test-kubelet-conformance: setup
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 conformance::
+# TEST=TEXT runs the tests whose names contain it, ignored or not. CHECK=TEXT chooses among a test's checks.
+test-one: compile
+	$(NEXTEST) serial --run-ignored all --no-capture $(or $(TEST),$(error set TEST to a part of a test's name))
 
-test-long: setup
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --no-fail-fast -- --ignored --test-threads 1 \
-		--skip bad_pods:: --skip conformance:: --skip dist:: --skip faults:: --skip mesos_in_docker:: \
-		--skip placement:: --skip pods::soak --skip real_mesos:: --skip released:: --skip watching::
+test-rust: compile
+	$(NEXTEST) rust
 
-test-bad-pods: setup
-	cargo build --locked --workspace --bins --tests
-	MESOLET_TEST_PATIENCE=600 cargo test --locked --workspace --test e2e -- --ignored --nocapture --test-threads 1 bad_pods::
+# For the kubelet's cases, ONLY=GLOB chooses among them, and JOBS=N says how many run at a time.
+test-mesos test-kubelet test-kubelet-conformance: test-%: compile
+	$(NEXTEST) $* --run-ignored all --no-capture
+
+test-all:
+	@for suite in $(SUITES); do $(MAKE) $$suite || failed="$$failed $$suite"; done; \
+		[ -z "$$failed" ] || { echo "failed:$$failed" >&2; exit 1; }
+
+list-suites:
+	@echo $(SUITES)
+
+test-long: compile
+	$(NEXTEST) long --run-ignored only
+
+test-bad-pods: compile
+	MESOLET_TEST_PATIENCE=600 $(NEXTEST) bad-pods $(IGNORED)
 
 RELEASE = df55a1e
 RELEASED = $(BUILT)/released/$(RELEASE)
@@ -121,60 +138,53 @@ $(RELEASED)/mesolet:
 	cp $(DEBUG) $@
 
 # RECORD=1 also writes the release's fixtures.
-test-upgrade: setup $(RELEASED)/mesolet
-	cargo build --locked --workspace --bins --tests
+test-upgrade: setup $(RELEASED)/mesolet compile
 	MESOLET_RELEASED=$(RELEASED)/mesolet RECORD=$(if $(RECORD),$(CURDIR)/integration/fixtures/$(RELEASE)) \
-		cargo test --locked --workspace --test e2e -- --ignored --nocapture --test-threads 1 released::
+		$(NEXTEST) upgrade $(IGNORED)
 
-test-dashboard:
+# Optimised, but with the debug build's assertions.
+test-simulation:
+	@scripts/setup check
+	MESOLET_SEEDS=100000 cargo nextest run --locked -p mesolet-scheduler --lib --profile simulation \
+		--config profile.dev.package.mesolet-scheduler.opt-level=2
+
+test-placement: compile
+	$(NEXTEST) placement $(IGNORED)
+
+test-dashboard: compile
 	@scripts/setup dashboard
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --test e2e -- --ignored --test-threads 1 watching::
+	$(NEXTEST) dashboard $(IGNORED)
 
-test-mesos-in-docker:
+test-dist: compile dist
+	MESOLET_DIST="$(DIST)" $(NEXTEST) dist $(IGNORED)
+
+test-mesos-in-docker: compile
 	@scripts/setup stack
 	$(STACK) debian
-	cargo build --locked --workspace --bins --tests
-	MESOLET_TEST_PATIENCE=300 cargo test --locked --workspace --test e2e -- --ignored mesos_in_docker::
+	MESOLET_TEST_PATIENCE=300 $(NEXTEST) mesos-in-docker $(IGNORED)
+
+test-cgroup-v2: compile
+	integration/cgroup-v2/run
+
+# RUNTIME=docker or RUNTIME=cri for only one of them.
+soak: compile
+	$(NEXTEST) soak $(IGNORED) $(RUNTIME)
+
+# faults: ONLY=WORD,WORD chooses the cells whose names contain one of the words, and JOBS=N the number of clusters.
+# churn: MINUTES=30 is its length, and SEED=N repeats the choices of an earlier run.
+faults churn: compile
+	MESOLET_TEST_PATIENCE=180 $(NEXTEST) $@ $(IGNORED)
 
 # ONLY='spdy quantity' chooses targets, and FUZZ_SECONDS=60 is the time for each.
 fuzz:
 	@scripts/setup fuzz
 	fuzz/run $(ONLY)
 
-# What does not run on real Mesos, as Perl patterns for the start of a test's name.
-WITHOUT_MESOS = cgroups::(?!under_mesos) check:: harness:: images:: logs::(?!run_) manual:: network:: node:: placement:: \
-	pods:: reclaim:: runtime::(?!kubelet::run_) server:: sources:: executor::protocol:: scheduler::a_bad_start volumes::
-ONLY_LOCAL_MESOS = faults:: run::remote::a_lost_kill local_cluster::commands:: operations::zookeeper:: \
-	run::a_pull_is_shown bad_pods::crashes:: security::ports::
-E2E = cargo test --locked --workspace --test e2e --
-
 # MESOLET_TEST_MESOS=PREFIX says where Apache Mesos is installed.
-test-real-mesos: setup
+test-real-mesos: compile
 	$(if $(MESOLET_TEST_MESOS),,$(error set MESOLET_TEST_MESOS to where Apache Mesos is installed))
-	cargo build --locked --workspace --bins --test e2e
-	names=$$($(E2E) --list | sed -n 's/: test$$//p' | \
-		grep -vP "^($$(echo '$(WITHOUT_MESOS) $(ONLY_LOCAL_MESOS)' | tr ' ' '|'))") && \
-		$(E2E) --test-threads 2 --exact $$names
-	$(E2E) --ignored --test-threads 1 real_mesos:: conformance::cases::cri
-
-test-cgroup-v2: setup
-	integration/cgroup-v2/run
-
-# RUNTIME=docker or RUNTIME=cri for only one of them.
-soak: setup
-	cargo build --locked --workspace --bins --tests
-	cargo test --locked --workspace --test e2e pods::soak::$(RUNTIME) -- --ignored --nocapture --test-threads 1
-
-# ONLY=WORD,WORD chooses the cells whose names hold one of the words, and JOBS=N the number of clusters.
-faults: setup
-	cargo build --locked --workspace --bins --tests
-	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture --exact faults::matrix
-
-# MINUTES=30 is its length, and SEED=N repeats the choices of an earlier run.
-churn: setup
-	cargo build --locked --workspace --bins --tests
-	MESOLET_TEST_PATIENCE=180 cargo test --locked --workspace --test e2e -- --ignored --nocapture faults::churn
+	$(NEXTEST) real-mesos
+	$(NEXTEST) real-mesos-only $(IGNORED)
 
 bench: bench-run bench-pods
 
@@ -186,14 +196,6 @@ bench-run: setup build
 bench-pods: setup build
 	@scripts/setup-kubernetes kubelet
 	MESOLET_BIN=$(STATIC) cargo test --locked --workspace --bench pods
-
-# Optimised, but with the debug build's assertions.
-test-simulation:
-	MESOLET_SEEDS=100000 cargo test --locked -p mesolet-scheduler --lib simulation \
-		--config profile.dev.package.mesolet-scheduler.opt-level=2
-
-test-placement: setup
-	cargo test --locked --workspace --test e2e -- --ignored --nocapture placement::
 
 bench-placement:
 	cargo bench --locked -p mesolet-integration --bench placement -- 1000 10000
