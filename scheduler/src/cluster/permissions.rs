@@ -53,8 +53,8 @@ const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
 
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
 pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, proxy_rights: bool) -> Result<(), Error> {
-    let (mut backoff, mut last_logged) =
-        (Backoff::new(Duration::from_millis(100), Duration::from_secs(5)), String::new());
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+    let mut last_logged = String::new();
     loop {
         let checked = async {
             if proxy_rights {
@@ -63,9 +63,8 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, pr
             lacking_permissions(client, namespace, config_map, proxy_rights).await
         };
         let error = match checked.await {
-            Ok(missing) => {
-                return if missing.is_empty() { Ok(()) } else { Err(Error::Forbidden(missing.join(", "))) };
-            }
+            Ok(missing) if missing.is_empty() => return Ok(()),
+            Ok(missing) => return Err(Error::Forbidden(missing.join(", "))),
             Err(error) => error,
         };
         let cause = explain(&error);
@@ -89,11 +88,11 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
         return Ok(());
     }
     match create_proxier_binding(client, PostParams::default()).await? {
-        Creation::Created => {
+        CreateOutcome::Created => {
             tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy");
         }
-        Creation::AlreadyExists => {}
-        Creation::Forbidden => return Ok(()),
+        CreateOutcome::AlreadyExists => {}
+        CreateOutcome::Forbidden => return Ok(()),
     }
     // The authorizer learns of a binding through a watch.
     let start = Instant::now();
@@ -104,13 +103,13 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
 }
 
 #[derive(PartialEq)]
-enum Creation {
+enum CreateOutcome {
     Created,
     AlreadyExists,
     Forbidden,
 }
 
-async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Result<Creation> {
+async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Result<CreateOutcome> {
     let (group, role) = ("rbac.authorization.k8s.io".to_owned(), "system:node-proxier".to_owned());
     let nodes = Subject { kind: "Group".to_owned(), name: "system:nodes".to_owned(), ..Subject::default() };
     let binding = ClusterRoleBinding {
@@ -119,9 +118,9 @@ async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Re
         subjects: Some(vec![nodes]),
     };
     match Api::all(client.clone()).create(&params, &binding).await {
-        Ok(_) => Ok(Creation::Created),
-        Err(error) if status_code(&error) == Some(409) => Ok(Creation::AlreadyExists),
-        Err(error) if status_code(&error) == Some(403) => Ok(Creation::Forbidden),
+        Ok(_) => Ok(CreateOutcome::Created),
+        Err(error) if status_code(&error) == Some(409) => Ok(CreateOutcome::AlreadyExists),
+        Err(error) if status_code(&error) == Some(403) => Ok(CreateOutcome::Forbidden),
         Err(error) => Err(error),
     }
 }
@@ -145,11 +144,11 @@ pub async fn lacking_permissions(
         verbs.iter().map(move |verb| attributes(group, resource, verb, *scope, own))
     });
     let approvals = identity::SIGNERS.into_iter().filter(|_| lacks_wildcard).map(approval);
-    let action = Vec::from_iter(required.chain(approvals));
-    let missing = try_join_all(action.into_iter().map(|action| denied_action(client, action))).await?;
+    let actions = Vec::from_iter(required.chain(approvals));
+    let missing = try_join_all(actions.into_iter().map(|action| denied_action(client, action))).await?;
     let mut for_nodes = if proxy_rights { missing_node_permission(client).await? } else { None };
     let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-    if for_nodes.is_some() && create_proxier_binding(client, dry_run).await? == Creation::Created {
+    if for_nodes.is_some() && create_proxier_binding(client, dry_run).await? == CreateOutcome::Created {
         for_nodes = None;
     }
     Ok(missing.into_iter().flatten().chain(for_nodes).collect())

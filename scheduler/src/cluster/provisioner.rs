@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim};
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use mesolet_daemon::Backoff;
@@ -114,7 +114,7 @@ impl Provisioner {
             let ready = listed == [true; 3];
             let changed = tokio::select! {
                 Some(event) = claims.next() => {
-                    let key = |claim: &PersistentVolumeClaim| claim.uid().unwrap_or_default();
+                    let key = |claim: &Claim| claim.uid().unwrap_or_default();
                     apply_watch(&mut planner.claims, &mut listed[0], event, key, |claim| bound_to(claim).is_none())
                 }
                 Some(event) = volumes.next() => apply_watch(&mut planner.volumes, &mut listed[1], event, ResourceExt::name_any, is_mesos_volume),
@@ -150,7 +150,7 @@ impl Provisioner {
         let agents = match self.master.agents().await {
             Ok(listed) => listed.agents,
             Err(error) => {
-                warn!("volumes wait, since the master does not list its agents: {error}");
+                warn!("cannot provision or delete volumes, since the master does not list its agents: {error}");
                 return RoundOutcome::default();
             }
         };
@@ -176,7 +176,7 @@ impl Provisioner {
     async fn save(&mut self, planner: &VolumePlanner) -> bool {
         if planner.unpublished != self.saved {
             if let Err(error) = self.config_map.save_key(VOLUMES_KEY, &planner.unpublished).await {
-                warn!("volumes wait, since they cannot be recorded: {error}");
+                warn!("cannot provision or delete volumes, since they cannot be recorded: {error}");
                 return false;
             }
             self.saved.clone_from(&planner.unpublished);
@@ -188,15 +188,11 @@ impl Provisioner {
     /// objects.
     async fn look_up(&self, volume: &PersistentVolume) -> kube::Result<VolumeUse> {
         let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
-        let (name, claim_ref) =
-            (volume.name_any(), volume.spec.clone().and_then(|spec| spec.claim_ref).unwrap_or_default());
-        let claims =
-            Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &claim_ref.namespace.unwrap_or_default());
-        let claim = claims
-            .list(&named(&claim_ref.name.unwrap_or_default()))
-            .await?
-            .into_iter()
-            .find(|claim| claim.uid() == claim_ref.uid);
+        let name = volume.name_any();
+        let claim_ref = volume.spec.clone().and_then(|spec| spec.claim_ref).unwrap_or_default();
+        let claims: Api<Claim> = Api::namespaced(self.client.clone(), &claim_ref.namespace.unwrap_or_default());
+        let same_name = claims.list(&named(&claim_ref.name.unwrap_or_default())).await?;
+        let claim = same_name.into_iter().find(|claim| claim.uid() == claim_ref.uid);
         let has_object = !Api::<PersistentVolume>::all(self.client.clone()).list(&named(&name)).await?.items.is_empty();
         Ok(match claim {
             _ if has_object => VolumeUse::Published,
@@ -238,7 +234,7 @@ impl Provisioner {
                 (took_effect(volumes.create(&PostParams::default(), &volume).await), None)
             }
             VolumeStep::Reselect(claim, cause) => {
-                let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), &name_of(&claim).namespace);
+                let claims = Api::<Claim>::namespaced(self.client.clone(), &name_of(&claim).namespace);
                 let metadata =
                     json!({"resourceVersion": claim.resource_version(), "annotations": {SELECTED_NODE: null}});
                 let patch = Patch::Merge(json!({"metadata": metadata}));
@@ -264,12 +260,12 @@ impl Provisioner {
         self.master.call(call).await.map(|_| true).map_err(|error| StepError::Mesos(kind, error))
     }
 
-    fn report_failure(&self, claim: &PersistentVolumeClaim, cause: String) {
+    fn report_failure(&self, claim: &Claim, cause: String) {
         warn!("claim {} gets no volume: {cause}", name_of(claim));
         self.emit_event(claim, true, "ProvisioningFailed", cause);
     }
 
-    fn emit_event(&self, claim: &PersistentVolumeClaim, warning: bool, reason: &'static str, message: String) {
+    fn emit_event(&self, claim: &Claim, warning: bool, reason: &'static str, message: String) {
         let about = About::Claim { name: name_of(claim), uid: claim.uid().unwrap_or_default() };
         self.recorder.record(Event { about, warning, reason, message });
     }
@@ -292,7 +288,7 @@ fn took_effect<T>(result: kube::Result<T>) -> Result<bool, StepError> {
     }
 }
 
-fn name_of(claim: &PersistentVolumeClaim) -> PodName {
+fn name_of(claim: &Claim) -> PodName {
     PodName { namespace: claim.namespace().unwrap_or_default(), name: claim.name_any() }
 }
 
@@ -306,8 +302,8 @@ fn apply_watch<K>(
 ) -> bool {
     match event {
         Watched::Listed(all) => {
-            (*known, *listed) =
-                (all.into_iter().filter(is_relevant).map(|object| (key(&object), object)).collect(), true);
+            *known = all.into_iter().filter(is_relevant).map(|object| (key(&object), object)).collect();
+            *listed = true;
             true
         }
         Watched::Applied(object) if is_relevant(&object) => {

@@ -56,21 +56,21 @@ impl Fixture {
             self.total = self.total.checked_sub(&vec![from].into()).unwrap() + Resources::from(vec![to]);
             Some(name)
         };
-        let unreserved = |it: &Resource| Resource { reservations: vec![], ..it.clone() };
-        let plain = |it: &Resource| Resource { disk: None, ..it.clone() };
+        let unreserved = |disk: &Resource| Resource { reservations: vec![], ..disk.clone() };
+        let plain = |disk: &Resource| Resource { disk: None, ..disk.clone() };
         let mut names = Vec::new();
         for step in steps {
             names.push(match step {
-                VolumeStep::Reserve(_, it, _) => convert("reserve", unreserved(&it), it),
-                VolumeStep::Create(_, it, _) => convert("create", plain(&it), it),
-                VolumeStep::Destroy(_, it) => convert("destroy", it.clone(), plain(&it)),
-                VolumeStep::Unreserve(_, it) => convert("unreserve", it.clone(), unreserved(&it)),
+                VolumeStep::Reserve(_, disk, _) => convert("reserve", unreserved(&disk), disk),
+                VolumeStep::Create(_, disk, _) => convert("create", plain(&disk), disk),
+                VolumeStep::Destroy(_, disk) => convert("destroy", disk.clone(), plain(&disk)),
+                VolumeStep::Unreserve(_, disk) => convert("unreserve", disk.clone(), unreserved(&disk)),
                 VolumeStep::Publish(..) if self.refuses_objects => Some("refused"),
-                VolumeStep::PublishOrphan(it) => {
-                    self.planner.volumes.insert(it.name_any(), *it).is_none().then_some("publish orphan")
+                VolumeStep::PublishOrphan(object) => {
+                    self.planner.volumes.insert(object.name_any(), *object).is_none().then_some("publish orphan")
                 }
-                VolumeStep::Publish(it, _) => {
-                    self.planner.volumes.insert(it.name_any(), *it).is_none().then_some("publish")
+                VolumeStep::Publish(object, _) => {
+                    self.planner.volumes.insert(object.name_any(), *object).is_none().then_some("publish")
                 }
                 VolumeStep::DeleteObject(it) => self.planner.volumes.remove(&it.name_any()).map(|_| "delete object"),
                 VolumeStep::Reselect(it, _) => self.planner.claims.remove(&it.name_any()).map(|_| "reselect"),

@@ -135,12 +135,12 @@ async fn grant(
     let checked = request::check(enrolment, &names)?;
     key_proof::check(SocketAddr::new(address, peer.kubelet_port), &checked.key).await?;
     root_proof.check(peer, &checked.key, challenge).await?;
-    let mut issues = Vec::new();
+    let mut pending = Vec::new();
     for (purpose, request) in &checked.requests {
         let issue = signing::issue(client, *purpose, request, &names.node, options.lifetime);
-        issues.push(async move { Ok::<_, Denial>((*purpose, issue.await?)) });
+        pending.push(async move { Ok::<_, Denial>((*purpose, issue.await?)) });
     }
-    let certificates = try_join_all(issues).await?.into_iter().collect();
+    let certificates = try_join_all(pending).await?.into_iter().collect();
     info!("node {} has new certificates", names.node);
     let CertificateOptions { server_authorities, client_authorities, .. } = options.clone();
     Ok(Grant { server_authorities, client_authorities, certificates })

@@ -19,6 +19,7 @@ impl Simulation {
     pub(super) fn edit_pod(&mut self) {
         self.serial += 1;
         let (serial, slot) = (self.serial, self.random.u8(..4));
+        // Slot 0 is a static pod, 1 and 2 have host ports, and 3 must not restart.
         let uid = PodUid::new(format!("m{serial}")).unwrap();
         let kind = if slot == 0 { Kind::Static } else { Kind::Ordinary };
         let policy = if slot == 3 { "Never" } else { "Always" };
@@ -38,8 +39,8 @@ impl Simulation {
             return;
         }
         let key = (kind, format!("pod{slot}"));
-        let same = self.manifests.get(&key).map(|known| known.uid().clone()).filter(|_| self.random.bool());
-        let uid = same.unwrap_or(uid);
+        let kept_uid = self.manifests.get(&key).map(|known| known.uid().clone()).filter(|_| self.random.bool());
+        let uid = kept_uid.unwrap_or(uid);
         let metadata = json!({"labels": {"manifest": uid, "edit": serial.to_string()}});
         match self.random.u8(..5) {
             0 => self.manifests.remove(&key),
@@ -50,14 +51,15 @@ impl Simulation {
 
     pub(super) fn inject_fault(&mut self) {
         let agent = self.random.choice(self.mesos.agents.keys().cloned().collect::<Vec<_>>()).unwrap();
-        let (state, which) = (self.mesos.agents[&agent].state, self.random.u8(..12));
-        self.log(format_args!("fault {which} on {agent}, which is {state:?}"));
-        match (which, state) {
+        let (state, fault) = (self.mesos.agents[&agent].state, self.random.u8(..12));
+        self.log(format_args!("fault {fault} on {agent}, which is {state:?}"));
+        match (fault, state) {
             (0 | 1, _) => self.restart_scheduler(),
+            // The subscription ends. In case 3 the cause is a failover of the master.
             (2 | 3, _) => {
                 self.mesos.disconnect();
                 self.core().disconnected();
-                let agents = self.mesos.agents.values_mut().filter(|agent| which == 3 && agent.state == AgentState::Up);
+                let agents = self.mesos.agents.values_mut().filter(|agent| fault == 3 && agent.state == AgentState::Up);
                 agents.for_each(|agent| agent.state = AgentState::Recovering);
             }
             (4, _) => self.mesos.rescind(&agent),

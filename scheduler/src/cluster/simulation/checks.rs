@@ -21,7 +21,7 @@ fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String
 
 impl Simulation {
     fn tasks(&self) -> impl Iterator<Item = (&AgentId, &TaskId, &FakeTask)> {
-        self.mesos.agents.iter().flat_map(|(agent, it)| it.tasks.iter().map(move |(id, task)| (agent, id, task)))
+        self.mesos.agents.iter().flat_map(|(agent, fake)| fake.tasks.iter().map(move |(id, task)| (agent, id, task)))
     }
 
     fn running(&self) -> impl Iterator<Item = (&AgentId, &TaskId, &FakeTask)> {
@@ -42,7 +42,9 @@ impl Simulation {
         for (agent, id, task) in self.running() {
             require(names.insert(id.name()), || format!("{} runs in two places", id.name()))?;
             let mut wanted = host_ports(task.bundle.pod()).into_iter();
-            require(wanted.all(|it| ports.insert((agent, it.port))), || format!("{id} shares a host port"))?;
+            require(wanted.all(|host_port| ports.insert((agent, host_port.port))), || {
+                format!("{id} shares a host port")
+            })?;
         }
         let mut uids = BTreeSet::new();
         for id in self.mesos.started_tasks.keys() {
@@ -60,7 +62,7 @@ impl Simulation {
     pub(super) fn check_call(&self, call: &Call) -> Result<(), String> {
         let find = |id: &str| self.tasks().find(|(_, known, _)| known.to_string() == id);
         if let Some((acknowledge, (_, id, task))) =
-            call.acknowledge.as_ref().and_then(|it| Some((it, find(it.task_id.as_str())?)))
+            call.acknowledge.as_ref().and_then(|ack| Some((ack, find(ack.task_id.as_str())?)))
         {
             let mut statuses = task.unacknowledged.iter();
             let ends =
@@ -72,12 +74,12 @@ impl Simulation {
             require(!ends || stored(), || format!("{id} was acknowledged before its end was stored"))?;
         }
         if let Some((_, id, task)) =
-            call.kill.as_ref().and_then(|it| find(it.task_id.as_str())).filter(|(.., task)| task.running)
+            call.kill.as_ref().and_then(|kill| find(kill.task_id.as_str())).filter(|(.., task)| task.running)
         {
             let manifest = task.bundle.pod().metadata.labels.as_ref().map(|labels| labels["manifest"].as_str());
             let pod = self.api.pods.get(id.uid()).filter(|_| !self.unanswered_binds.contains(id.uid()));
             let wanted = pod.is_some_and(|pod| pod.metadata.deletion_timestamp.is_none())
-                || self.manifests.values().any(|it| Some(it.uid().as_str()) == manifest);
+                || self.manifests.values().any(|known| Some(known.uid().as_str()) == manifest);
             require(!wanted, || format!("{id} was killed though it is wanted"))?;
         }
         Ok(())
@@ -93,7 +95,7 @@ impl Simulation {
             let complete = view
                 .pods
                 .iter()
-                .any(|it| it.name.name == *name && matches!(it.state, PodState::Succeeded | PodState::Failed));
+                .any(|pod| pod.name.name == *name && matches!(pod.state, PodState::Succeeded | PodState::Failed));
             let runs_once = manifest.pod().restart_policy() == RestartPolicy::Never;
             let wanted = if *kind == Kind::Static { agents.len() } else { usize::from(!(complete && runs_once)) };
             require(self.running().filter(is_current).count() == wanted, || {

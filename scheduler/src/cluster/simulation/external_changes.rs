@@ -90,7 +90,7 @@ fn after_a_restore_every_pod_runs_or_has_ended_and_none_runs_again() {
 #[test]
 fn without_the_masters_tasks_a_restore_runs_some_pod_again() {
     let runs_again =
-        |seed| run_and_restore(seed, InjectedBug::ForgetPastTasks).is_err_and(|it| it.contains("ran again"));
+        |seed| run_and_restore(seed, InjectedBug::ForgetPastTasks).is_err_and(|cause| cause.contains("ran again"));
     assert!((1..400).step_by(2).any(runs_again), "no seed needs the master's tasks");
 }
 

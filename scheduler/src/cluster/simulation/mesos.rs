@@ -365,7 +365,8 @@ impl FakeMesos {
     }
 
     fn accept(&mut self, now: Instant, accept: call::Accept) -> Result<(), String> {
-        let tasks: Vec<TaskInfo> = accept.operations.into_iter().flat_map(|it| it.launch.unwrap().task_infos).collect();
+        let tasks: Vec<TaskInfo> =
+            accept.operations.into_iter().flat_map(|operation| operation.launch.unwrap().task_infos).collect();
         let id = tasks[0].agent_id.clone();
         let offers: Vec<_> = accept.offer_ids.iter().map(|offer| self.agent(&id).offers.remove(offer)).collect();
         let Some(mut offered) = offers.into_iter().sum::<Option<Resources>>() else {

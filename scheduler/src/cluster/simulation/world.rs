@@ -121,12 +121,9 @@ impl Simulation {
         self.journal.generation += 1;
         let (now, mut journal) = (self.now, self.journal.clone());
         if self.bug == InjectedBug::ForgetLaunches {
-            journal = Journal::decode(
-                json!({"version": 1, "framework": journal.framework, "generation": journal.generation, "runs": []})
-                    .to_string()
-                    .as_bytes(),
-            )
-            .unwrap();
+            let no_runs =
+                json!({"version": 1, "framework": journal.framework, "generation": journal.generation, "runs": []});
+            journal = Journal::decode(no_runs.to_string().as_bytes()).unwrap();
         }
         let unreachable_timeout = (self.bug == InjectedBug::TreatUnreachableAsDead).then_some(Duration::ZERO);
         let policy = Policy { unmanaged_ports: PortSet::all(), unreachable_timeout, ..Policy::example() };
@@ -140,11 +137,8 @@ impl Simulation {
             let mut pods = PodController::new("default-scheduler".to_owned());
             let owner = NodeOwner { framework: journal.framework.clone(), ..NodeOwner::default() };
             let mut nodes = NodeController::new(AgentSelector::default(), 250, owner, self.saved_nodes.clone());
-            nodes.handle_watch(
-                now,
-                &mut core,
-                Watched::Listed(self.api.nodes.values().map(ObservedNode::of).collect()),
-            );
+            let listed_nodes = self.api.nodes.values().map(ObservedNode::of).collect();
+            nodes.handle_watch(now, &mut core, Watched::Listed(listed_nodes));
             pods.handle_watch(now, &mut core, &nodes, Watched::Listed(self.api.pods.values().cloned().collect()));
             (self.api.pod_events, self.api.node_events) = Default::default();
             (pods, nodes)
@@ -164,10 +158,9 @@ impl Simulation {
         loop {
             if let Some((pods, nodes)) = cluster {
                 nodes.handle_timeout(now, &mut roster.core);
-                nodes
-                    .poll_agent_changes()
-                    .iter()
-                    .for_each(|node| pods.handle_node_change(now, &mut roster.core, nodes, node));
+                for node in nodes.poll_agent_changes() {
+                    pods.handle_node_change(now, &mut roster.core, nodes, &node);
+                }
                 pods.handle_timeout(now, &mut roster.core, nodes);
             }
             let notices = roster.advance(now);
@@ -189,11 +182,12 @@ impl Simulation {
             if let Some(saved) = nodes.poll_save(now) {
                 self.saved_nodes = saved;
             }
-            let pod_writes =
-                std::iter::from_fn(|| pods.poll_write(now, nodes)).map(|(uid, (_, it))| PendingWrite::Pod(uid, it));
-            self.writes.extend(pod_writes.map(|write| (write, true)));
-            let node_writes = std::iter::from_fn(|| nodes.poll_write(now, &roster.core));
-            self.writes.extend(node_writes.map(|(name, write)| (PendingWrite::Node(name, write), true)));
+            while let Some((uid, (_, write))) = pods.poll_write(now, nodes) {
+                self.writes.push((PendingWrite::Pod(uid, write), true));
+            }
+            while let Some((name, write)) = nodes.poll_write(now, &roster.core) {
+                self.writes.push((PendingWrite::Node(name, write), true));
+            }
         }
         let mut calls = Vec::new();
         for action in roster.core.take_actions() {
@@ -230,8 +224,10 @@ impl Simulation {
             let is_unreliable =
                 matches!(event.r#type(), event::Type::Update | event::Type::Message | event::Type::Failure);
             let copies = if is_unreliable && self.chance(16) { self.random.choice([0, 2]).unwrap() } else { 1 };
-            let status =
-                event.update.as_ref().map(|it| (it.status.task_id.as_str(), it.status.state(), it.status.source()));
+            let status = event
+                .update
+                .as_ref()
+                .map(|update| (update.status.task_id.as_str(), update.status.state(), update.status.source()));
             self.log(format_args!("event {:?} {status:?}, {copies} times", event.r#type()));
             (0..copies).for_each(|_| self.scheduler.roster.core.hear(self.now, event.clone()));
             if self.random.bool() {
@@ -268,16 +264,11 @@ impl Simulation {
             match write {
                 PendingWrite::Pod(uid, write) => {
                     let result = if refused { Err(WriteFailed) } else { self.api.write_pod(&uid, &write) };
+                    let is_answered = writer_is_alive && !unanswered;
                     if self.trace {
-                        println!(
-                            "write {uid} {write:?}, done: {}, answered: {}",
-                            result.is_ok(),
-                            writer_is_alive && !unanswered
-                        );
+                        println!("write {uid} {write:?}, done: {}, answered: {is_answered}", result.is_ok());
                     }
-                    if (!writer_is_alive || unanswered)
-                        && matches!(write, PodWrite::Bind { .. } | PodWrite::Annotate { .. })
-                    {
+                    if !is_answered && matches!(write, PodWrite::Bind { .. } | PodWrite::Annotate { .. }) {
                         self.unanswered_binds.insert(uid.clone());
                     }
                     if writer_is_alive {
@@ -289,13 +280,8 @@ impl Simulation {
                     let result = if refused { Err(WriteFailed) } else { self.api.write_node(&name, &write) };
                     let result = result.map(|node| node.as_ref().map(ObservedNode::of));
                     if writer_is_alive {
-                        nodes.handle_write_result(
-                            self.now,
-                            &mut roster.core,
-                            &name,
-                            &write,
-                            if unanswered { Err(WriteFailed) } else { result },
-                        );
+                        let result = if unanswered { Err(WriteFailed) } else { result };
+                        nodes.handle_write_result(self.now, &mut roster.core, &name, &write, result);
                     }
                 }
             }
