@@ -1,7 +1,7 @@
-//! What the kernel needs to carry pods' traffic between nodes.
+//! The firewall rules and kernel settings that carry pods' traffic between nodes.
 //!
-//! The bridge masquerades all that leaves it, but Kubernetes promises that a pod sees another pod's own address. A
-//! chain ahead of that rule lets traffic to the other nodes' pods pass unchanged.
+//! The bridge masquerades all traffic that leaves it, but Kubernetes promises that a pod sees another pod's own
+//! address. A chain ahead of that rule lets traffic to the other nodes' pods pass unchanged.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use tracing::warn;
 
 use crate::peers::Peers;
-use crate::programs::run;
+use crate::programs::{CommandError, iptables, run};
 
 pub(crate) struct Firewall {
     chain: String,
@@ -29,7 +29,7 @@ impl Firewall {
             _ = run("modprobe", &["br_netfilter"], "").await;
         }
         let forwarding = if self.pods.addr().is_ipv4() { "ipv4/ip_forward" } else { "ipv6/conf/all/forwarding" };
-        for setting in [forwarding, &format!("bridge/bridge-nf-call-{}", self.program())] {
+        for setting in [forwarding, &format!("bridge/bridge-nf-call-{}", iptables(self.pods))] {
             let path = format!("/proc/sys/net/{setting}");
             if !fs::read_to_string(&path).is_ok_and(|value| value.trim() == "1")
                 && let Err(error) = fs::write(&path, "1")
@@ -39,7 +39,7 @@ impl Firewall {
         }
     }
 
-    pub(crate) async fn sync(&self, peers: &Peers) -> Result<(), String> {
+    pub(crate) async fn sync(&self, peers: &Peers) -> Result<(), CommandError> {
         let Self { chain, pods } = self;
         let others = peers
             .values()
@@ -47,7 +47,7 @@ impl Firewall {
             .filter(|to| to != pods && to.addr().is_ipv4() == pods.addr().is_ipv4());
         let rules: String = others.map(|to| format!("-A {chain} -d {to} -j ACCEPT\n")).collect();
         // Declaring the chain empties it, in the same transaction that fills it.
-        let restore = format!("{}-restore", self.program());
+        let restore = format!("{}-restore", iptables(self.pods));
         run(&restore, &["-w", "--noflush"], &format!("*nat\n:{chain} - [0:0]\n{rules}COMMIT\n")).await?;
         match self.jump("-C").await {
             Ok(()) => Ok(()),
@@ -55,24 +55,17 @@ impl Firewall {
         }
     }
 
-    /// Whatever is not there is no error.
+    /// Ignores failures, since the chain may not exist.
     pub(crate) async fn remove(&self) {
         _ = self.jump("-D").await;
         for verb in ["-F", "-X"] {
-            _ = run(self.program(), &["-w", "-t", "nat", verb, &self.chain], "").await;
+            _ = run(iptables(self.pods), &["-w", "-t", "nat", verb, &self.chain], "").await;
         }
     }
 
-    async fn jump(&self, verb: &str) -> Result<(), String> {
-        run(
-            self.program(),
-            &["-w", "-t", "nat", verb, "POSTROUTING", "-s", &self.pods.to_string(), "-j", &self.chain],
-            "",
-        )
-        .await
-    }
-
-    fn program(&self) -> &'static str {
-        if self.pods.addr().is_ipv4() { "iptables" } else { "ip6tables" }
+    /// Checks, inserts or deletes the rule that jumps to the chain.
+    async fn jump(&self, verb: &str) -> Result<(), CommandError> {
+        let pods = self.pods.to_string();
+        run(iptables(self.pods), &["-w", "-t", "nat", verb, "POSTROUTING", "-s", &pods, "-j", &self.chain], "").await
     }
 }

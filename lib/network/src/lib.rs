@@ -1,32 +1,36 @@
-//! A node's part of the cluster network: its pods' addresses, routes to the other nodes' pods, and kube-proxy.
+//! A node's network: its pods' bridge and CNI calls, routes to the other nodes' pods, and kube-proxy.
 //!
 //! | module | job |
 //! |---|---|
-//! | `node` | [`run`]: the parts below, put together for one node. |
-//! | `peers` | Which pods are behind which node, from the API server. |
-//! | `routes` | Routes to them; `netlink` speaks to the kernel. |
+//! | [`cni`] | Connects the node's own pods. The container runtime calls it. |
+//! | [`host_ports`] | Port mappings, and the check that a host port is free. |
+//! | `node` | [`run`]: the parts below, for one node of a cluster. |
+//! | `peers` | Each node's pod CIDR and address, from the API server. |
+//! | `routes` | Routes to the other nodes' pods, installed through `netlink`. |
 //! | `firewall` | Keeps the source address of traffic between pods. |
-//! | `proxy` | Supervises kube-proxy; `log` rotates what it writes. |
-//! | `programs` | Finding and running what is installed on the node. |
-//! | `fetched` | The programs that a scheduler serves to agents. |
-//! | `record` | What was changed on the machine, for [`clean_up`]. |
+//! | `proxy` | Supervises kube-proxy; `log` rotates its output. |
+//! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
+//! | `programs` | Finds and runs programs that are installed on the node. |
+//! | `fetched` | The programs that a node can fetch from the scheduler. |
 //!
 //! Routes and rules outlive the process, so that its restart breaks no connection.
 
+mod changes;
+pub mod cni;
 mod fetched;
 mod firewall;
+pub mod host_ports;
 mod log;
 mod netlink;
 mod node;
 mod peers;
 mod programs;
 mod proxy;
-mod record;
 mod routes;
 
+pub use changes::clean_up;
 pub use fetched::{BRIDGE_PLUGINS, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
 pub use mesolet_config::ClusterNetworkOptions as Options;
 pub use node::{Plan, run};
 pub use programs::find_program;
-pub use record::clean_up;
 pub use routes::keep_routes;

@@ -7,17 +7,17 @@ use std::path::PathBuf;
 const MAX_BYTES: u64 = 10 << 20;
 const OLD_FILES: u32 = 2;
 
-pub(crate) struct Log {
+pub(crate) struct RotatingLog {
     pub(crate) path: PathBuf,
     max_bytes: u64,
 }
 
-impl Log {
+impl RotatingLog {
     pub(crate) fn new(path: PathBuf) -> Self {
         Self { path, max_bytes: MAX_BYTES }
     }
 
-    /// Opens the file each time, which costs little at a daemon's pace and survives the file's removal.
+    /// Opens the file each time, which is cheap at a daemon's rate of logging, and recreates a file that was removed.
     pub(crate) fn append(&self, bytes: &[u8]) -> io::Result<()> {
         let mut file = File::options().append(true).create(true).open(&self.path)?;
         file.write_all(bytes)?;
@@ -39,7 +39,7 @@ mod tests {
     #[test]
     fn only_the_newest_files_are_kept() {
         let dir = tempfile::tempdir().unwrap();
-        let log = Log { path: dir.path().join("p.log"), max_bytes: 2 };
+        let log = RotatingLog { path: dir.path().join("p.log"), max_bytes: 2 };
         b"abcdefg".chunks(1).for_each(|byte| log.append(byte).unwrap());
         assert_eq!(
             ["p.log.2", "p.log.1", "p.log"].map(|name| fs::read_to_string(dir.path().join(name)).unwrap()),

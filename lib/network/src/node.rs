@@ -1,7 +1,9 @@
-//! One node's network, put together.
+//! Runs one node's part of the cluster network: follows its pod CIDR, and keeps kube-proxy, routes and rules up.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::future::pending;
+use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,72 +13,75 @@ use futures::StreamExt;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
+use mesolet_config::ClusterNetworkOptions;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, kubeconfig};
-use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::Options;
+use crate::changes::{Changes, undo_peering};
+use crate::cni::PodNetwork;
 use crate::firewall::Firewall;
 use crate::peers::{PeerWatch, pod_cidr};
 use crate::proxy::Proxy;
-use crate::record::{Record, undo_peering};
-use crate::routes::{RESYNC, Routes, tag};
+use crate::routes::{RESYNC_PERIOD, Routes, owner_tag};
 
-const RETRY: Duration = Duration::from_secs(2);
+const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
+/// What [`run`] needs.
 pub struct Plan {
-    pub options: Options,
+    pub options: ClusterNetworkOptions,
     pub node_name: String,
     pub node_ip: IpAddr,
-    /// Private to this node. It is made if need be.
+    /// Private to this node. It is created if necessary.
     pub state_dir: PathBuf,
     /// Where a fetched kube-proxy is, and where its log goes instead of `state_dir`.
     pub sandbox: Option<PathBuf>,
-    pub runtime: Arc<dyn Runtime>,
-    /// As the node.
+    pub runtime: Arc<dyn PodNetwork>,
+    /// A connection with the node's credentials.
     pub api: Connection,
-    /// A kubeconfig file with the rights of `system:node-proxier`. Each send restarts what uses it.
+    /// A kubeconfig file with the rights of `system:node-proxier`. Each send restarts kube-proxy and the watch of
+    /// peers.
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
-    /// Is told the ranges that the bridge had before its present one. No other node reaches a pod in those.
+    /// Receives the bridge's earlier pod CIDRs. Other nodes cannot reach a pod that still has an address in one.
     pub former_ranges: watch::Sender<Vec<IpNet>>,
 }
 
 /// Where this node's pods are.
 #[derive(Clone, Copy, PartialEq)]
-enum Pods {
+enum PodLocation {
     Unknown,
-    /// On the operator's CNI network, or as yet without addresses.
+    /// On the operator's CNI network, or the node has no pod CIDR yet.
     Elsewhere,
     OnBridge(IpNet),
 }
 
-/// Dropping it stops kube-proxy, and leaves routes and rules as they are.
+/// Dropping the future stops kube-proxy, and leaves routes and rules as they are.
 pub async fn run(plan: Plan) -> Infallible {
-    let pods = watch::Sender::new(Pods::Unknown);
+    let pods = watch::Sender::new(PodLocation::Unknown);
     tokio::select! {
-        never = follow_own_range(&plan, &pods) => never,
-        never = serve(&plan, pods.subscribe()) => never,
+        never = follow_pod_cidr(&plan, &pods) => never,
+        never = run_proxy_and_peering(&plan, pods.subscribe()) => never,
     }
 }
 
-/// Tells the runtime again at each resync, which also puts back the bridge's rules after a firewall's reload.
-async fn follow_own_range(plan: &Plan, pods: &watch::Sender<Pods>) -> Infallible {
+/// Gives the Node's pod CIDR to the runtime, and again at each resync, which restores the bridge's rules after a
+/// firewall reload.
+async fn follow_pod_cidr(plan: &Plan, pods: &watch::Sender<PodLocation>) -> Infallible {
     let nodes = Api::<Node>::all(plan.api.client(Rate::UNLIMITED));
     let mut own = mesolet_kubeapi::watch(nodes, &format!("metadata.name={}", plan.node_name));
-    let (mut range, mut wait, mut reported) = (None, RESYNC, Reported::default());
+    let (mut range, mut wait, mut errors) = (None, RESYNC_PERIOD, ErrorLog::default());
     loop {
         let next_change = async {
             while let Some(watched) = own.next().await {
-                let seen = match watched {
+                let current = match watched {
                     Watched::Listed(nodes) => nodes.first().map(pod_cidr),
                     Watched::Applied(node) => Some(pod_cidr(&node)),
                     // Pods keep their addresses until the Node comes back with another range.
                     Watched::Deleted(_) | Watched::Failed(_) => None,
                 };
-                if seen.is_some() && seen != range {
-                    return seen;
+                if current.is_some() && current != range {
+                    return current;
                 }
             }
             pending().await
@@ -84,17 +89,18 @@ async fn follow_own_range(plan: &Plan, pods: &watch::Sender<Pods>) -> Infallible
         range = timeout(wait, next_change).await.unwrap_or(range);
         let found = match range {
             None => continue,
-            Some(None) => Ok(Pods::Elsewhere),
-            Some(Some(cidr)) => match plan.runtime.set_pod_cidr(cidr).await {
-                Ok(bridged) => Ok(if bridged { Pods::OnBridge(cidr) } else { Pods::Elsewhere }),
-                Err(error) => Err(format!("cannot put pods on {cidr}: {error}")),
-            },
+            Some(None) => Some(PodLocation::Elsewhere),
+            Some(Some(cidr)) => {
+                let bridged = plan.runtime.set_pod_cidr(cidr).await;
+                let bridged = errors.check(format_args!("cannot put pods on {cidr}"), bridged);
+                bridged.map(|bridged| if bridged { PodLocation::OnBridge(cidr) } else { PodLocation::Elsewhere })
+            }
         };
-        wait = if found.is_ok() { RESYNC } else { RETRY };
-        if let Some(found) = reported.once(found) {
-            if let Pods::OnBridge(cidr) = found {
+        wait = if found.is_some() { RESYNC_PERIOD } else { RETRY_PERIOD };
+        if let Some(found) = found {
+            if let PodLocation::OnBridge(cidr) = found {
                 let mut former = Vec::new();
-                if let Err(error) = Record::update(&plan.state_dir, |record| former = record.move_to(cidr)) {
+                if let Err(error) = Changes::update(&plan.state_dir, |changes| former = changes.set_pod_cidr(cidr)) {
                     warn!("cannot record the node's pod CIDR: {error}");
                 }
                 plan.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
@@ -104,77 +110,79 @@ async fn follow_own_range(plan: &Plan, pods: &watch::Sender<Pods>) -> Infallible
     }
 }
 
-async fn serve(plan: &Plan, mut pods: watch::Receiver<Pods>) -> Infallible {
+async fn run_proxy_and_peering(plan: &Plan, mut pods: watch::Receiver<PodLocation>) -> Infallible {
     let (mut kubeconfig, mut restores) = (plan.proxy_kubeconfig.clone(), plan.api.restores());
     loop {
-        let (file, place) = (kubeconfig.borrow_and_update().clone(), *pods.borrow_and_update());
-        let own_pods = if let Pods::OnBridge(cidr) = place { Some(cidr) } else { None };
-        let file = file.as_deref().filter(|_| place != Pods::Unknown);
+        let (file, location) = (kubeconfig.borrow_and_update().clone(), *pods.borrow_and_update());
+        let own_pods = if let PodLocation::OnBridge(cidr) = location { Some(cidr) } else { None };
+        let file = file.as_deref().filter(|_| location != PodLocation::Unknown);
         let proxy = async {
             let Some(kubeconfig) = file.filter(|_| plan.options.run_proxy) else { return pending().await };
             let Plan { options, node_name, node_ip, state_dir, sandbox, .. } = plan;
-            let sandbox = sandbox.as_deref();
-            Proxy { options, node_name, node_ip: *node_ip, state_dir, sandbox, kubeconfig, own_pods }.supervise().await
+            let fetch_dir = sandbox.as_deref();
+            Proxy { options, node_name, node_ip: *node_ip, state_dir, fetch_dir, kubeconfig, own_pods }
+                .supervise()
+                .await
         };
         let peering = async {
             let Some((kubeconfig, own_pods)) = file.zip(own_pods) else { return pending().await };
-            keep_peering(plan, kubeconfig, own_pods).await
+            maintain_peering(plan, kubeconfig, own_pods).await
         };
         tokio::select! {
             never = proxy => return never,
             never = peering => return never,
             Ok(()) = kubeconfig.changed() => {}
             Ok(()) = pods.changed() => {}
-            // kube-proxy would go on watching from a version that the restored etcd has not reached, and hear nothing.
+            // kube-proxy would go on watching from a version that the restored etcd has not reached, and get no events.
             Ok(()) = restores.changed() => {}
         }
     }
 }
 
-async fn keep_peering(plan: &Plan, kubeconfig: &Path, own_pods: IpNet) -> Infallible {
-    let tag = tag(&format!("{} {}", plan.node_name, plan.state_dir.display()));
-    let recorded = Record::read(&plan.state_dir).and_then(|record| record.peering);
+async fn maintain_peering(plan: &Plan, kubeconfig: &Path, own_pods: IpNet) -> Infallible {
+    let tag = owner_tag(&format!("{} {}", plan.node_name, plan.state_dir.display()));
+    let recorded = Changes::read(&plan.state_dir).and_then(|changes| changes.peering);
     if let Some((tag, pods)) = recorded.filter(|&old| old != (tag, own_pods)) {
         undo_peering(tag, pods).await;
     }
-    let mut reported = Reported::default();
+    let mut errors = ErrorLog::default();
     let mut peers = loop {
         let prepare = async {
-            Record::update(&plan.state_dir, |record| record.peering = Some((tag, own_pods)))
-                .map_err(|error| error.to_string())?;
-            let config = kubeconfig::load(kubeconfig).await.map_err(|error| error.to_string())?;
-            Connection::new(config).map_err(|error| explain(&error))
+            Changes::update(&plan.state_dir, |changes| changes.peering = Some((tag, own_pods)))?;
+            let config = kubeconfig::load(kubeconfig).await.map_err(io::Error::other)?;
+            Connection::new(config).map_err(|error| io::Error::other(explain(&error)))
         };
-        if let Some(api) = reported.once(prepare.await.map_err(|cause| format!("no routes to other nodes: {cause}"))) {
+        let prepared = prepare.await;
+        if let Some(api) = errors.check("no routes to other nodes", prepared) {
             break PeerWatch::new(api.client(Rate::UNLIMITED));
         }
-        sleep(RETRY).await;
+        sleep(RETRY_PERIOD).await;
     };
     let (mut routes, firewall) = (Routes::new(tag), Firewall::new(tag, own_pods));
     firewall.prepare_kernel().await;
     loop {
-        _ = timeout(RESYNC, peers.changed()).await;
+        _ = timeout(RESYNC_PERIOD, peers.changed()).await;
         let Some(peers) = peers.known() else { continue };
-        // First, or a connection made in between would be masqueraded for all its life.
+        // Rules before routes: a connection opened in between would stay masqueraded until it closed.
         let synced = firewall.sync(peers).await;
-        reported.once(synced.map_err(|cause| format!("other nodes see pods under this node's address: {cause}")));
+        errors.check("other nodes see pods under this node's address", synced);
         if plan.options.install_routes {
-            routes.sync(peers);
+            routes.sync(peers).await;
         }
     }
 }
 
-/// Logs a failure that repeats only the first time.
+/// Logs an error, unless it is the same as the previous one.
 #[derive(Default)]
-struct Reported(Option<String>);
+struct ErrorLog(Option<String>);
 
-impl Reported {
-    fn once<T>(&mut self, result: Result<T, String>) -> Option<T> {
-        let failure = result.as_ref().err();
-        if let Some(failure) = failure.filter(|_| failure != self.0.as_ref()) {
-            warn!("{failure}");
+impl ErrorLog {
+    fn check<T>(&mut self, context: impl Display, result: Result<T, impl Display>) -> Option<T> {
+        let message = result.as_ref().err().map(|error| format!("{context}: {error}"));
+        if let Some(new) = message.as_ref().filter(|_| message != self.0) {
+            warn!("{new}");
         }
-        self.0 = failure.cloned();
+        self.0 = message;
         result.ok()
     }
 }

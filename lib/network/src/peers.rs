@@ -1,4 +1,4 @@
-//! Which pods are behind which node.
+//! Each node's pod CIDR and address, from a watch of the API server.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -22,8 +22,8 @@ pub(crate) struct Peer {
 /// By node name.
 pub(crate) type Peers = BTreeMap<String, Peer>;
 
-/// A Node that is deleted by mistake comes back with its range. Otherwise Kubernetes deletes its pods in about this time,
-/// and until then they are ready.
+/// How long a deleted Node stays a peer. One that was deleted by mistake registers again with the same range. Otherwise
+/// Kubernetes deletes its pods in about this time, and until then they receive traffic.
 const KEPT_AFTER_DELETION: Duration = Duration::from_secs(60);
 
 pub(crate) struct PeerWatch {
@@ -33,7 +33,7 @@ pub(crate) struct PeerWatch {
 
 #[derive(Default)]
 struct PeerTable {
-    /// `None` until the first list: no news must not be taken for no peers.
+    /// `None` until the first list, so that routes are not removed before the peers are known.
     known: Option<Peers>,
     /// The known peers that have no Node, or one with no range or address, and when each is dropped.
     expiring: BTreeMap<String, Instant>,
@@ -48,13 +48,13 @@ impl PeerWatch {
         self.table.known.as_ref()
     }
 
-    /// Most changes to a Node are to its status, and pass unseen. Cancel-safe.
+    /// Waits until the peers change; most updates of a Node change nothing here. Cancel-safe.
     pub(crate) async fn changed(&mut self) {
         loop {
             let expiry = OptionFuture::from(self.table.expiring.values().min().copied().map(sleep_until));
             let changed = tokio::select! {
-                Some(watched) = self.nodes.next() => self.table.apply(Instant::now(), watched),
-                Some(()) = expiry => self.table.expire(Instant::now()),
+                Some(watched) = self.nodes.next() => self.table.handle_event(Instant::now(), watched),
+                Some(()) = expiry => self.table.handle_timeout(Instant::now()),
                 else => std::future::pending().await,
             };
             if changed {
@@ -66,7 +66,7 @@ impl PeerWatch {
 
 /// Each method returns whether the peers have changed.
 impl PeerTable {
-    fn apply(&mut self, now: Instant, watched: Watched<Node>) -> bool {
+    fn handle_event(&mut self, now: Instant, watched: Watched<Node>) -> bool {
         match watched {
             Watched::Listed(nodes) => {
                 let mut changed = self.known.is_none();
@@ -102,7 +102,7 @@ impl PeerTable {
         known.insert(name, peer) != Some(peer) || !replaced.is_empty()
     }
 
-    fn expire(&mut self, now: Instant) -> bool {
+    fn handle_timeout(&mut self, now: Instant) -> bool {
         let Some(known) = &mut self.known else { return false };
         self.expiring.extract_if(.., |_, time| *time <= now).filter_map(|(name, _)| known.remove(&name)).count() > 0
     }
@@ -135,18 +135,18 @@ mod tests {
     }
 
     #[test]
-    fn only_a_change_of_range_or_address_is_news() {
+    fn only_a_new_range_or_address_is_a_change() {
         let (mut table, now) = (PeerTable::default(), Instant::now());
         let a = || node("a", Some("10.1.0.0/24"), "10.0.0.1");
-        assert!(!table.apply(now, Watched::Failed(String::new())) && table.known.is_none());
+        assert!(!table.handle_event(now, Watched::Failed(String::new())) && table.known.is_none());
         let unusable = [node("b", None, "10.0.0.2"), node("c", Some("0.0.0.0/0"), "10.0.0.3")];
-        assert!(table.apply(now, Watched::Listed([a()].into_iter().chain(unusable).collect())));
+        assert!(table.handle_event(now, Watched::Listed([a()].into_iter().chain(unusable).collect())));
         let peer = Peer { pods: "10.1.0.0/24".parse().unwrap(), address: [10, 0, 0, 1].into() };
         assert_eq!(table.known, Some([("a".to_owned(), peer)].into()));
 
-        assert!(!table.apply(now, Watched::Applied(a())));
-        assert!(!table.apply(now, Watched::Listed(vec![a()])));
-        assert!(table.apply(now, Watched::Applied(node("a", Some("10.1.0.0/24"), "10.0.0.9"))));
+        assert!(!table.handle_event(now, Watched::Applied(a())));
+        assert!(!table.handle_event(now, Watched::Listed(vec![a()])));
+        assert!(table.handle_event(now, Watched::Applied(node("a", Some("10.1.0.0/24"), "10.0.0.9"))));
     }
 
     #[test]
@@ -154,12 +154,15 @@ mod tests {
         let (mut table, now) = (PeerTable::default(), Instant::now());
         let at = |name, range| node(name, Some(range), "10.0.0.1");
         let all = vec![at("back", "10.1.0.0/24"), at("gone", "10.2.0.0/24"), at("replaced", "10.3.0.0/24")];
-        table.apply(now, Watched::Listed(all.clone()));
-        assert!(!table.apply(now, Watched::Deleted(all[0].clone())) && !table.apply(now, Watched::Listed(vec![])));
-        assert!(!table.apply(now, Watched::Applied(all[0].clone())));
-        assert!(table.apply(now, Watched::Applied(at("new", "10.3.0.0/24"))));
+        table.handle_event(now, Watched::Listed(all.clone()));
+        assert!(
+            !table.handle_event(now, Watched::Deleted(all[0].clone()))
+                && !table.handle_event(now, Watched::Listed(vec![]))
+        );
+        assert!(!table.handle_event(now, Watched::Applied(all[0].clone())));
+        assert!(table.handle_event(now, Watched::Applied(at("new", "10.3.0.0/24"))));
         assert!(table.known.as_ref().unwrap().keys().eq(["back", "gone", "new"]));
-        assert!(!table.expire(now) && table.expire(now + KEPT_AFTER_DELETION));
+        assert!(!table.handle_timeout(now) && table.handle_timeout(now + KEPT_AFTER_DELETION));
         assert!(table.known.unwrap().keys().eq(["back", "new"]));
     }
 }

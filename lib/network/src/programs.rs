@@ -1,19 +1,20 @@
 //! Finding and running the programs that are installed on the node.
 
-use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
+use std::{env, io};
 
+use ipnet::IpNet;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Looks on `PATH`, and where system programs are.
+/// Looks on `PATH`, and then in the usual directories of system programs.
 pub fn find_program(name: &str) -> Option<PathBuf> {
-    env::split_paths(&search_path()).map(|folder| folder.join(name)).find(|path| path.is_absolute() && path.is_file())
+    env::split_paths(&search_path()).map(|dir| dir.join(name)).find(|path| path.is_absolute() && path.is_file())
 }
 
 pub(crate) fn search_path() -> OsString {
@@ -25,23 +26,37 @@ pub(crate) fn search_path() -> OsString {
     path
 }
 
-/// The error names the command, and holds the last line that it wrote.
-pub(crate) async fn run(program: &str, args: &[&str], input: &str) -> Result<(), String> {
+/// The `iptables` program for the address family of `cidr`.
+pub(crate) fn iptables(cidr: IpNet) -> &'static str {
+    if cidr.addr().is_ipv4() { "iptables" } else { "ip6tables" }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("`{command}` failed: {cause}")]
+pub(crate) struct CommandError {
+    command: String,
+    /// For a program that ran and failed, the last line of its standard error.
+    cause: io::Error,
+}
+
+pub(crate) async fn run(program: &str, args: &[&str], input: &str) -> Result<(), CommandError> {
     let mut command = Command::new(program);
-    command.args(args).env("PATH", search_path()).kill_on_drop(true);
-    let finish = async {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            // A program that stops reading says why on stderr.
-            _ = stdin.write_all(input.as_bytes()).await;
-        }
-        child.wait_with_output().await
-    };
-    let cause = match tokio::time::timeout(PATIENCE, finish).await {
+    command.args(args).env("PATH", search_path()).stdout(Stdio::null());
+    let cause = match tokio::time::timeout(TIMEOUT, output(&mut command, input)).await {
         Ok(Ok(output)) if output.status.success() => return Ok(()),
-        Ok(Ok(output)) => String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or_default().to_owned(),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => format!("it did not end within {PATIENCE:?}"),
+        Ok(Ok(output)) => io::Error::other(String::from_utf8_lossy(&output.stderr).lines().last().unwrap_or_default()),
+        Ok(Err(error)) => error,
+        Err(_) => io::Error::new(io::ErrorKind::TimedOut, format!("it did not end within {TIMEOUT:?}")),
     };
-    Err(format!("`{program} {}` failed: {cause}", args.join(" ")))
+    Err(CommandError { command: format!("{program} {}", args.join(" ")), cause })
+}
+
+/// Runs the command with `input` on its standard input. Dropping the future kills it.
+pub(crate) async fn output(command: &mut Command, input: &str) -> io::Result<Output> {
+    let mut child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+    if let Some(mut stdin) = child.stdin.take() {
+        // A program that exits before it has read its input gives the reason in its output.
+        _ = stdin.write_all(input.as_bytes()).await;
+    }
+    child.wait_with_output().await
 }

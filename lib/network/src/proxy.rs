@@ -1,14 +1,14 @@
-//! Keeps the real kube-proxy running. Its rules stay while it restarts, so Services do too.
+//! Keeps kube-proxy running. Its rules stay while it restarts, so Services keep working.
 
 use std::convert::Infallible;
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use ipnet::IpNet;
-use mesolet_config::Choice;
+use mesolet_config::{Choice, ClusterNetworkOptions};
 use mesolet_daemon::{Backoff, duration};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
@@ -17,91 +17,106 @@ use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use crate::Options;
-use crate::log::Log;
+use crate::changes::Changes;
+use crate::log::RotatingLog;
 use crate::programs::{find_program, search_path};
-use crate::record::Record;
 
-/// Also its name in a sandbox, when it is fetched.
+/// Also its name among the fetched files.
 pub(crate) const PROXY_PROGRAM: &str = "kube-proxy";
 
-const RESTART: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
-/// A run this long was no part of a crash loop.
-const STEADY: Duration = Duration::from_secs(60);
+const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
+/// After a run this long, the backoff starts over.
+const STABLE_RUN: Duration = Duration::from_secs(60);
 const CHECK_PERIOD: Duration = Duration::from_secs(10);
-const FAILED_CHECKS: u32 = 6;
+const FAILURE_THRESHOLD: u32 = 6;
+
+/// Why kube-proxy is not running. Each message follows the words "kube-proxy".
+#[derive(Debug, thiserror::Error)]
+enum ProxyError {
+    #[error("cannot start: {0}")]
+    Io(#[from] io::Error),
+    #[error(
+        "cannot start: something answers on its health port {0}; if another kube-proxy serves this machine give \
+         --run-proxy=false, else --proxy-healthz-port"
+    )]
+    HealthPortTaken(u16),
+    #[error(
+        "cannot start: it is on neither this node's PATH nor the scheduler's; give --proxy-path, or --run-proxy=false"
+    )]
+    NotInstalled,
+    #[error("failed {FAILURE_THRESHOLD} health checks in a row; see {log}")]
+    Unhealthy { log: PathBuf },
+    #[error("ended with {status}; see {log}")]
+    Exited { status: ExitStatus, log: PathBuf },
+}
 
 pub(crate) struct Proxy<'a> {
-    pub(crate) options: &'a Options,
+    pub(crate) options: &'a ClusterNetworkOptions,
     pub(crate) node_name: &'a str,
     pub(crate) node_ip: IpAddr,
     pub(crate) state_dir: &'a Path,
-    pub(crate) sandbox: Option<&'a Path>,
+    pub(crate) fetch_dir: Option<&'a Path>,
     pub(crate) kubeconfig: &'a Path,
     /// Traffic from anywhere else is masqueraded on its way to a Service.
     pub(crate) own_pods: Option<IpNet>,
 }
 
 impl Proxy<'_> {
-    /// Dropping this kills kube-proxy.
+    /// Dropping the future kills kube-proxy.
     pub(crate) async fn supervise(&self) -> Infallible {
-        let mut backoff = RESTART;
+        let mut backoff = RESTART_BACKOFF;
         let mut last_reported = String::new();
         loop {
             let began = Instant::now();
-            let trouble = self.run_once().await.unwrap_or_else(|error| format!("cannot start: {error}"));
-            if began.elapsed() >= STEADY {
+            let Err(error) = self.run_once().await;
+            let failure = error.to_string();
+            if began.elapsed() >= STABLE_RUN {
                 backoff.reset();
                 last_reported.clear();
             }
-            if trouble != last_reported {
-                warn!("kube-proxy {trouble}; trying again");
+            if failure != last_reported {
+                warn!("kube-proxy {failure}; trying again");
             }
-            last_reported = trouble;
+            last_reported = failure;
             sleep(backoff.next_jittered()).await;
         }
     }
 
-    /// Returns how it ended.
-    async fn run_once(&self) -> io::Result<String> {
+    /// Runs kube-proxy until it fails.
+    async fn run_once(&self) -> Result<Infallible, ProxyError> {
         let health = mesolet_daemon::http::client().timeout(CHECK_PERIOD).pool_max_idle_per_host(0).build();
         let health = health.map_err(io::Error::other)?;
         let port = self.options.proxy_healthz_port;
         let check = || health.get(format!("http://127.0.0.1:{port}/livez")).send();
-        // Two would undo each other's rules.
+        // Two kube-proxies would undo each other's rules.
         if check().await.is_ok() {
-            let advice = "if another kube-proxy serves this machine give --run-proxy=false, else --proxy-healthz-port";
-            return Err(io::Error::other(format!("something answers on its health port {port}; {advice}")));
+            return Err(ProxyError::HealthPortTaken(port));
         }
-        let program = self.program()?;
-        Record::update(self.state_dir, |record| record.proxy = Some(program.clone()))?;
+        let program = self.find_program().ok_or(ProxyError::NotInstalled)?;
+        Changes::update(self.state_dir, |changes| changes.proxy = Some(program.clone()))?;
         let mut child = self.spawn(&program)?;
-        let log = Log::new(self.sandbox.unwrap_or(self.state_dir).join("kube-proxy.log"));
+        let log = RotatingLog::new(self.fetch_dir.unwrap_or(self.state_dir).join("kube-proxy.log"));
         info!("kube-proxy started; its log is {}", log.path.display());
         let hung = async {
             let mut failures = 0;
-            while failures < FAILED_CHECKS {
+            while failures < FAILURE_THRESHOLD {
                 sleep(CHECK_PERIOD).await;
                 failures =
                     if check().await.and_then(reqwest::Response::error_for_status).is_ok() { 0 } else { failures + 1 };
             }
         };
         tokio::select! {
-            () = hung => {
-                child.kill().await?;
-                Ok(format!("failed {FAILED_CHECKS} health checks in a row; see {}", log.path.display()))
-            }
-            ended = relay(&mut child, &log) => ended,
+                    () = hung => {
+                        child.kill().await?;
+                        Err(ProxyError::Unhealthy { log: log.path })
         }
+        status = log_until_exit(&mut child, &log) => Err(ProxyError::Exited { status: status?, log: log.path }),
+                }
     }
 
-    fn program(&self) -> io::Result<PathBuf> {
-        let fetched = || self.sandbox.map(|sandbox| sandbox.join(PROXY_PROGRAM)).filter(|path| path.exists());
-        self.options.proxy_path.clone().or_else(fetched).or_else(|| find_program(PROXY_PROGRAM)).ok_or_else(|| {
-            io::Error::other(
-                "it is on neither this node's PATH nor the scheduler's; give --proxy-path, or --run-proxy=false",
-            )
-        })
+    fn find_program(&self) -> Option<PathBuf> {
+        let fetched = || self.fetch_dir.map(|fetch_dir| fetch_dir.join(PROXY_PROGRAM)).filter(|path| path.exists());
+        self.options.proxy_path.clone().or_else(fetched).or_else(|| find_program(PROXY_PROGRAM))
     }
 
     #[allow(unsafe_code)]
@@ -122,7 +137,7 @@ impl Proxy<'_> {
             ("proxy-mode", options.proxy_mode.name().to_owned()),
             ("healthz-bind-address", format!("0.0.0.0:{}", options.proxy_healthz_port)),
             ("v", options.proxy_logv.to_string()),
-            // In the executor's cgroup, a protected kube-proxy would only turn the OOM killer on the executor.
+            // kube-proxy shares this process's cgroup, so protecting it would make the OOM killer pick this process.
             ("oom-score-adj", "0".to_owned()),
             ("conntrack-max-per-core", options.conntrack_max_per_core.to_string()),
             ("conntrack-tcp-timeout-established", duration::format(options.conntrack_tcp_timeout_established)),
@@ -133,12 +148,12 @@ impl Proxy<'_> {
     }
 }
 
-async fn relay(child: &mut Child, log: &Log) -> io::Result<String> {
+async fn log_until_exit(child: &mut Child, log: &RotatingLog) -> io::Result<ExitStatus> {
     let mut output = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
     let mut chunk = vec![0; 16 << 10];
     while let length @ 1.. = output.read(&mut chunk).await? {
         // A full disk must not stall the proxy.
         _ = log.append(&chunk[..length]);
     }
-    Ok(format!("ended with {}; see {}", child.wait().await?, log.path.display()))
+    child.wait().await
 }

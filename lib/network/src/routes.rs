@@ -9,58 +9,61 @@ use std::time::Duration;
 use sha2::{Digest, Sha256};
 use tracing::{info, warn};
 
-use crate::netlink::{Route, Table};
+use crate::netlink::{Route, RouteTable};
 use crate::peers::{PeerWatch, Peers};
 
-/// A link that goes down takes its routes with it, and a firewall's reload takes its rules.
-pub(crate) const RESYNC: Duration = Duration::from_secs(30);
+/// Routes and rules are checked this often: a link that goes down loses its routes, and a firewall reload drops rules.
+pub(crate) const RESYNC_PERIOD: Duration = Duration::from_secs(30);
 
 /// High, so that a route of the operator's to the same pods wins.
-const FIRST_METRIC: u32 = 10_000;
+const BASE_METRIC: u32 = 10_000;
 
 pub(crate) struct Routes {
     metric: u32,
-    /// So that each is reported once.
+    /// The routes that could not be added, so that each failure is logged once.
     failing: BTreeSet<Route>,
 }
 
-/// Routes from a machine that is no node, such as the API server's, to every node's pods. They stay when it ends.
+/// Maintains routes to every node's pods on a machine that is not a node, such as the API server's. The routes stay
+/// when the future is dropped.
 pub async fn keep_routes(client: kube::Client, owner: &str) -> Infallible {
-    let (mut peers, mut routes) = (PeerWatch::new(client), Routes::new(tag(owner)));
+    let (mut peers, mut routes) = (PeerWatch::new(client), Routes::new(owner_tag(owner)));
     loop {
-        _ = tokio::time::timeout(RESYNC, peers.changed()).await;
+        _ = tokio::time::timeout(RESYNC_PERIOD, peers.changed()).await;
         if let Some(peers) = peers.known() {
-            routes.sync(peers);
+            routes.sync(peers).await;
         }
     }
 }
 
-/// Tells the routes and rules of two owners on one machine apart.
-pub(crate) fn tag(owner: &str) -> u16 {
+/// Distinguishes the routes and rules of two owners on one machine.
+pub(crate) fn owner_tag(owner: &str) -> u16 {
     let digest = Sha256::digest(owner);
     u16::from_be_bytes([digest[0], digest[1]])
 }
 
 impl Routes {
     pub(crate) fn new(tag: u16) -> Self {
-        Self { metric: FIRST_METRIC + u32::from(tag), failing: BTreeSet::new() }
+        Self { metric: BASE_METRIC + u32::from(tag), failing: BTreeSet::new() }
     }
 
-    pub(crate) fn sync(&mut self, peers: &Peers) {
-        if let Err(error) = self.try_sync(peers) {
+    pub(crate) async fn sync(&mut self, peers: &Peers) {
+        if let Err(error) = self.try_sync(peers).await {
             warn!("cannot change the routes to other nodes' pods: {error}");
         }
     }
 
-    fn try_sync(&mut self, peers: &Peers) -> io::Result<()> {
-        let table = Table::open(self.metric)?;
+    async fn try_sync(&mut self, peers: &Peers) -> io::Result<()> {
+        let table = RouteTable::open(self.metric)?;
         let remote = peers.values().filter(|peer| !is_local(peer.address));
         let wanted: BTreeSet<Route> = remote.map(|peer| Route { to: peer.pods, via: peer.address }).collect();
-        let present = table.list()?;
-        present.difference(&wanted).try_for_each(|&route| table.remove(route))?;
+        let present = table.list().await?;
+        for &route in present.difference(&wanted) {
+            table.remove(route).await?;
+        }
         let reported = std::mem::take(&mut self.failing);
         for &route @ Route { to, via } in wanted.difference(&present) {
-            let Err(error) = table.add(route) else {
+            let Err(error) = table.add(route).await else {
                 info!("pods in {to} are reached through {via}");
                 continue;
             };
@@ -76,8 +79,8 @@ impl Routes {
     }
 }
 
-/// A node on this very machine has its pods on a bridge here. Connecting sends nothing: the kernel only picks a source
-/// address, which for one of its own is that same one.
+/// Whether the address belongs to this machine; such a node's pods are on a local bridge and need no route. Connecting
+/// sends nothing: the kernel only picks a source address, which for a local destination is that same address.
 fn is_local(address: IpAddr) -> bool {
     let any = if address.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0_u8; 16]) };
     let source =
@@ -111,34 +114,55 @@ mod tests {
         list.iter().map(|&(pods, address)| (pods.to_owned(), peer(pods, address))).collect()
     }
 
-    #[test]
-    fn routes_follow_the_peers_and_leave_those_of_others_alone() {
-        let test = || {
-            unshare(CloneFlags::CLONE_NEWNET).expect("this test needs root");
-            for step in [
-                "link set lo up",
-                "link add e up type bridge",
-                "addr add 10.0.0.1/24 dev e",
-                "addr add fd00::1/64 dev e nodad",
-            ] {
-                ip(step);
+    /// Runs in a new network namespace, whose one link has the addresses 10.0.0.1/24 and fd00::1/64.
+    fn in_namespace(test: impl Future<Output = ()> + Send + 'static) {
+        let run = || {
+            if unshare(CloneFlags::CLONE_NEWNET).is_err() {
+                assert!(!nix::unistd::geteuid().is_root());
+                return eprintln!("skipped: a network namespace needs root");
             }
-            ip("route add 10.1.2.0/24 via 10.0.0.99");
-            Routes::new(2).sync(&peers(&[("10.9.0.0/24", "10.0.0.9")]));
-
-            let mut routes = Routes::new(1);
-            let (own, afar) = (("10.1.1.0/24", "10.0.0.1"), ("10.1.0.0/24", "192.168.0.1"));
-            routes.sync(&peers(&[own, afar, ("10.1.2.0/24", "10.0.0.2"), ("fd01::/64", "fd00::2")]));
-            assert_eq!(ours(), ["10.1.2.0/24 via 10.0.0.2", "10.9.0.0/24 via 10.0.0.9", "fd01::/64 via fd00::2"]);
-            assert_eq!(routes.failing.len(), 1);
-            assert!(ip("route get 10.1.2.5").contains("via 10.0.0.99"));
-
-            Routes::new(1).sync(&peers(&[("10.1.2.0/24", "10.0.0.3")]));
-            assert_eq!(ours(), ["10.1.2.0/24 via 10.0.0.3", "10.9.0.0/24 via 10.0.0.9"]);
-            routes.sync(&Peers::new());
-            assert_eq!(ours(), ["10.9.0.0/24 via 10.0.0.9"]);
-            assert!(ip("route").contains("10.1.2.0/24 via 10.0.0.99"));
+            ip("link set lo up");
+            ip("link add e up type bridge");
+            ip("addr add 10.0.0.1/24 dev e");
+            ip("addr add fd00::1/64 dev e nodad");
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(test);
         };
-        std::thread::spawn(test).join().unwrap();
+        std::thread::spawn(run).join().unwrap();
+    }
+
+    #[test]
+    fn each_reachable_peer_on_another_machine_gets_a_route() {
+        in_namespace(async {
+            let mut routes = Routes::new(1);
+            let (own, unreachable) = (("10.1.1.0/24", "10.0.0.1"), ("10.1.0.0/24", "192.168.0.1"));
+            routes.sync(&peers(&[own, unreachable, ("10.1.2.0/24", "10.0.0.2"), ("fd01::/64", "fd00::2")])).await;
+            assert_eq!(ours(), ["10.1.2.0/24 via 10.0.0.2", "fd01::/64 via fd00::2"]);
+            assert_eq!(routes.failing.len(), 1);
+        });
+    }
+
+    #[test]
+    fn a_new_process_replaces_and_removes_its_owners_routes_and_no_others() {
+        in_namespace(async {
+            Routes::new(2).sync(&peers(&[("10.9.0.0/24", "10.0.0.9")])).await;
+            Routes::new(1).sync(&peers(&[("10.1.2.0/24", "10.0.0.2"), ("fd01::/64", "fd00::2")])).await;
+            Routes::new(1).sync(&peers(&[("10.1.2.0/24", "10.0.0.3")])).await;
+            assert_eq!(ours(), ["10.1.2.0/24 via 10.0.0.3", "10.9.0.0/24 via 10.0.0.9"]);
+            Routes::new(1).sync(&Peers::new()).await;
+            assert_eq!(ours(), ["10.9.0.0/24 via 10.0.0.9"]);
+        });
+    }
+
+    #[test]
+    fn an_operators_route_to_the_same_pods_wins_and_stays() {
+        in_namespace(async {
+            ip("route add 10.1.2.0/24 via 10.0.0.99");
+            let mut routes = Routes::new(1);
+            routes.sync(&peers(&[("10.1.2.0/24", "10.0.0.2")])).await;
+            assert_eq!(ours(), ["10.1.2.0/24 via 10.0.0.2"]);
+            assert!(ip("route get 10.1.2.5").contains("via 10.0.0.99"));
+            routes.sync(&Peers::new()).await;
+            assert!(ip("route").contains("10.1.2.0/24 via 10.0.0.99"));
+        });
     }
 }

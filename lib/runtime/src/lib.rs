@@ -1,30 +1,34 @@
 //! Containers, shaped like CRI: one [`Runtime`] that behaves the same on Docker and on a CRI runtime.
 //!
-//! | module | its job |
+//! | module | job |
 //! |---|---|
-//! | `interface`, `spec`, `status`, `streams` | The trait, what it is asked to make, and what it answers. |
-//! | `options` | The flags, and finding a runtime that answers. |
-//! | `docker` | The trait on Docker's API. |
-//! | `cri` | The trait on CRI v1, with containerd's own API for what CRI lacks. |
-//! | `fake` | The trait in memory, for tests; behind the cargo feature `fake`. |
-//! | `network` | CNI configuration and invocation, and host ports. |
-//! | `starter` | The process that makes a start outlive its caller. |
+//! | `traits` | [`Runtime`]: containers, images, streams and capabilities. |
+//! | `id`, `spec`, `status`, `streams`, `error` | The types that pass through those traits. |
+//! | `connect` | Finds a runtime that responds. |
+//! | `docker` | The back end for Docker's API. |
+//! | `cri` | The back end for CRI v1, with containerd's own API for what CRI lacks. |
+//! | `fake` | An in-memory back end for tests, behind the cargo feature `fake`. |
+//! | [`mod@reference`] | Image names. |
+//! | `starter` | The second process that lets a start outlive its caller. |
 //! | `pause` | The built-in sandbox image. |
+//! | `deadline` | Deadlines for calls. |
 //! | `subscription` | Event streams that reconnect. |
 //! | `upgrade` | HTTP requests that become two-way connections. |
-//! | `daemon` | What the kernel says of the runtime's own process. |
-//! | `oom` | Why a container ended, when the runtime missed an out-of-memory kill. |
-//! | `reference` | The parts of an image's name. |
+//! | `daemon` | The runtime's own process, and its limits. |
+//! | `oom` | Finds out-of-memory kills that the runtime missed. |
+//!
+//! The pods' network is in `mesolet_network::cni`.
 
+mod connect;
 mod cri;
 mod daemon;
+mod deadline;
 mod docker;
+mod error;
 #[cfg(any(test, feature = "fake"))]
 pub mod fake;
-mod interface;
-mod network;
+mod id;
 mod oom;
-mod options;
 mod pause;
 pub mod reference;
 mod spec;
@@ -32,13 +36,29 @@ mod starter;
 mod status;
 mod streams;
 mod subscription;
+mod traits;
 mod upgrade;
 
-pub use interface::{ContainerService, Error, ImageService, Result, Runtime, RuntimeCapability, StreamService};
-pub use network::attachment::release_network;
-pub use network::{HairpinMode, NetworkOptions, NetworkPlugin, installed_network};
-pub use options::{Kind, Options, connect, daemon_pid};
-pub use spec::*;
-pub use starter::run_if_starter;
-pub use status::*;
+pub use connect::{connect, daemon_pid, run_if_starter};
+pub use docker::release_network;
+pub use error::{Error, Result};
+pub use id::{ContainerId, SandboxId};
+pub use mesolet_config::{
+    CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind as Kind, RuntimeOptions as Options,
+};
+pub use mesolet_network::host_ports::{PortMapping, Protocol};
+pub use spec::{
+    ContainerSpec, CpuQuota, Dns, Labels, Mount, PidNamespace, Profile, Propagation, RegistryAuth, Resources,
+    SandboxSpec, Security, User,
+};
+pub use status::{
+    ContainerState, ContainerStatus, EXEC_OUTPUT_LIMIT, Event, ExecOutput, Exit, Image, Listed, Listing, PullProgress,
+    RuntimeInfo, SandboxStatus,
+};
 pub use streams::{Streams, TerminalSize, Tunnel};
+pub use traits::{ContainerService, ImageService, Runtime, RuntimeCapability, StreamService};
+
+/// The name of the CNI network that the operator has configured in `dir`, and the plugins that it runs.
+pub fn installed_network(dir: &std::path::Path) -> Result<Option<(String, Vec<String>)>> {
+    Ok(mesolet_network::cni::config::installed(dir)?.map(|network| (network.name.clone(), network.plugin_types())))
+}

@@ -1,7 +1,7 @@
-//! Why a container ended.
+//! Decides whether a container was killed for lack of memory.
 //!
 //! Both runtimes learn of an out-of-memory kill by an event that races the exit and sometimes loses. The kernel logs
-//! the victim's cgroup before it sends the signal, so its log settles the matter.
+//! the victim's cgroup before it sends the signal, so the kernel log is reliable.
 
 use std::fs::OpenOptions;
 use std::io::{ErrorKind, Read};
@@ -11,10 +11,11 @@ use nix::fcntl::OFlag;
 
 const KILLED: i32 = 128 + 9;
 
-/// The `reason` of a container that ran and exited with `code`. `flagged` is the runtime's own verdict.
-pub(crate) async fn exit_reason(id: &str, code: i32, flagged: bool) -> &'static str {
+/// The `reason` of a container that ran and exited with `code`. `reported_oom` is the runtime's own flag.
+pub(crate) async fn exit_reason(id: &str, code: i32, reported_oom: bool) -> &'static str {
     let id = id.to_owned();
-    if flagged || code == KILLED && tokio::task::spawn_blocking(move || kernel_killed(&id)).await.unwrap_or(false) {
+    if reported_oom || code == KILLED && tokio::task::spawn_blocking(move || kernel_killed(&id)).await.unwrap_or(false)
+    {
         "OOMKilled"
     } else if code == 0 {
         "Completed"
@@ -50,7 +51,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_victim_counts_not_the_process_that_asked_for_memory() {
+    fn only_the_killed_cgroup_matches_and_not_the_one_that_allocated() {
         let record = "6,812,90210,-;oom-kill:constraint=CONSTRAINT_MEMCG,nodemask=(null),cpuset=aaa111,\
                       mems_allowed=0,oom_memcg=/pods/p,task_memcg=/pods/p/bbb222,task=dd,pid=7,uid=0\n";
         assert!(names_victim(record, "bbb222"));

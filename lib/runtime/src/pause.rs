@@ -37,7 +37,7 @@ pub(crate) struct PauseImage {
 
 impl PauseImage {
     pub(crate) fn new() -> Result<Self> {
-        let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", archive(&[("pause", PROGRAM)])?);
+        let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", tar_archive(&[("pause", PROGRAM)])?);
         let config = json!({
             "architecture": ARCHITECTURE,
             "os": "linux",
@@ -60,7 +60,7 @@ impl PauseImage {
     /// In the format of `docker save`.
     pub(crate) fn docker_archive(&self) -> Result<Vec<u8>> {
         let index = json!([{"Config": "config.json", "RepoTags": [self.name], "Layers": ["layer.tar"]}]).to_string();
-        archive(&[
+        tar_archive(&[
             ("manifest.json", index.as_bytes()),
             ("config.json", &self.config.bytes),
             ("layer.tar", &self.layer.bytes),
@@ -68,7 +68,7 @@ impl PauseImage {
     }
 }
 
-fn archive(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {
+fn tar_archive(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {
     let build = || -> io::Result<_> {
         let mut builder = tar::Builder::new(Vec::new());
         for (name, bytes) in files {

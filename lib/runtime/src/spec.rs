@@ -1,9 +1,9 @@
-//! What a runtime is asked to make.
+//! The specs from which a runtime creates sandboxes and containers.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::path::PathBuf;
 
+use mesolet_network::host_ports::{self, PortMapping};
 use mesolet_pod::{Bytes, PodName, PodUid};
 
 use crate::ContainerId;
@@ -29,7 +29,7 @@ pub struct SandboxSpec {
     pub sysctls: BTreeMap<String, String>,
     /// Whether any container of the pod is privileged.
     pub privileged: bool,
-    /// In the spelling of the runtime's cgroup driver.
+    /// A path or a slice, as the runtime's cgroup driver expects.
     pub cgroup_parent: String,
     pub log_dir: PathBuf,
     /// A private directory, removed with the pod, for files that the runtime needs on the host.
@@ -42,7 +42,13 @@ impl SandboxSpec {
         self.ports.iter().filter(|port| !self.host_network && port.host_port != 0).cloned().collect()
     }
 
-    /// A name may be written with slashes, and then its dots stand for themselves. Runtimes take the other spelling.
+    /// The record of the sandbox's host ports that it carries as a label or annotation, if it has any.
+    pub(crate) fn port_claim(&self) -> Option<String> {
+        host_ports::claim(&self.pod, self.host_ports())
+    }
+
+    /// The sysctls with dots as separators, which runtimes expect. A pod may use slashes instead, and then a dot is
+    /// literal.
     pub(crate) fn dotted_sysctls(&self) -> impl Iterator<Item = (String, String)> {
         self.sysctls.iter().map(|(name, value)| match name.chars().find(|c| matches!(c, '.' | '/')) {
             Some('/') => {
@@ -60,29 +66,13 @@ pub struct Dns {
     pub options: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct PortMapping {
-    pub protocol: Protocol,
-    pub container_port: u16,
-    pub host_port: u16,
-    pub host_ip: Option<IpAddr>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-    Sctp,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum PidNamespace {
     #[default]
     Container,
     Pod,
     Host,
-    /// That of another container of the pod.
+    /// The namespace of another container of the pod.
     Target(ContainerId),
 }
 
@@ -91,7 +81,7 @@ pub struct ContainerSpec {
     pub name: String,
     pub attempt: u32,
     pub labels: Labels,
-    /// The image's ID, so that a tag that moves meanwhile changes nothing.
+    /// The image's ID, so that the container is unaffected if the tag moves.
     pub image_id: String,
     /// The image as the pod names it.
     pub image: String,
@@ -144,7 +134,7 @@ pub struct CpuQuota {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Security {
-    /// `None` leaves it to the image.
+    /// `None` uses the image's user.
     pub user: Option<User>,
     pub group: Option<i64>,
     pub supplemental_groups: Vec<i64>,
@@ -186,6 +176,6 @@ pub struct RegistryAuth {
 }
 
 /// Both runtimes take amounts as signed numbers.
-pub(crate) fn signed(amount: u64) -> i64 {
+pub(crate) fn to_i64(amount: u64) -> i64 {
     amount.try_into().unwrap_or(i64::MAX)
 }

@@ -1,8 +1,8 @@
 //! Starts containers from a second process, so that a start outlives its caller.
 //!
 //! A runtime cancels a call whose connection closes. containerd then kills the container, which may already have
-//! done part of its work, and reports `StartError`; Docker does much the same from version 23. So the call is made by
-//! this program run again under another name. That process sees each start through, whether its parent dies, freezes
+//! done part of its work, and reports `StartError`; Docker behaves similarly from version 23. So the call is made by
+//! this program run again under another name. That process completes each start, whether its parent dies, freezes
 //! or gives up waiting, and exits when it has no parent and no start left.
 
 use std::collections::BTreeMap;
@@ -12,8 +12,10 @@ use std::process::{ExitCode, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::stream::FuturesUnordered;
 use futures::{SinkExt, StreamExt};
+use mesolet_config::RuntimeKind;
 use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
@@ -22,12 +24,12 @@ use tokio::sync::{Mutex, OnceCell, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_util::codec::{Framed, LinesCodec};
 
-use crate::interface::{DEADLINE, within};
-use crate::{ContainerId, Error, Kind, Result, cri, docker};
+use crate::deadline::{DEADLINE, with_deadline};
+use crate::{ContainerId, Error, Result};
 
 const NAME: &str = "mesolet-starter";
 /// The process stays this long after its last start, so that a pod's containers share one.
-const IDLE: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const QUEUED_CALLS: usize = 64;
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
@@ -45,79 +47,63 @@ struct Response {
     result: Result<()>,
 }
 
-type Call = (ContainerId, oneshot::Sender<Result<()>>);
+type QueuedStart = (ContainerId, oneshot::Sender<Result<()>>);
 
-/// A connection to the runtime.
-#[derive(Clone)]
-pub(crate) enum Client {
-    Docker(bollard::Docker),
-    Cri(cri::Connection),
+/// A connection to the runtime, on which a container is started directly.
+#[async_trait]
+pub(crate) trait StartContainer: Send + Sync {
+    /// It has no deadline, since dropping the call would cancel the start.
+    async fn start(&self, id: &str) -> Result<()>;
 }
 
-impl Client {
-    async fn connect(kind: Kind, endpoint: &str) -> Result<Self> {
-        match kind {
-            Kind::Docker => docker::connect(endpoint).await.map(|(api, _)| Self::Docker(api)),
-            Kind::Cri => cri::Connection::to(endpoint).map(Self::Cri),
-        }
-    }
-
-    /// It has no deadline, since giving up would cancel the start.
-    async fn start(&self, id: &str) -> Result<()> {
-        match self {
-            Self::Docker(api) => docker::start_once(api, id).await,
-            Self::Cri(connection) => connection.start(id).await,
-        }
-    }
-}
-
-/// The caller's side.
+/// Sends starts to the second process, and spawns that process when needed.
 pub(crate) struct Starter {
+    kind: RuntimeKind,
     endpoint: String,
-    /// For when there can be no second process.
-    own: Client,
+    /// Used if the second process cannot be run.
+    direct: Box<dyn StartContainer>,
     processes: Mutex<Processes>,
 }
 
 #[derive(Default)]
 struct Processes {
-    current: Option<mpsc::Sender<Call>>,
+    current: Option<mpsc::Sender<QueuedStart>>,
     relays: JoinSet<()>,
 }
 
 impl Starter {
-    pub(crate) fn new(endpoint: &str, own: Client) -> Self {
-        Self { endpoint: endpoint.to_owned(), own, processes: Mutex::default() }
+    pub(crate) fn new(kind: RuntimeKind, endpoint: &str, direct: impl StartContainer + 'static) -> Self {
+        Self { kind, endpoint: endpoint.to_owned(), direct: Box::new(direct), processes: Mutex::default() }
     }
 
-    /// Lets the process come up while a container is being created.
+    /// Spawns the process early, so that it is ready by the time a container has been created.
     pub(crate) async fn prepare(&self) {
         self.process().await;
     }
 
     pub(crate) async fn start(&self, id: &ContainerId) -> Result<()> {
         let call = async {
-            let (answer, answered) = oneshot::channel();
-            let mut call = (id.clone(), answer);
+            let (sender, receiver) = oneshot::channel();
+            let mut call = (id.clone(), sender);
             // A process that has just gone idle takes no more calls.
             loop {
-                let Some(process) = self.process().await else { return self.own.start(&id.0).await };
+                let Some(process) = self.process().await else { return self.direct.start(&id.0).await };
                 match process.send(call).await {
                     Ok(()) => break,
                     Err(unsent) => call = unsent.0,
                 }
             }
-            answered.await.unwrap_or_else(|_| Err(Error::Unavailable(format!("{NAME} died during the start"))))
+            receiver.await.unwrap_or_else(|_| Err(Error::Unavailable(format!("{NAME} died during the start"))))
         };
-        let result = within(DEADLINE, "start a container", call).await;
+        let result = with_deadline(DEADLINE, "start a container", call).await;
         if matches!(result, Err(Error::Unavailable(_))) {
-            // It may be the process that hangs, so later starts get a new one.
+            // The process itself may be hung, so later starts get a new one.
             self.processes.lock().await.current = None;
         }
         result
     }
 
-    async fn process(&self) -> Option<mpsc::Sender<Call>> {
+    async fn process(&self) -> Option<mpsc::Sender<QueuedStart>> {
         let mut processes = self.processes.lock().await;
         if ENABLED.load(Ordering::Relaxed) && processes.current.as_ref().is_none_or(mpsc::Sender::is_closed) {
             let warn =
@@ -133,7 +119,7 @@ impl Starter {
 
     fn spawn(&self) -> io::Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let kind = if matches!(self.own, Client::Docker(_)) { "docker" } else { "cri" };
+        let kind = if self.kind == RuntimeKind::Docker { "docker" } else { "cri" };
         // The program's own name may be gone, replaced or in another mount namespace.
         let mut command = Command::new("/proc/self/exe");
         command.arg0(NAME).args([kind, &self.endpoint]).process_group(0);
@@ -142,32 +128,32 @@ impl Starter {
     }
 }
 
-/// Passes calls to one process and its answers back, until it is idle or dead.
-async fn relay(mut child: Child, socket: UnixStream, mut calls: mpsc::Receiver<Call>) {
+/// Passes calls to one process and its responses back, until it is idle or dead.
+async fn relay(mut child: Child, socket: UnixStream, mut calls: mpsc::Receiver<QueuedStart>) {
     let mut socket = Framed::new(socket, LinesCodec::new());
     let (mut pending, mut number, mut open) = (BTreeMap::new(), 0, true);
     while open || !pending.is_empty() {
         tokio::select! {
             call = calls.recv(), if open => match call {
-                Some((ContainerId(container), answer)) => {
+                Some((ContainerId(container), sender)) => {
                     number += 1;
-                    pending.insert(number, answer);
+                    pending.insert(number, sender);
                     send(&mut socket, &Request { number, container }).await;
                 }
                 None => open = false,
             },
             response = receive::<Response>(&mut socket) => match response {
-                Some(Response { number, result }) => _ = pending.remove(&number).map(|answer| answer.send(result)),
+                Some(Response { number, result }) => _ = pending.remove(&number).map(|sender| sender.send(result)),
                 None => break,
             },
-            () = tokio::time::sleep(IDLE), if pending.is_empty() => calls.close(),
+            () = tokio::time::sleep(IDLE_TIMEOUT), if pending.is_empty() => calls.close(),
         }
     }
     drop((socket, calls, pending));
     _ = child.wait().await;
 }
 
-/// A failure means that the other end has gone, which the next read finds.
+/// A failure means that the other end has gone, which the next read reports.
 async fn send(socket: &mut Framed<UnixStream, LinesCodec>, message: &impl Serialize) {
     _ = socket.send(serde_json::to_string(message).unwrap_or_default()).await;
 }
@@ -177,36 +163,34 @@ async fn receive<T: serde::de::DeserializeOwned>(socket: &mut Framed<UnixStream,
     serde_json::from_str(&socket.next().await?.ok()?).ok()
 }
 
-/// Call this first in `main`, and exit with the code if there is one: this process was then run to start containers.
-/// A program that never calls it starts them itself.
-pub fn run_if_starter() -> Option<ExitCode> {
+/// Enables the second process, and serves as that process if this program was run under its name.
+pub(crate) fn run_if_starter(
+    connect: impl AsyncFn(RuntimeKind, &str) -> Result<Box<dyn StartContainer>>,
+) -> Option<ExitCode> {
     ENABLED.store(true, Ordering::Relaxed);
     let mut args = std::env::args_os();
     args.next().filter(|name| name == NAME)?;
-    let kind = if args.next()? == "docker" { Kind::Docker } else { Kind::Cri };
+    let kind = if args.next()? == "docker" { RuntimeKind::Docker } else { RuntimeKind::Cri };
     let endpoint = args.next()?.into_string().ok()?;
     // A service manager sends these to every process of the service that it stops.
     _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block();
     _ = nix::sys::prctl::set_name(c"mesolet-starter");
-    let tasks = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    Some(
-        tasks
-            .and_then(|tasks| tasks.block_on(serve(kind, &endpoint)))
-            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS),
-    )
+    let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let served = tokio.and_then(|tokio| tokio.block_on(serve(async || connect(kind, &endpoint).await)));
+    Some(if served.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn serve(kind: Kind, endpoint: &str) -> io::Result<()> {
+async fn serve(connect: impl AsyncFn() -> Result<Box<dyn StartContainer>>) -> io::Result<()> {
     let socket = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     socket.set_nonblocking(true)?;
     let mut socket = Framed::new(UnixStream::from_std(socket)?, LinesCodec::new());
     let connection = OnceCell::new();
-    let connect = || connection.get_or_try_init(|| within(DEADLINE, "connect", Client::connect(kind, endpoint)));
+    let connect = || connection.get_or_try_init(|| with_deadline(DEADLINE, "connect", connect()));
     let start = async |Request { number, container }| Response {
         number,
         result: async { connect().await?.start(&container).await }.await,
     };
-    // Ahead of the first request, which tries again if this fails.
+    // Connect before the first request arrives. If this fails, that request tries again.
     let mut connecting = FuturesUnordered::from_iter([connect()]);
     let mut starts = FuturesUnordered::new();
     loop {

@@ -1,36 +1,19 @@
-//! What a runtime says of the things it holds.
+//! What a runtime reports about itself, its sandboxes, containers and images.
 
-use std::fmt;
 use std::iter::Sum;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-pub use mesolet_config::CgroupDriver;
+use mesolet_config::CgroupDriver;
 use mesolet_pod::Bytes;
 
-use crate::{Labels, User};
-
-macro_rules! id {
-    ($name:ident) => {
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(pub String);
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&self.0)
-            }
-        }
-    };
-}
-
-id!(SandboxId);
-id!(ContainerId);
+use crate::{ContainerId, Labels, SandboxId, User};
 
 /// Fixed for the life of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuntimeInfo {
-    /// `docker` or `containerd`, say: the scheme of container IDs in a pod's status.
+    /// Such as `docker` or `containerd`. It is the scheme of container IDs in a pod's status.
     pub name: String,
     pub version: String,
     pub cgroup_driver: CgroupDriver,
@@ -39,11 +22,11 @@ pub struct RuntimeInfo {
     /// Whether containers outlive a restart of the daemon.
     pub live_restore: bool,
     pub cni_conf_dir: PathBuf,
-    /// Where CNI plugins are looked for. Empty if a CRI runtime does not say.
+    /// Where CNI plugins are looked for. Empty if a CRI runtime does not report it.
     pub cni_bin_dirs: Vec<PathBuf>,
 }
 
-/// What one cheap call tells of everything that carries some labels.
+/// A summary of the sandboxes and containers that match a label selector.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listing {
     pub sandboxes: Vec<Listed<SandboxId>>,
@@ -64,7 +47,7 @@ pub struct SandboxStatus {
     pub id: SandboxId,
     pub labels: Labels,
     pub created: Timestamp,
-    /// Its process lives and its network is set up.
+    /// The sandbox's process is running and its network is set up.
     pub ready: bool,
     /// Empty on the host's network, and once it has stopped.
     pub ips: Vec<IpAddr>,
@@ -86,7 +69,7 @@ pub enum ContainerState {
     Running {
         started: Timestamp,
     },
-    /// Its log file is complete by now.
+    /// By the time this is reported, the container's log file is complete.
     Exited(Exit),
     Unknown,
 }
@@ -104,9 +87,9 @@ pub struct Exit {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// The sandbox or container with this ID exited or was removed, and may well be no one's of ours.
+    /// The sandbox or container with this ID exited or was removed. It may belong to another node or program.
     Changed { id: String },
-    /// The stream is live, at first and again after a break: what happened before must be found by listing.
+    /// The stream has connected or reconnected. Earlier changes were missed, so the caller must list again.
     Connected,
 }
 
@@ -116,14 +99,14 @@ pub struct Image {
     pub tags: Vec<String>,
     pub digests: Vec<String>,
     pub size: Bytes,
-    /// Filled in by `Runtime::image` only.
+    /// Filled in by `ImageService::image` only.
     pub user: Option<User>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PullProgress {
     pub done: Bytes,
-    /// Grows as layers become known; zero while none is.
+    /// Grows as layers become known; zero until the first is.
     pub total: Bytes,
 }
 
@@ -144,11 +127,3 @@ pub struct ExecOutput {
 }
 
 pub const EXEC_OUTPUT_LIMIT: usize = 10 * 1024;
-
-/// Whether a start failed because containerd's shim gave up waiting for a daemon that was frozen. The container's program
-/// has not run then, so it may be started again. Only the message tells, and only its beginning counts, since other causes
-/// quote the pod's command.
-pub(crate) fn shim_timed_out(message: &str) -> bool {
-    let cause = message.split(": ").find(|part| !part.starts_with("failed to create "));
-    cause == Some("failed to start io pipe copy") && message.contains("context deadline exceeded")
-}

@@ -1,22 +1,22 @@
-//! A live connection to a process in a container, or to a port of a pod.
+//! The channels of an interactive connection to a process in a container, or to a port of a pod.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-/// What a caller connects to a process. A stream that is `None` is not asked for.
+/// The channels that a caller connects to a process. A stream that is `None` is not requested.
 #[derive(Debug, Default)]
 pub struct Streams {
-    /// Its end is the end of the process's input.
+    /// Closing it closes the process's input.
     pub stdin: Option<mpsc::Receiver<Bytes>>,
     pub stdout: Option<mpsc::Sender<Bytes>>,
     /// Unused on a terminal, which has one output.
     pub stderr: Option<mpsc::Sender<Bytes>>,
-    /// Asks for a terminal, and gives its size whenever that changes.
+    /// Requests a terminal, and carries its size whenever that changes.
     pub terminal: Option<mpsc::Receiver<TerminalSize>>,
 }
 
-/// Serialized as Kubernetes's streaming protocols have it.
+/// Serialized as in Kubernetes's streaming protocols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct TerminalSize {
@@ -29,19 +29,19 @@ pub struct TerminalSize {
 /// One TCP connection to a pod.
 #[derive(Debug)]
 pub struct Tunnel {
-    /// Its end closes that direction only.
+    /// Closing it shuts down only that direction.
     pub to_pod: mpsc::Receiver<Bytes>,
     pub from_pod: mpsc::Sender<Bytes>,
 }
 
-/// Runs `main` to its end, and `beside` for as long as that takes.
-pub(crate) async fn alongside<T>(main: impl Future<Output = T>, beside: impl Future) -> T {
-    let beside = async {
-        beside.await;
+/// Returns the result of `main`. `background` runs until then, and may finish earlier.
+pub(crate) async fn with_background<T>(main: impl Future<Output = T>, background: impl Future) -> T {
+    let background = async {
+        background.await;
         std::future::pending().await
     };
     tokio::select! {
         outcome = main => outcome,
-        outcome = beside => outcome,
+        outcome = background => outcome,
     }
 }

@@ -1,14 +1,14 @@
-//! Specs as CRI's requests, and its answers as statuses.
+//! Specs as CRI's requests, and its responses as statuses.
 
 use jiff::Timestamp;
+use mesolet_network::host_ports::CLAIM_KEY;
 use mesolet_pod::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::api::v1;
 use super::memory;
-use crate::network::ports;
-use crate::spec::signed;
-use crate::status::shim_timed_out;
+use crate::error::shim_timed_out;
+use crate::spec::to_i64;
 use crate::{
     ContainerId, ContainerSpec, ContainerState, ContainerStatus, Exit, Image, Labels, Mount, PidNamespace, PortMapping,
     Profile, Propagation, Protocol, SandboxId, SandboxSpec, SandboxStatus, User, oom,
@@ -18,15 +18,15 @@ use crate::{
 const IMAGE: &str = "runtime.mesolet/image.v1";
 const IMAGE_ID: &str = "runtime.mesolet/image-id.v1";
 
-/// CRI makes a unique name of the pod's name, namespace, UID and attempt. Network plugins need the first three to be
-/// true, so it is the attempt that sets this node's pod apart from another's on the same runtime.
+/// CRI makes a unique name of the pod's name, namespace, UID and attempt. Network plugins rely on the first three, so
+/// the attempt is offset by a hash of the node key, to distinguish two nodes' pods on the same runtime.
 fn unique_attempt(sandbox: &SandboxSpec, attempt: u32) -> u32 {
     let hash = Sha256::digest(&sandbox.node_key);
     u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]).wrapping_add(attempt)
 }
 
 pub(super) fn sandbox_config(spec: &SandboxSpec) -> v1::PodSandboxConfig {
-    // A filter takes long to compile, and matters only if the pod's processes can see the sandbox's.
+    // A seccomp filter takes long to compile, and matters only if the pod's processes can see the sandbox's.
     let seccomp = if spec.pid == PidNamespace::Container { Profile::Unconfined } else { Profile::RuntimeDefault };
     let dns = spec.dns.clone();
     v1::PodSandboxConfig {
@@ -41,7 +41,7 @@ pub(super) fn sandbox_config(spec: &SandboxSpec) -> v1::PodSandboxConfig {
         dns_config: Some(v1::DnsConfig { servers: dns.servers, searches: dns.searches, options: dns.options }),
         port_mappings: spec.host_ports().iter().map(port_mapping).collect(),
         labels: spec.labels.clone(),
-        annotations: ports::claim(spec).map(|claim| (ports::CLAIM_KEY.to_owned(), claim)).into_iter().collect(),
+        annotations: spec.port_claim().map(|claim| (CLAIM_KEY.to_owned(), claim)).into_iter().collect(),
         linux: Some(v1::LinuxPodSandboxConfig {
             cgroup_parent: spec.cgroup_parent.clone(),
             security_context: Some(v1::LinuxSandboxSecurityContext {
@@ -86,11 +86,11 @@ pub(super) fn container_config(
         stdin_once: spec.stdin_once,
         tty: spec.tty,
         linux: Some(v1::LinuxContainerConfig {
-            resources: Some(memory::confine(v1::LinuxContainerResources {
-                cpu_period: resources.cpu_quota.map_or(0, |quota| signed(quota.period_micros)),
-                cpu_quota: resources.cpu_quota.map_or(0, |quota| signed(quota.quota_micros)),
-                cpu_shares: signed(resources.cpu_shares),
-                memory_limit_in_bytes: resources.memory_limit.map_or(0, |limit| signed(limit.0)),
+            resources: Some(memory::add_swap_and_oom_settings(v1::LinuxContainerResources {
+                cpu_period: resources.cpu_quota.map_or(0, |quota| to_i64(quota.period_micros)),
+                cpu_quota: resources.cpu_quota.map_or(0, |quota| to_i64(quota.quota_micros)),
+                cpu_shares: to_i64(resources.cpu_shares),
+                memory_limit_in_bytes: resources.memory_limit.map_or(0, |limit| to_i64(limit.0)),
                 oom_score_adj: resources.oom_score_adj.max(lowest_oom_score).into(),
                 ..Default::default()
             })),
@@ -195,7 +195,7 @@ pub(super) async fn container_status(id: &ContainerId, mut status: v1::Container
                 "StartError" => (128, "StartError"),
                 reason => (status.exit_code, oom::exit_reason(&id.0, status.exit_code, reason == "OOMKilled").await),
             };
-            // The start is noted only after the fact, so a short process can seem to end before it began.
+            // The start time is recorded late, so a short process can seem to end before it began.
             let finished = timestamp(status.finished_at.max(status.started_at));
             ContainerState::Exited(Exit { code, reason: reason.to_owned(), message: status.message, started, finished })
         }

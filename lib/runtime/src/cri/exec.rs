@@ -1,4 +1,4 @@
-//! `ExecSync`, of whose answer only the start is kept.
+//! `ExecSync`, keeping only the start of the output.
 //!
 //! A command may print 32 MiB, and the generated client would hold all of it, twice. So this call is made on the bare
 //! channel, and its message is decoded as it arrives.
@@ -28,14 +28,14 @@ const LENGTH_DELIMITED: u64 = 2;
 
 impl Connection {
     pub(super) async fn exec_sync(&self, request: v1::ExecSyncRequest) -> Result<ExecOutput, Status> {
-        let broken = |error: &(dyn std::error::Error + 'static)| Status::unavailable(cause(&error));
+        let unavailable = |error: &(dyn std::error::Error + 'static)| Status::unavailable(cause(&error));
         let message = request.encode_to_vec();
         let framed = Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat());
         let request = http::Request::post(URL).header("content-type", "application/grpc").header("te", "trailers");
-        let request = request.body(tonic::body::Body::new(Full::new(framed))).map_err(|error| broken(&error))?;
-        let (head, body) = self.0.clone().oneshot(request).await.map_err(|error| broken(&error))?.into_parts();
+        let request = request.body(tonic::body::Body::new(Full::new(framed))).map_err(|error| unavailable(&error))?;
+        let (head, body) = self.0.clone().oneshot(request).await.map_err(|error| unavailable(&error))?.into_parts();
 
-        // A refusal has its status in the headers, and any other answer in the trailers.
+        // An immediate error has its status in the headers, and any other response in the trailers.
         let mut status = Status::from_header_map(&head.headers);
         let data = http_body_util::BodyStream::new(body.map_err(io::Error::other)).map(|frame| {
             frame.map(|frame| {
@@ -45,10 +45,10 @@ impl Connection {
                 frame.into_data().unwrap_or_default()
             })
         });
-        let answer = decode(StreamReader::new(data)).await;
+        let response = decode(StreamReader::new(data)).await;
         match status {
             Some(status) if status.code() != Code::Ok => Err(status),
-            _ => answer.map_err(|error| broken(&error)),
+            _ => response.map_err(|error| unavailable(&error)),
         }
     }
 }
@@ -101,12 +101,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn the_exit_code_is_read_after_any_output_and_a_cut_answer_is_no_success() {
+    async fn the_exit_code_is_read_after_any_output_and_a_truncated_response_is_an_error() {
         for (printed, exit_code) in [(0, 0), (3, -1), (1 << 20, 7)] {
-            let answer = v1::ExecSyncResponse { stdout: vec![b'o'; printed], stderr: vec![b'e'; printed], exit_code };
-            let message = answer.encode_to_vec();
+            let response = v1::ExecSyncResponse { stdout: vec![b'o'; printed], stderr: vec![b'e'; printed], exit_code };
+            let message = response.encode_to_vec();
             let body = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
-            let mut expected = [answer.stdout, answer.stderr].concat();
+            let mut expected = [response.stdout, response.stderr].concat();
             expected.truncate(EXEC_OUTPUT_LIMIT);
             let read = decode(&body[..]).await.unwrap();
             assert_eq!((read.code, read.output), (exit_code, expected));

@@ -1,60 +1,57 @@
-//! A CRI runtime's images, the sandbox's among them.
+//! A CRI runtime's images, including the sandbox image.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::api::{ask, ask_about, ask_within, v1};
-use super::state::State;
-use super::{Cri, POLL, containerd, convert};
-use crate::interface::{DEADLINE, RETRY, within};
-use crate::{Error, Image, Labels, PullProgress, RegistryAuth, Result, reference};
+use async_trait::async_trait;
 
-/// CRI says nothing during a pull, so a stalled one cannot be told from a large one.
+use super::api::{call, call_optional, call_with_deadline, v1};
+use super::daemon_status::DaemonStatus;
+use super::{Cri, POLL_PERIOD, containerd, convert};
+use crate::deadline::{DEADLINE, RETRY_PERIOD, with_deadline};
+use crate::{Error, Image, ImageService, Labels, PullProgress, RegistryAuth, Result, reference};
+
+/// CRI reports no progress, so a stalled pull looks the same as a large one.
 const PULL_DEADLINE: Duration = Duration::from_secs(3600);
 
 impl Cri {
-    pub(super) async fn inspect_image(&self, name: &str) -> Result<Option<Image>> {
-        reference::check_path_safe(name)?;
-        let request = v1::ImageStatusRequest { image: convert::image_spec(name) };
-        let answer = ask_about("inspect an image", self.connection.images().image_status(request)).await?;
-        Ok(answer.and_then(|answer| answer.image).map(convert::image))
-    }
-
     /// CRI lets no caller choose the sandbox's image: containerd takes the one in its configuration, and pulls it if
-    /// it is missing. So if it is missing, mesolet's image is given that name. One that is there is left alone.
-    pub(super) async fn provide_sandbox_image(&self, state: &State) -> Result<()> {
-        let Some(name) = state.sandbox_image().filter(|_| self.is_containerd()) else { return Ok(()) };
-        if self.inspect_image(name).await?.is_some() {
+    /// it is missing. So if it is missing, mesolet's image is given that name. An existing image is left alone.
+    pub(super) async fn ensure_sandbox_image(&self, status: &DaemonStatus) -> Result<()> {
+        let Some(name) = status.sandbox_image().filter(|_| self.is_containerd()) else { return Ok(()) };
+        if self.image(name).await?.is_some() {
             return Ok(());
         }
-        let _one_at_a_time = self.providing.lock().await;
+        let _guard = self.setup_lock.lock().await;
         let provide = async {
             let source = match &self.infra_image {
                 Some(image) => {
-                    if self.inspect_image(image).await?.is_none() {
-                        self.pull(image, None, &|_| {}).await.map_err(|error| error.pulling_infra_image(image))?;
+                    if self.image(image).await?.is_none() {
+                        self.pull_image(image, None, &|_| {})
+                            .await
+                            .map_err(|error| error.with_infra_image_context(image))?;
                     }
                     reference::normalize(image)
                 }
                 None => containerd::import(&self.connection, &self.pause).await.map(|()| self.pause.name.clone())?,
             };
-            containerd::alias(&self.connection, &source, &reference::normalize(name)).await?;
+            containerd::tag(&self.connection, &source, &reference::normalize(name)).await?;
             // CRI learns of the image from an event.
-            while self.inspect_image(name).await?.is_none() {
-                tokio::time::sleep(POLL).await;
+            while self.image(name).await?.is_none() {
+                tokio::time::sleep(POLL_PERIOD).await;
             }
             Ok(())
         };
-        within(DEADLINE, &format!("load the sandbox image {name}"), provide).await
+        with_deadline(DEADLINE, &format!("load the sandbox image {name}"), provide).await
     }
 
-    pub(super) async fn warn_if_infra_image_is_ignored(&self, state: &State) -> Result<()> {
+    pub(super) async fn warn_if_infra_image_is_ignored(&self, status: &DaemonStatus) -> Result<()> {
         let Some(wanted) = &self.infra_image else { return Ok(()) };
-        if let Some(name) = state.sandbox_image().filter(|_| self.is_containerd()) {
-            let Some(present) = self.inspect_image(name).await? else { return Ok(()) };
-            if self.inspect_image(wanted).await?.is_some_and(|image| image.id == present.id) {
+        if let Some(name) = status.sandbox_image().filter(|_| self.is_containerd()) {
+            let Some(present) = self.image(name).await? else { return Ok(()) };
+            if self.image(wanted).await?.is_some_and(|image| image.id == present.id) {
                 return Ok(());
             }
         }
@@ -62,7 +59,43 @@ impl Cri {
         Ok(())
     }
 
-    pub(super) async fn pull(
+    async fn report_progress(
+        &self,
+        layers: &mut BTreeMap<String, PullProgress>,
+        progress: &(dyn Fn(PullProgress) + Send + Sync),
+    ) -> Infallible {
+        // A cancelled pull leaves downloads behind, so only those that advance are counted.
+        let mut before = containerd::downloads(&self.connection).await.unwrap_or_default();
+        loop {
+            tokio::time::sleep(RETRY_PERIOD).await;
+            let Ok(now) = containerd::downloads(&self.connection).await else { continue };
+            let is_only_pull = Arc::strong_count(&self.pulls) == 2;
+            let moved = now.iter().filter(|(name, layer)| is_only_pull && before.get(*name) != Some(layer));
+            layers.extend(moved.map(|(name, layer)| (name.clone(), *layer)));
+            for (name, layer) in layers.iter_mut() {
+                layer.done = now.get(name).map_or(layer.total, |current| current.done);
+            }
+            progress(layers.values().sum());
+            before = now;
+        }
+    }
+}
+
+#[async_trait]
+impl ImageService for Cri {
+    async fn image(&self, name: &str) -> Result<Option<Image>> {
+        reference::check_path_safe(name)?;
+        let request = v1::ImageStatusRequest { image: convert::image_spec(name) };
+        let response = call_optional("inspect an image", self.connection.images().image_status(request)).await?;
+        Ok(response.and_then(|response| response.image).map(convert::image))
+    }
+
+    async fn images(&self) -> Result<Vec<Image>> {
+        let response = call("list images", self.connection.images().list_images(v1::ListImagesRequest {})).await?;
+        Ok(response.images.into_iter().map(|image| Image { user: None, ..convert::image(image) }).collect())
+    }
+
+    async fn pull_image(
         &self,
         name: &str,
         auth: Option<&RegistryAuth>,
@@ -81,7 +114,7 @@ impl Cri {
         let pull = client.pull_image(v1::PullImageRequest { image: convert::image_spec(name), auth });
         let mut layers = BTreeMap::new();
         tokio::select! {
-            answer = ask_within(PULL_DEADLINE, "pull an image", pull) => answer?,
+            response = call_with_deadline(PULL_DEADLINE, "pull an image", pull) => response?,
             never = self.report_progress(&mut layers, progress), if self.is_containerd() => match never {},
         };
         let total = layers.values().sum::<PullProgress>().total;
@@ -89,41 +122,20 @@ impl Cri {
         Ok(())
     }
 
-    async fn report_progress(
-        &self,
-        layers: &mut BTreeMap<String, PullProgress>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Infallible {
-        // A cancelled pull leaves downloads behind, so only those that move are counted.
-        let mut before = containerd::downloads(&self.connection).await.unwrap_or_default();
-        loop {
-            tokio::time::sleep(RETRY).await;
-            let Ok(now) = containerd::downloads(&self.connection).await else { continue };
-            let is_only_pull = Arc::strong_count(&self.pulls) == 2;
-            let moved = now.iter().filter(|(name, layer)| is_only_pull && before.get(*name) != Some(layer));
-            layers.extend(moved.map(|(name, layer)| (name.clone(), *layer)));
-            for (name, layer) in layers.iter_mut() {
-                layer.done = now.get(name).map_or(layer.total, |current| current.done);
-            }
-            progress(layers.values().sum());
-            before = now;
-        }
-    }
-
-    /// CRI itself would remove an image from under its containers.
-    pub(super) async fn delete_image(&self, id: &str) -> Result<()> {
-        let Some(image) = self.inspect_image(id).await? else { return Ok(()) };
+    /// CRI itself would remove an image that containers use.
+    async fn remove_image(&self, id: &str) -> Result<()> {
+        let Some(image) = self.image(id).await? else { return Ok(()) };
         let is_this = |name: &String| *name == image.id || image.digests.contains(name) || image.tags.contains(name);
         let uses = |it: &v1::Container| is_this(&it.image_ref) || it.image.iter().any(|spec| is_this(&spec.image));
         let mut user = self.connection.containers(&Labels::new()).await?.into_iter().find(uses).map(|it| it.id);
-        let sandbox_image = State::read(&self.connection).await?.sandbox_image().map(reference::normalize);
+        let sandbox_image = DaemonStatus::read(&self.connection).await?.sandbox_image().map(reference::normalize);
         if sandbox_image.as_ref().is_some_and(is_this) {
             user = user.or(self.connection.sandboxes(&Labels::new()).await?.pop().map(|it| it.id));
         }
         if let Some(user) = user {
-            return Err(Error::Failed(format!("the image {id} is used by the container {user}")));
+            return Err(Error::image_in_use(id, &user));
         }
         let request = v1::RemoveImageRequest { image: convert::image_spec(&image.id) };
-        ask("remove an image", self.connection.images().remove_image(request)).await.map(drop)
+        call("remove an image", self.connection.images().remove_image(request)).await.map(drop)
     }
 }

@@ -7,12 +7,12 @@ use super::api::v1;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 
-/// A runtime fails a start for a file that the kernel lacks, so only those that it has are named.
-pub(super) fn confine(mut resources: v1::LinuxContainerResources) -> v1::LinuxContainerResources {
+/// A start fails if it sets a file that the kernel lacks, so only the files that exist are set.
+pub(super) fn add_swap_and_oom_settings(mut resources: v1::LinuxContainerResources) -> v1::LinuxContainerResources {
     let mount = Path::new(MOUNT);
     if mount.join("cgroup.controllers").exists() {
         resources.unified.insert("memory.oom.group".into(), "1".into());
-        // The root cgroup has no limits, so its children must tell.
+        // The root cgroup has no limit files, so look in its children.
         if fs::read_dir(mount).into_iter().flatten().flatten().any(|it| it.path().join("memory.swap.max").exists()) {
             resources.unified.insert("memory.swap.max".into(), "0".into());
         }

@@ -1,18 +1,20 @@
-//! The runtime interface on CRI v1.
+//! The back end for CRI v1.
 //!
-//! - `api`: the connection; `state`: what the runtime says of itself; `containerd`: the calls that CRI lacks.
-//! - `convert`: specs to requests, and answers to statuses; `memory`: the part that depends on the kernel.
-//! - `sandboxes`, `images`, `streams`, `events`: what takes more than one call; `exec`: one with a large answer.
+//! - `api`: the connection; `errors`: what its errors mean; `daemon_status`: the runtime's own status.
+//! - `convert`: specs to requests, and responses to statuses; `memory`: the settings that depend on the kernel.
+//! - `sandboxes`, `events`, `exec`: the parts of `ContainerService` that take more than a plain call.
+//! - `images`, `streams`: the other two services; `containerd`: the image calls that CRI lacks.
 
 mod api;
 mod containerd;
 mod convert;
+mod daemon_status;
+mod errors;
 mod events;
 mod exec;
 mod images;
 mod memory;
 mod sandboxes;
-mod state;
 mod streams;
 
 use std::path::{Path, PathBuf};
@@ -22,26 +24,27 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use ipnet::IpNet;
+use mesolet_config::{RuntimeKind, RuntimeOptions};
 use mesolet_daemon::http::cause;
+use mesolet_network::cni::{PodCidr, PodNetwork};
 use mesolet_pod::Bytes;
 use tonic::Code;
 
 pub(crate) use self::api::Connection;
-use self::api::{ask, ask_about, unless, v1};
-use self::state::State;
-use crate::interface::{DEADLINE, whole_seconds, within};
-use crate::network::range::Range;
-use crate::options::socket_path;
+use self::api::{call, call_optional, v1};
+use self::daemon_status::DaemonStatus;
+use self::errors::{FailureKind, ignore_code};
+use crate::deadline::{DEADLINE, whole_seconds, with_deadline};
 use crate::pause::PauseImage;
-use crate::starter::{Client, Starter};
+use crate::starter::Starter;
+use crate::traits::resolve_user;
 use crate::{
-    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image,
-    ImageService, Kind, Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime,
-    RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel, daemon,
+    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Labels,
+    Listed, Listing, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
 };
 
-/// The pause before asking again about something that the runtime is doing by itself.
-const POLL: Duration = Duration::from_millis(10);
+/// How often to check on something that the runtime does asynchronously.
+const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 pub(crate) struct Cri {
     connection: Connection,
@@ -50,16 +53,16 @@ pub(crate) struct Cri {
     lowest_oom_score: i32,
     pause: PauseImage,
     infra_image: Option<String>,
-    providing: tokio::sync::Mutex<()>,
-    range: Range,
+    /// Held while the sandbox image or the bridge's configuration is installed.
+    setup_lock: tokio::sync::Mutex<()>,
+    pod_cidr: PodCidr,
     /// Each pull holds a clone, so that they can be counted however they end.
     pulls: Arc<()>,
 }
 
 impl Cri {
-    pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
-        crate::network::check(&options.network)?;
-        let connection = Connection::to(endpoint)?;
+    pub(crate) async fn connect(endpoint: &str, options: &RuntimeOptions) -> Result<Self> {
+        let connection = Connection::new(endpoint)?;
         let version = connection.runtime().version(v1::VersionRequest {}).await.map_err(|status| {
             Error::Unavailable(match status.code() {
                 Code::Unimplemented => {
@@ -70,37 +73,35 @@ impl Cri {
             })
         })?;
         let version = version.into_inner();
-        let state = State::read(&connection).await?;
+        let status = DaemonStatus::read(&connection).await?;
         let config = connection.runtime().runtime_config(v1::RuntimeConfigRequest {}).await;
-        let declared = unless(Code::Unimplemented, config)?.and_then(|config| config.linux);
+        let declared = ignore_code(Code::Unimplemented, config)?.and_then(|config| config.linux);
         let declared = declared.map(|linux| match linux.cgroup_driver() {
             v1::CgroupDriver::Systemd => CgroupDriver::Systemd,
             v1::CgroupDriver::Cgroupfs => CgroupDriver::Cgroupfs,
         });
-        let stores = ask("say where images are", connection.images().image_fs_info(v1::ImageFsInfoRequest {})).await?;
+        let cgroup_driver = declared.or(status.cgroup_driver()).or(options.cgroup_driver);
+        let stores = call("say where images are", connection.images().image_fs_info(v1::ImageFsInfoRequest {})).await?;
         let cri = Self {
             info: RuntimeInfo {
                 name: version.runtime_name,
                 version: version.runtime_version,
-                cgroup_driver: declared
-                    .or(state.cgroup_driver())
-                    .or(options.cgroup_driver)
-                    .unwrap_or(CgroupDriver::Cgroupfs),
+                cgroup_driver: cgroup_driver.unwrap_or(CgroupDriver::Cgroupfs),
                 image_dir: stores.image_filesystems.into_iter().find_map(|store| Some(store.fs_id?.mountpoint.into())),
                 live_restore: true,
-                cni_conf_dir: cni_conf_dir(&state, options)?,
-                cni_bin_dirs: state.cni_bin_dirs(),
+                cni_conf_dir: cni_conf_dir(&status, options)?,
+                cni_bin_dirs: status.cni_bin_dirs(),
             },
-            starter: Starter::new(endpoint, Client::Cri(connection.clone())),
+            starter: Starter::new(RuntimeKind::Cri, endpoint, connection.clone()),
             connection,
-            lowest_oom_score: daemon::Limits::of(socket_path(endpoint)).lowest_oom_score,
+            lowest_oom_score: daemon::Restrictions::of(endpoint).lowest_oom_score,
             pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
-            providing: Default::default(),
-            range: Range::new(&options.network),
+            setup_lock: Default::default(),
+            pod_cidr: PodCidr::new(&options.network),
             pulls: Arc::default(),
         };
-        cri.warn_if_infra_image_is_ignored(&state).await?;
+        cri.warn_if_infra_image_is_ignored(&status).await?;
         Ok(cri)
     }
 
@@ -109,37 +110,35 @@ impl Cri {
     }
 }
 
-fn cni_conf_dir(state: &State, options: &Options) -> Result<PathBuf> {
+fn cni_conf_dir(status: &DaemonStatus, options: &RuntimeOptions) -> Result<PathBuf> {
     if !options.network.cni_bin_dir.is_empty() {
         tracing::warn!("--cni-bin-dir has no effect: a CRI runtime finds plugins by its own configuration");
     }
     let real = |dir: &Path| dir.canonicalize().unwrap_or_else(|_| dir.to_owned());
-    match (state.cni_conf_dir(), &options.network.cni_conf_dir) {
-        (Some(actual), Some(asked)) if real(&actual) != real(asked) => Err(Error::Failed(format!(
+    match (status.cni_conf_dir(), &options.network.cni_conf_dir) {
+        (Some(actual), Some(requested)) if real(&actual) != real(requested) => Err(Error::Failed(format!(
             "the CRI runtime reads CNI configurations from {}, not from --cni-conf-dir {}; leave the flag out, or \
              change the runtime's configuration",
             actual.display(),
-            asked.display()
+            requested.display()
         ))),
         (actual, _) => Ok(actual.unwrap_or_else(|| options.network.conf_dir())),
     }
 }
 
 /// containerd refuses to start or remove a container that another call is starting or removing.
-async fn when_free<F: Future<Output = Result<()>>>(what: &str, call: impl Fn() -> F) -> Result<()> {
+async fn retry_while_busy<F: Future<Output = Result<()>>>(action: &str, attempt: impl Fn() -> F) -> Result<()> {
     let attempts = async {
         loop {
-            match call().await {
-                Err(Error::Failed(cause))
-                    if cause.contains("in removing state") || cause.contains("in starting state") =>
-                {
-                    tokio::time::sleep(POLL).await;
+            match attempt().await {
+                Err(Error::Failed(cause)) if FailureKind::of(&cause) == FailureKind::Busy => {
+                    tokio::time::sleep(POLL_PERIOD).await;
                 }
                 outcome => return outcome,
             }
         }
     };
-    within(DEADLINE, what, attempts).await
+    with_deadline(DEADLINE, action, attempts).await
 }
 
 impl Runtime for Cri {
@@ -147,8 +146,8 @@ impl Runtime for Cri {
         &self.info
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Cri
+    fn kind(&self) -> RuntimeKind {
+        RuntimeKind::Cri
     }
 
     fn capabilities(&self) -> &[RuntimeCapability] {
@@ -159,24 +158,24 @@ impl Runtime for Cri {
 #[async_trait]
 impl ContainerService for Cri {
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
-        self.make_sandbox(spec).await
+        self.create_and_start_sandbox(spec).await
     }
 
     async fn stop_sandbox(&self, id: &SandboxId) -> Result<()> {
         let request = v1::StopPodSandboxRequest { pod_sandbox_id: id.0.clone() };
-        ask_about("stop a sandbox", self.connection.runtime().stop_pod_sandbox(request)).await.map(drop)
+        call_optional("stop a sandbox", self.connection.runtime().stop_pod_sandbox(request)).await.map(drop)
     }
 
     async fn remove_sandbox(&self, id: &SandboxId) -> Result<()> {
-        // containerd stops it unasked; CRI does not promise that.
+        // containerd stops a sandbox before removing it; CRI does not promise that.
         if !self.is_containerd() {
             self.stop_sandbox(id).await?;
         }
         let remove = || async {
             let request = v1::RemovePodSandboxRequest { pod_sandbox_id: id.0.clone() };
-            unless(Code::NotFound, self.connection.runtime().remove_pod_sandbox(request).await).map(drop)
+            ignore_code(Code::NotFound, self.connection.runtime().remove_pod_sandbox(request).await).map(drop)
         };
-        when_free("remove a sandbox", remove).await
+        retry_while_busy("remove a sandbox", remove).await
     }
 
     async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>> {
@@ -190,10 +189,7 @@ impl ContainerService for Cri {
         spec: &ContainerSpec,
     ) -> Result<ContainerId> {
         self.starter.prepare().await;
-        let user = match (&spec.security.user, spec.security.group) {
-            (None, Some(_)) => self.inspect_image(&spec.image_id).await?.and_then(|image| image.user),
-            (user, _) => user.clone(),
-        };
+        let user = resolve_user(self, spec).await?;
         if let Some(dir) = sandbox.log_dir.join(&spec.log_path).parent() {
             std::fs::create_dir_all(dir).map_err(|error| Error::file("create", dir, error))?;
         }
@@ -202,27 +198,26 @@ impl ContainerService for Cri {
             config: Some(convert::container_config(sandbox, spec, user, self.lowest_oom_score)),
             sandbox_config: Some(convert::sandbox_config(sandbox)),
         };
-        Ok(ContainerId(
-            ask("create a container", self.connection.runtime().create_container(request)).await?.container_id,
-        ))
+        let created = call("create a container", self.connection.runtime().create_container(request)).await?;
+        Ok(ContainerId(created.container_id))
     }
 
     async fn start_container(&self, id: &ContainerId) -> Result<()> {
-        when_free("start a container", || self.starter.start(id)).await
+        retry_while_busy("start a container", || self.starter.start(id)).await
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {
         let request = v1::StopContainerRequest { container_id: id.0.clone(), timeout: whole_seconds(grace).into() };
-        let stop = async { unless(Code::NotFound, self.connection.runtime().stop_container(request).await) };
-        within(DEADLINE.saturating_add(grace), "stop a container", stop).await.map(drop)
+        let stop = async { ignore_code(Code::NotFound, self.connection.runtime().stop_container(request).await) };
+        with_deadline(DEADLINE.saturating_add(grace), "stop a container", stop).await.map(drop)
     }
 
     async fn remove_container(&self, id: &ContainerId) -> Result<()> {
         let remove = || async {
             let request = v1::RemoveContainerRequest { container_id: id.0.clone() };
-            unless(Code::NotFound, self.connection.runtime().remove_container(request).await).map(drop)
+            ignore_code(Code::NotFound, self.connection.runtime().remove_container(request).await).map(drop)
         };
-        when_free("remove a container", remove).await
+        retry_while_busy("remove a container", remove).await
     }
 
     async fn container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
@@ -237,14 +232,15 @@ impl ContainerService for Cri {
 
     async fn reopen_log(&self, id: &ContainerId) -> Result<()> {
         let request = v1::ReopenContainerLogRequest { container_id: id.0.clone() };
-        ask("reopen a log", self.connection.runtime().reopen_container_log(request)).await.map(drop)
+        call("reopen a log", self.connection.runtime().reopen_container_log(request)).await.map(drop)
     }
 
     async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes> {
         let request = v1::ListContainerStatsRequest { filter: Some(v1::ContainerStatsFilter { id: id.0.clone() }) };
         // The call for one container fails once it has exited; the listing does not.
-        let answer = ask_about("measure a container", self.connection.runtime().list_container_stats(request)).await?;
-        let used = answer.and_then(|mut answer| answer.stats.pop()?.writable_layer?.used_bytes);
+        let response =
+            call_optional("measure a container", self.connection.runtime().list_container_stats(request)).await?;
+        let used = response.and_then(|mut response| response.stats.pop()?.writable_layer?.used_bytes);
         Ok(Bytes(used.map_or(0, |used| used.value)))
     }
 
@@ -253,18 +249,10 @@ impl ContainerService for Cri {
         let seconds = whole_seconds(timeout).max(1).into();
         let request = v1::ExecSyncRequest { container_id: id.0.clone(), cmd: command.to_vec(), timeout: seconds };
         let run = async {
-            unless(Code::DeadlineExceeded, self.connection.exec_sync(request).await.map(tonic::Response::new))
+            ignore_code(Code::DeadlineExceeded, self.connection.exec_sync(request).await.map(tonic::Response::new))
         };
-        let answer = within(DEADLINE.saturating_add(timeout), "run a command", run).await?;
-        answer.ok_or_else(|| Error::exec_timeout(command, timeout))
-    }
-
-    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
-        // A runtime may have a template from which it makes a configuration of its own.
-        let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
-        let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
-        ask("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
-        self.range.assign(cidr, &self.info.cni_conf_dir).await
+        let response = with_deadline(DEADLINE.saturating_add(timeout), "run a command", run).await?;
+        response.ok_or_else(|| Error::exec_timeout(command, timeout))
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {
@@ -288,47 +276,18 @@ impl ContainerService for Cri {
         if self.is_containerd() {
             events::from_containerd(self.connection.clone())
         } else {
-            events::from_listing(self.connection.clone(), selector.clone())
+            events::by_polling(self.connection.clone(), selector.clone())
         }
     }
 }
 
 #[async_trait]
-impl ImageService for Cri {
-    async fn image(&self, name: &str) -> Result<Option<Image>> {
-        self.inspect_image(name).await
-    }
-
-    async fn images(&self) -> Result<Vec<Image>> {
-        let answer = ask("list images", self.connection.images().list_images(v1::ListImagesRequest {})).await?;
-        Ok(answer.images.into_iter().map(|image| Image { user: None, ..convert::image(image) }).collect())
-    }
-
-    async fn pull_image(
-        &self,
-        name: &str,
-        auth: Option<&RegistryAuth>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Result<()> {
-        self.pull(name, auth, progress).await
-    }
-
-    async fn remove_image(&self, id: &str) -> Result<()> {
-        self.delete_image(id).await
-    }
-}
-
-#[async_trait]
-impl StreamService for Cri {
-    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
-        self.run_connected(id, command, streams).await
-    }
-
-    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
-        self.join(id, streams).await
-    }
-
-    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
-        self.forward(id, port, tunnel).await
+impl PodNetwork for Cri {
+    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
+        // A runtime may have a template from which it makes a configuration of its own.
+        let network_config = Some(v1::NetworkConfig { pod_cidr: cidr.to_string() });
+        let request = v1::UpdateRuntimeConfigRequest { runtime_config: Some(v1::RuntimeConfig { network_config }) };
+        call("take the pod CIDR", self.connection.runtime().update_runtime_config(request)).await?;
+        Ok(self.pod_cidr.assign(cidr, &self.info.cni_conf_dir).await?)
     }
 }

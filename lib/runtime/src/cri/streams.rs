@@ -1,5 +1,6 @@
 //! Exec, attach and port-forward on CRI: the runtime hands out a URL, and serves SPDY there.
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use futures::future::OptionFuture;
 use http::{Request, Uri, header};
@@ -8,43 +9,45 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 
 use super::Cri;
-use super::api::{ask, v1};
-use crate::interface::{DEADLINE, within};
-use crate::streams::alongside;
+use super::api::{call, v1};
+use crate::deadline::{DEADLINE, with_deadline};
+use crate::streams::with_background;
 use crate::upgrade::{dial_tcp, upgrade};
-use crate::{ContainerId, Error, Result, SandboxId, Streams, TerminalSize, Tunnel};
+use crate::{ContainerId, Error, Result, SandboxId, StreamService, Streams, TerminalSize, Tunnel};
 
-const LONGEST_VERDICT: usize = 64 * 1024;
+const MAX_ERROR_BYTES: usize = 64 * 1024;
 
-impl Cri {
-    pub(super) async fn run_connected(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
-        let [stdin, stdout, stderr, tty] = wanted(&streams);
+#[async_trait]
+impl StreamService for Cri {
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+        let [stdin, stdout, stderr, tty] = requested(&streams);
         let request = v1::ExecRequest { container_id: id.0.clone(), cmd: command.to_vec(), tty, stdin, stdout, stderr };
-        converse(&ask("run a command", self.connection.runtime().exec(request)).await?.url, streams).await
+        copy_streams(&call("run a command", self.connection.runtime().exec(request)).await?.url, streams).await
     }
 
-    pub(super) async fn join(&self, id: &ContainerId, streams: Streams) -> Result<()> {
-        let [stdin, stdout, stderr, tty] = wanted(&streams);
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+        let [stdin, stdout, stderr, tty] = requested(&streams);
         let request = v1::AttachRequest { container_id: id.0.clone(), stdin, tty, stdout, stderr };
-        converse(&ask("attach", self.connection.runtime().attach(request)).await?.url, streams).await.map(drop)
+        copy_streams(&call("attach", self.connection.runtime().attach(request)).await?.url, streams).await.map(drop)
     }
 
-    pub(super) async fn forward(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
         let request = v1::PortForwardRequest { pod_sandbox_id: id.0.clone() };
-        let url = ask("forward a port", self.connection.runtime().port_forward(request)).await?.url;
+        let url = call("forward a port", self.connection.runtime().port_forward(request)).await?.url;
         let mut session = connect(&url, "portforward.k8s.io").await?;
         let port = port.to_string();
         let headers = |kind| [("streamtype", kind), ("port", port.as_str()), ("requestid", "0")];
-        let mut errors = session.open(&headers("error")).await.map_err(|_| ended())?;
+        let mut errors = session.open(&headers("error")).await.map_err(|_| closed_early())?;
         errors.output.finish().await;
-        let Stream { input, mut output, .. } = session.open(&headers("data")).await.map_err(|_| ended())?;
-        let answers = async { tokio::join!(verdict(errors), receive(input, tunnel.from_pod)).0 };
-        let error = alongside(answers, send(tunnel.to_pod, &mut output)).await;
+        let Stream { input, mut output, .. } = session.open(&headers("data")).await.map_err(|_| closed_early())?;
+        let receiving = async { tokio::join!(read_error_stream(errors), receive(input, tunnel.from_pod)).0 };
+        let error = with_background(receiving, send(tunnel.to_pod, &mut output)).await;
         if error.is_empty() { Ok(()) } else { Err(Error::Failed(String::from_utf8_lossy(&error).into_owned())) }
     }
 }
 
-fn wanted(streams: &Streams) -> [bool; 4] {
+/// Whether stdin, stdout, stderr and a terminal are requested.
+fn requested(streams: &Streams) -> [bool; 4] {
     let tty = streams.terminal.is_some();
     [streams.stdin.is_some(), streams.stdout.is_some(), streams.stderr.is_some() && !tty, tty]
 }
@@ -61,16 +64,16 @@ async fn connect(url: &str, protocol: &str) -> Result<Session> {
         let request = Request::builder().uri(path.as_str()).header(header::HOST, authority.as_str());
         upgrade(socket, request.header(PROTOCOL_HEADER, protocol), UPGRADE, String::new()).await
     };
-    within(DEADLINE, "open a stream", open).await.map(Session::client)
+    with_deadline(DEADLINE, "open a stream", open).await.map(Session::client)
 }
 
 /// Returns the exit code.
-async fn converse(url: &str, streams: Streams) -> Result<i32> {
-    let [stdin, stdout, stderr, tty] = wanted(&streams);
+async fn copy_streams(url: &str, streams: Streams) -> Result<i32> {
+    let [stdin, stdout, stderr, tty] = requested(&streams);
     let mut session = connect(url, "v4.channel.k8s.io").await?;
-    let errors = session.open(&[("streamtype", "error")]).await.map_err(|_| ended())?;
-    let mut open = async |wanted: bool, kind: &'static str| match wanted {
-        true => session.open(&[("streamtype", kind)]).await.map(Some).map_err(|_| ended()),
+    let errors = session.open(&[("streamtype", "error")]).await.map_err(|_| closed_early())?;
+    let mut open = async |is_requested: bool, kind: &'static str| match is_requested {
+        true => session.open(&[("streamtype", kind)]).await.map(Some).map_err(|_| closed_early()),
         false => Ok(None),
     };
     let (mut stdin, stdout) = (open(stdin, "stdin").await?, open(stdout, "stdout").await?);
@@ -82,11 +85,12 @@ async fn converse(url: &str, streams: Streams) -> Result<i32> {
             receive(input, to).await;
         }))
     };
-    let answers =
-        async { tokio::join!(verdict(errors), output(stdout, streams.stdout), output(stderr, streams.stderr)).0 };
+    let receiving = async {
+        tokio::join!(read_error_stream(errors), output(stdout, streams.stdout), output(stderr, streams.stderr)).0
+    };
     let input = OptionFuture::from(streams.stdin.zip(stdin.as_mut()).map(|(from, to)| send(from, &mut to.output)));
     let sizes = OptionFuture::from(streams.terminal.zip(resize.as_ref()).map(|(from, to)| send_sizes(from, to)));
-    exit_code(&alongside(answers, futures::future::join(input, sizes)).await)
+    exit_code(&with_background(receiving, futures::future::join(input, sizes)).await)
 }
 
 async fn send(mut from: mpsc::Receiver<Bytes>, to: &mut mesolet_spdy::Writer) {
@@ -108,17 +112,17 @@ async fn receive(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<Bytes>) {
     {}
 }
 
-async fn verdict(mut errors: Stream) -> Vec<u8> {
+async fn read_error_stream(mut errors: Stream) -> Vec<u8> {
     let mut text = Vec::new();
     while let Some(bytes) = errors.input.recv().await {
-        text.extend(bytes.iter().take(LONGEST_VERDICT - text.len()));
+        text.extend(bytes.iter().take(MAX_ERROR_BYTES - text.len()));
     }
     text
 }
 
-/// The verdict is a Kubernetes `Status`.
-fn exit_code(verdict: &[u8]) -> Result<i32> {
-    let status: Value = serde_json::from_slice(verdict).map_err(|_| ended())?;
+/// The error stream carries a Kubernetes `Status`.
+fn exit_code(error_stream: &[u8]) -> Result<i32> {
+    let status: Value = serde_json::from_slice(error_stream).map_err(|_| closed_early())?;
     if status["status"] == "Success" {
         return Ok(0);
     }
@@ -133,6 +137,6 @@ fn exit_code(verdict: &[u8]) -> Result<i32> {
     })
 }
 
-fn ended() -> Error {
+fn closed_early() -> Error {
     Error::Unavailable("the container runtime closed the stream without saying why".into())
 }

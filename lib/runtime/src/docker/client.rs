@@ -1,11 +1,10 @@
-//! The connection to the daemon, and what its errors mean.
+//! The connection to the Docker daemon.
 
 use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bollard::errors::Error as ApiError;
-use bollard::models::ContainerInspectResponse;
 use bollard::{API_DEFAULT_VERSION, BollardRequest};
 use bytes::Bytes;
 use futures::Stream;
@@ -16,15 +15,12 @@ use tokio::net::UnixStream;
 use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 
-use crate::options::socket_path;
-use crate::upgrade::{Connection, broken, dial_tcp, upgrade};
+use crate::daemon::socket_path;
+use crate::upgrade::{UpgradedConnection, dial_tcp, stream_error, upgrade};
 use crate::{Error, Result};
 
 /// Each call has a deadline of its own, and a graceful stop may take any time.
 const NO_TIMEOUT: u64 = u32::MAX as u64;
-
-pub(super) const NOT_FOUND: u16 = 404;
-pub(super) const CONFLICT: u16 = 409;
 
 pub(crate) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)> {
     let unavailable = |error: ApiError| match error {
@@ -52,17 +48,17 @@ pub(crate) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)>
         bollard::Docker::connect_with_http(endpoint, NO_TIMEOUT, API_DEFAULT_VERSION)
     };
     let api = api.map_err(unavailable)?.negotiate_version().await.map_err(unavailable)?;
-    // bollard leaves the version out of its requests, and a daemon newer than it would answer in a newer format.
+    // bollard leaves the version out of its requests, and a daemon newer than it would respond in a newer format.
     let version = api.client_version();
     let api = api.with_request_modifier(move |request| {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let path = if path.starts_with("/v1.") { path.to_owned() } else { format!("/v{version}{path}") };
-        redirect(request, &path)
+        with_path(request, &path)
     });
     Ok((api, dialer))
 }
 
-/// Opens connections for a process's streams. bollard's own would take a terminal's Ctrl-A for the start of a frame.
+/// Opens connections for a process's streams. bollard's own would mistake a terminal's Ctrl-A for the start of a frame.
 pub(crate) enum Dialer {
     Unix(PathBuf),
     Tcp(String),
@@ -70,19 +66,19 @@ pub(crate) enum Dialer {
 }
 
 impl Dialer {
-    pub(super) async fn upgrade(&self, api: &bollard::Docker, path: &str, body: &str) -> Result<Connection> {
+    pub(super) async fn upgrade(&self, api: &bollard::Docker, path: &str, body: &str) -> Result<UpgradedConnection> {
         let request = http::Request::builder().uri(format!("/v{}{path}", api.client_version()));
         let request = request.header("host", "docker").header("content-type", "application/json");
         let socket = match self {
-            Self::Unix(path) => Either::Left(UnixStream::connect(path).await.map_err(broken)?),
+            Self::Unix(path) => Either::Left(UnixStream::connect(path).await.map_err(stream_error)?),
             Self::Tcp(address) => Either::Right(Either::Left(dial_tcp(address).await?)),
             Self::Tls(address, files) => {
                 let host = address.rsplit_once(':').map_or(address.as_str(), |(host, _)| host).trim_matches(['[', ']']);
-                let name = host.to_owned().try_into().map_err(broken)?;
-                let mut config = files.client_config().map_err(broken)?;
+                let name = host.to_owned().try_into().map_err(stream_error)?;
+                let mut config = files.client_config().map_err(stream_error)?;
                 config.alpn_protocols.clear();
                 let handshake = TlsConnector::from(Arc::new(config)).connect(name, dial_tcp(address).await?);
-                Either::Right(Either::Right(handshake.await.map_err(broken)?))
+                Either::Right(Either::Right(handshake.await.map_err(stream_error)?))
             }
         };
         upgrade(socket, request, "tcp", body.to_owned()).await
@@ -102,7 +98,7 @@ fn tls_files() -> Result<[PathBuf; 3]> {
     }
 }
 
-fn redirect(mut request: BollardRequest, path: &str) -> BollardRequest {
+fn with_path(mut request: BollardRequest, path: &str) -> BollardRequest {
     let mut parts = request.uri().clone().into_parts();
     parts.path_and_query = path.parse().ok();
     if let Ok(uri) = parts.try_into() {
@@ -114,39 +110,11 @@ fn redirect(mut request: BollardRequest, path: &str) -> BollardRequest {
 /// The body of a GET, undecoded. bollard has no such call, so its export request is sent to another path.
 pub(super) fn get(api: &bollard::Docker, path: &str) -> impl Stream<Item = Result<Bytes, ApiError>> + use<> {
     let path = format!("/v{}{path}", api.client_version());
-    let api = api.clone().with_request_modifier(move |request| redirect(request, &path));
+    let api = api.clone().with_request_modifier(move |request| with_path(request, &path));
     api.export_container("-")
 }
 
 /// A time as Docker takes it in a query.
-pub(super) fn time(time: Timestamp) -> String {
+pub(super) fn format_time(time: Timestamp) -> String {
     format!("{}.{:09}", time.as_second(), time.subsec_nanosecond())
-}
-
-pub(super) async fn inspect(api: &bollard::Docker, id: &str) -> Result<Option<ContainerInspectResponse>> {
-    found(api.inspect_container(id, None).await)
-}
-
-pub(super) fn found<T>(answer: Result<T, ApiError>) -> Result<Option<T>> {
-    match answer {
-        Ok(value) => Ok(Some(value)),
-        Err(error) if status(&error) == Some(NOT_FOUND) => Ok(None),
-        Err(error) => Err(convert(error)),
-    }
-}
-
-pub(super) fn status(error: &ApiError) -> Option<u16> {
-    match error {
-        ApiError::DockerResponseServerError { status_code, .. } => Some(*status_code),
-        _ => None,
-    }
-}
-
-pub(super) fn convert(error: ApiError) -> Error {
-    match error {
-        ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
-            Error::Failed(message.trim().to_owned())
-        }
-        error => Error::Unavailable(format!("Docker does not answer: {}", cause(&error))),
-    }
 }

@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use bollard::models::{
     ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, MountBindOptions,
     MountBindOptionsPropagationEnum, MountType, PortBinding, PortMap,
 };
+use mesolet_network::host_ports::CLAIM_KEY;
 
 use super::{Docker, labels};
-use crate::network::ports;
-use crate::spec::signed;
+use crate::spec::to_i64;
 use crate::{
     CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Propagation, Result, SandboxId, SandboxSpec, User,
 };
@@ -19,7 +20,7 @@ use crate::{
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const SANDBOX_OOM_SCORE: i32 = -998;
 /// Docker refuses a lower limit.
-const LEAST_MEMORY: u64 = 6 << 20;
+const MIN_MEMORY_LIMIT: u64 = 6 << 20;
 
 pub(super) fn name(sandbox: &SandboxSpec, container: &str, attempt: u32) -> String {
     let SandboxSpec { pod, uid, node_key, .. } = sandbox;
@@ -31,9 +32,9 @@ impl Docker {
     pub(super) fn sandbox_body(&self, spec: &SandboxSpec) -> ContainerCreateBody {
         let on_cni = self.cni.is_some() && !spec.host_network;
         let state_dir = if on_cni { spec.state_dir.to_string_lossy() } else { "".into() };
-        let claim = ports::claim(spec);
+        let claim = spec.port_claim();
         let mut own = vec![(labels::KIND, labels::SANDBOX), (labels::CNI_STATE, &state_dir)];
-        own.extend(claim.as_deref().map(|claim| (ports::CLAIM_KEY, claim)));
+        own.extend(claim.as_deref().map(|claim| (CLAIM_KEY, claim)));
         let bindings = if on_cni { PortMap::new() } else { port_bindings(spec) };
         let network = match (spec.host_network, on_cni) {
             (true, _) => "host",
@@ -41,7 +42,7 @@ impl Docker {
             _ => "default",
         };
         let mut security = vec!["no-new-privileges".to_owned()];
-        // A filter takes long to compile, and matters only if the pod's processes can see this one.
+        // A seccomp filter takes long to compile, and matters only if the pod's processes can see the sandbox's.
         if spec.pid == PidNamespace::Container {
             security.push("seccomp=unconfined".into());
         }
@@ -58,7 +59,7 @@ impl Docker {
                 pid_mode: (spec.pid == PidNamespace::Host).then(|| "host".into()),
                 sysctls: Some(spec.dotted_sysctls().collect()),
                 cpu_shares: Some(2),
-                oom_score_adj: Some(SANDBOX_OOM_SCORE.max(self.limits.lowest_oom_score).into()),
+                oom_score_adj: Some(SANDBOX_OOM_SCORE.max(self.restrictions.lowest_oom_score).into()),
                 readonly_rootfs: Some(true),
                 cap_drop: Some(vec!["ALL".into()]),
                 security_opt: Some(security),
@@ -86,12 +87,12 @@ impl Docker {
             (labels::LOG, &log.to_string_lossy()),
         ];
         let shared = format!("container:{id}");
-        let memory = resources.memory_limit.map(|limit| signed(limit.0.max(LEAST_MEMORY)));
-        let given = |words: &Vec<String>| (!words.is_empty()).then(|| words.clone());
+        let memory = resources.memory_limit.map(|limit| to_i64(limit.0.max(MIN_MEMORY_LIMIT)));
+        let non_empty = |words: &Vec<String>| (!words.is_empty()).then(|| words.clone());
         Ok(ContainerCreateBody {
             image: Some(spec.image_id.clone()),
-            entrypoint: given(&spec.command),
-            cmd: given(&spec.args),
+            entrypoint: non_empty(&spec.command),
+            cmd: non_empty(&spec.args),
             working_dir: spec.working_dir.clone(),
             env: Some(spec.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             user: user_and_group(user, security.group),
@@ -110,14 +111,14 @@ impl Docker {
                     PidNamespace::Target(target) => Some(format!("container:{target}")),
                 },
                 mounts: Some(mounts(sandbox, spec)?),
-                cpu_shares: Some(signed(resources.cpu_shares)),
-                cpu_quota: resources.cpu_quota.map(|quota| signed(quota.quota_micros)),
-                cpu_period: resources.cpu_quota.map(|quota| signed(quota.period_micros)),
+                cpu_shares: Some(to_i64(resources.cpu_shares)),
+                cpu_quota: resources.cpu_quota.map(|quota| to_i64(quota.quota_micros)),
+                cpu_period: resources.cpu_quota.map(|quota| to_i64(quota.period_micros)),
                 memory,
                 memory_swap: memory,
-                oom_score_adj: Some(resources.oom_score_adj.max(self.limits.lowest_oom_score).into()),
+                oom_score_adj: Some(resources.oom_score_adj.max(self.restrictions.lowest_oom_score).into()),
                 log_config: Some(log_config(spec.tty)),
-                ..self.confine(security, self.pod_host_config(sandbox))?
+                ..self.apply_security(security, self.pod_host_config(sandbox))?
             }),
             ..Default::default()
         })
@@ -145,7 +146,7 @@ fn no_healthcheck() -> Option<HealthConfig> {
 fn port_bindings(spec: &SandboxSpec) -> PortMap {
     let mut bindings = PortMap::new();
     for port in spec.host_ports() {
-        let key = format!("{}/{}", port.container_port, ports::protocol_name(port.protocol));
+        let key = format!("{}/{}", port.container_port, port.protocol);
         let host_ip = port.host_ip.map(|ip| ip.to_string());
         let binding = PortBinding { host_ip, host_port: Some(port.host_port.to_string()) };
         bindings.entry(key).or_default().get_or_insert_default().push(binding);
@@ -164,8 +165,8 @@ fn user_and_group(user: Option<&User>, group: Option<i64>) -> Option<String> {
     }
 }
 
-/// Docker's own copy is only what the relay reads from, so it is small. `local` keeps bytes that are not UTF-8, but
-/// drops the newline of a very long line, which can be put back only where messages are framed: not on a terminal.
+/// Docker's own log is only a buffer for the relay, so it is small. The `local` driver keeps bytes that are not UTF-8,
+/// but drops the newline of a very long line. That can be restored only where messages are framed: not on a terminal.
 fn log_config(tty: bool) -> HostConfigLogConfig {
     let options = [("max-size", "20m"), ("max-file", "2"), ("compress", "false"), ("mode", "blocking")];
     HostConfigLogConfig {
@@ -181,14 +182,14 @@ fn mounts(sandbox: &SandboxSpec, spec: &ContainerSpec) -> Result<Vec<bollard::mo
         read_only: spec.security.read_only_root,
         propagation: Propagation::Private,
     };
-    let has_own = spec.mounts.iter().any(|mount| Path::new(&mount.container_path) == Path::new(RESOLV_CONF));
-    if !has_own && !resolv_conf.host_path.exists() {
+    let is_overridden = spec.mounts.iter().any(|mount| Path::new(&mount.container_path) == Path::new(RESOLV_CONF));
+    if !is_overridden && !resolv_conf.host_path.exists() {
         write_resolv_conf(sandbox)?;
     }
-    spec.mounts.iter().chain((!has_own).then_some(&resolv_conf)).map(bind).collect()
+    spec.mounts.iter().chain((!is_overridden).then_some(&resolv_conf)).map(bind_mount).collect()
 }
 
-fn bind(mount: &Mount) -> Result<bollard::models::Mount> {
+fn bind_mount(mount: &Mount) -> Result<bollard::models::Mount> {
     let source = &mount.host_path;
     if !source.exists() {
         fs::create_dir_all(source).map_err(|error| Error::file("create", source, error))?;
@@ -216,8 +217,6 @@ fn resolv_conf_path(sandbox: &SandboxSpec) -> PathBuf {
 
 /// Docker's own file would inherit the host's search list and options, so the pod gets one of mesolet's.
 pub(super) fn write_resolv_conf(sandbox: &SandboxSpec) -> Result<()> {
-    use std::os::unix::fs::PermissionsExt;
-
     let Dns { servers, searches, options } = &sandbox.dns;
     let line = |key, words: &[String]| (!words.is_empty()).then(|| format!("{key} {}\n", words.join(" ")));
     let servers = servers.iter().map(|server| format!("nameserver {server}\n"));

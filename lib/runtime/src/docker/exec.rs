@@ -11,49 +11,54 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::Docker;
-use super::client::convert;
-use crate::interface::{DEADLINE, within};
+use super::errors::from_api;
+use crate::deadline::{DEADLINE, with_deadline};
 use crate::{ContainerId, EXEC_OUTPUT_LIMIT, Error, ExecOutput, Result};
 
 const EXIT_POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
-/// A hook has no timeout, so past this much output a command is read slowly, or it could take a core for ever.
-const READ_AT_FULL_SPEED: usize = 32 << 20;
-const SLOW_READ: Duration = Duration::from_millis(10);
-/// What reading a frame costs besides its bytes.
+/// A hook has no timeout, so output beyond this is read slowly. Otherwise reading it could occupy a core for ever.
+const UNTHROTTLED_BYTES: usize = 32 << 20;
+const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
+/// The cost of reading a frame, counted in bytes, on top of its payload.
 const FRAME_COST: usize = 64;
 
 impl Docker {
-    pub(super) async fn run(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
+    pub(super) async fn exec_sync(
+        &self,
+        id: &ContainerId,
+        command: &[String],
+        timeout: Duration,
+    ) -> Result<ExecOutput> {
         let config = ExecConfig {
             cmd: Some(command.to_vec()),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
             ..Default::default()
         };
-        let create = async { self.api.create_exec(&id.0, config).await.map_err(convert) };
-        let exec = within(DEADLINE, "run a command", create).await?.id;
+        let create = async { self.api.create_exec(&id.0, config).await.map_err(from_api) };
+        let exec = with_deadline(DEADLINE, "run a command", create).await?.id;
         if let Ok(outcome) = tokio::time::timeout(timeout, self.collect(&exec)).await {
             return outcome;
         }
-        // If Docker itself is what hangs, this says so, and the command is not blamed.
-        let inspect = async { self.api.inspect_exec(&exec).await.map_err(convert) };
-        let details = within(DEADLINE, "run a command", inspect).await?;
+        // If Docker itself hangs, this fails with `Unavailable`, so the command is not reported as timed out.
+        let inspect = async { self.api.inspect_exec(&exec).await.map_err(from_api) };
+        let details = with_deadline(DEADLINE, "run a command", inspect).await?;
         if let (Some(true), Some(pid)) = (details.running, details.pid) {
-            kill_member(id, pid);
+            kill_if_in_container(id, pid);
         }
         Err(Error::exec_timeout(command, timeout))
     }
 
     async fn collect(&self, exec: &str) -> Result<ExecOutput> {
         let (mut output, mut read) = (Vec::new(), 0);
-        let started = self.api.start_exec(exec, None).await.map_err(convert)?;
+        let started = self.api.start_exec(exec, None).await.map_err(from_api)?;
         if let StartExecResults::Attached { output: mut frames, input: _input } = started {
-            while let Some(frame) = frames.try_next().await.map_err(convert)? {
+            while let Some(frame) = frames.try_next().await.map_err(from_api)? {
                 let bytes = frame.into_bytes();
                 output.extend(bytes.iter().take(EXEC_OUTPUT_LIMIT - output.len()));
                 read += bytes.len() + FRAME_COST;
-                if read > READ_AT_FULL_SPEED {
-                    tokio::time::sleep(SLOW_READ).await;
+                if read > UNTHROTTLED_BYTES {
+                    tokio::time::sleep(THROTTLE_PAUSE).await;
                 }
             }
         }
@@ -68,7 +73,7 @@ impl Docker {
         let mut pause = EXIT_POLL;
         // The output can end before the process does.
         loop {
-            let details = self.api.inspect_exec(exec).await.map_err(convert)?;
+            let details = self.api.inspect_exec(exec).await.map_err(from_api)?;
             match details.exit_code.filter(|_| details.running != Some(true)) {
                 Some(126..) if details.pid.unwrap_or(0) == 0 => return Ok(None),
                 Some(code) => return Ok(Some(code.try_into().unwrap_or(255))),
@@ -78,11 +83,12 @@ impl Docker {
     }
 }
 
-/// Docker cannot stop a command, and a probe that hangs would otherwise pile up processes. The number may mean another
-/// process here than to Docker, so the cgroup must confirm it.
-fn kill_member(id: &ContainerId, pid: i64) {
-    let is_member = fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(&id.0));
-    if let (true, Ok(pid)) = (is_member, pid.try_into())
+/// Docker cannot stop a command, and a probe that hangs would otherwise pile up processes. Docker may be in another
+/// PID namespace, so the process's cgroup is checked first.
+fn kill_if_in_container(id: &ContainerId, pid: i64) {
+    let is_in_container =
+        fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(&id.0));
+    if let (true, Ok(pid)) = (is_in_container, pid.try_into())
         && let Err(error) = kill(Pid::from_raw(pid), Signal::SIGKILL)
     {
         tracing::debug!(container = %id, %error, "cannot kill a command that timed out");

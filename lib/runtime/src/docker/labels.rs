@@ -1,4 +1,4 @@
-//! What Docker has no field for is kept in labels, so that it outlives this process.
+//! The labels in which this back end stores data that Docker has no field for, so that it outlives this process.
 
 use std::collections::HashMap;
 
@@ -14,23 +14,24 @@ pub(super) const IMAGE: &str = "runtime.mesolet/image";
 pub(super) const LOG: &str = "runtime.mesolet/log";
 /// On a sandbox: the directory that holds its CNI record, or empty.
 pub(super) const CNI_STATE: &str = "runtime.mesolet/cni-state";
-/// Which labels are the caller's: Docker mixes the image's in with them.
+/// The keys of the caller's labels, since Docker merges the image's labels with them.
 const KEYS: &str = "runtime.mesolet/keys";
 
-pub(super) type Stored = HashMap<String, String>;
+pub(super) type DockerLabels = HashMap<String, String>;
 
-pub(super) fn store(labels: &Labels, own: &[(&str, &str)]) -> Stored {
+/// The caller's `labels`, with this back end's `own`.
+pub(super) fn store(labels: &Labels, own: &[(&str, &str)]) -> DockerLabels {
     let keys = serde_json::Value::from_iter(labels.keys().cloned()).to_string();
     let own = own.iter().map(|&(key, value)| (key.to_owned(), value.to_owned()));
     labels.clone().into_iter().chain(own).chain([(KEYS.to_owned(), keys)]).collect()
 }
 
-pub(super) fn callers(stored: &Stored) -> Labels {
+pub(super) fn of_caller(stored: &DockerLabels) -> Labels {
     let keys: Vec<String> = serde_json::from_str(get(stored, KEYS)).unwrap_or_default();
     keys.into_iter().filter_map(|key| stored.get(&key).cloned().map(|value| (key, value))).collect()
 }
 
-pub(super) fn get<'a>(stored: &'a Stored, key: &str) -> &'a str {
+pub(super) fn get<'a>(stored: &'a DockerLabels, key: &str) -> &'a str {
     stored.get(key).map_or("", String::as_str)
 }
 

@@ -1,18 +1,21 @@
-//! The runtime interface on Docker's API. This file sets each call's deadline; the others do the work.
+//! The back end for Docker's API.
 //!
-//! - `client`: the connection; `labels`: what Docker has no field for; `large_answers`: those about images.
-//! - `create`, `security`: specs as create requests.
-//! - `sandboxes`, `containers`, `images`, `exec`, `streams`, `events`: the calls.
+//! - `client`: the connection; `errors`: what its errors mean; `large_responses`: responses of unbounded size.
+//! - `create`, `security`: specs as create requests; `labels`: data that Docker has no field for; `inspect`: statuses.
+//! - `sandboxes`, `containers`, `exec`, `events`: the calls of `ContainerService`. This file sets their deadlines.
+//! - `images`, `streams`: the other two services.
 //! - `logs`: copies output into files in the CRI log format.
 
 mod client;
 mod containers;
 mod create;
+mod errors;
 mod events;
 mod exec;
 mod images;
+mod inspect;
 mod labels;
-mod large_answers;
+mod large_responses;
 mod logs;
 mod sandboxes;
 mod security;
@@ -29,20 +32,20 @@ use bollard::query_parameters::{InspectContainerOptions, ListContainersOptions};
 use futures::stream::BoxStream;
 use ipnet::IpNet;
 use jiff::Timestamp;
+use mesolet_config::{RuntimeKind, RuntimeOptions};
+use mesolet_network::cni::PodNetwork;
+use mesolet_network::cni::attachment::Cni;
 use mesolet_pod::Bytes;
 
 pub(crate) use self::client::connect;
-pub(crate) use self::containers::start_once;
 use self::logs::Relays;
-use crate::interface::{DEADLINE, whole_seconds, within};
-use crate::network::attachment::Cni;
-use crate::options::socket_path;
+pub use self::sandboxes::release_network;
+use crate::deadline::{DEADLINE, whole_seconds, with_deadline};
 use crate::pause::PauseImage;
-use crate::starter::{Client, Starter};
+use crate::starter::Starter;
 use crate::{
-    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image,
-    ImageService, Kind, Labels, Listed, Listing, Options, PullProgress, RegistryAuth, Result, Runtime,
-    RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel, daemon,
+    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Labels,
+    Listed, Listing, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
 };
 
 pub(crate) struct Docker {
@@ -50,16 +53,18 @@ pub(crate) struct Docker {
     dialer: client::Dialer,
     starter: Starter,
     info: RuntimeInfo,
-    limits: daemon::Limits,
+    restrictions: daemon::Restrictions,
     pause: PauseImage,
     infra_image: Option<String>,
-    providing: tokio::sync::Mutex<()>,
+    /// Held while the sandbox image is loaded or pulled.
+    setup_lock: tokio::sync::Mutex<()>,
     cni: Option<Cni>,
     /// The state directory of each sandbox on a CNI network, for when Docker no longer knows the sandbox.
     attached: Locked<HashMap<SandboxId, PathBuf>>,
     relays: Relays,
-    /// Why a start was refused. Docker forgets a refusal that comes before it has begun the start.
-    refusals: Locked<HashMap<ContainerId, String>>,
+    /// The error of each start that failed. Docker does not record an error that occurs early in a start.
+    start_errors: Locked<HashMap<ContainerId, String>>,
+    /// The IDs of images whose configuration is too large to run them.
     oversized_images: Locked<HashSet<String>>,
 }
 
@@ -74,10 +79,9 @@ impl<T> Locked<T> {
 }
 
 impl Docker {
-    pub(crate) async fn connect(endpoint: &str, options: &Options) -> Result<Self> {
-        crate::network::check(&options.network)?;
+    pub(crate) async fn connect(endpoint: &str, options: &RuntimeOptions) -> Result<Self> {
         let (api, dialer) = client::connect(endpoint).await?;
-        let system = api.info().await.map_err(|error| Error::Unavailable(client::convert(error).to_string()))?;
+        let system = api.info().await.map_err(|error| Error::Unavailable(errors::from_api(error).to_string()))?;
         let info = RuntimeInfo {
             name: "docker".into(),
             version: system.server_version.unwrap_or_default(),
@@ -92,25 +96,25 @@ impl Docker {
         };
         Ok(Self {
             relays: Relays::new(api.clone()),
-            starter: Starter::new(endpoint, Client::Docker(api.clone())),
+            starter: Starter::new(RuntimeKind::Docker, endpoint, api.clone()),
             api,
             dialer,
             info,
-            limits: daemon::Limits::of(socket_path(endpoint)),
+            restrictions: daemon::Restrictions::of(endpoint),
             pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
-            providing: Default::default(),
+            setup_lock: Default::default(),
             cni: options.network.uses_cni().then(|| Cni::new(&options.network)),
             attached: Locked::default(),
-            refusals: Locked::default(),
+            start_errors: Locked::default(),
             oversized_images: Locked::default(),
         })
     }
 
-    async fn summaries(&self, selector: &Labels, stopped_too: bool) -> Result<Vec<ContainerSummary>> {
+    async fn summaries(&self, selector: &Labels, include_stopped: bool) -> Result<Vec<ContainerSummary>> {
         let filters = Some(labels::filter(selector));
-        let options = ListContainersOptions { all: stopped_too, filters, ..Default::default() };
-        self.api.list_containers(Some(options)).await.map_err(client::convert)
+        let options = ListContainersOptions { all: include_stopped, filters, ..Default::default() };
+        self.api.list_containers(Some(options)).await.map_err(errors::from_api)
     }
 }
 
@@ -119,8 +123,8 @@ impl Runtime for Docker {
         &self.info
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Docker
+    fn kind(&self) -> RuntimeKind {
+        RuntimeKind::Docker
     }
 
     fn capabilities(&self) -> &[RuntimeCapability] {
@@ -131,19 +135,19 @@ impl Runtime for Docker {
 #[async_trait]
 impl ContainerService for Docker {
     async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
-        within(2 * DEADLINE, "run a sandbox", self.make_sandbox(spec)).await
+        with_deadline(2 * DEADLINE, "run a sandbox", self.create_and_start_sandbox(spec)).await
     }
 
     async fn stop_sandbox(&self, id: &SandboxId) -> Result<()> {
-        within(DEADLINE, "stop a sandbox", self.halt_sandbox(id)).await
+        with_deadline(DEADLINE, "stop a sandbox", self.stop_sandbox_and_containers(id)).await
     }
 
     async fn remove_sandbox(&self, id: &SandboxId) -> Result<()> {
-        within(DEADLINE, "remove a sandbox", self.delete_sandbox(id)).await
+        with_deadline(DEADLINE, "remove a sandbox", self.remove_sandbox_and_containers(id)).await
     }
 
     async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>> {
-        within(DEADLINE, "inspect a sandbox", self.inspect_sandbox(id)).await
+        with_deadline(DEADLINE, "inspect a sandbox", self.inspect_sandbox(id)).await
     }
 
     async fn create_container(
@@ -153,29 +157,28 @@ impl ContainerService for Docker {
         spec: &ContainerSpec,
     ) -> Result<ContainerId> {
         self.starter.prepare().await;
-        within(DEADLINE, "create a container", self.make_container(id, sandbox, spec)).await
+        with_deadline(DEADLINE, "create a container", self.create(id, sandbox, spec)).await
     }
 
     async fn start_container(&self, id: &ContainerId) -> Result<()> {
-        self.launch(id).await
+        self.start(id).await
     }
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {
-        within(DEADLINE.saturating_add(grace), "stop a container", self.halt(&id.0, whole_seconds(grace)))
-            .await
-            .map(drop)
+        let stop = self.stop(&id.0, whole_seconds(grace));
+        with_deadline(DEADLINE.saturating_add(grace), "stop a container", stop).await.map(drop)
     }
 
     async fn remove_container(&self, id: &ContainerId) -> Result<()> {
-        within(DEADLINE, "remove a container", self.delete_container(id)).await
+        with_deadline(DEADLINE, "remove a container", self.remove_with_relay(id)).await
     }
 
     async fn container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
-        within(DEADLINE, "inspect a container", self.inspect_container(id)).await
+        with_deadline(DEADLINE, "inspect a container", self.inspect_container(id)).await
     }
 
     async fn adopt_container(&self, id: &ContainerId, log: &Path) -> Result<()> {
-        within(DEADLINE, "inspect a container", self.adopt(id, log)).await
+        with_deadline(DEADLINE, "inspect a container", self.adopt(id, log)).await
     }
 
     async fn reopen_log(&self, id: &ContainerId) -> Result<()> {
@@ -183,28 +186,21 @@ impl ContainerService for Docker {
     }
 
     async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes> {
-        let measure = async {
-            client::found(self.api.inspect_container(&id.0, Some(InspectContainerOptions { size: true })).await)
-        };
-        Ok(images::bytes(within(DEADLINE, "measure a container", measure).await?.and_then(|details| details.size_rw)))
+        let options = Some(InspectContainerOptions { size: true });
+        let inspect = async { errors::ignore_not_found(self.api.inspect_container(&id.0, options).await) };
+        let details = with_deadline(DEADLINE, "measure a container", inspect).await?;
+        Ok(images::bytes(details.and_then(|details| details.size_rw)))
     }
 
     async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
-        self.run(id, command, timeout).await
-    }
-
-    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
-        match &self.cni {
-            Some(cni) => cni.set_pod_cidr(cidr).await,
-            None => Ok(false),
-        }
+        self.exec_sync(id, command, timeout).await
     }
 
     async fn list(&self, selector: &Labels) -> Result<Listing> {
         let mut listing = Listing::default();
-        for summary in within(DEADLINE, "list containers", self.summaries(selector, true)).await? {
+        for summary in with_deadline(DEADLINE, "list containers", self.summaries(selector, true)).await? {
             let (id, stored) = (summary.id.unwrap_or_default(), summary.labels.unwrap_or_default());
-            let labels = labels::callers(&stored);
+            let labels = labels::of_caller(&stored);
             let created = Timestamp::from_second(summary.created.unwrap_or(0)).unwrap_or_default();
             let running = matches!(summary.state, Some(State::RUNNING | State::PAUSED | State::STOPPING));
             if labels::get(&stored, labels::KIND) == labels::SANDBOX {
@@ -223,40 +219,11 @@ impl ContainerService for Docker {
 }
 
 #[async_trait]
-impl ImageService for Docker {
-    async fn image(&self, name: &str) -> Result<Option<Image>> {
-        within(DEADLINE, "inspect an image", self.inspect_image(name)).await
-    }
-
-    async fn images(&self) -> Result<Vec<Image>> {
-        within(DEADLINE, "list images", self.list_images()).await
-    }
-
-    async fn pull_image(
-        &self,
-        name: &str,
-        auth: Option<&RegistryAuth>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Result<()> {
-        self.pull(name, auth, progress).await
-    }
-
-    async fn remove_image(&self, id: &str) -> Result<()> {
-        within(DEADLINE, "remove an image", self.delete_image(id)).await
-    }
-}
-
-#[async_trait]
-impl StreamService for Docker {
-    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
-        self.run_connected(id, command, streams).await
-    }
-
-    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
-        self.join(id, streams).await
-    }
-
-    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
-        self.forward(id, port, tunnel).await
+impl PodNetwork for Docker {
+    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
+        match &self.cni {
+            Some(cni) => Ok(cni.set_pod_cidr(cidr).await?),
+            None => Ok(false),
+        }
     }
 }

@@ -1,24 +1,28 @@
-//! A sandbox on Docker is a container whose namespaces the pod's others join.
+//! A sandbox on Docker is a container whose namespaces the pod's other containers join.
 
 use std::path::{Path, PathBuf};
 
 use bollard::models::ContainerInspectResponse;
-use bollard::query_parameters::{CreateContainerOptions, StopContainerOptions};
+use bollard::query_parameters::CreateContainerOptions;
 use futures::future::try_join_all;
+use mesolet_network::cni::attachment;
+use mesolet_network::cni::config::NetworkConfig;
+use mesolet_network::host_ports::{self, CLAIM_KEY};
 
-use super::client::{self, NOT_FOUND, convert, found};
-use super::containers::{stored_labels, timestamp};
-use super::labels::{self, Stored};
+use super::errors::{from_api, is_not_found};
+use super::inspect::{self, running_pid, stored_labels, timestamp};
+use super::labels::{self, DockerLabels};
 use super::{Docker, create};
-use crate::network::config::Network;
-use crate::network::{attachment, ports};
 use crate::{ContainerId, Error, Labels, Result, SandboxId, SandboxSpec, SandboxStatus};
 
 impl Docker {
-    pub(super) async fn make_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
-        if ports::claim(spec).is_some() {
-            let live = self.summaries(&Labels::new(), false).await?;
-            ports::check(spec, live.iter().filter_map(|other| other.labels.as_ref()?.get(ports::CLAIM_KEY)))?;
+    pub(super) async fn create_and_start_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
+        if spec.port_claim().is_some() {
+            let running = self.summaries(&Labels::new(), false).await?;
+            host_ports::check_free(
+                spec.host_ports(),
+                running.iter().filter_map(|other| other.labels.as_ref()?.get(CLAIM_KEY)),
+            )?;
         }
         let network = match &self.cni {
             Some(cni) if !spec.host_network => Some(cni.network().await?),
@@ -29,20 +33,20 @@ impl Docker {
         let options = CreateContainerOptions { name: Some(name), ..Default::default() };
         let create = || self.api.create_container(Some(options.clone()), self.sandbox_body(spec));
         let created = match create().await {
-            Err(error) if client::status(&error) == Some(NOT_FOUND) => {
-                self.provide_sandbox_image().await?;
+            Err(error) if is_not_found(&error) => {
+                self.ensure_sandbox_image().await?;
                 create().await
             }
-            answer => answer,
+            response => response,
         };
-        let id = SandboxId(created.map_err(convert)?.id);
+        let id = SandboxId(created.map_err(from_api)?.id);
 
         let outcome = self.start_sandbox(&id, spec, network).await;
         if let Err(Error::Failed(_)) = outcome {
             // A plugin that could not add the pod often cannot delete it either, and the container must go anyway.
             let detached = attachment::detach(&spec.state_dir, &id.0, None).await;
             self.attached.lock().remove(&id);
-            if let Err(error) = detached.and(self.delete(&id.0).await) {
+            if let Err(error) = detached.map_err(Error::from).and(self.remove(&id.0).await) {
                 tracing::warn!(pod = %spec.pod, %error, "cannot clean up after a failed sandbox");
             }
         }
@@ -53,24 +57,26 @@ impl Docker {
         &self,
         id: &SandboxId,
         spec: &SandboxSpec,
-        network: Option<Network>,
+        network: Option<NetworkConfig>,
     ) -> Result<SandboxStatus> {
-        self.api.start_container(&id.0, None).await.map_err(convert)?;
-        let details = client::inspect(&self.api, &id.0).await?.unwrap_or_default();
-        let Some(pid) = live_pid(&details) else {
+        self.api.start_container(&id.0, None).await.map_err(from_api)?;
+        let details = inspect::container(&self.api, &id.0).await?.unwrap_or_default();
+        let Some(pid) = running_pid(&details) else {
             let image = self.sandbox_image();
             return Err(Error::Failed(format!(
                 "the sandbox exited at once; its image, {image}, must run until stopped"
             )));
         };
         if let Some((cni, network)) = self.cni.as_ref().zip(network) {
-            cni.attach(network, spec, &id.0, pid).await?;
+            let SandboxSpec { pod, uid, state_dir, .. } = spec;
+            cni.attach(network, attachment::Sandbox { id: &id.0, pid, pod, uid, ports: spec.host_ports(), state_dir })
+                .await?;
         }
         self.sandbox_status(id, &details)
     }
 
     pub(super) async fn inspect_sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>> {
-        match client::inspect(&self.api, &id.0).await? {
+        match inspect::container(&self.api, &id.0).await? {
             Some(details) => self.sandbox_status(id, &details).map(Some),
             None => self.detach(id, None).await.map(|()| None),
         }
@@ -89,69 +95,69 @@ impl Docker {
                 Some(addresses.filter_map(|address| address.as_ref()?.parse().ok()).collect())
             }
         };
-        let addresses = addresses.filter(|_| live_pid(details).is_some());
+        let addresses = addresses.filter(|_| running_pid(details).is_some());
         Ok(SandboxStatus {
             id: id.clone(),
-            labels: labels::callers(&stored),
+            labels: labels::of_caller(&stored),
             created: timestamp(&details.created).unwrap_or_default(),
             ready: addresses.is_some(),
             ips: addresses.unwrap_or_default(),
         })
     }
 
-    pub(super) async fn halt_sandbox(&self, id: &SandboxId) -> Result<()> {
-        let (details, members) = tokio::try_join!(client::inspect(&self.api, &id.0), self.members(id, false))?;
-        try_join_all(members.iter().map(|member| self.halt(&member.0, 0))).await?;
+    pub(super) async fn stop_sandbox_and_containers(&self, id: &SandboxId) -> Result<()> {
+        let (details, containers) =
+            tokio::try_join!(inspect::container(&self.api, &id.0), self.containers_of(id, false))?;
+        try_join_all(containers.iter().map(|container| self.stop(&container.0, 0))).await?;
         self.detach(id, details.as_ref()).await?;
-        if details.as_ref().and_then(live_pid).is_some() {
-            self.halt(&id.0, 0).await?;
+        if details.as_ref().and_then(running_pid).is_some() {
+            self.stop(&id.0, 0).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn delete_sandbox(&self, id: &SandboxId) -> Result<()> {
-        let (details, members) = tokio::try_join!(client::inspect(&self.api, &id.0), self.members(id, true))?;
-        try_join_all(members.iter().map(|member| self.delete_container(member))).await?;
+    pub(super) async fn remove_sandbox_and_containers(&self, id: &SandboxId) -> Result<()> {
+        let (details, containers) =
+            tokio::try_join!(inspect::container(&self.api, &id.0), self.containers_of(id, true))?;
+        try_join_all(containers.iter().map(|container| self.remove_with_relay(container))).await?;
         self.detach(id, details.as_ref()).await?;
-        self.delete(&id.0).await
+        self.remove(&id.0).await
     }
 
-    /// Stops a container, and returns once Docker has released what it held.
-    pub(super) async fn halt(&self, id: &str, grace_seconds: i32) -> Result<Option<ContainerInspectResponse>> {
-        let options = StopContainerOptions { t: Some(grace_seconds), signal: None };
-        found(self.api.stop_container(id, Some(options)).await)?;
-        // Docker answers before it frees ports and updates its listing, but holds the container's lock until then.
-        client::inspect(&self.api, id).await
-    }
-
-    async fn members(&self, id: &SandboxId, stopped_too: bool) -> Result<Vec<ContainerId>> {
+    async fn containers_of(&self, id: &SandboxId, include_stopped: bool) -> Result<Vec<ContainerId>> {
         let selector = Labels::from([(labels::SANDBOX_ID.to_owned(), id.0.clone())]);
-        Ok(self.summaries(&selector, stopped_too).await?.into_iter().filter_map(|c| c.id.map(ContainerId)).collect())
+        Ok(self
+            .summaries(&selector, include_stopped)
+            .await?
+            .into_iter()
+            .filter_map(|c| c.id.map(ContainerId))
+            .collect())
     }
 
-    /// `details` is `None` if someone else removed the sandbox, which leaves its address and ports allocated.
+    /// `details` is `None` if another program removed the sandbox, which leaves its address and ports allocated.
     async fn detach(&self, id: &SandboxId, details: Option<&ContainerInspectResponse>) -> Result<()> {
         let dir: Option<PathBuf> = match details {
             Some(details) => cni_state(&stored_labels(details)).map(Path::to_owned),
             None => self.attached.lock().get(id).cloned(),
         };
         if let Some(dir) = dir {
-            attachment::detach(&dir, &id.0, details.and_then(live_pid)).await?;
+            attachment::detach(&dir, &id.0, details.and_then(running_pid)).await?;
             self.attached.lock().remove(id);
         }
         Ok(())
     }
 }
 
-/// Whether a running sandbox has its network.
-pub(super) fn is_connected(id: &str, stored: &Stored) -> bool {
+/// Whether a running sandbox's network is set up.
+pub(super) fn is_connected(id: &str, stored: &DockerLabels) -> bool {
     cni_state(stored).is_none_or(|dir| attachment::addresses(dir, id).is_ok_and(|addresses| addresses.is_some()))
 }
 
-fn cni_state(stored: &Stored) -> Option<&Path> {
+fn cni_state(stored: &DockerLabels) -> Option<&Path> {
     Some(labels::get(stored, labels::CNI_STATE)).filter(|dir| !dir.is_empty()).map(Path::new)
 }
 
-pub(super) fn live_pid(details: &ContainerInspectResponse) -> Option<i64> {
-    details.state.as_ref().filter(|state| state.running == Some(true))?.pid
+/// For a pod with no sandbox left: releases the address and host ports of a sandbox that another program removed.
+pub async fn release_network(state_dir: &Path) -> Result<()> {
+    Ok(attachment::release(state_dir).await?)
 }

@@ -1,4 +1,4 @@
-//! What a container on Docker may do.
+//! A container's security context as Docker's host configuration.
 
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
@@ -10,19 +10,19 @@ use super::Docker;
 use crate::{Error, Profile, Result, Security};
 
 /// Before this version Docker takes "all capabilities" to mean all that the kernel has, even those that it lacks.
-const KNOWS_ITS_CAPABILITIES: u32 = 23;
-/// Those versions never ask for these, and refuse their names.
-const TOO_NEW: [&str; 3] = ["PERFMON", "BPF", "CHECKPOINT_RESTORE"];
+const FIRST_VERSION_THAT_CHECKS_CAPABILITIES: u32 = 23;
+/// Those versions never request these capabilities, and refuse their names.
+const UNKNOWN_TO_OLD_VERSIONS: [&str; 3] = ["PERFMON", "BPF", "CHECKPOINT_RESTORE"];
 
 impl Docker {
-    pub(super) fn confine(&self, security: &Security, config: HostConfig) -> Result<HostConfig> {
+    pub(super) fn apply_security(&self, security: &Security, config: HostConfig) -> Result<HostConfig> {
         let mut config = HostConfig {
             group_add: Some(security.supplemental_groups.iter().map(i64::to_string).collect()),
             readonly_rootfs: Some(security.read_only_root),
             security_opt: Some(security_options(security)?),
             ..config
         };
-        let missing = to_withhold(&self.info.version, &self.limits.missing_capabilities);
+        let missing = capabilities_to_drop(&self.info.version, &self.restrictions.missing_capabilities);
         if !security.privileged {
             config.cap_add = Some(added_capabilities(security));
             config.cap_drop = Some([security.drop_capabilities.clone(), missing].concat());
@@ -34,7 +34,7 @@ impl Docker {
         if missing.is_empty() {
             return Ok(HostConfig { privileged: Some(true), ..config });
         }
-        // Docker's privileged mode cannot start here, so its parts are asked for one by one.
+        // Docker's privileged mode cannot start here, so its parts are requested one by one.
         tracing::warn!("Docker lacks {}, so /sys stays read-only in a privileged container", missing.join(", "));
         Ok(HostConfig {
             cap_add: Some(vec!["ALL".into()]),
@@ -48,14 +48,18 @@ impl Docker {
     }
 }
 
-/// The capabilities that this Docker lacks and would ask for all the same.
-fn to_withhold(version: &str, missing: &[&str]) -> Vec<String> {
+/// The capabilities that this Docker lacks and would request anyway.
+fn capabilities_to_drop(version: &str, missing: &[&str]) -> Vec<String> {
     let major = version.split('.').next().and_then(|major| major.parse::<u32>().ok());
-    let is_old = major.is_some_and(|major| major < KNOWS_ITS_CAPABILITIES);
-    missing.iter().filter(|name| is_old && !TOO_NEW.contains(name)).map(|&name| name.to_owned()).collect()
+    let is_old = major.is_some_and(|major| major < FIRST_VERSION_THAT_CHECKS_CAPABILITIES);
+    missing
+        .iter()
+        .filter(|name| is_old && !UNKNOWN_TO_OLD_VERSIONS.contains(name))
+        .map(|&name| name.to_owned())
+        .collect()
 }
 
-/// The host's devices, but for those of which each container has its own.
+/// The host's devices, except those that each container gets its own instance of.
 fn devices(dir: &Path) -> Vec<DeviceMapping> {
     let mut found = Vec::new();
     for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
@@ -74,7 +78,7 @@ fn devices(dir: &Path) -> Vec<DeviceMapping> {
     found
 }
 
-/// In CRI a drop has the last word; in Docker an add does.
+/// In CRI a drop overrides an add; in Docker it is the reverse.
 fn added_capabilities(security: &Security) -> Vec<String> {
     let dropped = |name: &str| security.drop_capabilities.iter().any(|drop| drop.eq_ignore_ascii_case(name));
     security.add_capabilities.iter().filter(|name| !dropped(name)).cloned().collect()
@@ -116,9 +120,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_old_docker_is_told_only_of_the_missing_capabilities_that_it_can_name() {
+    fn only_an_old_docker_drops_missing_capabilities_and_only_those_that_it_knows() {
         let missing = ["SYS_RESOURCE", "PERFMON", "BPF", "CHECKPOINT_RESTORE"];
-        assert_eq!(to_withhold("20.10.24+dfsg1", &missing), ["SYS_RESOURCE"]);
-        assert!(to_withhold("23.0.0", &missing).is_empty());
+        assert_eq!(capabilities_to_drop("20.10.24+dfsg1", &missing), ["SYS_RESOURCE"]);
+        assert!(capabilities_to_drop("23.0.0", &missing).is_empty());
     }
 }

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use async_trait::async_trait;
 use bollard::models::ExecConfig;
 use bollard::query_parameters::{ResizeContainerTTYOptions, ResizeExecOptions};
 use bytes::Bytes;
@@ -14,25 +15,26 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::Docker;
-use super::client::{self, convert};
-use super::sandboxes::live_pid;
-use crate::interface::{DEADLINE, RETRY, within};
-use crate::streams::alongside;
-use crate::upgrade::{Connection, broken};
-use crate::{ContainerId, Error, Result, SandboxId, Streams, TerminalSize, Tunnel};
+use super::errors::from_api;
+use super::inspect::{self, running_pid};
+use crate::deadline::{DEADLINE, RETRY_PERIOD, with_deadline};
+use crate::streams::with_background;
+use crate::upgrade::{UpgradedConnection, stream_error};
+use crate::{ContainerId, Error, Result, SandboxId, StreamService, Streams, TerminalSize, Tunnel};
 
-const PIECE: usize = 32 * 1024;
-/// What a queued piece takes besides its bytes.
-const PIECE_OVERHEAD: usize = 64;
+const CHUNK_SIZE: usize = 32 * 1024;
+/// The memory that a queued chunk takes on top of its payload.
+const CHUNK_OVERHEAD: usize = 64;
 const STDOUT: u8 = 1;
-/// Two seconds after a command ends, Docker drops the output that a slow reader has not yet made room for. So then
-/// all that its buffers can hold is read ahead.
-const LEFT_AT_EXIT: usize = 16 << 20;
+/// Two seconds after a command ends, Docker drops the output that a slow reader has not yet made room for. So at
+/// that point this much, all that Docker's buffers can hold, is read ahead.
+const READ_AHEAD_AT_EXIT: usize = 16 << 20;
 /// Docker cannot be told to have no detach keys, and its default holds back every Ctrl-P.
 const DETACH_KEYS: &str = "ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-@,ctrl-_";
 
-impl Docker {
-    pub(super) async fn run_connected(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
+#[async_trait]
+impl StreamService for Docker {
+    async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
         let config = ExecConfig {
             cmd: Some(command.to_vec()),
             tty: Some(streams.terminal.is_some()),
@@ -43,64 +45,64 @@ impl Docker {
             ..Default::default()
         };
         let start = async {
-            let exec = self.api.create_exec(&id.0, config).await.map_err(convert)?.id;
+            let exec = self.api.create_exec(&id.0, config).await.map_err(from_api)?.id;
             // This `Tty` only turns the framing off; the process has its terminal either way.
             let connection =
                 self.dialer.upgrade(&self.api, &format!("/exec/{exec}/start"), r#"{"Tty": false}"#).await?;
             Ok((exec, connection))
         };
-        let (exec, connection) = within(DEADLINE, "run a command", start).await?;
+        let (exec, connection) = with_deadline(DEADLINE, "run a command", start).await?;
         let resize = |size: TerminalSize| {
             self.api.resize_exec(&exec, ResizeExecOptions { h: size.height.into(), w: size.width.into() })
         };
         let has_ended = || async { self.api.inspect_exec(&exec).await.is_ok_and(|it| it.exit_code.is_some()) };
-        converse(connection, true, streams, resize, has_ended).await?;
-        within(DEADLINE, "give an exit code", self.exit_code(&exec))
+        copy_streams(connection, true, streams, resize, has_ended).await?;
+        with_deadline(DEADLINE, "give an exit code", self.exit_code(&exec))
             .await?
             .ok_or_else(|| Error::Failed(format!("cannot start {:?}", command.first().map_or("", String::as_str))))
     }
 
-    pub(super) async fn join(&self, id: &ContainerId, streams: Streams) -> Result<()> {
+    async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
         let start = async {
             // Docker would wait for a container that has ended to start again.
-            let details = client::inspect(&self.api, &id.0).await?.filter(|details| live_pid(details).is_some());
+            let details = inspect::container(&self.api, &id.0).await?.filter(|details| running_pid(details).is_some());
             let config = details.ok_or_else(|| Error::Failed(format!("the container {id} is not running")))?.config;
             let (stdin, keys) = (streams.stdin.is_some(), DETACH_KEYS.replace('^', "%5E"));
             let path = format!("/containers/{id}/attach?stream=1&stdout=1&stderr=1&stdin={stdin}&detachKeys={keys}");
             Ok((config.and_then(|config| config.tty) == Some(true), self.dialer.upgrade(&self.api, &path, "").await?))
         };
-        let (tty, connection) = within(DEADLINE, "attach", start).await?;
+        let (tty, connection) = with_deadline(DEADLINE, "attach", start).await?;
         let resize = |size: TerminalSize| {
             self.api
                 .resize_container_tty(&id.0, ResizeContainerTTYOptions { h: size.height.into(), w: size.width.into() })
         };
-        converse(connection, !tty, streams, resize, || future::ready(false)).await
+        copy_streams(connection, !tty, streams, resize, || future::ready(false)).await
     }
 
-    pub(super) async fn forward(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
-        let details = within(DEADLINE, "inspect a sandbox", client::inspect(&self.api, &id.0)).await?;
+    async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
+        let details = with_deadline(DEADLINE, "inspect a sandbox", inspect::container(&self.api, &id.0)).await?;
         let pid = details
             .as_ref()
-            .and_then(live_pid)
+            .and_then(running_pid)
             .ok_or_else(|| Error::Failed(format!("the sandbox {id} is not running")))?;
         let connection = dial(id, pid, port)
             .await
             .map_err(|error| Error::Failed(format!("cannot connect to localhost:{port} in the pod: {error}")))?;
         let (mut reader, writer) = connection.into_split();
-        // A server that resets the connection has only closed it.
-        let answers = async {
-            while let Ok(Some(piece)) = read_piece(&mut reader, u64::MAX).await
-                && tunnel.from_pod.send(piece).await.is_ok()
+        // A reset by the server counts as a normal close.
+        let receive = async {
+            while let Ok(Some(chunk)) = read_chunk(&mut reader, u64::MAX).await
+                && tunnel.from_pod.send(chunk).await.is_ok()
             {}
         };
-        alongside(answers, send(tunnel.to_pod, writer)).await;
+        with_background(receive, send(tunnel.to_pod, writer)).await;
         Ok(())
     }
 }
 
 /// `has_ended` tells whether the process is gone and Docker is about to drop what is left of its output.
-async fn converse<F: Future, G: Future<Output = bool>>(
-    connection: Connection,
+async fn copy_streams<F: Future, G: Future<Output = bool>>(
+    connection: UpgradedConnection,
     framed: bool,
     streams: Streams,
     resize: impl Fn(TerminalSize) -> F,
@@ -108,51 +110,51 @@ async fn converse<F: Future, G: Future<Output = bool>>(
 ) -> Result<()> {
     let (reader, writer) = tokio::io::split(connection);
     let Streams { stdin, stdout, stderr, terminal } = streams;
-    let room = Semaphore::new(2 * (PIECE + PIECE_OVERHEAD));
-    // Bounded by `room`.
+    let capacity = Semaphore::new(2 * (CHUNK_SIZE + CHUNK_OVERHEAD));
+    // Bounded by `capacity`.
     let (queue, mut queued) = mpsc::unbounded_channel::<(u8, Bytes)>();
-    let pass_on = async {
-        while let Some((kind, piece)) = queued.recv().await {
-            let length = piece.len() + PIECE_OVERHEAD;
+    let deliver = async {
+        while let Some((kind, chunk)) = queued.recv().await {
+            let length = chunk.len() + CHUNK_OVERHEAD;
             if let Some(to) = if kind == STDOUT { &stdout } else { &stderr } {
-                to.send(piece).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
+                to.send(chunk).await.map_err(|_| io::ErrorKind::BrokenPipe)?;
             }
-            room.add_permits(length);
+            capacity.add_permits(length);
         }
         Ok(())
     };
-    let rescue = async {
-        // Newer versions of Docker do not answer during those two seconds.
-        while !(room.available_permits() < PIECE + PIECE_OVERHEAD
-            && tokio::time::timeout(4 * RETRY, has_ended()).await != Ok(false))
+    let read_ahead_at_exit = async {
+        // Newer versions of Docker do not respond during those two seconds.
+        while !(capacity.available_permits() < CHUNK_SIZE + CHUNK_OVERHEAD
+            && tokio::time::timeout(4 * RETRY_PERIOD, has_ended()).await != Ok(false))
         {
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(RETRY_PERIOD).await;
         }
-        room.add_permits(LEFT_AT_EXIT);
+        capacity.add_permits(READ_AHEAD_AT_EXIT);
     };
     let sizes = terminal.map(|mut sizes| async move {
         while let Some(size) = sizes.recv().await {
-            // It fails only if the process has ended, which its output shows.
+            // A resize fails only if the process has ended, which the end of its output reports.
             let _ = tokio::time::timeout(DEADLINE, resize(size)).await;
         }
     });
     let read = async {
-        match read_output(reader, framed, &room, queue).await {
+        match read_output(reader, framed, &capacity, queue).await {
             // That is how Docker's end of the connection closes if the process left input unread.
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(()),
             outcome => outcome,
         }
     };
     let stdin = OptionFuture::from(stdin.map(|stdin| send(stdin, writer)));
-    let beside = future::join3(stdin, OptionFuture::from(sizes), rescue);
-    alongside(future::try_join(read, pass_on), beside).await.map(drop).map_err(broken)
+    let background = future::join3(stdin, OptionFuture::from(sizes), read_ahead_at_exit);
+    with_background(future::try_join(read, deliver), background).await.map(drop).map_err(stream_error)
 }
 
-/// Queues each piece with the number of its stream, once there is room for it.
+/// Queues each chunk with the number of its stream, once there is room for it.
 async fn read_output(
     mut reader: impl AsyncRead + Unpin,
     framed: bool,
-    room: &Semaphore,
+    capacity: &Semaphore,
     queue: mpsc::UnboundedSender<(u8, Bytes)>,
 ) -> io::Result<()> {
     let (mut kind, mut left) = (STDOUT, if framed { 0 } else { u64::MAX });
@@ -166,18 +168,18 @@ async fn read_output(
             let [number, _, _, _, length @ ..] = head;
             (kind, left) = (number, u32::from_be_bytes(length).into());
         }
-        let Some(piece) = read_piece(&mut reader, left).await? else { return Ok(()) };
-        left -= piece.len() as u64;
-        room.acquire_many((piece.len() + PIECE_OVERHEAD) as u32).await.map_err(io::Error::other)?.forget();
-        let _ = queue.send((kind, piece));
+        let Some(chunk) = read_chunk(&mut reader, left).await? else { return Ok(()) };
+        left -= chunk.len() as u64;
+        capacity.acquire_many((chunk.len() + CHUNK_OVERHEAD) as u32).await.map_err(io::Error::other)?.forget();
+        let _ = queue.send((kind, chunk));
     }
 }
 
-/// `None` at the end.
-async fn read_piece(from: &mut (impl AsyncRead + Unpin), limit: u64) -> io::Result<Option<Bytes>> {
-    let mut piece = vec![0; limit.min(PIECE as u64) as usize];
-    let length = from.read(&mut piece).await?;
-    Ok((length > 0).then(|| Bytes::copy_from_slice(&piece[..length])))
+/// `None` at the end of the stream.
+async fn read_chunk(from: &mut (impl AsyncRead + Unpin), limit: u64) -> io::Result<Option<Bytes>> {
+    let mut chunk = vec![0; limit.min(CHUNK_SIZE as u64) as usize];
+    let length = from.read(&mut chunk).await?;
+    Ok((length > 0).then(|| Bytes::copy_from_slice(&chunk[..length])))
 }
 
 async fn send(mut from: mpsc::Receiver<Bytes>, mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
@@ -194,10 +196,10 @@ async fn dial(id: &SandboxId, pid: i64, port: u16) -> io::Result<TcpStream> {
     if !fs::read_to_string(format!("/proc/{pid}/cgroup"))?.contains(&id.0) {
         return Err(io::Error::other("its sandbox is not visible from mesolet's PID namespace"));
     }
-    // A socket stays in the namespace in which it was made. The thread does too, so it is not one of a pool.
-    let (made, sockets) = oneshot::channel();
+    // A socket stays in the namespace in which it was created. The thread does too, so it must not come from a pool.
+    let (sender, sockets) = oneshot::channel();
     std::thread::Builder::new().spawn(move || {
-        made.send(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| (TcpSocket::new_v4(), TcpSocket::new_v6())))
+        sender.send(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| (TcpSocket::new_v4(), TcpSocket::new_v6())))
     })?;
     let (v4, v6) = sockets.await.map_err(io::Error::other)??;
     let connect = async {

@@ -7,6 +7,8 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use ipnet::IpNet;
+use mesolet_config::RuntimeKind;
+use mesolet_network::cni::PodNetwork;
 use mesolet_pod::Bytes;
 use tokio_stream::wrappers::BroadcastStream;
 
@@ -15,7 +17,7 @@ use super::{Call, FakeRuntime, Fault, Method, Process, update, wait_for};
 use crate::reference::normalize;
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
-    ImageService, Kind, Labels, Listing, PullProgress, RegistryAuth, Result, Runtime, RuntimeCapability, RuntimeInfo,
+    ImageService, Labels, Listing, PullProgress, RegistryAuth, Result, Runtime, RuntimeCapability, RuntimeInfo,
     SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
 };
 
@@ -78,8 +80,8 @@ impl Runtime for FakeRuntime {
         &self.info
     }
 
-    fn kind(&self) -> Kind {
-        Kind::Cri
+    fn kind(&self) -> RuntimeKind {
+        RuntimeKind::Cri
     }
 
     fn capabilities(&self) -> &[RuntimeCapability] {
@@ -193,8 +195,11 @@ impl ContainerService for FakeRuntime {
         let connected = (!store.drops_events).then_some(Event::Connected);
         stream::iter(connected).chain(changes).chain(stream::pending()).boxed()
     }
+}
 
-    async fn set_pod_cidr(&self, _: IpNet) -> Result<bool> {
+#[async_trait]
+impl PodNetwork for FakeRuntime {
+    async fn set_pod_cidr(&self, _: IpNet) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
         Ok(false)
     }
 }

@@ -252,7 +252,7 @@ impl Store {
     pub(super) fn remove_image(&mut self, id: &str) -> Result<()> {
         let Some(image) = self.image(id)? else { return Ok(()) };
         if let Some(user) = self.container_ids(|container| container.status.image_id == image.id).first() {
-            return Err(Error::Failed(format!("the image {id} is used by the container {user}")));
+            return Err(Error::image_in_use(id, &user.0));
         }
         self.images.retain(|other| other.id != image.id);
         Ok(())

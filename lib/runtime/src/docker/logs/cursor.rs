@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::record::{Record, Stream};
 
-/// Docker stamps a message before it stores it, so the two streams can be stored slightly out of order.
-const DISORDER: Duration = Duration::from_millis(250);
+/// Docker timestamps a message before it stores it, so the two streams can be stored slightly out of order.
+const MAX_REORDERING: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Cursor {
@@ -17,7 +17,7 @@ pub(super) struct Cursor {
     runs: [(Timestamp, usize); 2],
     /// For each stream, whether a line is unfinished.
     open: [bool; 2],
-    /// During a replay: how many records like `last` are still to be dropped.
+    /// During a replay: how many records with the stream and time of `last` are still to be dropped.
     overlap: usize,
 }
 
@@ -27,13 +27,13 @@ impl Cursor {
         let Some((stream, time)) = self.last else { return Timestamp::UNIX_EPOCH };
         self.overlap = self.runs[stream as usize].1;
         let unfinished = self.runs.iter().zip(self.open).filter(|(_, open)| *open).map(|(run, _)| run.0);
-        unfinished.fold(time, Timestamp::min).checked_sub(DISORDER).unwrap_or_default()
+        unfinished.fold(time, Timestamp::min).checked_sub(MAX_REORDERING).unwrap_or_default()
     }
 
     /// Returns the record if it is new.
-    pub(super) fn admit(&mut self, mut record: Record) -> Option<Record> {
+    pub(super) fn accept(&mut self, mut record: Record) -> Option<Record> {
         if self.overlap > 0 {
-            // Anything later than all that was copied means that Docker has rotated the last record away.
+            // A record later than every copied one means that Docker has rotated the last copied record away.
             if self.runs.iter().all(|run| record.time > run.0) {
                 self.overlap = 0;
             } else {
@@ -64,7 +64,7 @@ mod tests {
     }
 
     #[test]
-    fn a_break_at_any_record_loses_and_repeats_nothing() {
+    fn a_reconnection_at_any_record_loses_and_repeats_nothing() {
         let stored = [
             record(Stdout, 100, 1, true),
             record(Stdout, 100, 2, true),
@@ -84,17 +84,17 @@ mod tests {
             for end in [first, stored.len(), stored.len()] {
                 let since = cursor.rewind();
                 let replay = stored[..end].iter().filter(|record| record.time >= since);
-                copied.extend(replay.filter_map(|record| cursor.admit(record.clone())));
+                copied.extend(replay.filter_map(|record| cursor.accept(record.clone())));
             }
             assert_eq!(copied, expected, "break after {first}");
         }
     }
 
     #[test]
-    fn copying_goes_on_when_docker_has_dropped_the_last_record() {
+    fn copying_continues_when_docker_has_dropped_the_last_record() {
         let mut cursor = Cursor::default();
         cursor.advance(&record(Stdout, 100, 1, true));
         cursor.rewind();
-        assert!(cursor.admit(record(Stderr, 101, 1, true)).is_some());
+        assert!(cursor.accept(record(Stderr, 101, 1, true)).is_some());
     }
 }

@@ -10,7 +10,7 @@ use mesolet_daemon::page_cache;
 use super::cursor::Cursor;
 use super::record::Record;
 
-const TAIL: u64 = 256 * 1024;
+const TAIL_BYTES: u64 = 256 * 1024;
 
 pub(super) fn open(path: &Path) -> io::Result<File> {
     if let Some(dir) = path.parent() {
@@ -19,7 +19,7 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().create(true).read(true).append(true).mode(0o640).open(path)
 }
 
-/// Writes all of `lines` or none, so that a full disk leaves no torn line.
+/// Writes all of `lines` or none, so that a full disk leaves no partial line.
 pub(super) fn append(mut file: &File, lines: &[u8]) -> io::Result<()> {
     let length = file.metadata()?.len();
     file.write_all(lines).or_else(|error| file.set_len(length).and(Err(error)))?;
@@ -29,7 +29,7 @@ pub(super) fn append(mut file: &File, lines: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Finds where an earlier process stopped, and cuts off a line that it left torn.
+/// Finds where an earlier process stopped, and cuts off a line that it left incomplete.
 pub(super) fn recover(file: &File, path: &Path) -> io::Result<Cursor> {
     let (start, mut cursor) = (start_of_tail(file)?, Cursor::default());
     // If the file holds at most the pieces of one line, what came before is in the file that was rotated last.
@@ -39,21 +39,21 @@ pub(super) fn recover(file: &File, path: &Path) -> io::Result<Cursor> {
         let rotated = File::open(rotated)?;
         scan(&rotated, start_of_tail(&rotated)?.unwrap_or(0), u64::MAX, |record| cursor.advance(&record))?;
     }
-    let whole = scan(file, start.unwrap_or(0), u64::MAX, |record| cursor.advance(&record))?;
-    if whole < file.metadata()?.len() {
-        file.set_len(whole)?;
+    let complete_length = scan(file, start.unwrap_or(0), u64::MAX, |record| cursor.advance(&record))?;
+    if complete_length < file.metadata()?.len() {
+        file.set_len(complete_length)?;
     }
     Ok(cursor)
 }
 
-/// An offset after which comes a record that is older than the very last, if the file has one.
+/// An offset whose next record is older than the last record, if the file has such a record.
 fn start_of_tail(file: &File) -> io::Result<Option<u64>> {
     let length = file.metadata()?.len();
-    let (mut size, mut last) = (TAIL, None);
-    scan(file, length.saturating_sub(TAIL), TAIL, |record| last = Some(record.time))?;
+    let (mut size, mut last) = (TAIL_BYTES, None);
+    scan(file, length.saturating_sub(TAIL_BYTES), TAIL_BYTES, |record| last = Some(record.time))?;
     loop {
         let (start, mut first) = (length.saturating_sub(size), None);
-        scan(file, start, TAIL, |record| _ = first.get_or_insert(record.time))?;
+        scan(file, start, TAIL_BYTES, |record| _ = first.get_or_insert(record.time))?;
         if first.zip(last).is_some_and(|(first, last)| first < last) {
             return Ok(Some(start));
         } else if start == 0 {
@@ -64,7 +64,7 @@ fn start_of_tail(file: &File) -> io::Result<Option<u64>> {
 }
 
 /// Visits the records that lie wholly within `length` bytes after `start`, and returns where the last ends. All pieces
-/// of a line have one time, so a tail can be as long as the file, and is never held at once.
+/// of a line have one time, so a tail can be as long as the file, and is never held in memory whole.
 fn scan(mut file: &File, start: u64, length: u64, mut visit: impl FnMut(Record)) -> io::Result<u64> {
     file.seek(SeekFrom::Start(start))?;
     let (mut reader, mut end, mut line) = (BufReader::new(file.take(length)), start, Vec::new());
@@ -94,7 +94,7 @@ mod tests {
     const LINE: &str = "1970-01-01T00:01:40.000000000Z stdout F whole\n";
 
     #[test]
-    fn recovery_cuts_a_torn_line_and_resumes_before_it() {
+    fn recovery_cuts_a_partial_line_and_resumes_before_it() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("0.log");
         fs::write(&path, format!("{LINE}1970-01-01T00:09:00.000000000Z stdout F to")).unwrap();
@@ -110,7 +110,7 @@ mod tests {
         fs::write(&path, LINE.repeat(10_000) + &piece.repeat(100)).unwrap();
         let mut cursor = recover(&open(&path).unwrap(), &path).unwrap();
         cursor.rewind();
-        let replayed = (0..103).filter_map(|_| cursor.admit(Record::parse(piece.as_bytes()).unwrap()));
+        let replayed = (0..103).filter_map(|_| cursor.accept(Record::parse(piece.as_bytes()).unwrap()));
         assert_eq!(replayed.count(), 3);
     }
 

@@ -22,28 +22,29 @@ use tracing::Instrument;
 
 use self::cursor::Cursor;
 use self::record::{Decoder, Record};
-use super::containers::is_unstarted;
-use super::{Locked, client};
-use crate::interface::RETRY;
+use super::inspect::{self, is_unstarted};
+use super::{Locked, client, errors};
+use crate::deadline::RETRY_PERIOD;
 use crate::{ContainerId, Error, Result};
 
 /// Docker sends each line by itself. Up to this many bytes, or those that come within `LINGER`, go into one write.
 const BATCH: usize = 64 << 10;
 const LINGER: Duration = Duration::from_millis(5);
-/// How often a container that someone else may yet start, or whose log cannot be copied, is looked at.
+/// How often to inspect a container that has not started yet, or whose log cannot be copied.
 const SLOW_RETRY: Duration = Duration::from_secs(2);
 
 /// The relay of every container that this process started or adopted.
 pub(super) struct Relays {
     api: bollard::Docker,
-    relays: Locked<HashMap<ContainerId, Entry>>,
+    relays: Locked<HashMap<ContainerId, RelayTask>>,
 }
 
-struct Entry {
+struct RelayTask {
     relay: Arc<Relay>,
     task: Option<AbortOnDropHandle<()>>,
 }
 
+/// Starts a container's relay when it is dropped.
 pub(super) struct StartOnDrop<'a>(&'a Relays, &'a ContainerId);
 
 impl Drop for StartOnDrop<'_> {
@@ -68,12 +69,12 @@ impl Relays {
             done: CancellationToken::new(),
         };
         let mut relays = self.relays.lock();
-        // No call comes for a container that someone else removed.
+        // Drop finished relays here, because `forget` is never called for a container that another program removed.
         relays.retain(|_, entry| !entry.relay.done.is_cancelled());
-        relays.entry(id.clone()).or_insert(Entry { relay: Arc::new(relay), task: None });
+        relays.entry(id.clone()).or_insert(RelayTask { relay: Arc::new(relay), task: None });
     }
 
-    pub(super) fn knows(&self, id: &ContainerId) -> bool {
+    pub(super) fn is_registered(&self, id: &ContainerId) -> bool {
         self.relays.lock().contains_key(id)
     }
 
@@ -84,16 +85,16 @@ impl Relays {
     /// A started container has a log file, even before it prints.
     pub(super) fn create_file(&self, id: &ContainerId) -> Result<()> {
         let Some(relay) = self.relays.lock().get(id).map(|entry| entry.relay.clone()) else { return Ok(()) };
-        file::open(&relay.path).map(drop).map_err(|error| relay.failure(error))
+        file::open(&relay.path).map(drop).map_err(|error| relay.write_error(error))
     }
 
     pub(super) fn start(&self, id: &ContainerId) {
-        if let (Some(entry), Ok(tasks)) = (self.relays.lock().get_mut(id), tokio::runtime::Handle::try_current()) {
+        if let (Some(entry), Ok(tokio)) = (self.relays.lock().get_mut(id), tokio::runtime::Handle::try_current()) {
             match entry.task {
                 Some(_) => entry.relay.changed.notify_one(),
                 None => {
                     let copying = crash::in_current_scope(entry.relay.clone().run()).in_current_span();
-                    entry.task = Some(AbortOnDropHandle::new(tasks.spawn(copying)));
+                    entry.task = Some(AbortOnDropHandle::new(tokio.spawn(copying)));
                 }
             }
         }
@@ -117,7 +118,7 @@ impl Relays {
 
     pub(super) async fn reopen(&self, id: &ContainerId) -> Result<()> {
         let relay = self.copying(id).ok_or_else(|| Error::Failed(format!("the container {id} is not running")))?;
-        relay.blocking(|relay, file| file::open(&relay.path).map(|new| *file = Some(new))).await
+        relay.with_file(|relay, file| file::open(&relay.path).map(|new| *file = Some(new))).await
     }
 
     fn copying(&self, id: &ContainerId) -> Option<Arc<Relay>> {
@@ -127,6 +128,7 @@ impl Relays {
     }
 }
 
+/// Copies one container's output.
 struct Relay {
     api: bollard::Docker,
     id: ContainerId,
@@ -134,7 +136,7 @@ struct Relay {
     tty: bool,
     /// Locked only on threads that may block.
     file: Locked<Option<File>>,
-    /// Cuts a pause short, when the container is known to have started or exited.
+    /// Ends the pause between attempts early, when the container is known to have started or exited.
     changed: Notify,
     done: CancellationToken,
 }
@@ -146,7 +148,7 @@ impl Relay {
         let mut warned = false;
         loop {
             let followed = self.copy(&mut cursor, true).await;
-            let pause = match client::inspect(&self.api, &self.id.0).await.map(|found| found.and_then(|c| c.state)) {
+            let pause = match inspect::container(&self.api, &self.id.0).await.map(|found| found.and_then(|c| c.state)) {
                 Ok(None) => break,
                 Ok(Some(state)) if is_unstarted(&state) => SLOW_RETRY,
                 Ok(Some(state)) if state.running == Some(true) => match followed {
@@ -156,54 +158,54 @@ impl Relay {
                         }
                         SLOW_RETRY
                     }
-                    _ => RETRY,
+                    _ => RETRY_PERIOD,
                 },
-                // Following can end just before the last lines, so they are asked for once more.
+                // Following can end just before the last lines, so they are requested once more.
                 Ok(Some(_)) => match self.copy(&mut cursor, false).await {
                     Ok(()) => break,
-                    Err(Error::Unavailable(_)) => RETRY,
+                    Err(Error::Unavailable(_)) => RETRY_PERIOD,
                     Err(error) => {
                         tracing::warn!(container = %self.id, %error, "the end of the log may be missing");
                         break;
                     }
                 },
-                Err(_) => RETRY,
+                Err(_) => RETRY_PERIOD,
             };
             let _ = tokio::time::timeout(pause, self.changed.notified()).await;
         }
-        let _ = self.blocking(|_, file| Ok(file.take())).await;
+        let _ = self.with_file(|_, file| Ok(file.take())).await;
     }
 
-    /// Copies what the file lacks. `saved` is `None` when only the file can tell what that is.
+    /// Copies the output that is not yet in the file. If `saved` is `None`, the position is recovered from the file.
     async fn copy(self: &Arc<Self>, saved: &mut Option<Cursor>, follow: bool) -> Result<()> {
         let mut cursor = match saved.take() {
             Some(cursor) => cursor,
             None => {
-                self.blocking(|relay, file| file::recover(file.insert(file::open(&relay.path)?), &relay.path)).await?
+                self.with_file(|relay, file| file::recover(file.insert(file::open(&relay.path)?), &relay.path)).await?
             }
         };
-        let since = client::time(cursor.rewind());
+        let since = client::format_time(cursor.rewind());
         let path = format!("/containers/{}/logs?stdout=1&stderr=1&timestamps=1&follow={follow}&since={since}", self.id);
         let mut body = pin!(client::get(&self.api, &path).fuse());
         let mut decoder = Decoder::new(self.tty);
         let mut outcome = Ok(());
         while outcome.is_ok()
-            && let Some(mut piece) = body.next().await
+            && let Some(mut chunk) = body.next().await
         {
             let (mut records, mut size, deadline) = (Vec::new(), 0, Instant::now() + LINGER);
             loop {
-                match piece {
+                match chunk {
                     Ok(bytes) => {
                         size += bytes.len();
                         records.extend(decoder.push(&bytes));
                     }
-                    Err(error) => outcome = Err(client::convert(error)),
+                    Err(error) => outcome = Err(errors::from_api(error)),
                 }
                 if size >= BATCH || outcome.is_err() {
                     break;
                 }
                 let Ok(Some(next)) = timeout_at(deadline, body.next()).await else { break };
-                piece = next;
+                chunk = next;
             }
             self.append(&mut cursor, records).await?;
         }
@@ -216,23 +218,23 @@ impl Relay {
 
     async fn append(self: &Arc<Self>, cursor: &mut Cursor, records: impl IntoIterator<Item = Record>) -> Result<()> {
         let mut lines = Vec::new();
-        records.into_iter().filter_map(|record| cursor.admit(record)).for_each(|record| record.write(&mut lines));
+        records.into_iter().filter_map(|record| cursor.accept(record)).for_each(|record| record.write(&mut lines));
         if lines.is_empty() {
             return Ok(());
         }
-        self.blocking(move |_, file| file::append(file.as_ref().ok_or(io::ErrorKind::NotFound)?, &lines)).await
+        self.with_file(move |_, file| file::append(file.as_ref().ok_or(io::ErrorKind::NotFound)?, &lines)).await
     }
 
-    async fn blocking<T: Send + 'static>(
+    async fn with_file<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self, &mut Option<File>) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let relay = self.clone();
         let outcome = crash::spawn_blocking(move || work(&relay, &mut relay.file.lock())).await;
-        outcome.unwrap_or_else(|error| Err(io::Error::other(error))).map_err(|error| self.failure(error))
+        outcome.unwrap_or_else(|error| Err(io::Error::other(error))).map_err(|error| self.write_error(error))
     }
 
-    fn failure(&self, error: io::Error) -> Error {
+    fn write_error(&self, error: io::Error) -> Error {
         Error::Failed(format!("cannot write the log {}: {error}", self.path.display()))
     }
 }

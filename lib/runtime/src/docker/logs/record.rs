@@ -6,10 +6,10 @@ use bytes::{Buf, Bytes, BytesMut};
 use jiff::Timestamp;
 
 /// The size at which Docker cuts a long line into several messages.
-const CHUNK: usize = 16 * 1024;
+const MAX_MESSAGE: usize = 16 * 1024;
 const FRAME_HEADER: usize = 8;
 /// Docker's timestamp and the space after it: `2006-01-02T15:04:05.000000000Z `.
-const STAMP: usize = 31;
+const TIMESTAMP_LENGTH: usize = 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stream {
@@ -35,7 +35,7 @@ impl Record {
         out.push(b'\n');
     }
 
-    /// Reads back all but the text.
+    /// Parses a line of the log file, without its text.
     pub(super) fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.splitn(4, |&byte| byte == b' ');
         let time = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
@@ -45,12 +45,12 @@ impl Record {
 
     /// The `local` log driver drops the newline after the last piece of a long line, which is the first short one.
     pub(super) fn is_last_piece(&self) -> bool {
-        self.text.len() < CHUNK
+        self.text.len() < MAX_MESSAGE
     }
 
     fn from_message(stream: Stream, mut message: Bytes) -> Option<Self> {
-        let time = str::from_utf8(message.get(..STAMP - 1)?).ok()?.parse().ok()?;
-        message.advance(STAMP.min(message.len()));
+        let time = str::from_utf8(message.get(..TIMESTAMP_LENGTH - 1)?).ok()?.parse().ok()?;
+        message.advance(TIMESTAMP_LENGTH.min(message.len()));
         let ends_line = message.ends_with(b"\n");
         if ends_line {
             message.truncate(message.len() - if message.ends_with(b"\r\n") { 2 } else { 1 });
@@ -99,10 +99,15 @@ impl Decoder {
 
     /// A message ends at a newline, or where the next piece of a long line repeats its timestamp.
     fn unframed(&mut self) -> Option<(Option<Stream>, Bytes)> {
-        let stamp = self.buffer.get(..STAMP)?;
+        let stamp = self.buffer.get(..TIMESTAMP_LENGTH)?;
         let line_end = self.buffer.iter().position(|&byte| byte == b'\n').map(|at| at + 1);
-        let later = self.buffer[..line_end.unwrap_or(self.buffer.len())].get(STAMP + CHUNK..).unwrap_or_default();
-        let piece_end = later.windows(STAMP).position(|window| window == stamp).map(|at| STAMP + CHUNK + at);
+        let later = self.buffer[..line_end.unwrap_or(self.buffer.len())]
+            .get(TIMESTAMP_LENGTH + MAX_MESSAGE..)
+            .unwrap_or_default();
+        let piece_end = later
+            .windows(TIMESTAMP_LENGTH)
+            .position(|window| window == stamp)
+            .map(|at| TIMESTAMP_LENGTH + MAX_MESSAGE + at);
         Some((Some(Stream::Stdout), self.buffer.split_to(piece_end.or(line_end)?).freeze()))
     }
 }
@@ -137,7 +142,7 @@ mod tests {
 
     #[test]
     fn a_terminals_long_line_is_split_at_the_repeated_timestamp() {
-        let piece = "x".repeat(CHUNK);
+        let piece = "x".repeat(MAX_MESSAGE);
         let body = format!("{TIME} {piece}{TIME} end\r\n{TIME} $ ");
         let expected = format!("{TIME} stdout P {piece}\n{TIME} stdout F end\n{TIME} stdout P $ \n");
         assert_eq!(relayed(true, body.as_bytes()), expected);

@@ -1,53 +1,18 @@
-//! The traits that every back end implements, and their error.
+//! The traits that every back end implements.
 
-use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
-use ipnet::IpNet;
+use mesolet_config::RuntimeKind;
+use mesolet_network::cni::PodNetwork;
 use mesolet_pod::Bytes;
 
 use crate::{
-    ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Kind, Labels, Listing, PullProgress,
-    RegistryAuth, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel,
+    ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Labels, Listing, PullProgress, RegistryAuth,
+    Result, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel, User,
 };
-
-#[derive(Clone, Debug, thiserror::Error, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Error {
-    /// No answer came, so the call may or may not have taken effect.
-    #[error("{0}")]
-    Unavailable(String),
-    /// A command outlasted its timeout.
-    #[error("{0}")]
-    ExecTimeout(String),
-    /// The runtime died or froze during an earlier start of this container, and what that left keeps it from ever starting.
-    #[error("{0}")]
-    StartInterrupted(String),
-    /// The runtime answered, and refused.
-    #[error("{0}")]
-    Failed(String),
-}
-
-impl Error {
-    pub(crate) fn exec_timeout(command: &[String], timeout: Duration) -> Self {
-        Self::ExecTimeout(format!("command {:?} timed out after {timeout:?}", command.join(" ")))
-    }
-
-    pub(crate) fn file(verb: &str, path: &Path, cause: io::Error) -> Self {
-        Self::Failed(format!("cannot {verb} {}: {cause}", path.display()))
-    }
-
-    pub(crate) fn pulling_infra_image(self, image: &str) -> Self {
-        match self {
-            Self::Failed(cause) => Self::Failed(format!("cannot pull --pod-infra-container-image {image}: {cause}")),
-            other => other,
-        }
-    }
-}
-
-pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A feature that only some runtimes have. Callers ask for the feature, never for the kind of runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,10 +29,10 @@ pub enum RuntimeCapability {
 ///
 /// Every call has a deadline of its own, and none waits for another pod's call. Stopping or removing something that is
 /// already stopped or gone succeeds.
-pub trait Runtime: ContainerService + ImageService + StreamService {
+pub trait Runtime: ContainerService + ImageService + StreamService + PodNetwork {
     fn info(&self) -> &RuntimeInfo;
     /// The value of `--runtime` that selects this back end, for a node to store its choice.
-    fn kind(&self) -> Kind;
+    fn kind(&self) -> RuntimeKind;
     fn capabilities(&self) -> &[RuntimeCapability];
 
     fn supports(&self, capability: RuntimeCapability) -> bool {
@@ -118,10 +83,6 @@ pub trait ContainerService: Send + Sync {
     async fn list(&self, selector: &Labels) -> Result<Listing>;
     /// The stream never ends: it reconnects by itself. `selector` is a hint that lets the runtime send fewer events.
     fn events(&self, selector: &Labels) -> BoxStream<'static, Event>;
-
-    /// Gives the node's range to `--await-pod-cidr`. Returns whether pods are on mesolet's bridge, rather than on a
-    /// network that the operator configured.
-    async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool>;
 }
 
 /// Images, as in CRI's `ImageService`.
@@ -153,21 +114,11 @@ pub trait StreamService: Send + Sync {
     async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()>;
 }
 
-/// The deadline of a call that has no reason to take long; upstream's `--runtime-request-timeout`.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
-
-/// The pause before a daemon on this machine is asked again.
-pub(crate) const RETRY: Duration = Duration::from_millis(250);
-
-/// Ends `call` after `deadline`. `what` completes "did not answer when asked to".
-pub(crate) async fn within<T>(deadline: Duration, what: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(deadline, call).await.unwrap_or_else(|_| {
-        let seconds = deadline.as_secs();
-        Err(Error::Unavailable(format!("the container runtime did not answer in {seconds} s when asked to {what}")))
-    })
-}
-
-/// Runtimes count in whole seconds, and a process must not get less time than it was promised.
-pub(crate) fn whole_seconds(duration: Duration) -> i32 {
-    duration.as_nanos().div_ceil(1_000_000_000).try_into().unwrap_or(i32::MAX)
+/// The user to run a container as. A runtime takes a group only with a user, so a spec that names only a group gets the
+/// image's user.
+pub(crate) async fn resolve_user(images: &impl ImageService, spec: &ContainerSpec) -> Result<Option<User>> {
+    match (&spec.security.user, spec.security.group) {
+        (None, Some(_)) => Ok(images.image(&spec.image_id).await?.and_then(|image| image.user)),
+        (user, _) => Ok(user.clone()),
+    }
 }

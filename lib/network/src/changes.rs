@@ -1,4 +1,5 @@
-//! What was changed on the machine. It is written before each change, so another process can undo them after a crash.
+//! A record of the changes made to the machine. It is written before each change, so that another process can undo
+//! them after a crash.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io, thread};
@@ -17,27 +18,27 @@ const FILE: &str = "changes.json";
 const MAX_RANGES: usize = 8;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct Changes {
     version: u32,
-    /// The kube-proxy that has run.
+    /// The kube-proxy program that was started.
     pub(crate) proxy: Option<PathBuf>,
-    /// The tag on routes and rules, and this node's pods.
+    /// The owner tag of the routes and rules, and this node's pod CIDR.
     pub(crate) peering: Option<(u16, IpNet)>,
     /// The ranges that the bridge has had, the latest last.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     ranges: Vec<IpNet>,
 }
 
-impl Record {
-    /// The file is not synced: a power cut may tear it, but that also undoes all that it describes.
+impl Changes {
+    /// The file is not synced: a power cut may corrupt it, but a power cut also undoes all that it describes.
     pub(crate) fn read(state_dir: &Path) -> Option<Self> {
         serde_json::from_slice::<Self>(&fs::read(state_dir.join(FILE)).ok()?)
             .ok()
-            .filter(|record| record.version == VERSION)
+            .filter(|changes| changes.version == VERSION)
     }
 
-    /// Notes the bridge's range, and returns its earlier ones, in which pods may still have addresses.
-    pub(crate) fn move_to(&mut self, range: IpNet) -> Vec<IpNet> {
+    /// Records the bridge's range, and returns its earlier ones, in which pods may still have addresses.
+    pub(crate) fn set_pod_cidr(&mut self, range: IpNet) -> Vec<IpNet> {
         let mut former = std::mem::take(&mut self.ranges);
         if former.is_empty() {
             former.extend(self.peering.map(|(_, pods)| pods));
@@ -50,36 +51,36 @@ impl Record {
 
     pub(crate) fn update(state_dir: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
         let old = Self::read(state_dir).unwrap_or_default();
-        let mut record = Self { version: VERSION, ..old.clone() };
-        change(&mut record);
-        if record == old {
+        let mut changes = Self { version: VERSION, ..old.clone() };
+        change(&mut changes);
+        if changes == old {
             return Ok(());
         }
         fs::create_dir_all(state_dir)?;
-        mesolet_daemon::atomic_file::write_unsynced(&state_dir.join(FILE), &serde_json::to_vec(&record)?, 0o600)
+        mesolet_daemon::atomic_file::write_unsynced(&state_dir.join(FILE), &serde_json::to_vec(&changes)?, 0o600)
     }
 }
 
 pub(crate) async fn undo_peering(tag: u16, pods: IpNet) {
-    Routes::new(tag).sync(&Peers::new());
+    Routes::new(tag).sync(&Peers::new()).await;
     Firewall::new(tag, pods).remove().await;
 }
 
 /// Removes the routes and rules that [`crate::run`] made with this directory, kube-proxy's among them. It is for a
-/// node's final shutdown, once `run` has stopped. It blocks, and logs what it cannot do.
+/// node's final shutdown, once `run` has stopped. It blocks, and logs failures.
 pub fn clean_up(state_dir: &Path) {
-    let Some(record) = Record::read(state_dir) else { return };
+    let Some(changes) = Changes::read(state_dir) else { return };
     let undo = async {
-        if let Some((tag, pods)) = record.peering {
+        if let Some((tag, pods)) = changes.peering {
             undo_peering(tag, pods).await;
         }
-        if let Some(program) = &record.proxy
+        if let Some(program) = &changes.proxy
             && let Err(error) = programs::run(&program.to_string_lossy(), &["--cleanup"], "").await
         {
             warn!("kube-proxy's rules may be left: {error}");
         }
     };
-    // On a thread of its own, since the caller may be inside a runtime.
+    // On a thread of its own, since the caller may be inside a tokio runtime.
     let run =
         || tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| runtime.block_on(undo));
     match thread::scope(|scope| scope.spawn(run).join()) {
@@ -96,18 +97,18 @@ mod tests {
     #[test]
     fn earlier_ranges_are_remembered_also_from_a_record_that_lists_none() {
         let [a, b, c] = ["10.1.0.0/24", "10.2.0.0/24", "10.3.0.0/24"].map(|text| text.parse::<IpNet>().unwrap());
-        let mut record: Record =
+        let mut changes: Changes =
             serde_json::from_str(r#"{"version":1,"proxy":null,"peering":[7,"10.1.0.0/24"]}"#).unwrap();
-        assert_eq!([b, b, c, a].map(|range| record.move_to(range)), [vec![a], vec![a], vec![a, b], vec![b, c]]);
+        assert_eq!([b, b, c, a].map(|range| changes.set_pod_cidr(range)), [vec![a], vec![a], vec![a, b], vec![b, c]]);
     }
 
     #[test]
-    fn the_released_record_opens_whole() {
+    fn the_file_of_the_last_release_is_read_without_loss() {
         let (dir, stored) = (
             tempfile::tempdir().unwrap(),
             include_str!("../../../integration/fixtures/df55a1e/node/network/changes.json"),
         );
         fs::write(dir.path().join(FILE), stored).unwrap();
-        assert_eq!(serde_json::to_string(&Record::read(dir.path()).unwrap()).unwrap(), stored);
+        assert_eq!(serde_json::to_string(&Changes::read(dir.path()).unwrap()).unwrap(), stored);
     }
 }

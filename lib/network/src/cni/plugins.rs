@@ -7,20 +7,21 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
-use tokio::io::AsyncWriteExt;
+use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::config::Network;
-use crate::{Error, PortMapping, Result};
+use super::config::{NetworkConfig, PluginConfig};
+use super::error::{Error, Result};
+use crate::host_ports::PortMapping;
+use crate::programs;
 
 const INTERFACE: &str = "eth0";
 const PLUGIN_DEADLINE: Duration = Duration::from_secs(60);
 
-/// One sandbox on one network. `DEL` must be given what `ADD` was.
+/// One sandbox on one network. It is stored, because `DEL` must be given the same arguments as `ADD`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Request {
-    pub network: Network,
+pub(super) struct Invocation {
+    pub network: NetworkConfig,
     pub bin_dirs: Vec<PathBuf>,
     pub sandbox: String,
     /// The value of `CNI_ARGS`.
@@ -28,19 +29,21 @@ pub(super) struct Request {
     pub ports: Vec<PortMapping>,
 }
 
-impl Request {
+impl Invocation {
     /// Returns the last plugin's result.
     pub(super) async fn add(&self, namespace: &str) -> Result<Value> {
         let mut result = None;
         for plugin in &self.network.plugins {
             let output = self.run("ADD", plugin, namespace, result.as_ref()).await?;
             let parsed = serde_json::from_slice(&output);
-            result = Some(parsed.map_err(|error| failure("ADD", plugin, &format!("its result is not JSON: {error}")))?);
+            result = Some(
+                parsed.map_err(|error| plugin_failed("ADD", plugin, &format!("its result is not JSON: {error}")))?,
+            );
         }
         Ok(result.unwrap_or_default())
     }
 
-    /// Every plugin gets its turn even if one fails. `namespace` is empty once the sandbox has died.
+    /// Runs every plugin even if one fails. `namespace` is empty once the sandbox has died.
     pub(super) async fn delete(&self, namespace: &str, result: Option<&Value>) -> Result<()> {
         let mut outcome = Ok(());
         for plugin in self.network.plugins.iter().rev() {
@@ -49,36 +52,26 @@ impl Request {
         outcome
     }
 
-    /// Fails if a plugin is not installed, which is better learnt before any has run.
+    /// Finds a missing plugin before any plugin has run, so that there is nothing to undo.
     pub(super) fn check(&self) -> Result<()> {
         self.network.plugins.iter().try_for_each(|plugin| self.program(plugin).map(drop))?;
         if !self.ports.is_empty() && !self.network.plugins.iter().any(maps_ports) {
-            return Err(Error::Failed(format!(
-                "the CNI network {} cannot map host ports; add the portmap plugin to it, with the portMappings \
-                 capability",
-                self.network.name
-            )));
+            return Err(Error::NoPortMapping { network: self.network.name.clone() });
         }
         Ok(())
     }
 
-    fn program(&self, plugin: &Map<String, Value>) -> Result<PathBuf> {
-        let name = kind(plugin);
+    fn program(&self, plugin: &PluginConfig) -> Result<PathBuf> {
+        let name = plugin_type(plugin);
         let found = self.bin_dirs.iter().map(|dir| dir.join(name)).find(|path| !name.contains('/') && path.is_file());
-        found.ok_or_else(|| {
-            Error::Failed(format!(
-                "the CNI plugin {name:?} is not in {}; install it (Debian: containernetworking-plugins), or give \
-                 --cni-bin-dir",
-                self.search_path()
-            ))
-        })
+        found.ok_or_else(|| Error::PluginMissing { plugin: name.to_owned(), search_path: self.search_path() })
     }
 
     fn search_path(&self) -> String {
         self.bin_dirs.iter().map(|dir| dir.to_string_lossy()).collect::<Vec<_>>().join(":")
     }
 
-    fn input(&self, plugin: &Map<String, Value>, previous: Option<&Value>) -> Value {
+    fn input(&self, plugin: &PluginConfig, previous: Option<&Value>) -> Value {
         let mut input = Value::from(plugin.clone());
         input["name"] = json!(self.network.name);
         input["cniVersion"] = json!(self.network.cni_version);
@@ -98,60 +91,52 @@ impl Request {
 
     async fn run(
         &self,
-        verb: &str,
-        plugin: &Map<String, Value>,
+        operation: &'static str,
+        plugin: &PluginConfig,
         namespace: &str,
         previous: Option<&Value>,
     ) -> Result<Vec<u8>> {
         let mut command = Command::new(self.program(plugin)?);
         command.envs([
-            ("CNI_COMMAND", verb),
+            ("CNI_COMMAND", operation),
             ("CNI_CONTAINERID", &self.sandbox),
             ("CNI_NETNS", namespace),
             ("CNI_IFNAME", INTERFACE),
             ("CNI_ARGS", &self.args),
             ("CNI_PATH", &self.search_path()),
         ]);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let input = self.input(plugin, previous).to_string();
-        let run = async {
-            let mut child = command.spawn()?;
-            if let Some(mut stdin) = child.stdin.take() {
-                // A plugin that ends before it reads says why in its output.
-                let _ = stdin.write_all(input.as_bytes()).await;
-            }
-            child.wait_with_output().await
-        };
+        let run = programs::output(command.stdout(Stdio::piped()), &input);
         let cause = match tokio::time::timeout(PLUGIN_DEADLINE, run).await {
             Ok(Ok(output)) if output.status.success() => return Ok(output.stdout),
-            Ok(Ok(output)) => match serde_json::from_slice::<Refusal>(&output.stdout) {
-                Ok(refusal) => format!("{} {}", refusal.msg, refusal.details),
+            Ok(Ok(output)) => match serde_json::from_slice::<PluginError>(&output.stdout) {
+                Ok(error) => format!("{} {}", error.msg, error.details),
                 Err(_) => format!("{} {}", output.status, String::from_utf8_lossy(&output.stderr)),
             },
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("it did not end in {} s", PLUGIN_DEADLINE.as_secs()),
         };
-        Err(failure(verb, plugin, cause.trim()))
+        Err(plugin_failed(operation, plugin, cause.trim()))
     }
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct PluginError {
     msg: String,
     #[serde(default)]
     details: String,
 }
 
-fn kind(plugin: &Map<String, Value>) -> &str {
+fn plugin_type(plugin: &PluginConfig) -> &str {
     plugin.get("type").and_then(Value::as_str).unwrap_or_default()
 }
 
-fn maps_ports(plugin: &Map<String, Value>) -> bool {
+fn maps_ports(plugin: &PluginConfig) -> bool {
     plugin.get("capabilities").is_some_and(|capabilities| capabilities["portMappings"] == true)
 }
 
-fn failure(verb: &str, plugin: &Map<String, Value>, cause: &str) -> Error {
-    Error::Failed(format!("the CNI plugin {} failed to {verb} the pod: {cause}", kind(plugin)))
+fn plugin_failed(operation: &'static str, plugin: &PluginConfig, cause: &str) -> Error {
+    Error::PluginFailed { plugin: plugin_type(plugin).to_owned(), command: operation, cause: cause.to_owned() }
 }
 
 /// The pod's addresses in a result of any CNI version, IPv4 first.
@@ -175,7 +160,7 @@ mod tests {
 
     #[test]
     fn addresses_are_those_of_the_pods_interface_in_old_and_new_results() {
-        let shown = |result| addresses(&result).iter().map(IpAddr::to_string).collect::<Vec<_>>();
+        let addresses_in = |result| addresses(&result).iter().map(IpAddr::to_string).collect::<Vec<_>>();
         let new = json!({
             "interfaces": [{"name": "lo"}, {"name": "eth0"}],
             "ips": [
@@ -184,7 +169,7 @@ mod tests {
                 {"address": "10.0.0.2/24"},
             ],
         });
-        assert_eq!(shown(new), ["10.0.0.2", "fd00::2"]);
-        assert_eq!(shown(json!({"ip4": {"ip": "10.0.0.3/24"}})), ["10.0.0.3"]);
+        assert_eq!(addresses_in(new), ["10.0.0.2", "fd00::2"]);
+        assert_eq!(addresses_in(json!({"ip4": {"ip": "10.0.0.3/24"}})), ["10.0.0.3"]);
     }
 }

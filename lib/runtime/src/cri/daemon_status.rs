@@ -1,0 +1,61 @@
+//! The response to CRI's `Status` call. containerd adds its configuration, which CRI has no fields for.
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use super::api::{Connection, call, v1};
+use crate::{CgroupDriver, Labels, Result};
+
+pub(super) struct DaemonStatus {
+    conditions: Vec<v1::RuntimeCondition>,
+    info: Labels,
+    config: Value,
+}
+
+impl DaemonStatus {
+    pub(super) async fn read(connection: &Connection) -> Result<Self> {
+        let response =
+            call("give its status", connection.runtime().status(v1::StatusRequest { verbose: true })).await?;
+        let config = response.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+        Ok(Self { conditions: response.status.unwrap_or_default().conditions, info: response.info, config })
+    }
+
+    /// Why the runtime cannot connect pods, if it cannot.
+    pub(super) fn network_error(&self) -> Option<&str> {
+        let condition =
+            self.conditions.iter().find(|condition| condition.r#type == "NetworkReady" && !condition.status)?;
+        Some(&condition.message)
+    }
+
+    /// Whether the runtime has read a CNI configuration file with this text, or true if it does not report that.
+    pub(super) fn has_loaded(&self, text: &str) -> bool {
+        self.info.get("cniconfig").is_none_or(|loaded| loaded.contains(&Value::from(text).to_string()))
+    }
+
+    pub(super) fn cni_conf_dir(&self) -> Option<PathBuf> {
+        non_empty(&self.config["cni"]["confDir"]).map(PathBuf::from)
+    }
+
+    /// containerd 2.1 has a list where earlier versions have one directory.
+    pub(super) fn cni_bin_dirs(&self) -> Vec<PathBuf> {
+        let cni = &self.config["cni"];
+        let listed = cni["binDirs"].as_array().into_iter().flatten();
+        listed.chain([&cni["binDir"]]).filter_map(non_empty).map(PathBuf::from).collect()
+    }
+
+    pub(super) fn sandbox_image(&self) -> Option<&str> {
+        non_empty(&self.config["sandboxImage"])
+    }
+
+    pub(super) fn cgroup_driver(&self) -> Option<CgroupDriver> {
+        let containerd = &self.config["containerd"];
+        let options = &containerd["runtimes"][non_empty(&containerd["defaultRuntimeName"])?]["options"];
+        let systemd = options["SystemdCgroup"] == true || self.config["systemdCgroup"] == true;
+        Some(if systemd { CgroupDriver::Systemd } else { CgroupDriver::Cgroupfs })
+    }
+}
+
+fn non_empty(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
