@@ -17,7 +17,8 @@ const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 #[derive(Debug)]
 pub(super) struct Hierarchies {
     pub(super) v2: bool,
-    /// Every one, since the runtime makes our directories also in those whose controllers we leave alone.
+    /// Every mounted hierarchy: the runtime also creates pods' directories in those whose controllers mesolet does not
+    /// use.
     mounts: Vec<PathBuf>,
 }
 
@@ -34,16 +35,16 @@ impl Hierarchies {
         Path::new(MOUNT).join(if self.v2 { "" } else { controller }).join(cgroup)
     }
 
-    fn has(&self, controller: &str) -> bool {
+    fn has_controller(&self, controller: &str) -> bool {
         if self.v2 {
-            lists(&Path::new(MOUNT).join("cgroup.controllers"), controller)
+            file_lists(&Path::new(MOUNT).join("cgroup.controllers"), controller)
         } else {
             self.dir(controller, Path::new("cgroup.procs")).exists()
         }
     }
 
     pub(super) fn check(&self) -> io::Result<()> {
-        match ["cpu", "memory"].into_iter().find(|controller| !self.has(controller)) {
+        match ["cpu", "memory"].into_iter().find(|controller| !self.has_controller(controller)) {
             None => Ok(()),
             Some(controller) => Err(io::Error::other(format!(
                 "{MOUNT} has no {controller} controller, so limits cannot be enforced; enable it in the kernel and mount it"
@@ -57,20 +58,20 @@ impl Hierarchies {
     }
 
     pub(super) fn create(&self, cgroup: &Path) -> io::Result<()> {
-        for controller in CONTROLLERS.into_iter().filter(|controller| self.has(controller)) {
+        for controller in CONTROLLERS.into_iter().filter(|controller| self.has_controller(controller)) {
             let dir = self.dir(controller, cgroup);
-            fs::create_dir_all(&dir).map_err(|error| named(&dir, "make", &error))?;
+            fs::create_dir_all(&dir).map_err(|error| with_advice(&dir, "make", &error))?;
         }
         Ok(())
     }
 
-    /// On v2 a cgroup has a controller only if each ancestor hands it down.
+    /// On v2 a cgroup has a controller only if each ancestor enables it for its children.
     pub(super) fn enable_controllers(&self, cgroup: &Path) -> io::Result<()> {
         let ancestors: Vec<_> = cgroup.ancestors().skip(1).filter(|_| self.v2).collect();
-        for controller in CONTROLLERS.into_iter().filter(|controller| self.has(controller)) {
+        for controller in CONTROLLERS.into_iter().filter(|controller| self.has_controller(controller)) {
             for ancestor in ancestors.iter().rev() {
                 let file = self.dir(controller, ancestor).join("cgroup.subtree_control");
-                if !lists(&file, controller) {
+                if !file_lists(&file, controller) {
                     write(&file, &format!("+{controller}"))?;
                 }
             }
@@ -80,73 +81,73 @@ impl Hierarchies {
 
     pub(super) fn apply(&self, cgroup: &Path, limits: &Limits) -> io::Result<()> {
         let set = |controller, file, value: String| write(&self.dir(controller, cgroup).join(file), &value);
-        let bound = |controller, file, value: Option<String>, none: &str| match value {
+        let set_or_lift = |controller, file, value: Option<String>, none: &str| match value {
             Some(value) => set(controller, file, value),
             // A kernel built without the feature has no limit to lift.
-            None => set(controller, file, none.to_owned()).or_else(unless_gone),
+            None => set(controller, file, none.to_owned()).or_else(ignore_gone),
         };
         let memory = limits.memory.map(|bytes| bytes.0.to_string());
         if self.v2 {
             set("cpu", "cpu.weight", limits.weight.to_string())?;
             let quota = limits.quota.map(|quota| format!("{} {}", quota.quota_micros, quota.period_micros));
-            bound("cpu", "cpu.max", quota, "max")?;
-            bound("memory", "memory.max", memory, "max")?;
-            set("memory", "memory.swap.max", "0".to_owned()).or_else(unless_gone)?;
+            set_or_lift("cpu", "cpu.max", quota, "max")?;
+            set_or_lift("memory", "memory.max", memory, "max")?;
+            set("memory", "memory.swap.max", "0".to_owned()).or_else(ignore_gone)?;
         } else {
             set("cpu", "cpu.shares", limits.shares.to_string())?;
             // The kernel checks quota over period against the children's at each write, so lift it for a new period.
             if let Some(quota) = limits.quota
-                && number(&self.dir("cpu", cgroup).join("cpu.cfs_period_us")) != Some(quota.period_micros)
+                && read_number(&self.dir("cpu", cgroup).join("cpu.cfs_period_us")) != Some(quota.period_micros)
             {
                 set("cpu", "cpu.cfs_quota_us", "-1".to_owned())?;
                 set("cpu", "cpu.cfs_period_us", quota.period_micros.to_string())?;
             }
-            bound("cpu", "cpu.cfs_quota_us", limits.quota.map(|quota| quota.quota_micros.to_string()), "-1")?;
-            bound("memory", "memory.limit_in_bytes", memory, "-1")?;
+            set_or_lift("cpu", "cpu.cfs_quota_us", limits.quota.map(|quota| quota.quota_micros.to_string()), "-1")?;
+            set_or_lift("memory", "memory.limit_in_bytes", memory, "-1")?;
         }
-        bound("pids", "pids.max", limits.processes.map(|limit| limit.to_string()), "max")
+        set_or_lift("pids", "pids.max", limits.processes.map(|limit| limit.to_string()), "max")
     }
 
-    /// On v1 the limit of memory cannot be raised above that of memory and swap together.
+    /// On v1 the memory limit cannot be raised above the limit on memory plus swap.
     pub(super) fn lift_swap_limit(&self, cgroup: &Path) -> io::Result<()> {
-        write(&self.dir("memory", cgroup).join(MEMORY_AND_SWAP), "-1").or_else(unless_gone)
+        write(&self.dir("memory", cgroup).join(MEMORY_AND_SWAP), "-1").or_else(ignore_gone)
     }
 
-    /// On v1, makes swap count against the limit of memory. systemd has no property for that.
+    /// On v1, makes swap count against the memory limit. systemd has no property for that.
     pub(super) fn limit_swap(&self, cgroup: &Path, memory: Bytes) -> io::Result<()> {
         let dir = self.dir("memory", cgroup);
-        // The first must be set before the second, and systemd may not have got to it yet.
+        // The memory limit must be set first, and systemd may not have written it yet.
         let mut files = ["memory.limit_in_bytes", MEMORY_AND_SWAP].into_iter();
-        files.try_for_each(|file| write(&dir.join(file), &memory.0.to_string()).or_else(unless_gone))
+        files.try_for_each(|file| write(&dir.join(file), &memory.0.to_string()).or_else(ignore_gone))
     }
 
-    /// On v2, makes an out-of-memory kill take a container of this pod whole, and keeps it out of swap. A container
-    /// may end at any moment, so failures are passed over.
-    pub(super) fn confine_containers(&self, pod: &Path) {
+    /// On v2, makes an out-of-memory kill end all processes of a container of this pod, and disables its swap. A
+    /// container may exit at any moment, so failures are ignored.
+    pub(super) fn set_oom_group(&self, pod: &Path) {
         for container in children(&self.dir("memory", pod)) {
             _ = write(&container.join("memory.oom.group"), "1");
             _ = write(&container.join("memory.swap.max"), "0");
         }
     }
 
-    /// Sends SIGKILL to all in and below the cgroup, and says whether there was anyone.
+    /// Sends SIGKILL to every process in and below the cgroup, and returns whether there was any.
     pub(super) fn kill(&self, cgroup: &Path) -> bool {
         let mut found = false;
         for dir in self.existing(cgroup) {
-            // Where the kernel has this, it also catches those who fork meanwhile.
+            // `cgroup.kill` (Linux 5.14) also catches processes that are forked during the kill.
             _ = write(&dir.join("cgroup.kill"), "1");
-            found |= kill_each(&dir);
+            found |= kill_recursively(&dir);
         }
         found
     }
 
     /// Fails with `ResourceBusy` while a process is left.
     pub(super) fn remove(&self, cgroup: &Path) -> io::Result<()> {
-        self.existing(cgroup).map(|dir| remove_all(&dir)).fold(Ok(()), Result::and)
+        self.existing(cgroup).map(|dir| remove_recursively(&dir)).fold(Ok(()), Result::and)
     }
 }
 
-fn kill_each(dir: &Path) -> bool {
+fn kill_recursively(dir: &Path) -> bool {
     let members = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
     // A process outside our PID namespace is listed as 0, which to `kill` means our own process group.
     for pid in members.lines().filter_map(|line| line.parse().ok()).filter(|pid| *pid > 0) {
@@ -156,15 +157,15 @@ fn kill_each(dir: &Path) -> bool {
         // On v1 a frozen process does not die until it is thawed.
         _ = write(&dir.join("freezer.state"), "THAWED");
     }
-    children(dir).fold(!members.is_empty(), |found, child| kill_each(&child) | found)
+    children(dir).fold(!members.is_empty(), |found, child| kill_recursively(&child) | found)
 }
 
-fn remove_all(dir: &Path) -> io::Result<()> {
+fn remove_recursively(dir: &Path) -> io::Result<()> {
     if fs::remove_dir(dir).is_ok() {
         return Ok(());
     }
-    children(dir).try_for_each(|child| remove_all(&child))?;
-    fs::remove_dir(dir).or_else(unless_gone).map_err(|error| named(dir, "remove", &error))
+    children(dir).try_for_each(|child| remove_recursively(&child))?;
+    fs::remove_dir(dir).or_else(ignore_gone).map_err(|error| with_advice(dir, "remove", &error))
 }
 
 pub(super) fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -174,23 +175,23 @@ pub(super) fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn write(file: &Path, value: &str) -> io::Result<()> {
     let written = OpenOptions::new().write(true).open(file).and_then(|mut file| file.write_all(value.as_bytes()));
-    written.map_err(|error| named(file, &format!("write {value} to"), &error))
+    written.map_err(|error| with_advice(file, &format!("write {value} to"), &error))
 }
 
-fn number(file: &Path) -> Option<u64> {
+fn read_number(file: &Path) -> Option<u64> {
     fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 
-fn lists(file: &Path, word: &str) -> bool {
-    fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|listed| listed == word))
+fn file_lists(file: &Path, controller: &str) -> bool {
+    fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|listed| listed == controller))
 }
 
-/// A cgroup that someone else is removing answers `ENODEV`.
-fn unless_gone(error: io::Error) -> io::Result<()> {
+/// A cgroup that someone else is removing returns `ENODEV`.
+fn ignore_gone(error: io::Error) -> io::Result<()> {
     if error.kind() == ErrorKind::NotFound || error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) }
 }
 
-fn named(path: &Path, verb: &str, error: &io::Error) -> io::Error {
+fn with_advice(path: &Path, verb: &str, error: &io::Error) -> io::Error {
     let advice = match error.kind() {
         ErrorKind::PermissionDenied => "; run as root",
         ErrorKind::ReadOnlyFilesystem => "; mount the cgroup file system writable",

@@ -10,10 +10,10 @@ use crate::MachineInfo;
 
 const MIN_SHARES: u64 = 2;
 const MAX_SHARES: u64 = 1 << 18;
-/// Also the shares of any cgroup that no one has set, as the root of Mesos's tree is.
+/// Also the kernel's default, which the cgroups beside the tree have.
 const SHARES_PER_CPU: u64 = 1024;
 const MIN_QUOTA_MICROS: u64 = 1000;
-const FAVOURED_OOM_SCORE: i32 = -997;
+const GUARANTEED_OOM_SCORE: i32 = -997;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Limits {
@@ -27,8 +27,8 @@ pub(super) struct Limits {
 }
 
 impl Limits {
-    /// Inside the tree, v1's range is mapped onto v2's, as the upstream kubelet does it.
-    pub(super) fn weighing(cpus: Millicpus) -> Self {
+    /// Inside the tree, v1's range is mapped onto v2's, as in the upstream kubelet.
+    pub(super) fn with_cpu_weight(cpus: Millicpus) -> Self {
         let shares = shares(cpus);
         let weight = 1 + (shares - MIN_SHARES) * 9999 / (MAX_SHARES - MIN_SHARES);
         Self { shares, weight, quota: None, memory: None, processes: None }
@@ -40,9 +40,9 @@ impl Limits {
             None => shares(machine.allocatable.cpus),
             Some(allocated) => {
                 let all = machine.capacity.cpus.0;
-                let executor = all.saturating_sub(machine.allocatable.cpus.0);
-                let pods = allocated.cpus.0.saturating_sub(executor).min(all);
-                // The agent and the executor are among the rest, and must never be starved.
+                let reserved = all.saturating_sub(machine.allocatable.cpus.0);
+                let pods = allocated.cpus.0.saturating_sub(reserved).min(all);
+                // The rest includes the node's own daemons, which must never be starved.
                 let rest = (all - pods).max(all / 20).max(1);
                 (pods.saturating_mul(SHARES_PER_CPU) / rest).clamp(MIN_SHARES, MAX_SHARES)
             }
@@ -53,25 +53,25 @@ impl Limits {
 
     pub(super) fn of_burstable(pods: &[&Pod]) -> Self {
         let burstable = pods.iter().filter(|pod| QosClass::of(pod) == QosClass::Burstable);
-        Self::weighing(burstable.map(|pod| requests::pod_request(pod, CPU)).sum::<Quantity>().millicpus())
+        Self::with_cpu_weight(burstable.map(|pod| requests::pod_request(pod, CPU)).sum::<Quantity>().millicpus())
     }
 
     pub(super) fn of_pod(pod: &Pod, settings: &CgroupConfig) -> Self {
-        let limit = |resource, unasked: Quantity| {
-            let contained = || settings.contain_pods.then(|| contained(pod, resource).unwrap_or(unasked));
+        let limit = |resource, default: Quantity| {
+            let contained = || settings.contain_pods.then(|| requests_as_limit(pod, resource).unwrap_or(default));
             requests::pod_limit(pod, resource).or_else(contained).filter(|limit| !limit.is_zero())
         };
         Self {
             quota: quota(limit(CPU, Quantity::from_milli(settings.contain_cpu.0)), settings),
             memory: limit(MEMORY, Quantity::from_bytes(settings.contain_memory.0)).map(Quantity::bytes),
             processes: settings.pod_max_pids.and_then(|limit| u64::try_from(limit).ok()).filter(|limit| *limit > 0),
-            ..Self::weighing(requests::pod_request(pod, CPU).millicpus())
+            ..Self::with_cpu_weight(requests::pod_request(pod, CPU).millicpus())
         }
     }
 }
 
-/// The pod's limit if each absent one were the request. `None` if it asks for nothing.
-fn contained(pod: &Pod, resource: &str) -> Option<Quantity> {
+/// The pod's limit if each absent limit equalled its request. `None` if the pod requests nothing.
+fn requests_as_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
     let mut spec = pod.pod_spec().clone();
     let containers = spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten());
     for resources in containers.filter_map(|container| container.resources.as_mut()) {
@@ -90,13 +90,13 @@ pub(crate) fn of_container(
     machine: &MachineInfo,
     settings: &CgroupConfig,
 ) -> Resources {
-    let set = |amount: Option<Quantity>| amount.filter(|amount| !amount.is_zero());
+    let non_zero = |amount: Option<Quantity>| amount.filter(|amount| !amount.is_zero());
     let limit = |resource| {
-        // What a pod asks for as a whole is for its containers to share.
+        // A pod-level request is shared by the containers, so their own requests do not become limits.
         let contain = settings.contain_pods && requests::pod_level_request(pod, resource).is_none();
-        set(requests::container_limit(container, resource))
-            .or_else(|| set(requests::pod_level_limit(pod, resource)))
-            .or_else(|| set(requests::container_request(container, resource)).filter(|_| contain))
+        non_zero(requests::container_limit(container, resource))
+            .or_else(|| non_zero(requests::pod_level_limit(pod, resource)))
+            .or_else(|| non_zero(requests::container_request(container, resource)).filter(|_| contain))
     };
     Resources {
         cpu_shares: shares(requests::container_request(container, CPU).or(limit(CPU)).unwrap_or_default().millicpus()),
@@ -118,10 +118,10 @@ fn quota(limit: Option<Quantity>, settings: &CgroupConfig) -> Option<CpuQuota> {
 
 fn oom_score(pod: &Pod, container: &Container, capacity: Bytes) -> i32 {
     if pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical") {
-        return FAVOURED_OOM_SCORE;
+        return GUARANTEED_OOM_SCORE;
     }
     match QosClass::of(pod) {
-        QosClass::Guaranteed => FAVOURED_OOM_SCORE,
+        QosClass::Guaranteed => GUARANTEED_OOM_SCORE,
         QosClass::BestEffort => 1000,
         QosClass::Burstable => {
             let request = |container| requests::container_request(container, MEMORY).unwrap_or_default().whole();
@@ -135,7 +135,7 @@ fn oom_score(pod: &Pod, container: &Container, capacity: Bytes) -> i32 {
                 requests::pod_level_request(pod, MEMORY).unwrap_or_default().whole().saturating_sub(claimed);
             let own = own.saturating_add(unclaimed / pod.all_containers().count().max(1) as u64);
             let thousandths = (u128::from(own) * 1000 / u128::from(capacity.0.max(1))).min(1000) as i32;
-            (1000 - thousandths).clamp(1000 + FAVOURED_OOM_SCORE, 999)
+            (1000 - thousandths).clamp(1000 + GUARANTEED_OOM_SCORE, 999)
         }
     }
 }
@@ -166,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn the_tree_weighs_against_mesos_as_its_pods_do_against_the_rest_of_the_agent() {
+    fn the_trees_cpu_weight_is_the_ratio_of_its_pods_cpus_to_the_rest_of_the_machine() {
         for (allocated, shares, weight) in [
             (Some(100), 2, 1),
             (Some(2100), 1024, 100),
@@ -181,6 +181,10 @@ mod tests {
                 "{allocated:?}"
             );
         }
+    }
+
+    #[test]
+    fn the_flag_lowers_the_trees_memory_ceiling() {
         let lowered = Limits::of_tree(&machine(None), &settings(&[("pods-memory-ceiling", "64Mi")]));
         assert_eq!(lowered.memory, Some(Bytes(64 << 20)));
     }
@@ -196,11 +200,11 @@ mod tests {
         );
         assert_eq!(Limits::of_pod(&whole, &settings(&[("cpu-cfs-quota", "false")])).quota, None);
         let open = pod(json!({"containers": [limited, {}]}));
-        assert_eq!(Limits::of_pod(&open, &settings(&[])), Limits::weighing(Millicpus(1000)));
+        assert_eq!(Limits::of_pod(&open, &settings(&[])), Limits::with_cpu_weight(Millicpus(1000)));
     }
 
     #[test]
-    fn containing_makes_each_absent_limit_the_request() {
+    fn contain_pods_makes_each_absent_limit_the_request() {
         let contain = settings(&[("contain-pods", "true")]);
         let mixed = pod(json!({"containers": [
             {"resources": {"requests": {"memory": "10Mi"}, "limits": {"memory": "100Mi"}}},

@@ -1,4 +1,4 @@
-//! What a cgroup uses, read from its files. Every call blocks.
+//! A cgroup's resource usage, read from its files. Every call blocks.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,7 +12,7 @@ use super::files::{Hierarchies, children};
 
 /// v1 counts user and system time in hundredths of a second, whatever the kernel's own tick.
 const V1_TICK: Duration = Duration::from_millis(10);
-/// v1 spells "no limit" as a number near the largest.
+/// v1 reports "no limit" as a number near the largest.
 const V1_UNLIMITED: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl Cgroup<'_> {
         format!("/{}", self.path.display())
     }
 
-    /// The one below this that the runtime named for the container.
+    /// The child cgroup whose name has the container's ID.
     pub(crate) fn container(&self, id: &str) -> Option<Self> {
         self.children().find(|child| child.path.file_name().is_some_and(|name| name.to_string_lossy().contains(id)))
     }
@@ -57,7 +57,7 @@ impl Cgroup<'_> {
         fs::read(self.files.dir("memory", &self.path).join("cgroup.procs")).is_ok_and(|pids| !pids.is_empty())
     }
 
-    /// Some process in a container of this pod.
+    /// Any one process in a container of this pod.
     pub(crate) fn any_process(&self) -> Option<u32> {
         let members = |child: Self| fs::read_to_string(self.files.dir("memory", &child.path).join("cgroup.procs")).ok();
         self.children().filter_map(members).find_map(|pids| pids.lines().next()?.parse().ok().filter(|pid| *pid > 0))
@@ -73,26 +73,27 @@ impl Cgroup<'_> {
     }
 
     pub(crate) fn usage(&self) -> Option<Usage> {
-        let (mut usage, cpu) = (self.memory()?, self.table("cpu.stat"));
-        usage.processes = self.number("pids.current").unwrap_or(0);
+        let (mut usage, cpu) = (self.memory()?, self.read_table("cpu.stat"));
+        usage.processes = self.read_number("pids.current").unwrap_or(0);
         (usage.periods, usage.throttled_periods) = (cpu("nr_periods"), cpu("nr_throttled"));
         let (quota, period);
         if self.files.v2 {
-            usage.memory_limit = self.number("memory.max").map(Bytes);
-            usage.oom_kills = self.table("memory.events")("oom_kill");
+            usage.memory_limit = self.read_number("memory.max").map(Bytes);
+            usage.oom_kills = self.read_table("memory.events")("oom_kill");
             [usage.cpu, usage.cpu_user, usage.cpu_system, usage.throttled] =
                 ["usage_usec", "user_usec", "system_usec", "throttled_usec"].map(|key| Duration::from_micros(cpu(key)));
-            let both = self.text("cpu.max");
-            let mut both = both.split_whitespace().map(|number| number.parse().ok());
-            (quota, period) = (both.next().flatten(), both.next().flatten());
+            let cpu_max = self.read("cpu.max");
+            let mut fields = cpu_max.split_whitespace().map(|number| number.parse().ok());
+            (quota, period) = (fields.next().flatten(), fields.next().flatten());
         } else {
-            usage.memory_limit = self.number("memory.limit_in_bytes").filter(|limit| *limit < V1_UNLIMITED).map(Bytes);
-            usage.oom_kills = self.table("memory.oom_control")("oom_kill");
-            usage.cpu = Duration::from_nanos(self.number("cpuacct.usage").unwrap_or(0));
-            let ticks = self.table("cpuacct.stat");
+            usage.memory_limit =
+                self.read_number("memory.limit_in_bytes").filter(|limit| *limit < V1_UNLIMITED).map(Bytes);
+            usage.oom_kills = self.read_table("memory.oom_control")("oom_kill");
+            usage.cpu = Duration::from_nanos(self.read_number("cpuacct.usage").unwrap_or(0));
+            let ticks = self.read_table("cpuacct.stat");
             [usage.cpu_user, usage.cpu_system] = ["user", "system"].map(|key| V1_TICK.mul_f64(ticks(key) as f64));
             usage.throttled = Duration::from_nanos(cpu("throttled_time"));
-            (quota, period) = (self.number("cpu.cfs_quota_us"), self.number("cpu.cfs_period_us"));
+            (quota, period) = (self.read_number("cpu.cfs_quota_us"), self.read_number("cpu.cfs_period_us"));
         }
         usage.quota = quota.zip(period).map(|(quota_micros, period_micros)| CpuQuota { quota_micros, period_micros });
         Some(usage)
@@ -106,28 +107,28 @@ impl Cgroup<'_> {
                 ["total_inactive_file", "total_rss", "total_cache", "total_pgfault", "total_pgmajfault"],
             ),
         };
-        let total = self.number(total)?;
-        let [inactive, anonymous, cache, page_faults, major_page_faults] = keys.map(self.table("memory.stat"));
+        let total = self.read_number(total)?;
+        let [inactive, anonymous, cache, page_faults, major_page_faults] = keys.map(self.read_table("memory.stat"));
         let [memory, working_set, anonymous, cache] =
             [total, total.saturating_sub(inactive), anonymous, cache].map(Bytes);
         Some(Usage { memory, working_set, anonymous, cache, page_faults, major_page_faults, ..Usage::default() })
     }
 
     /// A file's name begins with its controller's.
-    fn text(&self, file: &str) -> String {
+    fn read(&self, file: &str) -> String {
         let controller = file.split('.').next().unwrap_or_default();
         fs::read_to_string(self.files.dir(controller, &self.path).join(file)).unwrap_or_default()
     }
 
-    fn number(&self, file: &str) -> Option<u64> {
-        self.text(file).trim().parse().ok()
+    fn read_number(&self, file: &str) -> Option<u64> {
+        self.read(file).trim().parse().ok()
     }
 
-    /// A file of `KEY NUMBER` lines. What it lacks is 0.
-    fn table(&self, file: &str) -> impl Fn(&str) -> u64 + use<> {
+    /// A file of `KEY NUMBER` lines. A missing key reads as 0.
+    fn read_table(&self, file: &str) -> impl Fn(&str) -> u64 + use<> {
         let row =
             |line: &str| line.split_once(' ').and_then(|(key, number)| Some((key.to_owned(), number.parse().ok()?)));
-        let rows: BTreeMap<String, u64> = self.text(file).lines().filter_map(row).collect();
+        let rows: BTreeMap<String, u64> = self.read(file).lines().filter_map(row).collect();
         move |key| rows.get(key).copied().unwrap_or(0)
     }
 }
