@@ -1,6 +1,7 @@
-//! `mesolet local`: a whole cluster, and the parts of the local Mesos, each in the foreground.
+//! `mesolet local`: a whole cluster, or one master or agent of the local Mesos in the foreground.
 
 mod cluster;
+mod up_flags;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -9,8 +10,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use mesolet_daemon::{LocalUsers, shutdown};
-use mesolet_local::{Access, Agent, AgentSettings, Master, MasterSettings};
+use mesolet_local::{AccessPolicy, Agent, AgentSettings, Master, MasterSettings};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Subcommand)]
@@ -18,13 +20,13 @@ pub(crate) enum Command {
     #[command(flatten)]
     Cluster(cluster::Command),
     /// Run a master of the local Mesos, a one-machine stand-in for Mesos
-    Master(MasterOptions),
+    Master(MasterFlags),
     /// Run an agent of the local Mesos. Its executors outlive it, unless it is stopped with SIGUSR1
-    Agent(AgentOptions),
+    Agent(AgentFlags),
 }
 
 #[derive(clap::Args)]
-struct Place {
+struct ServerFlags {
     /// Where it keeps what it recovers from after a restart
     #[arg(long)]
     dir: PathBuf,
@@ -48,9 +50,9 @@ struct Place {
     listen_netns: Option<PathBuf>,
 }
 
-impl Place {
-    fn access(&self) -> Access {
-        Access {
+impl ServerFlags {
+    fn access(&self) -> AccessPolicy {
+        AccessPolicy {
             users: LocalUsers { others: self.listen_users.clone(), netns: self.listen_netns.clone() },
             trusted: self.listen_trust.clone(),
             join_secret_file: self.join_secret_file.clone(),
@@ -59,9 +61,9 @@ impl Place {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct MasterOptions {
+pub(crate) struct MasterFlags {
     #[command(flatten)]
-    place: Place,
+    server: ServerFlags,
     /// The time between rounds of offers [default: 1secs]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     allocation_interval: Option<Duration>,
@@ -80,9 +82,9 @@ pub(crate) struct MasterOptions {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct AgentOptions {
+pub(crate) struct AgentFlags {
     #[command(flatten)]
-    place: Place,
+    server: ServerFlags,
     /// HOST:PORT of a `mesolet local master`
     #[arg(long, value_name = "ADDR")]
     master: String,
@@ -109,77 +111,78 @@ pub(crate) struct AgentOptions {
     executor_shutdown_grace_period: Option<Duration>,
 }
 
-/// Mesos's spelling, or that of mesolet's other flags.
+/// Accepts Mesos's syntax (`5secs`) as well as that of mesolet's other flags (`5s`).
 fn duration(text: &str) -> Result<Duration, mesolet_proto::duration::ParseError> {
     mesolet_daemon::duration::parse(text).or_else(|_| mesolet_proto::duration::parse(text))
 }
 
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let found = text.to_socket_addrs().map_err(|cause| format!("{cause}; write HOST:PORT, such as 127.0.0.1:5050"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".to_owned())
+fn address(text: &str) -> anyhow::Result<SocketAddr> {
+    let found = text.to_socket_addrs().map_err(|cause| anyhow!("{cause}; write HOST:PORT, such as 127.0.0.1:5050"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| anyhow!("the host has no address"))
 }
 
-fn variables(text: &str) -> Result<BTreeMap<String, String>, String> {
-    serde_json::from_str(text).map_err(|cause| format!(r#"{cause}; write an object of strings, such as {{"A":"b"}}"#))
+fn variables(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
+    serde_json::from_str(text).map_err(|cause| anyhow!(r#"{cause}; write an object of strings, such as {{"A":"b"}}"#))
 }
 
 pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         match command {
             Command::Cluster(command) => cluster::run(command).await,
-            Command::Master(options) => master(options).await.map(|()| ExitCode::SUCCESS),
-            Command::Agent(options) => agent(options).await.map(|()| ExitCode::SUCCESS),
+            Command::Master(flags) => master(flags).await.map(|()| ExitCode::SUCCESS),
+            Command::Agent(flags) => agent(flags).await.map(|()| ExitCode::SUCCESS),
         }
     })
 }
 
-fn announce(address: SocketAddr) {
+fn print_address(address: SocketAddr) {
     _ = writeln!(std::io::stdout(), "listening on {address}");
 }
 
-async fn master(options: MasterOptions) -> anyhow::Result<()> {
-    let access = options.place.access();
-    let mut settings = MasterSettings::new(options.place.dir, options.place.listen);
+async fn master(flags: MasterFlags) -> anyhow::Result<()> {
+    let access = flags.server.access();
+    let mut settings = MasterSettings::new(flags.server.dir, flags.server.listen);
     settings.access = access;
-    settings.hostname = options.place.hostname;
+    settings.hostname = flags.server.hostname;
     let timeouts = &mut settings.timeouts;
-    timeouts.allocation_interval = options.allocation_interval.unwrap_or(timeouts.allocation_interval);
-    timeouts.agent_ping = options.agent_ping_timeout.unwrap_or(timeouts.agent_ping);
-    timeouts.max_agent_pings = options.max_agent_ping_timeouts.unwrap_or(timeouts.max_agent_pings);
-    timeouts.agent_reregister = options.agent_reregister_timeout.unwrap_or(timeouts.agent_reregister);
-    timeouts.offer = options.offer_timeout;
+    timeouts.allocation_interval = flags.allocation_interval.unwrap_or(timeouts.allocation_interval);
+    timeouts.agent_ping = flags.agent_ping_timeout.unwrap_or(timeouts.agent_ping);
+    timeouts.max_agent_pings = flags.max_agent_ping_timeouts.unwrap_or(timeouts.max_agent_pings);
+    timeouts.agent_reregister = flags.agent_reregister_timeout.unwrap_or(timeouts.agent_reregister);
+    timeouts.offer = flags.offer_timeout;
 
     let stop = shutdown::on_signals()?;
     let master = Master::start(settings).await?;
-    announce(master.address());
+    print_address(master.address());
     let ended = stop.run_until_cancelled(master.ended()).await;
     master.stop().await;
     Ok(ended.unwrap_or(Ok(()))?)
 }
 
-async fn agent(options: AgentOptions) -> anyhow::Result<()> {
-    let access = options.place.access();
-    let mut settings = AgentSettings::new(options.place.dir, options.master, options.place.listen);
+async fn agent(flags: AgentFlags) -> anyhow::Result<()> {
+    let access = flags.server.access();
+    let mut settings = AgentSettings::new(flags.server.dir, flags.master, flags.server.listen);
     settings.access = access;
-    settings.hostname = options.place.hostname;
-    settings.resources = options.resources.unwrap_or_default();
-    settings.attributes = options.attributes.unwrap_or_default();
-    settings.executor_environment = options.executor_environment_variables.unwrap_or_default();
-    let it = &mut settings.timeouts;
-    it.recovery = options.recovery_timeout.unwrap_or(it.recovery);
-    it.executor_registration = options.executor_registration_timeout.unwrap_or(it.executor_registration);
-    it.executor_reregistration = options.executor_reregistration_timeout.unwrap_or(it.executor_reregistration);
-    it.executor_shutdown_grace_period =
-        options.executor_shutdown_grace_period.unwrap_or(it.executor_shutdown_grace_period);
+    settings.hostname = flags.server.hostname;
+    settings.resources = flags.resources.unwrap_or_default();
+    settings.attributes = flags.attributes.unwrap_or_default();
+    settings.executor_environment = flags.executor_environment_variables.unwrap_or_default();
+    let timeouts = &mut settings.timeouts;
+    timeouts.recovery = flags.recovery_timeout.unwrap_or(timeouts.recovery);
+    timeouts.executor_registration = flags.executor_registration_timeout.unwrap_or(timeouts.executor_registration);
+    timeouts.executor_reregistration =
+        flags.executor_reregistration_timeout.unwrap_or(timeouts.executor_reregistration);
+    timeouts.executor_shutdown_grace_period =
+        flags.executor_shutdown_grace_period.unwrap_or(timeouts.executor_shutdown_grace_period);
 
-    let (stop, mut leave) = (shutdown::on_signals()?, signal(SignalKind::user_defined1())?);
+    let (stop, mut sigusr1) = (shutdown::on_signals()?, signal(SignalKind::user_defined1())?);
     let agent = Agent::start(settings).await?;
-    announce(agent.address());
+    print_address(agent.address());
     let ended = loop {
         tokio::select! {
             ended = agent.ended() => break ended,
             () = stop.cancelled() => break Ok(()),
-            _ = leave.recv() => agent.leave(),
+            _ = sigusr1.recv() => agent.shut_down(),
         }
     };
     agent.stop().await;

@@ -5,13 +5,15 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use mesolet_local::controlplane::{self, EtcdMember, Members};
+
 use crate::{Kubectl, Machine, NODE_IP, Process};
 
 /// etcd and an API server with RBAC, the Node authorizer and NodeRestriction, at `https://NODE_IP:6443`. It checks
 /// kubelets' serving certificates against the cluster's authority.
 pub struct ControlPlane<'m> {
     kubectl: Kubectl<'m>,
-    files: mesolet_local::ControlPlane,
+    files: controlplane::ControlPlane,
     api_server_flags: Vec<String>,
     api_server: Mutex<Option<Process>>,
     others: Mutex<Vec<Process>>,
@@ -27,11 +29,13 @@ impl Machine {
         assert!(self.host.is_some(), "a control plane needs a machine with a network of its own");
         let address = SocketAddrV4::new(NODE_IP.parse().unwrap(), 6443);
         let dir = self.dir().join("control-plane");
-        let files = mesolet_local::ControlPlane::prepare(&dir, address, [12379, 12380]).unwrap();
+        let members = Members { api_server: address, etcd: EtcdMember::on_loopback("local", [12379, 12380]) };
+        let files = controlplane::ControlPlane::prepare("mesolet-local", &dir, members).unwrap();
         let kubeconfig = dir.join("kubeconfig");
         files.write_kubeconfig(&kubeconfig, "admin", Some("system:masters")).unwrap();
         // In memory, where its syncs cost nothing.
-        let etcd = self.spawn(self.command("etcd").args(files.etcd()).arg("--data-dir=/var/lib/control-plane-etcd"));
+        let etcd =
+            self.spawn(self.command("etcd").args(files.etcd_args()).arg("--data-dir=/var/lib/control-plane-etcd"));
         let plane = ControlPlane {
             kubectl: Kubectl { machine: self, kubeconfig },
             files,
@@ -87,14 +91,14 @@ impl ControlPlane<'_> {
     /// cheaper. Returns at once.
     pub fn start_controllers(&self, flags: &[&str]) {
         let mut command = self.machine.command("kube-controller-manager");
-        let process = self.machine.spawn(command.args(self.files.controller_manager()).args(flags));
+        let process = self.machine.spawn(command.args(self.files.controller_manager_args()).args(flags));
         self.others.lock().unwrap().push(process);
     }
 
     /// Returns when it is ready.
     pub fn start_api_server(&self) {
         let mut command = self.machine.command("kube-apiserver");
-        let process = self.machine.spawn(command.args(self.files.api_server()).args(&self.api_server_flags));
+        let process = self.machine.spawn(command.args(self.files.api_server_args()).args(&self.api_server_flags));
         process.wait_for_stderr("Serving securely");
         process.wait_until("readiness", || self.try_kubectl(&["get", "--raw=/readyz"]).code == 0);
         *self.api_server.lock().unwrap() = Some(process);

@@ -1,109 +1,106 @@
 //! Who may call a master or an agent. Whoever can call a master can run programs as its agents' user.
 
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use axum::extract::{ConnectInfo, Request, State};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use headers::authorization::Bearer;
+use headers::{Authorization, HeaderMapExt};
 use http::StatusCode;
-use http::header::{AUTHORIZATION, CONNECTION, ORIGIN};
-use mesolet_daemon::LocalUsers;
-use sha2::{Digest, Sha256};
+use http::header::{CONNECTION, ORIGIN};
+use mesolet_daemon::{LocalUsers, secret_file};
 use tokio::net::TcpStream;
 
+use crate::token::BearerToken;
 use crate::{Error, link};
 
-/// Connections of clients that are not let in, so that they cannot use up the descriptors.
-const MOST_STRANGERS: usize = 256;
-/// An agent that joins with the secret counts as a stranger, and one pod must not keep it out.
-const MOST_STRANGERS_AT_ONE_ADDRESS: usize = 16;
-const SHORTEST_SECRET: usize = 16;
+/// Keeps untrusted clients from using up the file descriptors. `mesolet_daemon::connections` does not fit here: it
+/// limits by address alone, so any user on loopback could use up root's share.
+const MAX_UNTRUSTED: usize = 256;
+/// An agent that joins with the secret counts as untrusted, and one pod must not be able to keep it out.
+const MAX_UNTRUSTED_PER_ADDRESS: usize = 16;
 
-/// By default root and the process's own user, on its own machine, and no container.
+/// The default allows root and the process's own user, on its own machine, and no container.
 #[derive(Clone, Debug, Default)]
-pub struct Access {
+pub struct AccessPolicy {
     pub users: LocalUsers,
-    /// Every client at these addresses.
+    /// Every client at these addresses is allowed.
     pub trusted: Vec<IpAddr>,
-    /// Shared by a master and its agents, which may then join from anywhere. It opens nothing else.
+    /// Holds a secret with which an agent may register from any address. It allows no other call.
     pub join_secret_file: Option<PathBuf>,
 }
 
-impl Access {
-    pub(crate) fn join_secret(&self) -> Result<Option<String>, Error> {
-        let read = |path: &Path| {
-            let secret = mesolet_daemon::secret_file::read(path).map_err(Error::at(path))?.trim().to_owned();
-            if secret.len() < SHORTEST_SECRET || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
-                let cause = format!("{} must hold one word of at least {SHORTEST_SECRET} characters", path.display());
-                return Err(Error::Setting { flag: "join-secret-file", cause });
-            }
-            Ok(secret)
-        };
-        self.join_secret_file.as_deref().map(read).transpose()
+impl AccessPolicy {
+    pub(crate) fn join_secret(&self) -> Result<Option<BearerToken>, Error> {
+        let Some(path) = &self.join_secret_file else { return Ok(None) };
+        let text = secret_file::read(path).map_err(Error::at(path))?;
+        BearerToken::new(&text).map(Some).ok_or_else(|| Error::WeakJoinSecret(path.clone()))
     }
 }
 
-pub(crate) struct Guard {
-    access: Access,
-    /// Of the header that an agent sends. Digests are compared, so that the time taken tells nothing of the secret.
-    join: Option<[u8; 32]>,
-    /// The address of each stranger's connection, for as long as that is open.
-    strangers: Mutex<Vec<Weak<IpAddr>>>,
+pub(crate) struct Authorizer {
+    access: AccessPolicy,
+    join_secret: Option<BearerToken>,
+    /// The address of each untrusted connection. The connection holds the strong reference.
+    untrusted: Mutex<Vec<Weak<IpAddr>>>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Client {
+pub(crate) enum ClientTrust {
     Allowed,
-    Stranger { _address: Arc<IpAddr> },
+    Untrusted { _address: Arc<IpAddr> },
 }
 
-impl Guard {
-    pub(crate) fn new(access: Access) -> Result<Self, Error> {
-        let join = access.join_secret()?.map(|secret| Sha256::digest(format!("Bearer {secret}")).into());
-        Ok(Self { access, join, strangers: Mutex::default() })
+impl Authorizer {
+    pub(crate) fn new(access: AccessPolicy) -> Result<Self, Error> {
+        Ok(Self { join_secret: access.join_secret()?, access, untrusted: Mutex::default() })
     }
 
-    /// `None` for one stranger too many.
-    pub(crate) fn identify(&self, stream: &TcpStream, peer: IpAddr) -> Option<Client> {
+    /// `None` if the client is untrusted and over a limit.
+    pub(crate) fn identify(&self, stream: &TcpStream, peer: IpAddr) -> Option<ClientTrust> {
         if self.access.trusted.contains(&peer.to_canonical()) || self.access.users.opened_outside_containers(stream) {
-            return Some(Client::Allowed);
+            return Some(ClientTrust::Allowed);
         }
-        self.add_stranger(peer)
+        self.add_untrusted(peer)
     }
 
-    fn add_stranger(&self, peer: IpAddr) -> Option<Client> {
-        let mut open = self.strangers.lock().unwrap_or_else(PoisonError::into_inner);
+    fn add_untrusted(&self, peer: IpAddr) -> Option<ClientTrust> {
+        let mut open = self.untrusted.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|address| address.strong_count() > 0);
         let from_peer = open.iter().filter_map(Weak::upgrade).filter(|address| **address == peer).count();
-        if open.len() >= MOST_STRANGERS || from_peer >= MOST_STRANGERS_AT_ONE_ADDRESS {
+        if open.len() >= MAX_UNTRUSTED || from_peer >= MAX_UNTRUSTED_PER_ADDRESS {
             return None;
         }
         let address = Arc::new(peer);
         open.push(Arc::downgrade(&address));
-        Some(Client::Stranger { _address: address })
+        Some(ClientTrust::Untrusted { _address: address })
     }
 
     fn is_joining_agent(&self, request: &Request) -> bool {
-        let given = request.headers().get(AUTHORIZATION).map(|value| Sha256::digest(value.as_bytes()).into());
-        request.uri().path() == link::PATH && self.join.is_some() && given == self.join
+        let Some(header) = request.headers().typed_get::<Authorization<Bearer>>() else { return false };
+        // Only mesolet's own agents send this header, so only their spelling of it is accepted.
+        let is_canonical = Authorization::bearer(header.token()).is_ok_and(|canonical| canonical == header);
+        let has_secret = self.join_secret.as_ref().is_some_and(|secret| secret.matches(header.token()));
+        request.uri().path() == link::PATH && is_canonical && has_secret
     }
 }
 
-pub(crate) async fn admit(
-    State(guard): State<Arc<Guard>>,
-    ConnectInfo(client): ConnectInfo<Client>,
+pub(crate) async fn authorize(
+    State(authorizer): State<Arc<Authorizer>>,
+    ConnectInfo(client): ConnectInfo<ClientTrust>,
     request: Request,
     next: Next,
 ) -> Response {
-    // A web page can reach the port through its owner's browser, by pointing a name of its own at it. Browsers send
-    // this header with every request that could change something.
+    // Through DNS rebinding, a web page can reach the port from an allowed user's browser. Browsers send this header
+    // with every request that could change something.
     if request.headers().contains_key(ORIGIN) {
         return (StatusCode::FORBIDDEN, [(CONNECTION, "close")], "The local Mesos answers no web page\n")
             .into_response();
     }
-    if matches!(client, Client::Allowed) || guard.is_joining_agent(&request) {
+    if matches!(client, ClientTrust::Allowed) || authorizer.is_joining_agent(&request) {
         return next.run(request).await;
     }
     let text = "The local Mesos answers only root and its own user, on its own machine, and no container; see its \
@@ -116,12 +113,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn strangers_are_limited_and_one_address_cannot_keep_another_out() {
-        let guard = Guard::new(Access::default()).unwrap();
-        let connect = |host: u8| Vec::from_iter((0..1000).map_while(|_| guard.add_stranger([10, 0, 0, host].into())));
+    fn untrusted_connections_are_limited_and_one_address_cannot_keep_another_out() {
+        let authorizer = Authorizer::new(AccessPolicy::default()).unwrap();
+        let connect =
+            |host: u8| Vec::from_iter((0..1000).map_while(|_| authorizer.add_untrusted([10, 0, 0, host].into())));
         let mut held = Vec::from_iter((0..17).map(connect));
         assert_eq!([0, 1, 16].map(|host| held[host].len()), [16, 16, 0]);
         held.remove(0);
         assert_eq!(connect(16).len(), 16);
+    }
+
+    #[test]
+    fn only_the_exact_join_header_is_accepted_and_only_for_the_link() {
+        let join_secret = BearerToken::new("0123456789abcdef");
+        let authorizer = Authorizer { join_secret, ..Authorizer::new(AccessPolicy::default()).unwrap() };
+        for (path, header, accepted) in [
+            (link::PATH, "Bearer 0123456789abcdef", true),
+            (link::PATH, "Bearer 0123456789abcdeg", false),
+            (link::PATH, "bearer 0123456789abcdef", false),
+            (link::PATH, "Bearer  0123456789abcdef", false),
+            ("/api/v1", "Bearer 0123456789abcdef", false),
+        ] {
+            let request = http::Request::get(path).header("authorization", header).body(Default::default()).unwrap();
+            assert_eq!(authorizer.is_joining_agent(&request), accepted, "{path} {header}");
+        }
     }
 }

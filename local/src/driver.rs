@@ -8,22 +8,22 @@ use tokio::sync::Notify;
 /// Time since the Unix epoch. It is read from the wall clock once, and never goes back.
 pub(crate) type Time = Duration;
 
-/// Names one connection for as long as the process lives.
+/// Never reused while the process lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Connection(pub u64);
+pub(crate) struct ConnectionId(pub u64);
 
-/// A state machine together with what carries out its actions.
+/// A state machine, with the I/O that carries out its actions.
 pub(crate) trait Shell: Send + 'static {
-    /// Sets the time, and does what has fallen due.
-    fn advance(&mut self, now: Time);
-    fn carry_out(&mut self);
-    fn deadline(&self) -> Option<Time>;
+    /// Sets the state machine's time, and handles the deadlines that have passed.
+    fn handle_timeout(&mut self, now: Time);
+    fn perform_actions(&mut self);
+    fn poll_timeout(&self) -> Option<Time>;
 }
 
 pub(crate) struct Driver<S> {
     shell: Mutex<S>,
     origin: (Instant, Time),
-    stirred: Notify,
+    deadline_changed: Notify,
 }
 
 pub(crate) fn wall_clock() -> Time {
@@ -32,7 +32,7 @@ pub(crate) fn wall_clock() -> Time {
 
 impl<S: Shell> Driver<S> {
     pub(crate) fn new(shell: S) -> Self {
-        Self { shell: Mutex::new(shell), origin: (Instant::now(), wall_clock()), stirred: Notify::new() }
+        Self { shell: Mutex::new(shell), origin: (Instant::now(), wall_clock()), deadline_changed: Notify::new() }
     }
 
     fn now(&self) -> Time {
@@ -41,23 +41,25 @@ impl<S: Shell> Driver<S> {
 
     fn step<T>(&self, act: impl FnOnce(&mut S) -> T) -> T {
         let mut shell = self.shell.lock().unwrap_or_else(PoisonError::into_inner);
-        shell.advance(self.now());
+        shell.handle_timeout(self.now());
         let result = act(&mut shell);
-        shell.carry_out();
+        shell.perform_actions();
         result
     }
 
+    /// Gives the state machine an input, and carries out the actions that follow.
     pub(crate) fn with<T>(&self, act: impl FnOnce(&mut S) -> T) -> T {
         let result = self.step(act);
-        self.stirred.notify_one();
+        self.deadline_changed.notify_one();
         result
     }
 
-    /// Never returns.
-    pub(crate) async fn keep_time(self: Arc<Self>) {
+    /// Wakes the state machine at each of its deadlines. Never returns.
+    pub(crate) async fn run_timer(self: Arc<Self>) {
         loop {
-            let wait = self.step(|shell| shell.deadline()).map_or(Duration::MAX, |at| at.saturating_sub(self.now()));
-            _ = tokio::time::timeout(wait.min(Duration::from_secs(3600)), self.stirred.notified()).await;
+            let wait =
+                self.step(|shell| shell.poll_timeout()).map_or(Duration::MAX, |at| at.saturating_sub(self.now()));
+            _ = tokio::time::timeout(wait.min(Duration::from_secs(3600)), self.deadline_changed.notified()).await;
         }
     }
 }

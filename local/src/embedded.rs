@@ -4,13 +4,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
-use crate::server::Hosting;
+use crate::server::RunMode;
 use crate::{Agent, AgentSettings, Error, Master, MasterSettings};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The local Mesos on loopback ports of its own. It recovers nothing, answers only to this user and root, and its
-/// executors die with it, however it ends.
+/// The local Mesos on free loopback ports. It recovers nothing, and answers only this user and root. Its executors die
+/// with it, however it ends.
 pub struct LocalMesos {
     master: Master,
     agent: Agent,
@@ -20,10 +20,10 @@ impl LocalMesos {
     /// Returns with the agent registered. Sandboxes go under `dir`. `resources` is as [`AgentSettings::resources`].
     pub async fn start(dir: &Path, resources: Option<&str>) -> Result<Self, Error> {
         let listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let master = Master::start_as(MasterSettings::new(dir.to_owned(), listen), Hosting::Embedded).await?;
+        let master = Master::start_as(MasterSettings::new(dir.to_owned(), listen), RunMode::Embedded).await?;
         let mut settings = AgentSettings::new(dir.to_owned(), master.address().to_string(), listen);
         settings.resources = resources.unwrap_or_default().to_owned();
-        let agent = Agent::start_as(settings, Hosting::Embedded).await?;
+        let agent = Agent::start_as(settings, RunMode::Embedded).await?;
         tokio::time::timeout(REGISTRATION_TIMEOUT, agent.registered()).await.map_err(|_| Error::NoLoopback)?;
         Ok(Self { master, agent })
     }

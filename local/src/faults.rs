@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
@@ -32,9 +33,9 @@ pub(crate) enum Direction {
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Effect {
+enum FaultAction {
     Drop,
-    /// Until the rules are cleared, so that a test can wait for a condition and not for a duration.
+    /// Delays the message until the rules are cleared, so that a test can wait for a condition and not for a duration.
     Hold,
     Disconnect,
     DelayMs(u64),
@@ -42,12 +43,12 @@ enum Effect {
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct Rule {
+struct FaultRule {
     peer: Peer,
     direction: Direction,
     #[serde(rename = "type")]
     kind: Option<String>,
-    action: Effect,
+    action: FaultAction,
     times: Option<u64>,
     #[serde(default)]
     hits: u64,
@@ -55,74 +56,87 @@ struct Rule {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Disconnect {
+struct DisconnectRequest {
     peer: Peer,
 }
 
-/// What is to become of one message.
+/// What to do with one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum Delivery {
     Deliver,
     Drop,
     Disconnect,
 }
 
-struct Table {
-    rules: Vec<Rule>,
+struct FaultTable {
+    rules: Vec<FaultRule>,
     cleared: CancellationToken,
-    /// The peers that this process has, each with what breaks its present connections.
-    peers: Vec<(Peer, CancellationToken)>,
+    /// The kinds of peer that this process has, each with the token that breaks its current connections.
+    disconnect_tokens: Vec<(Peer, CancellationToken)>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Faults(Arc<Mutex<Table>>);
+pub(crate) struct Faults(Arc<Mutex<FaultTable>>);
 
-type Refusal = (StatusCode, String);
+#[derive(Debug, thiserror::Error)]
+enum FaultError {
+    #[error("peer: here it must be one of {}", .0.join(", "))]
+    UnknownPeer(Vec<String>),
+    #[error("there are {MAX_RULES} rules; DELETE /faults clears them")]
+    TooManyRules,
+}
+
+impl IntoResponse for FaultError {
+    fn into_response(self) -> Response {
+        (StatusCode::BAD_REQUEST, self.to_string()).into_response()
+    }
+}
 
 impl Faults {
     pub(crate) fn new(peers: &[Peer]) -> Self {
-        let peers = peers.iter().map(|peer| (*peer, CancellationToken::new())).collect();
-        Self(Arc::new(Mutex::new(Table { rules: Vec::new(), cleared: CancellationToken::new(), peers })))
+        let disconnect_tokens = peers.iter().map(|peer| (*peer, CancellationToken::new())).collect();
+        let table = FaultTable { rules: Vec::new(), cleared: CancellationToken::new(), disconnect_tokens };
+        Self(Arc::new(Mutex::new(table)))
     }
 
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn table(&self) -> MutexGuard<'_, FaultTable> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Applies the first matching rule. A connection awaits this for each message in turn, so a delayed message
     /// holds back those behind it, as on a real one.
-    pub(crate) async fn fate(&self, direction: Direction, peer: Peer, kind: &str) -> Fate {
-        let (effect, cleared) = {
+    pub(crate) async fn apply_rules(&self, direction: Direction, peer: Peer, kind: &str) -> Delivery {
+        let (action, cleared) = {
             let mut table = self.table();
             let Some(rule) = table.rules.iter_mut().find(|rule| {
                 (rule.peer, rule.direction) == (peer, direction)
                     && rule.kind.as_deref().is_none_or(|wanted| wanted == kind)
                     && rule.times.is_none_or(|times| rule.hits < times)
             }) else {
-                return Fate::Deliver;
+                return Delivery::Deliver;
             };
             rule.hits += 1;
             (rule.action, table.cleared.clone())
         };
-        tracing::info!(?effect, ?direction, ?peer, kind, "injecting a fault");
-        match effect {
-            Effect::Drop => return Fate::Drop,
-            Effect::Disconnect => return Fate::Disconnect,
-            Effect::Hold => cleared.cancelled().await,
-            Effect::DelayMs(delay) => _ = tokio::time::timeout(Duration::from_millis(delay), cleared.cancelled()).await,
+        tracing::info!(?action, ?direction, ?peer, kind, "injecting a fault");
+        match action {
+            FaultAction::Drop => return Delivery::Drop,
+            FaultAction::Disconnect => return Delivery::Disconnect,
+            FaultAction::Hold => cleared.cancelled().await,
+            FaultAction::DelayMs(ms) => _ = tokio::time::timeout(Duration::from_millis(ms), cleared.cancelled()).await,
         }
-        Fate::Deliver
+        Delivery::Deliver
     }
 
-    /// Fires when a connection to `peer` that opens now is to be broken.
-    pub(crate) fn breaker(&self, peer: Peer) -> CancellationToken {
-        self.table().peers.iter().find(|(known, _)| *known == peer).map(|(_, token)| token.clone()).unwrap_or_default()
+    /// A new connection to `peer` must close when this token is cancelled.
+    pub(crate) fn disconnect_token(&self, peer: Peer) -> CancellationToken {
+        self.table().disconnect_token_mut(peer).cloned().unwrap_or_default()
     }
 
-    /// Breaks every connection, now and from here on, and lets go of what is held.
-    pub(crate) fn break_all(&self) {
+    /// Breaks every current and future connection, and releases the messages that are held.
+    pub(crate) fn disconnect_all(&self) {
         let table = self.table();
-        table.peers.iter().for_each(|(_, breaker)| breaker.cancel());
+        table.disconnect_tokens.iter().for_each(|(_, token)| token.cancel());
         table.cleared.cancel();
     }
 
@@ -134,25 +148,25 @@ impl Faults {
     }
 }
 
-impl Table {
-    fn breaker_mut(&mut self, peer: Peer) -> Result<&mut CancellationToken, Refusal> {
-        let known: Vec<_> = self.peers.iter().map(|(peer, _)| format!("{peer:?}").to_lowercase()).collect();
-        let found = self.peers.iter_mut().find(|(known, _)| *known == peer).map(|(_, token)| token);
-        found.ok_or_else(|| (StatusCode::BAD_REQUEST, format!("peer: here it must be one of {}", known.join(", "))))
+impl FaultTable {
+    fn disconnect_token_mut(&mut self, peer: Peer) -> Result<&mut CancellationToken, FaultError> {
+        let known: Vec<_> = self.disconnect_tokens.iter().map(|(peer, _)| format!("{peer:?}").to_lowercase()).collect();
+        let found = self.disconnect_tokens.iter_mut().find(|(known, _)| *known == peer).map(|(_, token)| token);
+        found.ok_or(FaultError::UnknownPeer(known))
     }
 }
 
-async fn add(State(faults): State<Faults>, Json(rule): Json<Rule>) -> Result<(), Refusal> {
+async fn add(State(faults): State<Faults>, Json(rule): Json<FaultRule>) -> Result<(), FaultError> {
     let mut table = faults.table();
-    table.breaker_mut(rule.peer)?;
+    table.disconnect_token_mut(rule.peer)?;
     if table.rules.len() == MAX_RULES {
-        return Err((StatusCode::BAD_REQUEST, format!("there are {MAX_RULES} rules; DELETE /faults clears them")));
+        return Err(FaultError::TooManyRules);
     }
     table.rules.push(rule);
     Ok(())
 }
 
-async fn list(State(faults): State<Faults>) -> Json<Vec<Rule>> {
+async fn list(State(faults): State<Faults>) -> Json<Vec<FaultRule>> {
     Json(faults.table().rules.clone())
 }
 
@@ -162,7 +176,7 @@ async fn clear(State(faults): State<Faults>) {
     std::mem::take(&mut table.cleared).cancel();
 }
 
-async fn disconnect(State(faults): State<Faults>, Json(request): Json<Disconnect>) -> Result<(), Refusal> {
-    std::mem::take(faults.table().breaker_mut(request.peer)?).cancel();
+async fn disconnect(State(faults): State<Faults>, Json(request): Json<DisconnectRequest>) -> Result<(), FaultError> {
+    std::mem::take(faults.table().disconnect_token_mut(request.peer)?).cancel();
     Ok(())
 }

@@ -3,16 +3,20 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `master`, `agent` | Each a state machine (`core`) with a thin shell. |
+//! | `master`, `agent` | Each is a state machine (`core`) with a thin shell that does its I/O. |
 //! | `embedded` | Both inside another program: [`LocalMesos`]. |
 //! | `cluster` | Kubernetes on top of them: [`LocalCluster`]. |
-//! | `link` | What they say to each other. |
+//! | `link` | The protocol between master and agent. |
 //! | `faults` | Hooks that drop or delay a message or break a connection. |
-//! | `driver` | Runs a state machine on the clock. |
-//! | `server`, `wire`, `access` | The socket, Mesos's HTTP rules, and who may connect. |
-//! | `store` | Versioned records. |
-//! | `tasks`, `volumes` | What both know of a task and of a volume. |
-//! | `error` | Why any of them cannot start or go on. |
+//! | `driver` | Runs a state machine on the real clock. |
+//! | `server` | The listening socket. |
+//! | `access` | Who may connect. |
+//! | `token` | The secret with which agents join. |
+//! | `wire` | Mesos's media types and error responses. |
+//! | `streams` | Outgoing event streams. |
+//! | `store` | Versioned records on disk. |
+//! | `tasks`, `volumes` | Helpers that master and agent share. |
+//! | `error` | Why a master, an agent or a cluster cannot start or go on. |
 
 mod access;
 mod agent;
@@ -25,13 +29,19 @@ mod link;
 mod master;
 mod server;
 mod store;
+mod streams;
 mod tasks;
+mod token;
 mod volumes;
 mod wire;
 
-pub use access::Access;
+pub use access::AccessPolicy;
 pub use agent::{Agent, AgentSettings, AgentTimeouts};
-pub use cluster::{ControlPlane, HostStatus, Image, LocalCluster, PartState, Progress, Status, Wishes, run_host};
+pub use cluster::{
+    AgentRuntime, ClusterStatus, HostStatus, ImageSource, LocalCluster, OnProgress, PartFlag, PartState, ProgressKind,
+    UpOptions, run_host,
+};
 pub use embedded::LocalMesos;
-pub use error::Error;
+pub use error::{Error, MasterQueryError};
 pub use master::{Master, MasterSettings, MasterTimeouts};
+pub use mesolet_controlplane as controlplane;

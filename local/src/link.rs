@@ -1,4 +1,4 @@
-//! What master and agent say to each other. Mesos does not publish this protocol, so it is the local Mesos's own:
+//! The protocol between master and agent. Mesos does not publish its own, so this one is specific to the local Mesos:
 //! length-prefixed JSON on an upgraded HTTP connection.
 
 use std::io;
@@ -17,8 +17,9 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_util::codec::LengthDelimitedCodec;
 
-use crate::faults::{Direction, Fate, Faults, Peer};
-use crate::wire::Frame;
+use crate::faults::{Delivery, Direction, Faults, Peer};
+use crate::streams::Frame;
+use crate::token::BearerToken;
 
 pub(crate) const PATH: &str = "/link";
 pub(crate) const PROTOCOL: &str = "mesolet-link/1";
@@ -39,7 +40,7 @@ pub(crate) struct Registration {
     /// Has an ID unless the agent is new.
     pub info: AgentInfo,
     pub address: SocketAddr,
-    /// With dynamic reservations and volumes.
+    /// The agent's resources, with dynamic reservations and volumes.
     pub resources: Vec<Resource>,
     pub frameworks: Vec<FrameworkInfo>,
     pub executors: Vec<ExecutorInfo>,
@@ -50,7 +51,7 @@ pub(crate) struct Registration {
 pub(crate) struct Update {
     pub framework: FrameworkId,
     pub status: TaskStatus,
-    /// When the agent received it, in seconds.
+    /// When the agent received the status, in seconds since the Unix epoch.
     pub received: f64,
     /// The task's state now, which may be several updates ahead.
     pub latest: i32,
@@ -58,7 +59,8 @@ pub(crate) struct Update {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum ToAgent {
-    /// `missing` are the tasks that the master places on this agent but the agent did not list.
+    /// The agent reconnects if no ping comes within `silence_limit`. `missing` are the tasks that the master has on
+    /// this agent, but that the agent did not list.
     Registered {
         id: AgentId,
         silence_limit: Duration,
@@ -100,7 +102,7 @@ pub(crate) struct Launch {
 }
 
 pub(crate) trait LinkMessage: Serialize + DeserializeOwned {
-    /// What a fault's `type` is matched against.
+    /// The name that a fault rule's `type` is matched against.
     fn kind(&self) -> &'static str;
 
     fn frame(&self) -> Frame {
@@ -140,12 +142,12 @@ impl LinkMessage for ToAgent {
     }
 }
 
-pub(crate) async fn dial(master: &str, secret: Option<&str>) -> io::Result<BufReader<TcpStream>> {
+pub(crate) async fn connect(master: &str, secret: Option<&BearerToken>) -> io::Result<BufReader<TcpStream>> {
     let stream = TcpStream::connect(master).await?;
     stream.set_nodelay(true)?;
     let host = stream.peer_addr()?;
     let mut stream = BufReader::new(stream);
-    let credentials = secret.map(|secret| format!("Authorization: Bearer {secret}\r\n")).unwrap_or_default();
+    let credentials = secret.map(|secret| format!("Authorization: Bearer {}\r\n", secret.as_ref())).unwrap_or_default();
     let request = format!(
         "GET {PATH} HTTP/1.1\r\nHost: {host}\r\nConnection: upgrade\r\nUpgrade: {PROTOCOL}\r\n{credentials}\r\n"
     );
@@ -167,7 +169,7 @@ pub(crate) async fn dial(master: &str, secret: Option<&str>) -> io::Result<BufRe
 }
 
 /// Moves messages both ways until the connection breaks or `outbox` is closed and empty.
-pub(crate) async fn pump<M: LinkMessage>(
+pub(crate) async fn exchange_messages<M: LinkMessage>(
     connection: impl AsyncRead + AsyncWrite + Unpin,
     mut outbox: mpsc::Receiver<Frame>,
     faults: &Faults,
@@ -179,20 +181,20 @@ pub(crate) async fn pump<M: LinkMessage>(
     let reading = async {
         while let Some(bytes) = source.next().await {
             let message: M = serde_json::from_slice(&bytes?)?;
-            match faults.fate(Direction::From, peer, message.kind()).await {
-                Fate::Deliver => deliver(message),
-                Fate::Drop => {}
-                Fate::Disconnect => break,
+            match faults.apply_rules(Direction::From, peer, message.kind()).await {
+                Delivery::Deliver => deliver(message),
+                Delivery::Drop => {}
+                Delivery::Disconnect => break,
             }
         }
         io::Result::Ok(())
     };
     let writing = async {
         while let Some(frame) = outbox.recv().await {
-            match faults.fate(Direction::To, peer, frame.kind).await {
-                Fate::Deliver => sink.send(frame.bytes).await?,
-                Fate::Drop => {}
-                Fate::Disconnect => break,
+            match faults.apply_rules(Direction::To, peer, frame.kind).await {
+                Delivery::Deliver => sink.send(frame.bytes).await?,
+                Delivery::Drop => {}
+                Delivery::Disconnect => break,
             }
         }
         io::Result::Ok(())
@@ -200,7 +202,7 @@ pub(crate) async fn pump<M: LinkMessage>(
     let ended = tokio::select! {
         ended = reading => ended,
         ended = writing => ended,
-        () = faults.breaker(peer).cancelled_owned() => Ok(()),
+        () = faults.disconnect_token(peer).cancelled_owned() => Ok(()),
     };
     if let Err(error) = ended {
         tracing::debug!(%error, ?peer, "the link broke");

@@ -1,10 +1,11 @@
-//! A locked directory of versioned records, each replaced whole or not at all.
+//! A locked directory of versioned JSON records, each replaced atomically.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use mesolet_daemon::{atomic_file, unless_absent};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
@@ -18,19 +19,20 @@ struct Versioned<T> {
     record: T,
 }
 
-/// What a record must outlive.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outlives {
-    Process,
-    Machine,
+pub(crate) enum Durability {
+    /// Survives a crash of the process.
+    Unsynced,
+    /// Survives a power loss too.
+    Synced,
 }
 
-pub(crate) struct Store {
+pub(crate) struct RecordStore {
     dir: PathBuf,
     lock: File,
 }
 
-impl Store {
+impl RecordStore {
     pub(crate) fn open(dir: PathBuf) -> Result<Self, Error> {
         let open = || {
             fs::create_dir_all(dir.parent().unwrap_or(&dir))?;
@@ -59,12 +61,12 @@ impl Store {
         Ok(names.filter(|name| name.starts_with(prefix)).collect())
     }
 
-    pub(crate) fn save(&self, name: &str, record: &impl Serialize, outlives: Outlives) -> Result<(), Error> {
+    pub(crate) fn save(&self, name: &str, record: &impl Serialize, durability: Durability) -> Result<(), Error> {
         let (path, draft) = (self.path(name), self.dir.join("draft"));
         let write = || {
             let mut file = File::create(&draft)?;
             file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
-            if outlives == Outlives::Process {
+            if durability == Durability::Unsynced {
                 return fs::rename(&draft, &path);
             }
             file.sync_all()?;
@@ -74,42 +76,37 @@ impl Store {
         write().map_err(Error::at(&path))
     }
 
-    pub(crate) fn forget(&self, name: &str) -> Result<(), Error> {
+    pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
         let path = self.path(name);
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(Error::at(&path)(error)),
-            _ => Ok(()),
-        }
+        unless_absent(fs::remove_file(&path)).map(drop).map_err(Error::at(&path))
     }
 }
 
-impl Drop for Store {
-    /// Closing would not do: a child that another thread has just forked shares the lock until its exec.
+impl Drop for RecordStore {
+    /// Closing the descriptor is not enough: a child that another thread has just forked shares the lock until its
+    /// exec.
     fn drop(&mut self) {
         _ = self.lock.unlock();
     }
 }
 
-/// A record, with no lock.
+/// Reads a record without locking its directory.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        other => other.map_err(Error::at(path))?,
-    };
+    let Some(bytes) = unless_absent(fs::read(path)).map_err(Error::at(path))? else { return Ok(None) };
     match parse::<IgnoredAny>(path, &bytes)?.version {
         VERSION => Ok(Some(parse(path, &bytes)?.record)),
         found => Err(Error::Version { path: path.to_owned(), found, known: VERSION }),
     }
 }
 
-/// A record that has one writer, and need not outlive the machine.
+/// Writes a record that has only one writer, without locking or syncing.
 pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<(), Error> {
     let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, record }).map_err(io::Error::from);
-    mesolet_daemon::atomic_file::write_unsynced(path, &bytes.map_err(Error::at(path))?, 0o600).map_err(Error::Write)
+    atomic_file::write_unsynced(path, &bytes.map_err(Error::at(path))?, 0o600).map_err(Error::Write)
 }
 
 fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<Versioned<T>, Error> {
-    serde_json::from_slice(bytes).map_err(|cause| Error::Damaged { path: path.to_owned(), cause: cause.to_string() })
+    serde_json::from_slice(bytes).map_err(Error::damaged(path))
 }
 
 #[cfg(test)]
@@ -119,15 +116,15 @@ mod tests {
     #[test]
     fn a_directory_has_one_owner_at_a_time() {
         let dir = tempfile::tempdir().unwrap();
-        let _first = Store::open(dir.path().join("meta")).unwrap();
-        assert!(matches!(Store::open(dir.path().join("meta")), Err(Error::Locked(_))));
+        let _first = RecordStore::open(dir.path().join("meta")).unwrap();
+        assert!(matches!(RecordStore::open(dir.path().join("meta")), Err(Error::Locked(_))));
     }
 
     #[test]
     fn a_newer_or_damaged_record_is_refused_and_kept() {
         let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(dir.path().to_owned()).unwrap();
-        store.save("a", &7, Outlives::Machine).unwrap();
+        let store = RecordStore::open(dir.path().to_owned()).unwrap();
+        store.save("a", &7, Durability::Synced).unwrap();
         assert_eq!(store.load("a").unwrap(), Some(7));
         fs::write(store.path("a"), r#"{"version":2,"record":{"new":true}}"#).unwrap();
         assert!(matches!(store.load::<u32>("a"), Err(Error::Version { found: 2, .. })));

@@ -1,4 +1,4 @@
-//! What master and agent both keep of a task and know of a framework.
+//! Helpers for tasks and frameworks, which master and agent share.
 
 use std::collections::VecDeque;
 
@@ -11,30 +11,38 @@ use crate::driver::Time;
 const MAX_COMPLETED: usize = 1000;
 const MAX_STATUSES: usize = 100;
 
-pub(crate) fn id_of(framework: &FrameworkInfo) -> FrameworkId {
+pub(crate) fn framework_id_of(framework: &FrameworkInfo) -> FrameworkId {
     framework.id.clone().unwrap_or_default()
 }
 
-pub(crate) fn capable(framework: &FrameworkInfo, capability: Capability) -> bool {
+pub(crate) fn has_capability(framework: &FrameworkInfo, capability: Capability) -> bool {
     framework.capabilities.iter().any(|declared| declared.r#type() == capability)
 }
 
-/// A framework that is not partition-aware knows every kind of loss as `TASK_LOST`.
-pub(crate) fn or_lost(framework: &FrameworkInfo, state: TaskState) -> TaskState {
-    if capable(framework, Capability::PartitionAware) { state } else { TaskState::TaskLost }
+/// A framework that is not partition-aware gets `TASK_LOST` in place of `state`.
+pub(crate) fn state_or_lost(framework: &FrameworkInfo, state: TaskState) -> TaskState {
+    if has_capability(framework, Capability::PartitionAware) { state } else { TaskState::TaskLost }
 }
 
-/// A state, with the reason and the message that Mesos gives for it.
+/// The contents of a status that the master or the agent generates, for any task.
 #[derive(Clone, Debug)]
-pub(crate) struct Verdict(pub TaskState, pub Reason, pub String);
+pub(crate) struct StatusTemplate {
+    state: TaskState,
+    reason: Reason,
+    pub message: String,
+}
 
-impl Verdict {
+impl StatusTemplate {
+    pub(crate) fn new(state: TaskState, reason: Reason, message: impl Into<String>) -> Self {
+        Self { state, reason, message: message.into() }
+    }
+
     pub(crate) fn status(&self, task: &TaskId, source: Source, now: Time) -> TaskStatus {
         TaskStatus {
             task_id: task.clone(),
-            state: self.0.into(),
-            reason: Some(self.1.into()),
-            message: Some(self.2.clone()),
+            state: self.state.into(),
+            reason: Some(self.reason.into()),
+            message: Some(self.message.clone()),
             source: Some(source.into()),
             timestamp: Some(now.as_secs_f64()),
             ..Default::default()
@@ -42,8 +50,8 @@ impl Verdict {
     }
 }
 
-/// The task without its data, which Mesos neither stores nor serves.
-pub(crate) fn staging(info: &TaskInfo, framework: &FrameworkId) -> Task {
+/// The task in `TASK_STAGING`, without its data, which Mesos neither stores nor serves.
+pub(crate) fn staging_task(info: &TaskInfo, framework: &FrameworkId) -> Task {
     let command = info.command.as_ref().or(info.executor.as_ref().and_then(|executor| executor.command.as_ref()));
     Task {
         name: info.name.clone(),
@@ -65,7 +73,7 @@ pub(crate) fn staging(info: &TaskInfo, framework: &FrameworkId) -> Task {
 }
 
 /// Adds to the task's history, where a status replaces one of the same state. Returns whether the state is new.
-pub(crate) fn record(task: &mut Task, status: &TaskStatus) -> bool {
+pub(crate) fn record_status(task: &mut Task, status: &TaskStatus) -> bool {
     let repeated = task.statuses.pop_if(|last| last.state == status.state).is_some();
     if task.statuses.len() == MAX_STATUSES {
         task.statuses.remove(0);
@@ -74,8 +82,8 @@ pub(crate) fn record(task: &mut Task, status: &TaskStatus) -> bool {
     !repeated
 }
 
-/// Keeps the latest of what has finished, for the operator API.
-pub(crate) fn archive<T>(completed: &mut VecDeque<T>, item: T) {
+/// Adds to a bounded list of completed tasks or executors, for the operator API.
+pub(crate) fn push_completed<T>(completed: &mut VecDeque<T>, item: T) {
     if completed.len() == MAX_COMPLETED {
         completed.pop_front();
     }

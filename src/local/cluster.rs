@@ -7,8 +7,9 @@ use std::process::{ExitCode, Stdio};
 
 use anyhow::Context;
 use mesolet_daemon::shutdown;
-use mesolet_local::{Error, Image, LocalCluster, Status, Wishes};
+use mesolet_local::{ClusterStatus, Error, ImageSource, LocalCluster, ProgressKind};
 
+use super::up_flags::UpFlags;
 use crate::progress::{Tone, say};
 
 #[derive(clap::Subcommand)]
@@ -16,14 +17,14 @@ pub(crate) enum Command {
     /// Start a Kubernetes cluster on this machine, or whatever of it is not running, and write DIR/kubeconfig
     Up {
         #[command(flatten)]
-        place: Place,
+        cluster_dir: ClusterDir,
         #[command(flatten)]
-        wishes: Wishes,
+        flags: UpFlags,
     },
     /// Show what of the cluster is running. Exits with 1 unless it is ready
     Status {
         #[command(flatten)]
-        place: Place,
+        cluster_dir: ClusterDir,
         /// The form of the output
         #[arg(short, long, value_name = "FORMAT", default_value = "table", value_parser = ["table", "json"])]
         output: String,
@@ -31,7 +32,7 @@ pub(crate) enum Command {
     /// Stop the cluster, and remove its containers, networks, cgroups and firewall rules. `up` brings its objects back
     Down {
         #[command(flatten)]
-        place: Place,
+        cluster_dir: ClusterDir,
         /// Also delete its objects, keys, images and logs
         #[arg(long)]
         purge: bool,
@@ -39,7 +40,7 @@ pub(crate) enum Command {
     /// Copy images from this machine's Docker to every local agent, now and at each later start
     Load {
         #[command(flatten)]
-        place: Place,
+        cluster_dir: ClusterDir,
         /// Their names, such as web:dev
         #[arg(value_name = "IMAGE", required_unless_present = "archive")]
         images: Vec<String>,
@@ -50,7 +51,7 @@ pub(crate) enum Command {
     /// Run a program on one of the cluster's hosts, as in `exec agent-1 docker ps`
     Exec {
         #[command(flatten)]
-        place: Place,
+        cluster_dir: ClusterDir,
         /// control, agent-1, agent-2, ...
         host: String,
         /// The program and its arguments
@@ -58,105 +59,109 @@ pub(crate) enum Command {
         command: Vec<String>,
     },
     /// Kill one part, such as scheduler or agent-2/dockerd, and keep it stopped
-    Stop(Part),
+    Stop(PartName),
     /// Let a part that was stopped run again
-    Start(Part),
+    Start(PartName),
     /// What `up` starts in each host's namespaces
     #[command(hide = true)]
-    Host(Place),
+    Host(ClusterDir),
 }
 
 #[derive(clap::Args)]
-#[group(id = "cluster-place")]
-pub(crate) struct Place {
+#[group(id = "cluster-dir")]
+pub(crate) struct ClusterDir {
     /// The cluster's directory
     #[arg(long)]
     dir: PathBuf,
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Part {
+pub(crate) struct PartName {
     #[command(flatten)]
-    place: Place,
+    cluster_dir: ClusterDir,
     /// HOST/NAME as `status` shows it, or NAME for that part on every host
     part: String,
 }
 
-impl Place {
+impl ClusterDir {
     fn cluster(&self) -> Result<LocalCluster, Error> {
         LocalCluster::at(&self.dir)
     }
 }
 
-fn progress(word: &str, text: &str) {
-    let tone = match word {
-        "warning" => Tone::Warning,
-        "note" => Tone::Note,
-        _ => Tone::Step,
-    };
-    say(tone, word, text);
+fn progress(kind: ProgressKind, text: &str) {
+    match kind {
+        ProgressKind::Step(verb) => say(Tone::Step, verb, text),
+        ProgressKind::Note => say(Tone::Note, "note", text),
+        ProgressKind::Warning => say(Tone::Warning, "warning", text),
+    }
 }
 
 pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Up { place, wishes } => {
-            let cluster = place.cluster()?;
-            match cluster.up(&wishes, &progress, &shutdown::on_signals()?).await {
+        Command::Up { cluster_dir, flags } => {
+            let cluster = cluster_dir.cluster()?;
+            match cluster.up(&flags.into_options(), &progress, &shutdown::on_signals()?).await {
                 Err(Error::Interrupted) => return Ok(ExitCode::from(130)),
                 other => other?,
             }
-            progress(
-                "ready",
-                &format!("pods can run; the dashboard is at http://{}/", cluster.status().await?.scheduler),
-            );
-            _ = writeln!(io::stdout(), "{} --kubeconfig {} get nodes", kubectl(), quoted(&cluster.kubeconfig()));
+            let dashboard = cluster.status().await?.scheduler;
+            progress(ProgressKind::Step("ready"), &format!("pods can run; the dashboard is at http://{dashboard}/"));
+            _ = writeln!(io::stdout(), "{} --kubeconfig {} get nodes", kubectl(), shell_quoted(&cluster.kubeconfig()));
         }
-        Command::Status { place, output } => {
-            let status = place.cluster()?.status().await?;
+        Command::Status { cluster_dir, output } => {
+            let status = cluster_dir.cluster()?.status().await?;
             let text = if output == "json" { serde_json::to_string_pretty(&status)? } else { table(&status) };
             _ = writeln!(io::stdout(), "{text}");
             return Ok(if status.ready { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
-        Command::Down { place, purge } => match place.cluster()?.down(purge, &progress).await {
-            Err(Error::NoCluster(dir)) => progress("note", &format!("there is no cluster in {}", dir.display())),
-            Ok(()) if purge => progress("down", "nothing is left"),
-            Ok(()) => progress("down", "its objects are kept for the next `up`; --purge deletes them"),
+        Command::Down { cluster_dir, purge } => match cluster_dir.cluster()?.down(purge, &progress).await {
+            Err(Error::NoCluster(dir)) => {
+                progress(ProgressKind::Note, &format!("there is no cluster in {}", dir.display()))
+            }
+            Ok(()) if purge => progress(ProgressKind::Step("down"), "nothing is left"),
+            Ok(()) => {
+                progress(ProgressKind::Step("down"), "its objects are kept for the next `up`; --purge deletes them")
+            }
             Err(error) => return Err(error.into()),
         },
-        Command::Load { place, images, archive } => {
-            let named = images.iter().map(|name| (name.clone(), Image::Named(name)));
-            for (name, image) in named.chain(archive.iter().map(|file| (quoted(file), Image::Archive(file)))) {
-                let agents = place.cluster()?.load(image)?;
-                let whither = if agents.is_empty() { "the next `up`".to_owned() } else { agents.join(", ") };
-                progress("loaded", &format!("{name}, for {whither}"));
+        Command::Load { cluster_dir, images, archive } => {
+            let named = images.iter().map(|name| (name.clone(), ImageSource::Named(name)));
+            for (name, image) in
+                named.chain(archive.iter().map(|file| (shell_quoted(file), ImageSource::Archive(file))))
+            {
+                let agents = cluster_dir.cluster()?.load(image)?;
+                let receivers = if agents.is_empty() { "the next `up`".to_owned() } else { agents.join(", ") };
+                progress(ProgressKind::Step("loaded"), &format!("{name}, for {receivers}"));
             }
         }
-        Command::Exec { place, host, command } => {
-            let mut program = place.cluster()?.command(&host, &command[0])?;
+        Command::Exec { cluster_dir, host, command } => {
+            let mut program = cluster_dir.cluster()?.command(&host, &command[0])?;
             return Err(program.args(&command[1..]).stdin(Stdio::inherit()).exec()).context("cannot run nsenter");
         }
-        Command::Stop(it) => it.place.cluster()?.set_stopped(&it.part, true).await?,
-        Command::Start(it) => it.place.cluster()?.set_stopped(&it.part, false).await?,
-        Command::Host(place) => mesolet_local::run_host(&place.dir).await?,
+        Command::Stop(it) => it.cluster_dir.cluster()?.set_stopped(&it.part, true).await?,
+        Command::Start(it) => it.cluster_dir.cluster()?.set_stopped(&it.part, false).await?,
+        Command::Host(cluster_dir) => mesolet_local::run_host(&cluster_dir.dir).await?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// By its bare name if the shell would find the same one.
+/// The command to show for `kubectl`: its bare name if the shell would find the same program, else its path.
 fn kubectl() -> String {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let on_path = std::env::split_paths(&path).map(|dir| dir.join("kubectl")).find(|file| file.is_file());
-    LocalCluster::kubectl().filter(|ours| Some(ours) != on_path.as_ref()).map_or("kubectl".into(), |it| quoted(&it))
+    LocalCluster::kubectl()
+        .filter(|ours| Some(ours) != on_path.as_ref())
+        .map_or("kubectl".into(), |it| shell_quoted(&it))
 }
 
-/// For a shell.
-fn quoted(path: &Path) -> String {
+fn shell_quoted(path: &Path) -> String {
     let text = path.display().to_string();
     let plain = text.chars().all(|it| it.is_alphanumeric() || "/._-+".contains(it));
     if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
-fn table(status: &Status) -> String {
+fn table(status: &ClusterStatus) -> String {
     if status.hosts.iter().all(|host| host.pid.is_none()) {
         return "the cluster is down; `mesolet local up` starts it".to_owned();
     }

@@ -1,4 +1,4 @@
-//! One run of an executor: its environment, the fetch, the start, and the wait for its end.
+//! One run of an executor: its environment, fetching its URIs, starting it, and waiting for its exit.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -9,32 +9,44 @@ use mesolet_proto::duration;
 use mesolet_proto::v1::{CommandInfo, ContainerInfo, container_info};
 use tokio_util::sync::CancellationToken;
 
-use super::core::{Agent, Executor};
-use super::fetch::Fetcher;
-use super::process::{Account, Identity, Process, Program, UNKNOWN_STATUS, log_file};
+use super::core::{AgentCore, Executor};
+use super::fetch::{FetchFailed, Fetcher};
+use super::process::{OsUser, Process, ProcessIdentity, SpawnOptions, UNKNOWN_STATUS, log_file};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// The wait status of Mesos's launch helper when it cannot run the command.
 const EXEC_FAILED: i32 = 1 << 8;
 
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ContainerError {
+    #[error("the local Mesos runs plain processes, and cannot provide {feature}")]
+    Unsupported { feature: &'static str },
+    #[error("no secret resolver for the variable '{0}'")]
+    SecretReference(String),
+    #[error("CommandInfo.value is not set")]
+    NoCommand,
+    #[error(transparent)]
+    Fetch(#[from] FetchFailed),
+}
+
 #[derive(Clone, Default)]
-pub(super) struct Signals {
+pub(super) struct KillSignals {
     pub terminate: CancellationToken,
     pub destroy: CancellationToken,
 }
 
 pub(super) struct Container {
     pub command: CommandInfo,
-    pub isolation: Option<ContainerInfo>,
+    pub info: Option<ContainerInfo>,
     pub environment: BTreeMap<String, String>,
     pub sandbox: PathBuf,
-    pub account: Option<Account>,
+    pub user: Option<OsUser>,
     pub dies_with_agent: bool,
 }
 
-/// All that an executor is told. Nothing of the agent's own environment reaches it.
+/// The executor's whole environment. It inherits none of the agent's variables.
 pub(super) fn environment(
-    agent: &Agent,
+    agent: &AgentCore,
     executor: &Executor,
     sandbox: &str,
     configured: &BTreeMap<String, String>,
@@ -68,19 +80,19 @@ pub(super) fn environment(
 }
 
 impl Container {
-    /// Returns the wait status once no process is left, or why nothing was started.
+    /// Returns the wait status once no process is left. An error means that nothing was started.
     pub(super) async fn run(
         mut self,
         fetcher: &Fetcher,
-        signals: Signals,
-        started: impl FnOnce(Identity),
-    ) -> Result<i32, String> {
+        signals: KillSignals,
+        started: impl FnOnce(ProcessIdentity),
+    ) -> Result<i32, ContainerError> {
         let (path, arguments) = self.command_line()?;
         let fetching = async {
             for uri in &self.command.uris {
-                fetcher.fetch(uri, &self.sandbox, self.account.as_ref()).await?;
+                fetcher.fetch(uri, &self.sandbox, self.user.as_ref()).await?;
             }
-            Ok::<_, String>(())
+            Ok::<_, FetchFailed>(())
         };
         if signals.destroy.run_until_cancelled(fetching).await.transpose()?.is_none() {
             return Ok(UNKNOWN_STATUS);
@@ -98,18 +110,18 @@ impl Container {
         }
     }
 
-    fn command_line(&mut self) -> Result<(String, Vec<String>), String> {
-        if let Some(wish) = self.isolation.as_ref().and_then(unsupported) {
-            return Err(format!("the local Mesos runs plain processes, and cannot provide {wish}"));
+    fn command_line(&mut self) -> Result<(String, Vec<String>), ContainerError> {
+        if let Some(feature) = self.info.as_ref().and_then(unsupported) {
+            return Err(ContainerError::Unsupported { feature });
         }
         for variable in self.command.environment.iter().flat_map(|environment| &environment.variables) {
             let secret = variable.secret.as_ref().and_then(|secret| secret.value.as_ref());
             let value =
                 variable.value.clone().or(secret.map(|value| String::from_utf8_lossy(&value.data).into_owned()));
-            let value = value.ok_or_else(|| format!("no secret resolver for the variable '{}'", variable.name))?;
+            let value = value.ok_or_else(|| ContainerError::SecretReference(variable.name.clone()))?;
             self.environment.insert(variable.name.clone(), value);
         }
-        let value = self.command.value.clone().ok_or("CommandInfo.value is not set")?;
+        let value = self.command.value.clone().ok_or(ContainerError::NoCommand)?;
         Ok(match self.command.shell() {
             true => ("/bin/sh".into(), vec!["sh".into(), "-c".into(), value]),
             false => (value, self.command.arguments.clone()),
@@ -120,8 +132,8 @@ impl Container {
         let mut attempts = 1..100;
         loop {
             let (environment, sandbox, dies_with_agent) = (&self.environment, &*self.sandbox, self.dies_with_agent);
-            let account = self.account.clone();
-            match Process::start(Program { path, arguments, environment, sandbox, account, dies_with_agent }) {
+            let user = self.user.clone();
+            match Process::start(SpawnOptions { path, arguments, environment, sandbox, user, dies_with_agent }) {
                 // A child that another thread forked during the fetch holds the file open until its own exec.
                 Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy && attempts.next().is_some() => {
                     tokio::time::sleep(Duration::from_millis(10)).await;
@@ -134,31 +146,31 @@ impl Container {
 
 fn unsupported(container: &ContainerInfo) -> Option<&'static str> {
     let image = container.mesos.as_ref().is_some_and(|mesos| mesos.image.is_some());
-    let wishes = [
+    let features = [
         (image || container.r#type() == container_info::Type::Docker, "a container image"),
         (!container.volumes.is_empty(), "ContainerInfo.volumes"),
         (container.network_infos.iter().any(|network| network.name.is_some()), "a named network"),
     ];
-    wishes.into_iter().find_map(|(wished, what)| wished.then_some(what))
+    features.into_iter().find_map(|(requested, what)| requested.then_some(what))
 }
 
-pub(super) async fn watch(mut process: Process, signals: Signals) -> i32 {
-    let mut asked = false;
+pub(super) async fn watch(mut process: Process, signals: KillSignals) -> i32 {
+    let mut terminated = false;
     loop {
         tokio::select! {
             _ = process.exited() => break,
             () = signals.destroy.cancelled() => break,
-            () = signals.terminate.cancelled(), if !asked => {
+            () = signals.terminate.cancelled(), if !terminated => {
                 process.terminate();
-                asked = true;
+                terminated = true;
             }
         }
     }
     process.destroy().await
 }
 
-/// Watches an executor that an earlier agent started.
-pub(super) async fn adopt(identity: Option<Identity>, signals: Signals) -> i32 {
+/// Watches an executor that an earlier agent process started.
+pub(super) async fn adopt(identity: Option<ProcessIdentity>, signals: KillSignals) -> i32 {
     let Some(identity) = identity else { return UNKNOWN_STATUS };
     match Process::adopt(&identity) {
         Some(process) => watch(process, signals).await,

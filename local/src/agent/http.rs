@@ -11,20 +11,21 @@ use http::{HeaderMap, StatusCode};
 use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{ExecutorId, TaskState, TaskStatus, agent, executor};
 
-use super::core::{ExecutorKey, Phase};
+use super::core::{AgentState, ExecutorKey};
 use super::shell::AgentShell;
 use crate::driver::Driver;
 use crate::faults::{Faults, Peer};
-use crate::wire::{self, Refusal, present};
+use crate::streams;
+use crate::wire::{self, HttpError, required};
 
-const LISTS: &wire::Lists = &[
+const ALWAYS_PRESENT: &wire::AlwaysPresentLists = &[
     ("get_executors", &["executors", "completed_executors"]),
     ("get_frameworks", &["frameworks", "completed_frameworks"]),
     ("get_tasks", &["pending_tasks", "queued_tasks", "launched_tasks", "terminated_tasks", "completed_tasks"]),
 ];
 
 #[derive(Clone)]
-struct Api {
+struct AgentApi {
     driver: Arc<Driver<AgentShell>>,
     faults: Faults,
 }
@@ -32,58 +33,58 @@ struct Api {
 pub(super) fn routes(driver: Arc<Driver<AgentShell>>, faults: Faults) -> Router {
     let api = Router::new().route("/api/v1/executor", post(executor_call)).route("/api/v1", post(operator_call));
     let api = api.route("/api/v1/{*rest}", post(operator_call));
-    api.clone().nest("/slave(1)", api).with_state(Api { driver, faults })
+    api.clone().nest("/slave(1)", api).with_state(AgentApi { driver, faults })
 }
 
-async fn executor_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) -> Result<Response, Refusal> {
+async fn executor_call(State(api): State<AgentApi>, headers: HeaderMap, body: Bytes) -> Result<Response, HttpError> {
     use executor::call::Type;
     let call: executor::Call = wire::decode(&headers, &body)?;
-    present(call.r#type, "type")?;
+    required(call.r#type, "type")?;
     let kind = call.r#type();
     if let Some(response) = wire::intercept(&api.faults, Peer::Executor, kind.as_str_name()).await {
         return Ok(response);
     }
     let key = (call.framework_id, call.executor_id);
     match kind {
-        Type::Subscribe => return subscribe(api, key, present(call.subscribe, "subscribe")?, &headers),
+        Type::Subscribe => return subscribe(api, key, required(call.subscribe, "subscribe")?, &headers),
         Type::Update => {
-            let status = present(call.update, "update")?.status;
+            let status = required(call.update, "update")?.status;
             validate(&status, &key.1)?;
-            api.driver.with(|shell| shell.core.update(&key, status))?;
+            api.driver.with(|shell| shell.core.handle_update(&key, status))?;
         }
         Type::Message => {
-            let message = present(call.message, "message")?;
-            api.driver.with(|shell| shell.core.message(&key, message))?;
+            let message = required(call.message, "message")?;
+            api.driver.with(|shell| shell.core.handle_message(&key, message))?;
         }
         Type::Heartbeat => {}
-        Type::Unknown => return Err(Refusal::not_implemented("UNKNOWN")),
+        Type::Unknown => return Err(HttpError::not_implemented("UNKNOWN")),
     }
     Ok(StatusCode::ACCEPTED.into_response())
 }
 
 fn subscribe(
-    api: Api,
+    api: AgentApi,
     key: ExecutorKey,
     subscribe: executor::call::Subscribe,
     headers: &HeaderMap,
-) -> Result<Response, Refusal> {
-    let encoding = wire::accepted(headers)?;
+) -> Result<Response, HttpError> {
+    let encoding = wire::response_encoding(headers)?;
     let (connection, frames) = api.driver.with(|shell| {
-        let (connection, frames) = shell.outlets.open(encoding);
-        shell.core.subscribe(&key, connection, subscribe).inspect_err(|_| shell.outlets.close(connection))?;
+        let (connection, frames) = shell.streams.open(encoding);
+        shell.core.handle_subscribe(&key, connection, subscribe).inspect_err(|_| shell.streams.close(connection))?;
         Ok((connection, frames))
     })?;
-    Ok(wire::subscription(encoding, frames, &api.faults, Peer::Executor, move || {
+    Ok(streams::subscription(encoding, frames, &api.faults, Peer::Executor, move || {
         api.driver.with(|shell| {
-            shell.outlets.close(connection);
-            shell.core.stream_closed(&key, connection);
+            shell.streams.close(connection);
+            shell.core.handle_stream_closed(&key, connection);
         });
     }))
 }
 
-fn validate(status: &TaskStatus, caller: &ExecutorId) -> Result<(), Refusal> {
-    wire::status_uuid(present(status.uuid.as_ref(), "uuid")?)?;
-    let fault = if status.executor_id.as_ref().is_some_and(|named| named != caller) {
+fn validate(status: &TaskStatus, caller: &ExecutorId) -> Result<(), HttpError> {
+    wire::status_uuid(required(status.uuid.as_ref(), "uuid")?)?;
+    let problem = if status.executor_id.as_ref().is_some_and(|named| named != caller) {
         "ExecutorID in Call does not match ExecutorID in TaskStatus"
     } else if status.source() != Source::Executor {
         "Received Call with invalid source, expecting 'SOURCE_EXECUTOR'"
@@ -92,18 +93,18 @@ fn validate(status: &TaskStatus, caller: &ExecutorId) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    Err(Refusal::bad_request(format!("Failed to validate Call: {fault}")))
+    Err(HttpError::bad_request(format!("Failed to validate Call: {problem}")))
 }
 
-async fn operator_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) -> Result<Response, Refusal> {
+async fn operator_call(State(api): State<AgentApi>, headers: HeaderMap, body: Bytes) -> Result<Response, HttpError> {
     use agent::call::Type;
-    let (phase, id, layout) = api.driver.with(|shell| (shell.core.phase, shell.core.id(), shell.layout.clone()));
-    if matches!(phase, Phase::Recovering(_)) {
-        return Err(Refusal::unavailable("Agent has not finished recovery"));
+    let (state, id, work_dir) = api.driver.with(|shell| (shell.core.state, shell.core.id(), shell.work_dir.clone()));
+    if matches!(state, AgentState::Recovering(_)) {
+        return Err(HttpError::unavailable("Agent has not finished recovery"));
     }
     let call: agent::Call = wire::decode(&headers, &body)?;
-    present(call.r#type, "type")?;
-    let (kind, encoding) = (call.r#type(), wire::accepted(&headers)?);
+    required(call.r#type, "type")?;
+    let (kind, encoding) = (call.r#type(), wire::response_encoding(&headers)?);
     if let Some(response) = wire::intercept(&api.faults, Peer::Operator, kind.as_str_name()).await {
         return Ok(response);
     }
@@ -111,13 +112,13 @@ async fn operator_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) 
     match kind {
         Type::ReadFile => {
             response.set_type(agent::response::Type::ReadFile);
-            response.read_file = Some(layout.read_file(&id, &present(call.read_file, "read_file")?)?);
+            response.read_file = Some(work_dir.read_file(&id, &required(call.read_file, "read_file")?)?);
         }
         Type::ListFiles => {
             response.set_type(agent::response::Type::ListFiles);
-            response.list_files = Some(layout.list_files(&id, &present(call.list_files, "list_files")?.path)?);
+            response.list_files = Some(work_dir.list_files(&id, &required(call.list_files, "list_files")?.path)?);
         }
         _ => response = api.driver.with(|shell| shell.core.view(kind))?,
     }
-    Ok(wire::answer(encoding, &response, LISTS))
+    Ok(wire::respond(encoding, &response, ALWAYS_PRESENT))
 }

@@ -3,21 +3,26 @@
 //! | module | job |
 //! |---|---|
 //! | `core` | The state machine. |
-//! | `shell` | Carries out its actions. |
-//! | `http` | Its endpoints. |
-//! | `records` | What it recovers from. |
-//! | `container`, `process`, `fetch`, `sandbox` | Running an executor. |
-//! | `settings` | What it is told, and what it detects. |
+//! | `shell` | Carries out the state machine's actions. |
+//! | `http` | The HTTP endpoints. |
+//! | `files` | `READ_FILE` and `LIST_FILES`. |
+//! | `checkpoint` | What the agent recovers after a restart. |
+//! | `container` | One run of an executor. |
+//! | `process` | An executor's processes and user. |
+//! | `fetch` | The fetcher and its cache. |
+//! | `work_dir` | Sandboxes and persistent volumes. |
+//! | `settings` | Settings, and the detection of resources. |
 
+mod checkpoint;
 mod container;
 mod core;
 mod fetch;
+mod files;
 mod http;
 mod process;
-mod records;
-mod sandbox;
 mod settings;
 mod shell;
+mod work_dir;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -28,51 +33,53 @@ use mesolet_proto::Encoding;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::records::Records;
-use self::sandbox::Layout;
+use self::checkpoint::Checkpoints;
 pub use self::settings::{AgentSettings, AgentTimeouts};
-use self::shell::{AgentShell, Progress};
+use self::shell::{AgentShell, Lifecycle};
+use self::work_dir::WorkDir;
 use crate::driver::{Driver, wall_clock};
 use crate::faults::{Faults, Peer};
-use crate::server::{Hosting, Server, Socket};
+use crate::server::{BoundSocket, RunMode, Server};
+use crate::token::BearerToken;
 use crate::{Error, link};
 
-const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A running agent. Stopping or dropping it leaves its executors running, for the next one to recover.
+/// A running agent. Stopping or dropping it leaves its executors running, for the next agent process to recover.
 pub struct Agent {
     driver: Arc<Driver<AgentShell>>,
-    progress: watch::Receiver<Progress>,
+    lifecycle: watch::Receiver<Lifecycle>,
     server: Server,
     tasks: JoinSet<()>,
 }
 
 impl Agent {
-    /// Returns once it listens. It joins the master when it has recovered and the master answers.
+    /// Returns once the agent listens. It registers later, when it has recovered and the master answers.
     pub async fn start(settings: AgentSettings) -> Result<Self, Error> {
-        Self::start_as(settings, Hosting::Standalone).await
+        Self::start_as(settings, RunMode::Standalone).await
     }
 
-    pub(crate) async fn start_as(settings: AgentSettings, hosting: Hosting) -> Result<Self, Error> {
+    pub(crate) async fn start_as(settings: AgentSettings, mode: RunMode) -> Result<Self, Error> {
         let dir = std::fs::create_dir_all(&settings.dir).and_then(|()| settings.dir.canonicalize());
-        let layout = Layout(dir.map_err(Error::at(&settings.dir))?);
-        let records = (hosting == Hosting::Standalone).then(|| Records::open(&layout.0)).transpose()?;
-        layout.remove_destroyed_volumes();
-        let socket = Socket::bind(settings.listen, settings.hostname.clone(), settings.access.clone()).await?;
+        let work_dir = WorkDir(dir.map_err(Error::at(&settings.dir))?);
+        let checkpoints = (mode == RunMode::Standalone).then(|| Checkpoints::open(&work_dir.0)).transpose()?;
+        work_dir.remove_destroyed_volumes();
+        let socket = BoundSocket::bind(settings.listen, settings.hostname.clone(), settings.access.clone()).await?;
         let secret = settings.access.join_secret()?;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
-        let mut core = core::Agent::new(settings.info(&socket)?, socket.address, settings.timeouts, wall_clock(), seed);
-        if let Some(records) = &records {
-            records.restore(&mut core)?;
+        let mut core =
+            core::AgentCore::new(settings.info(&socket)?, socket.address, settings.timeouts, wall_clock(), seed);
+        if let Some(checkpoints) = &checkpoints {
+            checkpoints.restore(&mut core)?;
         }
-        let driver = AgentShell::start(core, layout, records, settings.executor_environment);
-        let progress = driver.with(|shell| shell.progress.subscribe());
+        let driver = AgentShell::start(core, work_dir, checkpoints, settings.executor_environment);
+        let lifecycle = driver.with(|shell| shell.lifecycle.subscribe());
         let faults = Faults::new(&[Peer::Master, Peer::Executor, Peer::Operator]);
         let mut tasks = JoinSet::new();
-        tasks.spawn(driver.clone().keep_time());
-        tasks.spawn(stay_linked(driver.clone(), progress.clone(), settings.master, secret, faults.clone()));
+        tasks.spawn(driver.clone().run_timer());
+        tasks.spawn(keep_connected(driver.clone(), lifecycle.clone(), settings.master, secret, faults.clone()));
         let server = socket.serve(http::routes(driver.clone(), faults.clone()), faults);
-        Ok(Self { driver, progress, server, tasks })
+        Ok(Self { driver, lifecycle, server, tasks })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -80,23 +87,24 @@ impl Agent {
     }
 
     pub(crate) async fn registered(&self) {
-        _ = self.progress.clone().wait_for(|progress| *progress == Progress::Registered).await;
+        _ = self.lifecycle.clone().wait_for(|lifecycle| *lifecycle == Lifecycle::Registered).await;
     }
 
-    /// Begins to leave the cluster for good: the executors are shut down, and then [`Self::ended`] returns.
-    pub fn leave(&self) {
-        self.driver.with(|shell| shell.core.leave());
+    /// Unregisters and shuts every executor down. [`Self::ended`] returns when they have exited.
+    pub fn shut_down(&self) {
+        self.driver.with(|shell| shell.core.shut_down());
     }
 
     pub(crate) fn abort(&self) {
         self.driver.with(|shell| shell.core.abort());
     }
 
-    /// Waits until the agent has left, was sent away by the master, or cannot keep its records.
+    /// Waits until the agent has shut down, by request or on the master's order, or cannot write its checkpoints.
     pub async fn ended(&self) -> Result<(), Error> {
-        _ = self.progress.clone().wait_for(|progress| *progress == Progress::Ended).await;
-        let failure =
-            self.driver.with(|shell| shell.failure.take().or(shell.core.dismissal.take().map(Error::Dismissed)));
+        _ = self.lifecycle.clone().wait_for(|lifecycle| *lifecycle == Lifecycle::Ended).await;
+        let failure = self
+            .driver
+            .with(|shell| shell.failure.take().or(shell.core.shutdown_reason.take().map(Error::ShutDownByMaster)));
         failure.map_or(Ok(()), Err)
     }
 
@@ -107,36 +115,36 @@ impl Agent {
     }
 }
 
-async fn stay_linked(
+async fn keep_connected(
     driver: Arc<Driver<AgentShell>>,
-    mut progress: watch::Receiver<Progress>,
+    mut lifecycle: watch::Receiver<Lifecycle>,
     master: String,
-    secret: Option<String>,
+    secret: Option<BearerToken>,
     faults: Faults,
 ) {
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
-    let mut complained = false;
-    while progress.wait_for(|progress| *progress == Progress::Unregistered).await.is_ok() {
-        let dial = link::dial(&master, secret.as_deref());
-        match tokio::time::timeout(DIAL_TIMEOUT, dial).await.unwrap_or_else(|late| Err(late.into())) {
+    let mut has_warned = false;
+    while lifecycle.wait_for(|lifecycle| *lifecycle == Lifecycle::Unregistered).await.is_ok() {
+        let connect = link::connect(&master, secret.as_ref());
+        match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(stream) => {
                 let (connection, outbox) = driver.with(|shell| {
-                    let (connection, outbox) = shell.outlets.open(Encoding::Json);
-                    shell.core.linked(connection);
+                    let (connection, outbox) = shell.streams.open(Encoding::Json);
+                    shell.core.handle_connected(connection);
                     (connection, outbox)
                 });
-                let deliver = |order| driver.with(|shell| shell.core.order(connection, order));
-                link::pump(stream, outbox, &faults, Peer::Master, deliver).await;
+                let deliver = |message| driver.with(|shell| shell.core.handle_master_message(connection, message));
+                link::exchange_messages(stream, outbox, &faults, Peer::Master, deliver).await;
                 driver.with(|shell| {
-                    shell.outlets.close(connection);
-                    shell.core.unlinked(connection);
+                    shell.streams.close(connection);
+                    shell.core.handle_disconnected(connection);
                 });
                 backoff.reset();
-                complained = false;
+                has_warned = false;
             }
-            Err(error) if !complained => {
+            Err(error) if !has_warned => {
                 tracing::warn!("cannot join the master at {master}: {error}; trying until it answers");
-                complained = true;
+                has_warned = true;
             }
             Err(_) => {}
         }

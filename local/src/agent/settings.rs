@@ -1,4 +1,4 @@
-//! What an agent is told, and what it detects of the machine where it is told nothing.
+//! An agent's settings, and the detection of the resources that they leave out.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -9,12 +9,12 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Resources, Scalar, parse_
 use mesolet_proto::v1::{AgentInfo, Resource};
 use nix::unistd::{SysconfVar, sysconf};
 
-use crate::server::Socket;
-use crate::{Access, Error};
+use crate::server::BoundSocket;
+use crate::{AccessPolicy, Error};
 
-const LONGEST_REREGISTRATION: Duration = Duration::from_secs(15);
+const MAX_REREGISTRATION_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// But for `access`, each field is the flag of `mesos-agent` with the same name.
+/// Except for `access`, each field corresponds to a flag of `mesos-agent`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AgentSettings {
@@ -23,7 +23,7 @@ pub struct AgentSettings {
     pub master: String,
     pub listen: SocketAddr,
     pub hostname: Option<String>,
-    pub access: Access,
+    pub access: AccessPolicy,
     /// `cpus:1.5;mem:700`. Any of cpus, mem, disk and ports that is not named is detected.
     pub resources: String,
     /// `rack:r1;slots:[1-4]`.
@@ -60,7 +60,7 @@ impl AgentSettings {
             master,
             listen,
             hostname: None,
-            access: Access::default(),
+            access: AccessPolicy::default(),
             resources: String::new(),
             attributes: String::new(),
             executor_environment: BTreeMap::new(),
@@ -68,18 +68,17 @@ impl AgentSettings {
         }
     }
 
-    pub(super) fn info(&self, socket: &Socket) -> Result<AgentInfo, Error> {
-        let refuse = |flag, cause: &dyn ToString| Error::Setting { flag, cause: cause.to_string() };
+    pub(super) fn info(&self, socket: &BoundSocket) -> Result<AgentInfo, Error> {
         if !self.master.rsplit_once(':').is_some_and(|(host, port)| !host.contains('/') && port.parse::<u16>().is_ok())
         {
-            return Err(refuse("master", &format!("{:?} is not HOST:PORT, such as 127.0.0.1:5050", self.master)));
+            return Err(Error::MasterAddress(self.master.clone()));
         }
-        if self.timeouts.executor_reregistration > LONGEST_REREGISTRATION {
-            return Err(refuse("executor-reregistration-timeout", &"Mesos allows at most 15secs"));
+        if self.timeouts.executor_reregistration > MAX_REREGISTRATION_TIMEOUT {
+            return Err(Error::ReregistrationTimeoutTooLong);
         }
-        let mut resources = parse_resources(&self.resources).map_err(|cause| refuse("resources", &cause))?;
+        let mut resources = parse_resources(&self.resources).map_err(Error::Resources)?;
         if resources.iter().any(|it| it.is_dynamically_reserved() || it.disk.is_some() || it.revocable.is_some()) {
-            return Err(refuse("resources", &"only plain resources and static reservations can be declared"));
+            return Err(Error::DynamicResources);
         }
         for detected in detect(&self.dir) {
             if resources.iter().all(|declared| declared.name != detected.name) {
@@ -90,21 +89,22 @@ impl AgentSettings {
             hostname: socket.hostname.clone(),
             port: Some(socket.address.port().into()),
             resources: Resources::from(resources).into(),
-            attributes: parse_attributes(&self.attributes).map_err(|cause| refuse("attributes", &cause))?,
+            attributes: parse_attributes(&self.attributes).map_err(Error::Attributes)?,
             ..Default::default()
         })
     }
 }
 
-/// By Mesos's rule: all of it less a margin for the system, or half if that would leave too little.
+/// As Mesos does, offers all memory and disk less a margin for the system, but at least half.
 fn detect(dir: &Path) -> [Resource; 4] {
-    let spare = |bytes: u64, margin: u64| Scalar::from_whole((bytes >> 20).saturating_sub(margin).max(bytes >> 21));
+    let less_margin =
+        |bytes: u64, margin: u64| Scalar::from_whole((bytes >> 20).saturating_sub(margin).max(bytes >> 21));
     let system = |name| sysconf(name).ok().flatten().unwrap_or(1).unsigned_abs();
     let disk = nix::sys::statvfs::statvfs(dir).map_or(10 << 30, |disk| disk.blocks() * disk.fragment_size());
     [
         Resource::new_scalar(CPUS, Scalar::from_whole(system(SysconfVar::_NPROCESSORS_ONLN))),
-        Resource::new_scalar(MEM, spare(system(SysconfVar::_PHYS_PAGES) * system(SysconfVar::PAGE_SIZE), 1024)),
-        Resource::new_scalar(DISK, spare(disk, 5 * 1024)),
+        Resource::new_scalar(MEM, less_margin(system(SysconfVar::_PHYS_PAGES) * system(SysconfVar::PAGE_SIZE), 1024)),
+        Resource::new_scalar(DISK, less_margin(disk, 5 * 1024)),
         Resource::new_ranges(PORTS, 31000..=32000),
     ]
 }

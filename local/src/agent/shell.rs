@@ -1,4 +1,4 @@
-//! Carries out the agent's actions: records first, then messages, directories and processes.
+//! Carries out the agent's actions: checkpoints first, then messages, directories and processes.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,69 +8,77 @@ use mesolet_proto::v1::{ContainerId, Resource};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::container::{self, Container, Signals};
-use super::core::{Action, Agent, ExecutorKey, Phase};
+use super::checkpoint::Checkpoints;
+use super::container::{self, Container, ContainerError, KillSignals};
+use super::core::{Action, AgentCore, AgentState, ExecutorKey};
 use super::fetch::Fetcher;
-use super::process::Account;
-use super::records::Records;
-use super::sandbox::{self, Layout};
+use super::process::{OsUser, UserError};
+use super::work_dir::{self, WorkDir};
 use crate::Error;
 use crate::driver::{Driver, Shell, Time};
 use crate::link::LinkMessage;
-use crate::wire::Outlets;
+use crate::streams::OpenStreams;
 
-/// What the agent's tasks and its owner wait for.
+#[derive(Debug, thiserror::Error)]
+enum SandboxError {
+    #[error(transparent)]
+    User(#[from] UserError),
+    #[error("Failed to create the sandbox {}: {cause}", path.display())]
+    Create { path: PathBuf, cause: std::io::Error },
+}
+
+/// The agent's state, as far as its owner and its connection loop wait for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Progress {
+pub(super) enum Lifecycle {
     Recovering,
     Unregistered,
     Registered,
-    Leaving,
-    /// It has left, or cannot keep its records.
+    Terminating,
+    /// The agent has shut down, or cannot write its checkpoints.
     Ended,
 }
 
-struct Run {
+struct RunningContainer {
     key: ExecutorKey,
     sandbox: PathBuf,
-    signals: Signals,
-    /// Whether volumes may be linked into the sandbox now.
+    signals: KillSignals,
+    /// Whether the sandbox may hold links to volumes.
     has_volumes: bool,
 }
 
 pub(super) struct AgentShell {
-    pub core: Agent,
-    pub outlets: Outlets,
-    pub layout: Layout,
-    pub progress: watch::Sender<Progress>,
+    pub core: AgentCore,
+    pub streams: OpenStreams,
+    pub work_dir: WorkDir,
+    pub lifecycle: watch::Sender<Lifecycle>,
     pub failure: Option<Error>,
     /// `None` when embedded.
-    records: Option<Records>,
+    checkpoints: Option<Checkpoints>,
     environment: BTreeMap<String, String>,
     fetcher: Arc<Fetcher>,
-    runs: BTreeMap<ContainerId, Run>,
+    containers: BTreeMap<ContainerId, RunningContainer>,
     watchers: JoinSet<()>,
     driver: Weak<Driver<Self>>,
 }
 
 impl AgentShell {
     pub(super) fn start(
-        core: Agent,
-        layout: Layout,
-        records: Option<Records>,
+        core: AgentCore,
+        work_dir: WorkDir,
+        checkpoints: Option<Checkpoints>,
         environment: BTreeMap<String, String>,
     ) -> Arc<Driver<Self>> {
         let driver = Arc::new_cyclic(|driver| {
             Driver::new(Self {
                 core,
-                outlets: Outlets::default(),
-                progress: watch::Sender::new(Progress::Recovering),
+                streams: OpenStreams::default(),
+                lifecycle: watch::Sender::new(Lifecycle::Recovering),
                 failure: None,
-                records,
+                checkpoints,
                 environment,
-                fetcher: Arc::new(Fetcher::new(layout.0.join("fetch"))),
-                layout,
-                runs: BTreeMap::new(),
+                fetcher: Arc::new(Fetcher::new(work_dir.0.join("fetch"))),
+                work_dir,
+                containers: BTreeMap::new(),
                 watchers: JoinSet::new(),
                 driver: driver.clone(),
             })
@@ -79,23 +87,24 @@ impl AgentShell {
             let recovered =
                 shell.core.executors.iter().map(|(key, it)| (key.clone(), it.container.clone(), it.process.clone()));
             for (key, container, process) in recovered.collect::<Vec<_>>() {
-                let signals = shell.add_run(&key, &container, true);
+                let signals = shell.add_container(&key, &container, true);
                 shell.watch(key, container, async move { Ok(container::adopt(process, signals).await) });
             }
         });
         driver
     }
 
-    /// Acts no more, unlocks the directory, and hands over the tasks that watch executors.
+    /// Stops carrying out actions, unlocks the directory, and returns the tasks that watch executors.
     pub(super) fn stop(&mut self) -> JoinSet<()> {
-        self.progress.send_replace(Progress::Ended);
-        self.records = None;
+        self.lifecycle.send_replace(Lifecycle::Ended);
+        self.checkpoints = None;
         std::mem::take(&mut self.watchers)
     }
 
-    fn add_run(&mut self, key: &ExecutorKey, container: &ContainerId, has_volumes: bool) -> Signals {
-        let (sandbox, signals) = (self.layout.sandbox(&self.core.id(), key, container), Signals::default());
-        self.runs.insert(container.clone(), Run { key: key.clone(), sandbox, signals: signals.clone(), has_volumes });
+    fn add_container(&mut self, key: &ExecutorKey, container: &ContainerId, has_volumes: bool) -> KillSignals {
+        let (sandbox, signals) = (self.work_dir.sandbox(&self.core.id(), key, container), KillSignals::default());
+        let running = RunningContainer { key: key.clone(), sandbox, signals: signals.clone(), has_volumes };
+        self.containers.insert(container.clone(), running);
         signals
     }
 
@@ -103,45 +112,45 @@ impl AgentShell {
         &mut self,
         key: ExecutorKey,
         container: ContainerId,
-        life: impl Future<Output = Result<i32, String>> + Send + 'static,
+        exit: impl Future<Output = Result<i32, ContainerError>> + Send + 'static,
     ) {
         while self.watchers.try_join_next().is_some() {}
         let driver = self.driver.clone();
         self.watchers.spawn(async move {
-            let outcome = life.await;
+            let outcome = exit.await;
             let Some(driver) = driver.upgrade() else { return };
             driver.with(|shell| {
                 shell.attach(&container, &[]);
-                shell.runs.remove(&container);
+                shell.containers.remove(&container);
                 match outcome {
-                    Ok(status) => shell.core.exited(&key, status),
-                    Err(cause) => shell.core.launch_failed(&key, &cause),
+                    Ok(status) => shell.core.handle_exited(&key, status),
+                    Err(cause) => shell.core.handle_launch_failed(&key, &cause.to_string()),
                 }
             });
         });
     }
 
-    fn start_executor(&mut self, key: &ExecutorKey) -> Result<(), String> {
+    fn start_executor(&mut self, key: &ExecutorKey) -> Result<(), SandboxError> {
         let Some(executor) = self.core.executors.get(key) else { return Ok(()) };
         let (id, command) = (executor.container.clone(), executor.info.command.clone().unwrap_or_default());
-        let account = Account::find(command.user.as_ref().unwrap_or(&executor.framework.user))?;
-        let sandbox = self.layout.sandbox(&self.core.id(), key, &id);
-        sandbox::create(&sandbox, account.as_ref())
-            .map_err(|error| format!("Failed to create the sandbox {}: {error}", sandbox.display()))?;
+        let user = OsUser::find(command.user.as_ref().unwrap_or(&executor.framework.user))?;
+        let sandbox = self.work_dir.sandbox(&self.core.id(), key, &id);
+        work_dir::create_sandbox(&sandbox, user.as_ref())
+            .map_err(|cause| SandboxError::Create { path: sandbox.clone(), cause })?;
         let container = Container {
             command,
-            isolation: executor.info.container.clone(),
+            info: executor.info.container.clone(),
             environment: container::environment(&self.core, executor, &sandbox.to_string_lossy(), &self.environment),
             sandbox,
-            account,
-            dies_with_agent: self.records.is_none(),
+            user,
+            dies_with_agent: self.checkpoints.is_none(),
         };
-        let signals = self.add_run(key, &id, false);
+        let signals = self.add_container(key, &id, false);
         self.attach(&id, &self.core.volumes_of(key));
         let (fetcher, driver, started_key) = (self.fetcher.clone(), self.driver.clone(), key.clone());
         let started = move |identity| {
             if let Some(driver) = driver.upgrade() {
-                driver.with(|shell| shell.core.started(&started_key, identity));
+                driver.with(|shell| shell.core.handle_started(&started_key, identity));
             }
         };
         self.watch(key.clone(), id, async move { container.run(&fetcher, signals, started).await });
@@ -149,73 +158,75 @@ impl AgentShell {
     }
 
     fn attach(&mut self, container: &ContainerId, volumes: &[Resource]) {
-        let Some(run) = self.runs.get_mut(container).filter(|run| run.has_volumes || !volumes.is_empty()) else {
+        let Some(running) = self.containers.get_mut(container).filter(|it| it.has_volumes || !volumes.is_empty())
+        else {
             return;
         };
-        run.has_volumes = !volumes.is_empty();
-        match self.layout.attach(&run.sandbox, volumes) {
-            Err(error) if run.has_volumes => {
-                self.core.update_failed(&run.key, format!("Failed to attach a persistent volume: {error}"));
+        running.has_volumes = !volumes.is_empty();
+        match self.work_dir.attach(&running.sandbox, volumes) {
+            Err(error) if running.has_volumes => {
+                self.core.handle_container_update_failed(
+                    &running.key,
+                    format!("Failed to attach a persistent volume: {error}"),
+                );
             }
             _ => {}
         }
     }
 
-    fn write_records(&mut self) -> Result<(), Error> {
-        let changed = std::mem::take(&mut self.core.changed);
-        let Some(records) = &self.records else { return Ok(()) };
-        changed.iter().try_for_each(|changed| records.write(&self.core, changed))
+    fn write_checkpoints(&mut self) -> Result<(), Error> {
+        let dirty = self.core.poll_dirty_records();
+        let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
+        dirty.iter().try_for_each(|record| checkpoints.write(&self.core, record))
     }
 
-    fn act(&mut self, action: Action) {
+    fn perform(&mut self, action: Action) {
         match action {
-            Action::ToMaster(link, message) => self.outlets.frame(link, message.frame()),
-            Action::ToExecutor(stream, event) => self.outlets.event(stream, event.r#type().as_str_name(), &*event),
-            Action::Close(connection) => self.outlets.close(connection),
+            Action::ToMaster(link, message) => self.streams.send_frame(link, message.frame()),
+            Action::ToExecutor(stream, event) => self.streams.send_event(stream, event.r#type().as_str_name(), &*event),
+            Action::Close(connection) => self.streams.close(connection),
             Action::Start(key) => {
-                if let Err(message) = self.start_executor(&key) {
-                    self.core.sandbox_failed(&key, message);
+                if let Err(error) = self.start_executor(&key) {
+                    self.core.handle_sandbox_failed(&key, error.to_string());
                 }
             }
             Action::Attach(container, volumes) => self.attach(&container, &volumes),
-            Action::Terminate(container) => {
-                self.runs.get(&container).iter().for_each(|run| run.signals.terminate.cancel())
-            }
-            Action::Destroy(container) => self.runs.get(&container).iter().for_each(|run| run.signals.destroy.cancel()),
-            Action::RemoveVolume(volume) => self.layout.remove_volume(&volume),
+            Action::Terminate(id) => self.containers.get(&id).iter().for_each(|it| it.signals.terminate.cancel()),
+            Action::Destroy(id) => self.containers.get(&id).iter().for_each(|it| it.signals.destroy.cancel()),
+            Action::RemoveVolume(volume) => self.work_dir.remove_volume(&volume),
         }
     }
 }
 
 impl Shell for AgentShell {
-    fn advance(&mut self, now: Time) {
-        self.core.advance(now);
+    fn handle_timeout(&mut self, now: Time) {
+        self.core.handle_timeout(now);
     }
 
-    fn carry_out(&mut self) {
-        if *self.progress.borrow() == Progress::Ended {
+    fn perform_actions(&mut self) {
+        if *self.lifecycle.borrow() == Lifecycle::Ended {
             return;
         }
-        // Nothing is promised to anyone that is not on record: if the records fail, the agent stops, as Mesos does.
+        // No message may reveal a change that is not on disk, so if a write fails, the agent stops, as Mesos does.
         while self.failure.is_none() {
-            self.failure = self.write_records().err();
-            match self.core.actions.pop_front() {
-                Some(action) if self.failure.is_none() => self.act(action),
+            self.failure = self.write_checkpoints().err();
+            match self.core.poll_action() {
+                Some(action) if self.failure.is_none() => self.perform(action),
                 _ => break,
             }
         }
-        let progress = match self.core.phase {
-            _ if self.failure.is_some() => Progress::Ended,
-            Phase::Recovering(_) => Progress::Recovering,
-            Phase::Disconnected | Phase::Registering(..) => Progress::Unregistered,
-            Phase::Running(..) => Progress::Registered,
-            Phase::Leaving if self.core.executors.is_empty() => Progress::Ended,
-            Phase::Leaving => Progress::Leaving,
+        let lifecycle = match self.core.state {
+            _ if self.failure.is_some() => Lifecycle::Ended,
+            AgentState::Recovering(_) => Lifecycle::Recovering,
+            AgentState::Disconnected | AgentState::Registering(..) => Lifecycle::Unregistered,
+            AgentState::Running(..) => Lifecycle::Registered,
+            AgentState::Terminating if self.core.executors.is_empty() => Lifecycle::Ended,
+            AgentState::Terminating => Lifecycle::Terminating,
         };
-        self.progress.send_if_modified(|current| std::mem::replace(current, progress) != progress);
+        self.lifecycle.send_if_modified(|current| std::mem::replace(current, lifecycle) != lifecycle);
     }
 
-    fn deadline(&self) -> Option<Time> {
-        self.core.deadline()
+    fn poll_timeout(&self) -> Option<Time> {
+        self.core.poll_timeout()
     }
 }

@@ -1,8 +1,8 @@
-//! Closes the cluster to all but root, its owner and its own parts.
+//! Restricts the cluster to root, its owner and its own parts.
 //!
-//! The master, the agents and the scheduler recognise a client by the user who owns its socket. The owner's sockets are
-//! in this machine's network namespace, so each host gets a file that leads there. An agent shares its address with its
-//! pods, so it joins the master with a secret instead.
+//! The master, the agents and the scheduler identify a client by the user who owns its socket. The owner's sockets are
+//! in this machine's network namespace, so that namespace is mounted in each host. An agent shares its IP address with
+//! its pods, so it authenticates to the master with a secret instead.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -10,16 +10,17 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
+use mesolet_daemon::atomic_file;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use uuid::Uuid;
 
-use super::host::Host;
-use super::plan::{CONTROL, Plan};
-use super::{LocalCluster, pki};
+use super::LocalCluster;
+use super::host::{ClusterHost, on_new_thread};
+use super::spec::{CONTROL, ClusterSpec};
 use crate::Error;
 
-const USERS: &str = "MESOLET_LISTEN_USERS";
+const USERS_VARIABLE: &str = "MESOLET_LISTEN_USERS";
 
 /// The user who ran `sudo`, or else root.
 pub(super) fn owner() -> u32 {
@@ -31,26 +32,37 @@ impl LocalCluster {
         self.dir.join("pki/join-secret")
     }
 
-    /// Pods' volumes, logs and images are below these folders. `pki` must exist.
-    pub(super) fn close_files(&self) -> Result<(), Error> {
+    /// Makes private the directories that hold pods' volumes, logs and images, and creates the join secret in `pki`,
+    /// which must exist.
+    pub(super) fn restrict_files(&self) -> Result<(), Error> {
         for folder in ["hosts", "images", "etcd"].map(|name| self.dir.join(name)) {
-            let closed =
+            let restricted =
                 fs::create_dir_all(&folder).and_then(|()| fs::set_permissions(&folder, Permissions::from_mode(0o700)));
-            closed.map_err(Error::at(&folder))?;
+            restricted.map_err(Error::at(&folder))?;
         }
         let secret = self.join_secret_file();
-        if secret.exists() { Ok(()) } else { pki::write_secret(&secret, &Uuid::new_v4().simple().to_string()) }
+        if secret.exists() {
+            return Ok(());
+        }
+        atomic_file::write(&secret, Uuid::new_v4().simple().to_string().as_bytes(), 0o600).map_err(Error::Write)
     }
 
-    /// Whether its parts were started by an earlier mesolet, whose ports answered everyone.
-    pub(super) fn is_open(&self) -> Result<bool, Error> {
-        Ok(self.host(CONTROL).parts()?.get("scheduler").is_some_and(|part| !part.environment.contains_key(USERS)))
+    /// Whether the running parts were started by an earlier release, whose ports answered everyone.
+    pub(super) fn predates_access_control(&self) -> Result<bool, Error> {
+        let parts = self.host(CONTROL).parts()?;
+        Ok(parts.get("scheduler").is_some_and(|part| !part.environment.contains_key(USERS_VARIABLE)))
     }
 
-    /// The settings of one of mesolet's own parts. They are variables, which a `--mesos-program` passes over.
-    pub(super) fn access_variables(&self, plan: &Plan, host: &Host, part: &str) -> BTreeMap<String, String> {
-        let mut variables = vec![(USERS, owner().to_string())];
-        if plan.master.is_none() {
+    /// The access settings of one of mesolet's own parts. They are environment variables, so that a `--mesos-program`
+    /// can ignore them.
+    pub(super) fn access_variables(
+        &self,
+        spec: &ClusterSpec,
+        host: &ClusterHost,
+        part: &str,
+    ) -> BTreeMap<String, String> {
+        let mut variables = vec![(USERS_VARIABLE, owner().to_string())];
+        if spec.master.is_none() {
             variables.push(("MESOLET_LISTEN_NETNS", host.machine_netns().display().to_string()));
         }
         if part != "scheduler" {
@@ -60,16 +72,18 @@ impl LocalCluster {
     }
 }
 
-impl Host {
+impl ClusterHost {
     fn machine_netns(&self) -> PathBuf {
         self.dir.join("machine-netns")
     }
 
-    /// Mounts this machine's network namespace on a file, for this host alone, unless that is done.
+    /// Bind-mounts this machine's network namespace on a file in the host's mount namespace, unless it is there
+    /// already.
     pub(super) fn mount_machine_netns(&self) -> Result<(), Error> {
         let (pid, target) = (self.live_pid()?, self.machine_netns());
-        let inside = || {
-            let (own, mounts) = (File::open("/proc/thread-self/ns")?, File::open(format!("/proc/{pid}/ns/mnt"))?);
+        let bind_mount = || {
+            let (thread_namespaces, mounts) =
+                (File::open("/proc/thread-self/ns")?, File::open(format!("/proc/{pid}/ns/mnt"))?);
             let wanted = fs::metadata("/proc/thread-self/ns/net")?;
             unshare(CloneFlags::CLONE_FS)?;
             setns(mounts, CloneFlags::CLONE_NEWNS)?;
@@ -78,12 +92,10 @@ impl Host {
                 Ok(_) => {}
                 Err(_) => drop(File::create(&target)?),
             }
-            // The host's own /proc does not show this thread.
-            nix::unistd::fchdir(own)?;
+            // The host's /proc does not list this thread, so reach the namespace through the open directory.
+            nix::unistd::fchdir(thread_namespaces)?;
             io::Result::Ok(mount(Some("net"), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
         };
-        // On a thread of its own, so that this one keeps its mounts.
-        let mounted = std::thread::scope(|scope| scope.spawn(inside).join());
-        mounted.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(Error::at(&target))
+        on_new_thread(bind_mount).map_err(Error::at(&target))
     }
 }

@@ -3,129 +3,116 @@
 use std::path::Path;
 use std::time::Duration;
 
+use mesolet_controlplane::Addon;
 use mesolet_daemon::{http, tls};
-use serde_json::{Value, json};
+use reqwest::StatusCode;
+use serde_json::Value;
 
-use super::control_plane::KUBELET_CLIENT;
-use super::parts::{DNS_SERVICE, DNS_USER};
-use super::plan::Plan;
+use super::spec::ClusterSpec;
 use crate::Error;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// The node controller removes these taints some time after a Node has become Ready.
+const NOT_READY_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
 
-pub(super) struct Api {
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RequestError {
+    #[error("{}", http::cause(.0))]
+    Transport(#[from] reqwest::Error),
+    #[error("{path}: {status}: {message}")]
+    Status { path: String, status: StatusCode, message: String },
+}
+
+/// Whether pods can run on a Node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum NodeReadiness {
+    Ready,
+    NotReady,
+    NoPodCidr,
+}
+
+impl NodeReadiness {
+    fn of(node: &Value) -> Self {
+        let ready = items(&node["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True");
+        let tainted = items(&node["spec"]["taints"]).any(|it| NOT_READY_TAINTS.iter().any(|&key| it["key"] == key));
+        if !ready || tainted {
+            Self::NotReady
+        } else if node["spec"]["podCIDR"].is_null() {
+            Self::NoPodCidr
+        } else {
+            Self::Ready
+        }
+    }
+
+    pub(super) fn as_str(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::NotReady => "not ready",
+            Self::NoPodCidr => "no pod range",
+        }
+    }
+}
+
+pub(super) struct AdminClient {
     client: reqwest::Client,
     url: String,
 }
 
-impl Api {
-    pub(super) fn new(dir: &Path, plan: &Plan) -> Result<Self, Error> {
-        let file = |name| Some(dir.join("pki").join(name));
-        let damaged = |cause: String| Error::Damaged { path: dir.join("pki"), cause };
+impl AdminClient {
+    pub(super) fn new(dir: &Path, spec: &ClusterSpec) -> Result<Self, Error> {
+        let pki = dir.join("pki");
+        let file = |name| Some(pki.join(name));
         let files = tls::Files { ca: file("ca.crt"), cert: file("admin.crt"), key: file("admin.key") };
-        let settings = files.client_config().map_err(|cause| damaged(cause.to_string()))?;
-        let client = http::client_with(settings).timeout(TIMEOUT).build().map_err(|it| damaged(http::cause(&it)))?;
-        Ok(Self { client, url: format!("https://{}:{}", plan.control_address(), plan.ports.api_server) })
+        let config = files.client_config().map_err(Error::damaged(&pki))?;
+        let client = http::client_with(config).timeout(TIMEOUT).build();
+        let client = client.map_err(RequestError::from).map_err(Error::damaged(&pki))?;
+        Ok(Self { client, url: format!("https://{}", spec.api_server_address()) })
     }
 
-    /// `null` if the answer is not JSON.
-    pub(super) async fn get(&self, path: &str) -> Result<Value, String> {
+    /// Returns `null` if the response is not JSON.
+    pub(super) async fn get(&self, path: &str) -> Result<Value, RequestError> {
         send(self.client.get(format!("{}{path}", self.url))).await
     }
 
-    pub(super) async fn delete(&self, path: &str) -> Result<(), String> {
-        send(self.client.delete(format!("{}{path}", self.url))).await.map(drop)
+    pub(super) async fn delete(&self, path: &str) -> Result<Value, RequestError> {
+        send(self.client.delete(format!("{}{path}", self.url))).await
     }
 
-    /// Another part's plain readiness check.
-    pub(super) async fn probe(&self, address: &str, path: &str) -> Result<(), String> {
-        send(self.client.get(format!("http://{address}{path}"))).await.map(drop)
+    /// Requests another part's readiness endpoint, over plain HTTP.
+    pub(super) async fn probe(&self, address: &str, path: &str) -> Result<Value, RequestError> {
+        send(self.client.get(format!("http://{address}{path}"))).await
     }
 
-    /// The roles of the scheduler, of DNS and of the API server at kubelets, and the Service of DNS.
-    pub(super) async fn furnish(&self, plan: &Plan) -> Result<(), String> {
-        let shipped = serde_saphyr::from_multiple(include_str!("../../../deploy/rbac.yaml"));
-        let shipped: Vec<Value> = shipped.map_err(|cause| cause.to_string())?;
-        for object in shipped.into_iter().chain(own_objects(plan)) {
-            let text = |pointer| object.pointer(pointer).and_then(Value::as_str);
-            let version = text("/apiVersion").unwrap_or_default();
-            let path = format!(
-                "/{}/{version}{}/{}s/{}?fieldManager=mesolet-local&force=true",
-                if version == "v1" { "api" } else { "apis" },
-                text("/metadata/namespace").map(|it| format!("/namespaces/{it}")).unwrap_or_default(),
-                text("/kind").unwrap_or_default().to_lowercase(),
-                text("/metadata/name").unwrap_or_default(),
-            );
+    pub(super) async fn apply(&self, addons: &[Addon]) -> Result<(), RequestError> {
+        for Addon { path, object } in addons {
             let request = self.client.patch(format!("{}{path}", self.url)).body(object.to_string());
             send(request.header("content-type", "application/apply-patch+yaml")).await?;
         }
         Ok(())
     }
 
-    /// Each Node's name, with what keeps pods from running there, if anything does.
-    pub(super) async fn nodes(&self) -> Result<Vec<(String, Option<&'static str>)>, String> {
-        fn items(list: &Value) -> impl Iterator<Item = &Value> {
-            list.as_array().into_iter().flatten()
-        }
+    /// The name and state of each Node.
+    pub(super) async fn nodes(&self) -> Result<Vec<(String, NodeReadiness)>, RequestError> {
         let list = self.get("/api/v1/nodes").await?;
-        let describe = |node: &Value| {
-            let ready = items(&node["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True");
-            let lagging = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
-            let tainted = items(&node["spec"]["taints"]).any(|it| lagging.iter().any(|&key| it["key"] == key));
-            let lack = if !ready || tainted {
-                Some("not ready")
-            } else {
-                node["spec"]["podCIDR"].is_null().then_some("no pod range")
-            };
-            (node["metadata"]["name"].as_str().unwrap_or_default().to_owned(), lack)
-        };
-        Ok(items(&list["items"]).map(describe).collect())
+        let name = |node: &Value| node["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        Ok(items(&list["items"]).map(|node| (name(node), NodeReadiness::of(node))).collect())
     }
 }
 
-async fn send(request: reqwest::RequestBuilder) -> Result<Value, String> {
-    let response = request.send().await.map_err(|error| http::cause(&error))?;
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+async fn send(request: reqwest::RequestBuilder) -> Result<Value, RequestError> {
+    let response = request.send().await?;
     let (status, path) = (response.status(), response.url().path().to_owned());
-    let text = response.text().await.map_err(|error| http::cause(&error))?;
+    let text = response.text().await?;
     let body: Value = serde_json::from_str(&text).unwrap_or_default();
     if status.is_success() {
         return Ok(body);
     }
-    let failing = text.lines().find(|line| !line.starts_with("[+]"));
-    Err(format!("{path}: {status}: {}", body["message"].as_str().or(failing).unwrap_or_default()))
-}
-
-fn own_objects(plan: &Plan) -> [Value; 5] {
-    const RBAC: &str = "rbac.authorization.k8s.io";
-    let binding = |user: &str, role: &str| {
-        json!({
-            "apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRoleBinding", "metadata": {"name": user},
-            "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role},
-            "subjects": [{"apiGroup": RBAC, "kind": "User", "name": user}],
-        })
-    };
-    let ports =
-        |port: u16| json!([{"name": "dns", "port": port, "protocol": "UDP"}, {"name": "dns-tcp", "port": port}]);
-    [
-        binding(KUBELET_CLIENT, "system:kubelet-api-admin"),
-        binding(DNS_USER, DNS_USER),
-        json!({
-            "apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": {"name": DNS_USER},
-            "rules": [
-                {"apiGroups": [""], "resources": ["endpoints", "namespaces", "pods", "services"], "verbs": ["list", "watch"]},
-                {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]},
-            ],
-        }),
-        json!({
-            "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "kube-system", "name": "kube-dns"},
-            "spec": {"clusterIP": DNS_SERVICE, "ports": ports(53)},
-        }),
-        json!({
-            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-            "metadata": {"namespace": "kube-system", "name": "kube-dns", "labels": {
-                "kubernetes.io/service-name": "kube-dns", "endpointslice.kubernetes.io/managed-by": "mesolet-local",
-            }},
-            "addressType": "IPv4", "ports": ports(plan.ports.dns), "endpoints": [{"addresses": [plan.control_address()]}],
-        }),
-    ]
+    // `/readyz` lists its checks, and marks those that passed with "[+]".
+    let failed_check = text.lines().find(|line| !line.starts_with("[+]"));
+    let message = body["message"].as_str().or(failed_check).unwrap_or_default().to_owned();
+    Err(RequestError::Status { path, status, message })
 }

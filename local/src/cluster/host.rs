@@ -1,6 +1,7 @@
-//! One of the cluster's machines, seen from outside: a set of namespaces, and a directory that says what runs in them.
+//! Starts, inspects and kills a host: a set of namespaces, and a directory whose files say what runs in them.
 //!
-//! Each has a PID namespace, so killing its first process ends every process in it, and with them its mounts and links.
+//! Each host has a PID namespace, so killing its init process ends all its processes, and with them its mounts and
+//! links.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -13,33 +14,35 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
-use super::{tools, wait};
+use super::programs;
+use super::wait::{self, WaitState};
 use crate::{Error, store};
 
-const LINES_SHOWN: usize = 5;
+const LOG_LINES_SHOWN: usize = 5;
 
-/// What a host's first process does before it starts any part.
+/// What a host's init process sets up before it starts any part. Stored as `boot.json`.
 #[derive(Default, Deserialize, Serialize)]
-pub(super) struct Boot {
-    /// `None` keeps this machine's name and network.
+pub(super) struct BootConfig {
+    /// The hostname. `None` keeps this machine's name and network.
     pub(super) name: Option<String>,
-    /// Sources, each with the path that it covers.
+    /// Bind mounts, as source and target.
     pub(super) binds: Vec<(PathBuf, PathBuf)>,
-    /// Whether it gets an empty `/run`.
+    /// Whether the host gets an empty `/run`.
     pub(super) own_run: bool,
-    /// Directories that must stay in sight, even below those.
+    /// Directories that must stay visible, even if one of the mounts above covers them.
     pub(super) kept: Vec<PathBuf>,
 }
 
-/// A program that the host keeps running, in the host's directory.
+/// A program that a host keeps running, with the host's directory as its working directory. Stored in `parts.json`.
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub(super) struct Part {
     pub(super) program: PathBuf,
     pub(super) args: Vec<String>,
     pub(super) environment: BTreeMap<String, String>,
-    /// Files that a crashed run leaves, and that would stop the next.
+    /// Files to remove before each start: a crash leaves them behind, and they would prevent a restart.
     pub(super) stale: Vec<PathBuf>,
     pub(super) stopped: bool,
 }
@@ -48,34 +51,42 @@ pub(super) struct Part {
 #[non_exhaustive]
 pub struct PartState {
     pub running: bool,
-    /// How often it has ended unasked, and how it last did.
+    /// How many times the part has exited without being stopped.
     pub failures: u32,
     pub last_exit: Option<String>,
 }
 
 #[derive(Clone)]
-pub(super) struct Host {
+pub(super) struct ClusterHost {
     pub(super) name: String,
     pub(super) dir: PathBuf,
 }
 
-/// A first process, and the file by which it says that it has started. Until then it may hold no lock, so nobody else
-/// could find it to kill it.
-struct Starting(Child, PathBuf);
+/// Kills an init process that has not finished starting. It may not hold its lock yet, so no later command could find it.
+struct StartingInit {
+    process: Child,
+    /// Appears when the process has started.
+    states_file: PathBuf,
+}
 
-impl Drop for Starting {
+impl Drop for StartingInit {
     fn drop(&mut self) {
-        if !self.1.exists() {
-            _ = self.0.kill().and_then(|()| self.0.wait());
+        if !self.states_file.exists() {
+            _ = self.process.kill().and_then(|()| self.process.wait());
         }
     }
+}
+
+/// Runs `work`, which changes its thread's namespaces, without affecting the calling thread.
+pub(super) fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 pub(super) fn whole_file_lock() -> libc::flock {
     libc::flock { l_type: libc::F_WRLCK as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 }
 }
 
-impl Host {
+impl ClusterHost {
     pub(super) fn lock_file(&self) -> PathBuf {
         self.dir.join("lock")
     }
@@ -100,7 +111,8 @@ impl Host {
         File::options().create(true).append(true).open(self.log_file(part))
     }
 
-    /// Of its first process. The kernel says who holds the lock, so a reused number cannot be mistaken for it.
+    /// The PID of the host's init process. It is read from the lock that the process holds, so it cannot be a reused
+    /// one.
     pub(super) fn pid(&self) -> Option<Pid> {
         let mut lock = whole_file_lock();
         fcntl(File::open(self.lock_file()).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
@@ -111,13 +123,13 @@ impl Host {
         self.pid().ok_or_else(|| Error::HostDown(self.name.clone()))
     }
 
-    /// It gets its first part only once it is wired, so one with none is half made.
+    /// A host gets its first part only once its network is set up, so a host with no parts is half started.
     pub(super) fn is_up(&self) -> bool {
         self.pid().is_some() && self.parts().is_ok_and(|parts| !parts.is_empty())
     }
 
-    /// Returns with its mounts made, and no part running.
-    pub(super) async fn start(&self, binary: &Path, boot: &Boot) -> Result<(), Error> {
+    /// Returns when the host's mounts are in place. No part runs yet.
+    pub(super) async fn start(&self, binary: &Path, boot: &BootConfig) -> Result<(), Error> {
         let logs = self.dir.join("logs");
         fs::create_dir_all(&logs).map_err(Error::at(&logs))?;
         store::write(&self.boot_file(), boot)?;
@@ -125,33 +137,32 @@ impl Host {
         _ = fs::remove_file(self.states_file());
         let mut namespaces = CloneFlags::CLONE_NEWPID;
         namespaces.set(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS, boot.name.is_some());
-        let mut command = tools::command(&binary.to_string_lossy());
+        let mut command = programs::command(&binary.to_string_lossy());
         command.args(["local", "host", "--dir"]).arg(&self.dir).current_dir("/");
         let spawn = || {
             command.stdout(self.open_log("host")?).stderr(self.open_log("host")?);
             unshare(namespaces)?;
             command.spawn()
         };
-        // On a thread of its own, so that this one keeps its namespaces.
-        let spawned = std::thread::scope(|scope| scope.spawn(spawn).join());
-        let spawned = spawned.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        let mut child = Starting(spawned.map_err(Error::Namespaces)?, self.states_file());
-        wait::until(&format!("the host {}", self.name), async || match child.0.try_wait() {
-            Ok(Some(status)) => Err(self.failure("host", &status.to_string())),
-            _ => Ok(self.states_file().exists().then_some(()).ok_or_else(String::new)),
+        let process = on_new_thread(spawn).map_err(Error::Namespaces)?;
+        let mut init = StartingInit { process, states_file: self.states_file() };
+        wait::until(&format!("the host {}", self.name), async || match init.process.try_wait() {
+            Ok(Some(status)) => Err(self.part_error("host", &status.to_string())),
+            _ => Ok(self.states_file().exists().into()),
         })
         .await
     }
 
-    /// Returns when none of its processes is left.
+    /// Returns when none of the host's processes is left.
     pub(super) async fn kill(&self) -> Result<(), Error> {
         let Some(pid) = self.pid() else { return Ok(()) };
         _ = kill(pid, Signal::SIGKILL);
         wait::until(&format!("the processes of {} to end", self.name), async || {
-            // The first process of a namespace becomes a zombie only after all the others have gone.
-            let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-            let alive = stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'));
-            Ok(if alive { Err(format!("process {pid} is still there")) } else { Ok(()) })
+            // The init process of a PID namespace becomes a zombie only after all the others have gone.
+            Ok(match Process::new(pid.as_raw()).and_then(|process| process.stat()) {
+                Ok(stat) if stat.state != 'Z' => WaitState::Unmet(format!("process {pid} is still there")),
+                _ => WaitState::Met,
+            })
         })
         .await
     }
@@ -165,15 +176,16 @@ impl Host {
         states.filter(|_| self.pid().is_some()).and_then(|mut states| states.remove(part)).unwrap_or_default()
     }
 
-    /// Returns once it has been started, or stopped. A part that differs from the running one replaces it.
+    /// Returns once the part has been started, or stopped. If it differs from the running one, that is stopped first.
     pub(super) async fn set_part(&self, name: &str, part: Part) -> Result<(), Error> {
         if let Some(old) = self.parts()?.remove(name).filter(|old| *old != part) {
-            self.announce(name, Part { stopped: true, ..old }).await?;
+            self.publish_part(name, Part { stopped: true, ..old }).await?;
         }
-        self.announce(name, part).await
+        self.publish_part(name, part).await
     }
 
-    async fn announce(&self, name: &str, part: Part) -> Result<(), Error> {
+    /// Writes the part to `parts.json`, signals the init process, and waits until it has acted.
+    async fn publish_part(&self, name: &str, part: Part) -> Result<(), Error> {
         let mut parts = self.parts()?;
         if parts.insert(name.to_owned(), part.clone()).is_some_and(|before| before == part) {
             return Ok(());
@@ -184,19 +196,18 @@ impl Host {
         wait::until(&format!("{}/{name} to change", self.name), async || {
             self.live_pid()?;
             let state = self.state(name);
-            let done = state.running != part.stopped || state.failures > failures;
-            Ok(done.then_some(()).ok_or_else(String::new))
+            Ok((state.running != part.stopped || state.failures > failures).into())
         })
         .await
     }
 
-    /// A program in all of its namespaces.
+    /// A command that runs `program` in all of the host's namespaces.
     pub(super) fn command(&self, program: &str) -> Result<Command, Error> {
-        let mut command = tools::command("nsenter");
+        let mut command = programs::command("nsenter");
         command
             .arg(format!("--target={}", self.live_pid()?))
             .args(["--mount", "--net", "--uts", "--pid", "--", program]);
-        // They would lead its `docker` to this machine's daemon.
+        // Otherwise `docker` on the host could connect to this machine's daemon.
         command.env_remove("DOCKER_HOST").env("DOCKER_CONTEXT", "default");
         Ok(command)
     }
@@ -205,12 +216,12 @@ impl Host {
         self.pid().is_some_and(|pid| UnixStream::connect(format!("/proc/{pid}/root{socket}")).is_ok())
     }
 
-    pub(super) fn failure(&self, part: &str, how: &str) -> Error {
+    pub(super) fn part_error(&self, part: &str, exit: &str) -> Error {
         let log = self.log_file(part);
         let text = fs::read(&log).unwrap_or_default();
         let text = String::from_utf8_lossy(&text);
         let lines = Vec::from_iter(text.lines());
-        let last = lines[lines.len().saturating_sub(LINES_SHOWN)..].join("\n");
-        Error::PartFailed { part: format!("{}/{part}", self.name), how: how.to_owned(), log, last }
+        let log_tail = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n");
+        Error::PartFailed { part: format!("{}/{part}", self.name), exit: exit.to_owned(), log, log_tail }
     }
 }

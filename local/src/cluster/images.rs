@@ -1,41 +1,40 @@
-//! Images for the local agents. Their archives stay in the cluster's directory, for agents that start later.
+//! `mesolet local load`. The images' archives stay in the cluster's directory, for agents that start later.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::host::Host;
-use super::plan::Runtime;
-use super::{LocalCluster, tools};
+use super::host::ClusterHost;
+use super::spec::AgentRuntime;
+use super::{LocalCluster, programs};
 use crate::Error;
 
-/// Where an image comes from.
 #[derive(Clone, Copy)]
-pub enum Image<'a> {
-    /// Its name in this machine's Docker.
+pub enum ImageSource<'a> {
+    /// An image in this machine's Docker.
     Named(&'a str),
     /// A file that `docker save` wrote.
     Archive(&'a Path),
 }
 
 impl LocalCluster {
-    /// Returns the agents that have it now. The others get it when they start.
-    pub fn load(&self, image: Image) -> Result<Vec<String>, Error> {
-        let (_lock, plan) = self.lock_existing()?;
-        let (None, Some(runtime)) = (&plan.master, plan.runtime) else { return Err(Error::NoLocalAgents) };
+    /// Returns the names of the agents that have the image now. The others get it when they start.
+    pub fn load(&self, image: ImageSource) -> Result<Vec<String>, Error> {
+        let (_lock, spec) = self.lock_existing()?;
+        let (None, Some(runtime)) = (&spec.master, spec.runtime) else { return Err(Error::NoLocalAgents) };
         let dir = self.dir.join("images");
         fs::create_dir_all(&dir).map_err(Error::at(&dir))?;
         let draft = dir.join("draft");
         let saved = match image {
-            Image::Named(name) => {
-                let mut save = tools::command("docker");
-                tools::run(save.args(["image", "save", "--output"]).arg(&draft).args(["--", name])).map(drop)
+            ImageSource::Named(name) => {
+                let mut save = programs::command("docker");
+                programs::run(save.args(["image", "save", "--output"]).arg(&draft).args(["--", name])).map(drop)
             }
-            Image::Archive(file) => fs::copy(file, &draft).map(drop).map_err(Error::at(file)),
+            ImageSource::Archive(file) => fs::copy(file, &draft).map(drop).map_err(Error::at(file)),
         };
-        let agents = Vec::from_iter(self.hosts(&plan).into_iter().skip(1).filter(Host::is_up));
-        // An archive that is kept but cannot be loaded would stop every later `up`.
+        let agents = Vec::from_iter(self.hosts(&spec).into_iter().skip(1).filter(ClusterHost::is_up));
+        // Keep the archive only after it has loaded: a broken one would make every later `up` fail.
         let kept = saved.and_then(|()| tags(&draft, image)).and_then(|tags| {
             agents.iter().try_for_each(|agent| import(agent, runtime, &draft))?;
             let archive = dir.join(hex::encode(&Sha256::digest(tags.join(" "))[..8])).with_extension("tar");
@@ -45,7 +44,7 @@ impl LocalCluster {
         kept.map(|()| agents.into_iter().map(|agent| agent.name).collect())
     }
 
-    /// The oldest first, so that the newest has the last word on a tag.
+    /// The oldest comes first, so that the newest wins where two have the same tag.
     pub(super) fn archives(&self) -> Vec<PathBuf> {
         let files = fs::read_dir(self.dir.join("images")).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut archives = Vec::from_iter(files.filter(|file| file.extension().is_some_and(|it| it == "tar")));
@@ -54,7 +53,7 @@ impl LocalCluster {
     }
 }
 
-fn tags(archive: &Path, image: Image) -> Result<Vec<String>, Error> {
+fn tags(archive: &Path, image: ImageSource) -> Result<Vec<String>, Error> {
     let read = || {
         let mut archive = tar::Archive::new(File::open(archive).ok()?);
         let manifest =
@@ -64,21 +63,21 @@ fn tags(archive: &Path, image: Image) -> Result<Vec<String>, Error> {
         Some(Vec::from_iter(tags.filter_map(|tag| Some(tag.as_str()?.to_owned()))))
     };
     let name = match image {
-        Image::Named(name) => name.to_owned(),
-        Image::Archive(file) => file.display().to_string(),
+        ImageSource::Named(name) => name.to_owned(),
+        ImageSource::Archive(file) => file.display().to_string(),
     };
     match read() {
-        None => Err(Error::Image { name, cause: "it is no uncompressed archive from `docker save`" }),
-        Some(tags) if tags.is_empty() => Err(Error::Image { name, cause: "no pod could name it; give it as NAME:TAG" }),
+        None => Err(Error::NotAnImageArchive(name)),
+        Some(tags) if tags.is_empty() => Err(Error::UntaggedImage(name)),
         Some(tags) => Ok(tags),
     }
 }
 
-pub(super) fn import(agent: &Host, runtime: Runtime, archive: &Path) -> Result<(), Error> {
-    let (client, args): (_, &[_]) = match runtime {
-        Runtime::Docker => ("docker", &["image", "load", "--quiet"]),
-        Runtime::Cri => ("ctr", &["--namespace=k8s.io", "images", "import", "-"]),
+pub(super) fn import(agent: &ClusterHost, runtime: AgentRuntime, archive: &Path) -> Result<(), Error> {
+    let args: &[_] = match runtime {
+        AgentRuntime::Docker => &["image", "load", "--quiet"],
+        AgentRuntime::Cri => &["--namespace=k8s.io", "images", "import", "-"],
     };
     let input = File::open(archive).map_err(Error::at(archive))?;
-    tools::run(agent.command(client)?.args(args).stdin(input)).map(drop)
+    programs::run(agent.command(runtime.client())?.args(args).stdin(input)).map(drop)
 }

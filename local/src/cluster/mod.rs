@@ -1,62 +1,72 @@
-//! A whole Kubernetes cluster on this machine. It is made of *hosts*, which stand in for machines: one for the control
-//! plane, and one for each local agent. The programs that a host keeps running are its *parts*.
+//! A whole Kubernetes cluster on this machine.
+//!
+//! A *host* is a set of namespaces that stands in for a machine: there is one for the control plane, and one for each
+//! agent. A *part* is a program that a host keeps running, such as `etcd` or `dockerd`.
 //!
 //! | module | job |
 //! |---|---|
 //! | `up`, `down`, `status`, `images` | The commands. |
-//! | `plan` | What the cluster consists of. |
-//! | `host`, `init` | A host from outside, and its first process. |
-//! | `parts`, `control_plane`, `pki` | The parts' command lines, files and keys. |
-//! | `network` | Links, addresses and the way out. |
-//! | `access` | Who may use its ports and read its files. |
+//! | `spec` | The cluster's stored settings, and the names and addresses that follow from them. |
+//! | `host` | Starts, inspects and kills a host. |
+//! | `init` | PID 1 of a host, which supervises its parts. |
+//! | `parts` | Each host's mounts, and each part's command line and configuration files. |
+//! | `network` | The bridge, addresses and masquerading. |
+//! | `access` | Who may use the cluster's ports and read its files. |
 //! | `api` | Requests to the API server. |
-//! | `tools`, `wait` | Installed programs, and waiting. |
+//! | `programs` | Finds and runs installed programs. |
+//! | `wait` | Polling with a timeout. |
 
 mod access;
 mod api;
-mod control_plane;
 mod down;
 mod host;
 mod images;
 mod init;
 mod network;
 mod parts;
-mod pki;
-mod plan;
+mod programs;
+mod spec;
 mod status;
-mod tools;
 mod up;
 mod wait;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use control_plane::ControlPlane;
 pub use host::PartState;
-use host::{Host, Part};
-pub use images::Image;
+use host::{ClusterHost, Part};
+pub use images::ImageSource;
 pub use init::run_host;
-use plan::Plan;
-pub use plan::Wishes;
-pub use status::{HostStatus, Status};
+use spec::ClusterSpec;
+pub use spec::{AgentRuntime, PartFlag, UpOptions};
+pub use status::{ClusterStatus, HostStatus};
 
 use crate::Error;
-use crate::store::{self, Store};
+use crate::store::{self, RecordStore};
 
-/// All that a cluster keeps in its directory. `state` comes last: it marks the others as the cluster's.
+/// The entries of a cluster's directory. `state` is removed last, since it marks the directory as a cluster's.
 const OWN_ENTRIES: [&str; 8] = ["bin", "etcd", "flex-volumes", "hosts", "images", "kubeconfig", "pki", "state"];
 
-/// Told of each step: a word, and the rest of the line.
-pub type Progress<'a> = &'a dyn Fn(&str, &str);
+/// The kind of a progress line.
+#[derive(Clone, Copy)]
+pub enum ProgressKind {
+    /// With the verb that starts the line.
+    Step(&'static str),
+    Note,
+    Warning,
+}
 
-/// A cluster's directory, whether or not anything is running or there yet.
+/// Called with the kind and the text of each progress line.
+pub type OnProgress<'a> = &'a dyn Fn(ProgressKind, &str);
+
+/// A handle on a cluster's directory. The cluster need not be running, nor exist yet.
 pub struct LocalCluster {
     dir: PathBuf,
 }
 
 impl LocalCluster {
     pub fn at(dir: &Path) -> Result<Self, Error> {
-        // Links are resolved as far as it exists: a host may not see the places where they are.
+        // Resolve symbolic links in the existing part of the path, because a host's mounts may hide the links.
         let dir = std::path::absolute(dir).map_err(Error::at(dir))?;
         let resolve = |part: &Path| {
             Some(part.canonicalize().ok()?.components().chain(dir.strip_prefix(part).ok()?.components()).collect())
@@ -64,7 +74,7 @@ impl LocalCluster {
         let dir: PathBuf = dir.ancestors().find_map(resolve).unwrap_or_else(|| dir.clone());
         match dir.to_str() {
             Some(_) => Ok(Self { dir }),
-            None => Err(Error::Setting { flag: "dir", cause: format!("{} is not UTF-8", dir.display()) }),
+            None => Err(Error::DirNotUtf8(dir)),
         }
     }
 
@@ -74,12 +84,12 @@ impl LocalCluster {
 
     /// The `kubectl` that goes with the cluster's programs.
     pub fn kubectl() -> Option<PathBuf> {
-        tools::find("kubectl").ok()
+        programs::find("kubectl").ok()
     }
 
-    /// A program that will run on one of the hosts.
+    /// A command that runs `program` in the namespaces of `host`.
     pub fn command(&self, host: &str, program: &str) -> Result<Command, Error> {
-        let hosts = self.plan()?.hosts();
+        let hosts = self.spec()?.hosts();
         if !hosts.iter().any(|it| it == host) {
             return Err(Error::Unknown { kind: "host", name: host.to_owned(), known: hosts.join(", ") });
         }
@@ -88,29 +98,31 @@ impl LocalCluster {
 
     /// Kills a part and keeps it stopped, or lets it run again. `part` is `HOST/NAME`, or `NAME` for every host's.
     pub async fn set_stopped(&self, part: &str, stopped: bool) -> Result<(), Error> {
-        let (_lock, plan) = self.lock_existing()?;
-        parts::check_name(&plan, part)?;
-        for host in self.hosts(&plan) {
-            for (name, it) in host.parts()?.into_iter().filter(|(name, _)| parts::is_meant(part, &host.name, name)) {
-                host.pid().ok_or_else(|| Error::HostDown(host.name.clone()))?;
-                host.set_part(&name, Part { stopped, ..it }).await?;
+        let (_lock, spec) = self.lock_existing()?;
+        spec.check_part_name(part)?;
+        for host in self.hosts(&spec) {
+            for (name, current) in host.parts()? {
+                if spec::part_matches(part, &host.name, &name) {
+                    host.live_pid()?;
+                    host.set_part(&name, Part { stopped, ..current }).await?;
+                }
             }
         }
         Ok(())
     }
 
-    fn plan(&self) -> Result<Plan, Error> {
+    fn spec(&self) -> Result<ClusterSpec, Error> {
         require_root()?;
-        store::read(&self.plan_file())?.ok_or_else(|| Error::NoCluster(self.dir.clone()))
+        store::read(&self.spec_file())?.ok_or_else(|| Error::NoCluster(self.dir.clone()))
     }
 
-    fn lock_existing(&self) -> Result<(Store, Plan), Error> {
-        // Opening would make the directory.
-        self.plan()?;
-        Ok((Store::open(self.dir.join("state"))?, self.plan()?))
+    fn lock_existing(&self) -> Result<(RecordStore, ClusterSpec), Error> {
+        // Check first that there is a cluster, because opening the store creates the directory.
+        self.spec()?;
+        Ok((RecordStore::open(self.dir.join("state"))?, self.spec()?))
     }
 
-    fn plan_file(&self) -> PathBuf {
+    fn spec_file(&self) -> PathBuf {
         self.dir.join("state/cluster.json")
     }
 
@@ -118,12 +130,12 @@ impl LocalCluster {
         self.dir.join("bin/mesolet")
     }
 
-    fn host(&self, name: &str) -> Host {
-        Host { name: name.to_owned(), dir: self.dir.join("hosts").join(name) }
+    fn host(&self, name: &str) -> ClusterHost {
+        ClusterHost { name: name.to_owned(), dir: self.dir.join("hosts").join(name) }
     }
 
-    fn hosts(&self, plan: &Plan) -> Vec<Host> {
-        plan.hosts().iter().map(|name| self.host(name)).collect()
+    fn hosts(&self, spec: &ClusterSpec) -> Vec<ClusterHost> {
+        spec.hosts().iter().map(|name| self.host(name)).collect()
     }
 }
 

@@ -4,9 +4,9 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, TcpListener, UdpSocket};
 use std::path::Path;
 
-use super::host::Host;
-use super::plan::{Plan, Ports};
-use super::tools;
+use super::host::ClusterHost;
+use super::programs;
+use super::spec::{ClusterSpec, Ports};
 use crate::Error;
 
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
@@ -16,83 +16,94 @@ fn gateway(control: Ipv4Addr) -> Ipv4Addr {
     Ipv4Addr::from_bits(control.to_bits() & !0xff | 254)
 }
 
-/// Named for its subnet, so that of two clusters that choose the same at once, only one gets it.
+/// The name of this machine's link to the cluster. It holds the subnet, so that if two clusters choose the same subnet
+/// at once, only one can create the link.
 fn uplink(control: Ipv4Addr) -> String {
     format!("k8s-{:06x}", control.to_bits() >> 8)
 }
 
-/// The control addresses of the subnets that no route in the text of `/proc/net/route` overlaps, the earlier one first.
+/// The control address of each subnet that no route overlaps, starting with `earlier`. `routes` is the text of
+/// `/proc/net/route`.
 fn free_subnets(routes: &str, earlier: Option<Ipv4Addr>) -> impl Iterator<Item = Ipv4Addr> {
     let route = |line: &str| {
-        let field = |place| Some(u32::from_be(u32::from_str_radix(line.split_whitespace().nth(place)?, 16).ok()?));
+        let field = |index| Some(u32::from_be(u32::from_str_radix(line.split_whitespace().nth(index)?, 16).ok()?));
         Some((field(1)?, field(7)? & !0xff))
     };
-    // A VPN splits the default route in halves.
+    // Ignore the default route, and the two /1 routes with which a VPN replaces it.
     let routes = Vec::from_iter(routes.lines().filter_map(route).filter(|(_, mask)| mask.count_ones() > 1));
     let all = [[10, 201], [198, 18]].into_iter().flat_map(|[a, b]| (0..=255).map(move |c| Ipv4Addr::new(a, b, c, 1)));
     earlier.into_iter().chain(all).filter(move |it| routes.iter().all(|(to, mask)| (it.to_bits() ^ to) & mask != 0))
 }
 
-fn ip(host: &Host, script: &str) -> Result<(), Error> {
-    tools::feed(host.command("ip")?.args(["-batch", "-"]), Some(script)).map(drop)
+fn ip(host: &ClusterHost, script: &str) -> Result<(), Error> {
+    programs::run_with_input(host.command("ip")?.args(["-batch", "-"]), Some(script)).map(drop)
 }
 
-fn pid(host: &Host) -> Result<String, Error> {
-    host.pid().map(|pid| pid.to_string()).ok_or_else(|| Error::HostDown(host.name.clone()))
-}
-
-/// Offline, the default route leads nowhere. It is there because programs find the node's address by it.
-fn configure(plan: &Plan, address: Ipv4Addr) -> String {
-    let via = if plan.offline { String::new() } else { format!("via {}", gateway(plan.control_address())) };
+/// An offline cluster has a default route too, with no gateway, because programs find the node's address by it.
+fn address_commands(spec: &ClusterSpec, address: Ipv4Addr) -> String {
+    let via = if spec.offline { String::new() } else { format!("via {}", gateway(spec.control_address())) };
     format!("link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\nroute add default {via} dev eth0\n")
 }
 
-/// Chooses the subnet, and puts it in the plan.
-pub(super) fn wire_control(plan: &mut Plan, control: &Host) -> Result<(), Error> {
+/// Creates the uplink for a free subnet, and returns the control host's address in it.
+fn claim_subnet(earlier: Option<Ipv4Addr>, control: &ClusterHost) -> Result<Ipv4Addr, Error> {
     let table = Path::new("/proc/net/route");
     let routes = fs::read_to_string(table).map_err(Error::at(table))?;
-    let mut claimed = Err(Error::NoSubnet);
-    for address in free_subnets(&routes, plan.address) {
-        let peer = ["type", "veth", "peer", "name", "uplink", "netns", &pid(control)?];
-        claimed = tools::run(tools::command("ip").args(["link", "add", &uplink(address)]).args(peer)).map(|_| address);
-        if !claimed.as_ref().is_err_and(|error| error.to_string().contains("File exists")) {
-            break;
+    for address in free_subnets(&routes, earlier) {
+        let peer = ["type", "veth", "peer", "name", "uplink", "netns", &control.live_pid()?.to_string()];
+        match programs::run(programs::command("ip").args(["link", "add", &uplink(address)]).args(peer)) {
+            // Another cluster has this subnet. `ip` reports that only as text.
+            Err(Error::Command { message, .. }) if message.contains("File exists") => {}
+            result => return result.map(|_| address),
         }
     }
-    let address = *plan.address.insert(claimed?);
-    // A bridge with no address of its own takes that of its lowest port, which changes as agents come.
-    let bridge = "link add eth0 address 02:6d:65:73:6f:01 type bridge\nlink set uplink master eth0 up\n";
-    ip(control, &format!("{bridge}{}", configure(plan, address)))?;
-    let (name, gateway, tag) = (uplink(address), gateway(address), plan.tag());
-    let script = format!("link set {name} alias {tag} up\naddr add {gateway}/24 dev {name}\n");
-    tools::feed(tools::command("ip").args(["-batch", "-"]), Some(&script)).map(drop)
+    Err(Error::NoSubnet)
 }
 
-pub(super) fn wire_agent(plan: &Plan, control: &Host, agent: &Host, address: Ipv4Addr) -> Result<(), Error> {
+/// Sets `spec.address` too.
+pub(super) fn connect_control_host(spec: &mut ClusterSpec, control: &ClusterHost) -> Result<(), Error> {
+    let address = *spec.address.insert(claim_subnet(spec.address, control)?);
+    // Without a MAC address of its own, a bridge takes that of its lowest port, which changes as agents are added.
+    let bridge = "link add eth0 address 02:6d:65:73:6f:01 type bridge\nlink set uplink master eth0 up\n";
+    ip(control, &format!("{bridge}{}", address_commands(spec, address)))?;
+    let (name, gateway, tag) = (uplink(address), gateway(address), spec.tag());
+    let script = format!("link set {name} alias {tag} up\naddr add {gateway}/24 dev {name}\n");
+    programs::run_with_input(programs::command("ip").args(["-batch", "-"]), Some(&script)).map(drop)
+}
+
+pub(super) fn connect_agent_host(
+    spec: &ClusterSpec,
+    control: &ClusterHost,
+    agent: &ClusterHost,
+    address: Ipv4Addr,
+) -> Result<(), Error> {
     let name = &agent.name;
     // The kernel removes a dead host's links only some time later.
     _ = ip(control, &format!("link del {name}\n"));
-    // Fixed, so that the others' ARP caches still hold when it has been restarted.
-    let hardware = format!("02:6d:65:73:6f:{:02x}", address.octets()[3]);
-    let peer = ["type", "veth", "peer", "name", "eth0", "address", &hardware, "netns", &pid(agent)?];
-    tools::run(tools::command("ip").args(["link", "add", name, "netns", &pid(control)?]).args(peer))?;
+    // The MAC address is fixed, so that other hosts' ARP caches stay valid when this host restarts.
+    let mac = format!("02:6d:65:73:6f:{:02x}", address.octets()[3]);
+    let (agent_pid, control_pid) = (agent.live_pid()?.to_string(), control.live_pid()?.to_string());
+    let peer = ["type", "veth", "peer", "name", "eth0", "address", &mac, "netns", &agent_pid];
+    programs::run(programs::command("ip").args(["link", "add", name, "netns", &control_pid]).args(peer))?;
     ip(control, &format!("link set {name} master eth0 up\n"))?;
-    ip(agent, &configure(plan, address))?;
-    tools::run(agent.command("sh")?.args(["-c", &format!("echo 1 >{FORWARDING}")])).map(drop)
+    ip(agent, &address_commands(spec, address))?;
+    programs::run(agent.command("sh")?.args(["-c", &format!("echo 1 >{FORWARDING}")])).map(drop)
 }
 
-/// A dead host's unclosed connections keep its links for minutes. Once they have gone, the name may be another cluster's.
-pub(super) fn unplug(plan: &Plan) {
-    let Some(name) = plan.address.map(uplink) else { return };
-    let link = |verb| tools::run(tools::command("ip").args(["link", verb, "dev", &name]));
-    if link("show").is_ok_and(|shown| shown.split_whitespace().any(|word| word == plan.tag())) {
+/// A dead host's unclosed connections keep its links alive for minutes. After that the link's name may belong to
+/// another cluster, so the tag is checked first.
+pub(super) fn delete_uplink(spec: &ClusterSpec) {
+    let Some(name) = spec.address.map(uplink) else { return };
+    let link = |verb| programs::run(programs::command("ip").args(["link", verb, "dev", &name]));
+    if link("show").is_ok_and(|shown| shown.split_whitespace().any(|word| word == spec.tag())) {
         _ = link("del");
     }
 }
 
-/// Lets the hosts out through this machine, and nothing in. Returns whether it had to turn forwarding on.
-pub(super) fn open_way_out(plan: &Plan) -> Result<bool, Error> {
-    let (address, tag) = (plan.control_address(), plan.tag());
+/// Lets the hosts open connections through this machine, and blocks connections to them. Returns whether IP forwarding
+/// had to be turned on.
+pub(super) fn enable_masquerading(spec: &ClusterSpec) -> Result<bool, Error> {
+    let (address, tag) = (spec.control_address(), spec.tag());
     let link = uplink(address);
     for rule in [
         format!("-t nat -I POSTROUTING -s {address}/24 ! -o {link} -j MASQUERADE"),
@@ -101,7 +112,7 @@ pub(super) fn open_way_out(plan: &Plan) -> Result<bool, Error> {
         format!("-I FORWARD -i {link} -j ACCEPT"),
     ] {
         let comment = ["-m", "comment", "--comment", &tag];
-        tools::run(tools::command("iptables").arg("-w").args(rule.split(' ')).args(comment))?;
+        programs::run(programs::command("iptables").arg("-w").args(rule.split(' ')).args(comment))?;
     }
     let was_off = fs::read_to_string(FORWARDING).is_ok_and(|value| value.trim() == "0");
     if was_off {
@@ -110,60 +121,62 @@ pub(super) fn open_way_out(plan: &Plan) -> Result<bool, Error> {
     Ok(was_off)
 }
 
-pub(super) fn close_way_out(plan: &Plan) -> Result<(), Error> {
+pub(super) fn disable_masquerading(spec: &ClusterSpec) -> Result<(), Error> {
     for table in ["nat", "filter"] {
-        let rules = tools::run(tools::command("iptables").args(["-w", "-t", table, "-S"]))?;
-        for rule in rules.lines().filter(|rule| rule.contains(&plan.tag())) {
+        let rules = programs::run(programs::command("iptables").args(["-w", "-t", table, "-S"]))?;
+        for rule in rules.lines().filter(|rule| rule.contains(&spec.tag())) {
             let words = rule.split(' ').skip(1).map(|word| word.trim_matches('"'));
-            tools::run(tools::command("iptables").args(["-w", "-t", table, "-D"]).args(words))?;
+            programs::run(programs::command("iptables").args(["-w", "-t", table, "-D"]).args(words))?;
         }
     }
     Ok(())
 }
 
-/// This machine's resolver settings, less the servers on its loopback, which no host can reach.
-pub(super) fn resolver(plan: &Plan) -> Option<String> {
+/// This machine's `resolv.conf`, without servers on loopback, which no host can reach. `None` if no server is left.
+pub(super) fn resolv_conf(spec: &ClusterSpec) -> Option<String> {
     fn server(line: &str) -> Option<IpAddr> {
         line.strip_prefix("nameserver")?.trim().parse().ok()
     }
     let usable = |line: &&str| {
         !line.starts_with("nameserver") || server(line).is_some_and(|it| it.is_ipv4() && !it.is_loopback())
     };
-    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter().filter(|_| !plan.offline);
+    let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter().filter(|_| !spec.offline);
     let texts = files.filter_map(|file| fs::read_to_string(file).ok());
     let mut texts = texts.map(|text| String::from_iter(text.lines().filter(usable).flat_map(|line| [line, "\n"])));
     texts.find(|text| text.lines().any(|line| server(line).is_some()))
 }
 
-/// With another Mesos the control plane is on this machine's own network, where its agents can reach it.
-pub(super) fn share_machine(plan: &mut Plan) -> Result<(), Error> {
+/// Chooses the control plane's address and ports on this machine's own network, where an external Mesos's agents can
+/// reach it.
+pub(super) fn use_machine_network(spec: &mut ClusterSpec) -> Result<(), Error> {
     // Connecting a UDP socket sends nothing: it only asks for the route.
     let source =
         |target: &str| match UdpSocket::bind("0.0.0.0:0").and_then(|it| it.connect(target).and(it.local_addr())) {
             Ok(std::net::SocketAddr::V4(local)) if !local.ip().is_loopback() => Some(*local.ip()),
             _ => None,
         };
-    let master = plan.master_address();
+    let master = spec.master_address();
     let first = master.rsplit(['@']).next().unwrap_or(&master).rsplit("://").next().unwrap_or(&master);
     let host = first.split([',', '/', ':']).next().unwrap_or(first);
     let address = source(&format!("{host}:9")).or_else(|| source("192.0.2.1:9")).ok_or(Error::NoAddress)?;
-    plan.address = Some(address);
+    spec.address = Some(address);
 
-    let mut held = Vec::new();
-    let mut choose = |usual: u16| {
+    let mut reserved = Vec::new();
+    let mut choose = |default: u16| {
         let free = |port| {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
             let port = listener.local_addr()?.port();
             std::io::Result::Ok((port, listener, UdpSocket::bind((address, port))?))
         };
-        let found =
-            free(usual).or_else(|_| free(0)).map_err(|cause| Error::Listen { address: (address, 0).into(), cause })?;
+        let found = free(default)
+            .or_else(|_| free(0))
+            .map_err(|cause| Error::Listen { address: (address, 0).into(), cause })?;
         let port = found.0;
-        held.push(found);
+        reserved.push(found);
         Ok::<_, Error>(port)
     };
-    let Ports { api_server, etcd: [clients, peers], dns, dns_readiness, scheduler } = plan.ports;
-    plan.ports = Ports {
+    let Ports { api_server, etcd: [clients, peers], dns, dns_readiness, scheduler } = spec.ports;
+    spec.ports = Ports {
         api_server: choose(api_server)?,
         etcd: [choose(clients)?, choose(peers)?],
         dns: choose(dns)?,

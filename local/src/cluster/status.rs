@@ -1,4 +1,4 @@
-//! What is running.
+//! `mesolet local status`.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -6,21 +6,21 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::api::Api;
+use super::LocalCluster;
+use super::api::{AdminClient, NodeReadiness};
 use super::host::PartState;
-use super::{LocalCluster, parts};
 use crate::Error;
 
 #[derive(Debug, Serialize)]
 #[non_exhaustive]
-pub struct Status {
+pub struct ClusterStatus {
     /// Every part runs, and the API server lists a ready Node for every local agent.
     pub ready: bool,
     pub kubeconfig: PathBuf,
     pub master: String,
     pub scheduler: String,
     pub hosts: Vec<HostStatus>,
-    /// `ready`, or what each Node lacks.
+    /// For each Node, `ready` or the reason why it is not.
     pub nodes: BTreeMap<String, &'static str>,
     /// Why the Nodes could not be listed.
     pub problem: Option<String>,
@@ -31,38 +31,41 @@ pub struct Status {
 pub struct HostStatus {
     pub name: String,
     pub address: Ipv4Addr,
-    /// Of its first process, if it is up.
+    /// The PID of the host's init process, if the host is up.
     pub pid: Option<i32>,
     pub logs: PathBuf,
     pub parts: BTreeMap<&'static str, PartState>,
 }
 
 impl LocalCluster {
-    /// It takes no lock, so it also answers during an `up`.
-    pub async fn status(&self) -> Result<Status, Error> {
-        let plan = self.plan()?;
-        let hosts = Vec::from_iter(self.hosts(&plan).into_iter().enumerate().map(|(place, host)| HostStatus {
-            address: plan.address_of(place),
+    /// Takes no lock, so that it also answers during an `up`.
+    pub async fn status(&self) -> Result<ClusterStatus, Error> {
+        let spec = self.spec()?;
+        let hosts = Vec::from_iter(self.hosts(&spec).into_iter().enumerate().map(|(index, host)| HostStatus {
+            address: spec.address_of(index),
             pid: host.pid().map(nix::unistd::Pid::as_raw),
             logs: host.dir.join("logs"),
-            parts: parts::names(&plan, &host.name).into_iter().map(|name| (name, host.state(name))).collect(),
+            parts: spec.part_names(&host.name).into_iter().map(|name| (name, host.state(name))).collect(),
             name: host.name,
         }));
-        let listed = match hosts[0].parts["kube-apiserver"].running {
-            true => Api::new(&self.dir, &plan)?.nodes().await,
-            false => Err("the API server is not running".to_owned()),
-        };
-        let problem = listed.as_ref().err().cloned();
-        let nodes = listed.unwrap_or_default();
+        let (mut nodes, mut problem) = (Vec::new(), None);
+        if hosts[0].parts["kube-apiserver"].running {
+            match AdminClient::new(&self.dir, &spec)?.nodes().await {
+                Ok(listed) => nodes = listed,
+                Err(error) => problem = Some(error.to_string()),
+            }
+        } else {
+            problem = Some("the API server is not running".to_owned());
+        }
         let all_run = hosts.iter().flat_map(|host| host.parts.values()).all(|part| part.running);
-        let ready = nodes.iter().filter(|(_, lack)| lack.is_none()).count();
-        Ok(Status {
-            ready: all_run && ready > 0 && (plan.master.is_some() || ready == nodes.len()),
+        let ready = nodes.iter().filter(|(_, state)| *state == NodeReadiness::Ready).count();
+        Ok(ClusterStatus {
+            ready: all_run && ready > 0 && (spec.master.is_some() || ready == nodes.len()),
             kubeconfig: self.kubeconfig(),
-            master: plan.master_shown(),
-            scheduler: plan.scheduler_address(),
+            master: spec.redacted_master(),
+            scheduler: spec.scheduler_address(),
             hosts,
-            nodes: nodes.into_iter().map(|(name, lack)| (name, lack.unwrap_or("ready"))).collect(),
+            nodes: nodes.into_iter().map(|(name, state)| (name, state.as_str())).collect(),
             problem,
         })
     }

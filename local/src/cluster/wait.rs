@@ -1,27 +1,41 @@
-//! Waiting for a condition, and saying what was still wrong if it never comes.
+//! Polling for a condition, with a timeout.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use crate::Error;
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const TIMEOUT: Duration = Duration::from_secs(180);
 
-/// An outer error ends the wait. An inner one says why it goes on.
-pub(super) async fn until<T>(
-    what: &str,
-    mut look: impl AsyncFnMut() -> Result<Result<T, String>, Error>,
-) -> Result<T, Error> {
-    let start = Instant::now();
-    loop {
-        match look().await? {
-            Ok(found) => return Ok(found),
-            Err(last) if start.elapsed() > PATIENCE => {
-                let last = if last.is_empty() { last } else { format!(" ({last})") };
-                return Err(Error::Timeout { what: what.to_owned(), seconds: PATIENCE.as_secs(), last });
-            }
-            Err(_) => sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200))).await,
-        }
+pub(super) enum WaitState {
+    Met,
+    /// With a detail for the message of a timeout. It may be empty.
+    Unmet(String),
+}
+
+impl From<bool> for WaitState {
+    fn from(met: bool) -> Self {
+        if met { Self::Met } else { Self::Unmet(String::new()) }
     }
+}
+
+impl<T, E: Display> From<Result<T, E>> for WaitState {
+    fn from(result: Result<T, E>) -> Self {
+        result.map_or_else(|error| Self::Unmet(error.to_string()), |_| Self::Met)
+    }
+}
+
+/// An error from `check` ends the wait at once.
+pub(super) async fn until(what: &str, mut check: impl AsyncFnMut() -> Result<WaitState, Error>) -> Result<(), Error> {
+    let start = Instant::now();
+    while let WaitState::Unmet(detail) = check().await? {
+        if start.elapsed() > TIMEOUT {
+            let detail = if detail.is_empty() { detail } else { format!(" ({detail})") };
+            return Err(Error::Timeout { what: what.to_owned(), seconds: TIMEOUT.as_secs(), detail });
+        }
+        sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200))).await;
+    }
+    Ok(())
 }

@@ -14,30 +14,24 @@ use mesolet_proto::Encoding;
 use mesolet_proto::v1::{master, scheduler};
 use tokio_util::task::TaskTracker;
 
-use super::core::{self, Answer};
-use super::shell::MasterShell;
-use crate::driver::{Connection, Driver};
+use super::core::{self, OperatorResponse};
+use super::shell::{ALWAYS_PRESENT, MasterShell};
+use crate::driver::{ConnectionId, Driver};
 use crate::faults::{Faults, Peer};
-use crate::link;
-use crate::tasks::id_of;
-use crate::wire::{self, Refusal, present};
+use crate::tasks::framework_id_of;
+use crate::wire::{self, HttpError, required};
+use crate::{link, streams};
 
 const STREAM_ID: &str = "mesos-stream-id";
-pub(super) const LISTS: &wire::Lists = &[
-    ("get_agents", &["agents", "recovered_agents"]),
-    ("get_executors", &["executors"]),
-    ("get_frameworks", &["frameworks", "completed_frameworks"]),
-    ("get_tasks", &["tasks", "unreachable_tasks", "completed_tasks"]),
-];
 
 #[derive(Clone)]
-pub(super) struct Api {
+pub(super) struct MasterApi {
     pub driver: Arc<Driver<MasterShell>>,
     pub faults: Faults,
     pub links: TaskTracker,
 }
 
-impl Api {
+impl MasterApi {
     pub(super) fn routes(self) -> Router {
         let api = Router::new().route("/api/v1/scheduler", post(scheduler_call)).route("/api/v1", post(operator_call));
         // Mesos gives a path that it does not know to the handler of its longest known prefix.
@@ -49,67 +43,68 @@ impl Api {
         self,
         peer: Peer,
         encoding: Encoding,
-        begin: impl FnOnce(&mut core::Master, Connection) -> T,
+        begin: impl FnOnce(&mut core::MasterCore, ConnectionId) -> T,
     ) -> (T, Response) {
         let (connection, frames, begun) = self.driver.with(|shell| {
-            let (connection, frames) = shell.outlets.open(encoding);
+            let (connection, frames) = shell.streams.open(encoding);
             (connection, frames, begin(&mut shell.core, connection))
         });
-        let closed = move || self.driver.with(|shell| shell.closed(connection));
-        (begun, wire::subscription(encoding, frames, &self.faults, peer, closed))
+        let closed = move || self.driver.with(|shell| shell.handle_closed(connection));
+        (begun, streams::subscription(encoding, frames, &self.faults, peer, closed))
     }
 }
 
-async fn scheduler_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) -> Result<Response, Refusal> {
+async fn scheduler_call(State(api): State<MasterApi>, headers: HeaderMap, body: Bytes) -> Result<Response, HttpError> {
     let call: scheduler::Call = wire::decode(&headers, &body)?;
-    present(call.r#type, "type")?;
+    required(call.r#type, "type")?;
     if let Some(response) = wire::intercept(&api.faults, Peer::Scheduler, call.r#type().as_str_name()).await {
         return Ok(response);
     }
     let stream_id = headers.get(STREAM_ID).map(|value| value.to_str().unwrap_or_default());
     if call.r#type() != scheduler::call::Type::Subscribe {
-        return Ok(api.driver.with(|shell| shell.core.call(call, stream_id))?.into_response());
+        return Ok(api.driver.with(|shell| shell.core.handle_scheduler_call(call, stream_id))?.into_response());
     }
-    let subscribe = present(call.subscribe, "subscribe")?;
-    if call.framework_id.unwrap_or_default() != id_of(&subscribe.framework_info) {
-        return Err(Refusal::bad_request("'framework_id' differs from 'subscribe.framework_info.id'"));
+    let subscribe = required(call.subscribe, "subscribe")?;
+    if call.framework_id.unwrap_or_default() != framework_id_of(&subscribe.framework_info) {
+        return Err(HttpError::bad_request("'framework_id' differs from 'subscribe.framework_info.id'"));
     }
-    let encoding = wire::accepted(&headers)?;
+    let encoding = wire::response_encoding(&headers)?;
     if stream_id.is_some() {
-        return Err(Refusal::bad_request("Subscribe calls should not include the 'Mesos-Stream-Id' header"));
+        return Err(HttpError::bad_request("Subscribe calls should not include the 'Mesos-Stream-Id' header"));
     }
-    let (id, events) =
-        api.subscribe(Peer::Scheduler, encoding, |core, connection| core.subscribe(connection, subscribe));
+    let (id, events) = api.subscribe(Peer::Scheduler, encoding, |core, connection| {
+        core.handle_scheduler_subscribe(connection, subscribe)
+    });
     Ok(([(STREAM_ID, id)], events).into_response())
 }
 
-async fn operator_call(State(api): State<Api>, headers: HeaderMap, body: Bytes) -> Result<Response, Refusal> {
+async fn operator_call(State(api): State<MasterApi>, headers: HeaderMap, body: Bytes) -> Result<Response, HttpError> {
     let call: master::Call = wire::decode(&headers, &body)?;
-    present(call.r#type, "type")?;
-    let encoding = wire::accepted(&headers)?;
+    required(call.r#type, "type")?;
+    let encoding = wire::response_encoding(&headers)?;
     if let Some(response) = wire::intercept(&api.faults, Peer::Operator, call.r#type().as_str_name()).await {
         return Ok(response);
     }
     if call.r#type() == master::call::Type::Subscribe {
-        return Ok(api.subscribe(Peer::Operator, encoding, core::Master::subscribe_operator).1);
+        return Ok(api.subscribe(Peer::Operator, encoding, core::MasterCore::handle_operator_subscribe).1);
     }
-    Ok(match api.driver.with(|shell| shell.core.operator_call(call))? {
-        Answer::Status(status) => status.into_response(),
-        Answer::Body(response) => wire::answer(encoding, &*response, LISTS),
+    Ok(match api.driver.with(|shell| shell.core.handle_operator_call(call))? {
+        OperatorResponse::Status(status) => status.into_response(),
+        OperatorResponse::Body(response) => wire::respond(encoding, &*response, ALWAYS_PRESENT),
     })
 }
 
-async fn accept_link(State(api): State<Api>, request: Request) -> Result<Response, Refusal> {
+async fn accept_link(State(api): State<MasterApi>, request: Request) -> Result<Response, HttpError> {
     if request.headers().get(UPGRADE).is_none_or(|protocol| protocol != link::PROTOCOL) {
-        return Err(Refusal::bad_request(format!("Expecting an upgrade to {}", link::PROTOCOL)));
+        return Err(HttpError::bad_request(format!("Expecting an upgrade to {}", link::PROTOCOL)));
     }
-    let Api { driver, faults, links } = api;
+    let MasterApi { driver, faults, links } = api;
     links.spawn(async move {
         let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
-        let (connection, outbox) = driver.with(|shell| shell.outlets.open(Encoding::Json));
-        let deliver = |message| driver.with(|shell| shell.core.agent_said(connection, message));
-        link::pump(TokioIo::new(upgraded), outbox, &faults, Peer::Agent, deliver).await;
-        driver.with(|shell| shell.closed(connection));
+        let (connection, outbox) = driver.with(|shell| shell.streams.open(Encoding::Json));
+        let deliver = |message| driver.with(|shell| shell.core.handle_agent_message(connection, message));
+        link::exchange_messages(TokioIo::new(upgraded), outbox, &faults, Peer::Agent, deliver).await;
+        driver.with(|shell| shell.handle_closed(connection));
     });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, link::PROTOCOL)]).into_response())
 }

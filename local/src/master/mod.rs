@@ -3,9 +3,9 @@
 //! | module | job |
 //! |---|---|
 //! | `core` | The state machine. |
-//! | `validate` | What it refuses. |
-//! | `shell` | Carries out its actions. |
-//! | `http` | Its endpoints. |
+//! | `validate` | Validation of calls. |
+//! | `shell` | Carries out the state machine's actions. |
+//! | `http` | The HTTP endpoints. |
 
 mod core;
 mod http;
@@ -26,10 +26,10 @@ use uuid::Uuid;
 use self::shell::{MasterShell, REGISTRY};
 use crate::driver::{Driver, wall_clock};
 use crate::faults::{Faults, Peer};
-use crate::server::{Hosting, MESOS_VERSION, Server, Socket};
-use crate::store::Store;
-use crate::wire::Outlets;
-use crate::{Access, Error};
+use crate::server::{BoundSocket, MESOS_VERSION, RunMode, Server};
+use crate::store::RecordStore;
+use crate::streams::OpenStreams;
+use crate::{AccessPolicy, Error};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,13 +37,13 @@ pub struct MasterSettings {
     pub dir: PathBuf,
     pub listen: SocketAddr,
     pub hostname: Option<String>,
-    pub access: Access,
+    pub access: AccessPolicy,
     pub timeouts: MasterTimeouts,
 }
 
 impl MasterSettings {
     pub fn new(dir: PathBuf, listen: SocketAddr) -> Self {
-        Self { dir, listen, hostname: None, access: Access::default(), timeouts: MasterTimeouts::default() }
+        Self { dir, listen, hostname: None, access: AccessPolicy::default(), timeouts: MasterTimeouts::default() }
     }
 }
 
@@ -55,7 +55,7 @@ pub struct MasterTimeouts {
     pub agent_ping: Duration,
     /// An agent that misses this many pings in a row is unreachable.
     pub max_agent_pings: u32,
-    /// How long after the master's restart an agent may take to rejoin.
+    /// How long after the master's restart an agent may take to reregister.
     pub agent_reregister: Duration,
     pub offer: Option<Duration>,
 }
@@ -82,10 +82,10 @@ pub struct Master {
 
 impl Master {
     pub async fn start(settings: MasterSettings) -> Result<Self, Error> {
-        Self::start_as(settings, Hosting::Standalone).await
+        Self::start_as(settings, RunMode::Standalone).await
     }
 
-    pub(crate) async fn start_as(settings: MasterSettings, hosting: Hosting) -> Result<Self, Error> {
+    pub(crate) async fn start_as(settings: MasterSettings, mode: RunMode) -> Result<Self, Error> {
         let timeouts = settings.timeouts;
         let zeros = [
             ("allocation-interval", timeouts.allocation_interval.is_zero()),
@@ -93,18 +93,25 @@ impl Master {
             ("max-agent-ping-timeouts", timeouts.max_agent_pings == 0),
         ];
         if let Some((flag, _)) = zeros.into_iter().find(|(_, zero)| *zero) {
-            return Err(Error::Setting { flag, cause: "it must be more than zero".into() });
+            return Err(Error::Zero { flag });
         }
-        let store = (hosting == Hosting::Standalone).then(|| Store::open(settings.dir.join("master"))).transpose()?;
+        let store =
+            (mode == RunMode::Standalone).then(|| RecordStore::open(settings.dir.join("master"))).transpose()?;
         let registry = store.as_ref().map(|store| store.load(REGISTRY)).transpose()?.flatten().unwrap_or_default();
-        let socket = Socket::bind(settings.listen, settings.hostname, settings.access).await?;
-        let core = core::Master::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
-        let shell =
-            MasterShell { core, outlets: Outlets::default(), store, failure: None, silenced: CancellationToken::new() };
+        let socket = BoundSocket::bind(settings.listen, settings.hostname, settings.access).await?;
+        let core =
+            core::MasterCore::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
+        let shell = MasterShell {
+            core,
+            streams: OpenStreams::default(),
+            store,
+            failure: None,
+            stopped: CancellationToken::new(),
+        };
         let driver = Arc::new(Driver::new(shell));
         let (faults, links) = (Faults::new(&[Peer::Scheduler, Peer::Agent, Peer::Operator]), TaskTracker::new());
-        let api = http::Api { driver: driver.clone(), faults: faults.clone(), links: links.clone() };
-        let clock = AbortOnDropHandle::new(tokio::spawn(driver.clone().keep_time()));
+        let api = http::MasterApi { driver: driver.clone(), faults: faults.clone(), links: links.clone() };
+        let clock = AbortOnDropHandle::new(tokio::spawn(driver.clone().run_timer()));
         Ok(Self { driver, server: socket.serve(api.routes(), faults), links, _clock: clock })
     }
 
@@ -112,15 +119,16 @@ impl Master {
         self.server.address
     }
 
-    /// Returns only if the master cannot keep its registry.
+    /// Returns only if the master cannot write its registry.
     pub async fn ended(&self) -> Result<(), Error> {
-        self.driver.with(|shell| shell.silenced.clone()).cancelled().await;
+        self.driver.with(|shell| shell.stopped.clone()).cancelled().await;
         self.driver.with(|shell| shell.failure.take()).map_or(Ok(()), Err)
     }
 
     pub async fn stop(self) {
-        // The connections that are about to close are not the frameworks' or the agents' doing: tell no one of them.
-        self.driver.with(|shell| shell.silenced.cancel());
+        // Stop sending first: the connections are about to close, and that must not be reported as lost frameworks or
+        // agents.
+        self.driver.with(|shell| shell.stopped.cancel());
         self.server.stop().await;
         self.links.close();
         self.links.wait().await;
@@ -128,7 +136,7 @@ impl Master {
     }
 }
 
-fn info(socket: &Socket) -> MasterInfo {
+fn info(socket: &BoundSocket) -> MasterInfo {
     let (address, hostname) = (socket.address, Some(socket.hostname.clone()));
     let capabilities = [capability::Type::AgentUpdate, capability::Type::AgentDraining];
     MasterInfo {

@@ -2,61 +2,69 @@
 
 use tokio_util::sync::CancellationToken;
 
-use super::core::{Action, Master};
-use super::http::LISTS;
+use super::core::{Action, MasterCore};
 use crate::Error;
-use crate::driver::{Connection, Shell, Time};
+use crate::driver::{ConnectionId, Shell, Time};
 use crate::link::LinkMessage;
-use crate::store::{Outlives, Store};
-use crate::wire::{Outlets, encode_state};
+use crate::store::{Durability, RecordStore};
+use crate::streams::OpenStreams;
+use crate::wire::{AlwaysPresentLists, encode_state};
 
 pub(super) const REGISTRY: &str = "registry";
+pub(super) const ALWAYS_PRESENT: &AlwaysPresentLists = &[
+    ("get_agents", &["agents", "recovered_agents"]),
+    ("get_executors", &["executors"]),
+    ("get_frameworks", &["frameworks", "completed_frameworks"]),
+    ("get_tasks", &["tasks", "unreachable_tasks", "completed_tasks"]),
+];
 
 pub(super) struct MasterShell {
-    pub core: Master,
-    pub outlets: Outlets,
+    pub core: MasterCore,
+    pub streams: OpenStreams,
     /// `None` when embedded.
-    pub store: Option<Store>,
+    pub store: Option<RecordStore>,
     pub failure: Option<Error>,
-    /// It has failed or is stopping, and says no more.
-    pub silenced: CancellationToken,
+    /// Cancelled when the master has failed or is stopping. From then on it sends nothing.
+    pub stopped: CancellationToken,
 }
 
 impl MasterShell {
-    pub(super) fn closed(&mut self, connection: Connection) {
-        self.outlets.close(connection);
-        self.core.closed(connection);
+    pub(super) fn handle_closed(&mut self, connection: ConnectionId) {
+        self.streams.close(connection);
+        self.core.handle_closed(connection);
     }
 }
 
 impl Shell for MasterShell {
-    fn advance(&mut self, now: Time) {
-        self.core.advance(now);
+    fn handle_timeout(&mut self, now: Time) {
+        self.core.handle_timeout(now);
     }
 
-    fn carry_out(&mut self) {
-        if std::mem::take(&mut self.core.registry_changed)
-            && let Some(Err(error)) =
-                self.store.as_ref().map(|it| it.save(REGISTRY, &self.core.registry, Outlives::Machine))
+    fn perform_actions(&mut self) {
+        if let Some(registry) = self.core.poll_registry()
+            && let Some(store) = &self.store
+            && let Err(error) = store.save(REGISTRY, registry, Durability::Synced)
         {
             self.failure = Some(error);
-            self.silenced.cancel();
+            self.stopped.cancel();
         }
-        // Nothing is promised to anyone that is not on record: if the registry fails, the master stops, as Mesos does.
-        for action in self.core.actions.drain(..).filter(|_| !self.silenced.is_cancelled()) {
+        // No message may reveal a change that is not on disk, so if the write fails, the master stops, as Mesos does.
+        for action in self.core.poll_actions().into_iter().filter(|_| !self.stopped.is_cancelled()) {
             match action {
-                Action::ToScheduler(stream, event) => self.outlets.event(stream, event.r#type().as_str_name(), &*event),
-                Action::ToOperator(stream, event) => {
-                    let encode = |encoding| encode_state(encoding, &*event, LISTS);
-                    self.outlets.record(stream, event.r#type().as_str_name(), encode);
+                Action::ToScheduler(stream, event) => {
+                    self.streams.send_event(stream, event.r#type().as_str_name(), &*event)
                 }
-                Action::ToAgent(link, message) => self.outlets.frame(link, message.frame()),
-                Action::Close(connection) => self.outlets.close(connection),
+                Action::ToOperator(stream, event) => {
+                    let encode = |encoding| encode_state(encoding, &*event, ALWAYS_PRESENT);
+                    self.streams.send_record(stream, event.r#type().as_str_name(), encode);
+                }
+                Action::ToAgent(link, message) => self.streams.send_frame(link, message.frame()),
+                Action::Close(connection) => self.streams.close(connection),
             }
         }
     }
 
-    fn deadline(&self) -> Option<Time> {
-        Some(self.core.deadline())
+    fn poll_timeout(&self) -> Option<Time> {
+        Some(self.core.poll_timeout())
     }
 }

@@ -5,15 +5,22 @@ use std::net::TcpStream;
 use mesolet_local::{Error, LocalMesos};
 use mesolet_proto::resources::Resources;
 
-use crate::rig::{Framework, is_running, pid_of, until};
+use crate::harness::{TestFramework, is_running, pid_of, until};
 
 #[tokio::test]
-async fn it_offers_what_was_declared_and_leaves_no_process_or_socket() {
+async fn the_declared_resources_are_offered() {
     let dir = tempfile::tempdir().unwrap();
     let mesos = LocalMesos::start(dir.path(), Some("cpus:1.5;mem:700;disk:0")).await.unwrap();
-    let mut framework = Framework::new(mesos.master());
-    let offer = framework.offer().await;
+    let offer = TestFramework::new(mesos.master()).offer().await;
     assert_eq!(Resources::from(&offer.resources[..]), "cpus:1.5;mem:700;ports:[31000-32000]".parse().unwrap());
+}
+
+#[tokio::test]
+async fn shutdown_leaves_no_process_or_socket() {
+    let dir = tempfile::tempdir().unwrap();
+    let mesos = LocalMesos::start(dir.path(), None).await.unwrap();
+    let mut framework = TestFramework::new(mesos.master());
+    let offer = framework.offer().await;
     let pid = pid_of(&framework.run(&offer, "t", "trap '' TERM; exec sleep 100").await);
     drop(framework);
 
@@ -27,7 +34,7 @@ async fn it_offers_what_was_declared_and_leaves_no_process_or_socket() {
 async fn executors_and_their_children_die_when_it_ends_with_no_shutdown() {
     let dir = tempfile::tempdir().unwrap();
     let mesos = LocalMesos::start(dir.path(), None).await.unwrap();
-    let mut framework = Framework::new(mesos.master());
+    let mut framework = TestFramework::new(mesos.master());
     let (offer, report) = (framework.offer().await, dir.path().join("child"));
     let pid = pid_of(&framework.run(&offer, "t", &format!("sleep 100 & echo $! >{}; wait", report.display())).await);
     let child = || std::fs::read_to_string(&report).ok()?.trim().parse().ok();
@@ -55,5 +62,5 @@ async fn it_answers_no_other_user() {
 async fn resources_with_a_unit_are_refused_by_name() {
     let dir = tempfile::tempdir().unwrap();
     let error = LocalMesos::start(dir.path(), Some("mem:1Gi")).await.err().unwrap();
-    assert!(matches!(&error, Error::Setting { flag: "resources", cause } if cause.contains("mem:1Gi")), "{error}");
+    assert!(matches!(&error, Error::Resources(cause) if cause.to_string().contains("mem:1Gi")), "{error}");
 }

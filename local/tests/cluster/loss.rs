@@ -1,4 +1,4 @@
-//! Agents and executors that fall silent, return, or never do.
+//! Agents and executors that stop answering, and that come back or do not.
 
 use std::time::Duration;
 
@@ -7,14 +7,15 @@ use mesolet_proto::v1::task_status::Reason;
 use mesolet_proto::v1::{TaskState, master, scheduler};
 use serde_json::json;
 
-use crate::rig::{
-    Cluster, Framework, add_fault, clear_faults, is_running, message, operator, pid_of, start_master, until, within,
+use crate::harness::{
+    TestCluster, TestFramework, add_fault, clear_faults, is_running, message, operator, pid_of, start_master, until,
+    within,
 };
 
 #[tokio::test]
 async fn a_partitioned_agent_is_unreachable_and_returns_with_its_task() {
-    let cluster = Cluster::start(|timeouts| timeouts.agent_ping = Duration::from_millis(300)).await;
-    let (agent, mut framework) = (cluster.agent("a").await, Framework::new(cluster.master.address()));
+    let cluster = TestCluster::start(|timeouts| timeouts.agent_ping = Duration::from_millis(300)).await;
+    let (agent, mut framework) = (cluster.agent("a").await, TestFramework::new(cluster.master.address()));
     let offer = framework.offer().await;
     let pid = pid_of(&framework.run(&offer, "t", &cluster.long_command()).await);
 
@@ -33,8 +34,8 @@ async fn a_partitioned_agent_is_unreachable_and_returns_with_its_task() {
 
 #[tokio::test]
 async fn an_agent_that_is_marked_gone_ends_its_tasks_and_starts_again_as_another() {
-    let cluster = Cluster::start(|_| {}).await;
-    let (agent, mut framework) = (cluster.agent("a").await, Framework::new(cluster.master.address()));
+    let cluster = TestCluster::start(|_| {}).await;
+    let (agent, mut framework) = (cluster.agent("a").await, TestFramework::new(cluster.master.address()));
     let offer = framework.offer().await;
     let pid = pid_of(&framework.run(&offer, "t", &cluster.long_command()).await);
 
@@ -42,7 +43,7 @@ async fn an_agent_that_is_marked_gone_ends_its_tasks_and_starts_again_as_another
         message(json!({"type": "MARK_AGENT_GONE", "mark_agent_gone": {"agent_id": offer.agent_id}}));
     operator(cluster.master.address()).call(gone).await.unwrap();
     framework.status("t", TaskState::TaskGoneByOperator).await;
-    assert!(matches!(within("the agent's end", agent.ended()).await, Err(Error::Dismissed(_))));
+    assert!(matches!(within("the agent's end", agent.ended()).await, Err(Error::ShutDownByMaster(_))));
     assert!(!is_running(pid));
     agent.stop().await;
 
@@ -52,8 +53,8 @@ async fn an_agent_that_is_marked_gone_ends_its_tasks_and_starts_again_as_another
 
 #[tokio::test]
 async fn a_restarted_agent_keeps_its_id_reservations_and_tasks_but_not_other_resources() {
-    let cluster = Cluster::start(|_| {}).await;
-    let (agent, mut framework) = (cluster.agent("a").await, Framework::new(cluster.master.address()));
+    let cluster = TestCluster::start(|_| {}).await;
+    let (agent, mut framework) = (cluster.agent("a").await, TestFramework::new(cluster.master.address()));
     let (offer, operator) = (framework.offer().await, operator(cluster.master.address()));
     let reservations = [json!({"type": "DYNAMIC", "role": "kept"})];
     let disk = json!({"name": "disk", "type": "SCALAR", "scalar": {"value": 10}, "reservations": reservations});
@@ -86,9 +87,9 @@ async fn a_restarted_agent_keeps_its_id_reservations_and_tasks_but_not_other_res
 
 #[tokio::test]
 async fn an_agent_that_does_not_rejoin_a_restarted_master_becomes_unreachable() {
-    let cluster = Cluster::start(|_| {}).await;
+    let cluster = TestCluster::start(|_| {}).await;
     let (agent, address) = (cluster.agent("a").await, cluster.master.address());
-    let id = Framework::new(address).offer().await.agent_id;
+    let id = TestFramework::new(address).offer().await.agent_id;
     agent.stop().await;
     cluster.master.stop().await;
 
@@ -97,7 +98,7 @@ async fn an_agent_that_does_not_rejoin_a_restarted_master_becomes_unreachable() 
     master.stop().await;
 
     let _master = start_master(cluster.dir.path(), address, |it| it.agent_reregister = Duration::ZERO).await;
-    let mut framework = Framework::new(address);
+    let mut framework = TestFramework::new(address);
     framework.subscribed().await;
     framework.reconcile("t", &id);
     framework.status("t", TaskState::TaskUnreachable).await;
@@ -105,10 +106,10 @@ async fn an_agent_that_does_not_rejoin_a_restarted_master_becomes_unreachable() 
 
 #[tokio::test]
 async fn an_executor_that_never_subscribes_is_destroyed() {
-    let cluster = Cluster::start(|_| {}).await;
+    let cluster = TestCluster::start(|_| {}).await;
     let mut settings = cluster.agent_settings("a");
     settings.timeouts.executor_registration = Duration::from_millis(100);
-    let (_agent, mut framework) = (Agent::start(settings).await.unwrap(), Framework::new(cluster.master.address()));
+    let (_agent, mut framework) = (Agent::start(settings).await.unwrap(), TestFramework::new(cluster.master.address()));
     let offer = framework.offer().await;
     let executor = json!({"executor_id": {"value": "e"}, "command": {"value": cluster.long_command()}});
     framework.launch(&offer, "t", json!({"executor": executor}));
@@ -117,8 +118,8 @@ async fn an_executor_that_never_subscribes_is_destroyed() {
 
 #[tokio::test]
 async fn an_offer_that_is_held_too_long_is_rescinded() {
-    let cluster = Cluster::start(|timeouts| timeouts.offer = Some(Duration::from_millis(50))).await;
-    let (_agent, mut framework) = (cluster.agent("a").await, Framework::new(cluster.master.address()));
+    let cluster = TestCluster::start(|timeouts| timeouts.offer = Some(Duration::from_millis(50))).await;
+    let (_agent, mut framework) = (cluster.agent("a").await, TestFramework::new(cluster.master.address()));
     let offer = framework.offer().await;
     assert_eq!(framework.take("RESCIND", |event| event.rescind.take()).await.offer_id, offer.id);
 }

@@ -4,5 +4,5 @@
 
 mod embedded;
 mod faults;
+mod harness;
 mod loss;
-mod rig;

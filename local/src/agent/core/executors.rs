@@ -11,18 +11,18 @@ use mesolet_proto::v1::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Agent, Changed, ExecutorKey, Phase};
-use crate::agent::process::{Identity, UNKNOWN_STATUS};
-use crate::driver::{Connection, Time};
+use super::{Action, AgentCore, AgentState, DirtyRecord, ExecutorKey};
+use crate::agent::process::{ProcessIdentity, UNKNOWN_STATUS};
+use crate::driver::{ConnectionId, Time};
 use crate::link::{Launch, ToMaster};
-use crate::tasks::{Verdict, archive, id_of, or_lost};
+use crate::tasks::{StatusTemplate, framework_id_of, push_completed, state_or_lost};
 use crate::volumes::{container_path, volume_id};
-use crate::wire::Refusal;
+use crate::wire::HttpError;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum ExecutorState {
     /// Until it subscribes, for the first time or after the agent's restart.
     #[default]
     Registering,
@@ -34,32 +34,32 @@ pub(super) enum Stage {
     Terminated,
 }
 
-/// What is not skipped is its record on disk.
+/// The fields that are not skipped are checkpointed.
 #[derive(Deserialize, Serialize)]
 pub(in crate::agent) struct Executor {
     pub info: ExecutorInfo,
     pub framework: FrameworkInfo,
     pub container: ContainerId,
-    pub process: Option<Identity>,
-    /// Set if the process is that task's own command, for which the agent speaks.
+    pub process: Option<ProcessIdentity>,
+    /// Set if the process is this task's own command, and not a real executor.
     pub command_task: Option<TaskId>,
     #[serde(skip)]
-    pub(super) stage: Stage,
-    /// Its framework is gone.
+    pub(super) state: ExecutorState,
     #[serde(skip)]
-    pub(super) disowned: bool,
+    pub(super) framework_removed: bool,
     #[serde(skip)]
-    pub(super) given_a_task: bool,
+    pub(super) has_received_task: bool,
     #[serde(skip)]
     pub(super) queued: Vec<Launch>,
-    /// With the time of the next heartbeat.
+    /// The executor's subscription, with the time of its next heartbeat.
     #[serde(skip)]
-    stream: Option<(Connection, Time)>,
+    stream: Option<(ConnectionId, Time)>,
     #[serde(skip)]
     pub(super) destroy_at: Option<Time>,
-    /// What its tasks are told once it has exited, if the agent ended it for a reason.
+    /// The status that the executor's live tasks get when it has exited, if the agent is destroying it for a known
+    /// reason.
     #[serde(skip)]
-    verdict: Option<Verdict>,
+    pending_termination: Option<StatusTemplate>,
 }
 
 impl Executor {
@@ -75,18 +75,18 @@ impl Executor {
             container,
             process: None,
             command_task,
-            stage: Stage::Registering,
-            disowned: false,
-            given_a_task: false,
+            state: ExecutorState::Registering,
+            framework_removed: false,
+            has_received_task: false,
             queued: Vec::new(),
             stream: None,
             destroy_at: None,
-            verdict: None,
+            pending_termination: None,
         }
     }
 
     pub(in crate::agent) fn key(&self) -> ExecutorKey {
-        (id_of(&self.framework), self.info.executor_id.clone())
+        (framework_id_of(&self.framework), self.info.executor_id.clone())
     }
 
     pub(in crate::agent) fn grace_period(&self, default: Duration) -> Duration {
@@ -98,41 +98,44 @@ impl Executor {
     }
 }
 
-impl Agent {
-    fn caller(&mut self, key: &ExecutorKey) -> Result<&mut Executor, Refusal> {
+impl AgentCore {
+    fn executor_mut(&mut self, key: &ExecutorKey) -> Result<&mut Executor, HttpError> {
         let known = self.executors.keys().any(|other| other.0 == key.0);
         let missing = if known { "Executor cannot be found" } else { "Framework cannot be found" };
-        self.executors.get_mut(key).ok_or_else(|| Refusal::bad_request(missing))
+        self.executors.get_mut(key).ok_or_else(|| HttpError::bad_request(missing))
     }
 
-    fn subscribed_caller(&mut self, key: &ExecutorKey) -> Result<&mut Executor, Refusal> {
-        if matches!(self.phase, Phase::Recovering(_)) {
-            return Err(Refusal::unavailable("Agent has not finished recovery"));
+    fn subscribed_executor_mut(&mut self, key: &ExecutorKey) -> Result<&mut Executor, HttpError> {
+        if matches!(self.state, AgentState::Recovering(_)) {
+            return Err(HttpError::unavailable("Agent has not finished recovery"));
         }
-        match self.caller(key)? {
-            executor if executor.stage == Stage::Registering => Err(Refusal::forbidden("Executor is not subscribed")),
+        match self.executor_mut(key)? {
+            executor if executor.state == ExecutorState::Registering => {
+                Err(HttpError::forbidden("Executor is not subscribed"))
+            }
             executor => Ok(executor),
         }
     }
 
-    pub(in crate::agent) fn subscribe(
+    pub(in crate::agent) fn handle_subscribe(
         &mut self,
         key: &ExecutorKey,
-        connection: Connection,
+        connection: ConnectionId,
         subscribe: call::Subscribe,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), HttpError> {
         let (heartbeat, agent_info) = (self.now + HEARTBEAT_INTERVAL, self.info.clone());
-        let executor = self.caller(key)?;
-        if matches!(executor.stage, Stage::Terminating | Stage::Terminated) {
+        let executor = self.executor_mut(key)?;
+        if matches!(executor.state, ExecutorState::Terminating | ExecutorState::Terminated) {
             let shutdown = Event { r#type: Some(event::Type::Shutdown.into()), ..Default::default() };
             self.actions.extend([Action::ToExecutor(connection, Box::new(shutdown)), Action::Close(connection)]);
             return Ok(());
         }
-        (executor.stage, executor.destroy_at) = (Stage::Running, None);
+        (executor.state, executor.destroy_at) = (ExecutorState::Running, None);
         let earlier = executor.stream.replace((connection, heartbeat));
-        let wanted = executor.given_a_task || !executor.queued.is_empty();
+        let has_work = executor.has_received_task || !executor.queued.is_empty();
         let queued = executor.queued.iter().flat_map(|launch| &launch.tasks);
-        let spared: BTreeSet<_> = queued.chain(&subscribe.unacknowledged_tasks).map(|it| it.task_id.clone()).collect();
+        let accounted_for: BTreeSet<_> =
+            queued.chain(&subscribe.unacknowledged_tasks).map(|it| it.task_id.clone()).collect();
         let framework = executor.framework.clone();
         let subscribed = Some(event::Subscribed {
             executor_info: executor.info.clone(),
@@ -141,65 +144,69 @@ impl Agent {
             container_id: Some(executor.container.clone()),
         });
         self.actions.extend(earlier.map(|(earlier, _)| Action::Close(earlier)));
-        if !wanted {
-            self.shut_down(key);
+        if !has_work {
+            self.shut_down_executor(key);
             return Ok(());
         }
-        self.tell_executor(key, event::Type::Subscribed, Event { subscribed, ..Default::default() });
+        self.send_to_executor(key, event::Type::Subscribed, Event { subscribed, ..Default::default() });
         for update in subscribe.unacknowledged_updates {
-            self.executor_said(key, update.status);
+            self.handle_executor_status(key, update.status);
         }
-        let unseen =
-            self.tasks_of(key).filter(|it| it.state() == TaskState::TaskStaging && !spared.contains(&it.task_id));
-        let state = or_lost(&framework, TaskState::TaskDropped);
-        let verdict = Verdict(state, Reason::AgentRestarted, "Task launched during agent restart".into());
-        for task in unseen.map(|task| task.task_id.clone()).collect::<Vec<_>>() {
-            self.rule(&framework, &task, &verdict);
+        let staging = self.tasks_of(key).filter(|task| task.state() == TaskState::TaskStaging);
+        let undelivered = staging.filter(|task| !accounted_for.contains(&task.task_id));
+        let state = state_or_lost(&framework, TaskState::TaskDropped);
+        let template = StatusTemplate::new(state, Reason::AgentRestarted, "Task launched during agent restart");
+        for task in undelivered.map(|task| task.task_id.clone()).collect::<Vec<_>>() {
+            self.generate_update(&framework, &task, &template);
         }
-        self.deliver(key);
+        self.send_queued_tasks(key);
         Ok(())
     }
 
-    pub(in crate::agent) fn stream_closed(&mut self, key: &ExecutorKey, connection: Connection) {
+    pub(in crate::agent) fn handle_stream_closed(&mut self, key: &ExecutorKey, connection: ConnectionId) {
         if let Some(executor) = self.executors.get_mut(key) {
             executor.stream.take_if(|(current, _)| *current == connection);
         }
     }
 
-    pub(in crate::agent) fn update(&mut self, key: &ExecutorKey, status: TaskStatus) -> Result<(), Refusal> {
-        self.subscribed_caller(key)?;
-        self.executor_said(key, status);
+    pub(in crate::agent) fn handle_update(&mut self, key: &ExecutorKey, status: TaskStatus) -> Result<(), HttpError> {
+        self.subscribed_executor_mut(key)?;
+        self.handle_executor_status(key, status);
         Ok(())
     }
 
-    pub(in crate::agent) fn message(&mut self, key: &ExecutorKey, message: call::Message) -> Result<(), Refusal> {
-        if !self.subscribed_caller(key)?.disowned {
-            self.tell_master(ToMaster::Message { framework: key.0.clone(), executor: key.1.clone(), message });
+    pub(in crate::agent) fn handle_message(
+        &mut self,
+        key: &ExecutorKey,
+        message: call::Message,
+    ) -> Result<(), HttpError> {
+        if !self.subscribed_executor_mut(key)?.framework_removed {
+            self.send_to_master(ToMaster::Message { framework: key.0.clone(), executor: key.1.clone(), message });
         }
         Ok(())
     }
 
-    /// Lost if no one is listening, as in Mesos.
-    pub(super) fn tell_executor(&mut self, key: &ExecutorKey, kind: event::Type, event: Event) {
+    /// Dropped if the executor is not connected, as in Mesos.
+    pub(super) fn send_to_executor(&mut self, key: &ExecutorKey, kind: event::Type, event: Event) {
         if let Some((connection, _)) = self.executors.get(key).and_then(|executor| executor.stream) {
             let event = Event { r#type: Some(kind.into()), ..event };
             self.actions.push_back(Action::ToExecutor(connection, Box::new(event)));
         }
     }
 
-    pub(super) fn deliver(&mut self, key: &ExecutorKey) {
+    pub(super) fn send_queued_tasks(&mut self, key: &ExecutorKey) {
         if !self.attach_volumes(key) {
             return;
         }
         let Some(executor) = self.executors.get_mut(key) else { return };
-        executor.given_a_task |= !executor.queued.is_empty();
+        executor.has_received_task |= !executor.queued.is_empty();
         for Launch { mut tasks, grouped, .. } in std::mem::take(&mut executor.queued) {
             if grouped {
                 let launch_group = Some(event::LaunchGroup { task_group: TaskGroupInfo { tasks } });
-                self.tell_executor(key, event::Type::LaunchGroup, Event { launch_group, ..Default::default() });
+                self.send_to_executor(key, event::Type::LaunchGroup, Event { launch_group, ..Default::default() });
             } else {
                 let launch = tasks.pop().map(|task| event::Launch { task });
-                self.tell_executor(key, event::Type::Launch, Event { launch, ..Default::default() });
+                self.send_to_executor(key, event::Type::Launch, Event { launch, ..Default::default() });
             }
         }
     }
@@ -210,21 +217,22 @@ impl Agent {
         own.chain(tasks).filter(|resource| volume_id(resource).is_some()).cloned().collect()
     }
 
-    /// Returns false if the executor is destroyed because they cannot be.
+    /// If two volumes conflict, destroys the executor and returns false.
     pub(super) fn attach_volumes(&mut self, key: &ExecutorKey) -> bool {
         let volumes = self.volumes_of(key);
         let mut paths = BTreeSet::new();
         if let Some(path) = volumes.iter().map(container_path).find(|path| !paths.insert(*path)) {
-            self.update_failed(key, format!("Two persistent volumes have the container path '{path}'"));
+            let message = format!("Two persistent volumes have the container path '{path}'");
+            self.handle_container_update_failed(key, message);
             return false;
         }
         self.actions.extend(self.executors.get(key).map(|it| Action::Attach(it.container.clone(), volumes)));
         true
     }
 
-    pub(in crate::agent) fn update_failed(&mut self, key: &ExecutorKey, message: String) {
-        if let Some(state) = self.executors.get(key).map(|it| or_lost(&it.framework, TaskState::TaskGone)) {
-            self.destroy(key, Some(Verdict(state, Reason::ContainerUpdateFailed, message)));
+    pub(in crate::agent) fn handle_container_update_failed(&mut self, key: &ExecutorKey, message: String) {
+        if let Some(state) = self.executors.get(key).map(|it| state_or_lost(&it.framework, TaskState::TaskGone)) {
+            self.destroy_executor(key, Some(StatusTemplate::new(state, Reason::ContainerUpdateFailed, message)));
         }
     }
 
@@ -233,38 +241,39 @@ impl Agent {
         owned.filter_map(|tracked| tracked.task.as_ref())
     }
 
-    pub(super) fn shut_down(&mut self, key: &ExecutorKey) {
+    pub(super) fn shut_down_executor(&mut self, key: &ExecutorKey) {
         let Some(executor) = self.executors.get_mut(key) else { return };
-        if matches!(executor.stage, Stage::Terminating | Stage::Terminated) {
+        if matches!(executor.state, ExecutorState::Terminating | ExecutorState::Terminated) {
             return;
         }
-        executor.stage = Stage::Terminating;
+        executor.state = ExecutorState::Terminating;
         executor.destroy_at = Some(self.now + executor.grace_period(self.timeouts.executor_shutdown_grace_period));
         if executor.command_task.is_some() {
             self.actions.push_back(Action::Terminate(executor.container.clone()));
         }
-        self.tell_executor(key, event::Type::Shutdown, Event::default());
+        self.send_to_executor(key, event::Type::Shutdown, Event::default());
     }
 
-    pub(super) fn destroy(&mut self, key: &ExecutorKey, verdict: Option<Verdict>) {
-        if let Some(executor) = self.executors.get_mut(key).filter(|executor| executor.stage != Stage::Terminated) {
-            (executor.stage, executor.destroy_at) = (Stage::Terminating, None);
-            executor.verdict = executor.verdict.take().or(verdict);
+    pub(super) fn destroy_executor(&mut self, key: &ExecutorKey, template: Option<StatusTemplate>) {
+        if let Some(executor) = self.executors.get_mut(key).filter(|it| it.state != ExecutorState::Terminated) {
+            (executor.state, executor.destroy_at) = (ExecutorState::Terminating, None);
+            executor.pending_termination = executor.pending_termination.take().or(template);
             self.actions.push_back(Action::Destroy(executor.container.clone()));
         }
     }
 
-    pub(super) fn destroy_absentees(&mut self) {
+    pub(super) fn destroy_unregistered_executors(&mut self) {
         let limit = duration::format(self.timeouts.executor_reregistration);
-        let absent = self.executors.iter().filter(|(_, executor)| executor.stage == Stage::Registering);
-        let absent = absent.map(|(key, executor)| (key.clone(), or_lost(&executor.framework, TaskState::TaskGone)));
+        let absent = self.executors.iter().filter(|(_, executor)| executor.state == ExecutorState::Registering);
+        let absent = absent.map(|(key, it)| (key.clone(), state_or_lost(&it.framework, TaskState::TaskGone)));
         for (key, state) in absent.collect::<Vec<_>>() {
             let message = format!("Executor did not reregister within {limit}");
-            self.destroy(&key, Some(Verdict(state, Reason::ExecutorReregistrationTimeout, message)));
+            let template = StatusTemplate::new(state, Reason::ExecutorReregistrationTimeout, message);
+            self.destroy_executor(&key, Some(template));
         }
     }
 
-    pub(super) fn expire_executors(&mut self) {
+    pub(super) fn check_executor_timeouts(&mut self) {
         let now = self.now;
         let due = self.executors.iter().filter(|(_, executor)| executor.deadline().is_some_and(|at| at <= now));
         for key in due.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
@@ -272,72 +281,73 @@ impl Agent {
             if executor.destroy_at.is_some_and(|at| at <= now) {
                 let limit = duration::format(self.timeouts.executor_registration);
                 let message = format!("Executor did not register within {limit}");
-                let verdict = Verdict(TaskState::TaskFailed, Reason::ExecutorRegistrationTimeout, message);
-                let late = executor.stage == Stage::Registering;
-                self.destroy(&key, late.then_some(verdict));
+                let template = StatusTemplate::new(TaskState::TaskFailed, Reason::ExecutorRegistrationTimeout, message);
+                let never_registered = executor.state == ExecutorState::Registering;
+                self.destroy_executor(&key, never_registered.then_some(template));
             } else if let Some((_, heartbeat)) = &mut executor.stream {
                 *heartbeat = now + HEARTBEAT_INTERVAL;
-                self.tell_executor(&key, event::Type::Heartbeat, Event::default());
+                self.send_to_executor(&key, event::Type::Heartbeat, Event::default());
             }
         }
     }
 
-    pub(in crate::agent) fn started(&mut self, key: &ExecutorKey, process: Identity) {
+    pub(in crate::agent) fn handle_started(&mut self, key: &ExecutorKey, process: ProcessIdentity) {
         let Some(executor) = self.executors.get_mut(key) else { return };
         executor.process = Some(process);
-        self.changed.insert(Changed::Executor(key.clone(), executor.container.clone()));
-        if executor.command_task.is_some() && executor.stage == Stage::Registering {
+        self.dirty.insert(DirtyRecord::Executor(key.clone(), executor.container.clone()));
+        if executor.command_task.is_some() && executor.state == ExecutorState::Registering {
             self.command_started(key);
         }
     }
 
-    /// The executor has no sandbox, so its tasks never came near running.
-    pub(in crate::agent) fn sandbox_failed(&mut self, key: &ExecutorKey, message: String) {
-        if let Some(state) = self.executors.get(key).map(|it| or_lost(&it.framework, TaskState::TaskDropped)) {
-            self.destroy(key, Some(Verdict(state, Reason::ExecutorTerminated, message)));
-            self.exited(key, UNKNOWN_STATUS);
+    /// The sandbox could not be created, so the executor was never started.
+    pub(in crate::agent) fn handle_sandbox_failed(&mut self, key: &ExecutorKey, message: String) {
+        if let Some(state) = self.executors.get(key).map(|it| state_or_lost(&it.framework, TaskState::TaskDropped)) {
+            self.destroy_executor(key, Some(StatusTemplate::new(state, Reason::ExecutorTerminated, message)));
+            self.handle_exited(key, UNKNOWN_STATUS);
         }
     }
 
-    pub(in crate::agent) fn launch_failed(&mut self, key: &ExecutorKey, cause: &str) {
+    pub(in crate::agent) fn handle_launch_failed(&mut self, key: &ExecutorKey, cause: &str) {
         let message = format!("Failed to launch container: {cause}");
-        self.destroy(key, Some(Verdict(TaskState::TaskFailed, Reason::ContainerLaunchFailed, message)));
-        self.exited(key, UNKNOWN_STATUS);
+        let template = StatusTemplate::new(TaskState::TaskFailed, Reason::ContainerLaunchFailed, message);
+        self.destroy_executor(key, Some(template));
+        self.handle_exited(key, UNKNOWN_STATUS);
     }
 
-    /// None of the executor's processes is left. `status` is the first one's wait status.
-    pub(in crate::agent) fn exited(&mut self, key: &ExecutorKey, status: i32) {
-        if self.executors.get(key).is_some_and(|it| it.command_task.is_some() && it.verdict.is_none()) {
+    /// None of the executor's processes is left. `status` is the wait status of its main process.
+    pub(in crate::agent) fn handle_exited(&mut self, key: &ExecutorKey, status: i32) {
+        if self.executors.get(key).is_some_and(|it| it.command_task.is_some() && it.pending_termination.is_none()) {
             self.command_exited(key, status);
         }
         let Some(executor) = self.executors.get_mut(key) else { return };
-        let verdict = executor.verdict.take();
-        tracing::info!(framework = %key.0, executor = %key.1, status, why = verdict.as_ref().map(|it| &it.2), "exited");
-        (executor.stage, executor.destroy_at) = (Stage::Terminated, None);
+        let template = executor.pending_termination.take();
+        tracing::info!(framework = %key.0, executor = %key.1, status, reason = template.as_ref().map(|it| &it.message), "exited");
+        (executor.state, executor.destroy_at) = (ExecutorState::Terminated, None);
         executor.queued.clear();
         let (framework, known_to_master) = (executor.framework.clone(), executor.command_task.is_none());
-        let verdict = verdict.unwrap_or_else(|| {
-            Verdict(TaskState::TaskFailed, Reason::ExecutorTerminated, "Executor terminated".into())
+        let template = template.unwrap_or_else(|| {
+            StatusTemplate::new(TaskState::TaskFailed, Reason::ExecutorTerminated, "Executor terminated")
         });
         let live = self.tasks_of(key).filter(|task| !task.state().is_terminal());
         for task in live.map(|task| task.task_id.clone()).collect::<Vec<_>>() {
-            self.rule(&framework, &task, &verdict);
+            self.generate_update(&framework, &task, &template);
         }
         if known_to_master {
-            self.tell_master(ToMaster::Exited { framework: key.0.clone(), executor: key.1.clone(), status });
+            self.send_to_master(ToMaster::Exited { framework: key.0.clone(), executor: key.1.clone(), status });
         }
-        self.retire_if_done(key);
+        self.remove_executor_if_done(key);
     }
 
-    pub(super) fn retire_if_done(&mut self, key: &ExecutorKey) {
-        let done = self.executors.get(key).is_some_and(|it| it.stage == Stage::Terminated);
+    pub(super) fn remove_executor_if_done(&mut self, key: &ExecutorKey) {
+        let done = self.executors.get(key).is_some_and(|it| it.state == ExecutorState::Terminated);
         if done
             && self.tasks_of(key).next().is_none()
             && let Some(executor) = self.executors.remove(key)
         {
             self.actions.extend(executor.stream.map(|(connection, _)| Action::Close(connection)));
-            self.changed.insert(Changed::Executor(key.clone(), executor.container));
-            archive(&mut self.completed_executors, executor.info);
+            self.dirty.insert(DirtyRecord::Executor(key.clone(), executor.container));
+            push_completed(&mut self.completed_executors, executor.info);
             self.draining.take_if(|_| self.executors.is_empty());
         }
     }

@@ -2,15 +2,15 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `orders` | What the master asks for. |
+//! | `master_messages` | Launches, kills and the master's other messages. |
 //! | `executors` | An executor's calls, and its life from launch to exit. |
 //! | `commands` | Tasks with no executor of their own. |
 //! | `updates` | Status updates, retried in order until acknowledged. |
-//! | `views` | The operator API's answers. |
+//! | `views` | The operator API's responses. |
 
 mod commands;
 mod executors;
-mod orders;
+mod master_messages;
 mod updates;
 mod views;
 
@@ -25,12 +25,12 @@ use mesolet_proto::v1::{
 use uuid::Uuid;
 
 pub(super) use self::executors::Executor;
-use self::executors::Stage;
-pub(super) use self::updates::Tracked;
+use self::executors::ExecutorState;
+pub(super) use self::updates::TrackedTask;
 use super::settings::AgentTimeouts;
-use crate::driver::{Connection, Time};
+use crate::driver::{ConnectionId, Time};
 use crate::link::{Registration, ToMaster};
-use crate::tasks::id_of;
+use crate::tasks::framework_id_of;
 
 const REGISTRATION_RETRY: Duration = Duration::from_secs(1);
 
@@ -38,9 +38,9 @@ pub(super) type ExecutorKey = (FrameworkId, ExecutorId);
 type TaskKey = (FrameworkId, TaskId);
 
 pub(super) enum Action {
-    ToMaster(Connection, ToMaster),
-    ToExecutor(Connection, Box<executor::Event>),
-    Close(Connection),
+    ToMaster(ConnectionId, ToMaster),
+    ToExecutor(ConnectionId, Box<executor::Event>),
+    Close(ConnectionId),
     Start(ExecutorKey),
     /// Makes exactly these persistent volumes appear in the container's sandbox.
     Attach(ContainerId, Vec<Resource>),
@@ -51,29 +51,29 @@ pub(super) enum Action {
     RemoveVolume(Box<Resource>),
 }
 
-/// A record that must reach the disk before any action is carried out.
+/// A checkpoint record that has changed.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Changed {
+pub(super) enum DirtyRecord {
     Agent,
     Executor(ExecutorKey, ContainerId),
     Task(TaskKey, Uuid),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
-    /// Executors may subscribe again; ends at the given time, whether or not all have.
+pub(super) enum AgentState {
+    /// Executors may resubscribe. The state ends at the given time, whether or not all have.
     Recovering(Time),
-    /// Until the shell connects.
+    /// Until the shell connects to the master.
     Disconnected,
-    /// Asks again at the given time, until the master answers.
-    Registering(Connection, Time),
-    /// Until the link breaks, or the master is silent up to the given time.
-    Running(Connection, Time),
-    /// For good. The agent exits after its last executor.
-    Leaving,
+    /// Until the master answers. The registration is sent again at the given time.
+    Registering(ConnectionId, Time),
+    /// Until the link breaks, or no ping has come by the given time.
+    Running(ConnectionId, Time),
+    /// The agent has given up its ID, and exits after its last executor.
+    Terminating,
 }
 
-pub(super) struct Agent {
+pub(super) struct AgentCore {
     now: Time,
     random: fastrand::Rng,
     pub timeouts: AgentTimeouts,
@@ -81,21 +81,21 @@ pub(super) struct Agent {
     pub address: SocketAddr,
     /// The declared resources, with dynamic reservations and volumes.
     pub resources: Vec<Resource>,
-    pub phase: Phase,
-    /// Why the master told it to leave.
-    pub dismissal: Option<String>,
-    silence_limit: Duration,
-    /// Until its last executor is gone, whatever the master says meanwhile.
+    pub state: AgentState,
+    /// Why the master told the agent to shut down.
+    pub shutdown_reason: Option<String>,
+    ping_timeout: Duration,
+    /// Set until the last executor is gone, even if the master reactivates the agent meanwhile.
     draining: Option<DrainConfig>,
     pub executors: BTreeMap<ExecutorKey, Executor>,
-    pub tasks: BTreeMap<TaskKey, Tracked>,
+    pub tasks: BTreeMap<TaskKey, TrackedTask>,
     completed_executors: VecDeque<ExecutorInfo>,
     completed_tasks: VecDeque<Task>,
-    pub changed: BTreeSet<Changed>,
-    pub actions: VecDeque<Action>,
+    dirty: BTreeSet<DirtyRecord>,
+    actions: VecDeque<Action>,
 }
 
-impl Agent {
+impl AgentCore {
     pub(super) fn new(info: AgentInfo, address: SocketAddr, timeouts: AgentTimeouts, now: Time, seed: u64) -> Self {
         Self {
             now,
@@ -104,109 +104,125 @@ impl Agent {
             resources: info.resources.clone(),
             info,
             address,
-            phase: Phase::Disconnected,
-            dismissal: None,
-            silence_limit: Duration::ZERO,
+            state: AgentState::Disconnected,
+            shutdown_reason: None,
+            ping_timeout: Duration::ZERO,
             draining: None,
             executors: BTreeMap::new(),
             tasks: BTreeMap::new(),
             completed_executors: VecDeque::new(),
             completed_tasks: VecDeque::new(),
-            changed: BTreeSet::new(),
+            dirty: BTreeSet::new(),
             actions: VecDeque::new(),
         }
     }
 
-    /// Takes back what an earlier agent recorded. The shell reports each of these containers' exits.
-    pub(super) fn recover(&mut self, executors: Vec<Executor>, tasks: Vec<Tracked>) {
+    /// Restores checkpointed executors and tasks. The shell must report the exit of each of their containers.
+    pub(super) fn recover(&mut self, executors: Vec<Executor>, tasks: Vec<TrackedTask>, rebooted: bool) {
+        if rebooted {
+            // The record holds the boot ID.
+            self.dirty.insert(DirtyRecord::Agent);
+        }
         self.tasks = tasks.into_iter().map(|tracked| (tracked.key(), tracked)).collect();
         for mut executor in executors {
             let key = executor.key();
-            // With no ID, the earlier agent was killed while it was leaving.
+            // With no ID, the earlier agent process was killed while it was shutting down.
             if !executor.framework.checkpoint() || self.info.id.is_none() {
-                executor.disowned = true;
-                executor.stage = Stage::Terminating;
+                executor.framework_removed = true;
+                executor.state = ExecutorState::Terminating;
                 self.actions.push_back(Action::Destroy(executor.container.clone()));
             } else {
-                executor.stage = if executor.command_task.is_some() { Stage::Running } else { Stage::Registering };
-                executor.given_a_task = true;
-                self.phase = Phase::Recovering(self.now + self.timeouts.executor_reregistration);
+                executor.state =
+                    if executor.command_task.is_some() { ExecutorState::Running } else { ExecutorState::Registering };
+                executor.has_received_task = true;
+                self.state = AgentState::Recovering(self.now + self.timeouts.executor_reregistration);
             }
             self.executors.insert(key, executor);
         }
     }
 
-    pub(super) fn advance(&mut self, now: Time) {
+    pub(super) fn handle_timeout(&mut self, now: Time) {
         self.now = now;
-        match self.phase {
-            Phase::Recovering(until) if until <= now => {
-                self.phase = Phase::Disconnected;
-                self.destroy_absentees();
+        match self.state {
+            AgentState::Recovering(until) if until <= now => {
+                self.state = AgentState::Disconnected;
+                self.destroy_unregistered_executors();
             }
-            Phase::Registering(link, again) if again <= now => self.linked(link),
-            Phase::Running(link, silent) if silent <= now => {
-                tracing::warn!("the master has gone silent");
+            AgentState::Registering(link, again) if again <= now => self.handle_connected(link),
+            AgentState::Running(link, ping_deadline) if ping_deadline <= now => {
+                tracing::warn!("no ping from the master; reconnecting");
                 self.actions.push_back(Action::Close(link));
-                self.phase = Phase::Disconnected;
+                self.state = AgentState::Disconnected;
             }
             _ => {}
         }
-        self.expire_executors();
+        self.check_executor_timeouts();
         self.retry_updates();
     }
 
-    pub(super) fn deadline(&self) -> Option<Time> {
-        let phase = match self.phase {
-            Phase::Recovering(at) | Phase::Registering(_, at) | Phase::Running(_, at) => Some(at),
-            Phase::Disconnected | Phase::Leaving => None,
+    pub(super) fn poll_timeout(&self) -> Option<Time> {
+        let state = match self.state {
+            AgentState::Recovering(at) | AgentState::Registering(_, at) | AgentState::Running(_, at) => Some(at),
+            AgentState::Disconnected | AgentState::Terminating => None,
         };
         let executors = self.executors.values().filter_map(Executor::deadline);
-        executors.chain(self.tasks.values().filter_map(|tracked| tracked.retry_at)).chain(phase).min()
+        executors.chain(self.tasks.values().filter_map(|tracked| tracked.retry_at)).chain(state).min()
     }
 
-    pub(super) fn linked(&mut self, link: Connection) {
-        if self.phase == Phase::Leaving {
+    /// The records that must be written before the next action is carried out.
+    pub(super) fn poll_dirty_records(&mut self) -> BTreeSet<DirtyRecord> {
+        std::mem::take(&mut self.dirty)
+    }
+
+    pub(super) fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    pub(super) fn handle_connected(&mut self, link: ConnectionId) {
+        if self.state == AgentState::Terminating {
             return self.actions.push_back(Action::Close(link));
         }
-        self.phase = Phase::Registering(link, self.now + REGISTRATION_RETRY);
-        let owned = || self.executors.values().filter(|executor| !executor.disowned);
-        let frameworks: BTreeMap<_, _> = owned().map(|it| (id_of(&it.framework), it.framework.clone())).collect();
-        let running = owned().filter(|it| it.stage != Stage::Terminated && it.command_task.is_none());
+        self.state = AgentState::Registering(link, self.now + REGISTRATION_RETRY);
+        let owned = || self.executors.values().filter(|executor| !executor.framework_removed);
+        let frameworks: BTreeMap<_, _> =
+            owned().map(|it| (framework_id_of(&it.framework), it.framework.clone())).collect();
+        let running = owned().filter(|it| it.state != ExecutorState::Terminated && it.command_task.is_none());
         let registration = Registration {
             info: self.info.clone(),
             address: self.address,
             resources: self.resources.clone(),
             frameworks: frameworks.into_values().collect(),
             executors: running.map(|executor| executor.info.clone()).collect(),
-            tasks: self.tasks.values().filter_map(Tracked::for_master).collect(),
+            tasks: self.tasks.values().filter_map(TrackedTask::for_registration).collect(),
         };
         self.actions.push_back(Action::ToMaster(link, ToMaster::Register(Box::new(registration))));
     }
 
-    pub(super) fn unlinked(&mut self, link: Connection) {
-        if matches!(self.phase, Phase::Registering(current, _) | Phase::Running(current, _) if current == link) {
-            tracing::info!("lost the master");
-            self.phase = Phase::Disconnected;
+    pub(super) fn handle_disconnected(&mut self, link: ConnectionId) {
+        if matches!(self.state, AgentState::Registering(current, _) | AgentState::Running(current, _) if current == link)
+        {
+            tracing::info!("disconnected from the master");
+            self.state = AgentState::Disconnected;
         }
     }
 
     /// Shuts every executor down and gives up the agent's ID.
-    pub(super) fn leave(&mut self) {
-        self.tell_master(ToMaster::Unregister);
-        if let Phase::Registering(link, _) | Phase::Running(link, _) = self.phase {
+    pub(super) fn shut_down(&mut self) {
+        self.send_to_master(ToMaster::Unregister);
+        if let AgentState::Registering(link, _) | AgentState::Running(link, _) = self.state {
             self.actions.push_back(Action::Close(link));
         }
-        self.phase = Phase::Leaving;
+        self.state = AgentState::Terminating;
         let frameworks = self.executors.keys().map(|key| &key.0).chain(self.tasks.keys().map(|key| &key.0));
         for framework in frameworks.cloned().collect::<BTreeSet<_>>() {
-            self.shut_framework_down(&framework);
+            self.shut_down_framework(&framework);
         }
-        self.changed.insert(Changed::Agent);
+        self.dirty.insert(DirtyRecord::Agent);
     }
 
-    /// Leaves with no grace period.
+    /// Like [`Self::shut_down`], with no grace period.
     pub(super) fn abort(&mut self) {
-        self.leave();
+        self.shut_down();
         self.actions.extend(self.executors.values().map(|executor| Action::Destroy(executor.container.clone())));
     }
 
@@ -214,9 +230,9 @@ impl Agent {
         self.info.id.clone().unwrap_or_default()
     }
 
-    /// Lost if the master is not there, as in Mesos.
-    fn tell_master(&mut self, message: ToMaster) {
-        if let Phase::Running(link, _) = self.phase {
+    /// Dropped unless the agent is registered, as in Mesos.
+    fn send_to_master(&mut self, message: ToMaster) {
+        if let AgentState::Running(link, _) = self.state {
             self.actions.push_back(Action::ToMaster(link, message));
         }
     }

@@ -1,4 +1,4 @@
-//! Status updates: each task's are recorded, then sent one at a time until the scheduler acknowledges them.
+//! Status updates. Each task's updates are checkpointed, then sent one at a time until the scheduler acknowledges them.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,28 +12,29 @@ use mesolet_proto::v1::{
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::executors::Stage;
-use super::{Action, Agent, Changed, ExecutorKey, Phase, TaskKey};
+use super::executors::ExecutorState;
+use super::{Action, AgentCore, AgentState, DirtyRecord, ExecutorKey, TaskKey};
 use crate::driver::Time;
 use crate::link::{ToMaster, Update};
-use crate::tasks::{Verdict, archive, id_of, or_lost, record, staging};
+use crate::tasks::{StatusTemplate, framework_id_of, push_completed, record_status, staging_task, state_or_lost};
 
 const FIRST_RETRY: Duration = Duration::from_secs(10);
-const LONGEST_RETRY: Duration = Duration::from_secs(10 * 60);
-/// Past this many, an executor's updates go unacknowledged, so it keeps them itself. A terminal one always fits.
+const MAX_RETRY: Duration = Duration::from_secs(10 * 60);
+/// Beyond this many for a task, updates are not acknowledged, so the executor keeps them. A terminal update is always
+/// accepted.
 const MAX_PENDING: usize = 1024;
 /// How many acknowledged updates are remembered, to recognise one that is sent again.
-const MAX_REMEMBERED: usize = 128;
+const MAX_ACKNOWLEDGED: usize = 128;
 
-/// A task and its updates. What is not skipped is its record on disk.
+/// A task and its stream of status updates. The fields that are not skipped are checkpointed.
 #[derive(Default, Deserialize, Serialize)]
-pub(in crate::agent) struct Tracked {
-    /// Names the record.
+pub(in crate::agent) struct TrackedTask {
+    /// Names the checkpoint file.
     pub record: Uuid,
     pub(super) framework: FrameworkId,
     task_id: TaskId,
     pub(super) executor: Option<ExecutorId>,
-    /// `None` if there are only updates, about a task that was never here or is no longer.
+    /// `None` if there are only updates, about a task that the agent does not have.
     pub(super) task: Option<Task>,
     pending: VecDeque<Update>,
     acknowledged: VecDeque<Uuid>,
@@ -41,21 +42,21 @@ pub(in crate::agent) struct Tracked {
     #[serde(skip)]
     pub(super) retry_at: Option<Time>,
     #[serde(skip)]
-    retry_after: Duration,
+    retry_interval: Duration,
 }
 
-impl Tracked {
+impl TrackedTask {
     pub(super) fn key(&self) -> TaskKey {
         (self.framework.clone(), self.task_id.clone())
     }
 
-    pub(super) fn owner(&self) -> Option<ExecutorKey> {
+    pub(super) fn executor_key(&self) -> Option<ExecutorKey> {
         Some((self.framework.clone(), self.executor.clone()?))
     }
 
-    pub(super) fn for_master(&self) -> Option<Task> {
+    pub(super) fn for_registration(&self) -> Option<Task> {
         let mut task = self.task.clone()?;
-        // What the scheduler has been told, or is about to be.
+        // The status that the scheduler has received, or is about to.
         if let Some(status) = self.pending.front().map(|update| &update.status).or(task.statuses.last()) {
             (task.status_update_state, task.status_update_uuid) = (Some(status.state), status.uuid.clone());
         }
@@ -68,71 +69,73 @@ impl Tracked {
     }
 }
 
-impl Agent {
-    fn tracked(&mut self, framework: &FrameworkInfo, task: &TaskId) -> &mut Tracked {
-        let (key, record) = ((id_of(framework), task.clone()), self.uuid());
-        let tracked = self.tasks.entry(key.clone()).or_insert_with(|| Tracked {
+impl AgentCore {
+    fn task_entry(&mut self, framework: &FrameworkInfo, task: &TaskId) -> &mut TrackedTask {
+        let (key, record) = ((framework_id_of(framework), task.clone()), self.uuid());
+        let tracked = self.tasks.entry(key.clone()).or_insert_with(|| TrackedTask {
             record,
-            framework: id_of(framework),
+            framework: framework_id_of(framework),
             task_id: task.clone(),
             checkpoint: framework.checkpoint(),
             ..Default::default()
         });
-        self.changed.insert(Changed::Task(key, tracked.record));
+        self.dirty.insert(DirtyRecord::Task(key, tracked.record));
         tracked
     }
 
-    pub(super) fn track(&mut self, executor: &ExecutorKey, framework: &FrameworkInfo, task: &TaskInfo) {
-        let tracked = self.tracked(framework, &task.task_id);
+    pub(super) fn add_task(&mut self, executor: &ExecutorKey, framework: &FrameworkInfo, task: &TaskInfo) {
+        let tracked = self.task_entry(framework, &task.task_id);
         tracked.executor = Some(executor.1.clone());
-        tracked.task = Some(staging(task, &executor.0));
+        tracked.task = Some(staging_task(task, &executor.0));
     }
 
-    /// An update in the agent's own name.
-    pub(super) fn rule(&mut self, framework: &FrameworkInfo, task: &TaskId, verdict: &Verdict) {
-        let mut status = verdict.status(task, Source::Agent, self.now);
+    /// Sends an update with `SOURCE_AGENT`.
+    pub(super) fn generate_update(&mut self, framework: &FrameworkInfo, task: &TaskId, template: &StatusTemplate) {
+        let mut status = template.status(task, Source::Agent, self.now);
         status.uuid = Some(self.uuid().into());
-        status.executor_id = self.tasks.get(&(id_of(framework), task.clone())).and_then(|it| it.executor.clone());
-        self.accept_update(framework, status);
+        status.executor_id =
+            self.tasks.get(&(framework_id_of(framework), task.clone())).and_then(|it| it.executor.clone());
+        self.enqueue_update(framework, status);
     }
 
-    pub(super) fn executor_said(&mut self, key: &ExecutorKey, mut status: TaskStatus) {
-        let Some(executor) = self.executors.get(key).filter(|executor| !executor.disowned) else { return };
+    pub(super) fn handle_executor_status(&mut self, key: &ExecutorKey, mut status: TaskStatus) {
+        let Some(executor) = self.executors.get(key).filter(|executor| !executor.framework_removed) else { return };
         if status.uuid.is_none() || status.agent_id.as_ref().is_some_and(|id| *id != self.id()) {
             return;
         }
         if status.state() == TaskState::TaskStaging {
-            return self.shut_down(key);
+            return self.shut_down_executor(key);
         }
         let framework = executor.framework.clone();
         let tracked = self.tasks.get(&(key.0.clone(), status.task_id.clone()));
         if tracked.is_some_and(|tracked| tracked.pending.len() >= MAX_PENDING) && !status.state().is_terminal() {
             return;
         }
-        // Mesos finds whom to acknowledge by the task, so an update about an unknown task is never acknowledged.
-        let owner = tracked.and_then(Tracked::owner);
+        // Mesos finds the executor to acknowledge through the task, so an update about an unknown task is never
+        // acknowledged.
+        let executor_key = tracked.and_then(TrackedTask::executor_key);
         let acknowledged = Some(event::Acknowledged { task_id: status.task_id.clone(), uuid: status.uuid().to_vec() });
         status.set_source(Source::Executor);
-        self.accept_update(&framework, status);
-        if let Some(owner) = owner {
-            self.tell_executor(&owner, event::Type::Acknowledged, Event { acknowledged, ..Default::default() });
+        self.enqueue_update(&framework, status);
+        if let Some(key) = executor_key {
+            self.send_to_executor(&key, event::Type::Acknowledged, Event { acknowledged, ..Default::default() });
         }
     }
 
-    fn accept_update(&mut self, framework: &FrameworkInfo, mut status: TaskStatus) {
-        let key = (id_of(framework), status.task_id.clone());
+    fn enqueue_update(&mut self, framework: &FrameworkInfo, mut status: TaskStatus) {
+        let key = (framework_id_of(framework), status.task_id.clone());
         let known = self.tasks.get(&key);
-        let owner = known.and_then(Tracked::owner);
-        let executor = owner.as_ref().and_then(|owner| self.executors.get(owner));
+        let executor_key = known.and_then(TrackedTask::executor_key);
+        let executor = executor_key.as_ref().and_then(|key| self.executors.get(key));
         let mut queued = executor.into_iter().flat_map(|it| &it.queued).flat_map(|launch| &launch.tasks);
-        let premature = !status.state().is_terminal() && queued.any(|task| task.task_id == status.task_id);
-        let closed = known.and_then(|it| it.task.as_ref()).is_some_and(|task| task.state().is_terminal());
-        if premature || closed || known.is_some_and(|tracked| tracked.has_seen(status.uuid())) {
+        let is_still_queued = !status.state().is_terminal() && queued.any(|task| task.task_id == status.task_id);
+        let is_terminated = known.and_then(|it| it.task.as_ref()).is_some_and(|task| task.state().is_terminal());
+        if is_still_queued || is_terminated || known.is_some_and(|tracked| tracked.has_seen(status.uuid())) {
             return;
         }
         status.agent_id = self.info.id.clone();
-        let container = executor.filter(|executor| executor.stage != Stage::Terminated);
-        // The agent rules only on tasks that never reached their container, or whose container is gone.
+        let container = executor.filter(|executor| executor.state != ExecutorState::Terminated);
+        // The agent's own updates are about tasks that never reached their container, or whose container is gone.
         if let Some(executor) = container.filter(|_| status.source() == Source::Executor) {
             let container = status.container_status.get_or_insert_default();
             container.container_id = Some(executor.container.clone());
@@ -142,74 +145,74 @@ impl Agent {
                 container.network_infos.push(NetworkInfo { ip_addresses: vec![address], ..Default::default() });
             }
         }
-        let resize = container.is_some() && status.state().is_terminal();
+        let releases_volumes = container.is_some() && status.state().is_terminal();
         if let Some(drain) = self.draining
             && matches!(status.state(), TaskState::TaskKilling | TaskState::TaskKilled)
         {
             status.set_reason(Reason::AgentDraining);
-            if drain.mark_gone() && or_lost(framework, TaskState::TaskGoneByOperator) != TaskState::TaskLost {
+            if drain.mark_gone() && state_or_lost(framework, TaskState::TaskGoneByOperator) != TaskState::TaskLost {
                 status.set_state(TaskState::TaskGoneByOperator);
             }
         }
 
         tracing::debug!(task = %status.task_id, state = status.state().as_str_name(), "status update");
         let received = self.now.as_secs_f64();
-        let tracked = self.tracked(framework, &key.1);
+        let tracked = self.task_entry(framework, &key.1);
         if let Some(task) = &mut tracked.task {
             task.state = status.state;
-            record(task, &status);
+            record_status(task, &status);
         }
         tracked.pending.push_back(Update { framework: key.0.clone(), latest: status.state, status, received });
         let first = tracked.pending.len() == 1;
-        if let Some(owner) = owner.filter(|_| resize) {
-            self.attach_volumes(&owner);
+        if let Some(executor_key) = executor_key.filter(|_| releases_volumes) {
+            self.attach_volumes(&executor_key);
         }
         if first {
-            self.forward(&key, FIRST_RETRY);
+            self.forward_update(&key, FIRST_RETRY);
         }
     }
 
-    fn forward(&mut self, key: &TaskKey, retry_after: Duration) {
+    fn forward_update(&mut self, key: &TaskKey, retry_interval: Duration) {
         let Some(tracked) = self.tasks.get_mut(key) else { return };
         tracked.retry_at = None;
-        let (Some(update), Phase::Running(link, _)) = (tracked.pending.front(), self.phase) else { return };
+        let (Some(update), AgentState::Running(link, _)) = (tracked.pending.front(), self.state) else { return };
         let latest = tracked.task.as_ref().map_or(update.latest, |task| task.state);
         self.actions.push_back(Action::ToMaster(link, ToMaster::Update(Box::new(Update { latest, ..update.clone() }))));
-        (tracked.retry_at, tracked.retry_after) = (Some(self.now + retry_after), retry_after);
+        (tracked.retry_at, tracked.retry_interval) = (Some(self.now + retry_interval), retry_interval);
     }
 
     pub(super) fn resend_updates(&mut self) {
         for key in self.tasks.keys().cloned().collect::<Vec<_>>() {
-            self.forward(&key, FIRST_RETRY);
+            self.forward_update(&key, FIRST_RETRY);
         }
     }
 
     pub(super) fn retry_updates(&mut self) {
         let due = self.tasks.iter().filter(|(_, tracked)| tracked.retry_at.is_some_and(|at| at <= self.now));
-        for (key, waited) in due.map(|(key, tracked)| (key.clone(), tracked.retry_after)).collect::<Vec<_>>() {
-            self.forward(&key, LONGEST_RETRY.min(waited * 2));
+        for (key, waited) in due.map(|(key, tracked)| (key.clone(), tracked.retry_interval)).collect::<Vec<_>>() {
+            self.forward_update(&key, MAX_RETRY.min(waited * 2));
         }
     }
 
-    pub(super) fn acknowledged(&mut self, key: &TaskKey, uuid: &[u8]) {
+    pub(super) fn handle_acknowledgement(&mut self, key: &TaskKey, uuid: &[u8]) {
         let Some(tracked) = self.tasks.get_mut(key) else { return };
         if tracked.pending.pop_front_if(|update| update.status.uuid() == uuid).is_none() {
             return;
         }
-        if tracked.acknowledged.len() == MAX_REMEMBERED {
+        if tracked.acknowledged.len() == MAX_ACKNOWLEDGED {
             tracked.acknowledged.pop_front();
         }
         tracked.acknowledged.extend(Uuid::from_slice(uuid));
-        self.changed.insert(Changed::Task(key.clone(), tracked.record));
+        self.dirty.insert(DirtyRecord::Task(key.clone(), tracked.record));
         if !tracked.pending.is_empty() || tracked.task.as_ref().is_some_and(|task| !task.state().is_terminal()) {
-            return self.forward(key, FIRST_RETRY);
+            return self.forward_update(key, FIRST_RETRY);
         }
-        let owner = tracked.owner();
+        let executor_key = tracked.executor_key();
         if let Some(task) = self.tasks.remove(key).and_then(|tracked| tracked.task) {
-            archive(&mut self.completed_tasks, task);
+            push_completed(&mut self.completed_tasks, task);
         }
-        if let Some(owner) = owner {
-            self.retire_if_done(&owner);
+        if let Some(executor_key) = executor_key {
+            self.remove_executor_if_done(&executor_key);
         }
     }
 }

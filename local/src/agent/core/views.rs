@@ -1,4 +1,4 @@
-//! The answers of the agent's operator API.
+//! The responses to the operator API's `GET_*` calls.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +9,13 @@ use mesolet_proto::v1::agent::response::{
 use mesolet_proto::v1::agent::{Response, call};
 use mesolet_proto::v1::{ContainerStatus, ExecutorInfo, Flag, VersionInfo};
 
-use super::Agent;
-use super::executors::Stage;
+use super::AgentCore;
+use super::executors::ExecutorState;
 use crate::server::MESOS_VERSION;
-use crate::wire::Refusal;
+use crate::wire::HttpError;
 
-impl Agent {
-    pub(in crate::agent) fn view(&self, kind: call::Type) -> Result<Response, Refusal> {
+impl AgentCore {
+    pub(in crate::agent) fn view(&self, kind: call::Type) -> Result<Response, HttpError> {
         let mut response =
             Response { r#type: Type::from_str_name(kind.as_str_name()).map(Into::into), ..Default::default() };
         match kind {
@@ -40,12 +40,12 @@ impl Agent {
                     get_frameworks: Some(self.frameworks()),
                 });
             }
-            other => return Err(Refusal::not_implemented(other.as_str_name())),
+            other => return Err(HttpError::not_implemented(other.as_str_name())),
         }
         Ok(response)
     }
 
-    /// Only the timeouts.
+    /// Reports only the timeouts.
     fn flags(&self) -> GetFlags {
         let timeouts = [
             ("executor_registration_timeout", self.timeouts.executor_registration),
@@ -61,7 +61,7 @@ impl Agent {
     }
 
     fn containers(&self) -> GetContainers {
-        let live = self.executors.iter().filter(|(_, executor)| executor.stage != Stage::Terminated);
+        let live = self.executors.iter().filter(|(_, executor)| executor.state != ExecutorState::Terminated);
         let containers = live.map(|(key, executor)| get_containers::Container {
             framework_id: Some(key.0.clone()),
             executor_id: Some(key.1.clone()),

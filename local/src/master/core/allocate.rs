@@ -1,4 +1,4 @@
-//! The allocator: each agent's free resources go whole to the framework with the smallest dominant share that wants them.
+//! The allocator (DRF): all of an agent's free resources go to the eligible framework with the smallest dominant share.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,15 +10,15 @@ use mesolet_proto::v1::scheduler::attribute_constraint::selector::Pseudoattribut
 use mesolet_proto::v1::scheduler::{AttributeConstraint, Event, call, event};
 use mesolet_proto::v1::{AgentId, AgentInfo, Filters, FrameworkId, Offer, OfferId, Resource};
 
-use super::Master;
-use super::frameworks::Framework;
+use super::MasterCore;
+use super::frameworks::{Framework, OfferFilter};
 use crate::driver::Time;
 use crate::master::validate::framework::roles;
-use crate::tasks::capable;
+use crate::tasks::has_capability;
 
-const LONGEST_FILTER_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
+const MAX_FILTER_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
 
-pub(super) struct Offered {
+pub(super) struct OutstandingOffer {
     pub framework: FrameworkId,
     pub agent: AgentId,
     pub role: String,
@@ -27,17 +27,9 @@ pub(super) struct Offered {
     pub expires: Option<Time>,
 }
 
-/// Holds back any offer of no more than was refused.
-pub(super) struct Filter {
-    pub role: String,
-    agent: AgentId,
-    refused: Resources,
-    until: Time,
-}
-
-/// What each framework holds or is offered in each role, by resource name.
+/// The input to DRF: the cluster's total, and what each framework uses or is offered in each role, by resource name.
 #[derive(Default)]
-struct Shares {
+struct DrfShares {
     total: BTreeMap<String, Scalar>,
     held: BTreeMap<(String, FrameworkId), BTreeMap<String, Scalar>>,
 }
@@ -52,7 +44,7 @@ fn is_within(role: &str, ancestor: &str) -> bool {
     role.strip_prefix(ancestor).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-impl Shares {
+impl DrfShares {
     fn add(&mut self, framework: &FrameworkId, resources: &Resources) {
         for resource in resources.iter() {
             let role = resource.allocation_role().unwrap_or_default().to_owned();
@@ -60,7 +52,7 @@ impl Shares {
         }
     }
 
-    /// In billionths.
+    /// The dominant share, in billionths, of the roles and frameworks that `counts` selects.
     fn dominant(&self, counts: impl Fn(&str, &FrameworkId) -> bool) -> u128 {
         let share = |(name, total): (&String, &Scalar)| {
             let held = self.held.iter().filter(|((role, framework), _)| counts(role, framework));
@@ -71,9 +63,9 @@ impl Shares {
     }
 }
 
-impl Master {
-    /// What each framework's live tasks and executors take, on each agent.
-    pub(super) fn used(&self) -> BTreeMap<(&AgentId, &FrameworkId), Resources> {
+impl MasterCore {
+    /// The resources of each framework's live tasks and executors, on each agent.
+    pub(super) fn used_resources(&self) -> BTreeMap<(&AgentId, &FrameworkId), Resources> {
         let mut used: BTreeMap<_, Resources> = BTreeMap::new();
         for (id, framework) in &self.frameworks {
             for task in framework.tasks.values().filter(|task| !task.state().is_terminal()) {
@@ -91,14 +83,14 @@ impl Master {
     pub(super) fn allocate(&mut self) {
         let now = self.now;
         self.frameworks.values_mut().for_each(|framework| framework.filters.retain(|filter| filter.until > now));
-        if self.queue(&Shares::default()).is_empty() {
+        if self.allocation_order(&DrfShares::default()).is_empty() {
             return;
         }
-        let mut shares = Shares::default();
+        let mut shares = DrfShares::default();
         let mut free: BTreeMap<_, _> =
             self.agents.iter().map(|(id, agent)| (id.clone(), agent.total.clone())).collect();
         free.values().flat_map(Resources::iter).for_each(|resource| add_quantity(&mut shares.total, resource));
-        let used = self.used();
+        let used = self.used_resources();
         let offered = self.offers.values().map(|it| ((&it.agent, &it.framework), &it.resources));
         for ((agent, framework), resources) in used.iter().map(|(key, resources)| (*key, resources)).chain(offered) {
             shares.add(framework, resources);
@@ -110,70 +102,73 @@ impl Master {
 
         let mut batches: BTreeMap<FrameworkId, Vec<Offer>> = BTreeMap::new();
         for (agent, mut free) in free {
-            for (role, framework) in self.queue(&shares) {
-                let Some(wanted) = self.wanted(&framework, &role, &agent, &free) else { continue };
-                free -= &wanted;
-                let (id, resources) = (self.offer_id(), wanted.allocated_to(&role));
+            for (role, framework) in self.allocation_order(&shares) {
+                let Some(offerable) = self.offerable(&framework, &role, &agent, &free) else { continue };
+                free -= &offerable;
+                let (id, resources) = (self.next_offer_id(), offerable.allocated_to(&role));
                 shares.add(&framework, &resources);
                 self.frameworks.entry(framework.clone()).and_modify(|framework| framework.offers_received += 1);
                 let expires = self.timeouts.offer.map(|timeout| now + timeout);
-                let offered = Offered { framework: framework.clone(), agent: agent.clone(), role, resources, expires };
+                let offered =
+                    OutstandingOffer { framework: framework.clone(), agent: agent.clone(), role, resources, expires };
                 batches.entry(framework).or_default().extend(self.offer_view(&id, &offered));
                 self.offers.insert(id, offered);
             }
         }
         for (framework, offers) in batches {
             let offers = Some(event::Offers { offers });
-            self.tell_scheduler(&framework, event::Type::Offers, Event { offers, ..Default::default() });
+            self.send_to_scheduler(&framework, event::Type::Offers, Event { offers, ..Default::default() });
         }
     }
 
-    /// Who may be offered something, poorest first: by role at each level of its path, then by framework.
-    /// A tie goes to whoever has had fewer offers.
-    fn queue(&self, shares: &Shares) -> Vec<(String, FrameworkId)> {
-        let mut waiting = Vec::new();
+    /// The roles and frameworks that are not suppressed, smallest dominant share first: by role at each level of its
+    /// path, then by framework. In a tie, the one that has had fewer offers comes first.
+    fn allocation_order(&self, shares: &DrfShares) -> Vec<(String, FrameworkId)> {
+        let mut candidates = Vec::new();
         for (id, framework) in self.frameworks.iter().filter(|(_, framework)| framework.stream.is_some()) {
             let open = roles(&framework.info).into_iter().filter(|role| !framework.suppressed.contains(*role));
-            waiting.extend(open.map(|role| (role, id, framework.offers_received)));
+            candidates.extend(open.map(|role| (role, id, framework.offers_received)));
         }
-        let mut queue = waiting.clone();
-        queue.sort_by_cached_key(|&(role, id, offers)| {
+        let mut order = candidates.clone();
+        order.sort_by_cached_key(|&(role, id, offers)| {
             let paths = role.match_indices('/').map(|(end, _)| &role[..end]).chain([role]);
             let levels = paths.map(|path| {
-                let offers: u64 = waiting.iter().filter(|it| is_within(it.0, path)).map(|it| it.2).sum();
+                let offers: u64 = candidates.iter().filter(|it| is_within(it.0, path)).map(|it| it.2).sum();
                 (shares.dominant(|role, _| is_within(role, path)), offers, path)
             });
             let own = (shares.dominant(|other, framework| (other, framework) == (role, id)), offers, id.as_str());
             levels.chain([own]).collect::<Vec<_>>()
         });
-        queue.into_iter().map(|(role, id, _)| (role.to_owned(), id.clone())).collect()
+        order.into_iter().map(|(role, id, _)| (role.to_owned(), id.clone())).collect()
     }
 
-    fn wanted(&self, framework: &FrameworkId, role: &str, id: &AgentId, free: &Resources) -> Option<Resources> {
+    fn offerable(&self, framework: &FrameworkId, role: &str, id: &AgentId, free: &Resources) -> Option<Resources> {
         let (framework, agent) = (self.frameworks.get(framework)?, self.agents.get(id)?);
-        let can = |capability| capable(&framework.info, capability);
+        let has = |capability| has_capability(&framework.info, capability);
         let usable = free.filter(|resource| {
             resource.reserved_role().is_none_or(|owner| is_within(role, owner))
-                && (resource.reservations.len() < 2 || can(Capability::ReservationRefinement))
+                && (resource.reservations.len() < 2 || has(Capability::ReservationRefinement))
         });
-        let refused = |filter: &Filter| filter.role == role && filter.agent == *id && filter.refused.contains(&usable);
-        let suits = framework.constraints.role_constraints.get(role).is_none_or(|constraints| {
-            constraints.groups.iter().any(|group| group.attribute_constraints.iter().all(|it| meets(&agent.info, it)))
+        let refused =
+            |filter: &OfferFilter| filter.role == role && filter.agent == *id && filter.refused.contains(&usable);
+        let meets_constraints = framework.constraints.role_constraints.get(role).is_none_or(|constraints| {
+            let mut groups = constraints.groups.iter();
+            groups.any(|group| group.attribute_constraints.iter().all(|it| satisfies(&agent.info, it)))
         });
-        let gpus_fit = agent.total.scalar("gpus") == Scalar::ZERO || can(Capability::GpuResources);
-        let wanted = suits && gpus_fit && is_enough(&usable, framework, role) && !framework.filters.iter().any(refused);
-        wanted.then_some(usable)
+        let gpus_fit = agent.total.scalar("gpus") == Scalar::ZERO || has(Capability::GpuResources);
+        let is_filtered = framework.filters.iter().any(refused);
+        (meets_constraints && gpus_fit && is_allocatable(&usable, framework, role) && !is_filtered).then_some(usable)
     }
 
-    /// In the format that the framework's capabilities ask for.
-    pub(super) fn offer_view(&self, id: &OfferId, offered: &Offered) -> Option<Offer> {
+    /// The offer as the framework sees it, in the resource format that its capabilities call for.
+    pub(super) fn offer_view(&self, id: &OfferId, offered: &OutstandingOffer) -> Option<Offer> {
         let (info, agent) = (&self.frameworks.get(&offered.framework)?.info, self.agents.get(&offered.agent)?);
         let allocation_info = Some(AllocationInfo { role: Some(offered.role.clone()) });
-        let allocation_info = allocation_info.filter(|_| capable(info, Capability::MultiRole));
+        let allocation_info = allocation_info.filter(|_| has_capability(info, Capability::MultiRole));
         let mut resources = offered.resources.to_vec();
         for resource in &mut resources {
             resource.allocation_info.clone_from(&allocation_info);
-            if !capable(info, Capability::ReservationRefinement) {
+            if !has_capability(info, Capability::ReservationRefinement) {
                 resource.add_legacy_fields();
                 resource.reservations.clear();
             }
@@ -194,33 +189,37 @@ impl Master {
         })
     }
 
-    pub(super) fn take_back_offers(&mut self, which: impl Fn(&Offered) -> bool, announce: bool) -> Vec<Offered> {
+    pub(super) fn remove_offers(
+        &mut self,
+        which: impl Fn(&OutstandingOffer) -> bool,
+        send_rescind: bool,
+    ) -> Vec<OutstandingOffer> {
         let taken: Vec<_> = self.offers.extract_if(.., |_, offered| which(offered)).collect();
-        for (id, offered) in taken.iter().filter(|_| announce) {
+        for (id, offered) in taken.iter().filter(|_| send_rescind) {
             let rescind = Some(event::Rescind { offer_id: id.clone() });
-            self.tell_scheduler(&offered.framework, event::Type::Rescind, Event { rescind, ..Default::default() });
+            self.send_to_scheduler(&offered.framework, event::Type::Rescind, Event { rescind, ..Default::default() });
         }
         taken.into_iter().map(|(_, offered)| offered).collect()
     }
 
     pub(super) fn expire_offers(&mut self) {
         let now = self.now;
-        self.take_back_offers(|offered| offered.expires.is_some_and(|at| at <= now), true);
+        self.remove_offers(|offered| offered.expires.is_some_and(|at| at <= now), true);
     }
 
     pub(super) fn decline(&mut self, decline: call::Decline) {
         for id in &decline.offer_ids {
             if let Some(offered) = self.offers.remove(id) {
-                self.refuse(offered, decline.filters);
+                self.add_filter(offered, decline.filters);
             }
         }
     }
 
-    pub(super) fn refuse(&mut self, offered: Offered, filters: Option<Filters>) {
-        let Offered { framework, agent, role, resources, .. } = offered;
-        if let Some((framework, duration)) = self.frameworks.get_mut(&framework).zip(refusal(filters)) {
+    pub(super) fn add_filter(&mut self, offered: OutstandingOffer, filters: Option<Filters>) {
+        let OutstandingOffer { framework, agent, role, resources, .. } = offered;
+        if let Some((framework, duration)) = self.frameworks.get_mut(&framework).zip(filter_duration(filters)) {
             let until = self.now + duration.max(self.timeouts.allocation_interval);
-            framework.filters.push(Filter { role, agent, refused: resources.unallocated(), until });
+            framework.filters.push(OfferFilter { role, agent, refused: resources.unallocated(), until });
         }
     }
 
@@ -238,7 +237,8 @@ impl Master {
         }
     }
 
-    /// Naming none means all, and naming a foreign one voids the call.
+    /// The roles that a `REVIVE` or `SUPPRESS` applies to. An empty list means all. `None` if one is not the
+    /// framework's.
     fn named_roles(&mut self, id: &FrameworkId, named: Vec<String>) -> Option<(&mut Framework, Vec<String>)> {
         let framework = self.frameworks.get_mut(id)?;
         let own: Vec<String> = roles(&framework.info).into_iter().map(str::to_owned).collect();
@@ -246,14 +246,15 @@ impl Master {
     }
 }
 
-/// How long a refusal lasts, if at all. What makes no sense is read as the default.
-pub(super) fn refusal(filters: Option<Filters>) -> Option<Duration> {
+/// How long a filter lasts, or `None` for no filter. A negative or NaN duration is read as the default.
+pub(super) fn filter_duration(filters: Option<Filters>) -> Option<Duration> {
     let asked = filters.unwrap_or_default().refuse_seconds();
-    let seconds = if asked >= 0.0 { asked.min(LONGEST_FILTER_SECONDS) } else { Filters::default().refuse_seconds() };
+    let seconds = if asked >= 0.0 { asked.min(MAX_FILTER_SECONDS) } else { Filters::default().refuse_seconds() };
     Some(Duration::from_secs_f64(seconds)).filter(|duration| !duration.is_zero())
 }
 
-fn is_enough(resources: &Resources, framework: &Framework, role: &str) -> bool {
+/// Whether the resources reach the framework's `min_allocatable_resources`, or else Mesos's default minimum.
+fn is_allocatable(resources: &Resources, framework: &Framework, role: &str) -> bool {
     let own = framework.info.offer_filters.get(role).and_then(|filters| filters.min_allocatable_resources.as_ref());
     let Some(minimums) = own.map(|own| &own.quantities) else {
         return resources.scalar(CPUS) >= Scalar::from_milli(10) || resources.scalar(MEM) >= Scalar::from_whole(32);
@@ -264,8 +265,8 @@ fn is_enough(resources: &Resources, framework: &Framework, role: &str) -> bool {
     !resources.is_empty() && (minimums.is_empty() || met)
 }
 
-fn meets(agent: &AgentInfo, AttributeConstraint { selector, predicate }: &AttributeConstraint) -> bool {
-    // The inner `None` is an attribute that is not text, which passes every test of text.
+fn satisfies(agent: &AgentInfo, AttributeConstraint { selector, predicate }: &AttributeConstraint) -> bool {
+    // The inner `None` is an attribute that is not of type text. As in Mesos, it satisfies every text predicate.
     let value: Option<Option<&str>> = match &selector.attribute_name {
         Some(name) => agent.attributes.iter().find(|it| it.name == *name).map(|it| Some(&*it.text.as_ref()?.value)),
         None => (selector.pseudoattribute_type() == PseudoattributeType::Hostname).then_some(Some(&agent.hostname)),

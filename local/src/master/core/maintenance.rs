@@ -11,11 +11,11 @@ use mesolet_proto::v1::{
     Unavailability,
 };
 
-use super::Master;
-use super::agents::{Agent, Loss};
-use super::allocate::refusal;
+use super::MasterCore;
+use super::agents::{AgentRemoval, RegisteredAgent};
+use super::allocate::filter_duration;
 use crate::link::ToAgent;
-use crate::wire::Refusal;
+use crate::wire::HttpError;
 
 /// A machine is its host name and its address together: naming only one matches no agent.
 type Machine = (String, String);
@@ -28,21 +28,22 @@ fn machine_of(info: &AgentInfo, address: SocketAddr) -> Machine {
     (info.hostname.to_lowercase(), address.ip().to_string())
 }
 
-fn machines<'a>(ids: impl IntoIterator<Item = &'a MachineId>) -> Result<BTreeSet<Machine>, Refusal> {
+fn machines<'a>(ids: impl IntoIterator<Item = &'a MachineId>) -> Result<BTreeSet<Machine>, HttpError> {
     let mut all = BTreeSet::new();
     for (hostname, ip) in ids.into_iter().map(machine) {
-        if if ip.is_empty() { hostname.is_empty() } else { ip.parse::<Ipv4Addr>().is_err() } {
-            return Err(Refusal::bad_request("A machine needs a 'hostname' or a valid 'ip'"));
+        let is_valid = if ip.is_empty() { !hostname.is_empty() } else { ip.parse::<Ipv4Addr>().is_ok() };
+        if !is_valid {
+            return Err(HttpError::bad_request("A machine needs a 'hostname' or a valid 'ip'"));
         }
         if !all.insert((hostname, ip)) {
-            return Err(Refusal::bad_request("A machine appears more than once"));
+            return Err(HttpError::bad_request("A machine appears more than once"));
         }
     }
     Ok(all)
 }
 
-impl Master {
-    pub(super) fn unavailability(&self, agent: &Agent) -> Option<Unavailability> {
+impl MasterCore {
+    pub(super) fn unavailability(&self, agent: &RegisteredAgent) -> Option<Unavailability> {
         let own = machine_of(&agent.info, agent.address);
         let mut windows = self.registry.schedule.windows.iter();
         windows
@@ -64,57 +65,57 @@ impl Master {
     }
 
     /// Rescinds the agent's offers of both kinds.
-    pub(super) fn withdraw_offers(&mut self, agent: &AgentId) {
-        self.take_back_offers(|offered| offered.agent == *agent, true);
+    pub(super) fn rescind_agent_offers(&mut self, agent: &AgentId) {
+        self.remove_offers(|offered| offered.agent == *agent, true);
         let inverse = self.inverse_offers.extract_if(.., |_, offer| offer.agent_id.as_ref() == Some(agent));
         for (inverse_offer_id, offer) in inverse.collect::<Vec<_>>() {
             let rescind_inverse_offer = Some(event::RescindInverseOffer { inverse_offer_id });
             let event = Event { rescind_inverse_offer, ..Default::default() };
-            self.tell_scheduler(&offer.framework_id, event::Type::RescindInverseOffer, event);
+            self.send_to_scheduler(&offer.framework_id, event::Type::RescindInverseOffer, event);
         }
     }
 
-    pub(super) fn update_schedule(&mut self, schedule: Schedule) -> Result<(), Refusal> {
+    pub(super) fn update_schedule(&mut self, schedule: Schedule) -> Result<(), HttpError> {
         let scheduled = machines(schedule.windows.iter().flat_map(|window| &window.machine_ids))?;
         for window in &schedule.windows {
             if window.machine_ids.is_empty() || window.unavailability.duration.is_some_and(|it| it.nanoseconds < 0) {
-                return Err(Refusal::bad_request("A window needs machines, and a duration that is not negative"));
+                return Err(HttpError::bad_request("A window needs machines, and a duration that is not negative"));
             }
         }
         if self.registry.down.iter().any(|id| !scheduled.contains(&machine(id))) {
-            return Err(Refusal::bad_request("A machine is deactivated and cannot be removed from the schedule"));
+            return Err(HttpError::bad_request("A machine is deactivated and cannot be removed from the schedule"));
         }
-        let touched = &self.scheduled() | &scheduled;
+        let affected = &self.scheduled() | &scheduled;
         self.registry_mut().schedule = schedule;
-        for agent in self.agents_on(&touched) {
-            self.withdraw_offers(&agent);
+        for agent in self.agents_on(&affected) {
+            self.rescind_agent_offers(&agent);
             self.frameworks.values_mut().for_each(|framework| _ = framework.inverse_filters.remove(&agent));
             self.allocate_now = true;
         }
         Ok(())
     }
 
-    pub(super) fn start_maintenance(&mut self, ids: Vec<MachineId>) -> Result<(), Refusal> {
+    pub(super) fn start_maintenance(&mut self, ids: Vec<MachineId>) -> Result<(), HttpError> {
         let named = machines(&ids)?;
         if named.is_empty()
             || !named.is_subset(&self.scheduled())
             || !named.is_disjoint(&machines(&self.registry.down)?)
         {
-            return Err(Refusal::bad_request(
+            return Err(HttpError::bad_request(
                 "Only machines that are in the schedule and not DOWN can be brought down",
             ));
         }
         self.registry_mut().down.extend(ids);
         for agent in self.agents_on(&named) {
-            self.lose(&agent, Loss::Removed, "Operator initiated 'Machine DOWN'");
+            self.remove_agent(&agent, AgentRemoval::Removed, "Operator initiated 'Machine DOWN'");
         }
         Ok(())
     }
 
-    pub(super) fn stop_maintenance(&mut self, ids: &[MachineId]) -> Result<(), Refusal> {
+    pub(super) fn stop_maintenance(&mut self, ids: &[MachineId]) -> Result<(), HttpError> {
         let named = machines(ids)?;
         if named.is_empty() || !named.is_subset(&machines(&self.registry.down)?) {
-            return Err(Refusal::bad_request("Only machines in DOWN mode can be brought up"));
+            return Err(HttpError::bad_request("Only machines in DOWN mode can be brought up"));
         }
         let (registry, other) = (self.registry_mut(), |id: &MachineId| !named.contains(&machine(id)));
         registry.down.retain(other);
@@ -123,12 +124,13 @@ impl Master {
         Ok(())
     }
 
-    /// One to each framework that uses or is offered an agent with a schedule.
+    /// Sends one to each framework that uses or is offered an agent with scheduled maintenance.
     pub(super) fn make_inverse_offers(&mut self) {
         if self.registry.schedule.windows.is_empty() {
             return;
         }
-        let holders = self.used().into_keys().chain(self.offers.values().map(|it| (&it.agent, &it.framework)));
+        let holders =
+            self.used_resources().into_keys().chain(self.offers.values().map(|it| (&it.agent, &it.framework)));
         let holders: BTreeSet<_> = holders.map(|(agent, framework)| (agent.clone(), framework.clone())).collect();
         for (agent_id, framework_id) in holders {
             let (Some(agent), Some(framework)) = (self.agents.get(&agent_id), self.frameworks.get(&framework_id))
@@ -143,50 +145,51 @@ impl Master {
             if filtered || framework.stream.is_none() || self.inverse_offers.values().any(same) {
                 continue;
             }
-            let (url, agent_id, id) = (Some(agent.url()), Some(agent_id), self.offer_id());
+            let (url, agent_id, id) = (Some(agent.url()), Some(agent_id), self.next_offer_id());
             let offer = InverseOffer { id, url, framework_id, agent_id, unavailability, resources: Vec::new() };
             let inverse_offers = Some(event::InverseOffers { inverse_offers: vec![offer.clone()] });
             let event = Event { inverse_offers, ..Default::default() };
-            self.tell_scheduler(&offer.framework_id, event::Type::InverseOffers, event);
+            self.send_to_scheduler(&offer.framework_id, event::Type::InverseOffers, event);
             self.inverse_offers.insert(offer.id.clone(), offer);
         }
     }
 
-    /// Yes and no have the same effect: the answer is only advice to the operator.
-    pub(super) fn answer_inverse_offers(&mut self, ids: &[OfferId], filters: Option<Filters>) {
+    /// Accepting and declining have the same effect: the response is only advice to the operator.
+    pub(super) fn resolve_inverse_offers(&mut self, ids: &[OfferId], filters: Option<Filters>) {
         for offer in ids.iter().filter_map(|id| self.inverse_offers.remove(id)) {
             if let Some(framework) = self.frameworks.get_mut(&offer.framework_id) {
-                framework.inverse_filters.extend(offer.agent_id.zip(refusal(filters).map(|lasts| self.now + lasts)));
+                let until = filter_duration(filters).map(|duration| self.now + duration);
+                framework.inverse_filters.extend(offer.agent_id.zip(until));
             }
         }
     }
 
-    pub(super) fn is_known(&self, agent: &AgentId) -> bool {
+    pub(super) fn is_in_registry(&self, agent: &AgentId) -> bool {
         self.registry.admitted.contains_key(&agent.value) || self.registry.unreachable.contains_key(&agent.value)
     }
 
-    pub(super) fn deactivate(&mut self, agent: &AgentId) -> Result<(), Refusal> {
-        if !self.is_known(agent) {
-            return Err(Refusal::bad_request("Unknown agent"));
+    pub(super) fn deactivate(&mut self, agent: &AgentId) -> Result<(), HttpError> {
+        if !self.is_in_registry(agent) {
+            return Err(HttpError::bad_request("Unknown agent"));
         }
         self.registry_mut().deactivated.insert(agent.value.clone());
-        self.withdraw_offers(agent);
+        self.rescind_agent_offers(agent);
         Ok(())
     }
 
-    pub(super) fn reactivate(&mut self, agent: &AgentId) -> Result<(), Refusal> {
+    pub(super) fn reactivate(&mut self, agent: &AgentId) -> Result<(), HttpError> {
         if self.registry.draining.get(&agent.value).is_some_and(|drain| drain.state() == DrainState::Draining) {
-            return Err(Refusal::bad_request("Agent is still in the DRAINING state"));
+            return Err(HttpError::bad_request("Agent is still in the DRAINING state"));
         }
         self.registry_mut().draining.remove(&agent.value);
         let was_deactivated = self.registry_mut().deactivated.remove(&agent.value);
-        was_deactivated.then_some(()).ok_or(Refusal::bad_request("Agent is not deactivated"))
+        was_deactivated.then_some(()).ok_or(HttpError::bad_request("Agent is not deactivated"))
     }
 
-    pub(super) fn drain(&mut self, drain: call::DrainAgent) -> Result<(), Refusal> {
+    pub(super) fn drain(&mut self, drain: call::DrainAgent) -> Result<(), HttpError> {
         let id = &drain.agent_id;
         if self.agents.get(id).is_some_and(|agent| self.unavailability(agent).is_some()) {
-            return Err(Refusal::bad_request("Agent is part of a maintenance schedule"));
+            return Err(HttpError::bad_request("Agent is part of a maintenance schedule"));
         }
         self.deactivate(id)?;
         let max_grace_period = drain.max_grace_period.map(|grace| DurationInfo {
@@ -194,7 +197,7 @@ impl Master {
         });
         let config = DrainConfig { max_grace_period, mark_gone: Some(drain.mark_gone()) };
         self.registry_mut().draining.insert(id.value.clone(), DrainInfo { state: DrainState::Draining.into(), config });
-        self.tell_agent(id, ToAgent::Drain(config));
+        self.send_to_agent(id, ToAgent::Drain(config));
         self.finish_drains();
         Ok(())
     }
@@ -208,7 +211,7 @@ impl Master {
             drain.set_state(DrainState::Drained);
             self.registry_mut().draining.insert(id.value.clone(), drain);
             if drain.config.mark_gone() {
-                self.lose(&id, Loss::Gone, "Agent has been marked gone");
+                self.remove_agent(&id, AgentRemoval::Gone, "Agent has been marked gone");
             }
         }
     }

@@ -3,18 +3,21 @@
 //! | module | job |
 //! |---|---|
 //! | `frameworks` | Subscription, failover and removal, and the dispatch of calls. |
-//! | `allocate` | Who is offered what, and when. |
-//! | `accept` | Launches, reservations and volumes. |
+//! | `allocate` | Offers and filters. |
+//! | `accept` | The `ACCEPT` call, and launches. |
+//! | `operations` | Reservations and volumes. |
 //! | `statuses` | Updates, acknowledgements, kills and reconciliation. |
-//! | `agents` | Registration, pings, and the ways an agent is lost. |
+//! | `agents` | Registration, health checks and removal. |
 //! | `maintenance` | Schedules, inverse offers and draining. |
-//! | `operator`, `views` | The operator API: what it changes and what it shows. |
+//! | `operator` | The operator API's calls that change something. |
+//! | `views` | The operator API's `GET_*` calls. |
 
 mod accept;
 mod agents;
 mod allocate;
 mod frameworks;
 mod maintenance;
+mod operations;
 mod operator;
 mod statuses;
 mod views;
@@ -29,24 +32,24 @@ use mesolet_proto::v1::{
 };
 use serde::{Deserialize, Serialize};
 
-use self::agents::Agent;
-use self::allocate::Offered;
+use self::agents::RegisteredAgent;
+use self::allocate::OutstandingOffer;
 use self::frameworks::Framework;
-pub(super) use self::operator::Answer;
+pub(super) use self::operator::OperatorResponse;
 use super::MasterTimeouts;
-use crate::driver::{Connection, Time};
+use crate::driver::{ConnectionId, Time};
 use crate::link::ToAgent;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 
 pub(super) enum Action {
-    ToScheduler(Connection, Box<scheduler::Event>),
-    ToOperator(Connection, Box<master::Event>),
-    ToAgent(Connection, ToAgent),
-    Close(Connection),
+    ToScheduler(ConnectionId, Box<scheduler::Event>),
+    ToOperator(ConnectionId, Box<master::Event>),
+    ToAgent(ConnectionId, ToAgent),
+    Close(ConnectionId),
 }
 
-/// All that a master remembers across a restart. It learns of frameworks and tasks anew, from them and the agents.
+/// The state that a master keeps across a restart. Frameworks and tasks are recovered from schedulers and agents.
 #[derive(Default, Deserialize, Serialize)]
 pub(super) struct Registry {
     admitted: BTreeMap<String, AgentInfo>,
@@ -59,38 +62,37 @@ pub(super) struct Registry {
 }
 
 #[derive(Default)]
-struct Serials {
+struct NextIds {
     agent: u64,
     framework: u64,
     offer: u64,
 }
 
-pub(super) struct Master {
+pub(super) struct MasterCore {
     now: Time,
     started: Time,
     random: fastrand::Rng,
     timeouts: MasterTimeouts,
     info: MasterInfo,
-    serials: Serials,
-    pub registry: Registry,
-    /// The registry must reach the disk before any action is carried out.
-    pub registry_changed: bool,
-    agents: BTreeMap<AgentId, Agent>,
+    next_ids: NextIds,
+    registry: Registry,
+    registry_changed: bool,
+    agents: BTreeMap<AgentId, RegisteredAgent>,
     frameworks: BTreeMap<FrameworkId, Framework>,
-    removed: VecDeque<Framework>,
-    offers: BTreeMap<OfferId, Offered>,
+    completed_frameworks: VecDeque<Framework>,
+    offers: BTreeMap<OfferId, OutstandingOffer>,
     inverse_offers: BTreeMap<OfferId, InverseOffer>,
-    /// With the time of each one's next heartbeat.
-    operators: BTreeMap<Connection, Time>,
+    /// The operator API's subscribers, each with the time of its next heartbeat.
+    operators: BTreeMap<ConnectionId, Time>,
     allocate_at: Time,
     /// An allocation is wanted before the next regular one.
     allocate_now: bool,
-    /// When admitted agents that have not rejoined this master count as unreachable.
-    rejoin_by: Option<Time>,
-    pub actions: Vec<Action>,
+    /// When recovered agents that have not reregistered are marked unreachable.
+    reregistration_deadline: Option<Time>,
+    actions: Vec<Action>,
 }
 
-impl Master {
+impl MasterCore {
     pub(super) fn new(info: MasterInfo, timeouts: MasterTimeouts, registry: Registry, now: Time, seed: u64) -> Self {
         Self {
             now,
@@ -98,26 +100,26 @@ impl Master {
             random: fastrand::Rng::with_seed(seed),
             timeouts,
             info,
-            serials: Serials::default(),
+            next_ids: NextIds::default(),
             registry,
             registry_changed: false,
             agents: BTreeMap::new(),
             frameworks: BTreeMap::new(),
-            removed: VecDeque::new(),
+            completed_frameworks: VecDeque::new(),
             offers: BTreeMap::new(),
             inverse_offers: BTreeMap::new(),
             operators: BTreeMap::new(),
             allocate_at: now + timeouts.allocation_interval,
             allocate_now: false,
-            rejoin_by: Some(now + timeouts.agent_reregister),
+            reregistration_deadline: Some(now + timeouts.agent_reregister),
             actions: Vec::new(),
         }
     }
 
-    pub(super) fn advance(&mut self, now: Time) {
+    pub(super) fn handle_timeout(&mut self, now: Time) {
         self.now = now;
-        self.watch_agents();
-        self.watch_frameworks();
+        self.check_agent_timeouts();
+        self.check_framework_timeouts();
         self.expire_offers();
         for (operator, heartbeat) in self.operators.iter_mut().filter(|(_, heartbeat)| **heartbeat <= now) {
             *heartbeat = now + HEARTBEAT_INTERVAL;
@@ -134,38 +136,47 @@ impl Master {
         }
     }
 
-    pub(super) fn deadline(&self) -> Time {
+    pub(super) fn poll_timeout(&self) -> Time {
         let agents = self.agents.values().map(|agent| agent.ping_at);
         let frameworks = self.frameworks.values().filter_map(Framework::deadline);
         let offers = self.offers.values().filter_map(|offered| offered.expires);
-        let others =
-            self.operators.values().copied().chain(self.rejoin_by).chain(self.allocate_now.then_some(self.now));
-        agents.chain(frameworks).chain(offers).chain(others).fold(self.allocate_at, Time::min)
+        let heartbeats = self.operators.values().copied();
+        let others = [self.reregistration_deadline, self.allocate_now.then_some(self.now)].into_iter().flatten();
+        agents.chain(frameworks).chain(offers).chain(heartbeats).chain(others).fold(self.allocate_at, Time::min)
     }
 
-    /// A scheduler, an agent or an operator is no longer there.
-    pub(super) fn closed(&mut self, connection: Connection) {
+    /// The registry, if it has changed. It must be on disk before any action is carried out.
+    pub(super) fn poll_registry(&mut self) -> Option<&Registry> {
+        std::mem::take(&mut self.registry_changed).then_some(&self.registry)
+    }
+
+    pub(super) fn poll_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// The connection of a scheduler, an agent or an operator has closed.
+    pub(super) fn handle_closed(&mut self, connection: ConnectionId) {
         self.operators.remove(&connection);
-        self.scheduler_left(connection);
-        self.agent_left(connection);
+        self.handle_scheduler_disconnected(connection);
+        self.handle_agent_disconnected(connection);
     }
 
-    /// Lost if the scheduler is not connected, as in Mesos.
-    fn tell_scheduler(&mut self, framework: &FrameworkId, kind: scheduler::event::Type, event: scheduler::Event) {
+    /// Dropped if the scheduler is not connected, as in Mesos.
+    fn send_to_scheduler(&mut self, framework: &FrameworkId, kind: scheduler::event::Type, event: scheduler::Event) {
         if let Some(stream) = self.frameworks.get(framework).and_then(|framework| framework.stream.as_ref()) {
             let event = scheduler::Event { r#type: Some(kind.into()), ..event };
             self.actions.push(Action::ToScheduler(stream.connection, Box::new(event)));
         }
     }
 
-    /// Lost if the agent is not connected, as in Mesos.
-    fn tell_agent(&mut self, agent: &AgentId, message: ToAgent) {
+    /// Dropped if the agent is not connected, as in Mesos.
+    fn send_to_agent(&mut self, agent: &AgentId, message: ToAgent) {
         if let Some(link) = self.agents.get(agent).and_then(|agent| agent.link) {
             self.actions.push(Action::ToAgent(link, message));
         }
     }
 
-    fn tell_operators(&mut self, kind: master::event::Type, event: impl FnOnce(&Self) -> master::Event) {
+    fn send_to_operators(&mut self, kind: master::event::Type, event: impl FnOnce(&Self) -> master::Event) {
         if !self.operators.is_empty() {
             let event = Box::new(master::Event { r#type: Some(kind.into()), ..event(self) });
             self.actions.extend(self.operators.keys().map(|operator| Action::ToOperator(*operator, event.clone())));
@@ -181,9 +192,9 @@ impl Master {
         uuid::Builder::from_random_bytes(self.random.u128(..).to_le_bytes()).into_uuid()
     }
 
-    fn offer_id(&mut self) -> OfferId {
-        self.serials.offer += 1;
-        format!("{}-O{}", self.info.id, self.serials.offer - 1).into()
+    fn next_offer_id(&mut self) -> OfferId {
+        self.next_ids.offer += 1;
+        format!("{}-O{}", self.info.id, self.next_ids.offer - 1).into()
     }
 }
 

@@ -5,19 +5,19 @@ use mesolet_proto::v1::AgentId;
 use mesolet_proto::v1::master::{Call, Event, Response, call, event};
 use mesolet_proto::v1::offer::{Operation, operation};
 
-use super::agents::Loss;
-use super::{Action, HEARTBEAT_INTERVAL, Master};
-use crate::driver::Connection;
+use super::agents::AgentRemoval;
+use super::{Action, HEARTBEAT_INTERVAL, MasterCore};
+use crate::driver::ConnectionId;
 use crate::master::validate::operation::convert;
-use crate::wire::{Refusal, present};
+use crate::wire::{HttpError, required};
 
-pub(in crate::master) enum Answer {
+pub(in crate::master) enum OperatorResponse {
     Status(StatusCode),
     Body(Box<Response>),
 }
 
-impl Master {
-    pub(in crate::master) fn subscribe_operator(&mut self, connection: Connection) {
+impl MasterCore {
+    pub(in crate::master) fn handle_operator_subscribe(&mut self, connection: ConnectionId) {
         let heartbeat_interval_seconds = Some(HEARTBEAT_INTERVAL.as_secs_f64());
         let subscribed = Some(event::Subscribed { get_state: Some(self.state()), heartbeat_interval_seconds });
         let event = Event { r#type: Some(event::Type::Subscribed.into()), subscribed, ..Default::default() };
@@ -25,93 +25,93 @@ impl Master {
         self.operators.insert(connection, self.now);
     }
 
-    /// Any call but `SUBSCRIBE`.
-    pub(in crate::master) fn operator_call(&mut self, call: Call) -> Result<Answer, Refusal> {
+    /// Handles any call but `SUBSCRIBE`.
+    pub(in crate::master) fn handle_operator_call(&mut self, call: Call) -> Result<OperatorResponse, HttpError> {
         use call::Type;
         match call.r#type() {
             Type::ReserveResources | Type::UnreserveResources | Type::CreateVolumes | Type::DestroyVolumes => {
                 let (agent, operation) = as_operation(call)?;
-                self.operate_directly(&agent, operation)?;
-                return Ok(Answer::Status(StatusCode::ACCEPTED));
+                self.apply_operator_operation(&agent, operation)?;
+                return Ok(OperatorResponse::Status(StatusCode::ACCEPTED));
             }
             Type::Teardown => {
-                let id = present(call.teardown, "teardown")?.framework_id;
+                let id = required(call.teardown, "teardown")?.framework_id;
                 if !self.frameworks.contains_key(&id) {
-                    return Err(Refusal::bad_request("No framework found with specified ID"));
+                    return Err(HttpError::bad_request("No framework found with specified ID"));
                 }
                 self.remove_framework(&id);
             }
             Type::MarkAgentGone => {
-                let id = present(call.mark_agent_gone, "mark_agent_gone")?.agent_id;
-                if self.is_known(&id) {
-                    self.lose(&id, Loss::Gone, "Agent has been marked gone");
+                let id = required(call.mark_agent_gone, "mark_agent_gone")?.agent_id;
+                if self.is_in_registry(&id) {
+                    self.remove_agent(&id, AgentRemoval::Gone, "Agent has been marked gone");
                 } else if !self.registry.gone.contains(&id.value) {
-                    return Err(Refusal(StatusCode::NOT_FOUND, format!("Agent '{id}' not found")));
+                    return Err(HttpError(StatusCode::NOT_FOUND, format!("Agent '{id}' not found")));
                 }
             }
-            Type::DeactivateAgent => self.deactivate(&present(call.deactivate_agent, "deactivate_agent")?.agent_id)?,
-            Type::ReactivateAgent => self.reactivate(&present(call.reactivate_agent, "reactivate_agent")?.agent_id)?,
-            Type::DrainAgent => self.drain(present(call.drain_agent, "drain_agent")?)?,
+            Type::DeactivateAgent => self.deactivate(&required(call.deactivate_agent, "deactivate_agent")?.agent_id)?,
+            Type::ReactivateAgent => self.reactivate(&required(call.reactivate_agent, "reactivate_agent")?.agent_id)?,
+            Type::DrainAgent => self.drain(required(call.drain_agent, "drain_agent")?)?,
             Type::UpdateMaintenanceSchedule => {
                 self.update_schedule(
-                    present(call.update_maintenance_schedule, "update_maintenance_schedule")?.schedule,
+                    required(call.update_maintenance_schedule, "update_maintenance_schedule")?.schedule,
                 )?;
             }
             Type::StartMaintenance => {
-                self.start_maintenance(present(call.start_maintenance, "start_maintenance")?.machines)?
+                self.start_maintenance(required(call.start_maintenance, "start_maintenance")?.machines)?
             }
             Type::StopMaintenance => {
-                self.stop_maintenance(&present(call.stop_maintenance, "stop_maintenance")?.machines)?
+                self.stop_maintenance(&required(call.stop_maintenance, "stop_maintenance")?.machines)?
             }
-            other => return self.view(other).map(|response| Answer::Body(Box::new(response))),
+            other => return self.view(other).map(|response| OperatorResponse::Body(Box::new(response))),
         }
-        Ok(Answer::Status(StatusCode::OK))
+        Ok(OperatorResponse::Status(StatusCode::OK))
     }
 
-    /// Rescinds the offers that are in the way.
-    fn operate_directly(&mut self, id: &AgentId, operation: Operation) -> Result<(), Refusal> {
-        let total = &self.agents.get(id).ok_or(Refusal::bad_request("No agent found with specified ID"))?.total;
-        let conversion = convert(operation, None, total).map_err(Refusal::bad_request)?;
-        let used = self.used().into_iter().filter(|((agent, _), _)| *agent == id);
+    /// First rescinds the offers that hold any of the resources.
+    fn apply_operator_operation(&mut self, id: &AgentId, operation: Operation) -> Result<(), HttpError> {
+        let total = &self.agents.get(id).ok_or(HttpError::bad_request("No agent found with specified ID"))?.total;
+        let conversion = convert(operation, None, total).map_err(|error| HttpError::bad_request(error.to_string()))?;
+        let used = self.used_resources().into_iter().filter(|((agent, _), _)| *agent == id);
         let unused = used.fold(total.clone(), |unused, (_, used)| unused - used.unallocated());
         let needed = &conversion.from;
-        let in_the_way =
-            self.take_back_offers(|it| it.agent == *id && needed.clone() - it.resources.unallocated() != *needed, true);
-        in_the_way.into_iter().for_each(|offered| self.refuse(offered, None));
+        let rescinded =
+            self.remove_offers(|it| it.agent == *id && needed.clone() - it.resources.unallocated() != *needed, true);
+        rescinded.into_iter().for_each(|offered| self.add_filter(offered, None));
         if !unused.contains(needed) {
-            return Err(Refusal(StatusCode::CONFLICT, format!("{unused} does not contain {needed}")));
+            return Err(HttpError(StatusCode::CONFLICT, format!("{unused} does not contain {needed}")));
         }
         self.apply_conversion(id, &conversion);
         Ok(())
     }
 }
 
-fn as_operation(call: Call) -> Result<(AgentId, Operation), Refusal> {
-    let mut it = Operation::default();
+fn as_operation(call: Call) -> Result<(AgentId, Operation), HttpError> {
+    let mut converted = Operation::default();
     let (agent, kind) = match call.r#type() {
         call::Type::ReserveResources => {
             let call::ReserveResources { agent_id, resources, source } =
-                present(call.reserve_resources, "reserve_resources")?;
-            it.reserve = Some(operation::Reserve { resources, source });
+                required(call.reserve_resources, "reserve_resources")?;
+            converted.reserve = Some(operation::Reserve { resources, source });
             (agent_id, operation::Type::Reserve)
         }
         call::Type::UnreserveResources => {
             let call::UnreserveResources { agent_id, resources } =
-                present(call.unreserve_resources, "unreserve_resources")?;
-            it.unreserve = Some(operation::Unreserve { resources });
+                required(call.unreserve_resources, "unreserve_resources")?;
+            converted.unreserve = Some(operation::Unreserve { resources });
             (agent_id, operation::Type::Unreserve)
         }
         call::Type::CreateVolumes => {
-            let call::CreateVolumes { agent_id, volumes } = present(call.create_volumes, "create_volumes")?;
-            it.create = Some(operation::Create { volumes });
+            let call::CreateVolumes { agent_id, volumes } = required(call.create_volumes, "create_volumes")?;
+            converted.create = Some(operation::Create { volumes });
             (agent_id, operation::Type::Create)
         }
         _ => {
-            let call::DestroyVolumes { agent_id, volumes } = present(call.destroy_volumes, "destroy_volumes")?;
-            it.destroy = Some(operation::Destroy { volumes });
+            let call::DestroyVolumes { agent_id, volumes } = required(call.destroy_volumes, "destroy_volumes")?;
+            converted.destroy = Some(operation::Destroy { volumes });
             (agent_id, operation::Type::Destroy)
         }
     };
-    it.set_type(kind);
-    Ok((agent, it))
+    converted.set_type(kind);
+    Ok((agent, converted))
 }

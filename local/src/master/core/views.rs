@@ -1,4 +1,4 @@
-//! What the operator API shows.
+//! The responses to the operator API's `GET_*` calls.
 
 use std::collections::BTreeMap;
 
@@ -12,10 +12,10 @@ use mesolet_proto::v1::master::{Response, call};
 use mesolet_proto::v1::{AgentId, Flag, FrameworkId, Resource, VersionInfo};
 
 use super::frameworks::Framework;
-use super::{Master, time_info};
+use super::{MasterCore, time_info};
 use crate::server::MESOS_VERSION;
-use crate::tasks::id_of;
-use crate::wire::Refusal;
+use crate::tasks::framework_id_of;
+use crate::wire::HttpError;
 
 const AGENT_CAPABILITIES: [capability::Type; 8] = [
     capability::Type::MultiRole,
@@ -28,15 +28,15 @@ const AGENT_CAPABILITIES: [capability::Type; 8] = [
     capability::Type::TaskResourceLimits,
 ];
 
-/// Reservations appear in both formats at once.
-fn shown<'a>(parts: impl IntoIterator<Item = &'a Resources>) -> Vec<Resource> {
+/// As in Mesos's operator API, reservations have both the legacy and the refined format.
+fn in_both_formats<'a>(parts: impl IntoIterator<Item = &'a Resources>) -> Vec<Resource> {
     let mut resources = parts.into_iter().sum::<Resources>().to_vec();
     resources.iter_mut().for_each(Resource::add_legacy_fields);
     resources
 }
 
-impl Master {
-    pub(super) fn view(&self, kind: call::Type) -> Result<Response, Refusal> {
+impl MasterCore {
+    pub(super) fn view(&self, kind: call::Type) -> Result<Response, HttpError> {
         let mut response =
             Response { r#type: Type::from_str_name(kind.as_str_name()).map(Into::into), ..Default::default() };
         match kind {
@@ -46,7 +46,7 @@ impl Master {
                 response.get_version = Some(GetVersion { version_info });
             }
             call::Type::GetFlags => {
-                // Only who is let in, which no flag changes here.
+                // Only the flags about authentication, which are fixed in the local Mesos.
                 let flags = [("authenticate_http_frameworks", false), ("root_submissions", true)];
                 let flags = flags.map(|(name, on)| Flag { name: name.to_owned(), value: Some(on.to_string()) });
                 response.get_flags = Some(GetFlags { flags: flags.into() });
@@ -64,7 +64,7 @@ impl Master {
             call::Type::GetFrameworks => response.get_frameworks = Some(self.frameworks()),
             call::Type::GetExecutors => response.get_executors = Some(self.executors()),
             call::Type::GetTasks => response.get_tasks = Some(self.tasks()),
-            other => return Err(Refusal::not_implemented(other.as_str_name())),
+            other => return Err(HttpError::not_implemented(other.as_str_name())),
         }
         Ok(response)
     }
@@ -79,9 +79,9 @@ impl Master {
     }
 
     fn agents(&self) -> GetAgents {
-        let used = self.used();
+        let used = self.used_resources();
         let agents = self.agents.keys().filter_map(|id| self.agent_view(id, &used)).collect();
-        GetAgents { agents, recovered_agents: self.awaited().cloned().collect() }
+        GetAgents { agents, recovered_agents: self.recovered_agents().cloned().collect() }
     }
 
     pub(super) fn agent_view(
@@ -90,6 +90,8 @@ impl Master {
         used: &BTreeMap<(&AgentId, &FrameworkId), Resources>,
     ) -> Option<get_agents::Agent> {
         let agent = self.agents.get(id)?;
+        let allocated = used.iter().filter(|(key, _)| key.0 == id).map(|(_, resources)| resources);
+        let offered = self.offers.values().filter(|offer| offer.agent == *id).map(|offer| &offer.resources);
         Some(get_agents::Agent {
             agent_info: agent.info.clone(),
             active: self.is_active(id),
@@ -97,9 +99,9 @@ impl Master {
             pid: Some(format!("slave(1)@{}", agent.address)),
             registered_time: Some(time_info(agent.registered)),
             reregistered_time: agent.reregistered.map(time_info),
-            total_resources: shown([&agent.total]),
-            allocated_resources: shown(used.iter().filter(|(key, _)| key.0 == id).map(|(_, resources)| resources)),
-            offered_resources: shown(self.offers.values().filter(|it| it.agent == *id).map(|it| &it.resources)),
+            total_resources: in_both_formats([&agent.total]),
+            allocated_resources: in_both_formats(allocated),
+            offered_resources: in_both_formats(offered),
             capabilities: AGENT_CAPABILITIES.map(|kind| Capability { r#type: Some(kind.into()) }).into(),
             deactivated: Some(self.registry.deactivated.contains(&id.value)),
             drain_info: self.registry.draining.get(&id.value).copied(),
@@ -108,14 +110,15 @@ impl Master {
     }
 
     fn frameworks(&self) -> GetFrameworks {
+        let view = |framework| self.framework_view(framework);
         GetFrameworks {
-            frameworks: self.frameworks.values().map(|framework| self.framework_view(framework)).collect(),
-            completed_frameworks: self.removed.iter().map(|framework| self.framework_view(framework)).collect(),
+            frameworks: self.frameworks.values().map(view).collect(),
+            completed_frameworks: self.completed_frameworks.iter().map(view).collect(),
         }
     }
 
     pub(super) fn framework_view(&self, framework: &Framework) -> get_frameworks::Framework {
-        let id = id_of(&framework.info);
+        let id = framework_id_of(&framework.info);
         let offers = || self.offers.iter().filter(|(_, offered)| offered.framework == id);
         let tasks =
             framework.tasks.values().filter(|task| !task.state().is_terminal()).flat_map(|task| &task.resources);
@@ -131,8 +134,8 @@ impl Master {
             unregistered_time: Some(time_info(framework.unregistered)),
             offers: offers().filter_map(|(id, offered)| self.offer_view(id, offered)).collect(),
             inverse_offers: self.inverse_offers.values().filter(|offer| offer.framework_id == id).cloned().collect(),
-            allocated_resources: shown([&used]),
-            offered_resources: shown(offers().map(|(_, offered)| &offered.resources)),
+            allocated_resources: in_both_formats([&used]),
+            offered_resources: in_both_formats(offers().map(|(_, offered)| &offered.resources)),
             offer_constraints: Some(framework.constraints.clone()),
         }
     }
@@ -145,7 +148,7 @@ impl Master {
     }
 
     fn tasks(&self) -> GetTasks {
-        let all = || self.frameworks.values().chain(&self.removed);
+        let all = || self.frameworks.values().chain(&self.completed_frameworks);
         GetTasks {
             tasks: all().flat_map(|framework| framework.tasks.values()).cloned().collect(),
             completed_tasks: all().flat_map(|framework| &framework.completed).cloned().collect(),

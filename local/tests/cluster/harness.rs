@@ -49,7 +49,7 @@ pub(crate) async fn add_fault(address: SocketAddr, rule: Value) {
 
 pub(crate) async fn until_hit(address: SocketAddr) {
     let client = mesolet_daemon::http::client().build().unwrap();
-    until("the fault to strike", async || {
+    until("the fault rule to match", async || {
         let rules: Value = client.get(format!("http://{address}/faults")).send().await.unwrap().json().await.unwrap();
         rules[0]["hits"] != 0
     })
@@ -65,7 +65,7 @@ pub(crate) fn operator(master: SocketAddr) -> MasterClient {
     MasterClient::new(master.into(), &Settings::default()).unwrap()
 }
 
-pub(crate) struct Cluster {
+pub(crate) struct TestCluster {
     pub dir: TempDir,
     pub master: Master,
 }
@@ -77,13 +77,13 @@ pub(crate) async fn start_master(dir: &Path, listen: SocketAddr, adjust: impl Fn
     Master::start(settings).await.unwrap()
 }
 
-/// A loopback address of its own for each part, so that no other test can take its port while it restarts.
+/// Each master and agent gets its own loopback address, so that no other test can take its port while it restarts.
 fn own_address() -> SocketAddr {
     let [a, b, c, ..] = uuid::Uuid::new_v4().into_bytes();
     SocketAddr::from(([127, a | 1, b, c & 0x7f | 1], 0))
 }
 
-impl Cluster {
+impl TestCluster {
     pub(crate) async fn start(adjust: impl FnOnce(&mut MasterTimeouts)) -> Self {
         let dir = tempfile::tempdir().unwrap();
         Self { master: start_master(dir.path(), own_address(), adjust).await, dir }
@@ -107,13 +107,13 @@ impl Cluster {
     }
 }
 
-pub(crate) struct Framework {
+pub(crate) struct TestFramework {
     pub client: SchedulerClient,
     subscribe: call::Subscribe,
     events: Vec<Event>,
 }
 
-impl Framework {
+impl TestFramework {
     pub(crate) fn new(master: SocketAddr) -> Self {
         let settings = Settings { encoding: Encoding::Protobuf, ..Settings::default() };
         let capabilities = [json!({"type": "PARTITION_AWARE"})];
@@ -144,7 +144,7 @@ impl Framework {
         self.take("an offer", |event| event.offers.as_mut()?.offers.pop()).await
     }
 
-    /// Acknowledges it if it asks for that.
+    /// Waits for the status, and acknowledges it if it has a UUID.
     pub(crate) async fn status(&mut self, task: &str, state: TaskState) -> TaskStatus {
         let wanted = |status: &TaskStatus| status.task_id.as_str() == task && status.state() == state;
         let status = self.take(state.as_str_name(), |event| event.update.take_if(|it| wanted(&it.status))).await.status;

@@ -1,4 +1,4 @@
-//! What an agent writes down, so that after a restart it is the same agent with the same executors.
+//! The agent's checkpoints, from which it recovers its ID, executors and tasks after a restart.
 
 use std::path::{Path, PathBuf};
 
@@ -6,10 +6,10 @@ use mesolet_proto::v1::{AgentInfo, Resource};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::core::{Agent, Changed, Phase};
+use super::core::{AgentCore, AgentState, DirtyRecord};
 use super::process::boot_id;
 use crate::Error;
-use crate::store::{Outlives, Store};
+use crate::store::{Durability, RecordStore};
 
 #[derive(Deserialize, Serialize)]
 struct AgentRecord {
@@ -18,37 +18,34 @@ struct AgentRecord {
     boot: String,
 }
 
-pub(super) struct Records {
+pub(super) struct Checkpoints {
     dir: PathBuf,
-    store: Store,
+    store: RecordStore,
 }
 
-impl Records {
+impl Checkpoints {
     pub(super) fn open(agent_dir: &Path) -> Result<Self, Error> {
         let dir = agent_dir.join("meta");
-        Ok(Self { store: Store::open(dir.clone())?, dir })
+        Ok(Self { store: RecordStore::open(dir.clone())?, dir })
     }
 
-    pub(super) fn restore(&self, agent: &mut Agent) -> Result<(), Error> {
+    pub(super) fn restore(&self, agent: &mut AgentCore) -> Result<(), Error> {
         let Some(record) = self.store.load::<AgentRecord>("agent")? else { return Ok(()) };
-        let (then, now) = (&record.info, &agent.info);
+        let (stored, current) = (&record.info, &agent.info);
         let changes = [
-            (then.resources != now.resources, "resources"),
-            (then.attributes != now.attributes, "attributes"),
-            ((&then.hostname, then.port) != (&now.hostname, now.port), "hostname or port"),
+            (stored.resources != current.resources, "resources"),
+            (stored.attributes != current.attributes, "attributes"),
+            ((&stored.hostname, stored.port) != (&current.hostname, current.port), "hostname or port"),
         ];
-        if let Some((_, what)) = changes.into_iter().find(|(changed, _)| *changed && then.id.is_some()) {
+        if let Some((_, what)) = changes.into_iter().find(|(changed, _)| *changed && stored.id.is_some()) {
             return Err(Error::Reconfigured { what, dir: self.dir.clone() });
         }
-        if then.resources == now.resources {
+        if stored.resources == current.resources {
             agent.resources = record.resources;
         }
         agent.info.id = record.info.id;
         let rebooted = record.boot != boot_id();
-        if rebooted {
-            agent.changed.insert(Changed::Agent);
-        }
-        agent.recover(self.load_all("executor-", rebooted)?, self.load_all("task-", rebooted)?);
+        agent.recover(self.load_all("executor-", rebooted)?, self.load_all("task-", rebooted)?, rebooted);
         Ok(())
     }
 
@@ -56,10 +53,11 @@ impl Records {
         let mut records = Vec::new();
         for name in self.store.names(prefix)? {
             match self.store.load(&name) {
-                // These are not synced, so a loss of power may cut one short. What it described ended then too.
+                // These records are not synced, so a power loss may truncate one. Its executor or task has then ended
+                // too.
                 Err(error @ Error::Damaged { .. }) if rebooted => {
                     tracing::warn!("dropping a record from before the machine's restart: {error}");
-                    self.store.forget(&name)?;
+                    self.store.remove(&name)?;
                 }
                 other => records.extend(other?),
             }
@@ -67,20 +65,21 @@ impl Records {
         Ok(records)
     }
 
-    pub(super) fn write(&self, agent: &Agent, changed: &Changed) -> Result<(), Error> {
-        match changed {
-            Changed::Agent => {
-                let id = agent.info.id.clone().filter(|_| agent.phase != Phase::Leaving);
+    pub(super) fn write(&self, agent: &AgentCore, dirty: &DirtyRecord) -> Result<(), Error> {
+        match dirty {
+            DirtyRecord::Agent => {
+                let id = agent.info.id.clone().filter(|_| agent.state != AgentState::Terminating);
                 let info = AgentInfo { id, ..agent.info.clone() };
                 let record = AgentRecord { info, resources: agent.resources.clone(), boot: boot_id() };
-                self.store.save("agent", &record, Outlives::Machine)
+                self.store.save("agent", &record, Durability::Synced)
             }
-            // Also without checkpointing: the next agent has to find the executor to kill it.
-            Changed::Executor(key, container) => {
+            // Written even if the framework does not checkpoint: after a restart the agent must find the executor to
+            // kill it.
+            DirtyRecord::Executor(key, container) => {
                 let executor = agent.executors.get(key).filter(|executor| executor.container == *container);
                 self.replace(&format!("executor-{container}"), executor)
             }
-            Changed::Task(key, record) => {
+            DirtyRecord::Task(key, record) => {
                 let tracked = agent.tasks.get(key).filter(|tracked| tracked.record == *record && tracked.checkpoint);
                 self.replace(&format!("task-{record}"), tracked)
             }
@@ -89,8 +88,8 @@ impl Records {
 
     fn replace(&self, name: &str, record: Option<&impl Serialize>) -> Result<(), Error> {
         match record {
-            Some(record) => self.store.save(name, record, Outlives::Process),
-            None => self.store.forget(name),
+            Some(record) => self.store.save(name, record, Durability::Unsynced),
+            None => self.store.remove(name),
         }
     }
 }
@@ -100,14 +99,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_released_agents_record_opens_whole_with_its_volume() {
+    fn a_released_agent_record_is_read_without_loss() {
         let (dir, stored) = (
             tempfile::tempdir().unwrap(),
             include_str!("../../../integration/fixtures/df55a1e/cluster/agent/meta/agent.json"),
         );
-        let records = Records::open(dir.path()).unwrap();
-        std::fs::write(records.dir.join("agent.json"), stored).unwrap();
-        let record: AgentRecord = records.store.load("agent").unwrap().unwrap();
+        let checkpoints = Checkpoints::open(dir.path()).unwrap();
+        std::fs::write(checkpoints.dir.join("agent.json"), stored).unwrap();
+        let record: AgentRecord = checkpoints.store.load("agent").unwrap().unwrap();
         assert!(record.resources.iter().any(|resource| resource.disk.is_some()));
         assert_eq!(serde_json::to_value(record).unwrap(), stored.parse::<serde_json::Value>().unwrap()["record"]);
     }

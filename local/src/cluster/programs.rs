@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 
 use crate::Error;
 
-/// `make setup` puts in the first folder what `PATH` lacks or has in another version. `sudo` often drops the last ones.
+/// `make setup` installs in the first directory the programs that `PATH` lacks or has in another version. `sudo` often
+/// drops the last three from `PATH`.
 pub(super) fn search_path() -> String {
     format!("/usr/local/lib/mesolet/bin:{}:/usr/local/sbin:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
 }
@@ -29,22 +30,22 @@ pub(super) fn command(name: &str) -> Command {
     command
 }
 
-/// Returns its standard output.
+/// Returns the command's standard output.
 pub(super) fn run(command: &mut Command) -> Result<String, Error> {
-    feed(command, None)
+    run_with_input(command, None)
 }
 
 /// The input must fit in a pipe.
-pub(super) fn feed(command: &mut Command, input: Option<&str>) -> Result<String, Error> {
+pub(super) fn run_with_input(command: &mut Command, input: Option<&str>) -> Result<String, Error> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let line = Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" ");
-    let failed = |cause: String| Error::Command { line: line.clone(), cause };
+    let failed = |message: String| Error::Command { line: line.clone(), message };
     if input.is_some() {
         command.stdin(Stdio::piped());
     }
     let finished = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().and_then(|mut child| {
         if let Some((mut stdin, input)) = child.stdin.take().zip(input) {
-            // If it stopped reading, its own complaint says more.
+            // If the command has stopped reading, its stderr explains more than this error would.
             _ = stdin.write_all(input.as_bytes());
         }
         child.wait_with_output()
@@ -53,6 +54,6 @@ pub(super) fn feed(command: &mut Command, input: Option<&str>) -> Result<String,
     match String::from_utf8_lossy(&output.stderr).trim() {
         _ if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
         "" => Err(failed(output.status.to_string())),
-        complaint => Err(failed(complaint.to_owned())),
+        stderr_text => Err(failed(stderr_text.to_owned())),
     }
 }
