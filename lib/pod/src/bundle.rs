@@ -1,4 +1,4 @@
-//! A pod together with the objects that came beside it.
+//! A pod with the ConfigMaps and Secrets that it refers to.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ impl Bundle {
         Self { uid, pod: Arc::new(pod), objects: Arc::new(objects) }
     }
 
-    /// For an API server's pod, which has its UID already and is not copied.
+    /// For a pod from an API server, which already has its UID. The pod is not copied.
     pub fn shared(pod: Arc<Pod>) -> Option<Self> {
         Some(Self { uid: PodUid::new(pod.metadata.uid.clone()?).ok()?, pod, objects: Arc::default() })
     }

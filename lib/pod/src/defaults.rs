@@ -10,9 +10,9 @@ use crate::{PodExt, Quantity};
 
 const FILE_MODE: i32 = 0o644;
 
-/// Also spells quantities canonically, and turns empty strings that mean "unset" into `None`.
+/// Also puts quantities in canonical form, and turns empty strings that mean "unset" into `None`.
 pub(crate) fn apply_defaults(pod: &mut Pod) {
-    fill(&mut pod.metadata.namespace, "default");
+    set_default(&mut pod.metadata.namespace, "default");
     let spec = pod.spec.get_or_insert_default();
     pod_spec(spec);
     let host_network = spec.host_network == Some(true);
@@ -24,9 +24,9 @@ pub(crate) fn apply_defaults(pod: &mut Pod) {
 }
 
 fn pod_spec(spec: &mut PodSpec) {
-    fill(&mut spec.dns_policy, "ClusterFirst");
-    fill(&mut spec.restart_policy, "Always");
-    fill(&mut spec.scheduler_name, "default-scheduler");
+    set_default(&mut spec.dns_policy, "ClusterFirst");
+    set_default(&mut spec.restart_policy, "Always");
+    set_default(&mut spec.scheduler_name, "default-scheduler");
     spec.enable_service_links.get_or_insert(true);
     spec.security_context.get_or_insert_default();
     let grace = spec.termination_grace_period_seconds.get_or_insert(30);
@@ -37,23 +37,23 @@ fn pod_spec(spec: &mut PodSpec) {
     clear_empty([&mut spec.service_account, &mut spec.service_account_name]);
     spec.service_account_name = spec.service_account_name.take().or(spec.service_account.take());
     spec.service_account.clone_from(&spec.service_account_name);
-    canonical(&mut spec.overhead);
+    canonicalize(&mut spec.overhead);
     if let Some(resources) = &mut spec.resources {
-        canonical(&mut resources.limits);
-        canonical(&mut resources.requests);
+        canonicalize(&mut resources.limits);
+        canonicalize(&mut resources.requests);
     }
 }
 
 fn container(container: &mut Container, host_network: bool) {
-    fill(&mut container.image_pull_policy, pull_policy(container.image.as_deref().unwrap_or_default()));
-    fill(&mut container.termination_message_path, "/dev/termination-log");
-    fill(&mut container.termination_message_policy, "File");
+    set_default(&mut container.image_pull_policy, pull_policy(container.image.as_deref().unwrap_or_default()));
+    set_default(&mut container.termination_message_path, "/dev/termination-log");
+    set_default(&mut container.termination_message_policy, "File");
     clear_empty([&mut container.working_dir]);
-    container.command.take_if(|words| words.is_empty());
-    container.args.take_if(|words| words.is_empty());
+    container.command.take_if(|list| list.is_empty());
+    container.args.take_if(|list| list.is_empty());
     requirements(container.resources.get_or_insert_default());
     for port in container.ports.iter_mut().flatten() {
-        fill(&mut port.protocol, "TCP");
+        set_default(&mut port.protocol, "TCP");
         clear_empty([&mut port.name, &mut port.host_ip]);
         port.host_port = port.host_port.filter(|port| *port != 0).or(host_network.then_some(port.container_port));
     }
@@ -79,29 +79,29 @@ fn pull_policy(image: &str) -> &'static str {
 }
 
 fn requirements(resources: &mut ResourceRequirements) {
-    canonical(&mut resources.limits);
-    canonical(&mut resources.requests);
+    canonicalize(&mut resources.limits);
+    canonicalize(&mut resources.requests);
     for (name, limit) in resources.limits.iter().flatten() {
         resources.requests.get_or_insert_default().entry(name.clone()).or_insert_with(|| limit.clone());
     }
 }
 
-/// A pod with limits of its own asks for what its containers ask, and failing that for its limits.
+/// If a pod has pod-level limits, its pod-level requests default to its containers' requests, or else to those limits.
 fn pod_level_requests(pod: &mut Pod) {
-    let asked = [CPU, MEMORY].map(|name| {
-        let is_asked = pod.all_containers().any(|container| container_request(container, name).is_some());
-        is_asked.then(|| (name, peak(pod, |container| container_request(container, name))))
+    let requested = [CPU, MEMORY].map(|name| {
+        let is_requested = pod.all_containers().any(|container| container_request(container, name).is_some());
+        is_requested.then(|| (name, peak(pod, |container| container_request(container, name))))
     });
     let Some(resources) = pod.spec.as_mut().and_then(|spec| spec.resources.as_mut()) else { return };
     if resources.limits.is_some() {
-        for (name, amount) in asked.into_iter().flatten() {
+        for (name, amount) in requested.into_iter().flatten() {
             resources.requests.get_or_insert_default().entry(name.to_owned()).or_insert(amount.into());
         }
         requirements(resources);
     }
 }
 
-fn canonical(list: &mut Option<ResourceList>) {
+fn canonicalize(list: &mut Option<ResourceList>) {
     list.take_if(|list| list.is_empty());
     for amount in list.iter_mut().flat_map(|list| list.values_mut()) {
         if let Ok(parsed) = Quantity::try_from(&*amount) {
@@ -129,8 +129,8 @@ fn probe(probe: &mut Probe) {
 }
 
 fn http_get(action: &mut HTTPGetAction) {
-    fill(&mut action.path, "/");
-    fill(&mut action.scheme, "HTTP");
+    set_default(&mut action.path, "/");
+    set_default(&mut action.scheme, "HTTP");
     clear_empty([&mut action.host]);
 }
 
@@ -174,10 +174,10 @@ fn downward_files(files: &mut Option<Vec<DownwardAPIVolumeFile>>) {
 }
 
 fn field_selector(selector: &mut ObjectFieldSelector) {
-    fill(&mut selector.api_version, "v1");
+    set_default(&mut selector.api_version, "v1");
 }
 
-fn fill(field: &mut Option<String>, default: &str) {
+fn set_default(field: &mut Option<String>, default: &str) {
     if field.as_deref().is_none_or(str::is_empty) {
         *field = Some(default.to_owned());
     }
@@ -212,7 +212,7 @@ mod tests {
     }
 
     #[test]
-    fn requests_come_from_limits_and_the_pods_from_its_containers() {
+    fn requests_default_to_limits_and_pod_level_requests_to_the_containers() {
         let spec = defaulted(json!({
             "resources": {"limits": {"cpu": "2", "memory": "1.5Gi"}},
             "containers": [{"resources": {"limits": {"cpu": "0.2501"}}}],

@@ -1,4 +1,5 @@
-//! A cursor over an object's JSON form. It keeps a value and its path together, so a rule cannot blame the wrong field.
+//! A cursor over an object's JSON form. It keeps a value and its path together, so a rule cannot report the wrong
+//! field.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -18,15 +19,15 @@ pub(crate) struct Field<'a> {
     problems: &'a RefCell<Vec<Problem>>,
 }
 
-/// A kind of text, such as a DNS label.
-pub(crate) struct Syntax {
+/// A format that a string must have, such as that of a DNS label.
+pub(crate) struct TextFormat {
     pub(crate) accepts: fn(&str) -> bool,
-    /// Completes "must be".
+    /// The format in words, to follow "must be" in a message.
     pub(crate) rule: &'static str,
 }
 
-/// Returns what `rules` found wrong with `object`.
-pub(crate) fn inspect(object: &impl Serialize, rules: impl FnOnce(&Field)) -> Vec<Problem> {
+/// Returns the problems that `rules` report about `object`.
+pub(crate) fn collect_problems(object: &impl Serialize, rules: impl FnOnce(&Field)) -> Vec<Problem> {
     let problems = RefCell::default();
     match serde_json::to_value(object) {
         Ok(value) => rules(&Field { value: &value, path: FieldPath::default(), problems: &problems }),
@@ -44,8 +45,8 @@ impl<'a> Field<'a> {
         self.has(name).then(|| self.get(name))
     }
 
-    /// Kubernetes takes most empty strings and lists for absent ones.
-    pub(crate) fn filled(&self, name: &'static str) -> Option<Self> {
+    /// Kubernetes treats most empty strings and lists as absent.
+    pub(crate) fn non_empty(&self, name: &'static str) -> Option<Self> {
         self.present(name).filter(|field| !field.is_empty())
     }
 
@@ -102,9 +103,9 @@ impl<'a> Field<'a> {
         self.problems.borrow_mut().push(Problem { path: self.path.clone(), cause: cause.into() });
     }
 
-    /// The field `name`, or a problem if it is absent or empty.
+    /// The field `name`. Reports a problem if it is absent or empty.
     pub(crate) fn required(&self, name: &'static str) -> Option<Self> {
-        let field = self.filled(name);
+        let field = self.non_empty(name);
         if field.is_none() {
             self.get(name).fail("is required");
         }
@@ -112,13 +113,13 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn forbid(&self, name: &'static str, when: &str) {
-        if let Some(field) = self.filled(name) {
+        if let Some(field) = self.non_empty(name) {
             field.fail(format!("may not be set {when}"));
         }
     }
 
     /// Exactly one of `names` must be present.
-    pub(crate) fn choose(&self, names: &[&'static str]) {
+    pub(crate) fn exactly_one_of(&self, names: &[&'static str]) {
         match names.iter().filter(|name| self.has(name)).collect::<Vec<_>>()[..] {
             [] => self.fail(format!("needs one of {}", names.join(", "))),
             [_] => {}
@@ -128,11 +129,11 @@ impl<'a> Field<'a> {
 
     /// The items of this list must differ in `key`.
     pub(crate) fn unique_by(&self, key: &'static str) {
-        unique(self.items().filter_map(|item| item.filled(key)));
+        unique(self.items().filter_map(|item| item.non_empty(key)));
     }
 
-    /// Checks a key or a part of this field.
-    pub(crate) fn check_text(&self, text: &str, syntax: &Syntax) {
+    /// Checks `text`, which is this field's key or a part of its value.
+    pub(crate) fn check_text(&self, text: &str, syntax: &TextFormat) {
         if !(syntax.accepts)(text) {
             self.fail(format!("{} must be {}", quoted(text), syntax.rule));
         }
@@ -150,7 +151,7 @@ pub(crate) fn unique<'a>(fields: impl Iterator<Item = Field<'a>>) {
 pub(crate) trait Check {
     fn field(&self) -> Option<&Field<'_>>;
 
-    fn must_be(&self, syntax: &Syntax) {
+    fn must_be(&self, syntax: &TextFormat) {
         if let Some(field) = self.field() {
             field.check_text(field.text(), syntax);
         }
@@ -166,14 +167,14 @@ pub(crate) trait Check {
     fn within(&self, range: RangeInclusive<i64>) {
         let Some((field, number)) = self.field().and_then(|field| Some((field, field.number()?))) else { return };
         match range.into_inner() {
-            (least, most) if (least..=most).contains(&number) => {}
-            (least, i64::MAX) => field.fail(format!("{number} must be at least {least}")),
-            (least, most) => field.fail(format!("{number} must be from {least} to {most}")),
+            (min, max) if (min..=max).contains(&number) => {}
+            (min, i64::MAX) => field.fail(format!("{number} must be at least {min}")),
+            (min, max) => field.fail(format!("{number} must be from {min} to {max}")),
         }
     }
 
-    fn at_least(&self, least: i64) {
-        self.within(least..=i64::MAX);
+    fn at_least(&self, min: i64) {
+        self.within(min..=i64::MAX);
     }
 }
 

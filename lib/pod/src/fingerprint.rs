@@ -1,4 +1,4 @@
-//! The identity of a pod that no API server has given one.
+//! The UID and generated name of a pod that has no API server to give it them.
 
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use crate::{PodExt, PodUid};
 /// A UID that survives the edits that Kubernetes applies to a running pod (images, metadata other than the name,
 /// `activeDeadlineSeconds`, tolerations) and no others. Pods of different `scope`s, such as nodes, never share one.
 ///
-/// Running pods are found again by it, so a change to what is hashed would restart them all on an upgrade.
+/// Running pods are recognized by this UID, so a change to what is hashed would restart them all on an upgrade.
 pub fn stable_uid(pod: &Pod, scope: &str) -> PodUid {
     let mut spec = pod.pod_spec().clone();
     spec.active_deadline_seconds = None;
@@ -26,7 +26,7 @@ pub fn stable_uid(pod: &Pod, scope: &str) -> PodUid {
 
 /// Five characters for a `generateName`, the same for the same seed.
 pub(crate) fn name_suffix(seed: &str) -> String {
-    // No vowels, so that no word comes out.
+    // No vowels, so that the suffix is never a word.
     const ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
     Sha256::digest(seed)[..5].iter().map(|byte| char::from(ALPHABET[usize::from(*byte) % ALPHABET.len()])).collect()
 }

@@ -1,10 +1,10 @@
-//! What identifies a pod.
+//! A pod's UID and name.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// One pod, for all time. It is safe as one component of a path, a cgroup name or a Mesos ID.
+/// Identifies one pod, and is never reused. It is safe as one component of a path, a cgroup name or another ID.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PodUid(String);
@@ -20,7 +20,7 @@ impl PodUid {
         if safe { Ok(Self(text)) } else { Err(InvalidUid(text)) }
     }
 
-    /// Spells 16 bytes as a UUID.
+    /// Formats 16 bytes as a UUID.
     pub fn from_bytes(bytes: [u8; 16]) -> Self {
         let hex = format!("{:032x}", u128::from_be_bytes(bytes));
         Self([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
@@ -76,7 +76,7 @@ mod tests {
     }
 
     #[test]
-    fn bytes_are_spelt_as_a_uuid() {
+    fn bytes_are_formatted_as_a_uuid() {
         assert_eq!(PodUid::from_bytes([1; 16]).as_str(), "01010101-0101-0101-0101-010101010101");
     }
 }

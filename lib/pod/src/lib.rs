@@ -1,14 +1,19 @@
 //! The pod, as pure data. No I/O but reading manifests.
 //!
-//! - `ids`, `bundle`, `fingerprint`: what identifies a pod, and the objects that travel with it.
-//! - `view`: reading a pod with its defaults filled in.
-//! - `quantity`, `units`, [`requests`], `qos`: what a pod asks of a machine.
-//! - [`selector`]: which pods and nodes a selector means.
-//! - `node`: what pods may assume of any node.
-//! - [`manifest`]: from files to pods.
-//! - `defaults`, `validate`: what the API server does to a new pod.
-//! - [`support`]: which fields mesolet carries out.
-//! - `problem`, `field`: naming the field at fault.
+//! | module | job |
+//! |---|---|
+//! | `ids` | A pod's UID and name. |
+//! | `fingerprint` | The UID of a pod that has no API server. |
+//! | `bundle` | A pod with the ConfigMaps and Secrets that it refers to. |
+//! | `pod_ext` | Accessors that apply Kubernetes's defaults. |
+//! | `quantity`, `units` | Kubernetes quantities, and amounts that carry their unit. |
+//! | [`requests`], `qos` | A pod's effective requests, limits, host ports and QoS class. |
+//! | [`selector`] | Label selectors and node affinity. |
+//! | `node` | The labels that every node has. |
+//! | [`manifest`] | Reads pods from YAML and JSON files. |
+//! | `defaults`, `validate` | The API server's defaulting and validation of a new pod. |
+//! | [`support`] | Which fields mesolet supports. |
+//! | `problem`, `field` | Errors that name a field, and the cursor that collects them. |
 
 mod bundle;
 mod defaults;
@@ -17,6 +22,7 @@ mod fingerprint;
 mod ids;
 pub mod manifest;
 mod node;
+mod pod_ext;
 mod problem;
 mod qos;
 mod quantity;
@@ -25,16 +31,15 @@ pub mod selector;
 pub mod support;
 mod units;
 mod validate;
-mod view;
 
 pub use bundle::{Bundle, Companions};
 pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, PodName, PodUid};
 pub use node::{ARCHITECTURE, standard_node_labels};
+pub use pod_ext::{PodExt, RestartPolicy, ephemeral_containers, is_sidecar};
 pub use problem::{FieldPath, Problem, Problems, printable};
 pub use qos::QosClass;
 pub use quantity::{InvalidQuantity, Quantity};
 pub use units::{Bytes, Mebibytes, Millicpus};
 pub use validate::{validate, validate_companions};
-pub use view::{PodExt, RestartPolicy, ephemeral_containers, is_sidecar};

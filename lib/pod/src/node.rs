@@ -1,8 +1,8 @@
-//! What pods may assume of any node.
+//! The labels that every node has.
 
 use std::collections::BTreeMap;
 
-/// This program's, by Go's name for it.
+/// This program's architecture, as Go's `GOARCH` names it.
 pub const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
     b"x86_64" => "amd64",
     b"aarch64" => "arm64",

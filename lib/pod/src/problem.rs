@@ -1,39 +1,39 @@
-//! What is wrong with a pod, and where.
+//! Errors that name a field, and the escaping of users' text in messages.
 
 use std::borrow::Cow;
 use std::fmt;
 
-/// How many problems one error spells out.
-const SHOWN: usize = 50;
+/// How many problems one error message lists.
+const MAX_SHOWN: usize = 50;
 
-/// The way to a field, shown as `spec.containers[0].image`.
+/// The path of a field, shown as `spec.containers[0].image`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct FieldPath(Vec<Step>);
+pub struct FieldPath(Vec<Segment>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
+pub(crate) enum Segment {
     Name(Cow<'static, str>),
     Index(usize),
 }
 
 impl FieldPath {
     pub(crate) fn of(names: &[&'static str]) -> Self {
-        Self(names.iter().map(|name| Step::Name(Cow::Borrowed(name))).collect())
+        Self(names.iter().map(|name| Segment::Name(Cow::Borrowed(name))).collect())
     }
 
     pub(crate) fn name(&self, name: impl Into<Cow<'static, str>>) -> Self {
-        self.join(&[Step::Name(name.into())])
+        self.join(&[Segment::Name(name.into())])
     }
 
     pub(crate) fn index(&self, index: usize) -> Self {
-        self.join(&[Step::Index(index)])
+        self.join(&[Segment::Index(index)])
     }
 
-    pub(crate) fn join(&self, rest: &[Step]) -> Self {
+    pub(crate) fn join(&self, rest: &[Segment]) -> Self {
         Self([&self.0, rest].concat())
     }
 
-    pub(crate) fn steps(&self) -> &[Step] {
+    pub(crate) fn segments(&self) -> &[Segment] {
         &self.0
     }
 
@@ -45,10 +45,10 @@ impl FieldPath {
 impl fmt::Display for FieldPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let is_word = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "-_".contains(c));
-        self.0.iter().enumerate().try_for_each(|(position, step)| match step {
-            Step::Index(index) => write!(f, "[{index}]"),
-            Step::Name(name) if !is_word(name) => write!(f, "[{}]", quoted(name)),
-            Step::Name(name) => write!(f, "{}{}", if position == 0 { "" } else { "." }, shortened(name)),
+        self.0.iter().enumerate().try_for_each(|(position, segment)| match segment {
+            Segment::Index(index) => write!(f, "[{index}]"),
+            Segment::Name(name) if !is_word(name) => write!(f, "[{}]", quoted(name)),
+            Segment::Name(name) => write!(f, "{}{}", if position == 0 { "" } else { "." }, shortened(name)),
         })
     }
 }
@@ -75,14 +75,14 @@ pub struct Problems(pub Vec<Problem>);
 
 impl fmt::Display for Problems {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_some(f, &self.0, "; ")
+        write_truncated(f, &self.0, "; ")
     }
 }
 
 impl std::error::Error for Problems {}
 
-pub(crate) fn write_some(f: &mut fmt::Formatter<'_>, items: &[impl fmt::Display], separator: &str) -> fmt::Result {
-    let shown: Vec<_> = items.iter().take(SHOWN).map(ToString::to_string).collect();
+pub(crate) fn write_truncated(f: &mut fmt::Formatter<'_>, items: &[impl fmt::Display], separator: &str) -> fmt::Result {
+    let shown: Vec<_> = items.iter().take(MAX_SHOWN).map(ToString::to_string).collect();
     f.write_str(&shown.join(separator))?;
     match items.len() - shown.len() {
         0 => Ok(()),
@@ -92,11 +92,11 @@ pub(crate) fn write_some(f: &mut fmt::Formatter<'_>, items: &[impl fmt::Display]
 
 /// Escapes what could move a terminal's cursor, forge a log line or reorder the text around it.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let hostile = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if !text.contains(hostile) {
+    let is_unsafe = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(is_unsafe) {
         return Cow::Borrowed(text);
     }
-    text.chars().map(|c| if hostile(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars().map(|c| if is_unsafe(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
 /// A user's text for a message: in quotes, escaped, and cut if long.

@@ -16,11 +16,13 @@ pub enum QosClass {
 }
 
 impl QosClass {
-    /// Pod-level resources, where the pod has them, decide alone.
+    /// If the pod has pod-level resources, only they count.
     pub fn of(pod: &Pod) -> Self {
-        let own = pod.pod_spec().resources.as_ref();
-        let has_own = [CPU, MEMORY].iter().any(|name| request_in(own, name).or(limit_in(own, name)).is_some());
-        let deciding = if has_own { vec![own] } else { pod.all_containers().map(|c| c.resources.as_ref()).collect() };
+        let pod_level = pod.pod_spec().resources.as_ref();
+        let has_pod_level =
+            [CPU, MEMORY].iter().any(|name| request_in(pod_level, name).or(limit_in(pod_level, name)).is_some());
+        let deciding =
+            if has_pod_level { vec![pod_level] } else { pod.all_containers().map(|c| c.resources.as_ref()).collect() };
         let amounts: Vec<(Quantity, Quantity)> = deciding
             .into_iter()
             .flat_map(|resources| [CPU, MEMORY].map(|name| (request_in(resources, name), limit_in(resources, name))))

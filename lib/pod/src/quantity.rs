@@ -9,7 +9,6 @@ use std::str::FromStr;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
 
 use crate::problem::quoted;
-use crate::{Bytes, Millicpus};
 
 const NANOS: i128 = 1_000_000_000;
 /// Kubernetes caps a magnitude at what fits 63 bits.
@@ -60,14 +59,6 @@ impl Quantity {
         self.in_units_of(NANOS.unsigned_abs())
     }
 
-    pub fn millicpus(self) -> Millicpus {
-        Millicpus(self.milli())
-    }
-
-    pub fn bytes(self) -> Bytes {
-        Bytes(self.whole())
-    }
-
     pub fn is_zero(self) -> bool {
         self.nanos == 0
     }
@@ -76,7 +67,7 @@ impl Quantity {
         self.nanos < 0
     }
 
-    /// Away from zero, as the API server stores resource lists.
+    /// Rounds away from zero, as the API server does when it stores a resource list.
     pub(crate) fn rounded_to_milli(self) -> Self {
         let rest = self.nanos % 1_000_000;
         Self { nanos: self.nanos - rest + rest.signum() * 1_000_000, ..self }
@@ -110,7 +101,8 @@ fn parse(text: &str) -> Option<Quantity> {
     }
     let (whole, rest) = split_digits(text.strip_prefix(['+', '-']).unwrap_or(text));
     let (fraction, suffix) = rest.strip_prefix('.').map_or(("", rest), split_digits);
-    let (notation, tens, kibis) = if let Some(step) = DECIMAL.iter().position(|known| *known == suffix) {
+    let (notation, power_of_ten, power_of_1024) = if let Some(step) = DECIMAL.iter().position(|known| *known == suffix)
+    {
         (Notation::Decimal, step as i64 * 3 - 9, 0)
     } else if let Some(step) = BINARY.iter().position(|known| *known == suffix) {
         (Notation::Binary, 0, step)
@@ -120,10 +112,10 @@ fn parse(text: &str) -> Option<Quantity> {
 
     // Least significant first. The text may be longer than any machine integer.
     let mut digits: Vec<u8> = whole.bytes().chain(fraction.bytes()).rev().map(|digit| digit - b'0').collect();
-    for _ in 0..kibis {
+    for _ in 0..power_of_1024 {
         multiply(&mut digits, 1024);
     }
-    let shift = tens + 9 - fraction.len() as i64;
+    let shift = power_of_ten + 9 - fraction.len() as i64;
     let cut = usize::try_from(-shift).unwrap_or(0).min(digits.len());
     let (dropped, kept) = digits.split_at(cut);
     let nanos = kept

@@ -1,6 +1,7 @@
-//! What a pod asks of a machine, by Kubernetes's rules. Resources go by their names in the manifest.
+//! A pod's effective requests, limits and host ports, by Kubernetes's rules. Resources have their names in the
+//! manifest.
 //!
-//! The pod is taken to be defaulted and valid: a quantity that does not parse counts as absent.
+//! The pod is assumed to be defaulted and valid: a quantity that does not parse counts as absent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -37,29 +38,30 @@ pub fn pod_level_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
 
 /// The effective request, overhead included. Zero if nothing asks for the resource.
 pub fn pod_request(pod: &Pod, resource: &str) -> Quantity {
-    let own = pod_level_request(pod, resource);
-    own.unwrap_or_else(|| peak(pod, |container| container_request(container, resource))) + overhead(pod, resource)
+    let amount = pod_level_request(pod, resource);
+    amount.unwrap_or_else(|| peak(pod, |container| container_request(container, resource))) + overhead(pod, resource)
 }
 
 /// The effective limit, overhead included. `None` if the pod as a whole has no bound: it has no limit of its own, and
 /// some container has none.
 pub fn pod_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
     let bound = |limit: Option<Quantity>| limit.filter(|limit| !limit.is_zero());
-    let own = bound(pod_level_limit(pod, resource)).or_else(|| {
+    let amount = bound(pod_level_limit(pod, resource)).or_else(|| {
         let limit = |container: &Container| bound(container_limit(container, resource));
         pod.all_containers().all(|container| limit(container).is_some()).then(|| peak(pod, limit))
     });
-    own.map(|limit| limit + overhead(pod, resource))
+    amount.map(|limit| limit + overhead(pod, resource))
 }
 
-/// The effective limit where only the limits that are set count, as eviction for ephemeral storage has it.
+/// The effective limit if containers without a limit count as zero, which is how ephemeral-storage eviction computes
+/// it.
 pub fn declared_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
-    let own = pod_level_limit(pod, resource);
-    let own = own.unwrap_or_else(|| peak(pod, |container| container_limit(container, resource)));
-    (!own.is_zero()).then(|| own + overhead(pod, resource))
+    let amount = pod_level_limit(pod, resource);
+    let amount = amount.unwrap_or_else(|| peak(pod, |container| container_limit(container, resource)));
+    (!amount.is_zero()).then(|| amount + overhead(pod, resource))
 }
 
-/// The effective requests for the resources that an operator has named, such as `example.com/dongle`.
+/// The effective requests for extended resources, such as `example.com/dongle`.
 pub fn extended_requests(pod: &Pod) -> BTreeMap<&str, Quantity> {
     let lists = pod.all_containers().filter_map(|container| container.resources.as_ref()?.requests.as_ref());
     let names = lists.chain(&pod.pod_spec().overhead).flat_map(BTreeMap::keys).filter(|name| name.contains('/'));
@@ -136,8 +138,8 @@ impl HostPort {
 /// The host ports of the regular containers and the sidecars, in order of port. On the host's network every declared
 /// port is one.
 pub fn host_ports(pod: &Pod) -> Vec<HostPort> {
-    let lasting = pod.init_containers().iter().filter(|container| is_sidecar(container)).chain(pod.containers());
-    let ports = lasting.flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
+    let long_running = pod.init_containers().iter().filter(|container| is_sidecar(container)).chain(pod.containers());
+    let ports = long_running.flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
         let implied = pod.uses_host_network().then_some(port.container_port);
         let host_ip = port.host_ip.as_deref().and_then(|text| text.parse::<IpAddr>().ok());
         Some(HostPort {
@@ -164,14 +166,14 @@ mod tests {
         serde_json::from_value(json!({"spec": spec})).unwrap()
     }
 
-    fn asking(cpu: &str, restart: Option<&str>) -> Value {
+    fn requesting(cpu: &str, restart: Option<&str>) -> Value {
         json!({"restartPolicy": restart, "resources": {"requests": {"cpu": cpu}, "limits": {"cpu": cpu}}})
     }
 
     #[test]
     fn an_init_container_runs_beside_earlier_sidecars_only() {
-        let init = [asking("100m", Some("Always")), asking("1", None), asking("50m", Some("Always"))];
-        let with_main = |cpu| pod(json!({"initContainers": init, "containers": [asking(cpu, None)]}));
+        let init = [requesting("100m", Some("Always")), requesting("1", None), requesting("50m", Some("Always"))];
+        let with_main = |cpu| pod(json!({"initContainers": init, "containers": [requesting(cpu, None)]}));
         assert_eq!(pod_request(&with_main("200m"), CPU).milli(), 1100);
         assert_eq!(pod_request(&with_main("2"), CPU).milli(), 2150);
     }
@@ -180,14 +182,14 @@ mod tests {
     fn pod_level_resources_replace_the_sum_and_overhead_is_added() {
         let resources = json!({"requests": {"cpu": "2"}, "limits": {"cpu": "3"}});
         let pod =
-            pod(json!({"resources": resources, "overhead": {"cpu": "5m"}, "containers": [asking("1", None), {}]}));
+            pod(json!({"resources": resources, "overhead": {"cpu": "5m"}, "containers": [requesting("1", None), {}]}));
         assert_eq!(pod_request(&pod, CPU).milli(), 2005);
         assert_eq!(pod_limit(&pod, CPU).map(Quantity::milli), Some(3005));
     }
 
     #[test]
     fn one_container_without_a_limit_leaves_the_pod_unbounded() {
-        let pod = pod(json!({"initContainers": [{}], "containers": [asking("1", None)]}));
+        let pod = pod(json!({"initContainers": [{}], "containers": [requesting("1", None)]}));
         assert_eq!(pod_limit(&pod, CPU), None);
         assert_eq!(declared_limit(&pod, CPU).map(Quantity::milli), Some(1000));
     }

@@ -7,24 +7,24 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
 pub type Labels = BTreeMap<String, String>;
 
-/// The one field of a node that a selector may ask about.
+/// The only field of a node that `matchFields` may name.
 pub const NODE_NAME: &str = "metadata.name";
 
 /// Every requirement must hold, so the default matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Selector(Vec<(String, Test)>);
+pub struct Selector(Vec<(String, Requirement)>);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Test {
+enum Requirement {
     In(BTreeSet<String>),
     NotIn(BTreeSet<String>),
     Exists,
-    Absent,
-    Above(i64),
-    Below(i64),
+    DoesNotExist,
+    GreaterThan(i64),
+    LessThan(i64),
 }
 
-impl Test {
+impl Requirement {
     const NEVER: Self = Self::In(BTreeSet::new());
 
     fn new(operator: &str, values: Option<&[String]>) -> Self {
@@ -34,22 +34,22 @@ impl Test {
             "In" => Self::In(values.iter().cloned().collect()),
             "NotIn" => Self::NotIn(values.iter().cloned().collect()),
             "Exists" => Self::Exists,
-            "DoesNotExist" => Self::Absent,
-            "Gt" => bound().map_or(Self::NEVER, Self::Above),
-            "Lt" => bound().map_or(Self::NEVER, Self::Below),
+            "DoesNotExist" => Self::DoesNotExist,
+            "Gt" => bound().map_or(Self::NEVER, Self::GreaterThan),
+            "Lt" => bound().map_or(Self::NEVER, Self::LessThan),
             _ => Self::NEVER,
         }
     }
 
-    fn passes(&self, value: Option<&str>) -> bool {
+    fn matches(&self, value: Option<&str>) -> bool {
         let number = || value?.parse::<i64>().ok();
         match self {
             Self::In(values) => value.is_some_and(|value| values.contains(value)),
             Self::NotIn(values) => value.is_none_or(|value| !values.contains(value)),
             Self::Exists => value.is_some(),
-            Self::Absent => value.is_none(),
-            Self::Above(bound) => number().is_some_and(|number| number > *bound),
-            Self::Below(bound) => number().is_some_and(|number| number < *bound),
+            Self::DoesNotExist => value.is_none(),
+            Self::GreaterThan(bound) => number().is_some_and(|number| number > *bound),
+            Self::LessThan(bound) => number().is_some_and(|number| number < *bound),
         }
     }
 }
@@ -57,29 +57,29 @@ impl Test {
 impl Selector {
     /// An absent selector matches nothing, and an empty one everything.
     pub fn new(selector: Option<&LabelSelector>) -> Self {
-        let Some(selector) = selector else { return Self(vec![(String::new(), Test::NEVER)]) };
+        let Some(selector) = selector else { return Self(vec![(String::new(), Requirement::NEVER)]) };
         let mut all = Self::equal_to(selector.match_labels.iter().flatten());
         let expressions = selector.match_expressions.iter().flatten();
-        all.0.extend(expressions.map(|it| (it.key.clone(), Test::new(&it.operator, it.values.as_deref()))));
+        all.0.extend(expressions.map(|it| (it.key.clone(), Requirement::new(&it.operator, it.values.as_deref()))));
         all
     }
 
     pub fn equal_to<'a>(labels: impl IntoIterator<Item = (&'a String, &'a String)>) -> Self {
-        Self(labels.into_iter().map(|(key, value)| (key.clone(), Test::In([value.clone()].into()))).collect())
+        Self(labels.into_iter().map(|(key, value)| (key.clone(), Requirement::In([value.clone()].into()))).collect())
     }
 
     fn of_requirements(requirements: Option<&[NodeSelectorRequirement]>) -> Self {
         let each = requirements.unwrap_or_default().iter();
-        Self(each.map(|it| (it.key.clone(), Test::new(&it.operator, it.values.as_deref()))).collect())
+        Self(each.map(|it| (it.key.clone(), Requirement::new(&it.operator, it.values.as_deref()))).collect())
     }
 
-    /// Applies `matchLabelKeys`, or with `same` false `mismatchLabelKeys`. An API server has already done so, with the
-    /// labels that the pod had at first, so a key that the selector has is left alone.
+    /// Applies `matchLabelKeys`, or `mismatchLabelKeys` if `same` is false. A key that the selector already has is
+    /// skipped: the API server has applied it, with the pod's labels at creation.
     pub fn with_keys(mut self, keys: Option<&[String]>, own: &Labels, same: bool) -> Self {
         for (key, value) in keys.unwrap_or_default().iter().filter_map(|key| own.get_key_value(key)) {
             if self.0.iter().all(|(known, _)| known != key) {
                 let values = [value.clone()].into();
-                self.0.push((key.clone(), if same { Test::In(values) } else { Test::NotIn(values) }));
+                self.0.push((key.clone(), if same { Requirement::In(values) } else { Requirement::NotIn(values) }));
             }
         }
         self
@@ -89,18 +89,21 @@ impl Selector {
         self.matches_by(|key| labels.get(key).map(String::as_str))
     }
 
-    /// For labels in any form.
+    /// Like [`Self::matches`], with a function that looks a label up.
     pub fn matches_by<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.0.iter().all(|(key, test)| test.passes(label(key)))
+        self.0.iter().all(|(key, requirement)| requirement.matches(label(key)))
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Keys that whatever matches must have, each with the values that it may have. An index can start from any.
+    /// The keys that every match must have, each with its allowed values. Any of them can serve as the key into an
+    /// index.
     pub fn anchors(&self) -> impl Iterator<Item = (&str, &BTreeSet<String>)> {
-        self.0.iter().filter_map(|(key, test)| if let Test::In(values) = test { Some((&**key, values)) } else { None })
+        self.0
+            .iter()
+            .filter_map(|(key, it)| if let Requirement::In(values) = it { Some((&**key, values)) } else { None })
     }
 }
 
@@ -123,7 +126,7 @@ impl NodeTerm {
         self.matches_by(name, |key| labels.get(key).map(String::as_str))
     }
 
-    /// For labels in any form.
+    /// Like [`Self::matches`], with a function that looks a label up.
     pub fn matches_by<'a>(&self, name: &str, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.labels.matches_by(label) && self.fields.matches_by(|key| (key == NODE_NAME).then_some(name))
     }

@@ -14,9 +14,18 @@ pub struct Millicpus(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bytes(pub u64);
 
-/// The unit in which Mesos counts memory and disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mebibytes(pub u64);
+
+impl Quantity {
+    pub fn millicpus(self) -> Millicpus {
+        Millicpus(self.milli())
+    }
+
+    pub fn bytes(self) -> Bytes {
+        Bytes(self.whole())
+    }
+}
 
 impl Bytes {
     pub fn round_up(self) -> Mebibytes {

@@ -80,13 +80,13 @@ impl FileSource {
 
 fn look(path: &Path) -> Look {
     let paths = match path.metadata() {
-        Ok(metadata) if metadata.is_dir() => manifest::list(path),
+        Ok(metadata) if metadata.is_dir() => manifest::list_directory(path),
         Ok(metadata) if metadata.is_file() => Ok(vec![path.to_owned()]),
         Ok(_) => Err(io::Error::other("it is neither a file nor a directory")),
         Err(error) => Err(error),
     };
     let read = |path: &PathBuf| {
-        let reading = manifest::contents(path).map_err(|error| format!("cannot be read: {error}"));
+        let reading = manifest::read_bounded(path).map_err(|error| format!("cannot be read: {error}"));
         (path.to_string_lossy().into_owned(), reading.map_or_else(Reading::Failed, Reading::Bytes))
     };
     paths.map_or_else(|error| failed(path, &error), |paths| Look::Found(paths.iter().map(read).collect()))

@@ -1,56 +1,57 @@
-//! From a tree to the Kubernetes types, which by themselves drop unknown fields silently and stop at the first fault.
+//! Decodes a YAML tree into the Kubernetes types. On their own, those types drop unknown fields silently and stop at
+//! the first error.
 //!
-//! A value of the wrong type is noted and read as empty, so one pass finds every fault. No message shows a text's
-//! value where that could be a Secret's.
+//! Here a value of the wrong type is reported and read as empty, so that one pass finds every error. No message shows a
+//! string that could be a Secret's.
 
 use std::cell::RefCell;
 
 use serde::de::value::{Error, StrDeserializer};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 
-use super::tree::{Entry, Node, Value};
+use super::tree::{Entry, Value, YamlNode};
 use crate::problem::{nearest, quoted};
 use crate::{FieldPath, Problem, Quantity};
 
 #[derive(Default)]
-pub(super) struct Findings {
+pub(super) struct DecodeReport {
     /// Unknown fields and values of the wrong type.
-    pub(super) faults: Vec<Problem>,
-    pub(super) surprises: Vec<Problem>,
+    pub(super) errors: Vec<Problem>,
+    pub(super) warnings: Vec<Problem>,
     /// Where a type refused a value, which ends the pass.
     stopped_at: Option<FieldPath>,
 }
 
-/// With no value, the last of the faults says why.
-pub(super) fn decode<T: DeserializeOwned>(node: &Node) -> (Option<T>, Findings) {
-    let findings = RefCell::default();
+/// If there is no value, the last error in the report says why.
+pub(super) fn decode<T: DeserializeOwned>(node: &YamlNode) -> (Option<T>, DecodeReport) {
+    let report = RefCell::default();
     let result =
-        T::deserialize(Cursor { value: &node.value, path: FieldPath::default(), outer: &[], findings: &findings });
-    let mut findings: Findings = findings.into_inner();
+        T::deserialize(NodeDecoder { value: &node.value, path: FieldPath::default(), outer: &[], report: &report });
+    let mut report: DecodeReport = report.into_inner();
     let decoded = result.map_err(|error| {
-        let (path, mut cause) = (findings.stopped_at.take().unwrap_or_default(), error.to_string());
-        // The decoder's own words are obscure, and show a byte of the value.
+        let (path, mut cause) = (report.stopped_at.take().unwrap_or_default(), error.to_string());
+        // The base64 decoder's message is obscure, and shows a byte of the value.
         if ["data", "binaryData"].iter().any(|field| path.to_string().starts_with(field)) {
             cause = "must be base64; encode it, or give it as text under a Secret's stringData or a ConfigMap's data"
                 .into();
         }
-        findings.faults.push(Problem { path, cause });
+        report.errors.push(Problem { path, cause });
     });
-    (decoded.ok(), findings)
+    (decoded.ok(), report)
 }
 
 #[derive(Clone)]
-struct Cursor<'a> {
+struct NodeDecoder<'a> {
     value: &'a Value,
     path: FieldPath,
     /// The fields of the enclosing object, to recognize one that is indented too far.
     outer: &'static [&'static str],
-    findings: &'a RefCell<Findings>,
+    report: &'a RefCell<DecodeReport>,
 }
 
-impl<'a> Cursor<'a> {
-    fn fault(&self, cause: String) {
-        self.findings.borrow_mut().faults.push(Problem { path: self.path.clone(), cause });
+impl<'a> NodeDecoder<'a> {
+    fn report_error(&self, cause: String) {
+        self.report.borrow_mut().errors.push(Problem { path: self.path.clone(), cause });
     }
 
     fn mismatch(&self, expected: &str) {
@@ -70,16 +71,16 @@ impl<'a> Cursor<'a> {
             (_, "a list") => "; start each item with \"- \"",
             _ => "",
         };
-        self.fault(format!("must be {expected}, but reads as {found}{advice}"));
+        self.report_error(format!("must be {expected}, but reads as {found}{advice}"));
     }
 
     fn integer<T: TryFrom<i64> + Default>(&self) -> T {
         match self.value {
             Value::Int(number) => {
-                T::try_from(*number).inspect_err(|_| self.fault(format!("{number} is out of range"))).ok()
+                T::try_from(*number).inspect_err(|_| self.report_error(format!("{number} is out of range"))).ok()
             }
             Value::Float(number) => {
-                self.fault(format!("{number} must be a whole number, of at most 64 bits"));
+                self.report_error(format!("{number} must be a whole number, of at most 64 bits"));
                 None
             }
             _ => {
@@ -100,7 +101,8 @@ impl<'a> Cursor<'a> {
                 "0".to_owned()
             }
         };
-        text.parse::<Quantity>().inspect_err(|error| self.fault(error.to_string())).unwrap_or_default().to_string()
+        let quantity = text.parse::<Quantity>().inspect_err(|error| self.report_error(error.to_string()));
+        quantity.unwrap_or_default().to_string()
     }
 
     fn fields(self, known: Option<&'static [&'static str]>) -> Fields<'a> {
@@ -116,11 +118,11 @@ impl<'a> Cursor<'a> {
     }
 
     fn stop(&self) {
-        self.findings.borrow_mut().stopped_at.get_or_insert_with(|| self.path.clone());
+        self.report.borrow_mut().stopped_at.get_or_insert_with(|| self.path.clone());
     }
 }
 
-impl<'de> Deserializer<'de> for Cursor<'_> {
+impl<'de> Deserializer<'de> for NodeDecoder<'_> {
     type Error = Error;
 
     /// Only a port, which is a number or a name, leaves its type open.
@@ -202,14 +204,14 @@ impl<'de> Deserializer<'de> for Cursor<'_> {
 }
 
 struct Items<'a> {
-    parent: Cursor<'a>,
-    items: std::iter::Enumerate<std::slice::Iter<'a, Node>>,
+    parent: NodeDecoder<'a>,
+    items: std::iter::Enumerate<std::slice::Iter<'a, YamlNode>>,
 }
 
 impl<'a> Items<'a> {
-    fn advance(&mut self) -> Option<Cursor<'a>> {
+    fn advance(&mut self) -> Option<NodeDecoder<'a>> {
         let (index, item) = self.items.next()?;
-        Some(Cursor { value: &item.value, path: self.parent.path.index(index), ..self.parent })
+        Some(NodeDecoder { value: &item.value, path: self.parent.path.index(index), ..self.parent })
     }
 }
 
@@ -222,24 +224,25 @@ impl<'de> de::SeqAccess<'de> for Items<'_> {
 }
 
 struct Fields<'a> {
-    parent: Cursor<'a>,
+    parent: NodeDecoder<'a>,
     entries: std::slice::Iter<'a, Entry>,
     /// `None` for a mapping whose keys are the user's own.
     known: Option<&'static [&'static str]>,
-    pending: Option<Cursor<'a>>,
+    pending: Option<NodeDecoder<'a>>,
 }
 
 impl<'a> Fields<'a> {
     fn advance(&mut self) -> Option<&'a str> {
         for entry in &mut self.entries {
             let (key, path) = (&*entry.key, self.parent.path.name(entry.key.to_string()));
-            let cursor = Cursor { value: &entry.node.value, path, outer: self.known.unwrap_or(&[]), ..self.parent };
-            if let Some(surprise) = &entry.surprise {
-                let problem = Problem { path: cursor.path.clone(), cause: surprise.to_string() };
-                cursor.findings.borrow_mut().surprises.push(problem);
+            let cursor =
+                NodeDecoder { value: &entry.node.value, path, outer: self.known.unwrap_or(&[]), ..self.parent };
+            if let Some(warning) = &entry.warning {
+                let problem = Problem { path: cursor.path.clone(), cause: warning.to_string() };
+                cursor.report.borrow_mut().warnings.push(problem);
             }
             match self.known {
-                Some(known) if !known.contains(&key) => cursor.fault(unknown(key, known, self.parent.outer)),
+                Some(known) if !known.contains(&key) => cursor.report_error(unknown(key, known, self.parent.outer)),
                 Some(_) if matches!(cursor.value, Value::Null) => {}
                 _ => {
                     self.pending = Some(cursor);

@@ -1,8 +1,8 @@
-//! Problems, placed in a file.
+//! Problems with their file and line.
 
 use std::fmt;
 
-use crate::problem::write_some;
+use crate::problem::write_truncated;
 use crate::{FieldPath, Problem, printable};
 
 /// Shown as `file:line`.
@@ -41,7 +41,7 @@ impl fmt::Display for Diagnostic {
     }
 }
 
-/// Why manifests were refused, one a line. Never empty.
+/// Why manifests were refused, shown one to a line. Never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Errors(pub Vec<Diagnostic>);
 
@@ -53,7 +53,7 @@ impl Errors {
 
 impl fmt::Display for Errors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_some(f, &self.0, "\n")
+        write_truncated(f, &self.0, "\n")
     }
 }
 

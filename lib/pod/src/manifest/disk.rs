@@ -1,13 +1,13 @@
-//! Files, directories and standard input.
+//! Reads manifests from files, directories and standard input.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use super::{Errors, File, MAX_BYTES};
 
-/// The manifests in a directory, in order of name: what ends in `.yaml`, `.yml` or `.json`. Directories are not
-/// entered, and hidden files are passed over, as are those that editors keep beside the real one.
-pub fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
+/// The `.yaml`, `.yml` and `.json` files in a directory, sorted by name. Subdirectories, hidden files and editors'
+/// backup files are skipped.
+pub fn list_directory(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for entry in directory.read_dir()? {
         let entry = entry?;
@@ -24,7 +24,7 @@ pub fn list(directory: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// Stops one byte past the limit, which is enough for [`File::parse`] to refuse it.
-pub fn contents(path: &Path) -> io::Result<Vec<u8>> {
+pub fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     bounded(std::fs::File::open(path)?)
 }
 
@@ -38,13 +38,13 @@ pub(super) fn files(path: &Path) -> Vec<Result<File, Errors>> {
     let parse = |name: &str, bytes: io::Result<Vec<u8>>| {
         File::parse(name, &bytes.map_err(|error| Errors::of_file(name, None, format!("cannot be read: {error}")))?)
     };
-    let file = |path: &Path| parse(&path.to_string_lossy(), contents(path));
+    let file = |path: &Path| parse(&path.to_string_lossy(), read_bounded(path));
     if path == Path::new("-") {
         return vec![parse("<stdin>", bounded(io::stdin()))];
     } else if !path.is_dir() {
         return vec![file(path)];
     }
-    match list(path) {
+    match list_directory(path) {
         Ok(paths) if paths.is_empty() => {
             vec![Err(Errors::of_file(&path.to_string_lossy(), None, "has no .yaml, .yml or .json file"))]
         }

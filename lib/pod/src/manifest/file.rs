@@ -1,4 +1,4 @@
-//! The objects of one file, each judged by itself.
+//! Reads the objects of one file, and validates each by itself.
 
 use std::collections::BTreeMap;
 
@@ -8,26 +8,26 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::de::DeserializeOwned;
 
 use super::decode::decode;
-use super::kinds::{ENDLESS, KINDS, Kind, Role, Template};
-use super::tree::{Node, Value};
-use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, text, yaml};
+use super::kinds::{Category, KINDS, Kind, LONG_RUNNING, Template};
+use super::tree::{Value, YamlNode};
+use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, encoding, yaml};
 use crate::fingerprint::name_suffix;
-use crate::problem::{Step, nearest, quoted};
+use crate::problem::{Segment, nearest, quoted};
 use crate::{Companions, FieldPath, PodExt, PodName, Problem, apply_defaults, support, validate};
 
-/// A file whose pods are all valid, but do not yet have their companions: see [`combine`](super::combine).
+/// A file whose pods are all valid. [`combine`](super::combine) adds the ConfigMaps and Secrets that they refer to.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct File {
     pub(super) workloads: Vec<Workload>,
-    pub(super) config_maps: Vec<Companion<ConfigMap>>,
-    pub(super) secrets: Vec<Companion<Secret>>,
+    pub(super) config_maps: Vec<Referable<ConfigMap>>,
+    pub(super) secrets: Vec<Referable<Secret>>,
     pub(super) warnings: Vec<Diagnostic>,
     objects: usize,
 }
 
-/// An invalid one matters only to the pods that refer to it.
+/// A ConfigMap or a Secret. An invalid one affects only the pods that refer to it.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Companion<T> {
+pub(super) struct Referable<T> {
     pub(super) name: PodName,
     pub(super) origin: Origin,
     pub(super) object: Result<T, Vec<Diagnostic>>,
@@ -36,9 +36,9 @@ pub(super) struct Companion<T> {
 impl File {
     /// `name` is for messages.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, Errors> {
-        let documents = text::decode(bytes).and_then(|text| yaml::documents(&text));
-        let documents = documents.map_err(|error| Errors::of_file(name, error.line, error.cause))?;
-        let mut reader = Reader { name, file: Self::default(), errors: Vec::new(), generated: BTreeMap::new() };
+        let documents = encoding::decode(bytes).and_then(|text| yaml::documents(&text));
+        let documents = documents.map_err(|error| Errors::of_file(name, error.line, error.kind.to_string()))?;
+        let mut reader = FileReader { name, file: Self::default(), errors: Vec::new(), generated: BTreeMap::new() };
         documents.iter().for_each(|document| reader.object(document, None));
         if reader.file.objects > MAX_OBJECTS {
             return Err(Errors::of_file(name, None, format!("has more than the limit of {MAX_OBJECTS} objects")));
@@ -55,7 +55,7 @@ impl File {
     }
 }
 
-struct Reader<'a> {
+struct FileReader<'a> {
     name: &'a str,
     file: File,
     errors: Vec<Diagnostic>,
@@ -63,11 +63,11 @@ struct Reader<'a> {
     generated: BTreeMap<String, usize>,
 }
 
-/// One object of the file, for placing problems.
+/// One object of the file, in which to find a problem's line.
 #[derive(Clone, Copy)]
 struct Object<'a> {
     file: &'a str,
-    node: &'a Node,
+    node: &'a YamlNode,
 }
 
 impl Object<'_> {
@@ -75,33 +75,33 @@ impl Object<'_> {
         Origin { file: self.file.to_owned(), line: Some(self.node.line) }
     }
 
-    fn place(self, problem: Problem) -> Diagnostic {
+    fn locate(self, problem: Problem) -> Diagnostic {
         Diagnostic { origin: Origin { line: Some(self.node.line_of(&problem.path)), ..self.origin() }, problem }
     }
 
     fn at(self, path: &[&'static str], cause: impl Into<String>) -> Diagnostic {
-        self.place(Problem { path: FieldPath::of(path), cause: cause.into() })
+        self.locate(Problem { path: FieldPath::of(path), cause: cause.into() })
     }
 
-    fn place_all(self, problems: impl IntoIterator<Item = Problem>) -> Vec<Diagnostic> {
-        let mut placed: Vec<_> = problems.into_iter().take(MAX_PROBLEMS).map(|problem| self.place(problem)).collect();
-        placed.sort_by_key(|diagnostic| diagnostic.origin.line);
-        placed
+    fn locate_all(self, problems: impl IntoIterator<Item = Problem>) -> Vec<Diagnostic> {
+        let mut located: Vec<_> = problems.into_iter().take(MAX_PROBLEMS).map(|problem| self.locate(problem)).collect();
+        located.sort_by_key(|diagnostic| diagnostic.origin.line);
+        located
     }
 
-    fn header(self, key: &'static str) -> Diagnostic {
+    fn missing_header(self, key: &'static str) -> Diagnostic {
         let found = nearest(key, self.node.entries().iter().map(|entry| &*entry.key)).filter(|found| *found != key);
         let advice = found.map(|found| format!("; is {} meant to be it?", quoted(found))).unwrap_or_default();
         self.at(&[key], format!("is required, as text, in every Kubernetes object{advice}"))
     }
 }
 
-/// Of one object. Finding a problem's line costs time, and nobody reads this many.
+/// The limit for one object. Finding a problem's line costs time, and nobody reads this many.
 const MAX_PROBLEMS: usize = 200;
 
-impl Reader<'_> {
-    /// The items of a `PodList` and its like take their kind and version from the list.
-    fn object(&mut self, node: &Node, implied: Option<(&str, &str)>) {
+impl FileReader<'_> {
+    /// `implied` is the kind and version that the items of a `PodList` or the like take from the list.
+    fn object(&mut self, node: &YamlNode, implied: Option<(&str, &str)>) {
         self.file.objects += 1;
         if self.file.objects > MAX_OBJECTS {
             return;
@@ -112,12 +112,12 @@ impl Reader<'_> {
                 "is not a Kubernetes object: it needs apiVersion and kind (several go in a List, or between \"---\")";
             return self.errors.push(object.at(&[], cause));
         }
-        let header = |key| node.get(key).and_then(Node::text).filter(|text| !text.is_empty());
+        let header = |key| node.get(key).and_then(YamlNode::text).filter(|text| !text.is_empty());
         let Some(name) = header("kind").or(implied.map(|(kind, _)| kind)) else {
-            return self.errors.push(object.header("kind"));
+            return self.errors.push(object.missing_header("kind"));
         };
         let Some(version) = header("apiVersion").or(implied.map(|(_, version)| version)) else {
-            return self.errors.push(object.header("apiVersion"));
+            return self.errors.push(object.missing_header("apiVersion"));
         };
         if !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
             let cause = format!("{} is not a kind: a kind is one word of ASCII letters and digits", quoted(name));
@@ -143,17 +143,17 @@ impl Reader<'_> {
             let cause = format!("Kubernetes no longer serves {version:?}; this is read as {current:?}");
             self.file.warnings.push(object.at(&["apiVersion"], cause));
         }
-        match &kind.role {
-            Role::Workload(template) => match self.workload(object, kind.name, template) {
+        match &kind.category {
+            Category::Workload(template) => match self.workload(object, kind.name, template) {
                 Ok(workload) => self.file.workloads.push(workload),
                 Err(errors) => self.errors.extend(errors),
             },
-            Role::ConfigMap => {
-                let found = self.companion(object, |config_map: &mut ConfigMap| validate::config_map(config_map));
+            Category::ConfigMap => {
+                let found = self.referable(object, |config_map: &mut ConfigMap| validate::config_map(config_map));
                 self.file.config_maps.push(found);
             }
-            Role::Secret => {
-                let found = self.companion(object, |secret: &mut Secret| {
+            Category::Secret => {
+                let found = self.referable(object, |secret: &mut Secret| {
                     for (key, value) in secret.string_data.take().into_iter().flatten() {
                         secret.data.get_or_insert_default().insert(key, ByteString(value.into_bytes()));
                     }
@@ -167,13 +167,15 @@ impl Reader<'_> {
     fn list(&mut self, list: Object, implied: Option<(&str, &str)>) {
         let keys = || list.node.entries().iter().map(|entry| &*entry.key);
         match list.node.get("items") {
-            Some(Node { value: Value::List(items), .. }) => items.iter().for_each(|item| self.object(item, implied)),
+            Some(YamlNode { value: Value::List(items), .. }) => {
+                items.iter().for_each(|item| self.object(item, implied))
+            }
             None if keys().any(|key| key == "items") => {}
             _ => self.errors.push(list.at(&["items"], "is required, as a list of objects")),
         }
     }
 
-    fn companion<T>(&mut self, object: Object, check: impl FnOnce(&mut T) -> Vec<Problem>) -> Companion<T>
+    fn referable<T>(&mut self, object: Object, check: impl FnOnce(&mut T) -> Vec<Problem>) -> Referable<T>
     where
         T: DeserializeOwned + k8s_openapi::Metadata<Ty = ObjectMeta>,
     {
@@ -181,38 +183,38 @@ impl Reader<'_> {
             |key| Some(object.node.get("metadata")?.get(key)?.text()?.to_owned()).filter(|text| !text.is_empty());
         let namespace = field("namespace").unwrap_or_else(|| "default".to_owned());
         let name = PodName { namespace, name: field("name").unwrap_or_default() };
-        let (mut decoded, findings) = decode::<T>(object.node);
-        let is_content = |fault: &Problem| {
-            ["data", "binaryData", "stringData"].iter().any(|key| fault.path.starts_with(&FieldPath::of(&[key])))
+        let (mut decoded, report) = decode::<T>(object.node);
+        let is_content = |error: &Problem| {
+            ["data", "binaryData", "stringData"].iter().any(|key| error.path.starts_with(&FieldPath::of(&[key])))
         };
-        let (mut faults, outside): (Vec<_>, _) =
-            findings.faults.into_iter().partition(|fault| decoded.is_none() || is_content(fault));
-        self.file.warnings.extend(object.place_all(outside.into_iter().chain(findings.surprises)));
+        let (mut decode_errors, outside): (Vec<_>, _) =
+            report.errors.into_iter().partition(|error| decoded.is_none() || is_content(error));
+        self.file.warnings.extend(object.locate_all(outside.into_iter().chain(report.warnings)));
         if let Some(decoded) = &mut decoded {
             // Annotations can hold a copy of a Secret, and nothing reads them.
             let (name, namespace) = (Some(name.name.clone()), Some(name.namespace.clone()));
             *decoded.metadata_mut() = ObjectMeta { name, namespace, ..ObjectMeta::default() };
-            faults.extend(check(decoded));
+            decode_errors.extend(check(decoded));
         }
-        let result = decoded.filter(|_| faults.is_empty()).ok_or_else(|| object.place_all(faults));
-        Companion { name, origin: object.origin(), object: result }
+        let result = decoded.filter(|_| decode_errors.is_empty()).ok_or_else(|| object.locate_all(decode_errors));
+        Referable { name, origin: object.origin(), object: result }
     }
 
     fn workload(&mut self, object: Object, kind: &str, template: &Template) -> Result<Workload, Vec<Diagnostic>> {
-        if object.node.items_within() > MAX_ITEMS {
+        if object.node.count_items() > MAX_ITEMS {
             return Err(vec![object.at(&[], format!("has more than the limit of {MAX_ITEMS} items in its lists"))]);
         }
         let root = FieldPath::of(template.path);
-        let (decoded, findings) = (template.decode)(object.node);
-        let Some((owner, pod)) = decoded else { return Err(object.place_all(findings.faults)) };
+        let (decoded, report) = (template.decode)(object.node);
+        let Some((owner, pod)) = decoded else { return Err(object.locate_all(report.errors)) };
         let Some(spec) = pod.spec else {
             let missing = Problem { path: root.name("spec"), cause: "is required".to_owned() };
-            return Err(object.place_all(findings.faults.into_iter().chain([missing])));
+            return Err(object.locate_all(report.errors.into_iter().chain([missing])));
         };
-        let (faults, outside): (Vec<_>, Vec<_>) =
-            findings.faults.into_iter().partition(|fault| shapes_pod(fault, &root));
-        if !faults.is_empty() {
-            return Err(object.place_all(faults));
+        let (decode_errors, outside): (Vec<_>, Vec<_>) =
+            report.errors.into_iter().partition(|error| affects_pod(error, &root));
+        if !decode_errors.is_empty() {
+            return Err(object.locate_all(decode_errors));
         }
         let metadata = self.metadata(owner, pod.metadata.unwrap_or_default());
         let mut pod = Pod { metadata, spec: Some(spec), status: None };
@@ -223,12 +225,12 @@ impl Reader<'_> {
         let mut problems = validate(&pod).err().map(|problems| problems.0).unwrap_or_default();
         problems.extend(template_problems(&pod, kind, template));
         if !problems.is_empty() {
-            let errors = object.place_all(problems.into_iter().map(in_object));
+            let errors = object.locate_all(problems.into_iter().map(in_object));
             // A misspelling outside the template, as in the object's name, may be the cause.
-            return Err([errors, object.place_all(outside)].concat());
+            return Err([errors, object.locate_all(outside)].concat());
         }
         let review = support::review(&pod);
-        let warnings = outside.into_iter().chain(findings.surprises).chain(review.warnings.into_iter().map(in_object));
+        let warnings = outside.into_iter().chain(report.warnings).chain(review.warnings.into_iter().map(in_object));
         let note = format!(
             "one replica of this {kind} runs, with restartPolicy {:?}; only its pod template counts",
             pod.restart_policy()
@@ -238,13 +240,13 @@ impl Reader<'_> {
             origin: object.origin(),
             companions: Companions::default(),
             notes: (kind != "Pod").then(|| Diagnostic::new(object.origin(), note)).into_iter().collect(),
-            warnings: object.place_all(warnings),
-            refusals: object.place_all(review.refusals.into_iter().map(in_object)),
+            warnings: object.locate_all(warnings),
+            refusals: object.locate_all(review.refusals.into_iter().map(in_object)),
             pod,
         })
     }
 
-    /// The pod takes its workload's name. What an API server wrote is dropped.
+    /// The pod takes its workload's name. Fields that an API server sets are dropped.
     fn metadata(&mut self, owner: ObjectMeta, own: ObjectMeta) -> ObjectMeta {
         let name = owner.name.filter(|name| !name.is_empty());
         let prefix = owner.generate_name.filter(|prefix| !prefix.is_empty() && name.is_none());
@@ -267,37 +269,39 @@ impl Reader<'_> {
     }
 }
 
-/// Whether a fault is in the part of the object that becomes the pod.
-fn shapes_pod(fault: &Problem, template: &FieldPath) -> bool {
-    match fault.path.steps() {
-        // The usual home of anchors.
-        [Step::Name(key)] if key.starts_with("x-") || key.starts_with('.') => false,
-        [Step::Name(first), Step::Name(second)]
+/// Whether an error is in the part of the object that becomes the pod.
+fn affects_pod(error: &Problem, template: &FieldPath) -> bool {
+    match error.path.segments() {
+        // Such keys are conventionally used to hold YAML anchors.
+        [Segment::Name(key)] if key.starts_with("x-") || key.starts_with('.') => false,
+        [Segment::Name(first), Segment::Name(second)]
             if first == "metadata" && (second == "name" || second == "namespace") =>
         {
             true
         }
-        _ => fault.path.starts_with(template),
+        _ => error.path.starts_with(template),
     }
 }
 
 /// Where in the object a field of its pod was written.
-fn path_in_object(path: &FieldPath, template: &FieldPath, pod: &Pod, object: &Node) -> FieldPath {
+fn path_in_object(path: &FieldPath, template: &FieldPath, pod: &Pod, object: &YamlNode) -> FieldPath {
     let claim = |index: usize| {
         let name = &pod.pod_spec().volumes.as_ref()?.get(index)?.name;
         let claims = object.get("spec")?.get("volumeClaimTemplates")?.items();
-        let is_it = |claim: &Node| claim.get("metadata").and_then(|it| it.get("name")?.text()) == Some(name);
-        Some(FieldPath::of(&["spec", "volumeClaimTemplates"]).index(claims.iter().position(is_it)?))
+        let has_name = |claim: &YamlNode| claim.get("metadata").and_then(|it| it.get("name")?.text()) == Some(name);
+        Some(FieldPath::of(&["spec", "volumeClaimTemplates"]).index(claims.iter().position(has_name)?))
     };
-    match path.steps() {
-        [Step::Name(first), Step::Name(second)] if first == "metadata" && second != "annotations" => Some(path.clone()),
-        [_, Step::Name(second), Step::Index(index), ..] if second == "volumes" => claim(*index),
+    match path.segments() {
+        [Segment::Name(first), Segment::Name(second)] if first == "metadata" && second != "annotations" => {
+            Some(path.clone())
+        }
+        [_, Segment::Name(second), Segment::Index(index), ..] if second == "volumes" => claim(*index),
         _ => None,
     }
-    .unwrap_or_else(|| template.join(path.steps()))
+    .unwrap_or_else(|| template.join(path.segments()))
 }
 
-/// What holds for a new pod, or for a template of this kind, but not for every pod.
+/// The rules that apply only to a new pod, or only to the template of this kind of workload.
 fn template_problems(pod: &Pod, kind: &str, template: &Template) -> Vec<Problem> {
     let spec = pod.pod_spec();
     let policy = format!("{:?}", pod.restart_policy());
@@ -305,7 +309,7 @@ fn template_problems(pod: &Pod, kind: &str, template: &Template) -> Vec<Problem>
     let rules = [
         (!allowed.contains(&policy.as_str()), "restartPolicy", format!("must be {} in a {kind}", allowed.join(" or "))),
         (
-            allowed == ENDLESS && spec.active_deadline_seconds.is_some(),
+            allowed == LONG_RUNNING && spec.active_deadline_seconds.is_some(),
             "activeDeadlineSeconds",
             format!("may not be set in a {kind}"),
         ),

@@ -9,17 +9,17 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::decode::{Findings, decode};
-use super::tree::Node;
+use super::decode::{DecodeReport, decode};
+use super::tree::YamlNode;
 
 pub(super) struct Kind {
     pub(super) name: &'static str,
     /// The current one first, then those that Kubernetes has retired.
     pub(super) versions: &'static [&'static str],
-    pub(super) role: Role,
+    pub(super) category: Category,
 }
 
-pub(super) enum Role {
+pub(super) enum Category {
     Workload(Template),
     ConfigMap,
     Secret,
@@ -29,15 +29,15 @@ pub(super) struct Template {
     /// Where in the object the pod's `metadata` and `spec` are.
     pub(super) path: &'static [&'static str],
     pub(super) restart_policies: &'static [&'static str],
-    /// Gives the object's own metadata too.
-    pub(super) decode: fn(&Node) -> Decoded,
+    /// Returns the object's own metadata, and its pod template.
+    pub(super) decode: fn(&YamlNode) -> Decoded,
 }
 
-type Decoded = (Option<(ObjectMeta, PodTemplateSpec)>, Findings);
+type Decoded = (Option<(ObjectMeta, PodTemplateSpec)>, DecodeReport);
 
 const ANY: &[&str] = &["Always", "OnFailure", "Never"];
-const FINITE: &[&str] = &["OnFailure", "Never"];
-pub(super) const ENDLESS: &[&str] = &["Always"];
+const BATCH: &[&str] = &["OnFailure", "Never"];
+pub(super) const LONG_RUNNING: &[&str] = &["Always"];
 const APPS: &[&str] = &["apps/v1", "apps/v1beta1", "apps/v1beta2", "extensions/v1beta1"];
 const IN_SPEC: &[&str] = &["spec", "template"];
 
@@ -46,24 +46,24 @@ pub(super) static KINDS: [Kind; 11] = [
         object(node, |metadata, spec: PodSpec| PodTemplateSpec { metadata: Some(metadata.clone()), spec: Some(spec) })
     }),
     workload("PodTemplate", &["v1"], &["template"], ANY, |node| {
-        let (object, findings) = decode::<PodTemplate>(node);
-        (object.map(|object| (object.metadata, object.template)), findings)
+        let (object, report) = decode::<PodTemplate>(node);
+        (object.map(|object| (object.metadata, object.template)), report)
     }),
-    workload("ReplicationController", &["v1"], IN_SPEC, ENDLESS, |node| {
+    workload("ReplicationController", &["v1"], IN_SPEC, LONG_RUNNING, |node| {
         object(node, |_, spec: ReplicationControllerSpec| spec.template.unwrap_or_default())
     }),
-    workload("ReplicaSet", APPS, IN_SPEC, ENDLESS, |node| {
+    workload("ReplicaSet", APPS, IN_SPEC, LONG_RUNNING, |node| {
         object(node, |_, spec: ReplicaSetSpec| spec.template.unwrap_or_default())
     }),
-    workload("Deployment", APPS, IN_SPEC, ENDLESS, |node| object(node, |_, spec: DeploymentSpec| spec.template)),
-    workload("DaemonSet", APPS, IN_SPEC, ENDLESS, |node| object(node, |_, spec: DaemonSetSpec| spec.template)),
-    workload("StatefulSet", APPS, IN_SPEC, ENDLESS, |node| object(node, first_of_set)),
-    workload("Job", &["batch/v1"], IN_SPEC, FINITE, |node| object(node, |_, spec: JobSpec| spec.template)),
-    workload("CronJob", &["batch/v1", "batch/v1beta1"], &["spec", "jobTemplate", "spec", "template"], FINITE, |node| {
+    workload("Deployment", APPS, IN_SPEC, LONG_RUNNING, |node| object(node, |_, spec: DeploymentSpec| spec.template)),
+    workload("DaemonSet", APPS, IN_SPEC, LONG_RUNNING, |node| object(node, |_, spec: DaemonSetSpec| spec.template)),
+    workload("StatefulSet", APPS, IN_SPEC, LONG_RUNNING, |node| object(node, first_replica_template)),
+    workload("Job", &["batch/v1"], IN_SPEC, BATCH, |node| object(node, |_, spec: JobSpec| spec.template)),
+    workload("CronJob", &["batch/v1", "batch/v1beta1"], &["spec", "jobTemplate", "spec", "template"], BATCH, |node| {
         object(node, |_, spec: CronJobSpec| spec.job_template.spec.unwrap_or_default().template)
     }),
-    Kind { name: "ConfigMap", versions: &["v1"], role: Role::ConfigMap },
-    Kind { name: "Secret", versions: &["v1"], role: Role::Secret },
+    Kind { name: "ConfigMap", versions: &["v1"], category: Category::ConfigMap },
+    Kind { name: "Secret", versions: &["v1"], category: Category::Secret },
 ];
 
 const fn workload(
@@ -71,12 +71,12 @@ const fn workload(
     versions: &'static [&'static str],
     path: &'static [&'static str],
     restart_policies: &'static [&'static str],
-    decode: fn(&Node) -> Decoded,
+    decode: fn(&YamlNode) -> Decoded,
 ) -> Kind {
-    Kind { name, versions, role: Role::Workload(Template { path, restart_policies, decode }) }
+    Kind { name, versions, category: Category::Workload(Template { path, restart_policies, decode }) }
 }
 
-/// Any object with a spec. Its status is not read, so one that was exported from a cluster is as good as new.
+/// Any object with a spec. Its status is ignored, so an object that was exported from a cluster can be used as it is.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Object<Spec> {
@@ -102,19 +102,19 @@ struct PodTemplate {
 }
 
 fn object<Spec: Default + DeserializeOwned>(
-    node: &Node,
+    node: &YamlNode,
     template: fn(&ObjectMeta, Spec) -> PodTemplateSpec,
 ) -> Decoded {
-    let (object, findings) = decode::<Object<Spec>>(node);
+    let (object, report) = decode::<Object<Spec>>(node);
     let parts = object.map(|Object { metadata, spec, .. }| {
         let template = template(&metadata, spec);
         (metadata, template)
     });
-    (parts, findings)
+    (parts, report)
 }
 
-/// The host name and the claims that the controller would give replica 0.
-fn first_of_set(metadata: &ObjectMeta, set: StatefulSetSpec) -> PodTemplateSpec {
+/// Adds the hostname and the claims that the StatefulSet controller would give the first replica.
+fn first_replica_template(metadata: &ObjectMeta, set: StatefulSetSpec) -> PodTemplateSpec {
     let mut template = set.template;
     let Some(spec) = &mut template.spec else { return template };
     let ordinal = set.ordinals.and_then(|ordinals| ordinals.start).unwrap_or(0);

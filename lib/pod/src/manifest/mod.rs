@@ -1,18 +1,25 @@
-//! Manifests as people write them, read as kubectl reads them.
+//! Reads manifests as kubectl does, with errors that give the file, line and field.
 //!
-//! Bytes become `text`, then (`yaml`, `scalar`) a `tree` with line numbers, then (`decode`, `kinds`) the valid pods of a
-//! `file`, which get their `companions` from all the files read together.
+//! | module | job |
+//! |---|---|
+//! | `disk` | Reads files, directories and standard input. |
+//! | `encoding` | Decodes bytes as UTF-8 or UTF-16. |
+//! | `yaml`, `scalar`, `tree` | Parses text into a tree with line numbers. |
+//! | `decode`, `kinds` | Decodes a tree into Kubernetes types. |
+//! | `file` | Validates the objects of one file. |
+//! | `references` | Gives each pod its ConfigMaps and Secrets. |
+//! | `diagnostic` | Errors with their file and line. |
 
-mod companions;
 mod decode;
 mod diagnostic;
 mod disk;
+mod encoding;
 mod file;
 mod kinds;
+mod references;
 mod scalar;
 #[cfg(test)]
 mod tests;
-mod text;
 mod tree;
 mod yaml;
 
@@ -21,10 +28,10 @@ use std::path::Path;
 
 use k8s_openapi::api::core::v1::Pod;
 
-pub use self::companions::combine;
 pub use self::diagnostic::{Diagnostic, Errors, Origin};
-pub use self::disk::{contents, list};
+pub use self::disk::{list_directory, read_bounded};
 pub use self::file::File;
+pub use self::references::combine;
 use crate::{Bundle, Companions, PodExt, PodUid};
 
 /// The size of one file, both as it is and with its aliases expanded.
@@ -32,13 +39,14 @@ pub const MAX_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 1_000_000;
 const MAX_OBJECTS: usize = 10_000;
-/// In all the lists of one workload. The three bytes `{},` can be a container, which takes kilobytes once decoded.
+/// The total of all the lists in one workload. The three bytes `{},` can be a container, which takes kilobytes once
+/// decoded.
 const MAX_ITEMS: usize = 20_000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifests {
     pub workloads: Vec<Workload>,
-    /// Those that concern no one pod.
+    /// Warnings that are not about any one pod.
     pub warnings: Vec<Diagnostic>,
 }
 
@@ -71,7 +79,7 @@ pub fn read(paths: &[impl AsRef<Path>]) -> Result<Manifests, Errors> {
     }
 }
 
-/// Like [`read`], but also gives what the good files hold.
+/// Like [`read`], but also returns the contents of the valid files.
 pub fn read_valid(paths: &[impl AsRef<Path>]) -> (Manifests, Option<Errors>) {
     let (mut files, mut errors) = (Vec::new(), Vec::new());
     for result in paths.iter().flat_map(|path| disk::files(path.as_ref())) {
@@ -80,23 +88,23 @@ pub fn read_valid(paths: &[impl AsRef<Path>]) -> (Manifests, Option<Errors>) {
             Err(more) => errors.extend(more.0),
         }
     }
-    (refuse_repeats(combine(&files)), (!errors.is_empty()).then_some(Errors(errors)))
+    (refuse_duplicate_names(combine(&files)), (!errors.is_empty()).then_some(Errors(errors)))
 }
 
 /// Reads one manifest. `name` is for messages.
 pub fn parse(name: &str, bytes: &[u8]) -> Result<Manifests, Errors> {
-    Ok(refuse_repeats(combine([&File::parse(name, bytes)?])))
+    Ok(refuse_duplicate_names(combine([&File::parse(name, bytes)?])))
 }
 
-fn refuse_repeats(mut manifests: Manifests) -> Manifests {
-    let mut holders: BTreeMap<_, Origin> = BTreeMap::new();
+fn refuse_duplicate_names(mut manifests: Manifests) -> Manifests {
+    let mut first_origins: BTreeMap<_, Origin> = BTreeMap::new();
     for workload in &mut manifests.workloads {
         let name = workload.pod.full_name();
-        if let Some(holder) = holders.get(&name) {
-            let cause = format!("the pod at {holder} is also named {name}; rename one of them");
+        if let Some(first) = first_origins.get(&name) {
+            let cause = format!("the pod at {first} is also named {name}; rename one of them");
             workload.refusals.push(Diagnostic::new(workload.origin.clone(), cause));
         } else {
-            holders.insert(name, workload.origin.clone());
+            first_origins.insert(name, workload.origin.clone());
         }
     }
     manifests

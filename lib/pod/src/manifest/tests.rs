@@ -13,7 +13,7 @@ spec:
       image: a
 ";
 
-fn good(text: &str) -> Manifests {
+fn parse_ok(text: &str) -> Manifests {
     parse("f.yaml", text.as_bytes()).unwrap_or_else(|errors| panic!("{errors}"))
 }
 
@@ -82,7 +82,7 @@ fn scalars_are_those_of_yaml_1_1() {
 
 #[test]
 fn what_kubectl_changes_silently_is_warned_about() {
-    let workload = &good(&format!("{POD}      image: b\n  nodeSelector: {{on: x}}")).workloads[0];
+    let workload = &parse_ok(&format!("{POD}      image: b\n  nodeSelector: {{on: x}}")).workloads[0];
     assert_eq!(workload.pod.containers()[0].image.as_deref(), Some("b"));
     assert_eq!(
         lines(&workload.warnings),
@@ -94,7 +94,7 @@ fn what_kubectl_changes_silently_is_warned_about() {
 }
 
 #[test]
-fn every_fault_has_its_file_line_field_and_way_out() {
+fn every_error_has_its_file_line_field_and_advice() {
     let text = format!(
         "{POD}      comand: [a]\n      env: [{{name: A, value: no}}]\n      volumes: []
       resources:\n        limits:\n          memory: 1gb"
@@ -111,7 +111,7 @@ fn every_fault_has_its_file_line_field_and_way_out() {
 }
 
 #[test]
-fn what_is_no_manifest_is_refused_with_the_cause() {
+fn text_that_is_not_a_manifest_is_refused_with_the_cause() {
     for (text, start) in [
         ("a: 1\n b: [", "f.yaml:2: not valid YAML or JSON"),
         ("a:\n  b: c\n\td: []", "f.yaml:3: not valid YAML: indent with spaces"),
@@ -146,7 +146,7 @@ fn a_file_past_a_limit_is_refused() {
 #[test]
 fn a_workload_with_too_many_items_is_refused_before_it_is_decoded() {
     let with_args = |count| format!("{POD}      args: [{}]", "a,".repeat(count));
-    assert_eq!(good(&with_args(MAX_ITEMS - 1)).workloads.len(), 1);
+    assert_eq!(parse_ok(&with_args(MAX_ITEMS - 1)).workloads.len(), 1);
     for text in [with_args(MAX_ITEMS), format!("{POD}  initContainers: [{}]", "{},".repeat(MAX_ITEMS))] {
         assert_eq!(error(&text), "f.yaml:1: has more than the limit of 20000 items in its lists");
     }
@@ -154,7 +154,7 @@ fn a_workload_with_too_many_items_is_refused_before_it_is_decoded() {
 
 #[test]
 fn every_kind_of_workload_gives_one_pod_and_other_kinds_none() {
-    let endless =
+    let long_running =
         ["Deployment", "DaemonSet", "ReplicaSet", "StatefulSet"].map(|kind| workload(kind, "apps/v1", "", ""));
     let spec = "{spec: {restartPolicy: Never, containers: [{name: c, image: a}]}}";
     let others = [
@@ -165,17 +165,17 @@ fn every_kind_of_workload_gives_one_pod_and_other_kinds_none() {
         ),
         format!("{{apiVersion: v1, kind: PodTemplate, metadata: {{name: w}}, template: {spec}}}"),
     ];
-    for text in endless.iter().chain(&others) {
-        let [workload] = &good(text).workloads[..] else { panic!("{text}") };
+    for text in long_running.iter().chain(&others) {
+        let [workload] = &parse_ok(text).workloads[..] else { panic!("{text}") };
         assert_eq!(workload.pod.full_name().to_string(), "default/w");
         assert!(workload.notes[0].to_string().contains(&format!("one replica of this {}", workload.kind)));
     }
-    assert_eq!(good(&workload("Job", "batch.example.com/v1", "", "")), Manifests::default());
+    assert_eq!(parse_ok(&workload("Job", "batch.example.com/v1", "", "")), Manifests::default());
 }
 
 #[test]
 fn a_misspelling_is_an_error_only_inside_the_template() {
-    let outside = good(&workload("Deployment", "apps/v1", "replica: 2", ""));
+    let outside = parse_ok(&workload("Deployment", "apps/v1", "replica: 2", ""));
     assert_eq!(
         lines(&outside.workloads[0].warnings),
         [r#"f.yaml:6: spec.replica: unknown field; did you mean "replicas"?"#]
@@ -190,7 +190,7 @@ fn a_misspelling_is_an_error_only_inside_the_template() {
 fn a_stateful_set_is_its_first_replica_with_its_claims() {
     let text = workload("StatefulSet", "apps/v1", "volumeClaimTemplates: [{metadata: {name: data}}]", "");
     let workload =
-        &good(&text.replace("image: a", "image: a, volumeMounts: [{name: data, mountPath: /d}]")).workloads[0];
+        &parse_ok(&text.replace("image: a", "image: a, volumeMounts: [{name: data, mountPath: /d}]")).workloads[0];
     assert_eq!(workload.pod.pod_spec().hostname.as_deref(), Some("w-0"));
     assert!(lines(&workload.refusals)[0].starts_with("f.yaml:6: spec.volumeClaimTemplates[0]: not supported"));
 }
@@ -202,7 +202,7 @@ fn generated_names_differ_within_a_file_and_a_repeated_name_cannot_run() {
     let names = || pods(generated.as_bytes()).iter().map(|pod| pod.full_name().name).collect::<Vec<_>>();
     assert!(names()[0].starts_with("web-") && names()[0].len() == 9 && names()[0] != names()[1]);
     assert_eq!(names(), names());
-    let repeated = good(&twice(POD)).workloads;
+    let repeated = parse_ok(&twice(POD)).workloads;
     assert!(repeated[0].refusals.is_empty());
     assert_eq!(
         lines(&repeated[1].refusals),
@@ -240,7 +240,7 @@ fn a_pod_gets_the_objects_that_it_refers_to_from_any_file_of_a_directory() {
 #[test]
 fn a_pod_cannot_run_with_an_invalid_object() {
     let secret = "--- {apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {../up: x}}";
-    let manifests = good(&format!("{POD}  imagePullSecrets: [{{name: s}}]\n{secret}"));
+    let manifests = parse_ok(&format!("{POD}  imagePullSecrets: [{{name: s}}]\n{secret}"));
     assert_eq!(lines(&manifests.workloads[0].refusals), ["f.yaml:1: its Secret \"s\", at f.yaml:10, is invalid"]);
     assert!(lines(&manifests.warnings)[0].starts_with("f.yaml:10: data[\"../up\"]: "));
 }

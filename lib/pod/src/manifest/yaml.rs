@@ -1,4 +1,4 @@
-//! From text to trees, within limits. JSON is read as the YAML that it is.
+//! Parses text into trees, within limits on size and depth. JSON is parsed as YAML.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -7,13 +7,13 @@ use base64::Engine;
 use serde::de::IgnoredAny;
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, Tag};
 
-use super::tree::{Entry, Node, SyntaxError, Value};
+use super::tree::{Entry, SyntaxError, SyntaxErrorKind, Value, YamlNode};
 use super::{MAX_BYTES, MAX_DEPTH, MAX_VALUES, scalar};
 use crate::problem::quoted;
 
 /// The documents that are not empty.
-pub(super) fn documents(text: &str) -> Result<Vec<Node>, SyntaxError> {
-    let mut builder = Builder::default();
+pub(super) fn documents(text: &str) -> Result<Vec<YamlNode>, SyntaxError> {
+    let mut builder = TreeBuilder::default();
     let mut lines_before = 0;
     for part in split_json(text).unwrap_or_else(|| vec![text]) {
         let mut options = Options::default();
@@ -22,16 +22,17 @@ pub(super) fn documents(text: &str) -> Result<Vec<Node>, SyntaxError> {
         for event in Parser::new_from_str_with_options(part, options) {
             let (event, span) = event.map_err(|error| {
                 let (line, column) = (lines_before + error.marker().line(), error.marker().col() + 1);
-                // The parser blames the plain value before the tab, which it took to be going on.
+                // The parser reports the line of the plain scalar before the tab, which it read as continuing. Only its
+                // message shows that a tab was the cause.
                 let mut near = (1..).zip(text.lines()).skip(line.saturating_sub(1));
                 let tabbed = near.find(|(_, text)| text.trim_start_matches(' ').starts_with('\t'));
                 if let Some((line, _)) = tabbed.filter(|_| error.info().contains("tab")) {
-                    return SyntaxError::at(line, "not valid YAML: indent with spaces, not tabs".to_owned());
+                    return SyntaxErrorKind::TabIndent.at(line);
                 }
-                SyntaxError::at(line, format!("not valid YAML or JSON at column {column}: {}", error.info()))
+                SyntaxErrorKind::Parser { column, message: error.info().to_string() }.at(line)
             })?;
             let line = lines_before + span.start.line();
-            builder.take(event, line).map_err(|cause| SyntaxError::at(line, cause))?;
+            builder.handle_event(event, line).map_err(|kind| kind.at(line))?;
         }
         lines_before += part.matches('\n').count();
     }
@@ -53,54 +54,54 @@ fn split_json(text: &str) -> Option<Vec<&str>> {
     Some(parts)
 }
 
-/// What has been read, counting an alias as all that it stands for.
+/// The size of what has been parsed, with each alias counted as its expansion.
 #[derive(Clone, Copy, Default)]
-struct Size {
+struct ExpandedSize {
     values: usize,
     bytes: usize,
 }
 
 #[derive(Clone)]
-struct Built {
-    node: Node,
-    size: Size,
+struct CompletedNode {
+    node: YamlNode,
+    size: ExpandedSize,
     height: usize,
-    /// The text of a scalar that was read as something else.
+    /// For a key that YAML does not read as a string, such as `on`, the text as it was written.
     written: Option<Rc<str>>,
 }
 
-struct Open {
+struct OpenCollection {
     line: usize,
     anchor: usize,
     is_map: bool,
-    size_before: Size,
+    size_before: ExpandedSize,
     height: usize,
-    children: Vec<(Node, Option<Rc<str>>)>,
+    children: Vec<(YamlNode, Option<Rc<str>>)>,
 }
 
 #[derive(Default)]
-struct Builder {
-    documents: Vec<Node>,
-    open: Vec<Open>,
-    anchors: BTreeMap<usize, Built>,
-    total: Size,
+struct TreeBuilder {
+    documents: Vec<YamlNode>,
+    open: Vec<OpenCollection>,
+    anchors: BTreeMap<usize, CompletedNode>,
+    total: ExpandedSize,
 }
 
-impl Builder {
-    fn take(&mut self, event: Event, line: usize) -> Result<(), String> {
+impl TreeBuilder {
+    fn handle_event(&mut self, event: Event, line: usize) -> Result<(), SyntaxErrorKind> {
         match event {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
-                let size = Size { values: 1, bytes: value.len() };
-                self.count(size, 0)?;
-                let node =
-                    Node { line, value: typed(&value, matches!(style, ScalarStyle::Plain { .. }), tag.as_deref())? };
+                let size = ExpandedSize { values: 1, bytes: value.len() };
+                self.add_size(size, 0)?;
+                let is_plain = matches!(style, ScalarStyle::Plain { .. });
+                let node = YamlNode { line, value: scalar_value(&value, is_plain, tag.as_deref())? };
                 let written = (self.awaits_key() && node.text().is_none()).then(|| Rc::from(&*value));
-                self.place(Built { node, size, height: 0, written }, anchor_id);
+                self.append(CompletedNode { node, size, height: 0, written }, anchor_id);
             }
             Event::Alias { anchor_id, .. } => {
-                let built = self.anchors.get(&anchor_id).ok_or("an alias may not be inside its own anchor")?.clone();
-                self.count(built.size, built.height)?;
-                self.place(built, 0);
+                let completed = self.anchors.get(&anchor_id).ok_or(SyntaxErrorKind::RecursiveAlias)?.clone();
+                self.add_size(completed.size, completed.height)?;
+                self.append(completed, 0);
             }
             Event::SequenceStart { anchor_id, .. } => self.begin(line, anchor_id, false)?,
             Event::MappingStart { anchor_id, .. } => self.begin(line, anchor_id, true)?,
@@ -110,14 +111,14 @@ impl Builder {
         Ok(())
     }
 
-    fn count(&mut self, size: Size, height: usize) -> Result<(), String> {
-        self.total = Size { values: self.total.values + size.values, bytes: self.total.bytes + size.bytes };
+    fn add_size(&mut self, size: ExpandedSize, height: usize) -> Result<(), SyntaxErrorKind> {
+        self.total = ExpandedSize { values: self.total.values + size.values, bytes: self.total.bytes + size.bytes };
         if self.open.len() + height > MAX_DEPTH {
-            Err(format!("is nested deeper than the limit of {MAX_DEPTH} levels"))
+            Err(SyntaxErrorKind::TooDeep)
         } else if self.total.values > MAX_VALUES {
-            Err(format!("has more than the limit of {MAX_VALUES} values, with its aliases expanded"))
+            Err(SyntaxErrorKind::TooManyValues)
         } else if self.total.bytes > MAX_BYTES {
-            Err(format!("is larger than the limit of {} MiB, with its aliases expanded", MAX_BYTES >> 20))
+            Err(SyntaxErrorKind::ExpansionTooLarge)
         } else {
             Ok(())
         }
@@ -127,56 +128,61 @@ impl Builder {
         self.open.last().is_some_and(|open| open.is_map && open.children.len() % 2 == 0)
     }
 
-    fn begin(&mut self, line: usize, anchor: usize, is_map: bool) -> Result<(), String> {
+    fn begin(&mut self, line: usize, anchor: usize, is_map: bool) -> Result<(), SyntaxErrorKind> {
         if self.awaits_key() {
-            return Err("a key must be text; if this is a template's {{ placeholder }}, render it first".to_owned());
+            return Err(SyntaxErrorKind::CollectionAsKey);
         }
         let size_before = self.total;
-        self.count(Size { values: 1, bytes: 0 }, 1)?;
-        self.open.push(Open { line, anchor, is_map, size_before, height: 1, children: Vec::new() });
+        self.add_size(ExpandedSize { values: 1, bytes: 0 }, 1)?;
+        self.open.push(OpenCollection { line, anchor, is_map, size_before, height: 1, children: Vec::new() });
         Ok(())
     }
 
-    fn end(&mut self) -> Result<(), String> {
-        let Some(Open { line, anchor, is_map, size_before, height, children }) = self.open.pop() else { return Ok(()) };
+    fn end(&mut self) -> Result<(), SyntaxErrorKind> {
+        let Some(OpenCollection { line, anchor, is_map, size_before, height, children }) = self.open.pop() else {
+            return Ok(());
+        };
         let value = match is_map {
             true => Value::Map(entries(&children)?.into()),
             false => Value::List(children.into_iter().map(|(node, _)| node).collect()),
         };
-        let size = Size { values: self.total.values - size_before.values, bytes: self.total.bytes - size_before.bytes };
-        self.place(Built { node: Node { line, value }, size, height, written: None }, anchor);
+        let size = ExpandedSize {
+            values: self.total.values - size_before.values,
+            bytes: self.total.bytes - size_before.bytes,
+        };
+        self.append(CompletedNode { node: YamlNode { line, value }, size, height, written: None }, anchor);
         Ok(())
     }
 
-    fn place(&mut self, built: Built, anchor: usize) {
+    fn append(&mut self, completed: CompletedNode, anchor: usize) {
         if anchor != 0 {
-            self.anchors.insert(anchor, built.clone());
+            self.anchors.insert(anchor, completed.clone());
         }
         match self.open.last_mut() {
             Some(parent) => {
-                parent.height = parent.height.max(built.height + 1);
-                parent.children.push((built.node, built.written));
+                parent.height = parent.height.max(completed.height + 1);
+                parent.children.push((completed.node, completed.written));
             }
-            None if matches!(built.node.value, Value::Null) => {}
-            None => self.documents.push(built.node),
+            None if matches!(completed.node.value, Value::Null) => {}
+            None => self.documents.push(completed.node),
         }
     }
 }
 
-fn typed(text: &str, is_plain: bool, tag: Option<&Tag>) -> Result<Value, String> {
+fn scalar_value(text: &str, is_plain: bool, tag: Option<&Tag>) -> Result<Value, SyntaxErrorKind> {
     match tag.map(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:")) {
         None if is_plain => Ok(scalar::resolve(text)),
         Some(Some(name)) if matches!(&*name, "int" | "float" | "bool" | "null") => Ok(scalar::resolve(text)),
         Some(Some(name)) if name == "binary" => {
             let bytes = base64::engine::general_purpose::STANDARD.decode(text.replace(char::is_whitespace, ""));
-            Ok(Value::Text(String::from_utf8_lossy(&bytes.map_err(|_| "!!binary needs base64")?).into()))
+            Ok(Value::Text(String::from_utf8_lossy(&bytes.map_err(|_| SyntaxErrorKind::InvalidBinary)?).into()))
         }
         _ => Ok(Value::Text(text.into())),
     }
 }
 
 /// As in kubectl, the last value of a key wins, even if it comes by a merge and the earlier one was written out.
-fn entries(children: &[(Node, Option<Rc<str>>)]) -> Result<Vec<Entry>, String> {
+fn entries(children: &[(YamlNode, Option<Rc<str>>)]) -> Result<Vec<Entry>, SyntaxErrorKind> {
     let mut entries: Vec<Entry> = Vec::new();
     let mut known: BTreeMap<Rc<str>, (usize, bool)> = BTreeMap::new();
     let mut add = |mut entry: Entry, is_merged: bool| {
@@ -190,7 +196,7 @@ fn entries(children: &[(Node, Option<Rc<str>>)]) -> Result<Vec<Entry>, String> {
                         "apiVersion" | "kind" => "by this one; is a `---` missing between two objects?",
                         _ => "by this one",
                     };
-                    entry.surprise =
+                    entry.warning =
                         Some(format!("the value on line {} is replaced {how}", entries[position].line).into());
                 }
                 entries[position] = entry;
@@ -201,9 +207,9 @@ fn entries(children: &[(Node, Option<Rc<str>>)]) -> Result<Vec<Entry>, String> {
         if key.text() == Some("<<") {
             let sources = if let Value::List(items) = &node.value { &items[..] } else { std::slice::from_ref(node) };
             if !sources.iter().all(|source| matches!(source.value, Value::Map(_))) {
-                return Err(format!("the `<<` on line {} needs a mapping, or a list of mappings", key.line));
+                return Err(SyntaxErrorKind::InvalidMerge { line: key.line });
             }
-            sources.iter().rev().flat_map(Node::entries).for_each(|entry| add(entry.clone(), true));
+            sources.iter().rev().flat_map(YamlNode::entries).for_each(|entry| add(entry.clone(), true));
             continue;
         }
         let text: Rc<str> = match &key.value {
@@ -211,12 +217,12 @@ fn entries(children: &[(Node, Option<Rc<str>>)]) -> Result<Vec<Entry>, String> {
             Value::Bool(value) => value.to_string().into(),
             Value::Int(value) => value.to_string().into(),
             Value::Float(value) => value.to_string().into(),
-            _ => return Err(format!("the key on line {} must be text; put it in quotes", key.line)),
+            _ => return Err(SyntaxErrorKind::InvalidKey { line: key.line }),
         };
-        let surprise = written.as_ref().filter(|written| **written != text).map(|written| {
+        let warning = written.as_ref().filter(|written| **written != text).map(|written| {
             format!("YAML reads the key {written} as {}; put it in quotes to keep it", quoted(&text)).into()
         });
-        add(Entry { key: text, line: key.line, node: node.clone(), surprise }, false);
+        add(Entry { key: text, line: key.line, node: node.clone(), warning }, false);
     }
     Ok(entries)
 }

@@ -1,4 +1,4 @@
-//! Which fields of a pod mesolet carries out. Nothing is silently ignored: any other field is refused if ignoring it
+//! Which fields of a pod mesolet supports. Nothing is silently ignored: an unsupported field is refused if ignoring it
 //! would weaken isolation or change the result, and otherwise raises a warning.
 
 mod table;
@@ -7,7 +7,7 @@ mod tests;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use crate::field::{Field, inspect};
+use crate::field::{Field, collect_problems};
 use crate::{Problem, Quantity};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,16 +22,16 @@ pub fn review(pod: &Pod) -> Review {
     review_with(pod, false)
 }
 
-/// For a pod from an API server, which supplies what some fields need.
+/// For a pod from an API server, with which more fields are supported.
 pub fn review_admitted(pod: &Pod) -> Review {
     review_with(pod, true)
 }
 
 fn review_with(pod: &Pod, api_server: bool) -> Review {
-    let [refusals, warnings] = [Verdict::Refused, Verdict::Warned].map(|verdict| {
-        inspect(pod, |pod| {
-            walk(&table::POD_SPEC, &pod.get("spec"), verdict, api_server);
-            if verdict == Verdict::Warned {
+    let [refusals, warnings] = [Severity::Refused, Severity::Warned].map(|severity| {
+        collect_problems(pod, |pod| {
+            walk(&table::POD_SPEC, &pod.get("spec"), severity, api_server);
+            if severity == Severity::Warned {
                 seccomp_annotations(&pod.get("metadata").get("annotations"));
                 fractional_bytes(&pod.get("spec"));
             }
@@ -42,31 +42,31 @@ fn review_with(pod: &Pod, api_server: bool) -> Review {
 
 /// One type of the Kubernetes API. Each of its fields is in exactly one of the three lists.
 #[cfg_attr(not(test), expect(dead_code, reason = "the name and the plain fields are for the manual and its test"))]
-struct Section {
+struct ApiType {
     name: &'static str,
-    carried_out: &'static [&'static str],
+    supported: &'static [&'static str],
     /// Objects, or lists of them, with fields of their own.
-    nested: &'static [(&'static str, &'static Section)],
-    /// An exception covers all that is below its fields.
-    exceptions: &'static [Exception],
+    nested: &'static [(&'static str, &'static ApiType)],
+    /// Each exception covers everything below its fields too.
+    exceptions: &'static [Unsupported],
 }
 
-struct Exception {
+struct Unsupported {
     fields: &'static [&'static str],
-    verdict: Verdict,
+    severity: Severity,
     when: When,
     reason: &'static str,
-    /// The field is carried out for a pod from an API server.
+    /// The field is supported in a pod from an API server.
     manifests_only: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Verdict {
+enum Severity {
     Refused,
     Warned,
 }
 
-/// The field is carried out with any other value.
+/// For which values a field is unsupported.
 #[cfg_attr(not(test), expect(dead_code, reason = "the words are for the manual"))]
 enum When {
     Set,
@@ -74,28 +74,29 @@ enum When {
     NotEmpty,
     Is(&'static str),
     IsNot(&'static [&'static str]),
-    /// The condition in words, and its test.
+    /// The condition in words, and as a function.
     Unless(&'static str, fn(&Field) -> bool),
     /// For each key of a mapping that passes the test, unless its amount is zero.
     Keys(&'static str, fn(&str) -> bool),
 }
 
-fn walk(section: &Section, object: &Field, verdict: Verdict, api_server: bool) {
-    let holds = |exception: &&Exception| exception.verdict == verdict && !(api_server && exception.manifests_only);
-    for exception in section.exceptions.iter().filter(holds) {
-        for field in exception.fields.iter().filter_map(|name| object.filled(name)) {
+fn walk(api_type: &ApiType, object: &Field, severity: Severity, api_server: bool) {
+    let applies_here =
+        |exception: &&Unsupported| exception.severity == severity && !(api_server && exception.manifests_only);
+    for exception in api_type.exceptions.iter().filter(applies_here) {
+        for field in exception.fields.iter().filter_map(|name| object.non_empty(name)) {
             exception.apply(&field);
         }
     }
-    for (inner, field) in section.nested.iter().filter_map(|(name, inner)| Some((inner, object.present(name)?))) {
+    for (inner, field) in api_type.nested.iter().filter_map(|(name, inner)| Some((inner, object.present(name)?))) {
         match field.json().is_array() {
-            true => field.items().for_each(|item| walk(inner, &item, verdict, api_server)),
-            false => walk(inner, &field, verdict, api_server),
+            true => field.items().for_each(|item| walk(inner, &item, severity, api_server)),
+            false => walk(inner, &field, severity, api_server),
         }
     }
 }
 
-impl Exception {
+impl Unsupported {
     const fn in_manifests(self) -> Self {
         Self { manifests_only: true, ..self }
     }
@@ -108,10 +109,10 @@ impl Exception {
             When::NotEmpty => field.entries().next().is_some(),
             When::Is(refused) => text() == refused,
             When::IsNot(allowed) => !allowed.contains(&text().as_str()),
-            When::Unless(_, is_fine) => !is_fine(field),
-            When::Keys(_, is_meant) => {
-                let meant = field.entries().filter(|(key, value)| is_meant(key) && value.text() != "0");
-                return meant.for_each(|(_, value)| value.fail(self.message()));
+            When::Unless(_, is_supported) => !is_supported(field),
+            When::Keys(_, is_selected) => {
+                let selected = field.entries().filter(|(key, value)| is_selected(key) && value.text() != "0");
+                return selected.for_each(|(_, value)| value.fail(self.message()));
             }
         };
         if applies {
@@ -120,7 +121,7 @@ impl Exception {
     }
 
     fn message(&self) -> String {
-        format!("{}: {}", if self.verdict == Verdict::Refused { "not supported" } else { "ignored" }, self.reason)
+        format!("{}: {}", if self.severity == Severity::Refused { "not supported" } else { "ignored" }, self.reason)
     }
 }
 
@@ -135,7 +136,7 @@ fn seccomp_annotations(annotations: &Field) {
     }
 }
 
-/// `128m` is valid, and an eighth of a byte.
+/// Warns about a memory amount such as `128m`, which is valid but means an eighth of a byte.
 fn fractional_bytes(spec: &Field) {
     let resources = spec.each("initContainers").chain(spec.each("containers")).map(|it| it.get("resources"));
     for amount in resources.flat_map(|it| ["limits", "requests"].map(|list| it.get(list).get("memory"))) {

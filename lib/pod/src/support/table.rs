@@ -1,7 +1,7 @@
-//! Every field of the pod spec. `docs/pod-spec.md` is made from this table.
+//! Every field of the pod spec. `docs/reference/pod-spec.md` is made from this table.
 
 use super::When::{Is, IsNot, Keys, NotEmpty, Set, Unless};
-use super::{Exception, Section, Verdict, When};
+use super::{ApiType, Severity, Unsupported, When};
 use crate::FieldPath;
 use crate::field::Field;
 
@@ -14,21 +14,21 @@ const NO_TOKEN: &str = "with no API server the pod gets no token";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
-const fn refused(fields: &'static [&'static str], when: When, reason: &'static str) -> Exception {
-    Exception { fields, verdict: Verdict::Refused, when, reason, manifests_only: false }
+const fn refused(fields: &'static [&'static str], when: When, reason: &'static str) -> Unsupported {
+    Unsupported { fields, severity: Severity::Refused, when, reason, manifests_only: false }
 }
 
-const fn warned(fields: &'static [&'static str], when: When, reason: &'static str) -> Exception {
-    Exception { fields, verdict: Verdict::Warned, when, reason, manifests_only: false }
+const fn warned(fields: &'static [&'static str], when: When, reason: &'static str) -> Unsupported {
+    Unsupported { fields, severity: Severity::Warned, when, reason, manifests_only: false }
 }
 
 /// A type with no exceptions of its own.
-const fn whole(
+const fn supported(
     name: &'static str,
-    carried_out: &'static [&'static str],
-    nested: &'static [(&'static str, &'static Section)],
-) -> Section {
-    Section { name, carried_out, nested, exceptions: &[] }
+    supported: &'static [&'static str],
+    nested: &'static [(&'static str, &'static ApiType)],
+) -> ApiType {
+    ApiType { name, supported, nested, exceptions: &[] }
 }
 
 fn makes_sidecar(policy: &Field) -> bool {
@@ -47,9 +47,9 @@ fn is_address(field: &Field) -> bool {
     field.text().parse::<std::net::IpAddr>().is_ok()
 }
 
-pub(super) static POD_SPEC: Section = Section {
+pub(super) static POD_SPEC: ApiType = ApiType {
     name: "PodSpec",
-    carried_out: &[
+    supported: &[
         "activeDeadlineSeconds",
         "dnsPolicy",
         "enableServiceLinks",
@@ -109,9 +109,9 @@ pub(super) static POD_SPEC: Section = Section {
     ],
 };
 
-static CONTAINER: Section = Section {
+static CONTAINER: ApiType = ApiType {
     name: "Container",
-    carried_out: &[
+    supported: &[
         "args",
         "command",
         "image",
@@ -148,11 +148,11 @@ static CONTAINER: Section = Section {
     ],
 };
 
-static VARIABLE: Section = whole("EnvVar", &["name", "value"], &[("valueFrom", &VARIABLE_SOURCE)]);
+static VARIABLE: ApiType = supported("EnvVar", &["name", "value"], &[("valueFrom", &VARIABLE_SOURCE)]);
 
-static VARIABLE_SOURCE: Section = Section {
+static VARIABLE_SOURCE: ApiType = ApiType {
     name: "EnvVarSource",
-    carried_out: &[],
+    supported: &[],
     nested: &[
         ("configMapKeyRef", &KEY),
         ("secretKeyRef", &KEY),
@@ -162,16 +162,16 @@ static VARIABLE_SOURCE: Section = Section {
     exceptions: &[refused(&["fileKeyRef"], Set, ALPHA)],
 };
 
-static KEY: Section = whole("KeySelector", &["key", "name", "optional"], &[]);
-static POD_FIELD: Section = whole("ObjectFieldSelector", &["apiVersion", "fieldPath"], &[]);
-static RESOURCE_FIELD: Section = whole("ResourceFieldSelector", &["containerName", "divisor", "resource"], &[]);
-static VARIABLES: Section =
-    whole("EnvFromSource", &["prefix"], &[("configMapRef", &WHOLE_OBJECT), ("secretRef", &WHOLE_OBJECT)]);
-static WHOLE_OBJECT: Section = whole("EnvSource", &["name", "optional"], &[]);
+static KEY: ApiType = supported("KeySelector", &["key", "name", "optional"], &[]);
+static POD_FIELD: ApiType = supported("ObjectFieldSelector", &["apiVersion", "fieldPath"], &[]);
+static RESOURCE_FIELD: ApiType = supported("ResourceFieldSelector", &["containerName", "divisor", "resource"], &[]);
+static VARIABLES: ApiType =
+    supported("EnvFromSource", &["prefix"], &[("configMapRef", &WHOLE_OBJECT), ("secretRef", &WHOLE_OBJECT)]);
+static WHOLE_OBJECT: ApiType = supported("EnvSource", &["name", "optional"], &[]);
 
-static PORT: Section = Section {
+static PORT: ApiType = ApiType {
     name: "ContainerPort",
-    carried_out: &["containerPort", "hostPort", "name", "protocol"],
+    supported: &["containerPort", "hostPort", "name", "protocol"],
     nested: &[],
     exceptions: &[refused(
         &["hostIP"],
@@ -180,9 +180,9 @@ static PORT: Section = Section {
     )],
 };
 
-static RESOURCES: Section = Section {
+static RESOURCES: ApiType = ApiType {
     name: "ResourceRequirements",
-    carried_out: &[],
+    supported: &[],
     nested: &[],
     exceptions: &[
         refused(
@@ -194,9 +194,9 @@ static RESOURCES: Section = Section {
     ],
 };
 
-static MOUNT: Section = Section {
+static MOUNT: ApiType = ApiType {
     name: "VolumeMount",
-    carried_out: &["mountPath", "mountPropagation", "name", "readOnly", "subPath", "subPathExpr"],
+    supported: &["mountPath", "mountPropagation", "name", "readOnly", "subPath", "subPathExpr"],
     nested: &[],
     exceptions: &[refused(
         &["recursiveReadOnly"],
@@ -205,9 +205,9 @@ static MOUNT: Section = Section {
     )],
 };
 
-static SECURITY: Section = Section {
+static SECURITY: ApiType = ApiType {
     name: "SecurityContext",
-    carried_out: &[
+    supported: &[
         "allowPrivilegeEscalation",
         "privileged",
         "readOnlyRootFilesystem",
@@ -223,9 +223,9 @@ static SECURITY: Section = Section {
     ],
 };
 
-static CAPABILITIES: Section = Section {
+static CAPABILITIES: ApiType = ApiType {
     name: "Capabilities",
-    carried_out: &["drop"],
+    supported: &["drop"],
     nested: &[],
     exceptions: &[warned(
         &["add"],
@@ -233,23 +233,23 @@ static CAPABILITIES: Section = Section {
         "as in Kubernetes, a name that starts with CAP_ grants nothing; write NET_ADMIN for CAP_NET_ADMIN",
     )],
 };
-static PROFILE: Section = whole("Profile", &["localhostProfile", "type"], &[]);
+static PROFILE: ApiType = supported("Profile", &["localhostProfile", "type"], &[]);
 
-static LIFECYCLE: Section = Section {
+static LIFECYCLE: ApiType = ApiType {
     name: "Lifecycle",
-    carried_out: &[],
+    supported: &[],
     nested: &[("postStart", &HOOK), ("preStop", &HOOK)],
     exceptions: &[refused(&["stopSignal"], Set, ALPHA)],
 };
 
-static HOOK: Section = Section {
+static HOOK: ApiType = ApiType {
     name: "LifecycleHandler",
-    carried_out: &[],
+    supported: &[],
     nested: &[("exec", &EXEC), ("httpGet", &HTTP_GET), ("sleep", &SLEEP)],
     exceptions: &[warned(&["tcpSocket"], Set, "such a hook counts as failed, as in Kubernetes")],
 };
 
-static PROBE: Section = whole(
+static PROBE: ApiType = supported(
     "Probe",
     &[
         "failureThreshold",
@@ -261,16 +261,16 @@ static PROBE: Section = whole(
     ],
     &[("exec", &EXEC), ("httpGet", &HTTP_GET), ("tcpSocket", &TCP), ("grpc", &GRPC)],
 );
-static EXEC: Section = whole("ExecAction", &["command"], &[]);
-static HTTP_GET: Section = whole("HTTPGetAction", &["host", "path", "port", "scheme"], &[("httpHeaders", &PAIR)]);
-static PAIR: Section = whole("Name and value", &["name", "value"], &[]);
-static SLEEP: Section = whole("SleepAction", &["seconds"], &[]);
-static TCP: Section = whole("TCPSocketAction", &["host", "port"], &[]);
-static GRPC: Section = whole("GRPCAction", &["port", "service"], &[]);
+static EXEC: ApiType = supported("ExecAction", &["command"], &[]);
+static HTTP_GET: ApiType = supported("HTTPGetAction", &["host", "path", "port", "scheme"], &[("httpHeaders", &PAIR)]);
+static PAIR: ApiType = supported("Name and value", &["name", "value"], &[]);
+static SLEEP: ApiType = supported("SleepAction", &["seconds"], &[]);
+static TCP: ApiType = supported("TCPSocketAction", &["host", "port"], &[]);
+static GRPC: ApiType = supported("GRPCAction", &["port", "service"], &[]);
 
-static VOLUME: Section = Section {
+static VOLUME: ApiType = ApiType {
     name: "Volume",
-    carried_out: &["name"],
+    supported: &["name"],
     nested: &[
         ("emptyDir", &EMPTY_DIR),
         ("hostPath", &HOST_PATH),
@@ -309,36 +309,38 @@ static VOLUME: Section = Section {
     ],
 };
 
-static EMPTY_DIR: Section = Section {
+static EMPTY_DIR: ApiType = ApiType {
     name: "EmptyDirVolumeSource",
-    carried_out: &["sizeLimit"],
+    supported: &["sizeLimit"],
     nested: &[],
     exceptions: &[refused(&["medium"], IsNot(&["Memory"]), "the media are disk, which is the default, and Memory")],
 };
 
-static HOST_PATH: Section = Section {
+static HOST_PATH: ApiType = ApiType {
     exceptions: &[refused(
         &["path"],
         Unless("absolute", |path| path.text().starts_with('/')),
         "it would start from the node's root, not from the manifest; write the whole path",
     )
     .in_manifests()],
-    ..whole("HostPathVolumeSource", &["type"], &[])
+    ..supported("HostPathVolumeSource", &["type"], &[])
 };
-static CONFIG_MAP: Section = whole("ConfigMapVolumeSource", &["defaultMode", "name", "optional"], &[("items", &ITEM)]);
-static SECRET: Section = whole("SecretVolumeSource", &["defaultMode", "optional", "secretName"], &[("items", &ITEM)]);
-static ITEM: Section = whole("KeyToPath", &["key", "mode", "path"], &[]);
-static DOWNWARD: Section = whole("DownwardAPIVolumeSource", &["defaultMode"], &[("items", &DOWNWARD_FILE)]);
-static DOWNWARD_FILE: Section = whole(
+static CONFIG_MAP: ApiType =
+    supported("ConfigMapVolumeSource", &["defaultMode", "name", "optional"], &[("items", &ITEM)]);
+static SECRET: ApiType =
+    supported("SecretVolumeSource", &["defaultMode", "optional", "secretName"], &[("items", &ITEM)]);
+static ITEM: ApiType = supported("KeyToPath", &["key", "mode", "path"], &[]);
+static DOWNWARD: ApiType = supported("DownwardAPIVolumeSource", &["defaultMode"], &[("items", &DOWNWARD_FILE)]);
+static DOWNWARD_FILE: ApiType = supported(
     "DownwardAPIVolumeFile",
     &["mode", "path"],
     &[("fieldRef", &POD_FIELD), ("resourceFieldRef", &RESOURCE_FIELD)],
 );
-static PROJECTED: Section = whole("ProjectedVolumeSource", &["defaultMode"], &[("sources", &PROJECTION)]);
+static PROJECTED: ApiType = supported("ProjectedVolumeSource", &["defaultMode"], &[("sources", &PROJECTION)]);
 
-static PROJECTION: Section = Section {
+static PROJECTION: ApiType = ApiType {
     name: "VolumeProjection",
-    carried_out: &[],
+    supported: &[],
     nested: &[("configMap", &OBJECT_PROJECTION), ("secret", &OBJECT_PROJECTION), ("downwardAPI", &DOWNWARD_PROJECTION)],
     exceptions: &[
         refused(&["serviceAccountToken"], Set, "only an API server can supply it").in_manifests(),
@@ -346,12 +348,12 @@ static PROJECTION: Section = Section {
     ],
 };
 
-static OBJECT_PROJECTION: Section = whole("ObjectProjection", &["name", "optional"], &[("items", &ITEM)]);
-static DOWNWARD_PROJECTION: Section = whole("DownwardAPIProjection", &[], &[("items", &DOWNWARD_FILE)]);
+static OBJECT_PROJECTION: ApiType = supported("ObjectProjection", &["name", "optional"], &[("items", &ITEM)]);
+static DOWNWARD_PROJECTION: ApiType = supported("DownwardAPIProjection", &[], &[("items", &DOWNWARD_FILE)]);
 
-static POD_SECURITY: Section = Section {
+static POD_SECURITY: ApiType = ApiType {
     name: "PodSecurityContext",
-    carried_out: &["fsGroup", "fsGroupChangePolicy", "runAsGroup", "runAsNonRoot", "runAsUser", "supplementalGroups"],
+    supported: &["fsGroup", "fsGroupChangePolicy", "runAsGroup", "runAsNonRoot", "runAsUser", "supplementalGroups"],
     nested: &[("sysctls", &PAIR), ("seccompProfile", &PROFILE), ("appArmorProfile", &PROFILE)],
     exceptions: &[
         refused(
@@ -365,39 +367,39 @@ static POD_SECURITY: Section = Section {
     ],
 };
 
-static DNS: Section = whole("PodDNSConfig", &["nameservers", "searches"], &[("options", &PAIR)]);
-static HOST_ALIAS: Section = whole("HostAlias", &["hostnames", "ip"], &[]);
-static REFERENCE: Section = whole("LocalObjectReference", &["name"], &[]);
+static DNS: ApiType = supported("PodDNSConfig", &["nameservers", "searches"], &[("options", &PAIR)]);
+static HOST_ALIAS: ApiType = supported("HostAlias", &["hostnames", "ip"], &[]);
+static REFERENCE: ApiType = supported("LocalObjectReference", &["name"], &[]);
 
-static OS: Section = Section {
+static OS: ApiType = ApiType {
     name: "PodOS",
-    carried_out: &[],
+    supported: &[],
     nested: &[],
     exceptions: &[refused(&["name"], IsNot(&["linux"]), LINUX_ONLY)],
 };
 
-static AFFINITY: Section = whole(
+static AFFINITY: ApiType = supported(
     "Affinity",
     &[],
     &[("nodeAffinity", &NODE_AFFINITY), ("podAffinity", &POD_AFFINITY), ("podAntiAffinity", &POD_AFFINITY)],
 );
 
-static NODE_AFFINITY: Section =
-    whole("NodeAffinity", &[], &[(REQUIRED, &NODE_SELECTOR), (PREFERRED, &PREFERRED_NODES)]);
-static PREFERRED_NODES: Section = whole("PreferredSchedulingTerm", &["weight"], &[("preference", &NODE_TERM)]);
-static NODE_SELECTOR: Section = whole("NodeSelector", &[], &[("nodeSelectorTerms", &NODE_TERM)]);
-static NODE_TERM: Section =
-    whole("NodeSelectorTerm", &[], &[("matchExpressions", &REQUIREMENT), ("matchFields", &REQUIREMENT)]);
-static REQUIREMENT: Section = whole("SelectorRequirement", &["key", "operator", "values"], &[]);
-static POD_AFFINITY: Section = whole("PodAffinity", &[], &[(REQUIRED, &POD_TERM), (PREFERRED, &PREFERRED_PODS)]);
-static PREFERRED_PODS: Section = whole("WeightedPodAffinityTerm", &["weight"], &[("podAffinityTerm", &POD_TERM)]);
-static POD_TERM: Section = whole(
+static NODE_AFFINITY: ApiType =
+    supported("NodeAffinity", &[], &[(REQUIRED, &NODE_SELECTOR), (PREFERRED, &PREFERRED_NODES)]);
+static PREFERRED_NODES: ApiType = supported("PreferredSchedulingTerm", &["weight"], &[("preference", &NODE_TERM)]);
+static NODE_SELECTOR: ApiType = supported("NodeSelector", &[], &[("nodeSelectorTerms", &NODE_TERM)]);
+static NODE_TERM: ApiType =
+    supported("NodeSelectorTerm", &[], &[("matchExpressions", &REQUIREMENT), ("matchFields", &REQUIREMENT)]);
+static REQUIREMENT: ApiType = supported("SelectorRequirement", &["key", "operator", "values"], &[]);
+static POD_AFFINITY: ApiType = supported("PodAffinity", &[], &[(REQUIRED, &POD_TERM), (PREFERRED, &PREFERRED_PODS)]);
+static PREFERRED_PODS: ApiType = supported("WeightedPodAffinityTerm", &["weight"], &[("podAffinityTerm", &POD_TERM)]);
+static POD_TERM: ApiType = supported(
     "PodAffinityTerm",
     &["matchLabelKeys", "mismatchLabelKeys", "namespaces", "topologyKey"],
     &[("labelSelector", &SELECTOR), ("namespaceSelector", &SELECTOR)],
 );
-static SELECTOR: Section = whole("LabelSelector", &["matchLabels"], &[("matchExpressions", &REQUIREMENT)]);
-static SPREAD: Section = whole(
+static SELECTOR: ApiType = supported("LabelSelector", &["matchLabels"], &[("matchExpressions", &REQUIREMENT)]);
+static SPREAD: ApiType = supported(
     "TopologySpreadConstraint",
     &[
         "matchLabelKeys",
@@ -410,4 +412,4 @@ static SPREAD: Section = whole(
     ],
     &[("labelSelector", &SELECTOR)],
 );
-static TOLERATION: Section = whole("Toleration", &["effect", "key", "operator", "tolerationSeconds", "value"], &[]);
+static TOLERATION: ApiType = supported("Toleration", &["effect", "key", "operator", "tolerationSeconds", "value"], &[]);

@@ -82,16 +82,16 @@ impl<'de> MapAccess<'de> for EveryField<'_> {
     }
 }
 
-fn compare(section: &Section, shape: &Shape) {
-    let mut listed = section.carried_out.to_vec();
-    listed.extend(section.nested.iter().map(|(name, _)| name));
-    listed.extend(section.exceptions.iter().flat_map(|exception| exception.fields));
+fn compare(api_type: &ApiType, shape: &Shape) {
+    let mut listed = api_type.supported.to_vec();
+    listed.extend(api_type.nested.iter().map(|(name, _)| name));
+    listed.extend(api_type.exceptions.iter().flat_map(|exception| exception.fields));
     listed.sort_unstable();
-    assert_eq!(listed, shape.0.keys().copied().collect::<Vec<_>>(), "the fields of {}", section.name);
-    for name in section.carried_out {
-        assert!(shape.0[name].0.is_empty(), "{}.{name} has fields of its own, which need a section", section.name);
+    assert_eq!(listed, shape.0.keys().copied().collect::<Vec<_>>(), "the fields of {}", api_type.name);
+    for name in api_type.supported {
+        assert!(shape.0[name].0.is_empty(), "{}.{name} has fields of its own, which need a section", api_type.name);
     }
-    section.nested.iter().for_each(|(name, inner)| compare(inner, &shape.0[name]));
+    api_type.nested.iter().for_each(|(name, inner)| compare(inner, &shape.0[name]));
 }
 
 #[test]
@@ -101,45 +101,45 @@ fn the_table_has_every_field_of_the_kubernetes_types_once() {
     compare(&table::POD_SPEC, &shape);
 }
 
-fn render(section: &'static Section, seen: &mut Vec<&'static str>, page: &mut String) {
-    if seen.contains(&section.name) {
+fn render(api_type: &'static ApiType, seen: &mut Vec<&'static str>, page: &mut String) {
+    if seen.contains(&api_type.name) {
         return;
     }
-    seen.push(section.name);
+    seen.push(api_type.name);
     let code = |names: &[&str]| names.iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
     let mut row =
-        |fields: String, support: &str| writeln!(page, "| {} | {fields} | {support} |", section.name).unwrap();
-    let nested = section.nested.iter().map(|(name, inner)| format!("`{name}` ({})", inner.name));
-    let carried_out: Vec<_> = section.carried_out.iter().map(|name| code(&[name])).chain(nested).collect();
-    if !carried_out.is_empty() {
-        row(carried_out.join(", "), "carried out");
+        |fields: String, support: &str| writeln!(page, "| {} | {fields} | {support} |", api_type.name).unwrap();
+    let nested = api_type.nested.iter().map(|(name, inner)| format!("`{name}` ({})", inner.name));
+    let supported: Vec<_> = api_type.supported.iter().map(|name| code(&[name])).chain(nested).collect();
+    if !supported.is_empty() {
+        row(supported.join(", "), "carried out");
     }
-    for exception in section.exceptions {
-        let verdict = if exception.verdict == Verdict::Refused { "**refused**" } else { "*warned about*" };
+    for exception in api_type.exceptions {
+        let severity = if exception.severity == Severity::Refused { "**refused**" } else { "*warned about*" };
         let when = match exception.when {
             When::Set | When::NotEmpty => String::new(),
             When::Is(value) => format!(" if `{value}`"),
             When::IsNot(values) => format!(" unless {}", code(values).replace(", ", " or ")),
             When::Unless(condition, _) => format!(" unless {condition}"),
-            When::Keys(meant, _) => format!(" for {meant}"),
+            When::Keys(selected, _) => format!(" for {selected}"),
         };
         let place = if exception.manifests_only { " in a manifest (carried out with an API server)" } else { "" };
-        row(code(exception.fields), &format!("{verdict}{when}{place}: {}", exception.reason));
+        row(code(exception.fields), &format!("{severity}{when}{place}: {}", exception.reason));
     }
-    section.nested.iter().for_each(|(_, inner)| render(inner, seen, page));
+    api_type.nested.iter().for_each(|(_, inner)| render(inner, seen, page));
 }
 
 #[test]
 fn the_manual_shows_the_table() {
     const HEAD: &str = "| type | fields | support |\n|---|---|---|\n";
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/pod-spec.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/pod-spec.md");
     let manual = std::fs::read_to_string(path).unwrap();
     let mut expected = format!("{}{HEAD}", manual.split(HEAD).next().unwrap());
     render(&table::POD_SPEC, &mut Vec::new(), &mut expected);
     if std::env::var_os("UPDATE_DOCS").is_some() {
         return std::fs::write(path, expected).unwrap();
     }
-    assert!(manual == expected, "docs/pod-spec.md is out of date; run this test with UPDATE_DOCS=1");
+    assert!(manual == expected, "docs/reference/pod-spec.md is out of date; run this test with UPDATE_DOCS=1");
 }
 
 fn paths(spec: serde_json::Value) -> [Vec<String>; 2] {
@@ -157,7 +157,7 @@ fn defaults_and_harmless_values_raise_nothing() {
 }
 
 #[test]
-fn each_field_that_is_not_carried_out_is_named() {
+fn each_unsupported_field_is_named() {
     let [refusals, warnings] = paths(json!({
         "containers": [{"restartPolicy": "Always", "ports": [{"hostIP": "localhost"}, {"hostIP": "::1"}]}],
         "initContainers": [{"restartPolicy": "Always"}, {"resources": {"requests": {"a.io/dongle": "1", "a.io/gpu": "1"}}}],

@@ -12,7 +12,7 @@ pub(super) fn check_all(spec: &Field) {
     if spec.get("containers").is_empty() {
         spec.get("containers").fail("needs at least one container");
     }
-    unique(all_containers(spec).filter_map(|container| container.filled("name")));
+    unique(all_containers(spec).filter_map(|container| container.non_empty("name")));
     let volumes = volumes::by_name(spec);
     for container in all_containers(spec) {
         check(&container, spec);
@@ -85,10 +85,10 @@ fn environment(container: &Field) {
     for variable in container.each("env") {
         variable.required("name").must_be(&VARIABLE_NAME);
         let Some(source) = variable.present("valueFrom") else { continue };
-        if variable.filled("value").is_some() {
+        if variable.non_empty("value").is_some() {
             source.fail("may not be set together with value");
         }
-        source.choose(&["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef", "fileKeyRef"]);
+        source.exactly_one_of(&["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef", "fileKeyRef"]);
         downward::check_variable(&source);
         for selector in ["configMapKeyRef", "secretKeyRef"].into_iter().filter_map(|name| source.present(name)) {
             selector.required("name").must_be(&DNS_SUBDOMAIN);
@@ -97,7 +97,7 @@ fn environment(container: &Field) {
     }
     for source in container.each("envFrom") {
         source.get("prefix").must_be(&VARIABLE_NAME);
-        source.choose(&["configMapRef", "secretRef"]);
+        source.exactly_one_of(&["configMapRef", "secretRef"]);
         for reference in ["configMapRef", "secretRef"].into_iter().filter_map(|name| source.present(name)) {
             reference.required("name").must_be(&NAME_PREFIX);
         }
@@ -120,7 +120,7 @@ fn probe(probe: &Field, is_readiness: bool) {
 
 /// Probes and hooks share three kinds of action, and each has one of its own.
 fn action(action: &Field, own_kind: &'static str) {
-    action.choose(&["exec", "httpGet", "tcpSocket", own_kind]);
+    action.exactly_one_of(&["exec", "httpGet", "tcpSocket", own_kind]);
     if let Some(exec) = action.present("exec") {
         exec.required("command");
     }

@@ -1,4 +1,4 @@
-//! The downward API: what a pod may read about itself.
+//! The downward API, in environment variables and in volumes.
 
 use super::syntax::{ANNOTATION_KEY, QUALIFIED_NAME};
 use crate::Quantity;
@@ -33,7 +33,7 @@ pub(super) fn check_variable(source: &Field) {
 }
 
 pub(super) fn check_file(file: &Field) {
-    file.choose(&["fieldRef", "resourceFieldRef"]);
+    file.exactly_one_of(&["fieldRef", "resourceFieldRef"]);
     check(file, &["metadata.name", "metadata.namespace", "metadata.uid", "metadata.labels", "metadata.annotations"]);
     if let Some(selector) = file.present("resourceFieldRef") {
         selector.required("containerName");

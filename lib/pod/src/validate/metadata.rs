@@ -7,8 +7,8 @@ const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 pub(super) fn check(metadata: &Field) {
     metadata.required("name").must_be(&DNS_SUBDOMAIN);
-    metadata.filled("generateName").must_be(&NAME_PREFIX);
-    metadata.filled("namespace").must_be(&DNS_LABEL);
+    metadata.non_empty("generateName").must_be(&NAME_PREFIX);
+    metadata.non_empty("namespace").must_be(&DNS_LABEL);
     labels(&metadata.get("labels"));
     annotations(&metadata.get("annotations"));
     metadata.each("finalizers").for_each(|name| name.must_be(&QUALIFIED_NAME));

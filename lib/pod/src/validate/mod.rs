@@ -1,8 +1,8 @@
 //! The rules by which the API server of Kubernetes 1.34 accepts a pod.
 //!
-//! Fields that mesolet refuses whatever they hold, such as cloud disks, are checked only for their types and for what
-//! they require. `serviceAccountName` is not checked: with no API server it names nothing, and published manifests often
-//! leave a placeholder there.
+//! Fields that mesolet always refuses, such as cloud disks, are checked only for their types and required subfields.
+//! `serviceAccountName` is not checked: with no API server it names nothing, and published manifests often leave a
+//! placeholder there.
 
 mod container;
 mod downward;
@@ -20,15 +20,15 @@ use k8s_openapi::api::core::v1::Pod;
 
 pub(crate) use self::objects::{config_map, secret};
 use self::syntax::{DNS_LABEL, DNS_SUBDOMAIN, IP_ADDRESS, QUALIFIED_NAME, SEARCH_DOMAIN};
-use crate::field::{Check, Field, inspect};
+use crate::field::{Check, Field, collect_problems};
 use crate::{Companions, FieldPath, Problem, Problems, apply_defaults};
 
-/// Judges the pod as it would be with its defaults applied. The names of a valid pod, of its containers and of its
-/// volumes are safe as parts of a path.
+/// Validates the pod as it would be with its defaults applied. The names of a valid pod, of its containers and of its
+/// volumes are safe as components of a path.
 pub fn validate(pod: &Pod) -> Result<(), Problems> {
     let mut pod = pod.clone();
     apply_defaults(&mut pod);
-    verdict(inspect(&pod, |pod| {
+    into_result(collect_problems(&pod, |pod| {
         metadata::check(&pod.get("metadata"));
         security::check_annotations(pod);
         spec(&pod.get("spec"));
@@ -41,12 +41,12 @@ pub fn validate_companions(companions: &Companions) -> Result<(), Problems> {
     let secrets = companions.secrets.iter().map(secret).enumerate().map(|each| ("secrets", each));
     let problems = config_maps.chain(secrets).flat_map(|(list, (index, problems))| {
         let object = FieldPath::of(&[list]).index(index);
-        problems.into_iter().map(move |problem| Problem { path: object.join(problem.path.steps()), ..problem })
+        problems.into_iter().map(move |problem| Problem { path: object.join(problem.path.segments()), ..problem })
     });
-    verdict(problems.collect())
+    into_result(problems.collect())
 }
 
-fn verdict(problems: Vec<Problem>) -> Result<(), Problems> {
+fn into_result(problems: Vec<Problem>) -> Result<(), Problems> {
     if problems.is_empty() { Ok(()) } else { Err(Problems(problems)) }
 }
 
@@ -56,7 +56,7 @@ fn spec(spec: &Field) {
     resources::check_pod(spec);
     security::check_pod(spec);
     placement::check(spec);
-    names_and_dns(spec);
+    hostname_and_dns(spec);
     spec.get("restartPolicy").one_of(&["Always", "OnFailure", "Never"]);
     spec.get("activeDeadlineSeconds").within(1..=i32::MAX.into());
     spec.get("runtimeClassName").must_be(&DNS_SUBDOMAIN);
@@ -68,7 +68,7 @@ fn spec(spec: &Field) {
     }
 }
 
-fn names_and_dns(spec: &Field) {
+fn hostname_and_dns(spec: &Field) {
     spec.get("hostname").must_be(&DNS_LABEL);
     spec.get("subdomain").must_be(&DNS_LABEL);
     for alias in spec.each("hostAliases") {

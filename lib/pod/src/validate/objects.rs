@@ -5,14 +5,14 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use super::metadata;
 use super::syntax::DATA_KEY;
 use crate::Problem;
-use crate::field::{Field, inspect};
+use crate::field::{Field, collect_problems};
 
 const MAX_DATA_BYTES: usize = 1 << 20;
 
 pub(crate) fn config_map(object: &ConfigMap) -> Vec<Problem> {
     let text = object.data.iter().flatten().map(|(_, value)| value.len());
     let binary = object.binary_data.iter().flatten().map(|(_, value)| value.0.len());
-    inspect(object, |root| {
+    collect_problems(object, |root| {
         keys_and_size(root, text.chain(binary).sum());
         for (key, value) in root.get("binaryData").entries() {
             value.check_text(key, &DATA_KEY);
@@ -25,7 +25,7 @@ pub(crate) fn config_map(object: &ConfigMap) -> Vec<Problem> {
 
 pub(crate) fn secret(object: &Secret) -> Vec<Problem> {
     let value = |key: &str| object.data.as_ref().and_then(|data| data.get(key)).map(|value| &value.0[..]);
-    inspect(object, |root| {
+    collect_problems(object, |root| {
         keys_and_size(root, object.data.iter().flatten().map(|(_, value)| value.0.len()).sum());
         let (data, kind) = (root.get("data"), root.get("type").text());
         let needed: &[&str] = match kind {

@@ -1,4 +1,4 @@
-//! What a pod says about where it may run.
+//! Scheduling fields: node selectors, affinity, tolerations and topology spread.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ pub(super) fn check(spec: &Field) {
     labels(&spec.get("nodeSelector"));
     spec.get("schedulingGates").unique_by("name");
     spec.each("schedulingGates").for_each(|gate| gate.get("name").must_be(&QUALIFIED_NAME));
-    if spec.filled("schedulingGates").is_some() {
+    if spec.non_empty("schedulingGates").is_some() {
         spec.forbid("nodeName", "while the pod has schedulingGates");
     }
     spec.each("tolerations").for_each(|each| toleration(&each));
@@ -34,8 +34,8 @@ pub(super) fn check(spec: &Field) {
 }
 
 fn toleration(toleration: &Field) {
-    toleration.filled("key").must_be(&QUALIFIED_NAME);
-    toleration.filled("effect").one_of(&["NoSchedule", "PreferNoSchedule", "NoExecute"]);
+    toleration.non_empty("key").must_be(&QUALIFIED_NAME);
+    toleration.non_empty("effect").one_of(&["NoSchedule", "PreferNoSchedule", "NoExecute"]);
     let operator = toleration.get("operator");
     operator.one_of(&["", "Equal", "Exists"]);
     if operator.text() == "Exists" {
@@ -127,13 +127,13 @@ fn spread(spec: &Field) {
     for constraint in spec.each("topologySpreadConstraints") {
         constraint.get("maxSkew").at_least(1);
         constraint.required("topologyKey");
-        let otherwise = constraint.get("whenUnsatisfiable");
-        otherwise.one_of(&["DoNotSchedule", "ScheduleAnyway"]);
-        if !seen.insert((constraint.get("topologyKey").text(), otherwise.text())) {
+        let when_unsatisfiable = constraint.get("whenUnsatisfiable");
+        when_unsatisfiable.one_of(&["DoNotSchedule", "ScheduleAnyway"]);
+        if !seen.insert((constraint.get("topologyKey").text(), when_unsatisfiable.text())) {
             constraint.fail("has the topologyKey and whenUnsatisfiable of an earlier constraint");
         }
         constraint.get("minDomains").at_least(1);
-        if otherwise.text() != "DoNotSchedule" {
+        if when_unsatisfiable.text() != "DoNotSchedule" {
             constraint.forbid("minDomains", "unless whenUnsatisfiable is DoNotSchedule");
         }
         constraint.get("nodeAffinityPolicy").one_of(&["Honor", "Ignore"]);

@@ -16,29 +16,29 @@ pub(super) fn check_pod(spec: &Field) {
     spec.get("resourceClaims").unique_by("name");
     for claim in spec.each("resourceClaims") {
         claim.required("name").must_be(&DNS_LABEL);
-        claim.choose(&["resourceClaimName", "resourceClaimTemplateName"]);
+        claim.exactly_one_of(&["resourceClaimName", "resourceClaimTemplateName"]);
         claim.get("resourceClaimName").must_be(&DNS_SUBDOMAIN);
         claim.get("resourceClaimTemplateName").must_be(&DNS_SUBDOMAIN);
     }
 
-    let Some(own) = spec.present("resources") else { return };
-    own.forbid("claims", "for the pod as a whole");
-    for (name, field) in own.get("requests").entries().chain(own.get("limits").entries()) {
+    let Some(pod_level) = spec.present("resources") else { return };
+    pod_level.forbid("claims", "for the pod as a whole");
+    for (name, field) in pod_level.get("requests").entries().chain(pod_level.get("limits").entries()) {
         if name != CPU && name != MEMORY && !name.starts_with(HUGE_PAGES) {
             field.fail("may not be set for the pod as a whole; only cpu, memory and huge pages may");
         }
     }
-    requirements(&own);
+    requirements(&pod_level);
     for name in [CPU, MEMORY] {
         let amount = |resources: &Field, list| resources.get(list).get(name).text().parse::<Quantity>().ok();
-        let asked = |container: &Field| amount(&container.get("resources"), "requests").unwrap_or_default();
+        let requested = |container: &Field| amount(&container.get("resources"), "requests").unwrap_or_default();
         let is_sidecar = |container: &Field| container.get("restartPolicy").text() == "Always";
-        let init = spec.each("initContainers").map(|container| (asked(&container), is_sidecar(&container)));
-        let total = peak_of(init, spec.each("containers").map(|container| asked(&container)).sum());
-        if amount(&own, "requests").is_some_and(|request| request < total) {
-            own.get("requests").get(name).fail(format!("must be at least what the containers request, {total}"));
+        let init = spec.each("initContainers").map(|container| (requested(&container), is_sidecar(&container)));
+        let total = peak_of(init, spec.each("containers").map(|container| requested(&container)).sum());
+        if amount(&pod_level, "requests").is_some_and(|request| request < total) {
+            pod_level.get("requests").get(name).fail(format!("must be at least what the containers request, {total}"));
         }
-        let Some(limit) = amount(&own, "limits") else { continue };
+        let Some(limit) = amount(&pod_level, "limits") else { continue };
         for resources in spec.each("containers").map(|container| container.get("resources")) {
             if amount(&resources, "limits").is_some_and(|inner| inner > limit) {
                 resources.get("limits").get(name).fail(format!("may not be above the pod's limit, {limit}"));
@@ -59,7 +59,7 @@ pub(super) fn check_container(container: &Field, spec: &Field) {
         if !spec.each("resourceClaims").any(|declared| declared.get("name").text() == name.text()) {
             name.fail("must name one of the pod's resourceClaims");
         }
-        claim.filled("request").must_be(&DNS_LABEL);
+        claim.non_empty("request").must_be(&DNS_LABEL);
     }
     container.get("resizePolicy").unique_by("resourceName");
     for policy in container.each("resizePolicy") {

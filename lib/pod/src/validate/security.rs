@@ -9,7 +9,7 @@ const ID_RANGE: std::ops::RangeInclusive<i64> = 0..=i32::MAX as i64;
 
 pub(super) fn check_pod(spec: &Field) {
     let context = spec.get("securityContext");
-    shared(&context, spec);
+    check_common_context(&context, spec);
     context.get("fsGroup").within(ID_RANGE);
     context.each("supplementalGroups").for_each(|group| group.within(ID_RANGE));
     context.get("fsGroupChangePolicy").one_of(&["Always", "OnRootMismatch"]);
@@ -40,7 +40,7 @@ pub(super) fn check_pod(spec: &Field) {
 }
 
 pub(super) fn check_container(context: &Field, spec: &Field) {
-    shared(context, spec);
+    check_common_context(context, spec);
     let proc_mount = context.get("procMount");
     proc_mount.one_of(&["Default", "Unmasked"]);
     if proc_mount.text() == "Unmasked" && !spec.get("hostUsers").is_false() {
@@ -53,8 +53,8 @@ pub(super) fn check_container(context: &Field, spec: &Field) {
     }
 }
 
-/// What a pod's context and a container's both have.
-fn shared(context: &Field, spec: &Field) {
+/// The fields that a pod's security context and a container's both have.
+fn check_common_context(context: &Field, spec: &Field) {
     context.get("runAsUser").within(ID_RANGE);
     context.get("runAsGroup").within(ID_RANGE);
     for (name, syntax) in [("seccompProfile", &DESCENDING_PATH), ("appArmorProfile", &UNPADDED)] {
@@ -71,7 +71,7 @@ fn shared(context: &Field, spec: &Field) {
     }
 }
 
-/// The annotations that came before the profile fields.
+/// The deprecated AppArmor and seccomp annotations.
 pub(super) fn check_annotations(pod: &Field) {
     for (key, value) in pod.get("metadata").get("annotations").entries() {
         let local_profile = value.text().strip_prefix("localhost/");

@@ -22,9 +22,9 @@ fn what_the_api_server_refuses_is_refused_at_the_right_field() {
         }
         let step = |step: &str| if step.parse::<usize>().is_ok() { format!("[{step}]") } else { format!(".{step}") };
         let edited: String = columns[0].split('/').skip(1).map(step).collect();
-        let blamed = columns.get(2).copied().unwrap_or(&edited[1..]);
+        let expected_path = columns.get(2).copied().unwrap_or(&edited[1..]);
         let Err(errors) = manifest::parse("case", pod.to_string().as_bytes()) else { panic!("accepted: {case}") };
-        assert!(errors.0.iter().any(|error| error.problem.path.to_string() == blamed), "{case}: {errors}");
+        assert!(errors.0.iter().any(|error| error.problem.path.to_string() == expected_path), "{case}: {errors}");
     }
 }
 

@@ -9,7 +9,7 @@ use crate::problem::{nearest, quoted};
 
 type Volumes<'a> = BTreeMap<&'a str, Field<'a>>;
 
-/// Past this, looking for a misspelling among the volumes costs more than it helps.
+/// How many volumes' names are compared with a misspelled one.
 const MAX_SUGGESTIONS: usize = 64;
 
 const HOST_PATH_TYPES: [&str; 8] =
@@ -50,7 +50,7 @@ fn source(kind: &str, source: &Field) {
             files(kind, source);
         }
         "projected" => projected(source),
-        "nfs" if source.filled("path").is_some_and(|path| !path.text().starts_with('/')) => {
+        "nfs" if source.non_empty("path").is_some_and(|path| !path.text().starts_with('/')) => {
             source.get("path").fail("must be an absolute path");
         }
         _ => {}
@@ -101,7 +101,7 @@ fn projected(volume: &Field) {
         }
     }
     let sources = volume.each("sources").flat_map(|projection| projection.entries());
-    unique(sources.flat_map(|(_, source)| source.each("items")).filter_map(|file| file.filled("path")));
+    unique(sources.flat_map(|(_, source)| source.each("items")).filter_map(|file| file.non_empty("path")));
 }
 
 fn files(kind: &str, source: &Field) {
@@ -148,7 +148,7 @@ pub(super) fn check_mounts(container: &Field, volumes: &Volumes) {
 fn mount(mount: &Field, container: &Field) {
     mount.get("subPath").must_be(&DESCENDING_PATH);
     mount.get("subPathExpr").must_be(&DESCENDING_PATH);
-    if mount.filled("subPath").is_some() {
+    if mount.non_empty("subPath").is_some() {
         mount.forbid("subPathExpr", "together with subPath");
     }
     let propagation = mount.get("mountPropagation");

@@ -4,38 +4,38 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Pod;
 
-use super::file::Companion;
+use super::file::Referable;
 use super::{Diagnostic, File, Manifests, Workload};
 use crate::problem::quoted;
 use crate::{PodExt, PodName};
 
-/// Every pod gets copies of its own, so a small file could otherwise fill the memory.
+/// Every pod gets its own copies, so without a limit a small file could fill the memory.
 const MAX_COPIED_BYTES: usize = 256 << 20;
 
-/// Pods of the same name are all kept.
+/// Pods with the same name are all kept.
 pub fn combine<'a>(files: impl IntoIterator<Item = &'a File>) -> Manifests {
     let files: Vec<_> = files.into_iter().collect();
     let mut warnings: Vec<_> = files.iter().flat_map(|file| file.warnings.clone()).collect();
-    let config_maps = Shelf::new("ConfigMap", files.iter().flat_map(|file| &file.config_maps), &mut warnings);
-    let secrets = Shelf::new("Secret", files.iter().flat_map(|file| &file.secrets), &mut warnings);
+    let config_maps = ObjectIndex::new("ConfigMap", files.iter().flat_map(|file| &file.config_maps), &mut warnings);
+    let secrets = ObjectIndex::new("Secret", files.iter().flat_map(|file| &file.secrets), &mut warnings);
     let mut workloads: Vec<_> = files.iter().flat_map(|file| file.workloads.clone()).collect();
-    let mut room = MAX_COPIED_BYTES;
+    let mut budget = MAX_COPIED_BYTES;
     for workload in &mut workloads {
         let references = References::of(&workload.pod);
-        workload.companions.config_maps = config_maps.take(references.config_maps, workload, &mut room);
-        workload.companions.secrets = secrets.take(references.secrets, workload, &mut room);
+        workload.companions.config_maps = config_maps.copy_referenced(references.config_maps, workload, &mut budget);
+        workload.companions.secrets = secrets.copy_referenced(references.secrets, workload, &mut budget);
     }
     Manifests { workloads, warnings }
 }
 
-struct Shelf<'a, T> {
+struct ObjectIndex<'a, T> {
     kind: &'static str,
     /// Each with its size.
-    objects: BTreeMap<&'a PodName, (&'a Companion<T>, usize)>,
+    objects: BTreeMap<&'a PodName, (&'a Referable<T>, usize)>,
 }
 
-impl<'a, T: Clone + serde::Serialize> Shelf<'a, T> {
-    fn new(kind: &'static str, all: impl Iterator<Item = &'a Companion<T>>, warnings: &mut Vec<Diagnostic>) -> Self {
+impl<'a, T: Clone + serde::Serialize> ObjectIndex<'a, T> {
+    fn new(kind: &'static str, all: impl Iterator<Item = &'a Referable<T>>, warnings: &mut Vec<Diagnostic>) -> Self {
         let mut objects = BTreeMap::new();
         for each in all {
             warnings.extend(each.object.as_ref().err().into_iter().flatten().cloned());
@@ -48,61 +48,62 @@ impl<'a, T: Clone + serde::Serialize> Shelf<'a, T> {
         Self { kind, objects }
     }
 
-    fn take(&self, wanted: Wanted, workload: &mut Workload, room: &mut usize) -> Vec<T> {
+    fn copy_referenced(&self, wanted: ReferencedNames, workload: &mut Workload, budget: &mut usize) -> Vec<T> {
         let (kind, namespace) = (self.kind, workload.pod.full_name().namespace);
         let about_pod = |cause: String| Diagnostic::new(workload.origin.clone(), cause);
-        let mut taken = Vec::new();
-        for (name, need) in wanted {
+        let mut copies = Vec::new();
+        for (name, necessity) in wanted {
             let shown = quoted(&name);
-            match (self.objects.get(&PodName { namespace: namespace.clone(), name }), need) {
-                (Some((Companion { object: Ok(object), .. }, size)), _) if size <= room => {
-                    *room -= size;
-                    taken.push(object.clone());
+            match (self.objects.get(&PodName { namespace: namespace.clone(), name }), necessity) {
+                (Some((Referable { object: Ok(object), .. }, size)), _) if size <= budget => {
+                    *budget -= size;
+                    copies.push(object.clone());
                 }
-                (Some((Companion { object: Ok(_), .. }, _)), _) => workload.refusals.push(about_pod(format!(
+                (Some((Referable { object: Ok(_), .. }, _)), _) => workload.refusals.push(about_pod(format!(
                     "the pods read together refer to more than {} MiB of ConfigMaps and Secrets",
                     MAX_COPIED_BYTES >> 20
                 ))),
                 (Some((invalid, _)), _) => {
                     workload.refusals.push(about_pod(format!("its {kind} {shown}, at {}, is invalid", invalid.origin)));
                 }
-                (None, Need::Optional) => {}
-                (None, need) => {
-                    let effect = if need == Need::Required { "the pod waits for it" } else { "pulls go without it" };
+                (None, Necessity::Optional) => {}
+                (None, necessity) => {
+                    let effect =
+                        if necessity == Necessity::Required { "the pod waits for it" } else { "pulls go without it" };
                     let cause = format!("no {kind} {shown} of namespace {namespace} is among the manifests; {effect}");
                     workload.warnings.push(about_pod(cause));
                 }
             }
         }
-        taken
+        copies
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Need {
+enum Necessity {
     Optional,
     ForPulls,
     Required,
 }
 
-type Wanted = BTreeMap<String, Need>;
+type ReferencedNames = BTreeMap<String, Necessity>;
 
 #[derive(Default)]
 struct References {
-    config_maps: Wanted,
-    secrets: Wanted,
+    config_maps: ReferencedNames,
+    secrets: ReferencedNames,
 }
 
 impl References {
     fn of(pod: &Pod) -> Self {
         let Self { mut config_maps, mut secrets } = Self::default();
         for reference in pod.pod_spec().image_pull_secrets.iter().flatten().filter(|it| !it.name.is_empty()) {
-            secrets.insert(reference.name.clone(), Need::ForPulls);
+            secrets.insert(reference.name.clone(), Necessity::ForPulls);
         }
-        let want = |wanted: &mut Wanted, reference: Option<(&String, Option<bool>)>| {
+        let want = |wanted: &mut ReferencedNames, reference: Option<(&String, Option<bool>)>| {
             let Some((name, optional)) = reference else { return };
-            let need = if optional == Some(true) { Need::Optional } else { Need::Required };
-            wanted.entry(name.clone()).and_modify(|known| *known = need.max(*known)).or_insert(need);
+            let necessity = if optional == Some(true) { Necessity::Optional } else { Necessity::Required };
+            wanted.entry(name.clone()).and_modify(|known| *known = necessity.max(*known)).or_insert(necessity);
         };
         for container in pod.all_containers() {
             for source in container.env.iter().flatten().flat_map(|variable| &variable.value_from) {

@@ -1,4 +1,4 @@
-//! The Kubernetes types make nearly every field optional. These read a pod with the defaults filled in.
+//! Accessors that apply Kubernetes's defaults, since its types make nearly every field optional.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub trait PodExt {
     /// An empty spec if the pod has none.
     fn pod_spec(&self) -> &PodSpec;
 
-    /// Sidecars are among them.
+    /// Includes sidecars.
     fn init_containers(&self) -> &[Container] {
         self.pod_spec().init_containers.as_deref().unwrap_or_default()
     }
@@ -71,7 +71,7 @@ pub fn is_sidecar(init_container: &Container) -> bool {
     init_container.restart_policy.as_deref() == Some("Always")
 }
 
-/// A pod's ephemeral containers as ordinary ones, each with the name of the container whose processes it sees.
+/// A pod's ephemeral containers as ordinary ones, each with its `targetContainerName`.
 pub fn ephemeral_containers(pod: &Pod) -> Vec<(Container, Option<String>)> {
     let ordinary = |ephemeral: &EphemeralContainer| {
         let container = serde_json::from_value(serde_json::to_value(ephemeral).ok()?).ok()?;
