@@ -19,8 +19,8 @@ impl ApiServerSource {
         Self { client, node: node.to_owned() }
     }
 
-    /// Passes on every version of every pod but mirror pods. While the API server is away it says nothing, so the pods
-    /// stay as they are. Returns once nobody listens.
+    /// Forwards every change to the node's pods, except mirror pods. While the API server is unreachable it sends
+    /// nothing, so the pods keep running. Returns when `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
         let mut changes = watch(Api::<Pod>::all(self.client), &format!("spec.nodeName={}", self.node));
         while let Some(change) = changes.next().await {

@@ -1,32 +1,31 @@
-//! The manifests of one source, each at its last good version, and the pods that they make.
+//! The manifests of one source, each at its last good version, and the pods that they define.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
 use mesolet_pod::support::review;
-use mesolet_pod::{Bundle, PodExt, PodName, stable_uid, validate};
+use mesolet_pod::{Bundle, PodExt, PodName, Problems, stable_uid, validate};
 
 use crate::Source;
 
-/// Whose pods a source's are.
+/// Where a source's pods run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// They are yet to be placed, and keep their names.
+    /// The scheduler places the pods, and they keep their names.
     Cluster,
-    /// They are this node's static pods, named `<name>-<node>`.
+    /// The pods are this node's static pods, named `<name>-<node>`.
     Node(String),
 }
 
-/// What a source found under one name.
+/// The result of reading one manifest.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Reading {
+pub(crate) enum ManifestRead {
     Bytes(Vec<u8>),
     Failed(String),
-    /// It is being written.
-    Unsettled,
+    BeingWritten,
 }
 
-/// What a source holds at one moment.
+/// A source's pods and problems at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Contents {
     pub pods: Vec<Bundle>,
@@ -46,50 +45,50 @@ pub(crate) struct Catalog {
     source: Source,
     scope: Scope,
     entries: BTreeMap<String, Entry>,
-    /// The manifest that each pod comes from. It keeps the name if another one claims it too.
-    holders: BTreeMap<PodName, String>,
-    /// Why the latest versions were not taken.
+    /// The manifest that each pod comes from. That manifest keeps the name if another one uses it too.
+    owners: BTreeMap<PodName, String>,
+    /// Why the latest versions of manifests were rejected.
     rejections: Vec<String>,
 }
 
 impl Catalog {
     pub(crate) fn new(source: Source, scope: Scope) -> Self {
-        Self { source, scope, entries: BTreeMap::new(), holders: BTreeMap::new(), rejections: Vec::new() }
+        Self { source, scope, entries: BTreeMap::new(), owners: BTreeMap::new(), rejections: Vec::new() }
     }
 
     pub(crate) fn manifests(&self) -> impl Iterator<Item = (&str, &[u8])> {
         self.entries.iter().map(|(name, entry)| (name.as_str(), &entry.bytes[..]))
     }
 
-    pub(crate) fn holders(&self) -> &BTreeMap<PodName, String> {
-        &self.holders
+    pub(crate) fn owners(&self) -> &BTreeMap<PodName, String> {
+        &self.owners
     }
 
-    pub(crate) fn restore(&mut self, manifests: BTreeMap<String, Reading>, holders: BTreeMap<PodName, String>) {
+    pub(crate) fn restore(&mut self, manifests: BTreeMap<String, ManifestRead>, owners: BTreeMap<PodName, String>) {
         self.replace(manifests);
-        self.holders = holders;
+        self.owners = owners;
     }
 
-    /// What is not among the readings is gone.
-    pub(crate) fn replace(&mut self, readings: BTreeMap<String, Reading>) {
-        self.entries.retain(|name, _| readings.contains_key(name));
+    /// Manifests that are not in `reads` are removed.
+    pub(crate) fn replace(&mut self, reads: BTreeMap<String, ManifestRead>) {
+        self.entries.retain(|name, _| reads.contains_key(name));
         self.rejections.clear();
-        for (name, reading) in readings {
-            let errors = match reading {
-                Reading::Bytes(bytes) => self.put(&name, bytes).err().unwrap_or_default(),
-                Reading::Failed(cause) => vec![about(&name, cause)],
-                Reading::Unsettled => Vec::new(),
+        for (name, read) in reads {
+            let errors = match read {
+                ManifestRead::Bytes(bytes) => self.put(&name, bytes).err().unwrap_or_default(),
+                ManifestRead::Failed(cause) => vec![file_diagnostic(&name, cause)],
+                ManifestRead::BeingWritten => Vec::new(),
             };
-            let effect = if self.entries.contains_key(&name) { " (its last good version stays in force)" } else { "" };
-            self.rejections.extend(errors.iter().map(|error| format!("{error}{effect}")));
+            let suffix = if self.entries.contains_key(&name) { " (its last good version stays in force)" } else { "" };
+            self.rejections.extend(errors.iter().map(|error| format!("{error}{suffix}")));
         }
     }
 
-    /// The whole source, whose manifests have names that start with `prefix`, cannot be read.
-    pub(crate) fn fail(&mut self, prefix: &str, what: &str, cause: &str) {
+    /// Records that the whole source cannot be read. Keeps only the manifests whose names start with `prefix`.
+    pub(crate) fn mark_unreadable(&mut self, prefix: &str, what: &str, cause: &str) {
         self.entries.retain(|name, _| name.starts_with(prefix));
-        let effect = if self.entries.is_empty() { "" } else { " (its last good pods stay)" };
-        self.rejections = vec![format!("{}{effect}", about(what, cause))];
+        let suffix = if self.entries.is_empty() { "" } else { " (its last good pods stay)" };
+        self.rejections = vec![format!("{}{suffix}", file_diagnostic(what, cause))];
     }
 
     /// Changes nothing if the manifest is broken, or would make a running pod one that cannot run.
@@ -99,12 +98,13 @@ impl Catalog {
         }
         let file = File::parse(name, &bytes).map_err(|errors| errors.0)?;
         if file.is_blank() {
-            return Err(vec![about(name, "has no objects; to have no pods, remove it or make it an empty List")]);
+            let cause = "has no objects; to have no pods, remove it or make it an empty List";
+            return Err(vec![file_diagnostic(name, cause)]);
         }
-        if !self.holders.is_empty() {
+        if !self.owners.is_empty() {
             let others = self.entries.iter().filter(|(other, _)| *other != name).map(|(_, entry)| &entry.file);
             let workloads = manifest::combine(others.chain([&file])).workloads.into_iter();
-            let running = workloads.filter(|workload| self.holds(workload));
+            let running = workloads.filter(|workload| self.owns_name(workload));
             let refusals: Vec<_> = running.flat_map(|workload| workload.refusals).collect();
             if !refusals.is_empty() {
                 return Err(refusals);
@@ -118,8 +118,8 @@ impl Catalog {
         self.entries.remove(name).is_some()
     }
 
-    fn holds(&self, workload: &Workload) -> bool {
-        self.holders.get(&workload.pod.full_name()) == Some(&workload.origin.file)
+    fn owns_name(&self, workload: &Workload) -> bool {
+        self.owners.get(&workload.pod.full_name()) == Some(&workload.origin.file)
     }
 
     fn ignores_placement(&self, workload: &Workload) -> bool {
@@ -129,13 +129,13 @@ impl Catalog {
             || spec.affinity.as_ref().is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some())
     }
 
-    /// Settles which manifest holds each name.
+    /// Also updates which manifest owns each pod's name.
     pub(crate) fn contents(&mut self) -> Contents {
         let mut manifests = manifest::combine(self.entries.values().map(|entry| &entry.file));
-        manifests.workloads.sort_by_cached_key(|workload| !self.holds(workload));
+        manifests.workloads.sort_by_cached_key(|workload| !self.owns_name(workload));
         let (mut pods, mut errors, mut warnings) = (Vec::new(), Vec::new(), manifests.warnings);
         let mut refused = Vec::new();
-        let mut taken: BTreeMap<PodName, Origin> = BTreeMap::new();
+        let mut named: BTreeMap<PodName, Origin> = BTreeMap::new();
         for mut workload in manifests.workloads {
             let (name, origin) = (workload.pod.full_name(), workload.origin.clone());
             warnings.extend(workload.notes.drain(..).chain(workload.warnings.drain(..)));
@@ -146,25 +146,29 @@ impl Catalog {
             if !workload.refusals.is_empty() {
                 errors.append(&mut workload.refusals);
                 refused.push(workload);
-            } else if let Some(holder) = taken.get(&name) {
-                let cause = format!("pod {name} also comes from {holder}; that one runs, so rename or remove this one");
+            } else if let Some(owner) = named.get(&name) {
+                let cause = format!("pod {name} also comes from {owner}; that one runs, so rename or remove this one");
                 errors.push(Diagnostic::new(origin, cause));
             } else {
                 match self.bundle(workload) {
                     Ok(bundle) => {
                         pods.push(bundle);
-                        taken.insert(name, origin);
+                        named.insert(name, origin);
                     }
-                    Err(cause) => errors.push(Diagnostic::new(origin, cause)),
+                    Err(problems) => {
+                        let cause = format!("is invalid with the node's name added: {problems}");
+                        errors.push(Diagnostic::new(origin, cause));
+                    }
                 }
             }
         }
         if self.scope != Scope::Cluster {
-            // The kubelet refuses these too, and reports them as failed, which is where their authors will look.
-            refused.retain(|it| !taken.contains_key(&it.pod.full_name()) && !review(&it.pod).refusals.is_empty());
+            // Pass on the pods with unsupported fields too. The kubelet refuses them and reports them as failed, which
+            // is where their authors will look.
+            refused.retain(|it| !named.contains_key(&it.pod.full_name()) && !review(&it.pod).refusals.is_empty());
             pods.extend(refused.into_iter().filter_map(|workload| self.bundle(workload).ok()));
         }
-        self.holders = taken.into_iter().map(|(name, origin)| (name, origin.file)).collect();
+        self.owners = named.into_iter().map(|(name, origin)| (name, origin.file)).collect();
         pods.sort_by_cached_key(|bundle| bundle.pod().full_name());
         let errors = self.rejections.iter().cloned().chain(errors.iter().map(ToString::to_string)).collect();
         let warnings: BTreeSet<_> = warnings.iter().map(ToString::to_string).collect();
@@ -179,21 +183,21 @@ impl Catalog {
         }
     }
 
-    fn bundle(&self, mut workload: Workload) -> Result<Bundle, String> {
+    fn bundle(&self, mut workload: Workload) -> Result<Bundle, Problems> {
         let pod = &mut workload.pod;
         if let Scope::Node(node) = &self.scope {
             pod.metadata.name = Some(self.running_name(&pod.full_name()).name);
             pod.spec.get_or_insert_default().node_name = Some(node.clone());
             let annotations = pod.metadata.annotations.get_or_insert_default();
             annotations.insert("kubernetes.io/config.source".to_owned(), self.source.to_string());
-            validate(pod).map_err(|problems| format!("is invalid with the node's name added: {problems}"))?;
+            validate(pod)?;
         }
         let uid = stable_uid(pod, self.source.name());
         Ok(workload.into_bundle(uid))
     }
 }
 
-fn about(name: &str, cause: impl Into<String>) -> Diagnostic {
+fn file_diagnostic(name: &str, cause: impl Into<String>) -> Diagnostic {
     Diagnostic::new(Origin { file: name.to_owned(), line: None }, cause)
 }
 
@@ -208,15 +212,16 @@ pub(crate) mod tests {
     }
 
     /// Each pod as `name=image`.
-    pub(crate) fn brief(pods: &[Bundle]) -> String {
-        let word =
+    pub(crate) fn summary(pods: &[Bundle]) -> String {
+        let describe =
             |it: &Bundle| format!("{}={}", it.pod().full_name().name, it.pod().containers()[0].image.as_ref().unwrap());
-        pods.iter().map(word).collect::<Vec<_>>().join(" ")
+        pods.iter().map(describe).collect::<Vec<_>>().join(" ")
     }
 
     fn read(catalog: &mut Catalog, manifests: &[(&str, &str)]) -> Contents {
-        catalog
-            .replace(manifests.iter().map(|(name, text)| (name.to_string(), Reading::Bytes((*text).into()))).collect());
+        catalog.replace(
+            manifests.iter().map(|(name, text)| (name.to_string(), ManifestRead::Bytes((*text).into()))).collect(),
+        );
         catalog.contents()
     }
 
@@ -252,16 +257,16 @@ pub(crate) mod tests {
         let mut catalog = Catalog::new(Source::File, Scope::Cluster);
         read(&mut catalog, &[("z", &pod("p", "first"))]);
         let both = read(&mut catalog, &[("a", &pod("p", "second")), ("z", &pod("p", "edited"))]);
-        assert_eq!(brief(&both.pods), "p=edited");
+        assert_eq!(summary(&both.pods), "p=edited");
         assert!(both.errors[0].starts_with("a:1: pod default/p also comes from z:1"), "{both:?}");
-        assert_eq!(brief(&read(&mut catalog, &[("a", &pod("p", "second"))]).pods), "p=second");
+        assert_eq!(summary(&read(&mut catalog, &[("a", &pod("p", "second"))]).pods), "p=second");
     }
 
     #[test]
     fn a_static_pod_has_its_nodes_name_and_keeps_its_uid_through_an_image_change() {
         let mut catalog = Catalog::new(Source::File, Scope::Node("n1".into()));
         let [before, after] = ["one", "two:2"].map(|image| read(&mut catalog, &[("a", &pod("p", image))]).pods);
-        assert_eq!(brief(&after), "p-n1=two:2");
+        assert_eq!(summary(&after), "p-n1=two:2");
         assert_eq!(before[0].uid(), after[0].uid());
     }
 

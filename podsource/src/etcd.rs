@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,9 +21,9 @@ use self::api::event::EventType;
 use self::api::kv_client::KvClient;
 use self::api::watch_client::WatchClient;
 use self::api::{RangeRequest, WatchCreateRequest, WatchRequest};
-use crate::catalog::Reading;
-use crate::feed::{Feed, Look};
-use crate::{Scope, Source, Update};
+use crate::catalog::ManifestRead;
+use crate::publisher::{Publisher, Scan};
+use crate::{OpenError, Scope, Source, Update};
 
 #[allow(unreachable_pub, clippy::all, reason = "generated")]
 mod api {
@@ -36,13 +35,13 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 pub struct EtcdSource {
-    servers: Vec<Server>,
+    servers: Vec<EtcdServer>,
     /// Ends in a slash, so that node `a` does not take the pods of node `ab`.
     prefix: String,
-    feed: Feed,
+    publisher: Publisher,
 }
 
-struct Server {
+struct EtcdServer {
     host: String,
     port: u16,
     tls: Option<TlsConnector>,
@@ -55,21 +54,21 @@ impl EtcdSource {
         tls: &tls::Files,
         prefix: &str,
         scope: Scope,
-        memory: Option<&Path>,
-    ) -> io::Result<Self> {
-        let servers = servers.iter().map(|url| Server::new(url, tls)).collect::<io::Result<_>>()?;
+        state_dir: Option<&Path>,
+    ) -> Result<Self, OpenError> {
+        let servers = servers.iter().map(|url| EtcdServer::new(url, tls)).collect::<Result<_, _>>()?;
         let prefix = format!("{}/", prefix.trim_end_matches('/'));
-        Ok(Self { servers, prefix, feed: Feed::new(Source::Etcd, scope, memory)? })
+        Ok(Self { servers, prefix, publisher: Publisher::new(Source::Etcd, scope, state_dir)? })
     }
 
-    /// Sends a snapshot at first and after each change, until nobody listens.
+    /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         for server in self.servers.iter().cycle() {
-            let Err(status) = self.follow(server, &updates, &mut backoff).await;
+            let Err(status) = self.list_and_watch(server, &updates, &mut backoff).await;
             let what = format!("etcd at {}:{}", server.host, server.port);
-            let look = Look::Failed { prefix: self.prefix.clone(), what, cause: cause(&status) };
-            if self.feed.report(look, &updates).await.is_err() {
+            let scan = Scan::Failed { prefix: self.prefix.clone(), what, cause: cause(&status) };
+            if self.publisher.report(scan, &updates).await.is_err() {
                 return;
             }
             tokio::time::sleep(backoff.next_jittered()).await;
@@ -77,9 +76,9 @@ impl EtcdSource {
     }
 
     /// Lists, and then watches from the revision of the list, so that no change falls between the two.
-    async fn follow(
+    async fn list_and_watch(
         &self,
-        server: &Server,
+        server: &EtcdServer,
         updates: &mpsc::Sender<Update>,
         backoff: &mut Backoff,
     ) -> Result<Infallible, Status> {
@@ -95,25 +94,25 @@ impl EtcdSource {
             .into_inner();
         let name = |key: &[u8]| String::from_utf8_lossy(key).into_owned();
         let mut manifests: BTreeMap<_, _> =
-            list.kvs.into_iter().map(|kv| (name(&kv.key), Reading::Bytes(kv.value))).collect();
+            list.kvs.into_iter().map(|kv| (name(&kv.key), ManifestRead::Bytes(kv.value))).collect();
         let report = async |manifests: BTreeMap<_, _>| {
-            self.feed.report(Look::Found(manifests), updates).await.map_err(|_| Status::cancelled("stopping"))
+            self.publisher.report(Scan::Found(manifests), updates).await.map_err(|_| Status::cancelled("stopping"))
         };
         report(manifests.clone()).await?;
 
         let start_revision = list.header.unwrap_or_default().revision + 1;
         let create = WatchRequest { create_request: Some(WatchCreateRequest { key, range_end, start_revision }) };
         let mut watcher = WatchClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let mut answers =
+        let mut responses =
             watcher.watch(with_leader(stream::iter([create]).chain(stream::pending()))).await?.into_inner();
-        while let Some(answer) = answers.message().await? {
-            if answer.canceled {
-                return Err(Status::aborted(format!("the watch was cancelled {}", answer.cancel_reason)));
+        while let Some(response) = responses.message().await? {
+            if response.canceled {
+                return Err(Status::aborted(format!("the watch was cancelled {}", response.cancel_reason)));
             }
             backoff.reset();
-            for event in answer.events {
+            for event in response.events {
                 match (event.r#type(), event.kv.unwrap_or_default()) {
-                    (EventType::Put, kv) => manifests.insert(name(&kv.key), Reading::Bytes(kv.value)),
+                    (EventType::Put, kv) => manifests.insert(name(&kv.key), ManifestRead::Bytes(kv.value)),
                     (EventType::Delete, kv) => manifests.remove(&name(&kv.key)),
                 };
             }
@@ -123,7 +122,7 @@ impl EtcdSource {
     }
 }
 
-/// A member that is cut off from its cluster then fails the call, and does not fall silent.
+/// With this metadata, a member that has lost its leader fails the call and does not leave it hanging.
 fn with_leader<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
@@ -135,28 +134,21 @@ fn cause(status: &Status) -> String {
     sources.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
 }
 
-impl Server {
-    fn new(url: &str, files: &tls::Files) -> io::Result<Self> {
-        let invalid = |cause: &str| io::Error::other(format!("etcd server {url:?}: {cause}"));
-        let form = "write it as http://host:port or https://host:port";
-        let uri = url
-            .parse::<Uri>()
-            .ok()
-            .filter(|uri| !url.contains('@') && uri.path() == "/")
-            .ok_or_else(|| invalid(form))?;
+impl EtcdServer {
+    fn new(url: &str, files: &tls::Files) -> Result<Self, OpenError> {
+        let invalid = || OpenError::EtcdUrl(url.to_owned());
+        let uri = url.parse::<Uri>().ok().filter(|uri| !url.contains('@') && uri.path() == "/").ok_or_else(invalid)?;
         let tls = match uri.scheme_str() {
             Some("https") => {
-                let mut config = files.client_config().map_err(io::Error::other)?;
+                let mut config = files.client_config()?;
                 config.alpn_protocols = vec![b"h2".to_vec()];
                 Some(TlsConnector::from(Arc::new(config)))
             }
             Some("http") if *files == tls::Files::default() => None,
-            Some("http") => {
-                return Err(invalid("certificates are given, but plain HTTP would not use them; write https://"));
-            }
-            _ => return Err(invalid(form)),
+            Some("http") => return Err(OpenError::UnusedCertificates(url.to_owned())),
+            _ => return Err(invalid()),
         };
-        let host = uri.host().ok_or_else(|| invalid(form))?.to_owned();
+        let host = uri.host().ok_or_else(invalid)?.to_owned();
         Ok(Self { host, port: uri.port_u16().unwrap_or(2379), tls })
     }
 
@@ -165,7 +157,7 @@ impl Server {
         let endpoint = Endpoint::from_shared(format!("http://{address}")).map_err(|e| Status::from_error(e.into()))?;
         let endpoint = endpoint.connect_timeout(TIMEOUT).http2_keep_alive_interval(TIMEOUT).keep_alive_timeout(TIMEOUT);
         let Some(tls) = self.tls.clone() else { return Ok(endpoint.connect_lazy()) };
-        // The handshake is made here because tonic's own cannot take a finished configuration.
+        // The handshake is made here because tonic's own TLS cannot take a rustls configuration.
         let name = ServerName::try_from(self.host.trim_matches(['[', ']']).to_owned())
             .map_err(|e| Status::from_error(e.into()))?;
         Ok(endpoint.connect_with_connector_lazy(tower::service_fn(move |_: Uri| {
@@ -182,8 +174,8 @@ mod tests {
     #[test]
     fn certificates_are_never_silently_left_unused() {
         let files = tls::Files { ca: Some("ca.pem".into()), ..Default::default() };
-        assert!(Server::new("http://127.0.0.1:2379", &files).err().unwrap().to_string().contains("write https://"));
-        assert!(Server::new("127.0.0.1:2379", &tls::Files::default()).is_err());
-        assert_eq!(Server::new("http://[::1]", &tls::Files::default()).unwrap().port, 2379);
+        assert!(EtcdServer::new("http://127.0.0.1:2379", &files).err().unwrap().to_string().contains("write https://"));
+        assert!(EtcdServer::new("127.0.0.1:2379", &tls::Files::default()).is_err());
+        assert_eq!(EtcdServer::new("http://[::1]", &tls::Files::default()).unwrap().port, 2379);
     }
 }

@@ -1,29 +1,39 @@
 //! Where pods come from. Uses no Mesos type.
 //!
-//! - `update`: what a source says.
-//! - `merge`: several sources as one, and the gate that holds clean-up back until all have reported.
-//! - `mesos`: the pods of an executor's tasks; `apiserver`: those that are bound to a node.
-//! - `file`, `url`, `etcd`, `push`: the sources of manifests. Each passes what it reads to a `feed`, whose `catalog` keeps
-//!   the last good version of every manifest and whose `memory` keeps that through a restart.
+//! | module | job |
+//! |---|---|
+//! | `update` | The updates that a source sends. |
+//! | `merge` | Merges several sources into one stream of changes. |
+//! | `mesos` | The pods of an executor's tasks. |
+//! | `apiserver` | The pods that an API server has bound to a node. |
+//! | `file`, `url`, `etcd`, `push` | The sources of manifests. Each passes what it reads to a `publisher`. |
+//! | `publisher` | Updates the `catalog` and the `store`, and sends a snapshot when the pods change. |
+//! | `catalog` | The last good version of each manifest, and the pods that they define. |
+//! | `store` | The catalog on disk. |
+//! | `token` | The secret that a push needs. |
+//! | `error` | Why a source of manifests cannot be opened. |
 
 mod apiserver;
 mod catalog;
+mod error;
 mod etcd;
-mod feed;
 mod file;
-mod memory;
 mod merge;
 mod mesos;
+mod publisher;
 mod push;
+mod store;
+mod token;
 mod update;
 mod url;
 
 pub use apiserver::ApiServerSource;
 pub use catalog::{Contents, Scope};
+pub use error::OpenError;
 pub use etcd::EtcdSource;
 pub use file::FileSource;
 pub use merge::{Change, Conflict, Merge};
 pub use mesos::{MesosSource, RefusedUpdate};
 pub use push::PushSource;
 pub use update::{Removal, Source, Update};
-pub use url::{Header, UrlSource};
+pub use url::{Header, InvalidHeader, UrlSource};

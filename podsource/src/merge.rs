@@ -12,7 +12,7 @@ pub enum Change {
     Remove(PodUid, Removal),
     /// The pod is held back until the other source gives the name up.
     Conflict(Conflict),
-    /// Every source has reported, so whatever none of them named is left over. Said once.
+    /// Every source has sent a snapshot, so a pod that none of them listed is an orphan. Sent once.
     GateOpen,
 }
 
@@ -31,37 +31,37 @@ pub struct Conflict {
 /// old one still stops.
 #[derive(Debug)]
 pub struct Merge {
-    silent: BTreeSet<Source>,
+    not_ready: BTreeSet<Source>,
     admitted: BTreeMap<PodUid, (Source, Bundle)>,
-    held_back: BTreeMap<(Source, PodUid), Bundle>,
-    /// Names that silent sources held before a restart.
+    conflicting: BTreeMap<(Source, PodUid), Bundle>,
+    /// Names that, before a restart, belonged to sources that have not yet sent a snapshot.
     reserved: BTreeMap<PodName, Source>,
 }
 
 impl Merge {
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
-        let silent = sources.into_iter().collect();
-        Self { silent, admitted: BTreeMap::new(), held_back: BTreeMap::new(), reserved: BTreeMap::new() }
+        let not_ready = sources.into_iter().collect();
+        Self { not_ready, admitted: BTreeMap::new(), conflicting: BTreeMap::new(), reserved: BTreeMap::new() }
     }
 
-    /// A pod that already runs keeps its name until its source has reported, whichever source is the quicker.
+    /// Reserves a running pod's name until its source has sent a snapshot, in case another source reports first.
     pub fn reserve(&mut self, name: PodName, holder: Source) {
-        if self.silent.contains(&holder) {
+        if self.not_ready.contains(&holder) {
             self.reserved.insert(name, holder);
         }
     }
 
     pub fn apply(&mut self, source: Source, update: Update) -> Vec<Change> {
         let mut changes = Vec::new();
-        let first_snapshot = matches!(update, Update::Snapshot(_)) && self.silent.remove(&source);
+        let first_snapshot = matches!(update, Update::Snapshot(_)) && self.not_ready.remove(&source);
         match update {
             Update::Upsert(bundle) => self.upsert(source, bundle, &mut changes),
             Update::Remove(uid, removal) => self.remove(source, uid, removal, &mut changes),
             Update::Snapshot(bundles) => self.replace(source, bundles, &mut changes),
         }
-        self.reserved.retain(|_, holder| self.silent.contains(holder));
+        self.reserved.retain(|_, holder| self.not_ready.contains(holder));
         self.admit_freed_names(&mut changes);
-        if first_snapshot && self.silent.is_empty() {
+        if first_snapshot && self.not_ready.is_empty() {
             changes.push(Change::GateOpen);
         }
         changes
@@ -71,7 +71,7 @@ impl Merge {
         let listed: BTreeSet<_> = bundles.iter().map(Bundle::uid).collect();
         let admitted = self.admitted.iter().map(|(uid, (from, _))| (from, uid));
         let missing: Vec<_> = admitted
-            .chain(self.held_back.keys().map(|(from, uid)| (from, uid)))
+            .chain(self.conflicting.keys().map(|(from, uid)| (from, uid)))
             .filter(|(from, uid)| **from == source && !listed.contains(uid))
             .map(|(_, uid)| uid.clone())
             .collect();
@@ -86,35 +86,35 @@ impl Merge {
 
     fn upsert(&mut self, source: Source, bundle: Bundle, changes: &mut Vec<Change>) {
         let uid = bundle.uid().clone();
-        if let Some(holder) = self.rival(source, &bundle) {
+        if let Some(holder) = self.conflicting_source(source, &bundle) {
             let name = bundle.pod().full_name();
-            if self.held_back.insert((source, uid.clone()), bundle).is_none() {
+            if self.conflicting.insert((source, uid.clone()), bundle).is_none() {
                 changes.push(Change::Conflict(Conflict { name, uid, holder, claimant: source }));
             }
         } else if self.admitted.get(&uid).is_none_or(|(_, known)| *known != bundle) {
-            self.held_back.remove(&(source, uid.clone()));
+            self.conflicting.remove(&(source, uid.clone()));
             self.admitted.insert(uid, (source, bundle.clone()));
             changes.push(Change::Upsert(source, bundle));
         }
     }
 
     fn remove(&mut self, source: Source, uid: PodUid, removal: Removal, changes: &mut Vec<Change>) {
-        let held_back = self.held_back.remove(&(source, uid.clone())).is_some();
-        if !held_back && self.admitted.get(&uid).is_none_or(|(holder, _)| *holder == source) {
+        let conflicting = self.conflicting.remove(&(source, uid.clone())).is_some();
+        if !conflicting && self.admitted.get(&uid).is_none_or(|(holder, _)| *holder == source) {
             self.admitted.remove(&uid);
             changes.push(Change::Remove(uid, removal));
         }
     }
 
     fn admit_freed_names(&mut self, changes: &mut Vec<Change>) {
-        let waiting: Vec<_> = self.held_back.iter().map(|((source, _), bundle)| (*source, bundle.clone())).collect();
-        for (source, bundle) in waiting {
+        let retried: Vec<_> = self.conflicting.iter().map(|((source, _), bundle)| (*source, bundle.clone())).collect();
+        for (source, bundle) in retried {
             self.upsert(source, bundle, changes);
         }
     }
 
     /// The other source that holds this pod's name or UID.
-    fn rival(&self, source: Source, bundle: &Bundle) -> Option<Source> {
+    fn conflicting_source(&self, source: Source, bundle: &Bundle) -> Option<Source> {
         let name = bundle.pod().full_name();
         self.admitted
             .values()
@@ -136,23 +136,23 @@ mod tests {
         Bundle::new(PodUid::new(uid).unwrap(), pod, Default::default())
     }
 
-    fn brief(changes: Vec<Change>) -> Vec<String> {
-        let word = |change| match change {
+    fn summary(changes: Vec<Change>) -> Vec<String> {
+        let describe = |change| match change {
             Change::Upsert(source, bundle) => format!("+{} {source}", bundle.uid()),
             Change::Remove(uid, _) => format!("-{uid}"),
             Change::Conflict(conflict) => format!("!{} {}", conflict.uid, conflict.holder),
-            Change::GateOpen => "gate".to_owned(),
+            Change::GateOpen => "ready".to_owned(),
         };
-        changes.into_iter().map(word).collect()
+        changes.into_iter().map(describe).collect()
     }
 
     #[test]
-    fn the_gate_opens_once_after_a_snapshot_from_every_source() {
+    fn readiness_is_reported_once_after_a_snapshot_from_every_source() {
         let mut merge = Merge::new([Source::File, Source::Url]);
-        assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1")]))), ["+1 file"]);
-        assert_eq!(brief(merge.apply(Source::Url, Update::Upsert(pod("b", "2")))), ["+2 http"]);
-        assert_eq!(brief(merge.apply(Source::Url, Update::Snapshot(vec![pod("b", "2")]))), ["gate"]);
-        assert_eq!(brief(merge.apply(Source::Url, Update::Snapshot(vec![]))), ["-2"]);
+        assert_eq!(summary(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1")]))), ["+1 file"]);
+        assert_eq!(summary(merge.apply(Source::Url, Update::Upsert(pod("b", "2")))), ["+2 http"]);
+        assert_eq!(summary(merge.apply(Source::Url, Update::Snapshot(vec![pod("b", "2")]))), ["ready"]);
+        assert_eq!(summary(merge.apply(Source::Url, Update::Snapshot(vec![]))), ["-2"]);
     }
 
     #[test]
@@ -161,17 +161,17 @@ mod tests {
         merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1"), pod("b", "2")]));
         merge.apply(Source::Url, Update::Snapshot(vec![pod("c", "3")]));
         let changes = merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1"), pod("b", "4")]));
-        assert_eq!(brief(changes), ["-2", "+4 file"]);
+        assert_eq!(summary(changes), ["-2", "+4 file"]);
     }
 
     #[test]
     fn a_second_source_gets_a_name_only_when_the_first_gives_it_up() {
         let mut merge = Merge::new([]);
         merge.apply(Source::File, Update::Upsert(pod("a", "1")));
-        assert_eq!(brief(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
+        assert_eq!(summary(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
         assert!(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")])).is_empty());
-        assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "3")]))), ["-1", "+3 file"]);
-        assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(vec![]))), ["-3", "+2 http"]);
+        assert_eq!(summary(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "3")]))), ["-1", "+3 file"]);
+        assert_eq!(summary(merge.apply(Source::File, Update::Snapshot(vec![]))), ["-3", "+2 http"]);
     }
 
     #[test]
@@ -179,8 +179,8 @@ mod tests {
         for (still_there, then) in [(vec![pod("a", "1")], "+1 file"), (vec![], "+2 push")] {
             let mut merge = Merge::new([Source::File, Source::Push]);
             merge.reserve(pod("a", "1").pod().full_name(), Source::File);
-            assert_eq!(brief(merge.apply(Source::Push, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
-            assert_eq!(brief(merge.apply(Source::File, Update::Snapshot(still_there))), [then, "gate"]);
+            assert_eq!(summary(merge.apply(Source::Push, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
+            assert_eq!(summary(merge.apply(Source::File, Update::Snapshot(still_there))), [then, "ready"]);
         }
     }
 
@@ -190,9 +190,9 @@ mod tests {
         let bundle = pod("a", "1");
         let remove = Update::Remove(bundle.uid().clone(), Removal::default());
         merge.apply(Source::File, Update::Upsert(bundle.clone()));
-        assert_eq!(brief(merge.apply(Source::Push, Update::Upsert(bundle))), ["!1 file"]);
+        assert_eq!(summary(merge.apply(Source::Push, Update::Upsert(bundle))), ["!1 file"]);
         assert!(merge.apply(Source::Push, remove.clone()).is_empty());
         assert!(merge.apply(Source::Push, remove.clone()).is_empty());
-        assert_eq!(brief(merge.apply(Source::File, remove)), ["-1"]);
+        assert_eq!(summary(merge.apply(Source::File, remove)), ["-1"]);
     }
 }

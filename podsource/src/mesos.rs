@@ -14,7 +14,7 @@ const CONTAINER_UUID: &str = "MESOS_EXECUTOR_CONTAINER_UUID";
 pub struct MesosSource {
     container_uuid: String,
     /// For each pod, a digest of what cannot change in place.
-    fixed: BTreeMap<PodUid, PodUid>,
+    immutable_digests: BTreeMap<PodUid, PodUid>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,37 +26,39 @@ pub enum RefusedUpdate {
 }
 
 impl MesosSource {
-    /// Opens the gate with the pods that an earlier process ran, whose containers the kubelet then keeps.
+    /// Also returns the first snapshot, of the pods that an earlier process ran, so that the kubelet keeps their
+    /// containers.
     pub fn open<'a>(container_uuid: String, recovered: impl IntoIterator<Item = &'a Bundle>) -> (Self, Update) {
-        let mut source = Self { container_uuid, fixed: BTreeMap::new() };
-        let snapshot = recovered.into_iter().map(|bundle| source.admit(bundle)).collect();
+        let mut source = Self { container_uuid, immutable_digests: BTreeMap::new() };
+        let snapshot = recovered.into_iter().map(|bundle| source.register(bundle)).collect();
         (source, Update::Snapshot(snapshot))
     }
 
     pub fn add(&mut self, bundle: &Bundle) -> Update {
-        Update::Upsert(self.admit(bundle))
+        Update::Upsert(self.register(bundle))
     }
 
-    /// It never brings a pod back, and never grows one: Mesos cannot resize a task.
+    /// Never brings back a removed pod, and never grows one: Mesos cannot resize a task.
     pub fn update(&mut self, bundle: &Bundle) -> Result<Update, RefusedUpdate> {
-        match self.fixed.get(bundle.uid()) {
+        match self.immutable_digests.get(bundle.uid()) {
             None => Err(RefusedUpdate::NotRunning),
-            Some(fixed) if *fixed != digest(bundle) => Err(RefusedUpdate::NotInPlace),
+            Some(immutable_digests) if *immutable_digests != digest(bundle) => Err(RefusedUpdate::NotInPlace),
             Some(_) => Ok(self.add(bundle)),
         }
     }
 
     pub fn remove(&mut self, uid: PodUid, removal: Removal) -> Update {
-        self.fixed.remove(&uid);
+        self.immutable_digests.remove(&uid);
         Update::Remove(uid, removal)
     }
 
-    fn admit(&mut self, bundle: &Bundle) -> Bundle {
-        self.fixed.insert(bundle.uid().clone(), digest(bundle));
+    fn register(&mut self, bundle: &Bundle) -> Bundle {
+        self.immutable_digests.insert(bundle.uid().clone(), digest(bundle));
         self.overlay(bundle)
     }
 
-    /// The pod as it runs under this executor. For one whose versions come from an API server, this is all that is needed.
+    /// Adds the executor's container ID to the environment of every container. A pod whose updates come from an API
+    /// server needs only this.
     pub fn overlay(&self, bundle: &Bundle) -> Bundle {
         let mut pod = Pod::clone(bundle.pod());
         if let Some(spec) = &mut pod.spec {

@@ -1,4 +1,4 @@
-//! What a source says.
+//! The updates that a source sends.
 
 use std::time::Duration;
 
@@ -7,11 +7,11 @@ use mesolet_pod::{Bundle, PodUid};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Update {
-    /// All of the source's pods: those not listed are removed. The first one opens the source's gate.
+    /// All of the source's pods: those not listed are removed. The first snapshot marks the source as ready.
     Snapshot(Vec<Bundle>),
-    /// From [`Source::ApiServer`], a pod with no node is one whose bind is expected: only its sandbox may be begun.
+    /// From [`Source::ApiServer`], a pod with no `nodeName` is about to be bound: only its sandbox may be created.
     Upsert(Bundle),
-    /// Said again of a pod that is stopping, it can only bring the deadline nearer.
+    /// If the pod is already stopping, this can only shorten its grace period.
     Remove(PodUid, Removal),
 }
 
@@ -24,8 +24,8 @@ pub struct Removal {
 }
 
 impl Removal {
-    /// Of a pod that its API server no longer has. The grace is short: its name, address and ports may already be
-    /// another's.
+    /// For a pod that the API server no longer has. The grace period is short, since the pod's name, address and ports
+    /// may already belong to another.
     pub fn vanished() -> Self {
         Self { grace: Some(Duration::from_secs(2)), reason: "it was deleted from the API server".to_owned() }
     }

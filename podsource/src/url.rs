@@ -1,6 +1,5 @@
-//! Pods from a manifest that is fetched over HTTP, again and again.
+//! Pods from a manifest that is fetched over HTTP periodically.
 
-use std::io;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
@@ -12,9 +11,9 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, StatusCode, Url};
 use tokio::sync::mpsc;
 
-use crate::catalog::Reading;
-use crate::feed::{Feed, Look};
-use crate::{Contents, Scope, Source, Update};
+use crate::catalog::ManifestRead;
+use crate::publisher::{Publisher, Scan};
+use crate::{Contents, OpenError, Scope, Source, Update};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
@@ -23,13 +22,25 @@ const MAX_REDIRECTS: usize = 10;
 #[derive(Clone, Debug)]
 pub struct Header(HeaderName, HeaderValue);
 
-impl FromStr for Header {
-    type Err = &'static str;
+#[derive(Debug, thiserror::Error)]
+#[error("a header is written \"Name: value\", on one line")]
+pub struct InvalidHeader;
 
-    fn from_str(text: &str) -> Result<Self, &'static str> {
+#[derive(Debug, thiserror::Error)]
+enum FetchError {
+    #[error("{}", http::cause(.0))]
+    Request(reqwest::Error),
+    #[error("the server answered {0}")]
+    Status(StatusCode),
+}
+
+impl FromStr for Header {
+    type Err = InvalidHeader;
+
+    fn from_str(text: &str) -> Result<Self, InvalidHeader> {
         let parsed =
             text.split_once(':').and_then(|(name, value)| name.trim().parse().ok().zip(value.trim().parse().ok()));
-        let (name, mut value): (_, HeaderValue) = parsed.ok_or("a header is written \"Name: value\", on one line")?;
+        let (name, mut value): (_, HeaderValue) = parsed.ok_or(InvalidHeader)?;
         value.set_sensitive(true);
         Ok(Self(name, value))
     }
@@ -37,10 +48,10 @@ impl FromStr for Header {
 
 pub struct UrlSource {
     url: Url,
-    /// Without what may be a credential.
-    shown: String,
+    /// The URL without its user, password and query, which may hold credentials.
+    redacted_url: String,
     client: Client,
-    feed: Feed,
+    publisher: Publisher,
 }
 
 impl UrlSource {
@@ -49,12 +60,12 @@ impl UrlSource {
         headers: &[Header],
         tls: &tls::Files,
         scope: Scope,
-        memory: Option<&Path>,
-    ) -> io::Result<Self> {
+        state_dir: Option<&Path>,
+    ) -> Result<Self, OpenError> {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.ok_or_else(|| io::Error::other("it must be a URL that starts with http:// or https://"))?;
+        let url = url.ok_or(OpenError::ManifestUrl)?;
         let (origin, has_headers, is_secure) = (url.origin(), !headers.is_empty(), url.scheme() == "https");
-        let shown = format!("{}{}", origin.ascii_serialization(), url.path());
+        let redacted_url = format!("{}{}", origin.ascii_serialization(), url.path());
         let redirects = Policy::custom(move |attempt| {
             if attempt.previous().len() > MAX_REDIRECTS {
                 attempt.error("too many redirects")
@@ -67,42 +78,42 @@ impl UrlSource {
             }
         });
         let headers: HeaderMap = headers.iter().cloned().map(|Header(name, value)| (name, value)).collect();
-        let client = http::client_with(tls.client_config().map_err(io::Error::other)?);
+        let client = http::client_with(tls.client_config()?);
         let client = client.default_headers(headers).redirect(redirects).referer(false).timeout(TIMEOUT).build();
-        Ok(Self { url, shown, client: client.map_err(io::Error::other)?, feed: Feed::new(Source::Url, scope, memory)? })
+        Ok(Self { url, redacted_url, client: client?, publisher: Publisher::new(Source::Url, scope, state_dir)? })
     }
 
     pub async fn read_once(self) -> Contents {
-        self.feed.once(self.look().await).await
+        self.publisher.read_once(self.scan().await).await
     }
 
-    /// Sends a snapshot at first and after each change, until nobody listens.
+    /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, check_every: Duration, updates: mpsc::Sender<Update>) {
-        while self.feed.report(self.look().await, &updates).await.is_ok() {
+        while self.publisher.report(self.scan().await, &updates).await.is_ok() {
             tokio::time::sleep(check_every).await;
         }
     }
 
-    async fn look(&self) -> Look {
-        let name = self.shown.clone();
+    async fn scan(&self) -> Scan {
+        let name = self.redacted_url.clone();
         match self.fetch().await {
-            Ok(bytes) => Look::Found([(name, Reading::Bytes(bytes))].into()),
+            Ok(bytes) => Scan::Found([(name, ManifestRead::Bytes(bytes))].into()),
             Err(cause) => {
-                Look::Failed { prefix: name.clone(), what: name, cause: format!("cannot be fetched: {cause}") }
+                Scan::Failed { prefix: name.clone(), what: name, cause: format!("cannot be fetched: {cause}") }
             }
         }
     }
 
-    async fn fetch(&self) -> Result<Vec<u8>, String> {
-        let cause = |error: reqwest::Error| http::cause(&error.without_url());
-        let mut response = self.client.get(self.url.clone()).send().await.map_err(cause)?;
+    async fn fetch(&self) -> Result<Vec<u8>, FetchError> {
+        let redact = |error: reqwest::Error| FetchError::Request(error.without_url());
+        let mut response = self.client.get(self.url.clone()).send().await.map_err(redact)?;
         if response.status() != StatusCode::OK {
-            return Err(format!("the server answered {}", response.status()));
+            return Err(FetchError::Status(response.status()));
         }
         // Anything past the limit is enough for the manifest to be refused.
         let mut bytes = Vec::new();
         while bytes.len() <= MAX_BYTES
-            && let Some(chunk) = response.chunk().await.map_err(cause)?
+            && let Some(chunk) = response.chunk().await.map_err(redact)?
         {
             bytes.extend_from_slice(&chunk);
         }
@@ -119,17 +130,17 @@ mod tests {
     use tokio_util::task::AbortOnDropHandle;
 
     use super::*;
-    use crate::catalog::tests::{brief, pod};
+    use crate::catalog::tests::{pod, summary};
 
-    async fn serve(router: Router) -> (String, AbortOnDropHandle<io::Result<()>>) {
+    async fn serve(router: Router) -> (String, AbortOnDropHandle<std::io::Result<()>>) {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         (url, AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, router).into_future())))
     }
 
-    async fn read(url: &str, headers: &[&str], memory: Option<&Path>) -> Contents {
+    async fn read(url: &str, headers: &[&str], state_dir: Option<&Path>) -> Contents {
         let headers: Vec<_> = headers.iter().map(|text| text.parse().unwrap()).collect();
-        UrlSource::new(url, &headers, &tls::Files::default(), Scope::Cluster, memory).unwrap().read_once().await
+        UrlSource::new(url, &headers, &tls::Files::default(), Scope::Cluster, state_dir).unwrap().read_once().await
     }
 
     #[tokio::test]
@@ -139,10 +150,10 @@ mod tests {
             false => Err(StatusCode::FORBIDDEN),
         };
         let (base, _server) = serve(Router::new().route("/pods", get(guarded))).await;
-        let (url, memory) = (format!("{base}/pods?signature=hidden"), tempfile::tempdir().unwrap());
-        assert_eq!(brief(&read(&url, &["X-Key: a:b"], Some(memory.path())).await.pods), "p=one");
-        let refused = read(&url, &[], Some(memory.path())).await;
-        assert_eq!(brief(&refused.pods), "p=one");
+        let (url, state_dir) = (format!("{base}/pods?signature=hidden"), tempfile::tempdir().unwrap());
+        assert_eq!(summary(&read(&url, &["X-Key: a:b"], Some(state_dir.path())).await.pods), "p=one");
+        let refused = read(&url, &[], Some(state_dir.path())).await;
+        assert_eq!(summary(&refused.pods), "p=one");
         let error =
             format!("{base}/pods: cannot be fetched: the server answered 403 Forbidden (its last good pods stay)");
         assert_eq!(refused.errors, [error]);
@@ -152,13 +163,14 @@ mod tests {
     async fn headers_never_follow_a_redirect_to_another_server() {
         let (other, _other) = serve(Router::new().fallback(async || pod("p", "one"))).await;
         let (url, _first) = serve(Router::new().fallback(async move || Redirect::temporary(&other))).await;
-        assert_eq!(brief(&read(&url, &[], None).await.pods), "p=one");
+        assert_eq!(summary(&read(&url, &[], None).await.pods), "p=one");
         assert!(read(&url, &["X-Key: k"], None).await.errors[0].contains("another server"));
     }
 
     #[tokio::test]
     async fn an_endless_answer_is_refused() {
-        let endless = async || Body::from_stream(futures::stream::repeat_with(|| io::Result::Ok(vec![b' '; 1 << 16])));
+        let endless =
+            async || Body::from_stream(futures::stream::repeat_with(|| std::io::Result::Ok(vec![b' '; 1 << 16])));
         let (url, _server) = serve(Router::new().fallback(endless)).await;
         assert!(read(&url, &[], None).await.errors[0].contains("larger than 16 MiB"));
     }

@@ -11,74 +11,74 @@ use mesolet_pod::manifest;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use self::watch::Watch;
-use crate::catalog::Reading;
-use crate::feed::{Feed, Look, blocking};
-use crate::{Contents, Scope, Source, Update};
+use self::watch::DirectoryWatch;
+use crate::catalog::ManifestRead;
+use crate::publisher::{Publisher, Scan, blocking};
+use crate::{Contents, OpenError, Scope, Source, Update};
 
 /// A change counts once it has lasted this long. Some editors save by moving the old file away first.
-const SETTLE: Duration = Duration::from_millis(150);
+const DEBOUNCE: Duration = Duration::from_millis(150);
 
 pub struct FileSource {
     path: PathBuf,
     check_every: Duration,
-    feed: Feed,
+    publisher: Publisher,
 }
 
 impl FileSource {
-    /// Changes are heard of at once; `check_every` is for those that the kernel does not report. With `memory`, a private
-    /// directory, the last good pods outlast a restart.
-    pub fn new(path: &Path, scope: Scope, check_every: Duration, memory: Option<&Path>) -> io::Result<Self> {
+    /// inotify reports most changes at once; `check_every` is for the rest. With `state_dir`, a private directory, the
+    /// last good pods survive a restart.
+    pub fn new(path: &Path, scope: Scope, check_every: Duration, state_dir: Option<&Path>) -> Result<Self, OpenError> {
         // Collecting the components drops a trailing slash.
         let path = std::path::absolute(path)?.components().collect();
-        Ok(Self { path, check_every, feed: Feed::new(Source::File, scope, memory)? })
+        Ok(Self { path, check_every, publisher: Publisher::new(Source::File, scope, state_dir)? })
     }
 
     pub async fn read_once(self) -> Contents {
-        let mut look = self.look().await;
+        let mut scan = self.scan().await;
         if !self.path.exists() {
-            look = failed(&self.path, &io::Error::new(io::ErrorKind::NotFound, "no such file or directory"));
+            scan = failed(&self.path, &io::Error::new(io::ErrorKind::NotFound, "no such file or directory"));
         }
-        self.feed.once(look).await
+        self.publisher.read_once(scan).await
     }
 
-    /// Sends a snapshot at first and after each change, until nobody listens.
+    /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
-        let mut watch = Watch::default();
+        let mut watch = DirectoryWatch::default();
         let mut reported = None;
         loop {
-            watch.follow(&self.path);
-            let mut look = self.look().await;
-            let mut is_steady = true;
-            if reported.as_ref() != Some(&look) {
+            watch.ensure_watching(&self.path);
+            let mut scan = self.scan().await;
+            let mut is_stable = true;
+            if reported.as_ref() != Some(&scan) {
                 if reported.is_some() {
-                    sleep(SETTLE).await;
-                    let earlier = std::mem::replace(&mut look, self.look().await);
-                    is_steady = earlier == look;
-                    hold_back_unsettled(&mut look, earlier, &watch);
+                    sleep(DEBOUNCE).await;
+                    let earlier = std::mem::replace(&mut scan, self.scan().await);
+                    is_stable = earlier == scan;
+                    mark_being_written(&mut scan, earlier, &watch);
                 }
-                if self.feed.report(look.clone(), &updates).await.is_err() {
+                if self.publisher.report(scan.clone(), &updates).await.is_err() {
                     return;
                 }
-                reported = Some(look);
+                reported = Some(scan);
             }
-            if is_steady {
+            if is_stable {
                 tokio::select! {
                     () = updates.closed() => return,
-                    // The pause bounds the work that a busy neighbour in the directory can cause.
-                    _ = timeout(self.check_every, watch.changed()) => sleep(SETTLE / 3).await,
+                    // The pause bounds the work that frequent writes to other files in the directory can cause.
+                    _ = timeout(self.check_every, watch.changed()) => sleep(DEBOUNCE / 3).await,
                 }
             }
         }
     }
 
-    async fn look(&self) -> Look {
+    async fn scan(&self) -> Scan {
         let path = self.path.clone();
-        blocking(move || look(&path)).await
+        blocking(move || scan(&path)).await
     }
 }
 
-fn look(path: &Path) -> Look {
+fn scan(path: &Path) -> Scan {
     let paths = match path.metadata() {
         Ok(metadata) if metadata.is_dir() => manifest::list_directory(path),
         Ok(metadata) if metadata.is_file() => Ok(vec![path.to_owned()]),
@@ -86,37 +86,38 @@ fn look(path: &Path) -> Look {
         Err(error) => Err(error),
     };
     let read = |path: &PathBuf| {
-        let reading = manifest::read_bounded(path).map_err(|error| format!("cannot be read: {error}"));
-        (path.to_string_lossy().into_owned(), reading.map_or_else(Reading::Failed, Reading::Bytes))
+        let bytes = manifest::read_bounded(path).map_err(|error| format!("cannot be read: {error}"));
+        (path.to_string_lossy().into_owned(), bytes.map_or_else(ManifestRead::Failed, ManifestRead::Bytes))
     };
-    paths.map_or_else(|error| failed(path, &error), |paths| Look::Found(paths.iter().map(read).collect()))
+    paths.map_or_else(|error| failed(path, &error), |paths| Scan::Found(paths.iter().map(read).collect()))
 }
 
-/// Removing a lone file removes its pods. A directory that vanishes may only have been unmounted, so its pods stay.
-fn failed(path: &Path, error: &io::Error) -> Look {
+/// If the path was a single file, removing it removes its pods. A directory that vanishes may only have been unmounted,
+/// so its pods stay.
+fn failed(path: &Path, error: &io::Error) -> Scan {
     let what = path.to_string_lossy().into_owned();
     let prefix = if error.kind() == io::ErrorKind::NotFound { format!("{what}/") } else { what.clone() };
-    Look::Failed { prefix, what, cause: format!("cannot be read: {error}") }
+    Scan::Failed { prefix, what, cause: format!("cannot be read: {error}") }
 }
 
-/// Marks the files that differ between two looks, or that a writer has not yet closed.
-fn hold_back_unsettled(look: &mut Look, earlier: Look, watch: &Watch) {
-    let (earlier, is_first_miss) = match earlier {
-        Look::Found(readings) => (readings, true),
-        Look::Failed { .. } => (BTreeMap::new(), false),
+/// Marks the files that differ between two scans, or that a writer has not yet closed.
+fn mark_being_written(scan: &mut Scan, earlier: Scan, watch: &DirectoryWatch) {
+    let (earlier, was_readable) = match earlier {
+        Scan::Found(reads) => (reads, true),
+        Scan::Failed { .. } => (BTreeMap::new(), false),
     };
-    if is_first_miss && matches!(look, Look::Failed { .. }) {
-        *look = Look::Found(BTreeMap::new());
+    if was_readable && matches!(scan, Scan::Failed { .. }) {
+        *scan = Scan::Found(BTreeMap::new());
     }
-    let Look::Found(readings) = look else { return };
-    for (name, reading) in readings.iter_mut() {
+    let Scan::Found(reads) = scan else { return };
+    for (name, read) in reads.iter_mut() {
         let is_open = Path::new(name).file_name().is_some_and(|name| watch.is_being_written(name));
-        if is_open || earlier.get(name) != Some(reading) {
-            *reading = Reading::Unsettled;
+        if is_open || earlier.get(name) != Some(read) {
+            *read = ManifestRead::BeingWritten;
         }
     }
     for name in earlier.into_keys() {
-        readings.entry(name).or_insert(Reading::Unsettled);
+        reads.entry(name).or_insert(ManifestRead::BeingWritten);
     }
 }
 
@@ -127,12 +128,14 @@ mod tests {
 
     use super::*;
     use crate::catalog::tests::pod;
-    use crate::feed::tests::Running;
+    use crate::publisher::tests::RunningSource;
 
     const NEVER: Duration = Duration::from_secs(3600);
 
-    fn start(path: &Path, check_every: Duration, memory: Option<&Path>) -> Running {
-        Running::start(|updates| FileSource::new(path, Scope::Cluster, check_every, memory).unwrap().run(updates))
+    fn start(path: &Path, check_every: Duration, state_dir: Option<&Path>) -> RunningSource {
+        RunningSource::start(|updates| {
+            FileSource::new(path, Scope::Cluster, check_every, state_dir).unwrap().run(updates)
+        })
     }
 
     #[tokio::test]
@@ -185,9 +188,9 @@ mod tests {
 
     #[tokio::test]
     async fn the_last_good_pods_outlast_a_restart_with_a_broken_file_or_no_directory() {
-        let [directory, memory] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [directory, state_dir] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let path = directory.path().to_owned();
-        let first_snapshot = async || start(&path, NEVER, Some(memory.path())).next().await;
+        let first_snapshot = async || start(&path, NEVER, Some(state_dir.path())).next().await;
         fs::write(path.join("a.yaml"), pod("a", "one")).unwrap();
         assert_eq!(first_snapshot().await, "a=one");
         fs::write(path.join("a.yaml"), "kind: [").unwrap();

@@ -3,7 +3,6 @@
 mod listen;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
 
@@ -14,74 +13,65 @@ use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, put};
 use axum::{Json, Router};
+use headers::authorization::Bearer;
+use headers::{Authorization, HeaderMapExt};
 use mesolet_pod::manifest::MAX_BYTES;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 
 use crate::catalog::Catalog;
-use crate::feed::{Feed, State};
-use crate::memory::named;
-use crate::{Contents, Scope, Source, Update};
+use crate::publisher::{Publisher, PublisherState};
+use crate::token::BearerToken;
+use crate::{Contents, OpenError, Scope, Source, Update};
 
-const MIN_TOKEN_BYTES: usize = 16;
 const MAX_MANIFESTS: usize = 1000;
 const MAX_TOTAL_BYTES: usize = 64 << 20;
 
 pub struct PushSource {
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
-    token_hash: [u8; 32],
-    feed: Feed,
+    token: BearerToken,
+    publisher: Publisher,
 }
 
 #[derive(Clone)]
-struct Api {
-    token_hash: [u8; 32],
-    feed: Feed,
+struct PushApi {
+    token: BearerToken,
+    publisher: Publisher,
     updates: mpsc::Sender<Update>,
 }
 
-type Refusal = (StatusCode, Vec<String>);
+/// A response's status, and the `errors` of its JSON body.
+type HttpError = (StatusCode, Vec<String>);
 
 impl PushSource {
-    /// `tls` is a certificate and its key. Nothing else remembers what was pushed, so `memory` is a must.
+    /// `tls` is a certificate and its key. `state_dir` is required, since pushed manifests exist nowhere else.
     pub async fn bind(
         address: SocketAddr,
         token_file: &Path,
         tls: Option<(&Path, &Path)>,
         scope: Scope,
-        memory: &Path,
-    ) -> io::Result<Self> {
-        let token = mesolet_daemon::secret_file::read(token_file).map_err(|error| named(token_file, error))?;
-        if token.trim().len() < MIN_TOKEN_BYTES || !token.trim().bytes().all(|byte| byte.is_ascii_graphic()) {
-            let cause = format!(
-                "the token must be one word of at least {MIN_TOKEN_BYTES} characters; try `openssl rand -hex 32`"
-            );
-            return Err(named(token_file, io::Error::other(cause)));
-        }
+        state_dir: &Path,
+    ) -> Result<Self, OpenError> {
+        let text = mesolet_daemon::secret_file::read(token_file).map_err(OpenError::at(token_file))?;
+        let token = BearerToken::new(&text).ok_or_else(|| OpenError::WeakToken(token_file.to_owned()))?;
         let tls = tls.map(|(certificate, key)| listen::acceptor(certificate, key)).transpose()?;
         if tls.is_none() && !address.ip().is_loopback() {
-            return Err(io::Error::other(
-                "beyond loopback the token, which is worth root on this node, would cross the network unencrypted; \
-                 give --push-cert-file and --push-key-file",
-            ));
+            return Err(OpenError::PlaintextToken);
         }
-        let listener = TcpListener::bind(address).await;
-        let listener =
-            listener.map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
-        let feed = Feed::new(Source::Push, scope, Some(memory))?;
-        Ok(Self { listener, tls, token_hash: Sha256::digest(token.trim()).into(), feed })
+        let listener = TcpListener::bind(address).await.map_err(|cause| OpenError::Listen { address, cause })?;
+        let publisher = Publisher::new(Source::Push, scope, Some(state_dir))?;
+        Ok(Self { listener, tls, token, publisher })
     }
 
-    /// Sends a snapshot at first and after each change, until nobody listens.
+    /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
-        if self.feed.change(&updates, |state| ((), Some(state.catalog.contents()))).await.is_err() {
+        if self.publisher.change(&updates, |state| ((), Some(state.catalog.contents()))).await.is_err() {
             return;
         }
-        let api = Api { token_hash: self.token_hash, feed: self.feed, updates: updates.clone() };
+        let api = PushApi { token: self.token, publisher: self.publisher, updates: updates.clone() };
         let router = Router::new()
             .route("/manifests", get(list))
             .route("/manifests/{name}", put(store).delete(remove))
@@ -95,37 +85,33 @@ impl PushSource {
     }
 }
 
-/// Runs before any of the body is read. Comparing hashes keeps the time taken from telling how much of a guess was right.
-async fn authorize(extract::State(api): extract::State<Api>, request: Request, next: Next) -> Response {
-    let credentials =
-        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-    if token.is_some_and(|token| Sha256::digest(token)[..] == api.token_hash) {
+/// Runs before any of the body is read.
+async fn authorize(extract::State(api): extract::State<PushApi>, request: Request, next: Next) -> Response {
+    let credentials = request.headers().typed_get::<Authorization<Bearer>>();
+    if credentials.is_some_and(|credentials| api.token.matches(credentials.token())) {
         return next.run(request).await;
     }
-    let refusal = refuse(StatusCode::UNAUTHORIZED, "send the token as \"Authorization: Bearer TOKEN\"");
-    ([(header::WWW_AUTHENTICATE, "Bearer")], respond(Err(refusal))).into_response()
+    let error = error_response(StatusCode::UNAUTHORIZED, "send the token as \"Authorization: Bearer TOKEN\"");
+    ([(header::WWW_AUTHENTICATE, "Bearer")], respond(Err(error))).into_response()
 }
 
-async fn list(extract::State(api): extract::State<Api>) -> Response {
-    let names = |state: &mut State| {
+async fn list(extract::State(api): extract::State<PushApi>) -> Response {
+    let names = |state: &mut PublisherState| {
         let names = state.catalog.manifests().map(|(name, _)| (name.to_owned(), pods_of(&state.catalog, name)));
         names.collect::<BTreeMap<_, _>>()
     };
-    Json(api.feed.with(names).await).into_response()
+    Json(api.publisher.with_state(names).await).into_response()
 }
 
 async fn store(
-    extract::State(api): extract::State<Api>,
+    extract::State(api): extract::State<PushApi>,
     extract::Path(name): extract::Path<String>,
     body: Bytes,
 ) -> Response {
     api.edit(name, move |catalog, name| {
         if name.len() > 253 || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
-            return Err(refuse(
-                StatusCode::BAD_REQUEST,
-                "a manifest's name is at most 253 letters, digits, '-', '_' or '.'",
-            ));
+            let cause = "a manifest's name is at most 253 letters, digits, '-', '_' or '.'";
+            return Err(error_response(StatusCode::BAD_REQUEST, cause));
         }
         let errors_before = catalog.contents().errors;
         let invalid = |errors| (StatusCode::UNPROCESSABLE_ENTITY, errors);
@@ -134,7 +120,7 @@ async fn store(
         if sizes.len() > MAX_MANIFESTS || sizes.iter().sum::<usize>() > MAX_TOTAL_BYTES {
             let cause =
                 format!("a node holds at most {MAX_MANIFESTS} manifests, of {} MiB in all", MAX_TOTAL_BYTES >> 20);
-            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, &cause));
+            return Err(error_response(StatusCode::PAYLOAD_TOO_LARGE, &cause));
         }
         let errors: Vec<_> =
             catalog.contents().errors.into_iter().filter(|error| !errors_before.contains(error)).collect();
@@ -143,48 +129,52 @@ async fn store(
     .await
 }
 
-async fn remove(extract::State(api): extract::State<Api>, extract::Path(name): extract::Path<String>) -> Response {
-    let missing = || refuse(StatusCode::NOT_FOUND, "no manifest has this name; GET /manifests lists them");
+async fn remove(extract::State(api): extract::State<PushApi>, extract::Path(name): extract::Path<String>) -> Response {
+    let missing = || error_response(StatusCode::NOT_FOUND, "no manifest has this name; GET /manifests lists them");
     api.edit(name, move |catalog, name| catalog.remove(name).then_some(()).ok_or_else(missing)).await
 }
 
-impl Api {
-    /// All or nothing: the edit is made to a copy, which counts only once it is stored.
+impl PushApi {
+    /// The edit is made to a copy of the catalog, which replaces the original only once it is on disk.
     async fn edit(
         &self,
         name: String,
-        edit: impl FnOnce(&mut Catalog, &str) -> Result<(), Refusal> + Send + 'static,
+        edit: impl FnOnce(&mut Catalog, &str) -> Result<(), HttpError> + Send + 'static,
     ) -> Response {
-        let attempt = move |state: &mut State| -> Result<(serde_json::Value, Contents), Refusal> {
+        let attempt = move |state: &mut PublisherState| -> Result<(serde_json::Value, Contents), HttpError> {
             let mut catalog = state.catalog.clone();
             edit(&mut catalog, &name)?;
             let contents = catalog.contents();
             let pods = pods_of(&catalog, &name);
-            state.commit(catalog).map_err(|error| refuse(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()))?;
+            state
+                .commit(catalog)
+                .map_err(|error| error_response(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()))?;
             state.log(&contents);
             let warnings: Vec<_> = contents.warnings.iter().filter(|it| it.starts_with(&format!("{name}:"))).collect();
             Ok((json!({"pods": pods, "warnings": warnings}), contents))
         };
-        let outcome = self.feed.change(&self.updates, |state| match attempt(state) {
+        let outcome = self.publisher.change(&self.updates, |state| match attempt(state) {
             Ok((answer, contents)) => (Ok(answer), Some(contents)),
-            Err(refusal) => (Err(refusal), None),
+            Err(error) => (Err(error), None),
         });
         respond(
-            outcome.await.unwrap_or_else(|_| Err(refuse(StatusCode::SERVICE_UNAVAILABLE, "the kubelet is stopping"))),
+            outcome
+                .await
+                .unwrap_or_else(|_| Err(error_response(StatusCode::SERVICE_UNAVAILABLE, "the kubelet is stopping"))),
         )
     }
 }
 
 fn pods_of(catalog: &Catalog, manifest: &str) -> Vec<String> {
-    let held = catalog.holders().iter().filter(|(_, holder)| *holder == manifest);
-    held.map(|(name, _)| catalog.running_name(name).to_string()).collect()
+    let owned = catalog.owners().iter().filter(|(_, owner)| *owner == manifest);
+    owned.map(|(name, _)| catalog.running_name(name).to_string()).collect()
 }
 
-fn refuse(status: StatusCode, cause: &str) -> Refusal {
+fn error_response(status: StatusCode, cause: &str) -> HttpError {
     (status, vec![cause.to_owned()])
 }
 
-fn respond(outcome: Result<serde_json::Value, Refusal>) -> Response {
+fn respond(outcome: Result<serde_json::Value, HttpError>) -> Response {
     match outcome {
         Ok(answer) => Json(answer).into_response(),
         Err((status, errors)) => (status, Json(json!({"errors": errors}))).into_response(),
@@ -197,19 +187,19 @@ mod tests {
 
     use super::*;
     use crate::catalog::tests::pod;
-    use crate::feed::tests::Running;
+    use crate::publisher::tests::RunningSource;
 
     const TOKEN: &str = "0123456789abcdef";
 
-    async fn bind(directory: &Path, token: &str, tls: Option<(&Path, &Path)>) -> io::Result<PushSource> {
+    async fn bind(directory: &Path, token: &str, tls: Option<(&Path, &Path)>) -> Result<PushSource, OpenError> {
         let token_file = directory.join("token");
         std::fs::write(&token_file, format!("{token}\n")).unwrap();
         PushSource::bind(([127, 0, 0, 1], 0).into(), &token_file, tls, Scope::Node("n".into()), directory).await
     }
 
-    async fn start(directory: &Path) -> (SocketAddr, Running) {
+    async fn start(directory: &Path) -> (SocketAddr, RunningSource) {
         let source = bind(directory, TOKEN, None).await.unwrap();
-        (source.listener.local_addr().unwrap(), Running::start(|updates| source.run(updates)))
+        (source.listener.local_addr().unwrap(), RunningSource::start(|updates| source.run(updates)))
     }
 
     async fn call(address: SocketAddr, method: Method, path: &str, token: &str, body: &str) -> (u16, String) {
@@ -257,6 +247,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn the_scheme_may_have_any_case_and_the_token_any_padding() {
+        let directory = tempfile::tempdir().unwrap();
+        let (address, _source) = start(directory.path()).await;
+        let client = mesolet_daemon::http::client().build().unwrap();
+        for (before, after, status) in
+            [("bEARER ", "", 200), ("Bearer   ", " ", 200), ("Basic ", "", 401), ("Bearer", "", 401), ("", "", 401)]
+        {
+            let request = client.get(format!("http://{address}/manifests"));
+            let response = request.header("authorization", format!("{before}{TOKEN}{after}")).send().await.unwrap();
+            assert_eq!(response.status(), status, "{before:?}");
+        }
+    }
+
+    #[tokio::test]
     async fn a_short_token_is_refused() {
         let directory = tempfile::tempdir().unwrap();
         assert!(bind(directory.path(), "short", None).await.err().unwrap().to_string().contains("at least 16"));
@@ -266,7 +270,7 @@ mod tests {
     async fn beyond_loopback_it_needs_a_certificate() {
         let directory = tempfile::tempdir().unwrap();
         let token = directory.path().join("token");
-        std::fs::write(&token, "t".repeat(MIN_TOKEN_BYTES)).unwrap();
+        std::fs::write(&token, "t".repeat(BearerToken::MIN_LENGTH)).unwrap();
         let everywhere = ([0, 0, 0, 0], 0).into();
         let bound = PushSource::bind(everywhere, &token, None, Scope::Node("n".into()), directory.path()).await;
         assert!(bound.err().unwrap().to_string().contains("--push-cert-file"));
@@ -281,7 +285,7 @@ mod tests {
         std::fs::write(&key, made.signing_key.serialize_pem()).unwrap();
         let source = bind(directory.path(), TOKEN, Some((&certificate, &key))).await.unwrap();
         let address = source.listener.local_addr().unwrap();
-        let _source = Running::start(|updates| source.run(updates));
+        let _source = RunningSource::start(|updates| source.run(updates));
         let _stalled = tokio::net::TcpStream::connect(address).await.unwrap();
         let trust = mesolet_daemon::tls::Files { ca: Some(certificate), ..Default::default() }.client_config().unwrap();
         let client = mesolet_daemon::http::client_with(trust).build().unwrap();

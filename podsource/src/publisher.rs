@@ -1,5 +1,5 @@
-//! What every source of manifests does with them: keeps the last good ones, logs each problem once, and sends a snapshot
-//! when the pods have changed.
+//! The logic that all sources of manifests share: keep the last good manifests, log each problem once, and send a
+//! snapshot when the pods change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -8,14 +8,14 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, mpsc};
 
-use crate::catalog::{Catalog, Contents, Reading};
-use crate::memory::Memory;
-use crate::{Scope, Source, Update};
+use crate::catalog::{Catalog, Contents, ManifestRead};
+use crate::store::ManifestStore;
+use crate::{OpenError, Scope, Source, Update};
 
-/// One look at a source.
+/// The result of reading a whole source once.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Look {
-    Found(BTreeMap<String, Reading>),
+pub(crate) enum Scan {
+    Found(BTreeMap<String, ManifestRead>),
     /// The manifests whose names start with `prefix` may still be there.
     Failed {
         prefix: String,
@@ -24,39 +24,40 @@ pub(crate) enum Look {
     },
 }
 
-/// Nobody listens any more.
-pub(crate) struct Closed;
+/// The receiver of the updates has been dropped.
+pub(crate) struct ReceiverDropped;
 
 #[derive(Clone)]
-pub(crate) struct Feed(Arc<Mutex<State>>);
+pub(crate) struct Publisher(Arc<Mutex<PublisherState>>);
 
-pub(crate) struct State {
+pub(crate) struct PublisherState {
     pub(crate) catalog: Catalog,
     source: Source,
-    memory: Option<Memory>,
+    store: Option<ManifestStore>,
     sent: Option<Contents>,
     logged: BTreeSet<String>,
 }
 
-impl Feed {
-    pub(crate) fn new(source: Source, scope: Scope, memory: Option<&Path>) -> io::Result<Self> {
+impl Publisher {
+    pub(crate) fn new(source: Source, scope: Scope, state_dir: Option<&Path>) -> Result<Self, OpenError> {
         let mut catalog = Catalog::new(source, scope);
-        let memory = memory.map(|directory| Memory::open(directory, source, &mut catalog)).transpose()?;
-        Ok(Self(Arc::new(Mutex::new(State { catalog, source, memory, sent: None, logged: BTreeSet::new() }))))
+        let store = state_dir.map(|directory| ManifestStore::open(directory, source, &mut catalog)).transpose()?;
+        Ok(Self(Arc::new(Mutex::new(PublisherState { catalog, source, store, sent: None, logged: BTreeSet::new() }))))
     }
 
-    /// Sends nothing, and leaves the problems to the caller.
-    pub(crate) async fn once(&self, look: Look) -> Contents {
-        self.with(|state| state.take(look)).await
+    /// Sends and logs nothing: the caller reports the problems.
+    pub(crate) async fn read_once(&self, scan: Scan) -> Contents {
+        self.with_state(|state| state.apply_scan(scan)).await
     }
 
-    pub(crate) async fn report(&self, look: Look, updates: &mpsc::Sender<Update>) -> Result<(), Closed> {
+    pub(crate) async fn report(&self, scan: Scan, updates: &mpsc::Sender<Update>) -> Result<(), ReceiverDropped> {
         self.change(updates, |state| {
-            // With no idea what ran before, an empty snapshot would end it all.
-            let knows = matches!(look, Look::Found(_)) || state.memory.is_some() || state.sent.is_some();
-            let contents = state.take(look);
+            // If the source has never been read and there is no store, an empty snapshot would stop pods that should
+            // run.
+            let has_baseline = matches!(scan, Scan::Found(_)) || state.store.is_some() || state.sent.is_some();
+            let contents = state.apply_scan(scan);
             state.log(&contents);
-            ((), knows.then_some(contents))
+            ((), has_baseline.then_some(contents))
         })
         .await
     }
@@ -65,42 +66,45 @@ impl Feed {
     pub(crate) async fn change<T: Send + 'static>(
         &self,
         updates: &mpsc::Sender<Update>,
-        change: impl FnOnce(&mut State) -> (T, Option<Contents>) + Send + 'static,
-    ) -> Result<T, Closed> {
-        let slot = updates.clone().reserve_owned().await.map_err(|_| Closed)?;
-        let work = |state: &mut State| {
+        change: impl FnOnce(&mut PublisherState) -> (T, Option<Contents>) + Send + 'static,
+    ) -> Result<T, ReceiverDropped> {
+        let permit = updates.clone().reserve_owned().await.map_err(|_| ReceiverDropped)?;
+        let work = |state: &mut PublisherState| {
             let (result, contents) = change(state);
             if let Some(contents) = contents.filter(|new| state.sent.as_ref().is_none_or(|old| old.pods != new.pods)) {
-                slot.send(Update::Snapshot(contents.pods.clone()));
+                permit.send(Update::Snapshot(contents.pods.clone()));
                 state.sent = Some(contents);
             }
             result
         };
-        Ok(self.with(work).await)
+        Ok(self.with_state(work).await)
     }
 
-    pub(crate) async fn with<T: Send + 'static>(&self, work: impl FnOnce(&mut State) -> T + Send + 'static) -> T {
+    pub(crate) async fn with_state<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut PublisherState) -> T + Send + 'static,
+    ) -> T {
         let mut state = self.0.clone().lock_owned().await;
         blocking(move || work(&mut state)).await
     }
 }
 
-impl State {
-    fn take(&mut self, look: Look) -> Contents {
-        match look {
-            Look::Found(readings) => self.catalog.replace(readings),
-            Look::Failed { prefix, what, cause } => self.catalog.fail(&prefix, &what, &cause),
+impl PublisherState {
+    fn apply_scan(&mut self, scan: Scan) -> Contents {
+        match scan {
+            Scan::Found(reads) => self.catalog.replace(reads),
+            Scan::Failed { prefix, what, cause } => self.catalog.mark_unreadable(&prefix, &what, &cause),
         }
         let mut contents = self.catalog.contents();
-        if let Some(Err(error)) = self.memory.as_mut().map(|memory| memory.save(&self.catalog)) {
+        if let Some(Err(error)) = self.store.as_mut().map(|store| store.save(&self.catalog)) {
             contents.warnings.push(format!("the last good manifests will not outlast a restart: {error}"));
         }
         contents
     }
 
-    /// Takes a changed copy of the catalog, but only once it is safe on disk.
+    /// Replaces the catalog, but only after the new one is on disk.
     pub(crate) fn commit(&mut self, catalog: Catalog) -> io::Result<()> {
-        self.memory.as_mut().map_or(Ok(()), |memory| memory.save(&catalog))?;
+        self.store.as_mut().map_or(Ok(()), |store| store.save(&catalog))?;
         self.catalog = catalog;
         Ok(())
     }
@@ -117,7 +121,7 @@ impl State {
     }
 }
 
-/// Reading and parsing manifests would hold up the other tasks of a thread.
+/// Runs `work` on the blocking pool: reading and parsing manifests would stall other tasks.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
         Ok(result) => result,
@@ -132,15 +136,15 @@ pub(crate) mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::catalog::tests::brief;
+    use crate::catalog::tests::summary;
 
     /// A running source, stopped when dropped.
-    pub(crate) struct Running {
+    pub(crate) struct RunningSource {
         updates: mpsc::Receiver<Update>,
         _task: tokio_util::task::AbortOnDropHandle<()>,
     }
 
-    impl Running {
+    impl RunningSource {
         pub(crate) fn start<F: Future<Output = ()> + Send + 'static>(
             run: impl FnOnce(mpsc::Sender<Update>) -> F,
         ) -> Self {
@@ -150,7 +154,7 @@ pub(crate) mod tests {
 
         pub(crate) async fn next(&mut self) -> String {
             match tokio::time::timeout(Duration::from_secs(30), self.updates.recv()).await {
-                Ok(Some(Update::Snapshot(pods))) => brief(&pods),
+                Ok(Some(Update::Snapshot(pods))) => summary(&pods),
                 other => panic!("expected a snapshot, got {other:?}"),
             }
         }
@@ -159,21 +163,21 @@ pub(crate) mod tests {
     #[tokio::test]
     async fn a_source_that_has_never_answered_sends_no_snapshot() {
         let (sender, mut updates) = mpsc::channel(4);
-        let feed = Feed::new(Source::Url, Scope::Cluster, None).unwrap();
-        let failed = Look::Failed { prefix: "u".into(), what: "u".into(), cause: "away".into() };
-        assert!(feed.report(failed, &sender).await.is_ok());
+        let publisher = Publisher::new(Source::Url, Scope::Cluster, None).unwrap();
+        let failed = Scan::Failed { prefix: "u".into(), what: "u".into(), cause: "away".into() };
+        assert!(publisher.report(failed, &sender).await.is_ok());
         assert!(updates.try_recv().is_err());
-        assert!(feed.report(Look::Found(BTreeMap::new()), &sender).await.is_ok());
+        assert!(publisher.report(Scan::Found(BTreeMap::new()), &sender).await.is_ok());
         assert_eq!(updates.try_recv(), Ok(Update::Snapshot(vec![])));
     }
 
     #[test]
-    fn a_damaged_or_newer_memory_is_refused_and_left_alone() {
+    fn a_damaged_or_newer_store_is_refused_and_left_alone() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("push.json");
         for text in ["{", r#"{"version": 2, "manifests": {}, "holders": []}"#] {
             std::fs::write(&path, text).unwrap();
-            let error = Feed::new(Source::Push, Scope::Cluster, Some(directory.path())).err().unwrap();
+            let error = Publisher::new(Source::Push, Scope::Cluster, Some(directory.path())).err().unwrap();
             assert!(error.to_string().contains("push.json"), "{error}");
             assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
         }
