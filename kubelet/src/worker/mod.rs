@@ -16,6 +16,8 @@ mod mailbox;
 pub(crate) mod quarantine;
 mod router;
 mod teardown;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

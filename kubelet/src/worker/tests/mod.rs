@@ -1,0 +1,11 @@
+//! Pods on the fake runtime, through the real pod loop and workers. They need no root and no daemon.
+//!
+//! Time is paused, so it advances only when every task waits, and back-off or a grace period costs no real time.
+
+mod admitting;
+mod failing;
+mod harness;
+mod probing;
+mod recovering;
+mod starting;
+mod stopping;
