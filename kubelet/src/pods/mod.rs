@@ -3,6 +3,8 @@
 //! `table` makes the decisions. This module feeds it events and performs its actions.
 
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

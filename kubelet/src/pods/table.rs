@@ -147,7 +147,7 @@ impl PodTable {
         self.sources_ready = true;
     }
 
-    /// Returns whether the pod has just released its resources.
+    /// Returns whether the pod has just released its resources, or its place in the queue.
     pub(super) fn handle_report(&mut self, report: &Report) -> bool {
         let Some(State::Active(active)) = self.pods.get_mut(&report.uid) else { return false };
         // The last report of a removed pod may arrive after its UID has a new worker.
@@ -155,7 +155,8 @@ impl PodTable {
             return false;
         }
         active.is_stopping |= report.stage > Stage::Running;
-        let is_released = report.stage >= Stage::Reclaimed && active.resources == Resources::Held;
+        // A pod can also end while it is queued. It must then never be admitted, since no later report would release it.
+        let is_released = report.stage >= Stage::Reclaimed && active.resources != Resources::NotHeld;
         if is_released {
             active.resources = Resources::NotHeld;
         }
