@@ -1,4 +1,4 @@
-//! What a version of a pod from an API server means for the node.
+//! Reads what an API server's version of a pod asks of the node: whether it has ended, is being deleted or was resized.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ pub(crate) fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
+/// The removal that the pod's `deletionTimestamp` asks for.
 pub(crate) fn deletion(pod: &Pod) -> Option<Removal> {
     pod.metadata.deletion_timestamp.as_ref()?;
     // Even a forced deletion sends the stop signal first.
@@ -17,8 +18,8 @@ pub(crate) fn deletion(pod: &Pod) -> Option<Removal> {
     Some(Removal { grace: seconds.map(Duration::from_secs), reason: "it is being deleted".to_owned() })
 }
 
-/// No pod is resized in place. This puts back the resources that it started with, if its spec now asks for others:
-/// those of the version `before`, or with none those in its own status.
+/// Pods are not resized in place. If the spec asks for other resources than the pod started with, this returns the pod
+/// with the original ones. Those come from the version `before`, or else from the pod's own status.
 pub(crate) fn without_resize(before: Option<&Pod>, bundle: &Bundle) -> Option<Bundle> {
     let pod = bundle.pod();
     let original = |container: &Container| -> Option<ResourceRequirements> {

@@ -1,7 +1,6 @@
-//! Which pods the kubelet was handling when it crashed, and how much it still does for each.
+//! Records which pod the kubelet was handling at each crash, so that one pod cannot keep crashing it.
 //!
-//! The record is in the node's directory, so it holds for every later process there: a restarted child, a warden, and
-//! the next executor.
+//! The record is in the node's directory, so it applies to every later process that opens the node.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,23 +16,23 @@ use serde::{Deserialize, Serialize};
 const LAST_CRASH: &str = "last-crash";
 const RECORD: &str = "crashes.json";
 const VERSION: u32 = 1;
-const MOST_PODS: usize = 1000;
-const SINGLE_CRASH_KEPT: SignedDuration = SignedDuration::from_hours(1);
-/// After this, what a pod left is tried again.
-const KEPT: SignedDuration = SignedDuration::from_hours(24);
-/// At this count a pod's handling is `KillOnly`, so its later crashes count towards a crash loop.
-const LAST_STEP: usize = 4;
+const MAX_PODS: usize = 1000;
+const SINGLE_CRASH_TTL: SignedDuration = SignedDuration::from_hours(1);
+/// After this long a pod's crashes are forgotten, and the kubelet tries again to remove its remains.
+const TTL: SignedDuration = SignedDuration::from_hours(24);
+/// At this count the response is `KillOnly`. There is no further step, so later crashes are not blamed on the pod.
+const KILL_ONLY_COUNT: usize = 4;
 
-/// What is done for a pod. Each crash that it causes takes it one step further.
+/// How the kubelet treats a pod. Each crash that the pod causes moves it to the next variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum CrashResponse {
-    /// One crash may be chance.
+    /// A single crash may be a coincidence.
     Normal,
-    /// It fails, and is removed without a look at its spec.
+    /// The pod is reported as failed, and is removed without reading its spec.
     Quarantine,
-    /// Its files stay on the disk.
+    /// As `Quarantine`, but the pod's files stay on the disk.
     LeaveFiles,
-    /// Its processes are killed, and its containers stay too.
+    /// The pod's processes are killed, and its containers stay too.
     KillOnly,
 }
 
@@ -48,13 +47,13 @@ pub struct Crashes {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 struct History {
     times: Vec<Timestamp>,
-    /// Of the last crash.
+    /// The cause of the last crash, such as a signal's name.
     cause: String,
 }
 
 impl Crashes {
-    /// Adds the last process's crash to the record, and has this process's own recorded. The caller holds the lock on
-    /// the directory. Pods run without the record, so a failure only warns.
+    /// Adds the previous process's crash to the record, and arranges for a crash of this process to be recorded. The
+    /// caller holds the lock on the directory. Pods can run without the record, so a failure is only logged.
     pub fn open(root_dir: &Path) -> Self {
         let (path, mut crashes) = (root_dir.join(RECORD), Self::read(root_dir));
         let last = crash::watch(&root_dir.join(LAST_CRASH));
@@ -74,12 +73,13 @@ impl Crashes {
         Self::parse(&fs::read(root_dir.join(RECORD)).unwrap_or_default(), Timestamp::now())
     }
 
-    /// Whether [`Self::open`] found a crash that a pod caused, and that setting the pod aside can still put a stop to.
+    /// Whether the previous process crashed while it handled a pod, and a stricter response to that pod can still
+    /// prevent the next crash.
     pub fn just_blamed(&self) -> bool {
         self.just_blamed
     }
 
-    /// Why the pod is set aside, if it is.
+    /// The message for the status of a pod that is quarantined; `None` for any other pod.
     pub fn reason(&self, uid: &PodUid) -> Option<String> {
         let History { times, cause } = self.pods.get(uid).filter(|_| self.response(uid) > CrashResponse::Normal)?;
         Some(format!("mesolet crashed {} times while it handled this pod, at last with {cause}", times.len()))
@@ -110,20 +110,20 @@ impl Crashes {
         let stored = serde_json::from_slice::<Self>(bytes).ok().filter(|stored| stored.version == VERSION);
         let mut pods = stored.map(|stored| stored.pods).unwrap_or_default();
         pods.retain(|_, History { times, .. }| {
-            let kept = if times.len() == 1 { SINGLE_CRASH_KEPT } else { KEPT };
-            times.last().is_some_and(|last| now.duration_since(*last) < kept)
+            let ttl = if times.len() == 1 { SINGLE_CRASH_TTL } else { TTL };
+            times.last().is_some_and(|last| now.duration_since(*last) < ttl)
         });
         Self { version: VERSION, pods, just_blamed: false }
     }
 
     fn add(&mut self, uid: PodUid, cause: String, now: Timestamp) {
         let history = self.pods.entry(uid).or_default();
-        self.just_blamed = history.times.len() < LAST_STEP;
-        history.times.truncate(LAST_STEP);
+        self.just_blamed = history.times.len() < KILL_ONLY_COUNT;
+        history.times.truncate(KILL_ONLY_COUNT);
         history.times.push(now);
         history.cause = cause;
         let oldest = self.pods.iter().min_by_key(|(_, history)| history.times.last()).map(|(uid, _)| uid.clone());
-        if let Some(oldest) = oldest.filter(|_| self.pods.len() > MOST_PODS) {
+        if let Some(oldest) = oldest.filter(|_| self.pods.len() > MAX_PODS) {
             self.pods.remove(&oldest);
         }
     }
@@ -138,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn each_crash_reduces_what_is_done_for_its_pod_and_the_fifth_counts_towards_a_crash_loop() {
+    fn each_crash_makes_the_response_stricter_and_the_fifth_is_not_blamed_on_the_pod() {
         let mut crashes = Crashes::default();
         let steps = [(); 5].map(|()| {
             crashes.add(uid("bad"), "SIGSEGV".to_owned(), Timestamp::now());
@@ -148,6 +148,12 @@ mod tests {
             [CrashResponse::Normal, CrashResponse::Quarantine, CrashResponse::LeaveFiles, CrashResponse::KillOnly];
         assert_eq!((&steps[..4], steps[4].1), (&expected.map(|step| (step, true))[..], false));
         assert_eq!((crashes.response(&uid("good")), crashes.reason(&uid("good"))), (CrashResponse::Normal, None));
+    }
+
+    #[test]
+    fn the_wait_for_fewer_crashes_ends_when_the_oldest_leaves_the_window() {
+        let mut crashes = Crashes::default();
+        (0..5).for_each(|_| crashes.add(uid("bad"), "SIGSEGV".to_owned(), Timestamp::now()));
         let day = Duration::from_secs(86_400);
         assert!(crashes.time_until_fewer_than(5, day) > day / 2);
         assert_eq!(crashes.time_until_fewer_than(6, day), Duration::ZERO);

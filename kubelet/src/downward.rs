@@ -25,7 +25,7 @@ pub(crate) enum DownwardError {
     Divisor(#[from] InvalidQuantity),
 }
 
-/// `container` is the one that a resource belongs to unless the selector names another.
+/// A resource is read from `container`, unless the selector names another.
 pub(crate) fn value(
     context: &PodContext<'_>,
     container: Option<&Container>,
@@ -68,7 +68,7 @@ fn lines(map: &Option<BTreeMap<String, String>>) -> String {
     map.iter().flatten().map(|(key, value)| format!("{key}={}", quoted(value))).collect::<Vec<_>>().join("\n")
 }
 
-/// As Go's `%q` writes it, since programs read these files with Go's `Unquote`.
+/// Quotes as Go's `%q` does, since programs read these files with Go's `Unquote`.
 fn quoted(text: &str) -> String {
     let mut quoted = String::from('"');
     for c in text.chars() {

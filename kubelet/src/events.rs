@@ -1,4 +1,4 @@
-//! What happens to pods, step by step: the events that `kubectl describe` shows, and the progress of pulls.
+//! Pod events, which `kubectl describe` shows, and the progress of image pulls.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -14,13 +14,14 @@ use tokio::sync::broadcast;
 use crate::metrics::{Metrics, POD_UID};
 use crate::sync::lock;
 
-const KEPT_EVENTS: usize = 1024;
-/// How often the same event is logged. Nothing rotates the log in an executor's sandbox.
-const LOG_REPEATS: Duration = Duration::from_secs(300);
-const KEPT_BYTES: usize = 1 << 20;
-/// Room for a probe's whole output, so that a secret in it can still be recognized and blanked out.
-const LONGEST_MESSAGE: usize = 12 << 10;
+const MAX_RECENT_EVENTS: usize = 1024;
+/// A repeated event is logged at most this often, because this process's log may never be rotated.
+const LOG_REPEAT_INTERVAL: Duration = Duration::from_secs(300);
+const MAX_RECENT_BYTES: usize = 1 << 20;
+/// Large enough for a probe's whole output, so that a subscriber can still recognize and redact a secret in it.
+const MAX_MESSAGE_BYTES: usize = 12 << 10;
 
+/// What [`crate::Kubelet::notices`] delivers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     Event(Arc<PodEvent>),
@@ -34,7 +35,7 @@ pub struct PodEvent {
     /// Such as `spec.containers{web}`; `None` for the whole pod.
     pub field_path: Option<String>,
     pub severity: Severity,
-    /// The upstream kubelet's, where it has the event.
+    /// The upstream kubelet's reason, if upstream has this event.
     pub reason: &'static str,
     pub message: String,
     pub time: Timestamp,
@@ -46,20 +47,21 @@ pub enum Severity {
     Warning,
 }
 
+/// Logs the events of all pods, keeps the recent ones, and broadcasts them.
 pub(crate) struct EventLog {
     metrics: Arc<Metrics>,
-    /// The log is served to others, so it gets no message that may quote a container's command or output.
+    /// See [`crate::NodePolicy::redact_log`].
     redact: bool,
     notices: broadcast::Sender<Notice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
-    /// The hashes of the events that were logged, and since when.
+    /// The hashes of the events that were logged in the current interval, and when that interval began.
     logged: Mutex<(HashSet<u64>, Instant)>,
 }
 
 impl EventLog {
     pub(crate) fn new(metrics: Arc<Metrics>, redact: bool) -> Self {
         let logged = Mutex::new((HashSet::new(), Instant::now()));
-        Self { metrics, redact, notices: broadcast::Sender::new(KEPT_EVENTS), recent: Mutex::default(), logged }
+        Self { metrics, redact, notices: broadcast::Sender::new(MAX_RECENT_EVENTS), recent: Mutex::default(), logged }
     }
 
     pub(crate) fn subscribe(&self) -> broadcast::Receiver<Notice> {
@@ -72,7 +74,7 @@ impl EventLog {
 
     fn is_repeat(&self, event: impl Hash, now: Instant) -> bool {
         let mut logged = lock(&self.logged);
-        if now - logged.1 >= LOG_REPEATS {
+        if now - logged.1 >= LOG_REPEAT_INTERVAL {
             *logged = (HashSet::new(), now);
         }
         !logged.0.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one(event))
@@ -94,11 +96,13 @@ pub(crate) struct EventRecorder {
 
 impl EventRecorder {
     pub(crate) fn container(&self, pod: &Pod, name: &str) -> Self {
-        let lists = [("initContainers", pod.init_containers()), ("containers", pod.containers())];
-        let list = lists
-            .iter()
-            .find(|(_, all)| all.iter().any(|one| one.name == name))
-            .map_or("ephemeralContainers", |list| list.0);
+        let list = if pod.init_containers().iter().any(|it| it.name == name) {
+            "initContainers"
+        } else if pod.containers().iter().any(|it| it.name == name) {
+            "containers"
+        } else {
+            "ephemeralContainers"
+        };
         Self { field_path: Some(format!("spec.{list}{{{name}}}")), ..self.clone() }
     }
 
@@ -110,6 +114,7 @@ impl EventRecorder {
         self.record(Severity::Warning, reason, message.into());
     }
 
+    /// Counts one probe in the metrics.
     pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: Duration) {
         let (metrics, PodName { namespace, name }) = (&self.log.metrics, &self.pod);
         let probe = [
@@ -128,12 +133,12 @@ impl EventRecorder {
     }
 
     pub(crate) fn record(&self, severity: Severity, reason: &'static str, mut message: String) {
-        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         message.shrink_to_fit();
-        let withheld = self.log.redact && severity == Severity::Warning && self.field_path.is_some();
-        let shown = if withheld { "see the pod's events" } else { &message };
+        let is_redacted = self.log.redact && severity == Severity::Warning && self.field_path.is_some();
+        let shown = if is_redacted { "see the pod's events" } else { &message };
         let line = (&self.uid, &self.field_path, reason, shown);
-        // These come once for each run of a container. Others come with every try at what keeps failing.
+        // These three occur once for each run of a container. Any other event may recur with every retry.
         if ["Created", "Started", "Killing"].contains(&reason) || !self.log.is_repeat(line, Instant::now()) {
             tracing::info!(pod = %self.pod, field = self.field_path.as_deref(), "{reason}: {shown:?}");
         }
@@ -142,7 +147,7 @@ impl EventRecorder {
         let mut recent = lock(&self.log.recent);
         recent.push_back(event.clone());
         let mut bytes: usize = recent.iter().map(|event| event.message.len()).sum();
-        while recent.len() > KEPT_EVENTS || bytes > KEPT_BYTES {
+        while recent.len() > MAX_RECENT_EVENTS || bytes > MAX_RECENT_BYTES {
             bytes -= recent.pop_front().map_or(0, |oldest| oldest.message.len());
         }
         _ = self.log.notices.send(Notice::Event(event));
@@ -154,7 +159,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_event_that_repeats_is_logged_only_now_and_then() {
+    fn a_repeated_event_is_logged_once_in_each_interval() {
         let (log, start) = (EventLog::new(Arc::default(), false), Instant::now());
         let warnings = [("a", 0), ("a", 1), ("b", 1), ("a", 300), ("a", 301)];
         let repeats = warnings.map(|(text, second)| log.is_repeat(text, start + Duration::from_secs(second)));
@@ -162,11 +167,11 @@ mod tests {
     }
 
     #[test]
-    fn long_messages_are_cut_and_take_bounded_memory_together() {
+    fn long_messages_are_truncated_and_their_total_size_is_bounded() {
         let log = Arc::new(EventLog::new(Arc::default(), false));
         let events = log.recorder(&PodUid::new("u").unwrap(), Pod::default().full_name());
-        (0..200).for_each(|_| events.warning("Unhealthy", "é".repeat(LONGEST_MESSAGE)));
+        (0..200).for_each(|_| events.warning("Unhealthy", "é".repeat(MAX_MESSAGE_BYTES)));
         let lengths = Vec::from_iter(log.recent().iter().map(|event| event.message.len()));
-        assert_eq!(lengths, vec![LONGEST_MESSAGE; KEPT_BYTES / LONGEST_MESSAGE]);
+        assert_eq!(lengths, vec![MAX_MESSAGE_BYTES; MAX_RECENT_BYTES / MAX_MESSAGE_BYTES]);
     }
 }

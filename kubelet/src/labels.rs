@@ -1,4 +1,4 @@
-//! The labels on sandboxes and containers. By them a kubelet finds its pods again after a restart.
+//! The labels on sandboxes and containers, by which a restarted kubelet finds its pods. This is a stored format.
 
 use std::time::Duration;
 
@@ -20,13 +20,13 @@ const ATTEMPT: &str = "io.mesolet.attempt";
 const SANDBOX: &str = "io.mesolet.container.sandbox";
 const IMAGE: &str = "io.mesolet.container.image";
 const BACKOFF: &str = "io.mesolet.container.backoff-seconds";
-// Upstream's, which crictl and monitoring agents read.
+// Upstream's labels, which crictl and monitoring agents read.
 const POD_UID: &str = "io.kubernetes.pod.uid";
 const POD_NAME: &str = "io.kubernetes.pod.name";
 const POD_NAMESPACE: &str = "io.kubernetes.pod.namespace";
 const CONTAINER: &str = "io.kubernetes.container.name";
 
-/// Matches all that this node made, in any incarnation.
+/// Matches every sandbox and container that this node created, in any incarnation.
 pub(crate) fn node_selector(node: &Node) -> Labels {
     Labels::from([(KEY.to_owned(), node.key().to_owned())])
 }
@@ -37,12 +37,12 @@ pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
     selector
 }
 
-/// On a sandbox and on a container alike.
+/// The labels of a container. A sandbox has the same ones, except for `run`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct ContainerLabels {
     pub(crate) uid: PodUid,
     pub(crate) pod: PodName,
-    /// `None` if this version knows no such source.
+    /// `None` if the label names a source that this version does not know.
     pub(crate) source: Option<Source>,
     pub(crate) incarnation: String,
     pub(crate) grace: Duration,
@@ -53,13 +53,14 @@ pub(crate) struct ContainerLabels {
     pub(crate) run: Option<RunLabels>,
 }
 
+/// Identifies one run of one container of the pod's spec.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct RunLabels {
     pub(crate) container: String,
     pub(crate) sandbox: SandboxId,
-    /// As the pod named it.
+    /// The image as the pod's spec named it.
     pub(crate) image: String,
-    /// How long after this run's end the next may begin.
+    /// How long after this run's exit the next may begin.
     pub(crate) backoff: Duration,
 }
 
@@ -90,7 +91,7 @@ impl ContainerLabels {
         labels.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
-    /// Later versions only add labels, so any version is read.
+    /// `None` unless mesolet wrote the labels. Later versions only add labels, so every version is accepted.
     pub(crate) fn parse(labels: &Labels) -> Option<Self> {
         let text = |name: &str| labels.get(name).cloned();
         let seconds = |name: &str| labels.get(name)?.parse().ok().map(Duration::from_secs);
@@ -117,7 +118,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_reads_and_is_what_is_written() {
+    fn version_1_round_trips() {
         let dir = tempfile::tempdir().unwrap();
         let node = Node::in_dir(dir.path());
         let stored: Labels = serde_json::from_value(serde_json::json!({
@@ -136,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn the_released_labels_are_read_whole() {
+    fn the_labels_of_the_last_release_round_trip() {
         let dir = tempfile::tempdir().unwrap();
         let stored: Vec<Labels> =
             serde_json::from_str(include_str!("../../integration/fixtures/df55a1e/node/labels.json")).unwrap();

@@ -1,4 +1,4 @@
-//! What the machine has. Under Mesos that is what the agent declares, and not what `/proc` says.
+//! The node's capacity, which the kubelet's caller declares, and the host's real processors and memory.
 
 use std::{fs, io};
 
@@ -14,31 +14,32 @@ pub struct Capacity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MachineInfo {
     pub capacity: Capacity,
-    /// What pods may ask for.
+    /// The most that all pods together may request.
     pub allocatable: Capacity,
-    /// What Mesos has allocated to this executor now, tasks included; `None` where the machine is all ours.
+    /// On a shared machine, the share that the kubelet and its pods have at present. `None` if the kubelet has the
+    /// whole machine.
     pub allocated: Option<Capacity>,
 }
 
 impl MachineInfo {
-    /// The host's own figures, for a kubelet with no Mesos.
+    /// For a kubelet that has the whole machine.
     pub fn of_host() -> io::Result<Self> {
         let capacity = Capacity { cpus: Millicpus(host_cores()? * 1000), memory: HostMemory::read()?.total };
         Ok(Self { capacity, allocatable: capacity, allocated: None })
     }
 }
 
-/// The host's real processors, whatever an agent declares.
+/// The host's real number of processors, whatever [`MachineInfo`] declares.
 pub(crate) fn host_cores() -> io::Result<u64> {
     let cores = sysconf(SysconfVar::_NPROCESSORS_ONLN)?.and_then(|cores| u64::try_from(cores).ok());
     cores.ok_or_else(|| io::Error::other("the system does not say how many processors it has"))
 }
 
-/// The real memory of the host, whatever an agent declares.
+/// The host's real memory, whatever [`MachineInfo`] declares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct HostMemory {
     pub(crate) total: Bytes,
-    /// What can be had without swapping.
+    /// The memory that can be allocated without swapping.
     pub(crate) available: Bytes,
     pub(crate) free: Bytes,
     pub(crate) anonymous: Bytes,

@@ -1,6 +1,6 @@
-//! What the kubelet counts as it goes, and Prometheus's text format.
+//! The kubelet's counters and histograms, and Prometheus's text format.
 //!
-//! The format is written here because usage figures need a time on each sample, which the client library cannot give.
+//! The format is written by hand because usage samples need timestamps, which the client library does not support.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
@@ -13,7 +13,7 @@ use crate::sync::lock;
 use crate::{Reports, Stage};
 
 const BUCKET_SECONDS: [f64; 15] = [0.005, 0.025, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 20., 30., 60., 120., 300., 900.];
-/// A series with this label is dropped when its pod has gone.
+/// A series with this label is dropped when its pod is gone.
 pub(crate) const POD_UID: &str = "pod_uid";
 
 type Labels = Vec<(&'static str, String)>;
@@ -24,7 +24,7 @@ pub(crate) struct Metrics(Mutex<BTreeMap<(&'static str, Labels), Series>>);
 #[derive(Default)]
 struct Series {
     count: u64,
-    /// For a histogram: the sum, and how many fell within each of `BUCKET_SECONDS`.
+    /// For a histogram: the sum, and the count within each of `BUCKET_SECONDS`.
     durations: Option<(Duration, [u64; BUCKET_SECONDS.len()])>,
 }
 
@@ -66,13 +66,8 @@ impl Metrics {
             };
             let bounds = BUCKET_SECONDS.iter().map(f64::to_string).chain(["+Inf".to_owned()]);
             for (bound, within) in bounds.zip(buckets.into_iter().chain([series.count])) {
-                page.sample(
-                    Kind::Histogram,
-                    name,
-                    "_bucket",
-                    &[&labels[..], &[("le", &bound)]].concat(),
-                    within as f64,
-                );
+                let labels = [&labels[..], &[("le", &bound)]].concat();
+                page.sample(Kind::Histogram, name, "_bucket", &labels, within as f64);
             }
             page.sample(Kind::Histogram, name, "_sum", &labels, sum.as_secs_f64());
             page.sample(Kind::Histogram, name, "_count", &labels, series.count as f64);
@@ -82,15 +77,15 @@ impl Metrics {
 
 /// Counts and times the starts of pods and containers, until it is dropped.
 pub(crate) async fn count_starts(metrics: &Metrics, mut reports: Reports) {
-    #[derive(Default)]
-    struct Seen {
-        /// When the pod came, until all its containers have run.
+    struct PodStart {
+        /// When the pod arrived. `None` once all of its containers have run.
         starting: Option<Instant>,
+        /// The latest attempt of each container that has run.
         attempts: BTreeMap<String, u32>,
     }
 
     let mut pods = BTreeMap::new();
-    let began = jiff::Timestamp::now().as_second();
+    let process_started = jiff::Timestamp::now().as_second();
     loop {
         let report = reports.next().await;
         if report.stage == Stage::Gone {
@@ -98,15 +93,14 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: Reports) {
             pods.remove(&report.uid);
             continue;
         }
-        let seen = pods
-            .entry(report.uid.clone())
-            .or_insert_with(|| Seen { starting: Some(Instant::now()), ..Seen::default() });
-        // What an adopted pod did before is not this process's to count.
-        let adopted = report.status.start_time.as_ref().is_some_and(|time| time.0.as_second() < began);
+        let new = || PodStart { starting: Some(Instant::now()), attempts: BTreeMap::new() };
+        let pod = pods.entry(report.uid.clone()).or_insert_with(new);
+        // Starts that an earlier process made are not counted.
+        let adopted = report.status.start_time.as_ref().is_some_and(|time| time.0.as_second() < process_started);
         for log in &report.logs {
-            let last = seen.attempts.get(&log.container).copied();
+            let last = pod.attempts.get(&log.container).copied();
             if last.is_none_or(|last| last < log.attempt) {
-                seen.attempts.insert(log.container.clone(), log.attempt);
+                pod.attempts.insert(log.container.clone(), log.attempt);
                 let regular = report.pod.containers().iter().any(|container| container.name == log.container);
                 let kind = if regular { "container" } else { "init_container" };
                 if !adopted || last.is_some() {
@@ -114,10 +108,10 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: Reports) {
                 }
             }
         }
-        let all_ran = report.pod.containers().iter().all(|container| seen.attempts.contains_key(&container.name));
-        if let Some(came) = seen.starting.take_if(|_| all_ran).filter(|_| !adopted) {
+        let all_ran = report.pod.containers().iter().all(|container| pod.attempts.contains_key(&container.name));
+        if let Some(arrived) = pod.starting.take_if(|_| all_ran).filter(|_| !adopted) {
             metrics.count("kubelet_started_pods_total", &[]);
-            metrics.time("kubelet_pod_start_duration_seconds", &[], came.elapsed());
+            metrics.time("kubelet_pod_start_duration_seconds", &[], arrived.elapsed());
         }
     }
 }
@@ -129,10 +123,10 @@ pub(crate) enum Kind {
     Histogram,
 }
 
-/// Samples may be added in any order; each family is written as one block.
+/// One response in the text format. Samples may be added in any order; each family is written as one block.
 #[derive(Default)]
 pub(crate) struct Page {
-    /// What follows each value.
+    /// The timestamp that follows each value, with its leading space; or empty.
     time: String,
     families: BTreeMap<String, String>,
 }
@@ -173,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_family_is_one_block_and_a_label_stays_text() {
+    fn a_family_is_one_block_and_label_values_are_escaped() {
         let mut page = Page::at(jiff::Timestamp::from_second(2).unwrap());
         page.add(Kind::Gauge, "b", &[("image", "x\"} 1\n\\")], 1.5);
         page.add(Kind::Counter, "a", &[], 3e10);
@@ -184,15 +178,25 @@ mod tests {
     }
 
     #[test]
-    fn buckets_are_cumulative_and_a_pods_series_go_with_it() {
+    fn a_pods_series_are_dropped_with_it() {
         let metrics = Metrics::default();
-        [1, 2000].into_iter().for_each(|seconds| metrics.time("t", &[], Duration::from_secs(seconds)));
         ["gone", "here", "here"].into_iter().for_each(|uid| metrics.count("c", &[(POD_UID, uid)]));
         metrics.forget(&PodUid::new("gone").unwrap());
+        assert_eq!(text(&metrics), "# TYPE c counter\nc{pod_uid=\"here\"} 2\n");
+    }
+
+    fn text(metrics: &Metrics) -> String {
         let mut page = Page::default();
         metrics.write("", &mut page);
-        let text = page.to_string();
-        assert!(text.starts_with("# TYPE c counter\nc{pod_uid=\"here\"} 2\n# TYPE t histogram\n"), "{text}");
+        page.to_string()
+    }
+
+    #[test]
+    fn buckets_are_cumulative() {
+        let metrics = Metrics::default();
+        [1, 2000].into_iter().for_each(|seconds| metrics.time("t", &[], Duration::from_secs(seconds)));
+        let text = text(&metrics);
+        assert!(text.starts_with("# TYPE t histogram\n"), "{text}");
         assert!(text.contains("{le=\"0.5\"} 0\nt_bucket{le=\"1\"} 1\n"), "{text}");
         assert!(text.ends_with("{le=\"900\"} 1\nt_bucket{le=\"+Inf\"} 2\nt_sum 2001\nt_count 2\n"), "{text}");
     }

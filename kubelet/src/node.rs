@@ -8,6 +8,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use mesolet_config::NodeOptions;
+use mesolet_daemon::{atomic_file, unless_absent};
 use mesolet_pod::PodUid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -18,9 +19,10 @@ const NODE_FILE: &str = "node.json";
 pub struct Node {
     pub name: String,
     pub ip: IpAddr,
-    /// Empty with no Mesos.
+    /// The value of the label `io.mesolet.framework` on the node's containers. Empty unless the caller sets it.
     pub framework: String,
-    /// A kubelet adopts the containers of its own incarnation, and removes those of any other.
+    /// Identifies a series of kubelet processes that share their pods. A kubelet adopts the containers of its own
+    /// incarnation, and removes those of any other.
     pub incarnation: String,
     key: String,
     pub(crate) options: NodeOptions,
@@ -33,16 +35,17 @@ struct Stored {
 }
 
 impl Node {
-    /// Makes the node's directory if need be. The caller locks it before starting a kubelet or sweeping.
+    /// Creates the node's directory if it is missing. The caller locks it before it starts a kubelet or calls
+    /// [`crate::sweep`].
     pub fn open(options: &NodeOptions) -> io::Result<Self> {
         let mut options = options.clone();
         let root = &options.root_dir;
-        let named =
+        let with_path =
             |error: io::Error| io::Error::new(error.kind(), format!("node directory {}: {error}", root.display()));
-        DirBuilder::new().recursive(true).mode(0o750).create(Self::pods_dir_in(root)).map_err(named)?;
-        let root = root.canonicalize().map_err(named)?;
+        DirBuilder::new().recursive(true).mode(0o750).create(Self::pods_dir_in(root)).map_err(with_path)?;
+        let root = root.canonicalize().map_err(with_path)?;
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-        let key = stored_key(&root, &host).map_err(named)?;
+        let key = stored_key(&root, &host).map_err(with_path)?;
         options.root_dir = root;
         options.pod_logs_dir = std::path::absolute(&options.pod_logs_dir)?;
         options.container_logs_dir = std::path::absolute(&options.container_logs_dir)?;
@@ -56,7 +59,7 @@ impl Node {
         })
     }
 
-    /// Tells this node's containers and cgroups from those of other nodes on the machine.
+    /// Distinguishes this node's containers and cgroups from those of other nodes on the machine.
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -65,8 +68,8 @@ impl Node {
         &self.options.root_dir
     }
 
-    /// Whoever embeds the kubelet may put a link here, under the name of a PersistentVolume with a `csi` source, to the
-    /// directory that stands for it.
+    /// The directory in which the kubelet's caller provides PersistentVolumes that have a `csi` source. Each is a
+    /// symlink, named after the volume, to the volume's directory.
     pub fn provided_volumes(root_dir: &Path) -> PathBuf {
         root_dir.join("provided")
     }
@@ -84,7 +87,7 @@ impl Node {
         root_dir.join(NODE_FILE).exists()
     }
 
-    /// It is made before the pod's containers, and removed after them.
+    /// The pod's directory is created before its containers, and removed after them.
     pub fn pod_dir(&self, uid: &PodUid) -> PathBuf {
         self.pods_dir().join(uid.as_str())
     }
@@ -95,28 +98,24 @@ impl Node {
     }
 }
 
-/// The key is derived, so that a wiped directory finds its containers again, and stored, so that a renamed host does.
+/// The key is derived from the host's name and the directory, so that a wiped directory finds its containers again. It
+/// is also stored, so that a renamed host does.
 fn stored_key(root: &Path, host: &str) -> io::Result<String> {
     let path = root.join(NODE_FILE);
-    // A crash of the machine can leave it empty or torn.
-    let is_torn = |bytes: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_err();
-    match fs::read(&path)
-        .and_then(|bytes| if is_torn(&bytes) { Err(io::ErrorKind::NotFound.into()) } else { Ok(bytes) })
-    {
-        Ok(bytes) => match serde_json::from_slice(&bytes) {
-            Ok(Stored { version: 1, key }) if hex::decode(&key).is_ok_and(|key| key.len() == 6) => Ok(key),
-            Ok(Stored { version: version @ 2.., .. }) => {
-                Err(io::Error::other(format!("node.json has version {version}, which needs a newer mesolet")))
-            }
-            _ => Err(io::Error::other("node.json is damaged; remove it to have it made again")),
-        },
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let digest = Sha256::new().chain_update(host).chain_update(root.as_os_str().as_bytes()).finalize();
-            let stored = Stored { version: 1, key: hex::encode(&digest[..6]) };
-            mesolet_daemon::atomic_file::write_unsynced(&path, &serde_json::to_vec(&stored)?, 0o600)?;
-            Ok(stored.key)
+    // A crash of the machine can leave the file empty or truncated. It is then written again.
+    let is_json = |bytes: &Vec<u8>| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok();
+    let Some(bytes) = unless_absent(fs::read(&path))?.filter(is_json) else {
+        let digest = Sha256::new().chain_update(host).chain_update(root.as_os_str().as_bytes()).finalize();
+        let stored = Stored { version: 1, key: hex::encode(&digest[..6]) };
+        atomic_file::write_unsynced(&path, &serde_json::to_vec(&stored)?, 0o600)?;
+        return Ok(stored.key);
+    };
+    match serde_json::from_slice(&bytes) {
+        Ok(Stored { version: 1, key }) if hex::decode(&key).is_ok_and(|key| key.len() == 6) => Ok(key),
+        Ok(Stored { version: version @ 2.., .. }) => {
+            Err(io::Error::other(format!("node.json has version {version}, which needs a newer mesolet")))
         }
-        Err(error) => Err(error),
+        _ => Err(io::Error::other("node.json is damaged; remove it to have it made again")),
     }
 }
 
@@ -151,15 +150,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_key_belongs_to_the_directory_and_survives_its_loss() {
+    fn each_directory_has_its_own_key() {
         let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let key = Node::in_dir(one.path()).key;
-        assert_ne!(Node::in_dir(other.path()).key, key);
-        mesolet_daemon::tree::remove(&one.path().join("root")).unwrap();
-        assert_eq!(Node::in_dir(one.path()).key, key);
-        fs::write(one.path().join("root/node.json"), r#"{"version":1,"k"#).unwrap();
-        assert_eq!(Node::in_dir(one.path()).key, key);
-        assert_eq!(stored_key(&one.path().join("root"), "renamed").unwrap(), key);
+        assert_ne!(Node::in_dir(one.path()).key, Node::in_dir(other.path()).key);
+    }
+
+    #[test]
+    fn the_key_survives_a_wiped_directory_and_a_truncated_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let key = Node::in_dir(dir.path()).key;
+        mesolet_daemon::tree::remove(&dir.path().join("root")).unwrap();
+        assert_eq!(Node::in_dir(dir.path()).key, key);
+        fs::write(dir.path().join("root/node.json"), r#"{"version":1,"k"#).unwrap();
+        assert_eq!(Node::in_dir(dir.path()).key, key);
+    }
+
+    #[test]
+    fn the_key_survives_a_renamed_host() {
+        let dir = tempfile::tempdir().unwrap();
+        let key = Node::in_dir(dir.path()).key;
+        assert_eq!(stored_key(&dir.path().join("root"), "renamed").unwrap(), key);
     }
 
     #[test]

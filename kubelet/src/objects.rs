@@ -1,4 +1,4 @@
-//! The objects that a pod refers to, wherever they come from.
+//! The API objects that a pod refers to. They come from an API server, or from the manifest that held the pod.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -30,32 +30,34 @@ impl ObjectError {
     }
 }
 
-/// Looks in the pod's own namespace. `Ok(None)` means that there is no such object, and `Err` that no one knows.
+/// Looks objects up in the pod's own namespace. `Ok(None)` means that the object does not exist, and `Err` that the
+/// lookup failed.
 #[async_trait]
 pub(crate) trait Objects: Send + Sync {
     async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, ObjectError>;
     async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, ObjectError>;
 
-    /// Those that the pod's containers are told of. A later one wins a name.
+    /// The Services for which the pod's containers get environment variables. Of two with one name, the later wins.
     async fn services(&self) -> Result<Vec<Arc<Service>>, ObjectError> {
         Ok(Vec::new())
     }
 
-    async fn token(&self, _wanted: &ServiceAccountTokenProjection) -> Result<String, ObjectError> {
+    async fn token(&self, _projection: &ServiceAccountTokenProjection) -> Result<String, ObjectError> {
         Err(ObjectError::TokenNeedsApiServer)
     }
 
-    /// Only a claim that is bound.
+    /// Fails unless the claim is bound.
     async fn claim(&self, _name: &str) -> Result<Claim, ObjectError> {
         Err(ObjectError::ClaimNeedsApiServer)
     }
 
-    /// Returns when something that was read should be read again. Cancel-safe.
+    /// Returns when an object that was looked up has changed, or a token is due for renewal. Cancel-safe.
     async fn changed(&self) {
         std::future::pending().await
     }
 }
 
+/// A PersistentVolumeClaim, and the volume that it is bound to.
 #[derive(Clone)]
 pub(crate) struct Claim {
     pub(crate) claim: Arc<PersistentVolumeClaim>,
@@ -73,11 +75,11 @@ impl Objects for Companions {
     }
 }
 
-/// What a pod takes keys and values from.
+/// The kinds of object from which a pod takes keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     ConfigMap,
-    /// Without its `binaryData`, which the environment does not see.
+    /// A ConfigMap without its `binaryData`, which environment variables cannot use.
     ConfigMapText,
     Secret,
 }

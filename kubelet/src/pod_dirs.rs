@@ -1,4 +1,4 @@
-//! Telling this node's pod directories from another kubelet's, whose default root directory is the same.
+//! Tells this node's pod directories from those of an upstream kubelet, whose default root directory is the same.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -11,44 +11,46 @@ use mesolet_pod::PodUid;
 
 use crate::{Node, trash};
 
-/// An empty file in each pod directory that mesolet made.
+/// An empty file in each pod directory that mesolet created.
 const MARKER: &str = ".mesolet";
-/// The upstream kubelet makes this in every pod's directory, and mesolet in none.
+/// The upstream kubelet creates this in every pod's directory, and mesolet in none.
 const UPSTREAM_POD_ENTRY: &str = "plugins";
-/// Its other entries in the root directory prove nothing: the pods of drivers make them too, as `hostPath` volumes.
+/// Files that only the upstream kubelet writes to the root directory. Its other entries prove nothing, because the pods
+/// of drivers create them too, as `hostPath` volumes.
 const UPSTREAM_STATE: [&str; 2] = ["cpu_manager_state", "memory_manager_state"];
 const UPSTREAM_SOCKET: &str = "pod-resources/kubelet.sock";
 
-/// Fails if another kubelet uses the root directory: each would take the other's pods for orphans. It writes nothing.
+/// Fails if another kubelet uses the root directory, because each would remove the other's pods as orphans. It writes
+/// nothing.
 pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
     let is_new = !Node::has_used(root_dir);
-    let mut pods = all(root_dir)?.into_iter().map(|(_, dir)| dir);
-    let sign = (pods.find(|dir| is_upstreams(dir) || is_new && !dir.join(MARKER).exists()))
+    let mut pods = list_all(root_dir)?.into_iter().map(|(_, dir)| dir);
+    let evidence = (pods.find(|dir| is_upstreams(dir) || is_new && !dir.join(MARKER).exists()))
         .or_else(|| UPSTREAM_STATE.iter().map(|name| root_dir.join(name)).find(|file| is_new && file.exists()))
         .or_else(|| Some(root_dir.join(UPSTREAM_SOCKET)).filter(|socket| UnixStream::connect(socket).is_ok()));
-    let Some(sign) = sign else { return Ok(()) };
+    let Some(evidence) = evidence else { return Ok(()) };
     Err(io::Error::other(format!(
-        "another kubelet uses {}, as {} shows; give mesolet a --root-dir and a --pod-logs-dir of its list_own, \
+        "another kubelet uses {}, as {} shows; give mesolet a --root-dir and a --pod-logs-dir of its own, \
          or remove that kubelet's files if it is gone for good",
         root_dir.display(),
-        sign.display()
+        evidence.display()
     )))
 }
 
-/// Makes the pod's directory, which never exists without its marker.
+/// Creates the pod's directory. It is renamed into place, so it never exists without its marker.
 pub(crate) fn create(node: &Node, uid: &PodUid) -> io::Result<()> {
     let dir = node.pod_dir(uid);
     if dir.exists() {
         return if adopt(node, uid) { Ok(()) } else { Err(io::Error::other("it is another kubelet's")) };
     }
-    let draft = trash::new_path(node);
-    DirBuilder::new().recursive(true).mode(0o750).create(&draft)?;
-    File::create(draft.join(MARKER))?;
-    fs::rename(draft, dir)
+    let staged = trash::new_path(node);
+    DirBuilder::new().recursive(true).mode(0o750).create(&staged)?;
+    File::create(staged.join(MARKER))?;
+    fs::rename(staged, dir)
 }
 
-/// Marks the directory of a pod that is known to be this node's. Returns false if there is none, or if another kubelet
-/// made it for the same pod.
+/// Marks the directory of a pod that is known to be this node's. Returns false if there is no directory, or if another
+/// kubelet created it for the same pod.
 pub(crate) fn adopt(node: &Node, uid: &PodUid) -> bool {
     let dir = node.pod_dir(uid);
     let is_own = dir.is_dir() && !is_upstreams(&dir);
@@ -59,19 +61,19 @@ pub(crate) fn adopt(node: &Node, uid: &PodUid) -> bool {
     is_own
 }
 
-/// The pods whose directories show that mesolet made them.
+/// The pods whose directories show that mesolet created them.
 pub(crate) fn list_own(node: &Node) -> io::Result<Vec<PodUid>> {
-    Ok(all(node.root_dir())?.into_iter().filter(|(_, dir)| is_own(dir)).map(|(uid, _)| uid).collect())
+    Ok(list_all(node.root_dir())?.into_iter().filter(|(_, dir)| is_own(dir)).map(|(uid, _)| uid).collect())
 }
 
 pub(crate) fn warn_of_others(node: &Node) -> io::Result<()> {
-    for (_, dir) in all(node.root_dir())?.into_iter().filter(|(_, dir)| !is_own(dir)) {
+    for (_, dir) in list_all(node.root_dir())?.into_iter().filter(|(_, dir)| !is_own(dir)) {
         tracing::warn!("{} will not be removed: nothing shows that mesolet made it", dir.display());
     }
     Ok(())
 }
 
-fn all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
+fn list_all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
     let mut found = Vec::new();
     for entry in unless_absent(fs::read_dir(Node::pods_dir_in(root_dir)))?.into_iter().flatten() {
         let entry = entry?;
@@ -82,16 +84,16 @@ fn all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
 }
 
 fn is_own(dir: &Path) -> bool {
-    dir.join(MARKER).exists() || !is_upstreams(dir) && has_first_layout(dir)
+    dir.join(MARKER).exists() || !is_upstreams(dir) && has_0_1_0_layout(dir)
 }
 
 fn is_upstreams(dir: &Path) -> bool {
     dir.join(UPSTREAM_POD_ENTRY).exists() && !dir.join(MARKER).exists()
 }
 
-/// mesolet 0.1.0 wrote no marker, but names that upstream does not use. There a termination log is named by eight hex
-/// digits, and here by the restart count.
-fn has_first_layout(dir: &Path) -> bool {
+/// mesolet 0.1.0 wrote no marker, so its directories are recognized by names that upstream does not use. For example,
+/// upstream names a termination log by eight hex digits, and mesolet by the restart count.
+fn has_0_1_0_layout(dir: &Path) -> bool {
     let entries = |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten();
     let names = |below: &str| entries(dir.join(below)).flat_map(|it| entries(it.path())).map(|it| it.file_name());
     ["runtime/resolv.conf", "runtime/network.json"].iter().any(|file| dir.join(file).exists())
@@ -112,7 +114,7 @@ mod tests {
     }
 
     #[test]
-    fn a_directory_is_the_nodes_by_its_marker_or_by_the_layout_of_the_first_release() {
+    fn a_directory_is_recognized_by_its_marker_or_by_the_layout_of_the_first_release() {
         let dir = tempfile::tempdir().unwrap();
         let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
         create(&node, &uid("new")).unwrap();
@@ -131,12 +133,19 @@ mod tests {
         let mut found = list_own(&node).unwrap();
         found.sort();
         assert_eq!(found, ["new", "old-1", "old-2", "old-3"].map(uid));
+    }
+
+    #[test]
+    fn any_directory_but_an_upstream_kubelets_can_be_adopted() {
+        let dir = tempfile::tempdir().unwrap();
+        let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
+        ["unknown/etc-hosts", "upstream/plugins/x"].iter().for_each(|file| touch(&node.pods_dir(), file));
         assert_eq!(["unknown", "upstream", "absent"].map(|it| adopt(&node, &uid(it))), [true, false, false]);
         assert!(list_own(&node).unwrap().contains(&uid("unknown")) && create(&node, &uid("upstream")).is_err());
     }
 
     #[test]
-    fn a_root_directory_is_refused_only_on_a_sign_of_another_kubelet() {
+    fn a_root_directory_is_refused_only_if_it_has_another_kubelets_files() {
         let is_refused = |files: &[&str]| {
             let dir = tempfile::tempdir().unwrap();
             files.iter().for_each(|file| touch(dir.path(), file));
@@ -146,7 +155,10 @@ mod tests {
         assert!(is_refused(&["node.json", "pods/u/plugins/x"]));
         assert!(!is_refused(&["pods/u/.mesolet", "plugins/csi/x", "config.json", UPSTREAM_SOCKET]));
         assert!(!is_refused(&["node.json", "pods/u/etc-hosts", "cpu_manager_state"]));
+    }
 
+    #[test]
+    fn a_root_directory_is_refused_while_another_kubelet_listens_in_it() {
         let dir = tempfile::tempdir().unwrap();
         ["node.json", "pod-resources/x"].iter().for_each(|file| touch(dir.path(), file));
         let _running = UnixListener::bind(dir.path().join(UPSTREAM_SOCKET)).unwrap();

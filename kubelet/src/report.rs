@@ -1,4 +1,4 @@
-//! The latest report on each pod, and subscriptions to it.
+//! The kubelet's output: the latest report on each pod, and subscriptions to those reports.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,14 +19,14 @@ pub struct Report {
     pub source: Source,
     pub status: PodStatus,
     pub stage: Stage,
-    /// Set once its source has taken the pod away.
+    /// Set once the pod's source has removed it.
     pub removal: Option<Removal>,
-    /// The last two runs of each container, in the order in which they were made.
+    /// The logs of the last two runs of each container, oldest first.
     pub logs: Vec<ContainerLog>,
 }
 
 impl Report {
-    /// Of init, regular and ephemeral containers.
+    /// The statuses of init, regular and ephemeral containers.
     pub(crate) fn container_statuses(&self) -> impl Iterator<Item = &ContainerStatus> {
         let status = &self.status;
         let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
@@ -42,18 +42,19 @@ impl Report {
     }
 }
 
-/// A pod only moves forward through these, and a subscriber may miss any but the latest.
+/// How far a pod is on its way to removal. A pod only moves forward through the stages, and a subscriber may miss any
+/// but the latest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// Starting, running or restarting.
     Running,
-    /// It has finished, failed or been removed, and its containers are being stopped.
+    /// The pod has finished, failed or been removed, and its containers are being stopped.
     Stopping,
-    /// No container runs or will run, and the phase is final. A pod that was refused is first reported thus.
+    /// No container runs or will run, and the phase is terminal. A rejected pod goes straight to this stage.
     Stopped,
-    /// Its ports, volumes and cgroup are released too. Its logs stay until it is removed.
+    /// The pod's ports, volumes and cgroup are released too. Its logs stay until it is removed.
     Reclaimed,
-    /// Removed, and nothing of it is left. The last report.
+    /// The pod was removed, and nothing of it is left. This is its last report.
     Gone,
 }
 
@@ -75,17 +76,18 @@ struct Published {
     subscribers: Vec<Weak<Inbox>>,
 }
 
-/// Holds at most one report a pod, so a slow subscriber holds no one back and grows no queue.
+/// Holds at most one report for each pod, so a slow subscriber blocks no one and its queue is bounded.
 #[derive(Default)]
 struct Inbox {
     unread: Mutex<BTreeMap<PodUid, Arc<Report>>>,
     arrived: Notify,
 }
 
+/// A subscription to reports.
 pub struct Reports(Arc<Inbox>);
 
 impl ReportStore {
-    /// A report like the last one on its pod is passed over.
+    /// A report that equals the pod's previous one is dropped.
     pub(crate) fn publish(&self, report: Report) {
         let mut published = lock(&self.0);
         if published.latest.get(&report.uid).is_some_and(|last| **last == report) {
@@ -118,7 +120,7 @@ impl ReportStore {
 }
 
 impl Reports {
-    /// The latest report on some pod that has changed, beginning with every known pod. Cancel-safe.
+    /// The latest report on a pod that has changed. A new subscription first gets one for every known pod. Cancel-safe.
     pub async fn next(&mut self) -> Arc<Report> {
         loop {
             if let Some(report) = self.try_next() {
@@ -149,10 +151,25 @@ mod tests {
             assert_eq!(reports.try_next().unwrap().stage, Stage::Stopped);
             assert!(reports.try_next().is_none());
         }
+    }
+
+    #[test]
+    fn an_unchanged_report_is_not_delivered_again() {
+        let store = ReportStore::default();
         store.publish(report("a", Stage::Stopped));
-        assert!(early.try_next().is_none());
+        let mut reports = store.subscribe();
+        reports.try_next().unwrap();
+        store.publish(report("a", Stage::Stopped));
+        assert!(reports.try_next().is_none());
+    }
+
+    #[test]
+    fn the_last_report_on_a_pod_is_delivered_but_not_kept() {
+        let store = ReportStore::default();
+        store.publish(report("a", Stage::Stopped));
+        let mut reports = store.subscribe();
         store.publish(report("a", Stage::Gone));
-        assert_eq!(early.try_next().unwrap().stage, Stage::Gone);
+        assert_eq!(reports.try_next().unwrap().stage, Stage::Gone);
         assert!(store.all().is_empty());
     }
 }

@@ -21,7 +21,7 @@ use crate::eviction::{Evictor, SignalReader};
 use crate::gc::GarbageCollector;
 use crate::images::Images;
 use crate::metrics::{self, Metrics};
-use crate::pods::{Inputs, Mode, PodLoop};
+use crate::pods::{Inputs, LoopExit, Mode, PodLoop};
 use crate::report::ReportStore;
 use crate::server::{self, ServerState};
 use crate::stats::DiskStats;
@@ -118,13 +118,13 @@ impl Kubelet {
             evictions: evict,
         });
         let server = Arc::new(ServerState { node, runtime, settings, machine, reports, metrics, cgroups, disk });
-        let check_pressure = evictor.clone();
+        let evictor_for_admission = evictor.clone();
         let admitter = Admitter {
             node_name: deps.node.name.clone(),
             policy,
             settings: deps.settings.clone(),
             machine: deps.machine.clone(),
-            check_pressure: Box::new(move |pod| check_pressure.admit(pod)),
+            check_pressure: Box::new(move |pod| evictor_for_admission.admit(pod)),
         };
         let pods = PodLoop::new(deps.clone(), admitter, crashes, sources).await?;
         let (mode, orphans_removed) = (watch::Sender::new(Mode::Run), pods.orphans_removed.clone());
@@ -227,11 +227,11 @@ async fn run(
             sources_ready.cancelled().then(|()| async { tokio::join!(evictor.gc.run(), evictor.run()) }).boxed(),
         )
     };
-    let mode = tokio::select! {
-        mode = pods.run(inputs).boxed() => mode?,
+    let exit = tokio::select! {
+        exit = pods.run(inputs).boxed() => exit?,
         _ = background => unreachable!("these loops never end"),
     };
-    if mode == Mode::Detach {
+    if exit == LoopExit::Detached {
         return Ok(());
     }
     flush.cancel();

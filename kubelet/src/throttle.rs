@@ -1,4 +1,4 @@
-//! Spreads out the starting and stopping of sandboxes.
+//! Limits how many sandboxes are started or stopped at once.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -10,18 +10,18 @@ use crate::machine::host_cores;
 
 pub(crate) struct Throttle {
     permits: Semaphore,
-    /// After this a call goes on without its turn, so that one that hangs holds up no other pod.
+    /// After this long a call releases its permit and continues, so that a call that hangs delays no other pod.
     max_hold: Duration,
 }
 
 impl Throttle {
-    /// More at once than keeps the processors busy makes the whole crowd slower, and the first of it much slower.
+    /// Starting more sandboxes than keep the processors busy slows all of them down, and the first ones the most.
     pub(crate) fn for_starts() -> Self {
         let cpus = host_cores().unwrap_or(0);
         Self { permits: Semaphore::new((2 * cpus).max(4) as usize), max_hold: Duration::from_secs(2) }
     }
 
-    /// Given a hundred at once on a busy machine, containerd runs into its own timeouts, and leaves their shims running.
+    /// With a hundred stops at once on a busy machine, containerd hits its own timeouts and leaves shims running.
     pub(crate) fn for_stops() -> Self {
         Self { permits: Semaphore::new(8), max_hold: Duration::from_secs(5) }
     }
@@ -30,7 +30,7 @@ impl Throttle {
         self.run_with_permit(self.permits.acquire().await, call).await
     }
 
-    /// `None` if it is called off while it waits. A call that has begun is always seen to its end.
+    /// `None` if it is cancelled while it waits for a permit. A call that has begun always runs to its end.
     pub(crate) async fn run_unless_cancelled<T>(
         &self,
         cancel: &CancellationToken,
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_call_waits_for_a_turn_but_not_for_calls_that_hang() {
+    async fn a_call_waits_for_a_permit_but_not_for_calls_that_hang() {
         let (throttle, start) = (Throttle::for_stops(), Instant::now());
         let at_once = throttle.permits.available_permits();
         let slow_call = |_| {
@@ -71,7 +71,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn only_a_call_that_still_waits_can_be_called_off() {
+    async fn only_a_call_that_still_waits_can_be_cancelled() {
         let (throttle, cancel) = (Throttle::for_starts(), CancellationToken::new());
         let at_once = throttle.permits.available_permits();
         let calls = futures::future::join_all(

@@ -1,7 +1,7 @@
-//! Removing a pod's files without making anything wait for a large tree.
+//! Deletes a pod's files without making anything wait for a large directory tree.
 //!
-//! A tree is first renamed to `pods/.mesolet-trash-*`. What is not gone a moment later is left to one thread, and if
-//! this process ends first, to the warden or the next kubelet.
+//! A tree is first renamed to `pods/.mesolet-trash-*`. If deleting it takes more than a moment, a background thread
+//! continues. If this process ends first, the next one that opens the node finishes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -17,18 +17,19 @@ use crate::sync::lock;
 use crate::{Crashes, Node};
 
 const PREFIX: &str = ".mesolet-trash-";
-/// How long the caller spends on a tree. Nearly all are gone by then.
+/// How long the caller spends deleting a tree. Nearly all trees are gone by then.
 const FOREGROUND: Duration = Duration::from_secs(1);
 
 static THREAD_RUNS: AtomicBool = AtomicBool::new(false);
 static EMPTYING: Mutex<()> = Mutex::new(());
 
-/// An unused name in the trash. It ends with the UID of the pod at hand, to which a crash in its removal is traced.
+/// An unused path in the trash. It ends with the UID of the pod being handled, so that a crash during the deletion can
+/// be traced to that pod.
 pub(crate) fn new_path(node: &Node) -> PathBuf {
     node.pods_dir().join(format!("{PREFIX}{:016x}_{}", fastrand::u64(..), crash::current_scope()))
 }
 
-/// Afterwards there is nothing at `path`. It blocks. The caller has unmounted all below it.
+/// Afterwards nothing exists at `path`. It blocks. The caller must have unmounted everything below `path`.
 pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
     let (moved, start) = (new_path(node), Instant::now());
     match unless_absent(fs::rename(path, &moved)) {
@@ -41,7 +42,7 @@ pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The thread is not awaited: the process may exit at any point of a removal.
+/// Nothing waits for the thread, since the process may safely exit at any point of a deletion.
 pub(crate) fn empty_in_background(node: &Node) {
     let root = node.root_dir().to_owned();
     if contents(&root).is_empty() || THREAD_RUNS.swap(true, Ordering::SeqCst) {
@@ -58,14 +59,14 @@ pub(crate) fn empty_in_background(node: &Node) {
     }
 }
 
-/// Whether disk space is on its way back.
+/// Whether the background thread is freeing disk space.
 pub(crate) fn is_being_emptied() -> bool {
     THREAD_RUNS.load(Ordering::SeqCst)
 }
 
 /// Finishes removing the files of pods that are gone, however long that takes. The node's directory need not be locked.
 pub fn empty_trash(root_dir: &Path) -> io::Result<()> {
-    let _alone = lock(&EMPTYING);
+    let _one_at_a_time = lock(&EMPTYING);
     loop {
         let trees = contents(root_dir);
         if trees.is_empty() {
@@ -81,7 +82,7 @@ fn owner(tree: &Path) -> Option<PodUid> {
     PodUid::new(tree.file_name()?.to_str()?.split_once('_')?.1).ok()
 }
 
-/// Without the trees whose removal has crashed mesolet.
+/// The trees in the trash, except those whose deletion has crashed mesolet.
 fn contents(root_dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(Node::pods_dir_in(root_dir)).into_iter().flatten().flatten();
     let is_trash = |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes());
@@ -97,7 +98,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_tree_whose_removal_keeps_crashing_is_left_and_the_others_go() {
+    fn a_tree_whose_deletion_keeps_crashing_is_skipped() {
         let dir = tempfile::tempdir().unwrap();
         let node = Node::in_dir(dir.path());
         let trees = ["bad", "good", ""].map(|uid| crash::sync_scope(uid, || new_path(&node)));

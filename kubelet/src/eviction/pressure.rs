@@ -1,4 +1,4 @@
-//! From readings over time to the node's conditions, and to the shortages that call for an eviction. Pure.
+//! Turns readings over time into the node's pressure conditions, and into the shortages that call for an eviction.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use crate::stats::Reading;
 
 pub(super) type Readings = BTreeMap<Signal, Reading>;
 
+/// A threshold that has been crossed for its whole grace period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Shortage {
     pub(super) signal: Signal,
@@ -24,14 +25,15 @@ pub(super) struct Shortage {
 
 #[derive(Default)]
 pub(crate) struct Pressure {
-    /// Since when each threshold, by its signal and whether it is soft, has been crossed.
+    /// When each threshold was crossed. The key is its signal, and whether it is soft.
     crossed: BTreeMap<(Signal, bool), Instant>,
+    /// When a threshold of each condition was last seen crossed.
     last_seen: BTreeMap<Condition, Instant>,
     conditions: BTreeSet<Condition>,
 }
 
 impl Pressure {
-    /// The shortages whose grace is over, the most urgent first.
+    /// Updates the conditions, and returns the shortages, the most urgent first.
     pub(super) fn handle_readings(
         &mut self,
         now: Instant,
@@ -41,7 +43,7 @@ impl Pressure {
         let hard = thresholds::hard(settings);
         let soft = thresholds::soft(settings).into_iter().map(|(signal, amount)| (signal, amount, true));
         let before = std::mem::take(&mut self.crossed);
-        let mut due = Vec::new();
+        let mut shortages = Vec::new();
         for (signal, amount, soft) in hard.into_iter().map(|(signal, amount)| (signal, amount, false)).chain(soft) {
             let Some(&Reading { available, capacity }) = readings.get(&signal) else { continue };
             let grace = settings.eviction_soft_grace_period.as_ref().and_then(|periods| periods.0.get(&signal));
@@ -55,13 +57,13 @@ impl Pressure {
                 let since = since.unwrap_or(now);
                 self.crossed.insert((signal, soft), since);
                 self.last_seen.insert(thresholds::condition(signal), now);
-                due.extend((now - since >= grace).then_some(Shortage { signal, soft, threshold, available }));
+                shortages.extend((now - since >= grace).then_some(Shortage { signal, soft, threshold, available }));
             }
         }
         self.last_seen.retain(|_, seen| now - *seen <= settings.eviction_pressure_transition_period);
         self.conditions = self.last_seen.keys().copied().collect();
-        due.sort_by_key(|shortage| (shortage.signal, shortage.soft));
-        due
+        shortages.sort_by_key(|shortage| (shortage.signal, shortage.soft));
+        shortages
     }
 
     pub(super) fn conditions(&self) -> &BTreeSet<Condition> {
@@ -89,7 +91,8 @@ fn tolerates_memory_pressure(toleration: &Toleration) -> bool {
         && (toleration.operator.as_deref() == Some("Exists") || any_or(&toleration.value, ""))
 }
 
-/// Near a memory limit the kernel's killer would otherwise nearly always come first, and it knows no priorities.
+/// The less memory is left, the sooner it is read again. Otherwise the kernel's OOM killer, which ignores pod
+/// priorities, would nearly always act first.
 pub(super) fn check_interval(readings: &Readings, max: Duration) -> Duration {
     const FASTEST_GROWTH_PER_SECOND: u64 = 256 << 20;
     let memory = readings.iter().filter(|(signal, _)| thresholds::condition(**signal) == Condition::Memory);
@@ -109,8 +112,11 @@ mod tests {
         let (mut pressure, settings, start) = (Pressure::default(), settings(flags), Instant::now());
         let step = |&(second, available)| {
             let readings = Readings::from([(Signal::Pids, Reading { available, capacity: 1000 })]);
-            let due = pressure.handle_readings(start + Duration::from_secs(second), &readings, &settings);
-            (due.first().map_or("", |due| if due.soft { "soft" } else { "hard" }), !pressure.conditions().is_empty())
+            let shortages = pressure.handle_readings(start + Duration::from_secs(second), &readings, &settings);
+            (
+                shortages.first().map_or("", |shortages| if shortages.soft { "soft" } else { "hard" }),
+                !pressure.conditions().is_empty(),
+            )
         };
         steps.iter().map(step).collect()
     }
@@ -129,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn eviction_goes_on_to_the_minimum_reclaim_and_the_condition_outlasts_it() {
+    fn eviction_continues_to_the_minimum_reclaim_and_the_condition_lasts_for_the_transition_period() {
         let flags = [("eviction-hard", "pid.available<10"), ("eviction-minimum-reclaim", "pid.available=5")];
         assert_eq!(
             simulate(&flags, &[(0, 12), (1, 9), (2, 14), (3, 15), (4, 12), (302, 12), (303, 12)]),

@@ -1,4 +1,4 @@
-//! Which pod to evict, and in what words. Pure.
+//! Chooses the pod to evict, and writes the eviction's message as upstream does.
 
 use std::cmp::Reverse;
 use std::fmt::Write;
@@ -31,7 +31,8 @@ pub(crate) struct Eviction {
 /// A running pod, and its use of the resource that is short.
 type Candidate = (Arc<Report>, PodUsage);
 
-/// Pods over their request go first, then those of lower priority, then those furthest over.
+/// Pods that exceed their request go first; among them, those of lower priority; and then those with the largest
+/// excess.
 pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &EvictionConfig) -> Option<Eviction> {
     let resource = super::thresholds::resource(shortage.signal);
     let requestable = [requests::MEMORY, EPHEMERAL_STORAGE].contains(&resource);
@@ -42,7 +43,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
     let (victim, usage) = pods
         .iter()
         .filter(|(report, _)| !is_critical(&report.pod))
-        // Requests may add up to the whole memory ceiling, so reaching it is no reason to evict a pod within its request.
+        // Requests may add up to the whole ceiling, so reaching it is no reason to evict a pod within its request.
         .filter(|pod| shortage.signal != Signal::PodsMemory || excess(pod) > 0)
         .min_by_key(|pod| (requestable && excess(pod) <= 0, priority(&pod.0.pod), Reverse(excess(pod))))?;
 
@@ -69,7 +70,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
     Some(Eviction { uid: victim.uid.clone(), message, grace, disruption: true })
 }
 
-/// For a pod that uses more disk than one of its own limits allows.
+/// Evicts the pod if it uses more disk than one of its own limits allows.
 pub(super) fn for_own_limit(report: &Report, usage: &PodUsage) -> Option<Eviction> {
     let pod = &report.pod;
     let exceeded = |limit: Option<Quantity>, used: Option<&u64>| {
@@ -138,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn pods_go_by_excess_over_their_request_then_priority_and_critical_ones_stay() {
+    fn pods_are_evicted_by_excess_and_priority_and_critical_ones_stay() {
         let order = |signal| {
             let mut pods = vec![
                 requesting("within", "900Mi", -5, 800),
@@ -159,23 +160,28 @@ mod tests {
         assert_eq!(order(Signal::Pids), ["within", "just-over", "far-over", "important"]);
     }
 
+    fn evict(soft: bool, max_grace: &str) -> Eviction {
+        let settings = settings(&[("eviction-max-pod-grace-period", max_grace)]);
+        for_shortage(&shortage(Signal::Memory, soft), &[requesting("a", "10Mi", 0, 50)], &settings).unwrap()
+    }
+
     #[test]
-    fn an_eviction_has_upstreams_words_and_only_a_soft_one_has_grace() {
-        let evict = |soft, max| {
-            let settings = settings(&[("eviction-max-pod-grace-period", max)]);
-            for_shortage(&shortage(Signal::Memory, soft), &[requesting("a", "10Mi", 0, 50)], &settings).unwrap()
-        };
+    fn an_eviction_has_upstreams_message() {
         assert_eq!(
             evict(false, "0").message,
             "The node was low on resource: memory. Threshold quantity: 100Mi, available: 4Ki. \
              Container main was using 50Mi, request is 10Mi, has larger consumption of memory. "
         );
+    }
+
+    #[test]
+    fn only_a_soft_eviction_has_a_grace_period() {
         let graces = [(false, "20"), (true, "0"), (true, "20"), (true, "99"), (true, "-1")];
         assert_eq!(graces.map(|(soft, max)| evict(soft, max).grace.as_secs()), [1, 1, 20, 30, 30]);
     }
 
     #[test]
-    fn each_limit_of_a_pods_own_disk_use_is_named_when_passed() {
+    fn the_message_names_the_disk_limit_that_the_pod_exceeds() {
         let limited = |name| json!({"name": name, "resources": {"limits": {"ephemeral-storage": "10Mi"}}});
         let volumes = json!([{"name": "v", "emptyDir": {"sizeLimit": "1Mi"}}]);
         let message = |used, in_volume: u64| {

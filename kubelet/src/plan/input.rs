@@ -300,7 +300,7 @@ impl Planner {
         let Some(container) = self.container_named(name) else { return };
         let has_started = container.run_mut(id).is_some_and(|run| run.has_started());
         let error = result.err().filter(|_| !has_started);
-        self.set_start_error(name, error.map(|error| PodError::new(Reason::RunContainerError, error.to_string())));
+        self.set_start_error(name, error.map(|error| PodError::new(Reason::RunContainerError, error)));
     }
 
     fn set_start_error(&mut self, name: &str, error: Option<PodError>) {
@@ -326,6 +326,7 @@ impl Planner {
             Hook::PreStop => Action::warning(Some(&name), "FailedPreStopHook", "PreStopHook failed"),
             Hook::PostStart => {
                 run.request_stop(deadline, "FailedPostStartHook".to_owned(), false);
+                // The hook stays recorded, so that the status never shows the container as running.
                 run.hook = Some(Hook::PostStart);
                 container.waiting = Some(PodError::new(Reason::PostStartHookError, "PostStartHook failed"));
                 Action::warning(Some(&name), "FailedPostStartHook", "PostStartHook failed")
@@ -335,14 +336,14 @@ impl Planner {
     }
 
     fn handle_probed(&mut self, id: &ContainerId, probe: ProbeKind, passed: bool, now: Timestamp) {
-        let (policy, pod_grace, termination) =
-            (self.pod.restart_policy(), self.pod.grace_period(), self.termination.is_some());
+        let (policy, pod_grace) = (self.pod.restart_policy(), self.pod.grace_period());
+        let is_terminating = self.termination.is_some();
         let Some(container) = self.container_by_id(id) else { return };
         let Some(run) = container.current.as_mut().filter(|run| run.running_since().is_some()) else { return };
         let (probe_name, spec) = match probe {
             ProbeKind::Readiness => return run.passed_readiness = passed,
             ProbeKind::Startup if passed => return run.passed_startup = true,
-            _ if passed || termination => return,
+            _ if passed || is_terminating => return,
             ProbeKind::Startup => ("startup", &container.spec.startup_probe),
             ProbeKind::Liveness => ("liveness", &container.spec.liveness_probe),
         };

@@ -114,8 +114,7 @@ struct Sandbox {
     attempt: u32,
     created: Timestamp,
     ready: bool,
-    /// It was stopped through the runtime, which frees its address and ports. A sandbox that only died still holds
-    /// them.
+    /// Stopped through the runtime, which frees its address and ports. A sandbox that only died still holds them.
     released: bool,
     /// Tracks stopping the sandbox, and later removing it.
     teardown: RetryState,

@@ -36,13 +36,19 @@ use crate::{Crashes, Error, labels};
 const FIRST_RELIST_INTERVAL: Duration = Duration::from_millis(500);
 const RELIST_RETRY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Mode {
     Run,
     /// Remove every pod, with at most this grace period, and then return.
     ShutDown(Duration),
     /// Return at once, and leave the pods running.
     Detach,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum LoopExit {
+    ShutDown,
+    Detached,
 }
 
 pub(crate) struct Inputs {
@@ -97,8 +103,8 @@ impl PodLoop {
         })
     }
 
-    /// Returns the mode that ended the loop.
-    pub(crate) async fn run(mut self, Inputs { mut updates, mut evictions, mut mode }: Inputs) -> Result<Mode, Error> {
+    pub(crate) async fn run(mut self, inputs: Inputs) -> Result<LoopExit, Error> {
+        let Inputs { mut updates, mut evictions, mut mode } = inputs;
         let deps = self.deps.clone();
         let (mut settings, mut machine) = (deps.settings.clone(), deps.machine.clone());
         let mut reports = deps.reports.subscribe();
@@ -153,7 +159,7 @@ impl PodLoop {
                     Mode::Detach => {
                         self.early_sandboxes.clear();
                         self.tasks.shutdown().await;
-                        return Ok(Mode::Detach);
+                        return Ok(LoopExit::Detached);
                     }
                 },
                 () = sleep_until(idle_at.unwrap_or(next_relist)), if idle_at.is_some() => {
@@ -171,7 +177,7 @@ impl PodLoop {
             }
             idle.put_off(Instant::now().into_std());
         }
-        Ok(Mode::ShutDown(Duration::ZERO))
+        Ok(LoopExit::ShutDown)
     }
 
     fn handle_change(&mut self, change: Change) {

@@ -61,7 +61,7 @@ enum State {
     Active(ActivePod),
     /// The pod has no worker, and a task is removing it.
     Removing { is_running: bool, next: Next },
-    /// The pod is gone from the node, but its API server still lists it. Updates are ignored until its source removes it.
+    /// The pod is gone from the node, but its API server still lists it. Updates are ignored until it is removed there.
     Deleted,
 }
 
@@ -155,7 +155,7 @@ impl PodTable {
             return false;
         }
         active.is_stopping |= report.stage > Stage::Running;
-        // A pod can also end while it is queued. It must then never be admitted, since no later report would release it.
+        // A pod that ends while it is queued must never be admitted, since no later report would release it.
         let is_released = report.stage >= Stage::Reclaimed && active.resources != Resources::NotHeld;
         if is_released {
             active.resources = Resources::NotHeld;

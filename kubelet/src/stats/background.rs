@@ -1,4 +1,4 @@
-//! Measuring pods' files in the background, so that no caller waits long for one pod's large tree.
+//! Measures pods' files in background tasks, so that no caller waits long for one pod's large directory tree.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::sync::lock;
 
-/// After this, callers get the last complete figures, or what has been counted so far if that is more.
+/// After this long, a caller gets the last complete result, or the count so far if that is larger.
 const MAX_WAIT: Duration = Duration::from_secs(5);
 const FILES_BETWEEN_UPDATES: u64 = 4096;
 
@@ -25,14 +25,14 @@ const FILES_BETWEEN_UPDATES: u64 = 4096;
 pub(super) struct Size {
     pub(super) bytes: u64,
     pub(super) inodes: u64,
-    /// Files below [`tree::MAX_DEPTH`] were not counted.
+    /// Files deeper than [`tree::MAX_DEPTH`] were not counted.
     pub(super) too_deep: bool,
 }
 
-/// By the name of a volume or a container.
+/// Keyed by the name of a volume or a container.
 pub(super) type Sizes = BTreeMap<String, Size>;
 
-/// With its start time, since a pod from a file gets the same UID each time.
+/// Includes the pod's start time, since a pod from a file gets the same UID each time.
 pub(super) type PodKey = (PodUid, Option<Timestamp>);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ enum Part {
 pub(super) struct Measurements(Mutex<BTreeMap<(PodKey, Part), Measurement>>);
 
 struct Measurement {
-    /// Its sender is dropped when the measurement ends, and it ends when the receivers are dropped.
+    /// The sender is dropped when the measurement ends. The measurement stops early if all receivers are dropped.
     sizes: watch::Receiver<Sizes>,
     deadline: Instant,
     _task: AbortOnDropHandle<()>,
@@ -81,7 +81,6 @@ impl Measurements {
         self.read((pod, Part::Layers), measure).await
     }
 
-    /// Forgets all other pods, and ends their measurements.
     pub(super) fn retain(&self, is_live: impl Fn(&PodKey) -> bool) {
         lock(&self.0).retain(|(pod, _), _| is_live(pod));
     }
@@ -114,7 +113,8 @@ fn measure_tree(name: &str, root: &Path, sizes: &watch::Sender<Sizes>) {
     let (mut bytes, mut inodes, mut visited) = (0.0, 0.0, 0);
     let rounded = |amount: f64| amount.round() as u64;
     let walked = tree::walk(root, &|| sizes.is_closed(), |_, file| {
-        // No hard link leads out of a mount, so a file's names each count for a share, and none need be remembered.
+        // A file with several hard links counts as a fraction for each, so no inode need be remembered. All of the
+        // links are in this tree, because a hard link cannot cross a mount.
         let share = if file.is_dir() { 1.0 } else { 1.0 / file.nlink().max(1) as f64 };
         (bytes, inodes, visited) = (bytes + share * (file.blocks() * 512) as f64, inodes + share, visited + 1);
         if visited % FILES_BETWEEN_UPDATES == 0 {
@@ -145,7 +145,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_tree_counts_each_file_once_and_nothing_behind_a_link_or_in_a_hole() {
+    async fn a_tree_counts_hard_links_once_and_skips_symlink_targets_and_holes() {
         let dir = tempfile::tempdir().unwrap();
         let (volume, outside) = (dir.path().join("volume"), dir.path().join("outside"));
         fs::create_dir_all(volume.join("deep")).unwrap();

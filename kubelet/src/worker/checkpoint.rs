@@ -15,11 +15,11 @@ use crate::{Node, logs};
 
 const VERSION: u32 = 1;
 
-/// Later versions only add fields, so any version is read.
+/// Later versions only add fields, so every version is accepted.
 #[derive(Serialize, Deserialize)]
 struct Stored<C> {
     version: u32,
-    /// Another incarnation's pod ended with its task, though a new pod may have the same UID.
+    /// A checkpoint of another incarnation is ignored: that pod has ended, and this is a new one with the same UID.
     incarnation: String,
     pod: C,
 }
@@ -55,7 +55,7 @@ impl CheckpointFile {
         Recovered::Logs(containers.filter_map(newest).collect())
     }
 
-    /// Does nothing if the file has it already.
+    /// Does nothing if the file already holds this checkpoint.
     pub(super) async fn save(&mut self, checkpoint: Option<Checkpoint>) -> io::Result<()> {
         let Some(checkpoint) = checkpoint.filter(|new| Some(new) != self.saved.as_ref()) else { return Ok(()) };
         let stored = Stored { version: VERSION, incarnation: self.incarnation.clone(), pod: &checkpoint };
@@ -67,6 +67,7 @@ impl CheckpointFile {
     }
 }
 
+/// The attempt number of the newest log in a container's log directory, and when that log was last written.
 fn newest_log(dir: &Path) -> Option<(u32, Timestamp)> {
     let logs = fs::read_dir(dir).ok()?.flatten().filter_map(|file| {
         let attempt = file.file_name().to_str()?.split_once(".log")?.0.parse::<u32>().ok()?;
@@ -101,7 +102,7 @@ mod tests {
         json!({"version": 1, "incarnation": incarnation, "pod": pod})
     }
 
-    /// With this text as the checkpoint, and logs of the attempts 9 and 10.
+    /// Recovers a pod that has this text as its checkpoint, and logs of the attempts 9 and 10.
     fn recover(text: &str) -> (Fixture, CheckpointFile, Recovered) {
         let fixture = Fixture::new("metadata: {name: p}\nspec: {containers: [{name: a, image: i}]}", &[]);
         let (node, uid, pod) = (&fixture.node, fixture.bundle.uid(), fixture.bundle.pod());
@@ -116,7 +117,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn version_1_opens_and_is_what_is_written() {
+    async fn version_1_round_trips() {
         let (_fixture, mut file, recovered) = recover(&version_1("standalone").to_string());
         let Recovered::Checkpoint(checkpoint) = recovered else { panic!("{recovered:?}") };
         fs::remove_file(&file.path).unwrap();
@@ -125,8 +126,12 @@ mod tests {
     }
 
     #[test]
-    fn logs_stand_in_for_a_damaged_checkpoint_and_another_incarnation_leaves_nothing() {
+    fn logs_stand_in_for_a_damaged_checkpoint() {
         assert!(matches!(recover("{\"vers").2, Recovered::Logs(logs) if logs["a"].0 == 10));
+    }
+
+    #[test]
+    fn nothing_is_recovered_from_another_incarnation() {
         assert!(matches!(recover(&version_1("other").to_string()).2, Recovered::Logs(logs) if logs.is_empty()));
     }
 }

@@ -40,7 +40,8 @@ pub(crate) async fn run(
     }
 }
 
-/// The last status that the pod's source knows, with every container ended. A pod that had finished keeps its result.
+/// The last status that the pod's source knows, with every container terminated. A pod that had finished keeps its
+/// result.
 fn final_status(pod: &Pod, message: &str) -> PodStatus {
     let mut status = pod.status.clone().unwrap_or_default();
     if api_pod::is_terminal(pod) {

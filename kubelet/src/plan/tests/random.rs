@@ -15,7 +15,7 @@ use crate::Stage;
 use crate::plan::{Input, ProbeKind};
 
 #[derive(Clone, Debug)]
-enum Disturbance {
+enum Event {
     Perform(Index, CallOutcome),
     DeliverResult(Index),
     Progress,
@@ -32,25 +32,25 @@ enum Disturbance {
     Remove(u64),
 }
 
-fn disturbance() -> impl Strategy<Value = Disturbance> {
+fn event() -> impl Strategy<Value = Event> {
     let outcome =
         prop_oneof![6 => Just(CallOutcome::Succeeds), 1 => Just(CallOutcome::Fails), 1 => Just(CallOutcome::TimesOut)];
     let probe = prop_oneof![Just(ProbeKind::Startup), Just(ProbeKind::Liveness), Just(ProbeKind::Readiness)];
     prop_oneof![
-        120 => (any::<Index>(), outcome).prop_map(|(index, outcome)| Disturbance::Perform(index, outcome)),
-        120 => any::<Index>().prop_map(Disturbance::DeliverResult),
-        15 => Just(Disturbance::Progress),
-        30 => Just(Disturbance::DeliverExits),
-        30 => (any::<Index>(), prop_oneof![3 => Just(0), 1 => Just(1)]).prop_map(|(i, code)| Disturbance::Exit(i, code)),
-        15 => (any::<Index>(), probe, any::<bool>()).prop_map(|(i, kind, passed)| Disturbance::Probe(i, kind, passed)),
-        6 => (any::<Index>(), 0..3_u8).prop_map(|(index, tag)| Disturbance::NewImage(index, tag)),
-        3 => Just(Disturbance::SandboxDies),
-        10 => Just(Disturbance::KubeletRestarts),
-        15 => Just(Disturbance::LateStarts),
-        10 => Just(Disturbance::Prune),
-        6 => Just(Disturbance::RelistNeeded),
-        40 => (0..20_u64).prop_map(Disturbance::Pass),
-        1 => (0..5_u64).prop_map(Disturbance::Remove),
+        120 => (any::<Index>(), outcome).prop_map(|(index, outcome)| Event::Perform(index, outcome)),
+        120 => any::<Index>().prop_map(Event::DeliverResult),
+        15 => Just(Event::Progress),
+        30 => Just(Event::DeliverExits),
+        30 => (any::<Index>(), prop_oneof![3 => Just(0), 1 => Just(1)]).prop_map(|(i, code)| Event::Exit(i, code)),
+        15 => (any::<Index>(), probe, any::<bool>()).prop_map(|(i, kind, passed)| Event::Probe(i, kind, passed)),
+        6 => (any::<Index>(), 0..3_u8).prop_map(|(index, tag)| Event::NewImage(index, tag)),
+        3 => Just(Event::SandboxDies),
+        10 => Just(Event::KubeletRestarts),
+        15 => Just(Event::LateStarts),
+        10 => Just(Event::Prune),
+        6 => Just(Event::RelistNeeded),
+        40 => (0..20_u64).prop_map(Event::Pass),
+        1 => (0..5_u64).prop_map(Event::Remove),
     ]
 }
 
@@ -76,35 +76,35 @@ fn spec() -> impl Strategy<Value = String> {
     )
 }
 
-fn apply(world: &mut World, disturbance: Disturbance) {
+fn apply(world: &mut World, event: Event) {
     let names: Vec<_> = world.pod.all_containers().map(|container| container.name.clone()).collect();
-    match disturbance {
-        Disturbance::Perform(index, outcome) if !world.pending.is_empty() => {
+    match event {
+        Event::Perform(index, outcome) if !world.pending.is_empty() => {
             world.perform(index.index(world.pending.len()), outcome)
         }
-        Disturbance::DeliverResult(index) if !world.results.is_empty() => {
+        Event::DeliverResult(index) if !world.results.is_empty() => {
             let answer = world.results.remove(index.index(world.results.len()));
             world.handle(answer);
         }
-        Disturbance::Perform(..) | Disturbance::DeliverResult(_) => {}
-        Disturbance::Progress => world.run(),
-        Disturbance::DeliverExits => world.deliver_exits(),
-        Disturbance::Exit(index, code) => world.exit(index.get::<String>(&names), code),
-        Disturbance::Probe(index, probe, passed) => {
+        Event::Perform(..) | Event::DeliverResult(_) => {}
+        Event::Progress => world.run(),
+        Event::DeliverExits => world.deliver_exits(),
+        Event::Exit(index, code) => world.exit(index.get::<String>(&names), code),
+        Event::Probe(index, probe, passed) => {
             let spec = world.pod.all_containers().nth(index.index(names.len())).unwrap();
             if let Some(id) = world.running_id(&spec.name).filter(|_| spec.startup_probe.is_some()) {
                 world.handle(Input::Probed { id, probe, passed });
             }
         }
-        Disturbance::NewImage(index, tag) => world.set_image(index.get::<String>(&names), &format!("i:{tag}")),
-        Disturbance::SandboxDies => world.kill_sandbox(),
-        Disturbance::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
-        Disturbance::KubeletRestarts => {}
-        Disturbance::LateStarts => world.finish_late_starts(),
-        Disturbance::Prune => world.prune(),
-        Disturbance::RelistNeeded => world.handle(Input::RelistNeeded),
-        Disturbance::Pass(seconds) => world.pass(Duration::from_secs(seconds)),
-        Disturbance::Remove(grace) => {
+        Event::NewImage(index, tag) => world.set_image(index.get::<String>(&names), &format!("i:{tag}")),
+        Event::SandboxDies => world.kill_sandbox(),
+        Event::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
+        Event::KubeletRestarts => {}
+        Event::LateStarts => world.finish_late_starts(),
+        Event::Prune => world.prune(),
+        Event::RelistNeeded => world.handle(Input::RelistNeeded),
+        Event::Pass(seconds) => world.pass(Duration::from_secs(seconds)),
+        Event::Remove(grace) => {
             world.handle(Input::Removed(Removal { grace: Some(Duration::from_secs(grace)), ..<_>::default() }))
         }
     }
@@ -154,11 +154,11 @@ proptest! {
     /// The world itself checks each start: no second instance, none before its init containers, and under `Never`
     /// no second run.
     #[test]
-    fn any_pod_keeps_the_rules_and_settles(spec in spec(), disturbances in prop::collection::vec(disturbance(), 0..250)) {
+    fn any_pod_keeps_the_rules_and_settles(spec in spec(), events in prop::collection::vec(event(), 0..250)) {
         let mut world = world_of(&spec);
         let (mut over, mut counts, mut final_phase) = (BTreeSet::new(), BTreeMap::new(), None);
-        for disturbance in disturbances {
-            apply(&mut world, disturbance);
+        for event in events {
+            apply(&mut world, event);
             if !world.planner.has_status() {
                 continue;
             }
@@ -187,7 +187,7 @@ proptest! {
             for container in sidecars.chain(always) {
                 let id = world.running_id(&container.name);
                 prop_assert!(id.is_some(), "{} is not running", container.name);
-                let (labels, status) = world.containers.iter().find(|(_, status)| Some(&status.id) == id.as_ref()).unwrap();
+                let (labels, status) = world.containers.iter().find(|(_, it)| Some(&it.id) == id.as_ref()).unwrap();
                 prop_assert_eq!(Some(&status.image), container.image.as_ref(), "{}", name(labels));
             }
             prop_assert!(pod.containers().iter().any(|container| world.running_id(&container.name).is_some()));

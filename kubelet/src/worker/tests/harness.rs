@@ -24,7 +24,7 @@ use crate::events::EventLog;
 use crate::eviction::Eviction;
 use crate::images::Images;
 use crate::pod_cgroups::{PodCgroups, StartCall};
-use crate::pods::{Inputs, Mode, PodLoop};
+use crate::pods::{Inputs, LoopExit, Mode, PodLoop};
 use crate::report::ReportStore;
 use crate::sync::lock;
 use crate::throttle::Throttle;
@@ -96,7 +96,7 @@ struct RunningKubelet {
     updates: mpsc::Sender<(Source, Update)>,
     evictions: mpsc::Sender<Eviction>,
     mode: watch::Sender<Mode>,
-    task: JoinHandle<Result<Mode, Error>>,
+    task: JoinHandle<Result<LoopExit, Error>>,
 }
 
 /// A pod whose UID is its name. `spec` is the inside of a YAML mapping, and `objects` are further documents.
