@@ -1,4 +1,4 @@
-//! `make bench-placement`: the time that the scheduler's core takes a pod, in full clusters of different sizes.
+//! `make bench-placement`: the time that the scheduler's core takes to place one pod, in full clusters of different sizes.
 
 #![allow(clippy::unwrap_used, reason = "a failure is a failed benchmark")]
 
@@ -10,7 +10,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde_json::json;
 
-const PODS_AN_AGENT: usize = 15;
+const PODS_PER_AGENT: usize = 15;
 /// The same at every size, so that each selector matches ten times the pods on ten times the agents.
 const APPS: usize = 30;
 const ZONES: usize = 5;
@@ -33,7 +33,7 @@ fn pod(app: usize) -> Pod {
         .unwrap()
 }
 
-fn time_a_pod(agents: usize) -> Duration {
+fn time_per_pod(agents: usize) -> Duration {
     let mut cluster = Rehearsal::new(Policy::default(), Instant::now());
     for number in 0..agents {
         let name = name(number);
@@ -43,14 +43,15 @@ fn time_a_pod(agents: usize) -> Duration {
             .set_node(&serde_json::from_value(node).unwrap(), "cpus:16;mem:65536;ports:[31000-32000]".parse().unwrap());
     }
     let apps: Vec<_> = (0..APPS).map(pod).collect();
-    let resident = |agent: usize, slot: usize| {
+    let existing_pod = |agent: usize, slot: usize| {
         let mut pod = apps[(agent / ZONES + slot) % APPS].clone();
         pod.spec.as_mut().unwrap().node_name = Some(name(agent));
         pod
     };
-    let residents = (0..PODS_AN_AGENT - 1).flat_map(|slot| (0..agents).map(move |agent| resident(agent, slot)));
-    assert!(cluster.place(residents).iter().all(Option::is_some), "a resident found no room");
-    // One more pod for each agent. The time includes taking in an offer from each, and making every count from nothing.
+    let existing_pods =
+        (0..PODS_PER_AGENT - 1).flat_map(|slot| (0..agents).map(move |agent| existing_pod(agent, slot)));
+    assert!(cluster.place(existing_pods).iter().all(Option::is_some), "an existing pod found no room");
+    // One more pod for each agent. The time includes handling an offer from each, and computing every affinity count afresh.
     let start = cpu_time();
     let nodes = cluster.place(apps.iter().cycle().take(agents).cloned());
     let time = cpu_time() - start;
@@ -62,20 +63,20 @@ fn name(agent: usize) -> String {
     format!("agent-{agent:05}")
 }
 
-/// Other programs on the machine disturb it less than they do the clock.
+/// CPU time, since other programs on the machine disturb it less than they do wall time.
 fn cpu_time() -> Duration {
     let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
     Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds().unsigned_abs())
 }
 
 fn main() {
-    let sizes: Vec<usize> = std::env::args().filter_map(|word| word.parse().ok()).collect();
+    let sizes: Vec<usize> = std::env::args().filter_map(|arg| arg.parse().ok()).collect();
     let [small, large] = sizes[..] else {
         return println!("give two numbers of agents, as `make bench-placement` does");
     };
     let times = [small, large].map(|agents| {
-        let time = time_a_pod(agents);
-        println!("{agents:>6} agents, {:>7} pods: {time:.1?} a pod", agents * PODS_AN_AGENT);
+        let time = time_per_pod(agents);
+        println!("{agents:>6} agents, {:>7} pods: {time:.1?} a pod", agents * PODS_PER_AGENT);
         time
     });
     let ratio = times[1].div_duration_f64(times[0]);

@@ -1,127 +1,163 @@
-//! Why a pod is pending: each agent's reason, counted by cause.
+//! Why a pod is pending: each agent's reason, by_cause by cause.
 
 use std::collections::BTreeMap;
 
-use mesolet_proto::resources::{DISK, MEM, Ranges, Scalar};
 use serde::Serialize;
+
+use crate::amount::{DISK, MEM, ResourceAmount};
 
 /// Why one agent does not take one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Miss {
+pub enum UnschedulableReason {
+    /// The pod's `nodeName` is this other name.
     Name(String),
+    /// The node lacks this `key=value` of the pod's `nodeSelector`.
     Label(String),
     Affinity,
     Cordoned,
     Taint(String),
-    /// The API server has no Node for it yet.
+    /// The API server has no Node for the agent yet.
     NoNode,
-    /// The pods of DaemonSets have not had their turn.
+    /// The node is new, and the pods of DaemonSets go first.
     New,
-    /// It has this many pods.
+    /// The node is at its limit of this many pods.
     Full(u64),
-    /// It lacks the label that a spread or an affinity goes by.
+    /// The node lacks this topology key of a spread constraint or an affinity term.
     NoTopology(String),
+    /// The pod would exceed the `maxSkew` of its spread over this topology key.
     Skew(String),
     PodAffinity,
     PodAntiAffinity,
-    /// By the anti-affinity of a pod that is there.
+    /// The anti-affinity of a pod that is already there forbids this one.
     Repelled,
-    /// The same for every agent. `state` completes a sentence about the claim.
     Claim {
         name: String,
-        state: &'static str,
+        problem: ClaimProblem,
     },
+    /// The volume of this claim cannot be reached from the node.
     VolumeElsewhere(String),
+    /// No volume for this claim is free, or can be provisioned, on the node.
     NoVolume(String),
-    /// For a reason of the core's own, which reads as a clause.
+    /// A reason of the caller's own. The text completes "every agent is".
     Closed(&'static str),
-    /// `executor` is set if the pod alone would fit, and `narrowed` if the agent has more, under other roles.
+    /// The pod would not fit even if the agent were idle.
     TooSmall {
         resource: String,
-        need: Scalar,
-        executor: Option<Scalar>,
-        has: Scalar,
+        need: ResourceAmount,
+        /// The executor's share, if the pod would fit without it.
+        executor: Option<ResourceAmount>,
+        has: ResourceAmount,
+        /// The agent has more, under roles that the pod may not use.
         narrowed: bool,
     },
+    /// The agent's resources do not include this host port. `declared` lists the ranges that they do include.
     PortUndeclared {
         port: u16,
-        declared: Ranges,
+        declared: String,
     },
     PortTaken(u16),
+    /// The agent's last offer had too little.
     Short {
         resource: String,
-        need: Scalar,
-        offered: Scalar,
+        need: ResourceAmount,
+        offered: ResourceAmount,
     },
+    /// Nothing speaks against the agent, but Mesos has not offered it.
     NotOffered,
-    /// Only the agent's total tells an undeclared port from a taken one.
+    /// The master has not listed the agent. Without its total resources, an undeclared port looks like a taken one.
     Unsurveyed,
-    /// A task cannot join an executor without its exact description.
+    /// The master has not listed the agent's executor, and a task cannot join one without its exact `ExecutorInfo`.
     ExecutorUnlisted,
-    /// The offer was made before the executor's launch or after its end.
+    /// The offer was made before the executor's launch, or after its end.
     ExecutorInFlux,
 }
 
-/// In order of hope.
+/// Why a pod cannot use a PersistentVolumeClaim. The text follows the claim's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ClaimProblem {
+    #[error("does not exist")]
+    NotFound,
+    #[error("is being deleted")]
+    Terminating,
+    #[error("has lost its volume")]
+    Lost,
+    #[error("belongs to another pod")]
+    NotOwned,
+    #[error("is ReadWriteOncePod, and another pod uses it")]
+    InUse,
+    #[error("is not bound to a volume")]
+    Unbound,
+    #[error("waits for its volume to be provisioned")]
+    Provisioning,
+    #[error("is being bound")]
+    BeingBound,
+    #[error("has a Mesos volume that is in use, not offered, or destroyed")]
+    VolumeNotOffered,
+}
+
+/// Whether waiting can help a pending pod. The variants run from the worst case to the best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Outlook {
-    /// No agent of today's cluster will ever take the pod.
+    /// None of the present agents can ever take the pod.
     Never,
-    /// Wherever it could run, one of its ports is in use.
+    /// On every agent that could run the pod, one of its host ports is in use.
     PortTaken,
     Waiting,
 }
 
+/// Why a pod is pending.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Explanation {
     pub message: String,
     pub outlook: Outlook,
     /// How many agents gave each cause.
     pub causes: BTreeMap<String, usize>,
-    /// The same counts, each with the miss of the agent that came nearest.
+    /// The same counts, each with the reason of the agent that came closest to fitting.
     #[serde(skip)]
-    pub misses: Vec<(usize, Miss)>,
+    pub misses: Vec<(usize, UnschedulableReason)>,
 }
 
 impl Explanation {
+    /// For a pod that is invalid, whatever the agent.
     pub fn refused(message: String) -> Self {
         Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), misses: Vec::new() }
     }
 
-    pub fn passing(message: String) -> Self {
+    /// For a pod that waits for something other than an agent.
+    pub fn waiting(message: String) -> Self {
         Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), misses: Vec::new() }
     }
 }
 
-/// `misses` has one for each known agent, and `complete` says that the master has no others.
-pub fn explain(misses: impl Iterator<Item = Miss>, complete: bool) -> Explanation {
-    let mut counted: BTreeMap<String, (usize, Miss)> = BTreeMap::new();
-    for miss in misses {
-        let (count, nearest) = counted.entry(miss.cause()).or_insert_with(|| (0, miss.clone()));
+/// Sums up one reason for each known agent. `all_agents_known` says that the master has no other agents.
+pub fn explain(reasons: impl Iterator<Item = UnschedulableReason>, all_agents_known: bool) -> Explanation {
+    let mut by_cause: BTreeMap<String, (usize, UnschedulableReason)> = BTreeMap::new();
+    for reason in reasons {
+        let (count, closest) = by_cause.entry(reason.cause()).or_insert_with(|| (0, reason.clone()));
         *count += 1;
-        if miss.amount() > nearest.amount() {
-            *nearest = miss;
+        if reason.available() > closest.available() {
+            *closest = reason;
         }
     }
-    let mut by_count: Vec<_> = counted.values().collect();
+    let mut by_count: Vec<_> = by_cause.values().collect();
     by_count.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
     let message = match by_count.as_slice() {
-        [] if complete => "the master has no agents".to_owned(),
+        [] if all_agents_known => "the master has no agents".to_owned(),
         [] => "no offers are coming, and the master does not list its agents".to_owned(),
         [(_, only)] => only.sentence(),
         several => {
-            let parts: Vec<_> = several.iter().map(|(count, miss)| format!("{count} {}", miss.clause())).collect();
+            let parts: Vec<_> = several.iter().map(|(count, reason)| format!("{count} {}", reason.clause())).collect();
             format!("0/{} agents fit: {}", several.iter().map(|(count, _)| count).sum::<usize>(), parts.join(", "))
         }
     };
-    let outlook = by_count.iter().map(|(_, miss)| miss.outlook()).max().filter(|_| complete);
-    let causes = counted.iter().map(|(cause, (count, _))| (cause.clone(), *count)).collect();
+    let outlook = by_count.iter().map(|(_, reason)| reason.outlook()).max().filter(|_| all_agents_known);
+    let causes = by_cause.iter().map(|(cause, (count, _))| (cause.clone(), *count)).collect();
     Explanation {
         message,
         outlook: outlook.unwrap_or(Outlook::Waiting),
         causes,
-        misses: counted.into_values().collect(),
+        misses: by_cause.into_values().collect(),
     }
 }
 
@@ -133,12 +169,13 @@ fn unit(resource: &str) -> &str {
     }
 }
 
-impl Miss {
-    /// Whether another pod's coming or going may end it, though no resource is freed there.
-    pub fn is_about_pods(&self) -> bool {
+impl UnschedulableReason {
+    /// Whether adding or removing a pod can lift the reason, even if that frees no resource on this agent.
+    pub fn depends_on_other_pods(&self) -> bool {
         matches!(self, Self::Full(_) | Self::Skew(_) | Self::PodAffinity | Self::PodAntiAffinity | Self::Repelled)
     }
 
+    /// The key under which agents are counted in [`Explanation::causes`].
     fn cause(&self) -> String {
         match self {
             Self::Name(_) => "nodeName".to_owned(),
@@ -169,7 +206,7 @@ impl Miss {
         }
     }
 
-    fn amount(&self) -> Option<Scalar> {
+    fn available(&self) -> Option<ResourceAmount> {
         match self {
             Self::TooSmall { has, .. } => Some(*has),
             Self::Short { offered, .. } => Some(*offered),
@@ -190,7 +227,7 @@ impl Miss {
         }
     }
 
-    /// When it holds for every agent.
+    /// The whole message, when every agent has this reason.
     fn sentence(&self) -> String {
         match self {
             Self::Name(name) => format!("needs the node {name:?} (nodeName); no agent has that name"),
@@ -202,10 +239,10 @@ impl Miss {
                 format!("needs {need} {}{executor}; the largest agent has {has}{narrowed}", unit(resource))
             }
             Self::PortUndeclared { port, declared } => {
-                let declared = if declared.is_empty() { "none".to_owned() } else { declared.to_string() };
+                let declared = if declared.is_empty() { "none".to_owned() } else { declared.clone() };
                 format!("needs host port {port}; agents offer {declared}, and --unmanaged-ports does not allow it")
             }
-            Self::Claim { name, state } => format!("its claim {name} {state}"),
+            Self::Claim { name, problem } => format!("its claim {name} {problem}"),
             Self::PortTaken(port) => format!("needs host port {port}, which is taken on every agent"),
             Self::Short { resource, need, offered } => {
                 format!("needs {need} {}; the most on offer is {offered}", unit(resource))
@@ -215,7 +252,7 @@ impl Miss {
         }
     }
 
-    /// After a count of agents.
+    /// The words after a number of agents, as in "3 cordoned".
     fn clause(&self) -> String {
         match self {
             Self::Name(name) => format!("not named {name:?}"),
@@ -231,7 +268,7 @@ impl Miss {
             Self::PodAffinity => "away from the pods that its affinity requires".to_owned(),
             Self::PodAntiAffinity => "near a pod that its anti-affinity forbids".to_owned(),
             Self::Repelled => "near a pod whose anti-affinity forbids it".to_owned(),
-            Self::Claim { name, state } => format!("of no use while the claim {name} {state}"),
+            Self::Claim { name, problem } => format!("of no use while the claim {name} {problem}"),
             Self::VolumeElsewhere(claim) => format!("out of reach of the volume of the claim {claim}"),
             Self::NoVolume(claim) => format!("without a volume for the claim {claim}"),
             Self::Closed(clause) => (*clause).to_owned(),
@@ -255,25 +292,24 @@ impl Miss {
 
 #[cfg(test)]
 mod tests {
-    use mesolet_proto::resources::CPUS;
-
     use super::*;
+    use crate::amount::CPUS;
 
-    fn small(has: u64) -> Miss {
-        let (need, has) = (Scalar::from_whole(64), Scalar::from_whole(has));
-        Miss::TooSmall { resource: CPUS.to_owned(), need, executor: None, has, narrowed: false }
+    fn small(has: u64) -> UnschedulableReason {
+        let (need, has) = (ResourceAmount::from_whole(64), ResourceAmount::from_whole(has));
+        UnschedulableReason::TooSmall { resource: CPUS.to_owned(), need, executor: None, has, narrowed: false }
     }
 
     #[test]
-    fn one_cause_is_a_sentence_about_the_nearest_agent() {
+    fn one_cause_gives_a_sentence_about_the_closest_agent() {
         let explanation = explain([small(1), small(2), small(1)].into_iter(), true);
         assert_eq!(explanation.message, "needs 64 cpus; the largest agent has 2");
         assert_eq!(explanation.outlook, Outlook::Never);
     }
 
     #[test]
-    fn several_causes_are_counted_and_one_hopeful_agent_is_enough_to_wait() {
-        let explanation = explain([Miss::NotOffered, small(1), small(2)].into_iter(), true);
+    fn several_causes_are_counted_and_the_best_outlook_wins() {
+        let explanation = explain([UnschedulableReason::NotOffered, small(1), small(2)].into_iter(), true);
         assert_eq!(
             explanation.message,
             "0/3 agents fit: 2 too small (needs 64 cpus; the largest has 2), 1 not on offer"
@@ -283,7 +319,7 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_hopeless_until_every_agent_is_known() {
+    fn the_outlook_is_waiting_until_every_agent_is_known() {
         assert_eq!(explain([small(1)].into_iter(), false).outlook, Outlook::Waiting);
         assert_eq!(explain([].into_iter(), true).outlook, Outlook::Waiting);
     }

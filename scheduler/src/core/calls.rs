@@ -1,4 +1,4 @@
-//! The calls of the scheduler API, less the framework's ID.
+//! Builds the calls of the scheduler API. The driver adds the framework's ID.
 
 use std::time::Duration;
 
@@ -41,7 +41,7 @@ pub(super) fn acknowledge(agent_id: AgentId, task_id: TaskId, uuid: Vec<u8>) -> 
     call::Acknowledge { agent_id, task_id, uuid }.into()
 }
 
-/// With no tasks it is the implicit kind.
+/// With no tasks, this is an implicit reconciliation.
 pub(super) fn reconcile(tasks: Vec<call::reconcile::Task>) -> Call {
     call::Reconcile { tasks }.into()
 }

@@ -1,4 +1,4 @@
-//! What is kept of every agent and seldom read. A Mesos message takes far more room decoded than on the wire.
+//! Compact forms of the Mesos messages that are kept for every agent. A decoded message is far larger than its encoding.
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::Resource;
-use mesolet_proto::v1::offer::operation::Unreserve as List;
 use mesolet_proto::{Encoding, Message};
+
+/// Any message that holds only a list of resources would do.
+type ResourceList = mesolet_proto::v1::offer::operation::Unreserve;
 
 #[derive(PartialEq)]
 pub(super) struct Packed<T>(Box<[u8]>, PhantomData<T>);
@@ -25,11 +27,11 @@ impl<M: Message> Packed<M> {
 }
 
 #[derive(PartialEq)]
-pub(super) struct PackedResources(Packed<List>);
+pub(super) struct PackedResources(Packed<ResourceList>);
 
 impl PackedResources {
     pub(super) fn new(resources: &Resources) -> Self {
-        Self(Packed::new(&List { resources: resources.to_vec() }))
+        Self(Packed::new(&ResourceList { resources: resources.to_vec() }))
     }
 
     pub(super) fn unpack(&self) -> Resources {
@@ -37,17 +39,17 @@ impl PackedResources {
     }
 }
 
-/// Agents' totals are read for every pod, so they stay decoded. Agents that are alike share one.
+/// Agents' totals are read for every pod, so they stay decoded. Agents with equal totals share one copy.
 #[derive(Default)]
-pub(super) struct Totals(BTreeMap<Box<[u8]>, Arc<Resources>>);
+pub(super) struct SharedTotals(BTreeMap<Box<[u8]>, Arc<Resources>>);
 
-impl Totals {
+impl SharedTotals {
     pub(super) fn share(&mut self, resources: Vec<Resource>) -> Arc<Resources> {
-        let list = List { resources };
+        let list = ResourceList { resources };
         self.0.entry(Packed::new(&list).0).or_insert_with(|| Arc::new(Resources::from_iter(&list.resources))).clone()
     }
 
-    pub(super) fn forget_unused(&mut self) {
+    pub(super) fn free_unused(&mut self) {
         self.0.retain(|_, total| Arc::strong_count(total) > 1);
     }
 }

@@ -1,245 +1,237 @@
-//! Clears an agent after an executor that did not exit cleanly. Its warden has most often done so, but if that died
-//! too, as in a reboot, only another executor can. Any executor does as it starts; where no pod brings one, a task
-//! with no pod does.
+//! Sweeps: removing the containers that an executor has left on its agent by dying.
+//!
+//! Usually the executor's warden removes them. If that died too, as in a reboot, only another executor can, and every
+//! executor does as it starts. Where no pod brings a new executor, a task with no pod starts one: the sweeper.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{TaskId, sweep};
 use mesolet_daemon::Backoff;
 use mesolet_proto::v1::task_status::Source;
-use mesolet_proto::v1::{self as mesos, AgentId, OfferId, TaskInfo, TaskState, TaskStatus};
+use mesolet_proto::v1::{AgentId, OfferId, TaskId, TaskState, TaskStatus};
 use serde_json::json;
 
-use super::agents::Executor;
-use super::offers::Lot;
-use super::{Core, Notice, Timer, calls};
-use crate::place::{Miss, Needs};
+use super::calls;
+use super::notice::Notice;
+use super::outbox::{Outbox, Timer};
+use super::resources::ResourceRequest;
+use super::tasks::{LAUNCH_TIMEOUT, Task};
+use crate::policy::Policy;
 
-/// The first delay lets a pod that is started again bring the executor.
-const DELAY: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(300));
-/// Enough to outwait a runtime that is slow after a reboot.
-const MOST_TRIES: u32 = 12;
+/// The first delay gives a restarted pod the time to bring an executor.
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(300));
+/// Enough to outlast a runtime that is slow after a reboot.
+const MAX_ATTEMPTS: u32 = 12;
 /// While the agent is away, or seems to have an executor.
-const LOOK_AGAIN: Duration = Duration::from_secs(10);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// For the fetch, the wait for a warden, and the work.
-const PATIENCE: Duration = Duration::from_secs(120);
-/// How long an `ACCEPT` that may be lost keeps its offers.
-const LAUNCH_PATIENCE: Duration = Duration::from_secs(10);
-/// They are stored, in a cluster in a ConfigMap.
-const MOST_OWED: usize = 2000;
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(120);
+/// The list of dirty nodes is stored, with an API server in a ConfigMap.
+const MAX_DIRTY_NODES: usize = 2000;
 
 #[derive(Default)]
 pub(super) struct Sweeps {
-    /// The agents from which an offer is wanted.
-    pub(super) due: BTreeSet<AgentId>,
-    /// The nodes that need a sweep, or will when they come back, the latest first. They go by name, since a machine may
-    /// come back under another ID, and by their agent's ID only if the name is unknown.
-    owed: VecDeque<String>,
-    changed: bool,
+    /// `mesolet run` does not stay long enough to sweep.
+    enabled: bool,
+    /// An agent has an entry from its executor's death until it is known to be clean, or the attempts run out.
+    by_agent: BTreeMap<AgentId, Sweep>,
+    /// The agents whose sweep only waits for an offer.
+    due: BTreeSet<AgentId>,
+    /// The nodes that may have a dead executor's containers, the latest first. They go by name, since a machine may come
+    /// back under another agent ID, and by that ID only if the name is unknown.
+    dirty_nodes: VecDeque<String>,
+    dirty_nodes_changed: bool,
+}
+
+struct Sweep {
+    backoff: Backoff,
+    attempts: u32,
+    /// The task in progress. Its offers are kept until they are declined, in case the `ACCEPT` was lost.
+    task: Option<(TaskId, Vec<OfferId>)>,
+}
+
+/// What an event means beyond the sweeps.
+pub(super) enum SweepChange {
+    None,
+    NeedsOffer,
+    /// The sweeper has failed, or is lost.
+    Failed,
+}
+
+/// Whether a pod's status shows that its executor died while the pod may have had containers. This is surer than the
+/// executor's exit, which Mesos reports only once.
+pub(super) fn shows_executor_death(status: &TaskStatus, task: Option<&Task>) -> bool {
+    let from_agent = status.source == Some(Source::Agent.into());
+    let may_have_run = task.map_or(from_agent, |task| task.launch.started);
+    may_have_run
+        && match status.state() {
+            TaskState::TaskGone | TaskState::TaskLost => status.source != Some(Source::Executor.into()),
+            state => from_agent && state == TaskState::TaskFailed,
+        }
+}
+
+/// The resources of a sweep's task, which are the least that a pod can ask for.
+pub(super) fn request(policy: &Policy) -> Option<ResourceRequest> {
+    let container = json!({"name": "sweep", "resources": {"requests": {"cpu": "1m", "memory": "1Mi"}}});
+    ResourceRequest::new(&serde_json::from_value(json!({"spec": {"containers": [container]}})).ok()?, policy).ok()
 }
 
 impl Sweeps {
-    fn add(&mut self, id: &AgentId, name: &str) {
-        let key = if name.is_empty() { id.as_str() } else { name };
-        if !self.owed.iter().any(|owed| owed == key) {
-            self.owed.truncate(MOST_OWED - 1);
-            self.owed.push_front(key.to_owned());
-            self.changed = true;
+    pub(super) fn new(enabled: bool) -> Self {
+        Self { enabled, ..Self::default() }
+    }
+
+    pub(super) fn dirty_nodes(&self) -> Vec<String> {
+        self.dirty_nodes.iter().cloned().collect()
+    }
+
+    pub(super) fn restore_dirty_nodes(&mut self, nodes: Vec<String>) {
+        self.dirty_nodes = nodes.into();
+    }
+
+    pub(super) fn take_dirty_nodes_changed(&mut self) -> bool {
+        std::mem::take(&mut self.dirty_nodes_changed)
+    }
+
+    pub(super) fn is_dirty(&self, agent: &AgentId, node: &str) -> bool {
+        self.dirty_nodes.iter().any(|dirty| dirty == node || dirty == agent.as_str())
+    }
+
+    pub(super) fn is_scheduled(&self, agent: &AgentId) -> bool {
+        self.by_agent.contains_key(agent)
+    }
+
+    pub(super) fn has_task_on(&self, agent: &AgentId) -> bool {
+        self.by_agent.get(agent).is_some_and(|sweep| sweep.task.is_some())
+    }
+
+    pub(super) fn due(&self) -> &BTreeSet<AgentId> {
+        &self.due
+    }
+
+    fn mark_dirty(&mut self, agent: &AgentId, node: &str) {
+        let key = if node.is_empty() { agent.as_str() } else { node };
+        if !self.dirty_nodes.iter().any(|dirty| dirty == key) {
+            self.dirty_nodes.truncate(MAX_DIRTY_NODES - 1);
+            self.dirty_nodes.push_front(key.to_owned());
+            self.dirty_nodes_changed = true;
         }
     }
 
-    fn is_owed(&self, id: &AgentId, name: &str) -> bool {
-        self.owed.iter().any(|owed| owed == name || owed == id.as_str())
-    }
-
-    fn remove(&mut self, id: &AgentId, name: &str) {
-        self.changed |= self.is_owed(id, name);
-        self.owed.retain(|owed| owed != name && owed != id.as_str());
-    }
-}
-
-/// An agent has one from its executor's death until it is known to be clear.
-pub(super) struct Sweep {
-    delay: Backoff,
-    tries: u32,
-    /// With its offers, until Mesos has answered or they are declined.
-    task: Option<(mesos::TaskId, Vec<OfferId>)>,
-}
-
-impl Sweep {
-    pub(super) fn is_under_way(&self) -> bool {
-        self.task.is_some()
-    }
-}
-
-impl Core {
-    /// Takes over what [`Self::owed_sweeps`] gave an earlier scheduler. Each is due once its agent is listed.
-    pub(crate) fn recover_sweeps(&mut self, owed: Vec<String>) {
-        self.sweeps.owed = owed.into();
-    }
-
-    pub(crate) fn owed_sweeps(&self) -> Vec<String> {
-        self.sweeps.owed.iter().cloned().collect()
-    }
-
-    /// Whether its executor has died, and a sweep is planned or under way.
-    pub(crate) fn is_sweeping(&self, id: &AgentId) -> bool {
-        self.agents.get(id).is_some_and(|agent| agent.sweep.is_some())
-    }
-
-    /// Whether the containers of a dead executor may still run there. That also holds while the agent is away, and after
-    /// the last try has failed.
-    pub(crate) fn needs_sweep(&self, id: &AgentId, node: &str) -> bool {
-        self.sweeps.is_owed(id, node)
-    }
-
-    pub(crate) fn take_sweeps_changed(&mut self) -> bool {
-        std::mem::take(&mut self.sweeps.changed)
-    }
-
-    /// A core that keeps no track of agents is that of `run`, which does not stay for this.
-    pub(super) fn suspect(&mut self, now: Instant, id: &AgentId) {
-        if !self.surveying.tracks_agents() {
+    /// The agent may have a dead executor's containers. `node` is `None` if the agent is not in the registry; it is then
+    /// swept when it appears.
+    pub(super) fn schedule(&mut self, now: Instant, agent: &AgentId, node: Option<&str>, out: &mut Outbox) {
+        if !self.enabled {
             return;
         }
-        self.sweeps.add(id, self.agents.get(id).map_or("", |agent| &agent.node.name));
-        if let Some(agent) = self.agents.get_mut(id).filter(|agent| agent.sweep.is_none()) {
-            let sweep = agent.sweep.insert(Sweep { delay: DELAY, tries: 0, task: None });
-            self.timers.set(Timer::Sweep(id.clone()), now + sweep.delay.next_delay());
+        self.mark_dirty(agent, node.unwrap_or_default());
+        if node.is_some() && !self.is_scheduled(agent) {
+            let mut backoff = BACKOFF;
+            out.timers.set(Timer::Sweep(agent.clone()), now + backoff.next_delay());
+            self.by_agent.insert(agent.clone(), Sweep { backoff, attempts: 0, task: None });
         }
     }
 
-    /// An executor's kubelet has started there, or the executor has exited cleanly.
-    pub(super) fn acquit(&mut self, id: &AgentId) {
-        let Some(agent) = self.agents.get_mut(id) else { return };
-        self.sweeps.remove(id, &agent.node.name);
-        if agent.sweep.take().is_some() {
-            self.sweeps.due.remove(id);
-            self.timers.cancel(&Timer::Sweep(id.clone()));
+    /// An executor's kubelet has started on the agent, or an executor has exited cleanly.
+    pub(super) fn mark_clean(&mut self, agent: &AgentId, node: &str, out: &mut Outbox) {
+        self.dirty_nodes_changed |= self.is_dirty(agent, node);
+        self.dirty_nodes.retain(|dirty| dirty != node && dirty != agent.as_str());
+        if self.by_agent.remove(agent).is_some() {
+            self.due.remove(agent);
+            out.timers.cancel(&Timer::Sweep(agent.clone()));
         }
     }
 
-    /// The news of an executor's exit is sent once, but its tasks' statuses until they are acknowledged.
-    pub(super) fn suspect_by_status(&mut self, now: Instant, status: &TaskStatus) {
-        let (Some(agent), Ok(id)) = (&status.agent_id, status.task_id.as_str().parse::<TaskId>()) else { return };
-        let by_agent = status.source == Some(Source::Agent.into());
-        let may_have_run = self.tasks.get(&id).map_or(by_agent, |task| task.launch.started);
-        let cut_off = match status.state() {
-            TaskState::TaskGone | TaskState::TaskLost => status.source != Some(Source::Executor.into()),
-            state => by_agent && state == TaskState::TaskFailed,
-        };
-        if may_have_run && cut_off {
-            self.suspect(now, agent);
+    /// The master has stopped listing the agent. `in_use` says that it had an executor or a task.
+    pub(super) fn handle_agent_unlisted(&mut self, agent: &AgentId, node: &str, in_use: bool) {
+        self.due.remove(agent);
+        if in_use || self.is_scheduled(agent) {
+            self.mark_dirty(agent, node);
         }
     }
 
-    pub(super) fn note_departure(&mut self, id: &AgentId) {
-        self.sweeps.due.remove(id);
-        let used = self.agents.get(id).filter(|it| it.executor.is_some() || it.sweep.is_some() || !it.tasks.is_empty());
-        if let Some(agent) = used {
-            self.sweeps.add(id, &agent.node.name);
-        }
+    pub(super) fn forget_agent(&mut self, agent: &AgentId) {
+        self.by_agent.remove(agent);
     }
 
-    /// It may take the place of an agent that the master has yet to give up on.
-    pub(super) fn note_arrival(&mut self, now: Instant, id: &AgentId) {
-        let Some(name) = self.agents.get(id).map(|agent| &agent.node.name) else { return };
-        let is_twin =
-            |other: &AgentId, agent: &super::Agent| other != id && agent.executor.is_some() && agent.node.name == *name;
-        let inherits = self.sweeps.is_owed(id, name)
-            || (self.surveying.complete() && self.agents.iter().any(|(other, agent)| is_twin(other, agent)));
-        if inherits {
-            self.suspect(now, id);
-        }
-    }
-
-    pub(super) fn sweep_timer(&mut self, now: Instant, id: &AgentId) {
-        let Some(agent) = self.agents.get_mut(id) else { return };
-        let Some(sweep) = &mut agent.sweep else { return };
+    /// `vacant` says that the agent is listed, and has neither an executor nor a task.
+    pub(super) fn handle_timer(
+        &mut self,
+        now: Instant,
+        agent: &AgentId,
+        node: &str,
+        vacant: bool,
+        out: &mut Outbox,
+    ) -> SweepChange {
+        let Some(sweep) = self.by_agent.get_mut(agent) else { return SweepChange::None };
         match &mut sweep.task {
             Some((_, offers)) if !offers.is_empty() => {
-                let offers = std::mem::take(offers);
-                self.timers.set(Timer::Sweep(id.clone()), now + PATIENCE);
-                self.call(calls::decline(offers, Duration::ZERO));
+                out.call(calls::decline(std::mem::take(offers), Duration::ZERO));
+                out.timers.set(Timer::Sweep(agent.clone()), now + SWEEP_TIMEOUT);
             }
-            Some(_) => self.sweep_failed(now, id, "Mesos has said nothing of its task".to_owned()),
-            None if agent.executor.is_some() || !agent.tasks.is_empty() || agent.listing.is_none() => {
-                self.timers.set(Timer::Sweep(id.clone()), now + LOOK_AGAIN);
+            Some(_) => return self.fail(now, agent, node, "Mesos has said nothing of its task", out),
+            None if vacant => {
+                self.due.insert(agent.clone());
+                return SweepChange::NeedsOffer;
             }
-            None => {
-                self.sweeps.due.insert(id.clone());
-                self.want_offers(now);
-            }
+            None => out.timers.set(Timer::Sweep(agent.clone()), now + RECHECK_INTERVAL),
         }
+        SweepChange::None
     }
 
-    /// After the pods have had their pick.
-    pub(super) fn launch_sweeps(&mut self, now: Instant, lots: &mut BTreeMap<AgentId, Lot>) {
-        for id in self.sweeps.due.clone() {
-            let Some(lot) = lots.get_mut(&id) else { continue };
-            if self.agents.get(&id).is_some_and(|agent| agent.executor.is_none() && !agent.is_in_flux()) {
-                self.launch_sweep(now, &id, lot);
-            } else {
-                self.sweeps.due.remove(&id);
-                self.timers.set(Timer::Sweep(id), now + LOOK_AGAIN);
-            }
+    /// The agent's offer shows that it cannot start a sweeper at present.
+    pub(super) fn postpone(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) {
+        self.due.remove(agent);
+        out.timers.set(Timer::Sweep(agent.clone()), now + RECHECK_INTERVAL);
+    }
+
+    pub(super) fn handle_launched(
+        &mut self,
+        now: Instant,
+        agent: &AgentId,
+        task: TaskId,
+        offers: Vec<OfferId>,
+        out: &mut Outbox,
+    ) {
+        let Some(sweep) = self.by_agent.get_mut(agent) else { return };
+        sweep.task = Some((task, offers));
+        sweep.attempts += 1;
+        self.due.remove(agent);
+        out.timers.set(Timer::Sweep(agent.clone()), now + LAUNCH_TIMEOUT);
+    }
+
+    pub(super) fn handle_status(
+        &mut self,
+        now: Instant,
+        agent: &AgentId,
+        node: &str,
+        status: &TaskStatus,
+        out: &mut Outbox,
+    ) -> SweepChange {
+        let task = self.by_agent.get(agent).and_then(|sweep| sweep.task.as_ref());
+        if task.is_none_or(|(id, _)| *id != status.task_id) || !status.state().is_terminal() {
+            return SweepChange::None;
+        } else if status.state() != TaskState::TaskFinished {
+            return self.fail(now, agent, node, status.message(), out);
         }
+        out.notify(Notice::Swept(node.to_owned(), None));
+        self.mark_clean(agent, node, out);
+        SweepChange::None
     }
 
-    fn launch_sweep(&mut self, now: Instant, id: &AgentId, lot: &mut Lot) -> Option<()> {
-        let (task_id, executor_id) = (sweep::task_id(self.random()), self.random());
-        let (agent, framework) = (self.agents.get_mut(id)?, self.framework.as_ref()?);
-        let container = json!({"name": "sweep", "resources": {"requests": {"cpu": "1m", "memory": "1Mi"}}});
-        let pod = serde_json::from_value(json!({"spec": {"containers": [container]}})).ok()?;
-        let claim = Needs::of(&Arc::new(pod), &self.policy).ok()?.claim(&agent.site(), &lot.free, &self.policy).ok()?;
-        let mut spec = self.launching.executor.clone();
-        spec.program.set_cache(agent.cache_is_usable());
-        spec.args.push(sweep::FLAG.to_owned());
-        let info = spec.info(framework, executor_id, claim.executor.to_vec());
-        let sweep = agent.sweep.as_mut()?;
-        (sweep.task, sweep.tries) = (Some((task_id.clone(), lot.ids())), sweep.tries + 1);
-        (agent.executor, lot.free) = (Some(Executor::new(&info)), claim.rest.into());
-        let (name, agent_id, resources) = (sweep::TASK_NAME.to_owned(), id.clone(), claim.task.into());
-        lot.tasks.push(TaskInfo { name, task_id, agent_id, resources, executor: Some(info), ..TaskInfo::default() });
-        self.sweeps.due.remove(id);
-        self.timers.set(Timer::Sweep(id.clone()), now + LAUNCH_PATIENCE);
-        Some(())
-    }
-
-    pub(super) fn sweep_status(&mut self, now: Instant, status: &TaskStatus) {
-        let Some((id, agent)) = status.agent_id.as_ref().and_then(|id| Some((id, self.agents.get(id)?))) else {
-            return;
+    fn fail(&mut self, now: Instant, agent: &AgentId, node: &str, cause: &str, out: &mut Outbox) -> SweepChange {
+        let next_step = match self.by_agent.get_mut(agent) {
+            Some(sweep) if sweep.attempts < MAX_ATTEMPTS => {
+                sweep.task = None;
+                out.timers.set(Timer::Sweep(agent.clone()), now + sweep.backoff.next_delay());
+                "trying again"
+            }
+            _ => {
+                self.by_agent.remove(agent);
+                "it is left to the next executor there"
+            }
         };
-        let awaited = agent.sweep.iter().flat_map(|sweep| &sweep.task).any(|(task, _)| *task == status.task_id);
-        if awaited && status.state() == TaskState::TaskFinished {
-            self.notices.push_back(Notice::Swept(agent.node.name.clone(), None));
-            self.acquit(id);
-        } else if awaited && status.state().is_terminal() {
-            self.sweep_failed(now, id, status.message().to_owned());
-        }
-    }
-
-    fn sweep_failed(&mut self, now: Instant, id: &AgentId, cause: String) {
-        let Some(agent) = self.agents.get_mut(id) else { return };
-        let Some(sweep) = &mut agent.sweep else { return };
-        sweep.task = None;
-        // An offer names it if it still runs.
-        agent.executor.take_if(|executor| executor.is_sweeper());
-        let sequel = if sweep.tries < MOST_TRIES {
-            self.timers.set(Timer::Sweep(id.clone()), now + sweep.delay.next_delay());
-            "trying again"
-        } else {
-            agent.sweep = None;
-            "it is left to the next executor there"
-        };
-        self.notices.push_back(Notice::Swept(agent.node.name.clone(), Some(format!("{cause}; {sequel}"))));
-    }
-}
-
-impl super::Agent {
-    fn is_in_flux(&self) -> bool {
-        matches!(self.blocked, Some(Miss::ExecutorInFlux | Miss::ExecutorUnlisted))
+        out.notify(Notice::Swept(node.to_owned(), Some(format!("{cause}; {next_step}"))));
+        SweepChange::Failed
     }
 }

@@ -24,8 +24,8 @@ impl<K: Clone + Ord> Timers<K> {
         self.by_time.insert((time, key));
     }
 
-    /// Keeps an earlier deadline.
-    pub(crate) fn set_by(&mut self, key: K, time: Instant) {
+    /// Sets the timer, unless it is already set to an earlier time.
+    pub(crate) fn set_no_later_than(&mut self, key: K, time: Instant) {
         if self.by_key.get(&key).is_none_or(|set| time < *set) {
             self.set(key, time);
         }

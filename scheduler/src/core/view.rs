@@ -1,18 +1,21 @@
-//! The core's state, for people and programs to read. What is serialized holds no pod spec, which may hold secrets.
+//! The core's state, for others to read. Nothing that is serialized holds a pod's spec, which may hold secrets.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::{Summary, TaskId};
-use mesolet_pod::{PodExt, PodName, PodUid};
-use mesolet_proto::resources::Resources;
-use mesolet_proto::v1::TaskState;
+use mesolet_placement::{Explanation, Node};
+use mesolet_pod::{Mebibytes, Millicpus, PodExt, PodName, PodUid};
+use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
+use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
 
 use super::Core;
-use crate::place::Explanation;
+use super::launcher::kubelet_port_of;
+use super::notice::RolloutState;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct View {
@@ -39,7 +42,7 @@ pub(crate) struct PodView {
 pub(crate) enum PodState {
     Pending,
     Launched,
-    /// Between two runs.
+    /// Waiting to be restarted.
     Resting,
     Succeeded,
     Failed,
@@ -48,7 +51,7 @@ pub(crate) enum PodState {
 #[derive(Debug, Serialize)]
 pub(crate) struct TaskView {
     pub(crate) id: TaskId,
-    #[serde(serialize_with = "by_name")]
+    #[serde(serialize_with = "serialize_state")]
     pub(crate) state: TaskState,
     pub(crate) agent: String,
     pub(crate) node: String,
@@ -63,72 +66,247 @@ pub(crate) struct TaskView {
     summary: Option<Summary>,
 }
 
-pub(crate) struct AgentSighting {
+/// An agent's resources and executor, for `mesolet status` and the dashboard.
+pub(crate) struct AgentOverview {
     pub(crate) id: String,
     pub(crate) node: String,
     pub(crate) listed: bool,
     pub(crate) total: Arc<Resources>,
-    /// Its ID, and its share of the agent.
+    /// The executor's ID and resources.
     pub(crate) executor: Option<(String, Resources)>,
     pub(crate) executor_version: Option<String>,
 }
 
-fn by_name<S: Serializer>(state: &TaskState, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_state<S: Serializer>(state: &TaskState, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(state.as_str_name())
 }
 
+#[derive(Debug, Default)]
+pub(crate) struct Counts {
+    pub(crate) subscribed: bool,
+    pub(crate) agents: usize,
+    pub(crate) executors: usize,
+    pub(crate) pending: usize,
+    pub(crate) held_offers: usize,
+    pub(crate) tasks: BTreeMap<&'static str, usize>,
+}
+
+/// Resources are in the form of an agent's `--resources`.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct AgentView {
+    id: String,
+    node: String,
+    total: Option<String>,
+    /// Offers are declined within moments, so this is most often all there is to see of them.
+    left_of_last_offer: Option<String>,
+    executor: Option<String>,
+    /// This and the hash are what the executor reports.
+    executor_version: Option<String>,
+    executor_sha256: Option<String>,
+    rollout: Option<RolloutState>,
+    rollout_detail: Option<String>,
+    tasks: usize,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct OfferView {
+    id: String,
+    agent: String,
+    resources: String,
+}
+
+/// An agent that the master lists, with what its Node needs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ListedAgent {
+    pub(crate) node: Arc<Node>,
+    pub(crate) ip: Option<IpAddr>,
+    pub(crate) capacity: (Millicpus, Mebibytes),
+    pub(crate) allocatable: (Millicpus, Mebibytes),
+    pub(crate) disk: Mebibytes,
+    pub(crate) active: bool,
+    /// It is known to run no executor.
+    pub(crate) idle: bool,
+}
+
+/// An executor as Mesos describes it, against which the executor's own claims are checked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ExecutorIdentity {
+    pub(crate) node: String,
+    pub(crate) hostname: String,
+    pub(crate) ip: Option<IpAddr>,
+    pub(crate) agent_port: u16,
+    pub(crate) framework: FrameworkId,
+    pub(crate) executor: ExecutorId,
+    pub(crate) kubelet_port: u16,
+}
+
 impl Core {
+    pub(crate) fn is_subscribed(&self) -> bool {
+        self.out.connected
+    }
+
     pub(crate) fn framework_id(&self) -> Option<String> {
         self.framework.as_ref().map(ToString::to_string)
     }
 
-    /// With the time at which it last began to wait.
+    /// A pod, with the time at which it was last queued.
     pub(crate) fn pod(&self, uid: &PodUid) -> Option<(&Arc<Pod>, Instant)> {
-        self.pods.get(uid).map(|pod| (pod.bundle.pod(), pod.queued))
+        self.pods.get(uid).map(|pod| (pod.bundle.pod(), pod.queued_at))
     }
 
+    pub(crate) fn has_started(&self, id: &TaskId) -> bool {
+        self.tasks.get(id).is_some_and(|task| task.launch.started)
+    }
+
+    pub(crate) fn has_tasks_on(&self, id: &AgentId) -> bool {
+        self.tasks.count_on_agent(id) > 0
+    }
+
+    pub(crate) fn has_executor_on(&self, id: &AgentId) -> bool {
+        self.agents.executor(id).is_some()
+    }
+
+    /// How many offers have come since the last call.
     pub(crate) fn take_offer_count(&mut self) -> u64 {
-        std::mem::take(&mut self.offer_count)
+        self.offers.take_received_count()
     }
 
-    pub(crate) fn agent_sightings(&self) -> Vec<AgentSighting> {
-        let sightings = self.agents.iter().map(|(id, agent)| {
-            let info = agent.executor.as_ref().map(|executor| executor.info.unpack());
-            let program = agent.executor.as_ref().and_then(|executor| executor.track.program.as_ref());
-            AgentSighting {
+    /// Whether a sweep of the agent is scheduled or in progress.
+    pub(crate) fn is_sweeping(&self, id: &AgentId) -> bool {
+        self.sweeps.is_scheduled(id)
+    }
+
+    /// Whether the containers of a dead executor may still run on the agent. That also holds while the agent is away, and
+    /// after the last attempt to sweep it has failed.
+    pub(crate) fn needs_sweep(&self, id: &AgentId, node: &str) -> bool {
+        self.sweeps.is_dirty(id, node)
+    }
+
+    /// The nodes that need a sweep, for the caller to store.
+    pub(crate) fn dirty_nodes(&self) -> Vec<String> {
+        self.sweeps.dirty_nodes()
+    }
+
+    pub(crate) fn take_dirty_nodes_changed(&mut self) -> bool {
+        self.sweeps.take_dirty_nodes_changed()
+    }
+
+    pub(crate) fn listed_agent(&self, id: &AgentId) -> Option<ListedAgent> {
+        let agent = self.agents.get(id)?;
+        let (listing, total) = (agent.listing.as_ref()?, agent.total.as_ref()?);
+        let (cpus, mem) = (total.scalar(CPUS).milli(), total.scalar(MEM).whole());
+        let (executor_cpus, executor_mem) = (self.policy.executor_cpus.0, self.policy.executor_mem.0);
+        Some(ListedAgent {
+            node: agent.node.clone(),
+            ip: listing.ip,
+            capacity: (Millicpus(cpus), Mebibytes(mem)),
+            allocatable: (Millicpus(cpus.saturating_sub(executor_cpus)), Mebibytes(mem.saturating_sub(executor_mem))),
+            disk: Mebibytes(total.scalar(DISK).whole()),
+            active: listing.active,
+            idle: listing.executors_known && agent.executor.is_none() && !self.has_tasks_on(id),
+        })
+    }
+
+    /// The executor on an agent that has a Node.
+    pub(crate) fn executor_identity(&self, id: &AgentId) -> Option<ExecutorIdentity> {
+        let agent = self.agents.get(id).filter(|agent| agent.node_object.is_some())?;
+        let (listing, executor) = (agent.listing.as_ref()?, agent.executor.as_ref()?);
+        Some(ExecutorIdentity {
+            node: agent.node.name.clone(),
+            hostname: listing.hostname.clone(),
+            ip: listing.ip,
+            agent_port: listing.port,
+            framework: self.framework.clone()?,
+            executor: executor.id.clone(),
+            kubelet_port: kubelet_port_of(&executor.info.unpack())?,
+        })
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        let mut tasks = BTreeMap::new();
+        self.tasks.iter().for_each(|task| *tasks.entry(task.state.as_str_name()).or_default() += 1);
+        Counts {
+            subscribed: self.out.connected,
+            agents: self.agents.len(),
+            executors: self.agents.iter().filter(|(_, agent)| agent.executor.is_some()).count(),
+            pending: self.pods.iter().filter(|pod| self.tasks.id_of_pod(pod.bundle.uid()).is_none()).count(),
+            held_offers: self.offers.held().count(),
+            tasks,
+        }
+    }
+
+    pub(crate) fn rollout_counts(&self) -> BTreeMap<RolloutState, usize> {
+        let mut counts = BTreeMap::new();
+        for (id, _) in self.agents.iter().filter(|(_, agent)| agent.pod_executor().is_some()) {
+            *counts.entry(self.rollout.state(id).0).or_default() += 1;
+        }
+        counts
+    }
+
+    pub(crate) fn agent_views(&self) -> Vec<AgentView> {
+        let views = self.agents.iter().map(|(id, agent)| {
+            let (executor_version, executor_sha256) = self.rollout.program(id).cloned().unzip();
+            let (rollout, rollout_detail) = agent.pod_executor().map(|_| self.rollout.state(id)).unzip();
+            AgentView {
                 id: id.to_string(),
-                node: if agent.node.name.is_empty() { id.to_string() } else { agent.node.name.clone() },
-                listed: agent.listing.is_some(),
-                total: agent.total.clone().unwrap_or_default(),
-                executor: info.map(|info| (info.executor_id.to_string(), Resources::from(info.resources))),
-                executor_version: program.map(|(version, _)| version.clone()),
+                node: agent.node.name.clone(),
+                total: agent.total.as_ref().map(ToString::to_string),
+                left_of_last_offer: self.offers.remainder(id).map(|(free, _)| free.unpack().to_string()),
+                executor: agent.executor.as_ref().map(|executor| executor.id.to_string()),
+                executor_version,
+                executor_sha256,
+                rollout,
+                rollout_detail: rollout_detail.flatten(),
+                tasks: self.tasks.count_on_agent(id),
             }
         });
-        sightings.collect()
+        views.collect()
+    }
+
+    pub(crate) fn agent_overviews(&self) -> Vec<AgentOverview> {
+        let overviews = self.agents.iter().map(|(id, agent)| AgentOverview {
+            id: id.to_string(),
+            node: if agent.node.name.is_empty() { id.to_string() } else { agent.node.name.clone() },
+            listed: agent.listing.is_some(),
+            total: agent.total.clone().unwrap_or_default(),
+            executor: agent.executor.as_ref().map(|it| (it.id.to_string(), it.info.unpack().resources.into())),
+            executor_version: self.rollout.program(id).map(|(version, _)| version.clone()),
+        });
+        overviews.collect()
+    }
+
+    pub(crate) fn offer_views(&self) -> Vec<OfferView> {
+        let views = self.offers.held().map(|(agent, offer)| OfferView {
+            id: offer.id.to_string(),
+            agent: agent.to_string(),
+            resources: offer.resources.to_string(),
+        });
+        views.collect()
     }
 
     pub(crate) fn view(&self) -> View {
-        let pods = self.pods.iter().map(|(uid, pod)| {
-            let task = self.task_of.get(uid).cloned();
+        let pods = self.pods.iter().map(|pod| {
+            let task = self.tasks.id_of_pod(pod.bundle.uid()).cloned();
             PodView {
                 name: pod.bundle.pod().full_name(),
-                uid: Some(uid.clone()),
+                uid: Some(pod.bundle.uid().clone()),
                 state: if task.is_some() { PodState::Launched } else { PodState::Pending },
                 pending: pod.explanation.clone().filter(|_| task.is_none()),
                 task,
                 ended: None,
             }
         });
-        let tasks = self.tasks.iter().map(|(id, task)| {
+        let tasks = self.tasks.iter().map(|task| {
             let progress = task.progress.as_ref();
             TaskView {
-                id: id.clone(),
+                id: task.launch.task.clone(),
                 state: task.state,
                 agent: task.launch.agent.to_string(),
-                node: self.agents.get(&task.launch.agent).map(|agent| agent.node.name.clone()).unwrap_or_default(),
+                node: self.agents.node_name(&task.launch.agent).to_owned(),
                 executor: task.launch.executor.to_string(),
-                killing: task.kill.is_some(),
-                updating: task.update.is_some(),
+                killing: task.is_being_killed(),
+                updating: task.is_being_updated(),
                 healthy: progress.and_then(|it| it.healthy),
                 ip: progress.and_then(|it| it.ip),
                 message: progress.map(|it| it.message.clone()).filter(|message| !message.is_empty()),
@@ -137,7 +315,7 @@ impl Core {
         });
         View {
             framework: self.framework_id(),
-            subscribed: self.connected,
+            subscribed: self.out.connected,
             pods: pods.collect(),
             tasks: tasks.collect(),
         }

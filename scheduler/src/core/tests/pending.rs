@@ -1,38 +1,38 @@
-//! Telling why pods wait, in a cluster where that is costly.
+//! Explaining pending pods in a large cluster, where that is costly.
 
 use super::*;
 
-fn with_5000_agents() -> Bench {
-    let mut bench = Bench::new();
-    bench.agents.extend((2..5000).map(|number| &*format!("n{number}").leak()).map(|name| (name, name)));
-    bench.core.want_survey(bench.now);
-    bench.pass(1);
-    bench
+fn with_5000_agents() -> Fixture {
+    let mut fixture = Fixture::new();
+    fixture.agents.extend((2..5000).map(|number| &*format!("n{number}").leak()).map(|name| (name, name)));
+    fixture.core.request_agent_list(fixture.now);
+    fixture.wait(1);
+    fixture
 }
 
 #[test]
 fn replicas_share_one_explanation_and_another_pod_has_its_own() {
-    let mut bench = with_5000_agents();
-    (0..100).for_each(|number| bench.add(&format!("replica{number}"), "64"));
-    bench.add("other", "65");
-    bench.pass(3);
-    assert_eq!(bench.reason("replica99"), "needs 64 cpus; the largest agent has 2.1");
-    assert_eq!(bench.reason("other"), "needs 65 cpus; the largest agent has 2.1");
+    let mut fixture = with_5000_agents();
+    (0..100).for_each(|number| fixture.add(&format!("replica{number}"), "64"));
+    fixture.add("other", "65");
+    fixture.wait(3);
+    assert_eq!(fixture.reason("replica99"), "needs 64 cpus; the largest agent has 2.1");
+    assert_eq!(fixture.reason("other"), "needs 65 cpus; the largest agent has 2.1");
 }
 
 #[test]
-fn a_pod_does_not_blame_mesos_for_offers_that_have_yet_to_be_asked_for() {
-    let mut bench = with_5000_agents();
+fn missing_offers_are_no_reason_until_they_have_been_revived() {
+    let mut fixture = with_5000_agents();
     for (number, gap) in [0, 1, 1, 2].into_iter().enumerate() {
-        bench.add(&format!("early{number}"), "1m");
-        bench.pass(gap);
-        assert!(bench.said().contains(&"REVIVE".to_owned()));
-        bench.offer(&[("a", 2.1)]);
+        fixture.add(&format!("early{number}"), "1m");
+        fixture.wait(gap);
+        assert!(fixture.take_calls().contains(&"REVIVE".to_owned()));
+        fixture.offer(&[("a", 2.1)]);
     }
-    bench.add("late", "1");
-    bench.pass(3);
-    assert!(!bench.said().contains(&"REVIVE".to_owned()));
-    assert_eq!(bench.reason("late"), "");
-    bench.pass(4);
-    assert!(bench.reason("late").starts_with("no offers are coming"), "{}", bench.reason("late"));
+    fixture.add("late", "1");
+    fixture.wait(3);
+    assert!(!fixture.take_calls().contains(&"REVIVE".to_owned()));
+    assert_eq!(fixture.reason("late"), "");
+    fixture.wait(4);
+    assert!(fixture.reason("late").starts_with("no offers are coming"), "{}", fixture.reason("late"));
 }

@@ -1,0 +1,106 @@
+//! A node as filters and scores read it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use k8s_openapi::api::core::v1;
+use mesolet_pod::Quantity;
+use mesolet_pod::selector::{Labels, NodeAffinity, NodeTerm};
+
+use crate::labels::NodeLabels;
+
+/// An agent's attribute `NAME` is the node label with this prefix and that name.
+pub const ATTRIBUTE_PREFIX: &str = "k8s.mesosphere.io/attribute-";
+pub(crate) const HOSTNAME: &str = "kubernetes.io/hostname";
+pub const REGION: &str = "topology.kubernetes.io/region";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+
+/// An agent has a name and labels by itself. The other fields come only from a Node object of an API server.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub labels: NodeLabels,
+    /// It was read from a Node object.
+    pub(crate) registered: bool,
+    pub(crate) taints: Vec<Taint>,
+    pub(crate) cordoned: bool,
+    pub(crate) max_pods: Option<u64>,
+    /// The images on the node, with their sizes in bytes.
+    pub(crate) images: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Taint {
+    pub(crate) key: String,
+    pub(crate) value: String,
+    pub(crate) effect: TaintEffect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum TaintEffect {
+    PreferNoSchedule,
+    NoSchedule,
+    NoExecute,
+}
+
+impl TaintEffect {
+    pub(crate) fn parse(name: &str) -> Option<Self> {
+        match name {
+            "PreferNoSchedule" => Some(Self::PreferNoSchedule),
+            "NoSchedule" => Some(Self::NoSchedule),
+            "NoExecute" => Some(Self::NoExecute),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{:?}", self.key, self.value, self.effect)
+    }
+}
+
+impl Node {
+    /// The node of an agent for which there is no Node object.
+    pub fn unregistered(name: String, labels: &Labels) -> Self {
+        Self { name, labels: NodeLabels::new(labels), ..Self::default() }
+    }
+
+    pub fn from_api(node: &v1::Node) -> Self {
+        let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
+        let taints = spec.iter().flat_map(|spec| spec.taints.iter().flatten()).filter_map(|taint| {
+            let value = taint.value.clone().unwrap_or_default();
+            Some(Taint { key: taint.key.clone(), value, effect: TaintEffect::parse(&taint.effect)? })
+        });
+        let images = status.iter().flat_map(|status| status.images.iter().flatten()).flat_map(|image| {
+            let size = image.size_bytes.and_then(|size| size.try_into().ok()).unwrap_or(0);
+            image.names.iter().flatten().map(move |name| (full_image_name(name), size))
+        });
+        let max_pods = status.and_then(|status| Quantity::try_from(status.allocatable.as_ref()?.get("pods")?).ok());
+        Self {
+            name: node.metadata.name.clone().unwrap_or_default(),
+            registered: true,
+            labels: node.metadata.labels.as_ref().map(NodeLabels::new).unwrap_or_default(),
+            taints: taints.collect(),
+            cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),
+            max_pods: max_pods.map(Quantity::whole),
+            images: images.collect(),
+        }
+    }
+
+    pub(crate) fn matches_term(&self, term: &NodeTerm) -> bool {
+        term.matches_by(&self.name, |key| self.labels.get(key))
+    }
+
+    pub(crate) fn matches_affinity(&self, affinity: &NodeAffinity) -> bool {
+        affinity.0.iter().any(|term| self.matches_term(term))
+    }
+}
+
+/// Normalizes an image's name, so that `nginx` and `docker.io/library/nginx:latest` are equal.
+pub(crate) fn full_image_name(name: &str) -> String {
+    let name = name.strip_prefix("docker.io/").unwrap_or(name);
+    let name = name.strip_prefix("library/").unwrap_or(name);
+    if name.rfind(':') > name.rfind('/') { name.to_owned() } else { format!("{name}:latest") }
+}

@@ -1,0 +1,214 @@
+//! A pod as filters and scores read it, parsed once from its spec.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::{Pod, PodAffinityTerm, PodSpec, TopologySpreadConstraint};
+use mesolet_pod::selector::{Labels, NodeTerm, Selector};
+use mesolet_pod::{PodExt, PodName};
+
+use crate::constraints::{NodeSelection, Tolerations};
+use crate::node::{HOSTNAME, Node, ZONE, full_image_name};
+use crate::query::{NodeSet, PodQuery, PodSet};
+
+/// A pseudo-label that holds the UID of a pod's controller, so that a selector can match its replicas. The space keeps
+/// it apart from every real label.
+const CONTROLLER_LABEL: &str = " owner";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodInfo {
+    pub(crate) namespace: String,
+    pub(crate) labels: Labels,
+    /// A terminating pod counts for affinity and anti-affinity, but not for topology spread.
+    pub(crate) terminating: bool,
+    pub(crate) node_name: Option<String>,
+    pub(crate) selection: NodeSelection,
+    pub(crate) tolerations: Tolerations,
+    /// Preferred node affinity, with each term's weight.
+    pub(crate) preferred_nodes: Vec<(i32, NodeTerm)>,
+    /// One query for each term of required pod affinity. As in kube-scheduler, each counts the pods that match all terms.
+    pub(crate) required_affinity: Vec<Arc<PodQuery>>,
+    /// Every term of pod affinity and anti-affinity.
+    pub(crate) affinity_terms: Vec<AffinityTerm>,
+    pub(crate) spreads: Vec<SpreadConstraint>,
+    pub(crate) images: Vec<String>,
+    pub(crate) claims: Vec<ClaimRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct AffinityTerm {
+    pub(crate) query: Arc<PodQuery>,
+    pub(crate) kind: AffinityKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum AffinityKind {
+    Required,
+    /// Required anti-affinity.
+    Forbidden,
+    /// With its weight, which is negative for anti-affinity.
+    Preferred(i32),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct SpreadConstraint {
+    pub(crate) query: Arc<PodQuery>,
+    /// `whenUnsatisfiable: DoNotSchedule`.
+    pub(crate) is_required: bool,
+    pub(crate) max_skew: u32,
+    pub(crate) min_domains: usize,
+    /// The pod matches the constraint's selector.
+    pub(crate) counts_itself: bool,
+}
+
+/// A PersistentVolumeClaim that the pod mounts.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ClaimRef {
+    pub(crate) name: PodName,
+    /// For an ephemeral volume, the UID of the pod that must own the claim.
+    pub(crate) owner: Option<String>,
+}
+
+/// Whether `nodeName`, `nodeSelector` and required node affinity all allow the node.
+pub fn matches_node(spec: &PodSpec, node: &Node) -> bool {
+    spec.node_name.as_ref().is_none_or(|name| name.is_empty() || *name == node.name)
+        && NodeSelection::of(spec).matches(node)
+}
+
+impl PodInfo {
+    pub fn new(pod: &Pod) -> Self {
+        let (spec, PodName { namespace, name }) = (pod.pod_spec(), pod.full_name());
+        let node_affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
+        let preferred = node_affinity.and_then(|it| it.preferred_during_scheduling_ignored_during_execution.as_ref());
+        let preferred_nodes = preferred.into_iter().flatten().map(|it| (it.weight, NodeTerm::new(&it.preference)));
+        let claims = spec.volumes.iter().flatten().filter_map(|volume| {
+            let (name, owner) = match (&volume.persistent_volume_claim, &volume.ephemeral) {
+                (Some(claim), _) => (claim.claim_name.clone(), None),
+                (_, Some(_)) => (format!("{name}-{}", volume.name), pod.metadata.uid.clone()),
+                _ => return None,
+            };
+            Some(ClaimRef { name: PodName { namespace: namespace.clone(), name }, owner })
+        });
+        let images = pod.all_containers().filter_map(|container| container.image.as_deref());
+        let mut info = Self {
+            claims: claims.collect(),
+            namespace,
+            labels: pod.metadata.labels.clone().unwrap_or_default(),
+            terminating: pod.metadata.deletion_timestamp.is_some(),
+            node_name: spec.node_name.clone().filter(|name| !name.is_empty()),
+            selection: NodeSelection::of(spec),
+            tolerations: Tolerations::of(spec),
+            preferred_nodes: preferred_nodes.collect(),
+            required_affinity: Vec::new(),
+            affinity_terms: Vec::new(),
+            spreads: Vec::new(),
+            images: images.map(full_image_name).collect(),
+        };
+        info.add_pod_affinity(spec);
+        let constraints = spec.topology_spread_constraints.as_deref().unwrap_or_default();
+        info.spreads = constraints.iter().map(|constraint| info.parse_spread(constraint, constraints)).collect();
+        info.add_default_spreads(pod);
+        info
+    }
+
+    /// Whether only one node can run the pod, as with the pod of a DaemonSet.
+    pub fn targets_one_node(&self) -> bool {
+        let names_one = |term: &NodeTerm| term.fields.anchors().any(|(_, names)| names.len() == 1);
+        self.node_name.is_some() || matches!(&self.selection.affinity.0[..], [term] if names_one(term))
+    }
+
+    pub fn claim_names(&self) -> impl Iterator<Item = &PodName> {
+        self.claims.iter().map(|claim| &claim.name)
+    }
+
+    fn add_pod_affinity(&mut self, spec: &PodSpec) {
+        let Some(affinity) = &spec.affinity else { return };
+        if let Some(affinity) = &affinity.pod_affinity {
+            let required = affinity.required_during_scheduling_ignored_during_execution.as_deref().unwrap_or_default();
+            let sets: Vec<_> = required.iter().map(|term| self.pod_set(term)).collect();
+            for term in required {
+                self.required_affinity.push(affinity_query(sets.clone(), term));
+                self.add_term(term, AffinityKind::Required);
+            }
+            for term in affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten() {
+                self.add_term(&term.pod_affinity_term, AffinityKind::Preferred(term.weight));
+            }
+        }
+        if let Some(anti_affinity) = &affinity.pod_anti_affinity {
+            for term in anti_affinity.required_during_scheduling_ignored_during_execution.iter().flatten() {
+                self.add_term(term, AffinityKind::Forbidden);
+            }
+            for term in anti_affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten() {
+                self.add_term(&term.pod_affinity_term, AffinityKind::Preferred(-term.weight));
+            }
+        }
+    }
+
+    fn add_term(&mut self, term: &PodAffinityTerm, kind: AffinityKind) {
+        self.affinity_terms.push(AffinityTerm { query: affinity_query(vec![self.pod_set(term)], term), kind });
+    }
+
+    fn pod_set(&self, term: &PodAffinityTerm) -> PodSet {
+        let selector = Selector::new(term.label_selector.as_ref())
+            .with_keys(term.match_label_keys.as_deref(), &self.labels, true)
+            .with_keys(term.mismatch_label_keys.as_deref(), &self.labels, false);
+        let namespace_selector = term.namespace_selector.as_ref().map(|it| Selector::new(Some(it)));
+        let mut namespaces: BTreeSet<_> = term.namespaces.iter().flatten().cloned().collect();
+        if namespaces.is_empty() && namespace_selector.is_none() {
+            namespaces.insert(self.namespace.clone());
+        }
+        PodSet { selector, namespaces, namespace_selector }
+    }
+
+    fn parse_spread(
+        &self,
+        constraint: &TopologySpreadConstraint,
+        all: &[TopologySpreadConstraint],
+    ) -> SpreadConstraint {
+        let selector = Selector::new(constraint.label_selector.as_ref());
+        let selector = selector.with_keys(constraint.match_label_keys.as_deref(), &self.labels, true);
+        let same_kind = all.iter().filter(|other| other.when_unsatisfiable == constraint.when_unsatisfiable);
+        let nodes = NodeSet {
+            topology_keys: same_kind.map(|other| other.topology_key.clone()).collect(),
+            selection: (constraint.node_affinity_policy.as_deref() != Some("Ignore")).then(|| self.selection.clone()),
+            tolerations: (constraint.node_taints_policy.as_deref() == Some("Honor")).then(|| self.tolerations.clone()),
+        };
+        let counts_itself = selector.matches(&self.labels);
+        // kube-scheduler counts no pod for an empty selector.
+        let selector = if selector.is_empty() { Selector::new(None) } else { selector };
+        SpreadConstraint {
+            query: self.spread_query(selector, &constraint.topology_key, nodes),
+            is_required: constraint.when_unsatisfiable == "DoNotSchedule",
+            max_skew: constraint.max_skew.unsigned_abs(),
+            min_domains: constraint.min_domains.and_then(|count| count.try_into().ok()).unwrap_or(1),
+            counts_itself,
+        }
+    }
+
+    fn spread_query(&self, selector: Selector, topology_key: &str, nodes: NodeSet) -> Arc<PodQuery> {
+        let set = PodSet { selector, namespaces: [self.namespace.clone()].into(), namespace_selector: None };
+        Arc::new(PodQuery { sets: vec![set], topology_key: topology_key.to_owned(), eligible_nodes: Some(nodes) })
+    }
+
+    /// The replicas of one controller prefer different hosts and zones, unless the pod has constraints of its own.
+    fn add_default_spreads(&mut self, pod: &Pod) {
+        let mut owners = pod.metadata.owner_references.iter().flatten().filter(|owner| owner.controller == Some(true));
+        let replicated = ["ReplicaSet", "ReplicationController", "StatefulSet"];
+        let Some(owner) = owners.find(|owner| replicated.contains(&owner.kind.as_str())) else { return };
+        self.labels.insert(CONTROLLER_LABEL.to_owned(), owner.uid.clone());
+        if self.spreads.is_empty() {
+            let selector = Selector::equal_to(self.labels.get_key_value(CONTROLLER_LABEL));
+            let selection = Some(self.selection.clone());
+            let nodes = NodeSet { topology_keys: BTreeSet::new(), selection, tolerations: None };
+            let spreads = [(HOSTNAME, 3), (ZONE, 5)].map(|(key, max_skew)| {
+                let query = self.spread_query(selector.clone(), key, nodes.clone());
+                SpreadConstraint { query, is_required: false, max_skew, min_domains: 1, counts_itself: true }
+            });
+            self.spreads = spreads.into();
+        }
+    }
+}
+
+fn affinity_query(sets: Vec<PodSet>, term: &PodAffinityTerm) -> Arc<PodQuery> {
+    Arc::new(PodQuery { sets, topology_key: term.topology_key.clone(), eligible_nodes: None })
+}

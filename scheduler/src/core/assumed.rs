@@ -1,0 +1,45 @@
+//! Assumed pods: pods that already count on an agent while their claims are being bound there.
+//!
+//! A volume cannot move. So the next pod must not get a volume on an agent where only one of the two can run.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mesolet_pod::PodUid;
+use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
+use mesolet_proto::v1::AgentId;
+
+/// A provisioner that never answers keeps other pods off the agent for no longer than this.
+pub(super) const ASSUME_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Each pod's agent, with the cpus and memory that it will take.
+#[derive(Clone, Default)]
+pub(super) struct AssumedPods(BTreeMap<PodUid, (AgentId, [Scalar; 2])>);
+
+impl AssumedPods {
+    pub(super) fn insert(&mut self, uid: &PodUid, agent: &AgentId, task: &Resources) {
+        self.0.insert(uid.clone(), (agent.clone(), [CPUS, MEM].map(|name| task.scalar(name))));
+    }
+
+    pub(super) fn remove(&mut self, uid: &PodUid) -> bool {
+        self.0.remove(uid).is_some()
+    }
+
+    pub(super) fn agent_of(&self, uid: &PodUid) -> Option<&AgentId> {
+        self.0.get(uid).map(|(agent, _)| agent)
+    }
+
+    pub(super) fn any_on(&self, agent: &AgentId) -> bool {
+        self.0.values().any(|(at, _)| at == agent)
+    }
+
+    /// Whether the pod may leave only `remainder` of the agent's offer. A pod that is assumed there itself always may.
+    pub(super) fn allow(&self, uid: &PodUid, agent: &AgentId, remainder: &Resources) -> bool {
+        let (mut cpus, mut mem) = (Scalar::ZERO, Scalar::ZERO);
+        for (_, [pod_cpus, pod_mem]) in self.0.values().filter(|(at, _)| at == agent) {
+            cpus += *pod_cpus;
+            mem += *pod_mem;
+        }
+        self.agent_of(uid) == Some(agent) || (cpus <= remainder.scalar(CPUS) && mem <= remainder.scalar(MEM))
+    }
+}

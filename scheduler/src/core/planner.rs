@@ -1,0 +1,245 @@
+//! Decides where pods go, which pods are preempted, and why a pod is pending. It joins `mesolet_placement`'s filters and
+//! scores to the resources of Mesos's offers.
+//!
+//! The planner changes no pod, task or offer. `Core` commits the plan that it returns, or drops it.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use mesolet_contract::TaskId;
+use mesolet_placement::{
+    Candidate, DisruptionBudgets, DryRun, Explanation, Fit, UnschedulableReason, Victim, VolumeBinding, explain,
+    plan_preemption,
+};
+use mesolet_pod::requests::HostPort;
+use mesolet_pod::{PodExt, PodUid};
+use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::AgentId;
+
+use super::agents::{Agent, AgentRegistry};
+use super::assumed::AssumedPods;
+use super::disks::DiskRequest;
+use super::gangs::Gangs;
+use super::launcher::KubeletPort;
+use super::nominations::{Nominations, PreemptionPlan};
+use super::offers::{AgentOffers, OfferPool};
+use super::queue::{PodEntry, PodQueue};
+use super::resources::{AgentCapacity, OfferAllocation};
+use super::tasks::{TaskTable, is_out_of_contact};
+use crate::policy::Policy;
+
+const NOMINATED: UnschedulableReason = UnschedulableReason::Closed("being cleared for a pod of higher priority");
+
+pub(super) struct OfferPlanner<'a> {
+    pub(super) placer: DryRun<'a, AgentId>,
+    pub(super) state: PlannerInput<'a>,
+}
+
+/// The parts of the core that the planner reads.
+#[derive(Clone, Copy)]
+pub(super) struct PlannerInput<'a> {
+    pub(super) policy: &'a Policy,
+    pub(super) kubelet_port: KubeletPort,
+    pub(super) all_agents_known: bool,
+    pub(super) pods: &'a PodQueue,
+    pub(super) tasks: &'a TaskTable,
+    pub(super) agents: &'a AgentRegistry,
+    pub(super) offers: &'a OfferPool,
+    pub(super) gangs: &'a Gangs,
+    pub(super) assumed: &'a AssumedPods,
+    pub(super) nominations: &'a Nominations,
+    pub(super) budgets: &'a DisruptionBudgets,
+}
+
+/// A decision to put a pod on an agent.
+pub(super) struct Assignment {
+    pub(super) uid: PodUid,
+    pub(super) agent: AgentId,
+    pub(super) allocation: OfferAllocation,
+    /// For a new executor, if it needs one.
+    pub(super) kubelet_port: Option<u64>,
+    /// If there are any, the pod is only assumed on the agent, and launches once its claims are bound.
+    pub(super) bindings: Vec<VolumeBinding>,
+}
+
+impl Assignment {
+    pub(super) fn is_launch(&self) -> bool {
+        self.bindings.is_empty()
+    }
+}
+
+/// The effects of a plan's earlier assignments, which its later ones must respect.
+struct Draft<'a> {
+    /// For each agent that gets a task: what its offers have left, and the host ports that are taken.
+    launches: BTreeMap<AgentId, (Resources, Vec<HostPort>)>,
+    assumed: Cow<'a, AssumedPods>,
+}
+
+impl PlannerInput<'_> {
+    fn is_nominated_above(&self, agent: &AgentId, pod: &PodEntry) -> bool {
+        self.nominations.priority_on(agent).is_some_and(|priority| priority > pod.priority())
+    }
+
+    fn used_ports(&self, agent: &AgentId) -> impl Iterator<Item = &HostPort> + Clone {
+        self.tasks.on_agent(agent).flat_map(|(_, ports)| ports)
+    }
+}
+
+impl<'a> OfferPlanner<'a> {
+    /// Assigns as many of the pods as fit the offers together, in order.
+    pub(super) fn plan(mut self, uids: &[PodUid], offers: &BTreeMap<AgentId, AgentOffers>) -> Vec<Assignment> {
+        let mut draft = Draft { launches: BTreeMap::new(), assumed: Cow::Borrowed(self.state.assumed) };
+        let mut plan = Vec::new();
+        for (index, uid) in uids.iter().enumerate() {
+            let Some(pod) = self.state.pods.get(uid) else { continue };
+            let Some(assignment) = self.assign(pod, offers, &draft) else { continue };
+            if index + 1 < uids.len() {
+                self.add_to_draft(&mut draft, pod, &assignment);
+            }
+            plan.push(assignment);
+        }
+        plan
+    }
+
+    fn add_to_draft(&mut self, draft: &mut Draft, pod: &PodEntry, assignment: &Assignment) {
+        let Assignment { uid, agent, allocation, bindings, .. } = assignment;
+        self.placer.assume(uid, pod.info.clone(), agent, bindings);
+        if assignment.is_launch() {
+            let (free, ports) = draft.launches.entry(agent.clone()).or_default();
+            free.clone_from(&allocation.remainder);
+            ports.extend(pod.request().iter().flat_map(|request| &request.host_ports));
+            draft.assumed.to_mut().remove(uid);
+        } else {
+            draft.assumed.to_mut().insert(uid, agent, &allocation.task);
+        }
+    }
+
+    fn assign(&mut self, pod: &PodEntry, offers: &BTreeMap<AgentId, AgentOffers>, draft: &Draft) -> Option<Assignment> {
+        let (state, uid, request) = (self.state, pod.bundle.uid(), pod.request()?);
+        let disks = DiskRequest::new(self.placer.storage(), &pod.info);
+        let capacity = |id: &AgentId, agent: &'a Agent| AgentCapacity {
+            has_executor: agent.executor.is_some() || draft.launches.contains_key(id),
+            ..agent.capacity()
+        };
+        let free = |id: &AgentId| draft.launches.get(id).map(|(free, _)| free);
+        let allocate = |id: &AgentId, agent: AgentCapacity, free: &Resources| {
+            let planned_ports = draft.launches.get(id).into_iter().flat_map(|(_, ports)| ports);
+            let allocation =
+                request.allocate(agent, free, state.used_ports(id).chain(planned_ports), state.policy).ok()?;
+            let has_kubelet_port = agent.has_executor || state.kubelet_port.is_available_in(&allocation.remainder);
+            if !has_kubelet_port || !draft.assumed.allow(uid, id, &allocation.remainder) {
+                return None;
+            }
+            disks.allocate(allocation).ok()
+        };
+        let fit = |id: &AgentId, offers: &AgentOffers| {
+            let agent = state.agents.get(id).filter(|it| it.blocked.is_none() && !state.is_nominated_above(id, pod))?;
+            let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(offers.free()));
+            let utilization = request.utilization(capacity, free)?;
+            // Allocating is costly, so it waits for the best agent where the scalars alone decide. An agent whose offer
+            // has no port for a new executor is blocked already.
+            if request.has_ports() || !disks.is_empty() || draft.assumed.any_on(id) {
+                allocate(id, capacity, free)?;
+            }
+            Some(Fit { utilization, failed_launches: agent.failed_launches })
+        };
+        // An assumed pod must not be in its own way.
+        let (agent, bindings) = self.placer.without([uid]).find_node(&pod.info, pod.pinned_to.as_ref(), offers, fit)?;
+        let capacity = capacity(&agent, state.agents.get(&agent)?);
+        let mut allocation = allocate(&agent, capacity, free(&agent).unwrap_or(offers.get(&agent)?.free()))?;
+        let kubelet_port = if capacity.has_executor { None } else { state.kubelet_port.allocate(&mut allocation) };
+        Some(Assignment { uid: uid.clone(), agent, allocation, kubelet_port, bindings })
+    }
+
+    /// Why no agent has taken the pod.
+    pub(super) fn explain(&mut self, pod: &PodEntry) -> Option<Explanation> {
+        let all_agents_known = self.state.all_agents_known;
+        self.with_reasons(pod, |reasons| explain(reasons, all_agents_known))
+    }
+
+    /// Has `read` iterate over the reason of each agent that the pod may use. The reasons are computed lazily.
+    pub(super) fn with_reasons<T>(
+        &mut self,
+        pod: &PodEntry,
+        read: impl FnOnce(&mut dyn Iterator<Item = UnschedulableReason>) -> T,
+    ) -> Option<T> {
+        let (state, request) = (self.state, pod.request()?);
+        let disks = DiskRequest::new(self.placer.storage(), &pod.info);
+        let mut placer = self.placer.without([pod.bundle.uid()]);
+        let filters = placer.filters(&pod.info);
+        // Report a permanent reason (selector, agent too small) before a temporary one (other pods, the last offer).
+        let check = |id: &AgentId, agent: &Agent| {
+            let filtered = filters.check(id);
+            if filtered.as_ref().err().is_none_or(UnschedulableReason::depends_on_other_pods) {
+                request.check_total(agent.capacity(), state.policy)?;
+            }
+            filtered?;
+            if let Some(reason) = &agent.blocked {
+                return Err(reason.clone());
+            }
+            if let Some((free, _)) = state.offers.remainder(id) {
+                disks.allocate(request.allocate(
+                    agent.capacity(),
+                    &free.unpack(),
+                    state.used_ports(id),
+                    state.policy,
+                )?)?;
+            }
+            if state.is_nominated_above(id, pod) { Err(NOMINATED) } else { Ok(()) }
+        };
+        let agents = state.agents.only(pod.pinned_to.as_ref());
+        Some(read(&mut agents.map(|(id, agent)| check(id, agent).err().unwrap_or(UnschedulableReason::NotOffered))))
+    }
+
+    /// Only the API server's pods preempt, or are preempted.
+    pub(super) fn plan_preemption(mut self, uid: &PodUid) -> Option<PreemptionPlan> {
+        let state = self.state;
+        let pod = state.pods.get(uid).filter(|pod| pod.is_from_api() && !state.nominations.has_pod(uid))?;
+        let never_preempts = pod.bundle.pod().pod_spec().preemption_policy.as_deref() == Some("Never");
+        if never_preempts || state.gangs.unstarted(pod, state.tasks).is_some() {
+            return None;
+        }
+        let request = pod.request()?;
+        let agents = state.agents.only(pod.pinned_to.as_ref());
+        let agents =
+            agents.filter(|(id, agent)| agent.blocked.is_none() && state.nominations.priority_on(id).is_none());
+        let candidates = agents.map(|(id, agent)| {
+            // If the agent has not been offered since the pod asked for offers, another framework has what was free.
+            let spare = state.offers.remainder(id).filter(|(_, answered_at)| *answered_at >= pod.queued_at);
+            let spare = spare.map(|(free, _)| free.unpack());
+            let has_room = move |victims: &[Victim<(&TaskId, Resources)>]| {
+                let free = victims.iter().map(|victim| &victim.resources.1).chain(&spare).sum();
+                let others =
+                    state.tasks.on_agent(id).filter(|(task, _)| victims.iter().all(|it| it.resources.0 != *task));
+                request.allocate(agent.capacity(), &free, others.flat_map(|(_, ports)| ports), state.policy).is_ok()
+            };
+            Candidate { agent: id, victims: possible_victims(state, id, agent, pod.priority()), has_room }
+        });
+        let preemption = plan_preemption(&mut self.placer, state.budgets, &pod.info, candidates)?;
+        Some(PreemptionPlan {
+            agent: preemption.agent.clone(),
+            priority: pod.priority(),
+            victims: preemption.victims.iter().map(|victim| victim.uid.clone()).collect(),
+            grace: preemption.victims.iter().map(|victim| victim.pod.grace_period()).max().unwrap_or_default(),
+            budgets: preemption.budgets,
+        })
+    }
+}
+
+/// The agent's pods that a pod of this priority may preempt, in the queue's order, each with its task and resources.
+fn possible_victims<'a>(
+    state: PlannerInput<'a>,
+    id: &'a AgentId,
+    agent: &Agent,
+    priority: i32,
+) -> Vec<Victim<'a, (&'a TaskId, Resources)>> {
+    let Some(total) = &agent.total else { return Vec::new() };
+    let idle_agent = AgentCapacity { total: Some(total), has_executor: true };
+    let ranked = state.tasks.on_agent(id).filter_map(|(task, _)| {
+        let pod = state.pods.get(task.uid()).filter(|pod| pod.is_from_api() && pod.priority() < priority)?;
+        state.tasks.get(task).filter(|task| !is_out_of_contact(task.state) && !task.is_being_killed())?;
+        let resources = (task, pod.request()?.allocate(idle_agent, total, [].iter(), state.policy).ok()?.task);
+        Some((pod.rank, Victim { uid: task.uid(), pod: pod.bundle.pod(), priority: pod.priority(), resources }))
+    });
+    BTreeMap::from_iter(ranked).into_values().collect()
+}

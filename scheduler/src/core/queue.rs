@@ -1,0 +1,181 @@
+//! The pods that should run, and the queue of those that wait for an offer.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mesolet_daemon::Backoff;
+use mesolet_placement::{Explanation, PodInfo};
+use mesolet_pod::{Bundle, PodExt, PodUid};
+use mesolet_proto::v1::AgentId;
+
+use super::notice::Notice;
+use super::outbox::{Outbox, Timer};
+use super::pod::{GangMembership, InvalidPod, PodOrigin, PreparedPod};
+use super::resources::ResourceRequest;
+
+const FAILED_LAUNCH_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(60));
+
+#[derive(Default)]
+pub(super) struct PodQueue {
+    /// Every pod that should run, with a task or without.
+    pods: BTreeMap<PodUid, PodEntry>,
+    /// The pods that wait for an offer, in the order in which they get one.
+    waiting: BTreeMap<Rank, PodUid>,
+    /// Counts new pods and changes to pods.
+    revision: u64,
+}
+
+pub(super) struct PodEntry {
+    pub(super) bundle: Bundle,
+    pub(super) info: Arc<PodInfo>,
+    pub(super) origin: PodOrigin,
+    /// The only agent that may run the pod.
+    pub(super) pinned_to: Option<AgentId>,
+    pub(super) prepared: Result<PreparedPod, InvalidPod>,
+    pub(super) rank: Rank,
+    pub(super) explanation: Option<Explanation>,
+    pub(super) queued_at: Instant,
+    /// When offers were, or will be, requested for the pod.
+    pub(super) offers_requested_at: Instant,
+    backoff: Backoff,
+}
+
+/// A pod's place in the queue; the lowest goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Rank {
+    /// A pod that can run on only one agent goes before those that could take its room there.
+    can_run_elsewhere: bool,
+    priority: Reverse<i32>,
+    arrival: u64,
+}
+
+impl PodEntry {
+    pub(super) fn priority(&self) -> i32 {
+        self.rank.priority.0
+    }
+
+    pub(super) fn is_from_api(&self) -> bool {
+        self.origin == PodOrigin::ApiServer
+    }
+
+    /// `None` for an invalid pod.
+    pub(super) fn request(&self) -> Option<&ResourceRequest> {
+        Some(&self.prepared.as_ref().ok()?.request)
+    }
+
+    pub(super) fn gang(&self) -> Option<&GangMembership> {
+        self.prepared.as_ref().ok()?.gang.as_ref()
+    }
+
+    pub(super) fn has_host_ports(&self) -> bool {
+        self.request().is_some_and(|request| !request.host_ports.is_empty())
+    }
+}
+
+impl PodQueue {
+    pub(super) fn get(&self, uid: &PodUid) -> Option<&PodEntry> {
+        self.pods.get(uid)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &PodEntry> {
+        self.pods.values()
+    }
+
+    /// The waiting pods with these ranks, in order.
+    pub(super) fn waiting(&self, ranks: impl RangeBounds<Rank>) -> impl Iterator<Item = &PodEntry> {
+        self.waiting.range(ranks).filter_map(|(_, uid)| self.pods.get(uid))
+    }
+
+    pub(super) fn is_waiting(&self, pod: &PodEntry) -> bool {
+        self.waiting.contains_key(&pod.rank)
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub(super) fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// Adds a pod without queueing it, or replaces one. A replaced pod keeps its rank.
+    pub(super) fn insert(
+        &mut self,
+        now: Instant,
+        bundle: Bundle,
+        origin: PodOrigin,
+        pinned_to: Option<AgentId>,
+        prepared: Result<PreparedPod, InvalidPod>,
+    ) -> &PodEntry {
+        self.revision += 1;
+        let info = Arc::new(PodInfo::new(bundle.pod()));
+        let new_rank = Rank {
+            can_run_elsewhere: pinned_to.is_none() && !(prepared.is_ok() && info.targets_one_node()),
+            priority: Reverse(bundle.pod().pod_spec().priority.unwrap_or(0)),
+            arrival: self.revision,
+        };
+        let pod = PodEntry {
+            rank: self.pods.get(bundle.uid()).map_or(new_rank, |known| known.rank),
+            bundle,
+            info,
+            origin,
+            pinned_to,
+            prepared,
+            explanation: None,
+            queued_at: now,
+            offers_requested_at: now,
+            backoff: FAILED_LAUNCH_BACKOFF,
+        };
+        self.pods.entry(pod.bundle.uid().clone()).insert_entry(pod).into_mut()
+    }
+
+    /// Swaps in a version of a pod that differs only in its status.
+    pub(super) fn replace_bundle(&mut self, bundle: Bundle) {
+        if let Some(pod) = self.pods.get_mut(bundle.uid()) {
+            pod.bundle = bundle;
+        }
+    }
+
+    pub(super) fn remove(&mut self, uid: &PodUid, out: &mut Outbox) -> Option<PodEntry> {
+        self.dequeue(uid, out);
+        self.pods.remove(uid)
+    }
+
+    /// Returns whether the pod is now waiting. An invalid pod gets an explanation instead.
+    pub(super) fn enqueue(&mut self, now: Instant, uid: &PodUid, next_revive: Instant, out: &mut Outbox) -> bool {
+        self.dequeue(uid, out);
+        let Some(pod) = self.pods.get_mut(uid) else { return false };
+        if let Err(invalid) = &pod.prepared {
+            let explanation = Explanation::refused(invalid.to_string());
+            self.set_explanation(uid, explanation, out);
+            return false;
+        }
+        (pod.queued_at, pod.offers_requested_at) = (now, next_revive);
+        self.waiting.insert(pod.rank, uid.clone());
+        true
+    }
+
+    pub(super) fn dequeue(&mut self, uid: &PodUid, out: &mut Outbox) {
+        if let Some(pod) = self.pods.get(uid) {
+            self.waiting.remove(&pod.rank);
+            out.timers.cancel(&Timer::Requeue(uid.clone()));
+        }
+    }
+
+    /// Queues the pod again after a backoff, since its task did not start.
+    pub(super) fn requeue_later(&mut self, now: Instant, uid: &PodUid, cause: &str, out: &mut Outbox) {
+        let Some(pod) = self.pods.get_mut(uid) else { return };
+        pod.explanation = Some(Explanation::waiting(format!("its last task did not start: {cause}")));
+        out.timers.set(Timer::Requeue(uid.clone()), now + pod.backoff.next_delay());
+    }
+
+    pub(super) fn set_explanation(&mut self, uid: &PodUid, explanation: Explanation, out: &mut Outbox) {
+        if let Some(pod) = self.pods.get_mut(uid).filter(|pod| pod.explanation.as_ref() != Some(&explanation)) {
+            pod.explanation = Some(explanation.clone());
+            out.notify(Notice::Pending(uid.clone(), pod.bundle.pod().full_name(), explanation));
+        }
+    }
+}

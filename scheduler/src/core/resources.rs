@@ -1,0 +1,348 @@
+//! What a pod takes from an offer: scalars, host ports, and the share of a new executor, under the roles that it may use.
+
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::{BadOfferPort, Demand, OfferedPorts};
+use mesolet_placement::{ResourceAmount, UnschedulableReason, Utilization};
+use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
+use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
+use mesolet_proto::v1::Resource;
+
+use crate::policy::Policy;
+use crate::storage::is_earmarked;
+
+const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
+const UNRESERVED: &str = "*";
+
+#[derive(PartialEq)]
+pub(super) struct ResourceRequest {
+    pub(super) host_ports: Vec<HostPort>,
+    /// How many more ports the pod takes from the offer, whichever they are.
+    any_ports: usize,
+    scalars: Vec<ScalarRequest>,
+    /// The roles whose reservations the pod may use, with `*` for unreserved resources.
+    roles: Vec<String>,
+    /// The pod's annotation leaves out some of the framework's roles.
+    limited_by_annotation: bool,
+}
+
+#[derive(PartialEq)]
+struct ScalarRequest {
+    name: String,
+    pod: Scalar,
+    /// Needed only where the agent has no executor.
+    executor: Scalar,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum InvalidRequest {
+    #[error(
+        "its annotation {ROLES_ANNOTATION} is {listed:?}, but mesolet subscribes under the role {role:?}; name that role \
+         or *, or change --role"
+    )]
+    NoUsableRole { listed: String, role: String },
+    #[error(transparent)]
+    Port(#[from] BadOfferPort),
+}
+
+/// What must be known of an agent beside its offer.
+#[derive(Clone, Copy)]
+pub(super) struct AgentCapacity<'a> {
+    /// `None` until the master has listed the agent.
+    pub(super) total: Option<&'a Resources>,
+    pub(super) has_executor: bool,
+}
+
+/// How an offer is divided.
+pub(super) struct OfferAllocation {
+    pub(super) task: Resources,
+    /// Empty if the agent has an executor.
+    pub(super) executor: Resources,
+    pub(super) remainder: Resources,
+}
+
+/// As in `2 cpus, 512 MiB`.
+pub(super) fn describe(resources: &Resources) -> String {
+    format!("{} cpus, {} MiB", resources.scalar(CPUS), resources.scalar(MEM))
+}
+
+/// As in `2 cpus, 512 MiB, port 80`.
+pub(super) fn describe_with_ports(resources: &Resources) -> String {
+    let ports: String = resources.ranges(PORTS).numbers().take(16).map(|port| format!(", port {port}")).collect();
+    describe(resources) + &ports
+}
+
+pub(super) fn insufficient(resource: &str, need: Scalar, offered: Scalar) -> UnschedulableReason {
+    UnschedulableReason::Short { resource: resource.to_owned(), need: amount(need), offered: amount(offered) }
+}
+
+fn amount(scalar: Scalar) -> ResourceAmount {
+    ResourceAmount::from_milli(scalar.milli())
+}
+
+/// A role is also offered what is reserved for its ancestors.
+fn usable_roles(role: &str) -> Vec<String> {
+    let ancestors = role.match_indices('/').map(|(slash, _)| &role[..slash]);
+    ancestors.chain((role != UNRESERVED).then_some(role)).chain([UNRESERVED]).map(str::to_owned).collect()
+}
+
+fn is_usable(roles: &[String], resource: &Resource) -> bool {
+    let role = resource.reserved_role().unwrap_or(UNRESERVED);
+    resource.revocable.is_none() && roles.iter().any(|usable| usable == role) && !is_earmarked(resource)
+}
+
+impl ResourceRequest {
+    pub(super) fn new(pod: &Pod, policy: &Policy) -> Result<Self, InvalidRequest> {
+        let mut roles = usable_roles(&policy.role);
+        let role_count = roles.len();
+        if let Some(listed) = pod.metadata.annotations.as_ref().and_then(|all| all.get(ROLES_ANNOTATION)) {
+            roles.retain(|role| listed.split(',').any(|listed| listed.trim() == role));
+            if roles.is_empty() {
+                return Err(InvalidRequest::NoUsableRole { listed: listed.clone(), role: policy.role.clone() });
+            }
+        }
+        let scalar = |name: &str, pod, executor| ScalarRequest { name: name.to_owned(), pod, executor };
+        let Demand { cpus, mem, .. } = Demand::of(pod, policy.default_requests);
+        let mut scalars = vec![
+            scalar(CPUS, Scalar::from_milli(cpus.0), Scalar::from_milli(policy.executor_cpus.0)),
+            scalar(MEM, Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),
+        ];
+        let disk = pod_request(pod, EPHEMERAL_STORAGE).bytes().round_up().0;
+        let extended = extended_requests(pod).into_iter().map(|(name, quantity)| (name, quantity.whole()));
+        let others = extended.chain([(DISK, disk)]).filter(|(_, units)| *units > 0);
+        scalars.extend(others.map(|(name, units)| scalar(name, Scalar::from_whole(units), Scalar::ZERO)));
+        Ok(Self {
+            host_ports: host_ports(pod),
+            any_ports: OfferedPorts::wanted(pod)?.len(),
+            scalars,
+            limited_by_annotation: roles.len() < role_count,
+            roles,
+        })
+    }
+
+    pub(super) fn has_ports(&self) -> bool {
+        !self.host_ports.is_empty() || self.any_ports > 0
+    }
+
+    /// Whether the agent would have the resources if it were idle.
+    pub(super) fn check_total(&self, agent: AgentCapacity, policy: &Policy) -> Result<(), UnschedulableReason> {
+        let Some(total) = agent.total else { return Ok(()) };
+        let framework_roles = usable_roles(&policy.role);
+        for ScalarRequest { name, pod, executor } in &self.scalars {
+            let [for_pod, for_both] =
+                [&self.roles, &framework_roles].map(|roles| total.takeable(name, |it| is_usable(roles, it)));
+            let too_small = |has, executor| UnschedulableReason::TooSmall {
+                resource: name.clone(),
+                need: amount(*pod),
+                executor,
+                has: amount(has),
+                narrowed: self.limited_by_annotation || for_both < total.takeable(name, |_| true),
+            };
+            if for_pod < *pod {
+                return Err(too_small(for_pod, None));
+            } else if for_both < *pod + *executor {
+                return Err(too_small(for_both, Some(amount(*executor))));
+            }
+        }
+        if self.host_ports.is_empty() {
+            return Ok(());
+        }
+        let (declared, usable) = (total.ranges(PORTS), total.filter(|it| is_usable(&self.roles, it)).ranges(PORTS));
+        let allowed = |port: u16| {
+            usable.contains(port.into()) || (!declared.contains(port.into()) && policy.unmanaged_ports.contains(port))
+        };
+        match self.host_ports.iter().find(|wanted| !allowed(wanted.port)) {
+            Some(wanted) => {
+                Err(UnschedulableReason::PortUndeclared { port: wanted.port, declared: usable.to_string() })
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The agent's utilization once it has the pod, if `free` has the scalars. Unlike [`Self::allocate`] it copies nothing.
+    pub(super) fn utilization(&self, agent: AgentCapacity, free: &Resources) -> Option<Utilization> {
+        let mut utilization = Utilization { has_executor: agent.has_executor, ..Utilization::default() };
+        let fraction = |part: Scalar, whole: Scalar| (part.milli() as f64 / whole.milli().max(1) as f64).min(1.0);
+        let usable = |resource: &Resource| is_usable(&self.roles, resource);
+        for &ScalarRequest { ref name, pod, executor } in &self.scalars {
+            let both = if agent.has_executor { pod } else { pod + executor };
+            if free.takeable(name, usable) < pod || (both > pod && free.takeable(name, |_| true) < both) {
+                return None;
+            }
+            let in_use = match name.as_str() {
+                CPUS => &mut utilization.cpus,
+                MEM => &mut utilization.memory,
+                _ => continue,
+            };
+            *in_use = 1.0 - fraction(free.scalar(name) - both, agent.total.unwrap_or(free).scalar(name));
+            let reserved = free.takeable(name, |it| it.reserved_role().is_some() && usable(it));
+            utilization.reserved += fraction(reserved.min(pod), pod) / 2.0;
+        }
+        Some(utilization)
+    }
+
+    /// Divides `free` between the task, a new executor and the remainder. `used_ports` are the host ports of the
+    /// framework's tasks on the agent.
+    pub(super) fn allocate<'a>(
+        &self,
+        agent: AgentCapacity,
+        free: &Resources,
+        used_ports: impl Iterator<Item = &'a HostPort> + Clone,
+        policy: &Policy,
+    ) -> Result<OfferAllocation, UnschedulableReason> {
+        let mut usable = free.filter(|it| is_usable(&self.roles, it));
+        let managed = self.managed_ports(agent, &usable.ranges(PORTS), used_ports, policy)?;
+        let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
+        let any_ports: Vec<u64> = usable.ranges(PORTS).numbers().take(self.any_ports).collect();
+        if any_ports.len() < self.any_ports {
+            let [need, offered] = [self.any_ports, any_ports.len()].map(|count| Scalar::from_whole(count as u64));
+            return Err(insufficient(PORTS, need, offered));
+        }
+        task += usable.take_ranges(PORTS, &any_ports.into_iter().collect()).unwrap_or_default();
+        // The pod's share comes before the executor's, since only the pod may be limited to some roles.
+        for ScalarRequest { name, pod, .. } in &self.scalars {
+            task += usable.take_scalar(name, *pod).ok_or_else(|| insufficient(name, *pod, usable.scalar(name)))?;
+        }
+        let (mut remainder, mut executor) = (free.clone() - &task, Resources::default());
+        for it in self.scalars.iter().filter(|it| !agent.has_executor && it.executor > Scalar::ZERO) {
+            let share = remainder.take_scalar(&it.name, it.executor);
+            executor += share.ok_or_else(|| insufficient(&it.name, it.pod + it.executor, free.scalar(&it.name)))?;
+        }
+        Ok(OfferAllocation { task, executor, remainder })
+    }
+
+    /// The host ports to take from the offer. Fails unless each of the others is unmanaged and unused.
+    fn managed_ports<'a>(
+        &self,
+        agent: AgentCapacity,
+        offered: &Ranges,
+        used_ports: impl Iterator<Item = &'a HostPort> + Clone,
+        policy: &Policy,
+    ) -> Result<Ranges, UnschedulableReason> {
+        let (managed, others): (Vec<&HostPort>, Vec<_>) =
+            self.host_ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
+        for wanted in others {
+            let unmanaged = policy.unmanaged_ports.contains(wanted.port)
+                && !agent.total.ok_or(UnschedulableReason::Unsurveyed)?.ranges(PORTS).contains(wanted.port.into());
+            if !unmanaged || used_ports.clone().any(|used| used.conflicts_with(wanted)) {
+                return Err(UnschedulableReason::PortTaken(wanted.port));
+            }
+        }
+        Ok(managed.into_iter().map(|wanted| u64::from(wanted.port)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn resources(text: &str) -> Resources {
+        text.parse().unwrap()
+    }
+
+    fn request(cpu: &str, roles: Option<&str>, ports: Value) -> Result<ResourceRequest, InvalidRequest> {
+        let annotations = roles.map(|roles| json!({ROLES_ANNOTATION: roles}));
+        let container = json!({"name": "c", "ports": ports, "resources": {"requests": {"cpu": cpu, "memory": "1M"}}});
+        let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [container]}});
+        ResourceRequest::new(&serde_json::from_value(pod).unwrap(), &Policy::example())
+    }
+
+    fn allocate(
+        request: &ResourceRequest,
+        total: &str,
+        free: &str,
+        used: &[HostPort],
+    ) -> Result<OfferAllocation, UnschedulableReason> {
+        let agent = AgentCapacity { total: Some(&resources(total)), has_executor: false };
+        let policy = Policy { unmanaged_ports: "1-1024,31000".parse().unwrap(), ..Policy::example() };
+        request.check_total(agent, &policy)?;
+        request.allocate(agent, &resources(free), used.iter(), &policy)
+    }
+
+    fn port(number: u16, protocol: &str) -> ResourceRequest {
+        request("1", None, json!([{"containerPort": 1, "hostPort": number, "protocol": protocol}])).unwrap()
+    }
+
+    #[test]
+    fn reservations_are_allocated_first() {
+        let agent = "cpus(web):0.5;cpus:0.6;mem:65";
+        let taken = allocate(&request("1", None, json!([])).unwrap(), agent, agent, &[]).unwrap();
+        assert_eq!(taken.task, resources("cpus(web):0.5;cpus:0.5;mem:1"));
+        assert_eq!(taken.executor, resources("cpus:0.1;mem:64"));
+        assert!(taken.remainder.is_empty());
+    }
+
+    #[test]
+    fn an_agent_is_too_small_by_one_thousandth_of_a_cpu() {
+        let agent = "cpus(web):0.5;cpus:0.6;mem:65";
+        let reason = allocate(&request("1001m", None, json!([])).unwrap(), agent, agent, &[]).err();
+        assert!(matches!(reason, Some(UnschedulableReason::TooSmall { executor: Some(_), .. })), "{reason:?}");
+    }
+
+    #[test]
+    fn utilization_agrees_with_allocation() {
+        let (mut random, mut fitted) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..2000 {
+            let parts = ["", "(web)", "(db)"].map(|role| {
+                format!("cpus{role}:0.{};mem{role}:{}", random.u8(..4), random.choice([0, 1, 32, 33]).unwrap())
+            });
+            let free = resources(&parts.join(";"));
+            let roles = random.choice([None, Some("*"), Some("web")]).unwrap();
+            let request = request(&format!("{}00m", random.u8(1..4)), roles, json!([])).unwrap();
+            let agent = AgentCapacity { total: None, has_executor: random.bool() };
+            let utilization = request.utilization(agent, &free);
+            let allocation = request.allocate(agent, &free, [].iter(), &Policy::example());
+            assert_eq!(utilization.is_some(), allocation.is_ok(), "{free} {roles:?}");
+            let Some((utilization, OfferAllocation { task, remainder, .. })) = utilization.zip(allocation.ok()) else {
+                continue;
+            };
+            let share =
+                |part: &Resources, whole: &Resources, name| part.scalar(name).to_f64() / whole.scalar(name).to_f64();
+            let reserved = task.filter(|resource| resource.reserved_role().is_some());
+            let errors = [
+                utilization.cpus + share(&remainder, &free, CPUS) - 1.0,
+                utilization.memory + share(&remainder, &free, MEM) - 1.0,
+                2.0 * utilization.reserved - share(&reserved, &task, CPUS) - share(&reserved, &task, MEM),
+            ];
+            assert!(errors.iter().all(|error| error.abs() < 1e-9), "{free} {roles:?} {utilization:?}");
+            fitted += 1;
+        }
+        assert!((400..1600).contains(&fitted), "{fitted}");
+    }
+
+    #[test]
+    fn the_roles_annotation_narrows_what_the_pod_takes() {
+        let agent = "cpus(web):1;cpus:1;cpus(db):8;mem(web):99;mem:99";
+        let taken = |cpu, roles| Ok(allocate(&request(cpu, roles, json!([])).unwrap(), agent, agent, &[])?.task);
+        assert_eq!(taken("1", Some("*")), Ok(resources("cpus:1;mem:1")));
+        assert_eq!(taken("1", Some("db, web")), Ok(resources("cpus(web):1;mem(web):1")));
+        assert!(matches!(taken("1500m", Some("web")), Err(UnschedulableReason::TooSmall { narrowed: true, .. })));
+        assert!(matches!(taken("3", None), Err(UnschedulableReason::TooSmall { narrowed: true, .. })));
+    }
+
+    #[test]
+    fn a_roles_annotation_with_no_usable_role_is_refused() {
+        assert!(request("1", Some("db"), json!([])).err().unwrap().to_string().contains("role \"web\""));
+    }
+
+    #[test]
+    fn a_declared_port_comes_only_from_the_offer() {
+        let (total, busy) = ("cpus:2;mem:99;ports:[31000-31009]", "cpus:2;mem:99;ports:[31001-31009]");
+        let task = allocate(&port(31000, "TCP"), total, total, &[]).unwrap().task;
+        assert_eq!(task, resources("cpus:1;mem:1;ports:[31000-31000]"));
+        assert_eq!(allocate(&port(31000, "TCP"), total, busy, &[]).err(), Some(UnschedulableReason::PortTaken(31000)));
+    }
+
+    #[test]
+    fn an_undeclared_port_must_be_allowed_and_unused() {
+        let agent = "cpus:2;mem:99;ports:[31000-31009]";
+        let used = port(53, "TCP").host_ports;
+        assert_eq!(allocate(&port(53, "UDP"), agent, agent, &used).unwrap().task, resources("cpus:1;mem:1"));
+        assert_eq!(allocate(&port(53, "TCP"), agent, agent, &used).err(), Some(UnschedulableReason::PortTaken(53)));
+        assert!(matches!(
+            allocate(&port(8080, "TCP"), agent, agent, &[]),
+            Err(UnschedulableReason::PortUndeclared { port: 8080, .. })
+        ));
+    }
+}

@@ -1,0 +1,274 @@
+//! Agents and executors that come and go.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mesolet_placement::Node;
+use mesolet_proto::v1::master::response::get_agents;
+use mesolet_proto::v1::scheduler::event::Failure;
+use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo, TaskState, TaskStatus};
+
+use crate::core::agents::{ExecutorChange, agent_node};
+use crate::core::listing::AgentList;
+use crate::core::notice::Notice;
+use crate::core::outbox::Timer;
+use crate::core::sweeps::SweepChange;
+use crate::core::{Core, CorePhase, calls, reconcile};
+
+const SHUTDOWN_REPEAT_INTERVAL: Duration = Duration::from_secs(1);
+
+impl Core {
+    pub(crate) fn request_agent_list(&mut self, now: Instant) {
+        self.listing.request(now, &mut self.out);
+    }
+
+    /// `list` is `None` if the master did not answer.
+    pub(crate) fn handle_agent_list(&mut self, now: Instant, list: Option<AgentList>) {
+        self.listing.handle_list(now, list.as_ref(), &mut self.out);
+        // The list is freed only at the end, so that the retained data does not pin its heap pages.
+        if let Some(list) = &list {
+            self.sync_agents(now, list);
+        }
+        self.explainer.request_round(now, &self.pods, &mut self.out);
+    }
+
+    fn sync_agents(&mut self, now: Instant, list: &AgentList) {
+        let mut executors: BTreeMap<&AgentId, Vec<&ExecutorInfo>> = BTreeMap::new();
+        for executor in list.executors.iter().filter(|it| it.executor_info.framework_id == self.framework) {
+            executors.entry(&executor.agent_id).or_default().push(&executor.executor_info);
+        }
+        let mut listed: BTreeSet<_> = list.recovering.iter().collect();
+        for agent in &list.agents {
+            let Some(id) = &agent.agent_info.id else { continue };
+            listed.insert(id);
+            self.update_agent(now, agent);
+            self.notify_if_changed(id, |core| core.sync_executor(now, id, &executors.remove(id).unwrap_or_default()));
+            // On a drained agent an idle executor would stay, for the logs of its finished pods.
+            if agent.drain_info.is_some()
+                && self.has_api_server
+                && !self.is_busy(id)
+                && let Some(executor) = self.agents.executor(id)
+            {
+                self.out.call(calls::shutdown(executor.id.clone(), id.clone()));
+            }
+        }
+        let missing: Vec<_> = self.agents.iter().map(|(id, _)| id).filter(|id| !listed.contains(id)).cloned().collect();
+        missing.iter().for_each(|id| self.handle_agent_removed(id));
+        self.agents.free_unused_totals();
+    }
+
+    pub(crate) fn handle_agent_added(&mut self, now: Instant, listed: &get_agents::Agent) {
+        self.update_agent(now, listed);
+        self.listing.handle_agent_added(now, &mut self.out);
+    }
+
+    pub(in crate::core) fn update_agent(&mut self, now: Instant, listed: &get_agents::Agent) {
+        let info = &listed.agent_info;
+        let Some(id) = &info.id else { return };
+        let was_listed = self.agents.get(id).is_some_and(|agent| agent.listing.is_some());
+        self.notify_if_changed(id, |core| {
+            let port = u16::try_from(info.port()).unwrap_or_default();
+            core.set_agent_node(id, agent_node(&info.hostname, port, &info.attributes, info.domain.as_ref()));
+            // An offer may have been declined because only the total tells an undeclared port from a taken one.
+            if core.agents.set_listing(id, listed)
+                && core.offers.remainder(id).is_some()
+                && core.pods.waiting(..).any(|pod| pod.has_host_ports())
+            {
+                core.request_offers(now);
+            }
+        });
+        if !was_listed && self.may_be_dirty(id) {
+            self.schedule_sweep(now, id);
+        }
+    }
+
+    /// Whether a newly listed agent may have containers from before. It may also be the same machine as an agent that the
+    /// master has yet to give up on.
+    fn may_be_dirty(&self, id: &AgentId) -> bool {
+        let name = self.agents.node_name(id);
+        let mut others = self.agents.iter().filter(|(other, agent)| *other != id && agent.executor.is_some());
+        self.sweeps.is_dirty(id, name)
+            || (self.listing.all_agents_known() && others.any(|(_, it)| it.node.name == name))
+    }
+
+    fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
+        let before = self.listed_agent(id);
+        change(self);
+        if before != self.listed_agent(id) {
+            self.out.notify(Notice::AgentChanged(id.clone()));
+        }
+    }
+
+    pub(super) fn set_agent_node(&mut self, id: &AgentId, node: Node) {
+        if let Some(node) = self.agents.set_node(id, node) {
+            self.placer.set_agent(id, Some(node.clone()));
+            if !self.has_api_server {
+                self.out.notify(Notice::Agent(id.clone(), node));
+            }
+        }
+    }
+
+    /// The API server has this Node for the agent.
+    pub(crate) fn set_node_object(&mut self, now: Instant, id: &AgentId, node: &Arc<Node>) {
+        if self.agents.get(id).is_some() {
+            self.placer.set_node(&node.name, Some(node.clone()));
+        }
+        if self.agents.set_node_object(id, Some(node.clone())) {
+            self.out.notify(Notice::Agent(id.clone(), node.clone()));
+            if self.agents.unblock_for_node(id) {
+                self.request_offers(now);
+            }
+        }
+    }
+
+    /// The agent has lost its Node, which had this name.
+    pub(crate) fn remove_node_object(&mut self, id: &AgentId, name: &str) {
+        self.placer.set_node(name, None);
+        if self.agents.set_node_object(id, None) {
+            self.out.notify(Notice::AgentRemoved(id.clone()));
+        }
+    }
+
+    /// An agent with tasks is kept until they end, since its pods may still run.
+    pub(crate) fn handle_agent_removed(&mut self, id: &AgentId) {
+        if self.agents.clear_listing(id) {
+            let in_use = self.has_executor_on(id) || self.has_tasks_on(id);
+            self.sweeps.handle_agent_unlisted(id, self.agents.node_name(id), in_use);
+            self.out.notify(Notice::AgentChanged(id.clone()));
+        }
+        if !self.has_tasks_on(id) && !self.offers.holds_offer_of(id) && self.agents.remove(id) {
+            self.placer.set_agent(id, None);
+            self.offers.forget_remainder(id);
+            self.nominations.forget_agent(id);
+            self.rollout.forget(id);
+            self.sweeps.forget_agent(id);
+            self.out.notify(Notice::AgentRemoved(id.clone()));
+        }
+    }
+
+    /// Asks whether an agent that the master does not list is unreachable or gone, which only reconciliation can tell.
+    /// Returns whether the question could be sent. The answer is a [`Notice::AgentAbsent`].
+    pub(crate) fn probe_agent(&mut self, agent: &AgentId) -> bool {
+        reconcile::probe(Some(agent.clone()), &mut self.out);
+        self.out.connected
+    }
+
+    pub(super) fn handle_probe_answer(&mut self, now: Instant, status: &TaskStatus) {
+        let Some(agent) = status.agent_id.clone() else { return self.out.timers.cancel(&Timer::AwaitTaskList) };
+        match status.state() {
+            TaskState::TaskUnreachable => self.out.notify(Notice::AgentAbsent { agent, gone: false }),
+            TaskState::TaskGoneByOperator | TaskState::TaskUnknown => {
+                self.out.notify(Notice::AgentAbsent { agent, gone: true })
+            }
+            _ if self.listed_agent(&agent).is_none() => self.request_agent_list(now),
+            _ => {}
+        }
+    }
+
+    /// Mesos reports the exit of an executor, or the loss of an agent.
+    pub(in crate::core) fn handle_failure(&mut self, now: Instant, failure: Failure) {
+        let Some(id) = failure.agent_id.filter(|id| self.agents.get(id).is_some()) else { return };
+        self.offers.forget_remainder(&id);
+        if let Some(executor) = failure.executor_id {
+            self.handle_executor_exit(now, &id, &executor, failure.status);
+        } else {
+            self.tasks.request_reconciliation(now, &id, |_| true, &mut self.out);
+            self.handle_agent_removed(&id);
+        }
+    }
+
+    fn handle_executor_exit(&mut self, now: Instant, id: &AgentId, executor: &ExecutorId, wait_status: Option<i32>) {
+        let known = self.agents.executor(id).filter(|known| known.id == *executor);
+        let (is_known, ran_pods) = (known.is_some(), known.is_some_and(|known| known.may_have_run_pods));
+        if let Some(cause) = self.agents.handle_executor_exit(id, executor, wait_status) {
+            self.out.notify(Notice::FetchRefused(self.agents.node_name(id).to_owned(), cause));
+        }
+        if ran_pods && wait_status == Some(0) {
+            self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
+        } else if ran_pods {
+            self.rollout.handle_executor_died(now, id, &mut self.out);
+            self.schedule_sweep(now, id);
+        }
+        if is_known {
+            self.rollout.forget(id);
+        }
+        self.out.notify(Notice::AgentChanged(id.clone()));
+    }
+
+    fn sync_executor(&mut self, now: Instant, id: &AgentId, listed: &[&ExecutorInfo]) {
+        match self.agents.handle_executor_list(id, listed, self.is_busy(id)) {
+            ExecutorChange::None => {}
+            ExecutorChange::Gone => self.rollout.forget(id),
+            ExecutorChange::Found { unblocked } => {
+                self.listing.reset_backoff();
+                if unblocked {
+                    self.request_offers(now);
+                }
+                self.rollout.forget(id);
+                self.rollout.handle_executor_found(now);
+                self.watch_executor(now, id);
+            }
+        }
+    }
+
+    pub(super) fn watch_executor(&mut self, now: Instant, id: &AgentId) {
+        if let Some(executor) = self.agents.get(id).and_then(|agent| agent.pod_executor()) {
+            self.rollout.watch(now, id, &executor.id, self.agents.node_name(id), &mut self.out);
+        }
+    }
+
+    /// Whether a pod's task or a sweep's is on the agent, or on its way.
+    pub(super) fn is_busy(&self, id: &AgentId) -> bool {
+        self.has_tasks_on(id) || self.sweeps.has_task_on(id)
+    }
+
+    pub(in crate::core) fn shut_down_idle_executors(&mut self, now: Instant) {
+        for (agent, executor) in self.agents.take_executors_to_shut_down(|id| self.tasks.count_on_agent(id) == 0) {
+            self.out.call(calls::shutdown(executor, agent));
+            self.out.timers.set_no_later_than(Timer::RepeatShutdown, now + SHUTDOWN_REPEAT_INTERVAL);
+        }
+        let is_empty = self.pods.iter().next().is_none() && self.tasks.iter().next().is_none();
+        if is_empty && self.agents.iter().all(|(_, agent)| agent.executor.is_none()) {
+            self.phase = CorePhase::ShutDown;
+            self.out.notify(Notice::Retired);
+        }
+    }
+
+    /// Also lists the executors, since Mesos reports an exit only once, and not at all for an executor that never started.
+    pub(in crate::core) fn repeat_shutdowns(&mut self, now: Instant) {
+        self.agents.forget_shutdowns_sent();
+        self.request_agent_list(now);
+    }
+
+    /// Takes over the [`Self::dirty_nodes`] of an earlier scheduler. Each is swept once its agent is listed.
+    pub(crate) fn restore_dirty_nodes(&mut self, nodes: Vec<String>) {
+        self.sweeps.restore_dirty_nodes(nodes);
+    }
+
+    pub(super) fn schedule_sweep(&mut self, now: Instant, id: &AgentId) {
+        let node = self.agents.get(id).map(|agent| agent.node.name.as_str());
+        self.sweeps.schedule(now, id, node, &mut self.out);
+    }
+
+    pub(in crate::core) fn handle_sweep_timer(&mut self, now: Instant, id: &AgentId) {
+        let Some(agent) = self.agents.get(id) else { return };
+        let vacant = agent.listing.is_some() && agent.executor.is_none() && !self.has_tasks_on(id);
+        let change = self.sweeps.handle_timer(now, id, &agent.node.name, vacant, &mut self.out);
+        self.handle_sweep_change(now, id, change);
+    }
+
+    pub(super) fn handle_sweep_status(&mut self, now: Instant, status: &TaskStatus) {
+        let Some(id) = &status.agent_id else { return };
+        let change = self.sweeps.handle_status(now, id, self.agents.node_name(id), status, &mut self.out);
+        self.handle_sweep_change(now, id, change);
+    }
+
+    fn handle_sweep_change(&mut self, now: Instant, id: &AgentId, change: SweepChange) {
+        match change {
+            SweepChange::None => {}
+            SweepChange::NeedsOffer => self.request_offers(now),
+            SweepChange::Failed => self.agents.forget_sweeper(id),
+        }
+    }
+}

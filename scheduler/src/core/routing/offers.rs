@@ -1,0 +1,263 @@
+//! The scheduling cycle: match the held offers against the queue, commit the planner's assignments, and answer the offers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use mesolet_contract::{TaskId, advertise, sweep, task_info};
+use mesolet_placement::{DryRun, UnschedulableReason};
+use mesolet_pod::{PodExt, PodName};
+use mesolet_proto::v1::{AgentId, Offer, TaskInfo};
+
+use crate::core::agents::agent_node;
+use crate::core::assumed::ASSUME_TIMEOUT;
+use crate::core::gangs::GangPhase;
+use crate::core::launcher::ExecutorKind;
+use crate::core::notice::{Launch, LaunchDetails, Notice};
+use crate::core::offers::AgentOffers;
+use crate::core::outbox::Timer;
+use crate::core::planner::{Assignment, OfferPlanner, PlannerInput};
+use crate::core::resources::describe_with_ports;
+use crate::core::tasks::{LAUNCH_TIMEOUT, Task, is_out_of_contact};
+use crate::core::{Core, sweeps};
+
+const DEFAULT_AGENT_PORT: u16 = 5051;
+
+/// The offers of one scheduling cycle.
+type Cycle = BTreeMap<AgentId, AgentOffers>;
+
+impl Core {
+    fn needs_offers(&self) -> bool {
+        self.pods.has_waiting() || !self.sweeps.due().is_empty()
+    }
+
+    /// Has the held offers considered again, and the declined ones revived, if anything waits for an offer.
+    pub(in crate::core) fn request_offers(&mut self, now: Instant) {
+        if self.out.connected && self.needs_offers() {
+            self.offers.request_cycle();
+            self.offers.reviver.request(now, &mut self.out);
+        }
+    }
+
+    pub(in crate::core) fn revive(&mut self, now: Instant) {
+        if self.out.connected && self.needs_offers() {
+            self.offers.reviver.revive(now, self.agents.len(), &mut self.out);
+        }
+    }
+
+    pub(in crate::core) fn handle_offer(&mut self, now: Instant, offer: Offer) {
+        let port =
+            offer.url.as_ref().and_then(|url| u16::try_from(url.address.port).ok()).unwrap_or(DEFAULT_AGENT_PORT);
+        self.set_agent_node(
+            &offer.agent_id,
+            agent_node(&offer.hostname, port, &offer.attributes, offer.domain.as_ref()),
+        );
+        // An offer shows that the agent is reachable.
+        self.tasks.request_reconciliation(now, &offer.agent_id, |task| is_out_of_contact(task.state), &mut self.out);
+        let offers_needed = self.needs_offers();
+        self.offers.reviver.handle_offer(now, offers_needed, &mut self.out);
+        self.offers.insert(offer);
+    }
+
+    pub(in crate::core) fn answer_offers(&mut self, now: Instant) {
+        // Only a gang keeps offers beyond a cycle.
+        if !self.pods.has_waiting() || self.gangs.is_empty() {
+            self.offers.request_cycle();
+        }
+        let awaits_master = [Timer::AwaitAgentList, Timer::AwaitTaskList].iter().any(|it| self.out.timers.is_set(it));
+        if self.offers.is_cycle_due() && !(awaits_master && self.pods.has_waiting()) {
+            self.run_cycle(now);
+        }
+        if !self.needs_offers() {
+            self.offers.reviver.suppress(&mut self.out);
+        }
+    }
+
+    fn run_cycle(&mut self, now: Instant) {
+        let mut cycle = self.offers.begin_cycle();
+        for (id, offers) in &cycle {
+            self.check_agent(now, id, offers);
+        }
+        self.place_pods(now, &mut cycle);
+        self.launch_sweeps(now, &mut cycle);
+
+        let pods_wait = self.pods.has_waiting();
+        if pods_wait && cycle.keys().any(|id| self.agents.get(id).is_some_and(|agent| agent.total.is_none())) {
+            self.request_agent_list(now);
+        }
+        let retry_soon = |id: &AgentId| {
+            pods_wait && self.agents.get(id).is_some_and(|it| it.blocked == Some(UnschedulableReason::ExecutorInFlux))
+        };
+        self.offers.finish_cycle(now, cycle, retry_soon, &mut self.out);
+        self.explainer.request_round(now, &self.pods, &mut self.out);
+    }
+
+    /// Compares what an agent's offers say of its executors with the registry.
+    fn check_agent(&mut self, now: Instant, id: &AgentId, offers: &AgentOffers) {
+        let (busy, has_port) = (self.is_busy(id), self.launcher.kubelet_port.is_available_in(offers.free()));
+        let Some(agent) = self.agents.handle_offer(id, offers.executors(), busy, self.has_api_server, has_port) else {
+            return;
+        };
+        if agent.executor.is_none() {
+            self.rollout.forget(id);
+        }
+        if agent.blocked == Some(UnschedulableReason::ExecutorUnlisted)
+            || (self.has_api_server && agent.listing.is_none())
+        {
+            self.request_agent_list(now);
+        }
+    }
+
+    pub(in crate::core) fn planner(&mut self) -> OfferPlanner<'_> {
+        let state = PlannerInput {
+            policy: &self.policy,
+            kubelet_port: self.launcher.kubelet_port,
+            all_agents_known: self.listing.all_agents_known(),
+            pods: &self.pods,
+            tasks: &self.tasks,
+            agents: &self.agents,
+            offers: &self.offers,
+            gangs: &self.gangs,
+            assumed: &self.assumed,
+            nominations: &self.nominations,
+            budgets: &self.budgets,
+        };
+        OfferPlanner { placer: DryRun::new(&mut self.placer), state }
+    }
+
+    fn place_pods(&mut self, now: Instant, cycle: &mut Cycle) {
+        let waiting: Vec<_> = self.pods.waiting(..).map(|pod| pod.bundle.uid().clone()).collect();
+        let mut gangs_tried = BTreeSet::new();
+        for uid in waiting {
+            let Some(pod) = self.pods.get(&uid) else { continue };
+            if let Some(group) = self.gangs.unstarted(pod, &self.tasks).cloned() {
+                if gangs_tried.insert(group.clone()) {
+                    self.place_gang(now, &group, cycle);
+                }
+            } else if self.tasks.id_of_pod(&uid).is_none() {
+                for assignment in self.planner().plan(&[uid], cycle) {
+                    self.commit(now, assignment, cycle);
+                }
+            }
+        }
+    }
+
+    /// Commits the launches of a gang only if enough of its members fit. Volume bindings are committed either way, since
+    /// no member with an unbound claim could ever launch otherwise.
+    fn place_gang(&mut self, now: Instant, group: &PodName, cycle: &mut Cycle) {
+        let (members, min_size) = self.gangs.waiting_members(group, &self.pods);
+        if members.len() < min_size {
+            return;
+        }
+        let plan = self.planner().plan(&members, cycle);
+        let (launches, bindings): (Vec<_>, Vec<_>) = plan.into_iter().partition(Assignment::is_launch);
+        let enough = launches.len() >= min_size;
+        let keep_offers = self.gangs.handle_attempt(now, group, launches.len(), enough, &mut self.out);
+        for assignment in launches {
+            if enough {
+                self.commit(now, assignment, cycle);
+            } else if let Some(offers) = cycle.get_mut(&assignment.agent) {
+                offers.keep |= keep_offers;
+            }
+        }
+        for assignment in bindings {
+            self.commit(now, assignment, cycle);
+        }
+    }
+
+    pub(in crate::core) fn handle_gang_timer(&mut self, now: Instant, group: &PodName) {
+        match self.gangs.handle_timer(now, group, &mut self.out) {
+            // The agents that were declined one by one may be enough together.
+            Some(GangPhase::Ready) => self.request_offers(now),
+            // The next cycle declines the offers that the gang kept.
+            Some(_) => self.offers.request_cycle(),
+            None => {}
+        }
+    }
+
+    fn commit(&mut self, now: Instant, assignment: Assignment, cycle: &mut Cycle) {
+        if !assignment.is_launch() {
+            self.assume(now, assignment);
+        } else if let Some(offers) = cycle.get_mut(&assignment.agent) {
+            self.launch(now, assignment, offers);
+        }
+    }
+
+    fn assume(&mut self, now: Instant, Assignment { uid, agent, allocation, bindings, .. }: Assignment) {
+        bindings.iter().for_each(|binding| self.placer.assume_binding(binding.clone()));
+        self.assumed.insert(&uid, &agent, &allocation.task);
+        self.sync_placer(&uid);
+        self.out.timers.set(Timer::AssumedPod(uid), now + ASSUME_TIMEOUT);
+        self.out.notify(Notice::Bind(bindings));
+    }
+
+    fn launch(&mut self, now: Instant, assignment: Assignment, offers: &mut AgentOffers) -> Option<()> {
+        let Assignment { uid, agent: agent_id, allocation, kubelet_port, .. } = assignment;
+        let (attempt, executor_id) = (self.launcher.random() as u32, self.launcher.random());
+        let (pod, agent, framework) = (self.pods.get(&uid)?, self.agents.get(&agent_id)?, self.framework.as_ref()?);
+        let (prepared, name) = (pod.prepared.as_ref().ok()?, pod.bundle.pod().full_name());
+        let details = LaunchDetails {
+            node: agent.node.name.clone(),
+            agent_url: offers.agent_url(),
+            offered: offers.describe(),
+            taken: describe_with_ports(&allocation.task),
+        };
+        let executor = if let Some(executor) = &agent.executor {
+            executor.info.unpack()
+        } else {
+            // `mesolet run` gives up at the first failed launch, so it cannot risk a bad download in the cache.
+            let use_cache = self.listing.tracks_agents() && agent.may_use_fetcher_cache();
+            let kind = ExecutorKind::Pods { kubelet_port };
+            let info = self.launcher.executor_info(framework, executor_id, kind, &allocation.executor, use_cache);
+            self.agents.handle_executor_launched(&agent_id, &info);
+            offers.starts_executor = true;
+            info
+        };
+        let launch = Launch {
+            task: TaskId::new(uid.clone(), &name, attempt),
+            agent: agent_id.clone(),
+            executor: executor.executor_id.clone(),
+            ports: prepared.request.host_ports.clone(),
+            started: false,
+        };
+        let info =
+            task_info(&launch.task, &name, prepared.envelope.clone(), agent_id, executor, allocation.task.into());
+        offers.add_task(advertise(info, pod.bundle.pod()), allocation.remainder);
+        self.out.notify(Notice::Launched(launch.clone(), Box::new(details)));
+        self.out.timers.set(Timer::Launch(launch.task.clone()), now + LAUNCH_TIMEOUT);
+        let mut task = Task::new(launch, pod.is_from_api());
+        (task.offers, task.joined_executor) = (offers.ids(), !offers.starts_executor);
+        self.pods.dequeue(&uid, &mut self.out);
+        self.add_task(task);
+        if self.nominations.end(&uid, &mut self.out) {
+            self.request_offers(now);
+        }
+        Some(())
+    }
+
+    /// Sweeps come after pods, since a pod's executor makes a sweep needless.
+    fn launch_sweeps(&mut self, now: Instant, cycle: &mut Cycle) {
+        for id in self.sweeps.due().clone() {
+            let Some(offers) = cycle.get_mut(&id) else { continue };
+            if self.agents.get(&id).is_some_and(|agent| agent.can_start_executor()) {
+                self.launch_sweep(now, id, offers);
+            } else {
+                self.sweeps.postpone(now, &id, &mut self.out);
+            }
+        }
+    }
+
+    fn launch_sweep(&mut self, now: Instant, agent_id: AgentId, offers: &mut AgentOffers) -> Option<()> {
+        let (task_id, executor_id) = (sweep::task_id(self.launcher.random()), self.launcher.random());
+        let (agent, framework) = (self.agents.get(&agent_id)?, self.framework.as_ref()?);
+        let request = sweeps::request(&self.policy)?;
+        let allocation = request.allocate(agent.capacity(), offers.free(), [].iter(), &self.policy).ok()?;
+        let (kind, use_cache) = (ExecutorKind::Sweeper, agent.may_use_fetcher_cache());
+        let info = self.launcher.executor_info(framework, executor_id, kind, &allocation.executor, use_cache);
+        self.agents.handle_executor_launched(&agent_id, &info);
+        self.sweeps.handle_launched(now, &agent_id, task_id.clone(), offers.ids(), &mut self.out);
+        let (name, resources) = (sweep::TASK_NAME.to_owned(), allocation.task.into());
+        let task = TaskInfo { name, task_id, agent_id, resources, executor: Some(info), ..TaskInfo::default() };
+        offers.add_task(task, allocation.remainder);
+        Some(())
+    }
+}

@@ -1,0 +1,218 @@
+//! Task statuses, messages from executors, and the tasks of earlier schedulers.
+
+use std::time::Instant;
+
+use mesolet_contract::{Answer, Progress, TaskId, sweep};
+use mesolet_pod::PodUid;
+use mesolet_proto::v1::scheduler::event::Message;
+use mesolet_proto::v1::task_status::Source;
+use mesolet_proto::v1::{AgentId, ExecutorId, TaskState, TaskStatus};
+
+use crate::core::notice::{Launch, Notice, Termination};
+use crate::core::reconcile::PROBE_TASK;
+use crate::core::sweeps::shows_executor_death;
+use crate::core::tasks::{Task, TaskChange, is_out_of_contact};
+use crate::core::{Core, calls};
+
+impl Core {
+    /// Recovers a task of an earlier scheduler, before the first subscription. The caller then upserts or removes its pod.
+    pub(crate) fn recover(&mut self, launch: Launch) {
+        let from_api = self.pods.get(launch.task.uid()).is_some_and(|pod| pod.is_from_api());
+        self.add_task(Task::new(launch, from_api));
+    }
+
+    /// Recovers the task that a pod of the API server is bound to. Any other task of the pod is killed.
+    pub(crate) fn recover_bound(&mut self, now: Instant, launch: Launch) {
+        let (id, agent) = (launch.task.clone(), launch.agent.clone());
+        self.tasks.orphan(now, id.uid(), &mut self.out);
+        // The bound task itself may have been found as an orphan, and be due for a kill.
+        self.remove_task(now, &id);
+        self.forget_pod(id.uid());
+        self.add_task(Task::new(launch, true));
+        self.tasks.request_reconciliation(now, &agent, |task| task.launch.task == id, &mut self.out);
+    }
+
+    /// Acknowledges the end of a pod's task, once the API server has stored it or need not.
+    pub(crate) fn acknowledge_end(&mut self, uid: &PodUid) {
+        self.acks.release(uid, &mut self.out);
+    }
+
+    pub(super) fn add_task(&mut self, task: Task) {
+        let uid = task.launch.task.uid().clone();
+        self.agents.insert(&task.launch.agent);
+        self.tasks.insert(task);
+        self.sync_placer(&uid);
+    }
+
+    fn remove_task(&mut self, now: Instant, id: &TaskId) -> Option<Task> {
+        let task = self.tasks.remove(now, id, &mut self.out)?;
+        let agent = &task.launch.agent;
+        self.sync_placer(id.uid());
+        self.offers.forget_remainder(agent);
+        if !self.has_tasks_on(agent) {
+            self.out.notify(Notice::AgentChanged(agent.clone()));
+        }
+        // Mesos lifts an offer filter when more is free, but does not know that an unmanaged port is.
+        if !task.launch.ports.is_empty() {
+            self.request_offers(now);
+        }
+        Some(task)
+    }
+
+    pub(in crate::core) fn handle_status(&mut self, now: Instant, status: TaskStatus) {
+        if status.task_id.as_str() == PROBE_TASK {
+            return self.handle_probe_answer(now, &status);
+        }
+        let id = status.task_id.as_str().parse::<TaskId>().ok();
+        if sweep::is_task(&status.task_id) {
+            self.handle_sweep_status(now, &status);
+        } else {
+            self.handle_pod_status(now, id.as_ref(), &status);
+        }
+        if let (Some(uuid), Some(agent)) = (status.uuid, status.agent_id) {
+            let ack = calls::acknowledge(agent, status.task_id, uuid);
+            match id {
+                Some(id) => self.acks.send_or_keep(&id, ack, &mut self.out),
+                None => self.out.call(ack),
+            }
+        }
+    }
+
+    /// `id` is `None` if the task's ID is not one that mesolet makes.
+    fn handle_pod_status(&mut self, now: Instant, id: Option<&TaskId>, status: &TaskStatus) {
+        if let (Some(id), Some(agent)) = (id, &status.agent_id)
+            && shows_executor_death(status, self.tasks.get(id))
+        {
+            self.schedule_sweep(now, agent);
+        }
+        let progress = Progress::from_status(status);
+        match (id, &status.agent_id) {
+            (Some(id), _) if self.tasks.get(id).is_some() => self.handle_known_task(now, id, status, progress),
+            (_, None) => {}
+            _ if progress.state.is_terminal() || is_out_of_contact(progress.state) => {}
+            (Some(id), Some(agent)) => self.handle_unknown_task(now, id, agent, status, progress),
+            (None, Some(agent)) => self.out.call(calls::kill(status.task_id.clone(), agent.clone(), None)),
+        }
+    }
+
+    /// Adopts a live task if its pod waits for one, and otherwise kills it. Only a pod of the API server keeps its UID
+    /// from one scheduler to the next with no record of its task.
+    fn handle_unknown_task(
+        &mut self,
+        now: Instant,
+        id: &TaskId,
+        agent: &AgentId,
+        status: &TaskStatus,
+        progress: Progress,
+    ) {
+        let executor = status.executor_id.clone().unwrap_or_default();
+        let mut launch = Launch { task: id.clone(), agent: agent.clone(), executor, ports: Vec::new(), started: false };
+        let api_pod = self.pods.get(id.uid()).filter(|pod| pod.is_from_api());
+        if let Some(pod) = api_pod
+            && let Some(request) = pod.request()
+            && pod.pinned_to.as_ref().is_none_or(|pinned| pinned == agent)
+            && self.tasks.id_of_pod(id.uid()).is_none()
+        {
+            launch.ports.clone_from(&request.host_ports);
+            self.pods.dequeue(id.uid(), &mut self.out);
+            self.out.notify(Notice::Adopted(launch.clone()));
+            self.add_task(Task::new(launch, true));
+            self.handle_known_task(now, id, status, progress);
+        } else {
+            let mut orphan = Task::new(launch, api_pod.is_some());
+            orphan.state = progress.state;
+            self.agents.insert(agent);
+            self.tasks.insert_orphan(now, orphan, &mut self.out);
+        }
+    }
+
+    fn handle_known_task(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, progress: Progress) {
+        let Some(agent) = self.tasks.get(id).map(|task| task.launch.agent.clone()) else { return };
+        match self.tasks.handle_status(now, id, status, progress, &mut self.out) {
+            TaskChange::None => {}
+            TaskChange::Live { started, running, kubelet_started } => {
+                if running {
+                    self.agents.handle_task_running(&agent);
+                }
+                if kubelet_started {
+                    self.sweeps.mark_clean(&agent, self.agents.node_name(&agent), &mut self.out);
+                }
+                if started {
+                    self.watch_executor(now, &agent);
+                }
+            }
+            TaskChange::LaunchFailed(last) => self.handle_failed_launch(now, id, status, last),
+            TaskChange::Ended { last, refused } => {
+                if refused {
+                    self.agents.handle_failed_launch(&agent);
+                }
+                self.end_task(now, id, last);
+            }
+        }
+    }
+
+    /// Queues the task's pod again, if that is still wanted.
+    fn handle_failed_launch(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, last: Progress) {
+        if self.tasks.id_of_pod(id.uid()) != Some(id) || self.pods.get(id.uid()).is_none() {
+            return self.end_task(now, id, last);
+        }
+        let Some(task) = self.remove_task(now, id) else { return };
+        let Progress { state, mut message, .. } = last;
+        let from_executor = status.source == Some(Source::Executor.into());
+        let executor_at_fault =
+            matches!(state, TaskState::TaskFailed | TaskState::TaskError) && (from_executor || !task.joined_executor);
+        if executor_at_fault {
+            self.agents.handle_failed_launch(&task.launch.agent);
+        }
+        let executor_died = state == TaskState::TaskFailed && !from_executor;
+        if executor_died
+            && let Some(cause) = self.agents.get(&task.launch.agent).and_then(|it| it.previous_fetch_refusal())
+        {
+            message = format!("{message}; the last time, {cause}");
+        }
+        self.pods.requeue_later(now, id.uid(), &message, &mut self.out);
+        self.out.notify(Notice::FalseStart { task: id.clone(), message, executor_at_fault, executor_died });
+    }
+
+    pub(in crate::core) fn handle_unreachable_timeout(&mut self, now: Instant, id: &TaskId) {
+        let message = "its agent was unreachable for longer than --unreachable-timeout";
+        self.end_task(now, id, Progress::new(TaskState::TaskUnreachable, message));
+    }
+
+    /// Removes a task, and its pod too unless the task is an orphan.
+    fn end_task(&mut self, now: Instant, id: &TaskId, last: Progress) {
+        let is_orphan = self.tasks.id_of_pod(id.uid()) != Some(id);
+        let Some(task) = self.remove_task(now, id).filter(|_| !is_orphan) else { return };
+        if self.has_api_server && task.from_api {
+            self.acks.withhold(id);
+        }
+        self.forget_pod(id.uid());
+        let Progress { state, message, summary, .. } = last;
+        self.out.notify_ended(id.uid(), Termination { task: Some(id.clone()), state, message, summary });
+    }
+
+    pub(in crate::core) fn handle_message(&mut self, now: Instant, Message { agent_id, executor_id, data }: Message) {
+        match Answer::decode(&data) {
+            Err(_) => self.out.notify(Notice::Message(agent_id, executor_id, data)),
+            Ok(Answer::Standing(answer)) => {
+                // The sender is not authenticated, so the answer counts only for the executor that is known there.
+                let from_known = self.agents.executor(&agent_id).is_some_and(|known| known.id == executor_id);
+                if from_known && answer.generation == self.launcher.config.settings.generation {
+                    self.watch_executor(now, &agent_id);
+                    self.rollout.handle_answer(now, &agent_id, &answer, &mut self.out);
+                }
+            }
+            Ok(Answer::NotUnderstood { cause }) => {
+                if let Some(agent) = self.agents.get(&agent_id) {
+                    self.out.notify(Notice::ExecutorRefused(agent.node.name.clone(), cause));
+                }
+            }
+            Ok(answer) => self.tasks.handle_update_answer(&agent_id, &answer, &mut self.out),
+        }
+    }
+
+    /// Sends a framework message once. Mesos may drop it.
+    pub(crate) fn send_message(&mut self, agent: &AgentId, executor: &ExecutorId, data: Vec<u8>) {
+        self.out.call(calls::message(agent.clone(), executor.clone(), data));
+    }
+}
