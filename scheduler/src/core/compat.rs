@@ -19,7 +19,7 @@ pub(crate) use super::is_out_of_contact as is_silence;
 use super::notice::Notice;
 use super::outbox::Action;
 use super::timers::Timers;
-pub(crate) use super::{AgentOverview as AgentSighting, ExecutorIdentity as Peer, ListedAgent as AgentFacts};
+pub(crate) use super::{AgentDescription as AgentFacts, AgentOverview as AgentSighting, ExecutorIdentity as Peer};
 pub(crate) use super::{LaunchDetails as Placed, Termination as Ending};
 
 macro_rules! renamed {
@@ -42,7 +42,7 @@ renamed! {
     release => acknowledge_end(&mut Self, uid: &PodUid);
     open_agent => set_node_object(&mut Self, now: Instant, id: &AgentId, node: &Arc<Node>);
     close_agent => remove_node_object(&mut Self, id: &AgentId, name: &str);
-    agent_facts => listed_agent(&Self, id: &AgentId) -> Option<AgentFacts>;
+    agent_facts => agent_description(&Self, id: &AgentId) -> Option<AgentFacts>;
     ask_about => probe_agent(&mut Self, id: &AgentId) -> bool;
     peer => executor_identity(&Self, id: &AgentId) -> Option<Peer>;
     agent_added => handle_agent_added(&mut Self, now: Instant, listed: &get_agents::Agent);

@@ -88,7 +88,9 @@ use self::sweeps::Sweeps;
 use self::tasks::TaskTable;
 pub(crate) use self::tasks::is_out_of_contact;
 pub(crate) use self::timers::Timers;
-pub(crate) use self::view::{AgentOverview, Counts, ExecutorIdentity, ListedAgent, PodState, PodView, TaskView, View};
+pub(crate) use self::view::{
+    AgentDescription, AgentOverview, Counts, ExecutorIdentity, PodState, PodView, TaskView, View,
+};
 use crate::policy::{Launching, Policy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ pub(crate) enum Notice {
     /// An agent can take pods, or its node has changed. With an API server this is its Node object.
     Agent(AgentId, Arc<Node>),
     AgentRemoved(AgentId),
-    /// `Core::listed_agent` may have changed.
+    /// `Core::agent_description` may have changed.
     AgentChanged(AgentId),
     /// The answer to `Core::probe_agent`: the agent is unreachable, or else gone for good.
     AgentAbsent {

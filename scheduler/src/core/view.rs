@@ -118,7 +118,7 @@ pub(crate) struct OfferView {
 
 /// An agent that the master lists, with what its Node needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct ListedAgent {
+pub(crate) struct AgentDescription {
     pub(crate) node: Arc<Node>,
     pub(crate) ip: Option<IpAddr>,
     pub(crate) capacity: (Millicpus, Mebibytes),
@@ -192,12 +192,12 @@ impl Core {
         self.sweeps.take_dirty_nodes_changed()
     }
 
-    pub(crate) fn listed_agent(&self, id: &AgentId) -> Option<ListedAgent> {
+    pub(crate) fn agent_description(&self, id: &AgentId) -> Option<AgentDescription> {
         let agent = self.agents.get(id)?;
         let (listing, total) = (agent.listing.as_ref()?, agent.total.as_ref()?);
         let (cpus, mem) = (total.scalar(CPUS).milli(), total.scalar(MEM).whole());
         let (executor_cpus, executor_mem) = (self.policy.executor_cpus.0, self.policy.executor_mem.0);
-        Some(ListedAgent {
+        Some(AgentDescription {
             node: agent.node.clone(),
             ip: listing.ip,
             capacity: (Millicpus(cpus), Mebibytes(mem)),

@@ -93,9 +93,9 @@ impl Core {
     }
 
     fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
-        let before = self.listed_agent(id);
+        let before = self.agent_description(id);
         change(self);
-        if before != self.listed_agent(id) {
+        if before != self.agent_description(id) {
             self.out.notify(Notice::AgentChanged(id.clone()));
         }
     }
@@ -161,7 +161,7 @@ impl Core {
             TaskState::TaskGoneByOperator | TaskState::TaskUnknown => {
                 self.out.notify(Notice::AgentAbsent { agent, gone: true })
             }
-            _ if self.listed_agent(&agent).is_none() => self.request_agent_list(now),
+            _ if self.agent_description(&agent).is_none() => self.request_agent_list(now),
             _ => {}
         }
     }
