@@ -1,4 +1,4 @@
-//! Gives a new sandbox to each pod whose address no longer leads to this node.
+//! Finds the pods whose address is in a pod CIDR that the node has lost. Each needs a new sandbox.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -31,6 +31,6 @@ pub(crate) async fn leave_ranges(
 }
 
 fn address(report: &Report) -> Option<IpAddr> {
-    let has_own = report.stage == Stage::Running && !report.pod.uses_host_network();
-    report.status.pod_ip.as_ref().filter(|_| has_own)?.parse().ok()
+    let has_own_address = report.stage == Stage::Running && !report.pod.uses_host_network();
+    report.status.pod_ip.as_ref().filter(|_| has_own_address)?.parse().ok()
 }

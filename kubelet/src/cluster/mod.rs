@@ -1,19 +1,22 @@
-//! The kubelet as a node of a Kubernetes cluster. Nothing here is on the path of a running pod: while the API server
-//! is away, reads fail or are answered from what was last seen, and writes catch up later.
+//! The kubelet as a node of a Kubernetes cluster. A running pod depends on nothing here: while the API server is
+//! unreachable, reads fail or come from a cache, and writes are retried.
 //!
 //! - `node`: the Node's status and Lease.
-//! - `pods`: each pod's status and final deletion; `patch`: what to write; `mirror`: pods from other sources.
-//! - `objects`: what a pod reads, with `watched` ConfigMaps and Secrets, and `tokens`.
-//! - `addresses`: pods whose range the Node has lost.
+//! - `pods`: each pod's status and final deletion. `mirror`: the same for pods from other sources. Both use `status`
+//!   and `patch`.
+//! - `objects`: what a pod reads, through `cache`, `tokens` and `lookup`.
+//! - `addresses`: finds pods in a pod CIDR that the Node has lost.
 
 pub(crate) mod addresses;
+mod cache;
+mod lookup;
 mod mirror;
 mod node;
 mod objects;
 mod patch;
 mod pods;
+mod status;
 mod tokens;
-mod watched;
 
 use std::sync::{Arc, OnceLock};
 
@@ -24,9 +27,9 @@ use mesolet_kubeapi::{Connection, Rate};
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
 
+use self::cache::{ObjectCache, SharedCaches};
 pub(crate) use self::node::NodeState;
 pub(crate) use self::objects::ApiObjects;
-use self::watched::{Watched, Watches};
 use crate::report::ReportStore;
 use crate::sync::WatchExt;
 use crate::{Notice, PodEvent, Severity};
@@ -34,19 +37,19 @@ use crate::{Notice, PodEvent, Severity};
 #[derive(Clone)]
 pub struct ClusterParts {
     pub connection: Connection,
-    /// Make the Node if it is missing. Otherwise the kubelet waits for someone else to.
+    /// Whether to create the Node if it is missing. Otherwise the kubelet waits for someone else to create it.
     pub register_node: bool,
-    /// Where the API server reaches the kubelet.
+    /// The port on which the API server reaches the kubelet.
     pub kubelet_port: u16,
 }
 
 pub(crate) struct Cluster {
     pub(crate) client: kube::Client,
     parts: ClusterParts,
-    config_maps: Watches<ConfigMap>,
-    secrets: Watches<Secret>,
-    /// Begun for the first pod and kept, since every pod reads them.
-    services: OnceLock<Watched<Service>>,
+    config_maps: SharedCaches<ConfigMap>,
+    secrets: SharedCaches<Secret>,
+    /// Started for the first pod and never stopped, because every pod reads Services.
+    services: OnceLock<ObjectCache<Service>>,
 }
 
 impl Cluster {
@@ -68,15 +71,15 @@ pub(crate) async fn run(
     finish: CancellationToken,
 ) {
     let (node, settings) = (&state.node, &state.settings.current().api_client);
-    // A client of their own, so that a flood of events never delays a status.
+    // Events have a client of their own, so that a flood of them never delays a status.
     let rate = Rate { per_second: settings.event_qps.into(), burst: settings.event_burst };
     let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&node.name));
     let background = async {
-        let mirrors = mirror::remove_orphans(node, &reports, &cluster, &orphans_removed);
-        tokio::join!(node::keep(&state, &cluster, &recorder), mirrors, forward_events(notices, &recorder), writer);
+        let mirrors = mirror::remove_orphans(node, &reports, &cluster.client, &orphans_removed);
+        tokio::join!(node::sync(&state, &cluster, &recorder), mirrors, forward_events(notices, &recorder), writer);
     };
     tokio::select! {
-        () = pods::keep(&node.name, reports.subscribe(), &cluster, &finish) => {}
+        () = pods::sync(&node.name, reports.subscribe(), &cluster.client, &finish) => {}
         () = background => {}
     }
 }

@@ -1,4 +1,4 @@
-//! The Node's status, and the Lease that shows it to be alive.
+//! Writes the Node's status, and renews its Lease.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use mesolet_config::KubeletConfig;
 use mesolet_kubeapi::events::{About, Event, Recorder};
 use mesolet_kubeapi::{Watched, explain, lease, revision, status_code};
 use mesolet_pod::Quantity;
-use mesolet_runtime::Runtime;
+use mesolet_runtime::{Error, Image, Runtime};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -25,14 +25,29 @@ use crate::eviction::Evictor;
 use crate::sync::WatchExt;
 use crate::{MachineInfo, NodePolicy, admission};
 
+/// How often an unchanged status is written.
 const REPORT_PERIOD: Duration = Duration::from_secs(300);
-const RETRY: Duration = Duration::from_secs(1);
-/// A Node that is not ready loses its pods' place in their Services, so a restart of the runtime must not count.
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(30);
-const MOST_IMAGES: usize = 50;
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// How long the runtime may be down before the Node is not ready. Services drop the pods of such a Node, so a restart
+/// of the runtime must not count.
+const RUNTIME_DOWN_THRESHOLD: Duration = Duration::from_secs(30);
+const MAX_IMAGES: usize = 50;
+const MAX_NAMES_PER_IMAGE: usize = 5;
 
-/// `None` until it has been looked for, then whether it exists.
-type Seen = watch::Receiver<Option<Option<Node>>>;
+/// The Node as the watch last delivered it.
+#[derive(Clone)]
+enum WatchedNode {
+    NotListed,
+    Missing,
+    Present(Arc<Node>),
+}
+
+impl WatchedNode {
+    fn uid(&self) -> Option<String> {
+        let Self::Present(node) = self else { return None };
+        node.metadata.uid.clone()
+    }
+}
 
 /// What the Node's status is computed from.
 pub(crate) struct NodeState {
@@ -44,35 +59,37 @@ pub(crate) struct NodeState {
     pub(crate) evictor: Arc<Evictor>,
 }
 
-pub(super) async fn keep(state: &NodeState, cluster: &Cluster, recorder: &Recorder) {
-    let record = |reason, message| {
+pub(super) async fn sync(state: &NodeState, cluster: &Cluster, recorder: &Recorder) {
+    let record_event = |reason, message| {
         recorder.record(Event { about: About::Node(state.node.name.clone()), warning: false, reason, message });
     };
-    record("Starting", "Starting kubelet.".to_owned());
+    record_event("Starting", "Starting kubelet.".to_owned());
     let api = Api::<Node>::all(cluster.client.clone());
-    let ((sender, seen), relisted) = (watch::channel(None), AtomicBool::new(false));
-    let follow =
-        mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", state.node.name)).for_each(|change| {
-            match change {
+    let ((sender, watched), relisted) = (watch::channel(WatchedNode::NotListed), AtomicBool::new(false));
+    let follow = async {
+        let mut changes = mesolet_kubeapi::watch(api.clone(), &format!("metadata.name={}", state.node.name));
+        while let Some(change) = changes.next().await {
+            let node = match change {
                 Watched::Listed(mut all) => {
                     relisted.store(true, Ordering::Relaxed);
-                    sender.send_replace(Some(all.pop()));
+                    all.pop()
                 }
-                Watched::Applied(node) => _ = sender.send_replace(Some(Some(node))),
-                Watched::Deleted(_) => _ = sender.send_replace(Some(None)),
-                Watched::Failed(_) => {}
-            }
-            std::future::ready(())
-        });
-    let reporter = Reporter { state, cluster, api: &api, relisted: &relisted };
-    tokio::join!(follow, renew_lease(state, cluster, seen.clone()), reporter.run(seen, record));
+                Watched::Applied(node) => Some(node),
+                Watched::Deleted(_) => None,
+                Watched::Failed(_) => continue,
+            };
+            sender.send_replace(node.map_or(WatchedNode::Missing, |node| WatchedNode::Present(node.into())));
+        }
+    };
+    let writer =
+        StatusWriter { state, cluster, api: &api, relisted: &relisted, last_write: None, runtime_down_since: None };
+    tokio::join!(follow, renew_lease(state, cluster, watched.clone()), writer.run(watched, record_event));
 }
 
-async fn renew_lease(state: &NodeState, cluster: &Cluster, mut seen: Seen) {
-    let uid = |seen: &Option<Option<Node>>| seen.as_ref()?.as_ref()?.metadata.uid.clone();
+async fn renew_lease(state: &NodeState, cluster: &Cluster, mut watched: watch::Receiver<WatchedNode>) {
     let (mut failing, mut last_revision) = (false, None);
-    while let Ok(Some(uid)) = seen.wait_for(|seen| uid(seen).is_some()).await.map(|seen| uid(&seen)) {
-        // Not the limited client: a node that is busy must not look dead.
+    while let Ok(Some(uid)) = watched.wait_for(|node| node.uid().is_some()).await.map(|node| node.uid()) {
+        // Not the rate-limited client: a busy node must not appear dead.
         let client = cluster.parts.connection.client(mesolet_kubeapi::Rate::UNLIMITED);
         let renewed = timeout(lease::RENEWAL_PERIOD, lease::renew(&client, &state.node.name, &uid)).await;
         if let (Ok(Err(error)), false) = (&renewed, failing) {
@@ -85,54 +102,69 @@ async fn renew_lease(state: &NodeState, cluster: &Cluster, mut seen: Seen) {
             cluster.parts.connection.report_restore();
         }
         failing = !matches!(renewed, Ok(Ok(_)));
-        sleep(if failing { RETRY } else { lease::RENEWAL_PERIOD }).await;
+        sleep(if failing { RETRY_INTERVAL } else { lease::RENEWAL_PERIOD }).await;
     }
 }
 
-struct Reporter<'a> {
+struct StatusWriter<'a> {
     state: &'a NodeState,
     cluster: &'a Cluster,
     api: &'a Api<Node>,
-    /// What was written before a new list may have been undone by a restore of etcd.
+    /// Set by each new list, after which a restore of etcd may have undone `last_write`.
     relisted: &'a AtomicBool,
+    last_write: Option<LastWrite>,
+    runtime_down_since: Option<Instant>,
+}
+
+struct LastWrite {
+    /// The status without its timestamps.
+    summary: Value,
+    time: Instant,
+    /// The Node's resource version after the write.
+    revision: Option<u128>,
 }
 
 struct Condition {
     name: &'static str,
-    holds: bool,
+    is_true: bool,
     reason: &'static str,
     message: String,
-    /// The event of a change to this state.
+    /// The reason of the event for a transition to this state.
     event: &'static str,
 }
 
-impl Reporter<'_> {
-    async fn run(&self, mut seen: Seen, record: impl Fn(&'static str, String)) {
-        let (mut machine, mut written, mut complaint) = (self.state.machine.clone(), None, String::new());
-        let mut runtime_silent_since = None;
-        // What is allocated changes with every task, and is no part of the status.
+impl Condition {
+    fn status(&self) -> &'static str {
+        if self.is_true { "True" } else { "False" }
+    }
+}
+
+impl StatusWriter<'_> {
+    async fn run(mut self, mut watched: watch::Receiver<WatchedNode>, record_event: impl Fn(&'static str, String)) {
+        let (mut machine, mut last_error) = (self.state.machine.clone(), None);
+        // `allocated` changes with every pod, and is not part of the status.
         let size = |machine: &MachineInfo| (machine.capacity, machine.allocatable);
         loop {
             let reported = size(&self.state.machine.current());
-            let node = seen.borrow_and_update().clone();
+            let node = watched.borrow_and_update().clone();
             if self.relisted.swap(false, Ordering::Relaxed) {
-                written = None;
+                self.last_write = None;
             }
             let result = match node {
-                Some(Some(node)) => self.report(&node, &mut written, &mut runtime_silent_since, &record).await,
-                Some(None) if self.cluster.parts.register_node => self.register().await,
+                WatchedNode::Present(node) => self.write_status(&node, &record_event).await,
+                WatchedNode::Missing if self.cluster.parts.register_node => self.register().await,
                 _ => Ok(()),
             };
-            let error = result.err().map(|error| explain(&error)).unwrap_or_default();
-            if !error.is_empty() && error != complaint {
+            let error = result.err().map(|error| explain(&error));
+            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                 tracing::warn!("cannot write the Node, and will keep trying: {error}");
             }
-            complaint = error;
+            last_error = error;
             let period = self.state.settings.current().api_client.node_status_update_frequency;
             let resized = async { machine.wait_for(|now| size(now) != reported).await.is_ok() };
             tokio::select! {
-                () = sleep(if complaint.is_empty() { period } else { RETRY }) => {}
-                Ok(()) = seen.changed() => {}
+                () = sleep(if last_error.is_none() { period } else { RETRY_INTERVAL }) => {}
+                Ok(()) = watched.changed() => {}
                 true = resized => {}
             }
         }
@@ -147,60 +179,52 @@ impl Reporter<'_> {
         }
     }
 
-    /// `written` is what was last sent, when, and the version of the Node that it gave.
-    async fn report(
-        &self,
-        node: &Node,
-        written: &mut Option<(Value, Instant, Option<u128>)>,
-        runtime_silent_since: &mut Option<Instant>,
-        record: impl Fn(&'static str, String),
-    ) -> kube::Result<()> {
-        let since = runtime_silent_since.unwrap_or_else(Instant::now);
-        let images = timeout(RUNTIME_PATIENCE, self.state.runtime.images()).await;
-        let images = images.map_or(Err("it does not answer".to_owned()), |images| images.map_err(|e| e.to_string()));
-        *runtime_silent_since = images.is_err().then_some(since);
-        let conditions = self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_PATIENCE));
+    async fn write_status(&mut self, node: &Node, record_event: impl Fn(&'static str, String)) -> kube::Result<()> {
+        let since = self.runtime_down_since.unwrap_or_else(Instant::now);
+        let images = timeout(RUNTIME_DOWN_THRESHOLD, self.state.runtime.images()).await;
+        let images = images.unwrap_or_else(|_| Err(Error::Unavailable("it does not answer".to_owned())));
+        self.runtime_down_since = images.is_err().then_some(since);
+        let conditions = self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_DOWN_THRESHOLD));
         let stored = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-        let unchanged =
-            |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == word(new.holds));
+        let unchanged = |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == new.status());
 
-        let mut status = self.facts(node, images.ok());
+        let mut status = self.status_without_conditions(node, images.ok());
         let summary = json!([status, conditions.iter().map(|new| (new.reason, &new.message)).collect::<Vec<_>>()]);
-        if let Some((last, time, own_version)) = written
-            && *last == summary
-            && time.elapsed() < REPORT_PERIOD
+        if let Some(last) = &self.last_write
+            && last.summary == summary
+            && last.time.elapsed() < REPORT_PERIOD
         {
-            // Others write here too: the node controller, when it has not heard from this node.
-            let is_ours = |new| unchanged(new).is_some_and(|old| old.reason.as_deref() == Some(new.reason));
-            if revision(node) <= *own_version || conditions.iter().all(is_ours) {
+            // The node controller overwrites the conditions when it misses this node's heartbeats.
+            let is_intact = |new| unchanged(new).is_some_and(|old| old.reason.as_deref() == Some(new.reason));
+            if revision(node) <= last.revision || conditions.iter().all(is_intact) {
                 return Ok(());
             }
         }
         let now = Some(Time(Timestamp::now()));
-        let whole = |new: &Condition| NodeCondition {
+        let to_api = |new: &Condition| NodeCondition {
             type_: new.name.to_owned(),
-            status: word(new.holds).to_owned(),
+            status: new.status().to_owned(),
             reason: Some(new.reason.to_owned()),
             message: Some(new.message.clone()),
             last_heartbeat_time: now.clone(),
             last_transition_time: unchanged(new).map_or(now.clone(), |old| old.last_transition_time.clone()),
         };
-        status["conditions"] = json!(conditions.iter().map(whole).collect::<Vec<_>>());
+        status["conditions"] = json!(conditions.iter().map(to_api).collect::<Vec<_>>());
         let (name, patch) = (&self.state.node.name, Patch::Strategic(json!({"status": status})));
         let patched = self.api.patch_status(name, &PatchParams::default(), &patch).await?;
-        *written = Some((summary, Instant::now(), revision(&patched)));
+        self.last_write = Some(LastWrite { summary, time: Instant::now(), revision: revision(&patched) });
         for changed in conditions.iter().filter(|new| unchanged(new).is_none()) {
-            record(changed.event, format!("Node {name} status is now: {}", changed.event));
+            record_event(changed.event, format!("Node {name} status is now: {}", changed.event));
         }
         Ok(())
     }
 
-    fn conditions(&self, runtime_error: Option<&String>) -> Vec<Condition> {
-        let pressed = self.state.evictor.conditions();
-        let pressure = |name, [reason, event, message]: [&'static str; 3], eased: [&'static str; 3]| {
-            let holds = pressed.contains(&name);
-            let [reason, event, message] = if holds { [reason, event, message] } else { eased };
-            Condition { name, holds, reason, event, message: format!("kubelet has {message}") }
+    fn conditions(&self, runtime_error: Option<&Error>) -> Vec<Condition> {
+        let under_pressure = self.state.evictor.conditions();
+        let pressure = |name, if_true: [&'static str; 3], if_false: [&'static str; 3]| {
+            let is_true = under_pressure.contains(&name);
+            let [reason, event, message] = if is_true { if_true } else { if_false };
+            Condition { name, is_true, reason, event, message: format!("kubelet has {message}") }
         };
         let (reason, event, message) = match runtime_error {
             None => ("KubeletReady", "NodeReady", "kubelet is posting ready status".to_owned()),
@@ -222,12 +246,11 @@ impl Reporter<'_> {
                 ["KubeletHasInsufficientPID", "NodeHasInsufficientPID", "insufficient PID available"],
                 ["KubeletHasSufficientPID", "NodeHasSufficientPID", "sufficient PID available"],
             ),
-            Condition { name: "Ready", holds: runtime_error.is_none(), reason, event, message },
+            Condition { name: "Ready", is_true: runtime_error.is_none(), reason, event, message },
         ]
     }
 
-    /// All of the status but its conditions.
-    fn facts(&self, node: &Node, images: Option<Vec<mesolet_runtime::Image>>) -> Value {
+    fn status_without_conditions(&self, node: &Node, images: Option<Vec<Image>>) -> Value {
         let (state, machine, runtime) = (self.state, self.state.machine.current(), self.state.runtime.info());
         let reports_all = state.policy.report_disk_and_addresses;
         let disk = nix::sys::statvfs::statvfs(state.node.root_dir()).ok().filter(|_| reports_all);
@@ -240,23 +263,23 @@ impl Reporter<'_> {
             list.extend(disk.map(|disk| ("ephemeral-storage", (disk.blocks() * disk.fragment_size()).to_string())));
             list
         });
-        let line = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
-        let release = line("/etc/os-release");
-        let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+        let release = read("/etc/os-release");
+        let os_image = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
         let mut status = json!({
             "capacity": capacity,
             "allocatable": allocatable,
             "daemonEndpoints": {"kubeletEndpoint": {"Port": self.cluster.parts.kubelet_port}},
             "nodeInfo": {
                 "architecture": mesolet_pod::ARCHITECTURE,
-                "bootID": line("/proc/sys/kernel/random/boot_id"),
+                "bootID": read("/proc/sys/kernel/random/boot_id"),
                 "containerRuntimeVersion": format!("{}://{}", runtime.name, runtime.version),
-                "kernelVersion": line("/proc/sys/kernel/osrelease"),
+                "kernelVersion": read("/proc/sys/kernel/osrelease"),
                 "kubeletVersion": concat!("v1.34.0+mesolet.", env!("CARGO_PKG_VERSION")),
-                "machineID": line("/etc/machine-id"),
+                "machineID": read("/etc/machine-id"),
                 "operatingSystem": "linux",
-                "osImage": system.trim_matches('"'),
-                "systemUUID": line("/sys/class/dmi/id/product_uuid"),
+                "osImage": os_image.trim_matches('"'),
+                "systemUUID": read("/sys/class/dmi/id/product_uuid"),
             },
         });
         if reports_all || node.status.as_ref().is_none_or(|status| status.addresses.is_none()) {
@@ -266,13 +289,12 @@ impl Reporter<'_> {
         }
         if let Some(mut images) = images {
             images.sort_by(|a, b| (b.size, &a.id).cmp(&(a.size, &b.id)));
-            let entry = |image: mesolet_runtime::Image| json!({"names": image.digests.iter().chain(&image.tags).take(5).collect::<Vec<_>>(), "sizeBytes": image.size});
-            status["images"] = images.into_iter().take(MOST_IMAGES).map(entry).collect();
+            let entry = |image: Image| {
+                let names = Vec::from_iter(image.digests.iter().chain(&image.tags).take(MAX_NAMES_PER_IMAGE));
+                json!({"names": names, "sizeBytes": image.size})
+            };
+            status["images"] = images.into_iter().take(MAX_IMAGES).map(entry).collect();
         }
         status
     }
-}
-
-fn word(holds: bool) -> &'static str {
-    if holds { "True" } else { "False" }
 }

@@ -1,35 +1,34 @@
-//! What one pod reads from the API server.
+//! Reads one pod's ConfigMaps, Secrets, Services, tokens and claims from the API server.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1 as api;
 use kube::{Api, Resource};
-use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::PodExt;
 use mesolet_pod::selector::NodeAffinity;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 use super::Cluster;
+use super::cache::{NotListed, ObjectCache, SharedCaches};
+use super::lookup::{ApiReadError, retry_forbidden};
 use super::tokens::Tokens;
-use super::watched::{Watched, Watches};
 use crate::objects::{Claim, ObjectError, Objects};
 use crate::sync::lock;
 
-type Held<K> = Mutex<BTreeMap<String, Arc<Watched<K>>>>;
+/// By the object's name. Holding a cache keeps its watch running.
+type HeldCaches<K> = Mutex<BTreeMap<String, Arc<ObjectCache<K>>>>;
 
 pub(crate) struct ApiObjects {
     cluster: Arc<Cluster>,
-    /// Only what never changes is read from it.
+    /// The pod's first version. Only its immutable fields are read.
     pod: Arc<api::Pod>,
-    config_maps: Held<api::ConfigMap>,
-    secrets: Held<api::Secret>,
+    config_maps: HeldCaches<api::ConfigMap>,
+    secrets: HeldCaches<api::Secret>,
     tokens: Tokens,
     claims: Mutex<BTreeMap<String, Claim>>,
     changed: Arc<Notify>,
@@ -39,8 +38,8 @@ impl ApiObjects {
     pub(crate) fn new(cluster: Arc<Cluster>, pod: Arc<api::Pod>) -> Self {
         let (config_maps, secrets, tokens, claims, changed) = Default::default();
         let objects = Self { cluster, pod, config_maps, secrets, tokens, claims, changed };
-        // Begun now, so that the list is there by the time a container needs it.
-        objects.watched_services();
+        // Start the watch now, so that the list is ready when a container needs it.
+        objects.service_cache();
         objects
     }
 
@@ -48,91 +47,89 @@ impl ApiObjects {
         Api::namespaced(self.cluster.client.clone(), &self.pod.full_name().namespace)
     }
 
-    fn watched_services(&self) -> &Watched<api::Service> {
+    fn service_cache(&self) -> &ObjectCache<api::Service> {
         let all = || Api::all(self.cluster.client.clone());
-        self.cluster.services.get_or_init(|| Watched::start(all(), "spec.clusterIP!=None"))
+        self.cluster.services.get_or_init(|| ObjectCache::start(all(), "spec.clusterIP!=None"))
     }
 
-    /// A pod may name its node itself, and the volume's path there would be some other directory. A Mesos volume needs
-    /// no check, since it comes with the pod's task.
-    async fn check_node_affinity(&self, volume: &api::PersistentVolume) -> Result<(), String> {
+    /// A pod can set `nodeName` itself, and on the wrong node the volume's path would be an unrelated directory. A CSI
+    /// volume needs no check: it is mounted only if the kubelet's caller has provided it on this node.
+    async fn check_node_affinity(&self, volume: &api::PersistentVolume) -> Result<(), ApiReadError> {
         let spec = volume.spec.as_ref().filter(|spec| spec.csi.is_none());
         let Some(required) = spec.and_then(|spec| spec.node_affinity.as_ref()?.required.as_ref()) else {
             return Ok(());
         };
         let name = self.pod.pod_spec().node_name.as_deref().unwrap_or_default();
         let node = Api::<api::Node>::all(self.cluster.client.clone()).get(name).await;
-        let labels =
-            node.map_err(|error| format!("cannot read the Node's labels: {}", explain(&error)))?.metadata.labels;
-        let matches = NodeAffinity::new(Some(required)).matches(name, &labels.unwrap_or_default());
-        matches.then_some(()).ok_or_else(|| "NodeAffinity check failed: no matching NodeSelectorTerms".to_owned())
+        let labels = node.map_err(ApiReadError::Node)?.metadata.labels.unwrap_or_default();
+        if NodeAffinity::new(Some(required)).matches(name, &labels) { Ok(()) } else { Err(ApiReadError::NodeAffinity) }
     }
 
-    /// A node may watch such objects only one by one, by name.
-    async fn one<K>(&self, watches: &Watches<K>, held: &Held<K>, name: &str) -> Result<Option<Arc<K>>, String>
+    /// The Node authorizer lets a node watch ConfigMaps and Secrets only one at a time, by name.
+    async fn get_by_name<K>(
+        &self,
+        caches: &SharedCaches<K>,
+        held: &HeldCaches<K>,
+        name: &str,
+    ) -> Result<Option<Arc<K>>, NotListed>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
         K: Clone + DeserializeOwned + Debug + Send + Sync + 'static,
     {
-        let start = || watches.of(self.namespaced(), &format!("metadata.name={name}"));
-        let watched = lock(held).entry(name.to_owned()).or_insert_with(start).clone();
-        // The first list is no change, so wait for it before listening, and read again after.
-        watched.read(|_| ()).await.inspect_err(|_| watched.tell(&self.changed))?;
-        watched.tell(&self.changed);
-        watched.read(|found| found.values().next().cloned()).await
+        let start = || caches.get_or_start(self.namespaced(), &format!("metadata.name={name}"));
+        let cache = lock(held).entry(name.to_owned()).or_insert_with(start).clone();
+        // The first list must not count as a change. So wait for it, then subscribe, then read again to miss nothing.
+        cache.read(|_| ()).await.inspect_err(|_| cache.subscribe(&self.changed))?;
+        cache.subscribe(&self.changed);
+        cache.read(|found| found.values().next().cloned()).await
     }
 }
 
 #[async_trait]
 impl Objects for ApiObjects {
     async fn config_map(&self, name: &str) -> Result<Option<Arc<api::ConfigMap>>, ObjectError> {
-        self.one(&self.cluster.config_maps, &self.config_maps, name).await.map_err(ObjectError::lookup)
+        self.get_by_name(&self.cluster.config_maps, &self.config_maps, name).await.map_err(ObjectError::lookup)
     }
 
     async fn secret(&self, name: &str) -> Result<Option<Arc<api::Secret>>, ObjectError> {
-        self.one(&self.cluster.secrets, &self.secrets, name).await.map_err(ObjectError::lookup)
+        self.get_by_name(&self.cluster.secrets, &self.secrets, name).await.map_err(ObjectError::lookup)
     }
 
     async fn services(&self) -> Result<Vec<Arc<api::Service>>, ObjectError> {
-        let (own, links) = (self.pod.full_name().namespace, self.pod.pod_spec().enable_service_links != Some(false));
+        let (own_namespace, links) =
+            (self.pod.full_name().namespace, self.pod.pod_spec().enable_service_links != Some(false));
         let api_server = ("default".to_owned(), "kubernetes".to_owned());
-        let visible = self.watched_services().read(|all| {
-            let linked =
-                all.range((own.clone(), String::new())..).take_while(|((namespace, _), _)| links && *namespace == own);
+        let visible = self.service_cache().read(|all| {
+            let linked = all
+                .range((own_namespace.clone(), String::new())..)
+                .take_while(|((namespace, _), _)| links && *namespace == own_namespace);
             all.get(&api_server).into_iter().chain(linked.map(|(_, service)| service)).cloned().collect()
         });
-        visible
-            .await
-            .map_err(|cause| ObjectError::lookup(format!("services have not yet been read at least once: {cause}")))
+        Ok(visible.await.map_err(ApiReadError::Services)?)
     }
 
-    async fn token(&self, wanted: &api::ServiceAccountTokenProjection) -> Result<String, ObjectError> {
-        self.tokens.get(&self.cluster.client, &self.pod, wanted).await.map_err(ObjectError::lookup)
+    async fn token(&self, projection: &api::ServiceAccountTokenProjection) -> Result<String, ObjectError> {
+        Ok(self.tokens.get(&self.cluster.client, &self.pod, projection).await?)
     }
 
     async fn claim(&self, name: &str) -> Result<Claim, ObjectError> {
-        if let Some(known) = lock(&self.claims).get(name) {
-            return Ok(known.clone());
+        if let Some(cached) = lock(&self.claims).get(name) {
+            return Ok(cached.clone());
         }
-        let failed = |error| {
-            ObjectError::lookup(format!(
-                "error processing PVC {}/{name}: {}",
-                self.pod.full_name().namespace,
-                explain(&error)
-            ))
-        };
+        let failed =
+            |cause| ApiReadError::Claim { namespace: self.pod.full_name().namespace, name: name.to_owned(), cause };
         let (claims, volumes) =
             (self.namespaced::<api::PersistentVolumeClaim>(), Api::all(self.cluster.client.clone()));
-        let claim = once_authorized(|| claims.get(name)).await.map_err(failed)?;
+        let claim = retry_forbidden(|| claims.get(name)).await.map_err(failed)?;
         let bound = claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Bound"));
         let volume = claim.spec.as_ref().and_then(|spec| spec.volume_name.as_deref()).filter(|_| bound);
-        let volume = volume.ok_or_else(|| ObjectError::lookup(format!("PVC {name} is not bound")))?;
-        let volume: api::PersistentVolume = once_authorized(|| volumes.get(volume)).await.map_err(failed)?;
+        let volume = volume.ok_or_else(|| ApiReadError::UnboundClaim(name.to_owned()))?;
+        let volume: api::PersistentVolume = retry_forbidden(|| volumes.get(volume)).await.map_err(failed)?;
         let owner = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()).and_then(|claim| claim.uid.as_ref());
         if owner != claim.metadata.uid.as_ref() {
-            return Err(ObjectError::lookup(format!("the volume of PVC {name} is bound to another claim")));
+            return Err(ApiReadError::BoundToOtherClaim(name.to_owned()).into());
         }
-        self.check_node_affinity(&volume).await.map_err(ObjectError::lookup)?;
+        self.check_node_affinity(&volume).await?;
         let found = Claim { claim: Arc::new(claim), volume: Arc::new(volume) };
         lock(&self.claims).insert(name.to_owned(), found.clone());
         Ok(found)
@@ -141,19 +138,7 @@ impl Objects for ApiObjects {
     async fn changed(&self) {
         tokio::select! {
             () = self.changed.notified() => {}
-            () = self.tokens.due() => {}
+            () = self.tokens.renewal_due() => {}
         }
     }
-}
-
-/// The Node authorizer learns of a binding a moment after the node does, so a refusal is tried again at once.
-pub(super) async fn once_authorized<T, F: Future<Output = kube::Result<T>>>(call: impl Fn() -> F) -> kube::Result<T> {
-    let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
-    for _ in 0..8 {
-        match call().await {
-            Err(error) if status_code(&error) == Some(403) => tokio::time::sleep(backoff.next_delay()).await,
-            result => return result,
-        }
-    }
-    call().await
 }

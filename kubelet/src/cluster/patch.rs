@@ -1,14 +1,15 @@
-//! From the status that a pod has here to the patch that gives it that status in the API server. What others write
-//! there, such as the condition of a readiness gate, is left alone.
+//! Builds the patch that writes a pod's status to the API server. It leaves alone what others write there, such as the
+//! condition of a readiness gate.
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use serde_json::{Map, Value, json};
 
 use crate::api_pod::is_terminal;
 
-const OUTCOME: [&str; 3] = ["phase", "reason", "message"];
-/// A refused pod has none of these, and loses none.
-const DETAILS: [&str; 9] = [
+/// These never change once the stored phase is terminal.
+const PHASE_FIELDS: [&str; 3] = ["phase", "reason", "message"];
+/// Written only if set: a rejected pod has none of these, and keeps those that are stored.
+const DETAIL_FIELDS: [&str; 9] = [
     "containerStatuses",
     "ephemeralContainerStatuses",
     "hostIP",
@@ -19,21 +20,21 @@ const DETAILS: [&str; 9] = [
     "podIPs",
     "startTime",
 ];
-const RESIZE: &str = "PodResizePending";
+const RESIZE_PENDING: &str = "PodResizePending";
 
 /// A strategic merge patch of the status, or `None` if there is nothing to write.
-pub(super) fn between(stored: &Pod, wanted: &PodStatus) -> Option<Value> {
-    let ends = matches!(wanted.phase.as_deref(), Some("Succeeded" | "Failed"));
-    if is_terminal(stored) && !ends {
+pub(super) fn status_patch(stored: &Pod, desired: &PodStatus) -> Option<Value> {
+    let becomes_terminal = matches!(desired.phase.as_deref(), Some("Succeeded" | "Failed"));
+    if is_terminal(stored) && !becomes_terminal {
         return None;
     }
-    let (old, new) = (json!(stored.status), json!(wanted));
-    let outcome = OUTCOME.iter().filter(|_| !is_terminal(stored));
+    let (old, new) = (json!(stored.status), json!(desired));
+    let phase_fields = PHASE_FIELDS.iter().filter(|_| !is_terminal(stored));
     let mut patch = Map::new();
-    for &field in outcome.chain(DETAILS.iter().filter(|&&field| !new[field].is_null())) {
+    for &field in phase_fields.chain(DETAIL_FIELDS.iter().filter(|&&field| !new[field].is_null())) {
         if old[field] != new[field] {
             let mut value = new[field].clone();
-            // This list would be merged with the old one.
+            // A strategic merge would otherwise add to the old list.
             if let ("podIPs", Some(list)) = (field, value.as_array_mut()) {
                 list.push(json!({"$patch": "replace"}));
             }
@@ -41,41 +42,45 @@ pub(super) fn between(stored: &Pod, wanted: &PodStatus) -> Option<Value> {
         }
     }
     let stored_conditions = stored.status.as_ref().and_then(|status| status.conditions.as_deref());
-    let (stored_conditions, wanted) =
-        (stored_conditions.unwrap_or_default(), wanted.conditions.as_deref().unwrap_or_default());
-    let changes = conditions(stored_conditions, wanted);
+    let (stored_conditions, desired) =
+        (stored_conditions.unwrap_or_default(), desired.conditions.as_deref().unwrap_or_default());
+    let changes = conditions(stored_conditions, desired);
     if !changes.is_empty() {
         patch.insert("conditions".to_owned(), changes.into());
     }
     (!patch.is_empty()).then(|| patch.into())
 }
 
-fn conditions(stored: &[PodCondition], wanted: &[PodCondition]) -> Vec<Value> {
-    let is_stored = |wanted: &PodCondition| {
-        let scheduled = |stored: &PodCondition| stored.type_ == "PodScheduled" && stored.status == wanted.status;
-        stored.iter().any(|stored| stored.type_ == wanted.type_ && (stored == wanted || scheduled(stored)))
+fn conditions(stored: &[PodCondition], desired: &[PodCondition]) -> Vec<Value> {
+    let is_stored = |desired: &PodCondition| {
+        let scheduled = |stored: &PodCondition| stored.type_ == "PodScheduled" && stored.status == desired.status;
+        stored.iter().any(|stored| stored.type_ == desired.type_ && (stored == desired || scheduled(stored)))
     };
-    let whole = |condition: &PodCondition| {
+    let with_nulls = |condition: &PodCondition| {
         let mut value = json!(condition);
-        // A null removes what the condition said before.
+        // A null removes the condition's previous reason or message.
         (value["reason"], value["message"]) = (json!(condition.reason), json!(condition.message));
         value
     };
-    let has_resize = |conditions: &[PodCondition]| conditions.iter().any(|condition| condition.type_ == RESIZE);
-    let undone = (has_resize(stored) && !has_resize(wanted)).then(|| json!({"type": RESIZE, "$patch": "delete"}));
-    wanted.iter().filter(|wanted| !is_stored(wanted)).map(whole).chain(undone).collect()
+    let has_resize = |conditions: &[PodCondition]| conditions.iter().any(|condition| condition.type_ == RESIZE_PENDING);
+    let resize_removal =
+        (has_resize(stored) && !has_resize(desired)).then(|| json!({"type": RESIZE_PENDING, "$patch": "delete"}));
+    desired.iter().filter(|desired| !is_stored(desired)).map(with_nulls).chain(resize_removal).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn patch(stored: Value, wanted: Value) -> Option<Value> {
-        between(&serde_json::from_value(json!({"status": stored})).unwrap(), &serde_json::from_value(wanted).unwrap())
+    fn patch(stored: Value, desired: Value) -> Option<Value> {
+        status_patch(
+            &serde_json::from_value(json!({"status": stored})).unwrap(),
+            &serde_json::from_value(desired).unwrap(),
+        )
     }
 
     #[test]
-    fn only_what_differs_is_written_and_the_conditions_of_others_stay() {
+    fn only_changed_fields_and_conditions_are_patched() {
         let condition = |name, status| json!({"type": name, "status": status});
         let mut unready = condition("Ready", "False");
         unready["reason"] = json!("ContainersNotReady");
@@ -88,7 +93,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stored_outcome_stands_but_gains_its_details() {
+    fn a_terminal_phase_is_never_changed_but_details_are_added() {
         let stored = json!({"phase": "Failed", "reason": "Lost"});
         assert_eq!(patch(stored.clone(), json!({"phase": "Running", "podIP": "10.0.0.1"})), None);
         assert_eq!(

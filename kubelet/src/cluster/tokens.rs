@@ -9,25 +9,26 @@ use k8s_openapi::api::authentication::v1::{BoundObjectReference, TokenRequest, T
 use k8s_openapi::api::core::v1::{Pod, ServiceAccount, ServiceAccountTokenProjection};
 use kube::api::PostParams;
 use kube::{Api, Client};
-use mesolet_kubeapi::explain;
 use mesolet_pod::PodExt;
 use tokio::time::Instant;
 
-use super::objects::once_authorized;
+use super::lookup::{ApiReadError, retry_forbidden};
 use crate::sync::lock;
 
-const LONGEST_USE: Duration = Duration::from_secs(24 * 3600);
-const RETRY: Duration = Duration::from_secs(10);
+const MAX_TOKEN_AGE: Duration = Duration::from_secs(24 * 3600);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
+/// By audience and requested lifetime in seconds.
 #[derive(Default)]
 pub(super) struct Tokens(Mutex<BTreeMap<(Option<String>, i64), Token>>);
 
 #[derive(Clone)]
 struct Token {
     text: String,
-    renew: Instant,
-    announced: bool,
-    expires: Instant,
+    renew_at: Instant,
+    /// Whether [`Tokens::renewal_due`] has already returned for this `renew_at`.
+    notified: bool,
+    expires_at: Instant,
 }
 
 impl Tokens {
@@ -35,28 +36,29 @@ impl Tokens {
         &self,
         client: &Client,
         pod: &Pod,
-        wanted: &ServiceAccountTokenProjection,
-    ) -> Result<String, String> {
-        let key = (wanted.audience.clone().filter(|name| !name.is_empty()), wanted.expiration_seconds.unwrap_or(3600));
-        let held = lock(&self.0).remove(&key);
-        let token = match held {
-            Some(held) if Instant::now() < held.renew => held,
-            held => match (request(client, pod, &key).await, held.filter(|held| Instant::now() < held.expires)) {
-                (Ok(fresh), _) => fresh,
-                (Err(_), Some(held)) => Token { renew: Instant::now() + RETRY, announced: false, ..held },
-                (Err(error), None) => return Err(format!("failed to fetch token: {}", explain(&error))),
+        projection: &ServiceAccountTokenProjection,
+    ) -> Result<String, ApiReadError> {
+        let audience = projection.audience.clone().filter(|name| !name.is_empty());
+        let key = (audience, projection.expiration_seconds.unwrap_or(3600));
+        let cached = lock(&self.0).remove(&key);
+        let token = match cached {
+            Some(token) if Instant::now() < token.renew_at => token,
+            cached => match (request(client, pod, &key).await, cached.filter(|old| Instant::now() < old.expires_at)) {
+                (Ok(new), _) => new,
+                (Err(_), Some(old)) => Token { renew_at: Instant::now() + RETRY_INTERVAL, notified: false, ..old },
+                (Err(error), None) => return Err(ApiReadError::Token(error)),
             },
         };
         lock(&self.0).insert(key, token.clone());
         Ok(token.text)
     }
 
-    /// Waits until a token is due for renewal, which is announced once.
-    pub(super) async fn due(&self) {
-        let next = lock(&self.0).values().filter(|token| !token.announced).map(|token| token.renew).min();
+    /// Waits until a token is due for renewal. It returns only once for each deadline.
+    pub(super) async fn renewal_due(&self) {
+        let next = lock(&self.0).values().filter(|token| !token.notified).map(|token| token.renew_at).min();
         let Some(next) = next else { return std::future::pending().await };
         tokio::time::sleep_until(next).await;
-        lock(&self.0).values_mut().for_each(|token| token.announced |= token.renew <= next);
+        lock(&self.0).values_mut().for_each(|token| token.notified |= token.renew_at <= next);
     }
 }
 
@@ -75,18 +77,18 @@ async fn request(client: &Client, pod: &Pod, (audience, seconds): &(Option<Strin
     let (request, params) = (TokenRequest { spec, ..<_>::default() }, PostParams::default());
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &pod.full_name().namespace);
     let account = pod.pod_spec().service_account_name.as_deref().unwrap_or("default");
-    let status = once_authorized(|| accounts.create_token_request(account, &params, &request)).await?.status;
+    let status = retry_forbidden(|| accounts.create_token_request(account, &params, &request)).await?.status;
     let status = status.ok_or_else(|| kube::Error::Service("the answer holds no token".into()))?;
     // The API server may grant less than was asked for.
     let granted =
         Duration::try_from(status.expiration_timestamp.0.duration_since(Timestamp::now())).unwrap_or_default();
-    let life = granted.min(Duration::from_secs(seconds.unsigned_abs())).max(RETRY);
+    let lifetime = granted.min(Duration::from_secs(seconds.unsigned_abs())).max(RETRY_INTERVAL);
     let now = Instant::now();
     Ok(Token {
         text: status.token,
-        renew: now + (life * 4 / 5).min(LONGEST_USE),
-        announced: false,
-        expires: now + life,
+        renew_at: now + (lifetime * 4 / 5).min(MAX_TOKEN_AGE),
+        notified: false,
+        expires_at: now + lifetime,
     })
 }
 
@@ -100,27 +102,27 @@ mod tests {
 
     use super::*;
 
-    /// The shortest token that an API server grants lasts ten minutes, so this takes a clock that can be moved.
+    /// The shortest token that an API server grants lasts ten minutes, so this test pauses the clock.
     #[tokio::test(start_paused = true)]
     async fn a_token_is_renewed_at_four_fifths_of_its_life_and_kept_while_that_fails() {
         let calls = Arc::new(AtomicU32::new(0));
-        let answer = move |_: http::Request<Body>| {
+        let respond = move |_: http::Request<Body>| {
             let call = calls.fetch_add(1, Ordering::Relaxed) + 1;
             let status = json!({"token": format!("t{call}"), "expirationTimestamp": "2999-01-01T00:00:00Z"});
             let body = Body::from(json!({"spec": {"audiences": []}, "status": status}).to_string().into_bytes());
             std::future::ready(if call == 2 { Err("away") } else { Ok(http::Response::new(body)) })
         };
         let (client, tokens, start) =
-            (Client::new(tower::service_fn(answer), "default"), Tokens::default(), Instant::now());
-        let wanted = ServiceAccountTokenProjection { expiration_seconds: Some(600), ..<_>::default() };
+            (Client::new(tower::service_fn(respond), "default"), Tokens::default(), Instant::now());
+        let projection = ServiceAccountTokenProjection { expiration_seconds: Some(600), ..<_>::default() };
         let mut pod = Pod::default();
         pod.metadata.name = Some("p".to_owned());
         for (seconds, token) in [(0, "t1"), (480, "t1"), (490, "t3"), (970, "t4")] {
             assert_eq!(start.elapsed().as_secs(), seconds);
             for _ in 0..2 {
-                assert_eq!(tokens.get(&client, &pod, &wanted).await.unwrap(), token);
+                assert_eq!(tokens.get(&client, &pod, &projection).await.unwrap(), token);
             }
-            tokens.due().await;
+            tokens.renewal_due().await;
         }
     }
 }

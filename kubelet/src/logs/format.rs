@@ -1,7 +1,7 @@
-//! The CRI log format: `TIME STREAM TAGS CONTENT`, a record a line.
+//! The CRI log format: one record on each line, as `TIME STREAM TAGS CONTENT`.
 
-/// Runtimes cut records at 16 KiB unless told otherwise. A line longer than this is passed over.
-pub(super) const LONGEST_LINE: usize = 1 << 20;
+/// Longer lines are skipped. By default, runtimes split output into records of 16 KiB.
+pub(super) const MAX_LINE_LENGTH: usize = 1 << 20;
 
 /// One record of a log: a line with its newline, or a part of a long or unfinished one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,30 +27,30 @@ impl Record {
     }
 }
 
-/// Takes a log in pieces of any size, and passes over what is no record.
+/// Decodes a log from chunks of any size, and skips lines that are not records.
 #[derive(Default)]
 pub(super) struct Decoder {
     line: Vec<u8>,
-    overlong: bool,
+    skipping: bool,
 }
 
 impl Decoder {
-    /// For a log that is entered in the middle of a line.
+    /// For reading from the middle of a line, the rest of which is skipped.
     pub(super) fn mid_line() -> Self {
-        Self { line: Vec::new(), overlong: true }
+        Self { line: Vec::new(), skipping: true }
     }
 
     pub(super) fn feed(&mut self, bytes: &[u8]) -> Vec<Record> {
         let mut records = Vec::new();
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            self.overlong |= self.line.len() + piece.len() > LONGEST_LINE;
-            if !self.overlong {
+            self.skipping |= self.line.len() + piece.len() > MAX_LINE_LENGTH;
+            if !self.skipping {
                 self.line.extend_from_slice(piece);
             }
             if piece.ends_with(b"\n") {
                 records.extend(self.line.strip_suffix(b"\n").and_then(Record::parse));
                 self.line.clear();
-                self.overlong = false;
+                self.skipping = false;
             }
         }
         records
@@ -62,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_log_reads_the_same_wherever_it_is_cut() {
+    fn a_log_decodes_the_same_wherever_it_is_split() {
         let log = b"2026-01-02T03:04:05.123456789Z stdout P a b\n2026-01-02T04:04:05+01:00 stderr F:x \xff\r\n\
             torn\n2026-01-02T03:04:05Z stdin F x\n2026-01-02T03:04:05Z stdout F \n2026-01-02T03:04:05Z stdout F unfin";
         for cut in 0..log.len() {
@@ -79,8 +79,8 @@ mod tests {
         let mut decoder = Decoder::default();
         decoder.feed(b"2026-01-02T03:04:05Z stdout F ");
         for _ in 0..3 {
-            assert_eq!(decoder.feed(&vec![b'x'; LONGEST_LINE / 2]), []);
-            assert!(decoder.line.len() <= LONGEST_LINE);
+            assert_eq!(decoder.feed(&vec![b'x'; MAX_LINE_LENGTH / 2]), []);
+            assert!(decoder.line.len() <= MAX_LINE_LENGTH);
         }
         let records = decoder.feed(b"x\n2026-01-02T03:04:05Z stdout F next\n");
         assert_eq!(records.into_iter().map(|record| record.bytes).collect::<Vec<_>>(), [b"next\n"]);

@@ -1,9 +1,10 @@
 //! Container logs, in upstream's format and paths.
 //!
-//! - `format`: one line; `read`: a whole log, which `changes` lets it follow.
-//! - `rotation`: keeping a log within its size.
+//! - `format`: decodes records.
+//! - `read`: reads and follows a log across rotations, woken by `dir_watcher`.
+//! - `rotation`: keeps a log within its size.
 
-mod changes;
+mod dir_watcher;
 mod format;
 mod read;
 mod rotation;
@@ -22,20 +23,20 @@ pub(crate) use self::read::{read, tail};
 pub(crate) use self::rotation::rotate;
 use crate::Node;
 
-const LONGEST_FILE_NAME: usize = 255;
-/// An empty file in a pod's log directory, named by this and the node's key.
+const MAX_FILE_NAME_LENGTH: usize = 255;
+/// The marker is an empty file in a pod's log directory. Its name is this prefix and the node's key.
 const MARKER_PREFIX: &str = ".mesolet-";
 
 pub(crate) fn pod_dir(node: &Node, pod: &PodName, uid: &PodUid) -> PathBuf {
     node.options.pod_logs_dir.join(file_name(&format!("{}_{}", pod.namespace, pod.name), &format!("_{uid}")))
 }
 
-/// `POD_DIR/CONTAINER/ATTEMPT.log`. The caller makes its directory.
+/// `POD_DIR/CONTAINER/ATTEMPT.log`. The caller creates its directory.
 pub(crate) fn path(node: &Node, pod: &PodName, uid: &PodUid, container: &str, attempt: u32) -> PathBuf {
     pod_dir(node, pod, uid).join(container).join(format!("{attempt}.log"))
 }
 
-/// Makes the link that log shippers read.
+/// Creates the link that log shippers read.
 pub(crate) fn link(node: &Node, pod: &PodName, container: &str, id: &ContainerId, log: &Path) -> io::Result<()> {
     let dir = &node.options.container_logs_dir;
     let link = dir.join(file_name(&format!("{}_{}_{container}", pod.name, pod.namespace), &format!("-{id}.log")));
@@ -45,12 +46,12 @@ pub(crate) fn link(node: &Node, pod: &PodName, container: &str, id: &ContainerId
     }
 }
 
-/// A pod's name alone may be too long for a file. The end is what makes the name unique.
+/// Truncates `start` to fit a file name, because a pod's name alone may be too long. `end` makes the name unique.
 fn file_name(start: &str, end: &str) -> String {
-    format!("{}{end}", &start[..start.floor_char_boundary(LONGEST_FILE_NAME.saturating_sub(end.len()))])
+    format!("{}{end}", &start[..start.floor_char_boundary(MAX_FILE_NAME_LENGTH.saturating_sub(end.len()))])
 }
 
-/// Every kubelet of the machine may keep its logs in the same place, so each node marks the directories that it uses.
+/// Several kubelets on a machine may share the logs directory, so each node marks the directories that it uses.
 pub(crate) fn make_pod_dir(node: &Node, dir: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(dir)?;
     fs::write(marker(node, dir), "")
@@ -60,15 +61,15 @@ fn marker(node: &Node, dir: &Path) -> PathBuf {
     dir.join(format!("{MARKER_PREFIX}{}", node.key()))
 }
 
-/// Removes a pod's logs and the links to them, unless another node uses them too. Logs with no marker at all are
-/// from mesolet 0.1.0 if this node has the pod's directory, which is made before them, and otherwise another kubelet's.
+/// Removes a pod's logs and the links to them, unless another node uses them too. Logs with no marker are from mesolet
+/// 0.1.0 if this node has the pod's directory, which is created before them. Otherwise they are another kubelet's.
 pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Result<()> {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     for dir in entries(&node.options.pod_logs_dir)?.filter(|dir| name(dir).ends_with(&format!("_{uid}"))) {
-        let own = marker(node, &dir);
-        if entries(&dir)?.any(|file| file != own && name(&file).starts_with(MARKER_PREFIX)) {
-            unless_absent(fs::remove_file(own))?;
-        } else if has_pod_dir || own.exists() {
+        let own_marker = marker(node, &dir);
+        if entries(&dir)?.any(|file| file != own_marker && name(&file).starts_with(MARKER_PREFIX)) {
+            unless_absent(fs::remove_file(own_marker))?;
+        } else if has_pod_dir || own_marker.exists() {
             remove_links(node, |log| log.starts_with(&dir))?;
             tree::remove(&dir)?;
         }
@@ -79,23 +80,21 @@ pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Re
 /// Removes the log of one run of a container, rotated files and link included.
 pub(crate) fn remove(node: &Node, log: &Path) -> io::Result<()> {
     remove_links(node, |target| target == log)?;
-    let mut files = rotation::rotated(log).into_iter().chain([log.to_owned()]);
-    files.try_for_each(|file| unless_absent(fs::remove_file(file)).map(drop))
+    rotation::all_files(log).try_for_each(|file| unless_absent(fs::remove_file(file)).map(drop))
 }
 
 /// The size of the log of one run of a container, rotated files included.
 pub(crate) fn size(log: &Path) -> Bytes {
-    let files = rotation::rotated(log).into_iter().chain([log.to_owned()]);
-    Bytes(files.filter_map(|file| fs::metadata(file).ok()).map(|file| file.len()).sum())
+    Bytes(rotation::all_files(log).filter_map(|file| fs::metadata(file).ok()).map(|file| file.len()).sum())
 }
 
 pub(crate) fn is_gone(log: &Path) -> bool {
     !log.exists() && rotation::rotated(log).is_empty()
 }
 
-fn remove_links(node: &Node, doomed: impl Fn(&Path) -> bool) -> io::Result<()> {
+fn remove_links(node: &Node, is_removed: impl Fn(&Path) -> bool) -> io::Result<()> {
     let links = entries(&node.options.container_logs_dir)?;
-    let mut links = links.filter(|link| fs::read_link(link).is_ok_and(|target| doomed(&target)));
+    let mut links = links.filter(|link| fs::read_link(link).is_ok_and(|target| is_removed(&target)));
     links.try_for_each(|link| unless_absent(fs::remove_file(link)).map(drop))
 }
 
@@ -119,7 +118,7 @@ mod tests {
     }
 
     #[test]
-    fn removal_takes_a_run_or_a_pod_with_its_links_and_nothing_else() {
+    fn removing_a_run_or_a_pod_removes_only_its_logs_and_links() {
         let dir = tempfile::tempdir().unwrap();
         let node = Node::in_dir(dir.path());
         let (first, second) = (write(&node, "web", "u", 1), write(&node, "web", "u", 10));

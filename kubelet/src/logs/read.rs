@@ -1,4 +1,4 @@
-//! Reading a log that may be spread over rotated files.
+//! Reads a log that may be spread over rotated files.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -10,102 +10,104 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use mesolet_daemon::{crash, unless_absent};
 use tokio_util::sync::CancellationToken;
 
-use super::changes::Changes;
-use super::format::{Decoder, LONGEST_LINE, Record};
-use super::rotation::rotated;
+use super::dir_watcher::DirWatcher;
+use super::format::{Decoder, MAX_LINE_LENGTH, Record};
+use super::rotation::{all_files, rotated};
 
-const CHUNK: usize = 32 * 1024;
-/// For as long as the log's directory cannot be watched.
-const POLL: Duration = Duration::from_millis(100);
+const CHUNK_SIZE: usize = 32 * 1024;
+/// Used only while the log's directory cannot be watched.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The whole log from its start, as it is written and across rotations. It ends once `ended` is cancelled and all has
-/// been read. The file need not exist yet. Rotation keeps the files that it has still to read, up to a limit.
+/// Streams the whole log from its start, as it is written and across rotations. The stream ends once `ended` is
+/// cancelled and everything has been read. The file need not exist yet. Rotation keeps the unread files, up to a limit.
 pub fn follow(path: PathBuf, ended: CancellationToken) -> BoxStream<'static, io::Result<Record>> {
-    let cursor = Cursor { path, last: None, open: None, left: None, holds_files: true };
-    batches(cursor, ended).map_ok(|records| stream::iter(records).map(Ok)).try_flatten().boxed()
+    let reader = LogReader { path, tail_records: None, current: None, previous: None, locks_files: true };
+    batches(reader, ended).map_ok(|records| stream::iter(records).map(Ok)).try_flatten().boxed()
 }
 
-/// As [`follow`], in batches, and from the `last` so many records if that is given.
+/// Like [`follow`], but in batches, and rotation does not wait for it. With `tail_records`, it starts that many records
+/// from the end.
 pub(crate) fn read(
     path: PathBuf,
-    last: Option<u64>,
+    tail_records: Option<u64>,
     ended: CancellationToken,
 ) -> BoxStream<'static, io::Result<Vec<Record>>> {
-    batches(Cursor { path, last, open: None, left: None, holds_files: false }, ended)
+    batches(LogReader { path, tail_records, current: None, previous: None, locks_files: false }, ended)
 }
 
-fn batches(cursor: Cursor, ended: CancellationToken) -> BoxStream<'static, io::Result<Vec<Record>>> {
-    let batches = stream::try_unfold((cursor, None, ended), |(mut cursor, mut changes, ended)| async move {
+fn batches(reader: LogReader, ended: CancellationToken) -> BoxStream<'static, io::Result<Vec<Record>>> {
+    let batches = stream::try_unfold((reader, None, ended), |(mut reader, mut watcher, ended)| async move {
         loop {
-            // Both come before the read, so that nothing written after it can be missed.
+            // Check for the end and start watching before the read, so that no later write can be missed.
             let complete = ended.is_cancelled();
-            if changes.is_none() && !complete {
-                changes = cursor.path.parent().and_then(Changes::of);
+            if watcher.is_none() && !complete {
+                watcher = reader.path.parent().and_then(DirWatcher::new);
             }
             let records;
-            (records, cursor) = crash::spawn_blocking(move || (cursor.read(complete), cursor)).await?;
+            (records, reader) = crash::spawn_blocking(move || (reader.read(complete), reader)).await?;
             match records? {
-                Some(records) => return io::Result::Ok(Some((records, (cursor, changes, ended)))),
+                Some(records) => return io::Result::Ok(Some((records, (reader, watcher, ended)))),
                 None if complete => return Ok(None),
-                None => _ = ended.run_until_cancelled(wait(&mut changes)).await,
+                None => _ = ended.run_until_cancelled(wait(&mut watcher)).await,
             }
         }
     });
     batches.boxed()
 }
 
-async fn wait(changes: &mut Option<Changes>) {
-    match changes {
-        Some(watched) => {
-            if !watched.next().await {
-                *changes = None;
+async fn wait(watcher: &mut Option<DirWatcher>) {
+    match watcher {
+        Some(active) => {
+            if !active.changed().await {
+                *watcher = None;
             }
         }
-        None => tokio::time::sleep(POLL).await,
+        None => tokio::time::sleep(POLL_INTERVAL).await,
     }
 }
 
-struct Cursor {
+struct LogReader {
     path: PathBuf,
-    /// Until the first read.
-    last: Option<u64>,
-    open: Option<Open>,
-    /// The file before. containerd may still be emptying a buffer into it after it has begun on the next.
-    left: Option<Open>,
-    /// It has a shared lock on the file that it reads, which rotation respects.
-    holds_files: bool,
+    /// How many records from the end to start. The first read takes it.
+    tail_records: Option<u64>,
+    current: Option<OpenFile>,
+    /// The previous file. containerd may still flush a buffer into it after it has started on the next.
+    previous: Option<OpenFile>,
+    /// Whether to hold a shared lock on the current file, which keeps rotation from removing it.
+    locks_files: bool,
 }
 
-struct Open {
+struct OpenFile {
     file: File,
     decoder: Decoder,
 }
 
-impl Cursor {
+impl LogReader {
     /// `None` at the end of what has been written.
     fn read(&mut self, complete: bool) -> io::Result<Option<Vec<Record>>> {
-        if let Some(records) = self.last.take() {
-            self.open = open_at_last(&self.path, records)?.map(|file| Open { file, decoder: Decoder::default() });
+        if let Some(records) = self.tail_records.take() {
+            self.current =
+                open_at_last(&self.path, records)?.map(|file| OpenFile { file, decoder: Decoder::default() });
         }
         if let Some(records) = self.read_chunk()? {
             return Ok(Some(records));
         }
         let Some(next) = self.successor()? else { return Ok(None) };
-        // The runtime makes the new file before it leaves the old one.
-        if !complete && self.open.is_some() && next.metadata()?.len() == 0 {
+        // The runtime creates the new file before it stops writing to the old one.
+        if !complete && self.current.is_some() && next.metadata()?.len() == 0 {
             return Ok(None);
         }
-        if self.holds_files {
+        if self.locks_files {
             _ = next.try_lock_shared();
-            _ = self.open.as_ref().map(|open| open.file.unlock());
+            _ = self.current.as_ref().map(|open| open.file.unlock());
         }
-        self.left = self.open.replace(Open { file: next, decoder: Decoder::default() });
+        self.previous = self.current.replace(OpenFile { file: next, decoder: Decoder::default() });
         Ok(Some(Vec::new()))
     }
 
     fn read_chunk(&mut self) -> io::Result<Option<Vec<Record>>> {
-        let mut chunk = [0; CHUNK];
-        for Open { file, decoder } in self.left.iter_mut().chain(&mut self.open) {
+        let mut chunk = [0; CHUNK_SIZE];
+        for OpenFile { file, decoder } in self.previous.iter_mut().chain(&mut self.current) {
             if let length @ 1.. = file.read(&mut chunk)? {
                 return Ok(Some(decoder.feed(&chunk[..length])));
             }
@@ -115,25 +117,26 @@ impl Cursor {
 
     fn successor(&self) -> io::Result<Option<File>> {
         // Opened before the listing, so that a rotation between the two hides no file.
-        let current = unless_absent(File::open(&self.path))?;
-        let own = self.open.as_ref().map(|open| open.file.metadata()).transpose()?;
-        let is_own = |file: &File| own.as_ref().zip(file.metadata().ok()).is_some_and(|(a, b)| a.ino() == b.ino());
-        if current.as_ref().is_some_and(is_own) {
+        let newest = unless_absent(File::open(&self.path))?;
+        let reading = self.current.as_ref().map(|open| open.file.metadata()).transpose()?;
+        let is_being_read =
+            |file: &File| reading.as_ref().zip(file.metadata().ok()).is_some_and(|(a, b)| a.ino() == b.ino());
+        if newest.as_ref().is_some_and(is_being_read) {
             return Ok(None);
         }
-        let mut files = rotated(&self.path).into_iter().filter_map(|path| File::open(path).ok()).chain(current);
-        // The oldest are deleted first, so after a deleted file comes the oldest that is left.
-        if own.as_ref().is_some_and(|own| own.nlink() > 0) {
-            files.find(is_own);
+        let mut files = rotated(&self.path).into_iter().filter_map(|path| File::open(path).ok()).chain(newest);
+        // The oldest files are deleted first, so the successor of a deleted file is the oldest that remains.
+        if reading.as_ref().is_some_and(|reading| reading.nlink() > 0) {
+            files.find(is_being_read);
         }
         Ok(files.next())
     }
 }
 
-/// The file that holds the first of the last `records` records, set to read it next.
+/// Opens the file that holds the first of the last `records` records, positioned at that record.
 fn open_at_last(path: &Path, records: u64) -> io::Result<Option<File>> {
-    let (mut line_ends, mut oldest, mut chunk) = (0, None, [0; CHUNK]);
-    // Opened before the listing, which may then name it again.
+    let (mut line_ends, mut oldest, mut chunk) = (0, None, [0; CHUNK_SIZE]);
+    // Opened before the listing. After a rotation between the two, the listing includes the same file.
     let current = unless_absent(File::open(path))?;
     let inode = |file: &File| file.metadata().ok().map(|file| file.ino());
     let (newest, earlier) = (current.as_ref().and_then(inode), rotated(path));
@@ -141,7 +144,7 @@ fn open_at_last(path: &Path, records: u64) -> io::Result<Option<File>> {
     for mut file in current.into_iter().chain(earlier) {
         let mut end = file.metadata()?.len();
         while end > 0 {
-            let start = end.saturating_sub(CHUNK as u64);
+            let start = end.saturating_sub(CHUNK_SIZE as u64);
             let piece = &mut chunk[..(end - start) as usize];
             file.read_exact_at(piece, start)?;
             for (index, _) in piece.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
@@ -161,10 +164,10 @@ fn open_at_last(path: &Path, records: u64) -> io::Result<Option<File>> {
 /// The end of a finished log: at most `lines` lines, and of those at most the last `bytes` bytes.
 pub(crate) fn tail(path: &Path, lines: usize, bytes: usize) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    for path in rotated(path).into_iter().chain([path.to_owned()]).rev() {
+    for path in all_files(path).rev() {
         let Some(mut file) = unless_absent(File::open(path))? else { continue };
-        // Enough even if every byte has a record of its own.
-        let window = bytes.saturating_mul(64).saturating_add(LONGEST_LINE) as u64;
+        // Large enough even if every byte is in a record of its own.
+        let window = bytes.saturating_mul(64).saturating_add(MAX_LINE_LENGTH) as u64;
         let start = file.metadata()?.len().saturating_sub(window);
         file.seek(SeekFrom::Start(start))?;
         let mut raw = Vec::new();
@@ -224,33 +227,42 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_last_records_are_found_across_files_and_a_late_one_is_not_lost() {
+    async fn a_tail_starts_at_the_right_record_across_files() {
         let dir = tempfile::tempdir().unwrap();
         let (path, old) = (dir.path().join("0.log"), dir.path().join("0.log.20260102-030405"));
-        append(&old, &["F 1", &format!("F {}", "2".repeat(CHUNK))]);
+        append(&old, &["F 1", &format!("F {}", "2".repeat(CHUNK_SIZE))]);
         append(&path, &["F 3", "F 4"]);
-        let (mut follower, ended) = (follow(path.clone(), CancellationToken::new()), CancellationToken::new());
+        let ended = CancellationToken::new();
         ended.cancel();
-        for (last, expected) in [(0, ""), (1, "4"), (2, "34"), (3, "234"), (4, "1234"), (9, "1234")] {
-            let records = read(path.clone(), Some(last), ended.clone()).try_concat().await.unwrap();
+        for (tail_records, expected) in [(0, ""), (1, "4"), (2, "34"), (3, "234"), (4, "1234"), (9, "1234")] {
+            let records = read(path.clone(), Some(tail_records), ended.clone()).try_concat().await.unwrap();
             assert_eq!(Vec::from_iter(records.iter().map(|record| record.bytes[0])), expected.as_bytes());
         }
+    }
+
+    #[tokio::test]
+    async fn a_record_that_is_flushed_to_the_previous_file_is_not_lost() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, old) = (dir.path().join("0.log"), dir.path().join("0.log.20260102-030405"));
+        append(&old, &["F 1"]);
+        append(&path, &["F 4"]);
+        let mut follower = follow(path, CancellationToken::new());
         while next(&mut follower).await.unwrap() != "4\n" {}
         append(&old, &["F late"]);
         assert_eq!(next(&mut follower).await.unwrap(), "late\n");
     }
 
     #[tokio::test]
-    async fn one_follower_leaving_does_not_deafen_another() {
+    async fn dropping_one_watcher_of_a_directory_does_not_affect_another() {
         let dir = tempfile::tempdir().unwrap();
-        let (leaving, mut staying) = (Changes::of(dir.path()).unwrap(), Changes::of(dir.path()).unwrap());
+        let (leaving, mut staying) = (DirWatcher::new(dir.path()).unwrap(), DirWatcher::new(dir.path()).unwrap());
         drop(leaving);
         append(&dir.path().join("0.log"), &["F 1"]);
-        assert_eq!(tokio::time::timeout(Duration::from_secs(60), staying.next()).await, Ok(true));
+        assert_eq!(tokio::time::timeout(Duration::from_secs(60), staying.changed()).await, Ok(true));
     }
 
     #[tokio::test]
-    async fn a_log_that_never_began_ends_empty() {
+    async fn a_log_that_was_never_created_is_empty() {
         let ended = CancellationToken::new();
         ended.cancel();
         assert_eq!(next(&mut follow("/nonexistent/0.log".into(), ended)).await, None);

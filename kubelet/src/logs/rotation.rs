@@ -1,4 +1,4 @@
-//! Keeping each running container's log within its size and number of files.
+//! Keeps each running container's log within its size and number of files.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
@@ -19,11 +19,11 @@ use crate::labels::{self, ContainerLabels};
 use crate::report::{ContainerLog, ReportStore};
 use crate::sync::WatchExt;
 
-const AT_ONCE: usize = 4;
+const MAX_CONCURRENT_ROTATIONS: usize = 4;
 /// For one interval after a rotation, logs are checked this many times as often.
-const HASTE: u32 = 10;
-/// The most that is kept of one log, beyond its number of files, for a follower that has fallen behind.
-const KEPT_FOR_FOLLOWER: u64 = 256 << 20;
+const QUICK_CHECKS_PER_INTERVAL: u32 = 10;
+/// How many bytes of excess files are kept for a follower that has fallen behind.
+const MAX_KEPT_FOR_FOLLOWER: u64 = 256 << 20;
 
 /// Rotates the logs of running containers until it is dropped.
 pub(crate) async fn rotate(
@@ -32,18 +32,18 @@ pub(crate) async fn rotate(
     settings: &watch::Receiver<Arc<KubeletConfig>>,
     reports: &ReportStore,
 ) {
-    // The logs that may have too many files.
+    // `untrimmed` holds the logs that may have too many files.
     let (mut quick_checks, mut untrimmed) = (0, BTreeSet::new());
     loop {
         let interval = settings.current().logs.container_log_monitor_interval;
-        tokio::time::sleep(if quick_checks > 0 { interval / HASTE } else { interval }).await;
+        tokio::time::sleep(if quick_checks > 0 { interval / QUICK_CHECKS_PER_INTERVAL } else { interval }).await;
         quick_checks = u32::saturating_sub(quick_checks, 1);
-        let largest = settings.current().logs.container_log_max_size.0;
+        let max_size = settings.current().logs.container_log_max_size.0;
         let mut due = Vec::new();
         for report in reports.all() {
-            // A log is missing if a kubelet died between renaming it and telling the runtime.
+            // A log is missing if a kubelet died after renaming it and before asking the runtime to reopen it.
             let is_due =
-                |log: &Path| fs::metadata(log).map_or_else(|_| !rotated(log).is_empty(), |log| log.len() >= largest);
+                |log: &Path| fs::metadata(log).map_or_else(|_| !rotated(log).is_empty(), |log| log.len() >= max_size);
             let logs = report.logs.iter().filter(|log| !log.ended && is_due(&log.path));
             due.extend(logs.map(|log| (report.uid.clone(), log.clone())));
         }
@@ -53,8 +53,8 @@ pub(crate) async fn rotate(
             rotation.inspect_err(|error| tracing::warn!("cannot rotate {}: {error}", log.path.display())).is_ok()
         });
         let rotations = futures::stream::iter(Vec::from_iter(rotations));
-        if rotations.buffer_unordered(AT_ONCE).collect::<Vec<_>>().await.contains(&true) {
-            quick_checks = HASTE;
+        if rotations.buffer_unordered(MAX_CONCURRENT_ROTATIONS).collect::<Vec<_>>().await.contains(&true) {
+            quick_checks = QUICK_CHECKS_PER_INTERVAL;
         }
         if !untrimmed.is_empty() {
             let kept = usize::from(settings.current().logs.container_log_max_files) - 1;
@@ -66,44 +66,44 @@ pub(crate) async fn rotate(
 
 async fn rotate_one(node: &Node, runtime: &dyn Runtime, uid: &PodUid, log: &ContainerLog) -> io::Result<()> {
     let listing = runtime.list(&labels::pod_selector(node, uid)).await.map_err(io::Error::other)?;
-    let writes_it = |labels: ContainerLabels| {
+    let is_writer = |labels: ContainerLabels| {
         labels.attempt == log.attempt && labels.run.is_some_and(|run| run.container == log.container)
     };
     let mut running = listing.containers.iter().filter(|container| container.running);
-    let Some(writer) = running.find(|container| ContainerLabels::parse(&container.labels).is_some_and(writes_it))
+    let Some(writer) = running.find(|container| ContainerLabels::parse(&container.labels).is_some_and(is_writer))
     else {
         return Ok(());
     };
-    let aside = next_name(&log.path, Timestamp::now());
-    unless_absent(fs::rename(&log.path, &aside))?;
+    let rotated_path = next_name(&log.path, Timestamp::now());
+    unless_absent(fs::rename(&log.path, &rotated_path))?;
     if let Err(error) = runtime.reopen_log(&writer.id).await {
-        // A link never replaces the new file, which the runtime may have made after all.
-        if fs::hard_link(&aside, &log.path).is_ok() {
-            fs::remove_file(&aside)?;
+        // Restore the name with a hard link: unlike a rename, it cannot replace a new file that the runtime did create.
+        if fs::hard_link(&rotated_path, &log.path).is_ok() {
+            fs::remove_file(&rotated_path)?;
         }
         return Err(io::Error::other(error));
     }
     Ok(())
 }
 
-/// Readers go by the order of names. After a rotation in the same second, or a clock set back, the name is the newest
-/// one with a higher count.
+/// The name for the next rotated file, which must sort last because readers order files by name. After a rotation in
+/// the same second, or if the clock was set back, it is the newest name with a higher counter.
 fn next_name(log: &Path, now: Timestamp) -> PathBuf {
-    let timed = log.with_added_extension(now.strftime("%Y%m%d-%H%M%S").to_string());
-    let Some(newest) = rotated(log).pop().filter(|newest| *newest >= timed) else { return timed };
-    let ending = newest.extension().unwrap_or_default().to_string_lossy();
-    let (time, count) = ending.split_once('_').unwrap_or((&ending, "0"));
+    let timestamped = log.with_added_extension(now.strftime("%Y%m%d-%H%M%S").to_string());
+    let Some(newest) = rotated(log).pop().filter(|newest| *newest >= timestamped) else { return timestamped };
+    let suffix = newest.extension().unwrap_or_default().to_string_lossy();
+    let (time, count) = suffix.split_once('_').unwrap_or((&suffix, "0"));
     log.with_added_extension(format!("{time}_{:06}", count.parse::<u64>().unwrap_or(0) + 1))
 }
 
-/// Returns false if files are left for a follower.
+/// Removes all but `kept` rotated files. Returns false if more had to be kept for a follower.
 fn remove_oldest(log: &Path, kept: usize) -> bool {
     let old = rotated(log);
     let excess = &old[..old.len().saturating_sub(kept)];
     let size = |file: &PathBuf| fs::metadata(file).map_or(0, |file| file.len());
-    let is_held = |file| File::open(file).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
+    let is_locked = |file| File::open(file).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)));
     for (index, file) in excess.iter().enumerate() {
-        if is_held(file) && excess[index..].iter().map(size).sum::<u64>() <= KEPT_FOR_FOLLOWER {
+        if is_locked(file) && excess[index..].iter().map(size).sum::<u64>() <= MAX_KEPT_FOR_FOLLOWER {
             return false;
         }
         if let Err(error) = unless_absent(fs::remove_file(file)) {
@@ -113,7 +113,12 @@ fn remove_oldest(log: &Path, kept: usize) -> bool {
     true
 }
 
-/// The earlier files of a log, the oldest first.
+/// The rotated files of a log, oldest first, and then the log itself.
+pub(super) fn all_files(log: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
+    rotated(log).into_iter().chain([log.to_owned()])
+}
+
+/// The rotated files of a log, oldest first.
 pub(super) fn rotated(log: &Path) -> Vec<PathBuf> {
     let (Some(dir), Some(name)) = (log.parent(), log.file_name()) else { return Vec::new() };
     let entries = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -151,7 +156,7 @@ mod tests {
         }
         assert!(!remove_oldest(&log, 1));
         assert_eq!(rotated(&log), files[1..]);
-        File::create(&files[2]).unwrap().set_len(KEPT_FOR_FOLLOWER).unwrap();
+        File::create(&files[2]).unwrap().set_len(MAX_KEPT_FOR_FOLLOWER).unwrap();
         assert!(remove_oldest(&log, 1));
         assert_eq!(rotated(&log), files[3..]);
     }

@@ -1,6 +1,7 @@
-//! The GET of an HTTP probe or hook. It is made on hyper, because a pod may remove any default header.
+//! The GET request of an HTTP probe or hook. It uses hyper directly, because a pod may remove any default header.
 
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT};
@@ -13,41 +14,45 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
-use super::{VERSION, check};
+use super::error::{GetError, HandlerError};
+use super::{VERSION, tcp};
 
-const BODY_LIMIT: usize = 10 * 1024;
-const LONGEST_HEAD: usize = 64 * 1024;
-const MOST_REDIRECTS: usize = 10;
+const MAX_BODY_BYTES: usize = 10 * 1024;
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+const MAX_REDIRECTS: usize = 10;
 
-pub(super) struct Get {
-    pub(super) url: Url,
+pub(super) struct HttpGet {
+    url: Url,
     headers: HeaderMap,
 }
 
-pub(super) struct Answer {
+pub(super) struct GetResponse {
     pub(super) status: StatusCode,
     pub(super) body: String,
     location: Option<String>,
 }
 
-impl Get {
-    pub(super) fn new(action: &HTTPGetAction, address: &str, purpose: &str) -> Result<Self, String> {
+impl HttpGet {
+    /// `purpose` is `probe` or `lifecycle`, and becomes part of the user agent.
+    pub(super) fn new(action: &HTTPGetAction, address: &str, purpose: &str) -> Result<Self, HandlerError> {
         let scheme = if action.scheme.as_deref() == Some("HTTPS") { "https" } else { "http" };
-        let mut url = Url::parse(&format!("{scheme}://{address}")).map_err(|error| format!("{address:?}: {error}"))?;
-        // Set apart, so that no path can name another host.
-        let target = action.path.as_deref().unwrap_or_default().split('#').next().unwrap_or_default();
-        let (path, query) = target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query)));
+        let mut url = Url::parse(&format!("{scheme}://{address}"))
+            .map_err(|cause| HandlerError::InvalidAddress { address: address.to_owned(), cause })?;
+        // The path is set after parsing, so that it cannot change the host.
+        let path_and_query = action.path.as_deref().unwrap_or_default().split('#').next().unwrap_or_default();
+        let (path, query) =
+            path_and_query.split_once('?').map_or((path_and_query, None), |(path, query)| (path, Some(query)));
         url.set_path(path);
         url.set_query(query);
 
         let mut headers = HeaderMap::new();
         for header in action.http_headers.iter().flatten() {
-            let invalid = |error: &dyn std::error::Error| format!("header {:?}: {error}", header.name);
-            let name = HeaderName::try_from(&header.name).map_err(|error| invalid(&error))?;
-            headers.append(name, HeaderValue::try_from(&header.value).map_err(|error| invalid(&error))?);
+            let (name, value) = parse_header(&header.name, &header.value)?;
+            headers.append(name, value);
         }
         for (name, default) in [(USER_AGENT, format!("kube-{purpose}/{VERSION}")), (ACCEPT, "*/*".to_owned())] {
-            if headers.entry(&name).or_insert(value(&default)?).is_empty() {
+            let (name, default) = parse_header(name.as_str(), &default)?;
+            if headers.entry(&name).or_insert(default).is_empty() {
                 headers.remove(name);
             }
         }
@@ -55,76 +60,85 @@ impl Get {
         Ok(Self { url, headers })
     }
 
+    pub(super) async fn send_within(&self, timeout: Duration) -> Result<GetResponse, HandlerError> {
+        let result = tokio::time::timeout(timeout, self.send()).await;
+        result.map_err(|_| get_error(&self.url, GetError::Timeout(timeout)))?
+    }
+
     /// Follows redirects only while they stay on the same host.
-    pub(super) async fn send(&self) -> Result<Answer, String> {
+    pub(super) async fn send(&self) -> Result<GetResponse, HandlerError> {
         let mut url = self.url.clone();
-        for _ in 0..MOST_REDIRECTS {
-            let answer = self.fetch(&url).await.map_err(|error| format!("Get \"{url}\": {error}"))?;
-            let redirects = matches!(answer.status.as_u16(), 301..=303 | 307 | 308);
-            let next = answer.location.as_ref().filter(|_| redirects).and_then(|location| url.join(location).ok());
+        for _ in 0..MAX_REDIRECTS {
+            let response = self.fetch(&url).await.map_err(|cause| get_error(&url, cause))?;
+            let is_redirect = matches!(response.status.as_u16(), 301..=303 | 307 | 308);
+            let next = response.location.as_ref().filter(|_| is_redirect).and_then(|location| url.join(location).ok());
             match next.filter(|next| next.host() == self.url.host()) {
                 Some(next) => url = next,
-                None => return Ok(answer),
+                None => return Ok(response),
             }
         }
-        Err(format!("Get \"{url}\": stopped after {MOST_REDIRECTS} redirects"))
+        Err(get_error(&url, GetError::TooManyRedirects(MAX_REDIRECTS)))
     }
 
-    async fn fetch(&self, url: &Url) -> Result<Answer, String> {
-        let (host, port) = url.host_str().zip(url.port_or_known_default()).ok_or("the address has no host")?;
-        let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery])
-            .body(Empty::new())
-            .map_err(|error| error.to_string())?;
+    async fn fetch(&self, url: &Url) -> Result<GetResponse, GetError> {
+        let (host, port) = url.host_str().zip(url.port_or_known_default()).ok_or(GetError::NoHost)?;
+        let address = format!("{host}:{port}");
+        let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery]).body(Empty::new())?;
         *request.headers_mut() = self.headers.clone();
         if request.headers().get(HOST).is_none_or(HeaderValue::is_empty) {
-            request.headers_mut().insert(HOST, value(&format!("{host}:{port}"))?);
+            request.headers_mut().insert(HOST, HeaderValue::try_from(&address).map_err(http::Error::from)?);
         }
-        let stream = check::dial(&format!("{host}:{port}")).await?;
+        let stream = tcp::dial(&address).await?;
         if url.scheme() != "https" {
-            return exchange(stream, request).await;
+            return round_trip(stream, request).await;
         }
-        // A pod's certificate cannot name its address, so upstream checks none.
+        // As upstream, the certificate is not verified: a pod cannot know its address in time to get one for it.
         static TLS: LazyLock<TlsConnector> = LazyLock::new(|| Arc::new(mesolet_daemon::tls::insecure()).into());
-        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).map_err(|error| error.to_string())?;
-        exchange(TLS.connect(name, stream).await.map_err(|error| format!("tls: {error}"))?, request).await
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
+        round_trip(TLS.connect(name, stream).await.map_err(GetError::Tls)?, request).await
     }
 }
 
-fn value(text: &str) -> Result<HeaderValue, String> {
-    HeaderValue::try_from(text).map_err(|error| format!("{text:?}: {error}"))
+fn get_error(url: &Url, cause: GetError) -> HandlerError {
+    HandlerError::Get { url: url.to_string(), cause }
 }
 
-async fn exchange(
+fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), HandlerError> {
+    let parse = || Ok((name.try_into()?, value.try_into()?));
+    parse().map_err(|cause| HandlerError::InvalidHeader { name: name.to_owned(), cause })
+}
+
+async fn round_trip(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send,
     request: Request<Empty<Bytes>>,
-) -> Result<Answer, String> {
+) -> Result<GetResponse, GetError> {
     let mut builder = hyper::client::conn::http1::Builder::new();
-    let handshake = builder.title_case_headers(true).max_buf_size(LONGEST_HEAD).handshake(TokioIo::new(stream));
-    let (mut sender, connection) = handshake.await.map_err(|error| error.to_string())?;
-    let answer = async {
+    let handshake = builder.title_case_headers(true).max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(stream));
+    let (mut sender, connection) = handshake.await?;
+    let response = async {
         let (head, mut frames) = sender.send_request(request).await?.into_parts();
         let mut body = Vec::new();
-        while body.len() < BODY_LIMIT
+        while body.len() < MAX_BODY_BYTES
             && let Some(frame) = frames.frame().await
         {
             match frame {
                 Ok(frame) => body.extend_from_slice(frame.data_ref().map_or(&[], |data| data)),
-                // Many small servers end a body by closing the socket, with no TLS farewell.
+                // Many small servers end a body by closing the socket, with no TLS `close_notify`.
                 Err(_) if !head.headers.contains_key(http::header::CONTENT_LENGTH) => break,
-                Err(error) => return Err(error),
+                Err(error) => return Err(error.into()),
             }
         }
-        body.truncate(BODY_LIMIT);
+        body.truncate(MAX_BODY_BYTES);
         let location = head.headers.get(LOCATION).and_then(|value| value.to_str().ok()).map(str::to_owned);
-        Ok(Answer { status: head.status, body: String::from_utf8_lossy(&body).into_owned(), location })
+        Ok(GetResponse { status: head.status, body: String::from_utf8_lossy(&body).into_owned(), location })
     };
-    // The connection's errors reach the answer too.
+    // An error of the connection also fails the response, so it can be ignored here.
     let drive = async {
         _ = connection.await;
         std::future::pending().await
     };
     tokio::select! {
-        answer = answer => answer.map_err(|error: hyper::Error| error.to_string()),
+        response = response => response,
         never = drive => never,
     }
 }
@@ -132,11 +146,12 @@ async fn exchange(
 #[cfg(test)]
 mod tests {
     use serde_json::json;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
 
-    fn get(action: serde_json::Value) -> Get {
-        Get::new(&serde_json::from_value(action).unwrap(), "127.0.0.1:8080", "probe").unwrap()
+    fn get(action: serde_json::Value) -> HttpGet {
+        HttpGet::new(&serde_json::from_value(action).unwrap(), "127.0.0.1:8080", "probe").unwrap()
     }
 
     #[test]
@@ -148,30 +163,44 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn endless_interim_answers_and_headers_fail_without_a_timeout_and_an_endless_body_is_cut() {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
+    async fn a_response_is_read_only_up_to_a_limit() {
         let (ok, interim) = ("HTTP/1.1 200 OK\r\n", "HTTP/1.1 103 Early Hints\r\n\r\n");
         let (header, body) = (format!("{ok}Name: "), format!("{ok}\r\n"));
-        for (start, repeated, expected) in [("", interim, None), (&header, "x", None), (&body, "x", Some(BODY_LIMIT))] {
+        for (start, repeated, expected) in
+            [("", interim, None), (&header, "x", None), (&body, "x", Some(MAX_BODY_BYTES))]
+        {
             let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let get = Get::new(&HTTPGetAction::default(), &listener.local_addr().unwrap().to_string(), "probe");
-            // It ends well, but only after more than any client should read.
+            let get = HttpGet::new(&HTTPGetAction::default(), &listener.local_addr().unwrap().to_string(), "probe");
+            // The response is valid, but longer than the client should read.
             let serve = async {
                 let mut client = listener.accept().await.unwrap().0;
                 client.read_u8().await.unwrap();
-                let answer = format!("{start}{}\r\n\r\n{body}", repeated.repeat((300 << 10) / repeated.len()));
-                _ = client.write_all(answer.replace("\r\n\r\n\r\n\r\n", "\r\n\r\n").as_bytes()).await;
+                let response = format!("{start}{}\r\n\r\n{body}", repeated.repeat((300 << 10) / repeated.len()));
+                _ = client.write_all(response.replace("\r\n\r\n\r\n\r\n", "\r\n\r\n").as_bytes()).await;
                 _ = client.shutdown().await;
                 std::future::pending().await
             };
             let get = get.unwrap();
-            let answer = tokio::select! {
-                answer = get.send() => answer,
+            let response = tokio::select! {
+                response = get.send() => response,
                 never = serve => never,
             };
-            assert_eq!(answer.ok().map(|answer| answer.body.len()), expected, "{start:?} {repeated:?}");
+            assert_eq!(response.ok().map(|response| response.body.len()), expected, "{start:?} {repeated:?}");
         }
+    }
+
+    #[tokio::test]
+    async fn a_plain_http_response_to_a_tls_handshake_is_recognized() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let action = HTTPGetAction { scheme: Some("HTTPS".to_owned()), ..HTTPGetAction::default() };
+        let get = HttpGet::new(&action, &listener.local_addr().unwrap().to_string(), "lifecycle").unwrap();
+        let serve = async {
+            let mut client = listener.accept().await.unwrap().0;
+            client.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").await.unwrap();
+            client
+        };
+        let (result, _client) = tokio::join!(get.send(), serve);
+        assert!(matches!(result, Err(HandlerError::Get { cause, .. }) if cause.is_not_tls()));
     }
 
     #[test]

@@ -1,6 +1,7 @@
-//! Who is asking, and whether they may. There is no anonymous access.
+//! Authenticates and authorizes each request. There is no anonymous access.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,8 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use headers::authorization::Bearer;
+use headers::{Authorization, HeaderMapExt};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
 use kube::api::PostParams;
@@ -16,46 +19,74 @@ use mesolet_kubeapi::{Connection, Rate, explain};
 use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, watch};
 
-use super::ServerTls;
-use super::listen::Presented;
-use super::lookup::Failure;
+use super::listen::PeerCertificates;
 use super::state::ServerState;
-use crate::sync::WatchExt;
-use crate::sync::lock;
+use super::tls::{ClientCertError, ServerTls};
+use crate::sync::{WatchExt, lock};
 
-const MOST_CACHED: usize = 4096;
+const MAX_CACHE_ENTRIES: usize = 4096;
 const REVIEW_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
-/// Anyone can send a token, so those that wait for a review must not take up every connection.
-const MOST_TOKENS_IN_REVIEW: usize = 64;
+/// Anyone can send a token, so requests that wait for a TokenReview must not occupy every connection.
+const MAX_CONCURRENT_TOKEN_REVIEWS: usize = 64;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct User {
-    pub(super) name: String,
-    pub(super) uid: Option<String>,
-    pub(super) groups: Vec<String>,
-    pub(super) extra: Option<BTreeMap<String, Vec<String>>>,
+#[derive(Debug, thiserror::Error)]
+enum AuthError {
+    #[error("Unauthorized: {0}, and no bearer token")]
+    NoCredentials(ClientCertError),
+    #[error("Unauthorized: this node has no API server to check a token with")]
+    NoApiServer,
+    #[error("Unauthorized: the API server could not check the token")]
+    TokenReviewFailed,
+    #[error("Unauthorized: the API server does not accept the token")]
+    TokenRejected,
+    #[error("too many tokens are being checked")]
+    TooManyTokenReviews,
+    #[error("Authorization error (user={user}, {permission}): {}", explain(cause))]
+    AccessReviewFailed { user: String, permission: Permission, cause: kube::Error },
+    #[error("Forbidden (user={user}, {permission})")]
+    Forbidden { user: String, permission: Permission },
 }
 
-/// What a request needs: the verb, on any one of these subresources of the node.
+impl IntoResponse for AuthError {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::TooManyTokenReviews => StatusCode::TOO_MANY_REQUESTS,
+            Self::AccessReviewFailed { .. } => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Forbidden { .. } => StatusCode::FORBIDDEN,
+            _ => StatusCode::UNAUTHORIZED,
+        };
+        (status, [(header::CONNECTION, "close")], format!("{self}\n")).into_response()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct UserInfo {
+    name: String,
+    uid: Option<String>,
+    groups: Vec<String>,
+    extra: Option<BTreeMap<String, Vec<String>>>,
+}
+
+/// The permission that a request needs: the verb, on any one of these subresources of the Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Need {
+struct Permission {
     verb: &'static str,
     subresources: &'static [&'static str],
 }
 
-impl Need {
-    fn of(method: &Method, path: &str) -> Self {
-        let first = path.split('/').nth(1).unwrap_or_default();
+impl Permission {
+    fn required_for(method: &Method, path: &str) -> Self {
+        let first_segment = path.split('/').nth(1).unwrap_or_default();
         let verb = match *method {
-            // A WebSocket opens with GET, and the right to read must not be the right to run commands.
-            _ if matches!(first, "exec" | "attach" | "portForward" | "run") => "create",
+            // A WebSocket opens with GET, but permission to read must not allow running commands.
+            _ if matches!(first_segment, "exec" | "attach" | "portForward" | "run") => "create",
             Method::GET | Method::HEAD => "get",
             Method::PUT => "update",
             Method::PATCH => "patch",
             Method::DELETE => "delete",
             _ => "create",
         };
-        let subresources: &[&str] = match first {
+        let subresources: &[&str] = match first_segment {
             "stats" => &["stats"],
             "metrics" => &["metrics"],
             "logs" => &["log"],
@@ -69,89 +100,98 @@ impl Need {
     }
 }
 
-pub(super) struct Gate {
+impl fmt::Display for Permission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "verb={}, resource=nodes, subresource(s)=[{}]", self.verb, self.subresources.join(" "))
+    }
+}
+
+pub(super) struct AuthState {
     state: Arc<ServerState>,
     tls: watch::Receiver<ServerTls>,
-    /// With no API server to ask, a trusted certificate is enough. Tokens have a budget apart, so that a flood of
-    /// false ones does not hold up the API server's own requests.
-    clients: Option<[Client; 2]>,
-    in_review: Semaphore,
+    /// Has a rate limit of its own, so that a flood of invalid tokens does not delay the API server's requests.
+    token_client: Option<Client>,
+    /// `None` with no API server. A trusted certificate is then enough.
+    access_client: Option<Client>,
+    token_reviews: Semaphore,
     /// By the token's hash.
-    tokens: Cache<[u8; 32], Option<User>>,
-    verdicts: Cache<(User, &'static str, &'static str), bool>,
+    tokens: TtlCache<[u8; 32], Option<UserInfo>>,
+    /// By user, verb and subresource.
+    decisions: TtlCache<(UserInfo, &'static str, &'static str), bool>,
 }
 
-pub(super) async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
-    let presented = request.extensions().get::<Presented>().cloned().unwrap_or_default();
-    let (need, token) = (Need::of(request.method(), request.uri().path()), bearer(request.headers()));
-    let admitted = async { gate.authorize(gate.authenticate(&presented, token).await?, need).await };
-    match admitted.await {
+pub(super) async fn middleware(State(auth): State<Arc<AuthState>>, request: Request, next: Next) -> Response {
+    let certificates = request.extensions().get::<PeerCertificates>().cloned().unwrap_or_default();
+    let (permission, token) =
+        (Permission::required_for(request.method(), request.uri().path()), bearer_token(request.headers()));
+    let check = async { auth.authorize(auth.authenticate(&certificates, token).await?, permission).await };
+    match check.await {
         Ok(()) => next.run(request).await,
-        Err((status, text)) => (status, [(header::CONNECTION, "close")], text).into_response(),
+        Err(error) => error.into_response(),
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<String> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.trim().split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim().to_owned())
+fn bearer_token(headers: &HeaderMap) -> Option<String> {
+    Some(headers.typed_get::<Authorization<Bearer>>()?.token().to_owned())
 }
 
-impl Gate {
+impl AuthState {
     pub(super) fn new(state: Arc<ServerState>, tls: watch::Receiver<ServerTls>, api: Option<&Connection>) -> Self {
-        let clients = api.map(|api| [api.client(REVIEW_RATE), api.client(REVIEW_RATE)]);
-        let in_review = Semaphore::new(MOST_TOKENS_IN_REVIEW);
-        Self { state, tls, clients, in_review, tokens: Cache::new(), verdicts: Cache::new() }
+        let [token_client, access_client] = [api; 2].map(|api| api.map(|api| api.client(REVIEW_RATE)));
+        let token_reviews = Semaphore::new(MAX_CONCURRENT_TOKEN_REVIEWS);
+        let (tokens, decisions) = (TtlCache::new(), TtlCache::new());
+        Self { state, tls, token_client, access_client, token_reviews, tokens, decisions }
     }
 
-    async fn authenticate(&self, presented: &Presented, token: Option<String>) -> Result<User, Failure> {
-        let unauthorized = |why: &str| (StatusCode::UNAUTHORIZED, format!("Unauthorized: {why}\n"));
-        let by_certificate = self.tls.borrow().identify(&presented.0);
-        let (token, client) = match (by_certificate, token, &self.clients) {
-            (Ok(user), ..) => return Ok(user),
-            (Err(why), None, _) => return Err(unauthorized(&format!("{why}, and no bearer token"))),
-            (Err(_), Some(_), None) => return Err(unauthorized("this node has no API server to check a token with")),
-            (Err(_), Some(token), Some([client, _])) => (token, client),
+    async fn authenticate(
+        &self,
+        certificates: &PeerCertificates,
+        token: Option<String>,
+    ) -> Result<UserInfo, AuthError> {
+        let by_certificate = self.tls.borrow().identify(&certificates.0);
+        let token = match by_certificate {
+            Ok((name, mut groups)) => {
+                groups.push("system:authenticated".to_owned());
+                return Ok(UserInfo { name, uid: None, groups, extra: None });
+            }
+            Err(error) => token.ok_or(AuthError::NoCredentials(error))?,
         };
+        let client = self.token_client.as_ref().ok_or(AuthError::NoApiServer)?;
         let key: [u8; 32] = Sha256::digest(&token).into();
         let user = match self.tokens.get(&key, Instant::now()) {
-            Some(known) => known,
+            Some(cached) => cached,
             None => {
-                let busy = |_| (StatusCode::TOO_MANY_REQUESTS, "too many tokens are being checked\n".to_owned());
-                let _turn = self.in_review.try_acquire().map_err(busy)?;
+                let _permit = self.token_reviews.try_acquire().map_err(|_| AuthError::TooManyTokenReviews)?;
                 let user = review_token(client, token).await.map_err(|error| {
                     tracing::warn!("cannot check a client's token: {}", explain(&error));
-                    unauthorized("the API server could not check the token")
+                    AuthError::TokenReviewFailed
                 })?;
                 let ttl = self.state.settings.current().server.authentication_token_webhook_cache_ttl;
                 self.tokens.put(key, user.clone(), Instant::now(), ttl);
                 user
             }
         };
-        user.ok_or_else(|| unauthorized("the API server does not accept the token"))
+        user.ok_or(AuthError::TokenRejected)
     }
 
-    async fn authorize(&self, user: User, Need { verb, subresources }: Need) -> Result<(), Failure> {
-        let Some([_, client]) = &self.clients else { return Ok(()) };
-        let asked = || {
-            let (name, subresources) = (&user.name, subresources.join(" "));
-            format!("(user={name}, verb={verb}, resource=nodes, subresource(s)=[{subresources}])")
-        };
-        for subresource in subresources {
-            let key = (user.clone(), verb, *subresource);
-            let allowed = match self.verdicts.get(&key, Instant::now()) {
-                Some(known) => known,
+    async fn authorize(&self, user: UserInfo, permission: Permission) -> Result<(), AuthError> {
+        let Some(client) = &self.access_client else { return Ok(()) };
+        for subresource in permission.subresources {
+            let key = (user.clone(), permission.verb, *subresource);
+            let allowed = match self.decisions.get(&key, Instant::now()) {
+                Some(cached) => cached,
                 None => {
-                    let allowed = review_access(client, &self.state.node.name, key.clone()).await.map_err(|error| {
-                        let text = format!("Authorization error {}: {}", asked(), explain(&error));
-                        tracing::warn!("{text}");
-                        (StatusCode::INTERNAL_SERVER_ERROR, text + "\n")
+                    let allowed = review_access(client, &self.state.node.name, key.clone()).await.map_err(|cause| {
+                        let error = AuthError::AccessReviewFailed { user: user.name.clone(), permission, cause };
+                        tracing::warn!("{error}");
+                        error
                     })?;
                     let settings = &self.state.settings.current().server;
                     let ttl = match allowed {
                         true => settings.authorization_webhook_cache_authorized_ttl,
                         false => settings.authorization_webhook_cache_unauthorized_ttl,
                     };
-                    self.verdicts.put(key, allowed, Instant::now(), ttl);
+                    self.decisions.put(key, allowed, Instant::now(), ttl);
                     allowed
                 }
             };
@@ -159,21 +199,28 @@ impl Gate {
                 return Ok(());
             }
         }
-        Err((StatusCode::FORBIDDEN, format!("Forbidden {}\n", asked())))
+        Err(AuthError::Forbidden { user: user.name, permission })
     }
 }
 
-async fn review_token(client: &Client, token: String) -> kube::Result<Option<User>> {
+async fn review_token(client: &Client, token: String) -> kube::Result<Option<UserInfo>> {
     let review = TokenReview { spec: TokenReviewSpec { token: Some(token), audiences: None }, ..Default::default() };
     let status = Api::all(client.clone()).create(&PostParams::default(), &review).await?.status.unwrap_or_default();
     let user = status.user.filter(|_| status.authenticated == Some(true));
     Ok(user.and_then(|user| {
-        Some(User { name: user.username?, uid: user.uid, groups: user.groups.unwrap_or_default(), extra: user.extra })
+        Some(UserInfo {
+            name: user.username?,
+            uid: user.uid,
+            groups: user.groups.unwrap_or_default(),
+            extra: user.extra,
+        })
     }))
 }
 
-async fn review_access(client: &Client, node: &str, (user, verb, part): (User, &str, &str)) -> kube::Result<bool> {
-    let [verb, version, resource, subresource, name] = [verb, "v1", "nodes", part, node].map(|it| Some(it.to_owned()));
+async fn review_access(client: &Client, node: &str, key: (UserInfo, &str, &str)) -> kube::Result<bool> {
+    let (user, verb, subresource) = key;
+    let [verb, version, resource, subresource, name] =
+        [verb, "v1", "nodes", subresource, node].map(|it| Some(it.to_owned()));
     let attributes = ResourceAttributes { verb, version, resource, subresource, name, ..Default::default() };
     let spec = SubjectAccessReviewSpec {
         user: Some(user.name),
@@ -184,37 +231,37 @@ async fn review_access(client: &Client, node: &str, (user, verb, part): (User, &
         non_resource_attributes: None,
     };
     let review = SubjectAccessReview { spec, ..Default::default() };
-    let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
-    Ok(answer.status.is_some_and(|status| status.allowed))
+    let response = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
+    Ok(response.status.is_some_and(|status| status.allowed))
 }
 
-struct Cache<K, V>(Mutex<BTreeMap<K, Cached<V>>>);
+struct TtlCache<K, V>(Mutex<BTreeMap<K, CacheEntry<V>>>);
 
-struct Cached<V> {
+struct CacheEntry<V> {
     value: V,
-    since: Instant,
+    inserted: Instant,
     ttl: Duration,
 }
 
-impl<K: Ord + Clone, V: Clone> Cache<K, V> {
+impl<K: Ord + Clone, V: Clone> TtlCache<K, V> {
     fn new() -> Self {
         Self(Mutex::default())
     }
 
     fn get(&self, key: &K, now: Instant) -> Option<V> {
-        lock(&self.0).get(key).filter(|cached| now - cached.since < cached.ttl).map(|cached| cached.value.clone())
+        lock(&self.0).get(key).filter(|cached| now - cached.inserted < cached.ttl).map(|cached| cached.value.clone())
     }
 
-    /// When it is full, the oldest entry goes.
+    /// Evicts the oldest entry if the cache is full.
     fn put(&self, key: K, value: V, now: Instant, ttl: Duration) {
         let mut entries = lock(&self.0);
-        entries.retain(|_, cached| now - cached.since < cached.ttl);
-        if entries.len() >= MOST_CACHED
-            && let Some(oldest) = entries.iter().min_by_key(|(_, cached)| cached.since).map(|(key, _)| key.clone())
+        entries.retain(|_, cached| now - cached.inserted < cached.ttl);
+        if entries.len() >= MAX_CACHE_ENTRIES
+            && let Some(oldest) = entries.iter().min_by_key(|(_, cached)| cached.inserted).map(|(key, _)| key.clone())
         {
             entries.remove(&oldest);
         }
-        entries.insert(key, Cached { value, since: now, ttl });
+        entries.insert(key, CacheEntry { value, inserted: now, ttl });
     }
 }
 
@@ -233,19 +280,31 @@ mod tests {
             (Method::GET, "/exec/a/b/c", "create", &["proxy"]),
             (Method::POST, "/stats/summary", "create", &["stats"]),
         ] {
-            assert_eq!(Need::of(&method, path), Need { verb, subresources }, "{path}");
+            assert_eq!(Permission::required_for(&method, path), Permission { verb, subresources }, "{path}");
         }
     }
 
     #[test]
-    fn the_cache_forgets_by_age_and_by_number() {
-        let (cache, start, ttl) = (Cache::new(), Instant::now(), Duration::from_secs(60));
-        let full =
-            (0..MOST_CACHED).map(|key| (key, Cached { value: key, since: start + ttl / 8192 * key as u32, ttl }));
+    fn only_a_bearer_header_gives_a_token() {
+        let token =
+            |value: &[u8]| bearer_token(&HeaderMap::from_iter([(header::AUTHORIZATION, value.try_into().unwrap())]));
+        for accepted in ["Bearer a.b", "bearer a.b", "BEARER   a.b"] {
+            assert_eq!(token(accepted.as_bytes()).as_deref(), Some("a.b"), "{accepted}");
+        }
+        for refused in [&b""[..], b"Bearer", b"Bearera.b", b"Bearer\ta.b", b"Basic a.b", b"a.b", b"Bearer \xff"] {
+            assert_eq!(token(refused), None, "{refused:?}");
+        }
+    }
+
+    #[test]
+    fn the_cache_evicts_by_age_and_by_size() {
+        let (cache, start, ttl) = (TtlCache::new(), Instant::now(), Duration::from_secs(60));
+        let full = (0..MAX_CACHE_ENTRIES)
+            .map(|key| (key, CacheEntry { value: key, inserted: start + ttl / 8192 * key as u32, ttl }));
         lock(&cache.0).extend(full);
         let now = start + ttl / 2;
-        cache.put(MOST_CACHED, 7, now, ttl);
-        assert_eq!([0, 1, MOST_CACHED].map(|key| cache.get(&key, now)), [None, Some(1), Some(7)]);
-        assert_eq!(cache.get(&MOST_CACHED, now + ttl), None);
+        cache.put(MAX_CACHE_ENTRIES, 7, now, ttl);
+        assert_eq!([0, 1, MAX_CACHE_ENTRIES].map(|key| cache.get(&key, now)), [None, Some(1), Some(7)]);
+        assert_eq!(cache.get(&MAX_CACHE_ENTRIES, now + ttl), None);
     }
 }

@@ -12,15 +12,66 @@ use futures::{FutureExt, StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStatus};
 use mesolet_daemon::crash;
+use mesolet_pod::PodUid;
 use tokio_util::sync::CancellationToken;
 
-use super::lookup::{self, Failure};
+use super::error::RequestError;
+use super::lookup;
 use super::state::ServerState;
 use crate::logs::{self, Record};
 use crate::{ContainerLog, Report, Reports, Stage};
 
-#[derive(Debug, Default, PartialEq)]
-struct Options {
+#[derive(Debug, thiserror::Error)]
+pub(super) enum LogsError {
+    #[error("{name} must be {expected}, not {value:?}")]
+    InvalidOption { name: &'static str, expected: &'static str, value: String },
+    #[error("give at most one of sinceSeconds and sinceTime")]
+    ConflictingSince,
+    #[error("{}container {container:?} in pod {pod:?} {cause}", if *previous { "previous terminated " } else { "" })]
+    NoRun { previous: bool, container: String, pod: String, cause: NoRun },
+    #[error("that log of container {container:?} in pod {pod:?} was collected")]
+    Collected { container: String, pod: String },
+    #[error(transparent)]
+    Lookup(#[from] RequestError),
+}
+
+/// Why a container has no run whose log could be served.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum NoRun {
+    #[error("not found")]
+    NoPrevious,
+    #[error("is terminated")]
+    Terminated,
+    #[error("is waiting to start: {}", describe_waiting(reason.as_deref()))]
+    Waiting { reason: Option<String> },
+    #[error("is not available")]
+    NoStatus,
+}
+
+fn describe_waiting(reason: Option<&str>) -> &str {
+    match reason {
+        Some("ErrImagePull") => "image can't be pulled",
+        Some("ImagePullBackOff") => "trying and failing to pull image",
+        reason => reason.unwrap_or("no logs yet"),
+    }
+}
+
+impl IntoResponse for LogsError {
+    fn into_response(self) -> Response {
+        let status = match self {
+            Self::InvalidOption { .. } | Self::ConflictingSince => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::NoRun { .. } => StatusCode::BAD_REQUEST,
+            Self::Collected { .. } => StatusCode::NOT_FOUND,
+            Self::Lookup(error) => return error.into_response(),
+        };
+        (status, self.to_string()).into_response()
+    }
+}
+
+type Parameters = BTreeMap<String, String>;
+
+#[derive(Debug)]
+struct LogOptions {
     follow: bool,
     previous: bool,
     timestamps: bool,
@@ -31,16 +82,20 @@ struct Options {
     stderr: Option<bool>,
 }
 
-impl Options {
-    fn parse(query: &BTreeMap<String, String>, now: Timestamp) -> Result<Self, String> {
-        fn value<T: FromStr>(query: &BTreeMap<String, String>, name: &str, kind: &str) -> Result<Option<T>, String> {
-            let text = query.get(name).filter(|text| !text.is_empty());
-            text.map(|text| text.parse().map_err(|_| format!("{name} must be {kind}, not {text:?}"))).transpose()
+impl LogOptions {
+    fn parse(query: &Parameters, now: Timestamp) -> Result<Self, LogsError> {
+        fn value<T: FromStr>(
+            query: &Parameters,
+            name: &'static str,
+            expected: &'static str,
+        ) -> Result<Option<T>, LogsError> {
+            let Some(text) = query.get(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+            text.parse().map(Some).map_err(|_| LogsError::InvalidOption { name, expected, value: text.clone() })
         }
         let flag = |name: &str| query.get(name).is_some_and(|text| text != "0" && !text.eq_ignore_ascii_case("false"));
         let positive = |name| value::<std::num::NonZeroUsize>(query, name, "a number above 0");
         let since = match (positive("sinceSeconds")?, value(query, "sinceTime", "an RFC 3339 time")?) {
-            (Some(_), Some(_)) => return Err("give at most one of sinceSeconds and sinceTime".to_owned()),
+            (Some(_), Some(_)) => return Err(LogsError::ConflictingSince),
             (Some(seconds), None) => {
                 now.checked_sub(SignedDuration::from_secs(seconds.get().try_into().unwrap_or(i64::MAX))).ok()
             }
@@ -50,7 +105,10 @@ impl Options {
             None | Some("All") => None,
             Some("Stdout") => Some(false),
             Some("Stderr") => Some(true),
-            Some(other) => return Err(format!("stream must be All, Stdout or Stderr, not {other:?}")),
+            Some(other) => {
+                let (expected, value) = ("All, Stdout or Stderr", other.to_owned());
+                return Err(LogsError::InvalidOption { name: "stream", expected, value });
+            }
         };
         let (tail, limit) = (value(query, "tailLines", "a number from 0")?, positive("limitBytes")?.map(usize::from));
         let [follow, previous, timestamps] = ["follow", "previous", "timestamps"].map(flag);
@@ -58,15 +116,15 @@ impl Options {
     }
 }
 
-/// Turns records into what the client reads.
-struct Printer {
-    options: Options,
+/// Filters and formats records as the options ask.
+struct LogFormatter {
+    options: LogOptions,
     mid_line: bool,
 }
 
-impl Printer {
-    fn print(&mut self, records: &[Record]) -> Vec<u8> {
-        let Options { timestamps, since, stderr, .. } = self.options;
+impl LogFormatter {
+    fn format(&mut self, records: &[Record]) -> Vec<u8> {
+        let LogOptions { timestamps, since, stderr, .. } = self.options;
         let mut text = Vec::new();
         for record in records {
             if since.is_some_and(|since| record.time < since) || stderr.is_some_and(|wanted| wanted != record.stderr) {
@@ -78,9 +136,9 @@ impl Printer {
             text.extend(&record.bytes);
             self.mid_line = !record.bytes.ends_with(b"\n");
         }
-        if let Some(left) = &mut self.options.limit {
-            text.truncate(*left);
-            *left -= text.len();
+        if let Some(remaining) = &mut self.options.limit {
+            text.truncate(*remaining);
+            *remaining -= text.len();
         }
         text
     }
@@ -89,56 +147,59 @@ impl Printer {
 pub(super) async fn get(
     State(state): State<Arc<ServerState>>,
     Path((namespace, pod, container)): Path<(String, String, String)>,
-    Query(query): Query<BTreeMap<String, String>>,
-) -> Result<Response, Failure> {
-    let options = Options::parse(&query, Timestamp::now()).map_err(|text| (StatusCode::UNPROCESSABLE_ENTITY, text))?;
+    Query(query): Query<Parameters>,
+) -> Result<Response, LogsError> {
+    let options = LogOptions::parse(&query, Timestamp::now())?;
     let report = lookup::pod(&state, &namespace, &pod)?;
     let status = lookup::container_status(&report, &container)?;
     let runs: Vec<_> = report.logs.iter().filter(|log| log.container == container).collect();
-    let log = choose(&runs, status, options.previous).map_err(|problem| {
-        let what = if options.previous { "previous terminated container" } else { "container" };
-        (StatusCode::BAD_REQUEST, format!("{what} {container:?} in pod {pod:?} {problem}"))
-    })?;
+    let log = match select_run(&runs, status, options.previous) {
+        Ok(log) => log,
+        Err(cause) => return Err(LogsError::NoRun { previous: options.previous, container, pod, cause }),
+    };
     if log.ended && logs::is_gone(&log.path) {
-        return Err((
-            StatusCode::NOT_FOUND,
-            format!("that log of container {container:?} in pod {pod:?} was collected"),
-        ));
+        return Err(LogsError::Collected { container, pod });
     }
 
     let ended = CancellationToken::new();
-    let mut ending = futures::future::pending().boxed();
+    let mut watch_for_end = futures::future::pending().boxed();
     if options.follow && !log.ended {
-        ending = cancel_at_end(state.reports.subscribe(), state, report.clone(), log.clone(), ended.clone()).boxed();
+        watch_for_end =
+            cancel_at_end(state.reports.subscribe(), state, report.uid.clone(), log.clone(), ended.clone()).boxed();
     } else {
         ended.cancel();
     }
-    let batches = logs::read(log.path.clone(), options.tail, ended).take_until(ending).boxed();
-    let (printer, uid) = (Printer { options, mid_line: false }, report.uid.clone());
-    let text = stream::unfold((batches, printer), move |(mut batches, mut printer)| {
+    let batches = logs::read(log.path.clone(), options.tail, ended).take_until(watch_for_end).boxed();
+    let (formatter, uid) = (LogFormatter { options, mid_line: false }, report.uid.clone());
+    let text = stream::unfold((batches, formatter), move |(mut batches, mut formatter)| {
         crash::scope(uid.as_str(), async move {
-            if printer.options.limit == Some(0) {
+            if formatter.options.limit == Some(0) {
                 return None;
             }
-            let text = batches.next().await?.map(|records| printer.print(&records));
-            Some((text, (batches, printer)))
+            let text = batches.next().await?.map(|records| formatter.format(&records));
+            Some((text, (batches, formatter)))
         })
     });
     Ok(([(header::CONTENT_TYPE, "text/plain")], Body::from_stream(text)).into_response())
 }
 
-/// Never returns, so that the reader goes on to the end of the log.
+/// Cancels `ended` when the container's run ends. It never returns, so that the reader continues to the end of the log.
 async fn cancel_at_end(
     mut reports: Reports,
     state: Arc<ServerState>,
-    of: Arc<Report>,
+    uid: PodUid,
     log: ContainerLog,
     ended: CancellationToken,
 ) {
     let is_open = |report: &Report| report.stage < Stage::Gone && report.logs.contains(&log);
-    // The pod may have gone before the subscription began, which would then never tell of it.
-    if state.reports.all().iter().any(|report| report.uid == of.uid) {
-        while Some(reports.next().await).is_some_and(|report| report.uid != of.uid || is_open(&report)) {}
+    // If the pod was removed before the subscription began, no report on it would ever come.
+    if state.reports.all().iter().any(|report| report.uid == uid) {
+        loop {
+            let report = reports.next().await;
+            if report.uid == uid && !is_open(&report) {
+                break;
+            }
+        }
     }
     drop(reports);
     ended.cancel();
@@ -146,25 +207,21 @@ async fn cancel_at_end(
 }
 
 /// While a container waits to be restarted, its last run is both the current and the previous one.
-fn choose<'a>(
+fn select_run<'a>(
     runs: &[&'a ContainerLog],
     status: Option<&ContainerStatus>,
     previous: bool,
-) -> Result<&'a ContainerLog, String> {
+) -> Result<&'a ContainerLog, NoRun> {
     let state = status.and_then(|status| status.state.clone()).unwrap_or_default();
-    let has_own_run = state.running.is_some() || state.terminated.is_some();
-    if let Some(log) = runs.iter().rev().nth(usize::from(previous && has_own_run)) {
+    let has_current_run = state.running.is_some() || state.terminated.is_some();
+    if let Some(log) = runs.iter().rev().nth(usize::from(previous && has_current_run)) {
         return Ok(log);
     }
     Err(match state {
-        _ if previous => "not found".to_owned(),
-        ContainerState { terminated: Some(_), .. } => "is terminated".to_owned(),
-        ContainerState { waiting: Some(waiting), .. } => match waiting.reason.as_deref().unwrap_or("no logs yet") {
-            "ErrImagePull" => "is waiting to start: image can't be pulled".to_owned(),
-            "ImagePullBackOff" => "is waiting to start: trying and failing to pull image".to_owned(),
-            reason => format!("is waiting to start: {reason}"),
-        },
-        _ => "is not available".to_owned(),
+        _ if previous => NoRun::NoPrevious,
+        ContainerState { terminated: Some(_), .. } => NoRun::Terminated,
+        ContainerState { waiting: Some(waiting), .. } => NoRun::Waiting { reason: waiting.reason },
+        _ => NoRun::NoStatus,
     })
 }
 
@@ -174,13 +231,13 @@ mod tests {
 
     use super::*;
 
-    fn options(query: &str) -> Result<Options, String> {
+    fn options(query: &str) -> Result<LogOptions, LogsError> {
         let query = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
-        Options::parse(&query, Timestamp::from_second(10).unwrap())
+        LogOptions::parse(&query, Timestamp::from_second(10).unwrap())
     }
 
     #[test]
-    fn records_are_filtered_stamped_once_a_line_and_cut() {
+    fn records_are_filtered_timestamped_and_truncated() {
         let records = [(1, false, "old\n"), (5, false, "lo"), (6, false, "ng\n"), (7, true, "error\n")].map(
             |(second, stderr, text)| Record {
                 time: Timestamp::from_second(second).unwrap(),
@@ -194,26 +251,32 @@ mod tests {
             ("sinceTime=1970-01-01T00:00:07Z", "error\n"),
             ("sinceSeconds=9999999999999999&limitBytes=6", "old\nlo"),
         ] {
-            let mut printer = Printer { options: options(query).unwrap(), mid_line: false };
+            let mut formatter = LogFormatter { options: options(query).unwrap(), mid_line: false };
             assert_eq!(
-                [printer.print(&records[..2]), printer.print(&records[2..])].concat(),
+                [formatter.format(&records[..2]), formatter.format(&records[2..])].concat(),
                 text.as_bytes(),
                 "{query}"
             );
         }
+    }
+
+    #[test]
+    fn the_error_for_an_invalid_option_names_it() {
         for query in ["tailLines=-1", "limitBytes=0", "sinceTime=x", "sinceSeconds=1&sinceTime=1970-01-01T00:00:07Z"] {
-            assert!(options(query).unwrap_err().contains(query.split('=').next().unwrap()), "{query}");
+            assert!(options(query).unwrap_err().to_string().contains(query.split('=').next().unwrap()), "{query}");
         }
     }
 
     #[test]
-    fn the_run_follows_the_containers_state() {
+    fn the_selected_run_depends_on_the_containers_state() {
         let log = |attempt| ContainerLog { container: String::new(), attempt, path: "".into(), ended: false };
         let (first, second) = (log(0), log(1));
         let chosen = |runs: &[&ContainerLog], state| {
             let status = ContainerStatus { state: serde_json::from_value(state).unwrap(), ..Default::default() };
-            [false, true]
-                .map(|previous| choose(runs, Some(&status), previous).map_or_else(|e| e, |log| log.attempt.to_string()))
+            [false, true].map(|previous| {
+                select_run(runs, Some(&status), previous)
+                    .map_or_else(|error| error.to_string(), |log| log.attempt.to_string())
+            })
         };
         assert_eq!(chosen(&[&first], json!({"running": {}})), ["0", "not found"]);
         assert_eq!(chosen(&[&first, &second], json!({"running": {}})), ["1", "0"]);

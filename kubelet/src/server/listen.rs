@@ -1,4 +1,4 @@
-//! Connections: so many at most, and none held by a client that says nothing.
+//! Accepts connections, limits their number, and closes those of silent clients.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,46 +16,51 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tower::Layer;
 
-use super::ServerTls;
+use super::tls::ServerTls;
 
-const MOST_CONNECTIONS: usize = 512;
-const HANDSHAKE: Duration = Duration::from_secs(10);
-/// For a request's head, and so also between two requests.
-const SILENCE: Duration = Duration::from_secs(30);
+const MAX_CONNECTIONS: usize = 512;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Also limits the idle time between two requests.
+const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE_SECONDS: u32 = 60;
 
-/// The certificates that the client showed, not yet verified.
+/// The client's certificate chain, not yet verified.
 #[derive(Clone, Default)]
-pub(super) struct Presented(pub(super) Arc<[CertificateDer<'static>]>);
+pub(super) struct PeerCertificates(pub(super) Arc<[CertificateDer<'static>]>);
 
 /// Never returns. Dropping it closes every connection that was not upgraded.
 pub(super) async fn accept(listener: TcpListener, tls: Option<watch::Receiver<ServerTls>>, router: Router) {
-    let answer = |stream| {
+    let handle = |stream| {
         let acceptor = tls.as_ref().map(|tls| TlsAcceptor::from(tls.borrow().config.clone()));
-        greet(stream, acceptor, router.clone())
+        serve_connection(stream, acceptor, router.clone())
     };
-    match connections::accept("the kubelet's server", listener, MOST_CONNECTIONS, answer).await {}
+    match connections::accept("the kubelet's server", listener, MAX_CONNECTIONS, handle).await {}
 }
 
-async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
+async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
     _ = stream.set_nodelay(true);
-    // A followed log may be silent for days, and nothing else would tell that its reader's machine has gone.
+    // A followed log may be silent for days, and only a keepalive would detect that the client's machine is gone.
     _ = setsockopt(&stream, sockopt::KeepAlive, &true);
     _ = setsockopt(&stream, sockopt::TcpKeepIdle, &KEEPALIVE_SECONDS);
-    let Some(tls) = tls else { return answer(stream, Presented::default(), router).await };
-    match tokio::time::timeout(HANDSHAKE, tls.accept(stream)).await.unwrap_or_else(|late| Err(late.into())) {
+    let Some(tls) = tls else { return serve_http(stream, PeerCertificates::default(), router).await };
+    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await;
+    match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(stream) => {
-            let presented = Presented(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
-            answer(stream, presented, router).await;
+            let peer = PeerCertificates(stream.get_ref().1.peer_certificates().unwrap_or_default().into());
+            serve_http(stream, peer, router).await;
         }
         Err(error) => tracing::debug!("a TLS handshake with the kubelet's server failed: {error}"),
     }
 }
 
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, presented: Presented, router: Router) {
-    let service = TowerToHyperService::new(Extension(presented).layer(router));
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    peer: PeerCertificates,
+    router: Router,
+) {
+    let service = TowerToHyperService::new(Extension(peer).layer(router));
     let mut server = http1::Builder::new();
-    server.timer(TokioTimer::new()).header_read_timeout(SILENCE);
+    server.timer(TokioTimer::new()).header_read_timeout(HEADER_READ_TIMEOUT);
     if let Err(error) = server.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
         tracing::debug!("a connection to the kubelet's server failed: {error}");
     }

@@ -6,32 +6,32 @@ use std::path::{Path as FilePath, PathBuf};
 
 use axum::body::Body;
 use axum::extract::Path;
-use axum::http::{StatusCode, Uri, header};
+use axum::http::{Uri, header};
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use tokio::io::AsyncReadExt;
 use tokio_util::io::ReaderStream;
 
-use super::lookup::Failure;
+use super::error::RequestError;
 
 const ROOT: &str = "/var/log";
 
-pub(super) async fn get(path: Option<Path<String>>, uri: Uri) -> Result<Response, Failure> {
+pub(super) async fn get(path: Option<Path<String>>, uri: Uri) -> Result<Response, RequestError> {
     let relative = path.map(|Path(path)| path).unwrap_or_default();
-    let missing = |_| (StatusCode::NOT_FOUND, format!("there is no {relative:?} below {ROOT}\n"));
-    let path = resolve(FilePath::new(ROOT), &relative).map_err(missing)?;
+    let not_found = |_| RequestError::FileNotFound { path: relative.clone(), root: ROOT };
+    let path = resolve(FilePath::new(ROOT), &relative).map_err(not_found)?;
     if path.is_dir() {
         return Ok(match uri.path().rsplit('/').next() {
-            Some("") | None => Html(listing(&path).map_err(missing)?).into_response(),
+            Some("") | None => Html(listing(&path).map_err(not_found)?).into_response(),
             Some(last) => Redirect::permanent(&format!("./{last}/")).into_response(),
         });
     }
-    let file = tokio::fs::File::open(&path).await.map_err(missing)?;
-    let length = file.metadata().await.map_err(missing)?.len();
+    let file = tokio::fs::File::open(&path).await.map_err(not_found)?;
+    let length = file.metadata().await.map_err(not_found)?.len();
     let headers = [(header::CONTENT_TYPE, "text/plain"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((headers, Body::from_stream(ReaderStream::new(file.take(length)))).into_response())
 }
 
-/// A pod that mounts the directory can leave links and pipes in it. Links lead only within it.
+/// Accepts only files and directories inside `root`, because a pod that mounts it can leave links and pipes there.
 fn resolve(root: &FilePath, relative: &str) -> io::Result<PathBuf> {
     let (root, path) = (root.canonicalize()?, root.join(relative).canonicalize()?);
     if path.starts_with(root) && (path.is_file() || path.is_dir()) {
@@ -63,7 +63,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nothing_outside_the_root_is_reached_and_names_stay_text() {
+    fn only_files_and_directories_inside_the_root_resolve() {
         let dir = tempfile::tempdir().unwrap();
         let (root, secret) = (dir.path().join("log"), dir.path().join("secret"));
         fs::create_dir(&root).unwrap();
@@ -74,6 +74,12 @@ mod tests {
         nix::unistd::mkfifo(&root.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
         let paths = ["", "in", "out", "pipe", "../secret", secret.to_str().unwrap()];
         assert_eq!(paths.map(|path| resolve(&root, path).is_ok()), [true, true, false, false, false, false]);
-        assert!(listing(&root).unwrap().contains("<a href=\"%3Cb%3E%20%22x\">&lt;b&gt; \"x</a>"));
+    }
+
+    #[test]
+    fn a_listing_escapes_file_names() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("<b> \"x"), "").unwrap();
+        assert!(listing(dir.path()).unwrap().contains("<a href=\"%3Cb%3E%20%22x\">&lt;b&gt; \"x</a>"));
     }
 }

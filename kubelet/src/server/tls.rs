@@ -1,4 +1,4 @@
-//! The server's certificate, and who a client's certificate says the client is.
+//! The server's certificate, and the verification of clients' certificates.
 
 use std::io;
 use std::sync::Arc;
@@ -12,21 +12,34 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme};
 use x509_parser::x509::AttributeTypeAndValue;
 
-use super::auth::User;
 use crate::Node;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ClientCertError {
+    #[error("there is no client certificate")]
+    Missing,
+    #[error("this node trusts no client certificates")]
+    NoClientCa,
+    #[error(transparent)]
+    Untrusted(#[from] rustls::Error),
+    #[error(transparent)]
+    Malformed(#[from] x509_parser::nom::Err<x509_parser::error::X509Error>),
+    #[error("the client certificate has no common name")]
+    NoCommonName,
+}
 
 #[derive(Clone)]
 pub struct ServerTls {
     pub(super) config: Arc<ServerConfig>,
-    clients: Option<Arc<dyn ClientCertVerifier>>,
+    client_verifier: Option<Arc<dyn ClientCertVerifier>>,
 }
 
 impl ServerTls {
-    /// All in PEM. With no `client_ca`, only tokens authenticate.
+    /// All arguments are PEM. With no `client_ca`, clients can authenticate only by token.
     pub fn new(chain: &[u8], key: &[u8], client_ca: Option<&[u8]>) -> io::Result<Self> {
         mesolet_daemon::tls::install_provider();
         let provider = CryptoProvider::get_default().ok_or_else(|| io::Error::other("no TLS provider is installed"))?;
-        let clients = client_ca.map(|pem| {
+        let client_verifier = client_ca.map(|pem| {
             let mut roots = RootCertStore::empty();
             for authority in certificates("the client CA", pem)? {
                 roots.add(authority).map_err(unusable("the client CA"))?;
@@ -36,36 +49,32 @@ impl ServerTls {
         });
         let chain = certificates("the serving certificate", chain)?;
         let key = PrivateKeyDer::from_pem_slice(key).map_err(unusable("the private key"))?;
-        let anyone = Arc::new(AnyHolder(provider.signature_verification_algorithms));
+        let handshake_verifier = Arc::new(KeyPossessionVerifier(provider.signature_verification_algorithms));
         let config = ServerConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()
-            .and_then(|config| config.with_client_cert_verifier(anyone).with_single_cert(chain, key))
+            .and_then(|config| config.with_client_cert_verifier(handshake_verifier).with_single_cert(chain, key))
             .map_err(unusable("the serving certificate with its key"))?;
-        Ok(Self { config: Arc::new(config), clients: clients.transpose()? })
+        Ok(Self { config: Arc::new(config), client_verifier: client_verifier.transpose()? })
     }
 
-    /// With a new key, for the node's name and address.
+    /// Generates a key and a certificate for the node's name and address.
     pub fn self_signed(node: &Node, client_ca: Option<&[u8]>) -> io::Result<Self> {
-        let made = rcgen::generate_simple_self_signed([node.name.clone(), node.ip.to_string()]);
-        let made = made.map_err(unusable("the node's name for a certificate"))?;
-        Self::new(made.cert.pem().as_bytes(), made.signing_key.serialize_pem().as_bytes(), client_ca)
+        let generated = rcgen::generate_simple_self_signed([node.name.clone(), node.ip.to_string()]);
+        let generated = generated.map_err(unusable("the node's name for a certificate"))?;
+        Self::new(generated.cert.pem().as_bytes(), generated.signing_key.serialize_pem().as_bytes(), client_ca)
     }
 
-    /// Asked for each request, so that a connection does not outlive its certificate or its authority.
-    pub(super) fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<User, String> {
-        let (leaf, intermediates) = chain.split_first().ok_or("there is no client certificate")?;
-        let verifier = self.clients.as_ref().ok_or("this node trusts no client certificates")?;
-        let verified = verifier.verify_client_cert(leaf, intermediates, UnixTime::now());
-        verified.map_err(|error| error.to_string())?;
-        let (_, certificate) = x509_parser::parse_x509_certificate(leaf).map_err(|error| error.to_string())?;
+    /// Verifies a client's chain, and returns its user name and groups. It is called for each request, so that an open
+    /// connection loses access when its certificate expires or the client CA changes.
+    pub(super) fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<(String, Vec<String>), ClientCertError> {
+        let (leaf, intermediates) = chain.split_first().ok_or(ClientCertError::Missing)?;
+        let verifier = self.client_verifier.as_ref().ok_or(ClientCertError::NoClientCa)?;
+        verifier.verify_client_cert(leaf, intermediates, UnixTime::now())?;
+        let (_, certificate) = x509_parser::parse_x509_certificate(leaf)?;
         let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().ok().map(str::to_owned);
         let name = certificate.subject().iter_common_name().last().and_then(text).filter(|name| !name.is_empty());
-        let groups = certificate.subject().iter_organization().filter_map(text);
-        Ok(User {
-            name: name.ok_or("the client certificate has no common name")?,
-            groups: groups.chain(["system:authenticated".to_owned()]).collect(),
-            ..User::default()
-        })
+        let groups = certificate.subject().iter_organization().filter_map(text).collect();
+        Ok((name.ok_or(ClientCertError::NoCommonName)?, groups))
     }
 }
 
@@ -78,12 +87,12 @@ fn unusable<E: std::fmt::Display>(what: &'static str) -> impl Fn(E) -> io::Error
     move |cause| io::Error::other(format!("cannot use {what}: {cause}"))
 }
 
-/// The handshake proves only that the client holds its certificate's key. Whether that certificate is trusted is left
-/// to [`ServerTls::identify`], so that a wrong one gets a 401 that says why, and not a broken connection.
+/// Checks only that the client holds its certificate's key. [`ServerTls::identify`] checks the trust later, so that an
+/// untrusted client gets a 401 with the reason instead of a failed handshake.
 #[derive(Debug)]
-struct AnyHolder(WebPkiSupportedAlgorithms);
+struct KeyPossessionVerifier(WebPkiSupportedAlgorithms);
 
-impl ClientCertVerifier for AnyHolder {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

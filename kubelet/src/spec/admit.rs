@@ -1,4 +1,4 @@
-//! What this node allows a pod to ask for.
+//! Checks the privileges that a pod asks for against the node's settings.
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use mesolet_config::AdmissionConfig;
@@ -24,23 +24,26 @@ const SAFE_SYSCTLS: [&str; 12] = [
     "net.ipv4.tcp_wmem",
 ];
 
-/// `is_scheduled` says that a scheduler placed the pod on this node.
+/// `is_scheduled` is true if a scheduler placed the pod on this node.
 pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &AdmissionConfig) -> Result<(), PodError> {
-    let (allowed, spec, vetted) = (settings, pod.pod_spec(), source == Source::ApiServer);
+    // An API server has applied its own admission policy to the pod.
+    let (spec, from_api_server) = (pod.pod_spec(), source == Source::ApiServer);
     if let Some(container) = pod.all_containers().find(|container| security::is_privileged(container))
-        && !allowed.allow_privileged.unwrap_or(vetted)
+        && !settings.allow_privileged.unwrap_or(from_api_server)
     {
         let message =
             format!("container {} sets securityContext.privileged, which needs --allow-privileged", container.name);
         return Err(PodError::new(Reason::Forbidden, message));
     }
-    for (field, wanted, flag, sources) in [
-        ("hostNetwork", spec.host_network, "--host-network-sources", &allowed.host_network_sources),
-        ("hostPID", spec.host_pid, "--host-pid-sources", &allowed.host_pid_sources),
-        ("hostIPC", spec.host_ipc, "--host-ipc-sources", &allowed.host_ipc_sources),
+    for (field, requested, flag, sources) in [
+        ("hostNetwork", spec.host_network, "--host-network-sources", &settings.host_network_sources),
+        ("hostPID", spec.host_pid, "--host-pid-sources", &settings.host_pid_sources),
+        ("hostIPC", spec.host_ipc, "--host-ipc-sources", &settings.host_ipc_sources),
     ] {
-        let by_default = is_scheduled || source == Source::File;
-        if wanted == Some(true) && !sources.as_ref().map_or(by_default, |sources| sources.0.contains(&source)) {
+        let allowed_by_default = is_scheduled || source == Source::File;
+        if requested == Some(true)
+            && !sources.as_ref().map_or(allowed_by_default, |sources| sources.0.contains(&source))
+        {
             return Err(PodError::new(
                 Reason::Forbidden,
                 format!("spec.{field} needs the pod's source, {source}, in {flag}"),
@@ -48,7 +51,7 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
         }
     }
     for sysctl in spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten()) {
-        if let Some(cause) = forbidden(&dotted(&sysctl.name), pod, &allowed.allowed_unsafe_sysctls) {
+        if let Some(cause) = why_forbidden(&normalize_sysctl(&sysctl.name), pod, &settings.allowed_unsafe_sysctls) {
             return Err(PodError::new(Reason::SysctlForbidden, format!("forbidden sysctl: {:?} {cause}", sysctl.name)));
         }
     }
@@ -60,35 +63,37 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
     Ok(())
 }
 
-/// An ephemeral container comes after its pod was admitted, and must pass the same checks.
-pub(crate) fn admit_ephemeral(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), String> {
+/// An ephemeral container is added after its pod was admitted, and must pass the same checks.
+pub(crate) fn admit_ephemeral(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), PodError> {
     let spec = PodSpec { containers: vec![container.clone()], ..<_>::default() };
     let alone = Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: None };
     match support::review_admitted(&alone).refusals.first() {
-        Some(refusal) => Err(refusal.to_string()),
-        None => admit(&alone, Source::ApiServer, true, settings).map_err(|refusal| refusal.message),
+        Some(refusal) => Err(PodError::new(Reason::UnsupportedField, refusal)),
+        None => admit(&alone, Source::ApiServer, true, settings),
     }
 }
 
-fn forbidden(name: &str, pod: &Pod, also_allowed: &[String]) -> Option<&'static str> {
+fn why_forbidden(name: &str, pod: &Pod, allowed_unsafe: &[String]) -> Option<&'static str> {
     let matches =
         |pattern: String| pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix));
-    let of_network = name.starts_with("net.");
-    let of_ipc = name == "kernel.sem" || ["kernel.shm", "kernel.msg", "fs.mqueue."].iter().any(|p| name.starts_with(p));
-    let listed = SAFE_SYSCTLS.contains(&name) || also_allowed.iter().any(|pattern| matches(dotted(pattern)));
-    if !listed || !(of_network || of_ipc) {
+    let is_network = name.starts_with("net.");
+    let is_ipc = name == "kernel.sem" || ["kernel.shm", "kernel.msg", "fs.mqueue."].iter().any(|p| name.starts_with(p));
+    let listed =
+        SAFE_SYSCTLS.contains(&name) || allowed_unsafe.iter().any(|pattern| matches(normalize_sysctl(pattern)));
+    if !listed || !(is_network || is_ipc) {
         Some("not allowlisted")
-    } else if of_network && pod.uses_host_network() {
+    } else if is_network && pod.uses_host_network() {
         Some("not allowed with host net enabled")
-    } else if of_ipc && pod.pod_spec().host_ipc == Some(true) {
+    } else if is_ipc && pod.pod_spec().host_ipc == Some(true) {
         Some("not allowed with host ipc enabled")
     } else {
         None
     }
 }
 
-/// A name whose first separator is a slash uses dots only within its parts, as in `net/ipv4/conf/eth0.1/rp_filter`.
-pub(super) fn dotted(name: &str) -> String {
+/// Converts a sysctl's name to the form with dots. If the first separator is a slash, a dot is part of a component, as
+/// in `net/ipv4/conf/eth0.1/rp_filter`.
+pub(super) fn normalize_sysctl(name: &str) -> String {
     let swap = |c| match c {
         '/' => '.',
         '.' => '/',
@@ -111,13 +116,7 @@ mod tests {
             &format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}"),
             flags,
         );
-        admit(
-            fixture.bundle.pod(),
-            source,
-            matches!(source, Source::ApiServer | Source::Mesos),
-            &fixture.settings.admission,
-        )
-        .is_ok()
+        admit(fixture.bundle.pod(), source, source == Source::ApiServer, &fixture.settings.admission).is_ok()
     }
 
     #[test]

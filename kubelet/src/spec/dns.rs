@@ -8,27 +8,28 @@ use k8s_openapi::api::core::v1::PodDNSConfig;
 use mesolet_pod::PodExt;
 use mesolet_runtime::Dns;
 
+use super::error::SpecError;
 use crate::pod_context::PodContext;
 
-const MOST_SERVERS: usize = 3;
-const MOST_SEARCHES: usize = 32;
-const LONGEST_SEARCH_LINE: usize = 2048;
-/// Names the servers behind systemd's stub resolver, whose loopback address no pod can reach.
-const BEHIND_STUB: &str = "/run/systemd/resolve/resolv.conf";
+const MAX_SERVERS: usize = 3;
+const MAX_SEARCHES: usize = 32;
+const MAX_SEARCH_LINE_LENGTH: usize = 2048;
+/// Lists the upstream servers of systemd's stub resolver, whose loopback address no pod can reach.
+const SYSTEMD_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
 
-pub(super) struct Configured {
+pub(super) struct PodDns {
     pub(super) dns: Dns,
     /// The reason and message of each event.
     pub(super) warnings: Vec<(&'static str, String)>,
 }
 
-pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> {
+pub(super) fn configure(context: &PodContext<'_>) -> Result<PodDns, SpecError> {
     let (settings, spec) = (&context.settings.dns, context.pod.pod_spec());
     let policy = spec.dns_policy.as_deref().unwrap_or("ClusterFirst");
     let cluster_first =
         policy == "ClusterFirstWithHostNet" || (policy == "ClusterFirst" && !context.pod.uses_host_network());
     let mut warnings = Vec::new();
-    let mut dns = if policy == "None" { Dns::default() } else { of_host(settings.resolv_conf.as_deref())? };
+    let mut dns = if policy == "None" { Dns::default() } else { read_host_config(settings.resolv_conf.as_deref())? };
     if cluster_first && !settings.cluster_dns.is_empty() {
         let (namespace, domain) = (context.pod.full_name().namespace, &settings.cluster_domain);
         if !domain.is_empty() {
@@ -41,7 +42,7 @@ pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> 
             let message = "the kubelet has no --cluster-dns, so the ClusterFirst policy falls back to Default";
             warnings.push(("MissingClusterDNS", message.to_owned()));
         }
-        // An empty configuration would make the runtime copy the host's after all.
+        // Given an empty configuration, the runtime would copy the host's, which the operator has turned off.
         if policy != "None" && settings.resolv_conf.as_deref() == Some("") {
             let server = if context.node.ip.is_ipv4() { "127.0.0.1" } else { "::1" };
             dns = Dns { servers: vec![server.to_owned()], searches: vec![".".to_owned()], options: Vec::new() };
@@ -50,20 +51,23 @@ pub(super) fn configure(context: &PodContext<'_>) -> Result<Configured, String> 
     if let Some(config) = &spec.dns_config {
         merge(&mut dns, config);
     }
-    warnings.extend(fit(&mut dns).into_iter().map(|message| ("DNSConfigForming", message)));
-    Ok(Configured { dns, warnings })
+    warnings.extend(apply_limits(&mut dns).into_iter().map(|message| ("DNSConfigForming", message)));
+    Ok(PodDns { dns, warnings })
 }
 
-fn of_host(file: Option<&str>) -> Result<Dns, String> {
+fn read_host_config(file: Option<&str>) -> Result<Dns, SpecError> {
     let read = |path: &str| match fs::read(path) {
         Err(error) if file.is_none() && error.kind() == io::ErrorKind::NotFound => Ok(Dns::default()),
-        read => read.map(|bytes| parse(&String::from_utf8_lossy(&bytes))).map_err(|error| format!("{path}: {error}")),
+        Err(cause) => Err(SpecError::File { path: path.into(), cause }),
+        Ok(bytes) => Ok(parse(&String::from_utf8_lossy(&bytes))),
     };
     match file {
         Some("") => Ok(Dns::default()),
         Some(path) => read(path),
         None => match read("/etc/resolv.conf")? {
-            dns if dns.servers == ["127.0.0.53"] && Path::new(BEHIND_STUB).exists() => read(BEHIND_STUB),
+            dns if dns.servers == ["127.0.0.53"] && Path::new(SYSTEMD_RESOLV_CONF).exists() => {
+                read(SYSTEMD_RESOLV_CONF)
+            }
             dns => Ok(dns),
         },
     }
@@ -87,7 +91,7 @@ fn parse(text: &str) -> Dns {
 }
 
 fn set_option(options: &mut Vec<String>, option: String) {
-    options.retain(|known| known.split(':').next() != option.split(':').next());
+    options.retain(|existing| existing.split(':').next() != option.split(':').next());
     options.push(option);
 }
 
@@ -101,28 +105,28 @@ fn merge(dns: &mut Dns, config: &PodDNSConfig) {
     }
 }
 
-/// Cuts the lists to what resolvers read, and says what was cut.
-fn fit(dns: &mut Dns) -> Vec<String> {
+/// Truncates the lists to the limits of resolvers. Returns a warning for each list that was truncated.
+fn apply_limits(dns: &mut Dns) -> Vec<String> {
     for list in [&mut dns.servers, &mut dns.searches] {
         let mut seen = BTreeSet::new();
         list.retain(|item| seen.insert(item.clone()));
     }
-    let mut cuts = Vec::new();
-    if dns.servers.len() > MOST_SERVERS {
-        dns.servers.truncate(MOST_SERVERS);
-        let cut = "Nameserver limits were exceeded, some nameservers have been omitted";
-        cuts.push(format!("{cut}, the applied nameserver line is: {}", dns.servers.join(" ")));
+    let mut warnings = Vec::new();
+    if dns.servers.len() > MAX_SERVERS {
+        dns.servers.truncate(MAX_SERVERS);
+        let prefix = "Nameserver limits were exceeded, some nameservers have been omitted";
+        warnings.push(format!("{prefix}, the applied nameserver line is: {}", dns.servers.join(" ")));
     }
-    let wanted = dns.searches.len();
-    dns.searches.truncate(MOST_SEARCHES);
-    while dns.searches.join(" ").len() > LONGEST_SEARCH_LINE {
+    let requested = dns.searches.len();
+    dns.searches.truncate(MAX_SEARCHES);
+    while dns.searches.join(" ").len() > MAX_SEARCH_LINE_LENGTH {
         dns.searches.pop();
     }
-    if dns.searches.len() < wanted {
-        let cut = "Search Line limits were exceeded, some search paths have been omitted";
-        cuts.push(format!("{cut}, the applied search line is: {}", dns.searches.join(" ")));
+    if dns.searches.len() < requested {
+        let prefix = "Search Line limits were exceeded, some search paths have been omitted";
+        warnings.push(format!("{prefix}, the applied search line is: {}", dns.searches.join(" ")));
     }
-    cuts
+    warnings
 }
 
 #[cfg(test)]
@@ -139,7 +143,7 @@ mod tests {
         let pod = format!("metadata: {{name: p, namespace: n}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}");
         let pod = pod.replace("namespace: n}", "namespace: 'n'}");
         let fixture = Fixture::new(&pod, &flags[..1 + usize::from(cluster_dns)]);
-        let Configured { dns, warnings } = configure(&fixture.context()).unwrap();
+        let PodDns { dns, warnings } = configure(&fixture.context()).unwrap();
         let lists = [dns.servers, dns.searches, dns.options].map(|list| list.join(" "));
         (lists.join(" | "), warnings.iter().map(|(reason, _)| *reason).collect())
     }
@@ -157,11 +161,16 @@ mod tests {
         ] {
             assert_eq!(resolver(spec, true), (expected.to_owned(), vec![]), "{spec}");
         }
+    }
+
+    #[test]
+    fn with_no_cluster_dns_a_pod_gets_the_hosts_configuration_and_a_warning() {
+        let host = "10.0.0.1 | host.test | ndots:2 rotate";
         assert_eq!(resolver("", false), (host.to_owned(), vec!["MissingClusterDNS"]));
     }
 
     #[test]
-    fn the_pods_own_settings_are_merged_in_and_cut_to_fit() {
+    fn a_pods_dns_config_is_merged_in_and_truncated_to_the_limits() {
         let config = "{nameservers: [10.0.0.2, 10.0.0.3, 10.0.0.4], searches: [host.test, b], options: [{name: ndots, value: '1'}]}";
         let expected = "10.0.0.1 10.0.0.2 10.0.0.3 | host.test b | rotate ndots:1".to_owned();
         assert_eq!(

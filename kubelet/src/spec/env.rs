@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVarSource};
 use mesolet_pod::PodExt;
 
-use super::{expand, links};
+use super::error::SpecError;
+use super::{expand, service_env};
 use crate::downward;
 use crate::objects::Kind;
 use crate::pod_context::PodContext;
 
 /// More than Linux passes to a program by default.
-const LARGEST: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Environment {
@@ -28,34 +29,32 @@ impl Environment {
         self.variables.into_iter().collect()
     }
 
-    /// An error never quotes the value, which may be a secret.
-    fn set(&mut self, name: String, value: Vec<u8>) -> Result<(), String> {
+    fn set(&mut self, name: String, value: Vec<u8>) -> Result<(), SpecError> {
         let value = String::from_utf8(value).ok().filter(|value| !value.contains('\0'));
-        let value =
-            value.ok_or_else(|| format!("environment variable {name} is not UTF-8 text; mount it as a file"))?;
+        let Some(value) = value else { return Err(SpecError::BinaryVariable(name)) };
         self.size += name.len() + value.len();
-        if self.size > LARGEST {
-            return Err(format!("the environment is larger than {LARGEST} bytes at variable {name}"));
+        if self.size > MAX_BYTES {
+            return Err(SpecError::EnvironmentTooLarge { limit: MAX_BYTES, variable: name });
         }
         self.variables.insert(name, value);
         Ok(())
     }
 }
 
-pub(super) async fn of(context: &PodContext<'_>, container: &Container) -> Result<Environment, String> {
+pub(super) async fn build(context: &PodContext<'_>, container: &Container) -> Result<Environment, SpecError> {
     let mut env = Environment::default();
-    for service in context.objects.services().await.map_err(|error| error.to_string())? {
-        links::variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
+    for service in context.objects.services().await? {
+        service_env::variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
     }
     for source in container.env_from.iter().flatten() {
         let prefix = source.prefix.as_deref().unwrap_or_default();
-        for (key, value) in imported(context, source).await? {
+        for (key, value) in read_env_from(context, source).await? {
             env.set(format!("{prefix}{key}"), value)?;
         }
     }
     for variable in container.env.iter().flatten() {
         let value = match (variable.value.as_deref().unwrap_or_default(), &variable.value_from) {
-            ("", Some(source)) => referenced(context, container, source).await?,
+            ("", Some(source)) => read_value_from(context, container, source).await?,
             (text, _) => Some(expand(text, |name| env.get(name))?.into_bytes()),
         };
         if let Some(value) = value {
@@ -65,33 +64,36 @@ pub(super) async fn of(context: &PodContext<'_>, container: &Container) -> Resul
     Ok(env)
 }
 
-async fn imported(context: &PodContext<'_>, source: &EnvFromSource) -> Result<BTreeMap<String, Vec<u8>>, String> {
+async fn read_env_from(
+    context: &PodContext<'_>,
+    source: &EnvFromSource,
+) -> Result<BTreeMap<String, Vec<u8>>, SpecError> {
     let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {
         (Some(map), _) => (Kind::ConfigMapText, &map.name, map.optional),
         (_, Some(secret)) => (Kind::Secret, &secret.name, secret.optional),
         _ => return Ok(BTreeMap::new()),
     };
-    kind.read(context.objects, name, optional).await.map_err(|error| error.to_string())
+    Ok(kind.read(context.objects, name, optional).await?)
 }
 
-/// `None` if the reference is optional, and finds nothing.
-async fn referenced(
+/// `None` if the reference is optional and its object or key is missing.
+async fn read_value_from(
     context: &PodContext<'_>,
     container: &Container,
     source: &EnvVarSource,
-) -> Result<Option<Vec<u8>>, String> {
+) -> Result<Option<Vec<u8>>, SpecError> {
     let (kind, name, key, optional) = if let Some(map) = &source.config_map_key_ref {
         (Kind::ConfigMapText, &map.name, &map.key, map.optional)
     } else if let Some(secret) = &source.secret_key_ref {
         (Kind::Secret, &secret.name, &secret.key, secret.optional)
     } else {
-        let value = downward::value(context, Some(container), &source.field_ref, &source.resource_field_ref)
-            .map_err(|error| error.to_string())?;
+        let value = downward::value(context, Some(container), &source.field_ref, &source.resource_field_ref)?;
         return Ok(Some(value.into_bytes()));
     };
-    match kind.read(context.objects, name, optional).await.map_err(|error| error.to_string())?.remove(key) {
+    match kind.read(context.objects, name, optional).await?.remove(key) {
         None if optional != Some(true) => {
-            Err(format!("couldn't find key {key} in {kind} {}/{name}", context.pod.full_name().namespace))
+            let namespace = context.pod.full_name().namespace;
+            Err(SpecError::MissingKey { key: key.clone(), kind, namespace, name: name.clone() })
         }
         value => Ok(value),
     }
@@ -102,13 +104,13 @@ mod tests {
     use super::*;
     use crate::testing::Fixture;
 
-    async fn environment(container: &str) -> Result<Vec<String>, String> {
+    async fn environment(container: &str) -> Result<Vec<String>, SpecError> {
         let objects = "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: c}, data: {A: '$(B)', B: b}, binaryData: {X: aGk=}}\n\
                        ---\n{apiVersion: v1, kind: Secret, metadata: {name: s}, data: {text: aGk=, binary: /wA=}}";
         let pod =
             format!("metadata: {{name: p}}\nspec: {{containers: [{{name: m, image: i, {container}}}]}}\n{objects}");
         let fixture = Fixture::new(&pod, &[]);
-        let env = of(&fixture.context(), &fixture.bundle.pod().containers()[0]).await?;
+        let env = build(&fixture.context(), &fixture.bundle.pod().containers()[0]).await?;
         Ok(env.into_pairs().into_iter().map(|(name, value)| format!("{name}={value}")).collect())
     }
 
@@ -123,7 +125,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn what_is_missing_or_binary_is_named() {
+    async fn an_error_names_the_missing_object_or_key_or_the_binary_variable() {
         for (container, error) in [
             ("envFrom: [{configMapRef: {name: late}}]", "configmap \"late\" not found"),
             (
@@ -132,7 +134,7 @@ mod tests {
             ),
             ("envFrom: [{secretRef: {name: s}}]", "environment variable binary is not UTF-8 text; mount it as a file"),
         ] {
-            assert_eq!(environment(container).await.unwrap_err(), error);
+            assert_eq!(environment(container).await.unwrap_err().to_string(), error);
         }
     }
 }

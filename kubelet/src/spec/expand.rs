@@ -1,10 +1,12 @@
-//! `$(VAR)` in environment values, commands and sub-paths.
+//! Expands `$(VAR)` in environment values, commands and sub-paths.
+
+use super::error::SpecError;
 
 /// Variables that refer to each other can double in length at each step. Linux passes no string this long to a program.
-const LONGEST: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
-/// `$$` is one `$`. A reference that is unknown or not closed stays as it is written.
-pub(super) fn expand<'a>(text: &str, mut lookup: impl FnMut(&str) -> Option<&'a str>) -> Result<String, String> {
+/// `$$` becomes `$`. An unknown or unclosed reference is left unchanged.
+pub(super) fn expand<'a>(text: &str, mut lookup: impl FnMut(&str) -> Option<&'a str>) -> Result<String, SpecError> {
     let (mut expanded, mut rest) = (String::new(), text);
     while let Some((before, after)) = rest.split_once('$') {
         expanded.push_str(before);
@@ -18,8 +20,8 @@ pub(super) fn expand<'a>(text: &str, mut lookup: impl FnMut(&str) -> Option<&'a 
             expanded.push('$');
             rest = after.strip_prefix('$').unwrap_or(after);
         }
-        if expanded.len() > LONGEST {
-            return Err(format!("expanding $(...) references makes a value of more than {LONGEST} bytes"));
+        if expanded.len() > MAX_BYTES {
+            return Err(SpecError::ExpansionTooLarge { limit: MAX_BYTES });
         }
     }
     Ok(expanded + rest)
@@ -30,7 +32,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn references_escapes_and_oddities_expand_as_upstream_does() {
+    fn references_escapes_and_malformed_input_expand_as_upstream() {
         let lookup =
             |name: &str| [("A", "one"), ("EMPTY", ""), ("REF", "$(A)")].iter().find(|v| v.0 == name).map(|v| v.1);
         for (text, expanded) in [
@@ -46,7 +48,7 @@ mod tests {
 
     #[test]
     fn a_value_cannot_grow_without_bound() {
-        let long = "x".repeat(LONGEST / 2 + 1);
+        let long = "x".repeat(MAX_BYTES / 2 + 1);
         assert!(expand("$(A)$(A)", |_| Some(&long)).is_err());
     }
 }

@@ -1,18 +1,20 @@
-//! From a pod to what the runtime is asked for.
+//! Translates a pod into the runtime's sandbox and container specs.
 //!
-//! - `admit`: what this node allows a pod to ask for.
-//! - `env`, `expand`, `links`: the environment, `$(VAR)`, and Services.
-//! - `dns`, `hosts`: name resolution.
-//! - `mounts`, `security`: the rest of a container.
+//! - `admit`: checks the privileges that a pod asks for.
+//! - `env`, `expand`, `service_env`: the environment, `$(VAR)` references, and the variables for Services.
+//! - `dns`, `hosts`: `resolv.conf`, the host name and `/etc/hosts`.
+//! - `mounts`, `security`: a container's mounts and security context.
+//! - `error`: why a spec cannot be built.
 
 mod admit;
 mod dns;
 mod env;
+mod error;
 mod expand;
 mod hosts;
-mod links;
 mod mounts;
 mod security;
+mod service_env;
 
 use std::path::PathBuf;
 
@@ -21,16 +23,17 @@ use mesolet_pod::{PodExt, requests};
 use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
 
 pub(crate) use self::admit::{admit, admit_ephemeral};
+use self::error::SpecError;
 use self::expand::expand;
 pub(crate) use self::security::is_privileged;
 use crate::pod_context::PodContext;
 use crate::volumes::Mounted;
 
-/// The sandbox's state directory, within the pod's.
+/// The sandbox's state directory, relative to the pod's directory.
 pub(crate) const RUNTIME_DIR: &str = "runtime";
 
 /// The caller fills in `labels`, `attempt`, `cgroup_parent` and `log_dir`.
-pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
+pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError> {
     let (pod, spec) = (context.pod, context.pod.pod_spec());
     let host_network = pod.uses_host_network();
     let sysctls = spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten());
@@ -40,13 +43,13 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
         node_key: context.node.key().to_owned(),
         attempt: 0,
         labels: Default::default(),
-        hostname: if host_network { String::new() } else { hosts::Name::of(context).for_kernel(pod)? },
+        hostname: if host_network { String::new() } else { hosts::Hostname::new(context).for_kernel(pod)? },
         dns: dns::configure(context)?.dns,
         ports: if host_network { Vec::new() } else { requests::host_ports(pod).iter().map(port_mapping).collect() },
         host_network,
         host_ipc: spec.host_ipc == Some(true),
         pid: pid_namespace(pod),
-        sysctls: sysctls.map(|sysctl| (admit::dotted(&sysctl.name), sysctl.value.clone())).collect(),
+        sysctls: sysctls.map(|sysctl| (admit::normalize_sysctl(&sysctl.name), sysctl.value.clone())).collect(),
         privileged: pod.all_containers().any(is_privileged),
         cgroup_parent: String::new(),
         log_dir: PathBuf::new(),
@@ -54,7 +57,7 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, String> {
     })
 }
 
-/// Records where the pod's DNS settings fall short of what it asked for.
+/// Records a warning event for each way in which the pod's DNS configuration differs from what it asked for.
 pub(crate) fn warn_of_dns(context: &PodContext<'_>) {
     for (reason, message) in dns::configure(context).map(|configured| configured.warnings).unwrap_or_default() {
         context.events.warning(reason, message);
@@ -69,12 +72,12 @@ pub(crate) async fn container(
     attempt: u32,
     image: &Image,
     volumes: &Mounted,
-) -> Result<ContainerSpec, String> {
-    let env = env::of(context, container).await?;
+) -> Result<ContainerSpec, SpecError> {
+    let env = env::build(context, container).await?;
     let expand_all = |words: &Option<Vec<String>>| {
         words.iter().flatten().map(|word| expand(word, |name| env.get(name))).collect::<Result<_, _>>()
     };
-    let mut security = security::of(context, container, image)?;
+    let mut security = security::build(context, container, image)?;
     security.supplemental_groups.extend(volumes.values().filter_map(|volume| volume.group));
     Ok(ContainerSpec {
         name: container.name.clone(),
@@ -89,13 +92,13 @@ pub(crate) async fn container(
         tty: container.tty == Some(true),
         pid: pid_namespace(context.pod),
         security,
-        mounts: mounts::of(context, container, attempt, &env, volumes).await?,
+        mounts: mounts::build(context, container, attempt, &env, volumes).await?,
         env: env.into_pairs(),
         ..Default::default()
     })
 }
 
-/// Replaces `$(NAME)` in an exec probe's command by the container's literal environment.
+/// Expands `$(NAME)` in an exec probe's command, using only the container's literal `env` values.
 pub(crate) fn expand_probe_command(container: &Container, command: &[String]) -> Vec<String> {
     let literal = |name: &str| {
         let variable = container.env.iter().flatten().rfind(|variable| variable.name == name)?;

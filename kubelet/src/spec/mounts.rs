@@ -1,4 +1,4 @@
-//! What is mounted in a container.
+//! A container's mounts: its volumes, `/etc/hosts` and its termination log.
 
 use std::fs::{self, Permissions};
 use std::io::{self, Read};
@@ -9,46 +9,42 @@ use k8s_openapi::api::core::v1::{Container, VolumeMount};
 use mesolet_runtime::{Mount, Propagation};
 
 use super::env::Environment;
+use super::error::SpecError;
 use super::{expand, hosts};
 use crate::pod_context::PodContext;
 use crate::volumes::{Mounted, SubPath, blocking, clean_path};
 
 const HOSTS: &str = "/etc/hosts";
 
-pub(super) async fn of(
+pub(super) async fn build(
     context: &PodContext<'_>,
     container: &Container,
     attempt: u32,
     env: &Environment,
     volumes: &Mounted,
-) -> Result<Vec<Mount>, String> {
+) -> Result<Vec<Mount>, SpecError> {
     let pod_dir = context.node.pod_dir(context.uid);
-    let (mut mounts, mut outers) = (Vec::new(), Vec::new());
+    let (mut mounts, mut whole_volumes) = (Vec::new(), Vec::new());
     for (index, mount) in container.volume_mounts.iter().flatten().enumerate() {
-        let volume = volumes.get(&mount.name).ok_or_else(|| {
-            format!("cannot find volume {:?} to mount into container {:?}", mount.name, container.name)
-        })?;
+        let Some(volume) = volumes.get(&mount.name) else {
+            return Err(SpecError::UnknownVolume { volume: mount.name.clone(), container: container.name.clone() });
+        };
         let container_path = clean_path(&mount.mount_path);
         let read_only = volume.read_only || mount.read_only == Some(true);
-        let made_read_only_here = read_only && volume.has_restrictions();
-        let host_path = match sub_path(mount, env)?.or_else(|| made_read_only_here.then(PathBuf::new)) {
+        // The runtime would drop the volume's other mount options, so the kubelet makes a read-only bind mount itself.
+        let bind_read_only = read_only && volume.has_restrictions().await;
+        let host_path = match sub_path(mount, env)?.or_else(|| bind_read_only.then(PathBuf::new)) {
             None => {
-                outers.push((container_path.clone(), volume));
+                whole_volumes.push((container_path.clone(), volume));
                 volume.path.clone()
             }
             Some(path) => {
-                let sub_path = SubPath {
-                    volume: &mount.name,
-                    container: &container.name,
-                    index,
-                    path,
-                    read_only: made_read_only_here,
-                };
-                sub_path.bind(&pod_dir, volume).await.map_err(|error| {
-                    format!(
-                        "failed to prepare subPath for volumeMount {:?} of container {:?}: {error}",
-                        mount.name, container.name
-                    )
+                let sub_path =
+                    SubPath { volume: &mount.name, container: &container.name, index, path, read_only: bind_read_only };
+                sub_path.bind(&pod_dir, volume).await.map_err(|cause| SpecError::SubPath {
+                    volume: mount.name.clone(),
+                    container: container.name.clone(),
+                    cause,
                 })?
             }
         };
@@ -57,32 +53,32 @@ pub(super) async fn of(
             Some("Bidirectional") => Propagation::Bidirectional,
             _ => Propagation::Private,
         };
-        mounts.push(Mount { host_path, container_path, read_only: read_only && !made_read_only_here, propagation });
+        mounts.push(Mount { host_path, container_path, read_only: read_only && !bind_read_only, propagation });
     }
-    for (outer, volume) in outers {
+    for (outer, volume) in whole_volumes {
         for inner in &mounts {
-            if let Ok(below) = Path::new(&inner.container_path).strip_prefix(&outer) {
-                volume.make_mount_point(below, &inner.host_path);
+            if let Ok(relative) = Path::new(&inner.container_path).strip_prefix(&outer) {
+                volume.create_nested_mount_point(relative, &inner.host_path);
             }
         }
     }
 
     let is_free = |mounts: &[Mount], path: &str| mounts.iter().all(|mount| mount.container_path != path);
     if is_free(&mounts, HOSTS) && !context.pod_ips.is_empty() {
-        let text = hosts::file(context).map_err(|error| format!("reading the node's {HOSTS}: {error}"))?;
-        mounts.push(own_file(pod_dir.join("etc-hosts"), text, 0o644, HOSTS.to_owned()).await?);
+        let text = hosts::file_contents(context).map_err(SpecError::NodeHostsFile)?;
+        mounts.push(managed_file(pod_dir.join("etc-hosts"), text, 0o644, HOSTS.to_owned()).await?);
     }
     if let Some(path) =
         container.termination_message_path.as_deref().map(clean_path).filter(|path| is_free(&mounts, path))
     {
         // The container may run as any user.
         let log = context.node.termination_log(context.uid, &container.name, attempt);
-        mounts.push(own_file(log, String::new(), 0o666, path).await?);
+        mounts.push(managed_file(log, String::new(), 0o666, path).await?);
     }
     Ok(mounts)
 }
 
-fn sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, String> {
+fn sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, SpecError> {
     let Some(expression) = &mount.sub_path_expr else { return Ok(mount.sub_path.as_ref().map(PathBuf::from)) };
     let mut missing = Vec::new();
     let path = expand(expression, |name| {
@@ -90,26 +86,26 @@ fn sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, S
         missing.extend(value.is_none().then(|| name.to_owned()));
         value
     })?;
-    if missing.is_empty() { Ok(Some(path.into())) } else { Err(format!("missing value for {}", missing.join(", "))) }
+    if missing.is_empty() { Ok(Some(path.into())) } else { Err(SpecError::UnsetSubPathVariables(missing)) }
 }
 
-/// Written in place, and only if it differs: running containers have this very file mounted. They may have made it
-/// huge, and truncating it slow.
-async fn own_file(host_path: PathBuf, text: String, mode: u32, container_path: String) -> Result<Mount, String> {
+/// Writes a file for the container to mount. It is written in place, because running containers have the same file
+/// mounted, and only if it differs, because they may have made it huge and slow to truncate.
+async fn managed_file(host_path: PathBuf, text: String, mode: u32, container_path: String) -> Result<Mount, SpecError> {
     let path = host_path.clone();
     let write = move || {
-        if !holds(&path, &text).unwrap_or(false) {
+        if !has_contents(&path, &text).unwrap_or(false) {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::write(&path, text)?;
         }
         fs::set_permissions(&path, Permissions::from_mode(mode))
     };
-    blocking(write).await.map_err(|error| format!("{}: {error}", host_path.display()))?;
+    blocking(write).await.map_err(|cause| SpecError::File { path: host_path.clone(), cause })?;
     Ok(Mount { host_path, container_path, ..Default::default() })
 }
 
-/// It reads no more than it must, since the file may grow at any moment.
-fn holds(path: &Path, text: &str) -> io::Result<bool> {
+/// Reads only as much as the comparison needs, because a container can grow the file at any moment.
+fn has_contents(path: &Path, text: &str) -> io::Result<bool> {
     let mut found = Vec::new();
     fs::File::open(path)?.take(text.len() as u64 + 1).read_to_end(&mut found)?;
     Ok(found == text.as_bytes())

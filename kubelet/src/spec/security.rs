@@ -1,12 +1,13 @@
-//! Who a container runs as, and what it may do. A container's setting overrides the pod's, field by field.
+//! A container's security context. Its own settings override the pod's, field by field.
 
 use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_pod::PodExt;
 use mesolet_runtime::{Image, Profile, Security, User};
 
+use super::error::{NonRootViolation, SpecError};
 use crate::pod_context::PodContext;
 
-const MASKED: [&str; 12] = [
+const MASKED_PATHS: [&str; 12] = [
     "/proc/acpi",
     "/proc/asound",
     "/proc/interrupts",
@@ -20,73 +21,70 @@ const MASKED: [&str; 12] = [
     "/sys/devices/virtual/powercap",
     "/sys/firmware",
 ];
-const READ_ONLY: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+const READ_ONLY_PATHS: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
 
 pub(crate) fn is_privileged(container: &Container) -> bool {
     container.security_context.as_ref().is_some_and(|security| security.privileged == Some(true))
 }
 
-pub(super) fn of(context: &PodContext<'_>, container: &Container, image: &Image) -> Result<Security, String> {
-    let of_pod = context.pod.pod_spec().security_context.clone().unwrap_or_default();
-    let own = container.security_context.clone().unwrap_or_default();
-    let (user, group) = (own.run_as_user.or(of_pod.run_as_user), own.run_as_group.or(of_pod.run_as_group));
+pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Image) -> Result<Security, SpecError> {
+    let pod_level = context.pod.pod_spec().security_context.clone().unwrap_or_default();
+    let container_level = container.security_context.clone().unwrap_or_default();
+    let user = container_level.run_as_user.or(pod_level.run_as_user);
+    let group = container_level.run_as_group.or(pod_level.run_as_group);
     let image_user = image.user.clone().unwrap_or(User::Id(0));
-    if own.run_as_non_root.or(of_pod.run_as_non_root) == Some(true) {
+    if container_level.run_as_non_root.or(pod_level.run_as_non_root) == Some(true) {
         let name = context.pod.full_name();
-        let place =
-            format!("pod: \"{}_{}({})\", container: {}", name.name, name.namespace, context.uid, container.name);
-        check_not_root(user, &image_user).map_err(|breach| format!("{breach} ({place})"))?;
+        check_not_root(user, &image_user).map_err(|violation| SpecError::RunAsNonRoot {
+            violation,
+            pod: format!("{}_{}({})", name.name, name.namespace, context.uid),
+            container: container.name.clone(),
+        })?;
     }
     let privileged = is_privileged(container);
     let paths = |paths: &[&str]| paths.iter().filter(|_| !privileged).map(|&path| path.to_owned()).collect();
-    let capabilities = own.capabilities.unwrap_or_default();
-    let seccomp = own.seccomp_profile.or(of_pod.seccomp_profile).map_or(Profile::Unconfined, |seccomp| {
-        let file = || context.node.root_dir().join("seccomp").join(seccomp.localhost_profile.unwrap_or_default());
-        profile(&seccomp.type_, file)
-    });
+    let capabilities = container_level.capabilities.unwrap_or_default();
+    let seccomp =
+        container_level.seccomp_profile.or(pod_level.seccomp_profile).map_or(Profile::Unconfined, |seccomp| {
+            let file = || context.node.root_dir().join("seccomp").join(seccomp.localhost_profile.unwrap_or_default());
+            profile(&seccomp.type_, file)
+        });
+    let extra_groups = pod_level.supplemental_groups.unwrap_or_default();
     Ok(Security {
         // Runtimes take a group only together with a user.
         user: user.map(User::Id).or(group.map(|_| image_user)),
         group,
-        supplemental_groups: of_pod
-            .fs_group
-            .into_iter()
-            .chain(of_pod.supplemental_groups.into_iter().flatten())
-            .collect(),
+        supplemental_groups: pod_level.fs_group.into_iter().chain(extra_groups).collect(),
         privileged,
-        add_capabilities: added(capabilities.add.unwrap_or_default()),
-        drop_capabilities: dropped(capabilities.drop.unwrap_or_default()),
-        read_only_root: own.read_only_root_filesystem == Some(true),
-        no_new_privileges: own.allow_privilege_escalation == Some(false),
+        add_capabilities: capabilities_to_add(capabilities.add.unwrap_or_default()),
+        drop_capabilities: capabilities_to_drop(capabilities.drop.unwrap_or_default()),
+        read_only_root: container_level.read_only_root_filesystem == Some(true),
+        no_new_privileges: container_level.allow_privilege_escalation == Some(false),
         seccomp,
         apparmor: apparmor(context.pod, container),
-        masked_paths: paths(&MASKED),
-        read_only_paths: paths(&READ_ONLY),
+        masked_paths: paths(&MASKED_PATHS),
+        read_only_paths: paths(&READ_ONLY_PATHS),
     })
 }
 
-/// containerd puts `CAP_` before every name, so upstream grants nothing for one that has it already. A policy that
-/// forbids `NET_ADMIN` relies on that.
-fn added(names: Vec<String>) -> Vec<String> {
+/// containerd adds `CAP_` to every name, so under upstream a name that has the prefix already grants nothing. A policy
+/// that forbids `NET_ADMIN` relies on that.
+fn capabilities_to_add(names: Vec<String>) -> Vec<String> {
     names.iter().map(|name| name.to_uppercase()).filter(|name| !name.starts_with("CAP_")).collect()
 }
 
-/// Upstream ignores `CAP_` names here too. They are dropped all the same, which can only be safer.
-fn dropped(names: Vec<String>) -> Vec<String> {
+/// Upstream also ignores a dropped name with the `CAP_` prefix. Here it is dropped, which can only be safer.
+fn capabilities_to_drop(names: Vec<String>) -> Vec<String> {
     names.iter().map(|name| name.to_uppercase().trim_start_matches("CAP_").to_owned()).collect()
 }
 
-fn check_not_root(user: Option<i64>, image_user: &User) -> Result<(), String> {
+fn check_not_root(user: Option<i64>, image_user: &User) -> Result<(), NonRootViolation> {
     match (user, image_user) {
-        (Some(0), _) => Err("container's runAsUser breaks non-root policy".to_owned()),
-        (None, User::Id(0)) => Err("container has runAsNonRoot and image will run as root".to_owned()),
-        (None, User::Name(name)) => Err(format!(
-            "container has runAsNonRoot and image has non-numeric user ({name}), cannot verify user is non-root"
-        )),
-        // Runtimes keep 32 bits of an ID, so a larger one could come out as root.
-        (None, User::Id(id)) if i32::try_from(*id).is_err() || *id < 0 => {
-            Err(format!("container has runAsNonRoot and image has an invalid user ID ({id})"))
-        }
+        (Some(0), _) => Err(NonRootViolation::RootUser),
+        (None, User::Id(0)) => Err(NonRootViolation::RootImage),
+        (None, User::Name(name)) => Err(NonRootViolation::NamedUser(name.clone())),
+        // Runtimes keep 32 bits of an ID, so a larger one could be truncated to 0.
+        (None, User::Id(id)) if i32::try_from(*id).is_err() || *id < 0 => Err(NonRootViolation::InvalidUserId(*id)),
         _ => Ok(()),
     }
 }
@@ -102,17 +100,17 @@ pub(super) fn apparmor(pod: &Pod, container: &Container) -> Option<Profile<Strin
             }
         })
     };
-    let own = container.security_context.as_ref().and_then(|security| security.app_armor_profile.as_ref());
-    let of_pod = pod.pod_spec().security_context.as_ref().and_then(|security| security.app_armor_profile.as_ref());
-    let [own, of_pod] = [own, of_pod]
+    let container_level = container.security_context.as_ref().and_then(|security| security.app_armor_profile.as_ref());
+    let pod_level = pod.pod_spec().security_context.as_ref().and_then(|security| security.app_armor_profile.as_ref());
+    let [container_level, pod_level] = [container_level, pod_level]
         .map(|field| field.map(|field| profile(&field.type_, || field.localhost_profile.clone().unwrap_or_default())));
-    own.or_else(annotated).or(of_pod)
+    container_level.or_else(annotated).or(pod_level)
 }
 
-fn profile<T>(kind: &str, local: impl FnOnce() -> T) -> Profile<T> {
+fn profile<T>(kind: &str, localhost: impl FnOnce() -> T) -> Profile<T> {
     match kind {
         "Unconfined" => Profile::Unconfined,
-        "Localhost" => Profile::Localhost(local()),
+        "Localhost" => Profile::Localhost(localhost()),
         _ => Profile::RuntimeDefault,
     }
 }
@@ -122,7 +120,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_user_that_is_surely_not_root_passes() {
+    fn run_as_non_root_accepts_only_a_numeric_user_other_than_root() {
         assert!(check_not_root(Some(1000), &User::Id(0)).is_ok());
         assert!(check_not_root(None, &User::Id(1000)).is_ok());
         assert!(check_not_root(Some(0), &User::Id(1000)).is_err());

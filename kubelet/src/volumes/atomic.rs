@@ -1,7 +1,7 @@
-//! Replaces all of a volume's files at once, in upstream's layout, which programs watch for changes.
+//! Replaces all of a volume's files at once. The layout is upstream's, because programs watch it for changes.
 //!
-//! The files are in a directory named for the time. `..data` links to it, and each top-level name links into `..data`,
-//! so renaming one link changes them all.
+//! Each version of the files, a *generation*, is a directory named by a timestamp. `..data` links to the current one,
+//! and each top-level name links into `..data`, so replacing that one link changes every file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Permissions};
@@ -11,6 +11,7 @@ use std::path::{Component, Path, PathBuf};
 
 use mesolet_daemon::{tree, unless_absent};
 
+use super::error::VolumeError;
 use super::nested;
 
 const DATA: &str = "..data";
@@ -22,19 +23,19 @@ pub(super) struct File {
     pub(super) owner: Option<u32>,
 }
 
-/// By paths that [`relative`] has passed.
+/// Keyed by paths from [`validate_path`].
 pub(super) type Files = BTreeMap<PathBuf, File>;
 
-pub(super) fn relative(path: &str) -> Result<PathBuf, String> {
+pub(super) fn validate_path(path: &str) -> Result<PathBuf, VolumeError> {
     let clean: PathBuf = Path::new(path).components().filter(|part| *part != Component::CurDir).collect();
-    let plain = clean.components().all(|part| matches!(part, Component::Normal(_)));
-    if plain && clean.to_str().is_some_and(|clean| !clean.is_empty() && !clean.starts_with("..")) {
+    let is_normal = clean.components().all(|part| matches!(part, Component::Normal(_)));
+    if is_normal && clean.to_str().is_some_and(|clean| !clean.is_empty() && !clean.starts_with("..")) {
         return Ok(clean);
     }
-    Err(format!("invalid path {path:?}: it must be relative, and neither contain nor start with '..'"))
+    Err(VolumeError::InvalidPath(path.to_owned()))
 }
 
-/// What containers have mounted in and from the volume, which a change must not take from them.
+/// The mounts into and out of the volume, which an update must preserve.
 #[derive(Default)]
 pub(super) struct InUse {
     pub(super) mount_points: BTreeSet<PathBuf>,
@@ -42,21 +43,21 @@ pub(super) struct InUse {
     pub(super) sub_paths: BTreeSet<u64>,
 }
 
-/// With a `group`, everything belongs to it and is readable by it.
+/// With a `group`, that group owns every file and can read it.
 pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>, in_use: &InUse) -> io::Result<()> {
     if group.is_some() {
         files.values_mut().for_each(|file| file.mode |= 0o440);
     }
-    if !holds(&dir.join(DATA), &files, &in_use.mount_points) {
+    if !is_up_to_date(&dir.join(DATA), &files, &in_use.mount_points) {
         let generation = PathBuf::from(jiff::Timestamp::now().strftime("..%Y_%m_%d_%H_%M_%S.%9f").to_string());
-        if let Err(error) = fill(&dir.join(&generation), &files, group) {
+        if let Err(error) = write_generation(&dir.join(&generation), &files, group) {
             _ = tree::remove(&dir.join(&generation));
             return Err(error);
         }
-        // The inner of two first, while its path still leads to it.
+        // A nested mount point is moved before the one that contains it, while its path is still valid.
         for point in in_use.mount_points.iter().rev() {
             if let Err(error) = nested::carry_over(dir, point, &generation) {
-                tracing::warn!("what is mounted at {} is lost: {error}", dir.join(point).display());
+                tracing::warn!("cannot preserve the mount at {}: {error}", dir.join(point).display());
             }
         }
         let next = dir.join("..data_tmp");
@@ -68,7 +69,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>, in_use: &I
     remove_outdated(dir, &in_use.sub_paths)
 }
 
-/// Links each top-level name of the current generation. It fails if there is no such generation.
+/// Links each top-level name of the current generation. Fails if there is no generation yet.
 pub(super) fn link_names(dir: &Path, group: Option<u32>) -> io::Result<()> {
     for entry in fs::read_dir(dir.join(DATA))? {
         let name = entry?.file_name();
@@ -91,8 +92,8 @@ fn remove_outdated(dir: &Path, sub_paths: &BTreeSet<u64>) -> io::Result<()> {
         let is_outdated = if entry.file_type()?.is_symlink() {
             !path.exists()
         } else {
-            // What is neither a link nor a generation is the mount point of another volume.
-            name.as_encoded_bytes().starts_with(b"..") && name != current && !contains_any(&path, sub_paths)
+            // An entry that is neither a link nor a generation is the mount point of another volume.
+            name.as_encoded_bytes().starts_with(b"..") && name != current && !contains_inode(&path, sub_paths)
         };
         if is_outdated {
             tree::remove(&path)?;
@@ -101,39 +102,39 @@ fn remove_outdated(dir: &Path, sub_paths: &BTreeSet<u64>) -> io::Result<()> {
     Ok(())
 }
 
-fn contains_any(generation: &Path, inodes: &BTreeSet<u64>) -> bool {
+fn contains_inode(generation: &Path, inodes: &BTreeSet<u64>) -> bool {
     let mut found = false;
     _ = tree::walk(generation, &|| inodes.is_empty(), |_, file| found |= inodes.contains(&file.ino()));
     found
 }
 
-fn holds(generation: &Path, files: &Files, mount_points: &BTreeSet<PathBuf>) -> bool {
+fn is_up_to_date(generation: &Path, files: &Files, mount_points: &BTreeSet<PathBuf>) -> bool {
     let is_file = |path: &Path| fs::symlink_metadata(generation.join(path)).is_ok_and(|found| found.is_file());
     let same = |(path, file): (&PathBuf, &File)| {
         let path = generation.join(path);
         fs::symlink_metadata(&path).is_ok_and(|found| found.is_file() && found.mode() & 0o777 == file.mode)
             && fs::read(&path).is_ok_and(|bytes| bytes == file.bytes)
     };
-    let others = mount_points.iter().filter(|point| !files.contains_key(*point) && is_file(point)).count();
+    let extra_mount_points = mount_points.iter().filter(|point| !files.contains_key(*point) && is_file(point)).count();
     let mut count = 0;
     tree::walk(generation, &|| false, |_, found| count += usize::from(!found.is_dir())).is_ok()
-        && count == files.len() + others
+        && count == files.len() + extra_mount_points
         && files.iter().all(same)
 }
 
-fn fill(generation: &Path, files: &Files, group: Option<u32>) -> io::Result<()> {
-    let own = |path: &Path, owner, mode| {
+fn write_generation(generation: &Path, files: &Files, group: Option<u32>) -> io::Result<()> {
+    let set_owner_and_mode = |path: &Path, owner, mode| {
         chown(path, owner, group)?;
         fs::set_permissions(path, Permissions::from_mode(mode))
     };
     let dirs: BTreeSet<_> = files.keys().flat_map(|path| path.ancestors().skip(1)).chain([Path::new("")]).collect();
     for dir in dirs.into_iter().map(|dir| generation.join(dir)) {
         fs::create_dir(&dir)?;
-        own(&dir, None, if group.is_some() { 0o2755 } else { 0o755 })?;
+        set_owner_and_mode(&dir, None, if group.is_some() { 0o2755 } else { 0o755 })?;
     }
     for (name, file) in files {
         let path = generation.join(name);
-        let written = fs::write(&path, &file.bytes).and_then(|()| own(&path, file.owner, file.mode));
+        let written = fs::write(&path, &file.bytes).and_then(|()| set_owner_and_mode(&path, file.owner, file.mode));
         written.map_err(|error| io::Error::new(error.kind(), format!("writing {}: {error}", name.display())))?;
     }
     Ok(())
@@ -149,7 +150,7 @@ mod tests {
 
     fn put_with(dir: &Path, files: &[(&str, &str)], in_use: &InUse) -> io::Result<PathBuf> {
         let file = |(path, text): &(&str, &str)| {
-            (relative(path).unwrap(), File { bytes: text.as_bytes().into(), mode: 0o640, owner: None })
+            (validate_path(path).unwrap(), File { bytes: text.as_bytes().into(), mode: 0o640, owner: None })
         };
         write(dir, files.iter().map(file).collect(), None, in_use)?;
         fs::read_link(dir.join(DATA))
@@ -160,11 +161,17 @@ mod tests {
     }
 
     #[test]
-    fn files_change_together_and_only_when_they_differ() {
+    fn writing_the_same_files_keeps_the_generation() {
         let dir = tempfile::tempdir().unwrap();
         let first = put(dir.path(), &[("a", "1"), ("./sub/b", "2")]).unwrap();
         assert_eq!(fs::read_to_string(dir.path().join("sub/b")).unwrap(), "2");
         assert_eq!(put(dir.path(), &[("a", "1"), ("sub/b", "2")]).unwrap(), first);
+    }
+
+    #[test]
+    fn an_update_removes_old_files_but_not_the_mount_point_of_another_volume() {
+        let dir = tempfile::tempdir().unwrap();
+        put(dir.path(), &[("a", "1"), ("sub/b", "2")]).unwrap();
         fs::create_dir(dir.path().join("mount-point")).unwrap();
         let second = put(dir.path(), &[("a", "1")]).unwrap();
         assert_eq!(names(dir.path()), [second, DATA.into(), "a".into(), "mount-point".into()].into());
@@ -195,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn a_write_that_fails_keeps_the_last_files() {
+    fn a_failed_write_keeps_the_previous_files() {
         let dir = tempfile::tempdir().unwrap();
         let first = put(dir.path(), &[("a", "1")]).unwrap();
         assert!(put(dir.path(), &[("a", "2"), ("a/b", "3")]).is_err());
@@ -204,9 +211,9 @@ mod tests {
     }
 
     #[test]
-    fn no_path_leaves_the_volume_or_meets_its_own_files() {
+    fn a_path_outside_the_volume_or_starting_with_two_dots_is_invalid() {
         for path in ["", ".", "/etc/passwd", "../x", "a/../../x", "..data", "./..data/x"] {
-            assert!(relative(path).is_err(), "{path}");
+            assert!(validate_path(path).is_err(), "{path}");
         }
     }
 }

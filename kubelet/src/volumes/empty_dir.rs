@@ -1,4 +1,4 @@
-//! A directory that lives as long as the pod, on disk or in memory. The limit of one on disk is kept by eviction.
+//! `emptyDir`: a directory on disk or in memory that lives as long as the pod. On disk, eviction enforces its limit.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -10,7 +10,8 @@ use k8s_openapi::api::core::v1::EmptyDirVolumeSource;
 use mesolet_pod::requests::{self, MEMORY};
 use mesolet_pod::{Bytes, Quantity};
 
-use super::{Plugin, Volume, fs_group, mounts};
+use super::error::VolumeError;
+use super::{MountedVolume, Plugin, fs_group, mounts};
 use crate::pod_context::PodContext;
 
 pub(super) struct EmptyDir<'a>(pub(super) &'a EmptyDirVolumeSource);
@@ -27,38 +28,39 @@ impl Plugin for EmptyDir<'_> {
         "kubernetes.io~empty-dir"
     }
 
-    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume> {
-        let limit = self.0.size_limit.as_ref().map(Quantity::try_from).transpose().map_err(io::Error::other)?;
+    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError> {
+        let limit = self.0.size_limit.as_ref().map(Quantity::try_from).transpose()?;
         let medium = match self.0.medium.as_deref() {
             None | Some("") => Medium::Disk,
             Some("Memory") => Medium::Memory { limit: limit.map(|limit| limit.bytes()) },
-            Some(other) => return Err(io::Error::other(format!("unknown storage medium {other:?}"))),
+            Some(other) => return Err(VolumeError::UnknownMedium(other.to_owned())),
         };
-        make(context, &dir, medium)?;
-        Ok(Volume::at(dir))
+        create(context, &dir, medium)?;
+        Ok(MountedVolume::new(dir))
     }
 }
 
-/// Leaves one that is already there as its containers have made it.
-pub(super) fn make(context: &PodContext<'_>, dir: &Path, medium: Medium) -> io::Result<()> {
-    // Volume names have no dots. The mark says that the mode and group were set, which a crash may have prevented.
-    let mark = dir.with_extension("ready");
+/// A directory that is already set up keeps the mode and group that its containers gave it.
+pub(super) fn create(context: &PodContext<'_>, dir: &Path, medium: Medium) -> io::Result<()> {
+    // The marker shows that the mode and group were set, which a crash may have prevented. Its name cannot collide with
+    // a volume's, which has no dots.
+    let marker = dir.with_extension("ready");
     fs::create_dir_all(dir)?;
-    let mut fresh = !mark.exists();
+    let mut is_new = !marker.exists();
     if let Medium::Memory { limit } = medium {
-        let of_pod = requests::pod_limit(context.pod, MEMORY).map(|limit| limit.bytes());
-        let limits = [limit, of_pod, Some(context.machine.allocatable.memory)];
-        fresh |=
-            mounts::tmpfs(dir, limits.into_iter().flatten().filter(|limit| limit.0 > 0).min().unwrap_or_default())?;
+        let pod_limit = requests::pod_limit(context.pod, MEMORY).map(|limit| limit.bytes());
+        let limits = [limit, pod_limit, Some(context.machine.allocatable.memory)];
+        let size = limits.into_iter().flatten().filter(|limit| limit.0 > 0).min().unwrap_or_default();
+        is_new |= mounts::ensure_tmpfs(dir, size)?;
     }
-    if fresh {
+    if is_new {
         let group = fs_group(context);
         chown(dir, None, group)?;
         let set_group = if group.is_some() { 0o2000 } else { 0 };
-        // Upstream leaves a tmpfs as the kernel makes it.
+        // Upstream keeps the sticky bit that a new tmpfs has.
         let sticky = if matches!(medium, Medium::Memory { .. }) { 0o1000 } else { 0 };
         fs::set_permissions(dir, Permissions::from_mode(0o777 | set_group | sticky))?;
-        fs::write(mark, "")?;
+        fs::write(marker, "")?;
     }
     Ok(())
 }

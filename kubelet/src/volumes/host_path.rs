@@ -1,4 +1,4 @@
-//! A path on the node.
+//! `hostPath`: a path on the node.
 
 use std::fs::{self, DirBuilder, FileType, OpenOptions};
 use std::io;
@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
-use super::{Plugin, Volume, blocking, record};
+use super::error::VolumeError;
+use super::{MountedVolume, Plugin, blocking, checkpoint};
 use crate::pod_context::PodContext;
 
 pub(super) struct HostPath<'a>(pub(super) &'a HostPathVolumeSource);
@@ -19,16 +20,16 @@ impl Plugin for HostPath<'_> {
         "kubernetes.io~host-path"
     }
 
-    async fn set_up(&self, _: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume> {
+    async fn set_up(&self, _: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError> {
         let volume = self.check().await?;
-        if record::load(&dir).is_none() {
-            record::save(&dir, &volume);
+        if checkpoint::load(&dir).is_none() {
+            checkpoint::save(&dir, &volume);
         }
         Ok(volume)
     }
 
-    fn recover(&self, _: &PodContext<'_>, dir: &Path) -> Option<Volume> {
-        record::load(dir).filter(|volume| volume.path == self.path())
+    fn recover(&self, _: &PodContext<'_>, dir: &Path) -> Option<MountedVolume> {
+        checkpoint::load(dir).filter(|volume| volume.path == self.path())
     }
 }
 
@@ -37,23 +38,23 @@ impl HostPath<'_> {
         Path::new("/").join(&self.0.path)
     }
 
-    pub(super) async fn check(&self) -> io::Result<Volume> {
+    pub(super) async fn check(&self) -> io::Result<MountedVolume> {
         let (path, kind) = (self.path(), self.0.type_.clone().unwrap_or_default());
-        blocking(move || ensure(&path, &kind).map(|()| Volume::at(path))).await
+        blocking(move || create_and_check_type(&path, &kind).map(|()| MountedVolume::new(path))).await
     }
 }
 
-fn ensure(path: &Path, kind: &str) -> io::Result<()> {
-    let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
+fn create_and_check_type(path: &Path, kind: &str) -> io::Result<()> {
+    let with_path = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
     match kind {
-        // With no type, the runtime makes a missing path a directory.
+        // With no type, the runtime creates a missing path as a directory.
         "" => return Ok(()),
         _ if path.exists() => {}
-        "DirectoryOrCreate" => DirBuilder::new().recursive(true).mode(0o755).create(path).map_err(named)?,
-        "FileOrCreate" => drop(OpenOptions::new().append(true).create(true).mode(0o644).open(path).map_err(named)?),
+        "DirectoryOrCreate" => DirBuilder::new().recursive(true).mode(0o755).create(path).map_err(with_path)?,
+        "FileOrCreate" => drop(OpenOptions::new().append(true).create(true).mode(0o644).open(path).map_err(with_path)?),
         _ => {}
     }
-    let (is_right, noun): (fn(&FileType) -> bool, _) = match kind {
+    let (has_type, noun): (fn(&FileType) -> bool, _) = match kind {
         "Directory" | "DirectoryOrCreate" => (FileType::is_dir, "directory"),
         "File" | "FileOrCreate" => (FileType::is_file, "file"),
         "Socket" => (FileType::is_socket, "socket file"),
@@ -61,7 +62,7 @@ fn ensure(path: &Path, kind: &str) -> io::Result<()> {
         "BlockDevice" => (FileType::is_block_device, "block device"),
         _ => return Err(io::Error::other(format!("{kind:?} is not a hostPath type"))),
     };
-    if fs::metadata(path).is_ok_and(|found| is_right(&found.file_type())) {
+    if fs::metadata(path).is_ok_and(|found| has_type(&found.file_type())) {
         return Ok(());
     }
     Err(io::Error::other(format!("hostPath type check failed: {} is not a {noun}", path.display())))

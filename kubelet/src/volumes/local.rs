@@ -1,5 +1,5 @@
-//! A persistent volume that is a directory of the node. It is bound into the directory of each pod that uses it, which
-//! applies its mount options and shows who its users are.
+//! A PersistentVolume that is a directory on the node. It is bind-mounted into the directory of each pod that uses it.
+//! The bind mount applies the volume's mount options, and shows which pods use the volume.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -13,19 +13,20 @@ use std::{fs, io};
 use mesolet_pod::PodExt;
 use tokio_util::sync::CancellationToken;
 
-use super::{VOLUMES, Volume, blocking, fs_group, mounts, ownership, record};
+use super::error::VolumeError;
+use super::{MountedVolume, VOLUMES, blocking, checkpoint, fs_group, mounts, ownership};
 use crate::pod_context::PodContext;
 use crate::sync::lock;
 
 pub(super) const PLUGIN: &str = "kubernetes.io~local-volume";
-const FIRST_PROGRESS_EVENT: Duration = Duration::from_secs(30);
-const BETWEEN_PROGRESS_EVENTS: Duration = Duration::from_secs(60);
+const FIRST_PROGRESS_EVENT_DELAY: Duration = Duration::from_secs(30);
+const PROGRESS_EVENT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A device and an inode.
 type FileId = (u64, u64);
 
 pub(super) struct Local<'a> {
-    /// The PersistentVolume's.
+    /// The name of the PersistentVolume.
     pub(super) name: &'a str,
     pub(super) source: PathBuf,
     pub(super) options: Vec<String>,
@@ -33,20 +34,24 @@ pub(super) struct Local<'a> {
 }
 
 impl Local<'_> {
-    pub(super) async fn set_up(self, context: &PodContext<'_>, dir: &Path) -> io::Result<Volume> {
+    pub(super) async fn set_up(self, context: &PodContext<'_>, dir: &Path) -> Result<MountedVolume, VolumeError> {
         let (name, read_only) = (self.name, self.options.iter().any(|option| option == "ro"));
-        let root = self.root().await?;
-        let (id, turn) = (file_id(&root), lock_of(file_id(&root)));
-        let _turn = self.stopping.run_until_cancelled(turn.lock()).await.ok_or(io::ErrorKind::Interrupted)?;
-        // Read again, since another pod may have had its turn meanwhile.
-        let root = self.root().await?;
+        let root = self.root_metadata().await?;
+        let (id, mutex) = (file_id(&root), volume_mutex(file_id(&root)));
+        let guard = self.stopping.run_until_cancelled(mutex.lock()).await;
+        let _guard = guard.ok_or_else(|| io::Error::from(io::ErrorKind::Interrupted))?;
+        // Read again, because another pod may have changed the ownership while this one waited for the lock.
+        let root = self.root_metadata().await?;
         if let Some(group) = fs_group(context) {
-            let (pods, own) = (context.node.pods_dir(), context.node.pod_dir(context.uid));
+            let (pods, own_dir) = (context.node.pods_dir(), context.node.pod_dir(context.uid));
             let security = context.pod.pod_spec().security_context.as_ref();
-            let by_root = security.and_then(|it| it.fs_group_change_policy.as_deref()) == Some("OnRootMismatch");
-            // `dir` is made once the group has been changed. A record that is out of date means a reboot, so do it again.
-            let is_done = dir.exists() && !record::exists(dir) || by_root && ownership::is_shared(&root, group);
-            if blocking(move || has_other_user(&pods, &own, id)).await? {
+            let on_root_mismatch =
+                security.and_then(|it| it.fs_group_change_policy.as_deref()) == Some("OnRootMismatch");
+            // `dir` is created after the group is changed. A stale checkpoint means a reboot, so the group is changed
+            // again.
+            let is_done =
+                dir.exists() && !checkpoint::exists(dir) || on_root_mismatch && ownership::has_fs_group(&root, group);
+            if blocking(move || is_used_by_other_pod(&pods, &own_dir, id)).await? {
                 if root.gid() != group {
                     let message = format!(
                         "The requested fsGroup is {group}, but the volume {name} has GID {}. The volume may not be shareable.",
@@ -55,39 +60,38 @@ impl Local<'_> {
                     context.events.warning("AlreadyMountedVolume", message);
                 }
             } else if !read_only && !is_done {
-                self.share(context, group).await?;
+                self.apply_fs_group(context, group).await?;
             }
         }
-        for option in self.options.iter().filter(|option| mounts::flags_of(option).is_none()) {
+        for option in self.options.iter().filter(|option| mounts::option_flags(option).is_none()) {
             let message = format!("mount option {option:?} of persistent volume {name} has no effect on a directory");
             context.events.warning("IgnoredField", message);
         }
-        // Where it makes no difference the runtime gets the source: one that cannot see the kubelet's mounts would
-        // otherwise give the pod an empty directory, which goes with the pod.
+        // With no options to apply, the runtime gets the source itself. A runtime that cannot see the kubelet's mounts
+        // would otherwise give the pod an empty directory, which is deleted with the pod.
         let path = if self.options.is_empty() { self.source.clone() } else { dir.to_owned() };
         let (source, options, dir) = (self.source, self.options, dir.to_owned());
         blocking(move || {
             mounts::unmount_below(&dir)?;
             fs::create_dir_all(&dir)?;
-            mounts::bind_with(&source, &dir, &options)
+            mounts::bind(&source, &dir, &options)
         })
         .await?;
-        Ok(Volume { read_only, ..Volume::at(path) })
+        Ok(MountedVolume { read_only, ..MountedVolume::new(path) })
     }
 
-    async fn root(&self) -> io::Result<fs::Metadata> {
-        tokio::fs::metadata(&self.source).await.ok().filter(fs::Metadata::is_dir).ok_or_else(|| {
-            let (name, path) = (self.name, self.source.display());
-            io::Error::other(format!("persistent volume {name} names {path}, which is not a directory"))
-        })
+    async fn root_metadata(&self) -> Result<fs::Metadata, VolumeError> {
+        let metadata = tokio::fs::metadata(&self.source).await.ok().filter(fs::Metadata::is_dir);
+        metadata.ok_or_else(|| VolumeError::NotADirectory { volume: self.name.to_owned(), path: self.source.clone() })
     }
 
-    /// The walk ends early if the pod is stopped, or the kubelet.
-    async fn share(&self, context: &PodContext<'_>, group: u32) -> io::Result<()> {
+    /// Stops early if the pod or the kubelet stops.
+    async fn apply_fs_group(&self, context: &PodContext<'_>, group: u32) -> io::Result<()> {
         let (stop, visited) = (self.stopping.child_token(), Arc::new(AtomicU64::new(0)));
-        let (_abandoned, source, count) = (stop.clone().drop_guard(), self.source.clone(), visited.clone());
-        let mut walk = pin!(blocking(move || ownership::share(&source, group, &|| stop.is_cancelled(), &count)));
-        let mut wait = FIRST_PROGRESS_EVENT;
+        let (_stop_on_drop, source, count) = (stop.clone().drop_guard(), self.source.clone(), visited.clone());
+        let mut walk =
+            pin!(blocking(move || ownership::apply_fs_group(&source, group, &|| stop.is_cancelled(), &count)));
+        let mut wait = FIRST_PROGRESS_EVENT_DELAY;
         loop {
             if let Ok(result) = tokio::time::timeout(wait, &mut walk).await {
                 return result;
@@ -99,7 +103,7 @@ impl Local<'_> {
                 visited.load(Ordering::Relaxed)
             );
             context.events.warning("VolumePermissionChangeInProgress", message);
-            wait = BETWEEN_PROGRESS_EVENTS;
+            wait = PROGRESS_EVENT_INTERVAL;
         }
     }
 }
@@ -108,8 +112,8 @@ fn file_id(file: &fs::Metadata) -> FileId {
     (file.dev(), file.ino())
 }
 
-/// Of two pods that start together, only one may find the volume unused.
-fn lock_of(volume: FileId) -> Arc<tokio::sync::Mutex<()>> {
+/// Serializes the set-up of a volume, so that two pods that start together cannot both find it unused.
+fn volume_mutex(volume: FileId) -> Arc<tokio::sync::Mutex<()>> {
     static LOCKS: Mutex<BTreeMap<FileId, Weak<tokio::sync::Mutex<()>>>> = Mutex::new(BTreeMap::new());
     let mut locks = lock(&LOCKS);
     locks.retain(|_, it| it.strong_count() > 0);
@@ -118,7 +122,7 @@ fn lock_of(volume: FileId) -> Arc<tokio::sync::Mutex<()>> {
     found
 }
 
-fn has_other_user(pods_dir: &Path, own_dir: &Path, volume: FileId) -> io::Result<bool> {
+fn is_used_by_other_pod(pods_dir: &Path, own_dir: &Path, volume: FileId) -> io::Result<bool> {
     let others = fs::read_dir(pods_dir)?.flatten().map(|pod| pod.path()).filter(|pod| pod != own_dir);
     let mut bound = others.flat_map(|pod| fs::read_dir(pod.join(VOLUMES).join(PLUGIN))).flatten().flatten();
     Ok(bound.any(|dir| dir.metadata().is_ok_and(|dir| file_id(&dir) == volume)))

@@ -1,20 +1,22 @@
-//! A pod's volumes. Each kind is a [`Plugin`], and lives where upstream's does: `POD_DIR/volumes/PLUGIN/NAME`.
+//! A pod's volumes. Each type is a [`Plugin`], and has upstream's path: `POD_DIR/volumes/PLUGIN/NAME`.
 //!
-//! - `claim` (with `local`), `empty_dir`, `host_path`, `projected` (ConfigMaps, Secrets and the downward API too): the
-//!   plugins; `record`: what a restarted kubelet knows of their work.
-//! - `atomic`: replacing a volume's files all at once; `nested`: keeping what is mounted among them.
-//! - `ownership`: `fsGroup`; `sub_path`: mounting a part of a volume; `mounts`: the system calls.
+//! - `claim` (with `local`), `empty_dir`, `host_path`, `projected` (also ConfigMaps, Secrets and the downward API): the
+//!   plugins.
+//! - `checkpoint`: what a restarted kubelet knows about a volume. `error`: why a volume could not be set up.
+//! - `atomic`: replaces a volume's files all at once. `nested`: preserves the mounts among those files.
+//! - `ownership`: applies `fsGroup`. `sub_path`: mounts a part of a volume. `mounts`: the system calls.
 
 mod atomic;
+mod checkpoint;
 mod claim;
 mod empty_dir;
+mod error;
 mod host_path;
 mod local;
 mod mounts;
 mod nested;
 mod ownership;
 mod projected;
-mod record;
 mod sub_path;
 
 use std::collections::BTreeMap;
@@ -26,6 +28,7 @@ use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::{PodExt, PodUid};
 use tokio_util::sync::CancellationToken;
 
+use self::error::{MountFailure, VolumeError};
 pub(crate) use self::sub_path::SubPath;
 use crate::pod_context::PodContext;
 use crate::{Node, pod_dirs, trash};
@@ -36,76 +39,85 @@ const SUB_PATHS: &str = "volume-subpaths";
 #[async_trait]
 trait Plugin: Send + Sync {
     fn name(&self) -> &'static str;
-    /// May be called any number of times. `dir` is the plugin's to make, if it needs one.
-    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> io::Result<Volume>;
+    /// Idempotent. The plugin creates `dir` if it needs a directory.
+    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError>;
     /// The volume as an earlier `set_up` left it, perhaps in an earlier process.
-    fn recover(&self, _context: &PodContext<'_>, _dir: &Path) -> Option<Volume> {
+    fn recover(&self, _context: &PodContext<'_>, _dir: &Path) -> Option<MountedVolume> {
         None
     }
 }
 
 fn plugin<'v>(volume: &'v api::Volume, stopping: &'v CancellationToken) -> Option<Box<dyn Plugin + 'v>> {
-    fn boxed<'a>(plugin: impl Plugin + 'a) -> Box<dyn Plugin + 'a> {
-        Box::new(plugin)
+    if let Some(source) = &volume.empty_dir {
+        Some(Box::new(empty_dir::EmptyDir(source)))
+    } else if let Some(source) = &volume.host_path {
+        Some(Box::new(host_path::HostPath(source)))
+    } else if let Some(plugin) = claim::ClaimPlugin::new(volume, stopping) {
+        Some(Box::new(plugin))
+    } else {
+        Some(Box::new(projected::Projected::new(volume)?))
     }
-    (volume.empty_dir.as_ref().map(empty_dir::EmptyDir).map(boxed))
-        .or_else(|| volume.host_path.as_ref().map(host_path::HostPath).map(boxed))
-        .or_else(|| claim::Claimed::of(volume, stopping).map(boxed))
-        .or_else(|| projected::Projected::of(volume).map(boxed))
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Volume {
+pub(crate) struct MountedVolume {
     pub(crate) path: PathBuf,
-    /// Whatever its mounts say.
+    /// If set, every mount of the volume is read-only.
     pub(crate) read_only: bool,
     /// A supplemental group for all of the pod's containers.
     pub(crate) group: Option<i64>,
-    /// The kubelet writes its files.
+    /// Whether the kubelet writes the volume's files.
     projected: bool,
 }
 
-impl Volume {
-    fn at(path: PathBuf) -> Self {
+impl MountedVolume {
+    fn new(path: PathBuf) -> Self {
         Self { path, read_only: false, group: None, projected: false }
     }
 
-    /// Whether it has mount options that would be lost if the runtime made it read-only: runc then clears all others.
-    pub(crate) fn has_restrictions(&self) -> bool {
-        let restricts = |option: &str| ["nosuid", "nodev", "noexec", "nosymfollow"].contains(&option);
-        self.path.parent().is_some_and(|parent| parent.ends_with(local::PLUGIN))
-            && mounts::options_at(&self.path).ok().flatten().is_some_and(|options| options.split(',').any(restricts))
+    /// Whether it has mount options that would be lost if the runtime made it read-only, because runc then clears them.
+    pub(crate) async fn has_restrictions(&self) -> bool {
+        if !self.path.parent().is_some_and(|parent| parent.ends_with(local::PLUGIN)) {
+            return false;
+        }
+        let path = self.path.clone();
+        let Ok(Some(options)) = blocking(move || mounts::options_at(&path)).await else { return false };
+        options.split(',').any(|option| ["nosuid", "nodev", "noexec", "nosymfollow"].contains(&option))
     }
 
-    /// A runtime cannot make a mount point inside a read-only mount. If this fails, the runtime says why.
-    pub(crate) fn make_mount_point(&self, below: &Path, like: &Path) {
-        let point = self.path.join(below);
+    /// Creates a mount point for `source`, which a runtime cannot do inside a read-only mount. A failure is ignored,
+    /// because the runtime then reports it.
+    pub(crate) fn create_nested_mount_point(&self, relative: &Path, source: &Path) {
+        let point = self.path.join(relative);
         if self.projected && !point.exists() {
-            _ = mounts::make_point(&point, like.is_dir());
+            _ = mounts::create_mount_point(&point, source.is_dir());
         }
     }
 }
 
-/// Where each volume is on the host.
-pub(crate) type Mounted = BTreeMap<String, Volume>;
+/// A pod's volumes, by name.
+pub(crate) type Mounted = BTreeMap<String, MountedVolume>;
 
-/// Sets up every volume that a container mounts, in the pod's directory, which exists. Called again after a restart,
-/// or a change of the pod or its objects: it then rewrites only what differs.
+/// Sets up every volume that a container mounts. The pod's directory must exist. After a restart, or a change to the
+/// pod or its objects, another call rewrites only what differs.
 ///
-/// Returns the volumes if all can be used, and the message of a `FailedMount` event for each that failed. One that
-/// was set up before, and now only fails to be refreshed, can be used as it is.
-pub(crate) async fn set_up(context: &PodContext<'_>, stopping: &CancellationToken) -> (Option<Mounted>, Vec<String>) {
-    let visitors = context.pod.pod_spec().ephemeral_containers.iter().flatten().map(|c| &c.volume_mounts);
+/// Returns the volumes if all are usable, and every failure. A volume that was set up before, and only failed to be
+/// refreshed, is still usable.
+pub(crate) async fn set_up(
+    context: &PodContext<'_>,
+    stopping: &CancellationToken,
+) -> (Option<Mounted>, Vec<MountFailure>) {
+    let ephemeral = context.pod.pod_spec().ephemeral_containers.iter().flatten().map(|c| &c.volume_mounts);
     let mounts: Vec<_> =
-        context.pod.all_containers().map(|c| &c.volume_mounts).chain(visitors).flatten().flatten().collect();
+        context.pod.all_containers().map(|c| &c.volume_mounts).chain(ephemeral).flatten().flatten().collect();
     let (mut mounted, mut errors, mut complete) = (Mounted::new(), Vec::new(), true);
     for volume in context.pod.pod_spec().volumes.iter().flatten() {
         if mounts.iter().all(|mount| mount.name != volume.name) {
             continue;
         }
-        let mut fail = |error| errors.push(format!("MountVolume.SetUp failed for volume {:?} : {error}", volume.name));
+        let mut fail = |cause| errors.push(MountFailure { volume: volume.name.clone(), cause });
         let Some(plugin) = plugin(volume, stopping) else {
-            fail(io::Error::other("no volume plugin matches it"));
+            fail(VolumeError::NoPlugin);
             complete = false;
             continue;
         };
@@ -118,8 +130,8 @@ pub(crate) async fn set_up(context: &PodContext<'_>, stopping: &CancellationToke
     (complete.then_some(mounted), errors)
 }
 
-/// Unmounts and removes the volumes and sub-paths of a pod, going by its directory alone. Once this succeeds, nothing
-/// is mounted below that directory, and it is safe to remove.
+/// Unmounts and removes a pod's volumes and sub-paths, using only its directory to find them. After a success nothing
+/// is mounted below that directory, so it is safe to remove.
 pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
     let (node, uid) = (node.clone(), uid.clone());
     blocking(move || {
@@ -133,14 +145,14 @@ pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
     .await
 }
 
-/// For what can take long or hang, such as a large directory or a dead network mount, so that no other pod waits.
+/// Runs file system work that may be slow or hang, as on a dead network mount, without blocking other pods.
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     mesolet_daemon::crash::spawn_blocking(work).await?
 }
 
-/// A path in a container: absolute, and with no `.` or `..`.
+/// Normalizes a path in a container: absolute, with no `.` or `..`.
 pub(crate) fn clean_path(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {

@@ -11,10 +11,11 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 const NONE: Option<&str> = None;
-/// Unlike `mountinfo` it omits the source of a bind mount, whose path a pod can make megabytes long.
-const TABLE: &str = "/proc/thread-self/mounts";
+/// Not `mountinfo`, which includes the source of each bind mount. A pod can make that path megabytes long: moving one
+/// sub-path 8,000 directories deep grew `mountinfo` from 2 kB to 2 MB, and left this table at 1.4 kB.
+const MOUNT_TABLE: &str = "/proc/thread-self/mounts";
 
-pub(super) fn make_point(path: &Path, is_dir: bool) -> io::Result<()> {
+pub(super) fn create_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {
     if is_dir {
         return fs::create_dir_all(path);
     }
@@ -22,31 +23,33 @@ pub(super) fn make_point(path: &Path, is_dir: bool) -> io::Result<()> {
     fs::File::create_new(path).map(drop)
 }
 
-/// Returns whether it had to be mounted.
-pub(super) fn tmpfs(dir: &Path, size: Bytes) -> io::Result<bool> {
+/// Mounts a tmpfs unless something is mounted at `dir`. Returns whether it did.
+pub(super) fn ensure_tmpfs(dir: &Path, size: Bytes) -> io::Result<bool> {
     if fs::metadata(dir)?.dev() != fs::metadata(dir.join(".."))?.dev() {
         return Ok(false);
     }
-    let with = |options: String| mount(Some("tmpfs"), dir, Some("tmpfs"), MsFlags::empty(), Some(options.as_str()));
+    let mount_with =
+        |options: String| mount(Some("tmpfs"), dir, Some("tmpfs"), MsFlags::empty(), Some(options.as_str()));
     // Linux has had `noswap` since 6.4.
-    let mounted = with(format!("size={},noswap", size.0)).or_else(|_| with(format!("size={}", size.0)));
+    let mounted = mount_with(format!("size={},noswap", size.0)).or_else(|_| mount_with(format!("size={}", size.0)));
     mounted.map(|()| true).map_err(|error| io::Error::other(format!("mounting a tmpfs: {error}")))
 }
 
-/// The options only add to those of the source's mount.
-pub(super) fn bind_with(source: &Path, target: &Path, options: &[String]) -> io::Result<()> {
-    let named = |error: io::Error| io::Error::other(format!("mounting {}: {error}", source.display()));
-    mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE).map_err(|error| named(error.into()))?;
+/// The `options` are added to those of the source's mount, and never remove any.
+pub(super) fn bind(source: &Path, target: &Path, options: &[String]) -> io::Result<()> {
+    let mount_error = |errno| io::Error::other(format!("mounting {}: {}", source.display(), io::Error::from(errno)));
+    mount(Some(source), target, NONE, MsFlags::MS_BIND, NONE).map_err(mount_error)?;
     if options.is_empty() {
         return Ok(());
     }
     let inherited = options_at(target)?.unwrap_or_default();
-    let flags: MsFlags = inherited.split(',').chain(options.iter().map(String::as_str)).filter_map(flags_of).collect();
-    mount(NONE, target, NONE, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | flags, NONE).map_err(|error| named(error.into()))
+    let flags: MsFlags =
+        inherited.split(',').chain(options.iter().map(String::as_str)).filter_map(option_flags).collect();
+    mount(NONE, target, NONE, MsFlags::MS_BIND | MsFlags::MS_REMOUNT | flags, NONE).map_err(mount_error)
 }
 
-/// `None` for an option that a bind mount cannot have, such as those of a file system.
-pub(super) fn flags_of(option: &str) -> Option<MsFlags> {
+/// `None` for an option that a bind mount cannot have, such as one that is specific to a file system.
+pub(super) fn option_flags(option: &str) -> Option<MsFlags> {
     Some(match option {
         "ro" => MsFlags::MS_RDONLY,
         "nosuid" => MsFlags::MS_NOSUID,
@@ -64,33 +67,33 @@ pub(super) fn flags_of(option: &str) -> Option<MsFlags> {
     })
 }
 
-/// Those of the topmost mount at `dir`, if there is one.
+/// The options of the topmost mount at `dir`, if there is one.
 pub(super) fn options_at(dir: &Path) -> io::Result<Option<String>> {
-    let (table, dir) = (fs::read(TABLE)?, as_in_table(dir));
-    let found = mounts(&table).filter(|(point, _)| *point == dir).last();
+    let (table, dir) = (fs::read(MOUNT_TABLE)?, resolve_parent(dir));
+    let found = parse_table(&table).filter(|(point, _)| *point == dir).last();
     Ok(found.map(|(_, options)| String::from_utf8_lossy(options).into_owned()))
 }
 
-/// The table has no links, and an operator may have made `pods` one.
-fn as_in_table(path: &Path) -> PathBuf {
+/// The mount table has resolved paths, and an operator may have made the `pods` directory a symbolic link.
+fn resolve_parent(path: &Path) -> PathBuf {
     let resolved = path.parent().and_then(|parent| Some(parent.canonicalize().ok()?.join(path.file_name()?)));
     resolved.unwrap_or_else(|| path.to_owned())
 }
 
-/// Afterwards nothing is mounted at `dir` or below it.
+/// Unmounts everything at and below `dir`.
 pub(super) fn unmount_below(dir: &Path) -> io::Result<()> {
-    let (dir, mut before) = (as_in_table(dir), usize::MAX);
+    let (dir, mut previous_count) = (resolve_parent(dir), usize::MAX);
     loop {
-        let table = fs::read(TABLE)?;
+        let table = fs::read(MOUNT_TABLE)?;
         let mut points: Vec<_> =
-            mounts(&table).map(|(point, _)| point).filter(|point| point.starts_with(&dir)).collect();
+            parse_table(&table).map(|(point, _)| point).filter(|point| point.starts_with(&dir)).collect();
         if points.is_empty() {
             return Ok(());
         }
-        if std::mem::replace(&mut before, points.len()) <= points.len() {
+        if std::mem::replace(&mut previous_count, points.len()) <= points.len() {
             return Err(io::Error::other(format!("{} is still mounted", points[0].display())));
         }
-        // Only the outermost are named: the paths to the others go through directories that a container controls.
+        // Detach only the outermost mounts: the paths to the others go through directories that a container controls.
         points.sort();
         points.dedup_by(|inner, outer| inner.starts_with(outer));
         points.iter().try_for_each(|point| detach(point))?;
@@ -98,16 +101,17 @@ pub(super) fn unmount_below(dir: &Path) -> io::Result<()> {
 }
 
 fn detach(point: &Path) -> io::Result<()> {
-    // A bind shares its mounts with its source. Unmounting them here must not unmount them there.
-    let cut = mount(NONE, point, NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE);
-    match cut.and_then(|()| umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)) {
+    // A bind mount is a peer of its source. Make it private first, or unmounting would propagate to the source.
+    let made_private = mount(NONE, point, NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE);
+    match made_private.and_then(|()| umount2(point, MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW)) {
         Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
         Err(error) => Err(io::Error::other(format!("unmounting {}: {error}", point.display()))),
     }
 }
 
-/// Each mount point, with its options.
-fn mounts(table: &[u8]) -> impl Iterator<Item = (PathBuf, &[u8])> {
+/// Each mount point, with its options. `procfs` 0.18 cannot do this: it fails on the whole table if one path is not
+/// UTF-8, which a pod can cause, and it leaves a space in a path as `\040`.
+fn parse_table(table: &[u8]) -> impl Iterator<Item = (PathBuf, &[u8])> {
     table.split(|&byte| byte == b'\n').filter_map(|line| {
         let mut fields = line.split(|&byte| byte == b' ');
         Some((unescape(fields.nth(1)?), fields.nth(1)?))
@@ -130,10 +134,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_mount_point_that_is_not_utf_8_is_read_exactly() {
+        let table = Vec::from_iter(parse_table(b"t /a\xff tmpfs ro 0 0\n"));
+        assert_eq!(table, [(OsString::from_vec(b"/a\xff".to_vec()).into(), &b"ro"[..])]);
+    }
+
+    #[test]
     fn mount_points_are_read_with_their_escapes() {
         let table = b"proc /proc proc rw 0 0\nt /my\\040pods/a\\134b tmpfs rw 0 0\n";
         assert_eq!(
-            mounts(table).map(|(point, _)| point).collect::<Vec<_>>(),
+            parse_table(table).map(|(point, _)| point).collect::<Vec<_>>(),
             [Path::new("/proc"), Path::new("/my pods/a\\b")]
         );
     }

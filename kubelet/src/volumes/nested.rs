@@ -1,7 +1,7 @@
-//! Mounts that lie inside a volume whose files the kubelet replaces.
+//! Preserves the mounts inside a volume whose files the kubelet replaces.
 //!
-//! A container's mount hangs on the very file that was at its path when the container started, and is lost if that
-//! file is removed. So the file is moved into each new generation, and the kernel moves the mount with it.
+//! A mount is attached to the file that was at its path when the container started, and is lost if that file is
+//! removed. So that file is moved into each new generation, and the kernel moves the mount with it.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::{FileExt, symlink};
@@ -33,12 +33,12 @@ pub(super) fn mount_points(pod: &Pod, volume: &str) -> BTreeSet<PathBuf> {
     points
 }
 
-/// Moves the mount point into `generation`, which is filled but not yet current. Other containers may see the same
-/// path with nothing mounted on it, so it gets the contents that the new generation has there.
+/// Moves the mount point into `generation`, which is written but not yet current. The mount point also gets the new
+/// generation's contents, because other containers may see the same path with nothing mounted on it.
 pub(super) fn carry_over(dir: &Path, point: &Path, generation: &Path) -> io::Result<()> {
     let dir = dir.canonicalize()?;
     let Ok(old) = dir.join(point).canonicalize() else { return Ok(()) };
-    // One that is in no generation is never removed.
+    // A mount point outside every generation is never removed, so it need not move.
     let Some(within) = old.strip_prefix(&dir).ok().filter(|it| it.as_os_str().as_encoded_bytes().starts_with(b".."))
     else {
         return Ok(());
@@ -54,20 +54,20 @@ pub(super) fn carry_over(dir: &Path, point: &Path, generation: &Path) -> io::Res
             file.write_all_at(&contents, 0)?;
             file.set_len(contents.len() as u64)?;
         }
-        if let Ok(wanted) = fs::metadata(&new) {
-            fs::set_permissions(&old, wanted.permissions())?;
+        if let Ok(metadata) = fs::metadata(&new) {
+            fs::set_permissions(&old, metadata.permissions())?;
         }
     }
     tree::remove(&new)?;
     new.parent().map_or(Ok(()), fs::create_dir_all)?;
-    // A link takes its old place in the same step, so its path leads to it at every moment.
+    // A link replaces the mount point in the same rename, so that the old path is valid at every moment.
     let up = PathBuf::from("../".repeat(within.iter().count() - 1));
     symlink(up.join(generation).join(point), &new)?;
     renameat_with(CWD, &old, CWD, &new, RenameFlags::EXCHANGE)
         .or_else(|_| fs::remove_file(&new).and_then(|()| fs::rename(&old, &new)))
 }
 
-/// Gives `to` the entries of `from` and no others. A name that both have is never absent.
+/// Replaces the entries of `to` with those of `from`. A name that is in both exists at every moment.
 fn move_entries(from: &Path, to: &Path) -> io::Result<()> {
     for entry in fs::read_dir(to)? {
         let entry = entry?;

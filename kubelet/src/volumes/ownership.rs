@@ -1,4 +1,4 @@
-//! Giving a volume's files to a pod's `fsGroup`.
+//! Changes the group and mode of a volume's files for a pod's `fsGroup`.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
@@ -11,39 +11,42 @@ use mesolet_daemon::tree;
 use nix::fcntl::AtFlags;
 use nix::unistd::{Gid, fchownat};
 
-fn shared_mode(found: &Metadata) -> u32 {
-    found.mode() & 0o7777 | if found.is_dir() { 0o2770 } else { 0o660 }
+fn group_writable_mode(metadata: &Metadata) -> u32 {
+    metadata.mode() & 0o7777 | if metadata.is_dir() { 0o2770 } else { 0o660 }
 }
 
-pub(super) fn is_shared(found: &Metadata, group: u32) -> bool {
-    found.gid() == group && (found.is_symlink() || found.mode() & 0o7777 == shared_mode(found))
+pub(super) fn has_fs_group(metadata: &Metadata, group: u32) -> bool {
+    metadata.gid() == group && (metadata.is_symlink() || metadata.mode() & 0o7777 == group_writable_mode(metadata))
 }
 
-/// The root changes last, so `OnRootMismatch` finishes a walk that was cut short. As upstream, a file that refuses the
-/// change, as on a read-only file system, is only logged.
-pub(super) fn share(root: &Path, group: u32, stop: &dyn Fn() -> bool, visited: &AtomicU64) -> io::Result<()> {
+/// The root changes last, so that `OnRootMismatch` repeats an interrupted walk. As upstream, a file that cannot be
+/// changed, as on a read-only file system, is only logged.
+pub(super) fn apply_fs_group(root: &Path, group: u32, stop: &dyn Fn() -> bool, visited: &AtomicU64) -> io::Result<()> {
     let mut first_error = None;
-    tree::walk(root, stop, |file, found| {
+    tree::walk(root, stop, |file, metadata| {
         visited.fetch_add(1, Ordering::Relaxed);
-        if !is_shared(found, group)
-            && let Err(error) = share_file(file, found, group)
+        if !has_fs_group(metadata, group)
+            && let Err(error) = apply_to_file(file, metadata, group)
         {
             first_error.get_or_insert(error);
         }
     })?;
     if let Some(error) = first_error {
-        tracing::warn!("some files in {} could not be given to group {group}: {error}", root.display());
+        tracing::warn!("cannot change the group of some files in {} to {group}: {error}", root.display());
     }
     Ok(())
 }
 
-fn share_file(file: &File, found: &Metadata, group: u32) -> io::Result<()> {
+fn apply_to_file(file: &File, metadata: &Metadata, group: u32) -> io::Result<()> {
     fchownat(file, "", None, Some(Gid::from_raw(group)), AtFlags::AT_EMPTY_PATH)?;
-    if found.is_symlink() {
+    if metadata.is_symlink() {
         return Ok(());
     }
     // `fchmod` refuses a descriptor that was opened with `O_PATH`.
-    fs::set_permissions(format!("/proc/self/fd/{}", file.as_raw_fd()), Permissions::from_mode(shared_mode(found)))
+    fs::set_permissions(
+        format!("/proc/self/fd/{}", file.as_raw_fd()),
+        Permissions::from_mode(group_writable_mode(metadata)),
+    )
 }
 
 #[cfg(test)]
@@ -53,7 +56,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_kind_of_file_goes_to_the_group_but_not_what_a_link_leads_to() {
+    fn every_type_of_file_gets_the_group_and_links_are_not_followed() {
         let dir = tempfile::tempdir().unwrap();
         let root = dir.path().join("volume");
         fs::create_dir_all(root.join("sub")).unwrap();
@@ -66,9 +69,15 @@ mod tests {
         for (name, mode) in before {
             fs::set_permissions(root.join(name), Permissions::from_mode(mode)).unwrap();
         }
-        share(&root, 4321, &|| false, &AtomicU64::new(0)).unwrap();
+        // Only root can give a file to a group that it does not belong to.
+        let own_group = Gid::effective().as_raw();
+        let group = if nix::unistd::geteuid().is_root() { 4321 } else { own_group };
+        apply_fs_group(&root, group, &|| false, &AtomicU64::new(0)).unwrap();
         let state = |name| fs::symlink_metadata(root.join(name)).map(|it| (it.gid(), it.mode() & 0o7777)).unwrap();
-        assert_eq!(before.map(|(name, _)| state(name)), [0o2775, 0o4760, 0o660, 0o660, 0o777].map(|mode| (4321, mode)));
-        assert_eq!(state("../outside"), (0, 0o600));
+        assert_eq!(
+            before.map(|(name, _)| state(name)),
+            [0o2775, 0o4760, 0o660, 0o660, 0o777].map(|mode| (group, mode))
+        );
+        assert_eq!(state("../outside"), (own_group, 0o600));
     }
 }

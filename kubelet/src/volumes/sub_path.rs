@@ -1,7 +1,8 @@
-//! Mounting a part of a volume.
+//! `subPath`: mounts a part of a volume.
 //!
 //! Containers can change the volume at any moment, and the runtime would follow any link that they put in the path. So
-//! the part is opened here one name at a time, following no link, and that open file is bound to a place of our own.
+//! the sub-path is opened here one component at a time, following no link. That open file is then bind-mounted in the
+//! pod's directory, and the runtime gets that path.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -15,12 +16,12 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 
-use super::{SUB_PATHS, Volume, blocking, mounts};
+use super::{MountedVolume, SUB_PATHS, blocking, mounts};
 
 pub(crate) struct SubPath<'a> {
     pub(crate) volume: &'a str,
     pub(crate) container: &'a str,
-    /// Among the container's mounts.
+    /// The position among the container's mounts.
     pub(crate) index: usize,
     /// Empty for the whole volume.
     pub(crate) path: PathBuf,
@@ -28,8 +29,8 @@ pub(crate) struct SubPath<'a> {
 }
 
 impl SubPath<'_> {
-    /// Returns the path for the runtime to mount. A part that is missing is made a directory.
-    pub(crate) async fn bind(self, pod_dir: &Path, volume: &Volume) -> io::Result<PathBuf> {
+    /// Returns the path for the runtime to mount. A missing sub-path is created as a directory.
+    pub(crate) async fn bind(self, pod_dir: &Path, volume: &MountedVolume) -> io::Result<PathBuf> {
         let target = pod_dir.join(SUB_PATHS).join(self.volume).join(self.container).join(self.index.to_string());
         let (root, path) = (volume.path.clone(), self.path);
         let options = if self.read_only { vec!["ro".to_owned()] } else { Vec::new() };
@@ -37,8 +38,8 @@ impl SubPath<'_> {
             let part = open_within(&root, &path)?;
             mounts::unmount_below(&target)?;
             unless_absent(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
-            mounts::make_point(&target, part.metadata()?.is_dir())?;
-            mounts::bind_with(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target, &options)?;
+            mounts::create_mount_point(&target, part.metadata()?.is_dir())?;
+            mounts::bind(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target, &options)?;
             Ok(target)
         })
         .await
@@ -73,25 +74,25 @@ fn open_within(root: &Path, path: &Path) -> io::Result<File> {
     let missing = path.strip_prefix(existing).map_err(|_| outside())?;
 
     let mode = Mode::from_bits_truncate(fs::metadata(&root)?.permissions().mode());
-    let mut at = open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+    let mut current = open(&root, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
     for name in found {
-        at = openat(&at, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
+        current = openat(&current, name, OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
     }
     for name in missing {
-        at = make_dir(&at, Path::new(name), mode)?;
+        current = make_dir(&current, Path::new(name), mode)?;
     }
-    // Opening a link in this way gives the link itself, below which nothing more can be opened.
-    let part = File::from(at);
+    // `O_PATH | O_NOFOLLOW` opens a link itself. Nothing can be opened below one, so only the last needs a check.
+    let part = File::from(current);
     if part.metadata()?.is_symlink() { Err(outside()) } else { Ok(part) }
 }
 
 fn make_dir(parent: &OwnedFd, name: &Path, mode: Mode) -> io::Result<OwnedFd> {
-    let made = match mkdirat(parent, name, mode) {
+    let created = match mkdirat(parent, name, mode) {
         Err(Errno::EEXIST) => false,
-        made => made.map(|()| true)?,
+        created => created.map(|()| true)?,
     };
     let dir = openat(parent, name, OFlag::O_DIRECTORY | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty())?;
-    if made {
+    if created {
         fchmod(&dir, mode)?;
     }
     Ok(dir)
@@ -103,18 +104,30 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_part_may_be_reached_through_links_but_never_out_of_the_volume() {
-        let dir = tempfile::tempdir().unwrap();
-        let root = dir.path().join("volume");
+    /// A volume with a directory, a link to it, and three links that lead out of the volume.
+    fn volume_with_links(dir: &Path) -> PathBuf {
+        let root = dir.join("volume");
         fs::create_dir_all(root.join("real")).unwrap();
         fs::set_permissions(&root, fs::Permissions::from_mode(0o777)).unwrap();
         for (link, to) in [("in", "real"), ("out", ".."), ("absolute", "/etc"), ("dangling", "../new")] {
             symlink(to, root.join(link)).unwrap();
         }
+        root
+    }
+
+    #[test]
+    fn a_missing_sub_path_is_created_through_links_inside_the_volume() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = volume_with_links(dir.path());
         let opened = open_within(&root, Path::new("in/new/dir")).unwrap().metadata().unwrap();
         assert_eq!(opened.ino(), fs::metadata(root.join("real/new/dir")).unwrap().ino());
         assert_eq!(opened.mode() & 0o777, 0o777);
+    }
+
+    #[test]
+    fn a_sub_path_cannot_leave_the_volume() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = volume_with_links(dir.path());
         for path in ["out", "out/new", "absolute/passwd", "dangling", "dangling/x", "../new", "/etc", "real/../.."] {
             assert!(open_within(&root, Path::new(path)).is_err(), "{path}");
         }
@@ -122,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn loops_and_endless_paths_are_refused_and_pipes_and_sockets_are_not_opened() {
+    fn special_files_and_overlong_paths_never_block() {
         let dir = tempfile::tempdir().unwrap();
         symlink("loop", dir.path().join("loop")).unwrap();
         nix::unistd::mkfifo(&dir.path().join("pipe"), Mode::S_IRWXU).unwrap();

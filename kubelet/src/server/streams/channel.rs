@@ -4,33 +4,33 @@ use bytes::Bytes;
 use mesolet_spdy::{Stream, Writer};
 use tokio::sync::mpsc;
 
-use super::idle::Idle;
+use super::idle::IdleTimer;
 
 pub(super) struct Channel {
-    /// Whoever does not read it must drop it, or it holds up the connection's other channels.
+    /// Must be read or dropped, or it blocks the connection's other channels.
     pub(super) input: mpsc::Receiver<Bytes>,
-    pub(super) output: Outlet,
+    pub(super) output: ChannelWriter,
 }
 
-pub(super) enum Outlet {
+pub(super) enum ChannelWriter {
     Spdy(Writer),
     WebSocket(u8, mpsc::Sender<(u8, Bytes)>),
 }
 
 impl From<Stream> for Channel {
     fn from(stream: Stream) -> Self {
-        Self { input: stream.input, output: Outlet::Spdy(stream.output) }
+        Self { input: stream.input, output: ChannelWriter::Spdy(stream.output) }
     }
 }
 
 impl Channel {
-    pub(super) fn into_outlet(self) -> Outlet {
+    pub(super) fn into_writer(self) -> ChannelWriter {
         self.output
     }
 }
 
-impl Outlet {
-    /// Returns whether the client is still there.
+impl ChannelWriter {
+    /// Returns whether the client is still connected.
     pub(super) async fn send(&self, bytes: Bytes) -> bool {
         match self {
             Self::Spdy(writer) => writer.send(bytes).await.is_ok(),
@@ -38,11 +38,11 @@ impl Outlet {
         }
     }
 
-    pub(super) async fn send_all(&self, mut from: mpsc::Receiver<Bytes>, idle: &Idle) {
+    pub(super) async fn send_all(&self, mut from: mpsc::Receiver<Bytes>, idle: &IdleTimer) {
         while let Some(bytes) = from.recv().await
             && self.send(bytes).await
         {
-            idle.touch();
+            idle.reset();
         }
     }
 
@@ -52,7 +52,7 @@ impl Outlet {
         }
     }
 
-    /// Completes when the client wants no more of it.
+    /// Completes when the client has closed the channel.
     pub(super) async fn closed(&self) {
         match self {
             Self::Spdy(writer) => writer.closed().await,
@@ -61,12 +61,12 @@ impl Outlet {
     }
 }
 
-/// Passes on a client's input, and never completes: its end is not the end of the output.
-pub(super) async fn feed<T>(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<Bytes>, idle: &Idle) -> T {
+/// Forwards a client's input. It never completes, because the end of the input must not end the output.
+pub(super) async fn forward_input<T>(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<Bytes>, idle: &IdleTimer) -> T {
     while let Some(bytes) = from.recv().await
         && to.send(bytes).await.is_ok()
     {
-        idle.touch();
+        idle.reset();
     }
     drop((from, to));
     std::future::pending().await

@@ -1,44 +1,44 @@
-//! When a connection has been silent for too long. Only data counts: kubectl pings for as long as it runs.
+//! The idle timeout of a streaming connection. Only data resets it, because kubectl pings for as long as it runs.
 
 use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::server::error::RequestError;
 use crate::sync::lock;
 
-pub(super) struct Idle {
-    /// Zero for none.
+pub(super) struct IdleTimer {
+    /// Zero disables the timeout.
     limit: Duration,
-    last: Mutex<Instant>,
+    last_reset: Mutex<Instant>,
 }
 
-impl Idle {
+impl IdleTimer {
     pub(super) fn new(limit: Duration) -> Self {
-        Self { limit, last: Mutex::new(Instant::now()) }
+        Self { limit, last_reset: Mutex::new(Instant::now()) }
     }
 
-    pub(super) fn touch(&self) {
-        *lock(&self.last) = Instant::now();
+    pub(super) fn reset(&self) {
+        *lock(&self.last_reset) = Instant::now();
     }
 
-    /// Completes once the limit, and `grace` beyond it, have passed since the last touch.
+    /// Completes once the limit plus `grace` has passed since the last reset.
     pub(super) async fn expired(&self, grace: Duration) {
         if self.limit.is_zero() {
             return std::future::pending().await;
         }
         loop {
-            let silent = lock(&self.last).elapsed();
-            match self.limit.saturating_add(grace).saturating_sub(silent) {
+            let elapsed = lock(&self.last_reset).elapsed();
+            match self.limit.saturating_add(grace).saturating_sub(elapsed) {
                 Duration::ZERO => return,
-                left => tokio::time::sleep(left).await,
+                remaining => tokio::time::sleep(remaining).await,
             }
         }
     }
 
-    pub(super) fn message(&self) -> String {
-        let limit = mesolet_daemon::duration::format(self.limit);
-        format!("nothing was sent for {limit}, the node's --streaming-connection-idle-timeout")
+    pub(super) fn error(&self) -> RequestError {
+        RequestError::IdleTimeout(self.limit)
     }
 }
 
@@ -48,15 +48,20 @@ mod tests {
 
     use super::*;
 
+    const HOUR: Duration = Duration::from_secs(3600);
+
     #[tokio::test(start_paused = true)]
-    async fn the_limit_counts_from_the_last_touch_and_zero_is_none() {
-        const HOUR: Duration = Duration::from_secs(3600);
-        let (idle, start) = (Idle::new(4 * HOUR), Instant::now());
+    async fn the_limit_counts_from_the_last_reset() {
+        let (idle, start) = (IdleTimer::new(4 * HOUR), Instant::now());
         tokio::join!(idle.expired(Duration::ZERO), async {
             sleep(3 * HOUR).await;
-            idle.touch();
+            idle.reset();
         });
         assert_eq!(start.elapsed().as_secs(), 7 * 3600);
-        assert!(timeout(1000 * HOUR, Idle::new(Duration::ZERO).expired(Duration::ZERO)).await.is_err());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_limit_of_zero_never_expires() {
+        assert!(timeout(1000 * HOUR, IdleTimer::new(Duration::ZERO).expired(Duration::ZERO)).await.is_err());
     }
 }

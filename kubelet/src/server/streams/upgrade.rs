@@ -1,4 +1,4 @@
-//! Agrees with a client on SPDY or WebSocket, and on what is spoken inside.
+//! Upgrades a connection to SPDY or WebSocket, and negotiates the subprotocol.
 
 use std::sync::Arc;
 
@@ -14,48 +14,49 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use super::LINGER;
-use super::idle::Idle;
-use crate::server::lookup::Failure;
+use super::idle::IdleTimer;
+use crate::server::error::RequestError;
 use crate::server::state::ServerState;
 use crate::sync::WatchExt;
 
 const MAX_SESSIONS: usize = 1000;
-/// As upstream's: some clients send a whole archive in one message.
+/// Upstream's limit. Some clients send a whole archive in one message.
 const MAX_WEBSOCKET_MESSAGE: usize = 32 << 20;
 
-/// A place for each connection that may be open at once.
+/// Limits the number of upgraded connections.
 #[derive(Clone)]
-pub(super) struct Sessions(Arc<Semaphore>);
+pub(super) struct SessionLimit(Arc<Semaphore>);
 
-impl Default for Sessions {
+impl Default for SessionLimit {
     fn default() -> Self {
         Self(Arc::new(Semaphore::new(MAX_SESSIONS)))
     }
 }
 
-pub(super) struct Context {
+pub(super) struct SessionContext {
     pub(super) runtime: Arc<dyn Runtime>,
     pub(super) protocol: &'static str,
-    pub(super) idle: Idle,
+    pub(super) idle: IdleTimer,
     stopped: CancellationToken,
-    _place: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
-/// What is done on an upgraded connection.
-pub(super) trait Service: Send + 'static {
-    const SPDY: &[&str];
-    /// A WebSocket client that names no protocol is served too, with the empty one.
-    const WEBSOCKET: &[&str];
+/// Serves an upgraded connection. The constants list the subprotocols that it supports.
+pub(super) trait SessionHandler: Send + 'static {
+    const SPDY_PROTOCOLS: &[&str];
+    /// A WebSocket client that names no subprotocol is also served, with `""` as the protocol.
+    const WEBSOCKET_PROTOCOLS: &[&str];
 
-    fn on_spdy(self, session: Session, context: &Context) -> impl Future<Output = ()> + Send;
-    fn on_websocket(self, socket: WebSocket, context: &Context) -> impl Future<Output = ()> + Send;
+    fn serve_spdy(self, session: Session, context: &SessionContext) -> impl Future<Output = ()> + Send;
+    fn serve_websocket(self, socket: WebSocket, context: &SessionContext) -> impl Future<Output = ()> + Send;
 }
 
-impl Context {
-    /// A service ends by itself when it is idle, to tell its client why; this is for a client that does not listen.
-    async fn bound(&self, service: impl Future<Output = ()>) {
+impl SessionContext {
+    /// Runs a handler until it ends or the server stops. An idle handler ends by itself, to tell its client why. The
+    /// later timeout here is for a client that has stopped reading.
+    async fn run(&self, handler: impl Future<Output = ()>) {
         tokio::select! {
-            () = service => {}
+            () = handler => {}
             () = self.idle.expired(LINGER) => {}
             () = self.stopped.cancelled() => {}
         }
@@ -75,62 +76,59 @@ pub(super) fn is_websocket(headers: &HeaderMap) -> bool {
     upgrades_to(headers, "websocket")
 }
 
-/// The client's first choice among those that are `known`.
-fn choose(headers: &HeaderMap, name: &str, known: &[&'static str]) -> Result<&'static str, Failure> {
+/// The first protocol in the header `name` that is `supported`.
+fn negotiate(
+    headers: &HeaderMap,
+    name: &str,
+    supported: &'static [&'static str],
+) -> Result<&'static str, RequestError> {
     let offered = tokens(headers, name);
-    let common = offered.iter().find_map(|offer| known.iter().copied().find(|protocol| protocol == offer));
+    let common = offered.iter().find_map(|offer| supported.iter().copied().find(|protocol| protocol == offer));
     common.ok_or_else(|| match offered[..] {
-        [] => (StatusCode::BAD_REQUEST, format!("unable to upgrade: {name} is required")),
-        _ => (
-            StatusCode::FORBIDDEN,
-            format!(
-                "unable to upgrade: unable to negotiate protocol: client supports {offered:?}, server accepts {known:?}"
-            ),
-        ),
+        [] => RequestError::NoProtocol { header: name.to_owned() },
+        _ => RequestError::NoCommonProtocol {
+            client: offered.iter().map(ToString::to_string).collect(),
+            server: supported,
+        },
     })
 }
 
-/// Answers the request, and serves the connection in a task that ends with the server at the latest.
-pub(super) async fn accept<S: Service>(
+/// Responds to the request, and serves the connection in a task that ends when the server stops, if not before.
+pub(super) async fn accept<S: SessionHandler>(
     state: Arc<ServerState>,
     mut request: Request,
-    service: S,
-) -> Result<Response, Failure> {
+    handler: S,
+) -> Result<Response, RequestError> {
     let headers = request.headers();
     let websocket = is_websocket(headers);
     let protocol = if websocket && tokens(headers, SEC_WEBSOCKET_PROTOCOL.as_str()).is_empty() {
         ""
     } else if websocket {
-        choose(headers, SEC_WEBSOCKET_PROTOCOL.as_str(), S::WEBSOCKET)?
+        negotiate(headers, SEC_WEBSOCKET_PROTOCOL.as_str(), S::WEBSOCKET_PROTOCOLS)?
     } else if upgrades_to(headers, mesolet_spdy::UPGRADE) {
-        choose(headers, PROTOCOL_HEADER, S::SPDY)?
+        negotiate(headers, PROTOCOL_HEADER, S::SPDY_PROTOCOLS)?
     } else {
-        return Err((
-            StatusCode::BAD_REQUEST,
-            "unable to upgrade: ask for SPDY/3.1 or websocket, over HTTP/1.1".into(),
-        ));
+        return Err(RequestError::NoUpgrade);
     };
-    let place = request.extensions().get::<Sessions>().map(|sessions| sessions.0.clone().try_acquire_owned());
-    let full = format!("this node has {MAX_SESSIONS} streaming connections open; close some, or try again later");
-    let context = Context {
+    let permit = request.extensions().get::<SessionLimit>().map(|sessions| sessions.0.clone().try_acquire_owned());
+    let context = SessionContext {
         runtime: state.runtime.clone(),
         protocol,
-        idle: Idle::new(state.settings.current().server.streaming_connection_idle_timeout),
+        idle: IdleTimer::new(state.settings.current().server.streaming_connection_idle_timeout),
         stopped: request.extensions().get::<CancellationToken>().cloned().unwrap_or_default(),
-        _place: place.transpose().map_err(|_| (StatusCode::TOO_MANY_REQUESTS, full))?,
+        _permit: permit.transpose().map_err(|_| RequestError::TooManySessions(MAX_SESSIONS))?,
     };
 
     if websocket {
-        let upgrade = WebSocketUpgrade::from_request_parts(&mut request.into_parts().0, &()).await;
-        let upgrade = upgrade.map_err(|rejection| (rejection.status(), rejection.body_text()))?;
+        let upgrade = WebSocketUpgrade::from_request_parts(&mut request.into_parts().0, &()).await?;
         let upgrade = upgrade.max_message_size(MAX_WEBSOCKET_MESSAGE).max_frame_size(MAX_WEBSOCKET_MESSAGE);
-        let serve = move |socket| async move { context.bound(service.on_websocket(socket, &context)).await };
+        let serve = move |socket| async move { context.run(handler.serve_websocket(socket, &context)).await };
         return Ok(upgrade.protocols([protocol]).on_upgrade(serve));
     }
     let upgraded = hyper::upgrade::on(&mut request);
     tokio::spawn(async move {
         if let Ok(connection) = upgraded.await {
-            context.bound(service.on_spdy(Session::server(TokioIo::new(connection)), &context)).await;
+            context.run(handler.serve_spdy(Session::server(TokioIo::new(connection)), &context)).await;
         }
     });
     let headers =

@@ -8,13 +8,13 @@ use futures::{SinkExt, StreamExt};
 use tokio::sync::mpsc;
 
 use super::LINGER;
-use super::channel::{Channel, Outlet};
+use super::channel::{Channel, ChannelWriter};
 
 /// In version 5, a message on this channel closes the channel that it names.
 const CLOSE: u8 = 255;
-const QUEUE: usize = 4;
+const QUEUE_LENGTH: usize = 4;
 
-/// Runs `work` on `count` channels, until it ends or the client leaves.
+/// Runs `work` on `count` channels, until it ends or the client disconnects.
 pub(super) async fn serve<F: Future<Output = ()>>(
     socket: WebSocket,
     protocol: &str,
@@ -22,10 +22,10 @@ pub(super) async fn serve<F: Future<Output = ()>>(
     work: impl FnOnce(Vec<Channel>) -> F,
 ) {
     let (base64, can_close) = (protocol.contains("base64"), protocol.starts_with("v5."));
-    let (outlet, mut outgoing) = mpsc::channel(QUEUE);
+    let (writer, mut outgoing) = mpsc::channel(QUEUE_LENGTH);
     let channel = move |number| {
         let (sender, input) = mpsc::channel(1);
-        (Some(sender), Channel { input, output: Outlet::WebSocket(number, outlet.clone()) })
+        (Some(sender), Channel { input, output: ChannelWriter::WebSocket(number, writer.clone()) })
     };
     let (mut inputs, channels): (Vec<_>, Vec<_>) = (0..count).map(channel).unzip();
     let (mut sink, mut messages) = socket.split();
@@ -33,8 +33,8 @@ pub(super) async fn serve<F: Future<Output = ()>>(
     let reading = async {
         while let Some(Ok(message)) = messages.next().await {
             match decode(message, base64) {
-                Some((CLOSE, named)) if can_close => {
-                    named.first().and_then(|&number| inputs.get_mut(usize::from(number))?.take());
+                Some((CLOSE, payload)) if can_close => {
+                    payload.first().and_then(|&number| inputs.get_mut(usize::from(number))?.take());
                 }
                 Some((number, bytes)) if !bytes.is_empty() => {
                     if let Some(Some(input)) = inputs.get(usize::from(number)) {

@@ -1,52 +1,56 @@
-//! Which pods may run an image that is already on the node, as upstream's `NeverVerifyPreloadedImages`.
+//! Decides which pods may use an image that is already on the node, as upstream's `NeverVerifyPreloadedImages` does.
 //!
-//! An image that this node pulled is open to the credentials that pulled it, from that repository. An image that came
-//! some other way is preloaded, and open to all. This is a stored format: later versions may only add fields.
+//! A pod may use an image that this node pulled only if it has the credentials that pulled it from that repository. Any
+//! pod may use a *preloaded* image, which came some other way. This is a stored format: later versions may only add
+//! fields.
 
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
+use mesolet_runtime::reference::{Reference, normalize};
 use mesolet_runtime::{Image, RegistryAuth};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::credentials::PullSecret;
-use super::reference::{Reference, in_full};
 
 const VERSION: u32 = 1;
-/// For each image and repository. A pod whose hash has been forgotten only has to pull again.
-const MOST_HASHES: usize = 200;
-/// How long a runtime may go on with a pull that no one waits for.
-const ABANDONED_PULL: SignedDuration = SignedDuration::from_secs(60);
+/// For each image and repository. A pod whose hash was dropped only has to pull again.
+const MAX_HASHES: usize = 200;
+/// How long a runtime may continue a pull after its caller has gone.
+const ABANDONED_PULL_TIMEOUT: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct PullRecords {
     version: u32,
     /// By image ID.
-    pulled: BTreeMap<String, Record>,
-    /// By the name in full. Stored before a pull begins, so that after a crash its image does not pass for preloaded.
-    intents: BTreeMap<String, Intent>,
+    pulled: BTreeMap<String, PulledImage>,
+    /// By normalized name. An intent is saved before its pull begins, so that after a crash the image is not mistaken
+    /// for a preloaded one.
+    intents: BTreeMap<String, PullIntent>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Record {
-    repositories: BTreeMap<String, Access>,
+struct PulledImage {
+    repositories: BTreeMap<String, RepositoryAccess>,
     #[serde(skip)]
     updated: Timestamp,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Access {
-    /// It was pulled with no credentials, or with the node's.
+struct RepositoryAccess {
+    /// The image was pulled with no credentials, or with the node's.
     everyone: bool,
-    /// Of credentials, and of the Secrets that held them, so that a password can be rotated. The oldest first.
+    /// Hashes of credentials, oldest first. The Secrets that held them are hashed too, so that a password can be
+    /// rotated.
     hashes: Vec<String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-struct Intent {
+struct PullIntent {
     /// The ID of the preloaded image that had the name before.
     preloaded: Option<String>,
+    /// How many pulls of this name are in flight.
     #[serde(skip)]
     pulls: usize,
     /// When a pull last ended with its outcome unknown.
@@ -71,34 +75,36 @@ impl PullRecords {
         self.pulled.is_empty() && self.intents.is_empty()
     }
 
-    /// Whether this node has pulled it, or may have.
-    pub(super) fn has(&self, image: &Image) -> bool {
-        self.pulled.contains_key(&image.id) || self.intents.iter().any(|(name, intent)| intent.covers(name, image))
+    /// Whether this node has pulled the image, or may have.
+    pub(super) fn was_pulled(&self, image: &Image) -> bool {
+        self.pulled.contains_key(&image.id)
+            || self.intents.iter().any(|(name, intent)| intent.may_have_pulled(name, image))
     }
 
-    pub(super) fn is_open_to_all(&self, image: &Image, name: &Reference) -> bool {
+    pub(super) fn is_public(&self, image: &Image, name: &Reference) -> bool {
         let record = self.pulled.get(&image.id);
         record.and_then(|record| record.repositories.get(&name.repository())).is_some_and(|access| access.everyone)
     }
 
-    /// `None` if none of the Secrets gives access; otherwise whether the records have changed.
-    pub(super) fn admit(&mut self, image: &Image, name: &Reference, secrets: &[PullSecret]) -> Option<bool> {
+    /// Checks whether one of the Secrets gives access to the image. Returns `None` if none does, and otherwise whether
+    /// the records changed.
+    pub(super) fn authorize(&mut self, image: &Image, name: &Reference, secrets: &[PullSecret]) -> Option<bool> {
         let access = self.pulled.get_mut(&image.id)?.repositories.get_mut(&name.repository())?;
-        let of_secret = |secret: &PullSecret| secret.identity.as_ref().map(|it| hash(&image.id, &["secret", it]));
+        let secret_hash = |secret: &PullSecret| secret.identity.as_ref().map(|it| hash(&image.id, &["secret", it]));
         let is_known = |hash: &String| access.hashes.contains(hash);
-        // New credentials in a known Secret are not recorded, since they have pulled nothing.
+        // New credentials in a known Secret are not recorded, because the registry has not accepted them yet.
         match secrets.iter().find(|secret| is_known(&credentials_hash(&image.id, &secret.auth))) {
-            Some(secret) => Some(of_secret(secret).is_some_and(|hash| access.add(hash))),
-            None => secrets.iter().filter_map(of_secret).any(|hash| is_known(&hash)).then_some(false),
+            Some(secret) => Some(secret_hash(secret).is_some_and(|hash| access.add(hash))),
+            None => secrets.iter().filter_map(secret_hash).any(|hash| is_known(&hash)).then_some(false),
         }
     }
 
     /// `preloaded` is the ID of the preloaded image that has the name now.
     pub(super) fn begin_pull(&mut self, name: &Reference, preloaded: Option<String>) {
-        self.intents.entry(name.to_string()).or_insert(Intent { preloaded, ..Intent::default() }).pulls += 1;
+        self.intents.entry(name.to_string()).or_insert(PullIntent { preloaded, ..PullIntent::default() }).pulls += 1;
     }
 
-    /// `abandoned` is the time, if the runtime may yet finish the pull or its image was not recorded.
+    /// `abandoned` is the current time if the runtime may still finish the pull, or if its image was not recorded.
     pub(super) fn end_pull(&mut self, name: &Reference, abandoned: Option<Timestamp>) {
         let name = name.to_string();
         let Some(intent) = self.intents.get_mut(&name) else { return };
@@ -115,53 +121,54 @@ impl PullRecords {
         let access = record.repositories.entry(name.repository()).or_default();
         match secret {
             Some(auth) => _ = access.add(credentials_hash(id, auth)),
-            None => *access = Access { everyone: true, hashes: Vec::new() },
+            None => *access = RepositoryAccess { everyone: true, hashes: Vec::new() },
         }
     }
 
-    /// Against all images as listed at `now`: records those of abandoned pulls, and forgets those that are gone.
-    /// Returns whether anything has changed.
+    /// `present` lists all images at `now`. Records the images of abandoned pulls, and drops the records of images that
+    /// are gone. Returns whether anything changed.
     pub(super) fn reconcile(&mut self, present: &[Image], now: Timestamp) -> bool {
         let count = self.pulled.len();
         self.pulled.retain(|id, record| record.updated >= now || present.iter().any(|image| image.id == *id));
         let mut changed = self.pulled.len() != count;
         self.intents.retain(|name, intent| {
             let Some(abandoned) = intent.abandoned else { return true };
-            for image in present.iter().filter(|image| intent.names(name, image)) {
+            for image in present.iter().filter(|image| intent.matches_name(name, image)) {
                 changed |= !self.pulled.contains_key(&image.id);
                 self.pulled.entry(image.id.clone()).or_default().updated = now;
             }
-            let stays = intent.pulls > 0 || now.duration_since(abandoned) < ABANDONED_PULL;
-            changed |= !stays;
-            stays
+            let keep = intent.pulls > 0 || now.duration_since(abandoned) < ABANDONED_PULL_TIMEOUT;
+            changed |= !keep;
+            keep
         });
         changed
     }
 }
 
-impl Intent {
-    fn names(&self, name: &str, image: &Image) -> bool {
+impl PullIntent {
+    /// Whether the image has this intent's name, and is not the preloaded image that had it before.
+    fn matches_name(&self, name: &str, image: &Image) -> bool {
         self.preloaded.as_ref() != Some(&image.id)
-            && image.tags.iter().chain(&image.digests).any(|it| in_full(it) == name)
+            && image.tags.iter().chain(&image.digests).any(|it| normalize(it) == name)
     }
 
-    /// A runtime stores an image a moment before it tags it, and a pod can name it by its ID.
-    fn covers(&self, name: &str, image: &Image) -> bool {
+    /// Also matches an untagged image: a runtime stores an image just before it tags it, and a pod can name it by ID.
+    fn may_have_pulled(&self, name: &str, image: &Image) -> bool {
         let is_of_repository = |digest: &String| {
             let repositories = [digest.as_str(), name].map(|it| it.parse().ok().map(|it: Reference| it.repository()));
             repositories[0] == repositories[1]
         };
         let is_untagged = image.tags.is_empty() && image.digests.iter().all(is_of_repository);
-        self.names(name, image) || is_untagged && self.preloaded.as_ref() != Some(&image.id)
+        self.matches_name(name, image) || is_untagged && self.preloaded.as_ref() != Some(&image.id)
     }
 }
 
-impl Access {
-    /// Returns whether it is new.
+impl RepositoryAccess {
+    /// Returns whether the hash is new.
     fn add(&mut self, hash: String) -> bool {
         let is_new = !self.everyone && !self.hashes.contains(&hash);
         self.hashes.extend(is_new.then_some(hash));
-        self.hashes.drain(..self.hashes.len().saturating_sub(MOST_HASHES));
+        self.hashes.drain(..self.hashes.len().saturating_sub(MAX_HASHES));
         is_new
     }
 }
@@ -201,34 +208,45 @@ mod tests {
     }
 
     #[test]
-    fn an_image_is_open_to_the_credentials_that_pulled_it_from_that_repository() {
+    fn an_image_needs_the_credentials_that_pulled_it_from_that_repository() {
         let (mut records, app, tag) = (PullRecords::default(), image("i", &["r.x/app:1"]), name("r.x/app:1"));
         records.record("i", &tag, Some(&secret("right", None)[0].auth), at(1));
-        assert_eq!(records.admit(&app, &tag, &secret("right", Some("a"))), Some(true));
+        assert_eq!(records.authorize(&app, &tag, &secret("right", Some("a"))), Some(true));
         let mut records = restarted(&records, at(2));
-        let mut admits = |text, secrets: &[PullSecret]| records.admit(&app, &name(text), secrets).is_some();
-        assert!(admits("r.x/app:2", &secret("right", None)));
-        assert!(admits("r.x/app:1", &secret("rotated", Some("a"))));
-        assert!(!admits("r.x/app:1", &secret("rotated", Some("b"))));
-        assert!(!admits("r.x/other:1", &secret("right", None)));
-        assert!(!admits("r.x/app:1", &[]));
+        let mut allows = |text, secrets: &[PullSecret]| records.authorize(&app, &name(text), secrets).is_some();
+        assert!(allows("r.x/app:2", &secret("right", None)));
+        assert!(allows("r.x/app:1", &secret("rotated", Some("a"))));
+        assert!(!allows("r.x/app:1", &secret("rotated", Some("b"))));
+        assert!(!allows("r.x/other:1", &secret("right", None)));
+        assert!(!allows("r.x/app:1", &[]));
+    }
 
-        assert!(!records.is_open_to_all(&app, &tag));
+    #[test]
+    fn an_anonymous_pull_makes_an_image_public_for_that_repository_only() {
+        let (mut records, app, tag) = (PullRecords::default(), image("i", &["r.x/app:1"]), name("r.x/app:1"));
+        records.record("i", &tag, Some(&secret("right", None)[0].auth), at(1));
+        assert!(!records.is_public(&app, &tag));
         records.record("i", &tag, None, at(3));
-        assert!(records.is_open_to_all(&app, &tag) && !records.is_open_to_all(&app, &name("r.x/other:1")));
+        assert!(records.is_public(&app, &tag) && !records.is_public(&app, &name("r.x/other:1")));
+    }
+
+    #[test]
+    fn the_record_of_a_removed_image_is_dropped() {
+        let mut records = PullRecords::default();
+        records.record("i", &name("r.x/app:1"), None, at(3));
         assert!(records.reconcile(&[], at(4)) && records.is_empty());
     }
 
     #[test]
-    fn the_image_of_a_pull_that_a_crash_cut_short_is_not_preloaded() {
+    fn the_image_of_a_pull_that_a_crash_interrupted_is_not_preloaded() {
         let (mut records, tag) = (PullRecords::default(), name("app:1"));
         let [old, new] = ["old", "new"].map(|id| image(id, &["docker.io/library/app:1"]));
         records.begin_pull(&tag, Some("old".to_owned()));
         let mut records = restarted(&records, at(0));
-        assert!(records.has(&new) && records.has(&image("new", &[])));
-        assert!(!records.has(&old) && !records.has(&image("other", &["app:2"])));
+        assert!(records.was_pulled(&new) && records.was_pulled(&image("new", &[])));
+        assert!(!records.was_pulled(&old) && !records.was_pulled(&image("other", &["app:2"])));
         assert!(records.reconcile(std::slice::from_ref(&new), at(61)));
-        assert!(records.intents.is_empty() && records.has(&new) && !records.is_open_to_all(&new, &tag));
+        assert!(records.intents.is_empty() && records.was_pulled(&new) && !records.is_public(&new, &tag));
     }
 
     #[test]
@@ -237,13 +255,13 @@ mod tests {
         records.begin_pull(&tag, None);
         records.begin_pull(&tag, None);
         records.end_pull(&tag, None);
-        assert!(records.has(&app));
+        assert!(records.was_pulled(&app));
         records.end_pull(&tag, None);
-        assert!(!records.has(&app));
+        assert!(!records.was_pulled(&app));
     }
 
     #[test]
-    fn version_1_opens_and_is_what_is_written() {
+    fn version_1_round_trips() {
         let hash = "294f59c819a4479c3d155775e32cf957fcf41f781facf0240a695d5889b00220";
         let stored = serde_json::json!({
             "version": 1,
@@ -251,7 +269,7 @@ mod tests {
             "intents": {"r.x/app:2": {"preloaded": null}},
         });
         let mut records = PullRecords::parse(stored.to_string().as_bytes(), at(0)).unwrap();
-        assert_eq!(records.admit(&image("i", &[]), &name("r.x/app:1"), &secret("right", None)), Some(false));
+        assert_eq!(records.authorize(&image("i", &[]), &name("r.x/app:1"), &secret("right", None)), Some(false));
         assert_eq!(serde_json::to_value(&records).unwrap(), stored);
     }
 }

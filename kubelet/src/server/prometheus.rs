@@ -1,15 +1,13 @@
-//! The four pages for Prometheus, under upstream's metric names.
+//! The four Prometheus endpoints, with upstream's metric names.
 
-use std::fs;
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use mesolet_pod::PodExt;
-use nix::unistd::{SysconfVar, sysconf};
 
-use super::stats::{Interface, Meter, Traffic, ticks_to_time};
+use super::stats::{ContainerStats, InterfaceStats, StatsProvider, Traffic, ticks_to_time};
 use crate::cgroups::Usage;
 use crate::metrics::{Kind, Page};
 use crate::sync::WatchExt;
@@ -22,18 +20,15 @@ impl IntoResponse for Page {
 }
 
 /// `/metrics`
-pub(super) async fn kubelet(State(meter): State<Arc<Meter>>) -> Page {
-    let (state, mut page) = (&meter.state, Page::default());
+pub(super) async fn kubelet(State(provider): State<Arc<StatsProvider>>) -> Page {
+    let (state, mut page) = (&provider.state, Page::default());
     state.metrics.write("kubelet_", &mut page);
     let reports = state.reports.all();
     let mut gauge = |name, labels: &[(&str, &str)], value: usize| page.add(Kind::Gauge, name, labels, value as f64);
     gauge("kubelet_node_name", &[("node", &state.node.name)], 1);
     let states = || reports.iter().flat_map(|report| report.container_statuses()).filter_map(|it| it.state.as_ref());
-    gauge(
-        "kubelet_running_containers",
-        &[("container_state", "running")],
-        states().filter(|it| it.running.is_some()).count(),
-    );
+    let running = states().filter(|state| state.running.is_some()).count();
+    gauge("kubelet_running_containers", &[("container_state", "running")], running);
     let ended = reports.iter().flat_map(|report| &report.logs).filter(|log| log.ended).count();
     gauge("kubelet_running_containers", &[("container_state", "exited")], ended);
     let active = || reports.iter().filter(|report| report.stage < Stage::Stopped);
@@ -52,46 +47,44 @@ pub(super) async fn kubelet(State(meter): State<Arc<Meter>>) -> Page {
             gauge("kubelet_container_log_filesystem_used_bytes", &labels, logs::size(&log.path).0 as usize);
         }
     }
-    process(&mut page);
+    add_process_metrics(&mut page);
     page
 }
 
-fn process(page: &mut Page) {
-    let stat = fs::read_to_string("/proc/self/stat").unwrap_or_default();
-    // Numbered as in proc(5), whose second field is the name in brackets.
-    let fields: Vec<&str> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
-    let field = |number: usize| fields.get(number - 3).and_then(|text| text.parse::<u64>().ok()).unwrap_or(0);
-    let page_size = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096);
-    page.add(Kind::Counter, "process_cpu_seconds_total", &[], ticks_to_time(field(14) + field(15)).as_secs_f64());
-    page.add(Kind::Gauge, "process_virtual_memory_bytes", &[], field(23) as f64);
-    page.add(Kind::Gauge, "process_resident_memory_bytes", &[], field(24) as f64 * page_size as f64);
-    page.add(Kind::Gauge, "process_open_fds", &[], fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as f64);
+fn add_process_metrics(page: &mut Page) {
+    let Ok(process) = procfs::process::Process::myself() else { return };
+    let Ok(stat) = process.stat() else { return };
+    page.add(Kind::Counter, "process_cpu_seconds_total", &[], ticks_to_time(stat.utime + stat.stime).as_secs_f64());
+    page.add(Kind::Gauge, "process_virtual_memory_bytes", &[], stat.vsize as f64);
+    page.add(Kind::Gauge, "process_resident_memory_bytes", &[], (stat.rss * procfs::page_size()) as f64);
+    page.add(Kind::Gauge, "process_open_fds", &[], process.fd_count().unwrap_or_default() as f64);
 }
 
 /// `/metrics/probes`
-pub(super) async fn probes(State(meter): State<Arc<Meter>>) -> Page {
+pub(super) async fn probes(State(provider): State<Arc<StatsProvider>>) -> Page {
     let mut page = Page::default();
-    meter.state.metrics.write("prober_", &mut page);
+    provider.state.metrics.write("prober_", &mut page);
     page
 }
 
-/// `/metrics/resource`, which metrics-server reads. It takes only samples that have a time.
-pub(super) async fn resource(State(meter): State<Arc<Meter>>) -> Page {
-    let figures = meter.read().await;
-    let mut page = Page::at(figures.time);
-    let both = |page: &mut Page, [cpu, memory]: [&'static str; 2], labels: &[(&str, &str)], usage: &Usage| {
+/// `/metrics/resource`, which metrics-server reads. It ignores samples with no timestamp.
+pub(super) async fn resource(State(provider): State<Arc<StatsProvider>>) -> Page {
+    let stats = provider.read().await;
+    let mut page = Page::at(stats.time);
+    let add_usage = |page: &mut Page, [cpu, memory]: [&'static str; 2], labels: &[(&str, &str)], usage: &Usage| {
         page.add(Kind::Counter, cpu, labels, usage.cpu.as_secs_f64());
         page.add(Kind::Gauge, memory, labels, usage.working_set.0 as f64);
     };
-    both(&mut page, ["node_cpu_usage_seconds_total", "node_memory_working_set_bytes"], &[], &figures.node);
-    for pod in &figures.pods {
+    add_usage(&mut page, ["node_cpu_usage_seconds_total", "node_memory_working_set_bytes"], &[], &stats.node);
+    for pod in &stats.pods {
         let name = pod.report.pod.full_name();
         let labels = [("namespace", &*name.namespace), ("pod", &name.name)];
-        both(&mut page, ["pod_cpu_usage_seconds_total", "pod_memory_working_set_bytes"], &labels, &pod.own.usage);
+        let names = ["pod_cpu_usage_seconds_total", "pod_memory_working_set_bytes"];
+        add_usage(&mut page, names, &labels, &pod.cgroup.usage);
         for container in &pod.containers {
             let labels = [("container", &*container.name), labels[0], labels[1]];
             let names = ["container_cpu_usage_seconds_total", "container_memory_working_set_bytes"];
-            both(&mut page, names, &labels, &container.own.usage);
+            add_usage(&mut page, names, &labels, &container.cgroup.usage);
             page.add(Kind::Gauge, "container_start_time_seconds", &labels, container.started.as_second() as f64);
         }
     }
@@ -99,9 +92,9 @@ pub(super) async fn resource(State(meter): State<Arc<Meter>>) -> Page {
 }
 
 /// `/metrics/cadvisor`
-pub(super) async fn cadvisor(State(meter): State<Arc<Meter>>) -> Page {
-    let (figures, capacity) = (meter.read().await, meter.state.machine.current().capacity);
-    let mut page = Page::at(figures.time);
+pub(super) async fn cadvisor(State(provider): State<Arc<StatsProvider>>) -> Page {
+    let (stats, capacity) = (provider.read().await, provider.state.machine.current().capacity);
+    let mut page = Page::at(stats.time);
     page.add(Kind::Gauge, "machine_cpu_cores", &[], capacity.cpus.0 as f64 / 1000.0);
     page.add(Kind::Gauge, "machine_memory_bytes", &[], capacity.memory.0 as f64);
     let labelled = |values| -> Vec<(&str, &str)> {
@@ -109,33 +102,29 @@ pub(super) async fn cadvisor(State(meter): State<Arc<Meter>>) -> Page {
         ["container", "id", "image", "name", "namespace", "pod"].into_iter().zip(values).collect()
     };
     let root = labelled(["", "/", "", "", "", ""]);
-    cgroup(&mut page, &root, &figures.node);
-    network(&mut page, &root, &figures.network);
-    if let Some(tree) = &figures.all_pods {
-        cgroup(&mut page, &labelled(["", &tree.cgroup, "", "", "", ""]), &tree.usage);
+    add_cgroup_metrics(&mut page, &root, &stats.node);
+    add_network_metrics(&mut page, &root, &stats.network);
+    if let Some(all_pods) = &stats.all_pods {
+        add_cgroup_metrics(&mut page, &labelled(["", &all_pods.id, "", "", "", ""]), &all_pods.usage);
     }
-    let names: Vec<_> = figures.pods.iter().map(|pod| pod.report.pod.full_name()).collect();
-    for (pod, name) in figures.pods.iter().zip(&names) {
-        let labels = labelled(["", &pod.own.cgroup, "", "", &name.namespace, &name.name]);
-        cgroup(&mut page, &labels, &pod.own.usage);
-        network(&mut page, &labels, &pod.network);
-        for it in &pod.containers {
-            let labels = labelled([&it.name, &it.own.cgroup, &it.image, &it.id.0, &name.namespace, &name.name]);
-            cgroup(&mut page, &labels, &it.own.usage);
-            page.add(Kind::Gauge, "container_start_time_seconds", &labels, it.started.as_second() as f64);
-            page.add(Kind::Gauge, "container_last_seen", &labels, figures.time.as_second() as f64);
+    let names: Vec<_> = stats.pods.iter().map(|pod| pod.report.pod.full_name()).collect();
+    for (pod, name) in stats.pods.iter().zip(&names) {
+        let labels = labelled(["", &pod.cgroup.id, "", "", &name.namespace, &name.name]);
+        add_cgroup_metrics(&mut page, &labels, &pod.cgroup.usage);
+        add_network_metrics(&mut page, &labels, &pod.network);
+        for ContainerStats { name: container, id, image, started, cgroup } in &pod.containers {
+            let labels = labelled([container, &cgroup.id, image, &id.0, &name.namespace, &name.name]);
+            add_cgroup_metrics(&mut page, &labels, &cgroup.usage);
+            page.add(Kind::Gauge, "container_start_time_seconds", &labels, started.as_second() as f64);
+            page.add(Kind::Gauge, "container_last_seen", &labels, stats.time.as_second() as f64);
         }
     }
     page
 }
 
-fn cgroup(page: &mut Page, labels: &[(&str, &str)], usage: &Usage) {
-    page.add(
-        Kind::Counter,
-        "container_cpu_usage_seconds_total",
-        &[labels, &[("cpu", "total")]].concat(),
-        usage.cpu.as_secs_f64(),
-    );
+fn add_cgroup_metrics(page: &mut Page, labels: &[(&str, &str)], usage: &Usage) {
+    let total = [labels, &[("cpu", "total")]].concat();
+    page.add(Kind::Counter, "container_cpu_usage_seconds_total", &total, usage.cpu.as_secs_f64());
     page.add(Kind::Counter, "container_cpu_user_seconds_total", labels, usage.cpu_user.as_secs_f64());
     page.add(Kind::Counter, "container_cpu_system_seconds_total", labels, usage.cpu_system.as_secs_f64());
     page.add(Kind::Counter, "container_oom_events_total", labels, usage.oom_kills as f64);
@@ -158,14 +147,14 @@ fn cgroup(page: &mut Page, labels: &[(&str, &str)], usage: &Usage) {
     }
 }
 
-fn network(page: &mut Page, labels: &[(&str, &str)], interfaces: &[Interface]) {
-    for Interface { name, received, sent } in interfaces {
+fn add_network_metrics(page: &mut Page, labels: &[(&str, &str)], interfaces: &[InterfaceStats]) {
+    for InterfaceStats { name, received, sent } in interfaces {
         let labels = [labels, &[("interface", name)]].concat();
         for (direction, &Traffic { bytes, packets, errors, dropped }) in [("receive", received), ("transmit", sent)] {
-            for (what, value) in
+            for (unit, value) in
                 [("bytes", bytes), ("packets", packets), ("errors", errors), ("packets_dropped", dropped)]
             {
-                page.add(Kind::Counter, &format!("container_network_{direction}_{what}_total"), &labels, value as f64);
+                page.add(Kind::Counter, &format!("container_network_{direction}_{unit}_total"), &labels, value as f64);
             }
         }
     }

@@ -1,10 +1,10 @@
-//! The variables that tell a container where Services are, as Docker's links once did.
+//! The environment variables that give a Service's address, including those in the format of Docker's links.
 
 use k8s_openapi::api::core::v1::Service;
 
 pub(super) fn variables(service: &Service) -> Vec<(String, String)> {
-    let shout = |name: &str| name.to_uppercase().replace('-', "_");
-    let (name, spec) = (shout(service.metadata.name.as_deref().unwrap_or_default()), service.spec.as_ref());
+    let to_env_name = |name: &str| name.to_uppercase().replace('-', "_");
+    let (name, spec) = (to_env_name(service.metadata.name.as_deref().unwrap_or_default()), service.spec.as_ref());
     let Some(ip) = spec.and_then(|spec| spec.cluster_ip.as_deref()).filter(|ip| !matches!(*ip, "" | "None")) else {
         return Vec::new();
     };
@@ -17,8 +17,8 @@ pub(super) fn variables(service: &Service) -> Vec<(String, String)> {
         if index == 0 {
             variables.extend([(format!("{name}_SERVICE_PORT"), number.clone()), (format!("{name}_PORT"), url.clone())]);
         }
-        let named = port.name.as_deref().filter(|port| !port.is_empty());
-        variables.extend(named.map(|port| (format!("{name}_SERVICE_PORT_{}", shout(port)), number.clone())));
+        let port_name = port.name.as_deref().filter(|port| !port.is_empty());
+        variables.extend(port_name.map(|port| (format!("{name}_SERVICE_PORT_{}", to_env_name(port)), number.clone())));
         variables.extend([
             (format!("{link}_PROTO"), protocol.to_lowercase()),
             (format!("{link}_PORT"), number),

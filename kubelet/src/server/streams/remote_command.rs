@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use axum::extract::ws::WebSocket;
-use axum::http::StatusCode;
 use bytes::Bytes;
 use futures::future::OptionFuture;
 use mesolet_runtime::{ContainerId, Streams, TerminalSize};
@@ -11,52 +10,53 @@ use mesolet_spdy::Session;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::channel::{Channel, Outlet, feed};
-use super::upgrade::{Context, Service};
-use super::{LINGER, OPENING, parameters, websocket};
-use crate::server::lookup::Failure;
+use super::channel::{Channel, ChannelWriter, forward_input};
+use super::upgrade::{SessionContext, SessionHandler};
+use super::{LINGER, STREAM_CREATION_TIMEOUT, parameters, websocket};
+use crate::server::error::RequestError;
 
-/// Their names on SPDY, in the order of their numbers on a WebSocket.
+/// The channels' names on SPDY, in the order of their numbers on a WebSocket.
 const CHANNELS: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
-const LONGEST_SIZE: usize = 1024;
+const MAX_RESIZE_MESSAGE: usize = 1024;
 
 /// The streams that the client asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted {
+pub(super) struct StreamOptions {
     stdin: bool,
     stdout: bool,
     stderr: bool,
     pub(super) tty: bool,
 }
 
-impl Wanted {
-    pub(super) fn parse(query: &str) -> Result<Self, Failure> {
+impl StreamOptions {
+    pub(super) fn parse(query: &str) -> Result<Self, RequestError> {
         let [stdin, stdout, stderr, tty] =
             ["input", "output", "error", "tty"].map(|name| parameters(query, name).next().is_some_and(|on| on == "1"));
         let stderr = stderr && !tty;
         if !(stdin || stdout || stderr) {
-            return Err((StatusCode::BAD_REQUEST, "you must specify at least 1 of stdin, stdout, stderr".into()));
+            return Err(RequestError::NoStreams);
         }
         Ok(Self { stdin, stdout, stderr, tty })
     }
 
+    /// Which of [`CHANNELS`] the client will open.
     fn channels(self, can_resize: bool) -> [bool; 5] {
         [self.stdin, self.stdout, self.stderr, true, self.tty && can_resize]
     }
 }
 
-pub(super) struct Process {
+pub(super) struct RemoteCommand {
     pub(super) container: ContainerId,
     /// `None` to attach.
     pub(super) command: Option<Vec<String>>,
-    /// To attach, the container decides this, not the client.
+    /// For attach, the container's spec decides this, not the client.
     pub(super) terminal: bool,
-    pub(super) wanted: Wanted,
+    pub(super) options: StreamOptions,
 }
 
-impl Service for Process {
-    const SPDY: &[&str] = &["v4.channel.k8s.io", "v3.channel.k8s.io", "v2.channel.k8s.io", "channel.k8s.io"];
-    const WEBSOCKET: &[&str] = &[
+impl SessionHandler for RemoteCommand {
+    const SPDY_PROTOCOLS: &[&str] = &["v4.channel.k8s.io", "v3.channel.k8s.io", "v2.channel.k8s.io", "channel.k8s.io"];
+    const WEBSOCKET_PROTOCOLS: &[&str] = &[
         "v5.channel.k8s.io",
         "v4.channel.k8s.io",
         "v4.base64.channel.k8s.io",
@@ -64,8 +64,8 @@ impl Service for Process {
         "base64.channel.k8s.io",
     ];
 
-    async fn on_spdy(self, mut session: Session, context: &Context) {
-        let mut missing = self.wanted.channels(version(context.protocol) >= 3);
+    async fn serve_spdy(self, mut session: Session, context: &SessionContext) {
+        let mut missing = self.options.channels(protocol_version(context.protocol) >= 3);
         let mut channels = [const { None }; 5];
         let opening = async {
             while missing.contains(&true) {
@@ -77,9 +77,9 @@ impl Service for Process {
             }
             Some(())
         };
-        if tokio::time::timeout(OPENING, opening).await == Ok(Some(())) {
+        if tokio::time::timeout(STREAM_CREATION_TIMEOUT, opening).await == Ok(Some(())) {
             let serving = async {
-                self.converse(channels, context).await;
+                self.run(channels, context).await;
                 tokio::time::sleep(LINGER).await;
             };
             tokio::select! {
@@ -89,77 +89,81 @@ impl Service for Process {
         }
     }
 
-    async fn on_websocket(self, socket: WebSocket, context: &Context) {
+    async fn serve_websocket(self, socket: WebSocket, context: &SessionContext) {
         let work = |channels: Vec<Channel>| async move {
             let mut channels = channels.into_iter();
-            let channels = self.wanted.channels(true).map(|wanted| channels.next().filter(|_| wanted));
-            // Clients wait for this empty message before they take the connection to be up.
+            let channels = self.options.channels(true).map(|is_used| channels.next().filter(|_| is_used));
+            // Clients wait for this empty message before they consider the connection established.
             if let Some(first) = channels[1..].iter().flatten().next() {
                 first.output.send(Bytes::new()).await;
             }
-            self.converse(channels, context).await;
+            self.run(channels, context).await;
         };
         websocket::serve(socket, context.protocol, CHANNELS.len() as u8, work).await;
     }
 }
 
-impl Process {
-    async fn converse(self, channels: [Option<Channel>; 5], context: &Context) {
+impl RemoteCommand {
+    async fn run(self, channels: [Option<Channel>; 5], context: &SessionContext) {
         let [stdin, stdout, stderr, error, resize] = channels;
-        let [stdout, stderr, error] = [stdout, stderr, error].map(|channel| channel.map(Channel::into_outlet));
-        let [(stdin, stdin_open), (resize, resize_open)] =
+        let [stdout, stderr, error] = [stdout, stderr, error].map(|channel| channel.map(Channel::into_writer));
+        let [(stdin, stdin_writer), (resize, resize_writer)] =
             [stdin, resize].map(|channel| channel.map(|channel| (channel.input, channel.output)).unzip());
         let idle = &context.idle;
 
-        let (stdin, feeding) = stdin
-            .map(|from| (from, mpsc::channel(1)))
-            .map(|(from, (to, fed))| (fed, feed::<()>(from, to, idle)))
-            .unzip();
-        let [(to_stdout, sending_stdout), (to_stderr, sending_stderr)] = [&stdout, &stderr].map(|outlet| {
+        let (stdin, forwarding_stdin) = match stdin {
+            Some(from_client) => {
+                let (sender, receiver) = mpsc::channel(1);
+                (Some(receiver), Some(forward_input::<()>(from_client, sender, idle)))
+            }
+            None => (None, None),
+        };
+        let [(to_stdout, sending_stdout), (to_stderr, sending_stderr)] = [&stdout, &stderr].map(|writer| {
             let (to, from) = mpsc::channel(1);
-            outlet.as_ref().map(|outlet| (to, outlet.send_all(from, idle))).unzip()
+            writer.as_ref().map(|writer| (to, writer.send_all(from, idle))).unzip()
         });
         let (sizes, terminal) = mpsc::channel(1);
         let streams =
             Streams { stdin, stdout: to_stdout, stderr: to_stderr, terminal: self.terminal.then_some(terminal) };
         let call = async {
-            let outcome = match &self.command {
+            match &self.command {
                 Some(command) => context.runtime.exec_streaming(&self.container, command, streams).await,
                 None => context.runtime.attach(&self.container, streams).await.map(|()| 0),
-            };
-            outcome.map_err(|error| error.to_string())
+            }
         };
         let output =
             futures::future::join3(call, OptionFuture::from(sending_stdout), OptionFuture::from(sending_stderr));
         let input = async {
-            tokio::join!(OptionFuture::from(feeding), OptionFuture::from(resize.map(|from| pass_sizes(from, sizes))));
+            let forwarding_resizes = resize.map(|from| forward_resizes(from, sizes));
+            tokio::join!(OptionFuture::from(forwarding_stdin), OptionFuture::from(forwarding_resizes));
             std::future::pending().await
         };
-        let outcome = tokio::select! {
-            (outcome, ..) = output => outcome,
-            outcome = input => outcome,
-            () = idle.expired(Duration::ZERO) => Err(idle.message()),
+        let result = tokio::select! {
+            (result, ..) = output => result.map_err(RequestError::from),
+            never = input => never,
+            () = idle.expired(Duration::ZERO) => Err(idle.error()),
         };
 
-        let doing = if self.command.is_some() { "executing command in" } else { "attaching to" };
-        let outcome = outcome.map_err(|cause| format!("error {doing} container: {cause}"));
-        if let Some((error, verdict)) = error.as_ref().zip(verdict(outcome, version(context.protocol))) {
-            error.send(verdict.into()).await;
+        let action = if self.command.is_some() { "executing command in" } else { "attaching to" };
+        if let Some(error) = &error
+            && let Some(message) = final_message(result, action, protocol_version(context.protocol))
+        {
+            error.send(message.into()).await;
         }
-        for outlet in [stdin_open, stdout, stderr, resize_open, error].into_iter().flatten() {
-            Outlet::finish(outlet).await;
+        for writer in [stdin_writer, stdout, stderr, resize_writer, error].into_iter().flatten() {
+            ChannelWriter::finish(writer).await;
         }
     }
 }
 
-fn version(protocol: &str) -> u32 {
+fn protocol_version(protocol: &str) -> u32 {
     protocol.strip_prefix('v').and_then(|rest| rest.split('.').next()?.parse().ok()).unwrap_or(1)
 }
 
-/// The sizes are JSON objects, one after another, split anywhere.
-async fn pass_sizes(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<TerminalSize>) {
+/// The sizes are a sequence of JSON objects, which may be split across messages at any byte.
+async fn forward_resizes(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<TerminalSize>) {
     let mut unread = Vec::new();
-    while unread.len() < LONGEST_SIZE
+    while unread.len() < MAX_RESIZE_MESSAGE
         && let Some(bytes) = from.recv().await
     {
         unread.extend(bytes);
@@ -172,9 +176,9 @@ async fn pass_sizes(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<TerminalSi
     }
 }
 
-/// From version 4 a `Status`; before that, a message if there was a failure.
-fn verdict(outcome: Result<i32, String>, version: u32) -> Option<String> {
-    let mut status = match outcome {
+/// The message for the error channel: a `Status` from protocol version 4, and before that plain text, only on failure.
+fn final_message(result: Result<i32, RequestError>, action: &str, version: u32) -> Option<String> {
+    let mut status = match result {
         Ok(0) => json!({"status": "Success"}),
         Ok(code) => json!({
             "status": "Failure",
@@ -182,13 +186,16 @@ fn verdict(outcome: Result<i32, String>, version: u32) -> Option<String> {
             "message": format!("command terminated with non-zero exit code: {code}"),
             "details": {"causes": [{"reason": "ExitCode", "message": code.to_string()}]},
         }),
-        Err(cause) => json!({
-            "status": "Failure",
-            "reason": "InternalError",
-            "code": 500,
-            "message": format!("Internal error occurred: {cause}"),
-            "details": {"causes": [{"message": cause}]},
-        }),
+        Err(error) => {
+            let cause = format!("error {action} container: {error}");
+            json!({
+                "status": "Failure",
+                "reason": "InternalError",
+                "code": 500,
+                "message": format!("Internal error occurred: {cause}"),
+                "details": {"causes": [{"message": cause}]},
+            })
+        }
     };
     status["metadata"] = json!({});
     if version >= 4 { Some(status.to_string()) } else { status["message"].as_str().map(str::to_owned) }
@@ -202,21 +209,31 @@ mod tests {
         let ((input, from), (to, mut output)) = (mpsc::channel(16), mpsc::channel::<TerminalSize>(16));
         pieces.into_iter().for_each(|piece| input.try_send(piece.into()).unwrap());
         drop(input);
-        pass_sizes(from, to).await;
+        forward_resizes(from, to).await;
         std::iter::from_fn(|| output.try_recv().ok()).map(|size| (size.width, size.height)).collect()
     }
 
     #[tokio::test]
-    async fn sizes_are_read_across_messages_and_garbage_is_not_kept() {
+    async fn sizes_are_read_across_messages() {
         let pieces = [r#"{"Width":80,"#, "\"Height\":24}\n{\"width\"", r#":1,"height":2}"#].map(String::from);
         assert_eq!(sizes(pieces.to_vec()).await, [(80, 24), (1, 2)]);
-        assert_eq!(sizes(vec![format!("{{{}", " ".repeat(LONGEST_SIZE)), r#""Width":1,"Height":2}"#.into()]).await, []);
+    }
+
+    #[tokio::test]
+    async fn an_overlong_size_is_dropped() {
+        assert_eq!(
+            sizes(vec![format!("{{{}", " ".repeat(MAX_RESIZE_MESSAGE)), r#""Width":1,"Height":2}"#.into()]).await,
+            []
+        );
     }
 
     #[test]
     fn older_protocols_get_a_message_for_a_failure_and_nothing_for_a_success() {
-        assert_eq!(verdict(Ok(0), version("v3.channel.k8s.io")), None);
-        assert_eq!(verdict(Ok(3), version("")).unwrap(), "command terminated with non-zero exit code: 3");
-        assert!(verdict(Ok(0), version("v4.base64.channel.k8s.io")).unwrap().contains("Success"));
+        assert_eq!(final_message(Ok(0), "", protocol_version("v3.channel.k8s.io")), None);
+        assert_eq!(
+            final_message(Ok(3), "", protocol_version("")).unwrap(),
+            "command terminated with non-zero exit code: 3"
+        );
+        assert!(final_message(Ok(0), "", protocol_version("v4.base64.channel.k8s.io")).unwrap().contains("Success"));
     }
 }

@@ -1,4 +1,4 @@
-//! `NAME.json` beside a volume's directory: what setting it up gave, for a restarted kubelet that cannot do so again.
+//! `NAME.json` beside a volume's directory: the result of its set-up, for a restarted kubelet that cannot repeat it.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -6,13 +6,13 @@ use std::{fs, io};
 use mesolet_daemon::atomic_file;
 use serde::{Deserialize, Serialize};
 
-use super::{Volume, mounts};
+use super::{MountedVolume, mounts};
 
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Stored {
+struct VolumeCheckpoint {
     version: u32,
     /// After a reboot the volume's disk may be missing, so it must be checked again.
     boot_id: String,
@@ -21,7 +21,7 @@ struct Stored {
     group: Option<i64>,
 }
 
-/// Volume names have no dots.
+/// Cannot collide with a volume's directory, because volume names have no dots.
 fn path(dir: &Path) -> PathBuf {
     dir.with_extension("json")
 }
@@ -30,29 +30,30 @@ fn boot_id() -> io::Result<String> {
     Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
 }
 
-/// A failure is only logged: the volume works without its record.
-pub(super) fn save(dir: &Path, volume: &Volume) {
+/// A failure is only logged, because the volume works without its checkpoint.
+pub(super) fn save(dir: &Path, volume: &MountedVolume) {
     let write = || {
-        let Volume { read_only, group, .. } = *volume;
-        let stored = Stored { version: VERSION, boot_id: boot_id()?, path: volume.path.clone(), read_only, group };
+        let MountedVolume { read_only, group, .. } = *volume;
+        let stored =
+            VolumeCheckpoint { version: VERSION, boot_id: boot_id()?, path: volume.path.clone(), read_only, group };
         dir.parent().map_or(Ok(()), fs::create_dir_all)?;
         atomic_file::write_unsynced(&path(dir), &serde_json::to_vec(&stored)?, 0o600)
     };
     if let Err(error) = write() {
-        tracing::warn!("cannot record the volume {}: {error}", dir.display());
+        tracing::warn!("cannot checkpoint the volume {}: {error}", dir.display());
     }
 }
 
 /// `None` unless the volume is still as it was set up.
-pub(super) fn load(dir: &Path) -> Option<Volume> {
-    let stored: Stored = serde_json::from_slice(&fs::read(path(dir)).ok()?).ok()?;
+pub(super) fn load(dir: &Path) -> Option<MountedVolume> {
+    let stored: VolumeCheckpoint = serde_json::from_slice(&fs::read(path(dir)).ok()?).ok()?;
     let is_current = stored.version == VERSION && stored.boot_id == boot_id().ok()?;
-    let is_there = stored.path != dir || mounts::options_at(dir).ok()?.is_some();
-    let volume = Volume { read_only: stored.read_only, group: stored.group, ..Volume::at(stored.path) };
-    (is_current && is_there).then_some(volume)
+    let is_mounted = stored.path != dir || mounts::options_at(dir).ok()?.is_some();
+    let volume = MountedVolume { read_only: stored.read_only, group: stored.group, ..MountedVolume::new(stored.path) };
+    (is_current && is_mounted).then_some(volume)
 }
 
-/// Whether or not it still holds.
+/// True even for a stale checkpoint, which [`load`] ignores.
 pub(super) fn exists(dir: &Path) -> bool {
     path(dir).exists()
 }
@@ -64,7 +65,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_holds_until_a_reboot_or_the_loss_of_its_mount() {
+    fn version_1_is_valid_until_a_reboot_or_an_unmount() {
         let parent = tempfile::tempdir().unwrap();
         let dir = parent.path().join("v");
         let load_with = |boot: &str, volume: &Path| {

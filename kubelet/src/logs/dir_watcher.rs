@@ -1,7 +1,7 @@
-//! Learning that something was written in a directory.
+//! Watches a directory for writes.
 //!
-//! A user may have only 128 inotify instances, fewer than a node has containers. So the process has one, and one
-//! thread that reads it for as long as the process lives.
+//! A user may have only 128 inotify instances, and a node can have more containers than that. So the whole process
+//! shares one instance, which one thread reads for as long as the process lives.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -41,31 +41,32 @@ fn dispatch() {
     }
 }
 
-pub(super) struct Changes {
+pub(super) struct DirWatcher {
     descriptor: WatchDescriptor,
     changed: watch::Receiver<()>,
 }
 
-impl Changes {
-    /// `None` if the directory is not there, or the kernel has no watch to spare.
-    pub(super) fn of(dir: &Path) -> Option<Self> {
+impl DirWatcher {
+    /// `None` if the directory does not exist, or the kernel's limit on watches is reached.
+    pub(super) fn new(dir: &Path) -> Option<Self> {
         let inotify = INOTIFY.as_ref()?;
         let mut watches = lock(&WATCHES);
-        let kinds = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
-        let descriptor = inotify.add_watch(dir, kinds).ok()?;
+        let mask = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
+        let descriptor = inotify.add_watch(dir, mask).ok()?;
         Some(Self { descriptor, changed: watches.entry(descriptor).or_default().subscribe() })
     }
 
-    /// Returns once there has been a change since the last call; with `false` if the directory has gone.
-    pub(super) async fn next(&mut self) -> bool {
+    /// Waits for a change since the last call. Returns `false` if the directory was removed.
+    pub(super) async fn changed(&mut self) -> bool {
         self.changed.changed().await.is_ok()
     }
 }
 
-impl Drop for Changes {
+impl Drop for DirWatcher {
     fn drop(&mut self) {
         let mut watches = lock(&WATCHES);
-        // Leaves under the lock, so that of two who go at once, one knows itself the last.
+        // Drop the receiver while holding the lock, so that if two watchers are dropped at once, one sees a count of
+        // zero.
         self.changed = watch::channel(()).1;
         if let (Some(inotify), Some(0)) = (&*INOTIFY, watches.get(&self.descriptor).map(watch::Sender::receiver_count))
         {

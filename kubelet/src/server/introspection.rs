@@ -1,4 +1,4 @@
-//! What the node holds and how it is set up: `/pods`, `/runningpods`, `/spec`, `/configz` and `/debug/pprof`.
+//! The node's pods and configuration: `/pods`, `/runningpods`, `/spec`, `/configz` and `/debug/pprof`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use axum::http::StatusCode;
 use mesolet_config::{KubeletConfig, Settings};
 use mesolet_daemon::profile;
 use serde_json::{Value, json};
 
-use super::lookup::Failure;
+use super::error::RequestError;
 use super::state::ServerState;
 use crate::Capacity;
 use crate::labels::{self, ContainerLabels};
@@ -29,10 +28,9 @@ pub(super) async fn pods(State(state): State<Arc<ServerState>>) -> Json<Value> {
     }))
 }
 
-/// As the runtime has them, whatever the kubelet believes.
-pub(super) async fn running_pods(State(state): State<Arc<ServerState>>) -> Result<Json<Value>, Failure> {
-    let listing = state.runtime.list(&labels::node_selector(&state.node)).await;
-    let listing = listing.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+/// The pods that the runtime is running, whatever the kubelet's own state says.
+pub(super) async fn running_pods(State(state): State<Arc<ServerState>>) -> Result<Json<Value>, RequestError> {
+    let listing = state.runtime.list(&labels::node_selector(&state.node)).await?;
     let sandboxes = listing.sandboxes.iter().filter(|it| it.running).map(|it| &it.labels);
     let containers = listing.containers.iter().filter(|it| it.running).map(|it| &it.labels);
     let mut pods = BTreeMap::<_, Vec<Value>>::new();
@@ -44,7 +42,7 @@ pub(super) async fn running_pods(State(state): State<Arc<ServerState>>) -> Resul
     })))
 }
 
-/// cAdvisor's description of a machine. It counts whole cores, so the exact figures are added.
+/// cAdvisor's description of a machine. That counts whole cores, so the exact amounts are added.
 pub(super) async fn spec(State(state): State<Arc<ServerState>>) -> Json<Value> {
     let machine = state.machine.current();
     let exact = |amount: Capacity| json!({"millicpus": amount.cpus.0, "memory": amount.memory.0});
@@ -65,8 +63,8 @@ pub(super) async fn configz(State(state): State<Arc<ServerState>>) -> Json<Value
     let mut settings = KubeletConfig::clone(&state.settings.current());
     let fields = settings.flags().into_iter().filter(|flag| !flag.values().is_empty()).map(|flag| {
         let text = flag.values().join(",");
-        let plain = text.parse::<Value>().ok().filter(|value| value.is_boolean() || value.is_number());
-        (camel_case(&flag.name), plain.unwrap_or_else(|| text.as_str().into()))
+        let typed = text.parse::<Value>().ok().filter(|value| value.is_boolean() || value.is_number());
+        (camel_case(&flag.name), typed.unwrap_or_else(|| text.as_str().into()))
     });
     let mut config = Value::from_iter(fields);
     config["cgroupDriver"] = format!("{:?}", state.runtime.info().cgroup_driver).to_lowercase().into();
@@ -75,27 +73,20 @@ pub(super) async fn configz(State(state): State<Arc<ServerState>>) -> Json<Value
     Json(json!({"kubeletconfig": config}))
 }
 
-pub(super) async fn profiles() -> &'static str {
+pub(super) async fn profile_index() -> &'static str {
     "/debug/pprof/profile?seconds=30 takes a CPU profile, for `go tool pprof`\n"
 }
 
 #[derive(serde::Deserialize)]
-pub(super) struct Length {
+pub(super) struct ProfileQuery {
     seconds: Option<u64>,
 }
 
-pub(super) async fn profile(Query(length): Query<Length>) -> Result<Vec<u8>, Failure> {
-    profile::cpu(Duration::from_secs(length.seconds.unwrap_or(30))).await.map_err(|error| {
-        let status = match error {
-            profile::Error::Length => StatusCode::BAD_REQUEST,
-            profile::Error::Busy => StatusCode::CONFLICT,
-            profile::Error::Failed(_) => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        (status, format!("{error}\n"))
-    })
+pub(super) async fn profile(Query(query): Query<ProfileQuery>) -> Result<Vec<u8>, RequestError> {
+    Ok(profile::cpu(Duration::from_secs(query.seconds.unwrap_or(30))).await?)
 }
 
-/// As a KubeletConfiguration spells the field of a flag.
+/// Converts a flag's name to the name of its field in a KubeletConfiguration.
 fn camel_case(flag: &str) -> String {
     let word = |(index, word): (usize, &str)| match word.split_at_checked(1) {
         _ if index == 0 => word.to_owned(),
