@@ -3,7 +3,7 @@
 use std::fs;
 
 use mesolet_runtime::Error;
-use mesolet_runtime::fake::{Fault, Method};
+use mesolet_runtime::fake::{Fault, Method, Process};
 
 use super::harness::{JOB, ONE, TestNode, advance, pod, pod_with, run_until_idle};
 
@@ -144,10 +144,12 @@ async fn a_container_waits_for_a_missing_config_map_key() {
 async fn a_failed_post_start_hook_stops_its_container() {
     let node = TestNode::started().await;
     node.set_failing(&["hook"]);
+    node.runtime.set_process("main", Process::IgnoresStopSignal);
     let main = "{name: main, image: 'i:1', lifecycle: {postStart: {exec: {command: [hook]}}}}";
     node.apply(pod("p", &format!("restartPolicy: Never, containers: [{main}]"))).await;
     node.assert_event("Warning FailedPostStartHook: ");
-    assert!(node.running_containers().is_empty() && node.status_of("main")["state"]["terminated"].is_object());
+    advance(30).await;
+    assert!(node.status("p")["phase"] == "Failed" && node.status_of("main")["state"]["terminated"]["exitCode"] == 137);
 }
 
 #[tokio::test(start_paused = true)]

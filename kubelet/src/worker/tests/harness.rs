@@ -86,7 +86,8 @@ pub(super) struct TestNode {
     pub(super) policy: NodePolicy,
     /// The exec probes and hooks that fail, by the first word of their command.
     failing_commands: Arc<Mutex<BTreeSet<String>>>,
-    began: Instant,
+    /// When the node was created, by the real clock and by the paused one.
+    began: (Timestamp, Instant),
     kubelet: Option<RunningKubelet>,
     _dir: tempfile::TempDir,
 }
@@ -138,9 +139,9 @@ impl TestNode {
             cgroups: Arc::default(),
             node: Arc::new(Node::in_dir(dir.path())),
             flags: vec![("resolv-conf", "")],
-            policy: NodePolicy::default(),
+            policy: NodePolicy { sync_checkpoints: false, ..NodePolicy::default() },
             failing_commands,
-            began: Instant::now(),
+            began: (Timestamp::now(), Instant::now()),
             kubelet: None,
             _dir: dir,
         }
@@ -178,8 +179,9 @@ impl TestNode {
             policy,
             settings: settings.clone(),
             machine: machine.clone(),
-            // The fake runtime stamps exits with the real time, so back-off is exact only until a test first advances.
-            clock: Box::new(move || Timestamp::now() + began.elapsed()),
+            // The fake runtime stamps exits with the real time, so a restart back-off has its full length only until a
+            // test first advances the paused clock.
+            clock: Box::new(move || began.0 + began.1.elapsed()),
             runtime: self.runtime.clone(),
             cgroups: self.cgroups.clone(),
             images: Arc::new(images),

@@ -1,5 +1,8 @@
 //! What the results of probes do to a pod.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use mesolet_runtime::ExecOutput;
 use mesolet_runtime::fake::{Method, Process};
 
 use super::harness::{TestNode, advance, pod};
@@ -48,7 +51,29 @@ async fn a_failed_liveness_probe_restarts_the_container_even_after_a_clean_exit(
     node.assert_event("Normal Killing: Container main failed liveness probe, will be restarted");
     assert_eq!(node.count_events("Liveness probe failed"), 3);
     node.exit("main", 0).await;
+    assert_eq!(node.status_of("main")["lastState"]["terminated"]["exitCode"], 0);
     assert!(node.running_containers() == ["main"] && node.status_of("main")["restartCount"] == 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_consecutive_liveness_failures_count() {
+    let node = failing("live", "", &format!("livenessProbe: {}", probe("live", ""))).await;
+    let calls = AtomicU32::new(0);
+    // Only the third probe passes.
+    node.runtime.on_exec(move |_, _| {
+        Ok(ExecOutput { code: (calls.fetch_add(1, Ordering::Relaxed) != 2).into(), ..ExecOutput::default() })
+    });
+    node.runtime.wait_for_calls(Method::StopContainer, 1).await;
+    assert_eq!(node.runtime.calls_of(Method::Exec).len(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_liveness_probe_waits_for_its_initial_delay() {
+    let node = failing("live", "", &format!("livenessProbe: {}", probe("live", "initialDelaySeconds: 600"))).await;
+    advance(500).await;
+    assert_eq!(node.count_events("Liveness"), 0);
+    advance(110).await;
+    node.assert_event("Liveness probe failed");
 }
 
 #[tokio::test(start_paused = true)]

@@ -96,32 +96,44 @@ async fn the_next_container_waits_for_the_post_start_hook() {
 #[tokio::test(start_paused = true)]
 async fn a_crashing_container_is_restarted_at_once_and_then_after_a_backoff() {
     let node = TestNode::started().await;
+    let start = tokio::time::Instant::now();
     node.runtime.set_process("main", Process::Exits(7));
     node.apply(pod("p", ONE)).await;
     node.assert_waiting("main", "CrashLoopBackOff", "back-off 10s restarting failed container=main");
     node.assert_event("Warning BackOff: Back-off restarting failed container main");
     let status = node.status_of("main");
     assert!(status["restartCount"] == 1 && status["lastState"]["terminated"]["exitCode"] == 7);
-    advance(2).await;
-    assert_eq!(node.starts().len(), 2);
-    advance(8).await;
-    assert_eq!(node.starts().len(), 3);
+    node.runtime.wait_for_calls(Method::StartContainer, 3).await;
+    assert!(start.elapsed().as_secs() >= 10);
+    run_until_idle().await;
     node.assert_waiting("main", "CrashLoopBackOff", "back-off 20s");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restarted_container_keeps_the_termination_message_of_its_last_run() {
+    let node = TestNode::running(ONE).await;
+    fs::write(node.node.termination_log(&uid("p"), "main", 0), "why").unwrap();
+    node.exit("main", 7).await;
+    assert_eq!(node.status_of("main")["lastState"]["terminated"]["message"], "why");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_job_is_retried_until_it_succeeds_and_then_its_sidecar_is_stopped() {
     let sidecar = "initContainers: [{name: side, image: 'i:1', restartPolicy: Always}]";
-    let node = TestNode::running(&format!("restartPolicy: OnFailure, {sidecar}, {ONE}")).await;
+    let node = TestNode::started().await;
+    node.runtime.set_process("side", Process::IgnoresStopSignal);
+    node.apply(pod("p", &format!("restartPolicy: OnFailure, {sidecar}, {ONE}"))).await;
     node.exit("main", 1).await;
     node.exit("main", 0).await;
+    advance(30).await;
     let main = node.status_of("main");
     assert!(node.status("p")["phase"] == "Succeeded" && main["restartCount"] == 1);
     assert_eq!(
         [&main["state"]["terminated"]["reason"], &main["lastState"]["terminated"]["reason"]],
         ["Completed", "Error"]
     );
-    assert!(node.status_of("side")["state"]["terminated"].is_object());
+    assert_eq!([&main["state"]["terminated"]["exitCode"], &main["lastState"]["terminated"]["exitCode"]], [0, 1]);
+    assert_eq!(node.status_of("side")["state"]["terminated"]["exitCode"], 137);
     assert_eq!([&node.condition("Ready")["status"], &node.condition("Ready")["reason"]], ["False", "PodCompleted"]);
     assert_eq!(node.condition("PodReadyToStartContainers")["status"], "False");
 }
@@ -146,12 +158,15 @@ async fn a_failed_init_container_fails_a_pod_that_never_restarts() {
 
 #[tokio::test(start_paused = true)]
 async fn a_deadline_that_is_added_later_fails_the_pod() {
-    let node = TestNode::running(ONE).await;
+    let node = TestNode::started().await;
+    node.runtime.set_process("main", Process::IgnoresStopSignal);
+    node.apply(pod("p", ONE)).await;
     node.apply(pod("p", &format!("activeDeadlineSeconds: 60, {ONE}"))).await;
     assert_eq!(node.status("p")["phase"], "Running");
-    advance(60).await;
+    advance(60 + 30).await;
     assert_eq!([&node.status("p")["phase"], &node.status("p")["reason"]], ["Failed", "DeadlineExceeded"]);
-    assert!(node.status_of("main")["restartCount"] == 0 && node.running_containers().is_empty());
+    let main = node.status_of("main");
+    assert!(main["restartCount"] == 0 && main["state"]["terminated"]["exitCode"] == 137);
     node.assert_event("Normal DeadlineExceeded: ");
 }
 
@@ -186,6 +201,7 @@ async fn a_new_image_restarts_only_its_container() {
     assert!(status["restartCount"] == 1 && status["ready"] == true && status["lastState"]["terminated"].is_object());
     assert_eq!(node.container("a").spec.image, "i:2");
     assert_eq!((node.status("p")["podIP"].clone(), node.status_of("b")), before);
+    node.assert_event("Normal Pulled: Container image \"i:2\"");
     node.assert_event("Normal Killing: Container a definition changed, will be restarted");
 }
 
