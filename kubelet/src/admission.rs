@@ -36,7 +36,7 @@ pub(crate) struct Occupants<'a> {
     pub(crate) has_running_orphans: bool,
 }
 
-pub(crate) struct Decision {
+pub(crate) struct Admission {
     pub(crate) result: Result<(), PodError>,
     /// One message for each field of the pod that has no effect.
     pub(crate) ignored_fields: Vec<String>,
@@ -44,10 +44,10 @@ pub(crate) struct Decision {
 
 impl Admitter {
     /// `None` if the pod must wait for another to stop. An `adopted` pod was running before this kubelet started.
-    pub(crate) fn decide(&self, pod: &Pod, source: Source, adopted: bool, others: &Occupants<'_>) -> Option<Decision> {
+    pub(crate) fn decide(&self, pod: &Pod, source: Source, adopted: bool, others: &Occupants<'_>) -> Option<Admission> {
         let from_api_server = source == Source::ApiServer;
         let review = if from_api_server { support::review_admitted(pod) } else { support::review(pod) };
-        let decided = |result| Some(Decision { result, ignored_fields: Vec::new() });
+        let decided = |result| Some(Admission { result, ignored_fields: Vec::new() });
         if !review.refusals.is_empty() {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
             return decided(Err(PodError::new(Reason::UnsupportedField, causes.join("; "))));
@@ -76,7 +76,7 @@ impl Admitter {
             return decided(Err(check_fit(pod, &others.running, &machine, &settings).err()?));
         }
         let ignored_fields = review.warnings.iter().map(ToString::to_string).collect();
-        Some(Decision { result: (self.check_pressure)(pod), ignored_fields })
+        Some(Admission { result: (self.check_pressure)(pod), ignored_fields })
     }
 }
 

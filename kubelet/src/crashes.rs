@@ -39,13 +39,13 @@ pub(crate) enum CrashResponse {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Crashes {
     version: u32,
-    pods: BTreeMap<PodUid, History>,
+    pods: BTreeMap<PodUid, CrashHistory>,
     #[serde(skip)]
     just_blamed: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-struct History {
+struct CrashHistory {
     times: Vec<Timestamp>,
     /// The cause of the last crash, such as a signal's name.
     cause: String,
@@ -81,7 +81,8 @@ impl Crashes {
 
     /// The message for the status of a pod that is quarantined; `None` for any other pod.
     pub fn reason(&self, uid: &PodUid) -> Option<String> {
-        let History { times, cause } = self.pods.get(uid).filter(|_| self.response(uid) > CrashResponse::Normal)?;
+        let CrashHistory { times, cause } =
+            self.pods.get(uid).filter(|_| self.response(uid) > CrashResponse::Normal)?;
         Some(format!("mesolet crashed {} times while it handled this pod, at last with {cause}", times.len()))
     }
 
@@ -109,7 +110,7 @@ impl Crashes {
     fn parse(bytes: &[u8], now: Timestamp) -> Self {
         let stored = serde_json::from_slice::<Self>(bytes).ok().filter(|stored| stored.version == VERSION);
         let mut pods = stored.map(|stored| stored.pods).unwrap_or_default();
-        pods.retain(|_, History { times, .. }| {
+        pods.retain(|_, CrashHistory { times, .. }| {
             let ttl = if times.len() == 1 { SINGLE_CRASH_TTL } else { TTL };
             times.last().is_some_and(|last| now.duration_since(*last) < ttl)
         });

@@ -10,9 +10,9 @@ use mesolet_pod::{PodExt, QosClass};
 use super::priority::is_critical;
 use super::thresholds::{self, Condition, Signal};
 use crate::pod_error::{PodError, Reason};
-use crate::stats::Reading;
+use crate::stats::Availability;
 
-pub(super) type Readings = BTreeMap<Signal, Reading>;
+pub(super) type Readings = BTreeMap<Signal, Availability>;
 
 /// A threshold that has been crossed for its whole grace period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Pressure {
         let before = std::mem::take(&mut self.crossed);
         let mut shortages = Vec::new();
         for (signal, amount, soft) in hard.into_iter().map(|(signal, amount)| (signal, amount, false)).chain(soft) {
-            let Some(&Reading { available, capacity }) = readings.get(&signal) else { continue };
+            let Some(&Availability { available, capacity }) = readings.get(&signal) else { continue };
             let grace = settings.eviction_soft_grace_period.as_ref().and_then(|periods| periods.0.get(&signal));
             let grace = grace.copied().filter(|_| soft).unwrap_or_default();
             let since = before.get(&(signal, soft)).copied();
@@ -111,7 +111,7 @@ mod tests {
     fn simulate(flags: &[(&str, &str)], steps: &[(u64, u64)]) -> Vec<(&'static str, bool)> {
         let (mut pressure, settings, start) = (Pressure::default(), settings(flags), Instant::now());
         let step = |&(second, available)| {
-            let readings = Readings::from([(Signal::Pids, Reading { available, capacity: 1000 })]);
+            let readings = Readings::from([(Signal::Pids, Availability { available, capacity: 1000 })]);
             let shortages = pressure.handle_readings(start + Duration::from_secs(second), &readings, &settings);
             (
                 shortages.first().map_or("", |shortages| if shortages.soft { "soft" } else { "hard" }),
@@ -163,7 +163,7 @@ mod tests {
     #[test]
     fn the_less_memory_is_left_the_sooner_it_is_read_again() {
         let after = |available| {
-            let readings = Readings::from([(Signal::PodsMemory, Reading { available, capacity: u64::MAX })]);
+            let readings = Readings::from([(Signal::PodsMemory, Availability { available, capacity: u64::MAX })]);
             check_interval(&readings, Duration::from_secs(10)).as_secs()
         };
         assert_eq!([0, 1 << 30, 1 << 40].map(after), [1, 4, 10]);

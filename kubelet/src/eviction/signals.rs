@@ -12,7 +12,7 @@ use super::pressure::Readings;
 use crate::Report;
 use crate::cgroups::{PodTree, Usage};
 use crate::machine::HostMemory;
-use crate::stats::{self, DiskQuery, DiskStats, PodUsage, Reading};
+use crate::stats::{self, Availability, DiskQuery, DiskStats, PodUsage};
 
 pub(crate) struct SignalReader {
     pub(crate) root_dir: PathBuf,
@@ -25,10 +25,10 @@ impl SignalReader {
     /// Leaves out a signal that cannot be read, such as the inodes of a file system that does not count them.
     /// `memory_ceiling` is the most that all pods together may use.
     pub(super) fn read_node(&self, memory_ceiling: Option<Bytes>) -> Readings {
-        let memory = HostMemory::read().ok().map(|it| Reading { available: it.available.0, capacity: it.total.0 });
+        let memory = HostMemory::read().ok().map(|it| Availability { available: it.available.0, capacity: it.total.0 });
         let pods = memory_ceiling.zip(self.cgroups.whole().working_set());
-        let pods =
-            pods.map(|(ceiling, used)| Reading { available: ceiling.0.saturating_sub(used.0), capacity: ceiling.0 });
+        let pods = pods
+            .map(|(ceiling, used)| Availability { available: ceiling.0.saturating_sub(used.0), capacity: ceiling.0 });
         let (node_fs, node_inodes) = stats::file_system(&self.root_dir).unzip();
         let (image_fs, image_inodes) = self.image_dir.as_deref().and_then(stats::file_system).unzip();
         let all = [

@@ -5,7 +5,7 @@ use mesolet_runtime::Runtime;
 
 use super::Trigger;
 use crate::images::{Images, Unused};
-use crate::stats::{self, Reading};
+use crate::stats::{self, Availability};
 
 pub(super) async fn collect(
     runtime: &dyn Runtime,
@@ -36,7 +36,7 @@ pub(super) async fn collect(
 }
 
 /// Zero below the high threshold. From there on, enough to get down to the low threshold.
-fn bytes_to_free(disk: Reading, config: &GcConfig) -> u64 {
+fn bytes_to_free(disk: Availability, config: &GcConfig) -> u64 {
     let share = |percent: u8| (u128::from(disk.capacity) * u128::from(percent) / 100) as u64;
     let (used, high) = (disk.capacity.saturating_sub(disk.available), config.image_gc_high_threshold);
     if high < 100 && used >= share(high) { used - share(config.image_gc_low_threshold.min(high)) } else { 0 }
@@ -56,7 +56,7 @@ mod tests {
 
     #[test]
     fn images_are_removed_from_the_high_threshold_down_to_the_low_one() {
-        let to_free = |available, flags| bytes_to_free(Reading { available, capacity: 1000 }, &settings(flags));
+        let to_free = |available, flags| bytes_to_free(Availability { available, capacity: 1000 }, &settings(flags));
         assert_eq!([to_free(151, &[]), to_free(150, &[]), to_free(0, &[])], [0, 50, 200]);
         assert_eq!(to_free(0, &[("image-gc-high-threshold", "100")]), 0);
         assert_eq!(to_free(400, &[("image-gc-high-threshold", "50")]), 100);

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::container::{Run, TrackedContainer};
 use super::step::after;
-use super::{Cause, Planner, Termination};
+use super::{Cause, Planner, PodTermination};
 use crate::Stage;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,7 +124,7 @@ impl Planner {
     pub(super) fn restore_termination(&mut self) {
         let Some(Recovered::Checkpoint(Checkpoint { termination: Some(saved), .. })) = &self.recovered else { return };
         let cause = saved.failure.clone().map_or(Cause::Finished, Cause::Failed);
-        self.termination = Some(Termination { deadline: saved.deadline, immediate: saved.immediate, cause });
+        self.termination = Some(PodTermination { deadline: saved.deadline, immediate: saved.immediate, cause });
         self.stage = Stage::Stopping;
     }
 

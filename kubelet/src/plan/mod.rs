@@ -42,7 +42,7 @@ use self::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use self::container::TrackedContainer;
 pub(crate) use self::messages::*;
 use self::retry::RetryState;
-use self::step::Step;
+use self::step::PlanStep;
 use crate::Stage;
 use crate::pod_error::PodError;
 
@@ -97,7 +97,7 @@ pub(crate) struct Planner {
     containers: Vec<TrackedContainer>,
     resize_requested: bool,
 
-    termination: Option<Termination>,
+    termination: Option<PodTermination>,
     removal: Option<Removal>,
     /// Tracks [`Action::Release`], and later [`Action::CleanUp`].
     cleanup: RetryState,
@@ -122,7 +122,7 @@ struct Sandbox {
 
 /// The decision to end the pod.
 #[derive(Debug)]
-struct Termination {
+struct PodTermination {
     /// When the grace period runs out.
     deadline: Timestamp,
     /// Kill the containers with no grace period at all.
@@ -188,7 +188,7 @@ impl Planner {
 
     /// The actions to perform now. Call it after every input, and at [`Self::poll_timeout`].
     pub(crate) fn poll_actions(&mut self, now: Timestamp) -> Vec<Action> {
-        let mut step = Step { now, actions: std::mem::take(&mut self.queued), timeout: None };
+        let mut step = PlanStep { now, actions: std::mem::take(&mut self.queued), timeout: None };
         if self.stage != Stage::Gone {
             self.plan(&mut step);
         }
@@ -201,7 +201,7 @@ impl Planner {
         self.timeout
     }
 
-    fn plan(&mut self, step: &mut Step) {
+    fn plan(&mut self, step: &mut PlanStep) {
         self.relist(step);
         if self.termination.is_none() {
             self.detect_termination(step);
@@ -266,7 +266,7 @@ impl Planner {
         }
     }
 
-    fn relist(&mut self, step: &mut Step) {
+    fn relist(&mut self, step: &mut PlanStep) {
         if self.needs_relist && self.listing.begin(step) {
             self.needs_relist = false;
             let runs = self.containers.iter().flat_map(TrackedContainer::runs);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::step::{Step, after};
+use super::step::{PlanStep, after};
 
 /// A delay that doubles after each failure.
 #[derive(Clone, Copy)]
@@ -46,12 +46,12 @@ impl RetryState {
         !self.delay.is_zero()
     }
 
-    pub(super) fn is_due(&self, step: &mut Step) -> bool {
+    pub(super) fn is_due(&self, step: &mut PlanStep) -> bool {
         !self.in_progress && self.not_before.is_none_or(|time| step.reached(time))
     }
 
     /// Begins an attempt if one is due, and returns whether it did. The attempt lasts until [`Self::end`].
-    pub(super) fn begin(&mut self, step: &mut Step) -> bool {
+    pub(super) fn begin(&mut self, step: &mut PlanStep) -> bool {
         let due = self.is_due(step);
         self.in_progress |= due;
         due

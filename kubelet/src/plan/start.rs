@@ -8,14 +8,14 @@ use mesolet_runtime::{ContainerState, SandboxId};
 use super::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::container::{Run, TrackedContainer};
 use super::retry::RetryPolicy;
-use super::step::{Step, after};
+use super::step::{PlanStep, after};
 use super::{Action, Hook, NewContainer, Planner, ProbeState};
 use crate::pod_error::{PodError, Reason};
 
 const FIRST_RESTART_BACKOFF: Duration = Duration::from_secs(10);
 
 impl Planner {
-    pub(super) fn start_containers(&mut self, step: &mut Step) {
+    pub(super) fn start_containers(&mut self, step: &mut PlanStep) {
         self.begin_probes(step);
         if !self.is_up_to_date() {
             return;
@@ -80,7 +80,7 @@ impl Planner {
     }
 
     /// This includes the hook of a container that an earlier kubelet process started.
-    pub(super) fn begin_post_start_hooks(&mut self, step: &mut Step) {
+    pub(super) fn begin_post_start_hooks(&mut self, step: &mut PlanStep) {
         for container in &mut self.containers {
             let is_due = |run: &&mut Run| run.post_start_due && run.running_since().is_some() && run.stop.is_none();
             let Some(run) = container.current.as_mut().filter(is_due) else { continue };
@@ -90,7 +90,7 @@ impl Planner {
         }
     }
 
-    fn begin_probes(&mut self, step: &mut Step) {
+    fn begin_probes(&mut self, step: &mut PlanStep) {
         for TrackedContainer { spec, current, .. } in &mut self.containers {
             let Some(run) = current.as_mut().filter(|run| !run.probing && run.stop.is_none()) else { continue };
             if let Some(started) = run.running_since()
@@ -104,7 +104,7 @@ impl Planner {
         }
     }
 
-    fn stop_outdated_containers(&mut self, step: &mut Step) {
+    fn stop_outdated_containers(&mut self, step: &mut PlanStep) {
         let (sandbox, restarts) = (self.sandbox().cloned(), self.pod.restart_policy() != RestartPolicy::Never);
         let deadline = after(step.now, self.pod.grace_period());
         for container in self.containers.iter_mut().filter(|it| it.alive().is_some()) {
@@ -120,7 +120,7 @@ impl Planner {
         }
     }
 
-    fn run_sandbox(&mut self, step: &mut Step) {
+    fn run_sandbox(&mut self, step: &mut PlanStep) {
         let all_released = self.sandboxes.values().all(|sandbox| sandbox.released);
         let none_running = self.containers.iter().all(|it| it.alive().is_none() && !it.creation.in_progress());
         if all_released && none_running && self.sandbox_creation.begin(step) {
@@ -133,7 +133,7 @@ impl Planner {
     }
 
     /// Takes the next step towards running one container. Without a `sandbox`, it only pulls the image.
-    fn start_container(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut Step) {
+    fn start_container(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut PlanStep) {
         let container = &self.containers[index];
         if container.alive().is_some() || container.creation.in_progress() {
             return;
@@ -181,7 +181,7 @@ impl Planner {
     }
 
     /// Handles a container that was created but not started: starts it, or discards it if it is outdated.
-    fn resume_created(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut Step) {
+    fn resume_created(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut PlanStep) {
         let container = &mut self.containers[index];
         let (Some(sandbox), Some(run)) = (sandbox, &container.current) else { return };
         let usable = run.sandbox == *sandbox && run.spec_image == container.spec_image();
@@ -196,7 +196,7 @@ impl Planner {
     }
 
     /// Whether the restart back-off is over. If it is not, the container is shown in `CrashLoopBackOff`.
-    fn restart_is_due(&mut self, index: usize, step: &mut Step) -> bool {
+    fn restart_is_due(&mut self, index: usize, step: &mut PlanStep) -> bool {
         let max_backoff = self.restart_backoff_policy().max;
         let container = &mut self.containers[index];
         let wait = container.restart_backoff().min(max_backoff);
@@ -217,7 +217,7 @@ impl Planner {
     }
 }
 
-fn pull(container: &mut TrackedContainer, step: &mut Step) {
+fn pull(container: &mut TrackedContainer, step: &mut PlanStep) {
     if container.pull.begin(step) {
         container.show_pull_backoff = None;
         step.push(Action::Pull { container: container.name().to_owned() });

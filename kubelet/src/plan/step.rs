@@ -6,14 +6,14 @@ use jiff::Timestamp;
 
 use super::Action;
 
-pub(super) struct Step {
+pub(super) struct PlanStep {
     pub(super) now: Timestamp,
     pub(super) actions: Vec<Action>,
     /// The earliest future time that [`Self::reached`] was asked about.
     pub(super) timeout: Option<Timestamp>,
 }
 
-impl Step {
+impl PlanStep {
     pub(super) fn push(&mut self, action: Action) {
         self.actions.push(action);
     }

@@ -8,8 +8,8 @@ use mesolet_pod::{PodExt, RestartPolicy};
 use super::container::ContainerKind::{Init, Regular, Sidecar};
 use super::container::TrackedContainer;
 use super::retry::RetryState;
-use super::step::{Step, after, between};
-use super::{Action, Cause, Hook, Operation, Planner, PodFailure, Termination};
+use super::step::{PlanStep, after, between};
+use super::{Action, Cause, Hook, Operation, Planner, PodFailure, PodTermination};
 use crate::pod_error::{PodError, Reason};
 use crate::{Stage, api_pod};
 
@@ -26,7 +26,7 @@ impl Planner {
             }
             self.stage = Stage::Stopping;
         }
-        let termination = self.termination.get_or_insert(Termination { deadline, immediate: false, cause });
+        let termination = self.termination.get_or_insert(PodTermination { deadline, immediate: false, cause });
         termination.deadline = termination.deadline.min(deadline);
         termination.immediate |= grace.is_zero();
     }
@@ -41,7 +41,7 @@ impl Planner {
     }
 
     /// Ends the pod if its containers have finished or its `activeDeadlineSeconds` has passed.
-    pub(super) fn detect_termination(&mut self, step: &mut Step) {
+    pub(super) fn detect_termination(&mut self, step: &mut PlanStep) {
         // As upstream: a pod that asks for no grace still gets the stop signal.
         let grace = self.pod.grace_period().max(Duration::from_secs(1));
         let seconds = self.pod.pod_spec().active_deadline_seconds.and_then(|seconds| u64::try_from(seconds).ok());
@@ -71,7 +71,7 @@ impl Planner {
         policy == RestartPolicy::Never && has_run && self.is_up_to_date() && self.sandbox().is_none()
     }
 
-    pub(super) fn stop_containers(&mut self, step: &mut Step) {
+    pub(super) fn stop_containers(&mut self, step: &mut PlanStep) {
         // Sidecars stop after the other containers, in reverse order.
         let mut others_run = self.containers.iter().any(|it| it.kind != Sidecar && is_active(it));
         let immediate = self.termination.as_ref().is_some_and(|termination| termination.immediate);
@@ -90,7 +90,7 @@ impl Planner {
     }
 
     /// A start call that got no answer may still take effect, so a terminating pod removes that container.
-    pub(super) fn discard_unconfirmed_starts(&mut self, step: &mut Step) {
+    pub(super) fn discard_unconfirmed_starts(&mut self, step: &mut PlanStep) {
         if self.termination.is_none() || !self.is_up_to_date() {
             return;
         }
@@ -104,7 +104,7 @@ impl Planner {
     }
 
     /// Stops each sandbox in which no container will run again, and removes those that a newer one has replaced.
-    pub(super) fn retire_sandboxes(&mut self, step: &mut Step) {
+    pub(super) fn retire_sandboxes(&mut self, step: &mut PlanStep) {
         let in_use = self.sandbox().filter(|_| self.termination.is_none()).cloned();
         let creating = self.containers.iter().any(|it| it.creation.in_progress());
         if !self.is_up_to_date() || creating {
@@ -126,7 +126,7 @@ impl Planner {
     }
 
     /// Moves a terminating pod through its last stages.
-    pub(super) fn finish_termination(&mut self, step: &mut Step) {
+    pub(super) fn finish_termination(&mut self, step: &mut PlanStep) {
         let is_busy = !self.is_up_to_date() || self.sandbox_creation.in_progress() || self.preparation.in_progress();
         if self.stage == Stage::Stopping && self.is_up_to_date() && !self.containers.iter().any(is_active) {
             self.stage = Stage::Stopped;
@@ -145,7 +145,7 @@ pub(super) fn is_active(container: &TrackedContainer) -> bool {
     container.alive().is_some() || container.starting().is_some() || container.creation.in_progress()
 }
 
-fn terminate_container(container: &mut TrackedContainer, deadline: Timestamp, step: &mut Step) {
+fn terminate_container(container: &mut TrackedContainer, deadline: Timestamp, step: &mut PlanStep) {
     let name = container.name().to_owned();
     if container.pull.in_progress() {
         container.pull = RetryState::default();
@@ -158,7 +158,7 @@ fn terminate_container(container: &mut TrackedContainer, deadline: Timestamp, st
     }
 }
 
-fn cancel_operations(container: &mut TrackedContainer, step: &mut Step) {
+fn cancel_operations(container: &mut TrackedContainer, step: &mut PlanStep) {
     for run in container.current.iter_mut().chain(&mut container.previous) {
         let cancel = |operation| Action::Cancel { container: container.spec.name.clone(), operation };
         if run.hook.take().is_some() {
@@ -172,7 +172,7 @@ fn cancel_operations(container: &mut TrackedContainer, step: &mut Step) {
 
 /// Records the event, runs the `preStop` hook, waits for other containers if `must_wait`, and then sends the stop
 /// signal. All of this shares one grace period.
-fn stop(container: &mut TrackedContainer, must_wait: bool, immediate: bool, step: &mut Step) {
+fn stop(container: &mut TrackedContainer, must_wait: bool, immediate: bool, step: &mut PlanStep) {
     let (name, has_hook) = (container.name().to_owned(), Hook::PreStop.of(&container.spec).is_some());
     let Some(run) = &mut container.current else { return };
     let Some(stop) = &mut run.stop else { return };

@@ -28,7 +28,7 @@ use crate::cleanup::PodRemover;
 use crate::eviction::Eviction;
 use crate::orphans::{self, FoundPods};
 use crate::sync::WatchExt;
-use crate::worker::{self, Dependencies, EarlySandbox, Mailbox, Message, Origin, quarantine};
+use crate::worker::{self, Dependencies, EarlySandbox, Mailbox, Message, StartingPoint, quarantine};
 use crate::{Crashes, Error, labels};
 
 /// A runtime lists an exit some time after its event, so an exit just before a subscription is in neither the events
@@ -213,12 +213,12 @@ impl PodLoop {
                 self.early_sandboxes.insert(bundle.uid().clone(), EarlySandbox::start(deps, bundle));
             }
             Action::StartWorker { source, bundle, recover } => {
-                let origin = match self.early_sandboxes.remove(bundle.uid()) {
-                    Some(sandbox) => Origin::EarlySandbox(Box::new(sandbox)),
-                    None if recover => Origin::EarlierProcess,
-                    None => Origin::New,
+                let start = match self.early_sandboxes.remove(bundle.uid()) {
+                    Some(sandbox) => StartingPoint::EarlySandbox(Box::new(sandbox)),
+                    None if recover => StartingPoint::EarlierProcess,
+                    None => StartingPoint::New,
                 };
-                self.spawn_worker(bundle, |bundle, mailbox| worker::run(deps, source, bundle, mailbox, origin));
+                self.spawn_worker(bundle, |bundle, mailbox| worker::run(deps, source, bundle, mailbox, start));
             }
             Action::Quarantine { source, bundle, message } => self.spawn_worker(bundle, |bundle, mailbox| async move {
                 quarantine::run(&deps, &remover, source, bundle, &mailbox, &message).await;

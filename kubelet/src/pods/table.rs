@@ -12,7 +12,7 @@ use mesolet_daemon::crash;
 use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
 use mesolet_podsource::{Removal, Source};
 
-use crate::admission::{Admitter, Decision, Occupants};
+use crate::admission::{Admission, Admitter, Occupants};
 use crate::orphans::{FoundPod, FoundPods};
 use crate::worker::{EarlySandbox, Message};
 use crate::{Crashes, Report, Stage, api_pod};
@@ -71,7 +71,7 @@ struct ActivePod {
     bundle: Bundle,
     /// The pod had containers before this kubelet started.
     adopted: bool,
-    resources: Resources,
+    resources: ResourceState,
     is_stopping: bool,
     /// Set once the pod is being removed: the shortest grace period that was asked for.
     removal_grace: Option<Duration>,
@@ -79,7 +79,7 @@ struct ActivePod {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Resources {
+enum ResourceState {
     /// The pod waits for admission. Lower positions go first.
     Queued {
         position: i64,
@@ -156,9 +156,9 @@ impl PodTable {
         }
         active.is_stopping |= report.stage > Stage::Running;
         // A pod that ends while it is queued must never be admitted, since no later report would release it.
-        let is_released = report.stage >= Stage::Reclaimed && active.resources != Resources::NotHeld;
+        let is_released = report.stage >= Stage::Reclaimed && active.resources != ResourceState::NotHeld;
         if is_released {
-            active.resources = Resources::NotHeld;
+            active.resources = ResourceState::NotHeld;
         }
         is_released
     }
@@ -282,8 +282,10 @@ impl PodTable {
         // Pods that already run are admitted first, since they already use their resources.
         let position = if adopted { -self.workers_started } else { self.workers_started };
         let (action, resources) = match self.crashes.reason(&uid) {
-            Some(message) => (Action::Quarantine { source, bundle: bundle.clone(), message }, Resources::NotHeld),
-            None => (Action::StartWorker { source, bundle: bundle.clone(), recover }, Resources::Queued { position }),
+            Some(message) => (Action::Quarantine { source, bundle: bundle.clone(), message }, ResourceState::NotHeld),
+            None => {
+                (Action::StartWorker { source, bundle: bundle.clone(), recover }, ResourceState::Queued { position })
+            }
         };
         self.actions.push(action);
         let (is_stopping, removal_grace, next) = (false, None, Next::Forget);
@@ -331,7 +333,7 @@ impl PodTable {
     fn admit_queued(&mut self, admitter: &Admitter) -> Vec<Action> {
         let mut queue = BTreeMap::new();
         for active in self.active_pods().filter(|active| active.removal_grace.is_none()) {
-            if let Resources::Queued { position } = active.resources {
+            if let ResourceState::Queued { position } = active.resources {
                 queue.insert(position, (active.bundle.clone(), active.source, active.adopted));
             }
         }
@@ -342,12 +344,12 @@ impl PodTable {
             if waiting_names.contains(&name) {
                 continue;
             }
-            let Some(Decision { result, ignored_fields }) = self.decide(&bundle, source, adopted, admitter) else {
+            let Some(Admission { result, ignored_fields }) = self.decide(&bundle, source, adopted, admitter) else {
                 waiting_names.insert(name);
                 continue;
             };
             if let Some(State::Active(active)) = self.pods.get_mut(uid) {
-                active.resources = if result.is_ok() { Resources::Held } else { Resources::NotHeld };
+                active.resources = if result.is_ok() { ResourceState::Held } else { ResourceState::NotHeld };
             }
             for message in ignored_fields {
                 self.actions.push(Action::WarnOfIgnoredField { uid: uid.clone(), name: name.clone(), message });
@@ -357,7 +359,7 @@ impl PodTable {
         results
     }
 
-    fn decide(&self, bundle: &Bundle, source: Source, adopted: bool, admitter: &Admitter) -> Option<Decision> {
+    fn decide(&self, bundle: &Bundle, source: Source, adopted: bool, admitter: &Admitter) -> Option<Admission> {
         let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
         let mut others = Occupants { has_running_orphans, ..Occupants::default() };
         for holder in self.holders() {
@@ -376,7 +378,7 @@ impl PodTable {
 
     /// The pods that hold resources.
     fn holders(&self) -> impl Iterator<Item = &ActivePod> {
-        self.active_pods().filter(|active| active.resources == Resources::Held)
+        self.active_pods().filter(|active| active.resources == ResourceState::Held)
     }
 }
 

@@ -44,7 +44,7 @@ use crate::{ContainerLog, Report, Stage, probes};
 const CHECKPOINT_RETRY: Duration = Duration::from_secs(2);
 
 /// What the node already has of a pod when its worker starts.
-pub(crate) enum Origin {
+pub(crate) enum StartingPoint {
     New,
     /// An earlier kubelet process may have left containers or files.
     EarlierProcess,
@@ -75,7 +75,7 @@ pub(crate) async fn run(
     source: Source,
     bundle: Bundle,
     mailbox: Arc<Mailbox>,
-    origin: Origin,
+    start: StartingPoint,
 ) {
     let config = PlannerConfig {
         node_ip: deps.node.ip,
@@ -85,10 +85,10 @@ pub(crate) async fn run(
         max_restart_backoff: deps.settings.current().max_container_restart_period,
     };
     let checkpoint = CheckpointFile::new(&deps.node, bundle.uid(), deps.policy.sync_checkpoints);
-    let is_recovering = matches!(origin, Origin::EarlierProcess);
+    let is_recovering = matches!(start, StartingPoint::EarlierProcess);
     let recovered = is_recovering.then(|| checkpoint.recover(&deps.node, bundle.uid(), bundle.pod()));
     let mut context = ActionContext::new(deps, source, bundle);
-    if let Origin::EarlySandbox(sandbox) = &origin {
+    if let StartingPoint::EarlySandbox(sandbox) = &start {
         context.started = sandbox.context.started;
     }
     let (probe_results, mut probed) = mpsc::channel(1);
@@ -104,7 +104,7 @@ pub(crate) async fn run(
         probe_results,
         watched: BTreeSet::new(),
     };
-    if let Origin::EarlySandbox(sandbox) = origin {
+    if let StartingPoint::EarlySandbox(sandbox) = start {
         worker.take_over(*sandbox).await;
     }
     loop {
