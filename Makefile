@@ -11,8 +11,9 @@ AGENTS ?= 2
 
 # One selection of targets for every command, so that dependencies are built once, with one set of features.
 COMPILE = cargo build --locked --workspace --bins --tests
-# .config/nextest.toml has the profiles, which select the tests.
-NEXTEST = cargo nextest run --locked --workspace --profile
+# .config/nextest.toml has the profiles, which select the tests. The tests start many short-lived Go programs, and
+# collecting garbage less often saves nearly half of their CPU time.
+NEXTEST = GOGC=600 cargo nextest run --locked --workspace --profile
 IGNORED = --run-ignored only --no-capture
 # A shell would make a background job ignore Ctrl-C.
 INTERRUPTIBLE = env --default-signal=INT

@@ -23,15 +23,15 @@ const DIR: &str = "/var/lib/cluster";
 const GATEWAY: &str = "10.201.0.254";
 const LINES_SHOWN: usize = 30;
 
-/// Its nodes are `agent-1`, `agent-2`, ... at 10.201.0.2, 10.201.0.3, ...; the control plane is at 10.201.0.1. The
-/// test's thread reaches those addresses, but no pod and no Service.
+/// A local cluster. Its nodes are `agent-1`, `agent-2`, ... at 10.201.0.2, 10.201.0.3, ...; the control plane is at
+/// 10.201.0.1. The test's thread reaches those addresses, but no pod and no Service.
 pub struct Cluster<'m> {
     kubectl: Kubectl<'m>,
 }
 
 impl Machine {
-    /// Offline, with the test image on every agent. The machine needs no runtime of its own. `flags` are for `up`,
-    /// such as `--arg=scheduler=--strategy=spread` or `--arg=agent-1/agent=--resources=cpus:4`.
+    /// Starts an offline cluster, with the test image on every agent. The machine needs no runtime of its own. `flags`
+    /// are for `up`, such as `--arg=scheduler=--strategy=spread` or `--arg=agent-1/agent=--resources=cpus:4`.
     pub fn start_cluster(&self, runtime: Runtime, agents: u8, flags: &[&str]) -> Cluster<'_> {
         let cluster = self.cluster();
         let runtime = if runtime == Runtime::Docker { "--runtime=docker" } else { "--runtime=cri" };
@@ -66,7 +66,7 @@ impl<'m> Deref for Cluster<'m> {
 }
 
 impl Cluster<'_> {
-    /// Visible on every host, at the same path.
+    /// The cluster's directory. It is visible on every host, at the same path.
     pub fn dir(&self) -> PathBuf {
         DIR.into()
     }

@@ -15,7 +15,7 @@ use crate::settings::{external_master, uses_systemd};
 use crate::{http, image, system};
 
 impl Machine {
-    /// In namespaces of its own, with its own daemon and the test image.
+    /// A machine with namespaces of its own, its own daemon and the test image.
     pub fn start(runtime: Runtime) -> Self {
         let mut machine = Self::without_runtime();
         machine.runtime = Some(runtime);
@@ -25,7 +25,7 @@ impl Machine {
         machine
     }
 
-    /// On the host with the Mesos that `MESOLET_TEST_MASTER` names, if it is set; else a Docker machine.
+    /// A machine on the host, with the Mesos that `MESOLET_TEST_MASTER` names, if it is set; else a Docker machine.
     pub fn for_any_mesos() -> Self {
         match external_master() {
             None => Self::start(Runtime::Docker),

@@ -26,7 +26,8 @@ const LINES_SHOWN: usize = 60;
 /// containerd logs an error for every question about a container that has gone.
 const DAEMON_LINES_SHOWN: usize = 8;
 
-/// What one test runs on. The thread that makes it is inside it until it is dropped, which removes all of it.
+/// The isolated environment of one test. The thread that creates a machine is inside its namespaces until the machine
+/// is dropped, which removes its processes, cgroups and files.
 pub struct Machine {
     directory: PathBuf,
     cgroup_root: String,
@@ -53,14 +54,14 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// In namespaces of its own, where no container runtime answers.
+    /// A machine with namespaces of its own, where no container runtime answers.
     pub fn without_runtime() -> Self {
         // Fetch the image now: the host's Docker cannot be reached from inside the machine.
         image::archive();
         Self::new(true)
     }
 
-    /// In the host's namespaces and on its Docker, which the test must not kill or freeze.
+    /// A machine in the host's namespaces and on the host's Docker, which the test must not kill or freeze.
     pub fn on_host() -> Self {
         let mut machine = Self::new(false);
         machine.runtime = Some(Runtime::Docker);
@@ -133,7 +134,7 @@ impl Machine {
         self.runtime.expect("this machine has no runtime")
     }
 
-    /// For the test's own files. It is on disk, at the same path inside and outside.
+    /// The directory for the test's own files. It is on disk, at the same path inside and outside the machine.
     pub fn dir(&self) -> &Path {
         &self.directory
     }
@@ -151,14 +152,16 @@ impl Machine {
         path
     }
 
-    /// A command with a clean environment, which inherits only `PATH` and the logging variables.
+    /// A command with a clean environment, which inherits only `PATH`, the logging variables and `GOGC`.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", search_path()).current_dir(&self.directory).stdin(Stdio::null());
         command.env("HOME", self.directory.join("home")).env("TMPDIR", self.directory.join("tmp"));
         command.env("MESOLET_CGROUP_ROOT", &self.cgroup_root);
         command.envs(
-            ["MESOLET_LOG_LEVEL", "RUST_BACKTRACE"].into_iter().filter_map(|name| Some((name, env::var_os(name)?))),
+            ["MESOLET_LOG_LEVEL", "RUST_BACKTRACE", "GOGC"]
+                .into_iter()
+                .filter_map(|name| Some((name, env::var_os(name)?))),
         );
         command
     }

@@ -17,12 +17,14 @@ use crate::settings::mesos_installation;
 const AGENT_NAMES: [&str; 2] = ["agent", "second"];
 
 impl Machine {
-    /// With mutual TLS, authentication and four isolators. From here on, every `mesolet` has its credentials.
+    /// Sets up Apache Mesos with mutual TLS, authentication and four isolators. From here on, every `mesolet` has its
+    /// credentials.
     pub fn real_mesos(&self) -> &RealMesos {
         self.real_mesos_at("127.0.0.1", true)
     }
 
-    /// With plain HTTP, no authentication, and only the cgroup isolators. Call it before [`Self::start_mesos`].
+    /// Sets up Apache Mesos with plain HTTP, no authentication, and only the cgroup isolators. Call it before
+    /// [`Self::start_mesos`].
     pub fn open_real_mesos(&self) -> &RealMesos {
         self.real_mesos_at("127.0.0.1", false)
     }

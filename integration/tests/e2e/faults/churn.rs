@@ -45,7 +45,7 @@ fn pods_churn_under_random_faults() {
     let seed = env::var("SEED").map_or_else(|_| fastrand::u64(..), |it| it.parse().expect("SEED is a number"));
     println!("SEED={seed}");
     let machine = Machine::without_runtime();
-    // A leader that loses its Lease exits, and would take its memory with it.
+    // No leader election: a leader that loses its Lease exits, which would reset the memory use that is measured.
     let testbed = &Testbed::start(&machine, Runtime::Cri, false);
     let (mut random, began) = (Rng::with_seed(seed), Instant::now());
     let mut pods = Pods { random: random.fork(), live: VecDeque::new() };

@@ -106,7 +106,7 @@ impl Stages {
         wait_for("the pod to get SIGTERM", || has_recorded(testbed, "stopping", &stopping));
         wait_for("the pull to stall", || testbed.registry_proxy.has_stalled_a_download());
         wait_for("the start to stall", || has_recorded(testbed, "starting", &starting));
-        // It is not pinned, so that a launch that is lost may be repeated on the other agent.
+        // This pod is not pinned, so that a launch that is lost may be repeated on the other agent.
         testbed.hold_launch(&manifest(testbed, &launching, SERVE));
         Self { launching, pulling, starting, exiting, stopping }
     }
@@ -119,7 +119,7 @@ impl Stages {
             let agent = testbed.host(launched["spec"]["nodeName"].as_str().unwrap());
             wait_for("the new pod's Service", || monitor::fetch(&format!("{}:{NEW_POD_PORT}", agent.address)));
         } else if impact != Impact::PodsEnd {
-            // It was bound, and its node could not see that in time.
+            // The pod was bound, but its node did not see the bind in time.
             let timed_out = launched["status"]["message"].as_str().is_some_and(|it| it.contains("--bind-timeout"));
             assert!(impact != Impact::None, "{launched}");
             assert!(timed_out && !has_recorded(testbed, "started", &self.launching), "{launched}");

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::testbed::Testbed;
 
 const WIDTH: usize = 220;
-/// Lines are reported once if they start with the same characters, this many, when digits are left out.
+/// Lines count as duplicates if their first characters, this many and ignoring digits, are the same.
 const PREFIX_LENGTH: usize = 48;
 
 pub(super) struct Symptoms {

@@ -137,15 +137,15 @@ pub(super) fn release(testbed: &Testbed) {
     _ = fs::remove_file(testbed.machine.dir().join("ledger/hold"));
 }
 
-/// Each line is `WORD NAME UID NODE`.
+/// Each line is `STATE NAME UID NODE`.
 pub(super) fn ledger(testbed: &Testbed) -> Vec<String> {
     let text = fs::read_to_string(testbed.machine.dir().join("ledger/lines")).unwrap_or_default();
     text.lines().map(str::to_owned).collect()
 }
 
-/// `word` is `starting`, `started` or `stopping`.
-pub(super) fn has_recorded(testbed: &Testbed, word: &str, name: &str) -> bool {
-    ledger(testbed).iter().any(|line| line.starts_with(&format!("{word} {name} ")))
+/// `state` is `starting`, `started` or `stopping`.
+pub(super) fn has_recorded(testbed: &Testbed, state: &str, name: &str) -> bool {
+    ledger(testbed).iter().any(|line| line.starts_with(&format!("{state} {name} ")))
 }
 
 /// For each pod, by name and UID, the agent of each of its starts.

@@ -11,7 +11,7 @@ const CLASSES: [&str; 4] = ["local", "anywhere", "zoned", "immediate"];
 
 pub(super) struct Generator {
     random: Rng,
-    /// In every name, so that nothing of an earlier cluster can pass for part of this one.
+    /// Part of every name, so that no object of an earlier cluster is mistaken for one of this cluster.
     seed: u64,
     pub(super) nodes: Vec<String>,
     pub(super) claims: Vec<String>,

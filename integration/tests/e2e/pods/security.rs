@@ -136,7 +136,7 @@ fn namespaces_are_shared_only_as_asked(machine: &Machine) {
         assert!((900..1000).contains(&score), "{score}");
     });
     machine.check("a pod in the host's PID namespace can be removed", || {
-        // With no PID namespace of its own to end with it, a container's processes must be killed through its cgroup.
+        // With no PID namespace of its own, a container's other processes do not die with its first one.
         kubelet.remove("host");
     });
 }

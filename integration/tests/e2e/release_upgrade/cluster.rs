@@ -41,7 +41,7 @@ fn upgrade(runtime: Runtime) {
         let sha256 = install_new(&machine);
         cluster.local("up", &[]).success();
         wait_for_rollout(SCHEDULER, AGENTS.len(), &sha256);
-        // What the new child wrote over the released checkpoint is read too.
+        // Restart each new child, so that it also reads the checkpoint that it has written.
         for agent in AGENTS {
             let host = cluster.host(agent);
             let child = || host.processes().into_iter().find(|it| it.has_arg("--role=child"));

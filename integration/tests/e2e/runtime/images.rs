@@ -73,7 +73,7 @@ fn the_pause_image_comes_back_when_removed(machine: &Machine) {
     };
     for _ in 0..2 {
         assert_eq!(pause(), None);
-        // Two processes find it missing at once.
+        // Two clients find the image missing at once.
         let other = Driver::new(machine);
         let [a, b] = ["a", "b"].map(|name| SandboxSpec { host_network: true, ..driver.sandbox_spec(name) });
         let (a, b) = driver.ok(futures::future::try_join(runtime.run_sandbox(&a), other.runtime.run_sandbox(&b)));

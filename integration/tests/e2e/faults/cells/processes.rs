@@ -13,7 +13,7 @@ const PARTS: [(&str, &str, &str, u64, u64, Impact); 6] = [
     ("agent", AGENTS[0], "agent", SHORT, 30, Impact::None),
     // A silent master is given up after three heartbeats of 15 s.
     ("master", "control", "master", SHORT, 50, Impact::None),
-    // Its Lease lasts 12 s, and the next one waits as long, by when the executor has given up on the bind.
+    // The Lease lasts 12 s, and the next scheduler waits that long too. By then the executor has given up on the bind.
     ("scheduler", "control", "scheduler", SHORT, 35, Impact::None),
     ("api-server", "control", "kube-apiserver", SHORT, LONG, Impact::AllUnready),
     ("etcd", "control", "etcd", SHORT, LONG, Impact::AllUnready),
