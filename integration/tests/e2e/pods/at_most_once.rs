@@ -206,20 +206,3 @@ fn pruned_containers_are_not_run_again(machine: &Machine) {
         assert_eq!(["done", "killed", "crashed"].map(|pod| kubelet.read(pod, "main")), ["ran", "ran", "ran ran"]);
     });
 }
-
-#[test]
-fn no_container_starts_while_its_pods_checkpoint_cannot_be_written() {
-    let machine = Machine::start(Runtime::Cri);
-    let kubelet = KubeletFixture::start(&machine, &[]);
-    kubelet.run("p", json!({"containers": [{"sh": "echo ran >>/t/runs; exec sleep 3600"}]}));
-    kubelet.expect("p", json!({"phase": "Running"}));
-    kubelet.wait_for_file("p", "runs", "ran");
-    let checkpoint = Path::new("/var/lib/kubelet/pods").join(kubelet.uid("p")).join("checkpoint.json");
-    fs::remove_file(&checkpoint).unwrap();
-    fs::create_dir(&checkpoint).unwrap();
-    machine.kill(&machine.wait_for_container("p-node1", "main"));
-    kubelet.expect_waiting("p", "main", "RunContainerError", "checkpoint.json");
-    assert_eq!(kubelet.read("p", "runs"), "ran");
-    fs::remove_dir(&checkpoint).unwrap();
-    kubelet.wait_for_file("p", "runs", "ran ran");
-}

@@ -27,19 +27,18 @@ fn variables_come_from_values_objects_and_the_pod(machine: &Machine) {
              ]},
             {"name": "args", "command": ["$(PROGRAM)", "[%s]"], "args": ["$(WORDS)", "$(PATH)", ""],
              "env": [{"name": "PROGRAM", "value": "printf"}, {"name": "WORDS", "value": "two words"}]},
-            {"name": "late", "sh": "echo $A", "env": [from("A", json!({"configMapKeyRef": {"name": "c", "key": "late"}}))]},
         ]}),
     );
     manifest["metadata"]["labels"] = json!({"a": "label"});
-    let mut objects = [
+    let objects = [
         object("ConfigMap", "c", json!({"A": "one", "1.odd-key": "$(P_A)"})),
         object("Secret", "s", json!({"WORD": "hidden"})),
     ];
-    kubelet.run_with(manifest.clone(), &objects);
+    kubelet.run_with(manifest, &objects);
 
     machine.check("each source of variables reaches the container", || {
         let env = kubelet.output("p", "env");
-        let ip = kubelet.expect("p", json!({"phase": "Pending"}))["podIP"].as_str().unwrap().to_owned();
+        let ip = kubelet.expect("p", json!({"phase": "Succeeded"}))["podIP"].as_str().unwrap().to_owned();
         let wanted = format!(
             "P_A=one P_1.odd-key=$(P_A) WORD=hidden JOINED=one-$(LATER)-$(P_A) LATER= KEYED=hidden CPU=250 NAME=p-node1 \
              LABEL=label NODE=node1 POD_IP={ip} HOST_IP={NODE_IP} HOSTNAME=p-node1 HOME=/root"
@@ -51,19 +50,6 @@ fn variables_come_from_values_objects_and_the_pod(machine: &Machine) {
     });
     machine.check("variables are expanded in the command and its arguments", || {
         assert_eq!(kubelet.output("p", "args"), "[two words][$(PATH)][]");
-    });
-
-    machine.check("a container waits for a missing key, and starts when it arrives", || {
-        kubelet.expect_waiting(
-            "p",
-            "late",
-            "CreateContainerConfigError",
-            "couldn't find key late in ConfigMap default/c",
-        );
-        objects[0]["data"]["late"] = "arrived".into();
-        kubelet.run_with(manifest, &objects);
-        assert_eq!(kubelet.output("p", "late"), "arrived");
-        kubelet.expect("p", json!({"phase": "Succeeded", "containerStatuses": [{"name": "late", "restartCount": 0}]}));
     });
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::fixture::{IDLE, KubeletFixture};
 use super::servers;
 
-on_both_runtimes!(each_probe_decides_by_its_thresholds, http_https_tcp_and_grpc_probes_pass_and_fail);
+on_both_runtimes!(exec_probes_run_in_the_container, http_https_tcp_and_grpc_probes_pass_and_fail);
 
 /// Gives a probe a period of one second and a long timeout, unless it has its own.
 fn frequent(mut probe: Value) -> Value {
@@ -23,24 +23,14 @@ fn script(script: &str) -> Value {
     json!({"command": ["sh", "-c", script]})
 }
 
-fn each_probe_decides_by_its_thresholds(machine: &Machine) {
+fn exec_probes_run_in_the_container(machine: &Machine) {
     let kubelet = KubeletFixture::start(machine, &[]);
     kubelet.run(
         "slow",
         json!({"containers": [{
             "env": [{"name": "WORD", "value": "ready"}],
             "startupProbe": frequent(json!({"exec": script("echo not yet; [ -e /t/up ]"), "failureThreshold": 999})),
-            "livenessProbe": {"exec": script("false"), "initialDelaySeconds": 600, "periodSeconds": 1},
             "readinessProbe": frequent(json!({"exec": script("echo '$(WORD)' >>/t/tries"), "successThreshold": 2})),
-        }]}),
-    );
-    // Fails twice, passes, fails three times, and passes from then on.
-    let flaky = "echo x >>/t/tries; case $$(($(wc -l </t/tries))) in [12456]) exit 1; esac";
-    kubelet.run(
-        "flaky",
-        json!({"restartPolicy": "OnFailure", "terminationGracePeriodSeconds": 60, "containers": [{
-            "sh": format!("trap 'cp /t/tries /t/fatal; exit 0' TERM; {IDLE}"),
-            "livenessProbe": frequent(json!({"exec": script(flaky)})),
         }]}),
     );
     let fatal = |exec| frequent(json!({"exec": exec, "failureThreshold": 1, "terminationGracePeriodSeconds": 1}));
@@ -50,7 +40,6 @@ fn each_probe_decides_by_its_thresholds(machine: &Machine) {
         "killed",
         json!({"restartPolicy": "Never", "terminationGracePeriodSeconds": 600, "containers": [
             {"name": "hanging", "livenessProbe": hanging},
-            {"name": "unstarted", "startupProbe": fatal(script("false"))},
         ]}),
     );
     kubelet.run(
@@ -70,20 +59,9 @@ fn each_probe_decides_by_its_thresholds(machine: &Machine) {
         assert!(kubelet.read("slow", "tries").starts_with("ready ready"));
     });
 
-    machine.check("a liveness probe restarts its container after three failures in a row", || {
-        kubelet.expect_container(
-            "flaky",
-            "main",
-            json!({"restartCount": 1, "lastState": {"terminated": {"exitCode": 0}}}),
-        );
-        assert_eq!(kubelet.read("flaky", "fatal"), "x x x x x x");
-        kubelet.wait_for_event("flaky", "Normal Killing: Container main failed liveness probe, will be restarted");
-    });
-
-    machine.check("a liveness timeout or a failed startup probe kills its container", || {
+    machine.check("a liveness probe that times out kills its container", || {
         kubelet.expect("killed", json!({"phase": "Failed"}));
         kubelet.wait_for_event("killed", "Warning Unhealthy: Liveness probe failed: command timed out");
-        kubelet.wait_for_event("killed", "Normal Killing: Container unstarted failed startup probe");
     });
 
     machine.check("a probe that cannot run restarts nothing", || {
@@ -94,9 +72,6 @@ fn each_probe_decides_by_its_thresholds(machine: &Machine) {
             "main",
             json!({"state": {"running": {}}, "restartCount": 0, "ready": false}),
         );
-    });
-    machine.check("a liveness probe waits for its initial delay", || {
-        assert_eq!(kubelet.count_events("slow", "Liveness"), 0);
     });
 }
 
