@@ -72,7 +72,7 @@ dist:
 
 docs:
 	cargo build --locked --workspace --bins
-	$(DEBUG) manual markdown >docs/commands.md
+	$(DEBUG) manual markdown >docs/reference/commands.md
 
 setup:
 	@scripts/setup

@@ -42,7 +42,7 @@ struct Row<'a> {
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let (manifests, errors) = manifest::read_valid(&options.files);
+    let (manifests, errors) = manifest::read_partial(&options.files);
     let rows: Vec<_> = manifests.workloads.iter().map(|workload| row(workload, options.defaults)).collect();
     let pods = match options.output {
         Format::Table => table(&rows),

@@ -8,8 +8,8 @@ use mesolet_contract::{EXECUTOR_CPUS, EXECUTOR_MEM, NodeConfig, Secrets};
 use mesolet_pod::{Bytes, Millicpus};
 use mesolet_proto::client::{self, Auth};
 use mesolet_proto::detect::Masters;
-use mesolet_proto::resources::{Invalid, validate_role};
-use mesolet_scheduler::{Framework, Placement, Policy, PortSet, Strategy, Supply, Weights};
+use mesolet_proto::resources::{InvalidResource, validate_role};
+use mesolet_scheduler::{ExecutorSource, Framework, Policy, PortSet, Scoring, Strategy, Weights};
 
 use crate::default_requests::DefaultRequests;
 
@@ -115,7 +115,7 @@ impl Credentials {
     }
 }
 
-pub(crate) fn role(text: &str) -> Result<String, Invalid> {
+pub(crate) fn role(text: &str) -> Result<String, InvalidResource> {
     validate_role(text).map(|()| text.to_owned())
 }
 
@@ -137,17 +137,19 @@ impl Options {
                 executor_cpus: self.executor_cpus,
                 executor_mem: self.executor_memory.round_up(),
                 unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
-                placement: Placement { strategy: self.strategy, weights: self.score_weights },
+                scoring: Scoring { strategy: self.strategy, weights: self.score_weights },
                 max_pods: nodes.kubelet.max_pods,
                 secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
                 unreachable_timeout: None,
             },
             use_gpu_agents: self.use_gpu_agents,
-            supply: match self.executor_path {
-                Some(path) => Supply::Installed(path),
-                None => {
-                    Supply::Served { listen: self.fetch_listen, advertise: self.fetch_advertise, helpers: Vec::new() }
-                }
+            executor_source: match self.executor_path {
+                Some(path) => ExecutorSource::Installed(path),
+                None => ExecutorSource::Served {
+                    listen: self.fetch_listen,
+                    advertise: self.fetch_advertise,
+                    helpers: Vec::new(),
+                },
             },
             nodes,
             rollout: None,

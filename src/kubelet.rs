@@ -12,14 +12,15 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use mesolet_config::{KubeletConfig, NodeOptions, RuntimeOptions};
-use mesolet_daemon::{DirLock, atomic_file, duration, shutdown};
+use mesolet_daemon::{DirLock, atomic_file, duration};
 use mesolet_kubelet::{ClusterParts, Kubelet, MachineInfo, Node, Parts};
 use mesolet_podsource::{Source, Update};
-use mesolet_runtime::{Kind, Runtime};
+use mesolet_runtime::{Runtime, RuntimeKind};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
 use crate::node_flags::Flags;
+use crate::shutdown;
 
 #[derive(clap::Args)]
 #[group(id = "standalone")]
@@ -134,7 +135,7 @@ async fn start(options: &Options, node: Node, sources: &sources::Sources) -> any
 #[derive(Serialize, Deserialize)]
 struct LastRuntime {
     version: u32,
-    kind: Kind,
+    kind: RuntimeKind,
 }
 
 /// Keeps to the runtime of the last start. If Docker were briefly away, its pods would otherwise start again on containerd.
@@ -143,7 +144,7 @@ async fn connect(mut options: RuntimeOptions, node: &Node) -> anyhow::Result<Arc
     let last = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<LastRuntime>(&bytes).ok());
     options.runtime = options.runtime.or(last.map(|last| last.kind));
     let runtime = mesolet_runtime::connect(&options).await?;
-    let kind = if runtime.info().name == "docker" { Kind::Docker } else { Kind::Cri };
+    let kind = runtime.kind();
     atomic_file::write(&path, &serde_json::to_vec(&LastRuntime { version: 1, kind })?, 0o600)
         .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(runtime)
@@ -157,6 +158,6 @@ mod tests {
     fn the_released_choice_of_runtime_is_read() {
         let stored: LastRuntime =
             serde_json::from_str(include_str!("../integration/fixtures/df55a1e/kubelet/last-runtime.json")).unwrap();
-        assert_eq!(stored.kind, Kind::Cri);
+        assert_eq!(stored.kind, RuntimeKind::Cri);
     }
 }

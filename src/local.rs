@@ -11,9 +11,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::anyhow;
-use mesolet_daemon::{LocalUsers, shutdown};
+use mesolet_daemon::LocalUsers;
 use mesolet_local::{AccessPolicy, Agent, AgentSettings, Master, MasterSettings};
 use tokio::signal::unix::{SignalKind, signal};
+
+use crate::shutdown;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {

@@ -14,10 +14,12 @@ mod local;
 mod logging;
 mod manual;
 mod node_flags;
+mod nss;
 mod operator;
 mod progress;
 mod run;
 mod scheduler;
+mod shutdown;
 mod status;
 mod teardown;
 mod why;
@@ -73,7 +75,7 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    mesolet_daemon::use_builtin_name_lookups();
+    nss::use_builtin_name_lookups();
     mesolet_daemon::heap::share_between_threads();
     mesolet_daemon::tls::install_provider();
     if let Some(code) = mesolet_runtime::run_if_starter() {

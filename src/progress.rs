@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use mesolet_pod::printable;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tone {
+pub(crate) enum LineKind {
     Step,
     Note,
     Warning,
@@ -19,13 +19,13 @@ pub(crate) fn colours_allowed() -> bool {
 }
 
 /// Prints one line to stderr, with control characters in `text` escaped.
-pub(crate) fn say(tone: Tone, label: &str, text: &str) {
+pub(crate) fn print_progress(kind: LineKind, label: &str, text: &str) {
     static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stderr().is_terminal() && colours_allowed());
-    let colour = match tone {
-        Tone::Step => 32,
-        Tone::Note => 36,
-        Tone::Warning => 33,
-        Tone::Error => 31,
+    let colour = match kind {
+        LineKind::Step => 32,
+        LineKind::Note => 36,
+        LineKind::Warning => 33,
+        LineKind::Error => 31,
     };
     let label = if *COLOURED { format!("\x1b[1;{colour}m{label:>8}\x1b[0m") } else { format!("{label:>8}") };
     // If stderr is closed, there is nowhere to report that.
@@ -33,9 +33,9 @@ pub(crate) fn say(tone: Tone, label: &str, text: &str) {
 }
 
 pub(crate) fn warning(text: impl ToString) {
-    say(Tone::Warning, "warning", &text.to_string());
+    print_progress(LineKind::Warning, "warning", &text.to_string());
 }
 
 pub(crate) fn error(text: impl ToString) {
-    say(Tone::Error, "error", &text.to_string());
+    print_progress(LineKind::Error, "error", &text.to_string());
 }

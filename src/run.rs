@@ -25,7 +25,7 @@ use anyhow::{Context, bail};
 use mesolet_contract::NodeConfig;
 use mesolet_daemon::duration;
 use mesolet_local::LocalMesos;
-use mesolet_pod::{Bundle, PodUid, manifest};
+use mesolet_pod::{PodBundle, PodUid, manifest};
 use mesolet_proto::detect::Masters;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -37,7 +37,7 @@ use self::scratch::ScratchDir;
 use self::terminal::{OutputState, Terminal};
 use crate::framework;
 use crate::node_flags::NodeFlags;
-use crate::progress::{self, Tone};
+use crate::progress::{self, LineKind};
 
 const NOT_RUN: u8 = 125;
 const INTERRUPTED: u8 = 130;
@@ -104,9 +104,9 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 /// Reads the manifests, and prints all their problems before anything starts. `None` if any pod cannot be run.
-fn read_pods(options: &Options) -> Option<Vec<Bundle>> {
-    let print = |tone, label, lines: &[manifest::Diagnostic]| {
-        lines.iter().for_each(|line| progress::say(tone, label, &line.to_string()));
+fn read_pods(options: &Options) -> Option<Vec<PodBundle>> {
+    let print = |kind, label, lines: &[manifest::Diagnostic]| {
+        lines.iter().for_each(|line| progress::print_progress(kind, label, &line.to_string()));
     };
     let manifests = match manifest::read(&options.files) {
         Ok(manifests) => manifests,
@@ -115,13 +115,13 @@ fn read_pods(options: &Options) -> Option<Vec<Bundle>> {
             return None;
         }
     };
-    print(Tone::Warning, "warning", &manifests.warnings);
+    print(LineKind::Warning, "warning", &manifests.warnings);
     for workload in &manifests.workloads {
         if !options.quiet {
-            print(Tone::Note, "note", &workload.notes);
+            print(LineKind::Note, "note", &workload.notes);
         }
-        print(Tone::Warning, "warning", &workload.warnings);
-        print(Tone::Error, "error", &workload.refusals);
+        print(LineKind::Warning, "warning", &workload.warnings);
+        print(LineKind::Error, "error", &workload.refusals);
     }
     if manifests.workloads.is_empty() {
         progress::error("there is nothing to run: no Pod, and no workload with a pod template");
@@ -133,7 +133,7 @@ fn read_pods(options: &Options) -> Option<Vec<Bundle>> {
     manifests.workloads.into_iter().map(runnable).collect()
 }
 
-async fn with_mesos(mut options: Options, pods: Vec<Bundle>) -> anyhow::Result<u8> {
+async fn with_mesos(mut options: Options, pods: Vec<PodBundle>) -> anyhow::Result<u8> {
     let stop_mode = watch::Sender::new(StopMode::None);
     let stop_requests = stop_mode.subscribe();
     let _signals = stop_on_signals(stop_mode.clone())?;
@@ -165,7 +165,7 @@ async fn run_pods(
     options: Options,
     config: NodeConfig,
     masters: Masters,
-    pods: Vec<Bundle>,
+    pods: Vec<PodBundle>,
     stop_mode: watch::Sender<StopMode>,
     stop_requests: watch::Receiver<StopMode>,
 ) -> anyhow::Result<u8> {

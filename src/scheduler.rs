@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use mesolet_console::ConsoleServer;
 use mesolet_daemon::{LockError, duration};
-use mesolet_podsource::{FileSource, Scope};
+use mesolet_podsource::{FileSource, ManifestScope};
 use mesolet_proto::detect::Masters;
 use mesolet_scheduler::inspect::Recorder;
 use mesolet_scheduler::{Backend, Error, Service, StateDir};
@@ -124,7 +124,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
     framework.rollout = Some(options.upgrades.into());
     options.earlier.apply(&mut framework.policy, &mut options.in_force.0);
 
-    let shutdown = mesolet_daemon::shutdown::on_signals()?;
+    let shutdown = crate::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_rights()).await?;
     let (recorder, inspector) = Recorder::with_inspector();
     let console = ConsoleServer::start(options.console.server_options(options.in_force.0)?, inspector).await?;
@@ -141,7 +141,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
         // An empty directory means "stop every pod", so a mistyped one must not pass for it.
         path.metadata().with_context(|| format!("--{flag} {}", path.display()))?;
         let memory = options.state_dir.as_ref().map(|directory| directory.join(flag));
-        let source = FileSource::new(path, Scope::Cluster, options.file_check_frequency, memory.as_deref())?;
+        let source = FileSource::new(path, ManifestScope::Cluster, options.file_check_frequency, memory.as_deref())?;
         let (updates, received) = mpsc::channel(1);
         sources.spawn(source.run(updates));
         anyhow::Ok(received)

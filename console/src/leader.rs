@@ -30,7 +30,7 @@ enum ReadFailure {
     #[error("{}", explain(.0))]
     Refused(Box<kube::Error>),
     #[error("{0}")]
-    Invalid(Box<dyn std::error::Error + Send + Sync>),
+    Invalid(mesolet_scheduler::JournalError),
 }
 
 #[derive(Debug, thiserror::Error)]

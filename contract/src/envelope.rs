@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
-use mesolet_pod::{Bundle, Companions, PodExt, PodName, PodUid};
+use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, ReferencedObjects};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Resource, TaskInfo};
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ const WHAT: &str = "the task's data";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Envelope {
-    pub bundle: Bundle,
+    pub bundle: PodBundle,
     pub settings: KubeletSettings,
     /// Whether the executor writes the task's [`output`](crate::output).
     pub output_to_sandbox: bool,
@@ -47,8 +47,8 @@ pub(crate) struct StoredBundle<'a> {
 }
 
 impl<'a> StoredBundle<'a> {
-    pub(crate) fn new(bundle: &'a Bundle, allowed: Secrets) -> Result<Self, Error> {
-        let Companions { config_maps, secrets } = &**bundle.companions();
+    pub(crate) fn new(bundle: &'a PodBundle, allowed: Secrets) -> Result<Self, Error> {
+        let ReferencedObjects { config_maps, secrets } = &**bundle.referenced_objects();
         if let (Secrets::Refuse, Some(secret)) = (allowed, secrets.first()) {
             let secret = secret.metadata.name.clone().unwrap_or_default();
             return Err(Error::SecretRefused { pod: bundle.pod().full_name(), secret });
@@ -57,9 +57,10 @@ impl<'a> StoredBundle<'a> {
         Ok(Self { uid: bundle.uid().clone(), pod, config_maps: config_maps.into(), secrets: secrets.into() })
     }
 
-    pub(crate) fn into_bundle(self) -> Bundle {
-        let companions = Companions { config_maps: self.config_maps.into_owned(), secrets: self.secrets.into_owned() };
-        Bundle::new(self.uid, self.pod.into_owned(), companions)
+    pub(crate) fn into_bundle(self) -> PodBundle {
+        let referenced_objects =
+            ReferencedObjects { config_maps: self.config_maps.into_owned(), secrets: self.secrets.into_owned() };
+        PodBundle::new(self.uid, self.pod.into_owned(), referenced_objects)
     }
 }
 

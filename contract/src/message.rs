@@ -3,7 +3,7 @@
 
 use std::borrow::Cow;
 
-use mesolet_pod::Bundle;
+use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::StoredBundle;
@@ -11,8 +11,8 @@ use crate::{Error, KubeletSettings, Release, Secrets, Standing, TaskId, versione
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    /// Changes a running pod and its companions in place. The highest revision wins; the envelope's is 0.
-    Update { task: TaskId, revision: u64, bundle: Bundle },
+    /// Changes a running pod and its referenced objects in place. The highest revision wins; the envelope's is 0.
+    Update { task: TaskId, revision: u64, bundle: PodBundle },
     /// Replaces the kubelet's settings without an upgrade. Part of version 1, though schedulers send [`Self::Upgrade`].
     Configure(KubeletSettings),
     /// Asks whether the executor runs this release. With `begin`, it upgrades if it does not.

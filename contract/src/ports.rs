@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{ContainerPort, EnvVar, Pod};
 use mesolet_pod::requests::host_ports;
-use mesolet_pod::{Bundle, PodExt};
+use mesolet_pod::{PodBundle, PodExt};
 use mesolet_proto::resources::{PORTS, Resources};
 use mesolet_proto::v1::Resource;
 use serde::{Deserialize, Serialize};
@@ -65,7 +65,7 @@ impl OfferedPorts {
     }
 
     /// The pod as it runs: each port has its `hostPort`, and every container has that in `MESOS_PORT_NAME`.
-    pub fn apply(&self, bundle: &Bundle) -> Bundle {
+    pub fn apply(&self, bundle: &PodBundle) -> PodBundle {
         if self.is_empty() {
             return bundle.clone();
         }
@@ -84,7 +84,7 @@ impl OfferedPorts {
             // First, so that the pod's own variables can refer to them.
             container.env.get_or_insert_default().splice(..0, self.0.iter().map(variable));
         }
-        Bundle::new(bundle.uid().clone(), pod, (**bundle.companions()).clone())
+        PodBundle::new(bundle.uid().clone(), pod, (**bundle.referenced_objects()).clone())
     }
 }
 
@@ -110,7 +110,7 @@ mod tests {
     fn spare_ports_go_to_the_names_in_order_and_into_the_environment() {
         let pod = pod("web-ui, admin");
         let ports = OfferedPorts::of(&pod, &parse_resources("ports:[31000-31002]").unwrap()).unwrap();
-        let running = ports.apply(&Bundle::new(PodUid::new("u").unwrap(), pod, <_>::default()));
+        let running = ports.apply(&PodBundle::new(PodUid::new("u").unwrap(), pod, <_>::default()));
         assert_eq!(host_ports(running.pod()).iter().map(|port| port.port).collect::<Vec<_>>(), [31000, 31001, 31002]);
         let env =
             json!([{"name": "MESOS_PORT_ADMIN", "value": "31002"}, {"name": "MESOS_PORT_WEB_UI", "value": "31000"}]);

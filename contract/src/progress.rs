@@ -99,7 +99,7 @@ impl Progress {
 
 #[cfg(test)]
 mod tests {
-    use mesolet_pod::Companions;
+    use mesolet_pod::ReferencedObjects;
     use serde_json::{Value, from_value, json};
 
     use super::*;
@@ -114,7 +114,7 @@ mod tests {
         });
         let secret = from_value(json!({"metadata": {}, "data": {"password": "aHVudGVyMgo="}})).unwrap();
         let mut redactor = Redactor::default();
-        redactor.learn(&Companions { secrets: vec![secret], ..Companions::default() });
+        redactor.learn(&ReferencedObjects { secrets: vec![secret], ..ReferencedObjects::default() });
         Progress::of_pod(&from_value(pod).unwrap(), &from_value(status).unwrap(), &redactor)
     }
 

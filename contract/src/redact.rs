@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use mesolet_pod::Companions;
+use mesolet_pod::ReferencedObjects;
 
 /// Shorter values would blank out ordinary words and numbers, and so give themselves away.
 const SHORTEST_SECRET: usize = 4;
@@ -29,8 +29,10 @@ impl Redactor {
     }
 
     /// Earlier values stay hidden too: a container that is already running still has them.
-    pub fn learn(&mut self, companions: &Companions) {
-        for value in companions.secrets.iter().flat_map(|secret| secret.data.iter().flatten()).map(|(_, value)| value) {
+    pub fn learn(&mut self, referenced_objects: &ReferencedObjects) {
+        for value in
+            referenced_objects.secrets.iter().flat_map(|secret| secret.data.iter().flatten()).map(|(_, value)| value)
+        {
             let text = String::from_utf8_lossy(&value.0);
             let text = text.trim();
             if text.len() >= SHORTEST_SECRET {

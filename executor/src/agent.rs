@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use mesolet_contract::node_name;
-use mesolet_proto::client::{self, ExecutorClient, Notice};
+use mesolet_proto::client::{self, ClientEvent, ExecutorClient};
 use mesolet_proto::v1::executor::event::{Subscribed, Type};
 use mesolet_proto::v1::executor::{self, call};
 use mesolet_proto::v1::framework_info::capability;
@@ -44,9 +44,9 @@ impl Agent {
     pub(crate) async fn next(&mut self, tasks: &BTreeMap<TaskId, Task>) -> AgentEvent {
         loop {
             let event = match self.client.next(|| unacknowledged(tasks, &self.executor, &self.agent)).await {
-                Notice::Event(event) => self.translate(event),
-                Notice::Disconnected(error) => Some(self.handle_disconnect(&error)),
-                Notice::Rejected { call, error } => {
+                ClientEvent::Event(event) => self.translate(event),
+                ClientEvent::Disconnected(error) => Some(self.handle_disconnect(&error)),
+                ClientEvent::Rejected { call, error } => {
                     error!("{error}");
                     // A malformed status would be refused for ever, and would spoil every later SUBSCRIBE.
                     let malformed = call.update.filter(|_| error.status().is_some_and(|status| status == 400));

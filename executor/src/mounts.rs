@@ -11,7 +11,7 @@ use tracing::warn;
 const OWN: &str = "/proc/self/ns/mnt";
 
 /// The runtime's mount namespace, if it can be seen and is not this process's.
-fn runtime_namespace_if_different(runtime: &mesolet_runtime::Options) -> io::Result<Option<File>> {
+fn runtime_namespace_if_different(runtime: &mesolet_runtime::RuntimeOptions) -> io::Result<Option<File>> {
     let Some(daemon) = mesolet_runtime::daemon_pid(runtime) else { return Ok(None) };
     let theirs = File::open(format!("/proc/{daemon}/ns/mnt"))?;
     Ok((theirs.metadata()?.ino() != fs::metadata(OWN)?.ino()).then_some(theirs))
@@ -19,7 +19,7 @@ fn runtime_namespace_if_different(runtime: &mesolet_runtime::Options) -> io::Res
 
 /// The kernel refuses this to a process with threads. The process keeps its own namespace if the runtime's lacks
 /// `/proc` or the socket, as when the runtime lives in a container with another file system.
-pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()> {
+pub(crate) fn join_runtime(runtime: &mesolet_runtime::RuntimeOptions) -> io::Result<()> {
     let Some(theirs) = runtime_namespace_if_different(runtime)? else { return Ok(()) };
     let (own, directory) = (File::open(OWN)?, std::env::current_dir());
     setns(theirs, CloneFlags::CLONE_NEWNS)?;
@@ -32,7 +32,7 @@ pub(crate) fn join_runtime(runtime: &mesolet_runtime::Options) -> io::Result<()>
 }
 
 /// Only warns, because a pod with no mount of mesolet's making runs well all the same.
-pub(crate) fn check_shared(runtime: &mesolet_runtime::Options) {
+pub(crate) fn check_shared(runtime: &mesolet_runtime::RuntimeOptions) {
     let cause = match runtime_namespace_if_different(runtime) {
         Ok(None) if mesolet_runtime::daemon_pid(runtime).is_some() => return,
         Ok(None) => "its process cannot be seen from here".to_owned(),

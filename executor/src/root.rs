@@ -86,7 +86,7 @@ fn remove_previous_state(root: &Path) -> io::Result<()> {
 
 /// What [`remove_previous_state`] would remove from a directory that mesolet has never used.
 fn foreign_state(root: &Path) -> Option<PathBuf> {
-    let is_new = !Node::has_used(root) && !root.join(LOCK).exists();
+    let is_new = !Node::exists_in(root) && !root.join(LOCK).exists();
     [Node::provided_volumes(root), Checkpoint::directory(root)].into_iter().find(|path| is_new && path.exists())
 }
 

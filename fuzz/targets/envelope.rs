@@ -28,7 +28,7 @@ fn check<T>(bytes: &[u8], decode: fn(&[u8]) -> Result<T, Error>, encode: fn(&T) 
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(envelope) = check(bytes, Envelope::decode, |it| it.encode(Secrets::Send).unwrap()) {
-        assert_eq!(envelope.encode(Secrets::Refuse).is_ok(), envelope.bundle.companions().secrets.is_empty());
+        assert_eq!(envelope.encode(Secrets::Refuse).is_ok(), envelope.bundle.referenced_objects().secrets.is_empty());
     }
     check(bytes, Request::decode, |it| it.encode(Secrets::Send).unwrap());
     check(bytes, Answer::decode, Answer::encode);

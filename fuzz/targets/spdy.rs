@@ -11,20 +11,15 @@ mod headers;
 use std::io;
 
 use bytes::BytesMut;
-use frame::{Frame, Reading, Writing};
+use frame::{Frame, FrameDecoder, FrameEncoder};
 use mesolet_fuzz::{Chunker, with_heap_limit};
 use tokio_util::codec::{Decoder, Encoder};
 
 /// zlib's window, one block of headers, and a read buffer for a piece of data.
 const SESSION_BYTES: usize = 512 << 10;
 
-/// The two modules expect this at the root of their crate.
-fn violation(what: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what.into())
-}
-
 fn each_frame<'a>(chunks: impl IntoIterator<Item = &'a [u8]>, mut take: impl FnMut(Frame)) -> io::Result<()> {
-    let (mut reading, mut buffer) = (Reading::new(), BytesMut::new());
+    let (mut reading, mut buffer) = (FrameDecoder::new(), BytesMut::new());
     for chunk in chunks {
         buffer.extend_from_slice(chunk);
         while let Some(frame) = reading.decode(&mut buffer)? {
@@ -38,10 +33,10 @@ fn each_frame<'a>(chunks: impl IntoIterator<Item = &'a [u8]>, mut take: impl FnM
 fn read<'a>(chunks: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Frame>, Result<(), String>) {
     let mut frames = Vec::new();
     let end = each_frame(chunks, |frame| match (frames.last_mut(), frame) {
-        (Some(Frame::Data { id, bytes, last }), Frame::Data { id: next, bytes: more, last: ends })
-            if *id == next && !*last =>
+        (Some(Frame::Data { id, bytes, fin }), Frame::Data { id: next, bytes: more, fin: ends })
+            if *id == next && !*fin =>
         {
-            (*bytes, *last) = ([&bytes[..], &more[..]].concat().into(), ends);
+            (*bytes, *fin) = ([&bytes[..], &more[..]].concat().into(), ends);
         }
         (_, frame) => frames.push(frame),
     });
@@ -56,11 +51,11 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 
     // Bytes that are not UTF-8 grow when they are decoded, perhaps past the limit on a block.
     let fits = |frame: &Frame| match frame {
-        Frame::Open { headers, .. } => headers.iter().map(|(k, v)| 8 + k.len() + v.len()).sum::<usize>() < 16_000,
+        Frame::SynStream { headers, .. } => headers.iter().map(|(k, v)| 8 + k.len() + v.len()).sum::<usize>() < 16_000,
         _ => true,
     };
     if !whole.0.is_empty() && whole.0.iter().all(fits) {
-        let (mut writing, mut written) = (Writing::new().unwrap(), BytesMut::new());
+        let (mut writing, mut written) = (FrameEncoder::new().unwrap(), BytesMut::new());
         whole.0.iter().for_each(|frame| writing.encode(frame.clone(), &mut written).unwrap());
         assert_eq!(read(chunker.split(&written)), (whole.0, Ok(())));
     }

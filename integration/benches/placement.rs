@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_scheduler::{Policy, Rehearsal};
+use mesolet_scheduler::{PlacementHarness, Policy};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use serde_json::json;
@@ -34,7 +34,7 @@ fn pod(app: usize) -> Pod {
 }
 
 fn time_per_pod(agents: usize) -> Duration {
-    let mut cluster = Rehearsal::new(Policy::default(), Instant::now());
+    let mut cluster = PlacementHarness::new(Policy::default(), Instant::now());
     for number in 0..agents {
         let name = name(number);
         let node =

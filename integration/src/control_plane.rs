@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use mesolet_local::controlplane::{self, EtcdMember, Members};
+use mesolet_controlplane::{EtcdMember, Members};
 
 use crate::{Kubectl, Machine, NODE_IP, Process};
 
@@ -13,7 +13,7 @@ use crate::{Kubectl, Machine, NODE_IP, Process};
 /// kubelets' serving certificates against the cluster's authority.
 pub struct ControlPlane<'m> {
     kubectl: Kubectl<'m>,
-    files: controlplane::ControlPlane,
+    files: mesolet_controlplane::ControlPlane,
     api_server_flags: Vec<String>,
     api_server: Mutex<Option<Process>>,
     others: Mutex<Vec<Process>>,
@@ -30,7 +30,7 @@ impl Machine {
         let address = SocketAddrV4::new(NODE_IP.parse().unwrap(), 6443);
         let dir = self.dir().join("control-plane");
         let members = Members { api_server: address, etcd: EtcdMember::on_loopback("local", [12379, 12380]) };
-        let files = controlplane::ControlPlane::prepare("mesolet-local", &dir, members).unwrap();
+        let files = mesolet_controlplane::ControlPlane::prepare("mesolet-local", &dir, members).unwrap();
         let kubeconfig = dir.join("kubeconfig");
         files.write_kubeconfig(&kubeconfig, "admin", Some("system:masters")).unwrap();
         // In memory, where its syncs cost nothing.

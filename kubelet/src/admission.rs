@@ -46,7 +46,7 @@ impl Admitter {
     /// `None` if the pod must wait for another to stop. An `adopted` pod was running before this kubelet started.
     pub(crate) fn decide(&self, pod: &Pod, source: Source, adopted: bool, others: &Occupants<'_>) -> Option<Admission> {
         let from_api_server = source == Source::ApiServer;
-        let review = if from_api_server { support::review_admitted(pod) } else { support::review(pod) };
+        let review = if from_api_server { support::review_from_api_server(pod) } else { support::review(pod) };
         let decided = |result| Some(Admission { result, ignored_fields: Vec::new() });
         if !review.refusals.is_empty() {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();

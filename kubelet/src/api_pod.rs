@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
-use mesolet_pod::{Bundle, PodExt};
+use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Removal;
 
 pub(crate) fn is_terminal(pod: &Pod) -> bool {
@@ -20,7 +20,7 @@ pub(crate) fn deletion(pod: &Pod) -> Option<Removal> {
 
 /// Pods are not resized in place. If the spec asks for other resources than the pod started with, this returns the pod
 /// with the original ones. Those come from the version `before`, or else from the pod's own status.
-pub(crate) fn without_resize(before: Option<&Pod>, bundle: &Bundle) -> Option<Bundle> {
+pub(crate) fn without_resize(before: Option<&Pod>, bundle: &PodBundle) -> Option<PodBundle> {
     let pod = bundle.pod();
     let original = |container: &Container| -> Option<ResourceRequirements> {
         let found = match before {
@@ -39,7 +39,7 @@ pub(crate) fn without_resize(before: Option<&Pod>, bundle: &Bundle) -> Option<Bu
     for container in spec.init_containers.iter_mut().flatten().chain(&mut spec.containers) {
         container.resources = original(container).or(container.resources.take());
     }
-    Some(Bundle::new(bundle.uid().clone(), reverted, <_>::default()))
+    Some(PodBundle::new(bundle.uid().clone(), reverted, <_>::default()))
 }
 
 #[cfg(test)]
@@ -63,7 +63,7 @@ mod tests {
         let status =
             serde_json::json!({"containerStatuses": [{"name": "m", "resources": {"requests": {"cpu": "100m"}}}]});
         restarted.status = serde_json::from_value(status).unwrap();
-        let restarted = Bundle::new(large.uid().clone(), restarted, <_>::default());
+        let restarted = PodBundle::new(large.uid().clone(), restarted, <_>::default());
         assert_eq!(without_resize(None, &restarted).unwrap().pod().spec, small.pod().spec);
     }
 }

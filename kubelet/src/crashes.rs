@@ -41,7 +41,7 @@ pub struct Crashes {
     version: u32,
     pods: BTreeMap<PodUid, CrashHistory>,
     #[serde(skip)]
-    just_blamed: bool,
+    last_crash_is_recoverable: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,7 +56,7 @@ impl Crashes {
     /// caller holds the lock on the directory. Pods can run without the record, so a failure is only logged.
     pub fn open(root_dir: &Path) -> Self {
         let (path, mut crashes) = (root_dir.join(RECORD), Self::read(root_dir));
-        let last = crash::watch(&root_dir.join(LAST_CRASH));
+        let last = crash::start_recording(&root_dir.join(LAST_CRASH));
         let last = last.inspect_err(|error| tracing::warn!("a crash cannot be traced to its pod: {error}"));
         if let Ok(Some(last)) = last
             && let Ok(uid) = PodUid::new(last.name)
@@ -75,12 +75,12 @@ impl Crashes {
 
     /// Whether the previous process crashed while it handled a pod, and a stricter response to that pod can still
     /// prevent the next crash.
-    pub fn just_blamed(&self) -> bool {
-        self.just_blamed
+    pub fn last_crash_is_recoverable(&self) -> bool {
+        self.last_crash_is_recoverable
     }
 
     /// The message for the status of a pod that is quarantined; `None` for any other pod.
-    pub fn reason(&self, uid: &PodUid) -> Option<String> {
+    pub fn quarantine_reason(&self, uid: &PodUid) -> Option<String> {
         let CrashHistory { times, cause } =
             self.pods.get(uid).filter(|_| self.response(uid) > CrashResponse::Normal)?;
         Some(format!("mesolet crashed {} times while it handled this pod, at last with {cause}", times.len()))
@@ -114,12 +114,12 @@ impl Crashes {
             let ttl = if times.len() == 1 { SINGLE_CRASH_TTL } else { TTL };
             times.last().is_some_and(|last| now.duration_since(*last) < ttl)
         });
-        Self { version: VERSION, pods, just_blamed: false }
+        Self { version: VERSION, pods, last_crash_is_recoverable: false }
     }
 
     fn add(&mut self, uid: PodUid, cause: String, now: Timestamp) {
         let history = self.pods.entry(uid).or_default();
-        self.just_blamed = history.times.len() < KILL_ONLY_COUNT;
+        self.last_crash_is_recoverable = history.times.len() < KILL_ONLY_COUNT;
         history.times.truncate(KILL_ONLY_COUNT);
         history.times.push(now);
         history.cause = cause;
@@ -143,12 +143,15 @@ mod tests {
         let mut crashes = Crashes::default();
         let steps = [(); 5].map(|()| {
             crashes.add(uid("bad"), "SIGSEGV".to_owned(), Timestamp::now());
-            (crashes.response(&uid("bad")), crashes.just_blamed())
+            (crashes.response(&uid("bad")), crashes.last_crash_is_recoverable())
         });
         let expected =
             [CrashResponse::Normal, CrashResponse::Quarantine, CrashResponse::LeaveFiles, CrashResponse::KillOnly];
         assert_eq!((&steps[..4], steps[4].1), (&expected.map(|step| (step, true))[..], false));
-        assert_eq!((crashes.response(&uid("good")), crashes.reason(&uid("good"))), (CrashResponse::Normal, None));
+        assert_eq!(
+            (crashes.response(&uid("good")), crashes.quarantine_reason(&uid("good"))),
+            (CrashResponse::Normal, None)
+        );
     }
 
     #[test]
@@ -168,6 +171,6 @@ mod tests {
         let counts = |time| ["once", "twice"].map(|name| at(time).count(&uid(name)));
         let times = ["2026-01-01T00:30:00Z", "2026-01-01T02:00:00Z", "2026-01-03T00:00:00Z"];
         assert_eq!(times.map(counts), [[1, 2], [0, 2], [0, 0]]);
-        assert!(at(times[0]).reason(&uid("twice")).unwrap().ends_with("at last with SIGABRT"));
+        assert!(at(times[0]).quarantine_reason(&uid("twice")).unwrap().ends_with("at last with SIGABRT"));
     }
 }

@@ -57,7 +57,7 @@ impl Metrics {
     }
 
     /// Adds the series whose names start with `prefix`.
-    pub(crate) fn write(&self, prefix: &str, page: &mut Page) {
+    pub(crate) fn write(&self, prefix: &str, page: &mut MetricsPage) {
         for ((name, labels), series) in lock(&self.0).iter().filter(|((name, _), _)| name.starts_with(prefix)) {
             let labels: Vec<_> = labels.iter().map(|(label, value)| (*label, value.as_str())).collect();
             let Some((sum, buckets)) = series.durations else {
@@ -125,13 +125,13 @@ pub(crate) enum Kind {
 
 /// One response in the text format. Samples may be added in any order; each family is written as one block.
 #[derive(Default)]
-pub(crate) struct Page {
+pub(crate) struct MetricsPage {
     /// The timestamp that follows each value, with its leading space; or empty.
     time: String,
     families: BTreeMap<String, String>,
 }
 
-impl Page {
+impl MetricsPage {
     pub(crate) fn at(time: jiff::Timestamp) -> Self {
         Self { time: format!(" {}", time.as_millisecond()), families: BTreeMap::new() }
     }
@@ -156,7 +156,7 @@ impl Page {
     }
 }
 
-impl fmt::Display for Page {
+impl fmt::Display for MetricsPage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.families.values().try_for_each(|family| f.write_str(family))
     }
@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn a_family_is_one_block_and_label_values_are_escaped() {
-        let mut page = Page::at(jiff::Timestamp::from_second(2).unwrap());
+        let mut page = MetricsPage::at(jiff::Timestamp::from_second(2).unwrap());
         page.add(Kind::Gauge, "b", &[("image", "x\"} 1\n\\")], 1.5);
         page.add(Kind::Counter, "a", &[], 3e10);
         page.add(Kind::Gauge, "b", &[("image", "y"), ("pod", "")], 0.0);
@@ -186,7 +186,7 @@ mod tests {
     }
 
     fn text(metrics: &Metrics) -> String {
-        let mut page = Page::default();
+        let mut page = MetricsPage::default();
         metrics.write("", &mut page);
         page.to_string()
     }

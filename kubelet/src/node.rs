@@ -8,7 +8,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use mesolet_config::NodeOptions;
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::PodUid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -83,7 +83,7 @@ impl Node {
     }
 
     /// Whether a node has ever been opened in the directory.
-    pub fn has_used(root_dir: &Path) -> bool {
+    pub fn exists_in(root_dir: &Path) -> bool {
         root_dir.join(NODE_FILE).exists()
     }
 
@@ -104,7 +104,7 @@ fn stored_key(root: &Path, host: &str) -> io::Result<String> {
     let path = root.join(NODE_FILE);
     // A crash of the machine can leave the file empty or truncated. It is then written again.
     let is_json = |bytes: &Vec<u8>| serde_json::from_slice::<serde::de::IgnoredAny>(bytes).is_ok();
-    let Some(bytes) = unless_absent(fs::read(&path))?.filter(is_json) else {
+    let Some(bytes) = ignore_not_found(fs::read(&path))?.filter(is_json) else {
         let digest = Sha256::new().chain_update(host).chain_update(root.as_os_str().as_bytes()).finalize();
         let stored = Stored { version: 1, key: hex::encode(&digest[..6]) };
         atomic_file::write_unsynced(&path, &serde_json::to_vec(&stored)?, 0o600)?;

@@ -9,7 +9,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{
     ConfigMap, PersistentVolume, PersistentVolumeClaim, Secret, Service, ServiceAccountTokenProjection,
 };
-use mesolet_pod::Companions;
+use mesolet_pod::ReferencedObjects;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ObjectError {
@@ -65,7 +65,7 @@ pub(crate) struct Claim {
 }
 
 #[async_trait]
-impl Objects for Companions {
+impl Objects for ReferencedObjects {
     async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, ObjectError> {
         Ok(self.config_maps.iter().find(|map| map.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
     }

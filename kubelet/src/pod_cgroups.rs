@@ -54,10 +54,10 @@ impl PodCgroups for PodTree {
     }
 
     async fn start_with_oom_group(&self, uid: &PodUid, pod: &Pod, start: StartCall<'_>) -> mesolet_runtime::Result<()> {
-        self.confine_during(uid, pod, start).await
+        self.set_oom_group_during(uid, pod, start).await
     }
 
     async fn restore_oom_groups(&self) {
-        self.confine_all().await;
+        self.set_all_oom_groups().await;
     }
 }

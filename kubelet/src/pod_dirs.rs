@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::ignore_not_found;
 use mesolet_pod::PodUid;
 
 use crate::{Node, trash};
@@ -23,7 +23,7 @@ const UPSTREAM_SOCKET: &str = "pod-resources/kubelet.sock";
 /// Fails if another kubelet uses the root directory, because each would remove the other's pods as orphans. It writes
 /// nothing.
 pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
-    let is_new = !Node::has_used(root_dir);
+    let is_new = !Node::exists_in(root_dir);
     let mut pods = list_all(root_dir)?.into_iter().map(|(_, dir)| dir);
     let evidence = (pods.find(|dir| is_upstreams(dir) || is_new && !dir.join(MARKER).exists()))
         .or_else(|| UPSTREAM_STATE.iter().map(|name| root_dir.join(name)).find(|file| is_new && file.exists()))
@@ -75,7 +75,7 @@ pub(crate) fn warn_of_others(node: &Node) -> io::Result<()> {
 
 fn list_all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
     let mut found = Vec::new();
-    for entry in unless_absent(fs::read_dir(Node::pods_dir_in(root_dir)))?.into_iter().flatten() {
+    for entry in ignore_not_found(fs::read_dir(Node::pods_dir_in(root_dir)))?.into_iter().flatten() {
         let entry = entry?;
         let uid = entry.file_name().to_str().and_then(|name| PodUid::new(name).ok());
         found.extend(uid.map(|uid| (uid, entry.path())));

@@ -163,15 +163,18 @@ impl Kubelet {
     }
 
     /// Until it is dropped, replaces the sandbox of each pod whose address is in one of the node's former pod CIDRs.
-    pub fn leave_ranges(&self, cidrs: watch::Receiver<Vec<ipnet::IpNet>>) -> impl Future<Output = ()> + Send + use<> {
+    pub fn replace_sandboxes_in(
+        &self,
+        cidrs: watch::Receiver<Vec<ipnet::IpNet>>,
+    ) -> impl Future<Output = ()> + Send + use<> {
         let deps = self.deps.clone();
-        cluster::addresses::leave_ranges(deps.reports.clone(), cidrs, move |uid, ip| {
+        cluster::addresses::watch_for_lost(deps.reports.clone(), cidrs, move |uid, ip| {
             deps.router.send_if_running(uid, Message::AddressLost(ip));
         })
     }
 
     /// Returns once every source has sent its pods, and the pods that none of them named have been removed.
-    pub async fn tidied(&self) {
+    pub async fn orphans_removed(&self) {
         self.orphans_removed.cancelled().await;
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mesolet_config::KubeletConfig;
-use mesolet_pod::{Bundle, Bytes, Millicpus, PodExt, PodUid, manifest};
+use mesolet_pod::{Bytes, Millicpus, PodBundle, PodExt, PodUid, manifest};
 use mesolet_podsource::Source;
 
 use crate::events::{EventLog, EventRecorder};
@@ -12,7 +12,7 @@ use crate::{Capacity, MachineInfo, Node, Report, Stage};
 
 /// A pod on a node whose files are in a temporary directory.
 pub(crate) struct Fixture {
-    pub(crate) bundle: Bundle,
+    pub(crate) bundle: PodBundle,
     pub(crate) node: Node,
     pub(crate) settings: Arc<KubeletConfig>,
     events: EventRecorder,
@@ -20,7 +20,7 @@ pub(crate) struct Fixture {
 }
 
 /// Parses a manifest. `rest` is the YAML after the pod's `kind`, and may continue with other documents.
-pub(crate) fn bundle(rest: &str) -> Bundle {
+pub(crate) fn bundle(rest: &str) -> PodBundle {
     let text = format!("apiVersion: v1\nkind: Pod\n{rest}");
     let workload = manifest::parse("test.yaml", text.as_bytes()).unwrap().workloads.remove(0);
     workload.into_bundle(PodUid::new("uid").unwrap())
@@ -51,7 +51,7 @@ impl Fixture {
             machine: MachineInfo { capacity, allocatable: capacity, allocated: None },
             uid: self.bundle.uid(),
             pod: self.bundle.pod(),
-            objects: self.bundle.companions().as_ref(),
+            objects: self.bundle.referenced_objects().as_ref(),
             pod_ips: &[],
             events: &self.events,
         }

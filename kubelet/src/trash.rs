@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use mesolet_daemon::{crash, tree, unless_absent};
+use mesolet_daemon::{crash, ignore_not_found, tree};
 use mesolet_pod::PodUid;
 
 use crate::crashes::CrashResponse;
@@ -32,7 +32,7 @@ pub(crate) fn new_path(node: &Node) -> PathBuf {
 /// Afterwards nothing exists at `path`. It blocks. The caller must have unmounted everything below `path`.
 pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
     let (moved, start) = (new_path(node), Instant::now());
-    match unless_absent(fs::rename(path, &moved)) {
+    match ignore_not_found(fs::rename(path, &moved)) {
         Ok(None) => {}
         Ok(Some(())) if tree::remove_until(&moved, &|| start.elapsed() > FOREGROUND).is_ok() => {}
         Ok(Some(())) => empty_in_background(node),

@@ -11,10 +11,10 @@ use headers::authorization::Bearer;
 use headers::{Authorization, HeaderMapExt};
 use http::StatusCode;
 use http::header::{CONNECTION, ORIGIN};
+use mesolet_daemon::token::BearerToken;
 use mesolet_daemon::{LocalUsers, secret_file};
 use tokio::net::TcpStream;
 
-use crate::token::BearerToken;
 use crate::{Error, link};
 
 /// Keeps untrusted clients from using up the file descriptors. `mesolet_daemon::connections` does not fit here: it

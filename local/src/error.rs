@@ -1,10 +1,10 @@
 //! Why a master, an agent or a cluster cannot start or go on.
 
+use mesolet_daemon::token::BearerToken;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use crate::token::BearerToken;
 use mesolet_proto::{client, detect, resources};
 
 const START_AFRESH: &str = "use another --dir, or start afresh with `mesolet local down --purge`";

@@ -11,7 +11,6 @@
 //! | `driver` | Runs a state machine on the real clock. |
 //! | `server` | The listening socket. |
 //! | `access` | Who may connect. |
-//! | `token` | The secret with which agents join. |
 //! | `wire` | Mesos's media types and error responses. |
 //! | `streams` | Outgoing event streams. |
 //! | `store` | Versioned records on disk. |
@@ -31,7 +30,6 @@ mod server;
 mod store;
 mod streams;
 mod tasks;
-mod token;
 mod volumes;
 mod wire;
 
@@ -44,4 +42,3 @@ pub use cluster::{
 pub use embedded::LocalMesos;
 pub use error::{Error, MasterQueryError};
 pub use master::{Master, MasterSettings, MasterTimeouts};
-pub use mesolet_controlplane as controlplane;

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::{SinkExt, StreamExt};
+use mesolet_daemon::token::BearerToken;
 use mesolet_proto::v1::{
     AgentId, AgentInfo, DrainConfig, ExecutorId, ExecutorInfo, FrameworkId, FrameworkInfo, Resource, Task, TaskId,
     TaskInfo, TaskStatus, executor, scheduler,
@@ -19,7 +20,6 @@ use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::faults::{Delivery, Direction, Faults, Peer};
 use crate::streams::Frame;
-use crate::token::BearerToken;
 
 pub(crate) const PATH: &str = "/link";
 pub(crate) const PROTOCOL: &str = "mesolet-link/1";

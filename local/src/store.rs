@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
@@ -78,7 +78,7 @@ impl RecordStore {
 
     pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
         let path = self.path(name);
-        unless_absent(fs::remove_file(&path)).map(drop).map_err(Error::at(&path))
+        ignore_not_found(fs::remove_file(&path)).map(drop).map_err(Error::at(&path))
     }
 }
 
@@ -92,7 +92,7 @@ impl Drop for RecordStore {
 
 /// Reads a record without locking its directory.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let Some(bytes) = unless_absent(fs::read(path)).map_err(Error::at(path))? else { return Ok(None) };
+    let Some(bytes) = ignore_not_found(fs::read(path)).map_err(Error::at(path))? else { return Ok(None) };
     match parse::<IgnoredAny>(path, &bytes)?.version {
         VERSION => Ok(Some(parse(path, &bytes)?.record)),
         found => Err(Error::Version { path: path.to_owned(), found, known: VERSION }),

@@ -112,7 +112,7 @@ impl<T: Ord + Clone> LabelIndex<T> {
     pub(crate) fn candidates(&self, selector: &Selector) -> Option<Vec<&IndexBucket<T>>> {
         let buckets =
             |(key, values): (&str, &BTreeSet<String>)| values.iter().filter_map(|value| self.get(key, value)).collect();
-        selector.anchors().map(buckets).min_by_key(|buckets: &Vec<_>| total_len(buckets))
+        selector.required_values().map(buckets).min_by_key(|buckets: &Vec<_>| total_len(buckets))
     }
 }
 
@@ -138,7 +138,7 @@ impl<T: Ord + Clone> SelectorIndex<T> {
         let bucket_sizes = |(key, values): &(&str, &BTreeSet<String>)| -> usize {
             values.iter().filter_map(|value| self.anchored.get(key, value)).map(IndexBucket::len).sum()
         };
-        match selector.anchors().min_by_key(bucket_sizes) {
+        match selector.required_values().min_by_key(bucket_sizes) {
             Some((key, values)) => values.iter().for_each(|value| self.anchored.apply(key, value, item, Delta::Add)),
             None => _ = self.unanchored.insert(item.clone()),
         }
@@ -146,7 +146,7 @@ impl<T: Ord + Clone> SelectorIndex<T> {
 
     pub(crate) fn remove(&mut self, selector: &Selector, item: &T) {
         self.unanchored.remove(item);
-        for (key, values) in selector.anchors() {
+        for (key, values) in selector.required_values() {
             values.iter().for_each(|value| self.anchored.apply(key, value, item, Delta::Remove));
         }
     }

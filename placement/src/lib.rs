@@ -34,7 +34,6 @@
 
 mod amount;
 mod cache;
-mod compat;
 mod constraints;
 mod dry_run;
 mod filter;
@@ -53,7 +52,6 @@ mod volumes;
 mod weights;
 
 pub use self::amount::{CPUS, DISK, MEM, ResourceAmount};
-pub use self::compat::*;
 pub use self::dry_run::DryRun;
 pub use self::filter::Filters;
 pub use self::labels::NodeLabels;

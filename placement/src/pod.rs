@@ -113,7 +113,7 @@ impl PodInfo {
 
     /// Whether only one node can run the pod, as with the pod of a DaemonSet.
     pub fn targets_one_node(&self) -> bool {
-        let names_one = |term: &NodeTerm| term.fields.anchors().any(|(_, names)| names.len() == 1);
+        let names_one = |term: &NodeTerm| term.fields.required_values().any(|(_, names)| names.len() == 1);
         self.node_name.is_some() || matches!(&self.selection.affinity.0[..], [term] if names_one(term))
     }
 
@@ -150,8 +150,8 @@ impl PodInfo {
 
     fn pod_set(&self, term: &PodAffinityTerm) -> PodSet {
         let selector = Selector::new(term.label_selector.as_ref())
-            .with_keys(term.match_label_keys.as_deref(), &self.labels, true)
-            .with_keys(term.mismatch_label_keys.as_deref(), &self.labels, false);
+            .with_label_keys(term.match_label_keys.as_deref(), &self.labels, true)
+            .with_label_keys(term.mismatch_label_keys.as_deref(), &self.labels, false);
         let namespace_selector = term.namespace_selector.as_ref().map(|it| Selector::new(Some(it)));
         let mut namespaces: BTreeSet<_> = term.namespaces.iter().flatten().cloned().collect();
         if namespaces.is_empty() && namespace_selector.is_none() {
@@ -166,7 +166,7 @@ impl PodInfo {
         all: &[TopologySpreadConstraint],
     ) -> SpreadConstraint {
         let selector = Selector::new(constraint.label_selector.as_ref());
-        let selector = selector.with_keys(constraint.match_label_keys.as_deref(), &self.labels, true);
+        let selector = selector.with_label_keys(constraint.match_label_keys.as_deref(), &self.labels, true);
         let same_kind = all.iter().filter(|other| other.when_unsatisfiable == constraint.when_unsatisfiable);
         let nodes = NodeSet {
             topology_keys: same_kind.map(|other| other.topology_key.clone()).collect(),

@@ -10,36 +10,36 @@ use crate::amount::{DISK, MEM, ResourceAmount};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum UnschedulableReason {
     /// The pod's `nodeName` is this other name.
-    Name(String),
+    NodeName(String),
     /// The node lacks this `key=value` of the pod's `nodeSelector`.
-    Label(String),
-    Affinity,
+    NodeSelector(String),
+    NodeAffinity,
     Cordoned,
     Taint(String),
     /// The API server has no Node for the agent yet.
-    NoNode,
+    NoNodeObject,
     /// The node is new, and the pods of DaemonSets go first.
-    New,
+    ReservedForDaemons,
     /// The node is at its limit of this many pods.
-    Full(u64),
+    TooManyPods(u64),
     /// The node lacks this topology key of a spread constraint or an affinity term.
-    NoTopology(String),
+    NoTopologyLabel(String),
     /// The pod would exceed the `maxSkew` of its spread over this topology key.
-    Skew(String),
+    MaxSkew(String),
     PodAffinity,
     PodAntiAffinity,
     /// The anti-affinity of a pod that is already there forbids this one.
-    Repelled,
+    ExistingPodAntiAffinity,
     Claim {
         name: String,
         problem: ClaimProblem,
     },
     /// The volume of this claim cannot be reached from the node.
-    VolumeElsewhere(String),
+    VolumeNodeConflict(String),
     /// No volume for this claim is free, or can be provisioned, on the node.
     NoVolume(String),
     /// A reason of the caller's own. The text completes "every agent is".
-    Closed(&'static str),
+    Other(&'static str),
     /// The pod would not fit even if the agent were idle.
     TooSmall {
         resource: String,
@@ -48,7 +48,7 @@ pub enum UnschedulableReason {
         executor: Option<ResourceAmount>,
         has: ResourceAmount,
         /// The agent has more, under roles that the pod may not use.
-        narrowed: bool,
+        limited_by_role: bool,
     },
     /// The agent's resources do not include this host port. `declared` lists the ranges that they do include.
     PortUndeclared {
@@ -57,7 +57,7 @@ pub enum UnschedulableReason {
     },
     PortTaken(u16),
     /// The agent's last offer had too little.
-    Short {
+    Insufficient {
         resource: String,
         need: ResourceAmount,
         offered: ResourceAmount,
@@ -65,11 +65,11 @@ pub enum UnschedulableReason {
     /// Nothing speaks against the agent, but Mesos has not offered it.
     NotOffered,
     /// The master has not listed the agent. Without its total resources, an undeclared port looks like a taken one.
-    Unsurveyed,
+    AgentUnlisted,
     /// The master has not listed the agent's executor, and a task cannot join one without its exact `ExecutorInfo`.
     ExecutorUnlisted,
     /// The offer was made before the executor's launch, or after its end.
-    ExecutorInFlux,
+    ExecutorStartingOrEnding,
 }
 
 /// Why a pod cannot use a PersistentVolumeClaim. The text follows the claim's name.
@@ -115,18 +115,18 @@ pub struct Explanation {
     pub causes: BTreeMap<String, usize>,
     /// The same counts, each with the reason of the agent that came closest to fitting.
     #[serde(skip)]
-    pub misses: Vec<(usize, UnschedulableReason)>,
+    pub reasons: Vec<(usize, UnschedulableReason)>,
 }
 
 impl Explanation {
     /// For a pod that is invalid, whatever the agent.
     pub fn refused(message: String) -> Self {
-        Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), misses: Vec::new() }
+        Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), reasons: Vec::new() }
     }
 
     /// For a pod that waits for something other than an agent.
     pub fn waiting(message: String) -> Self {
-        Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), misses: Vec::new() }
+        Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), reasons: Vec::new() }
     }
 }
 
@@ -157,7 +157,7 @@ pub fn explain(reasons: impl Iterator<Item = UnschedulableReason>, all_agents_kn
         message,
         outlook: outlook.unwrap_or(Outlook::Waiting),
         causes,
-        misses: by_cause.into_values().collect(),
+        reasons: by_cause.into_values().collect(),
     }
 }
 
@@ -172,54 +172,61 @@ fn unit(resource: &str) -> &str {
 impl UnschedulableReason {
     /// Whether adding or removing a pod can lift the reason, even if that frees no resource on this agent.
     pub fn depends_on_other_pods(&self) -> bool {
-        matches!(self, Self::Full(_) | Self::Skew(_) | Self::PodAffinity | Self::PodAntiAffinity | Self::Repelled)
+        matches!(
+            self,
+            Self::TooManyPods(_)
+                | Self::MaxSkew(_)
+                | Self::PodAffinity
+                | Self::PodAntiAffinity
+                | Self::ExistingPodAntiAffinity
+        )
     }
 
     /// The key under which agents are counted in [`Explanation::causes`].
     fn cause(&self) -> String {
         match self {
-            Self::Name(_) => "nodeName".to_owned(),
-            Self::Label(label) => format!("label {label}"),
-            Self::Affinity => "nodeAffinity".to_owned(),
+            Self::NodeName(_) => "nodeName".to_owned(),
+            Self::NodeSelector(label) => format!("label {label}"),
+            Self::NodeAffinity => "nodeAffinity".to_owned(),
             Self::Cordoned => "cordoned".to_owned(),
             Self::Taint(taint) => format!("taint {taint}"),
-            Self::NoNode => "no Node".to_owned(),
-            Self::New => "new".to_owned(),
-            Self::Full(_) => "pod limit".to_owned(),
-            Self::NoTopology(key) => format!("label {key}"),
-            Self::Skew(key) => format!("spread over {key}"),
+            Self::NoNodeObject => "no Node".to_owned(),
+            Self::ReservedForDaemons => "new".to_owned(),
+            Self::TooManyPods(_) => "pod limit".to_owned(),
+            Self::NoTopologyLabel(key) => format!("label {key}"),
+            Self::MaxSkew(key) => format!("spread over {key}"),
             Self::PodAffinity => "podAffinity".to_owned(),
             Self::PodAntiAffinity => "podAntiAffinity".to_owned(),
-            Self::Repelled => "podAntiAffinity of others".to_owned(),
+            Self::ExistingPodAntiAffinity => "podAntiAffinity of others".to_owned(),
             Self::Claim { name, .. } => format!("claim {name}"),
-            Self::VolumeElsewhere(claim) => format!("volume of {claim} elsewhere"),
+            Self::VolumeNodeConflict(claim) => format!("volume of {claim} elsewhere"),
             Self::NoVolume(claim) => format!("no volume for {claim}"),
-            Self::Closed(clause) => (*clause).to_owned(),
+            Self::Other(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, .. } => format!("too few {resource}"),
             Self::PortUndeclared { port, .. } => format!("port {port} undeclared"),
             Self::PortTaken(port) => format!("port {port} taken"),
-            Self::Short { resource, .. } => format!("short of {resource}"),
+            Self::Insufficient { resource, .. } => format!("short of {resource}"),
             Self::NotOffered => "not offered".to_owned(),
-            Self::Unsurveyed => "not listed".to_owned(),
+            Self::AgentUnlisted => "not listed".to_owned(),
             Self::ExecutorUnlisted => "executor not listed".to_owned(),
-            Self::ExecutorInFlux => "executor starting or ending".to_owned(),
+            Self::ExecutorStartingOrEnding => "executor starting or ending".to_owned(),
         }
     }
 
     fn available(&self) -> Option<ResourceAmount> {
         match self {
             Self::TooSmall { has, .. } => Some(*has),
-            Self::Short { offered, .. } => Some(*offered),
+            Self::Insufficient { offered, .. } => Some(*offered),
             _ => None,
         }
     }
 
     fn outlook(&self) -> Outlook {
         match self {
-            Self::Name(_)
-            | Self::Label(_)
-            | Self::Affinity
-            | Self::NoTopology(_)
+            Self::NodeName(_)
+            | Self::NodeSelector(_)
+            | Self::NodeAffinity
+            | Self::NoTopologyLabel(_)
             | Self::TooSmall { .. }
             | Self::PortUndeclared { .. } => Outlook::Never,
             Self::PortTaken(_) => Outlook::PortTaken,
@@ -230,13 +237,13 @@ impl UnschedulableReason {
     /// The whole message, when every agent has this reason.
     fn sentence(&self) -> String {
         match self {
-            Self::Name(name) => format!("needs the node {name:?} (nodeName); no agent has that name"),
-            Self::Label(label) => format!("needs the label {label} (nodeSelector); no agent has it"),
-            Self::Affinity => "no agent matches its required node affinity".to_owned(),
-            Self::TooSmall { resource, need, executor, has, narrowed } => {
+            Self::NodeName(name) => format!("needs the node {name:?} (nodeName); no agent has that name"),
+            Self::NodeSelector(label) => format!("needs the label {label} (nodeSelector); no agent has it"),
+            Self::NodeAffinity => "no agent matches its required node affinity".to_owned(),
+            Self::TooSmall { resource, need, executor, has, limited_by_role } => {
                 let executor = executor.map(|share| format!(" and {share} for the executor")).unwrap_or_default();
-                let narrowed = if *narrowed { " under the roles that the pod may use" } else { "" };
-                format!("needs {need} {}{executor}; the largest agent has {has}{narrowed}", unit(resource))
+                let limited_by_role = if *limited_by_role { " under the roles that the pod may use" } else { "" };
+                format!("needs {need} {}{executor}; the largest agent has {has}{limited_by_role}", unit(resource))
             }
             Self::PortUndeclared { port, declared } => {
                 let declared = if declared.is_empty() { "none".to_owned() } else { declared.clone() };
@@ -244,7 +251,7 @@ impl UnschedulableReason {
             }
             Self::Claim { name, problem } => format!("its claim {name} {problem}"),
             Self::PortTaken(port) => format!("needs host port {port}, which is taken on every agent"),
-            Self::Short { resource, need, offered } => {
+            Self::Insufficient { resource, need, offered } => {
                 format!("needs {need} {}; the most on offer is {offered}", unit(resource))
             }
             Self::NotOffered => "no offers are coming: the agents are busy, or offered to other frameworks".to_owned(),
@@ -255,23 +262,23 @@ impl UnschedulableReason {
     /// The words after a number of agents, as in "3 cordoned".
     fn clause(&self) -> String {
         match self {
-            Self::Name(name) => format!("not named {name:?}"),
-            Self::Label(label) => format!("without the label {label}"),
-            Self::Affinity => "outside its node affinity".to_owned(),
+            Self::NodeName(name) => format!("not named {name:?}"),
+            Self::NodeSelector(label) => format!("without the label {label}"),
+            Self::NodeAffinity => "outside its node affinity".to_owned(),
             Self::Cordoned => "cordoned".to_owned(),
             Self::Taint(taint) => format!("tainted {taint}, which it does not tolerate"),
-            Self::NoNode => "without a Node so far".to_owned(),
-            Self::New => "new, and taking the pods of DaemonSets first".to_owned(),
-            Self::Full(most) => format!("at the limit of {most} pods"),
-            Self::NoTopology(key) => format!("without the topology label {key}"),
-            Self::Skew(key) => format!("past the skew that its spread over {key} allows"),
+            Self::NoNodeObject => "without a Node so far".to_owned(),
+            Self::ReservedForDaemons => "new, and taking the pods of DaemonSets first".to_owned(),
+            Self::TooManyPods(most) => format!("at the limit of {most} pods"),
+            Self::NoTopologyLabel(key) => format!("without the topology label {key}"),
+            Self::MaxSkew(key) => format!("past the skew that its spread over {key} allows"),
             Self::PodAffinity => "away from the pods that its affinity requires".to_owned(),
             Self::PodAntiAffinity => "near a pod that its anti-affinity forbids".to_owned(),
-            Self::Repelled => "near a pod whose anti-affinity forbids it".to_owned(),
+            Self::ExistingPodAntiAffinity => "near a pod whose anti-affinity forbids it".to_owned(),
             Self::Claim { name, problem } => format!("of no use while the claim {name} {problem}"),
-            Self::VolumeElsewhere(claim) => format!("out of reach of the volume of the claim {claim}"),
+            Self::VolumeNodeConflict(claim) => format!("out of reach of the volume of the claim {claim}"),
             Self::NoVolume(claim) => format!("without a volume for the claim {claim}"),
-            Self::Closed(clause) => (*clause).to_owned(),
+            Self::Other(clause) => (*clause).to_owned(),
             Self::TooSmall { resource, need, executor, has, .. } => {
                 let need = *need + executor.unwrap_or_default();
                 format!("too small (needs {need} {}; the largest has {has})", unit(resource))
@@ -279,13 +286,13 @@ impl UnschedulableReason {
             Self::PortUndeclared { port, declared } if declared.is_empty() => format!("not offering port {port}"),
             Self::PortUndeclared { port, declared } => format!("not offering port {port} (they offer {declared})"),
             Self::PortTaken(port) => format!("with port {port} taken"),
-            Self::Short { resource, need, offered } => {
+            Self::Insufficient { resource, need, offered } => {
                 format!("short of {resource} (needs {need}; the most on offer is {offered})")
             }
             Self::NotOffered => "not on offer".to_owned(),
-            Self::Unsurveyed => "not listed by the master, so its ports are unknown".to_owned(),
+            Self::AgentUnlisted => "not listed by the master, so its ports are unknown".to_owned(),
             Self::ExecutorUnlisted => "running an executor that the master does not list".to_owned(),
-            Self::ExecutorInFlux => "waiting for its executor to start or end".to_owned(),
+            Self::ExecutorStartingOrEnding => "waiting for its executor to start or end".to_owned(),
         }
     }
 }
@@ -297,7 +304,7 @@ mod tests {
 
     fn small(has: u64) -> UnschedulableReason {
         let (need, has) = (ResourceAmount::from_whole(64), ResourceAmount::from_whole(has));
-        UnschedulableReason::TooSmall { resource: CPUS.to_owned(), need, executor: None, has, narrowed: false }
+        UnschedulableReason::TooSmall { resource: CPUS.to_owned(), need, executor: None, has, limited_by_role: false }
     }
 
     #[test]

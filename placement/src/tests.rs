@@ -48,8 +48,8 @@ fn each_filter_gives_its_reason() {
     let tainted = json!({"taints": [{"key": "k", "effect": "NoSchedule"}]});
     for (node_spec, pod_spec, expected) in [
         (json!({}), json!({}), None),
-        (json!({}), json!({"nodeName": "b"}), Some(UnschedulableReason::Name("b".into()))),
-        (json!({}), json!({"nodeSelector": {"k": "v"}}), Some(UnschedulableReason::Label("k=v".into()))),
+        (json!({}), json!({"nodeName": "b"}), Some(UnschedulableReason::NodeName("b".into()))),
+        (json!({}), json!({"nodeSelector": {"k": "v"}}), Some(UnschedulableReason::NodeSelector("k=v".into()))),
         (json!({"unschedulable": true}), json!({}), Some(UnschedulableReason::Cordoned)),
         (tainted.clone(), json!({}), Some(UnschedulableReason::Taint("k:NoSchedule".into()))),
         (tainted.clone(), json!({"tolerations": [{"key": "k"}]}), None),

@@ -146,7 +146,7 @@ impl PodVolumes<'_> {
 
     pub(crate) fn check(&self, node: &Node) -> Result<(), UnschedulableReason> {
         match self.bound.iter().find(|(_, info)| !info.is_reachable_from(node) || !info.is_in_zone_of(node)) {
-            Some((name, _)) => Err(UnschedulableReason::VolumeElsewhere(name.name.clone())),
+            Some((name, _)) => Err(UnschedulableReason::VolumeNodeConflict(name.name.clone())),
             None => self.assign(node).map(drop),
         }
     }

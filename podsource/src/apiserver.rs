@@ -4,7 +4,7 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use mesolet_kubeapi::{Watched, watch};
-use mesolet_pod::{Bundle, PodUid};
+use mesolet_pod::{PodBundle, PodUid};
 use tokio::sync::mpsc;
 
 use crate::{Removal, Update};
@@ -28,7 +28,7 @@ impl ApiServerSource {
                 Watched::Listed(pods) => Some(Update::Snapshot(pods.into_iter().filter_map(bundle).collect())),
                 Watched::Applied(pod) => bundle(pod).map(Update::Upsert),
                 Watched::Deleted(pod) => {
-                    bundle(pod).map(|gone| Update::Remove(gone.uid().clone(), Removal::vanished()))
+                    bundle(pod).map(|gone| Update::Remove(gone.uid().clone(), Removal::deleted_from_api_server()))
                 }
                 Watched::Failed(_) => None,
             };
@@ -41,9 +41,9 @@ impl ApiServerSource {
     }
 }
 
-fn bundle(pod: Pod) -> Option<Bundle> {
+fn bundle(pod: Pod) -> Option<PodBundle> {
     let is_mirror =
         pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key("kubernetes.io/config.mirror"));
     let uid = PodUid::new(pod.metadata.uid.clone()?).ok().filter(|_| !is_mirror)?;
-    Some(Bundle::new(uid, pod, <_>::default()))
+    Some(PodBundle::new(uid, pod, <_>::default()))
 }

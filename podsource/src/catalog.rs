@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
 use mesolet_pod::support::review;
-use mesolet_pod::{Bundle, PodExt, PodName, Problems, stable_uid, validate};
+use mesolet_pod::{PodBundle, PodExt, PodName, Problems, stable_uid, validate};
 
 use crate::Source;
 
 /// Where a source's pods run.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum ManifestScope {
     /// The scheduler places the pods, and they keep their names.
     Cluster,
     /// The pods are this node's static pods, named `<name>-<node>`.
@@ -27,8 +27,8 @@ pub(crate) enum ManifestRead {
 
 /// A source's pods and problems at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Contents {
-    pub pods: Vec<Bundle>,
+pub struct SourceContents {
+    pub pods: Vec<PodBundle>,
     /// Why a manifest or a pod is left out, or is still at an earlier version.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
@@ -43,7 +43,7 @@ struct Entry {
 #[derive(Clone)]
 pub(crate) struct Catalog {
     source: Source,
-    scope: Scope,
+    scope: ManifestScope,
     entries: BTreeMap<String, Entry>,
     /// The manifest that each pod comes from. That manifest keeps the name if another one uses it too.
     owners: BTreeMap<PodName, String>,
@@ -52,7 +52,7 @@ pub(crate) struct Catalog {
 }
 
 impl Catalog {
-    pub(crate) fn new(source: Source, scope: Scope) -> Self {
+    pub(crate) fn new(source: Source, scope: ManifestScope) -> Self {
         Self { source, scope, entries: BTreeMap::new(), owners: BTreeMap::new(), rejections: Vec::new() }
     }
 
@@ -123,14 +123,14 @@ impl Catalog {
     }
 
     fn ignores_placement(&self, workload: &Workload) -> bool {
-        let (Scope::Node(node), spec) = (&self.scope, workload.pod.pod_spec()) else { return false };
+        let (ManifestScope::Node(node), spec) = (&self.scope, workload.pod.pod_spec()) else { return false };
         spec.node_name.as_ref().is_some_and(|name| name != node)
             || spec.topology_spread_constraints.as_ref().is_some_and(|constraints| !constraints.is_empty())
             || spec.affinity.as_ref().is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some())
     }
 
     /// Also updates which manifest owns each pod's name.
-    pub(crate) fn contents(&mut self) -> Contents {
+    pub(crate) fn contents(&mut self) -> SourceContents {
         let mut manifests = manifest::combine(self.entries.values().map(|entry| &entry.file));
         manifests.workloads.sort_by_cached_key(|workload| !self.owns_name(workload));
         let (mut pods, mut errors, mut warnings) = (Vec::new(), Vec::new(), manifests.warnings);
@@ -162,7 +162,7 @@ impl Catalog {
                 }
             }
         }
-        if self.scope != Scope::Cluster {
+        if self.scope != ManifestScope::Cluster {
             // Pass on the pods with unsupported fields too. The kubelet refuses them and reports them as failed, which
             // is where their authors will look.
             refused.retain(|it| !named.contains_key(&it.pod.full_name()) && !review(&it.pod).refusals.is_empty());
@@ -172,20 +172,22 @@ impl Catalog {
         pods.sort_by_cached_key(|bundle| bundle.pod().full_name());
         let errors = self.rejections.iter().cloned().chain(errors.iter().map(ToString::to_string)).collect();
         let warnings: BTreeSet<_> = warnings.iter().map(ToString::to_string).collect();
-        Contents { pods, errors, warnings: warnings.into_iter().collect() }
+        SourceContents { pods, errors, warnings: warnings.into_iter().collect() }
     }
 
     /// The name that a pod of a manifest runs under.
     pub(crate) fn running_name(&self, name: &PodName) -> PodName {
         match &self.scope {
-            Scope::Cluster => name.clone(),
-            Scope::Node(node) => PodName { name: format!("{}-{node}", name.name), namespace: name.namespace.clone() },
+            ManifestScope::Cluster => name.clone(),
+            ManifestScope::Node(node) => {
+                PodName { name: format!("{}-{node}", name.name), namespace: name.namespace.clone() }
+            }
         }
     }
 
-    fn bundle(&self, mut workload: Workload) -> Result<Bundle, Problems> {
+    fn bundle(&self, mut workload: Workload) -> Result<PodBundle, Problems> {
         let pod = &mut workload.pod;
-        if let Scope::Node(node) = &self.scope {
+        if let ManifestScope::Node(node) = &self.scope {
             pod.metadata.name = Some(self.running_name(&pod.full_name()).name);
             pod.spec.get_or_insert_default().node_name = Some(node.clone());
             let annotations = pod.metadata.annotations.get_or_insert_default();
@@ -212,13 +214,14 @@ pub(crate) mod tests {
     }
 
     /// Each pod as `name=image`.
-    pub(crate) fn summary(pods: &[Bundle]) -> String {
-        let describe =
-            |it: &Bundle| format!("{}={}", it.pod().full_name().name, it.pod().containers()[0].image.as_ref().unwrap());
+    pub(crate) fn summary(pods: &[PodBundle]) -> String {
+        let describe = |it: &PodBundle| {
+            format!("{}={}", it.pod().full_name().name, it.pod().containers()[0].image.as_ref().unwrap())
+        };
         pods.iter().map(describe).collect::<Vec<_>>().join(" ")
     }
 
-    fn read(catalog: &mut Catalog, manifests: &[(&str, &str)]) -> Contents {
+    fn read(catalog: &mut Catalog, manifests: &[(&str, &str)]) -> SourceContents {
         catalog.replace(
             manifests.iter().map(|(name, text)| (name.to_string(), ManifestRead::Bytes((*text).into()))).collect(),
         );
@@ -227,7 +230,7 @@ pub(crate) mod tests {
 
     #[test]
     fn a_manifest_that_goes_bad_keeps_its_last_good_pods() {
-        let mut catalog = Catalog::new(Source::File, Scope::Cluster);
+        let mut catalog = Catalog::new(Source::File, ManifestScope::Cluster);
         let good = read(&mut catalog, &[("a", &pod("p", "one"))]);
         let unsupported = pod("p", "two") + "  hostUsers: false";
         for (bad, cause) in
@@ -237,24 +240,24 @@ pub(crate) mod tests {
             assert_eq!(contents.pods, good.pods);
             assert!(contents.errors[0].contains(cause) && contents.errors[0].contains("last good"), "{contents:?}");
         }
-        assert_eq!(read(&mut catalog, &[("a", "{apiVersion: v1, kind: List, items: []}")]), Contents::default());
+        assert_eq!(read(&mut catalog, &[("a", "{apiVersion: v1, kind: List, items: []}")]), SourceContents::default());
     }
 
     #[test]
     fn a_config_map_in_another_manifest_is_followed_unless_it_turns_invalid() {
-        let mut catalog = Catalog::new(Source::File, Scope::Cluster);
+        let mut catalog = Catalog::new(Source::File, ManifestScope::Cluster);
         let user = pod("p", "one") + "  volumes: [{name: v, configMap: {name: m}}]";
         let mut keys_after = |key: &str| {
             let map = format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: m}}, data: {{{key}: x}}}}");
             let pods = read(&mut catalog, &[("a", &user), ("b", &map)]).pods;
-            pods[0].companions().config_maps[0].data.clone().unwrap().into_keys().collect::<Vec<_>>()
+            pods[0].referenced_objects().config_maps[0].data.clone().unwrap().into_keys().collect::<Vec<_>>()
         };
         assert_eq!([keys_after("one"), keys_after("two"), keys_after("../up")], [["one"], ["two"], ["two"]]);
     }
 
     #[test]
     fn the_first_manifest_to_name_a_pod_keeps_the_name() {
-        let mut catalog = Catalog::new(Source::File, Scope::Cluster);
+        let mut catalog = Catalog::new(Source::File, ManifestScope::Cluster);
         read(&mut catalog, &[("z", &pod("p", "first"))]);
         let both = read(&mut catalog, &[("a", &pod("p", "second")), ("z", &pod("p", "edited"))]);
         assert_eq!(summary(&both.pods), "p=edited");
@@ -264,7 +267,7 @@ pub(crate) mod tests {
 
     #[test]
     fn a_static_pod_has_its_nodes_name_and_keeps_its_uid_through_an_image_change() {
-        let mut catalog = Catalog::new(Source::File, Scope::Node("n1".into()));
+        let mut catalog = Catalog::new(Source::File, ManifestScope::Node("n1".into()));
         let [before, after] = ["one", "two:2"].map(|image| read(&mut catalog, &[("a", &pod("p", image))]).pods);
         assert_eq!(summary(&after), "p-n1=two:2");
         assert_eq!(before[0].uid(), after[0].uid());
@@ -272,7 +275,7 @@ pub(crate) mod tests {
 
     #[test]
     fn a_static_pod_that_asks_for_another_node_is_warned_about() {
-        let mut catalog = Catalog::new(Source::File, Scope::Node("n1".into()));
+        let mut catalog = Catalog::new(Source::File, ManifestScope::Node("n1".into()));
         let contents = read(&mut catalog, &[("a", &(pod("p", "one") + "  nodeName: n2"))]);
         assert_eq!(contents.pods[0].pod().pod_spec().node_name.as_deref(), Some("n1"));
         assert!(contents.warnings[0].contains("nodeName"), "{contents:?}");

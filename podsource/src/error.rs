@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use mesolet_daemon::tls;
-
-use crate::token::BearerToken;
+use mesolet_daemon::token::BearerToken;
 
 const REMOVE_STORE: &str = "remove it to start without the source's last good pods";
 

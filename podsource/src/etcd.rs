@@ -23,7 +23,7 @@ use self::api::watch_client::WatchClient;
 use self::api::{RangeRequest, WatchCreateRequest, WatchRequest};
 use crate::catalog::ManifestRead;
 use crate::publisher::{Publisher, Scan};
-use crate::{OpenError, Scope, Source, Update};
+use crate::{ManifestScope, OpenError, Source, Update};
 
 #[allow(unreachable_pub, clippy::all, reason = "generated")]
 mod api {
@@ -53,7 +53,7 @@ impl EtcdSource {
         servers: &[String],
         tls: &tls::Files,
         prefix: &str,
-        scope: Scope,
+        scope: ManifestScope,
         state_dir: Option<&Path>,
     ) -> Result<Self, OpenError> {
         let servers = servers.iter().map(|url| EtcdServer::new(url, tls)).collect::<Result<_, _>>()?;

@@ -10,7 +10,6 @@
 //! | `publisher` | Updates the `catalog` and the `store`, and sends a snapshot when the pods change. |
 //! | `catalog` | The last good version of each manifest, and the pods that they define. |
 //! | `store` | The catalog on disk. |
-//! | `token` | The secret that a push needs. |
 //! | `error` | Why a source of manifests cannot be opened. |
 
 mod apiserver;
@@ -23,17 +22,19 @@ mod mesos;
 mod publisher;
 mod push;
 mod store;
-mod token;
 mod update;
 mod url;
 
 pub use apiserver::ApiServerSource;
-pub use catalog::{Contents, Scope};
+pub use catalog::{ManifestScope, SourceContents};
 pub use error::OpenError;
 pub use etcd::EtcdSource;
 pub use file::FileSource;
-pub use merge::{Change, Conflict, Merge};
+pub use merge::{NameConflict, PodChange, SourceMerger};
 pub use mesos::{MesosSource, RefusedUpdate};
 pub use push::PushSource;
 pub use update::{Removal, Source, Update};
 pub use url::{Header, InvalidHeader, UrlSource};
+
+/// With the value `true`, asks the scheduler and the kubelet to time the stages of a pod's start.
+pub const TRACE_START_ANNOTATION: &str = "k8s.mesosphere.io/trace-start";

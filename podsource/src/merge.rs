@@ -2,25 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
+use mesolet_pod::{PodBundle, PodExt, PodName, PodUid};
 
 use crate::{Removal, Source, Update};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Change {
-    Upsert(Source, Bundle),
+pub enum PodChange {
+    Upsert(Source, PodBundle),
     Remove(PodUid, Removal),
     /// The pod is held back until the other source gives the name up.
-    Conflict(Conflict),
+    NameConflict(NameConflict),
     /// Every source has sent a snapshot, so a pod that none of them listed is an orphan. Sent once.
-    GateOpen,
+    AllSourcesReady,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "pod {name} comes from both the {holder} source and the {claimant} source; the one from {holder} runs, so rename or remove the other"
 )]
-pub struct Conflict {
+pub struct NameConflict {
     pub name: PodName,
     pub uid: PodUid,
     pub holder: Source,
@@ -30,15 +30,15 @@ pub struct Conflict {
 /// The first source to name a pod holds the name. One source may use a name twice, as when a pod is replaced while the
 /// old one still stops.
 #[derive(Debug)]
-pub struct Merge {
+pub struct SourceMerger {
     not_ready: BTreeSet<Source>,
-    admitted: BTreeMap<PodUid, (Source, Bundle)>,
-    conflicting: BTreeMap<(Source, PodUid), Bundle>,
+    admitted: BTreeMap<PodUid, (Source, PodBundle)>,
+    conflicting: BTreeMap<(Source, PodUid), PodBundle>,
     /// Names that, before a restart, belonged to sources that have not yet sent a snapshot.
     reserved: BTreeMap<PodName, Source>,
 }
 
-impl Merge {
+impl SourceMerger {
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
         let not_ready = sources.into_iter().collect();
         Self { not_ready, admitted: BTreeMap::new(), conflicting: BTreeMap::new(), reserved: BTreeMap::new() }
@@ -51,7 +51,7 @@ impl Merge {
         }
     }
 
-    pub fn apply(&mut self, source: Source, update: Update) -> Vec<Change> {
+    pub fn apply(&mut self, source: Source, update: Update) -> Vec<PodChange> {
         let mut changes = Vec::new();
         let first_snapshot = matches!(update, Update::Snapshot(_)) && self.not_ready.remove(&source);
         match update {
@@ -62,13 +62,13 @@ impl Merge {
         self.reserved.retain(|_, holder| self.not_ready.contains(holder));
         self.admit_freed_names(&mut changes);
         if first_snapshot && self.not_ready.is_empty() {
-            changes.push(Change::GateOpen);
+            changes.push(PodChange::AllSourcesReady);
         }
         changes
     }
 
-    fn replace(&mut self, source: Source, bundles: Vec<Bundle>, changes: &mut Vec<Change>) {
-        let listed: BTreeSet<_> = bundles.iter().map(Bundle::uid).collect();
+    fn replace(&mut self, source: Source, bundles: Vec<PodBundle>, changes: &mut Vec<PodChange>) {
+        let listed: BTreeSet<_> = bundles.iter().map(PodBundle::uid).collect();
         let admitted = self.admitted.iter().map(|(uid, (from, _))| (from, uid));
         let missing: Vec<_> = admitted
             .chain(self.conflicting.keys().map(|(from, uid)| (from, uid)))
@@ -84,29 +84,29 @@ impl Merge {
         }
     }
 
-    fn upsert(&mut self, source: Source, bundle: Bundle, changes: &mut Vec<Change>) {
+    fn upsert(&mut self, source: Source, bundle: PodBundle, changes: &mut Vec<PodChange>) {
         let uid = bundle.uid().clone();
         if let Some(holder) = self.conflicting_source(source, &bundle) {
             let name = bundle.pod().full_name();
             if self.conflicting.insert((source, uid.clone()), bundle).is_none() {
-                changes.push(Change::Conflict(Conflict { name, uid, holder, claimant: source }));
+                changes.push(PodChange::NameConflict(NameConflict { name, uid, holder, claimant: source }));
             }
         } else if self.admitted.get(&uid).is_none_or(|(_, known)| *known != bundle) {
             self.conflicting.remove(&(source, uid.clone()));
             self.admitted.insert(uid, (source, bundle.clone()));
-            changes.push(Change::Upsert(source, bundle));
+            changes.push(PodChange::Upsert(source, bundle));
         }
     }
 
-    fn remove(&mut self, source: Source, uid: PodUid, removal: Removal, changes: &mut Vec<Change>) {
+    fn remove(&mut self, source: Source, uid: PodUid, removal: Removal, changes: &mut Vec<PodChange>) {
         let conflicting = self.conflicting.remove(&(source, uid.clone())).is_some();
         if !conflicting && self.admitted.get(&uid).is_none_or(|(holder, _)| *holder == source) {
             self.admitted.remove(&uid);
-            changes.push(Change::Remove(uid, removal));
+            changes.push(PodChange::Remove(uid, removal));
         }
     }
 
-    fn admit_freed_names(&mut self, changes: &mut Vec<Change>) {
+    fn admit_freed_names(&mut self, changes: &mut Vec<PodChange>) {
         let retried: Vec<_> = self.conflicting.iter().map(|((source, _), bundle)| (*source, bundle.clone())).collect();
         for (source, bundle) in retried {
             self.upsert(source, bundle, changes);
@@ -114,7 +114,7 @@ impl Merge {
     }
 
     /// The other source that holds this pod's name or UID.
-    fn conflicting_source(&self, source: Source, bundle: &Bundle) -> Option<Source> {
+    fn conflicting_source(&self, source: Source, bundle: &PodBundle) -> Option<Source> {
         let name = bundle.pod().full_name();
         self.admitted
             .values()
@@ -130,25 +130,25 @@ mod tests {
 
     use super::*;
 
-    fn pod(name: &str, uid: &str) -> Bundle {
+    fn pod(name: &str, uid: &str) -> PodBundle {
         let mut pod = Pod::default();
         pod.metadata.name = Some(name.to_owned());
-        Bundle::new(PodUid::new(uid).unwrap(), pod, Default::default())
+        PodBundle::new(PodUid::new(uid).unwrap(), pod, Default::default())
     }
 
-    fn summary(changes: Vec<Change>) -> Vec<String> {
+    fn summary(changes: Vec<PodChange>) -> Vec<String> {
         let describe = |change| match change {
-            Change::Upsert(source, bundle) => format!("+{} {source}", bundle.uid()),
-            Change::Remove(uid, _) => format!("-{uid}"),
-            Change::Conflict(conflict) => format!("!{} {}", conflict.uid, conflict.holder),
-            Change::GateOpen => "ready".to_owned(),
+            PodChange::Upsert(source, bundle) => format!("+{} {source}", bundle.uid()),
+            PodChange::Remove(uid, _) => format!("-{uid}"),
+            PodChange::NameConflict(conflict) => format!("!{} {}", conflict.uid, conflict.holder),
+            PodChange::AllSourcesReady => "ready".to_owned(),
         };
         changes.into_iter().map(describe).collect()
     }
 
     #[test]
     fn readiness_is_reported_once_after_a_snapshot_from_every_source() {
-        let mut merge = Merge::new([Source::File, Source::Url]);
+        let mut merge = SourceMerger::new([Source::File, Source::Url]);
         assert_eq!(summary(merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1")]))), ["+1 file"]);
         assert_eq!(summary(merge.apply(Source::Url, Update::Upsert(pod("b", "2")))), ["+2 http"]);
         assert_eq!(summary(merge.apply(Source::Url, Update::Snapshot(vec![pod("b", "2")]))), ["ready"]);
@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_snapshot_yields_only_what_differs_with_removals_first() {
-        let mut merge = Merge::new([]);
+        let mut merge = SourceMerger::new([]);
         merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1"), pod("b", "2")]));
         merge.apply(Source::Url, Update::Snapshot(vec![pod("c", "3")]));
         let changes = merge.apply(Source::File, Update::Snapshot(vec![pod("a", "1"), pod("b", "4")]));
@@ -166,7 +166,7 @@ mod tests {
 
     #[test]
     fn a_second_source_gets_a_name_only_when_the_first_gives_it_up() {
-        let mut merge = Merge::new([]);
+        let mut merge = SourceMerger::new([]);
         merge.apply(Source::File, Update::Upsert(pod("a", "1")));
         assert_eq!(summary(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
         assert!(merge.apply(Source::Url, Update::Snapshot(vec![pod("a", "2")])).is_empty());
@@ -177,7 +177,7 @@ mod tests {
     #[test]
     fn after_a_restart_a_name_waits_for_the_source_that_held_it() {
         for (still_there, then) in [(vec![pod("a", "1")], "+1 file"), (vec![], "+2 push")] {
-            let mut merge = Merge::new([Source::File, Source::Push]);
+            let mut merge = SourceMerger::new([Source::File, Source::Push]);
             merge.reserve(pod("a", "1").pod().full_name(), Source::File);
             assert_eq!(summary(merge.apply(Source::Push, Update::Snapshot(vec![pod("a", "2")]))), ["!2 file"]);
             assert_eq!(summary(merge.apply(Source::File, Update::Snapshot(still_there))), [then, "ready"]);
@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_source_cannot_remove_the_pod_of_another() {
-        let mut merge = Merge::new([]);
+        let mut merge = SourceMerger::new([]);
         let bundle = pod("a", "1");
         let remove = Update::Remove(bundle.uid().clone(), Removal::default());
         merge.apply(Source::File, Update::Upsert(bundle.clone()));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{EnvVar, Pod};
-use mesolet_pod::{Bundle, PodUid, stable_uid};
+use mesolet_pod::{PodBundle, PodUid, stable_uid};
 
 use crate::{Removal, Update};
 
@@ -28,18 +28,18 @@ pub enum RefusedUpdate {
 impl MesosSource {
     /// Also returns the first snapshot, of the pods that an earlier process ran, so that the kubelet keeps their
     /// containers.
-    pub fn open<'a>(container_uuid: String, recovered: impl IntoIterator<Item = &'a Bundle>) -> (Self, Update) {
+    pub fn open<'a>(container_uuid: String, recovered: impl IntoIterator<Item = &'a PodBundle>) -> (Self, Update) {
         let mut source = Self { container_uuid, immutable_digests: BTreeMap::new() };
         let snapshot = recovered.into_iter().map(|bundle| source.register(bundle)).collect();
         (source, Update::Snapshot(snapshot))
     }
 
-    pub fn add(&mut self, bundle: &Bundle) -> Update {
+    pub fn add(&mut self, bundle: &PodBundle) -> Update {
         Update::Upsert(self.register(bundle))
     }
 
     /// Never brings back a removed pod, and never grows one: Mesos cannot resize a task.
-    pub fn update(&mut self, bundle: &Bundle) -> Result<Update, RefusedUpdate> {
+    pub fn update(&mut self, bundle: &PodBundle) -> Result<Update, RefusedUpdate> {
         match self.immutable_digests.get(bundle.uid()) {
             None => Err(RefusedUpdate::NotRunning),
             Some(immutable_digests) if *immutable_digests != digest(bundle) => Err(RefusedUpdate::NotInPlace),
@@ -52,14 +52,14 @@ impl MesosSource {
         Update::Remove(uid, removal)
     }
 
-    fn register(&mut self, bundle: &Bundle) -> Bundle {
+    fn register(&mut self, bundle: &PodBundle) -> PodBundle {
         self.immutable_digests.insert(bundle.uid().clone(), digest(bundle));
-        self.overlay(bundle)
+        self.with_container_uuid(bundle)
     }
 
     /// Adds the executor's container ID to the environment of every container. A pod whose updates come from an API
     /// server needs only this.
-    pub fn overlay(&self, bundle: &Bundle) -> Bundle {
+    pub fn with_container_uuid(&self, bundle: &PodBundle) -> PodBundle {
         let mut pod = Pod::clone(bundle.pod());
         if let Some(spec) = &mut pod.spec {
             let regular = spec.init_containers.iter_mut().flatten().chain(&mut spec.containers).map(|it| &mut it.env);
@@ -71,27 +71,27 @@ impl MesosSource {
                 env.insert(0, EnvVar { name: CONTAINER_UUID.to_owned(), value, ..EnvVar::default() });
             }
         }
-        Bundle::new(bundle.uid().clone(), pod, (**bundle.companions()).clone())
+        PodBundle::new(bundle.uid().clone(), pod, (**bundle.referenced_objects()).clone())
     }
 }
 
-fn digest(bundle: &Bundle) -> PodUid {
+fn digest(bundle: &PodBundle) -> PodUid {
     stable_uid(bundle.pod(), "")
 }
 
 #[cfg(test)]
 mod tests {
-    use mesolet_pod::{Companions, PodExt};
+    use mesolet_pod::{PodExt, ReferencedObjects};
     use serde_json::json;
 
     use super::*;
 
-    fn bundle(image: &str, cpu: &str) -> Bundle {
+    fn bundle(image: &str, cpu: &str) -> PodBundle {
         let env = json!([{"name": "A", "value": "1"}, {"name": CONTAINER_UUID, "value": "forged"}]);
         let main = json!({"name": "main", "image": image, "env": env, "resources": {"requests": {"cpu": cpu}}});
         let pod =
             json!({"metadata": {"name": "web"}, "spec": {"initContainers": [{"name": "init"}], "containers": [main]}});
-        Bundle::new(PodUid::new("u").unwrap(), serde_json::from_value(pod).unwrap(), Companions::default())
+        PodBundle::new(PodUid::new("u").unwrap(), serde_json::from_value(pod).unwrap(), ReferencedObjects::default())
     }
 
     #[test]

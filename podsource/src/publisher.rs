@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, mpsc};
 
-use crate::catalog::{Catalog, Contents, ManifestRead};
+use crate::catalog::{Catalog, ManifestRead, SourceContents};
 use crate::store::ManifestStore;
-use crate::{OpenError, Scope, Source, Update};
+use crate::{ManifestScope, OpenError, Source, Update};
 
 /// The result of reading a whole source once.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,19 +34,19 @@ pub(crate) struct PublisherState {
     pub(crate) catalog: Catalog,
     source: Source,
     store: Option<ManifestStore>,
-    sent: Option<Contents>,
+    sent: Option<SourceContents>,
     logged: BTreeSet<String>,
 }
 
 impl Publisher {
-    pub(crate) fn new(source: Source, scope: Scope, state_dir: Option<&Path>) -> Result<Self, OpenError> {
+    pub(crate) fn new(source: Source, scope: ManifestScope, state_dir: Option<&Path>) -> Result<Self, OpenError> {
         let mut catalog = Catalog::new(source, scope);
         let store = state_dir.map(|directory| ManifestStore::open(directory, source, &mut catalog)).transpose()?;
         Ok(Self(Arc::new(Mutex::new(PublisherState { catalog, source, store, sent: None, logged: BTreeSet::new() }))))
     }
 
     /// Sends and logs nothing: the caller reports the problems.
-    pub(crate) async fn read_once(&self, scan: Scan) -> Contents {
+    pub(crate) async fn read_once(&self, scan: Scan) -> SourceContents {
         self.with_state(|state| state.apply_scan(scan)).await
     }
 
@@ -66,7 +66,7 @@ impl Publisher {
     pub(crate) async fn change<T: Send + 'static>(
         &self,
         updates: &mpsc::Sender<Update>,
-        change: impl FnOnce(&mut PublisherState) -> (T, Option<Contents>) + Send + 'static,
+        change: impl FnOnce(&mut PublisherState) -> (T, Option<SourceContents>) + Send + 'static,
     ) -> Result<T, ReceiverDropped> {
         let permit = updates.clone().reserve_owned().await.map_err(|_| ReceiverDropped)?;
         let work = |state: &mut PublisherState| {
@@ -90,7 +90,7 @@ impl Publisher {
 }
 
 impl PublisherState {
-    fn apply_scan(&mut self, scan: Scan) -> Contents {
+    fn apply_scan(&mut self, scan: Scan) -> SourceContents {
         match scan {
             Scan::Found(reads) => self.catalog.replace(reads),
             Scan::Failed { prefix, what, cause } => self.catalog.mark_unreadable(&prefix, &what, &cause),
@@ -109,7 +109,7 @@ impl PublisherState {
         Ok(())
     }
 
-    pub(crate) fn log(&mut self, contents: &Contents) {
+    pub(crate) fn log(&mut self, contents: &SourceContents) {
         let source = self.source.name();
         for error in contents.errors.iter().filter(|error| !self.logged.contains(*error)) {
             tracing::error!(source, "{error}");
@@ -163,7 +163,7 @@ pub(crate) mod tests {
     #[tokio::test]
     async fn a_source_that_has_never_answered_sends_no_snapshot() {
         let (sender, mut updates) = mpsc::channel(4);
-        let publisher = Publisher::new(Source::Url, Scope::Cluster, None).unwrap();
+        let publisher = Publisher::new(Source::Url, ManifestScope::Cluster, None).unwrap();
         let failed = Scan::Failed { prefix: "u".into(), what: "u".into(), cause: "away".into() };
         assert!(publisher.report(failed, &sender).await.is_ok());
         assert!(updates.try_recv().is_err());
@@ -177,7 +177,7 @@ pub(crate) mod tests {
         let path = directory.path().join("push.json");
         for text in ["{", r#"{"version": 2, "manifests": {}, "holders": []}"#] {
             std::fs::write(&path, text).unwrap();
-            let error = Publisher::new(Source::Push, Scope::Cluster, Some(directory.path())).err().unwrap();
+            let error = Publisher::new(Source::Push, ManifestScope::Cluster, Some(directory.path())).err().unwrap();
             assert!(error.to_string().contains("push.json"), "{error}");
             assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
         }

@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::PodName;
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +36,7 @@ impl ManifestStore {
         let path = directory.join(format!("{source}.json"));
         let damaged = |cause| OpenError::DamagedStore { path: path.clone(), cause };
         DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(OpenError::at(directory))?;
-        let stored = match unless_absent(fs::read(&path)).map_err(OpenError::at(&path))? {
+        let stored = match ignore_not_found(fs::read(&path)).map_err(OpenError::at(&path))? {
             Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| damaged(error.into()))?,
             None => StoredManifests { version: VERSION, ..StoredManifests::default() },
         };
@@ -79,7 +79,7 @@ mod tests {
         );
         let path = dir.path().join("file.json");
         fs::write(&path, stored).unwrap();
-        let mut catalog = Catalog::new(Source::File, crate::Scope::Node("node1".to_owned()));
+        let mut catalog = Catalog::new(Source::File, crate::ManifestScope::Node("node1".to_owned()));
         ManifestStore::open(dir.path(), Source::File, &mut catalog).unwrap();
         fs::remove_file(&path).unwrap();
         ManifestStore { path: path.clone(), on_disk: StoredManifests::default() }.save(&catalog).unwrap();

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 pub use mesolet_config::Source;
-use mesolet_pod::{Bundle, PodUid};
+use mesolet_pod::{PodBundle, PodUid};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Update {
     /// All of the source's pods: those not listed are removed. The first snapshot marks the source as ready.
-    Snapshot(Vec<Bundle>),
+    Snapshot(Vec<PodBundle>),
     /// From [`Source::ApiServer`], a pod with no `nodeName` is about to be bound: only its sandbox may be created.
-    Upsert(Bundle),
+    Upsert(PodBundle),
     /// If the pod is already stopping, this can only shorten its grace period.
     Remove(PodUid, Removal),
 }
@@ -26,7 +26,7 @@ pub struct Removal {
 impl Removal {
     /// For a pod that the API server no longer has. The grace period is short, since the pod's name, address and ports
     /// may already belong to another.
-    pub fn vanished() -> Self {
+    pub fn deleted_from_api_server() -> Self {
         Self { grace: Some(Duration::from_secs(2)), reason: "it was deleted from the API server".to_owned() }
     }
 }

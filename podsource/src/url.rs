@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 
 use crate::catalog::ManifestRead;
 use crate::publisher::{Publisher, Scan};
-use crate::{Contents, OpenError, Scope, Source, Update};
+use crate::{ManifestScope, OpenError, Source, SourceContents, Update};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
@@ -59,7 +59,7 @@ impl UrlSource {
         url: &str,
         headers: &[Header],
         tls: &tls::Files,
-        scope: Scope,
+        scope: ManifestScope,
         state_dir: Option<&Path>,
     ) -> Result<Self, OpenError> {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -83,7 +83,7 @@ impl UrlSource {
         Ok(Self { url, redacted_url, client: client?, publisher: Publisher::new(Source::Url, scope, state_dir)? })
     }
 
-    pub async fn read_once(self) -> Contents {
+    pub async fn read_once(self) -> SourceContents {
         self.publisher.read_once(self.scan().await).await
     }
 
@@ -138,9 +138,12 @@ mod tests {
         (url, AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, router).into_future())))
     }
 
-    async fn read(url: &str, headers: &[&str], state_dir: Option<&Path>) -> Contents {
+    async fn read(url: &str, headers: &[&str], state_dir: Option<&Path>) -> SourceContents {
         let headers: Vec<_> = headers.iter().map(|text| text.parse().unwrap()).collect();
-        UrlSource::new(url, &headers, &tls::Files::default(), Scope::Cluster, state_dir).unwrap().read_once().await
+        UrlSource::new(url, &headers, &tls::Files::default(), ManifestScope::Cluster, state_dir)
+            .unwrap()
+            .read_once()
+            .await
     }
 
     #[tokio::test]

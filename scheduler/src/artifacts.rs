@@ -33,7 +33,7 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug)]
-pub enum Supply {
+pub enum ExecutorSource {
     /// A path on every agent.
     Installed(String),
     Served {
@@ -46,7 +46,7 @@ pub enum Supply {
     },
 }
 
-/// Gives agents the executor as a [`Supply`] says. Any HTTP server runs until this is dropped.
+/// Gives agents the executor as a [`ExecutorSource`] says. Any HTTP server runs until this is dropped.
 pub struct ExecutorProvider(Provider);
 
 enum Provider {
@@ -71,10 +71,10 @@ struct Server {
 }
 
 impl ExecutorProvider {
-    pub async fn new(source: Supply) -> Result<Self, Error> {
+    pub async fn new(source: ExecutorSource) -> Result<Self, Error> {
         let (listen, advertise, helpers) = match source {
-            Supply::Installed(path) => return Ok(Self(Provider::Installed(path))),
-            Supply::Served { listen, advertise, helpers } => (listen, advertise, helpers),
+            ExecutorSource::Installed(path) => return Ok(Self(Provider::Installed(path))),
+            ExecutorSource::Served { listen, advertise, helpers } => (listen, advertise, helpers),
         };
         let all = [("mesolet".to_owned(), THIS_PROGRAM.into())].into_iter().chain(helpers);
         let open =

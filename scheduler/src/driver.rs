@@ -14,8 +14,8 @@ use mesolet_proto::v1::{FrameworkId, FrameworkInfo, OfferFilters, master, value}
 
 use crate::artifacts::ExecutorProvider;
 use crate::cluster::Maintenance;
-use crate::core::{Action, Core, Survey};
-use crate::policy::Launching;
+use crate::core::{Action, AgentList, Core};
+use crate::policy::LaunchConfig;
 use crate::{Error, Framework};
 
 /// Events that have already arrived are handled in one step, which merges offers and saves writes to the journal.
@@ -56,7 +56,7 @@ pub(crate) struct Driver {
     subscribe: call::Subscribe,
     master: MasterClient,
     /// The request for the list of agents and executors, while one is in flight.
-    agent_listing: Option<BoxFuture<'static, Result<Survey, client::Error>>>,
+    agent_listing: Option<BoxFuture<'static, Result<AgentList, client::Error>>>,
     master_events: Option<MasterEvents>,
     executor_provider: ExecutorProvider,
     maintenance: Option<Maintenance>,
@@ -94,7 +94,7 @@ impl Driver {
             master,
             agent_listing: None,
             maintenance: None,
-            executor_provider: ExecutorProvider::new(framework.supply).await?,
+            executor_provider: ExecutorProvider::new(framework.executor_source).await?,
         };
         let mut rollout = framework.rollout;
         if let Some(rollout) = rollout.as_mut().filter(|rollout| rollout.sha256.is_empty()) {
@@ -102,7 +102,7 @@ impl Driver {
         }
         // A placeholder: the executor's URL depends on the master's address, and is set on subscribing, before any offer.
         let program = Program::Installed(String::new());
-        let launching = Launching {
+        let launch_config = LaunchConfig {
             executor: ExecutorSpec {
                 program,
                 args: framework.nodes.executor_args(),
@@ -113,7 +113,8 @@ impl Driver {
             rollout,
         };
         let seed = uuid::Uuid::new_v4().as_u64_pair();
-        let core = Core::new(framework.policy, launching, options.id, options.list_agents_interval, seed.0 ^ seed.1);
+        let core =
+            Core::new(framework.policy, launch_config, options.id, options.list_agents_interval, seed.0 ^ seed.1);
         Ok((driver, core))
     }
 
@@ -142,15 +143,15 @@ impl Driver {
             Some(result) = OptionFuture::from(self.agent_listing.as_mut()) => {
                 self.agent_listing = None;
                 match result {
-                    Ok(listing) => core.surveyed(Instant::now(), Some(listing)),
+                    Ok(listing) => core.handle_agent_list(Instant::now(), Some(listing)),
                     Err(error) => {
-                        core.surveyed(Instant::now(), None);
+                        core.handle_agent_list(Instant::now(), None);
                         return Err(DriverError::ListAgents(error));
                     }
                 }
             }
             Some(notice) = OptionFuture::from(self.master_events.as_mut().map(MasterEvents::next)) => {
-                if let client::Notice::Event(event) = notice {
+                if let client::ClientEvent::Event(event) = notice {
                     handle_master_event(core, event);
                 }
             }
@@ -158,35 +159,35 @@ impl Driver {
         Ok(())
     }
 
-    fn handle_notice(&mut self, core: &mut Core, notice: client::Notice<Event, Call>) -> Result<(), DriverError> {
+    fn handle_notice(&mut self, core: &mut Core, notice: client::ClientEvent<Event, Call>) -> Result<(), DriverError> {
         match notice {
-            client::Notice::Event(event) => {
+            client::ClientEvent::Event(event) => {
                 if let Some(subscribed) = &event.subscribed {
-                    core.supply(self.executor_provider.program(subscribed.master_info.as_ref())?);
+                    core.set_program(self.executor_provider.program(subscribed.master_info.as_ref())?);
                 }
                 if let Some(maintenance) = &self.maintenance {
-                    maintenance.hear(&event);
+                    maintenance.handle_event(&event);
                 }
                 // An `ERROR` is fatal: subscribing again would take the framework from a scheduler that replaced this one.
                 let dismissal = event.error.as_ref().map(|error| Error::Dismissed { message: error.message.clone() });
-                core.hear(Instant::now(), event);
+                core.handle_event(Instant::now(), event);
                 dismissal.map_or(Ok(()), |error| Err(error.into()))
             }
-            client::Notice::Disconnected(error) => {
-                core.disconnected();
+            client::ClientEvent::Disconnected(error) => {
+                core.handle_disconnect();
                 Err(DriverError::Disconnected(error))
             }
-            client::Notice::Rejected { call, error } => {
+            client::ClientEvent::Rejected { call, error } => {
                 Err(DriverError::Rejected { call: call.r#type().as_str_name(), cause: error })
             }
         }
     }
 
     pub(crate) fn send_calls(&mut self, core: &mut Core) {
-        for action in core.take_actions() {
+        for action in core.poll_actions() {
             match action {
                 Action::Call(call) => self.client.send(*call),
-                Action::Survey => self.agent_listing = Some(list_agents(self.master.clone()).boxed()),
+                Action::ListAgents => self.agent_listing = Some(list_agents(self.master.clone()).boxed()),
             }
         }
     }
@@ -208,20 +209,20 @@ fn offer_filters() -> OfferFilters {
     OfferFilters { min_allocatable_resources: Some(MinAllocatableResources { quantities }) }
 }
 
-async fn list_agents(master: MasterClient) -> Result<Survey, client::Error> {
+async fn list_agents(master: MasterClient) -> Result<AgentList, client::Error> {
     let (agents, executors) = tokio::try_join!(master.agents(), master.executors())?;
     let recovering = agents.recovered_agents.into_iter().filter_map(|agent| agent.id).collect();
-    Ok(Survey { agents: agents.agents, recovering, executors: executors.executors })
+    Ok(AgentList { agents: agents.agents, recovering, executors: executors.executors })
 }
 
 fn handle_master_event(core: &mut Core, event: master::Event) {
     if let Some(added) = event.agent_added {
-        core.agent_added(Instant::now(), &added.agent);
+        core.handle_agent_added(Instant::now(), &added.agent);
     } else if let Some(removed) = event.agent_removed {
-        core.agent_removed(&removed.agent_id);
+        core.handle_agent_removed(&removed.agent_id);
     } else if let Some(agents) = event.subscribed.and_then(|subscribed| subscribed.get_state?.get_agents) {
         for agent in &agents.agents {
-            core.agent_added(Instant::now(), agent);
+            core.handle_agent_added(Instant::now(), agent);
         }
     }
 }

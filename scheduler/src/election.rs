@@ -60,7 +60,7 @@ impl Election {
         let renewed = Mutex::new(elected?);
         let deadline = || *renewed.lock().unwrap_or_else(PoisonError::into_inner) + self.duration * 2 / 3;
         info!("elected leader, as {}", self.identity);
-        let mut last_failure = "this process was paused, or the API server gave no answer".to_owned();
+        let mut last_failure = None;
         let result = {
             let mut work = pin!(work);
             // After a pause, as by SIGSTOP, a socket may wake this task before the timer does.
@@ -79,7 +79,7 @@ impl Election {
                         Ok(AcquireOutcome::Held) => *renewed.lock().unwrap_or_else(PoisonError::into_inner) = sent_at,
                         Ok(AcquireOutcome::HeldBy(other)) => return other,
                         Ok(AcquireOutcome::Conflict) => {}
-                        Err(error) => last_failure = explain(&error),
+                        Err(error) => last_failure = Some(error.into()),
                     }
                 }
             };
@@ -91,8 +91,8 @@ impl Election {
             }
         };
         let result = result.map_err(|other| match other {
-            Some(other) => Error::Deposed(format!("{} holds it now", printable(&other))),
-            None => Error::Deposed(format!("it could not be renewed in time: {last_failure}")),
+            Some(holder) => Error::LeaseTaken { holder },
+            None => Error::LeaseExpired { last_failure },
         })?;
         _ = timeout(self.retry_period(), self.release()).await;
         result
@@ -109,7 +109,7 @@ impl Election {
                 Ok(AcquireOutcome::Held | AcquireOutcome::Conflict) => last_logged.clone(),
                 Ok(AcquireOutcome::HeldBy(other)) => format!("standing by: {} leads", printable(&other)),
                 Err(error) if observed.is_none() && matches!(status_code(&error), Some(403 | 404 | 422)) => {
-                    return Err(Error::Election(explain(&error)));
+                    return Err(Error::Election(error.into()));
                 }
                 Err(error) => format!("cannot stand for election, and will keep trying: {}", explain(&error)),
             };

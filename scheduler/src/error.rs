@@ -3,6 +3,9 @@
 use std::io;
 use std::net::SocketAddr;
 
+use mesolet_kubeapi::explain;
+use mesolet_pod::printable;
+
 use mesolet_proto::FrameworkError;
 
 /// Why a scheduler cannot start or go on. Its pods are left running.
@@ -26,17 +29,26 @@ pub enum Error {
     #[error("the state directory: {0}")]
     Locked(#[from] mesolet_daemon::LockError),
     #[error("cannot read the journal in {place}: {cause}")]
-    Journal { place: String, cause: String },
-    #[error("the API server: {0}")]
-    Api(String),
-    #[error("the kubeconfig's user may not {0}; apply deploy/rbac.yaml")]
-    Forbidden(String),
+    Journal { place: String, cause: JournalError },
+    #[error("the API server: {}", explain(.0))]
+    Api(Box<kube::Error>),
+    #[error("the API server: the ConfigMap {name}: {}", explain(cause))]
+    ConfigMap { name: String, cause: Box<kube::Error> },
+    #[error("the API server: another scheduler has written the ConfigMap {name}")]
+    ConfigMapConflict { name: String },
+    #[error("the kubeconfig's user may not {}; apply deploy/rbac.yaml", .0.join(", "))]
+    MissingPermissions(Vec<String>),
     #[error("{0}; the scheduler stops rather than launch what it cannot record")]
     Unrecorded(io::Error),
-    #[error("cannot stand for election: {0}")]
-    Election(String),
-    #[error("this scheduler has lost its Lease, and stops: {0}")]
-    Deposed(String),
+    #[error("cannot stand for election: {}", explain(.0))]
+    Election(Box<kube::Error>),
+    #[error("this scheduler has lost its Lease, and stops: {} holds it now", printable(holder))]
+    LeaseTaken { holder: String },
+    #[error(
+        "this scheduler has lost its Lease, and stops: it could not be renewed in time: {}",
+        last_failure.as_deref().map_or("this process was paused, or the API server gave no answer".to_owned(), explain)
+    )]
+    LeaseExpired { last_failure: Option<Box<kube::Error>> },
     #[error("cannot listen on {address}: {cause}; choose another address with --fetch-listen")]
     FetchListen { address: SocketAddr, cause: io::Error },
     #[error("cannot serve this program to agents: {0}; install it on them and name it with --executor-path")]
@@ -53,4 +65,19 @@ impl Error {
             FrameworkError::Other => Self::Dismissed { message },
         }
     }
+}
+
+/// Why a journal cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum JournalError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is damaged ({cause}); {advice}")]
+    Damaged { cause: serde_json::Error, advice: &'static str },
+    #[error("it has version {0}, which needs a newer mesolet")]
+    NewerVersion(u32),
+    #[error("its {key} has version {version}, which needs a newer mesolet")]
+    NewerKeyVersion { key: String, version: u32 },
+    #[error("mesolet did not make it; choose another --framework-name")]
+    ForeignConfigMap,
 }

@@ -4,8 +4,8 @@ use mesolet_contract::NodeConfig;
 use mesolet_proto::client;
 use mesolet_proto::detect::Masters;
 
-use crate::artifacts::Supply;
-use crate::{Policy, Rollout};
+use crate::artifacts::ExecutorSource;
+use crate::{Policy, RolloutPolicy};
 
 /// The framework's settings: its identity, its masters, and the executors that it starts.
 #[derive(Clone, Debug)]
@@ -16,14 +16,14 @@ pub struct Framework {
     pub policy: Policy,
     /// Mesos offers agents with GPUs only to frameworks that ask for them.
     pub use_gpu_agents: bool,
-    pub supply: Supply,
+    pub executor_source: ExecutorSource,
     pub nodes: NodeConfig,
     /// `None` for a framework whose executors do not outlive it.
-    pub rollout: Option<Rollout>,
+    pub rollout: Option<RolloutPolicy>,
 }
 
 impl Framework {
-    pub(crate) fn speaks_tls(&self) -> bool {
+    pub(crate) fn uses_tls(&self) -> bool {
         self.client.uses_tls(&self.masters)
     }
 }

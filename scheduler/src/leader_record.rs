@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use mesolet_proto::detect::Masters;
 use mesolet_proto::v1::FrameworkId;
 
-use crate::cluster::Record;
+use crate::cluster::FrameworkConfigMap;
 
 const MASTER: &str = "k8s.mesosphere.io/master";
 const HOST: &str = "k8s.mesosphere.io/leader";
@@ -43,8 +43,8 @@ pub struct LeaderRecord {
 }
 
 impl LeaderRecord {
-    pub fn decode(mut object: ConfigMap) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
-        let framework = Record::decode(&object)?.framework.map(FrameworkId::new);
+    pub fn decode(mut object: ConfigMap) -> Result<Self, crate::JournalError> {
+        let framework = FrameworkConfigMap::journal_of(&object)?.framework.map(FrameworkId::new);
         let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
         Ok(Self { framework, master, host, address })
     }

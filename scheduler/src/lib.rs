@@ -3,10 +3,9 @@
 //! | module | job |
 //! |---|---|
 //! | `policy` | What the operator decides about placing and launching pods. |
-//! | `place` | Pure. Whether a pod fits an agent, what it takes there, and why not. |
 //! | `core` | Pure. Offers, tasks, executors and reconciliation: events and the time in, calls and a deadline out. |
 //! | `storage` | Pure. Claims as Mesos reservations and persistent volumes. |
-//! | `roster` | Pure but for its journal's file. Turns manifests into pods, run after run, with no API server. |
+//! | `manifests` | Pure but for its journal's file. Turns manifests into pods, run after run, with no API server. |
 //! | `cluster` | An API server's pods as the core's, and its agents as Nodes. Pure but for its watches and writes. |
 //! | `framework` | [`Framework`]: the framework's settings. |
 //! | `driver` | The core's connection to Mesos. |
@@ -26,25 +25,25 @@ mod error;
 mod framework;
 pub mod inspect;
 mod leader_record;
+mod manifests;
 pub mod one_shot;
-mod place;
 mod policy;
-mod roster;
 mod service;
 mod storage;
 pub mod teardown;
 
-pub use self::artifacts::{ExecutorProvider, Supply};
+pub use mesolet_placement::{Scoring, Strategy, Weights};
+
+pub use self::artifacts::{ExecutorProvider, ExecutorSource};
 pub use self::cluster::{
     AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions,
 };
-pub use self::cluster::{FRAMEWORK_ID, lacking_permissions};
-pub use self::core::Rehearsal;
+pub use self::cluster::{FRAMEWORK_ID, missing_permissions};
+pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;
-pub use self::error::Error;
+pub use self::error::{Error, JournalError};
 pub use self::framework::Framework;
 pub use self::leader_record::{ConsoleAddress, LeaderRecord};
-pub use self::place::{InvalidPlacement, InvalidPorts, Placement, PortSet, Strategy, Weights};
-pub use self::policy::{Policy, Rollout};
-pub use self::roster::StateDir;
+pub use self::manifests::StateDir;
+pub use self::policy::{InvalidPorts, Policy, PortSet, RolloutPolicy};
 pub use self::service::{Backend, Service};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use mesolet_contract::{Progress, TaskId};
 pub use mesolet_placement::{Explanation, Outlook};
-use mesolet_pod::{Bundle, PodUid};
+use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::{ExecutorId, FrameworkId, Url};
 
 use crate::core::{Core, Notice};
@@ -56,12 +56,12 @@ impl OneShot {
     /// `shutdown_grace` is how long pods get to stop when Mesos shuts their executor down.
     pub async fn new(framework: Framework, shutdown_grace: Duration) -> Result<Self, Error> {
         let options = SubscribeOptions { generation: 1, shutdown_grace, output_to_sandbox: true, ..Default::default() };
-        let uses_tls = framework.speaks_tls();
+        let uses_tls = framework.uses_tls();
         let (driver, core) = Driver::new(framework, options).await?;
         Ok(Self { core, driver, uses_tls })
     }
 
-    pub fn add_pod(&mut self, pod: Bundle) {
+    pub fn add_pod(&mut self, pod: PodBundle) {
         self.core.upsert(Instant::now(), pod, None);
     }
 
@@ -72,12 +72,12 @@ impl OneShot {
 
     /// From here on, every executor is shut down once it has no task.
     pub fn shut_down_executors(&mut self) {
-        self.core.retire();
+        self.core.begin_shutdown();
     }
 
     pub fn poll_events(&mut self, now: Instant) -> Vec<Event> {
         self.core.advance(now);
-        std::iter::from_fn(|| self.core.next_notice()).filter_map(|notice| to_event(notice, self.uses_tls)).collect()
+        std::iter::from_fn(|| self.core.poll_notice()).filter_map(|notice| to_event(notice, self.uses_tls)).collect()
     }
 
     pub fn send_calls(&mut self) {
@@ -86,7 +86,7 @@ impl OneShot {
 
     /// Returns when Mesos has sent something, an internal timer is due, or `deadline` has come. Cancel-safe.
     pub async fn receive(&mut self, deadline: Option<Instant>) -> Result<(), DriverError> {
-        let deadline = [self.core.deadline(), deadline].into_iter().flatten().min();
+        let deadline = [self.core.poll_timeout(), deadline].into_iter().flatten().min();
         tokio::select! {
             () = sleep_until(deadline) => Ok(()),
             received = self.driver.receive(&mut self.core) => received,
@@ -118,14 +118,14 @@ fn to_event(notice: Notice, uses_tls: bool) -> Option<Event> {
             }))
         }
         Notice::Progress(task, progress) => Event::Progress(task.uid().clone(), progress),
-        Notice::FalseStart { task, message, executor_at_fault, executor_died } => {
+        Notice::LaunchFailed { task, message, executor_at_fault, executor_died } => {
             Event::FalseStart { pod: task.uid().clone(), message, executor_at_fault, executor_died }
         }
         Notice::Ended(uid, ending) => {
             let status = Progress { summary: ending.summary, ..Progress::new(ending.state, ending.message) };
             Event::Ended(uid, Box::new(status))
         }
-        Notice::Retired => Event::ExecutorsGone,
+        Notice::ShutDown => Event::ExecutorsGone,
         _ => return None,
     })
 }

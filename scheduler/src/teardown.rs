@@ -18,7 +18,7 @@ use mesolet_proto::v1::{AgentId, FrameworkId, Resource};
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::FRAMEWORK_ID;
-use crate::roster::StateDir;
+use crate::manifests::StateDir;
 use crate::storage::label;
 
 /// Long, because resources stay in use until their executor has stopped its pods.

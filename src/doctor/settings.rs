@@ -10,7 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use mesolet_console::doctor::{ClusterCheck, MesosAccess, NodeCheck, leader_settings};
 use mesolet_console::{ConsoleClient, Login};
-use mesolet_scheduler::Supply;
+use mesolet_scheduler::ExecutorSource;
 
 use crate::framework::{Credentials, NAME_THE_MASTER};
 use crate::node_flags::Flags;
@@ -171,9 +171,9 @@ impl Settings {
             role: self.text("role"),
             use_gpu_agents: self.get("use-gpu-agents") == Some("true"),
             agent_selector: self.parsed("agent-selector")?.unwrap_or_default(),
-            supply: match &node.executor_path {
-                Some(path) => Supply::Installed(path.clone()),
-                None => Supply::Served { listen, advertise, helpers: Vec::new() },
+            executor_source: match &node.executor_path {
+                Some(path) => ExecutorSource::Installed(path.clone()),
+                None => ExecutorSource::Served { listen, advertise, helpers: Vec::new() },
             },
             kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
             namespace: self.text("namespace"),

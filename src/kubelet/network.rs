@@ -7,7 +7,7 @@ use std::sync::Arc;
 use mesolet_config::ClusterNetworkOptions;
 use mesolet_kubeapi::Connection;
 use mesolet_kubelet::{Kubelet, Node};
-use mesolet_network::Plan;
+use mesolet_network::NodeNetwork;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
 
@@ -38,17 +38,17 @@ impl Options {
             return std::future::pending().await;
         };
         let (former_ranges, ranges) = watch::channel(Vec::new());
-        let plan = Plan {
+        let plan = NodeNetwork {
             options: self.network.clone(),
             node_name: node.name.clone(),
             node_ip: node.ip,
             state_dir: node.root_dir().join("network"),
-            sandbox: None,
+            fetch_dir: None,
             runtime,
             api,
             proxy_kubeconfig: watch::channel(self.proxy_kubeconfig.clone()).1,
             former_ranges,
         };
-        tokio::join!(mesolet_network::run(plan), kubelet.leave_ranges(ranges)).0
+        tokio::join!(mesolet_network::run(plan), kubelet.replace_sandboxes_in(ranges)).0
     }
 }

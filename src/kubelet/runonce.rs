@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::process::ExitCode;
 
-use mesolet_daemon::{duration, shutdown};
+use mesolet_daemon::duration;
 use mesolet_kubelet::{Node, Report, Stage};
 use mesolet_pod::{PodExt, printable};
-use mesolet_podsource::{Change, Merge, Update};
+use mesolet_podsource::{PodChange, SourceMerger, Update};
 
 use super::sources::Sources;
 use super::{Options, Started, start};
+use crate::shutdown;
 
 /// The reasons for waiting that are no fault.
 const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
@@ -19,7 +20,7 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     let stop = shutdown::on_signals()?;
     let Started { kubelet, updates, .. } = &start(options, node, &sources).await?;
     let mut reports = kubelet.reports();
-    let (mut awaited, mut errors, mut merge) = (BTreeMap::new(), Vec::new(), Merge::new([]));
+    let (mut awaited, mut errors, mut merge) = (BTreeMap::new(), Vec::new(), SourceMerger::new([]));
     for (source, contents) in sources.read_once().await? {
         contents.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         errors.extend(contents.errors);
@@ -27,8 +28,8 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
         // The kubelet's own merge will decide the same.
         for change in merge.apply(source, snapshot.clone()) {
             match change {
-                Change::Upsert(_, bundle) => _ = awaited.insert(bundle.uid().clone(), bundle.pod().full_name()),
-                Change::Conflict(conflict) => errors.push(conflict.to_string()),
+                PodChange::Upsert(_, bundle) => _ = awaited.insert(bundle.uid().clone(), bundle.pod().full_name()),
+                PodChange::NameConflict(conflict) => errors.push(conflict.to_string()),
                 _ => {}
             }
         }
@@ -50,7 +51,7 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
             _ = writeln!(std::io::stdout(), "{name}: {}", printable(&text));
         }
         tokio::select! {
-            () = kubelet.tidied() => tidy = true,
+            () = kubelet.orphans_removed() => tidy = true,
             error = kubelet.failure() => return Err(error),
         }
         Ok(())

@@ -11,7 +11,8 @@ use mesolet_daemon::{duration, tls};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_kubelet::Node;
 use mesolet_podsource::{
-    ApiServerSource, Contents, EtcdSource, FileSource, Header, PushSource, Scope, Source, Update, UrlSource,
+    ApiServerSource, EtcdSource, FileSource, Header, ManifestScope, PushSource, Source, SourceContents, Update,
+    UrlSource,
 };
 use tokio::sync::mpsc;
 
@@ -89,7 +90,7 @@ impl Options {
     }
 
     pub(super) async fn open(&self, node: &Node) -> anyhow::Result<Sources> {
-        let (scope, memory) = (|| Scope::Node(node.name.clone()), node.root_dir().join("sources"));
+        let (scope, memory) = (|| ManifestScope::Node(node.name.clone()), node.root_dir().join("sources"));
         let mut opened = Vec::new();
         if let Some(path) = &self.config {
             let source = FileSource::new(path, scope(), self.file_check_frequency, Some(&memory));
@@ -145,7 +146,7 @@ impl Sources {
         .await;
     }
 
-    pub(super) async fn read_once(self) -> anyhow::Result<Vec<(Source, Contents)>> {
+    pub(super) async fn read_once(self) -> anyhow::Result<Vec<(Source, SourceContents)>> {
         let mut read = Vec::new();
         for source in self.0 {
             read.push(match source {

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Stdio};
 
 use anyhow::Context;
-use mesolet_daemon::shutdown;
 use mesolet_local::{ClusterStatus, Error, ImageSource, LocalCluster, ProgressKind};
 
 use super::up_flags::UpFlags;
-use crate::progress::{Tone, say};
+use crate::progress::{LineKind, print_progress};
+use crate::shutdown;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -91,9 +91,9 @@ impl ClusterDir {
 
 fn progress(kind: ProgressKind, text: &str) {
     match kind {
-        ProgressKind::Step(verb) => say(Tone::Step, verb, text),
-        ProgressKind::Note => say(Tone::Note, "note", text),
-        ProgressKind::Warning => say(Tone::Warning, "warning", text),
+        ProgressKind::Step(verb) => print_progress(LineKind::Step, verb, text),
+        ProgressKind::Note => print_progress(LineKind::Note, "note", text),
+        ProgressKind::Warning => print_progress(LineKind::Warning, "warning", text),
     }
 }
 

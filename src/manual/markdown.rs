@@ -10,7 +10,7 @@ const OPENING: &str = "\
 `make docs` writes this page from the program's own definitions, and a test fails if they differ.
 
 `--some-flag` may also be given as `--some_flag`, or as the variable `MESOLET_SOME_FLAG`. `scheduler` and `doctor` also
-read flags from [a file](operations.md#settings). A duration is written like `90s`, `15m` or `1h30m`, and a quantity as
+read flags from [a file](../operate/scheduler.md#settings). A duration is written like `90s`, `15m` or `1h30m`, and a quantity as
 in Kubernetes.
 ";
 

@@ -2,7 +2,7 @@
 //! missing image or key may yet appear. At a terminal it is better to fail at once.
 
 use mesolet_contract::{ContainerState, ContainerSummary, Progress, Summary};
-use mesolet_pod::{Bundle, PodExt};
+use mesolet_pod::{PodBundle, PodExt};
 use mesolet_proto::v1::TaskState;
 
 const FATAL_WAIT_REASONS: [&str; 7] = [
@@ -33,7 +33,7 @@ pub(super) fn fatal_wait(container: &ContainerSummary) -> Option<(&str, &str)> {
 }
 
 /// Says why a container cannot start, if any is in a [`fatal_wait`].
-pub(super) fn start_failure(bundle: &Bundle, summary: &Summary) -> Option<String> {
+pub(super) fn start_failure(bundle: &PodBundle, summary: &Summary) -> Option<String> {
     summary.containers.iter().find_map(|container| {
         let ((reason, message), name) = (fatal_wait(container)?, &container.name);
         let image = || bundle.pod().all_containers().find(|spec| spec.name == *name)?.image.as_deref();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use mesolet_contract::Progress;
-use mesolet_pod::{Bundle, PodExt, PodName, PodUid, RestartPolicy};
+use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
 use mesolet_proto::client::{self, AgentClient};
 use mesolet_proto::detect::Endpoint;
 use mesolet_proto::v1::TaskState;
@@ -34,7 +34,7 @@ const MAX_UNSENT: usize = 256;
 
 /// A pod that has not ended.
 struct Pod {
-    bundle: Bundle,
+    bundle: PodBundle,
     /// Set while the pod has a task.
     follower: Option<watch::Sender<TaskUpdate>>,
     pending: Option<Explanation>,
@@ -78,7 +78,7 @@ struct Session {
 /// `pending_timeout` is how long a pod may wait for room that no other pod of the run is about to free.
 pub(super) async fn run(
     framework: Framework,
-    pods: Vec<Bundle>,
+    pods: Vec<PodBundle>,
     pending_timeout: Option<Duration>,
     mut stop_mode: watch::Receiver<StopMode>,
     events: mpsc::Sender<RunEvent>,
@@ -146,7 +146,7 @@ pub(super) async fn run(
 }
 
 impl Session {
-    fn add(&mut self, bundle: Bundle) {
+    fn add(&mut self, bundle: PodBundle) {
         self.scheduler.add_pod(bundle.clone());
         let pod = Pod { bundle, follower: None, pending: None, false_starts: 0, first_failed: None };
         self.pods.insert(pod.bundle.uid().clone(), pod);

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, IsTerminal, Write};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use mesolet_pod::{Bundle, PodExt, PodName, printable};
+use mesolet_pod::{PodBundle, PodExt, PodName, printable};
 use tokio::sync::{mpsc, watch};
 
 use super::event::{RunEvent, Step, StopMode};
-use crate::progress::{self, Tone, say};
+use crate::progress::{self, LineKind, print_progress};
 
 /// A longer line is broken, so that one container cannot fill the memory or hold the others' lines back.
 const MAX_LINE: usize = 1 << 20;
@@ -37,7 +37,7 @@ fn short_name(pod: &PodName) -> String {
 }
 
 impl Terminal {
-    pub(super) fn new(pods: &[Bundle], quiet: bool) -> Self {
+    pub(super) fn new(pods: &[PodBundle], quiet: bool) -> Self {
         let containers: usize = pods.iter().map(|bundle| bundle.pod().all_containers().count()).sum();
         Self {
             several_pods: pods.len() > 1,
@@ -129,23 +129,23 @@ impl Terminal {
     }
 
     fn show_step(&mut self, pod: Option<String>, step: &Step, text: &str) {
-        let (tone, label) = match step {
-            Step::Wait => (Tone::Note, "wait"),
-            Step::Offer => (Tone::Step, "offer"),
-            Step::Launch => (Tone::Step, "launch"),
-            Step::Pull => (Tone::Step, "pull"),
-            Step::Pulled { .. } => (Tone::Step, "pulled"),
-            Step::Start => (Tone::Step, "start"),
-            Step::Restart => (Tone::Note, "restart"),
-            Step::Ready => (Tone::Step, "ready"),
-            Step::Stop => (Tone::Note, "stop"),
-            Step::Exit { failed, .. } => (if *failed { Tone::Error } else { Tone::Step }, "exit"),
-            Step::End { failed } => (if *failed { Tone::Error } else { Tone::Step }, "done"),
-            Step::Warning => (Tone::Warning, "warning"),
-            Step::Error => (Tone::Error, "error"),
+        let (kind, label) = match step {
+            Step::Wait => (LineKind::Note, "wait"),
+            Step::Offer => (LineKind::Step, "offer"),
+            Step::Launch => (LineKind::Step, "launch"),
+            Step::Pull => (LineKind::Step, "pull"),
+            Step::Pulled { .. } => (LineKind::Step, "pulled"),
+            Step::Start => (LineKind::Step, "start"),
+            Step::Restart => (LineKind::Note, "restart"),
+            Step::Ready => (LineKind::Step, "ready"),
+            Step::Stop => (LineKind::Note, "stop"),
+            Step::Exit { failed, .. } => (if *failed { LineKind::Error } else { LineKind::Step }, "exit"),
+            Step::End { failed } => (if *failed { LineKind::Error } else { LineKind::Step }, "done"),
+            Step::Warning => (LineKind::Warning, "warning"),
+            Step::Error => (LineKind::Error, "error"),
         };
         let text = match (pod, step) {
-            _ if self.quiet && matches!(tone, Tone::Step | Tone::Note) => return,
+            _ if self.quiet && matches!(kind, LineKind::Step | LineKind::Note) => return,
             (Some(pod), Step::Error) => format!("cannot run pod {pod}: {text}"),
             (Some(pod), Step::End { .. } | Step::Ready) => format!("pod {pod} {text}"),
             (Some(pod), _) if self.several_pods => format!("{pod}: {text}"),
@@ -155,7 +155,7 @@ impl Terminal {
             if self.shares_screen && std::mem::take(&mut self.lines.mid_line) {
                 _ = io::stderr().write_all(b"\n");
             }
-            say(tone, label, &text);
+            print_progress(kind, label, &text);
         });
     }
 }

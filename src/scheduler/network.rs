@@ -3,7 +3,7 @@
 use mesolet_config::{ClusterNetworkOptions, NetworkPlugin, RuntimeKind};
 use mesolet_kubeapi::Rate;
 use mesolet_network::{keep_routes, plugins_to_serve, proxy_to_serve};
-use mesolet_scheduler::{ClusterOptions, Framework, Supply};
+use mesolet_scheduler::{ClusterOptions, ExecutorSource, Framework};
 use tokio::task::JoinSet;
 
 use crate::node_flags::Flags;
@@ -31,7 +31,7 @@ impl Options {
         let wants_plugins = runtime.runtime != Some(RuntimeKind::Cri)
             && runtime.network.cni_bin_dir.is_empty()
             && runtime.network.network_plugin != Some(NetworkPlugin::Runtime);
-        if let Supply::Served { helpers, .. } = &mut framework.supply {
+        if let ExecutorSource::Served { helpers, .. } = &mut framework.executor_source {
             helpers.extend((self.nodes.run_proxy && self.nodes.proxy_path.is_none()).then(proxy_to_serve).flatten());
             helpers.extend(wants_plugins.then(plugins_to_serve).into_iter().flatten());
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mesolet_daemon::duration;
-use mesolet_scheduler::Rollout;
+use mesolet_scheduler::RolloutPolicy;
 
 #[derive(clap::Args)]
 #[group(id = "scheduler-upgrades")]
@@ -35,7 +35,7 @@ fn sha256(text: &str) -> anyhow::Result<String> {
     Ok(text.to_ascii_lowercase())
 }
 
-impl From<Options> for Rollout {
+impl From<Options> for RolloutPolicy {
     fn from(options: Options) -> Self {
         Self {
             parallelism: options.upgrade_parallelism,

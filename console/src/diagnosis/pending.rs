@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use mesolet_placement::{ATTRIBUTE_PREFIX, Amount, CPUS, DISK, Explanation, MEM, Miss, Outlook};
+use mesolet_placement::{ATTRIBUTE_PREFIX, CPUS, DISK, Explanation, MEM, Outlook, ResourceAmount, UnschedulableReason};
 
 use crate::report::{Diagnosis, PodHealth};
 
@@ -22,7 +22,7 @@ pub(crate) struct OfferConditions<'a> {
 
 pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferConditions) -> Diagnosis {
     let pending = |cause, message: &str| Diagnosis::new(PodHealth::Pending, cause, message);
-    let refused = explanation.filter(|it| it.misses.is_empty() && it.outlook == Outlook::Never);
+    let refused = explanation.filter(|it| it.reasons.is_empty() && it.outlook == Outlook::Never);
     if let Some(refused) = refused {
         return pending("refused", &refused.message).fix("No agent can ever take it as it is: change what is named.");
     } else if !conditions.subscribed {
@@ -31,15 +31,17 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
     }
     let Some(explanation) = explanation else { return pending("waiting", "it waits for its first offers") };
     // The cause comes from the agents that passed the most filters. That selectors rule agents out is to be expected.
-    let mut reasons = Vec::from_iter(&explanation.misses);
+    let mut reasons = Vec::from_iter(&explanation.reasons);
     reasons.sort_by_key(|(count, reason)| Reverse((filters_passed(reason), *count)));
     let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));
     let Some((cause, fixes)) = advised.next() else { return without_reasons(&explanation.message) };
     let message = match (cause, &*reasons) {
-        ("no-offers", [(_, Miss::NotOffered)]) if conditions.has_room == Some(true) => {
+        ("no-offers", [(_, UnschedulableReason::NotOffered)]) if conditions.has_room == Some(true) => {
             format!("agents have room, but Mesos offers none of it to the role {}", conditions.role)
         }
-        ("cluster-full", [(_, Miss::NotOffered)]) => "no agent has enough that is not allocated".to_owned(),
+        ("cluster-full", [(_, UnschedulableReason::NotOffered)]) => {
+            "no agent has enough that is not allocated".to_owned()
+        }
         _ => explanation.message.clone(),
     };
     let fixes = fixes.into_iter().chain(advised.flat_map(|(_, fixes)| fixes.into_iter().take(1)));
@@ -61,11 +63,15 @@ fn without_reasons(message: &str) -> Diagnosis {
 }
 
 /// How far an agent got: placement checks selectors, then taints and cordons, then size, then temporary conditions.
-fn filters_passed(reason: &Miss) -> u8 {
+fn filters_passed(reason: &UnschedulableReason) -> u8 {
     match reason {
-        Miss::Name(_) | Miss::Label(_) | Miss::Affinity | Miss::NoTopology(_) | Miss::VolumeElsewhere(_) => 0,
-        Miss::Cordoned | Miss::Taint(_) | Miss::NoNode => 1,
-        Miss::TooSmall { .. } | Miss::PortUndeclared { .. } => 2,
+        UnschedulableReason::NodeName(_)
+        | UnschedulableReason::NodeSelector(_)
+        | UnschedulableReason::NodeAffinity
+        | UnschedulableReason::NoTopologyLabel(_)
+        | UnschedulableReason::VolumeNodeConflict(_) => 0,
+        UnschedulableReason::Cordoned | UnschedulableReason::Taint(_) | UnschedulableReason::NoNodeObject => 1,
+        UnschedulableReason::TooSmall { .. } | UnschedulableReason::PortUndeclared { .. } => 2,
         _ => 3,
     }
 }
@@ -81,12 +87,12 @@ fn request_field(resource: &str) -> String {
 }
 
 /// An amount as a manifest spells it.
-fn quantity(resource: &str, amount: Amount) -> String {
+fn quantity(resource: &str, amount: ResourceAmount) -> String {
     if matches!(resource, MEM | DISK) { format!("{}Mi", amount.whole()) } else { amount.to_string() }
 }
 
 /// The cause to report for a reason, and its fixes.
-fn cause_and_fixes(reason: &Miss, conditions: OfferConditions) -> (&'static str, Vec<String>) {
+fn cause_and_fixes(reason: &UnschedulableReason, conditions: OfferConditions) -> (&'static str, Vec<String>) {
     let role = conditions.role;
     let one = |cause, fix: String| (cause, vec![fix]);
     let reserve = || {
@@ -96,60 +102,66 @@ fn cause_and_fixes(reason: &Miss, conditions: OfferConditions) -> (&'static str,
         )
     };
     match reason {
-        Miss::Name(name) => {
+        UnschedulableReason::NodeName(name) => {
             one("selector", format!("Correct or remove nodeName {name}; `mesolet status` lists the nodes."))
         }
-        Miss::Label(label) => {
+        UnschedulableReason::NodeSelector(label) => {
             ("selector", vec![format!("Correct or remove {label} in its nodeSelector."), add_label_fix(label)])
         }
-        Miss::Affinity => {
+        UnschedulableReason::NodeAffinity => {
             one("selector", "Loosen its required node affinity, or give an agent the labels that it asks for.".into())
         }
-        Miss::NoTopology(key) => ("selector", vec![add_label_fix(key), "Or use another topologyKey.".into()]),
-        Miss::Cordoned => one(
+        UnschedulableReason::NoTopologyLabel(key) => {
+            ("selector", vec![add_label_fix(key), "Or use another topologyKey.".into()])
+        }
+        UnschedulableReason::Cordoned => one(
             "cordoned",
             "Run `kubectl uncordon NODE`, or wait for the end of its drain or maintenance in Mesos.".into(),
         ),
-        Miss::Taint(taint) => one("taint", format!("Give the pod a toleration for {taint}, or remove that taint.")),
-        Miss::NoNode => one(
+        UnschedulableReason::Taint(taint) => {
+            one("taint", format!("Give the pod a toleration for {taint}, or remove that taint."))
+        }
+        UnschedulableReason::NoNodeObject => one(
             "no-node",
             "An agent has no Node while it is unreachable, outside --agent-selector, or its name is taken.".into(),
         ),
-        Miss::Full(most) => {
+        UnschedulableReason::TooManyPods(most) => {
             one("cluster-full", format!("Raise the scheduler's --max-pods above {most}, or add agents."))
         }
-        Miss::Skew(key) => one(
+        UnschedulableReason::MaxSkew(key) => one(
             "spread",
             format!("Make room in the emptiest {key}, raise maxSkew, or use whenUnsatisfiable: ScheduleAnyway."),
         ),
-        Miss::PodAffinity => {
+        UnschedulableReason::PodAffinity => {
             one("affinity", "Start a pod that its required podAffinity selects, or make the affinity preferred.".into())
         }
-        Miss::PodAntiAffinity | Miss::Repelled => {
+        UnschedulableReason::PodAntiAffinity | UnschedulableReason::ExistingPodAntiAffinity => {
             one("affinity", "Add agents, run fewer replicas, or make the podAntiAffinity preferred.".into())
         }
-        Miss::Claim { name, .. } | Miss::NoVolume(name) => one(
+        UnschedulableReason::Claim { name, .. } | UnschedulableReason::NoVolume(name) => one(
             "claim",
             format!("Create the claim, or a volume or StorageClass for it: see `kubectl describe pvc {name}`."),
         ),
-        Miss::VolumeElsewhere(claim) => one(
+        UnschedulableReason::VolumeNodeConflict(claim) => one(
             "claim",
             format!("Bring back the agent that has the volume of the claim {claim}, or use another claim."),
         ),
-        Miss::TooSmall { has: Amount::ZERO, narrowed: true, .. } => one("no-offers", reserve()),
-        Miss::TooSmall { resource, need, executor, has, narrowed } => {
+        UnschedulableReason::TooSmall { has: ResourceAmount::ZERO, limited_by_role: true, .. } => {
+            one("no-offers", reserve())
+        }
+        UnschedulableReason::TooSmall { resource, need, executor, has, limited_by_role } => {
             let share = executor.unwrap_or_default();
-            let most = Amount::from_milli(has.milli().saturating_sub(share.milli()));
+            let most = ResourceAmount::from_milli(has.milli().saturating_sub(share.milli()));
             let exact = executor.is_some() || !matches!(resource.as_str(), CPUS | MEM);
             let (bound, rest) = if exact { ("to at most", "") } else { ("below", ", leaving room for the executor") };
             let lower = match most {
-                Amount::ZERO => format!("Remove {}.", request_field(resource)),
+                ResourceAmount::ZERO => format!("Remove {}.", request_field(resource)),
                 _ => format!("Lower {} {bound} {}{rest}.", request_field(resource), quantity(resource, most)),
             };
             let larger = format!("Or add an agent with more than {} {resource}.", quantity(resource, *need + share));
-            ("too-large", [lower, larger].into_iter().chain(narrowed.then(reserve)).collect())
+            ("too-large", [lower, larger].into_iter().chain(limited_by_role.then(reserve)).collect())
         }
-        Miss::PortUndeclared { port, declared } => {
+        UnschedulableReason::PortUndeclared { port, declared } => {
             let within =
                 if declared.is_empty() { String::new() } else { format!(", or choose a hostPort in {declared}") };
             let fixes = vec![
@@ -159,10 +171,10 @@ fn cause_and_fixes(reason: &Miss, conditions: OfferConditions) -> (&'static str,
             ];
             ("port-not-offered", fixes)
         }
-        Miss::PortTaken(port) => {
+        UnschedulableReason::PortTaken(port) => {
             one("port-taken", format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
         }
-        Miss::Short { resource, offered, .. } => {
+        UnschedulableReason::Insufficient { resource, offered, .. } => {
             let fixes = vec![
                 "Wait for tasks to end, stop some, or add agents.".to_owned(),
                 format!(
@@ -173,10 +185,10 @@ fn cause_and_fixes(reason: &Miss, conditions: OfferConditions) -> (&'static str,
             ];
             ("cluster-full", fixes)
         }
-        Miss::NotOffered if conditions.has_room == Some(false) => {
+        UnschedulableReason::NotOffered if conditions.has_room == Some(false) => {
             one("cluster-full", "Wait for tasks to end, stop some, add agents, or lower the pod's requests.".into())
         }
-        Miss::NotOffered => {
+        UnschedulableReason::NotOffered => {
             let unanswered = "Other frameworks hold offers that they have not answered: find them on the Offers page \
                            of the Mesos UI, and give the master an --offer_timeout.";
             let share =
@@ -187,11 +199,13 @@ fn cause_and_fixes(reason: &Miss, conditions: OfferConditions) -> (&'static str,
                 conditions.offered_to_others.then(|| unanswered.to_owned()).into_iter().chain([share, gpus]).collect(),
             )
         }
-        Miss::Unsurveyed | Miss::ExecutorUnlisted => one(
+        UnschedulableReason::AgentUnlisted | UnschedulableReason::ExecutorUnlisted => one(
             "waiting",
             "If that lasts, have the master's ACLs show the scheduler agents and its own executors.".into(),
         ),
-        Miss::New | Miss::Closed(_) | Miss::ExecutorInFlux => ("waiting", Vec::new()),
+        UnschedulableReason::ReservedForDaemons
+        | UnschedulableReason::Other(_)
+        | UnschedulableReason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
     }
 }
 
@@ -210,21 +224,30 @@ mod tests {
 
     use super::*;
 
-    fn pending(reasons: &[Miss], has_room: Option<bool>) -> Diagnosis {
+    fn pending(reasons: &[UnschedulableReason], has_room: Option<bool>) -> Diagnosis {
         let conditions = OfferConditions { role: "web", subscribed: true, has_room, offered_to_others: false };
         diagnose(Some(&explain(reasons.iter().cloned(), true)), conditions)
     }
 
-    fn too_small(has: u64, narrowed: bool) -> Miss {
-        let (need, has) = (Amount::from_whole(4096), Amount::from_whole(has));
-        Miss::TooSmall { resource: MEM.to_owned(), need, executor: Some(Amount::from_whole(128)), has, narrowed }
+    fn too_small(has: u64, limited_by_role: bool) -> UnschedulableReason {
+        let (need, has) = (ResourceAmount::from_whole(4096), ResourceAmount::from_whole(has));
+        UnschedulableReason::TooSmall {
+            resource: MEM.to_owned(),
+            need,
+            executor: Some(ResourceAmount::from_whole(128)),
+            has,
+            limited_by_role,
+        }
     }
 
     #[test]
     fn the_agents_that_pass_the_most_filters_give_the_cause_however_few_they_are() {
-        let label = Miss::Label("gpu=true".to_owned());
-        let short =
-            Miss::Short { resource: CPUS.to_owned(), need: Amount::from_whole(2), offered: Amount::from_whole(1) };
+        let label = UnschedulableReason::NodeSelector("gpu=true".to_owned());
+        let short = UnschedulableReason::Insufficient {
+            resource: CPUS.to_owned(),
+            need: ResourceAmount::from_whole(2),
+            offered: ResourceAmount::from_whole(1),
+        };
         let diagnosis = pending(&[label.clone(), label.clone(), short], None);
         assert_eq!(diagnosis.cause, "cluster-full");
         assert!(diagnosis.fixes.last().unwrap().contains("gpu=true"), "{diagnosis:?}");
@@ -237,8 +260,8 @@ mod tests {
 
     #[test]
     fn a_full_cluster_is_distinguished_from_a_role_that_gets_no_offers() {
-        assert_eq!(pending(&[Miss::NotOffered], Some(false)).cause, "cluster-full");
-        assert_eq!(pending(&[Miss::NotOffered], Some(true)).cause, "no-offers");
+        assert_eq!(pending(&[UnschedulableReason::NotOffered], Some(false)).cause, "cluster-full");
+        assert_eq!(pending(&[UnschedulableReason::NotOffered], Some(true)).cause, "no-offers");
         assert_eq!(pending(&[too_small(0, true)], Some(true)).cause, "no-offers");
         assert_eq!(pending(&[], None).cause, "no-agents");
     }

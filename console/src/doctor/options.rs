@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use mesolet_proto::client;
 use mesolet_proto::detect::{Endpoint, Masters};
-use mesolet_scheduler::{AgentSelector, Supply};
+use mesolet_scheduler::{AgentSelector, ExecutorSource};
 use serde::{Deserialize, Serialize};
 
 /// What a scheduler's settings require of each node. A probe sends it to agents on a command line, so it has no secret.
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeCheck {
     pub version: u32,
-    pub runtime: mesolet_runtime::Options,
+    pub runtime: mesolet_runtime::RuntimeOptions,
     /// Whether the node's pods come from an API server.
     pub cluster: bool,
     pub api_server: Option<String>,
@@ -31,7 +31,7 @@ impl Default for NodeCheck {
     fn default() -> Self {
         Self {
             version: 1,
-            runtime: mesolet_runtime::Options::default(),
+            runtime: mesolet_runtime::RuntimeOptions::default(),
             cluster: true,
             api_server: None,
             executor_path: None,
@@ -62,7 +62,7 @@ pub struct ClusterCheck {
     pub role: String,
     pub use_gpu_agents: bool,
     pub agent_selector: AgentSelector,
-    pub supply: Supply,
+    pub executor_source: ExecutorSource,
     pub kubeconfig: Option<PathBuf>,
     pub namespace: String,
     /// Whether nodes get a certificate for kube-proxy.

@@ -110,7 +110,7 @@ fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&Progress>, conte
     match &snapshot.stage {
         // A false start clears the per-agent reasons, so any that are present are newer than it.
         PodStage::Pending(explanation) => false_starts
-            .filter(|_| explanation.as_ref().is_none_or(|it| it.misses.is_empty()))
+            .filter(|_| explanation.as_ref().is_none_or(|it| it.reasons.is_empty()))
             .unwrap_or_else(|| pending::diagnose(explanation.as_ref(), context.offers)),
         PodStage::Launched(it) if it.unreachable || context.agent_state == Some(AgentState::Disconnected) => {
             task::unreachable(node, &it.agent, it.unreachable)

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -63,7 +63,7 @@ impl Files {
     }
 
     pub(super) fn remove(&self, name: &str) -> io::Result<()> {
-        self.copies(name).iter().rev().try_for_each(|path| unless_absent(fs::remove_file(path)).map(drop))
+        self.copies(name).iter().rev().try_for_each(|path| ignore_not_found(fs::remove_file(path)).map(drop))
     }
 
     /// Fails only for a version that this program does not know.
@@ -87,7 +87,7 @@ impl Files {
 
 /// The parser's message could quote a Secret, so it is dropped.
 fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Found<T>> {
-    let bytes = match unless_absent(fs::read(path)) {
+    let bytes = match ignore_not_found(fs::read(path)) {
         Ok(Some(bytes)) => bytes,
         Ok(None) => return Ok(Found::Absent),
         Err(_) => return Ok(Found::Damaged),

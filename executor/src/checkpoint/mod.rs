@@ -17,7 +17,7 @@ use k8s_openapi::api::core::v1::ContainerStatus;
 use mesolet_contract::{Envelope, OfferedPorts, Secrets};
 use mesolet_pod::PodUid;
 use mesolet_proto::v1::TaskId;
-use mesolet_runtime::Kind;
+use mesolet_runtime::RuntimeKind;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -89,11 +89,11 @@ impl Checkpoint {
 
     /// Records which runtime has the pods. With no `--runtime`, a later process that found Docker down would otherwise
     /// try containerd.
-    pub(crate) fn save_runtime(root: &Path, kind: Kind) -> io::Result<()> {
+    pub(crate) fn save_runtime(root: &Path, kind: RuntimeKind) -> io::Result<()> {
         Self::files(root).write("runtime", &kind)
     }
 
-    pub(crate) fn runtime(root: &Path) -> Option<Kind> {
+    pub(crate) fn runtime(root: &Path) -> Option<RuntimeKind> {
         Self::files(root).read("runtime").ok()?.intact()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::identity::Grant;
 use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts};
-use mesolet_pod::Bundle;
+use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
 
 use crate::machine::AgentResources;
@@ -42,13 +42,17 @@ pub(crate) struct SavedPod {
 
 impl SavedPod {
     /// The pod as the kubelet gets it: with its ports from the offer, and the results of its probes.
-    pub(crate) fn for_kubelet(&self) -> Bundle {
+    pub(crate) fn for_kubelet(&self) -> PodBundle {
         let bundle = self.ports.apply(&self.envelope.bundle);
         if self.probed.is_empty() {
             return bundle;
         }
         let status = Some(PodStatus { container_statuses: Some(self.probed.clone()), ..PodStatus::default() });
-        Bundle::new(bundle.uid().clone(), Pod { status, ..Pod::clone(bundle.pod()) }, (**bundle.companions()).clone())
+        PodBundle::new(
+            bundle.uid().clone(),
+            Pod { status, ..Pod::clone(bundle.pod()) },
+            (**bundle.referenced_objects()).clone(),
+        )
     }
 }
 

@@ -10,7 +10,7 @@ use mesolet_config::KubeletConfig;
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{Kubelet, MachineInfo, Node, Notice, Parts, Report, Reports, sweep};
 use mesolet_podsource::{Source, Update};
-use mesolet_runtime::{Kind, Runtime};
+use mesolet_runtime::{Runtime, RuntimeKind};
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::task::JoinSet;
@@ -27,7 +27,7 @@ const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_s
 /// What the kubelet is started from. The receivers are filled in as the agent and the supervisor speak.
 pub(super) struct Plan {
     pub(super) node: Node,
-    pub(super) runtime: mesolet_runtime::Options,
+    pub(super) runtime: mesolet_runtime::RuntimeOptions,
     pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
     /// The node's name, once the machine and the settings are known and a warden stands guard.
@@ -70,7 +70,7 @@ impl EmbeddedKubelet {
     }
 
     /// Gives the fault only after the pods that `occupied` may hold have been killed.
-    pub(super) fn fail(fatal_error: String, occupied: Option<(Node, mesolet_runtime::Options)>) -> Self {
+    pub(super) fn fail(fatal_error: String, occupied: Option<(Node, mesolet_runtime::RuntimeOptions)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some((node, runtime)) = occupied
                 && let Err(error) = sweep(&node, mesolet_runtime::connect(&runtime)).await
@@ -177,7 +177,7 @@ async fn start(mut plan: Plan) -> Result<Running, String> {
 
 async fn attempt(plan: &mut Plan) -> Result<Running, String> {
     let runtime: Arc<dyn Runtime> = mesolet_runtime::connect(&plan.runtime).await.map_err(|error| error.to_string())?;
-    let kind = if runtime.info().name == "docker" { Kind::Docker } else { Kind::Cri };
+    let kind = runtime.kind();
     if plan.runtime.runtime.replace(kind).is_none() {
         Checkpoint::save_runtime(plan.node.root_dir(), kind).map_err(|error| error.to_string())?;
     }

@@ -129,7 +129,7 @@ impl Child {
     async fn serve(mut self, mut supervisor: UnixStream, hang_timeout: Duration) -> ChildExit {
         let mut heartbeat = tokio::time::interval(handover::heartbeat_interval(hang_timeout).unwrap_or(LONGEST_SLEEP));
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        if self.crashes.just_blamed() {
+        if self.crashes.last_crash_is_recoverable() {
             _ = supervisor.write_u8(message::CRASH_CAUSED_BY_POD).await;
         }
         let mut events = VecDeque::from([Event::Tick]);
@@ -180,7 +180,7 @@ impl Child {
                 _ = heartbeat.tick() => {
                     _ = supervisor.write_u8(message::HEARTBEAT).await;
                     // A hang is recorded one heartbeat before the supervisor would kill this process.
-                    crash::expect_progress(heartbeat.period() * (handover::MISSED_HEARTBEATS - 1));
+                    crash::reset_watchdog(heartbeat.period() * (handover::MISSED_HEARTBEATS - 1));
                 }
                 received = supervisor.read_u8() => match received {
                     Ok(message::WARDEN_READY) => self.warden_ready = true,
@@ -297,7 +297,7 @@ impl Child {
     fn handle_launch(&mut self, task: TaskInfo) -> Event {
         let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let uid = id.as_ref().map(|id| id.uid());
-        if let Some(reason) = uid.and_then(|uid| self.crashes.reason(uid)) {
+        if let Some(reason) = uid.and_then(|uid| self.crashes.quarantine_reason(uid)) {
             return Event::Rejected(task.task_id, reason);
         }
         let bind_deadline = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));

@@ -55,7 +55,7 @@ pub(crate) struct Services {
     tls: watch::Receiver<ServerTls>,
     proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
     port: u16,
-    network: mesolet_network::Options,
+    network: mesolet_config::ClusterNetworkOptions,
     sandbox: PathBuf,
 }
 
@@ -148,13 +148,13 @@ impl Services {
         let mut tasks = JoinSet::new();
         tasks.spawn(kubelet.serve(listener, self.tls, Some(self.connection.clone())));
         let (former_ranges, ranges) = watch::channel(Vec::new());
-        tasks.spawn(kubelet.leave_ranges(ranges));
-        let plan = mesolet_network::Plan {
+        tasks.spawn(kubelet.replace_sandboxes_in(ranges));
+        let plan = mesolet_network::NodeNetwork {
             options: self.network,
             node_name: node.name.clone(),
             node_ip: node.ip,
             state_dir: network_directory(node.root_dir()),
-            sandbox: Some(self.sandbox),
+            fetch_dir: Some(self.sandbox),
             runtime,
             api: self.connection,
             proxy_kubeconfig: self.proxy_kubeconfig,

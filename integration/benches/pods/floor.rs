@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures::StreamExt;
 use mesolet_integration::{IMAGE, Machine};
 use mesolet_pod::{PodName, PodUid};
-use mesolet_runtime::{ContainerId, ContainerSpec, Event, Labels, Options, Runtime, SandboxId, SandboxSpec};
+use mesolet_runtime::{ContainerId, ContainerSpec, Event, Labels, Runtime, RuntimeOptions, SandboxId, SandboxSpec};
 
 use crate::{BATCH, INITS, Measure, SERVER, Samples, Trial};
 
@@ -26,7 +26,7 @@ impl<'m> Floor<'m> {
     pub(crate) fn new(machine: &'m Machine) -> Self {
         let tasks = tokio::runtime::Runtime::new().unwrap();
         let runtime = mesolet_integration::wait_for("the runtime", || {
-            tasks.block_on(mesolet_runtime::connect(&Options::default()))
+            tasks.block_on(mesolet_runtime::connect(&RuntimeOptions::default()))
         });
         let image = tasks.block_on(runtime.image(IMAGE)).unwrap().unwrap().id;
         Self { machine, runtime, tasks, image, made: 0 }

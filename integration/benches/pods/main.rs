@@ -1,5 +1,5 @@
 //! `make bench-pods`: mesolet beside the upstream kube-scheduler and kubelet, and beside the runtime's bare calls.
-//! `docs/performance.md` has the method. This program only waits, so it needs no optimised build; `MESOLET_BIN` does.
+//! `docs/reference/performance.md` has the method. This program only waits, so it needs no optimised build; `MESOLET_BIN` does.
 //!
 //! | module | job |
 //! |---|---|

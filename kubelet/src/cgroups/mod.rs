@@ -78,7 +78,7 @@ impl PodTree {
         tree.processes = self.pid_limits().map(|limits| limits.all_pods);
         if applied[0].map(|last| last.memory) != Some(tree.memory) {
             // The kernel would refuse a ceiling below the usage, or kill at random. Eviction lowers the usage first.
-            let used = self.whole().working_set().unwrap_or_default();
+            let used = self.all_pods().working_set().unwrap_or_default();
             tree.memory = tree.memory.map(|ceiling| ceiling.max(used));
         }
         let wanted = [tree, Limits::of_burstable(pods), Limits::with_cpu_weight(Millicpus(0))];
@@ -131,7 +131,7 @@ impl PodTree {
 
     /// Runs `start`, and gives the pod's new container its `memory.oom.group` before its program can run out of memory.
     /// This is for a runtime without `RuntimeCapability::OomGroup`.
-    pub(crate) async fn confine_during<T>(&self, uid: &PodUid, pod: &Pod, start: impl Future<Output = T>) -> T {
+    pub(crate) async fn set_oom_group_during<T>(&self, uid: &PodUid, pod: &Pod, start: impl Future<Output = T>) -> T {
         if !self.files.v2 {
             return start.await;
         }
@@ -148,7 +148,7 @@ impl PodTree {
     }
 
     /// For containers that an earlier process started, and those whose `memory.oom.group` systemd reset as it reloaded.
-    pub(crate) async fn confine_all(&self) {
+    pub(crate) async fn set_all_oom_groups(&self) {
         if self.files.v2 {
             let uids = self.pods().unwrap_or_default();
             self.set_oom_groups(
@@ -164,7 +164,7 @@ impl PodTree {
     }
 
     /// All pods together.
-    pub(crate) fn whole(&self) -> Cgroup<'_> {
+    pub(crate) fn all_pods(&self) -> Cgroup<'_> {
         Cgroup { files: &self.files, path: self.name.path() }
     }
 

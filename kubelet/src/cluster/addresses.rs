@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use crate::report::ReportStore;
 use crate::{Report, Stage};
 
-pub(crate) async fn leave_ranges(
+pub(crate) async fn watch_for_lost(
     store: Arc<ReportStore>,
     mut former_ranges: watch::Receiver<Vec<IpNet>>,
     on_lost: impl Fn(&PodUid, IpAddr),

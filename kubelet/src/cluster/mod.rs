@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
 use mesolet_config::ApiClientConfig;
-use mesolet_kubeapi::events::{About, Event, Recorder};
+use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Connection, Rate};
 use tokio::sync::broadcast::{self, error::RecvError};
 use tokio_util::sync::CancellationToken;
@@ -89,7 +89,7 @@ async fn forward_events(mut notices: broadcast::Receiver<Notice>, recorder: &Rec
         match notices.recv().await {
             Ok(Notice::Event(event)) => {
                 let PodEvent { uid, pod, field_path, severity, reason, message, .. } = PodEvent::clone(&event);
-                let about = About::Pod { name: pod, uid, field_path };
+                let about = InvolvedObject::Pod { name: pod, uid, field_path };
                 recorder.record(Event { about, warning: severity == Severity::Warning, reason, message });
             }
             Ok(Notice::Pull { .. }) | Err(RecvError::Lagged(_)) => {}

@@ -12,7 +12,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 use mesolet_config::KubeletConfig;
-use mesolet_kubeapi::events::{About, Event, Recorder};
+use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, lease, revision, status_code};
 use mesolet_pod::Quantity;
 use mesolet_runtime::{Error, Image, Runtime};
@@ -61,7 +61,12 @@ pub(crate) struct NodeState {
 
 pub(super) async fn sync(state: &NodeState, cluster: &Cluster, recorder: &Recorder) {
     let record_event = |reason, message| {
-        recorder.record(Event { about: About::Node(state.node.name.clone()), warning: false, reason, message });
+        recorder.record(Event {
+            about: InvolvedObject::Node(state.node.name.clone()),
+            warning: false,
+            reason,
+            message,
+        });
     };
     record_event("Starting", "Starting kubelet.".to_owned());
     let api = Api::<Node>::all(cluster.client.clone());

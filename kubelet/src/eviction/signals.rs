@@ -26,7 +26,7 @@ impl SignalReader {
     /// `memory_ceiling` is the most that all pods together may use.
     pub(super) fn read_node(&self, memory_ceiling: Option<Bytes>) -> Readings {
         let memory = HostMemory::read().ok().map(|it| Availability { available: it.available.0, capacity: it.total.0 });
-        let pods = memory_ceiling.zip(self.cgroups.whole().working_set());
+        let pods = memory_ceiling.zip(self.cgroups.all_pods().working_set());
         let pods = pods
             .map(|(ceiling, used)| Availability { available: ceiling.0.saturating_sub(used.0), capacity: ceiling.0 });
         let (node_fs, node_inodes) = stats::file_system(&self.root_dir).unzip();

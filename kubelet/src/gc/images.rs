@@ -4,7 +4,7 @@ use mesolet_config::GcConfig;
 use mesolet_runtime::Runtime;
 
 use super::Trigger;
-use crate::images::{Images, Unused};
+use crate::images::{Images, UnusedImage};
 use crate::stats::{self, Availability};
 
 pub(super) async fn collect(
@@ -42,7 +42,7 @@ fn bytes_to_free(disk: Availability, config: &GcConfig) -> u64 {
     if high < 100 && used >= share(high) { used - share(config.image_gc_low_threshold.min(high)) } else { 0 }
 }
 
-fn should_remove(image: &Unused, to_free: u64, config: &GcConfig) -> bool {
+fn should_remove(image: &UnusedImage, to_free: u64, config: &GcConfig) -> bool {
     let expired = !config.image_maximum_gc_age.is_zero() && image.idle >= config.image_maximum_gc_age;
     image.idle >= config.minimum_image_ttl_duration && (expired || to_free > 0)
 }
@@ -66,7 +66,11 @@ mod tests {
     fn a_recently_used_image_stays_and_an_expired_one_is_removed_even_with_free_disk() {
         let config = settings(&[("image-maximum-gc-age", "1h")]);
         let is_removed = |(seconds, to_free)| {
-            should_remove(&Unused { image: Default::default(), idle: Duration::from_secs(seconds) }, to_free, &config)
+            should_remove(
+                &UnusedImage { image: Default::default(), idle: Duration::from_secs(seconds) },
+                to_free,
+                &config,
+            )
         };
         assert_eq!([(119, 1), (120, 1), (120, 0), (3600, 0)].map(is_removed), [false, true, false, true]);
     }

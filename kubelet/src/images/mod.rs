@@ -20,7 +20,7 @@ use futures::FutureExt;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_config::KubeletConfig;
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::PodExt;
 use mesolet_runtime::reference::{Reference, normalize, with_default_tag};
 use mesolet_runtime::{Error, Image, PullProgress, RegistryAuth, Runtime};
@@ -29,7 +29,7 @@ use tokio::time::Instant;
 
 use self::credentials::PullSecret;
 use self::owned::OwnedImages;
-pub(crate) use self::owned::Unused;
+pub(crate) use self::owned::UnusedImage;
 use self::pull_records::PullRecords;
 use self::pulls::{CompletedPull, InFlightPulls, PullError, PullHandle, PullLimiter, PullRequest};
 use crate::events::EventRecorder;
@@ -163,7 +163,7 @@ impl Images {
     }
 
     /// The images that this node added and that none of its active pods names or runs, longest idle first.
-    pub(crate) async fn unused(&self) -> mesolet_runtime::Result<Vec<Unused>> {
+    pub(crate) async fn unused(&self) -> mesolet_runtime::Result<Vec<UnusedImage>> {
         let ImageStore { runtime, reports, owned, records, .. } = &*self.store;
         if lock(owned).is_empty() && lock(records).is_empty() {
             return Ok(Vec::new());
@@ -182,7 +182,7 @@ impl Images {
         Ok(lock(owned).unused(present, &in_use, now))
     }
 
-    pub(crate) async fn remove(&self, unused: &Unused) -> mesolet_runtime::Result<()> {
+    pub(crate) async fn remove(&self, unused: &UnusedImage) -> mesolet_runtime::Result<()> {
         self.store.runtime.remove_image(&unused.image.id).await?;
         lock(&self.store.owned).record_removal(&unused.image.id);
         Ok(())
@@ -294,7 +294,9 @@ impl ImageStore {
 /// If the records are lost, the list of owned images still shows which images are not preloaded.
 fn open_records(path: &Path) -> PullRecords {
     let read = || -> io::Result<_> {
-        Ok(unless_absent(std::fs::read(path))?.map(|bytes| PullRecords::parse(&bytes, Timestamp::now())).transpose()?)
+        Ok(ignore_not_found(std::fs::read(path))?
+            .map(|bytes| PullRecords::parse(&bytes, Timestamp::now()))
+            .transpose()?)
     };
     let warn = |error: &io::Error| {
         tracing::warn!("cannot read {}, so pods must pull their images again: {error}", path.display());

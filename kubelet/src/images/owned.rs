@@ -33,7 +33,7 @@ pub(super) struct OwnedImages {
 
 /// An image that may be removed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Unused {
+pub(crate) struct UnusedImage {
     pub(crate) image: Image,
     pub(crate) idle: Duration,
 }
@@ -87,7 +87,12 @@ impl OwnedImages {
     }
 
     /// The owned images in `present`, as listed at `now`, that have no name or ID in `in_use`. Longest idle first.
-    pub(super) fn unused(&mut self, present: Vec<Image>, in_use: &BTreeSet<String>, now: Timestamp) -> Vec<Unused> {
+    pub(super) fn unused(
+        &mut self,
+        present: Vec<Image>,
+        in_use: &BTreeSet<String>,
+        now: Timestamp,
+    ) -> Vec<UnusedImage> {
         self.by_id.retain(|id, entry| entry.used >= now || present.iter().any(|image| image.id == *id));
         let mut unused = Vec::new();
         for image in present {
@@ -97,7 +102,7 @@ impl OwnedImages {
                 entry.used = now;
             // A tag that this node did not add means that someone else uses the image.
             } else if image.tags.iter().all(|tag| entry.names.contains(&normalize(tag))) {
-                unused.push(Unused { image, idle: now.duration_since(entry.used).try_into().unwrap_or_default() });
+                unused.push(UnusedImage { image, idle: now.duration_since(entry.used).try_into().unwrap_or_default() });
             }
         }
         unused.sort_by_key(|unused| std::cmp::Reverse(unused.idle));

@@ -13,7 +13,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use mesolet_daemon::{tree, unless_absent};
+use mesolet_daemon::{ignore_not_found, tree};
 use mesolet_pod::{Bytes, PodName, PodUid};
 use mesolet_runtime::ContainerId;
 
@@ -52,7 +52,7 @@ fn file_name(start: &str, end: &str) -> String {
 }
 
 /// Several kubelets on a machine may share the logs directory, so each node marks the directories that it uses.
-pub(crate) fn make_pod_dir(node: &Node, dir: &Path) -> io::Result<()> {
+pub(crate) fn create_pod_dir(node: &Node, dir: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(dir)?;
     fs::write(marker(node, dir), "")
 }
@@ -68,7 +68,7 @@ pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Re
     for dir in entries(&node.options.pod_logs_dir)?.filter(|dir| name(dir).ends_with(&format!("_{uid}"))) {
         let own_marker = marker(node, &dir);
         if entries(&dir)?.any(|file| file != own_marker && name(&file).starts_with(MARKER_PREFIX)) {
-            unless_absent(fs::remove_file(own_marker))?;
+            ignore_not_found(fs::remove_file(own_marker))?;
         } else if has_pod_dir || own_marker.exists() {
             remove_links(node, |log| log.starts_with(&dir))?;
             tree::remove(&dir)?;
@@ -80,7 +80,7 @@ pub(crate) fn remove_pod(node: &Node, uid: &PodUid, has_pod_dir: bool) -> io::Re
 /// Removes the log of one run of a container, rotated files and link included.
 pub(crate) fn remove(node: &Node, log: &Path) -> io::Result<()> {
     remove_links(node, |target| target == log)?;
-    rotation::all_files(log).try_for_each(|file| unless_absent(fs::remove_file(file)).map(drop))
+    rotation::all_files(log).try_for_each(|file| ignore_not_found(fs::remove_file(file)).map(drop))
 }
 
 /// The size of the log of one run of a container, rotated files included.
@@ -95,11 +95,11 @@ pub(crate) fn is_gone(log: &Path) -> bool {
 fn remove_links(node: &Node, is_removed: impl Fn(&Path) -> bool) -> io::Result<()> {
     let links = entries(&node.options.container_logs_dir)?;
     let mut links = links.filter(|link| fs::read_link(link).is_ok_and(|target| is_removed(&target)));
-    links.try_for_each(|link| unless_absent(fs::remove_file(link)).map(drop))
+    links.try_for_each(|link| ignore_not_found(fs::remove_file(link)).map(drop))
 }
 
 fn entries(dir: &Path) -> io::Result<impl Iterator<Item = PathBuf>> {
-    Ok(unless_absent(fs::read_dir(dir))?.into_iter().flatten().flatten().map(|entry| entry.path()))
+    Ok(ignore_not_found(fs::read_dir(dir))?.into_iter().flatten().flatten().map(|entry| entry.path()))
 }
 
 #[cfg(test)]
@@ -145,7 +145,7 @@ mod tests {
         other.options = node.options.clone();
         let log = write(&node, "web", "u", 0);
         remove_pod(&node, &uid, false).unwrap();
-        [&node, &other].into_iter().for_each(|node| make_pod_dir(node, log.ancestors().nth(2).unwrap()).unwrap());
+        [&node, &other].into_iter().for_each(|node| create_pod_dir(node, log.ancestors().nth(2).unwrap()).unwrap());
         remove_pod(&node, &uid, true).unwrap();
         assert!(log.exists());
         remove_pod(&other, &uid, false).unwrap();

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use mesolet_daemon::{crash, unless_absent};
+use mesolet_daemon::{crash, ignore_not_found};
 use tokio_util::sync::CancellationToken;
 
 use super::dir_watcher::DirWatcher;
@@ -117,7 +117,7 @@ impl LogReader {
 
     fn successor(&self) -> io::Result<Option<File>> {
         // Opened before the listing, so that a rotation between the two hides no file.
-        let newest = unless_absent(File::open(&self.path))?;
+        let newest = ignore_not_found(File::open(&self.path))?;
         let reading = self.current.as_ref().map(|open| open.file.metadata()).transpose()?;
         let is_being_read =
             |file: &File| reading.as_ref().zip(file.metadata().ok()).is_some_and(|(a, b)| a.ino() == b.ino());
@@ -137,7 +137,7 @@ impl LogReader {
 fn open_at_last(path: &Path, records: u64) -> io::Result<Option<File>> {
     let (mut line_ends, mut oldest, mut chunk) = (0, None, [0; CHUNK_SIZE]);
     // Opened before the listing. After a rotation between the two, the listing includes the same file.
-    let current = unless_absent(File::open(path))?;
+    let current = ignore_not_found(File::open(path))?;
     let inode = |file: &File| file.metadata().ok().map(|file| file.ino());
     let (newest, earlier) = (current.as_ref().and_then(inode), rotated(path));
     let earlier = earlier.iter().rev().filter_map(|path| File::open(path).ok()).filter(|file| inode(file) != newest);
@@ -165,7 +165,7 @@ fn open_at_last(path: &Path, records: u64) -> io::Result<Option<File>> {
 pub(crate) fn tail(path: &Path, lines: usize, bytes: usize) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     for path in all_files(path).rev() {
-        let Some(mut file) = unless_absent(File::open(path))? else { continue };
+        let Some(mut file) = ignore_not_found(File::open(path))? else { continue };
         // Large enough even if every byte is in a record of its own.
         let window = bytes.saturating_mul(64).saturating_add(MAX_LINE_LENGTH) as u64;
         let start = file.metadata()?.len().saturating_sub(window);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures::StreamExt;
 use jiff::Timestamp;
 use mesolet_config::KubeletConfig;
-use mesolet_daemon::{crash, unless_absent};
+use mesolet_daemon::{crash, ignore_not_found};
 use mesolet_pod::PodUid;
 use mesolet_runtime::Runtime;
 use tokio::sync::watch;
@@ -75,7 +75,7 @@ async fn rotate_one(node: &Node, runtime: &dyn Runtime, uid: &PodUid, log: &Cont
         return Ok(());
     };
     let rotated_path = next_name(&log.path, Timestamp::now());
-    unless_absent(fs::rename(&log.path, &rotated_path))?;
+    ignore_not_found(fs::rename(&log.path, &rotated_path))?;
     if let Err(error) = runtime.reopen_log(&writer.id).await {
         // Restore the name with a hard link: unlike a rename, it cannot replace a new file that the runtime did create.
         if fs::hard_link(&rotated_path, &log.path).is_ok() {
@@ -106,7 +106,7 @@ fn remove_oldest(log: &Path, kept: usize) -> bool {
         if is_locked(file) && excess[index..].iter().map(size).sum::<u64>() <= MAX_KEPT_FOR_FOLLOWER {
             return false;
         }
-        if let Err(error) = unless_absent(fs::remove_file(file)) {
+        if let Err(error) = ignore_not_found(fs::remove_file(file)) {
             tracing::warn!("cannot remove {}: {error}", file.display());
         }
     }

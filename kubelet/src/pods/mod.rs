@@ -13,8 +13,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
 use mesolet_daemon::{crash, heap};
-use mesolet_pod::{Bundle, PodExt, PodUid};
-use mesolet_podsource::{Change, Merge, Source, Update};
+use mesolet_pod::{PodBundle, PodExt, PodUid};
+use mesolet_podsource::{PodChange, Source, SourceMerger, Update};
 use mesolet_runtime::Event;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -60,7 +60,7 @@ pub(crate) struct Inputs {
 
 pub(crate) struct PodLoop {
     table: PodTable,
-    merge: Merge,
+    merge: SourceMerger,
     admitter: Admitter,
     deps: Arc<Dependencies>,
     remover: Arc<PodRemover>,
@@ -83,7 +83,7 @@ impl PodLoop {
         sources: Vec<Source>,
     ) -> Result<Self, Error> {
         let found = orphans::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await?;
-        let mut merge = Merge::new(sources);
+        let mut merge = SourceMerger::new(sources);
         for (name, source) in found.values().filter_map(|pod| pod.name.clone().zip(pod.source)) {
             merge.reserve(name, source);
         }
@@ -113,7 +113,7 @@ impl PodLoop {
         let mut listings = FuturesUnordered::new();
         let mut relist_interval = settings.current().sync_period();
         let mut next_relist = Instant::now() + relist_interval;
-        let mut idle = heap::Lull::default();
+        let mut idle = heap::IdleTimer::default();
         while !self.table.is_shut_down() {
             let idle_at = idle.deadline().map(Instant::from_std);
             tokio::select! {
@@ -163,7 +163,7 @@ impl PodLoop {
                     }
                 },
                 () = sleep_until(idle_at.unwrap_or(next_relist)), if idle_at.is_some() => {
-                    if idle.has_come(Instant::now().into_std()) {
+                    if idle.poll_due(Instant::now().into_std()) {
                         heap::release();
                     }
                     continue;
@@ -175,21 +175,21 @@ impl PodLoop {
             if self.table.orphans_are_removed() {
                 self.orphans_removed.cancel();
             }
-            idle.put_off(Instant::now().into_std());
+            idle.record_activity(Instant::now().into_std());
         }
         Ok(LoopExit::ShutDown)
     }
 
-    fn handle_change(&mut self, change: Change) {
+    fn handle_change(&mut self, change: PodChange) {
         match change {
-            Change::Upsert(source, bundle) => self.table.handle_upsert(source, bundle, &self.admitter),
-            Change::Remove(uid, removal) => self.table.handle_removal(&uid, removal),
-            Change::Conflict(conflict) => {
+            PodChange::Upsert(source, bundle) => self.table.handle_upsert(source, bundle, &self.admitter),
+            PodChange::Remove(uid, removal) => self.table.handle_removal(&uid, removal),
+            PodChange::NameConflict(conflict) => {
                 tracing::error!("{conflict}");
                 let events = self.deps.events.recorder(&conflict.uid, conflict.name.clone());
                 events.warning("DuplicatePod", conflict.to_string());
             }
-            Change::GateOpen => {
+            PodChange::AllSourcesReady => {
                 self.table.handle_sources_ready();
                 self.sources_ready.cancel();
             }
@@ -252,7 +252,7 @@ impl PodLoop {
         }
     }
 
-    fn spawn_worker<F>(&mut self, bundle: Bundle, worker: impl FnOnce(Bundle, Arc<Mailbox>) -> F)
+    fn spawn_worker<F>(&mut self, bundle: PodBundle, worker: impl FnOnce(PodBundle, Arc<Mailbox>) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {

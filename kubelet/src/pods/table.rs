@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_daemon::crash;
-use mesolet_pod::{Bundle, PodExt, PodName, PodUid};
+use mesolet_pod::{PodBundle, PodExt, PodName, PodUid};
 use mesolet_podsource::{Removal, Source};
 
 use crate::admission::{Admission, Admitter, Occupants};
@@ -19,18 +19,18 @@ use crate::{Crashes, Report, Stage, api_pod};
 
 #[derive(Debug)]
 pub(super) enum Action {
-    StartEarlySandbox(Bundle),
+    StartEarlySandbox(PodBundle),
     /// The worker takes over the pod's early sandbox, if there is one. With `recover`, it first reads what an earlier
     /// kubelet process left.
     StartWorker {
         source: Source,
-        bundle: Bundle,
+        bundle: PodBundle,
         recover: bool,
     },
     /// Start the substitute for a worker, because the pod has crashed the kubelet.
     Quarantine {
         source: Source,
-        bundle: Bundle,
+        bundle: PodBundle,
         message: String,
     },
     /// Send a message to the pod's worker.
@@ -68,7 +68,7 @@ enum State {
 #[derive(Debug)]
 struct ActivePod {
     source: Source,
-    bundle: Bundle,
+    bundle: PodBundle,
     /// The pod had containers before this kubelet started.
     adopted: bool,
     resources: ResourceState,
@@ -98,7 +98,7 @@ enum Next {
     /// pod gets a worker, because the source waits for the reports of its end.
     Recreate {
         source: Source,
-        bundle: Bundle,
+        bundle: PodBundle,
         removal: Option<Removal>,
     },
 }
@@ -121,7 +121,7 @@ impl PodTable {
     }
 
     /// A source has sent a new pod, or a new version of one.
-    pub(super) fn handle_upsert(&mut self, source: Source, bundle: Bundle, admitter: &Admitter) {
+    pub(super) fn handle_upsert(&mut self, source: Source, bundle: PodBundle, admitter: &Admitter) {
         match source {
             Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.expect(bundle, admitter),
             Source::ApiServer => self.upsert_from_api_server(bundle),
@@ -222,7 +222,7 @@ impl PodTable {
     }
 
     /// Starts the sandbox of a pod that is not bound yet, but only if the pod would be admitted now.
-    fn expect(&mut self, bundle: Bundle, admitter: &Admitter) {
+    fn expect(&mut self, bundle: PodBundle, admitter: &Admitter) {
         let uid = bundle.uid();
         if self.sources_ready
             && self.shutdown_grace.is_none()
@@ -237,7 +237,7 @@ impl PodTable {
     }
 
     /// A version from an API server can also ask for a resize, or mark the pod for deletion.
-    fn upsert_from_api_server(&mut self, bundle: Bundle) {
+    fn upsert_from_api_server(&mut self, bundle: PodBundle) {
         let (uid, deletion) = (bundle.uid().clone(), api_pod::deletion(bundle.pod()));
         if let Some(State::Deleted | State::Removing { next: Next::Deleted, .. }) = self.pods.get(&uid) {
             return;
@@ -253,7 +253,7 @@ impl PodTable {
         }
     }
 
-    fn upsert(&mut self, source: Source, bundle: Bundle) {
+    fn upsert(&mut self, source: Source, bundle: PodBundle) {
         let uid = bundle.uid().clone();
         match self.pods.get_mut(&uid) {
             // An API server never reuses a UID, so its update is for this pod even if the pod is being removed.
@@ -272,7 +272,7 @@ impl PodTable {
         }
     }
 
-    fn start_worker(&mut self, source: Source, bundle: Bundle) {
+    fn start_worker(&mut self, source: Source, bundle: PodBundle) {
         let uid = bundle.uid().clone();
         let (recover, adopted) = match self.pods.get(&uid) {
             Some(State::Orphaned(found)) => (true, found.name.is_some()),
@@ -281,7 +281,7 @@ impl PodTable {
         self.workers_started += 1;
         // Pods that already run are admitted first, since they already use their resources.
         let position = if adopted { -self.workers_started } else { self.workers_started };
-        let (action, resources) = match self.crashes.reason(&uid) {
+        let (action, resources) = match self.crashes.quarantine_reason(&uid) {
             Some(message) => (Action::Quarantine { source, bundle: bundle.clone(), message }, ResourceState::NotHeld),
             None => {
                 (Action::StartWorker { source, bundle: bundle.clone(), recover }, ResourceState::Queued { position })
@@ -359,7 +359,7 @@ impl PodTable {
         results
     }
 
-    fn decide(&self, bundle: &Bundle, source: Source, adopted: bool, admitter: &Admitter) -> Option<Admission> {
+    fn decide(&self, bundle: &PodBundle, source: Source, adopted: bool, admitter: &Admitter) -> Option<Admission> {
         let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
         let mut others = Occupants { has_running_orphans, ..Occupants::default() };
         for holder in self.holders() {

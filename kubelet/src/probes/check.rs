@@ -8,10 +8,10 @@ use mesolet_runtime::Error;
 use tokio::time::timeout;
 
 use super::error::HandlerError;
-use super::{ProbeResult, Subject, grpc, http, positive_or, tcp};
+use super::{ProbeResult, ProbeTarget, grpc, http, positive_or, tcp};
 use crate::spec;
 
-pub(super) async fn run(target: &Subject<'_>, probe: &Probe) -> ProbeResult {
+pub(super) async fn run(target: &ProbeTarget<'_>, probe: &Probe) -> ProbeResult {
     let limit = Duration::from_secs(positive_or(probe.timeout_seconds, 1));
     if let Some(exec) = &probe.exec {
         let command = spec::expand_probe_command(target.container, exec.command.as_deref().unwrap_or_default());
@@ -27,7 +27,11 @@ pub(super) async fn run(target: &Subject<'_>, probe: &Probe) -> ProbeResult {
     run_network_probe(target, probe, limit).await.unwrap_or_else(|error| ProbeResult::Unknown(error.to_string()))
 }
 
-async fn run_network_probe(target: &Subject<'_>, probe: &Probe, limit: Duration) -> Result<ProbeResult, HandlerError> {
+async fn run_network_probe(
+    target: &ProbeTarget<'_>,
+    probe: &Probe,
+    limit: Duration,
+) -> Result<ProbeResult, HandlerError> {
     if let Some(get) = &probe.http_get {
         let request = http::HttpGet::new(get, &target.address(get.host.as_deref(), &get.port)?, "probe")?;
         Ok(match request.send_within(limit).await {

@@ -5,21 +5,21 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{HTTPGetAction, LifecycleHandler};
 
 use super::error::HandlerError;
-use super::{Subject, http};
+use super::{ProbeTarget, http};
 use crate::plan::Hook;
 
 /// In effect no timeout, but the runtime's `exec` requires one.
 const EXEC_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Returns whether the hook succeeded. A container with no such hook counts as a success.
-pub(crate) async fn run(target: &Subject<'_>, hook: Hook) -> bool {
+pub(crate) async fn run(target: &ProbeTarget<'_>, hook: Hook) -> bool {
     let Some(handler) = hook.of(target.container) else { return true };
     let result = run_handler(target, handler).await;
     // As upstream, the cause goes to the log and not to the pod's event, because a hook may contain secrets.
     result.inspect_err(|error| tracing::warn!(container = target.container.name, "{hook:?} failed: {error}")).is_ok()
 }
 
-async fn run_handler(target: &Subject<'_>, handler: &LifecycleHandler) -> Result<(), HandlerError> {
+async fn run_handler(target: &ProbeTarget<'_>, handler: &LifecycleHandler) -> Result<(), HandlerError> {
     if let Some(exec) = &handler.exec {
         let command = exec.command.as_deref().unwrap_or_default();
         match target.runtime.exec(target.id, command, EXEC_TIMEOUT).await?.code {
@@ -37,7 +37,7 @@ async fn run_handler(target: &Subject<'_>, handler: &LifecycleHandler) -> Result
 }
 
 /// Any response is a success, whatever its status.
-async fn http_get(target: &Subject<'_>, action: &HTTPGetAction) -> Result<(), HandlerError> {
+async fn http_get(target: &ProbeTarget<'_>, action: &HTTPGetAction) -> Result<(), HandlerError> {
     let address = target.address(action.host.as_deref(), &action.port)?;
     match http::HttpGet::new(action, &address, "lifecycle")?.send().await {
         // Old kubelets ignored a hook's scheme, so upstream retries an HTTPS hook over HTTP, without credentials.

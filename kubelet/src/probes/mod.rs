@@ -28,7 +28,7 @@ use crate::events::EventRecorder;
 const VERSION: &str = "1.34";
 
 /// The running container that a probe or hook acts on.
-pub(crate) struct Subject<'a> {
+pub(crate) struct ProbeTarget<'a> {
     pub(crate) runtime: &'a dyn Runtime,
     pub(crate) id: &'a ContainerId,
     pub(crate) container: &'a Container,
@@ -48,7 +48,7 @@ enum ProbeResult {
     Unknown(String),
 }
 
-impl Subject<'_> {
+impl ProbeTarget<'_> {
     /// Resolves a handler's host and port to `host:port`. The host defaults to the pod's address.
     fn address(&self, host: Option<&str>, port: &IntOrString) -> Result<String, HandlerError> {
         let mut ports = self.container.ports.iter().flatten();

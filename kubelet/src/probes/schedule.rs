@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Probe;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::{ProbeResult, Subject, check, positive_or};
+use super::{ProbeResult, ProbeTarget, check, positive_or};
 use crate::plan::{Input, ProbeKind, ProbeState};
 
 /// Upstream first probes a container about a second after it starts, because it takes that long to notice the start.
@@ -20,7 +20,12 @@ const EVENT_BURST: u32 = 25;
 const EVENT_REFILL: Duration = Duration::from_secs(60);
 
 /// Probes one run of a container, and sends each change of a probe's state. It returns when no probe is left to run.
-pub(crate) async fn watch(target: &Subject<'_>, pod_started: Timestamp, run: ProbeState, sender: &mpsc::Sender<Input>) {
+pub(crate) async fn watch(
+    target: &ProbeTarget<'_>,
+    pod_started: Timestamp,
+    run: ProbeState,
+    sender: &mpsc::Sender<Input>,
+) {
     let prober = Prober { target, pod_started, started: run.started, sender };
     let container = target.container;
     if let Some(probe) = &container.startup_probe
@@ -43,7 +48,7 @@ pub(crate) async fn watch(target: &Subject<'_>, pod_started: Timestamp, run: Pro
 }
 
 struct Prober<'a> {
-    target: &'a Subject<'a>,
+    target: &'a ProbeTarget<'a>,
     pod_started: Timestamp,
     started: Timestamp,
     sender: &'a mpsc::Sender<Input>,

@@ -9,19 +9,19 @@ use mesolet_pod::PodExt;
 
 use super::stats::{ContainerStats, InterfaceStats, StatsProvider, Traffic, ticks_to_time};
 use crate::cgroups::Usage;
-use crate::metrics::{Kind, Page};
+use crate::metrics::{Kind, MetricsPage};
 use crate::sync::WatchExt;
 use crate::{Stage, logs};
 
-impl IntoResponse for Page {
+impl IntoResponse for MetricsPage {
     fn into_response(self) -> Response {
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.to_string()).into_response()
     }
 }
 
 /// `/metrics`
-pub(super) async fn kubelet(State(provider): State<Arc<StatsProvider>>) -> Page {
-    let (state, mut page) = (&provider.state, Page::default());
+pub(super) async fn kubelet(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
+    let (state, mut page) = (&provider.state, MetricsPage::default());
     state.metrics.write("kubelet_", &mut page);
     let reports = state.reports.all();
     let mut gauge = |name, labels: &[(&str, &str)], value: usize| page.add(Kind::Gauge, name, labels, value as f64);
@@ -51,7 +51,7 @@ pub(super) async fn kubelet(State(provider): State<Arc<StatsProvider>>) -> Page 
     page
 }
 
-fn add_process_metrics(page: &mut Page) {
+fn add_process_metrics(page: &mut MetricsPage) {
     let Ok(process) = procfs::process::Process::myself() else { return };
     let Ok(stat) = process.stat() else { return };
     page.add(Kind::Counter, "process_cpu_seconds_total", &[], ticks_to_time(stat.utime + stat.stime).as_secs_f64());
@@ -61,20 +61,21 @@ fn add_process_metrics(page: &mut Page) {
 }
 
 /// `/metrics/probes`
-pub(super) async fn probes(State(provider): State<Arc<StatsProvider>>) -> Page {
-    let mut page = Page::default();
+pub(super) async fn probes(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
+    let mut page = MetricsPage::default();
     provider.state.metrics.write("prober_", &mut page);
     page
 }
 
 /// `/metrics/resource`, which metrics-server reads. It ignores samples with no timestamp.
-pub(super) async fn resource(State(provider): State<Arc<StatsProvider>>) -> Page {
+pub(super) async fn resource(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
     let stats = provider.read().await;
-    let mut page = Page::at(stats.time);
-    let add_usage = |page: &mut Page, [cpu, memory]: [&'static str; 2], labels: &[(&str, &str)], usage: &Usage| {
-        page.add(Kind::Counter, cpu, labels, usage.cpu.as_secs_f64());
-        page.add(Kind::Gauge, memory, labels, usage.working_set.0 as f64);
-    };
+    let mut page = MetricsPage::at(stats.time);
+    let add_usage =
+        |page: &mut MetricsPage, [cpu, memory]: [&'static str; 2], labels: &[(&str, &str)], usage: &Usage| {
+            page.add(Kind::Counter, cpu, labels, usage.cpu.as_secs_f64());
+            page.add(Kind::Gauge, memory, labels, usage.working_set.0 as f64);
+        };
     add_usage(&mut page, ["node_cpu_usage_seconds_total", "node_memory_working_set_bytes"], &[], &stats.node);
     for pod in &stats.pods {
         let name = pod.report.pod.full_name();
@@ -92,9 +93,9 @@ pub(super) async fn resource(State(provider): State<Arc<StatsProvider>>) -> Page
 }
 
 /// `/metrics/cadvisor`
-pub(super) async fn cadvisor(State(provider): State<Arc<StatsProvider>>) -> Page {
+pub(super) async fn cadvisor(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
     let (stats, capacity) = (provider.read().await, provider.state.machine.current().capacity);
-    let mut page = Page::at(stats.time);
+    let mut page = MetricsPage::at(stats.time);
     page.add(Kind::Gauge, "machine_cpu_cores", &[], capacity.cpus.0 as f64 / 1000.0);
     page.add(Kind::Gauge, "machine_memory_bytes", &[], capacity.memory.0 as f64);
     let labelled = |values| -> Vec<(&str, &str)> {
@@ -122,7 +123,7 @@ pub(super) async fn cadvisor(State(provider): State<Arc<StatsProvider>>) -> Page
     page
 }
 
-fn add_cgroup_metrics(page: &mut Page, labels: &[(&str, &str)], usage: &Usage) {
+fn add_cgroup_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], usage: &Usage) {
     let total = [labels, &[("cpu", "total")]].concat();
     page.add(Kind::Counter, "container_cpu_usage_seconds_total", &total, usage.cpu.as_secs_f64());
     page.add(Kind::Counter, "container_cpu_user_seconds_total", labels, usage.cpu_user.as_secs_f64());
@@ -147,7 +148,7 @@ fn add_cgroup_metrics(page: &mut Page, labels: &[(&str, &str)], usage: &Usage) {
     }
 }
 
-fn add_network_metrics(page: &mut Page, labels: &[(&str, &str)], interfaces: &[InterfaceStats]) {
+fn add_network_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], interfaces: &[InterfaceStats]) {
     for InterfaceStats { name, received, sent } in interfaces {
         let labels = [labels, &[("interface", name)]].concat();
         for (direction, &Traffic { bytes, packets, errors, dropped }) in [("receive", received), ("transmit", sent)] {

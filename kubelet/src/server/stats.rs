@@ -97,7 +97,7 @@ impl StatsProvider {
         let (time, stat) = (Timestamp::now(), fs::read_to_string("/proc/stat").unwrap_or_default());
         let booted =
             stat.lines().find_map(|line| Timestamp::from_second(line.strip_prefix("btime ")?.parse().ok()?).ok());
-        let all_pods = self.state.cgroups.whole();
+        let all_pods = self.state.cgroups.all_pods();
         let all_pods = all_pods.usage().map(|usage| CgroupStats { usage, id: all_pods.id() });
         let read_pod = |report: &Arc<Report>| crash::sync_scope(report.uid.as_str(), || self.read_pod(report.clone()));
         let pods = self.active_pods().iter().filter_map(read_pod).collect();

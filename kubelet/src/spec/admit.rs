@@ -67,7 +67,7 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
 pub(crate) fn admit_ephemeral(pod: &Pod, container: &Container, settings: &AdmissionConfig) -> Result<(), PodError> {
     let spec = PodSpec { containers: vec![container.clone()], ..<_>::default() };
     let alone = Pod { metadata: pod.metadata.clone(), spec: Some(spec), status: None };
-    match support::review_admitted(&alone).refusals.first() {
+    match support::review_from_api_server(&alone).refusals.first() {
         Some(refusal) => Err(PodError::new(Reason::UnsupportedField, refusal)),
         None => admit(&alone, Source::ApiServer, true, settings),
     }

@@ -27,7 +27,7 @@ use self::error::SpecError;
 use self::expand::expand;
 pub(crate) use self::security::is_privileged;
 use crate::pod_context::PodContext;
-use crate::volumes::Mounted;
+use crate::volumes::MountedVolumes;
 
 /// The sandbox's state directory, relative to the pod's directory.
 pub(crate) const RUNTIME_DIR: &str = "runtime";
@@ -58,7 +58,7 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError
 }
 
 /// Records a warning event for each way in which the pod's DNS configuration differs from what it asked for.
-pub(crate) fn warn_of_dns(context: &PodContext<'_>) {
+pub(crate) fn record_dns_warnings(context: &PodContext<'_>) {
     for (reason, message) in dns::configure(context).map(|configured| configured.warnings).unwrap_or_default() {
         context.events.warning(reason, message);
     }
@@ -71,7 +71,7 @@ pub(crate) async fn container(
     container: &Container,
     attempt: u32,
     image: &Image,
-    volumes: &Mounted,
+    volumes: &MountedVolumes,
 ) -> Result<ContainerSpec, SpecError> {
     let env = env::build(context, container).await?;
     let expand_all = |words: &Option<Vec<String>>| {

@@ -12,7 +12,7 @@ use super::env::Environment;
 use super::error::SpecError;
 use super::{expand, hosts};
 use crate::pod_context::PodContext;
-use crate::volumes::{Mounted, SubPath, blocking, clean_path};
+use crate::volumes::{MountedVolumes, SubPath, blocking, clean_path};
 
 const HOSTS: &str = "/etc/hosts";
 
@@ -21,7 +21,7 @@ pub(super) async fn build(
     container: &Container,
     attempt: u32,
     env: &Environment,
-    volumes: &Mounted,
+    volumes: &MountedVolumes,
 ) -> Result<Vec<Mount>, SpecError> {
     let pod_dir = context.node.pod_dir(context.uid);
     let (mut mounts, mut whole_volumes) = (Vec::new(), Vec::new());

@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use mesolet_daemon::{tree, unless_absent};
+use mesolet_daemon::{ignore_not_found, tree};
 
 use super::error::VolumeError;
 use super::nested;
@@ -61,7 +61,7 @@ pub(super) fn write(dir: &Path, mut files: Files, group: Option<u32>, in_use: &I
             }
         }
         let next = dir.join("..data_tmp");
-        unless_absent(fs::remove_file(&next))?;
+        ignore_not_found(fs::remove_file(&next))?;
         link(&generation, &next, group)?;
         fs::rename(&next, dir.join(DATA))?;
     }

@@ -96,7 +96,7 @@ impl MountedVolume {
 }
 
 /// A pod's volumes, by name.
-pub(crate) type Mounted = BTreeMap<String, MountedVolume>;
+pub(crate) type MountedVolumes = BTreeMap<String, MountedVolume>;
 
 /// Sets up every volume that a container mounts. The pod's directory must exist. After a restart, or a change to the
 /// pod or its objects, another call rewrites only what differs.
@@ -106,11 +106,11 @@ pub(crate) type Mounted = BTreeMap<String, MountedVolume>;
 pub(crate) async fn set_up(
     context: &PodContext<'_>,
     stopping: &CancellationToken,
-) -> (Option<Mounted>, Vec<MountFailure>) {
+) -> (Option<MountedVolumes>, Vec<MountFailure>) {
     let ephemeral = context.pod.pod_spec().ephemeral_containers.iter().flatten().map(|c| &c.volume_mounts);
     let mounts: Vec<_> =
         context.pod.all_containers().map(|c| &c.volume_mounts).chain(ephemeral).flatten().flatten().collect();
-    let (mut mounted, mut errors, mut complete) = (Mounted::new(), Vec::new(), true);
+    let (mut mounted, mut errors, mut complete) = (MountedVolumes::new(), Vec::new(), true);
     for volume in context.pod.pod_spec().volumes.iter().flatten() {
         if mounts.iter().all(|mount| mount.name != volume.name) {
             continue;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_daemon::{tree, unless_absent};
+use mesolet_daemon::{ignore_not_found, tree};
 use mesolet_pod::PodExt;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -47,7 +47,7 @@ pub(super) fn carry_over(dir: &Path, point: &Path, generation: &Path) -> io::Res
     if old.is_dir() {
         move_entries(&new, &old)?;
     } else {
-        let contents = unless_absent(fs::read(&new))?.unwrap_or_default();
+        let contents = ignore_not_found(fs::read(&new))?.unwrap_or_default();
         if fs::read(&old)? != contents {
             // Not truncated first, so that no reader finds it empty.
             let file = fs::File::options().write(true).open(&old)?;
@@ -75,7 +75,7 @@ fn move_entries(from: &Path, to: &Path) -> io::Result<()> {
             tree::remove(&entry.path())?;
         }
     }
-    for entry in Vec::from_iter(unless_absent(fs::read_dir(from))?.into_iter().flatten()) {
+    for entry in Vec::from_iter(ignore_not_found(fs::read_dir(from))?.into_iter().flatten()) {
         let entry = entry?;
         let (source, target) = (entry.path(), to.join(entry.file_name()));
         renameat_with(CWD, &source, CWD, &target, RenameFlags::EXCHANGE)

@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::ignore_not_found;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
@@ -37,7 +37,7 @@ impl SubPath<'_> {
         blocking(move || {
             let part = open_within(&root, &path)?;
             mounts::unmount_below(&target)?;
-            unless_absent(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
+            ignore_not_found(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
             mounts::create_mount_point(&target, part.metadata()?.is_dir())?;
             mounts::bind(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target, &options)?;
             Ok(target)

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::{PodExt, PodUid};
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +40,7 @@ impl CheckpointFile {
 
     pub(super) fn recover(&self, node: &Node, uid: &PodUid, pod: &Pod) -> Recovered {
         let read = || -> io::Result<Option<Stored<Checkpoint>>> {
-            Ok(unless_absent(fs::read(&self.path))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
+            Ok(ignore_not_found(fs::read(&self.path))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
         };
         match read() {
             Ok(Some(stored)) if stored.incarnation == self.incarnation => return Recovered::Checkpoint(stored.pod),

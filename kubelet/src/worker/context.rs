@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_config::KubeletConfig;
-use mesolet_pod::{Bundle, PodExt};
+use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Source;
 use mesolet_runtime::{ContainerId, Runtime};
 use tokio::sync::watch;
@@ -20,10 +20,10 @@ use crate::events::{EventLog, EventRecorder};
 use crate::images::Images;
 use crate::objects::Objects;
 use crate::pod_cgroups::PodCgroups;
-use crate::probes::Subject;
+use crate::probes::ProbeTarget;
 use crate::report::ReportStore;
 use crate::throttle::Throttle;
-use crate::volumes::Mounted;
+use crate::volumes::MountedVolumes;
 use crate::{MachineInfo, Node, NodePolicy, logs};
 
 /// What all workers share.
@@ -49,7 +49,7 @@ pub(crate) struct Dependencies {
 pub(super) struct ActionContext {
     pub(super) deps: Arc<Dependencies>,
     pub(super) source: Source,
-    pub(super) bundle: Bundle,
+    pub(super) bundle: PodBundle,
     pub(super) objects: Arc<dyn Objects>,
     pub(super) ephemeral_containers: Arc<[Container]>,
     pub(super) events: EventRecorder,
@@ -65,16 +65,16 @@ pub(super) struct ActionContext {
 #[derive(Default)]
 pub(super) struct Prepared {
     pub(super) cgroup_parent: String,
-    pub(super) volumes: Mounted,
+    pub(super) volumes: MountedVolumes,
 }
 
 impl ActionContext {
-    pub(super) fn new(deps: Arc<Dependencies>, source: Source, bundle: Bundle) -> Self {
+    pub(super) fn new(deps: Arc<Dependencies>, source: Source, bundle: PodBundle) -> Self {
         let objects: Arc<dyn Objects> = match &deps.cluster {
             Some(cluster) if source == Source::ApiServer => {
                 Arc::new(ApiObjects::new(cluster.clone(), bundle.pod().clone()))
             }
-            _ => bundle.companions().clone(),
+            _ => bundle.referenced_objects().clone(),
         };
         Self {
             events: deps.events.recorder(bundle.uid(), bundle.pod().full_name()),
@@ -91,10 +91,10 @@ impl ActionContext {
     }
 
     /// Takes a new version of the pod. Returns whether the ConfigMaps and Secrets that came with it have changed.
-    pub(super) fn update(&mut self, bundle: Bundle) -> bool {
-        let objects_changed = bundle.companions() != self.bundle.companions();
+    pub(super) fn update(&mut self, bundle: PodBundle) -> bool {
+        let objects_changed = bundle.referenced_objects() != self.bundle.referenced_objects();
         if objects_changed {
-            self.objects = bundle.companions().clone();
+            self.objects = bundle.referenced_objects().clone();
         }
         self.ephemeral_containers = ephemeral_containers(bundle.pod());
         self.bundle = bundle;
@@ -121,8 +121,8 @@ impl ActionContext {
         logs::path(&self.deps.node, &self.pod().full_name(), self.bundle.uid(), container, attempt)
     }
 
-    pub(super) fn probe_target<'a>(&'a self, container: &str, id: &'a ContainerId) -> Option<Subject<'a>> {
-        Some(Subject {
+    pub(super) fn probe_target<'a>(&'a self, container: &str, id: &'a ContainerId) -> Option<ProbeTarget<'a>> {
+        Some(ProbeTarget {
             runtime: self.deps.runtime.as_ref(),
             id,
             container: self.container(container)?,

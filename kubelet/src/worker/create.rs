@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::ignore_not_found;
 use mesolet_pod::PodExt;
 use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, PidNamespace, SandboxSpec};
 
@@ -40,7 +40,7 @@ impl ActionContext {
         // The pod's directory is created first and removed last, because it is how the rest is found after a crash.
         pod_dirs::create(node, uid).map_err(|error| dir_error(node.pod_dir(uid), error))?;
         let log_dir = logs::pod_dir(node, &pod.full_name(), uid);
-        logs::make_pod_dir(node, &log_dir).map_err(|error| dir_error(log_dir, error))?;
+        logs::create_pod_dir(node, &log_dir).map_err(|error| dir_error(log_dir, error))?;
         let cgroup_error =
             |error| PodError::new(Reason::FailedCreatePodContainer, format!("making the pod's cgroup: {error}"));
         let cgroup_parent = self.deps.cgroups.create(uid, pod, &settings.cgroups).await.map_err(cgroup_error)?;
@@ -50,7 +50,7 @@ impl ActionContext {
 
     pub(super) async fn run_sandbox(&self, attempt: u32) -> Input {
         let run = async {
-            spec::warn_of_dns(&self.pod_context());
+            spec::record_dns_warnings(&self.pod_context());
             let reason = Reason::FailedCreatePodSandBox;
             let spec = self.sandbox_spec(attempt, reason)?;
             let status = self.deps.runtime.run_sandbox(&spec).await.map_err(|error| PodError::new(reason, error))?;
@@ -116,7 +116,9 @@ impl ActionContext {
         let (runtime, cgroups, uid) = (&self.deps.runtime, &self.deps.cgroups, self.bundle.uid());
         let result = match checkpoint_error {
             Some(error) => Err(Error::Failed(error.to_string())),
-            None if runtime.sets_oom_group() => runtime.start_container(&id).await,
+            None if runtime.supports(mesolet_runtime::RuntimeCapability::OomGroup) => {
+                runtime.start_container(&id).await
+            }
             None => cgroups.start_with_oom_group(uid, self.pod(), Box::pin(runtime.start_container(&id))).await,
         };
         // If the container has a process, the interrupted start succeeded, and the container must not run again.
@@ -176,5 +178,5 @@ fn config_error(error: impl std::fmt::Display) -> PodError {
 /// The file can exist already, from a container that was removed before it started or from another incarnation.
 fn reset_log(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    unless_absent(fs::remove_file(path)).map(drop)
+    ignore_not_found(fs::remove_file(path)).map(drop)
 }

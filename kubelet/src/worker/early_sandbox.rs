@@ -7,7 +7,7 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use mesolet_daemon::crash;
 use mesolet_kubeapi::trace::Trace;
-use mesolet_pod::{Bundle, PodExt, requests};
+use mesolet_pod::{PodBundle, PodExt, requests};
 use mesolet_podsource::Source;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -40,8 +40,11 @@ impl EarlySandbox {
             && PodSpec { node_name: None, ..bound.pod_spec().clone() } == *expected.pod_spec()
     }
 
-    pub(crate) fn start(deps: Arc<Dependencies>, bundle: Bundle) -> Self {
-        let (trace, span) = (Trace::of(bundle.pod()), tracing::error_span!("pod", pod = %bundle.pod().full_name()));
+    pub(crate) fn start(deps: Arc<Dependencies>, bundle: PodBundle) -> Self {
+        let (trace, span) = (
+            Trace::if_annotated(bundle.pod(), mesolet_podsource::TRACE_START_ANNOTATION),
+            tracing::error_span!("pod", pod = %bundle.pod().full_name()),
+        );
         let (context, dirs_done) = (ActionContext::new(deps, Source::ApiServer, bundle), CancellationToken::new());
         let (task_context, creating_dirs) = (context.clone(), dirs_done.clone().drop_guard());
         let run = async move {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Mutex;
 
-use mesolet_pod::Bundle;
+use mesolet_pod::PodBundle;
 use mesolet_podsource::Removal;
 use tokio::sync::Notify;
 
@@ -15,7 +15,7 @@ use crate::sync::lock;
 
 #[derive(Debug)]
 pub(crate) enum Message {
-    Update(Bundle),
+    Update(PodBundle),
     ResizeRequested(bool),
     Admission(Result<(), PodError>),
     Evict(Eviction),
@@ -30,7 +30,7 @@ pub(crate) enum Message {
 /// The messages that the worker has not read yet.
 #[derive(Default)]
 pub(super) struct Unread {
-    pub(super) update: Option<Bundle>,
+    pub(super) update: Option<PodBundle>,
     pub(super) resize_requested: Option<bool>,
     pub(super) admission: Option<Result<(), PodError>>,
     pub(super) eviction: Option<Eviction>,

@@ -28,7 +28,7 @@ use futures::future::{AbortHandle, Abortable, BoxFuture};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use mesolet_kubeapi::trace::{self, Trace};
-use mesolet_pod::Bundle;
+use mesolet_pod::PodBundle;
 use mesolet_podsource::Source;
 use tokio::sync::mpsc;
 
@@ -73,7 +73,7 @@ struct Worker {
 pub(crate) async fn run(
     deps: Arc<Dependencies>,
     source: Source,
-    bundle: Bundle,
+    bundle: PodBundle,
     mailbox: Arc<Mailbox>,
     start: StartingPoint,
 ) {
@@ -94,7 +94,11 @@ pub(crate) async fn run(
     let (probe_results, mut probed) = mpsc::channel(1);
     let mut worker = Worker {
         planner: Planner::new(context.bundle.pod().clone(), config, recovered, context.started),
-        trace: if is_recovering { None } else { Trace::of(context.pod()) },
+        trace: if is_recovering {
+            None
+        } else {
+            Trace::if_annotated(context.pod(), mesolet_podsource::TRACE_START_ANNOTATION)
+        },
         context,
         mailbox,
         checkpoint,

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodStatus};
-use mesolet_pod::{Bundle, PodExt};
+use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Source;
 
 use super::context::Dependencies;
@@ -20,7 +20,7 @@ pub(crate) async fn run(
     deps: &Dependencies,
     remover: &PodRemover,
     source: Source,
-    mut bundle: Bundle,
+    mut bundle: PodBundle,
     mailbox: &Mailbox,
     message: &str,
 ) {

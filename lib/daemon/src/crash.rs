@@ -1,7 +1,7 @@
 //! Tells the next process what this one was working on when it crashed.
 //!
-//! Work runs in a scope with a name, such as a pod's UID. After [`watch`], a panic, a fatal signal or a hang in a scope
-//! writes its name to a file. An abort and a stack overflow are fatal signals.
+//! Work runs in a scope with a name, such as a pod's UID. After [`start_recording`], a panic, a fatal signal or a
+//! hang in a scope writes its name to a file. An abort and a stack overflow are fatal signals.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -89,7 +89,7 @@ pub fn spawn_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
 
 /// Returns the crash that an earlier process left at `path`, and records this process's there. Only the first call in
 /// a process has any effect.
-pub fn watch(path: &Path) -> io::Result<Option<Crash>> {
+pub fn start_recording(path: &Path) -> io::Result<Option<Crash>> {
     if FILE.get().is_some() {
         return Ok(None);
     }
@@ -105,7 +105,7 @@ pub fn watch(path: &Path) -> io::Result<Option<Crash>> {
 
 /// A watchdog: unless this is called again `within` that time, the main thread's scope is recorded as a hang. The next
 /// call clears that record, so it remains only if the process is killed first.
-pub fn expect_progress(within: Duration) {
+pub fn reset_watchdog(within: Duration) {
     let Some(file) = FILE.get() else { return };
     if HUNG.swap(false, SeqCst) && !CRASHED.load(SeqCst) {
         _ = file.write_all_at(&BLANK, 0);
@@ -215,7 +215,7 @@ mod tests {
             "hang" => sync_scope("pod-1", hang),
             "pause" => {
                 sync_scope("pod-1", hang);
-                expect_progress(Duration::from_secs(3600));
+                reset_watchdog(Duration::from_secs(3600));
             }
             _ => {
                 tokio::spawn(scope("pod-1", std::future::pending::<()>()));
@@ -229,7 +229,7 @@ mod tests {
     async fn a_crash_names_the_work_in_which_it_happened_and_no_other() {
         if let (Ok(how), Some(path)) = (std::env::var(HOW), std::env::var_os(PATH)) {
             nix::sys::prctl::set_dumpable(false).unwrap();
-            watch(Path::new(&path)).unwrap();
+            start_recording(Path::new(&path)).unwrap();
             return fail(&how).await;
         }
         let dir = tempfile::tempdir().unwrap();

@@ -7,13 +7,13 @@ const MAX_BURST: Duration = Duration::from_secs(60);
 
 /// Decides when to [`release`] memory: once work has paused for two seconds, or has gone on for a minute.
 #[derive(Debug, Default)]
-pub struct Lull {
+pub struct IdleTimer {
     /// The times of the first and the latest activity in the current burst.
     burst: Option<(Instant, Instant)>,
 }
 
-impl Lull {
-    pub fn put_off(&mut self, now: Instant) {
+impl IdleTimer {
+    pub fn record_activity(&mut self, now: Instant) {
         self.burst = Some((self.burst.map_or(now, |(first, _)| first), now));
     }
 
@@ -22,7 +22,7 @@ impl Lull {
     }
 
     /// Returns true once for each burst, when the deadline has passed.
-    pub fn has_come(&mut self, now: Instant) -> bool {
+    pub fn poll_due(&mut self, now: Instant) -> bool {
         self.deadline().is_some_and(|time| time <= now) && self.burst.take().is_some()
     }
 }
@@ -53,13 +53,13 @@ mod tests {
 
     #[test]
     fn the_timer_fires_once_after_a_pause_and_also_when_work_never_pauses() {
-        let (mut timer, start) = (Lull::default(), Instant::now());
+        let (mut timer, start) = (IdleTimer::default(), Instant::now());
         let second = |number| start + Duration::from_secs(number);
         let fired = (0..100).filter(|&number| {
-            timer.put_off(second(number));
-            timer.has_come(second(number))
+            timer.record_activity(second(number));
+            timer.poll_due(second(number))
         });
         assert_eq!(Vec::from_iter(fired), [60]);
-        assert_eq!([100, 101, 102].map(|number| timer.has_come(second(number))), [false, true, false]);
+        assert_eq!([100, 101, 102].map(|number| timer.poll_due(second(number))), [false, true, false]);
     }
 }

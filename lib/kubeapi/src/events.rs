@@ -25,9 +25,8 @@ const INTERVAL_AFTER_BURST: Duration = Duration::from_secs(300);
 const POD_START_REASONS: [&str; 4] = ["Scheduled", "Pulled", "Created", "Started"];
 const POD_START_DELAY: Duration = Duration::from_millis(500);
 
-/// An event's `involvedObject`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum About {
+pub enum InvolvedObject {
     Pod { name: PodName, uid: PodUid, field_path: Option<String> },
     Node(String),
     Claim { name: PodName, uid: String },
@@ -35,7 +34,7 @@ pub enum About {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Event {
-    pub about: About,
+    pub about: InvolvedObject,
     pub warning: bool,
     pub reason: &'static str,
     pub message: String,
@@ -115,10 +114,14 @@ impl EventWriter {
 
     async fn send(&self, event: &Event, series: &Series) -> kube::Result<()> {
         let (kind, namespace, name, uid, field_path) = match event.about.clone() {
-            About::Pod { name, uid, field_path } => ("Pod", Some(name.namespace), name.name, uid.into(), field_path),
-            About::Claim { name, uid } => ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None),
+            InvolvedObject::Pod { name, uid, field_path } => {
+                ("Pod", Some(name.namespace), name.name, uid.into(), field_path)
+            }
+            InvolvedObject::Claim { name, uid } => {
+                ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None)
+            }
             // `kubectl describe node` looks for the name in the place of the UID.
-            About::Node(name) => ("Node", None, name.clone(), name, None),
+            InvolvedObject::Node(name) => ("Node", None, name.clone(), name, None),
         };
         let events = Api::<api::Event>::namespaced(self.client.clone(), namespace.as_deref().unwrap_or("default"));
         let stem = name[..name.floor_char_boundary(230)].trim_end_matches(['-', '.']);

@@ -18,10 +18,6 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub fn of(pod: &Pod) -> Option<Self> {
-        Self::if_annotated(pod, "k8s.mesosphere.io/trace-start")
-    }
-
     /// Starts a trace now, if the pod has this annotation with the value `true`.
     pub fn if_annotated(pod: &Pod, annotation: &str) -> Option<Self> {
         let wanted = pod.metadata.annotations.as_ref()?.get(annotation)? == "true";

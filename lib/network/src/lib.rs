@@ -30,7 +30,6 @@ mod routes;
 
 pub use changes::clean_up;
 pub use fetched::{BRIDGE_PLUGINS, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
-pub use mesolet_config::ClusterNetworkOptions as Options;
-pub use node::{Plan, run};
+pub use node::{NodeNetwork, run};
 pub use programs::find_program;
 pub use routes::keep_routes;

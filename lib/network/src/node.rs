@@ -29,14 +29,14 @@ use crate::routes::{RESYNC_PERIOD, Routes, owner_tag};
 const RETRY_PERIOD: Duration = Duration::from_secs(2);
 
 /// What [`run`] needs.
-pub struct Plan {
+pub struct NodeNetwork {
     pub options: ClusterNetworkOptions,
     pub node_name: String,
     pub node_ip: IpAddr,
     /// Private to this node. It is created if necessary.
     pub state_dir: PathBuf,
     /// Where a fetched kube-proxy is, and where its log goes instead of `state_dir`.
-    pub sandbox: Option<PathBuf>,
+    pub fetch_dir: Option<PathBuf>,
     pub runtime: Arc<dyn PodNetwork>,
     /// A connection with the node's credentials.
     pub api: Connection,
@@ -57,26 +57,26 @@ enum PodLocation {
 }
 
 /// Dropping the future stops kube-proxy, and leaves routes and rules as they are.
-pub async fn run(plan: Plan) -> Infallible {
+pub async fn run(node: NodeNetwork) -> Infallible {
     let pods = watch::Sender::new(PodLocation::Unknown);
     tokio::select! {
-        never = follow_pod_cidr(&plan, &pods) => never,
-        never = run_proxy_and_peering(&plan, pods.subscribe()) => never,
+        never = follow_pod_cidr(&node, &pods) => never,
+        never = run_proxy_and_peering(&node, pods.subscribe()) => never,
     }
 }
 
 /// Gives the Node's pod CIDR to the runtime, and again at each resync, which restores the bridge's rules after a
 /// firewall reload.
-async fn follow_pod_cidr(plan: &Plan, pods: &watch::Sender<PodLocation>) -> Infallible {
-    let nodes = Api::<Node>::all(plan.api.client(Rate::UNLIMITED));
-    let mut own = mesolet_kubeapi::watch(nodes, &format!("metadata.name={}", plan.node_name));
+async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) -> Infallible {
+    let nodes = Api::<Node>::all(node.api.client(Rate::UNLIMITED));
+    let mut own = mesolet_kubeapi::watch(nodes, &format!("metadata.name={}", node.node_name));
     let (mut range, mut wait, mut errors) = (None, RESYNC_PERIOD, ErrorLog::default());
     loop {
         let next_change = async {
             while let Some(watched) = own.next().await {
                 let current = match watched {
                     Watched::Listed(nodes) => nodes.first().map(pod_cidr),
-                    Watched::Applied(node) => Some(pod_cidr(&node)),
+                    Watched::Applied(object) => Some(pod_cidr(&object)),
                     // Pods keep their addresses until the Node comes back with another range.
                     Watched::Deleted(_) | Watched::Failed(_) => None,
                 };
@@ -91,7 +91,7 @@ async fn follow_pod_cidr(plan: &Plan, pods: &watch::Sender<PodLocation>) -> Infa
             None => continue,
             Some(None) => Some(PodLocation::Elsewhere),
             Some(Some(cidr)) => {
-                let bridged = plan.runtime.set_pod_cidr(cidr).await;
+                let bridged = node.runtime.set_pod_cidr(cidr).await;
                 let bridged = errors.check(format_args!("cannot put pods on {cidr}"), bridged);
                 bridged.map(|bridged| if bridged { PodLocation::OnBridge(cidr) } else { PodLocation::Elsewhere })
             }
@@ -100,33 +100,33 @@ async fn follow_pod_cidr(plan: &Plan, pods: &watch::Sender<PodLocation>) -> Infa
         if let Some(found) = found {
             if let PodLocation::OnBridge(cidr) = found {
                 let mut former = Vec::new();
-                if let Err(error) = Changes::update(&plan.state_dir, |changes| former = changes.set_pod_cidr(cidr)) {
+                if let Err(error) = Changes::update(&node.state_dir, |changes| former = changes.set_pod_cidr(cidr)) {
                     warn!("cannot record the node's pod CIDR: {error}");
                 }
-                plan.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
+                node.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
             }
             pods.send_if_modified(|pods| std::mem::replace(pods, found) != found);
         }
     }
 }
 
-async fn run_proxy_and_peering(plan: &Plan, mut pods: watch::Receiver<PodLocation>) -> Infallible {
-    let (mut kubeconfig, mut restores) = (plan.proxy_kubeconfig.clone(), plan.api.restores());
+async fn run_proxy_and_peering(node: &NodeNetwork, mut pods: watch::Receiver<PodLocation>) -> Infallible {
+    let (mut kubeconfig, mut restores) = (node.proxy_kubeconfig.clone(), node.api.restores());
     loop {
         let (file, location) = (kubeconfig.borrow_and_update().clone(), *pods.borrow_and_update());
         let own_pods = if let PodLocation::OnBridge(cidr) = location { Some(cidr) } else { None };
         let file = file.as_deref().filter(|_| location != PodLocation::Unknown);
         let proxy = async {
-            let Some(kubeconfig) = file.filter(|_| plan.options.run_proxy) else { return pending().await };
-            let Plan { options, node_name, node_ip, state_dir, sandbox, .. } = plan;
-            let fetch_dir = sandbox.as_deref();
+            let Some(kubeconfig) = file.filter(|_| node.options.run_proxy) else { return pending().await };
+            let NodeNetwork { options, node_name, node_ip, state_dir, fetch_dir, .. } = node;
+            let fetch_dir = fetch_dir.as_deref();
             Proxy { options, node_name, node_ip: *node_ip, state_dir, fetch_dir, kubeconfig, own_pods }
                 .supervise()
                 .await
         };
         let peering = async {
             let Some((kubeconfig, own_pods)) = file.zip(own_pods) else { return pending().await };
-            maintain_peering(plan, kubeconfig, own_pods).await
+            maintain_peering(node, kubeconfig, own_pods).await
         };
         tokio::select! {
             never = proxy => return never,
@@ -139,16 +139,16 @@ async fn run_proxy_and_peering(plan: &Plan, mut pods: watch::Receiver<PodLocatio
     }
 }
 
-async fn maintain_peering(plan: &Plan, kubeconfig: &Path, own_pods: IpNet) -> Infallible {
-    let tag = owner_tag(&format!("{} {}", plan.node_name, plan.state_dir.display()));
-    let recorded = Changes::read(&plan.state_dir).and_then(|changes| changes.peering);
+async fn maintain_peering(node: &NodeNetwork, kubeconfig: &Path, own_pods: IpNet) -> Infallible {
+    let tag = owner_tag(&format!("{} {}", node.node_name, node.state_dir.display()));
+    let recorded = Changes::read(&node.state_dir).and_then(|changes| changes.peering);
     if let Some((tag, pods)) = recorded.filter(|&old| old != (tag, own_pods)) {
         undo_peering(tag, pods).await;
     }
     let mut errors = ErrorLog::default();
     let mut peers = loop {
         let prepare = async {
-            Changes::update(&plan.state_dir, |changes| changes.peering = Some((tag, own_pods)))?;
+            Changes::update(&node.state_dir, |changes| changes.peering = Some((tag, own_pods)))?;
             let config = kubeconfig::load(kubeconfig).await.map_err(io::Error::other)?;
             Connection::new(config).map_err(|error| io::Error::other(explain(&error)))
         };
@@ -166,7 +166,7 @@ async fn maintain_peering(plan: &Plan, kubeconfig: &Path, own_pods: IpNet) -> In
         // Rules before routes: a connection opened in between would stay masqueraded until it closed.
         let synced = firewall.sync(peers).await;
         errors.check("other nodes see pods under this node's address", synced);
-        if plan.options.install_routes {
+        if node.options.install_routes {
             routes.sync(peers).await;
         }
     }

@@ -8,29 +8,29 @@ use crate::PodUid;
 
 /// A defaulted, valid pod with an identity. Cheap to clone.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Bundle {
+pub struct PodBundle {
     uid: PodUid,
     pod: Arc<Pod>,
-    objects: Arc<Companions>,
+    objects: Arc<ReferencedObjects>,
 }
 
 /// The ConfigMaps and Secrets of the pod's namespace that it refers to, where no API server holds them.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Companions {
+pub struct ReferencedObjects {
     pub config_maps: Vec<ConfigMap>,
     /// With `stringData` already folded into `data`.
     pub secrets: Vec<Secret>,
 }
 
-impl Bundle {
+impl PodBundle {
     /// Writes `uid` into the pod's metadata, so that the two never differ.
-    pub fn new(uid: PodUid, mut pod: Pod, objects: Companions) -> Self {
+    pub fn new(uid: PodUid, mut pod: Pod, objects: ReferencedObjects) -> Self {
         pod.metadata.uid = Some(uid.to_string());
         Self { uid, pod: Arc::new(pod), objects: Arc::new(objects) }
     }
 
     /// For a pod from an API server, which already has its UID. The pod is not copied.
-    pub fn shared(pod: Arc<Pod>) -> Option<Self> {
+    pub fn from_api_server(pod: Arc<Pod>) -> Option<Self> {
         Some(Self { uid: PodUid::new(pod.metadata.uid.clone()?).ok()?, pod, objects: Arc::default() })
     }
 
@@ -42,7 +42,7 @@ impl Bundle {
         &self.pod
     }
 
-    pub fn companions(&self) -> &Arc<Companions> {
+    pub fn referenced_objects(&self) -> &Arc<ReferencedObjects> {
         &self.objects
     }
 }

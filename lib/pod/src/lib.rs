@@ -32,7 +32,7 @@ pub mod support;
 mod units;
 mod validate;
 
-pub use bundle::{Bundle, Companions};
+pub use bundle::{PodBundle, ReferencedObjects};
 pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, PodName, PodUid};
@@ -42,4 +42,4 @@ pub use problem::{FieldPath, Problem, Problems, printable};
 pub use qos::QosClass;
 pub use quantity::{InvalidQuantity, Quantity};
 pub use units::{Bytes, Mebibytes, Millicpus};
-pub use validate::{validate, validate_companions};
+pub use validate::{validate, validate_referenced_objects};

@@ -75,7 +75,7 @@ impl Selector {
 
     /// Applies `matchLabelKeys`, or `mismatchLabelKeys` if `same` is false. A key that the selector already has is
     /// skipped: the API server has applied it, with the pod's labels at creation.
-    pub fn with_keys(mut self, keys: Option<&[String]>, own: &Labels, same: bool) -> Self {
+    pub fn with_label_keys(mut self, keys: Option<&[String]>, own: &Labels, same: bool) -> Self {
         for (key, value) in keys.unwrap_or_default().iter().filter_map(|key| own.get_key_value(key)) {
             if self.0.iter().all(|(known, _)| known != key) {
                 let values = [value.clone()].into();
@@ -100,7 +100,7 @@ impl Selector {
 
     /// The keys that every match must have, each with its allowed values. Any of them can serve as the key into an
     /// index.
-    pub fn anchors(&self) -> impl Iterator<Item = (&str, &BTreeSet<String>)> {
+    pub fn required_values(&self) -> impl Iterator<Item = (&str, &BTreeSet<String>)> {
         self.0
             .iter()
             .filter_map(|(key, it)| if let Requirement::In(values) = it { Some((&**key, values)) } else { None })
@@ -213,7 +213,8 @@ mod tests {
     fn an_absent_selector_matches_nothing_and_label_keys_narrow_an_empty_one() {
         assert!(!Selector::new(None).matches(&labels()));
         let keys = ["rack".to_owned(), "absent".to_owned()];
-        let narrowed = |same| Selector::new(Some(&LabelSelector::default())).with_keys(Some(&keys), &labels(), same);
+        let narrowed =
+            |same| Selector::new(Some(&LabelSelector::default())).with_label_keys(Some(&keys), &labels(), same);
         assert!(narrowed(true).matches(&labels()) && !narrowed(true).matches(&Labels::new()));
         assert!(!narrowed(false).matches(&labels()));
     }

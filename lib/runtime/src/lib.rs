@@ -43,9 +43,7 @@ pub use connect::{connect, daemon_pid, run_if_starter};
 pub use docker::release_network;
 pub use error::{Error, Result};
 pub use id::{ContainerId, SandboxId};
-pub use mesolet_config::{
-    CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind as Kind, RuntimeOptions as Options,
-};
+pub use mesolet_config::{CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
 pub use mesolet_network::host_ports::{PortMapping, Protocol};
 pub use spec::{
     ContainerSpec, CpuQuota, Dns, Labels, Mount, PidNamespace, Profile, Propagation, RegistryAuth, Resources,
@@ -57,8 +55,3 @@ pub use status::{
 };
 pub use streams::{Streams, TerminalSize, Tunnel};
 pub use traits::{ContainerService, ImageService, Runtime, RuntimeCapability, StreamService};
-
-/// The name of the CNI network that the operator has configured in `dir`, and the plugins that it runs.
-pub fn installed_network(dir: &std::path::Path) -> Result<Option<(String, Vec<String>)>> {
-    Ok(mesolet_network::cni::config::installed(dir)?.map(|network| (network.name.clone(), network.plugin_types())))
-}

@@ -38,10 +38,6 @@ pub trait Runtime: ContainerService + ImageService + StreamService + PodNetwork 
     fn supports(&self, capability: RuntimeCapability) -> bool {
         self.capabilities().contains(&capability)
     }
-
-    fn sets_oom_group(&self) -> bool {
-        self.supports(RuntimeCapability::OomGroup)
-    }
 }
 
 /// Sandboxes and containers, as in CRI's `RuntimeService`.

@@ -1,4 +1,4 @@
-//! The headers that name a stream. All of a direction's blocks are one zlib stream, with a preset dictionary.
+//! The headers that identify a stream. All header blocks in one direction form one zlib stream, with a preset dictionary.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,12 +6,10 @@ use std::io;
 use bytes::{Buf, BufMut};
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
 
-use crate::violation;
-
 /// Names are in lower case.
 pub type Headers = BTreeMap<String, String>;
 
-/// The most that a block may inflate to. Kubernetes sends under a hundred bytes.
+/// The largest size of a decompressed block. Kubernetes sends under a hundred bytes.
 const MAX_BLOCK: usize = 16 * 1024;
 
 // The protocol fixes the dictionary: these words, each after its length, and then this text.
@@ -31,6 +29,10 @@ const TEXT: &str = "\
     e/png,image/jpg,image/gif,application/xml,application/xhtml+xml,text/plain,text/javascript,publicpri\
     vatemax-age=gzip,deflate,sdchcharset=utf-8charset=iso-8859-1,utf-,*,enq=0.";
 
+pub(crate) fn protocol_error(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message.into())
+}
+
 fn dictionary() -> Vec<u8> {
     let mut dictionary = Vec::new();
     WORDS.split('|').for_each(|word| put_text(&mut dictionary, word));
@@ -48,50 +50,50 @@ fn take_text(block: &mut &[u8]) -> Option<String> {
     Some(String::from_utf8_lossy(block.split_off(..length)?).into_owned())
 }
 
-pub(crate) struct Packer(Compress);
+pub(crate) struct Compressor(Compress);
 
-impl Packer {
+impl Compressor {
     pub(crate) fn new() -> io::Result<Self> {
         let mut zlib = Compress::new(Compression::fast(), true);
         zlib.set_dictionary(&dictionary())?;
         Ok(Self(zlib))
     }
 
-    pub(crate) fn pack(&mut self, headers: &Headers) -> io::Result<Vec<u8>> {
+    pub(crate) fn compress(&mut self, headers: &Headers) -> io::Result<Vec<u8>> {
         let mut block = (headers.len() as u32).to_be_bytes().to_vec();
         headers.iter().flat_map(|(name, value)| [name, value]).for_each(|text| put_text(&mut block, text));
-        // More than the worst case, so that one call does it all.
-        let mut packed = Vec::with_capacity(2 * block.len() + 64);
-        self.0.compress_vec(&block, &mut packed, FlushCompress::Sync)?;
-        Ok(packed)
+        // Larger than the worst case, so that one call is enough.
+        let mut compressed = Vec::with_capacity(2 * block.len() + 64);
+        self.0.compress_vec(&block, &mut compressed, FlushCompress::Sync)?;
+        Ok(compressed)
     }
 }
 
-pub(crate) struct Unpacker(Decompress);
+pub(crate) struct Decompressor(Decompress);
 
-impl Unpacker {
+impl Decompressor {
     pub(crate) fn new() -> Self {
         Self(Decompress::new(true))
     }
 
-    pub(crate) fn unpack(&mut self, packed: &[u8]) -> io::Result<Headers> {
+    pub(crate) fn decompress(&mut self, compressed: &[u8]) -> io::Result<Headers> {
         let mut block = Vec::with_capacity(MAX_BLOCK);
         let start = self.0.total_in();
-        if let Err(error) = self.0.decompress_vec(packed, &mut block, FlushDecompress::Sync) {
+        if let Err(error) = self.0.decompress_vec(compressed, &mut block, FlushDecompress::Sync) {
             error.needs_dictionary().ok_or(error)?;
             self.0.set_dictionary(&dictionary())?;
-            let rest = packed.get((self.0.total_in() - start) as usize..).unwrap_or_default();
+            let rest = compressed.get((self.0.total_in() - start) as usize..).unwrap_or_default();
             self.0.decompress_vec(rest, &mut block, FlushDecompress::Sync)?;
         }
         if block.len() >= MAX_BLOCK {
-            return Err(violation(format!("a stream's headers exceed {MAX_BLOCK} bytes")));
+            return Err(protocol_error(format!("a stream's headers exceed {MAX_BLOCK} bytes")));
         }
         let mut block = &block[..];
         let parse = |block: &mut &[u8]| -> Option<Headers> {
             let count = block.try_get_u32().ok()?;
             (0..count).map(|_| Some((take_text(block)?.to_ascii_lowercase(), take_text(block)?))).collect()
         };
-        parse(&mut block).ok_or_else(|| violation("a stream's headers are cut short"))
+        parse(&mut block).ok_or_else(|| protocol_error("a stream's headers are truncated"))
     }
 }
 
@@ -105,17 +107,22 @@ mod tests {
 
     #[test]
     fn the_dictionary_has_the_checksum_that_peers_expect() {
-        let first = Packer::new().unwrap().pack(&Headers::new()).unwrap();
+        let first = Compressor::new().unwrap().compress(&Headers::new()).unwrap();
         assert_eq!(first[2..6], 0xe3c6_a7c2_u32.to_be_bytes());
     }
 
     #[test]
-    fn blocks_build_on_earlier_ones_and_may_not_inflate_without_bound() {
-        let (mut packer, mut unpacker) = (Packer::new().unwrap(), Unpacker::new());
+    fn blocks_share_one_compression_state() {
+        let (mut compressor, mut decompressor) = (Compressor::new().unwrap(), Decompressor::new());
         for headers in [header("stdin"), Headers::new(), header("stdin")] {
-            assert_eq!(unpacker.unpack(&packer.pack(&headers).unwrap()).unwrap(), headers);
+            assert_eq!(decompressor.decompress(&compressor.compress(&headers).unwrap()).unwrap(), headers);
         }
-        let error = unpacker.unpack(&packer.pack(&header(&"x".repeat(1 << 20))).unwrap()).unwrap_err();
+    }
+
+    #[test]
+    fn a_block_that_inflates_past_the_limit_is_refused() {
+        let (mut compressor, mut decompressor) = (Compressor::new().unwrap(), Decompressor::new());
+        let error = decompressor.decompress(&compressor.compress(&header(&"x".repeat(1 << 20))).unwrap()).unwrap_err();
         assert!(error.to_string().contains("exceed"), "{error}");
     }
 }

@@ -11,13 +11,13 @@ use tokio_util::codec::{Decoder, Encoder};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::frame::{CANCELLED, Frame, REFUSED, Reading, Writing};
-use crate::{Headers, violation};
+use crate::frame::{CANCEL, Frame, FrameDecoder, FrameEncoder, REFUSED_STREAM};
+use crate::headers::{Headers, protocol_error};
 
 /// The most streams that a client may have open in one session. A forwarded connection takes two.
 pub const MAX_STREAMS: usize = 1024;
 
-/// How many frames may wait to be written, and how many pieces may wait for each stream's reader.
+/// How many frames may wait to be written, and how many chunks may wait for each stream's reader.
 const WRITE_QUEUE: usize = 32;
 const READ_QUEUE: usize = 4;
 const READ_BUFFER: usize = 16 * 1024;
@@ -51,11 +51,11 @@ pub struct Writer {
 
 struct Shared {
     outgoing: mpsc::Sender<Frame>,
-    streams: Mutex<HashMap<u32, Entry>>,
+    streams: Mutex<HashMap<u32, StreamState>>,
     closed: CancellationToken,
 }
 
-struct Entry {
+struct StreamState {
     input: Option<mpsc::Sender<Bytes>>,
     reset: CancellationToken,
 }
@@ -71,36 +71,36 @@ impl Session {
 
     fn new(connection: impl AsyncRead + AsyncWrite + Send + 'static, is_server: bool) -> Self {
         let (outgoing, frames) = mpsc::channel(WRITE_QUEUE);
-        // It has room for every stream, so that the reader never waits for `accept`.
+        // The queue has room for every stream, so that the reader never waits for `accept`.
         let (accept, accepted) = mpsc::channel(MAX_STREAMS);
         let shared = Arc::new(Shared { outgoing, streams: Mutex::default(), closed: CancellationToken::new() });
-        let own = shared.clone();
+        let task_shared = shared.clone();
         let task = tokio::spawn(async move {
             let (reader, writer) = tokio::io::split(connection);
             let writing = async {
-                // What the peer sent before it went away is still to be read.
+                // After a write error, reading continues: the peer may have sent data before it closed.
                 let _ = write(writer, frames).await;
                 std::future::pending().await
             };
             let outcome = tokio::select! {
-                outcome = own.read(reader, is_server.then_some(accept)) => outcome,
+                outcome = task_shared.read(reader, is_server.then_some(accept)) => outcome,
                 outcome = writing => outcome,
             };
             if let Err(error) = outcome {
-                tracing::debug!(%error, "a SPDY session broke");
+                tracing::debug!(%error, "a SPDY session failed");
             }
-            own.close();
+            task_shared.close();
         });
         Self { shared, accepted, next_id: 1, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// For a client. The stream can be used at once; a refusal shows as its end.
+    /// For a client. The stream can be used at once; if the server refuses it, its input ends.
     pub async fn open(&mut self, headers: &[(&str, &str)]) -> Result<Stream, Closed> {
         let id = self.next_id;
         self.next_id += 2;
         let headers: Headers = headers.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
         let stream = self.shared.add(id, headers.clone());
-        stream.output.put(Frame::Open { id, headers, last: false }).await?;
+        stream.output.send_frame(Frame::SynStream { id, headers, fin: false }).await?;
         Ok(stream)
     }
 
@@ -109,7 +109,7 @@ impl Session {
         self.accepted.recv().await
     }
 
-    /// Completes when the peer has gone.
+    /// Completes when the connection has closed.
     pub async fn closed(&self) {
         self.shared.closed.cancelled().await;
     }
@@ -122,7 +122,7 @@ impl Drop for Session {
 }
 
 impl Shared {
-    fn streams(&self) -> MutexGuard<'_, HashMap<u32, Entry>> {
+    fn streams(&self) -> MutexGuard<'_, HashMap<u32, StreamState>> {
         self.streams.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -134,7 +134,7 @@ impl Shared {
     fn add(self: &Arc<Self>, id: u32, headers: Headers) -> Stream {
         let (sender, input) = mpsc::channel(READ_QUEUE);
         let reset = self.closed.child_token();
-        self.streams().insert(id, Entry { input: Some(sender), reset: reset.clone() });
+        self.streams().insert(id, StreamState { input: Some(sender), reset: reset.clone() });
         Stream { headers, input, output: Writer { id, shared: self.clone(), reset, finished: false } }
     }
 
@@ -143,10 +143,10 @@ impl Shared {
         mut reader: impl AsyncRead + Unpin,
         accept: Option<mpsc::Sender<Stream>>,
     ) -> io::Result<()> {
-        let (mut reading, mut buffer) = (Reading::new(), BytesMut::new());
+        let (mut decoder, mut buffer) = (FrameDecoder::new(), BytesMut::new());
         let mut last_id = 0;
         loop {
-            let Some(frame) = reading.decode(&mut buffer)? else {
+            let Some(frame) = decoder.decode(&mut buffer)? else {
                 buffer.reserve(READ_BUFFER);
                 if reader.read_buf(&mut buffer).await? == 0 {
                     return Ok(());
@@ -154,37 +154,40 @@ impl Shared {
                 continue;
             };
             match frame {
-                Frame::Open { id, .. } if id <= last_id => return Err(violation("a stream's ID was used before")),
-                Frame::Open { id, headers, last } => {
+                Frame::SynStream { id, .. } if id <= last_id => {
+                    return Err(protocol_error("a stream's ID was used before"));
+                }
+                Frame::SynStream { id, headers, fin } => {
                     last_id = id;
                     let has_room = self.streams().len() < MAX_STREAMS;
                     match accept.as_ref().filter(|_| has_room).and_then(|accept| accept.try_reserve().ok()) {
-                        Some(place) => {
+                        Some(permit) => {
                             let stream = self.add(id, headers);
-                            let _ = self.outgoing.send(Frame::Reply { id, last: false }).await;
-                            self.deliver(id, Bytes::new(), last).await;
-                            place.send(stream);
+                            let _ = self.outgoing.send(Frame::SynReply { id, fin: false }).await;
+                            self.deliver(id, Bytes::new(), fin).await;
+                            permit.send(stream);
                         }
-                        None => _ = self.outgoing.send(Frame::Reset { id, status: REFUSED }).await,
+                        None => _ = self.outgoing.send(Frame::RstStream { id, status: REFUSED_STREAM }).await,
                     }
                 }
-                Frame::Reply { id, last } => self.deliver(id, Bytes::new(), last).await,
-                Frame::Data { id, bytes, last } => self.deliver(id, bytes, last).await,
-                Frame::Reset { id, .. } => {
+                Frame::SynReply { id, fin } => self.deliver(id, Bytes::new(), fin).await,
+                Frame::Data { id, bytes, fin } => self.deliver(id, bytes, fin).await,
+                Frame::RstStream { id, .. } => {
                     if let Some(entry) = self.streams().remove(&id) {
                         entry.reset.cancel();
                     }
                 }
-                // This side sends no ping of its own, so none is an echo. If the queue is full, data will do as well.
+                // This side never sends a ping first, so every ping needs an echo. If the queue is full, the queued
+                // data shows just as well that this side is alive.
                 ping @ Frame::Ping(_) => _ = self.outgoing.try_send(ping),
             }
         }
     }
 
-    /// Data for a stream that is closed here may have been on its way, and is dropped.
-    async fn deliver(&self, id: u32, bytes: Bytes, last: bool) {
+    /// Data for a stream that this side has closed is dropped: it may have been in flight at the time.
+    async fn deliver(&self, id: u32, bytes: Bytes, fin: bool) {
         let input =
-            self.streams().get_mut(&id).and_then(|entry| if last { entry.input.take() } else { entry.input.clone() });
+            self.streams().get_mut(&id).and_then(|entry| if fin { entry.input.take() } else { entry.input.clone() });
         if let Some(input) = input.filter(|_| !bytes.is_empty()) {
             let _ = input.send(bytes).await;
         }
@@ -192,9 +195,9 @@ impl Shared {
 }
 
 async fn write(mut writer: impl AsyncWrite + Unpin, mut frames: mpsc::Receiver<Frame>) -> io::Result<()> {
-    let (mut writing, mut batch, mut buffer) = (Writing::new()?, Vec::new(), BytesMut::new());
+    let (mut encoder, mut batch, mut buffer) = (FrameEncoder::new()?, Vec::new(), BytesMut::new());
     while frames.recv_many(&mut batch, WRITE_QUEUE).await > 0 {
-        batch.drain(..).try_for_each(|frame| writing.encode(frame, &mut buffer))?;
+        batch.drain(..).try_for_each(|frame| encoder.encode(frame, &mut buffer))?;
         writer.write_all_buf(&mut buffer).await?;
         writer.flush().await?;
     }
@@ -207,23 +210,23 @@ impl Writer {
         if bytes.is_empty() {
             return Ok(());
         }
-        self.put(Frame::Data { id: self.id, bytes, last: false }).await
+        self.send_frame(Frame::Data { id: self.id, bytes, fin: false }).await
     }
 
     /// Ends this side's half. The peer may go on sending.
     pub async fn finish(&mut self) {
         if !self.finished {
-            let _ = self.put(Frame::Data { id: self.id, bytes: Bytes::new(), last: true }).await;
+            let _ = self.send_frame(Frame::Data { id: self.id, bytes: Bytes::new(), fin: true }).await;
             self.finished = true;
         }
     }
 
-    /// Completes when the peer has reset the stream, or gone.
+    /// Completes when the peer has reset the stream, or the connection has closed.
     pub async fn closed(&self) {
         self.reset.cancelled().await;
     }
 
-    async fn put(&self, frame: Frame) -> Result<(), Closed> {
+    async fn send_frame(&self, frame: Frame) -> Result<(), Closed> {
         self.reset.run_until_cancelled(self.shared.outgoing.send(frame)).await.and_then(Result::ok).ok_or(Closed)
     }
 }
@@ -231,7 +234,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         if self.shared.streams().remove(&self.id).is_some() && !self.finished {
-            let _ = self.shared.outgoing.try_send(Frame::Reset { id: self.id, status: CANCELLED });
+            let _ = self.shared.outgoing.try_send(Frame::RstStream { id: self.id, status: CANCEL });
         }
     }
 }
@@ -248,19 +251,19 @@ mod tests {
     #[tokio::test]
     async fn each_half_of_a_stream_ends_by_itself() {
         let (mut client, mut server) = pair();
-        let mut near = client.open(&[("streamtype", "data")]).await.unwrap();
-        near.output.send("question".into()).await.unwrap();
-        near.output.finish().await;
+        let mut client_end = client.open(&[("streamtype", "data")]).await.unwrap();
+        client_end.output.send("question".into()).await.unwrap();
+        client_end.output.finish().await;
 
-        let mut far = server.accept().await.unwrap();
-        assert_eq!(far.headers["streamtype"], "data");
-        assert_eq!((far.input.recv().await, far.input.recv().await), (Some("question".into()), None));
-        far.output.send("answer".into()).await.unwrap();
-        assert_eq!(near.input.recv().await, Some("answer".into()));
+        let mut server_end = server.accept().await.unwrap();
+        assert_eq!(server_end.headers["streamtype"], "data");
+        assert_eq!((server_end.input.recv().await, server_end.input.recv().await), (Some("question".into()), None));
+        server_end.output.send("answer".into()).await.unwrap();
+        assert_eq!(client_end.input.recv().await, Some("answer".into()));
 
-        drop(far);
-        near.output.closed().await;
-        assert_eq!(near.input.recv().await, None);
+        drop(server_end);
+        client_end.output.closed().await;
+        assert_eq!(client_end.input.recv().await, None);
         drop(client);
         assert!(server.accept().await.is_none());
     }

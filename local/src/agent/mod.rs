@@ -29,6 +29,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mesolet_daemon::Backoff;
+use mesolet_daemon::token::BearerToken;
 use mesolet_proto::Encoding;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -40,7 +41,6 @@ use self::work_dir::WorkDir;
 use crate::driver::{Driver, wall_clock};
 use crate::faults::{Faults, Peer};
 use crate::server::{BoundSocket, RunMode, Server};
-use crate::token::BearerToken;
 use crate::{Error, link};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use mesolet_local::{Agent, AgentSettings, Master, MasterSettings, MasterTimeouts};
 use mesolet_proto::Encoding;
-use mesolet_proto::client::{MasterClient, Notice, SchedulerClient, Settings};
+use mesolet_proto::client::{ClientEvent, MasterClient, SchedulerClient, Settings};
 use mesolet_proto::v1::scheduler::{Event, call};
 use mesolet_proto::v1::{AgentId, Offer, TaskState, TaskStatus};
 use serde::de::DeserializeOwned;
@@ -128,7 +128,7 @@ impl TestFramework {
                 if let Some(found) = self.events.iter_mut().find_map(&mut pick) {
                     return found;
                 }
-                if let Notice::Event(event) = self.client.next(|| self.subscribe.clone()).await {
+                if let ClientEvent::Event(event) = self.client.next(|| self.subscribe.clone()).await {
                     self.events.push(event);
                 }
             }

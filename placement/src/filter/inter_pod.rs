@@ -55,14 +55,14 @@ impl<'a> InterPodRules<'a> {
     pub(super) fn check_topology_labels(&self, node: &Node) -> Result<(), UnschedulableReason> {
         let mut rules = self.spreads.iter().map(|(counts, _)| counts).chain(&self.affinity);
         match rules.find(|counts| counts.at(node).is_none()) {
-            Some(counts) => Err(UnschedulableReason::NoTopology(counts.topology_key.to_owned())),
+            Some(counts) => Err(UnschedulableReason::NoTopologyLabel(counts.topology_key.to_owned())),
             None => Ok(()),
         }
     }
 
     pub(super) fn check_topology_spread(&self, node: &Node) -> Result<(), UnschedulableReason> {
         match self.spreads.iter().find(|(counts, limit)| counts.at(node).map(i64::from) > Some(*limit)) {
-            Some((counts, _)) => Err(UnschedulableReason::Skew(counts.topology_key.to_owned())),
+            Some((counts, _)) => Err(UnschedulableReason::MaxSkew(counts.topology_key.to_owned())),
             None => Ok(()),
         }
     }
@@ -74,7 +74,7 @@ impl<'a> InterPodRules<'a> {
         } else if self.anti_affinity.iter().any(in_domain) {
             Err(UnschedulableReason::PodAntiAffinity)
         } else if self.existing_anti_affinity.iter().any(in_domain) {
-            Err(UnschedulableReason::Repelled)
+            Err(UnschedulableReason::ExistingPodAntiAffinity)
         } else {
             Ok(())
         }

@@ -54,14 +54,14 @@ pub(crate) struct FilterSettings {
 
 fn node_name(input: &FilterInput, info: &NodeInfo) -> FilterResult {
     match &input.pod.node_name {
-        Some(name) if *name != info.node.name => Err(UnschedulableReason::Name(name.clone())),
+        Some(name) if *name != info.node.name => Err(UnschedulableReason::NodeName(name.clone())),
         _ => Ok(()),
     }
 }
 
 fn node_registered(input: &FilterInput, info: &NodeInfo) -> FilterResult {
     if input.settings.require_node_objects && !info.node.registered && !bypasses_scheduler(input.pod) {
-        return Err(UnschedulableReason::NoNode);
+        return Err(UnschedulableReason::NoNodeObject);
     }
     Ok(())
 }
@@ -69,10 +69,10 @@ fn node_registered(input: &FilterInput, info: &NodeInfo) -> FilterResult {
 fn node_affinity(input: &FilterInput, info: &NodeInfo) -> FilterResult {
     let selection = &input.pod.selection;
     if let Some((key, value)) = selection.missing_label(&info.node) {
-        return Err(UnschedulableReason::Label(format!("{key}={value}")));
+        return Err(UnschedulableReason::NodeSelector(format!("{key}={value}")));
     }
     if !info.node.matches_affinity(&selection.affinity) {
-        return Err(UnschedulableReason::Affinity);
+        return Err(UnschedulableReason::NodeAffinity);
     }
     Ok(())
 }
@@ -95,14 +95,14 @@ fn taint_toleration(input: &FilterInput, info: &NodeInfo) -> FilterResult {
 fn pod_limit(input: &FilterInput, info: &NodeInfo) -> FilterResult {
     let max_pods = info.node.max_pods.unwrap_or(input.settings.max_pods);
     if info.pods.len() as u64 >= max_pods {
-        return Err(UnschedulableReason::Full(max_pods));
+        return Err(UnschedulableReason::TooManyPods(max_pods));
     }
     Ok(())
 }
 
 fn daemons_first(input: &FilterInput, info: &NodeInfo) -> FilterResult {
     if input.settings.reserved_for_daemons.contains(&info.node.name) && !input.pod.targets_one_node() {
-        return Err(UnschedulableReason::New);
+        return Err(UnschedulableReason::ReservedForDaemons);
     }
     Ok(())
 }
@@ -145,7 +145,7 @@ impl<'a, Id: Ord + Clone> Filters<'a, Id> {
     /// Gives the agent's node if it passes every filter.
     pub fn check(&self, agent: &Id) -> Result<&'a Arc<Node>, UnschedulableReason> {
         let input = self.input.as_ref().map_err(Clone::clone)?;
-        let info = self.cache.nodes.get(agent).ok_or(UnschedulableReason::Unsurveyed)?;
+        let info = self.cache.nodes.get(agent).ok_or(UnschedulableReason::AgentUnlisted)?;
         FILTERS.iter().try_for_each(|filter| filter(input, info))?;
         Ok(&info.node)
     }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use self::watch::DirectoryWatch;
 use crate::catalog::ManifestRead;
 use crate::publisher::{Publisher, Scan, blocking};
-use crate::{Contents, OpenError, Scope, Source, Update};
+use crate::{ManifestScope, OpenError, Source, SourceContents, Update};
 
 /// A change counts once it has lasted this long. Some editors save by moving the old file away first.
 const DEBOUNCE: Duration = Duration::from_millis(150);
@@ -28,13 +28,18 @@ pub struct FileSource {
 impl FileSource {
     /// inotify reports most changes at once; `check_every` is for the rest. With `state_dir`, a private directory, the
     /// last good pods survive a restart.
-    pub fn new(path: &Path, scope: Scope, check_every: Duration, state_dir: Option<&Path>) -> Result<Self, OpenError> {
+    pub fn new(
+        path: &Path,
+        scope: ManifestScope,
+        check_every: Duration,
+        state_dir: Option<&Path>,
+    ) -> Result<Self, OpenError> {
         // Collecting the components drops a trailing slash.
         let path = std::path::absolute(path)?.components().collect();
         Ok(Self { path, check_every, publisher: Publisher::new(Source::File, scope, state_dir)? })
     }
 
-    pub async fn read_once(self) -> Contents {
+    pub async fn read_once(self) -> SourceContents {
         let mut scan = self.scan().await;
         if !self.path.exists() {
             scan = failed(&self.path, &io::Error::new(io::ErrorKind::NotFound, "no such file or directory"));
@@ -134,7 +139,7 @@ mod tests {
 
     fn start(path: &Path, check_every: Duration, state_dir: Option<&Path>) -> RunningSource {
         RunningSource::start(|updates| {
-            FileSource::new(path, Scope::Cluster, check_every, state_dir).unwrap().run(updates)
+            FileSource::new(path, ManifestScope::Cluster, check_every, state_dir).unwrap().run(updates)
         })
     }
 

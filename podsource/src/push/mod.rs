@@ -15,6 +15,7 @@ use axum::routing::{get, put};
 use axum::{Json, Router};
 use headers::authorization::Bearer;
 use headers::{Authorization, HeaderMapExt};
+use mesolet_daemon::token::BearerToken;
 use mesolet_pod::manifest::MAX_BYTES;
 use serde_json::json;
 use tokio::net::TcpListener;
@@ -23,8 +24,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::catalog::Catalog;
 use crate::publisher::{Publisher, PublisherState};
-use crate::token::BearerToken;
-use crate::{Contents, OpenError, Scope, Source, Update};
+use crate::{ManifestScope, OpenError, Source, SourceContents, Update};
 
 const MAX_MANIFESTS: usize = 1000;
 const MAX_TOTAL_BYTES: usize = 64 << 20;
@@ -52,7 +52,7 @@ impl PushSource {
         address: SocketAddr,
         token_file: &Path,
         tls: Option<(&Path, &Path)>,
-        scope: Scope,
+        scope: ManifestScope,
         state_dir: &Path,
     ) -> Result<Self, OpenError> {
         let text = mesolet_daemon::secret_file::read(token_file).map_err(OpenError::at(token_file))?;
@@ -141,7 +141,7 @@ impl PushApi {
         name: String,
         edit: impl FnOnce(&mut Catalog, &str) -> Result<(), HttpError> + Send + 'static,
     ) -> Response {
-        let attempt = move |state: &mut PublisherState| -> Result<(serde_json::Value, Contents), HttpError> {
+        let attempt = move |state: &mut PublisherState| -> Result<(serde_json::Value, SourceContents), HttpError> {
             let mut catalog = state.catalog.clone();
             edit(&mut catalog, &name)?;
             let contents = catalog.contents();
@@ -194,7 +194,7 @@ mod tests {
     async fn bind(directory: &Path, token: &str, tls: Option<(&Path, &Path)>) -> Result<PushSource, OpenError> {
         let token_file = directory.join("token");
         std::fs::write(&token_file, format!("{token}\n")).unwrap();
-        PushSource::bind(([127, 0, 0, 1], 0).into(), &token_file, tls, Scope::Node("n".into()), directory).await
+        PushSource::bind(([127, 0, 0, 1], 0).into(), &token_file, tls, ManifestScope::Node("n".into()), directory).await
     }
 
     async fn start(directory: &Path) -> (SocketAddr, RunningSource) {
@@ -272,7 +272,7 @@ mod tests {
         let token = directory.path().join("token");
         std::fs::write(&token, "t".repeat(BearerToken::MIN_LENGTH)).unwrap();
         let everywhere = ([0, 0, 0, 0], 0).into();
-        let bound = PushSource::bind(everywhere, &token, None, Scope::Node("n".into()), directory.path()).await;
+        let bound = PushSource::bind(everywhere, &token, None, ManifestScope::Node("n".into()), directory.path()).await;
         assert!(bound.err().unwrap().to_string().contains("--push-cert-file"));
     }
 

@@ -7,7 +7,7 @@ use mesolet_daemon::Backoff;
 use super::events::{self, EventClass};
 use super::session::Session;
 use super::transport::Transport;
-use super::{Error, Notice, Settings, payloads};
+use super::{ClientEvent, Error, Settings, payloads};
 use crate::detect::Endpoint;
 use crate::v1::executor::{Call, Event, call, event};
 use crate::v1::{ExecutorId, FrameworkId};
@@ -37,7 +37,7 @@ impl ExecutorClient {
     }
 
     /// Subscribes whenever there is no subscription, with what `unacknowledged` returns at that moment. Cancel-safe.
-    pub async fn next(&mut self, mut unacknowledged: impl FnMut() -> call::Subscribe) -> Notice<Event, Call> {
+    pub async fn next(&mut self, mut unacknowledged: impl FnMut() -> call::Subscribe) -> ClientEvent<Event, Call> {
         let (framework_id, executor_id) = (&self.framework_id, &self.executor_id);
         self.session
             .next(move || Call {

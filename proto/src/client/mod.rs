@@ -72,7 +72,7 @@ impl fmt::Debug for Auth {
 
 /// The result of polling a subscription.
 #[derive(Debug)]
-pub enum Notice<Event, Call> {
+pub enum ClientEvent<Event, Call> {
     /// Heartbeats, and events of a type that this version does not know, are left out.
     Event(Event),
     /// The subscription ended, or an attempt at one failed. Calls not yet answered are dropped. Another attempt

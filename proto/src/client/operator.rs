@@ -9,7 +9,7 @@ use super::events::{self, EventClass};
 use super::executor::PATH as EXECUTOR_PATH;
 use super::session::Session;
 use super::transport::Transport;
-use super::{Error, Notice, Settings, payloads};
+use super::{ClientEvent, Error, Settings, payloads};
 use crate::detect::{Endpoint, Masters};
 use crate::v1::master::{Call, call};
 use crate::v1::{agent, master};
@@ -67,7 +67,7 @@ pub struct MasterEvents(Session<master::Event, master::Call>);
 
 impl MasterEvents {
     /// Cancel-safe.
-    pub async fn next(&mut self) -> Notice<master::Event, master::Call> {
+    pub async fn next(&mut self) -> ClientEvent<master::Event, master::Call> {
         self.0.next(|| master::call::Type::Subscribe.into()).await
     }
 }

@@ -7,7 +7,7 @@ use mesolet_daemon::Backoff;
 use super::events::{self, EventClass};
 use super::session::Session;
 use super::transport::Transport;
-use super::{Error, Notice, Settings, payloads};
+use super::{ClientEvent, Error, Settings, payloads};
 use crate::detect::Masters;
 use crate::v1::FrameworkId;
 use crate::v1::scheduler::{Call, Event, call, event};
@@ -31,7 +31,7 @@ impl SchedulerClient {
     /// that Mesos gave is added if it has none. Cancel-safe.
     ///
     /// An `ERROR` event means that the framework was removed or replaced. Polling on after one subscribes again.
-    pub async fn next(&mut self, mut subscribe: impl FnMut() -> call::Subscribe) -> Notice<Event, Call> {
+    pub async fn next(&mut self, mut subscribe: impl FnMut() -> call::Subscribe) -> ClientEvent<Event, Call> {
         let known = &self.framework_id;
         let subscription = move || {
             let mut subscribe = subscribe();
@@ -40,7 +40,7 @@ impl SchedulerClient {
             Call { framework_id, ..subscribe.into() }
         };
         let notice = self.session.next(subscription).await;
-        if let Notice::Event(Event { subscribed: Some(subscribed), .. }) = &notice {
+        if let ClientEvent::Event(Event { subscribed: Some(subscribed), .. }) = &notice {
             self.framework_id = Some(subscribed.framework_id.clone());
         }
         notice

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::calls::{CallSender, Queued};
 use super::events::{self, Event, EventClass};
 use super::transport::{STREAM_ID, Transport};
-use super::{Error, Notice};
+use super::{ClientEvent, Error};
 use crate::Message;
 use crate::detect::{Endpoint, Masters};
 
@@ -57,7 +57,7 @@ impl<E: Event, C: Message> Session<E, C> {
     }
 
     /// Cancel-safe: all progress is kept in `self.state`.
-    pub(super) async fn next(&mut self, mut subscribe: impl FnMut() -> C) -> Notice<E, C> {
+    pub(super) async fn next(&mut self, mut subscribe: impl FnMut() -> C) -> ClientEvent<E, C> {
         loop {
             match &mut self.state {
                 State::Waiting(until) => {
@@ -79,11 +79,11 @@ impl<E: Event, C: Message> Session<E, C> {
                                 if let EventClass::Subscribed(_) = event.class() {
                                     self.backoff.reset();
                                 }
-                                return Notice::Event(event);
+                                return ClientEvent::Event(event);
                             }
                             Err(error) => error,
                         },
-                        Some((call, error)) = rejections.recv() => return Notice::Rejected { call, error },
+                        Some((call, error)) = rejections.recv() => return ClientEvent::Rejected { call, error },
                         ended = sender => {
                             ended.unwrap_or_else(|cause| Error::Lost { peer: peer.to_string(), cause: cause.to_string() })
                         }
@@ -93,7 +93,7 @@ impl<E: Event, C: Message> Session<E, C> {
                 }
                 State::Failed(_) => {
                     if let State::Failed(error) = self.back_off() {
-                        return Notice::Disconnected(error);
+                        return ClientEvent::Disconnected(error);
                     }
                 }
             }

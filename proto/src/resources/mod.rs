@@ -19,7 +19,6 @@ use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};
 
 pub use error::InvalidResource;
-pub use error::InvalidResource as Invalid;
 pub use ranges::Ranges;
 use resource::Amount;
 pub use scalar::Scalar;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use mesolet_proto::client::{Error, ExecutorClient, MasterClient, Notice, SchedulerClient, Settings};
+use mesolet_proto::client::{ClientEvent, Error, ExecutorClient, MasterClient, SchedulerClient, Settings};
 use mesolet_proto::v1::scheduler::{Call, Event, call, event};
 use mesolet_proto::v1::{TaskStatus, executor, master};
 use mesolet_proto::{Encoding, recordio};
@@ -31,11 +31,11 @@ async fn subscribe(master: &mut Mock, client: &mut SchedulerClient, stream_id: &
         (call, stream)
     };
     let (notice, served) = join!(next(client), serve);
-    assert!(matches!(notice, Notice::Event(Event { subscribed: Some(_), .. })), "{notice:?}");
+    assert!(matches!(notice, ClientEvent::Event(Event { subscribed: Some(_), .. })), "{notice:?}");
     served
 }
 
-async fn next(client: &mut SchedulerClient) -> Notice<Event, Call> {
+async fn next(client: &mut SchedulerClient) -> ClientEvent<Event, Call> {
     client.next(call::Subscribe::default).await
 }
 
@@ -68,7 +68,7 @@ async fn a_call_is_repeated_after_503_and_reported_after_400() {
         assert_eq!(request.call::<Call>().kill, Some(kill(task)));
         request.answer(status, "bad\x1b[2Jcall");
     }
-    let Notice::Rejected { call, error } = next(&mut client).await else { panic!("no rejection") };
+    let ClientEvent::Rejected { call, error } = next(&mut client).await else { panic!("no rejection") };
     assert_eq!(call.kill, Some(kill("b")));
     assert!(error.to_string().ends_with("answered 400 Bad Request: bad [2Jcall"), "{error}");
 }
@@ -86,7 +86,7 @@ async fn a_failed_call_is_not_repeated_and_the_framework_subscribes_again_under_
             (request, None) => drop(request),
         }
         assert!(!client.flush().await);
-        assert!(matches!(next(&mut client).await, Notice::Disconnected(_)));
+        assert!(matches!(next(&mut client).await, ClientEvent::Disconnected(_)));
         client.send(kill("between"));
 
         let (again, _stream) = subscribe(&mut master, &mut client, "s2").await;
@@ -114,7 +114,7 @@ async fn silence_ends_a_subscription_however_often_the_wait_is_cancelled() {
         assert!(seconds < 45, "three heartbeats were missed");
     };
     assert!(
-        matches!(notice, Notice::Disconnected(Error::Silent { .. })) && seconds == 40,
+        matches!(notice, ClientEvent::Disconnected(Error::Silent { .. })) && seconds == 40,
         "{notice:?} after {seconds}"
     );
 }
@@ -133,8 +133,8 @@ async fn heartbeats_and_events_from_a_newer_mesos_are_skipped() {
     }
     stream.send::<Event>(json!({"type": "ERROR", "error": {"message": "Framework has been removed"}}));
     drop(stream);
-    assert!(matches!(next(&mut client).await, Notice::Event(Event { error: Some(_), .. })));
-    assert!(matches!(next(&mut client).await, Notice::Disconnected(Error::Lost { .. })));
+    assert!(matches!(next(&mut client).await, ClientEvent::Event(Event { error: Some(_), .. })));
+    assert!(matches!(next(&mut client).await, ClientEvent::Disconnected(Error::Lost { .. })));
 }
 
 #[tokio::test]
@@ -142,7 +142,7 @@ async fn a_stream_that_is_not_mesos_ends_the_subscription() {
     for bytes in ["<html>", "999999999999\n", "2\n\x0a\x7f"] {
         let (_master, mut client, stream) = subscribed(Encoding::Protobuf).await;
         stream.send_raw(bytes);
-        assert!(matches!(next(&mut client).await, Notice::Disconnected(Error::Protocol { .. })), "{bytes}");
+        assert!(matches!(next(&mut client).await, ClientEvent::Disconnected(Error::Protocol { .. })), "{bytes}");
     }
 }
 
@@ -153,7 +153,7 @@ async fn an_update_made_while_the_executor_subscribes_is_not_lost() {
     let mut agent = Mock::start().await;
     let mut client = ExecutorClient::new(agent.address.into(), "f".into(), "e".into(), &Settings::default()).unwrap();
     let (notice, ()) = join!(client.next(Subscribe::default), async { agent.next().await.answer(503, "recovering") });
-    assert!(matches!(notice, Notice::Disconnected(error) if !error.is_permanent()));
+    assert!(matches!(notice, ClientEvent::Disconnected(error) if !error.is_permanent()));
 
     client.send(update("listed"));
     let unacknowledged = || Subscribe { unacknowledged_updates: vec![update("listed")], ..Subscribe::default() };
@@ -184,7 +184,7 @@ async fn an_operator_subscribes_again_when_its_stream_ends() {
             assert_eq!(request.call::<master::Call>().r#type(), master::call::Type::Subscribe);
             request.open("").send::<master::Event>(json!({"type": "SUBSCRIBED", "subscribed": {}}));
         });
-        assert!(matches!(notice, Notice::Event(_)), "{notice:?}");
-        assert!(matches!(events.next().await, Notice::Disconnected(_)));
+        assert!(matches!(notice, ClientEvent::Event(_)), "{notice:?}");
+        assert!(matches!(events.next().await, ClientEvent::Disconnected(_)));
     }
 }

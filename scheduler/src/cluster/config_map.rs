@@ -9,15 +9,15 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
-use mesolet_kubeapi::{explain, retry_transient, status_code};
+use mesolet_kubeapi::{retry_transient, status_code};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tracing::warn;
 
-use crate::Error;
-use crate::roster::{Journal, JournalError};
+use crate::error::{Error, JournalError};
+use crate::manifests::Journal;
 
 const JOURNAL_KEY: &str = "journal.json";
 pub(super) const NODES_KEY: &str = "nodes.json";
@@ -107,11 +107,7 @@ impl FrameworkConfigMap {
         let stored_entry = |key: &str| Some((key.to_owned(), text(stored.as_ref()?, key)?.clone()));
         let data = [NODES_KEY, VOLUMES_KEY].into_iter().filter_map(stored_entry).collect();
         *self.state.lock().await = State { stored, data, annotations, ..State::default() };
-        journal.map_err(|cause| Error::Journal { place: self.describe(), cause: cause.to_string() })
-    }
-
-    pub(crate) fn decode(object: &ConfigMap) -> Result<Journal, String> {
-        Self::journal_of(object).map_err(|error| error.to_string())
+        journal.map_err(|cause| Error::Journal { place: self.describe(), cause })
     }
 
     pub(crate) fn journal_of(object: &ConfigMap) -> Result<Journal, JournalError> {
@@ -135,7 +131,7 @@ impl FrameworkConfigMap {
         let content = match serde_json::from_str::<Versioned<Value>>(&text) {
             Ok(Versioned { version: VERSION, content }) => serde_json::from_value(content),
             Ok(Versioned { version, .. }) => {
-                let cause = format!("its {key} has version {version}, which needs a newer mesolet");
+                let cause = JournalError::NewerKeyVersion { key: key.to_owned(), version };
                 return Err(Error::Journal { place: self.describe(), cause });
             }
             Err(error) => Err(error),
@@ -186,12 +182,12 @@ impl FrameworkConfigMap {
                     return Ok(());
                 }
                 Err(error) if matches!((status_code(&error), exists), (Some(409), _) | (Some(404), true)) => {}
-                Err(error) => return Err(self.api_error(&error)),
+                Err(error) => return Err(self.api_error(error)),
             }
             stored = self.read().await?;
             match &stored {
                 Some(found) if state.is_from_another_scheduler(found) => {
-                    return Err(Error::Api(format!("another scheduler has written {}", self.describe())));
+                    return Err(Error::ConfigMapConflict { name: self.full_name() });
                 }
                 Some(_) => {}
                 None => warn!("{} was deleted, and is written again", self.describe()),
@@ -200,11 +196,11 @@ impl FrameworkConfigMap {
     }
 
     async fn read(&self) -> Result<Option<ConfigMap>, Error> {
-        retry_transient(&self.describe(), || self.api.get_opt(&self.name)).await.map_err(|error| self.api_error(&error))
+        retry_transient(&self.describe(), || self.api.get_opt(&self.name)).await.map_err(|error| self.api_error(error))
     }
 
-    fn api_error(&self, error: &kube::Error) -> Error {
-        Error::Api(format!("{}: {}", self.describe(), explain(error)))
+    fn api_error(&self, error: kube::Error) -> Error {
+        Error::ConfigMap { name: self.full_name(), cause: error.into() }
     }
 }
 

@@ -83,7 +83,7 @@ impl Maintenance {
         Self { subscription, answers, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub(crate) fn hear(&self, event: &Event) {
+    pub(crate) fn handle_event(&self, event: &Event) {
         if let Some(subscribed) = &event.subscribed {
             let framework = Some(subscribed.framework_id.to_string());
             self.subscription.send_replace(Subscription { framework, ..Subscription::default() });

@@ -43,6 +43,7 @@ use kube::{Api, Client};
 use mesolet_contract::TaskId;
 use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as};
+use mesolet_placement::VolumeBinding;
 use mesolet_pod::PodUid;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::{AgentId, ExecutorId};
@@ -50,7 +51,6 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::config_map::FrameworkConfigMap;
-pub(crate) use self::config_map::FrameworkConfigMap as Record;
 use self::identity::CertificateIssuer;
 pub use self::identity::{AgentAccess, CertificateOptions};
 pub(crate) use self::maintenance::Maintenance;
@@ -59,7 +59,7 @@ use self::nodes::object::{NodeOwner, ObservedNode};
 use self::nodes::{NodeController, NodeWrite};
 use self::object_cache::{ObjectCache, ObjectEvent};
 use self::past_tasks::PastTask;
-pub use self::permissions::lacking_permissions;
+pub use self::permissions::missing_permissions;
 use self::pods::{PodController, PodWrite};
 pub use self::provisioner::VolumeOptions;
 pub(crate) use self::recovery::recover_framework;
@@ -67,8 +67,7 @@ pub use self::selector::{AgentSelector, InvalidSelector};
 use self::work_queue::{WriteFailed, WriteResult};
 use crate::Error;
 use crate::core::{Core, Notice};
-use crate::place::Binding;
-use crate::roster::Journal;
+use crate::manifests::Journal;
 use crate::storage::Unpublished;
 
 const EVENT_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
@@ -100,7 +99,7 @@ pub(crate) enum ClusterEvent {
     NodeWritten(String, NodeWrite, WriteResult<Box<ObservedNode>>),
     /// The attempt to bind a pod's claims has ended, and these bindings were not written.
     ClaimsWritten {
-        failed: Vec<Binding>,
+        failed: Vec<VolumeBinding>,
     },
     PastTasks(Vec<PastTask>),
     /// The encoded answer to an executor's request for certificates.
@@ -127,7 +126,7 @@ pub(crate) struct Cluster {
 
 impl ClusterOptions {
     /// Returns once the API server answers, and grants every permission that the scheduler needs.
-    pub(crate) async fn record(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
+    pub(crate) async fn config_map(&self, framework_name: &str) -> Result<FrameworkConfigMap, Error> {
         let client = self.connection.client(Rate::UNLIMITED);
         permissions::check(&client, &self.namespace, framework_name, self.certificates.proxy_rights).await?;
         Ok(FrameworkConfigMap::new(client, &self.namespace, framework_name))
@@ -148,7 +147,7 @@ impl Cluster {
         let ClusterOptions { connection, scheduler_name, agent_selector, kubelet_port, rate, .. } = options;
         let (recorder, event_writer) = Recorder::new(connection.client(EVENT_RATE), &scheduler_name, None);
         let client = connection.client(Rate::UNLIMITED);
-        core.join_cluster(kubelet_port);
+        core.use_api_server(kubelet_port);
         let saved_nodes = config_map.load_key(config_map::NODES_KEY).await?;
         let mut cluster = Self {
             pods: PodController::new(scheduler_name),
@@ -192,7 +191,7 @@ impl Cluster {
     }
 
     /// Cancel-safe.
-    pub(crate) async fn listen(&mut self) -> ClusterEvent {
+    pub(crate) async fn next_event(&mut self) -> ClusterEvent {
         tokio::select! {
             Some(event) = self.watches.next() => event,
             Some(joined) = self.calls.join_next() => {
@@ -203,10 +202,10 @@ impl Cluster {
     }
 
     /// Also handles the events that are ready behind `first`.
-    pub(crate) fn hear(&mut self, core: &mut Core, first: ClusterEvent) {
+    pub(crate) fn handle_event(&mut self, core: &mut Core, first: ClusterEvent) {
         self.dispatch(Instant::now(), core, first);
         for _ in 1..MAX_EVENTS_PER_BATCH {
-            let Some(event) = self.listen().now_or_never() else { break };
+            let Some(event) = self.next_event().now_or_never() else { break };
             self.dispatch(Instant::now(), core, event);
         }
     }
@@ -237,24 +236,26 @@ impl Cluster {
         }
     }
 
-    pub(crate) fn observe(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
+    pub(crate) fn handle_notice(&mut self, now: Instant, core: &mut Core, notice: &Notice) {
         self.nodes.handle_notice(now, core, notice);
         self.pods.handle_notice(now, core, &self.nodes, notice);
         match notice {
             Notice::Message(agent, executor, data) => {
-                self.issuer.handle_request(agent, executor, data, core.peer(agent))
+                self.issuer.handle_request(agent, executor, data, core.executor_identity(agent))
             }
             Notice::Subscribed(framework) if let Some((options, unpublished)) = self.provisioner_input.take() => {
                 let (client, recorder) = (self.pod_client.clone(), self.recorder.clone());
                 let config_map = self.config_map.clone();
                 self.spawn(provisioner::run(options, framework.to_string(), client, recorder, config_map, unpublished));
             }
-            Notice::Bind(bindings) => _ = self.calls.spawn(bind_claims(self.pod_client.clone(), bindings.clone())),
+            Notice::BindVolumes(bindings) => {
+                _ = self.calls.spawn(bind_claims(self.pod_client.clone(), bindings.clone()))
+            }
             _ => {}
         }
     }
 
-    pub(crate) fn advance(&mut self, now: Instant, core: &mut Core) {
+    pub(crate) fn handle_timeout(&mut self, now: Instant, core: &mut Core) {
         self.nodes.handle_timeout(now, core);
         self.pods.handle_timeout(now, core, &self.nodes);
     }
@@ -269,18 +270,18 @@ impl Cluster {
         self.pods.bindings()
     }
 
-    pub(crate) fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
         self.pods.poll_timeout().into_iter().chain(self.nodes.poll_timeout()).min()
     }
 
-    /// Stores the Nodes' settings. Call it before [`Self::carry_out`], which may delete a Node.
+    /// Stores the Nodes' settings. Call it before [`Self::start_calls`], which may delete a Node.
     pub(crate) async fn save(&mut self, now: Instant) -> Result<(), Error> {
         let Some(nodes) = self.nodes.poll_save(now) else { return Ok(()) };
         self.config_map.save_key(config_map::NODES_KEY, &nodes).await
     }
 
     /// Starts the calls that the controllers ask for. Each result comes back as a [`ClusterEvent`].
-    pub(crate) fn carry_out(&mut self, now: Instant, core: &Core) {
+    pub(crate) fn start_calls(&mut self, now: Instant, core: &Core) {
         if !self.is_listing_tasks
             && let Some(framework) = core.framework_id().filter(|_| core.is_subscribed())
             && self.pods.poll_needs_past_tasks()
@@ -320,7 +321,7 @@ fn from_first_list<K: Send + 'static>(
     watch.skip_while(|event| std::future::ready(!matches!(event, Watched::Listed(_)))).map(to_event).boxed()
 }
 
-async fn bind_claims(client: Client, mut bindings: Vec<Binding>) -> ClusterEvent {
+async fn bind_claims(client: Client, mut bindings: Vec<VolumeBinding>) -> ClusterEvent {
     while let Some(binding) = bindings.last() {
         if let Err(error) = writes::claim_binding(client.clone(), binding).await {
             log_failure("the binding of", &"a claim", &error);

@@ -7,10 +7,10 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Resource, ResourceExt};
 use mesolet_kubeapi::Watched;
+use mesolet_placement::VolumeBinding;
 use mesolet_pod::PodName;
 
 use crate::core::Core;
-use crate::place::Binding;
 
 #[expect(clippy::large_enum_variant, reason = "it is boxed as a whole")]
 pub(crate) enum ObjectEvent {
@@ -80,10 +80,12 @@ impl ObjectCache {
     }
 
     /// Makes the placer stop assuming a binding that could not be written.
-    pub(super) fn revert(&self, core: &mut Core, binding: &Binding) {
+    pub(super) fn revert(&self, core: &mut Core, binding: &VolumeBinding) {
         match binding {
-            Binding::Claim(claim) => core.placer().set_claim(&key(&**claim), self.claims.get(&key(&**claim)).cloned()),
-            Binding::Volume(volume) => {
+            VolumeBinding::Claim(claim) => {
+                core.placer().set_claim(&key(&**claim), self.claims.get(&key(&**claim)).cloned())
+            }
+            VolumeBinding::Volume(volume) => {
                 core.placer().set_volume(&volume.name_any(), self.volumes.get(&key(&**volume)).cloned())
             }
         }

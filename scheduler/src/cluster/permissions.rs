@@ -60,17 +60,17 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, pr
             if proxy_rights {
                 grant_proxy_rights(client).await?;
             }
-            lacking_permissions(client, namespace, config_map, proxy_rights).await
+            missing_permissions(client, namespace, config_map, proxy_rights).await
         };
         let error = match checked.await {
             Ok(missing) if missing.is_empty() => return Ok(()),
-            Ok(missing) => return Err(Error::Forbidden(missing.join(", "))),
+            Ok(missing) => return Err(Error::MissingPermissions(missing)),
             Err(error) => error,
         };
         let cause = explain(&error);
         match status_code(&error) {
-            Some(400..=403) => return Err(Error::Api(cause)),
-            None if is_credential_failure(&error) => return Err(Error::Api(cause)),
+            Some(400..=403) => return Err(Error::Api(error.into())),
+            None if is_credential_failure(&error) => return Err(Error::Api(error.into())),
             _ if cause == last_logged => {}
             _ => {
                 tracing::warn!("waiting for the API server: {cause}");
@@ -127,7 +127,7 @@ async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Re
 
 /// The permissions that a scheduler needs and the client's user lacks. With `proxy_rights` it also checks that nodes
 /// have the permissions of kube-proxy, or that this user could grant them. It changes nothing.
-pub async fn lacking_permissions(
+pub async fn missing_permissions(
     client: &Client,
     namespace: &str,
     framework: &str,

@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Clai
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::events::{About, Event, Recorder};
+use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, is_conflict_or_not_found, watch};
 use mesolet_pod::PodName;
 use mesolet_proto::client::{self, MasterClient, Settings};
@@ -266,7 +266,7 @@ impl Provisioner {
     }
 
     fn emit_event(&self, claim: &Claim, warning: bool, reason: &'static str, message: String) {
-        let about = About::Claim { name: name_of(claim), uid: claim.uid().unwrap_or_default() };
+        let about = InvolvedObject::Claim { name: name_of(claim), uid: claim.uid().unwrap_or_default() };
         self.recorder.record(Event { about, warning, reason, message });
     }
 }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::ListParams;
 use mesolet_daemon::Backoff;
-use mesolet_kubeapi::{Rate, explain, retry_transient};
+use mesolet_kubeapi::{Rate, retry_transient};
 use mesolet_pod::printable;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::master::call::Type::GetFrameworks;
@@ -19,7 +19,7 @@ use super::config_map::FrameworkConfigMap;
 use super::nodes::object::ObservedNode;
 use super::selector::AgentSelector;
 use crate::Error;
-use crate::roster::Journal;
+use crate::manifests::Journal;
 
 /// Fills in the framework of a journal that has none, if some Node belongs to this scheduler.
 pub(crate) async fn recover_framework(
@@ -29,7 +29,7 @@ pub(crate) async fn recover_framework(
     name: &str,
 ) -> Result<(), Error> {
     let (api, all) = (Api::<Node>::all(options.connection.client(Rate::UNLIMITED)), ListParams::default());
-    let nodes = retry_transient("the Nodes", || api.list(&all)).await.map_err(|error| Error::Api(explain(&error)))?;
+    let nodes = retry_transient("the Nodes", || api.list(&all)).await.map_err(|error| Error::Api(error.into()))?;
     let nodes =
         Vec::from_iter(nodes.iter().map(|node| *ObservedNode::of(node)).filter(|node| node.framework.is_some()));
     if nodes.is_empty() {

@@ -2,10 +2,11 @@
 
 use std::str::FromStr;
 
+use mesolet_placement::{ATTRIBUTE_PREFIX, NodeLabels};
 use mesolet_proto::v1::scheduler::attribute_constraint::{self, Predicate, predicate};
 use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints, offer_constraints};
 
-use crate::place::{ATTRIBUTE_PREFIX, Node, NodeLabels};
+use crate::core::agent_node;
 
 /// Written as `rack=a,class!=db,ssd,!legacy`. A name with a slash is a Node label, any other an agent attribute.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -48,7 +49,7 @@ impl FromStr for AgentSelector {
 impl AgentSelector {
     pub fn admits_agent(&self, agent: &mesolet_proto::v1::AgentInfo) -> bool {
         let port = agent.port().try_into().unwrap_or_default();
-        self.admits(&Node::new(&agent.hostname, port, &agent.attributes, agent.domain.as_ref()).labels)
+        self.admits(&agent_node(&agent.hostname, port, &agent.attributes, agent.domain.as_ref()).labels)
     }
 
     pub(super) fn admits(&self, labels: &NodeLabels) -> bool {

@@ -8,13 +8,13 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
 use mesolet_kubeapi::{lease, pods, status_code};
+use mesolet_placement::VolumeBinding;
 use mesolet_pod::{PodName, PodUid};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
 use super::nodes::NodeWrite;
 use super::pods::PodWrite;
-use crate::place::Binding;
 
 pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &PodWrite) -> kube::Result<Option<Pod>> {
     let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
@@ -23,8 +23,7 @@ pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &Po
     match write {
         PodWrite::Bind { node, task, agent } => {
             let target = json!({"apiVersion": "v1", "kind": "Node", "name": node});
-            let binding =
-                json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata(task, agent), "target": target});
+            let binding = json!({"apiVersion": "v1", "kind": "VolumeBinding", "metadata": metadata(task, agent), "target": target});
             api.create_subresource::<_, Value>("binding", &name.name, &PostParams::default(), &binding)
                 .await
                 .map(|_| None)
@@ -70,11 +69,13 @@ pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube:
     }
 }
 
-pub(super) async fn claim_binding(client: Client, binding: &Binding) -> kube::Result<()> {
+pub(super) async fn claim_binding(client: Client, binding: &VolumeBinding) -> kube::Result<()> {
     let params = PostParams::default();
     match binding {
-        Binding::Volume(volume) => Api::all(client).replace(&volume.name_any(), &params, &**volume).await.map(drop),
-        Binding::Claim(claim) => {
+        VolumeBinding::Volume(volume) => {
+            Api::all(client).replace(&volume.name_any(), &params, &**volume).await.map(drop)
+        }
+        VolumeBinding::Claim(claim) => {
             let claims = Api::namespaced(client, &claim.namespace().unwrap_or_default());
             claims.replace(&claim.name_any(), &params, &**claim).await.map(drop)
         }

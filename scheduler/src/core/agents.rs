@@ -15,7 +15,7 @@ use super::packed::{Packed, SharedTotals};
 use super::resources::AgentCapacity;
 
 const NO_KUBELET_PORT: UnschedulableReason =
-    UnschedulableReason::Closed("offering no port for the kubelet (see --kubelet-port)");
+    UnschedulableReason::Other("offering no port for the kubelet (see --kubelet-port)");
 
 #[derive(Default)]
 pub(super) struct AgentRegistry {
@@ -117,7 +117,7 @@ impl Agent {
         self.executor.is_none()
             && !matches!(
                 self.blocked,
-                Some(UnschedulableReason::ExecutorInFlux | UnschedulableReason::ExecutorUnlisted)
+                Some(UnschedulableReason::ExecutorStartingOrEnding | UnschedulableReason::ExecutorUnlisted)
             )
     }
 
@@ -189,7 +189,7 @@ impl AgentRegistry {
     /// Returns whether the agent was blocked for want of a Node.
     pub(super) fn unblock_for_node(&mut self, id: &AgentId) -> bool {
         let Some(agent) = self.agents.get_mut(id) else { return false };
-        agent.blocked.take_if(|reason| *reason == UnschedulableReason::NoNode).is_some()
+        agent.blocked.take_if(|reason| *reason == UnschedulableReason::NoNodeObject).is_some()
     }
 
     /// Returns whether the agent's total resources have changed.
@@ -238,7 +238,7 @@ impl AgentRegistry {
         agent.executor = listed.first().map(|info| Executor::new(info));
         let Some(executor) = &mut agent.executor else { return ExecutorChange::Gone };
         executor.may_have_run_pods = !executor.is_sweeper;
-        let unblocked = agent.blocked.take_if(|reason| *reason != UnschedulableReason::NoNode).is_some();
+        let unblocked = agent.blocked.take_if(|reason| *reason != UnschedulableReason::NoNodeObject).is_some();
         ExecutorChange::Found { unblocked }
     }
 
@@ -254,10 +254,10 @@ impl AgentRegistry {
     ) -> Option<&Agent> {
         let agent = self.agents.get_mut(id)?;
         agent.blocked = match agent.executor.as_ref().filter(|executor| offered.contains(&executor.id)) {
-            Some(executor) if executor.is_sweeper => Some(UnschedulableReason::ExecutorInFlux),
+            Some(executor) if executor.is_sweeper => Some(UnschedulableReason::ExecutorStartingOrEnding),
             Some(_) => None,
             None if !offered.is_empty() => Some(UnschedulableReason::ExecutorUnlisted),
-            None if busy => Some(UnschedulableReason::ExecutorInFlux),
+            None if busy => Some(UnschedulableReason::ExecutorStartingOrEnding),
             // An agent gets a new executor only when Mesos and the core agree that it has none.
             None => {
                 agent.executor = None;
@@ -265,7 +265,7 @@ impl AgentRegistry {
             }
         };
         if needs_node_object && agent.node_object.is_none() {
-            agent.blocked = Some(UnschedulableReason::NoNode);
+            agent.blocked = Some(UnschedulableReason::NoNodeObject);
         } else if agent.executor.is_none() && !has_kubelet_port {
             agent.blocked.get_or_insert(NO_KUBELET_PORT);
         }

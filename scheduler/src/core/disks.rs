@@ -8,7 +8,7 @@ use mesolet_placement::{ClaimProblem, PodInfo, StorageObjects, UnschedulableReas
 use mesolet_proto::resources::{DISK, Scalar};
 
 use super::resources::{OfferAllocation, insufficient};
-use crate::storage::{bound_to, class_name, is_mesos_volume, request, take_room};
+use crate::storage::{bound_to, class_name, is_mesos_volume, request, take_disk_space};
 
 #[derive(Default)]
 pub(super) struct DiskRequest {
@@ -61,7 +61,7 @@ impl DiskRequest {
             let mut free = allocation.remainder.filter(|resource| resource.persistence_id().is_none());
             let role = allocation.task.iter().find_map(|resource| resource.allocation_role()).unwrap_or_default();
             let offered = free.scalar(DISK);
-            if !self.new.iter().all(|size| take_room(&mut free, role, *size).is_some()) {
+            if !self.new.iter().all(|size| take_disk_space(&mut free, role, *size).is_some()) {
                 return Err(insufficient(DISK, self.new.iter().copied().sum(), offered));
             }
         }

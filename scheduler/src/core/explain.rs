@@ -141,7 +141,7 @@ impl Round {
     fn awaits_an_offer(&mut self, planner: &mut OfferPlanner, pod: &PodEntry) -> Option<bool> {
         let not_offered = |reason: &UnschedulableReason| *reason == UnschedulableReason::NotOffered;
         if let Some((_, shared)) = &self.previous {
-            return Some(shared.misses.iter().any(|(_, reason)| not_offered(reason)));
+            return Some(shared.reasons.iter().any(|(_, reason)| not_offered(reason)));
         }
         planner.with_reasons(pod, |reasons| reasons.inspect(|_| self.checks += 1).any(|reason| not_offered(&reason)))
     }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVo
 use k8s_openapi::api::storage::v1::StorageClass;
 use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
 use mesolet_placement::{DryRun, PodInfo};
-use mesolet_pod::{Bundle, Companions, PodName, PodUid};
+use mesolet_pod::{PodBundle, PodName, PodUid, ReferencedObjects};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::{AgentId, AgentInfo, FrameworkId, Offer, OfferId};
@@ -15,7 +15,7 @@ use mesolet_proto::v1::{AgentId, AgentInfo, FrameworkId, Offer, OfferId};
 use super::Core;
 use super::notice::Notice;
 use super::resources::ResourceRequest;
-use crate::policy::{Launching, Policy};
+use crate::policy::{LaunchConfig, Policy};
 
 /// A cluster in which time stands still, and every launch succeeds.
 pub struct PlacementHarness {
@@ -35,9 +35,9 @@ impl PlacementHarness {
             args: Vec::new(),
             shutdown_grace: Duration::ZERO,
         };
-        let launching =
-            Launching { executor, settings: KubeletSettings::default(), output_to_sandbox: false, rollout: None };
-        let mut core = Core::new(policy, launching, Some(FrameworkId::new("rehearsal")), None, 0);
+        let launch_config =
+            LaunchConfig { executor, settings: KubeletSettings::default(), output_to_sandbox: false, rollout: None };
+        let mut core = Core::new(policy, launch_config, Some(FrameworkId::new("rehearsal")), None, 0);
         core.out.connected = true;
         Self { core, now, free: BTreeMap::new(), pod_count: 0, notices: Vec::new() }
     }
@@ -78,7 +78,7 @@ impl PlacementHarness {
         for pod in pods {
             self.pod_count += 1;
             let uid = PodUid::from_bytes(self.pod_count.to_be_bytes());
-            self.core.upsert(self.now, Bundle::new(uid.clone(), pod, Companions::default()), None);
+            self.core.upsert(self.now, PodBundle::new(uid.clone(), pod, ReferencedObjects::default()), None);
             uids.push(uid);
         }
         for (id, free) in &self.free {

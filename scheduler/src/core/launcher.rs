@@ -5,7 +5,7 @@ use mesolet_proto::resources::{PORTS, Resources};
 use mesolet_proto::v1::{ExecutorInfo, FrameworkId};
 
 use super::resources::OfferAllocation;
-use crate::policy::Launching;
+use crate::policy::LaunchConfig;
 
 const KUBELET_PORT_FLAG: &str = "--kubelet-port=";
 
@@ -46,13 +46,13 @@ pub(super) enum ExecutorKind {
 }
 
 pub(super) struct Launcher {
-    pub(super) config: Launching,
+    pub(super) config: LaunchConfig,
     pub(super) kubelet_port: KubeletPort,
     random_state: u64,
 }
 
 impl Launcher {
-    pub(super) fn new(config: Launching, seed: u64) -> Self {
+    pub(super) fn new(config: LaunchConfig, seed: u64) -> Self {
         Self { config, kubelet_port: KubeletPort::None, random_state: seed }
     }
 

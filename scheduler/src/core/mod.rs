@@ -30,7 +30,6 @@ mod acks;
 mod agents;
 mod assumed;
 mod calls;
-mod compat;
 mod disks;
 mod explain;
 mod gangs;
@@ -68,9 +67,8 @@ use mesolet_proto::v1::{AgentId, FrameworkId};
 
 use self::acks::WithheldAcks;
 use self::agents::AgentRegistry;
+pub(crate) use self::agents::agent_node;
 use self::assumed::AssumedPods;
-pub use self::compat::Rehearsal;
-pub(crate) use self::compat::*;
 use self::explain::Explainer;
 use self::gangs::Gangs;
 pub use self::harness::PlacementHarness;
@@ -78,7 +76,9 @@ use self::launcher::{KubeletPort, Launcher};
 pub(crate) use self::listing::AgentList;
 use self::listing::ListingSchedule;
 use self::nominations::Nominations;
-pub(crate) use self::notice::{Launch, LaunchDetails, Notice, RolloutState, Termination};
+#[cfg(test)]
+pub(crate) use self::notice::LaunchDetails;
+pub(crate) use self::notice::{Launch, Notice, RolloutState, Termination};
 use self::offers::OfferPool;
 pub(crate) use self::outbox::Action;
 use self::outbox::{Outbox, Timer};
@@ -91,7 +91,7 @@ pub(crate) use self::timers::Timers;
 pub(crate) use self::view::{
     AgentDescription, AgentOverview, Counts, ExecutorIdentity, PodState, PodView, TaskView, View,
 };
-use crate::policy::{Launching, Policy};
+use crate::policy::{LaunchConfig, Policy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum CorePhase {
@@ -129,7 +129,7 @@ impl Core {
     /// service does. With none, as for `mesolet run`, it lists them only when it must.
     pub(crate) fn new(
         policy: Policy,
-        launching: Launching,
+        launch_config: LaunchConfig,
         framework: Option<FrameworkId>,
         listing_interval: Option<Duration>,
         seed: u64,
@@ -144,14 +144,14 @@ impl Core {
             agents: AgentRegistry::default(),
             listing: ListingSchedule::new(listing_interval),
             offers: OfferPool::default(),
-            placer: Placer::new(policy.placement, policy.max_pods),
+            placer: Placer::new(policy.scoring, policy.max_pods),
             budgets: DisruptionBudgets::default(),
             gangs: Gangs::default(),
             assumed: AssumedPods::default(),
             nominations: Nominations::default(),
             explainer: Explainer::default(),
-            rollout: RolloutController::new(launching.rollout.clone(), policy.secrets),
-            launcher: Launcher::new(launching, seed),
+            rollout: RolloutController::new(launch_config.rollout.clone(), policy.secrets),
+            launcher: Launcher::new(launch_config, seed),
             sweeps: Sweeps::new(listing_interval.is_some()),
             out: Outbox::default(),
             policy,

@@ -15,7 +15,7 @@ use serde::Serialize;
 pub(crate) enum Notice {
     Subscribed(FrameworkId),
     /// An agent can take pods, or its node has changed. With an API server this is its Node object.
-    Agent(AgentId, Arc<Node>),
+    AgentAvailable(AgentId, Arc<Node>),
     AgentRemoved(AgentId),
     /// `Core::agent_description` may have changed.
     AgentChanged(AgentId),
@@ -39,11 +39,11 @@ pub(crate) enum Notice {
     /// The reason why a pod has no task has changed.
     Pending(PodUid, PodName, Explanation),
     /// The caller must write these. Their pod is launched once its claims are bound.
-    Bind(Vec<VolumeBinding>),
+    BindVolumes(Vec<VolumeBinding>),
     Launched(Launch, Box<LaunchDetails>),
     Progress(TaskId, Box<Progress>),
     /// A task ended before any of its pod ran. The pod will be placed again.
-    FalseStart {
+    LaunchFailed {
         task: TaskId,
         message: String,
         /// The cause is not a race, so the same launch would fail again.
@@ -55,15 +55,15 @@ pub(crate) enum Notice {
     /// The executor on the named node has not understood a message.
     ExecutorRefused(String, String),
     /// The upgrade of the executor on the named node has a new state, perhaps with a cause.
-    Rollout(String, RolloutState, Option<String>),
+    UpgradeChanged(String, RolloutState, Option<String>),
     /// Why the named node did not run the executor that it fetched.
     FetchRefused(String, &'static str),
     /// A sweep of the named node has ended, with the cause if it failed.
-    Swept(String, Option<String>),
+    SweepEnded(String, Option<String>),
     /// The core has forgotten the pod, and none of it runs. Sent once for every pod.
     Ended(PodUid, Box<Termination>),
     /// After `Core::begin_shutdown`: no task or executor is left.
-    Retired,
+    ShutDown,
 }
 
 /// Everything that a later scheduler needs to recover a task.

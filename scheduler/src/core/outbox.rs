@@ -14,7 +14,7 @@ use super::timers::Timers;
 pub(crate) enum Action {
     Call(Box<Call>),
     /// List the master's agents and executors, and answer with `Core::handle_agent_list`.
-    Survey,
+    ListAgents,
 }
 
 /// Timers that are due at the same instant fire in this order. `Core::handle_timer` says what each one does.
@@ -63,7 +63,7 @@ impl Outbox {
     }
 
     pub(super) fn list_agents(&mut self) {
-        self.actions.push(Action::Survey);
+        self.actions.push(Action::ListAgents);
     }
 
     pub(super) fn notify(&mut self, notice: Notice) {

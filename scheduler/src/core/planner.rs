@@ -28,7 +28,7 @@ use super::resources::{AgentCapacity, OfferAllocation};
 use super::tasks::{TaskTable, is_out_of_contact};
 use crate::policy::Policy;
 
-const NOMINATED: UnschedulableReason = UnschedulableReason::Closed("being cleared for a pod of higher priority");
+const NOMINATED: UnschedulableReason = UnschedulableReason::Other("being cleared for a pod of higher priority");
 
 pub(super) struct OfferPlanner<'a> {
     pub(super) placer: DryRun<'a, AgentId>,

@@ -2,10 +2,10 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::Envelope;
-use mesolet_pod::{Bundle, PodExt, PodName, Problem, support};
+use mesolet_pod::{PodBundle, PodExt, PodName, Problem, support};
 
 use super::resources::{InvalidRequest, ResourceRequest};
-use crate::policy::{Launching, Policy};
+use crate::policy::{LaunchConfig, Policy};
 
 const GROUP_LABEL: &str = "scheduling.x-k8s.io/pod-group";
 /// Each may be a label or an annotation. The second is that of the coscheduling plugin.
@@ -58,11 +58,11 @@ pub(super) struct GangMembership {
 impl PreparedPod {
     /// `started` says that an executor has accepted the pod already.
     pub(super) fn new(
-        bundle: &Bundle,
+        bundle: &PodBundle,
         origin: PodOrigin,
         started: bool,
         policy: &Policy,
-        launching: &Launching,
+        launch_config: &LaunchConfig,
     ) -> Result<Self, InvalidPod> {
         let (pod, from_api) = (bundle.pod(), origin == PodOrigin::ApiServer);
         let (request, gang) = (ResourceRequest::new(pod, policy)?, GangMembership::of(pod)?);
@@ -70,14 +70,14 @@ impl PreparedPod {
             return Ok(Self { request, gang, envelope: Vec::new() });
         }
         // If the kubelet refused such a pod instead, its controller would create one replacement after another.
-        if from_api && let Some(problem) = support::review_admitted(pod).refusals.pop() {
+        if from_api && let Some(problem) = support::review_from_api_server(pod).refusals.pop() {
             return Err(InvalidPod::Unsupported(problem));
         }
         let without_status = Pod { metadata: pod.metadata.clone(), spec: pod.spec.clone(), status: None };
         let envelope = Envelope {
-            bundle: Bundle::new(bundle.uid().clone(), without_status, (**bundle.companions()).clone()),
-            settings: launching.settings.clone(),
-            output_to_sandbox: launching.output_to_sandbox,
+            bundle: PodBundle::new(bundle.uid().clone(), without_status, (**bundle.referenced_objects()).clone()),
+            settings: launch_config.settings.clone(),
+            output_to_sandbox: launch_config.output_to_sandbox,
             bound_by_api: from_api,
         };
         Ok(Self { request, gang, envelope: envelope.encode(policy.secrets)? })

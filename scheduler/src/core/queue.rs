@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
 use mesolet_placement::{Explanation, PodInfo};
-use mesolet_pod::{Bundle, PodExt, PodUid};
+use mesolet_pod::{PodBundle, PodExt, PodUid};
 use mesolet_proto::v1::AgentId;
 
 use super::notice::Notice;
@@ -29,7 +29,7 @@ pub(super) struct PodQueue {
 }
 
 pub(super) struct PodEntry {
-    pub(super) bundle: Bundle,
+    pub(super) bundle: PodBundle,
     pub(super) info: Arc<PodInfo>,
     pub(super) origin: PodOrigin,
     /// The only agent that may run the pod.
@@ -105,7 +105,7 @@ impl PodQueue {
     pub(super) fn insert(
         &mut self,
         now: Instant,
-        bundle: Bundle,
+        bundle: PodBundle,
         origin: PodOrigin,
         pinned_to: Option<AgentId>,
         prepared: Result<PreparedPod, InvalidPod>,
@@ -133,7 +133,7 @@ impl PodQueue {
     }
 
     /// Swaps in a version of a pod that differs only in its status.
-    pub(super) fn replace_bundle(&mut self, bundle: Bundle) {
+    pub(super) fn replace_bundle(&mut self, bundle: PodBundle) {
         if let Some(pod) = self.pods.get_mut(bundle.uid()) {
             pod.bundle = bundle;
         }

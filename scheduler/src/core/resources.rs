@@ -8,7 +8,7 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar
 use mesolet_proto::v1::Resource;
 
 use crate::policy::Policy;
-use crate::storage::is_earmarked;
+use crate::storage::is_reserved_for_volume;
 
 const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
 const UNRESERVED: &str = "*";
@@ -72,7 +72,7 @@ pub(super) fn describe_with_ports(resources: &Resources) -> String {
 }
 
 pub(super) fn insufficient(resource: &str, need: Scalar, offered: Scalar) -> UnschedulableReason {
-    UnschedulableReason::Short { resource: resource.to_owned(), need: amount(need), offered: amount(offered) }
+    UnschedulableReason::Insufficient { resource: resource.to_owned(), need: amount(need), offered: amount(offered) }
 }
 
 fn amount(scalar: Scalar) -> ResourceAmount {
@@ -87,7 +87,7 @@ fn usable_roles(role: &str) -> Vec<String> {
 
 fn is_usable(roles: &[String], resource: &Resource) -> bool {
     let role = resource.reserved_role().unwrap_or(UNRESERVED);
-    resource.revocable.is_none() && roles.iter().any(|usable| usable == role) && !is_earmarked(resource)
+    resource.revocable.is_none() && roles.iter().any(|usable| usable == role) && !is_reserved_for_volume(resource)
 }
 
 impl ResourceRequest {
@@ -135,7 +135,7 @@ impl ResourceRequest {
                 need: amount(*pod),
                 executor,
                 has: amount(has),
-                narrowed: self.limited_by_annotation || for_both < total.takeable(name, |_| true),
+                limited_by_role: self.limited_by_annotation || for_both < total.takeable(name, |_| true),
             };
             if for_pod < *pod {
                 return Err(too_small(for_pod, None));
@@ -222,7 +222,7 @@ impl ResourceRequest {
             self.host_ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
         for wanted in others {
             let unmanaged = policy.unmanaged_ports.contains(wanted.port)
-                && !agent.total.ok_or(UnschedulableReason::Unsurveyed)?.ranges(PORTS).contains(wanted.port.into());
+                && !agent.total.ok_or(UnschedulableReason::AgentUnlisted)?.ranges(PORTS).contains(wanted.port.into());
             if !unmanaged || used_ports.clone().any(|used| used.conflicts_with(wanted)) {
                 return Err(UnschedulableReason::PortTaken(wanted.port));
             }
@@ -317,8 +317,11 @@ mod tests {
         let taken = |cpu, roles| Ok(allocate(&request(cpu, roles, json!([])).unwrap(), agent, agent, &[])?.task);
         assert_eq!(taken("1", Some("*")), Ok(resources("cpus:1;mem:1")));
         assert_eq!(taken("1", Some("db, web")), Ok(resources("cpus(web):1;mem(web):1")));
-        assert!(matches!(taken("1500m", Some("web")), Err(UnschedulableReason::TooSmall { narrowed: true, .. })));
-        assert!(matches!(taken("3", None), Err(UnschedulableReason::TooSmall { narrowed: true, .. })));
+        assert!(matches!(
+            taken("1500m", Some("web")),
+            Err(UnschedulableReason::TooSmall { limited_by_role: true, .. })
+        ));
+        assert!(matches!(taken("3", None), Err(UnschedulableReason::TooSmall { limited_by_role: true, .. })));
     }
 
     #[test]

@@ -12,7 +12,7 @@ use mesolet_proto::v1::{AgentId, ExecutorId};
 use super::calls;
 use super::notice::{Notice, RolloutState};
 use super::outbox::{Outbox, Timer};
-use crate::policy::{Launching, Rollout};
+use crate::policy::{LaunchConfig, RolloutPolicy};
 
 /// How long upgrades wait for the answers of newly found executors, some of which may be upgrading already.
 const DISCOVERY_DELAY: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ const MAX_TEXT: usize = 1024;
 
 pub(super) struct RolloutController {
     /// With none, executors are not even queried.
-    policy: Option<Rollout>,
+    policy: Option<RolloutPolicy>,
     secrets: Secrets,
     executors: BTreeMap<AgentId, Box<ExecutorUpgrade>>,
     /// The agents on which the upgrade was rolled back.
@@ -67,7 +67,7 @@ fn truncate(text: &str) -> String {
 }
 
 impl RolloutController {
-    pub(super) fn new(policy: Option<Rollout>, secrets: Secrets) -> Self {
+    pub(super) fn new(policy: Option<RolloutPolicy>, secrets: Secrets) -> Self {
         Self {
             policy,
             secrets,
@@ -140,7 +140,7 @@ impl RolloutController {
     }
 
     /// Asks the executor how it compares with the wanted release. If its upgrade has been started, this tells it to begin.
-    pub(super) fn query(&mut self, now: Instant, agent: &AgentId, wanted: &Launching, out: &mut Outbox) {
+    pub(super) fn query(&mut self, now: Instant, agent: &AgentId, wanted: &LaunchConfig, out: &mut Outbox) {
         let (Some(policy), Some(upgrade)) = (&self.policy, self.executors.get_mut(agent)) else { return };
         let timeout = Duration::from_secs(policy.timeout.as_secs()).saturating_add(ANSWER_MARGIN);
         let next_query = match upgrade.state {
@@ -216,14 +216,14 @@ impl RolloutController {
             self.failed.insert(agent.clone());
         }
         if notify {
-            out.notify(Notice::Rollout(upgrade.node.clone(), state, detail));
+            out.notify(Notice::UpgradeChanged(upgrade.node.clone(), state, detail));
         }
         out.timers.set(Timer::QueryExecutor(agent.clone()), now + next_query);
         out.timers.set_no_later_than(Timer::StartUpgrades, now + START_DELAY);
     }
 
     /// Starts as many of the waiting upgrades as the parallelism allows.
-    pub(super) fn start_upgrades(&mut self, now: Instant, wanted: &Launching, out: &mut Outbox) {
+    pub(super) fn start_upgrades(&mut self, now: Instant, wanted: &LaunchConfig, out: &mut Outbox) {
         let Some(policy) = self.policy.as_ref().filter(|_| self.halt_cause().is_none()) else { return };
         if let Some(time) = self.not_before.filter(|time| now < *time) {
             return out.timers.set(Timer::StartUpgrades, time);
@@ -245,7 +245,7 @@ impl RolloutController {
     }
 }
 
-fn release(policy: &Rollout, wanted: &Launching) -> Release {
+fn release(policy: &RolloutPolicy, wanted: &LaunchConfig) -> Release {
     Release {
         origin: match &wanted.executor.program {
             Program::Fetched { executor, .. } => Origin::Url(executor.url.clone()),

@@ -214,7 +214,7 @@ impl Sweeps {
         } else if status.state() != TaskState::TaskFinished {
             return self.fail(now, agent, node, status.message(), out);
         }
-        out.notify(Notice::Swept(node.to_owned(), None));
+        out.notify(Notice::SweepEnded(node.to_owned(), None));
         self.mark_clean(agent, node, out);
         SweepChange::None
     }
@@ -231,7 +231,7 @@ impl Sweeps {
                 "it is left to the next executor there"
             }
         };
-        out.notify(Notice::Swept(node.to_owned(), Some(format!("{cause}; {next_step}"))));
+        out.notify(Notice::SweepEnded(node.to_owned(), Some(format!("{cause}; {next_step}"))));
         SweepChange::Failed
     }
 }

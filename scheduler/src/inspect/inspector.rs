@@ -53,7 +53,7 @@ impl Inspector {
     }
 
     pub async fn is_subscribed(&self) -> Result<bool, Unavailable> {
-        self.query(|state| state.roster.core.is_subscribed()).await
+        self.query(|state| state.controller.core.is_subscribed()).await
     }
 
     pub async fn snapshot(&self) -> Result<ClusterSnapshot, Unavailable> {
@@ -72,7 +72,7 @@ impl Inspector {
 
     /// In the OpenMetrics text format. A standby has metrics too.
     pub async fn metrics(&self) -> Result<String, Unavailable> {
-        match self.query(|state| state.roster.core.counts()).await {
+        match self.query(|state| state.controller.core.counts()).await {
             Err(Unavailable::NotLeading) => Ok(self.metrics.encode(None)),
             counts => Ok(self.metrics.encode(Some(counts?))),
         }
@@ -81,29 +81,29 @@ impl Inspector {
     // The dumps below show the scheduler's own tables. Their types are opaque, so that callers can only print them.
 
     pub async fn dump_state(&self) -> Result<impl Serialize + use<>, Unavailable> {
-        self.query(|state| state.roster.view()).await
+        self.query(|state| state.controller.view()).await
     }
 
     pub async fn dump_tasks(&self) -> Result<impl Serialize + use<>, Unavailable> {
-        self.query(|state| state.roster.view().tasks).await
+        self.query(|state| state.controller.view().tasks).await
     }
 
     pub async fn dump_pending_pods(&self) -> Result<impl Serialize + use<>, Unavailable> {
-        let mut pods = self.query(|state| state.roster.view().pods).await?;
+        let mut pods = self.query(|state| state.controller.view().pods).await?;
         pods.retain(|pod| pod.state == PodState::Pending);
         Ok(pods)
     }
 
     pub async fn dump_agents(&self) -> Result<impl Serialize + use<>, Unavailable> {
-        self.query(|state| state.roster.core.agent_views()).await
+        self.query(|state| state.controller.core.agent_views()).await
     }
 
     pub async fn dump_offers(&self) -> Result<impl Serialize + use<>, Unavailable> {
-        self.query(|state| state.roster.core.offer_views()).await
+        self.query(|state| state.controller.core.offer_views()).await
     }
 
     pub async fn dump_rollout(&self) -> Result<impl Serialize + use<>, Unavailable> {
-        self.query(|state| state.roster.core.rollout_counts()).await
+        self.query(|state| state.controller.core.rollout_counts()).await
     }
 
     async fn query<T: Send + 'static>(

@@ -85,7 +85,7 @@ impl Metrics {
         match notice {
             Notice::Subscribed(_) => self.subscriptions.inc(),
             Notice::Launched(..) => self.launches.inc(),
-            Notice::FalseStart { .. } => self.false_starts.inc(),
+            Notice::LaunchFailed { .. } => self.false_starts.inc(),
             Notice::Ended(_, ending) if ending.task.is_some() => {
                 self.ended.get_or_create(&[("state", ending.state.as_str_name())]).inc()
             }

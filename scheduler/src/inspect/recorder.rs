@@ -14,7 +14,7 @@ use super::snapshot::LoopState;
 use crate::cluster::Cluster;
 use crate::core::{Core, Notice};
 use crate::driver::DriverError;
-use crate::roster::Roster;
+use crate::manifests::ManifestController;
 
 const MAX_QUEUED_QUERIES: usize = 16;
 
@@ -72,7 +72,7 @@ impl Recorder {
         self.queries.recv().await
     }
 
-    pub(crate) fn answer_query(&self, query: Query, roster: &Roster, cluster: Option<&Cluster>) {
-        query(&LoopState { roster, cluster, history: &self.history, activity: &self.activity });
+    pub(crate) fn answer_query(&self, query: Query, controller: &ManifestController, cluster: Option<&Cluster>) {
+        query(&LoopState { controller, cluster, history: &self.history, activity: &self.activity });
     }
 }

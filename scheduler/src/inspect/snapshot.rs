@@ -14,12 +14,12 @@ use mesolet_proto::v1::TaskState;
 use super::activity::{Activity, ActivitySeries};
 use super::history::{History, PodHistory};
 use crate::cluster::Cluster;
-use crate::core::{PodState, TaskView, is_silence};
-use crate::roster::Roster;
+use crate::core::{PodState, TaskView, is_out_of_contact};
+use crate::manifests::ManifestController;
 
 /// What a query may read.
 pub(crate) struct LoopState<'a> {
-    pub(super) roster: &'a Roster,
+    pub(super) controller: &'a ManifestController,
     pub(super) cluster: Option<&'a Cluster>,
     pub(super) history: &'a History,
     pub(super) activity: &'a Activity,
@@ -86,8 +86,8 @@ pub struct TaskSnapshot {
 
 impl ClusterSnapshot {
     pub(super) fn take(state: &LoopState) -> Self {
-        let core = &state.roster.core;
-        let agents = core.agent_sightings().into_iter().map(|agent: crate::core::AgentSighting| AgentSnapshot {
+        let core = &state.controller.core;
+        let agents = core.agent_overviews().into_iter().map(|agent: crate::core::AgentOverview| AgentSnapshot {
             id: agent.id,
             node: agent.node,
             listed: agent.listed,
@@ -107,7 +107,7 @@ impl ClusterSnapshot {
 
 impl LoopState<'_> {
     fn pod_snapshots(&self) -> Vec<PodSnapshot> {
-        let view = self.roster.view();
+        let view = self.controller.view();
         let mut tasks = BTreeMap::from_iter(view.tasks.into_iter().map(|task| (task.id.clone(), task)));
         let last_runs = BTreeMap::from_iter(self.history.ended().map(|(uid, ended)| (ended.pod.full_name(), uid)));
         let mut snapshots = Vec::new();
@@ -129,7 +129,7 @@ impl LoopState<'_> {
         let live = BTreeSet::from_iter(snapshots.iter().filter_map(|pod| pod.uid.clone()));
         let bound = self.cluster.iter().flat_map(|cluster| cluster.bound_pods());
         for (task, agent) in bound.filter(|(task, _)| !live.contains(task.uid())) {
-            let has_executor = self.roster.core.has_executor_on(agent);
+            let has_executor = self.controller.core.has_executor_on(agent);
             let stage = PodStage::Finished { task: task.clone(), agent: agent.to_string(), has_executor };
             snapshots.extend(self.pod_snapshot(None, Some(task.uid().clone()), stage));
         }
@@ -139,7 +139,7 @@ impl LoopState<'_> {
     /// `None` if the pod's name is not known.
     fn pod_snapshot(&self, name: Option<PodName>, uid: Option<PodUid>, stage: PodStage) -> Option<PodSnapshot> {
         let history = uid.as_ref().and_then(|uid| self.history.get(uid)).cloned();
-        let current = |uid| self.cluster.and_then(|it| it.pod(uid)).or_else(|| Some(self.roster.core.pod(uid)?.0));
+        let current = |uid| self.cluster.and_then(|it| it.pod(uid)).or_else(|| Some(self.controller.core.pod(uid)?.0));
         let pod = uid.as_ref().and_then(current).or(history.as_ref().map(|history| &history.pod)).cloned();
         let name = match (name, &pod, &stage) {
             (Some(name), ..) => name,
@@ -154,7 +154,7 @@ impl LoopState<'_> {
 impl PodStage {
     fn launched(task: TaskView) -> Self {
         let TaskView { id, state, killing, agent, node, executor, .. } = task;
-        let unreachable = is_silence(state);
+        let unreachable = is_out_of_contact(state);
         Self::Launched(Box::new(TaskSnapshot { id, state, unreachable, killing, agent, node, executor }))
     }
 }

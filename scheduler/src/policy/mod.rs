@@ -21,7 +21,7 @@ pub struct Policy {
     pub executor_mem: Mebibytes,
     /// Host ports that a pod may use on an agent that does not declare them.
     pub unmanaged_ports: PortSet,
-    pub placement: Scoring,
+    pub scoring: Scoring,
     /// The limit of a node that has not yet reported its own.
     pub max_pods: u64,
     pub secrets: Secrets,
@@ -31,7 +31,7 @@ pub struct Policy {
 
 /// How running executors are upgraded to the scheduler's program and settings.
 #[derive(Clone, Debug)]
-pub struct Rollout {
+pub struct RolloutPolicy {
     /// How many executors upgrade at a time. With 0, each is only asked for its version.
     pub parallelism: usize,
     /// How long an executor's new child process has to start.
@@ -44,12 +44,12 @@ pub struct Rollout {
 
 /// The executor that the core launches, and the settings that it sends with each pod.
 #[derive(Clone, Debug)]
-pub(crate) struct Launching {
+pub(crate) struct LaunchConfig {
     pub(crate) executor: ExecutorSpec,
     /// Their generation is higher than that of any earlier scheduler of the framework.
     pub(crate) settings: KubeletSettings,
     pub(crate) output_to_sandbox: bool,
-    pub(crate) rollout: Option<Rollout>,
+    pub(crate) rollout: Option<RolloutPolicy>,
 }
 
 impl Default for Policy {
@@ -60,7 +60,7 @@ impl Default for Policy {
             executor_cpus: EXECUTOR_CPUS,
             executor_mem: EXECUTOR_MEM,
             unmanaged_ports: PortSet::default(),
-            placement: Scoring::default(),
+            scoring: Scoring::default(),
             max_pods: NodeConfig::default().kubelet.max_pods,
             secrets: Secrets::Refuse,
             unreachable_timeout: None,

@@ -20,7 +20,7 @@ impl Log {
                 self.last_error.clear();
                 info!("subscribed as framework {framework}");
             }
-            Notice::Agent(agent, node) => debug!(%agent, "the agent is the node {}", node.name),
+            Notice::AgentAvailable(agent, node) => debug!(%agent, "the agent is the node {}", node.name),
             Notice::AgentRemoved(agent) => info!(%agent, "the agent is no longer listed"),
             Notice::Pending(_, pod, explanation) => info!(%pod, "pending: {}", printable(&explanation.message)),
             Notice::Launched(launch, placed) => {
@@ -29,7 +29,7 @@ impl Log {
             Notice::Progress(task, progress) => {
                 info!(%task, healthy = progress.healthy, "{} {}", progress.state.as_str_name(), printable(&progress.message));
             }
-            Notice::FalseStart { task, message, .. } => {
+            Notice::LaunchFailed { task, message, .. } => {
                 warn!(%task, "did not start, and is tried again: {}", printable(message))
             }
             Notice::UpdateRefused(task, cause) => {
@@ -47,7 +47,7 @@ impl Log {
                 (Some(task), state, message) => warn!(%task, "{state} {message}"),
                 (None, ..) => {}
             },
-            Notice::Rollout(node, state, detail) => {
+            Notice::UpgradeChanged(node, state, detail) => {
                 let detail = detail.as_deref().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();
                 match state {
                     RolloutState::Current => info!(%node, "the executor is up to date{detail}"),
@@ -56,8 +56,8 @@ impl Log {
                 }
             }
             Notice::FetchRefused(node, cause) => warn!(%node, "the executor did not start: {cause}"),
-            Notice::Swept(node, None) => info!(%node, "nothing is left of its dead executor"),
-            Notice::Swept(node, Some(cause)) => {
+            Notice::SweepEnded(node, None) => info!(%node, "nothing is left of its dead executor"),
+            Notice::SweepEnded(node, Some(cause)) => {
                 warn!(%node, "cannot clean up after its executor: {}", printable(cause))
             }
             Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),

@@ -26,7 +26,7 @@ use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::election::Election;
 use crate::inspect::{LeaderInfo, Recorder};
 use crate::leader_record::ConsoleAddress;
-use crate::roster::{Kind, Roster};
+use crate::manifests::{ManifestController, ManifestKind};
 use crate::{Error, Framework};
 
 const LIST_AGENTS_INTERVAL: Duration = Duration::from_secs(60);
@@ -65,7 +65,7 @@ impl Service {
         let (Backend::Cluster(options), Some(duration)) = (&self.backend, self.lease_duration) else { return Ok(None) };
         let name = &self.framework.name;
         // A standby must not find out that it lacks a permission only when it is needed.
-        options.record(name).await?;
+        options.config_map(name).await?;
         Ok(Some(Election::new(options.connection.client(Rate::UNLIMITED), &options.namespace, name, duration)))
     }
 
@@ -90,7 +90,7 @@ impl Service {
             role: framework.policy.role.clone(),
             masters: framework.masters.to_string(),
             master_client: MasterClient::new(framework.masters.clone(), &framework.client)?,
-            mesos_uses_tls: framework.speaks_tls(),
+            mesos_uses_tls: framework.uses_tls(),
             default_requests: framework.policy.default_requests,
             has_api_server: options.is_some(),
         };
@@ -114,56 +114,57 @@ impl Service {
         }
         let start = options.map(|options| Cluster::start(options, master, &journal, &mut core));
         let mut cluster = OptionFuture::from(start).await.transpose()?;
-        let mut roster = Roster::new(Instant::now(), core, journal);
+        let mut controller = ManifestController::new(Instant::now(), core, journal);
 
         // Read each source's snapshot before any event from Mesos: what a task's end means depends on its manifest.
-        for (kind, source) in [(Kind::Ordinary, &mut pods), (Kind::Static, &mut static_pods)] {
+        for (kind, source) in [(ManifestKind::Ordinary, &mut pods), (ManifestKind::Static, &mut static_pods)] {
             let first = match source {
                 Some(source) => source.recv().await,
                 None => Some(Update::Snapshot(Vec::new())),
             };
             let Some(first) = first else { return Ok(()) };
-            roster.update(Instant::now(), kind, first);
+            controller.handle_update(Instant::now(), kind, first);
         }
 
         let (mut log, mut subscribed_once) = (Log::default(), false);
-        let mut heap_release = heap::Lull::default();
+        let mut heap_release = heap::IdleTimer::default();
         recorder.start_leading(leader);
         loop {
             let (began, time) = (Instant::now(), Timestamp::now());
-            let offers = roster.core.take_offer_count();
-            for notice in advance(&mut roster, cluster.as_mut()) {
-                heap_release.put_off(began);
+            let offers = controller.core.take_offer_count();
+            for notice in advance(&mut controller, cluster.as_mut()) {
+                heap_release.record_activity(began);
                 subscribed_once |= matches!(notice, Notice::Subscribed(_));
                 log.handle_notice(&notice);
-                recorder.handle_notice((began, time), &roster.core, &notice);
+                recorder.handle_notice((began, time), &controller.core, &notice);
             }
-            if heap_release.has_come(began) {
-                recorder.compact(&roster.core, cluster.as_ref());
+            if heap_release.poll_due(began) {
+                recorder.compact(&controller.core, cluster.as_ref());
                 heap::release();
             }
             recorder.handle_step((began, time), offers);
-            if let Some(journal) = roster.unsaved() {
+            if let Some(journal) = controller.poll_journal() {
                 store.save(journal).await?;
             }
-            driver.send_calls(&mut roster.core);
+            driver.send_calls(&mut controller.core);
             if let Some(cluster) = &mut cluster {
                 cluster.save(Instant::now()).await?;
-                cluster.carry_out(Instant::now(), &roster.core);
+                cluster.start_calls(Instant::now(), &controller.core);
             }
-            let deadlines = [roster.deadline(), cluster.as_ref().and_then(Cluster::deadline), heap_release.deadline()];
+            let deadlines =
+                [controller.poll_timeout(), cluster.as_ref().and_then(Cluster::poll_timeout), heap_release.deadline()];
             let deadline = deadlines.into_iter().flatten().min();
             tokio::select! {
                 () = sleep_until(deadline) => {}
-                Some(update) = next(&mut pods) => roster.update(Instant::now(), Kind::Ordinary, update),
-                Some(update) = next(&mut static_pods) => roster.update(Instant::now(), Kind::Static, update),
-                Some(query) = recorder.next_query() => recorder.answer_query(query, &roster, cluster.as_ref()),
-                Some(event) = OptionFuture::from(cluster.as_mut().map(Cluster::listen)) => {
+                Some(update) = next(&mut pods) => controller.handle_update(Instant::now(), ManifestKind::Ordinary, update),
+                Some(update) = next(&mut static_pods) => controller.handle_update(Instant::now(), ManifestKind::Static, update),
+                Some(query) = recorder.next_query() => recorder.answer_query(query, &controller, cluster.as_ref()),
+                Some(event) = OptionFuture::from(cluster.as_mut().map(Cluster::next_event)) => {
                     if let Some(cluster) = &mut cluster {
-                        cluster.hear(&mut roster.core, event);
+                        cluster.handle_event(&mut controller.core, event);
                     }
                 }
-                received = driver.receive(&mut roster.core) => match received {
+                received = driver.receive(&mut controller.core) => match received {
                     Err(DriverError::Fatal(error)) => return Err(error.explain_dismissal(store.describe())),
                     // After a successful subscription, a refusal is more likely a temporary fault than a wrong flag.
                     Err(DriverError::Disconnected(error)) if error.is_permanent() && !subscribed_once => {
@@ -181,18 +182,18 @@ impl Service {
 }
 
 /// Advances the pure state machines, passing notices to `cluster`, until they produce no more.
-fn advance(roster: &mut Roster, mut cluster: Option<&mut Cluster>) -> Vec<Notice> {
+fn advance(controller: &mut ManifestController, mut cluster: Option<&mut Cluster>) -> Vec<Notice> {
     let (now, mut notices) = (Instant::now(), Vec::new());
     if let Some(cluster) = &mut cluster {
-        cluster.advance(now, &mut roster.core);
+        cluster.handle_timeout(now, &mut controller.core);
     }
     loop {
-        let more = roster.advance(now);
+        let more = controller.advance(now);
         let Some(cluster) = cluster.as_mut().filter(|_| !more.is_empty()) else {
             notices.extend(more);
             return notices;
         };
-        more.iter().for_each(|notice| cluster.observe(now, &mut roster.core, notice));
+        more.iter().for_each(|notice| cluster.handle_notice(now, &mut controller.core, notice));
         notices.extend(more);
     }
 }

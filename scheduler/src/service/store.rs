@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use mesolet_proto::client::MasterClient;
 
-use crate::cluster::{Record, recover_framework};
-use crate::roster::{Journal, StateDir};
+use crate::cluster::{FrameworkConfigMap, recover_framework};
+use crate::manifests::{Journal, StateDir};
 use crate::{ClusterOptions, Error};
 
 /// Where the framework's ID is kept.
@@ -18,7 +18,7 @@ pub enum Backend {
 
 pub(super) enum Store {
     Files(StateDir),
-    Cluster(Box<Record>),
+    Cluster(Box<FrameworkConfigMap>),
 }
 
 impl Store {
@@ -28,17 +28,17 @@ impl Store {
         name: &str,
         annotations: BTreeMap<String, String>,
         master: &MasterClient,
-    ) -> Result<(Self, Journal, Option<(ClusterOptions, Record)>), Error> {
+    ) -> Result<(Self, Journal, Option<(ClusterOptions, FrameworkConfigMap)>), Error> {
         match backend {
             Backend::Files(state) => state.load().map(|journal| (Self::Files(state), journal, None)),
             Backend::Cluster(options) => {
-                let record = options.record(name).await?;
-                let mut journal = record.load(annotations).await?;
+                let config_map = options.config_map(name).await?;
+                let mut journal = config_map.load(annotations).await?;
                 if journal.framework.is_none() {
-                    recover_framework(&mut journal, (&options, &record), master, name).await?;
+                    recover_framework(&mut journal, (&options, &config_map), master, name).await?;
                 }
-                journal.catch_up_with(Timestamp::now());
-                Ok((Self::Cluster(Box::new(record.clone())), journal, Some((*options, record))))
+                journal.raise_generation_to(Timestamp::now());
+                Ok((Self::Cluster(Box::new(config_map.clone())), journal, Some((*options, config_map))))
             }
         }
     }
@@ -46,14 +46,14 @@ impl Store {
     pub(super) async fn save(&mut self, journal: Journal) -> Result<(), Error> {
         match self {
             Self::Files(state) => state.save(journal).await,
-            Self::Cluster(record) => record.save(&journal).await,
+            Self::Cluster(config_map) => config_map.save(&journal).await,
         }
     }
 
     pub(super) fn describe(&self) -> String {
         match self {
             Self::Files(state) => state.path().display().to_string(),
-            Self::Cluster(record) => record.describe(),
+            Self::Cluster(config_map) => config_map.describe(),
         }
     }
 }

@@ -56,17 +56,17 @@ pub(crate) fn label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
 }
 
 /// Whether the resource was reserved to become a volume, and so must not be used for anything else.
-pub(crate) fn is_earmarked(resource: &Resource) -> bool {
+pub(crate) fn is_reserved_for_volume(resource: &Resource) -> bool {
     label(resource, VOLUME_LABEL).is_some()
 }
 
 /// Takes the space for a volume from the agent's root disk: from the role's own reservations if one is large enough.
-pub(crate) fn take_room(free: &mut Resources, role: &str, wanted: Scalar) -> Option<Resource> {
+pub(crate) fn take_disk_space(free: &mut Resources, role: &str, wanted: Scalar) -> Option<Resource> {
     let is_root_disk = |disk: &&Resource| {
         disk.name == DISK && disk.disk.is_none() && disk.provider_id.is_none() && disk.revocable.is_none()
     };
     let fits = |disk: &&Resource| {
-        size(disk) >= wanted && !is_earmarked(disk) && disk.reserved_role().is_none_or(|own| own == role)
+        size(disk) >= wanted && !is_reserved_for_volume(disk) && disk.reserved_role().is_none_or(|own| own == role)
     };
     let source = free.iter().filter(is_root_disk).filter(fits).max_by_key(|disk| disk.reservations.len())?;
     let space = Resource { scalar: Resource::new_scalar(DISK, wanted).scalar, ..source.clone() };

@@ -22,7 +22,7 @@ use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::{AgentId, Resource};
 
 use self::disk::size;
-pub(crate) use self::disk::{AgentDisk, ReservationOwner, is_earmarked, label, take_room};
+pub(crate) use self::disk::{AgentDisk, ReservationOwner, is_reserved_for_volume, label, take_disk_space};
 pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_to, class_name, is_mesos_volume, request};
 use self::objects::{
     NODE, ReclaimAction, is_retained, persistent_volume, reclaim_action, unsupported_reason, volume_name,
@@ -223,7 +223,7 @@ fn next_step(
     };
     let reserved = disk.free.iter().find(|resource| label(resource, VOLUME_LABEL) == Some(&name)).cloned();
     disk.free -= Resources::from_iter(&reserved);
-    Some(match reserved.or_else(|| take_room(&mut disk.free, &owner.role, wanted)) {
+    Some(match reserved.or_else(|| take_disk_space(&mut disk.free, &owner.role, wanted)) {
         Some(space) if space.reserved_role().is_some() => {
             VolumeStep::Create(disk.agent.clone(), owner.volume(space, &name), boxed())
         }

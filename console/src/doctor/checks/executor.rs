@@ -1,8 +1,8 @@
 //! Whether agents can get the executor and start it.
 
 use mesolet_network::BRIDGE_PLUGINS;
-use mesolet_runtime::{Kind, NetworkPlugin};
-use mesolet_scheduler::Supply;
+use mesolet_runtime::{NetworkPlugin, RuntimeKind};
+use mesolet_scheduler::ExecutorSource;
 
 use crate::doctor::observed::{LaunchResult, ObservedAgent, ObservedCluster, ProbeResults, ProbeTask, ServedPrograms};
 use crate::doctor::options::ClusterCheck;
@@ -14,7 +14,7 @@ pub(super) fn check(
     observed: &ObservedCluster,
     agents: &[ObservedAgent],
 ) {
-    if let Supply::Served { listen, advertise, .. } = &options.supply {
+    if let ExecutorSource::Served { listen, advertise, .. } = &options.executor_source {
         let has_remote_agents = agents.iter().any(|agent| agent.ip.is_some_and(|ip| !ip.is_loopback()));
         match listen {
             Some(address) if address.ip().is_loopback() && advertise.is_none() && has_remote_agents => report.fail(
@@ -87,7 +87,7 @@ fn served_programs(report: &mut ReportBuilder, options: &ClusterCheck, host: &Se
         ),
     }
     let serves_plugins = node.cluster
-        && runtime.runtime != Some(Kind::Cri)
+        && runtime.runtime != Some(RuntimeKind::Cri)
         && runtime.network.network_plugin != Some(NetworkPlugin::Runtime)
         && runtime.network.cni_bin_dir.is_empty();
     if serves_plugins && host.plugins < BRIDGE_PLUGINS.len() {
@@ -132,9 +132,9 @@ fn probe_task(report: &mut ReportBuilder, options: &ClusterCheck, probe: &ProbeR
 }
 
 fn fix(options: &ClusterCheck) -> &'static str {
-    match options.supply {
-        Supply::Installed(_) => "install this version of mesolet there, or leave --executor-path out",
-        Supply::Served { .. } => {
+    match options.executor_source {
+        ExecutorSource::Installed(_) => "install this version of mesolet there, or leave --executor-path out",
+        ExecutorSource::Served { .. } => {
             "give a --fetch-listen, and behind NAT a --fetch-advertise, that agents reach; the task's stderr in the \
              Mesos UI says more"
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mesolet_proto::client::{self, Auth, Settings};
 use mesolet_proto::resources::parse_resources;
 use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability, RuntimeInfo};
-use mesolet_scheduler::Supply;
+use mesolet_scheduler::ExecutorSource;
 
 use crate::doctor::Severity::{self, Failure, Unknown, Warning};
 use crate::doctor::error::CollectError;
@@ -116,7 +116,7 @@ impl ClusterFixture {
             role: "web/front".into(),
             use_gpu_agents: false,
             agent_selector: Default::default(),
-            supply: served("10.0.0.9:1"),
+            executor_source: served("10.0.0.9:1"),
             kubeconfig: None,
             namespace: "kube-system".into(),
             proxy_rights: true,
@@ -202,8 +202,8 @@ impl ClusterFixture {
     }
 }
 
-fn served(address: &str) -> Supply {
-    Supply::Served { listen: address.parse().ok(), advertise: None, helpers: Vec::new() }
+fn served(address: &str) -> ExecutorSource {
+    ExecutorSource::Served { listen: address.parse().ok(), advertise: None, helpers: Vec::new() }
 }
 
 fn faults(report: Report) -> Vec<Finding> {
@@ -314,7 +314,7 @@ fn each_fault_of_mesos_is_one_finding() {
 #[rustfmt::skip]
 fn each_fault_in_getting_the_executor_is_one_finding() {
     assert_cases(ClusterFixture::healthy, ClusterFixture::report, &[
-        (|it| it.options.supply = served("127.0.0.1:1"), "executor", Failure, "other machines"),
+        (|it| it.options.executor_source = served("127.0.0.1:1"), "executor", Failure, "other machines"),
         (|it| it.observed.served.has_fetch_address = false, "executor", Failure, "--fetch-advertise"),
         (|it| it.observed.served.static_program = false, "executor", Warning, "dynamically"),
         (|it| it.observed.served.proxy = None, "kube-proxy", Warning, "PATH"),

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1;
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
-use mesolet_scheduler::{FRAMEWORK_ID, lacking_permissions};
+use mesolet_scheduler::{FRAMEWORK_ID, missing_permissions};
 
 use super::request::skew;
 use crate::doctor::error::CollectError;
@@ -25,7 +25,7 @@ pub(super) async fn collect(options: &ClusterCheck, path: &Path) -> Result<Obser
     let (client, url) = connect(path).await?;
     let version = client.apiserver_version().await?.git_version;
     let missing_permissions =
-        lacking_permissions(&client, &options.namespace, &options.framework_name, options.proxy_rights).await;
+        missing_permissions(&client, &options.namespace, &options.framework_name, options.proxy_rights).await;
     let review = Api::all(client.clone()).create(&PostParams::default(), &SelfSubjectReview::default()).await;
     let nodes = Api::<v1::Node>::all(client.clone()).list(&ListParams::default()).await;
     let node = |node: v1::Node| {

@@ -49,14 +49,16 @@ pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAcc
     }
 }
 
-async fn runtime(options: &mesolet_runtime::Options) -> Result<ObservedRuntime, CollectError> {
+async fn runtime(options: &mesolet_runtime::RuntimeOptions) -> Result<ObservedRuntime, CollectError> {
     let runtime = mesolet_runtime::connect(options).await.map_err(CollectError::other)?;
     let info = runtime.info().clone();
     let files = info.cni_bin_dirs.iter().flat_map(fs::read_dir).flatten().flatten();
     Ok(ObservedRuntime {
         capabilities: runtime.capabilities().to_vec(),
         process_visible: mesolet_runtime::daemon_pid(options).is_some(),
-        network: mesolet_runtime::installed_network(&info.cni_conf_dir).map_err(CollectError::other),
+        network: mesolet_network::cni::config::installed(&info.cni_conf_dir)
+            .map(|found| found.map(|network| (network.name.clone(), network.plugin_types())))
+            .map_err(CollectError::other),
         plugins: files.filter(|it| is_program(&it.path())).map(|it| it.file_name().display().to_string()).collect(),
         info,
     })

@@ -8,7 +8,7 @@ mod request;
 
 use std::net::TcpListener;
 
-use mesolet_scheduler::Supply;
+use mesolet_scheduler::ExecutorSource;
 
 pub(super) use self::kubernetes::connect as connect_to_api_server;
 pub(super) use self::machine::node;
@@ -32,14 +32,14 @@ pub(super) async fn cluster(options: &ClusterCheck) -> ObservedCluster {
         _ => None,
     };
     let master = master.map(|master| master.map(|(observed, _)| observed));
-    ObservedCluster { master, kubernetes, served: served_programs(&options.supply), probe }
+    ObservedCluster { master, kubernetes, served: served_programs(&options.executor_source), probe }
 }
 
-fn served_programs(supply: &Supply) -> ServedPrograms {
+fn served_programs(executor_source: &ExecutorSource) -> ServedPrograms {
     ServedPrograms {
         static_program: cfg!(target_feature = "crt-static"),
-        has_fetch_address: match supply {
-            Supply::Served { listen: Some(address), .. } => TcpListener::bind((address.ip(), 0)).is_ok(),
+        has_fetch_address: match executor_source {
+            ExecutorSource::Served { listen: Some(address), .. } => TcpListener::bind((address.ip(), 0)).is_ok(),
             _ => true,
         },
         proxy: mesolet_network::proxy_to_serve().map(|(_, path)| path),

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use mesolet_contract::{ExecutorSpec, Program, fetch_refusal, sandbox_path};
-use mesolet_proto::client::{AgentClient, Notice, SchedulerClient, Settings};
+use mesolet_proto::client::{AgentClient, ClientEvent, SchedulerClient, Settings};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
 use mesolet_proto::v1::framework_info::{Capability, capability};
 use mesolet_proto::v1::offer::{Operation, operation};
 use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::{AgentId, FrameworkId, FrameworkInfo, Offer, TaskId, TaskInfo, TaskState, TaskStatus};
-use mesolet_scheduler::{Error, ExecutorProvider, Supply};
+use mesolet_scheduler::{Error, ExecutorProvider, ExecutorSource};
 use tokio::time::{Instant, timeout_at};
 
 use super::mesos::{Agents, MAX_CONCURRENT_AGENTS};
@@ -45,15 +45,15 @@ pub(super) async fn run(
     node: &NodeCheck,
     timeout: Duration,
 ) -> Result<ProbeResults, CollectError> {
-    let mut provider = serve(options.supply.clone()).await.map_err(CollectError::other)?;
+    let mut provider = serve(options.executor_source.clone()).await.map_err(CollectError::other)?;
     let client = SchedulerClient::new(masters.clone(), settings)?;
     let mut prober = ProbeFramework { client, agents, template: TaskInfo::default(), final_statuses: BTreeMap::new() };
     let subscribe = call::Subscribe { framework_info: framework_info(options, settings), ..Default::default() };
     let (deadline, mut subscribed) = (Instant::now() + timeout, None);
     while subscribed.is_none() || prober.final_statuses.values().flatten().count() < agents.len() {
         let event = match timeout_at(deadline, prober.client.next(|| subscribe.clone())).await {
-            Ok(Notice::Event(event)) => event,
-            Ok(Notice::Disconnected(error) | Notice::Rejected { error, .. }) => return Err(error.into()),
+            Ok(ClientEvent::Event(event)) => event,
+            Ok(ClientEvent::Disconnected(error) | ClientEvent::Rejected { error, .. }) => return Err(error.into()),
             Err(_) => break,
         };
         if let Some(error) = event.error {
@@ -94,11 +94,13 @@ pub(super) async fn run(
 
 /// Serves the executor on the scheduler's address if that is free, else on another port of that address, else on the
 /// address that routes to the master.
-async fn serve(supply: Supply) -> Result<ExecutorProvider, Error> {
-    let served = |listen| Supply::Served { listen, advertise: None, helpers: Vec::new() };
-    let Supply::Served { listen: Some(address), .. } = supply else { return ExecutorProvider::new(supply).await };
-    for supply in [supply, served(Some(SocketAddr::new(address.ip(), 0)))] {
-        match ExecutorProvider::new(supply).await {
+async fn serve(executor_source: ExecutorSource) -> Result<ExecutorProvider, Error> {
+    let served = |listen| ExecutorSource::Served { listen, advertise: None, helpers: Vec::new() };
+    let ExecutorSource::Served { listen: Some(address), .. } = executor_source else {
+        return ExecutorProvider::new(executor_source).await;
+    };
+    for executor_source in [executor_source, served(Some(SocketAddr::new(address.ip(), 0)))] {
+        match ExecutorProvider::new(executor_source).await {
             Err(Error::FetchListen { .. }) => {}
             other => return other,
         }

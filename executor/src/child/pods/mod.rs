@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
-use mesolet_pod::{Bundle, PodExt, PodUid, validate};
+use mesolet_pod::{PodBundle, PodExt, PodUid, validate};
 use mesolet_podsource::{MesosSource, Removal, Source, Update};
 use mesolet_proto::v1::{TaskId, TaskInfo};
 use tracing::warn;
@@ -33,7 +33,7 @@ pub(super) struct TaskPods {
     source: MesosSource,
     volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
-    api_pods: BTreeMap<PodUid, Bundle>,
+    api_pods: BTreeMap<PodUid, PodBundle>,
     /// The API server's pods whose task has ended, and whether it ended before this child started.
     finished: BTreeMap<PodUid, bool>,
     /// The pods that await their bind, with their tasks. The kubelet may already make their sandboxes.
@@ -126,7 +126,7 @@ impl TaskPods {
         &mut self,
         id: &TaskId,
         revision: u64,
-        bundle: Bundle,
+        bundle: PodBundle,
         checkpoint: &Checkpoint,
     ) -> Result<(), Rejection> {
         let Some((pod, redactor)) = self.pods.get_mut(id).filter(|(pod, _)| pod.revision < revision) else {
@@ -135,7 +135,7 @@ impl TaskPods {
         if pod.envelope.bound_by_api {
             return Err(Rejection::OwnedByApiServer);
         }
-        redactor.learn(bundle.companions());
+        redactor.learn(bundle.referenced_objects());
         check(id, &bundle, false, redactor)?;
         let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ..pod.clone() };
         let update = self.source.update(&revised.for_kubelet())?;
@@ -162,7 +162,7 @@ impl TaskPods {
                     if task_of(&uid, tasks).is_some() {
                         self.missing.entry(uid).or_insert_with(|| Instant::now() + MISSING_POD_GRACE);
                     } else {
-                        events.extend(self.handle_api_removal(uid, Removal::vanished(), tasks));
+                        events.extend(self.handle_api_removal(uid, Removal::deleted_from_api_server(), tasks));
                     }
                 }
                 bundles.into_iter().for_each(|bundle| events.extend(self.handle_api_upsert(bundle, tasks, checkpoint)));
@@ -186,12 +186,14 @@ impl TaskPods {
 
     pub(super) fn stop_missing(&mut self, now: Instant, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
         let due = Vec::from_iter(self.missing.extract_if(.., |_, time| *time <= now));
-        due.into_iter().filter_map(|(uid, _)| self.handle_api_removal(uid, Removal::vanished(), tasks)).collect()
+        due.into_iter()
+            .filter_map(|(uid, _)| self.handle_api_removal(uid, Removal::deleted_from_api_server(), tasks))
+            .collect()
     }
 
     fn handle_api_upsert(
         &mut self,
-        bundle: Bundle,
+        bundle: PodBundle,
         tasks: &BTreeMap<TaskId, Task>,
         checkpoint: &Checkpoint,
     ) -> Vec<Event> {
@@ -250,8 +252,8 @@ impl TaskPods {
         None
     }
 
-    fn send_api_pod(&mut self, bundle: &Bundle) {
-        let bundle = self.source.overlay(bundle);
+    fn send_api_pod(&mut self, bundle: &PodBundle) {
+        let bundle = self.source.with_container_uuid(bundle);
         self.expected.remove(bundle.uid());
         self.api_pods.insert(bundle.uid().clone(), bundle.clone());
         self.enqueue(Source::ApiServer, Update::Upsert(bundle));
@@ -264,7 +266,7 @@ impl TaskPods {
         let (bundle, uid) = (pod.for_kubelet(), pod.envelope.bundle.uid().clone());
         if bundle.pod().pod_spec().node_name.is_none() && !self.has_api_pod(&uid) && validate(bundle.pod()).is_ok() {
             self.expected.insert(uid, id.clone());
-            self.enqueue(Source::ApiServer, Update::Upsert(self.source.overlay(&bundle)));
+            self.enqueue(Source::ApiServer, Update::Upsert(self.source.with_container_uuid(&bundle)));
         }
     }
 
@@ -374,10 +376,10 @@ impl TaskPods {
 
 /// Marks as ended a pod whose end the API server has not stored. A new kubelet then keeps its logs, starts nothing, and
 /// leaves the real phase to the scheduler.
-fn as_ended(bundle: &Bundle) -> Bundle {
+fn as_ended(bundle: &PodBundle) -> PodBundle {
     let mut pod = Pod::clone(bundle.pod());
     pod.status.get_or_insert_default().phase = Some("Failed".to_owned());
-    Bundle::new(bundle.uid().clone(), pod, <_>::default())
+    PodBundle::new(bundle.uid().clone(), pod, <_>::default())
 }
 
 /// The live task of one of the API server's pods.
@@ -391,6 +393,6 @@ fn span(id: &TaskId, pod: &SavedPod) -> tracing::Span {
 
 fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {
     let mut redactor = if pod.envelope.bound_by_api { Redactor::blind() } else { Redactor::default() };
-    redactor.learn(pod.envelope.bundle.companions());
+    redactor.learn(pod.envelope.bundle.referenced_objects());
     (pod, redactor)
 }

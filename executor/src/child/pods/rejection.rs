@@ -3,7 +3,7 @@
 use std::io;
 
 use mesolet_contract::{BadOfferPort, ForeignTaskId, InvalidSetting, Redactor};
-use mesolet_pod::{Bundle, PodUid, validate, validate_companions};
+use mesolet_pod::{PodBundle, PodUid, validate, validate_referenced_objects};
 use mesolet_proto::v1::TaskId;
 
 use crate::volumes::LinkError;
@@ -37,7 +37,7 @@ pub(crate) enum Rejection {
 
 /// The kubelet makes paths of a pod's names, so the pod is validated again here, whoever sent it. An API server's pod
 /// needs no validation, because the kubelet runs the API server's copy and not the task's.
-pub(super) fn check(id: &TaskId, bundle: &Bundle, from_api: bool, redactor: &Redactor) -> Result<(), Rejection> {
+pub(super) fn check(id: &TaskId, bundle: &PodBundle, from_api: bool, redactor: &Redactor) -> Result<(), Rejection> {
     let id = id.as_str().parse::<mesolet_contract::TaskId>()?;
     if id.uid() != bundle.uid() {
         return Err(Rejection::WrongPod { named: id.uid().clone(), carried: bundle.uid().clone() });
@@ -45,7 +45,7 @@ pub(super) fn check(id: &TaskId, bundle: &Bundle, from_api: bool, redactor: &Red
     if from_api {
         return Ok(());
     }
-    validate(bundle.pod()).and_then(|()| validate_companions(bundle.companions())).map_err(|problems| {
+    validate(bundle.pod()).and_then(|()| validate_referenced_objects(bundle.referenced_objects())).map_err(|problems| {
         Rejection::InvalidPod { redacted: redactor.clean(&format!("the pod is not valid: {problems}")) }
     })
 }

@@ -7,9 +7,9 @@ use crate::tasks::{Action, Now, TaskTable, Timeouts};
 
 const TASK: &str = "default.web.u.00000001.v1";
 
-fn version(metadata: Value, phase: &str) -> Bundle {
+fn version(metadata: Value, phase: &str) -> PodBundle {
     let pod = json!({"metadata": metadata, "spec": {"containers": [{"name": "main", "image": "i"}]}, "status": {"phase": phase}});
-    Bundle::new(PodUid::new("u").unwrap(), serde_json::from_value::<Pod>(pod).unwrap(), <_>::default())
+    PodBundle::new(PodUid::new("u").unwrap(), serde_json::from_value::<Pod>(pod).unwrap(), <_>::default())
 }
 
 fn bound_to(task: &str) -> Value {

@@ -10,7 +10,7 @@ use mesolet_contract::{
     task_info,
 };
 use mesolet_integration::{Machine, Mesos, wait_for};
-use mesolet_proto::client::{Auth, Notice, SchedulerClient, Settings};
+use mesolet_proto::client::{Auth, ClientEvent, SchedulerClient, Settings};
 use mesolet_proto::resources::parse_resources;
 use mesolet_proto::v1::framework_info::{Capability, capability};
 use mesolet_proto::v1::offer::{Operation, operation};
@@ -77,7 +77,7 @@ impl<'m> Framework<'m> {
         };
         self.runtime.block_on(async {
             while let Ok(notice) = tokio::time::timeout(Duration::from_millis(10), self.client.next(subscribe)).await {
-                let Notice::Event(event) = notice else { panic!("{notice:?}") };
+                let ClientEvent::Event(event) = notice else { panic!("{notice:?}") };
                 self.offers.extend(event.offers.into_iter().flat_map(|offers| offers.offers));
                 self.offers.retain(|offer| event.rescind.as_ref().is_none_or(|rescind| rescind.offer_id != offer.id));
                 self.answers.extend(event.message.map(|message| Answer::decode(&message.data).unwrap()));

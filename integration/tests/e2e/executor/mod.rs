@@ -20,9 +20,9 @@ pub(crate) fn root(machine: &Machine) -> PathBuf {
     machine.dir().join("tmp/node")
 }
 
-/// `companions` is more YAML documents.
-pub(crate) fn envelope(name: &str, spec: Value, companions: &str) -> (TaskId, Envelope) {
-    let text = format!("---\n{}\n---\n{companions}", pod(name, spec));
+/// `referenced_objects` is more YAML documents.
+pub(crate) fn envelope(name: &str, spec: Value, referenced_objects: &str) -> (TaskId, Envelope) {
+    let text = format!("---\n{}\n---\n{referenced_objects}", pod(name, spec));
     let workload = manifest::parse(name, text.as_bytes()).unwrap().workloads.remove(0);
     let bundle = workload.into_bundle(PodUid::new(format!("uid-{name}")).unwrap());
     let id = TaskId::new(bundle.uid().clone(), &bundle.pod().full_name(), 1);

@@ -9,7 +9,7 @@ use std::time::Instant;
 use mesolet_integration::{Machine, wait_for};
 use mesolet_pod::Quantity;
 use mesolet_proto::resources::Resources;
-use mesolet_scheduler::{Policy, Rehearsal};
+use mesolet_scheduler::{PlacementHarness, Policy};
 use reqwest::Method;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -72,7 +72,7 @@ fn compare(seeds: Range<u64>) -> [usize; REASONS.len()] {
     let (mut pods, mut selective, mut seen) = (0, 0, [0; REASONS.len()]);
     for seed in seeds {
         let policy = Policy { unmanaged_ports: "80".parse().unwrap(), ..Policy::default() };
-        let (mut generator, mut ours) = (Generator::new(seed), Rehearsal::new(policy, Instant::now()));
+        let (mut generator, mut ours) = (Generator::new(seed), PlacementHarness::new(policy, Instant::now()));
         namespaces.iter().for_each(|namespace| ours.set_namespace(typed(namespace)));
         classes.iter().for_each(|class| ours.set_class(typed(class)));
         let objects =
@@ -109,7 +109,7 @@ fn compare(seeds: Range<u64>) -> [usize; REASONS.len()] {
     seen
 }
 
-fn add_storage(generator: &mut Generator, upstream: &Upstream, ours: &mut Rehearsal) -> Vec<Value> {
+fn add_storage(generator: &mut Generator, upstream: &Upstream, ours: &mut PlacementHarness) -> Vec<Value> {
     let mut volumes: Vec<_> = (0..5).map(|number| generator.volume(number)).collect();
     let mut objects = Vec::new();
     for (name, volume) in generator.claims.clone().iter().zip(&mut volumes) {
@@ -133,7 +133,7 @@ fn add_storage(generator: &mut Generator, upstream: &Upstream, ours: &mut Rehear
     objects
 }
 
-fn add_nodes_and_bound_pods(generator: &mut Generator, upstream: &Upstream, ours: &mut Rehearsal) -> Vec<Value> {
+fn add_nodes_and_bound_pods(generator: &mut Generator, upstream: &Upstream, ours: &mut PlacementHarness) -> Vec<Value> {
     let mut objects: Vec<_> = generator.nodes.clone().iter().map(|name| generator.node(name)).collect();
     for node in &objects {
         ours.set_node(&typed(&upstream.create("/api/v1/nodes", node)), agent_for(&node["status"]["allocatable"]));

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use mesolet_integration::{Machine, Runtime, Signal, on_both_runtimes, wait_for};
-use mesolet_runtime::{ContainerState, Kind, Labels, Options};
+use mesolet_runtime::{ContainerState, Labels, RuntimeKind, RuntimeOptions};
 use serde_json::{Value, json};
 
 use super::fixture::{KubeletFixture, wait_script};
@@ -110,7 +110,9 @@ fn prune(machine: &Machine) -> usize {
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let runtime =
-            mesolet_runtime::connect(&Options { runtime: Some(Kind::Cri), ..Options::default() }).await.unwrap();
+            mesolet_runtime::connect(&RuntimeOptions { runtime: Some(RuntimeKind::Cri), ..RuntimeOptions::default() })
+                .await
+                .unwrap();
         let listing = runtime.list(&Labels::new()).await.unwrap();
         for listed in listing.containers {
             if matches!(runtime.container(&listed.id).await.unwrap().unwrap().state, ContainerState::Exited(_)) {

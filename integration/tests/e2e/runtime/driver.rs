@@ -28,12 +28,14 @@ pub(super) struct Pod {
     pub ips: Vec<std::net::IpAddr>,
 }
 
-pub(super) fn options(machine: &Machine) -> Options {
+pub(super) fn options(machine: &Machine) -> RuntimeOptions {
     match machine.runtime() {
         mesolet_integration::Runtime::Docker => {
-            Options { docker_endpoint: Some("unix:///var/run/docker.sock".into()), ..Options::default() }
+            RuntimeOptions { docker_endpoint: Some("unix:///var/run/docker.sock".into()), ..RuntimeOptions::default() }
         }
-        mesolet_integration::Runtime::Cri => Options { runtime: Some(Kind::Cri), ..Options::default() },
+        mesolet_integration::Runtime::Cri => {
+            RuntimeOptions { runtime: Some(RuntimeKind::Cri), ..RuntimeOptions::default() }
+        }
     }
 }
 
@@ -42,7 +44,7 @@ impl<'a> Driver<'a> {
         Self::with(machine, &options(machine))
     }
 
-    pub(super) fn with(machine: &'a Machine, options: &Options) -> Self {
+    pub(super) fn with(machine: &'a Machine, options: &RuntimeOptions) -> Self {
         let tasks = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let runtime = wait_for("the runtime to answer", || tasks.block_on(mesolet_runtime::connect(options)));
         Self { machine, runtime, tasks }

@@ -86,7 +86,7 @@ fn the_pause_image_comes_back_when_removed(machine: &Machine) {
     }
 
     let infra = Some("localhost:1/absent".into());
-    let driver = Driver::with(machine, &Options { pod_infra_container_image: infra, ..options(machine) });
+    let driver = Driver::with(machine, &RuntimeOptions { pod_infra_container_image: infra, ..options(machine) });
     let refusal = driver.error_message(driver.runtime.run_sandbox(&driver.sandbox_spec("c")));
     assert!(refusal.contains("--pod-infra-container-image localhost:1/absent"), "{refusal}");
     machine.assert_clean();
@@ -112,7 +112,8 @@ fn the_operator_may_name_the_sandbox_image(machine: &Machine) {
     machine.output(images().arg("rm").args(&old)).success();
     mesolet_integration::wait_for("the new name alone", || tags().eq([INFRA]));
 
-    let other = Driver::with(machine, &Options { pod_infra_container_image: Some(INFRA.into()), ..options(machine) });
+    let other =
+        Driver::with(machine, &RuntimeOptions { pod_infra_container_image: Some(INFRA.into()), ..options(machine) });
     other.host_network_pod("second");
     assert!(!tags().any(|tag| tag.contains("mesolet-pause")));
 }

@@ -31,12 +31,12 @@ fn serve(driver: &Driver, spec: SandboxSpec) -> (Pod, ContainerId) {
 }
 
 /// The directory that the machine's containerd reads, emptied, and options that name it.
-fn without_cni_configuration(machine: &Machine) -> (PathBuf, Options) {
+fn without_cni_configuration(machine: &Machine) -> (PathBuf, RuntimeOptions) {
     let dir = machine.dir().join("daemon/cni");
     fs::create_dir_all(&dir).unwrap();
     fs::read_dir(&dir).unwrap().for_each(|file| fs::remove_file(file.unwrap().path()).unwrap());
     let network = NetworkOptions { cni_conf_dir: Some(dir.clone()), ..Default::default() };
-    (dir, Options { network, ..options(machine) })
+    (dir, RuntimeOptions { network, ..options(machine) })
 }
 
 /// The addresses that the host-local plugin has given out.

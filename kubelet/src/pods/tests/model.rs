@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mesolet_pod::{Bundle, PodName, PodUid};
+use mesolet_pod::{PodBundle, PodName, PodUid};
 use mesolet_podsource::{Removal, Source};
 use serde_json::json;
 use tokio::sync::watch;
@@ -59,12 +59,12 @@ pub(super) fn source(uid: &str) -> Source {
     if uid.starts_with(char::is_uppercase) { Source::ApiServer } else { Source::File }
 }
 
-fn bundle(uid: &str, bound: bool, deleted: bool) -> Bundle {
+fn bundle(uid: &str, bound: bool, deleted: bool) -> PodBundle {
     let deletion = deleted.then_some("2026-01-01T00:00:00Z");
     let metadata = json!({"namespace": "default", "name": name(uid).name, "uid": uid, "deletionTimestamp": deletion});
     let spec = json!({"nodeName": bound.then_some("node1"), "containers": [{"name": "main", "image": "i"}]});
     let pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-    Bundle::new(pod_uid(uid), pod, Default::default())
+    PodBundle::new(pod_uid(uid), pod, Default::default())
 }
 
 fn found(uids: &[&str]) -> FoundPods {

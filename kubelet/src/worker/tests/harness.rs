@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::CgroupConfig;
-use mesolet_pod::{Bundle, Bytes, Millicpus, PodUid};
+use mesolet_pod::{Bytes, Millicpus, PodBundle, PodUid};
 use mesolet_podsource::{Removal, Source, Update};
 use mesolet_runtime::fake::{FakeContainer, FakeRuntime, Method};
 use mesolet_runtime::{ContainerId, ExecOutput};
@@ -101,12 +101,12 @@ struct RunningKubelet {
 }
 
 /// A pod whose UID is its name. `spec` is the inside of a YAML mapping, and `objects` are further documents.
-pub(super) fn pod_with(name: &str, spec: &str, objects: &str) -> Bundle {
+pub(super) fn pod_with(name: &str, spec: &str, objects: &str) -> PodBundle {
     let bundle = testing::bundle(&format!("metadata: {{name: {name}}}\nspec: {{{spec}}}\n{objects}"));
-    Bundle::new(uid(name), Pod::clone(bundle.pod()), (**bundle.companions()).clone())
+    PodBundle::new(uid(name), Pod::clone(bundle.pod()), (**bundle.referenced_objects()).clone())
 }
 
-pub(super) fn pod(name: &str, spec: &str) -> Bundle {
+pub(super) fn pod(name: &str, spec: &str) -> PodBundle {
     pod_with(name, spec, "")
 }
 
@@ -162,7 +162,7 @@ impl TestNode {
     }
 
     /// Starts a kubelet whose one source, files, has these pods.
-    pub(super) async fn start(&mut self, pods: Vec<Bundle>) {
+    pub(super) async fn start(&mut self, pods: Vec<PodBundle>) {
         self.start_with_sources(vec![Source::File]).await;
         self.send(Source::File, Update::Snapshot(pods)).await;
     }
@@ -209,7 +209,7 @@ impl TestNode {
         kubelet.task.await.unwrap().unwrap();
     }
 
-    pub(super) async fn restart(&mut self, pods: Vec<Bundle>) {
+    pub(super) async fn restart(&mut self, pods: Vec<PodBundle>) {
         self.end(Mode::Detach).await;
         self.start(pods).await;
     }
@@ -223,7 +223,7 @@ impl TestNode {
         run_until_idle().await;
     }
 
-    pub(super) async fn apply(&self, pod: Bundle) {
+    pub(super) async fn apply(&self, pod: PodBundle) {
         self.send(Source::File, Update::Upsert(pod)).await;
     }
 

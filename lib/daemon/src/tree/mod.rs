@@ -22,7 +22,7 @@ use rustix::io::Errno;
 
 use self::entry::Entry;
 use self::traversal::traverse;
-use crate::unless_absent;
+use crate::ignore_not_found;
 
 /// [`walk`] enters no directory below this depth.
 pub const MAX_DEPTH: usize = 1 << 18;
@@ -61,7 +61,7 @@ pub fn remove_until(path: &Path, stop: &dyn Fn() -> bool) -> io::Result<()> {
     let run = || {
         let name = CString::new(path.file_name().ok_or(Errno::INVAL)?.as_bytes())?;
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let Some(parent) = unless_absent(open_directory(parent, OFlags::PATH))? else { return Ok(()) };
+        let Some(parent) = ignore_not_found(open_directory(parent, OFlags::PATH))? else { return Ok(()) };
         remove_entry(&Entry { parent: parent.as_fd(), name: &name }, stop)
     };
     run().map_err(|error| with_path("remove", path, &error))

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use ipnet::IpNet;
 use mesolet_config::NetworkOptions;
-use mesolet_daemon::{atomic_file, unless_absent};
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::{PodName, PodUid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -93,7 +93,7 @@ impl Cni {
 pub async fn detach(state_dir: &Path, sandbox: &str, pid: Option<i64>) -> Result<()> {
     let Some(record) = read(state_dir)?.filter(|record| record.request.sandbox == sandbox) else { return Ok(()) };
     record.request.delete(&pid.map(namespace).unwrap_or_default(), record.result.as_ref()).await?;
-    unless_absent(fs::remove_file(path(state_dir))).map(drop).map_err(|error| file_error("remove", state_dir, error))
+    ignore_not_found(fs::remove_file(path(state_dir))).map(drop).map_err(|error| file_error("remove", state_dir, error))
 }
 
 /// For a pod with no sandbox left: releases the address and host ports of one that someone else removed.
@@ -119,7 +119,7 @@ fn path(state_dir: &Path) -> PathBuf {
 }
 
 fn read(state_dir: &Path) -> Result<Option<Attachment>> {
-    let bytes = unless_absent(fs::read(path(state_dir))).map_err(|error| file_error("read", state_dir, error))?;
+    let bytes = ignore_not_found(fs::read(path(state_dir))).map_err(|error| file_error("read", state_dir, error))?;
     let Some(bytes) = bytes else { return Ok(None) };
     // The file is not synced, so a power cut may corrupt it; but a power cut also ends everything that it describes.
     let Ok(value) = serde_json::from_slice::<Value>(&bytes) else { return Ok(None) };

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use mesolet_daemon::unless_absent;
+use mesolet_daemon::ignore_not_found;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -36,7 +36,7 @@ impl NetworkConfig {
 /// The operator's configuration files in `dir`, in order of precedence.
 pub fn files(dir: &Path) -> Result<Vec<PathBuf>> {
     let unreadable = |cause| Error::File { verb: "read --cni-conf-dir", path: dir.to_owned(), cause };
-    let Some(entries) = unless_absent(fs::read_dir(dir)).map_err(unreadable)? else { return Ok(Vec::new()) };
+    let Some(entries) = ignore_not_found(fs::read_dir(dir)).map_err(unreadable)? else { return Ok(Vec::new()) };
     let is_config = |path: &PathBuf| {
         matches!(path.extension().and_then(|end| end.to_str()), Some("conf" | "conflist" | "json"))
             && !path.ends_with(BRIDGE_FILE)

@@ -13,7 +13,7 @@ use super::tree::{Value, YamlNode};
 use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, encoding, yaml};
 use crate::fingerprint::name_suffix;
 use crate::problem::{Segment, nearest, quoted};
-use crate::{Companions, FieldPath, PodExt, PodName, Problem, apply_defaults, support, validate};
+use crate::{FieldPath, PodExt, PodName, Problem, ReferencedObjects, apply_defaults, support, validate};
 
 /// A file whose pods are all valid. [`combine`](super::combine) adds the ConfigMaps and Secrets that they refer to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -238,7 +238,7 @@ impl FileReader<'_> {
         Ok(Workload {
             kind: kind.to_owned(),
             origin: object.origin(),
-            companions: Companions::default(),
+            referenced_objects: ReferencedObjects::default(),
             notes: (kind != "Pod").then(|| Diagnostic::new(object.origin(), note)).into_iter().collect(),
             warnings: object.locate_all(warnings),
             refusals: object.locate_all(review.refusals.into_iter().map(in_object)),

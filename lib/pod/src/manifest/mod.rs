@@ -32,7 +32,7 @@ pub use self::diagnostic::{Diagnostic, Errors, Origin};
 pub use self::disk::{list_directory, read_bounded};
 pub use self::file::File;
 pub use self::references::combine;
-use crate::{Bundle, Companions, PodExt, PodUid};
+use crate::{PodBundle, PodExt, PodUid, ReferencedObjects};
 
 /// The size of one file, both as it is and with its aliases expanded.
 pub const MAX_BYTES: usize = 16 << 20;
@@ -57,7 +57,7 @@ pub struct Workload {
     pub origin: Origin,
     /// Defaulted and valid, with the workload's name and no UID.
     pub pod: Pod,
-    pub companions: Companions,
+    pub referenced_objects: ReferencedObjects,
     /// What the user should know, though nothing is wrong.
     pub notes: Vec<Diagnostic>,
     pub warnings: Vec<Diagnostic>,
@@ -66,21 +66,21 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn into_bundle(self, uid: PodUid) -> Bundle {
-        Bundle::new(uid, self.pod, self.companions)
+    pub fn into_bundle(self, uid: PodUid) -> PodBundle {
+        PodBundle::new(uid, self.pod, self.referenced_objects)
     }
 }
 
 /// Reads files, directories and, for `-`, standard input. One invalid pod fails them all.
 pub fn read(paths: &[impl AsRef<Path>]) -> Result<Manifests, Errors> {
-    match read_valid(paths) {
+    match read_partial(paths) {
         (manifests, None) => Ok(manifests),
         (_, Some(errors)) => Err(errors),
     }
 }
 
 /// Like [`read`], but also returns the contents of the valid files.
-pub fn read_valid(paths: &[impl AsRef<Path>]) -> (Manifests, Option<Errors>) {
+pub fn read_partial(paths: &[impl AsRef<Path>]) -> (Manifests, Option<Errors>) {
     let (mut files, mut errors) = (Vec::new(), Vec::new());
     for result in paths.iter().flat_map(|path| disk::files(path.as_ref())) {
         match result {

@@ -22,8 +22,9 @@ pub fn combine<'a>(files: impl IntoIterator<Item = &'a File>) -> Manifests {
     let mut budget = MAX_COPIED_BYTES;
     for workload in &mut workloads {
         let references = References::of(&workload.pod);
-        workload.companions.config_maps = config_maps.copy_referenced(references.config_maps, workload, &mut budget);
-        workload.companions.secrets = secrets.copy_referenced(references.secrets, workload, &mut budget);
+        workload.referenced_objects.config_maps =
+            config_maps.copy_referenced(references.config_maps, workload, &mut budget);
+        workload.referenced_objects.secrets = secrets.copy_referenced(references.secrets, workload, &mut budget);
     }
     Manifests { workloads, warnings }
 }

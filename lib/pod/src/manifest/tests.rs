@@ -228,7 +228,7 @@ fn a_pod_gets_the_objects_that_it_refers_to_from_any_file_of_a_directory() {
     std::fs::write(directory.path().join("b.yml"), objects.concat()).unwrap();
     std::fs::write(directory.path().join("README.md"), "[").unwrap();
     let Manifests { workloads, warnings } = read(&[directory.path()]).unwrap();
-    let Companions { config_maps, secrets } = &workloads[0].companions;
+    let ReferencedObjects { config_maps, secrets } = &workloads[0].referenced_objects;
     assert_eq!((config_maps.len(), secrets.len()), (0, 1));
     assert_eq!(json!(secrets[0].data), json!({"a": "bmV3", "b": "b2xk"}));
     assert!(lines(&workloads[0].warnings)[0].contains("no ConfigMap \"m\" of namespace default"));

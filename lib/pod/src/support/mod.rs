@@ -23,7 +23,7 @@ pub fn review(pod: &Pod) -> Review {
 }
 
 /// For a pod from an API server, with which more fields are supported.
-pub fn review_admitted(pod: &Pod) -> Review {
+pub fn review_from_api_server(pod: &Pod) -> Review {
     review_with(pod, true)
 }
 

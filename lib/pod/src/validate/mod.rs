@@ -21,7 +21,7 @@ use k8s_openapi::api::core::v1::Pod;
 pub(crate) use self::objects::{config_map, secret};
 use self::syntax::{DNS_LABEL, DNS_SUBDOMAIN, IP_ADDRESS, QUALIFIED_NAME, SEARCH_DOMAIN};
 use crate::field::{Check, Field, collect_problems};
-use crate::{Companions, FieldPath, Problem, Problems, apply_defaults};
+use crate::{FieldPath, Problem, Problems, ReferencedObjects, apply_defaults};
 
 /// Validates the pod as it would be with its defaults applied. The names of a valid pod, of its containers and of its
 /// volumes are safe as components of a path.
@@ -36,9 +36,10 @@ pub fn validate(pod: &Pod) -> Result<(), Problems> {
 }
 
 /// The keys of valid objects are safe as file names.
-pub fn validate_companions(companions: &Companions) -> Result<(), Problems> {
-    let config_maps = companions.config_maps.iter().map(config_map).enumerate().map(|each| ("configMaps", each));
-    let secrets = companions.secrets.iter().map(secret).enumerate().map(|each| ("secrets", each));
+pub fn validate_referenced_objects(referenced_objects: &ReferencedObjects) -> Result<(), Problems> {
+    let config_maps =
+        referenced_objects.config_maps.iter().map(config_map).enumerate().map(|each| ("configMaps", each));
+    let secrets = referenced_objects.secrets.iter().map(secret).enumerate().map(|each| ("secrets", each));
     let problems = config_maps.chain(secrets).flat_map(|(list, (index, problems))| {
         let object = FieldPath::of(&[list]).index(index);
         problems.into_iter().map(move |problem| Problem { path: object.join(problem.path.segments()), ..problem })

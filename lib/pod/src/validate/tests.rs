@@ -36,6 +36,7 @@ fn no_name_or_key_can_leave_a_directory() {
     });
     assert_eq!(validate(&serde_json::from_value(pod).unwrap()).unwrap_err().0.len(), 4);
     let map = json!({"metadata": {"name": "m"}, "data": {"../e": "", "..data": ""}, "binaryData": {"f/g": ""}});
-    let companions = Companions { config_maps: vec![serde_json::from_value(map).unwrap()], secrets: vec![] };
-    assert_eq!(validate_companions(&companions).unwrap_err().0.len(), 3);
+    let referenced_objects =
+        ReferencedObjects { config_maps: vec![serde_json::from_value(map).unwrap()], secrets: vec![] };
+    assert_eq!(validate_referenced_objects(&referenced_objects).unwrap_err().0.len(), 3);
 }

@@ -31,7 +31,7 @@ use self::denial::Denial;
 pub use self::root_proof::AgentAccess;
 use self::root_proof::RootProof;
 pub(super) use self::signing::SIGNERS;
-use crate::core::Peer;
+use crate::core::ExecutorIdentity;
 
 /// Further requests are dropped, and their executors repeat them.
 const MAX_CONCURRENT_REQUESTS: usize = 64;
@@ -71,8 +71,14 @@ impl CertificateIssuer {
         Self { client, options: Arc::new(options), root_proof, in_progress: BTreeMap::new(), tasks: JoinSet::new() }
     }
 
-    /// `peer` is the master's view of the agent and its executor, or `None` if the agent has no Node or no executor.
-    pub(super) fn handle_request(&mut self, agent: &AgentId, executor: &ExecutorId, data: &[u8], peer: Option<Peer>) {
+    /// `identity` is the master's view of the agent and its executor, or `None` if the agent has no Node or no executor.
+    pub(super) fn handle_request(
+        &mut self,
+        agent: &AgentId,
+        executor: &ExecutorId,
+        data: &[u8],
+        identity: Option<ExecutorIdentity>,
+    ) {
         if self.in_progress.len() >= MAX_CONCURRENT_REQUESTS || self.in_progress.contains_key(agent) {
             return;
         }
@@ -80,13 +86,13 @@ impl CertificateIssuer {
             Ok(decoded) => decoded,
             Err(error) => return warn!(%agent, "{error}"),
         };
-        let peer = check_sender(peer, executor);
+        let identity = check_sender(identity, executor);
         self.in_progress.insert(agent.clone(), executor.clone());
         let (agent, client, options, root_proof) =
             (agent.clone(), self.client.clone(), self.options.clone(), self.root_proof.clone());
         self.tasks.spawn(async move {
             let granted =
-                async { grant(&client, &options, &root_proof, &peer?, &enrolment, challenge.as_deref()).await };
+                async { grant(&client, &options, &root_proof, &identity?, &enrolment, challenge.as_deref()).await };
             match granted.await {
                 Ok(grant) => (agent, Verdict::Granted(grant)),
                 Err(denial) => {
@@ -114,27 +120,27 @@ impl CertificateIssuer {
     }
 }
 
-fn check_sender(peer: Option<Peer>, sender: &ExecutorId) -> Result<Peer, Denial> {
-    let peer = peer.ok_or(Denial::UnknownAgent)?;
-    if peer.executor != *sender {
-        return Err(Denial::WrongExecutor { node: peer.node, expected: peer.executor, sender: sender.clone() });
+fn check_sender(identity: Option<ExecutorIdentity>, sender: &ExecutorId) -> Result<ExecutorIdentity, Denial> {
+    let identity = identity.ok_or(Denial::UnknownAgent)?;
+    if identity.executor != *sender {
+        return Err(Denial::WrongExecutor { node: identity.node, expected: identity.executor, sender: sender.clone() });
     }
-    Ok(peer)
+    Ok(identity)
 }
 
 async fn grant(
     client: &Client,
     options: &CertificateOptions,
     root_proof: &RootProof,
-    peer: &Peer,
+    identity: &ExecutorIdentity,
     enrolment: &Enrolment,
     challenge: Option<&str>,
 ) -> Result<Grant, Denial> {
-    let address = peer.ip.ok_or_else(|| Denial::NoAddress { node: peer.node.clone() })?;
-    let names = Names { node: peer.node.clone(), hostname: peer.hostname.clone(), ip: peer.ip };
+    let address = identity.ip.ok_or_else(|| Denial::NoAddress { node: identity.node.clone() })?;
+    let names = Names { node: identity.node.clone(), hostname: identity.hostname.clone(), ip: identity.ip };
     let checked = request::check(enrolment, &names)?;
-    key_proof::check(SocketAddr::new(address, peer.kubelet_port), &checked.key).await?;
-    root_proof.check(peer, &checked.key, challenge).await?;
+    key_proof::check(SocketAddr::new(address, identity.kubelet_port), &checked.key).await?;
+    root_proof.check(identity, &checked.key, challenge).await?;
     let mut pending = Vec::new();
     for (purpose, request) in &checked.requests {
         let issue = signing::issue(client, *purpose, request, &names.node, options.lifetime);

@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use super::denial::Denial;
 use crate::Framework;
-use crate::core::Peer;
+use crate::core::ExecutorIdentity;
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_KEY_FILE_BYTES: u64 = 128;
@@ -30,12 +30,12 @@ pub struct AgentAccess {
 
 impl AgentAccess {
     pub fn of(framework: &Framework) -> Self {
-        Self { settings: framework.client.clone(), tls: framework.speaks_tls() }
+        Self { settings: framework.client.clone(), tls: framework.uses_tls() }
     }
 
-    fn client(&self, peer: &Peer) -> Result<AgentClient, Denial> {
-        let (hostname, ip) = (Some(peer.hostname.clone()), peer.ip.map(|ip| ip.to_string()));
-        let address = Address { hostname, ip, port: peer.agent_port.into() };
+    fn client(&self, identity: &ExecutorIdentity) -> Result<AgentClient, Denial> {
+        let (hostname, ip) = (Some(identity.hostname.clone()), identity.ip.map(|ip| ip.to_string()));
+        let address = Address { hostname, ip, port: identity.agent_port.into() };
         let url = Url { scheme: if self.tls { "https" } else { "http" }.to_owned(), address, ..Url::default() };
         AgentClient::new(Endpoint::try_from(&url)?, &self.settings).map_err(Denial::AgentClient)
     }
@@ -53,35 +53,46 @@ impl RootProof {
     }
 
     /// `key` is a `SubjectPublicKeyInfo`, and `answer` the challenge that came with the request.
-    pub(super) async fn check(&self, peer: &Peer, key: &[u8], answer: Option<&str>) -> Result<(), Denial> {
+    pub(super) async fn check(
+        &self,
+        identity: &ExecutorIdentity,
+        key: &[u8],
+        answer: Option<&str>,
+    ) -> Result<(), Denial> {
         let key = fingerprint(key);
-        let challenge = fingerprint(format!("{key} {} {} {}", peer.node, peer.executor, self.secret).as_bytes());
+        let challenge =
+            fingerprint(format!("{key} {} {} {}", identity.node, identity.executor, self.secret).as_bytes());
         // The challenge is only ever sent through an agent that authenticates executors.
         if answer == Some(challenge.as_str()) {
             return Ok(());
         }
-        let checking = check_with_agent(self.agents.client(peer)?, peer, &key, challenge);
-        tokio::time::timeout(AGENT_TIMEOUT, checking).await.unwrap_or_else(|_| Err(unreachable(peer, None)))
+        let checking = check_with_agent(self.agents.client(identity)?, identity, &key, challenge);
+        tokio::time::timeout(AGENT_TIMEOUT, checking).await.unwrap_or_else(|_| Err(unreachable(identity, None)))
     }
 }
 
-async fn check_with_agent(agent: AgentClient, peer: &Peer, key: &str, challenge: String) -> Result<(), Denial> {
-    let path = sandbox_path(peer.framework.as_str(), peer.executor.as_str(), KEY_FILE);
+async fn check_with_agent(
+    agent: AgentClient,
+    identity: &ExecutorIdentity,
+    key: &str,
+    challenge: String,
+) -> Result<(), Denial> {
+    let path = sandbox_path(identity.framework.as_str(), identity.executor.as_str(), KEY_FILE);
     let read_error = match agent.read_file(&path, 0, Some(MAX_KEY_FILE_BYTES)).await {
         Ok(Some(file)) if file.data == key.as_bytes() => return Ok(()),
         Ok(Some(_)) => return Err(Denial::KeyNotInSandbox),
         Ok(None) => return Err(Denial::NoKeyFile),
         Err(error) if error.is_permanent() => error,
-        Err(error) => return Err(unreachable(peer, Some(error))),
+        Err(error) => return Err(unreachable(identity, Some(error))),
     };
-    if agent.authenticates_executors().await.map_err(|error| unreachable(peer, Some(error)))? {
+    if agent.authenticates_executors().await.map_err(|error| unreachable(identity, Some(error)))? {
         return Err(Denial::Challenge(challenge));
     }
     Err(Denial::SandboxUnreadable(read_error))
 }
 
-fn unreachable(peer: &Peer, cause: Option<client::Error>) -> Denial {
-    Denial::AgentUnreachable { node: peer.node.clone(), port: peer.agent_port, cause }
+fn unreachable(identity: &ExecutorIdentity, cause: Option<client::Error>) -> Denial {
+    Denial::AgentUnreachable { node: identity.node.clone(), port: identity.agent_port, cause }
 }
 
 #[cfg(test)]
@@ -96,7 +107,7 @@ mod tests {
 
     /// A mock agent. `file` is the key in its sandbox, or its refusal to serve it; `executors` is its executor API's
     /// answer.
-    async fn agent(file: Result<&[u8], StatusCode>, executors: StatusCode) -> (RootProof, Peer) {
+    async fn agent(file: Result<&[u8], StatusCode>, executors: StatusCode) -> (RootProof, ExecutorIdentity) {
         let answer = file.map(|key| {
             let read_file = Some(response::ReadFile { size: 64, data: fingerprint(key).into() });
             Encoding::default().encode(&Response { read_file, ..Response::default() })
@@ -107,7 +118,7 @@ mod tests {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(axum::serve(listener, routes).into_future());
-        let peer = Peer {
+        let identity = ExecutorIdentity {
             node: "a".into(),
             hostname: "a".into(),
             ip: Some(address.ip()),
@@ -116,14 +127,14 @@ mod tests {
             executor: "e".into(),
             kubelet_port: 1,
         };
-        (RootProof::new(AgentAccess { settings: Settings::default(), tls: false }), peer)
+        (RootProof::new(AgentAccess { settings: Settings::default(), tls: false }), identity)
     }
 
     #[tokio::test]
     async fn only_the_key_in_the_sandbox_passes() {
-        let (proof, peer) = agent(Ok(b"root's"), StatusCode::BAD_REQUEST).await;
-        proof.check(&peer, b"root's", None).await.unwrap();
-        assert!(matches!(proof.check(&peer, b"another", Some("")).await, Err(Denial::KeyNotInSandbox)));
+        let (proof, identity) = agent(Ok(b"root's"), StatusCode::BAD_REQUEST).await;
+        proof.check(&identity, b"root's", None).await.unwrap();
+        assert!(matches!(proof.check(&identity, b"another", Some("")).await, Err(Denial::KeyNotInSandbox)));
     }
 
     #[tokio::test]
@@ -131,20 +142,23 @@ mod tests {
         for (status, cause) in
             [(StatusCode::NOT_FOUND, "upgraded"), (StatusCode::UNAUTHORIZED, "--authenticate_http_executors")]
         {
-            let (proof, peer) = agent(Err(status), StatusCode::BAD_REQUEST).await;
-            let denial = proof.check(&peer, b"root's", None).await.unwrap_err();
+            let (proof, identity) = agent(Err(status), StatusCode::BAD_REQUEST).await;
+            let denial = proof.check(&identity, b"root's", None).await.unwrap_err();
             assert!(denial.to_string().contains(cause) && !matches!(denial, Denial::Challenge(_)), "{denial:?}");
         }
     }
 
     #[tokio::test]
     async fn where_executors_are_authenticated_a_challenge_holds_for_one_key_of_one_executor() {
-        let (proof, peer) = agent(Err(StatusCode::UNAUTHORIZED), StatusCode::UNAUTHORIZED).await;
-        let Err(Denial::Challenge(challenge)) = proof.check(&peer, b"root's", None).await else {
+        let (proof, identity) = agent(Err(StatusCode::UNAUTHORIZED), StatusCode::UNAUTHORIZED).await;
+        let Err(Denial::Challenge(challenge)) = proof.check(&identity, b"root's", None).await else {
             panic!("no challenge")
         };
-        proof.check(&peer, b"root's", Some(&challenge)).await.unwrap();
-        proof.check(&peer, b"another", Some(&challenge)).await.unwrap_err();
-        proof.check(&Peer { executor: "next".into(), ..peer }, b"root's", Some(&challenge)).await.unwrap_err();
+        proof.check(&identity, b"root's", Some(&challenge)).await.unwrap();
+        proof.check(&identity, b"another", Some(&challenge)).await.unwrap_err();
+        proof
+            .check(&ExecutorIdentity { executor: "next".into(), ..identity }, b"root's", Some(&challenge))
+            .await
+            .unwrap_err();
     }
 }

@@ -18,7 +18,7 @@ use self::object::{NodeOwner, ObservedNode};
 use self::saved::{NodeSettings, SavedNode, SavedNodes};
 use super::selector::AgentSelector;
 use super::work_queue::{WorkQueue, WriteResult};
-use crate::core::{AgentFacts, Core, Notice, Timers};
+use crate::core::{AgentDescription, Core, Notice, Timers};
 
 /// Mesos sends no event when an unreachable agent is marked gone, so the master is asked about it this often.
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
@@ -184,8 +184,8 @@ impl NodeController {
     }
 
     /// `None` unless the master lists the agent and the selector admits it.
-    fn admitted(&self, core: &Core, agent: &AgentId) -> Option<AgentFacts> {
-        core.agent_facts(agent).filter(|info| self.selector.admits(&info.node.labels))
+    fn admitted(&self, core: &Core, agent: &AgentId) -> Option<AgentDescription> {
+        core.agent_description(agent).filter(|info| self.selector.admits(&info.node.labels))
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant, core: &mut Core) {
@@ -211,7 +211,7 @@ impl NodeController {
         }
         if tracked.agent != agent {
             if let Some(former) = std::mem::replace(&mut tracked.agent, agent.clone()) {
-                core.close_agent(&former, name);
+                core.remove_node_object(&former, name);
                 if tracked.candidate.as_ref() != Some(&former) {
                     self.name_of.remove(&former);
                 }
@@ -227,7 +227,7 @@ impl NodeController {
         }
         match (&tracked.object, &agent) {
             (Some(node), Some(agent)) if self.admitted(core, agent).is_some() => {
-                core.open_agent(now, agent, &node.node);
+                core.set_node_object(now, agent, &node.node);
                 if let Some(until) = &mut tracked.reserved_until {
                     let soon = now + DAEMON_HEAD_START;
                     *until = if node.has_not_ready_taint { soon + RENEWAL_PERIOD } else { soon.min(*until) };
@@ -235,22 +235,22 @@ impl NodeController {
                 tracked.reserved_until.take_if(|until| now >= *until);
                 core.placer().reserve_for_daemons(name, tracked.reserved_until.is_some());
                 if let Some(until) = tracked.reserved_until {
-                    self.timers.set_by(name.to_owned(), until);
+                    self.timers.set_no_later_than(name.to_owned(), until);
                 }
-                self.timers.set_by(name.to_owned(), now + RENEWAL_PERIOD);
+                self.timers.set_no_later_than(name.to_owned(), now + RENEWAL_PERIOD);
             }
             (_, Some(agent)) => {
-                core.close_agent(agent, name);
-                if tracked.probed.is_none_or(|probed| now >= probed + PROBE_INTERVAL) && core.ask_about(agent) {
+                core.remove_node_object(agent, name);
+                if tracked.probed.is_none_or(|probed| now >= probed + PROBE_INTERVAL) && core.probe_agent(agent) {
                     tracked.probed = Some(now);
                 }
                 // A probe that could not be sent is tried again soon.
                 let delay = if tracked.probed.is_some() { PROBE_INTERVAL } else { PROBE_INTERVAL / 10 };
-                self.timers.set_by(name.to_owned(), now + delay);
+                self.timers.set_no_later_than(name.to_owned(), now + delay);
             }
             // The Node's creation may have to wait until deleted Nodes have their pod CIDRs back.
             (None, None) if tracked.candidate.is_some() => {
-                self.timers.set_by(name.to_owned(), now + CREATE_RETRY_INTERVAL)
+                self.timers.set_no_later_than(name.to_owned(), now + CREATE_RETRY_INTERVAL)
             }
             (_, None) => {}
         }
@@ -319,7 +319,7 @@ impl NodeController {
             None => {
                 let (uid, version) = (node.uid.clone(), node.version.clone());
                 // An agent that the master still lists has stopped matching the selector.
-                let departed = tracked.agent_gone || core.agent_facts(current).is_some();
+                let departed = tracked.agent_gone || core.agent_description(current).is_some();
                 return (departed && !node.deleting && self.saved.is_saved(name))
                     .then_some(NodeWrite::Delete { uid, version });
             }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Node, Taint};
 use mesolet_contract::annotations::AGENT_ID;
+use mesolet_placement::ATTRIBUTE_PREFIX;
 use mesolet_pod::{Bytes, Mebibytes, Millicpus, standard_node_labels};
 use mesolet_proto::v1::AgentId;
 use serde_json::{Value, json};
 
 use super::saved::NodeSettings;
-use crate::core::AgentFacts;
-use crate::place::{self, ATTRIBUTE_PREFIX};
+use crate::core::AgentDescription;
 
 /// Marks the Nodes that this framework made.
 pub const FRAMEWORK_ID: &str = "k8s.mesosphere.io/framework-id";
@@ -30,7 +30,7 @@ const PRESSURE_CONDITIONS: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPr
 /// The part of a Node that the scheduler keeps in memory.
 #[derive(Clone, Debug)]
 pub(crate) struct ObservedNode {
-    pub(crate) node: Arc<place::Node>,
+    pub(crate) node: Arc<mesolet_placement::Node>,
     pub(crate) uid: Option<String>,
     pub(crate) version: Option<String>,
     pub(crate) deleting: bool,
@@ -60,7 +60,7 @@ impl ObservedNode {
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
         Box::new(Self {
-            node: Arc::new(place::Node::from_api(node)),
+            node: Arc::new(mesolet_placement::Node::from_api(node)),
             uid: node.metadata.uid.clone(),
             version: node.metadata.resource_version.clone(),
             deleting: node.metadata.deletion_timestamp.is_some(),
@@ -116,7 +116,7 @@ fn is_valid_label(key: &str, value: &str) -> bool {
     is_valid(key.split_once('/').map_or(key, |(_, name)| name)) && (value.is_empty() || is_valid(value))
 }
 
-fn labels(info: &AgentFacts) -> BTreeMap<&str, &str> {
+fn labels(info: &AgentDescription) -> BTreeMap<&str, &str> {
     info.node
         .labels
         .iter()
@@ -131,7 +131,7 @@ fn annotations(agent: &AgentId, owner: &NodeOwner) -> Value {
 
 pub(super) fn new_node(
     agent: &AgentId,
-    info: &AgentFacts,
+    info: &AgentDescription,
     owner: &NodeOwner,
     saved: NodeSettings,
     max_pods: u64,
@@ -154,7 +154,7 @@ pub(super) fn new_node(
 pub(super) fn metadata_patch(
     node: &ObservedNode,
     agent: &AgentId,
-    info: &AgentFacts,
+    info: &AgentDescription,
     owner: &NodeOwner,
 ) -> Option<Value> {
     let (wanted, present) = (labels(info), &node.node.labels);
@@ -171,11 +171,11 @@ pub(super) fn metadata_patch(
 }
 
 /// A strategic merge patch, unless the Node already has the status of an idle agent. The writer adds the timestamps.
-pub(super) fn idle_status_patch(node: &ObservedNode, info: &AgentFacts, max_pods: u64) -> Option<Value> {
+pub(super) fn idle_status_patch(node: &ObservedNode, info: &AgentDescription, max_pods: u64) -> Option<Value> {
     (!node.has_idle_status).then(|| json!({"metadata": {"uid": node.uid}, "status": idle_status(info, max_pods)}))
 }
 
-fn idle_status(info: &AgentFacts, max_pods: u64) -> Value {
+fn idle_status(info: &AgentDescription, max_pods: u64) -> Value {
     let amounts = |(cpus, mem): (Millicpus, Mebibytes)| {
         let [mem, disk] = [mem, info.disk].map(|size| Bytes::from(size).to_string());
         json!({"cpu": cpus.to_string(), "memory": mem, "ephemeral-storage": disk, "pods": max_pods.to_string()})
@@ -192,7 +192,7 @@ fn idle_status(info: &AgentFacts, max_pods: u64) -> Value {
     })
 }
 
-fn addresses(info: &AgentFacts) -> Vec<Value> {
+fn addresses(info: &AgentDescription) -> Vec<Value> {
     let internal = info.ip.map(|ip| json!({"type": "InternalIP", "address": ip}));
     internal.into_iter().chain([json!({"type": "Hostname", "address": info.node.name})]).collect()
 }

@@ -26,7 +26,7 @@ use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_contract::TaskId;
-use mesolet_kubeapi::events::{About, Event};
+use mesolet_kubeapi::events::{Event, InvolvedObject};
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_proto::v1::AgentId;
 
@@ -95,7 +95,7 @@ impl PodController {
 
     fn emit_event(&mut self, uid: &PodUid, warning: bool, reason: &'static str, message: String) {
         if let Some(tracked) = self.pods.get(uid) {
-            let about = About::Pod { name: tracked.pod.full_name(), uid: uid.clone(), field_path: None };
+            let about = InvolvedObject::Pod { name: tracked.pod.full_name(), uid: uid.clone(), field_path: None };
             self.events.push(Event { about, warning, reason, message });
         }
     }

@@ -20,10 +20,10 @@ impl PodController {
             | Notice::Nominated(uid, _)
             | Notice::Preempted { victim: uid, .. } => uid,
             Notice::Launched(Launch { task, .. }, _) | Notice::Adopted(Launch { task, .. }) => task.uid(),
-            Notice::Progress(task, _) | Notice::FalseStart { task, .. } => task.uid(),
+            Notice::Progress(task, _) | Notice::LaunchFailed { task, .. } => task.uid(),
             _ => return,
         };
-        let Some(tracked) = self.pods.get_mut(uid) else { return core.release(uid) };
+        let Some(tracked) = self.pods.get_mut(uid) else { return core.acknowledge_end(uid) };
         match (notice, &mut tracked.phase) {
             (Notice::Pending(_, _, explanation), _) => self.report_unschedulable(uid, explanation.message.clone()),
             (Notice::Nominated(_, agent), _) => tracked.nominated.clone_from(agent),
@@ -52,22 +52,25 @@ impl PodController {
                     *bind_at = now + STALE_START_BIND_DELAY;
                 }
             }
-            (Notice::FalseStart { task, message, .. }, TaskPhase::Launched { launch, .. }) if launch.task == *task => {
+            (Notice::LaunchFailed { task, message, .. }, TaskPhase::Launched { launch, .. })
+                if launch.task == *task =>
+            {
                 tracked.phase = TaskPhase::NO_TASK;
                 self.report_relaunch(uid, message);
             }
-            (Notice::Ended(_, ending), TaskPhase::Launched { launch, .. })
-                if ending.task.as_ref() == Some(&launch.task) =>
+            (Notice::Ended(_, termination), TaskPhase::Launched { launch, .. })
+                if termination.task.as_ref() == Some(&launch.task) =>
             {
                 // A summary comes from the kubelet, which then writes the phase itself.
-                let write_at = if ending.summary.is_some() { now + WRITE_PHASE_AFTER } else { now };
-                (tracked.phase, tracked.submitted) = (TaskPhase::Ended { ending: ending.clone(), write_at }, None);
+                let write_at = if termination.summary.is_some() { now + WRITE_PHASE_AFTER } else { now };
+                (tracked.phase, tracked.submitted) =
+                    (TaskPhase::Ended { termination: termination.clone(), write_at }, None);
                 self.timers.set(uid.clone(), write_at);
                 // The sync after the previous notice may have submitted the pod again.
                 core.remove(now, uid, None);
             }
             // The pod was not bound to the task that ended, so there is no phase to store.
-            (Notice::Ended(..), TaskPhase::NoTask { .. } | TaskPhase::Launched { .. }) => core.release(uid),
+            (Notice::Ended(..), TaskPhase::NoTask { .. } | TaskPhase::Launched { .. }) => core.acknowledge_end(uid),
             _ => {}
         }
         self.sync(now, core, nodes, uid);

@@ -16,7 +16,7 @@ use super::status::is_terminal;
 use super::tracked::{TaskPhase, WRITE_PHASE_AFTER};
 use crate::cluster::nodes::NodeController;
 use crate::cluster::past_tasks::PastTask;
-use crate::core::{Core, Ending, Launch};
+use crate::core::{Core, Launch, Termination};
 
 impl PodController {
     /// If true, the caller lists the master's tasks and calls [`Self::handle_past_tasks`].
@@ -82,8 +82,9 @@ impl PodController {
     ) {
         let (uid, write_at) = (bound.0.uid().clone(), now + WRITE_PHASE_AFTER);
         let Some(tracked) = self.pods.get_mut(&uid) else { return };
-        let ending = Box::new(Ending { task: Some(bound.0.clone()), state, message, summary: None });
-        (tracked.phase, tracked.bound, tracked.submitted) = (TaskPhase::Ended { ending, write_at }, Some(bound), None);
+        let termination = Box::new(Termination { task: Some(bound.0.clone()), state, message, summary: None });
+        (tracked.phase, tracked.bound, tracked.submitted) =
+            (TaskPhase::Ended { termination, write_at }, Some(bound), None);
         core.remove(now, &uid, None);
         self.timers.set(uid, write_at);
     }

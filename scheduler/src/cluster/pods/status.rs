@@ -5,7 +5,7 @@ use mesolet_contract::ContainerState;
 use mesolet_proto::v1::TaskState;
 use serde_json::{Value, json};
 
-use crate::core::Ending;
+use crate::core::Termination;
 
 pub(crate) fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
@@ -55,19 +55,20 @@ pub(super) fn awaiting_sweep(pod: &Pod) -> Option<Value> {
 }
 
 /// The final status of a pod whose task has ended, for when its kubelet has not written one.
-pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
-    let ended_by_kubelet = ending.summary.is_some() && ending.state != TaskState::TaskKilled;
-    let (reason, message) = match &ending.summary {
+pub(super) fn ended(pod: &Pod, termination: &Termination) -> Value {
+    let ended_by_kubelet = termination.summary.is_some() && termination.state != TaskState::TaskKilled;
+    let (reason, message) = match &termination.summary {
         Some(summary) if ended_by_kubelet => (summary.reason.clone(), summary.message.clone()),
         _ => {
-            let cause = if ending.message.is_empty() { String::new() } else { format!(": {}", ending.message) };
+            let cause =
+                if termination.message.is_empty() { String::new() } else { format!(": {}", termination.message) };
             (
-                Some(format!("{:?}", ending.state)),
-                Some(format!("Its Mesos task ended as {}{cause}", ending.state.as_str_name())),
+                Some(format!("{:?}", termination.state)),
+                Some(format!("Its Mesos task ended as {}{cause}", termination.state.as_str_name())),
             )
         }
     };
-    let succeeded = ending.state == TaskState::TaskFinished;
+    let succeeded = termination.state == TaskState::TaskFinished;
     let unready = |kind| {
         let reason = if succeeded { "PodCompleted" } else { "PodFailed" };
         json!({"type": kind, "status": "False", "reason": reason, "message": null})
@@ -79,7 +80,7 @@ pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
     }
     let status = pod.status.as_ref();
     let terminated = |list: Option<&Vec<ContainerStatus>>| {
-        list.map(|list| list.iter().map(|container| terminated_status(container, ending)).collect::<Vec<_>>())
+        list.map(|list| list.iter().map(|container| terminated_status(container, termination)).collect::<Vec<_>>())
     };
     json!({
         "phase": if succeeded { "Succeeded" } else { "Failed" },
@@ -91,14 +92,14 @@ pub(super) fn ended(pod: &Pod, ending: &Ending) -> Value {
     })
 }
 
-fn terminated_status(container: &ContainerStatus, ending: &Ending) -> ContainerStatus {
+fn terminated_status(container: &ContainerStatus, termination: &Termination) -> ContainerStatus {
     let state = container.state.clone().unwrap_or_default();
     let reported =
-        ending.summary.iter().flat_map(|summary| &summary.containers).find(|found| found.name == container.name);
+        termination.summary.iter().flat_map(|summary| &summary.containers).find(|found| found.name == container.name);
     let (exit_code, reason) = match reported.map(|reported| &reported.state) {
         _ if state.terminated.is_some() => return ContainerStatus { ready: false, ..container.clone() },
         Some(ContainerState::Exited { code, reason, .. }) => (*code, reason.clone()),
-        _ if ending.state == TaskState::TaskFinished => (0, "Completed".to_owned()),
+        _ if termination.state == TaskState::TaskFinished => (0, "Completed".to_owned()),
         // As upstream reports a container that has vanished.
         _ => (137, "ContainerStatusUnknown".to_owned()),
     };

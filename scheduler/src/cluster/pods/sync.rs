@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_kubeapi::trace;
-use mesolet_pod::{Bundle, PodExt, PodUid};
+use mesolet_pod::{PodBundle, PodExt, PodUid};
 use mesolet_proto::v1::TaskState;
 
 use super::PodController;
@@ -49,16 +49,16 @@ impl PodController {
     /// Lets the core acknowledge a task's end once the pod's phase is stored, or the pod is free to be launched again.
     fn release_ended_task(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
         let Some(tracked) = self.pods.get_mut(uid) else { return };
-        let TaskPhase::Ended { ending, write_at } = &mut tracked.phase else { return };
+        let TaskPhase::Ended { termination, write_at } = &mut tracked.phase else { return };
         if let Some((state, message)) = tracked.past_end.take()
-            && (ending.summary.is_none() && state != ending.state)
+            && (termination.summary.is_none() && state != termination.state)
         {
             // The kubelet may still have the pod and know more, so it gets time to write the phase first.
-            (ending.state, ending.message, *write_at) = (state, message, now + WRITE_PHASE_AFTER);
+            (termination.state, termination.message, *write_at) = (state, message, now + WRITE_PHASE_AFTER);
             self.timers.set(uid.clone(), *write_at);
         }
-        let executor_died = ending.summary.is_none()
-            && matches!(ending.state, TaskState::TaskFailed | TaskState::TaskGone | TaskState::TaskLost);
+        let executor_died = termination.summary.is_none()
+            && matches!(termination.state, TaskState::TaskFailed | TaskState::TaskGone | TaskState::TaskLost);
         let may_still_run = tracked.bound.as_ref().zip(node_name(&tracked.pod)).is_some_and(|((_, agent), node)| {
             // A wait that has begun goes on while the agent is away, and ends if its Node is deleted.
             core.is_sweeping(agent)
@@ -70,15 +70,15 @@ impl PodController {
         }
         if is_terminal(&tracked.pod) {
             tracked.phase = TaskPhase::NO_TASK;
-            core.release(uid);
+            core.acknowledge_end(uid);
         } else if tracked.bound.is_none() && !self.queue.is_in_flight(uid) {
-            let (cause, relaunch_at) = (ending.message.clone(), now + tracked.relaunch_backoff.next_delay());
+            let (cause, relaunch_at) = (termination.message.clone(), now + tracked.relaunch_backoff.next_delay());
             tracked.phase = TaskPhase::NoTask { not_before: Some(relaunch_at) };
             self.timers.set(uid.clone(), relaunch_at);
             if !is_deleting(&tracked.pod) && !cause.is_empty() {
                 self.report_relaunch(uid, &cause);
             }
-            core.release(uid);
+            core.acknowledge_end(uid);
         }
     }
 
@@ -123,7 +123,7 @@ impl PodController {
             if tracked.submitted.is_some() {
                 core.remove(now, uid, None);
             }
-        } else if let Some(bundle) = Bundle::shared(pod.clone()) {
+        } else if let Some(bundle) = PodBundle::from_api_server(pod.clone()) {
             match &tracked.submitted {
                 Some((old, agent)) if *agent == pinned_to && same_for_placement(old, &pod) => core.refresh(bundle),
                 _ => core.upsert_from_api(now, bundle, pinned_to.clone()),

@@ -14,7 +14,7 @@ use mesolet_proto::v1::{AgentId, TaskState};
 
 use super::status::is_terminal;
 use crate::cluster::past_tasks::PastTask;
-use crate::core::{Core, Ending, Launch};
+use crate::core::{Core, Launch, Termination};
 
 /// How long the kubelet has to write a pod's final phase before the scheduler writes it.
 pub(super) const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
@@ -63,7 +63,7 @@ pub(super) enum TaskPhase {
     },
     /// The task's terminal status is not acknowledged yet. Left when the API server has the pod's final phase, or the
     /// pod turns out to be unbound.
-    Ended { ending: Box<Ending>, write_at: Instant },
+    Ended { termination: Box<Termination>, write_at: Instant },
 }
 
 impl TaskPhase {
@@ -88,7 +88,8 @@ pub(super) fn annotated_task(uid: &PodUid, pod: &Pod) -> Option<(TaskId, Option<
 impl TrackedPod {
     pub(super) fn new(uid: &PodUid, pod: Arc<Pod>) -> Self {
         Self {
-            trace: Trace::of(&pod).filter(|_| annotated_task(uid, &pod).is_none()),
+            trace: Trace::if_annotated(&pod, mesolet_podsource::TRACE_START_ANNOTATION)
+                .filter(|_| annotated_task(uid, &pod).is_none()),
             pod,
             phase: TaskPhase::NO_TASK,
             bound: None,
@@ -112,7 +113,7 @@ impl TrackedPod {
         let end = match (status.and_then(|status| status.phase.as_deref()), &self.phase) {
             (Some("Succeeded"), _) => Some(TaskState::TaskFinished),
             (Some("Failed"), _) => Some(TaskState::TaskFailed),
-            (_, TaskPhase::Ended { ending, .. }) => Some(ending.state),
+            (_, TaskPhase::Ended { termination, .. }) => Some(termination.state),
             _ => None,
         };
         Some(PastTask { task, agent, end: end.map(|state| (state, String::new())) })
@@ -124,16 +125,16 @@ impl TrackedPod {
         self.bound = Some((task.clone(), agent.clone()));
         match &self.phase {
             TaskPhase::Launched { launch, .. } if launch.task == task => {}
-            TaskPhase::Ended { ending, .. } if ending.task.as_ref() == Some(&task) => {}
+            TaskPhase::Ended { termination, .. } if termination.task.as_ref() == Some(&task) => {}
             _ if is_terminal(&self.pod) => {
                 self.phase = TaskPhase::NO_TASK;
                 core.remove(now, uid, None);
-                core.release(uid);
+                core.acknowledge_end(uid);
             }
             _ => {
                 let launch =
                     Launch { task, agent, executor: <_>::default(), ports: host_ports(&self.pod), started: true };
-                core.release(uid);
+                core.acknowledge_end(uid);
                 core.recover_bound(now, launch.clone());
                 (self.phase, self.submitted) = (TaskPhase::launched(now, launch, now), None);
             }

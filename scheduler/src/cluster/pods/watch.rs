@@ -97,7 +97,7 @@ impl PodController {
             self.deleted_tasks.push_front(task);
         }
         core.remove(now, uid, None);
-        core.release(uid);
+        core.acknowledge_end(uid);
     }
 }
 

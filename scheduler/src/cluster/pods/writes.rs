@@ -98,8 +98,8 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
             if is_intact { None } else { bind(pod, nodes, task, agent) }
         }
         TaskPhase::Ended { .. } if tracked.awaits_sweep => status::awaiting_sweep(pod).map(PodWrite::Status),
-        TaskPhase::Ended { ending, write_at } if is_bound && now >= *write_at => {
-            Some(PodWrite::Status(status::ended(pod, ending)))
+        TaskPhase::Ended { termination, write_at } if is_bound && now >= *write_at => {
+            Some(PodWrite::Status(status::ended(pod, termination)))
         }
         // No kubelet will finish the deletion of a pod that has no task.
         TaskPhase::NoTask { .. } if deleting && (is_bound || node.and_then(|node| nodes.agent(node)).is_some()) => {

@@ -12,7 +12,7 @@ use super::api::bound_task;
 use super::mesos::AgentState;
 use super::world::Simulation;
 use crate::core::tests::bundle;
-use crate::roster::Kind;
+use crate::manifests::ManifestKind;
 
 impl Simulation {
     /// The user adds, changes or removes a pod. Each version of a manifest has a UID that no other has had.
@@ -21,12 +21,12 @@ impl Simulation {
         let (serial, slot) = (self.serial, self.random.u8(..4));
         // Slot 0 is a static pod, 1 and 2 have host ports, and 3 must not restart.
         let uid = PodUid::new(format!("m{serial}")).unwrap();
-        let kind = if slot == 0 { Kind::Static } else { Kind::Ordinary };
+        let kind = if slot == 0 { ManifestKind::Static } else { ManifestKind::Ordinary };
         let policy = if slot == 3 { "Never" } else { "Always" };
         let mut spec = json!({"restartPolicy": policy, "schedulerName": "default-scheduler"});
         spec["containers"] =
             json!([{"name": "c", "ports": [{"containerPort": 1, "hostPort": ([0, 80, 31000, 0][usize::from(slot)])}]}]);
-        if self.with_api && kind == Kind::Ordinary {
+        if self.with_api && kind == ManifestKind::Ordinary {
             let known = self.random.choice(self.api.pods.keys().cloned().collect::<Vec<_>>());
             match known.filter(|_| self.api.pods.len() > 3 || self.random.u8(..3) == 0) {
                 Some(uid) => self.api.delete(&uid, self.random.u8(..4) == 0),
@@ -58,7 +58,7 @@ impl Simulation {
             // The subscription ends. In case 3 the cause is a failover of the master.
             (2 | 3, _) => {
                 self.mesos.disconnect();
-                self.core().disconnected();
+                self.core().handle_disconnect();
                 let agents = self.mesos.agents.values_mut().filter(|agent| fault == 3 && agent.state == AgentState::Up);
                 agents.for_each(|agent| agent.state = AgentState::Recovering);
             }

@@ -13,7 +13,7 @@ use super::mesos::{AgentState, FakeTask};
 use super::world::Simulation;
 use crate::cluster::pods::status::is_terminal;
 use crate::core::{PodState, View};
-use crate::roster::Kind;
+use crate::manifests::ManifestKind;
 
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(otherwise()) }
@@ -97,7 +97,8 @@ impl Simulation {
                 .iter()
                 .any(|pod| pod.name.name == *name && matches!(pod.state, PodState::Succeeded | PodState::Failed));
             let runs_once = manifest.pod().restart_policy() == RestartPolicy::Never;
-            let wanted = if *kind == Kind::Static { agents.len() } else { usize::from(!(complete && runs_once)) };
+            let wanted =
+                if *kind == ManifestKind::Static { agents.len() } else { usize::from(!(complete && runs_once)) };
             require(self.running().filter(is_current).count() == wanted, || {
                 format!("{name} is not as its manifest says")
             })?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{Answer, Envelope, Progress, Request, Standing, Summary, TaskId, UpgradeState, sweep};
-use mesolet_pod::Bundle;
+use mesolet_pod::PodBundle;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::TaskState::{self, *};
 use mesolet_proto::v1::master::response::{get_agents, get_executors};
@@ -13,7 +13,7 @@ use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, AgentInfo, ExecutorInfo, FrameworkId, Offer, OfferId, TaskInfo, TaskStatus};
 
 use crate::cluster::past_tasks::PastTask;
-use crate::core::Survey;
+use crate::core::AgentList;
 use crate::core::tests::{events, resources};
 
 pub(super) const FRAMEWORK: &str = "framework";
@@ -29,7 +29,7 @@ pub(super) enum AgentState {
 }
 
 pub(super) struct FakeTask {
-    pub(super) bundle: Bundle,
+    pub(super) bundle: PodBundle,
     pub(super) bound_by_api: bool,
     pub(super) state: TaskState,
     /// Its containers run.
@@ -147,19 +147,24 @@ impl FakeMesos {
         self.agents.get_mut(id).unwrap()
     }
 
-    pub(super) fn survey(&self) -> Survey {
-        let mut survey = Survey::default();
+    pub(super) fn agent_list(&self) -> AgentList {
+        let mut agent_list = AgentList::default();
         for (id, agent) in &self.agents {
-            survey.recovering.extend((agent.state == AgentState::Recovering).then(|| id.clone()));
+            agent_list.recovering.extend((agent.state == AgentState::Recovering).then(|| id.clone()));
             if agent.state == AgentState::Up {
                 let agent_info = AgentInfo { id: Some(id.clone()), hostname: id.to_string(), ..AgentInfo::default() };
                 let total_resources = agent.total.to_vec();
-                survey.agents.push(get_agents::Agent { agent_info, active: true, total_resources, ..<_>::default() });
+                agent_list.agents.push(get_agents::Agent {
+                    agent_info,
+                    active: true,
+                    total_resources,
+                    ..<_>::default()
+                });
                 let listed = |executor_info| get_executors::Executor { executor_info, agent_id: id.clone() };
-                survey.executors.extend(agent.executor.clone().map(listed));
+                agent_list.executors.extend(agent.executor.clone().map(listed));
             }
         }
-        survey
+        agent_list
     }
 
     pub(super) fn past_tasks(&self) -> Vec<PastTask> {

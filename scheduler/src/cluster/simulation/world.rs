@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use mesolet_kubeapi::Watched;
-use mesolet_pod::{Bundle, PodUid};
+use mesolet_pod::{PodBundle, PodUid};
 use mesolet_podsource::Update;
 use mesolet_proto::v1::FrameworkId;
 use mesolet_proto::v1::scheduler::{call, event};
@@ -18,9 +18,9 @@ use crate::cluster::nodes::saved::SavedNode;
 use crate::cluster::nodes::{NodeController, NodeWrite};
 use crate::cluster::pods::{PodController, PodWrite};
 use crate::cluster::work_queue::WriteFailed;
-use crate::core::tests::launching;
-use crate::core::{Action, Core, Notice, Survey};
-use crate::roster::{Journal, Kind, Roster};
+use crate::core::tests::launch_config;
+use crate::core::{Action, AgentList, Core, Notice};
+use crate::manifests::{Journal, ManifestController, ManifestKind};
 use crate::{AgentSelector, Policy, PortSet};
 
 /// A deliberate fault in the scheduler, which the checks must detect.
@@ -35,9 +35,9 @@ pub(super) enum InjectedBug {
 
 /// The state that is lost when the scheduler restarts.
 struct Scheduler {
-    roster: Roster,
+    manifests: ManifestController,
     cluster: Option<(PodController, NodeController)>,
-    survey: Option<Survey>,
+    agent_list: Option<AgentList>,
 }
 
 enum PendingWrite {
@@ -49,7 +49,7 @@ pub(super) struct Simulation {
     pub(super) now: Instant,
     pub(super) mesos: FakeMesos,
     pub(super) api: FakeApiServer,
-    pub(super) manifests: BTreeMap<(Kind, String), Bundle>,
+    pub(super) manifests: BTreeMap<(ManifestKind, String), PodBundle>,
     pub(super) journal: Journal,
     saved_nodes: Vec<SavedNode>,
     /// The manifests whose pods have run, and those pods.
@@ -68,8 +68,8 @@ pub(super) struct Simulation {
 }
 
 fn idle_scheduler(now: Instant) -> Scheduler {
-    let core = Core::new(Policy::example(), launching(0), None, None, 0);
-    Scheduler { roster: Roster::new(now, core, Journal::default()), cluster: None, survey: None }
+    let core = Core::new(Policy::example(), launch_config(0), None, None, 0);
+    Scheduler { manifests: ManifestController::new(now, core, Journal::default()), cluster: None, agent_list: None }
 }
 
 impl Simulation {
@@ -101,7 +101,7 @@ impl Simulation {
     }
 
     pub(super) fn core(&mut self) -> &mut Core {
-        &mut self.scheduler.roster.core
+        &mut self.scheduler.manifests.core
     }
 
     pub(super) fn log(&self, text: std::fmt::Arguments) {
@@ -129,11 +129,11 @@ impl Simulation {
         let policy = Policy { unmanaged_ports: PortSet::all(), unreachable_timeout, ..Policy::example() };
         let (id, interval) = (journal.framework.clone().map(FrameworkId::new), Some(Duration::from_secs(60)));
         let (timeout, sha256) = (Duration::from_secs(60), vec![String::new()]);
-        let mut launching = launching(journal.generation);
-        launching.rollout = Some(crate::Rollout { parallelism: 2, timeout, max_failures: 9, sha256 });
-        let mut core = Core::new(policy, launching, id, interval, self.random.u64(..));
+        let mut launch_config = launch_config(journal.generation);
+        launch_config.rollout = Some(crate::RolloutPolicy { parallelism: 2, timeout, max_failures: 9, sha256 });
+        let mut core = Core::new(policy, launch_config, id, interval, self.random.u64(..));
         let cluster = self.with_api.then(|| {
-            core.join_cluster(None);
+            core.use_api_server(None);
             let mut pods = PodController::new("default-scheduler".to_owned());
             let owner = NodeOwner { framework: journal.framework.clone(), ..NodeOwner::default() };
             let mut nodes = NodeController::new(AgentSelector::default(), 250, owner, self.saved_nodes.clone());
@@ -143,38 +143,39 @@ impl Simulation {
             (self.api.pod_events, self.api.node_events) = Default::default();
             (pods, nodes)
         });
-        self.scheduler = Scheduler { roster: Roster::new(now, core, journal), cluster, survey: None };
-        [Kind::Ordinary, Kind::Static].into_iter().for_each(|kind| self.send_manifests(kind));
+        self.scheduler =
+            Scheduler { manifests: ManifestController::new(now, core, journal), cluster, agent_list: None };
+        [ManifestKind::Ordinary, ManifestKind::Static].into_iter().for_each(|kind| self.send_manifests(kind));
     }
 
-    pub(super) fn send_manifests(&mut self, kind: Kind) {
+    pub(super) fn send_manifests(&mut self, kind: ManifestKind) {
         let all = self.manifests.iter().filter(|((of, _), _)| *of == kind).map(|(_, bundle)| bundle.clone());
-        self.scheduler.roster.update(self.now, kind, Update::Snapshot(all.collect()));
+        self.scheduler.manifests.handle_update(self.now, kind, Update::Snapshot(all.collect()));
     }
 
     /// As the service's loop does after each event.
     fn run_scheduler(&mut self) -> Result<(), String> {
-        let (now, Scheduler { roster, cluster, survey }) = (self.now, &mut self.scheduler);
+        let (now, Scheduler { manifests, cluster, agent_list }) = (self.now, &mut self.scheduler);
         loop {
             if let Some((pods, nodes)) = cluster {
-                nodes.handle_timeout(now, &mut roster.core);
+                nodes.handle_timeout(now, &mut manifests.core);
                 for node in nodes.poll_agent_changes() {
-                    pods.handle_node_change(now, &mut roster.core, nodes, &node);
+                    pods.handle_node_change(now, &mut manifests.core, nodes, &node);
                 }
-                pods.handle_timeout(now, &mut roster.core, nodes);
+                pods.handle_timeout(now, &mut manifests.core, nodes);
             }
-            let notices = roster.advance(now);
+            let notices = manifests.advance(now);
             notices.iter().filter(|_| self.trace).for_each(|notice| println!("    {:.200}", format!("{notice:?}")));
             let Some((pods, nodes)) = cluster.as_mut().filter(|_| !notices.is_empty()) else { break };
             for notice in &notices {
-                nodes.handle_notice(now, &mut roster.core, notice);
-                pods.handle_notice(now, &mut roster.core, nodes, notice);
+                nodes.handle_notice(now, &mut manifests.core, notice);
+                pods.handle_notice(now, &mut manifests.core, nodes, notice);
                 if let (Notice::Ended(uid, _), InjectedBug::AcknowledgeBeforeStoring) = (notice, self.bug) {
-                    roster.core.release(uid);
+                    manifests.core.acknowledge_end(uid);
                 }
             }
         }
-        if let Some(journal) = roster.unsaved() {
+        if let Some(journal) = manifests.poll_journal() {
             self.journal = journal;
         }
         if let Some((pods, nodes)) = cluster {
@@ -185,14 +186,14 @@ impl Simulation {
             while let Some((uid, (_, write))) = pods.poll_write(now, nodes) {
                 self.writes.push((PendingWrite::Pod(uid, write), true));
             }
-            while let Some((name, write)) = nodes.poll_write(now, &roster.core) {
+            while let Some((name, write)) = nodes.poll_write(now, &manifests.core) {
                 self.writes.push((PendingWrite::Node(name, write), true));
             }
         }
         let mut calls = Vec::new();
-        for action in roster.core.take_actions() {
+        for action in manifests.core.poll_actions() {
             match action {
-                Action::Survey => *survey = Some(self.mesos.survey()),
+                Action::ListAgents => *agent_list = Some(self.mesos.agent_list()),
                 Action::Call(call) => calls.push(*call),
             }
         }
@@ -204,7 +205,7 @@ impl Simulation {
     fn deadline(&self) -> Option<Instant> {
         let cluster =
             self.scheduler.cluster.iter().flat_map(|(pods, nodes)| [pods.poll_timeout(), nodes.poll_timeout()]);
-        cluster.chain([self.scheduler.roster.deadline()]).flatten().min()
+        cluster.chain([self.scheduler.manifests.poll_timeout()]).flatten().min()
     }
 
     /// Mesos loses neither offers nor declines on a connection that stays up.
@@ -229,16 +230,16 @@ impl Simulation {
                 .as_ref()
                 .map(|update| (update.status.task_id.as_str(), update.status.state(), update.status.source()));
             self.log(format_args!("event {:?} {status:?}, {copies} times", event.r#type()));
-            (0..copies).for_each(|_| self.scheduler.roster.core.hear(self.now, event.clone()));
+            (0..copies).for_each(|_| self.scheduler.manifests.core.handle_event(self.now, event.clone()));
             if self.random.bool() {
                 self.run_scheduler()?;
             }
         }
         if !self.chance(40)
-            && let Some(survey) = self.scheduler.survey.take()
+            && let Some(agent_list) = self.scheduler.agent_list.take()
         {
-            let survey = Some(survey).filter(|_| !self.chance(10));
-            self.scheduler.roster.core.surveyed(self.now, survey);
+            let agent_list = Some(agent_list).filter(|_| !self.chance(10));
+            self.scheduler.manifests.core.handle_agent_list(self.now, agent_list);
         }
         self.run_scheduler()
     }
@@ -247,11 +248,11 @@ impl Simulation {
     fn exchange_with_api(&mut self) -> Result<(), String> {
         if self.mesos.subscribed
             && !self.chance(50)
-            && let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler
+            && let Scheduler { manifests, cluster: Some((pods, nodes)), .. } = &mut self.scheduler
             && pods.poll_needs_past_tasks()
         {
             let past = if self.bug == InjectedBug::ForgetPastTasks { Vec::new() } else { self.mesos.past_tasks() };
-            pods.handle_past_tasks(self.now, &mut roster.core, nodes, past);
+            pods.handle_past_tasks(self.now, &mut manifests.core, nodes, past);
         }
         for (write, writer_is_alive) in std::mem::take(&mut self.writes) {
             if self.chance(25) {
@@ -260,7 +261,7 @@ impl Simulation {
             }
             let (refused, unanswered) = (self.chance(8), self.chance(8));
             self.check_write_is_safe(&write)?;
-            let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { continue };
+            let Scheduler { manifests, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { continue };
             match write {
                 PendingWrite::Pod(uid, write) => {
                     let result = if refused { Err(WriteFailed) } else { self.api.write_pod(&uid, &write) };
@@ -273,7 +274,7 @@ impl Simulation {
                     }
                     if writer_is_alive {
                         let result = if unanswered { Err(WriteFailed) } else { result };
-                        pods.handle_write_result(self.now, &mut roster.core, nodes, &uid, write, result);
+                        pods.handle_write_result(self.now, &mut manifests.core, nodes, &uid, write, result);
                     }
                 }
                 PendingWrite::Node(name, write) => {
@@ -281,18 +282,18 @@ impl Simulation {
                     let result = result.map(|node| node.as_ref().map(ObservedNode::of));
                     if writer_is_alive {
                         let result = if unanswered { Err(WriteFailed) } else { result };
-                        nodes.handle_write_result(self.now, &mut roster.core, &name, &write, result);
+                        nodes.handle_write_result(self.now, &mut manifests.core, &name, &write, result);
                     }
                 }
             }
         }
         while !(self.chance(25) || self.api.node_events.is_empty() && self.api.pod_events.is_empty()) {
-            let Scheduler { roster, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { break };
+            let Scheduler { manifests, cluster: Some((pods, nodes)), .. } = &mut self.scheduler else { break };
             if let Some(event) = self.api.node_events.pop_front() {
-                nodes.handle_watch(self.now, &mut roster.core, event);
+                nodes.handle_watch(self.now, &mut manifests.core, event);
             }
             if let Some(event) = self.api.pod_events.pop_front() {
-                pods.handle_watch(self.now, &mut roster.core, nodes, event);
+                pods.handle_watch(self.now, &mut manifests.core, nodes, event);
             }
         }
         self.run_scheduler()
@@ -354,7 +355,7 @@ impl Simulation {
             self.delete_pods_of_deleted_nodes();
             self.turn()?;
             let busy = !(self.mesos.calls.is_empty() && self.mesos.events.is_empty() && self.writes.is_empty());
-            match self.check_settled(self.with_api, &self.scheduler.roster.view()) {
+            match self.check_settled(self.with_api, &self.scheduler.manifests.view()) {
                 Ok(()) if !busy => return Ok(()),
                 Err(cause) if self.now > limit => return Err(format!("it never settled: {cause}")),
                 _ if busy => self.now += Duration::from_millis(50),

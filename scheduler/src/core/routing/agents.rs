@@ -104,7 +104,7 @@ impl Core {
         if let Some(node) = self.agents.set_node(id, node) {
             self.placer.set_agent(id, Some(node.clone()));
             if !self.has_api_server {
-                self.out.notify(Notice::Agent(id.clone(), node));
+                self.out.notify(Notice::AgentAvailable(id.clone(), node));
             }
         }
     }
@@ -115,7 +115,7 @@ impl Core {
             self.placer.set_node(&node.name, Some(node.clone()));
         }
         if self.agents.set_node_object(id, Some(node.clone())) {
-            self.out.notify(Notice::Agent(id.clone(), node.clone()));
+            self.out.notify(Notice::AgentAvailable(id.clone(), node.clone()));
             if self.agents.unblock_for_node(id) {
                 self.request_offers(now);
             }
@@ -231,7 +231,7 @@ impl Core {
         let is_empty = self.pods.iter().next().is_none() && self.tasks.iter().next().is_none();
         if is_empty && self.agents.iter().all(|(_, agent)| agent.executor.is_none()) {
             self.phase = CorePhase::ShutDown;
-            self.out.notify(Notice::Retired);
+            self.out.notify(Notice::ShutDown);
         }
     }
 

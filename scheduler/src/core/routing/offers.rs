@@ -85,7 +85,11 @@ impl Core {
             self.request_agent_list(now);
         }
         let retry_soon = |id: &AgentId| {
-            pods_wait && self.agents.get(id).is_some_and(|it| it.blocked == Some(UnschedulableReason::ExecutorInFlux))
+            pods_wait
+                && self
+                    .agents
+                    .get(id)
+                    .is_some_and(|it| it.blocked == Some(UnschedulableReason::ExecutorStartingOrEnding))
         };
         self.offers.finish_cycle(now, cycle, retry_soon, &mut self.out);
         self.explainer.request_round(now, &self.pods, &mut self.out);
@@ -187,7 +191,7 @@ impl Core {
         self.assumed.insert(&uid, &agent, &allocation.task);
         self.sync_placer(&uid);
         self.out.timers.set(Timer::AssumedPod(uid), now + ASSUME_TIMEOUT);
-        self.out.notify(Notice::Bind(bindings));
+        self.out.notify(Notice::BindVolumes(bindings));
     }
 
     fn launch(&mut self, now: Instant, assignment: Assignment, offers: &mut AgentOffers) -> Option<()> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use mesolet_contract::Request;
-use mesolet_pod::{Bundle, PodUid};
+use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::{AgentId, TaskState};
 
 use crate::core::Core;
@@ -14,18 +14,18 @@ use crate::core::pod::{PodOrigin, PreparedPod};
 
 impl Core {
     /// Adds the pod of a manifest, or changes it in place.
-    pub(crate) fn upsert(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>) {
+    pub(crate) fn upsert(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
         // The caller must not bring back a pod that has ended, just because it has not read the notice yet.
         if !self.out.has_unread_end(bundle.uid()) {
             self.upsert_pod(now, bundle, pinned_to, PodOrigin::Manifest);
         }
     }
 
-    pub(crate) fn upsert_from_api(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>) {
+    pub(crate) fn upsert_from_api(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
         self.upsert_pod(now, bundle, pinned_to, PodOrigin::ApiServer);
     }
 
-    fn upsert_pod(&mut self, now: Instant, bundle: Bundle, pinned_to: Option<AgentId>, origin: PodOrigin) {
+    fn upsert_pod(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>, origin: PodOrigin) {
         let uid = bundle.uid().clone();
         if let Some(known) = self.pods.get(&uid) {
             if known.bundle == bundle && known.pinned_to == pinned_to {
@@ -50,7 +50,7 @@ impl Core {
     }
 
     /// Takes a version of a pod that differs only in its status, so that the earlier version can be freed.
-    pub(crate) fn refresh(&mut self, bundle: Bundle) {
+    pub(crate) fn refresh(&mut self, bundle: PodBundle) {
         self.pods.replace_bundle(bundle);
     }
 

@@ -171,7 +171,7 @@ impl Core {
             message = format!("{message}; the last time, {cause}");
         }
         self.pods.requeue_later(now, id.uid(), &message, &mut self.out);
-        self.out.notify(Notice::FalseStart { task: id.clone(), message, executor_at_fault, executor_died });
+        self.out.notify(Notice::LaunchFailed { task: id.clone(), message, executor_at_fault, executor_died });
     }
 
     pub(in crate::core) fn handle_unreachable_timeout(&mut self, now: Instant, id: &TaskId) {

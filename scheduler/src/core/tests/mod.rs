@@ -13,7 +13,7 @@ mod tasks;
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{ContainerState, ContainerSummary, ExecutorSpec, KubeletSettings, Program, Role};
-use mesolet_pod::{Bundle, Companions, PodUid};
+use mesolet_pod::{PodBundle, PodUid, ReferencedObjects};
 use mesolet_proto::resources::{Resources, parse_resources};
 use mesolet_proto::v1::master::response::{get_agents, get_executors};
 use mesolet_proto::v1::scheduler::{Call, Event, call, event};
@@ -22,17 +22,17 @@ use mesolet_proto::v1::{AgentId, AgentInfo, FrameworkId, Offer, OfferId, TaskInf
 use serde_json::{Value, json};
 
 use super::{Action, AgentList, Core, Notice};
-use crate::policy::{Launching, Policy, Rollout};
+use crate::policy::{LaunchConfig, Policy, RolloutPolicy};
 
 pub(crate) fn resources(text: &str) -> Resources {
     parse_resources(text).unwrap().into()
 }
 
-pub(crate) fn launching(generation: u64) -> Launching {
+pub(crate) fn launch_config(generation: u64) -> LaunchConfig {
     let program = Program::Installed("mesolet".to_owned());
     // Each scheduler of a framework describes its executors differently, as after an upgrade.
     let executor = ExecutorSpec { program, args: vec![format!("--{generation}")], shutdown_grace: Duration::ZERO };
-    Launching {
+    LaunchConfig {
         executor,
         settings: KubeletSettings { generation, ..<_>::default() },
         output_to_sandbox: false,
@@ -40,10 +40,10 @@ pub(crate) fn launching(generation: u64) -> Launching {
     }
 }
 
-pub(crate) fn bundle(name: &str, uid: &str, mut metadata: Value, spec: Value) -> Bundle {
+pub(crate) fn bundle(name: &str, uid: &str, mut metadata: Value, spec: Value) -> PodBundle {
     metadata["name"] = json!(name);
     let pod = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
-    Bundle::new(PodUid::new(uid).unwrap(), pod, Companions::default())
+    PodBundle::new(PodUid::new(uid).unwrap(), pod, ReferencedObjects::default())
 }
 
 pub(crate) fn running_container() -> ContainerSummary {
@@ -94,7 +94,7 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        let core = Core::new(Policy::example(), launching(1), None, None, 0);
+        let core = Core::new(Policy::example(), launch_config(1), None, None, 0);
         let mut fixture = Self {
             core,
             now: Instant::now(),
@@ -112,13 +112,14 @@ impl Fixture {
 
     /// A service's core that finds an earlier scheduler's executor on each of `agents`.
     fn taking_over(agents: &[&'static str], parallelism: usize) -> Self {
-        let (mut launching, framework) = (launching(2), FrameworkId::new("f"));
+        let (mut launch_config, framework) = (launch_config(2), FrameworkId::new("f"));
         let timeout = Duration::from_secs(60);
-        launching.rollout = Some(Rollout { parallelism, timeout, max_failures: 0, sha256: vec!["new".into()] });
-        let executor_info = self::launching(1).executor.info(&framework, 1, Vec::new());
+        launch_config.rollout =
+            Some(RolloutPolicy { parallelism, timeout, max_failures: 0, sha256: vec!["new".into()] });
+        let executor_info = self::launch_config(1).executor.info(&framework, 1, Vec::new());
         let listed =
             |id: &&str| get_executors::Executor { executor_info: executor_info.clone(), agent_id: (*id).into() };
-        let core = Core::new(Policy::example(), launching, Some(framework), Some(Duration::from_secs(3600)), 0);
+        let core = Core::new(Policy::example(), launch_config, Some(framework), Some(Duration::from_secs(3600)), 0);
         let executors = agents.iter().map(listed).collect();
         let mut fixture = Self { core, agents: agents.iter().map(|id| (*id, *id)).collect(), executors, ..Self::new() };
         fixture.handle_event(events::subscribed("f"));

@@ -27,7 +27,7 @@ fn set_node(cluster: &mut PlacementHarness, name: &str, mut node: Value, total: 
 }
 
 fn cluster_with(strategy: Strategy, names: &[&str]) -> PlacementHarness {
-    let policy = Policy { placement: Scoring { strategy, ..Scoring::default() }, ..Policy::example() };
+    let policy = Policy { scoring: Scoring { strategy, ..Scoring::default() }, ..Policy::example() };
     let mut cluster = PlacementHarness::new(policy, Instant::now());
     names.iter().for_each(|name| set_node(&mut cluster, name, json!({}), AGENT));
     cluster
@@ -200,8 +200,10 @@ fn class(provisioner: &str) -> Value {
 
 /// The volumes and claims that the last round bound.
 fn written(cluster: &PlacementHarness) -> Vec<Value> {
-    let bindings =
-        cluster.notices.iter().filter_map(|notice| if let Notice::Bind(all) = notice { Some(all) } else { None });
+    let bindings = cluster
+        .notices
+        .iter()
+        .filter_map(|notice| if let Notice::BindVolumes(all) = notice { Some(all) } else { None });
     let summarize = |binding: &VolumeBinding| match binding {
         VolumeBinding::Volume(volume) => json!([volume.metadata.name, json!(volume.spec)["claimRef"]["name"]]),
         VolumeBinding::Claim(claim) => json!([claim.metadata.name, claim.metadata.annotations]),

@@ -3,7 +3,7 @@
 use mesolet_contract::{Progress, Summary, sweep};
 
 use super::*;
-use crate::roster::{Journal, Roster};
+use crate::manifests::{Journal, ManifestController};
 
 impl Fixture {
     /// Offers an agent that has no executor, and gives the task that is launched there.
@@ -103,10 +103,10 @@ fn a_machine_that_comes_back_under_another_id_is_swept() {
 #[test]
 fn a_due_sweep_is_in_the_journal_until_it_is_done_and_the_next_scheduler_resumes_it() {
     let journal_of = |fixture: Fixture| {
-        let mut roster = Roster::new(fixture.now, Fixture::new().core, Journal::default());
-        roster.unsaved();
-        roster.core = fixture.core;
-        Journal::decode(roster.unsaved().expect("it has changed").encode().as_bytes()).unwrap()
+        let mut controller = ManifestController::new(fixture.now, Fixture::new().core, Journal::default());
+        controller.poll_journal();
+        controller.core = fixture.core;
+        Journal::decode(controller.poll_journal().expect("it has changed").encode().as_bytes()).unwrap()
     };
     for (leaves, returns_as) in [(false, "a"), (true, "again")] {
         let mut first = Fixture::taking_over(&["a"], 1);
@@ -116,7 +116,7 @@ fn a_due_sweep_is_in_the_journal_until_it_is_done_and_the_next_scheduler_resumes
             first.exit("a", 9);
         }
         let mut next = Fixture::taking_over(&[], 1);
-        next.core = Roster::new(next.now, next.core, journal_of(first)).core;
+        next.core = ManifestController::new(next.now, next.core, journal_of(first)).core;
         next.agents.push((returns_as, "a"));
         next.core.request_agent_list(next.now);
         next.wait(60);

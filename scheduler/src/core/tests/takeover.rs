@@ -8,7 +8,7 @@ use crate::core::reconcile::PROBE_TASK;
 
 /// The pod `web` waits, and an offer that fits it has come before any answer to the reconciliation.
 fn offered_first() -> Fixture {
-    let mut core = Core::new(Policy::example(), launching(2), Some(FrameworkId::new("f")), None, 0);
+    let mut core = Core::new(Policy::example(), launch_config(2), Some(FrameworkId::new("f")), None, 0);
     core.use_api_server(Some(10250));
     let mut fixture = Fixture { core, ..Fixture::new() };
     fixture.add("web", "1");

@@ -12,7 +12,7 @@ use mesolet_proto::v1::TaskState;
 use serde::{Deserialize, Serialize};
 
 use super::timeline::{EntrySource, TimelineEntry};
-use crate::core::{Core, Notice, is_silence};
+use crate::core::{Core, Notice, is_out_of_contact};
 
 const MAX_ENDED: usize = 1000;
 /// The limit on ended pods that the API server has deleted. Each holds its whole spec, and few are ever asked about.
@@ -107,7 +107,9 @@ impl History {
         let uid = match notice {
             Notice::Pending(uid, ..) | Notice::Ended(uid, _) | Notice::Preempted { victim: uid, .. } => uid,
             Notice::Launched(launch, _) | Notice::Adopted(launch) => launch.task.uid(),
-            Notice::Progress(task, _) | Notice::FalseStart { task, .. } | Notice::UpdateRefused(task, _) => task.uid(),
+            Notice::Progress(task, _) | Notice::LaunchFailed { task, .. } | Notice::UpdateRefused(task, _) => {
+                task.uid()
+            }
             _ => return None,
         };
         // Track only pods that the core has: for any other there may never be an `Ended` notice to evict the entry.
@@ -187,7 +189,7 @@ impl PodHistory {
             }
             Notice::Adopted(_) => scheduler_entry(false, "Adopted", "its task was launched by an earlier scheduler"),
             Notice::UpdateRefused(_, cause) => scheduler_entry(true, "UpdateRefused", cause),
-            Notice::FalseStart { message, .. } => {
+            Notice::LaunchFailed { message, .. } => {
                 let count = self.false_starts.as_ref().map_or(0, |earlier| earlier.count).saturating_add(1);
                 self.false_starts = Some(FalseStarts { node: self.node.clone(), message: message.clone(), count });
                 TimelineEntry::new(time, EntrySource::Task, true, "DidNotStart", message)
@@ -236,7 +238,7 @@ impl PodHistory {
             (self.progress.as_ref().map(|it| it.state), self.progress.as_ref().and_then(|it| it.healthy));
         let mut entries = Vec::new();
         if previous_state != Some(progress.state) {
-            let unreachable = is_silence(progress.state);
+            let unreachable = is_out_of_contact(progress.state);
             let message = progress.summary.is_none().then(|| progress.message.clone());
             let message = progress.ip.map(|ip| format!("at {ip}")).or(message).unwrap_or_default();
             entries.push(TimelineEntry::new(

@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::*;
 use crate::Policy;
-use crate::core::tests::{bundle, launching, running_container};
-use crate::core::{Ending, Launch, Placed};
+use crate::core::tests::{bundle, launch_config, running_container};
+use crate::core::{Launch, LaunchDetails, Termination};
 use crate::inspect::timeline::{MAX_ENTRIES, MAX_MESSAGE_BYTES};
 
 struct Fixture {
@@ -18,7 +18,7 @@ struct Fixture {
 
 impl Fixture {
     fn new() -> Self {
-        let core = Core::new(Policy::example(), launching(1), None, None, 0);
+        let core = Core::new(Policy::example(), launch_config(1), None, None, 0);
         Self { core, history: History::default(), began: Instant::now() }
     }
 
@@ -37,14 +37,19 @@ impl Fixture {
     fn launch(&mut self, second: u32, task: &TaskId) {
         let launch =
             Launch { task: task.clone(), agent: "a".into(), executor: "e".into(), ports: vec![], started: false };
-        let placed = Placed { node: "a".into(), agent_url: None, offered: String::new(), taken: "1 cpus".into() };
+        let placed =
+            LaunchDetails { node: "a".into(), agent_url: None, offered: String::new(), taken: "1 cpus".into() };
         self.notify(second, Notice::Launched(launch, Box::new(placed)));
     }
 
     fn end(&mut self, task: &TaskId) {
         self.core.remove(self.began, task.uid(), None);
-        let ending =
-            Ending { task: Some(task.clone()), state: TaskState::TaskKilled, message: String::new(), summary: None };
+        let ending = Termination {
+            task: Some(task.clone()),
+            state: TaskState::TaskKilled,
+            message: String::new(),
+            summary: None,
+        };
         self.notify(0, Notice::Ended(task.uid().clone(), Box::new(ending)));
     }
 
@@ -66,7 +71,7 @@ fn a_start_is_timed_by_stage_with_false_starts_as_waiting() {
     let task = fixture.add("u");
     fixture.launch(1, &task);
     let (message, executor_at_fault, executor_died) = ("no luck".to_owned(), true, true);
-    fixture.notify(2, Notice::FalseStart { task: task.clone(), message, executor_at_fault, executor_died });
+    fixture.notify(2, Notice::LaunchFailed { task: task.clone(), message, executor_at_fault, executor_died });
     fixture.launch(3, &task);
     assert_eq!(
         fixture.history.get(task.uid()).unwrap().false_starts,
@@ -104,7 +109,7 @@ fn a_timeline_is_bounded_and_keeps_its_first_and_latest_entries() {
     let mut fixture = Fixture::new();
     let task = fixture.add("u");
     for round in 0..100 {
-        let explanation = Explanation::passing(format!("{round} {}", "é".repeat(MAX_MESSAGE_BYTES)));
+        let explanation = Explanation::waiting(format!("{round} {}", "é".repeat(MAX_MESSAGE_BYTES)));
         fixture.notify(round, Notice::Pending(task.uid().clone(), task.name().clone(), explanation));
     }
     let lines = fixture.lines(&task);

@@ -3,7 +3,7 @@
 use std::fs;
 
 use mesolet_integration::{Runtime, Signal, http, wait_for};
-use mesolet_runtime::{ContainerState, Kind, Labels, Options};
+use mesolet_runtime::{ContainerState, Labels, RuntimeKind, RuntimeOptions};
 use serde_json::{Value, json};
 
 use super::processes::replace;
@@ -86,8 +86,11 @@ fn prune(testbed: &Testbed) -> Vec<String> {
         return serde_json::from_value::<Option<_>>(pruned).unwrap().unwrap_or_default();
     }
     let endpoint = format!("unix://{}", host.path("/run/containerd/containerd.sock").display());
-    let options =
-        Options { runtime: Some(Kind::Cri), container_runtime_endpoint: Some(endpoint), ..Options::default() };
+    let options = RuntimeOptions {
+        runtime: Some(RuntimeKind::Cri),
+        container_runtime_endpoint: Some(endpoint),
+        ..RuntimeOptions::default()
+    };
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
         let runtime = mesolet_runtime::connect(&options).await.unwrap();
         let mut pruned = Vec::new();

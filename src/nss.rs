@@ -7,7 +7,7 @@ use std::ffi::{c_char, c_int};
 /// Otherwise glibc loads the plug-ins that the host's `nsswitch.conf` names, which belong to another glibc and crash
 /// the process. A dynamic binary is left as it is.
 #[allow(unsafe_code)]
-pub fn use_builtin_name_lookups() {
+pub(crate) fn use_builtin_name_lookups() {
     unsafe extern "C" {
         fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
     }

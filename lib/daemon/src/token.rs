@@ -4,20 +4,20 @@ use sha2::{Digest, Sha256};
 
 /// It has no `Debug` or `PartialEq`, so that it is neither logged nor compared unsafely by accident.
 #[derive(Clone)]
-pub(crate) struct BearerToken(String);
+pub struct BearerToken(String);
 
 impl BearerToken {
-    pub(crate) const MIN_LENGTH: usize = 16;
+    pub const MIN_LENGTH: usize = 16;
 
     /// `None` unless `text`, once trimmed, is one word of at least [`Self::MIN_LENGTH`] printable ASCII characters.
-    pub(crate) fn new(text: &str) -> Option<Self> {
+    pub fn new(text: &str) -> Option<Self> {
         let text = text.trim();
         let is_valid = text.len() >= Self::MIN_LENGTH && text.bytes().all(|byte| byte.is_ascii_graphic());
         is_valid.then(|| Self(text.to_owned()))
     }
 
     /// Compares digests, so that the time taken does not show how much of a guess was right.
-    pub(crate) fn matches(&self, given: &str) -> bool {
+    pub fn matches(&self, given: &str) -> bool {
         Sha256::digest(given) == Sha256::digest(&self.0)
     }
 }
@@ -25,5 +25,23 @@ impl BearerToken {
 impl AsRef<str> for BearerToken {
     fn as_ref(&self) -> &str {
         &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_or_spaced_token_is_refused() {
+        for text in ["short", "0123456789 abcdef", "0123456789abcdeé"] {
+            assert!(BearerToken::new(text).is_none(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_the_whole_trimmed_token_matches() {
+        let token = BearerToken::new(" 0123456789abcdef\n").unwrap();
+        assert!(token.matches("0123456789abcdef") && !token.matches("0123456789abcde") && !token.matches(""));
     }
 }

@@ -10,22 +10,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
-use mesolet_pod::{Bundle, PodExt, PodName, PodUid, RestartPolicy};
+use mesolet_placement::Node;
+use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
 use mesolet_podsource::Update;
 use mesolet_proto::v1::{AgentId, TaskState};
 
+pub(crate) use self::journal::Journal;
 pub use self::journal::StateDir;
 use self::journal::{Completion, StaticPodNode, StoredLaunch, StoredRun, StoredState};
-pub(crate) use self::journal::{Journal, JournalError};
-use crate::core::{Core, Ending, Launch, Notice, PodState, PodView, Timers, View};
-use crate::place::{self, Node};
+use crate::core::{Core, Launch, Notice, PodState, PodView, Termination, Timers, View};
 
 const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5 * 60));
 /// A run that lasted this long resets the backoff.
 const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum ManifestKind {
     Ordinary,
     Static,
 }
@@ -53,13 +53,13 @@ enum RunState {
     Completed(Completion),
 }
 
-pub(crate) struct Roster {
+pub(crate) struct ManifestController {
     pub(crate) core: Core,
     framework: Option<String>,
     removed_frameworks: Vec<String>,
     generation: u64,
     /// A kind is absent until its source has sent a snapshot. Until then no pod of that kind is started or stopped.
-    manifests: BTreeMap<Kind, BTreeMap<PodName, Bundle>>,
+    manifests: BTreeMap<ManifestKind, BTreeMap<PodName, PodBundle>>,
     /// By agent ID.
     nodes: BTreeMap<String, Arc<Node>>,
     runs: BTreeMap<Replica, PodRun>,
@@ -69,8 +69,8 @@ pub(crate) struct Roster {
 }
 
 impl Replica {
-    fn kind(&self) -> Kind {
-        if self.static_node.is_some() { Kind::Static } else { Kind::Ordinary }
+    fn kind(&self) -> ManifestKind {
+        if self.static_node.is_some() { ManifestKind::Static } else { ManifestKind::Ordinary }
     }
 
     /// As upstream names a static pod.
@@ -79,39 +79,39 @@ impl Replica {
         PodName { namespace: self.name.namespace.clone(), name: format!("{}{suffix}", self.name.name) }
     }
 
-    fn pod(&self, manifest: &Bundle, uid: PodUid) -> Bundle {
+    fn pod(&self, manifest: &PodBundle, uid: PodUid) -> PodBundle {
         let mut pod = (**manifest.pod()).clone();
         if let Some(static_node) = &self.static_node {
             pod.metadata.name = Some(self.pod_name().name);
             pod.spec.get_or_insert_default().node_name = Some(static_node.node.clone());
         }
-        Bundle::new(uid, pod, (**manifest.companions()).clone())
+        PodBundle::new(uid, pod, (**manifest.referenced_objects()).clone())
     }
 }
 
-fn images(manifest: &Bundle) -> Vec<String> {
+fn images(manifest: &PodBundle) -> Vec<String> {
     manifest.pod().all_containers().filter_map(|container| container.image.clone()).collect()
 }
 
 /// The restart policy applies to the pod as it does to its containers. One that must not restart is not run again
 /// even if its task was lost, since it may have done its work.
-fn is_complete(manifest: &Bundle, ending: &Ending) -> bool {
+fn is_complete(manifest: &PodBundle, termination: &Termination) -> bool {
     let timed_out =
-        ending.summary.as_ref().is_some_and(|summary| summary.reason.as_deref() == Some("DeadlineExceeded"));
+        termination.summary.as_ref().is_some_and(|summary| summary.reason.as_deref() == Some("DeadlineExceeded"));
     // With no containers in its summary, the kubelet refused the pod before anything ran.
-    let refused = ending.summary.as_ref().is_some_and(|summary| summary.containers.is_empty());
+    let refused = termination.summary.as_ref().is_some_and(|summary| summary.containers.is_empty());
     timed_out
         || match manifest.pod().restart_policy() {
             RestartPolicy::Always => false,
-            RestartPolicy::OnFailure => ending.state == TaskState::TaskFinished,
+            RestartPolicy::OnFailure => termination.state == TaskState::TaskFinished,
             RestartPolicy::Never => !refused,
         }
 }
 
-impl Roster {
+impl ManifestController {
     /// `journal.generation` must already be this scheduler's, as given to the core.
     pub(crate) fn new(now: Instant, core: Core, journal: Journal) -> Self {
-        let mut roster = Self {
+        let mut controller = Self {
             core,
             framework: journal.framework,
             removed_frameworks: journal.removed_frameworks,
@@ -123,7 +123,7 @@ impl Roster {
             timers: Timers::default(),
             journal_changed: true,
         };
-        roster.core.recover_sweeps(journal.sweeps);
+        controller.core.restore_dirty_nodes(journal.sweeps);
         for StoredRun { name, static_node, manifest, state } in journal.runs {
             let replica = Replica { name, static_node };
             let state = match state {
@@ -131,21 +131,21 @@ impl Roster {
                 StoredState::Launched(launched) => {
                     let (stopping, launch) = (launched.stopping, launched.into_launch());
                     let uid = launch.task.uid().clone();
-                    roster.core.recover(launch.clone());
+                    controller.core.recover(launch.clone());
                     if stopping {
-                        roster.core.remove(now, &uid, None);
+                        controller.core.remove(now, &uid, None);
                     }
-                    roster.replica_of.insert(uid.clone(), replica.clone());
+                    controller.replica_of.insert(uid.clone(), replica.clone());
                     RunState::Active { uid, launch: Some(launch), stopping, since: now }
                 }
             };
-            roster.runs.insert(replica, PodRun { manifest, state, backoff: RESTART_BACKOFF });
+            controller.runs.insert(replica, PodRun { manifest, state, backoff: RESTART_BACKOFF });
         }
-        roster
+        controller
     }
 
-    pub(crate) fn update(&mut self, now: Instant, kind: Kind, update: Update) {
-        let named = |bundle: Bundle| (bundle.pod().full_name(), bundle);
+    pub(crate) fn handle_update(&mut self, now: Instant, kind: ManifestKind, update: Update) {
+        let named = |bundle: PodBundle| (bundle.pod().full_name(), bundle);
         match (update, self.manifests.get_mut(&kind)) {
             (Update::Snapshot(bundles), _) => _ = self.manifests.insert(kind, bundles.into_iter().map(named).collect()),
             (Update::Upsert(bundle), Some(manifests)) => manifests.extend([named(bundle)]),
@@ -155,7 +155,7 @@ impl Roster {
         self.sync_all(now, kind, None);
     }
 
-    /// Advances the core, and returns its notices. The caller saves [`Self::unsaved`] before it takes the core's
+    /// Advances the core, and returns its notices. The caller saves [`Self::poll_journal`] before it takes the core's
     /// actions.
     pub(crate) fn advance(&mut self, now: Instant) -> Vec<Notice> {
         while let Some(replica) = self.timers.pop_due(now) {
@@ -165,7 +165,7 @@ impl Roster {
         loop {
             self.core.advance(now);
             let before = notices.len();
-            while let Some(notice) = self.core.next_notice() {
+            while let Some(notice) = self.core.poll_notice() {
                 self.handle_notice(now, &notice);
                 notices.push(notice);
             }
@@ -175,27 +175,27 @@ impl Roster {
         }
     }
 
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.timers.next().into_iter().chain(self.core.deadline()).min()
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.next().into_iter().chain(self.core.poll_timeout()).min()
     }
 
     fn handle_notice(&mut self, now: Instant, notice: &Notice) {
         match notice {
             Notice::Subscribed(id) => self.journal_changed |= self.framework.replace(id.to_string()).is_none(),
-            Notice::Agent(id, node) => {
+            Notice::AgentAvailable(id, node) => {
                 self.nodes.insert(id.to_string(), node.clone());
-                self.sync_all(now, Kind::Static, Some(id));
+                self.sync_all(now, ManifestKind::Static, Some(id));
             }
             Notice::AgentRemoved(id) => {
                 self.nodes.remove(id.as_str());
-                self.sync_all(now, Kind::Static, Some(id));
+                self.sync_all(now, ManifestKind::Static, Some(id));
             }
             Notice::Launched(new, _) => self.update_launch(new.task.uid(), |launch| *launch = Some(new.clone())),
-            Notice::FalseStart { task, .. } => self.update_launch(task.uid(), |launch| *launch = None),
+            Notice::LaunchFailed { task, .. } => self.update_launch(task.uid(), |launch| *launch = None),
             Notice::Progress(task, _) if self.core.has_started(task) => {
                 self.update_launch(task.uid(), |launch| launch.iter_mut().for_each(|launch| launch.started = true));
             }
-            Notice::Ended(uid, ending) => self.handle_pod_ended(now, uid, ending),
+            Notice::Ended(uid, termination) => self.handle_pod_ended(now, uid, termination),
             _ => {}
         }
     }
@@ -209,18 +209,18 @@ impl Roster {
         }
     }
 
-    fn handle_pod_ended(&mut self, now: Instant, uid: &PodUid, ending: &Ending) {
+    fn handle_pod_ended(&mut self, now: Instant, uid: &PodUid, termination: &Termination) {
         let Some(replica) = self.replica_of.remove(uid) else { return };
         let manifest = self.manifests.get(&replica.kind()).and_then(|all| all.get(&replica.name));
         let Some(run) = self.runs.get_mut(&replica) else { return };
         self.journal_changed = true;
-        let message = match ending.message.as_str() {
-            "" => ending.state.as_str_name().to_owned(),
-            message => format!("{}: {message}", ending.state.as_str_name()),
+        let message = match termination.message.as_str() {
+            "" => termination.state.as_str_name().to_owned(),
+            message => format!("{}: {message}", termination.state.as_str_name()),
         };
         match (&run.state, manifest) {
-            (RunState::Active { stopping: false, .. }, Some(manifest)) if is_complete(manifest, ending) => {
-                let succeeded = ending.state == TaskState::TaskFinished;
+            (RunState::Active { stopping: false, .. }, Some(manifest)) if is_complete(manifest, termination) => {
+                let succeeded = termination.state == TaskState::TaskFinished;
                 run.state =
                     RunState::Completed(Completion { uid: uid.clone(), succeeded, message, images: images(manifest) });
             }
@@ -237,7 +237,7 @@ impl Roster {
     }
 
     /// Syncs every replica of a kind that has a run or should have one, on one agent or on all.
-    fn sync_all(&mut self, now: Instant, kind: Kind, agent: Option<&AgentId>) {
+    fn sync_all(&mut self, now: Instant, kind: ManifestKind, agent: Option<&AgentId>) {
         let Some(manifests) = self.manifests.get(&kind).filter(|all| agent.is_none() || !all.is_empty()) else {
             return;
         };
@@ -248,9 +248,11 @@ impl Roster {
             Some(StaticPodNode { agent: agent.clone(), node: node.name.clone() })
         };
         let static_nodes: Vec<_> = match (kind, agent) {
-            (Kind::Ordinary, _) => vec![None],
-            (Kind::Static, None) => self.nodes.iter().map(static_node).collect(),
-            (Kind::Static, Some(id)) => self.nodes.get_key_value(id.as_str()).into_iter().map(static_node).collect(),
+            (ManifestKind::Ordinary, _) => vec![None],
+            (ManifestKind::Static, None) => self.nodes.iter().map(static_node).collect(),
+            (ManifestKind::Static, Some(id)) => {
+                self.nodes.get_key_value(id.as_str()).into_iter().map(static_node).collect()
+            }
         };
         let existing = self.runs.keys().filter(|replica| replica.kind() == kind && is_on_agent(&replica.static_node));
         let mut replicas: BTreeSet<_> = existing.cloned().collect();
@@ -262,11 +264,13 @@ impl Roster {
 
     /// The replica's manifest, if the replica should exist. An agent that the master does not list may only be
     /// unreachable, so a run that was launched or completed there is kept.
-    fn desired_manifest(&self, replica: &Replica) -> Option<&Bundle> {
+    fn desired_manifest(&self, replica: &Replica) -> Option<&PodBundle> {
         let manifest = self.manifests.get(&replica.kind())?.get(&replica.name)?;
         let Some(static_node) = &replica.static_node else { return Some(manifest) };
         let belongs = match (self.nodes.get(&static_node.agent), self.runs.get(replica)) {
-            (Some(node), _) => node.name == static_node.node && place::admit(manifest.pod().pod_spec(), node).is_ok(),
+            (Some(node), _) => {
+                node.name == static_node.node && mesolet_placement::matches_node(manifest.pod().pod_spec(), node)
+            }
             (None, Some(PodRun { state, .. })) => {
                 matches!(state, RunState::Active { launch: Some(_), .. } | RunState::Completed(_))
             }
@@ -311,7 +315,7 @@ impl Roster {
         }
     }
 
-    fn start_run(&mut self, now: Instant, replica: &Replica, manifest: &Bundle, backoff: Backoff) {
+    fn start_run(&mut self, now: Instant, replica: &Replica, manifest: &PodBundle, backoff: Backoff) {
         let random = (u128::from(self.core.random()) << 64 | u128::from(self.core.random())).to_be_bytes();
         let uid = PodUid::from_bytes(uuid::Builder::from_random_bytes(random).into_uuid().into_bytes());
         self.replica_of.insert(uid.clone(), replica.clone());
@@ -321,7 +325,7 @@ impl Roster {
     }
 
     /// The journal, if it has changed since the last call. A run with no task yet is not stored.
-    pub(crate) fn unsaved(&mut self) -> Option<Journal> {
+    pub(crate) fn poll_journal(&mut self) -> Option<Journal> {
         let stored_run = |(replica, run): (&Replica, &PodRun)| {
             let state = match &run.state {
                 RunState::Active { launch, stopping, .. } => {
@@ -337,12 +341,12 @@ impl Roster {
                 state,
             })
         };
-        self.journal_changed |= self.core.take_sweeps_changed();
+        self.journal_changed |= self.core.take_dirty_nodes_changed();
         std::mem::take(&mut self.journal_changed).then(|| Journal {
             framework: self.framework.clone(),
             generation: self.generation,
             runs: self.runs.iter().filter_map(stored_run).collect(),
-            sweeps: self.core.owed_sweeps(),
+            sweeps: self.core.dirty_nodes(),
             removed_frameworks: self.removed_frameworks.clone(),
         })
     }

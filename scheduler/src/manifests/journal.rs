@@ -14,8 +14,8 @@ use mesolet_pod::{PodName, PodUid};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::core::Launch;
+use crate::error::{Error, JournalError};
 
 const FILE: &str = "journal.json";
 const VERSION: u32 = 1;
@@ -23,18 +23,6 @@ const VERSION: u32 = 1;
 const EPOCH: i64 = 1_735_689_600;
 /// A pod's revision has 24 bits for the generation.
 const MAX_MINUTES: i64 = 15_000_000;
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum JournalError {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("it is damaged ({cause}); {advice}")]
-    Damaged { cause: serde_json::Error, advice: &'static str },
-    #[error("it has version {0}, which needs a newer mesolet")]
-    NewerVersion(u32),
-    #[error("mesolet did not make it; choose another --framework-name")]
-    ForeignConfigMap,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Journal {
@@ -156,7 +144,7 @@ impl StateDir {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Journal::default()),
             Err(error) => Err(error.into()),
         };
-        journal.map_err(|cause| Error::Journal { place: path.display().to_string(), cause: cause.to_string() })
+        journal.map_err(|cause| Error::Journal { place: path.display().to_string(), cause })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -177,7 +165,7 @@ impl Journal {
 
     /// A journal that was lost or restored has too low a generation, and executors would ignore the scheduler's
     /// settings. So the generation keeps up with the minutes since [`EPOCH`].
-    pub(crate) fn catch_up_with(&mut self, now: Timestamp) {
+    pub(crate) fn raise_generation_to(&mut self, now: Timestamp) {
         let minutes = ((now.as_second() - EPOCH) / 60).clamp(0, MAX_MINUTES);
         self.generation = self.generation.max(minutes.unsigned_abs());
     }
@@ -239,7 +227,7 @@ mod tests {
     #[test]
     fn a_lost_journal_gets_a_generation_above_that_of_earlier_schedulers() {
         let start = |mut journal: Journal, time: &str| {
-            journal.catch_up_with(time.parse().unwrap());
+            journal.raise_generation_to(time.parse().unwrap());
             Journal { generation: journal.generation + 1, ..journal }
         };
         let first = start(Journal::decode(VERSION_1.as_bytes()).unwrap(), "2026-01-01T00:00:00Z");

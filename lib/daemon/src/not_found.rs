@@ -3,7 +3,7 @@
 use std::io;
 
 /// Turns a `NotFound` error into `None`.
-pub fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn ignore_not_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(Some),

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 /// A token that the first SIGINT or SIGTERM cancels. Needs a tokio runtime.
 ///
 /// Neither signal ends the process from here on. The listening task ends with the token, whoever cancels it.
-pub fn on_signals() -> io::Result<CancellationToken> {
+pub(crate) fn on_signals() -> io::Result<CancellationToken> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let token = CancellationToken::new();
