@@ -5,14 +5,14 @@ use clap::{Arg, Command, Parser};
 
 pub(crate) fn parse<T: Parser>() -> T {
     let command = command::<T>();
-    let args = crate::scheduler::settings::complete(&command, std::env::args_os().collect());
+    let args = crate::settings_file::add_flags_from_file(&command, std::env::args_os().collect());
     let args = args.unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
     let matches = command.get_matches_from(args);
     T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
 pub(crate) fn command<T: Parser>() -> Command {
-    widen(T::command())
+    add_spellings(T::command())
 }
 
 pub(crate) fn user_id(text: &str) -> Result<u32, &'static str> {
@@ -20,11 +20,11 @@ pub(crate) fn user_id(text: &str) -> Result<u32, &'static str> {
 }
 
 /// Lets `--some-flag` also be given as `--some_flag` or `MESOLET_SOME_FLAG`.
-fn widen(command: Command) -> Command {
-    command.mut_args(widen_flag).mut_subcommands(widen)
+fn add_spellings(command: Command) -> Command {
+    command.mut_args(add_flag_spellings).mut_subcommands(add_spellings)
 }
 
-fn widen_flag(mut flag: Arg) -> Arg {
+fn add_flag_spellings(mut flag: Arg) -> Arg {
     let Some(name) = flag.get_long().map(|long| long.replace('-', "_")) else { return flag };
     if flag.get_env().is_none() {
         flag = flag.env(format!("MESOLET_{}", name.to_uppercase())).hide_env(true);

@@ -13,11 +13,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use mesolet_config::{KubeletConfig, NodeOptions, RuntimeOptions};
 use mesolet_daemon::{DirLock, atomic_file, duration};
-use mesolet_kubelet::{ClusterParts, Kubelet, MachineInfo, Node, Parts};
-use mesolet_podsource::{Source, Update};
+use mesolet_kubelet::{ClusterParts, MachineInfo, Node, NodeBuilder, Parts};
 use mesolet_runtime::{Runtime, RuntimeKind};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use crate::node_flags::Flags;
 use crate::shutdown;
@@ -67,69 +66,45 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 
 async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
-    let listener = health::bind(options.healthz_port).await?;
-    let server = options.server.bind(&node, sources.api_server()).await?;
+    let health_listener = health::bind(options.healthz_port).await?;
+    let (server, certificates) = options.server.bind(&node, sources.api_server().is_some()).await?.unzip();
+    let network = options.network.parts(options.runtime.network.await_pod_cidr);
     let name = node.name.clone();
-    let Some(started) = stop.run_until_cancelled(start(options, node.clone(), &sources)).await else {
+    let start = async {
+        let (kubelet, senders) = kubelet_parts(options, node, &sources).await?;
+        anyhow::Ok((NodeBuilder { kubelet, server, network }.start().await?, senders))
+    };
+    let Some((mut node, _senders)) = stop.run_until_cancelled(start).await.transpose()? else {
         return Ok(ExitCode::SUCCESS);
     };
-    let Started { kubelet, updates, runtime, .. } = &started?;
-    let network = options.network.run(
-        kubelet,
-        &node,
-        runtime.clone(),
-        sources.api_server(),
-        options.runtime.network.await_pod_cidr,
-    );
     tracing::info!("the kubelet of node {name} is running");
+    let (kubelet, updates) = (node.kubelet.clone(), node.updates.clone());
     let outcome = tokio::select! {
         () = stop.cancelled() => Ok(ExitCode::SUCCESS),
-        never = network => match never {},
-        error = kubelet.failure() => Err(error.into()),
-        () = sources.run(updates) => Err(anyhow::anyhow!("the kubelet no longer takes pods")),
-        () = server::serve(server, kubelet) => Ok(ExitCode::FAILURE),
-        result = health::serve(listener, kubelet.clone()) => result.context("the health port failed").map(|()| ExitCode::FAILURE),
+        error = node.failure() => Err(error.into()),
+        () = sources.run(&updates) => Err(anyhow::anyhow!("the kubelet no longer takes pods")),
+        never = server::reload(certificates) => match never {},
+        result = health::serve(health_listener, kubelet) => {
+            result.context("the health port failed").map(|()| ExitCode::FAILURE)
+        }
     };
     tracing::info!("stopping; the pods keep running, for the next start to adopt");
-    kubelet.detach().await;
+    node.detach().await;
     outcome
 }
 
-struct Started {
-    kubelet: Arc<Kubelet>,
-    runtime: Arc<dyn Runtime>,
-    updates: mpsc::Sender<(Source, Update)>,
-    /// Neither changes here, but the kubelet goes on listening to both.
-    _senders: (watch::Sender<Arc<KubeletConfig>>, watch::Sender<MachineInfo>),
-}
+/// The settings and the machine never change here, but their senders must outlive the kubelet, which watches both.
+type Senders = (watch::Sender<Arc<KubeletConfig>>, watch::Sender<MachineInfo>);
 
-async fn start(options: &Options, node: Node, sources: &sources::Sources) -> anyhow::Result<Started> {
+async fn kubelet_parts(options: &Options, node: Node, sources: &sources::Sources) -> anyhow::Result<(Parts, Senders)> {
     let runtime = connect(options.runtime.clone(), &node).await?;
-    let settings = watch::Sender::new(Arc::new(options.settings.clone()));
-    let machine = watch::Sender::new(MachineInfo::of_host().context("cannot read the machine's figures")?);
-    let (sender, updates) = mpsc::channel(Source::ALL.len());
-    let register_node = options.register_node;
-    let cluster = sources.api_server().map(|connection| ClusterParts {
-        connection,
-        register_node,
-        kubelet_port: options.server.port,
-    });
-    let sources = sources.kinds();
-    let parts = Parts {
-        node,
-        runtime: runtime.clone(),
-        settings: settings.subscribe(),
-        machine: machine.subscribe(),
-        sources,
-        updates,
-        cluster,
-    };
-    Ok(Started {
-        kubelet: Arc::new(Kubelet::start(parts).await?),
-        runtime,
-        updates: sender,
-        _senders: (settings, machine),
-    })
+    let (settings_sender, settings) = watch::channel(Arc::new(options.settings.clone()));
+    let (machine_sender, machine) =
+        watch::channel(MachineInfo::of_host().context("cannot read the machine's capacity")?);
+    let (register_node, kubelet_port) = (options.register_node, options.server.port);
+    let cluster = sources.api_server().map(|connection| ClusterParts { connection, register_node, kubelet_port });
+    let parts = Parts { node, runtime, settings, machine, sources: sources.kinds(), cluster, policy: <_>::default() };
+    Ok((parts, (settings_sender, machine_sender)))
 }
 
 #[derive(Serialize, Deserialize)]
@@ -138,7 +113,8 @@ struct LastRuntime {
     kind: RuntimeKind,
 }
 
-/// Keeps to the runtime of the last start. If Docker were briefly away, its pods would otherwise start again on containerd.
+/// Uses the same runtime as the last start. If Docker were briefly down, its pods would otherwise start again on
+/// containerd.
 async fn connect(mut options: RuntimeOptions, node: &Node) -> anyhow::Result<Arc<dyn Runtime>> {
     let path = node.root_dir().join("last-runtime.json");
     let last = std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<LastRuntime>(&bytes).ok());

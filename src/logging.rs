@@ -43,7 +43,7 @@ impl Options {
                     .with_writer(std::io::stderr)
                     .with_ansi(std::io::stderr().is_terminal())
                     .with_target(false);
-                // Spans serve only JSON lines.
+                // Only JSON lines use spans.
                 log.with(filter_fn(|it| it.is_event())).with(lines).init();
             }
         }
@@ -54,8 +54,8 @@ pub(crate) fn is_json() -> bool {
     FORMAT.get() == Some(&Format::Json)
 }
 
-/// Why the program ends, whatever the level.
-pub(crate) fn last_words(error: &anyhow::Error) {
+/// Prints why the program ends, whatever the log level.
+pub(crate) fn print_fatal_error(error: &anyhow::Error) {
     let message = format!("{error:#}");
     if is_json() {
         eprint!("{}", json::line(tracing::Level::ERROR, [("message", message.into())].into()));

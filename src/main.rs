@@ -19,6 +19,7 @@ mod operator;
 mod progress;
 mod run;
 mod scheduler;
+mod settings_file;
 mod shutdown;
 mod status;
 mod teardown;
@@ -95,11 +96,11 @@ fn main() -> ExitCode {
         Command::Executor(options) => executor::run(*options),
         Command::Kubelet(options) => kubelet::run(*options),
         Command::Local(command) => local::run(*command),
-        Command::Completions(options) => manual::completions(options),
-        Command::Manual(command) => manual::run(command),
+        Command::Completions(options) => manual::completions(options, flags::command::<Cli>()),
+        Command::Manual(command) => manual::run(command, flags::command::<Cli>()),
     };
     result.unwrap_or_else(|error| {
-        logging::last_words(&error);
+        logging::print_fatal_error(&error);
         ExitCode::FAILURE
     })
 }

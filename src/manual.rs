@@ -23,24 +23,21 @@ pub(crate) enum Command {
     Markdown,
 }
 
-fn root_command() -> clap::Command {
-    crate::flags::command::<crate::Cli>().disable_help_subcommand(true)
-}
-
-pub(crate) fn completions(options: Completions) -> anyhow::Result<ExitCode> {
+pub(crate) fn completions(options: Completions, program: clap::Command) -> anyhow::Result<ExitCode> {
     // Generate into a buffer, because the generator panics if stdout is closed.
     let mut script = Vec::new();
-    clap_complete::generate(options.shell, &mut root_command(), "mesolet", &mut script);
+    clap_complete::generate(options.shell, &mut program.disable_help_subcommand(true), "mesolet", &mut script);
     _ = io::stdout().write_all(&script);
     Ok(ExitCode::SUCCESS)
 }
 
-pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(command: Command, program: clap::Command) -> anyhow::Result<ExitCode> {
+    let program = program.disable_help_subcommand(true);
     match command {
         Command::Man { directory } => std::fs::create_dir_all(&directory)
-            .and_then(|()| clap_mangen::generate_to(root_command(), &directory))
+            .and_then(|()| clap_mangen::generate_to(program, &directory))
             .with_context(|| format!("cannot write to {}", directory.display()))?,
-        Command::Markdown => io::stdout().write_all(markdown::page(root_command()).as_bytes())?,
+        Command::Markdown => io::stdout().write_all(markdown::page(program).as_bytes())?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -49,7 +46,7 @@ pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
 mod tests {
     #[test]
     fn the_flag_reference_is_up_to_date() {
-        let page = super::markdown::page(super::root_command());
+        let page = super::markdown::page(crate::flags::command::<crate::Cli>().disable_help_subcommand(true));
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/commands.md");
         let committed = std::fs::read_to_string(path).unwrap();
         let first_difference = page.lines().zip(committed.lines()).find(|(new, old)| new != old);

@@ -3,8 +3,8 @@
 mod cluster;
 mod console;
 mod earlier_flags;
+mod in_force;
 mod network;
-pub(crate) mod settings;
 mod upgrades;
 
 use std::path::{Path, PathBuf};
@@ -35,7 +35,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(200);
 pub(crate) struct Options {
     // First, because clap takes each later field's value out of the matches.
     #[command(flatten)]
-    in_force: settings::InForce,
+    in_force: in_force::InForce,
     /// The Mesos master: host:port, http(s)://host:port, a comma-separated list, or zk://host:port,.../path
     #[arg(long, value_name = "URL")]
     master: Masters,

@@ -16,6 +16,7 @@
 //!
 //! | module | job |
 //! |---|---|
+//! | `builder` | [`NodeBuilder`], the entry point: it starts a kubelet with its server and network. |
 //! | `service`, `policy`, `error` | [`Kubelet`], which wires the rest together; its caller's choices; its errors. |
 //! | `pods`, `admission`, `api_pod` | The pods on the node; which may run; what an API server's version of a pod asks for. |
 //! | `worker`, `plan`, `pod_error` | One pod: its task, its pure planner, and the errors in its status. |
@@ -32,6 +33,7 @@
 
 mod admission;
 mod api_pod;
+mod builder;
 mod cgroups;
 mod cleanup;
 mod cluster;
@@ -70,6 +72,7 @@ mod trash;
 mod volumes;
 mod worker;
 
+pub use builder::{NetworkParts, NodeBuilder, RunningNode, ServerParts};
 pub use cluster::ClusterParts;
 pub use crashes::Crashes;
 pub use error::Error;

@@ -68,6 +68,11 @@ impl Node {
         &self.options.root_dir
     }
 
+    /// Where `mesolet_network` records its changes to the machine.
+    pub fn network_dir(root: &Path) -> PathBuf {
+        root.join("network")
+    }
+
     /// The directory in which the kubelet's caller provides PersistentVolumes that have a `csi` source. Each is a
     /// symlink, named after the volume, to the volume's directory.
     pub fn provided_volumes(root_dir: &Path) -> PathBuf {

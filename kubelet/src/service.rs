@@ -43,7 +43,7 @@ pub struct Parts {
     pub machine: watch::Receiver<MachineInfo>,
     /// No orphaned pod is removed until each of these has sent a snapshot.
     pub sources: Vec<Source>,
-    pub updates: mpsc::Receiver<(Source, Update)>,
+    pub policy: NodePolicy,
     /// Makes the kubelet a node of a Kubernetes cluster.
     pub cluster: Option<ClusterParts>,
 }
@@ -58,23 +58,9 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// Starts a kubelet whose policy follows from whether its node belongs to a framework.
-    pub async fn start(parts: Parts) -> Result<Self, Error> {
-        let embedded = NodePolicy {
-            scheduled_source: Some(Source::Mesos),
-            readmit_adopted_pods: false,
-            redact_log: true,
-            sync_checkpoints: false,
-            trust_logs_without_containers: false,
-            report_disk_and_addresses: false,
-        };
-        let policy = if parts.node.framework.is_empty() { NodePolicy::default() } else { embedded };
-        Self::start_with_policy(parts, policy).await
-    }
-
     /// Removes the containers of other incarnations. Those of this one are adopted as the sources name their pods.
-    pub async fn start_with_policy(parts: Parts, policy: NodePolicy) -> Result<Self, Error> {
-        let Parts { node, runtime, settings, machine, sources, updates, cluster } = parts;
+    pub(crate) async fn start(parts: Parts, updates: mpsc::Receiver<(Source, Update)>) -> Result<Self, Error> {
+        let Parts { node, runtime, settings, machine, sources, cluster, policy } = parts;
         adjust_oom_score(node.options.oom_score_adj);
         raise_file_limit();
         let crashes = Arc::new(Crashes::open(node.root_dir()));
@@ -153,7 +139,7 @@ impl Kubelet {
     }
 
     /// Serves the kubelet's HTTPS API until it is dropped. With no API server, a trusted client certificate is enough.
-    pub fn serve(
+    pub(crate) fn serve(
         &self,
         listener: tokio::net::TcpListener,
         tls: watch::Receiver<ServerTls>,
@@ -163,7 +149,7 @@ impl Kubelet {
     }
 
     /// Until it is dropped, replaces the sandbox of each pod whose address is in one of the node's former pod CIDRs.
-    pub fn replace_sandboxes_in(
+    pub(crate) fn replace_sandboxes_in(
         &self,
         cidrs: watch::Receiver<Vec<ipnet::IpNet>>,
     ) -> impl Future<Output = ()> + Send + use<> {
@@ -188,7 +174,7 @@ impl Kubelet {
 
     /// Removes every pod, giving none longer than `grace` to stop, and then the node's cgroups. Reports continue until
     /// it returns. It may be called again with less grace.
-    pub async fn shut_down(&self, grace: Option<Duration>) -> Result<(), Error> {
+    pub(crate) async fn shut_down(&self, grace: Option<Duration>) -> Result<(), Error> {
         self.mode.send_replace(Mode::ShutDown(grace.unwrap_or(Duration::MAX)));
         self.result.clone().await
     }

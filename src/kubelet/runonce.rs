@@ -5,20 +5,21 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use mesolet_daemon::duration;
-use mesolet_kubelet::{Node, Report, Stage};
+use mesolet_kubelet::{Node, NodeBuilder, Report, RunningNode, Stage};
 use mesolet_pod::{PodExt, printable};
 use mesolet_podsource::{PodChange, SourceMerger, Update};
 
 use super::sources::Sources;
-use super::{Options, Started, start};
+use super::{Options, kubelet_parts};
 use crate::shutdown;
 
-/// The reasons for waiting that are no fault.
-const ON_ITS_WAY: [&str; 2] = ["ContainerCreating", "PodInitializing"];
+/// The reasons for waiting that every container has at first.
+const STARTING: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
 pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
-    let Started { kubelet, updates, .. } = &start(options, node, &sources).await?;
+    let (kubelet, _senders) = kubelet_parts(options, node, &sources).await?;
+    let RunningNode { kubelet, updates, .. } = &NodeBuilder { kubelet, server: None, network: None }.start().await?;
     let mut reports = kubelet.reports();
     let (mut awaited, mut errors, mut merge) = (BTreeMap::new(), Vec::new(), SourceMerger::new([]));
     for (source, contents) in sources.read_once().await? {
@@ -37,7 +38,7 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     }
     errors.iter().for_each(|error| eprintln!("error: {error}"));
 
-    let (mut all_well, mut tidy) = (errors.is_empty(), false);
+    let (mut all_good, mut orphans_removed) = (errors.is_empty(), false);
     let watch = async {
         while !awaited.is_empty() {
             let report = tokio::select! {
@@ -46,12 +47,12 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
             };
             let Some(outcome) = outcome(&report) else { continue };
             let Some(name) = awaited.remove(&report.uid) else { continue };
-            all_well &= outcome.is_ok();
-            let (Ok(text) | Err(text)) = outcome;
+            all_good &= matches!(outcome, Outcome::Good(_));
+            let (Outcome::Good(text) | Outcome::Bad(text)) = outcome;
             _ = writeln!(std::io::stdout(), "{name}: {}", printable(&text));
         }
         tokio::select! {
-            () = kubelet.orphans_removed() => tidy = true,
+            () = kubelet.orphans_removed() => orphans_removed = true,
             error = kubelet.failure() => return Err(error),
         }
         Ok(())
@@ -64,19 +65,25 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     for name in awaited.values() {
         _ = writeln!(std::io::stdout(), "{name}: not started {when}");
     }
-    if awaited.is_empty() && !tidy {
+    if awaited.is_empty() && !orphans_removed {
         eprintln!("error: pods that no manifest names any more were still being removed {when}");
     }
     kubelet.detach().await;
-    Ok(if all_well && tidy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if all_good && orphans_removed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// `None` while the pod is still on its way.
-fn outcome(report: &Report) -> Option<Result<String, String>> {
+/// With the text to print.
+enum Outcome {
+    Good(String),
+    Bad(String),
+}
+
+/// `None` while the pod is still starting.
+fn outcome(report: &Report) -> Option<Outcome> {
     let status = &report.status;
     let joined = |words: &[Option<&str>]| words.iter().flatten().copied().collect::<Vec<_>>().join(": ");
     let containers = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let fault = containers().find_map(|container| {
+    let problem = containers().find_map(|container| {
         let (state, name) = (container.state.as_ref()?, &container.name);
         if let Some(exit) = state.terminated.as_ref().filter(|exit| exit.exit_code != 0) {
             return Some(joined(&[
@@ -85,20 +92,23 @@ fn outcome(report: &Report) -> Option<Result<String, String>> {
             ]));
         }
         let waiting = state.waiting.as_ref()?;
-        let reason = waiting.reason.as_deref().filter(|reason| !ON_ITS_WAY.contains(reason))?;
+        let reason = waiting.reason.as_deref().filter(|reason| !STARTING.contains(reason))?;
         Some(joined(&[Some(&format!("container {name}")), Some(reason), waiting.message.as_deref()]))
     });
     let phase = status.phase.as_deref();
     match phase {
         // A finished pod's volumes and ports would otherwise stay behind.
         _ if report.stage > Stage::Running && report.stage < Stage::Reclaimed => None,
-        Some("Succeeded") => Some(Ok("Succeeded".to_owned())),
-        Some("Failed") => {
-            Some(Err(joined(&[phase, status.reason.as_deref(), status.message.as_deref(), fault.as_deref()])))
-        }
-        _ if fault.is_some() => Some(Err(joined(&[phase, fault.as_deref()]))),
+        Some("Succeeded") => Some(Outcome::Good("Succeeded".to_owned())),
+        Some("Failed") => Some(Outcome::Bad(joined(&[
+            phase,
+            status.reason.as_deref(),
+            status.message.as_deref(),
+            problem.as_deref(),
+        ]))),
+        _ if problem.is_some() => Some(Outcome::Bad(joined(&[phase, problem.as_deref()]))),
         Some("Running") if containers().all(|it| it.state.as_ref().is_some_and(|state| state.waiting.is_none())) => {
-            Some(Ok("Running".to_owned()))
+            Some(Outcome::Good("Running".to_owned()))
         }
         _ => None,
     }

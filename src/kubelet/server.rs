@@ -1,16 +1,16 @@
 //! The flags of a standalone kubelet's HTTPS server.
 
+use std::convert::Infallible;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use mesolet_kubeapi::Connection;
-use mesolet_kubelet::{Kubelet, Node, ServerTls};
+use mesolet_kubelet::{Node, ServerParts, ServerTls};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-const READ_AGAIN: Duration = Duration::from_secs(10);
+const RELOAD_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[group(id = "https")]
@@ -40,18 +40,20 @@ pub(super) struct Options {
 /// The certificate, the key and the client CA.
 type Contents = [Option<Vec<u8>>; 3];
 
-pub(super) struct Server<'a> {
+pub(super) struct Certificates<'a> {
     options: &'a Options,
     node: Node,
-    api: Option<Connection>,
-    listener: TcpListener,
     contents: Contents,
     tls: watch::Sender<ServerTls>,
 }
 
 impl Options {
-    pub(super) async fn bind(&self, node: &Node, api: Option<Connection>) -> anyhow::Result<Option<Server<'_>>> {
-        if !self.enable_server || api.is_none() && self.client_ca_file.is_none() {
+    pub(super) async fn bind(
+        &self,
+        node: &Node,
+        has_api_server: bool,
+    ) -> anyhow::Result<Option<(ServerParts, Certificates<'_>)>> {
+        if !self.enable_server || !has_api_server && self.client_ca_file.is_none() {
             return Ok(None);
         }
         if self.client_ca_file.is_none() {
@@ -62,7 +64,8 @@ impl Options {
         let listener = TcpListener::bind((self.address, self.port)).await.with_context(|| {
             format!("cannot listen on port {} of {} (choose another --port or --address)", self.port, self.address)
         })?;
-        Ok(Some(Server { options: self, node: node.clone(), api, listener, contents, tls }))
+        let server = ServerParts { listener, tls: tls.subscribe() };
+        Ok(Some((server, Certificates { options: self, node: node.clone(), contents, tls })))
     }
 
     fn read(&self) -> anyhow::Result<Contents> {
@@ -82,9 +85,9 @@ fn tls(node: &Node, [chain, key, client_ca]: &Contents) -> anyhow::Result<Server
     .context("--tls-cert-file, --tls-private-key-file or --client-ca-file")
 }
 
-/// Never returns.
-pub(super) async fn serve(server: Option<Server<'_>>, kubelet: &Kubelet) {
-    let Some(Server { options, node, api, listener, mut contents, tls: current }) = server else {
+/// Reads the files again regularly, and gives changed certificates to the server.
+pub(super) async fn reload(certificates: Option<Certificates<'_>>) -> Infallible {
+    let Some(Certificates { options, node, mut contents, tls: current }) = certificates else {
         return std::future::pending().await;
     };
     let mut renew = || {
@@ -95,13 +98,10 @@ pub(super) async fn serve(server: Option<Server<'_>>, kubelet: &Kubelet) {
         }
         anyhow::Ok(())
     };
-    let renewals = async {
-        loop {
-            tokio::time::sleep(READ_AGAIN).await;
-            if let Err(error) = renew() {
-                tracing::warn!("the server keeps the certificates that it has: {error:#}");
-            }
+    loop {
+        tokio::time::sleep(RELOAD_INTERVAL).await;
+        if let Err(error) = renew() {
+            tracing::warn!("the server keeps the certificates that it has: {error:#}");
         }
-    };
-    tokio::join!(kubelet.serve(listener, current.subscribe(), api), renewals);
+    }
 }

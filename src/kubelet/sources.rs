@@ -90,27 +90,27 @@ impl Options {
     }
 
     pub(super) async fn open(&self, node: &Node) -> anyhow::Result<Sources> {
-        let (scope, memory) = (|| ManifestScope::Node(node.name.clone()), node.root_dir().join("sources"));
+        let (scope, store_dir) = (|| ManifestScope::Node(node.name.clone()), node.root_dir().join("sources"));
         let mut opened = Vec::new();
         if let Some(path) = &self.config {
-            let source = FileSource::new(path, scope(), self.file_check_frequency, Some(&memory));
+            let source = FileSource::new(path, scope(), self.file_check_frequency, Some(&store_dir));
             opened.push(Opened::File(source.context("--config")?));
         }
         if let Some(url) = &self.manifest_url {
             let tls = tls::Files { ca: self.manifest_url_ca_file.clone(), ..Default::default() };
-            let source = UrlSource::new(url, &self.manifest_url_header, &tls, scope(), Some(&memory));
+            let source = UrlSource::new(url, &self.manifest_url_header, &tls, scope(), Some(&store_dir));
             opened.push(Opened::Url(source.context("--manifest-url")?, self.http_check_frequency));
         }
         if !self.etcd_servers.is_empty() {
             let (ca, cert, key) = (self.etcd_cafile.clone(), self.etcd_certfile.clone(), self.etcd_keyfile.clone());
             let prefix = format!("{}/{}", self.etcd_prefix.trim_end_matches('/'), node.name);
             let source =
-                EtcdSource::new(&self.etcd_servers, &tls::Files { ca, cert, key }, &prefix, scope(), Some(&memory));
+                EtcdSource::new(&self.etcd_servers, &tls::Files { ca, cert, key }, &prefix, scope(), Some(&store_dir));
             opened.push(Opened::Etcd(source.context("--etcd-servers")?));
         }
         if let Some((address, token_file)) = self.push_listen.zip(self.push_token_file.as_deref()) {
             let tls = self.push_cert_file.as_deref().zip(self.push_key_file.as_deref());
-            let source = PushSource::bind(address, token_file, tls, scope(), &memory).await;
+            let source = PushSource::bind(address, token_file, tls, scope(), &store_dir).await;
             opened.push(Opened::Push(source.context("--push-listen")?));
         }
         if let Some(path) = &self.kubeconfig {
@@ -132,7 +132,7 @@ impl Sources {
         })
     }
 
-    /// Returns once nobody listens.
+    /// Returns when the kubelet stops taking updates.
     pub(super) async fn run(self, merged: &mpsc::Sender<(Source, Update)>) {
         join_all(self.0.into_iter().map(|source| async move {
             let (kind, (sender, mut updates)) = (source.kind(), mpsc::channel(1));

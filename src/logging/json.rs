@@ -24,7 +24,7 @@ type Values = BTreeMap<&'static str, Value>;
 
 pub(super) struct Lines<W> {
     output: W,
-    /// By pod.
+    /// The task of each pod, by the pod's name.
     tasks: Mutex<HashMap<Value, Value>>,
 }
 
@@ -54,7 +54,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, W: for<'a> MakeWriter<'a> + 'static
     fn on_close(&self, id: Id, context: Context<'_, S>) {
         let fields = context.span(&id).and_then(|span| span.extensions_mut().remove::<Fields>()).unwrap_or_default();
         let mut tasks = self.tasks();
-        // A pod of the same name may have come since.
+        // A newer pod may already have taken the name.
         if let Some((pod, _)) = fields.pod_and_task().filter(|(pod, task)| tasks.get(pod) == Some(task)) {
             tasks.remove(pod);
         }

@@ -1,19 +1,22 @@
-//! The kubelet inside the child: starting it, hearing from it, and stopping it.
+//! The kubelet inside the child: starting it, receiving its reports, and stopping it.
 
 use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use mesolet_config::KubeletConfig;
+use mesolet_config::{KubeletConfig, RuntimeOptions};
 use mesolet_daemon::Backoff;
-use mesolet_kubelet::{Kubelet, MachineInfo, Node, Notice, Parts, Report, Reports, sweep};
+use mesolet_kubelet::{
+    MachineInfo, Node, NodeBuilder, NodePolicy, Notice, Parts, Report, Reports, RunningNode, ServerParts, sweep,
+};
 use mesolet_podsource::{Source, Update};
-use mesolet_runtime::{Runtime, RuntimeKind};
+use tokio::net::TcpListener;
 use tokio::sync::broadcast::error::{RecvError, TryRecvError};
-use tokio::sync::{broadcast, mpsc, watch};
-use tokio::task::JoinSet;
+use tokio::sync::{broadcast, watch};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, warn};
 
@@ -21,75 +24,103 @@ use crate::checkpoint::Checkpoint;
 use crate::cluster::Services;
 use crate::mounts;
 
-const QUEUED_UPDATES: usize = 64;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 
-/// What the kubelet is started from. The receivers are filled in as the agent and the supervisor speak.
-pub(super) struct Plan {
+const POLICY: NodePolicy = NodePolicy {
+    scheduled_source: Some(Source::Mesos),
+    // An upgrade restarts the kubelet with settings that are meant only for later pods.
+    readmit_adopted_pods: false,
+    // Mesos serves the executor's log.
+    redact_log: true,
+    // An executor's pods do not survive a crash of the machine.
+    sync_checkpoints: false,
+    // An earlier executor may have run a pod with the same UID.
+    trust_logs_without_containers: false,
+    // The scheduler writes the agent's disk and addresses.
+    report_disk_and_addresses: false,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum StartError {
+    /// Found before the kubelet was started, by the supervisor or while the child was built.
+    #[error("{message}")]
+    Fatal { message: String },
+    #[error("the kubelet cannot listen on port {port}: {error}; free it, or see the scheduler's --kubelet-port")]
+    Listen { port: u16, error: io::Error },
+    #[error(transparent)]
+    Runtime(#[from] mesolet_runtime::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] io::Error),
+    #[error(transparent)]
+    Kubelet(#[from] mesolet_kubelet::Error),
+    #[error(transparent)]
+    ChildExiting(#[from] watch::error::RecvError),
+}
+
+/// What the kubelet is started from. The receivers get their values later, from the agent and the supervisor.
+pub(super) struct KubeletInputs {
     pub(super) node: Node,
-    pub(super) runtime: mesolet_runtime::RuntimeOptions,
+    pub(super) runtime: RuntimeOptions,
     pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
-    /// The node's name, once the machine and the settings are known and a warden stands guard.
+    /// The kubelet starts once this holds the node's name. The child sets it when the machine and the settings are
+    /// known, and a warden is ready.
     pub(super) start_gate: watch::Receiver<Option<String>>,
-    /// Pods may be running: the runtime is waited for, since its absence is not their failure.
+    /// Pods may already be running, so a failed start is retried instead of failing their tasks.
     pub(super) recovering: bool,
     pub(super) cluster: Option<Services>,
-    /// How long the pods are left alone first.
+    /// How long to wait before starting.
     pub(super) delay: Duration,
 }
 
 pub(super) enum EmbeddedKubelet {
-    Starting(AbortOnDropHandle<Result<Running, String>>),
+    Starting(AbortOnDropHandle<Result<Running, StartError>>),
     Running(Running),
-    /// Left when the node is cleared, or cannot be.
+    /// Resolves to whether the node was cleaned up.
     CleaningUp(BoxFuture<'static, bool>),
     Absent,
 }
 
 pub(super) struct Running {
-    kubelet: Kubelet,
+    node: RunningNode,
     reports: Reports,
     notices: broadcast::Receiver<Notice>,
-    updates: mpsc::Sender<(Source, Update)>,
-    /// The server and the network, on a node of a cluster.
-    services: JoinSet<()>,
 }
 
 pub(super) enum KubeletEvent {
     Notice(Notice),
     Report(Arc<Report>),
     /// No pod runs, and none will.
-    FatalError(String),
+    FatalError(StartError),
     CleanedUp(bool),
 }
 
 impl EmbeddedKubelet {
-    pub(super) fn start(plan: Plan) -> Self {
-        Self::Starting(AbortOnDropHandle::new(tokio::spawn(start(plan))))
+    pub(super) fn start(inputs: KubeletInputs) -> Self {
+        Self::Starting(AbortOnDropHandle::new(tokio::spawn(start(inputs))))
     }
 
-    /// Gives the fault only after the pods that `occupied` may hold have been killed.
-    pub(super) fn fail(fatal_error: String, occupied: Option<(Node, mesolet_runtime::RuntimeOptions)>) -> Self {
+    /// A kubelet that only reports `fatal_error`, after it has killed any pods on the `occupied` node.
+    pub(super) fn fail(fatal_error: String, occupied: Option<(Node, RuntimeOptions)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some((node, runtime)) = occupied
                 && let Err(error) = sweep(&node, mesolet_runtime::connect(&runtime)).await
             {
                 error!("{error}");
             }
-            Err(fatal_error)
+            Err(StartError::Fatal { message: fatal_error })
         })))
     }
 
-    /// Meanwhile hands `updates` to the kubelet. Cancel-safe.
+    /// Waits for the next event, and meanwhile sends `updates` to the kubelet. Cancel-safe.
     pub(super) async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> KubeletEvent {
         loop {
             match self {
                 Self::Starting(starting) => match starting.await {
                     Ok(Ok(running)) => *self = Self::Running(running),
-                    Ok(Err(fatal_error)) => {
+                    Ok(Err(error)) => {
                         *self = Self::Absent;
-                        return KubeletEvent::FatalError(fatal_error);
+                        return KubeletEvent::FatalError(error);
                     }
                     Err(failure) => std::panic::resume_unwind(failure.into_panic()),
                 },
@@ -121,13 +152,9 @@ impl EmbeddedKubelet {
 
     pub(super) fn clean_up(&mut self) {
         let cleaning_up = match std::mem::replace(self, Self::Absent) {
-            Self::Running(Running { kubelet, updates, mut services, .. }) => async move {
-                let _open = updates;
-                let result = kubelet.shut_down(Some(Duration::ZERO)).await;
-                services.shutdown().await;
-                result.inspect_err(|error| error!("{error}")).is_ok()
+            Self::Running(running) => {
+                running.node.shut_down().map(|result| result.inspect_err(|error| error!("{error}")).is_ok()).boxed()
             }
-            .boxed(),
             // A kubelet that is cut off as it starts may have made something.
             Self::Starting(_) => std::future::ready(false).boxed(),
             Self::CleaningUp(cleaning_up) => cleaning_up,
@@ -142,14 +169,14 @@ impl Running {
         loop {
             tokio::select! {
                 biased;
-                Ok(permit) = self.updates.reserve(), if !updates.is_empty() => {
+                Ok(permit) = self.node.updates.reserve(), if !updates.is_empty() => {
                     if let Some(update) = updates.pop_front() {
                         permit.send(update);
                     }
                 }
                 report = self.reports.next() => return KubeletEvent::Report(report),
-                // The restarted child adopts the pods, which is the best that can happen to them.
-                error = self.kubelet.failure() => panic!("{error}"),
+                // The supervisor restarts the child, which adopts the pods.
+                error = self.node.kubelet.failure() => panic!("{error}"),
                 notice = self.notices.recv() => match notice {
                     Ok(notice) => return KubeletEvent::Notice(notice),
                     Err(RecvError::Lagged(count)) => warn!("{count} pod events are missing from the tasks' output"),
@@ -160,43 +187,40 @@ impl Running {
     }
 }
 
-async fn start(mut plan: Plan) -> Result<Running, String> {
-    if !plan.delay.is_zero() {
-        warn!("the kubelet starts in {} s, since one more crash now would end every pod", plan.delay.as_secs());
-        tokio::time::sleep(plan.delay).await;
+async fn start(mut inputs: KubeletInputs) -> Result<Running, StartError> {
+    if !inputs.delay.is_zero() {
+        warn!("the kubelet starts in {} s, since one more crash now would end every pod", inputs.delay.as_secs());
+        tokio::time::sleep(inputs.delay).await;
     }
     let mut backoff = RETRY;
     loop {
-        match attempt(&mut plan).await {
-            Err(error) if plan.recovering => warn!("the pods are left as they are until this passes: {error}"),
+        match try_start(&mut inputs).await {
+            Err(error) if inputs.recovering => warn!("the pods are left as they are until this passes: {error}"),
             result => return result,
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
 }
 
-async fn attempt(plan: &mut Plan) -> Result<Running, String> {
-    let runtime: Arc<dyn Runtime> = mesolet_runtime::connect(&plan.runtime).await.map_err(|error| error.to_string())?;
-    let kind = runtime.kind();
-    if plan.runtime.runtime.replace(kind).is_none() {
-        Checkpoint::save_runtime(plan.node.root_dir(), kind).map_err(|error| error.to_string())?;
+async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
+    let runtime = mesolet_runtime::connect(&inputs.runtime).await?;
+    if inputs.runtime.runtime.replace(runtime.kind()).is_none() {
+        Checkpoint::save_runtime(inputs.node.root_dir(), runtime.kind())?;
     }
-    mounts::check_shared(&plan.runtime);
-    let name = plan.start_gate.wait_for(Option::is_some).await.map_err(|error| error.to_string())?.clone();
-    let mut node = plan.node.clone();
-    node.name = name.unwrap_or(node.name);
-    let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
-    let (settings, machine) = (plan.settings.clone(), plan.machine.clone());
-    let listener = match &plan.cluster {
-        Some(cluster) => Some(cluster.listen(&node).await?),
-        None => None,
-    };
-    let cluster = plan.cluster.as_ref().map(Services::for_kubelet);
-    let sources = [Source::Mesos].into_iter().chain(cluster.is_some().then_some(Source::ApiServer)).collect();
-    let parts =
-        Parts { node: node.clone(), runtime: runtime.clone(), settings, machine, sources, updates: queued, cluster };
-    let kubelet = Kubelet::start(parts).await.map_err(|error| error.to_string())?;
-    let start = |(cluster, listener): (Services, _)| cluster.start(&kubelet, listener, &node, runtime);
-    let services = plan.cluster.clone().zip(listener).map(start).unwrap_or_default();
-    Ok(Running { reports: kubelet.reports(), notices: kubelet.notices(), kubelet, updates, services })
+    mounts::check_shared(&inputs.runtime);
+    let mut node = inputs.node.clone();
+    node.name = inputs.start_gate.wait_for(Option::is_some).await?.clone().unwrap_or(node.name);
+    let (mut sources, mut cluster, mut server, mut network) = (vec![Source::Mesos], None, None, None);
+    if let Some(Services { api, tls, network: cluster_network }) = inputs.cluster.clone() {
+        // Every address, because behind NAT the node's own is on no interface.
+        let any = if node.ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        let port = api.kubelet_port;
+        let listener = TcpListener::bind((any, port)).await.map_err(|error| StartError::Listen { port, error })?;
+        sources.push(Source::ApiServer);
+        (cluster, server, network) = (Some(api), Some(ServerParts { listener, tls }), Some(cluster_network));
+    }
+    let (settings, machine) = (inputs.settings.clone(), inputs.machine.clone());
+    let kubelet = Parts { node, runtime, settings, machine, sources, cluster, policy: POLICY };
+    let node = NodeBuilder { kubelet, server, network }.start().await?;
+    Ok(Running { reports: node.kubelet.reports(), notices: node.kubelet.notices(), node })
 }

@@ -358,7 +358,7 @@ impl Child {
             KubeletEvent::FatalError(fatal_error) => {
                 error!("{fatal_error}");
                 self.failed = true;
-                Some(Event::FatalError(fatal_error))
+                Some(Event::FatalError(fatal_error.to_string()))
             }
             KubeletEvent::CleanedUp(cleaned_up) => {
                 self.cleaned_up = cleaned_up;

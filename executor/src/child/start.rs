@@ -11,7 +11,7 @@ use mesolet_proto::v1::{TaskId, TaskState};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::embedded::{EmbeddedKubelet, Plan};
+use super::embedded::{EmbeddedKubelet, KubeletInputs};
 use super::pods::TaskPods;
 use super::settings::CurrentSettings;
 use super::unrecoverable::UnrecoverableTasks;
@@ -110,7 +110,7 @@ impl Child {
                 // until older crashes have left that minute.
                 let risk = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
                 let delay = if handover.discounts_pod_crashes { Duration::ZERO } else { risk };
-                EmbeddedKubelet::start(Plan {
+                EmbeddedKubelet::start(KubeletInputs {
                     node,
                     runtime,
                     settings,

@@ -1,27 +1,22 @@
-//! The executor as a node of a Kubernetes cluster: its certificates, the pods that are bound to it, the kubelet's
-//! server, and the network.
+//! The executor as a node of a Kubernetes cluster: its certificates, and the watch of the pods that are bound to it.
 
 mod identity;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use identity::Identity;
 use mesolet_contract::ExecutorOptions;
 use mesolet_contract::identity::{Names, Verdict};
 use mesolet_kubeapi::{Connection, Rate};
-use mesolet_kubelet::{ClusterParts, Kubelet, Node, ServerTls};
+use mesolet_kubelet::{ClusterParts, NetworkParts, Node, ServerTls};
 use mesolet_podsource::{ApiServerSource, Update};
-use mesolet_runtime::Runtime;
-use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 const QUEUED: usize = 64;
 
-/// What the cluster has to tell the child.
+/// From the tasks that [`ClusterClient::join`] starts.
 pub(crate) enum ClusterEvent {
     /// A framework message for the scheduler.
     Send(Vec<u8>),
@@ -30,9 +25,9 @@ pub(crate) enum ClusterEvent {
     Pods(Update),
 }
 
-/// The child's side.
+/// The child's connection to the API server.
 pub(crate) struct ClusterClient {
-    /// Until it is put to work.
+    /// `None` after [`Self::join`].
     unstarted: Option<Unstarted>,
     responses: mpsc::Sender<Verdict>,
     events: mpsc::Receiver<ClusterEvent>,
@@ -48,15 +43,12 @@ struct Unstarted {
     pods: mpsc::Sender<Update>,
 }
 
-/// The kubelet's side: what runs beside it.
+/// What a kubelet needs to be a node of the cluster.
 #[derive(Clone)]
 pub(crate) struct Services {
-    connection: Connection,
-    tls: watch::Receiver<ServerTls>,
-    proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
-    port: u16,
-    network: mesolet_config::ClusterNetworkOptions,
-    sandbox: PathBuf,
+    pub(crate) api: ClusterParts,
+    pub(crate) tls: watch::Receiver<ServerTls>,
+    pub(crate) network: NetworkParts,
 }
 
 /// `None` with no API server.
@@ -67,28 +59,25 @@ pub(crate) fn open(
 ) -> io::Result<Option<(ClusterClient, Services)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
     let identity = Identity::open(root, &sandbox, api_server, options.network.needs_proxy_rights())?;
+    let connection = identity.connection.clone();
     let services = Services {
-        connection: identity.connection.clone(),
+        api: ClusterParts { connection: connection.clone(), register_node: false, kubelet_port: options.kubelet_port },
         tls: identity.tls.subscribe(),
-        proxy_kubeconfig: identity.proxy_kubeconfig.subscribe(),
-        port: options.kubelet_port,
-        network: options.network.clone(),
-        sandbox,
+        network: NetworkParts {
+            options: options.network.clone(),
+            proxy_kubeconfig: identity.proxy_kubeconfig.subscribe(),
+            fetch_dir: Some(sandbox),
+        },
     };
     let ((responses, received_responses), (event_sender, events), (pod_sender, pods)) =
         (mpsc::channel(4), mpsc::channel(4), mpsc::channel(QUEUED));
-    let connection = services.connection.clone();
     let unstarted = Some(Unstarted { identity, responses: received_responses, events: event_sender, pods: pod_sender });
     Ok(Some((ClusterClient { unstarted, responses, events, pods, tasks: JoinSet::new(), connection }, services)))
 }
 
 /// Removes the routes and rules of the node's network. Instant if it had none.
 pub(crate) fn clean_up(root: &Path) {
-    mesolet_network::clean_up(&network_directory(root));
-}
-
-fn network_directory(root: &Path) -> PathBuf {
-    root.join("network")
+    mesolet_network::clean_up(&Node::network_dir(root));
 }
 
 impl ClusterClient {
@@ -104,7 +93,7 @@ impl ClusterClient {
         self.connection.relist();
     }
 
-    /// One that finds the queue full is dropped, as Mesos might have dropped it.
+    /// If the queue is full the response is dropped, which Mesos may do to any framework message.
     pub(crate) fn handle_response(&self, response: Verdict) {
         _ = self.responses.try_send(response);
     }
@@ -117,50 +106,5 @@ impl ClusterClient {
             Some(update) = this.pods.recv() => ClusterEvent::Pods(update),
             else => std::future::pending().await,
         }
-    }
-}
-
-impl Services {
-    /// On every address: behind NAT the node's own is on no interface.
-    pub(crate) async fn listen(&self, node: &Node) -> Result<TcpListener, String> {
-        let anywhere =
-            if node.ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-        TcpListener::bind((anywhere, self.port)).await.map_err(|error| {
-            format!(
-                "the kubelet cannot listen on port {}: {error}; free it, or see the scheduler's --kubelet-port",
-                self.port
-            )
-        })
-    }
-
-    pub(crate) fn for_kubelet(&self) -> ClusterParts {
-        ClusterParts { connection: self.connection.clone(), register_node: false, kubelet_port: self.port }
-    }
-
-    /// They run until the result is dropped.
-    pub(crate) fn start(
-        self,
-        kubelet: &Kubelet,
-        listener: TcpListener,
-        node: &Node,
-        runtime: Arc<dyn Runtime>,
-    ) -> JoinSet<()> {
-        let mut tasks = JoinSet::new();
-        tasks.spawn(kubelet.serve(listener, self.tls, Some(self.connection.clone())));
-        let (former_ranges, ranges) = watch::channel(Vec::new());
-        tasks.spawn(kubelet.replace_sandboxes_in(ranges));
-        let plan = mesolet_network::NodeNetwork {
-            options: self.network,
-            node_name: node.name.clone(),
-            node_ip: node.ip,
-            state_dir: network_directory(node.root_dir()),
-            fetch_dir: Some(self.sandbox),
-            runtime,
-            api: self.connection,
-            proxy_kubeconfig: self.proxy_kubeconfig,
-            former_ranges,
-        };
-        tasks.spawn(async { match mesolet_network::run(plan).await {} });
-        tasks
     }
 }

@@ -1,0 +1,103 @@
+//! Assembles a node: a kubelet, with its HTTPS server and its part of the cluster network.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mesolet_config::ClusterNetworkOptions;
+use mesolet_network::NodeNetwork;
+use mesolet_podsource::{Source, Update};
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use crate::{Error, Kubelet, Node, Parts, ServerTls};
+
+const QUEUED_UPDATES: usize = 64;
+
+pub struct NodeBuilder {
+    pub kubelet: Parts,
+    pub server: Option<ServerParts>,
+    /// Ignored unless the kubelet has an API server.
+    pub network: Option<NetworkParts>,
+}
+
+pub struct ServerParts {
+    pub listener: TcpListener,
+    pub tls: watch::Receiver<ServerTls>,
+}
+
+#[derive(Clone)]
+pub struct NetworkParts {
+    pub options: ClusterNetworkOptions,
+    /// kube-proxy and the routes to other nodes wait until there is one.
+    pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
+    /// Where a fetched kube-proxy is, if there is one.
+    pub fetch_dir: Option<PathBuf>,
+}
+
+/// Dropping it leaves the pods running.
+pub struct RunningNode {
+    pub kubelet: Arc<Kubelet>,
+    /// Where the pod sources send their updates.
+    pub updates: mpsc::Sender<(Source, Update)>,
+    /// The server and the network.
+    services: JoinSet<()>,
+}
+
+impl NodeBuilder {
+    pub async fn start(self) -> Result<RunningNode, Error> {
+        let (node, runtime) = (self.kubelet.node.clone(), self.kubelet.runtime.clone());
+        let api = self.kubelet.cluster.as_ref().map(|cluster| cluster.connection.clone());
+        let (updates, queued) = mpsc::channel(QUEUED_UPDATES);
+        let kubelet = Arc::new(Kubelet::start(self.kubelet, queued).await?);
+        let mut services = JoinSet::new();
+        if let Some(ServerParts { listener, tls }) = self.server {
+            services.spawn(kubelet.serve(listener, tls, api.clone()));
+        }
+        if let Some((NetworkParts { options, proxy_kubeconfig, fetch_dir }, api)) = self.network.zip(api) {
+            let (former_ranges, ranges) = watch::channel(Vec::new());
+            services.spawn(kubelet.replace_sandboxes_in(ranges));
+            let network = NodeNetwork {
+                options,
+                state_dir: Node::network_dir(node.root_dir()),
+                node_name: node.name,
+                node_ip: node.ip,
+                fetch_dir,
+                runtime,
+                api,
+                proxy_kubeconfig,
+                former_ranges,
+            };
+            services.spawn(async { match mesolet_network::run(network).await {} });
+        }
+        Ok(RunningNode { kubelet, updates, services })
+    }
+}
+
+impl RunningNode {
+    /// Returns only if the node fails. Its pods keep running, so the process should exit and be started again.
+    pub async fn failure(&mut self) -> Error {
+        loop {
+            tokio::select! {
+                error = self.kubelet.failure() => return error,
+                Some(ended) = self.services.join_next() => if let Err(panic) = ended {
+                    return Error::Crashed(panic.into());
+                },
+            }
+        }
+    }
+
+    /// Kills every pod at once, and removes the node's cgroups.
+    pub async fn shut_down(mut self) -> Result<(), Error> {
+        let result = self.kubelet.shut_down(Some(Duration::ZERO)).await;
+        self.services.shutdown().await;
+        result
+    }
+
+    /// Stops the node and leaves its pods running, for the next start to adopt.
+    pub async fn detach(mut self) {
+        self.services.shutdown().await;
+        self.kubelet.detach().await;
+    }
+}
