@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use mesolet_contract::Demand;
+use mesolet_contract::TaskRequests;
 use mesolet_pod::PodExt;
 use mesolet_pod::manifest::{self, Workload};
 use serde::Serialize;
@@ -65,7 +65,8 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 }
 
 fn row(workload: &Workload, defaults: DefaultRequests) -> Row<'_> {
-    let (name, Demand { cpus, mem, ports }) = (workload.pod.full_name(), Demand::of(&workload.pod, defaults.into()));
+    let (name, TaskRequests { cpus, mem, ports }) =
+        (workload.pod.full_name(), TaskRequests::of(&workload.pod, defaults.into()));
     let (cpus, ports) = (cpus.0 as f64 / 1000.0, ports.into_iter().collect());
     let name_in_manifest = workload.pod.metadata.generate_name.clone().unwrap_or(name.name);
     Row { namespace: name.namespace, name: name_in_manifest, cpus, mem: mem.0, ports, workload }

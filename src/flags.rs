@@ -1,5 +1,6 @@
 //! The spellings that every flag of every command accepts.
 
+use anyhow::Context;
 use clap::error::ErrorKind;
 use clap::{Arg, Command, Parser};
 
@@ -15,8 +16,8 @@ pub(crate) fn command<T: Parser>() -> Command {
     add_spellings(T::command())
 }
 
-pub(crate) fn user_id(text: &str) -> Result<u32, &'static str> {
-    text.parse().map_err(|_| "give the user's number, which `id -u NAME` prints")
+pub(crate) fn user_id(text: &str) -> anyhow::Result<u32> {
+    text.parse().ok().context("give the user's number, which `id -u NAME` prints")
 }
 
 /// Lets `--some-flag` also be given as `--some_flag` or `MESOLET_SOME_FLAG`.

@@ -114,7 +114,7 @@ fn check_script() -> String {
 }
 
 /// Why a fetched program was not run, if that is what this wait status says.
-pub fn fetch_refusal(wait_status: i32) -> Option<&'static str> {
+pub fn fetch_check_failure(wait_status: i32) -> Option<&'static str> {
     [HASH_MISMATCH, NO_SHA256SUM].into_iter().find(|(code, _)| wait_status == code << 8).map(|(_, cause)| cause)
 }
 
@@ -185,7 +185,7 @@ mod tests {
             let command = program.command(["-c", "echo \"$0\"", "a  $b"].map(str::to_owned));
             let mut shell = std::process::Command::new(command.value());
             let output = shell.args(&command.arguments[1..]).current_dir(&sandbox).env("PATH", path).output().unwrap();
-            (String::from_utf8(output.stdout).unwrap(), fetch_refusal(output.status.into_raw()))
+            (String::from_utf8(output.stdout).unwrap(), fetch_check_failure(output.status.into_raw()))
         };
         let with_helper = |text| {
             let mut program = fetched("", text);

@@ -1,4 +1,4 @@
-//! How an executor gets the certificates of a node. It repeats an [`Enrolment`] until a [`Verdict`] grants it.
+//! How an executor gets the certificates of a node. It repeats an [`CertificateRequests`] until a [`CertificateResponse`] grants it.
 //!
 //! A framework message does not prove its sender, so before the scheduler approves anything it finds the key that
 //! signed the requests behind the agent's kubelet port, and makes sure that root there holds it: by [`KEY_FILE`], or by
@@ -21,7 +21,7 @@ pub fn fingerprint(key: &[u8]) -> String {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Purpose {
+pub enum CertificatePurpose {
     /// The kubelet, towards the API server.
     Client,
     /// The kubelet's own server.
@@ -32,7 +32,7 @@ pub enum Purpose {
 
 /// A node's names and address. Scheduler and executor both learn them from Mesos.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Names {
+pub struct NodeNames {
     pub node: String,
     pub hostname: String,
     pub ip: Option<IpAddr>,
@@ -40,12 +40,12 @@ pub struct Names {
 
 /// Certificate requests in PEM, all for one key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Enrolment(pub BTreeMap<Purpose, String>);
+pub struct CertificateRequests(pub BTreeMap<CertificatePurpose, String>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    Granted(Grant),
+pub enum CertificateResponse {
+    Granted(IssuedCertificates),
     Refused {
         cause: String,
         /// The executor may ask again with this, which shows that it receives the executor's messages.
@@ -56,17 +56,17 @@ pub enum Verdict {
 
 /// All in PEM.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct IssuedCertificates {
     /// What the API server's certificate is checked against; empty for the machine's own authorities.
     pub server_authorities: String,
     /// What the certificates of the kubelet's clients are checked against.
     pub client_authorities: String,
-    pub certificates: BTreeMap<Purpose, String>,
+    pub certificates: BTreeMap<CertificatePurpose, String>,
 }
 
-impl Purpose {
+impl CertificatePurpose {
     /// The common name, and the organisation.
-    pub fn subject(self, names: &Names) -> (String, Option<&'static str>) {
+    pub fn subject(self, names: &NodeNames) -> (String, Option<&'static str>) {
         match self {
             Self::Client | Self::Serving => (format!("system:node:{}", names.node), Some("system:nodes")),
             Self::Proxy => ("system:kube-proxy".to_owned(), None),
@@ -74,7 +74,7 @@ impl Purpose {
     }
 
     /// Host names and addresses, as text.
-    pub fn alternative_names(self, names: &Names) -> Vec<String> {
+    pub fn alternative_names(self, names: &NodeNames) -> Vec<String> {
         let all =
             [names.node.clone(), names.hostname.to_lowercase()].into_iter().chain(names.ip.map(|ip| ip.to_string()));
         let mut all: Vec<_> = all.filter(|name| self == Self::Serving && name.is_ascii()).collect();
@@ -85,24 +85,26 @@ impl Purpose {
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredEnrolment<T> {
-    enrolment: T,
+struct StoredCertificateRequests<T> {
+    #[serde(rename = "enrolment")]
+    requests: T,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     challenge: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct StoredVerdict<T> {
-    verdict: T,
+struct StoredCertificateResponse<T> {
+    #[serde(rename = "verdict")]
+    response: T,
 }
 
-impl Enrolment {
+impl CertificateRequests {
     pub fn encode(&self) -> Vec<u8> {
         self.encode_with(None)
     }
 
     pub fn encode_with(&self, challenge: Option<String>) -> Vec<u8> {
-        versioned::encode(&StoredEnrolment { enrolment: self, challenge })
+        versioned::encode(&StoredCertificateRequests { requests: self, challenge })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
@@ -110,18 +112,18 @@ impl Enrolment {
     }
 
     pub fn decode_with_challenge(bytes: &[u8]) -> Result<(Self, Option<String>), Error> {
-        let StoredEnrolment { enrolment, challenge } = versioned::decode("the executor's message", bytes)?;
-        Ok((enrolment, challenge))
+        let StoredCertificateRequests { requests, challenge } = versioned::decode("the executor's message", bytes)?;
+        Ok((requests, challenge))
     }
 }
 
-impl Verdict {
+impl CertificateResponse {
     pub fn encode(&self) -> Vec<u8> {
-        versioned::encode(&StoredVerdict { verdict: self })
+        versioned::encode(&StoredCertificateResponse { response: self })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        Ok(versioned::decode::<StoredVerdict<_>>("the scheduler's message", bytes)?.verdict)
+        Ok(versioned::decode::<StoredCertificateResponse<_>>("the scheduler's message", bytes)?.response)
     }
 }
 
@@ -131,14 +133,14 @@ mod tests {
 
     #[test]
     fn version_1_reads_and_is_what_is_written() {
-        let enrolment = br#"{"version":1,"enrolment":{"client":"a","serving":"b","proxy":"c"}}"#;
-        assert_eq!(Enrolment::decode(enrolment).unwrap().encode(), enrolment);
-        for verdict in [
+        let requests = br#"{"version":1,"requests":{"client":"a","serving":"b","proxy":"c"}}"#;
+        assert_eq!(CertificateRequests::decode(requests).unwrap().encode(), requests);
+        for response in [
             r#"{"version":1,"verdict":{"granted":{"server_authorities":"a","client_authorities":"b","certificates":{"client":"c"}}}}"#,
             r#"{"version":1,"verdict":{"refused":{"cause":"why"}}}"#,
             r#"{"version":1,"verdict":{"refused":{"cause":"why","challenge":"0a"}}}"#,
         ] {
-            assert_eq!(Verdict::decode(verdict.as_bytes()).unwrap().encode(), verdict.as_bytes());
+            assert_eq!(CertificateResponse::decode(response.as_bytes()).unwrap().encode(), response.as_bytes());
         }
     }
 }

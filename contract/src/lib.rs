@@ -3,7 +3,7 @@
 //! | module | from | job |
 //! |---|---|---|
 //! | `task_id` | scheduler | A task's ID, which names its pod. |
-//! | `demand` | scheduler | What a pod asks of Mesos. |
+//! | `requests` | scheduler | What a pod asks of Mesos. |
 //! | `ports` | both | Host ports that a pod leaves to the offer. |
 //! | [`annotations`] | scheduler | What ties a bound pod to its task. |
 //! | [`volumes`] | scheduler | The names of persistent volumes. |
@@ -15,7 +15,7 @@
 //! | `upgrade`, [`digest`] | both | What executors should run, and the hash that tells programs apart. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
-//! | `progress`, `summary` | executor | A pod's status as a task's. |
+//! | `status`, `summary` | executor | A pod's status as a task's. |
 //! | [`output`] | executor | A task's output in the sandbox. |
 //! | `redact` | executor | Keeps a pod's Secrets out of all that Mesos serves. |
 //! | `versioned` | | The JSON that these formats share. |
@@ -23,7 +23,6 @@
 //! Every format has a version. A reader ignores fields that it does not know, so adding one needs no new version.
 
 pub mod annotations;
-mod demand;
 pub mod digest;
 mod discovery;
 mod envelope;
@@ -34,8 +33,9 @@ mod message;
 mod node_config;
 pub mod output;
 mod ports;
-mod progress;
 mod redact;
+mod requests;
+mod status;
 mod summary;
 pub mod sweep;
 mod task_id;
@@ -43,19 +43,19 @@ mod upgrade;
 mod versioned;
 pub mod volumes;
 
-pub use demand::{DefaultRequests, Demand};
 pub use discovery::advertise;
 pub use envelope::{Envelope, Secrets, task_info};
 pub use executor::{
-    Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_refusal, node_name, sandbox_path,
+    Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_check_failure, node_name, sandbox_path,
 };
 pub use flags::{InvalidSetting, KubeletSettings, UpgradedArgs};
-pub use message::{Answer, Request};
+pub use message::{ExecutorResponse, Request};
 pub use node_config::{ExecutorOptions, NodeConfig};
 pub use ports::{BadOfferPort, OfferedPorts};
-pub use progress::Progress;
 pub use redact::Redactor;
-pub use summary::{Amounts, ContainerState, ContainerSummary, Exit, Machine, Phase, Role, Summary};
+pub use requests::{DefaultRequests, TaskRequests};
+pub use status::StatusUpdate;
+pub use summary::{ContainerState, ContainerSummary, CpuAndMemory, Exit, Machine, Phase, Role, StatusSummary};
 pub use task_id::{ForeignTaskId, TaskId};
-pub use upgrade::{Origin, Release, Standing, UpgradeState};
+pub use upgrade::{Origin, Release, UpgradeState, UpgradeStatus};
 pub use versioned::{Error, MAX_BYTES};

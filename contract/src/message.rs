@@ -7,7 +7,7 @@ use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::StoredBundle;
-use crate::{Error, KubeletSettings, Release, Secrets, Standing, TaskId, versioned};
+use crate::{Error, KubeletSettings, Release, Secrets, TaskId, UpgradeStatus, versioned};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
@@ -30,7 +30,7 @@ enum StoredRequest<'a> {
 /// A request that a newer one has superseded is answered as if it had been carried out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Answer {
+pub enum ExecutorResponse {
     Updated {
         task: TaskId,
         revision: u64,
@@ -40,7 +40,8 @@ pub enum Answer {
         generation: u64,
         refusal: Option<String>,
     },
-    Standing(Standing),
+    #[serde(rename = "standing")]
+    UpgradeStatus(UpgradeStatus),
     /// It settles nothing, since the executor cannot tell which request it was.
     NotUnderstood {
         cause: String,
@@ -79,7 +80,7 @@ impl Request {
     }
 }
 
-impl Answer {
+impl ExecutorResponse {
     pub fn encode(&self) -> Vec<u8> {
         versioned::encode(&Message { message: self })
     }
@@ -95,7 +96,7 @@ impl Answer {
                 task == asked && revision >= wanted
             }
             (Self::Configured { generation, .. }, Request::Configure(settings)) => *generation >= settings.generation,
-            (Self::Standing(it), Request::Upgrade { release, .. }) => it.generation >= release.settings.generation,
+            (Self::UpgradeStatus(it), Request::Upgrade { release, .. }) => it.generation >= release.settings.generation,
             _ => false,
         }
     }
@@ -132,15 +133,17 @@ mod tests {
             assert_eq!(Request::decode(stored.as_bytes()).unwrap().encode(Secrets::Refuse).unwrap(), stored.as_bytes());
         }
         for stored in ANSWERS {
-            assert_eq!(Answer::decode(stored.as_bytes()).unwrap().encode(), stored.as_bytes());
+            assert_eq!(ExecutorResponse::decode(stored.as_bytes()).unwrap().encode(), stored.as_bytes());
         }
     }
 
     #[test]
     fn a_later_executors_state_and_fields_do_not_spoil_its_answer() {
         let later = ANSWERS[2].replace(r#""rolled_back""#, r#""pondering","more":[1]"#);
-        let Ok(Answer::Standing(standing)) = Answer::decode(later.as_bytes()) else { panic!("not understood") };
-        assert_eq!((standing.state, standing.version.as_str()), (crate::UpgradeState::Unknown, "0.1.0"));
+        let Ok(ExecutorResponse::UpgradeStatus(upgrade_status)) = ExecutorResponse::decode(later.as_bytes()) else {
+            panic!("not understood")
+        };
+        assert_eq!((upgrade_status.state, upgrade_status.version.as_str()), (crate::UpgradeState::Unknown, "0.1.0"));
     }
 
     #[test]
@@ -149,7 +152,7 @@ mod tests {
             let later = Request::decode(request.replace(":5", ":6").as_bytes()).unwrap();
             let request = Request::decode(request.as_bytes()).unwrap();
             for (answered, answer) in ANSWERS.iter().enumerate() {
-                let answer = Answer::decode(answer.as_bytes()).unwrap();
+                let answer = ExecutorResponse::decode(answer.as_bytes()).unwrap();
                 assert_eq!(answer.settles(&request), asked == answered);
                 assert!(!answer.settles(&later));
             }

@@ -13,23 +13,23 @@ const LONGEST_MESSAGE: usize = 1024;
 pub struct Redactor {
     /// Longest first, since one may contain another.
     values: Vec<String>,
-    blind: bool,
+    secrets_unknown: bool,
 }
 
 impl Redactor {
     /// For a pod whose Secrets are unknown, because an API server holds them. It drops every message that may quote
     /// one.
-    pub fn blind() -> Self {
-        Self { blind: true, ..Self::default() }
+    pub fn secrets_unknown() -> Self {
+        Self { secrets_unknown: true, ..Self::default() }
     }
 
     /// For a message about one container, which may quote its command.
-    pub(crate) fn clean_quoting(&self, message: &str) -> String {
-        if self.blind { String::new() } else { self.clean(message) }
+    pub(crate) fn redact_command(&self, message: &str) -> String {
+        if self.secrets_unknown { String::new() } else { self.redact(message) }
     }
 
     /// Earlier values stay hidden too: a container that is already running still has them.
-    pub fn learn(&mut self, referenced_objects: &ReferencedObjects) {
+    pub fn add_secrets(&mut self, referenced_objects: &ReferencedObjects) {
         for value in
             referenced_objects.secrets.iter().flat_map(|secret| secret.data.iter().flatten()).map(|(_, value)| value)
         {
@@ -44,7 +44,7 @@ impl Redactor {
     }
 
     /// Also cuts a long message short.
-    pub fn clean(&self, message: &str) -> String {
+    pub fn redact(&self, message: &str) -> String {
         let mut text = self.values.iter().fold(message.to_owned(), |text, value| text.replace(value, "[secret]"));
         if text.len() > LONGEST_MESSAGE {
             text.truncate(text.floor_char_boundary(LONGEST_MESSAGE));

@@ -10,7 +10,7 @@ use crate::Redactor;
 const NEVER_RAN: [&str; 2] = ["StartError", "ContainerCannotRun"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
+pub struct StatusSummary {
     pub phase: Phase,
     /// Why the pod as a whole failed: `Evicted`, `DeadlineExceeded`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -84,19 +84,19 @@ pub enum ContainerState {
 /// The machine's resources, as the kubelet sees them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Machine {
-    pub capacity: Amounts,
-    pub allocatable: Amounts,
+    pub capacity: CpuAndMemory,
+    pub allocatable: CpuAndMemory,
     /// To the executor and its tasks.
-    pub allocated: Amounts,
+    pub allocated: CpuAndMemory,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Amounts {
+pub struct CpuAndMemory {
     pub cpus: Millicpus,
     pub memory: Bytes,
 }
 
-impl Summary {
+impl StatusSummary {
     pub(crate) fn of(pod: &Pod, status: &PodStatus, redactor: &Redactor) -> Self {
         let statuses = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
         let summarise = |container: &Container, role| {
@@ -114,7 +114,7 @@ impl Summary {
                 Some(_) => Phase::Unknown,
             },
             reason: status.reason.clone(),
-            message: status.message.as_deref().map(|message| redactor.clean(message)),
+            message: status.message.as_deref().map(|message| redactor.redact(message)),
             containers: init.chain(main).flatten().collect(),
             machine: None,
         }
@@ -154,7 +154,7 @@ impl Summary {
 
 impl ContainerSummary {
     fn of(status: &ContainerStatus, role: Role, redactor: &Redactor) -> Self {
-        let clean = |message: &Option<String>| redactor.clean_quoting(message.as_deref().unwrap_or_default());
+        let clean = |message: &Option<String>| redactor.redact_command(message.as_deref().unwrap_or_default());
         let state = match &status.state {
             Some(core::ContainerState { terminated: Some(end), .. }) => {
                 let reason = end.reason.clone().unwrap_or_default();

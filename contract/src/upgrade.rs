@@ -15,7 +15,8 @@ pub struct Release {
     pub args: Vec<String>,
     pub settings: KubeletSettings,
     /// How long the new child has to come up.
-    pub patience_seconds: u64,
+    #[serde(rename = "patience_seconds")]
+    pub timeout_seconds: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +28,7 @@ pub enum Origin {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct UpgradeStatus {
     /// The generation of the release that the scheduler asked about.
     pub generation: u64,
     /// The version of the program that the executor runs.

@@ -1,6 +1,6 @@
 //! The machine's capacity. The kubelet is given the resources that the agent declares, and not those in `/proc`.
 
-use mesolet_contract::{Amounts, Machine};
+use mesolet_contract::{CpuAndMemory, Machine};
 use mesolet_kubelet::{Capacity, MachineInfo};
 use mesolet_pod::{Bytes, Millicpus};
 use mesolet_proto::resources::{CPUS, MEM, Resources};
@@ -9,20 +9,23 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct AgentResources {
-    pub(crate) agent: Amounts,
-    pub(crate) executor: Amounts,
+    pub(crate) agent: CpuAndMemory,
+    pub(crate) executor: CpuAndMemory,
 }
 
 /// Sums the resources of all roles and reservations, and keeps fractions.
-pub(crate) fn amounts(resources: &[Resource]) -> Amounts {
+pub(crate) fn amounts(resources: &[Resource]) -> CpuAndMemory {
     let resources = Resources::from(resources);
     let bytes = u128::from(resources.scalar(MEM).milli()) * (1 << 20) / 1000;
-    Amounts { cpus: Millicpus(resources.scalar(CPUS).milli()), memory: Bytes(bytes.try_into().unwrap_or(u64::MAX)) }
+    CpuAndMemory {
+        cpus: Millicpus(resources.scalar(CPUS).milli()),
+        memory: Bytes(bytes.try_into().unwrap_or(u64::MAX)),
+    }
 }
 
 impl AgentResources {
-    pub(crate) fn machine(&self, tasks: impl Iterator<Item = Amounts>) -> Machine {
-        let combine = |a: Amounts, b: Amounts, by: fn(u64, u64) -> u64| Amounts {
+    pub(crate) fn machine(&self, tasks: impl Iterator<Item = CpuAndMemory>) -> Machine {
+        let combine = |a: CpuAndMemory, b: CpuAndMemory, by: fn(u64, u64) -> u64| CpuAndMemory {
             cpus: Millicpus(by(a.cpus.0, b.cpus.0)),
             memory: Bytes(by(a.memory.0, b.memory.0)),
         };
@@ -35,7 +38,7 @@ impl AgentResources {
 }
 
 pub(crate) fn for_kubelet(machine: Machine) -> MachineInfo {
-    let capacity = |Amounts { cpus, memory }| Capacity { cpus, memory };
+    let capacity = |CpuAndMemory { cpus, memory }| Capacity { cpus, memory };
     MachineInfo {
         capacity: capacity(machine.capacity),
         allocatable: capacity(machine.allocatable),
@@ -55,7 +58,7 @@ mod tests {
         let resources =
             AgentResources { agent: of("cpus:1;cpus(web):0.5;mem:700.5;disk:9"), executor: of("cpus:0.1;mem:100") };
         let machine = resources.machine([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());
-        assert_eq!(machine.capacity, Amounts { cpus: Millicpus(1500), memory: Bytes(1401 << 19) });
+        assert_eq!(machine.capacity, CpuAndMemory { cpus: Millicpus(1500), memory: Bytes(1401 << 19) });
         assert_eq!((machine.allocatable, machine.allocated), (of("cpus:1.4;mem:600.5"), of("cpus:0.6;mem:228")));
     }
 }

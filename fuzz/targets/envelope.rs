@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use mesolet_contract::identity::{Enrolment, Verdict};
-use mesolet_contract::{Answer, Envelope, Error, Request, Secrets};
+use mesolet_contract::identity::{CertificateRequests, CertificateResponse};
+use mesolet_contract::{Envelope, Error, ExecutorResponse, Request, Secrets};
 use mesolet_fuzz::with_heap_limit;
 
 /// Stands for a secret in the seeds.
@@ -31,7 +31,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(envelope.encode(Secrets::Refuse).is_ok(), envelope.bundle.referenced_objects().secrets.is_empty());
     }
     check(bytes, Request::decode, |it| it.encode(Secrets::Send).unwrap());
-    check(bytes, Answer::decode, Answer::encode);
-    check(bytes, Enrolment::decode, Enrolment::encode);
-    check(bytes, Verdict::decode, Verdict::encode);
+    check(bytes, ExecutorResponse::decode, ExecutorResponse::encode);
+    check(bytes, CertificateRequests::decode, CertificateRequests::encode);
+    check(bytes, CertificateResponse::decode, CertificateResponse::encode);
 });

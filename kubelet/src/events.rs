@@ -23,7 +23,7 @@ const MAX_MESSAGE_BYTES: usize = 12 << 10;
 
 /// What [`crate::Kubelet::notices`] delivers.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Notice {
+pub enum KubeletNotice {
     Event(Arc<PodEvent>),
     Pull { uid: PodUid, image: String, progress: PullProgress },
 }
@@ -52,7 +52,7 @@ pub(crate) struct EventLog {
     metrics: Arc<Metrics>,
     /// See [`crate::NodePolicy::redact_log`].
     redact: bool,
-    notices: broadcast::Sender<Notice>,
+    notices: broadcast::Sender<KubeletNotice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
     /// The hashes of the events that were logged in the current interval, and when that interval began.
     logged: Mutex<(HashSet<u64>, Instant)>,
@@ -64,7 +64,7 @@ impl EventLog {
         Self { metrics, redact, notices: broadcast::Sender::new(MAX_RECENT_EVENTS), recent: Mutex::default(), logged }
     }
 
-    pub(crate) fn subscribe(&self) -> broadcast::Receiver<Notice> {
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<KubeletNotice> {
         self.notices.subscribe()
     }
 
@@ -129,7 +129,7 @@ impl EventRecorder {
     }
 
     pub(crate) fn pull_progress(&self, image: &str, progress: PullProgress) {
-        _ = self.log.notices.send(Notice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
+        _ = self.log.notices.send(KubeletNotice::Pull { uid: self.uid.clone(), image: image.to_owned(), progress });
     }
 
     pub(crate) fn record(&self, severity: Severity, reason: &'static str, mut message: String) {
@@ -150,7 +150,7 @@ impl EventRecorder {
         while recent.len() > MAX_RECENT_EVENTS || bytes > MAX_RECENT_BYTES {
             bytes -= recent.pop_front().map_or(0, |oldest| oldest.message.len());
         }
-        _ = self.log.notices.send(Notice::Event(event));
+        _ = self.log.notices.send(KubeletNotice::Event(event));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Makes one machine run a set of pods.
 //!
-//! Pod updates go in, and [`Report`]s and [`Notice`]s come out. The caller supplies a runtime, a [`MachineInfo`] and a
+//! Pod updates go in, and [`PodReport`]s and [`KubeletNotice`]s come out. The caller supplies a runtime, a [`MachineInfo`] and a
 //! [`NodePolicy`].
 //!
 //! # From an update to a container
@@ -76,13 +76,13 @@ pub use builder::{NetworkParts, NodeBuilder, RunningNode, ServerParts};
 pub use cluster::ClusterParts;
 pub use crashes::Crashes;
 pub use error::Error;
-pub use events::{Notice, PodEvent, Severity};
+pub use events::{KubeletNotice, PodEvent, Severity};
 pub use machine::{Capacity, MachineInfo};
 pub use node::Node;
 pub use orphans::sweep;
 pub use pod_dirs::refuse_other_kubelet;
 pub use policy::NodePolicy;
-pub use report::{ContainerLog, Report, Reports, Stage};
+pub use report::{ContainerLog, PodReport, PodReports, Stage};
 pub use server::ServerTls;
 pub use service::{Kubelet, Parts};
 pub use trash::empty_trash;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use mesolet_pod::{PodExt, PodUid};
 
 use crate::sync::lock;
-use crate::{Reports, Stage};
+use crate::{PodReports, Stage};
 
 const BUCKET_SECONDS: [f64; 15] = [0.005, 0.025, 0.1, 0.25, 0.5, 1., 2.5, 5., 10., 20., 30., 60., 120., 300., 900.];
 /// A series with this label is dropped when its pod is gone.
@@ -76,7 +76,7 @@ impl Metrics {
 }
 
 /// Counts and times the starts of pods and containers, until it is dropped.
-pub(crate) async fn count_starts(metrics: &Metrics, mut reports: Reports) {
+pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
     struct PodStart {
         /// When the pod arrived. `None` once all of its containers have run.
         starting: Option<Instant>,

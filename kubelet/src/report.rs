@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use crate::sync::lock;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Report {
+pub struct PodReport {
     pub uid: PodUid,
     pub pod: Arc<Pod>,
     pub source: Source,
@@ -25,7 +25,7 @@ pub struct Report {
     pub logs: Vec<ContainerLog>,
 }
 
-impl Report {
+impl PodReport {
     /// The statuses of init, regular and ephemeral containers.
     pub(crate) fn container_statuses(&self) -> impl Iterator<Item = &ContainerStatus> {
         let status = &self.status;
@@ -72,23 +72,23 @@ pub(crate) struct ReportStore(Mutex<Published>);
 
 #[derive(Default)]
 struct Published {
-    latest: BTreeMap<PodUid, Arc<Report>>,
+    latest: BTreeMap<PodUid, Arc<PodReport>>,
     subscribers: Vec<Weak<Inbox>>,
 }
 
 /// Holds at most one report for each pod, so a slow subscriber blocks no one and its queue is bounded.
 #[derive(Default)]
 struct Inbox {
-    unread: Mutex<BTreeMap<PodUid, Arc<Report>>>,
+    unread: Mutex<BTreeMap<PodUid, Arc<PodReport>>>,
     arrived: Notify,
 }
 
 /// A subscription to reports.
-pub struct Reports(Arc<Inbox>);
+pub struct PodReports(Arc<Inbox>);
 
 impl ReportStore {
     /// A report that equals the pod's previous one is dropped.
-    pub(crate) fn publish(&self, report: Report) {
+    pub(crate) fn publish(&self, report: PodReport) {
         let mut published = lock(&self.0);
         if published.latest.get(&report.uid).is_some_and(|last| **last == report) {
             return;
@@ -107,21 +107,21 @@ impl ReportStore {
         });
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<Report>> {
+    pub(crate) fn all(&self) -> Vec<Arc<PodReport>> {
         lock(&self.0).latest.values().cloned().collect()
     }
 
-    pub(crate) fn subscribe(&self) -> Reports {
+    pub(crate) fn subscribe(&self) -> PodReports {
         let mut published = lock(&self.0);
         let inbox = Arc::new(Inbox { unread: Mutex::new(published.latest.clone()), arrived: Notify::new() });
         published.subscribers.push(Arc::downgrade(&inbox));
-        Reports(inbox)
+        PodReports(inbox)
     }
 }
 
-impl Reports {
+impl PodReports {
     /// The latest report on a pod that has changed. A new subscription first gets one for every known pod. Cancel-safe.
-    pub async fn next(&mut self) -> Arc<Report> {
+    pub async fn next(&mut self) -> Arc<PodReport> {
         loop {
             if let Some(report) = self.try_next() {
                 return report;
@@ -130,7 +130,7 @@ impl Reports {
         }
     }
 
-    pub fn try_next(&mut self) -> Option<Arc<Report>> {
+    pub fn try_next(&mut self) -> Option<Arc<PodReport>> {
         lock(&self.0.unread).pop_first().map(|(_, report)| report)
     }
 }

@@ -29,7 +29,8 @@ use crate::sync::WatchExt;
 use crate::throttle::Throttle;
 use crate::worker::{Dependencies, Message};
 use crate::{
-    Crashes, Error, MachineInfo, Node, NodePolicy, Notice, PodEvent, Report, Reports, ServerTls, logs, orphans,
+    Crashes, Error, KubeletNotice, MachineInfo, Node, NodePolicy, PodEvent, PodReport, PodReports, ServerTls, logs,
+    orphans,
 };
 
 /// How long a kubelet that is shutting down waits for the API server to accept the last statuses.
@@ -120,17 +121,17 @@ impl Kubelet {
         Ok(Self { deps, server, mode, orphans_removed, result: result.boxed().shared() })
     }
 
-    pub fn reports(&self) -> Reports {
+    pub fn reports(&self) -> PodReports {
         self.deps.reports.subscribe()
     }
 
     /// The latest report on every pod.
-    pub fn pods(&self) -> Vec<Arc<Report>> {
+    pub fn pods(&self) -> Vec<Arc<PodReport>> {
         self.deps.reports.all()
     }
 
     /// Subscribe before sending the first update, to miss nothing.
-    pub fn notices(&self) -> broadcast::Receiver<Notice> {
+    pub fn notices(&self) -> broadcast::Receiver<KubeletNotice> {
         self.deps.events.subscribe()
     }
 

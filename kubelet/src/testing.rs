@@ -8,7 +8,7 @@ use mesolet_podsource::Source;
 
 use crate::events::{EventLog, EventRecorder};
 use crate::pod_context::PodContext;
-use crate::{Capacity, MachineInfo, Node, Report, Stage};
+use crate::{Capacity, MachineInfo, Node, PodReport, Stage};
 
 /// A pod on a node whose files are in a temporary directory.
 pub(crate) struct Fixture {
@@ -30,9 +30,9 @@ pub(crate) fn settings<T: mesolet_config::Settings>(flags: &[(&str, &str)]) -> T
     T::with_flags(flags)
 }
 
-pub(crate) fn report(uid: &str, stage: Stage) -> Report {
+pub(crate) fn report(uid: &str, stage: Stage) -> PodReport {
     let (uid, source) = (PodUid::new(uid).unwrap(), Source::File);
-    Report { uid, pod: Arc::default(), source, status: Default::default(), stage, removal: None, logs: Vec::new() }
+    PodReport { uid, pod: Arc::default(), source, status: Default::default(), stage, removal: None, logs: Vec::new() }
 }
 
 impl Fixture {

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Progress, TaskId};
+use mesolet_contract::{StatusUpdate, TaskId};
 pub use mesolet_placement::{Explanation, Outlook};
 use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::{ExecutorId, FrameworkId, Url};
@@ -26,7 +26,7 @@ pub enum Event {
     Pending(PodUid, Explanation),
     Launched(Box<LaunchedTask>),
     /// A status update of a live task.
-    Progress(PodUid, Box<Progress>),
+    StatusUpdate(PodUid, Box<StatusUpdate>),
     /// A task ended before its pod began, and the pod will be placed again.
     FalseStart {
         pod: PodUid,
@@ -36,7 +36,7 @@ pub enum Event {
         executor_died: bool,
     },
     /// A pod has ended for good, with this final status.
-    Ended(PodUid, Box<Progress>),
+    Ended(PodUid, Box<StatusUpdate>),
     /// After [`OneShot::shut_down_executors`]: no task or executor is left.
     ExecutorsGone,
 }
@@ -117,12 +117,12 @@ fn to_event(notice: Notice, uses_tls: bool) -> Option<Event> {
                 taken: placed.taken,
             }))
         }
-        Notice::Progress(task, progress) => Event::Progress(task.uid().clone(), progress),
+        Notice::StatusUpdate(task, progress) => Event::StatusUpdate(task.uid().clone(), progress),
         Notice::LaunchFailed { task, message, executor_at_fault, executor_died } => {
             Event::FalseStart { pod: task.uid().clone(), message, executor_at_fault, executor_died }
         }
         Notice::Ended(uid, ending) => {
-            let status = Progress { summary: ending.summary, ..Progress::new(ending.state, ending.message) };
+            let status = StatusUpdate { summary: ending.summary, ..StatusUpdate::new(ending.state, ending.message) };
             Event::Ended(uid, Box::new(status))
         }
         Notice::ShutDown => Event::ExecutorsGone,

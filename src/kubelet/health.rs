@@ -14,7 +14,7 @@ use axum::routing::get;
 use axum::serve::IncomingStream;
 use axum::{Json, Router};
 use mesolet_daemon::LocalUsers;
-use mesolet_kubelet::{Kubelet, PodEvent, Report};
+use mesolet_kubelet::{Kubelet, PodEvent, PodReport};
 use mesolet_pod::PodExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -71,7 +71,7 @@ async fn pods(State(kubelet): State<Arc<Kubelet>>) -> Json<Value> {
     Json(json!({"apiVersion": "v1", "kind": "PodList", "metadata": {}, "items": items}))
 }
 
-fn pod(report: &Report) -> Value {
+fn pod(report: &PodReport) -> Value {
     let mut pod = json!(report.pod);
     conceal(&mut pod);
     pod["status"] = json!(report.status);

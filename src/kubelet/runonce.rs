@@ -5,7 +5,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use mesolet_daemon::duration;
-use mesolet_kubelet::{Node, NodeBuilder, Report, RunningNode, Stage};
+use mesolet_kubelet::{Node, NodeBuilder, PodReport, RunningNode, Stage};
 use mesolet_pod::{PodExt, printable};
 use mesolet_podsource::{PodChange, SourceMerger, Update};
 
@@ -79,7 +79,7 @@ enum Outcome {
 }
 
 /// `None` while the pod is still starting.
-fn outcome(report: &Report) -> Option<Outcome> {
+fn outcome(report: &PodReport) -> Option<Outcome> {
     let status = &report.status;
     let joined = |words: &[Option<&str>]| words.iter().flatten().copied().collect::<Vec<_>>().join(": ");
     let containers = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use mesolet_contract::output::{Entry, PIECE, Reader};
-use mesolet_contract::{Progress, sandbox_path};
+use mesolet_contract::{StatusUpdate, sandbox_path};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodName;
 use mesolet_proto::client::{self, AgentClient};
@@ -32,7 +32,7 @@ const LOG_TAIL_LINES: usize = 5;
 /// A task's latest state. A slow follower skips the ones before.
 #[derive(Clone, Debug, Default)]
 pub(super) struct TaskUpdate {
-    pub(super) progress: Option<Progress>,
+    pub(super) progress: Option<StatusUpdate>,
     /// Set when the task has ended.
     pub(super) end: Option<TaskEnd>,
 }

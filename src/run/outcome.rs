@@ -1,7 +1,7 @@
 //! When to give up on a pod, and what its final status means. A kubelet retries for ever, since in a cluster a
 //! missing image or key may yet appear. At a terminal it is better to fail at once.
 
-use mesolet_contract::{ContainerState, ContainerSummary, Progress, Summary};
+use mesolet_contract::{ContainerState, ContainerSummary, StatusSummary, StatusUpdate};
 use mesolet_pod::{PodBundle, PodExt};
 use mesolet_proto::v1::TaskState;
 
@@ -33,7 +33,7 @@ pub(super) fn fatal_wait(container: &ContainerSummary) -> Option<(&str, &str)> {
 }
 
 /// Says why a container cannot start, if any is in a [`fatal_wait`].
-pub(super) fn start_failure(bundle: &PodBundle, summary: &Summary) -> Option<String> {
+pub(super) fn start_failure(bundle: &PodBundle, summary: &StatusSummary) -> Option<String> {
     summary.containers.iter().find_map(|container| {
         let ((reason, message), name) = (fatal_wait(container)?, &container.name);
         let image = || bundle.pod().all_containers().find(|spec| spec.name == *name)?.image.as_deref();
@@ -52,7 +52,7 @@ pub(super) enum PodOutcome {
 }
 
 /// `first_failed` is the container that was first seen to fail, which the final status alone does not show.
-pub(super) fn of_pod(status: &Progress, first_failed: Option<&str>) -> PodOutcome {
+pub(super) fn of_pod(status: &StatusUpdate, first_failed: Option<&str>) -> PodOutcome {
     let cause = if status.message.is_empty() { "Mesos gives no reason" } else { &status.message };
     match (status.state, &status.summary) {
         (TaskState::TaskFinished, _) => PodOutcome::Succeeded,
@@ -86,9 +86,9 @@ pub(super) mod tests {
         ContainerState::Exited { code, reason: reason.to_owned(), message: String::new() }
     }
 
-    fn failed(containers: Vec<ContainerSummary>) -> Progress {
-        let summary = Some(Summary { containers, ..Summary::default() });
-        Progress { summary, ..Progress::new(TaskState::TaskFailed, "why") }
+    fn failed(containers: Vec<ContainerSummary>) -> StatusUpdate {
+        let summary = Some(StatusSummary { containers, ..StatusSummary::default() });
+        StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskFailed, "why") }
     }
 
     #[test]

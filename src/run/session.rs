@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use mesolet_contract::Progress;
+use mesolet_contract::StatusUpdate;
 use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
 use mesolet_proto::client::{self, AgentClient};
 use mesolet_proto::detect::Endpoint;
@@ -197,7 +197,7 @@ impl Session {
                 }
             }
             Event::Launched(launch) => self.start_follower(launch),
-            Event::Progress(uid, progress) => self.handle_progress(&uid, *progress),
+            Event::StatusUpdate(uid, progress) => self.handle_progress(&uid, *progress),
             Event::FalseStart { pod, message, executor_at_fault, executor_died } => {
                 let Some(pod) = self.pods.get_mut(&pod) else { return };
                 pod.false_starts += 1;
@@ -237,7 +237,7 @@ impl Session {
         self.followers.spawn(follower.run(receiver));
     }
 
-    fn handle_progress(&mut self, uid: &PodUid, progress: Progress) {
+    fn handle_progress(&mut self, uid: &PodUid, progress: StatusUpdate) {
         let Some(pod) = self.pods.get_mut(uid) else { return };
         let summary = progress.summary.as_ref();
         let failure = summary.and_then(|summary| summary.first_failure()).filter(|_| pod.first_failed.is_none());
@@ -254,7 +254,7 @@ impl Session {
         }
     }
 
-    fn handle_end(&mut self, uid: &PodUid, status: Progress) {
+    fn handle_end(&mut self, uid: &PodUid, status: StatusUpdate) {
         let Some(pod) = self.pods.remove(uid) else { return };
         // The explanations of the others are about to change.
         self.pods.values_mut().for_each(|pod| pod.pending = None);

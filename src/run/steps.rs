@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use mesolet_contract::{ContainerState, ContainerSummary, Progress, Role};
+use mesolet_contract::{ContainerState, ContainerSummary, Role, StatusUpdate};
 use mesolet_proto::v1::TaskState;
 
 use super::event::Step;
@@ -87,7 +87,7 @@ impl StepTracker {
 
     /// Statuses and events arrive separately. Returns the exits that must be shown before a container's start: those
     /// of init containers, and of its own previous run.
-    pub(super) fn exits_before_start(&mut self, name: &str, latest: &Progress) -> Vec<(Step, String)> {
+    pub(super) fn exits_before_start(&mut self, name: &str, latest: &StatusUpdate) -> Vec<(Step, String)> {
         let starts = self.containers.get(name).map_or(0, |shown| shown.starts);
         let mut steps = Vec::new();
         for container in latest.summary.iter().flat_map(|summary| &summary.containers) {
@@ -128,7 +128,7 @@ impl StepTracker {
         Some((step, format!("container {name} exited with code {code}{reason}{message}")))
     }
 
-    pub(super) fn handle_status(&mut self, progress: &Progress) -> Vec<(Step, String)> {
+    pub(super) fn handle_status(&mut self, progress: &StatusUpdate) -> Vec<(Step, String)> {
         let mut steps = Vec::new();
         let unreachable = matches!(progress.state, TaskState::TaskUnreachable | TaskState::TaskUnknown);
         match (std::mem::replace(&mut self.unreachable, unreachable), unreachable) {
@@ -171,14 +171,14 @@ impl StepTracker {
 
 #[cfg(test)]
 mod tests {
-    use mesolet_contract::Summary;
+    use mesolet_contract::StatusSummary;
 
     use super::super::outcome::tests::{container, exited};
     use super::*;
 
     fn lines_for(tracker: &mut StepTracker, container: ContainerSummary) -> Vec<String> {
-        let summary = Some(Summary { containers: vec![container], ..Summary::default() });
-        let steps = tracker.handle_status(&Progress { summary, ..Progress::new(TaskState::TaskRunning, "") });
+        let summary = Some(StatusSummary { containers: vec![container], ..StatusSummary::default() });
+        let steps = tracker.handle_status(&StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskRunning, "") });
         steps.into_iter().map(|(_, text)| text).collect()
     }
 

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Container, Pod};
-use mesolet_contract::{ContainerState, ContainerSummary, Progress, Redactor, Summary};
+use mesolet_contract::{ContainerState, ContainerSummary, Redactor, StatusSummary, StatusUpdate};
 use mesolet_pod::PodExt;
 
 use crate::report::TimelineEntry;
@@ -14,7 +14,7 @@ pub(crate) struct PodObservation<'a> {
     pub(super) now: Timestamp,
     pub(super) pod: &'a Pod,
     pub(super) node: &'a str,
-    pub(super) summary: &'a Summary,
+    pub(super) summary: &'a StatusSummary,
     pub(super) ready: Option<bool>,
     /// When any container last exited.
     pub(crate) last_exit: Option<Timestamp>,
@@ -28,7 +28,7 @@ pub(crate) struct PodObservation<'a> {
 
 impl<'a> PodObservation<'a> {
     /// `None` if the status says nothing of the containers. It starts with no events, an API server, and logs.
-    pub(crate) fn new(now: Timestamp, pod: &'a Pod, node: &'a str, status: &'a Progress) -> Option<Self> {
+    pub(crate) fn new(now: Timestamp, pod: &'a Pod, node: &'a str, status: &'a StatusUpdate) -> Option<Self> {
         let (summary, ready, last_exit) = (status.summary.as_ref()?, status.healthy, last_exit(pod));
         Some(Self { now, pod, node, summary, ready, last_exit, events: None, has_api_server: true, has_logs: true })
     }
@@ -61,13 +61,13 @@ impl<'a> PodObservation<'a> {
 }
 
 /// The status that the kubelet wrote to the API server. `None` until that has containers, or a reason for having none.
-pub(crate) fn stored_status(pod: &Pod, redactor: &Redactor) -> Option<Progress> {
-    let status = Progress::of_pod(pod, pod.status.as_ref()?, redactor);
+pub(crate) fn stored_status(pod: &Pod, redactor: &Redactor) -> Option<StatusUpdate> {
+    let status = StatusUpdate::of_pod(pod, pod.status.as_ref()?, redactor);
     let summary = status.summary.as_ref()?;
     (!summary.containers.is_empty() || summary.reason.is_some()).then_some(status)
 }
 
-pub(crate) fn total_restarts(status: &Progress) -> u32 {
+pub(crate) fn total_restarts(status: &StatusUpdate) -> u32 {
     status.summary.iter().flat_map(|summary| &summary.containers).map(|container| container.restarts).sum()
 }
 

@@ -1,7 +1,7 @@
 //! The report on one pod, made from its snapshot.
 
 use jiff::Timestamp;
-use mesolet_contract::{DefaultRequests, Demand, Phase, Progress, Redactor};
+use mesolet_contract::{DefaultRequests, Phase, Redactor, StatusUpdate, TaskRequests};
 use mesolet_pod::PodExt;
 use mesolet_proto::resources::Scalar;
 use mesolet_proto::v1::TaskState;
@@ -32,7 +32,8 @@ impl<'a> ReportContext<'a> {
 
 /// What the pod requests from Mesos.
 pub(super) fn demand(snapshot: &PodSnapshot, defaults: DefaultRequests) -> Amount {
-    let Demand { cpus, mem, .. } = snapshot.pod.as_ref().map(|pod| Demand::of(pod, defaults)).unwrap_or_default();
+    let TaskRequests { cpus, mem, .. } =
+        snapshot.pod.as_ref().map(|pod| TaskRequests::of(pod, defaults)).unwrap_or_default();
     Amount { cpus: Scalar::from_milli(cpus.0), mem: Scalar::from_whole(mem.0) }
 }
 
@@ -75,18 +76,18 @@ fn node_name(snapshot: &PodSnapshot) -> String {
 
 /// The kubelet's latest status. After a restart of the scheduler only the API server has the containers' states, and
 /// those are redacted, since a container's message there may quote a Secret.
-fn latest_status(snapshot: &PodSnapshot) -> Option<Progress> {
+fn latest_status(snapshot: &PodSnapshot) -> Option<StatusUpdate> {
     let history = snapshot.history.as_deref();
     if let Some(last) = history.and_then(|it| it.final_status.clone()) {
         return Some(last);
     }
     match history.and_then(|it| it.progress.clone()) {
         Some(received) if received.summary.is_some() => Some(received),
-        received => snapshot.pod.as_ref().and_then(|pod| stored_status(pod, &Redactor::blind())).or(received),
+        received => snapshot.pod.as_ref().and_then(|pod| stored_status(pod, &Redactor::secrets_unknown())).or(received),
     }
 }
 
-fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&Progress>, context: &ReportContext) -> Diagnosis {
+fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, context: &ReportContext) -> Diagnosis {
     let history = snapshot.history.as_deref();
     let false_starts = history.and_then(|it| it.false_starts.as_ref()).map(task::false_starts);
     let from_containers = || {

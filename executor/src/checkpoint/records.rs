@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
-use mesolet_contract::identity::Grant;
+use mesolet_contract::identity::IssuedCertificates;
 use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts};
 use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
@@ -60,7 +60,7 @@ impl SavedPod {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedIdentity {
     pub(crate) key: String,
-    pub(crate) grant: Option<Grant>,
+    pub(crate) grant: Option<IssuedCertificates>,
     /// Seconds since the epoch.
     pub(crate) renew_at: u64,
 }

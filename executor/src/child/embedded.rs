@@ -11,7 +11,8 @@ use futures::future::BoxFuture;
 use mesolet_config::{KubeletConfig, RuntimeOptions};
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{
-    MachineInfo, Node, NodeBuilder, NodePolicy, Notice, Parts, Report, Reports, RunningNode, ServerParts, sweep,
+    KubeletNotice, MachineInfo, Node, NodeBuilder, NodePolicy, Parts, PodReport, PodReports, RunningNode, ServerParts,
+    sweep,
 };
 use mesolet_podsource::{Source, Update};
 use tokio::net::TcpListener;
@@ -83,13 +84,13 @@ pub(super) enum EmbeddedKubelet {
 
 pub(super) struct Running {
     node: RunningNode,
-    reports: Reports,
-    notices: broadcast::Receiver<Notice>,
+    reports: PodReports,
+    notices: broadcast::Receiver<KubeletNotice>,
 }
 
 pub(super) enum KubeletEvent {
-    Notice(Notice),
-    Report(Arc<Report>),
+    Notice(KubeletNotice),
+    Report(Arc<PodReport>),
     /// No pod runs, and none will.
     FatalError(StartError),
     CleanedUp(bool),
@@ -140,7 +141,7 @@ impl EmbeddedKubelet {
     }
 
     /// A notice that is already waiting.
-    pub(super) fn try_notice(&mut self) -> Option<Notice> {
+    pub(super) fn try_notice(&mut self) -> Option<KubeletNotice> {
         let Self::Running(running) = self else { return None };
         loop {
             match running.notices.try_recv() {

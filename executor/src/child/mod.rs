@@ -17,10 +17,10 @@ use std::time::{Duration, SystemTime};
 
 use embedded::{EmbeddedKubelet, KubeletEvent};
 use mesolet_contract::ExecutorOptions;
-use mesolet_contract::identity::{Names, Verdict};
-use mesolet_contract::{Answer, Machine, Progress, Request, sweep};
+use mesolet_contract::identity::{CertificateResponse, NodeNames};
+use mesolet_contract::{ExecutorResponse, Machine, Request, StatusUpdate, sweep};
 use mesolet_daemon::crash;
-use mesolet_kubelet::{Crashes, MachineInfo, Notice, Report};
+use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
 use mesolet_proto::v1::{TaskInfo, TaskState};
 use pods::TaskPods;
 use settings::CurrentSettings;
@@ -58,7 +58,7 @@ struct Child {
     unrecoverable: UnrecoverableTasks,
     crashes: Crashes,
     /// The terminal status of the sweep task, if the executor was started with `--sweep`.
-    swept: Option<Progress>,
+    swept: Option<StatusUpdate>,
     node_info: Option<NodeInfo>,
     name_override: Option<String>,
     agent_ip: Option<IpAddr>,
@@ -101,13 +101,13 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
 }
 
 /// Returns the terminal status of the sweep task.
-fn sweep_node(options: &ExecutorOptions, environment: &Environment, handover: &Handover) -> Progress {
+fn sweep_node(options: &ExecutorOptions, environment: &Environment, handover: &Handover) -> StatusUpdate {
     if let Some(fatal_error) = &handover.fatal_error {
-        return Progress::new(TaskState::TaskFailed, fatal_error);
+        return StatusUpdate::new(TaskState::TaskFailed, fatal_error);
     }
     match warden::clean_up(options, environment) {
-        Ok(()) => Progress::new(TaskState::TaskFinished, "nothing is left of earlier executors"),
-        Err(error) => Progress::new(TaskState::TaskFailed, error.to_string()),
+        Ok(()) => StatusUpdate::new(TaskState::TaskFinished, "nothing is left of earlier executors"),
+        Err(error) => StatusUpdate::new(TaskState::TaskFailed, error.to_string()),
     }
 }
 
@@ -245,7 +245,7 @@ impl Child {
             let node = self.name_override.as_ref().unwrap_or(&node_info.node_name).trim().to_lowercase();
             self.start_gate.send_replace(Some(node.clone()));
             if let Some(cluster) = &mut self.cluster {
-                cluster.join(Names { node, hostname: node_info.hostname.clone(), ip: self.agent_ip });
+                cluster.join(NodeNames { node, hostname: node_info.hostname.clone(), ip: self.agent_ip });
             }
         }
     }
@@ -281,7 +281,7 @@ impl Child {
             }
             AgentEvent::Message(data) => {
                 if let Some((cluster, response)) =
-                    self.cluster.as_ref().and_then(|it| Some((it, Verdict::decode(&data).ok()?)))
+                    self.cluster.as_ref().and_then(|it| Some((it, CertificateResponse::decode(&data).ok()?)))
                 {
                     cluster.handle_response(response);
                 } else if let Some(answer) = self.handle_request(&data) {
@@ -312,13 +312,13 @@ impl Child {
     }
 
     /// An update for a task that is not started yet gets no answer, so the scheduler repeats it.
-    fn handle_request(&mut self, data: &[u8]) -> Option<Answer> {
+    fn handle_request(&mut self, data: &[u8]) -> Option<ExecutorResponse> {
         Some(match Request::decode(data) {
             Err(error) => {
                 warn!("{error}");
-                Answer::NotUnderstood { cause: error.to_string() }
+                ExecutorResponse::NotUnderstood { cause: error.to_string() }
             }
-            Ok(Request::Configure(settings)) => Answer::Configured {
+            Ok(Request::Configure(settings)) => ExecutorResponse::Configured {
                 generation: settings.generation,
                 refusal: self.kubelet_settings.adopt(&settings).err().map(|error| error.to_string()),
             },
@@ -337,7 +337,7 @@ impl Child {
                     Some(TaskPhase::Queued(_)) => return None,
                     _ => self.table.knows(&id).then(|| Some("the task has ended".to_owned()))?,
                 };
-                Answer::Updated { task, revision, refusal }
+                ExecutorResponse::Updated { task, revision, refusal }
             }
         })
     }
@@ -367,10 +367,10 @@ impl Child {
         }
     }
 
-    fn write_notice(&mut self, notice: &Notice) {
+    fn write_notice(&mut self, notice: &KubeletNotice) {
         let uid = match notice {
-            Notice::Event(event) => &event.uid,
-            Notice::Pull { uid, .. } => uid,
+            KubeletNotice::Event(event) => &event.uid,
+            KubeletNotice::Pull { uid, .. } => uid,
         };
         if let Some(id) = self.table.task_of(uid)
             && let Some(redactor) = self.pods.redactor(id)
@@ -379,13 +379,13 @@ impl Child {
         }
     }
 
-    fn handle_report(&mut self, report: &Report) -> Option<Event> {
+    fn handle_report(&mut self, report: &PodReport) -> Option<Event> {
         let id = self.table.task_of(&report.uid)?;
         self.outputs.list_logs(id, &report.logs);
         self.pods.remember_probes(id, &report.status, &self.checkpoint);
         // A task with no redactor has ended, and the table then reads only the report's stage.
         let mut progress =
-            Progress::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
+            StatusUpdate::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
         progress.summary.iter_mut().for_each(|summary| summary.machine = self.machine_summary());
         Some(Event::Report(report.uid.clone(), report.stage, progress))
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mesolet_config::NodeOptions;
 use mesolet_contract::ExecutorOptions;
-use mesolet_contract::Progress;
+use mesolet_contract::StatusUpdate;
 use mesolet_kubelet::{Crashes, MachineInfo, Node};
 use mesolet_proto::v1::{TaskId, TaskState};
 use tokio::sync::watch;
@@ -34,7 +34,7 @@ impl Child {
         options: &ExecutorOptions,
         mut environment: Environment,
         handover: &Handover,
-        swept: Option<Progress>,
+        swept: Option<StatusUpdate>,
     ) -> Result<Self, Error> {
         if let Some((directory, socket)) =
             handover.agent_socket_directory.zip(environment.client.domain_socket.as_mut())

@@ -1,6 +1,6 @@
 //! The child's side of an upgrade: its readiness, and the limits on a new child during its trial period.
 
-use mesolet_contract::{Answer, KubeletSettings};
+use mesolet_contract::{ExecutorResponse, KubeletSettings};
 use tracing::error;
 
 use super::{Child, now};
@@ -23,8 +23,8 @@ impl Child {
             is_settled: self.table.is_settled(),
             settings: self.kubelet_settings.adopted(),
         };
-        if let Some(standing) = self.upgrades.poll_answer(now().since_boot, status) {
-            self.agent.send_framework_message(Answer::Standing(standing).encode());
+        if let Some(upgrade_status) = self.upgrades.poll_answer(now().since_boot, status) {
+            self.agent.send_framework_message(ExecutorResponse::UpgradeStatus(upgrade_status).encode());
         }
         self.upgrades.poll_outcome(now().since_boot, status, &self.checkpoint)
     }

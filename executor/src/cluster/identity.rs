@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mesolet_contract::identity::{Enrolment, Grant, KEY_FILE, Names, Purpose, Verdict, fingerprint};
+use mesolet_contract::identity::{
+    CertificatePurpose, CertificateRequests, CertificateResponse, IssuedCertificates, KEY_FILE, NodeNames, fingerprint,
+};
 use mesolet_daemon::{Backoff, atomic_file};
 use mesolet_kubeapi::{Connection, kubeconfig};
 use mesolet_kubelet::ServerTls;
@@ -22,7 +24,7 @@ use crate::checkpoint::{Checkpoint, SavedIdentity};
 const RETRY: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
 /// The wall clock may be set, or the machine may sleep, so a long wait is checked against it this often.
 const CLOCK_CHECK: Duration = Duration::from_secs(60);
-const PURPOSES: [Purpose; 2] = [Purpose::Client, Purpose::Serving];
+const PURPOSES: [CertificatePurpose; 2] = [CertificatePurpose::Client, CertificatePurpose::Serving];
 
 pub(super) struct Identity {
     root: PathBuf,
@@ -68,8 +70,8 @@ impl Identity {
     /// Gets certificates, and new ones when most of their life has passed. Returns when the channels close.
     pub(super) async fn keep_renewed(
         mut self,
-        names: Names,
-        mut responses: mpsc::Receiver<Verdict>,
+        names: NodeNames,
+        mut responses: mpsc::Receiver<CertificateResponse>,
         events: mpsc::Sender<ClusterEvent>,
     ) {
         if let Some(grant) = self.saved.grant.clone() {
@@ -98,28 +100,30 @@ impl Identity {
 
     async fn request_certificates(
         &mut self,
-        names: &Names,
-        responses: &mut mpsc::Receiver<Verdict>,
+        names: &NodeNames,
+        responses: &mut mpsc::Receiver<CertificateResponse>,
         events: &mpsc::Sender<ClusterEvent>,
     ) -> Option<()> {
         let (mut backoff, mut last_problem, mut answer) = (RETRY, String::new(), None);
         'asking: loop {
             let due = tokio::time::Instant::now() + backoff.next_jittered();
-            let mut problem = match self.publish_key().and_then(|()| self.enrolment(names).map_err(io::Error::other)) {
-                Ok(enrolment) => {
-                    events.send(ClusterEvent::Send(enrolment.encode_with(answer.clone()))).await.map(|()| None).ok()?
+            let mut problem = match self.publish_key().and_then(|()| self.requests(names).map_err(io::Error::other)) {
+                Ok(requests) => {
+                    events.send(ClusterEvent::Send(requests.encode_with(answer.clone()))).await.map(|()| None).ok()?
                 }
                 Err(error) => Some(format!("cannot make a certificate request: {error}")),
             };
             while let Ok(response) = tokio::time::timeout_at(due, responses.recv()).await {
                 problem = Some(match response? {
-                    Verdict::Refused { challenge, .. } if challenge.is_some() && challenge != answer => {
+                    CertificateResponse::Refused { challenge, .. } if challenge.is_some() && challenge != answer => {
                         answer = challenge;
                         backoff.reset();
                         continue 'asking;
                     }
-                    Verdict::Refused { cause, .. } => format!("the scheduler refuses the node a certificate: {cause}"),
-                    Verdict::Granted(grant) => match self.adopt(grant).await {
+                    CertificateResponse::Refused { cause, .. } => {
+                        format!("the scheduler refuses the node a certificate: {cause}")
+                    }
+                    CertificateResponse::Granted(grant) => match self.adopt(grant).await {
                         Ok(()) => return events.send(ClusterEvent::BindBlocked(None)).await.ok(),
                         Err(error) => format!("the scheduler's certificates are of no use: {error}"),
                     },
@@ -139,8 +143,8 @@ impl Identity {
         atomic_file::write_unsynced(&self.sandbox.join(KEY_FILE), text.as_bytes(), 0o644)
     }
 
-    fn enrolment(&self, names: &Names) -> Result<Enrolment, rcgen::Error> {
-        let request = |purpose: &Purpose| {
+    fn requests(&self, names: &NodeNames) -> Result<CertificateRequests, rcgen::Error> {
+        let request = |purpose: &CertificatePurpose| {
             let mut params = CertificateParams::new(purpose.alternative_names(names))?;
             let (common_name, organisation) = purpose.subject(names);
             params.distinguished_name = DistinguishedName::new();
@@ -148,10 +152,10 @@ impl Identity {
             params.distinguished_name.push(DnType::CommonName, common_name);
             Ok((*purpose, params.serialize_request(&self.key)?.pem()?))
         };
-        PURPOSES.iter().map(request).collect::<Result<_, _>>().map(Enrolment)
+        PURPOSES.iter().map(request).collect::<Result<_, _>>().map(CertificateRequests)
     }
 
-    async fn adopt(&mut self, grant: Grant) -> io::Result<()> {
+    async fn adopt(&mut self, grant: IssuedCertificates) -> io::Result<()> {
         let (from, until) = self.install(&grant).await?;
         let renew_at = renewal(from, until, since_epoch().as_secs(), fastrand::f64());
         info!(
@@ -164,7 +168,7 @@ impl Identity {
     }
 
     /// Puts the certificates to use, and returns the time in which all are valid.
-    async fn install(&self, grant: &Grant) -> io::Result<(u64, u64)> {
+    async fn install(&self, grant: &IssuedCertificates) -> io::Result<(u64, u64)> {
         let certificate = |purpose| {
             grant.certificates.get(&purpose).ok_or_else(|| io::Error::other(format!("there is none for {purpose:?}")))
         };
@@ -174,8 +178,9 @@ impl Identity {
             (from, until) = (from.max(start), until.min(end));
         }
         let clients = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
-        let tls = ServerTls::new(certificate(Purpose::Serving)?.as_bytes(), self.saved.key.as_bytes(), clients)?;
-        let own = self.write_kubeconfig(grant, certificate(Purpose::Client)?)?;
+        let tls =
+            ServerTls::new(certificate(CertificatePurpose::Serving)?.as_bytes(), self.saved.key.as_bytes(), clients)?;
+        let own = self.write_kubeconfig(grant, certificate(CertificatePurpose::Client)?)?;
         let config = kubeconfig::load(&own).await.map_err(io::Error::other)?;
         if self.with_proxy {
             self.proxy_kubeconfig.send_replace(Some(own));
@@ -185,7 +190,7 @@ impl Identity {
         Ok((from, until))
     }
 
-    fn write_kubeconfig(&self, grant: &Grant, certificate: &str) -> io::Result<PathBuf> {
+    fn write_kubeconfig(&self, grant: &IssuedCertificates, certificate: &str) -> io::Result<PathBuf> {
         let user = "kubelet";
         let data = |pem: &str| (!pem.is_empty()).then(|| BASE64_STANDARD.encode(pem));
         let cluster = json!({"server": self.api_server, "certificate-authority-data": data(&grant.server_authorities)});
@@ -258,15 +263,18 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         Checkpoint::open(root.path()).unwrap();
         let identity = Identity::open(root.path(), root.path(), "https://127.0.0.1:1", false).unwrap();
-        let names = Names { node: "a".into(), hostname: "a".into(), ip: None };
+        let names = NodeNames { node: "a".into(), hostname: "a".into(), ip: None };
         let ((responses, received), (events, mut sent)) = (mpsc::channel(1), mpsc::channel(1));
         tokio::spawn(identity.keep_renewed(names, received, events));
         let mut next_answer = async || {
             let Some(ClusterEvent::Send(request)) = sent.recv().await else { panic!("it sent no request") };
-            Enrolment::decode_with_challenge(&request).unwrap().1
+            CertificateRequests::decode_with_challenge(&request).unwrap().1
         };
         assert_eq!(next_answer().await, None);
-        responses.send(Verdict::Refused { cause: String::new(), challenge: Some("0a".into()) }).await.unwrap();
+        responses
+            .send(CertificateResponse::Refused { cause: String::new(), challenge: Some("0a".into()) })
+            .await
+            .unwrap();
         // A request may have been repeated meanwhile.
         assert_eq!([next_answer().await, next_answer().await].last().unwrap().as_deref(), Some("0a"));
     }
@@ -279,6 +287,6 @@ mod tests {
         let stored = format!(r#"{{"version":1,"content":{{"key":"k","grant":{grant},"renew_at":9}}}}"#);
         std::fs::write(root.path().join("executor/identity"), stored).unwrap();
         let saved = Checkpoint::identity(root.path()).unwrap();
-        assert_eq!((saved.renew_at, saved.grant.unwrap().certificates[&Purpose::Client].as_str()), (9, "c"));
+        assert_eq!((saved.renew_at, saved.grant.unwrap().certificates[&CertificatePurpose::Client].as_str()), (9, "c"));
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use identity::Identity;
 use mesolet_contract::ExecutorOptions;
-use mesolet_contract::identity::{Names, Verdict};
+use mesolet_contract::identity::{CertificateResponse, NodeNames};
 use mesolet_kubeapi::{Connection, Rate};
 use mesolet_kubelet::{ClusterParts, NetworkParts, Node, ServerTls};
 use mesolet_podsource::{ApiServerSource, Update};
@@ -29,7 +29,7 @@ pub(crate) enum ClusterEvent {
 pub(crate) struct ClusterClient {
     /// `None` after [`Self::join`].
     unstarted: Option<Unstarted>,
-    responses: mpsc::Sender<Verdict>,
+    responses: mpsc::Sender<CertificateResponse>,
     events: mpsc::Receiver<ClusterEvent>,
     pods: mpsc::Receiver<Update>,
     tasks: JoinSet<()>,
@@ -38,7 +38,7 @@ pub(crate) struct ClusterClient {
 
 struct Unstarted {
     identity: Identity,
-    responses: mpsc::Receiver<Verdict>,
+    responses: mpsc::Receiver<CertificateResponse>,
     events: mpsc::Sender<ClusterEvent>,
     pods: mpsc::Sender<Update>,
 }
@@ -81,7 +81,7 @@ pub(crate) fn clean_up(root: &Path) {
 }
 
 impl ClusterClient {
-    pub(crate) fn join(&mut self, names: Names) {
+    pub(crate) fn join(&mut self, names: NodeNames) {
         if let Some(Unstarted { identity, responses, events, pods }) = self.unstarted.take() {
             self.tasks.spawn(ApiServerSource::new(identity.connection.client(Rate::UNLIMITED), &names.node).run(pods));
             self.tasks.spawn(identity.keep_renewed(names, responses, events));
@@ -94,7 +94,7 @@ impl ClusterClient {
     }
 
     /// If the queue is full the response is dropped, which Mesos may do to any framework message.
-    pub(crate) fn handle_response(&self, response: Verdict) {
+    pub(crate) fn handle_response(&self, response: CertificateResponse) {
         _ = self.responses.try_send(response);
     }
 

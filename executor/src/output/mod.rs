@@ -16,7 +16,7 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use mesolet_contract::Redactor;
 use mesolet_contract::output::{Entry, ROOT};
 use mesolet_daemon::crash;
-use mesolet_kubelet::{ContainerLog, Notice, Severity};
+use mesolet_kubelet::{ContainerLog, KubeletNotice, Severity};
 use mesolet_proto::v1::TaskId;
 use segments::SegmentLimits;
 use tokio::sync::{mpsc, watch};
@@ -79,19 +79,19 @@ impl Outputs {
         }
     }
 
-    pub(crate) fn note(&mut self, id: &TaskId, notice: &Notice, redactor: &Redactor) {
+    pub(crate) fn note(&mut self, id: &TaskId, notice: &KubeletNotice, redactor: &Redactor) {
         let Some(input) = self.open.get_mut(id) else { return };
         let entry = match notice {
-            Notice::Event(event) => Entry::Event {
+            KubeletNotice::Event(event) => Entry::Event {
                 container: event
                     .field_path
                     .as_deref()
                     .and_then(|path| Some(path.split_once('{')?.1.strip_suffix('}')?.into())),
                 warning: event.severity == Severity::Warning,
                 reason: event.reason.to_owned(),
-                message: redactor.clean(&event.message),
+                message: redactor.redact(&event.message),
             },
-            Notice::Pull { image, progress, .. } => {
+            KubeletNotice::Pull { image, progress, .. } => {
                 if progress.done < progress.total && input.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL)
                 {
                     return;

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use mesolet_contract::Progress;
+use mesolet_contract::StatusUpdate;
 use mesolet_kubelet::Stage;
 use mesolet_pod::PodUid;
 use mesolet_podsource::Removal;
@@ -50,7 +50,7 @@ pub(crate) enum Event {
     /// A launch of a task that cannot run, with the message for its `TASK_FAILED`.
     Rejected(TaskId, String),
     /// A launch at an executor that runs with `--sweep`, with the sweep's outcome if this is the sweep task.
-    Swept(TaskId, Option<Progress>),
+    Swept(TaskId, Option<StatusUpdate>),
     Kill(TaskId, Option<Duration>),
     /// The API server has the pod on this node, for this task.
     Bound(TaskId),
@@ -62,7 +62,7 @@ pub(crate) enum Event {
     /// would be removed with it.
     HasPods(bool),
     Acknowledged(TaskId, Vec<u8>),
-    Report(PodUid, Stage, Progress),
+    Report(PodUid, Stage, StatusUpdate),
     OutputClosed(TaskId),
     /// The kubelet cannot run, so every task fails with this message.
     FatalError(String),
@@ -217,7 +217,7 @@ impl TaskTable {
                 self.connection = AgentConnection::Down(now.since_boot)
             }
             Event::Launch(id, pod) => self.launch(id, pod),
-            Event::Rejected(id, message) => self.end_at_launch(id, Progress::new(TaskState::TaskFailed, message)),
+            Event::Rejected(id, message) => self.end_at_launch(id, StatusUpdate::new(TaskState::TaskFailed, message)),
             Event::Swept(id, result) => self.swept(id, result),
             Event::Kill(id, grace) => self.kill(&id, grace),
             Event::Bound(id) => {
@@ -262,24 +262,24 @@ impl TaskTable {
         self.idle_since = None;
         let awaits_bind = pod.bind_deadline.is_some();
         self.tasks.insert(id.clone(), Task::new(TaskPhase::Queued(pod)));
-        self.send(&id, Progress::new(TaskState::TaskStarting, ""));
+        self.send(&id, StatusUpdate::new(TaskState::TaskStarting, ""));
         if awaits_bind {
             self.actions.push(Action::ExpectPod(id));
         }
     }
 
-    fn reason_not_to_launch(&self, pod: &TaskPod) -> Option<Progress> {
+    fn reason_not_to_launch(&self, pod: &TaskPod) -> Option<StatusUpdate> {
         if let Some(fatal_error) = &self.fatal_error {
-            return Some(Progress::new(TaskState::TaskFailed, fatal_error));
+            return Some(StatusUpdate::new(TaskState::TaskFailed, fatal_error));
         }
         if self.state != ExecutorState::Serving {
             return Some(self.dropped_while_exiting());
         }
         let (other, _) = self.tasks.iter().find(|(_, task)| task.pod().is_some_and(|other| other.uid == pod.uid))?;
-        Some(Progress::new(TaskState::TaskFailed, format!("the pod already runs here, as task {other}")))
+        Some(StatusUpdate::new(TaskState::TaskFailed, format!("the pod already runs here, as task {other}")))
     }
 
-    fn end_at_launch(&mut self, id: TaskId, outcome: Progress) {
+    fn end_at_launch(&mut self, id: TaskId, outcome: StatusUpdate) {
         if !self.knows(&id) {
             self.idle_since = None;
             self.tasks.insert(id.clone(), Task::new(TaskPhase::Ended));
@@ -287,12 +287,12 @@ impl TaskTable {
         }
     }
 
-    fn dropped_while_exiting(&self) -> Progress {
+    fn dropped_while_exiting(&self) -> StatusUpdate {
         let state = if self.capabilities.partition_aware { TaskState::TaskDropped } else { TaskState::TaskLost };
-        Progress::new(state, "the executor was already exiting, so the pod never started")
+        StatusUpdate::new(state, "the executor was already exiting, so the pod never started")
     }
 
-    fn swept(&mut self, id: TaskId, outcome: Option<Progress>) {
+    fn swept(&mut self, id: TaskId, outcome: Option<StatusUpdate>) {
         self.end_at_launch(id, outcome.unwrap_or_else(|| self.dropped_while_exiting()));
         self.begin_shutdown(ShutdownCause::Swept);
     }
@@ -309,7 +309,7 @@ impl TaskTable {
                 .as_deref()
                 .unwrap_or("the scheduler did not bind it, or the API server is unreachable");
             let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
-            self.end(&id, Progress::new(TaskState::TaskFailed, message));
+            self.end(&id, StatusUpdate::new(TaskState::TaskFailed, message));
         }
     }
 
@@ -338,7 +338,7 @@ impl TaskTable {
     fn kill(&mut self, id: &TaskId, grace: Option<Duration>) {
         if !self.knows(id) {
             self.tasks.insert(id.clone(), Task::new(TaskPhase::Ended));
-            self.end(id, Progress::new(TaskState::TaskKilled, "the executor has no such task"));
+            self.end(id, StatusUpdate::new(TaskState::TaskKilled, "the executor has no such task"));
         }
         self.stop(id, |own| grace.unwrap_or(own), "killed on request");
     }
@@ -348,7 +348,7 @@ impl TaskTable {
         let Some(task) = self.tasks.get_mut(id).filter(|task| task.outcome.is_none()) else { return };
         let (pod, stop) = match &mut task.phase {
             TaskPhase::Started(pod, stop) => (pod, stop),
-            TaskPhase::Queued(_) => return self.end(id, Progress::new(TaskState::TaskKilled, reason)),
+            TaskPhase::Queued(_) => return self.end(id, StatusUpdate::new(TaskState::TaskKilled, reason)),
             TaskPhase::Ended => return,
         };
         let deadline = self.now.since_boot.saturating_add(grace(pod.grace));
@@ -363,7 +363,7 @@ impl TaskTable {
         self.changed.insert(id.clone());
         if announce {
             let summary = task.reported.as_ref().and_then(|progress| progress.summary.clone());
-            self.send(id, Progress { summary, ..Progress::new(TaskState::TaskKilling, reason) });
+            self.send(id, StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskKilling, reason) });
         }
     }
 
@@ -383,7 +383,7 @@ impl TaskTable {
         }
     }
 
-    fn report(&mut self, uid: &PodUid, stage: Stage, progress: Progress) {
+    fn report(&mut self, uid: &PodUid, stage: Stage, progress: StatusUpdate) {
         let Some(id) = (if stage == Stage::Gone { self.pods.remove(uid) } else { self.pods.get(uid).cloned() }) else {
             return;
         };
@@ -406,7 +406,7 @@ impl TaskTable {
         self.pods.clear();
         for id in Vec::from_iter(self.tasks.keys().cloned()) {
             let Some(task) = self.tasks.get_mut(&id).filter(|task| task.outcome.is_none()) else { continue };
-            let failure = Progress::new(TaskState::TaskFailed, &reason);
+            let failure = StatusUpdate::new(TaskState::TaskFailed, &reason);
             match task.phase {
                 TaskPhase::Queued(_) => self.end(&id, failure),
                 TaskPhase::Started(..) => {
@@ -419,7 +419,7 @@ impl TaskTable {
         self.fatal_error = Some(reason);
     }
 
-    fn end(&mut self, id: &TaskId, outcome: Progress) {
+    fn end(&mut self, id: &TaskId, outcome: StatusUpdate) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         let phase = mem::replace(&mut task.phase, TaskPhase::Ended);
         self.send(id, outcome);
@@ -433,7 +433,7 @@ impl TaskTable {
         }
     }
 
-    fn send(&mut self, id: &TaskId, progress: Progress) {
+    fn send(&mut self, id: &TaskId, progress: StatusUpdate) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         self.next_uuid = self.next_uuid.wrapping_add(1);
         let uuid = uuid::Builder::from_random_bytes(self.next_uuid.to_be_bytes()).into_uuid();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mesolet_contract::{Amounts, Progress};
+use mesolet_contract::{CpuAndMemory, StatusUpdate};
 use mesolet_pod::PodUid;
 use mesolet_proto::v1::{TaskState, TaskStatus};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct TaskPod {
     pub(crate) uid: PodUid,
-    pub(crate) resources: Amounts,
+    pub(crate) resources: CpuAndMemory,
     /// The grace period for a kill that has no kill policy.
     pub(crate) grace: Duration,
     /// The pod is an API server's, so it stays with the kubelet after its task, for its logs, until it is deleted.
@@ -53,12 +53,12 @@ pub(crate) struct Task {
     /// A task never goes back to starting, even if its pod does.
     pub(crate) has_run: bool,
     #[serde(skip)]
-    pub(super) reported: Option<Progress>,
+    pub(super) reported: Option<StatusUpdate>,
     #[serde(skip)]
-    pub(super) sent: Option<Progress>,
+    pub(super) sent: Option<StatusUpdate>,
     /// The terminal status, which waits for the output.
     #[serde(skip)]
-    pub(super) outcome: Option<Progress>,
+    pub(super) outcome: Option<StatusUpdate>,
 }
 
 impl Task {
@@ -83,7 +83,7 @@ impl Task {
 
     /// The non-terminal update to send now, if any. While an update is unacknowledged, another is sent only for a new
     /// state, so that the queue stays bounded when the agent is down.
-    pub(super) fn pending_update(&self) -> Option<Progress> {
+    pub(super) fn pending_update(&self) -> Option<StatusUpdate> {
         let (TaskPhase::Started(_, None), None) = (&self.phase, &self.outcome) else { return None };
         let mut update = self.reported.clone().filter(|progress| !progress.state.is_terminal())?;
         if update.state == TaskState::TaskStarting {
@@ -102,8 +102,9 @@ impl Task {
     }
 
     /// The terminal status, for a pod that has been reclaimed.
-    pub(super) fn result(&self, last: Progress) -> Progress {
-        let ended = |state, message: &str| Progress { summary: last.summary.clone(), ..Progress::new(state, message) };
+    pub(super) fn result(&self, last: StatusUpdate) -> StatusUpdate {
+        let ended =
+            |state, message: &str| StatusUpdate { summary: last.summary.clone(), ..StatusUpdate::new(state, message) };
         match &self.phase {
             TaskPhase::Started(_, Some(Stop { killed: true, reason, .. })) => ended(TaskState::TaskKilled, reason),
             _ if last.state.is_terminal() => last,
@@ -113,7 +114,7 @@ impl Task {
 }
 
 /// Other tasks change the machine's allocation, which is no reason to send an update for this one.
-fn without_machine(progress: &Progress) -> Progress {
+fn without_machine(progress: &StatusUpdate) -> StatusUpdate {
     let mut progress = progress.clone();
     progress.summary.iter_mut().for_each(|summary| summary.machine = None);
     progress

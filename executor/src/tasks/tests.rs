@@ -1,4 +1,4 @@
-use mesolet_contract::{Amounts, Summary};
+use mesolet_contract::{CpuAndMemory, StatusSummary};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -19,7 +19,7 @@ fn uid(pod: u8) -> PodUid {
 fn task_pod(pod: u8, bind_deadline: Option<Duration>) -> TaskPod {
     TaskPod {
         uid: uid(pod),
-        resources: Amounts::default(),
+        resources: CpuAndMemory::default(),
         grace: seconds(30),
         from_api: bind_deadline.is_some(),
         bind_deadline,
@@ -133,7 +133,7 @@ impl World {
         if !known.1.is_terminal() {
             known.1 = if stage >= Stage::Stopped && !state.is_terminal() { TaskFailed } else { state };
         }
-        let progress = Progress { summary: Some(Summary::default()), ..Progress::new(known.1, message) };
+        let progress = StatusUpdate { summary: Some(StatusSummary::default()), ..StatusUpdate::new(known.1, message) };
         if stage == Stage::Gone {
             self.pods.remove(&uid(pod));
         }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use mesolet_contract::{Release, Standing, digest};
+use mesolet_contract::{Release, UpgradeStatus, digest};
 pub(crate) use state::ChildStatus;
 use state::{Decision, UpgradeMachine};
 use tracing::{info, warn};
@@ -68,7 +68,7 @@ impl Upgrades {
         }
     }
 
-    pub(crate) fn poll_answer(&mut self, now: Duration, status: ChildStatus) -> Option<Standing> {
+    pub(crate) fn poll_answer(&mut self, now: Duration, status: ChildStatus) -> Option<UpgradeStatus> {
         let own_sha256 = self.own_sha256.as_deref()?;
         let (release, begin) = self.request.take()?;
         self.state.handle_request(now, own_sha256, release, begin, status)

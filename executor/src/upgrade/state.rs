@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use mesolet_contract::{KubeletSettings, Origin, Release, Standing, UpgradeState, UpgradedArgs};
+use mesolet_contract::{KubeletSettings, Origin, Release, UpgradeState, UpgradeStatus, UpgradedArgs};
 
 use super::fetch::FetchError;
 use crate::checkpoint::PendingUpgrade;
@@ -96,7 +96,7 @@ impl UpgradeMachine {
         release: Release,
         begin: bool,
         status: ChildStatus,
-    ) -> Option<Standing> {
+    ) -> Option<UpgradeStatus> {
         let generation = release.settings.generation;
         if generation < self.generation.max(status.settings.map_or(0, |settings| settings.generation)) {
             return None;
@@ -106,7 +106,7 @@ impl UpgradeMachine {
         }
         let (state, detail) = self.evaluate_release(now, own_sha256, release, begin, status);
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        Some(Standing { generation, version, sha256: own_sha256.to_owned(), state, detail })
+        Some(UpgradeStatus { generation, version, sha256: own_sha256.to_owned(), state, detail })
     }
 
     fn evaluate_release(
@@ -117,7 +117,7 @@ impl UpgradeMachine {
         begin: bool,
         status: ChildStatus,
     ) -> (UpgradeState, Option<String>) {
-        let Release { origin, sha256, args, settings, patience_seconds } = release;
+        let Release { origin, sha256, args, settings, timeout_seconds } = release;
         let upgrading = |detail: &str| (UpgradeState::Upgrading, Some(detail.to_owned()));
         match &self.phase {
             Phase::Trial { .. } => return upgrading(status.not_ready_reason.unwrap_or("the new child is on trial")),
@@ -148,8 +148,7 @@ impl UpgradeMachine {
             return (UpgradeState::Blocked, Some(not_ready_reason.to_owned()));
         }
         let former_settings = KubeletSettings { generation: settings.generation, flags: former };
-        let upgrade =
-            PendingUpgrade { fetched, args: flags.args, timeout_seconds: patience_seconds, settings, former_settings };
+        let upgrade = PendingUpgrade { fetched, args: flags.args, timeout_seconds, settings, former_settings };
         self.phase = match fetched {
             true => Phase::Fetching { upgrade, origin, sha256 },
             false => Phase::Ready { upgrade, by: now + SETTLE_TIMEOUT },

@@ -21,7 +21,7 @@ fn settings(generation: u64, max_pods: &str) -> KubeletSettings {
 
 fn release(generation: u64, sha256: &str) -> Release {
     let (origin, settings) = (Origin::Path("/mesolet".into()), settings(generation, "9"));
-    Release { origin, sha256: vec![sha256.into()], args: Vec::new(), settings, patience_seconds: 60 }
+    Release { origin, sha256: vec![sha256.into()], args: Vec::new(), settings, timeout_seconds: 60 }
 }
 
 impl Fixture {
@@ -40,7 +40,7 @@ impl Fixture {
             is_settled: self.is_settled,
             settings: Some(&self.settings),
         };
-        self.state.handle_request(self.now, "own", release, begin, status).map(|standing| standing.state)
+        self.state.handle_request(self.now, "own", release, begin, status).map(|upgrade_status| upgrade_status.state)
     }
 
     fn advance_by(&mut self, seconds: u64) -> Option<Decision> {

@@ -8,7 +8,7 @@ use mesolet_pod::{PodExt, PodUid};
 use tokio::sync::watch;
 
 use crate::report::ReportStore;
-use crate::{Report, Stage};
+use crate::{PodReport, Stage};
 
 pub(crate) async fn watch_for_lost(
     store: Arc<ReportStore>,
@@ -30,7 +30,7 @@ pub(crate) async fn watch_for_lost(
     }
 }
 
-fn address(report: &Report) -> Option<IpAddr> {
+fn address(report: &PodReport) -> Option<IpAddr> {
     let has_own_address = report.stage == Stage::Running && !report.pod.uses_host_network();
     report.status.pod_ip.as_ref().filter(|_| has_own_address)?.parse().ok()
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::status::{ApiServerPod, LatestReport, WriteRetry, debounced};
 use crate::report::ReportStore;
-use crate::{Report, Stage, api_pod};
+use crate::{PodReport, Stage, api_pod};
 
 /// The annotation with the pod's UID on the node.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
@@ -83,7 +83,7 @@ async fn reconcile(
     node_name: &str,
     client: &Client,
     api: &Api<Pod>,
-    report: &Report,
+    report: &PodReport,
     stored: &mut Option<ApiServerPod>,
 ) -> kube::Result<()> {
     let Some(stored) = stored else {
@@ -120,7 +120,7 @@ fn with_transition_times(status: &PodStatus, mirror: &Pod) -> PodStatus {
     status
 }
 
-fn new_mirror(report: &Report, node: &Node) -> Pod {
+fn new_mirror(report: &PodReport, node: &Node) -> Pod {
     let original = &report.pod.metadata;
     let mut annotations = original.annotations.clone().unwrap_or_default();
     annotations.insert(MIRROR_ANNOTATION.to_owned(), report.uid.to_string());

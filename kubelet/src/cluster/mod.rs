@@ -32,7 +32,7 @@ pub(crate) use self::node::NodeState;
 pub(crate) use self::objects::ApiObjects;
 use crate::report::ReportStore;
 use crate::sync::WatchExt;
-use crate::{Notice, PodEvent, Severity};
+use crate::{KubeletNotice, PodEvent, Severity};
 
 #[derive(Clone)]
 pub struct ClusterParts {
@@ -66,7 +66,7 @@ pub(crate) async fn run(
     cluster: Arc<Cluster>,
     state: NodeState,
     reports: Arc<ReportStore>,
-    notices: broadcast::Receiver<Notice>,
+    notices: broadcast::Receiver<KubeletNotice>,
     orphans_removed: CancellationToken,
     finish: CancellationToken,
 ) {
@@ -84,15 +84,15 @@ pub(crate) async fn run(
     }
 }
 
-async fn forward_events(mut notices: broadcast::Receiver<Notice>, recorder: &Recorder) {
+async fn forward_events(mut notices: broadcast::Receiver<KubeletNotice>, recorder: &Recorder) {
     loop {
         match notices.recv().await {
-            Ok(Notice::Event(event)) => {
+            Ok(KubeletNotice::Event(event)) => {
                 let PodEvent { uid, pod, field_path, severity, reason, message, .. } = PodEvent::clone(&event);
                 let about = InvolvedObject::Pod { name: pod, uid, field_path };
                 recorder.record(Event { about, warning: severity == Severity::Warning, reason, message });
             }
-            Ok(Notice::Pull { .. }) | Err(RecvError::Lagged(_)) => {}
+            Ok(KubeletNotice::Pull { .. }) | Err(RecvError::Lagged(_)) => {}
             Err(RecvError::Closed) => return,
         }
     }

@@ -13,11 +13,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::mirror;
 use super::status::{ApiServerPod, LatestReport, WriteRetry, debounced};
-use crate::{Report, Reports, Stage, api_pod};
+use crate::{PodReport, PodReports, Stage, api_pod};
 
 /// Runs one writer for each pod. Once `finish` is cancelled, it waits for their last writes and returns.
-pub(super) async fn sync(node_name: &str, mut reports: Reports, client: &Client, finish: &CancellationToken) {
-    let mut senders: BTreeMap<PodUid, watch::Sender<Arc<Report>>> = BTreeMap::new();
+pub(super) async fn sync(node_name: &str, mut reports: PodReports, client: &Client, finish: &CancellationToken) {
+    let mut senders: BTreeMap<PodUid, watch::Sender<Arc<PodReport>>> = BTreeMap::new();
     let mut writers = FuturesUnordered::new();
     loop {
         let report = tokio::select! {

@@ -11,17 +11,17 @@ use mesolet_pod::{PodExt, PodUid};
 use tokio::sync::watch;
 
 use super::patch;
-use crate::{Report, Stage};
+use crate::{PodReport, Stage};
 
 /// A pending pod changes many times in quick succession, so each change waits this long to be merged with the next.
 const MERGE_WINDOW: Duration = Duration::from_millis(400);
 
-pub(super) type LatestReport = watch::Receiver<Arc<Report>>;
+pub(super) type LatestReport = watch::Receiver<Arc<PodReport>>;
 
 /// The latest report, after waiting up to [`MERGE_WINDOW`] if the pod is still pending.
-pub(super) async fn debounced(latest: &mut LatestReport) -> Arc<Report> {
+pub(super) async fn debounced(latest: &mut LatestReport) -> Arc<PodReport> {
     let is_urgent =
-        |report: &Arc<Report>| report.stage >= Stage::Stopped || report.status.phase.as_deref() != Some("Pending");
+        |report: &Arc<PodReport>| report.stage >= Stage::Stopped || report.status.phase.as_deref() != Some("Pending");
     _ = tokio::time::timeout(MERGE_WINDOW, latest.wait_for(is_urgent)).await;
     latest.borrow_and_update().clone()
 }
@@ -78,7 +78,7 @@ impl Default for WriteRetry {
 
 impl WriteRetry {
     /// Returns the value of a success. After a failure, waits for the backoff and returns `None`.
-    pub(super) async fn check<T>(&mut self, report: &Report, action: &str, result: kube::Result<T>) -> Option<T> {
+    pub(super) async fn check<T>(&mut self, report: &PodReport, action: &str, result: kube::Result<T>) -> Option<T> {
         let error = match result {
             Ok(value) => {
                 *self = Self::default();

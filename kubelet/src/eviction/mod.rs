@@ -32,7 +32,7 @@ use crate::pod_error::PodError;
 use crate::report::ReportStore;
 use crate::stats::{self, DiskQuery};
 use crate::sync::{WatchExt, lock};
-use crate::{MachineInfo, Report, Stage, cgroups, trash};
+use crate::{MachineInfo, PodReport, Stage, cgroups, trash};
 
 /// How long after its grace period an evicted pod may take to release its resources, before the next is evicted anyway.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -125,7 +125,7 @@ impl Evictor {
     /// Evicts a pod for the first shortage that has a victim. Returns false if none has.
     async fn evict_one(&self, shortages: &[Shortage]) -> bool {
         for shortage in shortages {
-            let measure = |report: Arc<Report>| async move {
+            let measure = |report: Arc<PodReport>| async move {
                 (report.clone(), self.signals.read_pod(&report, shortage.signal).await)
             };
             let pods: Vec<_> =
@@ -173,7 +173,7 @@ impl Evictor {
         }
     }
 
-    fn running(&self) -> Vec<Arc<Report>> {
+    fn running(&self) -> Vec<Arc<PodReport>> {
         self.reports.all().into_iter().filter(|report| report.stage == Stage::Running).collect()
     }
 }

@@ -9,7 +9,7 @@ use mesolet_config::Signal;
 use mesolet_pod::Bytes;
 
 use super::pressure::Readings;
-use crate::Report;
+use crate::PodReport;
 use crate::cgroups::{PodTree, Usage};
 use crate::machine::HostMemory;
 use crate::stats::{self, Availability, DiskQuery, DiskStats, PodUsage};
@@ -43,7 +43,7 @@ impl SignalReader {
         all.into_iter().filter_map(|(signal, reading)| Some((signal, reading.filter(|it| it.capacity > 0)?))).collect()
     }
 
-    pub(super) async fn read_pod(&self, report: &Report, signal: Signal) -> PodUsage {
+    pub(super) async fn read_pod(&self, report: &PodReport, signal: Signal) -> PodUsage {
         let device = |dir: &Path| fs::metadata(dir).ok().map(|dir| dir.dev());
         let same_disk = || self.image_dir.as_deref().and_then(device) == device(&self.root_dir);
         let query = match signal {
@@ -58,7 +58,7 @@ impl SignalReader {
         self.disk.measure(report, query).await
     }
 
-    fn read_cgroup(&self, report: &Report, amount: fn(Usage) -> u64) -> PodUsage {
+    fn read_cgroup(&self, report: &PodReport, amount: fn(Usage) -> u64) -> PodUsage {
         let cgroup = self.cgroups.pod(&report.uid, &report.pod);
         let containers =
             report.container_ids().filter_map(|(name, id)| Some((name, amount(cgroup.container(&id.0)?.usage()?))));

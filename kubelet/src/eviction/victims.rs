@@ -13,7 +13,7 @@ use mesolet_pod::{Bytes, PodExt, PodUid, Quantity};
 use super::pressure::Shortage;
 use super::priority::{is_critical, priority};
 use super::thresholds::Signal;
-use crate::Report;
+use crate::PodReport;
 use crate::stats::{PodUsage, disk_volumes};
 
 const IMMEDIATE: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub(crate) struct Eviction {
 }
 
 /// A running pod, and its use of the resource that is short.
-type Candidate = (Arc<Report>, PodUsage);
+type Candidate = (Arc<PodReport>, PodUsage);
 
 /// Pods that exceed their request go first; among them, those of lower priority; and then those with the largest
 /// excess.
@@ -71,7 +71,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
 }
 
 /// Evicts the pod if it uses more disk than one of its own limits allows.
-pub(super) fn for_own_limit(report: &Report, usage: &PodUsage) -> Option<Eviction> {
+pub(super) fn for_own_limit(report: &PodReport, usage: &PodUsage) -> Option<Eviction> {
     let pod = &report.pod;
     let exceeded = |limit: Option<Quantity>, used: Option<&u64>| {
         limit.filter(|limit| !limit.is_zero() && used.is_some_and(|used| *used > limit.whole()))
@@ -106,7 +106,7 @@ mod tests {
 
     fn candidate(uid: &str, spec: Value, mebibytes: u64) -> Candidate {
         let (pod, total) = (Arc::new(serde_json::from_value(json!({"spec": spec})).unwrap()), mebibytes << 20);
-        let report = Report { pod, ..testing::report(uid, Stage::Running) };
+        let report = PodReport { pod, ..testing::report(uid, Stage::Running) };
         (Arc::new(report), PodUsage { total, containers: [("main".to_owned(), total)].into(), ..PodUsage::default() })
     }
 

@@ -13,7 +13,7 @@ use mesolet_runtime::{ContainerId, Runtime};
 use super::Trigger;
 use crate::labels::{self, ContainerLabels};
 use crate::pod_error::Reason;
-use crate::{ContainerLog, Node, Report, Stage, logs};
+use crate::{ContainerLog, Node, PodReport, Stage, logs};
 
 /// One run of a container of a known pod.
 #[derive(Clone, Debug)]
@@ -32,12 +32,12 @@ struct Run {
 pub(super) async fn collect(
     node: &Node,
     runtime: &dyn Runtime,
-    mut reports: Vec<Arc<Report>>,
+    mut reports: Vec<Arc<PodReport>>,
     trigger: Trigger,
     config: &GcConfig,
 ) -> mesolet_runtime::Result<()> {
     // A node with no dead container need not call the runtime.
-    let has_dead = |report: &Report| report.logs.iter().any(|log| log.attempt > 0 || log.ended);
+    let has_dead = |report: &PodReport| report.logs.iter().any(|log| log.attempt > 0 || log.ended);
     reports.retain(|report| report.removal.is_none() && (has_dead(report) || is_evicted(report)));
     if reports.is_empty() {
         return Ok(());
@@ -71,7 +71,7 @@ pub(super) async fn collect(
     result
 }
 
-fn is_evicted(report: &Report) -> bool {
+fn is_evicted(report: &PodReport) -> bool {
     report.stage == Stage::Reclaimed && report.status.reason.as_deref() == Some(Reason::Evicted.as_str())
 }
 

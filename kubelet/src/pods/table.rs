@@ -15,7 +15,7 @@ use mesolet_podsource::{Removal, Source};
 use crate::admission::{Admission, Admitter, Occupants};
 use crate::orphans::{FoundPod, FoundPods};
 use crate::worker::{EarlySandbox, Message};
-use crate::{Crashes, Report, Stage, api_pod};
+use crate::{Crashes, PodReport, Stage, api_pod};
 
 #[derive(Debug)]
 pub(super) enum Action {
@@ -148,7 +148,7 @@ impl PodTable {
     }
 
     /// Returns whether the pod has just released its resources, or its place in the queue.
-    pub(super) fn handle_report(&mut self, report: &Report) -> bool {
+    pub(super) fn handle_report(&mut self, report: &PodReport) -> bool {
         let Some(State::Active(active)) = self.pods.get_mut(&report.uid) else { return false };
         // The last report of a removed pod may arrive after its UID has a new worker.
         if report.removal.is_some() && active.removal_grace.is_none() {

@@ -19,7 +19,7 @@ use super::error::RequestError;
 use super::lookup;
 use super::state::ServerState;
 use crate::logs::{self, Record};
-use crate::{ContainerLog, Report, Reports, Stage};
+use crate::{ContainerLog, PodReport, PodReports, Stage};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum LogsError {
@@ -185,13 +185,13 @@ pub(super) async fn get(
 
 /// Cancels `ended` when the container's run ends. It never returns, so that the reader continues to the end of the log.
 async fn cancel_at_end(
-    mut reports: Reports,
+    mut reports: PodReports,
     state: Arc<ServerState>,
     uid: PodUid,
     log: ContainerLog,
     ended: CancellationToken,
 ) {
-    let is_open = |report: &Report| report.stage < Stage::Gone && report.logs.contains(&log);
+    let is_open = |report: &PodReport| report.stage < Stage::Gone && report.logs.contains(&log);
     // If the pod was removed before the subscription began, no report on it would ever come.
     if state.reports.all().iter().any(|report| report.uid == uid) {
         loop {

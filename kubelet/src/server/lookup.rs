@@ -7,10 +7,10 @@ use mesolet_pod::{PodExt, PodName};
 
 use super::error::RequestError;
 use super::state::ServerState;
-use crate::Report;
+use crate::PodReport;
 
 /// While a pod is being replaced by another with the same name, this returns the new one.
-pub(super) fn pod(state: &ServerState, namespace: &str, name: &str) -> Result<Arc<Report>, RequestError> {
+pub(super) fn pod(state: &ServerState, namespace: &str, name: &str) -> Result<Arc<PodReport>, RequestError> {
     let wanted = PodName { namespace: namespace.to_owned(), name: name.to_owned() };
     let named = state.reports.all().into_iter().filter(|report| report.pod.full_name() == wanted);
     let found = named.min_by_key(|report| (report.removal.is_some(), report.stage));
@@ -19,7 +19,7 @@ pub(super) fn pod(state: &ServerState, namespace: &str, name: &str) -> Result<Ar
 
 /// `None` if the pod has the container but no status for it yet.
 pub(super) fn container_status<'a>(
-    report: &'a Report,
+    report: &'a PodReport,
     name: &str,
 ) -> Result<Option<&'a ContainerStatus>, RequestError> {
     let mut ephemeral = report.pod.pod_spec().ephemeral_containers.iter().flatten();

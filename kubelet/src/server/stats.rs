@@ -16,7 +16,7 @@ use super::state::ServerState;
 use crate::cgroups::Usage;
 use crate::machine::HostMemory;
 use crate::stats::DiskQuery;
-use crate::{Report, Stage};
+use crate::{PodReport, Stage};
 
 /// Measuring disks walks every file, so it is done no more often than this.
 const DISK_CACHE_TTL: Duration = Duration::from_secs(60);
@@ -44,7 +44,7 @@ pub(super) struct CgroupStats {
 }
 
 pub(super) struct PodStats {
-    pub(super) report: Arc<Report>,
+    pub(super) report: Arc<PodReport>,
     pub(super) cgroup: CgroupStats,
     pub(super) network: Vec<InterfaceStats>,
     /// Only the running containers.
@@ -99,17 +99,18 @@ impl StatsProvider {
             stat.lines().find_map(|line| Timestamp::from_second(line.strip_prefix("btime ")?.parse().ok()?).ok());
         let all_pods = self.state.cgroups.all_pods();
         let all_pods = all_pods.usage().map(|usage| CgroupStats { usage, id: all_pods.id() });
-        let read_pod = |report: &Arc<Report>| crash::sync_scope(report.uid.as_str(), || self.read_pod(report.clone()));
+        let read_pod =
+            |report: &Arc<PodReport>| crash::sync_scope(report.uid.as_str(), || self.read_pod(report.clone()));
         let pods = self.active_pods().iter().filter_map(read_pod).collect();
         let (node, network) = (node_usage(&stat), interfaces("self"));
         NodeStats { time, node, booted: booted.unwrap_or_default(), network, all_pods, pods }
     }
 
-    fn active_pods(&self) -> Vec<Arc<Report>> {
+    fn active_pods(&self) -> Vec<Arc<PodReport>> {
         self.state.reports.all().into_iter().filter(|report| report.stage < Stage::Stopped).collect()
     }
 
-    fn read_pod(&self, report: Arc<Report>) -> Option<PodStats> {
+    fn read_pod(&self, report: Arc<PodReport>) -> Option<PodStats> {
         let cgroup = self.state.cgroups.pod(&report.uid, &report.pod);
         let containers = report.container_statuses().filter_map(|status| {
             let started = status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0;
@@ -139,7 +140,7 @@ impl StatsProvider {
     }
 }
 
-async fn pod_disk(state: Arc<ServerState>, report: Arc<Report>) -> (PodUid, PodDiskUsage) {
+async fn pod_disk(state: Arc<ServerState>, report: Arc<PodReport>) -> (PodUid, PodDiskUsage) {
     let files = state.disk.measure(&report, DiskQuery { files: true, layers: false, inodes: false }).await;
     let layers = state.disk.measure(&report, DiskQuery { files: false, layers: true, inodes: false }).await;
     (report.uid.clone(), PodDiskUsage { layers: layers.containers, logs: files.containers, volumes: files.volumes })

@@ -10,7 +10,7 @@ use mesolet_pod::{PodExt, Quantity};
 use mesolet_runtime::Runtime;
 
 use super::background::{Measurements, PodKey};
-use crate::{Node, Report, logs};
+use crate::{Node, PodReport, logs};
 
 /// The termination logs are measured like a volume, under a name that no volume can have.
 const TERMINATION_LOGS: &str = ".termination-logs";
@@ -48,7 +48,7 @@ impl DiskStats {
     }
 
     /// Takes a few seconds at most. A pod whose files take longer to count may use more than this returns.
-    pub(crate) async fn measure(&self, report: &Report, query: DiskQuery) -> PodUsage {
+    pub(crate) async fn measure(&self, report: &PodReport, query: DiskQuery) -> PodUsage {
         let mut usage = PodUsage::default();
         if query.files {
             let pod_dir = self.node.pod_dir(&report.uid);
@@ -78,7 +78,7 @@ impl DiskStats {
     }
 
     /// Forgets all other pods, and cancels their measurements.
-    pub(crate) fn retain(&self, pods: &[Arc<Report>]) {
+    pub(crate) fn retain(&self, pods: &[Arc<PodReport>]) {
         self.measurements.retain(|pod| pods.iter().any(|report| key(report) == *pod));
     }
 }
@@ -92,6 +92,6 @@ pub(crate) fn disk_volumes(pod: &Pod) -> impl Iterator<Item = (&str, Option<Quan
     })
 }
 
-fn key(report: &Report) -> PodKey {
+fn key(report: &PodReport) -> PodKey {
     (report.uid.clone(), report.status.start_time.as_ref().map(|time| time.0))
 }

@@ -39,7 +39,7 @@ pub(crate) use self::early_sandbox::EarlySandbox;
 pub(crate) use self::mailbox::{Mailbox, Message};
 use crate::plan::{Action, Input, Operation, Planner, PlannerConfig, RuntimeId};
 use crate::sync::WatchExt;
-use crate::{ContainerLog, Report, Stage, probes};
+use crate::{ContainerLog, PodReport, Stage, probes};
 
 const CHECKPOINT_RETRY: Duration = Duration::from_secs(2);
 
@@ -232,7 +232,7 @@ impl Worker {
             path: context.log_path(container, attempt),
             ended,
         };
-        context.deps.reports.publish(Report {
+        context.deps.reports.publish(PodReport {
             uid: context.bundle.uid().clone(),
             pod: context.bundle.pod().clone(),
             source: context.source,

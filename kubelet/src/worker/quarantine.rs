@@ -10,7 +10,7 @@ use mesolet_podsource::Source;
 use super::context::Dependencies;
 use super::mailbox::Mailbox;
 use crate::cleanup::PodRemover;
-use crate::{Report, Stage, api_pod};
+use crate::{PodReport, Stage, api_pod};
 
 const REASON: &str = "KubeletCrashed";
 const MAX_GRACE: Duration = Duration::from_secs(30);
@@ -32,7 +32,7 @@ pub(crate) async fn run(
         bundle = unread.update.unwrap_or(bundle);
         let stage = if unread.removal.is_some() { Stage::Gone } else { Stage::Reclaimed };
         let (uid, pod, status) = (uid.clone(), bundle.pod().clone(), final_status(bundle.pod(), message));
-        deps.reports.publish(Report { uid, pod, source, status, stage, removal: unread.removal, logs: Vec::new() });
+        deps.reports.publish(PodReport { uid, pod, source, status, stage, removal: unread.removal, logs: Vec::new() });
         if stage == Stage::Gone {
             return;
         }

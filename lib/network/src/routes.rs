@@ -117,10 +117,7 @@ mod tests {
     /// Runs in a new network namespace, whose one link has the addresses 10.0.0.1/24 and fd00::1/64.
     fn in_namespace(test: impl Future<Output = ()> + Send + 'static) {
         let run = || {
-            if unshare(CloneFlags::CLONE_NEWNET).is_err() {
-                assert!(!nix::unistd::geteuid().is_root());
-                return eprintln!("skipped: a network namespace needs root");
-            }
+            unshare(CloneFlags::CLONE_NEWNET).expect("a network namespace needs root");
             ip("link set lo up");
             ip("link add e up type bridge");
             ip("addr add 10.0.0.1/24 dev e");
@@ -131,7 +128,7 @@ mod tests {
     }
 
     #[test]
-    fn each_reachable_peer_on_another_machine_gets_a_route() {
+    fn as_root_each_reachable_peer_on_another_machine_gets_a_route() {
         in_namespace(async {
             let mut routes = Routes::new(1);
             let (own, unreachable) = (("10.1.1.0/24", "10.0.0.1"), ("10.1.0.0/24", "192.168.0.1"));
@@ -142,7 +139,7 @@ mod tests {
     }
 
     #[test]
-    fn a_new_process_replaces_and_removes_its_owners_routes_and_no_others() {
+    fn as_root_a_new_process_replaces_and_removes_its_owners_routes_and_no_others() {
         in_namespace(async {
             Routes::new(2).sync(&peers(&[("10.9.0.0/24", "10.0.0.9")])).await;
             Routes::new(1).sync(&peers(&[("10.1.2.0/24", "10.0.0.2"), ("fd01::/64", "fd00::2")])).await;
@@ -154,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn an_operators_route_to_the_same_pods_wins_and_stays() {
+    fn as_root_an_operators_route_to_the_same_pods_wins_and_stays() {
         in_namespace(async {
             ip("route add 10.1.2.0/24 via 10.0.0.99");
             let mut routes = Routes::new(1);

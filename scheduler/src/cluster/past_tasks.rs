@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Progress, TaskId};
+use mesolet_contract::{StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::master::call::Type::GetTasks;
@@ -24,7 +24,7 @@ impl PastTask {
     fn of(task: Task) -> Option<Self> {
         let message = task.statuses.last().map(|status| status.message().to_owned()).unwrap_or_default();
         let end = task.state().is_terminal().then(|| (task.state(), message));
-        let id = task.task_id.as_str().parse().ok().filter(|_| Progress::has_begun(&task))?;
+        let id = task.task_id.as_str().parse().ok().filter(|_| StatusUpdate::may_have_run(&task))?;
         Some(Self { task: id, agent: task.agent_id, end })
     }
 }
@@ -53,22 +53,22 @@ pub(super) async fn list(master: MasterClient, framework: String) -> Vec<PastTas
 
 #[cfg(test)]
 mod tests {
-    use mesolet_contract::Summary;
+    use mesolet_contract::StatusSummary;
 
     use super::*;
 
     #[test]
     fn a_task_that_failed_counts_only_if_its_pod_had_reached_the_kubelet() {
-        let counts = |states: &[TaskState], summary: Option<Summary>| {
+        let counts = |states: &[TaskState], summary: Option<StatusSummary>| {
             let task_id = mesolet_proto::v1::TaskId::new("n.p.u.00000001.v1");
             let status = |state: &TaskState| {
-                Progress { summary: summary.clone(), ..Progress::new(*state, "") }.to_status(task_id.clone())
+                StatusUpdate { summary: summary.clone(), ..StatusUpdate::new(*state, "") }.to_status(task_id.clone())
             };
             let (statuses, state) = (states.iter().map(status).collect(), TaskState::TaskFailed.into());
             PastTask::of(Task { task_id, statuses, state, ..Task::default() }).is_some()
         };
         assert!(!counts(&[TaskState::TaskStarting, TaskState::TaskFailed], None));
         assert!(counts(&[TaskState::TaskRunning, TaskState::TaskFailed], None));
-        assert!(counts(&[TaskState::TaskFailed], Some(Summary::default())));
+        assert!(counts(&[TaskState::TaskFailed], Some(StatusSummary::default())));
     }
 }

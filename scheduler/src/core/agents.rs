@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use mesolet_contract::{fetch_refusal, sweep};
+use mesolet_contract::{fetch_check_failure, sweep};
 use mesolet_placement::{ATTRIBUTE_PREFIX, Node, REGION, UnschedulableReason, ZONE};
 use mesolet_pod::standard_node_labels;
 use mesolet_proto::resources::Resources;
@@ -39,7 +39,7 @@ pub(super) struct Agent {
     /// Since a pod last ran there.
     pub(super) failed_launches: u32,
     /// Why the agent did not run the last executor that it fetched.
-    fetch_refusal: Option<&'static str>,
+    fetch_check_failure: Option<&'static str>,
     /// The fetcher's cache may hold a bad download.
     bypass_fetcher_cache: bool,
 }
@@ -129,7 +129,7 @@ impl Agent {
     /// Mesos says of a task only that its executor terminated, and sends the exit status afterwards. So the cause is
     /// known from the second failure in a row.
     pub(super) fn previous_fetch_refusal(&self) -> Option<&'static str> {
-        self.fetch_refusal.filter(|_| self.failed_launches > 1)
+        self.fetch_check_failure.filter(|_| self.failed_launches > 1)
     }
 }
 
@@ -285,9 +285,9 @@ impl AgentRegistry {
     ) -> Option<&'static str> {
         let agent = self.agents.get_mut(id)?;
         agent.executor.take_if(|known| known.id == *executor);
-        agent.fetch_refusal = wait_status.and_then(fetch_refusal);
-        agent.bypass_fetcher_cache |= agent.fetch_refusal.is_some();
-        agent.fetch_refusal
+        agent.fetch_check_failure = wait_status.and_then(fetch_check_failure);
+        agent.bypass_fetcher_cache |= agent.fetch_check_failure.is_some();
+        agent.fetch_check_failure
     }
 
     /// If the sweeper still runs, the next offer names it.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use mesolet_contract::{Progress, Summary, TaskId};
+use mesolet_contract::{StatusSummary, StatusUpdate, TaskId};
 use mesolet_placement::{Explanation, Node, VolumeBinding};
 use mesolet_pod::requests::HostPort;
 use mesolet_pod::{PodName, PodUid};
@@ -41,7 +41,7 @@ pub(crate) enum Notice {
     /// The caller must write these. Their pod is launched once its claims are bound.
     BindVolumes(Vec<VolumeBinding>),
     Launched(Launch, Box<LaunchDetails>),
-    Progress(TaskId, Box<Progress>),
+    StatusUpdate(TaskId, Box<StatusUpdate>),
     /// A task ended before any of its pod ran. The pod will be placed again.
     LaunchFailed {
         task: TaskId,
@@ -93,7 +93,7 @@ pub(crate) struct Termination {
     pub(crate) state: TaskState,
     pub(crate) message: String,
     /// Present if the executor saw the pod end.
-    pub(crate) summary: Option<Summary>,
+    pub(crate) summary: Option<StatusSummary>,
 }
 
 /// How an executor compares with this scheduler's program and settings.

@@ -1,7 +1,7 @@
 //! What a pod takes from an offer: scalars, host ports, and the share of a new executor, under the roles that it may use.
 
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_contract::{BadOfferPort, Demand, OfferedPorts};
+use mesolet_contract::{BadOfferPort, OfferedPorts, TaskRequests};
 use mesolet_placement::{ResourceAmount, UnschedulableReason, Utilization};
 use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
 use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
@@ -101,7 +101,7 @@ impl ResourceRequest {
             }
         }
         let scalar = |name: &str, pod, executor| ScalarRequest { name: name.to_owned(), pod, executor };
-        let Demand { cpus, mem, .. } = Demand::of(pod, policy.default_requests);
+        let TaskRequests { cpus, mem, .. } = TaskRequests::of(pod, policy.default_requests);
         let mut scalars = vec![
             scalar(CPUS, Scalar::from_milli(cpus.0), Scalar::from_milli(policy.executor_cpus.0)),
             scalar(MEM, Scalar::from_whole(mem.0), Scalar::from_whole(policy.executor_mem.0)),

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Origin, Program, Release, Request, Secrets, Standing, UpgradeState};
+use mesolet_contract::{Origin, Program, Release, Request, Secrets, UpgradeState, UpgradeStatus};
 use mesolet_daemon::Backoff;
 use mesolet_proto::v1::{AgentId, ExecutorId};
 
@@ -164,7 +164,7 @@ impl RolloutController {
     }
 
     /// Takes an executor's answer to this scheduler's query.
-    pub(super) fn handle_answer(&mut self, now: Instant, agent: &AgentId, answer: &Standing, out: &mut Outbox) {
+    pub(super) fn handle_answer(&mut self, now: Instant, agent: &AgentId, answer: &UpgradeStatus, out: &mut Outbox) {
         let Some(upgrade) = self.executors.get_mut(agent) else { return };
         upgrade.last_contact = now;
         upgrade.program = Some((truncate(&answer.version), truncate(&answer.sha256)));
@@ -254,6 +254,6 @@ fn release(policy: &RolloutPolicy, wanted: &LaunchConfig) -> Release {
         sha256: policy.sha256.clone(),
         args: wanted.executor.args.clone(),
         settings: wanted.settings.clone(),
-        patience_seconds: policy.timeout.as_secs(),
+        timeout_seconds: policy.timeout.as_secs(),
     }
 }

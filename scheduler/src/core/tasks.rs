@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Answer, Progress, Request, Secrets, TaskId};
+use mesolet_contract::{ExecutorResponse, Request, Secrets, StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodUid;
 use mesolet_pod::requests::HostPort;
@@ -37,7 +37,7 @@ pub(super) struct Task {
     pub(super) launch: Launch,
     pub(super) state: TaskState,
     /// The executor's latest status.
-    pub(super) progress: Option<Progress>,
+    pub(super) progress: Option<StatusUpdate>,
     /// The pod is the API server's, and may be bound to this task once it has started.
     pub(super) from_api: bool,
     /// The offers that it was launched on, until Mesos has answered.
@@ -66,10 +66,10 @@ pub(super) enum TaskChange {
         kubelet_started: bool,
     },
     /// The task has ended, and none of its pod has run.
-    LaunchFailed(Progress),
+    LaunchFailed(StatusUpdate),
     /// `refused` says that the executor turned the pod down.
     Ended {
-        last: Progress,
+        last: StatusUpdate,
         refused: bool,
     },
 }
@@ -103,7 +103,7 @@ impl Task {
     }
 
     /// Whether this terminal status proves that none of the pod has run. The loss of an agent proves nothing.
-    fn never_ran(&self, status: &TaskStatus, last: &Progress) -> bool {
+    fn never_ran(&self, status: &TaskStatus, last: &StatusUpdate) -> bool {
         use TaskState::{TaskDropped, TaskError, TaskFailed, TaskGone, TaskKilled};
         if self.from_api && self.launch.started {
             false
@@ -115,7 +115,7 @@ impl Task {
     }
 
     /// Whether the task has failed before the kubelet reported on its pod.
-    fn was_refused(&self, last: &Progress) -> bool {
+    fn was_refused(&self, last: &StatusUpdate) -> bool {
         let had_summary = self.progress.as_ref().map_or(self.launch.started, |progress| progress.summary.is_some());
         last.state == TaskState::TaskFailed && last.summary.is_none() && !had_summary
     }
@@ -224,7 +224,7 @@ impl TaskTable {
         now: Instant,
         id: &TaskId,
         status: &TaskStatus,
-        progress: Progress,
+        progress: StatusUpdate,
         out: &mut Outbox,
     ) -> TaskChange {
         use TaskState::{TaskFailed, TaskFinished, TaskGone, TaskKilled, TaskRunning, TaskStaging};
@@ -250,7 +250,7 @@ impl TaskTable {
             return TaskChange::None;
         }
         if let Some(ended) = task.master_state.filter(|_| from_master && (out_of_contact || state.is_terminal())) {
-            return TaskChange::Ended { last: Progress::new(ended, "its last status was lost"), refused: false };
+            return TaskChange::Ended { last: StatusUpdate::new(ended, "its last status was lost"), refused: false };
         }
         if state.is_terminal() && task.never_ran(status, &progress) {
             return TaskChange::LaunchFailed(progress);
@@ -266,7 +266,7 @@ impl TaskTable {
             task.progress = Some(progress.clone());
         }
         if !from_master || newly_started || state != previous {
-            out.notify(Notice::Progress(id.clone(), Box::new(progress)));
+            out.notify(Notice::StatusUpdate(id.clone(), Box::new(progress)));
         }
         self.reconciler.confirm(now, id, out);
         if !out_of_contact {
@@ -362,11 +362,11 @@ impl TaskTable {
     }
 
     /// The sender of a message is not authenticated, so an answer counts only for the tasks on the agent that it came from.
-    pub(super) fn handle_update_answer(&mut self, agent: &AgentId, answer: &Answer, out: &mut Outbox) {
+    pub(super) fn handle_update_answer(&mut self, agent: &AgentId, answer: &ExecutorResponse, out: &mut Outbox) {
         for id in self.by_agent.get(agent).into_iter().flat_map(BTreeMap::keys) {
             if let Some(task) = self.tasks.get_mut(id)
                 && task.update.take_if(|(request, _)| answer.settles(request)).is_some()
-                && let Answer::Updated { refusal: Some(refusal), .. } = answer
+                && let ExecutorResponse::Updated { refusal: Some(refusal), .. } = answer
             {
                 out.notify(Notice::UpdateRefused(id.clone(), refusal.clone()));
             }

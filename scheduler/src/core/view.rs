@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_contract::{Summary, TaskId};
+use mesolet_contract::{StatusSummary, TaskId};
 use mesolet_placement::{Explanation, Node};
 use mesolet_pod::{Mebibytes, Millicpus, PodExt, PodName, PodUid};
 use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
@@ -63,7 +63,7 @@ pub(crate) struct TaskView {
     ip: Option<IpAddr>,
     message: Option<String>,
     /// Absent after the scheduler's restart, until the pod's status next changes.
-    summary: Option<Summary>,
+    summary: Option<StatusSummary>,
 }
 
 /// An agent's resources and executor, for `mesolet status` and the dashboard.

@@ -192,7 +192,7 @@ impl ManifestController {
             }
             Notice::Launched(new, _) => self.update_launch(new.task.uid(), |launch| *launch = Some(new.clone())),
             Notice::LaunchFailed { task, .. } => self.update_launch(task.uid(), |launch| *launch = None),
-            Notice::Progress(task, _) if self.core.has_started(task) => {
+            Notice::StatusUpdate(task, _) if self.core.has_started(task) => {
                 self.update_launch(task.uid(), |launch| launch.iter_mut().for_each(|launch| launch.started = true));
             }
             Notice::Ended(uid, termination) => self.handle_pod_ended(now, uid, termination),

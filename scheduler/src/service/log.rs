@@ -26,7 +26,7 @@ impl Log {
             Notice::Launched(launch, placed) => {
                 info!(task = %launch.task, "launched on {} with {}", placed.node, placed.taken)
             }
-            Notice::Progress(task, progress) => {
+            Notice::StatusUpdate(task, progress) => {
                 info!(%task, healthy = progress.healthy, "{} {}", progress.state.as_str_name(), printable(&progress.message));
             }
             Notice::LaunchFailed { task, message, .. } => {

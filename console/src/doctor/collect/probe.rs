@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use mesolet_contract::{ExecutorSpec, Program, fetch_refusal, sandbox_path};
+use mesolet_contract::{ExecutorSpec, Program, fetch_check_failure, sandbox_path};
 use mesolet_proto::client::{AgentClient, ClientEvent, SchedulerClient, Settings};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{CPUS, MEM, Resources, Scalar};
@@ -166,7 +166,7 @@ impl ProbeFramework<'_> {
 
 fn failure(status: &TaskStatus) -> String {
     let code = status.command_exit_code();
-    code.and_then(|code| fetch_refusal(i32::from(code) << 8)).unwrap_or(status.message()).to_owned()
+    code.and_then(|code| fetch_check_failure(i32::from(code) << 8)).unwrap_or(status.message()).to_owned()
 }
 
 /// Mesos's command executor has the task's ID, and may write lines of its own to the same file.

@@ -135,7 +135,7 @@ impl TaskPods {
         if pod.envelope.bound_by_api {
             return Err(Rejection::OwnedByApiServer);
         }
-        redactor.learn(bundle.referenced_objects());
+        redactor.add_secrets(bundle.referenced_objects());
         check(id, &bundle, false, redactor)?;
         let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ..pod.clone() };
         let update = self.source.update(&revised.for_kubelet())?;
@@ -392,7 +392,7 @@ fn span(id: &TaskId, pod: &SavedPod) -> tracing::Span {
 }
 
 fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {
-    let mut redactor = if pod.envelope.bound_by_api { Redactor::blind() } else { Redactor::default() };
-    redactor.learn(pod.envelope.bundle.referenced_objects());
+    let mut redactor = if pod.envelope.bound_by_api { Redactor::secrets_unknown() } else { Redactor::default() };
+    redactor.add_secrets(pod.envelope.bundle.referenced_objects());
     (pod, redactor)
 }

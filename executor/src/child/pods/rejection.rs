@@ -46,6 +46,6 @@ pub(super) fn check(id: &TaskId, bundle: &PodBundle, from_api: bool, redactor: &
         return Ok(());
     }
     validate(bundle.pod()).and_then(|()| validate_referenced_objects(bundle.referenced_objects())).map_err(|problems| {
-        Rejection::InvalidPod { redacted: redactor.clean(&format!("the pod is not valid: {problems}")) }
+        Rejection::InvalidPod { redacted: redactor.redact(&format!("the pod is not valid: {problems}")) }
     })
 }

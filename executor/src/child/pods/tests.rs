@@ -134,7 +134,7 @@ fn a_deletion_reaches_the_kubelet_once_and_later_versions_only_shorten_its_grace
 fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
     let mut node = Node::launched();
     node.watch_update(Update::Upsert(version(bound_to(TASK), "Running")));
-    let finished = mesolet_contract::Progress::new(mesolet_proto::v1::TaskState::TaskFinished, "");
+    let finished = mesolet_contract::StatusUpdate::new(mesolet_proto::v1::TaskState::TaskFinished, "");
     node.apply(Event::Report(PodUid::new("u").unwrap(), mesolet_kubelet::Stage::Reclaimed, finished));
     assert_eq!(node.watch_update(Update::Upsert(version(bound_to(TASK), "Succeeded"))), ["upsert"]);
     assert_eq!(node.watch_update(Update::Snapshot(vec![])), ["remove in 2s"]);

@@ -15,7 +15,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use futures::channel::mpsc::{UnboundedSender, unbounded};
 use futures::{Stream, StreamExt, stream};
-use mesolet_contract::{Answer, ExecutorSpec, Program, Progress, Request, Standing, UpgradeState};
+use mesolet_contract::{ExecutorResponse, ExecutorSpec, Program, Request, StatusUpdate, UpgradeState, UpgradeStatus};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::{GetAgents, GetExecutors, get_agents, get_executors};
 use mesolet_proto::v1::scheduler::{Call, Event, call, event};
@@ -186,16 +186,24 @@ impl Master {
 
     fn report(&self, agent: AgentId, task: TaskId, state: TaskState) {
         let (agent_id, uuid, source) = (Some(agent), Some(vec![state as u8]), Some(Source::Executor.into()));
-        let status = TaskStatus { agent_id, uuid, source, ..Progress::new(state, "").to_status(task) };
+        let status = TaskStatus { agent_id, uuid, source, ..StatusUpdate::new(state, "").to_status(task) };
         self.send_event(event::Type::Update, Event { update: Some(event::Update { status }), ..<_>::default() });
     }
 
     fn answer(&self, call::Message { agent_id, executor_id, data }: call::Message) {
         let answer = match Request::decode(&data).unwrap() {
-            Request::Configure(settings) => Answer::Configured { generation: settings.generation, refusal: None },
+            Request::Configure(settings) => {
+                ExecutorResponse::Configured { generation: settings.generation, refusal: None }
+            }
             Request::Upgrade { release, .. } => {
                 let (generation, (version, sha256, detail)) = (release.settings.generation, Default::default());
-                Answer::Standing(Standing { generation, version, sha256, state: UpgradeState::Current, detail })
+                ExecutorResponse::UpgradeStatus(UpgradeStatus {
+                    generation,
+                    version,
+                    sha256,
+                    state: UpgradeState::Current,
+                    detail,
+                })
             }
             Request::Update { .. } => return,
         };

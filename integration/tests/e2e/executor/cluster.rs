@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::TcpStream;
 
-use mesolet_contract::identity::{Enrolment, Purpose};
+use mesolet_contract::identity::{CertificatePurpose, CertificateRequests};
 use mesolet_integration::{ControlPlane, Machine, Mesos, NODE_IP, Process, Runtime, Signal, http, pod, wait_for};
 use mesolet_proto::v1::executor::{Call, call};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
@@ -104,8 +104,9 @@ impl Fixture<'_> {
             params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
             params.distinguished_name.push(DnType::CommonName, format!("system:node:{node}"));
             let request = params.serialize_request(&KeyPair::generate().unwrap()).unwrap().pem().unwrap();
-            let mut message =
-                json!(Call::from(call::Message { data: Enrolment([(Purpose::Client, request)].into()).encode() }));
+            let mut message = json!(Call::from(call::Message {
+                data: CertificateRequests([(CertificatePurpose::Client, request)].into()).encode()
+            }));
             ["framework_id", "executor_id"].into_iter().for_each(|id| message[id] = task[id].clone());
             let headers = [("Content-Type", "application/json")];
             let reply =

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use mesolet_contract::output::{self, Entry, Reader};
 use mesolet_contract::{
-    Answer, ExecutorSpec, KubeletSettings, Origin, Program, Progress, Release, Request, Secrets, TaskId, digest,
-    task_info,
+    ExecutorResponse, ExecutorSpec, KubeletSettings, Origin, Program, Release, Request, Secrets, StatusUpdate, TaskId,
+    digest, task_info,
 };
 use mesolet_integration::{Machine, Mesos, wait_for};
 use mesolet_proto::client::{Auth, ClientEvent, SchedulerClient, Settings};
@@ -29,7 +29,7 @@ pub(crate) struct Framework<'m> {
     executors: u64,
     offers: Vec<Offer>,
     statuses: Vec<TaskStatus>,
-    answers: Vec<Answer>,
+    answers: Vec<ExecutorResponse>,
 }
 
 fn settings(mesos: &Mesos) -> Settings {
@@ -80,7 +80,7 @@ impl<'m> Framework<'m> {
                 let ClientEvent::Event(event) = notice else { panic!("{notice:?}") };
                 self.offers.extend(event.offers.into_iter().flat_map(|offers| offers.offers));
                 self.offers.retain(|offer| event.rescind.as_ref().is_none_or(|rescind| rescind.offer_id != offer.id));
-                self.answers.extend(event.message.map(|message| Answer::decode(&message.data).unwrap()));
+                self.answers.extend(event.message.map(|message| ExecutorResponse::decode(&message.data).unwrap()));
                 let Some(status) = event.update.map(|update| update.status) else { continue };
                 if let Some((agent_id, uuid)) = status.agent_id.clone().zip(status.uuid.clone()) {
                     self.client.send(call::Acknowledge { agent_id, task_id: status.task_id.clone(), uuid });
@@ -147,12 +147,12 @@ impl<'m> Framework<'m> {
     }
 
     #[track_caller]
-    pub(crate) fn wait_for(&mut self, id: &TaskId, state: TaskState) -> Progress {
+    pub(crate) fn wait_for(&mut self, id: &TaskId, state: TaskState) -> StatusUpdate {
         wait_for(&format!("{state:?} for {id}"), || {
             self.poll();
             let found = self.statuses(id).find(|status| status.state() == state || status.state().is_terminal())?;
             assert_eq!(found.state(), state, "{}", found.message());
-            Some(Progress::from_status(found))
+            Some(StatusUpdate::from_status(found))
         })
     }
 
@@ -168,7 +168,7 @@ impl<'m> Framework<'m> {
             sha256: vec![digest::sha256(fs::File::open(program).unwrap()).unwrap()],
             args: self.spec.args.clone(),
             settings: KubeletSettings { generation: 1, ..<_>::default() },
-            patience_seconds: 600,
+            timeout_seconds: 600,
         };
         self.send_message(task, &Request::Upgrade { release, begin: true });
         wait_for("the upgrade", || {
@@ -183,7 +183,7 @@ impl<'m> Framework<'m> {
         self.client.send(call::Message { agent_id, executor_id, data: request.encode(Secrets::Send).unwrap() });
     }
 
-    pub(crate) fn request(&mut self, task: &TaskId, request: &Request) -> Answer {
+    pub(crate) fn request(&mut self, task: &TaskId, request: &Request) -> ExecutorResponse {
         self.send_message(task, request);
         wait_for("an answer", || {
             self.poll();

@@ -1,6 +1,6 @@
 //! How the executor handles tasks and framework messages.
 
-use mesolet_contract::{Amounts, Answer, KubeletSettings, Request, Secrets};
+use mesolet_contract::{CpuAndMemory, ExecutorResponse, KubeletSettings, Request, Secrets};
 use mesolet_daemon::DirLock;
 use mesolet_integration::{Machine, Runtime, wait_for};
 use mesolet_pod::{Mebibytes, Millicpus};
@@ -18,7 +18,7 @@ fn each_new_executor_reports_the_agents_resources_and_exits_when_idle() {
     let limit = |name, resource, divisor| json!({"name": name, "valueFrom": {"resourceFieldRef": {"resource": resource, "divisor": divisor}}});
     let env = [limit("CPU", "limits.cpu", "1m"), limit("MEM", "limits.memory", "1Mi")];
     let spec = json!({"restartPolicy": "Never", "containers": [{"sh": "echo $CPU $MEM $MESOS_EXECUTOR_CONTAINER_UUID", "env": env}]});
-    let amounts = |cpus, mem| Amounts { cpus: Millicpus(cpus), memory: Mebibytes(mem).into() };
+    let amounts = |cpus, mem| CpuAndMemory { cpus: Millicpus(cpus), memory: Mebibytes(mem).into() };
     for name in ["first", "second"] {
         let task = framework.launch(name, spec.clone());
         let reported = framework.wait_for(&task, TaskFinished).summary.unwrap().machine.unwrap();
@@ -73,7 +73,9 @@ fn a_running_pod_is_not_restarted_by_bad_tasks_or_by_messages() {
     machine.check("an update changes a ConfigMap in place, ignores an old revision, and refuses a resize", || {
         let mut update = |revision, colour, cpu| {
             let request = Request::Update { task: task.clone(), revision, bundle: web(colour, cpu).1.bundle };
-            let Answer::Updated { refusal, .. } = framework.request(&task, &request) else { panic!("another answer") };
+            let ExecutorResponse::Updated { refusal, .. } = framework.request(&task, &request) else {
+                panic!("another answer")
+            };
             refusal
         };
         assert_eq!((update(2, "green", "100m"), update(1, "late", "100m")), (None, None));
@@ -86,7 +88,7 @@ fn a_running_pod_is_not_restarted_by_bad_tasks_or_by_messages() {
         let flags =
             [("max-pods", "1"), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into())).into();
         let answer = framework.request(&task, &Request::Configure(KubeletSettings { generation: 5, flags }));
-        assert_eq!(answer, Answer::Configured { generation: 5, refusal: None });
+        assert_eq!(answer, ExecutorResponse::Configured { generation: 5, refusal: None });
         let surplus = framework.launch("surplus", json!({"containers": [{}]}));
         assert_eq!(framework.wait_for(&surplus, TaskFailed).summary.unwrap().reason.unwrap(), "OutOfpods");
     });

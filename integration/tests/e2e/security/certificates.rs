@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mesolet_contract::identity::{Enrolment, Purpose};
+use mesolet_contract::identity::{CertificatePurpose, CertificateRequests};
 use mesolet_integration::{ControlPlane, Machine, http, pod, wait_for};
 use mesolet_proto::v1::executor::{Call, call};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
@@ -69,7 +69,8 @@ fn impersonate_the_executor(machine: &Machine, plane: &ControlPlane) {
     let _events = wait_for("a subscription", || {
         Some(as_executor(call::Subscribe::default().into())).filter(|(reply, _)| reply.status == 200)
     });
-    let enrolment = Enrolment([(Purpose::Client, request(&key, "system:nodes", "system:node:node1"))].into());
+    let enrolment =
+        CertificateRequests([(CertificatePurpose::Client, request(&key, "system:nodes", "system:node:node1"))].into());
     wait_for("a refusal", || {
         as_executor(call::Message { data: enrolment.encode() }.into());
         assert_eq!(plane.list("certificatesigningrequests").len(), 0);

@@ -18,7 +18,7 @@ use crate::plan::RuntimeId;
 use crate::pod_error::Reason;
 use crate::pods::table::{Action, PodTable};
 use crate::worker::Message;
-use crate::{MachineInfo, NodePolicy, Report, Stage, testing};
+use crate::{MachineInfo, NodePolicy, PodReport, Stage, testing};
 
 const MAX_PODS: usize = 2;
 
@@ -157,7 +157,7 @@ impl Model {
         let worker = self.workers.get_mut(uid).unwrap();
         worker.stage = worker.stage.max(stage);
         let removal = worker.grace.map(|_| Removal::default());
-        if self.table.handle_report(&Report { removal, ..testing::report(uid, worker.stage) }) {
+        if self.table.handle_report(&PodReport { removal, ..testing::report(uid, worker.stage) }) {
             self.poll();
         }
     }
@@ -168,7 +168,7 @@ impl Model {
         let had_worker = self.workers.remove(uid).is_some();
         self.table.handle_task_exit(&pod_uid(uid), &self.admitter);
         self.poll();
-        let last = Report { removal: Some(Removal::default()), ..testing::report(uid, Stage::Gone) };
+        let last = PodReport { removal: Some(Removal::default()), ..testing::report(uid, Stage::Gone) };
         if had_worker && self.table.handle_report(&last) {
             self.poll();
         }

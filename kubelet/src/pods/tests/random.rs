@@ -18,7 +18,7 @@ enum Event {
     Announce(&'static str),
     MarkDeleted(&'static str),
     Remove(&'static str, u64),
-    Report(&'static str, Stage),
+    PodReport(&'static str, Stage),
     Finish(&'static str),
     List(Vec<&'static str>),
     SourcesReady,
@@ -33,7 +33,7 @@ fn event() -> impl Strategy<Value = Event> {
         20 => api_uid().prop_map(Event::Announce),
         6 => api_uid().prop_map(Event::MarkDeleted),
         30 => (uid(), 0..60_u64).prop_map(|(uid, grace)| Event::Remove(uid, grace)),
-        30 => (uid(), stage).prop_map(|(uid, stage)| Event::Report(uid, stage)),
+        30 => (uid(), stage).prop_map(|(uid, stage)| Event::PodReport(uid, stage)),
         60 => uid().prop_map(Event::Finish),
         10 => subsequence(UIDS, 0..3).prop_map(Event::List),
         10 => Just(Event::SourcesReady),
@@ -71,7 +71,7 @@ fn apply(model: &mut Model, sources: &mut Sources, event: Event) {
             sources.deleted.extend((source(uid) == Source::ApiServer).then_some(uid));
             model.remove(uid, grace);
         }
-        Event::Report(uid, stage) if model.task(uid) == Some(Task::Worker) => model.report(uid, stage),
+        Event::PodReport(uid, stage) if model.task(uid) == Some(Task::Worker) => model.report(uid, stage),
         Event::Finish(uid) if can_finish(model, uid) => model.finish(uid),
         Event::List(uids) => model.list(&uids),
         Event::SourcesReady => model.sources_ready(),
@@ -79,7 +79,7 @@ fn apply(model: &mut Model, sources: &mut Sources, event: Event) {
             sources.is_shutting_down = true;
             model.shut_down(grace);
         }
-        Event::Upsert(_) | Event::Announce(_) | Event::Report(..) | Event::Finish(_) => {}
+        Event::Upsert(_) | Event::Announce(_) | Event::PodReport(..) | Event::Finish(_) => {}
     }
 }
 

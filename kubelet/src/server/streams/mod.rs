@@ -29,7 +29,7 @@ use self::upgrade::SessionLimit;
 use super::error::RequestError;
 use super::lookup;
 use super::state::ServerState;
-use crate::{Report, labels};
+use crate::{PodReport, labels};
 
 /// How long a client may take to open the streams that belong together.
 const STREAM_CREATION_TIMEOUT: Duration = Duration::from_secs(30);
@@ -61,7 +61,7 @@ struct PathParams {
 }
 
 impl PathParams {
-    fn find_pod(&self, state: &ServerState, uid: Option<&String>) -> Result<Arc<Report>, RequestError> {
+    fn find_pod(&self, state: &ServerState, uid: Option<&String>) -> Result<Arc<PodReport>, RequestError> {
         let report = lookup::pod(state, &self.namespace, &self.pod)?;
         match uid {
             Some(uid) if report.uid.as_str() != uid => {

@@ -29,7 +29,7 @@ use crate::report::ReportStore;
 use crate::sync::lock;
 use crate::throttle::Throttle;
 use crate::worker::Dependencies;
-use crate::{Capacity, Crashes, Error, MachineInfo, Node, NodePolicy, Report, Stage, testing};
+use crate::{Capacity, Crashes, Error, MachineInfo, Node, NodePolicy, PodReport, Stage, testing};
 
 /// A pod spec with one container, `main`.
 pub(super) const ONE: &str = "containers: [{name: main, image: 'i:1'}]";
@@ -263,7 +263,7 @@ impl TestNode {
         self.node.pod_dir(&uid(name))
     }
 
-    fn report(&self, name: &str) -> Option<Arc<Report>> {
+    fn report(&self, name: &str) -> Option<Arc<PodReport>> {
         self.kubelet().deps.reports.all().into_iter().find(|report| report.uid == uid(name))
     }
 

@@ -134,12 +134,9 @@ fn links_pipes_and_sockets_are_visited_and_removed_as_themselves() {
 }
 
 #[test]
-fn a_bind_mount_of_the_same_file_system_is_neither_entered_nor_emptied() {
+fn as_root_a_bind_mount_of_the_same_file_system_is_neither_entered_nor_emptied() {
     in_tmpfs(|dir| {
-        if unshare(CloneFlags::CLONE_NEWNS).is_err() {
-            assert!(!nix::unistd::geteuid().is_root());
-            return eprintln!("skipped: a mount needs root");
-        }
+        unshare(CloneFlags::CLONE_NEWNS).expect("a mount namespace needs root");
         // The mounts vanish with this thread's namespace.
         mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).unwrap();
         let (root, outside) = (dir.join("root"), dir.join("outside"));

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use mesolet_contract::identity::{KEY_FILE, Purpose};
+use mesolet_contract::identity::{CertificatePurpose, KEY_FILE};
 use mesolet_kubeapi::explain;
 use mesolet_proto::v1::ExecutorId;
 use mesolet_proto::{client, detect};
@@ -23,7 +23,7 @@ pub(super) enum Denial {
     #[error("kube-proxy no longer has a certificate of its own; {UPGRADE}")]
     ProxyCertificate,
     #[error("the request for the {0:?} certificate {1}")]
-    InvalidRequest(Purpose, InvalidRequest),
+    InvalidRequest(CertificatePurpose, InvalidRequest),
     #[error("what listens on the agent's kubelet port, {0}, does not hold the key of the request")]
     KeyNotOnAgent(SocketAddr),
     #[error("the scheduler cannot reach the kubelet at {0}: {1}; open that port to it")]

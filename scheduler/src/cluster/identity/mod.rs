@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use kube::Client;
-use mesolet_contract::identity::{Enrolment, Grant, Names, Verdict};
+use mesolet_contract::identity::{CertificateRequests, CertificateResponse, IssuedCertificates, NodeNames};
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
 use tracing::{debug, info, warn};
@@ -62,7 +62,7 @@ pub(super) struct CertificateIssuer {
     root_proof: Arc<RootProof>,
     /// The executors whose request is being checked, at most one for each agent.
     in_progress: BTreeMap<AgentId, ExecutorId>,
-    tasks: JoinSet<(AgentId, Verdict)>,
+    tasks: JoinSet<(AgentId, CertificateResponse)>,
 }
 
 impl CertificateIssuer {
@@ -82,7 +82,7 @@ impl CertificateIssuer {
         if self.in_progress.len() >= MAX_CONCURRENT_REQUESTS || self.in_progress.contains_key(agent) {
             return;
         }
-        let (enrolment, challenge) = match Enrolment::decode_with_challenge(data) {
+        let (enrolment, challenge) = match CertificateRequests::decode_with_challenge(data) {
             Ok(decoded) => decoded,
             Err(error) => return warn!(%agent, "{error}"),
         };
@@ -94,7 +94,7 @@ impl CertificateIssuer {
             let granted =
                 async { grant(&client, &options, &root_proof, &identity?, &enrolment, challenge.as_deref()).await };
             match granted.await {
-                Ok(grant) => (agent, Verdict::Granted(grant)),
+                Ok(grant) => (agent, CertificateResponse::Granted(grant)),
                 Err(denial) => {
                     let cause = denial.to_string();
                     let challenge = if let Denial::Challenge(challenge) = denial { Some(challenge) } else { None };
@@ -102,7 +102,7 @@ impl CertificateIssuer {
                         Some(_) => debug!(%agent, "an executor is sent a challenge"),
                         None => warn!(%agent, "an executor gets no certificate: {}", mesolet_pod::printable(&cause)),
                     }
-                    (agent, Verdict::Refused { cause, challenge })
+                    (agent, CertificateResponse::Refused { cause, challenge })
                 }
             }
         });
@@ -133,11 +133,11 @@ async fn grant(
     options: &CertificateOptions,
     root_proof: &RootProof,
     identity: &ExecutorIdentity,
-    enrolment: &Enrolment,
+    enrolment: &CertificateRequests,
     challenge: Option<&str>,
-) -> Result<Grant, Denial> {
+) -> Result<IssuedCertificates, Denial> {
     let address = identity.ip.ok_or_else(|| Denial::NoAddress { node: identity.node.clone() })?;
-    let names = Names { node: identity.node.clone(), hostname: identity.hostname.clone(), ip: identity.ip };
+    let names = NodeNames { node: identity.node.clone(), hostname: identity.hostname.clone(), ip: identity.ip };
     let checked = request::check(enrolment, &names)?;
     key_proof::check(SocketAddr::new(address, identity.kubelet_port), &checked.key).await?;
     root_proof.check(identity, &checked.key, challenge).await?;
@@ -149,5 +149,5 @@ async fn grant(
     let certificates = try_join_all(pending).await?.into_iter().collect();
     info!("node {} has new certificates", names.node);
     let CertificateOptions { server_authorities, client_authorities, .. } = options.clone();
-    Ok(Grant { server_authorities, client_authorities, certificates })
+    Ok(IssuedCertificates { server_authorities, client_authorities, certificates })
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use mesolet_contract::identity::{Enrolment, Names, Purpose};
+use mesolet_contract::identity::{CertificatePurpose, CertificateRequests, NodeNames};
 use x509_parser::oid_registry::{OID_X509_COMMON_NAME, OID_X509_ORGANIZATION_NAME};
 use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
 
@@ -14,13 +14,13 @@ pub(super) struct CheckedRequests {
     /// The `SubjectPublicKeyInfo` of every request.
     pub(super) key: Vec<u8>,
     /// In DER, so that exactly the bytes that were checked are signed, whatever else the PEM held.
-    pub(super) requests: Vec<(Purpose, Vec<u8>)>,
+    pub(super) requests: Vec<(CertificatePurpose, Vec<u8>)>,
 }
 
-pub(super) fn check(enrolment: &Enrolment, names: &Names) -> Result<CheckedRequests, Denial> {
+pub(super) fn check(enrolment: &CertificateRequests, names: &NodeNames) -> Result<CheckedRequests, Denial> {
     let (mut key, mut requests) = (None, Vec::new());
     for (&purpose, pem) in &enrolment.0 {
-        if purpose == Purpose::Proxy {
+        if purpose == CertificatePurpose::Proxy {
             return Err(Denial::ProxyCertificate);
         }
         let der = check_one(pem, purpose, names, &mut key).map_err(|cause| Denial::InvalidRequest(purpose, cause))?;
@@ -30,7 +30,12 @@ pub(super) fn check(enrolment: &Enrolment, names: &Names) -> Result<CheckedReque
 }
 
 /// Returns the request in DER. The first request sets `key`, and the others must match it.
-fn check_one(pem: &str, purpose: Purpose, names: &Names, key: &mut Option<Vec<u8>>) -> Result<Vec<u8>, InvalidRequest> {
+fn check_one(
+    pem: &str,
+    purpose: CertificatePurpose,
+    names: &NodeNames,
+    key: &mut Option<Vec<u8>>,
+) -> Result<Vec<u8>, InvalidRequest> {
     if pem.len() > MAX_REQUEST_BYTES {
         return Err(InvalidRequest::TooLong);
     }
@@ -45,7 +50,11 @@ fn check_one(pem: &str, purpose: Purpose, names: &Names, key: &mut Option<Vec<u8
     Ok(der)
 }
 
-fn check_names(request: &X509CertificationRequest, purpose: Purpose, names: &Names) -> Result<(), InvalidRequest> {
+fn check_names(
+    request: &X509CertificationRequest,
+    purpose: CertificatePurpose,
+    names: &NodeNames,
+) -> Result<(), InvalidRequest> {
     let (common_name, organisation) = purpose.subject(names);
     let allowed = organisation.map(|name| (OID_X509_ORGANIZATION_NAME, name));
     let allowed = allowed.into_iter().chain([(OID_X509_COMMON_NAME, common_name.as_str())]);
@@ -88,8 +97,8 @@ mod tests {
 
     use super::*;
 
-    fn names() -> Names {
-        Names { node: "a-5052".into(), hostname: "A".into(), ip: Some([10, 0, 0, 1].into()) }
+    fn names() -> NodeNames {
+        NodeNames { node: "a-5052".into(), hostname: "A".into(), ip: Some([10, 0, 0, 1].into()) }
     }
 
     fn params(organisation: Option<&str>, common_name: &str, alternatives: &[&str]) -> CertificateParams {
@@ -105,12 +114,15 @@ mod tests {
         params.serialize_request(key).unwrap().pem().unwrap()
     }
 
-    fn valid_enrolment(key: &KeyPair) -> Enrolment {
+    fn valid_enrolment(key: &KeyPair) -> CertificateRequests {
         let nodes = Some("system:nodes");
-        Enrolment(
+        CertificateRequests(
             [
-                (Purpose::Client, pem(&params(nodes, "system:node:a-5052", &[]), key)),
-                (Purpose::Serving, pem(&params(nodes, "system:node:a-5052", &["a", "a-5052", "10.0.0.1"]), key)),
+                (CertificatePurpose::Client, pem(&params(nodes, "system:node:a-5052", &[]), key)),
+                (
+                    CertificatePurpose::Serving,
+                    pem(&params(nodes, "system:node:a-5052", &["a", "a-5052", "10.0.0.1"]), key),
+                ),
             ]
             .into(),
         )
@@ -130,20 +142,28 @@ mod tests {
         let request_for =
             |organisation, common_name, alternatives| pem(&params(organisation, common_name, alternatives), &key);
         for (purpose, request, cause) in [
-            (Purpose::Client, request_for(nodes, "system:node:b", &[]), "may be only system:node:a-5052"),
-            (Purpose::Client, request_for(Some("system:masters"), "system:node:a-5052", &[]), "may be only"),
-            (Purpose::Client, request_for(nodes, "system:node:a-5052", &["a"]), "may name only []"),
-            (Purpose::Serving, request_for(nodes, "system:node:a-5052", &["a", "kubernetes"]), "names \"kubernetes\""),
-            (Purpose::Serving, request_for(nodes, "system:node:a-5052", &["10.0.0.2"]), "names \"10.0.0.2\""),
-            (Purpose::Client, request_for(None, "system:kube-controller-manager", &[]), "may be only"),
-            (Purpose::Client, pem(&authority, &key), "an extension other than names"),
+            (CertificatePurpose::Client, request_for(nodes, "system:node:b", &[]), "may be only system:node:a-5052"),
+            (CertificatePurpose::Client, request_for(Some("system:masters"), "system:node:a-5052", &[]), "may be only"),
+            (CertificatePurpose::Client, request_for(nodes, "system:node:a-5052", &["a"]), "may name only []"),
             (
-                Purpose::Serving,
+                CertificatePurpose::Serving,
+                request_for(nodes, "system:node:a-5052", &["a", "kubernetes"]),
+                "names \"kubernetes\"",
+            ),
+            (
+                CertificatePurpose::Serving,
+                request_for(nodes, "system:node:a-5052", &["10.0.0.2"]),
+                "names \"10.0.0.2\"",
+            ),
+            (CertificatePurpose::Client, request_for(None, "system:kube-controller-manager", &[]), "may be only"),
+            (CertificatePurpose::Client, pem(&authority, &key), "an extension other than names"),
+            (
+                CertificatePurpose::Serving,
                 pem(&params(nodes, "system:node:a-5052", &[]), &KeyPair::generate().unwrap()),
                 "another key",
             ),
-            (Purpose::Client, "words".to_owned(), "not PEM"),
-            (Purpose::Proxy, request_for(None, "system:kube-proxy", &[]), "no longer has a certificate"),
+            (CertificatePurpose::Client, "words".to_owned(), "not PEM"),
+            (CertificatePurpose::Proxy, request_for(None, "system:kube-proxy", &[]), "no longer has a certificate"),
         ] {
             let mut enrolment = valid_enrolment(&key);
             enrolment.0.insert(purpose, request);

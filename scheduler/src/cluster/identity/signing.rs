@@ -8,7 +8,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestSpec};
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
-use mesolet_contract::identity::Purpose;
+use mesolet_contract::identity::CertificatePurpose;
 use mesolet_kubeapi::{Watched, watch};
 use serde_json::json;
 
@@ -28,13 +28,13 @@ pub(super) fn pem(label: &str, der: &[u8]) -> String {
 /// Returns the certificate in PEM. The controller manager removes the request an hour later.
 pub(super) async fn issue(
     client: &Client,
-    purpose: Purpose,
+    purpose: CertificatePurpose,
     request: &[u8],
     node: &str,
     lifetime: Duration,
 ) -> Result<String, Denial> {
     let (signer, usage) =
-        if purpose == Purpose::Serving { (SIGNERS[1], "server auth") } else { (SIGNERS[0], "client auth") };
+        if purpose == CertificatePurpose::Serving { (SIGNERS[1], "server auth") } else { (SIGNERS[0], "client auth") };
     let api = Api::<CertificateSigningRequest>::all(client.clone());
     let request = CertificateSigningRequest {
         metadata: ObjectMeta { generate_name: Some("mesolet-".to_owned()), ..ObjectMeta::default() },

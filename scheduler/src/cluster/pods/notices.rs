@@ -20,7 +20,7 @@ impl PodController {
             | Notice::Nominated(uid, _)
             | Notice::Preempted { victim: uid, .. } => uid,
             Notice::Launched(Launch { task, .. }, _) | Notice::Adopted(Launch { task, .. }) => task.uid(),
-            Notice::Progress(task, _) | Notice::LaunchFailed { task, .. } => task.uid(),
+            Notice::StatusUpdate(task, _) | Notice::LaunchFailed { task, .. } => task.uid(),
             _ => return,
         };
         let Some(tracked) = self.pods.get_mut(uid) else { return core.acknowledge_end(uid) };
@@ -41,7 +41,7 @@ impl PodController {
                 let stale_from = if tracked.adopted { now } else { now + STALE_START };
                 tracked.phase = TaskPhase::launched(now, launch.clone(), stale_from);
             }
-            (Notice::Progress(task, _), TaskPhase::Launched { launch, stale_from, bind_at, .. })
+            (Notice::StatusUpdate(task, _), TaskPhase::Launched { launch, stale_from, bind_at, .. })
                 if launch.task == *task =>
             {
                 let had_started = std::mem::replace(&mut launch.started, core.has_started(task));

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use mesolet_contract::{Answer, Envelope, Progress, Request, Standing, Summary, TaskId, UpgradeState, sweep};
+use mesolet_contract::{
+    Envelope, ExecutorResponse, Request, StatusSummary, StatusUpdate, TaskId, UpgradeState, UpgradeStatus, sweep,
+};
 use mesolet_pod::PodBundle;
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::TaskState::{self, *};
@@ -203,9 +205,9 @@ impl FakeMesos {
         }
         let uuid = Some(self.serial.to_string().into_bytes());
         let containers = vec![crate::core::tests::running_container()];
-        let summary =
-            (source == Source::Executor && state != TaskStarting).then(|| Summary { containers, ..<_>::default() });
-        let status = Progress { summary, ..Progress::new(state, "") }.to_status(id.to_mesos());
+        let summary = (source == Source::Executor && state != TaskStarting)
+            .then(|| StatusSummary { containers, ..<_>::default() });
+        let status = StatusUpdate { summary, ..StatusUpdate::new(state, "") }.to_status(id.to_mesos());
         let task = self.agent(agent).tasks.get_mut(id).unwrap();
         (task.state, task.running) = (state, state == TaskRunning);
         task.unacknowledged.push_back(TaskStatus {
@@ -345,7 +347,9 @@ impl FakeMesos {
             return;
         }
         let answer = match Request::decode(&data).unwrap() {
-            Request::Configure(settings) => Answer::Configured { generation: settings.generation, refusal: None },
+            Request::Configure(settings) => {
+                ExecutorResponse::Configured { generation: settings.generation, refusal: None }
+            }
             Request::Upgrade { release, begin } => {
                 let state = match (agent.release == release.args, begin) {
                     (true, _) => UpgradeState::Current,
@@ -356,13 +360,13 @@ impl FakeMesos {
                     }
                 };
                 let (generation, (version, sha256, detail)) = (release.settings.generation, Default::default());
-                Answer::Standing(Standing { generation, version, sha256, state, detail })
+                ExecutorResponse::UpgradeStatus(UpgradeStatus { generation, version, sha256, state, detail })
             }
             Request::Update { task, revision, bundle } => {
                 if let Some(task) = agent.tasks.get_mut(&task).filter(|task| task.revision < revision) {
                     (task.bundle, task.revision) = (bundle, revision);
                 }
-                Answer::Updated { task, revision, refusal: None }
+                ExecutorResponse::Updated { task, revision, refusal: None }
             }
         };
         let message = Some(event::Message { agent_id, executor_id, data: answer.encode() });

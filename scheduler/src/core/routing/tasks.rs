@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use mesolet_contract::{Answer, Progress, TaskId, sweep};
+use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, sweep};
 use mesolet_pod::PodUid;
 use mesolet_proto::v1::scheduler::event::Message;
 use mesolet_proto::v1::task_status::Source;
@@ -85,7 +85,7 @@ impl Core {
         {
             self.schedule_sweep(now, agent);
         }
-        let progress = Progress::from_status(status);
+        let progress = StatusUpdate::from_status(status);
         match (id, &status.agent_id) {
             (Some(id), _) if self.tasks.get(id).is_some() => self.handle_known_task(now, id, status, progress),
             (_, None) => {}
@@ -103,7 +103,7 @@ impl Core {
         id: &TaskId,
         agent: &AgentId,
         status: &TaskStatus,
-        progress: Progress,
+        progress: StatusUpdate,
     ) {
         let executor = status.executor_id.clone().unwrap_or_default();
         let mut launch = Launch { task: id.clone(), agent: agent.clone(), executor, ports: Vec::new(), started: false };
@@ -126,7 +126,7 @@ impl Core {
         }
     }
 
-    fn handle_known_task(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, progress: Progress) {
+    fn handle_known_task(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, progress: StatusUpdate) {
         let Some(agent) = self.tasks.get(id).map(|task| task.launch.agent.clone()) else { return };
         match self.tasks.handle_status(now, id, status, progress, &mut self.out) {
             TaskChange::None => {}
@@ -152,12 +152,12 @@ impl Core {
     }
 
     /// Queues the task's pod again, if that is still wanted.
-    fn handle_failed_launch(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, last: Progress) {
+    fn handle_failed_launch(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, last: StatusUpdate) {
         if self.tasks.id_of_pod(id.uid()) != Some(id) || self.pods.get(id.uid()).is_none() {
             return self.end_task(now, id, last);
         }
         let Some(task) = self.remove_task(now, id) else { return };
-        let Progress { state, mut message, .. } = last;
+        let StatusUpdate { state, mut message, .. } = last;
         let from_executor = status.source == Some(Source::Executor.into());
         let executor_at_fault =
             matches!(state, TaskState::TaskFailed | TaskState::TaskError) && (from_executor || !task.joined_executor);
@@ -176,25 +176,25 @@ impl Core {
 
     pub(in crate::core) fn handle_unreachable_timeout(&mut self, now: Instant, id: &TaskId) {
         let message = "its agent was unreachable for longer than --unreachable-timeout";
-        self.end_task(now, id, Progress::new(TaskState::TaskUnreachable, message));
+        self.end_task(now, id, StatusUpdate::new(TaskState::TaskUnreachable, message));
     }
 
     /// Removes a task, and its pod too unless the task is an orphan.
-    fn end_task(&mut self, now: Instant, id: &TaskId, last: Progress) {
+    fn end_task(&mut self, now: Instant, id: &TaskId, last: StatusUpdate) {
         let is_orphan = self.tasks.id_of_pod(id.uid()) != Some(id);
         let Some(task) = self.remove_task(now, id).filter(|_| !is_orphan) else { return };
         if self.has_api_server && task.from_api {
             self.acks.withhold(id);
         }
         self.forget_pod(id.uid());
-        let Progress { state, message, summary, .. } = last;
+        let StatusUpdate { state, message, summary, .. } = last;
         self.out.notify_ended(id.uid(), Termination { task: Some(id.clone()), state, message, summary });
     }
 
     pub(in crate::core) fn handle_message(&mut self, now: Instant, Message { agent_id, executor_id, data }: Message) {
-        match Answer::decode(&data) {
+        match ExecutorResponse::decode(&data) {
             Err(_) => self.out.notify(Notice::Message(agent_id, executor_id, data)),
-            Ok(Answer::Standing(answer)) => {
+            Ok(ExecutorResponse::UpgradeStatus(answer)) => {
                 // The sender is not authenticated, so the answer counts only for the executor that is known there.
                 let from_known = self.agents.executor(&agent_id).is_some_and(|known| known.id == executor_id);
                 if from_known && answer.generation == self.launcher.config.settings.generation {
@@ -202,7 +202,7 @@ impl Core {
                     self.rollout.handle_answer(now, &agent_id, &answer, &mut self.out);
                 }
             }
-            Ok(Answer::NotUnderstood { cause }) => {
+            Ok(ExecutorResponse::NotUnderstood { cause }) => {
                 if let Some(agent) = self.agents.get(&agent_id) {
                     self.out.notify(Notice::ExecutorRefused(agent.node.name.clone(), cause));
                 }

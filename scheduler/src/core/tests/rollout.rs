@@ -1,14 +1,14 @@
 //! Upgrades of running executors.
 
 use mesolet_contract::UpgradeState::{self, Blocked, Current, Outdated, RolledBack, Upgrading};
-use mesolet_contract::{Answer, Request, Standing};
+use mesolet_contract::{ExecutorResponse, Request, UpgradeStatus};
 
 use super::*;
 
 const AGENTS: [&str; 5] = ["a", "b", "c", "d", "e"];
 
 impl Fixture {
-    fn answer(&mut self, agent: &str, answer: Answer) {
+    fn answer(&mut self, agent: &str, answer: ExecutorResponse) {
         let executor_id = "mesolet-0000000000000001".into();
         let message = Some(event::Message { agent_id: agent.into(), executor_id, data: answer.encode() });
         self.handle_event(Event { message, ..events::of(event::Type::Message) });
@@ -16,8 +16,8 @@ impl Fixture {
 
     fn report(&mut self, agents: &[&str], state: UpgradeState) {
         let (version, sha256) = ("0.9".to_owned(), "old".to_owned());
-        let standing = Standing { generation: 2, version, sha256, state, detail: Some("why".into()) };
-        agents.iter().for_each(|agent| self.answer(agent, Answer::Standing(standing.clone())));
+        let upgrade_status = UpgradeStatus { generation: 2, version, sha256, state, detail: Some("why".into()) };
+        agents.iter().for_each(|agent| self.answer(agent, ExecutorResponse::UpgradeStatus(upgrade_status.clone())));
     }
 
     /// The agents that get such a request within `seconds`.

@@ -1,6 +1,6 @@
 //! Sweeps after the death of an executor.
 
-use mesolet_contract::{Progress, Summary, sweep};
+use mesolet_contract::{StatusSummary, StatusUpdate, sweep};
 
 use super::*;
 use crate::manifests::{Journal, ManifestController};
@@ -58,8 +58,9 @@ fn a_pod_that_reaches_the_next_kubelet_makes_a_sweep_needless_though_it_never_ru
     fixture.exit("a", 9);
     fixture.add("pulling", "1");
     let task = fixture.offer_vacant("a").unwrap();
-    for (summary, needs_sweep) in [(None, true), (Some(Summary::default()), false)] {
-        let status = Progress { summary, ..Progress::new(TaskState::TaskStarting, "") }.to_status(task.task_id.clone());
+    for (summary, needs_sweep) in [(None, true), (Some(StatusSummary::default()), false)] {
+        let status =
+            StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskStarting, "") }.to_status(task.task_id.clone());
         fixture.handle_event(events::update(TaskStatus { agent_id: Some("a".into()), uuid: Some(vec![1]), ..status }));
         assert_eq!(fixture.core.needs_sweep(&"a".into(), "a"), needs_sweep);
     }

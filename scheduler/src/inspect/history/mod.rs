@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use mesolet_contract::{ContainerState, ContainerSummary, Progress, TaskId};
+use mesolet_contract::{ContainerState, ContainerSummary, StatusUpdate, TaskId};
 use mesolet_pod::{PodExt, PodName, PodUid};
 use mesolet_proto::v1::TaskState;
 use serde::{Deserialize, Serialize};
@@ -36,11 +36,11 @@ pub struct PodHistory {
     pub node: String,
     pub false_starts: Option<FalseStarts>,
     /// The latest status update of a live task.
-    pub progress: Option<Progress>,
+    pub progress: Option<StatusUpdate>,
     /// When any container last exited.
     pub last_exit: Option<Timestamp>,
     /// Set once the pod has ended.
-    pub final_status: Option<Progress>,
+    pub final_status: Option<StatusUpdate>,
     task: Option<TaskId>,
     /// When the current stage of [`StartTimes`] began.
     stage_began: Instant,
@@ -107,7 +107,7 @@ impl History {
         let uid = match notice {
             Notice::Pending(uid, ..) | Notice::Ended(uid, _) | Notice::Preempted { victim: uid, .. } => uid,
             Notice::Launched(launch, _) | Notice::Adopted(launch) => launch.task.uid(),
-            Notice::Progress(task, _) | Notice::LaunchFailed { task, .. } | Notice::UpdateRefused(task, _) => {
+            Notice::StatusUpdate(task, _) | Notice::LaunchFailed { task, .. } | Notice::UpdateRefused(task, _) => {
                 task.uid()
             }
             _ => return None,
@@ -194,13 +194,14 @@ impl PodHistory {
                 self.false_starts = Some(FalseStarts { node: self.node.clone(), message: message.clone(), count });
                 TimelineEntry::new(time, EntrySource::Task, true, "DidNotStart", message)
             }
-            Notice::Progress(task, _) if self.task.as_ref().is_some_and(|current| current != task) => {
+            Notice::StatusUpdate(task, _) if self.task.as_ref().is_some_and(|current| current != task) => {
                 return Vec::new();
             }
-            Notice::Progress(_, progress) => return self.handle_progress(now, time, progress),
+            Notice::StatusUpdate(_, progress) => return self.handle_progress(now, time, progress),
             Notice::Ended(_, ending) => {
                 let (state, message) = (ending.state, &ending.message);
-                let last = Progress { summary: ending.summary.clone(), ..Progress::new(state, message.clone()) };
+                let last =
+                    StatusUpdate { summary: ending.summary.clone(), ..StatusUpdate::new(state, message.clone()) };
                 let is_warning = !matches!(state, TaskState::TaskFinished | TaskState::TaskKilled);
                 let mut entries = self.container_entries(time, &last);
                 entries.push(match ending.task {
@@ -219,7 +220,7 @@ impl PodHistory {
         now.saturating_duration_since(std::mem::replace(&mut self.stage_began, now)).as_millis() as f64 / 1000.0
     }
 
-    fn handle_progress(&mut self, now: Instant, time: Timestamp, progress: &Progress) -> Vec<TimelineEntry> {
+    fn handle_progress(&mut self, now: Instant, time: Timestamp, progress: &StatusUpdate) -> Vec<TimelineEntry> {
         let (running, ready) = (progress.state == TaskState::TaskRunning, progress.healthy == Some(true));
         let begun = running || progress.state == TaskState::TaskStarting;
         if begun && self.start.offer.is_some() && self.start.executor.is_none() {
@@ -261,11 +262,11 @@ impl PodHistory {
         }
         // A status that Mesos generated has no container summary, so keep the previous one.
         let summary = progress.summary.clone().or_else(|| self.progress.take()?.summary);
-        self.progress = Some(Progress { summary, ..progress.clone() });
+        self.progress = Some(StatusUpdate { summary, ..progress.clone() });
         entries
     }
 
-    fn container_entries(&mut self, time: Timestamp, progress: &Progress) -> Vec<TimelineEntry> {
+    fn container_entries(&mut self, time: Timestamp, progress: &StatusUpdate) -> Vec<TimelineEntry> {
         let earlier = self.progress.as_ref().and_then(|it| it.summary.as_ref());
         // The first status of a task that was taken over may show an exit from long ago, which is not recorded.
         let exits_are_new = earlier.is_some() || self.task.is_some();

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use mesolet_contract::{Exit, Summary};
+use mesolet_contract::{Exit, StatusSummary};
 use mesolet_placement::Explanation;
 use serde_json::json;
 
@@ -60,9 +60,9 @@ impl Fixture {
 }
 
 fn running(task: &TaskId, healthy: bool, container: ContainerSummary) -> Notice {
-    let summary = Some(Summary { containers: vec![container], ..Summary::default() });
-    let progress = Progress { healthy: Some(healthy), summary, ..Progress::new(TaskState::TaskRunning, "") };
-    Notice::Progress(task.clone(), Box::new(progress))
+    let summary = Some(StatusSummary { containers: vec![container], ..StatusSummary::default() });
+    let progress = StatusUpdate { healthy: Some(healthy), summary, ..StatusUpdate::new(TaskState::TaskRunning, "") };
+    Notice::StatusUpdate(task.clone(), Box::new(progress))
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_start_is_timed_by_stage_with_false_starts_as_waiting() {
         fixture.history.get(task.uid()).unwrap().false_starts,
         Some(FalseStarts { node: "a".into(), message: "no luck".into(), count: 1 })
     );
-    fixture.notify(5, Notice::Progress(task.clone(), Box::new(Progress::new(TaskState::TaskStarting, ""))));
+    fixture.notify(5, Notice::StatusUpdate(task.clone(), Box::new(StatusUpdate::new(TaskState::TaskStarting, ""))));
     assert_eq!(fixture.notify(9, running(&task, false, running_container())), Some(9.0));
     assert_eq!(fixture.notify(10, running(&task, true, running_container())), None);
 

@@ -7,14 +7,14 @@ use mesolet_proto::v1::network_info::{IpAddress, Protocol};
 use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{self, ContainerStatus, NetworkInfo, TaskState, TaskStatus};
 
-use crate::{Phase, Redactor, Summary, versioned};
+use crate::{Phase, Redactor, StatusSummary, versioned};
 
 /// On each status of a pod that the kubelet has. The master keeps the labels of past statuses, but not their data.
 const STARTED_LABEL: &str = "k8s.mesosphere.io/pod-started";
 
 /// The contents of one task status update.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Progress {
+pub struct StatusUpdate {
     pub state: TaskState,
     /// The pod's, while it runs.
     pub ip: Option<IpAddr>,
@@ -22,17 +22,17 @@ pub struct Progress {
     pub healthy: Option<bool>,
     pub message: String,
     /// Absent before the kubelet has seen the pod, and in a status that Mesos itself made.
-    pub summary: Option<Summary>,
+    pub summary: Option<StatusSummary>,
 }
 
-impl Progress {
+impl StatusUpdate {
     pub fn new(state: TaskState, message: impl Into<String>) -> Self {
         Self { state, ip: None, healthy: None, message: message.into(), summary: None }
     }
 
     /// The state follows the phase. The executor decides when a terminal state may be sent.
     pub fn of_pod(pod: &Pod, status: &PodStatus, redactor: &Redactor) -> Self {
-        let summary = Summary::of(pod, status, redactor);
+        let summary = StatusSummary::of(pod, status, redactor);
         let state = match summary.phase {
             Phase::Pending | Phase::Unknown => TaskState::TaskStarting,
             Phase::Running => TaskState::TaskRunning,
@@ -72,7 +72,7 @@ impl Progress {
     }
 
     /// Whether a task, as the master remembers it, got so far that its pod's containers may have run.
-    pub fn has_begun(task: &v1::Task) -> bool {
+    pub fn may_have_run(task: &v1::Task) -> bool {
         let implies_start = |state| matches!(state, TaskState::TaskRunning | TaskState::TaskFinished);
         let is_labelled =
             |status: &TaskStatus| status.labels.as_ref().is_some_and(|it| it.get(STARTED_LABEL).is_some());
@@ -104,7 +104,7 @@ mod tests {
 
     use super::*;
 
-    fn progress(phase: &str, sidecar: Value, main: Value) -> Progress {
+    fn progress(phase: &str, sidecar: Value, main: Value) -> StatusUpdate {
         let init = json!([{"name": "side", "restartPolicy": "Always"}]);
         let pod = json!({"metadata": {}, "spec": {"initContainers": init, "containers": [{"name": "main"}]}});
         let container = |name, state| json!([{"name": name, "ready": true, "restartCount": 2, "state": state}]);
@@ -114,8 +114,8 @@ mod tests {
         });
         let secret = from_value(json!({"metadata": {}, "data": {"password": "aHVudGVyMgo="}})).unwrap();
         let mut redactor = Redactor::default();
-        redactor.learn(&ReferencedObjects { secrets: vec![secret], ..ReferencedObjects::default() });
-        Progress::of_pod(&from_value(pod).unwrap(), &from_value(status).unwrap(), &redactor)
+        redactor.add_secrets(&ReferencedObjects { secrets: vec![secret], ..ReferencedObjects::default() });
+        StatusUpdate::of_pod(&from_value(pod).unwrap(), &from_value(status).unwrap(), &redactor)
     }
 
     fn exited(code: i32, reason: &str, message: &str) -> Value {
@@ -129,7 +129,7 @@ mod tests {
             (sent.state, sent.ip, sent.healthy),
             (TaskState::TaskRunning, Some([10, 1, 2, 3].into()), Some(true))
         );
-        assert_eq!(Progress::from_status(&sent.to_status("t".into())), sent);
+        assert_eq!(StatusUpdate::from_status(&sent.to_status("t".into())), sent);
     }
 
     #[test]
@@ -157,7 +157,7 @@ mod tests {
             r#"{"name":"c","role":"main","restarts":0,"ready":false,"state":{"waiting":{"reason":"ErrImagePull","message":"no"}}}],"#,
             r#""machine":{"capacity":{"cpus":1500,"memory":9},"allocatable":{"cpus":1400,"memory":8},"allocated":{"cpus":200,"memory":2}}}"#,
         );
-        let read = Progress::from_status(&TaskStatus { data: Some(stored.into()), ..TaskStatus::default() });
+        let read = StatusUpdate::from_status(&TaskStatus { data: Some(stored.into()), ..TaskStatus::default() });
         assert_eq!(read.summary.as_ref().unwrap().first_failure().unwrap().1, 7);
         assert_eq!(read.to_status("t".into()).data(), stored.as_bytes());
     }

@@ -21,14 +21,14 @@ impl Default for DefaultRequests {
 
 /// A task's resources: its pod's effective requests, rounded up to Mesos's units, and its host ports.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Demand {
+pub struct TaskRequests {
     pub cpus: Millicpus,
     pub mem: Mebibytes,
     /// Mesos's ports have no protocol or address.
     pub ports: BTreeSet<u16>,
 }
 
-impl Demand {
+impl TaskRequests {
     pub fn of(pod: &Pod, defaults: DefaultRequests) -> Self {
         let (cpu, memory) = (pod_request(pod, CPU), pod_request(pod, MEMORY));
         Self {
@@ -45,9 +45,9 @@ mod tests {
 
     use super::*;
 
-    fn demand(container: serde_json::Value) -> Demand {
+    fn demand(container: serde_json::Value) -> TaskRequests {
         let pod = serde_json::from_value(json!({"metadata": {}, "spec": {"containers": [container]}})).unwrap();
-        Demand::of(&pod, DefaultRequests::default())
+        TaskRequests::of(&pod, DefaultRequests::default())
     }
 
     #[test]
@@ -55,7 +55,7 @@ mod tests {
         let ports = json!([{"containerPort": 53, "hostPort": 5353, "protocol": "UDP"}, {"containerPort": 53, "hostPort": 5353}]);
         let found =
             demand(json!({"name": "a", "ports": ports, "resources": {"requests": {"cpu": "1.5", "memory": "1G"}}}));
-        assert_eq!(found, Demand { cpus: Millicpus(1500), mem: Mebibytes(954), ports: [5353].into() });
+        assert_eq!(found, TaskRequests { cpus: Millicpus(1500), mem: Mebibytes(954), ports: [5353].into() });
     }
 
     #[test]
