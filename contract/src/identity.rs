@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn version_1_reads_and_is_what_is_written() {
-        let requests = br#"{"version":1,"requests":{"client":"a","serving":"b","proxy":"c"}}"#;
+        let requests = br#"{"version":1,"enrolment":{"client":"a","serving":"b","proxy":"c"}}"#;
         assert_eq!(CertificateRequests::decode(requests).unwrap().encode(), requests);
         for response in [
             r#"{"version":1,"verdict":{"granted":{"server_authorities":"a","client_authorities":"b","certificates":{"client":"c"}}}}"#,

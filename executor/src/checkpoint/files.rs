@@ -72,7 +72,7 @@ impl Files {
         Ok(match (read(&first)?, read(&backup)) {
             (Found::Intact(content), _) => Found::Intact(content),
             (_, Ok(Found::Intact(content))) => {
-                warn!("{} is damaged or missing, so its backup is used", first.display());
+                warn!("{} is damaged or missing, so its spare copy is used", first.display());
                 _ = fs::read(backup).and_then(|bytes| atomic_file::write_unsynced(&first, &bytes, 0o600));
                 Found::Intact(content)
             }
