@@ -23,7 +23,8 @@ pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &Po
     match write {
         PodWrite::Bind { node, task, agent } => {
             let target = json!({"apiVersion": "v1", "kind": "Node", "name": node});
-            let binding = json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata(task, agent), "target": target});
+            let binding =
+                json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata(task, agent), "target": target});
             api.create_subresource::<_, Value>("binding", &name.name, &PostParams::default(), &binding)
                 .await
                 .map(|_| None)
