@@ -9,10 +9,10 @@ use std::sync::Arc;
 use mesolet_pod::PodUid;
 use mesolet_pod::selector::{Labels, NODE_NAME};
 
-use crate::index::{Counter, Delta, IndexBucket, LabelIndex, SelectorIndex};
+use crate::index::{Counter, Delta, IndexBucket, LabelIndex, SelectorIndex, update};
 use crate::node::Node;
-use crate::pod::{AffinityKind, AffinityTerm, PodInfo};
-use crate::query::{NodeSet, PodQuery};
+use crate::pod::{AffinityKind, AffinityTerm, NodeSet, PodInfo, PodQuery};
+use crate::volumes::StorageObjects;
 
 /// Past either limit the counts are dropped, and computed again as they are needed.
 const MAX_QUERIES: usize = 8192;
@@ -33,8 +33,7 @@ pub(crate) struct ClusterCache<Id> {
     pub(crate) nodes_by_field: LabelIndex<Id>,
     /// How many nodes have each image.
     pub(crate) images: Counter,
-    /// How many pods use each claim.
-    pub(crate) claims: Counter,
+    pub(crate) storage: StorageObjects,
     agent_of_pod: BTreeMap<PodUid, Id>,
     pods_by_label: LabelIndex<PodUid>,
     namespaces: BTreeMap<String, Labels>,
@@ -54,6 +53,8 @@ pub(crate) struct DomainCounts<'a> {
     pub(crate) topology_key: &'a str,
     pub(crate) counter: &'a Counter,
 }
+
+type ExistingTerm<'a> = (DomainCounts<'a>, AffinityKind);
 
 impl DomainCounts<'_> {
     /// The count in the node's domain. `None` if the node lacks the topology label.
@@ -100,10 +101,8 @@ impl<Id: Ord + Clone> ClusterCache<Id> {
 
     /// Returns whether anything changed.
     pub(crate) fn set_namespace(&mut self, name: &str, labels: Option<Labels>) -> bool {
-        let changed = self.namespaces.get(name) != labels.as_ref();
+        let changed = update(&mut self.namespaces, name.to_owned(), labels);
         if changed {
-            self.namespaces.remove(name);
-            self.namespaces.extend(labels.map(|labels| (name.to_owned(), labels)));
             (self.query_counts, self.query_index) = Default::default();
         }
         changed
@@ -139,10 +138,10 @@ impl<Id: Ord + Clone> ClusterCache<Id> {
     fn count_pod(&mut self, uid: &PodUid, agent: &Id, pod: &PodInfo, change: Delta) {
         let Some(NodeInfo { node, .. }) = self.nodes.get(agent) else { return };
         pod.labels.iter().for_each(|(key, value)| self.pods_by_label.apply(key, value, uid, change));
-        pod.claim_names().for_each(|name| self.claims.apply(&name.to_string(), change));
+        pod.claim_names().for_each(|name| self.storage.claim_users.apply(&name.to_string(), change));
         let namespace_labels = namespace_labels(&self.namespaces, pod);
         for query in self.query_index.candidates(&pod.labels) {
-            if query.matches(&pod.labels, &pod.namespace, &namespace_labels)
+            if query.matches(pod, &namespace_labels)
                 && let Some(domain) = query.domain(node, pod.terminating)
                 && let Some(counter) = self.query_counts.get_mut(query)
             {
@@ -192,7 +191,7 @@ impl<Id: Ord + Clone> ClusterCache<Id> {
     }
 
     pub(crate) fn matches(&self, query: &PodQuery, pod: &PodInfo) -> bool {
-        query.matches(&pod.labels, &pod.namespace, &namespace_labels(&self.namespaces, pod))
+        query.matches(pod, &namespace_labels(&self.namespaces, pod))
     }
 
     /// Panics unless the query has been prepared.
@@ -206,10 +205,7 @@ impl<Id: Ord + Clone> ClusterCache<Id> {
     }
 
     /// The affinity terms of existing pods that select this pod, each with where those pods are.
-    pub(crate) fn terms_selecting<'a>(
-        &'a self,
-        pod: &'a PodInfo,
-    ) -> impl Iterator<Item = (DomainCounts<'a>, AffinityKind)> {
+    pub(crate) fn terms_selecting<'a>(&'a self, pod: &'a PodInfo) -> impl Iterator<Item = ExistingTerm<'a>> {
         let terms = self.term_index.candidates(&pod.labels).filter(|term| self.matches(&term.query, pod));
         terms.map(|term| {
             (DomainCounts { topology_key: &term.query.topology_key, counter: &self.term_counts[term] }, term.kind)

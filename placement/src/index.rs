@@ -72,10 +72,6 @@ impl<T> IndexBucket<T> {
         };
         one.into_iter().chain(many.into_iter().flatten())
     }
-
-    fn len(&self) -> usize {
-        if let Self::Many(items) = self { items.len() } else { 1 }
-    }
 }
 
 /// Finds items by their labels.
@@ -110,14 +106,16 @@ impl<T: Ord + Clone> LabelIndex<T> {
     /// The smallest buckets that together hold every item that can match. `None` if the selector has no anchor, which
     /// is a key that it requires to have one of some values.
     pub(crate) fn candidates(&self, selector: &Selector) -> Option<Vec<&IndexBucket<T>>> {
-        let buckets =
-            |(key, values): (&str, &BTreeSet<String>)| values.iter().filter_map(|value| self.get(key, value)).collect();
-        selector.required_values().map(buckets).min_by_key(|buckets: &Vec<_>| total_len(buckets))
+        selector.required_values().map(|anchor| self.buckets(anchor)).min_by_key(|buckets| total_len(buckets))
+    }
+
+    fn buckets(&self, (key, values): (&str, &BTreeSet<String>)) -> Vec<&IndexBucket<T>> {
+        values.iter().filter_map(|value| self.get(key, value)).collect()
     }
 }
 
 pub(crate) fn total_len<T>(buckets: &[&IndexBucket<T>]) -> usize {
-    buckets.iter().map(|bucket| bucket.len()).sum()
+    buckets.iter().map(|bucket| if let IndexBucket::Many(items) = bucket { items.len() } else { 1 }).sum()
 }
 
 /// Finds, among items that each have a selector, the few whose selector may match some labels.
@@ -135,10 +133,7 @@ impl<T> Default for SelectorIndex<T> {
 impl<T: Ord + Clone> SelectorIndex<T> {
     /// Indexes the item by the anchor that has the fewest items, since many selectors share one such as `tier: web`.
     pub(crate) fn add(&mut self, selector: &Selector, item: &T) {
-        let bucket_sizes = |(key, values): &(&str, &BTreeSet<String>)| -> usize {
-            values.iter().filter_map(|value| self.anchored.get(key, value)).map(IndexBucket::len).sum()
-        };
-        match selector.required_values().min_by_key(bucket_sizes) {
+        match selector.required_values().min_by_key(|anchor| total_len(&self.anchored.buckets(*anchor))) {
             Some((key, values)) => values.iter().for_each(|value| self.anchored.apply(key, value, item, Delta::Add)),
             None => _ = self.unanchored.insert(item.clone()),
         }
@@ -153,10 +148,14 @@ impl<T: Ord + Clone> SelectorIndex<T> {
 
     /// Gives no item twice.
     pub(crate) fn candidates<'a>(&'a self, labels: &'a Labels) -> impl Iterator<Item = &'a T> {
-        labels
-            .iter()
-            .filter_map(|(key, value)| self.anchored.get(key, value))
-            .flat_map(IndexBucket::iter)
-            .chain(&self.unanchored)
+        let buckets = labels.iter().filter_map(|(key, value)| self.anchored.get(key, value));
+        buckets.flat_map(IndexBucket::iter).chain(&self.unanchored)
     }
+}
+
+/// Sets or removes an entry, and returns whether anything changed.
+pub(crate) fn update<K: Ord, V: PartialEq>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+    let changed = map.remove(&key) != value;
+    map.extend(value.map(|value| (key, value)));
+    changed
 }

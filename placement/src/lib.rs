@@ -2,7 +2,7 @@
 //!
 //! A [`Placer`] caches the cluster's nodes, pods and volumes. For one pod, [`DryRun::find_node`] runs the *filters* to
 //! find feasible nodes, and *scores* those to pick the best. A filter that rejects a node gives an
-//! [`UnschedulableReason`], and [`explain`] sums the reasons up. If no node is feasible, [`plan_preemption`] picks the
+//! [`UnschedulableReason`], and [`explain`] sums the reasons up. If no node is feasible, a [`Preemption`] names the
 //! *victims* to delete, and the node to *nominate*. None of these changes the cache: the caller commits a result, or
 //! drops it.
 //!
@@ -11,55 +11,45 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `placer` | The [`Placer`], and its search for a node. |
-//! | `dry_run` | Changes to the placer that undo themselves, such as the assumed pods of a gang. |
+//! | `placer` | The [`Placer`], its dry runs, and the search for a node. |
 //! | `filter` | The filters, in order. |
-//! | `score`, `weights` | The scores, and how much each counts. |
+//! | `score` | The scores, and how much each counts. |
 //! | `preemption` | Victims and disruption budgets. |
-//! | `reasons`, `amount` | Why a node was rejected, as data and as text. |
-//! | `node`, `labels` | A node, as filters and scores read it. |
-//! | `pod`, `constraints`, `query` | A pod, as filters and scores read it. |
+//! | `reasons` | Why a node was rejected, as data and as text. |
+//! | `node`, `pod` | Nodes and pods, as filters and scores read them. |
 //! | `volumes` | Claims and volumes, and the binding of claims that wait for their first consumer. |
 //! | `cache`, `index` | Which pod is on which node, with the counts that affinity and topology spread need. |
 //!
 //! # Adding a filter
 //!
-//! 1. Write a function in `filter/mod.rs`, and add it to `FILTERS` there.
+//! 1. Write a function in `filter.rs`, and add it to `FILTERS` there.
 //! 2. Add a variant to [`UnschedulableReason`] in `reasons.rs`. The compiler then asks for its text, and for the advice
 //!    that `mesolet why` gives.
 //! 3. If the filter reads a field that [`PodInfo`] or [`Node`] lacks, add it in `pod.rs` or `node.rs`.
 //! 4. Test it in `tests.rs`.
 //!
-//! A score is a variant of `Score` with a default weight in `weights.rs`, and an arm in `score.rs`.
+//! A score is a variant of `Score` in `score.rs`, with a default weight in `SCORES` and an arm in `best`.
 
-mod amount;
 mod cache;
-mod constraints;
-mod dry_run;
 mod filter;
 mod index;
-mod labels;
 mod node;
 mod placer;
 mod pod;
 mod preemption;
-mod query;
 mod reasons;
 mod score;
 #[cfg(test)]
 mod tests;
 mod volumes;
-mod weights;
 
-pub use self::amount::{CPUS, DISK, MEM, ResourceAmount};
-pub use self::dry_run::DryRun;
 pub use self::filter::Filters;
-pub use self::labels::NodeLabels;
-pub use self::node::{ATTRIBUTE_PREFIX, Node, REGION, ZONE};
-pub use self::placer::{Fit, Placer};
+pub use self::node::{ATTRIBUTE_PREFIX, Node, NodeLabels, REGION, ZONE};
+pub use self::placer::{DryRun, Fit, Placer};
 pub use self::pod::{PodInfo, matches_node};
-pub use self::preemption::{Candidate, DisruptionBudgets, Preemption, Victim, plan_preemption};
-pub use self::reasons::{ClaimProblem, Explanation, Outlook, UnschedulableReason, explain};
-pub use self::score::Utilization;
+pub use self::preemption::{DisruptionBudgets, Preemption, Victim};
+pub use self::reasons::{
+    CPUS, ClaimProblem, DISK, Explanation, MEM, Outlook, ResourceAmount, UnschedulableReason, explain,
+};
+pub use self::score::{InvalidScoring, Scoring, Strategy, Utilization, Weights};
 pub use self::volumes::{StorageObjects, VolumeBinding};
-pub use self::weights::{InvalidScoring, Scoring, Strategy, Weights};

@@ -1,6 +1,7 @@
 //! The placer: what is known of nodes, pods and volumes, and the search for the best node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::take;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
@@ -10,20 +11,18 @@ use mesolet_pod::{PodName, PodUid};
 
 use crate::cache::ClusterCache;
 use crate::filter::{FilterSettings, Filters};
-use crate::index::IndexBucket;
+use crate::index::{IndexBucket, update};
 use crate::node::Node;
 use crate::pod::PodInfo;
-use crate::score::{self, Utilization};
+use crate::score::{self, Scoring, Strategy, Utilization};
 use crate::volumes::{StorageObjects, VolumeBinding};
-use crate::weights::{Scoring, Strategy};
 
 /// The search for one pod stops at this many feasible nodes, and the next search continues from there.
 const FEASIBLE_NODES_TO_FIND: usize = 100;
 
 #[derive(Default)]
 pub struct Placer<Id> {
-    pub(crate) cache: ClusterCache<Id>,
-    pub(crate) storage: StorageObjects,
+    cache: ClusterCache<Id>,
     scoring: Scoring,
     settings: FilterSettings,
     /// Each agent's node, as Mesos describes it.
@@ -48,15 +47,9 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
     pub fn new(scoring: Scoring, max_pods: u64) -> Self {
         Self { scoring, settings: FilterSettings { max_pods, ..FilterSettings::default() }, ..Self::default() }
     }
-}
 
-impl<Id: Ord + Clone> Placer<Id> {
     pub fn max_pods(&self) -> u64 {
         self.settings.max_pods
-    }
-
-    pub fn storage(&self) -> &StorageObjects {
-        &self.storage
     }
 
     /// From now on an agent takes no pod until [`Self::set_node`] has given its Node.
@@ -104,27 +97,25 @@ impl<Id: Ord + Clone> Placer<Id> {
     }
 
     pub fn set_claim(&mut self, name: &PodName, claim: Option<PersistentVolumeClaim>) {
-        self.needs_retry |= update(&mut self.storage.claims, name.clone(), claim);
+        self.needs_retry |= update(&mut self.cache.storage.claims, name.clone(), claim);
     }
 
     pub fn set_volume(&mut self, name: &str, volume: Option<PersistentVolume>) {
-        self.needs_retry |= update(&mut self.storage.volumes, name.to_owned(), volume);
+        self.needs_retry |= update(&mut self.cache.storage.volumes, name.to_owned(), volume);
     }
 
     pub fn set_class(&mut self, name: &str, class: Option<StorageClass>) {
-        self.needs_retry |= update(&mut self.storage.classes, name.to_owned(), class);
+        self.needs_retry |= update(&mut self.cache.storage.classes, name.to_owned(), class);
     }
 
     /// Takes a binding as done until the API server says otherwise, so that no volume goes to two claims.
     pub fn assume_binding(&mut self, binding: VolumeBinding) {
-        self.storage.assume(binding);
+        self.cache.storage.assume(binding);
     }
 
     /// Adds a pod to an agent, or updates it there.
     pub fn set_pod(&mut self, uid: &PodUid, agent: &Id, pod: Arc<PodInfo>) {
-        if self.cache.set_pod(uid, agent, pod) {
-            self.handle_pod_change();
-        }
+        self.needs_retry |= self.cache.set_pod(uid, agent, pod) && take(&mut self.blocked_by_pods);
     }
 
     pub fn mark_terminating(&mut self, uid: &PodUid) {
@@ -135,35 +126,73 @@ impl<Id: Ord + Clone> Placer<Id> {
     }
 
     pub fn remove_pod(&mut self, uid: &PodUid) {
-        if self.cache.remove_pod(uid).is_some() {
-            self.handle_pod_change();
-        }
-    }
-
-    fn handle_pod_change(&mut self) {
-        self.needs_retry |= std::mem::take(&mut self.blocked_by_pods);
+        self.needs_retry |= self.cache.remove_pod(uid).is_some() && take(&mut self.blocked_by_pods);
     }
 
     /// Whether, since the last call, a filter may have come to pass a node that it rejected.
     pub fn take_needs_retry(&mut self) -> bool {
-        std::mem::take(&mut self.needs_retry)
+        take(&mut self.needs_retry)
+    }
+}
+
+/// A placer with temporary changes, such as the assumed pods of a gang. All are undone when this is dropped.
+pub struct DryRun<'a, Id: Ord + Clone> {
+    placer: &'a mut Placer<Id>,
+    undo: Vec<Undo<Id>>,
+}
+
+/// An object as it was before a change.
+enum Undo<Id> {
+    Pod(PodUid, Option<(Id, Arc<PodInfo>)>),
+    Binding(VolumeBinding),
+}
+
+impl<'a, Id: Ord + Clone> DryRun<'a, Id> {
+    pub fn new(placer: &'a mut Placer<Id>) -> Self {
+        Self { placer, undo: Vec::new() }
     }
 
-    pub(crate) fn filters<'a>(&'a mut self, pod: &'a PodInfo) -> Filters<'a, Id> {
-        Filters::new(&mut self.cache, &self.storage, &self.settings, pod)
+    /// A dry run on top of this one, in which these pods are on no node.
+    pub fn without<'p>(&mut self, pods: impl IntoIterator<Item = &'p PodUid>) -> DryRun<'_, Id> {
+        let mut nested = DryRun::new(self.placer);
+        for uid in pods {
+            nested.undo.push(Undo::Pod(uid.clone(), nested.placer.cache.remove_pod(uid)));
+        }
+        nested
     }
 
-    /// See `DryRun::find_node`.
-    pub(crate) fn find_node<Offer>(
+    /// Assumes a result of [`Self::find_node`], so that the next search takes the pod and its volumes into account.
+    pub fn assume(&mut self, uid: &PodUid, pod: Arc<PodInfo>, agent: &Id, bindings: &[VolumeBinding]) {
+        self.undo.push(Undo::Pod(uid.clone(), self.placer.cache.remove_pod(uid)));
+        self.placer.cache.set_pod(uid, agent, pod);
+        for binding in bindings {
+            self.undo.extend(self.placer.cache.storage.assume(binding.clone()).map(Undo::Binding));
+        }
+    }
+
+    pub fn storage(&self) -> &StorageObjects {
+        &self.placer.cache.storage
+    }
+
+    pub fn filters<'p>(&'p mut self, pod: &'p PodInfo) -> Filters<'p, Id> {
+        Filters::new(&mut self.placer.cache, &self.placer.settings, pod)
+    }
+
+    /// The best of the agents in `offers`, or only the one that the pod is `pinned_to`. For each agent that passes the
+    /// filters, `fit` says whether its offer has the resources.
+    ///
+    /// If bindings come with the agent, the pod cannot start before they are written and its claims are bound.
+    pub fn find_node<Offer>(
         &mut self,
         pod: &PodInfo,
         pinned_to: Option<&Id>,
         offers: &BTreeMap<Id, Offer>,
         mut fit: impl FnMut(&Id, &Offer) -> Option<Fit>,
     ) -> Option<(Id, Vec<VolumeBinding>)> {
-        let filters = Filters::new(&mut self.cache, &self.storage, &self.settings, pod);
+        let placer = &mut *self.placer;
+        let filters = Filters::new(&mut placer.cache, &placer.settings, pod);
         let indexed = pinned_to.map(|agent| BTreeSet::from([agent])).or_else(|| filters.indexed_candidates());
-        let start = &self.search_start;
+        let start = &placer.search_start;
         let candidates: Box<dyn Iterator<Item = (&Id, &Offer)>> = match indexed {
             Some(agents) => {
                 let (before, after): (Vec<_>, Vec<_>) = agents.into_iter().partition(|agent| *agent < start);
@@ -181,28 +210,29 @@ impl<Id: Ord + Clone> Placer<Id> {
                 break;
             }
         }
-        self.blocked_by_pods |= blocked_by_pods && feasible.is_empty();
-        if let [(first, ..), .., (last, ..)] = &feasible[..]
-            && feasible.len() == FEASIBLE_NODES_TO_FIND
-        {
+        placer.blocked_by_pods |= blocked_by_pods && feasible.is_empty();
+        let was_cut_short = feasible.len() == FEASIBLE_NODES_TO_FIND;
+        if was_cut_short && let [(first, ..), .., (last, ..)] = &feasible[..] {
             // Packing stays with the same agents until they are full.
-            self.search_start = Id::clone(if self.scoring.strategy == Strategy::Pack { first } else { last });
+            placer.search_start = Id::clone(if placer.scoring.strategy == Strategy::Pack { first } else { last });
         }
         let fewest_failures = feasible.iter().map(|(.., fit)| fit.failed_launches).min()?;
         feasible.retain(|(.., fit)| fit.failed_launches == fewest_failures);
         let nodes: Vec<_> = feasible.iter().map(|(_, node, fit)| (&**node, fit.utilization)).collect();
-        let (agent, node, _) = &feasible[score::best(&mut self.cache, self.scoring, pod, &nodes)];
+        let (agent, node, _) = &feasible[score::best(&mut placer.cache, placer.scoring, pod, &nodes)];
         let bindings = if pod.claims.is_empty() { Vec::new() } else { self.filters(pod).volume_bindings(node) };
         Some((Id::clone(agent), bindings))
     }
 }
 
-/// Sets or removes an entry, and returns whether anything changed.
-fn update<K: Ord, V: PartialEq>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
-    let changed = map.get(&key) != value.as_ref();
-    match value {
-        Some(value) => map.insert(key, value),
-        None => map.remove(&key),
-    };
-    changed
+impl<Id: Ord + Clone> Drop for DryRun<'_, Id> {
+    fn drop(&mut self) {
+        while let Some(undo) = self.undo.pop() {
+            match undo {
+                Undo::Pod(uid, Some((agent, pod))) => _ = self.placer.cache.set_pod(&uid, &agent, pod),
+                Undo::Pod(uid, None) => _ = self.placer.cache.remove_pod(&uid),
+                Undo::Binding(before) => _ = self.placer.cache.storage.assume(before),
+            }
+        }
+    }
 }

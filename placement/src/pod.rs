@@ -1,15 +1,14 @@
-//! A pod as filters and scores read it, parsed once from its spec.
+//! A pod as filters and scores read it, parsed once from its spec: what it asks of a node, and the queries over other pods
+//! that are behind pod affinity and topology spread.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Pod, PodAffinityTerm, PodSpec, TopologySpreadConstraint};
-use mesolet_pod::selector::{Labels, NodeTerm, Selector};
+use k8s_openapi::api::core::v1::{self, Pod, PodAffinityTerm, PodSpec, TopologySpreadConstraint};
+use mesolet_pod::selector::{Labels, NodeAffinity, NodeTerm, Selector};
 use mesolet_pod::{PodExt, PodName};
 
-use crate::constraints::{NodeSelection, Tolerations};
-use crate::node::{HOSTNAME, Node, ZONE, full_image_name};
-use crate::query::{NodeSet, PodQuery, PodSet};
+use crate::node::{HOSTNAME, Node, Taint, TaintEffect, ZONE, full_image_name};
 
 /// A pseudo-label that holds the UID of a pod's controller, so that a selector can match its replicas. The space keeps
 /// it apart from every real label.
@@ -160,27 +159,23 @@ impl PodInfo {
         PodSet { selector, namespaces, namespace_selector }
     }
 
-    fn parse_spread(
-        &self,
-        constraint: &TopologySpreadConstraint,
-        all: &[TopologySpreadConstraint],
-    ) -> SpreadConstraint {
-        let selector = Selector::new(constraint.label_selector.as_ref());
-        let selector = selector.with_label_keys(constraint.match_label_keys.as_deref(), &self.labels, true);
-        let same_kind = all.iter().filter(|other| other.when_unsatisfiable == constraint.when_unsatisfiable);
+    fn parse_spread(&self, spread: &TopologySpreadConstraint, all: &[TopologySpreadConstraint]) -> SpreadConstraint {
+        let selector = Selector::new(spread.label_selector.as_ref());
+        let selector = selector.with_label_keys(spread.match_label_keys.as_deref(), &self.labels, true);
+        let same_kind = all.iter().filter(|other| other.when_unsatisfiable == spread.when_unsatisfiable);
         let nodes = NodeSet {
             topology_keys: same_kind.map(|other| other.topology_key.clone()).collect(),
-            selection: (constraint.node_affinity_policy.as_deref() != Some("Ignore")).then(|| self.selection.clone()),
-            tolerations: (constraint.node_taints_policy.as_deref() == Some("Honor")).then(|| self.tolerations.clone()),
+            selection: (spread.node_affinity_policy.as_deref() != Some("Ignore")).then(|| self.selection.clone()),
+            tolerations: (spread.node_taints_policy.as_deref() == Some("Honor")).then(|| self.tolerations.clone()),
         };
         let counts_itself = selector.matches(&self.labels);
         // kube-scheduler counts no pod for an empty selector.
         let selector = if selector.is_empty() { Selector::new(None) } else { selector };
         SpreadConstraint {
-            query: self.spread_query(selector, &constraint.topology_key, nodes),
-            is_required: constraint.when_unsatisfiable == "DoNotSchedule",
-            max_skew: constraint.max_skew.unsigned_abs(),
-            min_domains: constraint.min_domains.and_then(|count| count.try_into().ok()).unwrap_or(1),
+            query: self.spread_query(selector, &spread.topology_key, nodes),
+            is_required: spread.when_unsatisfiable == "DoNotSchedule",
+            max_skew: spread.max_skew.unsigned_abs(),
+            min_domains: spread.min_domains.and_then(|count| count.try_into().ok()).unwrap_or(1),
             counts_itself,
         }
     }
@@ -200,15 +195,128 @@ impl PodInfo {
             let selector = Selector::equal_to(self.labels.get_key_value(CONTROLLER_LABEL));
             let selection = Some(self.selection.clone());
             let nodes = NodeSet { topology_keys: BTreeSet::new(), selection, tolerations: None };
-            let spreads = [(HOSTNAME, 3), (ZONE, 5)].map(|(key, max_skew)| {
+            self.spreads.extend([(HOSTNAME, 3), (ZONE, 5)].map(|(key, max_skew)| {
                 let query = self.spread_query(selector.clone(), key, nodes.clone());
                 SpreadConstraint { query, is_required: false, max_skew, min_domains: 1, counts_itself: true }
-            });
-            self.spreads = spreads.into();
+            }));
         }
     }
 }
 
 fn affinity_query(sets: Vec<PodSet>, term: &PodAffinityTerm) -> Arc<PodQuery> {
     Arc::new(PodQuery { sets, topology_key: term.topology_key.clone(), eligible_nodes: None })
+}
+
+/// `nodeSelector` and required node affinity.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct NodeSelection {
+    pub(crate) labels: Labels,
+    pub(crate) affinity: NodeAffinity,
+}
+
+impl NodeSelection {
+    fn of(spec: &PodSpec) -> Self {
+        Self { labels: spec.node_selector.clone().unwrap_or_default(), affinity: NodeAffinity::required_by(spec) }
+    }
+
+    /// The first label of the `nodeSelector` that the node does not have.
+    pub(crate) fn missing_label(&self, node: &Node) -> Option<(&String, &String)> {
+        self.labels.iter().find(|(key, value)| node.labels.get(key) != Some(value.as_str()))
+    }
+
+    fn matches(&self, node: &Node) -> bool {
+        self.missing_label(node).is_none() && node.matches_affinity(&self.affinity)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Tolerations(Vec<Toleration>);
+
+/// An absent field matches anything.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Toleration {
+    key: Option<String>,
+    value: Option<String>,
+    effect: Option<TaintEffect>,
+}
+
+impl Tolerations {
+    fn of(spec: &PodSpec) -> Self {
+        let parse = |it: &v1::Toleration| Toleration {
+            key: it.key.clone().filter(|key| !key.is_empty()),
+            value: (it.operator.as_deref() != Some("Exists")).then(|| it.value.clone().unwrap_or_default()),
+            effect: it.effect.as_deref().and_then(TaintEffect::parse),
+        };
+        Self(spec.tolerations.iter().flatten().map(parse).collect())
+    }
+
+    pub(crate) fn tolerate(&self, key: &str, value: &str, effect: TaintEffect) -> bool {
+        self.0.iter().any(|it| {
+            it.key.as_ref().is_none_or(|own| own == key)
+                && it.value.as_ref().is_none_or(|own| own == value)
+                && it.effect.is_none_or(|own| own == effect)
+        })
+    }
+
+    pub(crate) fn untolerated<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
+        node.taints.iter().filter(|taint| !self.tolerate(&taint.key, &taint.value, taint.effect))
+    }
+
+    /// The first taint that keeps the pod off the node.
+    pub(crate) fn blocking_taint<'a>(&'a self, node: &'a Node) -> Option<&'a Taint> {
+        self.untolerated(node).find(|taint| taint.effect != TaintEffect::PreferNoSchedule)
+    }
+}
+
+/// Counts pods by topology domain, which is their node's value of `topology_key`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PodQuery {
+    /// A pod counts if it is in all of these. Never empty.
+    pub(crate) sets: Vec<PodSet>,
+    pub(crate) topology_key: String,
+    /// Set for a topology spread, which counts only on these nodes, and leaves out terminating pods.
+    pub(crate) eligible_nodes: Option<NodeSet>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PodSet {
+    pub(crate) selector: Selector,
+    pub(crate) namespaces: BTreeSet<String>,
+    pub(crate) namespace_selector: Option<Selector>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct NodeSet {
+    /// The labels that a node must have.
+    pub(crate) topology_keys: BTreeSet<String>,
+    pub(crate) selection: Option<NodeSelection>,
+    pub(crate) tolerations: Option<Tolerations>,
+}
+
+impl PodQuery {
+    /// A selector that every matching pod satisfies, by which the query is indexed.
+    pub(crate) fn selector(&self) -> &Selector {
+        &self.sets[0].selector
+    }
+
+    pub(crate) fn matches(&self, pod: &PodInfo, namespace_labels: &Labels) -> bool {
+        self.sets.iter().all(|set| {
+            let selects_namespace = || set.namespace_selector.as_ref().is_some_and(|it| it.matches(namespace_labels));
+            set.selector.matches(&pod.labels) && (set.namespaces.contains(&pod.namespace) || selects_namespace())
+        })
+    }
+
+    /// The domain in which a matching pod on this node counts, if it counts at all.
+    pub(crate) fn domain<'a>(&self, node: &'a Node, terminating: bool) -> Option<&'a str> {
+        let domain = node.labels.get(&self.topology_key)?;
+        self.eligible_nodes.as_ref().is_none_or(|nodes| !terminating && nodes.contains(node)).then_some(domain)
+    }
+}
+
+impl NodeSet {
+    pub(crate) fn contains(&self, node: &Node) -> bool {
+        self.topology_keys.iter().all(|key| node.labels.contains_key(key))
+            && self.selection.as_ref().is_none_or(|selection| selection.matches(node))
+            && self.tolerations.as_ref().is_none_or(|tolerations| tolerations.blocking_taint(node).is_none())
+    }
 }

@@ -3,13 +3,14 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use mesolet_pod::selector::Selector;
 use mesolet_pod::{PodExt, PodName, PodUid};
 
-use crate::dry_run::DryRun;
+use crate::placer::DryRun;
 use crate::pod::PodInfo;
 
 /// The search stops when preemption would work on this many nodes.
@@ -30,76 +31,60 @@ impl<R> Victim<'_, R> {
     }
 }
 
-/// A node on which preemption may be tried.
-pub struct Candidate<'a, Id, R, F> {
-    pub agent: &'a Id,
-    /// Every pod there that may be preempted, the most important first.
-    pub victims: Vec<Victim<'a, R>>,
-    /// Whether the preemptor has its resources once the given victims are gone.
-    pub has_room: F,
-}
-
 /// The node to nominate, and the pods to delete from it.
-pub struct Preemption<'a, Id, R> {
-    pub agent: &'a Id,
-    pub victims: Vec<Victim<'a, R>>,
-    /// The budget of each disruption, for [`DisruptionBudgets::charge`].
-    pub budgets: Vec<PodName>,
-    budget_violations: usize,
-}
-
-impl<Id, R> Preemption<'_, Id, R> {
+pub struct Preemption<Id> {
+    pub agent: Id,
+    pub victims: Vec<PodUid>,
+    /// The longest of the victims' grace periods.
+    pub grace: Duration,
+    /// The budget of each disruption.
+    budgets: Vec<PodName>,
     /// Lower is better. Pods that are being deleted anyway count only in the last place.
-    fn cost(&self) -> (usize, Option<i32>, i64, usize) {
-        let priorities = || self.victims.iter().filter(|it| !it.is_terminating()).map(|it| it.priority);
-        // Each priority is shifted above zero, so that one more victim never lowers the sum.
-        let sum = priorities().map(|priority| i64::from(priority) - i64::from(i32::MIN)).sum();
-        (self.budget_violations, priorities().max(), sum, self.victims.len())
-    }
+    cost: (usize, Option<i32>, i64, usize),
 }
 
-/// Picks the candidate on which preemption does the least harm.
-pub fn plan_preemption<'a, Id: Ord + Clone, R, F: Fn(&[Victim<R>]) -> bool>(
-    cluster: &mut DryRun<Id>,
-    budgets: &DisruptionBudgets,
-    preemptor: &PodInfo,
-    candidates: impl Iterator<Item = Candidate<'a, Id, R, F>>,
-) -> Option<Preemption<'a, Id, R>> {
-    let possible = candidates.filter_map(|candidate| select_victims(cluster, budgets, preemptor, candidate));
-    possible.take(CANDIDATES_TO_FIND).min_by_key(Preemption::cost)
-}
-
-/// Removes every possible victim, and then reprieves each one that can stay, the most valuable first.
-fn select_victims<'a, Id: Ord + Clone, R, F: Fn(&[Victim<R>]) -> bool>(
-    cluster: &mut DryRun<Id>,
-    budgets: &DisruptionBudgets,
-    preemptor: &PodInfo,
-    Candidate { agent, mut victims, has_room }: Candidate<'a, Id, R, F>,
-) -> Option<Preemption<'a, Id, R>> {
-    let mut fits_without = |victims: &[Victim<R>]| {
-        has_room(victims) && cluster.without(victims.iter().map(|it| it.uid)).filters(preemptor).check(agent).is_ok()
-    };
-    if victims.is_empty() || !fits_without(&victims) {
-        return None;
+impl<Id: Ord + Clone> Preemption<Id> {
+    pub fn least_harmful(candidates: impl Iterator<Item = Self>) -> Option<Self> {
+        candidates.take(CANDIDATES_TO_FIND).min_by_key(|candidate| candidate.cost)
     }
-    let violating = budgets.violated_by(&victims);
-    victims.sort_by_key(|it| (it.is_terminating(), !violating.contains(&it.uid), Reverse(it.priority)));
-    let mut needed = 0;
-    while needed < victims.len() {
-        let reprieved = victims.remove(needed);
-        if !fits_without(&victims) {
-            victims.insert(needed, reprieved);
-            needed += 1;
+
+    /// Removes all `victims`, which come with the most important first, and then reprieves each one that can stay.
+    /// `has_room` says whether the preemptor has its resources once the given victims are gone.
+    pub fn on_node<R>(
+        cluster: &mut DryRun<Id>,
+        budgets: &DisruptionBudgets,
+        preemptor: &PodInfo,
+        agent: &Id,
+        mut victims: Vec<Victim<R>>,
+        has_room: impl Fn(&[Victim<R>]) -> bool,
+    ) -> Option<Self> {
+        let mut fits_without = |gone: &[Victim<R>]| {
+            has_room(gone) && cluster.without(gone.iter().map(|it| it.uid)).filters(preemptor).check(agent).is_ok()
+        };
+        if victims.is_empty() || !fits_without(&victims) {
+            return None;
         }
+        let violating = budgets.violated_by(&victims);
+        victims.sort_by_key(|it| (it.is_terminating(), !violating.contains(&it.uid), Reverse(it.priority)));
+        let mut needed = 0;
+        while needed < victims.len() {
+            let reprieved = victims.remove(needed);
+            if !fits_without(&victims) {
+                victims.insert(needed, reprieved);
+                needed += 1;
+            }
+        }
+        // With no victim the pod fits as things are, and only waits for an offer.
+        let grace = victims.iter().map(|it| it.pod.grace_period()).max()?;
+        let disrupted = || victims.iter().filter(|it| !it.is_terminating());
+        let budgets = disrupted().flat_map(|it| budgets.selecting(it.pod)).map(|(name, _)| name.clone()).collect();
+        let violations = victims.iter().filter(|it| violating.contains(&it.uid)).count();
+        // Each priority is shifted above zero, so that one more victim never lowers the sum.
+        let priority_sum = disrupted().map(|it| i64::from(it.priority) - i64::from(i32::MIN)).sum();
+        let cost = (violations, disrupted().map(|it| it.priority).max(), priority_sum, victims.len());
+        let victims = victims.iter().map(|it| it.uid.clone()).collect();
+        Some(Self { agent: agent.clone(), victims, grace, budgets, cost })
     }
-    // With no victim the pod fits as things are, and only waits for an offer.
-    if victims.is_empty() {
-        return None;
-    }
-    let disrupted = victims.iter().filter(|it| !it.is_terminating());
-    let budgets = disrupted.flat_map(|it| budgets.selecting(it.pod)).map(|(name, _)| name.clone()).collect();
-    let budget_violations = victims.iter().filter(|it| violating.contains(&it.uid)).count();
-    Some(Preemption { agent, victims, budgets, budget_violations })
 }
 
 /// The cluster's PodDisruptionBudgets.
@@ -119,10 +104,10 @@ impl DisruptionBudgets {
         self.0.insert(name.clone(), Budget { selector, disruptions_allowed });
     }
 
-    /// Counts one disruption against a budget, since the next preemption may come before the budget's new status.
-    pub fn charge(&mut self, name: &PodName) {
-        if let Some(budget) = self.0.get_mut(name) {
-            budget.disruptions_allowed -= 1;
+    /// Counts a preemption against its budgets, since the next one may come before their new status.
+    pub fn charge<Id>(&mut self, preemption: &Preemption<Id>) {
+        for name in &preemption.budgets {
+            self.0.entry(name.clone()).and_modify(|budget| budget.disruptions_allowed -= 1);
         }
     }
 

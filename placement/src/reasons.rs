@@ -1,10 +1,10 @@
-//! Why a pod is pending: each agent's reason, by_cause by cause.
+//! Why a pod is pending: each agent's reason, and their sum by cause.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Add;
 
 use serde::Serialize;
-
-use crate::amount::{DISK, MEM, ResourceAmount};
 
 /// Why one agent does not take one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -151,14 +151,10 @@ pub fn explain(reasons: impl Iterator<Item = UnschedulableReason>, all_agents_kn
             format!("0/{} agents fit: {}", several.iter().map(|(count, _)| count).sum::<usize>(), parts.join(", "))
         }
     };
-    let outlook = by_count.iter().map(|(_, reason)| reason.outlook()).max().filter(|_| all_agents_known);
+    let outlook = by_count.iter().map(|(_, reason)| reason.outlook()).max();
+    let outlook = outlook.filter(|_| all_agents_known).unwrap_or(Outlook::Waiting);
     let causes = by_cause.iter().map(|(cause, (count, _))| (cause.clone(), *count)).collect();
-    Explanation {
-        message,
-        outlook: outlook.unwrap_or(Outlook::Waiting),
-        causes,
-        reasons: by_cause.into_values().collect(),
-    }
+    Explanation { message, outlook, causes, reasons: by_cause.into_values().collect() }
 }
 
 fn unit(resource: &str) -> &str {
@@ -172,14 +168,8 @@ fn unit(resource: &str) -> &str {
 impl UnschedulableReason {
     /// Whether adding or removing a pod can lift the reason, even if that frees no resource on this agent.
     pub fn depends_on_other_pods(&self) -> bool {
-        matches!(
-            self,
-            Self::TooManyPods(_)
-                | Self::MaxSkew(_)
-                | Self::PodAffinity
-                | Self::PodAntiAffinity
-                | Self::ExistingPodAntiAffinity
-        )
+        matches!(self, Self::TooManyPods(_) | Self::MaxSkew(_))
+            || matches!(self, Self::PodAffinity | Self::PodAntiAffinity | Self::ExistingPodAntiAffinity)
     }
 
     /// The key under which agents are counted in [`Explanation::causes`].
@@ -223,12 +213,8 @@ impl UnschedulableReason {
 
     fn outlook(&self) -> Outlook {
         match self {
-            Self::NodeName(_)
-            | Self::NodeSelector(_)
-            | Self::NodeAffinity
-            | Self::NoTopologyLabel(_)
-            | Self::TooSmall { .. }
-            | Self::PortUndeclared { .. } => Outlook::Never,
+            Self::NodeName(_) | Self::NodeSelector(_) | Self::NodeAffinity | Self::NoTopologyLabel(_) => Outlook::Never,
+            Self::TooSmall { .. } | Self::PortUndeclared { .. } => Outlook::Never,
             Self::PortTaken(_) => Outlook::PortTaken,
             _ => Outlook::Waiting,
         }
@@ -246,7 +232,7 @@ impl UnschedulableReason {
                 format!("needs {need} {}{executor}; the largest agent has {has}{limited_by_role}", unit(resource))
             }
             Self::PortUndeclared { port, declared } => {
-                let declared = if declared.is_empty() { "none".to_owned() } else { declared.clone() };
+                let declared = if declared.is_empty() { "none" } else { declared };
                 format!("needs host port {port}; agents offer {declared}, and --unmanaged-ports does not allow it")
             }
             Self::Claim { name, problem } => format!("its claim {name} {problem}"),
@@ -297,10 +283,54 @@ impl UnschedulableReason {
     }
 }
 
+pub const CPUS: &str = "cpus";
+/// In MiB.
+pub const MEM: &str = "mem";
+/// In MiB.
+pub const DISK: &str = "disk";
+
+/// An amount of a resource, in thousandths of its unit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ResourceAmount(u64);
+
+impl ResourceAmount {
+    pub const ZERO: Self = Self(0);
+
+    pub const fn from_milli(thousandths: u64) -> Self {
+        Self(thousandths)
+    }
+
+    pub const fn from_whole(units: u64) -> Self {
+        Self(units.saturating_mul(1000))
+    }
+
+    pub const fn milli(self) -> u64 {
+        self.0
+    }
+
+    /// Rounded down.
+    pub const fn whole(self) -> u64 {
+        self.0 / 1000
+    }
+}
+
+impl Add for ResourceAmount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+}
+
+impl fmt::Display for ResourceAmount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(format!("{}.{:03}", self.0 / 1000, self.0 % 1000).trim_end_matches('0').trim_end_matches('.'))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::amount::CPUS;
 
     fn small(has: u64) -> UnschedulableReason {
         let (need, has) = (ResourceAmount::from_whole(64), ResourceAmount::from_whole(has));

@@ -1,11 +1,120 @@
-//! The scores, which rank the feasible nodes. Each runs from 0 to 1, by kube-scheduler's formula where it has one.
+//! The scores, which rank the feasible nodes, and the operator's weights for them. Each score runs from 0 to 1, by
+//! kube-scheduler's formula where it has one.
 
 use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
 
 use crate::cache::{ClusterCache, DomainCounts};
-use crate::node::{Node, TaintEffect};
+use crate::node::{Node, Taint, TaintEffect};
 use crate::pod::{AffinityKind, PodInfo};
-use crate::weights::{Score, Scoring, Strategy};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scoring {
+    pub strategy: Strategy,
+    pub weights: Weights,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Strategy {
+    /// Prefers the emptiest agents.
+    #[default]
+    Spread,
+    /// Prefers the fullest agents, and those that already run an executor.
+    Pack,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Score {
+    Taints,
+    NodeAffinity,
+    PodAffinity,
+    TopologySpread,
+    Resources,
+    Balance,
+    Images,
+    Reservations,
+    Executor,
+}
+
+/// Each score with its name and default weight. The first seven have kube-scheduler's default weights.
+const SCORES: [(Score, &str, u16); 9] = [
+    (Score::Taints, "taints", 3),
+    (Score::NodeAffinity, "node-affinity", 2),
+    (Score::PodAffinity, "pod-affinity", 2),
+    (Score::TopologySpread, "topology-spread", 2),
+    (Score::Resources, "resources", 1),
+    (Score::Balance, "balance", 1),
+    (Score::Images, "images", 1),
+    (Score::Reservations, "reservations", 2),
+    (Score::Executor, "executor", 1),
+];
+
+/// Written as `taints=3,images=0`. A score that is not named keeps its default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Weights([u16; SCORES.len()]);
+
+impl Default for Weights {
+    fn default() -> Self {
+        Self(SCORES.map(|(_, _, weight)| weight))
+    }
+}
+
+impl Weights {
+    fn nonzero(self) -> impl Iterator<Item = (Score, f64)> {
+        let weights = SCORES.map(|(score, ..)| score).into_iter().zip(self.0.map(f64::from));
+        weights.filter(|(_, weight)| *weight > 0.0)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidScoring {
+    #[error("{0:?} is not a strategy; say spread or pack")]
+    Strategy(String),
+    #[error("{0:?} is not a score with a weight from 0 to 65535; the defaults are {all}", all = Weights::default())]
+    Weight(String),
+}
+
+impl FromStr for Strategy {
+    type Err = InvalidScoring;
+
+    fn from_str(text: &str) -> Result<Self, InvalidScoring> {
+        match text {
+            "spread" => Ok(Self::Spread),
+            "pack" => Ok(Self::Pack),
+            _ => Err(InvalidScoring::Strategy(text.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Pack { "pack" } else { "spread" })
+    }
+}
+
+impl FromStr for Weights {
+    type Err = InvalidScoring;
+
+    fn from_str(text: &str) -> Result<Self, InvalidScoring> {
+        let mut weights = Self::default();
+        for part in text.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+            let parsed = part.split_once('=').and_then(|(name, weight)| {
+                SCORES.iter().position(|(_, known, _)| *known == name.trim()).zip(weight.trim().parse().ok())
+            });
+            let (position, weight) = parsed.ok_or_else(|| InvalidScoring::Weight(part.to_owned()))?;
+            weights.0[position] = weight;
+        }
+        Ok(weights)
+    }
+}
+
+impl fmt::Display for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = SCORES.iter().zip(self.0).map(|((_, name, _), weight)| format!("{name}={weight}"));
+        f.write_str(&Vec::from_iter(parts).join(","))
+    }
+}
 
 /// Images of less than this in all score 0.
 const MIN_IMAGE_BYTES: f64 = 23.0 * 1048576.0;
@@ -41,19 +150,15 @@ pub(crate) fn best<Id: Ord + Clone>(
 
     let nodes: Vec<_> = feasible.iter().map(|(node, _)| *node).collect();
     let by_node = |score: &dyn Fn(&Node) -> f64| nodes.iter().map(|node| score(node)).collect::<Vec<_>>();
-    let by_usage = |score: &dyn Fn(&Utilization) -> f64| {
-        feasible.iter().map(|(_, utilization)| score(utilization)).collect::<Vec<_>>()
-    };
+    let by_usage = |score: &dyn Fn(&Utilization) -> f64| Vec::from_iter(feasible.iter().map(|(_, it)| score(it)));
     let packs = scoring.strategy == Strategy::Pack;
     let mut totals = vec![0.0; feasible.len()];
     for (score, weight) in scoring.weights.nonzero() {
         let scores = match score {
             Score::Taints => {
-                let taints = normalize(by_node(&|node| {
-                    pod.tolerations.untolerated(node).filter(|it| it.effect == TaintEffect::PreferNoSchedule).count()
-                        as f64
-                }));
-                taints.into_iter().map(|fraction| 1.0 - fraction).collect()
+                let is_soft = |taint: &&Taint| taint.effect == TaintEffect::PreferNoSchedule;
+                let counts = by_node(&|node| pod.tolerations.untolerated(node).filter(is_soft).count() as f64);
+                normalize(counts).into_iter().map(|fraction| 1.0 - fraction).collect()
             }
             Score::NodeAffinity => normalize(by_node(&|node| {
                 let matching = pod.preferred_nodes.iter().filter(|(_, term)| node.matches_term(term));
@@ -66,9 +171,7 @@ pub(crate) fn best<Id: Ord + Clone>(
             Score::Balance => by_usage(&|utilization| 1.0 - (utilization.cpus - utilization.memory).abs() / 2.0),
             Score::Images => by_node(&|node| image_locality(cache, pod, node)),
             Score::Reservations => by_usage(&|utilization| utilization.reserved),
-            Score::Executor => {
-                by_usage(&|utilization| f64::from(utilization.has_executor) * if packs { 1.0 } else { TIE_BREAKER })
-            }
+            Score::Executor => by_usage(&|it| f64::from(it.has_executor) * if packs { 1.0 } else { TIE_BREAKER }),
         };
         totals.iter_mut().zip(scores).for_each(|(total, score)| *total += weight * score);
     }
@@ -137,4 +240,21 @@ fn image_locality<Id>(cache: &ClusterCache<Id>, pod: &PodInfo, node: &Node) -> f
     let bytes: f64 = pod.images.iter().filter_map(|image| Some(*node.images.get(image)? as f64 * share(image))).sum();
     let max = MAX_IMAGE_BYTES * pod.images.len().max(1) as f64;
     (bytes.clamp(MIN_IMAGE_BYTES, max) - MIN_IMAGE_BYTES) / (max - MIN_IMAGE_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn named_weights_replace_their_defaults() {
+        let weights: Weights = "images=0, taints=9".parse().unwrap();
+        assert!(weights.to_string().starts_with("taints=9,node-affinity=2,"));
+        assert!(weights.nonzero().all(|(score, _)| score != Score::Images));
+    }
+
+    #[test]
+    fn an_unknown_score_is_refused_with_the_list_of_scores() {
+        assert!("image=1".parse::<Weights>().unwrap_err().to_string().contains("images=1"));
+    }
 }

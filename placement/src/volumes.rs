@@ -25,7 +25,7 @@ const TOPOLOGY_LABELS: [[&str; 2]; 2] =
 /// An object to write back to the API server, whose controllers then finish the binding.
 #[derive(Clone, Debug, PartialEq)]
 pub enum VolumeBinding {
-    /// A volume whose `claimRef` volume_spec been set.
+    /// A volume whose `claimRef` has been set.
     Volume(Box<PersistentVolume>),
     /// A claim that is annotated with the node on which to provision its volume.
     Claim(Box<PersistentVolumeClaim>),
@@ -37,6 +37,8 @@ pub struct StorageObjects {
     pub claims: BTreeMap<PodName, PersistentVolumeClaim>,
     pub volumes: BTreeMap<String, PersistentVolume>,
     pub classes: BTreeMap<String, StorageClass>,
+    /// How many pods use each claim.
+    pub(crate) claim_users: Counter,
 }
 
 /// One pod's claims.
@@ -62,66 +64,6 @@ struct UnboundClaim<'a> {
 }
 
 impl StorageObjects {
-    /// Fails if a claim keeps the pod off every node. `in_use` counts the pods that use each claim.
-    pub(crate) fn pod_volumes<'a>(
-        &'a self,
-        claims: &'a [ClaimRef],
-        in_use: &Counter,
-    ) -> Result<PodVolumes<'a>, UnschedulableReason> {
-        let mut volumes = PodVolumes::default();
-        for (index, claim) in claims.iter().enumerate() {
-            if claims[..index].iter().all(|earlier| earlier.name != claim.name) {
-                self.add_claim(&mut volumes, claim, in_use)
-                    .map_err(|problem| UnschedulableReason::Claim { name: claim.name.name.clone(), problem })?;
-            }
-        }
-        volumes.unbound.sort_by_cached_key(|unbound| request(unbound.claim));
-        Ok(volumes)
-    }
-
-    fn add_claim<'a>(
-        &'a self,
-        pod: &mut PodVolumes<'a>,
-        ClaimRef { name, owner }: &'a ClaimRef,
-        in_use: &Counter,
-    ) -> Result<(), ClaimProblem> {
-        let claim = self.claims.get(name).ok_or(ClaimProblem::NotFound)?;
-        let mut owners = claim.metadata.owner_references.iter().flatten().filter(|it| it.controller == Some(true));
-        if claim.metadata.deletion_timestamp.is_some() {
-            return Err(ClaimProblem::Terminating);
-        } else if claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Lost")) {
-            return Err(ClaimProblem::Lost);
-        } else if owner.as_ref().is_some_and(|pod| !owners.any(|it| it.uid == *pod)) {
-            return Err(ClaimProblem::NotOwned);
-        } else if access_modes(claim).any(|mode| mode == "ReadWriteOncePod") && in_use.get(&name.to_string()) > 0 {
-            return Err(ClaimProblem::InUse);
-        }
-        let spec = claim.spec.as_ref();
-        if let Some(volume) = spec.and_then(|spec| spec.volume_name.as_ref()).filter(|name| !name.is_empty()) {
-            annotation(&claim.metadata, BIND_COMPLETED).ok_or(ClaimProblem::Unbound)?;
-            pod.bound.push((name, VolumeInfo::new(self.volumes.get(volume).ok_or(ClaimProblem::Lost)?)));
-            return Ok(());
-        }
-        let class = self.classes.get(class_of(&claim.metadata, spec.and_then(|it| it.storage_class_name.as_ref())));
-        let class = class.filter(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"));
-        let class = class.ok_or(ClaimProblem::Unbound)?;
-        let is_prebound = |volume: &PersistentVolume| {
-            let claim_ref = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());
-            claim_ref.is_some_and(|it| refers_to(it, &claim.metadata)) && capacity(volume) >= request(claim)
-        };
-        if annotation(&claim.metadata, SELECTED_NODE).is_some() {
-            return Err(ClaimProblem::Provisioning);
-        } else if self.volumes.values().any(is_prebound) {
-            return Err(ClaimProblem::BeingBound);
-        }
-        let selector = spec.and_then(|spec| spec.selector.as_ref()).map(|it| Selector::new(Some(it)));
-        let matching = self.volumes.values().filter(|volume| can_bind(volume, claim, class, selector.as_ref()));
-        let mut volumes: Vec<_> = matching.map(VolumeInfo::new).collect();
-        volumes.sort_by_cached_key(|info| capacity(info.volume));
-        pod.unbound.push(UnboundClaim { name, claim, class, volumes });
-        Ok(())
-    }
-
     /// Stores the binding's object, and returns the version that it replaces.
     pub(crate) fn assume(&mut self, binding: VolumeBinding) -> Option<VolumeBinding> {
         match binding {
@@ -138,16 +80,71 @@ impl StorageObjects {
     }
 }
 
-impl PodVolumes<'_> {
+impl<'a> PodVolumes<'a> {
+    /// Fails if a claim keeps the pod off every node.
+    pub(crate) fn new(storage: &'a StorageObjects, claims: &'a [ClaimRef]) -> Result<Self, UnschedulableReason> {
+        let mut volumes = Self::default();
+        for (index, claim) in claims.iter().enumerate() {
+            if claims[..index].iter().all(|earlier| earlier.name != claim.name) {
+                let reason = |problem| UnschedulableReason::Claim { name: claim.name.name.clone(), problem };
+                volumes.add(storage, claim).map_err(reason)?;
+            }
+        }
+        volumes.unbound.sort_by_cached_key(|unbound| request(unbound.claim));
+        Ok(volumes)
+    }
+
+    fn add(&mut self, storage: &'a StorageObjects, ClaimRef { name, owner }: &'a ClaimRef) -> Result<(), ClaimProblem> {
+        let claim = storage.claims.get(name).ok_or(ClaimProblem::NotFound)?;
+        let is_in_use = || storage.claim_users.get(&name.to_string()) > 0;
+        let mut owners = claim.metadata.owner_references.iter().flatten().filter(|it| it.controller == Some(true));
+        if claim.metadata.deletion_timestamp.is_some() {
+            return Err(ClaimProblem::Terminating);
+        } else if claim.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Lost")) {
+            return Err(ClaimProblem::Lost);
+        } else if owner.as_ref().is_some_and(|pod| !owners.any(|it| it.uid == *pod)) {
+            return Err(ClaimProblem::NotOwned);
+        } else if access_modes(claim).any(|mode| mode == "ReadWriteOncePod") && is_in_use() {
+            return Err(ClaimProblem::InUse);
+        }
+        let spec = claim.spec.as_ref();
+        if let Some(volume) = spec.and_then(|spec| spec.volume_name.as_ref()).filter(|name| !name.is_empty()) {
+            annotation(&claim.metadata, BIND_COMPLETED).ok_or(ClaimProblem::Unbound)?;
+            self.bound.push((name, VolumeInfo::new(storage.volumes.get(volume).ok_or(ClaimProblem::Lost)?)));
+            return Ok(());
+        }
+        let class = storage.classes.get(class_of(&claim.metadata, spec.and_then(|it| it.storage_class_name.as_ref())));
+        let class = class.filter(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"));
+        let class = class.ok_or(ClaimProblem::Unbound)?;
+        let is_prebound = |volume: &PersistentVolume| {
+            let claim_ref = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref());
+            claim_ref.is_some_and(|it| refers_to(it, &claim.metadata)) && capacity(volume) >= request(claim)
+        };
+        if annotation(&claim.metadata, SELECTED_NODE).is_some() {
+            return Err(ClaimProblem::Provisioning);
+        } else if storage.volumes.values().any(is_prebound) {
+            return Err(ClaimProblem::BeingBound);
+        }
+        let selector = spec.and_then(|spec| spec.selector.as_ref()).map(|it| Selector::new(Some(it)));
+        let matching = storage.volumes.values().filter(|volume| {
+            can_bind(volume, claim, class)
+                && selector.as_ref().is_none_or(|it| it.matches(&volume.metadata.labels.clone().unwrap_or_default()))
+        });
+        let mut volumes: Vec<_> = matching.map(VolumeInfo::new).collect();
+        volumes.sort_by_cached_key(|info| capacity(info.volume));
+        self.unbound.push(UnboundClaim { name, claim, class, volumes });
+        Ok(())
+    }
+
     /// The node affinity of each bound volume.
     pub(crate) fn node_affinities(&self) -> impl Iterator<Item = &NodeAffinity> {
         self.bound.iter().map(|(_, volume)| &volume.affinity)
     }
 
-    pub(crate) fn check(&self, node: &Node) -> Result<(), UnschedulableReason> {
-        match self.bound.iter().find(|(_, info)| !info.is_reachable_from(node) || !info.is_in_zone_of(node)) {
-            Some((name, _)) => Err(UnschedulableReason::VolumeNodeConflict(name.name.clone())),
-            None => self.assign(node).map(drop),
+    pub(crate) fn check(&self, node: &Node) -> Option<UnschedulableReason> {
+        match self.bound.iter().find(|(_, info)| !node.matches_affinity(&info.affinity) || !info.is_in_zone_of(node)) {
+            Some((name, _)) => Some(UnschedulableReason::VolumeNodeConflict(name.name.clone())),
+            None => self.assign(node).err(),
         }
     }
 
@@ -156,7 +153,7 @@ impl PodVolumes<'_> {
         let mut chosen: Vec<Option<&PersistentVolume>> = Vec::new();
         for UnboundClaim { name, class, volumes, .. } in &self.unbound {
             let is_free = |info: &VolumeInfo| !chosen.iter().flatten().any(|taken| std::ptr::eq(*taken, info.volume));
-            let volume = volumes.iter().find(|info| info.is_reachable_from(node) && is_free(info));
+            let volume = volumes.iter().find(|info| node.matches_affinity(&info.affinity) && is_free(info));
             if volume.is_none() && !can_provision(class, node) {
                 return Err(UnschedulableReason::NoVolume(name.name.clone()));
             }
@@ -175,14 +172,10 @@ impl PodVolumes<'_> {
             };
             let ObjectMeta { namespace, name, uid, resource_version, .. } = claim.metadata.clone();
             let (api_version, kind) = (Some("v1".to_owned()), Some("PersistentVolumeClaim".to_owned()));
-            let reference =
+            let claim_ref =
                 ObjectReference { api_version, kind, namespace, name, uid, resource_version, field_path: None };
-            volume.spec.get_or_insert_default().claim_ref = Some(reference);
-            volume
-                .metadata
-                .annotations
-                .get_or_insert_default()
-                .insert(BOUND_BY_CONTROLLER.to_owned(), "yes".to_owned());
+            volume.spec.get_or_insert_default().claim_ref = Some(claim_ref);
+            volume.metadata.annotations.get_or_insert_default().insert(BOUND_BY_CONTROLLER.into(), "yes".into());
             VolumeBinding::Volume(volume.into())
         };
         self.unbound.iter().zip(self.assign(node).unwrap_or_default()).map(bind).collect()
@@ -195,32 +188,19 @@ impl<'a> VolumeInfo<'a> {
         Self { volume, affinity: NodeAffinity::new(required) }
     }
 
-    fn is_reachable_from(&self, node: &Node) -> bool {
-        node.matches_affinity(&self.affinity)
-    }
-
     /// A node with no topology labels passes, as in kube-scheduler: its cluster is taken to have one zone.
     fn is_in_zone_of(&self, node: &Node) -> bool {
-        let zone_matches = |key: &str, current: &str| {
-            let Some(zones) = self.volume.metadata.labels.as_ref().and_then(|labels| labels.get(key)) else {
-                return true;
-            };
+        let allows = |key: &str, current: &str| {
+            let zones = self.volume.metadata.labels.as_ref().and_then(|labels| labels.get(key));
             let own = node.labels.get(key).or_else(|| node.labels.get(current));
-            own.is_some_and(|own| zones.split("__").any(|zone| zone == own))
+            zones.is_none_or(|zones| zones.split("__").any(|zone| Some(zone) == own))
         };
         TOPOLOGY_LABELS.as_flattened().iter().all(|key| !node.labels.contains_key(key))
-            || TOPOLOGY_LABELS
-                .iter()
-                .all(|[deprecated, current]| zone_matches(deprecated, current) && zone_matches(current, current))
+            || TOPOLOGY_LABELS.iter().all(|[old, current]| allows(old, current) && allows(current, current))
     }
 }
 
-fn can_bind(
-    volume: &PersistentVolume,
-    claim: &PersistentVolumeClaim,
-    class: &StorageClass,
-    selector: Option<&Selector>,
-) -> bool {
+fn can_bind(volume: &PersistentVolume, claim: &PersistentVolumeClaim, class: &StorageClass) -> bool {
     let (Some(volume_spec), Some(claim_spec)) = (&volume.spec, &claim.spec) else { return false };
     let is_block = |mode: &Option<String>| mode.as_deref() == Some("Block");
     let attributes = |name: &Option<String>| name.clone().unwrap_or_default();
@@ -232,16 +212,13 @@ fn can_bind(
         && is_block(&volume_spec.volume_mode) == is_block(&claim_spec.volume_mode)
         && attributes(&volume_spec.volume_attributes_class_name) == attributes(&claim_spec.volume_attributes_class_name)
         && access_modes(claim).all(|mode| volume_spec.access_modes.iter().flatten().any(|offered| offered == mode))
-        && selector.is_none_or(|selector| selector.matches(&volume.metadata.labels.clone().unwrap_or_default()))
 }
 
 fn can_provision(class: &StorageClass, node: &Node) -> bool {
     let allows = |term: &TopologySelectorTerm| {
         let rules = term.match_label_expressions.as_deref().unwrap_or_default();
-        !rules.is_empty()
-            && rules
-                .iter()
-                .all(|rule| node.labels.get(&rule.key).is_some_and(|it| rule.values.iter().any(|value| value == it)))
+        let has_label = |key: &str, value: &str| node.labels.get(key) == Some(value);
+        !rules.is_empty() && rules.iter().all(|rule| rule.values.iter().any(|value| has_label(&rule.key, value)))
     };
     let terms = class.allowed_topologies.as_deref().unwrap_or_default();
     class.provisioner != NO_PROVISIONER && (terms.is_empty() || terms.iter().any(allows))

@@ -3,25 +3,32 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use mesolet_contract::{fetch_check_failure, sweep};
+use mesolet_daemon::Backoff;
+use mesolet_placement::UnschedulableReason::{ExecutorStartingOrEnding, ExecutorUnlisted, NoNodeObject};
 use mesolet_placement::{ATTRIBUTE_PREFIX, Node, REGION, UnschedulableReason, ZONE};
 use mesolet_pod::standard_node_labels;
 use mesolet_proto::resources::Resources;
-use mesolet_proto::v1::master::response::get_agents;
+use mesolet_proto::v1::master::response::{get_agents, get_executors};
+use mesolet_proto::v1::scheduler::call;
 use mesolet_proto::v1::{AgentId, Attribute, DomainInfo, ExecutorId, ExecutorInfo};
 
-use super::packed::{Packed, SharedTotals};
-use super::resources::AgentCapacity;
+use super::offers::AgentOffers;
+use super::outbox::{Action, Notice, Outbox, Timer};
+use super::packed::{Packed, ResourceList};
+use super::resources::{AgentCapacity, KubeletPort};
 
-const NO_KUBELET_PORT: UnschedulableReason =
-    UnschedulableReason::Other("offering no port for the kubelet (see --kubelet-port)");
+const SHUTDOWN_REPEAT_INTERVAL: Duration = Duration::from_secs(1);
+const NO_KUBELET_PORT: &str = "offering no port for the kubelet (see --kubelet-port)";
 
 #[derive(Default)]
 pub(super) struct AgentRegistry {
     /// Boxed, since a map leaves up to half of its slots empty.
     agents: BTreeMap<AgentId, Box<Agent>>,
-    totals: SharedTotals,
+    /// By their encoding. Totals are read for every pod, so they stay decoded, and equal ones share a copy.
+    totals: BTreeMap<Box<[u8]>, Arc<Resources>>,
 }
 
 #[derive(Default)]
@@ -61,16 +68,6 @@ pub(super) struct Executor {
     /// It may have created containers.
     pub(super) may_have_run_pods: bool,
     shutdown_sent: bool,
-}
-
-/// What a list of executors has changed on one agent.
-pub(super) enum ExecutorChange {
-    None,
-    Gone,
-    /// The agent has an executor that was not known. `unblocked` says that this makes its offers usable.
-    Found {
-        unblocked: bool,
-    },
 }
 
 /// The node of an agent, with the labels that Mesos's description gives it.
@@ -114,11 +111,7 @@ impl Agent {
 
     /// Whether the agent has no executor, and its last offer did not suggest otherwise.
     pub(super) fn can_start_executor(&self) -> bool {
-        self.executor.is_none()
-            && !matches!(
-                self.blocked,
-                Some(UnschedulableReason::ExecutorStartingOrEnding | UnschedulableReason::ExecutorUnlisted)
-            )
+        self.executor.is_none() && !matches!(self.blocked, Some(ExecutorStartingOrEnding | ExecutorUnlisted))
     }
 
     /// Failed launches count too, since the event with an executor's exit status may be lost.
@@ -179,17 +172,14 @@ impl AgentRegistry {
         })
     }
 
-    /// Returns whether anything changed.
-    pub(super) fn set_node_object(&mut self, id: &AgentId, node: Option<Arc<Node>>) -> bool {
-        self.agents
-            .get_mut(id)
-            .is_some_and(|agent| std::mem::replace(&mut agent.node_object, node) != agent.node_object)
-    }
-
-    /// Returns whether the agent was blocked for want of a Node.
-    pub(super) fn unblock_for_node(&mut self, id: &AgentId) -> bool {
+    /// Returns whether this unblocks the agent.
+    pub(super) fn set_node_object(&mut self, id: &AgentId, node: Option<Arc<Node>>, out: &mut Outbox) -> bool {
         let Some(agent) = self.agents.get_mut(id) else { return false };
-        agent.blocked.take_if(|reason| *reason == UnschedulableReason::NoNodeObject).is_some()
+        if std::mem::replace(&mut agent.node_object, node.clone()) == node {
+            return false;
+        }
+        out.notify(node.map_or(Notice::AgentRemoved(id.clone()), |node| Notice::AgentAvailable(id.clone(), node)));
+        agent.node_object.is_some() && agent.blocked.take_if(|reason| *reason == NoNodeObject).is_some()
     }
 
     /// Returns whether the agent's total resources have changed.
@@ -203,7 +193,9 @@ impl AgentRegistry {
             active: listed.active,
             executors_known: agent.listing.as_ref().is_some_and(|listing| listing.executors_known),
         });
-        agent.total.replace(self.totals.share(listed.total_resources.clone())) != agent.total
+        let key = Packed::new(&ResourceList { resources: listed.total_resources.clone() }).0;
+        let total = self.totals.entry(key).or_insert_with(|| Arc::new(Resources::from_iter(&listed.total_resources)));
+        agent.total.replace(total.clone()) != agent.total
     }
 
     /// Returns whether the agent was listed.
@@ -212,87 +204,69 @@ impl AgentRegistry {
     }
 
     pub(super) fn free_unused_totals(&mut self) {
-        self.totals.free_unused();
+        self.totals.retain(|_, total| Arc::strong_count(total) > 1);
     }
 
-    /// `listed` has the framework's executors on the agent. `busy` says that a task is there, or on its way.
-    pub(super) fn handle_executor_list(
-        &mut self,
-        id: &AgentId,
-        listed: &[&ExecutorInfo],
-        busy: bool,
-    ) -> ExecutorChange {
-        let Some(agent) = self.agents.get_mut(id) else { return ExecutorChange::None };
+    /// `listed` has the framework's executors on the agent. `busy` says that a task is there, or on its way. Returns
+    /// `None` if the known executor stays, and otherwise whether a newly found one unblocks the agent.
+    pub(super) fn replace_executor(&mut self, id: &AgentId, listed: &[&ExecutorInfo], busy: bool) -> Option<bool> {
+        let agent = self.agents.get_mut(id)?;
         if let Some(listing) = &mut agent.listing {
             listing.executors_known = true;
         }
         if let Some(known) = &mut agent.executor {
             if let Some(info) = listed.iter().find(|info| info.executor_id == known.id) {
                 known.info = Packed::new(info);
-                return ExecutorChange::None;
+                return None;
             } else if listed.is_empty() && busy {
                 // The list may be older than the launch.
-                return ExecutorChange::None;
+                return None;
             }
         }
         agent.executor = listed.first().map(|info| Executor::new(info));
-        let Some(executor) = &mut agent.executor else { return ExecutorChange::Gone };
+        let Some(executor) = &mut agent.executor else { return Some(false) };
         executor.may_have_run_pods = !executor.is_sweeper;
-        let unblocked = agent.blocked.take_if(|reason| *reason != UnschedulableReason::NoNodeObject).is_some();
-        ExecutorChange::Found { unblocked }
+        Some(agent.blocked.take_if(|reason| *reason != NoNodeObject).is_some())
     }
 
-    /// Decides whether pods can use an offer that names the executors `offered`. `busy` says that a task is on the agent,
-    /// or on its way.
-    pub(super) fn handle_offer(
-        &mut self,
-        id: &AgentId,
-        offered: &[ExecutorId],
-        busy: bool,
-        needs_node_object: bool,
-        has_kubelet_port: bool,
-    ) -> Option<&Agent> {
-        let agent = self.agents.get_mut(id)?;
-        agent.blocked = match agent.executor.as_ref().filter(|executor| offered.contains(&executor.id)) {
-            Some(executor) if executor.is_sweeper => Some(UnschedulableReason::ExecutorStartingOrEnding),
-            Some(_) => None,
-            None if !offered.is_empty() => Some(UnschedulableReason::ExecutorUnlisted),
-            None if busy => Some(UnschedulableReason::ExecutorStartingOrEnding),
+    /// Decides whether pods can use the agent's offers. `busy` says that a task is there, or on its way.
+    pub(super) fn handle_offers(&mut self, id: &AgentId, offers: &AgentOffers, busy: bool, kubelet_port: KubeletPort) {
+        let Some(agent) = self.agents.get_mut(id) else { return };
+        agent.blocked = match agent.executor.as_ref().filter(|executor| offers.executors().contains(&executor.id)) {
+            Some(executor) => executor.is_sweeper.then_some(ExecutorStartingOrEnding),
+            None if !offers.executors().is_empty() => Some(ExecutorUnlisted),
+            None if busy => Some(ExecutorStartingOrEnding),
             // An agent gets a new executor only when Mesos and the core agree that it has none.
             None => {
                 agent.executor = None;
                 None
             }
         };
-        if needs_node_object && agent.node_object.is_none() {
-            agent.blocked = Some(UnschedulableReason::NoNodeObject);
-        } else if agent.executor.is_none() && !has_kubelet_port {
-            agent.blocked.get_or_insert(NO_KUBELET_PORT);
+        if kubelet_port != KubeletPort::NoApiServer && agent.node_object.is_none() {
+            agent.blocked = Some(NoNodeObject);
+        } else if agent.executor.is_none() && !kubelet_port.is_available_in(&offers.free) {
+            agent.blocked.get_or_insert(UnschedulableReason::Other(NO_KUBELET_PORT));
         }
-        Some(agent)
     }
 
     pub(super) fn handle_executor_launched(&mut self, id: &AgentId, info: &ExecutorInfo) {
-        self.modify(id, |agent| agent.executor = Some(Executor::new(info)));
+        self.agents.entry(id.clone()).and_modify(|agent| agent.executor = Some(Executor::new(info)));
     }
 
-    /// Returns why the agent did not run the executor, if its fetched program failed the check.
-    pub(super) fn handle_executor_exit(
-        &mut self,
-        id: &AgentId,
-        executor: &ExecutorId,
-        wait_status: Option<i32>,
-    ) -> Option<&'static str> {
-        let agent = self.agents.get_mut(id)?;
+    /// `status` is the executor's wait status.
+    pub(super) fn handle_exit(&mut self, id: &AgentId, executor: &ExecutorId, status: Option<i32>, out: &mut Outbox) {
+        let Some(agent) = self.agents.get_mut(id) else { return };
         agent.executor.take_if(|known| known.id == *executor);
-        agent.fetch_check_failure = wait_status.and_then(fetch_check_failure);
-        agent.bypass_fetcher_cache |= agent.fetch_check_failure.is_some();
-        agent.fetch_check_failure
+        agent.fetch_check_failure = status.and_then(fetch_check_failure);
+        if let Some(cause) = agent.fetch_check_failure {
+            agent.bypass_fetcher_cache = true;
+            out.notify(Notice::FetchRefused(agent.node.name.clone(), cause));
+        }
     }
 
     /// If the sweeper still runs, the next offer names it.
     pub(super) fn forget_sweeper(&mut self, id: &AgentId) {
-        self.modify(id, |agent| _ = agent.executor.take_if(|executor| executor.is_sweeper));
+        self.agents.entry(id.clone()).and_modify(|agent| _ = agent.executor.take_if(|executor| executor.is_sweeper));
     }
 
     pub(super) fn handle_task_running(&mut self, id: &AgentId) {
@@ -304,22 +278,18 @@ impl AgentRegistry {
     }
 
     pub(super) fn handle_failed_launch(&mut self, id: &AgentId) {
-        self.modify(id, |agent| agent.failed_launches += 1);
+        self.agents.entry(id.clone()).and_modify(|agent| agent.failed_launches += 1);
     }
 
-    /// Returns the executors on idle agents that have not been told to shut down yet, and counts them as told.
-    pub(super) fn take_executors_to_shut_down(
-        &mut self,
-        is_idle: impl Fn(&AgentId) -> bool,
-    ) -> Vec<(AgentId, ExecutorId)> {
-        let mut executors = Vec::new();
+    /// Shuts down the executors on idle agents, unless they have been told already.
+    pub(super) fn shut_down_executors(&mut self, now: Instant, is_idle: impl Fn(&AgentId) -> bool, out: &mut Outbox) {
         for (id, agent) in &mut self.agents {
             if let Some(executor) = agent.executor.as_mut().filter(|executor| !executor.shutdown_sent && is_idle(id)) {
                 executor.shutdown_sent = true;
-                executors.push((id.clone(), executor.id.clone()));
+                out.call(call::Shutdown { executor_id: executor.id.clone(), agent_id: id.clone() });
+                out.timers.set_no_later_than(Timer::RepeatShutdown, now + SHUTDOWN_REPEAT_INTERVAL);
             }
         }
-        executors
     }
 
     pub(super) fn forget_shutdowns_sent(&mut self) {
@@ -327,10 +297,93 @@ impl AgentRegistry {
             executor.shutdown_sent = false;
         }
     }
+}
 
-    fn modify(&mut self, id: &AgentId, change: impl FnOnce(&mut Agent)) {
-        if let Some(agent) = self.agents.get_mut(id) {
-            change(agent);
+/// How long offers wait for the first list of a subscription.
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(1);
+const FRESH_FOR: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Default)]
+pub(crate) struct AgentList {
+    pub(crate) agents: Vec<get_agents::Agent>,
+    /// The agents that a new master expects to reregister.
+    pub(crate) recovering: Vec<AgentId>,
+    /// The executors of every framework.
+    pub(crate) executors: Vec<get_executors::Executor>,
+}
+
+/// When to list agents and executors through the master's operator API. Offers are not enough: they show only what is
+/// free, and name executors without describing them.
+pub(super) struct ListingSchedule {
+    interval: Option<Duration>,
+    in_flight: bool,
+    /// An agent has joined since the request in flight was sent.
+    outdated: bool,
+    last_finished: Option<Instant>,
+    /// The last list had every agent.
+    pub(super) complete: bool,
+    /// The least time between two requests.
+    gap: Backoff,
+}
+
+impl ListingSchedule {
+    pub(super) fn new(interval: Option<Duration>) -> Self {
+        let gap = Backoff::new(Duration::from_millis(500), FRESH_FOR);
+        Self { interval, in_flight: false, outdated: false, last_finished: None, complete: false, gap }
+    }
+
+    /// Whether agents are listed periodically, and not only on demand.
+    pub(super) fn tracks_agents(&self) -> bool {
+        self.interval.is_some()
+    }
+
+    pub(super) fn is_fresh(&self, now: Instant) -> bool {
+        self.last_finished.is_some_and(|last| now < last + FRESH_FOR)
+    }
+
+    pub(super) fn request(&self, now: Instant, out: &mut Outbox) {
+        if !self.in_flight {
+            let gap = self.gap.clone().next_delay();
+            out.timers.set_no_later_than(Timer::ListAgents, self.last_finished.map_or(now, |last| last + gap));
+        }
+    }
+
+    pub(super) fn reset_backoff(&mut self) {
+        self.gap.reset();
+    }
+
+    pub(super) fn handle_subscribed(&mut self, now: Instant, out: &mut Outbox) {
+        self.gap.reset();
+        out.timers.set(Timer::ListAgents, now);
+        out.timers.set(Timer::AwaitAgentList, now + FIRST_LIST_TIMEOUT);
+    }
+
+    /// An agent that joins may be one that returns with an executor.
+    pub(super) fn handle_agent_added(&mut self, now: Instant, out: &mut Outbox) {
+        self.gap.reset();
+        self.outdated = self.in_flight;
+        self.request(now, out);
+    }
+
+    pub(super) fn handle_timer(&mut self, out: &mut Outbox) {
+        if out.connected && !self.in_flight {
+            self.in_flight = true;
+            self.gap.next_delay();
+            out.actions.push(Action::ListAgents);
+        }
+    }
+
+    /// `list` is `None` if the master did not answer.
+    pub(super) fn handle_list(&mut self, now: Instant, list: Option<&AgentList>, out: &mut Outbox) {
+        self.in_flight = false;
+        self.last_finished = Some(now);
+        self.complete = list.is_some_and(|list| list.recovering.is_empty());
+        out.timers.cancel(&Timer::AwaitAgentList);
+        if let Some(interval) = self.interval {
+            out.timers.set_no_later_than(Timer::ListAgents, now + interval);
+            if std::mem::take(&mut self.outdated) || list.is_none() {
+                self.request(now, out);
+            }
         }
     }
 }

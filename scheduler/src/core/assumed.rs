@@ -35,11 +35,9 @@ impl AssumedPods {
 
     /// Whether the pod may leave only `remainder` of the agent's offer. A pod that is assumed there itself always may.
     pub(super) fn allow(&self, uid: &PodUid, agent: &AgentId, remainder: &Resources) -> bool {
-        let (mut cpus, mut mem) = (Scalar::ZERO, Scalar::ZERO);
-        for (_, [pod_cpus, pod_mem]) in self.0.values().filter(|(at, _)| at == agent) {
-            cpus += *pod_cpus;
-            mem += *pod_mem;
-        }
-        self.agent_of(uid) == Some(agent) || (cpus <= remainder.scalar(CPUS) && mem <= remainder.scalar(MEM))
+        let here = || self.0.values().filter(|(at, _)| at == agent);
+        self.agent_of(uid) == Some(agent)
+            || (here().map(|(_, [cpus, _])| *cpus).sum::<Scalar>() <= remainder.scalar(CPUS)
+                && here().map(|(_, [_, mem])| *mem).sum::<Scalar>() <= remainder.scalar(MEM))
     }
 }

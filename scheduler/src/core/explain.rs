@@ -1,6 +1,6 @@
 //! When to work out why pods are pending. Explaining one pod looks at every agent, so it is done in bounded rounds.
 
-use std::ops::Bound;
+use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::time::{Duration, Instant};
 
 use mesolet_placement::{Explanation, Outlook, UnschedulableReason};
@@ -40,24 +40,15 @@ impl Explainer {
 
     pub(super) fn begin_round(&mut self, now: Instant, pods: &PodQueue, tasks: &TaskTable) -> Round {
         self.last_round = Some(now);
-        let start = self.resume_from.take().map_or(Bound::Unbounded, Bound::Included);
         let running = tasks.pods_with_tasks().filter_map(|uid| pods.get(uid));
-        Round {
-            now,
-            subscribed_at: self.subscribed_at.unwrap_or(now),
-            lowest_priority: running.filter(|pod| pod.is_from_api()).map(PodEntry::priority).min(),
-            remaining: (start, Bound::Unbounded),
-            pods: 0,
-            checks: 0,
-            previous: None,
-            cut_short_at: None,
-            offers_due: None,
-        }
+        let lowest_priority = running.filter(|pod| pod.from_api).map(PodEntry::priority).min();
+        let start = self.resume_from.take().map(Included);
+        Round { subscribed_at: self.subscribed_at, lowest_priority, start, ..Round::default() }
     }
 
-    pub(super) fn finish_round(&mut self, round: Round, out: &mut Outbox) {
+    pub(super) fn finish_round(&mut self, now: Instant, round: Round, out: &mut Outbox) {
         self.resume_from = round.cut_short_at;
-        let resume_at = round.cut_short_at.map(|_| round.now + ROUND_INTERVAL / 4);
+        let resume_at = round.cut_short_at.map(|_| now + ROUND_INTERVAL / 4);
         for time in [resume_at, round.offers_due].into_iter().flatten() {
             out.timers.set_no_later_than(Timer::Explain, time);
         }
@@ -65,12 +56,13 @@ impl Explainer {
 }
 
 /// One pass over the queue.
+#[derive(Default)]
 pub(super) struct Round {
-    now: Instant,
-    subscribed_at: Instant,
+    subscribed_at: Option<Instant>,
     /// The lowest priority among the pods that can be preempted.
     lowest_priority: Option<i32>,
-    remaining: (Bound<Rank>, Bound<Rank>),
+    /// Where the rest of the queue begins.
+    start: Option<Bound<Rank>>,
     pods: usize,
     checks: usize,
     /// Replicas follow one another in the queue, and share one explanation.
@@ -80,40 +72,35 @@ pub(super) struct Round {
     offers_due: Option<Instant>,
 }
 
-pub(super) struct Explained {
-    pub(super) uid: PodUid,
-    pub(super) explanation: Explanation,
-    /// The pod might fit if pods of lower priority were deleted.
-    pub(super) try_preemption: bool,
-}
+/// A pod's explanation, and whether it might fit if pods of lower priority were deleted.
+type Explained = (PodUid, Explanation, bool);
 
 impl Round {
     /// Explains the next pod for which that is possible. `None` ends the round.
-    pub(super) fn next(&mut self, mut planner: OfferPlanner) -> Option<Explained> {
+    pub(super) fn next(&mut self, now: Instant, mut planner: OfferPlanner) -> Option<Explained> {
         let state = planner.state;
-        for pod in state.pods.waiting(self.remaining) {
+        for pod in state.pods.waiting((self.start.unwrap_or(Unbounded), Unbounded)) {
             self.previous.take_if(|(previous, _)| !are_equivalent(state, previous, pod));
             if self.pods == MAX_PODS || (self.checks >= MAX_CHECKS && self.previous.is_none()) {
                 self.cut_short_at = Some(pod.rank);
                 break;
             }
-            self.remaining.0 = Bound::Excluded(pod.rank);
+            self.start = Some(Excluded(pod.rank));
             self.pods += 1;
-            if let Some(explained) = self.explain(&mut planner, pod) {
+            if let Some(explained) = self.explain(now, &mut planner, pod) {
                 return Some(explained);
             }
         }
         None
     }
 
-    fn explain(&mut self, planner: &mut OfferPlanner, pod: &PodEntry) -> Option<Explained> {
+    fn explain(&mut self, now: Instant, planner: &mut OfferPlanner, pod: &PodEntry) -> Option<Explained> {
         let (state, uid) = (planner.state, pod.bundle.uid());
         let agent_count = if pod.pinned_to.is_some() { 1 } else { state.agents.len() };
-        let offers_due = pod.offers_requested_at.max(self.subscribed_at) + OFFER_TIMEOUT;
-        let offers_may_come = self.now < offers_due;
+        let offers_due = pod.offers_requested_at.max(self.subscribed_at.unwrap_or(now)) + OFFER_TIMEOUT;
+        let offers_may_come = now < offers_due;
         if offers_may_come && self.awaits_an_offer(planner, pod)? {
-            self.postpone(offers_due);
-            return None;
+            return self.postpone(offers_due);
         }
         let mut explanation = match self.previous.take() {
             Some((_, shared)) => shared,
@@ -123,8 +110,7 @@ impl Round {
         let can_ever_fit = explanation.outlook != Outlook::Never;
         let try_preemption = can_ever_fit && self.lowest_priority.is_some_and(|lowest| lowest < pod.priority());
         if try_preemption && offers_may_come {
-            self.postpone(offers_due);
-            return None;
+            return self.postpone(offers_due);
         }
         if can_ever_fit && let Some(message) = state.gangs.explain(pod, state.pods, state.tasks) {
             explanation = Explanation::waiting(message);
@@ -134,7 +120,7 @@ impl Round {
             self.checks += agent_count;
             self.previous = None;
         }
-        Some(Explained { uid: uid.clone(), explanation, try_preemption })
+        Some((uid.clone(), explanation, try_preemption))
     }
 
     /// Whether some agent might take the pod, but has not been offered.
@@ -146,8 +132,9 @@ impl Round {
         planner.with_reasons(pod, |reasons| reasons.inspect(|_| self.checks += 1).any(|reason| not_offered(&reason)))
     }
 
-    fn postpone(&mut self, until: Instant) {
+    fn postpone(&mut self, until: Instant) -> Option<Explained> {
         self.offers_due = Some(self.offers_due.map_or(until, |earlier| earlier.min(until)));
+        None
     }
 }
 

@@ -73,21 +73,17 @@ impl Gangs {
         (members.iter().map(|pod| pod.bundle.uid().clone()).collect(), min_size)
     }
 
-    /// Records how many members fitted the offers. Returns whether the gang keeps their offers and waits for more.
-    pub(super) fn handle_attempt(
-        &mut self,
-        now: Instant,
-        group: &PodName,
-        fitted: usize,
-        launched: bool,
-        out: &mut Outbox,
-    ) -> bool {
+    pub(super) fn handle_launched(&mut self, group: &PodName, fitted: usize, out: &mut Outbox) {
+        let Some(gang) = self.0.get_mut(group) else { return };
+        (gang.phase, gang.backoff, gang.fitted) = (GangPhase::Ready, BACKOFF, fitted);
+        out.timers.cancel(&Timer::Gang(group.clone()));
+    }
+
+    /// Too few members have fitted the offers. Returns whether the gang keeps their offers and waits for more.
+    pub(super) fn handle_too_few(&mut self, now: Instant, group: &PodName, fitted: usize, out: &mut Outbox) -> bool {
         let Some(gang) = self.0.get_mut(group) else { return false };
         gang.fitted = fitted;
-        if launched {
-            (gang.phase, gang.backoff) = (GangPhase::Ready, BACKOFF);
-            out.timers.cancel(&Timer::Gang(group.clone()));
-        } else if gang.phase == GangPhase::Ready && fitted > 0 {
+        if gang.phase == GangPhase::Ready && fitted > 0 {
             gang.phase = GangPhase::Holding;
             out.timers.set(Timer::Gang(group.clone()), now + HOLD_TIMEOUT);
         }

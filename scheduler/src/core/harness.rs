@@ -12,9 +12,8 @@ use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::response::get_agents;
 use mesolet_proto::v1::{AgentId, AgentInfo, FrameworkId, Offer, OfferId};
 
-use super::Core;
-use super::notice::Notice;
 use super::resources::ResourceRequest;
+use super::{Core, Notice};
 use crate::policy::{LaunchConfig, Policy};
 
 /// A cluster in which time stands still, and every launch succeeds.
@@ -30,13 +29,9 @@ pub struct PlacementHarness {
 
 impl PlacementHarness {
     pub fn new(policy: Policy, now: Instant) -> Self {
-        let executor = ExecutorSpec {
-            program: Program::Installed("mesolet".to_owned()),
-            args: Vec::new(),
-            shutdown_grace: Duration::ZERO,
-        };
-        let launch_config =
-            LaunchConfig { executor, settings: KubeletSettings::default(), output_to_sandbox: false, rollout: None };
+        let (program, settings) = (Program::Installed("mesolet".to_owned()), KubeletSettings::default());
+        let executor = ExecutorSpec { program, args: Vec::new(), shutdown_grace: Duration::ZERO };
+        let launch_config = LaunchConfig { executor, settings, output_to_sandbox: false, rollout: None };
         let mut core = Core::new(policy, launch_config, Some(FrameworkId::new("rehearsal")), None, 0);
         core.out.connected = true;
         Self { core, now, free: BTreeMap::new(), pod_count: 0, notices: Vec::new() }
@@ -46,10 +41,8 @@ impl PlacementHarness {
     pub fn set_node(&mut self, node: &Node, total: Resources) {
         let name = node.metadata.name.clone().unwrap_or_default();
         let agent_info = AgentInfo { id: Some(AgentId::new(&name)), hostname: name.clone(), ..AgentInfo::default() };
-        self.core.update_agent(
-            self.now,
-            &get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() },
-        );
+        let listed = get_agents::Agent { agent_info, total_resources: total.to_vec(), ..Default::default() };
+        self.core.update_agent(self.now, &listed);
         self.core.placer.set_node(&name, Some(mesolet_placement::Node::from_api(node).into()));
         self.free.entry(AgentId::new(name)).or_insert(total);
     }
@@ -82,13 +75,12 @@ impl PlacementHarness {
             uids.push(uid);
         }
         for (id, free) in &self.free {
-            let executor = self.core.agents.executor(id);
             let offer = Offer {
                 id: OfferId::new(id.as_str()),
                 agent_id: id.clone(),
                 hostname: id.to_string(),
                 resources: free.to_vec(),
-                executor_ids: executor.map(|it| it.id.clone()).into_iter().collect(),
+                executor_ids: Vec::from_iter(self.core.agents.executor(id).map(|it| it.id.clone())),
                 ..Offer::default()
             };
             self.core.handle_offer(self.now, offer);
@@ -98,7 +90,7 @@ impl PlacementHarness {
         self.notices = std::iter::from_fn(|| self.core.poll_notice()).collect();
         for (id, free) in &mut self.free {
             if let Some((remainder, _)) = self.core.offers.remainder(id) {
-                *free = remainder.unpack();
+                *free = remainder;
             }
         }
         let agent = |uid| Some(self.core.tasks.of_pod(uid)?.launch.agent.to_string());
@@ -113,7 +105,7 @@ impl PlacementHarness {
         DryRun::new(placer).find_node(&PodInfo::new(&pod), None, &self.free, |id, free| {
             let agent = agents.get(id)?.capacity();
             request.utilization(agent, free)?;
-            request.allocate(agent, free, tasks.on_agent(id).flat_map(|(_, ports)| ports), policy).ok()?;
+            request.allocate(agent, free, tasks.on_agent(id).flat_map(|task| &task.launch.ports), policy).ok()?;
             nodes.push(id.to_string());
             // Accepting no node keeps the search going to its end.
             None

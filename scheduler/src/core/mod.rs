@@ -11,42 +11,32 @@
 //! |---|---|
 //! | `routing` | `Core`'s handlers for pods, tasks, agents and offers. Start here to follow an event. |
 //! | `view` | `Core`'s state, for others to read. |
-//! | `queue`, `pod` | The pods that should run, and the order of those that wait. |
-//! | `tasks`, `reconcile`, `acks` | The task table, its reconciliation, and the acknowledgements that must wait. |
-//! | `agents`, `listing` | The agent registry, and when to refresh it from the master. |
-//! | `offers`, `revive` | The offer pool, and when to ask for more offers. |
+//! | `queue` | The pods that should run, and the order of those that wait. |
+//! | `tasks` | The task table, and its reconciliation. |
+//! | `agents` | The agent registry, and when to refresh it from the master. |
+//! | `offers` | The offer pool, and when to ask for more offers. |
 //! | `planner` | Decides placements and preemptions with `mesolet_placement`, and changes nothing. |
-//! | `resources`, `disks` | What a pod takes from an offer. |
+//! | `resources` | What a pod takes from an offer. |
 //! | `gangs`, `assumed`, `nominations` | Pods that launch together, that wait for their volumes, or that have preempted others. |
 //! | `explain` | When to work out why pods are pending. |
-//! | `launcher` | The descriptions and IDs of new executors. |
 //! | `rollout` | Upgrades of running executors. |
 //! | `sweeps` | Cleaning an agent up after its executor has died. |
-//! | `outbox`, `notice`, `calls`, `timers` | What the core puts out. |
+//! | `outbox`, `timers` | What the core puts out: calls, notices and deadlines. |
 //! | `packed` | Compact forms of Mesos messages. |
 //! | `harness` | The core with no Mesos, for tests and benchmarks of placement. |
 
-mod acks;
 mod agents;
 mod assumed;
-mod calls;
-mod disks;
 mod explain;
 mod gangs;
 mod harness;
-mod launcher;
-mod listing;
 mod nominations;
-mod notice;
 mod offers;
 mod outbox;
 mod packed;
 mod planner;
-mod pod;
 mod queue;
-mod reconcile;
 mod resources;
-mod revive;
 mod rollout;
 mod routing;
 mod sweeps;
@@ -65,28 +55,22 @@ use mesolet_pod::PodName;
 use mesolet_proto::v1::scheduler::{Event, event};
 use mesolet_proto::v1::{AgentId, FrameworkId};
 
-use self::acks::WithheldAcks;
-use self::agents::AgentRegistry;
-pub(crate) use self::agents::agent_node;
+pub(crate) use self::agents::{AgentList, agent_node};
+use self::agents::{AgentRegistry, ListingSchedule};
 use self::assumed::AssumedPods;
 use self::explain::Explainer;
 use self::gangs::Gangs;
 pub use self::harness::PlacementHarness;
-use self::launcher::{KubeletPort, Launcher};
-pub(crate) use self::listing::AgentList;
-use self::listing::ListingSchedule;
 use self::nominations::Nominations;
-#[cfg(test)]
-pub(crate) use self::notice::LaunchDetails;
-pub(crate) use self::notice::{Launch, Notice, RolloutState, Termination};
 use self::offers::OfferPool;
-pub(crate) use self::outbox::Action;
+pub(crate) use self::outbox::{Action, Launch, LaunchDetails, Notice, RolloutState, Termination};
 use self::outbox::{Outbox, Timer};
 use self::queue::PodQueue;
+use self::resources::KubeletPort;
 use self::rollout::RolloutController;
 use self::sweeps::Sweeps;
-use self::tasks::TaskTable;
 pub(crate) use self::tasks::is_out_of_contact;
+use self::tasks::{RECONCILE_INTERVAL, Reconciler, TASK_LIST_TIMEOUT, TaskTable};
 pub(crate) use self::timers::Timers;
 pub(crate) use self::view::{
     AgentDescription, AgentOverview, Counts, ExecutorIdentity, PodState, PodView, TaskView, View,
@@ -103,12 +87,14 @@ enum CorePhase {
 
 pub(crate) struct Core {
     policy: Policy,
+    launch_config: LaunchConfig,
     phase: CorePhase,
     framework: Option<FrameworkId>,
-    has_api_server: bool,
+    kubelet_port: KubeletPort,
+    random_state: u64,
     pods: PodQueue,
     tasks: TaskTable,
-    acks: WithheldAcks,
+    reconciler: Reconciler,
     agents: AgentRegistry,
     listing: ListingSchedule,
     offers: OfferPool,
@@ -118,7 +104,6 @@ pub(crate) struct Core {
     assumed: AssumedPods,
     nominations: Nominations,
     explainer: Explainer,
-    launcher: Launcher,
     rollout: RolloutController,
     sweeps: Sweeps,
     out: Outbox,
@@ -137,10 +122,11 @@ impl Core {
         Self {
             phase: CorePhase::Running,
             framework,
-            has_api_server: false,
+            kubelet_port: KubeletPort::NoApiServer,
+            random_state: seed,
             pods: PodQueue::default(),
-            tasks: TaskTable::new(&policy),
-            acks: WithheldAcks::default(),
+            tasks: TaskTable::default(),
+            reconciler: Reconciler::new(),
             agents: AgentRegistry::default(),
             listing: ListingSchedule::new(listing_interval),
             offers: OfferPool::default(),
@@ -150,20 +136,23 @@ impl Core {
             assumed: AssumedPods::default(),
             nominations: Nominations::default(),
             explainer: Explainer::default(),
-            rollout: RolloutController::new(launch_config.rollout.clone(), policy.secrets),
-            launcher: Launcher::new(launch_config, seed),
-            sweeps: Sweeps::new(listing_interval.is_some()),
+            rollout: RolloutController::default(),
+            sweeps: Sweeps::default(),
             out: Outbox::default(),
             policy,
+            launch_config,
         }
     }
 
     /// Says that there is an API server, and must be the first call. Then an agent is used only while it has a Node, and
     /// a pod's end is stored before it is acknowledged. With no `kubelet_port`, each executor takes one from its offer.
     pub(crate) fn use_api_server(&mut self, kubelet_port: Option<u16>) {
-        self.has_api_server = true;
-        self.launcher.kubelet_port = kubelet_port.map_or(KubeletPort::FromOffer, KubeletPort::Fixed);
+        self.kubelet_port = kubelet_port.map_or(KubeletPort::FromOffer, KubeletPort::Fixed);
         self.placer.require_node_objects();
+    }
+
+    fn has_api_server(&self) -> bool {
+        self.kubelet_port != KubeletPort::NoApiServer
     }
 
     /// For passing on what only an API server knows. [`Core::advance`] acts on the changes.
@@ -177,11 +166,15 @@ impl Core {
 
     /// Sets the program that new executors run.
     pub(crate) fn set_program(&mut self, program: Program) {
-        self.launcher.config.executor.program = program;
+        self.launch_config.executor.program = program;
     }
 
+    /// SplitMix64. IDs have to differ, not to be secret.
     pub(crate) fn random(&mut self) -> u64 {
-        self.launcher.random()
+        self.random_state = self.random_state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.random_state ^ (self.random_state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
     }
 
     /// From now on an executor with no task is shut down. The caller removes the pods.
@@ -214,17 +207,20 @@ impl Core {
         self.offers.reset();
         self.out.timers.cancel(&Timer::Revive);
         self.explainer.handle_subscribed(now, &mut self.out);
-        if resubscribed {
-            // The offer filters of the earlier subscription may still be in force.
-            self.request_offers(now);
-        }
         // In a new framework, offers say all that a pod with no host port needs.
         if resubscribed || self.listing.tracks_agents() || self.pods.iter().any(|pod| pod.has_host_ports()) {
             self.listing.handle_subscribed(now, &mut self.out);
         }
-        self.tasks.handle_subscribed(now, resubscribed, &mut self.out);
-        if resubscribed && self.has_api_server {
-            reconcile::await_task_list(now, &mut self.out);
+        self.tasks.handle_subscribed(now, &mut self.out);
+        if !resubscribed {
+            return self.out.timers.set(Timer::ReconcileAll, now + RECONCILE_INTERVAL);
+        }
+        self.reconciler.request_all(now, &self.tasks, &mut self.out);
+        // The offer filters of the earlier subscription may still be in force.
+        self.request_offers(now);
+        // A waiting pod may already have a task, from a scheduler that died before the bind, and must not get a second.
+        if self.has_api_server() {
+            self.out.timers.set(Timer::AwaitTaskList, now + TASK_LIST_TIMEOUT);
         }
     }
 
@@ -262,16 +258,19 @@ impl Core {
             Timer::AwaitAgentList | Timer::AwaitTaskList => {}
             Timer::Revive => self.revive(now),
             Timer::Explain => self.explain_pending_pods(now),
-            Timer::Reconcile => self.tasks.reconcile(now, out),
-            Timer::ReconcileAll => self.tasks.reconcile_all(now, out),
+            Timer::Reconcile => self.reconciler.handle_timer(now, out),
+            Timer::ReconcileAll => self.reconciler.request_all(now, &self.tasks, out),
             Timer::RepeatShutdown => self.repeat_shutdowns(now),
-            Timer::StartUpgrades => self.rollout.start_upgrades(now, &self.launcher.config, out),
+            Timer::StartUpgrades => self.rollout.start_upgrades(now, &self.launch_config, out),
             Timer::Requeue(uid) => self.enqueue(now, &uid),
-            Timer::Launch(id) => self.tasks.handle_launch_timeout(now, &id, out),
+            Timer::Launch(id) => {
+                self.tasks.decline_offers(&id, out);
+                self.reconciler.request(now, self.tasks.get(&id), out);
+            }
             Timer::Kill(id) => self.tasks.send_kill(now, &id, out),
-            Timer::Update(id) => self.tasks.send_update(now, &id, out),
+            Timer::Update(id) => self.tasks.send_update(now, &id, self.policy.secrets, out),
             Timer::Unreachable(id) => self.handle_unreachable_timeout(now, &id),
-            Timer::QueryExecutor(agent) => self.rollout.query(now, &agent, &self.launcher.config, out),
+            Timer::QueryExecutor(agent) => self.rollout.query(now, &agent, &self.launch_config, out),
             Timer::Sweep(agent) => self.handle_sweep_timer(now, &agent),
             Timer::Nomination(agent) => self.handle_nomination_timer(now, &agent),
             Timer::Gang(group) => self.handle_gang_timer(now, &group),
@@ -288,6 +287,6 @@ impl Core {
     }
 
     pub(crate) fn poll_actions(&mut self) -> Vec<Action> {
-        self.out.poll_actions()
+        std::mem::take(&mut self.out.actions)
     }
 }

@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use mesolet_pod::{PodName, PodUid};
+use mesolet_placement::Preemption;
+use mesolet_pod::PodUid;
 use mesolet_proto::v1::AgentId;
 
-use super::notice::Notice;
-use super::outbox::{Outbox, Timer};
+use super::outbox::{Notice, Outbox, Timer};
+use super::queue::PodEntry;
 use super::tasks::TaskTable;
 
 /// How often a nomination is checked, and so how long it outlasts its last victim.
@@ -31,18 +32,6 @@ struct Nomination {
     victims_gone: bool,
 }
 
-/// A decision to delete pods from an agent, so that another pod fits.
-pub(super) struct PreemptionPlan {
-    pub(super) agent: AgentId,
-    /// The preemptor's.
-    pub(super) priority: i32,
-    pub(super) victims: Vec<PodUid>,
-    /// The longest of the victims' grace periods.
-    pub(super) grace: Duration,
-    /// The disruption budgets to charge.
-    pub(super) budgets: Vec<PodName>,
-}
-
 impl Nominations {
     pub(super) fn has_pod(&self, uid: &PodUid) -> bool {
         self.by_pod.contains_key(uid)
@@ -53,8 +42,8 @@ impl Nominations {
         self.by_agent.get(agent).map(|nomination| nomination.priority)
     }
 
-    pub(super) fn nominate(&mut self, now: Instant, uid: &PodUid, plan: PreemptionPlan, out: &mut Outbox) {
-        let PreemptionPlan { agent, priority, victims, grace, .. } = plan;
+    pub(super) fn nominate(&mut self, now: Instant, pod: &PodEntry, plan: Preemption<AgentId>, out: &mut Outbox) {
+        let (uid, priority, Preemption { agent, victims, grace, .. }) = (pod.bundle.uid(), pod.priority(), plan);
         for victim in &victims {
             out.notify(Notice::Preempted { victim: victim.clone(), by: uid.clone(), agent: agent.clone() });
         }

@@ -1,4 +1,4 @@
-//! The offer pool: the offers that Mesos has made to one role, by agent.
+//! The offer pool: the offers that Mesos has made to one role, by agent, and when to ask for more.
 //!
 //! Mesos allocates, revives and suppresses by role, so a framework with several roles needs one pool for each.
 
@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_proto::resources::Resources;
-use mesolet_proto::v1::{AgentId, ExecutorId, Offer, OfferId, TaskInfo, Url};
+use mesolet_proto::v1::offer::{Operation, operation};
+use mesolet_proto::v1::scheduler::call;
+use mesolet_proto::v1::{AgentId, ExecutorId, Filters, Offer, OfferId, TaskInfo, Url};
 
-use super::calls;
-use super::outbox::Outbox;
-use super::packed::PackedResources;
-use super::resources::describe;
-use super::revive::Reviver;
+use super::outbox::{Outbox, Timer};
+use super::packed::{Packed, ResourceList};
 
 /// Mesos lifts the filter when the agent has more to offer, and `REVIVE` lifts it when there is a new pod.
 const REFUSE_LONG: Duration = Duration::from_secs(120);
@@ -26,7 +25,8 @@ pub(super) struct OfferPool {
     held: BTreeMap<AgentId, Vec<HeldOffer>>,
     /// Something has changed since the held offers were last matched against the queue.
     needs_cycle: bool,
-    last_offers: BTreeMap<AgentId, LastOffer>,
+    /// What each agent's last offer had left, and when it was answered. Explanations and preemption go by this.
+    remainders: BTreeMap<AgentId, (Packed<ResourceList>, Instant)>,
     /// Since [`Self::take_received_count`].
     received: u64,
 }
@@ -39,32 +39,28 @@ pub(super) struct HeldOffer {
     url: Option<Url>,
 }
 
-/// What an agent's last offer had left, which explanations and preemption go by.
-struct LastOffer {
-    answered_at: Instant,
-    remainder: PackedResources,
-}
+/// The offers of one scheduling cycle.
+pub(super) type Cycle = BTreeMap<AgentId, AgentOffers>;
 
 /// One agent's offers, merged for a scheduling cycle.
+#[derive(Default)]
 pub(super) struct AgentOffers {
     offers: Vec<HeldOffer>,
-    free: Arc<Resources>,
+    /// The resources before the first launch.
+    pub(super) offered: Arc<Resources>,
+    pub(super) free: Arc<Resources>,
     tasks: Vec<TaskInfo>,
-    /// The resources before the first launch, as text.
-    description: Option<String>,
     /// One of the tasks starts an executor.
     pub(super) starts_executor: bool,
     /// A gang wants the offers kept, in the hope of more.
     pub(super) keep: bool,
+    /// The agent should be offered again shortly.
+    pub(super) retry_soon: bool,
 }
 
 impl AgentOffers {
     pub(super) fn ids(&self) -> Vec<OfferId> {
         self.offers.iter().map(|offer| offer.id.clone()).collect()
-    }
-
-    pub(super) fn free(&self) -> &Resources {
-        &self.free
     }
 
     /// The framework's executors on the agent, by the latest offer.
@@ -74,11 +70,6 @@ impl AgentOffers {
 
     pub(super) fn agent_url(&self) -> Option<Url> {
         self.offers.last()?.url.clone()
-    }
-
-    /// What was offered. It must be called before the first [`Self::add_task`].
-    pub(super) fn describe(&mut self) -> String {
-        self.description.get_or_insert_with(|| describe(&self.free)).clone()
     }
 
     pub(super) fn add_task(&mut self, task: TaskInfo, remainder: Resources) {
@@ -93,8 +84,7 @@ impl OfferPool {
         (self.reviver, self.held, self.needs_cycle) = Default::default();
     }
 
-    pub(super) fn insert(&mut self, offer: Offer) {
-        let Offer { id, agent_id, resources, executor_ids: executors, url, .. } = offer;
+    pub(super) fn insert(&mut self, Offer { id, agent_id, resources, executor_ids: executors, url, .. }: Offer) {
         let offer = HeldOffer { id, resources: Arc::new(resources.into()), executors, url };
         self.held.entry(agent_id).or_insert_with(|| Vec::with_capacity(1)).push(offer);
         self.needs_cycle = true;
@@ -121,13 +111,13 @@ impl OfferPool {
     }
 
     /// What was left of the agent's last offer, and when that was answered.
-    pub(super) fn remainder(&self, agent: &AgentId) -> Option<(&PackedResources, Instant)> {
-        self.last_offers.get(agent).map(|last| (&last.remainder, last.answered_at))
+    pub(super) fn remainder(&self, agent: &AgentId) -> Option<(Resources, Instant)> {
+        self.remainders.get(agent).map(|(packed, answered_at)| (packed.unpack().resources.into(), *answered_at))
     }
 
     /// For when more has become free on the agent, or it is gone.
     pub(super) fn forget_remainder(&mut self, agent: &AgentId) {
-        self.last_offers.remove(agent);
+        self.remainders.remove(agent);
     }
 
     /// Has the held offers matched against the queue again.
@@ -140,48 +130,101 @@ impl OfferPool {
     }
 
     /// Takes out every held offer, to be given back to [`Self::finish_cycle`].
-    pub(super) fn begin_cycle(&mut self) -> BTreeMap<AgentId, AgentOffers> {
+    pub(super) fn begin_cycle(&mut self) -> Cycle {
         let merge = |offers: Vec<HeldOffer>| {
             let free = match &offers[..] {
                 [only] => only.resources.clone(),
                 several => Arc::new(several.iter().map(|offer| &*offer.resources).sum()),
             };
-            AgentOffers { offers, free, tasks: Vec::new(), description: None, starts_executor: false, keep: false }
+            AgentOffers { offers, offered: free.clone(), free, ..AgentOffers::default() }
         };
         std::mem::take(&mut self.held).into_iter().map(|(agent, offers)| (agent, merge(offers))).collect()
     }
 
-    /// Accepts the offers that have tasks, keeps those that a gang wants, and declines the rest. `retry_soon` says which
-    /// agents should be offered again shortly.
-    pub(super) fn finish_cycle(
-        &mut self,
-        now: Instant,
-        cycle: BTreeMap<AgentId, AgentOffers>,
-        retry_soon: impl Fn(&AgentId) -> bool,
-        out: &mut Outbox,
-    ) {
+    /// Accepts the offers that have tasks, keeps those that a gang wants, and declines the rest.
+    pub(super) fn finish_cycle(&mut self, now: Instant, cycle: Cycle, out: &mut Outbox) {
         // Allocate the retained data before freeing the offers, so that it does not pin their heap pages.
         for (agent, offers) in &cycle {
-            let remainder = PackedResources::new(&offers.free);
-            match self.last_offers.get_mut(agent) {
-                Some(last) if last.remainder == remainder => last.answered_at = now,
-                _ => _ = self.last_offers.insert(agent.clone(), LastOffer { answered_at: now, remainder }),
+            let remainder = Packed::new(&ResourceList { resources: offers.free.to_vec() });
+            match self.remainders.get_mut(agent) {
+                Some((last, answered_at)) if *last == remainder => *answered_at = now,
+                _ => _ = self.remainders.insert(agent.clone(), (remainder, now)),
             }
         }
         let mut declined: BTreeMap<Duration, Vec<OfferId>> = BTreeMap::new();
         for (agent, offers) in cycle {
-            let refuse = if offers.keep || retry_soon(&agent) { REFUSE_BRIEFLY } else { REFUSE_LONG };
+            let refuse = if offers.keep || offers.retry_soon { REFUSE_BRIEFLY } else { REFUSE_LONG };
             if !offers.tasks.is_empty() {
-                out.call(calls::accept(offers.ids(), offers.tasks, refuse));
+                let (offer_ids, launch) = (offers.ids(), Some(operation::Launch { task_infos: offers.tasks }));
+                let launch = Operation { r#type: Some(operation::Type::Launch.into()), launch, ..Operation::default() };
+                let filters = Some(Filters { refuse_seconds: Some(refuse.as_secs_f64()) });
+                out.call(call::Accept { offer_ids, operations: vec![launch], filters });
             } else if offers.keep {
                 self.held.insert(agent, offers.offers);
             } else {
                 declined.entry(refuse).or_default().extend(offers.ids());
             }
         }
-        for (refuse, ids) in declined {
-            out.call(calls::decline(ids, refuse));
-        }
+        declined.into_iter().for_each(|(refuse, ids)| out.decline(ids, refuse));
         self.needs_cycle = false;
+    }
+}
+
+/// Each `REVIVE` has every agent offered again. So while new pods keep coming, the gap between two doubles from a tenth
+/// of its maximum. That maximum grows with the cluster, so that the master's work and the scheduler's do not.
+const MAX_GAP: Duration = Duration::from_millis(500);
+const MAX_GAP_PER_AGENT: Duration = Duration::from_millis(1);
+/// A `REVIVE` is repeated, since one that brought no offer may have been lost, though a full cluster is likelier.
+const FIRST_REPEAT: Duration = Duration::from_secs(30);
+const LONGEST_REPEAT: Duration = Duration::from_secs(300);
+
+/// Sends `REVIVE` and `SUPPRESS`, so that offers come only while something needs them.
+#[derive(Default)]
+pub(super) struct Reviver {
+    suppressed: bool,
+    last_revive: Option<Instant>,
+    gap: Duration,
+    /// Nothing new needs offers, so the next `REVIVE` only repeats the last.
+    repeat_only: bool,
+}
+
+impl Reviver {
+    /// When a `REVIVE` that is requested now will be sent.
+    pub(super) fn next_revive(&self, now: Instant) -> Instant {
+        self.last_revive.map_or(now, |last| now.max(last + self.gap))
+    }
+
+    pub(super) fn request(&mut self, now: Instant, out: &mut Outbox) {
+        self.repeat_only = false;
+        out.timers.set_no_later_than(Timer::Revive, self.next_revive(now));
+    }
+
+    pub(super) fn revive(&mut self, now: Instant, agent_count: usize, out: &mut Outbox) {
+        let since_last = self.last_revive.replace(now).map(|last| now - last);
+        let repeat_after = match since_last {
+            Some(waited) if self.repeat_only => (waited * 2).min(LONGEST_REPEAT),
+            _ => FIRST_REPEAT,
+        };
+        let max_gap = MAX_GAP.max(MAX_GAP_PER_AGENT * agent_count as u32);
+        let in_a_row = since_last.is_some_and(|waited| waited <= 2 * self.gap.max(MAX_GAP));
+        self.gap = if in_a_row { max_gap.min(2 * self.gap) } else { max_gap / 10 };
+        (self.suppressed, self.repeat_only) = (false, true);
+        out.call(call::Revive::default());
+        out.timers.set(Timer::Revive, now + repeat_after);
+    }
+
+    pub(super) fn suppress(&mut self, out: &mut Outbox) {
+        if !std::mem::replace(&mut self.suppressed, true) {
+            out.call(call::Suppress::default());
+        }
+    }
+
+    pub(super) fn handle_offer(&mut self, now: Instant, offers_needed: bool, out: &mut Outbox) {
+        // The offer may have been sent before a `REVIVE` that was lost, so the repeat is only postponed.
+        if self.repeat_only {
+            out.timers.set(Timer::Revive, now + LONGEST_REPEAT);
+        }
+        // An offer that nothing needs means that `SUPPRESS` was lost or is still on its way. Repeating it costs little.
+        self.suppressed &= offers_needed;
     }
 }

@@ -7,10 +7,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use mesolet_contract::TaskId;
-use mesolet_placement::{
-    Candidate, DisruptionBudgets, DryRun, Explanation, Fit, UnschedulableReason, Victim, VolumeBinding, explain,
-    plan_preemption,
-};
+use mesolet_placement::{DryRun, Explanation, Fit, Preemption, UnschedulableReason, Victim, VolumeBinding};
 use mesolet_pod::requests::HostPort;
 use mesolet_pod::{PodExt, PodUid};
 use mesolet_proto::resources::Resources;
@@ -18,17 +15,17 @@ use mesolet_proto::v1::AgentId;
 
 use super::agents::{Agent, AgentRegistry};
 use super::assumed::AssumedPods;
-use super::disks::DiskRequest;
 use super::gangs::Gangs;
-use super::launcher::KubeletPort;
-use super::nominations::{Nominations, PreemptionPlan};
-use super::offers::{AgentOffers, OfferPool};
+use super::nominations::Nominations;
+use super::offers::{AgentOffers, Cycle, OfferPool};
 use super::queue::{PodEntry, PodQueue};
-use super::resources::{AgentCapacity, OfferAllocation};
-use super::tasks::{TaskTable, is_out_of_contact};
+use super::resources::{AgentCapacity, DiskRequest, KubeletPort, OfferAllocation};
+use super::tasks::{Task, TaskTable, is_out_of_contact};
 use crate::policy::Policy;
 
 const NOMINATED: UnschedulableReason = UnschedulableReason::Other("being cleared for a pod of higher priority");
+
+type Reasons<'a> = &'a mut dyn Iterator<Item = UnschedulableReason>;
 
 pub(super) struct OfferPlanner<'a> {
     pub(super) placer: DryRun<'a, AgentId>,
@@ -48,7 +45,7 @@ pub(super) struct PlannerInput<'a> {
     pub(super) gangs: &'a Gangs,
     pub(super) assumed: &'a AssumedPods,
     pub(super) nominations: &'a Nominations,
-    pub(super) budgets: &'a DisruptionBudgets,
+    pub(super) budgets: &'a mesolet_placement::DisruptionBudgets,
 }
 
 /// A decision to put a pod on an agent.
@@ -81,40 +78,36 @@ impl PlannerInput<'_> {
     }
 
     fn used_ports(&self, agent: &AgentId) -> impl Iterator<Item = &HostPort> + Clone {
-        self.tasks.on_agent(agent).flat_map(|(_, ports)| ports)
+        self.tasks.on_agent(agent).flat_map(|task| &task.launch.ports)
     }
 }
 
 impl<'a> OfferPlanner<'a> {
     /// Assigns as many of the pods as fit the offers together, in order.
-    pub(super) fn plan(mut self, uids: &[PodUid], offers: &BTreeMap<AgentId, AgentOffers>) -> Vec<Assignment> {
+    pub(super) fn plan(mut self, uids: &[PodUid], offers: &Cycle) -> Vec<Assignment> {
         let mut draft = Draft { launches: BTreeMap::new(), assumed: Cow::Borrowed(self.state.assumed) };
         let mut plan = Vec::new();
         for (index, uid) in uids.iter().enumerate() {
             let Some(pod) = self.state.pods.get(uid) else { continue };
             let Some(assignment) = self.assign(pod, offers, &draft) else { continue };
             if index + 1 < uids.len() {
-                self.add_to_draft(&mut draft, pod, &assignment);
+                let Assignment { agent, allocation, bindings, .. } = &assignment;
+                self.placer.assume(uid, pod.info.clone(), agent, bindings);
+                if assignment.is_launch() {
+                    let (free, ports) = draft.launches.entry(agent.clone()).or_default();
+                    free.clone_from(&allocation.remainder);
+                    ports.extend(pod.request().iter().flat_map(|request| &request.host_ports));
+                    draft.assumed.to_mut().remove(uid);
+                } else {
+                    draft.assumed.to_mut().insert(uid, agent, &allocation.task);
+                }
             }
             plan.push(assignment);
         }
         plan
     }
 
-    fn add_to_draft(&mut self, draft: &mut Draft, pod: &PodEntry, assignment: &Assignment) {
-        let Assignment { uid, agent, allocation, bindings, .. } = assignment;
-        self.placer.assume(uid, pod.info.clone(), agent, bindings);
-        if assignment.is_launch() {
-            let (free, ports) = draft.launches.entry(agent.clone()).or_default();
-            free.clone_from(&allocation.remainder);
-            ports.extend(pod.request().iter().flat_map(|request| &request.host_ports));
-            draft.assumed.to_mut().remove(uid);
-        } else {
-            draft.assumed.to_mut().insert(uid, agent, &allocation.task);
-        }
-    }
-
-    fn assign(&mut self, pod: &PodEntry, offers: &BTreeMap<AgentId, AgentOffers>, draft: &Draft) -> Option<Assignment> {
+    fn assign(&mut self, pod: &PodEntry, offers: &Cycle, draft: &Draft) -> Option<Assignment> {
         let (state, uid, request) = (self.state, pod.bundle.uid(), pod.request()?);
         let disks = DiskRequest::new(self.placer.storage(), &pod.info);
         let capacity = |id: &AgentId, agent: &'a Agent| AgentCapacity {
@@ -124,17 +117,15 @@ impl<'a> OfferPlanner<'a> {
         let free = |id: &AgentId| draft.launches.get(id).map(|(free, _)| free);
         let allocate = |id: &AgentId, agent: AgentCapacity, free: &Resources| {
             let planned_ports = draft.launches.get(id).into_iter().flat_map(|(_, ports)| ports);
-            let allocation =
-                request.allocate(agent, free, state.used_ports(id).chain(planned_ports), state.policy).ok()?;
+            let used_ports = state.used_ports(id).chain(planned_ports);
+            let allocation = request.allocate(agent, free, used_ports, state.policy).ok()?;
             let has_kubelet_port = agent.has_executor || state.kubelet_port.is_available_in(&allocation.remainder);
-            if !has_kubelet_port || !draft.assumed.allow(uid, id, &allocation.remainder) {
-                return None;
-            }
-            disks.allocate(allocation).ok()
+            let is_allowed = has_kubelet_port && draft.assumed.allow(uid, id, &allocation.remainder);
+            if is_allowed { disks.allocate(allocation).ok() } else { None }
         };
         let fit = |id: &AgentId, offers: &AgentOffers| {
             let agent = state.agents.get(id).filter(|it| it.blocked.is_none() && !state.is_nominated_above(id, pod))?;
-            let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(offers.free()));
+            let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(&offers.free));
             let utilization = request.utilization(capacity, free)?;
             // Allocating is costly, so it waits for the best agent where the scalars alone decide. An agent whose offer
             // has no port for a new executor is blocked already.
@@ -146,7 +137,7 @@ impl<'a> OfferPlanner<'a> {
         // An assumed pod must not be in its own way.
         let (agent, bindings) = self.placer.without([uid]).find_node(&pod.info, pod.pinned_to.as_ref(), offers, fit)?;
         let capacity = capacity(&agent, state.agents.get(&agent)?);
-        let mut allocation = allocate(&agent, capacity, free(&agent).unwrap_or(offers.get(&agent)?.free()))?;
+        let mut allocation = allocate(&agent, capacity, free(&agent).unwrap_or(&offers.get(&agent)?.free))?;
         let kubelet_port = if capacity.has_executor { None } else { state.kubelet_port.allocate(&mut allocation) };
         Some(Assignment { uid: uid.clone(), agent, allocation, kubelet_port, bindings })
     }
@@ -154,15 +145,11 @@ impl<'a> OfferPlanner<'a> {
     /// Why no agent has taken the pod.
     pub(super) fn explain(&mut self, pod: &PodEntry) -> Option<Explanation> {
         let all_agents_known = self.state.all_agents_known;
-        self.with_reasons(pod, |reasons| explain(reasons, all_agents_known))
+        self.with_reasons(pod, |reasons| mesolet_placement::explain(reasons, all_agents_known))
     }
 
     /// Has `read` iterate over the reason of each agent that the pod may use. The reasons are computed lazily.
-    pub(super) fn with_reasons<T>(
-        &mut self,
-        pod: &PodEntry,
-        read: impl FnOnce(&mut dyn Iterator<Item = UnschedulableReason>) -> T,
-    ) -> Option<T> {
+    pub(super) fn with_reasons<T>(&mut self, pod: &PodEntry, read: impl FnOnce(Reasons) -> T) -> Option<T> {
         let (state, request) = (self.state, pod.request()?);
         let disks = DiskRequest::new(self.placer.storage(), &pod.info);
         let mut placer = self.placer.without([pod.bundle.uid()]);
@@ -178,12 +165,7 @@ impl<'a> OfferPlanner<'a> {
                 return Err(reason.clone());
             }
             if let Some((free, _)) = state.offers.remainder(id) {
-                disks.allocate(request.allocate(
-                    agent.capacity(),
-                    &free.unpack(),
-                    state.used_ports(id),
-                    state.policy,
-                )?)?;
+                disks.allocate(request.allocate(agent.capacity(), &free, state.used_ports(id), state.policy)?)?;
             }
             if state.is_nominated_above(id, pod) { Err(NOMINATED) } else { Ok(()) }
         };
@@ -192,52 +174,42 @@ impl<'a> OfferPlanner<'a> {
     }
 
     /// Only the API server's pods preempt, or are preempted.
-    pub(super) fn plan_preemption(mut self, uid: &PodUid) -> Option<PreemptionPlan> {
+    pub(super) fn plan_preemption(mut self, uid: &PodUid) -> Option<Preemption<AgentId>> {
         let state = self.state;
-        let pod = state.pods.get(uid).filter(|pod| pod.is_from_api() && !state.nominations.has_pod(uid))?;
+        let pod = state.pods.get(uid).filter(|pod| pod.from_api && !state.nominations.has_pod(uid))?;
         let never_preempts = pod.bundle.pod().pod_spec().preemption_policy.as_deref() == Some("Never");
         if never_preempts || state.gangs.unstarted(pod, state.tasks).is_some() {
             return None;
         }
         let request = pod.request()?;
-        let agents = state.agents.only(pod.pinned_to.as_ref());
-        let agents =
-            agents.filter(|(id, agent)| agent.blocked.is_none() && state.nominations.priority_on(id).is_none());
-        let candidates = agents.map(|(id, agent)| {
+        Preemption::least_harmful(state.agents.only(pod.pinned_to.as_ref()).filter_map(|(id, agent)| {
+            if agent.blocked.is_some() || state.nominations.priority_on(id).is_some() {
+                return None;
+            }
             // If the agent has not been offered since the pod asked for offers, another framework has what was free.
             let spare = state.offers.remainder(id).filter(|(_, answered_at)| *answered_at >= pod.queued_at);
-            let spare = spare.map(|(free, _)| free.unpack());
-            let has_room = move |victims: &[Victim<(&TaskId, Resources)>]| {
+            let spare = spare.map(|(free, _)| free);
+            let has_room = |victims: &[Victim<(&TaskId, Resources)>]| {
                 let free = victims.iter().map(|victim| &victim.resources.1).chain(&spare).sum();
-                let others =
-                    state.tasks.on_agent(id).filter(|(task, _)| victims.iter().all(|it| it.resources.0 != *task));
-                request.allocate(agent.capacity(), &free, others.flat_map(|(_, ports)| ports), state.policy).is_ok()
+                let stays = |task: &&Task| victims.iter().all(|victim| *victim.resources.0 != task.launch.task);
+                let used_ports = state.tasks.on_agent(id).filter(stays).flat_map(|task| &task.launch.ports);
+                request.allocate(agent.capacity(), &free, used_ports, state.policy).is_ok()
             };
-            Candidate { agent: id, victims: possible_victims(state, id, agent, pod.priority()), has_room }
-        });
-        let preemption = plan_preemption(&mut self.placer, state.budgets, &pod.info, candidates)?;
-        Some(PreemptionPlan {
-            agent: preemption.agent.clone(),
-            priority: pod.priority(),
-            victims: preemption.victims.iter().map(|victim| victim.uid.clone()).collect(),
-            grace: preemption.victims.iter().map(|victim| victim.pod.grace_period()).max().unwrap_or_default(),
-            budgets: preemption.budgets,
-        })
+            let victims = victims_on(state, id, agent.total.as_deref()?, pod.priority());
+            Preemption::on_node(&mut self.placer, state.budgets, &pod.info, id, victims, has_room)
+        }))
     }
 }
 
-/// The agent's pods that a pod of this priority may preempt, in the queue's order, each with its task and resources.
-fn possible_victims<'a>(
-    state: PlannerInput<'a>,
-    id: &'a AgentId,
-    agent: &Agent,
-    priority: i32,
-) -> Vec<Victim<'a, (&'a TaskId, Resources)>> {
-    let Some(total) = &agent.total else { return Vec::new() };
+/// A pod with its task and that task's resources.
+type TaskVictim<'a> = Victim<'a, (&'a TaskId, Resources)>;
+
+/// The agent's pods of a priority `below` this one that may be preempted, in the queue's order.
+fn victims_on<'a>(state: PlannerInput<'a>, id: &'a AgentId, total: &Resources, below: i32) -> Vec<TaskVictim<'a>> {
     let idle_agent = AgentCapacity { total: Some(total), has_executor: true };
-    let ranked = state.tasks.on_agent(id).filter_map(|(task, _)| {
-        let pod = state.pods.get(task.uid()).filter(|pod| pod.is_from_api() && pod.priority() < priority)?;
-        state.tasks.get(task).filter(|task| !is_out_of_contact(task.state) && !task.is_being_killed())?;
+    let live = state.tasks.on_agent(id).filter(|task| !is_out_of_contact(task.state) && task.kill.is_none());
+    let ranked = live.map(|task| &task.launch.task).filter_map(|task| {
+        let pod = state.pods.get(task.uid()).filter(|pod| pod.from_api && pod.priority() < below)?;
         let resources = (task, pod.request()?.allocate(idle_agent, total, [].iter(), state.policy).ok()?.task);
         Some((pod.rank, Victim { uid: task.uid(), pod: pod.bundle.pod(), priority: pod.priority(), resources }))
     });

@@ -1,4 +1,4 @@
-//! The pods that should run, and the queue of those that wait for an offer.
+//! The pods that should run, each checked and prepared for its launch, and the queue of those that wait for an offer.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,17 +6,22 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::core::v1::Pod;
+use mesolet_contract::Envelope;
 use mesolet_daemon::Backoff;
 use mesolet_placement::{Explanation, PodInfo};
-use mesolet_pod::{PodBundle, PodExt, PodUid};
+use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, Problem, support};
 use mesolet_proto::v1::AgentId;
 
-use super::notice::Notice;
-use super::outbox::{Outbox, Timer};
-use super::pod::{GangMembership, InvalidPod, PodOrigin, PreparedPod};
-use super::resources::ResourceRequest;
+use super::outbox::{Notice, Outbox, Timer};
+use super::resources::{InvalidRequest, ResourceRequest};
+use crate::policy::{LaunchConfig, Policy};
 
 const FAILED_LAUNCH_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(60));
+const GROUP_LABEL: &str = "scheduling.x-k8s.io/pod-group";
+/// Each may be a label or an annotation. The second is that of the coscheduling plugin.
+const MIN_SIZE_KEYS: [&str; 2] =
+    ["k8s.mesosphere.io/pod-group-min-size", "pod-group.scheduling.sigs.k8s.io/min-available"];
 
 #[derive(Default)]
 pub(super) struct PodQueue {
@@ -25,13 +30,14 @@ pub(super) struct PodQueue {
     /// The pods that wait for an offer, in the order in which they get one.
     waiting: BTreeMap<Rank, PodUid>,
     /// Counts new pods and changes to pods.
-    revision: u64,
+    pub(super) revision: u64,
 }
 
 pub(super) struct PodEntry {
     pub(super) bundle: PodBundle,
     pub(super) info: Arc<PodInfo>,
-    pub(super) origin: PodOrigin,
+    /// Its executor waits for the bind, and gets changes to the pod from the API server.
+    pub(super) from_api: bool,
     /// The only agent that may run the pod.
     pub(super) pinned_to: Option<AgentId>,
     pub(super) prepared: Result<PreparedPod, InvalidPod>,
@@ -55,10 +61,6 @@ pub(super) struct Rank {
 impl PodEntry {
     pub(super) fn priority(&self) -> i32 {
         self.rank.priority.0
-    }
-
-    pub(super) fn is_from_api(&self) -> bool {
-        self.origin == PodOrigin::ApiServer
     }
 
     /// `None` for an invalid pod.
@@ -97,16 +99,12 @@ impl PodQueue {
         !self.waiting.is_empty()
     }
 
-    pub(super) fn revision(&self) -> u64 {
-        self.revision
-    }
-
     /// Adds a pod without queueing it, or replaces one. A replaced pod keeps its rank.
     pub(super) fn insert(
         &mut self,
         now: Instant,
         bundle: PodBundle,
-        origin: PodOrigin,
+        from_api: bool,
         pinned_to: Option<AgentId>,
         prepared: Result<PreparedPod, InvalidPod>,
     ) -> &PodEntry {
@@ -121,7 +119,7 @@ impl PodQueue {
             rank: self.pods.get(bundle.uid()).map_or(new_rank, |known| known.rank),
             bundle,
             info,
-            origin,
+            from_api,
             pinned_to,
             prepared,
             explanation: None,
@@ -177,5 +175,76 @@ impl PodQueue {
             pod.explanation = Some(explanation.clone());
             out.notify(Notice::Pending(uid.clone(), pod.bundle.pod().full_name(), explanation));
         }
+    }
+}
+
+/// Why a pod cannot be sent to any agent.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum InvalidPod {
+    #[error(transparent)]
+    Request(#[from] InvalidRequest),
+    #[error("it has the label {GROUP_LABEL}, so it needs the annotation {} with a number of pods", MIN_SIZE_KEYS[0])]
+    NoGangSize,
+    #[error("{0}")]
+    Unsupported(Problem),
+    #[error("{0}{hint}", hint = secret_hint(.0))]
+    Encoding(#[from] mesolet_contract::Error),
+}
+
+fn secret_hint(error: &mesolet_contract::Error) -> &'static str {
+    let is_secret = matches!(error, mesolet_contract::Error::SecretRefused { .. });
+    if is_secret { "; allow it with --allow-plaintext-secrets" } else { "" }
+}
+
+pub(super) struct PreparedPod {
+    pub(super) request: ResourceRequest,
+    pub(super) gang: Option<GangMembership>,
+    /// The task's `data`.
+    pub(super) envelope: Vec<u8>,
+}
+
+pub(super) struct GangMembership {
+    pub(super) group: PodName,
+    pub(super) min_size: usize,
+}
+
+impl PreparedPod {
+    /// `started` says that an executor has accepted the pod already.
+    pub(super) fn new(
+        bundle: &PodBundle,
+        from_api: bool,
+        started: bool,
+        policy: &Policy,
+        launch_config: &LaunchConfig,
+    ) -> Result<Self, InvalidPod> {
+        let pod = bundle.pod();
+        let (request, gang) = (ResourceRequest::new(pod, policy)?, GangMembership::of(pod)?);
+        if from_api && started {
+            return Ok(Self { request, gang, envelope: Vec::new() });
+        }
+        // If the kubelet refused such a pod instead, its controller would create one replacement after another.
+        if from_api && let Some(problem) = support::review_from_api_server(pod).refusals.pop() {
+            return Err(InvalidPod::Unsupported(problem));
+        }
+        let without_status = Pod { metadata: pod.metadata.clone(), spec: pod.spec.clone(), status: None };
+        let envelope = Envelope {
+            bundle: PodBundle::new(bundle.uid().clone(), without_status, (**bundle.referenced_objects()).clone()),
+            settings: launch_config.settings.clone(),
+            output_to_sandbox: launch_config.output_to_sandbox,
+            bound_by_api: from_api,
+        };
+        Ok(Self { request, gang, envelope: envelope.encode(policy.secrets)? })
+    }
+}
+
+impl GangMembership {
+    fn of(pod: &Pod) -> Result<Option<Self>, InvalidPod> {
+        let (labels, annotations) = (pod.metadata.labels.as_ref(), pod.metadata.annotations.as_ref());
+        let name = labels.and_then(|labels| labels.get(GROUP_LABEL));
+        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(None) };
+        let lookup = |key: &str| [annotations, labels].into_iter().flatten().find_map(|all| all.get(key));
+        let min_size = MIN_SIZE_KEYS.into_iter().find_map(lookup).and_then(|size| size.parse::<usize>().ok());
+        let min_size = min_size.filter(|size| *size > 0).ok_or(InvalidPod::NoGangSize)?;
+        Ok(Some(Self { group: PodName { name: name.clone(), ..pod.full_name() }, min_size }))
     }
 }

@@ -1,17 +1,21 @@
-//! What a pod takes from an offer: scalars, host ports, and the share of a new executor, under the roles that it may use.
+//! What a pod takes from an offer: scalars, ports, volumes and the share of a new executor, under its roles.
 
-use k8s_openapi::api::core::v1::Pod;
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
+use mesolet_contract::volumes::PROVISIONER;
 use mesolet_contract::{BadOfferPort, OfferedPorts, TaskRequests};
-use mesolet_placement::{ResourceAmount, UnschedulableReason, Utilization};
+use mesolet_placement::{ClaimProblem, PodInfo, ResourceAmount, StorageObjects, UnschedulableReason, Utilization};
 use mesolet_pod::requests::{EPHEMERAL_STORAGE, HostPort, extended_requests, host_ports, pod_request};
 use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar};
 use mesolet_proto::v1::Resource;
 
 use crate::policy::Policy;
-use crate::storage::is_reserved_for_volume;
+use crate::storage::{bound_to, class_name, is_mesos_volume, is_reserved_for_volume, request, take_disk_space};
 
 const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
 const UNRESERVED: &str = "*";
+pub(super) const KUBELET_PORT_FLAG: &str = "--kubelet-port=";
 
 #[derive(PartialEq)]
 pub(super) struct ResourceRequest {
@@ -60,6 +64,32 @@ pub(super) struct OfferAllocation {
     pub(super) remainder: Resources,
 }
 
+/// The port on which a new executor's kubelet serves the API server.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum KubeletPort {
+    NoApiServer,
+    Fixed(u16),
+    FromOffer,
+}
+
+impl KubeletPort {
+    pub(super) fn is_available_in(self, free: &Resources) -> bool {
+        self != Self::FromOffer || !free.ranges(PORTS).is_empty()
+    }
+
+    /// Picks the port, and adds it to the executor's resources if the offer has it.
+    pub(super) fn allocate(self, allocation: &mut OfferAllocation) -> Option<u64> {
+        let port = match self {
+            Self::NoApiServer => return None,
+            Self::Fixed(port) => port.into(),
+            // Pods tend to ask for the low ports.
+            Self::FromOffer => *allocation.remainder.ranges(PORTS).spans().last()?.end(),
+        };
+        allocation.executor += allocation.remainder.take_ranges(PORTS, &(port..=port).into()).unwrap_or_default();
+        Some(port)
+    }
+}
+
 /// As in `2 cpus, 512 MiB`.
 pub(super) fn describe(resources: &Resources) -> String {
     format!("{} cpus, {} MiB", resources.scalar(CPUS), resources.scalar(MEM))
@@ -71,7 +101,7 @@ pub(super) fn describe_with_ports(resources: &Resources) -> String {
     describe(resources) + &ports
 }
 
-pub(super) fn insufficient(resource: &str, need: Scalar, offered: Scalar) -> UnschedulableReason {
+fn insufficient(resource: &str, need: Scalar, offered: Scalar) -> UnschedulableReason {
     UnschedulableReason::Insufficient { resource: resource.to_owned(), need: amount(need), offered: amount(offered) }
 }
 
@@ -110,13 +140,8 @@ impl ResourceRequest {
         let extended = extended_requests(pod).into_iter().map(|(name, quantity)| (name, quantity.whole()));
         let others = extended.chain([(DISK, disk)]).filter(|(_, units)| *units > 0);
         scalars.extend(others.map(|(name, units)| scalar(name, Scalar::from_whole(units), Scalar::ZERO)));
-        Ok(Self {
-            host_ports: host_ports(pod),
-            any_ports: OfferedPorts::wanted(pod)?.len(),
-            scalars,
-            limited_by_annotation: roles.len() < role_count,
-            roles,
-        })
+        let (any_ports, limited_by_annotation) = (OfferedPorts::wanted(pod)?.len(), roles.len() < role_count);
+        Ok(Self { host_ports: host_ports(pod), any_ports, scalars, roles, limited_by_annotation })
     }
 
     pub(super) fn has_ports(&self) -> bool {
@@ -150,12 +175,8 @@ impl ResourceRequest {
         let allowed = |port: u16| {
             usable.contains(port.into()) || (!declared.contains(port.into()) && policy.unmanaged_ports.contains(port))
         };
-        match self.host_ports.iter().find(|wanted| !allowed(wanted.port)) {
-            Some(wanted) => {
-                Err(UnschedulableReason::PortUndeclared { port: wanted.port, declared: usable.to_string() })
-            }
-            None => Ok(()),
-        }
+        let Some(port) = self.host_ports.iter().map(|it| it.port).find(|port| !allowed(*port)) else { return Ok(()) };
+        Err(UnschedulableReason::PortUndeclared { port, declared: usable.to_string() })
     }
 
     /// The agent's utilization once it has the pod, if `free` has the scalars. Unlike [`Self::allocate`] it copies nothing.
@@ -190,7 +211,18 @@ impl ResourceRequest {
         policy: &Policy,
     ) -> Result<OfferAllocation, UnschedulableReason> {
         let mut usable = free.filter(|it| is_usable(&self.roles, it));
-        let managed = self.managed_ports(agent, &usable.ranges(PORTS), used_ports, policy)?;
+        let offered = usable.ranges(PORTS);
+        let (managed, others): (Vec<&HostPort>, Vec<_>) =
+            self.host_ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
+        // A port that is not on offer must be unmanaged and unused.
+        for wanted in others {
+            let unmanaged = policy.unmanaged_ports.contains(wanted.port)
+                && !agent.total.ok_or(UnschedulableReason::AgentUnlisted)?.ranges(PORTS).contains(wanted.port.into());
+            if !unmanaged || used_ports.clone().any(|used| used.conflicts_with(wanted)) {
+                return Err(UnschedulableReason::PortTaken(wanted.port));
+            }
+        }
+        let managed: Ranges = managed.into_iter().map(|wanted| u64::from(wanted.port)).collect();
         let mut task = usable.take_ranges(PORTS, &managed).unwrap_or_default();
         let any_ports: Vec<u64> = usable.ranges(PORTS).numbers().take(self.any_ports).collect();
         if any_ports.len() < self.any_ports {
@@ -209,25 +241,63 @@ impl ResourceRequest {
         }
         Ok(OfferAllocation { task, executor, remainder })
     }
+}
 
-    /// The host ports to take from the offer. Fails unless each of the others is unmanaged and unused.
-    fn managed_ports<'a>(
-        &self,
-        agent: AgentCapacity,
-        offered: &Ranges,
-        used_ports: impl Iterator<Item = &'a HostPort> + Clone,
-        policy: &Policy,
-    ) -> Result<Ranges, UnschedulableReason> {
-        let (managed, others): (Vec<&HostPort>, Vec<_>) =
-            self.host_ports.iter().partition(|wanted| offered.contains(wanted.port.into()));
-        for wanted in others {
-            let unmanaged = policy.unmanaged_ports.contains(wanted.port)
-                && !agent.total.ok_or(UnschedulableReason::AgentUnlisted)?.ranges(PORTS).contains(wanted.port.into());
-            if !unmanaged || used_ports.clone().any(|used| used.conflicts_with(wanted)) {
-                return Err(UnschedulableReason::PortTaken(wanted.port));
+/// What a pod's claims on the Mesos StorageClass take from an offer.
+#[derive(Default)]
+pub(super) struct DiskRequest {
+    /// The name of each bound claim, with the persistence ID of its volume.
+    existing: Vec<(String, String)>,
+    /// The sizes of the volumes that have yet to be created.
+    new: Vec<Scalar>,
+}
+
+impl DiskRequest {
+    pub(super) fn new(storage: &StorageObjects, pod: &PodInfo) -> Self {
+        let mut disks = Self::default();
+        let claims: BTreeMap<_, _> = pod.claim_names().filter_map(|name| storage.claims.get_key_value(name)).collect();
+        for (name, claim) in claims {
+            let class = class_name(claim);
+            let is_mesos_class =
+                class.and_then(|it| storage.classes.get(it)).is_some_and(|it| it.provisioner == PROVISIONER);
+            let is_unclaimed = |volume: &PersistentVolume| {
+                volume.spec.as_ref().is_some_and(|it| it.claim_ref.is_none() && it.storage_class_name.as_ref() == class)
+            };
+            match bound_to(claim) {
+                Some(volume) if storage.volumes.get(volume).is_some_and(is_mesos_volume) => {
+                    disks.existing.push((name.name.clone(), volume.clone()));
+                }
+                None if is_mesos_class && !storage.volumes.values().any(is_unclaimed) => disks.new.push(request(claim)),
+                _ => {}
             }
         }
-        Ok(managed.into_iter().map(|wanted| u64::from(wanted.port)).collect())
+        disks
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.existing.is_empty() && self.new.is_empty()
+    }
+
+    /// Adds the existing volumes to the task, so that Mesos gives them to no other, and checks that the new ones fit.
+    pub(super) fn allocate(&self, mut allocation: OfferAllocation) -> Result<OfferAllocation, UnschedulableReason> {
+        for (claim, id) in &self.existing {
+            let volume = allocation.remainder.filter(|resource| resource.persistence_id() == Some(id));
+            if volume.is_empty() {
+                let problem = ClaimProblem::VolumeNotOffered;
+                return Err(UnschedulableReason::Claim { name: claim.clone(), problem });
+            }
+            allocation.remainder -= &volume;
+            allocation.task += volume;
+        }
+        if !self.new.is_empty() {
+            let mut free = allocation.remainder.filter(|resource| resource.persistence_id().is_none());
+            let role = allocation.task.iter().find_map(|resource| resource.allocation_role()).unwrap_or_default();
+            let offered = free.scalar(DISK);
+            if !self.new.iter().all(|size| take_disk_space(&mut free, role, *size).is_some()) {
+                return Err(insufficient(DISK, self.new.iter().copied().sum(), offered));
+            }
+        }
+        Ok(allocation)
     }
 }
 

@@ -9,10 +9,8 @@ use mesolet_contract::{Origin, Program, Release, Request, Secrets, UpgradeState,
 use mesolet_daemon::Backoff;
 use mesolet_proto::v1::{AgentId, ExecutorId};
 
-use super::calls;
-use super::notice::{Notice, RolloutState};
-use super::outbox::{Outbox, Timer};
-use crate::policy::{LaunchConfig, RolloutPolicy};
+use super::outbox::{Notice, Outbox, RolloutState, Timer};
+use crate::policy::LaunchConfig;
 
 /// How long upgrades wait for the answers of newly found executors, some of which may be upgrading already.
 const DISCOVERY_DELAY: Duration = Duration::from_secs(1);
@@ -32,10 +30,8 @@ const BLOCKED_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::
 /// The limit on each text that an executor sends, in bytes.
 const MAX_TEXT: usize = 1024;
 
+#[derive(Default)]
 pub(super) struct RolloutController {
-    /// With none, executors are not even queried.
-    policy: Option<RolloutPolicy>,
-    secrets: Secrets,
     executors: BTreeMap<AgentId, Box<ExecutorUpgrade>>,
     /// The agents on which the upgrade was rolled back.
     failed: BTreeSet<AgentId>,
@@ -43,6 +39,9 @@ pub(super) struct RolloutController {
     any_succeeded: bool,
     not_before: Option<Instant>,
 }
+
+/// An executor's state, perhaps with its cause.
+type Status = (RolloutState, Option<String>);
 
 struct ExecutorUpgrade {
     executor: ExecutorId,
@@ -67,21 +66,9 @@ fn truncate(text: &str) -> String {
 }
 
 impl RolloutController {
-    pub(super) fn new(policy: Option<RolloutPolicy>, secrets: Secrets) -> Self {
-        Self {
-            policy,
-            secrets,
-            executors: BTreeMap::new(),
-            failed: BTreeSet::new(),
-            any_succeeded: false,
-            not_before: None,
-        }
-    }
-
-    /// The state of the agent's executor, with its cause.
-    pub(super) fn state(&self, agent: &AgentId) -> (RolloutState, Option<String>) {
+    pub(super) fn state(&self, agent: &AgentId, wanted: &LaunchConfig) -> Status {
         let Some(upgrade) = self.executors.get(agent) else { return (RolloutState::Unknown, None) };
-        match self.halt_cause() {
+        match self.halt_cause(wanted) {
             Some(cause) if upgrade.state == RolloutState::Waiting => (RolloutState::Halted, Some(cause)),
             _ => (upgrade.state, upgrade.detail.clone()),
         }
@@ -92,8 +79,8 @@ impl RolloutController {
         self.executors.get(agent)?.program.as_ref()
     }
 
-    fn halt_cause(&self) -> Option<String> {
-        let (policy, failures) = (self.policy.as_ref()?, self.failed.len());
+    fn halt_cause(&self, wanted: &LaunchConfig) -> Option<String> {
+        let (policy, failures) = (wanted.rollout.as_ref()?, self.failed.len());
         if policy.parallelism == 0 {
             return Some("--upgrade-parallelism is 0".to_owned());
         }
@@ -108,7 +95,7 @@ impl RolloutController {
 
     /// Begins to query an executor that can receive messages, unless it is being queried already.
     pub(super) fn watch(&mut self, now: Instant, agent: &AgentId, executor: &ExecutorId, node: &str, out: &mut Outbox) {
-        if self.policy.is_none() || self.executors.contains_key(agent) {
+        if self.executors.contains_key(agent) {
             return;
         }
         let upgrade = ExecutorUpgrade {
@@ -135,13 +122,13 @@ impl RolloutController {
     /// An executor that dies while it upgrades counts as a failure.
     pub(super) fn handle_executor_died(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) {
         if self.executors.get(agent).is_some_and(|upgrade| upgrade.started_here) {
-            self.transition(now, agent, RolloutState::RolledBack, Some("it died in its turn".to_owned()), out);
+            self.transition(now, agent, (RolloutState::RolledBack, Some("it died in its turn".to_owned())), out);
         }
     }
 
     /// Asks the executor how it compares with the wanted release. If its upgrade has been started, this tells it to begin.
     pub(super) fn query(&mut self, now: Instant, agent: &AgentId, wanted: &LaunchConfig, out: &mut Outbox) {
-        let (Some(policy), Some(upgrade)) = (&self.policy, self.executors.get_mut(agent)) else { return };
+        let (Some(policy), Some(upgrade)) = (&wanted.rollout, self.executors.get_mut(agent)) else { return };
         let timeout = Duration::from_secs(policy.timeout.as_secs()).saturating_add(ANSWER_MARGIN);
         let next_query = match upgrade.state {
             RolloutState::Blocked => {
@@ -151,15 +138,20 @@ impl RolloutController {
             }
             RolloutState::Upgrading if now - upgrade.last_contact > timeout => {
                 let detail = "it fell silent in its turn".to_owned();
-                return self.transition(now, agent, RolloutState::Unknown, Some(detail), out);
+                return self.transition(now, agent, (RolloutState::Unknown, Some(detail)), out);
             }
             RolloutState::Upgrading => WHILE_UPGRADING,
             _ => upgrade.query_backoff.next_delay(),
         };
         out.timers.set(Timer::QueryExecutor(agent.clone()), now + next_query);
-        let request = Request::Upgrade { release: release(policy, wanted), begin: upgrade.started_here };
-        if let Ok(data) = request.encode(self.secrets) {
-            out.call(calls::message(agent.clone(), upgrade.executor.clone(), data));
+        let origin = match &wanted.executor.program {
+            Program::Fetched { executor, .. } => Origin::Url(executor.url.clone()),
+            Program::Installed(path) => Origin::Path(path.clone()),
+        };
+        let (sha256, args, settings) = (policy.sha256.clone(), wanted.executor.args.clone(), wanted.settings.clone());
+        let release = Release { origin, sha256, args, settings, timeout_seconds: policy.timeout.as_secs() };
+        if let Ok(data) = (Request::Upgrade { release, begin: upgrade.started_here }).encode(Secrets::Refuse) {
+            out.message(agent, &upgrade.executor, data);
         }
     }
 
@@ -179,17 +171,10 @@ impl RolloutController {
             (UpgradeState::RolledBack, _) => RolloutState::RolledBack,
             (UpgradeState::Unknown, _) => RolloutState::Unknown,
         };
-        self.transition(now, agent, state, answer.detail.as_deref().map(truncate), out);
+        self.transition(now, agent, (state, answer.detail.as_deref().map(truncate)), out);
     }
 
-    fn transition(
-        &mut self,
-        now: Instant,
-        agent: &AgentId,
-        state: RolloutState,
-        detail: Option<String>,
-        out: &mut Outbox,
-    ) {
+    fn transition(&mut self, now: Instant, agent: &AgentId, (state, detail): Status, out: &mut Outbox) {
         let Some(upgrade) = self.executors.get_mut(agent) else { return };
         upgrade.detail.clone_from(&detail);
         if std::mem::replace(&mut upgrade.state, state) == state {
@@ -224,7 +209,7 @@ impl RolloutController {
 
     /// Starts as many of the waiting upgrades as the parallelism allows.
     pub(super) fn start_upgrades(&mut self, now: Instant, wanted: &LaunchConfig, out: &mut Outbox) {
-        let Some(policy) = self.policy.as_ref().filter(|_| self.halt_cause().is_none()) else { return };
+        let Some(policy) = wanted.rollout.as_ref().filter(|_| self.halt_cause(wanted).is_none()) else { return };
         if let Some(time) = self.not_before.filter(|time| now < *time) {
             return out.timers.set(Timer::StartUpgrades, time);
         }
@@ -242,18 +227,5 @@ impl RolloutController {
             upgrade.attempts += 1;
             self.query(now, &agent, wanted, out);
         }
-    }
-}
-
-fn release(policy: &RolloutPolicy, wanted: &LaunchConfig) -> Release {
-    Release {
-        origin: match &wanted.executor.program {
-            Program::Fetched { executor, .. } => Origin::Url(executor.url.clone()),
-            Program::Installed(path) => Origin::Path(path.clone()),
-        },
-        sha256: policy.sha256.clone(),
-        args: wanted.executor.args.clone(),
-        settings: wanted.settings.clone(),
-        timeout_seconds: policy.timeout.as_secs(),
     }
 }

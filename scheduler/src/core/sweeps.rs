@@ -11,9 +11,7 @@ use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{AgentId, OfferId, TaskId, TaskState, TaskStatus};
 use serde_json::json;
 
-use super::calls;
-use super::notice::Notice;
-use super::outbox::{Outbox, Timer};
+use super::outbox::{Notice, Outbox, Timer};
 use super::resources::ResourceRequest;
 use super::tasks::{LAUNCH_TIMEOUT, Task};
 use crate::policy::Policy;
@@ -31,32 +29,24 @@ const MAX_DIRTY_NODES: usize = 2000;
 
 #[derive(Default)]
 pub(super) struct Sweeps {
-    /// `mesolet run` does not stay long enough to sweep.
-    enabled: bool,
     /// An agent has an entry from its executor's death until it is known to be clean, or the attempts run out.
     by_agent: BTreeMap<AgentId, Sweep>,
     /// The agents whose sweep only waits for an offer.
-    due: BTreeSet<AgentId>,
+    pub(super) due: BTreeSet<AgentId>,
     /// The nodes that may have a dead executor's containers, the latest first. They go by name, since a machine may come
     /// back under another agent ID, and by that ID only if the name is unknown.
-    dirty_nodes: VecDeque<String>,
+    pub(super) dirty_nodes: VecDeque<String>,
     dirty_nodes_changed: bool,
 }
 
 struct Sweep {
     backoff: Backoff,
     attempts: u32,
-    /// The task in progress. Its offers are kept until they are declined, in case the `ACCEPT` was lost.
-    task: Option<(TaskId, Vec<OfferId>)>,
+    task: Option<SweepTask>,
 }
 
-/// What an event means beyond the sweeps.
-pub(super) enum SweepChange {
-    None,
-    NeedsOffer,
-    /// The sweeper has failed, or is lost.
-    Failed,
-}
+/// A task in progress. Its offers are kept until they are declined, in case the `ACCEPT` was lost.
+type SweepTask = (TaskId, Vec<OfferId>);
 
 /// Whether a pod's status shows that its executor died while the pod may have had containers. This is surer than the
 /// executor's exit, which Mesos reports only once.
@@ -77,14 +67,6 @@ pub(super) fn request(policy: &Policy) -> Option<ResourceRequest> {
 }
 
 impl Sweeps {
-    pub(super) fn new(enabled: bool) -> Self {
-        Self { enabled, ..Self::default() }
-    }
-
-    pub(super) fn dirty_nodes(&self) -> Vec<String> {
-        self.dirty_nodes.iter().cloned().collect()
-    }
-
     pub(super) fn restore_dirty_nodes(&mut self, nodes: Vec<String>) {
         self.dirty_nodes = nodes.into();
     }
@@ -101,12 +83,8 @@ impl Sweeps {
         self.by_agent.contains_key(agent)
     }
 
-    pub(super) fn has_task_on(&self, agent: &AgentId) -> bool {
-        self.by_agent.get(agent).is_some_and(|sweep| sweep.task.is_some())
-    }
-
-    pub(super) fn due(&self) -> &BTreeSet<AgentId> {
-        &self.due
+    pub(super) fn task_on(&self, agent: &AgentId) -> Option<&TaskId> {
+        self.by_agent.get(agent)?.task.as_ref().map(|(id, _)| id)
     }
 
     fn mark_dirty(&mut self, agent: &AgentId, node: &str) {
@@ -121,9 +99,6 @@ impl Sweeps {
     /// The agent may have a dead executor's containers. `node` is `None` if the agent is not in the registry; it is then
     /// swept when it appears.
     pub(super) fn schedule(&mut self, now: Instant, agent: &AgentId, node: Option<&str>, out: &mut Outbox) {
-        if !self.enabled {
-            return;
-        }
         self.mark_dirty(agent, node.unwrap_or_default());
         if node.is_some() && !self.is_scheduled(agent) {
             let mut backoff = BACKOFF;
@@ -154,72 +129,36 @@ impl Sweeps {
         self.by_agent.remove(agent);
     }
 
-    /// `vacant` says that the agent is listed, and has neither an executor nor a task.
-    pub(super) fn handle_timer(
-        &mut self,
-        now: Instant,
-        agent: &AgentId,
-        node: &str,
-        vacant: bool,
-        out: &mut Outbox,
-    ) -> SweepChange {
-        let Some(sweep) = self.by_agent.get_mut(agent) else { return SweepChange::None };
+    /// `vacant` says that the agent is listed, and has neither an executor nor a task. Returns whether the task is lost.
+    pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, vacant: bool, out: &mut Outbox) -> bool {
+        let Some(sweep) = self.by_agent.get_mut(agent) else { return false };
         match &mut sweep.task {
             Some((_, offers)) if !offers.is_empty() => {
-                out.call(calls::decline(std::mem::take(offers), Duration::ZERO));
+                out.decline(std::mem::take(offers), Duration::ZERO);
                 out.timers.set(Timer::Sweep(agent.clone()), now + SWEEP_TIMEOUT);
             }
-            Some(_) => return self.fail(now, agent, node, "Mesos has said nothing of its task", out),
-            None if vacant => {
-                self.due.insert(agent.clone());
-                return SweepChange::NeedsOffer;
-            }
-            None => out.timers.set(Timer::Sweep(agent.clone()), now + RECHECK_INTERVAL),
+            Some(_) => return true,
+            None if vacant => _ = self.due.insert(agent.clone()),
+            None => self.postpone(now, agent, out),
         }
-        SweepChange::None
+        false
     }
 
-    /// The agent's offer shows that it cannot start a sweeper at present.
+    /// The agent cannot start a sweeper at present.
     pub(super) fn postpone(&mut self, now: Instant, agent: &AgentId, out: &mut Outbox) {
         self.due.remove(agent);
         out.timers.set(Timer::Sweep(agent.clone()), now + RECHECK_INTERVAL);
     }
 
-    pub(super) fn handle_launched(
-        &mut self,
-        now: Instant,
-        agent: &AgentId,
-        task: TaskId,
-        offers: Vec<OfferId>,
-        out: &mut Outbox,
-    ) {
+    pub(super) fn handle_launched(&mut self, now: Instant, agent: &AgentId, task: SweepTask, out: &mut Outbox) {
         let Some(sweep) = self.by_agent.get_mut(agent) else { return };
-        sweep.task = Some((task, offers));
+        sweep.task = Some(task);
         sweep.attempts += 1;
         self.due.remove(agent);
         out.timers.set(Timer::Sweep(agent.clone()), now + LAUNCH_TIMEOUT);
     }
 
-    pub(super) fn handle_status(
-        &mut self,
-        now: Instant,
-        agent: &AgentId,
-        node: &str,
-        status: &TaskStatus,
-        out: &mut Outbox,
-    ) -> SweepChange {
-        let task = self.by_agent.get(agent).and_then(|sweep| sweep.task.as_ref());
-        if task.is_none_or(|(id, _)| *id != status.task_id) || !status.state().is_terminal() {
-            return SweepChange::None;
-        } else if status.state() != TaskState::TaskFinished {
-            return self.fail(now, agent, node, status.message(), out);
-        }
-        out.notify(Notice::SweepEnded(node.to_owned(), None));
-        self.mark_clean(agent, node, out);
-        SweepChange::None
-    }
-
-    fn fail(&mut self, now: Instant, agent: &AgentId, node: &str, cause: &str, out: &mut Outbox) -> SweepChange {
+    pub(super) fn fail(&mut self, now: Instant, agent: &AgentId, node: &str, cause: &str, out: &mut Outbox) {
         let next_step = match self.by_agent.get_mut(agent) {
             Some(sweep) if sweep.attempts < MAX_ATTEMPTS => {
                 sweep.task = None;
@@ -232,6 +171,5 @@ impl Sweeps {
             }
         };
         out.notify(Notice::SweepEnded(node.to_owned(), Some(format!("{cause}; {next_step}"))));
-        SweepChange::Failed
     }
 }

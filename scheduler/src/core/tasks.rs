@@ -1,36 +1,30 @@
-//! The task table: every task that may be live, from its launch to its terminal status.
+//! The task table: every task that may be live, from its launch to its terminal status, and its reconciliation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use mesolet_contract::{ExecutorResponse, Request, Secrets, StatusUpdate, TaskId};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodUid;
-use mesolet_pod::requests::HostPort;
+use mesolet_proto::v1::scheduler::call::{self, Reconcile, reconcile};
 use mesolet_proto::v1::task_status::{Reason, Source};
-use mesolet_proto::v1::{AgentId, OfferId, TaskState, TaskStatus};
+use mesolet_proto::v1::{AgentId, KillPolicy, OfferId, TaskState, TaskStatus};
 
-use super::calls;
-use super::notice::{Launch, Notice};
-use super::outbox::{Outbox, Timer};
-use super::pod::InvalidPod;
-use super::reconcile::{self, Reconciler};
-use crate::policy::Policy;
+use super::outbox::{Launch, Notice, Outbox, Timer};
+use super::queue::InvalidPod;
 
 /// How long a launch may go unanswered before its offers are declined, in case the `ACCEPT` was lost.
 pub(super) const LAUNCH_TIMEOUT: Duration = Duration::from_secs(10);
 const KILL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(30));
 const UPDATE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
+#[derive(Default)]
 pub(super) struct TaskTable {
     tasks: BTreeMap<TaskId, Task>,
     /// A pod has at most one task. A task that is not here is an orphan, and is being killed.
     by_pod: BTreeMap<PodUid, TaskId>,
-    /// With each task's host ports. No entry is empty.
-    by_agent: BTreeMap<AgentId, BTreeMap<TaskId, Vec<HostPort>>>,
-    reconciler: Reconciler,
-    secrets: Secrets,
-    unreachable_timeout: Option<Duration>,
+    /// No entry is empty.
+    by_agent: BTreeMap<AgentId, BTreeSet<TaskId>>,
 }
 
 pub(super) struct Task {
@@ -45,33 +39,23 @@ pub(super) struct Task {
     /// It went to an executor that was running already, and so may have been about to exit.
     pub(super) joined_executor: bool,
     /// A change to the pod, repeated until the executor answers.
-    update: Option<(Request, Backoff)>,
-    kill: Option<Kill>,
+    pub(super) update: Option<(Request, Backoff)>,
+    /// The grace period of a kill, which is repeated until the task ends.
+    pub(super) kill: Option<(Option<Duration>, Backoff)>,
     /// The terminal state that the master has reported, while the executor's own status is still on its way.
     master_state: Option<TaskState>,
 }
 
-struct Kill {
-    grace: Option<Duration>,
-    backoff: Backoff,
-}
-
 /// What a status means beyond the task table.
 pub(super) enum TaskChange {
+    /// The task is unknown, or its last status is still on its way.
     None,
-    Live {
-        started: bool,
-        running: bool,
-        /// The pod has reached the executor's kubelet.
-        kubelet_started: bool,
-    },
+    /// `kubelet_started` says that the pod has reached the executor's kubelet.
+    Live { kubelet_started: bool },
     /// The task has ended, and none of its pod has run.
     LaunchFailed(StatusUpdate),
     /// `refused` says that the executor turned the pod down.
-    Ended {
-        last: StatusUpdate,
-        refused: bool,
-    },
+    Ended { last: StatusUpdate, refused: bool },
 }
 
 /// Whether the state means that nobody knows if the task still runs.
@@ -94,14 +78,6 @@ impl Task {
         }
     }
 
-    pub(super) fn is_being_killed(&self) -> bool {
-        self.kill.is_some()
-    }
-
-    pub(super) fn is_being_updated(&self) -> bool {
-        self.update.is_some()
-    }
-
     /// Whether this terminal status proves that none of the pod has run. The loss of an agent proves nothing.
     fn never_ran(&self, status: &TaskStatus, last: &StatusUpdate) -> bool {
         use TaskState::{TaskDropped, TaskError, TaskFailed, TaskGone, TaskKilled};
@@ -122,8 +98,8 @@ impl Task {
 
     /// Repeats an unanswered kill or update at once, now that the task can be reached.
     fn resend(&mut self, now: Instant, out: &mut Outbox) {
-        if let Some(kill) = &mut self.kill {
-            kill.backoff.reset();
+        if let Some((_, backoff)) = &mut self.kill {
+            backoff.reset();
             out.timers.set(Timer::Kill(self.launch.task.clone()), now);
         }
         if let Some((_, backoff)) = &mut self.update {
@@ -134,17 +110,6 @@ impl Task {
 }
 
 impl TaskTable {
-    pub(super) fn new(policy: &Policy) -> Self {
-        Self {
-            tasks: BTreeMap::new(),
-            by_pod: BTreeMap::new(),
-            by_agent: BTreeMap::new(),
-            reconciler: Reconciler::new(),
-            secrets: policy.secrets,
-            unreachable_timeout: policy.unreachable_timeout,
-        }
-    }
-
     pub(super) fn get(&self, id: &TaskId) -> Option<&Task> {
         self.tasks.get(id)
     }
@@ -165,13 +130,12 @@ impl TaskTable {
         self.by_pod.keys()
     }
 
-    /// The agent's tasks, each with its host ports.
-    pub(super) fn on_agent(&self, agent: &AgentId) -> impl Iterator<Item = (&TaskId, &Vec<HostPort>)> + Clone {
-        self.by_agent.get(agent).into_iter().flatten()
+    pub(super) fn on_agent(&self, agent: &AgentId) -> impl Iterator<Item = &Task> + Clone {
+        self.by_agent.get(agent).into_iter().flatten().filter_map(|id| self.tasks.get(id))
     }
 
     pub(super) fn count_on_agent(&self, agent: &AgentId) -> usize {
-        self.by_agent.get(agent).map_or(0, BTreeMap::len)
+        self.by_agent.get(agent).map_or(0, BTreeSet::len)
     }
 
     /// Adds a task as the one task of its pod.
@@ -180,17 +144,10 @@ impl TaskTable {
         self.track(task);
     }
 
-    /// Adds a task that no pod wants, and kills it.
-    pub(super) fn insert_orphan(&mut self, now: Instant, task: Task, out: &mut Outbox) {
-        let id = task.launch.task.clone();
-        self.track(task);
-        self.kill(now, &id, None, out);
-    }
-
-    fn track(&mut self, task: Task) {
-        let Launch { task: id, agent, ports, .. } = &task.launch;
-        self.by_agent.entry(agent.clone()).or_default().insert(id.clone(), ports.clone());
-        self.tasks.insert(id.clone(), task);
+    /// Adds a task without making it its pod's, as for an orphan.
+    pub(super) fn track(&mut self, task: Task) {
+        self.by_agent.entry(task.launch.agent.clone()).or_default().insert(task.launch.task.clone());
+        self.tasks.insert(task.launch.task.clone(), task);
     }
 
     /// Makes an orphan of the pod's task, if it has one, and kills it.
@@ -200,41 +157,31 @@ impl TaskTable {
         }
     }
 
-    pub(super) fn remove(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) -> Option<Task> {
+    pub(super) fn remove(&mut self, id: &TaskId, out: &mut Outbox) -> Option<Task> {
         let task = self.tasks.remove(id)?;
         if self.by_pod.get(id.uid()) == Some(id) {
             self.by_pod.remove(id.uid());
         }
-        if let Some(on_agent) = self.by_agent.get_mut(&task.launch.agent) {
-            on_agent.remove(id);
-            if on_agent.is_empty() {
-                self.by_agent.remove(&task.launch.agent);
-            }
+        if self.by_agent.get_mut(&task.launch.agent).is_some_and(|ids| ids.remove(id) && ids.is_empty()) {
+            self.by_agent.remove(&task.launch.agent);
         }
         for timer in [Timer::Launch, Timer::Kill, Timer::Update, Timer::Unreachable] {
             out.timers.cancel(&timer(id.clone()));
         }
-        self.reconciler.confirm(now, id, out);
         Some(task)
     }
 
     /// Applies a status to a task. The caller removes a task that has ended.
-    pub(super) fn handle_status(
-        &mut self,
-        now: Instant,
-        id: &TaskId,
-        status: &TaskStatus,
-        progress: StatusUpdate,
-        out: &mut Outbox,
-    ) -> TaskChange {
+    pub(super) fn apply(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, out: &mut Outbox) -> TaskChange {
         use TaskState::{TaskFailed, TaskFinished, TaskGone, TaskKilled, TaskRunning, TaskStaging};
         let Some(task) = self.tasks.get_mut(id) else { return TaskChange::None };
+        let progress = StatusUpdate::from_status(status);
         let (state, out_of_contact) = (progress.state, is_out_of_contact(progress.state));
         out.timers.cancel(&Timer::Launch(id.clone()));
         let offers = std::mem::take(&mut task.offers);
         if state == TaskGone && !offers.is_empty() {
             // The `ACCEPT` was lost, and a `KILL` or a reconciliation found that out. Its offers are still outstanding.
-            out.call(calls::decline(offers, Duration::ZERO));
+            out.decline(offers, Duration::ZERO);
         }
         if let Some(executor) = status.executor_id.as_ref().filter(|_| task.launch.executor.as_str().is_empty()) {
             task.launch.executor = executor.clone();
@@ -242,9 +189,8 @@ impl TaskTable {
 
         // Only a status that an agent repeats until it is acknowledged has a UUID. The master's own have none.
         let from_master = status.uuid.is_none();
-        let restating = [Reason::Reconciliation, Reason::AgentReregistered].map(|reason| Some(reason.into()));
-        if from_master && restating.contains(&status.reason) && matches!(state, TaskFinished | TaskFailed | TaskKilled)
-        {
+        let restated = [Reason::Reconciliation, Reason::AgentReregistered].map(|reason| Some(reason.into()));
+        if from_master && restated.contains(&status.reason) && matches!(state, TaskFinished | TaskFailed | TaskKilled) {
             // The master knows such a task only while the agent is still repeating the status that has the exit codes.
             task.master_state = Some(state);
             return TaskChange::None;
@@ -268,66 +214,29 @@ impl TaskTable {
         if !from_master || newly_started || state != previous {
             out.notify(Notice::StatusUpdate(id.clone(), Box::new(progress)));
         }
-        self.reconciler.confirm(now, id, out);
-        if !out_of_contact {
-            out.timers.cancel(&Timer::Unreachable(id.clone()));
-        } else if let Some(timeout) = self.unreachable_timeout {
-            out.timers.set_no_later_than(Timer::Unreachable(id.clone()), now + timeout);
-        }
         if newly_started || (is_out_of_contact(previous) && !out_of_contact) {
             task.resend(now, out);
         }
-        TaskChange::Live { started: task.launch.started, running: state == TaskRunning, kubelet_started }
+        TaskChange::Live { kubelet_started }
     }
 
-    /// Declining the offers first frees them if the `ACCEPT` was lost, and voids the `ACCEPT` if it is only late.
-    pub(super) fn handle_launch_timeout(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) {
+    /// For a launch that has no answer. This frees the offers if the `ACCEPT` was lost, and voids it if it is only late.
+    pub(super) fn decline_offers(&mut self, id: &TaskId, out: &mut Outbox) {
         let Some(task) = self.tasks.get_mut(id) else { return };
-        out.call(calls::decline(std::mem::take(&mut task.offers), Duration::ZERO));
-        self.reconciler.request(now, id, &task.launch.agent, out);
+        out.decline(std::mem::take(&mut task.offers), Duration::ZERO);
     }
 
-    pub(super) fn handle_subscribed(&mut self, now: Instant, resubscribed: bool, out: &mut Outbox) {
-        if resubscribed {
-            self.reconcile_all(now, out);
-        } else {
-            out.timers.set(Timer::ReconcileAll, now + reconcile::INTERVAL);
-        }
+    pub(super) fn handle_subscribed(&mut self, now: Instant, out: &mut Outbox) {
         self.tasks.values_mut().for_each(|task| task.resend(now, out));
-    }
-
-    pub(super) fn reconcile_all(&mut self, now: Instant, out: &mut Outbox) {
-        let tasks = self.tasks.iter().map(|(id, task)| (id.clone(), task.launch.agent.clone()));
-        self.reconciler.request_all(now, tasks.collect(), out);
-        out.timers.set(Timer::ReconcileAll, now + reconcile::INTERVAL);
-    }
-
-    /// Asks the master about the agent's tasks that `select` picks, until it answers.
-    pub(super) fn request_reconciliation(
-        &mut self,
-        now: Instant,
-        agent: &AgentId,
-        select: impl Fn(&Task) -> bool,
-        out: &mut Outbox,
-    ) {
-        for id in self.by_agent.get(agent).into_iter().flat_map(BTreeMap::keys) {
-            if self.tasks.get(id).is_some_and(&select) {
-                self.reconciler.request(now, id, agent, out);
-            }
-        }
-    }
-
-    pub(super) fn reconcile(&mut self, now: Instant, out: &mut Outbox) {
-        self.reconciler.handle_timer(now, out);
     }
 
     /// A second call can shorten the grace period, but not lengthen it.
     pub(super) fn kill(&mut self, now: Instant, id: &TaskId, grace: Option<Duration>, out: &mut Outbox) {
         let Some(task) = self.tasks.get_mut(id) else { return };
-        let requested = task.kill.as_ref().map(|kill| kill.grace);
+        let requested = task.kill.as_ref().map(|(grace, _)| *grace);
         let grace = [requested.flatten(), grace].into_iter().flatten().min();
         if requested != Some(grace) {
-            task.kill = Some(Kill { grace, backoff: KILL_BACKOFF });
+            task.kill = Some((grace, KILL_BACKOFF));
             task.update = None;
             out.timers.set(Timer::Kill(id.clone()), now);
         }
@@ -335,9 +244,10 @@ impl TaskTable {
 
     /// `TASK_KILLING` does not say which grace period it answers, so the kill is repeated until the task ends.
     pub(super) fn send_kill(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) {
-        let Some(Task { kill: Some(kill), launch, .. }) = self.tasks.get_mut(id) else { return };
-        out.call(calls::kill(id.to_mesos(), launch.agent.clone(), kill.grace));
-        out.timers.set(Timer::Kill(id.clone()), now + kill.backoff.next_delay());
+        let Some(Task { kill: Some((grace, backoff)), launch, .. }) = self.tasks.get_mut(id) else { return };
+        let kill_policy = grace.map(|grace| KillPolicy { grace_period: Some(grace.into()) });
+        out.call(call::Kill { task_id: id.to_mesos(), agent_id: Some(launch.agent.clone()), kill_policy });
+        out.timers.set(Timer::Kill(id.clone()), now + backoff.next_delay());
     }
 
     pub(super) fn update(&mut self, now: Instant, id: &TaskId, request: Request, out: &mut Outbox) {
@@ -346,12 +256,12 @@ impl TaskTable {
         out.timers.set(Timer::Update(id.clone()), now);
     }
 
-    pub(super) fn send_update(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) {
+    pub(super) fn send_update(&mut self, now: Instant, id: &TaskId, secrets: Secrets, out: &mut Outbox) {
         let Some(task) = self.tasks.get_mut(id).filter(|task| task.launch.started) else { return };
         let Some((request, backoff)) = &mut task.update else { return };
-        match request.encode(self.secrets) {
+        match request.encode(secrets) {
             Ok(data) => {
-                out.call(calls::message(task.launch.agent.clone(), task.launch.executor.clone(), data));
+                out.message(&task.launch.agent, &task.launch.executor, data);
                 out.timers.set(Timer::Update(id.clone()), now + backoff.next_delay());
             }
             Err(error) => {
@@ -363,7 +273,7 @@ impl TaskTable {
 
     /// The sender of a message is not authenticated, so an answer counts only for the tasks on the agent that it came from.
     pub(super) fn handle_update_answer(&mut self, agent: &AgentId, answer: &ExecutorResponse, out: &mut Outbox) {
-        for id in self.by_agent.get(agent).into_iter().flat_map(BTreeMap::keys) {
+        for id in self.by_agent.get(agent).into_iter().flatten() {
             if let Some(task) = self.tasks.get_mut(id)
                 && task.update.take_if(|(request, _)| answer.settles(request)).is_some()
                 && let ExecutorResponse::Updated { refusal: Some(refusal), .. } = answer
@@ -372,4 +282,70 @@ impl TaskTable {
             }
         }
     }
+}
+
+/// No task has this ID. So the master's answer for it is about the agent that the request names, if any.
+pub(super) const PROBE_TASK: &str = "mesolet-agent-probe";
+
+/// Periodic reconciliation finds tasks that the core does not know, and statuses that the master sent only once.
+pub(super) const RECONCILE_INTERVAL: Duration = Duration::from_secs(5 * 60);
+const RECONCILE_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+/// The master does not answer for an agent that has yet to reregister, which can take minutes.
+pub(super) const TASK_LIST_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Task reconciliation: first explicit, for the tasks that the core knows, and then implicit, for any others.
+pub(super) struct Reconciler {
+    /// The tasks to ask about until the master answers.
+    unconfirmed: BTreeMap<TaskId, AgentId>,
+    backoff: Backoff,
+    implicit_pending: bool,
+}
+
+impl Reconciler {
+    pub(super) fn new() -> Self {
+        Self { unconfirmed: BTreeMap::new(), backoff: RECONCILE_BACKOFF, implicit_pending: false }
+    }
+
+    pub(super) fn request_all(&mut self, now: Instant, tasks: &TaskTable, out: &mut Outbox) {
+        let unconfirmed = tasks.iter().map(|task| (task.launch.task.clone(), task.launch.agent.clone())).collect();
+        *self = Self { unconfirmed, backoff: RECONCILE_BACKOFF, implicit_pending: true };
+        out.timers.set(Timer::Reconcile, now);
+        out.timers.set(Timer::ReconcileAll, now + RECONCILE_INTERVAL);
+    }
+
+    pub(super) fn request<'a>(&mut self, now: Instant, tasks: impl IntoIterator<Item = &'a Task>, out: &mut Outbox) {
+        for Task { launch, .. } in tasks {
+            if self.unconfirmed.insert(launch.task.clone(), launch.agent.clone()).is_none() {
+                self.backoff.reset();
+                out.timers.set(Timer::Reconcile, now);
+            }
+        }
+    }
+
+    pub(super) fn confirm(&mut self, now: Instant, id: &TaskId, out: &mut Outbox) {
+        if self.unconfirmed.remove(id).is_some() && self.unconfirmed.is_empty() {
+            out.timers.set(Timer::Reconcile, now);
+        }
+    }
+
+    pub(super) fn handle_timer(&mut self, now: Instant, out: &mut Outbox) {
+        if !out.connected {
+            return;
+        }
+        if !self.unconfirmed.is_empty() {
+            let task = |(id, agent): (TaskId, _)| reconcile::Task { task_id: id.to_mesos(), agent_id: Some(agent) };
+            out.call(Reconcile { tasks: self.unconfirmed.clone().into_iter().map(task).collect() });
+            out.timers.set(Timer::Reconcile, now + self.backoff.next_delay());
+        } else if std::mem::take(&mut self.implicit_pending) {
+            out.call(Reconcile { tasks: Vec::new() });
+            if out.timers.is_set(&Timer::AwaitTaskList) {
+                // Nothing marks the end of the list. The master answers in order, so the probe's answer does.
+                probe(None, out);
+            }
+        }
+    }
+}
+
+pub(super) fn probe(agent_id: Option<AgentId>, out: &mut Outbox) {
+    out.call(Reconcile { tasks: vec![reconcile::Task { task_id: PROBE_TASK.into(), agent_id }] });
 }

@@ -13,9 +13,8 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, Resources};
 use mesolet_proto::v1::{AgentId, ExecutorId, FrameworkId, TaskState};
 use serde::{Serialize, Serializer};
 
-use super::Core;
-use super::launcher::kubelet_port_of;
-use super::notice::RolloutState;
+use super::resources::KUBELET_PORT_FLAG;
+use super::{Core, RolloutState};
 
 #[derive(Debug, Serialize)]
 pub(crate) struct View {
@@ -185,7 +184,7 @@ impl Core {
 
     /// The nodes that need a sweep, for the caller to store.
     pub(crate) fn dirty_nodes(&self) -> Vec<String> {
-        self.sweeps.dirty_nodes()
+        self.sweeps.dirty_nodes.clone().into()
     }
 
     pub(crate) fn take_dirty_nodes_changed(&mut self) -> bool {
@@ -212,6 +211,7 @@ impl Core {
     pub(crate) fn executor_identity(&self, id: &AgentId) -> Option<ExecutorIdentity> {
         let agent = self.agents.get(id).filter(|agent| agent.node_object.is_some())?;
         let (listing, executor) = (agent.listing.as_ref()?, agent.executor.as_ref()?);
+        let arguments = executor.info.unpack().command?.arguments;
         Some(ExecutorIdentity {
             node: agent.node.name.clone(),
             hostname: listing.hostname.clone(),
@@ -219,7 +219,7 @@ impl Core {
             agent_port: listing.port,
             framework: self.framework.clone()?,
             executor: executor.id.clone(),
-            kubelet_port: kubelet_port_of(&executor.info.unpack())?,
+            kubelet_port: arguments.iter().find_map(|arg| arg.strip_prefix(KUBELET_PORT_FLAG)?.parse().ok())?,
         })
     }
 
@@ -239,7 +239,7 @@ impl Core {
     pub(crate) fn rollout_counts(&self) -> BTreeMap<RolloutState, usize> {
         let mut counts = BTreeMap::new();
         for (id, _) in self.agents.iter().filter(|(_, agent)| agent.pod_executor().is_some()) {
-            *counts.entry(self.rollout.state(id).0).or_default() += 1;
+            *counts.entry(self.rollout.state(id, &self.launch_config).0).or_default() += 1;
         }
         counts
     }
@@ -247,12 +247,13 @@ impl Core {
     pub(crate) fn agent_views(&self) -> Vec<AgentView> {
         let views = self.agents.iter().map(|(id, agent)| {
             let (executor_version, executor_sha256) = self.rollout.program(id).cloned().unzip();
-            let (rollout, rollout_detail) = agent.pod_executor().map(|_| self.rollout.state(id)).unzip();
+            let (rollout, rollout_detail) =
+                agent.pod_executor().map(|_| self.rollout.state(id, &self.launch_config)).unzip();
             AgentView {
                 id: id.to_string(),
                 node: agent.node.name.clone(),
                 total: agent.total.as_ref().map(ToString::to_string),
-                left_of_last_offer: self.offers.remainder(id).map(|(free, _)| free.unpack().to_string()),
+                left_of_last_offer: self.offers.remainder(id).map(|(free, _)| free.to_string()),
                 executor: agent.executor.as_ref().map(|executor| executor.id.to_string()),
                 executor_version,
                 executor_sha256,
@@ -305,19 +306,15 @@ impl Core {
                 agent: task.launch.agent.to_string(),
                 node: self.agents.node_name(&task.launch.agent).to_owned(),
                 executor: task.launch.executor.to_string(),
-                killing: task.is_being_killed(),
-                updating: task.is_being_updated(),
+                killing: task.kill.is_some(),
+                updating: task.update.is_some(),
                 healthy: progress.and_then(|it| it.healthy),
                 ip: progress.and_then(|it| it.ip),
                 message: progress.map(|it| it.message.clone()).filter(|message| !message.is_empty()),
                 summary: progress.and_then(|it| it.summary.clone()),
             }
         });
-        View {
-            framework: self.framework_id(),
-            subscribed: self.out.connected,
-            pods: pods.collect(),
-            tasks: tasks.collect(),
-        }
+        let (framework, subscribed) = (self.framework_id(), self.out.connected);
+        View { framework, subscribed, pods: pods.collect(), tasks: tasks.collect() }
     }
 }

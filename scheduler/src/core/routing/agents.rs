@@ -2,21 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mesolet_placement::Node;
 use mesolet_proto::v1::master::response::get_agents;
-use mesolet_proto::v1::scheduler::event::Failure;
+use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::{AgentId, ExecutorId, ExecutorInfo, TaskState, TaskStatus};
 
-use crate::core::agents::{ExecutorChange, agent_node};
-use crate::core::listing::AgentList;
-use crate::core::notice::Notice;
-use crate::core::outbox::Timer;
-use crate::core::sweeps::SweepChange;
-use crate::core::{Core, CorePhase, calls, reconcile};
-
-const SHUTDOWN_REPEAT_INTERVAL: Duration = Duration::from_secs(1);
+use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, tasks};
 
 impl Core {
     pub(crate) fn request_agent_list(&mut self, now: Instant) {
@@ -45,12 +38,9 @@ impl Core {
             self.update_agent(now, agent);
             self.notify_if_changed(id, |core| core.sync_executor(now, id, &executors.remove(id).unwrap_or_default()));
             // On a drained agent an idle executor would stay, for the logs of its finished pods.
-            if agent.drain_info.is_some()
-                && self.has_api_server
-                && !self.is_busy(id)
-                && let Some(executor) = self.agents.executor(id)
-            {
-                self.out.call(calls::shutdown(executor.id.clone(), id.clone()));
+            let is_drained = agent.drain_info.is_some() && self.has_api_server() && !self.is_busy(id);
+            if is_drained && let Some(executor) = self.agents.executor(id) {
+                self.out.call(call::Shutdown { executor_id: executor.id.clone(), agent_id: id.clone() });
             }
         }
         let missing: Vec<_> = self.agents.iter().map(|(id, _)| id).filter(|id| !listed.contains(id)).cloned().collect();
@@ -88,8 +78,7 @@ impl Core {
     fn may_be_dirty(&self, id: &AgentId) -> bool {
         let name = self.agents.node_name(id);
         let mut others = self.agents.iter().filter(|(other, agent)| *other != id && agent.executor.is_some());
-        self.sweeps.is_dirty(id, name)
-            || (self.listing.all_agents_known() && others.any(|(_, it)| it.node.name == name))
+        self.sweeps.is_dirty(id, name) || (self.listing.complete && others.any(|(_, it)| it.node.name == name))
     }
 
     fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
@@ -103,7 +92,7 @@ impl Core {
     pub(super) fn set_agent_node(&mut self, id: &AgentId, node: Node) {
         if let Some(node) = self.agents.set_node(id, node) {
             self.placer.set_agent(id, Some(node.clone()));
-            if !self.has_api_server {
+            if !self.has_api_server() {
                 self.out.notify(Notice::AgentAvailable(id.clone(), node));
             }
         }
@@ -114,20 +103,15 @@ impl Core {
         if self.agents.get(id).is_some() {
             self.placer.set_node(&node.name, Some(node.clone()));
         }
-        if self.agents.set_node_object(id, Some(node.clone())) {
-            self.out.notify(Notice::AgentAvailable(id.clone(), node.clone()));
-            if self.agents.unblock_for_node(id) {
-                self.request_offers(now);
-            }
+        if self.agents.set_node_object(id, Some(node.clone()), &mut self.out) {
+            self.request_offers(now);
         }
     }
 
     /// The agent has lost its Node, which had this name.
     pub(crate) fn remove_node_object(&mut self, id: &AgentId, name: &str) {
         self.placer.set_node(name, None);
-        if self.agents.set_node_object(id, None) {
-            self.out.notify(Notice::AgentRemoved(id.clone()));
-        }
+        self.agents.set_node_object(id, None, &mut self.out);
     }
 
     /// An agent with tasks is kept until they end, since its pods may still run.
@@ -150,30 +134,28 @@ impl Core {
     /// Asks whether an agent that the master does not list is unreachable or gone, which only reconciliation can tell.
     /// Returns whether the question could be sent. The answer is a [`Notice::AgentAbsent`].
     pub(crate) fn probe_agent(&mut self, agent: &AgentId) -> bool {
-        reconcile::probe(Some(agent.clone()), &mut self.out);
+        tasks::probe(Some(agent.clone()), &mut self.out);
         self.out.connected
     }
 
     pub(super) fn handle_probe_answer(&mut self, now: Instant, status: &TaskStatus) {
         let Some(agent) = status.agent_id.clone() else { return self.out.timers.cancel(&Timer::AwaitTaskList) };
-        match status.state() {
-            TaskState::TaskUnreachable => self.out.notify(Notice::AgentAbsent { agent, gone: false }),
-            TaskState::TaskGoneByOperator | TaskState::TaskUnknown => {
-                self.out.notify(Notice::AgentAbsent { agent, gone: true })
-            }
-            _ if self.agent_description(&agent).is_none() => self.request_agent_list(now),
-            _ => {}
+        let gone = matches!(status.state(), TaskState::TaskGoneByOperator | TaskState::TaskUnknown);
+        if gone || status.state() == TaskState::TaskUnreachable {
+            self.out.notify(Notice::AgentAbsent { agent, gone });
+        } else if self.agent_description(&agent).is_none() {
+            self.request_agent_list(now);
         }
     }
 
     /// Mesos reports the exit of an executor, or the loss of an agent.
-    pub(in crate::core) fn handle_failure(&mut self, now: Instant, failure: Failure) {
+    pub(in crate::core) fn handle_failure(&mut self, now: Instant, failure: event::Failure) {
         let Some(id) = failure.agent_id.filter(|id| self.agents.get(id).is_some()) else { return };
         self.offers.forget_remainder(&id);
         if let Some(executor) = failure.executor_id {
             self.handle_executor_exit(now, &id, &executor, failure.status);
         } else {
-            self.tasks.request_reconciliation(now, &id, |_| true, &mut self.out);
+            self.reconciler.request(now, self.tasks.on_agent(&id), &mut self.out);
             self.handle_agent_removed(&id);
         }
     }
@@ -181,9 +163,7 @@ impl Core {
     fn handle_executor_exit(&mut self, now: Instant, id: &AgentId, executor: &ExecutorId, wait_status: Option<i32>) {
         let known = self.agents.executor(id).filter(|known| known.id == *executor);
         let (is_known, ran_pods) = (known.is_some(), known.is_some_and(|known| known.may_have_run_pods));
-        if let Some(cause) = self.agents.handle_executor_exit(id, executor, wait_status) {
-            self.out.notify(Notice::FetchRefused(self.agents.node_name(id).to_owned(), cause));
-        }
+        self.agents.handle_exit(id, executor, wait_status, &mut self.out);
         if ran_pods && wait_status == Some(0) {
             self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
         } else if ran_pods {
@@ -197,37 +177,32 @@ impl Core {
     }
 
     fn sync_executor(&mut self, now: Instant, id: &AgentId, listed: &[&ExecutorInfo]) {
-        match self.agents.handle_executor_list(id, listed, self.is_busy(id)) {
-            ExecutorChange::None => {}
-            ExecutorChange::Gone => self.rollout.forget(id),
-            ExecutorChange::Found { unblocked } => {
-                self.listing.reset_backoff();
-                if unblocked {
-                    self.request_offers(now);
-                }
-                self.rollout.forget(id);
-                self.rollout.handle_executor_found(now);
-                self.watch_executor(now, id);
-            }
+        let Some(unblocked) = self.agents.replace_executor(id, listed, self.is_busy(id)) else { return };
+        self.rollout.forget(id);
+        if unblocked {
+            self.request_offers(now);
+        }
+        if self.has_executor_on(id) {
+            self.listing.reset_backoff();
+            self.rollout.handle_executor_found(now);
+            self.watch_executor(now, id);
         }
     }
 
     pub(super) fn watch_executor(&mut self, now: Instant, id: &AgentId) {
-        if let Some(executor) = self.agents.get(id).and_then(|agent| agent.pod_executor()) {
+        let executor = self.agents.get(id).and_then(|agent| agent.pod_executor());
+        if let Some(executor) = executor.filter(|_| self.launch_config.rollout.is_some()) {
             self.rollout.watch(now, id, &executor.id, self.agents.node_name(id), &mut self.out);
         }
     }
 
     /// Whether a pod's task or a sweep's is on the agent, or on its way.
     pub(super) fn is_busy(&self, id: &AgentId) -> bool {
-        self.has_tasks_on(id) || self.sweeps.has_task_on(id)
+        self.has_tasks_on(id) || self.sweeps.task_on(id).is_some()
     }
 
     pub(in crate::core) fn shut_down_idle_executors(&mut self, now: Instant) {
-        for (agent, executor) in self.agents.take_executors_to_shut_down(|id| self.tasks.count_on_agent(id) == 0) {
-            self.out.call(calls::shutdown(executor, agent));
-            self.out.timers.set_no_later_than(Timer::RepeatShutdown, now + SHUTDOWN_REPEAT_INTERVAL);
-        }
+        self.agents.shut_down_executors(now, |id| self.tasks.count_on_agent(id) == 0, &mut self.out);
         let is_empty = self.pods.iter().next().is_none() && self.tasks.iter().next().is_none();
         if is_empty && self.agents.iter().all(|(_, agent)| agent.executor.is_none()) {
             self.phase = CorePhase::ShutDown;
@@ -247,28 +222,35 @@ impl Core {
     }
 
     pub(super) fn schedule_sweep(&mut self, now: Instant, id: &AgentId) {
-        let node = self.agents.get(id).map(|agent| agent.node.name.as_str());
-        self.sweeps.schedule(now, id, node, &mut self.out);
+        // `mesolet run` does not stay long enough to sweep.
+        if self.listing.tracks_agents() {
+            self.sweeps.schedule(now, id, self.agents.get(id).map(|agent| agent.node.name.as_str()), &mut self.out);
+        }
     }
 
     pub(in crate::core) fn handle_sweep_timer(&mut self, now: Instant, id: &AgentId) {
         let Some(agent) = self.agents.get(id) else { return };
         let vacant = agent.listing.is_some() && agent.executor.is_none() && !self.has_tasks_on(id);
-        let change = self.sweeps.handle_timer(now, id, &agent.node.name, vacant, &mut self.out);
-        self.handle_sweep_change(now, id, change);
+        if self.sweeps.handle_timer(now, id, vacant, &mut self.out) {
+            self.fail_sweep(now, id, "Mesos has said nothing of its task");
+        } else if self.sweeps.due.contains(id) {
+            self.request_offers(now);
+        }
     }
 
     pub(super) fn handle_sweep_status(&mut self, now: Instant, status: &TaskStatus) {
-        let Some(id) = &status.agent_id else { return };
-        let change = self.sweeps.handle_status(now, id, self.agents.node_name(id), status, &mut self.out);
-        self.handle_sweep_change(now, id, change);
+        let is_current = |id: &&AgentId| self.sweeps.task_on(id) == Some(&status.task_id);
+        let Some(id) = status.agent_id.as_ref().filter(is_current) else { return };
+        if status.state() == TaskState::TaskFinished {
+            self.out.notify(Notice::SweepEnded(self.agents.node_name(id).to_owned(), None));
+            self.sweeps.mark_clean(id, self.agents.node_name(id), &mut self.out);
+        } else if status.state().is_terminal() {
+            self.fail_sweep(now, id, status.message());
+        }
     }
 
-    fn handle_sweep_change(&mut self, now: Instant, id: &AgentId, change: SweepChange) {
-        match change {
-            SweepChange::None => {}
-            SweepChange::NeedsOffer => self.request_offers(now),
-            SweepChange::Failed => self.agents.forget_sweeper(id),
-        }
+    fn fail_sweep(&mut self, now: Instant, id: &AgentId, cause: &str) {
+        self.sweeps.fail(now, id, self.agents.node_name(id), cause, &mut self.out);
+        self.agents.forget_sweeper(id);
     }
 }

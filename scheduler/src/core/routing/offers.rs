@@ -1,33 +1,26 @@
 //! The scheduling cycle: match the held offers against the queue, commit the planner's assignments, and answer the offers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use mesolet_contract::{TaskId, advertise, sweep, task_info};
 use mesolet_placement::{DryRun, UnschedulableReason};
 use mesolet_pod::{PodExt, PodName};
-use mesolet_proto::v1::{AgentId, Offer, TaskInfo};
+use mesolet_proto::v1::{AgentId, ExecutorInfo, Offer, TaskInfo};
 
-use crate::core::agents::agent_node;
 use crate::core::assumed::ASSUME_TIMEOUT;
 use crate::core::gangs::GangPhase;
-use crate::core::launcher::ExecutorKind;
-use crate::core::notice::{Launch, LaunchDetails, Notice};
-use crate::core::offers::AgentOffers;
-use crate::core::outbox::Timer;
+use crate::core::offers::{AgentOffers, Cycle};
 use crate::core::planner::{Assignment, OfferPlanner, PlannerInput};
-use crate::core::resources::describe_with_ports;
+use crate::core::resources::{KUBELET_PORT_FLAG, OfferAllocation, describe, describe_with_ports};
 use crate::core::tasks::{LAUNCH_TIMEOUT, Task, is_out_of_contact};
-use crate::core::{Core, sweeps};
+use crate::core::{Core, Launch, LaunchDetails, Notice, Timer, agent_node, sweeps};
 
 const DEFAULT_AGENT_PORT: u16 = 5051;
 
-/// The offers of one scheduling cycle.
-type Cycle = BTreeMap<AgentId, AgentOffers>;
-
 impl Core {
     fn needs_offers(&self) -> bool {
-        self.pods.has_waiting() || !self.sweeps.due().is_empty()
+        self.pods.has_waiting() || !self.sweeps.due.is_empty()
     }
 
     /// Has the held offers considered again, and the declined ones revived, if anything waits for an offer.
@@ -45,14 +38,12 @@ impl Core {
     }
 
     pub(in crate::core) fn handle_offer(&mut self, now: Instant, offer: Offer) {
-        let port =
-            offer.url.as_ref().and_then(|url| u16::try_from(url.address.port).ok()).unwrap_or(DEFAULT_AGENT_PORT);
-        self.set_agent_node(
-            &offer.agent_id,
-            agent_node(&offer.hostname, port, &offer.attributes, offer.domain.as_ref()),
-        );
+        let port = offer.url.as_ref().and_then(|url| url.address.port.try_into().ok()).unwrap_or(DEFAULT_AGENT_PORT);
+        let node = agent_node(&offer.hostname, port, &offer.attributes, offer.domain.as_ref());
+        self.set_agent_node(&offer.agent_id, node);
         // An offer shows that the agent is reachable.
-        self.tasks.request_reconciliation(now, &offer.agent_id, |task| is_out_of_contact(task.state), &mut self.out);
+        let out_of_contact = self.tasks.on_agent(&offer.agent_id).filter(|task| is_out_of_contact(task.state));
+        self.reconciler.request(now, out_of_contact, &mut self.out);
         let offers_needed = self.needs_offers();
         self.offers.reviver.handle_offer(now, offers_needed, &mut self.out);
         self.offers.insert(offer);
@@ -80,33 +71,28 @@ impl Core {
         self.place_pods(now, &mut cycle);
         self.launch_sweeps(now, &mut cycle);
 
-        let pods_wait = self.pods.has_waiting();
-        if pods_wait && cycle.keys().any(|id| self.agents.get(id).is_some_and(|agent| agent.total.is_none())) {
-            self.request_agent_list(now);
+        if self.pods.has_waiting() {
+            for (id, offers) in &mut cycle {
+                let Some(agent) = self.agents.get(id) else { continue };
+                offers.retry_soon = agent.blocked == Some(UnschedulableReason::ExecutorStartingOrEnding);
+                if agent.total.is_none() {
+                    self.request_agent_list(now);
+                }
+            }
         }
-        let retry_soon = |id: &AgentId| {
-            pods_wait
-                && self
-                    .agents
-                    .get(id)
-                    .is_some_and(|it| it.blocked == Some(UnschedulableReason::ExecutorStartingOrEnding))
-        };
-        self.offers.finish_cycle(now, cycle, retry_soon, &mut self.out);
+        self.offers.finish_cycle(now, cycle, &mut self.out);
         self.explainer.request_round(now, &self.pods, &mut self.out);
     }
 
     /// Compares what an agent's offers say of its executors with the registry.
     fn check_agent(&mut self, now: Instant, id: &AgentId, offers: &AgentOffers) {
-        let (busy, has_port) = (self.is_busy(id), self.launcher.kubelet_port.is_available_in(offers.free()));
-        let Some(agent) = self.agents.handle_offer(id, offers.executors(), busy, self.has_api_server, has_port) else {
-            return;
-        };
+        self.agents.handle_offers(id, offers, self.is_busy(id), self.kubelet_port);
+        let Some(agent) = self.agents.get(id) else { return };
         if agent.executor.is_none() {
             self.rollout.forget(id);
         }
-        if agent.blocked == Some(UnschedulableReason::ExecutorUnlisted)
-            || (self.has_api_server && agent.listing.is_none())
-        {
+        let needs_listing = self.has_api_server() && agent.listing.is_none();
+        if needs_listing || agent.blocked == Some(UnschedulableReason::ExecutorUnlisted) {
             self.request_agent_list(now);
         }
     }
@@ -114,8 +100,8 @@ impl Core {
     pub(in crate::core) fn planner(&mut self) -> OfferPlanner<'_> {
         let state = PlannerInput {
             policy: &self.policy,
-            kubelet_port: self.launcher.kubelet_port,
-            all_agents_known: self.listing.all_agents_known(),
+            kubelet_port: self.kubelet_port,
+            all_agents_known: self.listing.complete,
             pods: &self.pods,
             tasks: &self.tasks,
             agents: &self.agents,
@@ -154,18 +140,15 @@ impl Core {
         }
         let plan = self.planner().plan(&members, cycle);
         let (launches, bindings): (Vec<_>, Vec<_>) = plan.into_iter().partition(Assignment::is_launch);
-        let enough = launches.len() >= min_size;
-        let keep_offers = self.gangs.handle_attempt(now, group, launches.len(), enough, &mut self.out);
-        for assignment in launches {
-            if enough {
-                self.commit(now, assignment, cycle);
-            } else if let Some(offers) = cycle.get_mut(&assignment.agent) {
-                offers.keep |= keep_offers;
+        if launches.len() >= min_size {
+            self.gangs.handle_launched(group, launches.len(), &mut self.out);
+            launches.into_iter().for_each(|assignment| self.commit(now, assignment, cycle));
+        } else if self.gangs.handle_too_few(now, group, launches.len(), &mut self.out) {
+            for assignment in launches {
+                cycle.entry(assignment.agent).and_modify(|offers| offers.keep = true);
             }
         }
-        for assignment in bindings {
-            self.commit(now, assignment, cycle);
-        }
+        bindings.into_iter().for_each(|assignment| self.commit(now, assignment, cycle));
     }
 
     pub(in crate::core) fn handle_gang_timer(&mut self, now: Instant, group: &PodName) {
@@ -179,14 +162,11 @@ impl Core {
     }
 
     fn commit(&mut self, now: Instant, assignment: Assignment, cycle: &mut Cycle) {
-        if !assignment.is_launch() {
-            self.assume(now, assignment);
-        } else if let Some(offers) = cycle.get_mut(&assignment.agent) {
-            self.launch(now, assignment, offers);
+        if assignment.is_launch() {
+            self.launch(now, assignment, cycle);
+            return;
         }
-    }
-
-    fn assume(&mut self, now: Instant, Assignment { uid, agent, allocation, bindings, .. }: Assignment) {
+        let Assignment { uid, agent, allocation, bindings, .. } = assignment;
         bindings.iter().for_each(|binding| self.placer.assume_binding(binding.clone()));
         self.assumed.insert(&uid, &agent, &allocation.task);
         self.sync_placer(&uid);
@@ -194,41 +174,42 @@ impl Core {
         self.out.notify(Notice::BindVolumes(bindings));
     }
 
-    fn launch(&mut self, now: Instant, assignment: Assignment, offers: &mut AgentOffers) -> Option<()> {
-        let Assignment { uid, agent: agent_id, allocation, kubelet_port, .. } = assignment;
-        let (attempt, executor_id) = (self.launcher.random() as u32, self.launcher.random());
-        let (pod, agent, framework) = (self.pods.get(&uid)?, self.agents.get(&agent_id)?, self.framework.as_ref()?);
+    /// The agent's executor. If it has none, this is a new one, with the extra `flag` and its share of the `offer`.
+    fn executor_on(&mut self, id: &AgentId, flag: Option<String>, offer: &OfferAllocation) -> Option<ExecutorInfo> {
+        let (executor_id, agent) = (self.random(), self.agents.get(id)?);
+        if let Some(executor) = &agent.executor {
+            return Some(executor.info.unpack());
+        }
+        let mut spec = self.launch_config.executor.clone();
+        // `mesolet run` gives up at the first failed launch, so it cannot risk a bad download in the cache.
+        spec.program.set_cache(self.listing.tracks_agents() && agent.may_use_fetcher_cache());
+        spec.args.extend(flag);
+        let info = spec.info(self.framework.as_ref()?, executor_id, offer.executor.to_vec());
+        self.agents.handle_executor_launched(id, &info);
+        Some(info)
+    }
+
+    fn launch(&mut self, now: Instant, assignment: Assignment, cycle: &mut Cycle) -> Option<()> {
+        let Assignment { uid, agent, allocation, kubelet_port, .. } = assignment;
+        let (attempt, offers) = (self.random() as u32, cycle.get_mut(&agent)?);
+        offers.starts_executor |= !self.has_executor_on(&agent);
+        let flag = kubelet_port.map(|port| format!("{KUBELET_PORT_FLAG}{port}"));
+        let (executor, pod) = (self.executor_on(&agent, flag, &allocation)?, self.pods.get(&uid)?);
         let (prepared, name) = (pod.prepared.as_ref().ok()?, pod.bundle.pod().full_name());
         let details = LaunchDetails {
-            node: agent.node.name.clone(),
+            node: self.agents.node_name(&agent).to_owned(),
             agent_url: offers.agent_url(),
-            offered: offers.describe(),
+            offered: describe(&offers.offered),
             taken: describe_with_ports(&allocation.task),
         };
-        let executor = if let Some(executor) = &agent.executor {
-            executor.info.unpack()
-        } else {
-            // `mesolet run` gives up at the first failed launch, so it cannot risk a bad download in the cache.
-            let use_cache = self.listing.tracks_agents() && agent.may_use_fetcher_cache();
-            let kind = ExecutorKind::Pods { kubelet_port };
-            let info = self.launcher.executor_info(framework, executor_id, kind, &allocation.executor, use_cache);
-            self.agents.handle_executor_launched(&agent_id, &info);
-            offers.starts_executor = true;
-            info
-        };
-        let launch = Launch {
-            task: TaskId::new(uid.clone(), &name, attempt),
-            agent: agent_id.clone(),
-            executor: executor.executor_id.clone(),
-            ports: prepared.request.host_ports.clone(),
-            started: false,
-        };
-        let info =
-            task_info(&launch.task, &name, prepared.envelope.clone(), agent_id, executor, allocation.task.into());
+        let (task, ports) = (TaskId::new(uid.clone(), &name, attempt), prepared.request.host_ports.clone());
+        let launch =
+            Launch { task, agent: agent.clone(), executor: executor.executor_id.clone(), ports, started: false };
+        let info = task_info(&launch.task, &name, prepared.envelope.clone(), agent, executor, allocation.task.into());
         offers.add_task(advertise(info, pod.bundle.pod()), allocation.remainder);
         self.out.notify(Notice::Launched(launch.clone(), Box::new(details)));
         self.out.timers.set(Timer::Launch(launch.task.clone()), now + LAUNCH_TIMEOUT);
-        let mut task = Task::new(launch, pod.is_from_api());
+        let mut task = Task::new(launch, pod.from_api);
         (task.offers, task.joined_executor) = (offers.ids(), !offers.starts_executor);
         self.pods.dequeue(&uid, &mut self.out);
         self.add_task(task);
@@ -240,7 +221,7 @@ impl Core {
 
     /// Sweeps come after pods, since a pod's executor makes a sweep needless.
     fn launch_sweeps(&mut self, now: Instant, cycle: &mut Cycle) {
-        for id in self.sweeps.due().clone() {
+        for id in self.sweeps.due.clone() {
             let Some(offers) = cycle.get_mut(&id) else { continue };
             if self.agents.get(&id).is_some_and(|agent| agent.can_start_executor()) {
                 self.launch_sweep(now, id, offers);
@@ -251,14 +232,10 @@ impl Core {
     }
 
     fn launch_sweep(&mut self, now: Instant, agent_id: AgentId, offers: &mut AgentOffers) -> Option<()> {
-        let (task_id, executor_id) = (sweep::task_id(self.launcher.random()), self.launcher.random());
-        let (agent, framework) = (self.agents.get(&agent_id)?, self.framework.as_ref()?);
-        let request = sweeps::request(&self.policy)?;
-        let allocation = request.allocate(agent.capacity(), offers.free(), [].iter(), &self.policy).ok()?;
-        let (kind, use_cache) = (ExecutorKind::Sweeper, agent.may_use_fetcher_cache());
-        let info = self.launcher.executor_info(framework, executor_id, kind, &allocation.executor, use_cache);
-        self.agents.handle_executor_launched(&agent_id, &info);
-        self.sweeps.handle_launched(now, &agent_id, task_id.clone(), offers.ids(), &mut self.out);
+        let (task_id, agent) = (sweep::task_id(self.random()), self.agents.get(&agent_id)?.capacity());
+        let allocation = sweeps::request(&self.policy)?.allocate(agent, &offers.free, [].iter(), &self.policy).ok()?;
+        let info = self.executor_on(&agent_id, Some(sweep::FLAG.to_owned()), &allocation)?;
+        self.sweeps.handle_launched(now, &agent_id, (task_id.clone(), offers.ids()), &mut self.out);
         let (name, resources) = (sweep::TASK_NAME.to_owned(), allocation.task.into());
         let task = TaskInfo { name, task_id, agent_id, resources, executor: Some(info), ..TaskInfo::default() };
         offers.add_task(task, allocation.remainder);

@@ -2,30 +2,28 @@
 
 use std::time::{Duration, Instant};
 
-use mesolet_contract::Request;
+use mesolet_contract::{Request, StatusUpdate};
 use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::{AgentId, TaskState};
 
-use crate::core::Core;
-use crate::core::explain::{Explained, OFFER_TIMEOUT};
-use crate::core::notice::Termination;
-use crate::core::outbox::Timer;
-use crate::core::pod::{PodOrigin, PreparedPod};
+use crate::core::explain::OFFER_TIMEOUT;
+use crate::core::queue::PreparedPod;
+use crate::core::{Core, Timer};
 
 impl Core {
     /// Adds the pod of a manifest, or changes it in place.
     pub(crate) fn upsert(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
         // The caller must not bring back a pod that has ended, just because it has not read the notice yet.
         if !self.out.has_unread_end(bundle.uid()) {
-            self.upsert_pod(now, bundle, pinned_to, PodOrigin::Manifest);
+            self.upsert_pod(now, bundle, pinned_to, false);
         }
     }
 
     pub(crate) fn upsert_from_api(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
-        self.upsert_pod(now, bundle, pinned_to, PodOrigin::ApiServer);
+        self.upsert_pod(now, bundle, pinned_to, true);
     }
 
-    fn upsert_pod(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>, origin: PodOrigin) {
+    fn upsert_pod(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>, from_api: bool) {
         let uid = bundle.uid().clone();
         if let Some(known) = self.pods.get(&uid) {
             if known.bundle == bundle && known.pinned_to == pinned_to {
@@ -34,15 +32,15 @@ impl Core {
             self.gangs.remove_member(known, &mut self.out);
         }
         let started = self.tasks.of_pod(&uid).is_some_and(|task| task.launch.started);
-        let prepared = PreparedPod::new(&bundle, origin, started, &self.policy, &self.launcher.config);
-        let pod = self.pods.insert(now, bundle.clone(), origin, pinned_to, prepared);
+        let prepared = PreparedPod::new(&bundle, from_api, started, &self.policy, &self.launch_config);
+        let pod = self.pods.insert(now, bundle.clone(), from_api, pinned_to, prepared);
         self.gangs.add_member(pod);
         self.sync_placer(&uid);
         match self.tasks.id_of_pod(&uid).cloned() {
             None => self.enqueue(now, &uid),
-            Some(task) if origin == PodOrigin::Manifest => {
+            Some(task) if !from_api => {
                 // The generation keeps revisions rising from one scheduler to the next.
-                let revision = (self.launcher.config.settings.generation << 40) + self.pods.revision();
+                let revision = (self.launch_config.settings.generation << 40) + self.pods.revision;
                 self.tasks.update(now, &task, Request::Update { task: task.clone(), revision, bundle }, &mut self.out);
             }
             Some(_) => {}
@@ -64,9 +62,8 @@ impl Core {
         if let Some(task) = self.tasks.id_of_pod(uid).cloned() {
             self.tasks.kill(now, &task, grace, &mut self.out);
         } else if existed {
-            let message = "it was removed before it had a task".to_owned();
-            self.out
-                .notify_ended(uid, Termination { task: None, state: TaskState::TaskKilled, message, summary: None });
+            let last = StatusUpdate::new(TaskState::TaskKilled, "it was removed before it had a task");
+            self.out.notify_ended(uid, None, last);
         }
     }
 
@@ -116,14 +113,14 @@ impl Core {
             return self.request_agent_list(now);
         }
         let mut round = self.explainer.begin_round(now, &self.pods, &self.tasks);
-        while let Some(Explained { uid, explanation, try_preemption }) = round.next(self.planner()) {
+        while let Some((uid, explanation, try_preemption)) = round.next(now, self.planner()) {
             self.pods.set_explanation(&uid, explanation, &mut self.out);
-            if try_preemption && let Some(plan) = self.planner().plan_preemption(&uid) {
-                plan.budgets.iter().for_each(|budget| self.budgets.charge(budget));
-                self.nominations.nominate(now, &uid, plan, &mut self.out);
+            if try_preemption && let Some((plan, pod)) = self.planner().plan_preemption(&uid).zip(self.pods.get(&uid)) {
+                self.budgets.charge(&plan);
+                self.nominations.nominate(now, pod, plan, &mut self.out);
             }
         }
-        self.explainer.finish_round(round, &mut self.out);
+        self.explainer.finish_round(now, round, &mut self.out);
     }
 
     pub(in crate::core) fn handle_nomination_timer(&mut self, now: Instant, agent: &AgentId) {

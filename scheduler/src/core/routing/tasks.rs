@@ -4,37 +4,35 @@ use std::time::Instant;
 
 use mesolet_contract::{ExecutorResponse, StatusUpdate, TaskId, sweep};
 use mesolet_pod::PodUid;
-use mesolet_proto::v1::scheduler::event::Message;
+use mesolet_proto::v1::scheduler::{call, event};
 use mesolet_proto::v1::task_status::Source;
 use mesolet_proto::v1::{AgentId, ExecutorId, TaskState, TaskStatus};
 
-use crate::core::notice::{Launch, Notice, Termination};
-use crate::core::reconcile::PROBE_TASK;
 use crate::core::sweeps::shows_executor_death;
-use crate::core::tasks::{Task, TaskChange, is_out_of_contact};
-use crate::core::{Core, calls};
+use crate::core::tasks::{PROBE_TASK, Task, TaskChange, is_out_of_contact};
+use crate::core::{Core, Launch, Notice, Timer};
 
 impl Core {
     /// Recovers a task of an earlier scheduler, before the first subscription. The caller then upserts or removes its pod.
     pub(crate) fn recover(&mut self, launch: Launch) {
-        let from_api = self.pods.get(launch.task.uid()).is_some_and(|pod| pod.is_from_api());
+        let from_api = self.pods.get(launch.task.uid()).is_some_and(|pod| pod.from_api);
         self.add_task(Task::new(launch, from_api));
     }
 
     /// Recovers the task that a pod of the API server is bound to. Any other task of the pod is killed.
     pub(crate) fn recover_bound(&mut self, now: Instant, launch: Launch) {
-        let (id, agent) = (launch.task.clone(), launch.agent.clone());
+        let id = launch.task.clone();
         self.tasks.orphan(now, id.uid(), &mut self.out);
         // The bound task itself may have been found as an orphan, and be due for a kill.
         self.remove_task(now, &id);
         self.forget_pod(id.uid());
         self.add_task(Task::new(launch, true));
-        self.tasks.request_reconciliation(now, &agent, |task| task.launch.task == id, &mut self.out);
+        self.reconciler.request(now, self.tasks.get(&id), &mut self.out);
     }
 
     /// Acknowledges the end of a pod's task, once the API server has stored it or need not.
     pub(crate) fn acknowledge_end(&mut self, uid: &PodUid) {
-        self.acks.release(uid, &mut self.out);
+        self.out.release_ack(uid);
     }
 
     pub(super) fn add_task(&mut self, task: Task) {
@@ -45,7 +43,8 @@ impl Core {
     }
 
     fn remove_task(&mut self, now: Instant, id: &TaskId) -> Option<Task> {
-        let task = self.tasks.remove(now, id, &mut self.out)?;
+        let task = self.tasks.remove(id, &mut self.out)?;
+        self.reconciler.confirm(now, id, &mut self.out);
         let agent = &task.launch.agent;
         self.sync_placer(id.uid());
         self.offers.forget_remainder(agent);
@@ -69,12 +68,8 @@ impl Core {
         } else {
             self.handle_pod_status(now, id.as_ref(), &status);
         }
-        if let (Some(uuid), Some(agent)) = (status.uuid, status.agent_id) {
-            let ack = calls::acknowledge(agent, status.task_id, uuid);
-            match id {
-                Some(id) => self.acks.send_or_keep(&id, ack, &mut self.out),
-                None => self.out.call(ack),
-            }
+        if let (Some(uuid), Some(agent_id)) = (status.uuid, status.agent_id) {
+            self.out.acknowledge(id.as_ref(), call::Acknowledge { agent_id, task_id: status.task_id, uuid });
         }
     }
 
@@ -85,29 +80,22 @@ impl Core {
         {
             self.schedule_sweep(now, agent);
         }
-        let progress = StatusUpdate::from_status(status);
+        let (task_id, agent_id) = (status.task_id.clone(), status.agent_id.clone());
         match (id, &status.agent_id) {
-            (Some(id), _) if self.tasks.get(id).is_some() => self.handle_known_task(now, id, status, progress),
+            (Some(id), _) if self.tasks.get(id).is_some() => self.handle_known_task(now, id, status),
             (_, None) => {}
-            _ if progress.state.is_terminal() || is_out_of_contact(progress.state) => {}
-            (Some(id), Some(agent)) => self.handle_unknown_task(now, id, agent, status, progress),
-            (None, Some(agent)) => self.out.call(calls::kill(status.task_id.clone(), agent.clone(), None)),
+            _ if status.state().is_terminal() || is_out_of_contact(status.state()) => {}
+            (Some(id), Some(agent)) => self.handle_unknown_task(now, id, agent, status),
+            (None, Some(_)) => self.out.call(call::Kill { task_id, agent_id, kill_policy: None }),
         }
     }
 
     /// Adopts a live task if its pod waits for one, and otherwise kills it. Only a pod of the API server keeps its UID
     /// from one scheduler to the next with no record of its task.
-    fn handle_unknown_task(
-        &mut self,
-        now: Instant,
-        id: &TaskId,
-        agent: &AgentId,
-        status: &TaskStatus,
-        progress: StatusUpdate,
-    ) {
+    fn handle_unknown_task(&mut self, now: Instant, id: &TaskId, agent: &AgentId, status: &TaskStatus) {
         let executor = status.executor_id.clone().unwrap_or_default();
         let mut launch = Launch { task: id.clone(), agent: agent.clone(), executor, ports: Vec::new(), started: false };
-        let api_pod = self.pods.get(id.uid()).filter(|pod| pod.is_from_api());
+        let api_pod = self.pods.get(id.uid()).filter(|pod| pod.from_api);
         if let Some(pod) = api_pod
             && let Some(request) = pod.request()
             && pod.pinned_to.as_ref().is_none_or(|pinned| pinned == agent)
@@ -117,27 +105,34 @@ impl Core {
             self.pods.dequeue(id.uid(), &mut self.out);
             self.out.notify(Notice::Adopted(launch.clone()));
             self.add_task(Task::new(launch, true));
-            self.handle_known_task(now, id, status, progress);
+            self.handle_known_task(now, id, status);
         } else {
             let mut orphan = Task::new(launch, api_pod.is_some());
-            orphan.state = progress.state;
+            orphan.state = status.state();
             self.agents.insert(agent);
-            self.tasks.insert_orphan(now, orphan, &mut self.out);
+            self.tasks.track(orphan);
+            self.tasks.kill(now, id, None, &mut self.out);
         }
     }
 
-    fn handle_known_task(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, progress: StatusUpdate) {
+    fn handle_known_task(&mut self, now: Instant, id: &TaskId, status: &TaskStatus) {
         let Some(agent) = self.tasks.get(id).map(|task| task.launch.agent.clone()) else { return };
-        match self.tasks.handle_status(now, id, status, progress, &mut self.out) {
+        match self.tasks.apply(now, id, status, &mut self.out) {
             TaskChange::None => {}
-            TaskChange::Live { started, running, kubelet_started } => {
-                if running {
+            TaskChange::Live { kubelet_started } => {
+                self.reconciler.confirm(now, id, &mut self.out);
+                if !is_out_of_contact(status.state()) {
+                    self.out.timers.cancel(&Timer::Unreachable(id.clone()));
+                } else if let Some(timeout) = self.policy.unreachable_timeout {
+                    self.out.timers.set_no_later_than(Timer::Unreachable(id.clone()), now + timeout);
+                }
+                if status.state() == TaskState::TaskRunning {
                     self.agents.handle_task_running(&agent);
                 }
                 if kubelet_started {
                     self.sweeps.mark_clean(&agent, self.agents.node_name(&agent), &mut self.out);
                 }
-                if started {
+                if self.has_started(id) {
                     self.watch_executor(now, &agent);
                 }
             }
@@ -165,9 +160,8 @@ impl Core {
             self.agents.handle_failed_launch(&task.launch.agent);
         }
         let executor_died = state == TaskState::TaskFailed && !from_executor;
-        if executor_died
-            && let Some(cause) = self.agents.get(&task.launch.agent).and_then(|it| it.previous_fetch_refusal())
-        {
+        let refusal = self.agents.get(&task.launch.agent).and_then(|agent| agent.previous_fetch_refusal());
+        if executor_died && let Some(cause) = refusal {
             message = format!("{message}; the last time, {cause}");
         }
         self.pods.requeue_later(now, id.uid(), &message, &mut self.out);
@@ -183,21 +177,21 @@ impl Core {
     fn end_task(&mut self, now: Instant, id: &TaskId, last: StatusUpdate) {
         let is_orphan = self.tasks.id_of_pod(id.uid()) != Some(id);
         let Some(task) = self.remove_task(now, id).filter(|_| !is_orphan) else { return };
-        if self.has_api_server && task.from_api {
-            self.acks.withhold(id);
+        if self.has_api_server() && task.from_api {
+            self.out.withhold_acks(id);
         }
         self.forget_pod(id.uid());
-        let StatusUpdate { state, message, summary, .. } = last;
-        self.out.notify_ended(id.uid(), Termination { task: Some(id.clone()), state, message, summary });
+        self.out.notify_ended(id.uid(), Some(id.clone()), last);
     }
 
-    pub(in crate::core) fn handle_message(&mut self, now: Instant, Message { agent_id, executor_id, data }: Message) {
+    pub(in crate::core) fn handle_message(&mut self, now: Instant, message: event::Message) {
+        let event::Message { agent_id, executor_id, data } = message;
         match ExecutorResponse::decode(&data) {
             Err(_) => self.out.notify(Notice::Message(agent_id, executor_id, data)),
             Ok(ExecutorResponse::UpgradeStatus(answer)) => {
                 // The sender is not authenticated, so the answer counts only for the executor that is known there.
                 let from_known = self.agents.executor(&agent_id).is_some_and(|known| known.id == executor_id);
-                if from_known && answer.generation == self.launcher.config.settings.generation {
+                if from_known && answer.generation == self.launch_config.settings.generation {
                     self.watch_executor(now, &agent_id);
                     self.rollout.handle_answer(now, &agent_id, &answer, &mut self.out);
                 }
@@ -213,6 +207,6 @@ impl Core {
 
     /// Sends a framework message once. Mesos may drop it.
     pub(crate) fn send_message(&mut self, agent: &AgentId, executor: &ExecutorId, data: Vec<u8>) {
-        self.out.call(calls::message(agent.clone(), executor.clone(), data));
+        self.out.message(agent, executor, data);
     }
 }
