@@ -48,9 +48,10 @@ impl Admitter {
         let from_api_server = source == Source::ApiServer;
         let review = if from_api_server { support::review_from_api_server(pod) } else { support::review(pod) };
         let decided = |result| Some(Admission { result, ignored_fields: Vec::new() });
+        let reject = |reason, message: &str| decided(Err(PodError::new(reason, message)));
         if !review.refusals.is_empty() {
             let causes: Vec<_> = review.refusals.iter().map(ToString::to_string).collect();
-            return decided(Err(PodError::new(Reason::UnsupportedField, causes.join("; "))));
+            return reject(Reason::UnsupportedField, &causes.join("; "));
         }
         if adopted && !self.policy.readmit_adopted_pods {
             return decided(Ok(()));
@@ -61,11 +62,16 @@ impl Admitter {
         if allowed.is_err() || adopted || from_api_server && api_pod::is_terminal(pod) {
             return decided(allowed);
         }
-        if let Err(error) = check_container_count(pod) {
-            return decided(Err(error));
+        // Init containers that are not sidecars run one at a time, so they do not count.
+        let count = pod.containers().len() + pod.init_containers().iter().filter(|init| is_sidecar(init)).count();
+        if count > MAX_CONTAINERS {
+            let cause = format!("the pod has {count} containers and sidecars, and at most {MAX_CONTAINERS} may run");
+            return reject(Reason::TooManyContainers, &format!("{cause}; split it"));
         }
-        if !is_scheduled && let Err(error) = check_node_selector(pod, &self.node_name) {
-            return decided(Err(error));
+        let node_name = &self.node_name;
+        if !is_scheduled && !selector::admits_node(pod.pod_spec(), node_name, &standard_node_labels(node_name)) {
+            let cause = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
+            return reject(Reason::NodeAffinity, cause);
         }
         let name = pod.full_name();
         if others.has_running_orphans || others.stopping.iter().any(|other| other.full_name() == name) {
@@ -78,19 +84,6 @@ impl Admitter {
         let ignored_fields = review.warnings.iter().map(ToString::to_string).collect();
         Some(Admission { result: (self.check_pressure)(pod), ignored_fields })
     }
-}
-
-/// Init containers that are not sidecars run one at a time, so they do not count.
-fn check_container_count(pod: &Pod) -> Result<(), PodError> {
-    let count = pod.containers().len() + pod.init_containers().iter().filter(|init| is_sidecar(init)).count();
-    let cause = format!("the pod has {count} containers and sidecars, and at most {MAX_CONTAINERS} may run; split it");
-    if count <= MAX_CONTAINERS { Ok(()) } else { Err(PodError::new(Reason::TooManyContainers, cause)) }
-}
-
-fn check_node_selector(pod: &Pod, node_name: &str) -> Result<(), PodError> {
-    let cause = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
-    let matches = selector::admits_node(pod.pod_spec(), node_name, &standard_node_labels(node_name));
-    if matches { Ok(()) } else { Err(PodError::new(Reason::NodeAffinity, cause)) }
 }
 
 /// The messages are the upstream kubelet's.

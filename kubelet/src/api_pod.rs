@@ -2,12 +2,18 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Container, Pod, ResourceRequirements};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodStatus, ResourceRequirements};
 use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Removal;
 
 pub(crate) fn is_terminal(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+/// The statuses of init, regular and ephemeral containers.
+pub(crate) fn container_statuses(status: Option<&PodStatus>) -> impl Iterator<Item = &ContainerStatus> {
+    let all = status.map(|it| [&it.init_container_statuses, &it.container_statuses, &it.ephemeral_container_statuses]);
+    all.into_iter().flatten().flatten().flatten()
 }
 
 /// The removal that the pod's `deletionTimestamp` asks for.
@@ -23,13 +29,10 @@ pub(crate) fn deletion(pod: &Pod) -> Option<Removal> {
 pub(crate) fn without_resize(before: Option<&Pod>, bundle: &PodBundle) -> Option<PodBundle> {
     let pod = bundle.pod();
     let original = |container: &Container| -> Option<ResourceRequirements> {
+        let (name, status) = (&container.name, pod.status.as_ref());
         let found = match before {
-            Some(before) => before.all_containers().find(|known| known.name == container.name)?.resources.clone(),
-            None => {
-                let status = pod.status.as_ref()?;
-                let mut statuses = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-                Some(statuses.find(|known| known.name == container.name)?.resources.clone()?)
-            }
+            Some(before) => before.all_containers().find(|known| known.name == *name)?.resources.clone(),
+            None => Some(container_statuses(status).find(|known| known.name == *name)?.resources.clone()?),
         };
         Some(found.unwrap_or_default()).filter(|found| *found != container.resources.clone().unwrap_or_default())
     };

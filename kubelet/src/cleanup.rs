@@ -1,60 +1,116 @@
-//! Removes a pod's containers, cgroup and files, knowing only its UID.
+//! Finds the pods that are present on the node, and removes their containers and files, knowing only their UIDs.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use mesolet_daemon::{Backoff, crash};
-use mesolet_pod::PodUid;
-use mesolet_runtime::{Listing, Runtime};
+use mesolet_daemon::crash;
+use mesolet_pod::{PodName, PodUid};
+use mesolet_podsource::Source;
+use mesolet_runtime::{Labels, Listing, Runtime};
 
+use crate::cgroups::{self, PodCgroups};
 use crate::crashes::CrashResponse;
 use crate::labels::{self, ContainerLabels};
-use crate::pod_cgroups::PodCgroups;
-use crate::throttle::Throttle;
+use crate::plan::RuntimeId;
 use crate::{Crashes, Error, Node, logs, pod_dirs, spec, trash, volumes};
 
-/// Removes pods that have no worker.
-pub(crate) struct PodRemover {
-    pub(crate) node: Arc<Node>,
-    pub(crate) runtime: Arc<dyn Runtime>,
-    pub(crate) cgroups: Arc<dyn PodCgroups>,
-    pub(crate) crashes: Arc<Crashes>,
-    pub(crate) sandbox_stops: Arc<Throttle>,
+/// A runtime completes a call whose caller has died, so a container can appear this long after the others were removed.
+const IN_FLIGHT_CALLS: Duration = Duration::from_millis(700);
+const CONCURRENT_REMOVALS: usize = 16;
+
+/// A pod that has containers, files or a cgroup on the node.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct FoundPod {
+    /// `None` if only files or a cgroup are left.
+    pub(crate) name: Option<PodName>,
+    pub(crate) source: Option<Source>,
+    pub(crate) running: BTreeSet<RuntimeId>,
 }
 
-impl PodRemover {
-    /// Retries until the pod is removed. Without the spec no hooks run, but each container's labels give its grace
-    /// period.
-    pub(crate) async fn remove(&self, uid: &PodUid, max_grace: Duration) {
-        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
-        while let Err(error) = self.try_remove(uid, max_grace).await {
-            tracing::warn!("could not remove what is left of pod {uid}, and will try again: {error}");
-            tokio::time::sleep(backoff.next_jittered()).await;
-        }
-    }
+pub(crate) type FoundPods = BTreeMap<PodUid, FoundPod>;
 
-    async fn try_remove(&self, uid: &PodUid, max_grace: Duration) -> Result<(), Error> {
-        let response = self.crashes.response(uid);
-        if response == CrashResponse::KillOnly {
-            return Ok(self.cgroups.remove(uid).await?);
+/// Also resumes emptying the trash.
+pub(crate) async fn find_pods(node: &Node, runtime: &dyn Runtime, tree: &dyn PodCgroups) -> Result<FoundPods, Error> {
+    let listing = runtime.list(&labels::node_selector(node)).await?;
+    trash::empty_in_background(node);
+    let on_disk = pod_dirs::list_own(node)?.into_iter().chain(tree.list());
+    let mut found: FoundPods = on_disk.map(|uid| (uid, FoundPod::default())).collect();
+    let sandboxes = listing.sandboxes.into_iter().map(|it| (it.labels, it.running, RuntimeId::Sandbox(it.id)));
+    let containers = listing.containers.into_iter().map(|it| (it.labels, it.running, RuntimeId::Container(it.id)));
+    for (labels, running, id) in sandboxes.chain(containers) {
+        let Some(labels) = ContainerLabels::parse(&labels) else { continue };
+        let pod = found.entry(labels.uid).or_default();
+        (pod.name, pod.source) = (Some(labels.pod), labels.source);
+        if running {
+            pod.running.insert(id);
         }
-        let (node, runtime) = (&self.node, self.runtime.as_ref());
-        let listing = runtime.list(&labels::pod_selector(node, uid)).await?;
-        let stops = listing.containers.iter().filter(|container| container.running).map(|container| {
-            let grace = ContainerLabels::parse(&container.labels).map(|labels| labels.grace).unwrap_or_default();
-            runtime.stop_container(&container.id, grace.min(max_grace))
-        });
-        join_all(stops).await.into_iter().collect::<Result<(), _>>()?;
-        self.sandbox_stops.run(remove_listed(runtime, &listing)).await?;
-        self.cgroups.remove(uid).await?;
-        if response == CrashResponse::LeaveFiles {
-            tracing::warn!("{} is left as it is, since removing it has crashed mesolet", node.pod_dir(uid).display());
-            return Ok(());
-        }
-        Ok(remove_files(node, uid).await?)
     }
+    Ok(found)
+}
+
+/// Removes the containers of other incarnations. The caller holds the node's lock, so those incarnations are dead.
+pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime) -> Result<(), Error> {
+    let mut listing = list_and_adopt_dirs(node, runtime).await?;
+    pod_dirs::warn_of_others(node)?;
+    let is_other =
+        |labels: &Labels| ContainerLabels::parse(labels).is_some_and(|it| it.incarnation != node.incarnation);
+    listing.sandboxes.retain(|sandbox| is_other(&sandbox.labels));
+    listing.containers.retain(|container| is_other(&container.labels));
+    Ok(remove_listed(runtime, &listing).await?)
+}
+
+/// A container's labels may be the only proof that a directory is this node's, so the directory is marked before the
+/// container is removed.
+async fn list_and_adopt_dirs(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<Listing> {
+    let listing = runtime.list(&labels::node_selector(node)).await?;
+    let labels = listing.sandboxes.iter().map(|it| &it.labels).chain(listing.containers.iter().map(|it| &it.labels));
+    for labels in labels.filter_map(ContainerLabels::parse) {
+        pod_dirs::adopt(node, &labels.uid);
+    }
+    Ok(listing)
+}
+
+/// Removes every pod of a node on which no kubelet is running. It kills their processes first, then connects to the
+/// runtime and removes their containers, mounts, cgroups, files and logs.
+///
+/// It does all that it can even if the runtime is down, and may be called again.
+pub async fn sweep(
+    node: &Node,
+    connect: impl Future<Output = mesolet_runtime::Result<Arc<dyn Runtime>>>,
+) -> Result<(), Error> {
+    let mut results = vec![cgroups::kill_all(node).await];
+    let crashes = Crashes::open(node.root_dir());
+    let containers = async { remove_all_containers(node, connect.await?.as_ref()).await }.await;
+    results.push(cgroups::destroy(node).await);
+    // The files stay if any container may remain: releasing a sandbox's address needs a file in the pod's directory.
+    let can_remove_files = containers.is_ok();
+    let mut pods = pod_dirs::list_own(node)?;
+    pods.retain(|uid| crashes.response(uid) < CrashResponse::LeaveFiles);
+    // Nothing restarts this process if it crashes, so pods that have caused a crash come last, one at a time.
+    let (risky, others): (Vec<_>, Vec<_>) = pods.into_iter().partition(|uid| crashes.count(uid) > 0);
+    for pods in others.chunks(CONCURRENT_REMOVALS).chain(risky.chunks(1)) {
+        let removals = pods.iter().map(|uid| {
+            crash::scope(uid.as_str(), async move {
+                if can_remove_files { remove_files(node, uid).await } else { volumes::tear_down(node, uid).await }
+            })
+        });
+        results.extend(join_all(removals).await);
+    }
+    containers?;
+    Ok(results.into_iter().collect::<Result<(), _>>()?)
+}
+
+async fn remove_all_containers(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<()> {
+    let remove_all = || async { remove_listed(runtime, &list_and_adopt_dirs(node, runtime).await?).await };
+    let first = remove_all().await;
+    if pod_dirs::list_own(node).is_ok_and(|pods| pods.is_empty()) {
+        return first;
+    }
+    tokio::time::sleep(IN_FLIGHT_CALLS).await;
+    remove_all().await
 }
 
 pub(crate) async fn remove_listed(runtime: &dyn Runtime, listing: &Listing) -> mesolet_runtime::Result<()> {

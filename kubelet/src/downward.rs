@@ -9,6 +9,8 @@ use mesolet_pod::{InvalidQuantity, PodExt, Quantity};
 
 use crate::pod_context::PodContext;
 
+type Result<T> = std::result::Result<T, DownwardError>;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DownwardError {
     #[error("the value has no source that this kubelet supports")]
@@ -31,23 +33,21 @@ pub(crate) fn value(
     container: Option<&Container>,
     field: &Option<ObjectFieldSelector>,
     resource: &Option<ResourceFieldSelector>,
-) -> Result<String, DownwardError> {
+) -> Result<String> {
     match (field, resource) {
         (Some(field), _) => field_value(context, &field.field_path),
-        (_, Some(resource)) => resource_value(context, container, resource),
+        (_, Some(resource)) => quantity(context, container, resource),
         _ => Err(DownwardError::NoSource),
     }
 }
 
-fn field_value(context: &PodContext<'_>, path: &str) -> Result<String, DownwardError> {
+fn field_value(context: &PodContext<'_>, path: &str) -> Result<String> {
     let (metadata, name) = (&context.pod.metadata, context.pod.full_name());
-    let subscript = |map: &Option<BTreeMap<String, String>>, key: &str| {
-        map.as_ref().and_then(|map| map.get(key)).cloned().unwrap_or_default()
-    };
+    let subscript = |map: &Option<BTreeMap<String, String>>, key: &str| map.as_ref()?.get(key).cloned();
     let pod_ips = || context.pod_ips.iter().map(ToString::to_string);
     Ok(match path.strip_suffix("']").and_then(|path| path.split_once("['")) {
-        Some(("metadata.labels", key)) => subscript(&metadata.labels, key),
-        Some(("metadata.annotations", key)) => subscript(&metadata.annotations, key),
+        Some(("metadata.labels", key)) => subscript(&metadata.labels, key).unwrap_or_default(),
+        Some(("metadata.annotations", key)) => subscript(&metadata.annotations, key).unwrap_or_default(),
         _ => match path {
             "metadata.name" => name.name,
             "metadata.namespace" => name.namespace,
@@ -84,11 +84,7 @@ fn quoted(text: &str) -> String {
     quoted + "\""
 }
 
-fn resource_value(
-    context: &PodContext<'_>,
-    own: Option<&Container>,
-    selector: &ResourceFieldSelector,
-) -> Result<String, DownwardError> {
+fn quantity(context: &PodContext<'_>, own: Option<&Container>, selector: &ResourceFieldSelector) -> Result<String> {
     let container = match selector.container_name.as_deref().filter(|name| !name.is_empty()) {
         Some(name) => {
             let named = context.pod.all_containers().find(|container| container.name == name);
@@ -101,10 +97,8 @@ fn resource_value(
         Some(("requests", name)) => (name, requests::container_request(container, name)),
         Some(("limits", name)) => {
             let limit = requests::container_limit(container, name).filter(is_set);
-            (
-                name,
-                limit.or_else(|| requests::pod_level_limit(context.pod, name)).or_else(|| allocatable(context, name)),
-            )
+            let limit = limit.or_else(|| requests::pod_level_limit(context.pod, name));
+            (name, limit.or_else(|| allocatable(context, name)))
         }
         _ => return Err(DownwardError::UnsupportedResource(selector.resource.clone())),
     };
@@ -121,10 +115,7 @@ fn allocatable(context: &PodContext<'_>, resource: &str) -> Option<Quantity> {
     match resource {
         CPU => Some(Quantity::from_milli(context.machine.allocatable.cpus.0)),
         MEMORY => Some(Quantity::from_bytes(context.machine.allocatable.memory.0)),
-        EPHEMERAL_STORAGE => {
-            let disk = nix::sys::statvfs::statvfs(context.node.root_dir()).ok()?;
-            Some(Quantity::from_bytes(disk.blocks().saturating_mul(disk.fragment_size())))
-        }
+        EPHEMERAL_STORAGE => Some(Quantity::from_bytes(crate::stats::file_system(context.node.root_dir())?.0.capacity)),
         _ => None,
     }
 }
@@ -151,7 +142,7 @@ mod tests {
             ("requests.ephemeral-storage", "1", "0"),
         ] {
             let selector = serde_json::json!({"resource": resource, "divisor": divisor, "containerName": "m"});
-            let found = resource_value(&fixture.context(), None, &serde_json::from_value(selector).unwrap());
+            let found = quantity(&fixture.context(), None, &serde_json::from_value(selector).unwrap());
             assert_eq!(found.unwrap(), expected, "{resource} by {divisor}");
         }
     }

@@ -52,7 +52,7 @@ pub(crate) struct EventLog {
     metrics: Arc<Metrics>,
     /// See [`crate::NodePolicy::redact_log`].
     redact: bool,
-    notices: broadcast::Sender<KubeletNotice>,
+    pub(crate) notices: broadcast::Sender<KubeletNotice>,
     recent: Mutex<VecDeque<Arc<PodEvent>>>,
     /// The hashes of the events that were logged in the current interval, and when that interval began.
     logged: Mutex<(HashSet<u64>, Instant)>,
@@ -62,10 +62,6 @@ impl EventLog {
     pub(crate) fn new(metrics: Arc<Metrics>, redact: bool) -> Self {
         let logged = Mutex::new((HashSet::new(), Instant::now()));
         Self { metrics, redact, notices: broadcast::Sender::new(MAX_RECENT_EVENTS), recent: Mutex::default(), logged }
-    }
-
-    pub(crate) fn subscribe(&self) -> broadcast::Receiver<KubeletNotice> {
-        self.notices.subscribe()
     }
 
     pub(crate) fn recent(&self) -> Vec<Arc<PodEvent>> {
@@ -96,13 +92,9 @@ pub(crate) struct EventRecorder {
 
 impl EventRecorder {
     pub(crate) fn container(&self, pod: &Pod, name: &str) -> Self {
-        let list = if pod.init_containers().iter().any(|it| it.name == name) {
-            "initContainers"
-        } else if pod.containers().iter().any(|it| it.name == name) {
-            "containers"
-        } else {
-            "ephemeralContainers"
-        };
+        let lists = [("initContainers", pod.init_containers()), ("containers", pod.containers())];
+        let list = lists.iter().find(|(_, containers)| containers.iter().any(|container| container.name == name));
+        let list = list.map_or("ephemeralContainers", |(list, _)| list);
         Self { field_path: Some(format!("spec.{list}{{{name}}}")), ..self.clone() }
     }
 
@@ -117,13 +109,8 @@ impl EventRecorder {
     /// Counts one probe in the metrics.
     pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: Duration) {
         let (metrics, PodName { namespace, name }) = (&self.log.metrics, &self.pod);
-        let probe = [
-            ("container", container),
-            ("namespace", namespace),
-            ("pod", name),
-            (POD_UID, self.uid.as_str()),
-            ("probe_type", kind),
-        ];
+        let probe = [("container", container), ("namespace", namespace), ("pod", name)];
+        let probe = [&probe[..], &[(POD_UID, self.uid.as_str()), ("probe_type", kind)]].concat();
         metrics.time("prober_probe_duration_seconds", &probe, took);
         metrics.count("prober_probe_total", &[&probe[..], &[("result", result)]].concat());
     }

@@ -32,9 +32,7 @@ pub(crate) fn node_selector(node: &Node) -> Labels {
 }
 
 pub(crate) fn pod_selector(node: &Node, uid: &PodUid) -> Labels {
-    let mut selector = node_selector(node);
-    selector.insert(POD_UID.to_owned(), uid.to_string());
-    selector
+    Labels::from([(KEY.to_owned(), node.key().to_owned()), (POD_UID.to_owned(), uid.to_string())])
 }
 
 /// The labels of a container. A sandbox has the same ones, except for `run`.

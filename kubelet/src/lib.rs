@@ -1,7 +1,7 @@
 //! Makes one machine run a set of pods.
 //!
-//! Pod updates go in, and [`PodReport`]s and [`KubeletNotice`]s come out. The caller supplies a runtime, a [`MachineInfo`] and a
-//! [`NodePolicy`].
+//! Pod updates go in, and [`PodReport`]s and [`KubeletNotice`]s come out. The caller supplies a runtime, a
+//! [`MachineInfo`] and a [`NodePolicy`].
 //!
 //! # From an update to a container
 //!
@@ -16,17 +16,16 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `builder` | [`NodeBuilder`], the entry point: it starts a kubelet with its server and network. |
-//! | `service`, `policy`, `error` | [`Kubelet`], which wires the rest together; its caller's choices; its errors. |
+//! | `builder`, `policy`, `error` | [`NodeBuilder`], the entry point, which starts a [`Kubelet`]; its caller's choices; its errors. |
 //! | `pods`, `admission`, `api_pod` | The pods on the node; which may run; what an API server's version of a pod asks for. |
 //! | `worker`, `plan`, `pod_error` | One pod: its task, its pure planner, and the errors in its status. |
 //! | `spec`, `volumes`, `images`, `probes`, `logs` | One concern of a running pod each. |
 //! | `pod_context`, `objects`, `downward` | What those read: the pod, its ConfigMaps and Secrets, and the downward API. |
-//! | `cgroups`, `pod_cgroups` | The node's cgroup tree, and the trait through which pods use it. |
+//! | `cgroups` | The node's cgroup tree, and the trait through which pods use it. |
 //! | `report`, `events`, `metrics` | The outputs: statuses, events and Prometheus metrics. |
 //! | `cluster`, `server` | Talking to an API server; the kubelet's HTTPS API. |
 //! | `eviction`, `gc`, `stats`, `machine` | Node pressure, garbage collection, and the measurements for them. |
-//! | `orphans`, `cleanup`, `trash` | Finding pods that no source names; removing a pod; deleting its files. |
+//! | `cleanup`, `trash` | Finding and removing what pods have left on the node; deleting their files. |
 //! | `node`, `labels`, `pod_dirs` | The node's identity, and how it recognizes its own containers and directories. |
 //! | `crashes` | The pods whose handling has crashed the kubelet. |
 //! | `throttle`, `sync` | Limiting concurrent sandbox calls; shorthands for locks. |
@@ -50,9 +49,7 @@ mod machine;
 mod metrics;
 mod node;
 mod objects;
-mod orphans;
 mod plan;
-mod pod_cgroups;
 mod pod_context;
 mod pod_dirs;
 mod pod_error;
@@ -61,7 +58,6 @@ mod policy;
 mod probes;
 mod report;
 mod server;
-mod service;
 mod spec;
 mod stats;
 mod sync;
@@ -72,17 +68,16 @@ mod trash;
 mod volumes;
 mod worker;
 
-pub use builder::{NetworkParts, NodeBuilder, RunningNode, ServerParts};
+pub use builder::{Kubelet, NetworkParts, NodeBuilder, Parts, RunningNode, ServerParts};
+pub use cleanup::sweep;
 pub use cluster::ClusterParts;
 pub use crashes::Crashes;
 pub use error::Error;
 pub use events::{KubeletNotice, PodEvent, Severity};
 pub use machine::{Capacity, MachineInfo};
 pub use node::Node;
-pub use orphans::sweep;
 pub use pod_dirs::refuse_other_kubelet;
 pub use policy::NodePolicy;
 pub use report::{ContainerLog, PodReport, PodReports, Stage};
 pub use server::ServerTls;
-pub use service::{Kubelet, Parts};
 pub use trash::empty_trash;

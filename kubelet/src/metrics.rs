@@ -30,30 +30,22 @@ struct Series {
 
 impl Metrics {
     pub(crate) fn count(&self, name: &'static str, labels: &[(&'static str, &str)]) {
-        self.update(name, labels, |_| ());
+        lock(&self.0).entry((name, owned(labels))).or_default().count += 1;
     }
 
     pub(crate) fn time(&self, name: &'static str, labels: &[(&'static str, &str)], took: Duration) {
-        self.update(name, labels, |series| {
-            let (sum, buckets) = series.durations.get_or_insert_default();
-            *sum += took;
-            for (bucket, bound) in buckets.iter_mut().zip(BUCKET_SECONDS) {
-                *bucket += u64::from(took.as_secs_f64() <= bound);
-            }
-        });
-    }
-
-    fn update(&self, name: &'static str, labels: &[(&'static str, &str)], change: impl FnOnce(&mut Series)) {
-        let labels = labels.iter().map(|(label, value)| (*label, (*value).to_owned())).collect();
         let mut all = lock(&self.0);
-        let series = all.entry((name, labels)).or_default();
-        series.count += 1;
-        change(series);
+        let series = all.entry((name, owned(labels))).or_default();
+        let (sum, buckets) = series.durations.get_or_insert_default();
+        (series.count, *sum) = (series.count + 1, *sum + took);
+        for (bucket, bound) in buckets.iter_mut().zip(BUCKET_SECONDS) {
+            *bucket += u64::from(took.as_secs_f64() <= bound);
+        }
     }
 
     fn forget(&self, uid: &PodUid) {
-        lock(&self.0)
-            .retain(|(_, labels), _| !labels.iter().any(|(label, value)| *label == POD_UID && value == uid.as_str()));
+        let label = (POD_UID, uid.to_string());
+        lock(&self.0).retain(|(_, labels), _| !labels.contains(&label));
     }
 
     /// Adds the series whose names start with `prefix`.
@@ -73,6 +65,10 @@ impl Metrics {
             page.sample(Kind::Histogram, name, "_count", &labels, series.count as f64);
         }
     }
+}
+
+fn owned(labels: &[(&'static str, &str)]) -> Labels {
+    labels.iter().map(|(label, value)| (*label, (*value).to_owned())).collect()
 }
 
 /// Counts and times the starts of pods and containers, until it is dropped.
@@ -116,7 +112,7 @@ pub(crate) async fn count_starts(metrics: &Metrics, mut reports: PodReports) {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Kind {
     Counter,
     Gauge,
@@ -141,12 +137,8 @@ impl MetricsPage {
     }
 
     fn sample(&mut self, kind: Kind, family: &str, suffix: &str, labels: &[(&str, &str)], value: f64) {
-        let kind = match kind {
-            Kind::Counter => "counter",
-            Kind::Gauge => "gauge",
-            Kind::Histogram => "histogram",
-        };
-        let text = self.families.entry(family.to_owned()).or_insert_with(|| format!("# TYPE {family} {kind}\n"));
+        let header = || format!("# TYPE {family} {}\n", format!("{kind:?}").to_lowercase());
+        let text = self.families.entry(family.to_owned()).or_insert_with(header);
         let quoted = |(label, value): &(&str, &str)| {
             format!("{label}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
         };

@@ -11,6 +11,10 @@ use k8s_openapi::api::core::v1::{
 };
 use mesolet_pod::ReferencedObjects;
 
+type Result<T> = std::result::Result<T, ObjectError>;
+/// The keys and values of a ConfigMap or Secret.
+type Data = BTreeMap<String, Vec<u8>>;
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ObjectError {
     #[error("{} {name:?} not found", kind.to_string().to_lowercase())]
@@ -34,20 +38,20 @@ impl ObjectError {
 /// lookup failed.
 #[async_trait]
 pub(crate) trait Objects: Send + Sync {
-    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, ObjectError>;
-    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, ObjectError>;
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>>;
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>>;
 
     /// The Services for which the pod's containers get environment variables. Of two with one name, the later wins.
-    async fn services(&self) -> Result<Vec<Arc<Service>>, ObjectError> {
+    async fn services(&self) -> Result<Vec<Arc<Service>>> {
         Ok(Vec::new())
     }
 
-    async fn token(&self, _projection: &ServiceAccountTokenProjection) -> Result<String, ObjectError> {
+    async fn token(&self, _projection: &ServiceAccountTokenProjection) -> Result<String> {
         Err(ObjectError::TokenNeedsApiServer)
     }
 
     /// Fails unless the claim is bound.
-    async fn claim(&self, _name: &str) -> Result<Claim, ObjectError> {
+    async fn claim(&self, _name: &str) -> Result<Claim> {
         Err(ObjectError::ClaimNeedsApiServer)
     }
 
@@ -66,11 +70,11 @@ pub(crate) struct Claim {
 
 #[async_trait]
 impl Objects for ReferencedObjects {
-    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>, ObjectError> {
+    async fn config_map(&self, name: &str) -> Result<Option<Arc<ConfigMap>>> {
         Ok(self.config_maps.iter().find(|map| map.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
     }
 
-    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, ObjectError> {
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>> {
         Ok(self.secrets.iter().find(|secret| secret.metadata.name.as_deref() == Some(name)).cloned().map(Arc::new))
     }
 }
@@ -92,14 +96,9 @@ impl fmt::Display for Kind {
 
 impl Kind {
     /// An optional object that is missing has no keys.
-    pub(crate) async fn read(
-        self,
-        objects: &dyn Objects,
-        name: &str,
-        optional: Option<bool>,
-    ) -> Result<BTreeMap<String, Vec<u8>>, ObjectError> {
+    pub(crate) async fn read(self, objects: &dyn Objects, name: &str, optional: Option<bool>) -> Result<Data> {
         let binary = |data: &Option<BTreeMap<String, ByteString>>| {
-            data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect::<BTreeMap<_, _>>()
+            data.iter().flatten().map(|(key, value)| (key.clone(), value.0.clone())).collect::<Data>()
         };
         let found = match self {
             Self::Secret => objects.secret(name).await?.map(|secret| binary(&secret.data)),

@@ -10,6 +10,7 @@ use mesolet_podsource::{Removal, Source};
 use mesolet_runtime::ContainerId;
 use tokio::sync::Notify;
 
+use crate::api_pod;
 use crate::sync::lock;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,11 +27,8 @@ pub struct PodReport {
 }
 
 impl PodReport {
-    /// The statuses of init, regular and ephemeral containers.
     pub(crate) fn container_statuses(&self) -> impl Iterator<Item = &ContainerStatus> {
-        let status = &self.status;
-        let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
-        lists.into_iter().flatten().flatten()
+        api_pod::container_statuses(Some(&self.status))
     }
 
     /// The name and ID of each container's latest run.
@@ -44,9 +42,10 @@ impl PodReport {
 
 /// How far a pod is on its way to removal. A pod only moves forward through the stages, and a subscriber may miss any
 /// but the latest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// Starting, running or restarting.
+    #[default]
     Running,
     /// The pod has finished, failed or been removed, and its containers are being stopped.
     Stopping,
@@ -123,20 +122,18 @@ impl PodReports {
     /// The latest report on a pod that has changed. A new subscription first gets one for every known pod. Cancel-safe.
     pub async fn next(&mut self) -> Arc<PodReport> {
         loop {
-            if let Some(report) = self.try_next() {
+            if let Some((_, report)) = lock(&self.0.unread).pop_first() {
                 return report;
             }
             self.0.arrived.notified().await;
         }
     }
-
-    pub fn try_next(&mut self) -> Option<Arc<PodReport>> {
-        lock(&self.0.unread).pop_first().map(|(_, report)| report)
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
     use crate::testing::report;
 
@@ -148,8 +145,8 @@ mod tests {
         store.publish(report("a", Stage::Stopped));
         let mut late = store.subscribe();
         for reports in [&mut early, &mut late] {
-            assert_eq!(reports.try_next().unwrap().stage, Stage::Stopped);
-            assert!(reports.try_next().is_none());
+            assert_eq!(reports.next().now_or_never().unwrap().stage, Stage::Stopped);
+            assert!(reports.next().now_or_never().is_none());
         }
     }
 
@@ -158,9 +155,9 @@ mod tests {
         let store = ReportStore::default();
         store.publish(report("a", Stage::Stopped));
         let mut reports = store.subscribe();
-        reports.try_next().unwrap();
+        reports.next().now_or_never().unwrap();
         store.publish(report("a", Stage::Stopped));
-        assert!(reports.try_next().is_none());
+        assert!(reports.next().now_or_never().is_none());
     }
 
     #[test]
@@ -169,7 +166,7 @@ mod tests {
         store.publish(report("a", Stage::Stopped));
         let mut reports = store.subscribe();
         store.publish(report("a", Stage::Gone));
-        assert_eq!(reports.try_next().unwrap().stage, Stage::Gone);
+        assert_eq!(reports.next().now_or_never().unwrap().stage, Stage::Gone);
         assert!(store.all().is_empty());
     }
 }

@@ -31,11 +31,7 @@ impl Throttle {
     }
 
     /// `None` if it is cancelled while it waits for a permit. A call that has begun always runs to its end.
-    pub(crate) async fn run_unless_cancelled<T>(
-        &self,
-        cancel: &CancellationToken,
-        call: impl Future<Output = T>,
-    ) -> Option<T> {
+    pub(crate) async fn run_or_cancel<F: Future>(&self, cancel: &CancellationToken, call: F) -> Option<F::Output> {
         Some(self.run_with_permit(cancel.run_until_cancelled(self.permits.acquire()).await?, call).await)
     }
 
@@ -74,9 +70,8 @@ mod tests {
     async fn only_a_call_that_still_waits_can_be_cancelled() {
         let (throttle, cancel) = (Throttle::for_starts(), CancellationToken::new());
         let at_once = throttle.permits.available_permits();
-        let calls = futures::future::join_all(
-            (0..=at_once).map(|_| throttle.run_unless_cancelled(&cancel, sleep(throttle.max_hold))),
-        );
+        let calls =
+            futures::future::join_all((0..=at_once).map(|_| throttle.run_or_cancel(&cancel, sleep(throttle.max_hold))));
         let (results, ()) = tokio::join!(calls, async {
             sleep(throttle.max_hold / 2).await;
             cancel.cancel();

@@ -14,7 +14,6 @@ const MOUNT: &str = "/sys/fs/cgroup";
 const MEMORY_AND_SWAP: &str = "memory.memsw.limit_in_bytes";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 
-#[derive(Debug)]
 pub(super) struct Hierarchies {
     pub(super) v2: bool,
     /// Every mounted hierarchy: the runtime also creates pods' directories in those whose controllers mesolet does not
@@ -23,12 +22,11 @@ pub(super) struct Hierarchies {
 }
 
 impl Hierarchies {
-    pub(super) fn find() -> io::Result<Self> {
+    pub(super) fn find() -> Self {
         let mount = Path::new(MOUNT);
-        if mount.join("cgroup.controllers").exists() {
-            return Ok(Self { v2: true, mounts: vec![mount.to_owned()] });
-        }
-        Ok(Self { v2: false, mounts: children(mount).filter(|dir| dir.join("cgroup.procs").exists()).collect() })
+        let v2 = mount.join("cgroup.controllers").exists();
+        let v1_mounts = || children(mount).filter(|dir| dir.join("cgroup.procs").exists()).collect();
+        Self { v2, mounts: if v2 { vec![mount.to_owned()] } else { v1_mounts() } }
     }
 
     pub(super) fn dir(&self, controller: &str, cgroup: &Path) -> PathBuf {
@@ -44,12 +42,9 @@ impl Hierarchies {
     }
 
     pub(super) fn check(&self) -> io::Result<()> {
-        match ["cpu", "memory"].into_iter().find(|controller| !self.has_controller(controller)) {
-            None => Ok(()),
-            Some(controller) => Err(io::Error::other(format!(
-                "{MOUNT} has no {controller} controller, so limits cannot be enforced; enable it in the kernel and mount it"
-            ))),
-        }
+        let Some(controller) = ["cpu", "memory"].into_iter().find(|it| !self.has_controller(it)) else { return Ok(()) };
+        let advice = "so limits cannot be enforced; enable it in the kernel and mount it";
+        Err(io::Error::other(format!("{MOUNT} has no {controller} controller, {advice}")))
     }
 
     /// The cgroup's directory in each hierarchy that has it.
@@ -130,20 +125,22 @@ impl Hierarchies {
         }
     }
 
-    /// Sends SIGKILL to every process in and below the cgroup, and returns whether there was any.
-    pub(super) fn kill(&self, cgroup: &Path) -> bool {
+    /// Sends SIGKILL to every process in and below the cgroup. Fails with `ResourceBusy` if there was any.
+    pub(super) fn kill(&self, cgroup: &Path) -> io::Result<()> {
         let mut found = false;
         for dir in self.existing(cgroup) {
             // `cgroup.kill` (Linux 5.14) also catches processes that are forked during the kill.
             _ = write(&dir.join("cgroup.kill"), "1");
             found |= kill_recursively(&dir);
         }
-        found
+        let busy = || io::Error::new(ErrorKind::ResourceBusy, format!("processes in {cgroup:?} outlive SIGKILL"));
+        if found { Err(busy()) } else { Ok(()) }
     }
 
-    /// Fails with `ResourceBusy` while a process is left.
+    /// While a process is left, this kills it and fails with `ResourceBusy`.
     pub(super) fn remove(&self, cgroup: &Path) -> io::Result<()> {
-        self.existing(cgroup).map(|dir| remove_recursively(&dir)).fold(Ok(()), Result::and)
+        let removed = self.existing(cgroup).map(|dir| remove_recursively(&dir)).fold(Ok(()), Result::and);
+        removed.inspect_err(|_| _ = self.kill(cgroup))
     }
 }
 
@@ -178,7 +175,7 @@ fn write(file: &Path, value: &str) -> io::Result<()> {
     written.map_err(|error| with_advice(file, &format!("write {value} to"), &error))
 }
 
-fn read_number(file: &Path) -> Option<u64> {
+pub(super) fn read_number(file: &Path) -> Option<u64> {
     fs::read_to_string(file).ok()?.trim().parse().ok()
 }
 

@@ -48,7 +48,7 @@ impl Limits {
             }
         };
         let weight = (shares * 100 / SHARES_PER_CPU).clamp(1, 10_000);
-        Self { shares, weight, quota: None, memory: super::memory_ceiling(machine, settings), processes: None }
+        Self { shares, weight, quota: None, memory: memory_ceiling(machine, settings), processes: None }
     }
 
     pub(super) fn of_burstable(pods: &[&Pod]) -> Self {
@@ -70,6 +70,11 @@ impl Limits {
     }
 }
 
+/// The most memory that all pods together may use. `None` until the machine's is known.
+pub(crate) fn memory_ceiling(machine: &MachineInfo, config: &CgroupConfig) -> Option<Bytes> {
+    config.pods_memory_ceiling.into_iter().chain([machine.allocatable.memory]).filter(|bytes| bytes.0 > 0).min()
+}
+
 /// The pod's limit if each absent limit equalled its request. `None` if the pod requests nothing.
 fn requests_as_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
     let mut spec = pod.pod_spec().clone();
@@ -83,13 +88,8 @@ fn requests_as_limit(pod: &Pod, resource: &str) -> Option<Quantity> {
     Some(declared.unwrap_or_default().max(requests::pod_request(pod, resource))).filter(|limit| !limit.is_zero())
 }
 
-/// Shares, limits and the OOM score of one container.
-pub(crate) fn of_container(
-    pod: &Pod,
-    container: &Container,
-    machine: &MachineInfo,
-    settings: &CgroupConfig,
-) -> Resources {
+/// Shares, limits and the OOM score of one container. `capacity` is the node's memory.
+pub(crate) fn of_container(pod: &Pod, container: &Container, capacity: Bytes, settings: &CgroupConfig) -> Resources {
     let non_zero = |amount: Option<Quantity>| amount.filter(|amount| !amount.is_zero());
     let limit = |resource| {
         // A pod-level request is shared by the containers, so their own requests do not become limits.
@@ -102,7 +102,7 @@ pub(crate) fn of_container(
         cpu_shares: shares(requests::container_request(container, CPU).or(limit(CPU)).unwrap_or_default().millicpus()),
         cpu_quota: quota(limit(CPU), settings),
         memory_limit: limit(MEMORY).map(Quantity::bytes),
-        oom_score_adj: oom_score(pod, container, machine.capacity.memory),
+        oom_score_adj: oom_score(pod, container, capacity),
     }
 }
 
@@ -117,10 +117,8 @@ fn quota(limit: Option<Quantity>, settings: &CgroupConfig) -> Option<CpuQuota> {
 }
 
 fn oom_score(pod: &Pod, container: &Container, capacity: Bytes) -> i32 {
-    if pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical") {
-        return GUARANTEED_OOM_SCORE;
-    }
     match QosClass::of(pod) {
+        _ if pod.pod_spec().priority_class_name.as_deref() == Some("system-node-critical") => GUARANTEED_OOM_SCORE,
         QosClass::Guaranteed => GUARANTEED_OOM_SCORE,
         QosClass::BestEffort => 1000,
         QosClass::Burstable => {
@@ -131,9 +129,8 @@ fn oom_score(pod: &Pod, container: &Container, capacity: Bytes) -> i32 {
                 own = own.max(pod.containers().iter().map(request).min().unwrap_or(0));
             }
             let claimed = pod.all_containers().map(request).fold(0, u64::saturating_add);
-            let unclaimed =
-                requests::pod_level_request(pod, MEMORY).unwrap_or_default().whole().saturating_sub(claimed);
-            let own = own.saturating_add(unclaimed / pod.all_containers().count().max(1) as u64);
+            let of_pod = requests::pod_level_request(pod, MEMORY).unwrap_or_default().whole();
+            own = own.saturating_add(of_pod.saturating_sub(claimed) / pod.all_containers().count().max(1) as u64);
             let thousandths = (u128::from(own) * 1000 / u128::from(capacity.0.max(1))).min(1000) as i32;
             (1000 - thousandths).clamp(1000 + GUARANTEED_OOM_SCORE, 999)
         }
@@ -162,7 +159,7 @@ mod tests {
     }
 
     fn resources(pod: &Pod, settings: &CgroupConfig) -> Vec<Resources> {
-        pod.all_containers().map(|container| of_container(pod, container, &machine(None), settings)).collect()
+        pod.all_containers().map(|container| of_container(pod, container, Bytes(1000 << 20), settings)).collect()
     }
 
     #[test]

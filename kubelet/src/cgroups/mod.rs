@@ -1,36 +1,35 @@
 //! The node's own tree of cgroups, outside the kubelet's cgroup: `mesolet-KEY/[burstable/|besteffort/]podUID`.
 //!
-//! - `name`: cgroup names; `limits`, `pids`: their weights and limits; `usage`: their resource usage.
-//! - `files`, `systemd`: the two drivers; `dbus`: the calls to systemd.
+//! - `name`: cgroup names; `limits`: their weights and limits; `usage`: their resource usage.
+//! - `files`, `systemd`: the two drivers.
 
-mod dbus;
 mod files;
 mod limits;
 mod name;
-mod pids;
 mod systemd;
 mod usage;
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
+use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_config::CgroupConfig;
-use mesolet_pod::{Bytes, Millicpus, PodUid, QosClass};
-use mesolet_runtime::CgroupDriver;
+use mesolet_daemon::Backoff;
+use mesolet_pod::{Millicpus, PodUid, QosClass};
+use mesolet_runtime::{CgroupDriver, ContainerId};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
-use self::files::Hierarchies;
+use self::files::{Hierarchies, children, read_number};
 use self::limits::Limits;
-pub(crate) use self::limits::of_container as container_resources;
+pub(crate) use self::limits::{memory_ceiling, of_container as container_resources};
 use self::name::CgroupName;
-use self::pids::PidLimits;
 use self::usage::Cgroup;
 pub(crate) use self::usage::Usage;
 use crate::{MachineInfo, Node};
@@ -42,9 +41,24 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Well below the time between runc's making a container's cgroup and running its program.
 const OOM_GROUP_POLL: Duration = Duration::from_millis(5);
 
-/// The most memory that all pods together may use. `None` until the machine's is known.
-pub(crate) fn memory_ceiling(machine: &MachineInfo, config: &CgroupConfig) -> Option<Bytes> {
-    config.pods_memory_ceiling.into_iter().chain([machine.allocatable.memory]).filter(|bytes| bytes.0 > 0).min()
+pub(crate) type StartCall<'a> = BoxFuture<'a, mesolet_runtime::Result<()>>;
+
+/// What running a pod needs of cgroups, as a trait so that tests can run pods without root.
+#[async_trait]
+pub(crate) trait PodCgroups: Send + Sync {
+    /// The pods that have a cgroup.
+    fn list(&self) -> BTreeSet<PodUid>;
+    fn has_process(&self, uid: &PodUid, pod: &Pod, container: &ContainerId) -> bool;
+    /// Sets the limits that these pods, the admitted ones, share. Cheap when nothing differs.
+    async fn set_shared_limits(&self, machine: &MachineInfo, pods: &[&Pod], config: &CgroupConfig) -> io::Result<()>;
+    /// Creates or updates the pod's cgroup, and returns the runtime's `cgroup_parent`.
+    async fn create(&self, uid: &PodUid, pod: &Pod, config: &CgroupConfig) -> io::Result<String>;
+    /// Kills every process in the pod's cgroup, and removes the cgroup.
+    async fn remove(&self, uid: &PodUid) -> io::Result<()>;
+    /// Sets `memory.oom.group` on a container before its program can run out of memory, for a runtime that cannot.
+    async fn start_with_oom_group(&self, uid: &PodUid, pod: &Pod, start: StartCall<'_>) -> mesolet_runtime::Result<()>;
+    /// Sets `memory.oom.group` on containers that an earlier process started, or on which a reload of systemd reset it.
+    async fn restore_oom_groups(&self);
 }
 
 pub(crate) struct PodTree {
@@ -54,31 +68,25 @@ pub(crate) struct PodTree {
     applied: Mutex<[Option<Limits>; 3]>,
 }
 
-impl PodTree {
-    /// Creates the tree if it does not exist.
-    pub(crate) async fn open(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
-        let tree = Self::locate(node, driver)?;
-        tree.files.check()?;
-        // A tree that is taken over keeps its ceiling until the first `resize`.
-        if tree.files.existing(&tree.name.path()).next().is_none() {
-            tree.set(&tree.name, Limits::with_cpu_weight(Millicpus(1000))).await?;
-        }
-        Ok(tree)
+#[async_trait]
+impl PodCgroups for PodTree {
+    fn list(&self) -> BTreeSet<PodUid> {
+        let classes = CLASSES.map(|class| self.name.qos_class(class).path());
+        let dirs = classes.iter().flat_map(|class| self.files.existing(class)).flat_map(|class| children(&class));
+        dirs.filter_map(|dir| self.name.pod_uid(dir.file_name()?.to_str()?)).collect()
     }
 
-    fn locate(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
-        let name = CgroupName::tree(&node.options.cgroup_root, node.key(), driver)?;
-        Ok(Self { files: Arc::new(Hierarchies::find()?), name, applied: Mutex::default() })
+    fn has_process(&self, uid: &PodUid, pod: &Pod, container: &ContainerId) -> bool {
+        self.pod(uid, pod).container(&container.0).is_some_and(|cgroup| !cgroup.members().is_empty())
     }
 
-    /// Sets the memory ceiling and CPU weights of the tree, for these live pods. Cheap when nothing differs.
-    pub(crate) async fn resize(&self, machine: &MachineInfo, pods: &[&Pod], settings: &CgroupConfig) -> io::Result<()> {
-        let mut tree = Limits::of_tree(machine, settings);
+    async fn set_shared_limits(&self, machine: &MachineInfo, pods: &[&Pod], config: &CgroupConfig) -> io::Result<()> {
+        let mut tree = Limits::of_tree(machine, config);
         let mut applied = self.applied.lock().await;
-        tree.processes = self.pid_limits().map(|limits| limits.all_pods);
+        tree.processes = self.pid_capacity().map(|capacity| capacity - capacity / 5);
         if applied[0].map(|last| last.memory) != Some(tree.memory) {
             // The kernel would refuse a ceiling below the usage, or kill at random. Eviction lowers the usage first.
-            let used = self.all_pods().working_set().unwrap_or_default();
+            let used = self.all_pods().memory().unwrap_or_default().working_set;
             tree.memory = tree.memory.map(|ceiling| ceiling.max(used));
         }
         let wanted = [tree, Limits::of_burstable(pods), Limits::with_cpu_weight(Millicpus(0))];
@@ -92,70 +100,62 @@ impl PodTree {
         Ok(())
     }
 
-    /// Makes or updates the pod's cgroup, and returns the runtime's `cgroup_parent`.
-    pub(crate) async fn ensure_pod(&self, uid: &PodUid, pod: &Pod, settings: &CgroupConfig) -> io::Result<String> {
+    async fn create(&self, uid: &PodUid, pod: &Pod, config: &CgroupConfig) -> io::Result<String> {
         let class = QosClass::of(pod);
-        let class_cgroup = self.name.qos_class(class);
-        // Create the QoS class's slice explicitly: one that systemd creates implicitly would remain after the tree
-        // stops.
-        if self.files.existing(&class_cgroup.path()).next().is_none() {
-            self.set(&class_cgroup, Limits::of_burstable(&[pod])).await?;
-        }
-        let name = self.name.pod(class, uid);
-        let mut limits = Limits::of_pod(pod, settings);
-        if settings.pod_max_pids.is_none() {
-            limits.processes = self.pid_limits().map(|limits| limits.one_pod);
+        // A slice that systemd created implicitly for the QoS class would remain after the tree stops.
+        self.create_if_missing(&self.name.qos_class(class), Limits::of_burstable(&[pod])).await?;
+        let (name, mut limits) = (self.name.pod(class, uid), Limits::of_pod(pod, config));
+        if config.pod_max_pids.is_none() {
+            limits.processes = self.pid_capacity().map(|capacity| capacity / 4);
         }
         self.set(&name, limits).await?;
         Ok(name.driver_name())
     }
 
-    /// Kills whatever is still in the pod's cgroup, and removes it if it exists.
-    pub(crate) async fn remove_pod(&self, uid: &PodUid) -> io::Result<()> {
+    async fn remove(&self, uid: &PodUid) -> io::Result<()> {
         for class in CLASSES {
-            self.remove(&self.name.pod(class, uid)).await?;
+            self.remove_cgroup(&self.name.pod(class, uid)).await?;
         }
         Ok(())
     }
 
-    /// The pods that have a cgroup.
-    pub(crate) fn pods(&self) -> io::Result<Vec<PodUid>> {
-        let classes = CLASSES.map(|class| self.name.qos_class(class).path());
-        let dirs = classes
-            .iter()
-            .flat_map(|class_cgroup| self.files.existing(class_cgroup))
-            .flat_map(|class_cgroup| files::children(&class_cgroup));
-        let uids: BTreeSet<_> = dirs.filter_map(|dir| self.name.pod_uid(dir.file_name()?.to_str()?)).collect();
-        Ok(uids.into_iter().collect())
-    }
-
-    /// Runs `start`, and gives the pod's new container its `memory.oom.group` before its program can run out of memory.
-    /// This is for a runtime without `RuntimeCapability::OomGroup`.
-    pub(crate) async fn set_oom_group_during<T>(&self, uid: &PodUid, pod: &Pod, start: impl Future<Output = T>) -> T {
+    async fn start_with_oom_group(&self, uid: &PodUid, pod: &Pod, start: StartCall<'_>) -> mesolet_runtime::Result<()> {
         if !self.files.v2 {
             return start.await;
         }
-        let path = self.name.pod(QosClass::of(pod), uid).path();
-        let poll = async || -> Infallible {
+        let path = self.pod(uid, pod).path;
+        let poll_forever = async {
             loop {
                 self.set_oom_groups(vec![path.clone()]).await;
                 tokio::time::sleep(OOM_GROUP_POLL).await;
             }
         };
-        let started = tokio::select! { started = start => started, never = poll() => match never {} };
+        let started = tokio::select! { started = start => started, never = poll_forever => never };
         self.set_oom_groups(vec![path]).await;
         started
     }
 
-    /// For containers that an earlier process started, and those whose `memory.oom.group` systemd reset as it reloaded.
-    pub(crate) async fn set_all_oom_groups(&self) {
+    async fn restore_oom_groups(&self) {
         if self.files.v2 {
-            let uids = self.pods().unwrap_or_default();
-            self.set_oom_groups(
-                uids.iter().flat_map(|uid| CLASSES.map(|class| self.name.pod(class, uid).path())).collect(),
-            )
-            .await;
+            let paths = |uid: PodUid| CLASSES.map(|class| self.name.pod(class, &uid).path());
+            self.set_oom_groups(self.list().into_iter().flat_map(paths).collect()).await;
         }
+    }
+}
+
+impl PodTree {
+    /// Creates the tree if it does not exist.
+    pub(crate) async fn open(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
+        let tree = Self::locate(node, driver)?;
+        tree.files.check()?;
+        // A tree that is taken over keeps its ceiling until the first `set_shared_limits`.
+        tree.create_if_missing(&tree.name, Limits::with_cpu_weight(Millicpus(1000))).await?;
+        Ok(tree)
+    }
+
+    fn locate(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
+        let name = CgroupName::tree(&node.options.cgroup_root, node.key(), driver)?;
+        Ok(Self { files: Arc::new(Hierarchies::find()), name, applied: Mutex::default() })
     }
 
     async fn set_oom_groups(&self, pods: Vec<PathBuf>) {
@@ -163,7 +163,6 @@ impl PodTree {
         _ = spawn_blocking(move || pods.iter().for_each(|pod| files.set_oom_group(pod))).await;
     }
 
-    /// All pods together.
     pub(crate) fn all_pods(&self) -> Cgroup<'_> {
         Cgroup { files: &self.files, path: self.name.path() }
     }
@@ -172,8 +171,17 @@ impl PodTree {
         Cgroup { files: &self.files, path: self.name.pod(QosClass::of(pod), uid).path() }
     }
 
-    fn pid_limits(&self) -> Option<PidLimits> {
-        PidLimits::find(&self.files, &self.name.path())
+    /// The limit on process IDs that the kernel and the cgroups above the tree set; `None` with no pids controller.
+    /// Pods get a fraction of it, or one pod could keep the kubelet, the runtime and all others from starting anything.
+    fn pid_capacity(&self) -> Option<u64> {
+        let (tree, pids_max) = (self.name.path(), |cgroup: &Path| self.files.dir("pids", cgroup).join("pids.max"));
+        let of_kernel = ["pid_max", "threads-max"].map(|name| Path::new("/proc/sys/kernel").join(name));
+        let limits = tree.ancestors().skip(1).map(pids_max).chain(of_kernel).filter_map(|file| read_number(&file));
+        if pids_max(&tree).exists() { limits.min() } else { None }
+    }
+
+    async fn create_if_missing(&self, name: &CgroupName, limits: Limits) -> io::Result<()> {
+        if self.files.existing(&name.path()).next().is_none() { self.set(name, limits).await } else { Ok(()) }
     }
 
     async fn set(&self, name: &CgroupName, limits: Limits) -> io::Result<()> {
@@ -201,35 +209,26 @@ impl PodTree {
         .await?
     }
 
-    async fn remove(&self, name: &CgroupName) -> io::Result<()> {
-        let path = name.path();
-        if self.files.existing(&path).next().is_none() {
+    async fn remove_cgroup(&self, name: &CgroupName) -> io::Result<()> {
+        if self.files.existing(&name.path()).next().is_none() {
             return Ok(());
         }
-        let stopped = match name.driver {
-            CgroupDriver::Systemd => systemd::stop(&name.driver_name()).await,
-            CgroupDriver::Cgroupfs => Ok(()),
-        };
-        let removed =
-            self.retry_while_busy(path, |files, path| files.remove(path).inspect_err(|_| _ = files.kill(path)));
-        removed.await.and(stopped)
+        let by_systemd = name.driver == CgroupDriver::Systemd;
+        let stopped = if by_systemd { systemd::stop(&name.driver_name()).await } else { Ok(()) };
+        self.retry_busy(name, Hierarchies::remove).await.and(stopped)
     }
 
-    /// Repeats `attempt` while it finds the cgroup busy. cgroup v1 has no notification for the last exit.
-    async fn retry_while_busy(
-        &self,
-        path: PathBuf,
-        attempt: fn(&Hierarchies, &Path) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let (deadline, mut pause) = (Instant::now() + KILL_TIMEOUT, Duration::from_millis(1));
+    /// Repeats `call` while it finds the cgroup busy. cgroup v1 has no notification for the last exit.
+    async fn retry_busy(&self, name: &CgroupName, call: fn(&Hierarchies, &Path) -> io::Result<()>) -> io::Result<()> {
+        let deadline = Instant::now() + KILL_TIMEOUT;
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(50));
         loop {
-            let (files, path) = (self.files.clone(), path.clone());
-            match spawn_blocking(move || attempt(&files, &path)).await? {
+            let (files, path) = (self.files.clone(), name.path());
+            match spawn_blocking(move || call(&files, &path)).await? {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {}
                 result => return result,
             }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(50));
+            tokio::time::sleep(backoff.next_delay()).await;
         }
     }
 }
@@ -238,11 +237,7 @@ impl PodTree {
 pub(crate) async fn kill_all(node: &Node) -> io::Result<()> {
     for driver in DRIVERS {
         let tree = PodTree::locate(node, driver)?;
-        tree.retry_while_busy(tree.name.path(), |files, path| {
-            let busy = || io::Error::new(io::ErrorKind::ResourceBusy, format!("processes in {path:?} outlive SIGKILL"));
-            if files.kill(path) { Err(busy()) } else { Ok(()) }
-        })
-        .await?;
+        tree.retry_busy(&tree.name, Hierarchies::kill).await?;
     }
     Ok(())
 }
@@ -252,7 +247,7 @@ pub(crate) async fn destroy(node: &Node) -> io::Result<()> {
     let mut result = Ok(());
     for driver in DRIVERS {
         let tree = PodTree::locate(node, driver)?;
-        result = result.and(tree.remove(&tree.name).await);
+        result = result.and(tree.remove_cgroup(&tree.name).await);
     }
     result
 }

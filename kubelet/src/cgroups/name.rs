@@ -21,13 +21,12 @@ impl CgroupName {
             return Err(io::Error::other(format!("--cgroup-root {root:?} has a `.` or `..`; give a path like /pods")));
         }
         // A slice's name holds its whole path.
-        if let (CgroupDriver::Systemd, Some(slice)) =
-            (driver, components.last().and_then(|last| last.strip_suffix(".slice")))
-        {
+        let slice = components.last().and_then(|last| last.strip_suffix(".slice"));
+        if let (CgroupDriver::Systemd, Some(slice)) = (driver, slice) {
             components = slice.split('-').filter(|component| !component.is_empty()).collect();
         }
-        Ok(Self { components: components.into_iter().map(str::to_owned).collect(), driver }
-            .child(format!("mesolet-{node_key}")))
+        let root = Self { components: components.into_iter().map(str::to_owned).collect(), driver };
+        Ok(root.child(format!("mesolet-{node_key}")))
     }
 
     /// Guaranteed pods are right below the tree.
@@ -44,18 +43,14 @@ impl CgroupName {
     }
 
     fn child(&self, component: String) -> Self {
-        let mut child = self.clone();
-        child.components.push(component);
-        child
+        Self { components: [&self.components[..], &[component]].concat(), driver: self.driver }
     }
 
     /// Relative to the mount point of a hierarchy.
     pub(super) fn path(&self) -> PathBuf {
         match self.driver {
             CgroupDriver::Cgroupfs => self.components.iter().collect(),
-            CgroupDriver::Systemd => {
-                (1..=self.components.len()).map(|depth| slice(&self.components[..depth])).collect()
-            }
+            CgroupDriver::Systemd => (1..=self.components.len()).map(|end| slice(&self.components[..end])).collect(),
         }
     }
 

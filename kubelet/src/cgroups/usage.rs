@@ -1,6 +1,5 @@
 //! A cgroup's resource usage, read from its files. Every call blocks.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -53,23 +52,19 @@ impl Cgroup<'_> {
         self.children().find(|child| child.path.file_name().is_some_and(|name| name.to_string_lossy().contains(id)))
     }
 
-    pub(crate) fn has_process(&self) -> bool {
-        fs::read(self.files.dir("memory", &self.path).join("cgroup.procs")).is_ok_and(|pids| !pids.is_empty())
+    /// The IDs of its processes, one on each line.
+    pub(super) fn members(&self) -> String {
+        fs::read_to_string(self.files.dir("memory", &self.path).join("cgroup.procs")).unwrap_or_default()
     }
 
     /// Any one process in a container of this pod.
     pub(crate) fn any_process(&self) -> Option<u32> {
-        let members = |child: Self| fs::read_to_string(self.files.dir("memory", &child.path).join("cgroup.procs")).ok();
-        self.children().filter_map(members).find_map(|pids| pids.lines().next()?.parse().ok().filter(|pid| *pid > 0))
+        self.children().find_map(|child| child.members().lines().next()?.parse().ok().filter(|pid| *pid > 0))
     }
 
     fn children(&self) -> impl Iterator<Item = Self> {
         let dirs = children(&self.files.dir("memory", &self.path));
         dirs.filter_map(|dir| Some(Self { files: self.files, path: self.path.join(dir.file_name()?) }))
-    }
-
-    pub(crate) fn working_set(&self) -> Option<Bytes> {
-        Some(self.memory()?.working_set)
     }
 
     pub(crate) fn usage(&self) -> Option<Usage> {
@@ -99,15 +94,11 @@ impl Cgroup<'_> {
         Some(usage)
     }
 
-    fn memory(&self) -> Option<Usage> {
-        let (total, keys) = match self.files.v2 {
-            true => ("memory.current", ["inactive_file", "anon", "file", "pgfault", "pgmajfault"]),
-            false => (
-                "memory.usage_in_bytes",
-                ["total_inactive_file", "total_rss", "total_cache", "total_pgfault", "total_pgmajfault"],
-            ),
-        };
-        let total = self.read_number(total)?;
+    /// Cheaper than [`Self::usage`]: it reads only the amounts of memory and the page faults.
+    pub(crate) fn memory(&self) -> Option<Usage> {
+        let total = self.read_number(if self.files.v2 { "memory.current" } else { "memory.usage_in_bytes" })?;
+        let v1_keys = ["total_inactive_file", "total_rss", "total_cache", "total_pgfault", "total_pgmajfault"];
+        let keys = if self.files.v2 { ["inactive_file", "anon", "file", "pgfault", "pgmajfault"] } else { v1_keys };
         let [inactive, anonymous, cache, page_faults, major_page_faults] = keys.map(self.read_table("memory.stat"));
         let [memory, working_set, anonymous, cache] =
             [total, total.saturating_sub(inactive), anonymous, cache].map(Bytes);
@@ -126,9 +117,7 @@ impl Cgroup<'_> {
 
     /// A file of `KEY NUMBER` lines. A missing key reads as 0.
     fn read_table(&self, file: &str) -> impl Fn(&str) -> u64 + use<> {
-        let row =
-            |line: &str| line.split_once(' ').and_then(|(key, number)| Some((key.to_owned(), number.parse().ok()?)));
-        let rows: BTreeMap<String, u64> = self.read(file).lines().filter_map(row).collect();
-        move |key| rows.get(key).copied().unwrap_or(0)
+        let text = self.read(file);
+        move |key| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()).unwrap_or(0)
     }
 }

@@ -1,18 +1,15 @@
 //! Chooses the pod to evict, and writes the eviction's message as upstream does.
 
 use std::cmp::Reverse;
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mesolet_config::EvictionConfig;
+use mesolet_config::{EvictionConfig, Signal};
 use mesolet_daemon::tree::MAX_DEPTH;
 use mesolet_pod::requests::{self, EPHEMERAL_STORAGE};
 use mesolet_pod::{Bytes, PodExt, PodUid, Quantity};
 
-use super::pressure::Shortage;
-use super::priority::{is_critical, priority};
-use super::thresholds::Signal;
+use super::pressure::{self, Shortage, is_critical, priority};
 use crate::PodReport;
 use crate::stats::{PodUsage, disk_volumes};
 
@@ -34,7 +31,7 @@ type Candidate = (Arc<PodReport>, PodUsage);
 /// Pods that exceed their request go first; among them, those of lower priority; and then those with the largest
 /// excess.
 pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &EvictionConfig) -> Option<Eviction> {
-    let resource = super::thresholds::resource(shortage.signal);
+    let resource = pressure::resource(shortage.signal);
     let requestable = [requests::MEMORY, EPHEMERAL_STORAGE].contains(&resource);
     let excess = |(report, usage): &Candidate| {
         let used = if usage.too_deep.is_empty() { usage.total } else { u64::MAX };
@@ -55,11 +52,8 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
     for container in victim.pod.all_containers().filter(|_| requestable) {
         let (name, request) = (&container.name, requests::container_request(container, resource).unwrap_or_default());
         if let Some(used) = usage.containers.get(name).filter(|used| **used > request.whole()) {
-            let used = in_kibibytes(*used);
-            _ = write!(
-                message,
-                "Container {name} was using {used}, request is {request}, has larger consumption of {resource}. "
-            );
+            let amounts = format!("{}, request is {request}", in_kibibytes(*used));
+            message += &format!("Container {name} was using {amounts}, has larger consumption of {resource}. ");
         }
     }
     let grace = match u64::try_from(settings.eviction_max_pod_grace_period) {
@@ -72,7 +66,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
 
 /// Evicts the pod if it uses more disk than one of its own limits allows.
 pub(super) fn for_own_limit(report: &PodReport, usage: &PodUsage) -> Option<Eviction> {
-    let pod = &report.pod;
+    let (pod, pod_limit) = (&report.pod, requests::declared_limit(&report.pod, EPHEMERAL_STORAGE));
     let exceeded = |limit: Option<Quantity>, used: Option<&u64>| {
         limit.filter(|limit| !limit.is_zero() && used.is_some_and(|used| *used > limit.whole()))
     };
@@ -80,16 +74,15 @@ pub(super) fn for_own_limit(report: &PodReport, usage: &PodUsage) -> Option<Evic
         let limit = exceeded(limit, usage.volumes.get(name))?;
         Some(format!("Usage of EmptyDir volume {name:?} exceeds the limit \"{limit}\". "))
     });
-    let whole = exceeded(requests::declared_limit(pod, EPHEMERAL_STORAGE), Some(&usage.total))
+    let whole = exceeded(pod_limit, Some(&usage.total))
         .map(|limit| format!("Pod ephemeral local storage usage exceeds the total limit of containers {limit}. "));
     let container = pod.all_containers().find_map(|container| {
         let name = &container.name;
         let limit = exceeded(requests::container_limit(container, EPHEMERAL_STORAGE), usage.containers.get(name))?;
         Some(format!("Container {name} exceeded its local ephemeral storage limit \"{limit}\". "))
     });
-    let has_limit = requests::declared_limit(pod, EPHEMERAL_STORAGE).is_some();
     let unmeasured = disk_volumes(pod)
-        .find(|(name, limit)| usage.too_deep.contains(*name) && (has_limit || limit.is_some()))
+        .find(|(name, limit)| usage.too_deep.contains(*name) && (pod_limit.is_some() || limit.is_some()))
         .map(|(name, _)| format!("EmptyDir volume {name:?} is over {MAX_DEPTH} directories deep, so its usage cannot be held to a limit. "));
     let message = volume.or(whole).or(container).or(unmeasured).filter(|_| !is_critical(pod))?;
     Some(Eviction { uid: report.uid.clone(), message, grace: IMMEDIATE, disruption: false })
@@ -101,7 +94,7 @@ mod tests {
 
     use super::*;
     use crate::Stage;
-    use crate::eviction::priority::CRITICAL_PRIORITY;
+    use crate::eviction::pressure::CRITICAL_PRIORITY;
     use crate::testing::{self, settings};
 
     fn candidate(uid: &str, spec: Value, mebibytes: u64) -> Candidate {

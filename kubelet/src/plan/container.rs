@@ -8,8 +8,7 @@ use mesolet_pod::RestartPolicy;
 use mesolet_runtime::{ContainerId, ContainerState, Exit, Image, SandboxId};
 
 use self::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
-use super::retry::RetryState;
-use super::step::between;
+use super::step::{RetryState, between};
 use super::{Action, Hook};
 use crate::pod_error::PodError;
 
@@ -19,15 +18,16 @@ const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(600);
 /// The exit reason of a run whose container was removed before its exit was observed.
 pub(super) const LOST_REASON: &str = "ContainerStatusUnknown";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum ContainerKind {
     Init,
     Sidecar,
+    #[default]
     Regular,
     Ephemeral,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct TrackedContainer {
     pub(super) spec: Container,
     pub(super) kind: ContainerKind,
@@ -75,7 +75,7 @@ pub(super) struct Run {
 }
 
 /// The decision to end a run.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct StopRequest {
     pub(super) deadline: Timestamp,
     /// The message of the `Killing` event.
@@ -90,21 +90,6 @@ pub(super) struct StopRequest {
 }
 
 impl TrackedContainer {
-    pub(super) fn new(spec: &Container, kind: ContainerKind) -> Self {
-        Self {
-            spec: spec.clone(),
-            kind,
-            target: None,
-            current: None,
-            previous: None,
-            waiting: None,
-            pull: RetryState::default(),
-            show_pull_backoff: None,
-            image: None,
-            creation: RetryState::default(),
-        }
-    }
-
     pub(super) fn name(&self) -> &str {
         &self.spec.name
     }
@@ -147,9 +132,7 @@ impl TrackedContainer {
 
     /// The current run, if it has or may have a process.
     pub(super) fn alive(&self) -> Option<&Run> {
-        self.current
-            .as_ref()
-            .filter(|run| matches!(run.state, ContainerState::Running { .. } | ContainerState::Unknown))
+        self.current.as_ref().filter(|run| run.state != ContainerState::Created && run.exit().is_none())
     }
 
     /// The newest run that is past the created state.
@@ -186,38 +169,30 @@ impl TrackedContainer {
     /// Whether the container has exited and will not be restarted. An init container that succeeded still runs again in
     /// a new sandbox.
     pub(super) fn is_finished(&self, policy: RestartPolicy) -> bool {
-        let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else { return false };
+        let Some((run, exit)) = self.last_started().zip(self.exit()) else { return false };
         let restarts = match (self.kind, policy) {
             (Ephemeral, _) => return true,
             (Sidecar, _) | (Regular, RestartPolicy::Always) => true,
             (_, RestartPolicy::Never) => false,
             _ => exit.code != 0,
         };
-        !restarts && !run.stop.as_ref().is_some_and(|stop| stop.replace)
+        !restarts && !run.is_replaced()
     }
 
     /// How long after the last run's exit the next may begin.
     pub(super) fn restart_backoff(&self) -> Duration {
-        let Some((run, exit)) = self.last_started().and_then(|run| Some((run, run.exit()?))) else {
-            return Duration::ZERO;
-        };
+        let Some((run, exit)) = self.last_started().zip(self.exit()) else { return Duration::ZERO };
         let is_reset = between(run.created, exit.finished) > BACKOFF_RESET_AFTER || run.spec_image != self.spec_image();
         if is_reset { Duration::ZERO } else { run.backoff }
     }
 }
 
 impl Run {
-    pub(super) fn new(
-        id: ContainerId,
-        attempt: u32,
-        sandbox: SandboxId,
-        created: Timestamp,
-        state: ContainerState,
-    ) -> Self {
+    pub(super) fn new(id: &str, attempt: u32, created: Timestamp, state: ContainerState) -> Self {
         Self {
-            id,
+            id: ContainerId(id.to_owned()),
             attempt,
-            sandbox,
+            sandbox: SandboxId(String::new()),
             created,
             spec_image: String::new(),
             image: String::new(),
@@ -238,6 +213,10 @@ impl Run {
         self.state != ContainerState::Created || self.unconfirmed_starts > 0
     }
 
+    pub(super) fn is_replaced(&self) -> bool {
+        self.stop.as_ref().is_some_and(|stop| stop.replace)
+    }
+
     /// Whether the runtime shows that its process began.
     pub(super) fn has_started(&self) -> bool {
         self.state != ContainerState::Created && self.exit().is_none_or(|exit| exit.reason != "StartError")
@@ -250,31 +229,24 @@ impl Run {
             ContainerState::Running { started } => Some(started),
             ContainerState::Created | ContainerState::Unknown => None,
         };
-        let (reason, message) =
-            (LOST_REASON.to_owned(), "The container was removed before its exit was seen".to_owned());
-        self.state = ContainerState::Exited(Exit { code: 137, reason, message, started, finished: now });
+        let message = "The container was removed before its exit was seen".to_owned();
+        let exit = Exit { code: 137, reason: LOST_REASON.to_owned(), message, started, finished: now };
+        self.state = ContainerState::Exited(exit);
     }
 
     pub(super) fn exit(&self) -> Option<&Exit> {
-        match &self.state {
-            ContainerState::Exited(exit) => Some(exit),
-            _ => None,
-        }
+        if let ContainerState::Exited(exit) = &self.state { Some(exit) } else { None }
     }
 
     /// `None` while the `postStart` hook runs, because the status does not show the container as running until then.
     pub(super) fn running_since(&self) -> Option<Timestamp> {
-        match self.state {
-            ContainerState::Running { started } if self.hook != Some(Hook::PostStart) => Some(started),
-            _ => None,
-        }
+        let ContainerState::Running { started } = self.state else { return None };
+        (self.hook != Some(Hook::PostStart)).then_some(started)
     }
 
     /// The first request sets the message. A later one can only shorten the deadline.
     pub(super) fn request_stop(&mut self, deadline: Timestamp, message: String, replace: bool) {
-        let first =
-            StopRequest { deadline, message, replace, begun: false, kill_at: None, call: RetryState::default() };
-        let stop = self.stop.get_or_insert(first);
+        let stop = self.stop.get_or_insert(StopRequest { deadline, message, replace, ..StopRequest::default() });
         stop.deadline = stop.deadline.min(deadline);
     }
 }

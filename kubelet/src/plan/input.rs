@@ -6,18 +6,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::{PodExt, RestartPolicy};
-use mesolet_podsource::Removal;
 use mesolet_runtime::{ContainerId, ContainerState, ContainerStatus, Error, Image, SandboxStatus};
 
 use super::container::ContainerKind::Sidecar;
 use super::container::{Run, TrackedContainer};
-use super::retry::{RetryPolicy, RetryState};
-use super::step::after;
+use super::step::{RetryPolicy, RetryState, after};
 use super::stop::is_active;
 use super::{Action, Cause, Hook, Input, Observation, Operation, Planner, ProbeKind, Recovered, RuntimeId, Sandbox};
-use crate::Stage;
 use crate::labels::ContainerLabels;
 use crate::pod_error::{PodError, Reason};
+use crate::{Stage, api_pod};
 
 /// How long the status shows `ErrImagePull` before it changes to `ImagePullBackOff`.
 const PULL_ERROR_SHOWN: Duration = Duration::from_secs(3);
@@ -30,26 +28,26 @@ impl Planner {
             Input::Updated(pod) => self.handle_update(pod),
             Input::ObjectsChanged => self.prepare_again(),
             Input::ResizeRequested(requested) => self.resize_requested = requested,
-            Input::Removed(removal) => self.handle_removal(removal, now),
+            Input::Removed(removal) => {
+                self.terminate(Cause::Removed, removal.grace.unwrap_or(self.pod.grace_period()), now);
+                self.removal.get_or_insert(removal);
+            }
             Input::Evicted(eviction) => {
                 self.fail(PodError::new(Reason::Evicted, eviction.message), eviction.disruption, eviction.grace, now);
             }
+            Input::AddressLost(ip) if !self.ips.contains(&ip) || self.sandbox().is_none() => {}
             Input::AddressLost(ip) => {
-                if self.ips.contains(&ip) && self.sandbox().is_some() {
-                    self.sandboxes.values_mut().for_each(|sandbox| sandbox.ready = false);
-                    let message = format!("The node's pod CIDR has changed, so {ip} no longer leads to the pod");
-                    self.queued.push(Action::warning(None, "PodCIDRChanged", message));
-                }
+                self.sandboxes.values_mut().for_each(|sandbox| sandbox.ready = false);
+                let message = format!("The node's pod CIDR has changed, so {ip} no longer leads to the pod");
+                self.queued.push(Action::warning(None, "PodCIDRChanged", message));
             }
             Input::RelistNeeded => self.needs_relist = true,
             Input::Observed(observation) => self.observe(observation, now),
             Input::Probed { id, probe, passed } => self.handle_probed(&id, probe, passed, now),
-            Input::Listed(observations) => {
-                self.listing.end(observations.is_some(), RetryPolicy::NODE_FAILURE, now);
-                self.needs_relist |= observations.is_none();
-                if let Some(observations) = observations {
-                    self.handle_listed(observations, now);
-                }
+            Input::Listed(Some(observations)) => self.handle_listed(observations, now),
+            Input::Listed(None) => {
+                self.listing.end(false, RetryPolicy::NODE_FAILURE, now);
+                self.needs_relist = true;
             }
             Input::Prepared(succeeded) => {
                 self.preparation.end(succeeded, RetryPolicy::POD_FAILURE, now);
@@ -60,44 +58,51 @@ impl Planner {
                 self.preparation.end(false, RetryPolicy::POD_FAILURE, now);
                 (self.prepared, self.needs_refresh) = (true, true);
             }
-            Input::SandboxRan(result) => {
-                self.sandbox_creation.end(result.is_ok(), RetryPolicy::POD_FAILURE, now);
-                match result {
-                    Ok(observation) => self.observe(observation, now),
-                    Err(error) => {
-                        self.needs_relist = true;
-                        let message = format!("Failed to create pod sandbox: {error}");
-                        self.queued.push(Action::warning(None, error.reason.as_str(), message));
-                    }
-                }
+            Input::SandboxRan(Ok(observation)) => {
+                self.sandbox_creation.end(true, RetryPolicy::POD_FAILURE, now);
+                self.observe(observation, now);
             }
-            Input::EarlySandboxStarted => (self.sandbox_creation, self.has_early_sandbox) = (RetryState::begun(), true),
+            Input::SandboxRan(Err(error)) => {
+                self.sandbox_creation.end(false, RetryPolicy::POD_FAILURE, now);
+                self.needs_relist = true;
+                let message = format!("Failed to create pod sandbox: {error}");
+                self.queued.push(Action::warning(None, error.reason.as_str(), message));
+            }
+            Input::EarlySandboxStarted => (self.sandbox_creation.in_progress, self.has_early_sandbox) = (true, true),
             Input::SandboxCancelled => self.sandbox_creation = RetryState::default(),
             Input::SandboxRemoved(id, true) => _ = self.sandboxes.remove(&id),
             Input::SandboxStopped(id, succeeded) | Input::SandboxRemoved(id, succeeded) => {
-                if let Some(sandbox) = self.sandboxes.get_mut(&id) {
-                    sandbox.teardown.end(succeeded, RetryPolicy::NODE_FAILURE, now);
-                    sandbox.ready = false;
-                    sandbox.released |= succeeded;
-                }
+                let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
+                sandbox.teardown.end(succeeded, RetryPolicy::NODE_FAILURE, now);
+                sandbox.ready = false;
+                sandbox.released |= succeeded;
             }
-            Input::Pulled { container, image, result } => self.handle_pulled(&container, &image, result, now),
-            Input::Created { container, result } => self.handle_created(&container, result, now),
-            Input::Started { container, id, result, observed } => {
-                self.handle_started(&container, &id, result, observed, now)
+            Input::Pulled(container, image, result) => self.handle_pulled(&container, &image, result, now),
+            Input::Created(container, result) => self.handle_created(&container, result, now),
+            Input::Started(name, id, result, observed) => {
+                let Some(container) = self.container_named(&name) else { return };
+                if let (Err(Error::Failed(_)), Some(run)) = (&result, container.run_mut(&id)) {
+                    run.unconfirmed_starts = run.unconfirmed_starts.saturating_sub(1);
+                }
+                container.creation.end(result.is_ok() && observed.is_some(), RetryPolicy::POD_FAILURE, now);
+                match observed {
+                    Some(observation) => self.observe(observation, now),
+                    None => self.needs_relist = true,
+                }
+                // The error does not count if an earlier call has started the container.
+                let run = self.container_named(&name).and_then(|container| container.run_mut(&id));
+                let error = result.err().filter(|_| !run.is_some_and(|run| run.has_started()));
+                self.set_start_error(&name, error.map(|error| PodError::new(Reason::RunContainerError, error)));
             }
             Input::Discarded(id, succeeded) => {
-                if let Some(container) = self.container_by_id(&id) {
-                    container.creation.end(succeeded, RetryPolicy::NODE_FAILURE, now);
-                    if succeeded && let Some(run) = container.run_mut(&id) {
-                        run.unconfirmed_starts = 0;
-                    }
-                }
-                if succeeded {
+                let Some(container) = self.container_by_id(&id) else { return };
+                container.creation.end(succeeded, RetryPolicy::NODE_FAILURE, now);
+                if succeeded && let Some(run) = container.run_mut(&id) {
+                    run.unconfirmed_starts = 0;
                     self.handle_missing_container(&id, now);
                 }
             }
-            Input::HookEnded { id, hook, passed } => self.handle_hook_ended(&id, hook, passed, now),
+            Input::HookEnded(id, hook, passed) => self.handle_hook_ended(&id, hook, passed, now),
             Input::Stopped(id, observation) => {
                 if let Some(observation) = observation {
                     self.observe(observation, now);
@@ -126,7 +131,7 @@ impl Planner {
         for container in &mut self.containers {
             let Some(spec) = pod.all_containers().find(|spec| spec.name == container.name()) else { continue };
             if spec.image != container.spec.image {
-                if container.pull.in_progress() {
+                if container.pull.in_progress {
                     self.queued.push(Action::Cancel { container: spec.name.clone(), operation: Operation::Pull });
                 }
                 (container.pull, container.image, container.waiting, container.show_pull_backoff) =
@@ -149,11 +154,6 @@ impl Planner {
         self.containers.iter_mut().for_each(|it| it.creation.skip_backoff());
     }
 
-    fn handle_removal(&mut self, removal: Removal, now: Timestamp) {
-        self.terminate(Cause::Removed, removal.grace.unwrap_or(self.pod.grace_period()), now);
-        self.removal.get_or_insert(removal);
-    }
-
     fn handle_cleanup(&mut self, succeeded: bool, stage: Stage, now: Timestamp) {
         self.cleanup.end(succeeded, RetryPolicy::NODE_FAILURE, now);
         if succeeded {
@@ -162,6 +162,7 @@ impl Planner {
     }
 
     fn handle_listed(&mut self, observations: Vec<Observation>, now: Timestamp) {
+        self.listing.end(true, RetryPolicy::NODE_FAILURE, now);
         let trust_logs = self.config.trust_logs_without_containers || !observations.is_empty();
         for observation in observations {
             self.observe(observation, now);
@@ -196,7 +197,7 @@ impl Planner {
         let new = Sandbox { attempt, created, ready: true, released: false, teardown: RetryState::default() };
         self.sandboxes.entry(status.id.clone()).or_insert(new).ready &= status.ready;
         if self.sandbox() == Some(&status.id) {
-            self.ips = if self.pod.uses_host_network() { vec![self.config.node_ip] } else { status.ips };
+            self.ips = if self.pod.uses_host_network() { self.config.node_ips.clone() } else { status.ips };
         }
     }
 
@@ -204,13 +205,11 @@ impl Planner {
     fn observe_container(&mut self, labels: ContainerLabels, status: ContainerStatus) {
         self.started = self.started.min(labels.pod_started);
         let Some(of_run) = labels.run else { return };
-        // Keep the probe results from the stored status, so that a kubelet restart does not take the pod out of its
-        // Services.
-        let stored =
-            self.pod.status.iter().flat_map(|pod| pod.init_container_statuses.iter().chain(&pod.container_statuses));
-        let stored = stored.flatten().find(|it| it.container_id.as_ref().is_some_and(|id| id.ends_with(&status.id.0)));
-        let (passed_startup, passed_readiness) =
-            stored.map_or((false, false), |it| (it.started == Some(true), it.ready));
+        // Keep the stored status's probe results, so that a kubelet restart does not take the pod out of its Services.
+        let stored = api_pod::container_statuses(self.pod.status.as_ref())
+            .find(|it| it.container_id.as_ref().is_some_and(|id| id.ends_with(&status.id.0)))
+            .map(|it| (it.started == Some(true), it.ready));
+        let (passed_startup, passed_readiness) = stored.unwrap_or_default();
         let Some(container) = self.container_named(&of_run.container) else { return };
         if let Some(run) = container.run_mut(&status.id) {
             let was_created = run.state == ContainerState::Created;
@@ -224,35 +223,31 @@ impl Planner {
             return;
         }
         container.insert(Run {
+            sandbox: of_run.sandbox,
             spec_image: of_run.image,
             image: status.image,
             image_id: status.image_id,
             backoff: of_run.backoff,
             passed_startup,
             passed_readiness,
-            ..Run::new(status.id, labels.attempt, of_run.sandbox, status.created, status.state)
+            ..Run::new(&status.id.0, labels.attempt, status.created, status.state)
         });
     }
 
     fn handle_missing_container(&mut self, id: &ContainerId, now: Timestamp) {
         let Some(container) = self.container_by_id(id) else { return };
         let Some(run) = &mut container.current else { return };
-        // The result of the call in progress will tell whether the container ran.
-        if run.state == ContainerState::Created && container.creation.in_progress() {
-            return;
-        }
-        if run.may_have_run() {
-            run.mark_lost(now);
-        } else {
-            container.current = container.previous.take();
+        match run.state {
+            // The result of the call in progress will tell whether the container ran.
+            ContainerState::Created if container.creation.in_progress => {}
+            _ if run.may_have_run() => run.mark_lost(now),
+            _ => container.current = container.previous.take(),
         }
     }
 
     fn handle_pulled(&mut self, name: &str, image: &str, result: Result<Image, PodError>, now: Timestamp) {
-        let Some(container) = self.container_named(name).filter(|it| it.pull.in_progress() && it.spec_image() == image)
-        else {
-            return;
-        };
+        let container = self.container_named(name);
+        let Some(container) = container.filter(|it| it.pull.in_progress && it.spec_image() == image) else { return };
         let backs_off = result.as_ref().is_err_and(|error| error.reason == Reason::ErrImagePull);
         container.pull.end(result.is_ok(), if backs_off { RetryPolicy::PULL } else { RetryPolicy::POD_FAILURE }, now);
         container.show_pull_backoff = backs_off.then(|| after(now, PULL_ERROR_SHOWN));
@@ -279,30 +274,6 @@ impl Planner {
         }
     }
 
-    fn handle_started(
-        &mut self,
-        name: &str,
-        id: &ContainerId,
-        result: Result<(), Error>,
-        observed: Option<Observation>,
-        now: Timestamp,
-    ) {
-        let Some(container) = self.container_named(name) else { return };
-        if let (Err(Error::Failed(_)), Some(run)) = (&result, container.run_mut(id)) {
-            run.unconfirmed_starts = run.unconfirmed_starts.saturating_sub(1);
-        }
-        container.creation.end(result.is_ok() && observed.is_some(), RetryPolicy::POD_FAILURE, now);
-        match observed {
-            Some(observation) => self.observe(observation, now),
-            None => self.needs_relist = true,
-        }
-        // The error does not count if an earlier call has started the container.
-        let Some(container) = self.container_named(name) else { return };
-        let has_started = container.run_mut(id).is_some_and(|run| run.has_started());
-        let error = result.err().filter(|_| !has_started);
-        self.set_start_error(name, error.map(|error| PodError::new(Reason::RunContainerError, error)));
-    }
-
     fn set_start_error(&mut self, name: &str, error: Option<PodError>) {
         if let Some(error) = &error {
             // Unless the runtime was never called, the call may have taken effect despite the error.
@@ -321,18 +292,15 @@ impl Planner {
         let Some(run) = container.current.as_mut().filter(|run| run.hook == Some(hook)) else { return };
         run.hook = None;
         // The hook's own output may hold secrets, so events leave it out.
-        let event = match hook {
-            _ if passed => return,
-            Hook::PreStop => Action::warning(Some(&name), "FailedPreStopHook", "PreStopHook failed"),
-            Hook::PostStart => {
-                run.request_stop(deadline, "FailedPostStartHook".to_owned(), false);
-                // The hook stays recorded, so that the status never shows the container as running.
-                run.hook = Some(Hook::PostStart);
-                container.waiting = Some(PodError::new(Reason::PostStartHookError, "PostStartHook failed"));
-                Action::warning(Some(&name), "FailedPostStartHook", "PostStartHook failed")
-            }
-        };
-        self.queued.push(event);
+        if !passed && hook == Hook::PreStop {
+            self.queued.push(Action::warning(Some(&name), "FailedPreStopHook", "PreStopHook failed"));
+        } else if !passed {
+            run.request_stop(deadline, "FailedPostStartHook".to_owned(), false);
+            // The hook stays recorded, so that the status never shows the container as running.
+            run.hook = Some(Hook::PostStart);
+            container.waiting = Some(PodError::new(Reason::PostStartHookError, "PostStartHook failed"));
+            self.queued.push(Action::warning(Some(&name), "FailedPostStartHook", "PostStartHook failed"));
+        }
     }
 
     fn handle_probed(&mut self, id: &ContainerId, probe: ProbeKind, passed: bool, now: Timestamp) {

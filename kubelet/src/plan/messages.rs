@@ -37,7 +37,7 @@ pub(crate) enum Input {
         passed: bool,
     },
 
-    // The results of actions. `false` or `None` means that the action failed.
+    // The results of actions, with `false` or `None` for a failure. The first `String` is a container's name.
     Listed(Option<Vec<Observation>>),
     Prepared(bool),
     /// Every volume can be used, but some could not be brought up to date.
@@ -47,28 +47,13 @@ pub(crate) enum Input {
     SandboxCancelled,
     SandboxStopped(SandboxId, bool),
     SandboxRemoved(SandboxId, bool),
-    Pulled {
-        container: String,
-        image: String,
-        result: Result<Image, PodError>,
-    },
-    Created {
-        container: String,
-        result: Result<Observation, PodError>,
-    },
-    Started {
-        container: String,
-        id: ContainerId,
-        result: mesolet_runtime::Result<()>,
-        /// The container's state after the call; `None` if it could not be read.
-        observed: Option<Observation>,
-    },
+    /// With the image as the spec named it when the pull began.
+    Pulled(String, String, Result<Image, PodError>),
+    Created(String, Result<Observation, PodError>),
+    /// With the container's state after the call; `None` if it could not be read.
+    Started(String, ContainerId, mesolet_runtime::Result<()>, Option<Observation>),
     Discarded(ContainerId, bool),
-    HookEnded {
-        id: ContainerId,
-        hook: Hook,
-        passed: bool,
-    },
+    HookEnded(ContainerId, Hook, bool),
     /// With the container's state after the call; `None` if it could not be read.
     Stopped(ContainerId, Option<Observation>),
     Released(bool),
@@ -114,10 +99,7 @@ pub(crate) enum Hook {
 impl Hook {
     pub(crate) fn of(self, container: &Container) -> Option<&LifecycleHandler> {
         let lifecycle = container.lifecycle.as_ref()?;
-        match self {
-            Self::PostStart => lifecycle.post_start.as_ref(),
-            Self::PreStop => lifecycle.pre_stop.as_ref(),
-        }
+        if self == Self::PostStart { lifecycle.post_start.as_ref() } else { lifecycle.pre_stop.as_ref() }
     }
 }
 
@@ -127,53 +109,35 @@ pub(crate) enum Action {
     Relist(KnownState),
     /// Create or update the pod's directories, cgroup and volumes.
     Prepare,
-    RunSandbox {
-        attempt: u32,
-    },
+    /// `attempt` counts the pod's sandboxes.
+    RunSandbox { attempt: u32 },
+    /// Stop a sandbox, which frees its address and ports.
     StopSandbox(SandboxId),
+    /// Remove a stopped sandbox, and its containers with it.
     RemoveSandbox(SandboxId),
-    Pull {
-        container: String,
-    },
+    /// Get the container's image, as its pull policy says.
+    Pull { container: String },
+    /// Create a container, without starting it.
     Create(NewContainer),
     /// Start a created container. The checkpoint must be saved first, so that a restarted kubelet knows that the
     /// container may have run.
-    Start {
-        container: String,
-        id: ContainerId,
-    },
+    Start { container: String, id: ContainerId },
     /// Remove a container that is not known to have started.
     Discard(ContainerId),
-    RunHook {
-        container: String,
-        id: ContainerId,
-        hook: Hook,
-    },
-    Probe {
-        container: String,
-        id: ContainerId,
-        state: ProbeState,
-    },
-    Stop {
-        container: String,
-        id: ContainerId,
-        grace: Duration,
-    },
+    /// Run a lifecycle hook, for as long as it takes.
+    RunHook { container: String, id: ContainerId, hook: Hook },
+    /// Run the container's probes until they are cancelled.
+    Probe { container: String, id: ContainerId, state: ProbeState },
+    /// Send the stop signal, and SIGKILL after `grace`.
+    Stop { container: String, id: ContainerId, grace: Duration },
     /// Cancel an operation. No result is expected from it.
-    Cancel {
-        container: String,
-        operation: Operation,
-    },
+    Cancel { container: String, operation: Operation },
     /// Release the volumes and the cgroup.
     Release,
     /// Remove the containers, files and logs.
     CleanUp,
-    RecordEvent {
-        container: Option<String>,
-        severity: Severity,
-        reason: &'static str,
-        message: String,
-    },
+    /// Record an event on one container, or on the whole pod.
+    RecordEvent { container: Option<String>, severity: Severity, reason: &'static str, message: String },
 }
 
 impl Action {

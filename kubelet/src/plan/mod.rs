@@ -7,17 +7,13 @@
 //! - `messages`: the inputs and actions; `input`: how each input changes the planner's state.
 //! - `container`: the state of one container.
 //! - `start`: the actions that start the sandbox and containers; `stop`: those that stop them and clean up.
-//! - `status`, `conditions`: the pod's status.
-//! - `checkpoint`: the state that is kept on disk; `infer`: recovering that state without a checkpoint.
-//! - `step`: one pass of the planner; `retry`: back-off for failed actions.
+//! - `status`: the pod's status; `recovery`: the checkpoint, and what stands in for a missing one.
+//! - `step`: one pass of the planner, and the back-off of failed actions.
 
-mod checkpoint;
-mod conditions;
 mod container;
-mod infer;
 mod input;
 mod messages;
-mod retry;
+mod recovery;
 mod start;
 mod status;
 mod step;
@@ -31,25 +27,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use k8s_openapi::api::core::v1::{Container, Pod, PodCondition};
 use mesolet_pod::{PodExt, is_sidecar};
 use mesolet_podsource::Removal;
 use mesolet_runtime::{ContainerState, SandboxId};
 
-use self::checkpoint::PodFailure;
-pub(crate) use self::checkpoint::{Checkpoint, Recovered};
 use self::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use self::container::TrackedContainer;
 pub(crate) use self::messages::*;
-use self::retry::RetryState;
-use self::step::PlanStep;
+use self::recovery::PodFailure;
+pub(crate) use self::recovery::{Checkpoint, Recovered};
+pub(crate) use self::status::lost_state;
+use self::step::{PlanStep, RetryState};
 use crate::Stage;
 use crate::pod_error::PodError;
 
 /// What the planner needs to know about the node and the pod's source.
-#[derive(Clone, Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct PlannerConfig {
-    pub(crate) node_ip: IpAddr,
+    pub(crate) node_ips: Vec<IpAddr>,
     /// If set, the status and the deletion timestamp in the pod object are authoritative.
     pub(crate) from_api_server: bool,
     /// See [`crate::NodePolicy::trust_logs_without_containers`].
@@ -59,21 +55,23 @@ pub(crate) struct PlannerConfig {
     pub(crate) max_restart_backoff: Duration,
 }
 
-#[derive(Debug)]
+/// Other modules only read its fields.
+#[derive(Debug, Default)]
 pub(crate) struct Planner {
     config: PlannerConfig,
     pod: Arc<Pod>,
     /// The pod's `startTime`.
-    started: Timestamp,
+    pub(crate) started: Timestamp,
     admitted: bool,
-    stage: Stage,
+    pub(crate) stage: Stage,
 
     /// The runtime may hold containers that the planner does not know. Until they are listed, the planner creates
     /// nothing and does not declare the pod stopped.
     needs_relist: bool,
     listing: RetryState,
-    /// The containers that an earlier kubelet process left have not been listed yet.
-    awaiting_first_listing: bool,
+    /// The containers that an earlier kubelet process left have not been listed yet. Until they are, the status
+    /// must not be reported, since it would show a running pod as not yet started.
+    pub(crate) awaiting_first_listing: bool,
     /// The state recovered from disk, until it is merged with the first listing.
     recovered: Option<Recovered>,
 
@@ -91,14 +89,14 @@ pub(crate) struct Planner {
     /// The first sandbox was started before the volumes were set up.
     has_early_sandbox: bool,
     /// The pod's addresses. They stay in the status after the sandbox has stopped.
-    ips: Vec<IpAddr>,
+    pub(crate) ips: Vec<IpAddr>,
 
     /// Init containers, then regular ones, then ephemeral ones.
     containers: Vec<TrackedContainer>,
     resize_requested: bool,
 
     termination: Option<PodTermination>,
-    removal: Option<Removal>,
+    pub(crate) removal: Option<Removal>,
     /// Tracks [`Action::Release`], and later [`Action::CleanUp`].
     cleanup: RetryState,
 
@@ -145,38 +143,20 @@ impl Planner {
     /// `recovered` is set if the runtime may hold containers of this pod from an earlier kubelet process.
     pub(crate) fn new(pod: Arc<Pod>, config: PlannerConfig, recovered: Option<Recovered>, now: Timestamp) -> Self {
         let is_recovering = recovered.is_some();
-        let kind = |init| if is_sidecar(init) { Sidecar } else { Init };
-        let inits = pod.init_containers().iter().map(|init| TrackedContainer::new(init, kind(init)));
-        let containers =
-            inits.chain(pod.containers().iter().map(|container| TrackedContainer::new(container, Regular))).collect();
+        let track = |spec: &Container, kind| TrackedContainer { spec: spec.clone(), kind, ..Default::default() };
+        let inits = pod.init_containers().iter().map(|init| track(init, if is_sidecar(init) { Sidecar } else { Init }));
         let stored = pod.status.as_ref().filter(|_| config.from_api_server);
         let mut planner = Self {
             started: stored.and_then(|status| status.start_time.as_ref()).map_or(now, |time| time.0),
             conditions: stored.and_then(|status| status.conditions.clone()).unwrap_or_default(),
+            containers: inits.chain(pod.containers().iter().map(|container| track(container, Regular))).collect(),
             config,
             pod,
-            admitted: false,
-            stage: Stage::Running,
             needs_relist: is_recovering,
             awaiting_first_listing: is_recovering,
             recovered,
-            listing: RetryState::default(),
-            prepared: false,
             needs_prepare: true,
-            needs_refresh: false,
-            preparation: RetryState::default(),
-            sandboxes: BTreeMap::new(),
-            next_sandbox_attempt: 0,
-            sandbox_creation: RetryState::default(),
-            has_early_sandbox: false,
-            ips: Vec::new(),
-            containers,
-            resize_requested: false,
-            termination: None,
-            removal: None,
-            cleanup: RetryState::default(),
-            queued: Vec::new(),
-            timeout: None,
+            ..Self::default()
         };
         planner.add_ephemeral_containers();
         planner.restore_termination();
@@ -188,12 +168,27 @@ impl Planner {
 
     /// The actions to perform now. Call it after every input, and at [`Self::poll_timeout`].
     pub(crate) fn poll_actions(&mut self, now: Timestamp) -> Vec<Action> {
-        let mut step = PlanStep { now, actions: std::mem::take(&mut self.queued), timeout: None };
+        let step = &mut PlanStep { now, actions: std::mem::take(&mut self.queued), timeout: None };
         if self.stage != Stage::Gone {
-            self.plan(&mut step);
+            self.relist(step);
+            if self.termination.is_none() {
+                self.detect_termination(step);
+            }
+            if self.termination.is_none() {
+                self.begin_post_start_hooks(step);
+                if self.admitted {
+                    self.start_containers(step);
+                }
+            }
+            self.discard_unconfirmed_starts(step);
+            self.stop_containers(step);
+            self.retire_sandboxes(step);
+            if self.termination.is_some() {
+                self.finish_termination(step);
+            }
         }
         self.timeout = step.timeout;
-        step.actions
+        std::mem::take(&mut step.actions)
     }
 
     /// When to call [`Self::poll_actions`] again if no input arrives first.
@@ -201,52 +196,12 @@ impl Planner {
         self.timeout
     }
 
-    fn plan(&mut self, step: &mut PlanStep) {
-        self.relist(step);
-        if self.termination.is_none() {
-            self.detect_termination(step);
-        }
-        if self.termination.is_none() {
-            self.begin_post_start_hooks(step);
-            if self.admitted {
-                self.start_containers(step);
-            }
-        }
-        self.discard_unconfirmed_starts(step);
-        self.stop_containers(step);
-        self.retire_sandboxes(step);
-        if self.termination.is_some() {
-            self.finish_termination(step);
-        }
-    }
-
-    pub(crate) fn stage(&self) -> Stage {
-        self.stage
-    }
-
-    /// False until the first listing after a restart, since a running pod would be reported as not yet started.
-    pub(crate) fn has_status(&self) -> bool {
-        !self.awaiting_first_listing
-    }
-
-    pub(crate) fn started(&self) -> Timestamp {
-        self.started
-    }
-
-    pub(crate) fn removal(&self) -> Option<&Removal> {
-        self.removal.as_ref()
-    }
-
-    pub(crate) fn ips(&self) -> &[IpAddr] {
-        &self.ips
-    }
-
     /// The sandboxes and containers that are believed to be running. The worker watches them for exits.
     pub(crate) fn running(&self) -> BTreeSet<RuntimeId> {
         let sandboxes = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.ready);
-        let containers =
-            self.containers.iter().filter_map(TrackedContainer::alive).map(|run| RuntimeId::Container(run.id.clone()));
-        sandboxes.map(|(id, _)| RuntimeId::Sandbox(id.clone())).chain(containers).collect()
+        let sandboxes = sandboxes.map(|(id, _)| RuntimeId::Sandbox(id.clone()));
+        let runs = self.containers.iter().filter_map(TrackedContainer::alive);
+        sandboxes.chain(runs.map(|run| RuntimeId::Container(run.id.clone()))).collect()
     }
 
     /// For each known run, oldest first: the container's name, the attempt, and whether it has exited.
@@ -261,7 +216,7 @@ impl Planner {
     fn add_ephemeral_containers(&mut self) {
         for (spec, target) in mesolet_pod::ephemeral_containers(&self.pod) {
             if self.containers.iter().all(|known| known.name() != spec.name) {
-                self.containers.push(TrackedContainer { target, ..TrackedContainer::new(&spec, Ephemeral) });
+                self.containers.push(TrackedContainer { spec, kind: Ephemeral, target, ..Default::default() });
             }
         }
     }
@@ -270,19 +225,19 @@ impl Planner {
         if self.needs_relist && self.listing.begin(step) {
             self.needs_relist = false;
             let runs = self.containers.iter().flat_map(TrackedContainer::runs);
-            let creating = self.containers.iter().filter(|it| it.creation.in_progress());
+            let creating = self.containers.iter().filter(|it| it.creation.in_progress);
             step.push(Action::Relist(KnownState {
                 running: self.running(),
                 containers: runs.map(|run| (run.id.clone(), run.exit().is_some())).collect(),
                 creating: creating.map(|it| it.name().to_owned()).collect(),
-                creating_sandbox: self.sandbox_creation.in_progress(),
+                creating_sandbox: self.sandbox_creation.in_progress,
             }));
         }
     }
 
     /// Whether the planner knows all that the runtime holds of this pod.
     fn is_up_to_date(&self) -> bool {
-        !self.needs_relist && !self.listing.in_progress()
+        !self.needs_relist && !self.listing.in_progress
     }
 
     /// Whether the status may show the sandbox. Upstream has none until the volumes are set up, and users recognize a
@@ -294,6 +249,6 @@ impl Planner {
     /// The sandbox in which containers start: the newest one, if it is ready.
     fn sandbox(&self) -> Option<&SandboxId> {
         let (id, newest) = self.sandboxes.iter().max_by_key(|(_, sandbox)| sandbox.attempt)?;
-        (newest.ready && !newest.teardown.in_progress()).then_some(id)
+        (newest.ready && !newest.teardown.in_progress).then_some(id)
     }
 }

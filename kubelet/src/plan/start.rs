@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Pod;
 use mesolet_pod::{PodExt, RestartPolicy};
 use mesolet_runtime::{ContainerState, SandboxId};
 
 use super::container::ContainerKind::{Ephemeral, Init, Regular, Sidecar};
 use super::container::{Run, TrackedContainer};
-use super::retry::RetryPolicy;
-use super::step::{PlanStep, after};
+use super::step::{PlanStep, RetryPolicy, after};
 use super::{Action, Hook, NewContainer, Planner, ProbeState};
 use crate::pod_error::{PodError, Reason};
 
@@ -35,29 +35,24 @@ impl Planner {
         let sandbox = self.sandbox().cloned();
         let mut earlier_is_starting = false;
         for index in self.due_to_run(sandbox.as_ref()) {
-            let first_start =
-                self.containers[index].kind != Ephemeral && !self.containers[index].ran_in(sandbox.as_ref());
+            let container = &self.containers[index];
+            let first_start = container.kind != Ephemeral && !container.ran_in(sandbox.as_ref());
             let start_in = sandbox.as_ref().filter(|_| !(first_start && earlier_is_starting));
             self.start_container(index, start_in, step);
             let container = &self.containers[index];
             let first_try = !container.pull.has_failed() && !container.creation.has_failed();
-            earlier_is_starting |=
-                first_start && first_try && (container.pull.in_progress() || container.creation.in_progress());
+            let is_busy = container.pull.in_progress || container.creation.in_progress;
+            earlier_is_starting |= first_start && first_try && is_busy;
             earlier_is_starting |= container.alive().is_some_and(|run| run.hook == Some(Hook::PostStart));
         }
     }
 
-    /// Whether every init container has succeeded, and every sidecar has started, in this sandbox.
-    pub(super) fn is_initialized(&self, sandbox: Option<&SandboxId>) -> bool {
-        self.blocking_init_container(sandbox).is_none()
-    }
-
     /// The index of the init container or sidecar that all later containers wait for.
-    fn blocking_init_container(&self, sandbox: Option<&SandboxId>) -> Option<usize> {
+    pub(super) fn blocking_init_container(&self, sandbox: Option<&SandboxId>) -> Option<usize> {
         let reached = self.containers.iter().rposition(|it| it.kind != Ephemeral && it.ran_in(sandbox)).unwrap_or(0);
         (reached..self.containers.len()).find(|&index| {
             let container = &self.containers[index];
-            let replaced = container.last_started().and_then(|run| run.stop.as_ref()).is_some_and(|stop| stop.replace);
+            let replaced = container.last_started().is_some_and(Run::is_replaced);
             match container.kind {
                 Init => !(container.ran_in(sandbox) && container.has_succeeded() && !replaced),
                 Sidecar => !(container.ran_in(sandbox) && container.is_started()),
@@ -74,7 +69,7 @@ impl Planner {
             Sidecar => blocker.is_none_or(|blocker| index <= blocker),
             Regular => blocker.is_none() && !container.is_finished(policy),
             // An ephemeral container may mount a volume that is still being set up.
-            Ephemeral => container.last_started().is_none() && !self.needs_prepare && !self.preparation.in_progress(),
+            Ephemeral => container.last_started().is_none() && !self.needs_prepare && !self.preparation.in_progress,
         };
         (0..self.containers.len()).filter(|&index| is_due(index, &self.containers[index])).collect()
     }
@@ -122,7 +117,7 @@ impl Planner {
 
     fn run_sandbox(&mut self, step: &mut PlanStep) {
         let all_released = self.sandboxes.values().all(|sandbox| sandbox.released);
-        let none_running = self.containers.iter().all(|it| it.alive().is_none() && !it.creation.in_progress());
+        let none_running = self.containers.iter().all(|it| it.alive().is_none() && !it.creation.in_progress);
         if all_released && none_running && self.sandbox_creation.begin(step) {
             if self.next_sandbox_attempt > 0 {
                 let message = "Pod sandbox changed, it will be killed and re-created.";
@@ -134,17 +129,23 @@ impl Planner {
 
     /// Takes the next step towards running one container. Without a `sandbox`, it only pulls the image.
     fn start_container(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut PlanStep) {
-        let container = &self.containers[index];
-        if container.alive().is_some() || container.creation.in_progress() {
+        let container = &mut self.containers[index];
+        if container.alive().is_some() || container.creation.in_progress {
             return;
         }
-        if container.current.as_ref().is_some_and(|run| run.state == ContainerState::Created) {
-            return self.resume_created(index, sandbox, step);
-        }
-        if !self.restart_is_due(index, step) {
+        // A container that was created but not started is started now, or discarded if it is outdated.
+        if let Some(run) = container.current.as_ref().filter(|run| run.state == ContainerState::Created) {
+            let usable = Some(&run.sandbox) == sandbox && run.spec_image == container.spec_image();
+            let id = run.id.clone();
+            if sandbox.is_some() && container.creation.begin(step) {
+                step.actions.extend(if usable { container.start() } else { Some(Action::Discard(id)) });
+            }
             return;
         }
-        let policy = self.restart_backoff_policy();
+        let max = self.config.max_restart_backoff.max(Duration::from_secs(1));
+        if !restart_is_due(container, &self.pod, max, step) {
+            return;
+        }
         let sandbox = sandbox.and_then(|id| Some((id.clone(), self.sandboxes.get(id)?.attempt)));
         let mut target = None;
         if let Some(name) = &self.containers[index].target {
@@ -159,62 +160,35 @@ impl Planner {
         if !container.creation.is_due(step) {
             return;
         }
-        if container.image.is_none() {
-            return pull(container, step);
-        }
+        let Some(image) = container.image.clone() else { return pull(container, step) };
         let Some((sandbox, sandbox_attempt)) = sandbox else { return };
-        let Some(image) = container.image.take() else { return };
+        container.image = None;
         container.creation.begin(step);
-        step.push(Action::Create(NewContainer {
-            container: container.name().to_owned(),
-            attempt: container.current.as_ref().map_or(0, |run| run.attempt.saturating_add(1)),
-            backoff: if container.current.is_some() {
-                policy.next(container.restart_backoff())
-            } else {
-                Duration::ZERO
-            },
-            image,
-            sandbox,
-            sandbox_attempt,
-            target,
-        }));
+        let backoff = RetryPolicy { first: FIRST_RESTART_BACKOFF, max }.next(container.restart_backoff());
+        let next = container.current.as_ref().map(|run| (run.attempt.saturating_add(1), backoff));
+        let (container, (attempt, backoff)) = (container.name().to_owned(), next.unwrap_or_default());
+        let new = NewContainer { container, attempt, backoff, image, sandbox, sandbox_attempt, target };
+        step.push(Action::Create(new));
     }
+}
 
-    /// Handles a container that was created but not started: starts it, or discards it if it is outdated.
-    fn resume_created(&mut self, index: usize, sandbox: Option<&SandboxId>, step: &mut PlanStep) {
-        let container = &mut self.containers[index];
-        let (Some(sandbox), Some(run)) = (sandbox, &container.current) else { return };
-        let usable = run.sandbox == *sandbox && run.spec_image == container.spec_image();
-        let id = run.id.clone();
-        if container.creation.begin(step) {
-            step.actions.extend(if usable { container.start() } else { Some(Action::Discard(id)) });
-        }
+/// Whether the restart back-off is over. If it is not, the container is shown in `CrashLoopBackOff`.
+fn restart_is_due(container: &mut TrackedContainer, pod: &Pod, max_backoff: Duration, step: &mut PlanStep) -> bool {
+    let wait = container.restart_backoff().min(max_backoff);
+    if wait.is_zero() || container.exit().is_none_or(|exit| step.reached(after(exit.finished, wait))) {
+        return true;
     }
-
-    fn restart_backoff_policy(&self) -> RetryPolicy {
-        RetryPolicy { first: FIRST_RESTART_BACKOFF, max: self.config.max_restart_backoff.max(Duration::from_secs(1)) }
+    if container.waiting.as_ref().is_none_or(|waiting| waiting.reason != Reason::CrashLoopBackOff) {
+        let (name, full_name) = (container.name(), pod.full_name());
+        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        let pod = format!("{}_{}({uid})", full_name.name, full_name.namespace);
+        let event = format!("Back-off restarting failed container {name} in pod {pod}");
+        step.push(Action::warning(Some(name), "BackOff", event));
+        let wait = mesolet_daemon::duration::format(wait);
+        let message = format!("back-off {wait} restarting failed container={name} pod={pod}");
+        container.waiting = Some(PodError::new(Reason::CrashLoopBackOff, message));
     }
-
-    /// Whether the restart back-off is over. If it is not, the container is shown in `CrashLoopBackOff`.
-    fn restart_is_due(&mut self, index: usize, step: &mut PlanStep) -> bool {
-        let max_backoff = self.restart_backoff_policy().max;
-        let container = &mut self.containers[index];
-        let wait = container.restart_backoff().min(max_backoff);
-        if wait.is_zero() || container.exit().is_none_or(|exit| step.reached(after(exit.finished, wait))) {
-            return true;
-        }
-        if container.waiting.as_ref().is_none_or(|waiting| waiting.reason != Reason::CrashLoopBackOff) {
-            let (name, pod) = (container.name(), self.pod.full_name());
-            let pod =
-                format!("{}_{}({})", pod.name, pod.namespace, self.pod.metadata.uid.as_deref().unwrap_or_default());
-            let event = format!("Back-off restarting failed container {name} in pod {pod}");
-            step.push(Action::warning(Some(name), "BackOff", event));
-            let wait = mesolet_daemon::duration::format(wait);
-            let message = format!("back-off {wait} restarting failed container={name} pod={pod}");
-            container.waiting = Some(PodError::new(Reason::CrashLoopBackOff, message));
-        }
-        false
-    }
+    false
 }
 
 fn pull(container: &mut TrackedContainer, step: &mut PlanStep) {
@@ -224,8 +198,8 @@ fn pull(container: &mut TrackedContainer, step: &mut PlanStep) {
     } else if container.show_pull_backoff.take_if(|time| step.reached(*time)).is_some() {
         let backing_off = format!("Back-off pulling image {:?}", container.spec_image());
         let cause = container.waiting.take().map(|error| format!(": {}: {}", error.reason.as_str(), error.message));
-        container.waiting =
-            Some(PodError::new(Reason::ImagePullBackOff, format!("{backing_off}{}", cause.unwrap_or_default())));
+        let message = format!("{backing_off}{}", cause.unwrap_or_default());
+        container.waiting = Some(PodError::new(Reason::ImagePullBackOff, message));
         step.push(Action::normal(Some(container.name()), "BackOff", backing_off));
         step.push(Action::warning(Some(container.name()), "Failed", "Error: ImagePullBackOff"));
     }

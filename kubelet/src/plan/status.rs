@@ -1,4 +1,4 @@
-//! A pod's status, in the upstream kubelet's wording.
+//! A pod's status and its conditions, in the upstream kubelet's wording.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as api;
@@ -7,7 +7,7 @@ use mesolet_pod::{PodExt, QosClass};
 use mesolet_runtime::{ContainerState, Exit};
 
 use super::container::ContainerKind::{self, Ephemeral, Init, Regular, Sidecar};
-use super::container::{Run, TrackedContainer};
+use super::container::{LOST_REASON, Run, TrackedContainer};
 use super::{Cause, Planner};
 use crate::Stage;
 
@@ -15,7 +15,7 @@ use crate::Stage;
 const MESSAGE_BUDGET: usize = 12 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
+enum Phase {
     Pending,
     Running,
     Succeeded,
@@ -50,17 +50,15 @@ impl Planner {
         };
         let mut containers = statuses(&[Regular]);
         containers.sort_by(|a, b| a.name.cmp(&b.name));
-        let host_ip = self.config.node_ip.to_string();
         let ips = if self.shows_sandbox() { &self.ips[..] } else { &[] };
-        let pod_ips: Vec<_> = ips.iter().map(|ip| api::PodIP { ip: ip.to_string() }).collect();
         api::PodStatus {
             reason,
             message,
             conditions: Some(self.conditions.clone()),
-            host_ips: Some(vec![api::HostIP { ip: host_ip.clone() }]),
-            host_ip: Some(host_ip),
+            host_ips: Some(self.config.node_ips.iter().map(|ip| api::HostIP { ip: ip.to_string() }).collect()),
+            host_ip: self.config.node_ips.first().map(ToString::to_string),
             pod_ip: ips.first().map(ToString::to_string),
-            pod_ips: some_if_any(pod_ips),
+            pod_ips: some_if_any(ips.iter().map(|ip| api::PodIP { ip: ip.to_string() }).collect()),
             init_container_statuses: some_if_any(statuses(&[Init, Sidecar])),
             ephemeral_container_statuses: some_if_any(statuses(&[Ephemeral])),
             container_statuses: Some(containers),
@@ -68,12 +66,12 @@ impl Planner {
         }
     }
 
-    pub(super) fn cause(&self) -> Option<&Cause> {
+    fn cause(&self) -> Option<&Cause> {
         self.termination.as_ref().map(|termination| &termination.cause)
     }
 
     /// Whether the pod was removed although its API server still wants it. Then even a clean exit is a failure.
-    pub(super) fn was_disrupted(&self) -> bool {
+    fn was_disrupted(&self) -> bool {
         let wanted = self.config.from_api_server && self.pod.metadata.deletion_timestamp.is_none();
         wanted && self.cause() == Some(&Cause::Removed)
     }
@@ -83,11 +81,8 @@ impl Planner {
         let mut regular = self.containers.iter().filter(|it| it.kind == Regular);
         if self.stage >= Stage::Stopped {
             let by_exit_codes = matches!(self.cause(), Some(Cause::Finished | Cause::Removed)) && !self.was_disrupted();
-            return if by_exit_codes && regular.all(|it| it.has_succeeded()) {
-                Phase::Succeeded
-            } else {
-                Phase::Failed
-            };
+            let succeeded = by_exit_codes && regular.all(|it| it.has_succeeded());
+            return if succeeded { Phase::Succeeded } else { Phase::Failed };
         }
         let init_runs = self.containers.iter().any(|it| it.kind == Init && it.alive().is_some());
         if !init_runs && regular.all(has_run) { Phase::Running } else { Phase::Pending }
@@ -96,23 +91,21 @@ impl Planner {
     fn container_status(&self, container: &TrackedContainer) -> api::ContainerStatus {
         let shown = container.last_started();
         let ended = |run: &Run| run.exit().map(|exit| self.terminated(run, exit));
-        let previous =
-            container.previous.as_ref().filter(|run| shown.is_some_and(|shown| shown.id != run.id)).and_then(ended);
-        let pod_has_stopped = self.stage >= Stage::Stopped;
+        let previous = container.previous.as_ref().filter(|run| shown.is_some_and(|shown| shown.id != run.id));
         // The API server lets no container leave a terminated state that the restart policy makes final.
-        let replaced = shown.and_then(|run| run.stop.as_ref()).is_some_and(|stop| stop.replace);
         let is_final = container.kind != Init && container.is_finished(self.pod.restart_policy());
-        let will_restart = !is_final && (replaced || container.waiting.is_some());
-        let (state, last_state) = match shown {
-            Some(run) if run.exit().is_some() && (!will_restart || self.termination.is_some()) => {
-                (ended(run), previous)
-            }
-            Some(run) if run.exit().is_some() => (Some(self.waiting(container)), ended(run)),
+        let may_restart = !is_final && self.termination.is_none();
+        let will_restart = may_restart && (shown.is_some_and(Run::is_replaced) || container.waiting.is_some());
+        let (state, last_run) = match shown {
+            Some(run) if run.exit().is_some() && !will_restart => (ended(run), previous),
+            Some(run) if run.exit().is_some() => (Some(self.waiting(container)), shown),
             Some(run) if run.running_since().is_some() => {
                 let running = Some(api::ContainerStateRunning { started_at: run.running_since().map(time) });
                 (Some(api::ContainerState { running, ..Default::default() }), previous)
             }
-            None if pod_has_stopped && self.was_next_to_start(container) => (Some(never_ran()), None),
+            None if self.stage >= Stage::Stopped && self.was_next_to_start(container) => {
+                (Some(lost_state(Some("The container could not be located when the pod was terminated"))), None)
+            }
             _ => (Some(self.waiting(container)), previous),
         };
         let image = shown.map(|run| run.image.as_str()).filter(|image| !image.is_empty());
@@ -126,7 +119,7 @@ impl Planner {
             ready: container.is_ready(),
             started: Some(container.is_started()),
             state,
-            last_state: Some(last_state.unwrap_or_default()),
+            last_state: Some(last_run.and_then(ended).unwrap_or_default()),
             allocated_resources: shown.and(resources.requests.clone()),
             resources: shown.map(|_| resources),
             volume_mounts: some_if_any(container.spec.volume_mounts.iter().flatten().map(mount_status).collect()),
@@ -138,7 +131,7 @@ impl Planner {
     fn was_next_to_start(&self, container: &TrackedContainer) -> bool {
         let last_run = self.containers.iter().filter_map(TrackedContainer::last_started).max_by_key(|run| run.created);
         if container.kind == Regular {
-            return self.is_initialized(last_run.map(|run| &run.sandbox));
+            return self.blocking_init_container(last_run.map(|run| &run.sandbox)).is_none();
         }
         last_run.is_none() && self.containers[0].name() == container.name()
     }
@@ -151,7 +144,7 @@ impl Planner {
         let unknown = container.current.as_ref().is_some_and(|run| run.state == ContainerState::Unknown);
         let (reason, message) = match container.waiting.as_ref().filter(|_| self.stage < Stage::Stopped) {
             Some(error) => (error.reason.as_str(), Some(error.message.clone())),
-            None if unknown => ("ContainerStatusUnknown", None),
+            None if unknown => (LOST_REASON, None),
             None if self.pod.init_containers().is_empty() => ("ContainerCreating", None),
             None => ("PodInitializing", None),
         };
@@ -172,35 +165,104 @@ impl Planner {
         });
         api::ContainerState { terminated, ..Default::default() }
     }
+
+    fn update_conditions(&mut self, phase: Phase, now: Timestamp) {
+        let serving = self.containers.iter().filter(|it| matches!(it.kind, Sidecar | Regular));
+        let unready = serving.filter(|it| !it.is_ready() || self.sandbox().is_none());
+        let ready = match phase {
+            Phase::Succeeded => condition(false, Some("PodCompleted"), None),
+            Phase::Failed => condition(false, Some("PodFailed"), None),
+            _ => true_if_none(unready.map(|it| it.name()).collect(), "ContainersNotReady", "unready"),
+        };
+        let has_sandbox = self.sandbox().is_some() && self.shows_sandbox() && self.stage < Stage::Stopped;
+        let mut conditions = vec![
+            ("PodReadyToStartContainers", condition(has_sandbox, None, None)),
+            ("Initialized", self.initialized(phase)),
+            ("Ready", if ready.status == "True" { self.readiness_gates() } else { ready.clone() }),
+            ("ContainersReady", ready),
+            ("PodScheduled", condition(true, None, None)),
+        ];
+        let disruption = match self.cause() {
+            Some(Cause::Failed(failure)) if failure.disruption => Some(&failure.message),
+            _ => self.removal.as_ref().filter(|_| phase == Phase::Failed && self.was_disrupted()).map(|it| &it.reason),
+        };
+        if let Some(message) = disruption {
+            conditions.insert(0, ("DisruptionTarget", condition(true, Some("TerminationByKubelet"), Some(message))));
+        }
+        if self.resize_requested {
+            let message = "mesolet resizes no pod in place: a Mesos task cannot grow";
+            conditions.push(("PodResizePending", condition(true, Some("Infeasible"), Some(message))));
+        }
+        let observed_generation = self.pod.metadata.generation;
+        let complete = |(name, new): (&str, api::PodCondition)| {
+            let unchanged = self.conditions.iter().find(|known| known.type_ == name && known.status == new.status);
+            let last_transition_time = unchanged.map_or(Some(time(now)), |known| known.last_transition_time.clone());
+            api::PodCondition { type_: name.to_owned(), last_transition_time, observed_generation, ..new }
+        };
+        self.conditions = conditions.into_iter().map(complete).collect();
+    }
+
+    fn initialized(&self, phase: Phase) -> api::PodCondition {
+        if phase == Phase::Succeeded {
+            return condition(true, Some("PodCompleted"), None);
+        }
+        let regular_has_run = self.containers.iter().any(|it| it.kind == Regular && has_run(it));
+        let incomplete = self.containers.iter().filter(|container| match container.kind {
+            Init => !regular_has_run && !container.has_succeeded(),
+            Sidecar => !regular_has_run && !container.is_started(),
+            Regular | Ephemeral => false,
+        });
+        true_if_none(incomplete.map(|it| it.name()).collect(), "ContainersNotInitialized", "incomplete")
+    }
+
+    fn readiness_gates(&self) -> api::PodCondition {
+        let given = self.pod.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+        let gates = self.pod.pod_spec().readiness_gates.iter().flatten().map(|gate| &gate.condition_type);
+        let unmet = gates.filter_map(|gate| match given.iter().find(|it| it.type_ == *gate).map(|it| &it.status) {
+            None => Some(format!("corresponding condition of pod readiness gate {gate:?} does not exist.")),
+            Some(status) if status == "True" => None,
+            Some(status) => Some(format!("the status of pod readiness gate {gate:?} is not \"True\", but {status}")),
+        });
+        match unmet.collect::<Vec<_>>().join(", ").as_str() {
+            "" => condition(true, None, None),
+            message => condition(false, Some("ReadinessGatesNotReady"), Some(message)),
+        }
+    }
+}
+
+/// A condition that does not have its type and time yet.
+fn condition(is_true: bool, reason: Option<&str>, message: Option<&str>) -> api::PodCondition {
+    let (reason, message) = (reason.map(str::to_owned), message.map(str::to_owned));
+    api::PodCondition { status: if is_true { "True" } else { "False" }.into(), reason, message, ..Default::default() }
+}
+
+/// True if there are no `containers`. Otherwise false, with a message that names them.
+fn true_if_none(containers: Vec<&str>, reason: &str, status: &str) -> api::PodCondition {
+    let message = format!("containers with {status} status: [{}]", containers.join(" "));
+    if containers.is_empty() { condition(true, None, None) } else { condition(false, Some(reason), Some(&message)) }
 }
 
 /// Whether the status has ever shown the container as running or exited.
-pub(super) fn has_run(container: &TrackedContainer) -> bool {
+fn has_run(container: &TrackedContainer) -> bool {
     container.runs().any(|run| run.running_since().is_some() || run.exit().is_some())
 }
 
-fn never_ran() -> api::ContainerState {
-    let terminated = Some(api::ContainerStateTerminated {
-        exit_code: 137,
-        reason: Some("ContainerStatusUnknown".to_owned()),
-        message: Some("The container could not be located when the pod was terminated".to_owned()),
-        ..Default::default()
-    });
+/// The state of a container whose exit was never seen.
+pub(crate) fn lost_state(message: Option<&str>) -> api::ContainerState {
+    let (reason, message) = (Some(LOST_REASON.to_owned()), message.map(str::to_owned));
+    let terminated = Some(api::ContainerStateTerminated { exit_code: 137, reason, message, ..Default::default() });
     api::ContainerState { terminated, ..Default::default() }
 }
 
 fn mount_status(mount: &api::VolumeMount) -> api::VolumeMountStatus {
     let read_only = mount.read_only.filter(|read_only| *read_only);
-    api::VolumeMountStatus {
-        name: mount.name.clone(),
-        mount_path: mount.mount_path.clone(),
-        read_only,
-        recursive_read_only: read_only.map(|_| "Disabled".to_owned()),
-    }
+    let recursive_read_only = read_only.map(|_| "Disabled".to_owned());
+    let (name, mount_path) = (mount.name.clone(), mount.mount_path.clone());
+    api::VolumeMountStatus { name, mount_path, read_only, recursive_read_only }
 }
 
 /// The API keeps whole seconds.
-pub(super) fn time(time: Timestamp) -> Time {
+fn time(time: Timestamp) -> Time {
     Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
 }
 

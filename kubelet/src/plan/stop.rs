@@ -7,8 +7,7 @@ use mesolet_pod::{PodExt, RestartPolicy};
 
 use super::container::ContainerKind::{Init, Regular, Sidecar};
 use super::container::TrackedContainer;
-use super::retry::RetryState;
-use super::step::{PlanStep, after, between};
+use super::step::{PlanStep, RetryState, after, between};
 use super::{Action, Cause, Hook, Operation, Planner, PodFailure, PodTermination};
 use crate::pod_error::{PodError, Reason};
 use crate::{Stage, api_pod};
@@ -45,11 +44,10 @@ impl Planner {
         // As upstream: a pod that asks for no grace still gets the stop signal.
         let grace = self.pod.grace_period().max(Duration::from_secs(1));
         let seconds = self.pod.pod_spec().active_deadline_seconds.and_then(|seconds| u64::try_from(seconds).ok());
+        let deadline = seconds.map(|seconds| after(self.started, Duration::from_secs(seconds)));
         if self.has_finished() {
             self.terminate(Cause::Finished, grace, step.now);
-        } else if !self.awaiting_first_listing
-            && seconds.is_some_and(|it| step.reached(after(self.started, Duration::from_secs(it))))
-        {
+        } else if !self.awaiting_first_listing && deadline.is_some_and(|deadline| step.reached(deadline)) {
             let message = "Pod was active on the node longer than the specified deadline";
             self.fail(PodError::new(Reason::DeadlineExceeded, message), false, grace, step.now);
         }
@@ -57,13 +55,11 @@ impl Planner {
     }
 
     fn has_finished(&self) -> bool {
-        if self.config.from_api_server && api_pod::is_terminal(&self.pod) {
-            return true;
-        }
         let policy = self.pod.restart_policy();
         let of_kind = |kind| self.containers.iter().filter(move |it| it.kind == kind);
         let init_failed = of_kind(Init).any(|init| init.is_finished(policy) && !init.has_succeeded());
-        if init_failed || of_kind(Regular).all(|it| it.is_finished(policy)) {
+        let was_terminal = self.config.from_api_server && api_pod::is_terminal(&self.pod);
+        if was_terminal || init_failed || of_kind(Regular).all(|it| it.is_finished(policy)) {
             return true;
         }
         // Under `Never`, a pod whose sandbox has died is finished: a new sandbox would run its containers again.
@@ -76,11 +72,16 @@ impl Planner {
         let mut others_run = self.containers.iter().any(|it| it.kind != Sidecar && is_active(it));
         let immediate = self.termination.as_ref().is_some_and(|termination| termination.immediate);
         for container in self.containers.iter_mut().rev() {
-            if let Some(termination) = &self.termination {
-                terminate_container(container, termination.deadline, step);
+            if self.termination.is_some() && container.pull.in_progress {
+                container.pull = RetryState::default();
+                step.push(Action::Cancel { container: container.name().to_owned(), operation: Operation::Pull });
+            }
+            let is_alive = container.alive().is_some();
+            if is_alive && let (Some(termination), Some(run)) = (&self.termination, &mut container.current) {
+                run.request_stop(termination.deadline, format!("Stopping container {}", container.spec.name), false);
             }
             let must_wait = self.termination.is_some() && container.kind == Sidecar && others_run;
-            if container.alive().is_some() {
+            if is_alive {
                 stop(container, must_wait, immediate, step);
             } else {
                 cancel_operations(container, step);
@@ -95,9 +96,8 @@ impl Planner {
             return;
         }
         for container in &mut self.containers {
-            if let Some(id) = container.starting().map(|run| run.id.clone())
-                && container.creation.begin(step)
-            {
+            let Some(id) = container.starting().map(|run| run.id.clone()) else { continue };
+            if container.creation.begin(step) {
                 step.push(Action::Discard(id));
             }
         }
@@ -106,7 +106,7 @@ impl Planner {
     /// Stops each sandbox in which no container will run again, and removes those that a newer one has replaced.
     pub(super) fn retire_sandboxes(&mut self, step: &mut PlanStep) {
         let in_use = self.sandbox().filter(|_| self.termination.is_none()).cloned();
-        let creating = self.containers.iter().any(|it| it.creation.in_progress());
+        let creating = self.containers.iter().any(|it| it.creation.in_progress);
         if !self.is_up_to_date() || creating {
             return;
         }
@@ -127,11 +127,11 @@ impl Planner {
 
     /// Moves a terminating pod through its last stages.
     pub(super) fn finish_termination(&mut self, step: &mut PlanStep) {
-        let is_busy = !self.is_up_to_date() || self.sandbox_creation.in_progress() || self.preparation.in_progress();
+        let is_busy = !self.is_up_to_date() || self.sandbox_creation.in_progress || self.preparation.in_progress;
         if self.stage == Stage::Stopping && self.is_up_to_date() && !self.containers.iter().any(is_active) {
             self.stage = Stage::Stopped;
         }
-        let holds_sandbox = self.sandboxes.values().any(|sandbox| !sandbox.released || sandbox.teardown.in_progress());
+        let holds_sandbox = self.sandboxes.values().any(|sandbox| !sandbox.released || sandbox.teardown.in_progress);
         match self.stage {
             Stage::Stopped if !is_busy && !holds_sandbox && self.cleanup.begin(step) => step.push(Action::Release),
             Stage::Reclaimed if self.removal.is_some() && self.cleanup.begin(step) => step.push(Action::CleanUp),
@@ -142,20 +142,7 @@ impl Planner {
 
 /// Whether the container has a process, or may be about to get one.
 pub(super) fn is_active(container: &TrackedContainer) -> bool {
-    container.alive().is_some() || container.starting().is_some() || container.creation.in_progress()
-}
-
-fn terminate_container(container: &mut TrackedContainer, deadline: Timestamp, step: &mut PlanStep) {
-    let name = container.name().to_owned();
-    if container.pull.in_progress() {
-        container.pull = RetryState::default();
-        step.push(Action::Cancel { container: name.clone(), operation: Operation::Pull });
-    }
-    if container.alive().is_some()
-        && let Some(run) = &mut container.current
-    {
-        run.request_stop(deadline, format!("Stopping container {name}"), false);
-    }
+    container.alive().is_some() || container.starting().is_some() || container.creation.in_progress
 }
 
 fn cancel_operations(container: &mut TrackedContainer, step: &mut PlanStep) {

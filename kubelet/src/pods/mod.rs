@@ -13,7 +13,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::stream::{FuturesUnordered, StreamExt};
 use mesolet_daemon::{crash, heap};
-use mesolet_pod::{PodBundle, PodExt, PodUid};
+use mesolet_pod::{PodExt, PodUid};
 use mesolet_podsource::{PodChange, Source, SourceMerger, Update};
 use mesolet_runtime::Event;
 use tokio::sync::{mpsc, watch};
@@ -24,12 +24,11 @@ use tracing::Instrument;
 
 use self::table::{Action, PodTable};
 use crate::admission::Admitter;
-use crate::cleanup::PodRemover;
+use crate::cleanup::{self, FoundPods};
 use crate::eviction::Eviction;
-use crate::orphans::{self, FoundPods};
 use crate::sync::WatchExt;
-use crate::worker::{self, Dependencies, EarlySandbox, Mailbox, Message, StartingPoint, quarantine};
-use crate::{Crashes, Error, labels};
+use crate::worker::{self, ActionContext, Dependencies, EarlySandbox, Mailbox, Message, quarantine};
+use crate::{Error, labels};
 
 /// A runtime lists an exit some time after its event, so an exit just before a subscription is in neither the events
 /// nor the first listing. The next listing comes this soon, and the interval doubles up to `--sync-frequency`.
@@ -45,12 +44,6 @@ pub(crate) enum Mode {
     Detach,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum LoopExit {
-    ShutDown,
-    Detached,
-}
-
 pub(crate) struct Inputs {
     pub(crate) updates: mpsc::Receiver<(Source, Update)>,
     pub(crate) evictions: mpsc::Receiver<Eviction>,
@@ -61,9 +54,7 @@ pub(crate) struct Inputs {
 pub(crate) struct PodLoop {
     table: PodTable,
     merge: SourceMerger,
-    admitter: Admitter,
-    deps: Arc<Dependencies>,
-    remover: Arc<PodRemover>,
+    pub(crate) deps: Arc<Dependencies>,
     /// Workers and removals. Each returns the UID of its pod.
     tasks: JoinSet<PodUid>,
     mailboxes: BTreeMap<PodUid, Arc<Mailbox>>,
@@ -76,34 +67,19 @@ pub(crate) struct PodLoop {
 
 impl PodLoop {
     /// Finds the pods that are already on the node. They are adopted as their `sources` name them.
-    pub(crate) async fn new(
-        deps: Arc<Dependencies>,
-        admitter: Admitter,
-        crashes: Arc<Crashes>,
-        sources: Vec<Source>,
-    ) -> Result<Self, Error> {
-        let found = orphans::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await?;
+    pub(crate) async fn new(deps: Arc<Dependencies>, admitter: Admitter, sources: Vec<Source>) -> Result<Self, Error> {
+        let found = cleanup::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await?;
         let mut merge = SourceMerger::new(sources);
         for (name, source) in found.values().filter_map(|pod| pod.name.clone().zip(pod.source)) {
             merge.reserve(name, source);
         }
-        let (node, runtime, cgroups) = (deps.node.clone(), deps.runtime.clone(), deps.cgroups.clone());
-        let sandbox_stops = deps.sandbox_stops.clone();
-        Ok(Self {
-            table: PodTable::new(found, crashes.clone()),
-            merge,
-            admitter,
-            deps,
-            remover: Arc::new(PodRemover { node, runtime, cgroups, crashes, sandbox_stops }),
-            tasks: JoinSet::new(),
-            mailboxes: BTreeMap::new(),
-            early_sandboxes: BTreeMap::new(),
-            sources_ready: CancellationToken::new(),
-            orphans_removed: CancellationToken::new(),
-        })
+        let table = PodTable::new(found, admitter, deps.crashes.clone());
+        let (tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed) = Default::default();
+        Ok(Self { table, merge, deps, tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed })
     }
 
-    pub(crate) async fn run(mut self, inputs: Inputs) -> Result<LoopExit, Error> {
+    /// Returns true once it has shut down, and false if it detached.
+    pub(crate) async fn run(mut self, inputs: Inputs) -> Result<bool, Error> {
         let Inputs { mut updates, mut evictions, mut mode } = inputs;
         let deps = self.deps.clone();
         let (mut settings, mut machine) = (deps.settings.clone(), deps.machine.clone());
@@ -126,7 +102,7 @@ impl PodLoop {
                 Some(exited) = self.tasks.join_next() => {
                     let uid = exited.map_err(|error| Error::WorkerCrashed(error.into()))?;
                     self.mailboxes.remove(&uid);
-                    self.table.handle_task_exit(&uid, &self.admitter);
+                    self.table.handle_task_exit(&uid);
                 }
                 Some(event) = events.next() => {
                     match event {
@@ -140,7 +116,7 @@ impl PodLoop {
                     (next_relist, relist_interval) = (Instant::now() + interval, interval * 2);
                     listings.push(async {
                         deps.cgroups.restore_oom_groups().await;
-                        orphans::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await
+                        cleanup::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await
                     });
                 }
                 Some(found) = listings.next() => match found {
@@ -159,7 +135,7 @@ impl PodLoop {
                     Mode::Detach => {
                         self.early_sandboxes.clear();
                         self.tasks.shutdown().await;
-                        return Ok(LoopExit::Detached);
+                        return Ok(false);
                     }
                 },
                 () = sleep_until(idle_at.unwrap_or(next_relist)), if idle_at.is_some() => {
@@ -169,7 +145,7 @@ impl PodLoop {
                     continue;
                 }
             }
-            for action in self.table.poll_actions(&self.admitter) {
+            for action in self.table.poll_actions() {
                 self.perform(action).await;
             }
             if self.table.orphans_are_removed() {
@@ -177,12 +153,12 @@ impl PodLoop {
             }
             idle.record_activity(Instant::now().into_std());
         }
-        Ok(LoopExit::ShutDown)
+        Ok(true)
     }
 
     fn handle_change(&mut self, change: PodChange) {
         match change {
-            PodChange::Upsert(source, bundle) => self.table.handle_upsert(source, bundle, &self.admitter),
+            PodChange::Upsert(source, bundle) => self.table.handle_upsert(source, bundle),
             PodChange::Remove(uid, removal) => self.table.handle_removal(&uid, removal),
             PodChange::NameConflict(conflict) => {
                 tracing::error!("{conflict}");
@@ -207,22 +183,23 @@ impl PodLoop {
     }
 
     async fn perform(&mut self, action: Action) {
-        let (deps, remover) = (self.deps.clone(), self.remover.clone());
+        let deps = self.deps.clone();
         match action {
             Action::StartEarlySandbox(bundle) => {
                 self.early_sandboxes.insert(bundle.uid().clone(), EarlySandbox::start(deps, bundle));
             }
-            Action::StartWorker { source, bundle, recover } => {
-                let start = match self.early_sandboxes.remove(bundle.uid()) {
-                    Some(sandbox) => StartingPoint::EarlySandbox(Box::new(sandbox)),
-                    None if recover => StartingPoint::EarlierProcess,
-                    None => StartingPoint::New,
-                };
-                self.spawn_worker(bundle, |bundle, mailbox| worker::run(deps, source, bundle, mailbox, start));
+            Action::StartWorker { source, bundle, recover, quarantine } => {
+                let (uid, span) = (bundle.uid().clone(), tracing::error_span!("pod", pod = %bundle.pod().full_name()));
+                let mailbox = self.mailboxes.entry(uid.clone()).or_default().clone();
+                let early = self.early_sandboxes.remove(&uid);
+                let worker = Box::pin(async move {
+                    match quarantine {
+                        Some(message) => quarantine::run(&deps, source, bundle, &mailbox, &message).await,
+                        None => worker::run(ActionContext::new(deps, source, bundle), mailbox, recover, early).await,
+                    }
+                });
+                self.spawn(uid, worker.instrument(span));
             }
-            Action::Quarantine { source, bundle, message } => self.spawn_worker(bundle, |bundle, mailbox| async move {
-                quarantine::run(&deps, &remover, source, bundle, &mailbox, &message).await;
-            }),
             Action::Send(uid, message) => self.send(&uid, message),
             Action::RemovePod { uid, max_grace } => {
                 let early_sandbox = self.early_sandboxes.remove(&uid);
@@ -230,7 +207,7 @@ impl PodLoop {
                     if let Some(sandbox) = early_sandbox {
                         sandbox.cancel().await;
                     }
-                    remover.remove(&uid, max_grace).await;
+                    deps.remove_pod(&uid, max_grace).await;
                 });
             }
             Action::SetSharedLimits(pods) => {
@@ -250,15 +227,6 @@ impl PodLoop {
         if let Some(mailbox) = self.mailboxes.get(uid) {
             mailbox.send(message);
         }
-    }
-
-    fn spawn_worker<F>(&mut self, bundle: PodBundle, worker: impl FnOnce(PodBundle, Arc<Mailbox>) -> F)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let (uid, span) = (bundle.uid().clone(), tracing::error_span!("pod", pod = %bundle.pod().full_name()));
-        let mailbox = self.mailboxes.entry(uid.clone()).or_default().clone();
-        self.spawn(uid, Box::pin(worker(bundle, mailbox)).instrument(span));
     }
 
     fn spawn(&mut self, uid: PodUid, task: impl Future<Output = ()> + Send + 'static) {

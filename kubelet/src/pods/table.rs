@@ -13,40 +13,25 @@ use mesolet_pod::{PodBundle, PodExt, PodName, PodUid};
 use mesolet_podsource::{Removal, Source};
 
 use crate::admission::{Admission, Admitter, Occupants};
-use crate::orphans::{FoundPod, FoundPods};
+use crate::cleanup::{FoundPod, FoundPods};
 use crate::worker::{EarlySandbox, Message};
 use crate::{Crashes, PodReport, Stage, api_pod};
 
 #[derive(Debug)]
 pub(super) enum Action {
+    /// Start the sandbox of a pod that is about to be bound to this node.
     StartEarlySandbox(PodBundle),
     /// The worker takes over the pod's early sandbox, if there is one. With `recover`, it first reads what an earlier
-    /// kubelet process left.
-    StartWorker {
-        source: Source,
-        bundle: PodBundle,
-        recover: bool,
-    },
-    /// Start the substitute for a worker, because the pod has crashed the kubelet.
-    Quarantine {
-        source: Source,
-        bundle: PodBundle,
-        message: String,
-    },
+    /// kubelet process left. With a `quarantine` message, it only removes the pod, which has crashed the kubelet.
+    StartWorker { source: Source, bundle: PodBundle, recover: bool, quarantine: Option<String> },
     /// Send a message to the pod's worker.
     Send(PodUid, Message),
     /// Remove a pod that has no worker, after cancelling its early sandbox.
-    RemovePod {
-        uid: PodUid,
-        max_grace: Duration,
-    },
+    RemovePod { uid: PodUid, max_grace: Duration },
     /// Set the cgroup limits that these pods share.
     SetSharedLimits(Vec<Arc<Pod>>),
-    WarnOfIgnoredField {
-        uid: PodUid,
-        name: PodName,
-        message: String,
-    },
+    /// Record an event about a field of the pod that has no effect.
+    WarnOfIgnoredField { uid: PodUid, name: PodName, message: String },
 }
 
 #[derive(Debug)]
@@ -81,9 +66,8 @@ struct ActivePod {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum ResourceState {
     /// The pod waits for admission. Lower positions go first.
-    Queued {
-        position: i64,
-    },
+    Queued { position: i64 },
+    /// The pod was admitted.
     Held,
     /// The pod was never admitted, or has released its resources.
     NotHeld,
@@ -92,19 +76,18 @@ enum ResourceState {
 /// What becomes of a UID when its task exits.
 #[derive(Debug)]
 enum Next {
+    /// It leaves the table.
     Forget,
+    /// It stays as [`State::Deleted`].
     Deleted,
     /// The source named the UID again while it was being removed. Even if the source has since removed it again, the
     /// pod gets a worker, because the source waits for the reports of its end.
-    Recreate {
-        source: Source,
-        bundle: PodBundle,
-        removal: Option<Removal>,
-    },
+    Recreate { source: Source, bundle: PodBundle, removal: Option<Removal> },
 }
 
 pub(super) struct PodTable {
     pods: BTreeMap<PodUid, State>,
+    admitter: Admitter,
     crashes: Arc<Crashes>,
     /// Every source has sent its full list of pods.
     sources_ready: bool,
@@ -115,15 +98,16 @@ pub(super) struct PodTable {
 }
 
 impl PodTable {
-    pub(super) fn new(found: FoundPods, crashes: Arc<Crashes>) -> Self {
+    pub(super) fn new(found: FoundPods, admitter: Admitter, crashes: Arc<Crashes>) -> Self {
         let pods = found.into_iter().map(|(uid, pod)| (uid, State::Orphaned(pod))).collect();
-        Self { pods, crashes, sources_ready: false, shutdown_grace: None, workers_started: 0, actions: Vec::new() }
+        let (sources_ready, shutdown_grace) = (false, None);
+        Self { pods, admitter, crashes, sources_ready, shutdown_grace, workers_started: 0, actions: Vec::new() }
     }
 
     /// A source has sent a new pod, or a new version of one.
-    pub(super) fn handle_upsert(&mut self, source: Source, bundle: PodBundle, admitter: &Admitter) {
+    pub(super) fn handle_upsert(&mut self, source: Source, bundle: PodBundle) {
         match source {
-            Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.expect(bundle, admitter),
+            Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.expect(bundle),
             Source::ApiServer => self.upsert_from_api_server(bundle),
             _ => self.upsert(source, bundle),
         }
@@ -176,15 +160,14 @@ impl PodTable {
     }
 
     /// The pod's worker or removal has finished, so the pod is gone from the node.
-    pub(super) fn handle_task_exit(&mut self, uid: &PodUid, admitter: &Admitter) {
-        let Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) = self.pods.remove(uid) else {
-            return;
-        };
+    pub(super) fn handle_task_exit(&mut self, uid: &PodUid) {
+        let state = self.pods.remove(uid);
+        let Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) = state else { return };
         match next {
             Next::Forget => {}
             Next::Deleted => _ = self.pods.insert(uid.clone(), State::Deleted),
             Next::Recreate { source, bundle, removal } => {
-                self.handle_upsert(source, bundle, admitter);
+                self.handle_upsert(source, bundle);
                 if let Some(removal) = removal {
                     self.handle_removal(uid, removal);
                 }
@@ -196,18 +179,18 @@ impl PodTable {
     pub(super) fn handle_shutdown(&mut self, max_grace: Duration) {
         self.shutdown_grace = Some(max_grace);
         for uid in Vec::from_iter(self.pods.keys().cloned()) {
-            let own_grace = self.active(&uid).map(|it| it.removal_grace.unwrap_or(it.pod().grace_period()));
+            let own_grace = self.active(&uid).map(|it| it.removal_grace.unwrap_or(it.bundle.pod().grace_period()));
             let grace = own_grace.map(|grace| grace.min(max_grace));
             self.handle_removal(&uid, Removal { grace, reason: "the kubelet is shutting down".to_owned() });
         }
     }
 
     /// The actions to perform, in order. Call it after the `handle_*` methods.
-    pub(super) fn poll_actions(&mut self, admitter: &Admitter) -> Vec<Action> {
+    pub(super) fn poll_actions(&mut self) -> Vec<Action> {
         self.remove_orphans();
-        let results = self.admit_queued(admitter);
+        let results = self.admit_queued();
         // The shared limits must include a new pod before its worker learns that it may start.
-        self.actions.push(Action::SetSharedLimits(self.holders().map(|it| it.pod().clone()).collect()));
+        self.actions.push(Action::SetSharedLimits(self.holders().map(|it| it.bundle.pod().clone()).collect()));
         self.actions.extend(results);
         std::mem::take(&mut self.actions)
     }
@@ -222,14 +205,14 @@ impl PodTable {
     }
 
     /// Starts the sandbox of a pod that is not bound yet, but only if the pod would be admitted now.
-    fn expect(&mut self, bundle: PodBundle, admitter: &Admitter) {
+    fn expect(&mut self, bundle: PodBundle) {
         let uid = bundle.uid();
         if self.sources_ready
             && self.shutdown_grace.is_none()
             && !self.pods.contains_key(uid)
             && self.crashes.count(uid) == 0
             && EarlySandbox::is_allowed_for(bundle.pod())
-            && self.decide(&bundle, Source::ApiServer, false, admitter).is_some_and(|it| it.result.is_ok())
+            && self.decide(&bundle, Source::ApiServer, false).is_some_and(|it| it.result.is_ok())
         {
             self.pods.insert(uid.clone(), State::Expected(bundle.pod().clone()));
             self.actions.push(Action::StartEarlySandbox(bundle));
@@ -242,7 +225,7 @@ impl PodTable {
         if let Some(State::Deleted | State::Removing { next: Next::Deleted, .. }) = self.pods.get(&uid) {
             return;
         }
-        let reverted = api_pod::without_resize(self.active(&uid).map(|it| it.pod().as_ref()), &bundle);
+        let reverted = api_pod::without_resize(self.active(&uid).map(|it| it.bundle.pod().as_ref()), &bundle);
         let resize_requested = reverted.is_some();
         self.upsert(Source::ApiServer, reverted.unwrap_or(bundle));
         let Some(State::Active(active)) = self.pods.get_mut(&uid) else { return };
@@ -274,38 +257,29 @@ impl PodTable {
 
     fn start_worker(&mut self, source: Source, bundle: PodBundle) {
         let uid = bundle.uid().clone();
-        let (recover, adopted) = match self.pods.get(&uid) {
-            Some(State::Orphaned(found)) => (true, found.name.is_some()),
-            _ => (false, false),
-        };
+        let recover = matches!(self.pods.get(&uid), Some(State::Orphaned(_)));
+        let adopted = matches!(self.pods.get(&uid), Some(State::Orphaned(found)) if found.name.is_some());
         self.workers_started += 1;
         // Pods that already run are admitted first, since they already use their resources.
         let position = if adopted { -self.workers_started } else { self.workers_started };
-        let (action, resources) = match self.crashes.quarantine_reason(&uid) {
-            Some(message) => (Action::Quarantine { source, bundle: bundle.clone(), message }, ResourceState::NotHeld),
-            None => {
-                (Action::StartWorker { source, bundle: bundle.clone(), recover }, ResourceState::Queued { position })
-            }
-        };
-        self.actions.push(action);
-        let (is_stopping, removal_grace, next) = (false, None, Next::Forget);
-        self.pods.insert(
-            uid,
-            State::Active(ActivePod { source, bundle, adopted, resources, is_stopping, removal_grace, next }),
-        );
+        let quarantine = self.crashes.quarantine_reason(&uid);
+        let resources = if quarantine.is_some() { ResourceState::NotHeld } else { ResourceState::Queued { position } };
+        self.actions.push(Action::StartWorker { source, bundle: bundle.clone(), recover, quarantine });
+        let next = Next::Forget;
+        let active = ActivePod { source, bundle, adopted, resources, is_stopping: false, removal_grace: None, next };
+        self.pods.insert(uid, State::Active(active));
     }
 
     /// Tells the pod's worker, if it has one, to remove it. A repeated removal can only shorten the grace period.
     fn stop_worker(&mut self, uid: &PodUid, removal: Removal) {
         let Some(State::Active(active)) = self.pods.get_mut(uid) else { return };
         if active.removal_grace.is_none() {
-            tracing::info!(pod = %active.pod().full_name(), "removing the pod: {}", removal.reason);
+            tracing::info!(pod = %active.bundle.pod().full_name(), "removing the pod: {}", removal.reason);
         }
-        let grace = removal.grace.unwrap_or(active.pod().grace_period());
-        active.removal_grace = Some(active.removal_grace.map_or(grace, |earlier| earlier.min(grace)));
-        active.is_stopping = true;
-        self.actions
-            .push(Action::Send(uid.clone(), Message::Remove(Removal { grace: active.removal_grace, ..removal })));
+        let grace = removal.grace.unwrap_or(active.bundle.pod().grace_period());
+        let grace = Some(active.removal_grace.map_or(grace, |earlier| earlier.min(grace)));
+        (active.removal_grace, active.is_stopping) = (grace, true);
+        self.actions.push(Action::Send(uid.clone(), Message::Remove(Removal { grace, ..removal })));
     }
 
     fn start_removal(&mut self, uid: PodUid, is_running: bool, next: Next) {
@@ -319,7 +293,7 @@ impl PodTable {
         let mut unwanted = Vec::new();
         for (uid, state) in &self.pods {
             if let State::Orphaned(orphan) = state
-                && (remove_all || self.active_pods().any(|it| Some(it.pod().full_name()) == orphan.name))
+                && (remove_all || self.active_pods().any(|it| Some(it.bundle.pod().full_name()) == orphan.name))
             {
                 unwanted.push((uid.clone(), !orphan.running.is_empty()));
             }
@@ -330,7 +304,7 @@ impl PodTable {
     }
 
     /// Decides on each queued pod that need not wait, and returns the actions that tell their workers.
-    fn admit_queued(&mut self, admitter: &Admitter) -> Vec<Action> {
+    fn admit_queued(&mut self) -> Vec<Action> {
         let mut queue = BTreeMap::new();
         for active in self.active_pods().filter(|active| active.removal_grace.is_none()) {
             if let ResourceState::Queued { position } = active.resources {
@@ -341,10 +315,8 @@ impl PodTable {
         for (bundle, source, adopted) in queue.into_values() {
             let (uid, name) = (bundle.uid(), bundle.pod().full_name());
             // Pods with the same name are admitted in their order of arrival.
-            if waiting_names.contains(&name) {
-                continue;
-            }
-            let Some(Admission { result, ignored_fields }) = self.decide(&bundle, source, adopted, admitter) else {
+            let decision = if waiting_names.contains(&name) { None } else { self.decide(&bundle, source, adopted) };
+            let Some(Admission { result, ignored_fields }) = decision else {
                 waiting_names.insert(name);
                 continue;
             };
@@ -359,37 +331,26 @@ impl PodTable {
         results
     }
 
-    fn decide(&self, bundle: &PodBundle, source: Source, adopted: bool, admitter: &Admitter) -> Option<Admission> {
+    fn decide(&self, bundle: &PodBundle, source: Source, adopted: bool) -> Option<Admission> {
         let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
         let mut others = Occupants { has_running_orphans, ..Occupants::default() };
         for holder in self.holders() {
-            if holder.is_stopping { others.stopping.push(holder.pod()) } else { others.running.push(holder.pod()) }
+            let list = if holder.is_stopping { &mut others.stopping } else { &mut others.running };
+            list.push(holder.bundle.pod());
         }
-        crash::sync_scope(bundle.uid().as_str(), || admitter.decide(bundle.pod(), source, adopted, &others))
+        crash::sync_scope(bundle.uid().as_str(), || self.admitter.decide(bundle.pod(), source, adopted, &others))
     }
 
     fn active(&self, uid: &PodUid) -> Option<&ActivePod> {
-        self.pods.get(uid)?.as_active()
+        if let State::Active(active) = self.pods.get(uid)? { Some(active) } else { None }
     }
 
     fn active_pods(&self) -> impl Iterator<Item = &ActivePod> {
-        self.pods.values().filter_map(State::as_active)
+        self.pods.values().filter_map(|state| if let State::Active(active) = state { Some(active) } else { None })
     }
 
     /// The pods that hold resources.
     fn holders(&self) -> impl Iterator<Item = &ActivePod> {
         self.active_pods().filter(|active| active.resources == ResourceState::Held)
-    }
-}
-
-impl State {
-    fn as_active(&self) -> Option<&ActivePod> {
-        if let Self::Active(active) = self { Some(active) } else { None }
-    }
-}
-
-impl ActivePod {
-    fn pod(&self) -> &Arc<Pod> {
-        self.bundle.pod()
     }
 }

@@ -39,16 +39,13 @@ impl CheckpointFile {
     }
 
     pub(super) fn recover(&self, node: &Node, uid: &PodUid, pod: &Pod) -> Recovered {
-        let read = || -> io::Result<Option<Stored<Checkpoint>>> {
-            Ok(ignore_not_found(fs::read(&self.path))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
-        };
-        match read() {
+        let stored = fs::read(&self.path).and_then(|bytes| Ok(serde_json::from_slice::<Stored<Checkpoint>>(&bytes)?));
+        let path = self.path.display();
+        match ignore_not_found(stored) {
             Ok(Some(stored)) if stored.incarnation == self.incarnation => return Recovered::Checkpoint(stored.pod),
             Ok(Some(_)) => return Recovered::Logs(BTreeMap::new()),
             Ok(None) => {}
-            Err(error) => {
-                tracing::warn!("cannot read {}, so the pod's logs must tell what has run: {error}", self.path.display())
-            }
+            Err(error) => tracing::warn!("cannot read {path}, so the pod's logs must tell what has run: {error}"),
         }
         let containers = fs::read_dir(logs::pod_dir(node, &pod.full_name(), uid)).into_iter().flatten().flatten();
         let newest = |dir: fs::DirEntry| Some((dir.file_name().into_string().ok()?, newest_log(&dir.path())?));

@@ -14,17 +14,17 @@ use mesolet_runtime::{ContainerId, Runtime};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::router::EventRouter;
+use super::mailbox::EventRouter;
+use crate::cgroups::PodCgroups;
 use crate::cluster::{ApiObjects, Cluster};
 use crate::events::{EventLog, EventRecorder};
 use crate::images::Images;
 use crate::objects::Objects;
-use crate::pod_cgroups::PodCgroups;
 use crate::probes::ProbeTarget;
 use crate::report::ReportStore;
 use crate::throttle::Throttle;
 use crate::volumes::MountedVolumes;
-use crate::{MachineInfo, Node, NodePolicy, logs};
+use crate::{Crashes, MachineInfo, Node, NodePolicy, logs};
 
 /// What all workers share.
 pub(crate) struct Dependencies {
@@ -41,12 +41,13 @@ pub(crate) struct Dependencies {
     pub(crate) events: Arc<EventLog>,
     pub(crate) router: EventRouter,
     pub(crate) sandbox_starts: Throttle,
-    pub(crate) sandbox_stops: Arc<Throttle>,
+    pub(crate) sandbox_stops: Throttle,
+    pub(crate) crashes: Arc<Crashes>,
 }
 
 /// Actions run concurrently, so each gets a clone of this: the pod as it was when the action began.
 #[derive(Clone)]
-pub(super) struct ActionContext {
+pub(crate) struct ActionContext {
     pub(super) deps: Arc<Dependencies>,
     pub(super) source: Source,
     pub(super) bundle: PodBundle,
@@ -57,6 +58,8 @@ pub(super) struct ActionContext {
     pub(super) started: Timestamp,
     pub(super) ips: Vec<IpAddr>,
     pub(super) prepared: Arc<Mutex<Prepared>>,
+    /// Set while the checkpoint file lacks something that the planner knows.
+    pub(super) checkpoint_error: Option<Arc<std::io::Error>>,
     /// Cancelled when the pod begins to stop.
     pub(super) stopping: CancellationToken,
 }
@@ -69,12 +72,10 @@ pub(super) struct Prepared {
 }
 
 impl ActionContext {
-    pub(super) fn new(deps: Arc<Dependencies>, source: Source, bundle: PodBundle) -> Self {
-        let objects: Arc<dyn Objects> = match &deps.cluster {
-            Some(cluster) if source == Source::ApiServer => {
-                Arc::new(ApiObjects::new(cluster.clone(), bundle.pod().clone()))
-            }
-            _ => bundle.referenced_objects().clone(),
+    pub(crate) fn new(deps: Arc<Dependencies>, source: Source, bundle: PodBundle) -> Self {
+        let objects: Arc<dyn Objects> = match deps.cluster.clone().filter(|_| source == Source::ApiServer) {
+            Some(cluster) => Arc::new(ApiObjects::new(cluster, bundle.pod().clone())),
+            None => bundle.referenced_objects().clone(),
         };
         Self {
             events: deps.events.recorder(bundle.uid(), bundle.pod().full_name()),
@@ -86,6 +87,7 @@ impl ActionContext {
             bundle,
             ips: Vec::new(),
             prepared: Arc::default(),
+            checkpoint_error: None,
             stopping: CancellationToken::new(),
         }
     }
@@ -122,14 +124,8 @@ impl ActionContext {
     }
 
     pub(super) fn probe_target<'a>(&'a self, container: &str, id: &'a ContainerId) -> Option<ProbeTarget<'a>> {
-        Some(ProbeTarget {
-            runtime: self.deps.runtime.as_ref(),
-            id,
-            container: self.container(container)?,
-            ip: self.ips.first().copied(),
-            events: self.events_of(container),
-            stopping: &self.stopping,
-        })
+        let (runtime, ip, events) = (self.deps.runtime.as_ref(), self.ips.first().copied(), self.events_of(container));
+        Some(ProbeTarget { runtime, id, container: self.container(container)?, ip, events, stopping: &self.stopping })
     }
 
     /// Logs the failure of a step that will be retried. Returns `None` if it failed.

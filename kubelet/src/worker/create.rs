@@ -1,7 +1,6 @@
 //! The actions that create a pod's directories, volumes, sandbox and containers.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::{fs, io};
 
 use mesolet_daemon::ignore_not_found;
@@ -34,9 +33,8 @@ impl ActionContext {
     /// These are all that a sandbox needs.
     pub(super) async fn create_dirs_and_cgroup(&self) -> Result<(), PodError> {
         let PodContext { node, uid, pod, settings, .. } = self.pod_context();
-        let dir_error = |dir: PathBuf, error| {
-            PodError::new(Reason::FailedToMakePodDataDirectories, format!("making {}: {error}", dir.display()))
-        };
+        let reason = Reason::FailedToMakePodDataDirectories;
+        let dir_error = |dir: PathBuf, error| PodError::new(reason, format!("making {}: {error}", dir.display()));
         // The pod's directory is created first and removed last, because it is how the rest is found after a crash.
         pod_dirs::create(node, uid).map_err(|error| dir_error(node.pod_dir(uid), error))?;
         let log_dir = logs::pod_dir(node, &pod.full_name(), uid);
@@ -56,26 +54,26 @@ impl ActionContext {
             let status = self.deps.runtime.run_sandbox(&spec).await.map_err(|error| PodError::new(reason, error))?;
             Ok(Observation::Sandbox(Box::new((self.labels(attempt), status))))
         };
-        let result = self.deps.sandbox_starts.run_unless_cancelled(&self.stopping, run).await;
+        let result = self.deps.sandbox_starts.run_or_cancel(&self.stopping, run).await;
         result.map_or(Input::SandboxCancelled, Input::SandboxRan)
     }
 
     pub(super) async fn pull(&self, container: String) -> Option<Input> {
         let (spec, objects) = (self.container(&container)?, self.objects.as_ref());
         let result = self.deps.images.ensure(self.pod(), spec, objects, &self.events_of(&container)).await;
-        Some(Input::Pulled { container, image: spec.image.clone().unwrap_or_default(), result })
+        Some(Input::Pulled(container, spec.image.clone().unwrap_or_default(), result))
     }
 
     pub(super) async fn create_container(&self, new: &NewContainer) -> Result<Observation, PodError> {
         let (context, name) = (self.pod_context(), &new.container);
-        let PodContext { node, pod, .. } = context;
+        let PodContext { node, pod, machine, settings, .. } = &context;
         let container = self.container(name).ok_or_else(|| config_error(format!("the pod has no container {name}")))?;
         let volumes = lock(&self.prepared).volumes.clone();
         let sandbox = self.sandbox_spec(new.sandbox_attempt, Reason::CreateContainerConfigError)?;
         let spec = spec::container(&context, container, new.attempt, &new.image, &volumes).await;
         let mut spec = spec.map_err(config_error)?;
         if self.ephemeral_containers.iter().any(|ephemeral| ephemeral.name == *name) {
-            spec::admit_ephemeral(pod, container, &context.settings.admission).map_err(config_error)?;
+            spec::admit_ephemeral(pod, container, &settings.admission).map_err(config_error)?;
         }
         if let Some(target) = &new.target {
             spec.pid = PidNamespace::Target(target.clone());
@@ -84,7 +82,7 @@ impl ActionContext {
         let run = RunLabels { container: name.clone(), sandbox: new.sandbox.clone(), image, backoff: new.backoff };
         let labels = ContainerLabels { run: Some(run), ..self.labels(new.attempt) };
         spec.labels = labels.to_map(node);
-        spec.resources = cgroups::container_resources(pod, container, &context.machine, &context.settings.cgroups);
+        spec.resources = cgroups::container_resources(pod, container, machine.capacity.memory, &settings.cgroups);
         spec.log_path = self.log_path(name, new.attempt);
         reset_log(&spec.log_path).map_err(|error| config_error(format!("{}: {error}", spec.log_path.display())))?;
 
@@ -94,31 +92,19 @@ impl ActionContext {
         if let Err(error) = logs::link(node, &pod.full_name(), name, &id, &spec.log_path) {
             tracing::warn!(pod = %pod.full_name(), "log shippers will miss the log of {name}: {error}");
         }
-        let status = ContainerStatus {
-            id,
-            labels: spec.labels,
-            created: self.now(),
-            state: ContainerState::Created,
-            image: spec.image,
-            image_id: spec.image_id,
-        };
+        let (created, state, image_id) = (self.now(), ContainerState::Created, spec.image_id);
+        let status = ContainerStatus { id, labels: spec.labels, created, state, image: spec.image, image_id };
         Ok(Observation::Container(Box::new((labels, status))))
     }
 
     /// The start is refused if the checkpoint could not be saved: a restarted kubelet would not know of this run, and
     /// might run the container again.
-    pub(super) async fn start(
-        &self,
-        container: String,
-        id: ContainerId,
-        checkpoint_error: Option<Arc<io::Error>>,
-    ) -> Input {
+    pub(super) async fn start(&self, container: String, id: ContainerId) -> Input {
         let (runtime, cgroups, uid) = (&self.deps.runtime, &self.deps.cgroups, self.bundle.uid());
-        let result = match checkpoint_error {
+        let sets_oom_group = runtime.supports(mesolet_runtime::RuntimeCapability::OomGroup);
+        let result = match &self.checkpoint_error {
             Some(error) => Err(Error::Failed(error.to_string())),
-            None if runtime.supports(mesolet_runtime::RuntimeCapability::OomGroup) => {
-                runtime.start_container(&id).await
-            }
+            None if sets_oom_group => runtime.start_container(&id).await,
             None => cgroups.start_with_oom_group(uid, self.pod(), Box::pin(runtime.start_container(&id))).await,
         };
         // If the container has a process, the interrupted start succeeded, and the container must not run again.
@@ -129,7 +115,7 @@ impl ActionContext {
             self.events_of(&container).normal("Started", format!("Started container {container}"));
         }
         let observed = self.inspect(RuntimeId::Container(id.clone())).await.ok();
-        Input::Started { container, id, result, observed }
+        Input::Started(container, id, result, observed)
     }
 
     fn pod_context(&self) -> PodContext<'_> {

@@ -41,10 +41,8 @@ impl EarlySandbox {
     }
 
     pub(crate) fn start(deps: Arc<Dependencies>, bundle: PodBundle) -> Self {
-        let (trace, span) = (
-            Trace::if_annotated(bundle.pod(), mesolet_podsource::TRACE_START_ANNOTATION),
-            tracing::error_span!("pod", pod = %bundle.pod().full_name()),
-        );
+        let trace = Trace::if_annotated(bundle.pod(), mesolet_podsource::TRACE_START_ANNOTATION);
+        let span = tracing::error_span!("pod", pod = %bundle.pod().full_name());
         let (context, dirs_done) = (ActionContext::new(deps, Source::ApiServer, bundle), CancellationToken::new());
         let (task_context, creating_dirs) = (context.clone(), dirs_done.clone().drop_guard());
         let run = async move {

@@ -21,24 +21,20 @@ const MESSAGE_LOG_BYTES: usize = 2048;
 
 impl ActionContext {
     pub(super) async fn inspect(&self, id: RuntimeId) -> Result<Observation> {
-        match &id {
-            RuntimeId::Sandbox(sandbox) => {
-                if let Some(status) = self.deps.runtime.sandbox(sandbox).await?
-                    && let Some(labels) = ContainerLabels::parse(&status.labels)
-                {
-                    return Ok(Observation::Sandbox(Box::new((labels, status))));
-                }
+        if let RuntimeId::Sandbox(sandbox) = &id
+            && let Some(status) = self.deps.runtime.sandbox(sandbox).await?
+            && let Some(labels) = ContainerLabels::parse(&status.labels)
+        {
+            return Ok(Observation::Sandbox(Box::new((labels, status))));
+        }
+        if let RuntimeId::Container(container) = &id
+            && let Some(mut status) = self.deps.runtime.container(container).await?
+            && let Some(labels) = ContainerLabels::parse(&status.labels)
+        {
+            if let (ContainerState::Exited(exit), Some(run)) = (&mut status.state, &labels.run) {
+                self.add_termination_message(exit, &run.container, labels.attempt).await;
             }
-            RuntimeId::Container(container) => {
-                if let Some(mut status) = self.deps.runtime.container(container).await?
-                    && let Some(labels) = ContainerLabels::parse(&status.labels)
-                {
-                    if let (ContainerState::Exited(exit), Some(run)) = (&mut status.state, &labels.run) {
-                        self.add_termination_message(exit, &run.container, labels.attempt).await;
-                    }
-                    return Ok(Observation::Container(Box::new((labels, status))));
-                }
-            }
+            return Ok(Observation::Container(Box::new((labels, status))));
         }
         Ok(Observation::Missing(id))
     }

@@ -1,7 +1,7 @@
 //! The task that runs one pod. In a loop, it passes inputs to the planner, saves the planner's checkpoint, performs
 //! the planner's actions concurrently, and publishes the pod's status.
 //!
-//! - `mailbox`: the messages that a worker receives; `router`: gets the runtime's events to the right mailbox.
+//! - `mailbox`: the messages that a worker receives, among them the runtime's events.
 //! - `create`, `inspect`, `teardown`: the actions; `context`: what they work with.
 //! - `checkpoint`: the file from which a restarted kubelet recovers the pod.
 //! - `early_sandbox`: a sandbox that starts before the pod has a worker.
@@ -14,113 +14,81 @@ mod early_sandbox;
 mod inspect;
 mod mailbox;
 pub(crate) mod quarantine;
-mod router;
 mod teardown;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{AbortHandle, Abortable, BoxFuture};
+use futures::future::{AbortHandle, BoxFuture, FutureExt, abortable};
 use futures::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
 use mesolet_kubeapi::trace::{self, Trace};
-use mesolet_pod::PodBundle;
 use mesolet_podsource::Source;
 use tokio::sync::mpsc;
 
 use self::checkpoint::CheckpointFile;
-use self::context::ActionContext;
-pub(crate) use self::context::Dependencies;
+pub(crate) use self::context::{ActionContext, Dependencies};
 pub(crate) use self::early_sandbox::EarlySandbox;
 pub(crate) use self::mailbox::{Mailbox, Message};
-use crate::plan::{Action, Input, Operation, Planner, PlannerConfig, RuntimeId};
+use crate::plan::{Action, Input, Operation, Planner, PlannerConfig};
 use crate::sync::WatchExt;
 use crate::{ContainerLog, PodReport, Stage, probes};
 
 const CHECKPOINT_RETRY: Duration = Duration::from_secs(2);
 
-/// What the node already has of a pod when its worker starts.
-pub(crate) enum StartingPoint {
-    New,
-    /// An earlier kubelet process may have left containers or files.
-    EarlierProcess,
-    EarlySandbox(Box<EarlySandbox>),
-}
+/// A container's name, and one of its operations.
+type OperationKey = (String, Operation);
 
 struct Worker {
     planner: Planner,
     context: ActionContext,
     mailbox: Arc<Mailbox>,
     checkpoint: CheckpointFile,
-    /// Set while the file lacks something that the planner knows.
-    checkpoint_error: Option<Arc<io::Error>>,
     /// The actions in progress. Each may yield an input for the planner.
-    actions: FuturesUnordered<Abortable<BoxFuture<'static, Option<Input>>>>,
-    /// The actions that the planner can cancel, by container name.
-    operations: BTreeMap<(String, Operation), AbortHandle>,
+    actions: FuturesUnordered<BoxFuture<'static, Option<Input>>>,
+    /// The actions that the planner can cancel.
+    operations: BTreeMap<OperationKey, AbortHandle>,
     probe_results: mpsc::Sender<Input>,
-    /// The IDs whose events the router sends to this worker.
-    watched: BTreeSet<RuntimeId>,
     /// Times the steps of the pod's start, if the pod asks for that.
     trace: Option<Trace>,
 }
 
-/// Returns once the pod is gone. Dropping the future leaves the pod as it is.
-pub(crate) async fn run(
-    deps: Arc<Dependencies>,
-    source: Source,
-    bundle: PodBundle,
-    mailbox: Arc<Mailbox>,
-    start: StartingPoint,
-) {
+/// Returns once the pod is gone. Dropping the future leaves the pod as it is. With `recover`, an earlier kubelet
+/// process may have left containers or files.
+pub(crate) async fn run(context: ActionContext, mailbox: Arc<Mailbox>, recover: bool, early: Option<EarlySandbox>) {
+    let ActionContext { deps, source, bundle, .. } = &context;
     let config = PlannerConfig {
-        node_ip: deps.node.ip,
-        from_api_server: source == Source::ApiServer,
+        node_ips: vec![deps.node.ip],
+        from_api_server: *source == Source::ApiServer,
         trust_logs_without_containers: deps.policy.trust_logs_without_containers,
         runtime: deps.runtime.info().name.clone(),
         max_restart_backoff: deps.settings.current().max_container_restart_period,
     };
     let checkpoint = CheckpointFile::new(&deps.node, bundle.uid(), deps.policy.sync_checkpoints);
-    let is_recovering = matches!(start, StartingPoint::EarlierProcess);
-    let recovered = is_recovering.then(|| checkpoint.recover(&deps.node, bundle.uid(), bundle.pod()));
-    let mut context = ActionContext::new(deps, source, bundle);
-    if let StartingPoint::EarlySandbox(sandbox) = &start {
-        context.started = sandbox.context.started;
-    }
+    let recovered = recover.then(|| checkpoint.recover(&deps.node, bundle.uid(), bundle.pod()));
+    let started = early.as_ref().map_or(context.started, |sandbox| sandbox.context.started);
+    let planner = Planner::new(bundle.pod().clone(), config, recovered, started);
+    let trace = Trace::if_annotated(context.pod(), mesolet_podsource::TRACE_START_ANNOTATION).filter(|_| !recover);
     let (probe_results, mut probed) = mpsc::channel(1);
-    let mut worker = Worker {
-        planner: Planner::new(context.bundle.pod().clone(), config, recovered, context.started),
-        trace: if is_recovering {
-            None
-        } else {
-            Trace::if_annotated(context.pod(), mesolet_podsource::TRACE_START_ANNOTATION)
-        },
-        context,
-        mailbox,
-        checkpoint,
-        checkpoint_error: None,
-        actions: FuturesUnordered::new(),
-        operations: BTreeMap::new(),
-        probe_results,
-        watched: BTreeSet::new(),
-    };
-    if let StartingPoint::EarlySandbox(sandbox) = start {
-        worker.take_over(*sandbox).await;
+    let (actions, operations) = (FuturesUnordered::new(), BTreeMap::new());
+    let mut worker = Worker { planner, context, mailbox, checkpoint, actions, operations, probe_results, trace };
+    if let Some(sandbox) = early {
+        worker.take_over(sandbox).await;
     }
     loop {
         worker.read_mailbox();
         let timeout = worker.step().await;
-        if worker.planner.stage() == Stage::Gone {
+        if worker.planner.stage == Stage::Gone {
             return;
         }
         let input = tokio::select! {
-            Some(result) = worker.actions.next() => result.ok().flatten(),
+            Some(result) = worker.actions.next() => result,
             result = probed.recv() => result,
-            () = worker.mailbox.arrived() => None,
+            () = worker.mailbox.arrived.notified() => None,
             () = worker.context.objects.changed() => Some(Input::ObjectsChanged),
             () = tokio::time::sleep(timeout.unwrap_or_default()), if timeout.is_some() => None,
         };
@@ -153,8 +121,8 @@ impl Worker {
                 Input::Admitted(Ok(())) => trace.mark("admitted"),
                 Input::Prepared(true) => trace.mark("volumes"),
                 Input::SandboxRan(Ok(_)) => trace.mark("sandbox"),
-                Input::Pulled { container, result: Ok(_), .. } => trace.mark(&format!("image of {container}")),
-                Input::Started { container, result: Ok(()), .. } => trace.mark(&format!("start of {container}")),
+                Input::Pulled(container, _, Ok(_)) => trace.mark(&format!("image of {container}")),
+                Input::Started(container, _, Ok(()), _) => trace.mark(&format!("start of {container}")),
                 _ => {}
             }
         }
@@ -187,20 +155,16 @@ impl Worker {
         let now = self.context.now();
         let actions = self.planner.poll_actions(now);
         let retry = self.save_checkpoint().await;
-        self.context.started = self.planner.started();
-        self.context.ips = self.planner.ips().to_vec();
-        if self.planner.stage() > Stage::Running {
+        self.context.started = self.planner.started;
+        self.context.ips = self.planner.ips.clone();
+        if self.planner.stage > Stage::Running {
             self.context.stopping.cancel();
         }
         for action in actions {
             self.perform(action);
         }
-        let running = self.planner.running();
-        if running != self.watched {
-            self.context.deps.router.watch(self.context.bundle.uid(), &running, &self.mailbox);
-            self.watched = running;
-        }
-        if self.planner.has_status() {
+        self.context.deps.router.watch(self.context.bundle.uid(), self.planner.running(), &self.mailbox);
+        if !self.planner.awaiting_first_listing {
             self.report(now);
         }
         let until = |time: Timestamp| Duration::try_from(time.duration_since(self.context.now())).unwrap_or_default();
@@ -210,7 +174,7 @@ impl Worker {
     /// Returns when to retry. A failure blocks only the starting of containers, so that pods can end on a full disk.
     async fn save_checkpoint(&mut self) -> Option<Duration> {
         let error = self.checkpoint.save(self.planner.checkpoint()).await.err().map(Arc::new);
-        let was_failing = std::mem::replace(&mut self.checkpoint_error, error.clone()).is_some();
+        let was_failing = std::mem::replace(&mut self.context.checkpoint_error, error.clone()).is_some();
         // A pod that ends before it has a directory has run nothing here.
         let error = error.filter(|error| error.kind() != io::ErrorKind::NotFound)?;
         if !was_failing {
@@ -220,27 +184,19 @@ impl Worker {
     }
 
     fn report(&mut self, now: Timestamp) {
-        let (status, stage, context) = (self.planner.status(now), self.planner.stage(), &self.context);
+        let (status, stage, context) = (self.planner.status(now), self.planner.stage, &self.context);
         // The trace ends when the pod is ready, or never will be.
         let is_ready = || status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True");
         if let Some(trace) = self.trace.take_if(|_| is_ready() || stage > Stage::Running) {
             context.events.normal(trace::REASON, trace.end(if is_ready() { "ready" } else { "ending" }));
         }
-        let log = |(container, attempt, ended): (&str, u32, bool)| ContainerLog {
-            container: container.to_owned(),
-            attempt,
-            path: context.log_path(container, attempt),
-            ended,
+        let log = |(container, attempt, ended): (&str, u32, bool)| {
+            let path = context.log_path(container, attempt);
+            ContainerLog { container: container.to_owned(), attempt, path, ended }
         };
-        context.deps.reports.publish(PodReport {
-            uid: context.bundle.uid().clone(),
-            pod: context.bundle.pod().clone(),
-            source: context.source,
-            status,
-            stage,
-            removal: self.planner.removal().cloned(),
-            logs: self.planner.runs().into_iter().map(log).collect(),
-        });
+        let (uid, pod, source) = (context.bundle.uid().clone(), context.bundle.pod().clone(), context.source);
+        let (removal, logs) = (self.planner.removal.clone(), self.planner.runs().into_iter().map(log).collect());
+        context.deps.reports.publish(PodReport { uid, pod, source, status, stage, removal, logs });
     }
 
     fn perform(&mut self, action: Action) {
@@ -253,40 +209,34 @@ impl Worker {
             Action::RunSandbox { attempt } => self.begin(async move { context.run_sandbox(attempt).await }),
             Action::StopSandbox(id) => self.begin(async move { context.stop_sandbox(id).await }),
             Action::RemoveSandbox(id) => self.begin(async move { context.remove_sandbox(id).await }),
-            Action::Create(new) => self.begin(async move {
-                Input::Created { result: context.create_container(&new).await, container: new.container }
-            }),
-            Action::Start { container, id } => {
-                let checkpoint_error = self.checkpoint_error.clone();
-                self.begin(async move { context.start(container, id, checkpoint_error).await });
+            Action::Create(new) => {
+                self.begin(async move { Input::Created(new.container.clone(), context.create_container(&new).await) });
             }
+            Action::Start { container, id } => self.begin(async move { context.start(container, id).await }),
             Action::Discard(id) => self.begin(async move { context.discard(id).await }),
             Action::Release => self.begin(async move { context.release().await }),
             Action::CleanUp => self.begin(async move { context.clean_up().await }),
             Action::Pull { container } => {
-                self.begin_operation(container.clone(), Operation::Pull, async move { context.pull(container).await });
+                let key = (container.clone(), Operation::Pull);
+                self.begin_operation(key, async move { context.pull(container).await });
             }
             Action::Stop { container, id, grace } => {
-                self.begin_operation(container, Operation::Stop, async move { Some(context.stop(id, grace).await) });
+                self.begin_operation((container, Operation::Stop), async move { Some(context.stop(id, grace).await) });
             }
             Action::RunHook { container, id, hook } => {
-                self.begin_operation(container.clone(), Operation::Hook, async move {
+                self.begin_operation((container.clone(), Operation::Hook), async move {
                     let passed = probes::run_hook(&context.probe_target(&container, &id)?, hook).await;
-                    Some(Input::HookEnded { id, hook, passed })
+                    Some(Input::HookEnded(id, hook, passed))
                 });
             }
             Action::Probe { container, id, state } => {
                 let results = self.probe_results.clone();
-                self.begin_operation(container.clone(), Operation::Probes, async move {
+                self.begin_operation((container.clone(), Operation::Probes), async move {
                     probes::watch(&context.probe_target(&container, &id)?, context.started, state, &results).await;
                     None
                 });
             }
-            Action::Cancel { container, operation } => {
-                if let Some(running) = self.operations.remove(&(container, operation)) {
-                    running.abort();
-                }
-            }
+            Action::Cancel { container, operation } => self.cancel(&(container, operation)),
             Action::RecordEvent { container, severity, reason, message } => {
                 let events = container.map_or(context.events.clone(), |name| context.events_of(&name));
                 events.record(severity, reason, message);
@@ -296,18 +246,20 @@ impl Worker {
 
     /// Begins an action that always runs to its end.
     fn begin(&mut self, action: impl Future<Output = Input> + Send + 'static) {
-        self.actions.push(Abortable::new(Box::pin(async move { Some(action.await) }), AbortHandle::new_pair().1));
+        self.actions.push(action.map(Some).boxed());
     }
 
     /// Begins an action that can be cancelled. It cancels the container's previous operation of the same kind.
-    fn begin_operation<F>(&mut self, container: String, operation: Operation, action: F)
-    where
-        F: Future<Output = Option<Input>> + Send + 'static,
-    {
-        let (handle, registration) = AbortHandle::new_pair();
-        self.actions.push(Abortable::new(Box::pin(action), registration));
-        if let Some(previous) = self.operations.insert((container, operation), handle) {
-            previous.abort();
+    fn begin_operation(&mut self, key: OperationKey, action: impl Future<Output = Option<Input>> + Send + 'static) {
+        self.cancel(&key);
+        let (action, handle) = abortable(action);
+        self.actions.push(action.map(|result| result.ok().flatten()).boxed());
+        self.operations.insert(key, handle);
+    }
+
+    fn cancel(&mut self, key: &OperationKey) {
+        if let Some(running) = self.operations.remove(key) {
+            running.abort();
         }
     }
 }

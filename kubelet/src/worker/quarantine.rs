@@ -3,30 +3,22 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{ContainerState, ContainerStateTerminated, Pod, PodStatus};
+use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use mesolet_pod::{PodBundle, PodExt};
 use mesolet_podsource::Source;
 
 use super::context::Dependencies;
 use super::mailbox::Mailbox;
-use crate::cleanup::PodRemover;
-use crate::{PodReport, Stage, api_pod};
+use crate::{PodReport, Stage, api_pod, plan};
 
 const REASON: &str = "KubeletCrashed";
 const MAX_GRACE: Duration = Duration::from_secs(30);
 
 /// Returns once the pod's source has removed it.
-pub(crate) async fn run(
-    deps: &Dependencies,
-    remover: &PodRemover,
-    source: Source,
-    mut bundle: PodBundle,
-    mailbox: &Mailbox,
-    message: &str,
-) {
+pub(crate) async fn run(deps: &Dependencies, source: Source, mut bundle: PodBundle, mailbox: &Mailbox, message: &str) {
     let uid = bundle.uid().clone();
     deps.events.recorder(&uid, bundle.pod().full_name()).warning(REASON, message);
-    remover.remove(&uid, MAX_GRACE).await;
+    deps.remove_pod(&uid, MAX_GRACE).await;
     loop {
         let unread = mailbox.take();
         bundle = unread.update.unwrap_or(bundle);
@@ -36,7 +28,7 @@ pub(crate) async fn run(
         if stage == Stage::Gone {
             return;
         }
-        mailbox.arrived().await;
+        mailbox.arrived.notified().await;
     }
 }
 
@@ -52,9 +44,7 @@ fn final_status(pod: &Pod, message: &str) -> PodStatus {
     for container in lists.into_iter().flatten().flatten() {
         (container.ready, container.started) = (false, Some(false));
         if container.state.as_ref().is_none_or(|state| state.terminated.is_none()) {
-            let reason = Some("ContainerStatusUnknown".to_owned());
-            let terminated = Some(ContainerStateTerminated { exit_code: 137, reason, ..Default::default() });
-            container.state = Some(ContainerState { terminated, ..Default::default() });
+            container.state = Some(plan::lost_state(None));
         }
     }
     for condition in status.conditions.iter_mut().flatten() {

@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
+use futures::future::join_all;
+use mesolet_daemon::Backoff;
+use mesolet_pod::PodUid;
 use mesolet_runtime::{ContainerId, SandboxId};
 
-use super::context::ActionContext;
+use super::context::{ActionContext, Dependencies};
+use crate::crashes::CrashResponse;
+use crate::labels::{self, ContainerLabels};
 use crate::plan::{Input, RuntimeId};
-use crate::{cleanup, labels, volumes};
+use crate::{Error, cleanup, volumes};
 
 impl ActionContext {
     pub(super) async fn stop(&self, id: ContainerId, grace: Duration) -> Input {
@@ -48,5 +53,38 @@ impl ActionContext {
             self.log_failure("remove its containers", remove_containers.await).is_some()
                 && self.log_failure("remove its files", cleanup::remove_files(node, uid).await).is_some(),
         )
+    }
+}
+
+impl Dependencies {
+    /// Removes a pod that has no worker, and retries until it is gone. Without the spec no hooks run, but each
+    /// container's labels give its grace period.
+    pub(crate) async fn remove_pod(&self, uid: &PodUid, max_grace: Duration) {
+        let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+        while let Err(error) = self.try_remove_pod(uid, max_grace).await {
+            tracing::warn!("could not remove what is left of pod {uid}, and will try again: {error}");
+            tokio::time::sleep(backoff.next_jittered()).await;
+        }
+    }
+
+    async fn try_remove_pod(&self, uid: &PodUid, max_grace: Duration) -> Result<(), Error> {
+        let response = self.crashes.response(uid);
+        if response == CrashResponse::KillOnly {
+            return Ok(self.cgroups.remove(uid).await?);
+        }
+        let (node, runtime) = (&self.node, self.runtime.as_ref());
+        let listing = runtime.list(&labels::pod_selector(node, uid)).await?;
+        let stops = listing.containers.iter().filter(|container| container.running).map(|container| {
+            let grace = ContainerLabels::parse(&container.labels).map(|labels| labels.grace).unwrap_or_default();
+            runtime.stop_container(&container.id, grace.min(max_grace))
+        });
+        join_all(stops).await.into_iter().collect::<Result<(), _>>()?;
+        self.sandbox_stops.run(cleanup::remove_listed(runtime, &listing)).await?;
+        self.cgroups.remove(uid).await?;
+        if response == CrashResponse::LeaveFiles {
+            tracing::warn!("{} is left as it is, since removing it has crashed mesolet", node.pod_dir(uid).display());
+            return Ok(());
+        }
+        Ok(cleanup::remove_files(node, uid).await?)
     }
 }

@@ -116,7 +116,7 @@ fn the_restart_policy_and_the_exit_code_decide_the_phase() {
         let mut world = running(&format!("restartPolicy: {policy}, {ONE}"));
         world.exit_and_run("a", code);
         assert_eq!(world.field("/phase"), phase, "{policy} {code}");
-        assert_eq!(world.planner.stage(), if phase == "Running" { Stage::Running } else { Stage::Reclaimed });
+        assert_eq!(world.planner.stage, if phase == "Running" { Stage::Running } else { Stage::Reclaimed });
     }
 }
 
@@ -158,7 +158,7 @@ fn sidecars_stop_last_in_reverse_order_within_the_one_grace_period() {
     world.pass(Duration::from_secs(4));
     world.run();
     assert_eq!(world.history[3..], ["stop a 30s", "stop second 26s", "stop first 26s"]);
-    assert_eq!(world.planner.stage(), Stage::Gone);
+    assert_eq!(world.planner.stage, Stage::Gone);
 }
 
 #[test]
@@ -227,7 +227,7 @@ fn a_pod_removed_before_it_started_fails_at_once() {
     world.remove(None);
     world.run();
     assert_eq!(world.field("/containerStatuses/0/state/terminated/exitCode"), 137);
-    assert_eq!((world.field("/phase"), world.planner.stage()), (json!("Failed"), Stage::Gone));
+    assert_eq!((world.field("/phase"), world.planner.stage), (json!("Failed"), Stage::Gone));
 }
 
 const JOB: &str = "restartPolicy: Never, initContainers: [{name: i, image: i}], \

@@ -98,7 +98,7 @@ fn apply(world: &mut World, event: Event) {
         }
         Event::NewImage(index, tag) => world.set_image(index.get::<String>(&names), &format!("i:{tag}")),
         Event::SandboxDies => world.kill_sandbox(),
-        Event::KubeletRestarts if world.planner.removal().is_none() => world.restart_kubelet(),
+        Event::KubeletRestarts if world.planner.removal.is_none() => world.restart_kubelet(),
         Event::KubeletRestarts => {}
         Event::LateStarts => world.finish_late_starts(),
         Event::Prune => world.prune(),
@@ -159,7 +159,7 @@ proptest! {
         let (mut over, mut counts, mut final_phase) = (BTreeSet::new(), BTreeMap::new(), None);
         for event in events {
             apply(&mut world, event);
-            if !world.planner.has_status() {
+            if world.planner.awaiting_first_listing {
                 continue;
             }
             let status = world.status();
@@ -172,13 +172,13 @@ proptest! {
             prop_assert!(over.is_superset(&before), "the API server would refuse to revive one of {:?}", before);
             let is_final = matches!(world.status().phase.as_deref(), Some("Succeeded" | "Failed"));
             final_phase = status.phase.filter(|_| is_final);
-            prop_assert_eq!(is_final, world.planner.stage() >= Stage::Stopped);
+            prop_assert_eq!(is_final, world.planner.stage >= Stage::Stopped);
             prop_assert!(!is_final || world.running().is_empty(), "a final phase with a running container");
         }
         settle(&mut world);
 
-        let (pod, stage) = (world.pod.clone(), world.planner.stage());
-        if world.planner.removal().is_some() {
+        let (pod, stage) = (world.pod.clone(), world.planner.stage);
+        if world.planner.removal.is_some() {
             prop_assert_eq!(stage, Stage::Gone);
         } else if stage == Stage::Running {
             prop_assert_eq!(world.status().phase.unwrap(), "Running");

@@ -51,7 +51,7 @@ pub(super) struct World {
 fn planner(pod: &Arc<Pod>, from_api_server: bool, recovered: Option<Recovered>, now: Timestamp) -> Planner {
     let max_restart_backoff = Duration::from_secs(300);
     let config = PlannerConfig {
-        node_ip: [10, 0, 0, 1].into(),
+        node_ips: vec![[10, 0, 0, 1].into()],
         from_api_server,
         trust_logs_without_containers: true,
         runtime: "test".into(),
@@ -262,26 +262,26 @@ impl World {
             Action::Pull { container } => {
                 let image = self.image(&container);
                 let result = succeeds.then(Image::default).ok_or(PodError::new(Reason::ErrImagePull, "no"));
-                Input::Pulled { container, image, result }
+                Input::Pulled(container, image, result)
             }
             Action::Create(launch) => {
                 let created = takes_effect.then(|| self.create(&launch)).filter(|_| succeeds);
                 let result = created.map(|id| self.inspect(RuntimeId::Container(id)));
                 let result = result.ok_or(PodError::new(Reason::CreateContainerError, "no answer"));
-                Input::Created { container: launch.container, result }
+                Input::Created(launch.container, result)
             }
             Action::Start { container, id } => {
                 let result = if takes_effect { self.start(&id) } else { Err(Error::Failed("refused".to_owned())) };
                 let result =
                     if outcome == CallOutcome::TimesOut { Err(Error::Unavailable(String::new())) } else { result };
                 let observed = succeeds.then(|| self.inspect(RuntimeId::Container(id.clone())));
-                Input::Started { container, id, result, observed }
+                Input::Started(container, id, result, observed)
             }
             Action::Discard(id) => {
                 self.containers.retain(|(_, status)| !takes_effect || status.id != id);
                 Input::Discarded(id, succeeds)
             }
-            Action::RunHook { id, hook, .. } => Input::HookEnded { id, hook, passed: succeeds },
+            Action::RunHook { id, hook, .. } => Input::HookEnded(id, hook, succeeds),
             Action::Stop { container, id, grace } => {
                 self.history.push(format!("stop {container} {}s", grace.as_secs()));
                 if takes_effect {
@@ -308,7 +308,7 @@ impl World {
     fn labels(&mut self, attempt: u32, run: Option<RunLabels>) -> (String, ContainerLabels) {
         self.created += 1;
         let (uid, pod, grace) = (PodUid::new("uid").unwrap(), self.pod.full_name(), self.pod.grace_period());
-        let (incarnation, pod_started) = (String::new(), self.planner.started());
+        let (incarnation, pod_started) = (String::new(), self.planner.started);
         (
             format!("id{}", self.created),
             ContainerLabels { uid, pod, source: None, incarnation, grace, pod_started, attempt, run },

@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use crate::admission::Admitter;
-use crate::orphans::{FoundPod, FoundPods};
+use crate::cleanup::{FoundPod, FoundPods};
 use crate::plan::RuntimeId;
 use crate::pod_error::Reason;
 use crate::pods::table::{Action, PodTable};
@@ -38,7 +38,6 @@ pub(super) struct Worker {
 
 pub(super) struct Model {
     pub(super) table: PodTable,
-    admitter: Admitter,
     pub(super) tasks: BTreeMap<String, Task>,
     pub(super) workers: BTreeMap<String, Worker>,
     /// The pods that the cgroup limits include.
@@ -86,8 +85,7 @@ impl Model {
         };
         let (tasks, workers, in_limits, may_remove_orphans) = Default::default();
         Self {
-            table: PodTable::new(found(uids), Arc::default()),
-            admitter,
+            table: PodTable::new(found(uids), admitter, Arc::default()),
             tasks,
             workers,
             in_limits,
@@ -115,18 +113,18 @@ impl Model {
     }
 
     pub(super) fn upsert(&mut self, uid: &str) {
-        self.table.handle_upsert(source(uid), bundle(uid, true, false), &self.admitter);
+        self.table.handle_upsert(source(uid), bundle(uid, true, false));
         self.poll();
     }
 
     /// Sends a pod that is not bound yet.
     pub(super) fn announce(&mut self, uid: &str) {
-        self.table.handle_upsert(Source::ApiServer, bundle(uid, false, false), &self.admitter);
+        self.table.handle_upsert(Source::ApiServer, bundle(uid, false, false));
         self.poll();
     }
 
     pub(super) fn mark_deleted(&mut self, uid: &str) {
-        self.table.handle_upsert(Source::ApiServer, bundle(uid, true, true), &self.admitter);
+        self.table.handle_upsert(Source::ApiServer, bundle(uid, true, true));
         self.poll();
     }
 
@@ -166,7 +164,7 @@ impl Model {
     pub(super) fn finish(&mut self, uid: &str) {
         self.tasks.remove(uid).unwrap();
         let had_worker = self.workers.remove(uid).is_some();
-        self.table.handle_task_exit(&pod_uid(uid), &self.admitter);
+        self.table.handle_task_exit(&pod_uid(uid));
         self.poll();
         let last = PodReport { removal: Some(Removal::default()), ..testing::report(uid, Stage::Gone) };
         if had_worker && self.table.handle_report(&last) {
@@ -175,7 +173,7 @@ impl Model {
     }
 
     fn poll(&mut self) {
-        for action in self.table.poll_actions(&self.admitter) {
+        for action in self.table.poll_actions() {
             self.perform(action);
         }
     }
@@ -185,7 +183,7 @@ impl Model {
             Action::StartEarlySandbox(bundle) => {
                 assert_eq!(self.tasks.insert(bundle.uid().to_string(), Task::EarlySandbox), None);
             }
-            Action::StartWorker { bundle, recover, .. } => {
+            Action::StartWorker { bundle, recover, quarantine: None, .. } => {
                 let uid = bundle.uid().to_string();
                 self.start_task(&uid, Task::Worker);
                 self.workers
@@ -201,7 +199,7 @@ impl Model {
                 self.in_limits = pods.iter().flat_map(|pod| pod.metadata.uid.clone()).collect()
             }
             Action::Send(uid, message) => self.deliver(uid.as_str(), message),
-            Action::Quarantine { .. } | Action::WarnOfIgnoredField { .. } => unreachable!(),
+            Action::StartWorker { .. } | Action::WarnOfIgnoredField { .. } => unreachable!(),
         }
     }
 

@@ -20,11 +20,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use crate::admission::Admitter;
+use crate::cgroups::{PodCgroups, StartCall};
 use crate::events::EventLog;
 use crate::eviction::Eviction;
 use crate::images::Images;
-use crate::pod_cgroups::{PodCgroups, StartCall};
-use crate::pods::{Inputs, LoopExit, Mode, PodLoop};
+use crate::pods::{Inputs, Mode, PodLoop};
 use crate::report::ReportStore;
 use crate::sync::lock;
 use crate::throttle::Throttle;
@@ -45,8 +45,8 @@ pub(super) struct FakeCgroups {
 
 #[async_trait]
 impl PodCgroups for FakeCgroups {
-    fn list(&self) -> io::Result<Vec<PodUid>> {
-        Ok(lock(&self.pods).iter().cloned().collect())
+    fn list(&self) -> BTreeSet<PodUid> {
+        lock(&self.pods).clone()
     }
 
     fn has_process(&self, _: &PodUid, _: &Pod, _: &ContainerId) -> bool {
@@ -97,7 +97,7 @@ struct RunningKubelet {
     updates: mpsc::Sender<(Source, Update)>,
     evictions: mpsc::Sender<Eviction>,
     mode: watch::Sender<Mode>,
-    task: JoinHandle<Result<LoopExit, Error>>,
+    task: JoinHandle<Result<bool, Error>>,
 }
 
 /// A pod whose UID is its name. `spec` is the inside of a YAML mapping, and `objects` are further documents.
@@ -190,12 +190,12 @@ impl TestNode {
             events: Arc::new(EventLog::new(Arc::default(), false)),
             router: Default::default(),
             sandbox_starts: Throttle::for_starts(),
-            sandbox_stops: Arc::new(Throttle::for_stops()),
+            sandbox_stops: Throttle::for_stops(),
+            crashes: Arc::new(Crashes::read(node.root_dir())),
         });
         let check_pressure = Box::new(|_: &Pod| Ok(()));
         let admitter = Admitter { node_name: node.name.clone(), policy, settings, machine, check_pressure };
-        let crashes = Arc::new(Crashes::read(node.root_dir()));
-        let pods = PodLoop::new(deps.clone(), admitter, crashes, sources).await.unwrap();
+        let pods = PodLoop::new(deps.clone(), admitter, sources).await.unwrap();
         let ((send_update, updates), (evict, evictions)) = (mpsc::channel(1), mpsc::channel(1));
         let mode = watch::Sender::new(Mode::Run);
         let task = tokio::spawn(pods.run(Inputs { updates, evictions, mode: mode.subscribe() }));

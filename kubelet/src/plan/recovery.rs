@@ -1,21 +1,22 @@
-//! The planner's state on disk. The runtime alone is not enough, because anyone may remove an exited container from it.
-//!
-//! This is a stored format: later versions may only add fields.
+//! How a restarted kubelet recovers the planner's state: from a checkpoint, or else from the pod's status and logs.
+//! The runtime alone is not enough, because anyone may remove an exited container from it.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::PodExt;
 use mesolet_runtime::{ContainerId, ContainerState, Exit, SandboxId};
 use serde::{Deserialize, Serialize};
 
-use super::container::{Run, TrackedContainer};
+use super::container::{ContainerKind, LOST_REASON, Run, TrackedContainer};
 use super::step::after;
 use super::{Cause, Planner, PodTermination};
-use crate::Stage;
+use crate::{Stage, api_pod};
 
+/// This is a stored format: later versions may only add fields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Checkpoint {
@@ -48,19 +49,14 @@ struct SavedRun {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum SavedState {
+    /// No start was requested.
     Created,
     /// A start was requested, so the container may have run.
     Starting,
-    Running {
-        started: Timestamp,
-    },
-    Exited {
-        code: i32,
-        reason: String,
-        message: String,
-        started: Option<Timestamp>,
-        finished: Timestamp,
-    },
+    /// The container was running when the checkpoint was saved.
+    Running { started: Timestamp },
+    /// The fields of [`Exit`].
+    Exited { code: i32, reason: String, message: String, started: Option<Timestamp>, finished: Timestamp },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,13 +107,9 @@ impl Planner {
         });
         let is_empty = containers.is_empty() && termination.is_none();
         let is_being_removed = self.stage >= Stage::Reclaimed && self.removal.is_some();
-        (!self.awaiting_first_listing && !is_empty && !is_being_removed).then(|| Checkpoint {
-            started: self.started,
-            next_sandbox_attempt: self.next_sandbox_attempt,
-            ips: self.ips.clone(),
-            containers,
-            termination,
-        })
+        let is_needed = !self.awaiting_first_listing && !is_empty && !is_being_removed;
+        let Self { started, next_sandbox_attempt, .. } = *self;
+        is_needed.then(|| Checkpoint { started, next_sandbox_attempt, ips: self.ips.clone(), containers, termination })
     }
 
     /// Runs before any input, so that no later cause replaces the saved one.
@@ -130,7 +122,7 @@ impl Planner {
 
     /// Merges the checkpoint with the first listing. A saved run that was not listed has been removed.
     pub(super) fn restore(&mut self, checkpoint: Checkpoint, now: Timestamp) {
-        let Checkpoint { started, next_sandbox_attempt, ips, mut containers, termination: _ } = checkpoint;
+        let Checkpoint { started, next_sandbox_attempt, ips, mut containers, .. } = checkpoint;
         self.started = self.started.min(started);
         self.next_sandbox_attempt = self.next_sandbox_attempt.max(next_sandbox_attempt);
         if self.ips.is_empty() {
@@ -148,11 +140,49 @@ impl Planner {
             }
         }
     }
+
+    /// Runs after the first listing. `logs` is as in [`Recovered::Logs`].
+    pub(super) fn infer_runs(&mut self, logs: &BTreeMap<String, (u32, Timestamp)>, now: Timestamp) {
+        // The API keeps whole seconds.
+        let sandbox_at = |time: Timestamp| {
+            let older = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.created.as_second() <= time.as_second());
+            older.max_by_key(|(_, sandbox)| sandbox.attempt).map_or(SandboxId(String::new()), |(id, _)| id.clone())
+        };
+        let status = self.pod.status.as_ref().filter(|_| self.config.from_api_server);
+        for container in &mut self.containers {
+            let reported = api_pod::container_statuses(status).find(|status| status.name == container.name());
+            // A log file proves a run, because it is created when the container starts.
+            let logged = logs.get(container.name());
+            let logged = logged.map(|&(attempt, written)| Run::new("", attempt, written, ContainerState::Unknown));
+            for run in reported.and_then(reported_run).into_iter().chain(logged) {
+                let (sandbox, spec_image) = (sandbox_at(run.created), container.spec_image().to_owned());
+                container.restore(Run { sandbox, spec_image, ..run }, now);
+            }
+        }
+        self.complete_lost_init_containers();
+    }
+
+    /// A lost init container must have succeeded if a later container ran in the same sandbox.
+    fn complete_lost_init_containers(&mut self) {
+        let mut later_sandboxes = Vec::new();
+        for container in self.containers.iter_mut().rev().filter(|it| it.kind != ContainerKind::Ephemeral) {
+            let Some(run) = &mut container.current else { continue };
+            if let ContainerState::Exited(exit) = &mut run.state
+                && container.kind == ContainerKind::Init
+                && exit.reason == LOST_REASON
+                && later_sandboxes.contains(&run.sandbox)
+            {
+                let reason = "Completed".to_owned();
+                *exit = Exit { code: 0, reason, message: String::new(), finished: run.created, started: exit.started };
+            }
+            later_sandboxes.push(run.sandbox.clone());
+        }
+    }
 }
 
 impl TrackedContainer {
     /// Merges a run that an earlier kubelet process knew with the runs that the runtime has.
-    pub(super) fn restore(&mut self, mut saved: Run, now: Timestamp) {
+    fn restore(&mut self, mut saved: Run, now: Timestamp) {
         // After a downgrade, a version without checkpoints may have restarted the count of attempts from zero.
         let is_outdated = self.current.as_ref().is_some_and(|run| run.exit().is_none() && run.attempt < saved.attempt);
         if let Some(listed) = self.run_mut(&saved.id) {
@@ -187,7 +217,7 @@ impl SavedRun {
             image_id: run.image_id.clone(),
             backoff_seconds: run.backoff.as_secs(),
             state,
-            replace: run.stop.as_ref().is_some_and(|stop| stop.replace),
+            replace: run.is_replaced(),
             post_start_due: run.post_start_due,
         }
     }
@@ -202,13 +232,36 @@ impl SavedRun {
             }
         };
         Run {
+            sandbox: SandboxId(self.sandbox),
             spec_image: self.spec_image,
             image: self.image,
             image_id: self.image_id,
             backoff: Duration::from_secs(self.backoff_seconds),
             unconfirmed_starts,
             post_start_due: self.post_start_due,
-            ..Run::new(ContainerId(self.id), self.attempt, SandboxId(self.sandbox), self.created, state)
+            ..Run::new(&self.id, self.attempt, self.created, state)
         }
     }
+}
+
+/// The run that the `containerID` and `restartCount` of a container's status describe.
+fn reported_run(status: &api::ContainerStatus) -> Option<Run> {
+    let (_, id) = status.container_id.as_ref()?.split_once("://")?;
+    let state = status.state.as_ref().filter(|state| state.waiting.is_none()).or(status.last_state.as_ref())?;
+    let (created, state) = match (&state.running, &state.terminated) {
+        (Some(running), _) => {
+            let started = running.started_at.as_ref()?.0;
+            (started, ContainerState::Running { started })
+        }
+        (None, Some(ended)) if ended.container_id == status.container_id => {
+            let started = ended.started_at.as_ref().map(|time| time.0).filter(|time| *time > Timestamp::UNIX_EPOCH);
+            let finished = ended.finished_at.as_ref()?.0;
+            let (reason, message) = (ended.reason.clone()?, ended.message.clone().unwrap_or_default());
+            let exit = Exit { code: ended.exit_code, reason, message, started, finished };
+            (started.unwrap_or(finished), ContainerState::Exited(exit))
+        }
+        _ => return None,
+    };
+    let run = Run::new(id, status.restart_count.try_into().ok()?, created, state);
+    Some(Run { image: status.image.clone(), image_id: status.image_id.clone(), ..run })
 }
