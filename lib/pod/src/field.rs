@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde::Serialize;
@@ -14,8 +15,8 @@ use crate::{FieldPath, Problem};
 /// An absent field reads as empty, and so does everything below it.
 #[derive(Clone)]
 pub(crate) struct Field<'a> {
-    value: &'a Value,
-    path: FieldPath,
+    pub(crate) value: &'a Value,
+    pub(crate) path: FieldPath,
     problems: &'a RefCell<Vec<Problem>>,
 }
 
@@ -71,14 +72,6 @@ impl<'a> Field<'a> {
         entries.map(move |(key, value)| (key.as_str(), Self { value, path: path.name(key.clone()), problems }))
     }
 
-    pub(crate) fn path(&self) -> &FieldPath {
-        &self.path
-    }
-
-    pub(crate) fn json(&self) -> &'a Value {
-        self.value
-    }
-
     pub(crate) fn text(&self) -> &'a str {
         self.value.as_str().unwrap_or_default()
     }
@@ -103,19 +96,22 @@ impl<'a> Field<'a> {
         self.problems.borrow_mut().push(Problem { path: self.path.clone(), cause: cause.into() });
     }
 
+    pub(crate) fn fail_if(&self, is_invalid: bool, cause: impl Display) {
+        if is_invalid {
+            self.fail(cause.to_string());
+        }
+    }
+
     /// The field `name`. Reports a problem if it is absent or empty.
     pub(crate) fn required(&self, name: &'static str) -> Option<Self> {
-        let field = self.non_empty(name);
-        if field.is_none() {
-            self.get(name).fail("is required");
-        }
-        field
+        let field = self.get(name);
+        field.fail_if(field.is_empty(), "is required");
+        (!field.is_empty()).then_some(field)
     }
 
     pub(crate) fn forbid(&self, name: &'static str, when: &str) {
-        if let Some(field) = self.non_empty(name) {
-            field.fail(format!("may not be set {when}"));
-        }
+        let field = self.get(name);
+        field.fail_if(!field.is_empty(), format_args!("may not be set {when}"));
     }
 
     /// Exactly one of `names` must be present.

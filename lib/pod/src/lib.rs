@@ -6,10 +6,9 @@
 //! | `fingerprint` | The UID of a pod that has no API server. |
 //! | `bundle` | A pod with the ConfigMaps and Secrets that it refers to. |
 //! | `pod_ext` | Accessors that apply Kubernetes's defaults. |
-//! | `quantity`, `units` | Kubernetes quantities, and amounts that carry their unit. |
-//! | [`requests`], `qos` | A pod's effective requests, limits, host ports and QoS class. |
-//! | [`selector`] | Label selectors and node affinity. |
-//! | `node` | The labels that every node has. |
+//! | `quantity` | Kubernetes quantities, and amounts that carry their unit. |
+//! | [`requests`] | A pod's effective requests, limits, host ports and QoS class. |
+//! | [`selector`] | Label selectors, node affinity, and the labels that every node has. |
 //! | [`manifest`] | Reads pods from YAML and JSON files. |
 //! | `defaults`, `validate` | The API server's defaulting and validation of a new pod. |
 //! | [`support`] | Which fields mesolet supports. |
@@ -21,25 +20,21 @@ mod field;
 mod fingerprint;
 mod ids;
 pub mod manifest;
-mod node;
 mod pod_ext;
 mod problem;
-mod qos;
 mod quantity;
 pub mod requests;
 pub mod selector;
 pub mod support;
-mod units;
 mod validate;
 
 pub use bundle::{PodBundle, ReferencedObjects};
 pub(crate) use defaults::apply_defaults;
 pub use fingerprint::stable_uid;
 pub use ids::{InvalidUid, PodName, PodUid};
-pub use node::{ARCHITECTURE, standard_node_labels};
 pub use pod_ext::{PodExt, RestartPolicy, ephemeral_containers, is_sidecar};
 pub use problem::{FieldPath, Problem, Problems, printable};
-pub use qos::QosClass;
-pub use quantity::{InvalidQuantity, Quantity};
-pub use units::{Bytes, Mebibytes, Millicpus};
+pub use quantity::{Bytes, InvalidQuantity, Mebibytes, Millicpus, Quantity};
+pub use requests::QosClass;
+pub use selector::{ARCHITECTURE, standard_node_labels};
 pub use validate::{validate, validate_referenced_objects};

@@ -70,24 +70,13 @@ impl fmt::Display for Problem {
 }
 
 /// Why a pod is invalid, on one line. Never empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", join_truncated(.0, "; "))]
 pub struct Problems(pub Vec<Problem>);
 
-impl fmt::Display for Problems {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_truncated(f, &self.0, "; ")
-    }
-}
-
-impl std::error::Error for Problems {}
-
-pub(crate) fn write_truncated(f: &mut fmt::Formatter<'_>, items: &[impl fmt::Display], separator: &str) -> fmt::Result {
-    let shown: Vec<_> = items.iter().take(MAX_SHOWN).map(ToString::to_string).collect();
-    f.write_str(&shown.join(separator))?;
-    match items.len() - shown.len() {
-        0 => Ok(()),
-        more => write!(f, "{separator}and {more} more"),
-    }
+pub(crate) fn join_truncated(items: &[impl fmt::Display], separator: &str) -> String {
+    let more = (items.len() > MAX_SHOWN).then(|| format!("and {} more", items.len() - MAX_SHOWN));
+    Vec::from_iter(items.iter().take(MAX_SHOWN).map(ToString::to_string).chain(more)).join(separator)
 }
 
 /// Escapes what could move a terminal's cursor, forge a log line or reorder the text around it.

@@ -1,4 +1,4 @@
-//! Kubernetes quantities (`250m`, `1.5Gi`, `1e3`), held exactly.
+//! Kubernetes quantities (`250m`, `1.5Gi`, `1e3`), held exactly, and whole amounts that carry their unit.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -7,6 +7,7 @@ use std::ops::Add;
 use std::str::FromStr;
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity as ApiQuantity;
+use serde::{Deserialize, Serialize};
 
 use crate::problem::quoted;
 
@@ -63,10 +64,6 @@ impl Quantity {
         self.nanos == 0
     }
 
-    fn is_negative(self) -> bool {
-        self.nanos < 0
-    }
-
     /// Rounds away from zero, as the API server does when it stores a resource list.
     pub(crate) fn rounded_to_milli(self) -> Self {
         let rest = self.nanos % 1_000_000;
@@ -79,7 +76,7 @@ impl Quantity {
 
     pub(crate) fn parse_non_negative(text: &str) -> Result<Self, InvalidQuantity> {
         let quantity: Self = text.parse()?;
-        if quantity.is_negative() { Err(InvalidQuantity::Negative { text: text.to_owned() }) } else { Ok(quantity) }
+        if quantity.nanos < 0 { Err(InvalidQuantity::Negative { text: text.to_owned() }) } else { Ok(quantity) }
     }
 
     fn in_units_of(self, nanos: u128) -> u64 {
@@ -244,6 +241,68 @@ impl Ord for Quantity {
     }
 }
 
+/// Thousandths of a core.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Millicpus(pub u64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Bytes(pub u64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Mebibytes(pub u64);
+
+impl Quantity {
+    pub fn millicpus(self) -> Millicpus {
+        Millicpus(self.milli())
+    }
+
+    pub fn bytes(self) -> Bytes {
+        Bytes(self.whole())
+    }
+}
+
+impl Bytes {
+    pub fn round_up(self) -> Mebibytes {
+        Mebibytes(self.0.div_ceil(1 << 20))
+    }
+}
+
+impl From<Mebibytes> for Bytes {
+    fn from(amount: Mebibytes) -> Self {
+        Self(amount.0.saturating_mul(1 << 20))
+    }
+}
+
+/// Reads a quantity of cores: `100m`, `1.5`.
+impl FromStr for Millicpus {
+    type Err = InvalidQuantity;
+
+    fn from_str(text: &str) -> Result<Self, InvalidQuantity> {
+        Quantity::parse_non_negative(text).map(Quantity::millicpus)
+    }
+}
+
+impl fmt::Display for Millicpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Quantity::from_milli(self.0).fmt(f)
+    }
+}
+
+/// Reads a quantity of bytes: `64Mi`, `1G`.
+impl FromStr for Bytes {
+    type Err = InvalidQuantity;
+
+    fn from_str(text: &str) -> Result<Self, InvalidQuantity> {
+        Quantity::parse_non_negative(text).map(Quantity::bytes)
+    }
+}
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Quantity::from_bytes(self.0).fmt(f)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -299,5 +358,13 @@ mod tests {
         fn the_canonical_form_keeps_the_value(text in "-?[0-9]{1,25}(\\.[0-9]{0,45})?(n|m|k|G|E|Ki|Ei|e-?[0-9]{1,2})?") {
             prop_assert_eq!(quantity(&quantity(&text).to_string()), quantity(&text));
         }
+    }
+
+    #[test]
+    fn amounts_read_and_print_as_quantities() {
+        assert_eq!("1.5".parse(), Ok(Millicpus(1500)));
+        assert_eq!("64Mi".parse(), Ok(Bytes(64 << 20)));
+        assert_eq!((Millicpus(100).to_string(), Bytes(64 << 20).to_string()), ("100m".into(), "64Mi".into()));
+        assert!("-1".parse::<Bytes>().is_err());
     }
 }

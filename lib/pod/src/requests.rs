@@ -1,5 +1,5 @@
-//! A pod's effective requests, limits and host ports, by Kubernetes's rules. Resources have their names in the
-//! manifest.
+//! A pod's effective requests, limits, QoS class and host ports, by Kubernetes's rules. Resources have their names in
+//! the manifest.
 //!
 //! The pod is assumed to be defaulted and valid: a quantity that does not parse counts as absent.
 
@@ -90,11 +90,11 @@ fn overhead(pod: &Pod, resource: &str) -> Quantity {
     amount_in(pod.pod_spec().overhead.as_ref(), resource).unwrap_or_default()
 }
 
-pub(crate) fn request_in(resources: Option<&ResourceRequirements>, resource: &str) -> Option<Quantity> {
+fn request_in(resources: Option<&ResourceRequirements>, resource: &str) -> Option<Quantity> {
     amount_in(resources?.requests.as_ref(), resource)
 }
 
-pub(crate) fn limit_in(resources: Option<&ResourceRequirements>, resource: &str) -> Option<Quantity> {
+fn limit_in(resources: Option<&ResourceRequirements>, resource: &str) -> Option<Quantity> {
     amount_in(resources?.limits.as_ref(), resource)
 }
 
@@ -156,8 +156,42 @@ pub fn host_ports(pod: &Pod) -> Vec<HostPort> {
     ports.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
+/// Ordered from the first to be evicted to the last. Prints as `status.qosClass` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum QosClass {
+    BestEffort,
+    Burstable,
+    Guaranteed,
+}
+
+impl QosClass {
+    /// If the pod has pod-level resources, only they count.
+    pub fn of(pod: &Pod) -> Self {
+        let pod_level = pod.pod_spec().resources.as_ref();
+        let is_set = |name| request_in(pod_level, name).or(limit_in(pod_level, name)).is_some();
+        let of_containers = || pod.all_containers().map(|container| container.resources.as_ref()).collect();
+        let deciding = if is_set(CPU) || is_set(MEMORY) { vec![pod_level] } else { of_containers() };
+        let pair = |it, name| (request_in(it, name).unwrap_or_default(), limit_in(it, name).unwrap_or_default());
+        let amounts = Vec::from_iter(deciding.into_iter().flat_map(|it| [pair(it, CPU), pair(it, MEMORY)]));
+        if amounts.iter().all(|(request, limit)| request.is_zero() && limit.is_zero()) {
+            Self::BestEffort
+        } else if amounts.iter().all(|(request, limit)| request == limit && !limit.is_zero()) {
+            Self::Guaranteed
+        } else {
+            Self::Burstable
+        }
+    }
+}
+
+impl fmt::Display for QosClass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
 #[cfg(test)]
 mod tests {
+
     use serde_json::{Value, json};
 
     use super::*;
@@ -208,5 +242,20 @@ mod tests {
         })));
         let [any, first, second, udp] = &ports[..] else { panic!("{ports:?}") };
         assert!(any.conflicts_with(first) && !first.conflicts_with(second) && !any.conflicts_with(udp));
+    }
+
+    #[test]
+    fn the_class_follows_cpu_and_memory_of_every_container() {
+        let both = json!({"cpu": "1", "memory": "1Gi"});
+        let exact = json!({"requests": both, "limits": both});
+        let disk = json!({"requests": {"cpu": "0", "ephemeral-storage": "1Gi"}});
+        for (spec, class) in [
+            (json!({"containers": [{"resources": disk}]}), QosClass::BestEffort),
+            (json!({"containers": [{"resources": exact}]}), QosClass::Guaranteed),
+            (json!({"containers": [{"resources": exact}], "initContainers": [{}]}), QosClass::Burstable),
+            (json!({"containers": [{}], "resources": exact}), QosClass::Guaranteed),
+        ] {
+            assert_eq!(QosClass::of(&serde_json::from_value(json!({"spec": spec})).unwrap()), class, "{spec}");
+        }
     }
 }

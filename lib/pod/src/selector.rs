@@ -1,4 +1,4 @@
-//! Label selectors and node selectors, in a form that can be compared and indexed.
+//! Label selectors and node selectors, in a form that can be compared and indexed, and the labels of every node.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -101,9 +101,8 @@ impl Selector {
     /// The keys that every match must have, each with its allowed values. Any of them can serve as the key into an
     /// index.
     pub fn required_values(&self) -> impl Iterator<Item = (&str, &BTreeSet<String>)> {
-        self.0
-            .iter()
-            .filter_map(|(key, it)| if let Requirement::In(values) = it { Some((&**key, values)) } else { None })
+        let requirements = self.0.iter();
+        requirements.filter_map(|(key, it)| if let Requirement::In(set) = it { Some((&**key, set)) } else { None })
     }
 }
 
@@ -139,12 +138,8 @@ pub struct NodeAffinity(pub Vec<NodeTerm>);
 impl NodeAffinity {
     /// An absent selector matches every node.
     pub fn new(selector: Option<&NodeSelector>) -> Self {
-        Self(
-            selector.map_or_else(
-                || vec![NodeTerm::default()],
-                |it| it.node_selector_terms.iter().map(NodeTerm::new).collect(),
-            ),
-        )
+        let Some(selector) = selector else { return Self(vec![NodeTerm::default()]) };
+        Self(selector.node_selector_terms.iter().map(NodeTerm::new).collect())
     }
 
     /// The pod's required node affinity, without its `nodeSelector`.
@@ -162,6 +157,20 @@ impl NodeAffinity {
 pub fn admits_node(spec: &PodSpec, name: &str, labels: &Labels) -> bool {
     Selector::equal_to(spec.node_selector.iter().flatten()).matches(labels)
         && NodeAffinity::required_by(spec).matches(name, labels)
+}
+
+/// This program's architecture, as Go's `GOARCH` names it.
+pub const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
+    b"x86_64" => "amd64",
+    b"aarch64" => "arm64",
+    b"x86" => "386",
+    b"powerpc64" => "ppc64le",
+    _ => std::env::consts::ARCH,
+};
+
+pub fn standard_node_labels(node_name: &str) -> BTreeMap<String, String> {
+    let labels = [("hostname", node_name), ("os", "linux"), ("arch", ARCHITECTURE)];
+    labels.into_iter().map(|(name, value)| (format!("kubernetes.io/{name}"), value.to_owned())).collect()
 }
 
 #[cfg(test)]

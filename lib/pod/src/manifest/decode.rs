@@ -25,8 +25,8 @@ pub(super) struct DecodeReport {
 /// If there is no value, the last error in the report says why.
 pub(super) fn decode<T: DeserializeOwned>(node: &YamlNode) -> (Option<T>, DecodeReport) {
     let report = RefCell::default();
-    let result =
-        T::deserialize(NodeDecoder { value: &node.value, path: FieldPath::default(), outer: &[], report: &report });
+    let decoder = NodeDecoder { value: &node.value, path: FieldPath::default(), outer: &[], report: &report };
+    let result = T::deserialize(decoder);
     let mut report: DecodeReport = report.into_inner();
     let decoded = result.map_err(|error| {
         let (path, mut cause) = (report.stopped_at.take().unwrap_or_default(), error.to_string());
@@ -76,19 +76,14 @@ impl<'a> NodeDecoder<'a> {
 
     fn integer<T: TryFrom<i64> + Default>(&self) -> T {
         match self.value {
-            Value::Int(number) => {
-                T::try_from(*number).inspect_err(|_| self.report_error(format!("{number} is out of range"))).ok()
-            }
-            Value::Float(number) => {
-                self.report_error(format!("{number} must be a whole number, of at most 64 bits"));
-                None
-            }
-            _ => {
-                self.mismatch("a whole number");
-                None
-            }
+            Value::Int(number) => match T::try_from(*number) {
+                Ok(number) => return number,
+                Err(_) => self.report_error(format!("{number} is out of range")),
+            },
+            Value::Float(number) => self.report_error(format!("{number} must be a whole number, of at most 64 bits")),
+            _ => self.mismatch("a whole number"),
         }
-        .unwrap_or_default()
+        T::default()
     }
 
     fn quantity(&self) -> String {
@@ -114,11 +109,8 @@ impl<'a> NodeDecoder<'a> {
     }
 
     fn read<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(self.clone()).inspect_err(|_| self.stop())
-    }
-
-    fn stop(&self) {
-        self.report.borrow_mut().stopped_at.get_or_insert_with(|| self.path.clone());
+        let stop = |_: &Error| _ = self.report.borrow_mut().stopped_at.get_or_insert_with(|| self.path.clone());
+        seed.deserialize(self.clone()).inspect_err(stop)
     }
 }
 
@@ -208,18 +200,12 @@ struct Items<'a> {
     items: std::iter::Enumerate<std::slice::Iter<'a, YamlNode>>,
 }
 
-impl<'a> Items<'a> {
-    fn advance(&mut self) -> Option<NodeDecoder<'a>> {
-        let (index, item) = self.items.next()?;
-        Some(NodeDecoder { value: &item.value, path: self.parent.path.index(index), ..self.parent })
-    }
-}
-
 impl<'de> de::SeqAccess<'de> for Items<'_> {
     type Error = Error;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        self.advance().map(|cursor| cursor.read(seed)).transpose()
+        let Some((index, item)) = self.items.next() else { return Ok(None) };
+        NodeDecoder { value: &item.value, path: self.parent.path.index(index), ..self.parent }.read(seed).map(Some)
     }
 }
 
@@ -229,29 +215,6 @@ struct Fields<'a> {
     /// `None` for a mapping whose keys are the user's own.
     known: Option<&'static [&'static str]>,
     pending: Option<NodeDecoder<'a>>,
-}
-
-impl<'a> Fields<'a> {
-    fn advance(&mut self) -> Option<&'a str> {
-        for entry in &mut self.entries {
-            let (key, path) = (&*entry.key, self.parent.path.name(entry.key.to_string()));
-            let cursor =
-                NodeDecoder { value: &entry.node.value, path, outer: self.known.unwrap_or(&[]), ..self.parent };
-            if let Some(warning) = &entry.warning {
-                let problem = Problem { path: cursor.path.clone(), cause: warning.to_string() };
-                cursor.report.borrow_mut().warnings.push(problem);
-            }
-            match self.known {
-                Some(known) if !known.contains(&key) => cursor.report_error(unknown(key, known, self.parent.outer)),
-                Some(_) if matches!(cursor.value, Value::Null) => {}
-                _ => {
-                    self.pending = Some(cursor);
-                    return Some(key);
-                }
-            }
-        }
-        None
-    }
 }
 
 fn unknown(key: &str, known: &[&str], outer: &[&str]) -> String {
@@ -267,7 +230,21 @@ impl<'de> de::MapAccess<'de> for Fields<'_> {
     type Error = Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        self.advance().map(|key| seed.deserialize(StrDeserializer::new(key))).transpose()
+        for Entry { key, node, warning, .. } in &mut self.entries {
+            let (key, path) = (&**key, self.parent.path.name(key.to_string()));
+            let decoder = NodeDecoder { value: &node.value, path, outer: self.known.unwrap_or(&[]), ..self.parent };
+            let warning = warning.as_ref().map(|it| Problem { path: decoder.path.clone(), cause: it.to_string() });
+            decoder.report.borrow_mut().warnings.extend(warning);
+            match self.known {
+                Some(known) if !known.contains(&key) => decoder.report_error(unknown(key, known, self.parent.outer)),
+                Some(_) if matches!(decoder.value, Value::Null) => {}
+                _ => {
+                    self.pending = Some(decoder);
+                    return seed.deserialize(StrDeserializer::new(key)).map(Some);
+                }
+            }
+        }
+        Ok(None)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::problem::write_truncated;
+use crate::problem::join_truncated;
 use crate::{FieldPath, Problem, printable};
 
 /// Shown as `file:line`.
@@ -42,7 +42,8 @@ impl fmt::Display for Diagnostic {
 }
 
 /// Why manifests were refused, shown one to a line. Never empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", join_truncated(.0, "\n"))]
 pub struct Errors(pub Vec<Diagnostic>);
 
 impl Errors {
@@ -50,11 +51,3 @@ impl Errors {
         Self(vec![Diagnostic::new(Origin { file: file.to_owned(), line }, cause)])
     }
 }
-
-impl fmt::Display for Errors {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_truncated(f, &self.0, "\n")
-    }
-}
-
-impl std::error::Error for Errors {}

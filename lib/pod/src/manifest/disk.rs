@@ -44,11 +44,10 @@ pub(super) fn files(path: &Path) -> Vec<Result<File, Errors>> {
     } else if !path.is_dir() {
         return vec![file(path)];
     }
+    let name = path.to_string_lossy();
     match list_directory(path) {
-        Ok(paths) if paths.is_empty() => {
-            vec![Err(Errors::of_file(&path.to_string_lossy(), None, "has no .yaml, .yml or .json file"))]
-        }
+        Ok(paths) if paths.is_empty() => vec![Err(Errors::of_file(&name, None, "has no .yaml, .yml or .json file"))],
         Ok(paths) => paths.iter().map(|path| file(path)).collect(),
-        Err(error) => vec![parse(&path.to_string_lossy(), Err(error))],
+        Err(error) => vec![parse(&name, Err(error))],
     }
 }

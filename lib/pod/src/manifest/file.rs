@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::decode::decode;
 use super::kinds::{Category, KINDS, Kind, LONG_RUNNING, Template};
 use super::tree::{Value, YamlNode};
-use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, encoding, yaml};
+use super::{Diagnostic, Errors, MAX_ITEMS, MAX_OBJECTS, Origin, Workload, yaml};
 use crate::fingerprint::name_suffix;
 use crate::problem::{Segment, nearest, quoted};
 use crate::{FieldPath, PodExt, PodName, Problem, ReferencedObjects, apply_defaults, support, validate};
@@ -36,7 +36,7 @@ pub(super) struct Referable<T> {
 impl File {
     /// `name` is for messages.
     pub fn parse(name: &str, bytes: &[u8]) -> Result<Self, Errors> {
-        let documents = encoding::decode(bytes).and_then(|text| yaml::documents(&text));
+        let documents = yaml::documents(bytes);
         let documents = documents.map_err(|error| Errors::of_file(name, error.line, error.kind.to_string()))?;
         let mut reader = FileReader { name, file: Self::default(), errors: Vec::new(), generated: BTreeMap::new() };
         documents.iter().for_each(|document| reader.object(document, None));
@@ -165,12 +165,9 @@ impl FileReader<'_> {
     }
 
     fn list(&mut self, list: Object, implied: Option<(&str, &str)>) {
-        let keys = || list.node.entries().iter().map(|entry| &*entry.key);
         match list.node.get("items") {
-            Some(YamlNode { value: Value::List(items), .. }) => {
-                items.iter().for_each(|item| self.object(item, implied))
-            }
-            None if keys().any(|key| key == "items") => {}
+            Some(YamlNode { value: Value::List(items), .. }) => items.iter().for_each(|it| self.object(it, implied)),
+            None if list.node.entry("items").is_some() => {}
             _ => self.errors.push(list.at(&["items"], "is required, as a list of objects")),
         }
     }
@@ -179,14 +176,12 @@ impl FileReader<'_> {
     where
         T: DeserializeOwned + k8s_openapi::Metadata<Ty = ObjectMeta>,
     {
-        let field =
-            |key| Some(object.node.get("metadata")?.get(key)?.text()?.to_owned()).filter(|text| !text.is_empty());
-        let namespace = field("namespace").unwrap_or_else(|| "default".to_owned());
-        let name = PodName { namespace, name: field("name").unwrap_or_default() };
+        let field = |key| object.node.get("metadata")?.get(key)?.text().filter(|text| !text.is_empty());
+        let (namespace, name) = (field("namespace").unwrap_or("default"), field("name").unwrap_or_default());
+        let name = PodName { namespace: namespace.to_owned(), name: name.to_owned() };
         let (mut decoded, report) = decode::<T>(object.node);
-        let is_content = |error: &Problem| {
-            ["data", "binaryData", "stringData"].iter().any(|key| error.path.starts_with(&FieldPath::of(&[key])))
-        };
+        let content = ["data", "binaryData", "stringData"].map(|key| FieldPath::of(&[key]));
+        let is_content = |error: &Problem| content.iter().any(|key| error.path.starts_with(key));
         let (mut decode_errors, outside): (Vec<_>, _) =
             report.errors.into_iter().partition(|error| decoded.is_none() || is_content(error));
         self.file.warnings.extend(object.locate_all(outside.into_iter().chain(report.warnings)));
@@ -231,10 +226,9 @@ impl FileReader<'_> {
         }
         let review = support::review(&pod);
         let warnings = outside.into_iter().chain(report.warnings).chain(review.warnings.into_iter().map(in_object));
-        let note = format!(
-            "one replica of this {kind} runs, with restartPolicy {:?}; only its pod template counts",
-            pod.restart_policy()
-        );
+        let policy = pod.restart_policy();
+        let note =
+            format!("one replica of this {kind} runs, with restartPolicy {policy:?}; only its pod template counts");
         Ok(Workload {
             kind: kind.to_owned(),
             origin: object.origin(),
@@ -249,23 +243,16 @@ impl FileReader<'_> {
     /// The pod takes its workload's name. Fields that an API server sets are dropped.
     fn metadata(&mut self, owner: ObjectMeta, own: ObjectMeta) -> ObjectMeta {
         let name = owner.name.filter(|name| !name.is_empty());
-        let prefix = owner.generate_name.filter(|prefix| !prefix.is_empty() && name.is_none());
+        let generate_name = owner.generate_name.filter(|prefix| !prefix.is_empty() && name.is_none());
         let name = name.or_else(|| {
-            let prefix = prefix.as_ref()?;
+            let prefix = generate_name.as_ref()?;
             let count = self.generated.entry(prefix.clone()).and_modify(|count| *count += 1).or_default();
             let file = self.name.rsplit('/').next().unwrap_or_default();
             let stem: String = prefix.chars().take(58).collect();
             Some(stem + &name_suffix(&format!("{file}/{prefix}/{count}")))
         });
         let ObjectMeta { labels, annotations, .. } = own;
-        ObjectMeta {
-            name,
-            generate_name: prefix,
-            namespace: owner.namespace,
-            labels,
-            annotations,
-            ..Default::default()
-        }
+        ObjectMeta { name, generate_name, namespace: owner.namespace, labels, annotations, ..Default::default() }
     }
 }
 
@@ -274,11 +261,7 @@ fn affects_pod(error: &Problem, template: &FieldPath) -> bool {
     match error.path.segments() {
         // Such keys are conventionally used to hold YAML anchors.
         [Segment::Name(key)] if key.starts_with("x-") || key.starts_with('.') => false,
-        [Segment::Name(first), Segment::Name(second)]
-            if first == "metadata" && (second == "name" || second == "namespace") =>
-        {
-            true
-        }
+        [Segment::Name(top), Segment::Name(key)] if top == "metadata" && (key == "name" || key == "namespace") => true,
         _ => error.path.starts_with(template),
     }
 }
@@ -292,10 +275,8 @@ fn path_in_object(path: &FieldPath, template: &FieldPath, pod: &Pod, object: &Ya
         Some(FieldPath::of(&["spec", "volumeClaimTemplates"]).index(claims.iter().position(has_name)?))
     };
     match path.segments() {
-        [Segment::Name(first), Segment::Name(second)] if first == "metadata" && second != "annotations" => {
-            Some(path.clone())
-        }
-        [_, Segment::Name(second), Segment::Index(index), ..] if second == "volumes" => claim(*index),
+        [Segment::Name(top), Segment::Name(key)] if top == "metadata" && key != "annotations" => Some(path.clone()),
+        [_, Segment::Name(key), Segment::Index(index), ..] if key == "volumes" => claim(*index),
         _ => None,
     }
     .unwrap_or_else(|| template.join(path.segments()))
@@ -306,18 +287,12 @@ fn template_problems(pod: &Pod, kind: &str, template: &Template) -> Vec<Problem>
     let spec = pod.pod_spec();
     let policy = format!("{:?}", pod.restart_policy());
     let allowed = template.restart_policies;
+    let has_deadline = allowed == LONG_RUNNING && spec.active_deadline_seconds.is_some();
+    let has_ephemeral = spec.ephemeral_containers.as_ref().is_some_and(|containers| !containers.is_empty());
     let rules = [
         (!allowed.contains(&policy.as_str()), "restartPolicy", format!("must be {} in a {kind}", allowed.join(" or "))),
-        (
-            allowed == LONG_RUNNING && spec.active_deadline_seconds.is_some(),
-            "activeDeadlineSeconds",
-            format!("may not be set in a {kind}"),
-        ),
-        (
-            spec.ephemeral_containers.as_ref().is_some_and(|containers| !containers.is_empty()),
-            "ephemeralContainers",
-            "may only be added to a running pod".to_owned(),
-        ),
+        (has_deadline, "activeDeadlineSeconds", format!("may not be set in a {kind}")),
+        (has_ephemeral, "ephemeralContainers", "may only be added to a running pod".to_owned()),
     ];
     let broken = rules.into_iter().filter(|(is_broken, ..)| *is_broken);
     broken.map(|(_, field, cause)| Problem { path: FieldPath::of(&["spec", field]), cause }).collect()

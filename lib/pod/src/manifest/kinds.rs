@@ -15,7 +15,7 @@ use super::tree::YamlNode;
 pub(super) struct Kind {
     pub(super) name: &'static str,
     /// The current one first, then those that Kubernetes has retired.
-    pub(super) versions: &'static [&'static str],
+    pub(super) versions: Names,
     pub(super) category: Category,
 }
 
@@ -27,12 +27,14 @@ pub(super) enum Category {
 
 pub(super) struct Template {
     /// Where in the object the pod's `metadata` and `spec` are.
-    pub(super) path: &'static [&'static str],
-    pub(super) restart_policies: &'static [&'static str],
+    pub(super) path: Names,
+    pub(super) restart_policies: Names,
     /// Returns the object's own metadata, and its pod template.
-    pub(super) decode: fn(&YamlNode) -> Decoded,
+    pub(super) decode: Decode,
 }
 
+type Names = &'static [&'static str];
+type Decode = fn(&YamlNode) -> Decoded;
 type Decoded = (Option<(ObjectMeta, PodTemplateSpec)>, DecodeReport);
 
 const ANY: &[&str] = &["Always", "OnFailure", "Never"];
@@ -66,13 +68,7 @@ pub(super) static KINDS: [Kind; 11] = [
     Kind { name: "Secret", versions: &["v1"], category: Category::Secret },
 ];
 
-const fn workload(
-    name: &'static str,
-    versions: &'static [&'static str],
-    path: &'static [&'static str],
-    restart_policies: &'static [&'static str],
-    decode: fn(&YamlNode) -> Decoded,
-) -> Kind {
+const fn workload(name: &'static str, versions: Names, path: Names, restart_policies: Names, decode: Decode) -> Kind {
     Kind { name, versions, category: Category::Workload(Template { path, restart_policies, decode }) }
 }
 
@@ -101,16 +97,9 @@ struct PodTemplate {
     template: PodTemplateSpec,
 }
 
-fn object<Spec: Default + DeserializeOwned>(
-    node: &YamlNode,
-    template: fn(&ObjectMeta, Spec) -> PodTemplateSpec,
-) -> Decoded {
-    let (object, report) = decode::<Object<Spec>>(node);
-    let parts = object.map(|Object { metadata, spec, .. }| {
-        let template = template(&metadata, spec);
-        (metadata, template)
-    });
-    (parts, report)
+fn object<T: Default + DeserializeOwned>(node: &YamlNode, template: fn(&ObjectMeta, T) -> PodTemplateSpec) -> Decoded {
+    let (object, report) = decode::<Object<T>>(node);
+    (object.map(|Object { metadata, spec, .. }| (metadata.clone(), template(&metadata, spec))), report)
 }
 
 /// Adds the hostname and the claims that the StatefulSet controller would give the first replica.

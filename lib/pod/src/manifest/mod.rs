@@ -3,8 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `disk` | Reads files, directories and standard input. |
-//! | `encoding` | Decodes bytes as UTF-8 or UTF-16. |
-//! | `yaml`, `scalar`, `tree` | Parses text into a tree with line numbers. |
+//! | `yaml`, `tree` | Parses UTF-8 or UTF-16 into a tree with line numbers. |
 //! | `decode`, `kinds` | Decodes a tree into Kubernetes types. |
 //! | `file` | Validates the objects of one file. |
 //! | `references` | Gives each pod its ConfigMaps and Secrets. |
@@ -13,11 +12,9 @@
 mod decode;
 mod diagnostic;
 mod disk;
-mod encoding;
 mod file;
 mod kinds;
 mod references;
-mod scalar;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -73,10 +70,8 @@ impl Workload {
 
 /// Reads files, directories and, for `-`, standard input. One invalid pod fails them all.
 pub fn read(paths: &[impl AsRef<Path>]) -> Result<Manifests, Errors> {
-    match read_partial(paths) {
-        (manifests, None) => Ok(manifests),
-        (_, Some(errors)) => Err(errors),
-    }
+    let (manifests, errors) = read_partial(paths);
+    errors.map_or(Ok(manifests), Err)
 }
 
 /// Like [`read`], but also returns the contents of the valid files.

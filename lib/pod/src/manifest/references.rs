@@ -21,10 +21,9 @@ pub fn combine<'a>(files: impl IntoIterator<Item = &'a File>) -> Manifests {
     let mut workloads: Vec<_> = files.iter().flat_map(|file| file.workloads.clone()).collect();
     let mut budget = MAX_COPIED_BYTES;
     for workload in &mut workloads {
-        let references = References::of(&workload.pod);
-        workload.referenced_objects.config_maps =
-            config_maps.copy_referenced(references.config_maps, workload, &mut budget);
-        workload.referenced_objects.secrets = secrets.copy_referenced(references.secrets, workload, &mut budget);
+        let (config_map_names, secret_names) = referenced_names(&workload.pod);
+        workload.referenced_objects.config_maps = config_maps.copy_referenced(config_map_names, workload, &mut budget);
+        workload.referenced_objects.secrets = secrets.copy_referenced(secret_names, workload, &mut budget);
     }
     Manifests { workloads, warnings }
 }
@@ -89,41 +88,34 @@ enum Necessity {
 
 type ReferencedNames = BTreeMap<String, Necessity>;
 
-#[derive(Default)]
-struct References {
-    config_maps: ReferencedNames,
-    secrets: ReferencedNames,
-}
-
-impl References {
-    fn of(pod: &Pod) -> Self {
-        let Self { mut config_maps, mut secrets } = Self::default();
-        for reference in pod.pod_spec().image_pull_secrets.iter().flatten().filter(|it| !it.name.is_empty()) {
-            secrets.insert(reference.name.clone(), Necessity::ForPulls);
-        }
-        let want = |wanted: &mut ReferencedNames, reference: Option<(&String, Option<bool>)>| {
-            let Some((name, optional)) = reference else { return };
-            let necessity = if optional == Some(true) { Necessity::Optional } else { Necessity::Required };
-            wanted.entry(name.clone()).and_modify(|known| *known = necessity.max(*known)).or_insert(necessity);
-        };
-        for container in pod.all_containers() {
-            for source in container.env.iter().flatten().flat_map(|variable| &variable.value_from) {
-                want(&mut config_maps, source.config_map_key_ref.as_ref().map(|it| (&it.name, it.optional)));
-                want(&mut secrets, source.secret_key_ref.as_ref().map(|it| (&it.name, it.optional)));
-            }
-            for source in container.env_from.iter().flatten() {
-                want(&mut config_maps, source.config_map_ref.as_ref().map(|it| (&it.name, it.optional)));
-                want(&mut secrets, source.secret_ref.as_ref().map(|it| (&it.name, it.optional)));
-            }
-        }
-        for volume in pod.pod_spec().volumes.iter().flatten() {
-            want(&mut config_maps, volume.config_map.as_ref().map(|it| (&it.name, it.optional)));
-            want(&mut secrets, volume.secret.as_ref().and_then(|it| Some((it.secret_name.as_ref()?, it.optional))));
-            for source in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
-                want(&mut config_maps, source.config_map.as_ref().map(|it| (&it.name, it.optional)));
-                want(&mut secrets, source.secret.as_ref().map(|it| (&it.name, it.optional)));
-            }
-        }
-        Self { config_maps, secrets }
+/// The pod's ConfigMaps, and its Secrets.
+fn referenced_names(pod: &Pod) -> (ReferencedNames, ReferencedNames) {
+    let (mut config_maps, mut secrets) = (ReferencedNames::new(), ReferencedNames::new());
+    for reference in pod.pod_spec().image_pull_secrets.iter().flatten().filter(|it| !it.name.is_empty()) {
+        secrets.insert(reference.name.clone(), Necessity::ForPulls);
     }
+    let want = |wanted: &mut ReferencedNames, reference: Option<(&String, Option<bool>)>| {
+        let Some((name, optional)) = reference else { return };
+        let necessity = if optional == Some(true) { Necessity::Optional } else { Necessity::Required };
+        wanted.entry(name.clone()).and_modify(|known| *known = necessity.max(*known)).or_insert(necessity);
+    };
+    for container in pod.all_containers() {
+        for source in container.env.iter().flatten().flat_map(|variable| &variable.value_from) {
+            want(&mut config_maps, source.config_map_key_ref.as_ref().map(|it| (&it.name, it.optional)));
+            want(&mut secrets, source.secret_key_ref.as_ref().map(|it| (&it.name, it.optional)));
+        }
+        for source in container.env_from.iter().flatten() {
+            want(&mut config_maps, source.config_map_ref.as_ref().map(|it| (&it.name, it.optional)));
+            want(&mut secrets, source.secret_ref.as_ref().map(|it| (&it.name, it.optional)));
+        }
+    }
+    for volume in pod.pod_spec().volumes.iter().flatten() {
+        want(&mut config_maps, volume.config_map.as_ref().map(|it| (&it.name, it.optional)));
+        want(&mut secrets, volume.secret.as_ref().and_then(|it| Some((it.secret_name.as_ref()?, it.optional))));
+        for source in volume.projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+            want(&mut config_maps, source.config_map.as_ref().map(|it| (&it.name, it.optional)));
+            want(&mut secrets, source.secret.as_ref().map(|it| (&it.name, it.optional)));
+        }
+    }
+    (config_maps, secrets)
 }

@@ -1,4 +1,4 @@
-//! Parses text into trees, within limits on size and depth. JSON is parsed as YAML.
+//! Parses a file's bytes into trees, within limits on size and depth. JSON is parsed as YAML.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -8,11 +8,12 @@ use serde::de::IgnoredAny;
 use serde_saphyr::granit_parser::{Event, Options, Parser, ScalarStyle, Tag};
 
 use super::tree::{Entry, SyntaxError, SyntaxErrorKind, Value, YamlNode};
-use super::{MAX_BYTES, MAX_DEPTH, MAX_VALUES, scalar};
+use super::{MAX_BYTES, MAX_DEPTH, MAX_VALUES};
 use crate::problem::quoted;
 
 /// The documents that are not empty.
-pub(super) fn documents(text: &str) -> Result<Vec<YamlNode>, SyntaxError> {
+pub(super) fn documents(bytes: &[u8]) -> Result<Vec<YamlNode>, SyntaxError> {
+    let text = &*decode_text(bytes)?;
     let mut builder = TreeBuilder::default();
     let mut lines_before = 0;
     for part in split_json(text).unwrap_or_else(|| vec![text]) {
@@ -139,17 +140,13 @@ impl TreeBuilder {
     }
 
     fn end(&mut self) -> Result<(), SyntaxErrorKind> {
-        let Some(OpenCollection { line, anchor, is_map, size_before, height, children }) = self.open.pop() else {
-            return Ok(());
-        };
+        let Some(open) = self.open.pop() else { return Ok(()) };
+        let OpenCollection { line, anchor, is_map, size_before: before, height, children } = open;
         let value = match is_map {
             true => Value::Map(entries(&children)?.into()),
             false => Value::List(children.into_iter().map(|(node, _)| node).collect()),
         };
-        let size = ExpandedSize {
-            values: self.total.values - size_before.values,
-            bytes: self.total.bytes - size_before.bytes,
-        };
+        let size = ExpandedSize { values: self.total.values - before.values, bytes: self.total.bytes - before.bytes };
         self.append(CompletedNode { node: YamlNode { line, value }, size, height, written: None }, anchor);
         Ok(())
     }
@@ -171,8 +168,8 @@ impl TreeBuilder {
 
 fn scalar_value(text: &str, is_plain: bool, tag: Option<&Tag>) -> Result<Value, SyntaxErrorKind> {
     match tag.map(|tag| tag.suffix_in_namespace("tag:yaml.org,2002:")) {
-        None if is_plain => Ok(scalar::resolve(text)),
-        Some(Some(name)) if matches!(&*name, "int" | "float" | "bool" | "null") => Ok(scalar::resolve(text)),
+        None if is_plain => Ok(plain_scalar(text)),
+        Some(Some(name)) if matches!(&*name, "int" | "float" | "bool" | "null") => Ok(plain_scalar(text)),
         Some(Some(name)) if name == "binary" => {
             let bytes = base64::engine::general_purpose::STANDARD.decode(text.replace(char::is_whitespace, ""));
             Ok(Value::Text(String::from_utf8_lossy(&bytes.map_err(|_| SyntaxErrorKind::InvalidBinary)?).into()))
@@ -225,4 +222,68 @@ fn entries(children: &[(YamlNode, Option<Rc<str>>)]) -> Result<Vec<Entry>, Synta
         add(Entry { key: text, line: key.line, node: node.clone(), warning }, false);
     }
     Ok(entries)
+}
+
+/// What an unquoted scalar means to kubectl, which reads YAML 1.1.
+fn plain_scalar(text: &str) -> Value {
+    match text {
+        "" | "~" | "null" | "Null" | "NULL" => Value::Null,
+        "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" | "true" | "True" | "TRUE" => Value::Bool(true),
+        "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" | "false" | "False" | "FALSE" => Value::Bool(false),
+        _ => number(text).unwrap_or_else(|| Value::Text(text.into())),
+    }
+}
+
+fn number(text: &str) -> Option<Value> {
+    if !text.starts_with(|c: char| c.is_ascii_digit() || "+-.".contains(c)) {
+        return None;
+    }
+    let text = text.replace('_', "").to_ascii_lowercase();
+    if let Some(integer) = integer(&text) {
+        return Some(Value::Int(integer));
+    }
+    // Rust also reads `-inf` and `+nan`, which are text here.
+    let float = text.parse::<f64>().ok().filter(|float| float.is_finite())?;
+    // kubectl sends JSON, in which 80.0 is written 80.
+    let is_whole = float.fract() == 0.0 && float.abs() < i64::MAX as f64;
+    Some(if is_whole { Value::Int(float as i64) } else { Value::Float(float) })
+}
+
+fn integer(text: &str) -> Option<i64> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
+    let prefixed = [("0x", 16), ("0b", 2), ("0o", 8), ("0", 8)]
+        .into_iter()
+        .find_map(|(prefix, radix)| Some((unsigned.strip_prefix(prefix).filter(|digits| !digits.is_empty())?, radix)));
+    let (digits, radix) = prefixed.unwrap_or((unsigned, 10));
+    let magnitude = i64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with(['+', '-']))?;
+    Some(if text.starts_with('-') { -magnitude } else { magnitude })
+}
+
+/// Takes UTF-8, and UTF-16 as Windows PowerShell writes it.
+fn decode_text(bytes: &[u8]) -> Result<String, SyntaxError> {
+    if bytes.len() > MAX_BYTES {
+        return Err(SyntaxError { line: None, kind: SyntaxErrorKind::FileTooLarge });
+    }
+    let not_utf8 = |error: std::str::Utf8Error| SyntaxErrorKind::InvalidUtf8.at(line_at(bytes, error.valid_up_to()));
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes)?,
+        _ => str::from_utf8(bytes).map_err(not_utf8)?.to_owned(),
+    };
+    if let Some(position) = text.find('\0') {
+        return Err(SyntaxErrorKind::ZeroByte.at(line_at(text.as_bytes(), position)));
+    }
+    // Files that were joined with `cat` each bring a byte-order mark.
+    Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n"))
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, SyntaxError> {
+    let (pairs, rest) = bytes.as_chunks();
+    let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+    let text = String::from_utf16(&units).ok().filter(|_| rest.is_empty());
+    text.ok_or(SyntaxError { line: None, kind: SyntaxErrorKind::InvalidUtf16 })
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    bytes[..offset].iter().filter(|byte| **byte == b'\n').count() + 1
 }

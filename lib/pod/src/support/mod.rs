@@ -40,11 +40,14 @@ fn review_with(pod: &Pod, api_server: bool) -> Review {
     Review { refusals, warnings }
 }
 
+/// The names of fields, with spaces between them.
+type Names = &'static str;
+
 /// One type of the Kubernetes API. Each of its fields is in exactly one of the three lists.
 #[cfg_attr(not(test), expect(dead_code, reason = "the name and the plain fields are for the manual and its test"))]
 struct ApiType {
     name: &'static str,
-    supported: &'static [&'static str],
+    supported: Names,
     /// Objects, or lists of them, with fields of their own.
     nested: &'static [(&'static str, &'static ApiType)],
     /// Each exception covers everything below its fields too.
@@ -52,7 +55,7 @@ struct ApiType {
 }
 
 struct Unsupported {
-    fields: &'static [&'static str],
+    fields: Names,
     severity: Severity,
     when: When,
     reason: &'static str,
@@ -81,15 +84,14 @@ enum When {
 }
 
 fn walk(api_type: &ApiType, object: &Field, severity: Severity, api_server: bool) {
-    let applies_here =
-        |exception: &&Unsupported| exception.severity == severity && !(api_server && exception.manifests_only);
-    for exception in api_type.exceptions.iter().filter(applies_here) {
-        for field in exception.fields.iter().filter_map(|name| object.non_empty(name)) {
+    let applies = |it: &&Unsupported| it.severity == severity && !(api_server && it.manifests_only);
+    for exception in api_type.exceptions.iter().filter(applies) {
+        for field in exception.fields.split_whitespace().filter_map(|name| object.non_empty(name)) {
             exception.apply(&field);
         }
     }
     for (inner, field) in api_type.nested.iter().filter_map(|(name, inner)| Some((inner, object.present(name)?))) {
-        match field.json().is_array() {
+        match field.value.is_array() {
             true => field.items().for_each(|item| walk(inner, &item, severity, api_server)),
             false => walk(inner, &field, severity, api_server),
         }
@@ -102,7 +104,7 @@ impl Unsupported {
     }
 
     fn apply(&self, field: &Field) {
-        let value = field.json();
+        let value = field.value;
         let text = || value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         let applies = match self.when {
             When::Set => true,

@@ -1,7 +1,7 @@
 //! Every field of the pod spec. `docs/reference/pod-spec.md` is made from this table.
 
 use super::When::{Is, IsNot, Keys, NotEmpty, Set, Unless};
-use super::{ApiType, Severity, Unsupported, When};
+use super::{ApiType, Names, Severity, Unsupported, When};
 use crate::FieldPath;
 use crate::field::Field;
 
@@ -9,30 +9,33 @@ const ALPHA: &str = "it is an alpha feature, which Kubernetes 1.34 also has turn
 const LINUX_ONLY: &str = "mesolet runs Linux containers only";
 const NO_CLAIMS: &str = "claims need an API server; use a hostPath or an emptyDir";
 const NO_DEVICES: &str = "mesolet assigns no devices";
+const NO_SELINUX: &str = "mesolet sets no SELinux labels";
 const NO_TOKEN: &str = "with no API server the pod gets no token";
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
-const fn refused(fields: &'static [&'static str], when: When, reason: &'static str) -> Unsupported {
+const fn refused(fields: Names, when: When, reason: &'static str) -> Unsupported {
     Unsupported { fields, severity: Severity::Refused, when, reason, manifests_only: false }
 }
 
-const fn warned(fields: &'static [&'static str], when: When, reason: &'static str) -> Unsupported {
+const fn warned(fields: Names, when: When, reason: &'static str) -> Unsupported {
     Unsupported { fields, severity: Severity::Warned, when, reason, manifests_only: false }
 }
 
-/// A type with no exceptions of its own.
-const fn supported(
-    name: &'static str,
-    supported: &'static [&'static str],
-    nested: &'static [(&'static str, &'static ApiType)],
-) -> ApiType {
+/// A type whose own fields are all supported, unless [`ApiType::except`] adds others.
+const fn supported(name: &'static str, supported: Names, nested: &'static [(&str, &ApiType)]) -> ApiType {
     ApiType { name, supported, nested, exceptions: &[] }
 }
 
+impl ApiType {
+    const fn except(self, exceptions: &'static [Unsupported]) -> Self {
+        Self { exceptions, ..self }
+    }
+}
+
 fn makes_sidecar(policy: &Field) -> bool {
-    policy.text() == "Always" && policy.path().starts_with(&FieldPath::of(&["spec", "initContainers"]))
+    policy.text() == "Always" && policy.path.starts_with(&FieldPath::of(&["spec", "initContainers"]))
 }
 
 fn is_device(resource: &str) -> bool {
@@ -49,25 +52,9 @@ fn is_address(field: &Field) -> bool {
 
 pub(super) static POD_SPEC: ApiType = ApiType {
     name: "PodSpec",
-    supported: &[
-        "activeDeadlineSeconds",
-        "dnsPolicy",
-        "enableServiceLinks",
-        "hostIPC",
-        "hostNetwork",
-        "hostPID",
-        "hostname",
-        "nodeName",
-        "nodeSelector",
-        "overhead",
-        "priority",
-        "restartPolicy",
-        "serviceAccount",
-        "setHostnameAsFQDN",
-        "shareProcessNamespace",
-        "subdomain",
-        "terminationGracePeriodSeconds",
-    ],
+    supported: "activeDeadlineSeconds dnsPolicy enableServiceLinks hostIPC hostNetwork hostPID hostname nodeName \
+                nodeSelector overhead priority restartPolicy serviceAccount setHostnameAsFQDN shareProcessNamespace \
+                subdomain terminationGracePeriodSeconds",
     nested: &[
         ("containers", &CONTAINER),
         ("initContainers", &CONTAINER),
@@ -83,47 +70,32 @@ pub(super) static POD_SPEC: ApiType = ApiType {
         ("topologySpreadConstraints", &SPREAD),
     ],
     exceptions: &[
-        refused(&["ephemeralContainers"], Set, "only an API server can add one to a pod").in_manifests(),
-        refused(&["hostUsers"], Is("false"), "mesolet makes no user namespaces"),
-        refused(&["runtimeClassName"], Set, "every pod gets the runtime's default handler"),
-        refused(&["resourceClaims"], Set, NO_DEVICES),
-        refused(&["schedulingGates"], Set, "with no API server nothing could lift the gate").in_manifests(),
-        refused(&["hostnameOverride"], Set, ALPHA),
-        warned(&["serviceAccountName"], IsNot(&["default"]), NO_TOKEN).in_manifests(),
-        warned(&["automountServiceAccountToken"], Is("true"), NO_TOKEN).in_manifests(),
+        refused("ephemeralContainers", Set, "only an API server can add one to a pod").in_manifests(),
+        refused("hostUsers", Is("false"), "mesolet makes no user namespaces"),
+        refused("runtimeClassName", Set, "every pod gets the runtime's default handler"),
+        refused("resourceClaims", Set, NO_DEVICES),
+        refused("schedulingGates", Set, "with no API server nothing could lift the gate").in_manifests(),
+        refused("hostnameOverride", Set, ALPHA),
+        warned("serviceAccountName", IsNot(&["default"]), NO_TOKEN).in_manifests(),
+        warned("automountServiceAccountToken", Is("true"), NO_TOKEN).in_manifests(),
+        warned("readinessGates", Set, "with no API server nothing sets the condition, so the pod never becomes Ready")
+            .in_manifests(),
         warned(
-            &["readinessGates"],
-            Set,
-            "with no API server nothing sets the condition, so the pod never becomes Ready",
-        )
-        .in_manifests(),
-        warned(
-            &["priorityClassName"],
+            "priorityClassName",
             IsNot(&["system-node-critical", "system-cluster-critical"]),
             "with no API server the class has no value; set priority",
         )
         .in_manifests(),
-        warned(&["preemptionPolicy"], IsNot(&["Never"]), "no pod is preempted").in_manifests(),
-        warned(&["schedulerName"], IsNot(&["default-scheduler"]), "mesolet places every pod that it is given")
+        warned("preemptionPolicy", IsNot(&["Never"]), "no pod is preempted").in_manifests(),
+        warned("schedulerName", IsNot(&["default-scheduler"]), "mesolet places every pod that it is given")
             .in_manifests(),
     ],
 };
 
 static CONTAINER: ApiType = ApiType {
     name: "Container",
-    supported: &[
-        "args",
-        "command",
-        "image",
-        "imagePullPolicy",
-        "name",
-        "stdin",
-        "stdinOnce",
-        "terminationMessagePath",
-        "terminationMessagePolicy",
-        "tty",
-        "workingDir",
-    ],
+    supported: "args command image imagePullPolicy name stdin stdinOnce terminationMessagePath \
+                terminationMessagePolicy tty workingDir",
     nested: &[
         ("env", &VARIABLE),
         ("envFrom", &VARIABLES),
@@ -137,140 +109,98 @@ static CONTAINER: ApiType = ApiType {
         ("startupProbe", &PROBE),
     ],
     exceptions: &[
-        refused(&["volumeDevices"], Set, NO_DEVICES),
-        refused(&["restartPolicyRules"], Set, ALPHA),
+        refused("volumeDevices", Set, NO_DEVICES),
+        refused("restartPolicyRules", Set, ALPHA),
         warned(
-            &["restartPolicy"],
+            "restartPolicy",
             Unless("`Always` on an init container", makes_sidecar),
             "Kubernetes 1.34 also goes by the pod's restartPolicy",
         ),
-        warned(&["resizePolicy"], Set, "a task cannot grow, so a change of resources replaces the pod"),
+        warned("resizePolicy", Set, "a task cannot grow, so a change of resources replaces the pod"),
     ],
 };
 
-static VARIABLE: ApiType = supported("EnvVar", &["name", "value"], &[("valueFrom", &VARIABLE_SOURCE)]);
+static VARIABLE: ApiType = supported("EnvVar", "name value", &[("valueFrom", &VARIABLE_SOURCE)]);
 
 static VARIABLE_SOURCE: ApiType = ApiType {
     name: "EnvVarSource",
-    supported: &[],
+    supported: "",
     nested: &[
         ("configMapKeyRef", &KEY),
         ("secretKeyRef", &KEY),
         ("fieldRef", &POD_FIELD),
         ("resourceFieldRef", &RESOURCE_FIELD),
     ],
-    exceptions: &[refused(&["fileKeyRef"], Set, ALPHA)],
+    exceptions: &[refused("fileKeyRef", Set, ALPHA)],
 };
 
-static KEY: ApiType = supported("KeySelector", &["key", "name", "optional"], &[]);
-static POD_FIELD: ApiType = supported("ObjectFieldSelector", &["apiVersion", "fieldPath"], &[]);
-static RESOURCE_FIELD: ApiType = supported("ResourceFieldSelector", &["containerName", "divisor", "resource"], &[]);
+static KEY: ApiType = supported("KeySelector", "key name optional", &[]);
+static POD_FIELD: ApiType = supported("ObjectFieldSelector", "apiVersion fieldPath", &[]);
+static RESOURCE_FIELD: ApiType = supported("ResourceFieldSelector", "containerName divisor resource", &[]);
 static VARIABLES: ApiType =
-    supported("EnvFromSource", &["prefix"], &[("configMapRef", &WHOLE_OBJECT), ("secretRef", &WHOLE_OBJECT)]);
-static WHOLE_OBJECT: ApiType = supported("EnvSource", &["name", "optional"], &[]);
+    supported("EnvFromSource", "prefix", &[("configMapRef", &WHOLE_OBJECT), ("secretRef", &WHOLE_OBJECT)]);
+static WHOLE_OBJECT: ApiType = supported("EnvSource", "name optional", &[]);
 
-static PORT: ApiType = ApiType {
-    name: "ContainerPort",
-    supported: &["containerPort", "hostPort", "name", "protocol"],
-    nested: &[],
-    exceptions: &[refused(
-        &["hostIP"],
-        Unless("an IP address", is_address),
-        "a port is bound to an IP address, not to a name",
-    )],
-};
+static PORT: ApiType = supported("ContainerPort", "containerPort hostPort name protocol", &[]).except(&[refused(
+    "hostIP",
+    Unless("an IP address", is_address),
+    "a port is bound to an IP address, not to a name",
+)]);
 
-static RESOURCES: ApiType = ApiType {
-    name: "ResourceRequirements",
-    supported: &[],
-    nested: &[],
-    exceptions: &[
-        refused(
-            &["limits", "requests"],
-            Keys("GPUs and huge pages", is_device),
-            "a Mesos scalar counts them, but assigns none",
-        ),
-        refused(&["claims"], Set, NO_DEVICES),
-    ],
-};
+static RESOURCES: ApiType = supported("ResourceRequirements", "", &[]).except(&[
+    refused("limits requests", Keys("GPUs and huge pages", is_device), "a Mesos scalar counts them, but assigns none"),
+    refused("claims", Set, NO_DEVICES),
+]);
 
-static MOUNT: ApiType = ApiType {
-    name: "VolumeMount",
-    supported: &["mountPath", "mountPropagation", "name", "readOnly", "subPath", "subPathExpr"],
-    nested: &[],
-    exceptions: &[refused(
-        &["recursiveReadOnly"],
+static MOUNT: ApiType = supported("VolumeMount", "mountPath mountPropagation name readOnly subPath subPathExpr", &[])
+    .except(&[refused(
+        "recursiveReadOnly",
         Is("Enabled"),
         "mounts below a read-only one stay writable; IfPossible accepts that",
-    )],
-};
+    )]);
 
 static SECURITY: ApiType = ApiType {
     name: "SecurityContext",
-    supported: &[
-        "allowPrivilegeEscalation",
-        "privileged",
-        "readOnlyRootFilesystem",
-        "runAsGroup",
-        "runAsNonRoot",
-        "runAsUser",
-    ],
+    supported: "allowPrivilegeEscalation privileged readOnlyRootFilesystem runAsGroup runAsNonRoot runAsUser",
     nested: &[("capabilities", &CAPABILITIES), ("seccompProfile", &PROFILE), ("appArmorProfile", &PROFILE)],
     exceptions: &[
-        refused(&["procMount"], Is("Unmasked"), "it needs a user namespace, and mesolet makes none"),
-        refused(&["seLinuxOptions"], NotEmpty, "mesolet sets no SELinux labels"),
-        warned(&["windowsOptions"], NotEmpty, LINUX_ONLY),
+        refused("procMount", Is("Unmasked"), "it needs a user namespace, and mesolet makes none"),
+        refused("seLinuxOptions", NotEmpty, NO_SELINUX),
+        warned("windowsOptions", NotEmpty, LINUX_ONLY),
     ],
 };
 
-static CAPABILITIES: ApiType = ApiType {
-    name: "Capabilities",
-    supported: &["drop"],
-    nested: &[],
-    exceptions: &[warned(
-        &["add"],
-        Unless("no name starts with `CAP_`", has_no_prefix),
-        "as in Kubernetes, a name that starts with CAP_ grants nothing; write NET_ADMIN for CAP_NET_ADMIN",
-    )],
-};
-static PROFILE: ApiType = supported("Profile", &["localhostProfile", "type"], &[]);
+static CAPABILITIES: ApiType = supported("Capabilities", "drop", &[]).except(&[warned(
+    "add",
+    Unless("no name starts with `CAP_`", has_no_prefix),
+    "as in Kubernetes, a name that starts with CAP_ grants nothing; write NET_ADMIN for CAP_NET_ADMIN",
+)]);
+static PROFILE: ApiType = supported("Profile", "localhostProfile type", &[]);
 
 static LIFECYCLE: ApiType = ApiType {
-    name: "Lifecycle",
-    supported: &[],
-    nested: &[("postStart", &HOOK), ("preStop", &HOOK)],
-    exceptions: &[refused(&["stopSignal"], Set, ALPHA)],
+    exceptions: &[refused("stopSignal", Set, ALPHA)],
+    ..supported("Lifecycle", "", &[("postStart", &HOOK), ("preStop", &HOOK)])
 };
 
-static HOOK: ApiType = ApiType {
-    name: "LifecycleHandler",
-    supported: &[],
-    nested: &[("exec", &EXEC), ("httpGet", &HTTP_GET), ("sleep", &SLEEP)],
-    exceptions: &[warned(&["tcpSocket"], Set, "such a hook counts as failed, as in Kubernetes")],
-};
+static HOOK: ApiType = supported("LifecycleHandler", "", &[("exec", &EXEC), ("httpGet", &HTTP_GET), ("sleep", &SLEEP)])
+    .except(&[warned("tcpSocket", Set, "such a hook counts as failed, as in Kubernetes")]);
 
 static PROBE: ApiType = supported(
     "Probe",
-    &[
-        "failureThreshold",
-        "initialDelaySeconds",
-        "periodSeconds",
-        "successThreshold",
-        "terminationGracePeriodSeconds",
-        "timeoutSeconds",
-    ],
+    "failureThreshold initialDelaySeconds periodSeconds successThreshold terminationGracePeriodSeconds \
+     timeoutSeconds",
     &[("exec", &EXEC), ("httpGet", &HTTP_GET), ("tcpSocket", &TCP), ("grpc", &GRPC)],
 );
-static EXEC: ApiType = supported("ExecAction", &["command"], &[]);
-static HTTP_GET: ApiType = supported("HTTPGetAction", &["host", "path", "port", "scheme"], &[("httpHeaders", &PAIR)]);
-static PAIR: ApiType = supported("Name and value", &["name", "value"], &[]);
-static SLEEP: ApiType = supported("SleepAction", &["seconds"], &[]);
-static TCP: ApiType = supported("TCPSocketAction", &["host", "port"], &[]);
-static GRPC: ApiType = supported("GRPCAction", &["port", "service"], &[]);
+static EXEC: ApiType = supported("ExecAction", "command", &[]);
+static HTTP_GET: ApiType = supported("HTTPGetAction", "host path port scheme", &[("httpHeaders", &PAIR)]);
+static PAIR: ApiType = supported("Name and value", "name value", &[]);
+static SLEEP: ApiType = supported("SleepAction", "seconds", &[]);
+static TCP: ApiType = supported("TCPSocketAction", "host port", &[]);
+static GRPC: ApiType = supported("GRPCAction", "port service", &[]);
 
 static VOLUME: ApiType = ApiType {
     name: "Volume",
-    supported: &["name"],
+    supported: "name",
     nested: &[
         ("emptyDir", &EMPTY_DIR),
         ("hostPath", &HOST_PATH),
@@ -280,29 +210,13 @@ static VOLUME: ApiType = ApiType {
         ("projected", &PROJECTED),
     ],
     exceptions: &[
-        refused(&["persistentVolumeClaim", "ephemeral"], Set, NO_CLAIMS).in_manifests(),
-        refused(&["csi", "flexVolume"], Set, "mesolet runs no storage drivers"),
-        refused(&["nfs", "iscsi", "fc"], Set, "mount it on the machine, and use a hostPath"),
-        refused(&["image"], Set, "mesolet mounts no images"),
+        refused("persistentVolumeClaim ephemeral", Set, NO_CLAIMS).in_manifests(),
+        refused("csi flexVolume", Set, "mesolet runs no storage drivers"),
+        refused("nfs iscsi fc", Set, "mount it on the machine, and use a hostPath"),
+        refused("image", Set, "mesolet mounts no images"),
         refused(
-            &[
-                "awsElasticBlockStore",
-                "azureDisk",
-                "azureFile",
-                "cephfs",
-                "cinder",
-                "flocker",
-                "gcePersistentDisk",
-                "gitRepo",
-                "glusterfs",
-                "photonPersistentDisk",
-                "portworxVolume",
-                "quobyte",
-                "rbd",
-                "scaleIO",
-                "storageos",
-                "vsphereVolume",
-            ],
+            "awsElasticBlockStore azureDisk azureFile cephfs cinder flocker gcePersistentDisk gitRepo glusterfs \
+             photonPersistentDisk portworxVolume quobyte rbd scaleIO storageos vsphereVolume",
             Set,
             "Kubernetes has retired this kind of volume",
         ),
@@ -310,106 +224,84 @@ static VOLUME: ApiType = ApiType {
 };
 
 static EMPTY_DIR: ApiType = ApiType {
-    name: "EmptyDirVolumeSource",
-    supported: &["sizeLimit"],
-    nested: &[],
-    exceptions: &[refused(&["medium"], IsNot(&["Memory"]), "the media are disk, which is the default, and Memory")],
+    exceptions: &[refused("medium", IsNot(&["Memory"]), "the media are disk, which is the default, and Memory")],
+    ..supported("EmptyDirVolumeSource", "sizeLimit", &[])
 };
 
-static HOST_PATH: ApiType = ApiType {
-    exceptions: &[refused(
-        &["path"],
-        Unless("absolute", |path| path.text().starts_with('/')),
-        "it would start from the node's root, not from the manifest; write the whole path",
-    )
-    .in_manifests()],
-    ..supported("HostPathVolumeSource", &["type"], &[])
-};
-static CONFIG_MAP: ApiType =
-    supported("ConfigMapVolumeSource", &["defaultMode", "name", "optional"], &[("items", &ITEM)]);
-static SECRET: ApiType =
-    supported("SecretVolumeSource", &["defaultMode", "optional", "secretName"], &[("items", &ITEM)]);
-static ITEM: ApiType = supported("KeyToPath", &["key", "mode", "path"], &[]);
-static DOWNWARD: ApiType = supported("DownwardAPIVolumeSource", &["defaultMode"], &[("items", &DOWNWARD_FILE)]);
-static DOWNWARD_FILE: ApiType = supported(
-    "DownwardAPIVolumeFile",
-    &["mode", "path"],
-    &[("fieldRef", &POD_FIELD), ("resourceFieldRef", &RESOURCE_FIELD)],
-);
-static PROJECTED: ApiType = supported("ProjectedVolumeSource", &["defaultMode"], &[("sources", &PROJECTION)]);
+static HOST_PATH: ApiType = supported("HostPathVolumeSource", "type", &[]).except(&[refused(
+    "path",
+    Unless("absolute", |path| path.text().starts_with('/')),
+    "it would start from the node's root, not from the manifest; write the whole path",
+)
+.in_manifests()]);
+
+static CONFIG_MAP: ApiType = supported("ConfigMapVolumeSource", "defaultMode name optional", &[("items", &ITEM)]);
+static SECRET: ApiType = supported("SecretVolumeSource", "defaultMode optional secretName", &[("items", &ITEM)]);
+static ITEM: ApiType = supported("KeyToPath", "key mode path", &[]);
+static DOWNWARD: ApiType = supported("DownwardAPIVolumeSource", "defaultMode", &[("items", &DOWNWARD_FILE)]);
+static DOWNWARD_FILE: ApiType =
+    supported("DownwardAPIVolumeFile", "mode path", &[("fieldRef", &POD_FIELD), ("resourceFieldRef", &RESOURCE_FIELD)]);
+static PROJECTED: ApiType = supported("ProjectedVolumeSource", "defaultMode", &[("sources", &PROJECTION)]);
 
 static PROJECTION: ApiType = ApiType {
     name: "VolumeProjection",
-    supported: &[],
+    supported: "",
     nested: &[("configMap", &OBJECT_PROJECTION), ("secret", &OBJECT_PROJECTION), ("downwardAPI", &DOWNWARD_PROJECTION)],
     exceptions: &[
-        refused(&["serviceAccountToken"], Set, "only an API server can supply it").in_manifests(),
-        refused(&["clusterTrustBundle", "podCertificate"], Set, "Kubernetes 1.34 also has it turned off"),
+        refused("serviceAccountToken", Set, "only an API server can supply it").in_manifests(),
+        refused("clusterTrustBundle podCertificate", Set, "Kubernetes 1.34 also has it turned off"),
     ],
 };
 
-static OBJECT_PROJECTION: ApiType = supported("ObjectProjection", &["name", "optional"], &[("items", &ITEM)]);
-static DOWNWARD_PROJECTION: ApiType = supported("DownwardAPIProjection", &[], &[("items", &DOWNWARD_FILE)]);
+static OBJECT_PROJECTION: ApiType = supported("ObjectProjection", "name optional", &[("items", &ITEM)]);
+static DOWNWARD_PROJECTION: ApiType = supported("DownwardAPIProjection", "", &[("items", &DOWNWARD_FILE)]);
 
 static POD_SECURITY: ApiType = ApiType {
     name: "PodSecurityContext",
-    supported: &["fsGroup", "fsGroupChangePolicy", "runAsGroup", "runAsNonRoot", "runAsUser", "supplementalGroups"],
+    supported: "fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser supplementalGroups",
     nested: &[("sysctls", &PAIR), ("seccompProfile", &PROFILE), ("appArmorProfile", &PROFILE)],
     exceptions: &[
         refused(
-            &["supplementalGroupsPolicy"],
+            "supplementalGroupsPolicy",
             Is("Strict"),
             "the runtimes always add the groups that the image gives the user",
         ),
-        refused(&["seLinuxOptions"], NotEmpty, "mesolet sets no SELinux labels"),
-        warned(&["seLinuxChangePolicy"], Set, "mesolet sets no SELinux labels"),
-        warned(&["windowsOptions"], NotEmpty, LINUX_ONLY),
+        refused("seLinuxOptions", NotEmpty, NO_SELINUX),
+        warned("seLinuxChangePolicy", Set, NO_SELINUX),
+        warned("windowsOptions", NotEmpty, LINUX_ONLY),
     ],
 };
 
-static DNS: ApiType = supported("PodDNSConfig", &["nameservers", "searches"], &[("options", &PAIR)]);
-static HOST_ALIAS: ApiType = supported("HostAlias", &["hostnames", "ip"], &[]);
-static REFERENCE: ApiType = supported("LocalObjectReference", &["name"], &[]);
+static DNS: ApiType = supported("PodDNSConfig", "nameservers searches", &[("options", &PAIR)]);
+static HOST_ALIAS: ApiType = supported("HostAlias", "hostnames ip", &[]);
+static REFERENCE: ApiType = supported("LocalObjectReference", "name", &[]);
 
-static OS: ApiType = ApiType {
-    name: "PodOS",
-    supported: &[],
-    nested: &[],
-    exceptions: &[refused(&["name"], IsNot(&["linux"]), LINUX_ONLY)],
-};
+static OS: ApiType = supported("PodOS", "", &[]).except(&[refused("name", IsNot(&["linux"]), LINUX_ONLY)]);
 
 static AFFINITY: ApiType = supported(
     "Affinity",
-    &[],
+    "",
     &[("nodeAffinity", &NODE_AFFINITY), ("podAffinity", &POD_AFFINITY), ("podAntiAffinity", &POD_AFFINITY)],
 );
 
 static NODE_AFFINITY: ApiType =
-    supported("NodeAffinity", &[], &[(REQUIRED, &NODE_SELECTOR), (PREFERRED, &PREFERRED_NODES)]);
-static PREFERRED_NODES: ApiType = supported("PreferredSchedulingTerm", &["weight"], &[("preference", &NODE_TERM)]);
-static NODE_SELECTOR: ApiType = supported("NodeSelector", &[], &[("nodeSelectorTerms", &NODE_TERM)]);
+    supported("NodeAffinity", "", &[(REQUIRED, &NODE_SELECTOR), (PREFERRED, &PREFERRED_NODES)]);
+static PREFERRED_NODES: ApiType = supported("PreferredSchedulingTerm", "weight", &[("preference", &NODE_TERM)]);
+static NODE_SELECTOR: ApiType = supported("NodeSelector", "", &[("nodeSelectorTerms", &NODE_TERM)]);
 static NODE_TERM: ApiType =
-    supported("NodeSelectorTerm", &[], &[("matchExpressions", &REQUIREMENT), ("matchFields", &REQUIREMENT)]);
-static REQUIREMENT: ApiType = supported("SelectorRequirement", &["key", "operator", "values"], &[]);
-static POD_AFFINITY: ApiType = supported("PodAffinity", &[], &[(REQUIRED, &POD_TERM), (PREFERRED, &PREFERRED_PODS)]);
-static PREFERRED_PODS: ApiType = supported("WeightedPodAffinityTerm", &["weight"], &[("podAffinityTerm", &POD_TERM)]);
+    supported("NodeSelectorTerm", "", &[("matchExpressions", &REQUIREMENT), ("matchFields", &REQUIREMENT)]);
+static REQUIREMENT: ApiType = supported("SelectorRequirement", "key operator values", &[]);
+static POD_AFFINITY: ApiType = supported("PodAffinity", "", &[(REQUIRED, &POD_TERM), (PREFERRED, &PREFERRED_PODS)]);
+static PREFERRED_PODS: ApiType = supported("WeightedPodAffinityTerm", "weight", &[("podAffinityTerm", &POD_TERM)]);
 static POD_TERM: ApiType = supported(
     "PodAffinityTerm",
-    &["matchLabelKeys", "mismatchLabelKeys", "namespaces", "topologyKey"],
+    "matchLabelKeys mismatchLabelKeys namespaces topologyKey",
     &[("labelSelector", &SELECTOR), ("namespaceSelector", &SELECTOR)],
 );
-static SELECTOR: ApiType = supported("LabelSelector", &["matchLabels"], &[("matchExpressions", &REQUIREMENT)]);
+static SELECTOR: ApiType = supported("LabelSelector", "matchLabels", &[("matchExpressions", &REQUIREMENT)]);
 static SPREAD: ApiType = supported(
     "TopologySpreadConstraint",
-    &[
-        "matchLabelKeys",
-        "maxSkew",
-        "minDomains",
-        "nodeAffinityPolicy",
-        "nodeTaintsPolicy",
-        "topologyKey",
-        "whenUnsatisfiable",
-    ],
+    "matchLabelKeys maxSkew minDomains nodeAffinityPolicy nodeTaintsPolicy topologyKey whenUnsatisfiable",
     &[("labelSelector", &SELECTOR)],
 );
-static TOLERATION: ApiType = supported("Toleration", &["effect", "key", "operator", "tolerationSeconds", "value"], &[]);
+static TOLERATION: ApiType = supported("Toleration", "effect key operator tolerationSeconds value", &[]);

@@ -83,12 +83,12 @@ impl<'de> MapAccess<'de> for EveryField<'_> {
 }
 
 fn compare(api_type: &ApiType, shape: &Shape) {
-    let mut listed = api_type.supported.to_vec();
+    let mut listed = Vec::from_iter(api_type.supported.split_whitespace());
     listed.extend(api_type.nested.iter().map(|(name, _)| name));
-    listed.extend(api_type.exceptions.iter().flat_map(|exception| exception.fields));
+    listed.extend(api_type.exceptions.iter().flat_map(|exception| exception.fields.split_whitespace()));
     listed.sort_unstable();
     assert_eq!(listed, shape.0.keys().copied().collect::<Vec<_>>(), "the fields of {}", api_type.name);
-    for name in api_type.supported {
+    for name in api_type.supported.split_whitespace() {
         assert!(shape.0[name].0.is_empty(), "{}.{name} has fields of its own, which need a section", api_type.name);
     }
     api_type.nested.iter().for_each(|(name, inner)| compare(inner, &shape.0[name]));
@@ -110,7 +110,7 @@ fn render(api_type: &'static ApiType, seen: &mut Vec<&'static str>, page: &mut S
     let mut row =
         |fields: String, support: &str| writeln!(page, "| {} | {fields} | {support} |", api_type.name).unwrap();
     let nested = api_type.nested.iter().map(|(name, inner)| format!("`{name}` ({})", inner.name));
-    let supported: Vec<_> = api_type.supported.iter().map(|name| code(&[name])).chain(nested).collect();
+    let supported: Vec<_> = api_type.supported.split_whitespace().map(|name| code(&[name])).chain(nested).collect();
     if !supported.is_empty() {
         row(supported.join(", "), "carried out");
     }
@@ -124,7 +124,10 @@ fn render(api_type: &'static ApiType, seen: &mut Vec<&'static str>, page: &mut S
             When::Keys(selected, _) => format!(" for {selected}"),
         };
         let place = if exception.manifests_only { " in a manifest (carried out with an API server)" } else { "" };
-        row(code(exception.fields), &format!("{severity}{when}{place}: {}", exception.reason));
+        row(
+            code(&Vec::from_iter(exception.fields.split_whitespace())),
+            &format!("{severity}{when}{place}: {}", exception.reason),
+        );
     }
     api_type.nested.iter().for_each(|(_, inner)| render(inner, seen, page));
 }

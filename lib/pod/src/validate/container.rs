@@ -9,9 +9,8 @@ use crate::field::{Check, Field, unique};
 const PROBES: [&str; 3] = ["livenessProbe", "readinessProbe", "startupProbe"];
 
 pub(super) fn check_all(spec: &Field) {
-    if spec.get("containers").is_empty() {
-        spec.get("containers").fail("needs at least one container");
-    }
+    let containers = spec.get("containers");
+    containers.fail_if(containers.is_empty(), "needs at least one container");
     unique(all_containers(spec).filter_map(|container| container.non_empty("name")));
     let volumes = volumes::by_name(spec);
     for container in all_containers(spec) {
@@ -27,13 +26,11 @@ pub(super) fn check_all(spec: &Field) {
         // Init containers run one at a time.
         distinct_host_ports(container.each("ports"));
     }
-    distinct_host_ports(spec.each("containers").flat_map(|container| container.each("ports")));
-    if spec.get("hostNetwork").is_true() {
-        for port in spec.each("containers").flat_map(|container| container.each("ports")) {
-            if port.get("hostPort").number() != port.get("containerPort").number() {
-                port.get("hostPort").fail("must equal containerPort when hostNetwork is true");
-            }
-        }
+    let ports = || containers.items().flat_map(|container| container.each("ports"));
+    distinct_host_ports(ports());
+    for port in ports().filter(|_| spec.get("hostNetwork").is_true()) {
+        let differs = port.get("hostPort").number() != port.get("containerPort").number();
+        port.get("hostPort").fail_if(differs, "must equal containerPort when hostNetwork is true");
     }
 }
 
@@ -46,10 +43,8 @@ fn check(container: &Field, spec: &Field) {
     environment(container);
     resources::check_container(container, spec);
     security::check_container(&container.get("securityContext"), spec);
-    for name in PROBES {
-        if let Some(each) = container.present(name) {
-            probe(&each, name == "readinessProbe");
-        }
+    for (name, each) in PROBES.into_iter().filter_map(|name| Some((name, container.present(name)?))) {
+        probe(&each, name == "readinessProbe");
     }
     for hook in ["postStart", "preStop"].into_iter().filter_map(|name| container.get("lifecycle").present(name)) {
         action(&hook, "sleep");
@@ -75,9 +70,8 @@ fn distinct_host_ports<'a>(ports: impl Iterator<Item = Field<'a>>) {
     let mut taken = BTreeSet::new();
     for port in ports {
         let Some(number) = port.get("hostPort").number().filter(|number| *number != 0) else { continue };
-        if !taken.insert((number, port.get("protocol").text(), port.get("hostIP").text())) {
-            port.get("hostPort").fail(format!("{number} is used twice with the same protocol and address"));
-        }
+        let is_repeat = !taken.insert((number, port.get("protocol").text(), port.get("hostIP").text()));
+        port.get("hostPort").fail_if(is_repeat, format!("{number} is used twice with the same protocol and address"));
     }
 }
 
@@ -85,9 +79,7 @@ fn environment(container: &Field) {
     for variable in container.each("env") {
         variable.required("name").must_be(&VARIABLE_NAME);
         let Some(source) = variable.present("valueFrom") else { continue };
-        if variable.non_empty("value").is_some() {
-            source.fail("may not be set together with value");
-        }
+        source.fail_if(!variable.get("value").is_empty(), "may not be set together with value");
         source.exactly_one_of(&["fieldRef", "resourceFieldRef", "configMapKeyRef", "secretKeyRef", "fileKeyRef"]);
         downward::check_variable(&source);
         for selector in ["configMapKeyRef", "secretKeyRef"].into_iter().filter_map(|name| source.present(name)) {

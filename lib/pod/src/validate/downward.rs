@@ -4,37 +4,21 @@ use super::syntax::{ANNOTATION_KEY, QUALIFIED_NAME};
 use crate::Quantity;
 use crate::field::{Check, Field};
 
-const RESOURCES: [&str; 6] = [
-    "limits.cpu",
-    "limits.memory",
-    "limits.ephemeral-storage",
-    "requests.cpu",
-    "requests.memory",
-    "requests.ephemeral-storage",
-];
+const LIMITS: [&str; 3] = ["limits.cpu", "limits.memory", "limits.ephemeral-storage"];
+const REQUESTS: [&str; 3] = ["requests.cpu", "requests.memory", "requests.ephemeral-storage"];
 const CPU_DIVISORS: [&str; 2] = ["1m", "1"];
 const BYTE_DIVISORS: [&str; 13] = ["1", "1k", "1M", "1G", "1T", "1P", "1E", "1Ki", "1Mi", "1Gi", "1Ti", "1Pi", "1Ei"];
 
+const IDENTITY: &[&str] = &["metadata.name", "metadata.namespace", "metadata.uid"];
+
 pub(super) fn check_variable(source: &Field) {
-    check(
-        source,
-        &[
-            "metadata.name",
-            "metadata.namespace",
-            "metadata.uid",
-            "spec.nodeName",
-            "spec.serviceAccountName",
-            "status.hostIP",
-            "status.hostIPs",
-            "status.podIP",
-            "status.podIPs",
-        ],
-    );
+    let addresses = ["status.hostIP", "status.hostIPs", "status.podIP", "status.podIPs"];
+    check(source, &[IDENTITY, &["spec.nodeName", "spec.serviceAccountName"], &addresses].concat());
 }
 
 pub(super) fn check_file(file: &Field) {
     file.exactly_one_of(&["fieldRef", "resourceFieldRef"]);
-    check(file, &["metadata.name", "metadata.namespace", "metadata.uid", "metadata.labels", "metadata.annotations"]);
+    check(file, &[IDENTITY, &["metadata.labels", "metadata.annotations"]].concat());
     if let Some(selector) = file.present("resourceFieldRef") {
         selector.required("containerName");
     }
@@ -56,7 +40,7 @@ fn check(source: &Field, fields: &[&str]) {
     let Some(selector) = source.present("resourceFieldRef") else { return };
     let Some(resource) = selector.required("resource") else { return };
     if !["limits.hugepages-", "requests.hugepages-"].iter().any(|prefix| resource.text().starts_with(prefix)) {
-        resource.one_of(&RESOURCES);
+        resource.one_of(&[LIMITS, REQUESTS].concat());
     }
     let Some(divisor) = selector.present("divisor") else { return };
     let allowed: &[&str] = if resource.text().ends_with(".cpu") { &CPU_DIVISORS } else { &BYTE_DIVISORS };

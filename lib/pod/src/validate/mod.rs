@@ -7,7 +7,6 @@
 mod container;
 mod downward;
 mod metadata;
-mod objects;
 mod placement;
 mod resources;
 mod security;
@@ -18,7 +17,7 @@ mod volumes;
 
 use k8s_openapi::api::core::v1::Pod;
 
-pub(crate) use self::objects::{config_map, secret};
+pub(crate) use self::metadata::{config_map, secret};
 use self::syntax::{DNS_LABEL, DNS_SUBDOMAIN, IP_ADDRESS, QUALIFIED_NAME, SEARCH_DOMAIN};
 use crate::field::{Check, Field, collect_problems};
 use crate::{FieldPath, Problem, Problems, ReferencedObjects, apply_defaults};
@@ -36,10 +35,9 @@ pub fn validate(pod: &Pod) -> Result<(), Problems> {
 }
 
 /// The keys of valid objects are safe as file names.
-pub fn validate_referenced_objects(referenced_objects: &ReferencedObjects) -> Result<(), Problems> {
-    let config_maps =
-        referenced_objects.config_maps.iter().map(config_map).enumerate().map(|each| ("configMaps", each));
-    let secrets = referenced_objects.secrets.iter().map(secret).enumerate().map(|each| ("secrets", each));
+pub fn validate_referenced_objects(objects: &ReferencedObjects) -> Result<(), Problems> {
+    let config_maps = objects.config_maps.iter().map(config_map).enumerate().map(|each| ("configMaps", each));
+    let secrets = objects.secrets.iter().map(secret).enumerate().map(|each| ("secrets", each));
     let problems = config_maps.chain(secrets).flat_map(|(list, (index, problems))| {
         let object = FieldPath::of(&[list]).index(index);
         problems.into_iter().map(move |problem| Problem { path: object.join(problem.path.segments()), ..problem })
@@ -61,9 +59,7 @@ fn spec(spec: &Field) {
     spec.get("restartPolicy").one_of(&["Always", "OnFailure", "Never"]);
     spec.get("activeDeadlineSeconds").within(1..=i32::MAX.into());
     spec.get("runtimeClassName").must_be(&DNS_SUBDOMAIN);
-    for gate in spec.each("readinessGates") {
-        gate.get("conditionType").must_be(&QUALIFIED_NAME);
-    }
+    spec.each("readinessGates").for_each(|gate| gate.get("conditionType").must_be(&QUALIFIED_NAME));
     if let Some(os) = spec.present("os") {
         os.required("name").one_of(&["linux", "windows"]);
     }
@@ -80,17 +76,12 @@ fn hostname_and_dns(spec: &Field) {
     let (policy, config) = (spec.get("dnsPolicy"), spec.get("dnsConfig"));
     policy.one_of(&["ClusterFirst", "ClusterFirstWithHostNet", "Default", "None"]);
     let (servers, searches) = (config.get("nameservers"), config.get("searches"));
-    if policy.text() == "None" && servers.is_empty() {
-        servers.fail("is required when dnsPolicy is None");
-    }
-    if servers.items().count() > 3 {
-        servers.fail("may have at most 3 addresses");
-    }
+    servers.fail_if(policy.text() == "None" && servers.is_empty(), "is required when dnsPolicy is None");
+    servers.fail_if(servers.items().count() > 3, "may have at most 3 addresses");
     servers.items().for_each(|server| server.must_be(&IP_ADDRESS));
     let line: Vec<_> = searches.items().map(|domain| domain.text()).collect();
-    if line.len() > 32 || line.join(" ").len() > 2048 {
-        searches.fail("may have at most 32 domains, of 2048 characters in all");
-    }
+    let is_too_long = line.len() > 32 || line.join(" ").len() > 2048;
+    searches.fail_if(is_too_long, "may have at most 32 domains, of 2048 characters in all");
     searches.items().for_each(|domain| domain.must_be(&SEARCH_DOMAIN));
     for option in config.each("options") {
         option.required("name");

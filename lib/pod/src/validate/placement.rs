@@ -45,9 +45,8 @@ fn toleration(toleration: &Field) {
     } else {
         toleration.get("value").must_be(&LABEL_VALUE);
     }
-    if toleration.has("tolerationSeconds") && toleration.get("effect").text() != "NoExecute" {
-        toleration.get("effect").fail("must be NoExecute when tolerationSeconds is set");
-    }
+    let is_misplaced = toleration.has("tolerationSeconds") && toleration.get("effect").text() != "NoExecute";
+    toleration.get("effect").fail_if(is_misplaced, "must be NoExecute when tolerationSeconds is set");
 }
 
 fn node_affinity(affinity: &Field) {
@@ -89,9 +88,7 @@ fn expression(expression: &Field, operators: &[&str]) {
 }
 
 fn single_value(expression: &Field) {
-    if expression.each("values").count() != 1 {
-        expression.get("values").fail("must have exactly one value");
-    }
+    expression.get("values").fail_if(expression.each("values").count() != 1, "must have exactly one value");
 }
 
 fn label_selector(selector: &Field) {
@@ -129,9 +126,8 @@ fn spread(spec: &Field) {
         constraint.required("topologyKey");
         let when_unsatisfiable = constraint.get("whenUnsatisfiable");
         when_unsatisfiable.one_of(&["DoNotSchedule", "ScheduleAnyway"]);
-        if !seen.insert((constraint.get("topologyKey").text(), when_unsatisfiable.text())) {
-            constraint.fail("has the topologyKey and whenUnsatisfiable of an earlier constraint");
-        }
+        let is_repeat = !seen.insert((constraint.get("topologyKey").text(), when_unsatisfiable.text()));
+        constraint.fail_if(is_repeat, "has the topologyKey and whenUnsatisfiable of an earlier constraint");
         constraint.get("minDomains").at_least(1);
         if when_unsatisfiable.text() != "DoNotSchedule" {
             constraint.forbid("minDomains", "unless whenUnsatisfiable is DoNotSchedule");

@@ -24,9 +24,8 @@ pub(super) fn check_pod(spec: &Field) {
     let Some(pod_level) = spec.present("resources") else { return };
     pod_level.forbid("claims", "for the pod as a whole");
     for (name, field) in pod_level.get("requests").entries().chain(pod_level.get("limits").entries()) {
-        if name != CPU && name != MEMORY && !name.starts_with(HUGE_PAGES) {
-            field.fail("may not be set for the pod as a whole; only cpu, memory and huge pages may");
-        }
+        let is_allowed = name == CPU || name == MEMORY || name.starts_with(HUGE_PAGES);
+        field.fail_if(!is_allowed, "may not be set for the pod as a whole; only cpu, memory and huge pages may");
     }
     requirements(&pod_level);
     for name in [CPU, MEMORY] {
@@ -53,12 +52,9 @@ pub(super) fn check_container(container: &Field, spec: &Field) {
     let mut claimed = BTreeSet::new();
     for claim in resources.each("claims") {
         let Some(name) = claim.required("name") else { continue };
-        if !claimed.insert((name.text(), claim.get("request").text())) {
-            claim.fail("repeats an earlier claim");
-        }
-        if !spec.each("resourceClaims").any(|declared| declared.get("name").text() == name.text()) {
-            name.fail("must name one of the pod's resourceClaims");
-        }
+        claim.fail_if(!claimed.insert((name.text(), claim.get("request").text())), "repeats an earlier claim");
+        let is_declared = spec.each("resourceClaims").any(|declared| declared.get("name").text() == name.text());
+        name.fail_if(!is_declared, "must name one of the pod's resourceClaims");
         claim.non_empty("request").must_be(&DNS_LABEL);
     }
     container.get("resizePolicy").unique_by("resourceName");
@@ -73,7 +69,7 @@ pub(super) fn check_container(container: &Field, spec: &Field) {
 fn requirements(resources: &Field) {
     let limits = amounts(&resources.get("limits"));
     // A request that repeats its limit may have been copied from it, and would only repeat its problems.
-    let is_copy = |name: &str, field: &Field| resources.get("limits").json()[name] == *field.json();
+    let is_copy = |name: &str, field: &Field| resources.get("limits").value[name] == *field.value;
     for (name, field) in resources.get("requests").entries().filter(|(name, field)| !is_copy(name, field)) {
         let Some(request) = amount(name, &field) else { continue };
         let is_exclusive = is_extended(name) || name.starts_with(HUGE_PAGES);
@@ -98,9 +94,7 @@ fn amounts<'a>(list: &Field<'a>) -> BTreeMap<&'a str, Quantity> {
 fn amount(name: &str, field: &Field) -> Option<Quantity> {
     if name.contains('/') {
         field.check_text(name, &QUALIFIED_NAME);
-        if is_extended(name) && name.starts_with("requests.") {
-            field.fail("is the name of a quota, not of a resource");
-        }
+        field.fail_if(is_extended(name) && name.starts_with("requests."), "is the name of a quota, not of a resource");
     } else if !STANDARD.contains(&name) && !name.starts_with(HUGE_PAGES) {
         let advice = nearest(name, STANDARD).map_or_else(
             || format!("use {}, or a name with a domain such as \"example.com/name\"", STANDARD.join(", ")),
@@ -109,13 +103,11 @@ fn amount(name: &str, field: &Field) -> Option<Quantity> {
         field.fail(format!("is not a resource; {advice}"));
     }
     let amount = non_negative(field)?;
-    if is_extended(name) && !amount.is_multiple_of(Quantity::from_milli(1000)) {
-        field.fail(format!("{amount} must be a whole number"));
-    }
-    if let Some(size) = name.strip_prefix(HUGE_PAGES)
-        && !Quantity::parse_non_negative(size).is_ok_and(|size| amount.is_multiple_of(size))
-    {
-        field.fail(format!("{amount} must be a whole number of pages"));
+    let is_whole = amount.is_multiple_of(Quantity::from_milli(1000));
+    field.fail_if(is_extended(name) && !is_whole, format_args!("{amount} must be a whole number"));
+    if let Some(size) = name.strip_prefix(HUGE_PAGES) {
+        let fills_pages = Quantity::parse_non_negative(size).is_ok_and(|size| amount.is_multiple_of(size));
+        field.fail_if(!fills_pages, format_args!("{amount} must be a whole number of pages"));
     }
     Some(amount)
 }

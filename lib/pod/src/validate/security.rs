@@ -26,15 +26,12 @@ pub(super) fn check_pod(spec: &Field) {
             }
         }
     }
-    if spec.get("shareProcessNamespace").is_true() && spec.get("hostPID").is_true() {
-        spec.get("shareProcessNamespace").fail("may not be true together with hostPID");
-    }
+    let shares = spec.get("shareProcessNamespace");
+    shares.fail_if(shares.is_true() && spec.get("hostPID").is_true(), "may not be true together with hostPID");
     if spec.get("hostUsers").is_false() {
         all_containers(spec).for_each(|container| container.forbid("volumeDevices", "when hostUsers is false"));
         for namespace in ["hostNetwork", "hostPID", "hostIPC"].map(|name| spec.get(name)) {
-            if namespace.is_true() {
-                namespace.fail("may not be true when hostUsers is false");
-            }
+            namespace.fail_if(namespace.is_true(), "may not be true when hostUsers is false");
         }
     }
 }
@@ -43,14 +40,12 @@ pub(super) fn check_container(context: &Field, spec: &Field) {
     check_common_context(context, spec);
     let proc_mount = context.get("procMount");
     proc_mount.one_of(&["Default", "Unmasked"]);
-    if proc_mount.text() == "Unmasked" && !spec.get("hostUsers").is_false() {
-        proc_mount.fail("may be Unmasked only when hostUsers is false");
-    }
+    let lacks_user_namespace = proc_mount.text() == "Unmasked" && !spec.get("hostUsers").is_false();
+    proc_mount.fail_if(lacks_user_namespace, "may be Unmasked only when hostUsers is false");
     let escalation = context.get("allowPrivilegeEscalation");
     let is_admin = context.get("capabilities").each("add").any(|capability| capability.text() == "CAP_SYS_ADMIN");
-    if escalation.is_false() && (context.get("privileged").is_true() || is_admin) {
-        escalation.fail("may not be false in a container that is privileged or has CAP_SYS_ADMIN");
-    }
+    let conflicts = escalation.is_false() && (context.get("privileged").is_true() || is_admin);
+    escalation.fail_if(conflicts, "may not be false in a container that is privileged or has CAP_SYS_ADMIN");
 }
 
 /// The fields that a pod's security context and a container's both have.

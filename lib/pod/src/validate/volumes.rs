@@ -36,11 +36,7 @@ fn source(kind: &str, source: &Field) {
         source.required(name);
     }
     match kind {
-        "emptyDir" => {
-            if let Some(limit) = source.present("sizeLimit") {
-                resources::non_negative(&limit);
-            }
-        }
+        "emptyDir" if source.has("sizeLimit") => _ = resources::non_negative(&source.get("sizeLimit")),
         "hostPath" => {
             source.get("path").must_be(&NO_PARENT_STEP);
             source.get("type").one_of(&HOST_PATH_TYPES);
@@ -87,9 +83,8 @@ fn required_fields(kind: &str) -> &'static [&'static str] {
 fn projected(volume: &Field) {
     mode(&volume.get("defaultMode"));
     for projection in volume.each("sources") {
-        if projection.entries().count() > 1 {
-            projection.fail("may have only one kind of source; give each an item of its own");
-        }
+        let kinds = projection.entries().count();
+        projection.fail_if(kinds > 1, "may have only one kind of source; give each an item of its own");
         for (kind, source) in projection.entries() {
             files(kind, &source);
             if kind == "configMap" || kind == "secret" {
@@ -125,8 +120,7 @@ pub(super) fn check_mounts(container: &Field, volumes: &Volumes) {
     for name in mounts.items().chain(devices.items()).filter_map(|each| each.required("name")) {
         if !volumes.contains_key(name.text()) {
             let guess = nearest(name.text(), volumes.keys().copied().take(MAX_SUGGESTIONS));
-            let advice =
-                guess.map_or("add it to volumes".to_owned(), |guess| format!("did you mean {}?", quoted(guess)));
+            let advice = guess.map_or("add it to volumes".to_owned(), |it| format!("did you mean {}?", quoted(it)));
             name.fail(format!("the pod has no volume {}; {advice}", quoted(name.text())));
         }
     }
@@ -134,14 +128,12 @@ pub(super) fn check_mounts(container: &Field, volumes: &Volumes) {
     devices.unique_by("name");
     let mounted: BTreeSet<_> = mounts.items().map(|mount| mount.get("name").text()).collect();
     for device in devices.items() {
-        if mounted.contains(device.get("name").text()) {
-            device.get("name").fail("is also in volumeMounts; a volume is mounted or a device, not both");
-        }
+        let name = device.get("name");
+        let is_mounted = mounted.contains(name.text());
+        name.fail_if(is_mounted, "is also in volumeMounts; a volume is mounted or a device, not both");
         device.get("devicePath").must_be(&NO_PARENT_STEP);
-        let volume = volumes.get(device.get("name").text());
-        if volume.is_some_and(|volume| !volume.has("persistentVolumeClaim") && !volume.has("ephemeral")) {
-            device.get("name").fail("only a claim can be a block device");
-        }
+        let is_claim = |volume: &Field| volume.has("persistentVolumeClaim") || volume.has("ephemeral");
+        name.fail_if(!volumes.get(name.text()).is_none_or(is_claim), "only a claim can be a block device");
     }
 }
 
@@ -153,13 +145,12 @@ fn mount(mount: &Field, container: &Field) {
     }
     let propagation = mount.get("mountPropagation");
     propagation.one_of(&["None", "HostToContainer", "Bidirectional"]);
-    if propagation.text() == "Bidirectional" && !container.get("securityContext").get("privileged").is_true() {
-        propagation.fail("may be Bidirectional only in a privileged container");
-    }
+    let is_privileged = container.get("securityContext").get("privileged").is_true();
+    let lacks_privilege = propagation.text() == "Bidirectional" && !is_privileged;
+    propagation.fail_if(lacks_privilege, "may be Bidirectional only in a privileged container");
     let recursive = mount.get("recursiveReadOnly");
     recursive.one_of(&["Disabled", "IfPossible", "Enabled"]);
     let is_possible = mount.get("readOnly").is_true() && matches!(propagation.text(), "" | "None");
-    if matches!(recursive.text(), "IfPossible" | "Enabled") && !is_possible {
-        recursive.fail("needs readOnly: true, and no mountPropagation");
-    }
+    let is_wanted = matches!(recursive.text(), "IfPossible" | "Enabled");
+    recursive.fail_if(is_wanted && !is_possible, "needs readOnly: true, and no mountPropagation");
 }
