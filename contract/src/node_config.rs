@@ -17,17 +17,14 @@ settings! {
     /// The options that are fixed when an executor starts.
     pub struct ExecutorOptions {
         /// Exit after this long with no task; 0 for never
-        #[flag(value_name = "DURATION")]
         suicide_timeout: Duration = Duration::from_mins(20),
         /// Stop every pod and exit after this long with no agent, if the framework checkpoints [default:
         /// MESOS_RECOVERY_TIMEOUT]
-        #[flag(value_name = "DURATION")]
         disconnect_timeout: Option<Duration>,
         /// Replace the executor's child or warden after it has been silent for this long; 0 for never
-        #[flag(value_name = "DURATION")]
         hang_timeout: Duration = Duration::from_mins(1),
         /// Keep the logs in the root directory too, and remove it at the end; it must be absent or empty
-        #[flag()]
+        #[flag(switch)]
         temporary_root: bool,
         /// Be a node of the cluster with this API server; the scheduler supplies the certificates
         #[flag(value_name = "URL", conflicts_with = "hostname-override")]
@@ -36,10 +33,9 @@ settings! {
         #[flag(value_name = "PORT", range = 1..=65535)]
         kubelet_port: u16 = 10250,
         /// Fail a task whose pod is not seen to be bound to it within this long
-        #[flag(value_name = "DURATION")]
         bind_timeout: Duration = Duration::from_mins(5),
         /// Run no pod: remove what an earlier executor left on the node, say so through the task, and exit
-        #[flag(conflicts_with = "temporary-root")]
+        #[flag(switch, conflicts_with = "temporary-root")]
         sweep: bool,
     }
     flatten: {

@@ -6,8 +6,9 @@ use crate::value::{InvalidValue, Value};
 
 /// Declares a struct of settings, and implements `Default` and [`Settings`] for it.
 ///
-/// A field's name is its flag's, and its doc comment is the help. The words in `#[flag(..)]` call the methods of
-/// [`Flag`]. With no `= DEFAULT`, the type's own default holds. Other structs of settings come last, after `flatten:`.
+/// A field's name is its flag's, and its doc comment is the help. With no `= DEFAULT`, the type's own default holds.
+/// An optional `#[flag(..)]` sets the fields of [`Flag`] that it names; `switch` there makes a flag that takes no
+/// value. Other structs of settings come last, after `flatten:`.
 #[macro_export]
 macro_rules! settings {
     (
@@ -16,7 +17,7 @@ macro_rules! settings {
         pub struct $name:ident {
             $(
                 $(#[doc = $help:literal])+
-                #[flag($($method:ident $(= $argument:expr)?),*)]
+                $(#[flag($($option:ident $(= $argument:expr)?),+)])?
                 $field:ident: $type:ty $(= $default:expr)?,
             )*
         }
@@ -40,12 +41,13 @@ macro_rules! settings {
 
         impl $crate::Settings for $name {
             fn flags(&mut self) -> Vec<$crate::Flag<'_>> {
-                let own = [$(
-                    $crate::Flag::new(stringify!($field), concat!($($help),+), &mut self.$field)
-                        $(.$method($($argument)?))*
-                ),*];
-                #[allow(unused_mut)]
-                let mut flags = Vec::from(own);
+                let mut flags = Vec::new();
+                $(
+                    #[allow(unused_mut)]
+                    let mut flag = $crate::Flag::new(stringify!($field), concat!($($help),+), &mut self.$field);
+                    $($($crate::settings!(@option flag.$option $(= $argument)?);)+)?
+                    flags.push(flag);
+                )*
                 $($(flags.extend($crate::Settings::flags(&mut self.$group));)+)?
                 $(flags.iter_mut().for_each(|flag| flag.heading = Some($heading));)?
                 flags
@@ -54,6 +56,9 @@ macro_rules! settings {
     };
     (@default) => { Default::default() };
     (@default $default:expr) => { $default };
+    (@option $flag:ident.switch) => { $flag.value_name = None };
+    (@option $flag:ident.$option:ident) => { $flag.$option = true };
+    (@option $flag:ident.$option:ident = $argument:expr) => { $flag.$option = Some($argument) };
 }
 
 /// A struct that [`settings!`] declares.
@@ -62,10 +67,8 @@ pub trait Settings: Clone + Default + 'static {
 
     /// Sets the field whose flag is `--name`. Returns whether there is one.
     fn set(&mut self, name: &str, text: &str) -> Result<bool, InvalidValue> {
-        match self.flags().into_iter().find(|flag| flag.name == name) {
-            Some(mut flag) => flag.set(text).map(|()| true),
-            None => Ok(false),
-        }
+        let Some(mut flag) = self.flags().into_iter().find(|flag| flag.name == name) else { return Ok(false) };
+        flag.set(text).map(|()| true)
     }
 
     /// The defaults, with these flags set. For tests: it panics on a bad name or value.
@@ -87,7 +90,7 @@ pub struct Flag<'a> {
     pub help: &'static str,
     /// The section of `--help` that the flag is listed in.
     pub heading: Option<&'static str>,
-    /// `None` for a switch, which takes no value.
+    /// By default the type's [`Value::NAME`]. `None` for a switch, which takes no value.
     pub value_name: Option<&'static str>,
     pub is_comma_separated: bool,
     pub allows_hyphen: bool,
@@ -96,18 +99,19 @@ pub struct Flag<'a> {
     /// Names of other flags.
     pub requires: Option<&'static str>,
     pub conflicts_with: Option<&'static str>,
-    range: Option<RangeInclusive<i64>>,
-    check: Option<Check>,
+    pub range: Option<RangeInclusive<i64>>,
+    pub check: Option<Check>,
+    choices: fn() -> Vec<(&'static str, &'static str)>,
     field: &'a mut dyn Field,
 }
 
 impl<'a> Flag<'a> {
-    pub fn new(field_name: &str, help: &'static str, field: &'a mut impl Field) -> Self {
+    pub fn new<F: Field>(field_name: &str, help: &'static str, field: &'a mut F) -> Self {
         Self {
             name: field_name.replace('_', "-"),
             help: help.trim(),
             heading: None,
-            value_name: None,
+            value_name: Some(F::Item::NAME),
             is_comma_separated: false,
             allows_hyphen: false,
             allows_separate_value: false,
@@ -115,40 +119,9 @@ impl<'a> Flag<'a> {
             conflicts_with: None,
             range: None,
             check: None,
+            choices: F::Item::choices,
             field,
         }
-    }
-
-    pub fn value_name(self, name: &'static str) -> Self {
-        Self { value_name: Some(name), ..self }
-    }
-
-    pub fn comma_separated(self) -> Self {
-        Self { is_comma_separated: true, ..self }
-    }
-
-    pub fn allow_hyphen(self) -> Self {
-        Self { allows_hyphen: true, ..self }
-    }
-
-    pub fn allow_separate_value(self) -> Self {
-        Self { allows_separate_value: true, ..self }
-    }
-
-    pub fn requires(self, other: &'static str) -> Self {
-        Self { requires: Some(other), ..self }
-    }
-
-    pub fn conflicts_with(self, other: &'static str) -> Self {
-        Self { conflicts_with: Some(other), ..self }
-    }
-
-    pub fn range(self, range: RangeInclusive<i64>) -> Self {
-        Self { range: Some(range), ..self }
-    }
-
-    pub fn check(self, check: Check) -> Self {
-        Self { check: Some(check), ..self }
     }
 
     /// Replaces the field's value, or appends to a list.
@@ -159,9 +132,7 @@ impl<'a> Flag<'a> {
                 return Err(InvalidValue::OutOfRange { value, min: *range.start(), max: *range.end() });
             }
         }
-        if let Some(check) = self.check {
-            check(text)?;
-        }
+        self.check.map_or(Ok(()), |check| check(text))?;
         if self.is_comma_separated {
             text.split(',').try_for_each(|item| self.field.set(item))
         } else {
@@ -180,12 +151,16 @@ impl<'a> Flag<'a> {
 
     /// Every name that the value can have, with its help. Empty if the value is not one of a few names.
     pub fn choices(&self) -> Vec<(&'static str, &'static str)> {
-        self.field.choices()
+        (self.choices)()
     }
 }
 
 /// A [`Value`], an optional one, or a list of them.
 pub trait Field {
+    type Item: Value
+    where
+        Self: Sized;
+
     fn set(&mut self, text: &str) -> Result<(), InvalidValue>;
 
     fn values(&self) -> Vec<String>;
@@ -193,13 +168,11 @@ pub trait Field {
     fn is_list(&self) -> bool {
         false
     }
-
-    fn choices(&self) -> Vec<(&'static str, &'static str)> {
-        Vec::new()
-    }
 }
 
 impl<T: Value> Field for T {
+    type Item = T;
+
     fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
         T::parse(text).map(|value| *self = value)
     }
@@ -207,13 +180,11 @@ impl<T: Value> Field for T {
     fn values(&self) -> Vec<String> {
         vec![self.format()]
     }
-
-    fn choices(&self) -> Vec<(&'static str, &'static str)> {
-        T::choices()
-    }
 }
 
 impl<T: Value> Field for Option<T> {
+    type Item = T;
+
     fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
         T::parse(text).map(|value| *self = Some(value))
     }
@@ -221,13 +192,11 @@ impl<T: Value> Field for Option<T> {
     fn values(&self) -> Vec<String> {
         self.iter().map(T::format).collect()
     }
-
-    fn choices(&self) -> Vec<(&'static str, &'static str)> {
-        T::choices()
-    }
 }
 
 impl<T: Value> Field for Vec<T> {
+    type Item = T;
+
     fn set(&mut self, text: &str) -> Result<(), InvalidValue> {
         T::parse(text).map(|value| self.push(value))
     }

@@ -13,16 +13,12 @@ settings! {
     #![heading = "Kubelet"]
     pub struct KubeletConfig {
         /// The most pods that the node runs
-        #[flag(value_name = "N")]
         max_pods: u64 = 250,
         /// The most pods for each core; 0 for no such limit
-        #[flag(value_name = "N")]
         pods_per_core: u64,
         /// How often everything is checked against the runtime, in case an event was missed
-        #[flag(value_name = "DURATION")]
         sync_frequency: Duration = Duration::from_mins(1),
         /// The longest wait before a crashing container is started again
-        #[flag(value_name = "DURATION")]
         max_container_restart_period: Duration = Duration::from_mins(5),
     }
     flatten: {
@@ -48,7 +44,7 @@ impl KubeletConfig {
 settings! {
     pub struct DnsConfig {
         /// The DNS servers of pods whose policy is ClusterFirst
-        #[flag(value_name = "IP,...", comma_separated)]
+        #[flag(value_name = "IP,...", is_comma_separated)]
         cluster_dns: Vec<IpAddr>,
         /// The domain in which pods search for names
         #[flag(value_name = "DOMAIN")]
@@ -63,19 +59,15 @@ settings! {
     /// For a flag that is not given, a pod that an API server admitted may have what it asks for.
     pub struct AdmissionConfig {
         /// Allow privileged containers [default: false]
-        #[flag(value_name = "BOOL")]
         allow_privileged: Option<bool>,
         /// The pod sources that may use the host's network; * for all [default: file,mesos]
-        #[flag(value_name = "SOURCE,...")]
         host_network_sources: Option<Sources>,
         /// The pod sources that may use the host's PID namespace [default: file,mesos]
-        #[flag(value_name = "SOURCE,...")]
         host_pid_sources: Option<Sources>,
         /// The pod sources that may use the host's IPC namespace [default: file,mesos]
-        #[flag(value_name = "SOURCE,...")]
         host_ipc_sources: Option<Sources>,
         /// Sysctls that pods may set besides the safe ones; a name may end in *
-        #[flag(value_name = "NAME,...", comma_separated)]
+        #[flag(value_name = "NAME,...", is_comma_separated)]
         allowed_unsafe_sysctls: Vec<String>,
     }
 }
@@ -83,19 +75,15 @@ settings! {
 settings! {
     pub struct ApiClientConfig {
         /// Calls to the API server in a second; 0 for no limit
-        #[flag(value_name = "N")]
         kube_api_qps: u32 = 50,
         /// Calls to the API server that may go at once
-        #[flag(value_name = "N")]
         kube_api_burst: u32 = 100,
         /// Events written in a second; 0 for no limit
-        #[flag(value_name = "N")]
         event_qps: u32 = 50,
         /// Events that may be written at once
-        #[flag(value_name = "N")]
         event_burst: u32 = 100,
         /// How often the node's status is worked out; it is written when it has changed, and every five minutes
-        #[flag(value_name = "DURATION", check = is_positive)]
+        #[flag(check = is_positive)]
         node_status_update_frequency: Duration = Duration::from_secs(10),
     }
 }
@@ -103,25 +91,20 @@ settings! {
 settings! {
     pub struct CgroupConfig {
         /// Make each absent CPU or memory limit equal the request
-        #[flag(value_name = "BOOL")]
         contain_pods: bool,
         /// With --contain-pods, the CPU limit of a pod that asks for none; 0 for no limit
-        #[flag(value_name = "CPUS")]
         contain_cpu: Millicpus = Millicpus(100),
         /// With --contain-pods, the memory limit of a pod that asks for none; 0 for no limit
-        #[flag(value_name = "BYTES")]
         contain_memory: Bytes = Bytes(64 << 20),
         /// The most memory that all pods together may use [default: all that is allocatable]
-        #[flag(value_name = "BYTES")]
         pods_memory_ceiling: Option<Bytes>,
         /// Enforce CPU limits
-        #[flag(value_name = "BOOL")]
         cpu_cfs_quota: bool = true,
         /// The period over which CPU limits are enforced
-        #[flag(value_name = "DURATION", check = is_quota_period)]
+        #[flag(check = is_quota_period)]
         cpu_cfs_quota_period: Duration = Duration::from_millis(100),
         /// The most processes and threads in one pod; -1 for no limit [default: a quarter of what the machine allows]
-        #[flag(value_name = "N", range = -1..=1 << 22)]
+        #[flag(range = -1..=1 << 22)]
         pod_max_pids: Option<i64>,
     }
 }
@@ -129,16 +112,12 @@ settings! {
 settings! {
     pub struct ImagePullConfig {
         /// The most image pulls started in a second; 0 for no limit
-        #[flag(value_name = "N")]
         registry_qps: u32 = 5,
         /// How many pulls may start at once before --registry-qps holds them back
-        #[flag(value_name = "N")]
         registry_burst: u32 = 10,
         /// The most image pulls at one time; 0 for no limit
-        #[flag(value_name = "N")]
         max_parallel_image_pulls: usize,
         /// The directory of the node's Docker config.json [default: the root directory, $DOCKER_CONFIG or ~/.docker]
-        #[flag(value_name = "DIR")]
         docker_config: Option<PathBuf>,
     }
 }
@@ -146,13 +125,12 @@ settings! {
 settings! {
     pub struct LogConfig {
         /// The size at which a container's log is rotated
-        #[flag(value_name = "BYTES")]
         container_log_max_size: Bytes = Bytes(10 << 20),
         /// The most log files of one run of a container
-        #[flag(value_name = "N", range = 2..=65535)]
+        #[flag(range = 2..=65535)]
         container_log_max_files: u16 = 5,
         /// How often the size of logs is checked; ten times as often while one is growing fast
-        #[flag(value_name = "DURATION", check = is_positive)]
+        #[flag(check = is_positive)]
         container_log_monitor_interval: Duration = Duration::from_secs(1),
     }
 }
@@ -176,13 +154,12 @@ settings! {
         #[flag(value_name = "AMOUNTS")]
         eviction_minimum_reclaim: Option<MinimumReclaim>,
         /// How long pods are still refused after a shortage has ended
-        #[flag(value_name = "DURATION")]
         eviction_pressure_transition_period: Duration = Duration::from_mins(5),
         /// The longest time between two checks of the eviction thresholds
-        #[flag(value_name = "DURATION", check = is_positive)]
+        #[flag(check = is_positive)]
         housekeeping_interval: Duration = Duration::from_secs(10),
         /// How often the disk use of pods with a limit on it is measured
-        #[flag(value_name = "DURATION", check = is_positive)]
+        #[flag(check = is_positive)]
         volume_stats_agg_period: Duration = Duration::from_mins(1),
     }
 }
@@ -191,13 +168,10 @@ settings! {
     /// Garbage collection of dead containers and unused images.
     pub struct GcConfig {
         /// The least age of a dead container that is collected
-        #[flag(value_name = "DURATION")]
         minimum_container_ttl_duration: Duration,
         /// The most dead runs kept of each container; negative for all
-        #[flag(value_name = "N")]
         maximum_dead_containers_per_container: i64 = 1,
         /// The most dead containers kept on the node; negative for no such limit
-        #[flag(value_name = "N")]
         maximum_dead_containers: i64 = -1,
         /// How full the disk of images is when unused ones are collected; 100 for never
         #[flag(value_name = "PERCENT", range = 0..=100)]
@@ -206,10 +180,8 @@ settings! {
         #[flag(value_name = "PERCENT", range = 0..=100)]
         image_gc_low_threshold: u8 = 80,
         /// How long an image must have been unused to be collected
-        #[flag(value_name = "DURATION")]
         minimum_image_ttl_duration: Duration = Duration::from_mins(2),
         /// Collect an image that has been unused for this long even if there is room; 0 for never
-        #[flag(value_name = "DURATION")]
         image_maximum_gc_age: Duration,
     }
 }
@@ -217,22 +189,17 @@ settings! {
 settings! {
     pub struct ServerConfig {
         /// Serve logs, exec, attach, port forwarding and profiles
-        #[flag(value_name = "BOOL")]
         enable_debugging_handlers: bool = true,
         /// The port on 127.0.0.1 that serves the statistics of the machine and its containers to anyone; 0 for none
         #[flag(value_name = "PORT")]
         cadvisor_port: u16,
         /// How long an exec, attach or port-forward connection may carry no data; 0 for no limit
-        #[flag(value_name = "DURATION")]
         streaming_connection_idle_timeout: Duration = Duration::from_hours(4),
         /// How long the API server's review of a token is cached
-        #[flag(value_name = "DURATION")]
         authentication_token_webhook_cache_ttl: Duration = Duration::from_mins(2),
         /// How long the API server's permission for a request is kept
-        #[flag(value_name = "DURATION")]
         authorization_webhook_cache_authorized_ttl: Duration = Duration::from_mins(5),
         /// How long the API server's refusal of a request is kept
-        #[flag(value_name = "DURATION")]
         authorization_webhook_cache_unauthorized_ttl: Duration = Duration::from_secs(30),
     }
 }

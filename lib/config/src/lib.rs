@@ -3,7 +3,7 @@
 //! | module | job |
 //! |---|---|
 //! | `kubelet` | [`KubeletConfig`]: the settings that may change while a kubelet runs. |
-//! | `node`, `runtime`, `network` | The options that are fixed when a node starts. |
+//! | `node`, `network` | The options that are fixed when a node starts. |
 //! | `eviction`, `source` | Types of values: eviction signals with their thresholds, and pod sources. |
 //! | `flag` | [`settings!`], which declares a struct of settings, and [`Flag`], which describes one of its fields. |
 //! | `value` | How each type is written as text. |
@@ -16,7 +16,6 @@ mod flag;
 mod kubelet;
 mod network;
 mod node;
-mod runtime;
 mod source;
 mod value;
 
@@ -27,7 +26,6 @@ pub use kubelet::{
     KubeletConfig, LogConfig, ServerConfig,
 };
 pub use network::{ClusterNetworkOptions, HairpinMode, NetworkOptions, NetworkPlugin, ProxyMode};
-pub use node::NodeOptions;
-pub use runtime::{CgroupDriver, RuntimeKind, RuntimeOptions};
+pub use node::{CgroupDriver, NodeOptions, RuntimeKind, RuntimeOptions};
 pub use source::{Source, Sources};
 pub use value::{Choice, InvalidValue, Value};

@@ -20,16 +20,14 @@ settings! {
         #[flag(value_name = "NETWORK_PLUGIN")]
         network_plugin: Option<NetworkPlugin>,
         /// Where CNI configurations are [default: the CRI runtime's, or /etc/cni/net.d]
-        #[flag(value_name = "DIR")]
         cni_conf_dir: Option<PathBuf>,
         /// Where CNI plugins are, on Docker [default: /opt/cni/bin,/usr/lib/cni,/usr/libexec/cni]
-        #[flag(value_name = "DIR", comma_separated)]
+        #[flag(is_comma_separated)]
         cni_bin_dir: Vec<PathBuf>,
         /// The addresses of a bridge that mesolet sets up when there is no CNI configuration
-        #[flag(value_name = "CIDR")]
         pod_cidr: Option<IpNet>,
         /// Take those addresses from the node's API object; pods wait until it has some
-        #[flag()]
+        #[flag(switch)]
         await_pod_cidr: bool,
         /// How a pod on that bridge reaches itself through a host port or Service [default: hairpin-veth]
         #[flag(value_name = "HAIRPIN_MODE")]
@@ -62,7 +60,7 @@ settings! {
     /// kube-proxy, and the routes to other nodes' pods.
     pub struct ClusterNetworkOptions {
         /// Run kube-proxy on the node; turn it off beside a kube-proxy DaemonSet
-        #[flag(value_name = "BOOL", allow_separate_value)]
+        #[flag(allows_separate_value)]
         run_proxy: bool = true,
         /// Where kube-proxy is installed on the node [default: the scheduler's own, fetched; else from PATH]
         #[flag(value_name = "PATH")]
@@ -77,19 +75,17 @@ settings! {
         #[flag(value_name = "LEVEL")]
         proxy_logv: u8,
         /// Another flag for kube-proxy, as in --proxy-arg=--masquerade-all; may be repeated
-        #[flag(value_name = "FLAG", allow_hyphen)]
+        #[flag(value_name = "FLAG", allows_hyphen)]
         proxy_arg: Vec<String>,
         /// Raise the machine's limit on tracked connections to this many a core; 0 leaves it
         #[flag(value_name = "COUNT")]
         conntrack_max_per_core: u32,
         /// Set how long the machine tracks an idle TCP connection; 0 leaves it
-        #[flag(value_name = "DURATION")]
         conntrack_tcp_timeout_established: Duration,
         /// Set how long the machine tracks a half-closed TCP connection; 0 leaves it
-        #[flag(value_name = "DURATION")]
         conntrack_tcp_timeout_close_wait: Duration,
         /// With mesolet's own bridge, route to the other nodes' pods; turn it off if the routers do that
-        #[flag(value_name = "BOOL", allow_separate_value)]
+        #[flag(allows_separate_value)]
         install_routes: bool = true,
     }
 }

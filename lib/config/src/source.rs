@@ -47,6 +47,8 @@ impl fmt::Display for Source {
 pub struct Sources(pub Vec<Source>);
 
 impl Value for Sources {
+    const NAME: &str = "SOURCE,...";
+
     fn parse(list: &str) -> Result<Self, InvalidValue> {
         if items(list).any(|name| name == "*") {
             return Ok(Self(Source::ALL.to_vec()));

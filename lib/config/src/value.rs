@@ -37,6 +37,9 @@ pub enum InvalidValue {
 
 /// One value of a flag. `parse` reads back whatever `format` writes.
 pub trait Value: Sized {
+    /// What `--help` calls the value, unless its flag has a `value_name`.
+    const NAME: &str = "VALUE";
+
     fn parse(text: &str) -> Result<Self, InvalidValue>;
 
     fn format(&self) -> String;
@@ -53,6 +56,7 @@ pub trait Choice: Copy + PartialEq + 'static {
     const KIND: &str;
     /// Each variant with its name.
     const NAMES: &[(Self, &str)];
+    const VALUE_NAME: &str = "NAME";
 
     fn name(self) -> &'static str {
         Self::NAMES.iter().find(|(variant, _)| *variant == self).map_or("", |(_, name)| name)
@@ -65,13 +69,12 @@ pub trait Choice: Copy + PartialEq + 'static {
 }
 
 impl<T: Choice> Value for T {
+    const NAME: &str = T::VALUE_NAME;
+
     fn parse(text: &str) -> Result<Self, InvalidValue> {
-        let found = T::NAMES.iter().find(|(_, name)| *name == text);
-        found.map(|(variant, _)| *variant).ok_or_else(|| InvalidValue::UnknownName {
-            name: text.to_owned(),
-            kind: T::KIND,
-            known: T::NAMES.iter().map(|(_, name)| *name).collect(),
-        })
+        let known = || T::NAMES.iter().map(|(_, name)| *name).collect();
+        let found = T::NAMES.iter().find(|(_, name)| *name == text).map(|(variant, _)| *variant);
+        found.ok_or_else(|| InvalidValue::UnknownName { name: text.to_owned(), kind: T::KIND, known: known() })
     }
 
     fn format(&self) -> String {
@@ -83,25 +86,32 @@ impl<T: Choice> Value for T {
     }
 }
 
-macro_rules! value_by_from_str_and_display {
-    ($($type:ty),*) => {$(
+/// Implements [`Value`] for each `TYPE as NAME` with the two functions.
+macro_rules! impl_value {
+    ($($type:ty as $name:literal),+; $parse:expr, $format:expr) => {$(
         impl Value for $type {
+            const NAME: &str = $name;
+
             fn parse(text: &str) -> Result<Self, InvalidValue> {
-                Ok(text.parse()?)
+                Ok($parse(text)?)
             }
 
             fn format(&self) -> String {
-                self.to_string()
+                $format(self)
             }
         }
-    )*};
+    )+};
 }
 
-value_by_from_str_and_display!(u8, u16, u32, u64, usize, i32, i64, Bytes, Millicpus, IpAddr, IpNet);
+impl_value!(u8 as "N", u16 as "N", u32 as "N", u64 as "N", usize as "N"; str::parse, Self::to_string);
+impl_value!(i32 as "N", i64 as "N"; str::parse, Self::to_string);
+impl_value!(Bytes as "BYTES", Millicpus as "CPUS", IpAddr as "IP", IpNet as "CIDR"; str::parse, Self::to_string);
+impl_value!(Duration as "DURATION"; duration::parse, |value: &Self| duration::format(*value));
 
 impl Choice for bool {
     const KIND: &str = "boolean";
     const NAMES: &[(Self, &str)] = &[(true, "true"), (false, "false")];
+    const VALUE_NAME: &str = "BOOL";
 }
 
 impl Value for String {
@@ -115,22 +125,14 @@ impl Value for String {
 }
 
 impl Value for PathBuf {
+    const NAME: &str = "DIR";
+
     fn parse(text: &str) -> Result<Self, InvalidValue> {
         if text.is_empty() { Err(InvalidValue::EmptyPath) } else { Ok(text.into()) }
     }
 
     fn format(&self) -> String {
         self.display().to_string()
-    }
-}
-
-impl Value for Duration {
-    fn parse(text: &str) -> Result<Self, InvalidValue> {
-        Ok(duration::parse(text)?)
-    }
-
-    fn format(&self) -> String {
-        duration::format(*self)
     }
 }
 
