@@ -18,19 +18,17 @@ pub fn advertise(task: TaskInfo, pod: &Pod) -> TaskInfo {
     let describe = |port: &ContainerPort| {
         let from_offer = port.name.as_ref().and_then(|name| offered.0.get(name)).map(|number| i32::from(*number));
         let on_host = from_offer.or(port.host_port).filter(|number| *number > 0);
+        let scope = if on_host.is_some() { "host" } else { "container" };
         Port {
             number: on_host.unwrap_or(port.container_port).unsigned_abs(),
             name: port.name.clone(),
             protocol: Some(port.protocol.as_deref().unwrap_or("TCP").to_lowercase()),
             // Marathon's label, by which load balancers choose between the agent's address and the pod's.
-            labels: Some(
-                [("network-scope", if on_host.is_some() { "host" } else { "container" })].into_iter().collect(),
-            ),
+            labels: Some([("network-scope", scope)].into_iter().collect()),
             ..Port::default()
         }
     };
-    let ports: Vec<_> =
-        pod.containers().iter().flat_map(|container| container.ports.iter().flatten()).map(describe).collect();
+    let ports = Vec::from_iter(pod.containers().iter().flat_map(|it| it.ports.iter().flatten()).map(describe));
     let service =
         NAME_LABELS.iter().find_map(|key| labels.get(*key).filter(|value| !value.is_empty())).unwrap_or(&name.name);
     let discovery = DiscoveryInfo {

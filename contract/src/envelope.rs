@@ -5,14 +5,16 @@ use std::borrow::Cow;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, ReferencedObjects};
 use mesolet_proto::v1::{AgentId, ExecutorInfo, Resource, TaskInfo};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Error, KubeletSettings, TaskId, versioned};
 
 const WHAT: &str = "the task's data";
 
-#[derive(Clone, Debug, PartialEq)]
+/// Write it only with [`Self::encode`], which checks its Secrets and its size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Envelope {
+    #[serde(serialize_with = "serialize_bundle", deserialize_with = "deserialize_bundle")]
     pub bundle: PodBundle,
     pub settings: KubeletSettings,
     /// Whether the executor writes the task's [`output`](crate::output).
@@ -28,16 +30,16 @@ pub enum Secrets {
     Send,
 }
 
-#[derive(Serialize, Deserialize)]
-struct StoredEnvelope<'a> {
-    bundle: StoredBundle<'a>,
-    settings: Cow<'a, KubeletSettings>,
-    output_to_sandbox: bool,
-    bound_by_api: bool,
+impl Secrets {
+    pub(crate) fn check(self, bundle: &PodBundle) -> Result<(), Error> {
+        let (Self::Refuse, Some(secret)) = (self, bundle.referenced_objects().secrets.first()) else { return Ok(()) };
+        let secret = secret.metadata.name.clone().unwrap_or_default();
+        Err(Error::SecretRefused { pod: bundle.pod().full_name(), secret })
+    }
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct StoredBundle<'a> {
+struct StoredBundle<'a> {
     uid: PodUid,
     pod: Cow<'a, Pod>,
     #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
@@ -46,39 +48,27 @@ pub(crate) struct StoredBundle<'a> {
     secrets: Cow<'a, [Secret]>,
 }
 
-impl<'a> StoredBundle<'a> {
-    pub(crate) fn new(bundle: &'a PodBundle, allowed: Secrets) -> Result<Self, Error> {
-        let ReferencedObjects { config_maps, secrets } = &**bundle.referenced_objects();
-        if let (Secrets::Refuse, Some(secret)) = (allowed, secrets.first()) {
-            let secret = secret.metadata.name.clone().unwrap_or_default();
-            return Err(Error::SecretRefused { pod: bundle.pod().full_name(), secret });
-        }
-        let pod = Cow::Borrowed(&**bundle.pod());
-        Ok(Self { uid: bundle.uid().clone(), pod, config_maps: config_maps.into(), secrets: secrets.into() })
-    }
+pub(crate) fn serialize_bundle<S: Serializer>(bundle: &PodBundle, serializer: S) -> Result<S::Ok, S::Error> {
+    let (uid, pod) = (bundle.uid().clone(), Cow::Borrowed(&**bundle.pod()));
+    let ReferencedObjects { config_maps, secrets } = &**bundle.referenced_objects();
+    StoredBundle { uid, pod, config_maps: config_maps.into(), secrets: secrets.into() }.serialize(serializer)
+}
 
-    pub(crate) fn into_bundle(self) -> PodBundle {
-        let referenced_objects =
-            ReferencedObjects { config_maps: self.config_maps.into_owned(), secrets: self.secrets.into_owned() };
-        PodBundle::new(self.uid, self.pod.into_owned(), referenced_objects)
-    }
+pub(crate) fn deserialize_bundle<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PodBundle, D::Error> {
+    let StoredBundle { uid, pod, config_maps, secrets } = StoredBundle::deserialize(deserializer)?;
+    let objects = ReferencedObjects { config_maps: config_maps.into_owned(), secrets: secrets.into_owned() };
+    Ok(PodBundle::new(uid, pod.into_owned(), objects))
 }
 
 impl Envelope {
     pub fn encode(&self, secrets: Secrets) -> Result<Vec<u8>, Error> {
-        let stored = StoredEnvelope {
-            bundle: StoredBundle::new(&self.bundle, secrets)?,
-            settings: Cow::Borrowed(&self.settings),
-            output_to_sandbox: self.output_to_sandbox,
-            bound_by_api: self.bound_by_api,
-        };
-        versioned::encode_within_limit("the pod with its ConfigMaps and Secrets", &stored)
+        secrets.check(&self.bundle)?;
+        versioned::encode_within_limit("the pod with its ConfigMaps and Secrets", self)
     }
 
     /// The pod is not validated.
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let StoredEnvelope { bundle, settings, output_to_sandbox, bound_by_api } = versioned::decode(WHAT, bytes)?;
-        Ok(Self { bundle: bundle.into_bundle(), settings: settings.into_owned(), output_to_sandbox, bound_by_api })
+        versioned::decode(WHAT, bytes)
     }
 }
 

@@ -63,31 +63,23 @@ impl Program {
     /// Runs mesolet as root. The Mesos fetcher checks no hash, so what it fetched is checked by the agent's own shell
     /// and `sha256sum`, against hashes that are part of the command.
     pub fn command(&self, args: impl IntoIterator<Item = String>) -> CommandInfo {
-        let (path, prefix, uris) = match self {
-            Self::Installed(path) => (path.clone(), vec![NAME.to_owned()], Vec::new()),
+        let mut uris = Vec::new();
+        let (path, prefix) = match self {
+            Self::Installed(path) => (path.as_str(), vec![NAME.to_owned()]),
             Self::Fetched { executor, helpers, cache } => {
-                let (mut uris, mut sums) = (Vec::new(), String::new());
+                let mut sums = String::new();
                 let helpers = helpers.iter().map(|(name, artifact)| (name.as_str(), artifact));
                 for (name, Artifact { url, sha256 }) in [(NAME, executor)].into_iter().chain(helpers) {
                     sums += &format!("{sha256}  {name}\n");
-                    uris.push(Uri {
-                        value: url.clone(),
-                        executable: Some(true),
-                        extract: Some(false),
-                        cache: Some(*cache),
-                        output_file: Some(name.to_owned()),
-                    });
+                    let (value, output_file, cache) = (url.clone(), Some(name.to_owned()), Some(*cache));
+                    uris.push(Uri { value, output_file, cache, executable: Some(true), extract: Some(false) });
                 }
-                (
-                    "/bin/sh".to_owned(),
-                    vec!["sh".to_owned(), "-c".to_owned(), check_script(), NAME.to_owned(), sums],
-                    uris,
-                )
+                ("/bin/sh", vec!["sh".to_owned(), "-c".to_owned(), check_script(), NAME.to_owned(), sums])
             }
         };
         CommandInfo {
             uris,
-            value: Some(path),
+            value: Some(path.to_owned()),
             user: Some("root".to_owned()),
             shell: Some(false),
             arguments: prefix.into_iter().chain(args).collect(),
@@ -123,11 +115,8 @@ impl ExecutorSpec {
     pub fn info(&self, framework: &FrameworkId, random: u64, resources: Vec<Resource>) -> ExecutorInfo {
         let command = self.program.command(["executor".to_owned()].into_iter().chain(self.args.iter().cloned()));
         // The executor must see the runtime's process, to join its mount namespace.
-        let container = ContainerInfo {
-            r#type: container_info::Type::Mesos.into(),
-            linux_info: Some(LinuxInfo { share_pid_namespace: Some(true), ..LinuxInfo::default() }),
-            ..ContainerInfo::default()
-        };
+        let linux_info = Some(LinuxInfo { share_pid_namespace: Some(true), ..LinuxInfo::default() });
+        let container = ContainerInfo { r#type: container_info::Type::Mesos.into(), linux_info, ..Default::default() };
         ExecutorInfo {
             r#type: Some(executor_info::Type::Custom.into()),
             executor_id: ExecutorId::new(format!("{NAME}-{random:016x}")),

@@ -1,10 +1,10 @@
-//! How an executor gets the certificates of a node. It repeats an [`CertificateRequests`] until a [`CertificateResponse`] grants it.
+//! How an executor gets a node's certificates: it repeats [`CertificateRequests`] until the scheduler grants them.
 //!
 //! A framework message does not prove its sender, so before the scheduler approves anything it finds the key that
 //! signed the requests behind the agent's kubelet port, and makes sure that root there holds it: by [`KEY_FILE`], or by
 //! a challenge.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -75,12 +75,9 @@ impl CertificatePurpose {
 
     /// Host names and addresses, as text.
     pub fn alternative_names(self, names: &NodeNames) -> Vec<String> {
-        let all =
-            [names.node.clone(), names.hostname.to_lowercase()].into_iter().chain(names.ip.map(|ip| ip.to_string()));
-        let mut all: Vec<_> = all.filter(|name| self == Self::Serving && name.is_ascii()).collect();
-        all.sort();
-        all.dedup();
-        all
+        let ip = names.ip.map(|ip| ip.to_string());
+        let all = BTreeSet::from_iter([names.node.clone(), names.hostname.to_lowercase()].into_iter().chain(ip));
+        all.into_iter().filter(|name| self == Self::Serving && name.is_ascii()).collect()
     }
 }
 

@@ -3,16 +3,15 @@
 //! | module | from | job |
 //! |---|---|---|
 //! | `task_id` | scheduler | A task's ID, which names its pod. |
-//! | `requests` | scheduler | What a pod asks of Mesos. |
-//! | `ports` | both | Host ports that a pod leaves to the offer. |
+//! | `requests` | both | What a pod asks of Mesos, and the host ports that it leaves to the offer. |
 //! | [`annotations`] | scheduler | What ties a bound pod to its task. |
 //! | [`volumes`] | scheduler | The names of persistent volumes. |
 //! | `discovery` | scheduler | A task's labels and `DiscoveryInfo`. |
 //! | `envelope` | scheduler | The pod and the kubelet's settings, in `TaskInfo.data`. |
 //! | `executor` | scheduler | `ExecutorInfo`, and the name of the node. |
 //! | `node_config`, `flags` | scheduler | A node's settings, and their form on the wire. |
-//! | `message` | both | Framework messages and their answers. |
-//! | `upgrade`, [`digest`] | both | What executors should run, and the hash that tells programs apart. |
+//! | `message` | both | Framework messages and their answers, among them the release that executors should run. |
+//! | [`digest`] | both | The hash that tells programs apart. |
 //! | [`sweep`] | scheduler | The task that clears a node after a dead executor. |
 //! | [`identity`] | both | The messages by which a node gets its certificates. |
 //! | `status`, `summary` | executor | A pod's status as a task's. |
@@ -32,14 +31,12 @@ pub mod identity;
 mod message;
 mod node_config;
 pub mod output;
-mod ports;
 mod redact;
 mod requests;
 mod status;
 mod summary;
 pub mod sweep;
 mod task_id;
-mod upgrade;
 mod versioned;
 pub mod volumes;
 
@@ -49,13 +46,11 @@ pub use executor::{
     Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_check_failure, node_name, sandbox_path,
 };
 pub use flags::{InvalidSetting, KubeletSettings, UpgradedArgs};
-pub use message::{ExecutorResponse, Request};
+pub use message::{ExecutorResponse, Origin, Release, Request, UpgradeState, UpgradeStatus};
 pub use node_config::{ExecutorOptions, NodeConfig};
-pub use ports::{BadOfferPort, OfferedPorts};
 pub use redact::Redactor;
-pub use requests::{DefaultRequests, TaskRequests};
+pub use requests::{BadOfferPort, DefaultRequests, OfferedPorts, TaskRequests};
 pub use status::StatusUpdate;
 pub use summary::{ContainerState, ContainerSummary, CpuAndMemory, Exit, Machine, Phase, Role, StatusSummary};
 pub use task_id::{ForeignTaskId, TaskId};
-pub use upgrade::{Origin, Release, UpgradeState, UpgradeStatus};
 pub use versioned::{Error, MAX_BYTES};

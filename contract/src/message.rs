@@ -1,51 +1,41 @@
 //! Framework messages. Mesos may drop any, so the scheduler repeats a request until an answer settles it, and the
 //! executor may get one many times and in any order.
 
-use std::borrow::Cow;
-
 use mesolet_pod::PodBundle;
 use serde::{Deserialize, Serialize};
 
-use crate::envelope::StoredBundle;
-use crate::{Error, KubeletSettings, Release, Secrets, TaskId, UpgradeStatus, versioned};
+use crate::envelope::{deserialize_bundle, serialize_bundle};
+use crate::{Error, KubeletSettings, Secrets, TaskId, versioned};
 
-#[derive(Clone, Debug, PartialEq)]
+/// Write it only with [`Self::encode`], which checks its Secrets and its size.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Request {
     /// Changes a running pod and its referenced objects in place. The highest revision wins; the envelope's is 0.
-    Update { task: TaskId, revision: u64, bundle: PodBundle },
+    Update {
+        task: TaskId,
+        revision: u64,
+        #[serde(serialize_with = "serialize_bundle", deserialize_with = "deserialize_bundle")]
+        bundle: PodBundle,
+    },
     /// Replaces the kubelet's settings without an upgrade. Part of version 1, though schedulers send [`Self::Upgrade`].
     Configure(KubeletSettings),
     /// Asks whether the executor runs this release. With `begin`, it upgrades if it does not.
     Upgrade { release: Release, begin: bool },
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum StoredRequest<'a> {
-    Update { task: TaskId, revision: u64, bundle: Box<StoredBundle<'a>> },
-    Configure(Cow<'a, KubeletSettings>),
-    Upgrade { release: Cow<'a, Release>, begin: bool },
-}
-
 /// A request that a newer one has superseded is answered as if it had been carried out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ExecutorResponse {
-    Updated {
-        task: TaskId,
-        revision: u64,
-        refusal: Option<String>,
-    },
-    Configured {
-        generation: u64,
-        refusal: Option<String>,
-    },
+    /// Answers [`Request::Update`].
+    Updated { task: TaskId, revision: u64, refusal: Option<String> },
+    /// Answers [`Request::Configure`].
+    Configured { generation: u64, refusal: Option<String> },
     #[serde(rename = "standing")]
     UpgradeStatus(UpgradeStatus),
     /// It settles nothing, since the executor cannot tell which request it was.
-    NotUnderstood {
-        cause: String,
-    },
+    NotUnderstood { cause: String },
 }
 
 /// The body has a key of its own, so that later fields can stand beside it.
@@ -56,27 +46,14 @@ struct Message<T> {
 
 impl Request {
     pub fn encode(&self, secrets: Secrets) -> Result<Vec<u8>, Error> {
-        let message = match self {
-            Self::Update { task, revision, bundle } => {
-                let bundle = Box::new(StoredBundle::new(bundle, secrets)?);
-                StoredRequest::Update { task: task.clone(), revision: *revision, bundle }
-            }
-            Self::Configure(settings) => StoredRequest::Configure(Cow::Borrowed(settings)),
-            Self::Upgrade { release, begin } => {
-                StoredRequest::Upgrade { release: Cow::Borrowed(release), begin: *begin }
-            }
-        };
-        versioned::encode_within_limit("the update", &Message { message })
+        if let Self::Update { bundle, .. } = self {
+            secrets.check(bundle)?;
+        }
+        versioned::encode_within_limit("the update", &Message { message: self })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        Ok(match versioned::decode::<Message<_>>("the scheduler's message", bytes)?.message {
-            StoredRequest::Update { task, revision, bundle } => {
-                Self::Update { task, revision, bundle: bundle.into_bundle() }
-            }
-            StoredRequest::Configure(settings) => Self::Configure(settings.into_owned()),
-            StoredRequest::Upgrade { release, begin } => Self::Upgrade { release: release.into_owned(), begin },
-        })
+        Ok(versioned::decode::<Message<_>>("the scheduler's message", bytes)?.message)
     }
 }
 
@@ -100,6 +77,56 @@ impl ExecutorResponse {
             _ => false,
         }
     }
+}
+
+/// The program, flags and settings that an upgrade can replace under running pods. Its settings' generation identifies
+/// it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub origin: Origin,
+    /// The program must have one of these, in lower-case hex.
+    pub sha256: Vec<String>,
+    /// The flags of `mesolet executor`. A running one keeps those that cannot change.
+    pub args: Vec<String>,
+    pub settings: KubeletSettings,
+    /// How long the new child has to come up.
+    #[serde(rename = "patience_seconds")]
+    pub timeout_seconds: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Url(String),
+    /// On the agent.
+    Path(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UpgradeStatus {
+    /// The generation of the release that the scheduler asked about.
+    pub generation: u64,
+    /// The version of the program that the executor runs.
+    pub version: String,
+    pub sha256: String,
+    pub state: UpgradeState,
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UpgradeState {
+    Current,
+    /// It waits to be told to begin.
+    Outdated,
+    Upgrading,
+    /// It could not begin, and has changed nothing. It may be told again.
+    Blocked,
+    /// The new child did not come up. The executor will not try this generation again.
+    RolledBack,
+    /// From a later version.
+    #[serde(other)]
+    Unknown,
 }
 
 #[cfg(test)]

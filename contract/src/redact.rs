@@ -30,9 +30,7 @@ impl Redactor {
 
     /// Earlier values stay hidden too: a container that is already running still has them.
     pub fn add_secrets(&mut self, referenced_objects: &ReferencedObjects) {
-        for value in
-            referenced_objects.secrets.iter().flat_map(|secret| secret.data.iter().flatten()).map(|(_, value)| value)
-        {
+        for (_, value) in referenced_objects.secrets.iter().flat_map(|secret| secret.data.iter().flatten()) {
             let text = String::from_utf8_lossy(&value.0);
             let text = text.trim();
             if text.len() >= SHORTEST_SECRET {

@@ -74,10 +74,8 @@ impl StatusUpdate {
     /// Whether a task, as the master remembers it, got so far that its pod's containers may have run.
     pub fn may_have_run(task: &v1::Task) -> bool {
         let implies_start = |state| matches!(state, TaskState::TaskRunning | TaskState::TaskFinished);
-        let is_labelled =
-            |status: &TaskStatus| status.labels.as_ref().is_some_and(|it| it.get(STARTED_LABEL).is_some());
-        implies_start(task.state())
-            || task.statuses.iter().any(|status| implies_start(status.state()) || is_labelled(status))
+        let is_labelled = |status: &TaskStatus| status.labels.iter().any(|it| it.get(STARTED_LABEL).is_some());
+        implies_start(task.state()) || task.statuses.iter().any(|it| implies_start(it.state()) || is_labelled(it))
     }
 
     /// A summary that cannot be read is left out: the state alone must still be acted on.

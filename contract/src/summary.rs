@@ -162,16 +162,14 @@ impl ContainerSummary {
                 ContainerState::Exited { code: end.exit_code, reason, message }
             }
             Some(core::ContainerState { running: Some(_), .. }) => ContainerState::Running,
-            Some(core::ContainerState { waiting: Some(wait), .. }) => ContainerState::Waiting {
-                reason: wait.reason.clone().unwrap_or_default(),
-                message: clean(&wait.message),
-            },
-            _ => ContainerState::Waiting { reason: String::new(), message: String::new() },
+            state => {
+                let wait = state.as_ref().and_then(|state| state.waiting.clone()).unwrap_or_default();
+                ContainerState::Waiting { reason: wait.reason.unwrap_or_default(), message: clean(&wait.message) }
+            }
         };
         let restarts = u32::try_from(status.restart_count).unwrap_or_default();
-        let last_end = status.last_state.as_ref().and_then(|last| last.terminated.as_ref());
-        let last_exit =
-            last_end.map(|end| Exit { code: end.exit_code, reason: end.reason.clone().unwrap_or_default() });
+        let last = status.last_state.as_ref().and_then(|last| last.terminated.as_ref());
+        let last_exit = last.map(|end| Exit { code: end.exit_code, reason: end.reason.clone().unwrap_or_default() });
         let (name, id) = (status.name.clone(), status.container_id.clone());
         Self { name, role, id, restarts, ready: status.ready, state, last_exit }
     }

@@ -37,24 +37,19 @@ impl Reader {
     /// Takes what was [`wanted`](Self::wanted), or `None` if there is no such file.
     pub fn feed(&mut self, piece: Option<&[u8]>) -> Result<Vec<Entry>, Error> {
         match (self.step, piece) {
-            (Step::Ended, _) => Ok(Vec::new()),
-            (Step::Seeking, piece) => Ok(self.seek(piece)),
-            (_, Some(piece)) => self.read(piece),
-            (_, None) => {
-                self.step = Step::Seeking;
-                Ok(Vec::new())
+            (Step::Ended, _) => {}
+            (Step::Seeking, piece) => {
+                let oldest = piece.and_then(|bytes| str::from_utf8(bytes).ok()?.trim().parse().ok());
+                if let Some(oldest) = oldest.filter(|oldest| *oldest > self.segment) {
+                    (self.segment, self.offset, self.step) = (oldest, 0, Step::Reading);
+                    return Ok(vec![Entry::Skipped]);
+                }
+                self.step = Step::CaughtUp;
             }
+            (_, Some(piece)) => return self.read(piece),
+            (_, None) => self.step = Step::Seeking,
         }
-    }
-
-    fn seek(&mut self, oldest: Option<&[u8]>) -> Vec<Entry> {
-        let oldest = oldest.and_then(|bytes| str::from_utf8(bytes).ok()?.trim().parse().ok());
-        let Some(oldest) = oldest.filter(|oldest| *oldest > self.segment) else {
-            self.step = Step::CaughtUp;
-            return Vec::new();
-        };
-        (self.segment, self.offset, self.step) = (oldest, 0, Step::Reading);
-        vec![Entry::Skipped]
+        Ok(Vec::new())
     }
 
     fn read(&mut self, piece: &[u8]) -> Result<Vec<Entry>, Error> {
