@@ -50,9 +50,8 @@ impl Agent {
                     error!("{error}");
                     // A malformed status would be refused for ever, and would spoil every later SUBSCRIBE.
                     let malformed = call.update.filter(|_| error.status().is_some_and(|status| status == 400));
-                    malformed.map(|call::Update { status }| {
-                        AgentEvent::ForTable(Event::Acknowledged(status.task_id, status.uuid.unwrap_or_default()))
-                    })
+                    let status = malformed.map(|update| update.status);
+                    status.map(|it| AgentEvent::ForTable(Event::Acknowledged(it.task_id, it.uuid.unwrap_or_default())))
                 }
             };
             if let Some(event) = event {
@@ -89,9 +88,10 @@ impl Agent {
     }
 
     fn handle_disconnect(&mut self, cause: &dyn std::fmt::Display) -> AgentEvent {
-        match std::mem::replace(&mut self.warned_of_outage, true) {
-            false => warn!("{cause}"),
-            true => debug!("{cause}"),
+        if std::mem::replace(&mut self.warned_of_outage, true) {
+            debug!("{cause}")
+        } else {
+            warn!("{cause}")
         }
         AgentEvent::ForTable(Event::Disconnected)
     }
@@ -108,19 +108,14 @@ impl Agent {
 
 fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Subscribed) -> AgentEvent {
     let has = |wanted| framework_info.capabilities.iter().any(|capability| capability.r#type() == wanted);
-    let node_info = NodeInfo {
-        node_name: node_name(&agent_info.hostname, agent_info.port().try_into().unwrap_or_default()),
-        hostname: agent_info.hostname.clone(),
-        resources: AgentResources {
-            agent: amounts(&agent_info.resources),
-            executor: amounts(&executor_info.resources),
-        },
-    };
+    let node_name = node_name(&agent_info.hostname, agent_info.port().try_into().unwrap_or_default());
+    let (agent, executor) = (amounts(&agent_info.resources), amounts(&executor_info.resources));
+    let (hostname, resources) = (agent_info.hostname.clone(), AgentResources { agent, executor });
     let capabilities = FrameworkCapabilities {
         task_killing_state: has(capability::Type::TaskKillingState),
         partition_aware: has(capability::Type::PartitionAware),
     };
-    AgentEvent::Subscribed(node_info, capabilities)
+    AgentEvent::Subscribed(NodeInfo { node_name, hostname, resources }, capabilities)
 }
 
 /// The agent drops a staging task that is not listed. It reads only the ID, so the pod is not sent back.

@@ -3,7 +3,6 @@
 //! After an upgrade they are of different versions, and the supervisor is the oldest. So this protocol may only gain
 //! optional fields, and messages that a receiver may ignore.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -22,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 const VARIABLE: &str = "MESOLET_EXECUTOR_HANDOVER";
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 
 /// Missed heartbeats are counted instead of time, so that a paused machine does not look like a hung child.
 pub(crate) const MISSED_HEARTBEATS: u32 = 4;
@@ -122,27 +121,9 @@ pub(crate) struct Handover {
 }
 
 impl Handover {
-    pub(crate) fn new(socket: RawFd, exit_pipe: RawFd, sandbox: RawFd) -> Self {
-        let (lock, agent_socket_directory, fatal_error, upgrade) = (None, None, None, None);
-        Self {
-            version: VERSION,
-            socket,
-            exit_pipe,
-            lock,
-            sandbox,
-            agent_socket_directory,
-            fatal_error,
-            upgrade,
-            discounts_pod_crashes: true,
-        }
-    }
-
     fn descriptors(&self) -> Vec<RawFd> {
-        [self.socket, self.exit_pipe, self.sandbox]
-            .into_iter()
-            .chain(self.lock)
-            .chain(self.agent_socket_directory)
-            .collect()
+        let optional = self.lock.into_iter().chain(self.agent_socket_directory);
+        [self.socket, self.exit_pipe, self.sandbox].into_iter().chain(optional).collect()
     }
 
     /// Starts a child or a warden. The caller reaps the process.
@@ -151,8 +132,7 @@ impl Handover {
         let path = program.file.as_ref().map_or(THIS_PROGRAM.into(), |file| descriptor_path(file.as_raw_fd()));
         let (mut command, mut own) = (Command::new(path), std::env::args_os());
         command.arg0(own.next().unwrap_or_default());
-        command
-            .args(program.args.as_ref().map_or(Vec::from_iter(own), |args| args.iter().map(OsString::from).collect()));
+        command.args(program.args.as_ref().map_or(Vec::from_iter(own), |args| args.iter().map(Into::into).collect()));
         command.arg(if role == Role::Child { "--role=child" } else { "--role=warden" });
         command.env(VARIABLE, serde_json::to_string(self)?).stdin(Stdio::null());
         let (descriptors, supervisor) = (self.descriptors(), Pid::this());

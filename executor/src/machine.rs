@@ -17,10 +17,8 @@ pub(crate) struct AgentResources {
 pub(crate) fn amounts(resources: &[Resource]) -> CpuAndMemory {
     let resources = Resources::from(resources);
     let bytes = u128::from(resources.scalar(MEM).milli()) * (1 << 20) / 1000;
-    CpuAndMemory {
-        cpus: Millicpus(resources.scalar(CPUS).milli()),
-        memory: Bytes(bytes.try_into().unwrap_or(u64::MAX)),
-    }
+    let memory = Bytes(bytes.try_into().unwrap_or(u64::MAX));
+    CpuAndMemory { cpus: Millicpus(resources.scalar(CPUS).milli()), memory }
 }
 
 impl AgentResources {

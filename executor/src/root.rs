@@ -81,7 +81,7 @@ pub(crate) fn claim(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock
 /// An executor never uses the checkpoint or the volume links of an earlier one.
 fn remove_previous_state(root: &Path) -> io::Result<()> {
     _ = tree::remove(&Node::provided_volumes(root));
-    Checkpoint::erase(root)
+    tree::remove(&Checkpoint::directory(root))
 }
 
 /// What [`remove_previous_state`] would remove from a directory that mesolet has never used.

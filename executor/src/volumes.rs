@@ -23,17 +23,13 @@ pub(crate) struct LinkError {
 }
 
 pub(crate) struct Volumes {
-    sandbox: PathBuf,
+    pub(crate) sandbox: PathBuf,
     /// Where the kubelet looks for a link with the PersistentVolume's name. `None` if another process has locked the
     /// node's directory.
-    links: Option<PathBuf>,
+    pub(crate) links: Option<PathBuf>,
 }
 
 impl Volumes {
-    pub(crate) fn new(sandbox: PathBuf, links: Option<PathBuf>) -> Self {
-        Self { sandbox, links }
-    }
-
     /// Returns the names that it has linked.
     pub(crate) fn link(&self, resources: &[Resource]) -> Result<Vec<String>, LinkError> {
         let mut names = Vec::new();
@@ -81,7 +77,10 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (place, links) = (dir.path().join("volumes/roles/eng web/pvc-1"), dir.path().join("links"));
         fs::create_dir_all(&place).unwrap();
-        let volumes = Volumes::new(dir.path().join("slaves/a/frameworks/f/executors/e/runs/c"), Some(links.clone()));
+        let volumes = Volumes {
+            sandbox: dir.path().join("slaves/a/frameworks/f/executors/e/runs/c"),
+            links: Some(links.clone()),
+        };
         let volume = |id| {
             let resource =
                 json!({"name": "disk", "type": "SCALAR", "role": "eng/web", "disk": {"persistence": {"id": id}}});

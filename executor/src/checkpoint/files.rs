@@ -28,6 +28,7 @@ pub(super) enum Found<T> {
     Damaged,
 }
 
+#[derive(Clone)]
 pub(super) struct Files(pub(super) PathBuf);
 
 impl<T> Found<T> {
@@ -87,18 +88,13 @@ impl Files {
 
 /// The parser's message could quote a Secret, so it is dropped.
 fn read<T: DeserializeOwned>(path: &Path) -> io::Result<Found<T>> {
-    let bytes = match ignore_not_found(fs::read(path)) {
-        Ok(Some(bytes)) => bytes,
-        Ok(None) => return Ok(Found::Absent),
-        Err(_) => return Ok(Found::Damaged),
+    let Ok(bytes) = ignore_not_found(fs::read(path)) else { return Ok(Found::Damaged) };
+    let Some(bytes) = bytes else { return Ok(Found::Absent) };
+    let Ok(Stored::<&RawValue> { version, content }) = serde_json::from_slice(&bytes) else {
+        return Ok(Found::Damaged);
     };
-    match serde_json::from_slice::<Stored<&RawValue>>(&bytes) {
-        Ok(Stored { version: VERSION, content }) => {
-            Ok(serde_json::from_str(content.get()).map_or(Found::Damaged, Found::Intact))
-        }
-        Ok(Stored { version, .. }) => {
-            Err(io::Error::other(format!("{} has version {version}, which needs a newer mesolet", path.display())))
-        }
-        Err(_) => Ok(Found::Damaged),
+    if version != VERSION {
+        return Err(io::Error::other(format!("{} has version {version}, which needs a newer mesolet", path.display())));
     }
+    Ok(serde_json::from_str(content.get()).map_or(Found::Damaged, Found::Intact))
 }

@@ -1,28 +1,30 @@
 //! The state from which a restarted child recovers its tasks. It is in the node's private directory.
 //!
-//! `node`, `runtime`, `identity` and `upgrade` hold what belongs to no task; `tasks/ID` a task's entry in the task
-//! table; `pods/ID` its pod, which is large and seldom changes; `finished/UID` marks a pod that is kept for its logs.
+//! `node`, `runtime`, `identity` and `change` (an upgrade) hold what belongs to no task; `tasks/ID` a task's entry in
+//! the task table; `pods/ID` its pod, which is large and seldom changes; `finished/UID` marks a pod that is kept for
+//! its logs. The serialized names of the types here are a stored format.
 //! Nothing is synced: only the executor that wrote a checkpoint reads it, and no executor survives a reboot.
 
 mod files;
-mod records;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use k8s_openapi::api::core::v1::ContainerStatus;
-use mesolet_contract::{Envelope, OfferedPorts, Secrets};
-use mesolet_pod::PodUid;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
+use mesolet_contract::identity::IssuedCertificates;
+use mesolet_contract::{Envelope, KubeletSettings, OfferedPorts, Secrets};
+use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::TaskId;
 use mesolet_runtime::RuntimeKind;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use self::files::{Files, Found};
-pub(crate) use self::records::{NodeInfo, NodeState, PendingUpgrade, SavedIdentity, SavedPod};
+use crate::machine::AgentResources;
 use crate::tasks::Task;
 
 #[derive(Debug, Default, PartialEq)]
@@ -35,29 +37,13 @@ pub(crate) struct Recovered {
     pub(crate) unrecoverable: Vec<TaskId>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct StoredPod {
-    revision: u64,
-    ports: OfferedPorts,
-    volumes: Vec<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    probed: Vec<ContainerStatus>,
-    envelope: Box<RawValue>,
-}
+type StoredPod = SavedPod<Box<RawValue>>;
 
 /// Stores nothing if it has no directory, as when another process has locked the node's.
+#[derive(Clone, Default)]
 pub(crate) struct Checkpoint(Option<Files>);
 
 impl Checkpoint {
-    pub(crate) fn none() -> Self {
-        Self(None)
-    }
-
-    /// Whoever has just locked the node's directory calls this, so that no executor reads another's checkpoint.
-    pub(crate) fn erase(root: &Path) -> io::Result<()> {
-        mesolet_daemon::tree::remove(&Self::directory(root))
-    }
-
     /// The files of an unrecoverable task stay until that task ends, so that a later child finds the task too.
     pub(crate) fn open(root: &Path) -> io::Result<(Self, Recovered)> {
         let (files, mut recovered) = (Self::files(root), Recovered::default());
@@ -133,12 +119,11 @@ impl Checkpoint {
 
     /// `None` removes it.
     pub(crate) fn save_pod(&self, id: &TaskId, pod: Option<&SavedPod>) -> io::Result<()> {
-        let store = |pod: &SavedPod| {
-            let SavedPod { envelope, revision, ports, volumes, probed } = pod.clone();
+        let store = |SavedPod { envelope, revision, ports, volumes, probed }: SavedPod| {
             let envelope = serde_json::from_slice(&envelope.encode(Secrets::Send).map_err(io::Error::other)?)?;
             io::Result::Ok(StoredPod { revision, ports, volumes, probed, envelope })
         };
-        self.save(file("pods", id), pod.map(store).transpose()?.as_ref())
+        self.save(file("pods", id), pod.cloned().map(store).transpose()?.as_ref())
     }
 
     /// The API server's pods whose task has ended here, and that the kubelet still has.
@@ -152,11 +137,8 @@ impl Checkpoint {
     }
 
     fn save<T: Serialize>(&self, name: Option<String>, content: Option<&T>) -> io::Result<()> {
-        match (self.0.as_ref().zip(name), content) {
-            (None, _) => Ok(()),
-            (Some((files, name)), None) => files.remove(&name),
-            (Some((files, name)), Some(content)) => files.write(&name, content),
-        }
+        let (Some(files), Some(name)) = (&self.0, name) else { return Ok(()) };
+        content.map_or_else(|| files.remove(&name), |content| files.write(&name, content))
     }
 }
 
@@ -166,9 +148,75 @@ fn file(part: &str, id: &TaskId) -> Option<String> {
 }
 
 fn read_pod(files: &Files, name: &str) -> io::Result<Option<SavedPod>> {
-    let Some(StoredPod { revision, ports, volumes, probed, envelope }) = files.read(name)?.intact() else {
-        return Ok(None);
-    };
-    let envelope = Envelope::decode(envelope.get().as_bytes()).ok();
-    Ok(envelope.map(|envelope| SavedPod { envelope, revision, ports, volumes, probed }))
+    Ok(files.read(name)?.intact().and_then(|StoredPod { revision, ports, volumes, probed, envelope }| {
+        Some(SavedPod { envelope: Envelope::decode(envelope.get().as_bytes()).ok()?, revision, ports, volumes, probed })
+    }))
+}
+
+/// The node, as the agent's `SUBSCRIBED` event describes it. It is checkpointed, so that a restarted child need not
+/// wait for the agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct NodeInfo {
+    pub(crate) node_name: String,
+    pub(crate) hostname: String,
+    #[serde(rename = "cadvisor")]
+    pub(crate) resources: AgentResources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct NodeState {
+    #[serde(rename = "placement")]
+    pub(crate) node_info: Option<NodeInfo>,
+    pub(crate) settings: Option<KubeletSettings>,
+    /// Since boot.
+    pub(crate) disconnected_since: Option<Duration>,
+}
+
+/// In its file `E` is the envelope's own versioned JSON.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SavedPod<E = Envelope> {
+    pub(crate) revision: u64,
+    pub(crate) ports: OfferedPorts,
+    /// The names of its task's persistent volumes.
+    pub(crate) volumes: Vec<String>,
+    /// The containers that have passed their probes. Empty for an API server's pod, whose status holds that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) probed: Vec<ContainerStatus>,
+    pub(crate) envelope: E,
+}
+
+impl SavedPod {
+    /// The pod as the kubelet gets it: with its ports from the offer, and the results of its probes.
+    pub(crate) fn for_kubelet(&self) -> PodBundle {
+        let bundle = self.ports.apply(&self.envelope.bundle);
+        if self.probed.is_empty() {
+            return bundle;
+        }
+        let status = Some(PodStatus { container_statuses: Some(self.probed.clone()), ..PodStatus::default() });
+        let pod = Pod { status, ..Pod::clone(bundle.pod()) };
+        PodBundle::new(bundle.uid().clone(), pod, (**bundle.referenced_objects()).clone())
+    }
+}
+
+/// The node's private key, and the certificates for it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedIdentity {
+    pub(crate) key: String,
+    pub(crate) grant: Option<IssuedCertificates>,
+    /// Seconds since the epoch.
+    pub(crate) renew_at: u64,
+}
+
+/// The upgrade that a child exits for. The supervisor starts the next child from it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PendingUpgrade {
+    /// A new program is in the sandbox.
+    pub(crate) fetched: bool,
+    pub(crate) args: Vec<String>,
+    #[serde(rename = "patience_seconds")]
+    pub(crate) timeout_seconds: u64,
+    pub(crate) settings: KubeletSettings,
+    /// The settings to roll back to. They carry the new generation, so that no later task applies the failed settings
+    /// again.
+    pub(crate) former_settings: KubeletSettings,
 }

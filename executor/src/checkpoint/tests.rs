@@ -1,8 +1,6 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use mesolet_contract::KubeletSettings;
-
 use super::*;
 
 const ID: &str = "default.web.u.00000001.v1";

@@ -1,4 +1,4 @@
-//! The kubelet inside the child: starting it, receiving its reports, and stopping it.
+//! The kubelet inside the child: its settings, starting it, receiving its reports, and stopping it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,6 +9,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use mesolet_config::{KubeletConfig, RuntimeOptions};
+use mesolet_contract::identity::NodeNames;
+use mesolet_contract::{InvalidSetting, KubeletSettings};
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{
     KubeletNotice, MachineInfo, Node, NodeBuilder, NodePolicy, Parts, PodReport, PodReports, RunningNode, ServerParts,
@@ -64,9 +66,9 @@ pub(super) struct KubeletInputs {
     pub(super) runtime: RuntimeOptions,
     pub(super) settings: watch::Receiver<Arc<KubeletConfig>>,
     pub(super) machine: watch::Receiver<MachineInfo>,
-    /// The kubelet starts once this holds the node's name. The child sets it when the machine and the settings are
+    /// The kubelet starts once this holds the node's names. The child sets it when the machine and the settings are
     /// known, and a warden is ready.
-    pub(super) start_gate: watch::Receiver<Option<String>>,
+    pub(super) start_gate: watch::Receiver<Option<NodeNames>>,
     /// Pods may already be running, so a failed start is retried instead of failing their tasks.
     pub(super) recovering: bool,
     pub(super) cluster: Option<Services>,
@@ -125,7 +127,22 @@ impl EmbeddedKubelet {
                     }
                     Err(failure) => std::panic::resume_unwind(failure.into_panic()),
                 },
-                Self::Running(running) => return running.next(updates).await,
+                Self::Running(Running { node, reports, notices }) => tokio::select! {
+                    biased;
+                    Ok(permit) = node.updates.reserve(), if !updates.is_empty() => {
+                        if let Some(update) = updates.pop_front() {
+                            permit.send(update);
+                        }
+                    }
+                    report = reports.next() => return KubeletEvent::Report(report),
+                    // The supervisor restarts the child, which adopts the pods.
+                    error = node.kubelet.failure() => panic!("{error}"),
+                    notice = notices.recv() => match notice {
+                        Ok(notice) => return KubeletEvent::Notice(notice),
+                        Err(RecvError::Lagged(count)) => warn!("{count} pod events are missing from the tasks' output"),
+                        Err(RecvError::Closed) => return KubeletEvent::Report(reports.next().await),
+                    },
+                },
                 Self::CleaningUp(cleaning_up) => {
                     let cleaned_up = cleaning_up.await;
                     *self = Self::Absent;
@@ -152,39 +169,14 @@ impl EmbeddedKubelet {
     }
 
     pub(super) fn clean_up(&mut self) {
-        let cleaning_up = match std::mem::replace(self, Self::Absent) {
-            Self::Running(running) => {
-                running.node.shut_down().map(|result| result.inspect_err(|error| error!("{error}")).is_ok()).boxed()
-            }
+        let succeeded = |result: Result<(), _>| result.inspect_err(|error| error!("{error}")).is_ok();
+        *self = Self::CleaningUp(match std::mem::replace(self, Self::Absent) {
+            Self::Running(running) => running.node.shut_down().map(succeeded).boxed(),
             // A kubelet that is cut off as it starts may have made something.
             Self::Starting(_) => std::future::ready(false).boxed(),
             Self::CleaningUp(cleaning_up) => cleaning_up,
             Self::Absent => std::future::ready(true).boxed(),
-        };
-        *self = Self::CleaningUp(cleaning_up);
-    }
-}
-
-impl Running {
-    async fn next(&mut self, updates: &mut VecDeque<(Source, Update)>) -> KubeletEvent {
-        loop {
-            tokio::select! {
-                biased;
-                Ok(permit) = self.node.updates.reserve(), if !updates.is_empty() => {
-                    if let Some(update) = updates.pop_front() {
-                        permit.send(update);
-                    }
-                }
-                report = self.reports.next() => return KubeletEvent::Report(report),
-                // The supervisor restarts the child, which adopts the pods.
-                error = self.node.kubelet.failure() => panic!("{error}"),
-                notice = self.notices.recv() => match notice {
-                    Ok(notice) => return KubeletEvent::Notice(notice),
-                    Err(RecvError::Lagged(count)) => warn!("{count} pod events are missing from the tasks' output"),
-                    Err(RecvError::Closed) => return KubeletEvent::Report(self.reports.next().await),
-                },
-            }
-        }
+        });
     }
 }
 
@@ -210,7 +202,7 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
     }
     mounts::check_shared(&inputs.runtime);
     let mut node = inputs.node.clone();
-    node.name = inputs.start_gate.wait_for(Option::is_some).await?.clone().unwrap_or(node.name);
+    node.name = inputs.start_gate.wait_for(Option::is_some).await?.clone().map_or(node.name, |names| names.node);
     let (mut sources, mut cluster, mut server, mut network) = (vec![Source::Mesos], None, None, None);
     if let Some(Services { api, tls, network: cluster_network }) = inputs.cluster.clone() {
         // Every address, because behind NAT the node's own is on no interface.
@@ -224,4 +216,54 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
     let kubelet = Parts { node, runtime, settings, machine, sources, cluster, policy: POLICY };
     let node = NodeBuilder { kubelet, server, network }.start().await?;
     Ok(Running { reports: node.kubelet.reports(), notices: node.kubelet.notices(), node })
+}
+
+/// The kubelet's settings, as the scheduler sends them.
+#[derive(Default)]
+pub(super) struct CurrentSettings {
+    adopted: Option<KubeletSettings>,
+    decoded: watch::Sender<Arc<KubeletConfig>>,
+}
+
+impl CurrentSettings {
+    pub(super) fn adopted(&self) -> Option<&KubeletSettings> {
+        self.adopted.as_ref()
+    }
+
+    pub(super) fn subscribe(&self) -> watch::Receiver<Arc<KubeletConfig>> {
+        self.decoded.subscribe()
+    }
+
+    /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
+    pub(super) fn adopt(&mut self, offered: &KubeletSettings) -> Result<(), InvalidSetting> {
+        if self.adopted.as_ref().is_some_and(|adopted| adopted.generation >= offered.generation) {
+            return Ok(());
+        }
+        let (config, unknown) = offered.decode()?;
+        for name in unknown {
+            warn!("this executor has no kubelet setting {name:?}, and goes on without it");
+        }
+        self.decoded.send_replace(Arc::new(config));
+        self.adopted = Some(offered.clone());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_valid_generation_wins_and_an_unknown_name_does_not_spoil_it() {
+        let offer = |generation, pods: &str| {
+            let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
+            KubeletSettings { generation, flags: flags.into() }
+        };
+        let mut kubelet_settings = CurrentSettings::default();
+        kubelet_settings.adopt(&offer(2, "22")).unwrap();
+        kubelet_settings.adopt(&offer(1, "11")).unwrap();
+        assert!(kubelet_settings.adopt(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
+        assert_eq!(kubelet_settings.adopted(), Some(&offer(2, "22")));
+        assert_eq!(kubelet_settings.subscribe().borrow().max_pods, 22);
+    }
 }

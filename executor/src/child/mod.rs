@@ -1,29 +1,24 @@
 //! The child process: an event loop that feeds the task table and executes its actions.
 //!
 //! - `start` builds it from the checkpoint, and `unrecoverable` ends the tasks whose checkpoint is damaged.
-//! - `embedded` runs the kubelet, which gets its pods from `pods` and its settings from `settings`.
-//! - `upgrading` connects it to `crate::upgrade`.
+//! - `embedded` runs the kubelet, which gets its pods from `pods`.
 
 mod embedded;
 mod pods;
-mod settings;
 mod start;
 mod unrecoverable;
-mod upgrading;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use embedded::{EmbeddedKubelet, KubeletEvent};
-use mesolet_contract::ExecutorOptions;
+use embedded::{CurrentSettings, EmbeddedKubelet, KubeletEvent};
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
-use mesolet_contract::{ExecutorResponse, Machine, Request, StatusUpdate, sweep};
+use mesolet_contract::{ExecutorOptions, ExecutorResponse, Machine, Request, StatusUpdate, sweep};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
 use mesolet_proto::v1::{TaskInfo, TaskState};
 use pods::TaskPods;
-use settings::CurrentSettings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -38,7 +33,7 @@ use crate::environment::Environment;
 use crate::handover::{self, ChildExit, Handover, message};
 use crate::output::Outputs;
 use crate::tasks::{Action, Event, Now, ShutdownCause, TaskPhase, TaskTable};
-use crate::upgrade::{UpgradeOutcome, Upgrades};
+use crate::upgrade::{ChildStatus, Decision, Upgrades};
 use crate::{Error, machine, warden};
 
 /// A deadline may be `Duration::MAX`, which a timer cannot hold.
@@ -46,6 +41,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
 
 struct Child {
     table: TaskTable,
+    /// The events that the table has yet to handle.
+    events: VecDeque<Event>,
     agent: Agent,
     pods: TaskPods,
     kubelet_settings: CurrentSettings,
@@ -66,7 +63,7 @@ struct Child {
     bind_timeout: Option<Duration>,
     cluster: Option<ClusterClient>,
     machine: watch::Sender<MachineInfo>,
-    start_gate: watch::Sender<Option<String>>,
+    start_gate: watch::Sender<Option<NodeNames>>,
     /// Pods may start only once a warden is running, to kill them if the executor dies.
     warden_ready: bool,
     failed: bool,
@@ -132,51 +129,41 @@ impl Child {
         if self.crashes.last_crash_is_recoverable() {
             _ = supervisor.write_u8(message::CRASH_CAUSED_BY_POD).await;
         }
-        let mut events = VecDeque::from([Event::Tick]);
         loop {
-            events.extend(
-                self.unrecoverable.poll_ended(|uid| self.table.task_of(uid).is_some() || self.pods.has_api_pod(uid)),
-            );
-            events.extend(self.pods.stop_missing(std::time::Instant::now(), self.table.tasks()));
+            let kubelet_keeps = |uid: &_| self.table.task_of(uid).is_some() || self.pods.has_api_pod(uid);
+            self.events.extend(self.unrecoverable.poll_ended(kubelet_keeps));
+            self.events.extend(self.pods.stop_missing(std::time::Instant::now(), self.table.tasks()));
             let has_pods = self.cluster.is_some() && self.pods.may_have_api_pods();
             if has_pods != self.table.has_pods() {
-                events.push_front(Event::HasPods(has_pods));
+                self.events.push_front(Event::HasPods(has_pods));
             }
-            while let Some(event) = events.pop_front() {
+            while let Some(event) = self.events.pop_front() {
                 let actions = self.table.handle_event(now(), event);
                 if self.fails_trial(&actions) {
                     return ChildExit::NeedsCleanup;
                 }
                 for action in actions {
-                    match action {
-                        Action::BeginShutdown(cause) => {
-                            info!("exiting, because {cause}");
-                            _ = supervisor.write_u8(message::SHUTTING_DOWN).await;
-                        }
-                        Action::Exit { cleaned_up } if !cleaned_up || !self.cleaned_up => {
-                            return ChildExit::NeedsCleanup;
-                        }
-                        Action::Exit { .. } => return if self.failed { ChildExit::Failed } else { ChildExit::Done },
-                        action => events.extend(self.execute(action)),
+                    if let Some(exit) = self.execute(action, &mut supervisor).await {
+                        return exit;
                     }
                 }
             }
             self.publish();
             match self.poll_upgrade() {
-                Some(UpgradeOutcome::Exit) => return ChildExit::Upgrade,
-                Some(UpgradeOutcome::CameUp) => supervisor.write_u8(message::CHILD_READY).await.unwrap_or_default(),
+                Some(Decision::Exit(_)) => return ChildExit::Upgrade,
+                Some(Decision::CameUp) => _ = supervisor.write_u8(message::CHILD_READY).await,
                 None => {}
             }
-            let deadlines = self.table.deadline().into_iter().chain(self.upgrades.deadline());
+            let deadlines = self.table.deadline().into_iter().chain(self.upgrades.state.deadline());
             let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.unrecoverable.wait());
             let wait = waits.chain(self.pods.wait()).fold(LONGEST_SLEEP, Duration::min);
             tokio::select! {
-                event = self.agent.next(self.table.tasks()) => events.extend(self.handle_agent_event(event)),
-                event = self.kubelet.next(&mut self.pods.updates) => events.extend(self.handle_kubelet_event(event)),
-                event = ClusterClient::next(&mut self.cluster) => events.extend(self.handle_cluster_event(event)),
-                done = self.upgrades.next() => self.upgrades.handle_completed(now().since_boot, done),
-                id = self.outputs.next_closed() => events.push_back(Event::OutputClosed(id)),
-                () = tokio::time::sleep(wait) => events.push_back(Event::Tick),
+                event = self.agent.next(self.table.tasks()) => self.handle_agent_event(event),
+                event = self.kubelet.next(&mut self.pods.updates) => self.handle_kubelet_event(event),
+                event = ClusterClient::next(&mut self.cluster) => self.handle_cluster_event(event),
+                () = self.upgrades.progress(|| now().since_boot) => {}
+                id = self.outputs.next_closed() => self.events.push_back(Event::OutputClosed(id)),
+                () = tokio::time::sleep(wait) => self.events.push_back(Event::Tick),
                 _ = heartbeat.tick() => {
                     _ = supervisor.write_u8(message::HEARTBEAT).await;
                     // A hang is recorded one heartbeat before the supervisor would kill this process.
@@ -184,7 +171,7 @@ impl Child {
                 }
                 received = supervisor.read_u8() => match received {
                     Ok(message::WARDEN_READY) => self.warden_ready = true,
-                    Ok(message::SHUTTING_DOWN) => events.push_back(Event::ShutDown(ShutdownCause::Signal)),
+                    Ok(message::SHUTTING_DOWN) => self.events.push_back(Event::ShutDown(ShutdownCause::Signal)),
                     Ok(_) => {}
                     Err(_) => return ChildExit::NeedsCleanup,
                 },
@@ -192,16 +179,14 @@ impl Child {
         }
     }
 
-    fn execute(&mut self, action: Action) -> Option<Event> {
+    async fn execute(&mut self, action: Action, supervisor: &mut UnixStream) -> Option<ChildExit> {
         match action {
             Action::Save(id) => {
-                if let Err(error) = self.checkpoint.save_task(&id, self.table.tasks().get(&id)) {
-                    warn!("{error}");
-                }
+                _ = self.checkpoint.save_task(&id, self.table.tasks().get(&id)).inspect_err(|error| warn!("{error}"));
             }
             Action::Send(status) => self.agent.update(*status),
             Action::ExpectPod(id) => self.pods.expect(&id),
-            Action::Relist => self.cluster.iter().for_each(ClusterClient::relist),
+            Action::Relist => self.cluster.iter().for_each(|cluster| cluster.connection.relist()),
             Action::StartPod(id) => {
                 if self.pods.wants_output(&id) {
                     self.outputs.open(&id);
@@ -209,12 +194,44 @@ impl Child {
                 self.pods.start(&id);
             }
             Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
-            Action::CloseOutput(id) => return (!self.outputs.close(&id)).then_some(Event::OutputClosed(id)),
-            Action::Release(id) => self.pods.release(&id, &self.checkpoint),
+            Action::CloseOutput(id) => {
+                self.events.extend((!self.outputs.close(&id)).then_some(Event::OutputClosed(id)))
+            }
+            Action::Release(id) => self.pods.release(&id),
             Action::CleanUpNode => self.kubelet.clean_up(),
-            Action::BeginShutdown(_) | Action::Exit { .. } => {}
+            Action::BeginShutdown(cause) => {
+                info!("exiting, because {cause}");
+                _ = supervisor.write_u8(message::SHUTTING_DOWN).await;
+            }
+            Action::Exit { cleaned_up } if !cleaned_up || !self.cleaned_up => return Some(ChildExit::NeedsCleanup),
+            Action::Exit { .. } => return Some(if self.failed { ChildExit::Failed } else { ChildExit::Done }),
         }
         None
+    }
+
+    fn poll_upgrade(&mut self) -> Option<Decision> {
+        let unsynced = self.cluster.is_some() && !self.pods.has_synced;
+        let not_ready_reason = (!self.kubelet.is_running())
+            .then_some("the kubelet has not started")
+            .or_else(|| self.table.not_ready_reason())
+            .or(self.unrecoverable.wait().map(|_| "a pod whose checkpoint is damaged is being stopped"))
+            .or(unsynced.then_some("the node has not yet listed its pods from the API server"));
+        let settings = self.kubelet_settings.adopted();
+        let status = ChildStatus { not_ready_reason, is_settled: self.table.is_settled(), settings };
+        if let Some(answer) = self.upgrades.poll_answer(now().since_boot, status) {
+            self.agent.send_framework_message(ExecutorResponse::UpgradeStatus(answer).encode());
+        }
+        self.upgrades.poll_decision(now().since_boot, status, &self.checkpoint)
+    }
+
+    /// During its trial a new child stops no pod, since the failure may be the new program's. It exits, and the
+    /// supervisor rolls back.
+    fn fails_trial(&self, actions: &[Action]) -> bool {
+        let gives_up = actions.contains(&Action::BeginShutdown(ShutdownCause::Disconnected));
+        if self.upgrades.state.on_trial() && gives_up {
+            error!("the new child cannot reach the agent");
+        }
+        self.upgrades.state.on_trial() && (self.failed || gives_up)
     }
 
     fn machine_summary(&self) -> Option<Machine> {
@@ -225,63 +242,52 @@ impl Child {
     /// Gives changes in the node's state to the checkpoint and the kubelet. It must run before the kubelet gets the pod
     /// updates that depend on them.
     fn publish(&mut self) {
-        let state = NodeState {
-            node_info: self.node_info.clone(),
-            settings: self.kubelet_settings.adopted().cloned(),
-            disconnected_since: self.table.disconnected_since(),
-        };
+        let (node_info, settings) = (self.node_info.clone(), self.kubelet_settings.adopted().cloned());
+        let state = NodeState { node_info, settings, disconnected_since: self.table.disconnected_since() };
         if state != self.saved {
             _ = self.checkpoint.save_node(&state).inspect_err(|error| warn!("{error}"));
             self.saved = state;
         }
-        let (Some(machine), Some(node_info)) = (self.machine_summary().map(machine::for_kubelet), &self.node_info)
-        else {
-            return;
-        };
+        let machine = self.machine_summary().map(machine::for_kubelet);
+        let (Some(machine), Some(node_info)) = (machine, &self.node_info) else { return };
         self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
         // A node of a cluster reads some settings only once, and they come with the first task.
         let configured = self.cluster.is_none() || self.kubelet_settings.adopted().is_some();
         if self.warden_ready && configured && self.start_gate.borrow().is_none() {
             let node = self.name_override.as_ref().unwrap_or(&node_info.node_name).trim().to_lowercase();
-            self.start_gate.send_replace(Some(node.clone()));
-            if let Some(cluster) = &mut self.cluster {
-                cluster.join(NodeNames { node, hostname: node_info.hostname.clone(), ip: self.agent_ip });
-            }
+            let names = NodeNames { node, hostname: node_info.hostname.clone(), ip: self.agent_ip };
+            self.start_gate.send_replace(Some(names));
         }
     }
 
-    fn handle_cluster_event(&mut self, event: ClusterEvent) -> Vec<Event> {
+    fn handle_cluster_event(&mut self, event: ClusterEvent) {
         match event {
-            ClusterEvent::Send(data) => {
-                self.agent.send_framework_message(data);
-                Vec::new()
-            }
-            ClusterEvent::BindBlocked(reason) => vec![Event::BindBlocked(reason)],
-            ClusterEvent::Pods(update) => self.pods.handle_api_update(update, self.table.tasks(), &self.checkpoint),
+            ClusterEvent::Send(data) => self.agent.send_framework_message(data),
+            ClusterEvent::BindBlocked(reason) => self.events.push_back(Event::BindBlocked(reason)),
+            ClusterEvent::Pods(update) => self.events.extend(self.pods.handle_api_update(update, self.table.tasks())),
         }
     }
 
-    fn handle_agent_event(&mut self, event: AgentEvent) -> Vec<Event> {
+    fn handle_agent_event(&mut self, event: AgentEvent) {
         match event {
-            AgentEvent::ForTable(Event::Kill(id, _)) if self.unrecoverable.has(&id) => Vec::new(),
-            AgentEvent::ForTable(event) => vec![event],
+            AgentEvent::ForTable(Event::Kill(id, _)) if self.unrecoverable.0.contains_key(&id) => {}
+            AgentEvent::ForTable(event) => self.events.push_back(event),
             AgentEvent::Subscribed(node_info, capabilities) => {
                 self.node_info = Some(node_info);
-                vec![Event::Subscribed(capabilities)]
+                self.events.push_back(Event::Subscribed(capabilities));
             }
-            AgentEvent::Launch(task) if self.table.knows(&task.task_id) => Vec::new(),
-            AgentEvent::Launch(task) if self.swept.is_some() => {
-                let result = self.swept.clone().filter(|_| sweep::is_task(&task.task_id));
-                vec![Event::Swept(task.task_id, result)]
+            AgentEvent::Launch(task) if self.table.knows(&task.task_id) => {}
+            AgentEvent::Launch(task) => {
+                let event = self.handle_launch(*task);
+                self.events.push_back(event);
             }
-            AgentEvent::Launch(task) => vec![self.handle_launch(*task)],
             AgentEvent::LaunchGroup(tasks) => {
                 let refusal = "mesolet runs a pod as one task, and takes no task group";
-                tasks.into_iter().map(|task| Event::Rejected(task.task_id, refusal.to_owned())).collect()
+                self.events.extend(tasks.into_iter().map(|task| Event::Rejected(task.task_id, refusal.to_owned())));
             }
             AgentEvent::Message(data) => {
-                if let Some((cluster, response)) =
-                    self.cluster.as_ref().and_then(|it| Some((it, CertificateResponse::decode(&data).ok()?)))
+                if let Some(cluster) = &self.cluster
+                    && let Ok(response) = CertificateResponse::decode(&data)
                 {
                     cluster.handle_response(response);
                 } else if let Some(answer) = self.handle_request(&data) {
@@ -289,12 +295,15 @@ impl Child {
                     self.publish();
                     self.agent.send_framework_message(answer.encode());
                 }
-                Vec::new()
             }
         }
     }
 
     fn handle_launch(&mut self, task: TaskInfo) -> Event {
+        if self.swept.is_some() {
+            let outcome = self.swept.clone().filter(|_| sweep::is_task(&task.task_id));
+            return Event::Swept(task.task_id, outcome);
+        }
         let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
         let uid = id.as_ref().map(|id| id.uid());
         if let Some(reason) = uid.and_then(|uid| self.crashes.quarantine_reason(uid)) {
@@ -302,10 +311,8 @@ impl Child {
         }
         let bind_deadline = self.bind_timeout.map(|timeout| now().since_boot.saturating_add(timeout));
         // A crash while decoding is attributed to this pod.
-        let received = crash::sync_scope(uid.map_or("", |uid| uid.as_str()), || {
-            self.pods.accept_task(&task, bind_deadline, &mut self.kubelet_settings, &self.checkpoint)
-        });
-        match received {
+        let accept = || self.pods.accept_task(&task, bind_deadline, &mut self.kubelet_settings);
+        match crash::sync_scope(uid.map_or("", |uid| uid.as_str()), accept) {
             Ok(pod) => Event::Launch(task.task_id, pod),
             Err(rejection) => Event::Rejected(task.task_id, rejection.to_string()),
         }
@@ -329,11 +336,9 @@ impl Child {
             Ok(Request::Update { task, revision, bundle }) => {
                 let id = task.to_mesos();
                 let refusal = match self.table.tasks().get(&id).map(|task| &task.phase) {
-                    Some(TaskPhase::Started(..)) => self
-                        .pods
-                        .update_pod(&id, revision, bundle, &self.checkpoint)
-                        .err()
-                        .map(|rejection| rejection.to_string()),
+                    Some(TaskPhase::Started(..)) => {
+                        self.pods.update_pod(&id, revision, bundle).err().map(|it| it.to_string())
+                    }
                     Some(TaskPhase::Queued(_)) => return None,
                     _ => self.table.knows(&id).then(|| Some("the task has ended".to_owned()))?,
                 };
@@ -342,27 +347,18 @@ impl Child {
         })
     }
 
-    fn handle_kubelet_event(&mut self, event: KubeletEvent) -> Option<Event> {
+    fn handle_kubelet_event(&mut self, event: KubeletEvent) {
         match event {
-            KubeletEvent::Notice(notice) => {
-                self.write_notice(&notice);
-                None
-            }
-            KubeletEvent::Report(report) => {
-                // The report may close the output, and the events that led to it belong there.
-                while let Some(notice) = self.kubelet.try_notice() {
-                    self.write_notice(&notice);
-                }
-                self.handle_report(&report)
-            }
+            KubeletEvent::Notice(notice) => self.write_notice(&notice),
+            KubeletEvent::Report(report) => self.handle_report(&report),
             KubeletEvent::FatalError(fatal_error) => {
                 error!("{fatal_error}");
                 self.failed = true;
-                Some(Event::FatalError(fatal_error.to_string()))
+                self.events.push_back(Event::FatalError(fatal_error.to_string()));
             }
             KubeletEvent::CleanedUp(cleaned_up) => {
                 self.cleaned_up = cleaned_up;
-                Some(Event::NodeCleanedUp)
+                self.events.push_back(Event::NodeCleanedUp);
             }
         }
     }
@@ -379,14 +375,18 @@ impl Child {
         }
     }
 
-    fn handle_report(&mut self, report: &PodReport) -> Option<Event> {
-        let id = self.table.task_of(&report.uid)?;
+    fn handle_report(&mut self, report: &PodReport) {
+        // The report may close the output, and the events that led to it belong there.
+        while let Some(notice) = self.kubelet.try_notice() {
+            self.write_notice(&notice);
+        }
+        let Some(id) = self.table.task_of(&report.uid) else { return };
         self.outputs.list_logs(id, &report.logs);
-        self.pods.remember_probes(id, &report.status, &self.checkpoint);
+        self.pods.remember_probes(id, &report.status);
         // A task with no redactor has ended, and the table then reads only the report's stage.
         let mut progress =
             StatusUpdate::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
         progress.summary.iter_mut().for_each(|summary| summary.machine = self.machine_summary());
-        Some(Event::Report(report.uid.clone(), report.stage, progress))
+        self.events.push_back(Event::Report(report.uid.clone(), report.stage, progress));
     }
 }

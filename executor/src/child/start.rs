@@ -1,27 +1,25 @@
 //! Builds a child from its options, its environment and its checkpoint.
 
-use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use mesolet_config::NodeOptions;
-use mesolet_contract::ExecutorOptions;
-use mesolet_contract::StatusUpdate;
+use mesolet_contract::{ExecutorOptions, KubeletSettings, StatusUpdate};
 use mesolet_kubelet::{Crashes, MachineInfo, Node};
 use mesolet_proto::v1::{TaskId, TaskState};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::embedded::{EmbeddedKubelet, KubeletInputs};
+use super::embedded::{CurrentSettings, EmbeddedKubelet, KubeletInputs};
 use super::pods::TaskPods;
-use super::settings::CurrentSettings;
 use super::unrecoverable::UnrecoverableTasks;
-use super::{Child, now, upgrading};
+use super::{Child, now};
 use crate::agent::Agent;
 use crate::checkpoint::{Checkpoint, Recovered};
 use crate::environment::Environment;
 use crate::handover::{CRASH_LOOP, CRASH_WINDOW, Handover, UpgradeAttempt, descriptor_path};
 use crate::output::Outputs;
-use crate::tasks::{Task, TaskPhase, TaskTable, Timeouts};
+use crate::tasks::{Event, TaskPhase, TaskTable, Timeouts};
 use crate::upgrade::Upgrades;
 use crate::volumes::Volumes;
 use crate::{Error, cluster};
@@ -43,33 +41,29 @@ impl Child {
         }
         let mut fatal_error = handover.fatal_error.clone();
         let mut give_up = |cause: String| _ = fatal_error.get_or_insert(cause);
-        let node = handover
-            .lock
-            .filter(|_| swept.is_none())
-            .and_then(|_| open_node(options, &environment).map_err(|error| give_up(error.to_string())).ok());
+        let node = (handover.lock.is_some() && swept.is_none()).then(|| open_node(options, &environment));
+        let node = node.and_then(|node| node.map_err(|error| give_up(error.to_string())).ok());
         let crashes = node.as_ref().map(|node| Crashes::open(node.root_dir())).unwrap_or_default();
         let opened = node.as_ref().map(|node| Checkpoint::open(node.root_dir())).transpose();
         // With no checkpoint the tasks are unknown, so the executor exits, and Mesos ends them.
-        let opened = opened.map_err(Error::Checkpoint)?;
-        let (checkpoint, Recovered { node: state, tasks, pods, unrecoverable }) =
-            opened.unwrap_or_else(|| (Checkpoint::none(), Recovered::default()));
+        let (checkpoint, recovered) = opened.map_err(Error::Checkpoint)?.unwrap_or_default();
+        let Recovered { node: state, tasks, pods, unrecoverable } = recovered;
         // Other programs are given this path, so it goes through this process's descriptors only if the sandbox's real
         // path is not visible.
         let sandbox = Some(environment.sandbox.clone()).filter(|path| path.is_dir());
         let sandbox = sandbox.unwrap_or_else(|| format!("/proc/{}/fd/{}", std::process::id(), handover.sandbox).into());
-        let joined = node.as_ref().map(|node| cluster::open(options, node.root_dir(), sandbox)).transpose();
-        let joined = joined.map_err(|error| give_up(format!("cannot make the node's key: {error}"))).ok();
+        let (machine, start_gate) = (watch::Sender::new(MachineInfo::default()), watch::Sender::new(None));
+        let joined = node.as_ref().map(|node| cluster::open(options, node.root_dir(), sandbox, start_gate.subscribe()));
+        let joined = joined.transpose().map_err(|error| give_up(format!("cannot make the node's key: {error}"))).ok();
         let (cluster, services) = joined.flatten().flatten().unzip();
         if !tasks.is_empty() {
             info!("recovering {} tasks", tasks.len());
         }
 
         let mut kubelet_settings = CurrentSettings::default();
-        let settings_for_attempt =
-            |attempt| upgrading::settings_for_attempt(attempt, &options.node.root_dir, state.settings.as_ref());
-        let settings = handover.upgrade.as_ref().and_then(settings_for_attempt).or_else(|| state.settings.clone());
-        let refusal =
-            settings.and_then(|settings| kubelet_settings.adopt(&settings).err()).map(|error| error.to_string());
+        let saved = state.settings.as_ref();
+        let settings = upgrade_settings(handover, &options.node.root_dir, saved).or_else(|| saved.cloned());
+        let refusal = settings.and_then(|it| kubelet_settings.adopt(&it).err()).map(|error| error.to_string());
         // Any of these problems fails a trial, because the previous program can still read the checkpoint and run the
         // pods.
         let unread = unrecoverable.first().map(|id| format!("it cannot read the checkpoint of {id}"));
@@ -86,20 +80,14 @@ impl Child {
         });
         let unrecoverable = UnrecoverableTasks(unrecoverable.collect());
         let links = node.as_ref().map(|node| Node::provided_volumes(node.root_dir()));
-        let volumes = Volumes::new(environment.sandbox.clone(), links);
+        let volumes = Volumes { sandbox: environment.sandbox.clone(), links };
         let recovering = !pods.is_empty() || !unrecoverable.0.is_empty();
-        let mut pods = TaskPods::new(
-            environment.container.clone(),
-            volumes,
-            pods,
-            |id| is_started(&tasks, id),
-            state.node_info.is_some(),
-        );
-        pods.recover_finished(&checkpoint);
-        let mut outputs = Outputs::new(&descriptor_path(handover.sandbox), |id| is_started(&tasks, id));
-        tasks.keys().filter(|id| is_started(&tasks, id) && pods.wants_output(id)).for_each(|id| outputs.open(id));
+        let is_started = |id: &TaskId| tasks.get(id).is_some_and(|task| matches!(task.phase, TaskPhase::Started(..)));
+        let (container, restarted) = (environment.container.clone(), state.node_info.is_some());
+        let pods = TaskPods::new(container, volumes, checkpoint.clone(), pods, is_started, restarted);
+        let mut outputs = Outputs::new(&descriptor_path(handover.sandbox), is_started);
+        tasks.keys().filter(|id| is_started(id) && pods.wants_output(id)).for_each(|id| outputs.open(id));
 
-        let (machine, start_gate) = (watch::Sender::new(MachineInfo::default()), watch::Sender::new(None));
         let runtime = options.runtime.clone();
         let kubelet = match (fatal_error, node) {
             _ if swept.is_some() => EmbeddedKubelet::Absent,
@@ -110,30 +98,18 @@ impl Child {
                 // until older crashes have left that minute.
                 let risk = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
                 let delay = if handover.discounts_pod_crashes { Duration::ZERO } else { risk };
-                EmbeddedKubelet::start(KubeletInputs {
-                    node,
-                    runtime,
-                    settings,
-                    machine,
-                    start_gate,
-                    recovering,
-                    cluster: services,
-                    delay,
-                })
+                let cluster = services;
+                let inputs = KubeletInputs { node, runtime, settings, machine, start_gate, recovering, cluster, delay };
+                EmbeddedKubelet::start(inputs)
             }
             (fatal_error, node) => {
                 EmbeddedKubelet::fail(fatal_error.unwrap_or_default(), node.filter(|_| recovering).zip(Some(runtime)))
             }
         };
-        let timeouts = Timeouts {
-            disconnect: environment
-                .recovery_timeout
-                .map(|own| options.disconnect_timeout.unwrap_or(own))
-                .unwrap_or_default(),
-            idle: Some(if options.sweep { WAIT_FOR_SWEEP_TASK } else { options.suicide_timeout })
-                .filter(|timeout| !timeout.is_zero()),
-            shutdown: environment.shutdown_grace,
-        };
+        let idle = if options.sweep { WAIT_FOR_SWEEP_TASK } else { options.suicide_timeout };
+        let disconnect = environment.recovery_timeout.map(|own| options.disconnect_timeout.unwrap_or(own));
+        let (idle, shutdown) = ((!idle.is_zero()).then_some(idle), environment.shutdown_grace);
+        let timeouts = Timeouts { disconnect: disconnect.unwrap_or_default(), idle, shutdown };
         let table = TaskTable::new(timeouts, uuid::Uuid::new_v4().as_u128(), now(), state.disconnected_since, tasks);
         Ok(Self {
             agent: Agent::new(&environment)?,
@@ -151,6 +127,7 @@ impl Child {
             node_info: state.node_info.clone(),
             saved: state,
             table,
+            events: [Event::Tick].into(),
             pods,
             kubelet_settings,
             checkpoint,
@@ -162,8 +139,14 @@ impl Child {
     }
 }
 
-fn is_started(tasks: &BTreeMap<TaskId, Task>, id: &TaskId) -> bool {
-    tasks.get(id).is_some_and(|task| matches!(task.phase, TaskPhase::Started(..)))
+/// The settings that replace the `saved` ones: the new settings during an upgrade, and the former ones after a
+/// rollback.
+fn upgrade_settings(handover: &Handover, root: &Path, saved: Option<&KubeletSettings>) -> Option<KubeletSettings> {
+    let attempt = handover.upgrade.as_ref()?;
+    let upgrade =
+        Checkpoint::pending_upgrade(root).ok().filter(|it| attempt.generation == Some(it.settings.generation))?;
+    let settings = if attempt.is_trial() { upgrade.settings } else { upgrade.former_settings };
+    saved.is_none_or(|saved| saved.generation <= settings.generation).then_some(settings)
 }
 
 fn open_node(options: &ExecutorOptions, environment: &Environment) -> std::io::Result<Node> {

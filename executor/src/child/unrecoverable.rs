@@ -16,10 +16,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub(super) struct UnrecoverableTasks(pub(super) BTreeMap<TaskId, (PodUid, PathBuf)>);
 
 impl UnrecoverableTasks {
-    pub(super) fn has(&self, id: &TaskId) -> bool {
-        self.0.contains_key(id)
-    }
-
     pub(super) fn wait(&self) -> Option<Duration> {
         (!self.0.is_empty()).then_some(POLL_INTERVAL)
     }

@@ -15,6 +15,7 @@ use mesolet_kubelet::ServerTls;
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData};
 use serde_json::json;
 use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{info, warn};
 
 use super::ClusterEvent;
@@ -86,8 +87,7 @@ impl Identity {
         loop {
             while let Some(left) = Duration::from_secs(self.saved.renew_at).checked_sub(since_epoch()) {
                 // Late responses are discarded: a repeated request may be granted twice.
-                _ = tokio::time::timeout(left.min(CLOCK_CHECK), async { while responses.recv().await.is_some() {} })
-                    .await;
+                _ = timeout(left.min(CLOCK_CHECK), async { while responses.recv().await.is_some() {} }).await;
                 if responses.is_closed() {
                     return;
                 }
@@ -106,14 +106,12 @@ impl Identity {
     ) -> Option<()> {
         let (mut backoff, mut last_problem, mut answer) = (RETRY, String::new(), None);
         'asking: loop {
-            let due = tokio::time::Instant::now() + backoff.next_jittered();
+            let due = Instant::now() + backoff.next_jittered();
             let mut problem = match self.publish_key().and_then(|()| self.requests(names).map_err(io::Error::other)) {
-                Ok(requests) => {
-                    events.send(ClusterEvent::Send(requests.encode_with(answer.clone()))).await.map(|()| None).ok()?
-                }
+                Ok(it) => events.send(ClusterEvent::Send(it.encode_with(answer.clone()))).await.map(|()| None).ok()?,
                 Err(error) => Some(format!("cannot make a certificate request: {error}")),
             };
-            while let Ok(response) = tokio::time::timeout_at(due, responses.recv()).await {
+            while let Ok(response) = timeout_at(due, responses.recv()).await {
                 problem = Some(match response? {
                     CertificateResponse::Refused { challenge, .. } if challenge.is_some() && challenge != answer => {
                         answer = challenge;
@@ -158,10 +156,8 @@ impl Identity {
     async fn adopt(&mut self, grant: IssuedCertificates) -> io::Result<()> {
         let (from, until) = self.install(&grant).await?;
         let renew_at = renewal(from, until, since_epoch().as_secs(), fastrand::f64());
-        info!(
-            "the node has its certificates, and will renew them in {} s",
-            renew_at - since_epoch().as_secs().min(renew_at)
-        );
+        let left = renew_at.saturating_sub(since_epoch().as_secs());
+        info!("the node has its certificates, and will renew them in {left} s");
         (self.saved.grant, self.saved.renew_at) = (Some(grant), renew_at);
         _ = Checkpoint::save_identity(&self.root, &self.saved).inspect_err(|error| warn!("{error}"));
         Ok(())
@@ -178,8 +174,8 @@ impl Identity {
             (from, until) = (from.max(start), until.min(end));
         }
         let clients = Some(grant.client_authorities.as_bytes()).filter(|pem| !pem.is_empty());
-        let tls =
-            ServerTls::new(certificate(CertificatePurpose::Serving)?.as_bytes(), self.saved.key.as_bytes(), clients)?;
+        let serving = certificate(CertificatePurpose::Serving)?;
+        let tls = ServerTls::new(serving.as_bytes(), self.saved.key.as_bytes(), clients)?;
         let own = self.write_kubeconfig(grant, certificate(CertificatePurpose::Client)?)?;
         let config = kubeconfig::load(&own).await.map_err(io::Error::other)?;
         if self.with_proxy {
@@ -191,19 +187,16 @@ impl Identity {
     }
 
     fn write_kubeconfig(&self, grant: &IssuedCertificates, certificate: &str) -> io::Result<PathBuf> {
-        let user = "kubelet";
         let data = |pem: &str| (!pem.is_empty()).then(|| BASE64_STANDARD.encode(pem));
         let cluster = json!({"server": self.api_server, "certificate-authority-data": data(&grant.server_authorities)});
-        let credentials =
-            json!({"client-certificate-data": data(certificate), "client-key-data": data(&self.saved.key)});
+        let user = json!({"client-certificate-data": data(certificate), "client-key-data": data(&self.saved.key)});
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "node",
-            "contexts": [{"name": "node", "context": {"cluster": "cluster", "user": user}}],
+            "contexts": [{"name": "node", "context": {"cluster": "cluster", "user": "kubelet"}}],
             "clusters": [{"name": "cluster", "cluster": cluster}],
-            "users": [{"name": user, "user": credentials}],
+            "users": [{"name": "kubelet", "user": user}],
         });
-        let path = Checkpoint::directory(&self.root).join(format!("{user}.kubeconfig"));
-        let text = config.to_string();
+        let (path, text) = (Checkpoint::directory(&self.root).join("kubelet.kubeconfig"), config.to_string());
         // A child that restarts on a full disk must still reach the API server, if only to report that.
         if std::fs::read_to_string(&path).is_ok_and(|written| written == text) {
             return Ok(path);

@@ -9,14 +9,13 @@ use identity::Identity;
 use mesolet_contract::ExecutorOptions;
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
 use mesolet_kubeapi::{Connection, Rate};
-use mesolet_kubelet::{ClusterParts, NetworkParts, Node, ServerTls};
+use mesolet_kubelet::{ClusterParts, NetworkParts, ServerTls};
 use mesolet_podsource::{ApiServerSource, Update};
 use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 
-const QUEUED: usize = 64;
+const QUEUED_UPDATES: usize = 64;
 
-/// From the tasks that [`ClusterClient::join`] starts.
 pub(crate) enum ClusterEvent {
     /// A framework message for the scheduler.
     Send(Vec<u8>),
@@ -27,20 +26,11 @@ pub(crate) enum ClusterEvent {
 
 /// The child's connection to the API server.
 pub(crate) struct ClusterClient {
-    /// `None` after [`Self::join`].
-    unstarted: Option<Unstarted>,
     responses: mpsc::Sender<CertificateResponse>,
     events: mpsc::Receiver<ClusterEvent>,
     pods: mpsc::Receiver<Update>,
-    tasks: JoinSet<()>,
-    connection: Connection,
-}
-
-struct Unstarted {
-    identity: Identity,
-    responses: mpsc::Receiver<CertificateResponse>,
-    events: mpsc::Sender<ClusterEvent>,
-    pods: mpsc::Sender<Update>,
+    pub(crate) connection: Connection,
+    _task: AbortOnDropHandle<()>,
 }
 
 /// What a kubelet needs to be a node of the cluster.
@@ -51,48 +41,31 @@ pub(crate) struct Services {
     pub(crate) network: NetworkParts,
 }
 
-/// `None` with no API server.
+/// `None` with no API server. The node joins the cluster once `start_gate` holds its names.
 pub(crate) fn open(
     options: &ExecutorOptions,
     root: &Path,
     sandbox: PathBuf,
+    mut start_gate: watch::Receiver<Option<NodeNames>>,
 ) -> io::Result<Option<(ClusterClient, Services)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
     let identity = Identity::open(root, &sandbox, api_server, options.network.needs_proxy_rights())?;
     let connection = identity.connection.clone();
-    let services = Services {
-        api: ClusterParts { connection: connection.clone(), register_node: false, kubelet_port: options.kubelet_port },
-        tls: identity.tls.subscribe(),
-        network: NetworkParts {
-            options: options.network.clone(),
-            proxy_kubeconfig: identity.proxy_kubeconfig.subscribe(),
-            fetch_dir: Some(sandbox),
-        },
-    };
-    let ((responses, received_responses), (event_sender, events), (pod_sender, pods)) =
-        (mpsc::channel(4), mpsc::channel(4), mpsc::channel(QUEUED));
-    let unstarted = Some(Unstarted { identity, responses: received_responses, events: event_sender, pods: pod_sender });
-    Ok(Some((ClusterClient { unstarted, responses, events, pods, tasks: JoinSet::new(), connection }, services)))
-}
-
-/// Removes the routes and rules of the node's network. Instant if it had none.
-pub(crate) fn clean_up(root: &Path) {
-    mesolet_network::clean_up(&Node::network_dir(root));
+    let api = ClusterParts { connection: connection.clone(), register_node: false, kubelet_port: options.kubelet_port };
+    let proxy_kubeconfig = identity.proxy_kubeconfig.subscribe();
+    let network = NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: Some(sandbox) };
+    let services = Services { api, tls: identity.tls.subscribe(), network };
+    let ((responses, received), (event_sender, events)) = (mpsc::channel(4), mpsc::channel(4));
+    let (pod_sender, pods) = mpsc::channel(QUEUED_UPDATES);
+    let _task = AbortOnDropHandle::new(tokio::spawn(async move {
+        let Ok(Some(names)) = start_gate.wait_for(Option::is_some).await.map(|names| names.clone()) else { return };
+        let source = ApiServerSource::new(identity.connection.client(Rate::UNLIMITED), &names.node);
+        tokio::join!(source.run(pod_sender), identity.keep_renewed(names, received, event_sender));
+    }));
+    Ok(Some((ClusterClient { responses, events, pods, connection, _task }, services)))
 }
 
 impl ClusterClient {
-    pub(crate) fn join(&mut self, names: NodeNames) {
-        if let Some(Unstarted { identity, responses, events, pods }) = self.unstarted.take() {
-            self.tasks.spawn(ApiServerSource::new(identity.connection.client(Rate::UNLIMITED), &names.node).run(pods));
-            self.tasks.spawn(identity.keep_renewed(names, responses, events));
-        }
-    }
-
-    /// Has every watch of the node list again.
-    pub(crate) fn relist(&self) {
-        self.connection.relist();
-    }
-
     /// If the queue is full the response is dropped, which Mesos may do to any framework message.
     pub(crate) fn handle_response(&self, response: CertificateResponse) {
         _ = self.responses.try_send(response);

@@ -81,21 +81,17 @@ impl Outputs {
 
     pub(crate) fn note(&mut self, id: &TaskId, notice: &KubeletNotice, redactor: &Redactor) {
         let Some(input) = self.open.get_mut(id) else { return };
+        let container_name = |field_path: &str| Some(field_path.split_once('{')?.1.strip_suffix('}')?.to_owned());
+        let pulled_lately = input.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL);
         let entry = match notice {
             KubeletNotice::Event(event) => Entry::Event {
-                container: event
-                    .field_path
-                    .as_deref()
-                    .and_then(|path| Some(path.split_once('{')?.1.strip_suffix('}')?.into())),
+                container: event.field_path.as_deref().and_then(container_name),
                 warning: event.severity == Severity::Warning,
                 reason: event.reason.to_owned(),
                 message: redactor.redact(&event.message),
             },
+            KubeletNotice::Pull { progress, .. } if progress.done < progress.total && pulled_lately => return,
             KubeletNotice::Pull { image, progress, .. } => {
-                if progress.done < progress.total && input.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL)
-                {
-                    return;
-                }
                 input.last_pull = Some(Instant::now());
                 Entry::Pull { image: image.clone(), done: progress.done, total: progress.total }
             }
@@ -122,8 +118,7 @@ impl Outputs {
     }
 
     fn retire(&mut self, directory: PathBuf) {
-        let bytes = size(&directory);
-        self.finished.push_back((directory, bytes));
+        self.finished.push_back((directory.clone(), size(&directory)));
         while self.finished.len() > KEPT_TASKS || self.finished.iter().map(|(_, bytes)| bytes).sum::<u64>() > KEPT_BYTES
         {
             _ = self.finished.pop_front().map(|(oldest, _)| mesolet_daemon::tree::remove(&oldest));

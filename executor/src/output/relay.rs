@@ -49,9 +49,7 @@ pub(super) async fn relay(
     if complete {
         return Ok(());
     }
-    let mut followers = BTreeMap::new();
-    let mut streams = SelectAll::new();
-    let mut closing = false;
+    let (mut followers, mut streams, mut closing) = (BTreeMap::new(), SelectAll::new(), false);
     loop {
         update_followers(&listed.borrow_and_update(), closing, &mut followers, &mut streams);
         tokio::select! {
@@ -113,13 +111,8 @@ impl Copied {
 
     /// The part of the record that is not in the output yet.
     fn not_yet_copied(&mut self, run: &Run, record: io::Result<logs::Record>) -> Option<Entry> {
-        let logs::Record { time, stderr, mut bytes } = match record {
-            Ok(record) => record,
-            Err(error) => {
-                warn!("cannot read the log of container {}: {error}", run.0);
-                return Some(Entry::Skipped);
-            }
-        };
+        let record = record.inspect_err(|error| warn!("cannot read the log of container {}: {error}", run.0));
+        let Ok(logs::Record { time, stderr, mut bytes }) = record else { return Some(Entry::Skipped) };
         let time_nanos = time.as_nanosecond().try_into().unwrap_or(i64::MAX);
         let key = (run.clone(), stderr);
         if let Some((last, count)) = self.0.get_mut(&key) {

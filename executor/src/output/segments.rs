@@ -76,11 +76,8 @@ impl Segments {
         }
         if self.full {
             if let Some(surplus) = (self.number + 1).checked_sub(self.limits.segments) {
-                atomic_file::write_unsynced(
-                    &self.directory.join(OLDEST),
-                    format!("{}\n", surplus + 1).as_bytes(),
-                    0o644,
-                )?;
+                let oldest = format!("{}\n", surplus + 1);
+                atomic_file::write_unsynced(&self.directory.join(OLDEST), oldest.as_bytes(), 0o644)?;
                 _ = fs::remove_file(self.directory.join(surplus.to_string()));
             }
             self.file = File::create(self.directory.join((self.number + 1).to_string()))?;

@@ -146,13 +146,16 @@ impl Supervisor {
     fn spawn(&self, role: Role) -> io::Result<(Pid, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let exit_pipe = if role == Role::Warden { self.exit_pipe.0.as_raw_fd() } else { self.exit_pipe.1.as_raw_fd() };
         let handover = Handover {
+            version: handover::VERSION,
+            socket: theirs.as_raw_fd(),
+            exit_pipe: if role == Role::Warden { self.exit_pipe.0.as_raw_fd() } else { self.exit_pipe.1.as_raw_fd() },
             lock: self.lock.as_ref().map(|lock| lock.as_fd().as_raw_fd()),
+            sandbox: self.sandbox.as_raw_fd(),
             agent_socket_directory: self.agent_socket_directory.as_ref().map(File::as_raw_fd),
             fatal_error: self.fatal_error.clone(),
             upgrade: self.versions.attempt(),
-            ..Handover::new(theirs.as_raw_fd(), exit_pipe, self.sandbox.as_raw_fd())
+            discounts_pod_crashes: true,
         };
         let own = Executable::default();
         let program = match role {
@@ -180,14 +183,9 @@ impl Supervisor {
         let mut start = || {
             if self.child.is_none() {
                 let (pid, socket) = self.spawn(Role::Child)?;
+                let is_final = self.fatal_error.is_some();
                 let heartbeat = Heartbeat::new(self.heartbeat, Instant::now());
-                self.child = Some(Child {
-                    pid,
-                    socket: Some(socket),
-                    is_final: self.fatal_error.is_some(),
-                    timed_out: false,
-                    heartbeat,
-                });
+                self.child = Some(Child { pid, socket: Some(socket), is_final, timed_out: false, heartbeat });
                 if self.warden.iter().chain(&self.replaced_warden).any(|warden| warden.is_ready) {
                     self.send_to_child(message::WARDEN_READY);
                 }
@@ -218,8 +216,7 @@ impl Supervisor {
         let due = heartbeats.filter_map(Heartbeat::deadline).chain(retry_at).chain(trial).min();
         // Rounded up, or the last millisecond would be spent spinning.
         let left = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
-        let sockets =
-            self.child.iter().flat_map(|child| &child.socket).chain(self.warden.iter().map(|warden| &warden.socket));
+        let sockets = self.child.iter().flat_map(|it| &it.socket).chain(self.warden.iter().map(|it| &it.socket));
         let sources = sockets.map(AsFd::as_fd).chain([self.signals.as_fd()]);
         let mut sources: Vec<_> = sources.map(|source| PollFd::new(source, PollFlags::POLLIN)).collect();
         match poll(&mut sources, left.map_or(PollTimeout::NONE, |left| left.try_into().unwrap_or(PollTimeout::MAX))) {
@@ -263,9 +260,8 @@ impl Supervisor {
                 self.warden = self.replaced_warden.take();
                 self.failed_wardens = self.failed_wardens.map(|count| count + 1);
                 if self.failed_wardens == Some(WARDEN_TRIES) {
-                    let fatal_error =
-                        "the executor's warden cannot start, and without it pods would outlive their tasks";
-                    self.fatal_error = Some(format!("{fatal_error}; see stderr in the executor's sandbox"));
+                    let cause = "the executor's warden cannot start, and without it pods would outlive their tasks";
+                    self.fatal_error = Some(format!("{cause}; see stderr in the executor's sandbox"));
                     _ = self.child.as_ref().map(|child| kill(child.pid, Signal::SIGKILL));
                 }
             }
@@ -286,8 +282,7 @@ impl Supervisor {
         }
         if messages.contains(&message::CHILD_READY) && !child.timed_out && self.versions.handle_child_ready(now) {
             // The warden is replaced too, since it must be able to remove whatever the new child makes.
-            self.replaced_warden =
-                self.replaced_warden.take().or_else(|| self.warden.take_if(|warden| warden.is_ready));
+            self.replaced_warden = self.replaced_warden.take().or_else(|| self.warden.take_if(|it| it.is_ready));
             self.use_own_warden_program = false;
         } else if !child.timed_out && self.versions.trial_ends().is_some_and(|end| end <= now) {
             child.timed_out = true;
@@ -314,32 +309,25 @@ impl Supervisor {
             }
         }
         loop {
-            let status =
-                waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().filter(|status| *status != WaitStatus::StillAlive)?;
+            let status = waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().filter(|it| *it != WaitStatus::StillAlive)?;
             let Some(child) = self.child.take_if(|child| status.pid() == Some(child.pid)) else { continue };
             let on_trial = self.versions.trial_ends().is_some();
+            let exit = if let WaitStatus::Exited(_, code) = status { ChildExit::from_code(code) } else { None };
             let status_text = match status {
-                WaitStatus::Exited(_, code) if code == ChildExit::Upgrade as i32 && !on_trial => {
+                _ if exit == Some(ChildExit::Upgrade) && !on_trial => {
                     self.versions.begin(&options.node.root_dir, &self.sandbox);
                     continue;
                 }
                 // A child in its trial period cannot end the executor, unless shutdown had already begun.
-                WaitStatus::Exited(_, code)
-                    if ChildExit::from_code(code).is_some() && (self.shutting_down || !on_trial) =>
-                {
-                    return ChildExit::from_code(code);
-                }
+                _ if exit.is_some() && (self.shutting_down || !on_trial) => return exit,
                 WaitStatus::Exited(_, code) => format!("exit code {code}"),
                 WaitStatus::Signaled(_, signal, _) => signal.to_string(),
                 other => format!("{other:?}"),
             };
             error!("the child has ended with {status_text}");
             if on_trial {
-                let timed_out = "did not come up within --upgrade-timeout".to_owned();
-                self.versions.roll_back(
-                    Instant::now(),
-                    if child.timed_out { timed_out } else { format!("ended with {status_text}") },
-                );
+                let timed_out = child.timed_out.then(|| "did not come up within --upgrade-timeout".to_owned());
+                self.versions.roll_back(Instant::now(), timed_out.unwrap_or(format!("ended with {status_text}")));
                 continue;
             } else if child.is_final {
                 return Some(ChildExit::NeedsCleanup);

@@ -48,8 +48,7 @@ impl ProgramVersions {
 
     /// The state of the upgrade, for the next child's handover.
     pub(super) fn attempt(&self) -> Option<UpgradeAttempt> {
-        let trial =
-            self.trial().map(|previous| UpgradeAttempt { generation: Some(previous.generation), failure: None });
+        let trial = self.trial().map(|it| UpgradeAttempt { generation: Some(it.generation), failure: None });
         trial.or_else(|| self.failed_attempt.clone())
     }
 

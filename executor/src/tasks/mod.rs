@@ -210,15 +210,16 @@ impl TaskTable {
     pub(crate) fn handle_event(&mut self, now: Now, event: Event) -> Vec<Action> {
         self.now = now;
         match event {
-            Event::Subscribed(capabilities) => {
-                (self.connection, self.capabilities) = (AgentConnection::Up, capabilities)
-            }
+            Event::Subscribed(framework) => (self.connection, self.capabilities) = (AgentConnection::Up, framework),
             Event::Disconnected if self.connection == AgentConnection::Up => {
                 self.connection = AgentConnection::Down(now.since_boot)
             }
             Event::Launch(id, pod) => self.launch(id, pod),
             Event::Rejected(id, message) => self.end_at_launch(id, StatusUpdate::new(TaskState::TaskFailed, message)),
-            Event::Swept(id, result) => self.swept(id, result),
+            Event::Swept(id, outcome) => {
+                self.end_at_launch(id, outcome.unwrap_or_else(|| self.dropped_while_exiting()));
+                self.begin_shutdown(ShutdownCause::Swept);
+            }
             Event::Kill(id, grace) => self.kill(&id, grace),
             Event::Bound(id) => {
                 if let Some(Task { phase: TaskPhase::Queued(pod), .. }) = self.tasks.get_mut(&id) {
@@ -292,11 +293,6 @@ impl TaskTable {
         StatusUpdate::new(state, "the executor was already exiting, so the pod never started")
     }
 
-    fn swept(&mut self, id: TaskId, outcome: Option<StatusUpdate>) {
-        self.end_at_launch(id, outcome.unwrap_or_else(|| self.dropped_while_exiting()));
-        self.begin_shutdown(ShutdownCause::Swept);
-    }
-
     fn unbound(&self) -> impl Iterator<Item = (&TaskId, Duration)> {
         self.tasks.iter().filter_map(|(id, task)| Some((id, task.pod()?.bind_deadline?)))
     }
@@ -304,10 +300,8 @@ impl TaskTable {
     fn fail_expired_binds(&mut self) {
         let expired = self.unbound().filter(|(_, deadline)| *deadline <= self.now.since_boot);
         for id in Vec::from_iter(expired.map(|(id, _)| id.clone())) {
-            let cause = self
-                .bind_blocker
-                .as_deref()
-                .unwrap_or("the scheduler did not bind it, or the API server is unreachable");
+            let unknown = "the scheduler did not bind it, or the API server is unreachable";
+            let cause = self.bind_blocker.as_deref().unwrap_or(unknown);
             let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
             self.end(&id, StatusUpdate::new(TaskState::TaskFailed, message));
         }
@@ -384,14 +378,10 @@ impl TaskTable {
     }
 
     fn report(&mut self, uid: &PodUid, stage: Stage, progress: StatusUpdate) {
-        let Some(id) = (if stage == Stage::Gone { self.pods.remove(uid) } else { self.pods.get(uid).cloned() }) else {
-            return;
-        };
-        let Some(task) =
-            self.tasks.get_mut(&id).filter(|task| task.phase != TaskPhase::Ended && task.outcome.is_none())
-        else {
-            return;
-        };
+        let id = if stage == Stage::Gone { self.pods.remove(uid) } else { self.pods.get(uid).cloned() };
+        let Some(id) = id else { return };
+        let is_live = |task: &&mut Task| task.phase != TaskPhase::Ended && task.outcome.is_none();
+        let Some(task) = self.tasks.get_mut(&id).filter(is_live) else { return };
         if stage >= Stage::Reclaimed {
             task.outcome = Some(task.result(progress));
             return self.actions.push(Action::CloseOutput(id));
@@ -466,8 +456,8 @@ impl TaskTable {
             _ => None,
         });
         let until = deadlines.fold(self.now.since_boot, Duration::max).saturating_add(CLEAN_UP_ALLOWANCE);
-        self.state =
-            ExecutorState::Draining { cause: if cause == ShutdownCause::Shutdown { cause } else { first }, until };
+        let cause = if cause == ShutdownCause::Shutdown { cause } else { first };
+        self.state = ExecutorState::Draining { cause, until };
     }
 
     fn shutdown_timer(&self) -> Option<(Duration, ShutdownCause)> {
@@ -477,8 +467,7 @@ impl TaskTable {
     fn advance_shutdown(&mut self) {
         let now = self.now.since_boot;
         // An agent never acknowledges a status that is sent again after it has finished with the task.
-        let idle =
-            self.tasks.values().all(|task| task.phase == TaskPhase::Ended && self.connection == AgentConnection::Up);
+        let idle = self.tasks.values().all(|it| it.phase == TaskPhase::Ended && self.connection == AgentConnection::Up);
         let idle = idle && (!self.has_pods || self.fatal_error.is_some());
         self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
         if self.state == ExecutorState::Serving {

@@ -40,21 +40,15 @@ pub(super) enum AgentConnection {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ExecutorState {
+    /// Lasts until there is a [`ShutdownCause`].
     Serving,
     /// Lasts until every task has ended.
-    Draining {
-        cause: ShutdownCause,
-        until: Duration,
-    },
+    Draining { cause: ShutdownCause, until: Duration },
     /// Lasts until the kubelet has removed the node's containers, cgroups and files.
-    CleaningUp {
-        cause: ShutdownCause,
-        until: Duration,
-    },
+    CleaningUp { cause: ShutdownCause, until: Duration },
     /// Lasts until the last status is acknowledged.
-    Flushing {
-        until: Duration,
-    },
+    Flushing { until: Duration },
+    /// The table has asked the child to exit.
     Exited,
 }
 
@@ -68,18 +62,16 @@ impl Timeouts {
     ) -> Option<(Duration, ShutdownCause)> {
         let disconnected = match connection {
             AgentConnection::Up => None,
-            AgentConnection::Connecting(since) => {
-                Some(since.saturating_add(self.disconnect.max(MIN_SUBSCRIBE_TIMEOUT)))
-            }
-            AgentConnection::Down(since) => Some(since.saturating_add(self.disconnect)),
+            AgentConnection::Connecting(since) => Some((since, self.disconnect.max(MIN_SUBSCRIBE_TIMEOUT))),
+            AgentConnection::Down(since) => Some((since, self.disconnect)),
         };
-        let idle_timer = if has_failed {
-            Some((FATAL_ERROR_WAIT, ShutdownCause::FatalError))
-        } else {
-            self.idle.zip(Some(ShutdownCause::Idle))
+        let idle = match has_failed {
+            true => (idle_since.zip(Some(FATAL_ERROR_WAIT)), ShutdownCause::FatalError),
+            false => (idle_since.zip(self.idle), ShutdownCause::Idle),
         };
-        let idle = idle_since.zip(idle_timer).map(|(since, (wait, cause))| (since.saturating_add(wait), cause));
-        disconnected.zip(Some(ShutdownCause::Disconnected)).into_iter().chain(idle).min_by_key(|(time, _)| *time)
+        let timers = [(disconnected, ShutdownCause::Disconnected), idle].into_iter();
+        let due = timers.filter_map(|(timer, cause)| timer.map(|(since, wait)| (since.saturating_add(wait), cause)));
+        due.min_by_key(|(time, _)| *time)
     }
 
     /// The longest grace period that a pod gets. After `SHUTDOWN` some of Mesos's period is kept for cleaning up.

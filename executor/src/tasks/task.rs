@@ -63,15 +63,8 @@ pub(crate) struct Task {
 
 impl Task {
     pub(super) fn new(phase: TaskPhase) -> Self {
-        Self {
-            phase,
-            acknowledged: false,
-            unacknowledged: vec![],
-            has_run: false,
-            reported: None,
-            sent: None,
-            outcome: None,
-        }
+        let unacknowledged = Vec::new();
+        Self { phase, acknowledged: false, unacknowledged, has_run: false, reported: None, sent: None, outcome: None }
     }
 
     pub(crate) fn pod(&self) -> Option<&TaskPod> {

@@ -51,12 +51,9 @@ pub(super) async fn hash(path: &Path) -> io::Result<String> {
 }
 
 async fn check(path: &Path, wanted: &[String]) -> io::Result<()> {
-    match hash(path).await? {
-        found if wanted.contains(&found) => Ok(()),
-        found => {
-            Err(io::Error::other(format!("its SHA-256 is {found}, and the scheduler wants {}", wanted.join(" or "))))
-        }
-    }
+    let found = hash(path).await?;
+    let mismatch = || format!("its SHA-256 is {found}, and the scheduler wants {}", wanted.join(" or "));
+    if wanted.contains(&found) { Ok(()) } else { Err(io::Error::other(mismatch())) }
 }
 
 /// As Mesos does, it looks for a bare name on `PATH`.
@@ -105,11 +102,8 @@ struct Sink {
 
 impl Sink {
     async fn create(path: &Path) -> io::Result<Self> {
-        Ok(Self {
-            file: File::options().write(true).create_new(true).mode(0o600).open(path).await?,
-            length: 0,
-            flushed: 0,
-        })
+        let file = File::options().write(true).create_new(true).mode(0o600).open(path).await?;
+        Ok(Self { file, length: 0, flushed: 0 })
     }
 
     async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {

@@ -13,8 +13,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{Release, UpgradeStatus, digest};
-pub(crate) use state::ChildStatus;
-use state::{Decision, UpgradeMachine};
+use state::UpgradeMachine;
+pub(crate) use state::{ChildStatus, Decision};
 use tracing::{info, warn};
 
 use crate::checkpoint::Checkpoint;
@@ -23,48 +23,29 @@ use crate::handover::UpgradeAttempt;
 /// The new program's file name. It is in the sandbox, where Mesos too keeps programs, so execution is allowed there.
 pub(crate) const FETCHED: &str = "mesolet.upgrade";
 
-pub(crate) enum UpgradeOutcome {
-    /// The child must exit. The upgrade is in the checkpoint.
-    Exit,
-    CameUp,
-}
-
-pub(crate) enum Completed {
-    Hashed(io::Result<String>),
-    Fetched(Result<(), fetch::FetchError>),
-}
-
 pub(crate) struct Upgrades {
-    state: UpgradeMachine,
+    pub(crate) state: UpgradeMachine,
     target: PathBuf,
     /// This program's hash, which is worked out when it is first asked for.
     own_sha256: Option<String>,
-    hashing: Option<BoxFuture<'static, Completed>>,
+    hashing: Option<BoxFuture<'static, io::Result<String>>>,
     /// The download in progress, with the generation of its release.
-    fetching: Option<(u64, BoxFuture<'static, Completed>)>,
+    fetching: Option<(u64, BoxFuture<'static, Result<(), fetch::FetchError>>)>,
     request: Option<(Release, bool)>,
 }
 
 impl Upgrades {
     pub(crate) fn new(sandbox: &Path, attempt: Option<UpgradeAttempt>) -> Self {
-        let args = std::env::args_os().skip(1).map(|message| message.to_string_lossy().into_owned()).collect();
+        let args = std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
         let (state, target) = (UpgradeMachine::new(args, attempt), sandbox.join(FETCHED));
         Self { state, target, own_sha256: None, hashing: None, fetching: None, request: None }
-    }
-
-    pub(crate) fn on_trial(&self) -> bool {
-        self.state.on_trial()
-    }
-
-    pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.state.deadline()
     }
 
     /// The answer comes from [`Self::poll_answer`].
     pub(crate) fn handle_request(&mut self, release: Release, begin: bool) {
         self.request = Some((release, begin));
         if self.own_sha256.is_none() && self.hashing.is_none() {
-            self.hashing = Some(fetch::hash(Path::new(digest::THIS_PROGRAM)).map(Completed::Hashed).boxed());
+            self.hashing = Some(fetch::hash(Path::new(digest::THIS_PROGRAM)).boxed());
         }
     }
 
@@ -74,52 +55,35 @@ impl Upgrades {
         self.state.handle_request(now, own_sha256, release, begin, status)
     }
 
-    pub(crate) fn poll_outcome(
-        &mut self,
-        now: Duration,
-        status: ChildStatus,
-        checkpoint: &Checkpoint,
-    ) -> Option<UpgradeOutcome> {
+    /// After [`Decision::Exit`] the upgrade is in the checkpoint.
+    pub(crate) fn poll_decision(&mut self, now: Duration, status: ChildStatus, store: &Checkpoint) -> Option<Decision> {
         let wanted = self.state.program_to_fetch();
         if wanted.map(|(generation, ..)| generation) != self.fetching.as_ref().map(|(generation, _)| *generation) {
             self.fetching = wanted.map(|(generation, origin, sha256)| {
-                let fetch = fetch::fetch(origin.clone(), sha256.to_vec(), self.target.clone());
-                (generation, fetch.map(Completed::Fetched).boxed())
+                (generation, fetch::fetch(origin.clone(), sha256.to_vec(), self.target.clone()).boxed())
             });
         }
-        let Decision::Exit(upgrade) = self.state.poll_decision(now, status)? else {
-            return Some(UpgradeOutcome::CameUp);
-        };
-        if let Err(error) = checkpoint.save_upgrade(&upgrade) {
-            self.state.block(error.to_string());
-            return None;
+        let decision = self.state.poll_decision(now, status)?;
+        if let Decision::Exit(upgrade) = &decision {
+            store.save_upgrade(upgrade).inspect_err(|error| self.state.block(error.to_string())).ok()?;
+            info!("exiting, to be replaced by a child with the scheduler's program and settings");
         }
-        info!("exiting, to be replaced by a child with the scheduler's program and settings");
-        Some(UpgradeOutcome::Exit)
+        Some(decision)
     }
 
-    /// Cancel-safe. The result is for [`Self::handle_completed`].
-    pub(crate) async fn next(&mut self) -> Completed {
+    /// Returns when the hash or the download is done. Cancel-safe.
+    pub(crate) async fn progress(&mut self, now: impl Fn() -> Duration) {
         tokio::select! {
-            Some(done) = OptionFuture::from(self.hashing.as_mut()) => done,
-            Some(done) = OptionFuture::from(self.fetching.as_mut().map(|(_, fetch)| fetch)) => done,
-            else => std::future::pending().await,
-        }
-    }
-
-    pub(crate) fn handle_completed(&mut self, now: Duration, done: Completed) {
-        match done {
-            Completed::Hashed(own_sha256) => {
+            Some(hash) = OptionFuture::from(self.hashing.as_mut()) => {
                 self.hashing = None;
-                self.own_sha256 = own_sha256.inspect_err(|error| warn!("cannot read this program: {error}")).ok();
+                self.own_sha256 = hash.inspect_err(|error| warn!("cannot read this program: {error}")).ok();
             }
-            Completed::Fetched(result) => {
+            Some(result) = OptionFuture::from(self.fetching.as_mut().map(|(_, fetch)| fetch)) => {
                 self.fetching = None;
-                self.state.handle_fetched(
-                    now,
-                    result.inspect_err(|cause| warn!("{}", mesolet_pod::printable(&cause.to_string()))),
-                );
+                let result = result.inspect_err(|cause| warn!("{}", mesolet_pod::printable(&cause.to_string())));
+                self.state.handle_fetched(now(), result);
             }
+            else => std::future::pending().await,
         }
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct ChildStatus<'a> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Decision {
+pub(crate) enum Decision {
     Exit(PendingUpgrade),
     CameUp,
 }
@@ -33,26 +33,18 @@ pub(super) enum Decision {
 #[derive(Debug)]
 enum Phase {
     /// Lasts until the child has been ready for the trial period.
-    Trial {
-        ready_since: Option<Duration>,
-    },
+    Trial { ready_since: Option<Duration> },
+    /// Lasts until the scheduler says to begin.
     Idle,
     /// Lasts until the download succeeds or fails.
-    Fetching {
-        upgrade: PendingUpgrade,
-        origin: Origin,
-        sha256: Vec<String>,
-    },
+    Fetching { upgrade: PendingUpgrade, origin: Origin, sha256: Vec<String> },
     /// Lasts until no pod is starting or stopping, or until the deadline.
-    Ready {
-        upgrade: PendingUpgrade,
-        by: Duration,
-    },
+    Ready { upgrade: PendingUpgrade, by: Duration },
     /// Lasts until the scheduler has been sent this reason.
     Blocked(String),
 }
 
-pub(super) struct UpgradeMachine {
+pub(crate) struct UpgradeMachine {
     args: Vec<String>,
     /// The settings that the kubelet started with. Some are read only once, so a release is compared with these, and
     /// not with any that a task has brought since.
@@ -70,7 +62,7 @@ impl UpgradeMachine {
         Self { args, first_settings: None, failed_attempt: attempt.filter(|_| !on_trial), generation: 0, phase }
     }
 
-    pub(super) fn on_trial(&self) -> bool {
+    pub(crate) fn on_trial(&self) -> bool {
         matches!(self.phase, Phase::Trial { .. })
     }
 
@@ -80,7 +72,7 @@ impl UpgradeMachine {
         Some((self.generation, origin, sha256))
     }
 
-    pub(super) fn deadline(&self) -> Option<Duration> {
+    pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.phase {
             Phase::Trial { ready_since } => ready_since.map(|since| since + TRIAL_PERIOD),
             Phase::Ready { by, .. } => Some(by),
@@ -104,50 +96,40 @@ impl UpgradeMachine {
         if std::mem::replace(&mut self.generation, generation) < generation && !self.on_trial() {
             self.phase = Phase::Idle;
         }
-        let (state, detail) = self.evaluate_release(now, own_sha256, release, begin, status);
-        let version = env!("CARGO_PKG_VERSION").to_owned();
-        Some(UpgradeStatus { generation, version, sha256: own_sha256.to_owned(), state, detail })
-    }
-
-    fn evaluate_release(
-        &mut self,
-        now: Duration,
-        own_sha256: &str,
-        release: Release,
-        begin: bool,
-        status: ChildStatus,
-    ) -> (UpgradeState, Option<String>) {
-        let Release { origin, sha256, args, settings, timeout_seconds } = release;
-        let upgrading = |detail: &str| (UpgradeState::Upgrading, Some(detail.to_owned()));
+        let answer = |state, detail: Option<&str>| {
+            let (version, sha256) = (env!("CARGO_PKG_VERSION").to_owned(), own_sha256.to_owned());
+            Some(UpgradeStatus { generation, version, sha256, state, detail: detail.map(str::to_owned) })
+        };
+        let upgrading = |detail| answer(UpgradeState::Upgrading, Some(detail));
         match &self.phase {
             Phase::Trial { .. } => return upgrading(status.not_ready_reason.unwrap_or("the new child is on trial")),
             Phase::Fetching { .. } => return upgrading("it is fetching the program"),
             Phase::Ready { .. } => return upgrading("it waits until no pod is starting or stopping"),
             Phase::Blocked(cause) => {
-                let cause = cause.clone();
+                let blocked = answer(UpgradeState::Blocked, Some(cause));
                 self.phase = Phase::Idle;
-                return (UpgradeState::Blocked, Some(cause));
+                return blocked;
             }
             Phase::Idle => {}
         }
-        if let Some(UpgradeAttempt { generation, failure: Some(failure) }) = &mut self.failed_attempt
-            && *generation.get_or_insert(settings.generation) == settings.generation
+        if let Some(UpgradeAttempt { generation: failed, failure: Some(failure) }) = &mut self.failed_attempt
+            && *failed.get_or_insert(generation) == generation
         {
             let detail = format!("the new child {failure}; see stderr in the executor's sandbox");
-            return (UpgradeState::RolledBack, Some(detail));
+            return answer(UpgradeState::RolledBack, Some(&detail));
         }
-        let (flags, fetched) =
-            (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|wanted| wanted == own_sha256));
+        let Release { origin, sha256, args, settings, timeout_seconds } = release;
+        let (flags, fetched) = (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|it| it == own_sha256));
         let former = self.first_settings.as_ref().unwrap_or(&settings).flags.clone();
         if !fetched && !flags.differ && former == settings.flags {
-            let note = || format!("it keeps its own {} until it exits", flags.kept.join(", "));
-            return (UpgradeState::Current, (!flags.kept.is_empty()).then(note));
+            let note = format!("it keeps its own {} until it exits", flags.kept.join(", "));
+            return answer(UpgradeState::Current, (!flags.kept.is_empty()).then_some(&note));
         } else if !begin {
-            return (UpgradeState::Outdated, None);
-        } else if let Some(not_ready_reason) = status.not_ready_reason {
-            return (UpgradeState::Blocked, Some(not_ready_reason.to_owned()));
+            return answer(UpgradeState::Outdated, None);
+        } else if status.not_ready_reason.is_some() {
+            return answer(UpgradeState::Blocked, status.not_ready_reason);
         }
-        let former_settings = KubeletSettings { generation: settings.generation, flags: former };
+        let former_settings = KubeletSettings { generation, flags: former };
         let upgrade = PendingUpgrade { fetched, args: flags.args, timeout_seconds, settings, former_settings };
         self.phase = match fetched {
             true => Phase::Fetching { upgrade, origin, sha256 },

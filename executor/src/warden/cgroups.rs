@@ -28,8 +28,8 @@ pub(super) fn leave(container: &str) -> io::Result<()> {
 fn destinations(memberships: &str, mountinfo: &str, container: &str) -> Vec<Vec<PathBuf>> {
     // Parsed line by line, so that one odd mount does not hide the others.
     let mounts = Vec::from_iter(mountinfo.lines().filter_map(|line| MountInfo::from_line(line).ok()));
-    let of_hierarchy = |cluster: &str| {
-        let (controllers, path) = cluster.split_once(':')?.1.split_once(':')?;
+    let of_hierarchy = |membership: &str| {
+        let (controllers, path) = membership.split_once(':')?.1.split_once(':')?;
         let controllers = Vec::from_iter(controllers.split_terminator(',').map(str::to_owned));
         let own =
             Path::new(path).ancestors().find(|cgroup| cgroup.file_name().is_some_and(|name| name == container))?;

@@ -4,29 +4,34 @@
 //! under the node's key is its own executor's or older.
 
 mod cgroups;
-mod socket;
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use mesolet_contract::ExecutorOptions;
 use mesolet_kubelet::{Node, sweep};
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{ForkResult, fork, setsid};
+use nix::unistd::{ForkResult, Pid, fork, setsid};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use self::socket::SupervisorSocket;
 use crate::checkpoint::Checkpoint;
 use crate::environment::Environment;
 use crate::handover::{self, Handover, message};
-use crate::{Error, cluster, root};
+use crate::{Error, root};
 
 /// The runtime finishes a call whose caller has died, so a container may appear after the first sweep.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// Shorter than the next executor's wait for the lock. That executor removes whatever is left.
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(30);
+/// The libc crate lacks it.
+const F_SETSIG: libc::c_int = 10;
 
 /// Forks a process that Mesos does not kill with the executor. Returns true in that process, and false in the caller,
 /// which must have one thread and must then exit.
@@ -49,8 +54,8 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
         return Ok(());
     }
     // An exiting supervisor waits for this socket to close.
-    let mut supervisor = SupervisorSocket::open(handover::take(handover.socket)?)?;
-    if supervisor.wait_for_supervisor(handover::heartbeat_interval(options.hang_timeout)) {
+    let supervisor = wake_on_message(handover::take(handover.socket)?)?;
+    if wait_for_supervisor(&supervisor, handover::heartbeat_interval(options.hang_timeout)) {
         return Ok(());
     }
     let mut last_message = Vec::new();
@@ -62,7 +67,7 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
             error!("the node is left for the next executor to clear: {error}");
         }
     }
-    cluster::clean_up(&options.node.root_dir);
+    mesolet_network::clean_up(&Node::network_dir(&options.node.root_dir));
     let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
     root::release(options).map_err(named)?;
     // A pod's files can take minutes to remove. Neither the supervisor nor the next executor need wait for that.
@@ -78,17 +83,15 @@ pub(crate) fn clean_up(options: &ExecutorOptions, environment: &Environment) -> 
     runtime_options.runtime = runtime_options.runtime.or(Checkpoint::runtime(node.root_dir()));
     let mut last_error = "the container runtime does not answer".to_owned();
     let sweeps = async {
-        let mut first = true;
-        loop {
+        for attempt in 0.. {
             match sweep(&node, mesolet_runtime::connect(&runtime_options)).await {
-                Ok(()) if !first => return,
+                Ok(()) if attempt > 0 => return,
                 Ok(()) => {}
                 Err(error) => {
                     warn!("{error}");
                     last_error = error.to_string();
                 }
             }
-            first = false;
             sleep(SWEEP_INTERVAL).await;
         }
     };
@@ -96,4 +99,35 @@ pub(crate) fn clean_up(options: &ExecutorOptions, environment: &Environment) -> 
     let result = runtime.block_on(async { timeout(SWEEP_TIMEOUT, sweeps).await });
     runtime.shutdown_background();
     result.map_err(|_| io::Error::other(last_error))
+}
+
+/// Asks the kernel for SIGCONT whenever the supervisor writes or dies. A stopped warden thus wakes when it is
+/// needed, although no process may be left to wake it.
+fn wake_on_message(socket: OwnedFd) -> io::Result<UnixStream> {
+    for (command, value) in [(libc::F_SETOWN, Pid::this().as_raw()), (F_SETSIG, libc::SIGCONT)] {
+        #[allow(unsafe_code)]
+        // SAFETY: both commands take a number, and the descriptor is open.
+        Errno::result(unsafe { libc::fcntl(socket.as_raw_fd(), command, value) })?;
+    }
+    fcntl(&socket, FcntlArg::F_SETFL(OFlag::O_ASYNC | OFlag::O_NONBLOCK))?;
+    Ok(socket.into())
+}
+
+/// Reports that the warden is ready, and then sends heartbeats. Returns true if the supervisor replaces the warden,
+/// and false if the supervisor has gone or is exiting.
+fn wait_for_supervisor(mut socket: &UnixStream, heartbeat: Option<Duration>) -> bool {
+    // In one write, since the supervisor expects heartbeats only if the first comes with `WARDEN_READY`.
+    _ = socket.write_all(&[message::WARDEN_READY, message::HEARTBEAT]);
+    let timeout = heartbeat.map_or(PollTimeout::NONE, |interval| interval.try_into().unwrap_or(PollTimeout::MAX));
+    loop {
+        // The kernel sends no signal to a process that waits in `read`.
+        _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], timeout);
+        let mut received = [0];
+        match socket.read(&mut received) {
+            Ok(1) if received == [message::REPLACED] => return true,
+            Ok(1) => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => _ = socket.write_all(&[message::HEARTBEAT]),
+            _ => return false,
+        }
+    }
 }

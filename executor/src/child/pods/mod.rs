@@ -1,25 +1,24 @@
 //! The pods of the executor's tasks. It turns launches, and the API server's watch, into updates for the kubelet.
 
-mod rejection;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
-use mesolet_contract::{Envelope, OfferedPorts, Redactor, annotations};
-use mesolet_pod::{PodBundle, PodExt, PodUid, validate};
+use mesolet_contract::{BadOfferPort, Envelope, ForeignTaskId, InvalidSetting, OfferedPorts, Redactor, annotations};
+use mesolet_pod::{PodBundle, PodExt, PodUid, validate, validate_referenced_objects};
 use mesolet_podsource::{MesosSource, Removal, Source, Update};
 use mesolet_proto::v1::{TaskId, TaskInfo};
 use tracing::warn;
 
-use self::rejection::{Rejection, check};
-use super::settings::CurrentSettings;
+use super::embedded::CurrentSettings;
 use crate::checkpoint::{Checkpoint, SavedPod};
 use crate::machine::amounts;
 use crate::tasks::{Event, Task, TaskPhase, TaskPod};
-use crate::volumes::Volumes;
+use crate::volumes::{LinkError, Volumes};
 
 /// A pod that a new list lacks was deleted, or a restore of etcd has undone its bind. Only the scheduler can tell, and
 /// it has this long to kill the task or bind the pod again.
@@ -31,6 +30,7 @@ pub(super) struct TaskPods {
     /// These spans are never entered. While one exists, JSON logs add its task to each line about its pod.
     spans: BTreeMap<TaskId, tracing::Span>,
     source: MesosSource,
+    checkpoint: Checkpoint,
     volumes: Volumes,
     /// The API server's pods that the kubelet has. One stays after its task, with its logs, until it is deleted.
     api_pods: BTreeMap<PodUid, PodBundle>,
@@ -43,7 +43,7 @@ pub(super) struct TaskPods {
     /// The running pods that the last list lacked, and when each will be stopped.
     missing: BTreeMap<PodUid, Instant>,
     /// Whether the first list of the node's pods has come from the API server.
-    has_synced: bool,
+    pub(super) has_synced: bool,
     /// Whether an earlier child ran on this checkpoint, and so may have left finished pods.
     restarted: bool,
     /// The queue for the kubelet. It holds at most a few updates for each pod.
@@ -54,6 +54,7 @@ impl TaskPods {
     pub(super) fn new(
         container: String,
         volumes: Volumes,
+        checkpoint: Checkpoint,
         saved: BTreeMap<TaskId, SavedPod>,
         started: impl Fn(&TaskId) -> bool,
         restarted: bool,
@@ -69,7 +70,8 @@ impl TaskPods {
             source,
             volumes,
             api_pods: BTreeMap::new(),
-            finished: BTreeMap::new(),
+            finished: checkpoint.finished().into_iter().map(|uid| (uid, true)).collect(),
+            checkpoint,
             expected: BTreeMap::new(),
             terminating: BTreeSet::new(),
             missing: BTreeMap::new(),
@@ -82,10 +84,6 @@ impl TaskPods {
         pods
     }
 
-    pub(super) fn recover_finished(&mut self, checkpoint: &Checkpoint) {
-        self.finished = checkpoint.finished().into_iter().map(|uid| (uid, true)).collect();
-    }
-
     /// Decodes, validates and checkpoints a launched task's pod. `bind_deadline` is `None` on a node with no API
     /// server.
     pub(super) fn accept_task(
@@ -93,7 +91,6 @@ impl TaskPods {
         task: &TaskInfo,
         bind_deadline: Option<Duration>,
         kubelet_settings: &mut CurrentSettings,
-        checkpoint: &Checkpoint,
     ) -> Result<TaskPod, Rejection> {
         let envelope = Envelope::decode(task.data()).map_err(Rejection::NotAPod)?;
         if envelope.bound_by_api && bind_deadline.is_none() {
@@ -107,7 +104,7 @@ impl TaskPods {
         kubelet_settings.adopt(settings)?;
         pod.volumes = self.volumes.link(&task.resources)?;
         // A pod that a restarted child would not know must not start.
-        checkpoint.save_pod(&task.task_id, Some(&pod))?;
+        self.checkpoint.save_pod(&task.task_id, Some(&pod))?;
         let policy = task.kill_policy.and_then(|policy| policy.grace_period).map(|grace| grace.to_duration());
         let task_pod = TaskPod {
             uid: bundle.uid().clone(),
@@ -122,13 +119,7 @@ impl TaskPods {
     }
 
     /// For a task that has been started. An older revision changes nothing.
-    pub(super) fn update_pod(
-        &mut self,
-        id: &TaskId,
-        revision: u64,
-        bundle: PodBundle,
-        checkpoint: &Checkpoint,
-    ) -> Result<(), Rejection> {
+    pub(super) fn update_pod(&mut self, id: &TaskId, revision: u64, bundle: PodBundle) -> Result<(), Rejection> {
         let Some((pod, redactor)) = self.pods.get_mut(id).filter(|(pod, _)| pod.revision < revision) else {
             return Ok(());
         };
@@ -139,21 +130,16 @@ impl TaskPods {
         check(id, &bundle, false, redactor)?;
         let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ..pod.clone() };
         let update = self.source.update(&revised.for_kubelet())?;
-        checkpoint.save_pod(id, Some(&revised))?;
+        self.checkpoint.save_pod(id, Some(&revised))?;
         *pod = revised;
         self.enqueue(Source::Mesos, update);
         Ok(())
     }
 
     /// Handles an update from the watch of the pods that are bound to this node.
-    pub(super) fn handle_api_update(
-        &mut self,
-        update: Update,
-        tasks: &BTreeMap<TaskId, Task>,
-        checkpoint: &Checkpoint,
-    ) -> Vec<Event> {
+    pub(super) fn handle_api_update(&mut self, update: Update, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
         let events = match update {
-            Update::Upsert(bundle) => self.handle_api_upsert(bundle, tasks, checkpoint),
+            Update::Upsert(bundle) => self.handle_api_upsert(bundle, tasks),
             Update::Remove(uid, removal) => Vec::from_iter(self.handle_api_removal(uid, removal, tasks)),
             Update::Snapshot(bundles) => {
                 let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
@@ -165,7 +151,7 @@ impl TaskPods {
                         events.extend(self.handle_api_removal(uid, Removal::deleted_from_api_server(), tasks));
                     }
                 }
-                bundles.into_iter().for_each(|bundle| events.extend(self.handle_api_upsert(bundle, tasks, checkpoint)));
+                bundles.into_iter().for_each(|bundle| events.extend(self.handle_api_upsert(bundle, tasks)));
                 if !std::mem::replace(&mut self.has_synced, true) {
                     let all = Update::Snapshot(self.api_pods.values().cloned().collect());
                     self.updates.push_back((Source::ApiServer, all));
@@ -174,7 +160,7 @@ impl TaskPods {
             }
         };
         for (uid, _) in self.finished.extract_if(.., |uid, _| !self.api_pods.contains_key(uid)) {
-            _ = checkpoint.save_finished(&uid, false).inspect_err(|error| warn!("{error}"));
+            _ = self.checkpoint.save_finished(&uid, false).inspect_err(|error| warn!("{error}"));
         }
         events
     }
@@ -185,48 +171,37 @@ impl TaskPods {
     }
 
     pub(super) fn stop_missing(&mut self, now: Instant, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
-        let due = Vec::from_iter(self.missing.extract_if(.., |_, time| *time <= now));
-        due.into_iter()
-            .filter_map(|(uid, _)| self.handle_api_removal(uid, Removal::deleted_from_api_server(), tasks))
-            .collect()
+        let due = Vec::from_iter(self.missing.extract_if(.., |_, time| *time <= now).map(|(uid, _)| uid));
+        let stop = |uid| self.handle_api_removal(uid, Removal::deleted_from_api_server(), tasks);
+        due.into_iter().filter_map(stop).collect()
     }
 
-    fn handle_api_upsert(
-        &mut self,
-        bundle: PodBundle,
-        tasks: &BTreeMap<TaskId, Task>,
-        checkpoint: &Checkpoint,
-    ) -> Vec<Event> {
+    fn handle_api_upsert(&mut self, bundle: PodBundle, tasks: &BTreeMap<TaskId, Task>) -> Vec<Event> {
         self.missing.remove(bundle.uid());
         let metadata = &bundle.pod().metadata;
         // Only the bind needs the annotation, which the pod's owner is free to remove later.
         let named = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
-        let owner = task_of(bundle.uid(), tasks).filter(|(id, task)| {
-            task.pod().is_some_and(|task_pod| task_pod.bind_deadline.is_none())
-                || named.is_some_and(|named| named == id.as_str())
-        });
+        let needs_no_bind = |task: &Task| task.pod().is_some_and(|task_pod| task_pod.bind_deadline.is_none());
+        let is_named = |id: &TaskId| named.is_some_and(|named| named == id.as_str());
+        let owner = task_of(bundle.uid(), tasks).filter(|(id, task)| needs_no_bind(task) || is_named(id));
         let Some(((id, task), (pod, _))) = owner.and_then(|owner| Some((owner, self.pods.get_mut(owner.0)?))) else {
             let phase = bundle.pod().status.as_ref().and_then(|status| status.phase.as_deref());
             let has_ended = matches!(phase, Some("Succeeded" | "Failed"));
             if !has_ended && self.finished.get(bundle.uid()) == Some(&true) {
                 self.send_api_pod(&as_ended(&bundle));
-            } else if (self.awaits_first_list_after_restart() && has_ended) || self.api_pods.contains_key(bundle.uid())
-            {
+            } else if (self.awaits_first_list_after_restart() && has_ended) || self.has_api_pod(bundle.uid()) {
                 self.send_api_pod(&bundle);
             }
             return Vec::new();
         };
         let deletion = metadata.deletion_timestamp.as_ref().map(|_| {
             // Even a forced deletion sends the stop signal first.
-            let grace = metadata
-                .deletion_grace_period_seconds
-                .map(|seconds| Duration::from_secs(seconds.max(1).unsigned_abs()));
+            let seconds = metadata.deletion_grace_period_seconds;
+            let grace = seconds.map(|seconds| Duration::from_secs(seconds.max(1).unsigned_abs()));
             Event::Stop(id.clone(), Removal { grace, reason: "its pod is being deleted".to_owned() })
         });
         pod.envelope.bundle = bundle;
-        if let Err(error) = checkpoint.save_pod(id, Some(pod)) {
-            warn!("{error}");
-        }
+        _ = self.checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
         let running = pod.for_kubelet();
         if matches!(task.phase, TaskPhase::Queued(_)) {
             return [Event::Bound(id.clone())].into_iter().chain(deletion).collect();
@@ -262,7 +237,7 @@ impl TaskPods {
     /// Lets the kubelet make the sandbox before the bind; it recognises such a pod by its empty `nodeName`. The pod is
     /// validated first, because it has not yet come from the API server.
     pub(super) fn expect(&mut self, id: &TaskId) {
-        let Some((pod, _)) = self.pods.get(id).filter(|_| self.has_synced()) else { return };
+        let Some((pod, _)) = self.pods.get(id).filter(|_| self.has_synced) else { return };
         let (bundle, uid) = (pod.for_kubelet(), pod.envelope.bundle.uid().clone());
         if bundle.pod().pod_spec().node_name.is_none() && !self.has_api_pod(&uid) && validate(bundle.pod()).is_ok() {
             self.expected.insert(uid, id.clone());
@@ -307,7 +282,7 @@ impl TaskPods {
         self.updates.push_back((source, update));
     }
 
-    pub(super) fn release(&mut self, id: &TaskId, checkpoint: &Checkpoint) {
+    pub(super) fn release(&mut self, id: &TaskId) {
         self.spans.remove(id);
         for (uid, _) in Vec::from_iter(self.expected.extract_if(.., |_, task| task == id)) {
             let removal = Removal { grace: Some(Duration::ZERO), reason: "it was not bound".to_owned() };
@@ -318,17 +293,17 @@ impl TaskPods {
             self.terminating.remove(uid);
             if self.api_pods.contains_key(uid) {
                 self.finished.insert(uid.clone(), false);
-                _ = checkpoint.save_finished(uid, true).inspect_err(|error| warn!("{error}"));
+                _ = self.checkpoint.save_finished(uid, true).inspect_err(|error| warn!("{error}"));
             }
             self.volumes.unlink(&pod.volumes);
         }
-        if let Err(error) = checkpoint.save_pod(id, None) {
+        if let Err(error) = self.checkpoint.save_pod(id, None) {
             warn!(task = %id, "cannot remove the pod's checkpoint: {error}");
         }
     }
 
     /// Saves the results of probes, so that a restart of the child does not make the pod unready.
-    pub(super) fn remember_probes(&mut self, id: &TaskId, status: &PodStatus, checkpoint: &Checkpoint) {
+    pub(super) fn remember_probes(&mut self, id: &TaskId, status: &PodStatus) {
         let Some((pod, _)) = self.pods.get_mut(id).filter(|(pod, _)| !pod.envelope.bound_by_api) else { return };
         let has_probe = |name: &str| {
             let mut containers = pod.envelope.bundle.pod().all_containers();
@@ -344,12 +319,8 @@ impl TaskPods {
         let probed = Vec::from_iter(probed);
         if pod.probed != probed {
             pod.probed = probed;
-            _ = checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
+            _ = self.checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
         }
-    }
-
-    pub(super) fn has_synced(&self) -> bool {
-        self.has_synced
     }
 
     /// A restarted child learns of its finished pods only from the API server.
@@ -395,4 +366,46 @@ fn with_redactor(pod: SavedPod) -> (SavedPod, Redactor) {
     let mut redactor = if pod.envelope.bound_by_api { Redactor::secrets_unknown() } else { Redactor::default() };
     redactor.add_secrets(pod.envelope.bundle.referenced_objects());
     (pod, redactor)
+}
+
+/// Why a task, or an update to its pod, is rejected. The text goes through Mesos, so it must quote no Secret.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Rejection {
+    #[error("the task is not a pod: {0}")]
+    NotAPod(mesolet_contract::Error),
+    #[error("the pod comes from an API server, and this executor was started with no --api-server")]
+    NoApiServer,
+    #[error("the pod changes only through its API server")]
+    OwnedByApiServer,
+    #[error(transparent)]
+    ForeignId(#[from] ForeignTaskId),
+    #[error("the task's ID names the pod {named}, but it carries the pod {carried}")]
+    WrongPod { named: PodUid, carried: PodUid },
+    #[error("{redacted}")]
+    InvalidPod { redacted: String },
+    #[error(transparent)]
+    NeedsNewTask(#[from] mesolet_podsource::RefusedUpdate),
+    #[error(transparent)]
+    Port(#[from] BadOfferPort),
+    #[error(transparent)]
+    Setting(#[from] InvalidSetting),
+    #[error(transparent)]
+    Volume(#[from] LinkError),
+    #[error(transparent)]
+    Checkpoint(#[from] io::Error),
+}
+
+/// The kubelet makes paths of a pod's names, so the pod is validated again here, whoever sent it. An API server's pod
+/// needs no validation, because the kubelet runs the API server's copy and not the task's.
+fn check(id: &TaskId, bundle: &PodBundle, from_api: bool, redactor: &Redactor) -> Result<(), Rejection> {
+    let id = id.as_str().parse::<mesolet_contract::TaskId>()?;
+    if id.uid() != bundle.uid() {
+        return Err(Rejection::WrongPod { named: id.uid().clone(), carried: bundle.uid().clone() });
+    }
+    if from_api {
+        return Ok(());
+    }
+    validate(bundle.pod()).and_then(|()| validate_referenced_objects(bundle.referenced_objects())).map_err(|problems| {
+        Rejection::InvalidPod { redacted: redactor.redact(&format!("the pod is not valid: {problems}")) }
+    })
 }

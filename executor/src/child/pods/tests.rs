@@ -23,8 +23,13 @@ struct Node {
 
 impl Node {
     fn new(restarted: bool) -> Self {
+        Self::with_checkpoint(Checkpoint::default(), restarted)
+    }
+
+    fn with_checkpoint(checkpoint: Checkpoint, restarted: bool) -> Self {
         let timeouts = Timeouts { disconnect: Duration::MAX, idle: None, shutdown: Duration::MAX };
-        let mut pods = TaskPods::new("c".into(), Volumes::new("/".into(), None), BTreeMap::new(), |_| false, restarted);
+        let volumes = Volumes { sandbox: "/".into(), links: None };
+        let mut pods = TaskPods::new("c".into(), volumes, checkpoint, BTreeMap::new(), |_| false, restarted);
         pods.updates.clear();
         Self { pods, table: TaskTable::new(timeouts, 0, Now::default(), None, BTreeMap::new()) }
     }
@@ -40,7 +45,7 @@ impl Node {
         let bundle = version(metadata, "Pending");
         let envelope = Envelope { bundle, settings: <_>::default(), output_to_sandbox: false, bound_by_api: true };
         let task = TaskInfo { task_id: TASK.into(), data: envelope.encode(Secrets::Refuse).ok(), ..<_>::default() };
-        let task_pod = self.pods.accept_task(&task, Some(Duration::MAX), &mut <_>::default(), &Checkpoint::none());
+        let task_pod = self.pods.accept_task(&task, Some(Duration::MAX), &mut <_>::default());
         self.apply(Event::Launch(TASK.into(), task_pod.unwrap()));
     }
 
@@ -51,7 +56,7 @@ impl Node {
                 Action::StartPod(id) => self.pods.start(&id),
                 Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
                 Action::CloseOutput(id) => self.apply(Event::OutputClosed(id)),
-                Action::Release(id) => self.pods.release(&id, &Checkpoint::none()),
+                Action::Release(id) => self.pods.release(&id),
                 _ => {}
             }
         }
@@ -59,10 +64,7 @@ impl Node {
 
     /// Returns the resulting updates for the kubelet.
     fn watch_update(&mut self, update: Update) -> Vec<String> {
-        self.pods
-            .handle_api_update(update, self.table.tasks(), &Checkpoint::none())
-            .into_iter()
-            .for_each(|event| self.apply(event));
+        self.pods.handle_api_update(update, self.table.tasks()).into_iter().for_each(|event| self.apply(event));
         self.kubelet_updates()
     }
 
@@ -168,17 +170,18 @@ fn a_valid_pod_is_expected_until_its_bind_or_the_end_of_its_task() {
 #[test]
 fn a_new_child_keeps_a_finished_pod_whose_end_was_never_stored_and_does_not_run_it() {
     let root = tempfile::tempdir().unwrap();
-    let (checkpoint, mut first) = (Checkpoint::open(root.path()).unwrap().0, Node::launched());
-    first.pods.recover_finished(&checkpoint);
+    let checkpoint = Checkpoint::open(root.path()).unwrap().0;
+    let mut first = Node::with_checkpoint(checkpoint.clone(), false);
+    first.launch(json!({"name": "web"}));
+    assert_eq!(first.watch_update(Update::Snapshot(vec![])), ["snapshot of 0"]);
     let running = || version(bound_to(TASK), "Running");
     first.watch_update(Update::Upsert(running()));
-    first.pods.release(&TASK.into(), &checkpoint);
+    first.pods.release(&TASK.into());
 
-    let mut next = Node::new(true).pods;
-    next.recover_finished(&checkpoint);
-    next.handle_api_update(Update::Snapshot(vec![running()]), &BTreeMap::new(), &checkpoint);
+    let mut next = Node::with_checkpoint(checkpoint.clone(), true).pods;
+    next.handle_api_update(Update::Snapshot(vec![running()]), &BTreeMap::new());
     let Some((_, Update::Snapshot(kept))) = next.updates.pop_back() else { panic!("no snapshot") };
     assert_eq!(json!(kept[0].pod().status)["phase"], "Failed");
-    next.handle_api_update(Update::Snapshot(vec![]), &BTreeMap::new(), &checkpoint);
+    next.handle_api_update(Update::Snapshot(vec![]), &BTreeMap::new());
     assert!(checkpoint.finished().is_empty() && !next.may_have_api_pods());
 }
