@@ -5,14 +5,16 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use crate::io_error::with_path;
+
 /// Replaces the file, and returns once the change would survive a loss of power. `mode` ignores the umask.
 pub fn write(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    replace(path, contents, mode, true).map_err(|error| with_path(path, &error))
+    replace(path, contents, mode, true).map_err(|error| with_path("write", path, &error))
 }
 
 /// Like [`write`], but does not wait for the disk: safe against a crash of the process, not of the machine.
 pub fn write_unsynced(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
-    replace(path, contents, mode, false).map_err(|error| with_path(path, &error))
+    replace(path, contents, mode, false).map_err(|error| with_path("write", path, &error))
 }
 
 fn replace(path: &Path, contents: &[u8], mode: u32, sync: bool) -> io::Result<()> {
@@ -29,10 +31,6 @@ fn replace(path: &Path, contents: &[u8], mode: u32, sync: bool) -> io::Result<()
         File::open(directory)?.sync_all()?;
     }
     Ok(())
-}
-
-fn with_path(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
 }
 
 #[cfg(test)]

@@ -24,15 +24,9 @@ impl Backoff {
 
     /// The next delay, shortened at random by up to half, so that clients that failed together do not retry together.
     pub fn next_jittered(&mut self) -> Duration {
-        self.next_jittered_by(fastrand::u64(..))
-    }
-
-    /// Equal `entropy` gives equal delays.
-    fn next_jittered_by(&mut self, entropy: u64) -> Duration {
         const STEPS: u32 = 1021;
         let delay = self.next_delay();
-        let step = (entropy % u64::from(STEPS)) as u32;
-        delay - delay / (2 * STEPS) * step
+        delay - delay / (2 * STEPS) * fastrand::u32(..STEPS)
     }
 
     pub fn reset(&mut self) {
@@ -55,8 +49,9 @@ mod tests {
     #[test]
     fn jitter_spreads_over_the_upper_half() {
         let second = Duration::from_secs(1);
-        let delays = || (0..2000).map(|entropy| Backoff::new(second, second).next_jittered_by(entropy).as_millis());
-        assert_eq!((delays().min(), delays().max()), (Some(500), Some(1000)));
+        fastrand::seed(1);
+        let delays = Vec::from_iter((0..20_000).map(|_| Backoff::new(second, second).next_jittered().as_millis()));
+        assert_eq!((delays.iter().min(), delays.iter().max()), (Some(&500), Some(&1000)));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! Work runs in a scope with a name, such as a pod's UID. After [`start_recording`], a panic, a fatal signal or a
 //! hang in a scope writes its name to a file. An abort and a stack overflow are fatal signals.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -10,9 +11,10 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
-use std::{fmt, mem, ptr};
 
 use libc::c_int;
+use nix::sys::signal::Signal::{self, SIGABRT, SIGALRM, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, raise, sigaction};
 use tokio::task::JoinHandle;
 use tokio::task::futures::TaskLocalFuture;
 
@@ -20,18 +22,11 @@ const VERSION: &str = "1";
 const MAX_NAME_LENGTH: usize = 64;
 /// The file always has this size, so that writing a crash needs no room on the disk.
 const BLANK: [u8; 256] = [b' '; 256];
-const FATAL: [(c_int, &str); 6] = [
-    (libc::SIGSEGV, "SIGSEGV"),
-    (libc::SIGBUS, "SIGBUS"),
-    (libc::SIGABRT, "SIGABRT"),
-    (libc::SIGILL, "SIGILL"),
-    (libc::SIGFPE, "SIGFPE"),
-    (libc::SIGSYS, "SIGSYS"),
-];
+const FATAL: [Signal; 6] = [SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE, SIGSYS];
 
 static FILE: OnceLock<File> = OnceLock::new();
 /// The previous action for each of [`FATAL`]. Rust's own handler reports a stack overflow.
-static PREVIOUS_ACTIONS: OnceLock<[libc::sigaction; FATAL.len()]> = OnceLock::new();
+static PREVIOUS_ACTIONS: OnceLock<[Option<SigAction>; FATAL.len()]> = OnceLock::new();
 static CRASHED: AtomicBool = AtomicBool::new(false);
 static HUNG: AtomicBool = AtomicBool::new(false);
 
@@ -110,11 +105,7 @@ pub fn reset_watchdog(within: Duration) {
     if HUNG.swap(false, SeqCst) && !CRASHED.load(SeqCst) {
         _ = file.write_all_at(&BLANK, 0);
     }
-    #[allow(unsafe_code)]
-    // SAFETY: it takes no pointer, and SIGALRM has a handler.
-    unsafe {
-        libc::alarm(within.as_secs().clamp(1, i32::MAX as u64) as u32);
-    }
+    nix::unistd::alarm::set(within.as_secs().clamp(1, i32::MAX as u64) as u32);
 }
 
 fn parse(text: &str) -> Option<Crash> {
@@ -147,35 +138,26 @@ fn install_handlers() {
         previous_hook(panic);
     }));
     // Rust gives each thread a second stack, on which a handler runs after the first has overflowed.
-    let flags = libc::SA_ONSTACK | libc::SA_RESETHAND;
-    PREVIOUS_ACTIONS.get_or_init(|| FATAL.map(|(signal, _)| set_handler(signal, on_fatal_signal, flags)));
-    set_handler(libc::SIGALRM, on_alarm, libc::SA_RESTART);
+    let flags = SaFlags::SA_ONSTACK | SaFlags::SA_RESETHAND;
+    let action = SigAction::new(SigHandler::Handler(on_fatal_signal), flags, SigSet::empty());
+    PREVIOUS_ACTIONS.get_or_init(|| FATAL.map(|signal| set_action(signal, &action)));
+    set_action(SIGALRM, &SigAction::new(SigHandler::Handler(on_alarm), SaFlags::SA_RESTART, SigSet::empty()));
 }
 
-/// Returns the previous action.
-fn set_handler(signal: c_int, handler: extern "C" fn(c_int), flags: c_int) -> libc::sigaction {
-    #[allow(unsafe_code)]
-    // SAFETY: zeroes are a valid action, both pointers are to live ones, and both handlers are async-signal-safe.
-    unsafe {
-        let (mut action, mut previous): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
-        (action.sa_sigaction, action.sa_flags) = (handler as usize, flags);
-        libc::sigaction(signal, &raw const action, &raw mut previous);
-        previous
-    }
+/// Returns the previous action. It is async-signal-safe.
+#[allow(unsafe_code)]
+fn set_action(signal: Signal, action: &SigAction) -> Option<SigAction> {
+    // SAFETY: the action is one that the kernel gave, or has a handler from this file, which is async-signal-safe.
+    unsafe { sigaction(signal, action) }.ok()
 }
 
-extern "C" fn on_fatal_signal(signal: c_int) {
-    let Some(index) = FATAL.iter().position(|(number, _)| *number == signal) else { return };
-    record_crash(format_args!("{}", FATAL[index].1));
-    let previous = PREVIOUS_ACTIONS.get().map(|actions| &actions[index]);
-    #[allow(unsafe_code)]
-    // SAFETY: both calls are async-signal-safe, and the action is one that the kernel gave.
-    unsafe {
-        match previous.filter(|action| action.sa_flags & libc::SA_SIGINFO != 0) {
-            // The instruction faults again, and that handler learns the address.
-            Some(action) => libc::sigaction(signal, action, ptr::null_mut()),
-            None => libc::raise(signal),
-        };
+extern "C" fn on_fatal_signal(number: c_int) {
+    let Some(index) = FATAL.iter().position(|&signal| signal as c_int == number) else { return };
+    record_crash(format_args!("{}", FATAL[index].as_str()));
+    match PREVIOUS_ACTIONS.get().and_then(|actions| actions[index].as_ref()) {
+        // The instruction faults again, and that handler learns the address.
+        Some(previous) if previous.flags().contains(SaFlags::SA_SIGINFO) => _ = set_action(FATAL[index], previous),
+        _ => _ = raise(FATAL[index]),
     }
 }
 
@@ -202,7 +184,7 @@ mod tests {
     }
 
     fn hang() {
-        nix::sys::signal::raise(nix::sys::signal::SIGALRM).unwrap();
+        raise(SIGALRM).unwrap();
     }
 
     async fn fail(how: &str) {

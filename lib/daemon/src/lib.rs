@@ -7,7 +7,7 @@
 //! | [`atomic_file`] | Atomic replacement of a file. |
 //! | [`secret_file`] | A password or token in a file. |
 //! | [`token`] | Checking a bearer token. |
-//! | `not_found` | Treating a missing file as `None`. |
+//! | `io_error` | Treating a missing file as `None`, and naming a path in an error. |
 //! | [`tree`] | Walking and removing directory trees that an untrusted process may change. |
 //! | `lock` | An exclusive lock on a directory. |
 //! | [`tls`] | Configurations for rustls. |
@@ -26,9 +26,9 @@ pub mod crash;
 pub mod duration;
 pub mod heap;
 pub mod http;
+mod io_error;
 mod local_users;
 mod lock;
-mod not_found;
 pub mod page_cache;
 pub mod profile;
 pub mod secret_file;
@@ -37,6 +37,6 @@ pub mod token;
 pub mod tree;
 
 pub use backoff::Backoff;
+pub use io_error::ignore_not_found;
 pub use local_users::LocalUsers;
 pub use lock::{DirLock, LockError};
-pub use not_found::ignore_not_found;

@@ -10,6 +10,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 use nix::unistd::Uid;
 use tokio::net::TcpStream;
+use tracing::warn;
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// `nlmsghdr` and `inet_diag_req_v2`.
@@ -61,12 +62,10 @@ impl LocalUsers {
 }
 
 fn owner_in(netns: &Path, ends: [SocketAddr; 2]) -> Option<SocketOwner> {
-    let lookup = || match File::open(netns).and_then(|file| Ok(setns(file, CloneFlags::CLONE_NEWNET)?)) {
-        Ok(()) => owner(ends),
-        Err(error) => {
-            tracing::warn!("cannot enter the network namespace {}: {error}", netns.display());
-            None
-        }
+    let lookup = || {
+        let entered = File::open(netns).and_then(|file| Ok(setns(file, CloneFlags::CLONE_NEWNET)?));
+        entered.inspect_err(|error| warn!("cannot enter the network namespace {}: {error}", netns.display())).ok()?;
+        owner(ends)
     };
     // On a thread of its own, so that this one keeps its namespace.
     std::thread::scope(|scope| std::thread::Builder::new().spawn_scoped(scope, lookup).ok()?.join().ok()?)
@@ -103,9 +102,8 @@ fn query_sock_diag(ends: [SocketAddr; 2]) -> Option<(u8, SocketOwner)> {
     request.extend([0; 4]); // any interface
     request.extend([0xff; 8]); // no cookie
 
-    let netlink =
-        socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag)
-            .ok()?;
+    let protocol = SockProtocol::NetlinkSockDiag;
+    let netlink = socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol).ok()?;
     let mut response = [0; 512];
     send(netlink.as_raw_fd(), &request, MsgFlags::empty()).ok()?;
     recv(netlink.as_raw_fd(), &mut response, MsgFlags::MSG_DONTWAIT).ok()?;
@@ -145,11 +143,8 @@ fn is_in_own_pid_namespace(inode: u32) -> bool {
     let points_to = |link: &Path, target: &Path| fs::read_link(link).is_ok_and(|found| found == target);
     // Search this process first, then from the highest PID down: the client has usually just started.
     let processes = Vec::from_iter(entries(Path::new("/proc")).chain([PathBuf::from("/proc/self")]));
-    processes
-        .iter()
-        .rev()
-        .filter(|process| points_to(&process.join("ns/pid"), &own))
-        .any(|process| entries(&process.join("fd")).any(|descriptor| points_to(&descriptor, &socket)))
+    let mut own_processes = processes.iter().rev().filter(|process| points_to(&process.join("ns/pid"), &own));
+    own_processes.any(|process| entries(&process.join("fd")).any(|descriptor| points_to(&descriptor, &socket)))
 }
 
 #[cfg(test)]

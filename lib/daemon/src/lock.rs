@@ -14,12 +14,11 @@ pub struct DirLock(File);
 #[derive(Debug, thiserror::Error)]
 pub enum LockError {
     #[error(
-        "{} is in use by {}; stop it, or choose another directory",
-        .directory.display(),
+        "{directory} is in use by {}; stop it, or choose another directory",
         .pid.map_or_else(|| "another process".to_owned(), |pid| format!("process {pid}"))
     )]
     Held { directory: PathBuf, pid: Option<u32> },
-    #[error("cannot lock {}: {cause}", .directory.display())]
+    #[error("cannot lock {directory}: {cause}")]
     Io { directory: PathBuf, cause: io::Error },
 }
 

@@ -23,10 +23,11 @@ static SYSTEM_VERIFIER: LazyLock<Option<Arc<WebPkiServerVerifier>>> = LazyLock::
 });
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
+type Verified = Result<HandshakeSignatureValid, rustls::Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use the {what} in {}: {cause}", .path.display())]
+    #[error("cannot use the {what} in {path}: {cause}")]
     File { what: &'static str, path: PathBuf, cause: Cause },
     #[error("a client certificate and its key go together; give both files or neither")]
     IncompleteIdentity,
@@ -132,41 +133,26 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        match self {
-            Self::AcceptAny => Ok(ServerCertVerified::assertion()),
-            Self::System => match &*SYSTEM_VERIFIER {
-                Some(verifier) => verifier.verify_server_cert(leaf, intermediates, name, ocsp, now),
-                None => Err(rustls::Error::General(
-                    "this machine has no CA certificates; install ca-certificates, or name a CA file".to_owned(),
-                )),
-            },
-        }
+        const NO_ROOTS: &str = "this machine has no CA certificates; install ca-certificates, or name a CA file";
+        let Self::System = self else { return Ok(ServerCertVerified::assertion()) };
+        let verifier = SYSTEM_VERIFIER.as_ref().ok_or_else(|| rustls::Error::General(NO_ROOTS.to_owned()))?;
+        verifier.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+    fn verify_tls12_signature(&self, message: &[u8], cert: &CertificateDer, dss: &DigitallySignedStruct) -> Verified {
         let algorithms = &PROVIDER.signature_verification_algorithms;
         match self {
             // Checking would mean parsing the certificate, and the X.509 v1 ones that pods often make do not parse.
             Self::AcceptAny => Ok(HandshakeSignatureValid::assertion()),
-            Self::System => crypto::verify_tls12_signature(message, certificate, signature, algorithms),
+            Self::System => crypto::verify_tls12_signature(message, cert, dss, algorithms),
         }
     }
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+    fn verify_tls13_signature(&self, message: &[u8], cert: &CertificateDer, dss: &DigitallySignedStruct) -> Verified {
         let algorithms = &PROVIDER.signature_verification_algorithms;
         match self {
             Self::AcceptAny => Ok(HandshakeSignatureValid::assertion()),
-            Self::System => crypto::verify_tls13_signature(message, certificate, signature, algorithms),
+            Self::System => crypto::verify_tls13_signature(message, cert, dss, algorithms),
         }
     }
 

@@ -3,9 +3,10 @@
 use std::io;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use flate2::{Compress, Decompress};
 use tokio_util::codec::{Decoder, Encoder};
 
-use crate::headers::{Compressor, Decompressor, Headers, protocol_error};
+use crate::headers::{Headers, compress, compressor, decompress, protocol_error};
 
 const HEADER_SIZE: usize = 8;
 /// The first two bytes of a control frame: the control bit, and version 3.
@@ -38,14 +39,14 @@ pub(crate) enum Frame {
 }
 
 pub(crate) struct FrameDecoder {
-    headers: Decompressor,
+    zlib: Decompress,
     /// The partly read data frame: its stream, the number of bytes left, and whether it ends the stream.
     data: Option<(u32, usize, bool)>,
 }
 
 impl FrameDecoder {
     pub(crate) fn new() -> Self {
-        Self { headers: Decompressor::new(), data: None }
+        Self { zlib: Decompress::new(true), data: None }
     }
 
     /// `None` for the frame types that Kubernetes does not use.
@@ -63,11 +64,11 @@ impl FrameDecoder {
         let first = body.get_u32();
         let id = first & ID_MASK;
         Ok(Some(match kind {
-            SYN_STREAM => Frame::SynStream { id, headers: self.headers.decompress(&block)?, fin },
+            SYN_STREAM => Frame::SynStream { id, headers: decompress(&mut self.zlib, &block)?, fin },
             RST_STREAM => Frame::RstStream { id, status: body.get_u32() },
             PING => Frame::Ping(first),
             // These headers are unused, but decompressing them keeps the zlib stream in step.
-            _ => self.headers.decompress(&block).map(|_| Frame::SynReply { id, fin })?,
+            _ => decompress(&mut self.zlib, &block).map(|_| Frame::SynReply { id, fin })?,
         }))
     }
 }
@@ -108,11 +109,11 @@ impl Decoder for FrameDecoder {
     }
 }
 
-pub(crate) struct FrameEncoder(Compressor);
+pub(crate) struct FrameEncoder(Compress);
 
 impl FrameEncoder {
     pub(crate) fn new() -> io::Result<Self> {
-        Compressor::new().map(Self)
+        compressor().map(Self)
     }
 }
 
@@ -129,10 +130,10 @@ impl Encoder<Frame> for FrameEncoder {
         let control = |kind: u16| u32::from(CONTROL) << 16 | u32::from(kind);
         match frame {
             Frame::SynStream { id, headers, fin } => {
-                put(control(SYN_STREAM), fin, &[&id.to_be_bytes(), &[0; 6], &self.0.compress(&headers)?]);
+                put(control(SYN_STREAM), fin, &[&id.to_be_bytes(), &[0; 6], &compress(&mut self.0, &headers)?]);
             }
             Frame::SynReply { id, fin } => {
-                put(control(SYN_REPLY), fin, &[&id.to_be_bytes(), &self.0.compress(&Headers::new())?]);
+                put(control(SYN_REPLY), fin, &[&id.to_be_bytes(), &compress(&mut self.0, &Headers::new())?]);
             }
             Frame::Data { id, mut bytes, fin } => {
                 while bytes.len() > CHUNK_SIZE {

@@ -50,51 +50,39 @@ fn take_text(block: &mut &[u8]) -> Option<String> {
     Some(String::from_utf8_lossy(block.split_off(..length)?).into_owned())
 }
 
-pub(crate) struct Compressor(Compress);
-
-impl Compressor {
-    pub(crate) fn new() -> io::Result<Self> {
-        let mut zlib = Compress::new(Compression::fast(), true);
-        zlib.set_dictionary(&dictionary())?;
-        Ok(Self(zlib))
-    }
-
-    pub(crate) fn compress(&mut self, headers: &Headers) -> io::Result<Vec<u8>> {
-        let mut block = (headers.len() as u32).to_be_bytes().to_vec();
-        headers.iter().flat_map(|(name, value)| [name, value]).for_each(|text| put_text(&mut block, text));
-        // Larger than the worst case, so that one call is enough.
-        let mut compressed = Vec::with_capacity(2 * block.len() + 64);
-        self.0.compress_vec(&block, &mut compressed, FlushCompress::Sync)?;
-        Ok(compressed)
-    }
+pub(crate) fn compressor() -> io::Result<Compress> {
+    let mut zlib = Compress::new(Compression::fast(), true);
+    zlib.set_dictionary(&dictionary())?;
+    Ok(zlib)
 }
 
-pub(crate) struct Decompressor(Decompress);
+pub(crate) fn compress(zlib: &mut Compress, headers: &Headers) -> io::Result<Vec<u8>> {
+    let mut block = (headers.len() as u32).to_be_bytes().to_vec();
+    headers.iter().flat_map(|(name, value)| [name, value]).for_each(|text| put_text(&mut block, text));
+    // Larger than the worst case, so that one call is enough.
+    let mut compressed = Vec::with_capacity(2 * block.len() + 64);
+    zlib.compress_vec(&block, &mut compressed, FlushCompress::Sync)?;
+    Ok(compressed)
+}
 
-impl Decompressor {
-    pub(crate) fn new() -> Self {
-        Self(Decompress::new(true))
+pub(crate) fn decompress(zlib: &mut Decompress, compressed: &[u8]) -> io::Result<Headers> {
+    let mut block = Vec::with_capacity(MAX_BLOCK);
+    let start = zlib.total_in();
+    if let Err(error) = zlib.decompress_vec(compressed, &mut block, FlushDecompress::Sync) {
+        error.needs_dictionary().ok_or(error)?;
+        zlib.set_dictionary(&dictionary())?;
+        let rest = compressed.get((zlib.total_in() - start) as usize..).unwrap_or_default();
+        zlib.decompress_vec(rest, &mut block, FlushDecompress::Sync)?;
     }
+    if block.len() >= MAX_BLOCK {
+        return Err(protocol_error(format!("a stream's headers exceed {MAX_BLOCK} bytes")));
+    }
+    parse(&block).ok_or_else(|| protocol_error("a stream's headers are truncated"))
+}
 
-    pub(crate) fn decompress(&mut self, compressed: &[u8]) -> io::Result<Headers> {
-        let mut block = Vec::with_capacity(MAX_BLOCK);
-        let start = self.0.total_in();
-        if let Err(error) = self.0.decompress_vec(compressed, &mut block, FlushDecompress::Sync) {
-            error.needs_dictionary().ok_or(error)?;
-            self.0.set_dictionary(&dictionary())?;
-            let rest = compressed.get((self.0.total_in() - start) as usize..).unwrap_or_default();
-            self.0.decompress_vec(rest, &mut block, FlushDecompress::Sync)?;
-        }
-        if block.len() >= MAX_BLOCK {
-            return Err(protocol_error(format!("a stream's headers exceed {MAX_BLOCK} bytes")));
-        }
-        let mut block = &block[..];
-        let parse = |block: &mut &[u8]| -> Option<Headers> {
-            let count = block.try_get_u32().ok()?;
-            (0..count).map(|_| Some((take_text(block)?.to_ascii_lowercase(), take_text(block)?))).collect()
-        };
-        parse(&mut block).ok_or_else(|| protocol_error("a stream's headers are truncated"))
-    }
+fn parse(mut block: &[u8]) -> Option<Headers> {
+    let count = block.try_get_u32().ok()?;
+    (0..count).map(|_| Some((take_text(&mut block)?.to_ascii_lowercase(), take_text(&mut block)?))).collect()
 }
 
 #[cfg(test)]
@@ -107,22 +95,24 @@ mod tests {
 
     #[test]
     fn the_dictionary_has_the_checksum_that_peers_expect() {
-        let first = Compressor::new().unwrap().compress(&Headers::new()).unwrap();
+        let first = compress(&mut compressor().unwrap(), &Headers::new()).unwrap();
         assert_eq!(first[2..6], 0xe3c6_a7c2_u32.to_be_bytes());
     }
 
     #[test]
     fn blocks_share_one_compression_state() {
-        let (mut compressor, mut decompressor) = (Compressor::new().unwrap(), Decompressor::new());
+        let (mut compressor, mut decompressor) = (compressor().unwrap(), Decompress::new(true));
         for headers in [header("stdin"), Headers::new(), header("stdin")] {
-            assert_eq!(decompressor.decompress(&compressor.compress(&headers).unwrap()).unwrap(), headers);
+            let block = compress(&mut compressor, &headers).unwrap();
+            assert_eq!(decompress(&mut decompressor, &block).unwrap(), headers);
         }
     }
 
     #[test]
     fn a_block_that_inflates_past_the_limit_is_refused() {
-        let (mut compressor, mut decompressor) = (Compressor::new().unwrap(), Decompressor::new());
-        let error = decompressor.decompress(&compressor.compress(&header(&"x".repeat(1 << 20))).unwrap()).unwrap_err();
+        let (mut compressor, mut decompressor) = (compressor().unwrap(), Decompress::new(true));
+        let block = compress(&mut compressor, &header(&"x".repeat(1 << 20))).unwrap();
+        let error = decompress(&mut decompressor, &block).unwrap_err();
         assert!(error.to_string().contains("exceed"), "{error}");
     }
 }

@@ -108,11 +108,6 @@ impl Session {
     pub async fn accept(&mut self) -> Option<Stream> {
         self.accepted.recv().await
     }
-
-    /// Completes when the connection has closed.
-    pub async fn closed(&self) {
-        self.shared.closed.cancelled().await;
-    }
 }
 
 impl Drop for Session {

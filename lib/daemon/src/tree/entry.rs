@@ -24,9 +24,8 @@ impl Entry<'_> {
     }
 
     pub(super) fn open_and_compare_mounts(&self, flags: OFlags) -> io::Result<Option<OwnedFd>> {
-        let Some(file) = self.skip_expected_errors(openat(self.parent, self.name, flags, Mode::empty()))? else {
-            return Ok(None);
-        };
+        let opened = openat(self.parent, self.name, flags, Mode::empty());
+        let Some(file) = self.skip_expected_errors(opened)? else { return Ok(None) };
         Ok((mount_id(file.as_fd())? == mount_id(self.parent)?).then_some(file))
     }
 

@@ -22,7 +22,7 @@ use rustix::io::Errno;
 
 use self::entry::Entry;
 use self::traversal::traverse;
-use crate::ignore_not_found;
+use crate::io_error::{ignore_not_found, with_path};
 
 /// [`walk`] enters no directory below this depth.
 pub const MAX_DEPTH: usize = 1 << 18;
@@ -96,8 +96,4 @@ fn remove_entry(top: &Entry<'_>, stop: &dyn Fn() -> bool) -> io::Result<()> {
 
 fn open_directory(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
-}
-
-fn with_path(verb: &str, path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", path.display()))
 }

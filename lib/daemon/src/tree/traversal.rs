@@ -41,9 +41,9 @@ struct Cursor {
     ancestors: Vec<OpenDir>,
 }
 
-/// `enter` is given each directory and its depth, and returns whether to descend.
-/// `visit` is called for each entry below `root`, and for a
-/// directory after its contents. An error about one entry does not end the traversal; the first is returned.
+/// `enter` is given each directory and its depth, and returns whether to descend. `visit` is called for each entry
+/// below `root`, and for a directory after its contents. An error about one entry does not end the traversal; the first
+/// is returned.
 pub(super) fn traverse(
     root: OwnedFd,
     max_depth: usize,
@@ -131,10 +131,8 @@ impl Cursor {
     fn leave(&mut self) -> io::Result<Option<CString>> {
         let Some(ancestor) = self.ancestors.pop() else { return Ok(None) };
         let left = std::mem::replace(&mut self.current, ancestor);
-        let mut name = Some(left.name);
-        if self.current.depth + 1 < left.depth {
-            name = self.reopen_parent_of(left.depth)?;
-        }
+        let is_parent = self.current.depth + 1 >= left.depth;
+        let name = if is_parent { Some(left.name) } else { self.reopen_parent_of(left.depth)? };
         self.path.truncate(self.current.depth);
         Ok(name)
     }
