@@ -32,9 +32,8 @@ pub(crate) struct Changes {
 impl Changes {
     /// The file is not synced: a power cut may corrupt it, but a power cut also undoes all that it describes.
     pub(crate) fn read(state_dir: &Path) -> Option<Self> {
-        serde_json::from_slice::<Self>(&fs::read(state_dir.join(FILE)).ok()?)
-            .ok()
-            .filter(|changes| changes.version == VERSION)
+        let changes: Self = serde_json::from_slice(&fs::read(state_dir.join(FILE)).ok()?).ok()?;
+        (changes.version == VERSION).then_some(changes)
     }
 
     /// Records the bridge's range, and returns its earlier ones, in which pods may still have addresses.

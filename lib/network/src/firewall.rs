@@ -3,14 +3,14 @@
 //! The bridge masquerades all traffic that leaves it, but Kubernetes promises that a pod sees another pod's own
 //! address. A chain ahead of that rule lets traffic to the other nodes' pods pass unchanged.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use ipnet::IpNet;
 use tracing::warn;
 
 use crate::peers::Peers;
-use crate::programs::{CommandError, iptables, run};
+use crate::programs::{iptables, run};
 
 pub(crate) struct Firewall {
     chain: String,
@@ -39,20 +39,15 @@ impl Firewall {
         }
     }
 
-    pub(crate) async fn sync(&self, peers: &Peers) -> Result<(), CommandError> {
+    pub(crate) async fn sync(&self, peers: &Peers) -> io::Result<()> {
         let Self { chain, pods } = self;
-        let others = peers
-            .values()
-            .map(|peer| peer.pods)
-            .filter(|to| to != pods && to.addr().is_ipv4() == pods.addr().is_ipv4());
+        let ranges = peers.values().map(|peer| peer.pods);
+        let others = ranges.filter(|to| to != pods && to.addr().is_ipv4() == pods.addr().is_ipv4());
         let rules: String = others.map(|to| format!("-A {chain} -d {to} -j ACCEPT\n")).collect();
         // Declaring the chain empties it, in the same transaction that fills it.
         let restore = format!("{}-restore", iptables(self.pods));
         run(&restore, &["-w", "--noflush"], &format!("*nat\n:{chain} - [0:0]\n{rules}COMMIT\n")).await?;
-        match self.jump("-C").await {
-            Ok(()) => Ok(()),
-            Err(_) => self.jump("-I").await,
-        }
+        if self.jump("-C").await.is_ok() { Ok(()) } else { self.jump("-I").await }
     }
 
     /// Ignores failures, since the chain may not exist.
@@ -64,7 +59,7 @@ impl Firewall {
     }
 
     /// Checks, inserts or deletes the rule that jumps to the chain.
-    async fn jump(&self, verb: &str) -> Result<(), CommandError> {
+    async fn jump(&self, verb: &str) -> io::Result<()> {
         let pods = self.pods.to_string();
         run(iptables(self.pods), &["-w", "-t", "nat", verb, "POSTROUTING", "-s", &pods, "-j", &self.chain], "").await
     }

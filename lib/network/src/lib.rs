@@ -6,22 +6,18 @@
 //! | [`host_ports`] | Port mappings, and the check that a host port is free. |
 //! | `node` | [`run`]: the parts below, for one node of a cluster. |
 //! | `peers` | Each node's pod CIDR and address, from the API server. |
-//! | `routes` | Routes to the other nodes' pods, installed through `netlink`. |
+//! | `routes` | Routes to the other nodes' pods. |
 //! | `firewall` | Keeps the source address of traffic between pods. |
-//! | `proxy` | Supervises kube-proxy; `log` rotates its output. |
+//! | `proxy` | Supervises kube-proxy, and rotates its log. |
 //! | `changes` | A record of the changes to the machine, for [`clean_up`]. |
-//! | `programs` | Finds and runs programs that are installed on the node. |
-//! | `fetched` | The programs that a node can fetch from the scheduler. |
+//! | `programs` | Finds and runs programs, installed on the node or fetched from the scheduler. |
 //!
 //! Routes and rules outlive the process, so that its restart breaks no connection.
 
 mod changes;
 pub mod cni;
-mod fetched;
 mod firewall;
 pub mod host_ports;
-mod log;
-mod netlink;
 mod node;
 mod peers;
 mod programs;
@@ -29,7 +25,6 @@ mod proxy;
 mod routes;
 
 pub use changes::clean_up;
-pub use fetched::{BRIDGE_PLUGINS, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
 pub use node::{NodeNetwork, run};
-pub use programs::find_program;
+pub use programs::{BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
 pub use routes::keep_routes;

@@ -97,16 +97,15 @@ async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) 
             }
         };
         wait = if found.is_some() { RESYNC_PERIOD } else { RETRY_PERIOD };
-        if let Some(found) = found {
-            if let PodLocation::OnBridge(cidr) = found {
-                let mut former = Vec::new();
-                if let Err(error) = Changes::update(&node.state_dir, |changes| former = changes.set_pod_cidr(cidr)) {
-                    warn!("cannot record the node's pod CIDR: {error}");
-                }
-                node.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
+        let Some(found) = found else { continue };
+        if let PodLocation::OnBridge(cidr) = found {
+            let mut former = Vec::new();
+            if let Err(error) = Changes::update(&node.state_dir, |changes| former = changes.set_pod_cidr(cidr)) {
+                warn!("cannot record the node's pod CIDR: {error}");
             }
-            pods.send_if_modified(|pods| std::mem::replace(pods, found) != found);
+            node.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
         }
+        pods.send_if_modified(|pods| std::mem::replace(pods, found) != found);
     }
 }
 
@@ -120,9 +119,8 @@ async fn run_proxy_and_peering(node: &NodeNetwork, mut pods: watch::Receiver<Pod
             let Some(kubeconfig) = file.filter(|_| node.options.run_proxy) else { return pending().await };
             let NodeNetwork { options, node_name, node_ip, state_dir, fetch_dir, .. } = node;
             let fetch_dir = fetch_dir.as_deref();
-            Proxy { options, node_name, node_ip: *node_ip, state_dir, fetch_dir, kubeconfig, own_pods }
-                .supervise()
-                .await
+            let proxy = Proxy { options, node_name, node_ip: *node_ip, state_dir, fetch_dir, kubeconfig, own_pods };
+            proxy.supervise().await
         };
         let peering = async {
             let Some((kubeconfig, own_pods)) = file.zip(own_pods) else { return pending().await };
@@ -152,8 +150,7 @@ async fn maintain_peering(node: &NodeNetwork, kubeconfig: &Path, own_pods: IpNet
             let config = kubeconfig::load(kubeconfig).await.map_err(io::Error::other)?;
             Connection::new(config).map_err(|error| io::Error::other(explain(&error)))
         };
-        let prepared = prepare.await;
-        if let Some(api) = errors.check("no routes to other nodes", prepared) {
+        if let Some(api) = errors.check("no routes to other nodes", prepare.await) {
             break PeerWatch::new(api.client(Rate::UNLIMITED));
         }
         sleep(RETRY_PERIOD).await;
@@ -164,8 +161,7 @@ async fn maintain_peering(node: &NodeNetwork, kubeconfig: &Path, own_pods: IpNet
         _ = timeout(RESYNC_PERIOD, peers.changed()).await;
         let Some(peers) = peers.known() else { continue };
         // Rules before routes: a connection opened in between would stay masqueraded until it closed.
-        let synced = firewall.sync(peers).await;
-        errors.check("other nodes see pods under this node's address", synced);
+        errors.check("other nodes see pods under this node's address", firewall.sync(peers).await);
         if node.options.install_routes {
             routes.sync(peers).await;
         }

@@ -1,7 +1,8 @@
 //! Keeps kube-proxy running. Its rules stay while it restarts, so Services keep working.
 
 use std::convert::Infallible;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
@@ -18,17 +19,15 @@ use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
 use crate::changes::Changes;
-use crate::log::RotatingLog;
-use crate::programs::{find_program, search_path};
-
-/// Also its name among the fetched files.
-pub(crate) const PROXY_PROGRAM: &str = "kube-proxy";
+use crate::programs::{PROXY_PROGRAM, find_program, search_path};
 
 const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
 /// After a run this long, the backoff starts over.
 const STABLE_RUN: Duration = Duration::from_secs(60);
 const CHECK_PERIOD: Duration = Duration::from_secs(10);
 const FAILURE_THRESHOLD: u32 = 6;
+const MAX_LOG_BYTES: u64 = 10 << 20;
+const OLD_LOGS: u32 = 2;
 
 /// Why kube-proxy is not running. Each message follows the words "kube-proxy".
 #[derive(Debug, thiserror::Error)]
@@ -95,23 +94,23 @@ impl Proxy<'_> {
         let program = self.find_program().ok_or(ProxyError::NotInstalled)?;
         Changes::update(self.state_dir, |changes| changes.proxy = Some(program.clone()))?;
         let mut child = self.spawn(&program)?;
-        let log = RotatingLog::new(self.fetch_dir.unwrap_or(self.state_dir).join("kube-proxy.log"));
-        info!("kube-proxy started; its log is {}", log.path.display());
+        let log = self.fetch_dir.unwrap_or(self.state_dir).join("kube-proxy.log");
+        info!("kube-proxy started; its log is {}", log.display());
         let hung = async {
             let mut failures = 0;
             while failures < FAILURE_THRESHOLD {
                 sleep(CHECK_PERIOD).await;
-                failures =
-                    if check().await.and_then(reqwest::Response::error_for_status).is_ok() { 0 } else { failures + 1 };
+                let is_healthy = check().await.and_then(reqwest::Response::error_for_status).is_ok();
+                failures = if is_healthy { 0 } else { failures + 1 };
             }
         };
         tokio::select! {
-                    () = hung => {
-                        child.kill().await?;
-                        Err(ProxyError::Unhealthy { log: log.path })
+            () = hung => {
+                child.kill().await?;
+                Err(ProxyError::Unhealthy { log })
+            }
+            status = log_until_exit(&mut child, &log) => Err(ProxyError::Exited { status: status?, log }),
         }
-        status = log_until_exit(&mut child, &log) => Err(ProxyError::Exited { status: status?, log: log.path }),
-                }
     }
 
     fn find_program(&self) -> Option<PathBuf> {
@@ -148,12 +147,43 @@ impl Proxy<'_> {
     }
 }
 
-async fn log_until_exit(child: &mut Child, log: &RotatingLog) -> io::Result<ExitStatus> {
+async fn log_until_exit(child: &mut Child, log: &Path) -> io::Result<ExitStatus> {
     let mut output = child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?;
     let mut chunk = vec![0; 16 << 10];
     while let length @ 1.. = output.read(&mut chunk).await? {
         // A full disk must not stall the proxy.
-        _ = log.append(&chunk[..length]);
+        _ = append_and_rotate(log, &chunk[..length], MAX_LOG_BYTES);
     }
     child.wait().await
+}
+
+/// Opens the file each time, which is cheap at a daemon's rate of logging, and recreates a file that was removed.
+fn append_and_rotate(log: &Path, bytes: &[u8], max_bytes: u64) -> io::Result<()> {
+    let mut file = File::options().append(true).create(true).open(log)?;
+    file.write_all(bytes)?;
+    if file.metadata()?.len() < max_bytes {
+        return Ok(());
+    }
+    let old = |age: u32| log.with_added_extension(age.to_string());
+    for age in (1..OLD_LOGS).rev() {
+        _ = fs::rename(old(age), old(age + 1));
+    }
+    fs::rename(log, old(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_newest_logs_are_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let log = dir.path().join("p.log");
+        b"abcdefg".chunks(1).for_each(|byte| append_and_rotate(&log, byte, 2).unwrap());
+        assert_eq!(
+            ["p.log.2", "p.log.1", "p.log"].map(|name| fs::read_to_string(dir.path().join(name)).unwrap()),
+            ["cd", "ef", "g"]
+        );
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 3);
+    }
 }

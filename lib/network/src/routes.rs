@@ -1,4 +1,5 @@
-//! One route for each other node's pods, through that node.
+//! One route for each other node's pods, through that node. They are set through rtnetlink, so that a node needs no
+//! `ip` program.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -6,10 +7,14 @@ use std::io;
 use std::net::{IpAddr, UdpSocket};
 use std::time::Duration;
 
+use futures::TryStreamExt;
+use ipnet::IpNet;
+use rtnetlink::RouteMessageBuilder;
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol};
 use sha2::{Digest, Sha256};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 
-use crate::netlink::{Route, RouteTable};
 use crate::peers::{PeerWatch, Peers};
 
 /// Routes and rules are checked this often: a link that goes down loses its routes, and a firewall reload drops rules.
@@ -17,7 +22,16 @@ pub(crate) const RESYNC_PERIOD: Duration = Duration::from_secs(30);
 
 /// High, so that a route of the operator's to the same pods wins.
 const BASE_METRIC: u32 = 10_000;
+/// Marks mesolet's routes: `ip route show proto 109`.
+const PROTOCOL: RouteProtocol = RouteProtocol::Other(109);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Route {
+    to: IpNet,
+    via: IpAddr,
+}
+
+/// One owner's routes in the main table. Each owner on a machine has a metric of its own.
 pub(crate) struct Routes {
     metric: u32,
     /// The routes that could not be added, so that each failure is logged once.
@@ -54,16 +68,20 @@ impl Routes {
     }
 
     async fn try_sync(&mut self, peers: &Peers) -> io::Result<()> {
-        let table = RouteTable::open(self.metric)?;
+        let (connection, netlink, _) = rtnetlink::new_connection()?;
+        let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
         let remote = peers.values().filter(|peer| !is_local(peer.address));
         let wanted: BTreeSet<Route> = remote.map(|peer| Route { to: peer.pods, via: peer.address }).collect();
-        let present = table.list().await?;
+        let all = netlink.route().get(RouteMessage::default()).execute().map_err(io_error);
+        let own = all.try_filter_map(|message| std::future::ready(Ok(self.decode(&message))));
+        let present: BTreeSet<Route> = own.try_collect().await?;
         for &route in present.difference(&wanted) {
-            table.remove(route).await?;
+            netlink.route().del(self.encode(route)?).execute().await.map_err(io_error)?;
         }
         let reported = std::mem::take(&mut self.failing);
         for &route @ Route { to, via } in wanted.difference(&present) {
-            let Err(error) = table.add(route).await else {
+            let add = async { netlink.route().add(self.encode(route)?).execute().await.map_err(io_error) };
+            let Err(error) = add.await else {
                 info!("pods in {to} are reached through {via}");
                 continue;
             };
@@ -76,6 +94,43 @@ impl Routes {
             self.failing.insert(route);
         }
         Ok(())
+    }
+
+    fn encode(&self, Route { to, via }: Route) -> io::Result<RouteMessage> {
+        let message = RouteMessageBuilder::<IpAddr>::new().protocol(PROTOCOL).priority(self.metric);
+        let message = message.destination_prefix(to.addr(), to.prefix_len()).and_then(|message| message.gateway(via));
+        Ok(message.map_err(io::Error::other)?.build())
+    }
+
+    /// `None` for a route of another owner.
+    fn decode(&self, RouteMessage { header, attributes, .. }: &RouteMessage) -> Option<Route> {
+        let is_own = header.table == RouteHeader::RT_TABLE_MAIN
+            && header.protocol == PROTOCOL
+            && attributes.contains(&RouteAttribute::Priority(self.metric));
+        let (mut to, mut via) = (None, None);
+        for attribute in attributes {
+            match attribute {
+                RouteAttribute::Destination(address) => to = ip_of(address),
+                RouteAttribute::Gateway(address) => via = ip_of(address),
+                _ => {}
+            }
+        }
+        is_own.then_some(Route { to: IpNet::new(to?, header.destination_prefix_length).ok()?, via: via? })
+    }
+}
+
+fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(address) => Some(address.into()),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    }
+}
+
+fn io_error(error: rtnetlink::Error) -> io::Error {
+    match error {
+        rtnetlink::Error::NetlinkError(message) => message.to_io(),
+        error => io::Error::other(error),
     }
 }
 

@@ -10,44 +10,29 @@ use core::arch::{asm, global_asm};
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("mesolet runs on Linux, on x86_64 and aarch64");
 
+const IS_X86_64: bool = cfg!(target_arch = "x86_64");
+const SIGPROCMASK: usize = if IS_X86_64 { 14 } else { 135 };
+const SIGTIMEDWAIT: usize = if IS_X86_64 { 128 } else { 137 };
+const WAIT4: usize = if IS_X86_64 { 61 } else { 260 };
+const EXIT_GROUP: usize = if IS_X86_64 { 231 } else { 94 };
+
 #[cfg(target_arch = "x86_64")]
-mod system {
-    pub const SIGPROCMASK: usize = 14;
-    pub const SIGTIMEDWAIT: usize = 128;
-    pub const WAIT4: usize = 61;
-    pub const EXIT_GROUP: usize = 231;
-
-    super::global_asm!(".globl _start", "_start:", "call {}", sym super::main);
-
-    pub unsafe fn call(number: usize, [a, b, c, d]: [usize; 4]) -> isize {
-        let result;
-        // SAFETY: this is the kernel's calling convention; the caller vouches for the arguments.
-        unsafe {
-            super::asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c,
-                in("r10") d, lateout("rcx") _, lateout("r11") _, options(nostack));
-        }
-        result
-    }
-}
-
+global_asm!(".globl _start", "_start:", "call {}", sym main);
 #[cfg(target_arch = "aarch64")]
-mod system {
-    pub const SIGPROCMASK: usize = 135;
-    pub const SIGTIMEDWAIT: usize = 137;
-    pub const WAIT4: usize = 260;
-    pub const EXIT_GROUP: usize = 94;
+global_asm!(".globl _start", "_start:", "bl {}", sym main);
 
-    super::global_asm!(".globl _start", "_start:", "bl {}", sym super::main);
-
-    pub unsafe fn call(number: usize, [a, b, c, d]: [usize; 4]) -> isize {
-        let result;
-        // SAFETY: this is the kernel's calling convention; the caller vouches for the arguments.
-        unsafe {
-            super::asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d,
-                options(nostack));
-        }
-        result
+unsafe fn syscall(number: usize, [a, b, c, d]: [usize; 4]) -> isize {
+    let result;
+    // SAFETY: this is the kernel's calling convention; the caller vouches for the arguments.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d,
+            lateout("rcx") _, lateout("r11") _, options(nostack));
+        #[cfg(target_arch = "aarch64")]
+        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d,
+            options(nostack));
     }
+    result
 }
 
 const SIGINT: isize = 2;
@@ -64,11 +49,11 @@ extern "C" fn main() -> ! {
     // SAFETY: the only pointer passed is to a static, which the kernel reads.
     unsafe {
         // Process 1 is sent only the signals that it handles or blocks.
-        system::call(system::SIGPROCMASK, [SIG_BLOCK, signals, 0, size]);
+        syscall(SIGPROCMASK, [SIG_BLOCK, signals, 0, size]);
         loop {
-            while system::call(system::WAIT4, [ANY_CHILD, 0, WNOHANG, 0]) > 0 {}
-            if let SIGINT | SIGTERM = system::call(system::SIGTIMEDWAIT, [signals, 0, 0, size]) {
-                system::call(system::EXIT_GROUP, [0; 4]);
+            while syscall(WAIT4, [ANY_CHILD, 0, WNOHANG, 0]) > 0 {}
+            if let SIGINT | SIGTERM = syscall(SIGTIMEDWAIT, [signals, 0, 0, size]) {
+                syscall(EXIT_GROUP, [0; 4]);
             }
         }
     }

@@ -23,8 +23,7 @@ pub async fn connect(options: &RuntimeOptions) -> Result<Arc<dyn Runtime>> {
     cni::validate(&options.network)?;
     let mut tried = Vec::new();
     for (kind, endpoint) in candidates(options) {
-        let attempt = tokio::time::timeout(CONNECT_DEADLINE, connect_to(options, kind, &endpoint)).await;
-        let cause = match attempt {
+        let cause = match tokio::time::timeout(CONNECT_DEADLINE, connect_to(options, kind, &endpoint)).await {
             Ok(Ok(runtime)) => return Ok(runtime),
             Ok(Err(Error::Unavailable(cause))) => cause,
             Ok(Err(error)) => return Err(error),
@@ -46,11 +45,8 @@ async fn connect_to(options: &RuntimeOptions, kind: RuntimeKind, endpoint: &str)
     };
     let actual = runtime.info().cgroup_driver;
     if options.cgroup_driver.is_some_and(|requested| requested != actual) {
-        let (name, actual) = (&runtime.info().name, actual.name());
-        return Err(Error::Failed(format!(
-            "{name} at {endpoint} uses the {actual} cgroup driver, and --cgroup-driver says otherwise; \
-             leave the flag out"
-        )));
+        let cause = format!("{} at {endpoint} uses the {} cgroup driver", runtime.info().name, actual.name());
+        return Err(Error::Failed(format!("{cause}, and --cgroup-driver says otherwise; leave the flag out")));
     }
     Ok(runtime)
 }

@@ -36,10 +36,8 @@ pub(crate) struct Restrictions {
 impl Restrictions {
     /// If the runtime's process cannot be seen, this process is inspected instead.
     pub(crate) fn of(endpoint: &str) -> Self {
-        let process = socket_path(endpoint)
-            .and_then(listener_pid)
-            .filter(|&pid| pid != 0)
-            .map_or("self".to_owned(), |pid| pid.to_string());
+        let pid = socket_path(endpoint).and_then(listener_pid).filter(|&pid| pid != 0);
+        let process = pid.map_or("self".to_owned(), |pid| pid.to_string());
         let read = |file| fs::read_to_string(format!("/proc/{process}/{file}")).unwrap_or_default();
         let last = fs::read_to_string("/proc/sys/kernel/cap_last_cap").ok().and_then(|last| last.trim().parse().ok());
         let missing_capabilities = missing_from(&read("status"), last.unwrap_or(0));

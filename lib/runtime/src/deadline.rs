@@ -10,15 +10,11 @@ pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
 /// The pause before a call to a daemon on this machine is repeated.
 pub(crate) const RETRY_PERIOD: Duration = Duration::from_millis(250);
 
-/// Fails `call` with `Unavailable` after `deadline`. `action` completes "did not answer when asked to".
-pub(crate) async fn with_deadline<T>(
-    deadline: Duration,
-    action: &str,
-    call: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    tokio::time::timeout(deadline, call).await.unwrap_or_else(|_| {
-        let seconds = deadline.as_secs();
-        Err(Error::Unavailable(format!("the container runtime did not answer in {seconds} s when asked to {action}")))
+/// Fails `call` with `Unavailable` after `limit`. `verb` completes "did not answer when asked to".
+pub(crate) async fn with_deadline<T>(limit: Duration, verb: &str, call: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(limit, call).await.unwrap_or_else(|_| {
+        let seconds = limit.as_secs();
+        Err(Error::Unavailable(format!("the container runtime did not answer in {seconds} s when asked to {verb}")))
     })
 }
 

@@ -36,13 +36,6 @@ impl Error {
     pub(crate) fn image_in_use(image: &str, container: &str) -> Self {
         Self::Failed(format!("the image {image} is used by the container {container}"))
     }
-
-    pub(crate) fn with_infra_image_context(self, image: &str) -> Self {
-        match self {
-            Self::Failed(cause) => Self::Failed(format!("cannot pull --pod-infra-container-image {image}: {cause}")),
-            other => other,
-        }
-    }
 }
 
 impl From<cni::Error> for Error {

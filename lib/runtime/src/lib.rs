@@ -3,7 +3,8 @@
 //! | module | job |
 //! |---|---|
 //! | `traits` | [`Runtime`]: containers, images, streams and capabilities. |
-//! | `id`, `spec`, `status`, `streams`, `error` | The types that pass through those traits. |
+//! | `spec`, `status`, `error` | The types that pass through those traits. |
+//! | `streams` | Interactive connections: their channels, and the HTTP upgrade that carries them. |
 //! | `connect` | Finds a runtime that responds. |
 //! | `docker` | The back end for Docker's API. |
 //! | `cri` | The back end for CRI v1, with containerd's own API for what CRI lacks. |
@@ -13,7 +14,6 @@
 //! | `pause` | The built-in sandbox image. |
 //! | `deadline` | Deadlines for calls. |
 //! | `subscription` | Event streams that reconnect. |
-//! | `upgrade` | HTTP requests that become two-way connections. |
 //! | `daemon` | The runtime's own process, and its limits. |
 //! | `oom` | Finds out-of-memory kills that the runtime missed. |
 //!
@@ -27,7 +27,6 @@ mod docker;
 mod error;
 #[cfg(any(test, feature = "fake"))]
 pub mod fake;
-mod id;
 mod oom;
 mod pause;
 pub mod reference;
@@ -37,21 +36,19 @@ mod status;
 mod streams;
 mod subscription;
 mod traits;
-mod upgrade;
 
 pub use connect::{connect, daemon_pid, run_if_starter};
 pub use docker::release_network;
 pub use error::{Error, Result};
-pub use id::{ContainerId, SandboxId};
 pub use mesolet_config::{CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
 pub use mesolet_network::host_ports::{PortMapping, Protocol};
 pub use spec::{
-    ContainerSpec, CpuQuota, Dns, Labels, Mount, PidNamespace, Profile, Propagation, RegistryAuth, Resources,
-    SandboxSpec, Security, User,
+    ContainerId, ContainerSpec, CpuQuota, Dns, Labels, Mount, PidNamespace, Profile, Propagation, RegistryAuth,
+    Resources, SandboxId, SandboxSpec, Security, User,
 };
 pub use status::{
     ContainerState, ContainerStatus, EXEC_OUTPUT_LIMIT, Event, ExecOutput, Exit, Image, Listed, Listing, PullProgress,
     RuntimeInfo, SandboxStatus,
 };
 pub use streams::{Streams, TerminalSize, Tunnel};
-pub use traits::{ContainerService, ImageService, Runtime, RuntimeCapability, StreamService};
+pub use traits::{ContainerService, ImageService, OnProgress, Runtime, RuntimeCapability, StreamService};

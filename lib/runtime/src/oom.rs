@@ -14,14 +14,11 @@ const KILLED: i32 = 128 + 9;
 /// The `reason` of a container that ran and exited with `code`. `reported_oom` is the runtime's own flag.
 pub(crate) async fn exit_reason(id: &str, code: i32, reported_oom: bool) -> &'static str {
     let id = id.to_owned();
-    if reported_oom || code == KILLED && tokio::task::spawn_blocking(move || kernel_killed(&id)).await.unwrap_or(false)
-    {
-        "OOMKilled"
-    } else if code == 0 {
-        "Completed"
-    } else {
-        "Error"
+    let is_in_kernel_log = async { tokio::task::spawn_blocking(move || kernel_killed(&id)).await.unwrap_or(false) };
+    if reported_oom || code == KILLED && is_in_kernel_log.await {
+        return "OOMKilled";
     }
+    if code == 0 { "Completed" } else { "Error" }
 }
 
 fn kernel_killed(id: &str) -> bool {

@@ -1,14 +1,14 @@
 //! The built-in sandbox image: one layer that holds the program in `pause/main.rs`.
 
-use std::io;
+use std::sync::LazyLock;
 
 use mesolet_pod::ARCHITECTURE;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Result};
-
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pause"));
+
+pub(crate) static PAUSE: LazyLock<PauseImage> = LazyLock::new(PauseImage::new);
 
 pub(crate) struct Blob {
     pub media_type: &'static str,
@@ -36,8 +36,8 @@ pub(crate) struct PauseImage {
 }
 
 impl PauseImage {
-    pub(crate) fn new() -> Result<Self> {
-        let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", tar_archive(&[("pause", PROGRAM)])?);
+    fn new() -> Self {
+        let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", tar_archive(&[("pause", PROGRAM)]));
         let config = json!({
             "architecture": ARCHITECTURE,
             "os": "linux",
@@ -54,34 +54,28 @@ impl PauseImage {
             "layers": [layer.descriptor()],
         });
         let name = format!("localhost/mesolet-pause:{}", &config.digest["sha256:".len()..][..12]);
-        Ok(Self { name, layer, config, manifest: Blob::new(media_type, manifest.to_string()) })
+        Self { name, layer, config, manifest: Blob::new(media_type, manifest.to_string()) }
     }
 
     /// In the format of `docker save`.
-    pub(crate) fn docker_archive(&self) -> Result<Vec<u8>> {
+    pub(crate) fn docker_archive(&self) -> Vec<u8> {
         let index = json!([{"Config": "config.json", "RepoTags": [self.name], "Layers": ["layer.tar"]}]).to_string();
-        tar_archive(&[
-            ("manifest.json", index.as_bytes()),
-            ("config.json", &self.config.bytes),
-            ("layer.tar", &self.layer.bytes),
-        ])
+        let (config, layer) = (&self.config.bytes, &self.layer.bytes);
+        tar_archive(&[("manifest.json", index.as_bytes()), ("config.json", config), ("layer.tar", layer)])
     }
 }
 
-fn tar_archive(files: &[(&str, &[u8])]) -> Result<Vec<u8>> {
-    let build = || -> io::Result<_> {
-        let mut builder = tar::Builder::new(Vec::new());
-        for (name, bytes) in files {
-            let mut header = tar::Header::new_ustar();
-            header.set_entry_type(tar::EntryType::Regular);
-            header.set_size(bytes.len() as u64);
-            header.set_mode(0o755);
-            header.set_uid(0);
-            header.set_gid(0);
-            header.set_mtime(0);
-            builder.append_data(&mut header, name, *bytes)?;
-        }
-        builder.into_inner()
-    };
-    build().map_err(|error| Error::Failed(format!("cannot assemble the pause image: {error}")))
+fn tar_archive(files: &[(&str, &[u8])]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for (name, bytes) in files {
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(tar::EntryType::Regular);
+        header.set_size(bytes.len() as u64);
+        header.set_mode(0o755);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(0);
+        builder.append_data(&mut header, name, *bytes).expect("the name is valid, and writing to memory cannot fail");
+    }
+    builder.into_inner().expect("writing to memory cannot fail")
 }

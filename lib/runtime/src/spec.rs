@@ -1,12 +1,27 @@
-//! The specs from which a runtime creates sandboxes and containers.
+//! The specs from which a runtime creates sandboxes and containers, and the IDs that it gives them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use mesolet_network::host_ports::{self, PortMapping};
 use mesolet_pod::{Bytes, PodName, PodUid};
 
-use crate::ContainerId;
+macro_rules! id {
+    ($name:ident) => {
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub String);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&self.0)
+            }
+        }
+    };
+}
+
+id!(SandboxId);
+id!(ContainerId);
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -50,12 +65,11 @@ impl SandboxSpec {
     /// The sysctls with dots as separators, which runtimes expect. A pod may use slashes instead, and then a dot is
     /// literal.
     pub(crate) fn dotted_sysctls(&self) -> impl Iterator<Item = (String, String)> {
-        self.sysctls.iter().map(|(name, value)| match name.chars().find(|c| matches!(c, '.' | '/')) {
-            Some('/') => {
-                (name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join("."), value.clone())
-            }
-            _ => (name.clone(), value.clone()),
-        })
+        let dotted = |name: &String| match name.chars().find(|c| matches!(c, '.' | '/')) {
+            Some('/') => name.split('/').map(|part| part.replace('.', "/")).collect::<Vec<_>>().join("."),
+            _ => name.clone(),
+        };
+        self.sysctls.iter().map(move |(name, value)| (dotted(name), value.clone()))
     }
 }
 

@@ -15,7 +15,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures::stream::FuturesUnordered;
 use futures::{SinkExt, StreamExt};
-use mesolet_config::RuntimeKind;
+use mesolet_config::{Choice, RuntimeKind};
 use nix::sys::signal::{SigSet, Signal};
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
@@ -23,6 +23,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::{Mutex, OnceCell, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_util::codec::{Framed, LinesCodec};
+use tracing::warn;
 
 use crate::deadline::{DEADLINE, with_deadline};
 use crate::{ContainerId, Error, Result};
@@ -34,17 +35,12 @@ const QUEUED_CALLS: usize = 64;
 
 static ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Both ends are the same program, so the messages need no version.
+/// A request holds a container's ID, and the response with the same `number` holds the start's result. Both ends are
+/// the same program, so it needs no version.
 #[derive(Serialize, Deserialize)]
-struct Request {
+struct Message<T> {
     number: u64,
-    container: String,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Response {
-    number: u64,
-    result: Result<()>,
+    body: T,
 }
 
 type QueuedStart = (ContainerId, oneshot::Sender<Result<()>>);
@@ -106,8 +102,7 @@ impl Starter {
     async fn process(&self) -> Option<mpsc::Sender<QueuedStart>> {
         let mut processes = self.processes.lock().await;
         if ENABLED.load(Ordering::Relaxed) && processes.current.as_ref().is_none_or(mpsc::Sender::is_closed) {
-            let warn =
-                |error: &io::Error| tracing::warn!("cannot run {NAME}, so a crash would cancel a start: {error}");
+            let warn = |error: &io::Error| warn!("cannot run {NAME}, so a crash would cancel a start: {error}");
             let (child, socket) = self.spawn().inspect_err(warn).ok()?;
             let (sender, calls) = mpsc::channel(QUEUED_CALLS);
             while processes.relays.try_join_next().is_some() {}
@@ -119,10 +114,9 @@ impl Starter {
 
     fn spawn(&self) -> io::Result<(Child, UnixStream)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let kind = if self.kind == RuntimeKind::Docker { "docker" } else { "cri" };
         // The program's own name may be gone, replaced or in another mount namespace.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(NAME).args([kind, &self.endpoint]).process_group(0);
+        command.arg0(NAME).args([self.kind.name(), &self.endpoint]).process_group(0);
         command.stdin(OwnedFd::from(theirs.into_std()?)).stdout(Stdio::null()).stderr(Stdio::null());
         Ok((command.spawn()?, ours))
     }
@@ -138,12 +132,12 @@ async fn relay(mut child: Child, socket: UnixStream, mut calls: mpsc::Receiver<Q
                 Some((ContainerId(container), sender)) => {
                     number += 1;
                     pending.insert(number, sender);
-                    send(&mut socket, &Request { number, container }).await;
+                    send(&mut socket, &Message { number, body: container }).await;
                 }
                 None => open = false,
             },
-            response = receive::<Response>(&mut socket) => match response {
-                Some(Response { number, result }) => _ = pending.remove(&number).map(|sender| sender.send(result)),
+            response = receive(&mut socket) => match response {
+                Some(Message { number, body }) => _ = pending.remove(&number).map(|sender| sender.send(body)),
                 None => break,
             },
             () = tokio::time::sleep(IDLE_TIMEOUT), if pending.is_empty() => calls.close(),
@@ -159,7 +153,7 @@ async fn send(socket: &mut Framed<UnixStream, LinesCodec>, message: &impl Serial
 }
 
 /// Cancel-safe.
-async fn receive<T: serde::de::DeserializeOwned>(socket: &mut Framed<UnixStream, LinesCodec>) -> Option<T> {
+async fn receive<T: serde::de::DeserializeOwned>(socket: &mut Framed<UnixStream, LinesCodec>) -> Option<Message<T>> {
     serde_json::from_str(&socket.next().await?.ok()?).ok()
 }
 
@@ -170,7 +164,7 @@ pub(crate) fn run_if_starter(
     ENABLED.store(true, Ordering::Relaxed);
     let mut args = std::env::args_os();
     args.next().filter(|name| name == NAME)?;
-    let kind = if args.next()? == "docker" { RuntimeKind::Docker } else { RuntimeKind::Cri };
+    let kind = if args.next()? == RuntimeKind::Docker.name() { RuntimeKind::Docker } else { RuntimeKind::Cri };
     let endpoint = args.next()?.into_string().ok()?;
     // A service manager sends these to every process of the service that it stops.
     _ = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block();
@@ -186,9 +180,9 @@ async fn serve(connect: impl AsyncFn() -> Result<Box<dyn StartContainer>>) -> io
     let mut socket = Framed::new(UnixStream::from_std(socket)?, LinesCodec::new());
     let connection = OnceCell::new();
     let connect = || connection.get_or_try_init(|| with_deadline(DEADLINE, "connect", connect()));
-    let start = async |Request { number, container }| Response {
-        number,
-        result: async { connect().await?.start(&container).await }.await,
+    let start = async |request: Message<String>| {
+        let result = async { connect().await?.start(&request.body).await }.await;
+        Message { number: request.number, body: result }
     };
     // Connect before the first request arrives. If this fails, that request tries again.
     let mut connecting = FuturesUnordered::from_iter([connect()]);

@@ -10,8 +10,8 @@ use mesolet_network::cni::PodNetwork;
 use mesolet_pod::Bytes;
 
 use crate::{
-    ContainerId, ContainerSpec, ContainerStatus, Event, ExecOutput, Image, Labels, Listing, PullProgress, RegistryAuth,
-    Result, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel, User,
+    ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listing, PullProgress,
+    RegistryAuth, Result, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel, User,
 };
 
 /// A feature that only some runtimes have. Callers ask for the feature, never for the kind of runtime.
@@ -51,12 +51,8 @@ pub trait ContainerService: Send + Sync {
     async fn remove_sandbox(&self, id: &SandboxId) -> Result<()>;
     async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>>;
 
-    async fn create_container(
-        &self,
-        id: &SandboxId,
-        sandbox: &SandboxSpec,
-        spec: &ContainerSpec,
-    ) -> Result<ContainerId>;
+    /// `pod` is the spec from which the sandbox `id` was run.
+    async fn create_container(&self, id: &SandboxId, pod: &SandboxSpec, spec: &ContainerSpec) -> Result<ContainerId>;
     /// If the runtime refuses, the container is left exited, with `StartError`. The start continues even if its caller
     /// dies or drops the future. A container that an earlier call has started is refused, and does not run again.
     async fn start_container(&self, id: &ContainerId) -> Result<()>;
@@ -81,6 +77,8 @@ pub trait ContainerService: Send + Sync {
     fn events(&self, selector: &Labels) -> BoxStream<'static, Event>;
 }
 
+pub type OnProgress<'a> = &'a (dyn Fn(PullProgress) + Send + Sync);
+
 /// Images, as in CRI's `ImageService`.
 #[async_trait]
 pub trait ImageService: Send + Sync {
@@ -88,12 +86,7 @@ pub trait ImageService: Send + Sync {
     async fn image(&self, name: &str) -> Result<Option<Image>>;
     async fn images(&self) -> Result<Vec<Image>>;
     /// Dropping the future cancels the pull.
-    async fn pull_image(
-        &self,
-        name: &str,
-        auth: Option<&RegistryAuth>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Result<()>;
+    async fn pull_image(&self, name: &str, auth: Option<&RegistryAuth>, progress: OnProgress<'_>) -> Result<()>;
     /// Refuses an image that any container uses, even a container that mesolet did not create.
     async fn remove_image(&self, id: &str) -> Result<()>;
 }
@@ -117,4 +110,11 @@ pub(crate) async fn resolve_user(images: &impl ImageService, spec: &ContainerSpe
         (None, Some(_)) => Ok(images.image(&spec.image_id).await?.and_then(|image| image.user)),
         (user, _) => Ok(user.clone()),
     }
+}
+
+pub(crate) async fn pull_infra_image(images: &impl ImageService, name: &str) -> Result<()> {
+    images.pull_image(name, None, &|_| {}).await.map_err(|error| match error {
+        Error::Failed(cause) => Error::Failed(format!("cannot pull --pod-infra-container-image {name}: {cause}")),
+        other => other,
+    })
 }

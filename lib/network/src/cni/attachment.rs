@@ -7,17 +7,14 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use ipnet::IpNet;
-use mesolet_config::NetworkOptions;
 use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::{PodName, PodUid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::config::{self, NetworkConfig};
+use super::config::NetworkConfig;
 use super::error::{Error, Result};
 use super::plugins::{self, Invocation};
-use super::pod_cidr::PodCidr;
 use crate::host_ports::PortMapping;
 
 const VERSION: u32 = 1;
@@ -42,51 +39,25 @@ pub struct Sandbox<'a> {
     pub state_dir: &'a Path,
 }
 
-pub struct Cni {
-    options: NetworkOptions,
-    pod_cidr: PodCidr,
-}
+/// On failure the caller must still call [`detach`].
+pub async fn attach(network: NetworkConfig, bin_dirs: &[PathBuf], sandbox: Sandbox<'_>) -> Result<()> {
+    let Sandbox { id, pid, pod, uid, ports, state_dir } = sandbox;
+    // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
+    release(state_dir).await?;
+    let args = format!(
+        "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={id};K8S_POD_UID={uid}",
+        pod.namespace, pod.name
+    );
+    let request = Invocation { network, bin_dirs: bin_dirs.to_vec(), sandbox: id.to_owned(), args, ports };
+    request.check()?;
 
-impl Cni {
-    pub fn new(options: &NetworkOptions) -> Self {
-        Self { options: options.clone(), pod_cidr: PodCidr::new(options) }
+    let mut record = Attachment { version: VERSION, request, result: None };
+    write(state_dir, &record)?;
+    let addresses = plugins::addresses(record.result.insert(record.request.add(&namespace(pid)).await?));
+    if addresses.is_empty() {
+        return Err(Error::NoAddress { network: record.request.network.name });
     }
-
-    pub async fn set_pod_cidr(&self, cidr: IpNet) -> Result<bool> {
-        self.pod_cidr.assign(cidr, &self.options.conf_dir()).await
-    }
-
-    /// The network for a new sandbox.
-    pub async fn network(&self) -> Result<NetworkConfig> {
-        let dir = self.options.conf_dir();
-        if let Some(network) = config::installed(&dir)? {
-            return Ok(network);
-        }
-        let bridge = self.pod_cidr.bridge().await?.ok_or(Error::NoConfig(dir))?;
-        bridge.open_firewall().await;
-        Ok(bridge.network.clone())
-    }
-
-    /// On failure the caller must still call [`detach`].
-    pub async fn attach(&self, network: NetworkConfig, sandbox: Sandbox<'_>) -> Result<()> {
-        let Sandbox { id, pid, pod, uid, ports, state_dir } = sandbox;
-        // A pod has one sandbox at a time. A record that is still here belongs to one that vanished.
-        release(state_dir).await?;
-        let args = format!(
-            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_INFRA_CONTAINER_ID={id};K8S_POD_UID={uid}",
-            pod.namespace, pod.name
-        );
-        let request = Invocation { network, bin_dirs: self.options.bin_dirs(), sandbox: id.to_owned(), args, ports };
-        request.check()?;
-
-        let mut record = Attachment { version: VERSION, request, result: None };
-        write(state_dir, &record)?;
-        let addresses = plugins::addresses(record.result.insert(record.request.add(&namespace(pid)).await?));
-        if addresses.is_empty() {
-            return Err(Error::NoAddress { network: record.request.network.name });
-        }
-        write(state_dir, &record)
-    }
+    write(state_dir, &record)
 }
 
 /// Releases the address and host ports of `sandbox`, if it has any. `pid` is its process, if that still lives.
@@ -98,10 +69,8 @@ pub async fn detach(state_dir: &Path, sandbox: &str, pid: Option<i64>) -> Result
 
 /// For a pod with no sandbox left: releases the address and host ports of one that someone else removed.
 pub async fn release(state_dir: &Path) -> Result<()> {
-    match read(state_dir)? {
-        Some(record) => detach(state_dir, &record.request.sandbox, None).await,
-        None => Ok(()),
-    }
+    let Some(record) = read(state_dir)? else { return Ok(()) };
+    detach(state_dir, &record.request.sandbox, None).await
 }
 
 /// `None` unless every plugin has run for `sandbox`.

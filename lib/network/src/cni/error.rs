@@ -44,7 +44,7 @@ pub enum Error {
     PluginMissing { plugin: String, search_path: String },
     /// `cause` is usually the plugin's own message.
     #[error("the CNI plugin {plugin} failed to {command} the pod: {cause}")]
-    PluginFailed { plugin: String, command: &'static str, cause: String },
+    PluginFailed { plugin: String, command: String, cause: String },
     #[error("the CNI network {network} gave the pod no address; check its \"ipam\"")]
     NoAddress { network: String },
     #[error("cannot {verb} {path}: {cause}")]

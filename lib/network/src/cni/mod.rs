@@ -3,7 +3,7 @@
 //! A CRI runtime runs the plugins itself, so there mesolet only supplies a bridge if the operator has configured no
 //! network. For Docker it also runs the plugins.
 //!
-//! - `config`: the operator's configuration; `bridge`: mesolet's own network; `pod_cidr`: the addresses of that bridge.
+//! - `config`: the operator's configuration; `bridge`: mesolet's own network, and its addresses.
 //! - `plugins`: running plugins; `attachment`: adding a sandbox to a network, and the record from which that is undone.
 
 pub mod attachment;
@@ -11,13 +11,11 @@ mod bridge;
 pub mod config;
 mod error;
 mod plugins;
-mod pod_cidr;
 
 use mesolet_config::NetworkOptions;
 
-pub use self::bridge::Bridge;
+pub use self::bridge::{Bridge, PodCidr, PodNetwork};
 pub use self::error::Error;
-pub use self::pod_cidr::{PodCidr, PodNetwork};
 
 /// Refuses flags that cannot work, and warns of flags that have no effect.
 pub fn validate(options: &NetworkOptions) -> Result<(), Error> {

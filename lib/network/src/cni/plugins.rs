@@ -31,23 +31,21 @@ pub(super) struct Invocation {
 
 impl Invocation {
     /// Returns the last plugin's result.
-    pub(super) async fn add(&self, namespace: &str) -> Result<Value> {
+    pub(super) async fn add(&self, netns: &str) -> Result<Value> {
         let mut result = None;
         for plugin in &self.network.plugins {
-            let output = self.run("ADD", plugin, namespace, result.as_ref()).await?;
-            let parsed = serde_json::from_slice(&output);
-            result = Some(
-                parsed.map_err(|error| plugin_failed("ADD", plugin, &format!("its result is not JSON: {error}")))?,
-            );
+            let output = self.run("ADD", plugin, netns, result.as_ref()).await?;
+            let not_json = |error| plugin_failed("ADD", plugin, &format!("its result is not JSON: {error}"));
+            result = Some(serde_json::from_slice(&output).map_err(not_json)?);
         }
         Ok(result.unwrap_or_default())
     }
 
-    /// Runs every plugin even if one fails. `namespace` is empty once the sandbox has died.
-    pub(super) async fn delete(&self, namespace: &str, result: Option<&Value>) -> Result<()> {
+    /// Runs every plugin even if one fails. `netns` is empty once the sandbox has died.
+    pub(super) async fn delete(&self, netns: &str, result: Option<&Value>) -> Result<()> {
         let mut outcome = Ok(());
         for plugin in self.network.plugins.iter().rev() {
-            outcome = outcome.and(self.run("DEL", plugin, namespace, result).await.map(drop));
+            outcome = outcome.and(self.run("DEL", plugin, netns, result).await.map(drop));
         }
         outcome
     }
@@ -89,18 +87,12 @@ impl Invocation {
         input
     }
 
-    async fn run(
-        &self,
-        operation: &'static str,
-        plugin: &PluginConfig,
-        namespace: &str,
-        previous: Option<&Value>,
-    ) -> Result<Vec<u8>> {
+    async fn run(&self, verb: &str, plugin: &PluginConfig, netns: &str, previous: Option<&Value>) -> Result<Vec<u8>> {
         let mut command = Command::new(self.program(plugin)?);
         command.envs([
-            ("CNI_COMMAND", operation),
+            ("CNI_COMMAND", verb),
             ("CNI_CONTAINERID", &self.sandbox),
-            ("CNI_NETNS", namespace),
+            ("CNI_NETNS", netns),
             ("CNI_IFNAME", INTERFACE),
             ("CNI_ARGS", &self.args),
             ("CNI_PATH", &self.search_path()),
@@ -116,7 +108,7 @@ impl Invocation {
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("it did not end in {} s", PLUGIN_DEADLINE.as_secs()),
         };
-        Err(plugin_failed(operation, plugin, cause.trim()))
+        Err(plugin_failed(verb, plugin, cause.trim()))
     }
 }
 
@@ -135,21 +127,17 @@ fn maps_ports(plugin: &PluginConfig) -> bool {
     plugin.get("capabilities").is_some_and(|capabilities| capabilities["portMappings"] == true)
 }
 
-fn plugin_failed(operation: &'static str, plugin: &PluginConfig, cause: &str) -> Error {
-    Error::PluginFailed { plugin: plugin_type(plugin).to_owned(), command: operation, cause: cause.to_owned() }
+fn plugin_failed(verb: &str, plugin: &PluginConfig, cause: &str) -> Error {
+    Error::PluginFailed { plugin: plugin_type(plugin).to_owned(), command: verb.to_owned(), cause: cause.to_owned() }
 }
 
 /// The pod's addresses in a result of any CNI version, IPv4 first.
 pub(super) fn addresses(result: &Value) -> Vec<IpAddr> {
-    let in_pod = |ip: &&Value| match ip["interface"].as_u64() {
-        Some(index) => result["interfaces"][index as usize]["name"].as_str().is_none_or(|name| name == INTERFACE),
-        None => true,
-    };
+    let name = |ip: &Value| result["interfaces"][ip["interface"].as_u64()? as usize]["name"].as_str();
+    let in_pod = |ip: &&Value| name(ip).is_none_or(|name| name == INTERFACE);
     let listed = result["ips"].as_array().into_iter().flatten().filter(in_pod).map(|ip| &ip["address"]);
-    let mut addresses: Vec<_> = listed
-        .chain([&result["ip4"]["ip"], &result["ip6"]["ip"]])
-        .filter_map(|address| Some(address.as_str()?.parse::<IpNet>().ok()?.addr()))
-        .collect();
+    let all = listed.chain([&result["ip4"]["ip"], &result["ip6"]["ip"]]);
+    let mut addresses = Vec::from_iter(all.filter_map(|cidr| Some(cidr.as_str()?.parse::<IpNet>().ok()?.addr())));
     addresses.sort_by_key(IpAddr::is_ipv6);
     addresses
 }

@@ -1,16 +1,18 @@
-//! The generated gRPC clients, and the connection.
+//! The generated gRPC clients, the connection, and what its errors mean. No other module of this back end reads their
+//! text.
 
+use std::error::Error as _;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use hyper_util::rt::TokioIo;
+use mesolet_daemon::http::cause;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 use self::v1::image_service_client::ImageServiceClient;
 use self::v1::runtime_service_client::RuntimeServiceClient;
-use super::errors::{from_status, ignore_code};
 use crate::daemon::socket_path;
 use crate::deadline::{DEADLINE, with_deadline};
 use crate::error::shim_timed_out;
@@ -34,6 +36,8 @@ generated!(leases, "containerd.services.leases.v1");
 
 /// Far more than the listing of a full node takes.
 const MAX_RESPONSE_BYTES: usize = 40 << 20;
+
+type Reply<T> = Result<Response<T>, Status>;
 
 /// Connects on first use, and reconnects by itself.
 #[derive(Clone)]
@@ -102,22 +106,63 @@ impl StartContainer for Connection {
 }
 
 /// Awaits a gRPC call under the usual deadline. `action` names it in the error.
-pub(super) async fn call<T>(action: &str, future: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
-    call_with_deadline(DEADLINE, action, future).await
+pub(super) async fn call<T>(action: &str, rpc: impl Future<Output = Reply<T>>) -> Result<T> {
+    call_within(DEADLINE, action, rpc).await
 }
 
-pub(super) async fn call_with_deadline<T>(
-    deadline: Duration,
-    action: &str,
-    future: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<T> {
-    with_deadline(deadline, action, async { future.await.map(Response::into_inner).map_err(from_status) }).await
+pub(super) async fn call_within<T>(deadline: Duration, action: &str, rpc: impl Future<Output = Reply<T>>) -> Result<T> {
+    with_deadline(deadline, action, async { rpc.await.map(Response::into_inner).map_err(from_status) }).await
 }
 
 /// `None` if the object does not exist.
-pub(super) async fn call_optional<T>(
-    action: &str,
-    future: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<Option<T>> {
-    with_deadline(DEADLINE, action, async { ignore_code(Code::NotFound, future.await) }).await
+pub(super) async fn call_optional<T>(action: &str, rpc: impl Future<Output = Reply<T>>) -> Result<Option<T>> {
+    with_deadline(DEADLINE, action, ignore_code(Code::NotFound, rpc)).await
+}
+
+/// Awaits a call with no deadline, and turns an error with the `expected` code into `None`.
+pub(super) async fn ignore_code<T>(expected: Code, rpc: impl Future<Output = Reply<T>>) -> Result<Option<T>> {
+    match rpc.await {
+        Ok(response) => Ok(Some(response.into_inner())),
+        Err(status) if status.code() == expected => Ok(None),
+        Err(status) => Err(from_status(status)),
+    }
+}
+
+/// The failures that containerd reports only in its message, with no code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FailureKind {
+    /// Another call is starting or removing the container.
+    Busy,
+    /// Another sandbox has the name.
+    NameReserved,
+    CniPluginMissing,
+    /// The sandbox's process died as it started, as it does if its OOM score is not allowed.
+    InitFailed,
+    Other,
+}
+
+impl FailureKind {
+    /// `message` is that of an `Error::Failed`.
+    pub(super) fn of(message: &str) -> Self {
+        let patterns = [
+            ("in removing state", Self::Busy),
+            ("in starting state", Self::Busy),
+            ("reserve", Self::NameReserved),
+            ("failed to find plugin", Self::CniPluginMissing),
+            ("oom_score_adj", Self::InitFailed),
+            ("child's PID", Self::InitFailed),
+        ];
+        patterns.into_iter().find(|(text, _)| message.contains(text)).map_or(Self::Other, |(_, kind)| kind)
+    }
+}
+
+pub(super) fn from_status(status: Status) -> Error {
+    // Only a status made on this side, from a broken connection, has a source.
+    let cause = match status.source() {
+        Some(_) => cause(&status),
+        None if matches!(status.code(), Code::Unavailable | Code::Cancelled) => status.message().to_owned(),
+        None if status.message() == "server is not initialized yet" => "it is starting".to_owned(),
+        None => return Error::Failed(status.message().to_owned()),
+    };
+    Error::Unavailable(format!("the CRI runtime does not answer: {cause}"))
 }

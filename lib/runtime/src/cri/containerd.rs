@@ -11,10 +11,9 @@ use tonic::{Code, Request};
 use super::api::content::content_client::ContentClient;
 use super::api::images::images_client::ImagesClient;
 use super::api::leases::leases_client::LeasesClient;
-use super::api::{Connection, call, content, images, leases};
-use super::errors::{from_status, ignore_code};
+use super::api::{Connection, call, content, from_status, ignore_code, images, leases};
 use crate::deadline::DEADLINE;
-use crate::pause::{Blob, PauseImage};
+use crate::pause::{Blob, PAUSE};
 use crate::{Error, Labels, PullProgress, Result};
 
 /// The containerd namespace that CRI uses.
@@ -27,25 +26,23 @@ fn namespaced<T>(message: T) -> Request<T> {
 }
 
 /// Stores the pause image under its own name. CRI unpacks it when it first uses it.
-pub(super) async fn import(connection: &Connection, pause: &PauseImage) -> Result<()> {
-    // The lease keeps the blobs from garbage collection until the image refers to them, and expires if this process
-    // dies.
+pub(super) async fn import_pause_image(connection: &Connection) -> Result<()> {
+    // The lease keeps the blobs from garbage collection until the image uses them, and expires if this process dies.
     let mut client = LeasesClient::new(connection.0.clone());
     let labels = Labels::from([("containerd.io/gc.expire".into(), format!("{:.0}", Timestamp::now() + 5 * DEADLINE))]);
     let created = call("make a lease", client.create(namespaced(leases::CreateRequest { labels }))).await?;
     let lease = created.lease.unwrap_or_default().id;
 
     let children = Labels::from([
-        ("containerd.io/gc.ref.content.config".into(), pause.config.digest.clone()),
-        ("containerd.io/gc.ref.content.l.0".into(), pause.layer.digest.clone()),
+        ("containerd.io/gc.ref.content.config".into(), PAUSE.config.digest.clone()),
+        ("containerd.io/gc.ref.content.l.0".into(), PAUSE.layer.digest.clone()),
     ]);
-    for (blob, labels) in [(&pause.layer, Labels::new()), (&pause.config, Labels::new()), (&pause.manifest, children)] {
+    for (blob, labels) in [(&PAUSE.layer, Labels::new()), (&PAUSE.config, Labels::new()), (&PAUSE.manifest, children)] {
         write_blob(connection, &lease, blob, labels).await?;
     }
-    let Blob { media_type, digest, bytes } = &pause.manifest;
-    let target =
-        images::Descriptor { media_type: (*media_type).into(), digest: digest.clone(), size: bytes.len() as i64 };
-    create_image(connection, &pause.name, Some(target)).await?;
+    let Blob { media_type, digest, bytes } = &PAUSE.manifest;
+    let (media_type, digest, size) = ((*media_type).into(), digest.clone(), bytes.len() as i64);
+    create_image(connection, &PAUSE.name, Some(images::Descriptor { media_type, digest, size })).await?;
     call("end a lease", client.delete(namespaced(leases::DeleteRequest { id: lease }))).await.map(drop)
 }
 
@@ -65,7 +62,7 @@ async fn write_blob(connection: &Connection, lease: &str, blob: &Blob, labels: L
         ContentClient::new(connection.0.clone()).write(commit).await?.into_inner().message().await?;
         Ok(tonic::Response::new(()))
     };
-    ignore_code(Code::AlreadyExists, written.await).map(drop)
+    ignore_code(Code::AlreadyExists, written).await.map(drop)
 }
 
 /// Gives the image `existing` a second name, unless that name is taken.
@@ -77,20 +74,20 @@ pub(super) async fn tag(connection: &Connection, existing: &str, name: &str) -> 
 
 async fn create_image(connection: &Connection, name: &str, target: Option<images::Descriptor>) -> Result<()> {
     let image = Some(images::Image { name: name.to_owned(), target });
-    let response =
-        ImagesClient::new(connection.0.clone()).create(namespaced(images::CreateImageRequest { image })).await;
-    ignore_code(Code::AlreadyExists, response).map(drop)
+    let request = namespaced(images::CreateImageRequest { image });
+    ignore_code(Code::AlreadyExists, ImagesClient::new(connection.0.clone()).create(request)).await.map(drop)
 }
 
-/// Every unfinished download in CRI's namespace, by name. containerd does not report which pull each belongs to.
-pub(super) async fn downloads(connection: &Connection) -> Result<BTreeMap<String, PullProgress>> {
-    let response =
-        ContentClient::new(connection.0.clone()).list_statuses(namespaced(content::ListStatusesRequest {})).await;
+/// The progress of each download, by name.
+pub(super) type Downloads = BTreeMap<String, PullProgress>;
+
+/// Every unfinished download in CRI's namespace. containerd does not report which pull each belongs to.
+pub(super) async fn downloads(connection: &Connection) -> Result<Downloads> {
+    let request = namespaced(content::ListStatusesRequest {});
+    let response = ContentClient::new(connection.0.clone()).list_statuses(request).await.map_err(from_status)?;
     let bytes = |count: i64| Bytes(count.try_into().unwrap_or(0));
-    let progress = |status: &content::Status| PullProgress {
-        done: bytes(status.offset),
-        total: bytes(status.total.max(status.offset)),
+    let download = |content::Status { r#ref, offset, total, .. }| {
+        (r#ref, PullProgress { done: bytes(offset), total: bytes(total.max(offset)) })
     };
-    let statuses = response.map_err(from_status)?.into_inner().statuses;
-    Ok(statuses.iter().map(|status| (status.r#ref.clone(), progress(status))).collect())
+    Ok(response.into_inner().statuses.into_iter().map(download).collect())
 }

@@ -1,12 +1,14 @@
 //! Specs as CRI's requests, and its responses as statuses.
 
+use std::fs;
+use std::path::Path;
+
 use jiff::Timestamp;
 use mesolet_network::host_ports::CLAIM_KEY;
 use mesolet_pod::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::api::v1;
-use super::memory;
 use crate::error::shim_timed_out;
 use crate::spec::to_i64;
 use crate::{
@@ -67,11 +69,9 @@ pub(super) fn container_config(
         Some(User::Name(name)) => (None, name),
         None => (security.group.map(|_| 0), String::new()),
     };
+    let attempt = unique_attempt(sandbox, spec.attempt);
     v1::ContainerConfig {
-        metadata: Some(v1::ContainerMetadata {
-            name: spec.name.clone(),
-            attempt: unique_attempt(sandbox, spec.attempt),
-        }),
+        metadata: Some(v1::ContainerMetadata { name: spec.name.clone(), attempt }),
         image: Some(v1::ImageSpec { image: spec.image_id.clone(), user_specified_image: spec.image.clone() }),
         command: spec.command.clone(),
         args: spec.args.clone(),
@@ -86,7 +86,7 @@ pub(super) fn container_config(
         stdin_once: spec.stdin_once,
         tty: spec.tty,
         linux: Some(v1::LinuxContainerConfig {
-            resources: Some(memory::add_swap_and_oom_settings(v1::LinuxContainerResources {
+            resources: Some(add_swap_and_oom_settings(v1::LinuxContainerResources {
                 cpu_period: resources.cpu_quota.map_or(0, |quota| to_i64(quota.period_micros)),
                 cpu_quota: resources.cpu_quota.map_or(0, |quota| to_i64(quota.quota_micros)),
                 cpu_shares: to_i64(resources.cpu_shares),
@@ -114,6 +114,22 @@ pub(super) fn container_config(
             }),
         }),
     }
+}
+
+/// As upstream, a container gets no swap, and on cgroup v2 an out-of-memory kill takes all of its processes. A start
+/// fails if it sets a file that the kernel lacks, so only the files that exist are set.
+fn add_swap_and_oom_settings(mut resources: v1::LinuxContainerResources) -> v1::LinuxContainerResources {
+    let mount = Path::new("/sys/fs/cgroup");
+    if mount.join("cgroup.controllers").exists() {
+        resources.unified.insert("memory.oom.group".into(), "1".into());
+        // The root cgroup has no limit files, so look in its children.
+        if fs::read_dir(mount).into_iter().flatten().flatten().any(|it| it.path().join("memory.swap.max").exists()) {
+            resources.unified.insert("memory.swap.max".into(), "0".into());
+        }
+    } else if mount.join("memory/memory.memsw.limit_in_bytes").exists() {
+        resources.memory_swap_limit_in_bytes = resources.memory_limit_in_bytes;
+    }
+    resources
 }
 
 fn namespaces(sandbox: &SandboxSpec, pid: &PidNamespace) -> v1::NamespaceOption {
@@ -158,12 +174,8 @@ fn mount(mount: &Mount) -> v1::Mount {
         Propagation::HostToContainer => v1::MountPropagation::PropagationHostToContainer,
         Propagation::Bidirectional => v1::MountPropagation::PropagationBidirectional,
     };
-    v1::Mount {
-        container_path: mount.container_path.clone(),
-        host_path: mount.host_path.to_string_lossy().into_owned(),
-        readonly: mount.read_only,
-        propagation: propagation.into(),
-    }
+    let (container_path, host_path) = (mount.container_path.clone(), mount.host_path.to_string_lossy().into_owned());
+    v1::Mount { container_path, host_path, readonly: mount.read_only, propagation: propagation.into() }
 }
 
 pub(super) fn timestamp(nanoseconds: i64) -> Timestamp {
@@ -174,13 +186,8 @@ pub(super) fn sandbox_status(id: &SandboxId, status: v1::PodSandboxStatus) -> Sa
     let ready = status.state() == v1::PodSandboxState::SandboxReady;
     let network = status.network.filter(|_| ready).unwrap_or_default();
     let ips = [network.ip].into_iter().chain(network.additional_ips.into_iter().map(|other| other.ip));
-    SandboxStatus {
-        id: id.clone(),
-        labels: status.labels,
-        created: timestamp(status.created_at),
-        ready,
-        ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
-    }
+    let ips = ips.filter_map(|ip| ip.parse().ok()).collect();
+    SandboxStatus { id: id.clone(), labels: status.labels, created: timestamp(status.created_at), ready, ips }
 }
 
 pub(super) async fn container_status(id: &ContainerId, mut status: v1::ContainerStatus) -> ContainerStatus {
@@ -200,25 +207,15 @@ pub(super) async fn container_status(id: &ContainerId, mut status: v1::Container
             ContainerState::Exited(Exit { code, reason: reason.to_owned(), message: status.message, started, finished })
         }
     };
-    ContainerStatus {
-        id: id.clone(),
-        labels: status.labels,
-        created: timestamp(status.created_at),
-        state,
-        image: status.annotations.remove(IMAGE).unwrap_or_default(),
-        image_id: status.annotations.remove(IMAGE_ID).unwrap_or_default(),
-    }
+    let [image, image_id] = [IMAGE, IMAGE_ID].map(|key| status.annotations.remove(key).unwrap_or_default());
+    let created = timestamp(status.created_at);
+    ContainerStatus { id: id.clone(), labels: status.labels, created, state, image, image_id }
 }
 
 pub(super) fn image(image: v1::Image) -> Image {
     let name = Some(image.username).filter(|name| !name.is_empty());
-    Image {
-        id: image.id,
-        tags: image.repo_tags,
-        digests: image.repo_digests,
-        size: Bytes(image.size),
-        user: image.uid.map(|uid| User::Id(uid.value)).or(name.map(User::Name)),
-    }
+    let user = image.uid.map(|uid| User::Id(uid.value)).or(name.map(User::Name));
+    Image { id: image.id, tags: image.repo_tags, digests: image.repo_digests, size: Bytes(image.size), user }
 }
 
 pub(super) fn image_spec(name: &str) -> Option<v1::ImageSpec> {

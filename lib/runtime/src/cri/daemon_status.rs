@@ -5,32 +5,28 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 use super::api::{Connection, call, v1};
-use crate::{CgroupDriver, Labels, Result};
+use crate::{CgroupDriver, Result};
 
 pub(super) struct DaemonStatus {
-    conditions: Vec<v1::RuntimeCondition>,
-    info: Labels,
+    /// Why the runtime cannot connect pods, if it cannot.
+    pub network_error: Option<String>,
+    loaded_cni_config: Option<String>,
     config: Value,
 }
 
 impl DaemonStatus {
     pub(super) async fn read(connection: &Connection) -> Result<Self> {
-        let response =
-            call("give its status", connection.runtime().status(v1::StatusRequest { verbose: true })).await?;
+        let request = v1::StatusRequest { verbose: true };
+        let mut response = call("give its status", connection.runtime().status(request)).await?;
+        let mut conditions = response.status.unwrap_or_default().conditions.into_iter();
+        let network_error = conditions.find(|it| it.r#type == "NetworkReady" && !it.status).map(|it| it.message);
         let config = response.info.get("config").and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-        Ok(Self { conditions: response.status.unwrap_or_default().conditions, info: response.info, config })
-    }
-
-    /// Why the runtime cannot connect pods, if it cannot.
-    pub(super) fn network_error(&self) -> Option<&str> {
-        let condition =
-            self.conditions.iter().find(|condition| condition.r#type == "NetworkReady" && !condition.status)?;
-        Some(&condition.message)
+        Ok(Self { network_error, loaded_cni_config: response.info.remove("cniconfig"), config })
     }
 
     /// Whether the runtime has read a CNI configuration file with this text, or true if it does not report that.
     pub(super) fn has_loaded(&self, text: &str) -> bool {
-        self.info.get("cniconfig").is_none_or(|loaded| loaded.contains(&Value::from(text).to_string()))
+        self.loaded_cni_config.as_ref().is_none_or(|loaded| loaded.contains(&Value::from(text).to_string()))
     }
 
     pub(super) fn cni_conf_dir(&self) -> Option<PathBuf> {

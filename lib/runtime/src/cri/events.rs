@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryFutureExt, future};
+use futures::{StreamExt, TryFutureExt, future, stream};
 use prost::Message;
 
 use super::api::events::events_client::EventsClient;
@@ -12,19 +11,15 @@ use super::api::events::{Envelope, Subject, SubscribeRequest};
 use super::api::{Connection, call, v1};
 use super::containerd::NAMESPACE;
 use crate::deadline::{DEADLINE, RETRY_PERIOD};
-use crate::subscription::{self, MAX_PENDING_EVENTS};
+use crate::subscription::{Events, with_connected_event};
 use crate::{Event, Labels, Result};
 
 const EXIT: &str = "/tasks/exit";
 const DELETE: &str = "/containers/delete";
 const LISTING_PERIOD: Duration = Duration::from_millis(500);
 
-pub(super) fn from_containerd(connection: Connection) -> BoxStream<'static, Event> {
-    subscription::reconnecting(move || subscribe(connection.clone()))
-}
-
-/// Ends when the connection does.
-fn subscribe(connection: Connection) -> BoxStream<'static, Event> {
+/// Subscribes to containerd. Ends when the connection does.
+pub(super) fn subscribe(connection: Connection) -> Events {
     let filters = [EXIT, DELETE].map(|topic| format!("namespace==\"{NAMESPACE}\",topic==\"{topic}\"")).into();
     let mut client = EventsClient::new(connection.0.clone());
     let for_status = connection.clone();
@@ -33,20 +28,19 @@ fn subscribe(connection: Connection) -> BoxStream<'static, Event> {
         .try_flatten_stream()
         .take_while(|envelope| future::ready(envelope.is_ok()))
         .filter_map(|envelope| future::ready(envelope.ok().and_then(parse_event)))
-        .map(move |(id, removed)| wait_until_visible(for_status.clone(), id, removed))
-        .buffer_unordered(MAX_PENDING_EVENTS);
+        .map(move |(id, removed)| wait_until_visible(for_status.clone(), id, removed));
     // containerd acknowledges a subscription only with its first event. The response to a later call on the same
     // connection shows that the subscription has arrived, and that CRI is ready too.
     let ping =
         async move { call("give its version", connection.runtime().version(v1::VersionRequest {})).await.is_ok() };
-    subscription::with_connected_event(changes, ping)
+    with_connected_event(changes, ping)
 }
 
 /// The container's ID, and whether it was removed. Commands run in a container exit too, under IDs of their own.
 fn parse_event(envelope: Envelope) -> Option<(String, bool)> {
-    let parse_event = Subject::decode(&envelope.event?.value[..]).ok()?;
+    let subject = Subject::decode(&envelope.event?.value[..]).ok()?;
     let removed = envelope.topic == DELETE;
-    (removed || parse_event.process_id == parse_event.container_id).then_some((parse_event.container_id, removed))
+    (removed || subject.process_id == subject.container_id).then_some((subject.container_id, removed))
 }
 
 /// CRI acts on the same event, and shows the exit only once it has drained the log and deleted the task.
@@ -71,7 +65,7 @@ async fn wait_until_visible(connection: Connection, id: String, removed: bool) -
     Event::Changed { id }
 }
 
-pub(super) fn by_polling(connection: Connection, selector: Labels) -> BoxStream<'static, Event> {
+pub(super) fn by_polling(connection: Connection, selector: Labels) -> Events {
     let step = async |(connection, selector, before, first): (Connection, Labels, _, bool)| {
         if !first {
             tokio::time::sleep(LISTING_PERIOD).await;

@@ -6,13 +6,13 @@
 use std::io;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use futures::TryStreamExt;
+use http_body_util::{BodyExt, BodyStream, Full};
 use mesolet_daemon::http::cause;
 use prost::Message;
 use tokio::io::{AsyncBufRead, AsyncReadExt};
-use tokio_stream::StreamExt;
 use tokio_util::io::StreamReader;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 use tower::ServiceExt;
 
 use super::api::{Connection, v1};
@@ -27,7 +27,7 @@ const VARINT: u64 = 0;
 const LENGTH_DELIMITED: u64 = 2;
 
 impl Connection {
-    pub(super) async fn exec_sync(&self, request: v1::ExecSyncRequest) -> Result<ExecOutput, Status> {
+    pub(super) async fn exec_sync(&self, request: v1::ExecSyncRequest) -> Result<Response<ExecOutput>, Status> {
         let unavailable = |error: &(dyn std::error::Error + 'static)| Status::unavailable(cause(&error));
         let message = request.encode_to_vec();
         let framed = Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat());
@@ -37,18 +37,16 @@ impl Connection {
 
         // An immediate error has its status in the headers, and any other response in the trailers.
         let mut status = Status::from_header_map(&head.headers);
-        let data = http_body_util::BodyStream::new(body.map_err(io::Error::other)).map(|frame| {
-            frame.map(|frame| {
-                if let Some(trailers) = frame.trailers_ref() {
-                    status = Status::from_header_map(trailers);
-                }
-                frame.into_data().unwrap_or_default()
-            })
+        let data = BodyStream::new(body.map_err(io::Error::other)).map_ok(|frame| {
+            if let Some(trailers) = frame.trailers_ref() {
+                status = Status::from_header_map(trailers);
+            }
+            frame.into_data().unwrap_or_default()
         });
         let response = decode(StreamReader::new(data)).await;
         match status {
             Some(status) if status.code() != Code::Ok => Err(status),
-            _ => response.map_err(|error| unavailable(&error)),
+            _ => response.map(Response::new).map_err(|error| unavailable(&error)),
         }
     }
 }

@@ -1,17 +1,19 @@
 //! A CRI runtime's images, including the sandbox image.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::api::{call, call_optional, call_with_deadline, v1};
+use super::api::{call, call_optional, call_within, v1};
+use super::containerd::{self, Downloads};
 use super::daemon_status::DaemonStatus;
-use super::{Cri, POLL_PERIOD, containerd, convert};
+use super::{Cri, POLL_PERIOD, convert};
 use crate::deadline::{DEADLINE, RETRY_PERIOD, with_deadline};
-use crate::{Error, Image, ImageService, Labels, PullProgress, RegistryAuth, Result, reference};
+use crate::pause::PAUSE;
+use crate::traits::pull_infra_image;
+use crate::{Error, Image, ImageService, Labels, OnProgress, PullProgress, RegistryAuth, Result, reference};
 
 /// CRI reports no progress, so a stalled pull looks the same as a large one.
 const PULL_DEADLINE: Duration = Duration::from_secs(3600);
@@ -26,17 +28,12 @@ impl Cri {
         }
         let _guard = self.setup_lock.lock().await;
         let provide = async {
-            let source = match &self.infra_image {
-                Some(image) => {
-                    if self.image(image).await?.is_none() {
-                        self.pull_image(image, None, &|_| {})
-                            .await
-                            .map_err(|error| error.with_infra_image_context(image))?;
-                    }
-                    reference::normalize(image)
-                }
-                None => containerd::import(&self.connection, &self.pause).await.map(|()| self.pause.name.clone())?,
-            };
+            match &self.infra_image {
+                Some(image) if self.image(image).await?.is_some() => {}
+                Some(image) => pull_infra_image(self, image).await?,
+                None => containerd::import_pause_image(&self.connection).await?,
+            }
+            let source = self.infra_image.as_deref().map_or_else(|| PAUSE.name.clone(), reference::normalize);
             containerd::tag(&self.connection, &source, &reference::normalize(name)).await?;
             // CRI learns of the image from an event.
             while self.image(name).await?.is_none() {
@@ -59,11 +56,7 @@ impl Cri {
         Ok(())
     }
 
-    async fn report_progress(
-        &self,
-        layers: &mut BTreeMap<String, PullProgress>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Infallible {
+    async fn report_progress(&self, layers: &mut Downloads, progress: OnProgress<'_>) -> Infallible {
         // A cancelled pull leaves downloads behind, so only those that advance are counted.
         let mut before = containerd::downloads(&self.connection).await.unwrap_or_default();
         loop {
@@ -95,12 +88,7 @@ impl ImageService for Cri {
         Ok(response.images.into_iter().map(|image| Image { user: None, ..convert::image(image) }).collect())
     }
 
-    async fn pull_image(
-        &self,
-        name: &str,
-        auth: Option<&RegistryAuth>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Result<()> {
+    async fn pull_image(&self, name: &str, auth: Option<&RegistryAuth>, progress: OnProgress<'_>) -> Result<()> {
         reference::check_path_safe(name)?;
         // The server is left out, as upstream does: containerd would parse it as a URL, and drop what does not match.
         let auth = auth.cloned().map(|auth| v1::AuthConfig {
@@ -112,9 +100,9 @@ impl ImageService for Cri {
         let _pulling = self.pulls.clone();
         let mut client = self.connection.images();
         let pull = client.pull_image(v1::PullImageRequest { image: convert::image_spec(name), auth });
-        let mut layers = BTreeMap::new();
+        let mut layers = Downloads::new();
         tokio::select! {
-            response = call_with_deadline(PULL_DEADLINE, "pull an image", pull) => response?,
+            response = call_within(PULL_DEADLINE, "pull an image", pull) => response?,
             never = self.report_progress(&mut layers, progress), if self.is_containerd() => match never {},
         };
         let total = layers.values().sum::<PullProgress>().total;

@@ -1,7 +1,7 @@
 //! The back end for CRI v1.
 //!
-//! - `api`: the connection; `errors`: what its errors mean; `daemon_status`: the runtime's own status.
-//! - `convert`: specs to requests, and responses to statuses; `memory`: the settings that depend on the kernel.
+//! - `api`: the connection, and what its errors mean; `daemon_status`: the runtime's own status.
+//! - `convert`: specs to requests, and responses to statuses.
 //! - `sandboxes`, `events`, `exec`: the parts of `ContainerService` that take more than a plain call.
 //! - `images`, `streams`: the other two services; `containerd`: the image calls that CRI lacks.
 
@@ -9,11 +9,9 @@ mod api;
 mod containerd;
 mod convert;
 mod daemon_status;
-mod errors;
 mod events;
 mod exec;
 mod images;
-mod memory;
 mod sandboxes;
 mod streams;
 
@@ -22,25 +20,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use futures::stream::BoxStream;
 use ipnet::IpNet;
 use mesolet_config::{RuntimeKind, RuntimeOptions};
 use mesolet_daemon::http::cause;
 use mesolet_network::cni::{PodCidr, PodNetwork};
 use mesolet_pod::Bytes;
+use tokio::time::sleep;
 use tonic::Code;
 
 pub(crate) use self::api::Connection;
-use self::api::{call, call_optional, v1};
+use self::api::{FailureKind, call, call_optional, ignore_code, v1};
 use self::daemon_status::DaemonStatus;
-use self::errors::{FailureKind, ignore_code};
 use crate::deadline::{DEADLINE, whole_seconds, with_deadline};
-use crate::pause::PauseImage;
 use crate::starter::Starter;
+use crate::subscription::{Events, reconnecting};
 use crate::traits::resolve_user;
 use crate::{
-    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Labels,
-    Listed, Listing, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
+    CgroupDriver, ContainerId, ContainerService, ContainerSpec, ContainerStatus, Error, ExecOutput, Labels, Listed,
+    Listing, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, daemon,
 };
 
 /// How often to check on something that the runtime does asynchronously.
@@ -51,7 +48,6 @@ pub(crate) struct Cri {
     starter: Starter,
     info: RuntimeInfo,
     lowest_oom_score: i32,
-    pause: PauseImage,
     infra_image: Option<String>,
     /// Held while the sandbox image or the bridge's configuration is installed.
     setup_lock: tokio::sync::Mutex<()>,
@@ -63,20 +59,11 @@ pub(crate) struct Cri {
 impl Cri {
     pub(crate) async fn connect(endpoint: &str, options: &RuntimeOptions) -> Result<Self> {
         let connection = Connection::new(endpoint)?;
-        let version = connection.runtime().version(v1::VersionRequest {}).await.map_err(|status| {
-            Error::Unavailable(match status.code() {
-                Code::Unimplemented => {
-                    "it does not serve CRI v1: is \"cri\" among containerd's disabled_plugins?".into()
-                }
-                _ if std::error::Error::source(&status).is_some() => cause(&status),
-                _ => status.message().to_owned(),
-            })
-        })?;
-        let version = version.into_inner();
+        let mut client = connection.runtime();
+        let version = client.version(v1::VersionRequest {}).await.map_err(unusable)?.into_inner();
         let status = DaemonStatus::read(&connection).await?;
-        let config = connection.runtime().runtime_config(v1::RuntimeConfigRequest {}).await;
-        let declared = ignore_code(Code::Unimplemented, config)?.and_then(|config| config.linux);
-        let declared = declared.map(|linux| match linux.cgroup_driver() {
+        let config = ignore_code(Code::Unimplemented, client.runtime_config(v1::RuntimeConfigRequest {})).await?;
+        let declared = config.and_then(|config| config.linux).map(|linux| match linux.cgroup_driver() {
             v1::CgroupDriver::Systemd => CgroupDriver::Systemd,
             v1::CgroupDriver::Cgroupfs => CgroupDriver::Cgroupfs,
         });
@@ -95,7 +82,6 @@ impl Cri {
             starter: Starter::new(RuntimeKind::Cri, endpoint, connection.clone()),
             connection,
             lowest_oom_score: daemon::Restrictions::of(endpoint).lowest_oom_score,
-            pause: PauseImage::new()?,
             infra_image: options.pod_infra_container_image.clone(),
             setup_lock: Default::default(),
             pod_cidr: PodCidr::new(&options.network),
@@ -108,6 +94,15 @@ impl Cri {
     fn is_containerd(&self) -> bool {
         self.info.name == "containerd"
     }
+}
+
+/// For an error from the first call.
+fn unusable(status: tonic::Status) -> Error {
+    Error::Unavailable(match status.code() {
+        Code::Unimplemented => "it does not serve CRI v1: is \"cri\" among containerd's disabled_plugins?".into(),
+        _ if std::error::Error::source(&status).is_some() => cause(&status),
+        _ => status.message().to_owned(),
+    })
 }
 
 fn cni_conf_dir(status: &DaemonStatus, options: &RuntimeOptions) -> Result<PathBuf> {
@@ -127,13 +122,11 @@ fn cni_conf_dir(status: &DaemonStatus, options: &RuntimeOptions) -> Result<PathB
 }
 
 /// containerd refuses to start or remove a container that another call is starting or removing.
-async fn retry_while_busy<F: Future<Output = Result<()>>>(action: &str, attempt: impl Fn() -> F) -> Result<()> {
+async fn retry_while_busy<T, F: Future<Output = Result<T>>>(action: &str, attempt: impl Fn() -> F) -> Result<()> {
     let attempts = async {
         loop {
-            match attempt().await {
-                Err(Error::Failed(cause)) if FailureKind::of(&cause) == FailureKind::Busy => {
-                    tokio::time::sleep(POLL_PERIOD).await;
-                }
+            match attempt().await.map(drop) {
+                Err(Error::Failed(cause)) if FailureKind::of(&cause) == FailureKind::Busy => sleep(POLL_PERIOD).await,
                 outcome => return outcome,
             }
         }
@@ -173,7 +166,7 @@ impl ContainerService for Cri {
         }
         let remove = || async {
             let request = v1::RemovePodSandboxRequest { pod_sandbox_id: id.0.clone() };
-            ignore_code(Code::NotFound, self.connection.runtime().remove_pod_sandbox(request).await).map(drop)
+            ignore_code(Code::NotFound, self.connection.runtime().remove_pod_sandbox(request)).await
         };
         retry_while_busy("remove a sandbox", remove).await
     }
@@ -182,21 +175,16 @@ impl ContainerService for Cri {
         Ok(self.connection.sandbox(&id.0).await?.map(|status| convert::sandbox_status(id, status)))
     }
 
-    async fn create_container(
-        &self,
-        id: &SandboxId,
-        sandbox: &SandboxSpec,
-        spec: &ContainerSpec,
-    ) -> Result<ContainerId> {
+    async fn create_container(&self, id: &SandboxId, pod: &SandboxSpec, spec: &ContainerSpec) -> Result<ContainerId> {
         self.starter.prepare().await;
         let user = resolve_user(self, spec).await?;
-        if let Some(dir) = sandbox.log_dir.join(&spec.log_path).parent() {
+        if let Some(dir) = pod.log_dir.join(&spec.log_path).parent() {
             std::fs::create_dir_all(dir).map_err(|error| Error::file("create", dir, error))?;
         }
         let request = v1::CreateContainerRequest {
             pod_sandbox_id: id.0.clone(),
-            config: Some(convert::container_config(sandbox, spec, user, self.lowest_oom_score)),
-            sandbox_config: Some(convert::sandbox_config(sandbox)),
+            config: Some(convert::container_config(pod, spec, user, self.lowest_oom_score)),
+            sandbox_config: Some(convert::sandbox_config(pod)),
         };
         let created = call("create a container", self.connection.runtime().create_container(request)).await?;
         Ok(ContainerId(created.container_id))
@@ -208,14 +196,14 @@ impl ContainerService for Cri {
 
     async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {
         let request = v1::StopContainerRequest { container_id: id.0.clone(), timeout: whole_seconds(grace).into() };
-        let stop = async { ignore_code(Code::NotFound, self.connection.runtime().stop_container(request).await) };
+        let stop = async { ignore_code(Code::NotFound, self.connection.runtime().stop_container(request)).await };
         with_deadline(DEADLINE.saturating_add(grace), "stop a container", stop).await.map(drop)
     }
 
     async fn remove_container(&self, id: &ContainerId) -> Result<()> {
         let remove = || async {
             let request = v1::RemoveContainerRequest { container_id: id.0.clone() };
-            ignore_code(Code::NotFound, self.connection.runtime().remove_container(request).await).map(drop)
+            ignore_code(Code::NotFound, self.connection.runtime().remove_container(request)).await
         };
         retry_while_busy("remove a container", remove).await
     }
@@ -248,9 +236,7 @@ impl ContainerService for Cri {
         // Zero would mean no limit.
         let seconds = whole_seconds(timeout).max(1).into();
         let request = v1::ExecSyncRequest { container_id: id.0.clone(), cmd: command.to_vec(), timeout: seconds };
-        let run = async {
-            ignore_code(Code::DeadlineExceeded, self.connection.exec_sync(request).await.map(tonic::Response::new))
-        };
+        let run = ignore_code(Code::DeadlineExceeded, self.connection.exec_sync(request));
         let response = with_deadline(DEADLINE.saturating_add(timeout), "run a command", run).await?;
         response.ok_or_else(|| Error::exec_timeout(command, timeout))
     }
@@ -272,11 +258,12 @@ impl ContainerService for Cri {
         Ok(Listing { sandboxes: sandboxes.collect(), containers: containers.collect() })
     }
 
-    fn events(&self, selector: &Labels) -> BoxStream<'static, Event> {
+    fn events(&self, selector: &Labels) -> Events {
+        let connection = self.connection.clone();
         if self.is_containerd() {
-            events::from_containerd(self.connection.clone())
+            reconnecting(move || events::subscribe(connection.clone()))
         } else {
-            events::by_polling(self.connection.clone(), selector.clone())
+            events::by_polling(connection, selector.clone())
         }
     }
 }

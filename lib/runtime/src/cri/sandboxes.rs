@@ -6,9 +6,8 @@ use mesolet_network::cni::{self, Bridge, config};
 use mesolet_network::host_ports::{self, CLAIM_KEY};
 use tokio::time::Instant;
 
-use super::api::{call_with_deadline, v1};
+use super::api::{FailureKind, call_within, v1};
 use super::daemon_status::DaemonStatus;
-use super::errors::FailureKind;
 use super::{Cri, POLL_PERIOD, convert};
 use crate::deadline::DEADLINE;
 use crate::{ContainerService, Error, Labels, Result, SandboxId, SandboxSpec, SandboxStatus};
@@ -31,9 +30,8 @@ impl Cri {
 
         let config = convert::sandbox_config(spec);
         let request = v1::RunPodSandboxRequest { config: Some(config.clone()) };
-        let response =
-            call_with_deadline(2 * DEADLINE, "run a sandbox", self.connection.runtime().run_pod_sandbox(request)).await;
-        let id = match response {
+        let mut client = self.connection.runtime();
+        let id = match call_within(2 * DEADLINE, "run a sandbox", client.run_pod_sandbox(request)).await {
             Ok(response) => SandboxId(response.pod_sandbox_id),
             // If the name was taken, the sandbox that has it belongs to another call, and must stay.
             Err(Error::Failed(cause)) if FailureKind::of(&cause) != FailureKind::NameReserved => {
@@ -75,7 +73,7 @@ impl Cri {
     async fn ensure_network(&self, status: &DaemonStatus) -> Result<()> {
         let conf_dir = &self.info.cni_conf_dir;
         let no_config = || Error::from(cni::Error::NoConfig(conf_dir.clone()));
-        let mut error = status.network_error().map(str::to_owned);
+        let mut error = status.network_error.clone();
         let has_config = !config::files(conf_dir)?.is_empty();
         let bridge = if has_config { None } else { self.pod_cidr.bridge().await? };
         // The runtime may not have noticed yet that its last configuration is gone.
@@ -83,26 +81,23 @@ impl Cri {
             return Err(no_config());
         }
         if let Some(bridge) = &bridge {
-            let text = {
-                let _guard = self.setup_lock.lock().await;
-                bridge.install(conf_dir)?
-            };
+            let guard = self.setup_lock.lock().await;
+            let text = bridge.install(conf_dir)?;
+            drop(guard);
             bridge.open_firewall().await;
             let mut loaded = status.has_loaded(&text);
             let deadline = Instant::now() + CNI_RELOAD_TIMEOUT;
             while (error.is_some() || !loaded) && Instant::now() < deadline {
                 tokio::time::sleep(POLL_PERIOD).await;
                 let status = DaemonStatus::read(&self.connection).await?;
-                (error, loaded) = (status.network_error().map(str::to_owned), status.has_loaded(&text));
+                (loaded, error) = (status.has_loaded(&text), status.network_error);
             }
         }
-        match error {
-            None => Ok(()),
-            Some(_) if !has_config && bridge.is_none() => Err(no_config()),
-            Some(error) => Err(Error::Failed(format!(
-                "the pod network is not ready: {error}; check the CNI configuration in {}",
-                conf_dir.display()
-            ))),
+        let Some(error) = error else { return Ok(()) };
+        if !has_config && bridge.is_none() {
+            return Err(no_config());
         }
+        let advice = format!("check the CNI configuration in {}", conf_dir.display());
+        Err(Error::Failed(format!("the pod network is not ready: {error}; {advice}")))
     }
 }

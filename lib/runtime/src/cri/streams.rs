@@ -11,11 +11,8 @@ use tokio::sync::mpsc;
 use super::Cri;
 use super::api::{call, v1};
 use crate::deadline::{DEADLINE, with_deadline};
-use crate::streams::with_background;
-use crate::upgrade::{dial_tcp, upgrade};
+use crate::streams::{MAX_ERROR_BYTES, dial_tcp, upgrade, with_background};
 use crate::{ContainerId, Error, Result, SandboxId, StreamService, Streams, TerminalSize, Tunnel};
-
-const MAX_ERROR_BYTES: usize = 64 * 1024;
 
 #[async_trait]
 impl StreamService for Cri {
@@ -55,9 +52,8 @@ fn requested(streams: &Streams) -> [bool; 4] {
 async fn connect(url: &str, protocol: &str) -> Result<Session> {
     let uri: Option<Uri> = url.parse().ok().filter(|uri: &Uri| uri.scheme_str() == Some("http"));
     let Some((authority, path)) = uri.as_ref().and_then(|uri| uri.authority().zip(uri.path_and_query())) else {
-        return Err(Error::Failed(
-            "the runtime does not serve streams over plain HTTP; let it serve them on loopback, without TLS".into(),
-        ));
+        let advice = "let it serve them on loopback, without TLS";
+        return Err(Error::Failed(format!("the runtime does not serve streams over plain HTTP; {advice}")));
     };
     let open = async {
         let socket = dial_tcp(authority.as_str()).await?;

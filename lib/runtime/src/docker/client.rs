@@ -1,4 +1,4 @@
-//! The connection to the Docker daemon.
+//! The connection to the Docker daemon, and what its errors mean. No other module of this back end reads their text.
 
 use std::env;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bollard::errors::Error as ApiError;
 use bollard::{API_DEFAULT_VERSION, BollardRequest};
 use bytes::Bytes;
-use futures::Stream;
+use futures::{Stream, TryFutureExt};
 use jiff::Timestamp;
 use mesolet_daemon::http::cause;
 use mesolet_daemon::tls;
@@ -16,11 +16,14 @@ use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 
 use crate::daemon::socket_path;
-use crate::upgrade::{UpgradedConnection, dial_tcp, stream_error, upgrade};
+use crate::deadline::{DEADLINE, with_deadline};
+use crate::streams::{UpgradedConnection, dial_tcp, stream_error, upgrade};
 use crate::{Error, Result};
 
 /// Each call has a deadline of its own, and a graceful stop may take any time.
 const NO_TIMEOUT: u64 = u32::MAX as u64;
+const NOT_FOUND: u16 = 404;
+const CONFLICT: u16 = 409;
 
 pub(crate) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)> {
     let unavailable = |error: ApiError| match error {
@@ -33,10 +36,8 @@ pub(crate) async fn connect(endpoint: &str) -> Result<(bollard::Docker, Dialer)>
         dialer = Dialer::Unix(path.to_owned());
         bollard::Docker::connect_with_unix(&path.to_string_lossy(), NO_TIMEOUT, API_DEFAULT_VERSION)
     } else if !["tcp://", "http://", "https://"].iter().any(|scheme| endpoint.starts_with(scheme)) {
-        return Err(Error::Failed(format!(
-            "{endpoint:?} is not a Docker endpoint; give --docker-endpoint or DOCKER_HOST as unix://PATH or \
-             tcp://HOST:PORT"
-        )));
+        let advice = "give --docker-endpoint or DOCKER_HOST as unix://PATH or tcp://HOST:PORT";
+        return Err(Error::Failed(format!("{endpoint:?} is not a Docker endpoint; {advice}")));
     } else if endpoint.starts_with("https://") || env::var_os("DOCKER_TLS_VERIFY").is_some_and(|on| !on.is_empty()) {
         let [key, cert, ca] = tls_files()?;
         tls::install_provider();
@@ -89,13 +90,9 @@ fn tls_files() -> Result<[PathBuf; 3]> {
     let home = || env::home_dir().unwrap_or_default().join(".docker");
     let dir = env::var_os("DOCKER_CERT_PATH").map_or_else(home, PathBuf::from);
     let files = ["key.pem", "cert.pem", "ca.pem"].map(|name| dir.join(name));
-    match files.iter().find(|file| !file.is_file()) {
-        Some(missing) => Err(Error::Failed(format!(
-            "TLS to Docker needs {}; set DOCKER_CERT_PATH to a directory with ca.pem, cert.pem and key.pem",
-            missing.display()
-        ))),
-        None => Ok(files),
-    }
+    let Some(missing) = files.iter().find(|file| !file.is_file()) else { return Ok(files) };
+    let advice = "set DOCKER_CERT_PATH to a directory with ca.pem, cert.pem and key.pem";
+    Err(Error::Failed(format!("TLS to Docker needs {}; {advice}", missing.display())))
 }
 
 fn with_path(mut request: BollardRequest, path: &str) -> BollardRequest {
@@ -117,4 +114,44 @@ pub(super) fn get(api: &bollard::Docker, path: &str) -> impl Stream<Item = Resul
 /// A time as Docker takes it in a query.
 pub(super) fn format_time(time: Timestamp) -> String {
     format!("{}.{:09}", time.as_second(), time.subsec_nanosecond())
+}
+
+/// Awaits a call under the usual deadline. `action` names it in the error.
+pub(super) async fn call<T>(action: &str, future: impl Future<Output = Result<T, ApiError>>) -> Result<T> {
+    with_deadline(DEADLINE, action, future.map_err(from_api)).await
+}
+
+pub(super) fn from_api(error: ApiError) -> Error {
+    match error {
+        ApiError::DockerResponseServerError { message, .. } | ApiError::DockerStreamError { error: message } => {
+            Error::Failed(message.trim().to_owned())
+        }
+        error => Error::Unavailable(format!("Docker does not answer: {}", cause(&error))),
+    }
+}
+
+/// For an error from starting the container `id`.
+pub(super) fn from_start(id: &str, error: ApiError) -> Error {
+    match from_api(error) {
+        // Docker passes on containerd's error with no code of its own.
+        Error::Failed(cause) if cause.contains(&format!("task {id}: already exists")) => Error::StartInterrupted(cause),
+        error => error,
+    }
+}
+
+pub(super) fn ignore_not_found<T>(response: Result<T, ApiError>) -> Result<Option<T>> {
+    match response {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if is_not_found(&error) => Ok(None),
+        Err(error) => Err(from_api(error)),
+    }
+}
+
+pub(super) fn is_not_found(error: &ApiError) -> bool {
+    matches!(error, ApiError::DockerResponseServerError { status_code: NOT_FOUND, .. })
+}
+
+pub(super) fn is_removal_in_progress(error: &ApiError) -> bool {
+    let ApiError::DockerResponseServerError { status_code: CONFLICT, message } = error else { return false };
+    message.contains("in progress")
 }

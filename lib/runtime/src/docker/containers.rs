@@ -1,47 +1,70 @@
-//! Creates, starts, inspects, stops and removes a container on Docker.
+//! `ContainerService` on Docker.
 
 use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum as Status};
-use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
+use bollard::models::ContainerSummaryStateEnum as State;
+use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerSummary};
+use bollard::query_parameters::{
+    CreateContainerOptions, InspectContainerOptions, ListContainersOptions, RemoveContainerOptions,
+    StopContainerOptions,
+};
+use jiff::Timestamp;
+use mesolet_pod::Bytes;
 
-use super::errors::{self, from_api, ignore_not_found};
+use super::client::{self, from_api, ignore_not_found};
 use super::inspect::{self, container_state, is_unstarted, stored_labels, timestamp};
-use super::{Docker, create, labels};
-use crate::deadline::{DEADLINE, with_deadline};
+use super::logs::StartOnDrop;
+use super::{Docker, create, events, images, labels, sandboxes};
+use crate::deadline::{DEADLINE, whole_seconds, with_deadline};
 use crate::starter::StartContainer;
-use crate::traits::resolve_user;
-use crate::{ContainerId, ContainerSpec, ContainerState, ContainerStatus, Error, Result, SandboxId, SandboxSpec};
+use crate::subscription::{Events, reconnecting};
+use crate::{
+    ContainerId, ContainerService, ContainerSpec, ContainerState, ContainerStatus, Error, ExecOutput, Labels, Listed,
+    Listing, Result, SandboxId, SandboxSpec, SandboxStatus,
+};
 
 const REMOVAL_POLL: Duration = Duration::from_millis(20);
 
-impl Docker {
-    pub(super) async fn create(
-        &self,
-        sandbox_id: &SandboxId,
-        sandbox: &SandboxSpec,
-        spec: &ContainerSpec,
-    ) -> Result<ContainerId> {
+#[async_trait]
+impl ContainerService for Docker {
+    async fn run_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
+        with_deadline(2 * DEADLINE, "run a sandbox", self.create_and_start_sandbox(spec)).await
+    }
+
+    async fn stop_sandbox(&self, id: &SandboxId) -> Result<()> {
+        with_deadline(DEADLINE, "stop a sandbox", self.stop_sandbox_and_containers(id)).await
+    }
+
+    async fn remove_sandbox(&self, id: &SandboxId) -> Result<()> {
+        with_deadline(DEADLINE, "remove a sandbox", self.remove_sandbox_and_containers(id)).await
+    }
+
+    async fn sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>> {
+        with_deadline(DEADLINE, "inspect a sandbox", self.inspect_sandbox(id)).await
+    }
+
+    async fn create_container(&self, id: &SandboxId, pod: &SandboxSpec, spec: &ContainerSpec) -> Result<ContainerId> {
+        self.starter.prepare().await;
         self.refuse_if_oversized(&spec.image_id)?;
-        let user = resolve_user(self, spec).await?;
-        let body = self.container_body(sandbox_id, sandbox, spec, user.as_ref())?;
-        let name = create::name(sandbox, &spec.name, spec.attempt);
-        let options = CreateContainerOptions { name: Some(name), ..Default::default() };
-        let id = ContainerId(self.api.create_container(Some(options), body).await.map_err(from_api)?.id);
-        self.relays.register(&id, &sandbox.log_dir.join(&spec.log_path), spec.tty);
+        let create = async {
+            let body = self.container_body(id, pod, spec).await?;
+            let name = Some(create::name(pod, &spec.name, spec.attempt));
+            let options = CreateContainerOptions { name, ..Default::default() };
+            self.api.create_container(Some(options), body).await.map_err(from_api)
+        };
+        let id = ContainerId(with_deadline(DEADLINE, "create a container", create).await?.id);
+        self.relays.register(&self.api, &id, &pod.log_dir.join(&spec.log_path), spec.tty);
         Ok(id)
     }
 
-    pub(super) async fn start(&self, id: &ContainerId) -> Result<()> {
-        if !self.relays.is_registered(id)
-            && !with_deadline(DEADLINE, "inspect a container", self.register_relay(id, None)).await?
-        {
+    async fn start_container(&self, id: &ContainerId) -> Result<()> {
+        if !self.ensure_relay(id, None).await? {
             return Err(Error::Failed(format!("the container {id} no longer exists")));
         }
         // Copy the log even if this call gets no response or is dropped, since the container may start anyway.
-        let _relay = self.relays.start_on_drop(id);
+        let _relay = StartOnDrop(&self.relays, id);
         let outcome = match self.relays.create_file(id) {
             Ok(()) => self.starter.start(id).await,
             failure => failure,
@@ -57,23 +80,85 @@ impl Docker {
         outcome
     }
 
-    pub(super) async fn adopt(&self, id: &ContainerId, log: &Path) -> Result<()> {
-        if self.relays.is_registered(id) || self.register_relay(id, Some(log)).await? {
+    async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<()> {
+        let stop = self.stop(&id.0, whole_seconds(grace));
+        with_deadline(DEADLINE.saturating_add(grace), "stop a container", stop).await.map(drop)
+    }
+
+    async fn remove_container(&self, id: &ContainerId) -> Result<()> {
+        with_deadline(DEADLINE, "remove a container", self.remove_with_relay(id)).await
+    }
+
+    async fn container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
+        with_deadline(DEADLINE, "inspect a container", self.inspect_container(id)).await
+    }
+
+    async fn adopt_container(&self, id: &ContainerId, log: &Path) -> Result<()> {
+        if self.ensure_relay(id, Some(log)).await? {
             self.relays.start(id);
         }
         Ok(())
     }
 
+    async fn reopen_log(&self, id: &ContainerId) -> Result<()> {
+        self.relays.reopen(id).await
+    }
+
+    async fn writable_layer(&self, id: &ContainerId) -> Result<Bytes> {
+        let options = Some(InspectContainerOptions { size: true });
+        let inspect = async { ignore_not_found(self.api.inspect_container(&id.0, options).await) };
+        let details = with_deadline(DEADLINE, "measure a container", inspect).await?;
+        Ok(images::bytes(details.and_then(|details| details.size_rw)))
+    }
+
+    async fn exec(&self, id: &ContainerId, command: &[String], timeout: Duration) -> Result<ExecOutput> {
+        self.exec_sync(id, command, timeout).await
+    }
+
+    async fn list(&self, selector: &Labels) -> Result<Listing> {
+        let mut listing = Listing::default();
+        for summary in with_deadline(DEADLINE, "list containers", self.summaries(selector, true)).await? {
+            let (id, stored) = (summary.id.unwrap_or_default(), summary.labels.unwrap_or_default());
+            let labels = labels::of_caller(&stored);
+            let created = Timestamp::from_second(summary.created.unwrap_or(0)).unwrap_or_default();
+            let running = matches!(summary.state, Some(State::RUNNING | State::PAUSED | State::STOPPING));
+            if labels::get(&stored, labels::KIND) == labels::SANDBOX {
+                let running = running && sandboxes::is_connected(&id, &stored);
+                listing.sandboxes.push(Listed { id: SandboxId(id), labels, created, running });
+            } else {
+                listing.containers.push(Listed { id: ContainerId(id), labels, created, running });
+            }
+        }
+        Ok(listing)
+    }
+
+    fn events(&self, selector: &Labels) -> Events {
+        let (api, selector) = (self.api.clone(), selector.clone());
+        reconnecting(move || events::subscribe(api.clone(), &selector))
+    }
+}
+
+impl Docker {
+    pub(super) async fn summaries(&self, selector: &Labels, include_stopped: bool) -> Result<Vec<ContainerSummary>> {
+        let filters = Some(labels::filter(selector));
+        let options = ListContainersOptions { all: include_stopped, filters, ..Default::default() };
+        self.api.list_containers(Some(options)).await.map_err(from_api)
+    }
+
     /// Returns whether the container exists.
-    async fn register_relay(&self, id: &ContainerId, log: Option<&Path>) -> Result<bool> {
-        let Some(details) = inspect::container(&self.api, &id.0).await? else { return Ok(false) };
+    async fn ensure_relay(&self, id: &ContainerId, log: Option<&Path>) -> Result<bool> {
+        if self.relays.is_registered(id) {
+            return Ok(true);
+        }
+        let found = with_deadline(DEADLINE, "inspect a container", inspect::container(&self.api, &id.0)).await?;
+        let Some(details) = found else { return Ok(false) };
         let stored = stored_labels(&details);
         let tty = details.config.is_some_and(|config| config.tty == Some(true));
-        self.relays.register(id, log.unwrap_or(Path::new(labels::get(&stored, labels::LOG))), tty);
+        self.relays.register(&self.api, id, log.unwrap_or(Path::new(labels::get(&stored, labels::LOG))), tty);
         Ok(true)
     }
 
-    pub(super) async fn inspect_container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
+    async fn inspect_container(&self, id: &ContainerId) -> Result<Option<ContainerStatus>> {
         let Some(details) = inspect::container(&self.api, &id.0).await? else {
             self.forget(id);
             return Ok(None);
@@ -88,14 +173,9 @@ impl Docker {
             self.relays.finish(id).await;
         }
         let stored = stored_labels(&details);
-        Ok(Some(ContainerStatus {
-            id: id.clone(),
-            labels: labels::of_caller(&stored),
-            created,
-            state,
-            image: labels::get(&stored, labels::IMAGE).to_owned(),
-            image_id: details.image.unwrap_or_default(),
-        }))
+        let (labels, image) = (labels::of_caller(&stored), labels::get(&stored, labels::IMAGE).to_owned());
+        let image_id = details.image.unwrap_or_default();
+        Ok(Some(ContainerStatus { id: id.clone(), labels, created, state, image, image_id }))
     }
 
     /// Removes a container once its log is complete.
@@ -128,9 +208,7 @@ impl Docker {
         let options = RemoveContainerOptions { v: true, force: true, link: false };
         loop {
             match self.api.remove_container(id, Some(options.clone())).await {
-                Err(error) if errors::is_removal_in_progress(&error) => {
-                    tokio::time::sleep(REMOVAL_POLL).await;
-                }
+                Err(error) if client::is_removal_in_progress(&error) => tokio::time::sleep(REMOVAL_POLL).await,
                 response => return ignore_not_found(response).map(drop),
             }
         }
@@ -141,11 +219,10 @@ impl Docker {
 impl StartContainer for bollard::Docker {
     /// Docker would restart a container that has exited, so check first. The inspection waits for a start in progress.
     async fn start(&self, id: &str) -> Result<()> {
-        match inspect::container(self, id).await?.and_then(|details| details.state) {
-            Some(state) if !is_unstarted(&state) => {
-                Err(Error::Failed(format!("the container {id} was started before")))
-            }
-            _ => self.start_container(id, None).await.map_err(|error| errors::from_start(id, error)),
+        let state = inspect::container(self, id).await?.and_then(|details| details.state);
+        if state.is_some_and(|state| !is_unstarted(&state)) {
+            return Err(Error::Failed(format!("the container {id} was started before")));
         }
+        self.start_container(id, None).await.map_err(|error| client::from_start(id, error))
     }
 }

@@ -2,25 +2,31 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, MountBindOptions,
-    MountBindOptionsPropagationEnum, MountType, PortBinding, PortMap,
+    ContainerCreateBody as Body, DeviceMapping, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum,
+    HostConfigLogConfig, MountBindOptions, MountBindOptionsPropagationEnum, MountType, PortBinding, PortMap,
 };
 use mesolet_network::host_ports::CLAIM_KEY;
 
 use super::{Docker, labels};
 use crate::spec::to_i64;
+use crate::traits::resolve_user;
 use crate::{
-    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Propagation, Result, SandboxId, SandboxSpec, User,
+    CgroupDriver, ContainerSpec, Dns, Error, Mount, PidNamespace, Profile, Propagation, Result, SandboxId, SandboxSpec,
+    Security, User,
 };
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const SANDBOX_OOM_SCORE: i32 = -998;
 /// Docker refuses a lower limit.
 const MIN_MEMORY_LIMIT: u64 = 6 << 20;
+/// Before this version Docker takes "all capabilities" to mean all that the kernel has, even those that it lacks.
+const FIRST_VERSION_THAT_CHECKS_CAPABILITIES: u32 = 23;
+/// Those versions never request these capabilities, and refuse their names.
+const UNKNOWN_TO_OLD_VERSIONS: [&str; 3] = ["PERFMON", "BPF", "CHECKPOINT_RESTORE"];
 
 pub(super) fn name(sandbox: &SandboxSpec, container: &str, attempt: u32) -> String {
     let SandboxSpec { pod, uid, node_key, .. } = sandbox;
@@ -29,7 +35,7 @@ pub(super) fn name(sandbox: &SandboxSpec, container: &str, attempt: u32) -> Stri
 }
 
 impl Docker {
-    pub(super) fn sandbox_body(&self, spec: &SandboxSpec) -> ContainerCreateBody {
+    pub(super) fn sandbox_body(&self, spec: &SandboxSpec) -> Body {
         let on_cni = self.cni.is_some() && !spec.host_network;
         let state_dir = if on_cni { spec.state_dir.to_string_lossy() } else { "".into() };
         let claim = spec.port_claim();
@@ -46,7 +52,7 @@ impl Docker {
         if spec.pid == PidNamespace::Container {
             security.push("seccomp=unconfined".into());
         }
-        ContainerCreateBody {
+        Body {
             image: Some(self.sandbox_image().to_owned()),
             hostname: (!spec.host_network).then(|| spec.hostname.clone()),
             labels: Some(labels::store(&spec.labels, &own)),
@@ -70,16 +76,10 @@ impl Docker {
         }
     }
 
-    /// `user` is the spec's, or the image's if the spec names only a group.
-    pub(super) fn container_body(
-        &self,
-        id: &SandboxId,
-        sandbox: &SandboxSpec,
-        spec: &ContainerSpec,
-        user: Option<&User>,
-    ) -> Result<ContainerCreateBody> {
+    pub(super) async fn container_body(&self, id: &SandboxId, pod: &SandboxSpec, spec: &ContainerSpec) -> Result<Body> {
+        let user = resolve_user(self, spec).await?;
         let (security, resources) = (&spec.security, &spec.resources);
-        let log = sandbox.log_dir.join(&spec.log_path);
+        let log = pod.log_dir.join(&spec.log_path);
         let own = [
             (labels::KIND, labels::CONTAINER),
             (labels::SANDBOX_ID, id.0.as_str()),
@@ -89,7 +89,7 @@ impl Docker {
         let shared = format!("container:{id}");
         let memory = resources.memory_limit.map(|limit| to_i64(limit.0.max(MIN_MEMORY_LIMIT)));
         let non_empty = |words: &Vec<String>| (!words.is_empty()).then(|| words.clone());
-        Ok(ContainerCreateBody {
+        Ok(Body {
             image: Some(spec.image_id.clone()),
             entrypoint: non_empty(&spec.command),
             cmd: non_empty(&spec.args),
@@ -103,14 +103,14 @@ impl Docker {
             healthcheck: no_healthcheck(),
             host_config: Some(HostConfig {
                 network_mode: Some(shared.clone()),
-                ipc_mode: Some(if sandbox.host_ipc { "host".into() } else { shared.clone() }),
+                ipc_mode: Some(if pod.host_ipc { "host".into() } else { shared.clone() }),
                 pid_mode: match &spec.pid {
                     PidNamespace::Container => None,
                     PidNamespace::Pod => Some(shared),
                     PidNamespace::Host => Some("host".into()),
                     PidNamespace::Target(target) => Some(format!("container:{target}")),
                 },
-                mounts: Some(mounts(sandbox, spec)?),
+                mounts: Some(mounts(pod, spec)?),
                 cpu_shares: Some(to_i64(resources.cpu_shares)),
                 cpu_quota: resources.cpu_quota.map(|quota| to_i64(quota.quota_micros)),
                 cpu_period: resources.cpu_quota.map(|quota| to_i64(quota.period_micros)),
@@ -118,7 +118,7 @@ impl Docker {
                 memory_swap: memory,
                 oom_score_adj: Some(resources.oom_score_adj.max(self.restrictions.lowest_oom_score).into()),
                 log_config: Some(log_config(spec.tty)),
-                ..self.apply_security(security, self.pod_host_config(sandbox))?
+                ..self.apply_security(security, self.pod_host_config(pod))?
             }),
             ..Default::default()
         })
@@ -137,6 +137,35 @@ impl Docker {
             ..Default::default()
         }
     }
+
+    fn apply_security(&self, security: &Security, mut config: HostConfig) -> Result<HostConfig> {
+        config.group_add = Some(security.supplemental_groups.iter().map(i64::to_string).collect());
+        config.readonly_rootfs = Some(security.read_only_root);
+        config.security_opt = Some(security_options(security)?);
+        let missing = capabilities_to_drop(&self.info.version, &self.restrictions.missing_capabilities);
+        if !security.privileged {
+            config.cap_add = Some(added_capabilities(security));
+            config.cap_drop = Some([security.drop_capabilities.clone(), missing].concat());
+            config.masked_paths = Some(security.masked_paths.clone());
+            config.readonly_paths = Some(security.read_only_paths.clone());
+            return Ok(config);
+        }
+        config.cgroupns_mode = Some(HostConfigCgroupnsModeEnum::HOST);
+        if missing.is_empty() {
+            return Ok(HostConfig { privileged: Some(true), ..config });
+        }
+        // Docker's privileged mode cannot start here, so its parts are requested one by one.
+        tracing::warn!("Docker lacks {}, so /sys stays read-only in a privileged container", missing.join(", "));
+        Ok(HostConfig {
+            cap_add: Some(vec!["ALL".into()]),
+            cap_drop: Some(missing),
+            masked_paths: Some(Vec::new()),
+            readonly_paths: Some(Vec::new()),
+            devices: Some(devices(Path::new("/dev"))),
+            device_cgroup_rules: Some(vec!["c *:* rwm".into(), "b *:* rwm".into()]),
+            ..config
+        })
+    }
 }
 
 fn no_healthcheck() -> Option<HealthConfig> {
@@ -154,15 +183,13 @@ fn port_bindings(spec: &SandboxSpec) -> PortMap {
     bindings
 }
 
-fn user_and_group(user: Option<&User>, group: Option<i64>) -> Option<String> {
-    let user = user.map(|user| match user {
-        User::Id(id) => id.to_string(),
-        User::Name(name) => name.clone(),
-    });
-    match group {
-        Some(group) => Some(format!("{}:{group}", user.as_deref().unwrap_or("0"))),
-        None => user,
-    }
+fn user_and_group(user: Option<User>, group: Option<i64>) -> Option<String> {
+    let user = match user {
+        Some(User::Id(id)) => id.to_string(),
+        Some(User::Name(name)) => name,
+        None => return group.map(|group| format!("0:{group}")),
+    };
+    Some(if let Some(group) = group { format!("{user}:{group}") } else { user })
 }
 
 /// Docker's own log is only a buffer for the relay, so it is small. The `local` driver keeps bytes that are not UTF-8,
@@ -219,9 +246,9 @@ fn resolv_conf_path(sandbox: &SandboxSpec) -> PathBuf {
 pub(super) fn write_resolv_conf(sandbox: &SandboxSpec) -> Result<()> {
     let Dns { servers, searches, options } = &sandbox.dns;
     let line = |key, words: &[String]| (!words.is_empty()).then(|| format!("{key} {}\n", words.join(" ")));
-    let servers = servers.iter().map(|server| format!("nameserver {server}\n"));
-    let mut text: String =
-        line("search", searches).into_iter().chain(servers).chain(line("options", options)).collect();
+    let mut text = line("search", searches).unwrap_or_default();
+    text.extend(servers.iter().map(|server| format!("nameserver {server}\n")));
+    text.extend(line("options", options));
     if text.is_empty() {
         text = fs::read_to_string(RESOLV_CONF).unwrap_or_default();
     }
@@ -232,4 +259,78 @@ pub(super) fn write_resolv_conf(sandbox: &SandboxSpec) -> Result<()> {
         fs::set_permissions(&path, fs::Permissions::from_mode(0o644))
     };
     write().map_err(|error| Error::file("write", &path, error))
+}
+
+/// The capabilities that this Docker lacks and would request anyway.
+fn capabilities_to_drop(version: &str, missing: &[&str]) -> Vec<String> {
+    let major = version.split('.').next().and_then(|major| major.parse::<u32>().ok());
+    let is_old = major.is_some_and(|major| major < FIRST_VERSION_THAT_CHECKS_CAPABILITIES);
+    let requested = missing.iter().filter(|name| is_old && !UNKNOWN_TO_OLD_VERSIONS.contains(name));
+    requested.map(|&name| name.to_owned()).collect()
+}
+
+/// The host's devices, except those that each container gets its own instance of.
+fn devices(dir: &Path) -> Vec<DeviceMapping> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let Ok(kind) = entry.file_type() else { continue };
+        if ["console", "mqueue", "ptmx", "pts", "shm"].iter().any(|own| entry.file_name() == *own) {
+            continue;
+        }
+        if kind.is_dir() {
+            found.extend(devices(&entry.path()));
+        } else if kind.is_char_device() || kind.is_block_device() {
+            let path = Some(entry.path().to_string_lossy().into_owned());
+            let cgroup_permissions = Some("rwm".into());
+            found.push(DeviceMapping { path_on_host: path.clone(), path_in_container: path, cgroup_permissions });
+        }
+    }
+    found
+}
+
+/// In CRI a drop overrides an add; in Docker it is the reverse.
+fn added_capabilities(security: &Security) -> Vec<String> {
+    let dropped = |name: &str| security.drop_capabilities.iter().any(|drop| drop.eq_ignore_ascii_case(name));
+    security.add_capabilities.iter().filter(|name| !dropped(name)).cloned().collect()
+}
+
+fn security_options(security: &Security) -> Result<Vec<String>> {
+    let mut options = Vec::new();
+    match if security.privileged { &Profile::Unconfined } else { &security.seccomp } {
+        Profile::Localhost(path) => {
+            let profile =
+                fs::read_to_string(path).map_err(|error| Error::file("read the seccomp profile", path, error))?;
+            options.push(format!("seccomp={profile}"));
+        }
+        Profile::Unconfined => options.push("seccomp=unconfined".into()),
+        Profile::RuntimeDefault => {}
+    }
+    let has_apparmor = || fs::read("/sys/module/apparmor/parameters/enabled").is_ok_and(|text| text.starts_with(b"Y"));
+    match &security.apparmor {
+        Some(Profile::Unconfined) => options.push("apparmor=unconfined".into()),
+        Some(Profile::Localhost(name)) if has_apparmor() => options.push(format!("apparmor={name}")),
+        // Docker would run the container unconfined.
+        Some(Profile::Localhost(name)) => {
+            let cause = "this machine has no AppArmor";
+            return Err(Error::Failed(format!("the AppArmor profile {name:?} cannot be applied: {cause}")));
+        }
+        None if security.privileged => options.push("apparmor=unconfined".into()),
+        Some(Profile::RuntimeDefault) | None => {}
+    }
+    if security.no_new_privileges {
+        options.push("no-new-privileges".into());
+    }
+    Ok(options)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_old_docker_drops_missing_capabilities_and_only_those_that_it_knows() {
+        let missing = ["SYS_RESOURCE", "PERFMON", "BPF", "CHECKPOINT_RESTORE"];
+        assert_eq!(capabilities_to_drop("20.10.24+dfsg1", &missing), ["SYS_RESOURCE"]);
+        assert!(capabilities_to_drop("23.0.0", &missing).is_empty());
+    }
 }

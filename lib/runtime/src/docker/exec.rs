@@ -11,8 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::Docker;
-use super::errors::from_api;
-use crate::deadline::{DEADLINE, with_deadline};
+use super::client::{call, from_api};
 use crate::{ContainerId, EXEC_OUTPUT_LIMIT, Error, ExecOutput, Result};
 
 const EXIT_POLL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
@@ -23,30 +22,17 @@ const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 const FRAME_COST: usize = 64;
 
 impl Docker {
-    pub(super) async fn exec_sync(
-        &self,
-        id: &ContainerId,
-        command: &[String],
-        timeout: Duration,
-    ) -> Result<ExecOutput> {
-        let config = ExecConfig {
-            cmd: Some(command.to_vec()),
-            attach_stdout: Some(true),
-            attach_stderr: Some(true),
-            ..Default::default()
-        };
-        let create = async { self.api.create_exec(&id.0, config).await.map_err(from_api) };
-        let exec = with_deadline(DEADLINE, "run a command", create).await?.id;
-        if let Ok(outcome) = tokio::time::timeout(timeout, self.collect(&exec)).await {
+    pub(super) async fn exec_sync(&self, id: &ContainerId, command: &[String], limit: Duration) -> Result<ExecOutput> {
+        let exec = call("run a command", self.api.create_exec(&id.0, exec_config(command))).await?.id;
+        if let Ok(outcome) = tokio::time::timeout(limit, self.collect(&exec)).await {
             return outcome;
         }
         // If Docker itself hangs, this fails with `Unavailable`, so the command is not reported as timed out.
-        let inspect = async { self.api.inspect_exec(&exec).await.map_err(from_api) };
-        let details = with_deadline(DEADLINE, "run a command", inspect).await?;
+        let details = call("run a command", self.api.inspect_exec(&exec)).await?;
         if let (Some(true), Some(pid)) = (details.running, details.pid) {
             kill_if_in_container(id, pid);
         }
-        Err(Error::exec_timeout(command, timeout))
+        Err(Error::exec_timeout(command, limit))
     }
 
     async fn collect(&self, exec: &str) -> Result<ExecOutput> {
@@ -83,12 +69,16 @@ impl Docker {
     }
 }
 
+pub(super) fn exec_config(command: &[String]) -> ExecConfig {
+    let cmd = Some(command.to_vec());
+    ExecConfig { cmd, attach_stdout: Some(true), attach_stderr: Some(true), ..Default::default() }
+}
+
 /// Docker cannot stop a command, and a probe that hangs would otherwise pile up processes. Docker may be in another
 /// PID namespace, so the process's cgroup is checked first.
 fn kill_if_in_container(id: &ContainerId, pid: i64) {
-    let is_in_container =
-        fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(&id.0));
-    if let (true, Ok(pid)) = (is_in_container, pid.try_into())
+    if fs::read_to_string(format!("/proc/{pid}/cgroup")).is_ok_and(|cgroups| cgroups.contains(&id.0))
+        && let Ok(pid) = pid.try_into()
         && let Err(error) = kill(Pid::from_raw(pid), Signal::SIGKILL)
     {
         tracing::debug!(container = %id, %error, "cannot kill a command that timed out");

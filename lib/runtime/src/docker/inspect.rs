@@ -1,9 +1,9 @@
 //! Inspects a container, and reads the response.
 
-use bollard::models::{ContainerInspectResponse, ContainerStateStatusEnum as Status};
+use bollard::models::{ContainerInspectResponse, ContainerState as DockerState, ContainerStateStatusEnum as Status};
 use jiff::Timestamp;
 
-use super::errors::ignore_not_found;
+use super::client::ignore_not_found;
 use super::labels::DockerLabels;
 use crate::error::shim_timed_out;
 use crate::{ContainerId, ContainerState, Exit, Result, oom};
@@ -18,16 +18,12 @@ pub(super) fn running_pid(details: &ContainerInspectResponse) -> Option<i64> {
 
 /// Whether the container may still be started. Docker also leaves one that failed to start as "created", with the
 /// error.
-pub(super) fn is_unstarted(state: &bollard::models::ContainerState) -> bool {
+pub(super) fn is_unstarted(state: &DockerState) -> bool {
     state.status == Some(Status::CREATED)
         && state.error.as_ref().is_none_or(|error| error.is_empty() || shim_timed_out(error))
 }
 
-pub(super) async fn container_state(
-    id: &ContainerId,
-    created: Timestamp,
-    state: bollard::models::ContainerState,
-) -> ContainerState {
+pub(super) async fn container_state(id: &ContainerId, created: Timestamp, state: DockerState) -> ContainerState {
     if is_unstarted(&state) {
         return ContainerState::Created;
     }

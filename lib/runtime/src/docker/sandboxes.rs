@@ -1,15 +1,14 @@
 //! A sandbox on Docker is a container whose namespaces the pod's other containers join.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bollard::models::ContainerInspectResponse;
 use bollard::query_parameters::CreateContainerOptions;
 use futures::future::try_join_all;
 use mesolet_network::cni::attachment;
-use mesolet_network::cni::config::NetworkConfig;
 use mesolet_network::host_ports::{self, CLAIM_KEY};
 
-use super::errors::{from_api, is_not_found};
+use super::client::{from_api, is_not_found};
 use super::inspect::{self, running_pid, stored_labels, timestamp};
 use super::labels::{self, DockerLabels};
 use super::{Docker, create};
@@ -19,13 +18,11 @@ impl Docker {
     pub(super) async fn create_and_start_sandbox(&self, spec: &SandboxSpec) -> Result<SandboxStatus> {
         if spec.port_claim().is_some() {
             let running = self.summaries(&Labels::new(), false).await?;
-            host_ports::check_free(
-                spec.host_ports(),
-                running.iter().filter_map(|other| other.labels.as_ref()?.get(CLAIM_KEY)),
-            )?;
+            let claims = running.iter().filter_map(|other| other.labels.as_ref()?.get(CLAIM_KEY));
+            host_ports::check_free(spec.host_ports(), claims)?;
         }
         let network = match &self.cni {
-            Some(cni) if !spec.host_network => Some(cni.network().await?),
+            Some(cni) if !spec.host_network => Some(cni.network(&self.info.cni_conf_dir).await?),
             _ => None,
         };
         create::write_resolv_conf(spec)?;
@@ -41,7 +38,21 @@ impl Docker {
         };
         let id = SandboxId(created.map_err(from_api)?.id);
 
-        let outcome = self.start_sandbox(&id, spec, network).await;
+        let start = async {
+            self.api.start_container(&id.0, None).await.map_err(from_api)?;
+            let details = inspect::container(&self.api, &id.0).await?.unwrap_or_default();
+            let Some(pid) = running_pid(&details) else {
+                let advice = format!("its image, {}, must run until stopped", self.sandbox_image());
+                return Err(Error::Failed(format!("the sandbox exited at once; {advice}")));
+            };
+            if let Some(network) = network {
+                let SandboxSpec { pod, uid, state_dir, .. } = spec;
+                let sandbox = attachment::Sandbox { id: &id.0, pid, pod, uid, ports: spec.host_ports(), state_dir };
+                attachment::attach(network, &self.info.cni_bin_dirs, sandbox).await?;
+            }
+            self.sandbox_status(&id, &details)
+        };
+        let outcome = start.await;
         if let Err(Error::Failed(_)) = outcome {
             // A plugin that could not add the pod often cannot delete it either, and the container must go anyway.
             let detached = attachment::detach(&spec.state_dir, &id.0, None).await;
@@ -51,28 +62,6 @@ impl Docker {
             }
         }
         outcome
-    }
-
-    async fn start_sandbox(
-        &self,
-        id: &SandboxId,
-        spec: &SandboxSpec,
-        network: Option<NetworkConfig>,
-    ) -> Result<SandboxStatus> {
-        self.api.start_container(&id.0, None).await.map_err(from_api)?;
-        let details = inspect::container(&self.api, &id.0).await?.unwrap_or_default();
-        let Some(pid) = running_pid(&details) else {
-            let image = self.sandbox_image();
-            return Err(Error::Failed(format!(
-                "the sandbox exited at once; its image, {image}, must run until stopped"
-            )));
-        };
-        if let Some((cni, network)) = self.cni.as_ref().zip(network) {
-            let SandboxSpec { pod, uid, state_dir, .. } = spec;
-            cni.attach(network, attachment::Sandbox { id: &id.0, pid, pod, uid, ports: spec.host_ports(), state_dir })
-                .await?;
-        }
-        self.sandbox_status(id, &details)
     }
 
     pub(super) async fn inspect_sandbox(&self, id: &SandboxId) -> Result<Option<SandboxStatus>> {
@@ -96,13 +85,9 @@ impl Docker {
             }
         };
         let addresses = addresses.filter(|_| running_pid(details).is_some());
-        Ok(SandboxStatus {
-            id: id.clone(),
-            labels: labels::of_caller(&stored),
-            created: timestamp(&details.created).unwrap_or_default(),
-            ready: addresses.is_some(),
-            ips: addresses.unwrap_or_default(),
-        })
+        let (ready, ips) = (addresses.is_some(), addresses.unwrap_or_default());
+        let created = timestamp(&details.created).unwrap_or_default();
+        Ok(SandboxStatus { id: id.clone(), labels: labels::of_caller(&stored), created, ready, ips })
     }
 
     pub(super) async fn stop_sandbox_and_containers(&self, id: &SandboxId) -> Result<()> {
@@ -126,17 +111,13 @@ impl Docker {
 
     async fn containers_of(&self, id: &SandboxId, include_stopped: bool) -> Result<Vec<ContainerId>> {
         let selector = Labels::from([(labels::SANDBOX_ID.to_owned(), id.0.clone())]);
-        Ok(self
-            .summaries(&selector, include_stopped)
-            .await?
-            .into_iter()
-            .filter_map(|c| c.id.map(ContainerId))
-            .collect())
+        let summaries = self.summaries(&selector, include_stopped).await?;
+        Ok(summaries.into_iter().filter_map(|summary| summary.id.map(ContainerId)).collect())
     }
 
     /// `details` is `None` if another program removed the sandbox, which leaves its address and ports allocated.
     async fn detach(&self, id: &SandboxId, details: Option<&ContainerInspectResponse>) -> Result<()> {
-        let dir: Option<PathBuf> = match details {
+        let dir = match details {
             Some(details) => cni_state(&stored_labels(details)).map(Path::to_owned),
             None => self.attached.lock().get(id).cloned(),
         };

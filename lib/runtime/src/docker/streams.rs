@@ -15,12 +15,12 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::Docker;
-use super::errors::from_api;
+use super::client::from_api;
+use super::exec::exec_config;
 use super::inspect::{self, running_pid};
 use crate::deadline::{DEADLINE, RETRY_PERIOD, with_deadline};
-use crate::streams::with_background;
-use crate::upgrade::{UpgradedConnection, stream_error};
-use crate::{ContainerId, Error, Result, SandboxId, StreamService, Streams, TerminalSize, Tunnel};
+use crate::streams::{UpgradedConnection, stream_error, with_background};
+use crate::{ContainerId, Error, Result, SandboxId, StreamService, Streams, Tunnel};
 
 const CHUNK_SIZE: usize = 32 * 1024;
 /// The memory that a queued chunk takes on top of its payload.
@@ -36,30 +36,24 @@ const DETACH_KEYS: &str = "ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-_,ctrl-@,ctrl
 impl StreamService for Docker {
     async fn exec_streaming(&self, id: &ContainerId, command: &[String], streams: Streams) -> Result<i32> {
         let config = ExecConfig {
-            cmd: Some(command.to_vec()),
             tty: Some(streams.terminal.is_some()),
             attach_stdin: Some(streams.stdin.is_some()),
-            attach_stdout: Some(true),
-            attach_stderr: Some(true),
             detach_keys: Some(DETACH_KEYS.into()),
-            ..Default::default()
+            ..exec_config(command)
         };
         let start = async {
             let exec = self.api.create_exec(&id.0, config).await.map_err(from_api)?.id;
             // This `Tty` only turns the framing off; the process has its terminal either way.
-            let connection =
-                self.dialer.upgrade(&self.api, &format!("/exec/{exec}/start"), r#"{"Tty": false}"#).await?;
+            let body = r#"{"Tty": false}"#;
+            let connection = self.dialer.upgrade(&self.api, &format!("/exec/{exec}/start"), body).await?;
             Ok((exec, connection))
         };
         let (exec, connection) = with_deadline(DEADLINE, "run a command", start).await?;
-        let resize = |size: TerminalSize| {
-            self.api.resize_exec(&exec, ResizeExecOptions { h: size.height.into(), w: size.width.into() })
-        };
+        let resize = |w, h| self.api.resize_exec(&exec, ResizeExecOptions { w, h });
         let has_ended = || async { self.api.inspect_exec(&exec).await.is_ok_and(|it| it.exit_code.is_some()) };
         copy_streams(connection, true, streams, resize, has_ended).await?;
-        with_deadline(DEADLINE, "give an exit code", self.exit_code(&exec))
-            .await?
-            .ok_or_else(|| Error::Failed(format!("cannot start {:?}", command.first().map_or("", String::as_str))))
+        let code = with_deadline(DEADLINE, "give an exit code", self.exit_code(&exec)).await?;
+        code.ok_or_else(|| Error::Failed(format!("cannot start {:?}", command.first().map_or("", String::as_str))))
     }
 
     async fn attach(&self, id: &ContainerId, streams: Streams) -> Result<()> {
@@ -72,23 +66,16 @@ impl StreamService for Docker {
             Ok((config.and_then(|config| config.tty) == Some(true), self.dialer.upgrade(&self.api, &path, "").await?))
         };
         let (tty, connection) = with_deadline(DEADLINE, "attach", start).await?;
-        let resize = |size: TerminalSize| {
-            self.api
-                .resize_container_tty(&id.0, ResizeContainerTTYOptions { h: size.height.into(), w: size.width.into() })
-        };
+        let resize = |w, h| self.api.resize_container_tty(&id.0, ResizeContainerTTYOptions { w, h });
         copy_streams(connection, !tty, streams, resize, || future::ready(false)).await
     }
 
     async fn forward_port(&self, id: &SandboxId, port: u16, tunnel: Tunnel) -> Result<()> {
         let details = with_deadline(DEADLINE, "inspect a sandbox", inspect::container(&self.api, &id.0)).await?;
-        let pid = details
-            .as_ref()
-            .and_then(running_pid)
-            .ok_or_else(|| Error::Failed(format!("the sandbox {id} is not running")))?;
-        let connection = dial(id, pid, port)
-            .await
-            .map_err(|error| Error::Failed(format!("cannot connect to localhost:{port} in the pod: {error}")))?;
-        let (mut reader, writer) = connection.into_split();
+        let not_running = || Error::Failed(format!("the sandbox {id} is not running"));
+        let pid = details.as_ref().and_then(running_pid).ok_or_else(not_running)?;
+        let failed = |error| Error::Failed(format!("cannot connect to localhost:{port} in the pod: {error}"));
+        let (mut reader, writer) = dial(id, pid, port).await.map_err(failed)?.into_split();
         // A reset by the server counts as a normal close.
         let receive = async {
             while let Ok(Some(chunk)) = read_chunk(&mut reader, u64::MAX).await
@@ -100,12 +87,13 @@ impl StreamService for Docker {
     }
 }
 
-/// `has_ended` tells whether the process is gone and Docker is about to drop what is left of its output.
+/// `resize` takes a width and a height. `has_ended` tells whether the process is gone and Docker is about to drop what
+/// is left of its output.
 async fn copy_streams<F: Future, G: Future<Output = bool>>(
     connection: UpgradedConnection,
     framed: bool,
     streams: Streams,
-    resize: impl Fn(TerminalSize) -> F,
+    resize: impl Fn(i32, i32) -> F,
     has_ended: impl Fn() -> G,
 ) -> Result<()> {
     let (reader, writer) = tokio::io::split(connection);
@@ -135,7 +123,7 @@ async fn copy_streams<F: Future, G: Future<Output = bool>>(
     let sizes = terminal.map(|mut sizes| async move {
         while let Some(size) = sizes.recv().await {
             // A resize fails only if the process has ended, which the end of its output reports.
-            let _ = tokio::time::timeout(DEADLINE, resize(size)).await;
+            let _ = tokio::time::timeout(DEADLINE, resize(size.width.into(), size.height.into())).await;
         }
     });
     let read = async {

@@ -17,8 +17,8 @@ use super::{Call, FakeRuntime, Fault, Method, Process, update, wait_for};
 use crate::reference::normalize;
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
-    ImageService, Labels, Listing, PullProgress, RegistryAuth, Result, Runtime, RuntimeCapability, RuntimeInfo,
-    SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
+    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Result, Runtime, RuntimeCapability,
+    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
 };
 
 impl FakeRuntime {
@@ -215,12 +215,7 @@ impl ImageService for FakeRuntime {
         self.call_store(Method::Images, "", |store| Ok(store.images.iter().map(without_user).collect())).await
     }
 
-    async fn pull_image(
-        &self,
-        name: &str,
-        auth: Option<&RegistryAuth>,
-        progress: &(dyn Fn(PullProgress) + Send + Sync),
-    ) -> Result<()> {
+    async fn pull_image(&self, name: &str, auth: Option<&RegistryAuth>, progress: OnProgress<'_>) -> Result<()> {
         let pull = async {
             let published = self.script.borrow().registry.get(&normalize(name)).cloned();
             let (image, required) = published.ok_or_else(|| Error::Failed(format!("{name}: not found")))?;

@@ -23,7 +23,7 @@ use tracing::Instrument;
 use self::cursor::Cursor;
 use self::record::{Decoder, Record};
 use super::inspect::{self, is_unstarted};
-use super::{Locked, client, errors};
+use super::{Locked, client};
 use crate::deadline::RETRY_PERIOD;
 use crate::{ContainerId, Error, Result};
 
@@ -34,10 +34,8 @@ const LINGER: Duration = Duration::from_millis(5);
 const SLOW_RETRY: Duration = Duration::from_secs(2);
 
 /// The relay of every container that this process started or adopted.
-pub(super) struct Relays {
-    api: bollard::Docker,
-    relays: Locked<HashMap<ContainerId, RelayTask>>,
-}
+#[derive(Default)]
+pub(super) struct Relays(Locked<HashMap<ContainerId, RelayTask>>);
 
 struct RelayTask {
     relay: Arc<Relay>,
@@ -45,7 +43,7 @@ struct RelayTask {
 }
 
 /// Starts a container's relay when it is dropped.
-pub(super) struct StartOnDrop<'a>(&'a Relays, &'a ContainerId);
+pub(super) struct StartOnDrop<'a>(pub &'a Relays, pub &'a ContainerId);
 
 impl Drop for StartOnDrop<'_> {
     fn drop(&mut self) {
@@ -54,54 +52,37 @@ impl Drop for StartOnDrop<'_> {
 }
 
 impl Relays {
-    pub(super) fn new(api: bollard::Docker) -> Self {
-        Self { api, relays: Locked::default() }
-    }
-
-    pub(super) fn register(&self, id: &ContainerId, path: &Path, tty: bool) {
-        let relay = Relay {
-            api: self.api.clone(),
-            id: id.clone(),
-            path: path.to_owned(),
-            tty,
-            file: Locked::default(),
-            changed: Notify::new(),
-            done: CancellationToken::new(),
-        };
-        let mut relays = self.relays.lock();
+    pub(super) fn register(&self, api: &bollard::Docker, id: &ContainerId, path: &Path, tty: bool) {
+        let (file, changed, done) = Default::default();
+        let relay = Relay { api: api.clone(), id: id.clone(), path: path.to_owned(), tty, file, changed, done };
+        let mut relays = self.0.lock();
         // Drop finished relays here, because `forget` is never called for a container that another program removed.
         relays.retain(|_, entry| !entry.relay.done.is_cancelled());
         relays.entry(id.clone()).or_insert(RelayTask { relay: Arc::new(relay), task: None });
     }
 
     pub(super) fn is_registered(&self, id: &ContainerId) -> bool {
-        self.relays.lock().contains_key(id)
+        self.0.lock().contains_key(id)
     }
 
     pub(super) fn forget(&self, id: &ContainerId) {
-        self.relays.lock().remove(id);
+        self.0.lock().remove(id);
     }
 
     /// A started container has a log file, even before it prints.
     pub(super) fn create_file(&self, id: &ContainerId) -> Result<()> {
-        let Some(relay) = self.relays.lock().get(id).map(|entry| entry.relay.clone()) else { return Ok(()) };
+        let Some(relay) = self.0.lock().get(id).map(|entry| entry.relay.clone()) else { return Ok(()) };
         file::open(&relay.path).map(drop).map_err(|error| relay.write_error(error))
     }
 
     pub(super) fn start(&self, id: &ContainerId) {
-        if let (Some(entry), Ok(tokio)) = (self.relays.lock().get_mut(id), tokio::runtime::Handle::try_current()) {
-            match entry.task {
-                Some(_) => entry.relay.changed.notify_one(),
-                None => {
-                    let copying = crash::in_current_scope(entry.relay.clone().run()).in_current_span();
-                    entry.task = Some(AbortOnDropHandle::new(tokio.spawn(copying)));
-                }
-            }
+        let mut relays = self.0.lock();
+        let (Some(entry), Ok(tokio)) = (relays.get_mut(id), tokio::runtime::Handle::try_current()) else { return };
+        if entry.task.is_some() {
+            return entry.relay.changed.notify_one();
         }
-    }
-
-    pub(super) fn start_on_drop<'a>(&'a self, id: &'a ContainerId) -> StartOnDrop<'a> {
-        StartOnDrop(self, id)
+        let copying = crash::in_current_scope(entry.relay.clone().run()).in_current_span();
+        entry.task = Some(AbortOnDropHandle::new(tokio.spawn(copying)));
     }
 
     pub(super) fn is_copying(&self, id: &ContainerId) -> bool {
@@ -122,7 +103,7 @@ impl Relays {
     }
 
     fn copying(&self, id: &ContainerId) -> Option<Arc<Relay>> {
-        let relays = self.relays.lock();
+        let relays = self.0.lock();
         let entry = relays.get(id).filter(|entry| entry.task.is_some() && !entry.relay.done.is_cancelled())?;
         Some(entry.relay.clone())
     }
@@ -144,8 +125,7 @@ struct Relay {
 impl Relay {
     async fn run(self: Arc<Self>) {
         let _done = self.done.clone().drop_guard();
-        let mut cursor = None;
-        let mut warned = false;
+        let (mut cursor, mut warned) = (None, false);
         loop {
             let followed = self.copy(&mut cursor, true).await;
             let pause = match inspect::container(&self.api, &self.id.0).await.map(|found| found.and_then(|c| c.state)) {
@@ -199,7 +179,7 @@ impl Relay {
                         size += bytes.len();
                         records.extend(decoder.push(&bytes));
                     }
-                    Err(error) => outcome = Err(errors::from_api(error)),
+                    Err(error) => outcome = Err(client::from_api(error)),
                 }
                 if size >= BATCH || outcome.is_err() {
                     break;
@@ -235,6 +215,6 @@ impl Relay {
     }
 
     fn write_error(&self, error: io::Error) -> Error {
-        Error::Failed(format!("cannot write the log {}: {error}", self.path.display()))
+        Error::file("write the log", &self.path, error)
     }
 }

@@ -101,13 +101,10 @@ impl Decoder {
     fn unframed(&mut self) -> Option<(Option<Stream>, Bytes)> {
         let stamp = self.buffer.get(..TIMESTAMP_LENGTH)?;
         let line_end = self.buffer.iter().position(|&byte| byte == b'\n').map(|at| at + 1);
-        let later = self.buffer[..line_end.unwrap_or(self.buffer.len())]
-            .get(TIMESTAMP_LENGTH + MAX_MESSAGE..)
-            .unwrap_or_default();
-        let piece_end = later
-            .windows(TIMESTAMP_LENGTH)
-            .position(|window| window == stamp)
-            .map(|at| TIMESTAMP_LENGTH + MAX_MESSAGE + at);
+        let line = &self.buffer[..line_end.unwrap_or(self.buffer.len())];
+        let piece = TIMESTAMP_LENGTH + MAX_MESSAGE;
+        let mut later = line.get(piece..).unwrap_or_default().windows(TIMESTAMP_LENGTH);
+        let piece_end = later.position(|window| window == stamp).map(|at| piece + at);
         Some((Some(Stream::Stdout), self.buffer.split_to(piece_end.or(line_end)?).freeze()))
     }
 }
