@@ -9,8 +9,8 @@ use mesolet_pod::PodExt;
 use mesolet_pod::manifest::{self, Workload};
 use serde::Serialize;
 
-use crate::default_requests::DefaultRequests;
-use crate::operator::text::{self, Style};
+use crate::framework::DefaultRequests;
+use crate::output::{self, plain};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -45,6 +45,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let (manifests, errors) = manifest::read_partial(&options.files);
     let rows: Vec<_> = manifests.workloads.iter().map(|workload| row(workload, options.defaults)).collect();
     let pods = match options.output {
+        Format::Table if rows.is_empty() => String::new(),
         Format::Table => table(&rows),
         Format::Json => serde_json::to_string_pretty(&rows)? + "\n",
     };
@@ -59,32 +60,26 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         None if rows.is_empty() => remarks.push("no pods or pod templates found\n".to_owned()),
         None => {}
     }
-    text::write(io::stdout(), &pods)?;
-    text::write(io::stderr(), &remarks.concat())?;
+    output::write(io::stdout(), &pods)?;
+    output::write(io::stderr(), &remarks.concat())?;
     Ok(if errors.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn row(workload: &Workload, defaults: DefaultRequests) -> Row<'_> {
-    let (name, TaskRequests { cpus, mem, ports }) =
-        (workload.pod.full_name(), TaskRequests::of(&workload.pod, defaults.into()));
-    let (cpus, ports) = (cpus.0 as f64 / 1000.0, ports.into_iter().collect());
+    let TaskRequests { cpus, mem, ports } = TaskRequests::of(&workload.pod, defaults.into());
+    let (name, cpus, ports) = (workload.pod.full_name(), cpus.0 as f64 / 1000.0, ports.into_iter().collect());
     let name_in_manifest = workload.pod.metadata.generate_name.clone().unwrap_or(name.name);
     Row { namespace: name.namespace, name: name_in_manifest, cpus, mem: mem.0, ports, workload }
 }
 
 fn table(rows: &[Row]) -> String {
-    if rows.is_empty() {
-        return String::new();
+    let mut cells = vec![["NAMESPACE", "NAME", "KIND", "CPUS", "MEM", "PORTS"].map(plain).into()];
+    for Row { namespace, name, cpus, mem, ports, workload } in rows {
+        let ports =
+            if ports.is_empty() { "-".to_owned() } else { Vec::from_iter(ports.iter().map(u16::to_string)).join(",") };
+        cells.push([namespace, name, &workload.kind, &cpus.to_string(), &format!("{mem}Mi"), &ports].map(plain).into());
     }
-    let mut cells = vec![["NAMESPACE", "NAME", "KIND", "CPUS", "MEM", "PORTS"].map(String::from)];
-    for row in rows {
-        let ports = row.ports.iter().map(u16::to_string).collect::<Vec<_>>().join(",");
-        let ports = if ports.is_empty() { "-".to_owned() } else { ports };
-        let (kind, cpus, mem) = (row.workload.kind.clone(), row.cpus.to_string(), format!("{}Mi", row.mem));
-        cells.push([row.namespace.clone(), row.name.clone(), kind, cpus, mem, ports]);
-    }
-    let cells = Vec::from_iter(cells.into_iter().map(|row| row.map(|cell| (Style::Plain, cell)).into()));
-    let aligned = text::columns(&cells);
+    let aligned = output::columns(&cells);
     let mut lines = aligned.split_inclusive('\n');
     let mut table = String::from_iter(lines.next());
     for (row, line) in rows.iter().zip(lines) {

@@ -1,26 +1,38 @@
 //! `mesolet doctor`: checks a node or a scheduler's host, and prints each finding with its fix.
 
-mod settings;
-
-use std::io::{self, IsTerminal, Write};
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::str::FromStr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::Context;
-use mesolet_console::doctor::{Finding, PortRange, Report, Severity, check_cluster, check_node};
+use anyhow::{Context, Result};
+use clap::builder::Resettable::Reset;
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+use mesolet_console::doctor::{self, ClusterCheck, Finding, MesosAccess, NodeCheck, PortRange, Report, Severity};
+use mesolet_console::{ConsoleClient, Login, leader};
 use mesolet_daemon::duration;
 use mesolet_pod::printable;
 use mesolet_proto::detect::Endpoint;
+use mesolet_scheduler::ExecutorSource;
 
-use self::settings::Settings;
-use crate::operator::LoginFiles;
-use crate::progress::colours_allowed;
+use crate::flags::flags_of;
+use crate::framework::{Credentials, NAME_THE_MASTER};
+use crate::node_flags::Flags;
+use crate::operator::{Cluster, LoginFiles};
+use crate::output::{LineKind, has_colours};
+use crate::scheduler;
 
 const AGENTS_NAMED: usize = 3;
+/// The flags that `--help` shows, besides the credentials.
+const SHOWN: [&str; 6] = ["settings", "master", "kubeconfig", "role", "framework-name", "namespace"];
 
 #[derive(clap::Args)]
 #[group(id = "doctor")]
-#[command(after_help = "It takes every other flag of `mesolet scheduler` too.")]
+#[command(after_help = "It takes every other flag of `mesolet scheduler` too.", args = scheduler_flags())]
 pub(crate) struct Options {
     /// Check this machine as a node [default: if no master, kubeconfig or scheduler is named]
     #[arg(long = "node")]
@@ -48,31 +60,30 @@ pub(crate) struct Options {
     /// What a probe runs
     #[arg(long, value_name = "PLAN", hide = true)]
     as_task: Option<String>,
-    #[command(flatten)]
-    settings: Settings,
 }
 
-pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+pub(crate) fn run(options: Options, matches: &ArgMatches) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     if let Some(target) = &options.as_task {
         let target = serde_json::from_str(target).context("--as-task")?;
-        _ = writeln!(io::stdout(), "{}", serde_json::to_string(&runtime.block_on(check_node(&target, None)))?);
+        let report = runtime.block_on(doctor::check_node(&target, None));
+        _ = writeln!(io::stdout(), "{}", serde_json::to_string(&report)?);
         return Ok(ExitCode::SUCCESS);
     }
     let json = options.output == "json";
-    let (what, report) = runtime.block_on(check(options))?;
+    let (what, report) = runtime.block_on(check(options, Settings::new(matches)))?;
     // A DNS lookup that timed out must not delay the exit.
     runtime.shutdown_background();
-    let coloured = io::stdout().is_terminal() && colours_allowed();
+    let coloured = has_colours(io::stdout());
     let text = if json { serde_json::to_string_pretty(&report)? } else { text(what, &report, coloured) };
     _ = writeln!(io::stdout(), "{text}");
     Ok(if report.count(Severity::Failure) == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn check(options: Options) -> anyhow::Result<(&'static str, Report)> {
+async fn check(options: Options, mut settings: Settings) -> Result<(&'static str, Report)> {
     let login = options.login.read()?;
-    let Options { as_node, running, probe, probe_timeout, agent, service_node_port_range, mut settings, .. } = options;
-    let named = running.is_some() || settings.names_a_cluster();
+    let Options { as_node, running, probe, probe_timeout, agent, service_node_port_range, .. } = options;
+    let named = running.is_some() || ["master", "kubeconfig"].into_iter().any(|it| settings.given.contains_key(it));
     let of_cluster = !as_node && (named || settings.take_kubeconfig_from_environment());
     anyhow::ensure!(of_cluster || !probe, "--probe needs a cluster; give --settings, --master or --kubeconfig");
     settings.read_from_scheduler(running.as_deref(), login, of_cluster).await?;
@@ -80,21 +91,21 @@ async fn check(options: Options) -> anyhow::Result<(&'static str, Report)> {
     (target.mesos.agent, target.mesos.node_ports) = (agent, service_node_port_range);
     target.probe = probe.then_some(probe_timeout);
     Ok(match of_cluster {
-        true => ("The cluster, from this machine", check_cluster(&target).await),
-        false => ("This machine as a node", check_node(&target.node, Some(&target.mesos)).await),
+        true => ("The cluster, from this machine", doctor::check_cluster(&target).await),
+        false => ("This machine as a node", doctor::check_node(&target.node, Some(&target.mesos)).await),
     })
 }
 
 fn text(what: &str, report: &Report, coloured: bool) -> String {
     let mut lines = Vec::new();
     for Finding { check, status, agents, message, fix } in &report.findings {
-        let (label, colour) = match status {
-            Severity::Ok => ("ok", 32),
-            Severity::Unknown => ("unknown", 36),
-            Severity::Warning => ("warning", 33),
-            Severity::Failure => ("FAILURE", 31),
+        let (label, kind) = match status {
+            Severity::Ok => ("ok", LineKind::Step),
+            Severity::Unknown => ("unknown", LineKind::Note),
+            Severity::Warning => ("warning", LineKind::Warning),
+            Severity::Failure => ("FAILURE", LineKind::Error),
         };
-        let label = if coloured { format!("\x1b[1;{colour}m{label:>7}\x1b[0m") } else { format!("{label:>7}") };
+        let label = kind.paint(&format!("{label:>7}"), coloured);
         let subject = match agents.split_at(agents.len().min(AGENTS_NAMED)) {
             ([], _) => String::new(),
             (all, []) => format!("{}: ", all.join(", ")),
@@ -109,6 +120,128 @@ fn text(what: &str, report: &Report, coloured: bool) -> String {
     lines.join("\n")
 }
 
+/// These are never taken from a running scheduler: whoever answers there must not choose which files are read and sent.
+fn is_credential(name: &str) -> bool {
+    static CREDENTIALS: LazyLock<Command> = LazyLock::new(flags_of::<Credentials>);
+    CREDENTIALS.get_arguments().any(|flag| flag.get_long() == Some(name))
+}
+
+/// The scheduler's settings as `doctor` knows them: those given to it, then a running scheduler's, then the defaults.
+/// By flag name. The values of a repeated flag are joined with commas, as at `/configz`.
+#[derive(Default)]
+struct Settings {
+    given: BTreeMap<String, String>,
+    running: BTreeMap<String, String>,
+    defaults: BTreeMap<String, String>,
+}
+
+/// The scheduler's flags, made optional.
+fn scheduler_flags() -> Vec<Arg> {
+    let make_optional = |flag: &Arg| {
+        let name = flag.get_long().unwrap_or_default();
+        let flag = flag.clone().required(false).required_unless_present(Reset).help_heading("The scheduler's flags");
+        if is_credential(name) { flag } else { flag.requires(Reset).hide(!SHOWN.contains(&name)) }
+    };
+    flags_of::<scheduler::Options>().get_arguments().map(|flag| make_optional(flag).display_order(usize::MAX)).collect()
+}
+
+impl Settings {
+    fn new(matches: &ArgMatches) -> Self {
+        let mut settings = Self::default();
+        settings.defaults.insert("framework-name".to_owned(), "mesolet".to_owned());
+        for (name, values, is_default) in scheduler::flag_values(matches) {
+            let layer = if is_default { &mut settings.defaults } else { &mut settings.given };
+            layer.insert(name, values.join(","));
+        }
+        settings
+    }
+
+    fn get(&self, name: &str) -> Option<&str> {
+        let running = self.running.get(name).filter(|_| !is_credential(name));
+        self.given.get(name).or(running).or(self.defaults.get(name)).map(String::as_str)
+    }
+
+    fn text(&self, name: &str) -> String {
+        self.get(name).unwrap_or_default().to_owned()
+    }
+
+    fn parsed<T: FromStr<Err: Error + Send + Sync + 'static>>(&self, name: &str) -> Result<Option<T>> {
+        self.get(name).map(str::parse).transpose().with_context(|| format!("--{name}"))
+    }
+
+    /// Parses one of the scheduler's groups of flags from these settings.
+    fn group<T: Args + FromArgMatches>(&self) -> Result<T> {
+        let command = flags_of::<T>();
+        let args = Vec::from_iter(command.get_arguments().filter_map(|flag| {
+            let (name, value) = flag.get_long().and_then(|name| Some((name, self.get(name)?)))?;
+            match flag.get_action().takes_values() {
+                true => Some(format!("--{name}={value}")),
+                false => (value == "true").then(|| format!("--{name}")),
+            }
+        }));
+        Ok(T::from_arg_matches(&command.try_get_matches_from(args)?)?)
+    }
+
+    /// Returns whether `KUBECONFIG` names one.
+    fn take_kubeconfig_from_environment(&mut self) -> bool {
+        let listed = std::env::var("KUBECONFIG").unwrap_or_default();
+        let first = listed.split(':').find(|path| !path.is_empty());
+        self.given.extend(first.map(|path| ("kubeconfig".to_owned(), path.to_owned())));
+        first.is_some()
+    }
+
+    /// Reads the settings of the scheduler at `address`; or, with `find` and no `--master`, of the kubeconfig's leader.
+    async fn read_from_scheduler(&mut self, address: Option<&str>, login: Login, find: bool) -> Result<()> {
+        let names_master = self.given.contains_key("master");
+        if let Some(address) = address {
+            anyhow::ensure!(names_master || !find || !self.group::<Credentials>()?.has_secret(), NAME_THE_MASTER);
+            self.running = ConsoleClient::new(address, login)?.settings().await?;
+        } else if find
+            && !names_master
+            && let Ok(Some(cluster)) = Cluster::open(self.given.get("kubeconfig").map(Path::new)).await
+        {
+            let (namespace, name) = (self.text("namespace"), self.text("framework-name"));
+            self.running = leader::settings(cluster.api, &namespace, &name, login).await;
+        }
+        Ok(())
+    }
+
+    fn cluster_check(&self) -> Result<ClusterCheck> {
+        let network: Flags<mesolet_config::ClusterNetworkOptions> = self.group()?;
+        let owned = |name| self.get(name).map(str::to_owned);
+        let (listen, advertise) = (self.parsed::<std::net::SocketAddr>("fetch-listen")?, owned("fetch-advertise"));
+        let fixed = listen.filter(|address| address.port() != 0 && !address.ip().is_unspecified());
+        let has_manifests = self.get("pods").or(self.get("static-pods")).is_some();
+        let node = NodeCheck {
+            runtime: self.group::<Flags<_>>()?.0,
+            // With a master alone, a node is checked for the more demanding use.
+            cluster: self.get("kubeconfig").is_some() || !has_manifests,
+            api_server: owned("advertise-api-server"),
+            executor_path: owned("executor-path"),
+            fetch_from: advertise.clone().or(fixed.map(|address| address.to_string())),
+            run_proxy: network.run_proxy,
+            proxy_path: network.proxy_path.clone(),
+            ..NodeCheck::default()
+        };
+        let served = ExecutorSource::Served { listen, advertise, helpers: Vec::new() };
+        let client = self.group::<Credentials>()?.settings().map_err(|error| format!("{error:#}").into());
+        Ok(ClusterCheck {
+            mesos: MesosAccess { masters: self.parsed("master")?, client, agent: None, node_ports: None },
+            framework_name: self.text("framework-name"),
+            role: self.text("role"),
+            use_gpu_agents: self.get("use-gpu-agents") == Some("true"),
+            agent_selector: self.parsed("agent-selector")?.unwrap_or_default(),
+            executor_source: node.executor_path.clone().map_or(served, ExecutorSource::Installed),
+            kubeconfig: self.given.get("kubeconfig").map(PathBuf::from),
+            namespace: self.text("namespace"),
+            proxy_rights: network.needs_proxy_rights(),
+            of_running_scheduler: !self.running.is_empty(),
+            probe: None,
+            node,
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -121,5 +254,18 @@ mod tests {
         let text = text("It", &Report { version: 1, findings }, false);
         assert!(text.starts_with(r"FAILURE  cni             a, b, c and 2 more: red\u{1b}[31m\nok"), "{text}");
         assert!(text.ends_with("fix: so\\r\n\nIt: failures 1, warnings 0, unknown 0."), "{text}");
+    }
+
+    #[test]
+    fn a_running_scheduler_fills_in_all_but_files_and_what_was_given() {
+        let mut settings =
+            Settings::new(&Command::new("").args(scheduler_flags()).get_matches_from(["", "--role=mine"]));
+        let running = [("role", "theirs"), ("master", "m"), ("runtime", "cri"), ("run-proxy", "false"), ("later", "1")];
+        let files = [("principal", "p"), ("secret-file", "/absent"), ("kubeconfig", "/k")];
+        settings.running = running.into_iter().chain(files).map(|(name, value)| (name.into(), value.into())).collect();
+        let check = settings.cluster_check().unwrap();
+        assert_eq!((check.role.as_str(), check.namespace.as_str(), check.kubeconfig), ("mine", "kube-system", None));
+        assert!(check.mesos.masters.is_some() && check.mesos.client.unwrap().auth.is_none());
+        assert!(check.node.cluster && !check.node.run_proxy && check.node.runtime.runtime.is_some());
     }
 }

@@ -1,19 +1,32 @@
-//! The spellings that every flag of every command accepts.
+//! Parses the command line, with the spellings that every flag of every command accepts.
 
 use anyhow::Context;
 use clap::error::ErrorKind;
-use clap::{Arg, Command, Parser};
+use clap::{Arg, ArgMatches, Args, Command, Parser};
 
-pub(crate) fn parse<T: Parser>() -> T {
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+/// Also returns the matches of the subcommand, which have each flag as it was written.
+pub(crate) fn parse<T: Parser>() -> (T, ArgMatches) {
     let command = command::<T>();
     let args = crate::settings_file::add_flags_from_file(&command, std::env::args_os().collect());
     let args = args.unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, format!("{error:#}\n")).exit());
-    let matches = command.get_matches_from(args);
-    T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    let mut matches = command.get_matches_from(args);
+    let parsed = T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    (parsed, matches.remove_subcommand().unwrap_or_default().1)
 }
 
 pub(crate) fn command<T: Parser>() -> Command {
     add_spellings(T::command())
+}
+
+/// A command with just the flags of `T`.
+pub(crate) fn flags_of<T: Args>() -> Command {
+    T::augment_args(Command::new("mesolet").no_binary_name(true))
 }
 
 pub(crate) fn user_id(text: &str) -> anyhow::Result<u32> {

@@ -2,16 +2,15 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use anyhow::Context;
 use mesolet_contract::{EXECUTOR_CPUS, EXECUTOR_MEM, NodeConfig, Secrets};
-use mesolet_pod::{Bytes, Millicpus};
+use mesolet_pod::{Bytes, InvalidQuantity, Millicpus};
 use mesolet_proto::client::{self, Auth};
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::{InvalidResource, validate_role};
 use mesolet_scheduler::{ExecutorSource, Framework, Policy, PortSet, Scoring, Strategy, Weights};
-
-use crate::default_requests::DefaultRequests;
 
 #[derive(clap::Args)]
 #[group(id = "framework")]
@@ -58,6 +57,31 @@ pub(crate) struct Options {
     /// What agents must ask for instead of --fetch-listen, as behind NAT
     #[arg(long, value_name = "HOST:PORT", requires = "fetch_listen")]
     fetch_advertise: Option<String>,
+}
+
+// `check` has these flags too.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub(crate) struct DefaultRequests {
+    /// The CPU that a pod's task takes if the pod requests none
+    #[arg(long, value_name = "QUANTITY", value_parser = positive::<Millicpus>,
+          default_value_t = mesolet_contract::DefaultRequests::default().cpu)]
+    default_cpu: Millicpus,
+    /// The memory that a pod's task takes if the pod requests none
+    #[arg(long, value_name = "QUANTITY", value_parser = positive::<Bytes>,
+          default_value_t = mesolet_contract::DefaultRequests::default().memory)]
+    default_memory: Bytes,
+}
+
+impl From<DefaultRequests> for mesolet_contract::DefaultRequests {
+    fn from(flags: DefaultRequests) -> Self {
+        Self { cpu: flags.default_cpu, memory: flags.default_memory }
+    }
+}
+
+pub(crate) fn positive<T: FromStr<Err = InvalidQuantity> + Default + PartialEq>(text: &str) -> anyhow::Result<T> {
+    let amount = text.parse()?;
+    anyhow::ensure!(amount != T::default(), "it must be more than zero");
+    Ok(amount)
 }
 
 /// Whoever answers at a scheduler's address must not choose where a secret is sent.
@@ -127,33 +151,23 @@ pub(crate) fn executor_memory(text: &str) -> anyhow::Result<Bytes> {
 
 impl Options {
     pub(crate) fn framework(self, name: &str, masters: Masters, nodes: NodeConfig) -> anyhow::Result<Framework> {
-        Ok(Framework {
-            name: self.framework_name.unwrap_or_else(|| name.to_owned()),
-            masters,
-            client: self.credentials.settings()?,
-            policy: Policy {
-                role: self.role,
-                default_requests: self.defaults.into(),
-                executor_cpus: self.executor_cpus,
-                executor_mem: self.executor_memory.round_up(),
-                unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
-                scoring: Scoring { strategy: self.strategy, weights: self.score_weights },
-                max_pods: nodes.kubelet.max_pods,
-                secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
-                unreachable_timeout: None,
-            },
-            use_gpu_agents: self.use_gpu_agents,
-            executor_source: match self.executor_path {
-                Some(path) => ExecutorSource::Installed(path),
-                None => ExecutorSource::Served {
-                    listen: self.fetch_listen,
-                    advertise: self.fetch_advertise,
-                    helpers: Vec::new(),
-                },
-            },
-            nodes,
-            rollout: None,
-        })
+        let (listen, advertise) = (self.fetch_listen, self.fetch_advertise);
+        let served = ExecutorSource::Served { listen, advertise, helpers: Vec::new() };
+        let executor_source = self.executor_path.map_or(served, ExecutorSource::Installed);
+        let policy = Policy {
+            role: self.role,
+            default_requests: self.defaults.into(),
+            executor_cpus: self.executor_cpus,
+            executor_mem: self.executor_memory.round_up(),
+            unmanaged_ports: self.unmanaged_ports.unwrap_or_default(),
+            scoring: Scoring { strategy: self.strategy, weights: self.score_weights },
+            max_pods: nodes.kubelet.max_pods,
+            secrets: if self.allow_plaintext_secrets { Secrets::Send } else { Secrets::Refuse },
+            unreachable_timeout: None,
+        };
+        let name = self.framework_name.unwrap_or_else(|| name.to_owned());
+        let (client, use_gpu_agents) = (self.credentials.settings()?, self.use_gpu_agents);
+        Ok(Framework { name, masters, client, policy, use_gpu_agents, executor_source, nodes, rollout: None })
     }
 
     /// The defaults for a Mesos in this process: its wire is loopback, and it sees this machine's files.

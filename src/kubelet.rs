@@ -1,19 +1,20 @@
 //! `mesolet kubelet`: the kubelet with no Mesos.
 
 mod health;
-mod network;
 mod runonce;
 mod server;
 mod sources;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
-use mesolet_config::{KubeletConfig, NodeOptions, RuntimeOptions};
+use anyhow::Context;
+use futures::future::OptionFuture;
+use mesolet_config::{ClusterNetworkOptions, KubeletConfig, NodeOptions, RuntimeOptions};
 use mesolet_daemon::{DirLock, atomic_file, duration};
-use mesolet_kubelet::{ClusterParts, MachineInfo, Node, NodeBuilder, Parts};
+use mesolet_kubelet::{ClusterParts, MachineInfo, NetworkParts, Node, NodeBuilder, Parts};
 use mesolet_runtime::{Runtime, RuntimeKind};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -47,14 +48,16 @@ pub(crate) struct Options {
     runtime: Flags<RuntimeOptions>,
     #[command(flatten)]
     settings: Flags<KubeletConfig>,
+    /// Credentials of system:kube-proxy. With them the node runs kube-proxy and routes to other nodes' pods
+    #[arg(long, value_name = "FILE", requires = "kubeconfig", help_heading = "Cluster network")]
+    proxy_kubeconfig: Option<PathBuf>,
     #[command(flatten)]
-    network: network::Options,
+    network: Flags<ClusterNetworkOptions>,
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
-    if options.sources.is_empty() {
-        bail!("no source of pods: give --config, --manifest-url, --etcd-servers, --push-listen or --kubeconfig");
-    }
+    let advice = "give --config, --manifest-url, --etcd-servers, --push-listen or --kubeconfig";
+    anyhow::ensure!(!options.sources.is_empty(), "no source of pods: {advice}");
     tokio::runtime::Runtime::new()?.block_on(async {
         mesolet_kubelet::refuse_other_kubelet(&options.node.root_dir)?;
         let node = Node::open(&options.node)?;
@@ -66,27 +69,29 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 
 async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyhow::Result<ExitCode> {
     let stop = shutdown::on_signals()?;
-    let health_listener = health::bind(options.healthz_port).await?;
-    let (server, certificates) = options.server.bind(&node, sources.api_server().is_some()).await?.unzip();
-    let network = options.network.parts(options.runtime.network.await_pod_cidr);
+    let health = if options.healthz_port == 0 { None } else { Some(health::bind(options.healthz_port).await?) };
+    let (server, reload) = options.server.bind(node.clone(), sources.api_server.is_some()).await?.unzip();
+    // Only if a flag asks for it: such a node is often set up by tools that bring their own network and kube-proxy.
+    let network = (options.runtime.network.await_pod_cidr || options.proxy_kubeconfig.is_some()).then(|| {
+        let proxy_kubeconfig = watch::channel(options.proxy_kubeconfig.clone()).1;
+        NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: None }
+    });
     let name = node.name.clone();
     let start = async {
         let (kubelet, senders) = kubelet_parts(options, node, &sources).await?;
         anyhow::Ok((NodeBuilder { kubelet, server, network }.start().await?, senders))
     };
-    let Some((mut node, _senders)) = stop.run_until_cancelled(start).await.transpose()? else {
-        return Ok(ExitCode::SUCCESS);
-    };
+    let started = stop.run_until_cancelled(start).await.transpose()?;
+    let Some((mut node, _senders)) = started else { return Ok(ExitCode::SUCCESS) };
     tracing::info!("the kubelet of node {name} is running");
-    let (kubelet, updates) = (node.kubelet.clone(), node.updates.clone());
+    let health = OptionFuture::from(health.map(|listener| health::serve(listener, node.kubelet.clone())));
+    let updates = node.updates.clone();
     let outcome = tokio::select! {
         () = stop.cancelled() => Ok(ExitCode::SUCCESS),
         error = node.failure() => Err(error.into()),
         () = sources.run(&updates) => Err(anyhow::anyhow!("the kubelet no longer takes pods")),
-        never = server::reload(certificates) => match never {},
-        result = health::serve(health_listener, kubelet) => {
-            result.context("the health port failed").map(|()| ExitCode::FAILURE)
-        }
+        Some(never) = OptionFuture::from(reload) => match never {},
+        Some(ended) = health => ended.context("the health port failed").map(|()| ExitCode::FAILURE),
     };
     tracing::info!("stopping; the pods keep running, for the next start to adopt");
     node.detach().await;
@@ -102,7 +107,7 @@ async fn kubelet_parts(options: &Options, node: Node, sources: &sources::Sources
     let (machine_sender, machine) =
         watch::channel(MachineInfo::of_host().context("cannot read the machine's capacity")?);
     let (register_node, kubelet_port) = (options.register_node, options.server.port);
-    let cluster = sources.api_server().map(|connection| ClusterParts { connection, register_node, kubelet_port });
+    let cluster = sources.api_server.clone().map(|connection| ClusterParts { connection, register_node, kubelet_port });
     let parts = Parts { node, runtime, settings, machine, sources: sources.kinds(), cluster, policy: <_>::default() };
     Ok((parts, (settings_sender, machine_sender)))
 }

@@ -1,7 +1,6 @@
 //! `mesolet local`: a whole cluster, or one master or agent of the local Mesos in the foreground.
 
 mod cluster;
-mod up_flags;
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -127,25 +126,17 @@ fn variables(text: &str) -> anyhow::Result<BTreeMap<String, String>> {
     serde_json::from_str(text).map_err(|cause| anyhow!(r#"{cause}; write an object of strings, such as {{"A":"b"}}"#))
 }
 
-pub(crate) fn run(command: Command) -> anyhow::Result<ExitCode> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        match command {
-            Command::Cluster(command) => cluster::run(command).await,
-            Command::Master(flags) => master(flags).await.map(|()| ExitCode::SUCCESS),
-            Command::Agent(flags) => agent(flags).await.map(|()| ExitCode::SUCCESS),
-        }
-    })
-}
-
-fn print_address(address: SocketAddr) {
-    _ = writeln!(std::io::stdout(), "listening on {address}");
+pub(crate) async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Cluster(command) => cluster::run(command).await,
+        Command::Master(flags) => master(flags).await.map(|()| ExitCode::SUCCESS),
+        Command::Agent(flags) => agent(flags).await.map(|()| ExitCode::SUCCESS),
+    }
 }
 
 async fn master(flags: MasterFlags) -> anyhow::Result<()> {
-    let access = flags.server.access();
-    let mut settings = MasterSettings::new(flags.server.dir, flags.server.listen);
-    settings.access = access;
-    settings.hostname = flags.server.hostname;
+    let mut settings = MasterSettings::new(flags.server.dir.clone(), flags.server.listen);
+    (settings.access, settings.hostname) = (flags.server.access(), flags.server.hostname);
     let timeouts = &mut settings.timeouts;
     timeouts.allocation_interval = flags.allocation_interval.unwrap_or(timeouts.allocation_interval);
     timeouts.agent_ping = flags.agent_ping_timeout.unwrap_or(timeouts.agent_ping);
@@ -155,17 +146,15 @@ async fn master(flags: MasterFlags) -> anyhow::Result<()> {
 
     let stop = shutdown::on_signals()?;
     let master = Master::start(settings).await?;
-    print_address(master.address());
+    _ = writeln!(std::io::stdout(), "listening on {}", master.address());
     let ended = stop.run_until_cancelled(master.ended()).await;
     master.stop().await;
     Ok(ended.unwrap_or(Ok(()))?)
 }
 
 async fn agent(flags: AgentFlags) -> anyhow::Result<()> {
-    let access = flags.server.access();
-    let mut settings = AgentSettings::new(flags.server.dir, flags.master, flags.server.listen);
-    settings.access = access;
-    settings.hostname = flags.server.hostname;
+    let mut settings = AgentSettings::new(flags.server.dir.clone(), flags.master, flags.server.listen);
+    (settings.access, settings.hostname) = (flags.server.access(), flags.server.hostname);
     settings.resources = flags.resources.unwrap_or_default();
     settings.attributes = flags.attributes.unwrap_or_default();
     settings.executor_environment = flags.executor_environment_variables.unwrap_or_default();
@@ -179,7 +168,7 @@ async fn agent(flags: AgentFlags) -> anyhow::Result<()> {
 
     let (stop, mut sigusr1) = (shutdown::on_signals()?, signal(SignalKind::user_defined1())?);
     let agent = Agent::start(settings).await?;
-    print_address(agent.address());
+    _ = writeln!(std::io::stdout(), "listening on {}", agent.address());
     let ended = loop {
         tokio::select! {
             ended = agent.ended() => break ended,

@@ -2,12 +2,14 @@
 
 mod json;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, stderr};
 use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::{Targets, filter_fn};
 use tracing_subscriber::prelude::*;
+
+use crate::flags::Format;
 
 static FORMAT: OnceLock<Format> = OnceLock::new();
 
@@ -22,12 +24,6 @@ pub(crate) struct Options {
     log_format: Format,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
 impl Options {
     pub(crate) fn install(&self, default: LevelFilter) {
         let level = self.log_level.unwrap_or(default);
@@ -37,14 +33,11 @@ impl Options {
         let targets = targets.with_targets(["kube_client", "kube_runtime"].map(|name| (name, LevelFilter::OFF)));
         let log = tracing_subscriber::registry().with(targets);
         match FORMAT.get_or_init(|| self.log_format) {
-            Format::Json => log.with(json::Lines::to(std::io::stderr)).init(),
+            Format::Json => log.with(json::Lines::to(stderr)).init(),
             Format::Text => {
-                let lines = tracing_subscriber::fmt::layer()
-                    .with_writer(std::io::stderr)
-                    .with_ansi(std::io::stderr().is_terminal())
-                    .with_target(false);
+                let lines = tracing_subscriber::fmt::layer().with_writer(stderr).with_ansi(stderr().is_terminal());
                 // Only JSON lines use spans.
-                log.with(filter_fn(|it| it.is_event())).with(lines).init();
+                log.with(filter_fn(|it| it.is_event())).with(lines.with_target(false)).init();
             }
         }
     }

@@ -1,10 +1,9 @@
 //! The `mesolet` binary: flags, wiring and terminal output. Each command has a file of its own.
 //!
-//! The other files are shared: `flags`, `framework`, `default_requests` and `node_flags` hold flags, `operator`
-//! finds a running scheduler, and `logging` and `progress` write to standard error.
+//! The other files are shared: `flags`, `framework` and `node_flags` hold flags, `operator` finds a running scheduler,
+//! and `logging` and `output` write the log and all other text.
 
 mod check;
-mod default_requests;
 mod doctor;
 mod executor;
 mod flags;
@@ -16,7 +15,7 @@ mod manual;
 mod node_flags;
 mod nss;
 mod operator;
-mod progress;
+mod output;
 mod run;
 mod scheduler;
 mod settings_file;
@@ -64,15 +63,12 @@ enum Command {
     #[command(subcommand)]
     Local(Box<local::Command>),
     /// Print the script with which a shell completes commands and flags
-    Completions(manual::Completions),
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     #[command(subcommand, hide = true)]
-    Manual(manual::Command),
-}
-
-impl Command {
-    fn default_log_level(&self) -> LevelFilter {
-        if matches!(self, Self::Run(_) | Self::Doctor(_)) { LevelFilter::WARN } else { LevelFilter::INFO }
-    }
+    Manual(manual::Output),
 }
 
 fn main() -> ExitCode {
@@ -82,25 +78,30 @@ fn main() -> ExitCode {
     if let Some(code) = mesolet_runtime::run_if_starter() {
         return code;
     }
-    let cli: Cli = flags::parse();
-    cli.logging.install(cli.command.default_log_level());
+    let (cli, matches) = flags::parse::<Cli>();
+    let is_quiet = matches!(cli.command, Command::Run(_) | Command::Doctor(_));
+    cli.logging.install(if is_quiet { LevelFilter::WARN } else { LevelFilter::INFO });
     // No thread exists yet: a command that needs an async runtime starts its own.
     let result: anyhow::Result<ExitCode> = match cli.command {
         Command::Run(options) => run::run(*options),
-        Command::Scheduler(options) => scheduler::run(*options),
-        Command::Status(options) => status::run(*options),
-        Command::Why(options) => why::run(*options),
-        Command::Teardown(options) => teardown::run(*options),
+        Command::Scheduler(options) => scheduler::run(*options, &matches),
+        Command::Status(options) => block_on(status::run(*options)),
+        Command::Why(options) => block_on(why::run(*options)),
+        Command::Teardown(options) => block_on(teardown::run(*options)),
         Command::Check(options) => check::run(options),
-        Command::Doctor(options) => doctor::run(*options),
+        Command::Doctor(options) => doctor::run(*options, &matches),
         Command::Executor(options) => executor::run(*options),
         Command::Kubelet(options) => kubelet::run(*options),
-        Command::Local(command) => local::run(*command),
-        Command::Completions(options) => manual::completions(options, flags::command::<Cli>()),
+        Command::Local(command) => block_on(local::run(*command)),
+        Command::Completions { shell } => manual::completions(shell, flags::command::<Cli>()),
         Command::Manual(command) => manual::run(command, flags::command::<Cli>()),
     };
     result.unwrap_or_else(|error| {
         logging::print_fatal_error(&error);
         ExitCode::FAILURE
     })
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }

@@ -82,10 +82,9 @@ fn arg<T: Settings>(flag: &Flag) -> Arg {
         .value_delimiter(flag.is_comma_separated.then_some(','))
         .allow_negative_numbers(true)
         .allow_hyphen_values(flag.allows_hyphen);
-    if value_name == "BOOL" {
-        arg.num_args(0..=1).default_missing_value("true").require_equals(!flag.allows_separate_value)
-    } else {
-        arg
+    match value_name {
+        "BOOL" => arg.num_args(0..=1).default_missing_value("true").require_equals(!flag.allows_separate_value),
+        _ => arg,
     }
 }
 
@@ -96,10 +95,8 @@ fn value_parser<T: Settings>(flag: &Flag) -> ValueParser {
         let name = flag.name.clone();
         return ValueParser::new(move |text: &str| T::default().set(&name, text));
     }
-    let choice = |(name, help): (&'static str, &'static str)| match help {
-        "" => PossibleValue::new(name),
-        help => PossibleValue::new(name).help(help),
-    };
+    let choice =
+        |(name, help): (&'static str, &'static str)| PossibleValue::new(name).help((!help.is_empty()).then_some(help));
     PossibleValuesParser::new(choices.into_iter().map(choice)).into()
 }
 

@@ -14,13 +14,8 @@ pub(crate) fn use_builtin_name_lookups() {
     if !cfg!(target_feature = "crt-static") {
         return;
     }
-    for (database, services) in [
-        (c"hosts", c"files dns"),
-        (c"passwd", c"files"),
-        (c"group", c"files"),
-        (c"initgroups", c"files"),
-        (c"services", c"files"),
-    ] {
+    for database in [c"hosts", c"passwd", c"group", c"initgroups", c"services"] {
+        let services = if database == c"hosts" { c"files dns" } else { c"files" };
         // SAFETY: both arguments are NUL-terminated and static.
         unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
     }

@@ -1,6 +1,4 @@
-//! What `status`, `why` and `teardown` share: the flags by which they find the scheduler, and their text output.
-
-pub(crate) mod text;
+//! What `status`, `why` and `teardown` share: the flags by which they find the scheduler.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -17,7 +15,7 @@ const DEFAULT_ADDRESS: &str = "127.0.0.1:10251";
 pub(crate) struct Target {
     /// The cluster [default: $KUBECONFIG, or ~/.kube/config; with --scheduler, none]
     #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    pub(crate) kubeconfig: Option<PathBuf>,
     /// The --listen address of the leading scheduler [default: the cluster's; with no cluster, 127.0.0.1:10251]
     #[arg(long, value_name = "URL")]
     scheduler: Option<String>,
@@ -56,7 +54,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    async fn open(path: Option<&Path>) -> anyhow::Result<Option<Self>> {
+    pub(crate) async fn open(path: Option<&Path>) -> anyhow::Result<Option<Self>> {
         let Some(path) = path else { return Ok(None) };
         let config = kubeconfig::load(path).await?;
         let namespace = config.default_namespace.clone();
@@ -73,10 +71,6 @@ fn default_kubeconfig() -> Option<PathBuf> {
 }
 
 impl Target {
-    pub(crate) async fn named_cluster(&self) -> anyhow::Result<Option<Cluster>> {
-        Cluster::open(self.kubeconfig.as_deref()).await
-    }
-
     /// With `--scheduler` the default kubeconfig is not used, since it may be another cluster's.
     pub(crate) async fn cluster(&self) -> anyhow::Result<Option<Cluster>> {
         let default = self.scheduler.is_none().then(default_kubeconfig).flatten();
@@ -88,24 +82,22 @@ impl Target {
     }
 
     pub(crate) fn named_scheduler(&self) -> anyhow::Result<Option<ConsoleClient>> {
-        self.scheduler.as_deref().map(|address| self.client_for(address)).transpose()
+        self.scheduler.as_deref().map(|address| Ok(ConsoleClient::new(address, self.login.read()?)?)).transpose()
     }
 
     /// The scheduler of `--scheduler`, else the cluster's leader, else the one on this machine.
     pub(crate) async fn scheduler(&self, cluster: Option<&Cluster>) -> anyhow::Result<ConsoleClient> {
-        let cluster = match (self.named_scheduler()?, cluster) {
-            (Some(named), _) => return Ok(named),
-            (None, Some(cluster)) => cluster,
-            (None, None) => {
-                let local = self.client_for(DEFAULT_ADDRESS)?;
-                return match local.settings().await {
-                    Ok(_) => Ok(local),
-                    Err(error @ ClientError::Unreachable(..)) => {
-                        bail!("{error}; set KUBECONFIG, or give --kubeconfig or --scheduler")
-                    }
-                    Err(error) => Err(error.into()),
-                };
-            }
+        if let Some(named) = self.named_scheduler()? {
+            return Ok(named);
+        }
+        let Some(cluster) = cluster else {
+            let local = ConsoleClient::new(DEFAULT_ADDRESS, self.login.read()?)?;
+            return match local.settings().await {
+                Err(error @ ClientError::Unreachable(..)) => {
+                    bail!("{error}; set KUBECONFIG, or give --kubeconfig or --scheduler")
+                }
+                answer => Ok(answer.map(|_| local)?),
+            };
         };
         let record = self.leader_record(cluster).await?;
         leader::connect(&record, self.login.read()?).await?.with_context(|| {
@@ -116,18 +108,4 @@ impl Target {
             )
         })
     }
-
-    fn client_for(&self, address: &str) -> anyhow::Result<ConsoleClient> {
-        Ok(ConsoleClient::new(address, self.login.read()?)?)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Format {
-    Text,
-    Json,
-}
-
-pub(crate) fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }

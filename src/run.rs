@@ -21,7 +21,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use mesolet_contract::NodeConfig;
 use mesolet_daemon::duration;
 use mesolet_local::LocalMesos;
@@ -34,10 +34,10 @@ use uuid::Uuid;
 
 use self::event::{RunOutcome, StopMode};
 use self::scratch::ScratchDir;
-use self::terminal::{OutputState, Terminal};
+use self::terminal::Terminal;
 use crate::framework;
 use crate::node_flags::NodeFlags;
-use crate::progress::{self, LineKind};
+use crate::output::{self, LineKind};
 
 const NOT_RUN: u8 = 125;
 const INTERRUPTED: u8 = 130;
@@ -86,11 +86,10 @@ pub(crate) struct Options {
 pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     let attempt = || {
         let Some(pods) = read_pods(&options) else { return Ok(NOT_RUN) };
-        if options.master.is_none() && !nix::unistd::geteuid().is_root() {
-            bail!(
-                "running pods on this machine needs root, for cgroups and mounts; use sudo, or name a Mesos with --master"
-            );
-        }
+        ensure!(
+            options.master.is_some() || nix::unistd::geteuid().is_root(),
+            "running pods on this machine needs root, for cgroups and mounts; use sudo, or name a Mesos with --master"
+        );
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let code = runtime.block_on(with_mesos(options, pods));
         // A write to a stalled reader may still be under way.
@@ -98,7 +97,7 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
         code
     };
     Ok(ExitCode::from(attempt().unwrap_or_else(|error| {
-        progress::error(format!("{error:#}"));
+        output::error(format!("{error:#}"));
         NOT_RUN
     })))
 }
@@ -106,15 +105,10 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
 /// Reads the manifests, and prints all their problems before anything starts. `None` if any pod cannot be run.
 fn read_pods(options: &Options) -> Option<Vec<PodBundle>> {
     let print = |kind, label, lines: &[manifest::Diagnostic]| {
-        lines.iter().for_each(|line| progress::print_progress(kind, label, &line.to_string()));
+        lines.iter().for_each(|line| output::print_progress(kind, label, &line.to_string()));
     };
-    let manifests = match manifest::read(&options.files) {
-        Ok(manifests) => manifests,
-        Err(errors) => {
-            errors.to_string().lines().for_each(progress::error);
-            return None;
-        }
-    };
+    let manifests = manifest::read(&options.files);
+    let manifests = manifests.inspect_err(|errors| errors.to_string().lines().for_each(output::error)).ok()?;
     print(LineKind::Warning, "warning", &manifests.warnings);
     for workload in &manifests.workloads {
         if !options.quiet {
@@ -124,7 +118,7 @@ fn read_pods(options: &Options) -> Option<Vec<PodBundle>> {
         print(LineKind::Error, "error", &workload.refusals);
     }
     if manifests.workloads.is_empty() {
-        progress::error("there is nothing to run: no Pod, and no workload with a pod template");
+        output::error("there is nothing to run: no Pod, and no workload with a pod template");
         return None;
     }
     let runnable = |workload: manifest::Workload| {
@@ -134,8 +128,7 @@ fn read_pods(options: &Options) -> Option<Vec<PodBundle>> {
 }
 
 async fn with_mesos(mut options: Options, pods: Vec<PodBundle>) -> anyhow::Result<u8> {
-    let stop_mode = watch::Sender::new(StopMode::None);
-    let stop_requests = stop_mode.subscribe();
+    let (stop_mode, stop_requests) = watch::channel(StopMode::None);
     let _signals = stop_on_signals(stop_mode.clone())?;
     let mut config = node_config(&options.nodes);
     if let Some(masters) = options.master.take() {
@@ -146,7 +139,7 @@ async fn with_mesos(mut options: Options, pods: Vec<PodBundle>) -> anyhow::Resul
     make_paths_absolute(&mut config)?;
     let node_dir = config.executor.node.root_dir.clone();
     let scratch = ScratchDir::new().context("cannot make a temporary directory; check TMPDIR")?;
-    let mesos = LocalMesos::start(scratch.path(), options.resources.as_deref()).await?;
+    let mesos = LocalMesos::start(&scratch.path, options.resources.as_deref()).await?;
     let code = run_pods(options, config, mesos.master().into(), pods, stop_mode, stop_requests).await;
     mesos.shutdown().await;
     // If the executor was killed, its warden is still cleaning up, and removes this directory last.
@@ -156,7 +149,8 @@ async fn with_mesos(mut options: Options, pods: Vec<PodBundle>) -> anyhow::Resul
         }
     };
     if tokio::time::timeout(WARDEN_TIMEOUT, removed).await.is_err() {
-        progress::warning(format!("the executor's warden has yet to remove {}", node_dir.display()));
+        let text = format!("the executor's warden has yet to remove {}", node_dir.display());
+        output::print_progress(LineKind::Warning, "warning", &text);
     }
     code
 }
@@ -174,18 +168,19 @@ async fn run_pods(
     let (terminal, mut interrupts) = (Terminal::new(&pods, options.quiet), stop_mode.subscribe());
     let shown = tokio::task::spawn_blocking(move || terminal.show(queued, &stop_mode));
     let pending_timeout = Some(options.pending_timeout).filter(|timeout| !timeout.is_zero());
-    let outcome = session::run(framework, pods, pending_timeout, stop_requests, events).await;
+    let outcome = session::run(framework, pods, pending_timeout, stop_requests, events).await?;
     let interrupted = async {
         _ = interrupts.wait_for(|mode| *mode != StopMode::None).await;
         tokio::time::sleep(READER_TIMEOUT).await;
     };
-    let output_state = tokio::select! {
-        output_state = shown => output_state?,
+    let written = tokio::select! {
+        written = shown => written?,
         () = interrupted => return Ok(INTERRUPTED),
     };
-    Ok(match (outcome, output_state) {
-        (RunOutcome::NotRun, _) | (_, OutputState::WriteFailed) => NOT_RUN,
-        (RunOutcome::Stopped, OutputState::BrokenPipe) => BROKEN_PIPE,
+    Ok(match (outcome, written) {
+        (_, Err(error)) if error.kind() != std::io::ErrorKind::BrokenPipe => NOT_RUN,
+        (RunOutcome::NotRun, _) => NOT_RUN,
+        (RunOutcome::Stopped, Err(_)) => BROKEN_PIPE,
         (RunOutcome::Stopped, _) => INTERRUPTED,
         (RunOutcome::Succeeded, _) => 0,
         (RunOutcome::Failed(code), _) => u8::try_from(code).unwrap_or(1),
@@ -229,19 +224,17 @@ fn own_docker_config() -> Option<PathBuf> {
 fn stop_on_signals(stop_mode: watch::Sender<StopMode>) -> std::io::Result<AbortOnDropHandle<()>> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
-        let mut last = None;
-        for mode in [StopMode::Graceful, StopMode::Kill, StopMode::Abandon] {
-            loop {
-                let kind = tokio::select! {
-                    _ = interrupt.recv() => SignalKind::interrupt(),
-                    _ = terminate.recv() => SignalKind::terminate(),
-                };
-                let before = last.replace((kind, Instant::now()));
-                if before.is_none_or(|(earlier, at)| earlier != kind || at.elapsed() > SIGNAL_DEBOUNCE) {
-                    break;
-                }
+        let (mut modes, mut last) = ([StopMode::Graceful, StopMode::Kill, StopMode::Abandon].into_iter(), None);
+        loop {
+            let kind = tokio::select! {
+                _ = interrupt.recv() => SignalKind::interrupt(),
+                _ = terminate.recv() => SignalKind::terminate(),
+            };
+            let before = last.replace((kind, Instant::now()));
+            if before.is_none_or(|(earlier, at)| earlier != kind || at.elapsed() > SIGNAL_DEBOUNCE) {
+                let Some(mode) = modes.next() else { return };
+                stop_mode.send_modify(|current| *current = mode.max(*current));
             }
-            stop_mode.send_modify(|current| *current = mode.max(*current));
         }
     })))
 }

@@ -3,27 +3,31 @@
 mod cluster;
 mod console;
 mod earlier_flags;
-mod in_force;
-mod network;
-mod upgrades;
+#[cfg(test)]
+mod tests;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches};
+use mesolet_config::{ClusterNetworkOptions, NetworkPlugin, RuntimeKind};
 use mesolet_console::ConsoleServer;
 use mesolet_daemon::{LockError, duration};
+use mesolet_kubeapi::Rate;
+use mesolet_network::{keep_routes, plugins_to_serve, proxy_to_serve};
 use mesolet_podsource::{FileSource, ManifestScope};
 use mesolet_proto::detect::Masters;
 use mesolet_scheduler::inspect::Recorder;
-use mesolet_scheduler::{Backend, Error, Service, StateDir};
+use mesolet_scheduler::{Backend, Error, ExecutorSource, Framework, RolloutPolicy, Service, StateDir};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use self::earlier_flags::EarlierAliases;
-use crate::framework;
-use crate::node_flags::NodeFlags;
+use crate::node_flags::{Flags, NodeFlags};
+use crate::{flags, framework};
 
 const STATE_DIR: &str = "/var/lib/mesolet/scheduler";
 const LOCK_RETRY: Duration = Duration::from_millis(200);
@@ -31,11 +35,8 @@ const LOCK_RETRY: Duration = Duration::from_millis(200);
 #[derive(clap::Args)]
 #[group(id = "scheduler")]
 #[command(mut_arg("hostname_override", |flag| flag.hide(true)), mut_arg("node_ip", |flag| flag.hide(true)))]
-#[command(earlier_aliases())]
+#[command(mut_args = earlier_flags::add_aliases)]
 pub(crate) struct Options {
-    // First, because clap takes each later field's value out of the matches.
-    #[command(flatten)]
-    in_force: in_force::InForce,
     /// The Mesos master: host:port, http(s)://host:port, a comma-separated list, or zk://host:port,.../path
     #[arg(long, value_name = "URL")]
     master: Masters,
@@ -88,49 +89,84 @@ pub(crate) struct Options {
     framework: framework::Options,
     #[command(flatten)]
     nodes: NodeFlags,
+    /// Keep routes from this machine to every node's pods, so that an API server here reaches webhooks
+    #[arg(long, requires = "kubeconfig", help_heading = "Cluster network")]
+    install_control_plane_routes: bool,
     #[command(flatten)]
-    network: network::Options,
+    network: Flags<ClusterNetworkOptions>,
     #[command(flatten)]
-    upgrades: upgrades::Options,
+    upgrades: UpgradeFlags,
     #[command(flatten)]
     earlier: earlier_flags::Options,
 }
 
-pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
+#[derive(clap::Args)]
+#[group(id = "scheduler-upgrades")]
+#[command(next_help_heading = "Upgrades")]
+struct UpgradeFlags {
+    /// How many running executors take up a new program or new settings at a time, after the first; 0 for none
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    upgrade_parallelism: usize,
+    /// An executor goes back to what it ran if its new child has not come up within this long
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = upgrade_timeout)]
+    upgrade_timeout: Duration,
+    /// The rollout halts once more executors than this have gone back
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    upgrade_max_failures: usize,
+    /// The hashes that the program at --executor-path may have [default: this program's]
+    #[arg(long, value_name = "HEX,...", requires = "executor_path", value_delimiter = ',', value_parser = sha256)]
+    executor_sha256: Vec<String>,
+}
+
+fn upgrade_timeout(text: &str) -> anyhow::Result<Duration> {
+    let timeout = duration::parse(text)?;
+    ensure!(timeout.as_secs() >= 5, "no child comes up in less than 5s");
+    Ok(timeout)
+}
+
+fn sha256(text: &str) -> anyhow::Result<String> {
+    let valid = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    ensure!(valid, "a SHA-256 is 64 hexadecimal digits, as sha256sum prints it");
+    Ok(text.to_ascii_lowercase())
+}
+
+pub(crate) fn run(options: Options, matches: &ArgMatches) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(options));
+    let result = runtime.block_on(serve(options, in_force(matches)));
     // A look at a directory on a stuck file system must not hold the exit up.
     runtime.shutdown_background();
     result.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(mut options: Options) -> anyhow::Result<()> {
+async fn serve(mut options: Options, mut in_force: BTreeMap<String, String>) -> anyhow::Result<()> {
     let mut nodes = options.nodes.config();
-    let node = &nodes.executor.node;
-    for (name, is_given) in
-        [("hostname-override", node.hostname_override.is_some()), ("node-ip", node.node_ip.is_some())]
-    {
-        if is_given {
-            bail!(
-                "{name} cannot be the same on every agent; leave it out, and set the agent's own hostname or address"
-            );
-        }
-    }
+    let advice = "cannot be the same on every agent; leave it out, and set the agent's own hostname or address";
+    ensure!(nodes.executor.node.hostname_override.is_none(), "hostname-override {advice}");
+    ensure!(nodes.executor.node.node_ip.is_none(), "node-ip {advice}");
     nodes.executor.suicide_timeout = options.executor_suicide_timeout.unwrap_or(nodes.executor.suicide_timeout);
     nodes.executor.disconnect_timeout = options.executor_disconnect_timeout;
     nodes.json_logs = crate::logging::is_json();
     let mut framework = options.framework.framework("mesolet", options.master, nodes)?;
     framework.policy.unreachable_timeout = Some(options.unreachable_timeout).filter(|timeout| !timeout.is_zero());
-    framework.rollout = Some(options.upgrades.into());
-    options.earlier.apply(&mut framework.policy, &mut options.in_force.0);
+    framework.rollout = Some(RolloutPolicy {
+        parallelism: options.upgrades.upgrade_parallelism,
+        timeout: options.upgrades.upgrade_timeout,
+        max_failures: options.upgrades.upgrade_max_failures,
+        sha256: options.upgrades.executor_sha256,
+    });
+    options.earlier.apply(&mut framework.policy, &mut in_force);
 
     let shutdown = crate::shutdown::on_signals()?;
     let cluster = options.cluster.connect(&mut framework, options.network.needs_proxy_rights()).await?;
     let (recorder, inspector) = Recorder::with_inspector();
-    let console = ConsoleServer::start(options.console.server_options(options.in_force.0)?, inspector).await?;
-    let mut sources = JoinSet::new();
+    let console = ConsoleServer::start(options.console.server_options(in_force)?, inspector).await?;
+    let mut tasks = JoinSet::new();
     let backend = if let Some(cluster) = cluster {
-        options.network.apply(&mut framework, &cluster, &mut sources);
+        set_cluster_network(&mut framework, options.network.0);
+        if options.install_control_plane_routes {
+            let (client, owner) = (cluster.connection.client(Rate::UNLIMITED), format!("scheduler {}", framework.name));
+            tasks.spawn(async move { match keep_routes(client, &owner).await {} });
+        }
         Backend::Cluster(Box::new(cluster))
     } else {
         let state = lock(options.state_dir.get_or_insert_with(|| STATE_DIR.into()), options.leader_elect);
@@ -143,7 +179,7 @@ async fn serve(mut options: Options) -> anyhow::Result<()> {
         let memory = options.state_dir.as_ref().map(|directory| directory.join(flag));
         let source = FileSource::new(path, ManifestScope::Cluster, options.file_check_frequency, memory.as_deref())?;
         let (updates, received) = mpsc::channel(1);
-        sources.spawn(source.run(updates));
+        tasks.spawn(source.run(updates));
         anyhow::Ok(received)
     };
     let service = Service {
@@ -173,4 +209,42 @@ async fn lock(directory: &Path, stand_by: bool) -> Result<StateDir, Error> {
         }
         tokio::time::sleep(LOCK_RETRY).await;
     }
+}
+
+/// Hands the flags on to executors, and serves them the programs for which no flag names a place.
+fn set_cluster_network(framework: &mut Framework, network: ClusterNetworkOptions) {
+    let runtime = &framework.nodes.executor.runtime;
+    // A CRI runtime runs plugins from a folder of its own.
+    let wants_plugins = runtime.runtime != Some(RuntimeKind::Cri)
+        && runtime.network.cni_bin_dir.is_empty()
+        && runtime.network.network_plugin != Some(NetworkPlugin::Runtime);
+    if let ExecutorSource::Served { helpers, .. } = &mut framework.executor_source {
+        helpers.extend((network.run_proxy && network.proxy_path.is_none()).then(proxy_to_serve).flatten());
+        helpers.extend(wants_plugins.then(plugins_to_serve).into_iter().flatten());
+    }
+    framework.nodes.executor.network = network;
+}
+
+/// Each of the scheduler's flags that has a value: its name, its values as written, and whether they are the default.
+pub(crate) fn flag_values(matches: &ArgMatches) -> Vec<(String, Vec<String>, bool)> {
+    let describe = |flag: &Arg| {
+        let id = flag.get_id().as_str();
+        let values = match id {
+            // The role may have been given as the earlier scheduler's list.
+            "role" => vec![matches.get_one::<String>(id)?.clone()],
+            _ => matches.get_raw(id)?.map(|value| value.to_string_lossy().into_owned()).collect(),
+        };
+        Some((flag.get_long()?.to_owned(), values, matches.value_source(id) == Some(ValueSource::DefaultValue)))
+    };
+    flags::flags_of::<Options>().get_arguments().filter_map(describe).collect()
+}
+
+/// The flags for `/configz`. Secrets are given only as the names of files, or inside URLs, which lose them here.
+fn in_force(matches: &ArgMatches) -> BTreeMap<String, String> {
+    let without_password = |value: &String| {
+        let parts = value.split_once("://").and_then(|(scheme, rest)| Some((scheme, rest.rsplit_once('@')?.1)));
+        parts.map_or_else(|| value.clone(), |(scheme, rest)| format!("{scheme}://{rest}"))
+    };
+    let join = |values: Vec<String>| Vec::from_iter(values.iter().map(without_password)).join(",");
+    flag_values(matches).into_iter().map(|(name, values, _)| (name, join(values))).collect()
 }

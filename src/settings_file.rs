@@ -15,36 +15,30 @@ use serde_json::Value;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The command line as `program` can parse it: with the flags that the file adds.
-pub(crate) fn add_flags_from_file(program: &Command, args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
-    ["scheduler", "doctor"].into_iter().try_fold(args, |args, name| add_flags_for(name, program, args))
-}
-
-fn add_flags_for(name: &str, program: &Command, mut args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
+pub(crate) fn add_flags_from_file(program: &Command, mut args: Vec<OsString>) -> anyhow::Result<Vec<OsString>> {
     let lenient = |args: &[OsString]| program.clone().ignore_errors(true).try_get_matches_from(args).ok();
-    let is_scheduler = |args: &[OsString]| lenient(args).is_some_and(|it| it.subcommand_name() == Some(name));
-    // Other commands do not pay for a second parse.
-    let named = args.iter().position(|arg| arg == name).filter(|&at| is_scheduler(&args[..=at]));
-    let (Some(at), Some(scheduler)) = (named, program.find_subcommand(name)) else { return Ok(args) };
-
-    let matches = lenient(&args);
-    let Some(given) = matches.as_ref().and_then(|matches| matches.subcommand_matches(name)) else {
-        return Ok(args);
-    };
-    if let Some(path) = given.get_one::<PathBuf>("settings") {
-        let known: Vec<&Arg> = scheduler.get_arguments().chain(program.get_arguments()).collect();
-        let more = read(path).and_then(|text| flags_in(&text, &known, given));
-        let more = more.with_context(|| format!("--settings {}", path.display()))?;
-        // Before the command line's flags, which override them.
-        args.splice(at + 1..at + 1, more.into_iter().map(OsString::from));
+    for name in ["scheduler", "doctor"] {
+        // Other commands do not pay for a second parse.
+        if let Some(at) = args.iter().position(|arg| arg == name)
+            && lenient(&args[..=at]).is_some_and(|it| it.subcommand_name() == Some(name))
+            && let Some((command, matches)) = program.find_subcommand(name).zip(lenient(&args))
+            && let Some(given) = matches.subcommand_matches(name)
+            && let Some(path) = given.get_one::<PathBuf>("settings")
+        {
+            let known: Vec<&Arg> = command.get_arguments().chain(program.get_arguments()).collect();
+            let more = read(path).and_then(|text| flags_in(&text, &known, given));
+            let more = more.with_context(|| format!("--settings {}", path.display()))?;
+            // Before the command line's flags, which override them.
+            args.splice(at + 1..at + 1, more.into_iter().map(OsString::from));
+        }
     }
     Ok(args)
 }
 
 fn read(path: &Path) -> anyhow::Result<String> {
     let mut text = String::new();
-    if std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)? as u64 > MAX_FILE_BYTES {
-        bail!("it is larger than {MAX_FILE_BYTES} bytes");
-    }
+    let length = std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+    anyhow::ensure!(length as u64 <= MAX_FILE_BYTES, "it is larger than {MAX_FILE_BYTES} bytes");
     Ok(text)
 }
 
@@ -58,8 +52,7 @@ fn flags_in(text: &str, known: &[&Arg], given: &ArgMatches) -> anyhow::Result<Ve
     let in_section = kubelet.into_iter().flatten().map(|entry| ("kubelet.", entry));
     let mut flags = Vec::new();
     for (section, (key, value)) in file.into_iter().map(|entry| ("", entry)).chain(in_section) {
-        let entry = || {
-            let mut flags = Vec::new();
+        let mut add_entry = || {
             let name = key.replace('_', "-");
             let has_name = |flag: &&&Arg| {
                 flag.get_long() == Some(&name) || flag.get_all_aliases().is_some_and(|it| it.contains(&name.as_str()))
@@ -71,9 +64,9 @@ fn flags_in(text: &str, known: &[&Arg], given: &ArgMatches) -> anyhow::Result<Ve
                     flags.extend(written);
                 }
             }
-            anyhow::Ok(flags)
+            anyhow::Ok(())
         };
-        flags.extend(entry().with_context(|| format!("{section}{key}"))?);
+        add_entry().with_context(|| format!("{section}{key}"))?;
     }
     Ok(flags)
 }

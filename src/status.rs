@@ -7,11 +7,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use mesolet_console::ConsoleClient;
-use mesolet_console::report::{AgentReport, AgentState, Overview, Shares, StatusReport};
+use mesolet_console::report::{AgentReport, AgentState, Overview, PodReport, Shares, StatusReport};
 use mesolet_daemon::duration;
 
-use crate::operator::text::{self, Row, Style, age, columns, field, table};
-use crate::operator::{Cluster, Format, Target, block_on};
+use crate::flags::Format;
+use crate::operator::{Cluster, Target};
+use crate::output::{self, Row, Style, age, columns, field, plain, table};
 
 const AGENTS_SHOWN: usize = 20;
 const BAR_WIDTH: usize = 10;
@@ -38,26 +39,24 @@ pub(crate) struct Options {
 }
 
 /// Exits with 1 unless the scheduler is subscribed.
-pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
-    block_on(async {
-        let cluster = options.target.cluster().await?;
-        if options.watch {
-            return watch(&options, cluster.as_ref()).await.map(|()| ExitCode::SUCCESS);
-        }
-        let scheduler = options.target.scheduler(cluster.as_ref()).await?;
-        let (status, rollout) = tokio::try_join!(scheduler.status(), scheduler.rollout())?;
-        let shown = match options.output {
-            Format::Text => render(&status, rollout, options.all),
-            Format::Json => serde_json::to_string_pretty(&status)? + "\n",
-        };
-        text::write(io::stdout(), &shown)?;
-        Ok(if status.overview.framework.subscribed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-    })
+pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let cluster = options.target.cluster().await?;
+    if options.watch {
+        return watch(&options, cluster.as_ref()).await.map(|()| ExitCode::SUCCESS);
+    }
+    let scheduler = options.target.scheduler(cluster.as_ref()).await?;
+    let (status, rollout) = tokio::try_join!(scheduler.status(), scheduler.rollout())?;
+    let shown = match options.output {
+        Format::Text => render(&status, rollout, options.all),
+        Format::Json => serde_json::to_string_pretty(&status)? + "\n",
+    };
+    output::write(io::stdout(), &shown)?;
+    Ok(if status.overview.framework.subscribed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<()> {
     let (mut client, mut last_error): (Option<ConsoleClient>, _) = (None, String::new());
-    let (before, after) = if text::is_screen() { (CLEAR_SCREEN, "") } else { ("", "\n") };
+    let (before, after) = if output::is_screen(io::stdout()) { (CLEAR_SCREEN, "") } else { ("", "\n") };
     loop {
         let fetch = async {
             let scheduler = match client.take() {
@@ -75,7 +74,7 @@ async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<(
                     Format::Text => format!("{before}{}{after}", render(&status, rollout, options.all)),
                     Format::Json => serde_json::to_string(&status)? + "\n",
                 };
-                if !text::write(io::stdout(), &shown)? {
+                if !output::write(io::stdout(), &shown)? {
                     return Ok(());
                 }
             }
@@ -89,11 +88,8 @@ async fn watch(options: &Options, cluster: Option<&Cluster>) -> anyhow::Result<(
     }
 }
 
-fn render(
-    StatusReport { overview, agents, troubled }: &StatusReport,
-    rollout: BTreeMap<String, usize>,
-    all: bool,
-) -> String {
+fn render(status: &StatusReport, rollout: BTreeMap<String, usize>, all: bool) -> String {
+    let StatusReport { overview, agents, troubled } = status;
     let mut parts = vec![columns(&summary(overview, rollout))];
     if !agents.is_empty() {
         let mut agents = Vec::from_iter(agents);
@@ -104,17 +100,11 @@ fn render(
         parts.push(format!("{table}{more}{}\n", Style::Faint.paint("# mesolet   + other frameworks   . free")));
     }
     if let Some(first) = troubled.first() {
-        let rows = troubled.iter().map(|pod| {
-            let diagnosis = &pod.diagnosis;
-            vec![
-                (Style::Plain, pod.name.to_string()),
-                (Style::of(diagnosis.state), diagnosis.state.to_string()),
-                (Style::Plain, diagnosis.message.clone()),
-            ]
+        let rows = troubled.iter().map(|PodReport { name, diagnosis, .. }| {
+            vec![plain(name), (Style::of(diagnosis.state), diagnosis.state.to_string()), plain(&diagnosis.message)]
         });
         let table = table(&["POD", "STATE", "WHY"], rows);
-        let all: usize =
-            overview.pods.iter().filter(|(state, _)| state.needs_attention()).map(|(_, count)| count).sum();
+        let all: usize = overview.pods.iter().filter(|(state, _)| state.needs_attention()).map(|it| it.1).sum();
         let more = if all > troubled.len() { format!("and {} more. ", all - troubled.len()) } else { String::new() };
         parts.push(format!("{table}{}\n", Style::Faint.paint(&format!("{more}For a fix: mesolet why {}", first.name))));
     }
@@ -124,39 +114,32 @@ fn render(
 fn summary(overview: &Overview, rollout: BTreeMap<String, usize>) -> Vec<Row> {
     let Overview { framework, leader, resources, .. } = overview;
     let id = framework.id.as_deref().unwrap_or("no ID yet");
-    let master = match (framework.subscribed, &framework.mesos_version) {
-        (true, Some(version)) => {
-            field("Master", Style::Plain, format!("{}, version {version}, subscribed", framework.master))
-        }
-        (true, None) => field("Master", Style::Plain, format!("{}, subscribed", framework.master)),
-        (false, _) => field("Master", Style::Bad, format!("{}, NOT SUBSCRIBED: no pod is placed", framework.master)),
+    let version = framework.mesos_version.as_ref().map(|version| format!(", version {version}")).unwrap_or_default();
+    let master = match framework.subscribed {
+        true => plain(format!("{}{version}, subscribed", framework.master)),
+        false => (Style::Bad, format!("{}, NOT SUBSCRIBED: no pod is placed", framework.master)),
     };
     let shares = |it: Shares, amount: fn(f64) -> String| {
         let [total, mesolet, others, free] = [it.total, it.mesolet, it.others, it.free].map(amount);
         format!("{total}: {mesolet} mesolet, {others} other frameworks, {free} free")
     };
-    let executors = BTreeMap::from_iter(
-        overview.executors.iter().map(|(version, count)| (format!("of version {version}"), *count)),
-    );
+    let executors = overview.executors.iter().map(|(version, count)| (format!("of version {version}"), *count));
+    let (executors, uptime) = (BTreeMap::from_iter(executors), age(leader.since, overview.time));
     let mut rows = vec![
-        field("Framework", Style::Plain, format!("{} ({id}), role {}", framework.name, framework.role)),
-        master,
-        field(
-            "Leader",
-            Style::Plain,
-            format!("{}, version {}, for {}", leader.host, leader.version, age(leader.since, overview.time)),
-        ),
-        field("Dashboard", Style::Plain, leader.dashboard.clone()),
-        field("Agents", Style::Plain, format_counts(&overview.agent_states)),
-        field("Executors", Style::Plain, format_counts(&executors)),
-        field("Pods", Style::Plain, format_counts(&overview.pods)),
-        field("CPUs", Style::Plain, shares(resources.cpus, cores)),
-        field("Memory", Style::Plain, shares(resources.mem, memory)),
+        field("Framework", plain(format!("{} ({id}), role {}", framework.name, framework.role))),
+        field("Master", master),
+        field("Leader", plain(format!("{}, version {}, for {uptime}", leader.host, leader.version))),
+        field("Dashboard", plain(&leader.dashboard)),
+        field("Agents", plain(format_counts(&overview.agent_states))),
+        field("Executors", plain(format_counts(&executors))),
+        field("Pods", plain(format_counts(&overview.pods))),
+        field("CPUs", plain(shares(resources.cpus, cores))),
+        field("Memory", plain(shares(resources.mem, memory))),
     ];
     if rollout.keys().any(|state| state != "current" && state != "unknown") {
-        rows.push(field("Upgrade", Style::Warning, format_counts(&rollout)));
+        rows.push(field("Upgrade", (Style::Warning, format_counts(&rollout))));
     }
-    rows.extend(overview.problem.clone().map(|problem| field("Warning", Style::Warning, problem)));
+    rows.extend(overview.problem.clone().map(|problem| field("Warning", (Style::Warning, problem))));
     rows
 }
 
@@ -178,14 +161,8 @@ fn agent_row(agent: &AgentReport) -> Row {
         _ => Style::Warning,
     };
     let executor = agent.executor.as_ref().map_or("none", |_| agent.executor_version.as_deref().unwrap_or("unknown"));
-    vec![
-        (Style::Plain, agent.node.clone()),
-        (style, agent.state.to_string()),
-        (Style::Plain, agent.pods.to_string()),
-        (Style::Plain, used(agent.resources.cpus, cores)),
-        (Style::Plain, used(agent.resources.mem, memory)),
-        (Style::Plain, executor.to_owned()),
-    ]
+    let (cpus, mem) = (plain(used(agent.resources.cpus, cores)), plain(used(agent.resources.mem, memory)));
+    vec![plain(&agent.node), (style, agent.state.to_string()), plain(agent.pods), cpus, mem, plain(executor)]
 }
 
 /// A share above zero gets at least one mark.

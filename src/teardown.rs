@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use mesolet_pod::printable;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::detect::Masters;
@@ -12,7 +12,7 @@ use mesolet_proto::v1::FrameworkId;
 use mesolet_scheduler::teardown::{Teardown, framework_in_directory};
 
 use crate::framework::{Credentials, NAME_THE_MASTER};
-use crate::operator::Target;
+use crate::operator::{Cluster, Target};
 
 const SOURCES: [&str; 3] = ["kubeconfig", "state_dir", "scheduler"];
 const NAMES_SHOWN: usize = 20;
@@ -40,10 +40,8 @@ pub(crate) struct Options {
     credentials: Credentials,
 }
 
-pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let yes = options.yes;
-    let teardown = runtime.block_on(prepare(options))?;
+pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let (yes, teardown) = (options.yes, prepare(options).await?);
     if teardown.name.is_none() && teardown.reservations.is_empty() && teardown.nodes.is_empty() {
         println!("Nothing is left of the framework {} on this master.", printable(teardown.framework.as_str()));
         return Ok(ExitCode::SUCCESS);
@@ -52,21 +50,20 @@ pub(crate) fn run(options: Options) -> anyhow::Result<ExitCode> {
     if !yes {
         confirm()?;
     }
-    runtime.block_on(teardown.execute())?;
+    teardown.execute().await?;
     println!("Done. The framework's ID stays on record, so that no scheduler starts a new one unasked.");
     Ok(ExitCode::SUCCESS)
 }
 
 async fn prepare(options: Options) -> anyhow::Result<Teardown> {
     let target = &options.target;
-    let cluster = target.named_cluster().await?;
+    let cluster = Cluster::open(target.kubeconfig.as_deref()).await?;
     let (framework, master) = match (target.named_scheduler()?, &cluster, &options.state_dir) {
         (Some(scheduler), ..) => {
             let (status, mut settings) = (scheduler.status().await?, scheduler.settings().await?);
-            if settings.contains_key("kubeconfig") && cluster.is_none() {
-                bail!("that scheduler has Nodes in a cluster; give --kubeconfig, so that they go too");
-            }
-            anyhow::ensure!(options.master.is_some() || !options.credentials.has_secret(), NAME_THE_MASTER);
+            let misses_nodes = settings.contains_key("kubeconfig") && cluster.is_none();
+            ensure!(!misses_nodes, "that scheduler has Nodes in a cluster; give --kubeconfig, so that they go too");
+            ensure!(options.master.is_some() || !options.credentials.has_secret(), NAME_THE_MASTER);
             (status.overview.framework.id.map(FrameworkId::new), settings.remove("master"))
         }
         (_, Some(cluster), _) => target.leader_record(cluster).await.map(|record| (record.framework, record.master))?,
@@ -101,12 +98,9 @@ fn print_summary(teardown: &Teardown) {
 }
 
 fn confirm() -> anyhow::Result<()> {
-    if !io::stdin().is_terminal() {
-        bail!("nothing was changed; give --yes to go ahead");
-    }
+    ensure!(io::stdin().is_terminal(), "nothing was changed; give --yes to go ahead");
     eprint!("This cannot be undone. Type yes to go ahead: ");
-    match io::stdin().lines().next().transpose()? {
-        Some(answer) if answer.trim() == "yes" => Ok(()),
-        _ => bail!("nothing was changed"),
-    }
+    let answer = io::stdin().lines().next().transpose()?;
+    ensure!(answer.is_some_and(|answer| answer.trim() == "yes"), "nothing was changed");
+    Ok(())
 }

@@ -5,11 +5,12 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use mesolet_console::report::{TimelineEntry, WhyReport};
+use mesolet_console::report::{Diagnosis, TimelineEntry, WhyReport};
 use mesolet_pod::PodName;
 
-use crate::operator::text::{self, Row, Style, age, columns, field, table};
-use crate::operator::{Format, Target, block_on};
+use crate::flags::Format;
+use crate::operator::Target;
+use crate::output::{self, Row, Style, age, columns, field, plain, table};
 
 const MAX_NAME_LENGTH: usize = 253;
 
@@ -45,53 +46,41 @@ fn parse_pod(text: &str) -> anyhow::Result<(Option<String>, String)> {
     }
 }
 
-pub(crate) fn run(
-    Options { pod: (from_argument, name), namespace, output, target }: Options,
-) -> anyhow::Result<ExitCode> {
-    let why = block_on(async {
-        let cluster = target.cluster().await?;
-        let scheduler = target.scheduler(cluster.as_ref()).await;
-        let (api, from_kubeconfig) = cluster.map(|cluster| (cluster.api, cluster.namespace)).unzip();
-        let namespace = from_argument.or(namespace).or(from_kubeconfig).unwrap_or_else(|| "default".to_owned());
-        mesolet_console::why::ask(&PodName { namespace, name }, scheduler, api).await
-    })?;
+pub(crate) async fn run(options: Options) -> anyhow::Result<ExitCode> {
+    let Options { pod: (from_argument, name), namespace, output, target } = options;
+    let cluster = target.cluster().await?;
+    let scheduler = target.scheduler(cluster.as_ref()).await;
+    let (api, from_kubeconfig) = cluster.map(|cluster| (cluster.api, cluster.namespace)).unzip();
+    let namespace = from_argument.or(namespace).or(from_kubeconfig).unwrap_or_else(|| "default".to_owned());
+    let why = mesolet_console::why::ask(&PodName { namespace, name }, scheduler, api).await?;
     let shown = match output {
         Format::Text => render(&why, Timestamp::now()),
         Format::Json => serde_json::to_string_pretty(&why)? + "\n",
     };
-    text::write(io::stdout(), &shown)?;
+    output::write(io::stdout(), &shown)?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn render(WhyReport { pod, timeline, notes, .. }: &WhyReport, now: Timestamp) -> String {
-    let diagnosis = &pod.diagnosis;
-    let mut fields = vec![
-        field("Pod", Style::Plain, pod.name.to_string()),
-        field("State", Style::of(diagnosis.state), diagnosis.state.to_string()),
-    ];
+    let (Diagnosis { state, cause, message, fixes }, style) = (&pod.diagnosis, Style::of(pod.diagnosis.state));
+    let mut fields = vec![field("Pod", plain(&pod.name)), field("State", (style, state.to_string()))];
     if pod.cpus > 0.0 {
-        fields.push(field("Asks", Style::Plain, format!("{} cpus, {} MiB", pod.cpus, pod.mem)));
+        fields.push(field("Asks", plain(format!("{} cpus, {} MiB", pod.cpus, pod.mem))));
     }
     if let Some(task) = &pod.task {
-        fields.push(field("Node", Style::Plain, task.node.clone()));
-        fields.push(field("Task", Style::Plain, format!("{} ({})", task.id, task.state.as_deref().unwrap_or("ended"))));
+        fields.push(field("Node", plain(&task.node)));
+        fields.push(field("Task", plain(format!("{} ({})", task.id, task.state.as_deref().unwrap_or("ended")))));
     }
     let stages = Vec::from_iter(pod.start.stages().map(|(stage, seconds)| format!("{stage} {seconds:.2}s")));
-    fields.extend((!stages.is_empty()).then(|| field("Start", Style::Plain, stages.join(", "))));
-    fields.extend(notes.iter().map(|note| field("Note", Style::Warning, note.clone())));
+    fields.extend((!stages.is_empty()).then(|| field("Start", plain(stages.join(", ")))));
+    fields.extend(notes.iter().map(|note| field("Note", (Style::Warning, note.clone()))));
 
     let mut parts = vec![columns(&fields)];
     if !timeline.is_empty() {
-        let rows = timeline.iter().map(|entry| timeline_row(entry, now));
-        parts.push(table(&["AGO", "FROM", "WHAT", ""], rows));
+        parts.push(table(&["AGO", "FROM", "WHAT", ""], timeline.iter().map(|entry| timeline_row(entry, now))));
     }
-    let fixes = diagnosis
-        .fixes
-        .iter()
-        .enumerate()
-        .map(|(index, fix)| field(if index == 0 { "Fix" } else { "" }, Style::Plain, fix.clone()));
-    let reason =
-        field("Why", Style::of(diagnosis.state), format!("{} [{}]", one_line(&diagnosis.message), diagnosis.cause));
+    let fixes = fixes.iter().enumerate().map(|(index, fix)| field(if index == 0 { "Fix" } else { "" }, plain(fix)));
+    let reason = field("Why", (style, format!("{} [{cause}]", one_line(message))));
     parts.push(columns(&Vec::from_iter([reason].into_iter().chain(fixes))));
     parts.join("\n")
 }

@@ -10,11 +10,12 @@ use reqwest::{StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::password::Password;
 use crate::report::{PodReport, StatusReport, VERSION, WhyReport};
+use crate::server::Password;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_ERROR_BODY_BYTES: usize = 300;
+/// In bytes, of the body of an error.
+const MAX_QUOTED: usize = 300;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -33,12 +34,9 @@ pub enum ClientError {
     Setup(reqwest::Error),
     #[error("no scheduler answers at {}: {}{}", .0, http::cause(.1), tls_hint(.0, .1))]
     Unreachable(Url, reqwest::Error),
-    #[error("{0} is no mesolet scheduler: it has no {1}")]
-    MissingPath(Url, String),
-    #[error("{0} is no mesolet scheduler: it refuses GET, as Mesos does")]
-    GetNotAllowed(Url),
-    #[error("{} is no mesolet scheduler: {}", .0, printable(&.1.to_string()))]
-    InvalidJson(Url, serde_json::Error),
+    /// With what shows that.
+    #[error("{} is no mesolet scheduler: {}", .0, printable(.1))]
+    NotAScheduler(Url, String),
     #[error("{0} is a newer mesolet, whose answers this one cannot read; upgrade this one")]
     NewerVersion(Url),
     #[error("{0} refuses this password")]
@@ -50,10 +48,8 @@ pub enum ClientError {
 }
 
 fn tls_hint(url: &Url, error: &reqwest::Error) -> &'static str {
-    match error.is_connect() && url.scheme() == "https" {
-        true => " (TLS needs --listen-cert-file there, and here its authority in --scheduler-ca-file)",
-        false => "",
-    }
+    let hint = " (TLS needs --listen-cert-file there, and here its authority in --scheduler-ca-file)";
+    if error.is_connect() && url.scheme() == "https" { hint } else { "" }
 }
 
 /// The credentials of a client.
@@ -127,8 +123,8 @@ impl ConsoleClient {
     }
 
     async fn get_required<T: DeserializeOwned>(&self, url: Url) -> Result<T, ClientError> {
-        let path = url.path().to_owned();
-        self.get(url).await?.ok_or_else(|| ClientError::MissingPath(self.base.clone(), path))
+        let missing = format!("it has no {}", url.path());
+        self.get(url).await?.ok_or_else(|| ClientError::NotAScheduler(self.base.clone(), missing))
     }
 
     /// `None` if the answer is 404.
@@ -144,18 +140,17 @@ impl ConsoleClient {
         match status {
             StatusCode::OK => self.decode(&text).map(Some),
             StatusCode::NOT_FOUND => Ok(None),
-            StatusCode::METHOD_NOT_ALLOWED => Err(ClientError::GetNotAllowed(base())),
+            StatusCode::METHOD_NOT_ALLOWED => {
+                Err(ClientError::NotAScheduler(base(), "it refuses GET, as Mesos does".into()))
+            }
             StatusCode::UNAUTHORIZED if self.password.is_some() => Err(ClientError::WrongPassword(base())),
             StatusCode::UNAUTHORIZED => Err(ClientError::PasswordRequired(base())),
-            _ => {
-                let body = text[..text.floor_char_boundary(MAX_ERROR_BODY_BYTES)].trim();
-                Err(ClientError::Http(base(), status, body.to_owned()))
-            }
+            _ => Err(ClientError::Http(base(), status, text[..text.floor_char_boundary(MAX_QUOTED)].trim().into())),
         }
     }
 
     fn decode<T: DeserializeOwned>(&self, text: &str) -> Result<T, ClientError> {
-        let invalid = |error| ClientError::InvalidJson(self.base.clone(), error);
+        let invalid = |error: serde_json::Error| ClientError::NotAScheduler(self.base.clone(), error.to_string());
         let value: Value = serde_json::from_str(text).map_err(invalid)?;
         if value["version"].as_u64().is_some_and(|version| version > VERSION.into()) {
             return Err(ClientError::NewerVersion(self.base.clone()));

@@ -1,5 +1,6 @@
 //! Finds a cluster's leading scheduler, through the record that it leaves in the framework's ConfigMap.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -72,15 +73,30 @@ pub async fn connect(record: &LeaderRecord, login: Login) -> Result<Option<Conso
         ClientError::Unreachable(..) => ConnectError::Unreachable(error, record.clone().into()),
         other => other.into(),
     })?;
-    match record.framework.as_ref().zip(status.overview.framework.id) {
-        Some((recorded, found)) if recorded.value != found => {
-            Err(ConnectError::OtherCluster { address: address.clone(), record: record.clone().into() })
-        }
-        _ => Ok(Some(leader)),
+    if record.framework.as_ref().zip(status.overview.framework.id).is_some_and(|(ours, found)| ours.value != found) {
+        return Err(ConnectError::OtherCluster { address: address.clone(), record: record.clone().into() });
     }
+    Ok(Some(leader))
+}
+
+/// The leader's flags by name, or only its master if its port is out of reach. Empty if there has been no leader.
+pub async fn settings(api: Client, namespace: &str, name: &str, login: Login) -> BTreeMap<String, String> {
+    let record = read_record(api, namespace, name).await.unwrap_or_default();
+    let is_this_host = nix::unistd::gethostname().is_ok_and(|own| own.to_str() == record.host.as_deref());
+    let mut settings = BTreeMap::new();
+    // If the leader listens on another machine's loopback, the same port here may be some other scheduler's.
+    if (is_this_host || !is_on_loopback(&record))
+        && let Ok(Some(leader)) = connect(&record, login).await
+    {
+        settings = leader.settings().await.unwrap_or_default();
+    }
+    // Secrets are sent to the master, so take its address from the API server, not from whoever answers on the port.
+    settings.remove("master");
+    settings.extend(record.master.map(|master| ("master".to_owned(), master)));
+    settings
 }
 
 /// Whether the record's address leads to the leader only on the leader's own host.
-pub(crate) fn is_on_loopback(record: &LeaderRecord) -> bool {
+fn is_on_loopback(record: &LeaderRecord) -> bool {
     record.address.as_ref().is_some_and(|text| text.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback()))
 }

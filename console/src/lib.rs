@@ -8,7 +8,6 @@
 //! | `diagnosis` | Pure. Why a pod is not running, and what would fix it. |
 //! | `reporter` | Makes the reports from the scheduler's snapshots and the master's list of agents, and caches them. |
 //! | `server` | [`ConsoleServer`]: the scheduler's `--listen` port, with the reports, health, metrics and the dashboard. |
-//! | `password` | That port's password. |
 //! | `client`, [`leader`] | [`ConsoleClient`] reads that port, and `leader` finds it through the API server. |
 //! | [`why`] | Joins the scheduler's report on a pod with the API server's pod and events. |
 //! | [`doctor`] | Checks a node, or a cluster from the scheduler's machine. |
@@ -17,13 +16,11 @@ mod client;
 mod diagnosis;
 pub mod doctor;
 pub mod leader;
-mod password;
 pub mod report;
 mod reporter;
 mod server;
 pub mod why;
 
 pub use self::client::{ClientError, ConsoleClient, Login};
-pub use self::password::{InvalidPassword, Password};
 pub use self::reporter::MesosUi;
-pub use self::server::{ConsoleServer, ServerError, ServerOptions};
+pub use self::server::{ConsoleServer, InvalidPassword, Password, ServerError, ServerOptions};

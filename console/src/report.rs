@@ -14,7 +14,6 @@ pub(crate) const VERSION: u32 = 1;
 
 /// What `mesolet status` shows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct StatusReport {
     #[serde(flatten)]
     pub overview: Overview,
@@ -55,7 +54,6 @@ pub struct FrameworkReport {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct LeaderReport {
     pub host: String,
     pub version: String,
@@ -125,7 +123,6 @@ pub enum PodHealth {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct PodReport {
     #[serde(flatten)]
     pub name: PodName,
@@ -143,7 +140,6 @@ pub struct PodReport {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct TaskReport {
     pub id: String,
     /// Absent once the task has ended.
@@ -166,7 +162,6 @@ pub struct Diagnosis {
 
 /// What `mesolet why` shows.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
 pub struct WhyReport {
     pub version: u32,
     pub pod: PodReport,

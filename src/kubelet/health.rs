@@ -19,21 +19,14 @@ use mesolet_pod::PodExt;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-pub(super) async fn bind(port: u16) -> anyhow::Result<Option<TcpListener>> {
-    if port == 0 {
-        return Ok(None);
-    }
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
-    listener
-        .map(Some)
-        .with_context(|| format!("cannot listen on 127.0.0.1:{port} (choose another --healthz-port, or 0)"))
+pub(super) async fn bind(port: u16) -> anyhow::Result<TcpListener> {
+    let failed = || format!("cannot listen on 127.0.0.1:{port} (choose another --healthz-port, or 0)");
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.with_context(failed)
 }
 
-pub(super) async fn serve(listener: Option<TcpListener>, kubelet: Arc<Kubelet>) -> io::Result<()> {
-    let Some(listener) = listener else { return std::future::pending().await };
-    let views =
-        Router::new().route("/pods", get(pods)).route("/events", get(events)).route_layer(map_request(local_only));
-    let routes = views.route("/healthz", get("ok")).with_state(kubelet);
+pub(super) async fn serve(listener: TcpListener, kubelet: Arc<Kubelet>) -> io::Result<()> {
+    let views = Router::new().route("/pods", get(pods)).route("/events", get(events));
+    let routes = views.route_layer(map_request(local_only)).route("/healthz", get("ok")).with_state(kubelet);
     axum::serve(listener, routes.into_make_service_with_connect_info::<Client>()).await
 }
 
@@ -49,10 +42,7 @@ impl Connected<IncomingStream<'_, TcpListener>> for Client {
 }
 
 /// A web page can reach a loopback port by pointing a name of its own at it.
-async fn local_only(
-    ConnectInfo(client): ConnectInfo<Client>,
-    request: Request,
-) -> Result<Request, (StatusCode, &'static str)> {
+async fn local_only(client: ConnectInfo<Client>, request: Request) -> Result<Request, (StatusCode, &'static str)> {
     if !client.is_own_user {
         return Err((StatusCode::FORBIDDEN, "only root may read the pods and their events\n"));
     }
@@ -76,14 +66,14 @@ fn pod(report: &PodReport) -> Value {
     conceal(&mut pod);
     pod["status"] = json!(report.status);
     if let Some(removal) = &report.removal {
-        pod["metadata"]["deletionGracePeriodSeconds"] =
-            removal.grace.unwrap_or(report.pod.grace_period()).as_secs().into();
+        let grace = removal.grace.unwrap_or(report.pod.grace_period());
+        pod["metadata"]["deletionGracePeriodSeconds"] = grace.as_secs().into();
     }
     pod
 }
 
-/// A pod with `hostNetwork` that runs as root can read this port. The values of variables and of probes' headers are often credentials, and
-/// `kubectl apply` keeps a copy of them in an annotation.
+/// A pod with `hostNetwork` that runs as root can read this port. The values of variables and of probes' headers are
+/// often credentials, and `kubectl apply` keeps a copy of them in an annotation.
 fn conceal(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(conceal),

@@ -41,26 +41,21 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     let (mut all_good, mut orphans_removed) = (errors.is_empty(), false);
     let watch = async {
         while !awaited.is_empty() {
-            let report = tokio::select! {
-                report = reports.next() => report,
-                error = kubelet.failure() => return Err(error),
-            };
-            let Some(outcome) = outcome(&report) else { continue };
+            let report = reports.next().await;
+            let Some((is_good, text)) = outcome(&report) else { continue };
             let Some(name) = awaited.remove(&report.uid) else { continue };
-            all_good &= matches!(outcome, Outcome::Good(_));
-            let (Outcome::Good(text) | Outcome::Bad(text)) = outcome;
+            all_good &= is_good;
             _ = writeln!(std::io::stdout(), "{name}: {}", printable(&text));
         }
-        tokio::select! {
-            () = kubelet.orphans_removed() => orphans_removed = true,
-            error = kubelet.failure() => return Err(error),
-        }
-        Ok(())
+        kubelet.orphans_removed().await;
+        orphans_removed = true;
     };
-    let when = match stop.run_until_cancelled(tokio::time::timeout(options.runonce_timeout, watch)).await {
-        Some(Ok(Err(failure))) => return Err(failure.into()),
-        Some(_) => format!("after {}", duration::format(options.runonce_timeout)),
-        None => "when interrupted".to_owned(),
+    let when = tokio::select! {
+        error = kubelet.failure() => return Err(error.into()),
+        ended = stop.run_until_cancelled(tokio::time::timeout(options.runonce_timeout, watch)) => match ended {
+            Some(_) => format!("after {}", duration::format(options.runonce_timeout)),
+            None => "when interrupted".to_owned(),
+        },
     };
     for name in awaited.values() {
         _ = writeln!(std::io::stdout(), "{name}: not started {when}");
@@ -72,44 +67,30 @@ pub(super) async fn run(options: &Options, node: Node, sources: Sources) -> anyh
     Ok(if all_good && orphans_removed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// With the text to print.
-enum Outcome {
-    Good(String),
-    Bad(String),
-}
-
-/// `None` while the pod is still starting.
-fn outcome(report: &PodReport) -> Option<Outcome> {
+/// Whether the pod has started well, and the text to print. `None` while it is still starting.
+fn outcome(report: &PodReport) -> Option<(bool, String)> {
     let status = &report.status;
     let joined = |words: &[Option<&str>]| words.iter().flatten().copied().collect::<Vec<_>>().join(": ");
     let containers = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
     let problem = containers().find_map(|container| {
         let (state, name) = (container.state.as_ref()?, &container.name);
         if let Some(exit) = state.terminated.as_ref().filter(|exit| exit.exit_code != 0) {
-            return Some(joined(&[
-                Some(&format!("container {name} exited with {}", exit.exit_code)),
-                exit.reason.as_deref(),
-            ]));
+            let exited = format!("container {name} exited with {}", exit.exit_code);
+            return Some(joined(&[Some(&exited), exit.reason.as_deref()]));
         }
         let waiting = state.waiting.as_ref()?;
         let reason = waiting.reason.as_deref().filter(|reason| !STARTING.contains(reason))?;
         Some(joined(&[Some(&format!("container {name}")), Some(reason), waiting.message.as_deref()]))
     });
-    let phase = status.phase.as_deref();
+    let (phase, reason, problem) = (status.phase.as_deref(), status.reason.as_deref(), problem.as_deref());
+    let none_waits = containers().all(|it| it.state.as_ref().is_some_and(|state| state.waiting.is_none()));
     match phase {
         // A finished pod's volumes and ports would otherwise stay behind.
         _ if report.stage > Stage::Running && report.stage < Stage::Reclaimed => None,
-        Some("Succeeded") => Some(Outcome::Good("Succeeded".to_owned())),
-        Some("Failed") => Some(Outcome::Bad(joined(&[
-            phase,
-            status.reason.as_deref(),
-            status.message.as_deref(),
-            problem.as_deref(),
-        ]))),
-        _ if problem.is_some() => Some(Outcome::Bad(joined(&[phase, problem.as_deref()]))),
-        Some("Running") if containers().all(|it| it.state.as_ref().is_some_and(|state| state.waiting.is_none())) => {
-            Some(Outcome::Good("Running".to_owned()))
-        }
+        Some("Succeeded") => Some((true, "Succeeded".to_owned())),
+        Some("Failed") => Some((false, joined(&[phase, reason, status.message.as_deref(), problem]))),
+        _ if problem.is_some() => Some((false, joined(&[phase, problem]))),
+        Some("Running") if none_waits => Some((true, "Running".to_owned())),
         _ => None,
     }
 }

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
+use futures::future::LocalBoxFuture;
 use mesolet_kubelet::{Node, ServerParts, ServerTls};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -39,36 +40,42 @@ pub(super) struct Options {
 
 /// The certificate, the key and the client CA.
 type Contents = [Option<Vec<u8>>; 3];
-
-pub(super) struct Certificates<'a> {
-    options: &'a Options,
-    node: Node,
-    contents: Contents,
-    tls: watch::Sender<ServerTls>,
-}
+/// Reads the files again regularly, and gives changed certificates to the server.
+type Reload<'a> = LocalBoxFuture<'a, Infallible>;
 
 impl Options {
-    pub(super) async fn bind(
-        &self,
-        node: &Node,
-        has_api_server: bool,
-    ) -> anyhow::Result<Option<(ServerParts, Certificates<'_>)>> {
-        if !self.enable_server || !has_api_server && self.client_ca_file.is_none() {
+    pub(super) async fn bind(&self, node: Node, in_cluster: bool) -> Result<Option<(ServerParts, Reload<'_>)>> {
+        if !self.enable_server || !in_cluster && self.client_ca_file.is_none() {
             return Ok(None);
         }
         if self.client_ca_file.is_none() {
             tracing::warn!("with no --client-ca-file the API server's certificate is refused: kubectl logs will fail");
         }
-        let contents = self.read()?;
-        let tls = watch::Sender::new(tls(node, &contents)?);
+        let mut contents = self.read()?;
+        let (current, receiver) = watch::channel(tls(&node, &contents)?);
         let listener = TcpListener::bind((self.address, self.port)).await.with_context(|| {
             format!("cannot listen on port {} of {} (choose another --port or --address)", self.port, self.address)
         })?;
-        let server = ServerParts { listener, tls: tls.subscribe() };
-        Ok(Some((server, Certificates { options: self, node: node.clone(), contents, tls })))
+        let mut renew = move || {
+            let newer = self.read()?;
+            if newer != contents {
+                current.send_replace(tls(&node, &newer)?);
+                contents = newer;
+            }
+            anyhow::Ok(())
+        };
+        let reload = async move {
+            loop {
+                tokio::time::sleep(RELOAD_INTERVAL).await;
+                if let Err(error) = renew() {
+                    tracing::warn!("the server keeps the certificates that it has: {error:#}");
+                }
+            }
+        };
+        Ok(Some((ServerParts { listener, tls: receiver }, Box::pin(reload))))
     }
 
-    fn read(&self) -> anyhow::Result<Contents> {
+    fn read(&self) -> Result<Contents> {
         let read = |path: &Option<PathBuf>| {
             let named = |path: &PathBuf| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
             path.as_ref().map(named).transpose()
@@ -77,31 +84,10 @@ impl Options {
     }
 }
 
-fn tls(node: &Node, [chain, key, client_ca]: &Contents) -> anyhow::Result<ServerTls> {
+fn tls(node: &Node, [chain, key, client_ca]: &Contents) -> Result<ServerTls> {
     match chain.as_ref().zip(key.as_ref()) {
         Some((chain, key)) => ServerTls::new(chain, key, client_ca.as_deref()),
         None => ServerTls::self_signed(node, client_ca.as_deref()),
     }
     .context("--tls-cert-file, --tls-private-key-file or --client-ca-file")
-}
-
-/// Reads the files again regularly, and gives changed certificates to the server.
-pub(super) async fn reload(certificates: Option<Certificates<'_>>) -> Infallible {
-    let Some(Certificates { options, node, mut contents, tls: current }) = certificates else {
-        return std::future::pending().await;
-    };
-    let mut renew = || {
-        let newer = options.read()?;
-        if newer != contents {
-            current.send_replace(tls(&node, &newer)?);
-            contents = newer;
-        }
-        anyhow::Ok(())
-    };
-    loop {
-        tokio::time::sleep(RELOAD_INTERVAL).await;
-        if let Err(error) = renew() {
-            tracing::warn!("the server keeps the certificates that it has: {error:#}");
-        }
-    }
 }

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::FutureExt;
-use futures::future::{BoxFuture, join_all};
+use futures::future::join_all;
 use mesolet_daemon::{duration, tls};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_kubelet::Node;
@@ -70,115 +69,95 @@ pub(super) struct Options {
     push_key_file: Option<PathBuf>,
 }
 
-pub(super) struct Sources(Vec<Opened>);
+pub(super) struct Sources {
+    opened: Vec<(Source, Opened)>,
+    pub(super) api_server: Option<Connection>,
+}
 
 enum Opened {
     File(FileSource),
     Url(UrlSource, Duration),
     Etcd(EtcdSource),
     Push(PushSource),
-    ApiServer(Connection, String),
+    ApiServer(ApiServerSource),
 }
 
 impl Options {
     pub(super) fn is_empty(&self) -> bool {
-        self.config.is_none()
-            && self.manifest_url.is_none()
-            && self.etcd_servers.is_empty()
-            && self.push_listen.is_none()
-            && self.kubeconfig.is_none()
+        let no_file = self.config.is_none() && self.kubeconfig.is_none();
+        no_file && self.manifest_url.is_none() && self.etcd_servers.is_empty() && self.push_listen.is_none()
     }
 
     pub(super) async fn open(&self, node: &Node) -> anyhow::Result<Sources> {
         let (scope, store_dir) = (|| ManifestScope::Node(node.name.clone()), node.root_dir().join("sources"));
-        let mut opened = Vec::new();
+        let (mut opened, mut api_server) = (Vec::new(), None);
         if let Some(path) = &self.config {
             let source = FileSource::new(path, scope(), self.file_check_frequency, Some(&store_dir));
-            opened.push(Opened::File(source.context("--config")?));
+            opened.push((Source::File, Opened::File(source.context("--config")?)));
         }
         if let Some(url) = &self.manifest_url {
             let tls = tls::Files { ca: self.manifest_url_ca_file.clone(), ..Default::default() };
             let source = UrlSource::new(url, &self.manifest_url_header, &tls, scope(), Some(&store_dir));
-            opened.push(Opened::Url(source.context("--manifest-url")?, self.http_check_frequency));
+            opened.push((Source::Url, Opened::Url(source.context("--manifest-url")?, self.http_check_frequency)));
         }
         if !self.etcd_servers.is_empty() {
             let (ca, cert, key) = (self.etcd_cafile.clone(), self.etcd_certfile.clone(), self.etcd_keyfile.clone());
             let prefix = format!("{}/{}", self.etcd_prefix.trim_end_matches('/'), node.name);
             let source =
                 EtcdSource::new(&self.etcd_servers, &tls::Files { ca, cert, key }, &prefix, scope(), Some(&store_dir));
-            opened.push(Opened::Etcd(source.context("--etcd-servers")?));
+            opened.push((Source::Etcd, Opened::Etcd(source.context("--etcd-servers")?)));
         }
         if let Some((address, token_file)) = self.push_listen.zip(self.push_token_file.as_deref()) {
             let tls = self.push_cert_file.as_deref().zip(self.push_key_file.as_deref());
             let source = PushSource::bind(address, token_file, tls, scope(), &store_dir).await;
-            opened.push(Opened::Push(source.context("--push-listen")?));
+            opened.push((Source::Push, Opened::Push(source.context("--push-listen")?)));
         }
         if let Some(path) = &self.kubeconfig {
-            opened.push(Opened::ApiServer(Connection::new(kubeconfig::load(path).await?)?, node.name.clone()));
+            let connection = api_server.insert(Connection::new(kubeconfig::load(path).await?)?);
+            let source = ApiServerSource::new(connection.client(Rate::UNLIMITED), &node.name);
+            opened.push((Source::ApiServer, Opened::ApiServer(source)));
         }
-        Ok(Sources(opened))
+        Ok(Sources { opened, api_server })
     }
 }
 
 impl Sources {
     pub(super) fn kinds(&self) -> Vec<Source> {
-        self.0.iter().map(Opened::kind).collect()
-    }
-
-    pub(super) fn api_server(&self) -> Option<Connection> {
-        self.0.iter().find_map(|source| match source {
-            Opened::ApiServer(connection, _) => Some(connection.clone()),
-            _ => None,
-        })
+        self.opened.iter().map(|(kind, _)| *kind).collect()
     }
 
     /// Returns when the kubelet stops taking updates.
     pub(super) async fn run(self, merged: &mpsc::Sender<(Source, Update)>) {
-        join_all(self.0.into_iter().map(|source| async move {
-            let (kind, (sender, mut updates)) = (source.kind(), mpsc::channel(1));
+        let run = async |(kind, source): (Source, Opened)| {
+            let (sender, mut updates) = mpsc::channel(1);
             let forward = async move {
                 while let Some(update) = updates.recv().await
                     && merged.send((kind, update)).await.is_ok()
                 {}
             };
-            tokio::join!(source.run(sender), forward);
-        }))
-        .await;
+            let read = async move {
+                match source {
+                    Opened::File(source) => source.run(sender).await,
+                    Opened::Url(source, check_every) => source.run(check_every, sender).await,
+                    Opened::Etcd(source) => source.run(sender).await,
+                    Opened::Push(source) => source.run(sender).await,
+                    Opened::ApiServer(source) => source.run(sender).await,
+                }
+            };
+            tokio::join!(read, forward);
+        };
+        join_all(self.opened.into_iter().map(run)).await;
     }
 
     pub(super) async fn read_once(self) -> anyhow::Result<Vec<(Source, SourceContents)>> {
         let mut read = Vec::new();
-        for source in self.0 {
+        for (kind, source) in self.opened {
             read.push(match source {
-                Opened::File(source) => (Source::File, source.read_once().await),
-                Opened::Url(source, _) => (Source::Url, source.read_once().await),
-                other => anyhow::bail!("--runonce cannot read the {} source", other.kind()),
+                Opened::File(source) => (kind, source.read_once().await),
+                Opened::Url(source, _) => (kind, source.read_once().await),
+                _ => anyhow::bail!("--runonce cannot read the {kind} source"),
             });
         }
         Ok(read)
-    }
-}
-
-impl Opened {
-    fn kind(&self) -> Source {
-        match self {
-            Self::File(_) => Source::File,
-            Self::Url(..) => Source::Url,
-            Self::Etcd(_) => Source::Etcd,
-            Self::Push(_) => Source::Push,
-            Self::ApiServer(..) => Source::ApiServer,
-        }
-    }
-
-    fn run(self, updates: mpsc::Sender<Update>) -> BoxFuture<'static, ()> {
-        match self {
-            Self::File(source) => source.run(updates).boxed(),
-            Self::Url(source, check_every) => source.run(check_every, updates).boxed(),
-            Self::Etcd(source) => source.run(updates).boxed(),
-            Self::Push(source) => source.run(updates).boxed(),
-            Self::ApiServer(connection, node) => {
-                ApiServerSource::new(connection.client(Rate::UNLIMITED), &node).run(updates).boxed()
-            }
-        }
     }
 }

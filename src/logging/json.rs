@@ -45,7 +45,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, W: for<'a> MakeWriter<'a> + 'static
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let mut fields = Fields::default();
         attributes.record(&mut fields);
-        if let Some((pod, task)) = fields.pod_and_task() {
+        if let Some((pod, task)) = fields.0.get("pod").zip(fields.0.get("task")) {
             self.tasks().insert(pod.clone(), task.clone());
         }
         context.span(id).into_iter().for_each(|span| span.extensions_mut().insert(std::mem::take(&mut fields)));
@@ -55,7 +55,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, W: for<'a> MakeWriter<'a> + 'static
         let fields = context.span(&id).and_then(|span| span.extensions_mut().remove::<Fields>()).unwrap_or_default();
         let mut tasks = self.tasks();
         // A newer pod may already have taken the name.
-        if let Some((pod, _)) = fields.pod_and_task().filter(|(pod, task)| tasks.get(pod) == Some(task)) {
+        if let Some(pod) = fields.0.get("pod").filter(|pod| tasks.get(pod) == fields.0.get("task")) {
             tasks.remove(pod);
         }
     }
@@ -89,12 +89,6 @@ pub(super) fn line(level: Level, fields: Values) -> String {
     let mut line = Line { v: 1, time: String::new(), level: level.as_str().to_lowercase(), fields };
     _ = SystemTime.format_time(&mut Writer::new(&mut line.time));
     serde_json::to_string(&line).unwrap_or_default() + "\n"
-}
-
-impl Fields {
-    fn pod_and_task(&self) -> Option<(&Value, &Value)> {
-        self.0.get("pod").zip(self.0.get("task"))
-    }
 }
 
 impl Visit for Fields {

@@ -20,50 +20,29 @@ pub(super) enum StopMode {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum RunEvent {
     /// A line with its newline, or a part of one.
-    Output {
-        pod: PodName,
-        container: String,
-        bytes: Vec<u8>,
-    },
-    Step {
-        pod: Option<PodName>,
-        step: Step,
-        text: String,
-    },
+    Output { pod: PodName, container: String, bytes: Vec<u8> },
+    /// A progress line, about one pod or the whole run.
+    Step { pod: Option<PodName>, step: Step, text: String },
     /// The progress of an image pull. It is shown until the image's [`Step::Pulled`], or the pod's end.
-    Pull {
-        pod: PodName,
-        image: String,
-        done: Bytes,
-        total: Bytes,
-    },
+    Pull { pod: PodName, image: String, done: Bytes, total: Bytes },
 }
 
-/// The kind of a progress line.
+/// The kind of a progress line. `Exit` is a container's, whose output is then complete, and `End` a pod's. `Error` says
+/// why the run ends in [`RunOutcome::NotRun`], and is sent at most once.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Wait,
     Offer,
     Launch,
     Pull,
-    Pulled {
-        image: String,
-    },
+    Pulled { image: String },
     Start,
     Restart,
     Ready,
     Stop,
-    /// A container has exited, and its output is complete.
-    Exit {
-        container: String,
-        failed: bool,
-    },
-    /// The pod has ended.
-    End {
-        failed: bool,
-    },
+    Exit { container: String, failed: bool },
+    End { failed: bool },
     Warning,
-    /// Why the run ends in [`RunOutcome::NotRun`]. Sent at most once.
     Error,
 }
 

@@ -1,6 +1,5 @@
 //! Follows one task: its output and events through the agent's `READ_FILE`, and its statuses, merged in order.
 
-use std::fmt::Display;
 use std::time::Duration;
 
 use anyhow::anyhow;
@@ -9,13 +8,12 @@ use mesolet_contract::{StatusUpdate, sandbox_path};
 use mesolet_daemon::Backoff;
 use mesolet_pod::PodName;
 use mesolet_proto::client::{self, AgentClient};
-use mesolet_proto::v1::TaskState;
 use mesolet_scheduler::one_shot::LaunchedTask;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::event::{RunEvent, Step};
-use super::outcome::is_fatal_setup_event;
+use super::outcome::SETUP_FAILURES;
 use super::steps::StepTracker;
 
 /// Mesos has no way to wait for a file to grow. A status update also wakes the reader, so a pod's end is not delayed.
@@ -55,24 +53,25 @@ pub(super) struct Follower {
     /// Takes the errors that end the run.
     pub(super) fatal_errors: mpsc::Sender<(PodName, String)>,
     pub(super) steps: StepTracker,
+    pub(super) updates: watch::Receiver<TaskUpdate>,
 }
 
 impl Follower {
-    pub(super) async fn run(mut self, mut updates: watch::Receiver<TaskUpdate>) {
+    pub(super) async fn run(mut self) {
         let LaunchedTask { offered, taken, node, .. } = &*self.launch;
         let (offer, launch) = (format!("{offered} on {node}"), format!("a task with {taken}"));
         self.send_steps([(Step::Offer, offer), (Step::Launch, launch)]).await;
         // There is nothing to read before the executor has answered.
-        _ = updates.changed().await;
+        _ = self.updates.changed().await;
         let (mut reader, mut poll) = (Some(Reader::new(&self.launch.task)), POLL);
         // Since when reads have failed, and whether the user has been warned.
         let mut outage: Option<(Instant, bool)> = None;
         loop {
-            let TaskUpdate { progress, end } = updates.borrow_and_update().clone();
+            let TaskUpdate { progress, end } = self.updates.borrow_and_update().clone();
             if end.as_ref().is_some_and(|end| end.no_output) {
                 reader = None;
             }
-            let pause = match self.read_new_output(&mut reader, &updates).await {
+            let pause = match self.read_new_output(&mut reader).await {
                 Ok(got_output) => {
                     outage = None;
                     if got_output {
@@ -98,49 +97,46 @@ impl Follower {
             let lines = progress.map(|progress| self.steps.handle_status(&progress)).unwrap_or_default();
             self.send_steps(lines).await;
             if let Some(end) = end {
-                return self.finish(end).await;
+                if end.show_executor_log {
+                    let lines = timeout(WARN_AFTER, self.executor_log()).await.ok().flatten();
+                    self.send_steps(lines.unwrap_or_default()).await;
+                }
+                return self.send_steps(end.last_step).await;
             }
-            if let Ok(Err(_)) = timeout(pause, updates.changed()).await {
+            if let Ok(Err(_)) = timeout(pause, self.updates.changed()).await {
                 return;
             }
         }
     }
 
     /// Reads all new output, and returns whether there was any. After a permanent error, `reader` is set to `None`.
-    async fn read_new_output(
-        &mut self,
-        reader: &mut Option<Reader>,
-        updates: &watch::Receiver<TaskUpdate>,
-    ) -> anyhow::Result<bool> {
+    async fn read_new_output(&mut self, reader: &mut Option<Reader>) -> anyhow::Result<bool> {
         let mut got_output = false;
         while let Some(active) = reader.as_mut().filter(|active| !active.ended()) {
             let (file, offset) = active.wanted();
-            let piece = match self.read(&file, offset, PIECE as u64).await {
-                Ok(piece) => piece.map(|(_, data)| data),
-                Err(error) if error.downcast_ref().is_some_and(client::Error::is_permanent) => {
-                    return self.stop_reading(reader, error);
-                }
+            let fed = match self.read(&file, offset, PIECE as u64).await {
+                Ok(piece) => active.feed(piece.map(|(_, data)| data).as_deref()).map_err(anyhow::Error::from),
+                Err(error) if error.downcast_ref().is_some_and(client::Error::is_permanent) => Err(error),
                 Err(error) => return Err(error),
             };
-            let entries = match active.feed(piece.as_deref()) {
+            let entries = match fed {
                 Ok(entries) => entries,
-                Err(error) => return self.stop_reading(reader, error),
+                Err(cause) => {
+                    let text = format!("cannot read its output from the agent: {cause}");
+                    _ = self.fatal_errors.try_send((self.pod.clone(), text));
+                    *reader = None;
+                    return Ok(false);
+                }
             };
             got_output |= !entries.is_empty();
             for entry in entries {
-                self.handle_entry(entry, updates).await;
+                self.handle_entry(entry).await;
             }
             if active.caught_up() {
                 break;
             }
         }
         Ok(got_output)
-    }
-
-    fn stop_reading(&self, reader: &mut Option<Reader>, cause: impl Display) -> anyhow::Result<bool> {
-        *reader = None;
-        _ = self.fatal_errors.try_send((self.pod.clone(), format!("cannot read its output from the agent: {cause}")));
-        Ok(false)
     }
 
     /// The file's size and a piece of it. `None` if there is no such file.
@@ -151,58 +147,45 @@ impl Follower {
         Ok(piece.map(|piece| (piece.size, piece.data)))
     }
 
-    async fn handle_entry(&mut self, entry: Entry, updates: &watch::Receiver<TaskUpdate>) {
+    async fn handle_entry(&mut self, entry: Entry) {
         let pod = self.pod.clone();
         match entry {
-            Entry::Output { container, bytes, .. } => {
-                _ = self.events.send(RunEvent::Output { pod, container, bytes }).await
-            }
-            Entry::Pull { image, done, total } => {
-                _ = self.events.send(RunEvent::Pull { pod, image, done, total }).await
-            }
-            Entry::Event { reason, message, .. } if is_fatal_setup_event(&reason) && !self.steps.has_started() => {
+            Entry::Output { container, bytes, .. } => self.send(RunEvent::Output { pod, container, bytes }).await,
+            Entry::Pull { image, done, total } => self.send(RunEvent::Pull { pod, image, done, total }).await,
+            Entry::Event { reason, message, .. } if SETUP_FAILURES.contains(&&*reason) && !self.steps.has_started() => {
                 _ = self.fatal_errors.try_send((pod, format!("{message} ({reason})")));
             }
             Entry::Event { container, warning, reason, message } => {
-                if let Some((step, text)) = self.steps.handle_event(container.as_deref(), warning, &reason, &message) {
-                    let (deferred, latest) = (self.steps.take_deferred(), updates.borrow().progress.clone());
-                    self.send_steps(deferred).await;
-                    if let (Step::Start | Step::Restart, Some(name), Some(progress)) = (&step, &container, latest) {
-                        let exits = self.steps.exits_before_start(name, &progress);
-                        self.send_steps(exits).await;
-                    }
-                    self.send_steps([(step, text)]).await;
+                let line = self.steps.handle_event(container.as_deref(), warning, &reason, &message);
+                let Some((step, text)) = line else { return };
+                let (deferred, latest) = (self.steps.take_deferred(), self.updates.borrow().progress.clone());
+                self.send_steps(deferred).await;
+                if let (Step::Start | Step::Restart, Some(name), Some(progress)) = (&step, &container, latest) {
+                    let exits = self.steps.exits_before_start(name, &progress);
+                    self.send_steps(exits).await;
                 }
+                self.send_steps([(step, text)]).await;
             }
             Entry::Skipped => self.send_steps([(Step::Warning, "some of its output is lost here".to_owned())]).await,
             Entry::End => {}
         }
     }
 
-    async fn finish(self, end: TaskEnd) {
-        if end.show_executor_log {
-            let lines = timeout(WARN_AFTER, self.executor_log()).await.ok().flatten().unwrap_or_default();
-            self.send_steps(lines.into_iter().map(|line| (Step::Warning, format!("from the executor's log: {line}"))))
-                .await;
-        }
-        self.send_steps(end.last_step).await;
-    }
-
-    async fn executor_log(&self) -> Option<Vec<String>> {
+    async fn executor_log(&self) -> Option<Vec<(Step, String)>> {
         let (size, _) = self.read("stderr", 0, 0).await.ok()??;
         let (_, tail) = self.read("stderr", size.saturating_sub(LOG_TAIL_BYTES), LOG_TAIL_BYTES).await.ok()??;
-        let lines: Vec<_> = String::from_utf8_lossy(&tail).lines().map(str::to_owned).collect();
+        let warning = |line: &str| (Step::Warning, format!("from the executor's log: {line}"));
+        let lines: Vec<_> = String::from_utf8_lossy(&tail).lines().map(warning).collect();
         Some(lines[lines.len().saturating_sub(LOG_TAIL_LINES)..].to_vec())
     }
 
     async fn send_steps(&self, steps: impl IntoIterator<Item = (Step, String)>) {
         for (step, text) in steps {
-            _ = self.events.send(RunEvent::Step { pod: Some(self.pod.clone()), step, text }).await;
+            self.send(RunEvent::Step { pod: Some(self.pod.clone()), step, text }).await;
         }
     }
-}
 
-/// Whether a task that ended in this state still has an agent to read from.
-pub(super) fn has_agent(state: TaskState) -> bool {
-    !matches!(state, TaskState::TaskLost | TaskState::TaskGoneByOperator | TaskState::TaskUnreachable)
+    async fn send(&self, event: RunEvent) {
+        _ = self.events.send(event).await;
+    }
 }

@@ -15,13 +15,9 @@ const FATAL_WAIT_REASONS: [&str; 7] = [
     "CreateContainerError",
 ];
 
-/// Whether an event says that the pod's volumes, cgroup or sandbox cannot be made.
-pub(super) fn is_fatal_setup_event(reason: &str) -> bool {
-    matches!(
-        reason,
-        "FailedMount" | "FailedCreatePodSandBox" | "FailedCreatePodContainer" | "FailedToMakePodDataDirectories"
-    )
-}
+/// The reasons of the events which say that the pod's volumes, cgroup or sandbox cannot be made.
+pub(super) const SETUP_FAILURES: [&str; 4] =
+    ["FailedMount", "FailedCreatePodSandBox", "FailedCreatePodContainer", "FailedToMakePodDataDirectories"];
 
 /// The waiting reason and message of a container that has never run and is not about to.
 pub(super) fn fatal_wait(container: &ContainerSummary) -> Option<(&str, &str)> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use mesolet_contract::StatusUpdate;
 use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
 use mesolet_proto::client::{self, AgentClient};
@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::event::{RunEvent, RunOutcome, Step, StopMode};
-use super::follower::{Follower, TaskEnd, TaskUpdate, has_agent};
+use super::follower::{Follower, TaskEnd, TaskUpdate};
 use super::outcome::{self, PodOutcome};
 use super::steps::StepTracker;
 
@@ -82,17 +82,12 @@ pub(super) async fn run(
     pending_timeout: Option<Duration>,
     mut stop_mode: watch::Receiver<StopMode>,
     events: mpsc::Sender<RunEvent>,
-) -> RunOutcome {
+) -> anyhow::Result<RunOutcome> {
     let longest_grace = pods.iter().map(|bundle| bundle.pod().grace_period()).max().unwrap_or_default();
     let shutdown_grace = longest_grace.min(Duration::from_secs(3600)) + Duration::from_secs(10);
     let client = framework.client.clone();
-    let scheduler = match OneShot::new(framework, shutdown_grace).await {
-        Ok(scheduler) => scheduler,
-        Err(error) => {
-            _ = events.send(RunEvent::Step { pod: None, step: Step::Error, text: error.to_string() }).await;
-            return RunOutcome::NotRun;
-        }
-    };
+    // The error is shown without its sources.
+    let scheduler = OneShot::new(framework, shutdown_grace).await.map_err(|error| anyhow!("{error}"))?;
     let (fatal_errors, mut fatal_error_receiver) = mpsc::channel(1);
     let mut session = Session {
         scheduler,
@@ -112,7 +107,11 @@ pub(super) async fn run(
         exit_deadline: None,
         executors_gone: false,
     };
-    pods.into_iter().for_each(|bundle| session.add(bundle));
+    for bundle in pods {
+        session.scheduler.add_pod(bundle.clone());
+        let pod = Pod { bundle, follower: None, pending: None, false_starts: 0, first_failed: None };
+        session.pods.insert(pod.bundle.uid().clone(), pod);
+    }
     let mut mode = StopMode::None;
     loop {
         let now = Instant::now();
@@ -135,23 +134,13 @@ pub(super) async fn run(
                     permit.send(event);
                 }
             }
-            received = session.scheduler.receive(deadline) => {
-                if let Err(error) = received {
-                    session.handle_error(error);
-                }
-            }
+            result = session.scheduler.receive(deadline) => result.unwrap_or_else(|error| session.handle_error(error)),
         }
     }
-    session.finish().await
+    Ok(session.finish().await)
 }
 
 impl Session {
-    fn add(&mut self, bundle: PodBundle) {
-        self.scheduler.add_pod(bundle.clone());
-        let pod = Pod { bundle, follower: None, pending: None, false_starts: 0, first_failed: None };
-        self.pods.insert(pod.bundle.uid().clone(), pod);
-    }
-
     fn queue_step(&mut self, pod: Option<PodName>, step: Step, text: String) {
         if step != Step::Wait || self.unsent.len() < MAX_UNSENT {
             self.unsent.push_back(RunEvent::Step { pod, step, text });
@@ -225,16 +214,17 @@ impl Session {
     fn start_follower(&mut self, launch: Box<LaunchedTask>) {
         let Some(pod) = self.pods.get_mut(launch.task.uid()) else { return };
         let name = pod.name();
-        let agent = match agent_client(&launch, &self.client) {
+        let url = launch.agent_url.as_ref().context("the offer has no URL");
+        let agent = match url.and_then(|url| Ok(AgentClient::new(Endpoint::try_from(url)?, &self.client)?)) {
             Ok(agent) => agent,
             Err(cause) => return self.give_up(Some(name), format!("cannot read its output from the agent: {cause}")),
         };
-        let (sender, receiver) = watch::channel(TaskUpdate::default());
+        let (sender, updates) = watch::channel(TaskUpdate::default());
         (pod.follower, pod.pending) = (Some(sender), None);
         let (events, fatal_errors, steps) = (self.events.clone(), self.fatal_errors.clone(), StepTracker::default());
         let framework = self.framework.clone().unwrap_or_default();
-        let follower = Follower { pod: name, framework, launch, agent, events, fatal_errors, steps };
-        self.followers.spawn(follower.run(receiver));
+        let follower = Follower { pod: name, framework, launch, agent, events, fatal_errors, steps, updates };
+        self.followers.spawn(follower.run());
     }
 
     fn handle_progress(&mut self, uid: &PodUid, progress: StatusUpdate) {
@@ -258,7 +248,8 @@ impl Session {
         let Some(pod) = self.pods.remove(uid) else { return };
         // The explanations of the others are about to change.
         self.pods.values_mut().for_each(|pod| pod.pending = None);
-        let mut end = TaskEnd { no_output: !has_agent(status.state), ..TaskEnd::default() };
+        let without_agent = [TaskState::TaskLost, TaskState::TaskGoneByOperator, TaskState::TaskUnreachable];
+        let mut end = TaskEnd { no_output: without_agent.contains(&status.state), ..TaskEnd::default() };
         match outcome::of_pod(&status, pod.first_failed.as_ref().map(|(name, _)| name.as_str())) {
             PodOutcome::Succeeded => end.last_step = Some((Step::End { failed: false }, "succeeded".to_owned())),
             PodOutcome::Failed(code) => {
@@ -288,12 +279,9 @@ impl Session {
         let will_end = |pod: &Pod| pod.follower.is_some() && pod.bundle.pod().restart_policy() != RestartPolicy::Always;
         let room_is_coming = self.pods.values().any(will_end);
         let pending = self.pods.values().filter_map(|pod| Some((pod, pod.pending.as_ref()?)));
-        let Some((pod, explanation)) = pending.min_by_key(|(_, it)| it.outlook).filter(|_| self.cut_short.is_none())
-        else {
-            self.stuck_since = None;
-            return;
-        };
-        self.stuck_since = (!room_is_coming).then(|| self.stuck_since.unwrap_or(now));
+        let worst = pending.min_by_key(|(_, it)| it.outlook).filter(|_| self.cut_short.is_none());
+        self.stuck_since = (worst.is_some() && !room_is_coming).then(|| self.stuck_since.unwrap_or(now));
+        let Some((pod, explanation)) = worst else { return };
         let timed_out = self.stuck_since.zip(self.pending_timeout).is_some_and(|(since, limit)| now >= since + limit);
         let cause = match explanation.outlook {
             Outlook::Never => explanation.message.clone(),
@@ -322,9 +310,8 @@ impl Session {
 
     fn handle_stop(&mut self, mode: StopMode) {
         self.cut_short.get_or_insert(RunOutcome::Stopped);
-        let grace =
-            self.pods.values().filter(|pod| pod.follower.is_some()).map(|pod| pod.bundle.pod().grace_period()).max();
-        match (mode, grace) {
+        let launched = self.pods.values().filter(|pod| pod.follower.is_some());
+        match (mode, launched.map(|pod| pod.bundle.pod().grace_period()).max()) {
             (StopMode::Graceful, Some(grace)) => {
                 let grace = mesolet_daemon::duration::format(grace);
                 let text = format!("waiting up to {grace} for the pods; press Ctrl-C again to kill them");
@@ -384,9 +371,4 @@ impl Session {
         let ended = self.first_failure.map_or(RunOutcome::Succeeded, |(_, code)| RunOutcome::Failed(code));
         self.cut_short.unwrap_or(ended)
     }
-}
-
-fn agent_client(launch: &LaunchedTask, settings: &client::Settings) -> anyhow::Result<AgentClient> {
-    let url = launch.agent_url.as_ref().context("the offer has no URL")?;
-    Ok(AgentClient::new(Endpoint::try_from(url)?, settings)?)
 }

@@ -5,21 +5,14 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use mesolet_pod::{PodBundle, PodExt, PodName, printable};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc::Receiver;
+use tokio::sync::watch;
 
 use super::event::{RunEvent, Step, StopMode};
-use crate::progress::{self, LineKind, print_progress};
+use crate::output::{self, LineKind, print_progress};
 
 /// A longer line is broken, so that one container cannot fill the memory or hold the others' lines back.
 const MAX_LINE: usize = 1 << 20;
-
-/// What became of standard output.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum OutputState {
-    Complete,
-    BrokenPipe,
-    WriteFailed,
-}
 
 pub(super) struct Terminal {
     several_pods: bool,
@@ -50,37 +43,29 @@ impl Terminal {
     }
 
     /// Blocks until the events end. If stdout fails, it asks for the pods to be stopped, and shows only progress lines.
-    pub(super) fn show(
-        mut self,
-        mut events: mpsc::Receiver<RunEvent>,
-        stop_mode: &watch::Sender<StopMode>,
-    ) -> OutputState {
-        let mut output_state = OutputState::Complete;
+    /// The result is that of writing to stdout.
+    pub(super) fn show(mut self, mut events: Receiver<RunEvent>, stop: &watch::Sender<StopMode>) -> io::Result<()> {
+        let mut written = Ok(());
         while let Some(event) = events.blocking_recv() {
-            let (bars, is_step) = (self.bars.clone(), matches!(event, RunEvent::Step { .. }));
-            let flush = is_step || events.is_empty() || !self.pulls.is_empty();
-            let written = match (&event, output_state) {
-                (RunEvent::Pull { .. }, OutputState::Complete) => self.lines.out.flush(),
-                (_, OutputState::Complete) if self.pulls.is_empty() => self.write_output(&event, flush),
-                (_, OutputState::Complete) => bars.suspend(|| self.write_output(&event, flush)),
-                _ => Ok(()),
-            };
-            if let Err(error) = written {
-                output_state = if error.kind() == io::ErrorKind::BrokenPipe {
-                    OutputState::BrokenPipe
-                } else {
-                    OutputState::WriteFailed
+            if written.is_ok() {
+                let flush = matches!(event, RunEvent::Step { .. }) || events.is_empty() || !self.pulls.is_empty();
+                written = match event {
+                    RunEvent::Pull { .. } => self.lines.out.flush(),
+                    _ if self.pulls.is_empty() => self.write_output(&event, flush),
+                    _ => self.bars.clone().suspend(|| self.write_output(&event, flush)),
                 };
-                if output_state == OutputState::WriteFailed {
-                    progress::error(format!("cannot write the output: {error}"));
+                if let Err(error) = &written {
+                    if error.kind() != io::ErrorKind::BrokenPipe {
+                        output::error(format!("cannot write the output: {error}"));
+                    }
+                    stop.send_modify(|mode| *mode = StopMode::Quick.max(*mode));
                 }
-                stop_mode.send_modify(|mode| *mode = StopMode::Quick.max(*mode));
             }
             self.show_progress(event);
         }
         self.pulls.values().for_each(ProgressBar::finish_and_clear);
         _ = self.lines.end(|_| true).and_then(|()| self.lines.out.flush());
-        output_state
+        written
     }
 
     fn source(&self, pod: &PodName, container: &str) -> String {

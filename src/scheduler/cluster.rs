@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, ensure};
 use mesolet_daemon::duration;
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_scheduler::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, Framework, VolumeOptions};
@@ -41,27 +41,22 @@ pub(super) struct Options {
     node_certificate_lifetime: Duration,
 }
 
-fn lifetime(text: &str) -> anyhow::Result<Duration> {
+fn lifetime(text: &str) -> Result<Duration> {
     let lifetime = duration::parse(text)?;
-    anyhow::ensure!(lifetime.as_secs() >= 600, "the API server allows no less than 10m");
+    ensure!(lifetime.as_secs() >= 600, "the API server allows no less than 10m");
     Ok(lifetime)
 }
 
 impl Options {
     /// `None` with no `--kubeconfig`. Tells the framework's executors where the API server is.
-    pub(super) async fn connect(
-        self,
-        framework: &mut Framework,
-        proxy_rights: bool,
-    ) -> anyhow::Result<Option<ClusterOptions>> {
+    pub(super) async fn connect(self, framework: &mut Framework, proxy_rights: bool) -> Result<Option<ClusterOptions>> {
         let Some(path) = self.kubeconfig else { return Ok(None) };
         let config = kubeconfig::load(&path).await?;
         let server = self.advertise_api_server.unwrap_or_else(|| config.cluster_url.to_string());
-        if !server.starts_with("https://") {
-            bail!(
-                "nodes log in with certificates, so they need an https:// address, not {server:?}; see --advertise-api-server"
-            );
-        }
+        ensure!(
+            server.starts_with("https://"),
+            "nodes log in with certificates, so they need an https:// address, not {server:?}; see --advertise-api-server"
+        );
         framework.nodes.executor.api_server = Some(server.trim_end_matches('/').to_owned());
         let server_authorities = CertificateOptions::authorities(&config);
         let client_authorities = match &self.kubelet_client_ca_file {
@@ -71,19 +66,13 @@ impl Options {
             None => server_authorities.clone(),
         };
         // It is sent to every node through Mesos.
-        if client_authorities.contains("PRIVATE KEY") || !client_authorities.contains("BEGIN CERTIFICATE") {
-            bail!(
-                "kubelets need the authority that signs the API server's client certificate; give --kubelet-client-ca-file a PEM file with certificates and no key"
-            );
-        }
+        ensure!(
+            client_authorities.contains("BEGIN CERTIFICATE") && !client_authorities.contains("PRIVATE KEY"),
+            "kubelets need the authority that signs the API server's client certificate; give --kubelet-client-ca-file a PEM file with certificates and no key"
+        );
+        let (lifetime, agents) = (self.node_certificate_lifetime, AgentAccess::of(framework));
         Ok(Some(ClusterOptions {
-            certificates: CertificateOptions {
-                server_authorities,
-                client_authorities,
-                lifetime: self.node_certificate_lifetime,
-                proxy_rights,
-                agents: AgentAccess::of(framework),
-            },
+            certificates: CertificateOptions { server_authorities, client_authorities, lifetime, proxy_rights, agents },
             volumes: VolumeOptions::of(framework),
             connection: Connection::new(config)
                 .with_context(|| format!("cannot use the kubeconfig {}", path.display()))?,

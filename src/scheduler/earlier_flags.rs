@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::bail;
-use clap::Command;
+use anyhow::{bail, ensure};
+use clap::Arg;
 use mesolet_daemon::duration;
 use mesolet_pod::Bytes;
 use mesolet_scheduler::Policy;
@@ -23,18 +23,10 @@ const ALIASES: [(&str, &str); 10] = [
     ("contain_pods", "contain-pod-resources"),
 ];
 
-pub(super) trait EarlierAliases {
-    fn earlier_aliases(self) -> Self;
-}
-
-impl EarlierAliases for Command {
-    fn earlier_aliases(self) -> Self {
-        let command = self.mut_args(|flag| {
-            let names = Vec::from_iter(ALIASES.iter().filter(|(id, _)| flag.get_id() == id).map(|(_, name)| *name));
-            flag.aliases(names)
-        });
-        command.mut_args(|flag| if flag.get_id() == "role" { flag.value_parser(one_role) } else { flag })
-    }
+pub(super) fn add_aliases(flag: Arg) -> Arg {
+    let names = Vec::from_iter(ALIASES.iter().filter(|(id, _)| flag.get_id() == id).map(|(_, name)| *name));
+    let flag = flag.aliases(names);
+    if flag.get_id() == "role" { flag.value_parser(one_role) } else { flag }
 }
 
 /// The flags that cannot be aliases, because a bare number in them is not in our unit, or because we have no such flag.
@@ -72,7 +64,7 @@ fn executor_memory(text: &str) -> anyhow::Result<Bytes> {
 }
 
 fn default_memory(text: &str) -> anyhow::Result<Bytes> {
-    crate::default_requests::positive(&with_unit(text, "Mi"))
+    crate::framework::positive(&with_unit(text, "Mi"))
 }
 
 /// A duration, or a bare number of seconds.
@@ -90,9 +82,6 @@ fn one_role(list: &str) -> anyhow::Result<String> {
 }
 
 fn only_root(user: &str) -> anyhow::Result<String> {
-    anyhow::ensure!(
-        user == "root",
-        "it must be root: an executor makes cgroups and mounts. Pods choose their own user"
-    );
+    ensure!(user == "root", "it must be root: an executor makes cgroups and mounts. Pods choose their own user");
     Ok(user.to_owned())
 }

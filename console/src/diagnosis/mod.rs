@@ -4,13 +4,10 @@
 //! |---|---|
 //! | `pending` | For a pod with no task. |
 //! | `task` | For a pod whose task cannot start, cannot be reached, or has ended. |
-//! | `observation` | What the kubelet has reported about a pod. |
-//! | `containers`, `probes` | For a pod that the kubelet has reported on. |
+//! | `containers` | For a pod that the kubelet has reported on. |
 
 pub(crate) mod containers;
-pub(crate) mod observation;
 pub(crate) mod pending;
-mod probes;
 pub(crate) mod task;
 
 use crate::report::{Diagnosis, PodHealth};

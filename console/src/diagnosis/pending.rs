@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use mesolet_placement::{ATTRIBUTE_PREFIX, CPUS, DISK, Explanation, MEM, Outlook, ResourceAmount, UnschedulableReason};
+use mesolet_placement::UnschedulableReason as Reason;
+use mesolet_placement::{ATTRIBUTE_PREFIX, CPUS, DISK, Explanation, MEM, Outlook, ResourceAmount};
 
 use crate::report::{Diagnosis, PodHealth};
 
@@ -22,8 +23,7 @@ pub(crate) struct OfferConditions<'a> {
 
 pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferConditions) -> Diagnosis {
     let pending = |cause, message: &str| Diagnosis::new(PodHealth::Pending, cause, message);
-    let refused = explanation.filter(|it| it.reasons.is_empty() && it.outlook == Outlook::Never);
-    if let Some(refused) = refused {
+    if let Some(refused) = explanation.filter(|it| it.reasons.is_empty() && it.outlook == Outlook::Never) {
         return pending("refused", &refused.message).fix("No agent can ever take it as it is: change what is named.");
     } else if !conditions.subscribed {
         return pending("no-master", "the scheduler is not subscribed to a Mesos master")
@@ -36,12 +36,10 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
     let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));
     let Some((cause, fixes)) = advised.next() else { return without_reasons(&explanation.message) };
     let message = match (cause, &*reasons) {
-        ("no-offers", [(_, UnschedulableReason::NotOffered)]) if conditions.has_room == Some(true) => {
+        ("no-offers", [(_, Reason::NotOffered)]) if conditions.has_room == Some(true) => {
             format!("agents have room, but Mesos offers none of it to the role {}", conditions.role)
         }
-        ("cluster-full", [(_, UnschedulableReason::NotOffered)]) => {
-            "no agent has enough that is not allocated".to_owned()
-        }
+        ("cluster-full", [(_, Reason::NotOffered)]) => "no agent has enough that is not allocated".to_owned(),
         _ => explanation.message.clone(),
     };
     let fixes = fixes.into_iter().chain(advised.flat_map(|(_, fixes)| fixes.into_iter().take(1)));
@@ -63,15 +61,12 @@ fn without_reasons(message: &str) -> Diagnosis {
 }
 
 /// How far an agent got: placement checks selectors, then taints and cordons, then size, then temporary conditions.
-fn filters_passed(reason: &UnschedulableReason) -> u8 {
+fn filters_passed(reason: &Reason) -> u8 {
     match reason {
-        UnschedulableReason::NodeName(_)
-        | UnschedulableReason::NodeSelector(_)
-        | UnschedulableReason::NodeAffinity
-        | UnschedulableReason::NoTopologyLabel(_)
-        | UnschedulableReason::VolumeNodeConflict(_) => 0,
-        UnschedulableReason::Cordoned | UnschedulableReason::Taint(_) | UnschedulableReason::NoNodeObject => 1,
-        UnschedulableReason::TooSmall { .. } | UnschedulableReason::PortUndeclared { .. } => 2,
+        Reason::NodeName(_) | Reason::NodeSelector(_) | Reason::NodeAffinity => 0,
+        Reason::NoTopologyLabel(_) | Reason::VolumeNodeConflict(_) => 0,
+        Reason::Cordoned | Reason::Taint(_) | Reason::NoNodeObject => 1,
+        Reason::TooSmall { .. } | Reason::PortUndeclared { .. } => 2,
         _ => 3,
     }
 }
@@ -92,64 +87,55 @@ fn quantity(resource: &str, amount: ResourceAmount) -> String {
 }
 
 /// The cause to report for a reason, and its fixes.
-fn cause_and_fixes(reason: &UnschedulableReason, conditions: OfferConditions) -> (&'static str, Vec<String>) {
+fn cause_and_fixes(reason: &Reason, conditions: OfferConditions) -> (&'static str, Vec<String>) {
     let role = conditions.role;
-    let one = |cause, fix: String| (cause, vec![fix]);
-    let reserve = || {
-        format!(
-            "Reserve resources for the role {role} or leave some unreserved, or give the scheduler the --role that \
-             holds them. If the pod has the annotation k8s.mesosphere.io/roles, widen it."
-        )
-    };
+    let one = |cause, fix: &str| (cause, vec![fix.to_owned()]);
+    let reserve = format!(
+        "Reserve resources for the role {role} or leave some unreserved, or give the scheduler the --role that holds \
+         them. If the pod has the annotation k8s.mesosphere.io/roles, widen it."
+    );
     match reason {
-        UnschedulableReason::NodeName(name) => {
-            one("selector", format!("Correct or remove nodeName {name}; `mesolet status` lists the nodes."))
+        Reason::NodeName(name) => {
+            one("selector", &format!("Correct or remove nodeName {name}; `mesolet status` lists the nodes."))
         }
-        UnschedulableReason::NodeSelector(label) => {
+        Reason::NodeSelector(label) => {
             ("selector", vec![format!("Correct or remove {label} in its nodeSelector."), add_label_fix(label)])
         }
-        UnschedulableReason::NodeAffinity => {
-            one("selector", "Loosen its required node affinity, or give an agent the labels that it asks for.".into())
+        Reason::NodeAffinity => {
+            one("selector", "Loosen its required node affinity, or give an agent the labels that it asks for.")
         }
-        UnschedulableReason::NoTopologyLabel(key) => {
-            ("selector", vec![add_label_fix(key), "Or use another topologyKey.".into()])
+        Reason::NoTopologyLabel(key) => ("selector", vec![add_label_fix(key), "Or use another topologyKey.".into()]),
+        Reason::Cordoned => {
+            one("cordoned", "Run `kubectl uncordon NODE`, or wait for the end of its drain or maintenance in Mesos.")
         }
-        UnschedulableReason::Cordoned => one(
-            "cordoned",
-            "Run `kubectl uncordon NODE`, or wait for the end of its drain or maintenance in Mesos.".into(),
-        ),
-        UnschedulableReason::Taint(taint) => {
-            one("taint", format!("Give the pod a toleration for {taint}, or remove that taint."))
-        }
-        UnschedulableReason::NoNodeObject => one(
+        Reason::Taint(taint) => one("taint", &format!("Give the pod a toleration for {taint}, or remove that taint.")),
+        Reason::NoNodeObject => one(
             "no-node",
-            "An agent has no Node while it is unreachable, outside --agent-selector, or its name is taken.".into(),
+            "An agent has no Node while it is unreachable, outside --agent-selector, or its name is taken.",
         ),
-        UnschedulableReason::TooManyPods(most) => {
-            one("cluster-full", format!("Raise the scheduler's --max-pods above {most}, or add agents."))
+        Reason::TooManyPods(most) => {
+            one("cluster-full", &format!("Raise the scheduler's --max-pods above {most}, or add agents."))
         }
-        UnschedulableReason::MaxSkew(key) => one(
+        Reason::MaxSkew(key) => one(
             "spread",
-            format!("Make room in the emptiest {key}, raise maxSkew, or use whenUnsatisfiable: ScheduleAnyway."),
+            &format!("Make room in the emptiest {key}, raise maxSkew, or use whenUnsatisfiable: ScheduleAnyway."),
         ),
-        UnschedulableReason::PodAffinity => {
-            one("affinity", "Start a pod that its required podAffinity selects, or make the affinity preferred.".into())
+        Reason::PodAffinity => {
+            one("affinity", "Start a pod that its required podAffinity selects, or make the affinity preferred.")
         }
-        UnschedulableReason::PodAntiAffinity | UnschedulableReason::ExistingPodAntiAffinity => {
-            one("affinity", "Add agents, run fewer replicas, or make the podAntiAffinity preferred.".into())
+        Reason::PodAntiAffinity | Reason::ExistingPodAntiAffinity => {
+            one("affinity", "Add agents, run fewer replicas, or make the podAntiAffinity preferred.")
         }
-        UnschedulableReason::Claim { name, .. } | UnschedulableReason::NoVolume(name) => one(
+        Reason::Claim { name, .. } | Reason::NoVolume(name) => one(
             "claim",
-            format!("Create the claim, or a volume or StorageClass for it: see `kubectl describe pvc {name}`."),
+            &format!("Create the claim, or a volume or StorageClass for it: see `kubectl describe pvc {name}`."),
         ),
-        UnschedulableReason::VolumeNodeConflict(claim) => one(
+        Reason::VolumeNodeConflict(claim) => one(
             "claim",
-            format!("Bring back the agent that has the volume of the claim {claim}, or use another claim."),
+            &format!("Bring back the agent that has the volume of the claim {claim}, or use another claim."),
         ),
-        UnschedulableReason::TooSmall { has: ResourceAmount::ZERO, limited_by_role: true, .. } => {
-            one("no-offers", reserve())
-        }
-        UnschedulableReason::TooSmall { resource, need, executor, has, limited_by_role } => {
+        Reason::TooSmall { has: ResourceAmount::ZERO, limited_by_role: true, .. } => one("no-offers", &reserve),
+        Reason::TooSmall { resource, need, executor, has, limited_by_role } => {
             let share = executor.unwrap_or_default();
             let most = ResourceAmount::from_milli(has.milli().saturating_sub(share.milli()));
             let exact = executor.is_some() || !matches!(resource.as_str(), CPUS | MEM);
@@ -159,53 +145,41 @@ fn cause_and_fixes(reason: &UnschedulableReason, conditions: OfferConditions) ->
                 _ => format!("Lower {} {bound} {}{rest}.", request_field(resource), quantity(resource, most)),
             };
             let larger = format!("Or add an agent with more than {} {resource}.", quantity(resource, *need + share));
-            ("too-large", [lower, larger].into_iter().chain(limited_by_role.then(reserve)).collect())
+            ("too-large", [lower, larger].into_iter().chain(limited_by_role.then_some(reserve)).collect())
         }
-        UnschedulableReason::PortUndeclared { port, declared } => {
+        Reason::PortUndeclared { port, declared } => {
             let within =
                 if declared.is_empty() { String::new() } else { format!(", or choose a hostPort in {declared}") };
-            let fixes = vec![
-                format!("Reach the pod through a Service and drop hostPort {port}{within}."),
-                format!("Or start the scheduler with --unmanaged-ports {port}, if nothing else on the agents uses it."),
-                format!("Or add {port} to the ports in the agents' --resources."),
-            ];
-            ("port-not-offered", fixes)
+            let service = format!("Reach the pod through a Service and drop hostPort {port}{within}.");
+            let unmanaged =
+                format!("Or start the scheduler with --unmanaged-ports {port}, if nothing else on the agents uses it.");
+            let declare = format!("Or add {port} to the ports in the agents' --resources.");
+            ("port-not-offered", vec![service, unmanaged, declare])
         }
-        UnschedulableReason::PortTaken(port) => {
-            one("port-taken", format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
+        Reason::PortTaken(port) => {
+            one("port-taken", &format!("Choose another hostPort than {port}, stop what holds it, or add agents."))
         }
-        UnschedulableReason::Insufficient { resource, offered, .. } => {
-            let fixes = vec![
-                "Wait for tasks to end, stop some, or add agents.".to_owned(),
-                format!(
-                    "Or lower {} to {}, or give the pod a higher priority.",
-                    request_field(resource),
-                    quantity(resource, *offered)
-                ),
-            ];
-            ("cluster-full", fixes)
+        Reason::Insufficient { resource, offered, .. } => {
+            let (field, offered) = (request_field(resource), quantity(resource, *offered));
+            let lower = format!("Or lower {field} to {offered}, or give the pod a higher priority.");
+            ("cluster-full", vec!["Wait for tasks to end, stop some, or add agents.".to_owned(), lower])
         }
-        UnschedulableReason::NotOffered if conditions.has_room == Some(false) => {
-            one("cluster-full", "Wait for tasks to end, stop some, add agents, or lower the pod's requests.".into())
+        Reason::NotOffered if conditions.has_room == Some(false) => {
+            one("cluster-full", "Wait for tasks to end, stop some, add agents, or lower the pod's requests.")
         }
-        UnschedulableReason::NotOffered => {
+        Reason::NotOffered => {
             let unanswered = "Other frameworks hold offers that they have not answered: find them on the Offers page \
                            of the Mesos UI, and give the master an --offer_timeout.";
             let share =
                 format!("Check the quota limit and the weight of the role {role}, and other roles' quota guarantees.");
             let gpus = "Agents with GPUs are offered only with the scheduler's --use-gpu-agents.".to_owned();
-            (
-                "no-offers",
-                conditions.offered_to_others.then(|| unanswered.to_owned()).into_iter().chain([share, gpus]).collect(),
-            )
+            let unanswered = conditions.offered_to_others.then(|| unanswered.to_owned());
+            ("no-offers", unanswered.into_iter().chain([share, gpus]).collect())
         }
-        UnschedulableReason::AgentUnlisted | UnschedulableReason::ExecutorUnlisted => one(
-            "waiting",
-            "If that lasts, have the master's ACLs show the scheduler agents and its own executors.".into(),
-        ),
-        UnschedulableReason::ReservedForDaemons
-        | UnschedulableReason::Other(_)
-        | UnschedulableReason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
+        Reason::AgentUnlisted | Reason::ExecutorUnlisted => {
+            one("waiting", "If that lasts, have the master's ACLs show the scheduler agents and its own executors.")
+        }
+        Reason::ReservedForDaemons | Reason::Other(_) | Reason::ExecutorStartingOrEnding => ("waiting", Vec::new()),
     }
 }
 
@@ -224,14 +198,14 @@ mod tests {
 
     use super::*;
 
-    fn pending(reasons: &[UnschedulableReason], has_room: Option<bool>) -> Diagnosis {
+    fn pending(reasons: &[Reason], has_room: Option<bool>) -> Diagnosis {
         let conditions = OfferConditions { role: "web", subscribed: true, has_room, offered_to_others: false };
         diagnose(Some(&explain(reasons.iter().cloned(), true)), conditions)
     }
 
-    fn too_small(has: u64, limited_by_role: bool) -> UnschedulableReason {
+    fn too_small(has: u64, limited_by_role: bool) -> Reason {
         let (need, has) = (ResourceAmount::from_whole(4096), ResourceAmount::from_whole(has));
-        UnschedulableReason::TooSmall {
+        Reason::TooSmall {
             resource: MEM.to_owned(),
             need,
             executor: Some(ResourceAmount::from_whole(128)),
@@ -242,8 +216,8 @@ mod tests {
 
     #[test]
     fn the_agents_that_pass_the_most_filters_give_the_cause_however_few_they_are() {
-        let label = UnschedulableReason::NodeSelector("gpu=true".to_owned());
-        let short = UnschedulableReason::Insufficient {
+        let label = Reason::NodeSelector("gpu=true".to_owned());
+        let short = Reason::Insufficient {
             resource: CPUS.to_owned(),
             need: ResourceAmount::from_whole(2),
             offered: ResourceAmount::from_whole(1),
@@ -260,8 +234,8 @@ mod tests {
 
     #[test]
     fn a_full_cluster_is_distinguished_from_a_role_that_gets_no_offers() {
-        assert_eq!(pending(&[UnschedulableReason::NotOffered], Some(false)).cause, "cluster-full");
-        assert_eq!(pending(&[UnschedulableReason::NotOffered], Some(true)).cause, "no-offers");
+        assert_eq!(pending(&[Reason::NotOffered], Some(false)).cause, "cluster-full");
+        assert_eq!(pending(&[Reason::NotOffered], Some(true)).cause, "no-offers");
         assert_eq!(pending(&[too_small(0, true)], Some(true)).cause, "no-offers");
         assert_eq!(pending(&[], None).cause, "no-agents");
     }

@@ -1,16 +1,18 @@
-//! What was collected, as plain data.
+//! What was collected, as plain data, and why something could not be.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use mesolet_proto::client;
+use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::Resources;
 use mesolet_runtime::{RuntimeCapability, RuntimeInfo};
 
-use super::error::CollectError;
-use super::options::PortRange;
-use super::report::Finding;
+use super::{Finding, PortRange};
 
 /// A program's flags, by name with no dashes before it.
 pub(super) type Flags = BTreeMap<String, String>;
@@ -66,6 +68,12 @@ pub(super) struct ObservedAgent {
     pub skew: Option<Skew>,
     /// The result of the framework's last attempt to start an executor there.
     pub last_launch: Option<LaunchResult>,
+}
+
+impl ObservedAgent {
+    pub(super) fn is_remote(&self) -> bool {
+        self.ip.is_some_and(|ip| !ip.is_loopback())
+    }
 }
 
 #[derive(Clone)]
@@ -131,4 +139,49 @@ pub(super) enum ProbeTask {
     Failed(String),
     /// With the task's findings about its node, if its output could be read.
     Ran(Result<Vec<Finding>, CollectError>),
+}
+
+/// A failure to collect is an observation too, and becomes a finding.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum CollectError {
+    #[error(transparent)]
+    Mesos(#[from] client::Error),
+    #[error("no answer in {} s", .0.as_secs())]
+    MesosTimeout(Duration),
+    #[error("{0} is no Mesos master")]
+    NotAMaster(Masters),
+    /// The master has sent the probe's framework an `ERROR` event.
+    #[error("{message}")]
+    Dismissed { message: String },
+    /// Says what is missing: an answer, an address or a file.
+    #[error("{0}")]
+    Missing(&'static str),
+    #[error("{}", mesolet_kubeapi::explain(.0))]
+    ApiServer(Box<kube::Error>),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    /// From a library whose errors no check tells apart: the runtime, a kubeconfig, a URL or the executor's server.
+    #[error(transparent)]
+    Other(Box<dyn Error + Send + Sync>),
+}
+
+impl From<kube::Error> for CollectError {
+    fn from(error: kube::Error) -> Self {
+        Self::ApiServer(error.into())
+    }
+}
+
+impl CollectError {
+    pub(super) fn other(error: impl Error + Send + Sync + 'static) -> Self {
+        Self::Other(error.into())
+    }
+
+    /// The HTTP status with which Mesos refused, if it answered at all. A dismissal counts as 403 Forbidden.
+    pub(super) fn status(&self) -> Option<u16> {
+        match self {
+            Self::Mesos(error) => error.status().map(|status| status.as_u16()),
+            Self::Dismissed { .. } => Some(403),
+            _ => None,
+        }
+    }
 }

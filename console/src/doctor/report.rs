@@ -42,12 +42,12 @@ impl Report {
 
 /// Collects findings, and merges those that differ only in their agent.
 #[derive(Default)]
-pub(super) struct ReportBuilder {
+pub(super) struct Findings {
     findings: Vec<Finding>,
     agent: Option<String>,
 }
 
-impl ReportBuilder {
+impl Findings {
     pub(super) fn ok(&mut self, check: &str, message: impl ToString) {
         self.add(check, Severity::Ok, message.to_string(), None);
     }
@@ -67,12 +67,10 @@ impl ReportBuilder {
     pub(super) fn add(&mut self, check: &str, status: Severity, message: String, fix: Option<String>) {
         let same =
             |it: &&mut Finding| it.check == check && it.status == status && it.message == message && it.fix == fix;
+        let agents = Vec::from_iter(self.agent.clone());
         match self.findings.iter_mut().find(same) {
-            Some(finding) => finding.agents.extend(self.agent.clone()),
-            None => {
-                let agents = Vec::from_iter(self.agent.clone());
-                self.findings.push(Finding { check: check.to_owned(), status, agents, message, fix });
-            }
+            Some(finding) => finding.agents.extend(agents),
+            None => self.findings.push(Finding { check: check.to_owned(), status, agents, message, fix }),
         }
     }
 

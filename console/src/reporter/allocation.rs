@@ -108,15 +108,11 @@ impl Add for Amount {
     }
 }
 
-impl Add for Usage {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
+impl Usage {
+    pub(super) fn plus(self, other: Self) -> Self {
         Self { total: self.total + other.total, ours: self.ours + other.ours, others: self.others + other.others }
     }
-}
 
-impl Usage {
     pub(super) fn free(self) -> Amount {
         self.total.saturating_sub(self.ours + self.others)
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use mesolet_proto::v1::MasterInfo;
 use mesolet_scheduler::ConsoleAddress;
 use mesolet_scheduler::inspect::{ActivitySeries, AgentSnapshot, ClusterSnapshot, LeaderInfo, PodSnapshot};
 
@@ -46,33 +45,61 @@ impl ClusterReport {
     ) -> Self {
         let ClusterSnapshot { framework_id, subscribed, activity, agents, pods } = snapshot;
         let pods = Vec::from_iter(pods.into_iter().map(|pod| (pod::demand(&pod, leader.default_requests), pod)));
-        let agents = merge_agents(agents, &pods, listing.as_mut().ok());
+        let agents = all_agents(agents, &pods, listing.as_mut().ok());
+        let (listing, problem) = (listing.as_ref().ok(), listing.as_ref().err());
         let mut context = ReportContext::new(Timestamp::now(), leader);
         context.offers.subscribed = subscribed;
-        let pods = pod_reports(pods, &agents, listing.as_ref().ok(), context);
+        context.offers.offered_to_others =
+            listing.is_some_and(|it| it.agents.values().any(|agent| agent.offered != Amount::default()));
+        let active = agents.values().filter(|(agent, _)| agent.state == AgentState::Active);
+        let free = listing.map(|_| FreeCapacity::new(active.map(|(_, usage)| usage.free()).collect()));
+        let mut pods = Vec::from_iter(pods.into_iter().map(|(demand, pod)| {
+            let agent = pod.live_task().and_then(|task| agents.get(&task.agent)).map(|(agent, _)| agent);
+            context.agent_state = agent.map(|agent| agent.state);
+            context.offers.has_room = free.as_ref().map(|free| free.fits(demand));
+            let mut report = pod::report(pod, demand, &context);
+            // An adopted task does not name its executor.
+            if let Some((task, agent)) = report.task.as_mut().zip(agent) {
+                task.executor = task.executor.take().or_else(|| agent.executor.clone());
+            }
+            report
+        }));
+        pods.sort_by(|a, b| (a.diagnosis.state, &a.name).cmp(&(b.diagnosis.state, &b.name)));
 
         let listed = agents.values().filter(|(agent, _)| agent.state != AgentState::Unreachable);
-        let resources = listed.fold(Usage::default(), |sum, (_, usage)| sum + *usage).report();
+        let resources = listed.fold(Usage::default(), |sum, (_, usage)| sum.plus(*usage)).report();
         let mut agents = Vec::from_iter(agents.into_values().map(|(agent, _)| agent));
         agents.sort_by(|a, b| a.node.cmp(&b.node));
         let with_executor = agents.iter().filter(|agent| agent.executor.is_some());
         let versions = with_executor.map(|agent| agent.executor_version.as_deref().unwrap_or("unknown").to_owned());
-        let master = listing.as_ref().ok().and_then(|listing| listing.master.as_ref());
+
+        let master = listing.and_then(|listing| listing.master.as_ref());
+        let address = master.and_then(|info| Some(format!("{}:{}", info.hostname.as_ref()?, info.port)));
+        let scheme = if leader.mesos_uses_tls { "https" } else { "http" };
+        let framework = FrameworkReport {
+            name: leader.framework_name.clone(),
+            id: framework_id,
+            role: leader.role.clone(),
+            subscribed,
+            mesos_ui: match mesos_ui {
+                MesosUi::Leader => address.as_ref().map(|address| format!("{scheme}://{address}")),
+                MesosUi::At(url) => Some(url.trim_end_matches('/').to_owned()),
+                MesosUi::None => None,
+            },
+            master: address.unwrap_or_else(|| leader.masters.clone()),
+            mesos_version: master.and_then(|info| info.version.clone()),
+        };
+        let (host, dashboard, since) = (console.host.clone(), console.url.clone(), leader.since);
         let overview = Overview {
             version: VERSION,
             time: context.now,
-            framework: framework_report(leader, framework_id, subscribed, master, mesos_ui),
-            leader: LeaderReport {
-                host: console.host.clone(),
-                version: env!("CARGO_PKG_VERSION").to_owned(),
-                since: leader.since,
-                dashboard: console.url.clone(),
-            },
+            framework,
+            leader: LeaderReport { host, version: env!("CARGO_PKG_VERSION").to_owned(), since, dashboard },
             pods: count_by_key(pods.iter().map(|pod| pod.diagnosis.state)),
             agent_states: count_by_key(agents.iter().map(|agent| agent.state)),
             executors: count_by_key(versions),
             resources,
-            problem: listing.as_ref().err().map(|cause| {
+            problem: problem.map(|cause| {
                 format!("the master cannot be asked, so what other frameworks hold counts as free: {cause}")
             }),
         };
@@ -86,68 +113,14 @@ impl ClusterReport {
     }
 }
 
-fn framework_report(
-    leader: &LeaderInfo,
-    id: Option<String>,
-    subscribed: bool,
-    master: Option<&MasterInfo>,
-    mesos_ui: &MesosUi,
-) -> FrameworkReport {
-    let address = master.and_then(|info| Some(format!("{}:{}", info.hostname.as_ref()?, info.port)));
-    let scheme = if leader.mesos_uses_tls { "https" } else { "http" };
-    FrameworkReport {
-        name: leader.framework_name.clone(),
-        id,
-        role: leader.role.clone(),
-        subscribed,
-        mesos_ui: match mesos_ui {
-            MesosUi::Leader => address.as_ref().map(|address| format!("{scheme}://{address}")),
-            MesosUi::At(url) => Some(url.trim_end_matches('/').to_owned()),
-            MesosUi::None => None,
-        },
-        master: address.unwrap_or_else(|| leader.masters.clone()),
-        mesos_version: master.and_then(|info| info.version.clone()),
-    }
-}
-
-fn pod_reports(
-    pods: Vec<(Amount, PodSnapshot)>,
-    agents: &Agents,
-    listing: Option<&MasterListing>,
-    mut context: ReportContext,
-) -> Vec<PodReport> {
-    let active = agents.values().filter(|(agent, _)| agent.state == AgentState::Active);
-    let free = listing.map(|_| FreeCapacity::new(active.map(|(_, usage)| usage.free()).collect()));
-    context.offers.offered_to_others =
-        listing.is_some_and(|listing| listing.agents.values().any(|agent| agent.offered != Amount::default()));
-    let mut reports = Vec::with_capacity(pods.len());
-    for (demand, pod) in pods {
-        let agent = pod.live_task().and_then(|task| agents.get(&task.agent)).map(|(agent, _)| agent);
-        context.agent_state = agent.map(|agent| agent.state);
-        context.offers.has_room = free.as_ref().map(|free| free.fits(demand));
-        let mut report = pod::report(pod, demand, &context);
-        // An adopted task does not name its executor.
-        if let Some((task, agent)) = report.task.as_mut().zip(agent) {
-            task.executor = task.executor.take().or_else(|| agent.executor.clone());
-        }
-        reports.push(report);
-    }
-    reports.sort_by(|a, b| (a.diagnosis.state, &a.name).cmp(&(b.diagnosis.state, &b.name)));
-    reports
-}
-
 /// The agents that the scheduler knows, and those that the master lists.
-fn merge_agents(
-    known: Vec<AgentSnapshot>,
-    pods: &[(Amount, PodSnapshot)],
-    listing: Option<&mut MasterListing>,
-) -> Agents {
+fn all_agents(known: Vec<AgentSnapshot>, pods: &[(Amount, PodSnapshot)], master: Option<&mut MasterListing>) -> Agents {
     let blank = |id: &String, node, state| {
         let (id, resources) = (id.clone(), <_>::default());
         AgentReport { id, node, state, pods: 0, executor: None, executor_version: None, resources }
     };
     let mut agents = BTreeMap::from_iter(known.into_iter().map(|agent| {
-        let state = match (agent.listed, &listing) {
+        let state = match (agent.listed, &master) {
             (true, _) => AgentState::Active,
             (false, None) => AgentState::Unknown,
             (false, Some(_)) => AgentState::Unreachable,
@@ -163,7 +136,7 @@ fn merge_agents(
             (agent.pods, usage.ours) = (agent.pods + 1, usage.ours + *demand);
         }
     }
-    for (id, listed) in listing.into_iter().flat_map(|listing| &mut listing.agents) {
+    for (id, listed) in master.into_iter().flat_map(|master| &mut master.agents) {
         let new = || (blank(id, String::new(), listed.state), Usage::default());
         let (agent, usage) = agents.entry(id.clone()).or_insert_with(new);
         (agent.node, agent.state, *usage) = (listed.node.clone(), listed.state, listed.usage(usage.ours));

@@ -41,7 +41,7 @@ pub(crate) enum ReportError {
 }
 
 pub(crate) struct Reporter {
-    scheduler: Inspector,
+    pub(crate) scheduler: Inspector,
     console: ConsoleAddress,
     mesos_ui: MesosUi,
     cache: Mutex<Cache>,

@@ -8,9 +8,9 @@ use mesolet_proto::v1::TaskState;
 use mesolet_scheduler::inspect::{LeaderInfo, PodSnapshot, PodStage};
 
 use super::allocation::Amount;
-use crate::diagnosis::observation::{PodObservation, stored_status, total_restarts};
+use crate::diagnosis::containers::{PodObservation, stored_status, total_restarts};
 use crate::diagnosis::pending::{self, OfferConditions};
-use crate::diagnosis::{containers, task};
+use crate::diagnosis::task;
 use crate::report::{AgentState, Diagnosis, PodHealth, PodReport, TaskReport};
 
 /// What a report needs besides the pod's snapshot.
@@ -32,9 +32,8 @@ impl<'a> ReportContext<'a> {
 
 /// What the pod requests from Mesos.
 pub(super) fn demand(snapshot: &PodSnapshot, defaults: DefaultRequests) -> Amount {
-    let TaskRequests { cpus, mem, .. } =
-        snapshot.pod.as_ref().map(|pod| TaskRequests::of(pod, defaults)).unwrap_or_default();
-    Amount { cpus: Scalar::from_milli(cpus.0), mem: Scalar::from_whole(mem.0) }
+    let requests = snapshot.pod.as_ref().map(|pod| TaskRequests::of(pod, defaults)).unwrap_or_default();
+    Amount { cpus: Scalar::from_milli(requests.cpus.0), mem: Scalar::from_whole(requests.mem.0) }
 }
 
 pub(super) fn report(snapshot: PodSnapshot, demand: Amount, context: &ReportContext) -> PodReport {
@@ -42,30 +41,20 @@ pub(super) fn report(snapshot: PodSnapshot, demand: Amount, context: &ReportCont
     let created = snapshot.pod.as_ref().and_then(|pod| pod.metadata.creation_timestamp.as_ref());
     let diagnosis = diagnose(&snapshot, &node, status.as_ref(), context);
     let task = match snapshot.stage {
-        PodStage::Launched(task) => Some(TaskReport {
-            id: task.id.to_string(),
-            state: Some(task.state.as_str_name().to_owned()),
-            node,
-            agent: task.agent,
-            executor: Some(task.executor).filter(|id| !id.is_empty()),
-            ip: status.as_ref().and_then(|status| status.ip),
-        }),
+        PodStage::Launched(task) => {
+            let (id, state) = (task.id.to_string(), Some(task.state.as_str_name().to_owned()));
+            let executor = Some(task.executor).filter(|id| !id.is_empty());
+            Some(TaskReport { id, state, node, agent: task.agent, executor, ip: status.as_ref().and_then(|it| it.ip) })
+        }
         PodStage::Finished { task, agent, .. } => {
             Some(TaskReport { id: task.to_string(), state: None, node, agent, executor: None, ip: None })
         }
         _ => None,
     };
-    PodReport {
-        diagnosis,
-        task,
-        since: created.filter(|_| context.has_api_server).map(|time| time.0).or(history.map(|it| it.since)),
-        cpus: demand.cpus.to_f64(),
-        mem: demand.mem.to_f64(),
-        restarts: status.as_ref().map_or(0, total_restarts),
-        start: history.map(|it| it.start).unwrap_or_default(),
-        name: snapshot.name,
-        uid: snapshot.uid,
-    }
+    let since = created.filter(|_| context.has_api_server).map(|time| time.0).or(history.map(|it| it.since));
+    let (cpus, mem) = (demand.cpus.to_f64(), demand.mem.to_f64());
+    let (restarts, start) = (status.as_ref().map_or(0, total_restarts), history.map(|it| it.start).unwrap_or_default());
+    PodReport { name: snapshot.name, uid: snapshot.uid, diagnosis, task, since, cpus, mem, restarts, start }
 }
 
 fn node_name(snapshot: &PodSnapshot) -> String {
@@ -78,11 +67,9 @@ fn node_name(snapshot: &PodSnapshot) -> String {
 /// those are redacted, since a container's message there may quote a Secret.
 fn latest_status(snapshot: &PodSnapshot) -> Option<StatusUpdate> {
     let history = snapshot.history.as_deref();
-    if let Some(last) = history.and_then(|it| it.final_status.clone()) {
-        return Some(last);
-    }
-    match history.and_then(|it| it.progress.clone()) {
-        Some(received) if received.summary.is_some() => Some(received),
+    let is_final = history.is_some_and(|it| it.final_status.is_some());
+    match history.and_then(|it| it.final_status.clone().or_else(|| it.progress.clone())) {
+        Some(received) if is_final || received.summary.is_some() => Some(received),
         received => snapshot.pod.as_ref().and_then(|pod| stored_status(pod, &Redactor::secrets_unknown())).or(received),
     }
 }
@@ -96,7 +83,7 @@ fn diagnose(snapshot: &PodSnapshot, node: &str, status: Option<&StatusUpdate>, c
         observed.has_api_server = context.has_api_server;
         observed.has_logs =
             matches!(snapshot.stage, PodStage::Launched(_) | PodStage::Finished { has_executor: true, .. });
-        Some(containers::diagnose(&observed))
+        Some(observed.diagnose())
     };
     let ended = |message: &str| {
         let Some(last) = status else { return task::ended(None, message) };

@@ -1,6 +1,8 @@
 //! Who may read the console: the scheduler's own user and root, or whoever has the password.
 
+use std::io;
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use axum::Extension;
@@ -12,7 +14,32 @@ use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
-use crate::password::Password;
+const MIN_LENGTH: usize = 12;
+
+/// The password of the console's port.
+#[derive(Clone)]
+pub struct Password(pub(crate) String);
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidPassword {
+    #[error("cannot use the password in {0}: {1}")]
+    Unreadable(PathBuf, io::Error),
+    #[error("cannot use the password in {0}: it must be one line of text")]
+    NotOneLine(PathBuf),
+    #[error("cannot use the password in {0}: it must have at least {MIN_LENGTH} characters")]
+    TooShort(PathBuf),
+}
+
+impl Password {
+    pub fn read(path: &Path) -> Result<Self, InvalidPassword> {
+        match mesolet_daemon::secret_file::read(path) {
+            Err(error) => Err(InvalidPassword::Unreadable(path.into(), error)),
+            Ok(text) if text.contains(char::is_control) => Err(InvalidPassword::NotOneLine(path.into())),
+            Ok(text) if text.chars().count() < MIN_LENGTH => Err(InvalidPassword::TooShort(path.into())),
+            Ok(text) => Ok(Self(text)),
+        }
+    }
+}
 
 pub(super) struct AccessPolicy {
     /// Digests are compared, so that the time a comparison takes reveals nothing about the password.
@@ -78,32 +105,27 @@ fn given_password(headers: &HeaderMap) -> Option<Vec<u8>> {
     pair.splitn(2, |byte| *byte == b':').nth(1).map(<[u8]>::to_vec)
 }
 
-pub(super) async fn require_access(
-    State(policy): State<Arc<AccessPolicy>>,
-    Extension(peer): Extension<PeerInfo>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let forbidden = |text: &'static str| (StatusCode::FORBIDDEN, text).into_response();
-    match policy.check(peer, request.headers()) {
-        Ok(()) => next.run(request).await,
+type Policy = State<Arc<AccessPolicy>>;
+
+pub(super) async fn authorize(policy: Policy, peer: Extension<PeerInfo>, request: Request, next: Next) -> Response {
+    let text = match policy.check(*peer, request.headers()) {
+        Ok(()) => return next.run(request).await,
         Err(Denial::WrongPassword) => {
             let challenge = [(header::WWW_AUTHENTICATE, r#"Basic realm="mesolet", charset="UTF-8""#)];
-            (StatusCode::UNAUTHORIZED, challenge, "give the password of --listen-password-file, with any user name\n")
-                .into_response()
+            let text = "give the password of --listen-password-file, with any user name\n";
+            return (StatusCode::UNAUTHORIZED, challenge, text).into_response();
         }
-        Err(Denial::Plaintext) => forbidden(
+        Err(Denial::Plaintext) => {
             "beyond loopback the password is taken only over TLS, for which the scheduler needs --listen-cert-file; \
-             use https:// or --password-file\n",
-        ),
-        Err(Denial::NotAllowed) => forbidden(
-            "this is served only to root and the scheduler's user, on its machine, unless the scheduler has \
-             --listen-users or --listen-password-file\n",
-        ),
-        Err(Denial::ForeignHost) => {
-            forbidden("ask by address, as localhost, or by the name in the scheduler's --dashboard-url\n")
+             use https:// or --password-file\n"
         }
-    }
+        Err(Denial::NotAllowed) => {
+            "this is served only to root and the scheduler's user, on its machine, unless the scheduler has \
+             --listen-users or --listen-password-file\n"
+        }
+        Err(Denial::ForeignHost) => "ask by address, as localhost, or by the name in the scheduler's --dashboard-url\n",
+    };
+    (StatusCode::FORBIDDEN, text).into_response()
 }
 
 #[cfg(test)]

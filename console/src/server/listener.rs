@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::{Extension, Router};
+use futures::FutureExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -54,17 +55,13 @@ pub(super) struct Listener {
 }
 
 impl Listener {
-    pub(super) async fn run(self, listener: TcpListener) -> Infallible {
-        let server = Arc::new(self);
-        let handler = move |stream| {
-            let server = server.clone();
-            async move { server.handle_connection(stream).await.unwrap_or_default() }
-        };
-        connections::accept("--listen", listener, MAX_CONNECTIONS, handler).await
+    pub(super) async fn run(self: Arc<Self>, listener: TcpListener) -> Infallible {
+        let handle = |stream| self.clone().handle_connection(stream).map(drop);
+        connections::accept("--listen", listener, MAX_CONNECTIONS, handle).await
     }
 
     /// `None` if the connection failed, which needs no handling.
-    async fn handle_connection(&self, stream: TcpStream) -> Option<()> {
+    async fn handle_connection(self: Arc<Self>, stream: TcpStream) -> Option<()> {
         _ = stream.set_nodelay(true);
         let mut first = [0];
         timeout(READ_TIMEOUT, stream.peek(&mut first)).await.ok()?.ok()?;

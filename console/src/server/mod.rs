@@ -3,13 +3,11 @@
 //! | module | job |
 //! |---|---|
 //! | `listener` | Accepts connections, in plain HTTP and in TLS. |
-//! | `auth` | Decides who may read more than health and metrics. |
-//! | `routes` | The paths. |
+//! | `auth` | The port's password, and who may read more than health and metrics. |
+//! | `routes` | The paths, among them those of the web page in `dashboard/`. |
 //! | `search` | Filters, sorts and pages the lists of pods and agents. |
-//! | `dashboard` | The web page's files. |
 
 mod auth;
-mod dashboard;
 mod listener;
 mod routes;
 mod search;
@@ -19,6 +17,7 @@ use std::convert::Infallible;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use mesolet_daemon::{LocalUsers, tls};
 use mesolet_scheduler::ConsoleAddress;
@@ -27,9 +26,9 @@ use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::auth::AccessPolicy;
+pub use self::auth::{InvalidPassword, Password};
 use self::listener::{Certificate, Listener};
 use self::routes::RouteState;
-use crate::password::Password;
 use crate::reporter::{MesosUi, Reporter};
 
 #[derive(Debug, thiserror::Error)]
@@ -65,9 +64,8 @@ pub struct ConsoleServer {
 
 impl ConsoleServer {
     pub async fn start(options: ServerOptions, scheduler: Inspector) -> Result<Self, ServerError> {
-        let ServerOptions { listen, password, certificate, users, trusted, url, mesos_ui, profiling, settings } =
-            options;
-        let certificate = certificate.map(Certificate::open).transpose().map_err(ServerError::Certificate)?;
+        let ServerOptions { listen, password, users, trusted, url, mesos_ui, profiling, settings, .. } = options;
+        let certificate = options.certificate.map(Certificate::open).transpose().map_err(ServerError::Certificate)?;
         let failed = |cause| ServerError::Listen { address: listen, cause };
         let listener = TcpListener::bind(listen).await.map_err(failed)?;
         let bound = listener.local_addr().map_err(failed)?;
@@ -87,9 +85,9 @@ impl ConsoleServer {
         let url = url.unwrap_or_else(|| format!("{}://{address}/", if tls { "https" } else { "http" }));
         let access = AccessPolicy::new(password, trusted, &url);
         let address = ConsoleAddress { host, address, url };
-        let reporter = Reporter::new(scheduler.clone(), address.clone(), mesos_ui);
-        let routes = routes::router(RouteState { scheduler, reporter, settings, profiling }, access);
-        let task = tokio::spawn(Listener { routes, users, certificate }.run(listener));
+        let reporter = Reporter::new(scheduler, address.clone(), mesos_ui);
+        let routes = routes::router(RouteState { reporter, settings, profiling }, access);
+        let task = tokio::spawn(Arc::new(Listener { routes, users, certificate }).run(listener));
         Ok(Self { address, _task: AbortOnDropHandle::new(task) })
     }
 }

@@ -58,18 +58,16 @@ impl Search {
         let words = Vec::from_iter(query.split_whitespace().take(MAX_WORDS));
         let has_words = |row: &&R| {
             let text = row.fields().join("\n").to_lowercase();
-            words
-                .iter()
-                .all(|word| word.strip_prefix("node:").map_or_else(|| text.contains(word), |node| node == row.node()))
+            let has = |word: &str| word.strip_prefix("node:").map_or(text.contains(word), |node| node == row.node());
+            words.iter().all(|word| has(word))
         };
         let mut rows = Vec::from_iter(rows.into_iter().filter(|row| words.is_empty() || has_words(row)));
         let groups = count_by_key(rows.iter().map(|row| group_of(row)));
         rows.retain(|row| self.group.is_empty() || group_of(row) == self.group);
         if !self.sort.is_empty() {
-            let (column, descending) =
-                self.sort.strip_prefix('-').map_or((&*self.sort, false), |column| (column, true));
+            let column = self.sort.strip_prefix('-').unwrap_or(&self.sort);
             let order = R::order(column).ok_or_else(|| UnknownColumn(column.to_owned()))?;
-            rows.sort_by(|a, b| if descending { order(b, a) } else { order(a, b) });
+            rows.sort_by(|a, b| if self.sort.starts_with('-') { order(b, a) } else { order(a, b) });
         }
         let (matched, limit) = (rows.len(), self.limit.unwrap_or(DEFAULT_LIMIT).clamp(1, MAX_LIMIT));
         let offset = if self.offset < matched { self.offset } else { matched.saturating_sub(1) / limit * limit };
@@ -113,10 +111,8 @@ impl Row for AgentReport {
     }
 
     fn fields(&self) -> Vec<String> {
-        [self.node.clone(), self.id.clone(), self.state.to_string()]
-            .into_iter()
-            .chain(self.executor_version.clone())
-            .collect()
+        let fields = [self.node.clone(), self.id.clone(), self.state.to_string()];
+        fields.into_iter().chain(self.executor_version.clone()).collect()
     }
 
     fn order(column: &str) -> Option<Order<Self>> {

@@ -1,6 +1,6 @@
 //! Joins the scheduler's report on a pod with the API server's pod and events. Either may be missing.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -13,29 +13,21 @@ use mesolet_pod::{PodExt, PodName, PodUid, printable};
 use mesolet_scheduler::inspect::EntrySource;
 
 use crate::client::{ClientError, ConsoleClient};
-use crate::diagnosis::containers;
-use crate::diagnosis::observation::{PodObservation, stored_status, total_restarts};
+use crate::diagnosis::containers::{PodObservation, stored_status, total_restarts};
 use crate::report::{Diagnosis, PodHealth, PodReport, StartTimes, TimelineEntry, VERSION, WhyReport};
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_SUGGESTIONS: usize = 5;
 
+/// A pod's Events. `None` if they could not be read.
+type Events = Option<Vec<TimelineEntry>>;
+
 #[derive(Debug, thiserror::Error)]
+#[error("there is no pod {}", printable(&format!("{name}{remarks}")))]
 pub struct NoSuchPod {
     name: PodName,
-    similar: Vec<String>,
-    notes: Vec<String>,
-}
-
-impl Display for NoSuchPod {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut parts = vec![format!("there is no pod {}", self.name)];
-        if !self.similar.is_empty() {
-            parts.push(format!("did you mean {}?", self.similar.join(", ")));
-        }
-        parts.extend_from_slice(&self.notes);
-        f.write_str(&printable(&parts.join("; ")))
-    }
+    /// Similar names, and sources that could not be read. Each remark begins with a semicolon.
+    remarks: String,
 }
 
 /// `scheduler` is an error if no scheduler was found. That error is returned only if the API server lacks the pod too.
@@ -44,13 +36,10 @@ where
     E: Display + From<ClientError> + From<NoSuchPod>,
 {
     let mut notes = Vec::new();
-    let pod = match &api {
-        Some(api) => {
-            call_or_note(&mut notes, "the pod", Api::namespaced(api.clone(), &name.namespace).get_opt(&name.name)).await
-        }
-        None => None,
-    };
-    let (deleted, pod): (_, Option<Pod>) = (matches!(pod, Some(None)), pod.flatten());
+    let pods = api.clone().map(|api| Api::<Pod>::namespaced(api, &name.namespace));
+    let pod =
+        if let Some(pods) = &pods { or_note(&mut notes, "the pod", pods.get_opt(&name.name)).await } else { None };
+    let (deleted, pod) = (matches!(pod, Some(None)), pod.flatten());
     let answer = async {
         let scheduler = scheduler?;
         Ok::<_, E>((scheduler.why(name).await?, scheduler.settings().await?, scheduler))
@@ -72,24 +61,18 @@ where
     // The scheduler may remember an earlier pod of that name.
     let uid = pod.as_ref().and_then(|pod| PodUid::new(pod.metadata.uid.clone()?).ok());
     let reported = reported.filter(|reported| uid.is_none() || reported.pod.uid == uid);
-    let has_logs = match api.as_ref().zip(pod.as_ref()) {
-        Some((api, pod)) => !has_lost_logs(api, pod).await,
-        None => true,
-    };
+    let has_logs = if let (Some(pods), Some(pod)) = (&pods, &pod) { !has_lost_logs(pods, pod).await } else { true };
     let mut events = None;
     if let Some((api, uid)) = api.zip(uid.as_ref().or(reported.as_ref().and_then(|why| why.pod.uid.as_ref()))) {
         let selector = ListParams::default().fields(&format!("involvedObject.uid={uid}"));
         let api = Api::<Event>::namespaced(api, &name.namespace);
-        let listed = call_or_note(&mut notes, "its events", api.list(&selector)).await;
+        let listed = or_note(&mut notes, "its events", api.list(&selector)).await;
         events = listed.map(|listed| Vec::from_iter(listed.into_iter().filter_map(timeline_entry)));
     }
-    let mut why = match (reported, &pod) {
-        (Some(reported), _) => reported,
-        (None, pod) => {
-            let pod = report_from_spec(name, uid, &pod.clone().unwrap_or_default(), scheduler_name.as_deref());
-            WhyReport { version: VERSION, pod, timeline: Vec::new(), notes: Vec::new() }
-        }
-    };
+    let mut why = reported.unwrap_or_else(|| {
+        let pod = report_from_spec(name, uid, &pod.clone().unwrap_or_default(), scheduler_name.as_deref());
+        WhyReport { version: VERSION, pod, timeline: Vec::new(), notes: Vec::new() }
+    });
     why.notes.extend(notes);
     why.notes.extend(deleted.then(|| "the API server has no such pod; this is what the scheduler knows".to_owned()));
     add_api_server_data(&mut why, pod.as_ref(), events, has_logs, Timestamp::now());
@@ -97,24 +80,18 @@ where
 }
 
 /// Whether the pod has failed, and its node has no log of a container that ran. False if the user may not read logs.
-async fn has_lost_logs(api: &Client, pod: &Pod) -> bool {
+async fn has_lost_logs(pods: &Api<Pod>, pod: &Pod) -> bool {
     let failed = pod.status.iter().filter(|status| status.phase.as_deref() == Some("Failed"));
     let mut containers =
         failed.flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten());
     let Some(container) = containers.find(|container| container.container_id.is_some()) else { return false };
-    let name = pod.full_name();
-    let pods = Api::<Pod>::namespaced(api.clone(), &name.namespace);
     let no_lines = LogParams { container: Some(container.name.clone()), tail_lines: Some(0), ..LogParams::default() };
-    let answer = tokio::time::timeout(TIMEOUT, pods.logs(&name.name, &no_lines)).await;
+    let answer = tokio::time::timeout(TIMEOUT, pods.logs(&pod.full_name().name, &no_lines)).await;
     matches!(answer, Ok(Err(error)) if matches!(status_code(&error), Some(400 | 404 | 500..)))
 }
 
 /// Runs a call to the API server. If it fails, adds a note that says so.
-async fn call_or_note<T>(
-    notes: &mut Vec<String>,
-    what: &str,
-    call: impl Future<Output = kube::Result<T>>,
-) -> Option<T> {
+async fn or_note<T>(notes: &mut Vec<String>, what: &str, call: impl Future<Output = kube::Result<T>>) -> Option<T> {
     let cause = match tokio::time::timeout(TIMEOUT, call).await {
         Ok(Ok(answer)) => return Some(answer),
         Ok(Err(error)) => explain(&error),
@@ -127,7 +104,9 @@ async fn call_or_note<T>(
 async fn no_such_pod(name: &PodName, scheduler: &ConsoleClient, notes: Vec<String>) -> NoSuchPod {
     let found = scheduler.search(&name.name, MAX_SUGGESTIONS * 10).await.unwrap_or_default();
     let similar = found.iter().filter(|pod| pod.name.name.contains(&name.name)).take(MAX_SUGGESTIONS);
-    NoSuchPod { name: name.clone(), similar: similar.map(|pod| pod.name.to_string()).collect(), notes }
+    let similar = Vec::from_iter(similar.map(|pod| pod.name.to_string())).join(", ");
+    let suggestion = (!similar.is_empty()).then(|| format!("did you mean {similar}?"));
+    NoSuchPod { name: name.clone(), remarks: suggestion.into_iter().chain(notes).map(|it| format!("; {it}")).collect() }
 }
 
 /// The report on a pod that the scheduler does not have. `scheduler_name` is `None` if no scheduler answered.
@@ -162,16 +141,8 @@ fn report_from_spec(name: &PodName, uid: Option<PodUid>, pod: &Pod, scheduler_na
 }
 
 /// Adds the kubelet's status and events, which have details that a task's status must not carry.
-fn add_api_server_data(
-    why: &mut WhyReport,
-    pod: Option<&Pod>,
-    mut events: Option<Vec<TimelineEntry>>,
-    has_logs: bool,
-    now: Timestamp,
-) {
-    if let Some(events) = &mut events {
-        events.sort_by_key(|event| event.time);
-    }
+fn add_api_server_data(why: &mut WhyReport, pod: Option<&Pod>, mut events: Events, has_logs: bool, now: Timestamp) {
+    events.iter_mut().for_each(|events| events.sort_by_key(|event| event.time));
     // In these states the scheduler knows more than the kubelet's last status.
     if !matches!(why.pod.diagnosis.state, PodHealth::Unreachable | PodHealth::Stopping)
         && let Some(pod) = pod
@@ -180,7 +151,7 @@ fn add_api_server_data(
         && let Some(mut observed) = PodObservation::new(now, pod, node, &status)
     {
         (observed.events, observed.has_logs) = (events.as_deref(), has_logs);
-        why.pod.diagnosis = containers::diagnose(&observed);
+        why.pod.diagnosis = observed.diagnose();
         why.pod.restarts = total_restarts(&status);
     }
     let mut events = events.unwrap_or_default();

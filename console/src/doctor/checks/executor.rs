@@ -4,139 +4,110 @@ use mesolet_network::BRIDGE_PLUGINS;
 use mesolet_runtime::{NetworkPlugin, RuntimeKind};
 use mesolet_scheduler::ExecutorSource;
 
-use crate::doctor::observed::{LaunchResult, ObservedAgent, ObservedCluster, ProbeResults, ProbeTask, ServedPrograms};
-use crate::doctor::options::ClusterCheck;
-use crate::doctor::report::ReportBuilder;
+use crate::doctor::observed::{LaunchResult, ObservedAgent, ObservedCluster, ProbeTask, ServedPrograms};
+use crate::doctor::{ClusterCheck, Findings};
 
-pub(super) fn check(
-    report: &mut ReportBuilder,
-    options: &ClusterCheck,
-    observed: &ObservedCluster,
-    agents: &[ObservedAgent],
-) {
+pub(super) fn check(report: &mut Findings, options: &ClusterCheck, observed: &ObservedCluster) {
+    let agents = observed.master.iter().flatten().flat_map(|master| &master.agents);
     if let ExecutorSource::Served { listen, advertise, .. } = &options.executor_source {
-        let has_remote_agents = agents.iter().any(|agent| agent.ip.is_some_and(|ip| !ip.is_loopback()));
-        match listen {
-            Some(address) if address.ip().is_loopback() && advertise.is_none() && has_remote_agents => report.fail(
-                "executor",
-                format_args!("it is served on {address}, which agents on other machines do not reach"),
-                "give --fetch-listen an address that they reach, or leave it out",
-            ),
-            Some(address) if !options.of_running_scheduler && !observed.served.has_fetch_address => report.fail(
-                "executor",
-                format_args!("{} is not an address of this machine", address.ip()),
-                "give --fetch-listen one that is; an address behind NAT belongs in --fetch-advertise",
-            ),
-            _ => {}
+        let has_remote_agents = agents.clone().any(ObservedAgent::is_remote);
+        if let Some(address) = listen {
+            if address.ip().is_loopback() && advertise.is_none() && has_remote_agents {
+                let message = format!("it is served on {address}, which agents on other machines do not reach");
+                let fix = "give --fetch-listen an address that they reach, or leave it out";
+                report.fail("executor", message, fix);
+            } else if !options.of_running_scheduler && !observed.served.has_fetch_address {
+                let fix = "give --fetch-listen one that is; an address behind NAT belongs in --fetch-advertise";
+                report.fail("executor", format!("{} is not an address of this machine", address.ip()), fix);
+            }
         }
         if !options.of_running_scheduler {
             served_programs(report, options, &observed.served, has_remote_agents);
         }
     }
-    let probe = match &observed.probe {
-        // A refusal is a finding about the credentials or the role.
-        Some(Err(error)) if matches!(error.status(), Some(400 | 401 | 403)) => None,
-        None => None,
-        Some(Err(error)) => {
-            report.unknown("executor", format_args!("the probe was cut short: {error}"), "try it again");
-            None
+    // A refusal is a finding about the credentials or the role.
+    if let Some(Err(error)) = &observed.probe
+        && !matches!(error.status(), Some(400 | 401 | 403))
+    {
+        report.unknown("executor", format!("the probe was cut short: {error}"), "try it again");
+    }
+    let probe = observed.probe.iter().flatten().next();
+    let fix = match options.executor_source {
+        ExecutorSource::Installed(_) => "install this version of mesolet there, or leave --executor-path out",
+        ExecutorSource::Served { .. } => {
+            "give a --fetch-listen, and behind NAT a --fetch-advertise, that agents reach; the task's stderr in the \
+             Mesos UI says more"
         }
-        Some(Ok(probe)) => Some(probe),
     };
-    for agent in agents.iter().filter(|agent| agent.active) {
+    for agent in agents.filter(|agent| agent.active) {
         report.for_agent(&agent.name, |report| {
-            match &agent.last_launch {
-                Some(LaunchResult::Started) => report.ok("executor", "the scheduler's last one started"),
-                Some(LaunchResult::Failed { message }) => {
-                    report.fail(
-                        "executor",
-                        format_args!("the scheduler's last one did not start: {message}"),
-                        fix(options),
-                    );
-                }
-                None if probe.is_some() => {}
-                None => report.unknown(
-                    "executor",
-                    "none has been started there",
-                    "give --probe, which fetches it in a short task on each agent, and checks that node",
-                ),
+            if let Some(LaunchResult::Failed { message }) = &agent.last_launch {
+                report.fail("executor", format!("the scheduler's last one did not start: {message}"), fix);
+            } else if agent.last_launch.is_some() {
+                report.ok("executor", "the scheduler's last one started");
+            } else if probe.is_none() {
+                let fix = "give --probe, which fetches it in a short task on each agent, and checks that node";
+                report.unknown("executor", "none has been started there", fix);
             }
             if let Some(probe) = probe {
-                probe_task(report, options, probe, agent);
+                probe_task(report, &probe.source, probe.tasks.get(&agent.name), fix);
             }
         });
     }
 }
 
-fn served_programs(report: &mut ReportBuilder, options: &ClusterCheck, host: &ServedPrograms, has_remote_agents: bool) {
+fn served_programs(report: &mut Findings, options: &ClusterCheck, host: &ServedPrograms, has_remote_agents: bool) {
     let (node, runtime) = (&options.node, &options.node.runtime);
     if !host.static_program && has_remote_agents {
-        report.warn(
-            "executor",
-            "this mesolet is dynamically linked, so it runs only on agents with a C library as new as this machine's",
-            "use the program of a package or of `make build`, or install it on the agents and give --executor-path",
-        );
+        let message =
+            "this mesolet is dynamically linked, so it runs only on agents with a C library as new as this machine's";
+        let fix =
+            "use the program of a package or of `make build`, or install it on the agents and give --executor-path";
+        report.warn("executor", message, fix);
     }
-    match (node.cluster && node.run_proxy && node.proxy_path.is_none(), &host.proxy) {
-        (false, _) => {}
-        (true, Some(path)) => report.ok("kube-proxy", format_args!("agents fetch {}", path.display())),
-        (true, None) => report.warn(
-            "kube-proxy",
-            "this machine has none to serve, so Services work only on agents that have their own",
-            "put kube-proxy on the scheduler's PATH; or give --proxy-path, or --run-proxy=false beside a DaemonSet",
-        ),
+    let serves_proxy = node.cluster && node.run_proxy && node.proxy_path.is_none();
+    if serves_proxy && let Some(path) = &host.proxy {
+        report.ok("kube-proxy", format!("agents fetch {}", path.display()));
+    } else if serves_proxy {
+        let message = "this machine has none to serve, so Services work only on agents that have their own";
+        let fix =
+            "put kube-proxy on the scheduler's PATH; or give --proxy-path, or --run-proxy=false beside a DaemonSet";
+        report.warn("kube-proxy", message, fix);
     }
     let serves_plugins = node.cluster
         && runtime.runtime != Some(RuntimeKind::Cri)
         && runtime.network.network_plugin != Some(NetworkPlugin::Runtime)
         && runtime.network.cni_bin_dir.is_empty();
     if serves_plugins && host.plugins < BRIDGE_PLUGINS.len() {
-        report.warn(
-            "cni",
-            "this machine has no CNI plugins to serve, so pods get a network only on agents that have their own",
-            format_args!("put static builds of {} in /opt/cni/bin", BRIDGE_PLUGINS.join(", ")),
-        );
+        let message =
+            "this machine has no CNI plugins to serve, so pods get a network only on agents that have their own";
+        let fix = format!("put static builds of {} in /opt/cni/bin", BRIDGE_PLUGINS.join(", "));
+        report.warn("cni", message, fix);
     }
 }
 
-fn probe_task(report: &mut ReportBuilder, options: &ClusterCheck, probe: &ProbeResults, agent: &ObservedAgent) {
-    let source = &probe.source;
-    match probe.tasks.get(&agent.name) {
-        None => report.unknown(
-            "executor",
-            "the probe got no offer with 0.1 cpus and 128 MiB",
-            "free that much for the role, or give a longer --probe-timeout",
-        ),
-        Some(ProbeTask::Unfinished) => report.fail(
-            "executor",
-            format_args!("a task that runs mesolet from {source} did not end in time"),
-            format_args!("{}; or give a longer --probe-timeout", fix(options)),
-        ),
+fn probe_task(report: &mut Findings, source: &str, task: Option<&ProbeTask>, fix: &str) {
+    match task {
+        None => {
+            let fix = "free that much for the role, or give a longer --probe-timeout";
+            report.unknown("executor", "the probe got no offer with 0.1 cpus and 128 MiB", fix);
+        }
+        Some(ProbeTask::Unfinished) => {
+            let fix = format!("{fix}; or give a longer --probe-timeout");
+            report.fail("executor", format!("a task that runs mesolet from {source} did not end in time"), fix);
+        }
         Some(ProbeTask::Failed(cause)) => {
-            report.fail("executor", format_args!("a task could not run mesolet from {source}: {cause}"), fix(options));
+            report.fail("executor", format!("a task could not run mesolet from {source}: {cause}"), fix)
         }
         Some(ProbeTask::Ran(output)) => {
-            report.ok("executor", format_args!("a task ran mesolet from {source}"));
-            match output {
-                Ok(found) => {
-                    found.iter().for_each(|it| report.add(&it.check, it.status, it.message.clone(), it.fix.clone()));
-                }
-                Err(cause) => report.unknown(
-                    "runtime",
-                    format_args!("what the task found on its node cannot be read: {cause}"),
-                    "run `mesolet doctor --node` there",
-                ),
+            report.ok("executor", format!("a task ran mesolet from {source}"));
+            for found in output.iter().flatten() {
+                report.add(&found.check, found.status, found.message.clone(), found.fix.clone());
             }
-        }
-    }
-}
-
-fn fix(options: &ClusterCheck) -> &'static str {
-    match options.executor_source {
-        ExecutorSource::Installed(_) => "install this version of mesolet there, or leave --executor-path out",
-        ExecutorSource::Served { .. } => {
-            "give a --fetch-listen, and behind NAT a --fetch-advertise, that agents reach; the task's stderr in the \
-             Mesos UI says more"
+            if let Err(cause) = output {
+                let message = format!("what the task found on its node cannot be read: {cause}");
+                report.unknown("runtime", message, "run `mesolet doctor --node` there");
+            }
         }
     }
 }

@@ -3,11 +3,9 @@
 use ipnet::IpNet;
 use mesolet_runtime::NetworkPlugin;
 
-use super::version::release;
-use crate::doctor::error::CollectError;
-use crate::doctor::observed::{Flags, ObservedAgent, ObservedKubernetes};
-use crate::doctor::options::ClusterCheck;
-use crate::doctor::report::ReportBuilder;
+use super::release;
+use crate::doctor::observed::{Flags, ObservedAgent, ObservedKubernetes, ObservedNode};
+use crate::doctor::{ClusterCheck, Findings};
 
 const KUBERNETES: (u32, u32) = (1, 34);
 /// An API server may be this many releases newer than a kubelet, and no older.
@@ -15,111 +13,71 @@ const VERSION_SKEW: u32 = 3;
 const ALLOCATE_CIDRS_FIX: &str = "give kube-controller-manager --allocate-node-cidrs and a --cluster-cidr with room for every \
                         agent (kubeadm: podSubnet), unless the agents' own CNI network hands out addresses";
 
-pub(super) fn check(
-    report: &mut ReportBuilder,
-    options: &ClusterCheck,
-    observed: Option<&Result<ObservedKubernetes, CollectError>>,
-    agents: &[ObservedAgent],
-) {
-    match observed {
-        Some(Ok(observed)) => {
-            api_server(report, options, observed, agents);
-            permissions(report, observed);
-            let network = &options.node.runtime.network;
-            if network.network_plugin != Some(NetworkPlugin::Runtime) {
-                pod_cidrs(report, observed, agents, network.cni_conf_dir.is_some());
-            }
-        }
-        Some(Err(cause)) => report.fail("api-server", cause, "correct --kubeconfig, or start the API server"),
-        None if options.node.cluster => report.unknown(
-            "api-server",
-            "there is no kubeconfig",
-            "give the scheduler's --kubeconfig; KUBECONFIG is read only when no cluster is named",
-        ),
-        None => {}
-    }
-}
-
-fn api_server(
-    report: &mut ReportBuilder,
-    options: &ClusterCheck,
-    observed: &ObservedKubernetes,
-    agents: &[ObservedAgent],
-) {
+pub(super) fn check(report: &mut Findings, options: &ClusterCheck, api: &ObservedKubernetes, agents: &[ObservedAgent]) {
     let (major, minor) = KUBERNETES;
-    let found = format!("Kubernetes {} at {}", observed.version, observed.url);
-    if release(&observed.version).is_some_and(|it| (KUBERNETES..=(major, minor + VERSION_SKEW)).contains(&it)) {
+    let found = format!("Kubernetes {} at {}", api.version, api.url);
+    if release(&api.version).is_some_and(|it| (KUBERNETES..=(major, minor + VERSION_SKEW)).contains(&it)) {
         report.ok("api-server", found);
     } else {
-        report.warn(
-            "api-server",
-            format_args!("{found}, and mesolet's kubelet is that of {major}.{minor}"),
-            format_args!("run a control plane from {major}.{minor} to {major}.{}", minor + VERSION_SKEW),
-        );
+        let fix = format!("run a control plane from {major}.{minor} to {major}.{}", minor + VERSION_SKEW);
+        report.warn("api-server", format!("{found}, and mesolet's kubelet is that of {major}.{minor}"), fix);
     }
-    let advertised = options.node.api_server.as_ref().unwrap_or(&observed.url);
-    let host = url::Url::parse(advertised)
-        .ok()
-        .filter(|url| url.scheme() == "https")
-        .and_then(|it| Some(it.host()?.to_owned()));
-    let loopback = match &host {
-        Some(url::Host::Ipv4(ip)) => ip.is_loopback(),
-        Some(url::Host::Ipv6(ip)) => ip.is_loopback(),
-        Some(url::Host::Domain(name)) => name == "localhost",
-        None => false,
+    let advertised = options.node.api_server.as_ref().unwrap_or(&api.url);
+    let url = url::Url::parse(advertised).ok().filter(|url| url.scheme() == "https");
+    let has_remote_agents = agents.iter().any(ObservedAgent::is_remote);
+    let is_unusable = match url.as_ref().and_then(url::Url::host) {
+        Some(url::Host::Ipv4(ip)) => ip.is_loopback() && has_remote_agents,
+        Some(url::Host::Ipv6(ip)) => ip.is_loopback() && has_remote_agents,
+        Some(url::Host::Domain(name)) => name == "localhost" && has_remote_agents,
+        None => true,
     };
-    if host.is_none() || loopback && agents.iter().any(|agent| agent.ip.is_some_and(|ip| !ip.is_loopback())) {
-        report.fail(
-            "api-server",
-            format_args!("agents would be told to use {advertised}"),
-            "give --advertise-api-server an https:// address that they reach",
-        );
+    if is_unusable {
+        let fix = "give --advertise-api-server an https:// address that they reach";
+        report.fail("api-server", format!("agents would be told to use {advertised}"), fix);
+    }
+    permissions(report, api);
+    let network = &options.node.runtime.network;
+    if network.network_plugin != Some(NetworkPlugin::Runtime) {
+        pod_cidrs(report, api, agents, network.cni_conf_dir.is_some());
     }
 }
 
-fn permissions(report: &mut ReportBuilder, observed: &ObservedKubernetes) {
+fn permissions(report: &mut Findings, observed: &ObservedKubernetes) {
     let user = observed.user.as_deref().unwrap_or("the kubeconfig's user");
-    match &observed.missing_permissions {
-        Ok(missing_permissions) if missing_permissions.is_empty() => {
-            report.ok("permissions", format_args!("{user} may do all that a scheduler does"))
-        }
-        Ok(missing_permissions) => report.fail(
-            "permissions",
-            format_args!("{user} may not {}", missing_permissions.join(", ")),
-            "apply deploy/rbac.yaml, with this user, --framework-name and --namespace in it",
-        ),
+    let fix = "apply deploy/rbac.yaml, with this user, --framework-name and --namespace in it";
+    match observed.missing_permissions.as_deref() {
+        Ok([]) => report.ok("permissions", format!("{user} may do all that a scheduler does")),
+        Ok(missing) => report.fail("permissions", format!("{user} may not {}", missing.join(", ")), fix),
         Err(cause) => report.fail("permissions", cause, "use a kubeconfig that this API server accepts"),
     }
 }
 
 /// `own_network` is whether the operator has said that the agents have a CNI configuration.
-fn pod_cidrs(report: &mut ReportBuilder, observed: &ObservedKubernetes, agents: &[ObservedAgent], own_network: bool) {
+fn pod_cidrs(report: &mut Findings, observed: &ObservedKubernetes, agents: &[ObservedAgent], own_network: bool) {
     let nodes = match &observed.nodes {
         Ok(nodes) => nodes,
         Err(cause) => return report.unknown("pod-cidrs", cause, "let the kubeconfig's user list nodes"),
     };
     let wanted = nodes.len() + agents.iter().filter(|agent| !nodes.contains_key(&agent.name)).count();
     let capacity = observed.controller_flags.as_ref().map(pod_cidr_capacity);
-    let add = if own_network { ReportBuilder::warn } else { ReportBuilder::fail };
-    let no_range = |report: &mut ReportBuilder, message: String| add(report, "pod-cidrs", message, ALLOCATE_CIDRS_FIX);
+    let add = if own_network { Findings::warn } else { Findings::fail };
+    let no_range = |report: &mut Findings, message: String| add(report, "pod-cidrs", message, ALLOCATE_CIDRS_FIX);
     for agent in agents {
         report.for_agent(&agent.name, |report| match (nodes.get(&agent.name), capacity) {
-            (Some(node), _) if !node.made_by_mesolet => report.fail(
-                "pod-cidrs",
-                "a Node that mesolet did not make has the agent's name, so the agent gets no pods",
-                "delete that Node, or give the agent another --hostname",
-            ),
-            (Some(node), _) => match node.pod_cidr {
-                None => no_range(report, "its Node has no podCIDR, so its pods wait for a network".to_owned()),
-                Some(range) => match agents.iter().find(|it| it.ip.is_some_and(|ip| range.contains(&ip))) {
-                    Some(inside) => report.fail(
-                        "pod-cidrs",
-                        format_args!("its pods' range, {range}, holds the address of the agent {}", inside.name),
-                        "give kube-controller-manager a --cluster-cidr that no machine is in, and delete the Nodes",
-                    ),
-                    None => report.ok("pod-cidrs", "its Node has a range for pods"),
-                },
-            },
+            (Some(node), _) if !node.made_by_mesolet => {
+                let message = "a Node that mesolet did not make has the agent's name, so the agent gets no pods";
+                let fix = "delete that Node, or give the agent another --hostname";
+                report.fail("pod-cidrs", message, fix);
+            }
+            (Some(ObservedNode { pod_cidr: Some(range), .. }), _) => {
+                let Some(inside) = agents.iter().find(|it| it.ip.is_some_and(|ip| range.contains(&ip))) else {
+                    return report.ok("pod-cidrs", "its Node has a range for pods");
+                };
+                let message = format!("its pods' range, {range}, holds the address of the agent {}", inside.name);
+                let fix = "give kube-controller-manager a --cluster-cidr that no machine is in, and delete the Nodes";
+                report.fail("pod-cidrs", message, fix);
+            }
+            (Some(_), _) => no_range(report, "its Node has no podCIDR, so its pods wait for a network".to_owned()),
             (None, Some(0)) => no_range(report, "the controller manager gives Nodes no range for pods".to_owned()),
             (None, Some(capacity)) if capacity < wanted as u128 => {
                 no_range(report, format!("the controller manager has {capacity} ranges for {wanted} Nodes"));

@@ -1,38 +1,36 @@
 //! Turns observations into findings. Pure.
 
-mod agent;
 mod executor;
 mod kubernetes;
 mod machine;
-mod master;
+mod mesos;
 #[cfg(test)]
 mod tests;
-mod version;
 
 use super::observed::{ObservedCluster, ObservedMachine, Skew};
-use super::options::{ClusterCheck, NodeCheck};
-use super::report::{Report, ReportBuilder};
+use super::{ClusterCheck, Findings, NodeCheck, Report};
 
+/// The first release with offer constraints, and Apache's last.
+const RECOMMENDED_MESOS: (u32, u32) = (1, 11);
 /// In seconds. A smaller skew has no visible effect.
 const NOTICEABLE_SKEW: u64 = 5;
 /// The cluster's signer backdates certificates by this much.
 const FATAL_SKEW: u64 = 300;
 
 pub(super) fn node(options: &NodeCheck, observed: &ObservedMachine) -> Report {
-    let mut report = ReportBuilder::default();
+    let mut report = Findings::default();
     machine::check(&mut report, options, observed);
+    let node_ports = options.cluster.then(|| mesos::NodePorts::of(observed.node_ports, None));
     match &observed.agent {
-        Some(Ok(own)) => {
-            agent::check(&mut report, own, options.cluster.then(|| agent::NodePorts::of(observed.node_ports, None)))
-        }
+        Some(Ok(own)) => mesos::agent(&mut report, own, node_ports),
         Some(Err(error)) if error.status().is_some() => {
             report.unknown("agent", error, "give --agent-principal and --agent-secret-file of someone who may view it");
         }
-        Some(Err(error)) => report.warn(
-            "agent",
-            format_args!("no Mesos agent answers on this machine: {error}"),
-            "start mesos-agent, or give its address with --agent; `mesolet run` and `mesolet local` need none",
-        ),
+        Some(Err(error)) => {
+            let fix =
+                "start mesos-agent, or give its address with --agent; `mesolet run` and `mesolet local` need none";
+            report.warn("agent", format!("no Mesos agent answers on this machine: {error}"), fix);
+        }
         None => {}
     }
     match &observed.master_skew {
@@ -44,19 +42,26 @@ pub(super) fn node(options: &NodeCheck, observed: &ObservedMachine) -> Report {
 }
 
 pub(super) fn cluster(options: &ClusterCheck, observed: &ObservedCluster) -> Report {
-    let mut report = ReportBuilder::default();
-    let master = master::check(&mut report, options, observed);
+    let mut report = Findings::default();
+    mesos::master(&mut report, options, observed);
+    let master = observed.master.iter().flatten().next().filter(|_| options.mesos.client.is_ok());
     let agents = master.map_or(&[][..], |master| &master.agents);
     let api_server = observed.kubernetes.iter().flatten().next();
     let api_server_flags = api_server.and_then(|it| it.api_server_flags.as_ref());
-    let node_ports = options.node.cluster.then(|| agent::NodePorts::of(options.mesos.node_ports, api_server_flags));
+    let node_ports = options.node.cluster.then(|| mesos::NodePorts::of(options.mesos.node_ports, api_server_flags));
     for listed in agents {
-        report.for_agent(&listed.name, |report| agent::check(report, listed, node_ports));
+        report.for_agent(&listed.name, |report| mesos::agent(report, listed, node_ports));
     }
     if master.is_some() {
-        executor::check(&mut report, options, observed, agents);
+        executor::check(&mut report, options, observed);
     }
-    kubernetes::check(&mut report, options, observed.kubernetes.as_ref(), agents);
+    let fix = "give the scheduler's --kubeconfig; KUBECONFIG is read only when no cluster is named";
+    match &observed.kubernetes {
+        Some(Ok(api_server)) => kubernetes::check(&mut report, options, api_server, agents),
+        Some(Err(cause)) => report.fail("api-server", cause, "correct --kubeconfig, or start the API server"),
+        None if options.node.cluster => report.unknown("api-server", "there is no kubeconfig", fix),
+        None => {}
+    }
 
     if let Some(master) = master {
         clock(&mut report, "the master's", master.skew);
@@ -70,18 +75,22 @@ pub(super) fn cluster(options: &ClusterCheck, observed: &ObservedCluster) -> Rep
     report.finish()
 }
 
-fn clock(report: &mut ReportBuilder, whose: &str, skew: Option<Skew>) {
+fn clock(report: &mut Findings, whose: &str, skew: Option<Skew>) {
     const FIX: &str = "keep every machine's clock with NTP, as by chrony or systemd-timesyncd";
     let Some(skew) = skew else {
-        return report.unknown("clock", format_args!("{whose} answers carry no date"), "compare `date -u` on both");
+        return report.unknown("clock", format!("{whose} answers carry no date"), "compare `date -u` on both");
     };
     let (seconds, side) = (skew.unsigned_abs(), if skew > 0 { "ahead of" } else { "behind" });
     let apart = format!("{whose} clock is {seconds} s {side} this machine's");
     match seconds {
-        ..NOTICEABLE_SKEW => report.ok("clock", format_args!("{whose} clock agrees with this machine's")),
-        NOTICEABLE_SKEW..FATAL_SKEW => report.warn("clock", format_args!("{apart}, so events seem out of order"), FIX),
-        FATAL_SKEW.. => {
-            report.fail("clock", format_args!("{apart}, so new certificates and tokens may be refused"), FIX)
-        }
+        ..NOTICEABLE_SKEW => report.ok("clock", format!("{whose} clock agrees with this machine's")),
+        NOTICEABLE_SKEW..FATAL_SKEW => report.warn("clock", format!("{apart}, so events seem out of order"), FIX),
+        FATAL_SKEW.. => report.fail("clock", format!("{apart}, so new certificates and tokens may be refused"), FIX),
     }
+}
+
+/// The major and minor number of `1.11.0`, `v1.34.3+x` or `1.12.0-rc1`.
+fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.trim_start_matches('v').split(|it: char| !it.is_ascii_digit()).map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }

@@ -8,7 +8,6 @@ use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability, RuntimeInf
 use mesolet_scheduler::ExecutorSource;
 
 use crate::doctor::Severity::{self, Failure, Unknown, Warning};
-use crate::doctor::error::CollectError;
 use crate::doctor::observed::*;
 use crate::doctor::{ClusterCheck, Finding, MesosAccess, NodeCheck, PortRange, Report};
 

@@ -10,19 +10,13 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{Connection, Rate, kubeconfig};
 use mesolet_scheduler::{FRAMEWORK_ID, missing_permissions};
 
-use super::request::skew;
-use crate::doctor::error::CollectError;
-use crate::doctor::observed::{Flags, ObservedKubernetes, ObservedNode};
-use crate::doctor::options::ClusterCheck;
-
-pub(in crate::doctor) async fn connect(path: &Path) -> Result<(Client, http::Uri), CollectError> {
-    let config = kubeconfig::load(path).await.map_err(CollectError::other)?;
-    let url = config.cluster_url.clone();
-    Ok((Connection::new(config)?.client(Rate::UNLIMITED), url))
-}
+use super::skew;
+use crate::doctor::ClusterCheck;
+use crate::doctor::observed::{CollectError, Flags, ObservedKubernetes, ObservedNode};
 
 pub(super) async fn collect(options: &ClusterCheck, path: &Path) -> Result<ObservedKubernetes, CollectError> {
-    let (client, url) = connect(path).await?;
+    let config = kubeconfig::load(path).await.map_err(CollectError::other)?;
+    let (url, client) = (config.cluster_url.clone(), Connection::new(config)?.client(Rate::UNLIMITED));
     let version = client.apiserver_version().await?.git_version;
     let missing_permissions =
         missing_permissions(&client, &options.namespace, &options.framework_name, options.proxy_rights).await;

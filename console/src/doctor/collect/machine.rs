@@ -9,11 +9,9 @@ use mesolet_proto::client::MasterClient;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use tokio::net::TcpStream;
 
-use super::mesos;
-use super::request::{TIMEOUT, skew, with_timeout};
-use crate::doctor::error::CollectError;
-use crate::doctor::observed::{ObservedCgroups, ObservedMachine, ObservedRuntime};
-use crate::doctor::options::{MesosAccess, NodeCheck};
+use super::{TIMEOUT, mesos, skew, with_timeout};
+use crate::doctor::observed::{CollectError, ObservedCgroups, ObservedMachine, ObservedRuntime};
+use crate::doctor::{MesosAccess, NodeCheck};
 
 const CGROUPS: &str = "/sys/fs/cgroup";
 const CAPABILITIES: [(u8, &str); 5] =
@@ -33,7 +31,7 @@ pub(in crate::doctor) async fn node(options: &NodeCheck, mesos: Option<&MesosAcc
         tokio::join!(runtime(&options.runtime), agent, master_skew, fetch_dial, api_server_dial);
     ObservedMachine {
         user_id: nix::unistd::geteuid().as_raw(),
-        missing_capabilities: missing_capabilities(&fs::read_to_string("/proc/self/status").unwrap_or_default()),
+        missing_capabilities: missing_capabilities(),
         cgroups: cgroups(),
         systemd: Path::new("/run/systemd/private").exists(),
         runtime,
@@ -64,8 +62,8 @@ async fn runtime(options: &mesolet_runtime::RuntimeOptions) -> Result<ObservedRu
     })
 }
 
-/// `status` is the text of `/proc/self/status`.
-fn missing_capabilities(status: &str) -> Vec<&'static str> {
+fn missing_capabilities() -> Vec<&'static str> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let held = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
     CAPABILITIES.iter().filter(|(bit, _)| held.is_some_and(|held| held & (1 << bit) == 0)).map(|it| it.1).collect()
 }
@@ -97,11 +95,11 @@ fn is_program(path: &Path) -> bool {
 
 async fn dial_url(url: &str) -> Result<(), CollectError> {
     let parsed = url::Url::parse(url).map_err(CollectError::other)?;
-    let (host, port) = parsed.host_str().zip(parsed.port_or_known_default()).ok_or(CollectError::NoHost)?;
-    dial(&format!("{host}:{port}")).await
+    let address = parsed.host_str().zip(parsed.port_or_known_default()).map(|(host, port)| format!("{host}:{port}"));
+    dial(&address.ok_or(CollectError::Missing("it names no host"))?).await
 }
 
 async fn dial(address: &str) -> Result<(), CollectError> {
     let connected = tokio::time::timeout(TIMEOUT, TcpStream::connect(address)).await;
-    Ok(connected.or(Err(CollectError::DialTimeout))?.map(drop)?)
+    Ok(connected.or(Err(CollectError::Missing("no answer")))?.map(drop)?)
 }

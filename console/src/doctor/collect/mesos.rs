@@ -10,10 +10,9 @@ use mesolet_proto::v1::master::response::{GetState, get_agents};
 use mesolet_proto::v1::task_status::Reason;
 use mesolet_proto::v1::{self, AgentId, AgentInfo, Flag, TaskState, TaskStatus, agent, master};
 
-use super::request::{skew, with_timeout};
-use crate::doctor::error::CollectError;
-use crate::doctor::observed::{Flags, LaunchResult, ObservedAgent, ObservedMaster, Skew};
-use crate::doctor::options::ClusterCheck;
+use super::{skew, with_timeout};
+use crate::doctor::ClusterCheck;
+use crate::doctor::observed::{CollectError, Flags, LaunchResult, ObservedAgent, ObservedMaster, Skew};
 
 pub(super) const MAX_CONCURRENT_AGENTS: usize = 64;
 const AGENT_PORT: u16 = 5051;
@@ -39,12 +38,9 @@ pub(super) async fn master(
     let launches = last_launches(state, &options.framework_name);
     let tls = settings.uses_tls(masters);
     let ask = async |listed: get_agents::Agent| {
-        let (client, observed) = match agent_client(&listed, tls, settings) {
-            Ok(client) => {
-                let observed = ask_agent(&listed.agent_info, &client).await;
-                (Some(client), observed)
-            }
-            Err(error) => (None, observed_agent(&listed.agent_info, Err(error), None)),
+        let (observed, client) = match agent_client(&listed, tls, settings) {
+            Ok(client) => (ask_agent(&listed.agent_info, &client).await, Some(client)),
+            Err(error) => (observed_agent(&listed.agent_info, Err(error), None), None),
         };
         let id = listed.agent_info.id.clone().unwrap_or_default();
         let agent = ObservedAgent {
@@ -75,7 +71,7 @@ pub(super) async fn local_agent(named: Option<&Endpoint>, settings: &Settings) -
     let host = nix::unistd::gethostname().unwrap_or_default().display().to_string();
     let scheme = if settings.tls == Default::default() { "http" } else { "https" };
     let defaults = ["127.0.0.1", &host].map(|host| format!("{scheme}://{host}:{AGENT_PORT}").parse().ok());
-    let mut last_error = CollectError::NoAddressToTry;
+    let mut last_error = CollectError::Missing("there is no address to try");
     for endpoint in named.map_or(defaults.into(), |named| vec![Some(named.clone())]).into_iter().flatten() {
         let client = AgentClient::new(endpoint, settings)?;
         match with_timeout(client.call(agent::call::Type::GetAgent)).await {
@@ -99,17 +95,8 @@ async fn ask_agent(info: &AgentInfo, client: &AgentClient) -> ObservedAgent {
 }
 
 fn observed_agent(info: &AgentInfo, flags: Result<Flags, CollectError>, skew: Option<Skew>) -> ObservedAgent {
-    let total = info.resources.clone().into();
-    ObservedAgent {
-        name: name(info),
-        ip: None,
-        active: true,
-        version: String::new(),
-        total,
-        flags,
-        skew,
-        last_launch: None,
-    }
+    let (name, total) = (name(info), info.resources.clone().into());
+    ObservedAgent { name, ip: None, active: true, version: String::new(), total, flags, skew, last_launch: None }
 }
 
 fn name(info: &AgentInfo) -> String {
@@ -121,11 +108,8 @@ fn address(agent: &get_agents::Agent) -> Option<SocketAddr> {
 }
 
 fn agent_client(agent: &get_agents::Agent, tls: bool, settings: &Settings) -> Result<AgentClient, CollectError> {
-    let address = v1::Address {
-        hostname: Some(agent.agent_info.hostname.clone()),
-        ip: address(agent).map(|address| address.ip().to_string()),
-        port: agent.agent_info.port(),
-    };
+    let (info, ip) = (&agent.agent_info, address(agent).map(|address| address.ip().to_string()));
+    let address = v1::Address { hostname: Some(info.hostname.clone()), ip, port: info.port() };
     let url = v1::Url { scheme: if tls { "https" } else { "http" }.to_owned(), address, ..v1::Url::default() };
     Ok(AgentClient::new(Endpoint::try_from(&url).map_err(CollectError::other)?, settings)?)
 }
@@ -140,8 +124,7 @@ fn last_launches(state: GetState, framework: &str) -> BTreeMap<AgentId, LaunchRe
     let ours = BTreeSet::from_iter(frameworks.filter(|info| info.name == framework).filter_map(|info| info.id));
     let tasks = state.get_tasks.unwrap_or_default();
     let tasks = tasks.tasks.iter().chain(&tasks.completed_tasks).filter(|task| ours.contains(&task.framework_id));
-    let mut statuses: Vec<(&AgentId, &TaskStatus)> =
-        tasks.flat_map(|task| task.statuses.iter().map(|status| (&task.agent_id, status))).collect();
+    let mut statuses = Vec::from_iter(tasks.flat_map(|task| task.statuses.iter().map(|it| (&task.agent_id, it))));
     statuses.sort_by(|(_, one), (_, other)| one.timestamp().total_cmp(&other.timestamp()));
     let outcome = |status: &TaskStatus| match (status.state(), status.reason.and_then(|it| it.try_into().ok())) {
         (TaskState::TaskStarting | TaskState::TaskRunning, _) => Some(LaunchResult::Started),

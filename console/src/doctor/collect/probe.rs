@@ -18,11 +18,9 @@ use mesolet_scheduler::{Error, ExecutorProvider, ExecutorSource};
 use tokio::time::{Instant, timeout_at};
 
 use super::mesos::{Agents, MAX_CONCURRENT_AGENTS};
-use super::request::{TIMEOUT, with_timeout};
-use crate::doctor::error::CollectError;
-use crate::doctor::observed::{ProbeResults, ProbeTask};
-use crate::doctor::options::{ClusterCheck, NodeCheck};
-use crate::doctor::report::{Finding, Report};
+use super::{TIMEOUT, with_timeout};
+use crate::doctor::observed::{CollectError, ProbeResults, ProbeTask};
+use crate::doctor::{ClusterCheck, Finding, NodeCheck, Report};
 
 const NAME: &str = "mesolet-doctor";
 /// The fetched program's pages count against the task's memory.
@@ -69,7 +67,7 @@ pub(super) async fn run(
             prober.handle_status(update.status);
         }
     }
-    let (framework, program) = subscribed.ok_or(CollectError::SubscribeTimeout)?;
+    let (framework, program) = subscribed.ok_or(CollectError::Missing("the master did not answer in time"))?;
     prober.client.send(call::Suppress::default());
     _ = tokio::time::timeout(TIMEOUT, prober.client.flush()).await;
 
@@ -78,8 +76,13 @@ pub(super) async fn run(
         let (name, client) = &agents[agent];
         let probed = match final_status {
             None => ProbeTask::Unfinished,
-            Some(status) if status.state() != TaskState::TaskFinished => ProbeTask::Failed(failure(status)),
-            Some(status) => ProbeTask::Ran(findings(client.as_ref(), &framework, &status.task_id).await),
+            Some(status) if status.state() != TaskState::TaskFinished => {
+                let known = status.command_exit_code().and_then(|code| fetch_check_failure(i32::from(code) << 8));
+                ProbeTask::Failed(known.unwrap_or(status.message()).to_owned())
+            }
+            Some(status) => {
+                ProbeTask::Ran(findings(client.as_ref(), framework.as_str(), status.task_id.as_str()).await)
+            }
         };
         (name.clone(), probed)
     };
@@ -164,20 +167,11 @@ impl ProbeFramework<'_> {
     }
 }
 
-fn failure(status: &TaskStatus) -> String {
-    let code = status.command_exit_code();
-    code.and_then(|code| fetch_check_failure(i32::from(code) << 8)).unwrap_or(status.message()).to_owned()
-}
-
 /// Mesos's command executor has the task's ID, and may write lines of its own to the same file.
-async fn findings(
-    agent: Option<&AgentClient>,
-    framework: &FrameworkId,
-    task: &TaskId,
-) -> Result<Vec<Finding>, CollectError> {
-    let path = sandbox_path(framework.as_str(), task.as_str(), "stdout");
-    let file = with_timeout(agent.ok_or(CollectError::NoAgentAddress)?.read_file(&path, 0, None)).await;
-    let output = file?.ok_or(CollectError::NoSandbox)?.data;
+async fn findings(agent: Option<&AgentClient>, framework: &str, task: &str) -> Result<Vec<Finding>, CollectError> {
+    let agent = agent.ok_or(CollectError::Missing("its agent has no address"))?;
+    let file = with_timeout(agent.read_file(&sandbox_path(framework, task, "stdout"), 0, None)).await;
+    let output = file?.ok_or(CollectError::Missing("its agent has no such sandbox"))?.data;
     let report = output.split(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice::<Report>(line).ok());
-    Ok(report.ok_or(CollectError::NoReport)?.findings)
+    Ok(report.ok_or(CollectError::Missing("it printed no report"))?.findings)
 }

@@ -1,4 +1,4 @@
-//! Columns, colours and ages, for standard output.
+//! Text for a terminal: colours, columns and ages for standard output, and lines of progress on standard error.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
@@ -7,16 +7,15 @@ use jiff::Timestamp;
 use mesolet_console::report::PodHealth;
 use mesolet_pod::printable;
 
-use crate::progress::colours_allowed;
-
+/// Each value is the style's ANSI code.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Style {
-    Plain,
-    Faint,
-    Bold,
-    Good,
-    Warning,
-    Bad,
+    Plain = 0,
+    Bold = 1,
+    Faint = 2,
+    Bad = 31,
+    Good = 32,
+    Warning = 33,
 }
 
 impl Style {
@@ -31,29 +30,21 @@ impl Style {
 
     /// Escapes control characters, so that `text` cannot leave its line or steer the terminal.
     pub(crate) fn paint(self, text: &str) -> String {
-        static COLOURED: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal() && colours_allowed());
-        let code = match self {
-            Self::Plain => None,
-            Self::Faint => Some("2"),
-            Self::Bold => Some("1"),
-            Self::Good => Some("32"),
-            Self::Warning => Some("33"),
-            Self::Bad => Some("31"),
-        };
+        static COLOURED: LazyLock<bool> = LazyLock::new(|| has_colours(io::stdout()));
         let text = printable(text);
-        code.filter(|_| *COLOURED).map_or_else(|| text.to_string(), |code| format!("\x1b[{code}m{text}\x1b[0m"))
+        if *COLOURED && self != Self::Plain { format!("\x1b[{}m{text}\x1b[0m", self as u8) } else { text.into_owned() }
     }
-}
-
-pub(crate) fn is_screen() -> bool {
-    io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
 }
 
 pub(crate) type Row = Vec<(Style, String)>;
 
+pub(crate) fn plain(text: impl ToString) -> (Style, String) {
+    (Style::Plain, text.to_string())
+}
+
 /// A row of a name and a value.
-pub(crate) fn field(name: &str, style: Style, value: impl Into<String>) -> Row {
-    vec![(Style::Bold, name.to_owned()), (style, value.into())]
+pub(crate) fn field(name: &str, value: (Style, String)) -> Row {
+    vec![(Style::Bold, name.to_owned()), value]
 }
 
 pub(crate) fn table(names: &[&str], rows: impl Iterator<Item = Row>) -> String {
@@ -66,14 +57,9 @@ pub(crate) fn columns(rows: &[Row]) -> String {
     let width = |text: &str| printable(text).chars().count();
     let widest = |column: usize| rows.iter().filter_map(|row| Some(width(&row.get(column)?.1))).max().unwrap_or(0);
     let widths = Vec::from_iter((0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(widest));
-    let line = |row: &Row| {
-        let cells = row
-            .iter()
-            .zip(&widths)
-            .map(|((style, text), widest)| style.paint(text) + &" ".repeat(widest - width(text) + 2));
-        String::from_iter(cells).trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    let pad = |(style, text): &(Style, String), room: usize| style.paint(text) + &" ".repeat(room - width(text) + 2);
+    let line = |row: &Row| String::from_iter(row.iter().zip(&widths).map(|(cell, widest)| pad(cell, *widest)));
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
 }
 
 /// The time between the two, in its two largest units.
@@ -92,4 +78,39 @@ pub(crate) fn write(mut out: impl Write, text: &str) -> io::Result<bool> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => written.map(|()| true),
     }
+}
+
+/// Each value is the ANSI code of the label's colour.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LineKind {
+    Step = 32,
+    Note = 36,
+    Warning = 33,
+    Error = 31,
+}
+
+impl LineKind {
+    pub(crate) fn paint(self, label: &str, coloured: bool) -> String {
+        if coloured { format!("\x1b[1;{}m{label}\x1b[0m", self as u8) } else { label.to_owned() }
+    }
+}
+
+pub(crate) fn is_screen(stream: impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb")
+}
+
+pub(crate) fn has_colours(stream: impl IsTerminal) -> bool {
+    is_screen(stream) && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
+}
+
+/// Prints one line to stderr, with control characters in `text` escaped.
+pub(crate) fn print_progress(kind: LineKind, label: &str, text: &str) {
+    static COLOURED: LazyLock<bool> = LazyLock::new(|| has_colours(io::stderr()));
+    let label = kind.paint(&format!("{label:>8}"), *COLOURED);
+    // If stderr is closed, there is nowhere to report that.
+    _ = io::stderr().write_all(format!("{label} {}\n", printable(text.trim_end())).as_bytes());
+}
+
+pub(crate) fn error(text: impl ToString) {
+    print_progress(LineKind::Error, "error", &text.to_string());
 }
