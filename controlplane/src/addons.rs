@@ -18,20 +18,11 @@ pub struct Addon {
     pub object: Value,
 }
 
-/// A CoreDNS server. It is not a pod, so its EndpointSlice is one of the add-ons.
-pub struct CoreDns<'a> {
-    pub address: SocketAddrV4,
-    pub readiness_port: u16,
-    /// The path of a kubeconfig for [`DNS_USER`].
-    pub kubeconfig: &'a str,
-    /// The path of a `resolv.conf`, whose servers answer for names outside the cluster.
-    pub upstream: Option<&'a str>,
-}
-
 impl ControlPlane {
-    pub fn corefile(&self, dns: &CoreDns) -> String {
-        let (ip, port, context) = (dns.address.ip(), dns.address.port(), &self.name);
-        let CoreDns { readiness_port, kubeconfig, upstream, .. } = dns;
+    /// The configuration of a CoreDNS server. `kubeconfig` is the path of one for [`DNS_USER`]. `upstream` is the path
+    /// of a `resolv.conf`, whose servers answer for names outside the cluster.
+    pub fn corefile(&self, dns: SocketAddrV4, readiness_port: u16, kubeconfig: &str, upstream: Option<&str>) -> String {
+        let (ip, port, context) = (dns.ip(), dns.port(), &self.name);
         let forward = upstream.map(|file| format!("forward . {file}")).unwrap_or_default();
         let fallthrough = if upstream.is_some() { "fallthrough in-addr.arpa ip6.arpa" } else { "" };
         format!(
@@ -42,12 +33,12 @@ impl ControlPlane {
     }
 
     /// The permissions of the scheduler, of CoreDNS and of the API server at kubelets, and the `kube-dns` Service,
-    /// which leads to `dns`.
+    /// which leads to `dns`. CoreDNS is not a pod, so its EndpointSlice is among them.
     pub fn addons(&self, dns: SocketAddrV4) -> Result<Vec<Addon>, Error> {
         let rbac = serde_saphyr::from_multiple(include_str!("../../deploy/rbac.yaml"));
-        let mut objects: Vec<Value> = rbac.map_err(|cause| Error::Rbac(cause.into()))?;
-        objects.extend(self.generated_objects(dns));
-        Ok(objects.into_iter().map(|object| Addon { path: self.apply_path(&object), object }).collect())
+        let objects: Vec<Value> = rbac.map_err(|cause| Error::Rbac(cause.into()))?;
+        let objects = objects.into_iter().chain(self.generated_objects(dns));
+        Ok(objects.map(|object| Addon { path: self.apply_path(&object), object }).collect())
     }
 
     fn apply_path(&self, object: &Value) -> String {
@@ -101,7 +92,6 @@ impl ControlPlane {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use crate::plane::tests::prepare;
 
     #[test]
@@ -120,7 +110,7 @@ mod tests {
     fn coredns_forwards_only_if_it_has_an_upstream() {
         let dir = tempfile::tempdir().unwrap();
         let (plane, address) = (prepare(dir.path()), "10.0.0.1:53".parse().unwrap());
-        let corefile = |upstream| plane.corefile(&CoreDns { address, readiness_port: 8181, kubeconfig: "k", upstream });
+        let corefile = |upstream| plane.corefile(address, 8181, "k", upstream);
         assert!(corefile(Some("resolv.conf")).contains("forward . resolv.conf"));
         assert!(!corefile(None).contains("forward") && !corefile(None).contains("fallthrough"));
     }

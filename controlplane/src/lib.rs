@@ -3,18 +3,16 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `plane` | Its members, and the directory with their certificates and kubeconfigs. |
-//! | `args` | The command-line arguments of its programs. |
+//! | `plane` | Its members, their arguments, and the directory with their certificates and kubeconfigs. |
 //! | `addons` | RBAC objects and cluster DNS. |
 //! | `pki` | Certificate authorities and keys. |
 //! | `error` | Why its files cannot be prepared. |
 
 mod addons;
-mod args;
 mod error;
 mod pki;
 mod plane;
 
-pub use addons::{Addon, CoreDns, DNS_USER, SCHEDULER_USER};
+pub use addons::{Addon, DNS_USER, SCHEDULER_USER};
 pub use error::Error;
 pub use plane::{ControlPlane, EtcdMember, Members};

@@ -1,13 +1,12 @@
 //! Why a master, an agent or a cluster cannot start or go on.
 
-use mesolet_daemon::token::BearerToken;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use mesolet_proto::{client, detect, resources};
+use mesolet_proto::resources;
 
-const START_AFRESH: &str = "use another --dir, or start afresh with `mesolet local down --purge`";
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -26,21 +25,13 @@ pub enum Error {
     #[error("{} is damaged ({cause}); restore it, or remove its directory to start afresh", path.display())]
     Damaged { path: PathBuf, cause: Box<dyn std::error::Error + Send + Sync> },
 
+    /// A flag's value cannot be used. `problem` names the way out too.
+    #[error("--{flag}: {problem}")]
+    Flag { flag: &'static str, problem: String },
+
     // A master or an agent.
-    #[error("--{flag}: it must be more than zero")]
-    Zero { flag: &'static str },
-    #[error("--master: {0:?} is not HOST:PORT, such as 127.0.0.1:5050")]
-    MasterAddress(String),
-    #[error("--executor-reregistration-timeout: Mesos allows at most 15secs")]
-    ReregistrationTimeoutTooLong,
     #[error("--resources: {0}")]
     Resources(resources::InvalidResource),
-    #[error("--resources: only plain resources and static reservations can be declared")]
-    DynamicResources,
-    #[error("--attributes: {0}")]
-    Attributes(resources::InvalidResource),
-    #[error("--join-secret-file: {} must hold one word of at least {} characters", .0.display(), BearerToken::MIN_LENGTH)]
-    WeakJoinSecret(PathBuf),
     #[error("the agent's {what} differ from those recorded in {}; give the same flags as before, or remove that directory to start as a new agent", dir.display())]
     Reconfigured { what: &'static str, dir: PathBuf },
     #[error("the master shut this agent down: {0}; started again, it joins as a new agent")]
@@ -53,24 +44,6 @@ pub enum Error {
     // A cluster.
     #[error(transparent)]
     ControlPlane(#[from] mesolet_controlplane::Error),
-    #[error("--dir: {} is not UTF-8", .0.display())]
-    DirNotUtf8(PathBuf),
-    #[error("--dir: {} holds no cluster, yet has a `{entry}`; choose an empty directory", dir.display())]
-    DirNotEmpty { dir: PathBuf, entry: &'static str },
-    #[error("--dir: containerd cannot keep images on an overlay file system; choose a directory on a disk")]
-    DirOnOverlay,
-    #[error("--dir: only `mesolet local up` can start a host")]
-    NotPid1,
-    #[error("--master: {cause}; is {master} a running Mesos master?")]
-    NoMaster { master: String, cause: MasterQueryError },
-    #[error("--master: this cluster has local agents; {START_AFRESH}")]
-    HasLocalAgents,
-    #[error("--agents: this cluster uses {0}; {START_AFRESH}")]
-    HasExternalMaster(String),
-    #[error("--agents: this cluster has {0}, and cannot lose any; {START_AFRESH}")]
-    FewerAgents(u8),
-    #[error("--{flag}: the cluster is up with another value; run `mesolet local down` first")]
-    ChangeNeedsDown { flag: &'static str },
     #[error("a local cluster needs root, for namespaces, mounts and cgroups; try again with sudo")]
     NotRoot,
     #[error("there is no cluster in {}; `mesolet local up` makes one", .0.display())]
@@ -97,25 +70,17 @@ pub enum Error {
     NoAddress,
     #[error("this cluster's agents are another Mesos's; give them images through a registry")]
     NoLocalAgents,
-    #[error("cannot load {0}: it is no uncompressed archive from `docker save`")]
-    NotAnImageArchive(String),
-    #[error("cannot load {0}: no pod could name it; give it as NAME:TAG")]
-    UntaggedImage(String),
+    #[error("cannot load {image}: {problem}")]
+    Image { image: String, problem: &'static str },
     #[error("interrupted")]
     Interrupted,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum MasterQueryError {
-    #[error(transparent)]
-    Address(#[from] detect::Error),
-    #[error(transparent)]
-    Request(#[from] client::Error),
-    #[error("no answer")]
-    Timeout,
-}
-
 impl Error {
+    pub(crate) fn flag(flag: &'static str, problem: impl Into<String>) -> Self {
+        Self::Flag { flag, problem: problem.into() }
+    }
+
     /// For `map_err`: adds the path to an I/O error.
     pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::File { path: path.to_owned(), cause }

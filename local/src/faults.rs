@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use axum::extract::State;
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
+use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
+
+use crate::wire::{CallError, Result, invalid, require};
 
 const MAX_RULES: usize = 256;
 
@@ -78,20 +79,6 @@ struct FaultTable {
 #[derive(Clone)]
 pub(crate) struct Faults(Arc<Mutex<FaultTable>>);
 
-#[derive(Debug, thiserror::Error)]
-enum FaultError {
-    #[error("peer: here it must be one of {}", .0.join(", "))]
-    UnknownPeer(Vec<String>),
-    #[error("there are {MAX_RULES} rules; DELETE /faults clears them")]
-    TooManyRules,
-}
-
-impl IntoResponse for FaultError {
-    fn into_response(self) -> Response {
-        (StatusCode::BAD_REQUEST, self.to_string()).into_response()
-    }
-}
-
 impl Faults {
     pub(crate) fn new(peers: &[Peer]) -> Self {
         let disconnect_tokens = peers.iter().map(|peer| (*peer, CancellationToken::new())).collect();
@@ -106,15 +93,14 @@ impl Faults {
     /// Applies the first matching rule. A connection awaits this for each message in turn, so a delayed message
     /// holds back those behind it, as on a real one.
     pub(crate) async fn apply_rules(&self, direction: Direction, peer: Peer, kind: &str) -> Delivery {
+        let applies = |rule: &&mut FaultRule| {
+            (rule.peer, rule.direction) == (peer, direction)
+                && rule.kind.as_deref().is_none_or(|wanted| wanted == kind)
+                && rule.times.is_none_or(|times| rule.hits < times)
+        };
         let (action, cleared) = {
             let mut table = self.table();
-            let Some(rule) = table.rules.iter_mut().find(|rule| {
-                (rule.peer, rule.direction) == (peer, direction)
-                    && rule.kind.as_deref().is_none_or(|wanted| wanted == kind)
-                    && rule.times.is_none_or(|times| rule.hits < times)
-            }) else {
-                return Delivery::Deliver;
-            };
+            let Some(rule) = table.rules.iter_mut().find(applies) else { return Delivery::Deliver };
             rule.hits += 1;
             (rule.action, table.cleared.clone())
         };
@@ -126,6 +112,19 @@ impl Faults {
             FaultAction::DelayMs(ms) => _ = tokio::time::timeout(Duration::from_millis(ms), cleared.cancelled()).await,
         }
         Delivery::Deliver
+    }
+
+    /// Applies the rules to an incoming call. The error is the response to a call that must not be handled.
+    pub(crate) async fn intercept(&self, peer: Peer, kind: &str) -> axum::response::Result<()> {
+        // A 202 means only "received", so it can hide a dropped call. The other calls' responses cannot be faked.
+        let is_one_way = peer != Peer::Operator && !matches!(kind, "SUBSCRIBE" | "UPDATE_FRAMEWORK");
+        match self.apply_rules(Direction::From, peer, kind).await {
+            Delivery::Deliver => Ok(()),
+            Delivery::Drop if is_one_way => Err(StatusCode::ACCEPTED.into()),
+            Delivery::Drop | Delivery::Disconnect => {
+                Err(CallError(StatusCode::SERVICE_UNAVAILABLE, "A fault was injected".into()).into())
+            }
+        }
     }
 
     /// A new connection to `peer` must close when this token is cancelled.
@@ -141,27 +140,23 @@ impl Faults {
     }
 
     pub(crate) fn routes(&self) -> Router {
-        Router::new()
-            .route("/faults", post(add).get(list).delete(clear))
-            .route("/faults/disconnect", post(disconnect))
-            .with_state(self.clone())
+        let rules = post(add).get(list).delete(clear);
+        Router::new().route("/faults", rules).route("/faults/disconnect", post(disconnect)).with_state(self.clone())
     }
 }
 
 impl FaultTable {
-    fn disconnect_token_mut(&mut self, peer: Peer) -> Result<&mut CancellationToken, FaultError> {
+    fn disconnect_token_mut(&mut self, peer: Peer) -> Result<&mut CancellationToken> {
         let known: Vec<_> = self.disconnect_tokens.iter().map(|(peer, _)| format!("{peer:?}").to_lowercase()).collect();
         let found = self.disconnect_tokens.iter_mut().find(|(known, _)| *known == peer).map(|(_, token)| token);
-        found.ok_or(FaultError::UnknownPeer(known))
+        found.ok_or_else(|| invalid(format!("peer: here it must be one of {}", known.join(", "))))
     }
 }
 
-async fn add(State(faults): State<Faults>, Json(rule): Json<FaultRule>) -> Result<(), FaultError> {
+async fn add(State(faults): State<Faults>, Json(rule): Json<FaultRule>) -> Result {
     let mut table = faults.table();
     table.disconnect_token_mut(rule.peer)?;
-    if table.rules.len() == MAX_RULES {
-        return Err(FaultError::TooManyRules);
-    }
+    require(table.rules.len() < MAX_RULES, format_args!("there are {MAX_RULES} rules; DELETE /faults clears them"))?;
     table.rules.push(rule);
     Ok(())
 }
@@ -176,7 +171,7 @@ async fn clear(State(faults): State<Faults>) {
     std::mem::take(&mut table.cleared).cancel();
 }
 
-async fn disconnect(State(faults): State<Faults>, Json(request): Json<DisconnectRequest>) -> Result<(), FaultError> {
+async fn disconnect(State(faults): State<Faults>, Json(request): Json<DisconnectRequest>) -> Result {
     std::mem::take(faults.table().disconnect_token_mut(request.peer)?).cancel();
     Ok(())
 }

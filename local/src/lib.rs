@@ -8,16 +8,13 @@
 //! | `cluster` | Kubernetes on top of them: [`LocalCluster`]. |
 //! | `link` | The protocol between master and agent. |
 //! | `faults` | Hooks that drop or delay a message or break a connection. |
-//! | `driver` | Runs a state machine on the real clock. |
-//! | `server` | The listening socket. |
-//! | `access` | Who may connect. |
+//! | `driver` | Runs a state machine on the real clock, and keeps its outgoing streams. |
+//! | `server` | The listening socket, and who may call it. |
 //! | `wire` | Mesos's media types and error responses. |
-//! | `streams` | Outgoing event streams. |
 //! | `store` | Versioned records on disk. |
-//! | `tasks`, `volumes` | Helpers that master and agent share. |
+//! | `tasks` | What master and agent both need to know of tasks. |
 //! | `error` | Why a master, an agent or a cluster cannot start or go on. |
 
-mod access;
 mod agent;
 mod cluster;
 mod driver;
@@ -28,17 +25,15 @@ mod link;
 mod master;
 mod server;
 mod store;
-mod streams;
 mod tasks;
-mod volumes;
 mod wire;
 
-pub use access::AccessPolicy;
 pub use agent::{Agent, AgentSettings, AgentTimeouts};
 pub use cluster::{
     AgentRuntime, ClusterStatus, HostStatus, ImageSource, LocalCluster, OnProgress, PartFlag, PartState, ProgressKind,
     UpOptions, run_host,
 };
 pub use embedded::LocalMesos;
-pub use error::{Error, MasterQueryError};
+pub use error::Error;
 pub use master::{Master, MasterSettings, MasterTimeouts};
+pub use server::AccessPolicy;

@@ -15,11 +15,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
 use tokio_util::codec::LengthDelimitedCodec;
 
+use crate::driver::{Frame, Outbox, next_frame};
 use crate::faults::{Delivery, Direction, Faults, Peer};
-use crate::streams::Frame;
 
 pub(crate) const PATH: &str = "/link";
 pub(crate) const PROTOCOL: &str = "mesolet-link/1";
@@ -59,30 +58,12 @@ pub(crate) struct Update {
 
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum ToAgent {
-    /// The agent reconnects if no ping comes within `silence_limit`. `missing` are the tasks that the master has on
-    /// this agent, but that the agent did not list.
-    Registered {
-        id: AgentId,
-        silence_limit: Duration,
-        missing: Vec<(FrameworkInfo, TaskId)>,
-    },
+    Registered(Registered),
     Launch(Box<Launch>),
-    Kill {
-        framework: Box<FrameworkInfo>,
-        kill: executor::event::Kill,
-    },
-    Acknowledge {
-        framework: FrameworkId,
-        acknowledge: scheduler::call::Acknowledge,
-    },
-    Message {
-        framework: FrameworkId,
-        message: scheduler::call::Message,
-    },
-    ShutdownExecutor {
-        framework: FrameworkId,
-        executor: ExecutorId,
-    },
+    Kill { framework: Box<FrameworkInfo>, kill: executor::event::Kill },
+    Acknowledge { framework: FrameworkId, acknowledge: scheduler::call::Acknowledge },
+    Message { framework: FrameworkId, message: scheduler::call::Message },
+    ShutdownExecutor { framework: FrameworkId, executor: ExecutorId },
     ShutdownFramework(FrameworkId),
     UpdateFramework(Box<FrameworkInfo>),
     Resources(Vec<Resource>),
@@ -90,6 +71,17 @@ pub(crate) enum ToAgent {
     Shutdown(String),
     Ping,
 }
+
+#[derive(Debug, Deserialize, Serialize)]
+pub(crate) struct Registered {
+    pub id: AgentId,
+    /// The agent reconnects if no ping comes within this time.
+    pub silence_limit: Duration,
+    pub missing: MissingTasks,
+}
+
+/// The tasks that the master has on an agent, but that the agent did not list.
+pub(crate) type MissingTasks = Vec<(FrameworkInfo, TaskId)>;
 
 /// One task, or one group.
 #[derive(Debug, Deserialize, Serialize)]
@@ -126,7 +118,7 @@ impl LinkMessage for ToMaster {
 impl LinkMessage for ToAgent {
     fn kind(&self) -> &'static str {
         match self {
-            Self::Registered { .. } => "REGISTERED",
+            Self::Registered(_) => "REGISTERED",
             Self::Launch(_) => "LAUNCH",
             Self::Kill { .. } => "KILL",
             Self::Acknowledge { .. } => "ACKNOWLEDGE",
@@ -148,30 +140,25 @@ pub(crate) async fn connect(master: &str, secret: Option<&BearerToken>) -> io::R
     let host = stream.peer_addr()?;
     let mut stream = BufReader::new(stream);
     let credentials = secret.map(|secret| format!("Authorization: Bearer {}\r\n", secret.as_ref())).unwrap_or_default();
-    let request = format!(
-        "GET {PATH} HTTP/1.1\r\nHost: {host}\r\nConnection: upgrade\r\nUpgrade: {PROTOCOL}\r\n{credentials}\r\n"
-    );
+    let upgrade = format!("Connection: upgrade\r\nUpgrade: {PROTOCOL}\r\n");
+    let request = format!("GET {PATH} HTTP/1.1\r\nHost: {host}\r\n{upgrade}{credentials}\r\n");
     stream.write_all(request.as_bytes()).await?;
     let mut head = Vec::new();
     let mut limited = (&mut stream).take(4096);
     while !head.ends_with(b"\r\n\r\n") && limited.read_until(b'\n', &mut head).await? > 0 {}
-    if head.starts_with(b"HTTP/1.1 403 ") {
-        return Err(io::Error::other(
-            "it answers only root and its own user, on its own machine; give both the same --join-secret-file",
-        ));
+    if head.starts_with(b"HTTP/1.1 101 ") {
+        return Ok(stream);
     }
-    if !head.starts_with(b"HTTP/1.1 101 ") {
-        return Err(io::Error::other(
-            "it is not a `mesolet local master` of this version, which is all this agent can join",
-        ));
-    }
-    Ok(stream)
+    Err(io::Error::other(match head.starts_with(b"HTTP/1.1 403 ") {
+        true => "it answers only root and its own user, on its own machine; give both the same --join-secret-file",
+        false => "it is not a `mesolet local master` of this version, which is all this agent can join",
+    }))
 }
 
 /// Moves messages both ways until the connection breaks or `outbox` is closed and empty.
 pub(crate) async fn exchange_messages<M: LinkMessage>(
     connection: impl AsyncRead + AsyncWrite + Unpin,
-    mut outbox: mpsc::Receiver<Frame>,
+    mut outbox: Outbox,
     faults: &Faults,
     peer: Peer,
     mut deliver: impl FnMut(M),
@@ -190,12 +177,8 @@ pub(crate) async fn exchange_messages<M: LinkMessage>(
         io::Result::Ok(())
     };
     let writing = async {
-        while let Some(frame) = outbox.recv().await {
-            match faults.apply_rules(Direction::To, peer, frame.kind).await {
-                Delivery::Deliver => sink.send(frame.bytes).await?,
-                Delivery::Drop => {}
-                Delivery::Disconnect => break,
-            }
+        while let Ok(Some(bytes)) = next_frame(&mut outbox, faults, peer).await {
+            sink.send(bytes).await?;
         }
         io::Result::Ok(())
     };

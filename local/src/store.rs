@@ -28,7 +28,7 @@ pub(crate) enum Durability {
 }
 
 pub(crate) struct RecordStore {
-    dir: PathBuf,
+    pub dir: PathBuf,
     lock: File,
 }
 
@@ -93,20 +93,17 @@ impl Drop for RecordStore {
 /// Reads a record without locking its directory.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let Some(bytes) = ignore_not_found(fs::read(path)).map_err(Error::at(path))? else { return Ok(None) };
-    match parse::<IgnoredAny>(path, &bytes)?.version {
-        VERSION => Ok(Some(parse(path, &bytes)?.record)),
-        found => Err(Error::Version { path: path.to_owned(), found, known: VERSION }),
+    let Versioned { version, record: IgnoredAny } = serde_json::from_slice(&bytes).map_err(Error::damaged(path))?;
+    if version != VERSION {
+        return Err(Error::Version { path: path.to_owned(), found: version, known: VERSION });
     }
+    serde_json::from_slice(&bytes).map(|Versioned { record, .. }| Some(record)).map_err(Error::damaged(path))
 }
 
 /// Writes a record that has only one writer, without locking or syncing.
 pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<(), Error> {
     let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, record }).map_err(io::Error::from);
     atomic_file::write_unsynced(path, &bytes.map_err(Error::at(path))?, 0o600).map_err(Error::Write)
-}
-
-fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<Versioned<T>, Error> {
-    serde_json::from_slice(bytes).map_err(Error::damaged(path))
 }
 
 #[cfg(test)]

@@ -1,14 +1,15 @@
-//! Helpers for tasks and frameworks, which master and agent share.
+//! What master and agent both need to know of tasks, and of their frameworks and volumes.
 
 use std::collections::VecDeque;
 
 use mesolet_proto::v1::framework_info::capability::Type as Capability;
 use mesolet_proto::v1::task_status::{Reason, Source};
-use mesolet_proto::v1::{FrameworkId, FrameworkInfo, Task, TaskId, TaskInfo, TaskState, TaskStatus};
+use mesolet_proto::v1::{FrameworkId, FrameworkInfo, Resource, Task, TaskId, TaskInfo, TaskState, TaskStatus};
 
 use crate::driver::Time;
 
-const MAX_COMPLETED: usize = 1000;
+/// How many completed tasks or executors the operator API lists.
+pub(crate) const MAX_COMPLETED: usize = 1000;
 const MAX_STATUSES: usize = 100;
 
 pub(crate) fn framework_id_of(framework: &FrameworkInfo) -> FrameworkId {
@@ -35,6 +36,11 @@ pub(crate) struct StatusTemplate {
 impl StatusTemplate {
     pub(crate) fn new(state: TaskState, reason: Reason, message: impl Into<String>) -> Self {
         Self { state, reason, message: message.into() }
+    }
+
+    /// For a task that was never started.
+    pub(crate) fn dropped(framework: &FrameworkInfo, reason: Reason, message: impl Into<String>) -> Self {
+        Self::new(state_or_lost(framework, TaskState::TaskDropped), reason, message)
     }
 
     pub(crate) fn status(&self, task: &TaskId, source: Source, now: Time) -> TaskStatus {
@@ -82,10 +88,19 @@ pub(crate) fn record_status(task: &mut Task, status: &TaskStatus) -> bool {
     !repeated
 }
 
-/// Adds to a bounded list of completed tasks or executors, for the operator API.
-pub(crate) fn push_completed<T>(completed: &mut VecDeque<T>, item: T) {
-    if completed.len() == MAX_COMPLETED {
-        completed.pop_front();
+/// Drops the oldest item if the list is at its limit.
+pub(crate) fn push_bounded<T>(list: &mut VecDeque<T>, item: T, limit: usize) {
+    if list.len() == limit {
+        list.pop_front();
     }
-    completed.push_back(item);
+    list.push_back(item);
+}
+
+/// The role and the persistence ID, which together name a volume on its agent.
+pub(crate) fn volume_id(resource: &Resource) -> Option<(&str, &str)> {
+    Some((resource.reservations.last()?.role(), &resource.disk.as_ref()?.persistence.as_ref()?.id))
+}
+
+pub(crate) fn container_path(resource: &Resource) -> &str {
+    resource.disk.as_ref().and_then(|disk| disk.volume.as_ref()).map_or("", |volume| &volume.container_path)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::Permissions;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
 use std::process::Stdio;
@@ -15,38 +15,10 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use super::process::{OsUser, log_file};
+use crate::tasks::push_bounded;
 
 const CACHE_ENTRIES: usize = 32;
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-
-#[derive(Debug, thiserror::Error)]
-enum FetchError {
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error(transparent)]
-    Request(#[from] reqwest::Error),
-    #[error("Error downloading resource, received HTTP return code {0}")]
-    Status(http::StatusCode),
-    #[error("Illegal characters in URI")]
-    IllegalCharacters,
-    #[error("the local Mesos fetches only http and https URLs and absolute paths")]
-    UnsupportedScheme,
-    #[error("'{}' is not a file in the sandbox; set output_file to one", .0.display())]
-    OutsideSandbox(PathBuf),
-    #[error("a symbolic link is in the way")]
-    Symlink,
-    #[error("cannot run {program} to extract it: {cause}")]
-    NoExtractor { program: &'static str, cause: std::io::Error },
-    #[error("{program} failed: {stderr}")]
-    Extraction { program: &'static str, stderr: String },
-}
-
-/// As in Mesos, the cause is only in the sandbox's `stderr`.
-#[derive(Debug, thiserror::Error)]
-#[error("Failed to fetch all URIs for container '{}': exited with status 1", container.display())]
-pub(super) struct FetchFailed {
-    container: std::ffi::OsString,
-}
 
 pub(super) struct Fetcher {
     cache_dir: PathBuf,
@@ -73,23 +45,25 @@ impl Fetcher {
         Self { cache_dir, cache: Mutex::default() }
     }
 
-    pub(super) async fn fetch(&self, uri: &Uri, sandbox: &Path, owner: Option<&OsUser>) -> Result<(), FetchFailed> {
+    /// As in Mesos, the cause of a failure is only in the sandbox's `stderr`.
+    pub(super) async fn fetch(&self, uri: &Uri, sandbox: &Path, owner: Option<&OsUser>) -> io::Result<()> {
         self.fetch_into(uri, sandbox, owner).await.map_err(|error| {
             let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
             let causes: Vec<String> = causes.map(ToString::to_string).collect();
             let message = format!("Failed to fetch '{}': {}", uri.value, causes.join(": "));
             _ = log_file(sandbox, "stderr").and_then(|mut log| writeln!(log, "{message}"));
             // A sandbox is named after its container.
-            FetchFailed { container: sandbox.file_name().unwrap_or_default().to_owned() }
+            let container = sandbox.file_name().unwrap_or_default().display();
+            io::Error::other(format!("Failed to fetch all URIs for container '{container}': exited with status 1"))
         })
     }
 
-    async fn fetch_into(&self, uri: &Uri, sandbox: &Path, owner: Option<&OsUser>) -> Result<(), FetchError> {
+    async fn fetch_into(&self, uri: &Uri, sandbox: &Path, owner: Option<&OsUser>) -> io::Result<()> {
         let name = destination(uri)?;
         let path = sandbox.join(name);
         // An archive fetched earlier may have put links in the way.
         if name.ancestors().any(|part| sandbox.join(part).is_symlink()) {
-            return Err(FetchError::Symlink);
+            return Err(io::Error::other("a symbolic link is in the way"));
         }
         tokio::fs::create_dir_all(path.parent().unwrap_or(sandbox)).await?;
         if uri.cache() {
@@ -121,68 +95,63 @@ impl Fetcher {
             let path = self.cache_dir.join(uuid::Uuid::new_v4().to_string());
             Arc::new(CacheEntry { uri: uri.to_owned(), path, filled: OnceCell::new() })
         });
-        if cache.len() == CACHE_ENTRIES {
-            cache.pop_front();
-        }
-        cache.push_back(cached.clone());
+        push_bounded(&mut cache, cached.clone(), CACHE_ENTRIES);
         cached
     }
 }
 
-fn destination(uri: &Uri) -> Result<&Path, FetchError> {
+fn destination(uri: &Uri) -> io::Result<&Path> {
     if uri.value.contains(['\\', '\'', '\0']) {
-        return Err(FetchError::IllegalCharacters);
+        return Err(io::Error::other("Illegal characters in URI"));
     }
     let name = Path::new(uri.output_file.as_deref().or(uri.value.rsplit('/').next()).unwrap_or_default());
     let inside = name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     if name.file_name().is_none() || !inside {
-        return Err(FetchError::OutsideSandbox(name.to_owned()));
+        let name = name.display();
+        return Err(io::Error::other(format!("'{name}' is not a file in the sandbox; set output_file to one")));
     }
     Ok(name)
 }
 
-async fn download(uri: &str, to: &Path) -> Result<(), FetchError> {
+async fn download(uri: &str, to: &Path) -> io::Result<()> {
     if !uri.starts_with("http://") && !uri.starts_with("https://") {
         let path = uri.strip_prefix("file://localhost").or(uri.strip_prefix("file://")).unwrap_or(uri);
         if !path.starts_with('/') {
-            return Err(FetchError::UnsupportedScheme);
+            return Err(io::Error::other("the local Mesos fetches only http and https URLs and absolute paths"));
         }
-        return Ok(tokio::fs::copy(path, to).await.map(drop)?);
+        return tokio::fs::copy(path, to).await.map(drop);
     }
-    let client = mesolet_daemon::http::client().read_timeout(STALL_TIMEOUT);
-    let mut response = client.build()?.get(uri).send().await?;
-    if response.status() != http::StatusCode::OK {
-        return Err(FetchError::Status(response.status()));
+    let client = mesolet_daemon::http::client().read_timeout(STALL_TIMEOUT).build().map_err(io::Error::other)?;
+    let mut response = client.get(uri).send().await.map_err(io::Error::other)?;
+    let status = response.status();
+    if status != http::StatusCode::OK {
+        return Err(io::Error::other(format!("Error downloading resource, received HTTP return code {status}")));
     }
     let mut file = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::create(to).await?);
-    while let Some(chunk) = response.chunk().await? {
+    while let Some(chunk) = response.chunk().await.map_err(io::Error::other)? {
         file.write_all(&chunk).await?;
     }
-    Ok(file.flush().await?)
+    file.flush().await
 }
 
 /// Returns false, and does nothing, unless the file's name is that of an archive.
-async fn extract(archive: &Path, sandbox: &Path, owner: Option<&OsUser>) -> Result<bool, FetchError> {
+async fn extract(archive: &Path, sandbox: &Path, owner: Option<&OsUser>) -> io::Result<bool> {
     const TAR: [&str; 7] = [".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz"];
-    let name = archive.to_string_lossy();
-    let (program, options) = if TAR.iter().any(|suffix| name.ends_with(suffix)) {
-        ("tar", "-xf")
-    } else if name.ends_with(".zip") {
-        ("unzip", "-oq")
-    } else if name.ends_with(".gz") {
-        ("gzip", "-dkf")
-    } else {
-        return Ok(false);
+    let (program, options) = match archive.to_string_lossy() {
+        name if TAR.iter().any(|suffix| name.ends_with(suffix)) => ("tar", "-xf"),
+        name if name.ends_with(".zip") => ("unzip", "-oq"),
+        name if name.ends_with(".gz") => ("gzip", "-dkf"),
+        _ => return Ok(false),
     };
     let mut command = Command::new(program);
     command.arg(options).arg(archive).current_dir(sandbox).stdin(Stdio::null()).kill_on_drop(true);
     if let Some(owner) = owner {
         command.uid(owner.uid.as_raw()).gid(owner.gid.as_raw());
     }
-    let output = command.output().await.map_err(|cause| FetchError::NoExtractor { program, cause })?;
+    let cannot_run = |cause| io::Error::other(format!("cannot run {program} to extract it: {cause}"));
+    let output = command.output().await.map_err(cannot_run)?;
     if !output.status.success() {
-        let stderr = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-        return Err(FetchError::Extraction { program, stderr });
+        return Err(io::Error::other(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim())));
     }
     Ok(true)
 }

@@ -1,54 +1,52 @@
-//! The agent of the local Mesos.
+//! The agent of the local Mesos, and its settings.
 //!
 //! | module | job |
 //! |---|---|
 //! | `core` | The state machine. |
-//! | `shell` | Carries out the state machine's actions. |
-//! | `http` | The HTTP endpoints. |
-//! | `files` | `READ_FILE` and `LIST_FILES`. |
+//! | `shell` | The HTTP endpoints, and the carrying out of actions. |
 //! | `checkpoint` | What the agent recovers after a restart. |
 //! | `container` | One run of an executor. |
 //! | `process` | An executor's processes and user. |
 //! | `fetch` | The fetcher and its cache. |
-//! | `work_dir` | Sandboxes and persistent volumes. |
-//! | `settings` | Settings, and the detection of resources. |
+//! | `work_dir` | Sandboxes and persistent volumes, and `READ_FILE` and `LIST_FILES`. |
 
 mod checkpoint;
 mod container;
 mod core;
 mod fetch;
-mod files;
-mod http;
 mod process;
-mod settings;
 mod shell;
 mod work_dir;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use mesolet_daemon::Backoff;
 use mesolet_daemon::token::BearerToken;
 use mesolet_proto::Encoding;
+use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Resources, Scalar, parse_attributes, parse_resources};
+use mesolet_proto::v1::{AgentInfo, Resource};
+use nix::unistd::{SysconfVar, sysconf};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::checkpoint::Checkpoints;
-pub use self::settings::{AgentSettings, AgentTimeouts};
-use self::shell::{AgentShell, Lifecycle};
+use self::core::{AgentCore, AgentState};
+use self::shell::{AgentDriver, AgentShell};
 use self::work_dir::WorkDir;
-use crate::driver::{Driver, wall_clock};
-use crate::faults::{Faults, Peer};
+use crate::driver::wall_clock;
+use crate::faults::Peer;
 use crate::server::{BoundSocket, RunMode, Server};
-use crate::{Error, link};
+use crate::store::RecordStore;
+use crate::{AccessPolicy, Error, link};
 
+const MAX_REREGISTRATION_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running agent. Stopping or dropping it leaves its executors running, for the next agent process to recover.
 pub struct Agent {
-    driver: Arc<Driver<AgentShell>>,
-    lifecycle: watch::Receiver<Lifecycle>,
+    driver: AgentDriver,
     server: Server,
     tasks: JoinSet<()>,
 }
@@ -62,32 +60,33 @@ impl Agent {
     pub(crate) async fn start_as(settings: AgentSettings, mode: RunMode) -> Result<Self, Error> {
         let dir = std::fs::create_dir_all(&settings.dir).and_then(|()| settings.dir.canonicalize());
         let work_dir = WorkDir(dir.map_err(Error::at(&settings.dir))?);
-        let checkpoints = (mode == RunMode::Standalone).then(|| Checkpoints::open(&work_dir.0)).transpose()?;
+        let store = (mode == RunMode::Standalone).then(|| RecordStore::open(work_dir.0.join("meta"))).transpose()?;
         work_dir.remove_destroyed_volumes();
         let socket = BoundSocket::bind(settings.listen, settings.hostname.clone(), settings.access.clone()).await?;
         let secret = settings.access.join_secret()?;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
-        let mut core =
-            core::AgentCore::new(settings.info(&socket)?, socket.address, settings.timeouts, wall_clock(), seed);
-        if let Some(checkpoints) = &checkpoints {
-            checkpoints.restore(&mut core)?;
+        let mut core = AgentCore::new(settings.info(&socket)?, socket.address, &settings, wall_clock(), seed);
+        if let Some(store) = &store {
+            checkpoint::restore(store, &mut core)?;
         }
-        let driver = AgentShell::start(core, work_dir, checkpoints, settings.executor_environment);
-        let lifecycle = driver.with(|shell| shell.lifecycle.subscribe());
-        let faults = Faults::new(&[Peer::Master, Peer::Executor, Peer::Operator]);
+        let driver = AgentShell::start(core, work_dir, store);
         let mut tasks = JoinSet::new();
         tasks.spawn(driver.clone().run_timer());
-        tasks.spawn(keep_connected(driver.clone(), lifecycle.clone(), settings.master, secret, faults.clone()));
-        let server = socket.serve(http::routes(driver.clone(), faults.clone()), faults);
-        Ok(Self { driver, lifecycle, server, tasks })
+        tasks.spawn(keep_connected(driver.clone(), settings.master, secret));
+        let server = socket.serve(shell::routes(driver.clone()), driver.faults.clone());
+        Ok(Self { driver, server, tasks })
     }
 
     pub fn address(&self) -> SocketAddr {
         self.server.address
     }
 
+    fn states(&self) -> watch::Receiver<Option<AgentState>> {
+        self.driver.with(|shell| shell.state.subscribe())
+    }
+
     pub(crate) async fn registered(&self) {
-        _ = self.lifecycle.clone().wait_for(|lifecycle| *lifecycle == Lifecycle::Registered).await;
+        _ = self.states().wait_for(|state| matches!(state, Some(AgentState::Running(..)))).await;
     }
 
     /// Unregisters and shuts every executor down. [`Self::ended`] returns when they have exited.
@@ -101,11 +100,9 @@ impl Agent {
 
     /// Waits until the agent has shut down, by request or on the master's order, or cannot write its checkpoints.
     pub async fn ended(&self) -> Result<(), Error> {
-        _ = self.lifecycle.clone().wait_for(|lifecycle| *lifecycle == Lifecycle::Ended).await;
-        let failure = self
-            .driver
-            .with(|shell| shell.failure.take().or(shell.core.shutdown_reason.take().map(Error::ShutDownByMaster)));
-        failure.map_or(Ok(()), Err)
+        _ = self.states().wait_for(Option::is_none).await;
+        let (failure, reason) = self.driver.with(|shell| (shell.failure.take(), shell.core.shutdown_reason.take()));
+        failure.or(reason.map(Error::ShutDownByMaster)).map_or(Ok(()), Err)
     }
 
     pub async fn stop(mut self) {
@@ -115,30 +112,20 @@ impl Agent {
     }
 }
 
-async fn keep_connected(
-    driver: Arc<Driver<AgentShell>>,
-    mut lifecycle: watch::Receiver<Lifecycle>,
-    master: String,
-    secret: Option<BearerToken>,
-    faults: Faults,
-) {
+async fn keep_connected(driver: AgentDriver, master: String, secret: Option<BearerToken>) {
+    let mut states = driver.with(|shell| shell.state.subscribe());
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
     let mut has_warned = false;
-    while lifecycle.wait_for(|lifecycle| *lifecycle == Lifecycle::Unregistered).await.is_ok() {
+    let needs_link = |it: &Option<_>| matches!(it, Some(AgentState::Disconnected | AgentState::Registering(..)));
+    while states.wait_for(needs_link).await.is_ok() {
         let connect = link::connect(&master, secret.as_ref());
         match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(stream) => {
-                let (connection, outbox) = driver.with(|shell| {
-                    let (connection, outbox) = shell.streams.open(Encoding::Json);
-                    shell.core.handle_connected(connection);
-                    (connection, outbox)
-                });
+                let (connection, outbox) = driver.open(Encoding::Json);
+                driver.with(|shell| shell.core.handle_connected(connection));
                 let deliver = |message| driver.with(|shell| shell.core.handle_master_message(connection, message));
-                link::exchange_messages(stream, outbox, &faults, Peer::Master, deliver).await;
-                driver.with(|shell| {
-                    shell.streams.close(connection);
-                    shell.core.handle_disconnected(connection);
-                });
+                link::exchange_messages(stream, outbox, &driver.faults, Peer::Master, deliver).await;
+                driver.close(connection);
                 backoff.reset();
                 has_warned = false;
             }
@@ -150,4 +137,92 @@ async fn keep_connected(
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
+}
+
+/// Except for `access`, each field corresponds to a flag of `mesos-agent`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AgentSettings {
+    pub dir: PathBuf,
+    /// `host:port`.
+    pub master: String,
+    pub listen: SocketAddr,
+    pub hostname: Option<String>,
+    pub access: AccessPolicy,
+    /// `cpus:1.5;mem:700`. Any of cpus, mem, disk and ports that is not named is detected.
+    pub resources: String,
+    /// `rack:r1;slots:[1-4]`.
+    pub attributes: String,
+    pub executor_environment: BTreeMap<String, String>,
+    pub timeouts: AgentTimeouts,
+}
+
+/// The defaults are Mesos's.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct AgentTimeouts {
+    pub recovery: Duration,
+    pub executor_registration: Duration,
+    pub executor_reregistration: Duration,
+    pub executor_shutdown_grace_period: Duration,
+}
+
+impl Default for AgentTimeouts {
+    fn default() -> Self {
+        Self {
+            recovery: Duration::from_mins(15),
+            executor_registration: Duration::from_secs(60),
+            executor_reregistration: Duration::from_secs(2),
+            executor_shutdown_grace_period: Duration::from_secs(5),
+        }
+    }
+}
+
+impl AgentSettings {
+    pub fn new(dir: PathBuf, master: String, listen: SocketAddr) -> Self {
+        Self {
+            dir,
+            master,
+            listen,
+            hostname: None,
+            access: AccessPolicy::default(),
+            resources: String::new(),
+            attributes: String::new(),
+            executor_environment: BTreeMap::new(),
+            timeouts: AgentTimeouts::default(),
+        }
+    }
+
+    fn info(&self, socket: &BoundSocket) -> Result<AgentInfo, Error> {
+        let master = &self.master;
+        if !master.rsplit_once(':').is_some_and(|(host, port)| !host.contains('/') && port.parse::<u16>().is_ok()) {
+            return Err(Error::flag("master", format!("{master:?} is not HOST:PORT, such as 127.0.0.1:5050")));
+        }
+        if self.timeouts.executor_reregistration > MAX_REREGISTRATION_TIMEOUT {
+            return Err(Error::flag("executor-reregistration-timeout", "Mesos allows at most 15secs"));
+        }
+        let mut resources = parse_resources(&self.resources).map_err(Error::Resources)?;
+        if resources.iter().any(|it| it.is_dynamically_reserved() || it.disk.is_some() || it.revocable.is_some()) {
+            return Err(Error::flag("resources", "only plain resources and static reservations can be declared"));
+        }
+        let mut detected = Vec::from(detect(&self.dir));
+        detected.retain(|it| resources.iter().all(|declared| declared.name != it.name));
+        resources.append(&mut detected);
+        let attributes = parse_attributes(&self.attributes).map_err(|it| Error::flag("attributes", it.to_string()))?;
+        let (hostname, port) = (socket.hostname.clone(), Some(socket.address.port().into()));
+        Ok(AgentInfo { hostname, port, resources: Resources::from(resources).into(), attributes, ..Default::default() })
+    }
+}
+
+/// As Mesos does, offers all memory and disk less a margin for the system, but at least half.
+fn detect(dir: &Path) -> [Resource; 4] {
+    let less_margin = |bytes: u64, mib: u64| Scalar::from_whole((bytes >> 20).saturating_sub(mib).max(bytes >> 21));
+    let system = |name| sysconf(name).ok().flatten().unwrap_or(1).unsigned_abs();
+    let disk = nix::sys::statvfs::statvfs(dir).map_or(10 << 30, |disk| disk.blocks() * disk.fragment_size());
+    [
+        Resource::new_scalar(CPUS, Scalar::from_whole(system(SysconfVar::_NPROCESSORS_ONLN))),
+        Resource::new_scalar(MEM, less_margin(system(SysconfVar::_PHYS_PAGES) * system(SysconfVar::PAGE_SIZE), 1024)),
+        Resource::new_scalar(DISK, less_margin(disk, 5 * 1024)),
+        Resource::new_ranges(PORTS, 31000..=32000),
+    ]
 }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 use tokio::process::{Child, Command};
+use tokio_util::sync::CancellationToken;
 
 /// The wait status that Mesos reports when it cannot know the real one.
 pub(super) const UNKNOWN_STATUS: i32 = -1;
@@ -34,11 +35,15 @@ pub(super) struct OsUser {
     pub groups: Vec<Gid>,
 }
 
-pub(super) struct SpawnOptions<'a> {
-    pub path: &'a str,
-    pub arguments: &'a [String],
-    pub environment: &'a BTreeMap<String, String>,
-    pub sandbox: &'a Path,
+#[derive(Clone, Default)]
+pub(super) struct KillSignals {
+    pub terminate: CancellationToken,
+    pub destroy: CancellationToken,
+}
+
+pub(super) struct SpawnOptions {
+    pub environment: BTreeMap<String, String>,
+    pub sandbox: PathBuf,
     /// `None` keeps the agent's user.
     pub user: Option<OsUser>,
     pub dies_with_agent: bool,
@@ -63,20 +68,17 @@ pub(super) fn log_file(sandbox: &Path, name: &str) -> io::Result<File> {
 }
 
 impl Process {
-    pub(super) fn start(program: SpawnOptions<'_>) -> io::Result<Self> {
-        let watchdog = program.dies_with_agent.then(watchdog).transpose()?;
+    pub(super) fn start(path: &str, arguments: &[String], options: &SpawnOptions) -> io::Result<Self> {
+        let watchdog = options.dies_with_agent.then(watchdog).transpose()?;
         let watchdog_input = watchdog.as_ref().and_then(|shell| shell.stdin.as_ref()).map(AsRawFd::as_raw_fd);
         // Like execvp after chdir: a relative path is in the sandbox, and a bare name on the PATH.
-        let mut command = match program.path.contains('/') {
-            true => Command::new(program.sandbox.join(program.path)),
-            false => Command::new(program.path),
-        };
-        if let Some((name, arguments)) = program.arguments.split_first() {
+        let mut command = Command::new(if path.contains('/') { options.sandbox.join(path) } else { path.into() });
+        if let Some((name, arguments)) = arguments.split_first() {
             command.arg0(name).args(arguments);
         }
-        command.env_clear().envs(program.environment).current_dir(program.sandbox).stdin(Stdio::null());
-        command.stdout(log_file(program.sandbox, "stdout")?).stderr(log_file(program.sandbox, "stderr")?);
-        let user = program.user;
+        command.env_clear().envs(&options.environment).current_dir(&options.sandbox).stdin(Stdio::null());
+        command.stdout(log_file(&options.sandbox, "stdout")?).stderr(log_file(&options.sandbox, "stderr")?);
+        let user = options.user.clone();
         let prepare = move || {
             nix::unistd::setsid()?;
             if let Some(input) = watchdog_input {
@@ -103,8 +105,8 @@ impl Process {
         Ok(Self { identity, exit: ExitSource::Child(child), watchdog })
     }
 
-    /// Reattaches to a process that an earlier agent process started, if it still runs.
-    pub(super) fn adopt(identity: &ProcessIdentity) -> Option<Self> {
+    /// `None` if the process no longer runs.
+    fn reattach(identity: &ProcessIdentity) -> Option<Self> {
         #[allow(unsafe_code)]
         // SAFETY: pidfd_open takes no pointer, and a result that is not negative is a descriptor of our own, which
         // `OwnedFd` keeps open for as long as it is registered.
@@ -119,7 +121,7 @@ impl Process {
     }
 
     /// Waits for the main process to end, and returns its wait status.
-    pub(super) async fn exited(&mut self) -> i32 {
+    async fn exited(&mut self) -> i32 {
         match &mut self.exit {
             ExitSource::Child(child) => child.wait().await.map_or(UNKNOWN_STATUS, ExitStatusExt::into_raw),
             ExitSource::Adopted(pidfd) => {
@@ -129,13 +131,20 @@ impl Process {
         }
     }
 
-    pub(super) fn terminate(&self) {
-        signal(&session_members(&mut BTreeSet::from([self.identity.pid])), Signal::SIGTERM);
-    }
-
-    /// Kills what is left of the executor, and returns the main process's wait status.
-    pub(super) async fn destroy(mut self) -> i32 {
-        kill_session(self.identity.pid).await;
+    /// Passes `signals` on. When the main process has ended, kills what is left, and returns its wait status.
+    pub(super) async fn watch(mut self, signals: KillSignals) -> i32 {
+        let (leader, mut terminated) = (self.identity.pid, false);
+        loop {
+            tokio::select! {
+                _ = self.exited() => break,
+                () = signals.destroy.cancelled() => break,
+                () = signals.terminate.cancelled(), if !terminated => {
+                    signal(&session_members(&mut BTreeSet::from([leader])), Signal::SIGTERM);
+                    terminated = true;
+                }
+            }
+        }
+        kill_session(leader).await;
         if let Some(mut watchdog) = self.watchdog.take() {
             _ = watchdog.kill().await;
         }
@@ -143,27 +152,25 @@ impl Process {
     }
 }
 
-impl ProcessIdentity {
-    /// Kills what an executor left behind when it ended while no agent was watching.
-    pub(super) async fn kill_survivors(&self) {
-        // The kernel does not reuse a PID while a session has it as its ID. So if the PID is in use, that session is
-        // not ours.
-        if self.boot == boot_id() && read_stat(self.pid).is_none() {
-            kill_session(self.pid).await;
-        }
+/// Watches an executor that an earlier agent process started, or kills what it left behind if it has ended since.
+pub(super) async fn adopt(identity: Option<ProcessIdentity>, signals: KillSignals) -> i32 {
+    let Some(identity) = identity else { return UNKNOWN_STATUS };
+    if let Some(process) = Process::reattach(&identity) {
+        return process.watch(signals).await;
     }
+    // The kernel does not reuse a PID while a session has it as its ID. So if the PID is in use, that session is not
+    // ours.
+    if identity.boot == boot_id() && read_stat(identity.pid).is_none() {
+        kill_session(identity.pid).await;
+    }
+    UNKNOWN_STATUS
 }
 
 fn watchdog() -> io::Result<Child> {
-    Command::new("/bin/sh")
-        .args(["-c", r#"read -r group || exit; read -r _; kill -s KILL -- "-$group""#, "mesolet-tether"])
-        .env_clear()
-        .current_dir("/")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .process_group(0)
-        .spawn()
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", r#"read -r group || exit; read -r _; kill -s KILL -- "-$group""#, "mesolet-tether"]);
+    shell.env_clear().current_dir("/").process_group(0);
+    shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }
 
 async fn kill_session(leader: u32) {
@@ -231,18 +238,10 @@ pub(super) fn boot_id() -> String {
     procfs::sys::kernel::random::boot_id().unwrap_or_default()
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum UserError {
-    #[error("No such user '{0}'")]
-    Unknown(String),
-    #[error("Cannot run as user '{0}': the agent is not root. Start it as root or as '{0}'")]
-    NotRoot(String),
-}
-
 impl OsUser {
     /// Reads `/etc/passwd` and `/etc/group` directly, since a static binary has no name service. `None` for the agent's
     /// own user.
-    pub(super) fn find(name: &str) -> Result<Option<Self>, UserError> {
+    pub(super) fn find(name: &str) -> io::Result<Option<Self>> {
         let read_table = |path| -> Vec<Vec<String>> {
             let text = fs::read_to_string(path).unwrap_or_default();
             text.lines().map(|line| line.split(':').map(str::to_owned).collect()).collect()
@@ -251,12 +250,13 @@ impl OsUser {
             [user, _, uid, gid, ..] if user == name => Some((uid.parse().ok()?, gid.parse().ok()?)),
             _ => None,
         });
-        let (uid, gid) = user.ok_or_else(|| UserError::Unknown(name.to_owned()))?;
+        let (uid, gid) = user.ok_or_else(|| io::Error::other(format!("No such user '{name}'")))?;
         if Uid::from_raw(uid) == Uid::effective() {
             return Ok(None);
         }
         if !Uid::effective().is_root() {
-            return Err(UserError::NotRoot(name.to_owned()));
+            let text = format!("Cannot run as user '{name}': the agent is not root. Start it as root or as '{name}'");
+            return Err(io::Error::other(text));
         }
         let others = read_table("/etc/group").into_iter().filter_map(|record| match record.as_slice() {
             [_, _, gid, members] if members.split(',').any(|member| member == name) => gid.parse().ok(),

@@ -1,42 +1,41 @@
-//! Carries out the agent's actions: checkpoints first, then messages, directories and processes.
+//! The agent's I/O: its endpoints feed the state machine, whose actions are carried out in order: checkpoints first,
+//! then messages, directories and processes.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use mesolet_proto::v1::{ContainerId, Resource};
+use axum::Router;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response, Result};
+use axum::routing::post;
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use mesolet_proto::v1::{ContainerId, Resource, agent, executor};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::checkpoint::Checkpoints;
-use super::container::{self, Container, ContainerError, KillSignals};
+use super::checkpoint;
+use super::container::{self, Container};
 use super::core::{Action, AgentCore, AgentState, ExecutorKey};
 use super::fetch::Fetcher;
-use super::process::{OsUser, UserError};
+use super::process::{self, KillSignals, OsUser, SpawnOptions};
 use super::work_dir::{self, WorkDir};
 use crate::Error;
-use crate::driver::{Driver, Shell, Time};
+use crate::driver::{ConnectionId, Driver, OpenStreams, Shell, Time};
+use crate::faults::Peer;
 use crate::link::LinkMessage;
-use crate::streams::OpenStreams;
+use crate::store::RecordStore;
+use crate::wire::{self, required};
 
-#[derive(Debug, thiserror::Error)]
-enum SandboxError {
-    #[error(transparent)]
-    User(#[from] UserError),
-    #[error("Failed to create the sandbox {}: {cause}", path.display())]
-    Create { path: PathBuf, cause: std::io::Error },
-}
+const ALWAYS_PRESENT: &wire::AlwaysPresentLists = &[
+    ("get_executors", &["executors", "completed_executors"]),
+    ("get_frameworks", &["frameworks", "completed_frameworks"]),
+    ("get_tasks", &["pending_tasks", "queued_tasks", "launched_tasks", "terminated_tasks", "completed_tasks"]),
+];
 
-/// The agent's state, as far as its owner and its connection loop wait for it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lifecycle {
-    Recovering,
-    Unregistered,
-    Registered,
-    Terminating,
-    /// The agent has shut down, or cannot write its checkpoints.
-    Ended,
-}
+pub(super) type AgentDriver = Arc<Driver<AgentShell>>;
 
 struct RunningContainer {
     key: ExecutorKey,
@@ -48,13 +47,12 @@ struct RunningContainer {
 
 pub(super) struct AgentShell {
     pub core: AgentCore,
-    pub streams: OpenStreams,
     pub work_dir: WorkDir,
-    pub lifecycle: watch::Sender<Lifecycle>,
+    /// The core's state, or `None` once the agent has shut down or cannot write its checkpoints.
+    pub state: watch::Sender<Option<AgentState>>,
     pub failure: Option<Error>,
     /// `None` when embedded.
-    checkpoints: Option<Checkpoints>,
-    environment: BTreeMap<String, String>,
+    checkpoints: Option<RecordStore>,
     fetcher: Arc<Fetcher>,
     containers: BTreeMap<ContainerId, RunningContainer>,
     watchers: JoinSet<()>,
@@ -62,41 +60,34 @@ pub(super) struct AgentShell {
 }
 
 impl AgentShell {
-    pub(super) fn start(
-        core: AgentCore,
-        work_dir: WorkDir,
-        checkpoints: Option<Checkpoints>,
-        environment: BTreeMap<String, String>,
-    ) -> Arc<Driver<Self>> {
-        let driver = Arc::new_cyclic(|driver| {
-            Driver::new(Self {
-                core,
-                streams: OpenStreams::default(),
-                lifecycle: watch::Sender::new(Lifecycle::Recovering),
-                failure: None,
-                checkpoints,
-                environment,
-                fetcher: Arc::new(Fetcher::new(work_dir.0.join("fetch"))),
-                work_dir,
-                containers: BTreeMap::new(),
-                watchers: JoinSet::new(),
-                driver: driver.clone(),
-            })
-        });
-        driver.with(|shell| {
-            let recovered =
-                shell.core.executors.iter().map(|(key, it)| (key.clone(), it.container.clone(), it.process.clone()));
-            for (key, container, process) in recovered.collect::<Vec<_>>() {
-                let signals = shell.add_container(&key, &container, true);
-                shell.watch(key, container, async move { Ok(container::adopt(process, signals).await) });
-            }
-        });
+    pub(super) fn start(core: AgentCore, work_dir: WorkDir, checkpoints: Option<RecordStore>) -> AgentDriver {
+        let shell = |driver: &Weak<_>| Self {
+            state: watch::Sender::new(Some(core.state)),
+            core,
+            failure: None,
+            checkpoints,
+            fetcher: Arc::new(Fetcher::new(work_dir.0.join("fetch"))),
+            work_dir,
+            containers: BTreeMap::new(),
+            watchers: JoinSet::new(),
+            driver: driver.clone(),
+        };
+        let driver = Arc::new_cyclic(|it| Driver::new(shell(it), &[Peer::Master, Peer::Executor, Peer::Operator]));
+        driver.with(Self::adopt_executors);
         driver
+    }
+
+    fn adopt_executors(&mut self) {
+        let recovered = self.core.executors.values().map(|it| (it.key(), it.container.clone(), it.process.clone()));
+        for (key, container, identity) in recovered.collect::<Vec<_>>() {
+            let signals = self.add_container(&key, &container, true);
+            self.watch(container, async move { Ok(process::adopt(identity, signals).await) });
+        }
     }
 
     /// Stops carrying out actions, unlocks the directory, and returns the tasks that watch executors.
     pub(super) fn stop(&mut self) -> JoinSet<()> {
-        self.lifecycle.send_replace(Lifecycle::Ended);
+        self.state.send_replace(None);
         self.checkpoints = None;
         std::mem::take(&mut self.watchers)
     }
@@ -108,12 +99,7 @@ impl AgentShell {
         signals
     }
 
-    fn watch(
-        &mut self,
-        key: ExecutorKey,
-        container: ContainerId,
-        exit: impl Future<Output = Result<i32, ContainerError>> + Send + 'static,
-    ) {
+    fn watch(&mut self, container: ContainerId, exit: impl Future<Output = io::Result<i32>> + Send + 'static) {
         while self.watchers.try_join_next().is_some() {}
         let driver = self.driver.clone();
         self.watchers.spawn(async move {
@@ -121,7 +107,7 @@ impl AgentShell {
             let Some(driver) = driver.upgrade() else { return };
             driver.with(|shell| {
                 shell.attach(&container, &[]);
-                shell.containers.remove(&container);
+                let Some(RunningContainer { key, .. }) = shell.containers.remove(&container) else { return };
                 match outcome {
                     Ok(status) => shell.core.handle_exited(&key, status),
                     Err(cause) => shell.core.handle_launch_failed(&key, &cause.to_string()),
@@ -130,22 +116,17 @@ impl AgentShell {
         });
     }
 
-    fn start_executor(&mut self, key: &ExecutorKey) -> Result<(), SandboxError> {
+    fn start_executor(&mut self, key: &ExecutorKey) -> io::Result<()> {
         let Some(executor) = self.core.executors.get(key) else { return Ok(()) };
         let (id, command) = (executor.container.clone(), executor.info.command.clone().unwrap_or_default());
         let user = OsUser::find(command.user.as_ref().unwrap_or(&executor.framework.user))?;
         let sandbox = self.work_dir.sandbox(&self.core.id(), key, &id);
-        work_dir::create_sandbox(&sandbox, user.as_ref())
-            .map_err(|cause| SandboxError::Create { path: sandbox.clone(), cause })?;
-        let container = Container {
-            command,
-            info: executor.info.container.clone(),
-            environment: container::environment(&self.core, executor, &sandbox.to_string_lossy(), &self.environment),
-            sandbox,
-            user,
-            dies_with_agent: self.checkpoints.is_none(),
-        };
-        let signals = self.add_container(key, &id, false);
+        let context = |cause| io::Error::other(format!("Failed to create the sandbox {}: {cause}", sandbox.display()));
+        work_dir::create_sandbox(&sandbox, user.as_ref()).map_err(context)?;
+        let environment = container::environment(&self.core, executor, &sandbox.to_string_lossy());
+        let options = SpawnOptions { environment, sandbox, user, dies_with_agent: self.checkpoints.is_none() };
+        let info = executor.info.container.clone();
+        let container = Container { command, info, options, signals: self.add_container(key, &id, false) };
         self.attach(&id, &self.core.volumes_of(key));
         let (fetcher, driver, started_key) = (self.fetcher.clone(), self.driver.clone(), key.clone());
         let started = move |identity| {
@@ -153,38 +134,33 @@ impl AgentShell {
                 driver.with(|shell| shell.core.handle_started(&started_key, identity));
             }
         };
-        self.watch(key.clone(), id, async move { container.run(&fetcher, signals, started).await });
+        self.watch(id, async move { container.run(&fetcher, started).await });
         Ok(())
     }
 
     fn attach(&mut self, container: &ContainerId, volumes: &[Resource]) {
-        let Some(running) = self.containers.get_mut(container).filter(|it| it.has_volumes || !volumes.is_empty())
-        else {
-            return;
-        };
+        let running = self.containers.get_mut(container).filter(|it| it.has_volumes || !volumes.is_empty());
+        let Some(running) = running else { return };
         running.has_volumes = !volumes.is_empty();
-        match self.work_dir.attach(&running.sandbox, volumes) {
-            Err(error) if running.has_volumes => {
-                self.core.handle_container_update_failed(
-                    &running.key,
-                    format!("Failed to attach a persistent volume: {error}"),
-                );
-            }
-            _ => {}
+        if let Err(error) = self.work_dir.attach(&running.sandbox, volumes)
+            && running.has_volumes
+        {
+            let message = format!("Failed to attach a persistent volume: {error}");
+            self.core.handle_container_update_failed(&running.key, message);
         }
     }
 
     fn write_checkpoints(&mut self) -> Result<(), Error> {
         let dirty = self.core.poll_dirty_records();
         let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
-        dirty.iter().try_for_each(|record| checkpoints.write(&self.core, record))
+        dirty.iter().try_for_each(|record| checkpoint::write(checkpoints, &self.core, record))
     }
 
-    fn perform(&mut self, action: Action) {
+    fn perform(&mut self, action: Action, streams: &mut OpenStreams) {
         match action {
-            Action::ToMaster(link, message) => self.streams.send_frame(link, message.frame()),
-            Action::ToExecutor(stream, event) => self.streams.send_event(stream, event.r#type().as_str_name(), &*event),
-            Action::Close(connection) => self.streams.close(connection),
+            Action::ToMaster(link, message) => streams.send_frame(link, message.frame()),
+            Action::ToExecutor(to, event) => streams.send(to, event.r#type().as_str_name(), |it| it.encode(&*event)),
+            Action::Close(connection) => streams.close(connection),
             Action::Start(key) => {
                 if let Err(error) = self.start_executor(&key) {
                     self.core.handle_sandbox_failed(&key, error.to_string());
@@ -203,30 +179,68 @@ impl Shell for AgentShell {
         self.core.handle_timeout(now);
     }
 
-    fn perform_actions(&mut self) {
-        if *self.lifecycle.borrow() == Lifecycle::Ended {
+    fn handle_closed(&mut self, connection: ConnectionId) {
+        self.core.handle_closed(connection);
+    }
+
+    fn perform_actions(&mut self, streams: &mut OpenStreams) {
+        if self.state.borrow().is_none() {
             return;
         }
         // No message may reveal a change that is not on disk, so if a write fails, the agent stops, as Mesos does.
         while self.failure.is_none() {
             self.failure = self.write_checkpoints().err();
             match self.core.poll_action() {
-                Some(action) if self.failure.is_none() => self.perform(action),
+                Some(action) if self.failure.is_none() => self.perform(action, streams),
                 _ => break,
             }
         }
-        let lifecycle = match self.core.state {
-            _ if self.failure.is_some() => Lifecycle::Ended,
-            AgentState::Recovering(_) => Lifecycle::Recovering,
-            AgentState::Disconnected | AgentState::Registering(..) => Lifecycle::Unregistered,
-            AgentState::Running(..) => Lifecycle::Registered,
-            AgentState::Terminating if self.core.executors.is_empty() => Lifecycle::Ended,
-            AgentState::Terminating => Lifecycle::Terminating,
-        };
-        self.lifecycle.send_if_modified(|current| std::mem::replace(current, lifecycle) != lifecycle);
+        let has_shut_down = self.core.state == AgentState::Terminating && self.core.executors.is_empty();
+        let state = (self.failure.is_none() && !has_shut_down).then_some(self.core.state);
+        self.state.send_if_modified(|current| std::mem::replace(current, state) != state);
     }
 
     fn poll_timeout(&self) -> Option<Time> {
         self.core.poll_timeout()
     }
+}
+
+pub(super) fn routes(driver: AgentDriver) -> Router {
+    let api = Router::new().route("/api/v1/executor", post(executor_call)).route("/api/v1", post(operator_call));
+    let api = api.route("/api/v1/{*rest}", post(operator_call));
+    api.clone().nest("/slave(1)", api).with_state(driver)
+}
+
+async fn executor_call(State(driver): State<AgentDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+    let call: executor::Call = wire::decode(&headers, &body)?;
+    required(call.r#type, "type")?;
+    driver.faults.intercept(Peer::Executor, call.r#type().as_str_name()).await?;
+    if call.r#type() != executor::call::Type::Subscribe {
+        driver.with(|shell| shell.core.handle_call(call))?;
+        return Ok(StatusCode::ACCEPTED.into_response());
+    }
+    let (key, subscribe) = ((call.framework_id, call.executor_id), required(call.subscribe, "subscribe")?);
+    let (connection, events) = driver.subscribe(Peer::Executor, wire::response_encoding(&headers)?);
+    driver.with(|shell| shell.core.handle_subscribe(&key, connection, subscribe))?;
+    Ok(events)
+}
+
+async fn operator_call(State(driver): State<AgentDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+    use agent::call::Type;
+    driver.with(|shell| shell.core.check_recovered())?;
+    let (id, work_dir) = driver.with(|shell| (shell.core.id(), shell.work_dir.clone()));
+    let call: agent::Call = wire::decode(&headers, &body)?;
+    required(call.r#type, "type")?;
+    let (kind, encoding) = (call.r#type(), wire::response_encoding(&headers)?);
+    driver.faults.intercept(Peer::Operator, kind.as_str_name()).await?;
+    let mut response = agent::Response::default();
+    match kind {
+        Type::ReadFile => response.read_file = Some(work_dir.read_file(&id, required(call.read_file, "read_file")?)?),
+        Type::ListFiles => {
+            response.list_files = Some(work_dir.list_files(&id, &required(call.list_files, "list_files")?.path)?);
+        }
+        _ => response = driver.with(|shell| shell.core.view(kind))?,
+    }
+    response.r#type = agent::response::Type::from_str_name(kind.as_str_name()).map(Into::into);
+    Ok(wire::respond(encoding, &response, ALWAYS_PRESENT))
 }

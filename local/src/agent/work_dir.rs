@@ -1,17 +1,24 @@
-//! The agent's work directory, laid out as in Mesos: sandboxes and persistent volumes.
+//! The agent's work directory, laid out as in Mesos: sandboxes and persistent volumes. The operator API's
+//! `READ_FILE` and `LIST_FILES` reach only into the sandboxes.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown, symlink};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::{fs, io};
 
-use mesolet_proto::v1::{AgentId, ContainerId, Resource};
+use http::StatusCode;
+use mesolet_proto::v1::agent::{call, response};
+use mesolet_proto::v1::{AgentId, ContainerId, FileInfo, Resource, TimeInfo};
 
 use super::core::ExecutorKey;
 use super::process::{OsUser, log_file};
-use crate::volumes::{container_path, volume_id};
+use crate::tasks::{container_path, volume_id};
+use crate::wire::{CallError, Result, invalid};
 
+const MAX_READ_BYTES: u64 = 64 << 10;
 const DESTROYED: &str = "volumes/destroyed";
 
 /// The path is absolute, and has no symbolic link in it.
@@ -53,8 +60,8 @@ impl WorkDir {
     pub(super) fn attach(&self, sandbox: &Path, volumes: &[Resource]) -> io::Result<()> {
         // Mesos skips a container path that has a slash, and only logs that.
         let plain = volumes.iter().filter(|volume| !container_path(volume).contains('/'));
-        let mut wanted: BTreeMap<PathBuf, PathBuf> =
-            plain.filter_map(|volume| Some((sandbox.join(container_path(volume)), self.volume(volume)?))).collect();
+        let links = plain.filter_map(|volume| Some((sandbox.join(container_path(volume)), self.volume(volume)?)));
+        let mut wanted: BTreeMap<PathBuf, PathBuf> = links.collect();
         for link in fs::read_dir(sandbox)?.flatten().map(|entry| entry.path()) {
             match fs::read_link(&link) {
                 Ok(target) if wanted.get(&link) == Some(&target) => _ = wanted.remove(&link),
@@ -69,6 +76,63 @@ impl WorkDir {
             symlink(target, link)?;
         }
         Ok(())
+    }
+
+    /// Opens a path in a sandbox. It is either the real path, or the virtual one that starts at `/frameworks`.
+    fn open(&self, agent: &AgentId, path: &str) -> Result<File> {
+        let not_found = || CallError(StatusCode::NOT_FOUND, String::new());
+        let root = self.0.join("slaves").join(agent.as_str());
+        let inner = Path::new(path).strip_prefix(&root).unwrap_or(Path::new(path.trim_start_matches('/')));
+        let parts: Vec<&str> = inner.iter().take(6).filter_map(|part| part.to_str()).collect();
+        if !matches!(parts[..], ["frameworks", _, "executors", _, "runs", _]) || parts.contains(&"..") {
+            return Err(not_found());
+        }
+        let sandbox = root.join(parts.join("/")).canonicalize().map_err(|_| not_found())?;
+        // O_PATH does not open a device or a pipe. The check below is on the opened file, so changing a link cannot
+        // evade it.
+        let handle = File::options().read(true).custom_flags(libc::O_PATH).open(root.join(inner));
+        let handle = handle.map_err(|_| not_found())?;
+        let is_inside = fs::read_link(proc_fd_path(&handle)).is_ok_and(|it| it.starts_with(&sandbox));
+        if !sandbox.starts_with(&root) || !is_inside {
+            return Err(invalid(format!("'{path}' is inaccessible")));
+        }
+        Ok(handle)
+    }
+
+    pub(super) fn read_file(&self, agent: &AgentId, read: call::ReadFile) -> Result<response::ReadFile> {
+        let handle = self.open(agent, &read.path)?;
+        let metadata = handle.metadata().map_err(internal_error)?;
+        if !metadata.is_file() {
+            return Err(invalid("Cannot read a directory or a special file"));
+        }
+        let size = metadata.len();
+        let wanted = size.saturating_sub(read.offset).min(read.length.unwrap_or(size));
+        let mut data = vec![0; wanted.min(MAX_READ_BYTES) as usize];
+        if !data.is_empty() {
+            let length = File::open(proc_fd_path(&handle)).and_then(|file| file.read_at(&mut data, read.offset));
+            data.truncate(length.map_err(internal_error)?);
+        }
+        Ok(response::ReadFile { size, data })
+    }
+
+    pub(super) fn list_files(&self, agent: &AgentId, path: &str) -> Result<response::ListFiles> {
+        let handle = self.open(agent, path)?;
+        let entries = fs::read_dir(proc_fd_path(&handle)).into_iter().flatten().flatten();
+        let describe = |entry: fs::DirEntry| {
+            let metadata = entry.metadata().ok()?;
+            Some(FileInfo {
+                path: Path::new(path).join(entry.file_name()).to_string_lossy().into_owned(),
+                nlink: metadata.nlink().try_into().ok(),
+                size: Some(metadata.len()),
+                mtime: Some(TimeInfo { nanoseconds: metadata.mtime().saturating_mul(1_000_000_000) }),
+                mode: Some(metadata.mode()),
+                uid: Some(metadata.uid().to_string()),
+                gid: Some(metadata.gid().to_string()),
+            })
+        };
+        let mut file_infos: Vec<FileInfo> = entries.filter_map(describe).collect();
+        file_infos.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(response::ListFiles { file_infos })
     }
 }
 
@@ -91,4 +155,12 @@ fn remove(volume: &Path) {
     if let Err(error) = mesolet_daemon::tree::remove(volume) {
         tracing::warn!("cannot remove a destroyed volume: {error}");
     }
+}
+
+fn proc_fd_path(handle: &File) -> String {
+    format!("/proc/self/fd/{}", handle.as_raw_fd())
+}
+
+fn internal_error(error: io::Error) -> CallError {
+    CallError(StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
 }

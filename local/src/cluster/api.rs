@@ -1,5 +1,6 @@
 //! The administrator's requests to the cluster's API server.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -35,12 +36,10 @@ impl NodeReadiness {
     fn of(node: &Value) -> Self {
         let ready = items(&node["status"]["conditions"]).any(|it| it["type"] == "Ready" && it["status"] == "True");
         let tainted = items(&node["spec"]["taints"]).any(|it| NOT_READY_TAINTS.iter().any(|&key| it["key"] == key));
-        if !ready || tainted {
-            Self::NotReady
-        } else if node["spec"]["podCIDR"].is_null() {
-            Self::NoPodCidr
-        } else {
-            Self::Ready
+        match node["spec"]["podCIDR"] {
+            _ if !ready || tainted => Self::NotReady,
+            Value::Null => Self::NoPodCidr,
+            _ => Self::Ready,
         }
     }
 
@@ -66,7 +65,7 @@ impl AdminClient {
         let config = files.client_config().map_err(Error::damaged(&pki))?;
         let client = http::client_with(config).timeout(TIMEOUT).build();
         let client = client.map_err(RequestError::from).map_err(Error::damaged(&pki))?;
-        Ok(Self { client, url: format!("https://{}", spec.api_server_address()) })
+        Ok(Self { client, url: format!("https://{}", spec.control_port(spec.ports.api_server)) })
     }
 
     /// Returns `null` if the response is not JSON.
@@ -92,7 +91,7 @@ impl AdminClient {
     }
 
     /// The name and state of each Node.
-    pub(super) async fn nodes(&self) -> Result<Vec<(String, NodeReadiness)>, RequestError> {
+    pub(super) async fn nodes(&self) -> Result<BTreeMap<String, NodeReadiness>, RequestError> {
         let list = self.get("/api/v1/nodes").await?;
         let name = |node: &Value| node["metadata"]["name"].as_str().unwrap_or_default().to_owned();
         Ok(items(&list["items"]).map(|node| (name(node), NodeReadiness::of(node))).collect())

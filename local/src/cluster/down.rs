@@ -58,15 +58,14 @@ impl LocalCluster {
         }
         let api = AdminClient::new(&self.dir, spec)?;
         let volumes = api.get("/api/v1/persistentvolumes").await?;
-        let is_ours =
-            |volume: &Value| volume["metadata"]["annotations"]["pv.kubernetes.io/provisioned-by"] == PROVISIONER;
+        let is_ours = |it: &Value| it["metadata"]["annotations"]["pv.kubernetes.io/provisioned-by"] == PROVISIONER;
         if !purge && volumes["items"].as_array().is_some_and(|items| items.iter().any(is_ours)) {
             return Err(TeardownError::HasVolumes);
         }
         if let Some(part) = control.parts()?.remove("scheduler") {
             control.set_part("scheduler", Part { stopped: true, ..part }).await?;
         }
-        let mut teardown = programs::command(&self.binary().to_string_lossy());
+        let mut teardown = programs::command(self.binary());
         teardown.env_clear().args(["teardown", "--yes", "--master", &spec.master_address(), "--kubeconfig"]);
         programs::run(teardown.arg(self.kubeconfig()).args(spec.credential_flags()))?;
         // A scheduler refuses to start while this ConfigMap holds the ID of a framework that was torn down.

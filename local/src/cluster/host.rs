@@ -6,12 +6,14 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 
 use nix::fcntl::{FcntlArg, fcntl};
-use nix::sched::{CloneFlags, unshare};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Process;
@@ -22,6 +24,12 @@ use super::wait::{self, WaitState};
 use crate::{Error, store};
 
 const LOG_LINES_SHOWN: usize = 5;
+// The files in a host's directory.
+pub(super) const LOCK_FILE: &str = "lock";
+pub(super) const BOOT_FILE: &str = "boot.json";
+const PARTS_FILE: &str = "parts.json";
+pub(super) const STATES_FILE: &str = "states.json";
+pub(super) const MACHINE_NETNS_FILE: &str = "machine-netns";
 
 /// What a host's init process sets up before it starts any part. Stored as `boot.json`.
 #[derive(Default, Deserialize, Serialize)]
@@ -78,7 +86,7 @@ impl Drop for StartingInit {
 }
 
 /// Runs `work`, which changes its thread's namespaces, without affecting the calling thread.
-pub(super) fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
@@ -87,22 +95,6 @@ pub(super) fn whole_file_lock() -> libc::flock {
 }
 
 impl ClusterHost {
-    pub(super) fn lock_file(&self) -> PathBuf {
-        self.dir.join("lock")
-    }
-
-    pub(super) fn boot_file(&self) -> PathBuf {
-        self.dir.join("boot.json")
-    }
-
-    pub(super) fn parts_file(&self) -> PathBuf {
-        self.dir.join("parts.json")
-    }
-
-    pub(super) fn states_file(&self) -> PathBuf {
-        self.dir.join("states.json")
-    }
-
     pub(super) fn log_file(&self, part: &str) -> PathBuf {
         self.dir.join(format!("logs/{part}.log"))
     }
@@ -115,7 +107,7 @@ impl ClusterHost {
     /// one.
     pub(super) fn pid(&self) -> Option<Pid> {
         let mut lock = whole_file_lock();
-        fcntl(File::open(self.lock_file()).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
+        fcntl(File::open(self.dir.join(LOCK_FILE)).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
         (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 1).then(|| Pid::from_raw(lock.l_pid))
     }
 
@@ -132,12 +124,12 @@ impl ClusterHost {
     pub(super) async fn start(&self, binary: &Path, boot: &BootConfig) -> Result<(), Error> {
         let logs = self.dir.join("logs");
         fs::create_dir_all(&logs).map_err(Error::at(&logs))?;
-        store::write(&self.boot_file(), boot)?;
-        store::write(&self.parts_file(), &BTreeMap::<String, Part>::new())?;
-        _ = fs::remove_file(self.states_file());
+        store::write(&self.dir.join(BOOT_FILE), boot)?;
+        store::write(&self.dir.join(PARTS_FILE), &BTreeMap::<String, Part>::new())?;
+        _ = fs::remove_file(self.dir.join(STATES_FILE));
         let mut namespaces = CloneFlags::CLONE_NEWPID;
         namespaces.set(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWUTS, boot.name.is_some());
-        let mut command = programs::command(&binary.to_string_lossy());
+        let mut command = programs::command(binary);
         command.args(["local", "host", "--dir"]).arg(&self.dir).current_dir("/");
         let spawn = || {
             command.stdout(self.open_log("host")?).stderr(self.open_log("host")?);
@@ -145,10 +137,10 @@ impl ClusterHost {
             command.spawn()
         };
         let process = on_new_thread(spawn).map_err(Error::Namespaces)?;
-        let mut init = StartingInit { process, states_file: self.states_file() };
+        let mut init = StartingInit { process, states_file: self.dir.join(STATES_FILE) };
         wait::until(&format!("the host {}", self.name), async || match init.process.try_wait() {
             Ok(Some(status)) => Err(self.part_error("host", &status.to_string())),
-            _ => Ok(self.states_file().exists().into()),
+            _ => Ok(init.states_file.exists().into()),
         })
         .await
     }
@@ -168,11 +160,11 @@ impl ClusterHost {
     }
 
     pub(super) fn parts(&self) -> Result<BTreeMap<String, Part>, Error> {
-        Ok(store::read(&self.parts_file())?.unwrap_or_default())
+        Ok(store::read(&self.dir.join(PARTS_FILE))?.unwrap_or_default())
     }
 
     pub(super) fn state(&self, part: &str) -> PartState {
-        let states = store::read::<BTreeMap<String, PartState>>(&self.states_file()).ok().flatten();
+        let states = store::read::<BTreeMap<String, PartState>>(&self.dir.join(STATES_FILE)).ok().flatten();
         states.filter(|_| self.pid().is_some()).and_then(|mut states| states.remove(part)).unwrap_or_default()
     }
 
@@ -191,7 +183,7 @@ impl ClusterHost {
             return Ok(());
         }
         let failures = self.state(name).failures;
-        store::write(&self.parts_file(), &parts)?;
+        store::write(&self.dir.join(PARTS_FILE), &parts)?;
         _ = kill(self.live_pid()?, Signal::SIGHUP);
         wait::until(&format!("{}/{name} to change", self.name), async || {
             self.live_pid()?;
@@ -204,12 +196,32 @@ impl ClusterHost {
     /// A command that runs `program` in all of the host's namespaces.
     pub(super) fn command(&self, program: &str) -> Result<Command, Error> {
         let mut command = programs::command("nsenter");
-        command
-            .arg(format!("--target={}", self.live_pid()?))
-            .args(["--mount", "--net", "--uts", "--pid", "--", program]);
+        command.arg(format!("--target={}", self.live_pid()?));
+        command.args(["--mount", "--net", "--uts", "--pid", "--", program]);
         // Otherwise `docker` on the host could connect to this machine's daemon.
         command.env_remove("DOCKER_HOST").env("DOCKER_CONTEXT", "default");
         Ok(command)
+    }
+
+    /// Bind-mounts this machine's network namespace on a file in the host's mount namespace, unless that is done.
+    pub(super) fn mount_machine_netns(&self) -> Result<(), Error> {
+        let (pid, target) = (self.live_pid()?, self.dir.join(MACHINE_NETNS_FILE));
+        let bind_mount = || {
+            let thread_namespaces = File::open("/proc/thread-self/ns")?;
+            let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
+            let wanted = fs::metadata("/proc/thread-self/ns/net")?;
+            unshare(CloneFlags::CLONE_FS)?;
+            setns(mounts, CloneFlags::CLONE_NEWNS)?;
+            match fs::metadata(&target) {
+                Ok(found) if (found.dev(), found.ino()) == (wanted.dev(), wanted.ino()) => return Ok(()),
+                Ok(_) => {}
+                Err(_) => drop(File::create(&target)?),
+            }
+            // The host's /proc does not list this thread, so reach the namespace through the open directory.
+            nix::unistd::fchdir(thread_namespaces)?;
+            io::Result::Ok(mount(Some("net"), &target, None::<&str>, MsFlags::MS_BIND, None::<&str>)?)
+        };
+        on_new_thread(bind_mount).map_err(Error::at(&target))
     }
 
     pub(super) fn listens_on(&self, socket: &str) -> bool {

@@ -54,23 +54,23 @@ impl LocalCluster {
 }
 
 fn tags(archive: &Path, image: ImageSource) -> Result<Vec<String>, Error> {
+    let is_manifest = |entry: &tar::Entry<File>| *entry.path_bytes() == *b"manifest.json";
     let read = || {
         let mut archive = tar::Archive::new(File::open(archive).ok()?);
-        let manifest =
-            archive.entries_with_seek().ok()?.map_while(Result::ok).find(|it| *it.path_bytes() == *b"manifest.json");
+        let manifest = archive.entries_with_seek().ok()?.map_while(Result::ok).find(is_manifest);
         let images: Vec<serde_json::Value> = serde_json::from_reader(manifest?).ok()?;
         let tags = images.iter().filter_map(|image| image["RepoTags"].as_array()).flatten();
         Some(Vec::from_iter(tags.filter_map(|tag| Some(tag.as_str()?.to_owned()))))
     };
-    let name = match image {
-        ImageSource::Named(name) => name.to_owned(),
-        ImageSource::Archive(file) => file.display().to_string(),
+    let problem = match read() {
+        None => "it is no uncompressed archive from `docker save`",
+        Some(tags) if tags.is_empty() => "no pod could name it; give it as NAME:TAG",
+        Some(tags) => return Ok(tags),
     };
-    match read() {
-        None => Err(Error::NotAnImageArchive(name)),
-        Some(tags) if tags.is_empty() => Err(Error::UntaggedImage(name)),
-        Some(tags) => Ok(tags),
-    }
+    Err(match image {
+        ImageSource::Named(name) => Error::Image { image: name.to_owned(), problem },
+        ImageSource::Archive(file) => Error::Image { image: file.display().to_string(), problem },
+    })
 }
 
 pub(super) fn import(agent: &ClusterHost, runtime: AgentRuntime, archive: &Path) -> Result<(), Error> {
@@ -79,5 +79,5 @@ pub(super) fn import(agent: &ClusterHost, runtime: AgentRuntime, archive: &Path)
         AgentRuntime::Cri => &["--namespace=k8s.io", "images", "import", "-"],
     };
     let input = File::open(archive).map_err(Error::at(archive))?;
-    programs::run(agent.command(runtime.client())?.args(args).stdin(input)).map(drop)
+    programs::run(agent.command(runtime.names().client)?.args(args).stdin(input)).map(drop)
 }

@@ -19,7 +19,7 @@ use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 
-use super::host::{BootConfig, ClusterHost, Part, PartState, whole_file_lock};
+use super::host::{BOOT_FILE, BootConfig, ClusterHost, LOCK_FILE, Part, PartState, STATES_FILE, whole_file_lock};
 use crate::{Error, store};
 
 const NONE: Option<&str> = None;
@@ -45,24 +45,25 @@ struct SupervisedPart {
 /// kernel then kills every other process in the namespace.
 pub async fn run_host(dir: &Path) -> Result<(), Error> {
     if std::process::id() != 1 {
-        return Err(Error::NotPid1);
+        return Err(Error::flag("dir", "only `mesolet local up` can start a host"));
     }
     let host = ClusterHost { name: String::new(), dir: dir.to_owned() };
-    let lock = File::create(host.lock_file()).map_err(Error::at(dir))?;
+    let lock = File::create(dir.join(LOCK_FILE)).map_err(Error::at(dir))?;
     fcntl(&lock, FcntlArg::F_SETLK(&whole_file_lock())).map_err(|_| Error::Locked(dir.to_owned()))?;
-    set_up_namespaces(&store::read(&host.boot_file())?.unwrap_or_default()).map_err(Error::Namespaces)?;
+    set_up_namespaces(&store::read(&dir.join(BOOT_FILE))?.unwrap_or_default()).map_err(Error::Namespaces)?;
     let mut exits = signal(SignalKind::child()).map_err(Error::Namespaces)?;
     let mut changes = signal(SignalKind::hangup()).map_err(Error::Namespaces)?;
 
-    let (mut desired, mut supervised, mut published) =
-        (BTreeMap::new(), BTreeMap::<String, SupervisedPart>::new(), None);
-    while host.lock_file().exists() {
+    let (mut desired, mut published) = (BTreeMap::new(), None);
+    let mut supervised = BTreeMap::<String, SupervisedPart>::new();
+    while dir.join(LOCK_FILE).exists() {
         // A full disk or a damaged file is no reason to end the pods.
         desired = host.parts().inspect_err(|error| tracing::warn!("{error}")).unwrap_or(desired);
         while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG))
             && let Some(pid) = status.pid()
         {
-            if let Some((name, part)) = supervised.iter_mut().find(|(_, it)| it.pid() == Some(pid)) {
+            let exited = supervised.iter_mut().find(|(_, it)| it.process.as_ref().is_some_and(|it| it.pid == pid));
+            if let Some((name, part)) = exited {
                 part.handle_exit(status, desired.get(name));
             }
         }
@@ -71,7 +72,7 @@ pub async fn run_host(dir: &Path) -> Result<(), Error> {
             rotate_log(&host.log_file(name));
         }
         let states = Some(BTreeMap::from_iter(supervised.iter().map(|(name, it)| (name.clone(), it.state.clone()))));
-        if states != published && store::write(&host.states_file(), &states).is_ok() {
+        if states != published && store::write(&dir.join(STATES_FILE), &states).is_ok() {
             published = states;
         }
         let now = Instant::now();
@@ -90,10 +91,6 @@ impl SupervisedPart {
     fn new() -> Self {
         let backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
         Self { process: None, state: PartState::default(), backoff, not_before: Instant::now() }
-    }
-
-    fn pid(&self) -> Option<Pid> {
-        self.process.as_ref().map(|process| process.pid)
     }
 
     fn reconcile(&mut self, host: &ClusterHost, name: &str, desired: &Part) {

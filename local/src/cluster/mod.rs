@@ -5,18 +5,16 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `up`, `down`, `status`, `images` | The commands. |
+//! | `up`, `down`, `images` | The commands `up`, `down` and `load`. |
 //! | `spec` | The cluster's stored settings, and the names and addresses that follow from them. |
 //! | `host` | Starts, inspects and kills a host. |
 //! | `init` | PID 1 of a host, which supervises its parts. |
 //! | `parts` | Each host's mounts, and each part's command line and configuration files. |
 //! | `network` | The bridge, addresses and masquerading. |
-//! | `access` | Who may use the cluster's ports and read its files. |
 //! | `api` | Requests to the API server. |
 //! | `programs` | Finds and runs installed programs. |
 //! | `wait` | Polling with a timeout. |
 
-mod access;
 mod api;
 mod down;
 mod host;
@@ -26,23 +24,26 @@ mod network;
 mod parts;
 mod programs;
 mod spec;
-mod status;
 mod up;
 mod wait;
 
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use host::PartState;
-use host::{ClusterHost, Part};
-pub use images::ImageSource;
-pub use init::run_host;
-use spec::ClusterSpec;
-pub use spec::{AgentRuntime, PartFlag, UpOptions};
-pub use status::{ClusterStatus, HostStatus};
+use serde::Serialize;
 
 use crate::Error;
 use crate::store::{self, RecordStore};
+use api::{AdminClient, NodeReadiness};
+use host::{ClusterHost, Part};
+use spec::ClusterSpec;
+
+pub use host::PartState;
+pub use images::ImageSource;
+pub use init::run_host;
+pub use spec::{AgentRuntime, PartFlag, UpOptions};
 
 /// The entries of a cluster's directory. `state` is removed last, since it marks the directory as a cluster's.
 const OWN_ENTRIES: [&str; 8] = ["bin", "etcd", "flex-volumes", "hosts", "images", "kubeconfig", "pki", "state"];
@@ -68,13 +69,11 @@ impl LocalCluster {
     pub fn at(dir: &Path) -> Result<Self, Error> {
         // Resolve symbolic links in the existing part of the path, because a host's mounts may hide the links.
         let dir = std::path::absolute(dir).map_err(Error::at(dir))?;
-        let resolve = |part: &Path| {
-            Some(part.canonicalize().ok()?.components().chain(dir.strip_prefix(part).ok()?.components()).collect())
-        };
-        let dir: PathBuf = dir.ancestors().find_map(resolve).unwrap_or_else(|| dir.clone());
+        let resolve = |part: &Path| Some(part.canonicalize().ok()?.join(dir.strip_prefix(part).ok()?));
+        let dir = dir.ancestors().find_map(resolve).map_or_else(|| dir.clone(), |it| it.components().collect());
         match dir.to_str() {
             Some(_) => Ok(Self { dir }),
-            None => Err(Error::DirNotUtf8(dir)),
+            None => Err(Error::flag("dir", format!("{} is not UTF-8", dir.display()))),
         }
     }
 
@@ -111,6 +110,35 @@ impl LocalCluster {
         Ok(())
     }
 
+    /// Takes no lock, so that it also answers during an `up`.
+    pub async fn status(&self) -> Result<ClusterStatus, Error> {
+        let spec = self.spec()?;
+        let hosts = Vec::from_iter(self.hosts(&spec).into_iter().enumerate().map(|(index, host)| HostStatus {
+            address: spec.address_of(index),
+            pid: host.pid().map(nix::unistd::Pid::as_raw),
+            logs: host.dir.join("logs"),
+            parts: spec.part_names(&host.name).into_iter().map(|name| (name, host.state(name))).collect(),
+            name: host.name,
+        }));
+        let (nodes, problem) = if hosts[0].parts["kube-apiserver"].running {
+            let listed = AdminClient::new(&self.dir, &spec)?.nodes().await;
+            listed.map_or_else(|error| (BTreeMap::new(), Some(error.to_string())), |nodes| (nodes, None))
+        } else {
+            (BTreeMap::new(), Some("the API server is not running".to_owned()))
+        };
+        let all_run = hosts.iter().flat_map(|host| host.parts.values()).all(|part| part.running);
+        let ready = nodes.values().filter(|state| **state == NodeReadiness::Ready).count();
+        Ok(ClusterStatus {
+            ready: all_run && ready > 0 && (spec.master.is_some() || ready == nodes.len()),
+            kubeconfig: self.kubeconfig(),
+            master: spec.redacted_master(),
+            scheduler: spec.scheduler_address(),
+            hosts,
+            nodes: nodes.into_iter().map(|(name, state)| (name, state.as_str())).collect(),
+            problem,
+        })
+    }
+
     fn spec(&self) -> Result<ClusterSpec, Error> {
         require_root()?;
         store::read(&self.spec_file())?.ok_or_else(|| Error::NoCluster(self.dir.clone()))
@@ -141,4 +169,30 @@ impl LocalCluster {
 
 fn require_root() -> Result<(), Error> {
     nix::unistd::Uid::effective().is_root().then_some(()).ok_or(Error::NotRoot)
+}
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct ClusterStatus {
+    /// Every part runs, and the API server lists a ready Node for every local agent.
+    pub ready: bool,
+    pub kubeconfig: PathBuf,
+    pub master: String,
+    pub scheduler: String,
+    pub hosts: Vec<HostStatus>,
+    /// For each Node, `ready` or the reason why it is not.
+    pub nodes: BTreeMap<String, &'static str>,
+    /// Why the Nodes could not be listed.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+#[non_exhaustive]
+pub struct HostStatus {
+    pub name: String,
+    pub address: Ipv4Addr,
+    /// The PID of the host's init process, if the host is up.
+    pub pid: Option<i32>,
+    pub logs: PathBuf,
+    pub parts: BTreeMap<&'static str, PartState>,
 }

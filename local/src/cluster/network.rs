@@ -71,12 +71,9 @@ pub(super) fn connect_control_host(spec: &mut ClusterSpec, control: &ClusterHost
     programs::run_with_input(programs::command("ip").args(["-batch", "-"]), Some(&script)).map(drop)
 }
 
-pub(super) fn connect_agent_host(
-    spec: &ClusterSpec,
-    control: &ClusterHost,
-    agent: &ClusterHost,
-    address: Ipv4Addr,
-) -> Result<(), Error> {
+/// Connects the host at `index` in `hosts`, of which the control host is the first.
+pub(super) fn connect_agent_host(spec: &ClusterSpec, hosts: &[ClusterHost], index: usize) -> Result<(), Error> {
+    let (control, agent, address) = (&hosts[0], &hosts[index], spec.address_of(index));
     let name = &agent.name;
     // The kernel removes a dead host's links only some time later.
     _ = ip(control, &format!("link del {name}\n"));
@@ -134,12 +131,9 @@ pub(super) fn disable_masquerading(spec: &ClusterSpec) -> Result<(), Error> {
 
 /// This machine's `resolv.conf`, without servers on loopback, which no host can reach. `None` if no server is left.
 pub(super) fn resolv_conf(spec: &ClusterSpec) -> Option<String> {
-    fn server(line: &str) -> Option<IpAddr> {
-        line.strip_prefix("nameserver")?.trim().parse().ok()
-    }
-    let usable = |line: &&str| {
-        !line.starts_with("nameserver") || server(line).is_some_and(|it| it.is_ipv4() && !it.is_loopback())
-    };
+    let server = |line: &str| line.strip_prefix("nameserver")?.trim().parse::<IpAddr>().ok();
+    let is_reachable = |ip: IpAddr| ip.is_ipv4() && !ip.is_loopback();
+    let usable = |line: &&str| !line.starts_with("nameserver") || server(line).is_some_and(is_reachable);
     let files = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"].into_iter().filter(|_| !spec.offline);
     let texts = files.filter_map(|file| fs::read_to_string(file).ok());
     let mut texts = texts.map(|text| String::from_iter(text.lines().filter(usable).flat_map(|line| [line, "\n"])));
@@ -150,11 +144,10 @@ pub(super) fn resolv_conf(spec: &ClusterSpec) -> Option<String> {
 /// reach it.
 pub(super) fn use_machine_network(spec: &mut ClusterSpec) -> Result<(), Error> {
     // Connecting a UDP socket sends nothing: it only asks for the route.
-    let source =
-        |target: &str| match UdpSocket::bind("0.0.0.0:0").and_then(|it| it.connect(target).and(it.local_addr())) {
-            Ok(std::net::SocketAddr::V4(local)) if !local.ip().is_loopback() => Some(*local.ip()),
-            _ => None,
-        };
+    let source = |host: &str| match UdpSocket::bind("0.0.0.0:0").and_then(|it| it.connect(host).and(it.local_addr())) {
+        Ok(std::net::SocketAddr::V4(local)) if !local.ip().is_loopback() => Some(*local.ip()),
+        _ => None,
+    };
     let master = spec.master_address();
     let first = master.rsplit(['@']).next().unwrap_or(&master).rsplit("://").next().unwrap_or(&master);
     let host = first.split([',', '/', ':']).next().unwrap_or(first);
@@ -162,27 +155,20 @@ pub(super) fn use_machine_network(spec: &mut ClusterSpec) -> Result<(), Error> {
     spec.address = Some(address);
 
     let mut reserved = Vec::new();
-    let mut choose = |default: u16| {
-        let free = |port| {
-            let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
-            let port = listener.local_addr()?.port();
-            std::io::Result::Ok((port, listener, UdpSocket::bind((address, port))?))
-        };
-        let found = free(default)
-            .or_else(|_| free(0))
-            .map_err(|cause| Error::Listen { address: (address, 0).into(), cause })?;
-        let port = found.0;
+    let free = |port| {
+        let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))?;
+        let port = listener.local_addr()?.port();
+        std::io::Result::Ok((port, listener, UdpSocket::bind((address, port))?))
+    };
+    let mut ports = spec.ports;
+    let Ports { api_server, etcd: [clients, peers], dns, dns_readiness, scheduler } = &mut ports;
+    for port in [api_server, clients, peers, dns, dns_readiness, scheduler] {
+        let found = free(*port).or_else(|_| free(0));
+        let found = found.map_err(|cause| Error::Listen { address: (address, 0).into(), cause })?;
+        *port = found.0;
         reserved.push(found);
-        Ok::<_, Error>(port)
-    };
-    let Ports { api_server, etcd: [clients, peers], dns, dns_readiness, scheduler } = spec.ports;
-    spec.ports = Ports {
-        api_server: choose(api_server)?,
-        etcd: [choose(clients)?, choose(peers)?],
-        dns: choose(dns)?,
-        dns_readiness: choose(dns_readiness)?,
-        scheduler: choose(scheduler)?,
-    };
+    }
+    spec.ports = ports;
     Ok(())
 }
 

@@ -1,20 +1,32 @@
 //! Each host's mounts, and each part's command line and configuration files.
+//!
+//! Only root, the cluster's owner and its own parts may use the cluster. The master, the agents and the scheduler
+//! identify a client by the user who owns its socket. The owner's sockets are in this machine's network namespace, so
+//! that namespace is mounted in each host. An agent shares its IP address with its pods, so it authenticates to the
+//! master with a secret instead.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use mesolet_controlplane::{ControlPlane, CoreDns, DNS_USER, SCHEDULER_USER};
+use mesolet_controlplane::{ControlPlane, DNS_USER, SCHEDULER_USER};
 use mesolet_daemon::atomic_file;
 use serde_json::json;
 
-use super::host::{BootConfig, ClusterHost, Part};
+use super::host::{BootConfig, ClusterHost, MACHINE_NETNS_FILE, Part};
 use super::spec::{AgentRuntime, CONTROL, ClusterSpec, part_matches};
 use super::{LocalCluster, network, programs};
 use crate::Error;
 
 const LOG_VARIABLES: [&str; 2] = ["MESOLET_LOG_LEVEL", "RUST_BACKTRACE"];
 const PROXY_VARIABLES: [&str; 6] = ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy"];
+pub(super) const USERS_VARIABLE: &str = "MESOLET_LISTEN_USERS";
+pub(super) const JOIN_SECRET_FILE: &str = "pki/join-secret";
+
+/// The user who ran `sudo`, or else root.
+pub(super) fn owner() -> u32 {
+    env::var("SUDO_UID").ok().and_then(|user| user.parse().ok()).unwrap_or(0)
+}
 
 /// Finds every program that the cluster needs. Returns their directories, both as found and with links resolved.
 pub(super) fn check_installed(spec: &ClusterSpec) -> Result<Vec<PathBuf>, Error> {
@@ -22,7 +34,7 @@ pub(super) fn check_installed(spec: &ClusterSpec) -> Result<Vec<PathBuf>, Error>
     if spec.master.is_none() {
         programs::cni_plugins()?;
         let runtime = spec.runtime.unwrap_or(AgentRuntime::Docker);
-        needed.extend(["ip", "iptables", runtime.daemon(), runtime.client()]);
+        needed.extend(["ip", "iptables", runtime.names().daemon, runtime.names().client]);
     }
     let files = needed.into_iter().map(programs::find).collect::<Result<Vec<_>, _>>()?;
     let both = files.into_iter().flat_map(|file| [file.canonicalize().ok(), Some(file)]).flatten();
@@ -56,9 +68,9 @@ impl PartBuilder<'_> {
         if self.spec.master.is_some() {
             return Ok(BootConfig::default());
         }
-        let names =
-            ["hosts", "resolv.conf"].map(|it| (self.cluster.dir.join("hosts").join(it), Path::new("/etc").join(it)));
-        let mut boot = BootConfig { name: Some(host.name.clone()), binds: names.into(), ..BootConfig::default() };
+        let dir = self.cluster.dir.join("hosts");
+        let binds = ["hosts", "resolv.conf"].map(|file| (dir.join(file), Path::new("/etc").join(file))).into();
+        let mut boot = BootConfig { name: Some(host.name.clone()), binds, ..BootConfig::default() };
         if host.name != CONTROL {
             for own in ["var/lib", "var/log"] {
                 let source = host.dir.join(own);
@@ -73,14 +85,21 @@ impl PartBuilder<'_> {
 
     /// A flag from `--arg` replaces a built-in flag of the same name.
     fn part(&self, host: &ClusterHost, name: &str, program: PathBuf, mut args: Vec<String>) -> Part {
-        let extra =
-            self.spec.args.iter().filter(|it| part_matches(&it.part, &host.name, name)).map(|it| it.flag.clone());
-        let extra = Vec::from_iter(extra);
+        let extra = self.spec.args.iter().filter(|it| part_matches(&it.part, &host.name, name));
+        let extra = Vec::from_iter(extra.map(|it| it.flag.clone()));
         args.retain(|ours| extra.iter().all(|theirs| theirs.split('=').next() != ours.split('=').next()));
         args.extend(extra);
         let mut environment = inherited_environment(&LOG_VARIABLES);
         if ["master", "agent", "scheduler"].contains(&name) {
-            environment.extend(self.cluster.access_variables(self.spec, host, name));
+            // The access settings are environment variables, so that a `--mesos-program` can ignore them.
+            let mut set = |variable: &str, value| environment.insert(variable.to_owned(), value);
+            set(USERS_VARIABLE, owner().to_string());
+            if self.spec.master.is_none() {
+                set("MESOLET_LISTEN_NETNS", host.dir.join(MACHINE_NETNS_FILE).display().to_string());
+            }
+            if name != "scheduler" {
+                set("MESOLET_JOIN_SECRET_FILE", self.cluster.dir.join(JOIN_SECRET_FILE).display().to_string());
+            }
         }
         Part { program, args, environment, stale: Vec::new(), stopped: false }
     }
@@ -92,12 +111,8 @@ impl PartBuilder<'_> {
 
     pub(super) fn dns(&self, host: &ClusterHost, plane: &ControlPlane) -> Result<Part, Error> {
         plane.write_kubeconfig(&host.dir.join("coredns.conf"), DNS_USER, None)?;
-        let corefile = plane.corefile(&CoreDns {
-            address: self.spec.dns_address(),
-            readiness_port: self.spec.ports.dns_readiness,
-            kubeconfig: "coredns.conf",
-            upstream: network::resolv_conf(self.spec).map(|_| "../resolv.conf"),
-        });
+        let (ports, upstream) = (self.spec.ports, network::resolv_conf(self.spec).map(|_| "../resolv.conf"));
+        let corefile = plane.corefile(self.spec.control_port(ports.dns), ports.dns_readiness, "coredns.conf", upstream);
         write(&host.dir.join("Corefile"), &corefile)?;
         self.installed(host, "coredns", vec!["-conf=Corefile".to_owned()])
     }
@@ -122,7 +137,7 @@ impl PartBuilder<'_> {
             format!("--listen={}", spec.scheduler_address()),
         ];
         args.extend(plane.scheduler_args());
-        args.extend(spec.runtime.map(|runtime| format!("--runtime={}", runtime.name())));
+        args.extend(spec.runtime.map(|runtime| format!("--runtime={}", runtime.names().flag)));
         if spec.master.is_none() {
             args.extend([
                 format!("--executor-path={}", self.cluster.binary().display()),
@@ -175,7 +190,8 @@ impl PartBuilder<'_> {
             AgentRuntime::Cri => {
                 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
                 if statfs(&host.dir).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC) {
-                    return Err(Error::DirOnOverlay);
+                    let text = "containerd cannot keep images on an overlay file system; choose a directory on a disk";
+                    return Err(Error::flag("dir", text));
                 }
                 let settings = format!(
                     "version = 2\ndebug.level = \"warn\"\n\

@@ -1,6 +1,7 @@
 //! Finding and running the programs that are installed on this machine.
 
 use std::env;
+use std::ffi::OsStr;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -24,7 +25,7 @@ pub(super) fn cni_plugins() -> Result<&'static str, Error> {
     folders.find(|dir| Path::new(dir).join("bridge").exists()).ok_or(Error::NotInstalled("the CNI plugin `bridge`"))
 }
 
-pub(super) fn command(name: &str) -> Command {
+pub(super) fn command(name: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(name);
     command.env("PATH", search_path()).stdin(Stdio::null());
     command

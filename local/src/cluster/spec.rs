@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 pub(super) const CONTROL: &str = "control";
+const START_AFRESH: &str = "use another --dir, or start afresh with `mesolet local down --purge`";
+const NEEDS_DOWN: &str = "the cluster is up with another value; run `mesolet local down` first";
 
 /// The container runtime on the agents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -18,35 +20,23 @@ pub enum AgentRuntime {
     Cri,
 }
 
-impl AgentRuntime {
+/// What a runtime is called on a command line and on a host.
+pub(super) struct RuntimeNames {
     /// The value of `--runtime`.
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Docker => "docker",
-            Self::Cri => "cri",
-        }
-    }
-
+    pub(super) flag: &'static str,
+    pub(super) daemon: &'static str,
     /// The daemon's command-line client.
-    pub(super) fn client(self) -> &'static str {
-        match self {
-            Self::Docker => "docker",
-            Self::Cri => "ctr",
-        }
-    }
+    pub(super) client: &'static str,
+    pub(super) socket: &'static str,
+}
 
-    pub(super) fn daemon(self) -> &'static str {
-        match self {
-            Self::Docker => "dockerd",
-            Self::Cri => "containerd",
-        }
-    }
-
-    pub(super) fn socket(self) -> &'static str {
-        match self {
-            Self::Docker => "/run/docker.sock",
-            Self::Cri => "/run/containerd/containerd.sock",
-        }
+impl AgentRuntime {
+    pub(super) fn names(self) -> RuntimeNames {
+        let (flag, daemon, client, socket) = match self {
+            Self::Docker => ("docker", "dockerd", "docker", "/run/docker.sock"),
+            Self::Cri => ("cri", "containerd", "ctr", "/run/containerd/containerd.sock"),
+        };
+        RuntimeNames { flag, daemon, client, socket }
     }
 }
 
@@ -74,7 +64,7 @@ pub struct PartFlag {
 }
 
 /// Stored as `state/cluster.json`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(super) struct ClusterSpec {
     /// Appears in the names of the cluster's cgroups and firewall rules.
     pub(super) id: String,
@@ -101,8 +91,10 @@ pub(super) struct Ports {
     pub(super) scheduler: u16,
 }
 
-impl Ports {
-    const DEFAULT: Self = Self { api_server: 6443, etcd: [2379, 2380], dns: 53, dns_readiness: 8181, scheduler: 10251 };
+impl Default for Ports {
+    fn default() -> Self {
+        Self { api_server: 6443, etcd: [2379, 2380], dns: 53, dns_readiness: 8181, scheduler: 10251 }
+    }
 }
 
 /// Whether `pattern`, which is `HOST/NAME` or `NAME`, selects this part.
@@ -112,19 +104,8 @@ pub(super) fn part_matches(pattern: &str, host: &str, name: &str) -> bool {
 
 impl ClusterSpec {
     pub(super) fn new(id: String, options: &UpOptions, installed: AgentRuntime) -> Self {
-        let local = options.master.is_none();
-        Self {
-            id,
-            agents: local.into(),
-            master: options.master.clone(),
-            runtime: local.then_some(installed),
-            offline: false,
-            args: Vec::new(),
-            cgroup_root: String::new(),
-            mesos_program: None,
-            address: None,
-            ports: Ports::DEFAULT,
-        }
+        let (local, master) = (options.master.is_none(), options.master.clone());
+        Self { id, agents: local.into(), master, runtime: local.then_some(installed), ..Self::default() }
     }
 
     /// Applies `options`, unless they ask for a change that the cluster cannot make.
@@ -139,10 +120,13 @@ impl ClusterSpec {
             mesos_program: options.mesos_program.clone().or_else(|| self.mesos_program.clone()),
             ..self.clone()
         };
+        let refuse = |flag, what: &str| Err(Error::flag(flag, format!("this cluster {what}; {START_AFRESH}")));
         match &self.master {
-            None if spec.master.is_some() => return Err(Error::HasLocalAgents),
-            Some(_) if spec.agents > 0 => return Err(Error::HasExternalMaster(self.redacted_master())),
-            _ if spec.agents < self.agents => return Err(Error::FewerAgents(self.agents)),
+            None if spec.master.is_some() => return refuse("master", "has local agents"),
+            Some(_) if spec.agents > 0 => return refuse("agents", &format!("uses {}", self.redacted_master())),
+            _ if spec.agents < self.agents => {
+                return refuse("agents", &format!("has {}, and cannot lose any", self.agents));
+            }
             _ => {}
         }
         let changes = [
@@ -152,7 +136,7 @@ impl ClusterSpec {
             ("cgroup-root", spec.cgroup_root != self.cgroup_root),
         ];
         match changes.into_iter().find(|&(_, changed)| changed && is_running) {
-            Some((flag, _)) => Err(Error::ChangeNeedsDown { flag }),
+            Some((flag, _)) => Err(Error::flag(flag, NEEDS_DOWN)),
             None => Ok(spec),
         }
     }
@@ -164,7 +148,7 @@ impl ClusterSpec {
 
     pub(super) fn part_names(&self, host: &str) -> Vec<&'static str> {
         if host != CONTROL {
-            return self.runtime.map(AgentRuntime::daemon).into_iter().chain(["agent"]).collect();
+            return self.runtime.map(|it| it.names().daemon).into_iter().chain(["agent"]).collect();
         }
         let mut names = vec!["etcd", "kube-apiserver", "kube-controller-manager", "coredns", "master", "scheduler"];
         names.retain(|&name| name != "master" || self.master.is_none());
@@ -194,12 +178,9 @@ impl ClusterSpec {
         self.address.unwrap_or(Ipv4Addr::UNSPECIFIED)
     }
 
-    pub(super) fn api_server_address(&self) -> SocketAddrV4 {
-        SocketAddrV4::new(self.control_address(), self.ports.api_server)
-    }
-
-    pub(super) fn dns_address(&self) -> SocketAddrV4 {
-        SocketAddrV4::new(self.control_address(), self.ports.dns)
+    /// The address of a server on the control host.
+    pub(super) fn control_port(&self, port: u16) -> SocketAddrV4 {
+        SocketAddrV4::new(self.control_address(), port)
     }
 
     pub(super) fn master_address(&self) -> String {

@@ -1,21 +1,25 @@
 //! `mesolet local up`: starts every host and part that is not running.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
 use mesolet_controlplane::{ControlPlane, EtcdMember, Members};
+use mesolet_daemon::atomic_file;
 use mesolet_proto::client::{MasterClient, Settings};
 use mesolet_proto::detect::Masters;
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use super::api::{AdminClient, NodeReadiness};
 use super::host::{ClusterHost, Part};
 use super::parts::{self, PartBuilder};
 use super::spec::{AgentRuntime, CONTROL, ClusterSpec, PartFlag, UpOptions};
 use super::wait::{self, WaitState};
-use super::{LocalCluster, OWN_ENTRIES, OnProgress, ProgressKind, access, images, network, programs};
-use crate::error::{Error, MasterQueryError};
+use super::{LocalCluster, OWN_ENTRIES, OnProgress, ProgressKind, images, network, programs};
+use crate::Error;
+use crate::error::Result;
 use crate::store::{Durability, RecordStore};
 
 /// `up` gives up at this many failures of one part. A part may fail once or twice while its dependencies start.
@@ -28,12 +32,7 @@ const MIN_UPTIME: Duration = Duration::from_secs(3);
 impl LocalCluster {
     /// Returns when pods can run. If it fails or is interrupted, a cluster that was down is down again.
     /// If it fails, one that was running goes back to its earlier `--arg` flags.
-    pub async fn up(
-        &self,
-        options: &UpOptions,
-        progress: OnProgress<'_>,
-        stop: &CancellationToken,
-    ) -> Result<(), Error> {
+    pub async fn up(&self, options: &UpOptions, progress: OnProgress<'_>, stop: &CancellationToken) -> Result<()> {
         super::require_root()?;
         let fresh = ClusterSpec::new(format!("{:08x}", fastrand::u32(..)), options, installed_runtime());
         if !self.spec_file().exists() {
@@ -51,16 +50,18 @@ impl LocalCluster {
         }
         if !running {
             self.remove_hosts(&earlier).await?;
-        } else if self.predates_access_control()? {
-            // The master, agents and scheduler are about to restart with access settings that the earlier binary does
-            // not know.
+        } else if let Some(scheduler) = self.host(CONTROL).parts()?.get("scheduler")
+            && !scheduler.environment.contains_key(parts::USERS_VARIABLE)
+        {
+            // The parts were started by an earlier release, whose ports answered everyone. The master, agents and
+            // scheduler are about to restart with access settings that its binary does not know.
             self.copy_binary()?;
         }
         store.save("cluster", &spec, Durability::Synced)?;
 
         let starting = async {
             if !running {
-                self.start_control_host(&mut spec, &store, progress).await?;
+                self.start_control(&mut spec, &store, progress).await?;
             }
             let start = Startup::new(self, &spec, progress)?;
             start.start_all().await?;
@@ -85,21 +86,31 @@ impl LocalCluster {
     }
 
     /// Refuses a directory with entries that `down --purge` would later mistake for the cluster's own, and remove.
-    fn check_unused(&self) -> Result<(), Error> {
+    fn check_unused(&self) -> Result<()> {
         // An `up` that was killed at once leaves an empty `state`.
         let is_empty = |path: &Path| fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none());
-        let in_use =
-            |entry: &str| self.dir.join(entry).exists() && !(entry == "state" && is_empty(&self.dir.join(entry)));
-        let Some(entry) = OWN_ENTRIES.into_iter().find(|entry| in_use(entry)) else { return Ok(()) };
-        Err(Error::DirNotEmpty { dir: self.dir.clone(), entry })
+        let is_leftover = |entry: &str| entry == "state" && is_empty(&self.dir.join(entry));
+        let in_use = OWN_ENTRIES.into_iter().find(|entry| self.dir.join(entry).exists() && !is_leftover(entry));
+        let Some(entry) = in_use else { return Ok(()) };
+        let dir = self.dir.display();
+        Err(Error::flag("dir", format!("{dir} holds no cluster, yet has a `{entry}`; choose an empty directory")))
     }
 
-    async fn start_control_host(
-        &self,
-        spec: &mut ClusterSpec,
-        store: &RecordStore,
-        progress: OnProgress<'_>,
-    ) -> Result<(), Error> {
+    /// Makes private the directories that hold pods' volumes, logs and images, and creates the join secret in `pki`,
+    /// which must exist.
+    fn restrict_files(&self) -> Result<()> {
+        for dir in ["hosts", "images", "etcd"].map(|name| self.dir.join(name)) {
+            fs::create_dir_all(&dir).map_err(Error::at(&dir))?;
+            fs::set_permissions(&dir, Permissions::from_mode(0o700)).map_err(Error::at(&dir))?;
+        }
+        let secret = self.dir.join(parts::JOIN_SECRET_FILE);
+        if secret.exists() {
+            return Ok(());
+        }
+        atomic_file::write(&secret, Uuid::new_v4().simple().to_string().as_bytes(), 0o600).map_err(Error::Write)
+    }
+
+    async fn start_control(&self, spec: &mut ClusterSpec, store: &RecordStore, progress: OnProgress<'_>) -> Result<()> {
         self.copy_binary()?;
         let (control, parts) = (self.host(CONTROL), PartBuilder { cluster: self, spec });
         parts.write_name_files()?;
@@ -116,7 +127,7 @@ impl LocalCluster {
     }
 
     /// The cluster runs its own copy, so that rebuilding or uninstalling mesolet does not affect it.
-    fn copy_binary(&self) -> Result<(), Error> {
+    fn copy_binary(&self) -> Result<()> {
         let (own, copy) = (Path::new("/proc/self/exe"), self.binary());
         let (dir, draft) = (self.dir.join("bin"), copy.with_extension("draft"));
         fs::create_dir_all(&dir).map_err(Error::at(&dir))?;
@@ -139,24 +150,25 @@ fn args_to_restore(error: &Error, earlier: &ClusterSpec, spec: &ClusterSpec) -> 
 }
 
 fn installed_runtime() -> AgentRuntime {
-    let is_installed = |runtime: &AgentRuntime| programs::find(runtime.daemon()).is_ok();
+    let is_installed = |runtime: &AgentRuntime| programs::find(runtime.names().daemon).is_ok();
     [AgentRuntime::Docker, AgentRuntime::Cri].into_iter().find(is_installed).unwrap_or(AgentRuntime::Docker)
 }
 
-async fn preflight(spec: &ClusterSpec, query_master: bool) -> Result<(), Error> {
+async fn preflight(spec: &ClusterSpec, query_master: bool) -> Result<()> {
     spec.args.iter().try_for_each(|extra| spec.check_part_name(&extra.part))?;
     parts::check_installed(spec)?;
     // This query sends no credentials, so it is skipped if the master needs them.
     if let Some(master) = spec.master.as_ref().filter(|_| query_master && spec.credential_flags().is_empty()) {
-        count_agents(master).await.map_err(|cause| Error::NoMaster { master: spec.redacted_master(), cause })?;
+        let problem = |cause| format!("{cause}; is {} a running Mesos master?", spec.redacted_master());
+        count_agents(master).await.map_err(|cause| Error::flag("master", problem(cause)))?;
     }
     Ok(())
 }
 
-async fn count_agents(master: &str) -> Result<usize, MasterQueryError> {
+async fn count_agents(master: &str) -> Result<usize, Box<dyn std::error::Error>> {
     let client = MasterClient::new(master.parse::<Masters>()?, &Settings::default())?;
     let response = tokio::time::timeout(MASTER_TIMEOUT, client.agents()).await;
-    Ok(response.map_err(|_| MasterQueryError::Timeout)??.agents.len())
+    Ok(response.map_err(|_| "no answer")??.agents.len())
 }
 
 /// One attempt to start the parts, in the order in which they depend on each other.
@@ -171,16 +183,16 @@ struct Startup<'a> {
 }
 
 impl<'a> Startup<'a> {
-    fn new(cluster: &'a LocalCluster, spec: &'a ClusterSpec, progress: OnProgress<'a>) -> Result<Self, Error> {
+    fn new(cluster: &'a LocalCluster, spec: &'a ClusterSpec, progress: OnProgress<'a>) -> Result<Self> {
         let parts = PartBuilder { cluster, spec };
         parts.write_name_files()?;
         let etcd = EtcdMember::on_loopback("local", spec.ports.etcd);
-        let members = Members { api_server: spec.api_server_address(), etcd };
+        let members = Members { api_server: spec.control_port(spec.ports.api_server), etcd };
         let plane = ControlPlane::prepare("mesolet-local", &cluster.dir, members)?;
         plane.write_certificate(&cluster.dir.join("pki/admin"), "admin", Some("system:masters"), &[])?;
         plane.write_kubeconfig(&cluster.kubeconfig(), "admin", Some("system:masters"))?;
         let kubeconfig = cluster.kubeconfig();
-        std::os::unix::fs::chown(&kubeconfig, Some(access::owner()), None).map_err(Error::at(&kubeconfig))?;
+        std::os::unix::fs::chown(&kubeconfig, Some(parts::owner()), None).map_err(Error::at(&kubeconfig))?;
         cluster.restrict_files()?;
         let hosts = cluster.hosts(spec);
         let each = hosts.iter().flat_map(|host| spec.part_names(&host.name).into_iter().map(move |name| (host, name)));
@@ -188,7 +200,7 @@ impl<'a> Startup<'a> {
         Ok(Self { parts, plane, api: AdminClient::new(&cluster.dir, spec)?, hosts, failures_at_start, progress })
     }
 
-    async fn start_all(&self) -> Result<(), Error> {
+    async fn start_all(&self) -> Result<()> {
         let (spec, control, api) = (self.parts.spec, &self.hosts[0], &self.api);
         let start_installed =
             async |name, args| self.set_part(control, name, self.parts.installed(control, name, args)?).await;
@@ -208,18 +220,16 @@ impl<'a> Startup<'a> {
         let runtime = spec.runtime.unwrap_or(AgentRuntime::Docker);
         futures::future::try_join_all((1..self.hosts.len()).map(|index| self.start_agent(index, runtime))).await?;
         self.until("the API server", async || api.get("/readyz").await).await?;
-        let addons = self.plane.addons(spec.dns_address())?;
+        let addons = self.plane.addons(spec.control_port(spec.ports.dns))?;
         self.until("the API server to take the roles", async || api.apply(&addons).await).await?;
 
-        report_start(
-            &["kube-controller-manager", "coredns", "scheduler"],
-            "the controller manager, CoreDNS and the scheduler",
-        );
+        let controllers = ["kube-controller-manager", "coredns", "scheduler"];
+        report_start(&controllers, "the controller manager, CoreDNS and the scheduler");
         start_installed("kube-controller-manager", self.plane.controller_manager_args()).await?;
         self.set_part(control, "coredns", self.parts.dns(control, &self.plane)?).await?;
         self.set_part(control, "scheduler", self.parts.scheduler(control, &self.plane)?).await?;
         self.until("the scheduler", async || api.probe(&spec.scheduler_address(), "/readyz").await).await?;
-        let dns = format!("{}:{}", spec.control_address(), spec.ports.dns_readiness);
+        let dns = spec.control_port(spec.ports.dns_readiness).to_string();
         self.until("CoreDNS", async || api.probe(&dns, "/ready").await).await?;
 
         (self.progress)(ProgressKind::Step("wait"), "for the nodes");
@@ -234,7 +244,7 @@ impl<'a> Startup<'a> {
         self.until("the nodes", async || self.nodes_ready().await).await
     }
 
-    async fn wait_for_min_uptime(&self) -> Result<(), Error> {
+    async fn wait_for_min_uptime(&self) -> Result<()> {
         let states = || Vec::from_iter(self.failures_at_start.iter().map(|(host, name, _)| host.state(name)));
         let check = async || {
             let before = states();
@@ -244,26 +254,26 @@ impl<'a> Startup<'a> {
         self.until("the parts to keep running", check).await
     }
 
-    async fn set_part(&self, host: &ClusterHost, name: &str, part: Part) -> Result<(), Error> {
+    async fn set_part(&self, host: &ClusterHost, name: &str, part: Part) -> Result<()> {
         if host.state(name).running && host.parts()?.get(name).is_some_and(|old| *old != part) {
             (self.progress)(ProgressKind::Step("restart"), &format!("{}/{name}, whose flags have changed", host.name));
         }
         host.set_part(name, part).await
     }
 
-    async fn start_agent(&self, index: usize, runtime: AgentRuntime) -> Result<(), Error> {
+    async fn start_agent(&self, index: usize, runtime: AgentRuntime) -> Result<()> {
         let PartBuilder { cluster, spec } = self.parts;
         let (host, address) = (&self.hosts[index], spec.address_of(index));
         if !host.is_up() {
-            let text = format!("{}, at {address}, with its own {}", host.name, runtime.daemon());
+            let text = format!("{}, at {address}, with its own {}", host.name, runtime.names().daemon);
             (self.progress)(ProgressKind::Step("start"), &text);
             cluster.remove_host(spec, host).await?;
             host.start(&cluster.binary(), &self.parts.boot_config(host)?).await?;
-            network::connect_agent_host(spec, &self.hosts[0], host, address)?;
+            network::connect_agent_host(spec, &self.hosts, index)?;
         }
-        self.set_part(host, runtime.daemon(), self.parts.daemon(host, runtime)?).await?;
-        let is_listening = async || host.listens_on(runtime.socket());
-        self.until(&format!("{}/{}", host.name, runtime.daemon()), is_listening).await?;
+        self.set_part(host, runtime.names().daemon, self.parts.daemon(host, runtime)?).await?;
+        let is_listening = async || host.listens_on(runtime.names().socket);
+        self.until(&format!("{}/{}", host.name, runtime.names().daemon), is_listening).await?;
         // Load the images before the agent first starts, so that its first pods find them.
         if !host.parts()?.contains_key("agent") {
             cluster.archives().iter().try_for_each(|archive| images::import(host, runtime, archive))?;
@@ -286,19 +296,17 @@ impl<'a> Startup<'a> {
             Ok(nodes) => nodes,
             Err(error) => return WaitState::Unmet(error.to_string()),
         };
-        let ready =
-            Vec::from_iter(nodes.iter().filter(|(_, state)| *state == NodeReadiness::Ready).map(|(name, _)| name));
         let has_selector = spec.args.iter().any(|extra| extra.flag.starts_with("--agent-selector"));
         let enough = match spec.master.is_none() && !has_selector {
-            true => spec.hosts()[1..].iter().all(|name| ready.contains(&name)),
-            false => !ready.is_empty(),
+            true => spec.hosts()[1..].iter().all(|name| nodes.get(name) == Some(&NodeReadiness::Ready)),
+            false => nodes.values().any(|state| *state == NodeReadiness::Ready),
         };
         let states = Vec::from_iter(nodes.iter().map(|(name, state)| format!("{name}: {}", state.as_str())));
         if enough { WaitState::Met } else { WaitState::Unmet(format!("{} found; {}", nodes.len(), states.join(", "))) }
     }
 
     /// Waits for `check` to pass, but fails early if any part keeps failing.
-    async fn until<T: Into<WaitState>>(&self, what: &str, check: impl AsyncFn() -> T) -> Result<(), Error> {
+    async fn until<T: Into<WaitState>>(&self, what: &str, check: impl AsyncFn() -> T) -> Result<()> {
         wait::until(what, async || {
             for (host, name, before) in &self.failures_at_start {
                 let state = host.state(name);

@@ -4,11 +4,9 @@
 //! |---|---|
 //! | `core` | The state machine. |
 //! | `validate` | Validation of calls. |
-//! | `shell` | Carries out the state machine's actions. |
-//! | `http` | The HTTP endpoints. |
+//! | `shell` | The HTTP endpoints, and the carrying out of actions. |
 
 mod core;
-mod http;
 mod shell;
 mod validate;
 
@@ -23,12 +21,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use uuid::Uuid;
 
+use self::core::MasterCore;
 use self::shell::{MasterShell, REGISTRY};
 use crate::driver::{Driver, wall_clock};
-use crate::faults::{Faults, Peer};
+use crate::faults::Peer;
 use crate::server::{BoundSocket, MESOS_VERSION, RunMode, Server};
 use crate::store::RecordStore;
-use crate::streams::OpenStreams;
 use crate::{AccessPolicy, Error};
 
 #[derive(Clone, Debug)]
@@ -66,7 +64,7 @@ impl Default for MasterTimeouts {
             allocation_interval: Duration::from_secs(1),
             agent_ping: Duration::from_secs(15),
             max_agent_pings: 5,
-            agent_reregister: Duration::from_secs(10 * 60),
+            agent_reregister: Duration::from_mins(10),
             offer: None,
         }
     }
@@ -74,10 +72,10 @@ impl Default for MasterTimeouts {
 
 /// A running master.
 pub struct Master {
-    driver: Arc<Driver<MasterShell>>,
+    driver: shell::MasterDriver,
     server: Server,
     links: TaskTracker,
-    _clock: AbortOnDropHandle<()>,
+    _timer: AbortOnDropHandle<()>,
 }
 
 impl Master {
@@ -93,26 +91,18 @@ impl Master {
             ("max-agent-ping-timeouts", timeouts.max_agent_pings == 0),
         ];
         if let Some((flag, _)) = zeros.into_iter().find(|(_, zero)| *zero) {
-            return Err(Error::Zero { flag });
+            return Err(Error::flag(flag, "it must be more than zero"));
         }
-        let store =
-            (mode == RunMode::Standalone).then(|| RecordStore::open(settings.dir.join("master"))).transpose()?;
+        let dir = settings.dir.join("master");
+        let store = (mode == RunMode::Standalone).then(|| RecordStore::open(dir)).transpose()?;
         let registry = store.as_ref().map(|store| store.load(REGISTRY)).transpose()?.flatten().unwrap_or_default();
         let socket = BoundSocket::bind(settings.listen, settings.hostname, settings.access).await?;
-        let core =
-            core::MasterCore::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
-        let shell = MasterShell {
-            core,
-            streams: OpenStreams::default(),
-            store,
-            failure: None,
-            stopped: CancellationToken::new(),
-        };
-        let driver = Arc::new(Driver::new(shell));
-        let (faults, links) = (Faults::new(&[Peer::Scheduler, Peer::Agent, Peer::Operator]), TaskTracker::new());
-        let api = http::MasterApi { driver: driver.clone(), faults: faults.clone(), links: links.clone() };
-        let clock = AbortOnDropHandle::new(tokio::spawn(driver.clone().run_timer()));
-        Ok(Self { driver, server: socket.serve(api.routes(), faults), links, _clock: clock })
+        let core = MasterCore::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
+        let shell = MasterShell { core, store, failure: None, stopped: CancellationToken::new() };
+        let driver = Arc::new(Driver::new(shell, &[Peer::Scheduler, Peer::Agent, Peer::Operator]));
+        let (links, timer) = (TaskTracker::new(), AbortOnDropHandle::new(tokio::spawn(driver.clone().run_timer())));
+        let server = socket.serve(shell::routes(driver.clone(), links.clone()), driver.faults.clone());
+        Ok(Self { driver, server, links, _timer: timer })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -137,19 +127,15 @@ impl Master {
 }
 
 fn info(socket: &BoundSocket) -> MasterInfo {
-    let (address, hostname) = (socket.address, Some(socket.hostname.clone()));
+    let (address, port, hostname) = (socket.address, socket.address.port(), Some(socket.hostname.clone()));
     let capabilities = [capability::Type::AgentUpdate, capability::Type::AgentDraining];
     MasterInfo {
         id: Uuid::new_v4().to_string(),
         ip: if let IpAddr::V4(ip) = address.ip() { u32::from_le_bytes(ip.octets()) } else { 0 },
-        port: address.port().into(),
+        port: port.into(),
         pid: Some(format!("master@{address}")),
         version: Some(MESOS_VERSION.to_owned()),
-        address: Some(Address {
-            hostname: hostname.clone(),
-            ip: Some(address.ip().to_string()),
-            port: address.port().into(),
-        }),
+        address: Some(Address { hostname: hostname.clone(), ip: Some(address.ip().to_string()), port: port.into() }),
         hostname,
         domain: None,
         capabilities: capabilities.map(|kind| Capability { r#type: Some(kind.into()) }).into(),

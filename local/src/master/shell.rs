@@ -1,17 +1,32 @@
-//! Carries out the master's actions: the registry first, then the messages.
+//! The master's I/O: its endpoints feed the state machine, whose actions go to the registry and then to the streams.
 
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response, Result};
+use axum::routing::{get, post};
+use bytes::Bytes;
+use http::header::{CONNECTION, UPGRADE};
+use http::{HeaderMap, StatusCode};
+use hyper_util::rt::TokioIo;
+use mesolet_proto::Encoding;
+use mesolet_proto::v1::{master, scheduler};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::core::{Action, MasterCore};
+use super::core::{Action, MasterCore, OperatorResponse};
 use crate::Error;
-use crate::driver::{ConnectionId, Shell, Time};
-use crate::link::LinkMessage;
+use crate::driver::{ConnectionId, Driver, OpenStreams, Shell, Time};
+use crate::faults::Peer;
+use crate::link::{self, LinkMessage};
 use crate::store::{Durability, RecordStore};
-use crate::streams::OpenStreams;
-use crate::wire::{AlwaysPresentLists, encode_state};
+use crate::tasks::framework_id_of;
+use crate::wire::{self, AlwaysPresentLists, encode_state, require, required};
 
+const STREAM_ID: &str = "mesos-stream-id";
 pub(super) const REGISTRY: &str = "registry";
-pub(super) const ALWAYS_PRESENT: &AlwaysPresentLists = &[
+const ALWAYS_PRESENT: &AlwaysPresentLists = &[
     ("get_agents", &["agents", "recovered_agents"]),
     ("get_executors", &["executors"]),
     ("get_frameworks", &["frameworks", "completed_frameworks"]),
@@ -20,7 +35,6 @@ pub(super) const ALWAYS_PRESENT: &AlwaysPresentLists = &[
 
 pub(super) struct MasterShell {
     pub core: MasterCore,
-    pub streams: OpenStreams,
     /// `None` when embedded.
     pub store: Option<RecordStore>,
     pub failure: Option<Error>,
@@ -28,19 +42,16 @@ pub(super) struct MasterShell {
     pub stopped: CancellationToken,
 }
 
-impl MasterShell {
-    pub(super) fn handle_closed(&mut self, connection: ConnectionId) {
-        self.streams.close(connection);
-        self.core.handle_closed(connection);
-    }
-}
-
 impl Shell for MasterShell {
     fn handle_timeout(&mut self, now: Time) {
         self.core.handle_timeout(now);
     }
 
-    fn perform_actions(&mut self) {
+    fn handle_closed(&mut self, connection: ConnectionId) {
+        self.core.handle_closed(connection);
+    }
+
+    fn perform_actions(&mut self, streams: &mut OpenStreams) {
         if let Some(registry) = self.core.poll_registry()
             && let Some(store) = &self.store
             && let Err(error) = store.save(REGISTRY, registry, Durability::Synced)
@@ -51,15 +62,14 @@ impl Shell for MasterShell {
         // No message may reveal a change that is not on disk, so if the write fails, the master stops, as Mesos does.
         for action in self.core.poll_actions().into_iter().filter(|_| !self.stopped.is_cancelled()) {
             match action {
-                Action::ToScheduler(stream, event) => {
-                    self.streams.send_event(stream, event.r#type().as_str_name(), &*event)
+                Action::ToScheduler(to, event) => {
+                    streams.send(to, event.r#type().as_str_name(), |it| it.encode(&*event))
                 }
-                Action::ToOperator(stream, event) => {
-                    let encode = |encoding| encode_state(encoding, &*event, ALWAYS_PRESENT);
-                    self.streams.send_record(stream, event.r#type().as_str_name(), encode);
+                Action::ToOperator(to, event) => {
+                    streams.send(to, event.r#type().as_str_name(), |it| encode_state(it, &*event, ALWAYS_PRESENT));
                 }
-                Action::ToAgent(link, message) => self.streams.send_frame(link, message.frame()),
-                Action::Close(connection) => self.streams.close(connection),
+                Action::ToAgent(link, message) => streams.send_frame(link, message.frame()),
+                Action::Close(connection) => streams.close(connection),
             }
         }
     }
@@ -67,4 +77,62 @@ impl Shell for MasterShell {
     fn poll_timeout(&self) -> Option<Time> {
         Some(self.core.poll_timeout())
     }
+}
+
+pub(super) type MasterDriver = Arc<Driver<MasterShell>>;
+
+/// `links` tracks the agents' connections, which outlive the requests that open them.
+pub(super) fn routes(driver: MasterDriver, links: TaskTracker) -> Router {
+    let api = Router::new().route("/api/v1/scheduler", post(scheduler_call)).route("/api/v1", post(operator_call));
+    // Mesos gives a path that it does not know to the handler of its longest known prefix.
+    let api = api.route("/api/v1/{*rest}", post(operator_call));
+    let link = get(accept_link).with_state((driver.clone(), links));
+    api.clone().nest("/master", api).route(link::PATH, link).with_state(driver)
+}
+
+async fn scheduler_call(State(driver): State<MasterDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+    let call: scheduler::Call = wire::decode(&headers, &body)?;
+    required(call.r#type, "type")?;
+    driver.faults.intercept(Peer::Scheduler, call.r#type().as_str_name()).await?;
+    let stream_id = headers.get(STREAM_ID).map(|value| value.to_str().unwrap_or_default());
+    if call.r#type() != scheduler::call::Type::Subscribe {
+        return Ok(driver.with(|shell| shell.core.handle_call(call, stream_id))?.into_response());
+    }
+    let subscribe = required(call.subscribe, "subscribe")?;
+    let is_same_id = call.framework_id.unwrap_or_default() == framework_id_of(&subscribe.framework_info);
+    require(is_same_id, "'framework_id' differs from 'subscribe.framework_info.id'")?;
+    let encoding = wire::response_encoding(&headers)?;
+    require(stream_id.is_none(), "Subscribe calls should not include the 'Mesos-Stream-Id' header")?;
+    let (connection, events) = driver.subscribe(Peer::Scheduler, encoding);
+    let id = driver.with(|shell| shell.core.handle_subscribe(connection, subscribe));
+    Ok(([(STREAM_ID, id)], events).into_response())
+}
+
+async fn operator_call(State(driver): State<MasterDriver>, headers: HeaderMap, body: Bytes) -> Result<Response> {
+    let call: master::Call = wire::decode(&headers, &body)?;
+    required(call.r#type, "type")?;
+    let encoding = wire::response_encoding(&headers)?;
+    driver.faults.intercept(Peer::Operator, call.r#type().as_str_name()).await?;
+    if call.r#type() == master::call::Type::Subscribe {
+        let (connection, events) = driver.subscribe(Peer::Operator, encoding);
+        driver.with(|shell| shell.core.handle_operator_subscribe(connection));
+        return Ok(events);
+    }
+    Ok(match driver.with(|shell| shell.core.handle_operator_call(call))? {
+        OperatorResponse::Status(status) => status.into_response(),
+        OperatorResponse::Body(response) => wire::respond(encoding, &*response, ALWAYS_PRESENT),
+    })
+}
+
+async fn accept_link(State((driver, links)): State<(MasterDriver, TaskTracker)>, request: Request) -> Result<Response> {
+    let is_link = request.headers().get(UPGRADE).is_some_and(|protocol| protocol == link::PROTOCOL);
+    require(is_link, format!("Expecting an upgrade to {}", link::PROTOCOL))?;
+    links.spawn(async move {
+        let Ok(upgraded) = hyper::upgrade::on(request).await else { return };
+        let (connection, outbox) = driver.open(Encoding::Json);
+        let deliver = |message| driver.with(|shell| shell.core.handle_agent_message(connection, message));
+        link::exchange_messages(TokioIo::new(upgraded), outbox, &driver.faults, Peer::Agent, deliver).await;
+        driver.close(connection);
+    });
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, link::PROTOCOL)]).into_response())
 }

@@ -1,13 +1,17 @@
-//! An executor's calls, and its life from launch to exit.
+//! An executor's calls, and its life from launch to exit. A task with a command and no executor counts as one too.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use http::StatusCode;
 use mesolet_proto::duration;
-use mesolet_proto::v1::executor::{Event, call, event};
-use mesolet_proto::v1::task_status::Reason;
+use mesolet_proto::v1::executor::call::Subscribe;
+use mesolet_proto::v1::executor::{Call, Event, call, event};
+use mesolet_proto::v1::framework_info::capability::Type as Capability;
+use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{
-    ContainerId, ExecutorInfo, FrameworkInfo, Resource, Task, TaskGroupInfo, TaskId, TaskState, TaskStatus,
+    ContainerId, ExecutorId, ExecutorInfo, FrameworkInfo, KillPolicy, Resource, Task, TaskGroupInfo, TaskId, TaskState,
+    TaskStatus,
 };
 use serde::{Deserialize, Serialize};
 
@@ -15,11 +19,14 @@ use super::{Action, AgentCore, AgentState, DirtyRecord, ExecutorKey};
 use crate::agent::process::{ProcessIdentity, UNKNOWN_STATUS};
 use crate::driver::{ConnectionId, Time};
 use crate::link::{Launch, ToMaster};
-use crate::tasks::{StatusTemplate, framework_id_of, push_completed, state_or_lost};
-use crate::volumes::{container_path, volume_id};
-use crate::wire::HttpError;
+use crate::tasks::{
+    MAX_COMPLETED, StatusTemplate, container_path, framework_id_of, has_capability, push_bounded, state_or_lost,
+    volume_id,
+};
+use crate::wire::{CallError, Result, check_uuid, forbidden, invalid, not_implemented, require, required};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30 * 60);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_mins(30);
+const KILL_GRACE_PERIOD: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum ExecutorState {
@@ -35,13 +42,14 @@ pub(super) enum ExecutorState {
 }
 
 /// The fields that are not skipped are checkpointed.
-#[derive(Deserialize, Serialize)]
-pub(in crate::agent) struct Executor {
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Executor {
     pub info: ExecutorInfo,
     pub framework: FrameworkInfo,
     pub container: ContainerId,
     pub process: Option<ProcessIdentity>,
-    /// Set if the process is this task's own command, and not a real executor.
+    /// Set if the process is this task's own command. Mesos would run its command executor; here the agent itself sends
+    /// the task's statuses.
     pub command_task: Option<TaskId>,
     #[serde(skip)]
     pub(super) state: ExecutorState,
@@ -53,43 +61,21 @@ pub(in crate::agent) struct Executor {
     pub(super) queued: Vec<Launch>,
     /// The executor's subscription, with the time of its next heartbeat.
     #[serde(skip)]
-    stream: Option<(ConnectionId, Time)>,
+    pub(super) stream: Option<(ConnectionId, Time)>,
     #[serde(skip)]
     pub(super) destroy_at: Option<Time>,
     /// The status that the executor's live tasks get when it has exited, if the agent is destroying it for a known
     /// reason.
     #[serde(skip)]
-    pending_termination: Option<StatusTemplate>,
+    pub(super) pending_termination: Option<StatusTemplate>,
 }
 
 impl Executor {
-    pub(super) fn new(
-        info: ExecutorInfo,
-        framework: FrameworkInfo,
-        container: ContainerId,
-        command_task: Option<TaskId>,
-    ) -> Self {
-        Self {
-            info,
-            framework,
-            container,
-            process: None,
-            command_task,
-            state: ExecutorState::Registering,
-            framework_removed: false,
-            has_received_task: false,
-            queued: Vec::new(),
-            stream: None,
-            destroy_at: None,
-            pending_termination: None,
-        }
-    }
-
-    pub(in crate::agent) fn key(&self) -> ExecutorKey {
+    pub(crate) fn key(&self) -> ExecutorKey {
         (framework_id_of(&self.framework), self.info.executor_id.clone())
     }
 
-    pub(in crate::agent) fn grace_period(&self, default: Duration) -> Duration {
+    pub(crate) fn grace_period(&self, default: Duration) -> Duration {
         self.info.shutdown_grace_period.map_or(default, |grace| grace.to_duration())
     }
 
@@ -98,31 +84,34 @@ impl Executor {
     }
 }
 
+fn check_status(status: &TaskStatus, caller: &ExecutorId) -> Result {
+    check_uuid(required(status.uuid.as_ref(), "uuid")?)?;
+    let check = |holds, problem| require(holds, format_args!("Failed to validate Call: {problem}"));
+    let is_own = status.executor_id.as_ref().is_none_or(|named| named == caller);
+    check(is_own, "ExecutorID in Call does not match ExecutorID in TaskStatus")?;
+    check(status.source() == Source::Executor, "Received Call with invalid source, expecting 'SOURCE_EXECUTOR'")?;
+    check(status.state() != TaskState::TaskStaging, "Received TASK_STAGING from an executor, which is not allowed")
+}
+
 impl AgentCore {
-    fn executor_mut(&mut self, key: &ExecutorKey) -> Result<&mut Executor, HttpError> {
+    fn executor_mut(&mut self, key: &ExecutorKey) -> Result<&mut Executor> {
         let known = self.executors.keys().any(|other| other.0 == key.0);
         let missing = if known { "Executor cannot be found" } else { "Framework cannot be found" };
-        self.executors.get_mut(key).ok_or_else(|| HttpError::bad_request(missing))
+        self.executors.get_mut(key).ok_or_else(|| invalid(missing))
     }
 
-    fn subscribed_executor_mut(&mut self, key: &ExecutorKey) -> Result<&mut Executor, HttpError> {
-        if matches!(self.state, AgentState::Recovering(_)) {
-            return Err(HttpError::unavailable("Agent has not finished recovery"));
-        }
-        match self.executor_mut(key)? {
-            executor if executor.state == ExecutorState::Registering => {
-                Err(HttpError::forbidden("Executor is not subscribed"))
-            }
-            executor => Ok(executor),
-        }
+    pub(crate) fn check_recovered(&self) -> Result {
+        let AgentState::Recovering(_) = self.state else { return Ok(()) };
+        Err(CallError(StatusCode::SERVICE_UNAVAILABLE, "Agent has not finished recovery".into()))
     }
 
-    pub(in crate::agent) fn handle_subscribe(
-        &mut self,
-        key: &ExecutorKey,
-        connection: ConnectionId,
-        subscribe: call::Subscribe,
-    ) -> Result<(), HttpError> {
+    fn subscribed_executor_mut(&mut self, key: &ExecutorKey) -> Result<&mut Executor> {
+        self.check_recovered()?;
+        let subscribed = Some(self.executor_mut(key)?).filter(|executor| executor.state != ExecutorState::Registering);
+        subscribed.ok_or_else(|| forbidden("Executor is not subscribed"))
+    }
+
+    pub(crate) fn handle_subscribe(&mut self, key: &ExecutorKey, connection: ConnectionId, call: Subscribe) -> Result {
         let (heartbeat, agent_info) = (self.now + HEARTBEAT_INTERVAL, self.info.clone());
         let executor = self.executor_mut(key)?;
         if matches!(executor.state, ExecutorState::Terminating | ExecutorState::Terminated) {
@@ -134,8 +123,7 @@ impl AgentCore {
         let earlier = executor.stream.replace((connection, heartbeat));
         let has_work = executor.has_received_task || !executor.queued.is_empty();
         let queued = executor.queued.iter().flat_map(|launch| &launch.tasks);
-        let accounted_for: BTreeSet<_> =
-            queued.chain(&subscribe.unacknowledged_tasks).map(|it| it.task_id.clone()).collect();
+        let known = BTreeSet::from_iter(queued.chain(&call.unacknowledged_tasks).map(|it| it.task_id.clone()));
         let framework = executor.framework.clone();
         let subscribed = Some(event::Subscribed {
             executor_info: executor.info.clone(),
@@ -149,39 +137,36 @@ impl AgentCore {
             return Ok(());
         }
         self.send_to_executor(key, event::Type::Subscribed, Event { subscribed, ..Default::default() });
-        for update in subscribe.unacknowledged_updates {
+        for update in call.unacknowledged_updates {
             self.handle_executor_status(key, update.status);
         }
         let staging = self.tasks_of(key).filter(|task| task.state() == TaskState::TaskStaging);
-        let undelivered = staging.filter(|task| !accounted_for.contains(&task.task_id));
-        let state = state_or_lost(&framework, TaskState::TaskDropped);
-        let template = StatusTemplate::new(state, Reason::AgentRestarted, "Task launched during agent restart");
-        for task in undelivered.map(|task| task.task_id.clone()).collect::<Vec<_>>() {
-            self.generate_update(&framework, &task, &template);
-        }
+        let undelivered: Vec<_> = staging.map(|it| it.task_id.clone()).filter(|id| !known.contains(id)).collect();
+        let message = "Task launched during agent restart";
+        let template = StatusTemplate::dropped(&framework, Reason::AgentRestarted, message);
+        undelivered.iter().for_each(|task| self.generate_update(&framework, task, &template));
         self.send_queued_tasks(key);
         Ok(())
     }
 
-    pub(in crate::agent) fn handle_stream_closed(&mut self, key: &ExecutorKey, connection: ConnectionId) {
-        if let Some(executor) = self.executors.get_mut(key) {
-            executor.stream.take_if(|(current, _)| *current == connection);
-        }
-    }
-
-    pub(in crate::agent) fn handle_update(&mut self, key: &ExecutorKey, status: TaskStatus) -> Result<(), HttpError> {
-        self.subscribed_executor_mut(key)?;
-        self.handle_executor_status(key, status);
-        Ok(())
-    }
-
-    pub(in crate::agent) fn handle_message(
-        &mut self,
-        key: &ExecutorKey,
-        message: call::Message,
-    ) -> Result<(), HttpError> {
-        if !self.subscribed_executor_mut(key)?.framework_removed {
-            self.send_to_master(ToMaster::Message { framework: key.0.clone(), executor: key.1.clone(), message });
+    /// Handles any call but `SUBSCRIBE`.
+    pub(crate) fn handle_call(&mut self, call: Call) -> Result {
+        let (kind, key) = (call.r#type(), (call.framework_id, call.executor_id));
+        match kind {
+            call::Type::Update => {
+                let status = required(call.update, "update")?.status;
+                check_status(&status, &key.1)?;
+                self.subscribed_executor_mut(&key)?;
+                self.handle_executor_status(&key, status);
+            }
+            call::Type::Message => {
+                let message = required(call.message, "message")?;
+                if !self.subscribed_executor_mut(&key)?.framework_removed {
+                    self.send_to_master(ToMaster::Message { framework: key.0, executor: key.1, message });
+                }
+            }
+            call::Type::Heartbeat => {}
+            call::Type::Subscribe | call::Type::Unknown => return Err(not_implemented(kind.as_str_name())),
         }
         Ok(())
     }
@@ -211,7 +196,7 @@ impl AgentCore {
         }
     }
 
-    pub(in crate::agent) fn volumes_of(&self, key: &ExecutorKey) -> Vec<Resource> {
+    pub(crate) fn volumes_of(&self, key: &ExecutorKey) -> Vec<Resource> {
         let own = self.executors.get(key).into_iter().flat_map(|executor| &executor.info.resources);
         let tasks = self.tasks_of(key).filter(|task| !task.state().is_terminal()).flat_map(|task| &task.resources);
         own.chain(tasks).filter(|resource| volume_id(resource).is_some()).cloned().collect()
@@ -230,7 +215,7 @@ impl AgentCore {
         true
     }
 
-    pub(in crate::agent) fn handle_container_update_failed(&mut self, key: &ExecutorKey, message: String) {
+    pub(crate) fn handle_container_update_failed(&mut self, key: &ExecutorKey, message: String) {
         if let Some(state) = self.executors.get(key).map(|it| state_or_lost(&it.framework, TaskState::TaskGone)) {
             self.destroy_executor(key, Some(StatusTemplate::new(state, Reason::ContainerUpdateFailed, message)));
         }
@@ -291,24 +276,27 @@ impl AgentCore {
         }
     }
 
-    pub(in crate::agent) fn handle_started(&mut self, key: &ExecutorKey, process: ProcessIdentity) {
+    pub(crate) fn handle_started(&mut self, key: &ExecutorKey, process: ProcessIdentity) {
         let Some(executor) = self.executors.get_mut(key) else { return };
         executor.process = Some(process);
         self.dirty.insert(DirtyRecord::Executor(key.clone(), executor.container.clone()));
         if executor.command_task.is_some() && executor.state == ExecutorState::Registering {
-            self.command_started(key);
+            (executor.state, executor.destroy_at) = (ExecutorState::Running, None);
+            executor.queued.clear();
+            self.send_command_status(key, TaskState::TaskStarting, None);
+            self.send_command_status(key, TaskState::TaskRunning, None);
         }
     }
 
     /// The sandbox could not be created, so the executor was never started.
-    pub(in crate::agent) fn handle_sandbox_failed(&mut self, key: &ExecutorKey, message: String) {
-        if let Some(state) = self.executors.get(key).map(|it| state_or_lost(&it.framework, TaskState::TaskDropped)) {
-            self.destroy_executor(key, Some(StatusTemplate::new(state, Reason::ExecutorTerminated, message)));
-            self.handle_exited(key, UNKNOWN_STATUS);
-        }
+    pub(crate) fn handle_sandbox_failed(&mut self, key: &ExecutorKey, message: String) {
+        let Some(executor) = self.executors.get(key) else { return };
+        let template = StatusTemplate::dropped(&executor.framework, Reason::ExecutorTerminated, message);
+        self.destroy_executor(key, Some(template));
+        self.handle_exited(key, UNKNOWN_STATUS);
     }
 
-    pub(in crate::agent) fn handle_launch_failed(&mut self, key: &ExecutorKey, cause: &str) {
+    pub(crate) fn handle_launch_failed(&mut self, key: &ExecutorKey, cause: &str) {
         let message = format!("Failed to launch container: {cause}");
         let template = StatusTemplate::new(TaskState::TaskFailed, Reason::ContainerLaunchFailed, message);
         self.destroy_executor(key, Some(template));
@@ -316,7 +304,7 @@ impl AgentCore {
     }
 
     /// None of the executor's processes is left. `status` is the wait status of its main process.
-    pub(in crate::agent) fn handle_exited(&mut self, key: &ExecutorKey, status: i32) {
+    pub(crate) fn handle_exited(&mut self, key: &ExecutorKey, status: i32) {
         if self.executors.get(key).is_some_and(|it| it.command_task.is_some() && it.pending_termination.is_none()) {
             self.command_exited(key, status);
         }
@@ -326,9 +314,8 @@ impl AgentCore {
         (executor.state, executor.destroy_at) = (ExecutorState::Terminated, None);
         executor.queued.clear();
         let (framework, known_to_master) = (executor.framework.clone(), executor.command_task.is_none());
-        let template = template.unwrap_or_else(|| {
-            StatusTemplate::new(TaskState::TaskFailed, Reason::ExecutorTerminated, "Executor terminated")
-        });
+        let unexplained = StatusTemplate::new(TaskState::TaskFailed, Reason::ExecutorTerminated, "Executor terminated");
+        let template = template.unwrap_or(unexplained);
         let live = self.tasks_of(key).filter(|task| !task.state().is_terminal());
         for task in live.map(|task| task.task_id.clone()).collect::<Vec<_>>() {
             self.generate_update(&framework, &task, &template);
@@ -340,15 +327,54 @@ impl AgentCore {
     }
 
     pub(super) fn remove_executor_if_done(&mut self, key: &ExecutorKey) {
-        let done = self.executors.get(key).is_some_and(|it| it.state == ExecutorState::Terminated);
-        if done
-            && self.tasks_of(key).next().is_none()
-            && let Some(executor) = self.executors.remove(key)
-        {
+        let is_terminated = self.executors.get(key).is_some_and(|it| it.state == ExecutorState::Terminated);
+        let done = is_terminated && self.tasks_of(key).next().is_none();
+        if done && let Some(executor) = self.executors.remove(key) {
             self.actions.extend(executor.stream.map(|(connection, _)| Action::Close(connection)));
             self.dirty.insert(DirtyRecord::Executor(key.clone(), executor.container));
-            push_completed(&mut self.completed_executors, executor.info);
+            push_bounded(&mut self.completed_executors, executor.info, MAX_COMPLETED);
             self.draining.take_if(|_| self.executors.is_empty());
         }
+    }
+
+    pub(super) fn kill_command(&mut self, key: &ExecutorKey, policy: Option<KillPolicy>) {
+        let policy = policy.or_else(|| self.tasks_of(key).next()?.kill_policy);
+        let grace = policy.and_then(|policy| policy.grace_period).map_or(KILL_GRACE_PERIOD, |it| it.to_duration());
+        let Some(executor) = self.executors.get_mut(key) else { return };
+        (executor.state, executor.destroy_at) = (ExecutorState::Terminating, Some(self.now + grace));
+        self.actions.push_back(Action::Terminate(executor.container.clone()));
+        if has_capability(&executor.framework, Capability::TaskKillingState) {
+            self.send_command_status(key, TaskState::TaskKilling, None);
+        }
+    }
+
+    fn command_exited(&mut self, key: &ExecutorKey, status: i32) {
+        let Some(executor) = self.executors.get_mut(key) else { return };
+        executor.queued.clear();
+        let state = match (executor.state, status) {
+            (ExecutorState::Terminating, _) => TaskState::TaskKilled,
+            (_, 0) => TaskState::TaskFinished,
+            _ => TaskState::TaskFailed,
+        };
+        let message = match status {
+            UNKNOWN_STATUS => "Command ended with a status that was lost in the agent's restart".to_owned(),
+            _ if libc::WIFEXITED(status) => format!("Command exited with status {}", libc::WEXITSTATUS(status)),
+            _ => format!("Command terminated with signal {}", libc::WTERMSIG(status)),
+        };
+        self.send_command_status(key, state, Some(message));
+    }
+
+    fn send_command_status(&mut self, key: &ExecutorKey, state: TaskState, message: Option<String>) {
+        let Some(task_id) = self.tasks_of(key).next().map(|task| task.task_id.clone()) else { return };
+        let status = TaskStatus {
+            task_id,
+            state: state.into(),
+            message,
+            executor_id: Some(key.1.clone()),
+            timestamp: Some(self.now.as_secs_f64()),
+            uuid: Some(self.uuid().into()),
+            ..Default::default()
+        };
+        self.handle_executor_status(key, status);
     }
 }

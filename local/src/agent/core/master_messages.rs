@@ -3,29 +3,24 @@
 use mesolet_proto::v1::executor::{Event, event};
 use mesolet_proto::v1::task_status::Reason;
 use mesolet_proto::v1::{
-    DrainConfig, ExecutorInfo, FrameworkId, FrameworkInfo, KillPolicy, Resource, TaskId, TaskInfo, TaskState,
+    DrainConfig, ExecutorInfo, FrameworkId, FrameworkInfo, KillPolicy, Resource, TaskInfo, TaskState,
 };
 
 use super::executors::ExecutorState;
 use super::{Action, AgentCore, AgentState, DirtyRecord, Executor, ExecutorKey, TrackedTask};
 use crate::driver::ConnectionId;
-use crate::link::{Launch, ToAgent, ToMaster};
-use crate::tasks::{StatusTemplate, framework_id_of, push_completed, state_or_lost};
-use crate::volumes::volume_id;
+use crate::link::{Launch, Registered, ToAgent, ToMaster};
+use crate::tasks::{MAX_COMPLETED, StatusTemplate, framework_id_of, push_bounded, volume_id};
 
 impl AgentCore {
-    pub(in crate::agent) fn handle_master_message(&mut self, link: ConnectionId, message: ToAgent) {
-        let registered = match self.state {
-            AgentState::Running(current, _) if current == link => true,
-            AgentState::Registering(current, _) if current == link => false,
-            _ => return,
-        };
+    pub(crate) fn handle_master_message(&mut self, link: ConnectionId, message: ToAgent) {
         match message {
+            _ if self.link() != Some(link) => {}
             ToAgent::Shutdown(reason) => {
                 self.shutdown_reason = Some(reason);
                 self.shut_down();
             }
-            ToAgent::Registered { id, silence_limit, missing } => {
+            ToAgent::Registered(Registered { id, silence_limit, missing }) => {
                 tracing::info!(agent = %id, "registered");
                 if self.info.id.replace(id).is_none() {
                     self.dirty.insert(DirtyRecord::Agent);
@@ -34,10 +29,14 @@ impl AgentCore {
                 self.state = AgentState::Running(link, self.now + silence_limit);
                 self.resend_updates();
                 for (framework, task) in missing {
-                    self.report_missing(&framework, &task);
+                    if !self.tasks.contains_key(&(framework_id_of(&framework), task.clone())) {
+                        let message = "Reconciliation: task unknown to the agent";
+                        let template = StatusTemplate::dropped(&framework, Reason::Reconciliation, message);
+                        self.generate_update(&framework, &task, &template);
+                    }
                 }
             }
-            _ if !registered => {}
+            _ if !matches!(self.state, AgentState::Running(..)) => {}
             ToAgent::Ping => {
                 self.state = AgentState::Running(link, self.now + self.ping_timeout);
                 self.send_to_master(ToMaster::Pong);
@@ -68,14 +67,6 @@ impl AgentCore {
         }
     }
 
-    fn report_missing(&mut self, framework: &FrameworkInfo, task: &TaskId) {
-        if !self.tasks.contains_key(&(framework_id_of(framework), task.clone())) {
-            let state = state_or_lost(framework, TaskState::TaskDropped);
-            let message = "Reconciliation: task unknown to the agent";
-            self.generate_update(framework, task, &StatusTemplate::new(state, Reason::Reconciliation, message));
-        }
-    }
-
     fn launch(&mut self, launch: Launch) {
         let Some(first) = launch.tasks.first() else { return };
         let framework = &launch.framework;
@@ -91,7 +82,7 @@ impl AgentCore {
         };
         if let Some(drop_message) = drop_message {
             let reason = self.draining.map_or(Reason::ExecutorTerminated, |_| Reason::AgentDraining);
-            let template = StatusTemplate::new(state_or_lost(framework, TaskState::TaskDropped), reason, drop_message);
+            let template = StatusTemplate::dropped(framework, reason, drop_message);
             launch.tasks.iter().for_each(|task| self.generate_update(framework, &task.task_id, &template));
             if matches!(executor_state, None | Some(ExecutorState::Terminated)) {
                 self.send_to_master(ToMaster::Exited { framework: key.0, executor: key.1, status: -1 });
@@ -99,9 +90,14 @@ impl AgentCore {
             return;
         }
         if executor_state.is_none() {
-            let command_task = first.executor.is_none().then(|| first.task_id.clone());
-            let mut executor = Executor::new(info, framework.clone(), self.uuid().to_string().into(), command_task);
-            executor.destroy_at = Some(self.now + self.timeouts.executor_registration);
+            let executor = Executor {
+                info,
+                framework: framework.clone(),
+                container: self.uuid().to_string().into(),
+                command_task: first.executor.is_none().then(|| first.task_id.clone()),
+                destroy_at: Some(self.now + self.timeouts.executor_registration),
+                ..Default::default()
+            };
             tracing::info!(framework = %key.0, executor = %key.1, container = %executor.container, "launching");
             self.dirty.insert(DirtyRecord::Executor(key.clone(), executor.container.clone()));
             self.executors.insert(key.clone(), executor);
@@ -121,8 +117,7 @@ impl AgentCore {
         let owner = tracked.and_then(TrackedTask::executor_key);
         let Some((key, executor)) = owner.and_then(|key| Some((key.clone(), self.executors.get_mut(&key)?))) else {
             if self.executors.iter().any(|(key, it)| framework.id.as_ref() == Some(&key.0) && !it.framework_removed) {
-                let state = state_or_lost(framework, TaskState::TaskDropped);
-                let template = StatusTemplate::new(state, Reason::ExecutorTerminated, "Cannot find executor");
+                let template = StatusTemplate::dropped(framework, Reason::ExecutorTerminated, "Cannot find executor");
                 self.generate_update(framework, &kill.task_id, &template);
             }
             return;
@@ -153,7 +148,7 @@ impl AgentCore {
         for (key, tracked) in self.tasks.extract_if(.., |key, _| key.0 == *framework) {
             self.dirty.insert(DirtyRecord::Task(key, tracked.record));
             if let Some(task) = tracked.task {
-                push_completed(&mut self.completed_tasks, task);
+                push_bounded(&mut self.completed_tasks, task, MAX_COMPLETED);
             }
         }
         let keys: Vec<ExecutorKey> = self.executors.keys().filter(|key| key.0 == *framework).cloned().collect();

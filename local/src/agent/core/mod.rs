@@ -3,12 +3,10 @@
 //! | module | job |
 //! |---|---|
 //! | `master_messages` | Launches, kills and the master's other messages. |
-//! | `executors` | An executor's calls, and its life from launch to exit. |
-//! | `commands` | Tasks with no executor of their own. |
+//! | `executors` | An executor's calls, and its life from launch to exit; tasks with no executor of their own. |
 //! | `updates` | Status updates, retried in order until acknowledged. |
 //! | `views` | The operator API's responses. |
 
-mod commands;
 mod executors;
 mod master_messages;
 mod updates;
@@ -24,13 +22,14 @@ use mesolet_proto::v1::{
 };
 use uuid::Uuid;
 
-pub(super) use self::executors::Executor;
 use self::executors::ExecutorState;
-pub(super) use self::updates::TrackedTask;
-use super::settings::AgentTimeouts;
+use super::{AgentSettings, AgentTimeouts};
 use crate::driver::{ConnectionId, Time};
 use crate::link::{Registration, ToMaster};
 use crate::tasks::framework_id_of;
+
+pub(super) use self::executors::Executor;
+pub(super) use self::updates::TrackedTask;
 
 const REGISTRATION_RETRY: Duration = Duration::from_secs(1);
 
@@ -77,6 +76,7 @@ pub(super) struct AgentCore {
     now: Time,
     random: fastrand::Rng,
     pub timeouts: AgentTimeouts,
+    pub executor_environment: BTreeMap<String, String>,
     pub info: AgentInfo,
     pub address: SocketAddr,
     /// The declared resources, with dynamic reservations and volumes.
@@ -96,11 +96,12 @@ pub(super) struct AgentCore {
 }
 
 impl AgentCore {
-    pub(super) fn new(info: AgentInfo, address: SocketAddr, timeouts: AgentTimeouts, now: Time, seed: u64) -> Self {
+    pub(super) fn new(info: AgentInfo, address: SocketAddr, settings: &AgentSettings, now: Time, seed: u64) -> Self {
         Self {
             now,
             random: fastrand::Rng::with_seed(seed),
-            timeouts,
+            timeouts: settings.timeouts,
+            executor_environment: settings.executor_environment.clone(),
             resources: info.resources.clone(),
             info,
             address,
@@ -123,7 +124,7 @@ impl AgentCore {
             // The record holds the boot ID.
             self.dirty.insert(DirtyRecord::Agent);
         }
-        self.tasks = tasks.into_iter().map(|tracked| (tracked.key(), tracked)).collect();
+        self.tasks = tasks.into_iter().map(|it| ((it.framework.clone(), it.task_id.clone()), it)).collect();
         for mut executor in executors {
             let key = executor.key();
             // With no ID, the earlier agent process was killed while it was shutting down.
@@ -132,8 +133,8 @@ impl AgentCore {
                 executor.state = ExecutorState::Terminating;
                 self.actions.push_back(Action::Destroy(executor.container.clone()));
             } else {
-                executor.state =
-                    if executor.command_task.is_some() { ExecutorState::Running } else { ExecutorState::Registering };
+                let subscribes = executor.command_task.is_none();
+                executor.state = if subscribes { ExecutorState::Registering } else { ExecutorState::Running };
                 executor.has_received_task = true;
                 self.state = AgentState::Recovering(self.now + self.timeouts.executor_reregistration);
             }
@@ -184,8 +185,7 @@ impl AgentCore {
         }
         self.state = AgentState::Registering(link, self.now + REGISTRATION_RETRY);
         let owned = || self.executors.values().filter(|executor| !executor.framework_removed);
-        let frameworks: BTreeMap<_, _> =
-            owned().map(|it| (framework_id_of(&it.framework), it.framework.clone())).collect();
+        let frameworks = BTreeMap::from_iter(owned().map(|it| (framework_id_of(&it.framework), it.framework.clone())));
         let running = owned().filter(|it| it.state != ExecutorState::Terminated && it.command_task.is_none());
         let registration = Registration {
             info: self.info.clone(),
@@ -198,9 +198,12 @@ impl AgentCore {
         self.actions.push_back(Action::ToMaster(link, ToMaster::Register(Box::new(registration))));
     }
 
-    pub(super) fn handle_disconnected(&mut self, link: ConnectionId) {
-        if matches!(self.state, AgentState::Registering(current, _) | AgentState::Running(current, _) if current == link)
-        {
+    /// The link to the master, or an executor's subscription, has closed.
+    pub(super) fn handle_closed(&mut self, connection: ConnectionId) {
+        for executor in self.executors.values_mut() {
+            executor.stream.take_if(|(current, _)| *current == connection);
+        }
+        if self.link() == Some(connection) {
             tracing::info!("disconnected from the master");
             self.state = AgentState::Disconnected;
         }
@@ -209,9 +212,7 @@ impl AgentCore {
     /// Shuts every executor down and gives up the agent's ID.
     pub(super) fn shut_down(&mut self) {
         self.send_to_master(ToMaster::Unregister);
-        if let AgentState::Registering(link, _) | AgentState::Running(link, _) = self.state {
-            self.actions.push_back(Action::Close(link));
-        }
+        self.actions.extend(self.link().map(Action::Close));
         self.state = AgentState::Terminating;
         let frameworks = self.executors.keys().map(|key| &key.0).chain(self.tasks.keys().map(|key| &key.0));
         for framework in frameworks.cloned().collect::<BTreeSet<_>>() {
@@ -228,6 +229,13 @@ impl AgentCore {
 
     pub(super) fn id(&self) -> AgentId {
         self.info.id.clone().unwrap_or_default()
+    }
+
+    fn link(&self) -> Option<ConnectionId> {
+        match self.state {
+            AgentState::Registering(link, _) | AgentState::Running(link, _) => Some(link),
+            _ => None,
+        }
     }
 
     /// Dropped unless the agent is registered, as in Mesos.

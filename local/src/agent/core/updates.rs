@@ -16,10 +16,12 @@ use super::executors::ExecutorState;
 use super::{Action, AgentCore, AgentState, DirtyRecord, ExecutorKey, TaskKey};
 use crate::driver::Time;
 use crate::link::{ToMaster, Update};
-use crate::tasks::{StatusTemplate, framework_id_of, push_completed, record_status, staging_task, state_or_lost};
+use crate::tasks::{
+    MAX_COMPLETED, StatusTemplate, framework_id_of, push_bounded, record_status, staging_task, state_or_lost,
+};
 
 const FIRST_RETRY: Duration = Duration::from_secs(10);
-const MAX_RETRY: Duration = Duration::from_secs(10 * 60);
+const MAX_RETRY: Duration = Duration::from_mins(10);
 /// Beyond this many for a task, updates are not acknowledged, so the executor keeps them. A terminal update is always
 /// accepted.
 const MAX_PENDING: usize = 1024;
@@ -28,11 +30,11 @@ const MAX_ACKNOWLEDGED: usize = 128;
 
 /// A task and its stream of status updates. The fields that are not skipped are checkpointed.
 #[derive(Default, Deserialize, Serialize)]
-pub(in crate::agent) struct TrackedTask {
+pub(crate) struct TrackedTask {
     /// Names the checkpoint file.
     pub record: Uuid,
     pub(super) framework: FrameworkId,
-    task_id: TaskId,
+    pub(super) task_id: TaskId,
     pub(super) executor: Option<ExecutorId>,
     /// `None` if there are only updates, about a task that the agent does not have.
     pub(super) task: Option<Task>,
@@ -46,10 +48,6 @@ pub(in crate::agent) struct TrackedTask {
 }
 
 impl TrackedTask {
-    pub(super) fn key(&self) -> TaskKey {
-        (self.framework.clone(), self.task_id.clone())
-    }
-
     pub(super) fn executor_key(&self) -> Option<ExecutorKey> {
         Some((self.framework.clone(), self.executor.clone()?))
     }
@@ -93,8 +91,8 @@ impl AgentCore {
     pub(super) fn generate_update(&mut self, framework: &FrameworkInfo, task: &TaskId, template: &StatusTemplate) {
         let mut status = template.status(task, Source::Agent, self.now);
         status.uuid = Some(self.uuid().into());
-        status.executor_id =
-            self.tasks.get(&(framework_id_of(framework), task.clone())).and_then(|it| it.executor.clone());
+        let tracked = self.tasks.get(&(framework_id_of(framework), task.clone()));
+        status.executor_id = tracked.and_then(|it| it.executor.clone());
         self.enqueue_update(framework, status);
     }
 
@@ -209,7 +207,7 @@ impl AgentCore {
         }
         let executor_key = tracked.executor_key();
         if let Some(task) = self.tasks.remove(key).and_then(|tracked| tracked.task) {
-            push_completed(&mut self.completed_tasks, task);
+            push_bounded(&mut self.completed_tasks, task, MAX_COMPLETED);
         }
         if let Some(executor_key) = executor_key {
             self.remove_executor_if_done(&executor_key);

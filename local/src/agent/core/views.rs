@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use mesolet_proto::duration;
 use mesolet_proto::v1::agent::response::{
-    GetAgent, GetContainers, GetExecutors, GetFlags, GetFrameworks, GetHealth, GetState, GetTasks, GetVersion, Type,
+    GetAgent, GetContainers, GetExecutors, GetFlags, GetFrameworks, GetHealth, GetState, GetTasks, GetVersion,
     get_containers, get_executors, get_frameworks,
 };
 use mesolet_proto::v1::agent::{Response, call};
@@ -12,12 +13,12 @@ use mesolet_proto::v1::{ContainerStatus, ExecutorInfo, Flag, VersionInfo};
 use super::AgentCore;
 use super::executors::ExecutorState;
 use crate::server::MESOS_VERSION;
-use crate::wire::HttpError;
+use crate::wire::{Result, not_implemented};
 
 impl AgentCore {
-    pub(in crate::agent) fn view(&self, kind: call::Type) -> Result<Response, HttpError> {
-        let mut response =
-            Response { r#type: Type::from_str_name(kind.as_str_name()).map(Into::into), ..Default::default() };
+    /// The caller sets the response's `type`.
+    pub(crate) fn view(&self, kind: call::Type) -> Result<Response> {
+        let mut response = Response::default();
         match kind {
             call::Type::GetHealth => response.get_health = Some(GetHealth { healthy: true }),
             call::Type::GetVersion => {
@@ -33,16 +34,15 @@ impl AgentCore {
             call::Type::GetFrameworks => response.get_frameworks = Some(self.frameworks()),
             call::Type::GetExecutors => response.get_executors = Some(self.executors()),
             call::Type::GetTasks => response.get_tasks = Some(self.tasks()),
-            call::Type::GetState => {
-                response.get_state = Some(GetState {
-                    get_tasks: Some(self.tasks()),
-                    get_executors: Some(self.executors()),
-                    get_frameworks: Some(self.frameworks()),
-                });
-            }
-            other => return Err(HttpError::not_implemented(other.as_str_name())),
+            call::Type::GetState => response.get_state = Some(self.state()),
+            other => return Err(not_implemented(other.as_str_name())),
         }
         Ok(response)
+    }
+
+    fn state(&self) -> GetState {
+        let (get_tasks, get_executors) = (Some(self.tasks()), Some(self.executors()));
+        GetState { get_tasks, get_executors, get_frameworks: Some(self.frameworks()) }
     }
 
     /// Reports only the timeouts.
@@ -53,10 +53,7 @@ impl AgentCore {
             ("executor_shutdown_grace_period", self.timeouts.executor_shutdown_grace_period),
             ("recovery_timeout", self.timeouts.recovery),
         ];
-        let flag = |(name, time): (&str, _)| Flag {
-            name: name.to_owned(),
-            value: Some(mesolet_proto::duration::format(time)),
-        };
+        let flag = |(name, time): (&str, _)| Flag { name: name.to_owned(), value: Some(duration::format(time)) };
         GetFlags { flags: timeouts.map(flag).into() }
     }
 

@@ -1,30 +1,26 @@
-//! The `ACCEPT` call, and the launching of tasks.
+//! The `ACCEPT` call: launches, operations on reservations and volumes, and the statuses of operations with an ID.
+
+use std::time::Duration;
 
 use mesolet_proto::v1::offer::Operation;
 use mesolet_proto::v1::offer::operation::Type;
-use mesolet_proto::v1::scheduler::call;
+use mesolet_proto::v1::scheduler::call::reconcile_operations;
+use mesolet_proto::v1::scheduler::{Event, call, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
-use mesolet_proto::v1::{ExecutorInfo, FrameworkId, OfferId, TaskInfo, TaskState, TaskStatus};
+use mesolet_proto::v1::{
+    self, AgentId, ExecutorInfo, FrameworkId, OfferId, OperationId, OperationState, OperationStatus, TaskInfo,
+    TaskState, TaskStatus,
+};
 
-use super::MasterCore;
 use super::allocate::OutstandingOffer;
+use super::frameworks::PendingOperation;
+use super::{Action, MasterCore};
 use crate::link::{Launch, ToAgent};
-use crate::master::validate::task::{LaunchContext, LaunchError, check_group, check_single, normalize_launch};
-use crate::tasks::{StatusTemplate, staging_task, state_or_lost};
+use crate::master::validate::{Conversion, LaunchContext, check_group, check_single, convert, normalize_launch};
+use crate::tasks::{StatusTemplate, staging_task};
+use crate::wire::{CallError, Result, invalid, require};
 
-#[derive(Debug, thiserror::Error)]
-enum OfferError {
-    #[error("Offer {0} is no longer valid")]
-    Unknown(OfferId),
-    #[error("An offer belongs to another framework")]
-    WrongFramework,
-    #[error("Aggregated offers must have one role")]
-    MixedRoles,
-    #[error("Aggregated offers must have one agent")]
-    MixedAgents,
-    #[error("No offers specified")]
-    Empty,
-}
+const STATUS_RETRY: Duration = Duration::from_secs(10);
 
 impl MasterCore {
     pub(super) fn accept(&mut self, id: &FrameworkId, accept: call::Accept) {
@@ -40,48 +36,45 @@ impl MasterCore {
             let has_id = operation.id.is_some();
             let (mut tasks, mut group) = tasks_and_executor(operation);
             // An error in the operation as a whole fails each of its tasks.
-            let operation_error = normalize_launch(&mut tasks, group.as_mut(), &offer.role).err();
-            let operation_error = operation_error.or(has_id.then_some(LaunchError::OperationId));
-            let batches: Vec<Vec<TaskInfo>> =
-                if group.is_some() { vec![tasks] } else { tasks.into_iter().map(|task| vec![task]).collect() };
+            let checked = normalize_launch(&mut tasks, group.as_mut(), &offer.role)
+                .and_then(|()| require(!has_id, "The `id` field cannot be set on a launch"));
+            let reason = if group.is_some() { Reason::TaskGroupInvalid } else { Reason::TaskInvalid };
+            let batches = if group.is_some() { vec![tasks] } else { tasks.into_iter().map(|it| vec![it]).collect() };
             for mut tasks in batches.into_iter().filter(|tasks| !tasks.is_empty()) {
-                let message = match &operation_error {
-                    Some(error) => error.to_string(),
-                    None => match self.launch(&mut offer, &mut tasks, group.as_ref()) {
-                        Ok(()) => continue,
-                        Err(error) => error.to_string(),
-                    },
-                };
-                let reason = if group.is_some() { Reason::TaskGroupInvalid } else { Reason::TaskInvalid };
-                self.reject_tasks(id, &tasks, &StatusTemplate::new(TaskState::TaskError, reason, message));
+                if let Err(error) = checked.clone().and_then(|()| self.launch(&mut offer, &mut tasks, group.as_ref())) {
+                    self.reject_tasks(
+                        id,
+                        &tasks,
+                        &StatusTemplate::new(TaskState::TaskError, reason, error.to_string()),
+                    );
+                }
             }
         }
         self.add_filter(offer, accept.filters);
     }
 
     /// Removes every offer that is named, even if the call then fails.
-    fn aggregate_offers(&mut self, framework: &FrameworkId, ids: &[OfferId]) -> Result<OutstandingOffer, OfferError> {
+    fn aggregate_offers(&mut self, framework: &FrameworkId, ids: &[OfferId]) -> Result<OutstandingOffer> {
         let removed: Vec<_> = ids.iter().map(|id| self.offers.remove(id).ok_or(id)).collect();
         let mut combined: Option<OutstandingOffer> = None;
         for offered in removed {
-            let offered = offered.map_err(|id| OfferError::Unknown(id.clone()))?;
-            match &mut combined {
-                _ if offered.framework != *framework => return Err(OfferError::WrongFramework),
-                Some(all) if all.role != offered.role => return Err(OfferError::MixedRoles),
-                Some(all) if all.agent != offered.agent => return Err(OfferError::MixedAgents),
-                Some(all) => all.resources += offered.resources,
-                None => combined = Some(offered),
+            let offered = offered.map_err(|id| invalid(format!("Offer {id} is no longer valid")))?;
+            require(offered.framework == *framework, "An offer belongs to another framework")?;
+            if let Some(all) = &mut combined {
+                require(all.role == offered.role, "Aggregated offers must have one role")?;
+                require(all.agent == offered.agent, "Aggregated offers must have one agent")?;
+                all.resources += offered.resources;
+            } else {
+                combined = Some(offered);
             }
         }
-        combined.ok_or(OfferError::Empty)
+        combined.ok_or_else(|| invalid("No offers specified"))
     }
 
-    fn reject_operations(&mut self, id: &FrameworkId, operations: Vec<Operation>, cause: &OfferError) {
-        let Some(state) = self.frameworks.get(id).map(|it| state_or_lost(&it.info, TaskState::TaskDropped)) else {
-            return;
-        };
-        let template =
-            StatusTemplate::new(state, Reason::InvalidOffers, format!("Task launched with invalid offers: {cause}"));
+    fn reject_operations(&mut self, id: &FrameworkId, operations: Vec<Operation>, cause: &CallError) {
+        let Some(framework) = self.frameworks.get(id) else { return };
+        let message = format!("Task launched with invalid offers: {cause}");
+        let template = StatusTemplate::dropped(&framework.info, Reason::InvalidOffers, message);
         for operation in operations {
             match operation.r#type() {
                 Type::Launch | Type::LaunchGroup => self.reject_tasks(id, &tasks_and_executor(operation).0, &template),
@@ -99,23 +92,16 @@ impl MasterCore {
     }
 
     /// Launches one task or, if `group` holds their executor, a task group.
-    fn launch(
-        &mut self,
-        offer: &mut OutstandingOffer,
-        tasks: &mut Vec<TaskInfo>,
-        group: Option<&ExecutorInfo>,
-    ) -> Result<(), LaunchError> {
+    fn launch(&mut self, offer: &mut OutstandingOffer, tasks: &mut [TaskInfo], group: Option<&ExecutorInfo>) -> Result {
         let id = &offer.framework;
         let (Some(framework), Some(agent)) = (self.frameworks.get(id), self.agents.get_mut(&offer.agent)) else {
-            return Err(LaunchError::AgentGone);
+            return Err(invalid("The agent is gone"));
         };
         for task in tasks.iter_mut() {
-            if framework.tasks.contains_key(&task.task_id) {
-                return Err(LaunchError::DuplicateId(task.task_id.clone()));
-            }
-            if framework.unreachable.contains_key(&task.task_id) {
-                return Err(LaunchError::UnreachableId(task.task_id.clone()));
-            }
+            let task_id = &task.task_id;
+            require(!framework.tasks.contains_key(task_id), format_args!("Task has duplicate ID: {task_id}"))?;
+            let is_unreachable = framework.unreachable.contains_key(task_id);
+            require(!is_unreachable, format_args!("Task reuses the ID of an unreachable task: {task_id}"))?;
             match (&mut task.executor, group) {
                 (Some(executor), None) => _ = executor.framework_id.get_or_insert_with(|| id.clone()),
                 (executor @ None, _) => *executor = group.cloned(),
@@ -137,9 +123,97 @@ impl MasterCore {
         }
         let (framework, grouped) = (framework.info.clone(), group.is_some());
         tasks.iter().for_each(|task| self.add_task(staging_task(task, id)));
-        let launch = Launch { framework, tasks: std::mem::take(tasks), grouped, new_executor };
+        let launch = Launch { framework, tasks: tasks.to_vec(), grouped, new_executor };
         self.send_to_agent(&offer.agent, ToAgent::Launch(Box::new(launch)));
         Ok(())
+    }
+
+    fn apply_operation(&mut self, offer: &mut OutstandingOffer, operation: Operation) {
+        let operation_id = operation.id.clone();
+        let total = self.agents.get(&offer.agent).map(|agent| agent.total.clone()).unwrap_or_default();
+        let conversion = match convert(operation, Some(&offer.role), &total) {
+            Ok(conversion) => conversion,
+            Err(cause) => return self.drop_operation(&offer.framework, operation_id, cause.to_string()),
+        };
+        let Some(left) = offer.resources.checked_sub(&conversion.from) else {
+            let cause = format!("{} does not contain {}", offer.resources, conversion.from);
+            return self.drop_operation(&offer.framework, operation_id, cause);
+        };
+        offer.resources = left + &conversion.to;
+        self.apply_conversion(&offer.agent, &conversion);
+        let Some(operation_id) = operation_id else { return };
+        let status = OperationStatus {
+            operation_id: Some(operation_id.clone()),
+            state: OperationState::OperationFinished.into(),
+            converted_resources: conversion.to.into(),
+            uuid: Some(v1::Uuid { value: self.uuid().into() }),
+            agent_id: Some(offer.agent.clone()),
+            ..Default::default()
+        };
+        if let Some(framework) = self.frameworks.get_mut(&offer.framework) {
+            framework.pending_operations.insert(operation_id, PendingOperation { status, retry_at: self.now });
+        }
+    }
+
+    pub(super) fn apply_conversion(&mut self, id: &AgentId, conversion: &Conversion) {
+        let Some(agent) = self.agents.get_mut(id) else { return };
+        agent.total -= conversion.from.unallocated();
+        agent.total += conversion.to.unallocated();
+        self.actions.extend(agent.link.map(|link| Action::ToAgent(link, ToAgent::Resources(agent.total.to_vec()))));
+    }
+
+    /// The framework gets a status only if the operation has an ID.
+    fn drop_operation(&mut self, framework: &FrameworkId, operation_id: Option<OperationId>, cause: String) {
+        tracing::info!(%framework, "dropping an operation: {cause}");
+        if operation_id.is_some() {
+            let state = OperationState::OperationError.into();
+            let status = OperationStatus { operation_id, state, message: Some(cause), ..Default::default() };
+            self.send_operation_status(framework, status);
+        }
+    }
+
+    fn send_operation_status(&mut self, framework: &FrameworkId, status: OperationStatus) {
+        let update_operation_status = Some(event::UpdateOperationStatus { status });
+        let event = Event { update_operation_status, ..Default::default() };
+        self.send_to_scheduler(framework, event::Type::UpdateOperationStatus, event);
+    }
+
+    pub(super) fn resend_operation_statuses(&mut self, id: &FrameworkId) {
+        let Some(framework) = self.frameworks.get_mut(id) else { return };
+        let mut due = Vec::new();
+        for pending in framework.pending_operations.values_mut().filter(|pending| pending.retry_at <= self.now) {
+            pending.retry_at = self.now + STATUS_RETRY;
+            due.push(pending.status.clone());
+        }
+        due.into_iter().for_each(|status| self.send_operation_status(id, status));
+    }
+
+    pub(super) fn acknowledge_operation(&mut self, id: &FrameworkId, acknowledge: &call::AcknowledgeOperationStatus) {
+        let Some(pending) = self.frameworks.get_mut(id).map(|it| &mut it.pending_operations) else { return };
+        let uuid = pending.get(&acknowledge.operation_id).and_then(|pending| pending.status.uuid.as_ref());
+        if uuid.is_some_and(|uuid| uuid.value == acknowledge.uuid) {
+            pending.remove(&acknowledge.operation_id);
+        }
+    }
+
+    pub(super) fn reconcile_operations(&mut self, id: &FrameworkId, requested: Vec<reconcile_operations::Operation>) {
+        let Some(known) = self.frameworks.get(id).map(|framework| &framework.pending_operations) else { return };
+        let latest = |pending: &PendingOperation| OperationStatus { uuid: None, ..pending.status.clone() };
+        let answer = |reconcile_operations::Operation { operation_id, agent_id, .. }| {
+            let state = match &agent_id {
+                _ if let Some(pending) = known.get(&operation_id) => return latest(pending),
+                Some(it) if self.is_recovered(it) => OperationState::OperationRecovering,
+                Some(it) if self.registry.unreachable.contains_key(&it.value) => OperationState::OperationUnreachable,
+                Some(it) if self.registry.gone.contains(&it.value) => OperationState::OperationGoneByOperator,
+                _ => OperationState::OperationUnknown,
+            };
+            OperationStatus { operation_id: Some(operation_id), agent_id, state: state.into(), ..Default::default() }
+        };
+        let statuses: Vec<_> = match requested.is_empty() {
+            true => known.values().map(latest).collect(),
+            false => requested.into_iter().map(answer).collect(),
+        };
+        statuses.into_iter().for_each(|status| self.send_operation_status(id, status));
     }
 }
 

@@ -4,16 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::master::event::{AgentAdded, AgentRemoved, Type};
+use mesolet_proto::v1::scheduler::event::Failure;
 use mesolet_proto::v1::scheduler::{Event, event};
-use mesolet_proto::v1::task_status::{Reason, Source};
+use mesolet_proto::v1::task_status::Reason;
 use mesolet_proto::v1::{
-    Address, AgentId, AgentInfo, ExecutorId, ExecutorInfo, FrameworkId, FrameworkInfo, Task, TaskId, TaskState,
-    TaskStatus, TimeInfo, Url, executor, master,
+    Address, AgentId, AgentInfo, ExecutorId, ExecutorInfo, FrameworkId, FrameworkInfo, Task, TaskState, TaskStatus,
+    Url, executor, master,
 };
 
 use super::{Action, MasterCore, time_info};
 use crate::driver::{ConnectionId, Time};
-use crate::link::{Registration, ToAgent, ToMaster};
+use crate::link::{MissingTasks, Registered, Registration, ToAgent, ToMaster};
 use crate::tasks::{StatusTemplate, framework_id_of, state_or_lost};
 
 pub(super) struct RegisteredAgent {
@@ -65,7 +67,7 @@ impl MasterCore {
         self.agents.iter().find(|(_, agent)| agent.link == Some(link)).map(|(id, _)| id.clone())
     }
 
-    pub(in crate::master) fn handle_agent_message(&mut self, link: ConnectionId, message: ToMaster) {
+    pub(crate) fn handle_agent_message(&mut self, link: ConnectionId, message: ToMaster) {
         match (message, self.agent_on_link(link)) {
             (ToMaster::Register(registration), _) => self.register(link, *registration),
             (_, None) => {}
@@ -79,8 +81,7 @@ impl MasterCore {
             (ToMaster::Exited { framework, executor, status }, Some(id)) => {
                 let key = (framework, executor);
                 if self.agents.get_mut(&id).and_then(|agent| agent.executors.remove(&key)).is_some() {
-                    let failure =
-                        Some(event::Failure { agent_id: Some(id), executor_id: Some(key.1), status: Some(status) });
+                    let failure = Some(Failure { agent_id: Some(id), executor_id: Some(key.1), status: Some(status) });
                     self.send_to_scheduler(&key.0, event::Type::Failure, Event { failure, ..Default::default() });
                 }
             }
@@ -102,8 +103,8 @@ impl MasterCore {
             if let Some(replaced) = replaced.map(|(id, _)| id.clone()) {
                 self.remove_agent(&replaced, AgentRemoval::Removed, "a new agent registered at the same address");
             }
-            self.next_ids.agent += 1;
-            format!("{}-S{}", self.info.id, self.next_ids.agent - 1).into()
+            self.next_agent += 1;
+            format!("{}-S{}", self.info.id, self.next_agent - 1).into()
         });
         tracing::info!(agent = %id, address = %registration.address, is_reregistration, "registered");
         registration.info.id = Some(id.clone());
@@ -115,15 +116,13 @@ impl MasterCore {
 
         let mut messages = self.recover_frameworks(registration.frameworks);
         let (known, was_recovered) = (self.agents.remove(&id), self.is_recovered(&id));
-        let executors = registration.executors.into_iter();
-        let mut executors: BTreeMap<_, _> =
-            executors.filter_map(|it| Some(((it.framework_id.clone()?, it.executor_id.clone()), it))).collect();
-        executors.retain(|key, _| self.frameworks.contains_key(&key.0));
+        let keyed = |it: ExecutorInfo| Some(((it.framework_id.clone()?, it.executor_id.clone()), it));
+        let executors = registration.executors.into_iter().filter_map(keyed);
         let agent = RegisteredAgent {
             address: registration.address,
             link: Some(link),
             total: registration.resources.into(),
-            executors,
+            executors: executors.filter(|(key, _)| self.frameworks.contains_key(&key.0)).collect(),
             registered: known.as_ref().map_or(self.now, |known| known.registered),
             reregistered: is_reregistration.then_some(self.now),
             ping_at: self.now,
@@ -138,15 +137,12 @@ impl MasterCore {
         let missing = self.reconcile_agent_tasks(&id, &registration.tasks, &mut messages);
         self.recover_tasks(&id, registration.tasks, known.is_none() && !was_recovered, &mut messages);
         if known.is_none() {
-            self.send_to_operators(master::event::Type::AgentAdded, |core| {
-                let agent = core.agent_view(&id, &core.used_resources());
-                let agent_added = agent.map(|agent| master::event::AgentAdded { agent });
-                master::Event { agent_added, ..Default::default() }
-            });
+            let agent_added = self.agent_view(&id, &self.used_resources()).map(|agent| AgentAdded { agent });
+            self.send_to_operators(Type::AgentAdded, master::Event { agent_added, ..Default::default() });
             self.allocate_now = true;
         }
         let silence_limit = self.timeouts.agent_ping.saturating_mul(self.timeouts.max_agent_pings);
-        self.send_to_agent(&id, ToAgent::Registered { id: id.clone(), silence_limit, missing });
+        self.send_to_agent(&id, ToAgent::Registered(Registered { id: id.clone(), silence_limit, missing }));
         messages.extend(self.registry.draining.get(&id.value).map(|drain| ToAgent::Drain(drain.config)));
         messages.into_iter().for_each(|message| self.send_to_agent(&id, message));
     }
@@ -157,24 +153,20 @@ impl MasterCore {
         for info in frameworks {
             let id = framework_id_of(&info);
             match self.frameworks.get(&id) {
-                Some(known) if known.info != info => {
-                    messages.push(ToAgent::UpdateFramework(Box::new(known.info.clone())))
-                }
+                Some(known) if known.info != info => messages.push(ToAgent::UpdateFramework(known.info.clone().into())),
                 Some(_) => {}
                 None if self.is_removed(&id) => messages.push(ToAgent::ShutdownFramework(id)),
-                None => self.recover_framework(info),
+                None => {
+                    self.frameworks.entry(id.clone()).or_default().info = info;
+                    self.broadcast_framework(&id, true);
+                }
             }
         }
         messages
     }
 
     /// Repeats the kills that the agent may have missed, and returns the tasks that it did not list.
-    fn reconcile_agent_tasks(
-        &self,
-        id: &AgentId,
-        listed: &[Task],
-        messages: &mut Vec<ToAgent>,
-    ) -> Vec<(FrameworkInfo, TaskId)> {
+    fn reconcile_agent_tasks(&self, id: &AgentId, listed: &[Task], messages: &mut Vec<ToAgent>) -> MissingTasks {
         let listed: BTreeSet<_> = listed.iter().map(|task| (&task.framework_id, &task.task_id)).collect();
         let mut missing = Vec::new();
         for task in self.tasks_on(id) {
@@ -203,9 +195,9 @@ impl MasterCore {
                 messages.push(ToAgent::ShutdownExecutor { framework: task.framework_id.clone(), executor });
             }
             if was_lost {
-                let template =
-                    StatusTemplate::new(task.state(), Reason::AgentReregistered, "Unreachable agent reregistered");
-                self.forward_status(&task.framework_id, self.generated_status(&task, &template));
+                let message = "Unreachable agent reregistered";
+                let template = StatusTemplate::new(task.state(), Reason::AgentReregistered, message);
+                self.forward_status(&task.framework_id, self.status_with_health(&task, &template));
             }
             self.add_task(task);
         }
@@ -222,21 +214,13 @@ impl MasterCore {
         let message = format!("Agent {} disconnected", agent.info.hostname);
         let template = StatusTemplate::new(TaskState::TaskLost, Reason::AgentDisconnected, message);
         for task in self.tasks_on(&id).filter(|task| !checkpoints(&task.framework_id)).cloned().collect::<Vec<_>>() {
-            self.mark_task_lost(&task, &template, None, false);
+            self.mark_task_lost(&task, self.master_status(&task, &template), false);
         }
         self.rescind_agent_offers(&id);
     }
 
-    fn mark_task_lost(
-        &mut self,
-        task: &Task,
-        template: &StatusTemplate,
-        unreachable_time: Option<TimeInfo>,
-        list_as_unreachable: bool,
-    ) {
+    fn mark_task_lost(&mut self, task: &Task, status: TaskStatus, list_as_unreachable: bool) {
         let id = &task.framework_id;
-        let status = TaskStatus { unreachable_time, ..template.status(&task.task_id, Source::Master, self.now) };
-        let status = self.with_task_location(task, status);
         self.apply_status(id, &status, status.state());
         self.forward_status(id, status);
         match self.frameworks.get_mut(id) {
@@ -290,11 +274,11 @@ impl MasterCore {
                 (AgentRemoval::Unreachable, state) => (state, Reason::AgentRemoved),
                 (AgentRemoval::Gone, _) => (TaskState::TaskGoneByOperator, Reason::AgentRemovedByOperator),
             };
-            let since = (removal == AgentRemoval::Unreachable).then_some(now);
+            let mut status = self.master_status(&task, &StatusTemplate::new(state, reason, message));
+            status.unreachable_time = (removal == AgentRemoval::Unreachable).then_some(now);
             // When a registered agent is marked gone, Mesos lists as unreachable the tasks that it reports as lost.
-            let list_as_unreachable =
-                since.is_some() || (removal == AgentRemoval::Gone && was_admitted && state == TaskState::TaskLost);
-            self.mark_task_lost(&task, &StatusTemplate::new(state, reason, message), since, list_as_unreachable);
+            let gone_as_lost = removal == AgentRemoval::Gone && was_admitted && state == TaskState::TaskLost;
+            self.mark_task_lost(&task, status, removal == AgentRemoval::Unreachable || gone_as_lost);
         }
         self.rescind_agent_offers(id);
         if removal != AgentRemoval::Unreachable {
@@ -302,15 +286,13 @@ impl MasterCore {
         }
         self.actions.extend(self.agents.remove(id).and_then(|agent| agent.link).map(Action::Close));
         for framework in self.frameworks.keys().filter(|_| was_admitted).cloned().collect::<Vec<_>>() {
-            let failure = Some(event::Failure { agent_id: Some(id.clone()), ..Default::default() });
+            let failure = Some(Failure { agent_id: Some(id.clone()), ..Default::default() });
             self.send_to_scheduler(&framework, event::Type::Failure, Event { failure, ..Default::default() });
         }
         // Mesos sends operators nothing when an agent becomes unreachable or gone.
         if removal == AgentRemoval::Removed {
-            self.send_to_operators(master::event::Type::AgentRemoved, |_| master::Event {
-                agent_removed: Some(master::event::AgentRemoved { agent_id: id.clone() }),
-                ..Default::default()
-            });
+            let agent_removed = Some(AgentRemoved { agent_id: id.clone() });
+            self.send_to_operators(Type::AgentRemoved, master::Event { agent_removed, ..Default::default() });
         }
     }
 }

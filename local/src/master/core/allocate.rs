@@ -13,7 +13,7 @@ use mesolet_proto::v1::{AgentId, AgentInfo, Filters, FrameworkId, Offer, OfferId
 use super::MasterCore;
 use super::frameworks::{Framework, OfferFilter};
 use crate::driver::Time;
-use crate::master::validate::framework::roles;
+use crate::master::validate::roles;
 use crate::tasks::has_capability;
 
 const MAX_FILTER_SECONDS: f64 = 365.0 * 24.0 * 3600.0;
@@ -26,6 +26,9 @@ pub(super) struct OutstandingOffer {
     pub resources: Resources,
     pub expires: Option<Time>,
 }
+
+/// The resources of each framework's live tasks and executors, on each agent.
+pub(super) type UsedResources<'a> = BTreeMap<(&'a AgentId, &'a FrameworkId), Resources>;
 
 /// The input to DRF: the cluster's total, and what each framework uses or is offered in each role, by resource name.
 #[derive(Default)]
@@ -64,9 +67,8 @@ impl DrfShares {
 }
 
 impl MasterCore {
-    /// The resources of each framework's live tasks and executors, on each agent.
-    pub(super) fn used_resources(&self) -> BTreeMap<(&AgentId, &FrameworkId), Resources> {
-        let mut used: BTreeMap<_, Resources> = BTreeMap::new();
+    pub(super) fn used_resources(&self) -> UsedResources<'_> {
+        let mut used = UsedResources::new();
         for (id, framework) in &self.frameworks {
             for task in framework.tasks.values().filter(|task| !task.state().is_terminal()) {
                 used.entry((&task.agent_id, id)).or_default().extend(&task.resources);
@@ -87,8 +89,7 @@ impl MasterCore {
             return;
         }
         let mut shares = DrfShares::default();
-        let mut free: BTreeMap<_, _> =
-            self.agents.iter().map(|(id, agent)| (id.clone(), agent.total.clone())).collect();
+        let mut free = BTreeMap::from_iter(self.agents.iter().map(|(id, agent)| (id.clone(), agent.total.clone())));
         free.values().flat_map(Resources::iter).for_each(|resource| add_quantity(&mut shares.total, resource));
         let used = self.used_resources();
         let offered = self.offers.values().map(|it| ((&it.agent, &it.framework), &it.resources));
@@ -109,9 +110,8 @@ impl MasterCore {
                 shares.add(&framework, &resources);
                 self.frameworks.entry(framework.clone()).and_modify(|framework| framework.offers_received += 1);
                 let expires = self.timeouts.offer.map(|timeout| now + timeout);
-                let offered =
-                    OutstandingOffer { framework: framework.clone(), agent: agent.clone(), role, resources, expires };
-                batches.entry(framework).or_default().extend(self.offer_view(&id, &offered));
+                let offered = OutstandingOffer { framework, agent: agent.clone(), role, resources, expires };
+                batches.entry(offered.framework.clone()).or_default().extend(self.offer_view(&id, &offered));
                 self.offers.insert(id, offered);
             }
         }
@@ -149,14 +149,13 @@ impl MasterCore {
             resource.reserved_role().is_none_or(|owner| is_within(role, owner))
                 && (resource.reservations.len() < 2 || has(Capability::ReservationRefinement))
         });
-        let refused =
-            |filter: &OfferFilter| filter.role == role && filter.agent == *id && filter.refused.contains(&usable);
         let meets_constraints = framework.constraints.role_constraints.get(role).is_none_or(|constraints| {
             let mut groups = constraints.groups.iter();
             groups.any(|group| group.attribute_constraints.iter().all(|it| satisfies(&agent.info, it)))
         });
         let gpus_fit = agent.total.scalar("gpus") == Scalar::ZERO || has(Capability::GpuResources);
-        let is_filtered = framework.filters.iter().any(refused);
+        let mut filters = framework.filters.iter().filter(|filter| filter.role == role && filter.agent == *id);
+        let is_filtered = filters.any(|filter| filter.refused.contains(&usable));
         (meets_constraints && gpus_fit && is_allocatable(&usable, framework, role) && !is_filtered).then_some(usable)
     }
 
@@ -189,22 +188,19 @@ impl MasterCore {
         })
     }
 
-    pub(super) fn remove_offers(
-        &mut self,
-        which: impl Fn(&OutstandingOffer) -> bool,
-        send_rescind: bool,
-    ) -> Vec<OutstandingOffer> {
+    pub(super) fn rescind_offers(&mut self, which: impl Fn(&OutstandingOffer) -> bool) -> Vec<OutstandingOffer> {
         let taken: Vec<_> = self.offers.extract_if(.., |_, offered| which(offered)).collect();
-        for (id, offered) in taken.iter().filter(|_| send_rescind) {
+        for (id, offered) in &taken {
             let rescind = Some(event::Rescind { offer_id: id.clone() });
             self.send_to_scheduler(&offered.framework, event::Type::Rescind, Event { rescind, ..Default::default() });
         }
         taken.into_iter().map(|(_, offered)| offered).collect()
     }
 
-    pub(super) fn expire_offers(&mut self) {
-        let now = self.now;
-        self.remove_offers(|offered| offered.expires.is_some_and(|at| at <= now), true);
+    /// Takes back the framework's offers of both kinds, without telling it.
+    pub(super) fn discard_offers(&mut self, framework: &FrameworkId) {
+        self.offers.retain(|_, offered| offered.framework != *framework);
+        self.inverse_offers.retain(|_, offer| offer.framework_id != *framework);
     }
 
     pub(super) fn decline(&mut self, decline: call::Decline) {

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use http::StatusCode;
 use mesolet_proto::resources::Resources;
+use mesolet_proto::v1::master::event::{FrameworkAdded, FrameworkRemoved, FrameworkUpdated};
 use mesolet_proto::v1::scheduler::{Call, Event, OfferConstraints, call, event};
-use mesolet_proto::v1::task_status::{Reason, Source};
+use mesolet_proto::v1::task_status::Reason;
 use mesolet_proto::v1::{
     AgentId, FrameworkId, FrameworkInfo, OperationId, OperationStatus, Task, TaskId, TaskState, master,
 };
@@ -14,9 +15,9 @@ use mesolet_proto::v1::{
 use super::{Action, HEARTBEAT_INTERVAL, MasterCore};
 use crate::driver::{ConnectionId, Time};
 use crate::link::ToAgent;
-use crate::master::validate::framework::{InvalidFramework, check, check_update, roles};
-use crate::tasks::{StatusTemplate, framework_id_of};
-use crate::wire::{HttpError, required, status_uuid};
+use crate::master::validate::{check_framework, check_framework_update, roles, within};
+use crate::tasks::{StatusTemplate, framework_id_of, push_bounded};
+use crate::wire::{Result, check_uuid, forbidden, invalid, not_implemented, require, required};
 
 /// As in Mesos, a framework that was removed longer ago than this many others can subscribe again.
 const MAX_COMPLETED_FRAMEWORKS: usize = 50;
@@ -74,15 +75,10 @@ impl Framework {
 
 impl MasterCore {
     /// Returns the stream ID. A refused subscription gets an `ERROR` event, and its stream is closed.
-    pub(in crate::master) fn handle_scheduler_subscribe(
-        &mut self,
-        connection: ConnectionId,
-        subscribe: call::Subscribe,
-    ) -> String {
+    pub(crate) fn handle_subscribe(&mut self, connection: ConnectionId, subscribe: call::Subscribe) -> String {
         let id = self.uuid().to_string();
-        if let Err(error) =
-            self.add_framework(SchedulerStream { connection, id: id.clone(), heartbeat_at: self.now }, subscribe)
-        {
+        let stream = SchedulerStream { connection, id: id.clone(), heartbeat_at: self.now };
+        if let Err(error) = self.add_framework(stream, subscribe) {
             tracing::info!("refusing a subscription: {error}");
             self.close_with_error(connection, error.to_string());
         }
@@ -95,26 +91,23 @@ impl MasterCore {
         self.actions.extend([Action::ToScheduler(connection, Box::new(event)), Action::Close(connection)]);
     }
 
-    fn add_framework(&mut self, stream: SchedulerStream, subscribe: call::Subscribe) -> Result<(), InvalidFramework> {
+    fn add_framework(&mut self, stream: SchedulerStream, subscribe: call::Subscribe) -> Result {
         let (mut info, constraints) = (subscribe.framework_info, subscribe.offer_constraints.unwrap_or_default());
-        check(&info, &subscribe.suppressed_roles, &constraints)?;
+        check_framework(&info, &subscribe.suppressed_roles, &constraints)?;
         if framework_id_of(&info).value.is_empty() {
-            info.id = Some(format!("{}-{:04}", self.info.id, self.next_ids.framework).into());
-            self.next_ids.framework += 1;
+            info.id = Some(format!("{}-{:04}", self.info.id, self.next_framework).into());
+            self.next_framework += 1;
         }
         let id = framework_id_of(&info);
-        if self.is_removed(&id) {
-            return Err(InvalidFramework::Removed);
-        }
+        require(!self.is_removed(&id), "Framework has been removed")?;
         let known = self.frameworks.get(&id).map(|known| &known.info);
         if let Some(known) = known {
             (info.user, info.checkpoint) = (known.user.clone(), known.checkpoint);
-            check_update(known, &info)?;
+            check_framework_update(known, &info)?;
         }
         let is_new = known.is_none();
         tracing::info!(framework = %id, name = ?info.name, is_new, "subscribed");
-        self.remove_offers(|offered| offered.framework == id, false);
-        self.inverse_offers.retain(|_, offer| offer.framework_id != id);
+        self.discard_offers(&id);
         let framework = self.frameworks.entry(id.clone()).or_default();
         framework.registered.get_or_insert(self.now);
         (framework.reregistered, framework.failover_deadline) = (self.now, None);
@@ -135,7 +128,7 @@ impl MasterCore {
 
     fn set_framework_info(&mut self, info: FrameworkInfo, suppressed: Vec<String>, constraints: OfferConstraints) {
         let (id, roles) = (framework_id_of(&info), roles(&info));
-        self.remove_offers(|offered| offered.framework == id && !roles.contains(&offered.role.as_str()), true);
+        self.rescind_offers(|offered| offered.framework == id && !roles.contains(&offered.role.as_str()));
         let Some(framework) = self.frameworks.get_mut(&id) else { return };
         let suppressed = BTreeSet::from_iter(suppressed);
         let revived = &framework.suppressed - &suppressed;
@@ -144,20 +137,15 @@ impl MasterCore {
     }
 
     /// Tells operators that the framework was added or updated, and agents that it was updated.
-    fn broadcast_framework(&mut self, id: &FrameworkId, is_new: bool) {
-        use master::event::{FrameworkAdded, FrameworkUpdated, Type};
-        let Some(info) = self.frameworks.get(id).map(|framework| framework.info.clone()) else { return };
-        let view = |master: &Self| master.frameworks.get(id).map(|framework| master.framework_view(framework));
+    pub(super) fn broadcast_framework(&mut self, id: &FrameworkId, is_new: bool) {
+        use master::event::Type;
+        let Some(framework) = self.frameworks.get(id).map(|framework| self.framework_view(framework)) else { return };
         if is_new {
-            return self.send_to_operators(Type::FrameworkAdded, |master| master::Event {
-                framework_added: view(master).map(|framework| FrameworkAdded { framework }),
-                ..Default::default()
-            });
+            let event = master::Event { framework_added: Some(FrameworkAdded { framework }), ..Default::default() };
+            return self.send_to_operators(Type::FrameworkAdded, event);
         }
-        self.send_to_operators(Type::FrameworkUpdated, |master| master::Event {
-            framework_updated: view(master).map(|framework| FrameworkUpdated { framework }),
-            ..Default::default()
-        });
+        let (info, framework_updated) = (framework.framework_info.clone(), Some(FrameworkUpdated { framework }));
+        self.send_to_operators(Type::FrameworkUpdated, master::Event { framework_updated, ..Default::default() });
         self.send_to_all_agents(|| ToAgent::UpdateFramework(Box::new(info.clone())));
     }
 
@@ -169,22 +157,16 @@ impl MasterCore {
         self.completed_frameworks.iter().any(|framework| framework.info.id.as_ref() == Some(id))
     }
 
-    /// Handles any call but `SUBSCRIBE`.
-    pub(in crate::master) fn handle_scheduler_call(
-        &mut self,
-        call: Call,
-        stream_id: Option<&str>,
-    ) -> Result<StatusCode, HttpError> {
+    /// Handles any of a scheduler's calls but `SUBSCRIBE`.
+    pub(crate) fn handle_call(&mut self, call: Call, stream_id: Option<&str>) -> Result<StatusCode> {
         use call::Type;
         let kind = call.r#type();
         let id = &required(call.framework_id, "framework_id")?;
-        let framework = self.frameworks.get(id).ok_or(HttpError::bad_request("Framework cannot be found"))?;
-        let stream = framework.stream.as_ref().ok_or(HttpError::forbidden("Framework is not subscribed"))?;
-        let message = "All non-subscribe calls should include the 'Mesos-Stream-Id' header";
-        if stream_id.ok_or(HttpError::bad_request(message))? != stream.id {
-            let message = format!("The stream ID didn't match the one currently associated with framework ID {id}");
-            return Err(HttpError::bad_request(message));
-        }
+        let framework = self.frameworks.get(id).ok_or(invalid("Framework cannot be found"))?;
+        let stream = framework.stream.as_ref().ok_or(forbidden("Framework is not subscribed"))?;
+        require(stream_id.is_some(), "All non-subscribe calls should include the 'Mesos-Stream-Id' header")?;
+        let message = format_args!("The stream ID didn't match the one currently associated with framework ID {id}");
+        require(stream_id == Some(stream.id.as_str()), message)?;
         match kind {
             Type::Teardown => self.remove_framework(id),
             Type::Accept => self.accept(id, required(call.accept, "accept")?),
@@ -195,13 +177,12 @@ impl MasterCore {
             Type::Reconcile => self.reconcile(id, required(call.reconcile, "reconcile")?.tasks),
             Type::Acknowledge => {
                 let acknowledge = required(call.acknowledge, "acknowledge")?;
-                status_uuid(&acknowledge.uuid)?;
+                check_uuid(&acknowledge.uuid)?;
                 self.acknowledge(id, acknowledge);
             }
             Type::Shutdown => {
-                let call::Shutdown { executor_id, agent_id } = required(call.shutdown, "shutdown")?;
-                let message = ToAgent::ShutdownExecutor { framework: id.clone(), executor: executor_id };
-                self.send_to_agent(&agent_id, message);
+                let call::Shutdown { executor_id: executor, agent_id } = required(call.shutdown, "shutdown")?;
+                self.send_to_agent(&agent_id, ToAgent::ShutdownExecutor { framework: id.clone(), executor });
             }
             Type::Message => {
                 let message = required(call.message, "message")?;
@@ -219,7 +200,7 @@ impl MasterCore {
             }
             Type::AcknowledgeOperationStatus => {
                 let acknowledge = required(call.acknowledge_operation_status, "acknowledge_operation_status")?;
-                status_uuid(&acknowledge.uuid)?;
+                check_uuid(&acknowledge.uuid)?;
                 required(acknowledge.agent_id.as_ref(), "agent_id")?;
                 self.acknowledge_operation(id, &acknowledge);
             }
@@ -230,18 +211,18 @@ impl MasterCore {
                 self.update_framework(id, required(call.update_framework, "update_framework")?)?;
                 return Ok(StatusCode::OK);
             }
-            Type::Subscribe | Type::Unknown => return Err(HttpError::not_implemented(kind.as_str_name())),
+            Type::Subscribe | Type::Unknown => return Err(not_implemented(kind.as_str_name())),
         }
         Ok(StatusCode::ACCEPTED)
     }
 
-    fn update_framework(&mut self, id: &FrameworkId, update: call::UpdateFramework) -> Result<(), HttpError> {
+    fn update_framework(&mut self, id: &FrameworkId, update: call::UpdateFramework) -> Result {
         let (info, constraints) = (update.framework_info, update.offer_constraints.unwrap_or_default());
         let Some(old) = self.frameworks.get(id).map(|framework| &framework.info).filter(|old| old.id == info.id) else {
-            return Err(HttpError::bad_request("'framework_id' differs from 'update_framework.framework_info.id'"));
+            return Err(invalid("'framework_id' differs from 'update_framework.framework_info.id'"));
         };
-        let checked = check(&info, &update.suppressed_roles, &constraints).and_then(|()| check_update(old, &info));
-        checked.map_err(|cause| HttpError::bad_request(format!("FrameworkInfo update is not valid: {cause}")))?;
+        let checked = check_framework(&info, &update.suppressed_roles, &constraints);
+        within("FrameworkInfo update is not valid", checked.and_then(|()| check_framework_update(old, &info)))?;
         let changed = *old != info;
         self.set_framework_info(info, update.suppressed_roles, constraints);
         if changed {
@@ -260,8 +241,7 @@ impl MasterCore {
         framework.failover_deadline = Some(self.now + timeout);
         framework.filters.clear();
         framework.inverse_filters.clear();
-        self.remove_offers(|offered| offered.framework == id, false);
-        self.inverse_offers.retain(|_, offer| offer.framework_id != id);
+        self.discard_offers(&id);
     }
 
     pub(super) fn check_framework_timeouts(&mut self) {
@@ -285,33 +265,21 @@ impl MasterCore {
         tracing::info!(framework = %id, "removed");
         self.actions.extend(framework.stream.take().map(|stream| Action::Close(stream.connection)));
         framework.tasks.append(&mut framework.unreachable);
-        let template =
-            StatusTemplate::new(TaskState::TaskKilled, Reason::FrameworkRemoved, format!("Framework {id} removed"));
+        let message = format!("Framework {id} removed");
+        let template = StatusTemplate::new(TaskState::TaskKilled, Reason::FrameworkRemoved, message);
         for task in framework.tasks.values().cloned().collect::<Vec<_>>() {
-            let status = self.with_task_location(&task, template.status(&task.task_id, Source::Master, self.now));
-            self.apply_status(id, &status, status.state());
+            self.apply_status(id, &self.master_status(&task, &template), TaskState::TaskKilled);
             self.complete_task(id, &task.task_id);
         }
-        self.remove_offers(|offered| offered.framework == *id, false);
-        self.inverse_offers.retain(|_, offer| offer.framework_id != *id);
+        self.discard_offers(id);
         self.send_to_all_agents(|| ToAgent::ShutdownFramework(id.clone()));
         self.agents.values_mut().for_each(|agent| agent.executors.retain(|key, _| key.0 != *id));
         let Some(framework) = self.frameworks.remove(id) else { return };
-        self.send_to_operators(master::event::Type::FrameworkRemoved, |_| master::Event {
-            framework_removed: Some(master::event::FrameworkRemoved { framework_info: framework.info.clone() }),
-            ..Default::default()
-        });
-        if self.completed_frameworks.len() == MAX_COMPLETED_FRAMEWORKS {
-            self.completed_frameworks.pop_front();
-        }
-        self.completed_frameworks.push_back(Framework { unregistered: self.now, ..framework });
+        let framework_removed = Some(FrameworkRemoved { framework_info: framework.info.clone() });
+        let event = master::Event { framework_removed, ..Default::default() };
+        self.send_to_operators(master::event::Type::FrameworkRemoved, event);
+        let framework = Framework { unregistered: self.now, ..framework };
+        push_bounded(&mut self.completed_frameworks, framework, MAX_COMPLETED_FRAMEWORKS);
         self.finish_drains();
-    }
-
-    /// Adds a framework that an agent has reported.
-    pub(super) fn recover_framework(&mut self, info: FrameworkInfo) {
-        let id = framework_id_of(&info);
-        self.frameworks.entry(id.clone()).or_default().info = info;
-        self.broadcast_framework(&id, true);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use mesolet_proto::v1::maintenance::Schedule;
+use mesolet_proto::v1::maintenance::{Schedule, Window};
 use mesolet_proto::v1::master::call;
 use mesolet_proto::v1::scheduler::{Event, event};
 use mesolet_proto::v1::{
@@ -15,7 +15,7 @@ use super::MasterCore;
 use super::agents::{AgentRemoval, RegisteredAgent};
 use super::allocate::filter_duration;
 use crate::link::ToAgent;
-use crate::wire::HttpError;
+use crate::wire::{Result, require};
 
 /// A machine is its host name and its address together: naming only one matches no agent.
 type Machine = (String, String);
@@ -28,16 +28,12 @@ fn machine_of(info: &AgentInfo, address: SocketAddr) -> Machine {
     (info.hostname.to_lowercase(), address.ip().to_string())
 }
 
-fn machines<'a>(ids: impl IntoIterator<Item = &'a MachineId>) -> Result<BTreeSet<Machine>, HttpError> {
+fn machines<'a>(ids: impl IntoIterator<Item = &'a MachineId>) -> Result<BTreeSet<Machine>> {
     let mut all = BTreeSet::new();
     for (hostname, ip) in ids.into_iter().map(machine) {
         let is_valid = if ip.is_empty() { !hostname.is_empty() } else { ip.parse::<Ipv4Addr>().is_ok() };
-        if !is_valid {
-            return Err(HttpError::bad_request("A machine needs a 'hostname' or a valid 'ip'"));
-        }
-        if !all.insert((hostname, ip)) {
-            return Err(HttpError::bad_request("A machine appears more than once"));
-        }
+        require(is_valid, "A machine needs a 'hostname' or a valid 'ip'")?;
+        require(all.insert((hostname, ip)), "A machine appears more than once")?;
     }
     Ok(all)
 }
@@ -45,10 +41,8 @@ fn machines<'a>(ids: impl IntoIterator<Item = &'a MachineId>) -> Result<BTreeSet
 impl MasterCore {
     pub(super) fn unavailability(&self, agent: &RegisteredAgent) -> Option<Unavailability> {
         let own = machine_of(&agent.info, agent.address);
-        let mut windows = self.registry.schedule.windows.iter();
-        windows
-            .find(|window| window.machine_ids.iter().any(|id| machine(id) == own))
-            .map(|window| window.unavailability)
+        let has_machine = |window: &&Window| window.machine_ids.iter().any(|id| machine(id) == own);
+        self.registry.schedule.windows.iter().find(has_machine).map(|window| window.unavailability)
     }
 
     pub(super) fn is_down(&self, info: &AgentInfo, address: SocketAddr) -> bool {
@@ -66,7 +60,7 @@ impl MasterCore {
 
     /// Rescinds the agent's offers of both kinds.
     pub(super) fn rescind_agent_offers(&mut self, agent: &AgentId) {
-        self.remove_offers(|offered| offered.agent == *agent, true);
+        self.rescind_offers(|offered| offered.agent == *agent);
         let inverse = self.inverse_offers.extract_if(.., |_, offer| offer.agent_id.as_ref() == Some(agent));
         for (inverse_offer_id, offer) in inverse.collect::<Vec<_>>() {
             let rescind_inverse_offer = Some(event::RescindInverseOffer { inverse_offer_id });
@@ -75,16 +69,15 @@ impl MasterCore {
         }
     }
 
-    pub(super) fn update_schedule(&mut self, schedule: Schedule) -> Result<(), HttpError> {
+    pub(super) fn update_schedule(&mut self, schedule: Schedule) -> Result {
         let scheduled = machines(schedule.windows.iter().flat_map(|window| &window.machine_ids))?;
         for window in &schedule.windows {
-            if window.machine_ids.is_empty() || window.unavailability.duration.is_some_and(|it| it.nanoseconds < 0) {
-                return Err(HttpError::bad_request("A window needs machines, and a duration that is not negative"));
-            }
+            let is_negative = window.unavailability.duration.is_some_and(|it| it.nanoseconds < 0);
+            let is_valid = !window.machine_ids.is_empty() && !is_negative;
+            require(is_valid, "A window needs machines, and a duration that is not negative")?;
         }
-        if self.registry.down.iter().any(|id| !scheduled.contains(&machine(id))) {
-            return Err(HttpError::bad_request("A machine is deactivated and cannot be removed from the schedule"));
-        }
+        let keeps_down = self.registry.down.iter().all(|id| scheduled.contains(&machine(id)));
+        require(keeps_down, "A machine is deactivated and cannot be removed from the schedule")?;
         let affected = &self.scheduled() | &scheduled;
         self.registry_mut().schedule = schedule;
         for agent in self.agents_on(&affected) {
@@ -95,16 +88,11 @@ impl MasterCore {
         Ok(())
     }
 
-    pub(super) fn start_maintenance(&mut self, ids: Vec<MachineId>) -> Result<(), HttpError> {
+    pub(super) fn start_maintenance(&mut self, ids: Vec<MachineId>) -> Result {
         let named = machines(&ids)?;
-        if named.is_empty()
-            || !named.is_subset(&self.scheduled())
-            || !named.is_disjoint(&machines(&self.registry.down)?)
-        {
-            return Err(HttpError::bad_request(
-                "Only machines that are in the schedule and not DOWN can be brought down",
-            ));
-        }
+        let is_scheduled = !named.is_empty() && named.is_subset(&self.scheduled());
+        let is_up = is_scheduled && named.is_disjoint(&machines(&self.registry.down)?);
+        require(is_up, "Only machines that are in the schedule and not DOWN can be brought down")?;
         self.registry_mut().down.extend(ids);
         for agent in self.agents_on(&named) {
             self.remove_agent(&agent, AgentRemoval::Removed, "Operator initiated 'Machine DOWN'");
@@ -112,11 +100,10 @@ impl MasterCore {
         Ok(())
     }
 
-    pub(super) fn stop_maintenance(&mut self, ids: &[MachineId]) -> Result<(), HttpError> {
+    pub(super) fn stop_maintenance(&mut self, ids: &[MachineId]) -> Result {
         let named = machines(ids)?;
-        if named.is_empty() || !named.is_subset(&machines(&self.registry.down)?) {
-            return Err(HttpError::bad_request("Only machines in DOWN mode can be brought up"));
-        }
+        let is_down = !named.is_empty() && named.is_subset(&machines(&self.registry.down)?);
+        require(is_down, "Only machines in DOWN mode can be brought up")?;
         let (registry, other) = (self.registry_mut(), |id: &MachineId| !named.contains(&machine(id)));
         registry.down.retain(other);
         registry.schedule.windows.iter_mut().for_each(|window| window.machine_ids.retain(other));
@@ -129,17 +116,13 @@ impl MasterCore {
         if self.registry.schedule.windows.is_empty() {
             return;
         }
-        let holders =
-            self.used_resources().into_keys().chain(self.offers.values().map(|it| (&it.agent, &it.framework)));
+        let offered = self.offers.values().map(|it| (&it.agent, &it.framework));
+        let holders = self.used_resources().into_keys().chain(offered);
         let holders: BTreeSet<_> = holders.map(|(agent, framework)| (agent.clone(), framework.clone())).collect();
         for (agent_id, framework_id) in holders {
-            let (Some(agent), Some(framework)) = (self.agents.get(&agent_id), self.frameworks.get(&framework_id))
-            else {
-                continue;
-            };
-            let Some(unavailability) = self.unavailability(agent).filter(|_| self.is_active(&agent_id)) else {
-                continue;
-            };
+            let Some(agent) = self.agents.get(&agent_id).filter(|_| self.is_active(&agent_id)) else { continue };
+            let Some(framework) = self.frameworks.get(&framework_id) else { continue };
+            let Some(unavailability) = self.unavailability(agent) else { continue };
             let filtered = framework.inverse_filters.get(&agent_id).is_some_and(|until| *until > self.now);
             let same = |it: &InverseOffer| it.framework_id == framework_id && it.agent_id.as_ref() == Some(&agent_id);
             if filtered || framework.stream.is_none() || self.inverse_offers.values().any(same) {
@@ -168,29 +151,24 @@ impl MasterCore {
         self.registry.admitted.contains_key(&agent.value) || self.registry.unreachable.contains_key(&agent.value)
     }
 
-    pub(super) fn deactivate(&mut self, agent: &AgentId) -> Result<(), HttpError> {
-        if !self.is_in_registry(agent) {
-            return Err(HttpError::bad_request("Unknown agent"));
-        }
+    pub(super) fn deactivate(&mut self, agent: &AgentId) -> Result {
+        require(self.is_in_registry(agent), "Unknown agent")?;
         self.registry_mut().deactivated.insert(agent.value.clone());
         self.rescind_agent_offers(agent);
         Ok(())
     }
 
-    pub(super) fn reactivate(&mut self, agent: &AgentId) -> Result<(), HttpError> {
-        if self.registry.draining.get(&agent.value).is_some_and(|drain| drain.state() == DrainState::Draining) {
-            return Err(HttpError::bad_request("Agent is still in the DRAINING state"));
-        }
+    pub(super) fn reactivate(&mut self, agent: &AgentId) -> Result {
+        let state = self.registry.draining.get(&agent.value).map(|drain| drain.state());
+        require(state != Some(DrainState::Draining), "Agent is still in the DRAINING state")?;
         self.registry_mut().draining.remove(&agent.value);
-        let was_deactivated = self.registry_mut().deactivated.remove(&agent.value);
-        was_deactivated.then_some(()).ok_or(HttpError::bad_request("Agent is not deactivated"))
+        require(self.registry_mut().deactivated.remove(&agent.value), "Agent is not deactivated")
     }
 
-    pub(super) fn drain(&mut self, drain: call::DrainAgent) -> Result<(), HttpError> {
+    pub(super) fn drain(&mut self, drain: call::DrainAgent) -> Result {
         let id = &drain.agent_id;
-        if self.agents.get(id).is_some_and(|agent| self.unavailability(agent).is_some()) {
-            return Err(HttpError::bad_request("Agent is part of a maintenance schedule"));
-        }
+        let unavailability = self.agents.get(id).and_then(|agent| self.unavailability(agent));
+        require(unavailability.is_none(), "Agent is part of a maintenance schedule")?;
         self.deactivate(id)?;
         let max_grace_period = drain.max_grace_period.map(|grace| DurationInfo {
             nanoseconds: grace.seconds().saturating_mul(1_000_000_000).saturating_add(grace.nanos().into()),

@@ -4,23 +4,19 @@
 //! |---|---|
 //! | `frameworks` | Subscription, failover and removal, and the dispatch of calls. |
 //! | `allocate` | Offers and filters. |
-//! | `accept` | The `ACCEPT` call, and launches. |
-//! | `operations` | Reservations and volumes. |
+//! | `accept` | The `ACCEPT` call: launches, reservations and volumes. |
 //! | `statuses` | Updates, acknowledgements, kills and reconciliation. |
 //! | `agents` | Registration, health checks and removal. |
 //! | `maintenance` | Schedules, inverse offers and draining. |
-//! | `operator` | The operator API's calls that change something. |
-//! | `views` | The operator API's `GET_*` calls. |
+//! | `operator` | The operator API's calls. |
 
 mod accept;
 mod agents;
 mod allocate;
 mod frameworks;
 mod maintenance;
-mod operations;
 mod operator;
 mod statuses;
-mod views;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -35,10 +31,11 @@ use serde::{Deserialize, Serialize};
 use self::agents::RegisteredAgent;
 use self::allocate::OutstandingOffer;
 use self::frameworks::Framework;
-pub(super) use self::operator::OperatorResponse;
 use super::MasterTimeouts;
 use crate::driver::{ConnectionId, Time};
 use crate::link::ToAgent;
+
+pub(super) use self::operator::OperatorResponse;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 
@@ -62,19 +59,15 @@ pub(super) struct Registry {
 }
 
 #[derive(Default)]
-struct NextIds {
-    agent: u64,
-    framework: u64,
-    offer: u64,
-}
-
 pub(super) struct MasterCore {
     now: Time,
     started: Time,
     random: fastrand::Rng,
     timeouts: MasterTimeouts,
     info: MasterInfo,
-    next_ids: NextIds,
+    next_agent: u64,
+    next_framework: u64,
+    next_offer: u64,
     registry: Registry,
     registry_changed: bool,
     agents: BTreeMap<AgentId, RegisteredAgent>,
@@ -100,19 +93,10 @@ impl MasterCore {
             random: fastrand::Rng::with_seed(seed),
             timeouts,
             info,
-            next_ids: NextIds::default(),
             registry,
-            registry_changed: false,
-            agents: BTreeMap::new(),
-            frameworks: BTreeMap::new(),
-            completed_frameworks: VecDeque::new(),
-            offers: BTreeMap::new(),
-            inverse_offers: BTreeMap::new(),
-            operators: BTreeMap::new(),
             allocate_at: now + timeouts.allocation_interval,
-            allocate_now: false,
             reregistration_deadline: Some(now + timeouts.agent_reregister),
-            actions: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -120,7 +104,7 @@ impl MasterCore {
         self.now = now;
         self.check_agent_timeouts();
         self.check_framework_timeouts();
-        self.expire_offers();
+        self.rescind_offers(|offered| offered.expires.is_some_and(|at| at <= now));
         for (operator, heartbeat) in self.operators.iter_mut().filter(|(_, heartbeat)| **heartbeat <= now) {
             *heartbeat = now + HEARTBEAT_INTERVAL;
             let event = master::Event { r#type: Some(master::event::Type::Heartbeat.into()), ..Default::default() };
@@ -176,11 +160,9 @@ impl MasterCore {
         }
     }
 
-    fn send_to_operators(&mut self, kind: master::event::Type, event: impl FnOnce(&Self) -> master::Event) {
-        if !self.operators.is_empty() {
-            let event = Box::new(master::Event { r#type: Some(kind.into()), ..event(self) });
-            self.actions.extend(self.operators.keys().map(|operator| Action::ToOperator(*operator, event.clone())));
-        }
+    fn send_to_operators(&mut self, kind: master::event::Type, event: master::Event) {
+        let event = Box::new(master::Event { r#type: Some(kind.into()), ..event });
+        self.actions.extend(self.operators.keys().map(|operator| Action::ToOperator(*operator, event.clone())));
     }
 
     fn registry_mut(&mut self) -> &mut Registry {
@@ -193,8 +175,8 @@ impl MasterCore {
     }
 
     fn next_offer_id(&mut self) -> OfferId {
-        self.next_ids.offer += 1;
-        format!("{}-O{}", self.info.id, self.next_ids.offer - 1).into()
+        self.next_offer += 1;
+        format!("{}-O{}", self.info.id, self.next_offer - 1).into()
     }
 }
 

@@ -1,12 +1,13 @@
 //! Tasks' statuses: updates, acknowledgements, kills and reconciliation.
 
+use mesolet_proto::v1::master::event::{TaskAdded, TaskUpdated, Type};
 use mesolet_proto::v1::scheduler::{Event, call, event};
 use mesolet_proto::v1::task_status::{Reason, Source};
 use mesolet_proto::v1::{AgentId, FrameworkId, FrameworkInfo, Task, TaskId, TaskState, TaskStatus, executor, master};
 
 use super::MasterCore;
 use crate::link::{ToAgent, Update};
-use crate::tasks::{StatusTemplate, push_completed, record_status, state_or_lost};
+use crate::tasks::{MAX_COMPLETED, StatusTemplate, push_bounded, record_status, state_or_lost};
 
 impl MasterCore {
     fn task_mut(&mut self, framework: &FrameworkId, task: &TaskId) -> Option<&mut Task> {
@@ -18,33 +19,33 @@ impl MasterCore {
     }
 
     pub(super) fn add_task(&mut self, task: Task) {
-        self.send_to_operators(master::event::Type::TaskAdded, |_| master::Event {
-            task_added: Some(master::event::TaskAdded { task: task.clone() }),
-            ..Default::default()
-        });
+        let task_added = Some(TaskAdded { task: task.clone() });
+        self.send_to_operators(Type::TaskAdded, master::Event { task_added, ..Default::default() });
         if let Some(framework) = self.frameworks.get_mut(&task.framework_id) {
             framework.tasks.insert(task.task_id.clone(), task);
         }
     }
 
     pub(super) fn complete_task(&mut self, framework: &FrameworkId, task: &TaskId) {
-        if let Some(framework) = self.frameworks.get_mut(framework) {
-            framework.killed.remove(task);
-            framework.tasks.remove(task).into_iter().for_each(|task| push_completed(&mut framework.completed, task));
+        let Some(framework) = self.frameworks.get_mut(framework) else { return };
+        framework.killed.remove(task);
+        if let Some(task) = framework.tasks.remove(task) {
+            push_bounded(&mut framework.completed, task, MAX_COMPLETED);
         }
     }
 
-    /// Adds the task's agent and executor to a status that the master generates.
-    pub(super) fn with_task_location(&self, task: &Task, status: TaskStatus) -> TaskStatus {
+    /// A status that the master generates for a task that it has.
+    pub(super) fn master_status(&self, task: &Task, template: &StatusTemplate) -> TaskStatus {
+        let status = template.status(&task.task_id, Source::Master, self.now);
         TaskStatus { agent_id: Some(task.agent_id.clone()), executor_id: task.executor_id.clone(), ..status }
     }
 
-    /// A status that the master generates, with the health and container status from the task's latest updates.
-    pub(super) fn generated_status(&self, task: &Task, template: &StatusTemplate) -> TaskStatus {
+    /// Like [`Self::master_status`], with the health and container status from the task's latest updates.
+    pub(super) fn status_with_health(&self, task: &Task, template: &StatusTemplate) -> TaskStatus {
         TaskStatus {
             healthy: task.statuses.last().and_then(|status| status.healthy),
             container_status: task.statuses.iter().rev().find_map(|status| status.container_status.clone()),
-            ..self.with_task_location(task, template.status(&task.task_id, Source::Master, self.now))
+            ..self.master_status(task, template)
         }
     }
 
@@ -58,15 +59,11 @@ impl MasterCore {
         if !task.state().is_terminal() {
             task.set_state(latest);
         }
-        let is_check_update =
-            matches!(status.reason(), Reason::TaskCheckStatusUpdated | Reason::TaskHealthCheckStatusUpdated);
-        if record_status(task, status) || is_check_update {
-            let state = task.state;
-            self.send_to_operators(master::event::Type::TaskUpdated, |_| {
-                let updated =
-                    master::event::TaskUpdated { framework_id: framework.clone(), status: status.clone(), state };
-                master::Event { task_updated: Some(updated), ..Default::default() }
-            });
+        let check_updates = [Reason::TaskCheckStatusUpdated, Reason::TaskHealthCheckStatusUpdated];
+        if record_status(task, status) || check_updates.contains(&status.reason()) {
+            let updated = TaskUpdated { framework_id: framework.clone(), status: status.clone(), state: task.state };
+            let event = master::Event { task_updated: Some(updated), ..Default::default() };
+            self.send_to_operators(Type::TaskUpdated, event);
         }
     }
 
@@ -116,7 +113,7 @@ impl MasterCore {
         let latest = |task: &Task| {
             let state = task.status_update_state.map_or(task.state(), |_| task.status_update_state());
             let template = StatusTemplate::new(state, Reason::Reconciliation, "Reconciliation: Latest task state");
-            self.generated_status(task, &template)
+            self.status_with_health(task, &template)
         };
         let answer = |requested: call::reconcile::Task| {
             let known = framework.tasks.get(&requested.task_id);
@@ -131,9 +128,9 @@ impl MasterCore {
 
     /// Reconciles a task that the master does not have. There is no answer while its agent may still reregister.
     fn unknown_task_status(&self, framework: &FrameworkInfo, requested: call::reconcile::Task) -> Option<TaskStatus> {
-        let unreachable_time =
-            requested.agent_id.as_ref().and_then(|it| self.registry.unreachable.get(&it.value)).copied();
-        let (state, what) = match &requested.agent_id {
+        let agent = requested.agent_id.as_ref();
+        let unreachable_time = agent.and_then(|agent| self.registry.unreachable.get(&agent.value)).copied();
+        let (state, what) = match agent {
             None if self.recovered_agents().next().is_some() => return None,
             Some(agent) if self.is_recovered(agent) => return None,
             Some(agent) if self.agents.contains_key(agent) => (TaskState::TaskGone, "unknown to the agent"),
