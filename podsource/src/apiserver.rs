@@ -2,7 +2,7 @@
 
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{Watched, watch};
 use mesolet_pod::{PodBundle, PodUid};
 use tokio::sync::mpsc;
@@ -42,8 +42,7 @@ impl ApiServerSource {
 }
 
 fn bundle(pod: Pod) -> Option<PodBundle> {
-    let is_mirror =
-        pod.metadata.annotations.as_ref().is_some_and(|all| all.contains_key("kubernetes.io/config.mirror"));
-    let uid = PodUid::new(pod.metadata.uid.clone()?).ok().filter(|_| !is_mirror)?;
+    let is_mirror = pod.annotations().contains_key("kubernetes.io/config.mirror");
+    let uid = PodUid::new(pod.uid()?).ok().filter(|_| !is_mirror)?;
     Some(PodBundle::new(uid, pod, <_>::default()))
 }

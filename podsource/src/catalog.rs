@@ -1,12 +1,20 @@
 //! The manifests of one source, each at its last good version, and the pods that they define.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_pod::manifest::{self, Diagnostic, File, Origin, Workload};
 use mesolet_pod::support::review;
 use mesolet_pod::{PodBundle, PodExt, PodName, Problems, stable_uid, validate};
+use serde::{Deserialize, Serialize};
 
-use crate::Source;
+use crate::{OpenError, Source};
+
+const STORE_VERSION: u32 = 1;
 
 /// Where a source's pods run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +50,7 @@ struct Entry {
 
 #[derive(Clone)]
 pub(crate) struct Catalog {
-    source: Source,
+    pub(crate) source: Source,
     scope: ManifestScope,
     entries: BTreeMap<String, Entry>,
     /// The manifest that each pod comes from. That manifest keeps the name if another one uses it too.
@@ -60,13 +68,10 @@ impl Catalog {
         self.entries.iter().map(|(name, entry)| (name.as_str(), &entry.bytes[..]))
     }
 
-    pub(crate) fn owners(&self) -> &BTreeMap<PodName, String> {
-        &self.owners
-    }
-
-    pub(crate) fn restore(&mut self, manifests: BTreeMap<String, ManifestRead>, owners: BTreeMap<PodName, String>) {
-        self.replace(manifests);
-        self.owners = owners;
+    /// The names that the manifest's pods run under.
+    pub(crate) fn pods_of(&self, manifest: &str) -> Vec<String> {
+        let owned = self.owners.iter().filter(|(_, owner)| *owner == manifest);
+        owned.map(|(name, _)| self.running_name(name.clone()).to_string()).collect()
     }
 
     /// Manifests that are not in `reads` are removed.
@@ -176,19 +181,15 @@ impl Catalog {
     }
 
     /// The name that a pod of a manifest runs under.
-    pub(crate) fn running_name(&self, name: &PodName) -> PodName {
-        match &self.scope {
-            ManifestScope::Cluster => name.clone(),
-            ManifestScope::Node(node) => {
-                PodName { name: format!("{}-{node}", name.name), namespace: name.namespace.clone() }
-            }
-        }
+    fn running_name(&self, pod: PodName) -> PodName {
+        let ManifestScope::Node(node) = &self.scope else { return pod };
+        PodName { name: format!("{}-{node}", pod.name), ..pod }
     }
 
     fn bundle(&self, mut workload: Workload) -> Result<PodBundle, Problems> {
         let pod = &mut workload.pod;
         if let ManifestScope::Node(node) = &self.scope {
-            pod.metadata.name = Some(self.running_name(&pod.full_name()).name);
+            pod.metadata.name = Some(self.running_name(pod.full_name()).name);
             pod.spec.get_or_insert_default().node_name = Some(node.clone());
             let annotations = pod.metadata.annotations.get_or_insert_default();
             annotations.insert("kubernetes.io/config.source".to_owned(), self.source.to_string());
@@ -201,6 +202,60 @@ impl Catalog {
 
 fn file_diagnostic(name: &str, cause: impl Into<String>) -> Diagnostic {
     Diagnostic::new(Origin { file: name.to_owned(), line: None }, cause)
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct StoredManifests {
+    version: u32,
+    /// In hexadecimal, since a manifest need not be UTF-8.
+    manifests: BTreeMap<String, String>,
+    /// The manifest that owns each pod's name.
+    holders: Vec<(PodName, String)>,
+}
+
+/// A catalog on disk, so that no pod is stopped by a restart while its source is broken or unreachable.
+pub(crate) struct ManifestStore {
+    path: PathBuf,
+    on_disk: StoredManifests,
+}
+
+impl ManifestStore {
+    /// Restores the stored manifests into `catalog`.
+    pub(crate) fn open(directory: &Path, catalog: &mut Catalog) -> Result<Self, OpenError> {
+        let path = directory.join(format!("{}.json", catalog.source));
+        let unusable = |cause| OpenError::UnusableStore { path: path.clone(), cause };
+        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(OpenError::at(directory))?;
+        let stored = match ignore_not_found(fs::read(&path)).map_err(OpenError::at(&path))? {
+            Some(bytes) => serde_json::from_slice(&bytes).map_err(|error| unusable(error.into()))?,
+            None => StoredManifests { version: STORE_VERSION, ..StoredManifests::default() },
+        };
+        if stored.version != STORE_VERSION {
+            let cause = format!("it has version {}, and this mesolet reads {STORE_VERSION}", stored.version);
+            return Err(unusable(cause.into()));
+        }
+        let mut manifests = BTreeMap::new();
+        for (name, text) in &stored.manifests {
+            let bytes = hex::decode(text).map_err(|error| unusable(error.into()))?;
+            manifests.insert(name.clone(), ManifestRead::Bytes(bytes));
+        }
+        catalog.replace(manifests);
+        catalog.owners = stored.holders.iter().cloned().collect();
+        Ok(Self { path, on_disk: stored })
+    }
+
+    pub(crate) fn save(&mut self, catalog: &Catalog) -> io::Result<()> {
+        let stored = StoredManifests {
+            version: STORE_VERSION,
+            manifests: catalog.manifests().map(|(name, bytes)| (name.to_owned(), hex::encode(bytes))).collect(),
+            holders: catalog.owners.clone().into_iter().collect(),
+        };
+        if stored != self.on_disk {
+            // Manifests may hold Secrets.
+            atomic_file::write(&self.path, &serde_json::to_vec(&stored)?, 0o600)?;
+            self.on_disk = stored;
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -279,5 +334,20 @@ pub(crate) mod tests {
         let contents = read(&mut catalog, &[("a", &(pod("p", "one") + "  nodeName: n2"))]);
         assert_eq!(contents.pods[0].pod().pod_spec().node_name.as_deref(), Some("n1"));
         assert!(contents.warnings[0].contains("nodeName"), "{contents:?}");
+    }
+
+    #[test]
+    fn a_released_store_is_read_without_loss() {
+        let (dir, stored) = (
+            tempfile::tempdir().unwrap(),
+            include_str!("../../integration/fixtures/df55a1e/kubelet/sources/file.json"),
+        );
+        let path = dir.path().join("file.json");
+        fs::write(&path, stored).unwrap();
+        let mut catalog = Catalog::new(Source::File, ManifestScope::Node("node1".to_owned()));
+        ManifestStore::open(dir.path(), &mut catalog).unwrap();
+        fs::remove_file(&path).unwrap();
+        ManifestStore { path: path.clone(), on_disk: StoredManifests::default() }.save(&catalog).unwrap();
+        assert_eq!(fs::read_to_string(path).unwrap(), stored);
     }
 }

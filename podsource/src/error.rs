@@ -7,18 +7,14 @@ use std::path::{Path, PathBuf};
 use mesolet_daemon::tls;
 use mesolet_daemon::token::BearerToken;
 
-const REMOVE_STORE: &str = "remove it to start without the source's last good pods";
-
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
-    #[error("{}: {cause}; {REMOVE_STORE}", path.display())]
-    DamagedStore { path: PathBuf, cause: Box<dyn std::error::Error + Send + Sync> },
-    #[error("{}: it has version {found}, and this mesolet reads {known}; {REMOVE_STORE}", path.display())]
-    StoreVersion { path: PathBuf, found: u32, known: u32 },
+    #[error("{}: {cause}; remove it to start without the source's last good pods", path.display())]
+    UnusableStore { path: PathBuf, cause: Box<dyn std::error::Error + Send + Sync> },
     #[error(transparent)]
     Tls(#[from] tls::Error),
     #[error(transparent)]

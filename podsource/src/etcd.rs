@@ -88,10 +88,8 @@ impl EtcdSource {
         let range_end = [&key[..key.len() - 1], b"0"].concat();
         let mut store = KvClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let list = store.range(with_leader(RangeRequest { key: key.clone(), range_end: range_end.clone() }));
-        let list = tokio::time::timeout(TIMEOUT, list)
-            .await
-            .map_err(|_| Status::deadline_exceeded("no answer"))??
-            .into_inner();
+        let no_answer = |_| Status::deadline_exceeded("no answer");
+        let list = tokio::time::timeout(TIMEOUT, list).await.map_err(no_answer)??.into_inner();
         let name = |key: &[u8]| String::from_utf8_lossy(key).into_owned();
         let mut manifests: BTreeMap<_, _> =
             list.kvs.into_iter().map(|kv| (name(&kv.key), ManifestRead::Bytes(kv.value))).collect();

@@ -2,14 +2,12 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `update` | The updates that a source sends. |
-//! | `merge` | Merges several sources into one stream of changes. |
+//! | `update` | The updates that a source sends, and merging several sources into one stream of changes. |
 //! | `mesos` | The pods of an executor's tasks. |
 //! | `apiserver` | The pods that an API server has bound to a node. |
 //! | `file`, `url`, `etcd`, `push` | The sources of manifests. Each passes what it reads to a `publisher`. |
-//! | `publisher` | Updates the `catalog` and the `store`, and sends a snapshot when the pods change. |
-//! | `catalog` | The last good version of each manifest, and the pods that they define. |
-//! | `store` | The catalog on disk. |
+//! | `publisher` | Updates the `catalog`, and sends a snapshot when the pods change. |
+//! | `catalog` | The last good version of each manifest, and the pods that they define. Also kept on disk. |
 //! | `error` | Why a source of manifests cannot be opened. |
 
 mod apiserver;
@@ -17,11 +15,9 @@ mod catalog;
 mod error;
 mod etcd;
 mod file;
-mod merge;
 mod mesos;
 mod publisher;
 mod push;
-mod store;
 mod update;
 mod url;
 
@@ -30,10 +26,9 @@ pub use catalog::{ManifestScope, SourceContents};
 pub use error::OpenError;
 pub use etcd::EtcdSource;
 pub use file::FileSource;
-pub use merge::{NameConflict, PodChange, SourceMerger};
 pub use mesos::{MesosSource, RefusedUpdate};
 pub use push::PushSource;
-pub use update::{Removal, Source, Update};
+pub use update::{NameConflict, PodChange, Removal, Source, SourceMerger, Update};
 pub use url::{Header, InvalidHeader, UrlSource};
 
 /// With the value `true`, asks the scheduler and the kubelet to time the stages of a pod's start.

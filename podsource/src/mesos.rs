@@ -42,7 +42,7 @@ impl MesosSource {
     pub fn update(&mut self, bundle: &PodBundle) -> Result<Update, RefusedUpdate> {
         match self.immutable_digests.get(bundle.uid()) {
             None => Err(RefusedUpdate::NotRunning),
-            Some(immutable_digests) if *immutable_digests != digest(bundle) => Err(RefusedUpdate::NotInPlace),
+            Some(known) if *known != digest(bundle) => Err(RefusedUpdate::NotInPlace),
             Some(_) => Ok(self.add(bundle)),
         }
     }

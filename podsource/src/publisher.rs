@@ -6,43 +6,37 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, mpsc};
+use mesolet_pod::PodBundle;
+use tokio::sync::Mutex;
+use tokio::sync::mpsc::error::SendError;
+use tokio::sync::mpsc::{self, OwnedPermit};
 
-use crate::catalog::{Catalog, ManifestRead, SourceContents};
-use crate::store::ManifestStore;
+use crate::catalog::{Catalog, ManifestRead, ManifestStore, SourceContents};
 use crate::{ManifestScope, OpenError, Source, Update};
 
-/// The result of reading a whole source once.
+/// The result of reading a whole source once. After a failure, the manifests whose names start with `prefix` may still
+/// be there.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scan {
     Found(BTreeMap<String, ManifestRead>),
-    /// The manifests whose names start with `prefix` may still be there.
-    Failed {
-        prefix: String,
-        what: String,
-        cause: String,
-    },
+    Failed { prefix: String, what: String, cause: String },
 }
-
-/// The receiver of the updates has been dropped.
-pub(crate) struct ReceiverDropped;
 
 #[derive(Clone)]
 pub(crate) struct Publisher(Arc<Mutex<PublisherState>>);
 
 pub(crate) struct PublisherState {
     pub(crate) catalog: Catalog,
-    source: Source,
     store: Option<ManifestStore>,
-    sent: Option<SourceContents>,
+    sent: Option<Vec<PodBundle>>,
     logged: BTreeSet<String>,
 }
 
 impl Publisher {
     pub(crate) fn new(source: Source, scope: ManifestScope, state_dir: Option<&Path>) -> Result<Self, OpenError> {
         let mut catalog = Catalog::new(source, scope);
-        let store = state_dir.map(|directory| ManifestStore::open(directory, source, &mut catalog)).transpose()?;
-        Ok(Self(Arc::new(Mutex::new(PublisherState { catalog, source, store, sent: None, logged: BTreeSet::new() }))))
+        let store = state_dir.map(|directory| ManifestStore::open(directory, &mut catalog)).transpose()?;
+        Ok(Self(Arc::new(Mutex::new(PublisherState { catalog, store, sent: None, logged: BTreeSet::new() }))))
     }
 
     /// Sends and logs nothing: the caller reports the problems.
@@ -50,36 +44,23 @@ impl Publisher {
         self.with_state(|state| state.apply_scan(scan)).await
     }
 
-    pub(crate) async fn report(&self, scan: Scan, updates: &mpsc::Sender<Update>) -> Result<(), ReceiverDropped> {
-        self.change(updates, |state| {
-            // If the source has never been read and there is no store, an empty snapshot would stop pods that should
-            // run.
+    /// Fails only if `updates` is closed.
+    pub(crate) async fn report(&self, scan: Scan, updates: &mpsc::Sender<Update>) -> Result<(), SendError<()>> {
+        let permit = updates.clone().reserve_owned().await?;
+        let publish = |state: &mut PublisherState| {
+            // If the source has never been read and has no store, an empty snapshot would stop pods that should run.
             let has_baseline = matches!(scan, Scan::Found(_)) || state.store.is_some() || state.sent.is_some();
             let contents = state.apply_scan(scan);
             state.log(&contents);
-            ((), has_baseline.then_some(contents))
-        })
-        .await
-    }
-
-    /// Once begun, the change is made and its snapshot sent even if the caller goes away.
-    pub(crate) async fn change<T: Send + 'static>(
-        &self,
-        updates: &mpsc::Sender<Update>,
-        change: impl FnOnce(&mut PublisherState) -> (T, Option<SourceContents>) + Send + 'static,
-    ) -> Result<T, ReceiverDropped> {
-        let permit = updates.clone().reserve_owned().await.map_err(|_| ReceiverDropped)?;
-        let work = |state: &mut PublisherState| {
-            let (result, contents) = change(state);
-            if let Some(contents) = contents.filter(|new| state.sent.as_ref().is_none_or(|old| old.pods != new.pods)) {
-                permit.send(Update::Snapshot(contents.pods.clone()));
-                state.sent = Some(contents);
+            if has_baseline {
+                state.send_if_changed(contents.pods, permit);
             }
-            result
         };
-        Ok(self.with_state(work).await)
+        self.with_state(publish).await;
+        Ok(())
     }
 
+    /// Once begun, `work` finishes even if the caller goes away.
     pub(crate) async fn with_state<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut PublisherState) -> T + Send + 'static,
@@ -102,6 +83,13 @@ impl PublisherState {
         contents
     }
 
+    pub(crate) fn send_if_changed(&mut self, pods: Vec<PodBundle>, permit: OwnedPermit<Update>) {
+        if self.sent.as_ref() != Some(&pods) {
+            permit.send(Update::Snapshot(pods.clone()));
+            self.sent = Some(pods);
+        }
+    }
+
     /// Replaces the catalog, but only after the new one is on disk.
     pub(crate) fn commit(&mut self, catalog: Catalog) -> io::Result<()> {
         self.store.as_mut().map_or(Ok(()), |store| store.save(&catalog))?;
@@ -110,7 +98,7 @@ impl PublisherState {
     }
 
     pub(crate) fn log(&mut self, contents: &SourceContents) {
-        let source = self.source.name();
+        let source = self.catalog.source.name();
         for error in contents.errors.iter().filter(|error| !self.logged.contains(*error)) {
             tracing::error!(source, "{error}");
         }

@@ -95,12 +95,10 @@ impl UrlSource {
     }
 
     async fn scan(&self) -> Scan {
-        let name = self.redacted_url.clone();
+        let name = || self.redacted_url.clone();
         match self.fetch().await {
-            Ok(bytes) => Scan::Found([(name, ManifestRead::Bytes(bytes))].into()),
-            Err(cause) => {
-                Scan::Failed { prefix: name.clone(), what: name, cause: format!("cannot be fetched: {cause}") }
-            }
+            Ok(bytes) => Scan::Found([(name(), ManifestRead::Bytes(bytes))].into()),
+            Err(cause) => Scan::Failed { prefix: name(), what: name(), cause: format!("cannot be fetched: {cause}") },
         }
     }
 

@@ -1,23 +1,28 @@
 //! Pods from a file or a directory.
 
-mod watch;
-
 use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use mesolet_pod::manifest;
-use tokio::sync::mpsc;
+use notify::event::{AccessKind, AccessMode, ModifyKind};
+use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 
-use self::watch::DirectoryWatch;
 use crate::catalog::ManifestRead;
 use crate::publisher::{Publisher, Scan, blocking};
 use crate::{ManifestScope, OpenError, Source, SourceContents, Update};
 
 /// A change counts once it has lasted this long. Some editors save by moving the old file away first.
 const DEBOUNCE: Duration = Duration::from_millis(150);
+/// A writer that has written nothing for this long is assumed to have finished.
+const WRITER_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_WRITERS: usize = 4096;
 
 pub struct FileSource {
     path: PathBuf,
@@ -60,7 +65,7 @@ impl FileSource {
                     sleep(DEBOUNCE).await;
                     let earlier = std::mem::replace(&mut scan, self.scan().await);
                     is_stable = earlier == scan;
-                    mark_being_written(&mut scan, earlier, &watch);
+                    mark_being_written(&mut scan, earlier, &watch.state);
                 }
                 if self.publisher.report(scan.clone(), &updates).await.is_err() {
                     return;
@@ -71,7 +76,7 @@ impl FileSource {
                 tokio::select! {
                     () = updates.closed() => return,
                     // The pause bounds the work that frequent writes to other files in the directory can cause.
-                    _ = timeout(self.check_every, watch.changed()) => sleep(DEBOUNCE / 3).await,
+                    _ = timeout(self.check_every, watch.state.changed.notified()) => sleep(DEBOUNCE / 3).await,
                 }
             }
         }
@@ -106,7 +111,7 @@ fn failed(path: &Path, error: &io::Error) -> Scan {
 }
 
 /// Marks the files that differ between two scans, or that a writer has not yet closed.
-fn mark_being_written(scan: &mut Scan, earlier: Scan, watch: &DirectoryWatch) {
+fn mark_being_written(scan: &mut Scan, earlier: Scan, watch: &WatchState) {
     let (earlier, was_readable) = match earlier {
         Scan::Found(reads) => (reads, true),
         Scan::Failed { .. } => (BTreeMap::new(), false),
@@ -123,6 +128,77 @@ fn mark_being_written(scan: &mut Scan, earlier: Scan, watch: &DirectoryWatch) {
     }
     for name in earlier.into_keys() {
         reads.entry(name).or_insert(ManifestRead::BeingWritten);
+    }
+}
+
+/// Watches a directory with inotify, and tracks which of its files a writer still has open.
+#[derive(Default)]
+struct DirectoryWatch {
+    state: Arc<WatchState>,
+    /// The device and inode of the directory. With no watcher, it could not be watched.
+    current: Option<((u64, u64), Option<RecommendedWatcher>)>,
+}
+
+#[derive(Default)]
+struct WatchState {
+    changed: Notify,
+    last_writes: Mutex<BTreeMap<OsString, Instant>>,
+}
+
+impl DirectoryWatch {
+    /// Watches `path` if it is a directory, and otherwise its parent. Either may be new since the last call.
+    fn ensure_watching(&mut self, path: &Path) {
+        let directory = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
+        let identity = directory.metadata().map(|metadata| (metadata.dev(), metadata.ino())).ok();
+        if identity == self.current.as_ref().map(|(identity, _)| *identity) {
+            return;
+        }
+        self.current = identity.map(|identity| {
+            let watcher = self.start(directory).inspect_err(|error| {
+                let directory = directory.display();
+                tracing::warn!("cannot watch {directory}, so changes show only at the periodic check: {error}");
+            });
+            (identity, watcher.ok())
+        });
+    }
+
+    fn start(&self, directory: &Path) -> notify::Result<RecommendedWatcher> {
+        let state = self.state.clone();
+        state.writes().clear();
+        let config = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
+        let mut watcher =
+            RecommendedWatcher::new(move |event: notify::Result<Event>| state.handle_event(event.ok()), config)?;
+        watcher.watch(directory, RecursiveMode::NonRecursive)?;
+        Ok(watcher)
+    }
+}
+
+impl WatchState {
+    fn writes(&self) -> MutexGuard<'_, BTreeMap<OsString, Instant>> {
+        self.last_writes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_being_written(&self, name: &OsStr) -> bool {
+        self.writes().get(name).is_some_and(|last| last.elapsed() < WRITER_TIMEOUT)
+    }
+
+    fn handle_event(&self, event: Option<Event>) {
+        let mut writes = self.writes();
+        match event.filter(|event| !event.need_rescan() && writes.len() < MAX_WRITERS) {
+            None => writes.clear(),
+            Some(event) => {
+                for name in event.paths.iter().filter_map(|path| path.file_name()) {
+                    match event.kind {
+                        EventKind::Modify(ModifyKind::Data(_)) => _ = writes.insert(name.to_owned(), Instant::now()),
+                        EventKind::Access(AccessKind::Close(AccessMode::Write))
+                        | EventKind::Modify(ModifyKind::Name(_))
+                        | EventKind::Remove(_) => _ = writes.remove(name),
+                        _ => {}
+                    }
+                }
+            }
+        }
+        self.changed.notify_one();
     }
 }
 

@@ -1,13 +1,13 @@
 //! Pods from manifests that a client with the token puts and deletes over HTTP.
 
-mod listen;
-
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::{self, DefaultBodyLimit, Request};
+use axum::extract::{self, DefaultBodyLimit, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -15,19 +15,29 @@ use axum::routing::{get, put};
 use axum::{Json, Router};
 use headers::authorization::Bearer;
 use headers::{Authorization, HeaderMapExt};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use mesolet_daemon::token::BearerToken;
+use mesolet_daemon::{connections, tls};
 use mesolet_pod::manifest::MAX_BYTES;
-use serde_json::json;
-use tokio::net::TcpListener;
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::catalog::Catalog;
 use crate::publisher::{Publisher, PublisherState};
-use crate::{ManifestScope, OpenError, Source, SourceContents, Update};
+use crate::{ManifestScope, OpenError, Source, Update};
 
 const MAX_MANIFESTS: usize = 1000;
 const MAX_TOTAL_BYTES: usize = 64 << 20;
+const MAX_CONNECTIONS: usize = 128;
+/// For the TLS handshake, and again for the request's headers.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct PushSource {
     listener: TcpListener,
@@ -43,8 +53,9 @@ struct PushApi {
     updates: mpsc::Sender<Update>,
 }
 
-/// A response's status, and the `errors` of its JSON body.
-type HttpError = (StatusCode, Vec<String>);
+/// A status, and a body with the `errors`.
+type HttpError = (StatusCode, Json<Value>);
+type HttpResult<T = Json<Value>> = Result<T, HttpError>;
 
 impl PushSource {
     /// `tls` is a certificate and its key. `state_dir` is required, since pushed manifests exist nowhere else.
@@ -57,20 +68,23 @@ impl PushSource {
     ) -> Result<Self, OpenError> {
         let text = mesolet_daemon::secret_file::read(token_file).map_err(OpenError::at(token_file))?;
         let token = BearerToken::new(&text).ok_or_else(|| OpenError::WeakToken(token_file.to_owned()))?;
-        let tls = tls.map(|(certificate, key)| listen::acceptor(certificate, key)).transpose()?;
+        let tls = tls.map(|(certificate, key)| tls::server_config(certificate, key)).transpose()?;
         if tls.is_none() && !address.ip().is_loopback() {
             return Err(OpenError::PlaintextToken);
         }
         let listener = TcpListener::bind(address).await.map_err(|cause| OpenError::Listen { address, cause })?;
         let publisher = Publisher::new(Source::Push, scope, Some(state_dir))?;
-        Ok(Self { listener, tls, token, publisher })
+        Ok(Self { listener, tls: tls.map(|config| Arc::new(config).into()), token, publisher })
     }
 
     /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
-        if self.publisher.change(&updates, |state| ((), Some(state.catalog.contents()))).await.is_err() {
-            return;
-        }
+        let Ok(permit) = updates.clone().reserve_owned().await else { return };
+        let send_stored = |state: &mut PublisherState| {
+            let pods = state.catalog.contents().pods;
+            state.send_if_changed(pods, permit);
+        };
+        self.publisher.with_state(send_stored).await;
         let api = PushApi { token: self.token, publisher: self.publisher, updates: updates.clone() };
         let router = Router::new()
             .route("/manifests", get(list))
@@ -79,57 +93,53 @@ impl PushSource {
             .layer(middleware::from_fn_with_state(api.clone(), authorize))
             .with_state(api);
         tokio::select! {
-            () = listen::serve(self.listener, self.tls, router) => {}
+            () = serve(self.listener, self.tls, router) => {}
             () = updates.closed() => {}
         }
     }
 }
 
 /// Runs before any of the body is read.
-async fn authorize(extract::State(api): extract::State<PushApi>, request: Request, next: Next) -> Response {
+async fn authorize(State(api): State<PushApi>, request: Request, next: Next) -> Response {
     let credentials = request.headers().typed_get::<Authorization<Bearer>>();
     if credentials.is_some_and(|credentials| api.token.matches(credentials.token())) {
         return next.run(request).await;
     }
     let error = error_response(StatusCode::UNAUTHORIZED, "send the token as \"Authorization: Bearer TOKEN\"");
-    ([(header::WWW_AUTHENTICATE, "Bearer")], respond(Err(error))).into_response()
+    ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
 }
 
-async fn list(extract::State(api): extract::State<PushApi>) -> Response {
+async fn list(State(api): State<PushApi>) -> Response {
     let names = |state: &mut PublisherState| {
-        let names = state.catalog.manifests().map(|(name, _)| (name.to_owned(), pods_of(&state.catalog, name)));
+        let names = state.catalog.manifests().map(|(name, _)| (name.to_owned(), state.catalog.pods_of(name)));
         names.collect::<BTreeMap<_, _>>()
     };
     Json(api.publisher.with_state(names).await).into_response()
 }
 
-async fn store(
-    extract::State(api): extract::State<PushApi>,
-    extract::Path(name): extract::Path<String>,
-    body: Bytes,
-) -> Response {
+async fn store(State(api): State<PushApi>, extract::Path(name): extract::Path<String>, body: Bytes) -> HttpResult {
     api.edit(name, move |catalog, name| {
         if name.len() > 253 || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
             let cause = "a manifest's name is at most 253 letters, digits, '-', '_' or '.'";
             return Err(error_response(StatusCode::BAD_REQUEST, cause));
         }
         let errors_before = catalog.contents().errors;
-        let invalid = |errors| (StatusCode::UNPROCESSABLE_ENTITY, errors);
+        let invalid = |errors: Vec<String>| (StatusCode::UNPROCESSABLE_ENTITY, Json(json!({"errors": errors})));
         catalog.put(name, body.into()).map_err(|errors| invalid(errors.iter().map(ToString::to_string).collect()))?;
         let sizes: Vec<_> = catalog.manifests().map(|(_, bytes)| bytes.len()).collect();
         if sizes.len() > MAX_MANIFESTS || sizes.iter().sum::<usize>() > MAX_TOTAL_BYTES {
             let cause =
                 format!("a node holds at most {MAX_MANIFESTS} manifests, of {} MiB in all", MAX_TOTAL_BYTES >> 20);
-            return Err(error_response(StatusCode::PAYLOAD_TOO_LARGE, &cause));
+            return Err(error_response(StatusCode::PAYLOAD_TOO_LARGE, cause));
         }
-        let errors: Vec<_> =
-            catalog.contents().errors.into_iter().filter(|error| !errors_before.contains(error)).collect();
+        let mut errors = catalog.contents().errors;
+        errors.retain(|error| !errors_before.contains(error));
         if errors.is_empty() { Ok(()) } else { Err(invalid(errors)) }
     })
     .await
 }
 
-async fn remove(extract::State(api): extract::State<PushApi>, extract::Path(name): extract::Path<String>) -> Response {
+async fn remove(State(api): State<PushApi>, extract::Path(name): extract::Path<String>) -> HttpResult {
     let missing = || error_response(StatusCode::NOT_FOUND, "no manifest has this name; GET /manifests lists them");
     api.edit(name, move |catalog, name| catalog.remove(name).then_some(()).ok_or_else(missing)).await
 }
@@ -139,45 +149,49 @@ impl PushApi {
     async fn edit(
         &self,
         name: String,
-        edit: impl FnOnce(&mut Catalog, &str) -> Result<(), HttpError> + Send + 'static,
-    ) -> Response {
-        let attempt = move |state: &mut PublisherState| -> Result<(serde_json::Value, SourceContents), HttpError> {
+        edit: impl FnOnce(&mut Catalog, &str) -> HttpResult<()> + Send + 'static,
+    ) -> HttpResult {
+        let stopping = |_| error_response(StatusCode::SERVICE_UNAVAILABLE, "the kubelet is stopping");
+        let permit = self.updates.clone().reserve_owned().await.map_err(stopping)?;
+        let attempt = move |state: &mut PublisherState| {
             let mut catalog = state.catalog.clone();
             edit(&mut catalog, &name)?;
             let contents = catalog.contents();
-            let pods = pods_of(&catalog, &name);
-            state
-                .commit(catalog)
-                .map_err(|error| error_response(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()))?;
+            state.commit(catalog).map_err(|error| error_response(StatusCode::INTERNAL_SERVER_ERROR, error))?;
             state.log(&contents);
+            state.send_if_changed(contents.pods, permit);
             let warnings: Vec<_> = contents.warnings.iter().filter(|it| it.starts_with(&format!("{name}:"))).collect();
-            Ok((json!({"pods": pods, "warnings": warnings}), contents))
+            Ok(Json(json!({"pods": state.catalog.pods_of(&name), "warnings": warnings})))
         };
-        let outcome = self.publisher.change(&self.updates, |state| match attempt(state) {
-            Ok((answer, contents)) => (Ok(answer), Some(contents)),
-            Err(error) => (Err(error), None),
-        });
-        respond(
-            outcome
-                .await
-                .unwrap_or_else(|_| Err(error_response(StatusCode::SERVICE_UNAVAILABLE, "the kubelet is stopping"))),
-        )
+        self.publisher.with_state(attempt).await
     }
 }
 
-fn pods_of(catalog: &Catalog, manifest: &str) -> Vec<String> {
-    let owned = catalog.owners().iter().filter(|(_, owner)| *owner == manifest);
-    owned.map(|(name, _)| catalog.running_name(name).to_string()).collect()
+fn error_response(status: StatusCode, cause: impl ToString) -> HttpError {
+    (status, Json(json!({"errors": [cause.to_string()]})))
 }
 
-fn error_response(status: StatusCode, cause: &str) -> HttpError {
-    (status, vec![cause.to_owned()])
+/// A slow or idle client cannot hold a connection for long.
+async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, router: Router) {
+    let answer = |stream| {
+        let request = timeout(REQUEST_TIMEOUT, serve_connection(stream, tls.clone(), router.clone()));
+        async { request.await.unwrap_or_default() }
+    };
+    match connections::accept("the push source", listener, MAX_CONNECTIONS, answer).await {}
 }
 
-fn respond(outcome: Result<serde_json::Value, HttpError>) -> Response {
-    match outcome {
-        Ok(answer) => Json(answer).into_response(),
-        Err((status, errors)) => (status, Json(json!({"errors": errors}))).into_response(),
+async fn serve_connection(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) {
+    let Some(tls) = tls else { return serve_http(stream, router).await };
+    if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
+        serve_http(stream, router).await;
+    }
+}
+
+async fn serve_http(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(HANDSHAKE_TIMEOUT).keep_alive(false);
+    if let Err(error) = server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await {
+        tracing::debug!("a connection to the push source failed: {error}");
     }
 }
 
