@@ -19,9 +19,8 @@ use mesolet_kubeapi::{Connection, Rate, explain};
 use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, watch};
 
-use super::listen::PeerCertificates;
-use super::state::ServerState;
-use super::tls::{ClientCertError, ServerTls};
+use super::handler::{RequestError, RequestResult, ServerState};
+use super::listen::{PeerCertificates, ServerTls};
 use crate::sync::{WatchExt, lock};
 
 const MAX_CACHE_ENTRIES: usize = 4096;
@@ -29,37 +28,11 @@ const REVIEW_RATE: Rate = Rate { per_second: 50.0, burst: 100 };
 /// Anyone can send a token, so requests that wait for a TokenReview must not occupy every connection.
 const MAX_CONCURRENT_TOKEN_REVIEWS: usize = 64;
 
-#[derive(Debug, thiserror::Error)]
-enum AuthError {
-    #[error("Unauthorized: {0}, and no bearer token")]
-    NoCredentials(ClientCertError),
-    #[error("Unauthorized: this node has no API server to check a token with")]
-    NoApiServer,
-    #[error("Unauthorized: the API server could not check the token")]
-    TokenReviewFailed,
-    #[error("Unauthorized: the API server does not accept the token")]
-    TokenRejected,
-    #[error("too many tokens are being checked")]
-    TooManyTokenReviews,
-    #[error("Authorization error (user={user}, {permission}): {}", explain(cause))]
-    AccessReviewFailed { user: String, permission: Permission, cause: kube::Error },
-    #[error("Forbidden (user={user}, {permission})")]
-    Forbidden { user: String, permission: Permission },
+fn unauthorized(cause: impl fmt::Display) -> RequestError {
+    RequestError::new(StatusCode::UNAUTHORIZED, format!("Unauthorized: {cause}"))
 }
 
-impl IntoResponse for AuthError {
-    fn into_response(self) -> Response {
-        let status = match self {
-            Self::TooManyTokenReviews => StatusCode::TOO_MANY_REQUESTS,
-            Self::AccessReviewFailed { .. } => StatusCode::INTERNAL_SERVER_ERROR,
-            Self::Forbidden { .. } => StatusCode::FORBIDDEN,
-            _ => StatusCode::UNAUTHORIZED,
-        };
-        (status, [(header::CONNECTION, "close")], format!("{self}\n")).into_response()
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct UserInfo {
     name: String,
     uid: Option<String>,
@@ -100,12 +73,6 @@ impl Permission {
     }
 }
 
-impl fmt::Display for Permission {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "verb={}, resource=nodes, subresource(s)=[{}]", self.verb, self.subresources.join(" "))
-    }
-}
-
 pub(super) struct AuthState {
     state: Arc<ServerState>,
     tls: watch::Receiver<ServerTls>,
@@ -122,12 +89,12 @@ pub(super) struct AuthState {
 
 pub(super) async fn middleware(State(auth): State<Arc<AuthState>>, request: Request, next: Next) -> Response {
     let certificates = request.extensions().get::<PeerCertificates>().cloned().unwrap_or_default();
-    let (permission, token) =
-        (Permission::required_for(request.method(), request.uri().path()), bearer_token(request.headers()));
+    let permission = Permission::required_for(request.method(), request.uri().path());
+    let token = bearer_token(request.headers());
     let check = async { auth.authorize(auth.authenticate(&certificates, token).await?, permission).await };
     match check.await {
         Ok(()) => next.run(request).await,
-        Err(error) => error.into_response(),
+        Err(error) => (error.status, [(header::CONNECTION, "close")], format!("{error}\n")).into_response(),
     }
 }
 
@@ -139,52 +106,52 @@ impl AuthState {
     pub(super) fn new(state: Arc<ServerState>, tls: watch::Receiver<ServerTls>, api: Option<&Connection>) -> Self {
         let [token_client, access_client] = [api; 2].map(|api| api.map(|api| api.client(REVIEW_RATE)));
         let token_reviews = Semaphore::new(MAX_CONCURRENT_TOKEN_REVIEWS);
-        let (tokens, decisions) = (TtlCache::new(), TtlCache::new());
+        let (tokens, decisions) = Default::default();
         Self { state, tls, token_client, access_client, token_reviews, tokens, decisions }
     }
 
-    async fn authenticate(
-        &self,
-        certificates: &PeerCertificates,
-        token: Option<String>,
-    ) -> Result<UserInfo, AuthError> {
-        let by_certificate = self.tls.borrow().identify(&certificates.0);
+    async fn authenticate(&self, peer: &PeerCertificates, token: Option<String>) -> RequestResult<UserInfo> {
+        let by_certificate = self.tls.borrow().identify(&peer.0);
         let token = match by_certificate {
             Ok((name, mut groups)) => {
                 groups.push("system:authenticated".to_owned());
                 return Ok(UserInfo { name, uid: None, groups, extra: None });
             }
-            Err(error) => token.ok_or(AuthError::NoCredentials(error))?,
+            Err(error) => token.ok_or_else(|| unauthorized(format!("{error}, and no bearer token")))?,
         };
-        let client = self.token_client.as_ref().ok_or(AuthError::NoApiServer)?;
+        let no_api_server = || unauthorized("this node has no API server to check a token with");
+        let client = self.token_client.as_ref().ok_or_else(no_api_server)?;
         let key: [u8; 32] = Sha256::digest(&token).into();
         let user = match self.tokens.get(&key, Instant::now()) {
             Some(cached) => cached,
             None => {
-                let _permit = self.token_reviews.try_acquire().map_err(|_| AuthError::TooManyTokenReviews)?;
+                let busy = |_| RequestError::new(StatusCode::TOO_MANY_REQUESTS, "too many tokens are being checked");
+                let _permit = self.token_reviews.try_acquire().map_err(busy)?;
                 let user = review_token(client, token).await.map_err(|error| {
                     tracing::warn!("cannot check a client's token: {}", explain(&error));
-                    AuthError::TokenReviewFailed
+                    unauthorized("the API server could not check the token")
                 })?;
                 let ttl = self.state.settings.current().server.authentication_token_webhook_cache_ttl;
                 self.tokens.put(key, user.clone(), Instant::now(), ttl);
                 user
             }
         };
-        user.ok_or(AuthError::TokenRejected)
+        user.ok_or_else(|| unauthorized("the API server does not accept the token"))
     }
 
-    async fn authorize(&self, user: UserInfo, permission: Permission) -> Result<(), AuthError> {
+    async fn authorize(&self, user: UserInfo, Permission { verb, subresources }: Permission) -> RequestResult<()> {
         let Some(client) = &self.access_client else { return Ok(()) };
-        for subresource in permission.subresources {
-            let key = (user.clone(), permission.verb, *subresource);
+        let describe =
+            || format!("user={}, verb={verb}, resource=nodes, subresource(s)=[{}]", user.name, subresources.join(" "));
+        for subresource in subresources {
+            let key = (user.clone(), verb, *subresource);
             let allowed = match self.decisions.get(&key, Instant::now()) {
                 Some(cached) => cached,
                 None => {
                     let allowed = review_access(client, &self.state.node.name, key.clone()).await.map_err(|cause| {
-                        let error = AuthError::AccessReviewFailed { user: user.name.clone(), permission, cause };
-                        tracing::warn!("{error}");
-                        error
+                        let message = format!("Authorization error ({}): {}", describe(), explain(&cause));
+                        tracing::warn!("{message}");
+                        RequestError::internal(message)
                     })?;
                     let settings = &self.state.settings.current().server;
                     let ttl = match allowed {
@@ -199,42 +166,31 @@ impl AuthState {
                 return Ok(());
             }
         }
-        Err(AuthError::Forbidden { user: user.name, permission })
+        Err(RequestError::new(StatusCode::FORBIDDEN, format!("Forbidden ({})", describe())))
     }
 }
 
 async fn review_token(client: &Client, token: String) -> kube::Result<Option<UserInfo>> {
     let review = TokenReview { spec: TokenReviewSpec { token: Some(token), audiences: None }, ..Default::default() };
     let status = Api::all(client.clone()).create(&PostParams::default(), &review).await?.status.unwrap_or_default();
-    let user = status.user.filter(|_| status.authenticated == Some(true));
-    Ok(user.and_then(|user| {
-        Some(UserInfo {
-            name: user.username?,
-            uid: user.uid,
-            groups: user.groups.unwrap_or_default(),
-            extra: user.extra,
-        })
-    }))
+    let user = status.user.filter(|_| status.authenticated == Some(true)).unwrap_or_default();
+    let groups = user.groups.unwrap_or_default();
+    Ok(user.username.map(|name| UserInfo { name, uid: user.uid, groups, extra: user.extra }))
 }
 
 async fn review_access(client: &Client, node: &str, key: (UserInfo, &str, &str)) -> kube::Result<bool> {
-    let (user, verb, subresource) = key;
-    let [verb, version, resource, subresource, name] =
-        [verb, "v1", "nodes", subresource, node].map(|it| Some(it.to_owned()));
-    let attributes = ResourceAttributes { verb, version, resource, subresource, name, ..Default::default() };
-    let spec = SubjectAccessReviewSpec {
-        user: Some(user.name),
-        uid: user.uid,
-        groups: Some(user.groups),
-        extra: user.extra,
-        resource_attributes: Some(attributes),
-        non_resource_attributes: None,
-    };
+    let (UserInfo { name: user, uid, groups, extra }, verb, subresource) = key;
+    let [user, verb, version, resource, subresource, name] =
+        [user.as_str(), verb, "v1", "nodes", subresource, node].map(|it| Some(it.to_owned()));
+    let resource_attributes = Some(ResourceAttributes { verb, version, resource, subresource, name, ..<_>::default() });
+    let groups = Some(groups);
+    let spec = SubjectAccessReviewSpec { user, uid, groups, extra, resource_attributes, non_resource_attributes: None };
     let review = SubjectAccessReview { spec, ..Default::default() };
     let response = Api::all(client.clone()).create(&PostParams::default(), &review).await?;
     Ok(response.status.is_some_and(|status| status.allowed))
 }
 
+#[derive(Default)]
 struct TtlCache<K, V>(Mutex<BTreeMap<K, CacheEntry<V>>>);
 
 struct CacheEntry<V> {
@@ -244,10 +200,6 @@ struct CacheEntry<V> {
 }
 
 impl<K: Ord + Clone, V: Clone> TtlCache<K, V> {
-    fn new() -> Self {
-        Self(Mutex::default())
-    }
-
     fn get(&self, key: &K, now: Instant) -> Option<V> {
         lock(&self.0).get(key).filter(|cached| now - cached.inserted < cached.ttl).map(|cached| cached.value.clone())
     }
@@ -298,7 +250,7 @@ mod tests {
 
     #[test]
     fn the_cache_evicts_by_age_and_by_size() {
-        let (cache, start, ttl) = (TtlCache::new(), Instant::now(), Duration::from_secs(60));
+        let (cache, start, ttl) = (TtlCache::default(), Instant::now(), Duration::from_secs(60));
         let full = (0..MAX_CACHE_ENTRIES)
             .map(|key| (key, CacheEntry { value: key, inserted: start + ttl / 8192 * key as u32, ttl }));
         lock(&cache.0).extend(full);

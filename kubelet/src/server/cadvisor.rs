@@ -13,42 +13,36 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::net::TcpListener;
 
-use super::state::ServerState;
-use super::stats::StatsProvider;
+use super::handler::ServerState;
 use super::{introspection, listen, prometheus, summary};
 
 const BIND_RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Serves until it is dropped, and moves to a new port when the setting changes.
 pub(crate) async fn serve(state: Arc<ServerState>) {
-    let (mut settings, provider) = (state.settings.clone(), Arc::new(StatsProvider::new(state.clone())));
+    let mut settings = state.settings.clone();
+    let router = Router::new()
+        .route("/healthz", get("ok"))
+        .route("/metrics", get(prometheus::cadvisor))
+        .route("/stats/summary", summary::route())
+        .route("/api/v1.3/machine", get(introspection::spec))
+        .route("/api/v2.0/machine", get(introspection::spec))
+        .layer(from_fn(require_local_host))
+        .with_state(state);
     loop {
         let port = settings.borrow_and_update().server.cadvisor_port;
-        let changed = async {
-            if settings.wait_for(|settings| settings.server.cadvisor_port != port).await.is_err() {
-                std::future::pending::<()>().await;
-            }
-        };
+        let changed = async { settings.wait_for(|settings| settings.server.cadvisor_port != port).await.is_ok() };
         tokio::select! {
-            () = changed => {}
-            () = serve_at(port, &provider), if port != 0 => {}
+            true = changed => {}
+            () = serve_at(port, router.clone()), if port != 0 => {}
+            else => return,
         }
     }
 }
 
-async fn serve_at(port: u16, provider: &Arc<StatsProvider>) {
+async fn serve_at(port: u16, router: Router) {
     match TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await {
-        Ok(listener) => {
-            let machine = get(introspection::spec).with_state(provider.state.clone());
-            let router = Router::new()
-                .route("/healthz", get("ok"))
-                .route("/metrics", get(prometheus::cadvisor))
-                .route("/stats/summary", get(summary::get))
-                .route("/api/v1.3/machine", machine.clone())
-                .route("/api/v2.0/machine", machine);
-            listen::accept(listener, None, router.layer(from_fn(require_local_host)).with_state(provider.clone()))
-                .await;
-        }
+        Ok(listener) => listen::accept(listener, None, router).await,
         Err(error) => {
             tracing::warn!("cannot listen on 127.0.0.1:{port}: {error}; choose another --cadvisor-port");
             tokio::time::sleep(BIND_RETRY_INTERVAL).await;

@@ -1,17 +1,16 @@
 //! The node's pods and configuration: `/pods`, `/runningpods`, `/spec`, `/configz` and `/debug/pprof`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use mesolet_config::{KubeletConfig, Settings};
 use mesolet_daemon::profile;
 use serde_json::{Value, json};
 
-use super::error::RequestError;
-use super::state::ServerState;
+use super::handler::{RequestError, RequestResult, SharedState};
 use crate::Capacity;
 use crate::labels::{self, ContainerLabels};
 use crate::sync::WatchExt;
@@ -20,7 +19,7 @@ fn pod_list(items: impl Iterator<Item = Value>) -> Json<Value> {
     Json(json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": Value::from_iter(items)}))
 }
 
-pub(super) async fn pods(State(state): State<Arc<ServerState>>) -> Json<Value> {
+pub(super) async fn pods(State(state): SharedState) -> Json<Value> {
     pod_list(state.reports.all().iter().map(|report| {
         let mut pod = json!(report.pod);
         pod["status"] = json!(report.status);
@@ -29,8 +28,8 @@ pub(super) async fn pods(State(state): State<Arc<ServerState>>) -> Json<Value> {
 }
 
 /// The pods that the runtime is running, whatever the kubelet's own state says.
-pub(super) async fn running_pods(State(state): State<Arc<ServerState>>) -> Result<Json<Value>, RequestError> {
-    let listing = state.runtime.list(&labels::node_selector(&state.node)).await?;
+pub(super) async fn running_pods(State(state): SharedState) -> RequestResult<Json<Value>> {
+    let listing = state.runtime.list(&labels::node_selector(&state.node)).await.map_err(RequestError::internal)?;
     let sandboxes = listing.sandboxes.iter().filter(|it| it.running).map(|it| &it.labels);
     let containers = listing.containers.iter().filter(|it| it.running).map(|it| &it.labels);
     let mut pods = BTreeMap::<_, Vec<Value>>::new();
@@ -43,7 +42,7 @@ pub(super) async fn running_pods(State(state): State<Arc<ServerState>>) -> Resul
 }
 
 /// cAdvisor's description of a machine. That counts whole cores, so the exact amounts are added.
-pub(super) async fn spec(State(state): State<Arc<ServerState>>) -> Json<Value> {
+pub(super) async fn spec(State(state): SharedState) -> Json<Value> {
     let machine = state.machine.current();
     let exact = |amount: Capacity| json!({"millicpus": amount.cpus.0, "memory": amount.memory.0});
     let id = |file| std::fs::read_to_string(file).unwrap_or_default().trim().to_owned();
@@ -59,7 +58,7 @@ pub(super) async fn spec(State(state): State<Arc<ServerState>>) -> Json<Value> {
     }))
 }
 
-pub(super) async fn configz(State(state): State<Arc<ServerState>>) -> Json<Value> {
+pub(super) async fn configz(State(state): SharedState) -> Json<Value> {
     let mut settings = KubeletConfig::clone(&state.settings.current());
     let fields = settings.flags().into_iter().filter(|flag| !flag.values().is_empty()).map(|flag| {
         let text = flag.values().join(",");
@@ -73,17 +72,19 @@ pub(super) async fn configz(State(state): State<Arc<ServerState>>) -> Json<Value
     Json(json!({"kubeletconfig": config}))
 }
 
-pub(super) async fn profile_index() -> &'static str {
-    "/debug/pprof/profile?seconds=30 takes a CPU profile, for `go tool pprof`\n"
-}
+pub(super) const PROFILE_INDEX: &str = "/debug/pprof/profile?seconds=30 takes a CPU profile, for `go tool pprof`\n";
 
 #[derive(serde::Deserialize)]
 pub(super) struct ProfileQuery {
     seconds: Option<u64>,
 }
 
-pub(super) async fn profile(Query(query): Query<ProfileQuery>) -> Result<Vec<u8>, RequestError> {
-    Ok(profile::cpu(Duration::from_secs(query.seconds.unwrap_or(30))).await?)
+pub(super) async fn profile(Query(query): Query<ProfileQuery>) -> RequestResult<Vec<u8>> {
+    profile::cpu(Duration::from_secs(query.seconds.unwrap_or(30))).await.map_err(|error| match error {
+        profile::Error::Length => RequestError::bad_request(format!("{error}\n")),
+        profile::Error::Busy => RequestError::new(StatusCode::CONFLICT, format!("{error}\n")),
+        _ => RequestError::internal(format!("{error}\n")),
+    })
 }
 
 /// Converts a flag's name to the name of its field in a KubeletConfiguration.

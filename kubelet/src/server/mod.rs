@@ -1,25 +1,21 @@
 //! The kubelet's HTTPS server.
 //!
-//! - `listen`, `tls`, `auth`: accept a connection, and authenticate and authorize each request.
-//! - `state`, `lookup`, `error`: what handlers read, how they find a pod, and how they fail.
-//! - `introspection`, `container_logs`, `node_logs`: pods, configuration and logs.
+//! - `listen`, `auth`: accept a connection, and authenticate and authorize each request.
+//! - `handler`: what handlers read, how they find a pod, and how they fail.
+//! - `introspection`, `logs`: pods, configuration and logs.
 //! - `streams`: exec, attach and port forwarding.
 //! - `stats`: reads resource usage, which `summary`, `prometheus` and `cadvisor` serve.
 
 mod auth;
 pub(crate) mod cadvisor;
-mod container_logs;
-mod error;
+mod handler;
 mod introspection;
 mod listen;
-mod lookup;
-mod node_logs;
+mod logs;
 mod prometheus;
-mod state;
 mod stats;
 mod streams;
 mod summary;
-mod tls;
 
 use std::sync::Arc;
 
@@ -34,9 +30,9 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::state::ServerState;
-use self::stats::StatsProvider;
-pub use self::tls::ServerTls;
+pub(crate) use self::handler::ServerState;
+use self::handler::SharedState;
+pub use self::listen::ServerTls;
 use crate::sync::WatchExt;
 
 pub(crate) async fn serve(
@@ -48,23 +44,17 @@ pub(crate) async fn serve(
     let stopped = CancellationToken::new();
     let _stop = stopped.clone().drop_guard();
     let debugging = Router::new()
-        .route("/containerLogs/{namespace}/{pod}/{container}", get(container_logs::get))
-        .route("/logs", get(node_logs::get))
-        .route("/logs/", get(node_logs::get))
-        .route("/logs/{*path}", get(node_logs::get))
+        .route("/containerLogs/{namespace}/{pod}/{container}", get(logs::container_log))
+        .route("/logs", get(logs::node_log))
+        .route("/logs/", get(logs::node_log))
+        .route("/logs/{*path}", get(logs::node_log))
         .route("/runningpods", get(introspection::running_pods))
         .route("/runningpods/", get(introspection::running_pods))
         .route("/configz", get(introspection::configz))
-        .route("/debug/pprof", get(introspection::profile_index))
-        .route("/debug/pprof/", get(introspection::profile_index))
+        .route("/debug/pprof", get(introspection::PROFILE_INDEX))
+        .route("/debug/pprof/", get(introspection::PROFILE_INDEX))
         .route("/debug/pprof/profile", get(introspection::profile))
         .merge(streams::routes());
-    let stats = Router::new()
-        .route("/stats/summary", get(summary::get))
-        .route("/metrics", get(prometheus::kubelet))
-        .route("/metrics/cadvisor", get(prometheus::cadvisor))
-        .route("/metrics/probes", get(prometheus::probes))
-        .route("/metrics/resource", get(prometheus::resource));
     let auth_state = Arc::new(auth::AuthState::new(state.clone(), tls.clone(), api.as_ref()));
     let router = Router::new()
         .route("/healthz", get("ok"))
@@ -73,7 +63,11 @@ pub(crate) async fn serve(
         .route("/pods/", get(introspection::pods))
         .route("/spec", get(introspection::spec))
         .route("/spec/", get(introspection::spec))
-        .merge(stats.with_state(Arc::new(StatsProvider::new(state.clone()))))
+        .route("/stats/summary", summary::route())
+        .route("/metrics", get(prometheus::kubelet))
+        .route("/metrics/cadvisor", get(prometheus::cadvisor))
+        .route("/metrics/probes", get(prometheus::probes))
+        .route("/metrics/resource", get(prometheus::resource))
         .merge(debugging.route_layer(from_fn_with_state(state.clone(), require_debugging_handlers)))
         .route_layer(from_fn_with_state(state.clone(), count_request))
         .fallback((StatusCode::NOT_FOUND, "404 page not found\n"))
@@ -82,14 +76,14 @@ pub(crate) async fn serve(
     listen::accept(listener, Some(tls), router.with_state(state)).await;
 }
 
-async fn require_debugging_handlers(State(state): State<Arc<ServerState>>, request: Request, next: Next) -> Response {
+async fn require_debugging_handlers(State(state): SharedState, request: Request, next: Next) -> Response {
     if state.settings.current().server.enable_debugging_handlers {
         return next.run(request).await;
     }
     (StatusCode::METHOD_NOT_ALLOWED, "Debug endpoints are disabled.\n").into_response()
 }
 
-async fn count_request(State(state): State<Arc<ServerState>>, request: Request, next: Next) -> Response {
+async fn count_request(State(state): SharedState, request: Request, next: Next) -> Response {
     let method = ["GET", "POST"].into_iter().find(|method| request.method() == *method).unwrap_or("other");
     // Only requests that matched a route get here, so this label has few values.
     let path = request.uri().path().split('/').nth(1).unwrap_or_default();

@@ -1,13 +1,12 @@
 //! The four Prometheus endpoints, with upstream's metric names.
 
-use std::sync::Arc;
-
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use mesolet_pod::PodExt;
 
-use super::stats::{ContainerStats, InterfaceStats, StatsProvider, Traffic, ticks_to_time};
+use super::handler::SharedState;
+use super::stats::{self, ContainerStats, InterfaceStats, Traffic, ticks_to_time};
 use crate::cgroups::Usage;
 use crate::metrics::{Kind, MetricsPage};
 use crate::sync::WatchExt;
@@ -20,8 +19,8 @@ impl IntoResponse for MetricsPage {
 }
 
 /// `/metrics`
-pub(super) async fn kubelet(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
-    let (state, mut page) = (&provider.state, MetricsPage::default());
+pub(super) async fn kubelet(State(state): SharedState) -> MetricsPage {
+    let mut page = MetricsPage::default();
     state.metrics.write("kubelet_", &mut page);
     let reports = state.reports.all();
     let mut gauge = |name, labels: &[(&str, &str)], value: usize| page.add(Kind::Gauge, name, labels, value as f64);
@@ -36,14 +35,10 @@ pub(super) async fn kubelet(State(provider): State<Arc<StatsProvider>>) -> Metri
     gauge("kubelet_active_pods", &[], active().count());
     gauge("kubelet_desired_pods", &[], reports.iter().filter(|report| report.removal.is_none()).count());
     for report in active() {
-        let name = report.pod.full_name();
+        let (name, uid) = (report.pod.full_name(), report.uid.as_str());
+        let pod_labels = [("namespace", &*name.namespace), ("pod", &name.name), ("uid", uid)];
         for log in report.logs.iter().filter(|log| !log.ended) {
-            let labels = [
-                ("container", &*log.container),
-                ("namespace", &name.namespace),
-                ("pod", &name.name),
-                ("uid", report.uid.as_str()),
-            ];
+            let labels = [&[("container", &*log.container)], &pod_labels[..]].concat();
             gauge("kubelet_container_log_filesystem_used_bytes", &labels, logs::size(&log.path).0 as usize);
         }
     }
@@ -61,31 +56,28 @@ fn add_process_metrics(page: &mut MetricsPage) {
 }
 
 /// `/metrics/probes`
-pub(super) async fn probes(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
+pub(super) async fn probes(State(state): SharedState) -> MetricsPage {
     let mut page = MetricsPage::default();
-    provider.state.metrics.write("prober_", &mut page);
+    state.metrics.write("prober_", &mut page);
     page
 }
 
 /// `/metrics/resource`, which metrics-server reads. It ignores samples with no timestamp.
-pub(super) async fn resource(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
-    let stats = provider.read().await;
+pub(super) async fn resource(State(state): SharedState) -> MetricsPage {
+    let stats = stats::read(state).await;
     let mut page = MetricsPage::at(stats.time);
-    let add_usage =
-        |page: &mut MetricsPage, [cpu, memory]: [&'static str; 2], labels: &[(&str, &str)], usage: &Usage| {
-            page.add(Kind::Counter, cpu, labels, usage.cpu.as_secs_f64());
-            page.add(Kind::Gauge, memory, labels, usage.working_set.0 as f64);
-        };
-    add_usage(&mut page, ["node_cpu_usage_seconds_total", "node_memory_working_set_bytes"], &[], &stats.node);
+    let add_usage = |page: &mut MetricsPage, level: &str, labels: &[(&str, &str)], usage: &Usage| {
+        page.add(Kind::Counter, &format!("{level}_cpu_usage_seconds_total"), labels, usage.cpu.as_secs_f64());
+        page.add(Kind::Gauge, &format!("{level}_memory_working_set_bytes"), labels, usage.working_set.0 as f64);
+    };
+    add_usage(&mut page, "node", &[], &stats.node);
     for pod in &stats.pods {
         let name = pod.report.pod.full_name();
         let labels = [("namespace", &*name.namespace), ("pod", &name.name)];
-        let names = ["pod_cpu_usage_seconds_total", "pod_memory_working_set_bytes"];
-        add_usage(&mut page, names, &labels, &pod.cgroup.usage);
+        add_usage(&mut page, "pod", &labels, &pod.cgroup.usage);
         for container in &pod.containers {
             let labels = [("container", &*container.name), labels[0], labels[1]];
-            let names = ["container_cpu_usage_seconds_total", "container_memory_working_set_bytes"];
-            add_usage(&mut page, names, &labels, &container.cgroup.usage);
+            add_usage(&mut page, "container", &labels, &container.cgroup.usage);
             page.add(Kind::Gauge, "container_start_time_seconds", &labels, container.started.as_second() as f64);
         }
     }
@@ -93,34 +85,34 @@ pub(super) async fn resource(State(provider): State<Arc<StatsProvider>>) -> Metr
 }
 
 /// `/metrics/cadvisor`
-pub(super) async fn cadvisor(State(provider): State<Arc<StatsProvider>>) -> MetricsPage {
-    let (stats, capacity) = (provider.read().await, provider.state.machine.current().capacity);
+pub(super) async fn cadvisor(State(state): SharedState) -> MetricsPage {
+    let (stats, capacity) = (stats::read(state.clone()).await, state.machine.current().capacity);
     let mut page = MetricsPage::at(stats.time);
     page.add(Kind::Gauge, "machine_cpu_cores", &[], capacity.cpus.0 as f64 / 1000.0);
     page.add(Kind::Gauge, "machine_memory_bytes", &[], capacity.memory.0 as f64);
-    let labelled = |values| -> Vec<(&str, &str)> {
-        let values: [&str; 6] = values;
-        ["container", "id", "image", "name", "namespace", "pod"].into_iter().zip(values).collect()
-    };
-    let root = labelled(["", "/", "", "", "", ""]);
+    let root = cadvisor_labels(["", "/", "", "", "", ""]);
     add_cgroup_metrics(&mut page, &root, &stats.node);
     add_network_metrics(&mut page, &root, &stats.network);
     if let Some(all_pods) = &stats.all_pods {
-        add_cgroup_metrics(&mut page, &labelled(["", &all_pods.id, "", "", "", ""]), &all_pods.usage);
+        add_cgroup_metrics(&mut page, &cadvisor_labels(["", &all_pods.id, "", "", "", ""]), &all_pods.usage);
     }
-    let names: Vec<_> = stats.pods.iter().map(|pod| pod.report.pod.full_name()).collect();
-    for (pod, name) in stats.pods.iter().zip(&names) {
-        let labels = labelled(["", &pod.cgroup.id, "", "", &name.namespace, &name.name]);
+    for pod in &stats.pods {
+        let name = pod.report.pod.full_name();
+        let labels = cadvisor_labels(["", &pod.cgroup.id, "", "", &name.namespace, &name.name]);
         add_cgroup_metrics(&mut page, &labels, &pod.cgroup.usage);
         add_network_metrics(&mut page, &labels, &pod.network);
         for ContainerStats { name: container, id, image, started, cgroup } in &pod.containers {
-            let labels = labelled([container, &cgroup.id, image, &id.0, &name.namespace, &name.name]);
+            let labels = cadvisor_labels([container, &cgroup.id, image, &id.0, &name.namespace, &name.name]);
             add_cgroup_metrics(&mut page, &labels, &cgroup.usage);
             page.add(Kind::Gauge, "container_start_time_seconds", &labels, started.as_second() as f64);
             page.add(Kind::Gauge, "container_last_seen", &labels, stats.time.as_second() as f64);
         }
     }
     page
+}
+
+fn cadvisor_labels(values: [&str; 6]) -> Vec<(&str, &str)> {
+    ["container", "id", "image", "name", "namespace", "pod"].into_iter().zip(values).collect()
 }
 
 fn add_cgroup_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], usage: &Usage) {
@@ -136,25 +128,21 @@ fn add_cgroup_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], usage: &U
         page.add(Kind::Counter, "container_cpu_cfs_throttled_periods_total", labels, usage.throttled_periods as f64);
         page.add(Kind::Counter, "container_cpu_cfs_throttled_seconds_total", labels, usage.throttled.as_secs_f64());
     }
-    for (name, value) in [
-        ("container_memory_usage_bytes", usage.memory.0),
-        ("container_memory_working_set_bytes", usage.working_set.0),
-        ("container_memory_rss", usage.anonymous.0),
-        ("container_memory_cache", usage.cache.0),
-        ("container_spec_memory_limit_bytes", usage.memory_limit.unwrap_or_default().0),
-        ("container_threads", usage.processes),
-    ] {
-        page.add(Kind::Gauge, name, labels, value as f64);
-    }
+    let mut gauge = |name, value: u64| page.add(Kind::Gauge, name, labels, value as f64);
+    gauge("container_memory_usage_bytes", usage.memory.0);
+    gauge("container_memory_working_set_bytes", usage.working_set.0);
+    gauge("container_memory_rss", usage.anonymous.0);
+    gauge("container_memory_cache", usage.cache.0);
+    gauge("container_spec_memory_limit_bytes", usage.memory_limit.unwrap_or_default().0);
+    gauge("container_threads", usage.processes);
 }
 
 fn add_network_metrics(page: &mut MetricsPage, labels: &[(&str, &str)], interfaces: &[InterfaceStats]) {
     for InterfaceStats { name, received, sent } in interfaces {
         let labels = [labels, &[("interface", name)]].concat();
         for (direction, &Traffic { bytes, packets, errors, dropped }) in [("receive", received), ("transmit", sent)] {
-            for (unit, value) in
-                [("bytes", bytes), ("packets", packets), ("errors", errors), ("packets_dropped", dropped)]
-            {
+            let counters = [("bytes", bytes), ("packets", packets), ("errors", errors), ("packets_dropped", dropped)];
+            for (unit, value) in counters {
                 page.add(Kind::Counter, &format!("container_network_{direction}_{unit}_total"), &labels, value as f64);
             }
         }

@@ -12,7 +12,7 @@ use mesolet_daemon::crash;
 use mesolet_pod::{Bytes, PodUid};
 use mesolet_runtime::ContainerId;
 
-use super::state::ServerState;
+use super::handler::ServerState;
 use crate::cgroups::Usage;
 use crate::machine::HostMemory;
 use crate::stats::DiskQuery;
@@ -22,10 +22,7 @@ use crate::{PodReport, Stage};
 const DISK_CACHE_TTL: Duration = Duration::from_secs(60);
 const MAX_CONCURRENT_MEASUREMENTS: usize = 4;
 
-pub(super) struct StatsProvider {
-    pub(super) state: Arc<ServerState>,
-    disks: tokio::sync::Mutex<BTreeMap<PodUid, (Instant, PodDiskUsage)>>,
-}
+pub(super) type DiskCache = Arc<tokio::sync::Mutex<BTreeMap<PodUid, (Instant, PodDiskUsage)>>>;
 
 pub(super) struct NodeStats {
     pub(super) time: Timestamp,
@@ -82,62 +79,52 @@ pub(super) struct PodDiskUsage {
     pub(super) volumes: BTreeMap<String, u64>,
 }
 
-impl StatsProvider {
-    pub(super) fn new(state: Arc<ServerState>) -> Self {
-        Self { state, disks: <_>::default() }
-    }
+pub(super) async fn read(state: Arc<ServerState>) -> NodeStats {
+    let read = tokio::task::spawn_blocking(move || read_blocking(&state)).await;
+    read.unwrap_or_else(|crash| std::panic::resume_unwind(crash.into_panic()))
+}
 
-    pub(super) async fn read(self: &Arc<Self>) -> NodeStats {
-        let provider = self.clone();
-        let read = tokio::task::spawn_blocking(move || provider.read_blocking()).await;
-        read.unwrap_or_else(|crash| std::panic::resume_unwind(crash.into_panic()))
-    }
+fn read_blocking(state: &ServerState) -> NodeStats {
+    let (time, stat) = (Timestamp::now(), fs::read_to_string("/proc/stat").unwrap_or_default());
+    let booted = stat.lines().find_map(|line| Timestamp::from_second(line.strip_prefix("btime ")?.parse().ok()?).ok());
+    let all_pods = state.cgroups.all_pods();
+    let all_pods = all_pods.usage().map(|usage| CgroupStats { usage, id: all_pods.id() });
+    let read = |report: &Arc<PodReport>| crash::sync_scope(report.uid.as_str(), || read_pod(state, report.clone()));
+    let pods = active_pods(state).iter().filter_map(read).collect();
+    let (node, network) = (node_usage(&stat), interfaces("self"));
+    NodeStats { time, node, booted: booted.unwrap_or_default(), network, all_pods, pods }
+}
 
-    fn read_blocking(&self) -> NodeStats {
-        let (time, stat) = (Timestamp::now(), fs::read_to_string("/proc/stat").unwrap_or_default());
-        let booted =
-            stat.lines().find_map(|line| Timestamp::from_second(line.strip_prefix("btime ")?.parse().ok()?).ok());
-        let all_pods = self.state.cgroups.all_pods();
-        let all_pods = all_pods.usage().map(|usage| CgroupStats { usage, id: all_pods.id() });
-        let read_pod =
-            |report: &Arc<PodReport>| crash::sync_scope(report.uid.as_str(), || self.read_pod(report.clone()));
-        let pods = self.active_pods().iter().filter_map(read_pod).collect();
-        let (node, network) = (node_usage(&stat), interfaces("self"));
-        NodeStats { time, node, booted: booted.unwrap_or_default(), network, all_pods, pods }
-    }
+fn active_pods(state: &ServerState) -> Vec<Arc<PodReport>> {
+    state.reports.all().into_iter().filter(|report| report.stage < Stage::Stopped).collect()
+}
 
-    fn active_pods(&self) -> Vec<Arc<PodReport>> {
-        self.state.reports.all().into_iter().filter(|report| report.stage < Stage::Stopped).collect()
-    }
+fn read_pod(state: &ServerState, report: Arc<PodReport>) -> Option<PodStats> {
+    let cgroup = state.cgroups.pod(&report.uid, &report.pod);
+    let containers = report.container_statuses().filter_map(|status| {
+        let started = status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0;
+        let id = ContainerId(status.container_id.as_deref()?.split_once("://")?.1.to_owned());
+        let cgroup = cgroup.container(&id.0)?;
+        let cgroup = CgroupStats { usage: cgroup.usage()?, id: cgroup.id() };
+        Some(ContainerStats { name: status.name.clone(), id, image: status.image.clone(), started, cgroup })
+    });
+    let (containers, pod_cgroup) = (containers.collect(), CgroupStats { usage: cgroup.usage()?, id: cgroup.id() });
+    let network = cgroup.any_process().map(|pid| interfaces(&pid.to_string())).unwrap_or_default();
+    Some(PodStats { report, cgroup: pod_cgroup, network, containers })
+}
 
-    fn read_pod(&self, report: Arc<PodReport>) -> Option<PodStats> {
-        let cgroup = self.state.cgroups.pod(&report.uid, &report.pod);
-        let containers = report.container_statuses().filter_map(|status| {
-            let started = status.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0;
-            let id = ContainerId(status.container_id.as_deref()?.split_once("://")?.1.to_owned());
-            let cgroup = cgroup.container(&id.0)?;
-            let cgroup = CgroupStats { usage: cgroup.usage()?, id: cgroup.id() };
-            Some(ContainerStats { name: status.name.clone(), id, image: status.image.clone(), started, cgroup })
-        });
-        let (containers, pod_cgroup) = (containers.collect(), CgroupStats { usage: cgroup.usage()?, id: cgroup.id() });
-        let network = cgroup.any_process().map(|pid| interfaces(&pid.to_string())).unwrap_or_default();
-        Some(PodStats { report, cgroup: pod_cgroup, network, containers })
+pub(super) async fn disks(state: &Arc<ServerState>, cache: &DiskCache) -> BTreeMap<PodUid, PodDiskUsage> {
+    let (mut cache, active) = (cache.lock().await, active_pods(state));
+    cache.retain(|uid, (measured_at, _)| {
+        measured_at.elapsed() < DISK_CACHE_TTL && active.iter().any(|report| report.uid == *uid)
+    });
+    let stale: Vec<_> = active.into_iter().filter(|report| !cache.contains_key(&report.uid)).collect();
+    let measurements = futures::stream::iter(stale).map(|report| pod_disk(state.clone(), report));
+    let mut measured = measurements.buffer_unordered(MAX_CONCURRENT_MEASUREMENTS);
+    while let Some((uid, disk)) = measured.next().await {
+        cache.insert(uid, (Instant::now(), disk));
     }
-
-    pub(super) async fn disks(&self) -> BTreeMap<PodUid, PodDiskUsage> {
-        let (mut cache, active) = (self.disks.lock().await, self.active_pods());
-        cache.retain(|uid, (measured_at, _)| {
-            measured_at.elapsed() < DISK_CACHE_TTL && active.iter().any(|report| report.uid == *uid)
-        });
-        let stale: Vec<_> = active.into_iter().filter(|report| !cache.contains_key(&report.uid)).collect();
-        let mut measured = futures::stream::iter(stale)
-            .map(|report| pod_disk(self.state.clone(), report))
-            .buffer_unordered(MAX_CONCURRENT_MEASUREMENTS);
-        while let Some((uid, disk)) = measured.next().await {
-            cache.insert(uid, (Instant::now(), disk));
-        }
-        cache.iter().map(|(uid, (_, disk))| (uid.clone(), disk.clone())).collect()
-    }
+    cache.iter().map(|(uid, (_, disk))| (uid.clone(), disk.clone())).collect()
 }
 
 async fn pod_disk(state: Arc<ServerState>, report: Arc<PodReport>) -> (PodUid, PodDiskUsage) {
@@ -165,9 +152,8 @@ fn node_usage(stat: &str) -> Usage {
 }
 
 fn interfaces(process: &str) -> Vec<InterfaceStats> {
-    File::open(format!("/proc/{process}/net/dev"))
-        .map(|table| parse_interfaces(BufReader::new(table)))
-        .unwrap_or_default()
+    let table = File::open(format!("/proc/{process}/net/dev"));
+    table.map(BufReader::new).map(parse_interfaces).unwrap_or_default()
 }
 
 /// Skips loopback, and the host's ends of pods' veth pairs, which come and go.

@@ -5,27 +5,30 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{Query, State};
+use axum::routing::{MethodRouter, get};
+use axum::{Extension, Json};
 use mesolet_pod::PodExt;
 use serde_json::{Value, json};
 
-use super::stats::{CgroupStats, InterfaceStats, NodeStats, PodDiskUsage, PodStats, StatsProvider};
+use super::handler::{Parameters, ServerState, SharedState};
+use super::stats::{self, CgroupStats, DiskCache, InterfaceStats, NodeStats, PodDiskUsage, PodStats};
 use crate::cgroups::Usage;
 
 /// A CPU rate needs two readings. This interval spans several periods of a CPU limit.
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) async fn get(
-    State(provider): State<Arc<StatsProvider>>,
-    Query(query): Query<BTreeMap<String, String>>,
-) -> Json<Value> {
+pub(super) fn route() -> MethodRouter<Arc<ServerState>> {
+    get(summary).layer(Extension(DiskCache::default()))
+}
+
+async fn summary(State(state): SharedState, cache: Extension<DiskCache>, query: Query<Parameters>) -> Json<Value> {
     let only_cpu_and_memory = query.get("only_cpu_and_memory").is_some_and(|only| only == "true" || only == "1");
-    let disks = if only_cpu_and_memory { BTreeMap::new() } else { provider.disks().await };
-    let before = provider.read().await;
+    let disks = if only_cpu_and_memory { BTreeMap::new() } else { stats::disks(&state, &cache).await };
+    let before = stats::read(state.clone()).await;
     tokio::time::sleep(SAMPLE_INTERVAL).await;
-    let now = provider.read().await;
-    let (state, builder) = (&provider.state, SummaryBuilder::new(&before, &now, &provider));
+    let now = stats::read(state.clone()).await;
+    let builder = SummaryBuilder::new(&before, &now, &state);
 
     let mut node = builder.usage(&now.node, Some(before.node.cpu));
     node["nodeName"] = state.node.name.as_str().into();
@@ -43,9 +46,8 @@ pub(super) async fn get(
         });
         node = merge(node, rest);
     }
-    let pods: Value =
-        now.pods.iter().map(|pod| builder.pod(pod, only_cpu_and_memory, disks.get(&pod.report.uid))).collect();
-    Json(json!({"node": node, "pods": pods}))
+    let pods = now.pods.iter().map(|pod| builder.pod(pod, only_cpu_and_memory, disks.get(&pod.report.uid)));
+    Json(json!({"node": node, "pods": Value::from_iter(pods)}))
 }
 
 /// Adds the fields of `more` that are not null.
@@ -66,7 +68,7 @@ struct SummaryBuilder<'a> {
 }
 
 impl<'a> SummaryBuilder<'a> {
-    fn new(before: &'a NodeStats, now: &NodeStats, provider: &StatsProvider) -> Self {
+    fn new(before: &'a NodeStats, now: &NodeStats, state: &ServerState) -> Self {
         let time = format!("{:.0}", now.time);
         let pod_cgroups =
             before.pods.iter().flat_map(|pod| pod.containers.iter().map(|it| &it.cgroup).chain([&pod.cgroup]));
@@ -81,8 +83,8 @@ impl<'a> SummaryBuilder<'a> {
         Self {
             elapsed: now.time.duration_since(before.time).as_secs_f64().max(SAMPLE_INTERVAL.as_secs_f64()),
             cpu_before: pod_cgroups.chain(&before.all_pods).map(|it| (it.id.as_str(), it.usage.cpu)).collect(),
-            node_fs: file_system(Some(provider.state.node.root_dir())),
-            image_fs: file_system(provider.state.runtime.info().image_dir.as_deref()),
+            node_fs: file_system(Some(state.node.root_dir())),
+            image_fs: file_system(state.runtime.info().image_dir.as_deref()),
             time,
         }
     }
@@ -126,17 +128,12 @@ impl<'a> SummaryBuilder<'a> {
             let (name, started) = (&container.name, container.started);
             let rootfs = fs_usage(&self.image_fs, disk.and_then(|disk| disk.layers.get(name).copied()));
             let logs = fs_usage(&self.node_fs, disk.and_then(|disk| disk.logs.get(name).copied()));
-            merge(
-                self.cgroup_usage(&container.cgroup),
-                json!({"name": name, "startTime": started, "rootfs": rootfs, "logs": logs}),
-            )
+            let fields = json!({"name": name, "startTime": started, "rootfs": rootfs, "logs": logs});
+            merge(self.cgroup_usage(&container.cgroup), fields)
         });
-        let volumes = disk.map(|disk| {
-            let volume = |(name, used): (&String, &u64)| {
-                Some(merge(fs_usage(&self.node_fs, Some(*used))?, json!({"name": name})))
-            };
-            Value::from_iter(disk.volumes.iter().filter_map(volume))
-        });
+        let volume =
+            |(name, used): (&String, &u64)| Some(merge(fs_usage(&self.node_fs, Some(*used))?, json!({"name": name})));
+        let volumes = disk.map(|disk| Value::from_iter(disk.volumes.iter().filter_map(volume)));
         let total =
             disk.map(|disk| [&disk.layers, &disk.logs, &disk.volumes].into_iter().flat_map(BTreeMap::values).sum());
         let name = pod.report.pod.full_name();

@@ -12,10 +12,10 @@ use mesolet_spdy::{Session, Stream};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::channel::{Channel, ChannelWriter, forward_input};
-use super::upgrade::{SessionContext, SessionHandler};
-use super::{STREAM_CREATION_TIMEOUT, parameters, websocket};
-use crate::server::error::RequestError;
+use super::channel::{self, Channel, ChannelWriter, forward_input};
+use super::session::{SessionContext, SessionHandler};
+use super::{STREAM_CREATION_TIMEOUT, parameters};
+use crate::server::handler::{RequestError, RequestResult};
 
 /// In the base64 protocols a channel's number is one ASCII character, counted from `0`. Each port takes two.
 const MAX_WEBSOCKET_PORTS: usize = 40;
@@ -27,20 +27,16 @@ pub(super) struct PortForward {
     pub(super) ports: Vec<u16>,
 }
 
-fn parse_port(text: &str) -> Result<u16, RequestError> {
-    text.parse().ok().filter(|&port| port != 0).ok_or_else(|| RequestError::InvalidPort(text.to_owned()))
+fn parse_port(text: &str) -> RequestResult<u16> {
+    let port = text.parse().ok().filter(|&port| port != 0);
+    port.ok_or_else(|| RequestError::bad_request(format!("{text:?} is not a port from 1 to 65535")))
 }
 
-pub(super) fn requested_ports(query: &str, is_websocket: bool) -> Result<Vec<u16>, RequestError> {
-    if !is_websocket {
-        return Ok(Vec::new());
-    }
+pub(super) fn requested_ports(query: &str) -> RequestResult<Vec<u16>> {
     let lists: Vec<_> = parameters(query, "port").collect();
     let ports = lists.iter().flat_map(|list| list.split(',')).map(parse_port).collect::<Result<Vec<_>, _>>()?;
-    match ports.len() {
-        1..=MAX_WEBSOCKET_PORTS => Ok(ports),
-        _ => Err(RequestError::PortCount { max: MAX_WEBSOCKET_PORTS }),
-    }
+    let message = format!("the query parameter \"port\" must name from 1 to {MAX_WEBSOCKET_PORTS} ports");
+    if (1..=MAX_WEBSOCKET_PORTS).contains(&ports.len()) { Ok(ports) } else { Err(RequestError::bad_request(message)) }
 }
 
 impl SessionHandler for PortForward {
@@ -75,7 +71,7 @@ impl SessionHandler for PortForward {
             };
             context.idle.reset();
             let port = parse_port(header(&data, "port"));
-            connections.push(self.connect(port, data.into(), Channel::from(error).into_writer(), context));
+            connections.push(self.connect(port, data.into(), Channel::from(error).output, context));
         }
     }
 
@@ -85,7 +81,7 @@ impl SessionHandler for PortForward {
             let mut channels = channels.into_iter();
             let connections = FuturesUnordered::new();
             for &port in &this.ports {
-                let Some((data, error)) = channels.next().zip(channels.next().map(Channel::into_writer)) else { break };
+                let Some((data, error)) = channels.next().zip(channels.next().map(|it| it.output)) else { break };
                 // Each channel's first message is its port number.
                 for writer in [&data.output, &error] {
                     writer.send(port.to_le_bytes().to_vec().into()).await;
@@ -97,7 +93,7 @@ impl SessionHandler for PortForward {
                 () = context.idle.expired(Duration::ZERO) => {}
             }
         };
-        websocket::serve(socket, context.protocol, 2 * self.ports.len() as u8, work).await;
+        channel::serve_websocket(socket, context.protocol, 2 * self.ports.len() as u8, work).await;
     }
 }
 
@@ -106,13 +102,7 @@ fn header<'a>(stream: &'a Stream, name: &str) -> &'a str {
 }
 
 impl PortForward {
-    async fn connect(
-        &self,
-        port: Result<u16, RequestError>,
-        data: Channel,
-        error: ChannelWriter,
-        context: &SessionContext,
-    ) {
+    async fn connect(&self, port: RequestResult<u16>, data: Channel, error: ChannelWriter, context: &SessionContext) {
         let Channel { input, output } = data;
         let forward = async {
             let port = port?;
@@ -123,7 +113,8 @@ impl PortForward {
                 result = forward_input(input, input_sender, &context.idle) => result,
                 () = output.closed() => Ok(()),
             };
-            result.map_err(|cause| RequestError::PortForward { port, pod: self.pod.clone(), cause })
+            let failed = |cause| format!("error forwarding port {port} to pod {}: {cause}", self.pod);
+            result.map_err(|cause| RequestError::internal(failed(cause)))
         };
         if let Err(cause) = forward.await {
             error.send(Bytes::from(cause.to_string())).await;

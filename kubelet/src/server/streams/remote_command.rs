@@ -10,39 +10,24 @@ use mesolet_spdy::Session;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::channel::{Channel, ChannelWriter, forward_input};
-use super::upgrade::{SessionContext, SessionHandler};
-use super::{LINGER, STREAM_CREATION_TIMEOUT, parameters, websocket};
-use crate::server::error::RequestError;
+use super::channel::{self, Channel, ChannelWriter, forward_input};
+use super::session::{SessionContext, SessionHandler};
+use super::{LINGER, STREAM_CREATION_TIMEOUT, parameters};
+use crate::server::handler::{RequestError, RequestResult};
 
 /// The channels' names on SPDY, in the order of their numbers on a WebSocket.
 const CHANNELS: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
+pub(super) const RESIZE: usize = 4;
 const MAX_RESIZE_MESSAGE: usize = 1024;
 
-/// The streams that the client asked for.
-#[derive(Clone, Copy)]
-pub(super) struct StreamOptions {
-    stdin: bool,
-    stdout: bool,
-    stderr: bool,
-    pub(super) tty: bool,
-}
-
-impl StreamOptions {
-    pub(super) fn parse(query: &str) -> Result<Self, RequestError> {
-        let [stdin, stdout, stderr, tty] =
-            ["input", "output", "error", "tty"].map(|name| parameters(query, name).next().is_some_and(|on| on == "1"));
-        let stderr = stderr && !tty;
-        if !(stdin || stdout || stderr) {
-            return Err(RequestError::NoStreams);
-        }
-        Ok(Self { stdin, stdout, stderr, tty })
+/// Which of [`CHANNELS`] the client will open. It opens [`RESIZE`] if it wants a terminal.
+pub(super) fn requested_channels(query: &str) -> RequestResult<[bool; 5]> {
+    let flag = |name| parameters(query, name).next().is_some_and(|on| on == "1");
+    let (stdin, stdout, stderr) = (flag("input"), flag("output"), flag("error") && !flag("tty"));
+    if !(stdin || stdout || stderr) {
+        return Err(RequestError::bad_request("you must specify at least 1 of stdin, stdout, stderr"));
     }
-
-    /// Which of [`CHANNELS`] the client will open.
-    fn channels(self, can_resize: bool) -> [bool; 5] {
-        [self.stdin, self.stdout, self.stderr, true, self.tty && can_resize]
-    }
+    Ok([stdin, stdout, stderr, true, flag("tty")])
 }
 
 pub(super) struct RemoteCommand {
@@ -51,7 +36,7 @@ pub(super) struct RemoteCommand {
     pub(super) command: Option<Vec<String>>,
     /// For attach, the container's spec decides this, not the client.
     pub(super) terminal: bool,
-    pub(super) options: StreamOptions,
+    pub(super) channels: [bool; 5],
 }
 
 impl SessionHandler for RemoteCommand {
@@ -65,8 +50,8 @@ impl SessionHandler for RemoteCommand {
     ];
 
     async fn serve_spdy(self, mut session: Session, context: &SessionContext) {
-        let mut missing = self.options.channels(protocol_version(context.protocol) >= 3);
-        let mut channels = [const { None }; 5];
+        let (mut missing, mut channels) = (self.channels, [const { None }; 5]);
+        missing[RESIZE] &= protocol_version(context.protocol) >= 3;
         let opening = async {
             while missing.contains(&true) {
                 let stream = session.accept().await?;
@@ -92,32 +77,28 @@ impl SessionHandler for RemoteCommand {
     async fn serve_websocket(self, socket: WebSocket, context: &SessionContext) {
         let work = |channels: Vec<Channel>| async move {
             let mut channels = channels.into_iter();
-            let channels = self.options.channels(true).map(|is_used| channels.next().filter(|_| is_used));
+            let channels = self.channels.map(|is_used| channels.next().filter(|_| is_used));
             // Clients wait for this empty message before they consider the connection established.
             if let Some(first) = channels[1..].iter().flatten().next() {
                 first.output.send(Bytes::new()).await;
             }
             self.run(channels, context).await;
         };
-        websocket::serve(socket, context.protocol, CHANNELS.len() as u8, work).await;
+        channel::serve_websocket(socket, context.protocol, CHANNELS.len() as u8, work).await;
     }
 }
 
 impl RemoteCommand {
     async fn run(self, channels: [Option<Channel>; 5], context: &SessionContext) {
         let [stdin, stdout, stderr, error, resize] = channels;
-        let [stdout, stderr, error] = [stdout, stderr, error].map(|channel| channel.map(Channel::into_writer));
+        let [stdout, stderr, error] = [stdout, stderr, error].map(|channel| channel.map(|channel| channel.output));
         let [(stdin, stdin_writer), (resize, resize_writer)] =
             [stdin, resize].map(|channel| channel.map(|channel| (channel.input, channel.output)).unzip());
         let idle = &context.idle;
 
-        let (stdin, forwarding_stdin) = match stdin {
-            Some(from_client) => {
-                let (sender, receiver) = mpsc::channel(1);
-                (Some(receiver), Some(forward_input::<()>(from_client, sender, idle)))
-            }
-            None => (None, None),
-        };
+        let (to_stdin, from_stdin) = mpsc::channel(1);
+        let (stdin, forwarding_stdin) =
+            stdin.map(|from| (from_stdin, forward_input::<()>(from, to_stdin, idle))).unzip();
         let [(to_stdout, sending_stdout), (to_stderr, sending_stderr)] = [&stdout, &stderr].map(|writer| {
             let (to, from) = mpsc::channel(1);
             writer.as_ref().map(|writer| (to, writer.send_all(from, idle))).unzip()
@@ -139,7 +120,7 @@ impl RemoteCommand {
             std::future::pending().await
         };
         let result = tokio::select! {
-            (result, ..) = output => result.map_err(RequestError::from),
+            (result, ..) = output => result.map_err(RequestError::internal),
             never = input => never,
             () = idle.expired(Duration::ZERO) => Err(idle.error()),
         };
@@ -177,7 +158,7 @@ async fn forward_resizes(mut from: mpsc::Receiver<Bytes>, to: mpsc::Sender<Termi
 }
 
 /// The message for the error channel: a `Status` from protocol version 4, and before that plain text, only on failure.
-fn final_message(result: Result<i32, RequestError>, action: &str, version: u32) -> Option<String> {
+fn final_message(result: RequestResult<i32>, action: &str, version: u32) -> Option<String> {
     let mut status = match result {
         Ok(0) => json!({"status": "Success"}),
         Ok(code) => json!({

@@ -1,37 +1,29 @@
-//! Upgrades a connection to SPDY or WebSocket, and negotiates the subprotocol.
+//! A session: a connection that is upgraded to SPDY or WebSocket, with its subprotocol and its idle timeout.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use axum::extract::ws::WebSocket;
 use axum::extract::{FromRequestParts, Request, WebSocketUpgrade};
 use axum::http::header::{CONNECTION, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use hyper_util::rt::TokioIo;
+use mesolet_daemon::duration;
 use mesolet_runtime::Runtime;
 use mesolet_spdy::{PROTOCOL_HEADER, Session};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::LINGER;
-use super::idle::IdleTimer;
-use crate::server::error::RequestError;
-use crate::server::state::ServerState;
-use crate::sync::WatchExt;
+use crate::server::handler::{RequestError, RequestResult, ServerState};
+use crate::sync::{WatchExt, lock};
 
-const MAX_SESSIONS: usize = 1000;
+/// Enforced by a semaphore in the extensions of each request.
+pub(super) const MAX_SESSIONS: usize = 1000;
 /// Upstream's limit. Some clients send a whole archive in one message.
 const MAX_WEBSOCKET_MESSAGE: usize = 32 << 20;
-
-/// Limits the number of upgraded connections.
-#[derive(Clone)]
-pub(super) struct SessionLimit(Arc<Semaphore>);
-
-impl Default for SessionLimit {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_SESSIONS)))
-    }
-}
 
 pub(super) struct SessionContext {
     pub(super) runtime: Arc<dyn Runtime>,
@@ -77,28 +69,19 @@ pub(super) fn is_websocket(headers: &HeaderMap) -> bool {
 }
 
 /// The first protocol in the header `name` that is `supported`.
-fn negotiate(
-    headers: &HeaderMap,
-    name: &str,
-    supported: &'static [&'static str],
-) -> Result<&'static str, RequestError> {
+fn negotiate(headers: &HeaderMap, name: &str, supported: &[&'static str]) -> RequestResult<&'static str> {
     let offered = tokens(headers, name);
-    let common = offered.iter().find_map(|offer| supported.iter().copied().find(|protocol| protocol == offer));
-    common.ok_or_else(|| match offered[..] {
-        [] => RequestError::NoProtocol { header: name.to_owned() },
-        _ => RequestError::NoCommonProtocol {
-            client: offered.iter().map(ToString::to_string).collect(),
-            server: supported,
-        },
+    if offered.is_empty() {
+        return Err(RequestError::bad_request(format!("unable to upgrade: {name} is required")));
+    }
+    offered.iter().find_map(|offer| supported.iter().copied().find(|protocol| protocol == offer)).ok_or_else(|| {
+        let cause = format!("client supports {offered:?}, server accepts {supported:?}");
+        RequestError::new(StatusCode::FORBIDDEN, format!("unable to upgrade: unable to negotiate protocol: {cause}"))
     })
 }
 
 /// Responds to the request, and serves the connection in a task that ends when the server stops, if not before.
-pub(super) async fn accept<S: SessionHandler>(
-    state: Arc<ServerState>,
-    mut request: Request,
-    handler: S,
-) -> Result<Response, RequestError> {
+pub(super) async fn accept<S: SessionHandler>(state: &ServerState, mut request: Request, handler: S) -> RequestResult {
     let headers = request.headers();
     let websocket = is_websocket(headers);
     let protocol = if websocket && tokens(headers, SEC_WEBSOCKET_PROTOCOL.as_str()).is_empty() {
@@ -108,19 +91,21 @@ pub(super) async fn accept<S: SessionHandler>(
     } else if upgrades_to(headers, mesolet_spdy::UPGRADE) {
         negotiate(headers, PROTOCOL_HEADER, S::SPDY_PROTOCOLS)?
     } else {
-        return Err(RequestError::NoUpgrade);
+        return Err(RequestError::bad_request("unable to upgrade: ask for SPDY/3.1 or websocket, over HTTP/1.1"));
     };
-    let permit = request.extensions().get::<SessionLimit>().map(|sessions| sessions.0.clone().try_acquire_owned());
+    let permit = request.extensions().get::<Arc<Semaphore>>().map(|sessions| sessions.clone().try_acquire_owned());
+    let full = format!("this node has {MAX_SESSIONS} streaming connections open; close some, or try again later");
     let context = SessionContext {
         runtime: state.runtime.clone(),
         protocol,
         idle: IdleTimer::new(state.settings.current().server.streaming_connection_idle_timeout),
         stopped: request.extensions().get::<CancellationToken>().cloned().unwrap_or_default(),
-        _permit: permit.transpose().map_err(|_| RequestError::TooManySessions(MAX_SESSIONS))?,
+        _permit: permit.transpose().map_err(|_| RequestError::new(StatusCode::TOO_MANY_REQUESTS, full))?,
     };
 
     if websocket {
-        let upgrade = WebSocketUpgrade::from_request_parts(&mut request.into_parts().0, &()).await?;
+        let upgrade = WebSocketUpgrade::from_request_parts(&mut request.into_parts().0, &()).await;
+        let upgrade = upgrade.map_err(|rejection| RequestError::new(rejection.status(), rejection.body_text()))?;
         let upgrade = upgrade.max_message_size(MAX_WEBSOCKET_MESSAGE).max_frame_size(MAX_WEBSOCKET_MESSAGE);
         let serve = move |socket| async move { context.run(handler.serve_websocket(socket, &context)).await };
         return Ok(upgrade.protocols([protocol]).on_upgrade(serve));
@@ -134,4 +119,64 @@ pub(super) async fn accept<S: SessionHandler>(
     let headers =
         [(CONNECTION.as_str(), "Upgrade"), (UPGRADE.as_str(), mesolet_spdy::UPGRADE), (PROTOCOL_HEADER, protocol)];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+}
+
+/// The idle timeout of a streaming connection. Only data resets it, because kubectl pings for as long as it runs.
+pub(super) struct IdleTimer {
+    /// Zero disables the timeout.
+    limit: Duration,
+    last_reset: Mutex<Instant>,
+}
+
+impl IdleTimer {
+    pub(super) fn new(limit: Duration) -> Self {
+        Self { limit, last_reset: Mutex::new(Instant::now()) }
+    }
+
+    pub(super) fn reset(&self) {
+        *lock(&self.last_reset) = Instant::now();
+    }
+
+    /// Completes once the limit plus `grace` has passed since the last reset.
+    pub(super) async fn expired(&self, grace: Duration) {
+        if self.limit.is_zero() {
+            return std::future::pending().await;
+        }
+        loop {
+            let elapsed = lock(&self.last_reset).elapsed();
+            match self.limit.saturating_add(grace).saturating_sub(elapsed) {
+                Duration::ZERO => return,
+                remaining => tokio::time::sleep(remaining).await,
+            }
+        }
+    }
+
+    pub(super) fn error(&self) -> RequestError {
+        let limit = duration::format(self.limit);
+        RequestError::internal(format!("nothing was sent for {limit}, the node's --streaming-connection-idle-timeout"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::{sleep, timeout};
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    #[tokio::test(start_paused = true)]
+    async fn the_limit_counts_from_the_last_reset() {
+        let (idle, start) = (IdleTimer::new(4 * HOUR), Instant::now());
+        tokio::join!(idle.expired(Duration::ZERO), async {
+            sleep(3 * HOUR).await;
+            idle.reset();
+        });
+        assert_eq!(start.elapsed().as_secs(), 7 * 3600);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_limit_of_zero_never_expires() {
+        assert!(timeout(1000 * HOUR, IdleTimer::new(Duration::ZERO).expired(Duration::ZERO)).await.is_err());
+    }
 }
