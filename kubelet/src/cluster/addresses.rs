@@ -7,8 +7,8 @@ use ipnet::IpNet;
 use mesolet_pod::{PodExt, PodUid};
 use tokio::sync::watch;
 
+use crate::Stage;
 use crate::report::ReportStore;
-use crate::{PodReport, Stage};
 
 pub(crate) async fn watch_for_lost(
     store: Arc<ReportStore>,
@@ -23,14 +23,13 @@ pub(crate) async fn watch_for_lost(
                 report = reports.next() => report,
                 Ok(()) = former_ranges.changed() => break,
             };
-            if let Some(ip) = address(&report).filter(|ip| ranges.iter().any(|range| range.contains(ip))) {
+            if report.stage == Stage::Running
+                && !report.pod.uses_host_network()
+                && let Some(Ok(ip)) = report.status.pod_ip.as_deref().map(str::parse::<IpAddr>)
+                && ranges.iter().any(|range| range.contains(&ip))
+            {
                 on_lost(&report.uid, ip);
             }
         }
     }
-}
-
-fn address(report: &PodReport) -> Option<IpAddr> {
-    let has_own_address = report.stage == Stage::Running && !report.pod.uses_host_network();
-    report.status.pod_ip.as_ref().filter(|_| has_own_address)?.parse().ok()
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures::StreamExt;
-use kube::{Api, Resource};
+use kube::{Api, Resource, ResourceExt};
 use mesolet_kubeapi::Watched;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
@@ -30,18 +30,13 @@ pub(super) enum NotListed {
 }
 
 /// Lets pods that read the same object share one cache. Keyed by the watch's URL.
+#[derive(Default)]
 pub(super) struct SharedCaches<K>(Mutex<BTreeMap<String, Weak<ObjectCache<K>>>>);
 
 pub(super) struct ObjectCache<K> {
     objects: watch::Receiver<Result<ObjectMap<K>, NotListed>>,
     listeners: Arc<Mutex<Vec<Weak<Notify>>>>,
     _task: AbortOnDropHandle<()>,
-}
-
-impl<K> Default for SharedCaches<K> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
 }
 
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static> SharedCaches<K> {
@@ -73,25 +68,7 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + S
         }));
         Self { objects, listeners, _task: AbortOnDropHandle::new(task) }
     }
-}
 
-/// After the first list, the cache keeps its contents through any failure of the watch.
-fn apply<K: Resource>(objects: &mut Result<ObjectMap<K>, NotListed>, change: Watched<K>) {
-    let key = |object: &K| {
-        (object.meta().namespace.clone().unwrap_or_default(), object.meta().name.clone().unwrap_or_default())
-    };
-    match (change, objects) {
-        (Watched::Listed(all), objects) => {
-            *objects = Ok(all.into_iter().map(|object| (key(&object), Arc::new(object))).collect())
-        }
-        (Watched::Applied(object), Ok(objects)) => _ = objects.insert(key(&object), Arc::new(object)),
-        (Watched::Deleted(object), Ok(objects)) => _ = objects.remove(&key(&object)),
-        (Watched::Failed(cause), Err(error)) => *error = NotListed::WatchFailed { cause },
-        _ => {}
-    }
-}
-
-impl<K> ObjectCache<K> {
     pub(super) async fn read<T>(&self, pick: impl FnOnce(&ObjectMap<K>) -> T) -> Result<T, NotListed> {
         let mut objects = self.objects.clone();
         _ = tokio::time::timeout(FIRST_LIST_TIMEOUT, objects.wait_for(Result::is_ok)).await;
@@ -103,5 +80,17 @@ impl<K> ObjectCache<K> {
         let (mut listeners, listener) = (lock(&self.listeners), Arc::downgrade(listener));
         listeners.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&listener));
         listeners.push(listener);
+    }
+}
+
+/// After the first list, the cache keeps its contents through any failure of the watch.
+fn apply<K: Resource>(objects: &mut Result<ObjectMap<K>, NotListed>, change: Watched<K>) {
+    let key = |object: &K| (object.namespace().unwrap_or_default(), object.meta().name.clone().unwrap_or_default());
+    match (change, objects) {
+        (Watched::Listed(all), objects) => *objects = Ok(all.into_iter().map(|it| (key(&it), Arc::new(it))).collect()),
+        (Watched::Applied(object), Ok(objects)) => _ = objects.insert(key(&object), Arc::new(object)),
+        (Watched::Deleted(object), Ok(objects)) => _ = objects.remove(&key(&object)),
+        (Watched::Failed(cause), Err(error)) => *error = NotListed::WatchFailed { cause },
+        _ => {}
     }
 }

@@ -3,16 +3,15 @@
 use std::sync::Arc;
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::api::PostParams;
-use kube::{Api, Client};
+use kube::{Api, Client, Resource, ResourceExt};
 use mesolet_kubeapi::{Watched, explain, pods, status_code, watch};
 use mesolet_pod::{PodExt, PodUid};
 use sha2::{Digest, Sha256};
-use tokio_util::sync::CancellationToken;
 
-use super::status::{ApiServerPod, LatestReport, WriteRetry, debounced};
+use super::status::{ApiServerPod, LatestReport, WriteRetry, conditions, debounced};
 use crate::report::ReportStore;
 use crate::{PodReport, Stage, api_pod};
 
@@ -28,18 +27,18 @@ fn config_hash(pod: &Pod) -> String {
 }
 
 fn mirrored_uid(pod: &Pod) -> Option<&str> {
-    pod.metadata.annotations.as_ref()?.get(MIRROR_ANNOTATION).map(String::as_str)
+    pod.annotations().get(MIRROR_ANNOTATION).map(String::as_str)
 }
 
 async fn delete(client: &Client, mirror: &Pod) -> kube::Result<()> {
-    let Ok(uid) = PodUid::new(mirror.metadata.uid.clone().unwrap_or_default()) else { return Ok(()) };
+    let Ok(uid) = PodUid::new(mirror.uid().unwrap_or_default()) else { return Ok(()) };
     pods::delete(client, &mirror.full_name(), &uid, Some(0)).await
 }
 
 pub(super) async fn sync(node_name: &str, client: &Client, mut latest: LatestReport) {
     let name = latest.borrow().pod.full_name();
     let api = Api::<Pod>::namespaced(client.clone(), &name.namespace);
-    let mut changes = watch(api.clone(), &format!("metadata.name={},spec.nodeName={node_name}", name.name));
+    let mut changes = watch(api, &format!("metadata.name={},spec.nodeName={node_name}", name.name));
     let (mut stored, mut listed, mut retry) = (None::<ApiServerPod>, false, WriteRetry::default());
     loop {
         let report = debounced(&mut latest).await;
@@ -52,7 +51,10 @@ pub(super) async fn sync(node_name: &str, client: &Client, mut latest: LatestRep
             }
         }
         if listed {
-            let result = reconcile(node_name, client, &api, &report, &mut stored).await;
+            let result = match &mut stored {
+                Some(stored) => update(client, &report, stored).await,
+                None => create(node_name, client, &report).await.map(|created| stored = created),
+            };
             if retry.check(&report, "write its mirror pod", result).await.is_none() {
                 continue;
             }
@@ -79,61 +81,33 @@ pub(super) async fn sync(node_name: &str, client: &Client, mut latest: LatestRep
 }
 
 /// Makes at most one write. The watch then delivers the result.
-async fn reconcile(
-    node_name: &str,
-    client: &Client,
-    api: &Api<Pod>,
-    report: &PodReport,
-    stored: &mut Option<ApiServerPod>,
-) -> kube::Result<()> {
-    let Some(stored) = stored else {
-        let node = Api::<Node>::all(client.clone()).get(node_name).await?;
-        return match api.create(&PostParams::default(), &new_mirror(report, &node)).await {
-            Ok(created) => Ok(_ = stored.insert(ApiServerPod::new(Arc::new(created)))),
-            Err(error) if status_code(&error) == Some(409) => Ok(()),
-            Err(error) => Err(error),
-        };
-    };
+async fn update(client: &Client, report: &PodReport, stored: &mut ApiServerPod) -> kube::Result<()> {
     // A regular pod has this name, and must be left alone.
     let Some(uid) = mirrored_uid(&stored.pod) else { return Ok(()) };
     let outdated = uid != report.uid.as_str()
         || stored.pod.metadata.deletion_timestamp.is_some()
         || (api_pod::is_terminal(&stored.pod) && report.stage < Stage::Stopped)
-        || stored.pod.metadata.annotations.as_ref().and_then(|all| all.get(HASH_ANNOTATION))
-            != Some(&config_hash(&report.pod));
+        || stored.pod.annotations().get(HASH_ANNOTATION) != Some(&config_hash(&report.pod));
     if outdated {
         return delete(client, &stored.pod).await;
     }
-    let status = with_transition_times(&report.status, &stored.pod);
-    stored.write(client, &status).await.map(drop)
-}
-
-/// Keeps the mirror's transition times, because the kubelet loses its own when it restarts.
-fn with_transition_times(status: &PodStatus, mirror: &Pod) -> PodStatus {
-    let mut status = status.clone();
-    let stored = mirror.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
+    // Keep the mirror's transition times, because the kubelet loses its own when it restarts.
+    let (mut status, old) = (report.status.clone(), conditions(&stored.pod));
     for condition in status.conditions.iter_mut().flatten() {
-        if let Some(same) = stored.iter().find(|it| it.type_ == condition.type_ && it.status == condition.status) {
+        if let Some(same) = old.iter().find(|it| it.type_ == condition.type_ && it.status == condition.status) {
             condition.last_transition_time.clone_from(&same.last_transition_time);
         }
     }
-    status
+    stored.write(client, &status).await.map(drop)
 }
 
-fn new_mirror(report: &PodReport, node: &Node) -> Pod {
-    let original = &report.pod.metadata;
-    let mut annotations = original.annotations.clone().unwrap_or_default();
+/// `None` if a pod of that name exists already.
+async fn create(node_name: &str, client: &Client, report: &PodReport) -> kube::Result<Option<ApiServerPod>> {
+    let node = Api::<Node>::all(client.clone()).get(node_name).await?;
+    let (original, mut annotations) = (&report.pod.metadata, report.pod.annotations().clone());
     annotations.insert(MIRROR_ANNOTATION.to_owned(), report.uid.to_string());
     annotations.insert(HASH_ANNOTATION.to_owned(), config_hash(&report.pod));
     annotations.insert("kubernetes.io/config.source".to_owned(), report.source.to_string());
-    let owner = OwnerReference {
-        api_version: "v1".to_owned(),
-        kind: "Node".to_owned(),
-        name: node.metadata.name.clone().unwrap_or_default(),
-        uid: node.metadata.uid.clone().unwrap_or_default(),
-        controller: Some(true),
-        block_owner_deletion: None,
-    };
     let mut spec = report.pod.pod_spec().clone();
     // The API server computes the priority itself, and rejects any other value.
     (spec.node_name, spec.priority) = (node.metadata.name.clone(), None);
@@ -141,20 +115,18 @@ fn new_mirror(report: &PodReport, node: &Node) -> Pod {
         name: original.name.clone(),
         labels: original.labels.clone(),
         annotations: Some(annotations),
-        owner_references: Some(vec![owner]),
+        owner_references: node.controller_owner_ref(&()).map(|owner| vec![owner]),
         ..<_>::default()
     };
-    Pod { metadata, spec: Some(spec), status: None }
+    let api = Api::namespaced(client.clone(), &report.pod.full_name().namespace);
+    match api.create(&PostParams::default(), &Pod { metadata, spec: Some(spec), status: None }).await {
+        Err(error) if status_code(&error) == Some(409) => Ok(None),
+        created => Ok(Some(ApiServerPod::new(Arc::new(created?)))),
+    }
 }
 
 /// Deletes the mirrors of pods that were removed while no kubelet was running.
-pub(super) async fn remove_orphans(
-    node: &crate::Node,
-    reports: &ReportStore,
-    client: &Client,
-    orphans_removed: &CancellationToken,
-) {
-    orphans_removed.cancelled().await;
+pub(super) async fn remove_orphans(node: &crate::Node, reports: &ReportStore, client: &Client) {
     let mut changes = watch(Api::<Pod>::all(client.clone()), &format!("spec.nodeName={}", node.name));
     while let Some(change) = changes.next().await {
         let Watched::Listed(on_node) = change else { continue };

@@ -2,29 +2,30 @@
 //! unreachable, reads fail or come from a cache, and writes are retried.
 //!
 //! - `node`: the Node's status and Lease.
-//! - `pods`: each pod's status and final deletion. `mirror`: the same for pods from other sources. Both use `status`
-//!   and `patch`.
-//! - `objects`: what a pod reads, through `cache`, `tokens` and `lookup`.
+//! - `status`: each pod's status and final deletion. `mirror`: the same for pods from other sources.
+//! - `objects`: what a pod reads, through `cache`.
 //! - `addresses`: finds pods in a pod CIDR that the Node has lost.
 
 pub(crate) mod addresses;
 mod cache;
-mod lookup;
 mod mirror;
 mod node;
 mod objects;
-mod patch;
-mod pods;
 mod status;
-mod tokens;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+use futures::stream::{FuturesUnordered, StreamExt};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret, Service};
+use kube::Client;
 use mesolet_config::ApiClientConfig;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Connection, Rate};
-use tokio::sync::broadcast::{self, error::RecvError};
+use mesolet_pod::PodUid;
+use mesolet_podsource::Source;
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::{broadcast, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::cache::{ObjectCache, SharedCaches};
@@ -32,7 +33,7 @@ pub(crate) use self::node::NodeState;
 pub(crate) use self::objects::ApiObjects;
 use crate::report::ReportStore;
 use crate::sync::WatchExt;
-use crate::{KubeletNotice, PodEvent, Severity};
+use crate::{KubeletNotice, PodEvent, PodReport, PodReports, Severity, Stage};
 
 #[derive(Clone)]
 pub struct ClusterParts {
@@ -44,7 +45,7 @@ pub struct ClusterParts {
 }
 
 pub(crate) struct Cluster {
-    pub(crate) client: kube::Client,
+    client: Client,
     parts: ClusterParts,
     config_maps: SharedCaches<ConfigMap>,
     secrets: SharedCaches<Secret>,
@@ -75,11 +76,14 @@ pub(crate) async fn run(
     let rate = Rate { per_second: settings.event_qps.into(), burst: settings.event_burst };
     let (recorder, writer) = Recorder::new(cluster.parts.connection.client(rate), "kubelet", Some(&node.name));
     let background = async {
-        let mirrors = mirror::remove_orphans(node, &reports, &cluster.client, &orphans_removed);
+        let mirrors = async {
+            orphans_removed.cancelled().await;
+            mirror::remove_orphans(node, &reports, &cluster.client).await;
+        };
         tokio::join!(node::sync(&state, &cluster, &recorder), mirrors, forward_events(notices, &recorder), writer);
     };
     tokio::select! {
-        () = pods::sync(&node.name, reports.subscribe(), &cluster.client, &finish) => {}
+        () = sync_pods(&node.name, reports.subscribe(), &cluster.client, &finish) => {}
         () = background => {}
     }
 }
@@ -96,4 +100,35 @@ async fn forward_events(mut notices: broadcast::Receiver<KubeletNotice>, recorde
             Err(RecvError::Closed) => return,
         }
     }
+}
+
+/// Runs one writer for each pod. Once `finish` is cancelled, it waits for their last writes and returns.
+async fn sync_pods(node_name: &str, mut reports: PodReports, client: &Client, finish: &CancellationToken) {
+    let mut senders: BTreeMap<PodUid, watch::Sender<Arc<PodReport>>> = BTreeMap::new();
+    let mut writers = FuturesUnordered::new();
+    loop {
+        let report = tokio::select! {
+            biased;
+            report = reports.next() => report,
+            Some(()) = writers.next() => continue,
+            () = finish.cancelled() => break,
+        };
+        let sender = senders.entry(report.uid.clone()).or_insert_with(|| {
+            let (sender, latest) = watch::channel(report.clone());
+            let source = report.source;
+            writers.push(async move {
+                match source {
+                    Source::ApiServer => status::sync(client, latest).await,
+                    _ => mirror::sync(node_name, client, latest).await,
+                }
+            });
+            sender
+        });
+        sender.send_replace(report.clone());
+        if report.stage == Stage::Gone {
+            senders.remove(&report.uid);
+        }
+    }
+    drop(senders);
+    writers.count().await;
 }

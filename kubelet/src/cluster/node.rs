@@ -60,14 +60,8 @@ pub(crate) struct NodeState {
 }
 
 pub(super) async fn sync(state: &NodeState, cluster: &Cluster, recorder: &Recorder) {
-    let record_event = |reason, message| {
-        recorder.record(Event {
-            about: InvolvedObject::Node(state.node.name.clone()),
-            warning: false,
-            reason,
-            message,
-        });
-    };
+    let about = || InvolvedObject::Node(state.node.name.clone());
+    let record_event = |reason, message| recorder.record(Event { about: about(), warning: false, reason, message });
     record_event("Starting", "Starting kubelet.".to_owned());
     let api = Api::<Node>::all(cluster.client.clone());
     let ((sender, watched), relisted) = (watch::channel(WatchedNode::NotListed), AtomicBool::new(false));
@@ -131,17 +125,11 @@ struct LastWrite {
 
 struct Condition {
     name: &'static str,
-    is_true: bool,
+    status: &'static str,
     reason: &'static str,
     message: String,
     /// The reason of the event for a transition to this state.
     event: &'static str,
-}
-
-impl Condition {
-    fn status(&self) -> &'static str {
-        if self.is_true { "True" } else { "False" }
-    }
 }
 
 impl StatusWriter<'_> {
@@ -191,7 +179,7 @@ impl StatusWriter<'_> {
         self.runtime_down_since = images.is_err().then_some(since);
         let conditions = self.conditions(images.as_ref().err().filter(|_| since.elapsed() >= RUNTIME_DOWN_THRESHOLD));
         let stored = node.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default();
-        let unchanged = |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == new.status());
+        let unchanged = |new: &Condition| stored.iter().find(|old| old.type_ == new.name && old.status == new.status);
 
         let mut status = self.status_without_conditions(node, images.ok());
         let summary = json!([status, conditions.iter().map(|new| (new.reason, &new.message)).collect::<Vec<_>>()]);
@@ -208,7 +196,7 @@ impl StatusWriter<'_> {
         let now = Some(Time(Timestamp::now()));
         let to_api = |new: &Condition| NodeCondition {
             type_: new.name.to_owned(),
-            status: new.status().to_owned(),
+            status: new.status.to_owned(),
             reason: Some(new.reason.to_owned()),
             message: Some(new.message.clone()),
             last_heartbeat_time: now.clone(),
@@ -225,11 +213,12 @@ impl StatusWriter<'_> {
     }
 
     fn conditions(&self, runtime_error: Option<&Error>) -> Vec<Condition> {
+        let status = |is_true| if is_true { "True" } else { "False" };
         let under_pressure = self.state.evictor.conditions();
         let pressure = |name, if_true: [&'static str; 3], if_false: [&'static str; 3]| {
             let is_true = under_pressure.contains(&name);
             let [reason, event, message] = if is_true { if_true } else { if_false };
-            Condition { name, is_true, reason, event, message: format!("kubelet has {message}") }
+            Condition { name, status: status(is_true), reason, event, message: format!("kubelet has {message}") }
         };
         let (reason, event, message) = match runtime_error {
             None => ("KubeletReady", "NodeReady", "kubelet is posting ready status".to_owned()),
@@ -251,7 +240,7 @@ impl StatusWriter<'_> {
                 ["KubeletHasInsufficientPID", "NodeHasInsufficientPID", "insufficient PID available"],
                 ["KubeletHasSufficientPID", "NodeHasSufficientPID", "sufficient PID available"],
             ),
-            Condition { name: "Ready", is_true: runtime_error.is_none(), reason, event, message },
+            Condition { name: "Ready", status: status(runtime_error.is_none()), reason, event, message },
         ]
     }
 

@@ -1,22 +1,62 @@
-//! What writing the status of a regular pod and of a mirror pod have in common.
+//! Writes a pod's status to the API server, and finishes its deletion. Only the latest report is ever written.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{Pod, PodCondition, PodStatus};
 use kube::Client;
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{explain, pods, revision};
 use mesolet_pod::{PodExt, PodUid};
+use serde_json::{Map, Value, json};
 use tokio::sync::watch;
 
-use super::patch;
+use crate::api_pod::is_terminal;
 use crate::{PodReport, Stage};
 
 /// A pending pod changes many times in quick succession, so each change waits this long to be merged with the next.
 const MERGE_WINDOW: Duration = Duration::from_millis(400);
+/// These never change once the stored phase is terminal.
+const PHASE_FIELDS: [&str; 3] = ["phase", "reason", "message"];
+/// Written only if set: a rejected pod has none of these, and keeps those that are stored.
+const DETAIL_FIELDS: [&str; 9] = [
+    "containerStatuses",
+    "ephemeralContainerStatuses",
+    "hostIP",
+    "hostIPs",
+    "initContainerStatuses",
+    "observedGeneration",
+    "podIP",
+    "podIPs",
+    "startTime",
+];
+const RESIZE_PENDING: &str = "PodResizePending";
 
 pub(super) type LatestReport = watch::Receiver<Arc<PodReport>>;
+
+pub(super) async fn sync(client: &Client, mut latest: LatestReport) {
+    let first = latest.borrow().pod.clone();
+    // If the pod was already terminal when this kubelet first saw it, the stored status is the better one.
+    let writes_status = !is_terminal(&first);
+    let (mut stored, mut retry) = (ApiServerPod::new(first), WriteRetry::default());
+    loop {
+        let report = debounced(&mut latest).await;
+        stored.observe(&report.pod);
+        let write = async {
+            let exists = !writes_status || stored.write(client, &report.status).await?;
+            let finished = report.stage >= Stage::Reclaimed && stored.pod.metadata.deletion_timestamp.is_some();
+            if exists && finished && stored.pod.metadata.deletion_grace_period_seconds != Some(0) {
+                pods::delete(client, &report.pod.full_name(), &report.uid, Some(0)).await?;
+            }
+            Ok(!exists || finished)
+        };
+        match retry.check(&report, "write its status", write.await).await {
+            Some(true) => return,
+            Some(false) if latest.changed().await.is_err() => return,
+            _ => {}
+        }
+    }
+}
 
 /// The latest report, after waiting up to [`MERGE_WINDOW`] if the pod is still pending.
 pub(super) async fn debounced(latest: &mut LatestReport) -> Arc<PodReport> {
@@ -55,7 +95,7 @@ impl ApiServerPod {
 
     /// Returns whether the pod still exists, as far as is known.
     pub(super) async fn write(&mut self, client: &Client, status: &PodStatus) -> kube::Result<bool> {
-        let patch = patch::status_patch(&self.pod, status).filter(|_| self.written.as_ref() != Some(status));
+        let patch = status_patch(&self.pod, status).filter(|_| self.written.as_ref() != Some(status));
         let uid = PodUid::new(self.pod.metadata.uid.clone().unwrap_or_default());
         let (Some(patch), Ok(uid)) = (patch, uid) else { return Ok(true) };
         let Some(pod) = pods::patch_status(client, &self.pod.full_name(), &uid, patch).await? else { return Ok(false) };
@@ -95,6 +135,54 @@ impl WriteRetry {
     }
 }
 
+/// A strategic merge patch of the status, or `None` if there is nothing to write. It leaves alone what others write
+/// there, such as the condition of a readiness gate.
+fn status_patch(stored: &Pod, desired: &PodStatus) -> Option<Value> {
+    let becomes_terminal = matches!(desired.phase.as_deref(), Some("Succeeded" | "Failed"));
+    if is_terminal(stored) && !becomes_terminal {
+        return None;
+    }
+    let (old, new) = (json!(stored.status), json!(desired));
+    let phase_fields = PHASE_FIELDS.iter().filter(|_| !is_terminal(stored));
+    let mut patch = Map::new();
+    for &field in phase_fields.chain(DETAIL_FIELDS.iter().filter(|&&field| !new[field].is_null())) {
+        if old[field] != new[field] {
+            let mut value = new[field].clone();
+            // A strategic merge would otherwise add to the old list.
+            if let ("podIPs", Some(list)) = (field, value.as_array_mut()) {
+                list.push(json!({"$patch": "replace"}));
+            }
+            patch.insert(field.to_owned(), value);
+        }
+    }
+    let changes = condition_changes(conditions(stored), desired.conditions.as_deref().unwrap_or_default());
+    if !changes.is_empty() {
+        patch.insert("conditions".to_owned(), changes.into());
+    }
+    (!patch.is_empty()).then(|| patch.into())
+}
+
+pub(super) fn conditions(pod: &Pod) -> &[PodCondition] {
+    pod.status.as_ref().and_then(|status| status.conditions.as_deref()).unwrap_or_default()
+}
+
+fn condition_changes(stored: &[PodCondition], desired: &[PodCondition]) -> Vec<Value> {
+    let is_stored = |desired: &PodCondition| {
+        let scheduled = |stored: &PodCondition| stored.type_ == "PodScheduled" && stored.status == desired.status;
+        stored.iter().any(|stored| stored.type_ == desired.type_ && (stored == desired || scheduled(stored)))
+    };
+    let with_nulls = |condition: &PodCondition| {
+        let mut value = json!(condition);
+        // A null removes the condition's previous reason or message.
+        (value["reason"], value["message"]) = (json!(condition.reason), json!(condition.message));
+        value
+    };
+    let has_resize = |conditions: &[PodCondition]| conditions.iter().any(|condition| condition.type_ == RESIZE_PENDING);
+    let resize_removal =
+        (has_resize(stored) && !has_resize(desired)).then(|| json!({"type": RESIZE_PENDING, "$patch": "delete"}));
+    desired.iter().filter(|desired| !is_stored(desired)).map(with_nulls).chain(resize_removal).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -110,5 +198,35 @@ mod tests {
             stored.observe(&at(watched));
             assert_eq!((revision(&*stored.pod), stored.written.is_some()), (Some(expected), expected == 30));
         }
+    }
+
+    fn patch(stored: Value, desired: Value) -> Option<Value> {
+        status_patch(
+            &serde_json::from_value(json!({"status": stored})).unwrap(),
+            &serde_json::from_value(desired).unwrap(),
+        )
+    }
+
+    #[test]
+    fn only_changed_fields_and_conditions_are_patched() {
+        let condition = |name, status| json!({"type": name, "status": status});
+        let mut unready = condition("Ready", "False");
+        unready["reason"] = json!("ContainersNotReady");
+        let stored = json!({"phase": "Running", "conditions": [unready, condition("a.io/gate", "True")]});
+        assert_eq!(patch(stored.clone(), json!({"phase": "Running", "conditions": [unready]})), None);
+        assert_eq!(
+            patch(stored, json!({"phase": "Running", "conditions": [condition("Ready", "True")]})).unwrap(),
+            json!({"conditions": [{"type": "Ready", "status": "True", "reason": null, "message": null}]})
+        );
+    }
+
+    #[test]
+    fn a_terminal_phase_is_never_changed_but_details_are_added() {
+        let stored = json!({"phase": "Failed", "reason": "Lost"});
+        assert_eq!(patch(stored.clone(), json!({"phase": "Running", "podIP": "10.0.0.1"})), None);
+        assert_eq!(
+            patch(stored, json!({"phase": "Succeeded", "podIP": "10.0.0.1"})).unwrap(),
+            json!({"podIP": "10.0.0.1"})
+        );
     }
 }

@@ -21,6 +21,7 @@ use crate::events::EventRecorder;
 use crate::objects::Objects;
 
 const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
+const WARNING_REASON: &str = "FailedToRetrieveImagePullSecret";
 const MAX_HELPER_OUTPUT: u64 = 1 << 20;
 /// The key that `docker login` uses for Docker Hub.
 const HUB_SERVER: &str = "https://index.docker.io/v1/";
@@ -69,12 +70,9 @@ struct AuthEntry {
 /// Credentials from one of a pod's `imagePullSecrets`.
 pub(super) struct PullSecret {
     pub(super) auth: RegistryAuth,
-    /// The Secret's namespace, name and UID. `None` if it has no UID, because anyone could then create an identical
-    /// one.
+    /// The Secret's namespace, name and UID. `None` if it has no UID: anyone could then create an identical one.
     pub(super) identity: Option<String>,
 }
-
-const WARNING_REASON: &str = "FailedToRetrieveImagePullSecret";
 
 /// The pod's credentials for the image, in the order to try them. An unusable Secret only raises a warning, because the
 /// pull may not need it.
@@ -98,23 +96,15 @@ pub(super) async fn for_pod(
         }
     }
     if !missing.is_empty() {
-        let names = missing.join(", ");
-        let message = format!(
-            "Unable to retrieve some image pull secrets ({names}); attempting to pull the image may not succeed."
-        );
-        events.warning(WARNING_REASON, message);
+        let problem = format!("Unable to retrieve some image pull secrets ({})", missing.join(", "));
+        events.warning(WARNING_REASON, format!("{problem}; attempting to pull the image may not succeed."));
     }
     found
 }
 
 /// Like [`for_pod`], for the node's credentials, which every pod may use.
-pub(super) async fn for_node(
-    node: &Node,
-    config: &ImagePullConfig,
-    image: &Reference,
-    events: &EventRecorder,
-) -> Vec<RegistryAuth> {
-    let Some(path) = config_file(node, config) else { return Vec::new() };
+pub(super) async fn for_node(file: Option<PathBuf>, image: &Reference, events: &EventRecorder) -> Vec<RegistryAuth> {
+    let Some(path) = file else { return Vec::new() };
     let mut found = read_node_credentials(&path, image).await.unwrap_or_else(|cause| {
         events.warning(WARNING_REASON, format!("The credentials in {} cannot be used: {cause}", path.display()));
         Vec::new()
@@ -123,7 +113,7 @@ pub(super) async fn for_node(
     found
 }
 
-fn config_file(node: &Node, config: &ImagePullConfig) -> Option<PathBuf> {
+pub(super) fn config_file(node: &Node, config: &ImagePullConfig) -> Option<PathBuf> {
     if let Some(dir) = &config.docker_config {
         return Some(dir.join("config.json"));
     }

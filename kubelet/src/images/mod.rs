@@ -31,7 +31,9 @@ use self::credentials::PullSecret;
 use self::owned::OwnedImages;
 pub(crate) use self::owned::UnusedImage;
 use self::pull_records::PullRecords;
-use self::pulls::{CompletedPull, InFlightPulls, PullError, PullHandle, PullLimiter, PullRequest};
+use self::pulls::{
+    CompletedPull, InFlightPulls, ProgressSender, PullError, PullHandle, PullLimiter, PullRequest, PullResult,
+};
 use crate::events::EventRecorder;
 use crate::metrics::Metrics;
 use crate::objects::Objects;
@@ -43,35 +45,31 @@ use crate::{Node, Stage};
 const PULL_RECORDS_FILE: &str = "image-pulls.json";
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
+/// It is shared, because a pull may outlive the call that started it.
 pub(crate) struct Images {
-    store: Arc<ImageStore>,
-    pulls: InFlightPulls,
-}
-
-/// The state that a pull needs. It is shared, because a pull may outlive the call that started it.
-struct ImageStore {
     node: Arc<Node>,
     runtime: Arc<dyn Runtime>,
     settings: watch::Receiver<Arc<KubeletConfig>>,
     reports: Arc<ReportStore>,
     metrics: Arc<Metrics>,
+    pulls: InFlightPulls,
     limiter: PullLimiter,
     owned: Mutex<OwnedImages>,
-    records: Mutex<PullRecords>,
+    records: Arc<Mutex<PullRecords>>,
     /// Held while the records are serialized and written, so that an older version never overwrites a newer one.
-    saving: Mutex<()>,
+    saving: Arc<Mutex<()>>,
 }
 
 /// Ends a pull's intent in the records when dropped. A cancelled pull counts as abandoned.
 struct IntentGuard<'a> {
-    store: &'a ImageStore,
+    records: &'a Mutex<PullRecords>,
     name: &'a Reference,
     outcome_is_known: bool,
 }
 
 impl Drop for IntentGuard<'_> {
     fn drop(&mut self) {
-        lock(&self.store.records).end_pull(self.name, (!self.outcome_is_known).then(Timestamp::now));
+        lock(self.records).end_pull(self.name, (!self.outcome_is_known).then(Timestamp::now));
     }
 }
 
@@ -84,23 +82,21 @@ impl Images {
         metrics: Arc<Metrics>,
     ) -> Self {
         let owned = Mutex::new(OwnedImages::open(node.root_dir().join("images.json")));
-        let records = Mutex::new(open_records(&node.root_dir().join(PULL_RECORDS_FILE)));
-        let (limiter, saving) = Default::default();
-        let store = ImageStore { node, runtime, settings, reports, metrics, limiter, owned, records, saving };
-        Self { store: Arc::new(store), pulls: InFlightPulls::default() }
+        let records = Arc::new(Mutex::new(open_records(&node.root_dir().join(PULL_RECORDS_FILE))));
+        let (pulls, limiter, saving) = Default::default();
+        Self { node, runtime, settings, reports, metrics, pulls, limiter, owned, records, saving }
     }
 
     /// Applies the container's pull policy, and records upstream's events. Cancel-safe. An error's reason is the
     /// container's waiting reason: `InvalidImageName`, `ImageInspectError`, `ErrImageNeverPull` or `ErrImagePull`. The
     /// caller backs off after `ErrImagePull`, and records the `Error: REASON` event.
     pub(crate) async fn ensure(
-        &self,
+        self: &Arc<Self>,
         pod: &Pod,
         container: &Container,
         objects: &dyn Objects,
         events: &EventRecorder,
     ) -> Result<Image, PodError> {
-        let ImageStore { node, runtime, settings, .. } = &*self.store;
         let name = container.image.as_deref().unwrap_or_default();
         let fail = |event, reason, message: String| {
             events.warning(event, &message);
@@ -115,14 +111,14 @@ impl Images {
         let secrets = tokio::sync::OnceCell::new();
         let secrets = || secrets.get_or_init(|| credentials::for_pod(pod, &image, objects, events));
         if policy != Some("Always") {
-            let present = runtime.image(&tagged).await.map_err(|cause| {
+            let present = self.runtime.image(&tagged).await.map_err(|cause| {
                 fail("InspectFailed", Reason::ImageInspectError, format!("Failed to inspect image {name:?}: {cause}"))
             })?;
             if let Some(present) = present
-                && (self.store.needs_no_credentials(pod, &present, &image)
-                    || self.store.authorize(&present, &image, secrets().await).await)
+                && (self.needs_no_credentials(pod, &present, &image)
+                    || self.authorize(&present, &image, secrets().await).await)
             {
-                lock(&self.store.owned).record_use(&present.id, Timestamp::now());
+                lock(&self.owned).record_use(&present.id, Timestamp::now());
                 events.normal("Pulled", format!("Container image {name:?} already present on machine"));
                 return Ok(present);
             }
@@ -135,14 +131,11 @@ impl Images {
         let secrets = secrets().await;
         let mut pod_auth: Vec<_> = secrets.iter().map(|secret| secret.auth.clone()).collect();
         pod_auth.dedup();
-        let request = PullRequest {
-            image: image.clone(),
-            pod_auth,
-            node_auth: credentials::for_node(node, &settings.current().images, &image, events).await,
-        };
+        let config_file = credentials::config_file(&self.node, &self.settings.current().images);
+        let node_auth = credentials::for_node(config_file, &image, events).await;
+        let request = PullRequest { image: image.clone(), pod_auth, node_auth };
         let started = Instant::now();
-        let pull =
-            self.pulls.join(request.clone(), |progress| self.store.clone().pull(tagged, request, progress).boxed());
+        let pull = self.pulls.join(request.clone(), |progress| self.clone().pull(tagged, request, progress).boxed());
         events.normal("Pulling", format!("Pulling image {name:?}"));
         let CompletedPull { image: pulled, took } = watch_pull(pull, name, events).await.map_err(|cause| {
             events.warning("Failed", format!("Failed to pull image {name:?}: {cause}"));
@@ -151,27 +144,22 @@ impl Images {
         let [took, total] = [took.min(started.elapsed()), started.elapsed()]
             .map(|time| mesolet_daemon::duration::format(Duration::from_millis(time.as_millis() as u64)));
         // Records which Secret held the credentials.
-        self.store.authorize(&pulled, &image, secrets).await;
-        let size = pulled.size.0;
-        events.normal(
-            "Pulled",
-            format!(
-                "Successfully pulled image {name:?} in {took} ({total} including waiting). Image size: {size} bytes."
-            ),
-        );
+        self.authorize(&pulled, &image, secrets).await;
+        let cost = format!("in {took} ({total} including waiting). Image size: {} bytes.", pulled.size.0);
+        events.normal("Pulled", format!("Successfully pulled image {name:?} {cost}"));
         Ok(pulled)
     }
 
     /// The images that this node added and that none of its active pods names or runs, longest idle first.
     pub(crate) async fn unused(&self) -> mesolet_runtime::Result<Vec<UnusedImage>> {
-        let ImageStore { runtime, reports, owned, records, .. } = &*self.store;
+        let Self { runtime, reports, owned, records, .. } = self;
         if lock(owned).is_empty() && lock(records).is_empty() {
             return Ok(Vec::new());
         }
         let now = Timestamp::now();
         let present = runtime.images().await?;
         if lock(records).reconcile(&present, now) {
-            self.store.save_or_warn().await;
+            self.save_or_warn().await;
         }
         let mut in_use = BTreeSet::new();
         for report in reports.all().iter().filter(|report| report.stage < Stage::Stopped) {
@@ -183,13 +171,11 @@ impl Images {
     }
 
     pub(crate) async fn remove(&self, unused: &UnusedImage) -> mesolet_runtime::Result<()> {
-        self.store.runtime.remove_image(&unused.image.id).await?;
-        lock(&self.store.owned).record_removal(&unused.image.id);
+        self.runtime.remove_image(&unused.image.id).await?;
+        lock(&self.owned).record_removal(&unused.image.id);
         Ok(())
     }
-}
 
-impl ImageStore {
     /// mesolet 0.1.0 recorded only the owned images. Those are not preloaded, and no credentials are known for them.
     fn is_preloaded(&self, image: &Image) -> bool {
         !lock(&self.records).was_pulled(image) && !lock(&self.owned).contains(&image.id)
@@ -205,7 +191,7 @@ impl ImageStore {
         self.is_preloaded(image) || lock(&self.records).is_public(image, name) || has_run_image()
     }
 
-    async fn authorize(self: &Arc<Self>, image: &Image, name: &Reference, secrets: &[PullSecret]) -> bool {
+    async fn authorize(&self, image: &Image, name: &Reference, secrets: &[PullSecret]) -> bool {
         let changed = lock(&self.records).authorize(image, name, secrets);
         if changed == Some(true) {
             self.save_or_warn().await;
@@ -213,28 +199,24 @@ impl ImageStore {
         changed.is_some()
     }
 
-    async fn save(self: &Arc<Self>) -> io::Result<()> {
-        let store = self.clone();
+    async fn save(&self) -> io::Result<()> {
+        let (records, saving) = (self.records.clone(), self.saving.clone());
+        let path = self.node.root_dir().join(PULL_RECORDS_FILE);
         let write = move || {
-            let _saving = lock(&store.saving);
-            let bytes = serde_json::to_vec(&*lock(&store.records))?;
-            atomic_file::write(&store.node.root_dir().join(PULL_RECORDS_FILE), &bytes, 0o600)
+            let _saving = lock(&saving);
+            let bytes = serde_json::to_vec(&*lock(&records))?;
+            atomic_file::write(&path, &bytes, 0o600)
         };
         tokio::task::spawn_blocking(write).await?
     }
 
-    async fn save_or_warn(self: &Arc<Self>) {
+    async fn save_or_warn(&self) {
         if let Err(error) = self.save().await {
             tracing::warn!("after a restart, pods may have to pull their images again: {error}");
         }
     }
 
-    async fn pull(
-        self: Arc<Self>,
-        name: String,
-        request: PullRequest,
-        progress: watch::Sender<PullProgress>,
-    ) -> Result<CompletedPull, PullError> {
+    async fn pull(self: Arc<Self>, name: String, request: PullRequest, progress: ProgressSender) -> PullResult {
         let _permit = self.limiter.acquire(&self.settings.current().images).await;
         let (started, now) = (Instant::now(), Timestamp::now());
         let before = self.runtime.images().await?;
@@ -244,7 +226,7 @@ impl ImageStore {
         let full_name = request.image.to_string();
         let has_name = |image: &&&Image| image.tags.iter().chain(&image.digests).any(|it| normalize(it) == full_name);
         lock(&self.records).begin_pull(&request.image, preloaded.iter().find(has_name).map(|image| image.id.clone()));
-        let mut intent = IntentGuard { store: &self, name: &request.image, outcome_is_known: true };
+        let mut intent = IntentGuard { records: &self.records, name: &request.image, outcome_is_known: true };
         self.save().await.map_err(|error| PullError::SaveIntent(error.into()))?;
 
         intent.outcome_is_known = false;
@@ -270,7 +252,7 @@ impl ImageStore {
         &self,
         name: &str,
         request: &'r PullRequest,
-        progress: &watch::Sender<PullProgress>,
+        progress: &ProgressSender,
     ) -> Result<(Image, Option<&'r RegistryAuth>), Error> {
         let (runtime, PullRequest { pod_auth, node_auth, .. }) = (&self.runtime, request);
         let anonymous = (pod_auth.is_empty() && node_auth.is_empty()).then_some(None);
@@ -293,23 +275,16 @@ impl ImageStore {
 
 /// If the records are lost, the list of owned images still shows which images are not preloaded.
 fn open_records(path: &Path) -> PullRecords {
-    let read = || -> io::Result<_> {
-        Ok(ignore_not_found(std::fs::read(path))?
-            .map(|bytes| PullRecords::parse(&bytes, Timestamp::now()))
-            .transpose()?)
-    };
-    let warn = |error: &io::Error| {
+    let read = std::fs::read(path).and_then(|bytes| Ok(PullRecords::parse(&bytes, Timestamp::now())?));
+    let records = ignore_not_found(read).inspect_err(|error| {
         tracing::warn!("cannot read {}, so pods must pull their images again: {error}", path.display());
-    };
-    read().inspect_err(warn).ok().flatten().unwrap_or_default()
+    });
+    records.ok().flatten().unwrap_or_default()
 }
 
 /// Waits for the pull, and publishes its progress meanwhile.
-async fn watch_pull(
-    PullHandle { result, mut progress }: PullHandle,
-    name: &str,
-    events: &EventRecorder,
-) -> Result<CompletedPull, PullError> {
+async fn watch_pull(pull: PullHandle, name: &str, events: &EventRecorder) -> PullResult {
+    let PullHandle { result, mut progress } = pull;
     let notices = async {
         while progress.changed().await.is_ok() {
             events.pull_progress(name, *progress.borrow_and_update());

@@ -1,11 +1,12 @@
 //! The images that this node added to the machine. Garbage collection may remove only these.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use mesolet_daemon::{atomic_file, ignore_not_found};
 use mesolet_runtime::Image;
 use mesolet_runtime::reference::normalize;
 use serde::{Deserialize, Serialize};
@@ -41,12 +42,10 @@ pub(crate) struct UnusedImage {
 impl OwnedImages {
     /// An unreadable file counts as empty, which only makes garbage collection remove less.
     pub(super) fn open(path: PathBuf) -> Self {
-        let stored = match std::fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                return Self { path: Some(path), by_id: BTreeMap::new() };
-            }
-            read => read.ok().and_then(|bytes| serde_json::from_slice::<ImagesFile<serde_json::Value>>(&bytes).ok()),
+        let Some(read) = ignore_not_found(std::fs::read(&path)).transpose() else {
+            return Self { path: Some(path), by_id: BTreeMap::new() };
         };
+        let stored = read.ok().and_then(|bytes| serde_json::from_slice::<ImagesFile<serde_json::Value>>(&bytes).ok());
         let newer = stored.as_ref().is_some_and(|stored| stored.version > VERSION);
         let by_id = stored.filter(|_| !newer).and_then(|stored| serde_json::from_value(stored.images).ok());
         if by_id.is_none() {
@@ -86,16 +85,11 @@ impl OwnedImages {
         self.save();
     }
 
-    /// The owned images in `present`, as listed at `now`, that have no name or ID in `in_use`. Longest idle first.
-    pub(super) fn unused(
-        &mut self,
-        present: Vec<Image>,
-        in_use: &BTreeSet<String>,
-        now: Timestamp,
-    ) -> Vec<UnusedImage> {
-        self.by_id.retain(|id, entry| entry.used >= now || present.iter().any(|image| image.id == *id));
+    /// The owned images among those `listed` at `now` that have no name or ID in `in_use`. Longest idle first.
+    pub(super) fn unused(&mut self, listed: Vec<Image>, in_use: &BTreeSet<String>, now: Timestamp) -> Vec<UnusedImage> {
+        self.by_id.retain(|id, entry| entry.used >= now || listed.iter().any(|image| image.id == *id));
         let mut unused = Vec::new();
-        for image in present {
+        for image in listed {
             let Some(entry) = self.by_id.get_mut(&image.id) else { continue };
             if image.tags.iter().chain(&image.digests).chain([&image.id]).any(|name| in_use.contains(&normalize(name)))
             {
@@ -112,9 +106,8 @@ impl OwnedImages {
 
     fn save(&self) {
         let Some(path) = &self.path else { return };
-        let bytes =
-            serde_json::to_vec(&ImagesFile { version: VERSION, images: &self.by_id }).map_err(std::io::Error::from);
-        if let Err(error) = bytes.and_then(|bytes| mesolet_daemon::atomic_file::write_unsynced(path, &bytes, 0o600)) {
+        let bytes = serde_json::to_vec(&ImagesFile { version: VERSION, images: &self.by_id }).map_err(io::Error::from);
+        if let Err(error) = bytes.and_then(|bytes| atomic_file::write_unsynced(path, &bytes, 0o600)) {
             tracing::warn!("cannot record the pulled images in {}: {error}", path.display());
         }
     }

@@ -14,7 +14,9 @@ use tokio::time::Instant;
 
 use crate::sync::lock;
 
-type PullFuture = BoxFuture<'static, Result<CompletedPull, PullError>>;
+pub(super) type PullResult = Result<CompletedPull, PullError>;
+pub(super) type ProgressSender = watch::Sender<PullProgress>;
+type PullFuture = BoxFuture<'static, PullResult>;
 
 /// It is `Clone` because every pod that shares a pull gets the result.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -56,11 +58,7 @@ struct InFlightPull {
 pub(super) struct InFlightPulls(Mutex<Vec<InFlightPull>>);
 
 impl InFlightPulls {
-    pub(super) fn join(
-        &self,
-        request: PullRequest,
-        start: impl FnOnce(watch::Sender<PullProgress>) -> PullFuture,
-    ) -> PullHandle {
+    pub(super) fn join(&self, request: PullRequest, start: impl FnOnce(ProgressSender) -> PullFuture) -> PullHandle {
         let mut pulls = lock(&self.0);
         // The progress sender is dropped when the pull ends or is cancelled.
         pulls.retain(|pull| pull.progress.has_changed().is_ok());

@@ -1,10 +1,9 @@
 //! Container logs, in upstream's format and paths.
 //!
 //! - `format`: decodes records.
-//! - `read`: reads and follows a log across rotations, woken by `dir_watcher`.
+//! - `read`: reads and follows a log across rotations.
 //! - `rotation`: keeps a log within its size.
 
-mod dir_watcher;
 mod format;
 mod read;
 mod rotation;

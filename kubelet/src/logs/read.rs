@@ -1,22 +1,29 @@
 //! Reads a log that may be spread over rotated files.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use mesolet_daemon::{crash, ignore_not_found};
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::dir_watcher::DirWatcher;
 use super::format::{Decoder, MAX_LINE_LENGTH, Record};
 use super::rotation::{all_files, rotated};
+use crate::sync::lock;
 
 const CHUNK_SIZE: usize = 32 * 1024;
 /// Used only while the log's directory cannot be watched.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+type Batches = BoxStream<'static, io::Result<Vec<Record>>>;
 
 /// Streams the whole log from its start, as it is written and across rotations. The stream ends once `ended` is
 /// cancelled and everything has been read. The file need not exist yet. Rotation keeps the unread files, up to a limit.
@@ -27,15 +34,11 @@ pub fn follow(path: PathBuf, ended: CancellationToken) -> BoxStream<'static, io:
 
 /// Like [`follow`], but in batches, and rotation does not wait for it. With `tail_records`, it starts that many records
 /// from the end.
-pub(crate) fn read(
-    path: PathBuf,
-    tail_records: Option<u64>,
-    ended: CancellationToken,
-) -> BoxStream<'static, io::Result<Vec<Record>>> {
+pub(crate) fn read(path: PathBuf, tail_records: Option<u64>, ended: CancellationToken) -> Batches {
     batches(LogReader { path, tail_records, current: None, previous: None, locks_files: false }, ended)
 }
 
-fn batches(reader: LogReader, ended: CancellationToken) -> BoxStream<'static, io::Result<Vec<Record>>> {
+fn batches(reader: LogReader, ended: CancellationToken) -> Batches {
     let batches = stream::try_unfold((reader, None, ended), |(mut reader, mut watcher, ended)| async move {
         loop {
             // Check for the end and start watching before the read, so that no later write can be missed.
@@ -56,13 +59,9 @@ fn batches(reader: LogReader, ended: CancellationToken) -> BoxStream<'static, io
 }
 
 async fn wait(watcher: &mut Option<DirWatcher>) {
-    match watcher {
-        Some(active) => {
-            if !active.changed().await {
-                *watcher = None;
-            }
-        }
-        None => tokio::time::sleep(POLL_INTERVAL).await,
+    let Some(active) = watcher else { return tokio::time::sleep(POLL_INTERVAL).await };
+    if !active.changed().await {
+        *watcher = None;
     }
 }
 
@@ -86,8 +85,8 @@ impl LogReader {
     /// `None` at the end of what has been written.
     fn read(&mut self, complete: bool) -> io::Result<Option<Vec<Record>>> {
         if let Some(records) = self.tail_records.take() {
-            self.current =
-                open_at_last(&self.path, records)?.map(|file| OpenFile { file, decoder: Decoder::default() });
+            let file = open_at_last(&self.path, records)?;
+            self.current = file.map(|file| OpenFile { file, decoder: Decoder::default() });
         }
         if let Some(records) = self.read_chunk()? {
             return Ok(Some(records));
@@ -180,6 +179,71 @@ pub(crate) fn tail(path: &Path, lines: usize, bytes: usize) -> io::Result<Vec<u8
     }
     let in_lines: usize = text.split_inclusive(|byte| *byte == b'\n').rev().take(lines).map(<[u8]>::len).sum();
     Ok(text.split_off(text.len() - in_lines.min(bytes)))
+}
+
+/// A user may have only 128 inotify instances, and a node can have more containers than that. So the whole process
+/// shares one instance, which one thread reads for as long as the process lives.
+static INOTIFY: LazyLock<Option<Inotify>> = LazyLock::new(|| {
+    let inotify = Inotify::init(InitFlags::IN_CLOEXEC).ok()?;
+    std::thread::Builder::new().name("log-changes".to_owned()).spawn(dispatch).ok()?;
+    Some(inotify)
+});
+static WATCHES: Mutex<BTreeMap<WatchDescriptor, watch::Sender<()>>> = Mutex::new(BTreeMap::new());
+
+fn dispatch() {
+    let Some(inotify) = &*INOTIFY else { return };
+    loop {
+        let events = match inotify.read_events() {
+            Ok(events) => events,
+            Err(Errno::EINTR) => continue,
+            Err(error) => return tracing::error!("followed logs will lag: cannot read inotify: {error}"),
+        };
+        let mut watches = lock(&WATCHES);
+        for event in events {
+            if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
+                watches.values().for_each(|watch| watch.send_replace(()));
+            } else if event.mask.contains(AddWatchFlags::IN_IGNORED) {
+                watches.remove(&event.wd);
+            } else if let Some(watch) = watches.get(&event.wd) {
+                watch.send_replace(());
+            }
+        }
+    }
+}
+
+/// Watches a directory for writes.
+struct DirWatcher {
+    descriptor: WatchDescriptor,
+    changed: watch::Receiver<()>,
+}
+
+impl DirWatcher {
+    /// `None` if the directory does not exist, or the kernel's limit on watches is reached.
+    fn new(dir: &Path) -> Option<Self> {
+        let inotify = INOTIFY.as_ref()?;
+        let mut watches = lock(&WATCHES);
+        let mask = AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO;
+        let descriptor = inotify.add_watch(dir, mask).ok()?;
+        Some(Self { descriptor, changed: watches.entry(descriptor).or_default().subscribe() })
+    }
+
+    /// Waits for a change since the last call. Returns `false` if the directory was removed.
+    async fn changed(&mut self) -> bool {
+        self.changed.changed().await.is_ok()
+    }
+}
+
+impl Drop for DirWatcher {
+    fn drop(&mut self) {
+        let mut watches = lock(&WATCHES);
+        // Drop the receiver under the lock, so that of two watchers dropped at once, one sees a count of zero.
+        self.changed = watch::channel(()).1;
+        if let (Some(inotify), Some(0)) = (&*INOTIFY, watches.get(&self.descriptor).map(watch::Sender::receiver_count))
+        {
+            watches.remove(&self.descriptor);
+            _ = inotify.rm_watch(self.descriptor);
+        }
+    }
 }
 
 #[cfg(test)]

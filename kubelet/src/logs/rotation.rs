@@ -69,11 +69,8 @@ async fn rotate_one(node: &Node, runtime: &dyn Runtime, uid: &PodUid, log: &Cont
     let is_writer = |labels: ContainerLabels| {
         labels.attempt == log.attempt && labels.run.is_some_and(|run| run.container == log.container)
     };
-    let mut running = listing.containers.iter().filter(|container| container.running);
-    let Some(writer) = running.find(|container| ContainerLabels::parse(&container.labels).is_some_and(is_writer))
-    else {
-        return Ok(());
-    };
+    let writes_log = |labels| ContainerLabels::parse(labels).is_some_and(is_writer);
+    let Some(writer) = listing.containers.iter().find(|it| it.running && writes_log(&it.labels)) else { return Ok(()) };
     let rotated_path = next_name(&log.path, Timestamp::now());
     ignore_not_found(fs::rename(&log.path, &rotated_path))?;
     if let Err(error) = runtime.reopen_log(&writer.id).await {

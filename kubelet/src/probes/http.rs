@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http::header::{ACCEPT, CONNECTION, HOST, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode};
 use http_body_util::{BodyExt, Empty};
@@ -14,8 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
 use url::{Position, Url};
 
-use super::error::{GetError, HandlerError};
-use super::{VERSION, tcp};
+use super::{HandlerError, VERSION, dial};
 
 const MAX_BODY_BYTES: usize = 10 * 1024;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -40,10 +40,9 @@ impl HttpGet {
             .map_err(|cause| HandlerError::InvalidAddress { address: address.to_owned(), cause })?;
         // The path is set after parsing, so that it cannot change the host.
         let path_and_query = action.path.as_deref().unwrap_or_default().split('#').next().unwrap_or_default();
-        let (path, query) =
-            path_and_query.split_once('?').map_or((path_and_query, None), |(path, query)| (path, Some(query)));
-        url.set_path(path);
-        url.set_query(query);
+        let mut parts = path_and_query.splitn(2, '?');
+        url.set_path(parts.next().unwrap_or_default());
+        url.set_query(parts.next());
 
         let mut headers = HeaderMap::new();
         for header in action.http_headers.iter().flatten() {
@@ -62,7 +61,7 @@ impl HttpGet {
 
     pub(super) async fn send_within(&self, timeout: Duration) -> Result<GetResponse, HandlerError> {
         let result = tokio::time::timeout(timeout, self.send()).await;
-        result.map_err(|_| get_error(&self.url, GetError::Timeout(timeout)))?
+        result.map_err(|_| get_error(&self.url, HandlerError::Timeout(timeout)))?
     }
 
     /// Follows redirects only while they stay on the same host.
@@ -77,30 +76,30 @@ impl HttpGet {
                 None => return Ok(response),
             }
         }
-        Err(get_error(&url, GetError::TooManyRedirects(MAX_REDIRECTS)))
+        Err(get_error(&url, HandlerError::TooManyRedirects(MAX_REDIRECTS)))
     }
 
-    async fn fetch(&self, url: &Url) -> Result<GetResponse, GetError> {
-        let (host, port) = url.host_str().zip(url.port_or_known_default()).ok_or(GetError::NoHost)?;
+    async fn fetch(&self, url: &Url) -> Result<GetResponse, HandlerError> {
+        let (host, port) = url.host_str().zip(url.port_or_known_default()).ok_or(HandlerError::NoHost)?;
         let address = format!("{host}:{port}");
         let mut request = Request::get(&url[Position::BeforePath..Position::AfterQuery]).body(Empty::new())?;
         *request.headers_mut() = self.headers.clone();
         if request.headers().get(HOST).is_none_or(HeaderValue::is_empty) {
             request.headers_mut().insert(HOST, HeaderValue::try_from(&address).map_err(http::Error::from)?);
         }
-        let stream = tcp::dial(&address).await?;
+        let stream = dial(&address).await?;
         if url.scheme() != "https" {
             return round_trip(stream, request).await;
         }
         // As upstream, the certificate is not verified: a pod cannot know its address in time to get one for it.
         static TLS: LazyLock<TlsConnector> = LazyLock::new(|| Arc::new(mesolet_daemon::tls::insecure()).into());
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())?;
-        round_trip(TLS.connect(name, stream).await.map_err(GetError::Tls)?, request).await
+        round_trip(TLS.connect(name, stream).await.map_err(HandlerError::Tls)?, request).await
     }
 }
 
-fn get_error(url: &Url, cause: GetError) -> HandlerError {
-    HandlerError::Get { url: url.to_string(), cause }
+fn get_error(url: &Url, cause: HandlerError) -> HandlerError {
+    HandlerError::Get { url: url.to_string(), cause: Box::new(cause) }
 }
 
 fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), HandlerError> {
@@ -111,7 +110,7 @@ fn parse_header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), Ha
 async fn round_trip(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send,
     request: Request<Empty<Bytes>>,
-) -> Result<GetResponse, GetError> {
+) -> Result<GetResponse, HandlerError> {
     let mut builder = hyper::client::conn::http1::Builder::new();
     let handshake = builder.title_case_headers(true).max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(stream));
     let (mut sender, connection) = handshake.await?;
@@ -133,14 +132,8 @@ async fn round_trip(
         Ok(GetResponse { status: head.status, body: String::from_utf8_lossy(&body).into_owned(), location })
     };
     // An error of the connection also fails the response, so it can be ignored here.
-    let drive = async {
-        _ = connection.await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        response = response => response,
-        never = drive => never,
-    }
+    let drive = connection.then(|_| std::future::pending());
+    tokio::select! { response = response => response, never = drive => never }
 }
 
 #[cfg(test)]

@@ -1,31 +1,33 @@
 //! Probes and lifecycle hooks.
 //!
 //! - `schedule`: when each probe runs, and how its thresholds turn results into a state.
-//! - `check`: runs a probe once. `hooks`: runs `postStart` and `preStop`.
-//! - `tcp`, `http`, `grpc`: the network handlers. `error`: why a handler failed.
+//! - `handlers`: runs a probe or hook once. `http`: the request of an `httpGet` handler.
 
-mod check;
-mod error;
-mod grpc;
-mod hooks;
+mod handlers;
 mod http;
 mod schedule;
-mod tcp;
 
+use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use mesolet_runtime::{ContainerId, Runtime};
+use nix::errno::Errno;
+use tokio::io::{AsyncReadExt, Join, Take};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::sync::CancellationToken;
 
-use self::error::HandlerError;
-pub(crate) use self::hooks::run as run_hook;
+pub(crate) use self::handlers::run_hook;
 pub(crate) use self::schedule::watch;
 use crate::events::EventRecorder;
 
 /// The Kubernetes version in the user agent.
 const VERSION: &str = "1.34";
+/// Per connection. A server can send endless interim responses or empty frames, which a limit on the body misses.
+const MAX_BYTES_READ: u64 = 256 << 10;
 
 /// The running container that a probe or hook acts on.
 pub(crate) struct ProbeTarget<'a> {
@@ -38,14 +40,11 @@ pub(crate) struct ProbeTarget<'a> {
     pub(crate) stopping: &'a CancellationToken,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
 enum ProbeResult {
     Success,
     /// A success that raises a warning event.
     Warning(String),
     Failure(String),
-    /// The probe could not be run, which counts as neither a success nor a failure.
-    Unknown(String),
 }
 
 impl ProbeTarget<'_> {
@@ -70,4 +69,70 @@ impl ProbeTarget<'_> {
 
 fn positive_or(field: Option<i32>, default: u64) -> u64 {
     field.and_then(|value| u64::try_from(value).ok()).filter(|value| *value > 0).unwrap_or(default)
+}
+
+/// Connects for a network probe or hook. The connection reports end-of-file after [`MAX_BYTES_READ`].
+async fn dial(address: &str) -> Result<Join<Take<OwnedReadHalf>, OwnedWriteHalf>, HandlerError> {
+    let failed = |cause| HandlerError::Dial { address: address.to_owned(), cause };
+    let stream = TcpStream::connect(address).await.map_err(failed)?;
+    _ = stream.set_nodelay(true);
+    let (reader, writer) = stream.into_split();
+    Ok(tokio::io::join(reader.take(MAX_BYTES_READ), writer))
+}
+
+/// Why the handler of a probe or hook failed. Pods' events quote these messages, which follow upstream's.
+#[derive(Debug, thiserror::Error)]
+enum HandlerError {
+    #[error("the probe has no handler")]
+    NoProbeHandler,
+    #[error("a hook must be exec, httpGet or sleep")]
+    NoHookHandler,
+    #[error("the container has no port named {0:?}")]
+    UnknownPort(String),
+    #[error("invalid port number: {0}")]
+    InvalidPort(i32),
+    #[error("the pod has no address")]
+    NoAddress,
+    #[error("{address:?}: {cause}")]
+    InvalidAddress { address: String, cause: url::ParseError },
+    #[error("header {name:?}: {cause}")]
+    InvalidHeader { name: String, cause: hyper::http::Error },
+    #[error("Get \"{url}\": {cause}")]
+    Get { url: String, cause: Box<HandlerError> },
+    #[error(transparent)]
+    Exec(#[from] mesolet_runtime::Error),
+    #[error("its command exited with {0}")]
+    ExitCode(i32),
+    #[error("the address has no host")]
+    NoHost,
+    #[error(transparent)]
+    Request(#[from] hyper::http::Error),
+    #[error("dial tcp {address}: {}", as_go_error(cause))]
+    Dial { address: String, cause: io::Error },
+    #[error(transparent)]
+    ServerName(#[from] rustls::pki_types::InvalidDnsNameError),
+    #[error("tls: {0}")]
+    Tls(io::Error),
+    #[error(transparent)]
+    Http(#[from] hyper::Error),
+    #[error("stopped after {0} redirects")]
+    TooManyRedirects(usize),
+    #[error("context deadline exceeded (no answer within {0:?})")]
+    Timeout(Duration),
+}
+
+impl HandlerError {
+    /// Whether the server answered a TLS handshake with something other than TLS, as a plain HTTP server does.
+    fn is_not_tls(&self) -> bool {
+        let Self::Tls(error) = self else { return false };
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        matches!(cause, Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)))
+    }
+}
+
+fn as_go_error(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(code) => format!("connect: {}", Errno::from_raw(code).desc().to_lowercase()),
+        None => error.to_string(),
+    }
 }

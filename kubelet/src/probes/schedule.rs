@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::Probe;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::{ProbeResult, ProbeTarget, check, positive_or};
+use super::handlers::run_probe;
+use super::{ProbeResult, ProbeTarget, positive_or};
 use crate::plan::{Input, ProbeKind, ProbeState};
 
 /// Upstream first probes a container about a second after it starts, because it takes that long to notice the start.
@@ -26,22 +27,22 @@ pub(crate) async fn watch(
     run: ProbeState,
     sender: &mpsc::Sender<Input>,
 ) {
-    let prober = Prober { target, pod_started, started: run.started, sender };
+    let prober = |kind, probe| Prober { target, kind, probe, pod_started, started: run.started, sender };
     let container = target.container;
     if let Some(probe) = &container.startup_probe
         && !run.passed_startup
-        && prober.run_until_changed(ProbeKind::Startup, probe, None).await != Some(true)
+        && prober(ProbeKind::Startup, probe).run_until_changed(None).await != Some(true)
     {
         return;
     }
     let liveness = async {
         if let Some(probe) = &container.liveness_probe {
-            prober.run_until_changed(ProbeKind::Liveness, probe, Some(true)).await;
+            prober(ProbeKind::Liveness, probe).run_until_changed(Some(true)).await;
         }
     };
     let readiness = async {
         if let Some(probe) = &container.readiness_probe {
-            prober.run_readiness(probe, run.passed_readiness).await;
+            prober(ProbeKind::Readiness, probe).run_readiness(run.passed_readiness).await;
         }
     };
     tokio::join!(liveness, readiness);
@@ -49,6 +50,8 @@ pub(crate) async fn watch(
 
 struct Prober<'a> {
     target: &'a ProbeTarget<'a>,
+    kind: ProbeKind,
+    probe: &'a Probe,
     pod_started: Timestamp,
     started: Timestamp,
     sender: &'a mpsc::Sender<Input>,
@@ -56,37 +59,37 @@ struct Prober<'a> {
 
 impl Prober<'_> {
     /// Probes until the state differs from `assumed`, and returns the new state. `None` if the pod stops first.
-    async fn run_until_changed(&self, kind: ProbeKind, probe: &Probe, assumed: Option<bool>) -> Option<bool> {
-        let delay = initial_delay(probe).max(FIRST_PROBE_DELAY);
-        let wait = next_tick(since(self.pod_started), delay.saturating_sub(since(self.started)), period(probe));
-        let (mut ticks, mut results) = (ticks(wait, probe), ResultCounter::new(assumed));
-        self.target.stopping.run_until_cancelled(self.next_change(kind, probe, &mut ticks, &mut results)).await
+    async fn run_until_changed(&self, assumed: Option<bool>) -> Option<bool> {
+        let delay = self.initial_delay().max(FIRST_PROBE_DELAY);
+        let wait = next_tick(since(self.pod_started), delay.saturating_sub(since(self.started)), self.period());
+        let (mut ticks, mut results) = (self.ticks(wait), ResultCounter::new(assumed));
+        self.target.stopping.run_until_cancelled(self.next_change(&mut ticks, &mut results)).await
     }
 
-    async fn run_readiness(&self, probe: &Probe, ready: bool) {
-        tokio::time::sleep(initial_delay(probe).saturating_sub(since(self.started))).await;
+    async fn run_readiness(&self, ready: bool) {
+        tokio::time::sleep(self.initial_delay().saturating_sub(since(self.started))).await;
         let mut results = ResultCounter::new(Some(ready));
         let is_early = since(self.started) < FIRST_PROBE_DELAY;
-        let wait = if is_early && threshold(probe, true) == 1 && self.passes_early(probe).await {
+        let wait = if is_early && self.threshold(true) == 1 && self.passes_early().await {
             results.result = Some(true);
-            self.send(ProbeKind::Readiness, true).await;
-            period(probe)
+            self.send(true).await;
+            self.period()
         } else {
             FIRST_PROBE_DELAY.saturating_sub(since(self.started))
         };
-        let mut ticks = ticks(wait, probe);
+        let mut ticks = self.ticks(wait);
         loop {
-            self.next_change(ProbeKind::Readiness, probe, &mut ticks, &mut results).await;
+            self.next_change(&mut ticks, &mut results).await;
         }
     }
 
-    async fn passes_early(&self, probe: &Probe) -> bool {
+    async fn passes_early(&self) -> bool {
         for wait in EARLY_READINESS_DELAYS {
             if since(self.started) + wait >= FIRST_PROBE_DELAY {
                 break;
             }
             tokio::time::sleep(wait).await;
-            if check::run(self.target, probe).await == ProbeResult::Success {
+            if matches!(run_probe(self.target, self.probe).await, Ok(ProbeResult::Success)) {
                 return true;
             }
         }
@@ -94,39 +97,50 @@ impl Prober<'_> {
     }
 
     /// Probes on each tick until the state changes. Sends the new state, and returns it.
-    async fn next_change(
-        &self,
-        kind: ProbeKind,
-        probe: &Probe,
-        ticks: &mut Interval,
-        results: &mut ResultCounter,
-    ) -> bool {
+    async fn next_change(&self, ticks: &mut Interval, results: &mut ResultCounter) -> bool {
+        let (events, kind) = (&self.target.events, format!("{:?}", self.kind));
         loop {
             ticks.tick().await;
             let started_at = Instant::now();
-            let probe_result = check::run(self.target, probe).await;
-            let (passed, event) = match probe_result {
-                ProbeResult::Success => (Some(true), None),
-                ProbeResult::Warning(text) => (Some(true), Some(("ProbeWarning", format!("warning: {text}")))),
-                ProbeResult::Failure(text) => (Some(false), Some(("Unhealthy", format!("failed: {text}")))),
-                ProbeResult::Unknown(text) => {
-                    (None, Some(("Unhealthy", format!("errored and resulted in unknown state: {text}"))))
-                }
+            let (passed, event) = match run_probe(self.target, self.probe).await {
+                Ok(ProbeResult::Success) => (Some(true), None),
+                Ok(ProbeResult::Warning(text)) => (Some(true), Some(("ProbeWarning", format!("warning: {text}")))),
+                Ok(ProbeResult::Failure(text)) => (Some(false), Some(("Unhealthy", format!("failed: {text}")))),
+                // The probe could not be run, which counts as neither a success nor a failure.
+                Err(error) => (None, Some(("Unhealthy", format!("errored and resulted in unknown state: {error}")))),
             };
             let result = passed.map_or("unknown", |passed| if passed { "successful" } else { "failed" });
-            self.target.events.probed(&self.target.container.name, &format!("{kind:?}"), result, started_at.elapsed());
+            events.probed(&self.target.container.name, &kind, result, started_at.elapsed());
             if let Some((reason, text)) = event.filter(|_| results.may_raise_event(started_at)) {
-                self.target.events.warning(reason, format!("{kind:?} probe {text}"));
+                events.warning(reason, format!("{kind} probe {text}"));
             }
-            if let Some(passed) = passed.filter(|&passed| results.record(passed, threshold(probe, passed))) {
-                self.send(kind, passed).await;
+            if let Some(passed) = passed.filter(|&passed| results.record(passed, self.threshold(passed))) {
+                self.send(passed).await;
                 return passed;
             }
         }
     }
 
-    async fn send(&self, probe: ProbeKind, passed: bool) {
-        _ = self.sender.send(Input::Probed { id: self.target.id.clone(), probe, passed }).await;
+    async fn send(&self, passed: bool) {
+        _ = self.sender.send(Input::Probed { id: self.target.id.clone(), probe: self.kind, passed }).await;
+    }
+
+    fn ticks(&self, wait: Duration) -> Interval {
+        let mut ticks = tokio::time::interval_at(Instant::now() + wait, self.period());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        ticks
+    }
+
+    fn initial_delay(&self) -> Duration {
+        Duration::from_secs(positive_or(self.probe.initial_delay_seconds, 0))
+    }
+
+    fn period(&self) -> Duration {
+        Duration::from_secs(positive_or(self.probe.period_seconds, 10))
+    }
+
+    fn threshold(&self, passed: bool) -> u64 {
+        if passed { positive_or(self.probe.success_threshold, 1) } else { positive_or(self.probe.failure_threshold, 3) }
     }
 }
 
@@ -168,26 +182,8 @@ fn next_tick(pod_age: Duration, min_delay: Duration, period: Duration) -> Durati
     Duration::from_millis(u64::try_from(tick).unwrap_or(u64::MAX)).saturating_sub(pod_age)
 }
 
-fn ticks(wait: Duration, probe: &Probe) -> Interval {
-    let mut ticks = tokio::time::interval_at(Instant::now() + wait, period(probe));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    ticks
-}
-
 fn since(time: Timestamp) -> Duration {
     Duration::try_from(Timestamp::now().duration_since(time)).unwrap_or_default()
-}
-
-fn initial_delay(probe: &Probe) -> Duration {
-    Duration::from_secs(positive_or(probe.initial_delay_seconds, 0))
-}
-
-fn period(probe: &Probe) -> Duration {
-    Duration::from_secs(positive_or(probe.period_seconds, 10))
-}
-
-fn threshold(probe: &Probe, passed: bool) -> u64 {
-    if passed { positive_or(probe.success_threshold, 1) } else { positive_or(probe.failure_threshold, 3) }
 }
 
 #[cfg(test)]

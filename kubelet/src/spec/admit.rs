@@ -41,13 +41,10 @@ pub(crate) fn admit(pod: &Pod, source: Source, is_scheduled: bool, settings: &Ad
         ("hostIPC", spec.host_ipc, "--host-ipc-sources", &settings.host_ipc_sources),
     ] {
         let allowed_by_default = is_scheduled || source == Source::File;
-        if requested == Some(true)
-            && !sources.as_ref().map_or(allowed_by_default, |sources| sources.0.contains(&source))
-        {
-            return Err(PodError::new(
-                Reason::Forbidden,
-                format!("spec.{field} needs the pod's source, {source}, in {flag}"),
-            ));
+        let allowed = sources.as_ref().map_or(allowed_by_default, |sources| sources.0.contains(&source));
+        if requested == Some(true) && !allowed {
+            let message = format!("spec.{field} needs the pod's source, {source}, in {flag}");
+            return Err(PodError::new(Reason::Forbidden, message));
         }
     }
     for sysctl in spec.security_context.iter().flat_map(|security| security.sysctls.iter().flatten()) {
@@ -99,11 +96,8 @@ pub(super) fn normalize_sysctl(name: &str) -> String {
         '.' => '/',
         c => c,
     };
-    if name.chars().find(|c| matches!(c, '.' | '/')) == Some('/') {
-        name.chars().map(swap).collect()
-    } else {
-        name.to_owned()
-    }
+    let has_slashes = name.chars().find(|c| matches!(c, '.' | '/')) == Some('/');
+    if has_slashes { name.chars().map(swap).collect() } else { name.to_owned() }
 }
 
 #[cfg(test)]

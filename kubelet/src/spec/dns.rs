@@ -1,4 +1,4 @@
-//! A pod's resolver configuration.
+//! How a pod resolves names: its `resolv.conf`, its host name and its `/etc/hosts`.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::PodDNSConfig;
 use mesolet_pod::PodExt;
 use mesolet_runtime::Dns;
 
-use super::error::SpecError;
+use super::SpecError;
 use crate::pod_context::PodContext;
 
 const MAX_SERVERS: usize = 3;
@@ -16,14 +16,15 @@ const MAX_SEARCHES: usize = 32;
 const MAX_SEARCH_LINE_LENGTH: usize = 2048;
 /// Lists the upstream servers of systemd's stub resolver, whose loopback address no pod can reach.
 const SYSTEMD_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
+const MAX_LABEL_LENGTH: usize = 63;
+const MAX_KERNEL_HOSTNAME_LENGTH: usize = 64;
+const WELL_KNOWN_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n\
+    fe00::0\tip6-localnet\nfe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
 
-pub(super) struct PodDns {
-    pub(super) dns: Dns,
-    /// The reason and message of each event.
-    pub(super) warnings: Vec<(&'static str, String)>,
-}
+/// The reason and message of an event.
+type Warning = (&'static str, String);
 
-pub(super) fn configure(context: &PodContext<'_>) -> Result<PodDns, SpecError> {
+pub(super) fn configure(context: &PodContext<'_>) -> Result<(Dns, Vec<Warning>), SpecError> {
     let (settings, spec) = (&context.settings.dns, context.pod.pod_spec());
     let policy = spec.dns_policy.as_deref().unwrap_or("ClusterFirst");
     let cluster_first =
@@ -52,7 +53,7 @@ pub(super) fn configure(context: &PodContext<'_>) -> Result<PodDns, SpecError> {
         merge(&mut dns, config);
     }
     warnings.extend(apply_limits(&mut dns).into_iter().map(|message| ("DNSConfigForming", message)));
-    Ok(PodDns { dns, warnings })
+    Ok((dns, warnings))
 }
 
 fn read_host_config(file: Option<&str>) -> Result<Dns, SpecError> {
@@ -64,12 +65,11 @@ fn read_host_config(file: Option<&str>) -> Result<Dns, SpecError> {
     match file {
         Some("") => Ok(Dns::default()),
         Some(path) => read(path),
-        None => match read("/etc/resolv.conf")? {
-            dns if dns.servers == ["127.0.0.53"] && Path::new(SYSTEMD_RESOLV_CONF).exists() => {
-                read(SYSTEMD_RESOLV_CONF)
-            }
-            dns => Ok(dns),
-        },
+        None => {
+            let dns = read("/etc/resolv.conf")?;
+            let is_systemd_stub = dns.servers == ["127.0.0.53"] && Path::new(SYSTEMD_RESOLV_CONF).exists();
+            if is_systemd_stub { read(SYSTEMD_RESOLV_CONF) } else { Ok(dns) }
+        }
     }
 }
 
@@ -129,6 +129,41 @@ fn apply_limits(dns: &mut Dns) -> Vec<String> {
     warnings
 }
 
+/// The pod's short host name, and its FQDN if it has a subdomain.
+fn host_names(context: &PodContext<'_>) -> (String, Option<String>) {
+    let (spec, pod) = (context.pod.pod_spec(), context.pod.full_name());
+    let name = spec.hostname.as_deref().unwrap_or(&pod.name);
+    let short = name[..name.floor_char_boundary(MAX_LABEL_LENGTH)].trim_end_matches(['-', '.']).to_owned();
+    let domain = &context.settings.dns.cluster_domain;
+    let fqdn = spec.subdomain.as_ref().map(|subdomain| format!("{short}.{subdomain}.{}.svc.{domain}", pod.namespace));
+    (short, fqdn)
+}
+
+pub(super) fn kernel_hostname(context: &PodContext<'_>) -> Result<String, SpecError> {
+    let ((short, fqdn), limit) = (host_names(context), MAX_KERNEL_HOSTNAME_LENGTH);
+    match fqdn.filter(|_| context.pod.pod_spec().set_hostname_as_fqdn == Some(true)) {
+        Some(fqdn) if fqdn.len() > limit => Err(SpecError::FqdnTooLong { fqdn, limit }),
+        name => Ok(name.unwrap_or(short)),
+    }
+}
+
+pub(super) fn hosts_file(context: &PodContext<'_>) -> io::Result<String> {
+    let mut text = if context.pod.uses_host_network() {
+        let node_hosts = String::from_utf8_lossy(&std::fs::read("/etc/hosts")?).into_owned();
+        format!("# Kubernetes-managed hosts file (host network).\n{node_hosts}")
+    } else {
+        let (short, fqdn) = host_names(context);
+        let names = fqdn.map_or(short.clone(), |fqdn| format!("{fqdn}\t{short}"));
+        let lines: String = context.pod_ips.iter().map(|ip| format!("{ip}\t{names}\n")).collect();
+        format!("# Kubernetes-managed hosts file.\n{WELL_KNOWN_HOSTS}{lines}")
+    };
+    for (index, alias) in context.pod.pod_spec().host_aliases.iter().flatten().enumerate() {
+        let heading = if index == 0 { "\n# Entries added by HostAliases.\n" } else { "" };
+        text += &format!("{heading}{}\t{}\n", alias.ip, alias.hostnames.as_deref().unwrap_or_default().join("\t"));
+    }
+    Ok(text)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -143,7 +178,7 @@ mod tests {
         let pod = format!("metadata: {{name: p, namespace: n}}\nspec: {{containers: [{{name: m, image: i}}], {spec}}}");
         let pod = pod.replace("namespace: n}", "namespace: 'n'}");
         let fixture = Fixture::new(&pod, &flags[..1 + usize::from(cluster_dns)]);
-        let PodDns { dns, warnings } = configure(&fixture.context()).unwrap();
+        let (dns, warnings) = configure(&fixture.context()).unwrap();
         let lists = [dns.servers, dns.searches, dns.options].map(|list| list.join(" "));
         (lists.join(" | "), warnings.iter().map(|(reason, _)| *reason).collect())
     }

@@ -1,18 +1,19 @@
-//! A container's environment.
+//! A container's environment, and the `$(VAR)` references to it.
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVarSource};
+use k8s_openapi::api::core::v1::{Container, EnvVarSource, Service};
 use mesolet_pod::PodExt;
 
-use super::error::SpecError;
-use super::{expand, service_env};
+use super::SpecError;
 use crate::downward;
 use crate::objects::Kind;
 use crate::pod_context::PodContext;
 
 /// More than Linux passes to a program by default.
 const MAX_BYTES: usize = 4 << 20;
+/// Variables that refer to each other can double in length at each step. Linux passes no string this long to a program.
+const MAX_EXPANDED_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Environment {
@@ -44,11 +45,16 @@ impl Environment {
 pub(super) async fn build(context: &PodContext<'_>, container: &Container) -> Result<Environment, SpecError> {
     let mut env = Environment::default();
     for service in context.objects.services().await? {
-        service_env::variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
+        service_variables(&service).into_iter().try_for_each(|(name, value)| env.set(name, value.into_bytes()))?;
     }
     for source in container.env_from.iter().flatten() {
         let prefix = source.prefix.as_deref().unwrap_or_default();
-        for (key, value) in read_env_from(context, source).await? {
+        let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {
+            (Some(map), _) => (Kind::ConfigMapText, &map.name, map.optional),
+            (_, Some(secret)) => (Kind::Secret, &secret.name, secret.optional),
+            _ => continue,
+        };
+        for (key, value) in kind.read(context.objects, name, optional).await? {
             env.set(format!("{prefix}{key}"), value)?;
         }
     }
@@ -62,18 +68,6 @@ pub(super) async fn build(context: &PodContext<'_>, container: &Container) -> Re
         }
     }
     Ok(env)
-}
-
-async fn read_env_from(
-    context: &PodContext<'_>,
-    source: &EnvFromSource,
-) -> Result<BTreeMap<String, Vec<u8>>, SpecError> {
-    let (kind, name, optional) = match (&source.config_map_ref, &source.secret_ref) {
-        (Some(map), _) => (Kind::ConfigMapText, &map.name, map.optional),
-        (_, Some(secret)) => (Kind::Secret, &secret.name, secret.optional),
-        _ => return Ok(BTreeMap::new()),
-    };
-    Ok(kind.read(context.objects, name, optional).await?)
 }
 
 /// `None` if the reference is optional and its object or key is missing.
@@ -97,6 +91,56 @@ async fn read_value_from(
         }
         value => Ok(value),
     }
+}
+
+/// The variables that give a Service's address, including those in the format of Docker's links.
+fn service_variables(service: &Service) -> Vec<(String, String)> {
+    let to_env_name = |name: &str| name.to_uppercase().replace('-', "_");
+    let (name, spec) = (to_env_name(service.metadata.name.as_deref().unwrap_or_default()), service.spec.as_ref());
+    let Some(ip) = spec.and_then(|spec| spec.cluster_ip.as_deref()).filter(|ip| !matches!(*ip, "" | "None")) else {
+        return Vec::new();
+    };
+    let host = if ip.contains(':') { format!("[{ip}]") } else { ip.to_owned() };
+    let mut variables = vec![(format!("{name}_SERVICE_HOST"), ip.to_owned())];
+    for (index, port) in spec.iter().flat_map(|spec| spec.ports.iter().flatten()).enumerate() {
+        let (number, protocol) = (port.port.to_string(), port.protocol.as_deref().unwrap_or("TCP"));
+        let (url, link) =
+            (format!("{}://{host}:{number}", protocol.to_lowercase()), format!("{name}_PORT_{number}_{protocol}"));
+        if index == 0 {
+            variables.extend([(format!("{name}_SERVICE_PORT"), number.clone()), (format!("{name}_PORT"), url.clone())]);
+        }
+        let port_name = port.name.as_deref().filter(|port| !port.is_empty());
+        variables.extend(port_name.map(|port| (format!("{name}_SERVICE_PORT_{}", to_env_name(port)), number.clone())));
+        variables.extend([
+            (format!("{link}_PROTO"), protocol.to_lowercase()),
+            (format!("{link}_PORT"), number),
+            (format!("{link}_ADDR"), ip.to_owned()),
+            (link, url),
+        ]);
+    }
+    variables
+}
+
+/// Expands `$(VAR)`. `$$` becomes `$`. An unknown or unclosed reference is left unchanged.
+pub(super) fn expand<'a>(text: &str, mut lookup: impl FnMut(&str) -> Option<&'a str>) -> Result<String, SpecError> {
+    let (mut expanded, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once('$') {
+        expanded.push_str(before);
+        if let Some((name, after)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {
+            match lookup(name) {
+                Some(value) => expanded.push_str(value),
+                None => expanded.extend(["$(", name, ")"]),
+            }
+            rest = after;
+        } else {
+            expanded.push('$');
+            rest = after.strip_prefix('$').unwrap_or(after);
+        }
+        if expanded.len() > MAX_EXPANDED_BYTES {
+            return Err(SpecError::ExpansionTooLarge { limit: MAX_EXPANDED_BYTES });
+        }
+    }
+    Ok(expanded + rest)
 }
 
 #[cfg(test)]
@@ -136,5 +180,26 @@ mod tests {
         ] {
             assert_eq!(environment(container).await.unwrap_err().to_string(), error);
         }
+    }
+
+    #[test]
+    fn references_escapes_and_malformed_input_expand_as_upstream() {
+        let lookup =
+            |name: &str| [("A", "one"), ("EMPTY", ""), ("REF", "$(A)")].iter().find(|v| v.0 == name).map(|v| v.1);
+        for (text, expanded) in [
+            ("$(A)-$(LATER)", "one-$(LATER)"),
+            ("$$(A) $$$(A) $$$$ $$", "$(A) $one $$ $"),
+            ("$A ${A} $() $(A", "$A ${A} $() $(A"),
+            ("[$(EMPTY)]$", "[]$"),
+            ("$(REF) $(A$(A)) é$é", "$(A) $(A$(A)) é$é"),
+        ] {
+            assert_eq!(expand(text, lookup).unwrap(), expanded);
+        }
+    }
+
+    #[test]
+    fn a_value_cannot_grow_without_bound() {
+        let long = "x".repeat(MAX_EXPANDED_BYTES / 2 + 1);
+        assert!(expand("$(A)$(A)", |_| Some(&long)).is_err());
     }
 }

@@ -1,21 +1,16 @@
 //! Translates a pod into the runtime's sandbox and container specs.
 //!
 //! - `admit`: checks the privileges that a pod asks for.
-//! - `env`, `expand`, `service_env`: the environment, `$(VAR)` references, and the variables for Services.
-//! - `dns`, `hosts`: `resolv.conf`, the host name and `/etc/hosts`.
+//! - `env`: the environment, and `$(VAR)` references. `dns`: `resolv.conf`, the host name and `/etc/hosts`.
 //! - `mounts`, `security`: a container's mounts and security context.
-//! - `error`: why a spec cannot be built.
 
 mod admit;
 mod dns;
 mod env;
-mod error;
-mod expand;
-mod hosts;
 mod mounts;
 mod security;
-mod service_env;
 
+use std::io;
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{Container, Pod};
@@ -23,9 +18,10 @@ use mesolet_pod::{PodExt, requests};
 use mesolet_runtime::{ContainerSpec, Image, PidNamespace, PortMapping, Protocol, SandboxSpec};
 
 pub(crate) use self::admit::{admit, admit_ephemeral};
-use self::error::SpecError;
-use self::expand::expand;
+use self::env::expand;
 pub(crate) use self::security::is_privileged;
+use crate::downward::DownwardError;
+use crate::objects::{Kind, ObjectError};
 use crate::pod_context::PodContext;
 use crate::volumes::MountedVolumes;
 
@@ -43,8 +39,8 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError
         node_key: context.node.key().to_owned(),
         attempt: 0,
         labels: Default::default(),
-        hostname: if host_network { String::new() } else { hosts::Hostname::new(context).for_kernel(pod)? },
-        dns: dns::configure(context)?.dns,
+        hostname: if host_network { String::new() } else { dns::kernel_hostname(context)? },
+        dns: dns::configure(context)?.0,
         ports: if host_network { Vec::new() } else { requests::host_ports(pod).iter().map(port_mapping).collect() },
         host_network,
         host_ipc: spec.host_ipc == Some(true),
@@ -59,7 +55,7 @@ pub(crate) fn sandbox(context: &PodContext<'_>) -> Result<SandboxSpec, SpecError
 
 /// Records a warning event for each way in which the pod's DNS configuration differs from what it asked for.
 pub(crate) fn record_dns_warnings(context: &PodContext<'_>) {
-    for (reason, message) in dns::configure(context).map(|configured| configured.warnings).unwrap_or_default() {
+    for (reason, message) in dns::configure(context).map(|(_, warnings)| warnings).unwrap_or_default() {
         context.events.warning(reason, message);
     }
 }
@@ -122,4 +118,52 @@ fn port_mapping(port: &requests::HostPort) -> PortMapping {
         requests::Protocol::Sctp => Protocol::Sctp,
     };
     PortMapping { protocol, container_port: port.container_port, host_port: port.port, host_ip: port.host_ip }
+}
+
+/// Why a sandbox or container cannot be configured. Pods' statuses quote these messages, which follow upstream's.
+/// No variant holds the value of an environment variable, which may be a secret.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SpecError {
+    #[error("environment variable {0} is not UTF-8 text; mount it as a file")]
+    BinaryVariable(String),
+    #[error("the environment is larger than {limit} bytes at variable {variable}")]
+    EnvironmentTooLarge { limit: usize, variable: String },
+    #[error("expanding $(...) references makes a value of more than {limit} bytes")]
+    ExpansionTooLarge { limit: usize },
+    #[error("couldn't find key {key} in {kind} {namespace}/{name}")]
+    MissingKey { key: String, kind: Kind, namespace: String, name: String },
+    #[error(
+        "failed to construct FQDN from pod hostname and cluster domain, FQDN {fqdn} is too long ({limit} characters is \
+         the max, {} characters requested)",
+        fqdn.len()
+    )]
+    FqdnTooLong { fqdn: String, limit: usize },
+    #[error("cannot find volume {volume:?} to mount into container {container:?}")]
+    UnknownVolume { volume: String, container: String },
+    #[error("missing value for {}", .0.join(", "))]
+    UnsetSubPathVariables(Vec<String>),
+    #[error("failed to prepare subPath for volumeMount {volume:?} of container {container:?}: {cause}")]
+    SubPath { volume: String, container: String, cause: io::Error },
+    #[error("{violation} (pod: \"{pod}\", container: {container})")]
+    RunAsNonRoot { violation: NonRootViolation, pod: String, container: String },
+    #[error("reading the node's /etc/hosts: {0}")]
+    NodeHostsFile(io::Error),
+    #[error("{path}: {cause}")]
+    File { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Object(#[from] ObjectError),
+    #[error(transparent)]
+    Downward(#[from] DownwardError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NonRootViolation {
+    #[error("container's runAsUser breaks non-root policy")]
+    RootUser,
+    #[error("container has runAsNonRoot and image will run as root")]
+    RootImage,
+    #[error("container has runAsNonRoot and image has non-numeric user ({0}), cannot verify user is non-root")]
+    NamedUser(String),
+    #[error("container has runAsNonRoot and image has an invalid user ID ({0})")]
+    InvalidUserId(i64),
 }

@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use k8s_openapi::api::core::v1::{Container, VolumeMount};
 use mesolet_runtime::{Mount, Propagation};
 
-use super::env::Environment;
-use super::error::SpecError;
-use super::{expand, hosts};
+use super::env::{Environment, expand};
+use super::{SpecError, dns};
 use crate::pod_context::PodContext;
-use crate::volumes::{MountedVolumes, SubPath, blocking, clean_path};
+use crate::volumes::{MountedVolumes, blocking, clean_path, sub_path};
 
 const HOSTS: &str = "/etc/hosts";
 
@@ -33,19 +32,16 @@ pub(super) async fn build(
         let read_only = volume.read_only || mount.read_only == Some(true);
         // The runtime would drop the volume's other mount options, so the kubelet makes a read-only bind mount itself.
         let bind_read_only = read_only && volume.has_restrictions().await;
-        let host_path = match sub_path(mount, env)?.or_else(|| bind_read_only.then(PathBuf::new)) {
+        let host_path = match expand_sub_path(mount, env)?.or_else(|| bind_read_only.then(PathBuf::new)) {
             None => {
                 whole_volumes.push((container_path.clone(), volume));
                 volume.path.clone()
             }
             Some(path) => {
-                let sub_path =
-                    SubPath { volume: &mount.name, container: &container.name, index, path, read_only: bind_read_only };
-                sub_path.bind(&pod_dir, volume).await.map_err(|cause| SpecError::SubPath {
-                    volume: mount.name.clone(),
-                    container: container.name.clone(),
-                    cause,
-                })?
+                let (name, container) = (&mount.name, &container.name);
+                let failed = |cause| SpecError::SubPath { volume: name.clone(), container: container.clone(), cause };
+                let target = sub_path::target(&pod_dir, name, container, index);
+                sub_path::bind(volume.path.clone(), path, target, bind_read_only).await.map_err(failed)?
             }
         };
         let propagation = match mount.mount_propagation.as_deref() {
@@ -65,12 +61,11 @@ pub(super) async fn build(
 
     let is_free = |mounts: &[Mount], path: &str| mounts.iter().all(|mount| mount.container_path != path);
     if is_free(&mounts, HOSTS) && !context.pod_ips.is_empty() {
-        let text = hosts::file_contents(context).map_err(SpecError::NodeHostsFile)?;
+        let text = dns::hosts_file(context).map_err(SpecError::NodeHostsFile)?;
         mounts.push(managed_file(pod_dir.join("etc-hosts"), text, 0o644, HOSTS.to_owned()).await?);
     }
-    if let Some(path) =
-        container.termination_message_path.as_deref().map(clean_path).filter(|path| is_free(&mounts, path))
-    {
+    let message_path = container.termination_message_path.as_deref().map(clean_path);
+    if let Some(path) = message_path.filter(|path| is_free(&mounts, path)) {
         // The container may run as any user.
         let log = context.node.termination_log(context.uid, &container.name, attempt);
         mounts.push(managed_file(log, String::new(), 0o666, path).await?);
@@ -78,7 +73,7 @@ pub(super) async fn build(
     Ok(mounts)
 }
 
-fn sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, SpecError> {
+fn expand_sub_path(mount: &VolumeMount, env: &Environment) -> Result<Option<PathBuf>, SpecError> {
     let Some(expression) = &mount.sub_path_expr else { return Ok(mount.sub_path.as_ref().map(PathBuf::from)) };
     let mut missing = Vec::new();
     let path = expand(expression, |name| {

@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Container, Pod};
 use mesolet_pod::PodExt;
 use mesolet_runtime::{Image, Profile, Security, User};
 
-use super::error::{NonRootViolation, SpecError};
+use super::{NonRootViolation, SpecError};
 use crate::pod_context::PodContext;
 
 const MASKED_PATHS: [&str; 12] = [
@@ -35,20 +35,16 @@ pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Ima
     let image_user = image.user.clone().unwrap_or(User::Id(0));
     if container_level.run_as_non_root.or(pod_level.run_as_non_root) == Some(true) {
         let name = context.pod.full_name();
-        check_not_root(user, &image_user).map_err(|violation| SpecError::RunAsNonRoot {
-            violation,
-            pod: format!("{}_{}({})", name.name, name.namespace, context.uid),
-            container: container.name.clone(),
-        })?;
+        let (pod, container) = (format!("{}_{}({})", name.name, name.namespace, context.uid), container.name.clone());
+        check_not_root(user, &image_user).map_err(|violation| SpecError::RunAsNonRoot { violation, pod, container })?;
     }
     let privileged = is_privileged(container);
     let paths = |paths: &[&str]| paths.iter().filter(|_| !privileged).map(|&path| path.to_owned()).collect();
     let capabilities = container_level.capabilities.unwrap_or_default();
-    let seccomp =
-        container_level.seccomp_profile.or(pod_level.seccomp_profile).map_or(Profile::Unconfined, |seccomp| {
-            let file = || context.node.root_dir().join("seccomp").join(seccomp.localhost_profile.unwrap_or_default());
-            profile(&seccomp.type_, file)
-        });
+    let seccomp = container_level.seccomp_profile.or(pod_level.seccomp_profile).map(|seccomp| {
+        let file = || context.node.root_dir().join("seccomp").join(seccomp.localhost_profile.unwrap_or_default());
+        profile(&seccomp.type_, file)
+    });
     let extra_groups = pod_level.supplemental_groups.unwrap_or_default();
     Ok(Security {
         // Runtimes take a group only together with a user.
@@ -60,7 +56,7 @@ pub(super) fn build(context: &PodContext<'_>, container: &Container, image: &Ima
         drop_capabilities: capabilities_to_drop(capabilities.drop.unwrap_or_default()),
         read_only_root: container_level.read_only_root_filesystem == Some(true),
         no_new_privileges: container_level.allow_privilege_escalation == Some(false),
-        seccomp,
+        seccomp: seccomp.unwrap_or(Profile::Unconfined),
         apparmor: apparmor(context.pod, container),
         masked_paths: paths(&MASKED_PATHS),
         read_only_paths: paths(&READ_ONLY_PATHS),
@@ -95,9 +91,8 @@ pub(super) fn apparmor(pod: &Pod, container: &Container) -> Option<Profile<Strin
         let key = format!("container.apparmor.security.beta.kubernetes.io/{}", container.name);
         Some(match pod.metadata.annotations.as_ref()?.get(&key)?.as_str() {
             "unconfined" => Profile::Unconfined,
-            value => {
-                value.strip_prefix("localhost/").map_or(Profile::RuntimeDefault, |name| Profile::Localhost(name.into()))
-            }
+            value if let Some(name) = value.strip_prefix("localhost/") => Profile::Localhost(name.into()),
+            _ => Profile::RuntimeDefault,
         })
     };
     let container_level = container.security_context.as_ref().and_then(|security| security.app_armor_profile.as_ref());

@@ -5,16 +5,12 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use async_trait::async_trait;
 use k8s_openapi::api::core::v1::EmptyDirVolumeSource;
 use mesolet_pod::requests::{self, MEMORY};
 use mesolet_pod::{Bytes, Quantity};
 
-use super::error::VolumeError;
-use super::{MountedVolume, Plugin, fs_group, mounts};
+use super::{MountedVolume, SetUpResult, VolumeError, fs_group, mounts};
 use crate::pod_context::PodContext;
-
-pub(super) struct EmptyDir<'a>(pub(super) &'a EmptyDirVolumeSource);
 
 #[derive(Clone, Copy)]
 pub(super) enum Medium {
@@ -22,22 +18,15 @@ pub(super) enum Medium {
     Memory { limit: Option<Bytes> },
 }
 
-#[async_trait]
-impl Plugin for EmptyDir<'_> {
-    fn name(&self) -> &'static str {
-        "kubernetes.io~empty-dir"
-    }
-
-    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError> {
-        let limit = self.0.size_limit.as_ref().map(Quantity::try_from).transpose()?;
-        let medium = match self.0.medium.as_deref() {
-            None | Some("") => Medium::Disk,
-            Some("Memory") => Medium::Memory { limit: limit.map(|limit| limit.bytes()) },
-            Some(other) => return Err(VolumeError::UnknownMedium(other.to_owned())),
-        };
-        create(context, &dir, medium)?;
-        Ok(MountedVolume::new(dir))
-    }
+pub(super) fn set_up(context: &PodContext<'_>, source: &EmptyDirVolumeSource, dir: PathBuf) -> SetUpResult {
+    let limit = source.size_limit.as_ref().map(Quantity::try_from).transpose()?;
+    let medium = match source.medium.as_deref() {
+        None | Some("") => Medium::Disk,
+        Some("Memory") => Medium::Memory { limit: limit.map(|limit| limit.bytes()) },
+        Some(other) => return Err(VolumeError::UnknownMedium(other.to_owned())),
+    };
+    create(context, &dir, medium)?;
+    Ok(MountedVolume::new(dir))
 }
 
 /// A directory that is already set up keeps the mode and group that its containers gave it.

@@ -3,45 +3,27 @@
 use std::fs::{self, DirBuilder, FileType, OpenOptions};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use async_trait::async_trait;
 use k8s_openapi::api::core::v1::HostPathVolumeSource;
 
-use super::error::VolumeError;
-use super::{MountedVolume, Plugin, blocking, checkpoint};
-use crate::pod_context::PodContext;
+use super::{MountedVolume, SetUpResult, blocking, checkpoint};
 
-pub(super) struct HostPath<'a>(pub(super) &'a HostPathVolumeSource);
-
-#[async_trait]
-impl Plugin for HostPath<'_> {
-    fn name(&self) -> &'static str {
-        "kubernetes.io~host-path"
+pub(super) async fn set_up(source: &HostPathVolumeSource, dir: &Path) -> SetUpResult {
+    let volume = check(source).await?;
+    if checkpoint::load(dir).is_none() {
+        checkpoint::save(dir, &volume);
     }
-
-    async fn set_up(&self, _: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError> {
-        let volume = self.check().await?;
-        if checkpoint::load(&dir).is_none() {
-            checkpoint::save(&dir, &volume);
-        }
-        Ok(volume)
-    }
-
-    fn recover(&self, _: &PodContext<'_>, dir: &Path) -> Option<MountedVolume> {
-        checkpoint::load(dir).filter(|volume| volume.path == self.path())
-    }
+    Ok(volume)
 }
 
-impl HostPath<'_> {
-    fn path(&self) -> PathBuf {
-        Path::new("/").join(&self.0.path)
-    }
+pub(super) fn recover(source: &HostPathVolumeSource, dir: &Path) -> Option<MountedVolume> {
+    checkpoint::load(dir).filter(|volume| volume.path == Path::new("/").join(&source.path))
+}
 
-    pub(super) async fn check(&self) -> io::Result<MountedVolume> {
-        let (path, kind) = (self.path(), self.0.type_.clone().unwrap_or_default());
-        blocking(move || create_and_check_type(&path, &kind).map(|()| MountedVolume::new(path))).await
-    }
+pub(super) async fn check(source: &HostPathVolumeSource) -> io::Result<MountedVolume> {
+    let (path, kind) = (Path::new("/").join(&source.path), source.type_.clone().unwrap_or_default());
+    blocking(move || create_and_check_type(&path, &kind).map(|()| MountedVolume::new(path))).await
 }
 
 fn create_and_check_type(path: &Path, kind: &str) -> io::Result<()> {

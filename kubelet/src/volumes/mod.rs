@@ -1,63 +1,36 @@
-//! A pod's volumes. Each type is a [`Plugin`], and has upstream's path: `POD_DIR/volumes/PLUGIN/NAME`.
+//! A pod's volumes. Each has upstream's path: `POD_DIR/volumes/PLUGIN/NAME`.
 //!
-//! - `claim` (with `local`), `empty_dir`, `host_path`, `projected` (also ConfigMaps, Secrets and the downward API): the
-//!   plugins.
-//! - `checkpoint`: what a restarted kubelet knows about a volume. `error`: why a volume could not be set up.
-//! - `atomic`: replaces a volume's files all at once. `nested`: preserves the mounts among those files.
+//! - `claim`, `empty_dir`, `host_path`, `projected` (also ConfigMaps, Secrets and the downward API): the plugins. Each
+//!   has an idempotent `set_up`. Some can also `recover` the volume as an earlier `set_up` left it, in any process.
+//! - `checkpoint`: what a restarted kubelet knows about a volume.
+//! - `atomic`: replaces a volume's files all at once, and preserves the mounts among them.
 //! - `ownership`: applies `fsGroup`. `sub_path`: mounts a part of a volume. `mounts`: the system calls.
 
 mod atomic;
 mod checkpoint;
 mod claim;
 mod empty_dir;
-mod error;
 mod host_path;
-mod local;
 mod mounts;
-mod nested;
 mod ownership;
 mod projected;
-mod sub_path;
+pub(crate) mod sub_path;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use async_trait::async_trait;
-use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::{PodExt, PodUid};
 use tokio_util::sync::CancellationToken;
 
-use self::error::{MountFailure, VolumeError};
-pub(crate) use self::sub_path::SubPath;
+use self::projected::Projected;
+use crate::downward::DownwardError;
+use crate::objects::ObjectError;
 use crate::pod_context::PodContext;
 use crate::{Node, pod_dirs, trash};
 
 const VOLUMES: &str = "volumes";
 const SUB_PATHS: &str = "volume-subpaths";
-
-#[async_trait]
-trait Plugin: Send + Sync {
-    fn name(&self) -> &'static str;
-    /// Idempotent. The plugin creates `dir` if it needs a directory.
-    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError>;
-    /// The volume as an earlier `set_up` left it, perhaps in an earlier process.
-    fn recover(&self, _context: &PodContext<'_>, _dir: &Path) -> Option<MountedVolume> {
-        None
-    }
-}
-
-fn plugin<'v>(volume: &'v api::Volume, stopping: &'v CancellationToken) -> Option<Box<dyn Plugin + 'v>> {
-    if let Some(source) = &volume.empty_dir {
-        Some(Box::new(empty_dir::EmptyDir(source)))
-    } else if let Some(source) = &volume.host_path {
-        Some(Box::new(host_path::HostPath(source)))
-    } else if let Some(plugin) = claim::ClaimPlugin::new(volume, stopping) {
-        Some(Box::new(plugin))
-    } else {
-        Some(Box::new(projected::Projected::new(volume)?))
-    }
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct MountedVolume {
@@ -77,7 +50,7 @@ impl MountedVolume {
 
     /// Whether it has mount options that would be lost if the runtime made it read-only, because runc then clears them.
     pub(crate) async fn has_restrictions(&self) -> bool {
-        if !self.path.parent().is_some_and(|parent| parent.ends_with(local::PLUGIN)) {
+        if !self.path.parent().is_some_and(|parent| parent.ends_with(claim::PLUGIN)) {
             return false;
         }
         let path = self.path.clone();
@@ -95,6 +68,7 @@ impl MountedVolume {
     }
 }
 
+type SetUpResult = Result<MountedVolume, VolumeError>;
 /// A pod's volumes, by name.
 pub(crate) type MountedVolumes = BTreeMap<String, MountedVolume>;
 
@@ -116,13 +90,22 @@ pub(crate) async fn set_up(
             continue;
         }
         let mut fail = |cause| errors.push(MountFailure { volume: volume.name.clone(), cause });
-        let Some(plugin) = plugin(volume, stopping) else {
+        let dir = |plugin| context.node.pod_dir(context.uid).join(VOLUMES).join(plugin).join(&volume.name);
+        let usable = if let Some(source) = &volume.empty_dir {
+            empty_dir::set_up(context, source, dir("kubernetes.io~empty-dir")).map_err(fail).ok()
+        } else if let Some(source) = &volume.host_path {
+            let dir = dir("kubernetes.io~host-path");
+            host_path::set_up(source, &dir).await.map_err(fail).ok().or_else(|| host_path::recover(source, &dir))
+        } else if volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some() {
+            claim::set_up(context, volume, dir(claim::PLUGIN), stopping).await.map_err(fail).ok()
+        } else if let Some(source) = Projected::new(volume) {
+            let dir = dir(source.plugin);
+            source.set_up(context, dir.clone()).await.map_err(fail).ok().or_else(|| projected::recover(context, dir))
+        } else {
             fail(VolumeError::NoPlugin);
-            complete = false;
-            continue;
+            None
         };
-        let dir = context.node.pod_dir(context.uid).join(VOLUMES).join(plugin.name()).join(&volume.name);
-        match plugin.set_up(context, dir.clone()).await.map_err(fail).ok().or_else(|| plugin.recover(context, &dir)) {
+        match usable {
             Some(ready) => _ = mounted.insert(volume.name.clone(), ready),
             None => complete = false,
         }
@@ -146,10 +129,8 @@ pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
 }
 
 /// Runs file system work that may be slow or hang, as on a dead network mount, without blocking other pods.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    mesolet_daemon::crash::spawn_blocking(work).await?
+pub(crate) async fn blocking<T: Send + 'static>(job: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    mesolet_daemon::crash::spawn_blocking(job).await?
 }
 
 /// Normalizes a path in a container: absolute, with no `.` or `..`.
@@ -167,4 +148,49 @@ pub(crate) fn clean_path(path: &str) -> String {
 
 fn fs_group(context: &PodContext<'_>) -> Option<u32> {
     u32::try_from(context.pod.pod_spec().security_context.as_ref()?.fs_group?).ok()
+}
+
+/// The message of a `FailedMount` event.
+#[derive(Debug, thiserror::Error)]
+#[error("MountVolume.SetUp failed for volume {volume:?} : {cause}")]
+pub(crate) struct MountFailure {
+    volume: String,
+    cause: VolumeError,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum VolumeError {
+    #[error("no volume plugin matches it")]
+    NoPlugin,
+    #[error("unknown storage medium {0:?}")]
+    UnknownMedium(String),
+    #[error("invalid path {0:?}: it must be relative, and neither contain nor start with '..'")]
+    InvalidPath(String),
+    #[error("references non-existent secret key: {0}")]
+    MissingSecretKey(String),
+    #[error("configmap references non-existent config key: {0}")]
+    MissingConfigMapKey(String),
+    #[error("it projects a source that mesolet does not supply")]
+    UnsupportedProjection,
+    #[error("PVC {0} was not created for this pod")]
+    ClaimNotOwned(String),
+    #[error("persistent volume {0} has volumeMode Block, and mesolet attaches no devices")]
+    BlockMode(String),
+    #[error("persistent volume {0} is a hostPath, and mount options are not supported for this volume type")]
+    HostPathWithOptions(String),
+    #[error(
+        "persistent volume {0} is not local, hostPath or a Mesos volume of this pod's task, and mesolet runs no \
+         storage drivers"
+    )]
+    UnsupportedSource(String),
+    #[error("persistent volume {volume} names {path}, which is not a directory")]
+    NotADirectory { volume: String, path: PathBuf },
+    #[error(transparent)]
+    SizeLimit(#[from] mesolet_pod::InvalidQuantity),
+    #[error(transparent)]
+    Object(#[from] ObjectError),
+    #[error(transparent)]
+    Downward(#[from] DownwardError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
 }

@@ -43,10 +43,8 @@ fn apply_to_file(file: &File, metadata: &Metadata, group: u32) -> io::Result<()>
         return Ok(());
     }
     // `fchmod` refuses a descriptor that was opened with `O_PATH`.
-    fs::set_permissions(
-        format!("/proc/self/fd/{}", file.as_raw_fd()),
-        Permissions::from_mode(group_writable_mode(metadata)),
-    )
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    fs::set_permissions(path, Permissions::from_mode(group_writable_mode(metadata)))
 }
 
 #[cfg(test)]

@@ -1,58 +1,57 @@
 //! Volumes whose files the kubelet writes. A ConfigMap, Secret or downward API volume is a projection with one source.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use async_trait::async_trait;
 use k8s_openapi::api::core::v1 as api;
 use mesolet_pod::PodExt;
 
+use super::VolumeError::{self, MissingConfigMapKey, MissingSecretKey};
 use super::atomic::{self, File, Files, InUse};
 use super::empty_dir::{self, Medium};
-use super::error::VolumeError;
-use super::{MountedVolume, Plugin, blocking, fs_group, nested, sub_path};
+use super::{MountedVolume, SetUpResult, blocking, fs_group, sub_path};
 use crate::downward;
 use crate::objects::Kind;
 use crate::pod_context::PodContext;
 
-pub(super) struct Projected<'a> {
-    name: &'static str,
+pub(super) struct Projected {
+    pub(super) plugin: &'static str,
     medium: Medium,
     default_mode: Option<i32>,
     /// If two sources name the same path, the later one is used.
-    sources: Vec<Projection<'a>>,
+    sources: Vec<api::VolumeProjection>,
 }
 
-enum Projection<'a> {
-    Object { kind: Kind, name: &'a str, items: &'a Option<Vec<api::KeyToPath>>, optional: Option<bool> },
-    Downward(&'a Option<Vec<api::DownwardAPIVolumeFile>>),
-    Token(&'a api::ServiceAccountTokenProjection),
-    Unsupported,
-}
-
-impl<'a> Projected<'a> {
-    pub(super) fn new(volume: &'a api::Volume) -> Option<Self> {
-        let memory = Medium::Memory { limit: None };
-        let (name, medium, default_mode, sources) = if let Some(map) = &volume.config_map {
-            let source = Projection::Object {
-                kind: Kind::ConfigMap,
-                name: &map.name,
-                items: &map.items,
-                optional: map.optional,
-            };
-            ("kubernetes.io~configmap", Medium::Disk, map.default_mode, vec![source])
-        } else if let Some(secret) = &volume.secret {
-            let name = secret.secret_name.as_deref().unwrap_or_default();
-            let source =
-                Projection::Object { kind: Kind::Secret, name, items: &secret.items, optional: secret.optional };
+impl Projected {
+    pub(super) fn new(volume: &api::Volume) -> Option<Self> {
+        let (memory, mut source) = (Medium::Memory { limit: None }, api::VolumeProjection::default());
+        let (plugin, medium, default_mode, sources) = if let Some(map) = volume.config_map.clone() {
+            let api::ConfigMapVolumeSource { name, items, optional, default_mode } = map;
+            source.config_map = Some(api::ConfigMapProjection { name, items, optional });
+            ("kubernetes.io~configmap", Medium::Disk, default_mode, vec![source])
+        } else if let Some(secret) = volume.secret.clone() {
+            let name = secret.secret_name.unwrap_or_default();
+            source.secret = Some(api::SecretProjection { name, items: secret.items, optional: secret.optional });
             ("kubernetes.io~secret", memory, secret.default_mode, vec![source])
-        } else if let Some(downward) = &volume.downward_api {
-            ("kubernetes.io~downward-api", memory, downward.default_mode, vec![Projection::Downward(&downward.items)])
+        } else if let Some(downward) = volume.downward_api.clone() {
+            source.downward_api = Some(api::DownwardAPIProjection { items: downward.items });
+            ("kubernetes.io~downward-api", memory, downward.default_mode, vec![source])
         } else {
-            let projected = volume.projected.as_ref()?;
-            let sources = projected.sources.iter().flatten().filter_map(Projection::new).collect();
-            ("kubernetes.io~projected", memory, projected.default_mode, sources)
+            let projected = volume.projected.clone()?;
+            ("kubernetes.io~projected", memory, projected.default_mode, projected.sources.unwrap_or_default())
         };
-        Some(Self { name, medium, default_mode, sources })
+        Some(Self { plugin, medium, default_mode, sources })
+    }
+
+    pub(super) async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> SetUpResult {
+        let (files, group) = (self.files(context).await?, fs_group(context));
+        empty_dir::create(context, &dir, self.medium)?;
+        let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let (pod_dir, mount_points) = (context.node.pod_dir(context.uid), atomic::mount_points(context.pod, &name));
+        let volume = blocking(move || {
+            let in_use = InUse { mount_points, sub_paths: sub_path::bound_directories(&pod_dir, &name) };
+            atomic::write(&dir, files, group, &in_use).map(|()| volume_at(dir))
+        });
+        Ok(volume.await?)
     }
 
     async fn files(&self, context: &PodContext<'_>) -> Result<Files, VolumeError> {
@@ -63,91 +62,51 @@ impl<'a> Projected<'a> {
         };
         for source in &self.sources {
             let mut add = |path: &str, bytes, mode| add_owned(path, bytes, mode, None);
-            match *source {
-                Projection::Object { kind, name, items, optional } => {
-                    let values = kind.read(context.objects, name, optional).await?;
-                    let items = items.as_deref().unwrap_or_default();
-                    for item in items {
-                        match values.get(&item.key) {
-                            Some(value) => add(&item.path, value.clone(), item.mode)?,
-                            None if optional == Some(true) => {}
-                            None if kind == Kind::Secret => {
-                                return Err(VolumeError::MissingSecretKey(item.key.clone()));
-                            }
-                            None => return Err(VolumeError::MissingConfigMapKey(item.key.clone())),
-                        }
-                    }
-                    if items.is_empty() {
-                        values.into_iter().try_for_each(|(key, value)| add(&key, value, None))?;
+            let map = source.config_map.as_ref().map(|it| (Kind::ConfigMap, &it.name, &it.items, it.optional));
+            let secret = source.secret.as_ref().map(|it| (Kind::Secret, &it.name, &it.items, it.optional));
+            if let Some((kind, name, items, optional)) = map.or(secret) {
+                let values = kind.read(context.objects, name, optional).await?;
+                let items = items.as_deref().unwrap_or_default();
+                let missing_key = if kind == Kind::Secret { MissingSecretKey } else { MissingConfigMapKey };
+                for item in items {
+                    match values.get(&item.key) {
+                        Some(value) => add(&item.path, value.clone(), item.mode)?,
+                        None if optional == Some(true) => {}
+                        None => return Err(missing_key(item.key.clone())),
                     }
                 }
-                Projection::Downward(items) => {
-                    for item in items.iter().flatten() {
-                        let value = downward::value(context, None, &item.field_ref, &item.resource_field_ref)?;
-                        add(&item.path, value.into_bytes(), item.mode)?;
-                    }
+                if items.is_empty() {
+                    values.into_iter().try_for_each(|(key, value)| add(&key, value, None))?;
                 }
-                Projection::Token(projection) => {
-                    // If the user or group that reads the token is known, no one else may read it.
-                    let owner = common_user(context.pod);
-                    let mode = (owner.is_some() || fs_group(context).is_some()).then_some(0o600);
-                    add_owned(&projection.path, context.objects.token(projection).await?.into_bytes(), mode, owner)?;
+            } else if let Some(downward) = &source.downward_api {
+                for item in downward.items.iter().flatten() {
+                    let value = downward::value(context, None, &item.field_ref, &item.resource_field_ref)?;
+                    add(&item.path, value.into_bytes(), item.mode)?;
                 }
-                Projection::Unsupported => return Err(VolumeError::UnsupportedProjection),
+            } else if let Some(projection) = &source.service_account_token {
+                // If the user or group that reads the token is known, no one else may read it.
+                let owner = common_user(context.pod);
+                let mode = (owner.is_some() || fs_group(context).is_some()).then_some(0o600);
+                add_owned(&projection.path, context.objects.token(projection).await?.into_bytes(), mode, owner)?;
+            } else if *source != api::VolumeProjection::default() {
+                return Err(VolumeError::UnsupportedProjection);
             }
         }
         Ok(files)
     }
 }
 
-impl<'a> Projection<'a> {
-    fn new(source: &'a api::VolumeProjection) -> Option<Self> {
-        if let Some(map) = &source.config_map {
-            Some(Self::Object { kind: Kind::ConfigMap, name: &map.name, items: &map.items, optional: map.optional })
-        } else if let Some(secret) = &source.secret {
-            let api::SecretProjection { name, items, optional } = secret;
-            Some(Self::Object { kind: Kind::Secret, name, items, optional: *optional })
-        } else if let Some(downward) = &source.downward_api {
-            Some(Self::Downward(&downward.items))
-        } else if let Some(token) = &source.service_account_token {
-            Some(Self::Token(token))
-        } else {
-            (*source != api::VolumeProjection::default()).then_some(Self::Unsupported)
-        }
-    }
-}
-
 /// The `runAsUser` of the pod's containers, if they all have the same one.
 fn common_user(pod: &api::Pod) -> Option<u32> {
+    let own_user = |container: &api::Container| container.security_context.as_ref()?.run_as_user;
     let pod_user = pod.pod_spec().security_context.as_ref().and_then(|security| security.run_as_user);
-    let mut users = pod
-        .all_containers()
-        .map(|c| c.security_context.as_ref().and_then(|security| security.run_as_user).or(pod_user));
+    let mut users = pod.all_containers().map(|it| own_user(it).or(pod_user));
     let first = users.next()??;
     u32::try_from(first).ok().filter(|_| users.all(|user| user == Some(first)))
 }
 
-#[async_trait]
-impl Plugin for Projected<'_> {
-    fn name(&self) -> &'static str {
-        self.name
-    }
-
-    async fn set_up(&self, context: &PodContext<'_>, dir: PathBuf) -> Result<MountedVolume, VolumeError> {
-        let (files, group) = (self.files(context).await?, fs_group(context));
-        empty_dir::create(context, &dir, self.medium)?;
-        let name = dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let (pod_dir, mount_points) = (context.node.pod_dir(context.uid), nested::mount_points(context.pod, &name));
-        let volume = blocking(move || {
-            let in_use = InUse { mount_points, sub_paths: sub_path::bound_directories(&pod_dir, &name) };
-            atomic::write(&dir, files, group, &in_use).map(|()| volume_at(dir))
-        });
-        Ok(volume.await?)
-    }
-
-    fn recover(&self, context: &PodContext<'_>, dir: &Path) -> Option<MountedVolume> {
-        atomic::link_names(dir, fs_group(context)).ok().map(|()| volume_at(dir.to_owned()))
-    }
+pub(super) fn recover(context: &PodContext<'_>, dir: PathBuf) -> Option<MountedVolume> {
+    atomic::link_names(&dir, fs_group(context)).ok().map(|()| volume_at(dir))
 }
 
 fn volume_at(dir: PathBuf) -> MountedVolume {

@@ -16,34 +16,25 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, fchmod, mkdirat};
 
-use super::{MountedVolume, SUB_PATHS, blocking, mounts};
+use super::{SUB_PATHS, blocking, mounts};
 
-pub(crate) struct SubPath<'a> {
-    pub(crate) volume: &'a str,
-    pub(crate) container: &'a str,
-    /// The position among the container's mounts.
-    pub(crate) index: usize,
-    /// Empty for the whole volume.
-    pub(crate) path: PathBuf,
-    pub(crate) read_only: bool,
+/// Where a sub-path is bind-mounted for the runtime. `index` is its position among the container's mounts.
+pub(crate) fn target(pod_dir: &Path, volume: &str, container: &str, index: usize) -> PathBuf {
+    pod_dir.join(SUB_PATHS).join(volume).join(container).join(index.to_string())
 }
 
-impl SubPath<'_> {
-    /// Returns the path for the runtime to mount. A missing sub-path is created as a directory.
-    pub(crate) async fn bind(self, pod_dir: &Path, volume: &MountedVolume) -> io::Result<PathBuf> {
-        let target = pod_dir.join(SUB_PATHS).join(self.volume).join(self.container).join(self.index.to_string());
-        let (root, path) = (volume.path.clone(), self.path);
-        let options = if self.read_only { vec!["ro".to_owned()] } else { Vec::new() };
-        blocking(move || {
-            let part = open_within(&root, &path)?;
-            mounts::unmount_below(&target)?;
-            ignore_not_found(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
-            mounts::create_mount_point(&target, part.metadata()?.is_dir())?;
-            mounts::bind(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target, &options)?;
-            Ok(target)
-        })
-        .await
-    }
+/// Returns `target`. An empty `path` is the whole volume, and a missing one is created as a directory.
+pub(crate) async fn bind(root: PathBuf, path: PathBuf, target: PathBuf, read_only: bool) -> io::Result<PathBuf> {
+    let options = if read_only { vec!["ro".to_owned()] } else { Vec::new() };
+    blocking(move || {
+        let part = open_within(&root, &path)?;
+        mounts::unmount_below(&target)?;
+        ignore_not_found(if target.is_dir() { fs::remove_dir(&target) } else { fs::remove_file(&target) })?;
+        mounts::create_mount_point(&target, part.metadata()?.is_dir())?;
+        mounts::bind(Path::new(&format!("/proc/self/fd/{}", part.as_raw_fd())), &target, &options)?;
+        Ok(target)
+    })
+    .await
 }
 
 /// The inodes of the volume's directories that are mounted as sub-paths.
