@@ -10,7 +10,7 @@ use http_body_util::{BodyStream, StreamBody};
 use kube::client::Body;
 use kube::{Client, Config};
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tower::BoxError;
 
 use crate::errors::{CallError, CallFailure};
@@ -109,16 +109,12 @@ impl Connection {
             let upstream = current.wait_for(Option::is_some).await.ok().and_then(|upstream| upstream.clone());
             let Upstream { client, server } = upstream.ok_or(CallFailure::NoCredentials)?;
             match client.send(request).await {
-                Ok(response) if response.status() == StatusCode::UNAUTHORIZED => {
-                    Err(CallFailure::Unauthorized { server })
-                }
+                Ok(answer) if answer.status() == StatusCode::UNAUTHORIZED => Err(CallFailure::Unauthorized { server }),
                 answer => answer.map_err(|cause| CallFailure::Transport { server, cause }),
             }
         };
-        let answer = tokio::time::timeout(ANSWER_TIMEOUT, answer).await;
-        answer
-            .unwrap_or(Err(CallFailure::Timeout(ANSWER_TIMEOUT)))
-            .map_err(|failure| CallError { call, failure }.into())
+        let answer = timeout(ANSWER_TIMEOUT, answer).await.unwrap_or(Err(CallFailure::Timeout(ANSWER_TIMEOUT)));
+        answer.map_err(|failure| CallError { call, failure }.into())
     }
 }
 
@@ -136,11 +132,8 @@ struct TokenBucket {
 impl TokenBucket {
     fn new(rate: Rate) -> Self {
         let interval = Duration::try_from_secs_f64(rate.per_second.recip()).unwrap_or_default();
-        Self {
-            interval: interval.min(Duration::from_secs(3600)),
-            burst: rate.burst.max(1),
-            full_at: Mutex::new(Instant::now()),
-        }
+        let interval = interval.min(Duration::from_hours(1));
+        Self { interval, burst: rate.burst.max(1), full_at: Mutex::new(Instant::now()) }
     }
 
     /// When the call may be made, if not now.

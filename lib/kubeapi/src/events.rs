@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1 as api;
+use k8s_openapi::api::core::v1::{self as api, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::{Api, Client};
@@ -101,9 +101,8 @@ impl EventWriter {
             let Err(error) = self.send(&event, &series).await else { return };
             if !is_transient(&error) {
                 // A namespace that is being deleted takes no events.
-                if !is_conflict_or_not_found(&error)
-                    && !has_cause(&error, |cause| cause.reason == "NamespaceTerminating")
-                {
+                let is_terminating = has_cause(&error, |cause| cause.reason == "NamespaceTerminating");
+                if !is_conflict_or_not_found(&error) && !is_terminating {
                     tracing::warn!("cannot record a {} event: {}", event.reason, explain(&error));
                 }
                 return;
@@ -113,15 +112,12 @@ impl EventWriter {
     }
 
     async fn send(&self, event: &Event, series: &Series) -> kube::Result<()> {
+        use InvolvedObject::{Claim, Node, Pod};
         let (kind, namespace, name, uid, field_path) = match event.about.clone() {
-            InvolvedObject::Pod { name, uid, field_path } => {
-                ("Pod", Some(name.namespace), name.name, uid.into(), field_path)
-            }
-            InvolvedObject::Claim { name, uid } => {
-                ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None)
-            }
+            Pod { name, uid, field_path } => ("Pod", Some(name.namespace), name.name, uid.into(), field_path),
+            Claim { name, uid } => ("PersistentVolumeClaim", Some(name.namespace), name.name, uid, None),
             // `kubectl describe node` looks for the name in the place of the UID.
-            InvolvedObject::Node(name) => ("Node", None, name.clone(), name, None),
+            Node(name) => ("Node", None, name.clone(), name, None),
         };
         let events = Api::<api::Event>::namespaced(self.client.clone(), namespace.as_deref().unwrap_or("default"));
         let stem = name[..name.floor_char_boundary(230)].trim_end_matches(['-', '.']);
@@ -133,19 +129,10 @@ impl EventWriter {
                 patched => return patched.map(drop),
             }
         }
-        let (api_version, kind) = (Some("v1".to_owned()), Some(kind.to_owned()));
-        let (name, uid) = (Some(name), Some(uid));
+        let [api_version, kind, name, uid] = ["v1", kind, &name, &uid].map(|text| Some(text.to_owned()));
         let object = api::Event {
             metadata: ObjectMeta { name: Some(event_name), ..<_>::default() },
-            involved_object: api::ObjectReference {
-                api_version,
-                kind,
-                namespace,
-                name,
-                uid,
-                field_path,
-                resource_version: None,
-            },
+            involved_object: ObjectReference { api_version, kind, namespace, name, uid, field_path, ..<_>::default() },
             type_: Some(if event.warning { "Warning" } else { "Normal" }.to_owned()),
             reason: Some(event.reason.to_owned()),
             message: Some(event.message.clone()),

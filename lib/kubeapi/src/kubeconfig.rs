@@ -6,41 +6,36 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use tower::BoxError;
 
 use crate::errors::with_sources;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot use the kubeconfig {}: {failure}", path.display())]
+#[error("cannot use the kubeconfig {}: {}", path.display(), with_sources(cause.as_ref()))]
 pub struct Error {
     path: PathBuf,
-    failure: Box<LoadFailure>,
+    cause: BoxError,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum LoadFailure {
-    #[error("{0}")]
-    Read(std::io::Error),
-    #[error("{}", with_sources(.0))]
-    Invalid(KubeconfigError),
-    #[error("its client certificate, for {subject}, expired at {expiry}; issue a new one")]
-    Expired { subject: String, expiry: Timestamp },
-    #[error("{}", with_sources(.0))]
-    Client(kube::Error),
-}
+#[error("its client certificate, for {0}, expired at {1}; issue a new one")]
+struct Expired(String, Timestamp);
 
 /// Takes the current context.
 pub async fn load(path: &Path) -> Result<Config, Error> {
-    let error = |failure| Error { path: path.to_owned(), failure: Box::new(failure) };
-    let file = Kubeconfig::read_from(path).map_err(|cause| match cause {
-        KubeconfigError::ReadConfig(cause, _) => error(LoadFailure::Read(cause)),
-        other => error(LoadFailure::Invalid(other)),
-    })?;
-    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
-    let config = config.map_err(|cause| error(LoadFailure::Invalid(cause)))?;
+    read(path).await.map_err(|cause| Error { path: path.to_owned(), cause })
+}
+
+async fn read(path: &Path) -> Result<Config, BoxError> {
+    let file = match Kubeconfig::read_from(path) {
+        Err(KubeconfigError::ReadConfig(cause, _)) => return Err(cause.into()),
+        file => file?,
+    };
+    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
     if let Some((subject, expiry)) = client_certificate(&config).filter(|(_, expiry)| *expiry < Timestamp::now()) {
-        return Err(error(LoadFailure::Expired { subject, expiry }));
+        return Err(Expired(subject, expiry).into());
     }
-    kube::Client::try_from(config.clone()).map_err(|cause| error(LoadFailure::Client(cause)))?;
+    kube::Client::try_from(config.clone())?;
     Ok(config)
 }
 
@@ -52,10 +47,8 @@ fn client_certificate(config: &Config) -> Option<(String, Timestamp)> {
     };
     let pem = x509_parser::pem::parse_x509_pem(&pem).ok()?.1;
     let certificate = pem.parse_x509().ok()?;
-    Some((
-        certificate.subject().to_string(),
-        Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?,
-    ))
+    let expiry = Timestamp::from_second(certificate.validity().not_after.timestamp()).ok()?;
+    Some((certificate.subject().to_string(), expiry))
 }
 
 #[cfg(test)]

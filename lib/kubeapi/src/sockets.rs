@@ -8,6 +8,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::retry::RetryPolicy;
 use kube::client::{Body, ConfigExt};
 use kube::{Client, Config};
+use tokio::time::Sleep;
 use tower::retry::Policy;
 use tower::{BoxError, ServiceBuilder};
 
@@ -22,13 +23,9 @@ const PROBES: u32 = 3;
 struct RetryUnlessEviction(RetryPolicy);
 
 impl<B> Policy<Request<Body>, Response<B>, BoxError> for RetryUnlessEviction {
-    type Future = tokio::time::Sleep;
+    type Future = Sleep;
 
-    fn retry(
-        &mut self,
-        request: &mut Request<Body>,
-        result: &mut Result<Response<B>, BoxError>,
-    ) -> Option<Self::Future> {
+    fn retry(&mut self, request: &mut Request<Body>, result: &mut Result<Response<B>, BoxError>) -> Option<Sleep> {
         if request.uri().path().ends_with("/eviction") { None } else { self.0.retry(request, result) }
     }
 

@@ -55,16 +55,8 @@ where
     // A node's right to read a Secret follows a pod's binding by milliseconds, so the first retries are quick.
     let backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(3));
     let start = Box::new(move || watcher::watcher(api.clone(), config.clone()).boxed());
-    let watch = Watch {
-        events: start(),
-        start,
-        keep,
-        listed: Vec::new(),
-        backoff,
-        failures: 0,
-        last_failure: None,
-        retry_at: None,
-    };
+    let (events, listed) = (start(), Vec::new());
+    let watch = Watch { start, events, keep, listed, backoff, failures: 0, last_failure: None, retry_at: None };
     stream::unfold(watch, |mut watch| async { Some((watch.next().await?, watch)) }).boxed()
 }
 
@@ -97,19 +89,18 @@ impl<K: Resource<DynamicType = ()>, T> Watch<K, T> {
             object.meta_mut().managed_fields = None;
             keep(&object)
         };
-        let watched = loop {
+        loop {
             match self.events.next().await? {
                 Ok(Event::Init) => self.listed.clear(),
                 Ok(Event::InitApply(object)) => self.listed.push(trimmed(object)),
-                Ok(Event::InitDone) => break Watched::Listed(std::mem::take(&mut self.listed)),
-                Ok(Event::Apply(object)) => break Watched::Applied(trimmed(object)),
-                Ok(Event::Delete(object)) => break Watched::Deleted(trimmed(object)),
+                Ok(Event::InitDone) => return Some(Watched::Listed(std::mem::take(&mut self.listed))),
+                Ok(Event::Apply(object)) => return Some(Watched::Applied(trimmed(object))),
+                Ok(Event::Delete(object)) => return Some(Watched::Deleted(trimmed(object))),
                 // The watch has expired, and a new list follows.
                 Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
                 Err(error) => return Some(self.handle_failure(error)),
             }
-        };
-        Some(watched)
+        }
     }
 
     fn handle_failure(&mut self, error: watcher::Error) -> Watched<T> {
