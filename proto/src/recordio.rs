@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes, BytesMut};
 
-/// The default limit on one record. The largest real one is an operator's first event, the whole cluster's state.
+/// The limit on one record. The largest real one is an operator's first event, the whole cluster's state.
 pub const MAX_RECORD_BYTES: usize = 256 << 20;
 
 /// The digits of the largest 64-bit number.
@@ -21,23 +21,12 @@ pub fn encode(record: &[u8]) -> Bytes {
 }
 
 /// Turns chunks, split anywhere, into records. Memory grows with the bytes that arrive, not with a claimed length.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Decoder {
     buffer: BytesMut,
-    limit: usize,
-}
-
-impl Default for Decoder {
-    fn default() -> Self {
-        Self::with_limit(MAX_RECORD_BYTES)
-    }
 }
 
 impl Decoder {
-    fn with_limit(limit: usize) -> Self {
-        Self { buffer: BytesMut::new(), limit }
-    }
-
     pub fn push(&mut self, chunk: &[u8]) {
         self.buffer.extend_from_slice(chunk);
     }
@@ -52,8 +41,8 @@ impl Decoder {
             _ => return Err(Error::NoLength(String::from_utf8_lossy(head).into_owned())),
         }
         let length = head[..digits].iter().fold(0, |sum, digit| sum * 10 + u128::from(digit - b'0'));
-        let within_limit = usize::try_from(length).ok().filter(|&length| length <= self.limit);
-        let length = within_limit.ok_or(Error::TooLarge { length, limit: self.limit })?;
+        let within_limit = usize::try_from(length).ok().filter(|&length| length <= MAX_RECORD_BYTES);
+        let length = within_limit.ok_or(Error::TooLarge { length, limit: MAX_RECORD_BYTES })?;
         if self.buffer.len() - digits - 1 < length {
             return Ok(None);
         }
@@ -72,7 +61,7 @@ mod tests {
     use super::*;
 
     fn first(bytes: &[u8]) -> Result<Option<Bytes>, Error> {
-        let mut decoder = Decoder::with_limit(5);
+        let mut decoder = Decoder::default();
         decoder.push(bytes);
         decoder.next_record()
     }
@@ -86,8 +75,8 @@ mod tests {
 
     #[test]
     fn a_length_over_the_limit_is_refused_before_its_bytes_come() {
-        assert_eq!(first(b"5\n"), Ok(None));
-        assert_eq!(first(b"6\n"), Err(Error::TooLarge { length: 6, limit: 5 }));
+        assert_eq!(first(b"268435456\n"), Ok(None));
+        assert_eq!(first(b"268435457\n"), Err(Error::TooLarge { length: 268_435_457, limit: MAX_RECORD_BYTES }));
         assert!(matches!(first(b"99999999999999999999\n"), Err(Error::TooLarge { .. })));
     }
 

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use mesolet_daemon::Backoff;
 
-use super::events::{self, EventClass};
-use super::session::Session;
+use super::session::{self, EventClass, Session};
 use super::transport::Transport;
-use super::{ClientEvent, Error, Settings, payloads};
+use super::{ClientEvent, Result, Settings, payloads};
 use crate::detect::Endpoint;
 use crate::v1::executor::{Call, Event, call, event};
 use crate::v1::{ExecutorId, FrameworkId};
@@ -20,42 +19,27 @@ const BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_
 /// An executor's connection to its agent. Dropping it closes the subscription.
 pub struct ExecutorClient {
     session: Session<Event, Call>,
-    framework_id: FrameworkId,
-    executor_id: ExecutorId,
+    framework: FrameworkId,
+    executor: ExecutorId,
 }
 
 impl ExecutorClient {
     /// Nothing is sent until [`Self::next`] is polled.
-    pub fn new(
-        agent: Endpoint,
-        framework_id: FrameworkId,
-        executor_id: ExecutorId,
-        settings: &Settings,
-    ) -> Result<Self, Error> {
-        let transport = Transport::new(settings, PATH)?;
-        Ok(Self { session: Session::new(transport, agent.into(), BACKOFF), framework_id, executor_id })
+    pub fn new(agent: Endpoint, framework: FrameworkId, executor: ExecutorId, settings: &Settings) -> Result<Self> {
+        Ok(Self { session: Session::new(Transport::new(settings, PATH)?, agent.into(), BACKOFF), framework, executor })
     }
 
     /// Subscribes whenever there is no subscription, with what `unacknowledged` returns at that moment. Cancel-safe.
     pub async fn next(&mut self, mut unacknowledged: impl FnMut() -> call::Subscribe) -> ClientEvent<Event, Call> {
-        let (framework_id, executor_id) = (&self.framework_id, &self.executor_id);
-        self.session
-            .next(move || Call {
-                framework_id: framework_id.clone(),
-                executor_id: executor_id.clone(),
-                ..unacknowledged().into()
-            })
-            .await
+        let with_ids = |call| Call { framework_id: self.framework.clone(), executor_id: self.executor.clone(), ..call };
+        self.session.next(|| with_ids(unacknowledged().into())).await
     }
 
     /// Queues a call behind the others and fills in both IDs. No update is lost if the caller lists it until it is
     /// acknowledged: the call is dropped only when another `SUBSCRIBE` is still to be built.
     pub fn send(&mut self, call: impl Into<Call>) {
-        self.session.send(Call {
-            framework_id: self.framework_id.clone(),
-            executor_id: self.executor_id.clone(),
-            ..call.into()
-        });
+        let (framework_id, executor_id) = (self.framework.clone(), self.executor.clone());
+        self.session.send(Call { framework_id, executor_id, ..call.into() });
     }
 
     /// Waits until every queued call has been answered. False if the subscription failed first.
@@ -69,7 +53,7 @@ impl ExecutorClient {
     }
 }
 
-impl events::Event for Event {
+impl session::Event for Event {
     fn class(&self) -> EventClass {
         match self.r#type() {
             // The agent's heartbeats are half an hour apart; TCP keep-alive finds a dead connection sooner.

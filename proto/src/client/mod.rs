@@ -1,25 +1,23 @@
 //! Clients of the scheduler, executor and operator APIs.
 //!
-//! `transport` makes one request, `events` reads one subscription, `calls` sends calls in order, and `session` keeps
-//! a subscription up. The public clients add what is particular to each API.
+//! `transport` makes one request, and `session` keeps a subscription up. The public clients add what is particular to
+//! each API.
 
-mod calls;
-mod error;
-mod events;
 mod executor;
 mod operator;
 mod scheduler;
 mod session;
 mod transport;
 
-use std::fmt;
+use std::fmt::{self, Display};
 use std::path::PathBuf;
+use std::time::Duration;
 
-pub use error::Error;
-pub use executor::ExecutorClient;
-pub use operator::{AgentClient, MasterClient, MasterEvents};
-pub use scheduler::SchedulerClient;
+use http::StatusCode;
 
+pub use self::executor::ExecutorClient;
+pub use self::operator::{AgentClient, MasterClient, MasterEvents};
+pub use self::scheduler::SchedulerClient;
 use crate::Encoding;
 use crate::detect::Masters;
 
@@ -80,6 +78,92 @@ pub enum ClientEvent<Event, Call> {
     Disconnected(Error),
     /// Mesos refused this one call. The subscription goes on.
     Rejected { call: Box<Call>, error: Error },
+}
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The one place where Mesos's HTTP answers are classified. `peer` is the address of the master or agent.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Tls(#[from] mesolet_daemon::tls::Error),
+    #[error("cannot set up an HTTP client: {0}")]
+    Setup(String),
+    #[error("cannot reach Mesos at {peer}: {cause}{}", explain_handshake(.cause))]
+    Unreachable { peer: String, cause: String },
+    #[error("lost the connection to Mesos at {peer}: {cause}")]
+    Lost { peer: String, cause: String },
+    #[error("Mesos at {peer} has been silent for {limit:?}")]
+    Silent { peer: String, limit: Duration },
+    #[error("Mesos at {peer} answered {status}{}", explain(*.status, .body))]
+    Status { peer: String, status: StatusCode, body: String },
+    #[error(
+        "the secret would cross the network to {peer} unencrypted; use https://, or give --allow-plaintext-credentials"
+    )]
+    Plaintext { peer: String },
+    #[error(
+        "the agent at {peer} answered 401 Unauthorized; agents are not sent the framework's secret, so give \
+         --agent-principal and --agent-secret-file from its --http_credentials"
+    )]
+    AgentCredentials { peer: String },
+    #[error("{peer} does not speak the Mesos v1 API: {cause}")]
+    Protocol { peer: String, cause: String },
+    #[error("Mesos takes calls too slowly: {0} are waiting")]
+    Backlog(usize),
+}
+
+impl Error {
+    fn lost(server: &impl Display, cause: impl Display) -> Self {
+        Self::Lost { peer: server.to_string(), cause: cause.to_string() }
+    }
+
+    fn protocol(server: &impl Display, cause: impl Display) -> Self {
+        Self::Protocol { peer: server.to_string(), cause: cause.to_string() }
+    }
+
+    /// Whether trying again is futile until somebody changes a setting.
+    pub fn is_permanent(&self) -> bool {
+        match self {
+            Self::Tls(_) | Self::Setup(_) | Self::Plaintext { .. } | Self::AgentCredentials { .. } => true,
+            // A master or agent that is starting answers 404 until its routes are in place.
+            Self::Status { status, .. } => status.is_client_error() && !matches!(status.as_u16(), 404 | 408 | 429),
+            _ => false,
+        }
+    }
+
+    /// Whether Mesos rejected the credentials, or its ACLs do not allow the call.
+    pub fn is_denied(&self) -> bool {
+        matches!(self.status(), Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN))
+    }
+
+    /// Whether a call that failed like this means that the subscription is over. 403 is "not subscribed". A stale
+    /// stream ID gets the same 400 as a malformed call, so only the text tells them apart.
+    fn ends_subscription(&self) -> bool {
+        match self {
+            Self::Status { status: StatusCode::BAD_REQUEST, body, .. } => body.to_lowercase().contains("stream id"),
+            Self::Status { status: StatusCode::FORBIDDEN, .. } => true,
+            other => !other.is_permanent(),
+        }
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        match self {
+            Self::Status { status, .. } => Some(*status),
+            Self::AgentCredentials { .. } => Some(StatusCode::UNAUTHORIZED),
+            _ => None,
+        }
+    }
+}
+
+/// Mesos's default ciphers all lack authenticated encryption, and TLS 1.3 is off.
+fn explain_handshake(cause: &str) -> &'static str {
+    let advice = "; Mesos's default ciphers are too old: add ECDHE+AESGCM to its LIBPROCESS_SSL_CIPHERS";
+    if cause.contains("HandshakeFailure") { advice } else { "" }
+}
+
+fn explain(status: StatusCode, body: &str) -> String {
+    let hint = if status == StatusCode::UNAUTHORIZED { "; check the principal and secret, or the token" } else { "" };
+    if body.is_empty() { hint.to_owned() } else { format!(": {body}{hint}") }
 }
 
 /// Implements `From<payload> for Call`, so that a call's type and its payload cannot disagree.

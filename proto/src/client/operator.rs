@@ -1,16 +1,17 @@
 //! The clients of the master's and the agents' operator APIs.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use http::StatusCode;
 use mesolet_daemon::Backoff;
 
-use super::events::{self, EventClass};
 use super::executor::PATH as EXECUTOR_PATH;
-use super::session::Session;
+use super::session::{self, EventClass, Session};
 use super::transport::Transport;
-use super::{ClientEvent, Error, Settings, payloads};
+use super::{ClientEvent, Error, Result, Settings, payloads};
 use crate::detect::{Endpoint, Masters};
+use crate::v1::agent::response::ReadFile;
 use crate::v1::master::{Call, call};
 use crate::v1::{agent, master};
 
@@ -27,31 +28,31 @@ pub struct MasterClient {
 }
 
 impl MasterClient {
-    pub fn new(masters: Masters, settings: &Settings) -> Result<Self, Error> {
+    pub fn new(masters: Masters, settings: &Settings) -> Result<Self> {
         Ok(Self { transport: Transport::new(settings, PATH)?, masters })
     }
 
     /// A call that has no result gets an empty response.
-    pub async fn call(&self, call: impl Into<master::Call>) -> Result<master::Response, Error> {
+    pub async fn call(&self, call: impl Into<master::Call>) -> Result<master::Response> {
         let body = self.transport.encoding.encode(&call.into()).into();
         let (leader, response) = self.transport.post_to_leader(&self.masters, body).await?;
         self.transport.read(&leader, response).await
     }
 
-    pub async fn state(&self) -> Result<master::response::GetState, Error> {
+    pub async fn state(&self) -> Result<master::response::GetState> {
         self.call(master::call::Type::GetState).await?.get_state.ok_or_else(|| missing_result(&self.masters))
     }
 
-    pub async fn agents(&self) -> Result<master::response::GetAgents, Error> {
+    pub async fn agents(&self) -> Result<master::response::GetAgents> {
         self.call(master::call::Type::GetAgents).await?.get_agents.ok_or_else(|| missing_result(&self.masters))
     }
 
-    pub async fn executors(&self) -> Result<master::response::GetExecutors, Error> {
+    pub async fn executors(&self) -> Result<master::response::GetExecutors> {
         self.call(master::call::Type::GetExecutors).await?.get_executors.ok_or_else(|| missing_result(&self.masters))
     }
 
     /// The leader's clock, as an HTTP date.
-    pub async fn date(&self) -> Result<Option<String>, Error> {
+    pub async fn date(&self) -> Result<Option<String>> {
         let body = self.transport.encoding.encode(&master::Call::from(master::call::Type::GetHealth)).into();
         Ok(date_of(&self.transport.post_to_leader(&self.masters, body).await?.1))
     }
@@ -80,16 +81,16 @@ pub struct AgentClient {
 }
 
 impl AgentClient {
-    pub fn new(agent: Endpoint, settings: &Settings) -> Result<Self, Error> {
+    pub fn new(agent: Endpoint, settings: &Settings) -> Result<Self> {
         let settings = Settings { auth: settings.agent_auth.clone(), ..settings.clone() };
         Ok(Self { transport: Transport::new(&settings, PATH)?, agent })
     }
 
-    pub async fn call(&self, call: impl Into<agent::Call>) -> Result<agent::Response, Error> {
+    pub async fn call(&self, call: impl Into<agent::Call>) -> Result<agent::Response> {
         self.transport.read(&self.agent, self.post(call.into()).await?).await
     }
 
-    async fn post(&self, call: agent::Call) -> Result<reqwest::Response, Error> {
+    async fn post(&self, call: agent::Call) -> Result<reqwest::Response> {
         match self.transport.post(&self.agent, self.transport.encoding.encode(&call).into(), None).await {
             Err(Error::Status { peer, status: StatusCode::UNAUTHORIZED, .. }) => Err(Error::AgentCredentials { peer }),
             result => result,
@@ -97,7 +98,7 @@ impl AgentClient {
     }
 
     /// Whether the agent rejects a client that calls the executor API with no credentials.
-    pub async fn authenticates_executors(&self) -> Result<bool, Error> {
+    pub async fn authenticates_executors(&self) -> Result<bool> {
         // An agent that does not authenticate rejects the empty call as malformed.
         match self.transport.anonymous(EXECUTOR_PATH).post(&self.agent, Default::default(), None).await {
             Err(error) if error.is_denied() => Ok(true),
@@ -106,22 +107,17 @@ impl AgentClient {
         }
     }
 
-    pub async fn state(&self) -> Result<agent::response::GetState, Error> {
+    pub async fn state(&self) -> Result<agent::response::GetState> {
         self.call(agent::call::Type::GetState).await?.get_state.ok_or_else(|| missing_result(&self.agent))
     }
 
     /// The agent's clock, as an HTTP date.
-    pub async fn date(&self) -> Result<Option<String>, Error> {
+    pub async fn date(&self) -> Result<Option<String>> {
         Ok(date_of(&self.post(agent::call::Type::GetHealth.into()).await?))
     }
 
     /// The file's size and at most 64 KiB of it, or `None` if there is no such file.
-    pub async fn read_file(
-        &self,
-        path: &str,
-        offset: u64,
-        length: Option<u64>,
-    ) -> Result<Option<agent::response::ReadFile>, Error> {
+    pub async fn read_file(&self, path: &str, offset: u64, length: Option<u64>) -> Result<Option<ReadFile>> {
         let read_file = Some(agent::call::ReadFile { path: path.to_owned(), offset, length });
         match self.call(agent::Call { read_file, ..agent::call::Type::ReadFile.into() }).await {
             Ok(response) => response.read_file.map(Some).ok_or_else(|| missing_result(&self.agent)),
@@ -135,17 +131,16 @@ fn date_of(response: &reqwest::Response) -> Option<String> {
     Some(response.headers().get(http::header::DATE)?.to_str().ok()?.to_owned())
 }
 
-fn missing_result(peer: &impl ToString) -> Error {
-    Error::Protocol { peer: peer.to_string(), cause: "its answer lacks what was asked for".to_owned() }
+fn missing_result(server: &impl Display) -> Error {
+    Error::protocol(server, "its answer lacks what was asked for")
 }
 
-impl events::Event for master::Event {
+impl session::Event for master::Event {
     fn class(&self) -> EventClass {
         use master::event::Type;
+        let heartbeat_interval = self.subscribed.as_ref().and_then(|subscribed| subscribed.heartbeat_interval_seconds);
         match self.r#type() {
-            Type::Subscribed => EventClass::Subscribed(
-                self.subscribed.as_ref().and_then(|subscribed| subscribed.heartbeat_interval_seconds),
-            ),
+            Type::Subscribed => EventClass::Subscribed(heartbeat_interval),
             Type::Heartbeat | Type::Unknown => EventClass::Ignored,
             _ => EventClass::Other,
         }

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use mesolet_daemon::Backoff;
 
-use super::events::{self, EventClass};
-use super::session::Session;
+use super::session::{self, EventClass, Session};
 use super::transport::Transport;
-use super::{ClientEvent, Error, Settings, payloads};
+use super::{ClientEvent, Result, Settings, payloads};
 use crate::detect::Masters;
 use crate::v1::FrameworkId;
 use crate::v1::scheduler::{Call, Event, call, event};
@@ -22,7 +21,7 @@ pub struct SchedulerClient {
 
 impl SchedulerClient {
     /// Nothing is sent until [`Self::next`] is polled.
-    pub fn new(masters: Masters, settings: &Settings) -> Result<Self, Error> {
+    pub fn new(masters: Masters, settings: &Settings) -> Result<Self> {
         let transport = Transport::new(settings, "/api/v1/scheduler")?;
         Ok(Self { session: Session::new(transport, masters, BACKOFF), framework_id: None })
     }
@@ -39,11 +38,11 @@ impl SchedulerClient {
             subscribe.framework_info.id.clone_from(&framework_id);
             Call { framework_id, ..subscribe.into() }
         };
-        let notice = self.session.next(subscription).await;
-        if let ClientEvent::Event(Event { subscribed: Some(subscribed), .. }) = &notice {
+        let event = self.session.next(subscription).await;
+        if let ClientEvent::Event(Event { subscribed: Some(subscribed), .. }) = &event {
             self.framework_id = Some(subscribed.framework_id.clone());
         }
-        notice
+        event
     }
 
     /// Queues a call behind the others and fills in the framework ID. One made before the first `SUBSCRIBED`, or
@@ -60,12 +59,11 @@ impl SchedulerClient {
     }
 }
 
-impl events::Event for Event {
+impl session::Event for Event {
     fn class(&self) -> EventClass {
+        let heartbeat_interval = self.subscribed.as_ref().and_then(|subscribed| subscribed.heartbeat_interval_seconds);
         match self.r#type() {
-            event::Type::Subscribed => EventClass::Subscribed(
-                self.subscribed.as_ref().and_then(|subscribed| subscribed.heartbeat_interval_seconds),
-            ),
+            event::Type::Subscribed => EventClass::Subscribed(heartbeat_interval),
             event::Type::Heartbeat | event::Type::Unknown => EventClass::Ignored,
             _ => EventClass::Other,
         }

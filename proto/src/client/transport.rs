@@ -5,12 +5,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, LOCATION};
 use http::{HeaderValue, StatusCode};
+use mesolet_daemon::Backoff;
 use mesolet_daemon::http::cause;
 use reqwest::Response;
+use tokio::time::{sleep, timeout};
 
-use super::{Auth, Error, Settings};
+use super::{Auth, Error, Result, Settings};
 use crate::detect::{Endpoint, Masters};
-use crate::{Encoding, Message, recordio};
+use crate::recordio::MAX_RECORD_BYTES;
+use crate::{Encoding, Message};
 
 pub(super) const STREAM_ID: &str = "Mesos-Stream-Id";
 
@@ -31,7 +34,7 @@ pub(super) struct Transport {
 }
 
 impl Transport {
-    pub(super) fn new(settings: &Settings, path: &'static str) -> Result<Self, Error> {
+    pub(super) fn new(settings: &Settings, path: &'static str) -> Result<Self> {
         // reqwest would drop the credentials on its way to the leader, and cannot read Mesos's `Location`.
         let mut builder = mesolet_daemon::http::client_with(settings.tls.client_config()?)
             .redirect(reqwest::redirect::Policy::none());
@@ -50,142 +53,117 @@ impl Transport {
     }
 
     /// Follows redirects, and tries each listed master once while it is certain that none has acted on the call.
-    pub(super) async fn post_to_leader(&self, masters: &Masters, body: Bytes) -> Result<(Endpoint, Response), Error> {
-        let mut untried = masters.max_attempts();
-        loop {
-            untried -= 1;
-            let result = self.follow_redirects(masters, &body).await;
-            let had_no_effect = |error: &Error| {
-                matches!(error, Error::Unreachable { .. }) || error.status() == Some(StatusCode::SERVICE_UNAVAILABLE)
-            };
-            if untried == 0 || !result.as_ref().is_err_and(had_no_effect) {
-                return result;
+    pub(super) async fn post_to_leader(&self, masters: &Masters, body: Bytes) -> Result<(Endpoint, Response)> {
+        for _ in 1..masters.max_attempts() {
+            match self.try_leader(masters, &body).await {
+                Err(Error::Unreachable { .. } | Error::Status { status: StatusCode::SERVICE_UNAVAILABLE, .. }) => {}
+                result => return result,
             }
         }
+        self.try_leader(masters, &body).await
     }
 
-    async fn follow_redirects(&self, masters: &Masters, body: &Bytes) -> Result<(Endpoint, Response), Error> {
-        let located = masters.locate(self.tls).await;
-        let mut peer =
-            located.map_err(|cause| Error::Unreachable { peer: masters.to_string(), cause: cause.to_string() })?;
-        let mut redirects = 0;
-        let error = loop {
-            let response = match self.send(&peer, body.clone(), None).await {
-                Ok(response) => response,
-                Err(error) => break error,
-            };
+    async fn try_leader(&self, masters: &Masters, body: &Bytes) -> Result<(Endpoint, Response)> {
+        let unreachable = |cause: String| Error::Unreachable { peer: masters.to_string(), cause };
+        let mut master = masters.locate(self.tls).await.map_err(|cause| unreachable(cause.to_string()))?;
+        let response = self.follow_redirects(masters, &mut master, body).await;
+        if response.as_ref().is_err_and(|error| !error.is_permanent()) {
+            masters.mark_failed(&master);
+        }
+        Ok((master, response?))
+    }
+
+    /// Leaves in `master` the last one that was asked.
+    async fn follow_redirects(&self, masters: &Masters, master: &mut Endpoint, body: &Bytes) -> Result<Response> {
+        for redirects in 0..=MAX_REDIRECTS {
+            let response = self.send(master, body.clone(), None).await?;
             if response.status() != StatusCode::TEMPORARY_REDIRECT {
-                match check_status(&peer, response).await {
-                    Ok(response) => return Ok((peer, response)),
-                    Err(error) => break error,
-                }
+                return check_status(master, response).await;
+            } else if redirects < MAX_REDIRECTS {
+                let location = response.headers().get(LOCATION).and_then(|value| value.to_str().ok());
+                let unusable = |cause| Error::protocol(master, format_args!("its redirect is unusable: {cause}"));
+                *master = master.redirected(location.unwrap_or_default(), self.path).map_err(unusable)?;
+                masters.set_leader(master.clone());
             }
-            redirects += 1;
-            if redirects > MAX_REDIRECTS {
-                break Error::Unreachable {
-                    peer: peer.to_string(),
-                    cause: "the masters disagree on who leads".to_owned(),
-                };
-            }
-            let location = response.headers().get(LOCATION).and_then(|value| value.to_str().ok()).unwrap_or_default();
-            match peer.redirected(location, self.path) {
-                Ok(leader) => peer = leader,
-                Err(cause) => break protocol_error(&peer, format_args!("its redirect is unusable: {cause}")),
-            }
-            masters.set_leader(peer.clone());
-        };
-        if !error.is_permanent() {
-            masters.mark_failed(&peer);
         }
-        Err(error)
+        Err(Error::Unreachable { peer: master.to_string(), cause: "the masters disagree on who leads".to_owned() })
     }
 
-    pub(super) async fn post(
-        &self,
-        peer: &Endpoint,
-        body: Bytes,
-        stream: Option<&HeaderValue>,
-    ) -> Result<Response, Error> {
-        check_status(peer, self.send(peer, body, stream).await?).await
+    pub(super) async fn post(&self, server: &Endpoint, body: Bytes, stream: Option<&HeaderValue>) -> Result<Response> {
+        check_status(server, self.send(server, body, stream).await?).await
+    }
+
+    /// Posts a call of a subscription. Only a 503, from an agent or master that is still recovering, proves that the
+    /// call had no effect. After any other failure a repeat could launch a task twice.
+    pub(super) async fn deliver(&self, to: &Endpoint, call: &impl Message, stream: Option<&HeaderValue>) -> Result<()> {
+        let body = Bytes::from(self.encoding.encode(call));
+        let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
+        loop {
+            match self.post(to, body.clone(), stream).await {
+                Err(Error::Status { status: StatusCode::SERVICE_UNAVAILABLE, .. }) => {}
+                result => return result.map(drop),
+            }
+            sleep(backoff.next_jittered()).await;
+        }
     }
 
     /// An empty body, which is all that a call with no result gets, is the default message.
-    pub(super) async fn read<M: Message>(&self, peer: &Endpoint, mut response: Response) -> Result<M, Error> {
+    pub(super) async fn read<M: Message>(&self, server: &Endpoint, mut response: Response) -> Result<M> {
         let mut body = Vec::new();
-        while let Some(chunk) = next_chunk(peer, &mut response, Some(ANSWER_TIMEOUT)).await? {
-            if body.len() + chunk.len() > recordio::MAX_RECORD_BYTES {
-                return Err(protocol_error(
-                    peer,
-                    format_args!("its answer is over {} bytes", recordio::MAX_RECORD_BYTES),
-                ));
+        while let Some(chunk) = next_chunk(server, &mut response, ANSWER_TIMEOUT).await? {
+            if body.len() + chunk.len() > MAX_RECORD_BYTES {
+                return Err(Error::protocol(server, format_args!("its answer is over {MAX_RECORD_BYTES} bytes")));
             }
             body.extend_from_slice(&chunk);
         }
-        if body.is_empty() {
-            Ok(M::default())
-        } else {
-            self.encoding.decode(&body).map_err(|cause| protocol_error(peer, cause))
-        }
+        let message = if body.is_empty() { Ok(M::default()) } else { self.encoding.decode(&body) };
+        message.map_err(|cause| Error::protocol(server, cause))
     }
 
-    async fn send(&self, peer: &Endpoint, body: Bytes, stream: Option<&HeaderValue>) -> Result<Response, Error> {
-        let media_type = self.encoding.media_type();
-        let mut request =
-            self.http.post(peer.url(self.path)).header(CONTENT_TYPE, media_type).header(ACCEPT, media_type).body(body);
+    async fn send(&self, server: &Endpoint, body: Bytes, stream: Option<&HeaderValue>) -> Result<Response> {
+        let (url, media_type) = (format!("{server}{}", self.path), self.encoding.media_type());
+        let mut request = self.http.post(url).header(CONTENT_TYPE, media_type).header(ACCEPT, media_type).body(body);
         if let Some(id) = stream {
             request = request.header(STREAM_ID, id);
         }
         request = match &self.auth {
             // Checked for each request, since a redirect or ZooKeeper may name any address.
-            Some(Auth::Basic { .. }) if peer.is_plaintext() && !self.allow_plaintext => {
-                return Err(Error::Plaintext { peer: peer.to_string() });
+            Some(Auth::Basic { .. }) if server.is_plaintext() && !self.allow_plaintext => {
+                return Err(Error::Plaintext { peer: server.to_string() });
             }
             Some(Auth::Basic { principal, secret }) => request.basic_auth(principal, Some(secret)),
             Some(Auth::Bearer(token)) => request.bearer_auth(token),
             None => request,
         };
-        let peer = || peer.to_string();
-        match tokio::time::timeout(ANSWER_TIMEOUT, request.send()).await {
-            Ok(Ok(response)) => Ok(response),
+        match timeout(ANSWER_TIMEOUT, request.send()).await {
             Ok(Err(error)) if error.is_builder() => Err(Error::Setup(cause(&error))),
-            Ok(Err(error)) if error.is_connect() => Err(Error::Unreachable { peer: peer(), cause: cause(&error) }),
-            Ok(Err(error)) => Err(Error::Lost { peer: peer(), cause: cause(&error) }),
-            Err(_) => Err(Error::Silent { peer: peer(), limit: ANSWER_TIMEOUT }),
+            Ok(Err(error)) if error.is_connect() => {
+                Err(Error::Unreachable { peer: server.to_string(), cause: cause(&error) })
+            }
+            Ok(response) => response.map_err(|error| Error::lost(server, cause(&error))),
+            Err(_) => Err(Error::Silent { peer: server.to_string(), limit: ANSWER_TIMEOUT }),
         }
     }
 }
 
-pub(super) async fn next_chunk(
-    peer: &Endpoint,
-    response: &mut Response,
-    limit: Option<Duration>,
-) -> Result<Option<Bytes>, Error> {
-    let chunk = match limit {
-        Some(limit) => tokio::time::timeout(limit, response.chunk())
-            .await
-            .map_err(|_| Error::Silent { peer: peer.to_string(), limit })?,
-        None => response.chunk().await,
-    };
-    chunk.map_err(|error| Error::Lost { peer: peer.to_string(), cause: cause(&error) })
+pub(super) async fn next_chunk(server: &Endpoint, response: &mut Response, limit: Duration) -> Result<Option<Bytes>> {
+    let silent = |_| Error::Silent { peer: server.to_string(), limit };
+    timeout(limit, response.chunk()).await.map_err(silent)?.map_err(|error| Error::lost(server, cause(&error)))
 }
 
-pub(super) fn protocol_error(peer: &Endpoint, cause: impl ToString) -> Error {
-    Error::Protocol { peer: peer.to_string(), cause: cause.to_string() }
-}
-
-async fn check_status(peer: &Endpoint, mut response: Response) -> Result<Response, Error> {
+async fn check_status(server: &Endpoint, mut response: Response) -> Result<Response> {
     let status = response.status();
     if status.is_success() {
         return Ok(response);
     }
     let mut body = Vec::new();
     while body.len() < MAX_ERROR_BYTES
-        && let Ok(Some(chunk)) = next_chunk(peer, &mut response, Some(ANSWER_TIMEOUT)).await
+        && let Ok(Some(chunk)) = next_chunk(server, &mut response, ANSWER_TIMEOUT).await
     {
         body.extend_from_slice(&chunk);
     }
     body.truncate(MAX_ERROR_BYTES);
     // The text reaches logs and terminals.
     let body = String::from_utf8_lossy(&body).replace(char::is_control, " ").trim().to_owned();
-    Err(Error::Status { peer: peer.to_string(), status, body })
+    Err(Error::Status { peer: server.to_string(), status, body })
 }

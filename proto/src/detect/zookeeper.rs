@@ -92,12 +92,8 @@ impl Ensemble {
 
     async fn read_leader(&self, session: &mut ZooKeeperSession) -> Result<Option<MasterInfo>, ServerError> {
         if let Some(credentials) = &self.credentials {
-            session
-                .call(
-                    AUTHENTICATE,
-                    &[vec![0; 4], length_prefixed(b"digest"), length_prefixed(credentials.as_bytes())].concat(),
-                )
-                .await?;
+            let digest = [vec![0; 4], length_prefixed(b"digest"), length_prefixed(credentials.as_bytes())];
+            session.call(AUTHENTICATE, &digest.concat()).await?;
         }
         let Some(mut listing) = session.read(GET_CHILDREN, &self.path).await? else { return Ok(None) };
         let mut candidates = Vec::new();
@@ -179,9 +175,8 @@ impl FromStr for Ensemble {
 
     /// Parses the part after `zk://`.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let (credentials, address) = text
-            .rsplit_once('@')
-            .map_or((None, text), |(credentials, address)| (Some(credentials.to_owned()), address));
+        let (credentials, address) = text.rsplit_once('@').unzip();
+        let (credentials, address) = (credentials.map(str::to_owned), address.unwrap_or(text));
         let (servers, path) = address.split_once('/').ok_or(Error::ZooKeeper)?;
         let server = |server: &str| match server.rsplit_once(':').filter(|_| !server.ends_with(']')) {
             Some((host, port)) => (!host.is_empty() && port.parse::<u16>().is_ok()).then(|| server.to_owned()),

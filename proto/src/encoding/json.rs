@@ -64,9 +64,7 @@ fn write_value(kind: FieldKind, payload: Payload<'_>, defaults: Defaults) -> Opt
         (FieldKind::Bool, Payload::Varint(value)) => (value != 0).into(),
         (FieldKind::Signed, Payload::Varint(value)) => value.cast_signed().into(),
         (FieldKind::Unsigned, Payload::Varint(value)) => value.into(),
-        (FieldKind::Enum(values), Payload::Varint(value)) => {
-            values.iter().find(|known| known.1 == value as i32)?.0.into()
-        }
+        (FieldKind::Enum(names), Payload::Varint(value)) => names.iter().find(|name| name.1 == value as i32)?.0.into(),
         (FieldKind::Double, Payload::Double(f64::INFINITY)) => "Infinity".into(),
         (FieldKind::Double, Payload::Double(f64::NEG_INFINITY)) => "-Infinity".into(),
         (FieldKind::Double, Payload::Double(value)) => value.into(),

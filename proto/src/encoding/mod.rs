@@ -3,15 +3,16 @@
 //! prost knows only the wire format, and neither required fields nor closed enums. So `wire` applies proto2's rules
 //! before prost decodes, and `json` translates to and from the wire format; both work from the tables in `schema`.
 
-mod generated;
 mod json;
 mod schema;
 mod wire;
 
+use self::schema::{Field, FieldKind, Label, Schema};
+
 /// Any message of [`crate::v1`].
 pub trait Message: prost::Message + Default + 'static {
     #[doc(hidden)]
-    fn schema() -> &'static schema::Schema;
+    fn schema() -> &'static Schema;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,3 +64,29 @@ impl Encoding {
 fn malformed(cause: impl ToString) -> DecodeError {
     DecodeError::Malformed(cause.to_string())
 }
+
+/// Serde's form is Mesos's JSON with no defaults filled in, so that a stored message keeps its unset fields unset.
+macro_rules! message {
+    ($type:ty, $schema:ident) => {
+        impl Message for $type {
+            fn schema() -> &'static Schema {
+                &$schema
+            }
+        }
+
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                json::to_value(self, json::Defaults::Omit).serialize(serializer)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                json::from_value(&serde_json::Value::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+// The table of each message, and its `message!`.
+include!(concat!(env!("OUT_DIR"), "/schemas.rs"));

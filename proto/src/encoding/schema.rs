@@ -1,4 +1,4 @@
-//! A table of fields for each message. `generated` has the tables.
+//! A table of fields for each message, which `build.rs` writes.
 
 pub struct Schema(pub(super) &'static [Field]);
 

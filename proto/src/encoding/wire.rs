@@ -33,7 +33,7 @@ fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>
         let Some(index) = schema.0.iter().position(|field| field.number == number) else { continue };
         let field = &schema.0[index];
         match (field.kind, payload) {
-            (FieldKind::Enum(values), Payload::Varint(value)) if values.iter().all(|known| known.1 != value as i32) => {
+            (FieldKind::Enum(names), Payload::Varint(value)) if names.iter().all(|name| name.1 != value as i32) => {
                 continue;
             }
             (FieldKind::Message(inner), Payload::Bytes(body)) => {
@@ -57,11 +57,9 @@ fn copy_known(schema: &Schema, mut bytes: &[u8], depth: u32, known: &mut Vec<u8>
         }
         seen |= 1 << index;
     }
-    match schema.0.iter().enumerate().find(|(index, field)| field.label == Label::Required && seen & (1 << index) == 0)
-    {
-        Some((_, field)) => Err(DecodeError::MissingField(field.name.to_owned())),
-        None => Ok(()),
-    }
+    let mut unseen = schema.0.iter().enumerate().filter(|(index, _)| seen & (1 << index) == 0);
+    let missing = unseen.find(|(_, field)| field.label == Label::Required);
+    missing.map_or(Ok(()), |(_, field)| Err(DecodeError::MissingField(field.name.to_owned())))
 }
 
 /// The next field's number and payload. Wire types that no Mesos message has are skipped.
@@ -92,14 +90,8 @@ pub(super) fn take<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u32, Payload<'a>)
 
 pub(super) fn put(number: u32, payload: Payload<'_>, out: &mut Vec<u8>) {
     match payload {
-        Payload::Varint(value) => {
-            encode_key(number, WireType::Varint, out);
-            encode_varint(value, out);
-        }
-        Payload::Double(value) => {
-            encode_key(number, WireType::SixtyFourBit, out);
-            out.extend_from_slice(&value.to_le_bytes());
-        }
+        Payload::Varint(value) => prost::encoding::uint64::encode(number, &value, out),
+        Payload::Double(value) => prost::encoding::double::encode(number, &value, out),
         Payload::Bytes(body) => {
             encode_key(number, WireType::LengthDelimited, out);
             encode_varint(body.len() as u64, out);

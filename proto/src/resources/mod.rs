@@ -4,7 +4,6 @@
 //! `resource` has the methods of one message, `validate` the checks on it, and `text` the form that flags use. `scalar`
 //! and `ranges` are the amounts.
 
-mod error;
 mod ranges;
 mod resource;
 mod scalar;
@@ -18,12 +17,11 @@ use std::cmp::Reverse;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub, SubAssign};
 
-pub use error::InvalidResource;
 pub use ranges::Ranges;
 use resource::Amount;
 pub use scalar::Scalar;
 pub use text::{parse_attributes, parse_resources};
-pub use validate::validate_role;
+pub use validate::{InvalidResource, validate_role};
 
 use crate::v1::Resource;
 use crate::v1::resource::AllocationInfo;
@@ -62,9 +60,7 @@ impl Resources {
 
     /// The union of all ranges of this name, however they are reserved.
     pub fn ranges(&self, name: &str) -> Ranges {
-        let all = self
-            .amounts(name)
-            .filter_map(|amount| if let Amount::Ranges(ranges) = amount { Some(ranges) } else { None });
+        let all = self.amounts(name).filter_map(|it| if let Amount::Ranges(ranges) = it { Some(ranges) } else { None });
         all.flat_map(Ranges::spans).collect()
     }
 
@@ -112,10 +108,8 @@ impl Resources {
 
     /// The most that [`Self::take_scalar`] would give after a [`Self::filter`]. It copies nothing.
     pub fn takeable(&self, name: &str, keep: impl Fn(&Resource) -> bool) -> Scalar {
-        self.interchangeable(name)
-            .filter(|(resource, _)| keep(resource))
-            .filter_map(|(_, amount)| amount.scalar())
-            .sum()
+        let kept = self.interchangeable(name).filter(|(resource, _)| keep(resource));
+        kept.filter_map(|(_, amount)| amount.scalar()).sum()
     }
 
     fn interchangeable<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a (Resource, Amount)> {
@@ -163,10 +157,8 @@ impl Resources {
 
     /// Removes as much of `amount` as is here, and returns whether that was all of it.
     fn remove(&mut self, resource: &Resource, amount: &Amount) -> bool {
-        let fits = |(held, total): &(Resource, Amount)| {
-            held.same_kind(resource) && (!held.is_indivisible() || total == amount)
-        };
-        let Some(index) = self.0.iter().position(fits) else { return false };
+        let fits = |held: &Resource, total| held.same_kind(resource) && (!held.is_indivisible() || total == amount);
+        let Some(index) = self.0.iter().position(|(held, total)| fits(held, total)) else { return false };
         let (held, total) = &mut self.0[index];
         let all = amount.minus(total).is_empty();
         *total = total.minus(amount);

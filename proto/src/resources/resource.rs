@@ -34,21 +34,16 @@ impl Amount {
 
     pub(super) fn store_in(&self, resource: &mut Resource) {
         (resource.scalar, resource.ranges, resource.set) = (None, None, None);
-        let kind = match self {
-            Self::Scalar(amount) => {
-                resource.scalar = Some(value::Scalar { value: amount.to_f64() });
-                value::Type::Scalar
-            }
-            Self::Ranges(ranges) => {
-                resource.ranges = Some(ranges.into());
-                value::Type::Ranges
-            }
-            Self::Set(items) => {
-                resource.set = Some(value::Set { item: items.iter().cloned().collect() });
-                value::Type::Set
-            }
-        };
-        resource.set_type(kind);
+        match self {
+            Self::Scalar(amount) => resource.scalar = Some(value::Scalar { value: amount.to_f64() }),
+            Self::Ranges(ranges) => resource.ranges = Some(ranges.into()),
+            Self::Set(items) => resource.set = Some(value::Set { item: items.iter().cloned().collect() }),
+        }
+        resource.set_type(match self {
+            Self::Scalar(_) => value::Type::Scalar,
+            Self::Ranges(_) => value::Type::Ranges,
+            Self::Set(_) => value::Type::Set,
+        });
     }
 
     pub(super) fn is_empty(&self) -> bool {

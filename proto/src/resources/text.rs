@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::error::InvalidResource;
 use super::resource::Amount;
+use super::validate::InvalidResource::{self, Rule};
 use super::{Ranges, Resources};
 use crate::v1::{Attribute, Resource, Value, value};
 
@@ -15,14 +15,13 @@ pub fn parse_resources(text: &str) -> Result<Vec<Resource>, InvalidResource> {
     let mut resources: Vec<Resource> = if text.trim_start().starts_with('[') {
         serde_json::from_str(text).map_err(|cause| InvalidResource::Json { cause: cause.to_string() })?
     } else {
-        entries(text)
-            .map(|entry| parse_resource(entry).map_err(|cause| in_entry(entry, cause)))
-            .collect::<Result<_, _>>()?
+        let parse = |entry| parse_resource(entry).map_err(|cause| in_entry(entry, cause));
+        entries(text).map(parse).collect::<Result<_, _>>()?
     };
     for resource in &resources {
         resource.validate().map_err(|cause| in_entry(&resource.name, cause))?;
         if resources.iter().any(|other| other.name == resource.name && other.r#type != resource.r#type) {
-            return Err(in_entry(&resource.name, InvalidResource::ConflictingTypes));
+            return Err(in_entry(&resource.name, Rule("it is given twice, with different types")));
         }
     }
     resources.iter_mut().for_each(Resource::upgrade);
@@ -33,13 +32,11 @@ pub fn parse_resources(text: &str) -> Result<Vec<Resource>, InvalidResource> {
 pub fn parse_attributes(text: &str) -> Result<Vec<Attribute>, InvalidResource> {
     let parse = |entry: &str| {
         let named = entry.split_once(':').filter(|(name, _)| !name.is_empty());
-        let (name, value) = named.ok_or(syntax("write an attribute as name:value, such as rack:r1"))?;
-        match parse_value(value)? {
-            Value { set: Some(_), .. } => Err(syntax("an attribute cannot be a set")),
-            Value { r#type, scalar, ranges, set, text } => {
-                Ok(Attribute { name: name.to_owned(), r#type, scalar, ranges, text, set })
-            }
-        }
+        let (name, value) = named.ok_or(Rule("write an attribute as name:value, such as rack:r1"))?;
+        let Value { r#type, scalar, ranges, set: None, text } = parse_value(value)? else {
+            return Err(Rule("an attribute cannot be a set"));
+        };
+        Ok(Attribute { name: name.to_owned(), r#type, scalar, ranges, text, set: None })
     };
     entries(text).map(|entry| parse(entry).map_err(|cause| in_entry(entry, cause))).collect()
 }
@@ -52,22 +49,14 @@ fn in_entry(entry: &str, cause: InvalidResource) -> InvalidResource {
     InvalidResource::InEntry { entry: entry.to_owned(), cause: Box::new(cause) }
 }
 
-fn syntax(hint: &'static str) -> InvalidResource {
-    InvalidResource::Syntax { hint }
-}
-
 fn parse_resource(entry: &str) -> Result<Resource, InvalidResource> {
-    let (name, value) = entry.split_once(':').ok_or(syntax("write a resource as name:value, such as cpus:2"))?;
-    let (name, role) = match name.trim().split_once('(') {
-        Some((name, rest)) => {
-            (name, Some(rest.strip_suffix(')').ok_or(syntax("the role lacks its closing ')'"))?.trim()))
-        }
-        None => (name, None),
-    };
+    let (name, value) = entry.split_once(':').ok_or(Rule("write a resource as name:value, such as cpus:2"))?;
+    let (name, role) = name.split_once('(').map_or((name, None), |(name, role)| (name, Some(role.trim_end())));
+    let role = role.map(|role| role.strip_suffix(')').ok_or(Rule("the role lacks its closing ')'"))).transpose()?;
     let Value { r#type, scalar, ranges, set, text: None } = parse_value(value)? else {
-        return Err(syntax("the value must be a number with no unit (mem and disk are in MiB), [ranges] or {a set}"));
+        return Err(Rule("the value must be a number with no unit (mem and disk are in MiB), [ranges] or {a set}"));
     };
-    let (name, role) = (name.trim().to_owned(), role.map(str::to_owned));
+    let (name, role) = (name.trim().to_owned(), role.map(|role| role.trim().to_owned()));
     Ok(Resource { name, r#type, scalar, ranges, set, role, ..Resource::default() })
 }
 
@@ -81,15 +70,13 @@ fn parse_value(text: &str) -> Result<Value, InvalidResource> {
             let (begin, end) = span.split_once('-')?;
             Some(begin.parse::<u64>().ok()?..=end.parse().ok()?).filter(|span| !span.is_empty())
         };
-        let ranges: Ranges = spans
-            .map(span)
-            .collect::<Option<_>>()
-            .ok_or(syntax("write each range as low-high, such as [80-80,31000-32000]"))?;
+        let ranges: Option<Ranges> = spans.map(span).collect();
+        let ranges = ranges.ok_or(Rule("write each range as low-high, such as [80-80,31000-32000]"))?;
         Ok(Value { ranges: Some((&ranges).into()), ..typed(value::Type::Ranges) })
     } else if let Some(items) = inside('{', '}') {
         Ok(Value { set: Some(value::Set { item: items.map(str::to_owned).collect() }), ..typed(value::Type::Set) })
     } else if text.is_empty() || text.contains(['[', ']', '{', '}']) {
-        Err(syntax("the value is empty, or its brackets do not match"))
+        Err(Rule("the value is empty, or its brackets do not match"))
     } else if let Some(value) = text.parse().ok().filter(|value: &f64| value.is_finite()) {
         Ok(Value { scalar: Some(value::Scalar { value }), ..typed(value::Type::Scalar) })
     } else {
@@ -119,9 +106,7 @@ impl fmt::Display for Resources {
             match amount {
                 Amount::Scalar(amount) => write!(f, ":{amount}")?,
                 Amount::Ranges(ranges) => write!(f, ":[{ranges}]")?,
-                Amount::Set(items) => {
-                    write!(f, ":{{{}}}", Vec::from_iter(items.iter().map(String::as_str)).join(", "))?
-                }
+                Amount::Set(items) => write!(f, ":{{{}}}", Vec::from_iter(items.clone()).join(", "))?,
             }
         }
         Ok(())

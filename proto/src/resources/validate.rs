@@ -2,26 +2,40 @@
 
 use std::collections::BTreeSet;
 
-use super::error::InvalidResource;
 use super::resource::UNRESERVED;
 use crate::v1::resource::reservation_info::Type::{Dynamic, Static};
 use crate::v1::{Resource, value};
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidResource {
+    #[error("{entry:?}: {cause}")]
+    InEntry { entry: String, cause: Box<Self> },
+    #[error("not a JSON array of resources: {cause}")]
+    Json { cause: String },
+    /// The rule that is broken, in Mesos's wording where Mesos has the same check, or how to write the text form.
+    #[error("{0}")]
+    Rule(&'static str),
+    #[error(
+        "{0:?} is not a role: no part between slashes may be empty, '.', '..' or '*', start with '-', or hold white space"
+    )]
+    Role(String),
+    /// The message does not have exactly the one value field that its type calls for.
+    #[error("Invalid {} resource", .0.as_str_name().to_lowercase())]
+    ValueField(value::Type),
+}
+
 fn require(holds: bool, rule: &'static str) -> Result<(), InvalidResource> {
-    if holds { Ok(()) } else { Err(InvalidResource::Validation { rule }) }
+    if holds { Ok(()) } else { Err(InvalidResource::Rule(rule)) }
 }
 
 pub fn validate_role(role: &str) -> Result<(), InvalidResource> {
-    let is_valid = |part: &str| {
+    let is_valid_part = |part: &str| {
         !matches!(part, "" | "." | ".." | UNRESERVED)
             && !part.starts_with('-')
             && !part.contains(['\t', '\n', '\x0b', '\x0c', '\r', ' ', '\x7f'])
     };
-    if role == UNRESERVED || role.split('/').all(is_valid) {
-        Ok(())
-    } else {
-        Err(InvalidResource::Role(role.to_owned()))
-    }
+    let is_valid = role == UNRESERVED || role.split('/').all(is_valid_part);
+    if is_valid { Ok(()) } else { Err(InvalidResource::Role(role.to_owned())) }
 }
 
 impl Resource {
@@ -45,11 +59,10 @@ impl Resource {
                 require(spans.iter().all(|span| span.0 <= span.1), "Invalid ranges resource: begin > end")?;
                 require(spans.is_sorted_by(|a, b| a.1 < b.0), "Invalid ranges resource: overlapping ranges")
             }
-            (value::Type::Set, None, None, Some(set)) => require(
-                BTreeSet::from_iter(&set.item).len() == set.item.len(),
-                "Invalid set resource: duplicated elements",
-            ),
-            (value::Type::Text, ..) => Err(InvalidResource::Validation { rule: "Unsupported resource type" }),
+            (value::Type::Set, None, None, Some(value::Set { item })) => {
+                require(BTreeSet::from_iter(item).len() == item.len(), "Invalid set resource: duplicated elements")
+            }
+            (value::Type::Text, ..) => Err(InvalidResource::Rule("Unsupported resource type")),
             (kind, ..) => Err(InvalidResource::ValueField(kind)),
         }
     }
@@ -57,10 +70,8 @@ impl Resource {
     fn validate_legacy_reservation(&self) -> Result<(), InvalidResource> {
         validate_role(self.role.as_deref().unwrap_or(UNRESERVED))?;
         let Some(reservation) = &self.reservation else { return Ok(()) };
-        require(
-            reservation.r#type.is_none() && reservation.role.is_none(),
-            "'Resource.reservation' takes no type or role",
-        )?;
+        let is_legacy = reservation.r#type.is_none() && reservation.role.is_none();
+        require(is_legacy, "'Resource.reservation' takes no type or role")?;
         require(self.reserved_role().is_some(), "Invalid reservation: role \"*\" cannot be dynamically reserved")
     }
 
@@ -80,9 +91,7 @@ impl Resource {
         }
         let mut expected = self.clone();
         expected.add_legacy_fields();
-        require(
-            (&self.role, &self.reservation) == (&expected.role, &expected.reservation),
-            "Invalid resource format: 'role' and 'reservation' do not match 'reservations'",
-        )
+        let agree = (&self.role, &self.reservation) == (&expected.role, &expected.reservation);
+        require(agree, "Invalid resource format: 'role' and 'reservation' do not match 'reservations'")
     }
 }
