@@ -46,16 +46,14 @@ pub enum ExecutorSource {
     },
 }
 
-/// Gives agents the executor as a [`ExecutorSource`] says. Any HTTP server runs until this is dropped.
-pub struct ExecutorProvider(Provider);
-
-enum Provider {
-    Installed(String),
-    Served { files: Files, advertise: Option<String>, server: Option<Server>, warned: bool },
+/// Gives agents the executor as an [`ExecutorSource`] says. Any HTTP server runs until this is dropped.
+pub struct ExecutorProvider {
+    source: ExecutorSource,
+    /// The executor first, and then the helpers. Empty if the executor is installed.
+    files: Vec<Arc<ServedFile>>,
+    server: Option<Server>,
+    warned: bool,
 }
-
-/// The executor first, and then the helpers.
-type Files = Vec<Arc<ServedFile>>;
 
 /// A program that agents fetch.
 struct ServedFile {
@@ -72,31 +70,29 @@ struct Server {
 
 impl ExecutorProvider {
     pub async fn new(source: ExecutorSource) -> Result<Self, Error> {
-        let (listen, advertise, helpers) = match source {
-            ExecutorSource::Installed(path) => return Ok(Self(Provider::Installed(path))),
-            ExecutorSource::Served { listen, advertise, helpers } => (listen, advertise, helpers),
-        };
-        let all = [("mesolet".to_owned(), THIS_PROGRAM.into())].into_iter().chain(helpers);
-        let open =
-            move || all.map(|(name, path)| ServedFile::open(name, &path).map(Arc::new)).collect::<io::Result<Files>>();
-        let files = run_blocking(open).await?;
-        let server = listen.map(|address| Server::start(address, &files)).transpose()?;
-        Ok(Self(Provider::Served { files, advertise, server, warned: false }))
+        let (mut files, mut server) = (Vec::new(), None);
+        if let ExecutorSource::Served { listen, helpers, .. } = source.clone() {
+            let all = [("mesolet".to_owned(), THIS_PROGRAM.into())].into_iter().chain(helpers);
+            files = run_blocking(|| all.map(|(name, path)| ServedFile::open(name, &path)).collect()).await?;
+            server = listen.map(|address| Server::start(address, &files)).transpose()?;
+        }
+        Ok(Self { source, files, server, warned: false })
     }
 
     pub(super) async fn executor_sha256(&self) -> Result<String, Error> {
-        match &self.0 {
-            Provider::Served { files, .. } => Ok(files[0].sha256.clone()),
-            Provider::Installed(_) => run_blocking(|| sha256(File::open(THIS_PROGRAM)?)).await,
+        match self.files.first() {
+            Some(executor) => Ok(executor.sha256.clone()),
+            None => run_blocking(|| sha256(File::open(THIS_PROGRAM)?)).await,
         }
     }
 
     /// The program that agents of this master must run. By default it is served on the local address that routes to
     /// the address in `master`: agents reach that network, which is not true of a `--master localhost:5050`.
     pub fn program(&mut self, master: Option<&MasterInfo>) -> Result<Program, Error> {
-        let (files, advertise, server, warned) = match &mut self.0 {
-            Provider::Installed(path) => return Ok(Program::Installed(path.clone())),
-            Provider::Served { files, advertise, server, warned } => (files, advertise, server, warned),
+        let Self { source, files, server, warned } = self;
+        let advertise = match source {
+            ExecutorSource::Installed(path) => return Ok(Program::Installed(path.clone())),
+            ExecutorSource::Served { advertise, .. } => advertise,
         };
         let own_address = || {
             let unknown = || io::Error::other("there is no route to the master's own address, so give --fetch-listen");
@@ -124,7 +120,7 @@ impl ExecutorProvider {
 }
 
 impl Server {
-    fn start(address: SocketAddr, files: &Files) -> Result<Self, Error> {
+    fn start(address: SocketAddr, files: &[Arc<ServedFile>]) -> Result<Self, Error> {
         let bind = || {
             let listener = TcpListener::bind(address)?;
             listener.set_nonblocking(true)?;
@@ -132,8 +128,7 @@ impl Server {
         };
         let (address, listener) = bind().map_err(|cause| Error::FetchListen { address, cause })?;
         tracing::info!("serving the executor to agents on {address}");
-        let route =
-            |routes: Router, file: Arc<ServedFile>| routes.route(&file.route(), get(move || file.clone().send()));
+        let route = |all: Router, file: Arc<ServedFile>| all.route(&file.route(), get(move || file.clone().send()));
         let routes = files.iter().cloned().fold(Router::new(), route);
         let handler = move |stream| serve_connection(stream, routes.clone());
         let serve = connections::accept("--fetch-listen", listener, MAX_CONNECTIONS, handler);
@@ -142,10 +137,10 @@ impl Server {
 }
 
 impl ServedFile {
-    fn open(name: String, path: &Path) -> io::Result<Self> {
+    fn open(name: String, path: &Path) -> io::Result<Arc<Self>> {
         let with_path = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", path.display()));
         let file = File::open(path).map_err(with_path)?;
-        Ok(Self { sha256: sha256(&file).map_err(with_path)?, name, file })
+        Ok(Arc::new(Self { sha256: sha256(&file).map_err(with_path)?, name, file }))
     }
 
     fn route(&self) -> String {
@@ -197,7 +192,7 @@ mod tests {
     async fn an_agent_is_served_while_another_client_holds_every_connection_and_reads_nothing() {
         let program = tempfile::NamedTempFile::new().unwrap();
         program.as_file().set_len(32 << 20).unwrap();
-        let files = vec![Arc::new(ServedFile::open("mesolet".to_owned(), program.path()).unwrap())];
+        let files = vec![ServedFile::open("mesolet".to_owned(), program.path()).unwrap()];
         let server = Server::start(([127, 0, 0, 1], 0).into(), &files).unwrap();
         let request = format!("GET {} HTTP/1.0\r\n\r\n", files[0].route());
         let mut stuck = Vec::new();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{ExecutorSpec, KubeletSettings, Program};
-use mesolet_proto::client::{self, MasterClient, MasterEvents, SchedulerClient};
+use mesolet_proto::client::{self, ClientEvent, MasterClient, MasterEvents, SchedulerClient};
 use mesolet_proto::resources::{CPUS, DISK, MEM};
 use mesolet_proto::v1::framework_info::{Capability, capability};
 use mesolet_proto::v1::offer_filters::{MinAllocatableResources, ResourceQuantities};
@@ -35,7 +35,7 @@ pub(crate) struct SubscribeOptions {
     /// Whether to subscribe to the master's operator events. They report each agent as it joins, but also every task
     /// in the cluster.
     pub(crate) watch_agents: bool,
-    pub(crate) constraints: Option<OfferConstraints>,
+    pub(crate) offer_constraints: Option<OfferConstraints>,
 }
 
 /// A failure in talking to Mesos. The driver goes on after all but [`Self::Fatal`]; its owner may choose to stop.
@@ -68,7 +68,7 @@ impl Driver {
         let kinds = [TaskKillingState, PartitionAware, MultiRole, ReservationRefinement];
         let kinds = kinds.into_iter().chain(framework.use_gpu_agents.then_some(GpuResources));
         let (hostname, webui_url) = options.webui.unzip();
-        let info = FrameworkInfo {
+        let framework_info = FrameworkInfo {
             id: options.id.clone(),
             name: framework.name,
             user: "root".to_owned(),
@@ -83,13 +83,10 @@ impl Driver {
             ..FrameworkInfo::default()
         };
         let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
+        let SubscribeOptions { offer_constraints, shutdown_grace, .. } = options;
         let driver = Self {
             client: SchedulerClient::new(framework.masters, &framework.client)?,
-            subscribe: call::Subscribe {
-                framework_info: info,
-                offer_constraints: options.constraints,
-                suppressed_roles: vec![],
-            },
+            subscribe: call::Subscribe { framework_info, offer_constraints, suppressed_roles: vec![] },
             master_events: options.watch_agents.then(|| master.subscribe()),
             master,
             agent_listing: None,
@@ -102,19 +99,11 @@ impl Driver {
         }
         // A placeholder: the executor's URL depends on the master's address, and is set on subscribing, before any offer.
         let program = Program::Installed(String::new());
-        let launch_config = LaunchConfig {
-            executor: ExecutorSpec {
-                program,
-                args: framework.nodes.executor_args(),
-                shutdown_grace: options.shutdown_grace,
-            },
-            settings: KubeletSettings::encode(options.generation, &framework.nodes.kubelet),
-            output_to_sandbox: options.output_to_sandbox,
-            rollout,
-        };
-        let seed = uuid::Uuid::new_v4().as_u64_pair();
-        let core =
-            Core::new(framework.policy, launch_config, options.id, options.list_agents_interval, seed.0 ^ seed.1);
+        let executor = ExecutorSpec { program, args: framework.nodes.executor_args(), shutdown_grace };
+        let settings = KubeletSettings::encode(options.generation, &framework.nodes.kubelet);
+        let launch_config = LaunchConfig { executor, settings, output_to_sandbox: options.output_to_sandbox, rollout };
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        let core = Core::new(framework.policy, launch_config, options.id, options.list_agents_interval, high ^ low);
         Ok((driver, core))
     }
 
@@ -134,34 +123,26 @@ impl Driver {
     }
 
     async fn receive_one(&mut self, core: &mut Core) -> Result<(), DriverError> {
-        let subscribe = || self.subscribe.clone();
         tokio::select! {
-            notice = self.client.next(subscribe) => self.handle_notice(core, notice)?,
+            event = self.client.next(|| self.subscribe.clone()) => self.handle_event(core, event)?,
             Some(Some(answer)) = OptionFuture::from(self.maintenance.as_mut().map(Maintenance::next_answer)) => {
                 self.client.send(answer);
             }
             Some(result) = OptionFuture::from(self.agent_listing.as_mut()) => {
                 self.agent_listing = None;
-                match result {
-                    Ok(listing) => core.handle_agent_list(Instant::now(), Some(listing)),
-                    Err(error) => {
-                        core.handle_agent_list(Instant::now(), None);
-                        return Err(DriverError::ListAgents(error));
-                    }
-                }
+                let listing = result.inspect_err(|_| core.handle_agent_list(Instant::now(), None));
+                core.handle_agent_list(Instant::now(), Some(listing.map_err(DriverError::ListAgents)?));
             }
-            Some(notice) = OptionFuture::from(self.master_events.as_mut().map(MasterEvents::next)) => {
-                if let client::ClientEvent::Event(event) = notice {
-                    handle_master_event(core, event);
-                }
+            Some(event) = OptionFuture::from(self.master_events.as_mut().map(MasterEvents::next)) => {
+                handle_master_event(core, event);
             }
         }
         Ok(())
     }
 
-    fn handle_notice(&mut self, core: &mut Core, notice: client::ClientEvent<Event, Call>) -> Result<(), DriverError> {
-        match notice {
-            client::ClientEvent::Event(event) => {
+    fn handle_event(&mut self, core: &mut Core, event: ClientEvent<Event, Call>) -> Result<(), DriverError> {
+        match event {
+            ClientEvent::Event(event) => {
                 if let Some(subscribed) = &event.subscribed {
                     core.set_program(self.executor_provider.program(subscribed.master_info.as_ref())?);
                 }
@@ -173,12 +154,12 @@ impl Driver {
                 core.handle_event(Instant::now(), event);
                 dismissal.map_or(Ok(()), |error| Err(error.into()))
             }
-            client::ClientEvent::Disconnected(error) => {
+            ClientEvent::Disconnected(error) => {
                 core.handle_disconnect();
                 Err(DriverError::Disconnected(error))
             }
-            client::ClientEvent::Rejected { call, error } => {
-                Err(DriverError::Rejected { call: call.r#type().as_str_name(), cause: error })
+            ClientEvent::Rejected { call, error: cause } => {
+                Err(DriverError::Rejected { call: call.r#type().as_str_name(), cause })
             }
         }
     }
@@ -215,15 +196,14 @@ async fn list_agents(master: MasterClient) -> Result<AgentList, client::Error> {
     Ok(AgentList { agents: agents.agents, recovering, executors: executors.executors })
 }
 
-fn handle_master_event(core: &mut Core, event: master::Event) {
+fn handle_master_event(core: &mut Core, event: ClientEvent<master::Event, master::Call>) {
+    let ClientEvent::Event(event) = event else { return };
     if let Some(added) = event.agent_added {
         core.handle_agent_added(Instant::now(), &added.agent);
     } else if let Some(removed) = event.agent_removed {
         core.handle_agent_removed(&removed.agent_id);
     } else if let Some(agents) = event.subscribed.and_then(|subscribed| subscribed.get_state?.get_agents) {
-        for agent in &agents.agents {
-            core.handle_agent_added(Instant::now(), agent);
-        }
+        agents.agents.iter().for_each(|agent| core.handle_agent_added(Instant::now(), agent));
     }
 }
 

@@ -1,8 +1,9 @@
-//! Elects one leader among several schedulers, through a Kubernetes Lease.
+//! Elects one leader among several schedulers, through a Kubernetes Lease, and records where it can be found.
 //!
 //! No two machines' clocks are compared. A candidate takes a Lease that it has itself seen unchanged for its whole
 //! duration; a leader stops after two thirds of that with no renewal, counted from when it sent the last one.
 
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Mutex, PoisonError};
@@ -11,16 +12,21 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use mesolet_kubeapi::{explain, status_code};
 use mesolet_pod::printable;
+use mesolet_proto::detect::Masters;
+use mesolet_proto::v1::FrameworkId;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::Error;
+use crate::cluster::FrameworkConfigMap;
+use crate::log::LastWarning;
 
 pub(crate) struct Election {
     leases: Api<Lease>,
@@ -42,12 +48,9 @@ type ObservedLease = Option<(Option<String>, Instant)>;
 impl Election {
     pub(crate) fn new(client: Client, namespace: &str, name: &str, duration: Duration) -> Self {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        Self {
-            leases: Api::namespaced(client, namespace),
-            name: name.to_owned(),
-            identity: format!("{}_{}", host.trim(), uuid::Uuid::new_v4()),
-            duration: Duration::from_secs(duration.as_secs().clamp(1, i32::MAX as u64)),
-        }
+        let identity = format!("{}_{}", host.trim(), uuid::Uuid::new_v4());
+        let duration = Duration::from_secs(duration.as_secs().clamp(1, i32::MAX as u64));
+        Self { leases: Api::namespaced(client, namespace), name: name.to_owned(), identity, duration }
     }
 
     /// Waits to be elected, then polls `work` for as long as it is certain that nobody else can be.
@@ -61,61 +64,50 @@ impl Election {
         let deadline = || *renewed.lock().unwrap_or_else(PoisonError::into_inner) + self.duration * 2 / 3;
         info!("elected leader, as {}", self.identity);
         let mut last_failure = None;
-        let result = {
-            let mut work = pin!(work);
-            // After a pause, as by SIGSTOP, a socket may wake this task before the timer does.
-            let guarded =
-                poll_fn(|cx| if Instant::now() < deadline() { work.as_mut().poll(cx) } else { Poll::Pending });
-            let expired = async {
-                while Instant::now() < deadline() {
-                    sleep_until(deadline()).await;
-                }
-            };
-            let taken_over = async {
-                loop {
-                    sleep(self.retry_period()).await;
-                    let sent_at = Instant::now();
-                    match self.try_acquire(&mut None).await {
-                        Ok(AcquireOutcome::Held) => *renewed.lock().unwrap_or_else(PoisonError::into_inner) = sent_at,
-                        Ok(AcquireOutcome::HeldBy(other)) => return other,
-                        Ok(AcquireOutcome::Conflict) => {}
-                        Err(error) => last_failure = Some(error.into()),
-                    }
-                }
-            };
-            tokio::select! {
-                biased;
-                () = expired => Err(None),
-                other = taken_over => Err(Some(other)),
-                result = guarded => Ok(result),
+        let mut work = pin!(work);
+        // After a pause, as by SIGSTOP, a socket may wake this task before the timer does.
+        let guarded = poll_fn(|cx| if Instant::now() < deadline() { work.as_mut().poll(cx) } else { Poll::Pending });
+        let expired = async {
+            while Instant::now() < deadline() {
+                sleep_until(deadline()).await;
             }
         };
-        let result = result.map_err(|other| match other {
-            Some(holder) => Error::LeaseTaken { holder },
-            None => Error::LeaseExpired { last_failure },
-        })?;
+        let taken_over = async {
+            loop {
+                sleep(self.retry_period()).await;
+                let sent_at = Instant::now();
+                match self.try_acquire(&mut None).await {
+                    Ok(AcquireOutcome::Held) => *renewed.lock().unwrap_or_else(PoisonError::into_inner) = sent_at,
+                    Ok(AcquireOutcome::HeldBy(other)) => return other,
+                    Ok(AcquireOutcome::Conflict) => {}
+                    Err(error) => last_failure = Some(error.into()),
+                }
+            }
+        };
+        let result = tokio::select! {
+            biased;
+            () = expired => return Err(Error::LeaseExpired { last_failure }),
+            holder = taken_over => return Err(Error::LeaseTaken { holder }),
+            result = guarded => result,
+        };
         _ = timeout(self.retry_period(), self.release()).await;
         result
     }
 
     /// Waits for the Lease, and returns the time at which the successful request was sent.
     async fn acquire(&self) -> Result<Instant, Error> {
-        let (mut observed, mut last_logged) = (None, String::new());
+        let (mut observed, mut log) = (None, LastWarning::default());
         loop {
             let sent_at = Instant::now();
-            let message = match self.try_acquire(&mut observed).await {
+            match self.try_acquire(&mut observed).await {
                 // A slow answer leaves little of the term, so the Lease is renewed once more before the work starts.
                 Ok(AcquireOutcome::Held) if sent_at.elapsed() < self.duration / 3 => return Ok(sent_at),
-                Ok(AcquireOutcome::Held | AcquireOutcome::Conflict) => last_logged.clone(),
-                Ok(AcquireOutcome::HeldBy(other)) => format!("standing by: {} leads", printable(&other)),
+                Ok(AcquireOutcome::Held | AcquireOutcome::Conflict) => {}
+                Ok(AcquireOutcome::HeldBy(other)) => log.warn(format!("standing by: {} leads", printable(&other))),
                 Err(error) if observed.is_none() && matches!(status_code(&error), Some(403 | 404 | 422)) => {
                     return Err(Error::Election(error.into()));
                 }
-                Err(error) => format!("cannot stand for election, and will keep trying: {}", explain(&error)),
-            };
-            if message != last_logged {
-                warn!("{message}");
-                last_logged = message;
+                Err(error) => log.warn(format!("cannot stand for election, and will keep trying: {}", explain(&error))),
             }
             sleep(self.retry_period()).await;
         }
@@ -130,9 +122,8 @@ impl Election {
         let was_deleted = version.is_none() && observed.is_some();
         let since = observed.take().filter(|(old, _)| *old == version).map_or_else(Instant::now, |(_, since)| since);
         let holder = spec.holder_identity.clone().filter(|holder| !holder.is_empty());
-        let term = spec
-            .lease_duration_seconds
-            .map_or(self.duration, |seconds| Duration::from_secs(seconds.unsigned_abs().into()));
+        let term =
+            spec.lease_duration_seconds.map_or(self.duration, |it| Duration::from_secs(it.unsigned_abs().into()));
         let ours = holder.as_ref() == Some(&self.identity);
         if !ours && (holder.is_some() || was_deleted) {
             *observed = Some((version.clone(), since));
@@ -170,5 +161,47 @@ impl Election {
 
     fn retry_period(&self) -> Duration {
         self.duration * 2 / 15
+    }
+}
+
+// Only a leader writes the framework's ConfigMap, so it says in these annotations where it can be found.
+const MASTER: &str = "k8s.mesosphere.io/master";
+const HOST: &str = "k8s.mesosphere.io/leader";
+const ADDRESS: &str = "k8s.mesosphere.io/listen";
+
+/// Where this scheduler's console listens.
+#[derive(Clone)]
+pub struct ConsoleAddress {
+    /// The machine's host name.
+    pub host: String,
+    /// `HOST:PORT`, for `mesolet status` and the like.
+    pub address: String,
+    /// The dashboard's URL, for browsers.
+    pub url: String,
+}
+
+impl ConsoleAddress {
+    pub(crate) fn annotations(&self, masters: &Masters) -> BTreeMap<String, String> {
+        let values = [(MASTER, masters.to_string()), (HOST, self.host.clone()), (ADDRESS, self.address.clone())];
+        values.map(|(key, value)| (key.to_owned(), value)).into()
+    }
+}
+
+/// What the last leader wrote. The record stays when the leader has gone.
+#[derive(Clone, Debug, Default)]
+pub struct LeaderRecord {
+    pub framework: Option<FrameworkId>,
+    /// The leader's `--master`, with no password.
+    pub master: Option<String>,
+    pub host: Option<String>,
+    /// `HOST:PORT` of the leader's console.
+    pub address: Option<String>,
+}
+
+impl LeaderRecord {
+    pub fn decode(mut object: ConfigMap) -> Result<Self, crate::JournalError> {
+        let framework = FrameworkConfigMap::journal_of(&object)?.framework.map(FrameworkId::new);
+        let [master, host, address] = [MASTER, HOST, ADDRESS].map(|key| object.annotations_mut().remove(key));
+        Ok(Self { framework, master, host, address })
     }
 }

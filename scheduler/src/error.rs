@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 
 use mesolet_kubeapi::explain;
 use mesolet_pod::printable;
-
 use mesolet_proto::FrameworkError;
 
 /// Why a scheduler cannot start or go on. Its pods are left running.

@@ -11,7 +11,8 @@
 //! | `driver` | The core's connection to Mesos. |
 //! | `artifacts` | The HTTP server from which agents fetch the executor. |
 //! | `service` | [`Service`]: the long-running scheduler's loop, over manifests and perhaps an API server. |
-//! | `election`, `leader_record` | One leader among several schedulers, and where it can be found. |
+//! | `election` | One leader among several schedulers, and where it can be found. |
+//! | `log` | The log lines about the core's notices, and warnings that are not repeated. |
 //! | [`inspect`] | Snapshots, history and metrics of a running service, for the console. |
 //! | [`one_shot`] | A framework that lasts only as long as its pods, for `mesolet run`. |
 //! | [`teardown`] | Removing a framework for good. |
@@ -24,7 +25,7 @@ mod election;
 mod error;
 mod framework;
 pub mod inspect;
-mod leader_record;
+mod log;
 mod manifests;
 pub mod one_shot;
 mod policy;
@@ -35,15 +36,13 @@ pub mod teardown;
 pub use mesolet_placement::{Scoring, Strategy, Weights};
 
 pub use self::artifacts::{ExecutorProvider, ExecutorSource};
-pub use self::cluster::{
-    AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector, VolumeOptions,
-};
-pub use self::cluster::{FRAMEWORK_ID, missing_permissions};
+pub use self::cluster::{AgentAccess, AgentSelector, CertificateOptions, ClusterOptions, InvalidSelector};
+pub use self::cluster::{FRAMEWORK_ID, VolumeOptions, missing_permissions};
 pub use self::core::PlacementHarness;
 pub use self::driver::DriverError;
+pub use self::election::{ConsoleAddress, LeaderRecord};
 pub use self::error::{Error, JournalError};
 pub use self::framework::Framework;
-pub use self::leader_record::{ConsoleAddress, LeaderRecord};
 pub use self::manifests::StateDir;
 pub use self::policy::{InvalidPorts, Policy, PortSet, RolloutPolicy};
 pub use self::service::{Backend, Service};

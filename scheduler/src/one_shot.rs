@@ -10,7 +10,7 @@ pub use mesolet_placement::{Explanation, Outlook};
 use mesolet_pod::{PodBundle, PodUid};
 use mesolet_proto::v1::{ExecutorId, FrameworkId, Url};
 
-use crate::core::{Core, Notice};
+use crate::core::{Core, Launch, Notice, Termination};
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
 use crate::{Error, Framework};
 
@@ -103,27 +103,22 @@ fn to_event(notice: Notice, uses_tls: bool) -> Option<Event> {
     Some(match notice {
         Notice::Subscribed(id) => Event::Subscribed(id),
         Notice::Pending(uid, _, explanation) => Event::Pending(uid, explanation),
-        Notice::Launched(launch, mut placed) => {
+        Notice::Launched(Launch { task, executor, .. }, details) => {
+            let (node, offered, taken) = (details.node, details.offered, details.taken);
+            let mut agent_url = details.agent_url;
             // An offer gives its agent's scheme as `http` even if the agent uses TLS.
-            if let Some(url) = placed.agent_url.as_mut().filter(|_| uses_tls) {
+            if let Some(url) = agent_url.as_mut().filter(|_| uses_tls) {
                 url.scheme = "https".to_owned();
             }
-            Event::Launched(Box::new(LaunchedTask {
-                task: launch.task,
-                executor: launch.executor,
-                node: placed.node,
-                agent_url: placed.agent_url,
-                offered: placed.offered,
-                taken: placed.taken,
-            }))
+            Event::Launched(Box::new(LaunchedTask { task, executor, node, agent_url, offered, taken }))
         }
-        Notice::StatusUpdate(task, progress) => Event::StatusUpdate(task.uid().clone(), progress),
+        Notice::StatusUpdate(task, status) => Event::StatusUpdate(task.uid().clone(), status),
         Notice::LaunchFailed { task, message, executor_at_fault, executor_died } => {
             Event::FalseStart { pod: task.uid().clone(), message, executor_at_fault, executor_died }
         }
-        Notice::Ended(uid, ending) => {
-            let status = StatusUpdate { summary: ending.summary, ..StatusUpdate::new(ending.state, ending.message) };
-            Event::Ended(uid, Box::new(status))
+        Notice::Ended(uid, termination) => {
+            let Termination { state, message, summary, .. } = *termination;
+            Event::Ended(uid, Box::new(StatusUpdate { summary, ..StatusUpdate::new(state, message) }))
         }
         Notice::ShutDown => Event::ExecutorsGone,
         _ => return None,

@@ -10,7 +10,7 @@ use kube::api::{DeleteParams, ListParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use mesolet_contract::annotations::AGENT_ID;
 use mesolet_contract::volumes::FRAMEWORK_LABEL;
-use mesolet_kubeapi::{explain, status_code};
+use mesolet_kubeapi::{explain, is_conflict_or_not_found};
 use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::master::{Call, call};
@@ -50,7 +50,7 @@ pub enum Error {
 /// What a teardown would destroy.
 pub struct Teardown {
     master: MasterClient,
-    api: Option<Client>,
+    api: Option<Api<Node>>,
     pub framework: FrameworkId,
     /// `None` if Mesos has removed it already.
     pub name: Option<String>,
@@ -68,19 +68,18 @@ pub fn framework_in_directory(directory: &Path) -> Result<Option<FrameworkId>, c
 impl Teardown {
     /// Lists what is left of the framework, and changes nothing.
     pub async fn prepare(master: MasterClient, api: Option<Client>, framework: FrameworkId) -> Result<Self, Error> {
-        let state = master.state().await?;
+        let (state, api) = (master.state().await?, api.map(Api::all));
         let agents = state.get_agents.unwrap_or_default();
         // A teardown while agents re-register has crashed masters, and would miss those agents' reservations.
         if let waiting @ 1.. = agents.recovered_agents.len() {
             return Err(Error::MasterRecovering(waiting));
         }
-        let mut frameworks =
-            state.get_frameworks.unwrap_or_default().frameworks.into_iter().map(|it| it.framework_info);
-        let name = frameworks.find(|info| info.id.as_ref() == Some(&framework)).map(|info| info.name);
+        let frameworks = state.get_frameworks.unwrap_or_default().frameworks;
+        let found = frameworks.into_iter().find(|it| it.framework_info.id.as_ref() == Some(&framework));
+        let name = found.map(|it| it.framework_info.name);
         let tasks = state.get_tasks.unwrap_or_default();
-        let tasks =
-            tasks.tasks.into_iter().chain(tasks.unreachable_tasks).filter(|task| task.framework_id == framework);
-        let tasks = tasks.map(|task| task.name).collect();
+        let tasks = tasks.tasks.into_iter().chain(tasks.unreachable_tasks);
+        let tasks = tasks.filter(|task| task.framework_id == framework).map(|task| task.name).collect();
         let mut teardown = Self { master, api, framework, name, tasks, reservations: Vec::new(), nodes: Vec::new() };
         teardown.reservations = teardown.reserved().await?.into_iter().map(|(_, host, held)| (host, held)).collect();
         let nodes = teardown.framework_nodes().await?;
@@ -130,14 +129,9 @@ impl Teardown {
         let mut left = None;
         for (agent_id, host, held) in self.reserved().await? {
             let volumes = held.filter(|resource| resource.persistence_id().is_some()).to_vec();
-            let call = if volumes.is_empty() {
-                let unreserve_resources = Some(call::UnreserveResources { agent_id, resources: held.to_vec() });
-                Call { unreserve_resources, ..call::Type::UnreserveResources.into() }
-            } else {
-                Call {
-                    destroy_volumes: Some(call::DestroyVolumes { agent_id, volumes }),
-                    ..call::Type::DestroyVolumes.into()
-                }
+            let call: Call = match volumes.is_empty() {
+                true => call::UnreserveResources { agent_id, resources: held.to_vec() }.into(),
+                false => call::DestroyVolumes { agent_id, volumes }.into(),
             };
             left = Some(match self.master.call(call).await {
                 Err(error) if error.is_denied() => return Err(error.into()),
@@ -158,14 +152,9 @@ impl Teardown {
 
     async fn framework_nodes(&self) -> Result<Vec<Node>, Error> {
         let Some(api) = &self.api else { return Ok(Vec::new()) };
-        let nodes = Api::<Node>::all(api.clone())
-            .list(&ListParams::default())
-            .await
-            .map_err(|error| Error::Api(error.into()))?;
-        Ok(nodes
-            .into_iter()
-            .filter(|node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value))
-            .collect())
+        let nodes = api.list(&ListParams::default()).await.map_err(|error| Error::Api(error.into()))?;
+        let is_ours = |node: &Node| node.annotations().get(FRAMEWORK_ID) == Some(&self.framework.value);
+        Ok(nodes.into_iter().filter(is_ours).collect())
     }
 }
 
@@ -174,11 +163,10 @@ fn is_ready(node: &Node) -> bool {
     conditions.any(|it| it.type_ == "Ready" && it.status == "True")
 }
 
-async fn delete(api: &Client, node: &Node) -> Result<(), Error> {
+async fn delete(api: &Api<Node>, node: &Node) -> Result<(), Error> {
     let preconditions = Some(Preconditions { uid: node.uid(), resource_version: None });
-    let params = DeleteParams { preconditions, ..<_>::default() };
-    match Api::<Node>::all(api.clone()).delete(&node.name_any(), &params).await {
-        Err(error) if !matches!(status_code(&error), Some(404 | 409)) => Err(Error::Api(error.into())),
+    match api.delete(&node.name_any(), &DeleteParams { preconditions, ..<_>::default() }).await {
+        Err(error) if !is_conflict_or_not_found(&error) => Err(Error::Api(error.into())),
         _ => Ok(()),
     }
 }

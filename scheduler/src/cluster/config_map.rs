@@ -1,22 +1,31 @@
 //! The framework's ConfigMap. It stores the journal, the saved Nodes and the unpublished volumes.
 //!
 //! The leading scheduler's memory is authoritative: a ConfigMap that is deleted, edited or restored is written again.
+//! If it is deleted while no scheduler runs, the next one finds the framework's ID on its Nodes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{ObjectMeta, PostParams};
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use kube::api::{ListParams, ObjectMeta, PostParams};
 use kube::{Api, Client, ResourceExt};
+use mesolet_daemon::Backoff;
 use mesolet_kubeapi::{retry_transient, status_code};
+use mesolet_pod::printable;
+use mesolet_proto::client::MasterClient;
+use mesolet_proto::v1::master::call::Type::GetFrameworks;
+use mesolet_proto::v1::master::response::{self, get_frameworks::Framework};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tracing::warn;
 
+use super::nodes::object::ObservedNode;
+use super::selector::AgentSelector;
 use crate::error::{Error, JournalError};
+use crate::log::LastWarning;
 use crate::manifests::Journal;
 
 const JOURNAL_KEY: &str = "journal.json";
@@ -33,6 +42,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 pub(crate) struct FrameworkConfigMap {
     api: Api<ConfigMap>,
     namespace: String,
+    /// Also the framework's name.
     name: String,
     state: Arc<Mutex<State>>,
 }
@@ -94,28 +104,45 @@ impl FrameworkConfigMap {
         format!("the ConfigMap {}", self.full_name())
     }
 
+    /// Fills in the framework of a journal that has none from the annotations of this scheduler's Nodes, if it has any.
+    pub(crate) async fn recover(
+        &self,
+        journal: &mut Journal,
+        selector: &AgentSelector,
+        master: &MasterClient,
+    ) -> Result<(), Error> {
+        let (api, all) = (Api::<Node>::all(self.api.clone().into_client()), ListParams::default());
+        let nodes = retry_transient("the Nodes", || api.list(&all)).await.map_err(|error| Error::Api(error.into()))?;
+        let nodes = Vec::from_iter(nodes.iter().map(|node| *ObservedNode::of(node)));
+        if nodes.iter().all(|node| node.framework.is_none()) {
+            return Ok(());
+        }
+        let frameworks = list_frameworks(master).await?;
+        (journal.framework, journal.removed_frameworks) =
+            choose_framework(&nodes, &frameworks, selector, (&self.full_name(), &self.name));
+        if let Some(id) = &journal.framework {
+            warn!("{} names no framework; taking back {}, which made the Nodes", self.describe(), printable(id));
+        }
+        Ok(())
+    }
+
     /// Reads the journal. `annotations` are set with every later write.
     pub(crate) async fn load(&self, annotations: BTreeMap<String, String>) -> Result<Journal, Error> {
         let stored = self.read().await?;
         let was_emptied = |object: &ConfigMap| {
             text(object, JOURNAL_KEY).is_none() && annotations.keys().any(|key| object.annotations().contains_key(key))
         };
-        let journal = stored
-            .as_ref()
-            .filter(|object| !was_emptied(object))
-            .map_or_else(|| Ok(Journal::default()), Self::journal_of);
+        let journal = stored.as_ref().filter(|object| !was_emptied(object)).map(Self::journal_of).transpose();
         let stored_entry = |key: &str| Some((key.to_owned(), text(stored.as_ref()?, key)?.clone()));
         let data = [NODES_KEY, VOLUMES_KEY].into_iter().filter_map(stored_entry).collect();
         *self.state.lock().await = State { stored, data, annotations, ..State::default() };
-        journal.map_err(|cause| Error::Journal { place: self.describe(), cause })
+        journal.map(Option::unwrap_or_default).map_err(|cause| Error::Journal { place: self.describe(), cause })
     }
 
     pub(crate) fn journal_of(object: &ConfigMap) -> Result<Journal, JournalError> {
         let text = text(object, JOURNAL_KEY).ok_or(JournalError::ForeignConfigMap)?;
-        Journal::decode_with_advice(
-            text.as_bytes(),
-            "delete it, and the next scheduler takes the framework back from its Nodes",
-        )
+        let advice = "delete it, and the next scheduler takes the framework back from its Nodes";
+        Journal::decode_with_advice(text.as_bytes(), advice)
     }
 
     pub(crate) async fn save(&self, journal: &Journal) -> Result<(), Error> {
@@ -148,7 +175,7 @@ impl FrameworkConfigMap {
 
     /// Writes the ConfigMap again whenever it differs from this scheduler's memory.
     pub(super) async fn repair_forever(self) {
-        let mut last_logged = String::new();
+        let mut log = LastWarning::default();
         loop {
             tokio::time::sleep(POLL_INTERVAL).await;
             let Ok(found) = self.api.get_opt(&self.name).await else { continue };
@@ -156,11 +183,10 @@ impl FrameworkConfigMap {
             if !state.has_written || found.is_some_and(|found| state.apply_to(found.clone()) == found) {
                 continue;
             }
-            let failure = self.write(&mut state).await.err().map(|error| error.to_string()).unwrap_or_default();
-            if !failure.is_empty() && failure != last_logged {
-                warn!("{failure}");
+            match self.write(&mut state).await {
+                Ok(()) => log.clear(),
+                Err(error) => log.warn(error.to_string()),
             }
-            last_logged = failure;
         }
     }
 
@@ -204,9 +230,51 @@ impl FrameworkConfigMap {
     }
 }
 
+async fn list_frameworks(master: &MasterClient) -> Result<response::GetFrameworks, Error> {
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(10));
+    loop {
+        match master.call(GetFrameworks).await {
+            Ok(answer) => return Ok(answer.get_frameworks.unwrap_or_default()),
+            Err(error) if error.is_permanent() => return Err(error.into()),
+            Err(error) => warn!("waiting for the master to list its frameworks: {error}"),
+        }
+        tokio::time::sleep(backoff.next_jittered()).await;
+    }
+}
+
+/// Of the frameworks that own this scheduler's Nodes: the live one with the most, and all that Mesos has removed.
+fn choose_framework(
+    nodes: &[ObservedNode],
+    frameworks: &response::GetFrameworks,
+    selector: &AgentSelector,
+    (config_map, name): (&str, &str),
+) -> (Option<String>, Vec<String>) {
+    let mut counts = BTreeMap::<(bool, &String), usize>::new();
+    for (node, id) in nodes.iter().filter_map(|node| Some((node, node.framework.as_ref()?))) {
+        let has_id = |known: &&Framework| known.framework_info.id.as_ref().is_some_and(|known| known.value == *id);
+        let removed = frameworks.completed_frameworks.iter().find(has_id);
+        let admitted = selector.admits(&node.node.labels);
+        // A Node of version 0.1 does not name its ConfigMap, and several frameworks may share a cluster.
+        let is_ours = match (&node.config_map, frameworks.frameworks.iter().find(has_id).or(removed)) {
+            (Some(named), _) => named == config_map,
+            (None, Some(known)) => known.framework_info.name == name && (admitted || !known.connected),
+            (None, None) => admitted,
+        };
+        if is_ours {
+            *counts.entry((removed.is_some(), id)).or_default() += 1;
+        }
+    }
+    let (removed, live): (Vec<_>, Vec<_>) = counts.into_iter().partition(|((removed, _), _)| *removed);
+    let largest = live.into_iter().max_by_key(|(_, count)| *count).map(|((_, id), _)| id.clone());
+    (largest, removed.into_iter().map(|((_, id), _)| id.clone()).collect())
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::{from_value, json};
+
     use super::*;
+    use crate::cluster::nodes::object::{CONFIG_MAP, FRAMEWORK_ID};
 
     #[test]
     fn a_later_generation_is_another_schedulers_and_a_restored_one_is_not() {
@@ -225,5 +293,38 @@ mod tests {
         let stored: ConfigMap =
             serde_json::from_str(include_str!("../../../integration/fixtures/df55a1e/api/config-map.json")).unwrap();
         assert_eq!(Some(&FrameworkConfigMap::journal_of(&stored).unwrap().encode()), text(&stored, JOURNAL_KEY));
+    }
+
+    /// For one Node with these annotations: whether its framework is taken back, and how many count as removed.
+    fn chosen(id: &str, config_map: Option<&str>) -> (bool, usize) {
+        let known = |id: &str, name: &str| {
+            let info = json!({"id": {"value": id}, "name": name, "user": "root"});
+            json!({"framework_info": info, "active": false, "connected": false, "recovered": false})
+        };
+        let (live, removed) = ([known("ours", "mesolet"), known("theirs", "batch")], [known("removed", "mesolet")]);
+        let frameworks = from_value(json!({"frameworks": live, "completed_frameworks": removed})).unwrap();
+        let mut annotations = json!({FRAMEWORK_ID: id});
+        if let Some(name) = config_map {
+            annotations[CONFIG_MAP] = json!(name);
+        }
+        let node = ObservedNode::of(&from_value(json!({"metadata": {"annotations": annotations}})).unwrap());
+        let (live, removed) =
+            choose_framework(&[*node], &frameworks, &AgentSelector::default(), ("ns/mesolet", "mesolet"));
+        (live.is_some(), removed.len())
+    }
+
+    #[test]
+    fn this_schedulers_framework_is_taken_back() {
+        assert_eq!([chosen("ours", None), chosen("unknown", None), chosen("ours", Some("ns/mesolet"))], [(true, 0); 3]);
+    }
+
+    #[test]
+    fn another_schedulers_framework_is_left_alone() {
+        assert_eq!([chosen("theirs", None), chosen("ours", Some("other/mesolet"))], [(false, 0); 2]);
+    }
+
+    #[test]
+    fn a_removed_framework_is_only_recorded_as_removed() {
+        assert_eq!(chosen("removed", None), (false, 1));
     }
 }

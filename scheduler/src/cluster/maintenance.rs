@@ -24,7 +24,8 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use super::nodes::object::{MAINTENANCE, ObservedNode};
-use super::pods::status;
+use super::pods::status::{is_controlled_by, is_deleting, is_mirror, is_terminal};
+use crate::log::LastWarning;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(30);
 /// As often as `kubectl drain` retries.
@@ -88,8 +89,7 @@ impl Maintenance {
             let framework = Some(subscribed.framework_id.to_string());
             self.subscription.send_replace(Subscription { framework, ..Subscription::default() });
         } else if let Some(offers) = &event.inverse_offers {
-            let by_agent =
-                offers.inverse_offers.iter().filter_map(|offer| Some((offer.agent_id.clone()?, offer.clone())));
+            let by_agent = offers.inverse_offers.iter().filter_map(|it| Some((it.agent_id.clone()?, it.clone())));
             self.subscription.send_modify(|subscription| subscription.inverse_offers.extend(by_agent));
         } else if let Some(rescind) = &event.rescind_inverse_offer {
             self.subscription
@@ -105,25 +105,19 @@ impl Maintenance {
 
 impl Drainer {
     async fn run(mut self, subscription: watch::Sender<Subscription>, answers: mpsc::Sender<Call>) {
-        let (mut changes, mut wait, mut last_logged) = (subscription.subscribe(), POLL_INTERVAL, String::new());
+        let (mut changes, mut wait, mut log) = (subscription.subscribe(), POLL_INTERVAL, LastWarning::default());
         loop {
             _ = tokio::time::timeout(wait, changes.changed()).await;
-            let Subscription { framework: Some(framework), inverse_offers } = changes.borrow_and_update().clone()
-            else {
-                continue;
-            };
+            let Subscription { framework, inverse_offers } = changes.borrow_and_update().clone();
+            let Some(framework) = framework else { continue };
             let blocked = match self.poll_once(&framework).await {
                 Ok(blocked) => blocked,
                 Err(error) => {
-                    let cause = error.to_string();
-                    if cause != last_logged {
-                        warn!("cannot follow Mesos's maintenance, and will keep trying: {cause}");
-                    }
-                    last_logged = cause;
+                    log.warn(format!("cannot follow Mesos's maintenance, and will keep trying: {error}"));
                     continue;
                 }
             };
-            last_logged.clear();
+            log.clear();
             wait = if blocked.is_empty() { POLL_INTERVAL } else { POLL_INTERVAL_WHILE_EVICTING };
             // Removing the answered offers must not trigger another poll.
             subscription.send_if_modified(|subscription| {
@@ -141,34 +135,25 @@ impl Drainer {
         let (listed, response) = tokio::try_join!(self.master.agents(), self.master.call(GetMaintenanceSchedule))?;
         let schedule = response.get_maintenance_schedule.unwrap_or_default().schedule;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let agents = listed.agents.iter().filter_map(|agent| {
-            Some((agent.agent_info.id.clone()?, cordon_reason(agent, &schedule, now, self.lead_time)))
-        });
+        let reason = |agent| cordon_reason(agent, &schedule, now, self.lead_time);
+        let agents = listed.agents.iter().filter_map(|agent| Some((agent.agent_info.id.clone()?, reason(agent))));
         let agents: BTreeMap<AgentId, Option<CordonReason>> = agents.collect();
-        let mut blocked = BTreeSet::new();
-        if !self.may_have_cordons
-            && self.nodes_listed.elapsed() < MAX_LIST_INTERVAL
-            && agents.values().all(Option::is_none)
-        {
+        let (mut blocked, any_in_maintenance) = (BTreeSet::new(), agents.values().any(Option::is_some));
+        if !self.may_have_cordons && !any_in_maintenance && self.nodes_listed.elapsed() < MAX_LIST_INTERVAL {
             return Ok(blocked);
         }
         let nodes = Api::<Node>::all(self.client.clone()).list(&ListParams::default().match_any()).await;
-        (self.may_have_cordons, self.nodes_listed) = (agents.values().any(Option::is_some), Instant::now());
+        (self.may_have_cordons, self.nodes_listed) = (any_in_maintenance, Instant::now());
         // Every Node is cordoned before any pod is evicted, or its replacement might land on the next to drain.
         let mut to_drain = Vec::new();
         for node in nodes.inspect_err(|_| self.may_have_cordons = true)? {
             self.may_have_cordons |= node.annotations().contains_key(MAINTENANCE);
             // An agent that is not listed may be down for its maintenance, so its cordon stays.
-            let Some((agent, reason)) =
-                ObservedNode::of(&node).agent_of(framework).and_then(|agent| agents.get_key_value(agent))
-            else {
-                continue;
-            };
+            let agent = ObservedNode::of(&node).agent_of(framework).and_then(|agent| agents.get_key_value(agent));
+            let Some((agent, reason)) = agent else { continue };
             match self.cordon(&node, *reason).await {
-                Ok(()) if matches!(reason, Some(CordonReason::Draining | CordonReason::Scheduled)) => {
-                    to_drain.push((node.name_any(), agent.clone()));
-                }
-                Ok(()) => {}
+                Ok(()) if matches!(reason, None | Some(CordonReason::Deactivated)) => {}
+                Ok(()) => to_drain.push((node.name_any(), agent.clone())),
                 Err(error) => {
                     log_failure(&node.name_any(), &error);
                     blocked.insert(agent.clone());
@@ -186,16 +171,13 @@ impl Drainer {
 
     /// The list comes from a cache, and a Node's status is written often, so a conflict is tried again at once.
     async fn cordon(&self, node: &Node, reason: Option<CordonReason>) -> kube::Result<()> {
-        match self.patch_cordon(node, reason).await {
-            Err(error) if status_code(&error) == Some(409) => {
-                let by_name = ListParams::default().fields(&format!("metadata.name={}", node.name_any()));
-                match Api::<Node>::all(self.client.clone()).list(&by_name).await?.items.first() {
-                    Some(node) => self.patch_cordon(node, reason).await,
-                    None => Ok(()),
-                }
-            }
-            result => result,
+        let result = self.patch_cordon(node, reason).await;
+        if !result.as_ref().is_err_and(|error| status_code(error) == Some(409)) {
+            return result;
         }
+        let by_name = ListParams::default().fields(&format!("metadata.name={}", node.name_any()));
+        let Some(node) = Api::<Node>::all(self.client.clone()).list(&by_name).await?.items.pop() else { return Ok(()) };
+        self.patch_cordon(&node, reason).await
     }
 
     async fn patch_cordon(&self, node: &Node, reason: Option<CordonReason>) -> kube::Result<()> {
@@ -203,9 +185,8 @@ impl Drainer {
         let cordoned = node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true);
         let cordon = reason.is_some() && !cordoned;
         if cordon || reason.is_none() && node.annotations().contains_key(MAINTENANCE) {
-            let annotation = reason.map(|reason| format!("{reason:?}"));
-            let metadata =
-                json!({"resourceVersion": node.resource_version(), "annotations": {MAINTENANCE: annotation}});
+            let value = reason.map(|reason| format!("{reason:?}"));
+            let metadata = json!({"resourceVersion": node.resource_version(), "annotations": {MAINTENANCE: value}});
             let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"unschedulable": cordon.then_some(true)}}));
             Api::<Node>::all(self.client.clone()).patch(&name, &PatchParams::default(), &patch).await?;
             let message = if cordon { "cordoned for maintenance" } else { "uncordoned: its maintenance is over" };
@@ -280,10 +261,7 @@ fn cordon_reason(agent: &Agent, schedule: &Schedule, now: Duration, lead_time: D
 
 /// As for `kubectl drain`: a DaemonSet's pod or a static pod would only be created again.
 fn is_evictable(pod: &Pod) -> bool {
-    !status::is_deleting(pod)
-        && !status::is_terminal(pod)
-        && !status::is_mirror(pod)
-        && !status::is_controlled_by(pod, "DaemonSet")
+    !(is_deleting(pod) || is_terminal(pod) || is_mirror(pod) || is_controlled_by(pod, "DaemonSet"))
 }
 
 #[cfg(test)]

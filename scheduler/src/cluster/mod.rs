@@ -11,7 +11,7 @@
 //! | `object_cache` | The other objects that placement reads: namespaces, claims, volumes, classes, budgets. |
 //! | `past_tasks` | The tasks that the master remembers, which show that a pod has already run. |
 //! | `permissions` | The check of the scheduler's RBAC permissions. |
-//! | `config_map`, `recovery` | The ConfigMap that stores the framework's ID, and finding the ID again if it is deleted. |
+//! | `config_map` | The ConfigMap that stores the framework's ID, and finding the ID again if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
 //! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |
@@ -26,29 +26,25 @@ mod past_tasks;
 mod permissions;
 mod pods;
 mod provisioner;
-mod recovery;
 mod selector;
 #[cfg(test)]
 mod simulation;
 mod work_queue;
 mod writes;
 
-use std::sync::Arc;
+use std::panic::resume_unwind;
 use std::time::{Duration, Instant};
 
 use futures::stream::{BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
-use mesolet_contract::TaskId;
 use mesolet_kubeapi::events::Recorder;
 use mesolet_kubeapi::{Connection, Rate, Watched, explain, is_conflict_or_not_found, watch, watch_as};
 use mesolet_placement::VolumeBinding;
-use mesolet_pod::PodUid;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::{AgentId, ExecutorId};
 use tokio::task::JoinSet;
-use tokio_util::task::AbortOnDropHandle;
 
 pub(crate) use self::config_map::FrameworkConfigMap;
 use self::identity::CertificateIssuer;
@@ -56,15 +52,16 @@ pub use self::identity::{AgentAccess, CertificateOptions};
 pub(crate) use self::maintenance::Maintenance;
 pub use self::nodes::object::FRAMEWORK_ID;
 use self::nodes::object::{NodeOwner, ObservedNode};
-use self::nodes::{NodeController, NodeWrite};
+use self::nodes::{NodeController, NodeWritten};
 use self::object_cache::{ObjectCache, ObjectEvent};
 use self::past_tasks::PastTask;
 pub use self::permissions::missing_permissions;
-use self::pods::{PodController, PodWrite};
+pub(crate) use self::pods::PodController;
+use self::pods::PodWritten;
+use self::provisioner::Provisioner;
 pub use self::provisioner::VolumeOptions;
-pub(crate) use self::recovery::recover_framework;
 pub use self::selector::{AgentSelector, InvalidSelector};
-use self::work_queue::{WriteFailed, WriteResult};
+use self::work_queue::WriteFailed;
 use crate::Error;
 use crate::core::{Core, Notice};
 use crate::manifests::Journal;
@@ -95,19 +92,17 @@ pub(crate) enum ClusterEvent {
     Pod(Box<Watched<Pod>>),
     Node(Watched<Box<ObservedNode>>),
     Object(Box<ObjectEvent>),
-    PodWritten(PodUid, PodWrite, Box<WriteResult<Pod>>),
-    NodeWritten(String, NodeWrite, WriteResult<Box<ObservedNode>>),
+    PodWritten(Box<PodWritten>),
+    NodeWritten(NodeWritten),
     /// The attempt to bind a pod's claims has ended, and these bindings were not written.
-    ClaimsWritten {
-        failed: Vec<VolumeBinding>,
-    },
+    ClaimsWritten(Vec<VolumeBinding>),
     PastTasks(Vec<PastTask>),
     /// The encoded answer to an executor's request for certificates.
     CertificateReply(AgentId, ExecutorId, Vec<u8>),
 }
 
 pub(crate) struct Cluster {
-    pods: PodController,
+    pub(crate) pods: PodController,
     nodes: NodeController,
     objects: ObjectCache,
     watches: SelectAll<BoxStream<'static, ClusterEvent>>,
@@ -121,7 +116,7 @@ pub(crate) struct Cluster {
     config_map: FrameworkConfigMap,
     /// The provisioner starts from these once the framework has its ID.
     provisioner_input: Option<(VolumeOptions, Unpublished)>,
-    background_tasks: Vec<AbortOnDropHandle<()>>,
+    background_tasks: JoinSet<()>,
 }
 
 impl ClusterOptions {
@@ -137,7 +132,8 @@ impl Cluster {
     /// Returns when every kind of object has been listed, so that the core knows all bound pods before Mesos reports
     /// their tasks.
     pub(crate) async fn start(
-        (options, config_map): (ClusterOptions, FrameworkConfigMap),
+        options: ClusterOptions,
+        config_map: FrameworkConfigMap,
         master: MasterClient,
         journal: &Journal,
         core: &mut Core,
@@ -162,11 +158,11 @@ impl Cluster {
             master,
             is_listing_tasks: false,
             provisioner_input: Some((options.volumes, config_map.load_key(config_map::VOLUMES_KEY).await?)),
-            background_tasks: Vec::new(),
+            background_tasks: JoinSet::new(),
             config_map,
         };
-        cluster.spawn(event_writer);
-        cluster.spawn(cluster.config_map.clone().repair_forever());
+        cluster.background_tasks.spawn(event_writer);
+        cluster.background_tasks.spawn(cluster.config_map.clone().repair_forever());
         let object = |event| ClusterEvent::Object(Box::new(event));
         let watches = [
             from_first_list(watch(Api::all(client.clone()), ""), move |event| object(ObjectEvent::Namespace(event))),
@@ -186,17 +182,11 @@ impl Cluster {
         Ok(cluster)
     }
 
-    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) {
-        self.background_tasks.push(AbortOnDropHandle::new(tokio::spawn(task)));
-    }
-
     /// Cancel-safe.
     pub(crate) async fn next_event(&mut self) -> ClusterEvent {
         tokio::select! {
             Some(event) = self.watches.next() => event,
-            Some(joined) = self.calls.join_next() => {
-                joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
-            }
+            Some(joined) = self.calls.join_next() => joined.unwrap_or_else(|error| resume_unwind(error.into_panic())),
             (agent, executor, reply) = self.issuer.next_reply() => ClusterEvent::CertificateReply(agent, executor, reply),
         }
     }
@@ -216,20 +206,14 @@ impl Cluster {
             ClusterEvent::Pod(event) => pods.handle_watch(now, core, nodes, *event),
             ClusterEvent::Node(event) => nodes.handle_watch(now, core, event),
             ClusterEvent::Object(event) => objects.handle_watch(core, *event),
-            ClusterEvent::PodWritten(uid, write, result) => {
-                pods.handle_write_result(now, core, nodes, &uid, write, *result)
-            }
-            ClusterEvent::NodeWritten(name, write, result) => {
-                nodes.handle_write_result(now, core, &name, &write, result)
-            }
-            ClusterEvent::ClaimsWritten { failed } => failed.iter().for_each(|binding| objects.revert(core, binding)),
+            ClusterEvent::PodWritten(done) => pods.handle_written(now, core, nodes, *done),
+            ClusterEvent::NodeWritten(done) => nodes.handle_written(now, core, done),
+            ClusterEvent::ClaimsWritten(failed) => failed.iter().for_each(|binding| objects.revert(core, binding)),
             ClusterEvent::PastTasks(tasks) => {
                 self.is_listing_tasks = false;
                 pods.handle_past_tasks(now, core, nodes, tasks);
             }
-            ClusterEvent::CertificateReply(agent, executor, reply) => {
-                return core.send_message(&agent, &executor, reply);
-            }
+            ClusterEvent::CertificateReply(agent, executor, data) => return core.send_message(&agent, &executor, data),
         }
         for node in nodes.poll_agent_changes() {
             pods.handle_node_change(now, core, nodes, &node);
@@ -240,17 +224,13 @@ impl Cluster {
         self.nodes.handle_notice(now, core, notice);
         self.pods.handle_notice(now, core, &self.nodes, notice);
         match notice {
-            Notice::Message(agent, executor, data) => {
-                self.issuer.handle_request(agent, executor, data, core.executor_identity(agent))
+            Notice::Message(agent, executor, data) => self.issuer.handle_request(core, agent, executor, data),
+            Notice::Subscribed(framework) if let Some((options, saved)) = self.provisioner_input.take() => {
+                let (client, master, recorder) = (self.pod_client.clone(), self.master.clone(), self.recorder.clone());
+                let provisioner = Provisioner { client, master, recorder, config_map: self.config_map.clone(), saved };
+                self.background_tasks.spawn(provisioner.run(options, framework.to_string()));
             }
-            Notice::Subscribed(framework) if let Some((options, unpublished)) = self.provisioner_input.take() => {
-                let (client, recorder) = (self.pod_client.clone(), self.recorder.clone());
-                let config_map = self.config_map.clone();
-                self.spawn(provisioner::run(options, framework.to_string(), client, recorder, config_map, unpublished));
-            }
-            Notice::BindVolumes(bindings) => {
-                _ = self.calls.spawn(bind_claims(self.pod_client.clone(), bindings.clone()))
-            }
+            Notice::BindVolumes(volumes) => _ = self.calls.spawn(bind_claims(self.pod_client.clone(), volumes.clone())),
             _ => {}
         }
     }
@@ -258,16 +238,6 @@ impl Cluster {
     pub(crate) fn handle_timeout(&mut self, now: Instant, core: &mut Core) {
         self.nodes.handle_timeout(now, core);
         self.pods.handle_timeout(now, core, &self.nodes);
-    }
-
-    /// The pod as the API server has it, with its status.
-    pub(crate) fn pod(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
-        self.pods.get(uid)
-    }
-
-    /// The task and the agent of each bound pod, including pods that have ended.
-    pub(crate) fn bound_pods(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
-        self.pods.bindings()
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
@@ -295,19 +265,16 @@ impl Cluster {
             self.calls.spawn(async move {
                 let result = writes::pod(client, &name, &uid, &write).await;
                 let _span = tracing::error_span!("pod", pod = %name).entered();
-                ClusterEvent::PodWritten(
-                    uid,
-                    write,
-                    Box::new(result.map_err(|error| log_failure("pod", &name, &error))),
-                )
+                let result = result.map_err(|error| log_failure("pod", &name, &error));
+                ClusterEvent::PodWritten(Box::new((uid, write, result)))
             });
         }
         while let Some((name, write)) = self.nodes.poll_write(now, core) {
             let client = self.node_client.clone();
             self.calls.spawn(async move {
-                let result =
-                    writes::node(client, &name, &write).await.map_err(|error| log_failure("Node", &name, &error));
-                ClusterEvent::NodeWritten(name, write, result.map(|node| node.as_ref().map(ObservedNode::of)))
+                let result = writes::node(client, &name, &write).await.map(|node| node.as_ref().map(ObservedNode::of));
+                let result = result.map_err(|error| log_failure("Node", &name, &error));
+                ClusterEvent::NodeWritten((name, write, result))
             });
         }
     }
@@ -330,7 +297,7 @@ async fn bind_claims(client: Client, mut bindings: Vec<VolumeBinding>) -> Cluste
         }
         bindings.pop();
     }
-    ClusterEvent::ClaimsWritten { failed: bindings }
+    ClusterEvent::ClaimsWritten(bindings)
 }
 
 fn log_failure(kind: &str, name: &impl std::fmt::Display, error: &kube::Error) -> WriteFailed {

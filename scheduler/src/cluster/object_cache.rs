@@ -21,40 +21,39 @@ pub(crate) enum ObjectEvent {
     Budget(Watched<PodDisruptionBudget>),
 }
 
+type ByName<K> = BTreeMap<PodName, K>;
+
 /// The objects as the API server has them. The placer's copies are ahead of these while a claim is being bound.
 #[derive(Default)]
 pub(super) struct ObjectCache {
-    namespaces: BTreeMap<PodName, Namespace>,
-    claims: BTreeMap<PodName, PersistentVolumeClaim>,
-    volumes: BTreeMap<PodName, PersistentVolume>,
-    classes: BTreeMap<PodName, StorageClass>,
-    budgets: BTreeMap<PodName, PodDisruptionBudget>,
+    namespaces: ByName<Namespace>,
+    claims: ByName<PersistentVolumeClaim>,
+    volumes: ByName<PersistentVolume>,
+    classes: ByName<StorageClass>,
+    budgets: ByName<PodDisruptionBudget>,
 }
 
 /// The namespace is empty for an object that has none.
-fn key(object: &impl Resource) -> PodName {
+pub(super) fn full_name(object: &impl Resource) -> PodName {
     PodName { namespace: object.namespace().unwrap_or_default(), name: object.name_any() }
 }
 
 /// Updates `known`, and calls `notify` for each object that has changed, with `None` for a deleted one.
-fn apply<K: Resource>(
-    known: &mut BTreeMap<PodName, K>,
-    watched: Watched<K>,
-    mut notify: impl FnMut(&PodName, Option<&K>),
-) {
+fn apply<K: Resource>(known: &mut ByName<K>, watched: Watched<K>, mut notify: impl FnMut(&PodName, Option<&K>)) {
     match watched {
         Watched::Listed(objects) => {
-            let former = std::mem::replace(known, objects.into_iter().map(|object| (key(&object), object)).collect());
+            let former =
+                std::mem::replace(known, objects.into_iter().map(|object| (full_name(&object), object)).collect());
             let deleted = former.keys().filter(|name| !known.contains_key(name));
             deleted.chain(known.keys()).for_each(|name| notify(name, known.get(name)));
         }
         Watched::Applied(object) => {
-            notify(&key(&object), Some(&object));
-            known.insert(key(&object), object);
+            notify(&full_name(&object), Some(&object));
+            known.insert(full_name(&object), object);
         }
         Watched::Deleted(object) => {
-            notify(&key(&object), None);
-            known.remove(&key(&object));
+            notify(&full_name(&object), None);
+            known.remove(&full_name(&object));
         }
         Watched::Failed(_) => {}
     }
@@ -62,20 +61,14 @@ fn apply<K: Resource>(
 
 impl ObjectCache {
     pub(super) fn handle_watch(&mut self, core: &mut Core, event: ObjectEvent) {
+        use ObjectEvent::{Budget, Claim, Class, Namespace, Volume};
+        let placer = core.placer();
         match event {
-            ObjectEvent::Namespace(event) => {
-                apply(&mut self.namespaces, event, |key, object| core.placer().set_namespace(&key.name, object))
-            }
-            ObjectEvent::Claim(event) => {
-                apply(&mut self.claims, event, |key, object| core.placer().set_claim(key, object.cloned()))
-            }
-            ObjectEvent::Volume(event) => {
-                apply(&mut self.volumes, event, |key, object| core.placer().set_volume(&key.name, object.cloned()))
-            }
-            ObjectEvent::Class(event) => {
-                apply(&mut self.classes, event, |key, object| core.placer().set_class(&key.name, object.cloned()))
-            }
-            ObjectEvent::Budget(event) => apply(&mut self.budgets, event, |key, object| core.set_budget(key, object)),
+            Namespace(event) => apply(&mut self.namespaces, event, |key, new| placer.set_namespace(&key.name, new)),
+            Claim(event) => apply(&mut self.claims, event, |key, new| placer.set_claim(key, new.cloned())),
+            Volume(event) => apply(&mut self.volumes, event, |key, new| placer.set_volume(&key.name, new.cloned())),
+            Class(event) => apply(&mut self.classes, event, |key, new| placer.set_class(&key.name, new.cloned())),
+            Budget(event) => apply(&mut self.budgets, event, |key, new| core.set_budget(key, new)),
         }
     }
 
@@ -83,10 +76,10 @@ impl ObjectCache {
     pub(super) fn revert(&self, core: &mut Core, binding: &VolumeBinding) {
         match binding {
             VolumeBinding::Claim(claim) => {
-                core.placer().set_claim(&key(&**claim), self.claims.get(&key(&**claim)).cloned())
+                core.placer().set_claim(&full_name(&**claim), self.claims.get(&full_name(&**claim)).cloned())
             }
             VolumeBinding::Volume(volume) => {
-                core.placer().set_volume(&volume.name_any(), self.volumes.get(&key(&**volume)).cloned())
+                core.placer().set_volume(&volume.name_any(), self.volumes.get(&full_name(&**volume)).cloned())
             }
         }
     }

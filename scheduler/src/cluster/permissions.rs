@@ -3,10 +3,8 @@
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use k8s_openapi::api::authorization::v1::{
-    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
-    SubjectAccessReviewSpec,
-};
+use k8s_openapi::api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{SubjectAccessReview, SubjectAccessReviewSpec};
 use k8s_openapi::api::rbac::v1::{ClusterRoleBinding, RoleRef, Subject};
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
@@ -15,6 +13,7 @@ use mesolet_kubeapi::{explain, is_credential_failure, status_code};
 
 use super::identity;
 use crate::Error;
+use crate::log::LastWarning;
 
 /// As in `deploy/rbac.yaml`.
 const PROXIER_BINDING: &str = "mesolet-node-proxier";
@@ -54,7 +53,7 @@ const REQUIRED: &[(&str, &str, &[&str], Scope)] = &[
 /// Waits for an API server that is not up yet, but not for one that refuses the credentials.
 pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, proxy_rights: bool) -> Result<(), Error> {
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-    let mut last_logged = String::new();
+    let mut log = LastWarning::default();
     loop {
         let checked = async {
             if proxy_rights {
@@ -62,20 +61,13 @@ pub(super) async fn check(client: &Client, namespace: &str, config_map: &str, pr
             }
             missing_permissions(client, namespace, config_map, proxy_rights).await
         };
-        let error = match checked.await {
+        match checked.await {
             Ok(missing) if missing.is_empty() => return Ok(()),
             Ok(missing) => return Err(Error::MissingPermissions(missing)),
-            Err(error) => error,
-        };
-        let cause = explain(&error);
-        match status_code(&error) {
-            Some(400..=403) => return Err(Error::Api(error.into())),
-            None if is_credential_failure(&error) => return Err(Error::Api(error.into())),
-            _ if cause == last_logged => {}
-            _ => {
-                tracing::warn!("waiting for the API server: {cause}");
-                last_logged = cause;
+            Err(error) if matches!(status_code(&error), Some(400..=403)) || is_credential_failure(&error) => {
+                return Err(Error::Api(error.into()));
             }
+            Err(error) => log.warn(format!("waiting for the API server: {}", explain(&error))),
         }
         tokio::time::sleep(backoff.next_jittered()).await;
     }
@@ -87,12 +79,11 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
     if missing_node_permission(client).await?.is_none() {
         return Ok(());
     }
-    match create_proxier_binding(client, PostParams::default()).await? {
-        CreateOutcome::Created => {
-            tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy");
-        }
-        CreateOutcome::AlreadyExists => {}
-        CreateOutcome::Forbidden => return Ok(()),
+    match create_proxier_binding(client, false).await {
+        Ok(_) => tracing::info!("created the ClusterRoleBinding {PROXIER_BINDING}, so that nodes can run kube-proxy"),
+        Err(error) if status_code(&error) == Some(409) => {}
+        Err(error) if status_code(&error) == Some(403) => return Ok(()),
+        Err(error) => return Err(error),
     }
     // The authorizer learns of a binding through a watch.
     let start = Instant::now();
@@ -102,14 +93,7 @@ async fn grant_proxy_rights(client: &Client) -> kube::Result<()> {
     Ok(())
 }
 
-#[derive(PartialEq)]
-enum CreateOutcome {
-    Created,
-    AlreadyExists,
-    Forbidden,
-}
-
-async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Result<CreateOutcome> {
+async fn create_proxier_binding(client: &Client, dry_run: bool) -> kube::Result<ClusterRoleBinding> {
     let (group, role) = ("rbac.authorization.k8s.io".to_owned(), "system:node-proxier".to_owned());
     let nodes = Subject { kind: "Group".to_owned(), name: "system:nodes".to_owned(), ..Subject::default() };
     let binding = ClusterRoleBinding {
@@ -117,12 +101,7 @@ async fn create_proxier_binding(client: &Client, params: PostParams) -> kube::Re
         role_ref: RoleRef { api_group: group, kind: "ClusterRole".to_owned(), name: role },
         subjects: Some(vec![nodes]),
     };
-    match Api::all(client.clone()).create(&params, &binding).await {
-        Ok(_) => Ok(CreateOutcome::Created),
-        Err(error) if status_code(&error) == Some(409) => Ok(CreateOutcome::AlreadyExists),
-        Err(error) if status_code(&error) == Some(403) => Ok(CreateOutcome::Forbidden),
-        Err(error) => Err(error),
-    }
+    Api::all(client.clone()).create(&PostParams { dry_run, ..PostParams::default() }, &binding).await
 }
 
 /// The permissions that a scheduler needs and the client's user lacks. With `proxy_rights` it also checks that nodes
@@ -147,9 +126,12 @@ pub async fn missing_permissions(
     let actions = Vec::from_iter(required.chain(approvals));
     let missing = try_join_all(actions.into_iter().map(|action| denied_action(client, action))).await?;
     let mut for_nodes = if proxy_rights { missing_node_permission(client).await? } else { None };
-    let dry_run = PostParams { dry_run: true, ..PostParams::default() };
-    if for_nodes.is_some() && create_proxier_binding(client, dry_run).await? == CreateOutcome::Created {
-        for_nodes = None;
+    if for_nodes.is_some() {
+        match create_proxier_binding(client, true).await {
+            Ok(_) => for_nodes = None,
+            Err(error) if matches!(status_code(&error), Some(403 | 409)) => {}
+            Err(error) => return Err(error),
+        }
     }
     Ok(missing.into_iter().flatten().chain(for_nodes).collect())
 }
@@ -158,9 +140,8 @@ pub async fn missing_permissions(
 /// these permissions would stop following Services.
 async fn missing_node_permission(client: &Client) -> kube::Result<Option<String>> {
     let anywhere = |group, resource, verb| attributes(group, resource, verb, Scope::ClusterWide, ("", ""));
-    if let Some(missing) =
-        denied_action(client, anywhere("authorization.k8s.io", "subjectaccessreviews", "create")).await?
-    {
+    let create_reviews = anywhere("authorization.k8s.io", "subjectaccessreviews", "create");
+    if let Some(missing) = denied_action(client, create_reviews).await? {
         return Ok(Some(missing));
     }
     for (group, resource) in [("", "nodes"), ("discovery.k8s.io", "endpointslices")] {
@@ -195,16 +176,9 @@ fn attributes(group: &str, resource: &str, verb: &str, scope: Scope, own: (&str,
 
 /// If the action is not allowed, describes it, as in `patch pods/status`.
 async fn denied_action(client: &Client, action: ResourceAttributes) -> kube::Result<Option<String>> {
-    let part =
-        |prefix: &str, text: &Option<String>| text.as_ref().map(|text| format!("{prefix}{text}")).unwrap_or_default();
-    let description = [
-        ("", &action.verb),
-        (" ", &action.resource),
-        ("/", &action.subresource),
-        (" ", &action.name),
-        (" in ", &action.namespace),
-    ];
-    let description = description.map(|(prefix, text)| part(prefix, text)).concat();
+    let ResourceAttributes { verb, resource, subresource, name, namespace, .. } = &action;
+    let parts = [("", verb), (" ", resource), ("/", subresource), (" ", name), (" in ", namespace)];
+    let description = parts.iter().filter_map(|(prefix, text)| Some(format!("{prefix}{}", text.as_ref()?))).collect();
     let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(action), non_resource_attributes: None };
     let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
     let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await?;

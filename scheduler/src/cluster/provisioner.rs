@@ -13,9 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use mesolet_daemon::Backoff;
 use mesolet_kubeapi::events::{Event, InvolvedObject, Recorder};
 use mesolet_kubeapi::{Watched, explain, is_conflict_or_not_found, watch};
-use mesolet_pod::PodName;
-use mesolet_proto::client::{self, MasterClient, Settings};
-use mesolet_proto::detect::Masters;
+use mesolet_proto::client::{self, MasterClient};
 use mesolet_proto::v1::master::Call;
 use mesolet_proto::v1::master::call::{self, Type};
 use serde_json::json;
@@ -23,48 +21,25 @@ use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
 use super::config_map::{FrameworkConfigMap, VOLUMES_KEY};
+use super::object_cache::full_name;
 use crate::Framework;
-use crate::storage::{
-    AgentDisk, FINALIZER, ReservationOwner, SELECTED_NODE, Unpublished, VolumePlanner, VolumeStep, bound_to,
-    is_mesos_volume,
-};
+use crate::storage::{AgentDisk, FINALIZER, ReservationOwner, SELECTED_NODE, Unpublished, VolumePlanner, VolumeStep};
+use crate::storage::{bound_to, is_mesos_volume};
 
 /// Between rounds. Each one lists the master's agents, so they are frequent only while they make progress.
 const ROUND_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
 const MAX_CONCURRENT_STEPS: usize = 8;
 
-/// The masters through which disk is reserved, and the role that it is reserved for.
+/// The role and the principal that disk is reserved for.
 #[derive(Clone)]
 pub struct VolumeOptions {
-    masters: Masters,
-    settings: Settings,
     role: String,
+    principal: Option<String>,
 }
 
 impl VolumeOptions {
     pub fn of(framework: &Framework) -> Self {
-        Self {
-            masters: framework.masters.clone(),
-            settings: framework.client.clone(),
-            role: framework.policy.role.clone(),
-        }
-    }
-}
-
-/// Serves claims until it is dropped.
-pub(super) async fn run(
-    options: VolumeOptions,
-    framework: String,
-    client: Client,
-    recorder: Recorder,
-    config_map: FrameworkConfigMap,
-    saved: Unpublished,
-) {
-    let owner =
-        ReservationOwner { role: options.role, principal: options.settings.principal().map(str::to_owned), framework };
-    match MasterClient::new(options.masters, &options.settings) {
-        Ok(master) => Provisioner { client, master, recorder, owner, config_map, saved }.run().await,
-        Err(error) => warn!("no claim will get a volume: {error}"),
+        Self { role: framework.policy.role.clone(), principal: framework.client.principal().map(str::to_owned) }
     }
 }
 
@@ -76,21 +51,13 @@ enum StepError {
     Api(kube::Error),
 }
 
-#[derive(Default)]
-struct RoundOutcome {
-    made_progress: bool,
-    /// The plan was empty.
-    is_settled: bool,
-}
-
-struct Provisioner {
-    client: Client,
-    master: MasterClient,
-    recorder: Recorder,
-    owner: ReservationOwner,
-    config_map: FrameworkConfigMap,
+pub(super) struct Provisioner {
+    pub(super) client: Client,
+    pub(super) master: MasterClient,
+    pub(super) recorder: Recorder,
+    pub(super) config_map: FrameworkConfigMap,
     /// As last stored in the ConfigMap.
-    saved: Unpublished,
+    pub(super) saved: Unpublished,
 }
 
 /// The state in the API server of a volume that is stored as unpublished.
@@ -101,15 +68,16 @@ enum VolumeUse {
 }
 
 impl Provisioner {
-    async fn run(mut self) {
+    /// Serves claims until it is dropped.
+    pub(super) async fn run(mut self, VolumeOptions { role, principal }: VolumeOptions, framework: String) {
         let mut claims = watch(Api::all(self.client.clone()), "");
         let mut volumes = watch(Api::all(self.client.clone()), "");
         let mut classes = watch(Api::all(self.client.clone()), "");
-        let mut planner = VolumePlanner::new(self.saved.clone());
+        let mut planner = VolumePlanner::new(ReservationOwner { role, principal, framework }, self.saved.clone());
         let (mut listed, mut reported) = ([false; 3], BTreeSet::new());
         let (mut backoff, mut next_round) = (ROUND_BACKOFF, Instant::now());
         // The first round undoes what an earlier scheduler left half done. The role `*` cannot have reserved anything.
-        let mut needs_round = self.owner.role != "*";
+        let mut needs_round = planner.owner.role != "*";
         loop {
             let ready = listed == [true; 3];
             let changed = tokio::select! {
@@ -119,12 +87,13 @@ impl Provisioner {
                 }
                 Some(event) = volumes.next() => apply_watch(&mut planner.volumes, &mut listed[1], event, ResourceExt::name_any, is_mesos_volume),
                 Some(event) = classes.next() => apply_watch(&mut planner.classes, &mut listed[2], event, ResourceExt::name_any, |_| true),
-                () = sleep_until(next_round), if ready && (needs_round || planner.has_work(&self.owner)) => {
-                    let outcome = self.run_round(&mut planner).await;
-                    if outcome.made_progress {
+                () = sleep_until(next_round), if ready && (needs_round || planner.has_work()) => {
+                    let effects = self.run_round(&mut planner).await;
+                    if effects.as_ref().is_some_and(|effects| effects.contains(&true)) {
                         backoff.reset();
                     }
-                    (next_round, needs_round) = (Instant::now() + backoff.next_jittered(), !outcome.is_settled);
+                    needs_round = effects.is_none_or(|effects| !effects.is_empty());
+                    next_round = Instant::now() + backoff.next_jittered();
                     false
                 }
             };
@@ -134,7 +103,7 @@ impl Provisioner {
                 backoff.reset();
                 next_round = next_round.min(Instant::now() + backoff.next_delay());
                 let reported_before = std::mem::take(&mut reported);
-                for (claim, cause) in planner.unsupported_claims(&self.owner) {
+                for (claim, cause) in planner.unsupported_claims() {
                     let key = (claim.uid(), cause);
                     if !reported_before.contains(&key) {
                         self.report_failure(claim, cause.to_owned());
@@ -145,15 +114,12 @@ impl Provisioner {
         }
     }
 
-    /// Makes one plan and executes it.
-    async fn run_round(&mut self, planner: &mut VolumePlanner) -> RoundOutcome {
-        let agents = match self.master.agents().await {
-            Ok(listed) => listed.agents,
-            Err(error) => {
-                warn!("cannot provision or delete volumes, since the master does not list its agents: {error}");
-                return RoundOutcome::default();
-            }
-        };
+    /// Makes one plan and executes it. Returns whether each step took effect, or `None` if it could try none.
+    async fn run_round(&mut self, planner: &mut VolumePlanner) -> Option<Vec<bool>> {
+        let agents = self.master.agents().await.inspect_err(|error| {
+            warn!("cannot provision or delete volumes, since the master does not list its agents: {error}");
+        });
+        let disks = agents.ok()?.agents.into_iter().filter_map(AgentDisk::of).collect();
         let mut abandoned = BTreeSet::new();
         for volume in planner.unclaimed() {
             match self.look_up(&volume).await {
@@ -163,13 +129,11 @@ impl Provisioner {
                 Err(error) => warn!("cannot tell whether {} has a claim: {}", volume.name_any(), explain(&error)),
             }
         }
-        let steps = planner.plan(&self.owner, agents.into_iter().filter_map(AgentDisk::of).collect(), &abandoned);
+        let steps = stream::iter(planner.plan(disks, &abandoned));
         if !self.save(planner).await {
-            return RoundOutcome::default();
+            return None;
         }
-        let effects: Vec<bool> =
-            stream::iter(steps).map(|step| self.execute(step)).buffer_unordered(MAX_CONCURRENT_STEPS).collect().await;
-        RoundOutcome { made_progress: effects.contains(&true), is_settled: effects.is_empty() }
+        Some(steps.map(|step| self.execute(step)).buffer_unordered(MAX_CONCURRENT_STEPS).collect().await)
     }
 
     /// Stores the unpublished volumes, and returns whether that succeeded.
@@ -194,19 +158,17 @@ impl Provisioner {
         let same_name = claims.list(&named(&claim_ref.name.unwrap_or_default())).await?;
         let claim = same_name.into_iter().find(|claim| claim.uid() == claim_ref.uid);
         let has_object = !Api::<PersistentVolume>::all(self.client.clone()).list(&named(&name)).await?.items.is_empty();
-        Ok(match claim {
+        Ok(match claim.as_ref().map(|claim| (bound_to(claim), &claim.metadata.deletion_timestamp)) {
             _ if has_object => VolumeUse::Published,
-            Some(claim) if bound_to(&claim) == Some(&name) => VolumeUse::Published,
-            Some(claim) if bound_to(&claim).is_none() && claim.metadata.deletion_timestamp.is_none() => {
-                VolumeUse::ClaimWaits
-            }
+            Some((Some(bound), _)) if *bound == name => VolumeUse::Published,
+            Some((None, None)) => VolumeUse::ClaimWaits,
             _ => VolumeUse::Abandoned,
         })
     }
 
     /// Returns whether the step took effect.
     async fn execute(&self, step: VolumeStep) -> bool {
-        let volumes = Api::<PersistentVolume>::all(self.client.clone());
+        let (volumes, post) = (Api::<PersistentVolume>::all(self.client.clone()), PostParams::default());
         let (result, claim) = match step {
             VolumeStep::Reserve(agent_id, resource, claim) => {
                 let reserve = call::ReserveResources { agent_id, resources: vec![resource], source: vec![] };
@@ -223,21 +185,18 @@ impl Provisioner {
                 (self.call_master(call::UnreserveResources { agent_id, resources: vec![resource] }.into()).await, None)
             }
             VolumeStep::Publish(volume, claim) => {
-                let created = took_effect(volumes.create(&PostParams::default(), &volume).await);
+                let created = took_effect(volumes.create(&post, &volume).await);
                 if let Ok(true) = created {
                     let message = format!("Successfully provisioned volume {}", volume.name_any());
                     self.emit_event(&claim, false, "ProvisioningSucceeded", message);
                 }
                 (created, Some(claim))
             }
-            VolumeStep::PublishOrphan(volume) => {
-                (took_effect(volumes.create(&PostParams::default(), &volume).await), None)
-            }
+            VolumeStep::PublishOrphan(volume) => (took_effect(volumes.create(&post, &volume).await), None),
             VolumeStep::Reselect(claim, cause) => {
-                let claims = Api::<Claim>::namespaced(self.client.clone(), &name_of(&claim).namespace);
-                let metadata =
-                    json!({"resourceVersion": claim.resource_version(), "annotations": {SELECTED_NODE: null}});
-                let patch = Patch::Merge(json!({"metadata": metadata}));
+                let claims = Api::<Claim>::namespaced(self.client.clone(), &claim.namespace().unwrap_or_default());
+                let (version, annotations) = (claim.resource_version(), json!({SELECTED_NODE: null}));
+                let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "annotations": annotations}}));
                 let patched = took_effect(claims.patch(&claim.name_any(), &PatchParams::default(), &patch).await);
                 if let Ok(true) = patched {
                     self.emit_event(&claim, true, "ProvisioningFailed", format!("{cause}, so another is chosen"));
@@ -261,12 +220,12 @@ impl Provisioner {
     }
 
     fn report_failure(&self, claim: &Claim, cause: String) {
-        warn!("claim {} gets no volume: {cause}", name_of(claim));
+        warn!("claim {} gets no volume: {cause}", full_name(claim));
         self.emit_event(claim, true, "ProvisioningFailed", cause);
     }
 
     fn emit_event(&self, claim: &Claim, warning: bool, reason: &'static str, message: String) {
-        let about = InvolvedObject::Claim { name: name_of(claim), uid: claim.uid().unwrap_or_default() };
+        let about = InvolvedObject::Claim { name: full_name(claim), uid: claim.uid().unwrap_or_default() };
         self.recorder.record(Event { about, warning, reason, message });
     }
 }
@@ -288,10 +247,6 @@ fn took_effect<T>(result: kube::Result<T>) -> Result<bool, StepError> {
     }
 }
 
-fn name_of(claim: &Claim) -> PodName {
-    PodName { namespace: claim.namespace().unwrap_or_default(), name: claim.name_any() }
-}
-
 /// Keeps the relevant objects in `known`, and returns whether `known` may have changed.
 fn apply_watch<K>(
     known: &mut BTreeMap<String, K>,
@@ -304,13 +259,10 @@ fn apply_watch<K>(
         Watched::Listed(all) => {
             *known = all.into_iter().filter(is_relevant).map(|object| (key(&object), object)).collect();
             *listed = true;
-            true
         }
-        Watched::Applied(object) if is_relevant(&object) => {
-            known.insert(key(&object), object);
-            true
-        }
-        Watched::Applied(object) | Watched::Deleted(object) => known.remove(&key(&object)).is_some(),
-        Watched::Failed(_) => false,
+        Watched::Applied(object) if is_relevant(&object) => _ = known.insert(key(&object), object),
+        Watched::Applied(object) | Watched::Deleted(object) => return known.remove(&key(&object)).is_some(),
+        Watched::Failed(_) => return false,
     }
+    true
 }

@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use mesolet_placement::{ATTRIBUTE_PREFIX, NodeLabels};
 use mesolet_proto::v1::scheduler::attribute_constraint::{self, Predicate, predicate};
-use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints, offer_constraints};
+use mesolet_proto::v1::scheduler::offer_constraints::{RoleConstraints, role_constraints};
+use mesolet_proto::v1::scheduler::{AttributeConstraint, OfferConstraints};
 
 use crate::core::agent_node;
 
@@ -74,12 +75,9 @@ impl AgentSelector {
             Some(AttributeConstraint { selector, predicate })
         };
         let attribute_constraints: Vec<_> = self.0.iter().filter_map(constraint).collect();
-        (!attribute_constraints.is_empty()).then(|| {
-            let groups = vec![offer_constraints::role_constraints::Group { attribute_constraints }];
-            OfferConstraints {
-                role_constraints: [(role.to_owned(), offer_constraints::RoleConstraints { groups })].into(),
-            }
-        })
+        let any = !attribute_constraints.is_empty();
+        let of_role = RoleConstraints { groups: vec![role_constraints::Group { attribute_constraints }] };
+        any.then(|| OfferConstraints { role_constraints: [(role.to_owned(), of_role)].into() })
     }
 }
 

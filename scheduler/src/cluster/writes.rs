@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Api, Client, ResourceExt};
 use mesolet_contract::TaskId;
 use mesolet_contract::annotations::{AGENT_ID, TASK_ID};
@@ -25,9 +25,7 @@ pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &Po
             let target = json!({"apiVersion": "v1", "kind": "Node", "name": node});
             let binding =
                 json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata(task, agent), "target": target});
-            api.create_subresource::<_, Value>("binding", &name.name, &PostParams::default(), &binding)
-                .await
-                .map(|_| None)
+            api.create_subresource("binding", &name.name, &PostParams::default(), &binding).await.map(|_: Value| None)
         }
         PodWrite::Annotate { task, agent, version } => {
             // With the version as a precondition only one task can be annotated, just as a pod can be bound only once.
@@ -59,9 +57,9 @@ pub(super) async fn node(client: Client, name: &str, write: &NodeWrite) -> kube:
         NodeWrite::PatchStatus(patch) => {
             api.patch_status(name, &params, &Patch::Strategic(with_times(patch))).await.map(Some)
         }
-        NodeWrite::RenewLease { uid } => lease::renew(&client, name, uid).await.map(|_| None),
-        NodeWrite::Delete { uid, version } => {
-            let preconditions = Some(Preconditions { uid: uid.clone(), resource_version: version.clone() });
+        NodeWrite::RenewLease(uid) => lease::renew(&client, name, uid).await.map(|_| None),
+        NodeWrite::Delete(preconditions) => {
+            let preconditions = Some(preconditions.clone());
             match api.delete(name, &DeleteParams { preconditions, ..DeleteParams::default() }).await {
                 Err(error) if status_code(&error) != Some(404) => Err(error),
                 _ => Ok(None),

@@ -1,6 +1,6 @@
 //! Offers and launches over the last ten minutes, counted in buckets of time.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -8,11 +8,11 @@ use serde::Serialize;
 const BUCKET_SECONDS: i64 = 10;
 const BUCKETS: i64 = 60;
 
-/// The buckets that are not empty, each with its index since 1970.
+/// The recent buckets, by their index since 1970.
 #[derive(Default)]
-pub(super) struct Activity(VecDeque<(i64, Bucket)>);
+pub(super) struct Activity(BTreeMap<i64, Bucket>);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(super) struct Bucket {
     pub(super) offers: u64,
     pub(super) launches: u64,
@@ -27,23 +27,15 @@ pub struct ActivitySeries {
 }
 
 impl Activity {
-    pub(super) fn add(&mut self, now: Timestamp, more: Bucket) {
+    pub(super) fn bucket_at(&mut self, now: Timestamp) -> &mut Bucket {
         let index = now.as_second() / BUCKET_SECONDS;
-        match self.0.back_mut() {
-            _ if more == Bucket::default() => {}
-            Some((last, bucket)) if *last == index => {
-                *bucket = Bucket { offers: bucket.offers + more.offers, launches: bucket.launches + more.launches };
-            }
-            _ => {
-                self.0.retain(|(old, _)| (index - BUCKETS..index).contains(old));
-                self.0.push_back((index, more));
-            }
-        }
+        self.0.retain(|old, _| (index - BUCKETS..=index).contains(old));
+        self.0.entry(index).or_default()
     }
 
     pub(super) fn series(&self, now: Timestamp) -> ActivitySeries {
         let last = now.as_second() / BUCKET_SECONDS;
-        let bucket = |index| self.0.iter().find(|(it, _)| *it == index).map(|(_, bucket)| *bucket).unwrap_or_default();
+        let bucket = |index| self.0.get(&index).copied().unwrap_or_default();
         ActivitySeries { step_seconds: BUCKET_SECONDS, steps: (last - BUCKETS + 1..=last).map(bucket).collect() }
     }
 }
@@ -56,7 +48,8 @@ mod tests {
     fn counts_add_up_within_a_bucket_and_old_buckets_are_dropped() {
         let (mut activity, at) = (Activity::default(), |second| Timestamp::from_second(second).unwrap());
         for second in [0, 1000, 1009, 1020] {
-            activity.add(at(second), Bucket { offers: 2, launches: 1 });
+            activity.bucket_at(at(second)).offers += 2;
+            activity.bucket_at(at(second)).launches += 1;
         }
         let steps = activity.series(at(1030)).steps;
         assert_eq!(Vec::from_iter(steps.iter().map(|bucket| bucket.offers))[55..], [0, 4, 0, 2, 0]);

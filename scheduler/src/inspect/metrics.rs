@@ -1,12 +1,9 @@
 //! The scheduler's Prometheus metrics.
 
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
 
-use mesolet_proto::v1::TaskState::{
-    self, TaskFailed, TaskFinished, TaskGone, TaskKilled, TaskKilling, TaskRunning, TaskStaging, TaskStarting,
-    TaskUnreachable,
-};
+use mesolet_proto::v1::TaskState::{self, TaskFailed, TaskFinished, TaskGone, TaskKilled};
+use mesolet_proto::v1::TaskState::{TaskKilling, TaskRunning, TaskStaging, TaskStarting, TaskUnreachable};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -34,13 +31,13 @@ pub(super) struct Metrics {
     held_offers: Gauge,
     tasks: ByLabel<Gauge>,
     subscriptions: Counter,
-    offers: Counter,
+    pub(super) offers: Counter,
     launches: Counter,
-    false_starts: Counter,
+    failed_launches: Counter,
     ended: ByLabel<Counter>,
     errors: ByLabel<Counter>,
-    step: Histogram,
-    pod_start: Histogram,
+    pub(super) step: Histogram,
+    pub(super) pod_start: Histogram,
 }
 
 fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -68,7 +65,7 @@ impl Metrics {
             subscriptions: register(all, "subscriptions", "Times that it has subscribed"),
             offers: register(all, "offers", "Offers received"),
             launches: register(all, "launches", "Tasks launched"),
-            false_starts: register(all, "false_starts", "Tasks that ended before their pod began"),
+            failed_launches: register(all, "false_starts", "Tasks that ended before their pod began"),
             ended: register(all, "ended_tasks", "Tasks that ended with their pod, by state"),
             errors: register(all, "mesos_errors", "Failures in talking to the master, by kind"),
             step,
@@ -85,9 +82,9 @@ impl Metrics {
         match notice {
             Notice::Subscribed(_) => self.subscriptions.inc(),
             Notice::Launched(..) => self.launches.inc(),
-            Notice::LaunchFailed { .. } => self.false_starts.inc(),
-            Notice::Ended(_, ending) if ending.task.is_some() => {
-                self.ended.get_or_create(&[("state", ending.state.as_str_name())]).inc()
+            Notice::LaunchFailed { .. } => self.failed_launches.inc(),
+            Notice::Ended(_, termination) if termination.task.is_some() => {
+                self.ended.get_or_create(&[("state", termination.state.as_str_name())]).inc()
             }
             _ => return,
         };
@@ -103,29 +100,16 @@ impl Metrics {
         self.errors.get_or_create(&[("kind", kind)]).inc();
     }
 
-    pub(super) fn handle_step(&self, took: Duration, offers: u64) {
-        self.step.observe(took.as_secs_f64());
-        self.offers.inc_by(offers);
-    }
-
-    pub(super) fn handle_pod_started(&self, seconds: f64) {
-        self.pod_start.observe(seconds);
-    }
-
     /// `counts` is `None` for a standby.
     pub(super) fn encode(&self, counts: Option<Counts>) -> String {
         let registry = self.registry.lock().unwrap_or_else(PoisonError::into_inner);
         self.leader.set(counts.is_some().into());
         let Counts { subscribed, agents, executors, pending, held_offers, tasks } = counts.unwrap_or_default();
         self.subscribed.set(subscribed.into());
-        for (gauge, count) in [
-            (&self.agents, agents),
-            (&self.executors, executors),
-            (&self.pending, pending),
-            (&self.held_offers, held_offers),
-        ] {
-            gauge.set(count as i64);
-        }
+        self.agents.set(agents as i64);
+        self.executors.set(executors as i64);
+        self.pending.set(pending as i64);
+        self.held_offers.set(held_offers as i64);
         self.tasks.clear();
         for (state, count) in LIVE_STATES.map(|state| (state.as_str_name(), 0)).into_iter().chain(tasks) {
             self.tasks.get_or_create(&[("state", state)]).set(count as i64);

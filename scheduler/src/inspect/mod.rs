@@ -2,23 +2,18 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `inspector` | [`Inspector`]: sends queries to the scheduler's loop, from any task. |
-//! | `recorder` | [`Recorder`]: the loop's end. It records what happens, and answers the queries. |
+//! | `inspector` | [`Inspector`] sends queries to the scheduler's loop, from any task, and [`Recorder`] answers them. |
 //! | `snapshot` | Copies of the state of pods and agents. |
-//! | `history`, `timeline` | What has happened to each pod. |
+//! | `history` | What has happened to each pod. |
 //! | `activity`, `metrics` | Recent offers and launches, and the Prometheus metrics. |
 
 mod activity;
 mod history;
 mod inspector;
 mod metrics;
-mod recorder;
 mod snapshot;
-mod timeline;
 
 pub use self::activity::ActivitySeries;
-pub use self::history::{FalseStarts, PodHistory, StartTimes};
-pub use self::inspector::{Inspector, LeaderInfo, Unavailable};
-pub use self::recorder::Recorder;
+pub use self::history::{EntrySource, FalseStarts, PodHistory, StartTimes, TimelineEntry};
+pub use self::inspector::{Inspector, LeaderInfo, Recorder, Unavailable};
 pub use self::snapshot::{AgentSnapshot, ClusterSnapshot, PodSnapshot, PodStage, TaskSnapshot};
-pub use self::timeline::{EntrySource, TimelineEntry};

@@ -13,14 +13,14 @@ use mesolet_proto::v1::TaskState;
 
 use super::activity::{Activity, ActivitySeries};
 use super::history::{History, PodHistory};
-use crate::cluster::Cluster;
-use crate::core::{PodState, TaskView, is_out_of_contact};
+use crate::cluster::PodController;
+use crate::core::{AgentOverview, PodState, TaskView, is_out_of_contact};
 use crate::manifests::ManifestController;
 
 /// What a query may read.
 pub(crate) struct LoopState<'a> {
     pub(super) controller: &'a ManifestController,
-    pub(super) cluster: Option<&'a Cluster>,
+    pub(super) api_pods: Option<&'a PodController>,
     pub(super) history: &'a History,
     pub(super) activity: &'a Activity,
 }
@@ -87,21 +87,13 @@ pub struct TaskSnapshot {
 impl ClusterSnapshot {
     pub(super) fn take(state: &LoopState) -> Self {
         let core = &state.controller.core;
-        let agents = core.agent_overviews().into_iter().map(|agent: crate::core::AgentOverview| AgentSnapshot {
-            id: agent.id,
-            node: agent.node,
-            listed: agent.listed,
-            total: agent.total,
-            executor: agent.executor,
-            executor_version: agent.executor_version,
+        let agents = core.agent_overviews().into_iter().map(|agent| {
+            let AgentOverview { id, node, listed, total, executor, executor_version } = agent;
+            AgentSnapshot { id, node, listed, total, executor, executor_version }
         });
-        Self {
-            framework_id: core.framework_id(),
-            subscribed: core.is_subscribed(),
-            activity: state.activity.series(Timestamp::now()),
-            agents: agents.collect(),
-            pods: state.pod_snapshots(),
-        }
+        let (activity, pods) = (state.activity.series(Timestamp::now()), state.pod_snapshots());
+        let (framework_id, subscribed) = (core.framework_id(), core.is_subscribed());
+        Self { framework_id, subscribed, activity, agents: agents.collect(), pods }
     }
 }
 
@@ -127,7 +119,7 @@ impl LoopState<'_> {
             snapshots.extend(self.pod_snapshot(None, Some(id.uid().clone()), PodStage::launched(task)));
         }
         let live = BTreeSet::from_iter(snapshots.iter().filter_map(|pod| pod.uid.clone()));
-        let bound = self.cluster.iter().flat_map(|cluster| cluster.bound_pods());
+        let bound = self.api_pods.iter().flat_map(|pods| pods.bindings());
         for (task, agent) in bound.filter(|(task, _)| !live.contains(task.uid())) {
             let has_executor = self.controller.core.has_executor_on(agent);
             let stage = PodStage::Finished { task: task.clone(), agent: agent.to_string(), has_executor };
@@ -139,7 +131,7 @@ impl LoopState<'_> {
     /// `None` if the pod's name is not known.
     fn pod_snapshot(&self, name: Option<PodName>, uid: Option<PodUid>, stage: PodStage) -> Option<PodSnapshot> {
         let history = uid.as_ref().and_then(|uid| self.history.get(uid)).cloned();
-        let current = |uid| self.cluster.and_then(|it| it.pod(uid)).or_else(|| Some(self.controller.core.pod(uid)?.0));
+        let current = |uid| self.api_pods.and_then(|it| it.get(uid)).or_else(|| Some(self.controller.core.pod(uid)?.0));
         let pod = uid.as_ref().and_then(current).or(history.as_ref().map(|history| &history.pod)).cloned();
         let name = match (name, &pod, &stage) {
             (Some(name), ..) => name,

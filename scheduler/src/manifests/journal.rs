@@ -40,15 +40,21 @@ pub(crate) struct Journal {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct StoredRun {
+    #[serde(flatten)]
+    pub(super) replica: Replica,
+    /// The UID that the source gives the manifest.
+    pub(super) manifest: PodUid,
+    #[serde(flatten)]
+    pub(super) state: StoredState,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Replica {
     /// The manifest's name.
     pub(super) name: PodName,
     /// Set for a static pod.
     #[serde(rename = "home", default, skip_serializing_if = "Option::is_none")]
     pub(super) static_node: Option<StaticPodNode>,
-    /// The UID that the source gives the manifest.
-    pub(super) manifest: PodUid,
-    #[serde(flatten)]
-    pub(super) state: StoredState,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -85,14 +91,9 @@ pub(super) struct Completion {
 
 impl StoredLaunch {
     pub(super) fn new(launch: &Launch, stopping: bool) -> Self {
-        Self {
-            task: launch.task.clone(),
-            agent: launch.agent.to_string(),
-            executor: launch.executor.to_string(),
-            ports: launch.ports.iter().map(|port| (port.port, port.protocol.to_string(), port.host_ip)).collect(),
-            started: launch.started,
-            stopping,
-        }
+        let Launch { task, agent, executor, ports, started } = launch.clone();
+        let ports = ports.iter().map(|port| (port.port, port.protocol.to_string(), port.host_ip)).collect();
+        Self { task, agent: agent.value, executor: executor.value, ports, started, stopping }
     }
 
     pub(super) fn into_launch(self) -> Launch {
@@ -100,13 +101,9 @@ impl StoredLaunch {
             let protocol = [Protocol::Udp, Protocol::Sctp].into_iter().find(|known| known.to_string() == protocol);
             HostPort { port, protocol: protocol.unwrap_or(Protocol::Tcp), host_ip, container_port: port }
         };
-        Launch {
-            task: self.task,
-            agent: AgentId::new(self.agent),
-            executor: ExecutorId::new(self.executor),
-            ports: self.ports.into_iter().map(port).collect(),
-            started: self.started,
-        }
+        let Self { task, agent, executor, ports, started, .. } = self;
+        let ports = ports.into_iter().map(port).collect();
+        Launch { task, agent: AgentId::new(agent), executor: ExecutorId::new(executor), ports, started }
     }
 }
 
@@ -119,7 +116,8 @@ struct Versioned<T> {
 
 /// The directory of a scheduler's journal, locked for this process.
 pub struct StateDir {
-    path: PathBuf,
+    /// The journal's file.
+    pub(crate) path: PathBuf,
     _lock: DirLock,
 }
 
@@ -147,10 +145,6 @@ impl StateDir {
         journal.map_err(|cause| Error::Journal { place: path.display().to_string(), cause })
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
     pub(crate) async fn save(&self, journal: Journal) -> Result<(), Error> {
         let path = self.path.clone();
         let write = move || atomic_file::write(&path, journal.encode().as_bytes(), 0o600);
@@ -171,10 +165,8 @@ impl Journal {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, JournalError> {
-        Self::decode_with_advice(
-            bytes,
-            "restore it from a copy. Its pods still run, and only this file names their framework",
-        )
+        let advice = "restore it from a copy. Its pods still run, and only this file names their framework";
+        Self::decode_with_advice(bytes, advice)
     }
 
     /// `advice` ends the message for a damaged journal.
@@ -213,7 +205,7 @@ mod tests {
         assert_eq!(StoredLaunch::new(&launched.clone().into_launch(), false), launched);
 
         store.save(journal).await.unwrap();
-        let written: serde_json::Value = serde_json::from_slice(&fs::read(store.path()).unwrap()).unwrap();
+        let written: serde_json::Value = serde_json::from_slice(&fs::read(&store.path).unwrap()).unwrap();
         assert_eq!(written, VERSION_1.parse::<serde_json::Value>().unwrap());
     }
 

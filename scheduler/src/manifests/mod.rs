@@ -10,14 +10,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mesolet_daemon::Backoff;
-use mesolet_placement::Node;
+use mesolet_placement::{Node, matches_node};
 use mesolet_pod::{PodBundle, PodExt, PodName, PodUid, RestartPolicy};
 use mesolet_podsource::Update;
 use mesolet_proto::v1::{AgentId, TaskState};
 
 pub(crate) use self::journal::Journal;
 pub use self::journal::StateDir;
-use self::journal::{Completion, StaticPodNode, StoredLaunch, StoredRun, StoredState};
+use self::journal::{Completion, Replica, StaticPodNode, StoredLaunch, StoredRun, StoredState};
 use crate::core::{Core, Launch, Notice, PodState, PodView, Termination, Timers, View};
 
 const RESTART_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5 * 60));
@@ -28,13 +28,6 @@ const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(10 * 60);
 pub(crate) enum ManifestKind {
     Ordinary,
     Static,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Replica {
-    name: PodName,
-    /// Set for a static pod.
-    static_node: Option<StaticPodNode>,
 }
 
 struct PodRun {
@@ -55,9 +48,8 @@ enum RunState {
 
 pub(crate) struct ManifestController {
     pub(crate) core: Core,
-    framework: Option<String>,
-    removed_frameworks: Vec<String>,
-    generation: u64,
+    /// Without its runs and sweeps, which `runs` and the core hold.
+    journal: Journal,
     /// A kind is absent until its source has sent a snapshot. Until then no pod of that kind is started or stopped.
     manifests: BTreeMap<ManifestKind, BTreeMap<PodName, PodBundle>>,
     /// By agent ID.
@@ -96,52 +88,40 @@ fn images(manifest: &PodBundle) -> Vec<String> {
 /// The restart policy applies to the pod as it does to its containers. One that must not restart is not run again
 /// even if its task was lost, since it may have done its work.
 fn is_complete(manifest: &PodBundle, termination: &Termination) -> bool {
-    let timed_out =
-        termination.summary.as_ref().is_some_and(|summary| summary.reason.as_deref() == Some("DeadlineExceeded"));
+    let summary = termination.summary.as_ref();
+    let timed_out = summary.is_some_and(|summary| summary.reason.as_deref() == Some("DeadlineExceeded"));
     // With no containers in its summary, the kubelet refused the pod before anything ran.
-    let refused = termination.summary.as_ref().is_some_and(|summary| summary.containers.is_empty());
-    timed_out
-        || match manifest.pod().restart_policy() {
-            RestartPolicy::Always => false,
-            RestartPolicy::OnFailure => termination.state == TaskState::TaskFinished,
-            RestartPolicy::Never => !refused,
-        }
+    let refused = summary.is_some_and(|summary| summary.containers.is_empty());
+    match manifest.pod().restart_policy() {
+        RestartPolicy::Always => timed_out,
+        RestartPolicy::OnFailure => timed_out || termination.state == TaskState::TaskFinished,
+        RestartPolicy::Never => timed_out || !refused,
+    }
 }
 
 impl ManifestController {
     /// `journal.generation` must already be this scheduler's, as given to the core.
-    pub(crate) fn new(now: Instant, core: Core, journal: Journal) -> Self {
-        let mut controller = Self {
-            core,
-            framework: journal.framework,
-            removed_frameworks: journal.removed_frameworks,
-            generation: journal.generation,
-            manifests: BTreeMap::new(),
-            nodes: BTreeMap::new(),
-            runs: BTreeMap::new(),
-            replica_of: BTreeMap::new(),
-            timers: Timers::default(),
-            journal_changed: true,
-        };
-        controller.core.restore_dirty_nodes(journal.sweeps);
-        for StoredRun { name, static_node, manifest, state } in journal.runs {
-            let replica = Replica { name, static_node };
+    pub(crate) fn new(now: Instant, mut core: Core, mut journal: Journal) -> Self {
+        let (mut runs, mut replica_of) = (BTreeMap::new(), BTreeMap::new());
+        core.restore_dirty_nodes(std::mem::take(&mut journal.sweeps));
+        for StoredRun { replica, manifest, state } in std::mem::take(&mut journal.runs) {
             let state = match state {
                 StoredState::Completed(completion) => RunState::Completed(completion),
                 StoredState::Launched(launched) => {
                     let (stopping, launch) = (launched.stopping, launched.into_launch());
                     let uid = launch.task.uid().clone();
-                    controller.core.recover(launch.clone());
+                    core.recover(launch.clone());
                     if stopping {
-                        controller.core.remove(now, &uid, None);
+                        core.remove(now, &uid, None);
                     }
-                    controller.replica_of.insert(uid.clone(), replica.clone());
+                    replica_of.insert(uid.clone(), replica.clone());
                     RunState::Active { uid, launch: Some(launch), stopping, since: now }
                 }
             };
-            controller.runs.insert(replica, PodRun { manifest, state, backoff: RESTART_BACKOFF });
+            runs.insert(replica, PodRun { manifest, state, backoff: RESTART_BACKOFF });
         }
-        controller
+        let (manifests, nodes, timers) = Default::default();
+        Self { core, journal, manifests, nodes, runs, replica_of, timers, journal_changed: true }
     }
 
     pub(crate) fn handle_update(&mut self, now: Instant, kind: ManifestKind, update: Update) {
@@ -181,7 +161,7 @@ impl ManifestController {
 
     fn handle_notice(&mut self, now: Instant, notice: &Notice) {
         match notice {
-            Notice::Subscribed(id) => self.journal_changed |= self.framework.replace(id.to_string()).is_none(),
+            Notice::Subscribed(id) => self.journal_changed |= self.journal.framework.replace(id.to_string()).is_none(),
             Notice::AgentAvailable(id, node) => {
                 self.nodes.insert(id.to_string(), node.clone());
                 self.sync_all(now, ManifestKind::Static, Some(id));
@@ -220,9 +200,8 @@ impl ManifestController {
         };
         match (&run.state, manifest) {
             (RunState::Active { stopping: false, .. }, Some(manifest)) if is_complete(manifest, termination) => {
-                let succeeded = termination.state == TaskState::TaskFinished;
-                run.state =
-                    RunState::Completed(Completion { uid: uid.clone(), succeeded, message, images: images(manifest) });
+                let (succeeded, images) = (termination.state == TaskState::TaskFinished, images(manifest));
+                run.state = RunState::Completed(Completion { uid: uid.clone(), succeeded, message, images });
             }
             (RunState::Active { stopping: false, since, .. }, _) => {
                 if now >= *since + BACKOFF_RESET_AFTER {
@@ -241,20 +220,16 @@ impl ManifestController {
         let Some(manifests) = self.manifests.get(&kind).filter(|all| agent.is_none() || !all.is_empty()) else {
             return;
         };
-        let is_on_agent = |static_node: &Option<StaticPodNode>| {
-            agent.is_none_or(|id| static_node.as_ref().is_some_and(|node| node.agent == id.value))
-        };
-        let static_node = |(agent, node): (&String, &Arc<Node>)| {
-            Some(StaticPodNode { agent: agent.clone(), node: node.name.clone() })
-        };
-        let static_nodes: Vec<_> = match (kind, agent) {
-            (ManifestKind::Ordinary, _) => vec![None],
-            (ManifestKind::Static, None) => self.nodes.iter().map(static_node).collect(),
-            (ManifestKind::Static, Some(id)) => {
-                self.nodes.get_key_value(id.as_str()).into_iter().map(static_node).collect()
+        let is_selected = |id: &str| agent.is_none_or(|agent| agent.value == id);
+        let static_nodes: Vec<_> = match kind {
+            ManifestKind::Ordinary => vec![None],
+            ManifestKind::Static => {
+                let nodes = self.nodes.iter().filter(|(id, _)| is_selected(id));
+                nodes.map(|(id, node)| Some(StaticPodNode { agent: id.clone(), node: node.name.clone() })).collect()
             }
         };
-        let existing = self.runs.keys().filter(|replica| replica.kind() == kind && is_on_agent(&replica.static_node));
+        let is_on_agent = |replica: &&Replica| replica.static_node.as_ref().is_none_or(|on| is_selected(&on.agent));
+        let existing = self.runs.keys().filter(|replica| replica.kind() == kind).filter(is_on_agent);
         let mut replicas: BTreeSet<_> = existing.cloned().collect();
         for name in manifests.keys() {
             replicas.extend(static_nodes.iter().map(|node| Replica { name: name.clone(), static_node: node.clone() }));
@@ -267,14 +242,9 @@ impl ManifestController {
     fn desired_manifest(&self, replica: &Replica) -> Option<&PodBundle> {
         let manifest = self.manifests.get(&replica.kind())?.get(&replica.name)?;
         let Some(static_node) = &replica.static_node else { return Some(manifest) };
-        let belongs = match (self.nodes.get(&static_node.agent), self.runs.get(replica)) {
-            (Some(node), _) => {
-                node.name == static_node.node && mesolet_placement::matches_node(manifest.pod().pod_spec(), node)
-            }
-            (None, Some(PodRun { state, .. })) => {
-                matches!(state, RunState::Active { launch: Some(_), .. } | RunState::Completed(_))
-            }
-            (None, None) => false,
+        let belongs = match (self.nodes.get(&static_node.agent), self.runs.get(replica).map(|run| &run.state)) {
+            (Some(node), _) => node.name == static_node.node && matches_node(manifest.pod().pod_spec(), node),
+            (None, state) => matches!(state, Some(RunState::Active { launch: Some(_), .. } | RunState::Completed(_))),
         };
         belongs.then_some(manifest)
     }
@@ -334,20 +304,13 @@ impl ManifestController {
                 RunState::Completed(completion) => StoredState::Completed(completion.clone()),
                 RunState::BackingOff { .. } => return None,
             };
-            Some(StoredRun {
-                name: replica.name.clone(),
-                static_node: replica.static_node.clone(),
-                manifest: run.manifest.clone(),
-                state,
-            })
+            Some(StoredRun { replica: replica.clone(), manifest: run.manifest.clone(), state })
         };
         self.journal_changed |= self.core.take_dirty_nodes_changed();
         std::mem::take(&mut self.journal_changed).then(|| Journal {
-            framework: self.framework.clone(),
-            generation: self.generation,
             runs: self.runs.iter().filter_map(stored_run).collect(),
             sweeps: self.core.dirty_nodes(),
-            removed_frameworks: self.removed_frameworks.clone(),
+            ..self.journal.clone()
         })
     }
 
@@ -361,14 +324,8 @@ impl ManifestController {
                     (Some(uid.clone()), if *succeeded { PodState::Succeeded } else { PodState::Failed }, message)
                 }
             };
-            Some(PodView {
-                name: replica.pod_name(),
-                uid,
-                state,
-                task: None,
-                pending: None,
-                ended: Some(ended.clone()),
-            })
+            let (name, ended) = (replica.pod_name(), Some(ended.clone()));
+            Some(PodView { name, uid, state, task: None, pending: None, ended })
         }));
         view.pods.sort_by(|a, b| a.name.cmp(&b.name));
         view

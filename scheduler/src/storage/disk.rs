@@ -8,7 +8,7 @@ use mesolet_proto::v1::resource::{DiskInfo, ReservationInfo, reservation_info};
 use mesolet_proto::v1::{AgentId, Resource, Volume, volume};
 
 /// The role, principal and framework that disk is reserved for.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct ReservationOwner {
     pub(crate) role: String,
     pub(crate) principal: Option<String>,
@@ -29,16 +29,10 @@ impl AgentDisk {
     /// `None` for an agent that is disconnected, and so accepts no operation.
     pub(crate) fn of(agent: get_agents::Agent) -> Option<Self> {
         let info = Some(agent.agent_info).filter(|_| agent.active)?;
-        let disk = |resources: Vec<Resource>| {
-            Resources::from(resources).unallocated().filter(|resource| resource.name == DISK)
-        };
+        let disk = |all: Vec<Resource>| Resources::from(all).unallocated().filter(|resource| resource.name == DISK);
         let total = disk(agent.total_resources);
-        Some(Self {
-            node: mesolet_contract::node_name(&info.hostname, info.port().try_into().ok()?),
-            agent: info.id?,
-            free: total.clone() - disk(agent.allocated_resources),
-            total,
-        })
+        let node = mesolet_contract::node_name(&info.hostname, info.port().try_into().ok()?);
+        Some(Self { agent: info.id?, node, free: total.clone() - disk(agent.allocated_resources), total })
     }
 
     pub(super) fn volume(&self, name: &str) -> Option<&Resource> {
@@ -87,8 +81,7 @@ impl ReservationOwner {
 
     pub(super) fn volume(&self, reserved: Resource, name: &str) -> Resource {
         let persistence = Some(Persistence { id: name.to_owned(), principal: self.principal.clone() });
-        let volume =
-            Some(Volume { container_path: name.to_owned(), mode: volume::Mode::Rw.into(), ..Volume::default() });
+        let volume = Some(Volume { container_path: name.to_owned(), mode: volume::Mode::Rw.into(), ..<_>::default() });
         Resource { disk: Some(DiskInfo { persistence, volume, source: None }), ..reserved }
     }
 }

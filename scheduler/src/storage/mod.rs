@@ -14,7 +14,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::ResourceExt;
 use mesolet_contract::volumes::{FRAMEWORK_LABEL, PROVISIONER, VOLUME_LABEL};
@@ -24,11 +24,8 @@ use mesolet_proto::v1::{AgentId, Resource};
 use self::disk::size;
 pub(crate) use self::disk::{AgentDisk, ReservationOwner, is_reserved_for_volume, label, take_disk_space};
 pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_to, class_name, is_mesos_volume, request};
-use self::objects::{
-    NODE, ReclaimAction, is_retained, persistent_volume, reclaim_action, unsupported_reason, volume_name,
-};
-
-type Claim = PersistentVolumeClaim;
+use self::objects::{NODE, ReclaimAction, is_retained, persistent_volume};
+use self::objects::{reclaim_action, unsupported_reason, volume_name};
 
 /// The PersistentVolumes, by name, that do not exist in the API server yet for volumes requested from Mesos. Each is
 /// stored in the ConfigMap before the request, so that a crash leaks no volume.
@@ -54,6 +51,7 @@ pub(crate) enum VolumeStep {
 
 #[derive(Default)]
 pub(crate) struct VolumePlanner {
+    pub(crate) owner: ReservationOwner,
     /// The unbound claims, by UID.
     pub(crate) claims: BTreeMap<String, Claim>,
     /// The PersistentVolumes of mesolet's provisioner, by name.
@@ -65,8 +63,8 @@ pub(crate) struct VolumePlanner {
 }
 
 impl VolumePlanner {
-    pub(crate) fn new(unpublished: Unpublished) -> Self {
-        Self { unpublished, ..Self::default() }
+    pub(crate) fn new(owner: ReservationOwner, unpublished: Unpublished) -> Self {
+        Self { owner, unpublished, ..Self::default() }
     }
 
     pub(crate) fn prune_published(&mut self) {
@@ -81,14 +79,14 @@ impl VolumePlanner {
     }
 
     /// Whether a plan might have any step. Making one costs a list of the master's agents.
-    pub(crate) fn has_work(&self, owner: &ReservationOwner) -> bool {
-        self.supported_claims(owner).any(|(claim, _)| claim.annotations().contains_key(SELECTED_NODE))
+    pub(crate) fn has_work(&self) -> bool {
+        self.supported_claims().any(|(claim, _)| claim.annotations().contains_key(SELECTED_NODE))
             || !self.unpublished.is_empty()
             || self.volumes.values().any(|volume| reclaim_action(volume) != ReclaimAction::Keep)
     }
 
-    fn supported_claims(&self, owner: &ReservationOwner) -> impl Iterator<Item = (&Claim, &StorageClass)> {
-        self.waiting_claims().filter(|(claim, class)| unsupported_reason(claim, class, &owner.role).is_none())
+    fn supported_claims(&self) -> impl Iterator<Item = (&Claim, &StorageClass)> {
+        self.waiting_claims().filter(|(claim, class)| unsupported_reason(claim, class, &self.owner.role).is_none())
     }
 
     /// The claims of mesolet's provisioner that have no PersistentVolume.
@@ -100,19 +98,13 @@ impl VolumePlanner {
     }
 
     /// The claims that no Mesos volume can satisfy, each with the reason.
-    pub(crate) fn unsupported_claims(&self, owner: &ReservationOwner) -> Vec<(&Claim, &'static str)> {
-        self.waiting_claims()
-            .filter_map(|(claim, class)| Some((claim, unsupported_reason(claim, class, &owner.role)?)))
-            .collect()
+    pub(crate) fn unsupported_claims(&self) -> Vec<(&Claim, &'static str)> {
+        let reason = |(claim, class)| Some((claim, unsupported_reason(claim, class, &self.owner.role)?));
+        self.waiting_claims().filter_map(reason).collect()
     }
 
     /// `abandoned` names the unpublished volumes whose claim and PersistentVolume are known not to exist.
-    pub(crate) fn plan(
-        &mut self,
-        owner: &ReservationOwner,
-        mut disks: Vec<AgentDisk>,
-        abandoned: &BTreeSet<String>,
-    ) -> Vec<VolumeStep> {
+    pub(crate) fn plan(&mut self, mut disks: Vec<AgentDisk>, abandoned: &BTreeSet<String>) -> Vec<VolumeStep> {
         let is_full = self.unpublished.len() >= MAX_UNPUBLISHED;
         self.unpublished.retain(|name, volume| {
             let disk = disks.iter().find(|disk| is_on(volume, disk));
@@ -120,21 +112,21 @@ impl VolumePlanner {
             !abandoned.contains(name) || disk.map_or(!is_full, |disk| holds(disk, name))
         });
         self.prune_published();
-        let mut steps = self.plan_provisioning(owner, &mut disks);
-        steps.extend(self.plan_deletion(owner, &disks, abandoned));
+        let mut steps = self.plan_provisioning(&mut disks);
+        steps.extend(self.plan_deletion(&disks, abandoned));
         steps
     }
 
-    fn plan_provisioning(&mut self, owner: &ReservationOwner, disks: &mut [AgentDisk]) -> Vec<VolumeStep> {
+    fn plan_provisioning(&mut self, disks: &mut [AgentDisk]) -> Vec<VolumeStep> {
         let (mut steps, mut requested) = (Vec::new(), Unpublished::new());
-        for (claim, class) in self.supported_claims(owner) {
+        for (claim, class) in self.supported_claims() {
             let (name, node) = (volume_name(claim), claim.annotations().get(SELECTED_NODE));
-            let step = next_step(owner, claim, class, node, disks);
-            if let (Some(VolumeStep::Reserve(_, space, _) | VolumeStep::Create(_, space, _)), Some(node)) =
-                (&step, node)
+            let step = self.next_step(claim, class, disks);
+            if let Some(VolumeStep::Reserve(_, space, _) | VolumeStep::Create(_, space, _)) = &step
+                && let Some(node) = node
             {
-                if !self.unpublished.contains_key(&name) && self.unpublished.len() + requested.len() >= MAX_UNPUBLISHED
-                {
+                let is_full = self.unpublished.len() + requested.len() >= MAX_UNPUBLISHED;
+                if is_full && !self.unpublished.contains_key(&name) {
                     continue;
                 }
                 requested.insert(name, persistent_volume(claim, class, node, size(space)));
@@ -146,17 +138,32 @@ impl VolumePlanner {
         steps
     }
 
-    fn plan_deletion(
-        &self,
-        owner: &ReservationOwner,
-        disks: &[AgentDisk],
-        abandoned: &BTreeSet<String>,
-    ) -> Vec<VolumeStep> {
+    /// The next step towards a claim's volume.
+    fn next_step(&self, claim: &Claim, class: &StorageClass, disks: &mut [AgentDisk]) -> Option<VolumeStep> {
+        let (name, wanted, boxed) = (volume_name(claim), request(claim), || Box::new(claim.clone()));
+        if let Some((disk, volume)) = disks.iter().find_map(|disk| Some((disk, disk.volume(&name)?))) {
+            let object = persistent_volume(claim, class, &disk.node, size(volume));
+            return Some(VolumeStep::Publish(object.into(), boxed()));
+        }
+        let node = claim.annotations().get(SELECTED_NODE)?;
+        let Some(disk) = disks.iter_mut().find(|disk| disk.node == *node) else {
+            return Some(VolumeStep::Reselect(boxed(), format!("node {node} is not a connected Mesos agent")));
+        };
+        let reserved = disk.free.iter().find(|resource| label(resource, VOLUME_LABEL) == Some(&name)).cloned();
+        disk.free -= Resources::from_iter(&reserved);
+        Some(match reserved.or_else(|| take_disk_space(&mut disk.free, &self.owner.role, wanted)) {
+            Some(space) if space.reserved_role().is_some() => {
+                VolumeStep::Create(disk.agent.clone(), self.owner.volume(space, &name), boxed())
+            }
+            Some(space) => VolumeStep::Reserve(disk.agent.clone(), self.owner.reserve(space, &name), boxed()),
+            None => VolumeStep::Reselect(boxed(), format!("node {node} no longer has {wanted} MiB of disk free")),
+        })
+    }
+
+    fn plan_deletion(&self, disks: &[AgentDisk], abandoned: &BTreeSet<String>) -> Vec<VolumeStep> {
         let mut steps = Vec::new();
-        let selected_nodes: BTreeMap<_, _> = self
-            .supported_claims(owner)
-            .map(|(claim, _)| (volume_name(claim), claim.annotations().get(SELECTED_NODE)))
-            .collect();
+        let selected_node = |claim: &Claim| Some((volume_name(claim), claim.annotations().get(SELECTED_NODE)?.clone()));
+        let selected_nodes = BTreeMap::from_iter(self.supported_claims().filter_map(|(claim, _)| selected_node(claim)));
         let abandoned_on = |name: &str, disk: &AgentDisk| {
             self.unpublished.get(name).filter(|volume| abandoned.contains(name) && is_on(volume, disk))
         };
@@ -175,8 +182,8 @@ impl VolumePlanner {
                     }
                 } else if let Some(name) = label(resource, VOLUME_LABEL) {
                     // A reservation for a volume that is not created yet, or already destroyed.
-                    let is_ours = label(resource, FRAMEWORK_LABEL) == Some(&owner.framework);
-                    let is_needed = selected_nodes.get(name) == Some(&Some(&disk.node));
+                    let is_ours = label(resource, FRAMEWORK_LABEL) == Some(&self.owner.framework);
+                    let is_needed = selected_nodes.get(name) == Some(&disk.node);
                     if (is_ours || should_destroy(name, disk)) && !is_needed {
                         steps.push(VolumeStep::Unreserve(disk.agent.clone(), resource.clone()));
                     }
@@ -203,31 +210,4 @@ fn is_on(volume: &PersistentVolume, disk: &AgentDisk) -> bool {
 /// Whether the disk has the volume, or the reservation for it.
 fn holds(disk: &AgentDisk, name: &str) -> bool {
     disk.volume(name).is_some() || disk.total.iter().any(|resource| label(resource, VOLUME_LABEL) == Some(name))
-}
-
-/// The next step towards a claim's volume.
-fn next_step(
-    owner: &ReservationOwner,
-    claim: &Claim,
-    class: &StorageClass,
-    node: Option<&String>,
-    disks: &mut [AgentDisk],
-) -> Option<VolumeStep> {
-    let (name, wanted, boxed) = (volume_name(claim), request(claim), || Box::new(claim.clone()));
-    if let Some((disk, volume)) = disks.iter().find_map(|disk| Some((disk, disk.volume(&name)?))) {
-        return Some(VolumeStep::Publish(persistent_volume(claim, class, &disk.node, size(volume)).into(), boxed()));
-    }
-    let node = node?;
-    let Some(disk) = disks.iter_mut().find(|disk| disk.node == *node) else {
-        return Some(VolumeStep::Reselect(boxed(), format!("node {node} is not a connected Mesos agent")));
-    };
-    let reserved = disk.free.iter().find(|resource| label(resource, VOLUME_LABEL) == Some(&name)).cloned();
-    disk.free -= Resources::from_iter(&reserved);
-    Some(match reserved.or_else(|| take_disk_space(&mut disk.free, &owner.role, wanted)) {
-        Some(space) if space.reserved_role().is_some() => {
-            VolumeStep::Create(disk.agent.clone(), owner.volume(space, &name), boxed())
-        }
-        Some(space) => VolumeStep::Reserve(disk.agent.clone(), owner.reserve(space, &name), boxed()),
-        None => VolumeStep::Reselect(boxed(), format!("node {node} no longer has {wanted} MiB of disk free")),
-    })
 }

@@ -1,15 +1,13 @@
 //! Reads claims and PersistentVolumes, and builds the PersistentVolume of a Mesos volume.
 
-use k8s_openapi::api::core::v1::{
-    CSIPersistentVolumeSource, NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, ObjectReference,
-    PersistentVolume, PersistentVolumeClaim, PersistentVolumeSpec, VolumeNodeAffinity,
-};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim as Claim};
 use k8s_openapi::api::storage::v1::StorageClass;
-use kube::ResourceExt;
-use kube::api::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::api::resource;
+use kube::{Resource, ResourceExt};
 use mesolet_contract::volumes::PROVISIONER;
 use mesolet_pod::{Bytes, Mebibytes, Quantity, standard_node_labels};
 use mesolet_proto::resources::Scalar;
+use serde_json::json;
 
 pub(crate) const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 /// Keeps a PersistentVolume until Mesos's volume is gone.
@@ -22,97 +20,62 @@ pub(crate) fn is_mesos_volume(volume: &PersistentVolume) -> bool {
     volume.spec.as_ref().and_then(|spec| spec.csi.as_ref()).is_some_and(|csi| csi.driver == PROVISIONER)
 }
 
-pub(crate) fn class_name(claim: &PersistentVolumeClaim) -> Option<&String> {
+pub(crate) fn class_name(claim: &Claim) -> Option<&String> {
     let legacy = claim.annotations().get("volume.beta.kubernetes.io/storage-class");
     legacy.or(claim.spec.as_ref()?.storage_class_name.as_ref())
 }
 
-pub(crate) fn bound_to(claim: &PersistentVolumeClaim) -> Option<&String> {
+pub(crate) fn bound_to(claim: &Claim) -> Option<&String> {
     claim.spec.as_ref()?.volume_name.as_ref().filter(|name| !name.is_empty())
 }
 
 /// The size that the claim requests, in MiB.
-pub(crate) fn request(claim: &PersistentVolumeClaim) -> Scalar {
+pub(crate) fn request(claim: &Claim) -> Scalar {
     let quantity = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()?.get("storage"));
     let bytes = quantity.and_then(|quantity| Quantity::try_from(quantity).ok()).map_or(Bytes(0), Quantity::bytes);
     Scalar::from_whole(bytes.round_up().0.max(1))
 }
 
-pub(super) fn volume_name(claim: &PersistentVolumeClaim) -> String {
+pub(super) fn volume_name(claim: &Claim) -> String {
     format!("pvc-{}", claim.uid().unwrap_or_default())
 }
 
 /// Why no Mesos volume can satisfy the claim.
-pub(super) fn unsupported_reason(
-    claim: &PersistentVolumeClaim,
-    class: &StorageClass,
-    role: &str,
-) -> Option<&'static str> {
+pub(super) fn unsupported_reason(claim: &Claim, class: &StorageClass, role: &str) -> Option<&'static str> {
     let spec = claim.spec.as_ref()?;
     let is_shared = |mode: &String| mode != "ReadWriteOnce" && mode != "ReadWriteOncePod";
+    let immediate = class.volume_binding_mode.as_deref() != Some("WaitForFirstConsumer");
+    let has_source = spec.data_source.is_some() || spec.data_source_ref.is_some();
     let reasons = [
         (role == "*", "Mesos keeps volumes only for a role; start the scheduler with --role"),
-        (
-            class.volume_binding_mode.as_deref() != Some("WaitForFirstConsumer"),
-            "a volume stays on one agent, so its StorageClass needs volumeBindingMode: WaitForFirstConsumer",
-        ),
-        (
-            class.parameters.as_ref().is_some_and(|all| !all.is_empty()),
-            "its StorageClass has parameters, and takes none",
-        ),
-        (
-            class.mount_options.as_ref().is_some_and(|all| !all.is_empty()),
-            "its StorageClass has mountOptions, and takes none",
-        ),
+        (immediate, "a volume stays on one agent, so its StorageClass needs volumeBindingMode: WaitForFirstConsumer"),
+        (class.parameters.iter().any(|all| !all.is_empty()), "its StorageClass has parameters, and takes none"),
+        (class.mount_options.iter().any(|all| !all.is_empty()), "its StorageClass has mountOptions, and takes none"),
         (spec.access_modes.iter().flatten().any(is_shared), "accessModes must be ReadWriteOnce or ReadWriteOncePod"),
         (spec.volume_mode.as_deref() == Some("Block"), "volumeMode must be Filesystem"),
-        (
-            spec.data_source.is_some() || spec.data_source_ref.is_some(),
-            "a volume starts empty, so it takes no dataSource",
-        ),
+        (has_source, "a volume starts empty, so it takes no dataSource"),
         (spec.selector.is_some(), "a new volume has no labels for its selector to match"),
     ];
     reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
 }
 
-pub(super) fn persistent_volume(
-    claim: &PersistentVolumeClaim,
-    class: &StorageClass,
-    node: &str,
-    size: Scalar,
-) -> PersistentVolume {
-    let name = volume_name(claim);
-    let values = standard_node_labels(node).remove(HOSTNAME).map(|hostname| vec![hostname]);
-    let on_node = NodeSelectorRequirement { key: HOSTNAME.to_owned(), operator: "In".to_owned(), values };
-    let node_selector_terms = vec![NodeSelectorTerm { match_expressions: Some(vec![on_node]), match_fields: None }];
-    let claim_ref = ObjectReference {
-        api_version: Some("v1".to_owned()),
-        kind: Some("PersistentVolumeClaim".to_owned()),
-        namespace: claim.namespace(),
-        name: Some(claim.name_any()),
-        uid: claim.uid(),
-        ..ObjectReference::default()
-    };
-    let capacity = Quantity::from_bytes(Bytes::from(Mebibytes(size.whole())).0);
-    let spec = PersistentVolumeSpec {
-        capacity: Some([("storage".to_owned(), capacity.into())].into()),
-        access_modes: claim.spec.as_ref().and_then(|spec| spec.access_modes.clone()),
-        storage_class_name: Some(class.name_any()),
-        persistent_volume_reclaim_policy: Some(class.reclaim_policy.as_deref().unwrap_or("Delete").to_owned()),
-        claim_ref: Some(claim_ref),
-        csi: Some(CSIPersistentVolumeSource {
-            driver: PROVISIONER.to_owned(),
-            volume_handle: name.clone(),
-            ..<_>::default()
-        }),
-        node_affinity: Some(VolumeNodeAffinity { required: Some(NodeSelector { node_selector_terms }) }),
-        ..PersistentVolumeSpec::default()
-    };
-    let annotations =
-        [(PROVISIONED_BY, PROVISIONER), (NODE, node)].map(|(key, value)| (key.to_owned(), value.to_owned()));
-    let (annotations, finalizers) = (Some(annotations.into()), Some(vec![FINALIZER.to_owned()]));
-    let metadata = ObjectMeta { name: Some(name), annotations, finalizers, ..ObjectMeta::default() };
-    PersistentVolume { metadata, spec: Some(spec), status: None }
+pub(super) fn persistent_volume(claim: &Claim, class: &StorageClass, node: &str, size: Scalar) -> PersistentVolume {
+    let (name, annotations) = (volume_name(claim), json!({PROVISIONED_BY: PROVISIONER, NODE: node}));
+    let on_node = json!({"key": HOSTNAME, "operator": "In", "values": [standard_node_labels(node)[HOSTNAME]]});
+    let capacity: resource::Quantity = Quantity::from_bytes(Bytes::from(Mebibytes(size.whole())).0).into();
+    let volume = json!({
+        "metadata": {"name": name, "annotations": annotations, "finalizers": [FINALIZER]},
+        "spec": {
+            "capacity": {"storage": capacity},
+            "accessModes": claim.spec.as_ref().map(|spec| &spec.access_modes),
+            "storageClassName": class.name_any(),
+            "persistentVolumeReclaimPolicy": class.reclaim_policy.as_deref().unwrap_or("Delete"),
+            "claimRef": claim.object_ref(&()),
+            "csi": {"driver": PROVISIONER, "volumeHandle": name},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [on_node]}]}},
+        },
+    });
+    serde_json::from_value(volume).expect("it has the fields of a PersistentVolume")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

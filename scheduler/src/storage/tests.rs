@@ -5,7 +5,6 @@ use super::*;
 
 struct Fixture {
     planner: VolumePlanner,
-    owner: ReservationOwner,
     total: Resources,
     in_use: bool,
     connected: bool,
@@ -22,12 +21,10 @@ impl Fixture {
             "metadata": {"name": "mesos"}, "provisioner": PROVISIONER,
             "volumeBindingMode": "WaitForFirstConsumer", "reclaimPolicy": reclaim,
         });
-        let planner = VolumePlanner {
-            classes: [("mesos".into(), from_value(class).unwrap())].into(),
-            ..VolumePlanner::default()
-        };
         let owner = ReservationOwner { role: "web".into(), principal: Some("p".into()), framework: "f".into() };
-        Self { planner, owner, total: resources(disk), in_use: false, connected: true, refuses_objects: false }
+        let classes = [("mesos".into(), from_value(class).unwrap())].into();
+        let planner = VolumePlanner { owner, classes, ..VolumePlanner::default() };
+        Self { planner, total: resources(disk), in_use: false, connected: true, refuses_objects: false }
     }
 
     fn claim(&mut self, uid: &str, size: &str) -> &mut Claim {
@@ -51,7 +48,7 @@ impl Fixture {
         let free = self.total.filter(|resource| !self.in_use || resource.persistence_id().is_none());
         let disk = AgentDisk { agent: "a".into(), node: "node1".into(), total: self.total.clone(), free };
         let abandoned = self.planner.unclaimed().iter().map(ResourceExt::name_any).collect();
-        let steps = self.planner.plan(&self.owner, Vec::from_iter(self.connected.then_some(disk)), &abandoned);
+        let steps = self.planner.plan(Vec::from_iter(self.connected.then_some(disk)), &abandoned);
         let mut convert = |name, from: Resource, to: Resource| {
             self.total = self.total.checked_sub(&vec![from].into()).unwrap() + Resources::from(vec![to]);
             Some(name)
@@ -97,11 +94,11 @@ fn a_claim_becomes_a_volume_and_leaves_no_reservation_though_the_scheduler_resta
     for name in ["reserve", "create", "publish", "destroy", "unreserve", "delete object"] {
         if name == "destroy" {
             assert_eq!(json!(fixture.planner.volumes["pvc-a"])["spec"]["capacity"]["storage"], "10Mi");
-            assert!(!fixture.planner.has_work(&fixture.owner) && fixture.step().is_empty());
+            assert!(!fixture.planner.has_work() && fixture.step().is_empty());
             fixture.release("a", false);
         }
         fixture.restart();
-        assert!(fixture.planner.has_work(&fixture.owner));
+        assert!(fixture.planner.has_work());
         assert_eq!(fixture.step(), [name]);
     }
     assert_eq!(fixture.total, resources("disk:100"));
@@ -157,10 +154,10 @@ fn a_half_provisioned_volume_of_a_deleted_claim_is_undone_only_by_its_framework(
         (0..steps).for_each(|_| _ = fixture.step());
         fixture.planner.claims.clear();
         let mut other = Fixture { total: fixture.total.clone(), ..Fixture::new("disk:1", "Delete") };
-        other.owner.framework = "another".into();
+        other.planner.owner.framework = "another".into();
         assert_eq!(other.settle(), [""; 0]);
         assert_eq!(fixture.settle(), undone);
-        assert!(fixture.total == resources("disk:100") && !fixture.planner.has_work(&fixture.owner));
+        assert!(fixture.total == resources("disk:100") && !fixture.planner.has_work());
     }
 }
 
@@ -169,11 +166,9 @@ fn an_unsupported_claim_is_reported_with_its_reason() {
     let mut fixture = Fixture::new("disk:100", "Delete");
     fixture.claim("a", "1Mi").spec.as_mut().unwrap().access_modes = Some(vec!["ReadWriteMany".into()]);
     for (role, cause) in [("web", "accessModes"), ("*", "--role")] {
-        fixture.owner.role = role.into();
-        assert!(
-            matches!(&fixture.planner.unsupported_claims(&fixture.owner)[..], [(_, reason)] if reason.contains(cause))
-        );
-        assert!(!fixture.planner.has_work(&fixture.owner) && fixture.settle().is_empty());
+        fixture.planner.owner.role = role.into();
+        assert!(matches!(&fixture.planner.unsupported_claims()[..], [(_, reason)] if reason.contains(cause)));
+        assert!(!fixture.planner.has_work() && fixture.settle().is_empty());
     }
 }
 
@@ -195,7 +190,7 @@ fn a_volume_whose_object_was_never_written_is_found_also_by_the_next_scheduler_a
         assert_eq!(fixture.settle(), [""; 0]);
         fixture.connected = true;
         assert_eq!(fixture.settle(), undone);
-        assert!(!fixture.planner.has_work(&fixture.owner));
+        assert!(!fixture.planner.has_work());
     }
 }
 

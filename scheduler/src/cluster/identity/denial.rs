@@ -10,6 +10,8 @@ use mesolet_proto::{client, detect};
 
 const UPGRADE: &str = "an executor of an earlier mesolet gets certificates once it is upgraded or replaced";
 
+pub(super) type Result<T, E = Denial> = std::result::Result<T, E>;
+
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Denial {
     #[error("its agent is not, or not yet, a Node of this framework with an executor")]
@@ -31,7 +33,7 @@ pub(super) enum Denial {
     #[error(transparent)]
     AgentAddress(#[from] detect::Error),
     #[error(transparent)]
-    AgentClient(client::Error),
+    AgentClient(#[from] client::Error),
     /// `cause` is `None` after a timeout.
     #[error(
         "the scheduler cannot ask the agent of node {node}: {}; open port {port} to it",
@@ -63,22 +65,10 @@ pub(super) enum Denial {
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum InvalidRequest {
-    #[error("is too long")]
-    TooLong,
-    #[error("is not PEM")]
-    NotPem,
-    #[error("is malformed")]
-    Malformed,
-    #[error("is not signed by its key")]
-    BadSignature,
-    #[error("is for another key than the others")]
-    OtherKey,
+    #[error("{0}")]
+    Form(&'static str),
     #[error("is for {requested:?}, and this agent's executor may be only {allowed}")]
     Subject { requested: String, allowed: String },
-    #[error("has more than one attribute")]
-    SeveralAttributes,
-    #[error("asks for an extension other than names")]
-    Extension,
     #[error("names {requested:?}, and may name only {allowed:?}")]
     AlternativeName { requested: String, allowed: Vec<String> },
 }

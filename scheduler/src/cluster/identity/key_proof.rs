@@ -11,6 +11,7 @@ use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::{DigitallySignedStruct, Error, SignatureScheme};
 use tokio::net::TcpStream;
+use tokio::time::sleep;
 use tokio_rustls::TlsConnector;
 
 use super::denial::Denial;
@@ -40,9 +41,7 @@ pub(super) async fn check(kubelet: SocketAddr, key: &[u8]) -> Result<(), Denial>
 async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     for _ in 0..CONNECT_RETRIES {
         match TcpStream::connect(address).await {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                tokio::time::sleep(CONNECT_RETRY_DELAY).await
-            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => sleep(CONNECT_RETRY_DELAY).await,
             result => return result,
         }
     }

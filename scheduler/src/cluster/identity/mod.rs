@@ -29,14 +29,13 @@ use tracing::{debug, info, warn};
 
 use self::denial::Denial;
 pub use self::root_proof::AgentAccess;
-use self::root_proof::RootProof;
 pub(super) use self::signing::SIGNERS;
-use crate::core::ExecutorIdentity;
+use crate::core::{Core, ExecutorIdentity};
 
 /// Further requests are dropped, and their executors repeat them.
 const MAX_CONCURRENT_REQUESTS: usize = 64;
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct CertificateOptions {
     /// The CAs, in PEM, with which nodes verify the API server.
     pub server_authorities: String,
@@ -59,7 +58,6 @@ impl CertificateOptions {
 pub(super) struct CertificateIssuer {
     client: Client,
     options: Arc<CertificateOptions>,
-    root_proof: Arc<RootProof>,
     /// The executors whose request is being checked, at most one for each agent.
     in_progress: BTreeMap<AgentId, ExecutorId>,
     tasks: JoinSet<(AgentId, CertificateResponse)>,
@@ -67,59 +65,51 @@ pub(super) struct CertificateIssuer {
 
 impl CertificateIssuer {
     pub(super) fn new(client: Client, options: CertificateOptions) -> Self {
-        let root_proof = Arc::new(RootProof::new(options.agents.clone()));
-        Self { client, options: Arc::new(options), root_proof, in_progress: BTreeMap::new(), tasks: JoinSet::new() }
+        Self { client, options: Arc::new(options), in_progress: BTreeMap::new(), tasks: JoinSet::new() }
     }
 
-    /// `identity` is the master's view of the agent and its executor, or `None` if the agent has no Node or no executor.
-    pub(super) fn handle_request(
-        &mut self,
-        agent: &AgentId,
-        executor: &ExecutorId,
-        data: &[u8],
-        identity: Option<ExecutorIdentity>,
-    ) {
+    /// `data` is a framework message that claims to come from this executor.
+    pub(super) fn handle_request(&mut self, core: &Core, agent: &AgentId, executor: &ExecutorId, data: &[u8]) {
         if self.in_progress.len() >= MAX_CONCURRENT_REQUESTS || self.in_progress.contains_key(agent) {
             return;
         }
-        let (enrolment, challenge) = match CertificateRequests::decode_with_challenge(data) {
+        let (requests, challenge) = match CertificateRequests::decode_with_challenge(data) {
             Ok(decoded) => decoded,
             Err(error) => return warn!(%agent, "{error}"),
         };
-        let identity = check_sender(identity, executor);
+        let identity = check_sender(core.executor_identity(agent), executor);
         self.in_progress.insert(agent.clone(), executor.clone());
-        let (agent, client, options, root_proof) =
-            (agent.clone(), self.client.clone(), self.options.clone(), self.root_proof.clone());
+        let (agent, client, options) = (agent.clone(), self.client.clone(), self.options.clone());
         self.tasks.spawn(async move {
-            let granted =
-                async { grant(&client, &options, &root_proof, &identity?, &enrolment, challenge.as_deref()).await };
-            match granted.await {
-                Ok(grant) => (agent, CertificateResponse::Granted(grant)),
-                Err(denial) => {
-                    let cause = denial.to_string();
-                    let challenge = if let Denial::Challenge(challenge) = denial { Some(challenge) } else { None };
-                    match challenge {
-                        Some(_) => debug!(%agent, "an executor is sent a challenge"),
-                        None => warn!(%agent, "an executor gets no certificate: {}", mesolet_pod::printable(&cause)),
-                    }
-                    (agent, CertificateResponse::Refused { cause, challenge })
-                }
-            }
+            let granted = async { grant(&client, &options, &identity?, &requests, challenge.as_deref()).await };
+            let response = granted.await.map_or_else(|denial| refuse(&agent, denial), CertificateResponse::Granted);
+            (agent, response)
         });
     }
 
     /// The next encoded reply, with its recipient. Cancel-safe.
     pub(super) async fn next_reply(&mut self) -> (AgentId, ExecutorId, Vec<u8>) {
         while let Some(done) = self.tasks.join_next().await {
-            let (agent, verdict) = done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+            let (agent, response) = done.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
             if let Some(executor) = self.in_progress.remove(&agent) {
-                return (agent, executor, verdict.encode());
+                return (agent, executor, response.encode());
             }
         }
         std::future::pending().await
     }
 }
 
+fn refuse(agent: &AgentId, denial: Denial) -> CertificateResponse {
+    let cause = denial.to_string();
+    let challenge = if let Denial::Challenge(challenge) = denial { Some(challenge) } else { None };
+    match challenge {
+        Some(_) => debug!(%agent, "an executor is sent a challenge"),
+        None => warn!(%agent, "an executor gets no certificate: {}", mesolet_pod::printable(&cause)),
+    }
+    CertificateResponse::Refused { cause, challenge }
+}
+
+/// `identity` is the master's view of the agent and its executor, or `None` if the agent has no Node or no executor.
 fn check_sender(identity: Option<ExecutorIdentity>, sender: &ExecutorId) -> Result<ExecutorIdentity, Denial> {
     let identity = identity.ok_or(Denial::UnknownAgent)?;
     if identity.executor != *sender {
@@ -131,16 +121,15 @@ fn check_sender(identity: Option<ExecutorIdentity>, sender: &ExecutorId) -> Resu
 async fn grant(
     client: &Client,
     options: &CertificateOptions,
-    root_proof: &RootProof,
     identity: &ExecutorIdentity,
-    enrolment: &CertificateRequests,
+    requests: &CertificateRequests,
     challenge: Option<&str>,
 ) -> Result<IssuedCertificates, Denial> {
     let address = identity.ip.ok_or_else(|| Denial::NoAddress { node: identity.node.clone() })?;
     let names = NodeNames { node: identity.node.clone(), hostname: identity.hostname.clone(), ip: identity.ip };
-    let checked = request::check(enrolment, &names)?;
+    let checked = request::check(requests, &names)?;
     key_proof::check(SocketAddr::new(address, identity.kubelet_port), &checked.key).await?;
-    root_proof.check(identity, &checked.key, challenge).await?;
+    options.agents.check_root(identity, &checked.key, challenge).await?;
     let mut pending = Vec::new();
     for (purpose, request) in &checked.requests {
         let issue = signing::issue(client, *purpose, request, &names.node, options.lifetime);

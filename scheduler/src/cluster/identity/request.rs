@@ -4,8 +4,9 @@ use std::net::IpAddr;
 
 use mesolet_contract::identity::{CertificatePurpose, CertificateRequests, NodeNames};
 use x509_parser::oid_registry::{OID_X509_COMMON_NAME, OID_X509_ORGANIZATION_NAME};
-use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest};
+use x509_parser::prelude::{FromDer, GeneralName, ParsedExtension, X509CertificationRequest as Request};
 
+use super::denial::InvalidRequest::Form;
 use super::denial::{Denial, InvalidRequest};
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -17,44 +18,34 @@ pub(super) struct CheckedRequests {
     pub(super) requests: Vec<(CertificatePurpose, Vec<u8>)>,
 }
 
-pub(super) fn check(enrolment: &CertificateRequests, names: &NodeNames) -> Result<CheckedRequests, Denial> {
-    let (mut key, mut requests) = (None, Vec::new());
-    for (&purpose, pem) in &enrolment.0 {
+pub(super) fn check(requests: &CertificateRequests, names: &NodeNames) -> Result<CheckedRequests, Denial> {
+    let (mut key, mut checked) = (None, Vec::new());
+    for (&purpose, pem) in &requests.0 {
         if purpose == CertificatePurpose::Proxy {
             return Err(Denial::ProxyCertificate);
         }
-        let der = check_one(pem, purpose, names, &mut key).map_err(|cause| Denial::InvalidRequest(purpose, cause))?;
-        requests.push((purpose, der));
+        let (der, own_key) = check_one(pem, purpose, names).map_err(|cause| Denial::InvalidRequest(purpose, cause))?;
+        if *key.get_or_insert_with(|| own_key.clone()) != own_key {
+            return Err(Denial::InvalidRequest(purpose, Form("is for another key than the others")));
+        }
+        checked.push((purpose, der));
     }
-    Ok(CheckedRequests { key: key.ok_or(Denial::NoRequest)?, requests })
+    Ok(CheckedRequests { key: key.ok_or(Denial::NoRequest)?, requests: checked })
 }
 
-/// Returns the request in DER. The first request sets `key`, and the others must match it.
-fn check_one(
-    pem: &str,
-    purpose: CertificatePurpose,
-    names: &NodeNames,
-    key: &mut Option<Vec<u8>>,
-) -> Result<Vec<u8>, InvalidRequest> {
+/// Returns the request in DER, and its key.
+fn check_one(pem: &str, purpose: CertificatePurpose, names: &NodeNames) -> Result<(Vec<u8>, Vec<u8>), InvalidRequest> {
     if pem.len() > MAX_REQUEST_BYTES {
-        return Err(InvalidRequest::TooLong);
+        return Err(Form("is too long"));
     }
-    let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| InvalidRequest::NotPem)?.1.contents;
-    let Ok(([], request)) = X509CertificationRequest::from_der(&der) else { return Err(InvalidRequest::Malformed) };
-    request.verify_signature().map_err(|_| InvalidRequest::BadSignature)?;
+    let der = x509_parser::pem::parse_x509_pem(pem.as_bytes()).map_err(|_| Form("is not PEM"))?.1.contents;
+    let Ok(([], request)) = Request::from_der(&der) else { return Err(Form("is malformed")) };
+    request.verify_signature().map_err(|_| Form("is not signed by its key"))?;
     check_names(&request, purpose, names)?;
-    let own_key = request.certification_request_info.subject_pki.raw;
-    if key.get_or_insert_with(|| own_key.to_vec()) != own_key {
-        return Err(InvalidRequest::OtherKey);
-    }
-    Ok(der)
+    Ok((der.clone(), request.certification_request_info.subject_pki.raw.to_vec()))
 }
 
-fn check_names(
-    request: &X509CertificationRequest,
-    purpose: CertificatePurpose,
-    names: &NodeNames,
-) -> Result<(), InvalidRequest> {
+fn check_names(request: &Request, purpose: CertificatePurpose, names: &NodeNames) -> Result<(), InvalidRequest> {
     let (common_name, organisation) = purpose.subject(names);
     let allowed = organisation.map(|name| (OID_X509_ORGANIZATION_NAME, name));
     let allowed = allowed.into_iter().chain([(OID_X509_COMMON_NAME, common_name.as_str())]);
@@ -65,12 +56,12 @@ fn check_names(
     }
     // The signer would read a second set of extensions, which the loop below would miss.
     if request.certification_request_info.attributes().len() > 1 {
-        return Err(InvalidRequest::SeveralAttributes);
+        return Err(Form("has more than one attribute"));
     }
     let allowed = purpose.alternative_names(names);
     for extension in request.requested_extensions().into_iter().flatten() {
         let ParsedExtension::SubjectAlternativeName(list) = extension else {
-            return Err(InvalidRequest::Extension);
+            return Err(Form("asks for an extension other than names"));
         };
         for name in &list.general_names {
             let text = match *name {
@@ -114,7 +105,7 @@ mod tests {
         params.serialize_request(key).unwrap().pem().unwrap()
     }
 
-    fn valid_enrolment(key: &KeyPair) -> CertificateRequests {
+    fn valid_requests(key: &KeyPair) -> CertificateRequests {
         let nodes = Some("system:nodes");
         CertificateRequests(
             [
@@ -131,7 +122,7 @@ mod tests {
     #[test]
     fn a_request_for_the_agents_own_names_passes() {
         let key = KeyPair::generate().unwrap();
-        assert_eq!(check(&valid_enrolment(&key), &names()).unwrap().key, key.subject_public_key_info());
+        assert_eq!(check(&valid_requests(&key), &names()).unwrap().key, key.subject_public_key_info());
     }
 
     #[test]
@@ -165,9 +156,9 @@ mod tests {
             (CertificatePurpose::Client, "words".to_owned(), "not PEM"),
             (CertificatePurpose::Proxy, request_for(None, "system:kube-proxy", &[]), "no longer has a certificate"),
         ] {
-            let mut enrolment = valid_enrolment(&key);
-            enrolment.0.insert(purpose, request);
-            let refusal = check(&enrolment, &names()).err().unwrap().to_string();
+            let mut requests = valid_requests(&key);
+            requests.0.insert(purpose, request);
+            let refusal = check(&requests, &names()).err().unwrap().to_string();
             assert!(refusal.contains(cause), "{refusal}");
         }
     }

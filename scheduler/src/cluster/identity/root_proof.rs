@@ -11,72 +11,47 @@ use mesolet_contract::identity::{KEY_FILE, fingerprint};
 use mesolet_contract::sandbox_path;
 use mesolet_proto::client::{self, AgentClient, Settings};
 use mesolet_proto::detect::Endpoint;
-use mesolet_proto::v1::{Address, Url};
+use mesolet_proto::v1::Address;
 use uuid::Uuid;
 
-use super::denial::Denial;
+use super::denial::{Denial, Result};
 use crate::Framework;
 use crate::core::ExecutorIdentity;
 
 const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_KEY_FILE_BYTES: u64 = 128;
 
-/// How the scheduler reaches agents.
-#[derive(Clone, Debug)]
+/// How the scheduler reaches agents, to check that a key is root's.
+#[derive(Clone)]
 pub struct AgentAccess {
     settings: Settings,
-    tls: bool,
-}
-
-impl AgentAccess {
-    pub fn of(framework: &Framework) -> Self {
-        Self { settings: framework.client.clone(), tls: framework.uses_tls() }
-    }
-
-    fn client(&self, identity: &ExecutorIdentity) -> Result<AgentClient, Denial> {
-        let (hostname, ip) = (Some(identity.hostname.clone()), identity.ip.map(|ip| ip.to_string()));
-        let address = Address { hostname, ip, port: identity.agent_port.into() };
-        let url = Url { scheme: if self.tls { "https" } else { "http" }.to_owned(), address, ..Url::default() };
-        AgentClient::new(Endpoint::try_from(&url)?, &self.settings).map_err(Denial::AgentClient)
-    }
-}
-
-pub(super) struct RootProof {
-    agents: AgentAccess,
+    scheme: &'static str,
     /// Challenges are derived from it, so that none has to be stored.
     secret: Uuid,
 }
 
-impl RootProof {
-    pub(super) fn new(agents: AgentAccess) -> Self {
-        Self { agents, secret: Uuid::new_v4() }
+impl AgentAccess {
+    pub fn of(framework: &Framework) -> Self {
+        let scheme = if framework.uses_tls() { "https" } else { "http" };
+        Self { settings: framework.client.clone(), scheme, secret: Uuid::new_v4() }
     }
 
     /// `key` is a `SubjectPublicKeyInfo`, and `answer` the challenge that came with the request.
-    pub(super) async fn check(
-        &self,
-        identity: &ExecutorIdentity,
-        key: &[u8],
-        answer: Option<&str>,
-    ) -> Result<(), Denial> {
-        let key = fingerprint(key);
-        let challenge =
-            fingerprint(format!("{key} {} {} {}", identity.node, identity.executor, self.secret).as_bytes());
+    pub(super) async fn check_root(&self, identity: &ExecutorIdentity, key: &[u8], answer: Option<&str>) -> Result<()> {
+        let (key, ExecutorIdentity { node, executor, .. }) = (fingerprint(key), identity);
+        let challenge = fingerprint(format!("{key} {node} {executor} {}", self.secret).as_bytes());
         // The challenge is only ever sent through an agent that authenticates executors.
         if answer == Some(challenge.as_str()) {
             return Ok(());
         }
-        let checking = check_with_agent(self.agents.client(identity)?, identity, &key, challenge);
+        let (hostname, ip) = (Some(identity.hostname.clone()), identity.ip.map(|ip| ip.to_string()));
+        let agent = Endpoint::new(self.scheme, &Address { hostname, ip, port: identity.agent_port.into() })?;
+        let checking = ask_agent(AgentClient::new(agent, &self.settings)?, identity, &key, challenge);
         tokio::time::timeout(AGENT_TIMEOUT, checking).await.unwrap_or_else(|_| Err(unreachable(identity, None)))
     }
 }
 
-async fn check_with_agent(
-    agent: AgentClient,
-    identity: &ExecutorIdentity,
-    key: &str,
-    challenge: String,
-) -> Result<(), Denial> {
+async fn ask_agent(agent: AgentClient, identity: &ExecutorIdentity, key: &str, challenge: String) -> Result<()> {
     let path = sandbox_path(identity.framework.as_str(), identity.executor.as_str(), KEY_FILE);
     let read_error = match agent.read_file(&path, 0, Some(MAX_KEY_FILE_BYTES)).await {
         Ok(Some(file)) if file.data == key.as_bytes() => return Ok(()),
@@ -107,7 +82,7 @@ mod tests {
 
     /// A mock agent. `file` is the key in its sandbox, or its refusal to serve it; `executors` is its executor API's
     /// answer.
-    async fn agent(file: Result<&[u8], StatusCode>, executors: StatusCode) -> (RootProof, ExecutorIdentity) {
+    async fn agent(file: Result<&[u8], StatusCode>, executors: StatusCode) -> (AgentAccess, ExecutorIdentity) {
         let answer = file.map(|key| {
             let read_file = Some(response::ReadFile { size: 64, data: fingerprint(key).into() });
             Encoding::default().encode(&Response { read_file, ..Response::default() })
@@ -127,14 +102,14 @@ mod tests {
             executor: "e".into(),
             kubelet_port: 1,
         };
-        (RootProof::new(AgentAccess { settings: Settings::default(), tls: false }), identity)
+        (AgentAccess { settings: Settings::default(), scheme: "http", secret: Uuid::new_v4() }, identity)
     }
 
     #[tokio::test]
     async fn only_the_key_in_the_sandbox_passes() {
         let (proof, identity) = agent(Ok(b"root's"), StatusCode::BAD_REQUEST).await;
-        proof.check(&identity, b"root's", None).await.unwrap();
-        assert!(matches!(proof.check(&identity, b"another", Some("")).await, Err(Denial::KeyNotInSandbox)));
+        proof.check_root(&identity, b"root's", None).await.unwrap();
+        assert!(matches!(proof.check_root(&identity, b"another", Some("")).await, Err(Denial::KeyNotInSandbox)));
     }
 
     #[tokio::test]
@@ -143,7 +118,7 @@ mod tests {
             [(StatusCode::NOT_FOUND, "upgraded"), (StatusCode::UNAUTHORIZED, "--authenticate_http_executors")]
         {
             let (proof, identity) = agent(Err(status), StatusCode::BAD_REQUEST).await;
-            let denial = proof.check(&identity, b"root's", None).await.unwrap_err();
+            let denial = proof.check_root(&identity, b"root's", None).await.unwrap_err();
             assert!(denial.to_string().contains(cause) && !matches!(denial, Denial::Challenge(_)), "{denial:?}");
         }
     }
@@ -151,13 +126,13 @@ mod tests {
     #[tokio::test]
     async fn where_executors_are_authenticated_a_challenge_holds_for_one_key_of_one_executor() {
         let (proof, identity) = agent(Err(StatusCode::UNAUTHORIZED), StatusCode::UNAUTHORIZED).await;
-        let Err(Denial::Challenge(challenge)) = proof.check(&identity, b"root's", None).await else {
+        let Err(Denial::Challenge(challenge)) = proof.check_root(&identity, b"root's", None).await else {
             panic!("no challenge")
         };
-        proof.check(&identity, b"root's", Some(&challenge)).await.unwrap();
-        proof.check(&identity, b"another", Some(&challenge)).await.unwrap_err();
+        proof.check_root(&identity, b"root's", Some(&challenge)).await.unwrap();
+        proof.check_root(&identity, b"another", Some(&challenge)).await.unwrap_err();
         proof
-            .check(&ExecutorIdentity { executor: "next".into(), ..identity }, b"root's", Some(&challenge))
+            .check_root(&ExecutorIdentity { executor: "next".into(), ..identity }, b"root's", Some(&challenge))
             .await
             .unwrap_err();
     }

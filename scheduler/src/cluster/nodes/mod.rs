@@ -8,6 +8,7 @@ pub(super) mod saved;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use kube::api::Preconditions;
 use mesolet_kubeapi::lease::RENEWAL_PERIOD;
 use mesolet_kubeapi::{Watched, is_older_version};
 use mesolet_pod::printable;
@@ -31,15 +32,14 @@ pub(crate) enum NodeWrite {
     Create(Value),
     Patch(Value),
     PatchStatus(Value),
-    RenewLease {
-        uid: String,
-    },
+    /// With the UID of the Node, which owns the Lease.
+    RenewLease(String),
     /// The preconditions keep a Node that another agent has since taken over from being deleted.
-    Delete {
-        uid: Option<String>,
-        version: Option<String>,
-    },
+    Delete(Preconditions),
 }
+
+/// A write to the named Node, and how it ended.
+pub(crate) type NodeWritten = (String, NodeWrite, WriteResult<Box<ObservedNode>>);
 
 /// The state for one Node name.
 #[derive(Default)]
@@ -90,13 +90,13 @@ impl NodeController {
         self.nodes.get(name)?.agent.as_ref()
     }
 
-    pub(super) fn exists(&self, name: &str) -> bool {
-        self.nodes.get(name).is_some_and(|tracked| tracked.object.is_some())
+    pub(super) fn object(&self, name: &str) -> Option<&ObservedNode> {
+        self.nodes.get(name)?.object.as_deref()
     }
 
     /// The agent of a deleted Node of this framework.
     pub(super) fn former_agent(&self, name: &str) -> Option<AgentId> {
-        self.saved.get(name).filter(|_| !self.exists(name)).map(|saved| AgentId::new(&saved.agent))
+        self.saved.get(name).filter(|_| self.object(name).is_none()).map(|saved| AgentId::new(&saved.agent))
     }
 
     /// A Node that has lost its annotations is still recognized by its saved UID.
@@ -133,8 +133,7 @@ impl NodeController {
             }
             Watched::Applied(node) => self.store_if_newer(now, core, &name(&node), node),
             Watched::Deleted(node) => {
-                let known = self.nodes.get(&name(&node)).and_then(|tracked| tracked.object.as_ref());
-                if known.is_some_and(|known| known.uid == node.uid) {
+                if self.object(&name(&node)).is_some_and(|known| known.uid == node.uid) {
                     self.store(now, core, &name(&node), None);
                 }
             }
@@ -144,8 +143,7 @@ impl NodeController {
 
     /// The answer to a write can overtake the watch, so an older version may arrive after a newer one.
     fn store_if_newer(&mut self, now: Instant, core: &mut Core, name: &str, node: Box<ObservedNode>) {
-        let known = self.nodes.get(name).and_then(|tracked| tracked.object.as_ref());
-        if known.is_none_or(|known| !is_older_version(node.version.as_deref(), known.version.as_deref())) {
+        if self.object(name).is_none_or(|known| !is_older_version(node.version.as_deref(), known.version.as_deref())) {
             self.store(now, core, name, Some(node));
         }
     }
@@ -288,7 +286,7 @@ impl NodeController {
         }
     }
 
-    /// The caller sends the write, and then calls [`Self::handle_write_result`].
+    /// The caller sends the write, and then calls [`Self::handle_written`].
     pub(super) fn poll_write(&mut self, now: Instant, core: &Core) -> Option<(String, NodeWrite)> {
         let mut queue = std::mem::take(&mut self.queue);
         let next = queue.next(now, |name| self.needed_write(now, core, name));
@@ -301,8 +299,8 @@ impl NodeController {
 
     fn needed_write(&self, now: Instant, core: &Core, name: &str) -> Option<NodeWrite> {
         let tracked = self.nodes.get(name).filter(|_| self.owner.framework.is_some())?;
-        let admitted_candidate =
-            || tracked.candidate.as_ref().and_then(|agent| Some((agent, self.admitted(core, agent)?)));
+        let candidate = tracked.candidate.as_ref();
+        let admitted_candidate = || candidate.and_then(|agent| Some((agent, self.admitted(core, agent)?)));
         let Some(node) = &tracked.object else {
             // A teardown ends the subscription and then deletes the Nodes, which must not be created again.
             let (agent, info) = admitted_candidate().filter(|_| core.is_subscribed())?;
@@ -317,23 +315,23 @@ impl NodeController {
             // An agent that comes back under a new ID keeps its Node, with the operator's labels and taints.
             None if admitted_candidate().is_some() => admitted_candidate()?,
             None => {
-                let (uid, version) = (node.uid.clone(), node.version.clone());
+                let unchanged = Preconditions { uid: node.uid.clone(), resource_version: node.version.clone() };
                 // An agent that the master still lists has stopped matching the selector.
                 let departed = tracked.agent_gone || core.agent_description(current).is_some();
                 return (departed && !node.deleting && self.saved.is_saved(name))
-                    .then_some(NodeWrite::Delete { uid, version });
+                    .then_some(NodeWrite::Delete(unchanged));
             }
         };
-        if let Some(patch) = object::metadata_patch(node, agent, &info, &self.owner) {
+        if let Some(patch) = node.metadata_patch(agent, &info, &self.owner) {
             return Some(NodeWrite::Patch(patch));
         } else if !info.idle || !info.active {
             return None;
         }
         // With no executor there is no kubelet, so the scheduler keeps the Node Ready.
         if tracked.lease_renewed.is_none_or(|last| now >= last + RENEWAL_PERIOD) {
-            return Some(NodeWrite::RenewLease { uid: node.uid.clone()? });
+            return Some(NodeWrite::RenewLease(node.uid.clone()?));
         }
-        object::idle_status_patch(node, &info, self.max_pods).map(NodeWrite::PatchStatus)
+        node.idle_status_patch(&info, self.max_pods).map(NodeWrite::PatchStatus)
     }
 
     /// `None` while another deleted Node waits to get its pod CIDR back, since the controller manager might give that
@@ -353,38 +351,29 @@ impl NodeController {
     /// Only if running pods have addresses in the CIDR: deleting a drained Node is how an operator gives it a new one.
     fn reclaims_pod_cidr(&self, core: &Core, saved: &SavedNode) -> bool {
         let missing = self.nodes.get(&saved.name).filter(|tracked| tracked.object.is_none());
-        let candidate =
-            missing.and_then(|tracked| tracked.candidate.as_ref()).filter(|agent| agent.as_str() == saved.agent);
+        let candidate = missing.and_then(|tracked| tracked.candidate.as_ref());
         let cidrs = &saved.settings.pod_cidrs;
-        let mut taken =
-            self.nodes.values().flat_map(|tracked| &tracked.object).flat_map(|node| &node.settings.pod_cidrs);
-        candidate.is_some_and(|agent| core.has_tasks_on(agent))
+        let mut nodes = self.nodes.values().flat_map(|tracked| &tracked.object);
+        candidate.is_some_and(|agent| agent.as_str() == saved.agent && core.has_tasks_on(agent))
             && !cidrs.is_empty()
-            && !taken.any(|cidr| cidrs.contains(cidr))
+            && !nodes.any(|node| node.settings.pod_cidrs.iter().any(|cidr| cidrs.contains(cidr)))
     }
 
-    pub(super) fn handle_write_result(
-        &mut self,
-        now: Instant,
-        core: &mut Core,
-        name: &str,
-        write: &NodeWrite,
-        result: WriteResult<Box<ObservedNode>>,
-    ) {
-        self.queue.done(now, &name.to_owned(), result.is_ok());
+    pub(super) fn handle_written(&mut self, now: Instant, core: &mut Core, (name, write, result): NodeWritten) {
+        self.queue.done(now, &name, result.is_ok());
         match (write, result) {
             (_, Err(_)) => {}
-            (_, Ok(Some(node))) => self.store_if_newer(now, core, name, node),
-            (NodeWrite::Delete { .. }, _) => {
-                self.store(now, core, name, None);
-                self.saved.drop_unless_customized(name);
+            (_, Ok(Some(node))) => self.store_if_newer(now, core, &name, node),
+            (NodeWrite::Delete(_), _) => {
+                self.store(now, core, &name, None);
+                self.saved.drop_unless_customized(&name);
             }
             // The Lease was renewed: every other write returns the Node.
             _ => {
-                if let Some(tracked) = self.nodes.get_mut(name) {
+                if let Some(tracked) = self.nodes.get_mut(&name) {
                     tracked.lease_renewed = Some(now);
                 }
-                self.timers.set(name.to_owned(), now + RENEWAL_PERIOD);
+                self.timers.set(name, now + RENEWAL_PERIOD);
             }
         }
     }

@@ -65,8 +65,7 @@ impl ObservedNode {
             version: node.metadata.resource_version.clone(),
             deleting: node.metadata.deletion_timestamp.is_some(),
             has_not_ready_taint: taints.any(|taint| taint.key == "node.kubernetes.io/not-ready"),
-            has_idle_status: conditions
-                .any(|found| found.type_ == "Ready" && found.reason.as_deref() == Some(IDLE_REASON)),
+            has_idle_status: conditions.any(|it| it.type_ == "Ready" && it.reason.as_deref() == Some(IDLE_REASON)),
             settings: settings(node),
             agent: annotation(AGENT_ID).map(AgentId::new),
             config_map: annotation(CONFIG_MAP).cloned(),
@@ -77,6 +76,27 @@ impl ObservedNode {
     /// `None` for a Node that this framework did not make.
     pub(crate) fn agent_of(&self, framework: &str) -> Option<&AgentId> {
         self.agent.as_ref().filter(|_| self.framework.as_deref() == Some(framework))
+    }
+
+    /// A merge patch, if the scheduler's labels or annotations are out of date. It leaves the operator's labels alone.
+    pub(super) fn metadata_patch(&self, agent: &AgentId, info: &AgentDescription, owner: &NodeOwner) -> Option<Value> {
+        let (wanted, present) = (labels(info), &self.node.labels);
+        let stale = present.iter().filter(|(key, value)| is_own_label(key, value) && !wanted.contains_key(key));
+        let differs =
+            |key: &str, value: &str| present.get(key).is_none_or(|actual| actual != value && key != NO_LOAD_BALANCERS);
+        let missing = wanted.iter().filter(|(key, value)| differs(key, value)).map(|(key, value)| (*key, Some(*value)));
+        let changes: BTreeMap<_, _> = stale.map(|(key, _)| (key, None)).chain(missing).collect();
+        let is_annotated = self.agent.as_ref() == Some(agent)
+            && self.framework == owner.framework
+            && self.config_map.as_ref() == Some(&owner.config_map);
+        (!changes.is_empty() || !is_annotated).then(
+            || json!({"metadata": {"uid": self.uid, "labels": changes, "annotations": annotations(agent, owner)}}),
+        )
+    }
+
+    /// A strategic merge patch, unless the Node already has an idle agent's status. The writer adds the timestamps.
+    pub(super) fn idle_status_patch(&self, info: &AgentDescription, max_pods: u64) -> Option<Value> {
+        (!self.has_idle_status).then(|| json!({"metadata": {"uid": self.uid}, "status": idle_status(info, max_pods)}))
     }
 }
 
@@ -117,12 +137,8 @@ fn is_valid_label(key: &str, value: &str) -> bool {
 }
 
 fn labels(info: &AgentDescription) -> BTreeMap<&str, &str> {
-    info.node
-        .labels
-        .iter()
-        .filter(|(key, value)| is_valid_label(key, value))
-        .chain(info.idle.then_some((NO_LOAD_BALANCERS, IDLE_LABEL_VALUE)))
-        .collect()
+    let valid = info.node.labels.iter().filter(|(key, value)| is_valid_label(key, value));
+    valid.chain(info.idle.then_some((NO_LOAD_BALANCERS, IDLE_LABEL_VALUE))).collect()
 }
 
 fn annotations(agent: &AgentId, owner: &NodeOwner) -> Value {
@@ -150,31 +166,6 @@ pub(super) fn new_node(
     json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": status})
 }
 
-/// A merge patch, if the scheduler's labels or annotations are out of date. It leaves the operator's labels alone.
-pub(super) fn metadata_patch(
-    node: &ObservedNode,
-    agent: &AgentId,
-    info: &AgentDescription,
-    owner: &NodeOwner,
-) -> Option<Value> {
-    let (wanted, present) = (labels(info), &node.node.labels);
-    let stale = present.iter().filter(|(key, value)| is_own_label(key, value) && !wanted.contains_key(key));
-    let differs =
-        |key: &str, value: &str| present.get(key).is_none_or(|actual| actual != value && key != NO_LOAD_BALANCERS);
-    let missing = wanted.iter().filter(|(key, value)| differs(key, value)).map(|(key, value)| (*key, Some(*value)));
-    let changes: BTreeMap<_, _> = stale.map(|(key, _)| (key, None)).chain(missing).collect();
-    let is_annotated = node.agent.as_ref() == Some(agent)
-        && node.framework == owner.framework
-        && node.config_map.as_ref() == Some(&owner.config_map);
-    (!changes.is_empty() || !is_annotated)
-        .then(|| json!({"metadata": {"uid": node.uid, "labels": changes, "annotations": annotations(agent, owner)}}))
-}
-
-/// A strategic merge patch, unless the Node already has the status of an idle agent. The writer adds the timestamps.
-pub(super) fn idle_status_patch(node: &ObservedNode, info: &AgentDescription, max_pods: u64) -> Option<Value> {
-    (!node.has_idle_status).then(|| json!({"metadata": {"uid": node.uid}, "status": idle_status(info, max_pods)}))
-}
-
 fn idle_status(info: &AgentDescription, max_pods: u64) -> Value {
     let amounts = |(cpus, mem): (Millicpus, Mebibytes)| {
         let [mem, disk] = [mem, info.disk].map(|size| Bytes::from(size).to_string());
@@ -182,14 +173,10 @@ fn idle_status(info: &AgentDescription, max_pods: u64) -> Value {
     };
     let message = "the Mesos agent is registered; an executor starts with its first pod";
     let condition = |kind, status| json!({"type": kind, "status": status, "reason": IDLE_REASON, "message": message});
-    let conditions: Vec<_> =
-        PRESSURE_CONDITIONS.iter().map(|kind| condition(*kind, "False")).chain([condition("Ready", "True")]).collect();
-    json!({
-        "capacity": amounts(info.capacity),
-        "allocatable": amounts(info.allocatable),
-        "conditions": conditions,
-        "addresses": addresses(info),
-    })
+    let mut conditions = PRESSURE_CONDITIONS.map(|kind| condition(kind, "False")).to_vec();
+    conditions.push(condition("Ready", "True"));
+    let (capacity, allocatable) = (amounts(info.capacity), amounts(info.allocatable));
+    json!({"capacity": capacity, "allocatable": allocatable, "conditions": conditions, "addresses": addresses(info)})
 }
 
 fn addresses(info: &AgentDescription) -> Vec<Value> {

@@ -7,12 +7,11 @@
 //! |---|---|---|
 //! | 1 | `watch` | The watch delivers the pod, and it gets a [`TrackedPod`] (see `tracked`). |
 //! | 2 | `sync` | The pod is submitted to the core, which places it and launches a task. |
-//! | 3 | `notices` | The core reports the launch, and then that the executor has started the task. |
+//! | 3 | `sync` | The core reports the launch, and then that the executor has started the task. |
 //! | 4 | `writes` | The pod is bound to the task's Node. If the kubelet cannot report the task's end, `status` does. |
 //!
 //! Every input ends in `sync`. `restore` handles pods that have run, though the API server has no record of that.
 
-mod notices;
 mod restore;
 pub(super) mod status;
 mod sync;
@@ -31,14 +30,14 @@ use mesolet_pod::{PodExt, PodUid};
 use mesolet_proto::v1::AgentId;
 
 use self::tracked::TrackedPod;
-pub(super) use self::writes::PodWrite;
+pub(super) use self::writes::{PodWrite, PodWritten};
 use super::nodes::NodeController;
 use super::past_tasks::PastTask;
 use super::work_queue::WorkQueue;
 use crate::core::{Core, Timers};
 
 #[derive(Default)]
-pub(super) struct PodController {
+pub(crate) struct PodController {
     scheduler_name: String,
     pods: BTreeMap<PodUid, TrackedPod>,
     by_node: BTreeSet<(String, PodUid)>,
@@ -58,11 +57,13 @@ impl PodController {
         Self { scheduler_name, ..Self::default() }
     }
 
-    pub(super) fn get(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
+    /// The pod as the API server has it, with its status.
+    pub(crate) fn get(&self, uid: &PodUid) -> Option<&Arc<Pod>> {
         self.pods.get(uid).map(|tracked| &tracked.pod)
     }
 
-    pub(super) fn bindings(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
+    /// The task and the agent of each bound pod, including pods that have ended.
+    pub(crate) fn bindings(&self) -> impl Iterator<Item = &(TaskId, AgentId)> {
         self.pods.values().filter_map(|tracked| tracked.bound.as_ref())
     }
 

@@ -73,18 +73,12 @@ impl PodController {
     }
 
     /// Ends a pod that must not run again, and kills any task that was launched for it in the meantime.
-    fn end_pod(
-        &mut self,
-        now: Instant,
-        core: &mut Core,
-        bound: (TaskId, AgentId),
-        (state, message): (TaskState, String),
-    ) {
+    fn end_pod(&mut self, now: Instant, core: &mut Core, bound: (TaskId, AgentId), end: (TaskState, String)) {
         let (uid, write_at) = (bound.0.uid().clone(), now + WRITE_PHASE_AFTER);
         let Some(tracked) = self.pods.get_mut(&uid) else { return };
-        let termination = Box::new(Termination { task: Some(bound.0.clone()), state, message, summary: None });
-        (tracked.phase, tracked.bound, tracked.submitted) =
-            (TaskPhase::Ended { termination, write_at }, Some(bound), None);
+        let termination = Termination { task: Some(bound.0.clone()), state: end.0, message: end.1, summary: None };
+        tracked.phase = TaskPhase::Ended { termination: Box::new(termination), write_at };
+        (tracked.bound, tracked.submitted) = (Some(bound), None);
         core.remove(now, &uid, None);
         self.timers.set(uid, write_at);
     }

@@ -60,19 +60,14 @@ pub(super) fn ended(pod: &Pod, termination: &Termination) -> Value {
     let (reason, message) = match &termination.summary {
         Some(summary) if ended_by_kubelet => (summary.reason.clone(), summary.message.clone()),
         _ => {
-            let cause =
-                if termination.message.is_empty() { String::new() } else { format!(": {}", termination.message) };
-            (
-                Some(format!("{:?}", termination.state)),
-                Some(format!("Its Mesos task ended as {}{cause}", termination.state.as_str_name())),
-            )
+            let (state, cause) = (termination.state, &termination.message);
+            let colon = if cause.is_empty() { "" } else { ": " };
+            (Some(format!("{state:?}")), Some(format!("Its Mesos task ended as {}{colon}{cause}", state.as_str_name())))
         }
     };
     let succeeded = termination.state == TaskState::TaskFinished;
-    let unready = |kind| {
-        let reason = if succeeded { "PodCompleted" } else { "PodFailed" };
-        json!({"type": kind, "status": "False", "reason": reason, "message": null})
-    };
+    let cause = if succeeded { "PodCompleted" } else { "PodFailed" };
+    let unready = |kind| json!({"type": kind, "status": "False", "reason": cause, "message": null});
     let mut conditions = vec![unready("Ready"), unready("ContainersReady")];
     // The condition lets a Job's failure policy tell this from a failure of the program.
     if !ended_by_kubelet && !succeeded && !is_deleting(pod) {

@@ -1,9 +1,11 @@
-//! From the controller to the core: submits the pods that should have a task, and removes the others.
+//! Between the controller and the core: submits the pods that should have a task, removes the others, and follows each
+//! task by the core's notices.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
+use mesolet_daemon::Backoff;
 use mesolet_kubeapi::trace;
 use mesolet_pod::{PodBundle, PodExt, PodUid};
 use mesolet_proto::v1::TaskState;
@@ -12,12 +14,17 @@ use super::PodController;
 use super::status::{is_controlled_by, is_deleting, is_terminal};
 use super::tracked::{TaskPhase, WRITE_PHASE_AFTER, annotated_task, node_name};
 use crate::cluster::nodes::NodeController;
-use crate::core::Core;
+use crate::core::{Core, Launch, Notice};
 
 /// An executor watches its bound pods, and ends their tasks itself. After these delays the scheduler does it.
 const KILL_DELETED_AFTER: Duration = Duration::from_secs(3);
 const KILL_FINISHED_AFTER: Duration = Duration::from_secs(30);
+const RELAUNCH_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 const SWEEP_POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// A start that is reported this long after the launch may come from an executor that has since stopped waiting for the
+/// bind. Mesos sends the task's end only once the start is acknowledged, so the bind is delayed to let that end arrive.
+const STALE_START: Duration = Duration::from_secs(20);
+const STALE_START_BIND_DELAY: Duration = Duration::from_secs(2);
 
 impl PodController {
     /// Brings the core in line with one pod, and queues the pod in case it needs a write.
@@ -38,7 +45,7 @@ impl PodController {
         let Some(node) = node_name(&tracked.pod) else { return };
         let Some((task, annotated_agent)) = annotated_task(uid, &tracked.pod) else { return };
         let is_ours = tracked.pod.pod_spec().scheduler_name.as_ref() == Some(&self.scheduler_name);
-        let without_node = || annotated_agent.clone().filter(|_| is_ours && !nodes.exists(node));
+        let without_node = || annotated_agent.clone().filter(|_| is_ours && nodes.object(node).is_none());
         // The Node's agent is preferred: a pod's owner can edit the pod's annotations, but not the Node's.
         if let Some(agent) = nodes.agent(node).cloned().or_else(|| nodes.former_agent(node)).or_else(without_node) {
             let agent = annotated_agent.filter(|_| is_terminal(&tracked.pod)).unwrap_or(agent);
@@ -72,7 +79,8 @@ impl PodController {
             tracked.phase = TaskPhase::NO_TASK;
             core.acknowledge_end(uid);
         } else if tracked.bound.is_none() && !self.queue.is_in_flight(uid) {
-            let (cause, relaunch_at) = (termination.message.clone(), now + tracked.relaunch_backoff.next_delay());
+            let delay = tracked.relaunch_backoff.get_or_insert(RELAUNCH_BACKOFF).next_delay();
+            let (cause, relaunch_at) = (termination.message.clone(), now + delay);
             tracked.phase = TaskPhase::NoTask { not_before: Some(relaunch_at) };
             self.timers.set(uid.clone(), relaunch_at);
             if !is_deleting(&tracked.pod) && !cause.is_empty() {
@@ -107,10 +115,9 @@ impl PodController {
                 *kill_at = kill_at.iter().copied().chain(kill_delay.map(|delay| now + delay)).min();
                 *killed = kill_at.is_some_and(|time| now >= time);
                 if *killed {
-                    let grace =
-                        pod.metadata.deletion_grace_period_seconds.and_then(|seconds| u64::try_from(seconds).ok());
+                    let grace = pod.metadata.deletion_grace_period_seconds.filter(|seconds| *seconds > 0);
                     tracked.submitted = None;
-                    core.remove(now, uid, grace.filter(|seconds| *seconds > 0).map(Duration::from_secs));
+                    core.remove(now, uid, grace.map(|seconds| Duration::from_secs(seconds.unsigned_abs())));
                 } else if let Some(time) = kill_at {
                     self.timers.set(uid.clone(), *time);
                 } else if now < *bind_at {
@@ -131,6 +138,70 @@ impl PodController {
         }
         // Always the latest version, so that no earlier one is kept in memory.
         tracked.submitted = should_run.then_some((pod, pinned_to));
+    }
+
+    /// Follows each pod's task from its launch to its end.
+    pub(crate) fn handle_notice(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, notice: &Notice) {
+        let uid = match notice {
+            Notice::Pending(uid, ..)
+            | Notice::Ended(uid, _)
+            | Notice::Nominated(uid, _)
+            | Notice::Preempted { victim: uid, .. } => uid,
+            Notice::Launched(Launch { task, .. }, _) | Notice::Adopted(Launch { task, .. }) => task.uid(),
+            Notice::StatusUpdate(task, _) | Notice::LaunchFailed { task, .. } => task.uid(),
+            _ => return,
+        };
+        let Some(tracked) = self.pods.get_mut(uid) else { return core.acknowledge_end(uid) };
+        match (notice, &mut tracked.phase) {
+            (Notice::Pending(_, _, explanation), _) => self.report_unschedulable(uid, explanation.message.clone()),
+            (Notice::Nominated(_, agent), _) => tracked.nominated.clone_from(agent),
+            (Notice::Preempted { by, agent, .. }, _) => {
+                let message = format!("Preempted by pod {by} on node {}", nodes.name(agent).unwrap_or_default());
+                tracked.preemption_message = Some(message.clone());
+                self.emit_event(uid, false, "Preempted", message);
+            }
+            (Notice::Launched(launch, _) | Notice::Adopted(launch), _) if tracked.bound.is_none() => {
+                (tracked.unschedulable_message, tracked.nominated) = (None, None);
+                if let Some(trace) = &mut tracked.trace {
+                    trace.mark("launched");
+                }
+                tracked.adopted = matches!(notice, Notice::Adopted(_));
+                let stale_from = if tracked.adopted { now } else { now + STALE_START };
+                tracked.phase = TaskPhase::launched(now, launch.clone(), stale_from);
+            }
+            (Notice::StatusUpdate(task, _), TaskPhase::Launched { launch, stale_from, bind_at, .. })
+                if launch.task == *task =>
+            {
+                let had_started = std::mem::replace(&mut launch.started, core.has_started(task));
+                if !had_started && let Some(trace) = &mut tracked.trace {
+                    trace.mark("executor answered");
+                }
+                if !had_started && now >= *stale_from {
+                    *bind_at = now + STALE_START_BIND_DELAY;
+                }
+            }
+            (Notice::LaunchFailed { task, message, .. }, TaskPhase::Launched { launch, .. })
+                if launch.task == *task =>
+            {
+                tracked.phase = TaskPhase::NO_TASK;
+                self.report_relaunch(uid, message);
+            }
+            (Notice::Ended(_, termination), TaskPhase::Launched { launch, .. })
+                if termination.task.as_ref() == Some(&launch.task) =>
+            {
+                // A summary comes from the kubelet, which then writes the phase itself.
+                let write_at = if termination.summary.is_some() { now + WRITE_PHASE_AFTER } else { now };
+                (tracked.phase, tracked.submitted) =
+                    (TaskPhase::Ended { termination: termination.clone(), write_at }, None);
+                self.timers.set(uid.clone(), write_at);
+                // The sync after the previous notice may have submitted the pod again.
+                core.remove(now, uid, None);
+            }
+            // The pod was not bound to the task that ended, so there is no phase to store.
+            (Notice::Ended(..), TaskPhase::NoTask { .. } | TaskPhase::Launched { .. }) => core.acknowledge_end(uid),
+            _ => {}
+        }
+        self.sync(now, core, nodes, uid);
     }
 }
 

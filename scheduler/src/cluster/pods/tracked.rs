@@ -10,6 +10,7 @@ use mesolet_daemon::Backoff;
 use mesolet_kubeapi::trace::Trace;
 use mesolet_pod::requests::host_ports;
 use mesolet_pod::{PodExt, PodUid};
+use mesolet_podsource::TRACE_START_ANNOTATION;
 use mesolet_proto::v1::{AgentId, TaskState};
 
 use super::status::is_terminal;
@@ -18,8 +19,8 @@ use crate::core::{Core, Launch, Termination};
 
 /// How long the kubelet has to write a pod's final phase before the scheduler writes it.
 pub(super) const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
-const RELAUNCH_BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 
+#[derive(Default)]
 pub(super) struct TrackedPod {
     pub(super) pod: Arc<Pod>,
     pub(super) phase: TaskPhase,
@@ -38,7 +39,7 @@ pub(super) struct TrackedPod {
     pub(super) adopted: bool,
     /// The version of the pod that the core has, and the agent that it is pinned to.
     pub(super) submitted: Option<(Arc<Pod>, Option<AgentId>)>,
-    pub(super) relaunch_backoff: Backoff,
+    pub(super) relaunch_backoff: Option<Backoff>,
     pub(super) unschedulable_message: Option<String>,
     /// The agent on which other pods are being preempted for this one.
     pub(super) nominated: Option<AgentId>,
@@ -66,6 +67,12 @@ pub(super) enum TaskPhase {
     Ended { termination: Box<Termination>, write_at: Instant },
 }
 
+impl Default for TaskPhase {
+    fn default() -> Self {
+        Self::NO_TASK
+    }
+}
+
 impl TaskPhase {
     pub(super) const NO_TASK: Self = Self::NoTask { not_before: None };
 
@@ -87,24 +94,8 @@ pub(super) fn annotated_task(uid: &PodUid, pod: &Pod) -> Option<(TaskId, Option<
 
 impl TrackedPod {
     pub(super) fn new(uid: &PodUid, pod: Arc<Pod>) -> Self {
-        Self {
-            trace: Trace::if_annotated(&pod, mesolet_podsource::TRACE_START_ANNOTATION)
-                .filter(|_| annotated_task(uid, &pod).is_none()),
-            pod,
-            phase: TaskPhase::NO_TASK,
-            bound: None,
-            bind_unobserved: false,
-            awaits_past_tasks: false,
-            past_end: None,
-            awaits_sweep: false,
-            adopted: false,
-            submitted: None,
-            relaunch_backoff: RELAUNCH_BACKOFF,
-            unschedulable_message: None,
-            nominated: None,
-            preemption_message: None,
-            deletion_unobserved: false,
-        }
+        let trace = Trace::if_annotated(&pod, TRACE_START_ANNOTATION).filter(|_| annotated_task(uid, &pod).is_none());
+        Self { pod, trace, ..Self::default() }
     }
 
     /// `None` if the pod is not bound.
@@ -132,8 +123,7 @@ impl TrackedPod {
                 core.acknowledge_end(uid);
             }
             _ => {
-                let launch =
-                    Launch { task, agent, executor: <_>::default(), ports: host_ports(&self.pod), started: true };
+                let launch = Launch { task, agent, executor: "".into(), ports: host_ports(&self.pod), started: true };
                 core.acknowledge_end(uid);
                 core.recover_bound(now, launch.clone());
                 (self.phase, self.submitted) = (TaskPhase::launched(now, launch, now), None);

@@ -21,7 +21,7 @@ impl PodController {
     pub(crate) fn handle_watch(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, event: Watched<Pod>) {
         match event {
             Watched::Listed(pods) => self.replace_all(now, core, nodes, pods),
-            Watched::Applied(pod) if let Some(uid) = uid_of(&pod) => self.store_if_newer(now, core, nodes, &uid, pod),
+            Watched::Applied(pod) => self.store_if_newer(now, core, nodes, pod),
             Watched::Deleted(pod) if let Some(uid) = uid_of(&pod) => self.remove(now, core, &uid),
             _ => {}
         }
@@ -54,14 +54,8 @@ impl PodController {
     }
 
     /// The answer to a write can overtake the watch, so an older version may arrive after a newer one.
-    pub(super) fn store_if_newer(
-        &mut self,
-        now: Instant,
-        core: &mut Core,
-        nodes: &NodeController,
-        uid: &PodUid,
-        pod: Pod,
-    ) {
+    pub(super) fn store_if_newer(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, pod: Pod) {
+        let Some(uid) = &uid_of(&pod) else { return };
         let known = self.get(uid).and_then(|known| known.metadata.resource_version.as_deref());
         if !is_older_version(pod.metadata.resource_version.as_deref(), known) && self.store(uid, pod).is_some() {
             self.sync(now, core, nodes, uid);

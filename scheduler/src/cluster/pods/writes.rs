@@ -28,8 +28,11 @@ pub(crate) enum PodWrite {
     Delete,
 }
 
+/// A write to a pod, and how it ended.
+pub(crate) type PodWritten = (PodUid, PodWrite, WriteResult<Pod>);
+
 impl PodController {
-    /// The caller sends the write, and then calls [`Self::handle_write_result`].
+    /// The caller sends the write, and then calls [`Self::handle_written`].
     pub(crate) fn poll_write(&mut self, now: Instant, nodes: &NodeController) -> Option<(PodUid, (PodName, PodWrite))> {
         self.queue.next(now, |uid| {
             let tracked = self.pods.get(uid)?;
@@ -42,20 +45,13 @@ impl PodController {
         })
     }
 
-    pub(crate) fn handle_write_result(
-        &mut self,
-        now: Instant,
-        core: &mut Core,
-        nodes: &NodeController,
-        uid: &PodUid,
-        write: PodWrite,
-        result: WriteResult<Pod>,
-    ) {
+    pub(crate) fn handle_written(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, done: PodWritten) {
+        let (ref uid, write, result) = done;
         self.queue.done(now, uid, result.is_ok());
         let Some(tracked) = self.pods.get_mut(uid) else { return };
         match (write, result) {
             (_, Err(_)) => {}
-            (_, Ok(Some(pod))) => self.store_if_newer(now, core, nodes, uid, pod),
+            (_, Ok(Some(pod))) => self.store_if_newer(now, core, nodes, pod),
             (PodWrite::Bind { node, task, agent }, _) => {
                 tracked.bound.get_or_insert((task, agent));
                 tracked.bind_unobserved = node_name(&tracked.pod).is_none();
@@ -93,9 +89,8 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
         // A pod that has lost its binding gets it back.
         TaskPhase::Launched { killed: false, .. } if !deleting && !terminal && !tracked.bind_unobserved => {
             let (task, agent) = tracked.bound.clone()?;
-            let is_intact =
-                node.is_some() && annotated_task(task.uid(), pod) == Some((task.clone(), Some(agent.clone())));
-            if is_intact { None } else { bind(pod, nodes, task, agent) }
+            let is_annotated = annotated_task(task.uid(), pod) == Some((task.clone(), Some(agent.clone())));
+            if node.is_some() && is_annotated { None } else { bind(pod, nodes, task, agent) }
         }
         TaskPhase::Ended { .. } if tracked.awaits_sweep => status::awaiting_sweep(pod).map(PodWrite::Status),
         TaskPhase::Ended { termination, write_at } if is_bound && now >= *write_at => {

@@ -101,11 +101,11 @@ impl FakeApiServer {
             (NodeWrite::PatchStatus(patch), Some(node)) => {
                 Node { status: serde_json::from_value(json!(patch["status"])).unwrap(), ..node.clone() }
             }
-            (NodeWrite::Delete { version, .. }, Some(node)) if *version == node.metadata.resource_version => {
+            (NodeWrite::Delete(only), Some(node)) if only.resource_version == node.metadata.resource_version => {
                 self.node_events.extend(self.nodes.remove(name).map(|node| Watched::Deleted(ObservedNode::of(&node))));
                 return Ok(None);
             }
-            (NodeWrite::RenewLease { .. }, _) | (NodeWrite::Delete { .. }, None) => return Ok(None),
+            (NodeWrite::RenewLease(_), _) | (NodeWrite::Delete(_), None) => return Ok(None),
             _ => return Err(WriteFailed),
         };
         Ok(Some(self.put_node(name, node)))

@@ -274,7 +274,7 @@ impl Simulation {
                     }
                     if writer_is_alive {
                         let result = if unanswered { Err(WriteFailed) } else { result };
-                        pods.handle_write_result(self.now, &mut manifests.core, nodes, &uid, write, result);
+                        pods.handle_written(self.now, &mut manifests.core, nodes, (uid, write, result));
                     }
                 }
                 PendingWrite::Node(name, write) => {
@@ -282,7 +282,7 @@ impl Simulation {
                     let result = result.map(|node| node.as_ref().map(ObservedNode::of));
                     if writer_is_alive {
                         let result = if unanswered { Err(WriteFailed) } else { result };
-                        nodes.handle_write_result(self.now, &mut manifests.core, &name, &write, result);
+                        nodes.handle_written(self.now, &mut manifests.core, (name, write, result));
                     }
                 }
             }
@@ -307,7 +307,7 @@ impl Simulation {
             PendingWrite::Pod(uid, PodWrite::Status(status)) if status["phase"].is_string() => {
                 self.check_nothing_runs("was declared ended", |_, id| id.uid() == uid)
             }
-            PendingWrite::Node(name, NodeWrite::Delete { .. }) => {
+            PendingWrite::Node(name, NodeWrite::Delete(_)) => {
                 self.check_nothing_runs("lost its Node", |agent, _| agent.as_str() == name)
             }
             _ => Ok(()),

@@ -11,12 +11,16 @@ use mesolet_pod::{PodExt, PodName, PodUid};
 use mesolet_proto::v1::TaskState;
 use serde::{Deserialize, Serialize};
 
-use super::timeline::{EntrySource, TimelineEntry};
-use crate::core::{Core, Notice, is_out_of_contact};
+use self::EntrySource::{Scheduler, Task};
+use crate::core::{Core, Launch, Notice, Termination, is_out_of_contact};
 
 const MAX_ENDED: usize = 1000;
 /// The limit on ended pods that the API server has deleted. Each holds its whole spec, and few are ever asked about.
 const MAX_DELETED: usize = 50;
+const MAX_ENTRIES: usize = 40;
+/// A full timeline keeps this many of its first entries, since they show how the pod began.
+const FIRST_ENTRIES: usize = 6;
+const MAX_MESSAGE_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct History {
@@ -26,7 +30,7 @@ pub(super) struct History {
 }
 
 /// The scheduler's latest knowledge of one pod.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct PodHistory {
     pub pod: Arc<Pod>,
     /// When the scheduler first had the pod.
@@ -43,7 +47,60 @@ pub struct PodHistory {
     pub final_status: Option<StatusUpdate>,
     task: Option<TaskId>,
     /// When the current stage of [`StartTimes`] began.
-    stage_began: Instant,
+    stage_began: Option<Instant>,
+}
+
+/// An event in one pod's life, with repeats merged as Kubernetes merges Events.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimelineEntry {
+    /// The time of the latest repeat.
+    pub time: Timestamp,
+    pub first: Timestamp,
+    pub count: u32,
+    pub source: EntrySource,
+    pub warning: bool,
+    pub reason: String,
+    pub container: Option<String>,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EntrySource {
+    Scheduler,
+    /// A status update of the pod's task.
+    Task,
+    Kubelet,
+    /// The API server, or a controller.
+    #[serde(other)]
+    Cluster,
+}
+
+impl std::fmt::Display for EntrySource {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl TimelineEntry {
+    pub fn new(time: Timestamp, source: EntrySource, warning: bool, reason: &str, message: &str) -> Self {
+        let (reason, message) = (reason.to_owned(), message.to_owned());
+        Self { time, first: time, count: 1, source, warning, reason, container: None, message }
+    }
+
+    /// If the timeline has the same entry already, that one is removed and its count is added to this one's.
+    fn append_to(mut self, timeline: &mut Vec<Self>) {
+        self.message.truncate(self.message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        let is_same =
+            |it: &Self| (&it.reason, &it.container, &it.message) == (&self.reason, &self.container, &self.message);
+        if let Some(index) = timeline.iter().position(is_same) {
+            let earlier = timeline.remove(index);
+            (self.first, self.count) = (self.first.min(earlier.first), self.count.saturating_add(earlier.count));
+        } else if timeline.len() >= MAX_ENTRIES {
+            timeline.remove(FIRST_ENTRIES);
+        }
+        timeline.push(self);
+    }
 }
 
 /// Consecutive tasks that ended before the pod began, with the node and message of the latest.
@@ -91,10 +148,8 @@ impl History {
     /// With no `uid`, the merged timelines of all pods that have had the name.
     pub(super) fn timeline(&self, name: &PodName, uid: Option<&PodUid>) -> Vec<TimelineEntry> {
         let has_name = |pod: &Pod| pod.metadata.name.as_ref() == Some(&name.name) && pod.full_name() == *name;
-        let selected = self
-            .pods
-            .iter()
-            .filter(|(key, (history, _))| uid.map_or_else(|| has_name(&history.pod), |uid| uid == *key));
+        let is_selected = |key, pod| uid.map_or_else(|| has_name(pod), |uid| uid == key);
+        let selected = self.pods.iter().filter(|(key, (history, _))| is_selected(*key, &history.pod));
         let mut entries = Vec::from_iter(selected.flat_map(|(_, (_, entries))| entries));
         entries.sort_by_key(|entry| entry.time);
         let mut timeline = Vec::new();
@@ -106,10 +161,9 @@ impl History {
     pub(super) fn handle_notice(&mut self, now: (Instant, Timestamp), core: &Core, notice: &Notice) -> Option<f64> {
         let uid = match notice {
             Notice::Pending(uid, ..) | Notice::Ended(uid, _) | Notice::Preempted { victim: uid, .. } => uid,
-            Notice::Launched(launch, _) | Notice::Adopted(launch) => launch.task.uid(),
-            Notice::StatusUpdate(task, _) | Notice::LaunchFailed { task, .. } | Notice::UpdateRefused(task, _) => {
-                task.uid()
-            }
+            Notice::Launched(Launch { task, .. }, _) | Notice::Adopted(Launch { task, .. }) => task.uid(),
+            Notice::StatusUpdate(task, _) | Notice::UpdateRefused(task, _) => task.uid(),
+            Notice::LaunchFailed { task, .. } => task.uid(),
             _ => return None,
         };
         // Track only pods that the core has: for any other there may never be an `Ended` notice to evict the entry.
@@ -156,57 +210,44 @@ impl History {
 
 impl PodHistory {
     fn new(pod: Arc<Pod>, queued: Instant, (now, time): (Instant, Timestamp)) -> Self {
-        Self {
-            pod,
-            since: time.checked_sub(now.saturating_duration_since(queued)).unwrap_or(time),
-            start: StartTimes::default(),
-            node: String::new(),
-            false_starts: None,
-            progress: None,
-            last_exit: None,
-            final_status: None,
-            task: None,
-            stage_began: queued,
-        }
+        let since = time.checked_sub(now.saturating_duration_since(queued)).unwrap_or(time);
+        Self { pod, since, stage_began: Some(queued), ..Self::default() }
     }
 
     /// Returns the entries to add to the timeline.
     fn handle_notice(&mut self, (now, time): (Instant, Timestamp), core: &Core, notice: &Notice) -> Vec<TimelineEntry> {
-        let scheduler_entry =
-            |warning, reason, message: &str| TimelineEntry::new(time, EntrySource::Scheduler, warning, reason, message);
+        let entry = |source, warning, reason, text: &str| TimelineEntry::new(time, source, warning, reason, text);
         vec![match notice {
-            Notice::Pending(_, _, explanation) => scheduler_entry(true, "Pending", &explanation.message),
+            Notice::Pending(_, _, explanation) => entry(Scheduler, true, "Pending", &explanation.message),
             Notice::Preempted { by, .. } => {
                 let by = core.pod(by).map_or_else(|| by.to_string(), |(pod, _)| pod.full_name().to_string());
-                scheduler_entry(true, "Preempted", &format!("to make room for {by}"))
+                entry(Scheduler, true, "Preempted", &format!("to make room for {by}"))
             }
-            Notice::Launched(launch, placed) => {
-                // The time spent on false starts counts as waiting for an offer.
+            Notice::Launched(launch, details) => {
+                // The time spent on failed launches counts as waiting for an offer.
                 let earlier = self.start.total();
                 self.start = StartTimes { offer: Some(earlier + self.end_stage(now)), ..StartTimes::default() };
-                (self.task, self.node, self.progress) = (Some(launch.task.clone()), placed.node.clone(), None);
-                scheduler_entry(false, "Launched", &format!("on {}, with {}", placed.node, placed.taken))
+                (self.task, self.node, self.progress) = (Some(launch.task.clone()), details.node.clone(), None);
+                entry(Scheduler, false, "Launched", &format!("on {}, with {}", details.node, details.taken))
             }
-            Notice::Adopted(_) => scheduler_entry(false, "Adopted", "its task was launched by an earlier scheduler"),
-            Notice::UpdateRefused(_, cause) => scheduler_entry(true, "UpdateRefused", cause),
+            Notice::Adopted(_) => entry(Scheduler, false, "Adopted", "its task was launched by an earlier scheduler"),
+            Notice::UpdateRefused(_, cause) => entry(Scheduler, true, "UpdateRefused", cause),
             Notice::LaunchFailed { message, .. } => {
                 let count = self.false_starts.as_ref().map_or(0, |earlier| earlier.count).saturating_add(1);
                 self.false_starts = Some(FalseStarts { node: self.node.clone(), message: message.clone(), count });
-                TimelineEntry::new(time, EntrySource::Task, true, "DidNotStart", message)
+                entry(Task, true, "DidNotStart", message)
             }
-            Notice::StatusUpdate(task, _) if self.task.as_ref().is_some_and(|current| current != task) => {
-                return Vec::new();
+            Notice::StatusUpdate(task, status) if self.task.as_ref().is_none_or(|current| current == task) => {
+                return self.handle_status(now, time, status);
             }
-            Notice::StatusUpdate(_, progress) => return self.handle_progress(now, time, progress),
-            Notice::Ended(_, ending) => {
-                let (state, message) = (ending.state, &ending.message);
-                let last =
-                    StatusUpdate { summary: ending.summary.clone(), ..StatusUpdate::new(state, message.clone()) };
+            Notice::Ended(_, termination) => {
+                let Termination { task, state, message, summary } = &**termination;
+                let last = StatusUpdate { summary: summary.clone(), ..StatusUpdate::new(*state, message.clone()) };
                 let is_warning = !matches!(state, TaskState::TaskFinished | TaskState::TaskKilled);
                 let mut entries = self.container_entries(time, &last);
-                entries.push(match ending.task {
-                    Some(_) => TimelineEntry::new(time, EntrySource::Task, is_warning, state.as_str_name(), message),
-                    None => scheduler_entry(false, "Removed", message),
+                entries.push(match task {
+                    Some(_) => entry(Task, is_warning, state.as_str_name(), message),
+                    None => entry(Scheduler, false, "Removed", message),
                 });
                 self.final_status = Some(last);
                 return entries;
@@ -217,12 +258,12 @@ impl PodHistory {
 
     /// Returns the seconds that the stage took.
     fn end_stage(&mut self, now: Instant) -> f64 {
-        now.saturating_duration_since(std::mem::replace(&mut self.stage_began, now)).as_millis() as f64 / 1000.0
+        now.saturating_duration_since(self.stage_began.replace(now).unwrap_or(now)).as_millis() as f64 / 1000.0
     }
 
-    fn handle_progress(&mut self, now: Instant, time: Timestamp, progress: &StatusUpdate) -> Vec<TimelineEntry> {
-        let (running, ready) = (progress.state == TaskState::TaskRunning, progress.healthy == Some(true));
-        let begun = running || progress.state == TaskState::TaskStarting;
+    fn handle_status(&mut self, now: Instant, time: Timestamp, status: &StatusUpdate) -> Vec<TimelineEntry> {
+        let (running, ready) = (status.state == TaskState::TaskRunning, status.healthy == Some(true));
+        let begun = running || status.state == TaskState::TaskStarting;
         if begun && self.start.offer.is_some() && self.start.executor.is_none() {
             self.start.executor = Some(self.end_stage(now));
         }
@@ -232,50 +273,36 @@ impl PodHistory {
         if ready && self.start.containers.is_some() && self.start.ready.is_none() {
             self.start.ready = Some(self.end_stage(now));
         }
-        if running || progress.summary.is_some() {
+        if running || status.summary.is_some() {
             self.false_starts = None;
         }
-        let (previous_state, was_ready) =
-            (self.progress.as_ref().map(|it| it.state), self.progress.as_ref().and_then(|it| it.healthy));
+        let (state, previous) = (status.state, self.progress.as_ref());
+        let was_ready = previous.is_some_and(|previous| previous.healthy == Some(true));
         let mut entries = Vec::new();
-        if previous_state != Some(progress.state) {
-            let unreachable = is_out_of_contact(progress.state);
-            let message = progress.summary.is_none().then(|| progress.message.clone());
-            let message = progress.ip.map(|ip| format!("at {ip}")).or(message).unwrap_or_default();
-            entries.push(TimelineEntry::new(
-                time,
-                EntrySource::Task,
-                unreachable,
-                progress.state.as_str_name(),
-                &message,
-            ));
+        if previous.is_none_or(|previous| previous.state != state) {
+            let message = status.summary.is_none().then(|| status.message.clone());
+            let message = status.ip.map(|ip| format!("at {ip}")).or(message).unwrap_or_default();
+            entries.push(TimelineEntry::new(time, Task, is_out_of_contact(state), state.as_str_name(), &message));
         }
-        entries.extend(self.container_entries(time, progress));
-        if progress.healthy.is_some_and(|ready| ready != was_ready.unwrap_or(false)) {
-            entries.push(TimelineEntry::new(
-                time,
-                EntrySource::Task,
-                !ready,
-                if ready { "Ready" } else { "NotReady" },
-                "",
-            ));
+        entries.extend(self.container_entries(time, status));
+        if status.healthy.is_some() && ready != was_ready {
+            entries.push(TimelineEntry::new(time, Task, !ready, if ready { "Ready" } else { "NotReady" }, ""));
         }
         // A status that Mesos generated has no container summary, so keep the previous one.
-        let summary = progress.summary.clone().or_else(|| self.progress.take()?.summary);
-        self.progress = Some(StatusUpdate { summary, ..progress.clone() });
+        let summary = status.summary.clone().or_else(|| self.progress.take()?.summary);
+        self.progress = Some(StatusUpdate { summary, ..status.clone() });
         entries
     }
 
-    fn container_entries(&mut self, time: Timestamp, progress: &StatusUpdate) -> Vec<TimelineEntry> {
+    fn container_entries(&mut self, time: Timestamp, status: &StatusUpdate) -> Vec<TimelineEntry> {
         let earlier = self.progress.as_ref().and_then(|it| it.summary.as_ref());
         // The first status of a task that was taken over may show an exit from long ago, which is not recorded.
         let exits_are_new = earlier.is_some() || self.task.is_some();
         let mut entries = Vec::new();
-        for container in progress.summary.iter().flat_map(|summary| &summary.containers) {
+        for container in status.summary.iter().flat_map(|summary| &summary.containers) {
             let before = earlier.and_then(|summary| summary.containers.iter().find(|it| it.name == container.name));
             let mut push = |warning, reason, message: String| {
-                let entry =
-                    TimelineEntry::new(time, EntrySource::Task, warning, reason, message.trim_end_matches(": "));
+                let entry = TimelineEntry::new(time, Task, warning, reason, message.trim_end_matches(": "));
                 entries.push(TimelineEntry { container: Some(container.name.clone()), ..entry });
             };
             if let Some((runs, code, reason)) = last_exit(container).filter(|_| exits_are_new)

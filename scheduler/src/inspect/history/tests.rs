@@ -6,9 +6,8 @@ use serde_json::json;
 
 use super::*;
 use crate::Policy;
+use crate::core::LaunchDetails;
 use crate::core::tests::{bundle, launch_config, running_container};
-use crate::core::{Launch, LaunchDetails, Termination};
-use crate::inspect::timeline::{MAX_ENTRIES, MAX_MESSAGE_BYTES};
 
 struct Fixture {
     core: Core,
@@ -37,20 +36,20 @@ impl Fixture {
     fn launch(&mut self, second: u32, task: &TaskId) {
         let launch =
             Launch { task: task.clone(), agent: "a".into(), executor: "e".into(), ports: vec![], started: false };
-        let placed =
+        let details =
             LaunchDetails { node: "a".into(), agent_url: None, offered: String::new(), taken: "1 cpus".into() };
-        self.notify(second, Notice::Launched(launch, Box::new(placed)));
+        self.notify(second, Notice::Launched(launch, Box::new(details)));
     }
 
     fn end(&mut self, task: &TaskId) {
         self.core.remove(self.began, task.uid(), None);
-        let ending = Termination {
+        let termination = Termination {
             task: Some(task.clone()),
             state: TaskState::TaskKilled,
             message: String::new(),
             summary: None,
         };
-        self.notify(0, Notice::Ended(task.uid().clone(), Box::new(ending)));
+        self.notify(0, Notice::Ended(task.uid().clone(), Box::new(termination)));
     }
 
     fn lines(&self, task: &TaskId) -> Vec<String> {
@@ -66,7 +65,7 @@ fn running(task: &TaskId, healthy: bool, container: ContainerSummary) -> Notice 
 }
 
 #[test]
-fn a_start_is_timed_by_stage_with_false_starts_as_waiting() {
+fn a_start_is_timed_by_stage_with_failed_launches_as_waiting() {
     let mut fixture = Fixture::new();
     let task = fixture.add("u");
     fixture.launch(1, &task);

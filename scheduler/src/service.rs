@@ -1,9 +1,4 @@
 //! The framework as a long-running service: one loop that feeds pods and Mesos's events to the core.
-//!
-//! `store` keeps the journal, and `log` writes the log.
-
-mod log;
-mod store;
 
 use std::time::{Duration, Instant};
 
@@ -11,25 +6,52 @@ use futures::future::OptionFuture;
 use jiff::Timestamp;
 use mesolet_daemon::heap;
 use mesolet_kubeapi::Rate;
+use mesolet_pod::printable;
 use mesolet_podsource::Update;
 use mesolet_proto::client::MasterClient;
 use mesolet_proto::v1::FrameworkId;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use self::log::Log;
-pub use self::store::Backend;
-use self::store::Store;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, FrameworkConfigMap};
 use crate::core::Notice;
 use crate::driver::{Driver, DriverError, SubscribeOptions, sleep_until};
-use crate::election::Election;
+use crate::election::{ConsoleAddress, Election};
 use crate::inspect::{LeaderInfo, Recorder};
-use crate::leader_record::ConsoleAddress;
-use crate::manifests::{ManifestController, ManifestKind};
-use crate::{Error, Framework};
+use crate::log::{LastWarning, log_notice};
+use crate::manifests::{Journal, ManifestController, ManifestKind, StateDir};
+use crate::{ClusterOptions, Error, Framework};
 
 const LIST_AGENTS_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Where the framework's ID is kept.
+pub enum Backend {
+    Files(StateDir),
+    /// In a ConfigMap. The scheduler also runs this API server's pods.
+    Cluster(Box<ClusterOptions>),
+}
+
+/// Where the journal is written.
+enum Store {
+    Files(StateDir),
+    Cluster(Box<FrameworkConfigMap>),
+}
+
+impl Store {
+    async fn save(&self, journal: Journal) -> Result<(), Error> {
+        match self {
+            Self::Files(state) => state.save(journal).await,
+            Self::Cluster(config_map) => config_map.save(&journal).await,
+        }
+    }
+
+    fn describe(&self) -> String {
+        match self {
+            Self::Files(state) => state.path.display().to_string(),
+            Self::Cluster(config_map) => config_map.describe(),
+        }
+    }
+}
 
 pub struct Service {
     pub framework: Framework,
@@ -70,20 +92,20 @@ impl Service {
     }
 
     async fn serve(self) -> Result<(), Error> {
-        let Self {
-            framework,
-            backend,
-            console,
-            mut recorder,
-            failover_timeout,
-            shutdown_grace,
-            mut pods,
-            mut static_pods,
-            ..
-        } = self;
+        let Self { framework, backend, console, mut recorder, mut pods, mut static_pods, .. } = self;
         let master = MasterClient::new(framework.masters.clone(), &framework.client)?;
-        let (mut store, mut journal, options) =
-            Store::open(backend, &framework.name, console.annotations(&framework.masters), &master).await?;
+        let (mut journal, store, api) = match backend {
+            Backend::Files(state) => (state.load()?, Store::Files(state), None),
+            Backend::Cluster(options) => {
+                let config_map = options.config_map(&framework.name).await?;
+                let mut journal = config_map.load(console.annotations(&framework.masters)).await?;
+                if journal.framework.is_none() {
+                    config_map.recover(&mut journal, &options.agent_selector, &master).await?;
+                }
+                journal.raise_generation_to(Timestamp::now());
+                (journal, Store::Cluster(Box::new(config_map.clone())), Some((*options, config_map)))
+            }
+        };
         let leader = LeaderInfo {
             since: Timestamp::now(),
             framework_name: framework.name.clone(),
@@ -92,28 +114,26 @@ impl Service {
             master_client: MasterClient::new(framework.masters.clone(), &framework.client)?,
             mesos_uses_tls: framework.uses_tls(),
             default_requests: framework.policy.default_requests,
-            has_api_server: options.is_some(),
+            has_api_server: api.is_some(),
         };
         journal.generation += 1;
         let subscribe_options = SubscribeOptions {
             id: journal.framework.clone().map(FrameworkId::new),
             generation: journal.generation,
-            failover_timeout,
-            shutdown_grace,
+            failover_timeout: self.failover_timeout,
+            shutdown_grace: self.shutdown_grace,
             output_to_sandbox: false,
             webui: Some((console.host, console.url)),
             list_agents_interval: Some(LIST_AGENTS_INTERVAL),
-            watch_agents: static_pods.is_some() || options.is_some(),
-            constraints: options
-                .as_ref()
-                .and_then(|(it, _)| it.agent_selector.offer_constraints(&framework.policy.role)),
+            watch_agents: static_pods.is_some() || api.is_some(),
+            offer_constraints: api.as_ref().and_then(|(api, _)| api.agent_selector.offer_constraints(&leader.role)),
         };
         let (mut driver, mut core) = Driver::new(framework, subscribe_options).await?;
-        if let Some((options, _)) = &options {
+        let mut cluster = None;
+        if let Some((options, config_map)) = api {
             driver.follow_maintenance(options.connection.client(options.rate), self.maintenance_lead_time);
+            cluster = Some(Cluster::start(options, config_map, master, &journal, &mut core).await?);
         }
-        let start = options.map(|options| Cluster::start(options, master, &journal, &mut core));
-        let mut cluster = OptionFuture::from(start).await.transpose()?;
         let mut controller = ManifestController::new(Instant::now(), core, journal);
 
         // Read each source's snapshot before any event from Mesos: what a task's end means depends on its manifest.
@@ -126,7 +146,7 @@ impl Service {
             controller.handle_update(Instant::now(), kind, first);
         }
 
-        let (mut log, mut subscribed_once) = (Log::default(), false);
+        let (mut last_warning, mut subscribed_once) = (LastWarning::default(), false);
         let mut heap_release = heap::IdleTimer::default();
         recorder.start_leading(leader);
         loop {
@@ -134,8 +154,11 @@ impl Service {
             let offers = controller.core.take_offer_count();
             for notice in advance(&mut controller, cluster.as_mut()) {
                 heap_release.record_activity(began);
-                subscribed_once |= matches!(notice, Notice::Subscribed(_));
-                log.handle_notice(&notice);
+                if let Notice::Subscribed(_) = notice {
+                    subscribed_once = true;
+                    last_warning.clear();
+                }
+                log_notice(&notice);
                 recorder.handle_notice((began, time), &controller.core, &notice);
             }
             if heap_release.poll_due(began) {
@@ -151,14 +174,13 @@ impl Service {
                 cluster.save(Instant::now()).await?;
                 cluster.start_calls(Instant::now(), &controller.core);
             }
-            let deadlines =
-                [controller.poll_timeout(), cluster.as_ref().and_then(Cluster::poll_timeout), heap_release.deadline()];
-            let deadline = deadlines.into_iter().flatten().min();
+            let cluster_deadline = cluster.as_ref().and_then(Cluster::poll_timeout);
+            let deadlines = [controller.poll_timeout(), cluster_deadline, heap_release.deadline()];
             tokio::select! {
-                () = sleep_until(deadline) => {}
+                () = sleep_until(deadlines.into_iter().flatten().min()) => {}
                 Some(update) = next(&mut pods) => controller.handle_update(Instant::now(), ManifestKind::Ordinary, update),
                 Some(update) = next(&mut static_pods) => controller.handle_update(Instant::now(), ManifestKind::Static, update),
-                Some(query) = recorder.next_query() => recorder.answer_query(query, &controller, cluster.as_ref()),
+                Some(query) = recorder.queries.recv() => recorder.answer_query(query, &controller, cluster.as_ref()),
                 Some(event) = OptionFuture::from(cluster.as_mut().map(Cluster::next_event)) => {
                     if let Some(cluster) = &mut cluster {
                         cluster.handle_event(&mut controller.core, event);
@@ -171,7 +193,7 @@ impl Service {
                         return Err(error.into());
                     }
                     Err(error) => {
-                        log.handle_error(&error);
+                        last_warning.warn(printable(&error.to_string()).into_owned());
                         recorder.handle_error(&error);
                     }
                     Ok(()) => {}
