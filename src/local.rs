@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use mesolet_daemon::LocalUsers;
-use mesolet_local::{AccessPolicy, Agent, AgentSettings, Master, MasterSettings};
+use mesolet_local::{AccessPolicy, Agent, AgentSettings, AgentTimeouts, Master, MasterTimeouts, ServerSettings};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::shutdown;
@@ -52,12 +52,10 @@ struct ServerFlags {
 }
 
 impl ServerFlags {
-    fn access(&self) -> AccessPolicy {
-        AccessPolicy {
-            users: LocalUsers { others: self.listen_users.clone(), netns: self.listen_netns.clone() },
-            trusted: self.listen_trust.clone(),
-            join_secret_file: self.join_secret_file.clone(),
-        }
+    fn settings(self) -> ServerSettings {
+        let users = LocalUsers { others: self.listen_users, netns: self.listen_netns };
+        let access = AccessPolicy { users, trusted: self.listen_trust, join_secret_file: self.join_secret_file };
+        ServerSettings { dir: self.dir, listen: self.listen, hostname: self.hostname, access, embedded: false }
     }
 }
 
@@ -135,17 +133,17 @@ pub(crate) async fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 async fn master(flags: MasterFlags) -> anyhow::Result<()> {
-    let mut settings = MasterSettings::new(flags.server.dir.clone(), flags.server.listen);
-    (settings.access, settings.hostname) = (flags.server.access(), flags.server.hostname);
-    let timeouts = &mut settings.timeouts;
-    timeouts.allocation_interval = flags.allocation_interval.unwrap_or(timeouts.allocation_interval);
-    timeouts.agent_ping = flags.agent_ping_timeout.unwrap_or(timeouts.agent_ping);
-    timeouts.max_agent_pings = flags.max_agent_ping_timeouts.unwrap_or(timeouts.max_agent_pings);
-    timeouts.agent_reregister = flags.agent_reregister_timeout.unwrap_or(timeouts.agent_reregister);
-    timeouts.offer = flags.offer_timeout;
+    let default = MasterTimeouts::default();
+    let timeouts = MasterTimeouts {
+        allocation_interval: flags.allocation_interval.unwrap_or(default.allocation_interval),
+        agent_ping: flags.agent_ping_timeout.unwrap_or(default.agent_ping),
+        max_agent_pings: flags.max_agent_ping_timeouts.unwrap_or(default.max_agent_pings),
+        agent_reregister: flags.agent_reregister_timeout.unwrap_or(default.agent_reregister),
+        offer: flags.offer_timeout,
+    };
 
     let stop = shutdown::on_signals()?;
-    let master = Master::start(settings).await?;
+    let master = Master::start(&flags.server.settings(), timeouts).await?;
     _ = writeln!(std::io::stdout(), "listening on {}", master.address());
     let ended = stop.run_until_cancelled(master.ended()).await;
     master.stop().await;
@@ -153,21 +151,24 @@ async fn master(flags: MasterFlags) -> anyhow::Result<()> {
 }
 
 async fn agent(flags: AgentFlags) -> anyhow::Result<()> {
-    let mut settings = AgentSettings::new(flags.server.dir.clone(), flags.master, flags.server.listen);
-    (settings.access, settings.hostname) = (flags.server.access(), flags.server.hostname);
-    settings.resources = flags.resources.unwrap_or_default();
-    settings.attributes = flags.attributes.unwrap_or_default();
-    settings.executor_environment = flags.executor_environment_variables.unwrap_or_default();
-    let timeouts = &mut settings.timeouts;
-    timeouts.recovery = flags.recovery_timeout.unwrap_or(timeouts.recovery);
-    timeouts.executor_registration = flags.executor_registration_timeout.unwrap_or(timeouts.executor_registration);
-    timeouts.executor_reregistration =
-        flags.executor_reregistration_timeout.unwrap_or(timeouts.executor_reregistration);
-    timeouts.executor_shutdown_grace_period =
-        flags.executor_shutdown_grace_period.unwrap_or(timeouts.executor_shutdown_grace_period);
+    let default = AgentTimeouts::default();
+    let settings = AgentSettings {
+        master: flags.master,
+        resources: flags.resources.unwrap_or_default(),
+        attributes: flags.attributes.unwrap_or_default(),
+        executor_environment: flags.executor_environment_variables.unwrap_or_default(),
+        timeouts: AgentTimeouts {
+            recovery: flags.recovery_timeout.unwrap_or(default.recovery),
+            executor_registration: flags.executor_registration_timeout.unwrap_or(default.executor_registration),
+            executor_reregistration: flags.executor_reregistration_timeout.unwrap_or(default.executor_reregistration),
+            executor_shutdown_grace_period: flags
+                .executor_shutdown_grace_period
+                .unwrap_or(default.executor_shutdown_grace_period),
+        },
+    };
 
     let (stop, mut sigusr1) = (shutdown::on_signals()?, signal(SignalKind::user_defined1())?);
-    let agent = Agent::start(settings).await?;
+    let agent = Agent::start(&flags.server.settings(), settings).await?;
     _ = writeln!(std::io::stdout(), "listening on {}", agent.address());
     let ended = loop {
         tokio::select! {

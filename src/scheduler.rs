@@ -14,11 +14,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches};
-use mesolet_config::{ClusterNetworkOptions, NetworkPlugin, RuntimeKind};
+use mesolet_config::ClusterNetworkOptions;
 use mesolet_console::ConsoleServer;
 use mesolet_daemon::{LockError, duration};
 use mesolet_kubeapi::Rate;
-use mesolet_network::{keep_routes, plugins_to_serve, proxy_to_serve};
+use mesolet_network::{keep_routes, plugins_to_serve, proxy_to_serve, wants_plugins};
 use mesolet_podsource::{FileSource, ManifestScope};
 use mesolet_proto::detect::Masters;
 use mesolet_scheduler::inspect::Recorder;
@@ -214,13 +214,9 @@ async fn lock(directory: &Path, stand_by: bool) -> Result<StateDir, Error> {
 /// Hands the flags on to executors, and serves them the programs for which no flag names a place.
 fn set_cluster_network(framework: &mut Framework, network: ClusterNetworkOptions) {
     let runtime = &framework.nodes.executor.runtime;
-    // A CRI runtime runs plugins from a folder of its own.
-    let wants_plugins = runtime.runtime != Some(RuntimeKind::Cri)
-        && runtime.network.cni_bin_dir.is_empty()
-        && runtime.network.network_plugin != Some(NetworkPlugin::Runtime);
     if let ExecutorSource::Served { helpers, .. } = &mut framework.executor_source {
         helpers.extend((network.run_proxy && network.proxy_path.is_none()).then(proxy_to_serve).flatten());
-        helpers.extend(wants_plugins.then(plugins_to_serve).into_iter().flatten());
+        helpers.extend(wants_plugins(runtime).then(plugins_to_serve).into_iter().flatten());
     }
     framework.nodes.executor.network = network;
 }

@@ -4,8 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
-use crate::server::RunMode;
-use crate::{Agent, AgentSettings, Error, Master, MasterSettings};
+use crate::{Agent, AgentSettings, Error, Master, MasterTimeouts, ServerSettings};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -20,10 +19,11 @@ impl LocalMesos {
     /// Returns with the agent registered. Sandboxes go under `dir`. `resources` is as [`AgentSettings::resources`].
     pub async fn start(dir: &Path, resources: Option<&str>) -> Result<Self, Error> {
         let listen = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        let master = Master::start_as(MasterSettings::new(dir.to_owned(), listen), RunMode::Embedded).await?;
-        let mut settings = AgentSettings::new(dir.to_owned(), master.address().to_string(), listen);
-        settings.resources = resources.unwrap_or_default().to_owned();
-        let agent = Agent::start_as(settings, RunMode::Embedded).await?;
+        let server = ServerSettings { embedded: true, ..ServerSettings::new(dir.to_owned(), listen) };
+        let master = Master::start(&server, MasterTimeouts::default()).await?;
+        let resources = resources.unwrap_or_default().to_owned();
+        let settings = AgentSettings { master: master.address().to_string(), resources, ..Default::default() };
+        let agent = Agent::start(&server, settings).await?;
         tokio::time::timeout(REGISTRATION_TIMEOUT, agent.registered()).await.map_err(|_| Error::NoLoopback)?;
         Ok(Self { master, agent })
     }

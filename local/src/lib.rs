@@ -35,5 +35,5 @@ pub use cluster::{
 };
 pub use embedded::LocalMesos;
 pub use error::Error;
-pub use master::{Master, MasterSettings, MasterTimeouts};
-pub use server::AccessPolicy;
+pub use master::{Master, MasterTimeouts};
+pub use server::{AccessPolicy, ServerSettings};

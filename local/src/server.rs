@@ -37,12 +37,21 @@ const MAX_UNTRUSTED: usize = 256;
 /// An agent that joins with the secret counts as untrusted, and one pod must not be able to keep it out.
 const MAX_UNTRUSTED_PER_ADDRESS: usize = 16;
 
-/// Whether a master or an agent is a process of its own.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum RunMode {
-    Standalone,
-    /// Inside another program: it stores no state, and its executors die with it.
-    Embedded,
+/// The settings that a master and an agent have in common.
+#[derive(Clone, Debug)]
+pub struct ServerSettings {
+    pub dir: PathBuf,
+    pub listen: SocketAddr,
+    pub hostname: Option<String>,
+    pub access: AccessPolicy,
+    /// It runs inside another program: it stores no state, and its executors die with it.
+    pub embedded: bool,
+}
+
+impl ServerSettings {
+    pub fn new(dir: PathBuf, listen: SocketAddr) -> Self {
+        Self { dir, listen, hostname: None, access: AccessPolicy::default(), embedded: false }
+    }
 }
 
 pub(crate) struct BoundSocket {
@@ -54,12 +63,12 @@ pub(crate) struct BoundSocket {
 }
 
 impl BoundSocket {
-    pub(crate) async fn bind(address: SocketAddr, name: Option<String>, access: AccessPolicy) -> Result<Self, Error> {
-        let authorizer = Arc::new(Authorizer::new(access)?);
+    pub(crate) async fn bind(settings: &ServerSettings) -> Result<Self, Error> {
+        let (address, authorizer) = (settings.listen, Arc::new(Authorizer::new(settings.access.clone())?));
         let listen_error = |cause| Error::Listen { address, cause };
         let listener = TcpListener::bind(address).await.map_err(listen_error)?;
         let mut address = listener.local_addr().map_err(listen_error)?;
-        let hostname = name.unwrap_or_else(|| match nix::unistd::gethostname() {
+        let hostname = settings.hostname.clone().unwrap_or_else(|| match nix::unistd::gethostname() {
             Ok(name) if !address.ip().is_loopback() => name.to_string_lossy().into_owned(),
             _ => "localhost".to_owned(),
         });

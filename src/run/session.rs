@@ -215,7 +215,8 @@ impl Session {
         let Some(pod) = self.pods.get_mut(launch.task.uid()) else { return };
         let name = pod.name();
         let url = launch.agent_url.as_ref().context("the offer has no URL");
-        let agent = match url.and_then(|url| Ok(AgentClient::new(Endpoint::try_from(url)?, &self.client)?)) {
+        let endpoint = url.and_then(|url| Ok(Endpoint::new(&url.scheme, &url.address)?));
+        let agent = match endpoint.and_then(|endpoint| Ok(AgentClient::new(endpoint, &self.client)?)) {
             Ok(agent) => agent,
             Err(cause) => return self.give_up(Some(name), format!("cannot read its output from the agent: {cause}")),
         };

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use mesolet_proto::client;
 use mesolet_proto::detect::Masters;
 use mesolet_proto::resources::Resources;
-use mesolet_runtime::{RuntimeCapability, RuntimeInfo};
+use mesolet_runtime::RuntimeInfo;
 
 use super::{Finding, PortRange};
 
@@ -49,7 +49,6 @@ pub(super) struct ObservedCgroups {
 
 pub(super) struct ObservedRuntime {
     pub info: RuntimeInfo,
-    pub capabilities: Vec<RuntimeCapability>,
     pub process_visible: bool,
     /// The operator's CNI network, and its plugins.
     pub network: Result<Option<(String, Vec<String>)>, CollectError>,

@@ -95,8 +95,7 @@ impl Amount {
     }
 
     fn saturating_sub(self, other: Self) -> Self {
-        let subtract = |a: Scalar, b: Scalar| Scalar::from_milli(a.milli().saturating_sub(b.milli()));
-        Self { cpus: subtract(self.cpus, other.cpus), mem: subtract(self.mem, other.mem) }
+        Self { cpus: self.cpus - other.cpus, mem: self.mem - other.mem }
     }
 }
 

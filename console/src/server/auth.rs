@@ -1,6 +1,5 @@
 //! Who may read the console: the scheduler's own user and root, or whoever has the password.
 
-use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,23 +20,18 @@ const MIN_LENGTH: usize = 12;
 pub struct Password(pub(crate) String);
 
 #[derive(Debug, thiserror::Error)]
-pub enum InvalidPassword {
-    #[error("cannot use the password in {0}: {1}")]
-    Unreadable(PathBuf, io::Error),
-    #[error("cannot use the password in {0}: it must be one line of text")]
-    NotOneLine(PathBuf),
-    #[error("cannot use the password in {0}: it must have at least {MIN_LENGTH} characters")]
-    TooShort(PathBuf),
-}
+#[error("cannot use the password in {0}: {1}")]
+pub struct InvalidPassword(PathBuf, String);
 
 impl Password {
     pub fn read(path: &Path) -> Result<Self, InvalidPassword> {
-        match mesolet_daemon::secret_file::read(path) {
-            Err(error) => Err(InvalidPassword::Unreadable(path.into(), error)),
-            Ok(text) if text.contains(char::is_control) => Err(InvalidPassword::NotOneLine(path.into())),
-            Ok(text) if text.chars().count() < MIN_LENGTH => Err(InvalidPassword::TooShort(path.into())),
-            Ok(text) => Ok(Self(text)),
-        }
+        let cause = match mesolet_daemon::secret_file::read(path) {
+            Err(error) => error.to_string(),
+            Ok(text) if text.contains(char::is_control) => "it must be one line of text".to_owned(),
+            Ok(text) if text.chars().count() < MIN_LENGTH => format!("it must have at least {MIN_LENGTH} characters"),
+            Ok(text) => return Ok(Self(text)),
+        };
+        Err(InvalidPassword(path.into(), cause))
     }
 }
 

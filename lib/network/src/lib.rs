@@ -26,5 +26,7 @@ mod routes;
 
 pub use changes::clean_up;
 pub use node::{NodeNetwork, run};
-pub use programs::{BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins};
+pub use programs::{
+    BRIDGE_PLUGINS, find_program, plugins_to_serve, proxy_to_serve, use_fetched_plugins, wants_plugins,
+};
 pub use routes::keep_routes;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use ipnet::IpNet;
-use mesolet_config::NetworkOptions;
+use mesolet_config::{NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -28,6 +28,13 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
 /// This machine's kube-proxy, and its path among the fetched files.
 pub fn proxy_to_serve() -> Option<(String, PathBuf)> {
     Some((PROXY_PROGRAM.to_owned(), find_program(PROXY_PROGRAM)?))
+}
+
+/// Whether nodes with these options use fetched plugins. A CRI runtime runs plugins from a directory of its own.
+pub fn wants_plugins(RuntimeOptions { runtime, network, .. }: &RuntimeOptions) -> bool {
+    *runtime != Some(RuntimeKind::Cri)
+        && network.cni_bin_dir.is_empty()
+        && network.network_plugin != Some(NetworkPlugin::Runtime)
 }
 
 /// The bridge's plugins that this machine has, and their paths among the fetched files.

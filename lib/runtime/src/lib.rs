@@ -38,9 +38,9 @@ mod subscription;
 mod traits;
 
 pub use connect::{connect, daemon_pid, run_if_starter};
-pub use docker::release_network;
 pub use error::{Error, Result};
 pub use mesolet_config::{CgroupDriver, HairpinMode, NetworkOptions, NetworkPlugin, RuntimeKind, RuntimeOptions};
+pub use mesolet_network::cni::attachment::release as release_network;
 pub use mesolet_network::host_ports::{PortMapping, Protocol};
 pub use spec::{
     ContainerId, ContainerSpec, CpuQuota, Dns, Labels, Mount, PidNamespace, Profile, Propagation, RegistryAuth,

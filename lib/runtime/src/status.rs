@@ -5,14 +5,17 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use mesolet_config::CgroupDriver;
+use mesolet_config::{CgroupDriver, RuntimeKind};
 use mesolet_pod::Bytes;
 
-use crate::{ContainerId, Labels, SandboxId, User};
+use crate::{ContainerId, Labels, RuntimeCapability, SandboxId, User};
 
 /// Fixed for the life of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RuntimeInfo {
+    /// The value of `--runtime` that selects this back end, for a node to store its choice.
+    pub kind: RuntimeKind,
+    pub capabilities: &'static [RuntimeCapability],
     /// Such as `docker` or `containerd`. It is the scheme of container IDs in a pod's status.
     pub name: String,
     pub version: String,

@@ -31,12 +31,13 @@ pub enum RuntimeCapability {
 /// already stopped or gone succeeds.
 pub trait Runtime: ContainerService + ImageService + StreamService + PodNetwork {
     fn info(&self) -> &RuntimeInfo;
-    /// The value of `--runtime` that selects this back end, for a node to store its choice.
-    fn kind(&self) -> RuntimeKind;
-    fn capabilities(&self) -> &[RuntimeCapability];
+
+    fn kind(&self) -> RuntimeKind {
+        self.info().kind
+    }
 
     fn supports(&self, capability: RuntimeCapability) -> bool {
-        self.capabilities().contains(&capability)
+        self.info().capabilities.contains(&capability)
     }
 }
 

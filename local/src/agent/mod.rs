@@ -20,7 +20,7 @@ mod work_dir;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use mesolet_daemon::Backoff;
@@ -37,9 +37,9 @@ use self::shell::{AgentDriver, AgentShell};
 use self::work_dir::WorkDir;
 use crate::driver::wall_clock;
 use crate::faults::Peer;
-use crate::server::{BoundSocket, RunMode, Server};
+use crate::server::{BoundSocket, Server};
 use crate::store::RecordStore;
-use crate::{AccessPolicy, Error, link};
+use crate::{Error, ServerSettings, link};
 
 const MAX_REREGISTRATION_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -53,19 +53,16 @@ pub struct Agent {
 
 impl Agent {
     /// Returns once the agent listens. It registers later, when it has recovered and the master answers.
-    pub async fn start(settings: AgentSettings) -> Result<Self, Error> {
-        Self::start_as(settings, RunMode::Standalone).await
-    }
-
-    pub(crate) async fn start_as(settings: AgentSettings, mode: RunMode) -> Result<Self, Error> {
-        let dir = std::fs::create_dir_all(&settings.dir).and_then(|()| settings.dir.canonicalize());
-        let work_dir = WorkDir(dir.map_err(Error::at(&settings.dir))?);
-        let store = (mode == RunMode::Standalone).then(|| RecordStore::open(work_dir.0.join("meta"))).transpose()?;
+    pub async fn start(server: &ServerSettings, settings: AgentSettings) -> Result<Self, Error> {
+        let dir = std::fs::create_dir_all(&server.dir).and_then(|()| server.dir.canonicalize());
+        let work_dir = WorkDir(dir.map_err(Error::at(&server.dir))?);
+        let store = (!server.embedded).then(|| RecordStore::open(work_dir.0.join("meta"))).transpose()?;
         work_dir.remove_destroyed_volumes();
-        let socket = BoundSocket::bind(settings.listen, settings.hostname.clone(), settings.access.clone()).await?;
-        let secret = settings.access.join_secret()?;
+        let socket = BoundSocket::bind(server).await?;
+        let secret = server.access.join_secret()?;
         let seed = uuid::Uuid::new_v4().as_u64_pair().1;
-        let mut core = AgentCore::new(settings.info(&socket)?, socket.address, &settings, wall_clock(), seed);
+        let mut core =
+            AgentCore::new(settings.info(&socket, &server.dir)?, socket.address, &settings, wall_clock(), seed);
         if let Some(store) = &store {
             checkpoint::restore(store, &mut core)?;
         }
@@ -139,16 +136,11 @@ async fn keep_connected(driver: AgentDriver, master: String, secret: Option<Bear
     }
 }
 
-/// Except for `access`, each field corresponds to a flag of `mesos-agent`.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
+/// Each field corresponds to a flag of `mesos-agent`.
+#[derive(Clone, Debug, Default)]
 pub struct AgentSettings {
-    pub dir: PathBuf,
     /// `host:port`.
     pub master: String,
-    pub listen: SocketAddr,
-    pub hostname: Option<String>,
-    pub access: AccessPolicy,
     /// `cpus:1.5;mem:700`. Any of cpus, mem, disk and ports that is not named is detected.
     pub resources: String,
     /// `rack:r1;slots:[1-4]`.
@@ -159,7 +151,6 @@ pub struct AgentSettings {
 
 /// The defaults are Mesos's.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct AgentTimeouts {
     pub recovery: Duration,
     pub executor_registration: Duration,
@@ -179,21 +170,7 @@ impl Default for AgentTimeouts {
 }
 
 impl AgentSettings {
-    pub fn new(dir: PathBuf, master: String, listen: SocketAddr) -> Self {
-        Self {
-            dir,
-            master,
-            listen,
-            hostname: None,
-            access: AccessPolicy::default(),
-            resources: String::new(),
-            attributes: String::new(),
-            executor_environment: BTreeMap::new(),
-            timeouts: AgentTimeouts::default(),
-        }
-    }
-
-    fn info(&self, socket: &BoundSocket) -> Result<AgentInfo, Error> {
+    fn info(&self, socket: &BoundSocket, dir: &Path) -> Result<AgentInfo, Error> {
         let master = &self.master;
         if !master.rsplit_once(':').is_some_and(|(host, port)| !host.contains('/') && port.parse::<u16>().is_ok()) {
             return Err(Error::flag("master", format!("{master:?} is not HOST:PORT, such as 127.0.0.1:5050")));
@@ -205,7 +182,7 @@ impl AgentSettings {
         if resources.iter().any(|it| it.is_dynamically_reserved() || it.disk.is_some() || it.revocable.is_some()) {
             return Err(Error::flag("resources", "only plain resources and static reservations can be declared"));
         }
-        let mut detected = Vec::from(detect(&self.dir));
+        let mut detected = Vec::from(detect(dir));
         detected.retain(|it| resources.iter().all(|declared| declared.name != it.name));
         resources.append(&mut detected);
         let attributes = parse_attributes(&self.attributes).map_err(|it| Error::flag("attributes", it.to_string()))?;

@@ -56,7 +56,6 @@ pub(super) struct Part {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-#[non_exhaustive]
 pub struct PartState {
     pub running: bool,
     /// How many times the part has exited without being stopped.

@@ -172,7 +172,6 @@ fn require_root() -> Result<(), Error> {
 }
 
 #[derive(Debug, Serialize)]
-#[non_exhaustive]
 pub struct ClusterStatus {
     /// Every part runs, and the API server lists a ready Node for every local agent.
     pub ready: bool,
@@ -187,7 +186,6 @@ pub struct ClusterStatus {
 }
 
 #[derive(Debug, Serialize)]
-#[non_exhaustive]
 pub struct HostStatus {
     pub name: String,
     pub address: Ipv4Addr,

@@ -11,7 +11,6 @@ mod shell;
 mod validate;
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,29 +24,12 @@ use self::core::MasterCore;
 use self::shell::{MasterShell, REGISTRY};
 use crate::driver::{Driver, wall_clock};
 use crate::faults::Peer;
-use crate::server::{BoundSocket, MESOS_VERSION, RunMode, Server};
+use crate::server::{BoundSocket, MESOS_VERSION, Server};
 use crate::store::RecordStore;
-use crate::{AccessPolicy, Error};
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct MasterSettings {
-    pub dir: PathBuf,
-    pub listen: SocketAddr,
-    pub hostname: Option<String>,
-    pub access: AccessPolicy,
-    pub timeouts: MasterTimeouts,
-}
-
-impl MasterSettings {
-    pub fn new(dir: PathBuf, listen: SocketAddr) -> Self {
-        Self { dir, listen, hostname: None, access: AccessPolicy::default(), timeouts: MasterTimeouts::default() }
-    }
-}
+use crate::{Error, ServerSettings};
 
 /// The defaults are Mesos's.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct MasterTimeouts {
     pub allocation_interval: Duration,
     pub agent_ping: Duration,
@@ -79,12 +61,7 @@ pub struct Master {
 }
 
 impl Master {
-    pub async fn start(settings: MasterSettings) -> Result<Self, Error> {
-        Self::start_as(settings, RunMode::Standalone).await
-    }
-
-    pub(crate) async fn start_as(settings: MasterSettings, mode: RunMode) -> Result<Self, Error> {
-        let timeouts = settings.timeouts;
+    pub async fn start(server: &ServerSettings, timeouts: MasterTimeouts) -> Result<Self, Error> {
         let zeros = [
             ("allocation-interval", timeouts.allocation_interval.is_zero()),
             ("agent-ping-timeout", timeouts.agent_ping.is_zero()),
@@ -93,10 +70,9 @@ impl Master {
         if let Some((flag, _)) = zeros.into_iter().find(|(_, zero)| *zero) {
             return Err(Error::flag(flag, "it must be more than zero"));
         }
-        let dir = settings.dir.join("master");
-        let store = (mode == RunMode::Standalone).then(|| RecordStore::open(dir)).transpose()?;
+        let store = (!server.embedded).then(|| RecordStore::open(server.dir.join("master"))).transpose()?;
         let registry = store.as_ref().map(|store| store.load(REGISTRY)).transpose()?.flatten().unwrap_or_default();
-        let socket = BoundSocket::bind(settings.listen, settings.hostname, settings.access).await?;
+        let socket = BoundSocket::bind(server).await?;
         let core = MasterCore::new(info(&socket), timeouts, registry, wall_clock(), Uuid::new_v4().as_u64_pair().1);
         let shell = MasterShell { core, store, failure: None, stopped: CancellationToken::new() };
         let driver = Arc::new(Driver::new(shell, &[Peer::Scheduler, Peer::Agent, Peer::Operator]));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use mesolet_local::{Agent, AgentSettings, Master, MasterSettings, MasterTimeouts};
+use mesolet_local::{Agent, AgentSettings, Master, MasterTimeouts, ServerSettings};
 use mesolet_proto::Encoding;
 use mesolet_proto::client::{ClientEvent, MasterClient, SchedulerClient, Settings};
 use mesolet_proto::v1::scheduler::{Event, call};
@@ -71,10 +71,9 @@ pub(crate) struct TestCluster {
 }
 
 pub(crate) async fn start_master(dir: &Path, listen: SocketAddr, adjust: impl FnOnce(&mut MasterTimeouts)) -> Master {
-    let mut settings = MasterSettings::new(dir.to_owned(), listen);
-    settings.timeouts.allocation_interval = Duration::from_millis(50);
-    adjust(&mut settings.timeouts);
-    Master::start(settings).await.unwrap()
+    let mut timeouts = MasterTimeouts { allocation_interval: Duration::from_millis(50), ..Default::default() };
+    adjust(&mut timeouts);
+    Master::start(&ServerSettings::new(dir.to_owned(), listen), timeouts).await.unwrap()
 }
 
 /// Each master and agent gets its own loopback address, so that no other test can take its port while it restarts.
@@ -89,16 +88,17 @@ impl TestCluster {
         Self { master: start_master(dir.path(), own_address(), adjust).await, dir }
     }
 
-    pub(crate) fn agent_settings(&self, name: &str) -> AgentSettings {
-        let mut settings =
-            AgentSettings::new(self.dir.path().join(name), self.master.address().to_string(), own_address());
-        (settings.hostname, settings.resources) = (Some(name.to_owned()), "cpus:1;mem:256;disk:100".to_owned());
+    pub(crate) fn agent_settings(&self, name: &str) -> (ServerSettings, AgentSettings) {
+        let server = ServerSettings::new(self.dir.path().join(name), own_address());
+        let (master, resources) = (self.master.address().to_string(), "cpus:1;mem:256;disk:100".to_owned());
+        let mut settings = AgentSettings { master, resources, ..Default::default() };
         settings.timeouts.executor_reregistration = Duration::from_millis(50);
-        settings
+        (ServerSettings { hostname: Some(name.to_owned()), ..server }, settings)
     }
 
     pub(crate) async fn agent(&self, name: &str) -> Agent {
-        Agent::start(self.agent_settings(name)).await.unwrap()
+        let (server, settings) = self.agent_settings(name);
+        Agent::start(&server, settings).await.unwrap()
     }
 
     /// A command that runs until the test's directory is gone, so that a failed test leaves no process.

@@ -66,15 +66,15 @@ async fn a_restarted_agent_keeps_its_id_reservations_and_tasks_but_not_other_res
     let offer = framework.offer().await;
     let pid = pid_of(&framework.run(&offer, "t", &cluster.long_command()).await);
 
-    let mut settings = cluster.agent_settings("a");
-    settings.listen = agent.address();
-    assert!(matches!(Agent::start(settings.clone()).await, Err(Error::Locked(_))));
+    let (mut server, settings) = cluster.agent_settings("a");
+    server.listen = agent.address();
+    assert!(matches!(Agent::start(&server, settings.clone()).await, Err(Error::Locked(_))));
     agent.stop().await;
     let mut larger = settings.clone();
     larger.resources = "cpus:2;mem:256;disk:100".into();
-    assert!(matches!(Agent::start(larger).await, Err(Error::Reconfigured { what: "resources", .. })));
+    assert!(matches!(Agent::start(&server, larger).await, Err(Error::Reconfigured { what: "resources", .. })));
 
-    let _agent = Agent::start(settings).await.unwrap();
+    let _agent = Agent::start(&server, settings).await.unwrap();
     until("the agent to rejoin", async || operator.agents().await.unwrap().agents[0].reregistered_time.is_some()).await;
     let listed = operator.agents().await.unwrap().agents.remove(0);
     assert_eq!(listed.agent_info.id, Some(offer.agent_id));
@@ -107,9 +107,10 @@ async fn an_agent_that_does_not_rejoin_a_restarted_master_becomes_unreachable() 
 #[tokio::test]
 async fn an_executor_that_never_subscribes_is_destroyed() {
     let cluster = TestCluster::start(|_| {}).await;
-    let mut settings = cluster.agent_settings("a");
+    let (server, mut settings) = cluster.agent_settings("a");
     settings.timeouts.executor_registration = Duration::from_millis(100);
-    let (_agent, mut framework) = (Agent::start(settings).await.unwrap(), TestFramework::new(cluster.master.address()));
+    let _agent = Agent::start(&server, settings).await.unwrap();
+    let mut framework = TestFramework::new(cluster.master.address());
     let offer = framework.offer().await;
     let executor = json!({"executor_id": {"value": "e"}, "command": {"value": cluster.long_command()}});
     framework.launch(&offer, "t", json!({"executor": executor}));

@@ -107,10 +107,6 @@ impl AgentClient {
         }
     }
 
-    pub async fn state(&self) -> Result<agent::response::GetState> {
-        self.call(agent::call::Type::GetState).await?.get_state.ok_or_else(|| missing_result(&self.agent))
-    }
-
     /// The agent's clock, as an HTTP date.
     pub async fn date(&self) -> Result<Option<String>> {
         Ok(date_of(&self.post(agent::call::Type::GetHealth.into()).await?))

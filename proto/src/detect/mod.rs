@@ -91,15 +91,6 @@ impl From<SocketAddr> for Endpoint {
     }
 }
 
-/// The agent that an offer names.
-impl TryFrom<&v1::Url> for Endpoint {
-    type Error = Error;
-
-    fn try_from(url: &v1::Url) -> Result<Self, Error> {
-        Self::new(&url.scheme, &url.address)
-    }
-}
-
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.0.as_str().trim_end_matches('/'))

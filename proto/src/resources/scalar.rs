@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::iter::Sum;
-use std::ops::{Add, AddAssign, Sub, SubAssign};
+use std::ops::{Add, AddAssign, Sub};
 
 /// An amount in thousandths, which is how Mesos counts. Never negative: arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -55,12 +55,6 @@ impl Sub for Scalar {
 impl AddAssign for Scalar {
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
-    }
-}
-
-impl SubAssign for Scalar {
-    fn sub_assign(&mut self, other: Self) {
-        *self = *self - other;
     }
 }
 

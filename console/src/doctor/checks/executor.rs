@@ -1,7 +1,6 @@
 //! Whether agents can get the executor and start it.
 
-use mesolet_network::BRIDGE_PLUGINS;
-use mesolet_runtime::{NetworkPlugin, RuntimeKind};
+use mesolet_network::{BRIDGE_PLUGINS, wants_plugins};
 use mesolet_scheduler::ExecutorSource;
 
 use crate::doctor::observed::{LaunchResult, ObservedAgent, ObservedCluster, ProbeTask, ServedPrograms};
@@ -57,7 +56,7 @@ pub(super) fn check(report: &mut Findings, options: &ClusterCheck, observed: &Ob
 }
 
 fn served_programs(report: &mut Findings, options: &ClusterCheck, host: &ServedPrograms, has_remote_agents: bool) {
-    let (node, runtime) = (&options.node, &options.node.runtime);
+    let node = &options.node;
     if !host.static_program && has_remote_agents {
         let message =
             "this mesolet is dynamically linked, so it runs only on agents with a C library as new as this machine's";
@@ -74,11 +73,7 @@ fn served_programs(report: &mut Findings, options: &ClusterCheck, host: &ServedP
             "put kube-proxy on the scheduler's PATH; or give --proxy-path, or --run-proxy=false beside a DaemonSet";
         report.warn("kube-proxy", message, fix);
     }
-    let serves_plugins = node.cluster
-        && runtime.runtime != Some(RuntimeKind::Cri)
-        && runtime.network.network_plugin != Some(NetworkPlugin::Runtime)
-        && runtime.network.cni_bin_dir.is_empty();
-    if serves_plugins && host.plugins < BRIDGE_PLUGINS.len() {
+    if node.cluster && wants_plugins(&node.runtime) && host.plugins < BRIDGE_PLUGINS.len() {
         let message =
             "this machine has no CNI plugins to serve, so pods get a network only on agents that have their own";
         let fix = format!("put static builds of {} in /opt/cni/bin", BRIDGE_PLUGINS.join(", "));

@@ -116,7 +116,7 @@ fn cgroup_driver(report: &mut Findings, observed: &ObservedMachine, found: &Obse
 }
 
 fn network(report: &mut Findings, options: &NodeCheck, observed: &ObservedMachine, found: &ObservedRuntime) {
-    let (settings, supports) = (&options.runtime.network, |capability| found.capabilities.contains(&capability));
+    let (settings, supports) = (&options.runtime.network, |capability| found.info.capabilities.contains(&capability));
     let bridge =
         settings.pod_cidr.is_some() || options.cluster && settings.network_plugin != Some(NetworkPlugin::Runtime);
     if supports(RuntimeCapability::DefaultBridge) && !bridge && !settings.uses_cni() {

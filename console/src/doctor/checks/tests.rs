@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mesolet_proto::client::{self, Auth, Settings};
 use mesolet_proto::resources::parse_resources;
-use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability, RuntimeInfo};
+use mesolet_runtime::{CgroupDriver, NetworkPlugin, RuntimeCapability, RuntimeInfo, RuntimeKind};
 use mesolet_scheduler::ExecutorSource;
 
 use crate::doctor::Severity::{self, Failure, Unknown, Warning};
@@ -50,6 +50,8 @@ struct NodeFixture {
 impl NodeFixture {
     fn healthy() -> Self {
         let info = RuntimeInfo {
+            kind: RuntimeKind::Cri,
+            capabilities: &[],
             name: "containerd".into(),
             version: "1.7".into(),
             cgroup_driver: CgroupDriver::Systemd,
@@ -64,13 +66,7 @@ impl NodeFixture {
             missing_capabilities: Vec::new(),
             cgroups: ObservedCgroups { v2: false, controllers: words("cpu memory pids"), read_only: false },
             systemd: true,
-            runtime: Ok(ObservedRuntime {
-                info,
-                capabilities: Vec::new(),
-                process_visible: true,
-                network: Ok(None),
-                plugins,
-            }),
+            runtime: Ok(ObservedRuntime { info, process_visible: true, network: Ok(None), plugins }),
             iptables: true,
             bridge_netfilter: true,
             has_executor: true,
@@ -91,7 +87,7 @@ impl NodeFixture {
 
     fn use_docker(&mut self) {
         self.runtime().info.name = "docker".into();
-        self.runtime().capabilities = vec![RuntimeCapability::DefaultBridge, RuntimeCapability::CniBinDirs];
+        self.runtime().info.capabilities = &[RuntimeCapability::DefaultBridge, RuntimeCapability::CniBinDirs];
     }
 
     fn report(&self) -> Report {

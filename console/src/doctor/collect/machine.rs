@@ -52,7 +52,6 @@ async fn runtime(options: &mesolet_runtime::RuntimeOptions) -> Result<ObservedRu
     let info = runtime.info().clone();
     let files = info.cni_bin_dirs.iter().flat_map(fs::read_dir).flatten().flatten();
     Ok(ObservedRuntime {
-        capabilities: runtime.capabilities().to_vec(),
         process_visible: mesolet_runtime::daemon_pid(options).is_some(),
         network: mesolet_network::cni::config::installed(&info.cni_conf_dir)
             .map(|found| found.map(|network| (network.name.clone(), network.plugin_types())))

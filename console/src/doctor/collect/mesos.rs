@@ -110,8 +110,8 @@ fn address(agent: &get_agents::Agent) -> Option<SocketAddr> {
 fn agent_client(agent: &get_agents::Agent, tls: bool, settings: &Settings) -> Result<AgentClient, CollectError> {
     let (info, ip) = (&agent.agent_info, address(agent).map(|address| address.ip().to_string()));
     let address = v1::Address { hostname: Some(info.hostname.clone()), ip, port: info.port() };
-    let url = v1::Url { scheme: if tls { "https" } else { "http" }.to_owned(), address, ..v1::Url::default() };
-    Ok(AgentClient::new(Endpoint::try_from(&url).map_err(CollectError::other)?, settings)?)
+    let endpoint = Endpoint::new(if tls { "https" } else { "http" }, &address).map_err(CollectError::other)?;
+    Ok(AgentClient::new(endpoint, settings)?)
 }
 
 fn by_name(flags: Vec<Flag>) -> Flags {

@@ -74,24 +74,19 @@ const fn workload(name: &'static str, versions: Names, path: Names, restart_poli
 
 /// Any object with a spec. Its status is ignored, so an object that was exported from a cluster can be used as it is.
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Object<Spec> {
-    #[serde(rename = "apiVersion")]
     _api_version: IgnoredAny,
-    #[serde(rename = "kind")]
     _kind: IgnoredAny,
     metadata: ObjectMeta,
     spec: Spec,
-    #[serde(rename = "status")]
     _status: IgnoredAny,
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct PodTemplate {
-    #[serde(rename = "apiVersion")]
     _api_version: IgnoredAny,
-    #[serde(rename = "kind")]
     _kind: IgnoredAny,
     metadata: ObjectMeta,
     template: PodTemplateSpec,

@@ -71,6 +71,8 @@ impl Cri {
         let stores = call("say where images are", connection.images().image_fs_info(v1::ImageFsInfoRequest {})).await?;
         let cri = Self {
             info: RuntimeInfo {
+                kind: RuntimeKind::Cri,
+                capabilities: &[RuntimeCapability::OomGroup],
                 name: version.runtime_name,
                 version: version.runtime_version,
                 cgroup_driver: cgroup_driver.unwrap_or(CgroupDriver::Cgroupfs),
@@ -137,14 +139,6 @@ async fn retry_while_busy<T, F: Future<Output = Result<T>>>(action: &str, attemp
 impl Runtime for Cri {
     fn info(&self) -> &RuntimeInfo {
         &self.info
-    }
-
-    fn kind(&self) -> RuntimeKind {
-        RuntimeKind::Cri
-    }
-
-    fn capabilities(&self) -> &[RuntimeCapability] {
-        &[RuntimeCapability::OomGroup]
     }
 }
 

@@ -29,7 +29,6 @@ use mesolet_config::{RuntimeKind, RuntimeOptions};
 use mesolet_network::cni::{PodCidr, PodNetwork};
 
 pub(crate) use self::client::connect;
-pub use self::sandboxes::release_network;
 use crate::starter::Starter;
 use crate::{CgroupDriver, ContainerId, Error, Result, Runtime, RuntimeCapability, RuntimeInfo, SandboxId, daemon};
 
@@ -68,6 +67,8 @@ impl Docker {
         let (api, dialer) = client::connect(endpoint).await?;
         let system = api.info().await.map_err(|error| Error::Unavailable(client::from_api(error).to_string()))?;
         let info = RuntimeInfo {
+            kind: RuntimeKind::Docker,
+            capabilities: &[RuntimeCapability::DefaultBridge, RuntimeCapability::CniBinDirs],
             name: "docker".into(),
             version: system.server_version.unwrap_or_default(),
             cgroup_driver: match system.cgroup_driver {
@@ -99,14 +100,6 @@ impl Docker {
 impl Runtime for Docker {
     fn info(&self) -> &RuntimeInfo {
         &self.info
-    }
-
-    fn kind(&self) -> RuntimeKind {
-        RuntimeKind::Docker
-    }
-
-    fn capabilities(&self) -> &[RuntimeCapability] {
-        &[RuntimeCapability::DefaultBridge, RuntimeCapability::CniBinDirs]
     }
 }
 

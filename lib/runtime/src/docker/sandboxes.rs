@@ -137,8 +137,3 @@ pub(super) fn is_connected(id: &str, stored: &DockerLabels) -> bool {
 fn cni_state(stored: &DockerLabels) -> Option<&Path> {
     Some(labels::get(stored, labels::CNI_STATE)).filter(|dir| !dir.is_empty()).map(Path::new)
 }
-
-/// For a pod with no sandbox left: releases the address and host ports of a sandbox that another program removed.
-pub async fn release_network(state_dir: &Path) -> Result<()> {
-    Ok(attachment::release(state_dir).await?)
-}

@@ -24,7 +24,7 @@ use crate::Runtime;
 use crate::reference::normalize;
 use crate::{
     CgroupDriver, ContainerId, Error, Event, ExecOutput, Image, RegistryAuth, Result, RuntimeCapability, RuntimeInfo,
-    SandboxId,
+    RuntimeKind, SandboxId,
 };
 
 /// A method of the runtime's traits.
@@ -111,10 +111,9 @@ struct Script {
     down: bool,
 }
 
-/// Set the public fields before putting it in an `Arc`; everything else takes `&self`.
+/// Set the public field before putting it in an `Arc`; everything else takes `&self`.
 pub struct FakeRuntime {
     pub info: RuntimeInfo,
-    pub capabilities: Vec<RuntimeCapability>,
     store: watch::Sender<Store>,
     script: watch::Sender<Script>,
 }
@@ -123,6 +122,8 @@ impl Default for FakeRuntime {
     fn default() -> Self {
         Self {
             info: RuntimeInfo {
+                kind: RuntimeKind::Cri,
+                capabilities: &[RuntimeCapability::OomGroup],
                 name: "fake".into(),
                 version: "1".into(),
                 cgroup_driver: CgroupDriver::Cgroupfs,
@@ -131,7 +132,6 @@ impl Default for FakeRuntime {
                 cni_conf_dir: "/nonexistent".into(),
                 cni_bin_dirs: Vec::new(),
             },
-            capabilities: vec![RuntimeCapability::OomGroup],
             store: watch::Sender::default(),
             script: watch::Sender::default(),
         }

@@ -7,7 +7,6 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use ipnet::IpNet;
-use mesolet_config::RuntimeKind;
 use mesolet_network::cni::PodNetwork;
 use mesolet_pod::Bytes;
 use tokio_stream::wrappers::BroadcastStream;
@@ -17,8 +16,8 @@ use super::{Call, FakeRuntime, Fault, Method, Process, update, wait_for};
 use crate::reference::normalize;
 use crate::{
     ContainerId, ContainerService, ContainerSpec, ContainerStatus, EXEC_OUTPUT_LIMIT, Error, Event, ExecOutput, Image,
-    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Result, Runtime, RuntimeCapability,
-    RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
+    ImageService, Labels, Listing, OnProgress, PullProgress, RegistryAuth, Result, Runtime, RuntimeInfo, SandboxId,
+    SandboxSpec, SandboxStatus, StreamService, Streams, Tunnel,
 };
 
 impl FakeRuntime {
@@ -78,14 +77,6 @@ impl FakeRuntime {
 impl Runtime for FakeRuntime {
     fn info(&self) -> &RuntimeInfo {
         &self.info
-    }
-
-    fn kind(&self) -> RuntimeKind {
-        RuntimeKind::Cri
-    }
-
-    fn capabilities(&self) -> &[RuntimeCapability] {
-        &self.capabilities
     }
 }
 

@@ -42,11 +42,8 @@ impl MasterCore {
             let batches = if group.is_some() { vec![tasks] } else { tasks.into_iter().map(|it| vec![it]).collect() };
             for mut tasks in batches.into_iter().filter(|tasks| !tasks.is_empty()) {
                 if let Err(error) = checked.clone().and_then(|()| self.launch(&mut offer, &mut tasks, group.as_ref())) {
-                    self.reject_tasks(
-                        id,
-                        &tasks,
-                        &StatusTemplate::new(TaskState::TaskError, reason, error.to_string()),
-                    );
+                    let template = StatusTemplate::new(TaskState::TaskError, reason, error.to_string());
+                    self.reject_tasks(id, &tasks, &template);
                 }
             }
         }
