@@ -27,7 +27,7 @@ pub(crate) struct Admitter {
     pub(crate) check_pressure: PressureCheck,
 }
 
-/// The pods that hold the node's resources.
+/// The other pods on the node, against whose requests and host ports a new pod must fit.
 #[derive(Default)]
 pub(crate) struct Occupants<'a> {
     pub(crate) running: Vec<&'a Pod>,
@@ -78,7 +78,7 @@ impl Admitter {
             return None;
         }
         if check_fit(pod, &[&others.running[..], &others.stopping].concat(), &machine, &settings).is_err() {
-            // The pod waits if it will fit once the stopping pods are gone.
+            // If the pod will fit once the stopping pods are gone, the `?` returns `None`, and it waits.
             return decided(Err(check_fit(pod, &others.running, &machine, &settings).err()?));
         }
         let ignored_fields = review.warnings.iter().map(ToString::to_string).collect();

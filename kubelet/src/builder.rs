@@ -1,4 +1,4 @@
-//! Assembles a node: a kubelet, with its HTTPS server and its part of the cluster network.
+//! Starts a kubelet, and around it a node: the kubelet with its HTTPS server and its part of the cluster network.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -43,6 +43,7 @@ pub struct NodeBuilder {
     pub network: Option<NetworkParts>,
 }
 
+/// What the caller supplies to the kubelet itself.
 pub struct Parts {
     /// The caller holds the lock on its directory.
     pub node: Node,
@@ -65,9 +66,9 @@ pub struct ServerParts {
 #[derive(Clone)]
 pub struct NetworkParts {
     pub options: ClusterNetworkOptions,
-    /// kube-proxy and the routes to other nodes wait until there is one.
+    /// kube-proxy and the routes to other nodes wait until this holds a path.
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
-    /// Where a fetched kube-proxy is, if there is one.
+    /// The directory in which to look for a kube-proxy binary that the caller has fetched.
     pub fetch_dir: Option<PathBuf>,
 }
 
@@ -152,7 +153,7 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    /// Removes the containers of other incarnations. Those of this one are adopted as the sources name their pods.
+    /// Removes the containers of any other [`Node::incarnation`]. The rest are adopted as the sources name their pods.
     async fn start(parts: Parts, updates: mpsc::Receiver<(Source, Update)>) -> Result<Self, Error> {
         let Parts { node, runtime, settings, machine, sources, cluster, policy } = parts;
         configure_process(node.options.oom_score_adj);

@@ -18,7 +18,7 @@ use crate::plan::RuntimeId;
 use crate::{Crashes, Error, Node, logs, pod_dirs, spec, trash, volumes};
 
 /// A runtime completes a call whose caller has died, so a container can appear this long after the others were removed.
-const IN_FLIGHT_CALLS: Duration = Duration::from_millis(700);
+const IN_FLIGHT_CALL_WAIT: Duration = Duration::from_millis(700);
 const CONCURRENT_REMOVALS: usize = 16;
 
 /// A pod that has containers, files or a cgroup on the node.
@@ -32,7 +32,7 @@ pub(crate) struct FoundPod {
 
 pub(crate) type FoundPods = BTreeMap<PodUid, FoundPod>;
 
-/// Also resumes emptying the trash.
+/// The pods that have containers, files or a cgroup on the node. Also resumes emptying the trash.
 pub(crate) async fn find_pods(node: &Node, runtime: &dyn Runtime, tree: &dyn PodCgroups) -> Result<FoundPods, Error> {
     let listing = runtime.list(&labels::node_selector(node)).await?;
     trash::empty_in_background(node);
@@ -53,7 +53,7 @@ pub(crate) async fn find_pods(node: &Node, runtime: &dyn Runtime, tree: &dyn Pod
 
 /// Removes the containers of other incarnations. The caller holds the node's lock, so those incarnations are dead.
 pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime) -> Result<(), Error> {
-    let mut listing = list_and_adopt_dirs(node, runtime).await?;
+    let mut listing = list_and_mark_dirs(node, runtime).await?;
     pod_dirs::warn_of_others(node)?;
     let is_other =
         |labels: &Labels| ContainerLabels::parse(labels).is_some_and(|it| it.incarnation != node.incarnation);
@@ -64,11 +64,11 @@ pub(crate) async fn remove_other_incarnations(node: &Node, runtime: &dyn Runtime
 
 /// A container's labels may be the only proof that a directory is this node's, so the directory is marked before the
 /// container is removed.
-async fn list_and_adopt_dirs(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<Listing> {
+async fn list_and_mark_dirs(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<Listing> {
     let listing = runtime.list(&labels::node_selector(node)).await?;
     let labels = listing.sandboxes.iter().map(|it| &it.labels).chain(listing.containers.iter().map(|it| &it.labels));
     for labels in labels.filter_map(ContainerLabels::parse) {
-        pod_dirs::adopt(node, &labels.uid);
+        pod_dirs::mark_as_own(node, &labels.uid);
     }
     Ok(listing)
 }
@@ -104,12 +104,12 @@ pub async fn sweep(
 }
 
 async fn remove_all_containers(node: &Node, runtime: &dyn Runtime) -> mesolet_runtime::Result<()> {
-    let remove_all = || async { remove_listed(runtime, &list_and_adopt_dirs(node, runtime).await?).await };
+    let remove_all = || async { remove_listed(runtime, &list_and_mark_dirs(node, runtime).await?).await };
     let first = remove_all().await;
     if pod_dirs::list_own(node).is_ok_and(|pods| pods.is_empty()) {
         return first;
     }
-    tokio::time::sleep(IN_FLIGHT_CALLS).await;
+    tokio::time::sleep(IN_FLIGHT_CALL_WAIT).await;
     remove_all().await
 }
 
@@ -132,7 +132,7 @@ pub(crate) async fn remove_files(node: &Node, uid: &PodUid) -> io::Result<()> {
     volumes::tear_down(node, uid).await?;
     let (node, uid) = (node.clone(), uid.clone());
     let remove = move || {
-        let has_dir = pod_dirs::adopt(&node, &uid);
+        let has_dir = pod_dirs::mark_as_own(&node, &uid);
         logs::remove_pod(&node, &uid, has_dir)?;
         if has_dir { trash::discard(&node, &node.pod_dir(&uid)) } else { Ok(()) }
     };

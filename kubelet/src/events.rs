@@ -107,7 +107,7 @@ impl EventRecorder {
     }
 
     /// Counts one probe in the metrics.
-    pub(crate) fn probed(&self, container: &str, kind: &str, result: &str, took: Duration) {
+    pub(crate) fn count_probe(&self, container: &str, kind: &str, result: &str, took: Duration) {
         let (metrics, PodName { namespace, name }) = (&self.log.metrics, &self.pod);
         let probe = [("container", container), ("namespace", namespace), ("pod", name)];
         let probe = [&probe[..], &[(POD_UID, self.uid.as_str()), ("probe_type", kind)]].concat();

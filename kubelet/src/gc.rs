@@ -1,7 +1,7 @@
 //! Garbage collection of dead containers and unused images.
 //!
-//! The newest run of each container is kept, since it holds the restart count, unless its pod was evicted. Sandboxes,
-//! and pods that are gone, are removed by their workers.
+//! The newest run of each container is kept, since it holds the restart count, unless its pod was evicted. A pod's
+//! worker removes its old sandboxes, and everything else once the pod is removed.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -9,8 +9,16 @@
 //! 2. `admission` decides whether the pod may run here, and `pods` sends the result to the worker.
 //! 3. The worker passes every input to the pod's planner (`plan`), which returns the next actions.
 //! 4. The worker performs them: it creates the pod's cgroup and `volumes`, then the sandbox, pulls the `images`, and
-//!    creates and starts each container as `spec` describes it. Each result goes back to the planner.
-//! 5. After each step, the worker publishes the pod's status as a `report`.
+//!    creates and starts each container from the runtime spec that `spec` builds. Each result goes back to the planner.
+//! 5. After each step, the worker publishes the status as a `report`, which `cluster` writes to the API server.
+//!
+//! # Terms
+//!
+//! - A *run* is one container in the runtime, so each restart is a new run. Its *attempt* is its restart count.
+//! - A restarted kubelet *adopts* the pods of its [`Node::incarnation`] that a source names. Its others are *orphans*.
+//! - An *early sandbox* is started before its pod is bound to the node.
+//! - A *bundle* is a pod with its UID and, if it has no API server, its ConfigMaps and Secrets.
+//! - Work in a `crash::scope` is labelled with its pod's UID, so that `crashes` can tell which pod caused a crash.
 //!
 //! # Modules
 //!
@@ -19,12 +27,12 @@
 //! | `builder`, `policy`, `error` | [`NodeBuilder`], the entry point, which starts a [`Kubelet`]; its caller's choices; its errors. |
 //! | `pods`, `admission`, `api_pod` | The pods on the node; which may run; what an API server's version of a pod asks for. |
 //! | `worker`, `plan`, `pod_error` | One pod: its task, its pure planner, and the errors in its status. |
-//! | `spec`, `volumes`, `images`, `probes`, `logs` | One concern of a running pod each. |
+//! | `spec`, `volumes`, `images`, `probes`, `logs` | A pod's sandbox and container specs for the runtime; its volumes, images, probes and hooks, and logs. |
 //! | `pod_context`, `objects`, `downward` | What those read: the pod, its ConfigMaps and Secrets, and the downward API. |
-//! | `cgroups` | The node's cgroup tree, and the trait through which pods use it. |
+//! | `cgroups` | The pods' cgroups: their names, limits and usage. |
 //! | `report`, `events`, `metrics` | The outputs: statuses, events and Prometheus metrics. |
 //! | `cluster`, `server` | Talking to an API server; the kubelet's HTTPS API. |
-//! | `eviction`, `gc`, `stats`, `machine` | Node pressure, garbage collection, and the measurements for them. |
+//! | `eviction`, `gc`, `stats`, `machine` | Node pressure, garbage collection, disk and PID usage, and the node's CPUs and memory. |
 //! | `cleanup`, `trash` | Finding and removing what pods have left on the node; deleting their files. |
 //! | `node`, `labels`, `pod_dirs` | The node's identity, and how it recognizes its own containers and directories. |
 //! | `crashes` | The pods whose handling has crashed the kubelet. |

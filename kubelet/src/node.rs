@@ -22,7 +22,7 @@ pub struct Node {
     /// The value of the label `io.mesolet.framework` on the node's containers. Empty unless the caller sets it.
     pub framework: String,
     /// Identifies a series of kubelet processes that share their pods. A kubelet adopts the containers of its own
-    /// incarnation, and removes those of any other.
+    /// incarnation, and removes those of any other. The executor sets it to its executor ID.
     pub incarnation: String,
     key: String,
     pub(crate) options: NodeOptions,

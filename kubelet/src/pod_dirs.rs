@@ -25,7 +25,7 @@ const UPSTREAM_SOCKET: &str = "pod-resources/kubelet.sock";
 pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
     let is_new = !Node::exists_in(root_dir);
     let mut pods = list_all(root_dir)?.into_iter().map(|(_, dir)| dir);
-    let evidence = (pods.find(|dir| is_upstreams(dir) || is_new && !dir.join(MARKER).exists()))
+    let evidence = (pods.find(|dir| is_upstream_pod_dir(dir) || is_new && !dir.join(MARKER).exists()))
         .or_else(|| UPSTREAM_STATE.iter().map(|name| root_dir.join(name)).find(|file| is_new && file.exists()))
         .or_else(|| Some(root_dir.join(UPSTREAM_SOCKET)).filter(|socket| UnixStream::connect(socket).is_ok()));
     let Some(evidence) = evidence else { return Ok(()) };
@@ -41,7 +41,7 @@ pub fn refuse_other_kubelet(root_dir: &Path) -> io::Result<()> {
 pub(crate) fn create(node: &Node, uid: &PodUid) -> io::Result<()> {
     let dir = node.pod_dir(uid);
     if dir.exists() {
-        return if adopt(node, uid) { Ok(()) } else { Err(io::Error::other("it is another kubelet's")) };
+        return if mark_as_own(node, uid) { Ok(()) } else { Err(io::Error::other("it is another kubelet's")) };
     }
     let staged = trash::new_path(node);
     DirBuilder::new().recursive(true).mode(0o750).create(&staged)?;
@@ -51,9 +51,9 @@ pub(crate) fn create(node: &Node, uid: &PodUid) -> io::Result<()> {
 
 /// Marks the directory of a pod that is known to be this node's. Returns false if there is no directory, or if another
 /// kubelet created it for the same pod.
-pub(crate) fn adopt(node: &Node, uid: &PodUid) -> bool {
+pub(crate) fn mark_as_own(node: &Node, uid: &PodUid) -> bool {
     let dir = node.pod_dir(uid);
-    let is_own = dir.is_dir() && !is_upstreams(&dir);
+    let is_own = dir.is_dir() && !is_upstream_pod_dir(&dir);
     if is_own {
         // A disk with no inode left must not keep the pod from running or from being removed.
         _ = File::create_new(dir.join(MARKER));
@@ -84,10 +84,10 @@ fn list_all(root_dir: &Path) -> io::Result<Vec<(PodUid, PathBuf)>> {
 }
 
 fn is_own(dir: &Path) -> bool {
-    dir.join(MARKER).exists() || !is_upstreams(dir) && has_0_1_0_layout(dir)
+    dir.join(MARKER).exists() || !is_upstream_pod_dir(dir) && has_0_1_0_layout(dir)
 }
 
-fn is_upstreams(dir: &Path) -> bool {
+fn is_upstream_pod_dir(dir: &Path) -> bool {
     dir.join(UPSTREAM_POD_ENTRY).exists() && !dir.join(MARKER).exists()
 }
 
@@ -136,11 +136,11 @@ mod tests {
     }
 
     #[test]
-    fn any_directory_but_an_upstream_kubelets_can_be_adopted() {
+    fn any_directory_but_an_upstream_kubelets_can_be_marked_as_own() {
         let dir = tempfile::tempdir().unwrap();
         let (node, uid) = (Node::in_dir(dir.path()), |text: &str| PodUid::new(text).unwrap());
         ["unknown/etc-hosts", "upstream/plugins/x"].iter().for_each(|file| touch(&node.pods_dir(), file));
-        assert_eq!(["unknown", "upstream", "absent"].map(|it| adopt(&node, &uid(it))), [true, false, false]);
+        assert_eq!(["unknown", "upstream", "absent"].map(|it| mark_as_own(&node, &uid(it))), [true, false, false]);
         assert!(list_own(&node).unwrap().contains(&uid("unknown")) && create(&node, &uid("upstream")).is_err());
     }
 

@@ -18,9 +18,9 @@ use crate::{Crashes, Node};
 
 const PREFIX: &str = ".mesolet-trash-";
 /// How long the caller spends deleting a tree. Nearly all trees are gone by then.
-const FOREGROUND: Duration = Duration::from_secs(1);
+const FOREGROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
-static THREAD_RUNS: AtomicBool = AtomicBool::new(false);
+static THREAD_IS_RUNNING: AtomicBool = AtomicBool::new(false);
 static EMPTYING: Mutex<()> = Mutex::new(());
 
 /// An unused path in the trash. It ends with the UID of the pod being handled, so that a crash during the deletion can
@@ -34,7 +34,7 @@ pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
     let (moved, start) = (new_path(node), Instant::now());
     match ignore_not_found(fs::rename(path, &moved)) {
         Ok(None) => {}
-        Ok(Some(())) if tree::remove_until(&moved, &|| start.elapsed() > FOREGROUND).is_ok() => {}
+        Ok(Some(())) if tree::remove_until(&moved, &|| start.elapsed() > FOREGROUND_TIMEOUT).is_ok() => {}
         Ok(Some(())) => empty_in_background(node),
         // A full disk may have no room for the new name.
         Err(_) => tree::remove(path)?,
@@ -45,23 +45,23 @@ pub(crate) fn discard(node: &Node, path: &Path) -> io::Result<()> {
 /// Nothing waits for the thread, since the process may safely exit at any point of a deletion.
 pub(crate) fn empty_in_background(node: &Node) {
     let root = node.root_dir().to_owned();
-    if contents(&root).is_empty() || THREAD_RUNS.swap(true, Ordering::SeqCst) {
+    if contents(&root).is_empty() || THREAD_IS_RUNNING.swap(true, Ordering::SeqCst) {
         return;
     }
     let work = move || {
         if let Err(error) = empty_trash(&root) {
             tracing::warn!("could not remove a pod's files, and will try again: {error}");
         }
-        THREAD_RUNS.store(false, Ordering::SeqCst);
+        THREAD_IS_RUNNING.store(false, Ordering::SeqCst);
     };
     if std::thread::Builder::new().name("trash".to_owned()).spawn(work).is_err() {
-        THREAD_RUNS.store(false, Ordering::SeqCst);
+        THREAD_IS_RUNNING.store(false, Ordering::SeqCst);
     }
 }
 
 /// Whether the background thread is freeing disk space.
 pub(crate) fn is_being_emptied() -> bool {
-    THREAD_RUNS.load(Ordering::SeqCst)
+    THREAD_IS_RUNNING.load(Ordering::SeqCst)
 }
 
 /// Finishes removing the files of pods that are gone, however long that takes. The node's directory need not be locked.

@@ -25,10 +25,10 @@ impl ApiServerSource {
         let mut changes = watch(Api::<Pod>::all(self.client), &format!("spec.nodeName={}", self.node));
         while let Some(change) = changes.next().await {
             let update = match change {
-                Watched::Listed(pods) => Some(Update::Snapshot(pods.into_iter().filter_map(bundle).collect())),
-                Watched::Applied(pod) => bundle(pod).map(Update::Upsert),
+                Watched::Listed(pods) => Some(Update::Snapshot(pods.into_iter().filter_map(to_bundle).collect())),
+                Watched::Applied(pod) => to_bundle(pod).map(Update::Upsert),
                 Watched::Deleted(pod) => {
-                    bundle(pod).map(|gone| Update::Remove(gone.uid().clone(), Removal::deleted_from_api_server()))
+                    to_bundle(pod).map(|gone| Update::Remove(gone.uid().clone(), Removal::deleted_from_api_server()))
                 }
                 Watched::Failed(_) => None,
             };
@@ -41,7 +41,8 @@ impl ApiServerSource {
     }
 }
 
-fn bundle(pod: Pod) -> Option<PodBundle> {
+/// `None` for a mirror pod.
+fn to_bundle(pod: Pod) -> Option<PodBundle> {
     let is_mirror = pod.annotations().contains_key("kubernetes.io/config.mirror");
     let uid = PodUid::new(pod.uid()?).ok().filter(|_| !is_mirror)?;
     Some(PodBundle::new(uid, pod, <_>::default()))

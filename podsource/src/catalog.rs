@@ -134,7 +134,7 @@ impl Catalog {
             || spec.affinity.as_ref().is_some_and(|it| it.pod_affinity.is_some() || it.pod_anti_affinity.is_some())
     }
 
-    /// Also updates which manifest owns each pod's name.
+    /// The pods that the manifests define, and their problems. Also updates which manifest owns each pod's name.
     pub(crate) fn contents(&mut self) -> SourceContents {
         let mut manifests = manifest::combine(self.entries.values().map(|entry| &entry.file));
         manifests.workloads.sort_by_cached_key(|workload| !self.owns_name(workload));
@@ -209,7 +209,7 @@ struct StoredManifests {
     version: u32,
     /// In hexadecimal, since a manifest need not be UTF-8.
     manifests: BTreeMap<String, String>,
-    /// The manifest that owns each pod's name.
+    /// `Catalog::owners`, under the name that the stored format has for it.
     holders: Vec<(PodName, String)>,
 }
 

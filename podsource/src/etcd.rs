@@ -31,7 +31,7 @@ mod api {
 }
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// For all of a node's manifests together.
+/// One response lists all of a node's manifests, so this limits their total size.
 const MAX_MESSAGE_BYTES: usize = 64 << 20;
 
 pub struct EtcdSource {
@@ -68,7 +68,7 @@ impl EtcdSource {
             let Err(status) = self.list_and_watch(server, &updates, &mut backoff).await;
             let what = format!("etcd at {}:{}", server.host, server.port);
             let scan = Scan::Failed { prefix: self.prefix.clone(), what, cause: cause(&status) };
-            if self.publisher.report(scan, &updates).await.is_err() {
+            if self.publisher.publish(scan, &updates).await.is_err() {
                 return;
             }
             tokio::time::sleep(backoff.next_jittered()).await;
@@ -87,22 +87,22 @@ impl EtcdSource {
         // '0' is the character after '/'.
         let range_end = [&key[..key.len() - 1], b"0"].concat();
         let mut store = KvClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let list = store.range(with_leader(RangeRequest { key: key.clone(), range_end: range_end.clone() }));
+        let list = store.range(require_leader(RangeRequest { key: key.clone(), range_end: range_end.clone() }));
         let no_answer = |_| Status::deadline_exceeded("no answer");
         let list = tokio::time::timeout(TIMEOUT, list).await.map_err(no_answer)??.into_inner();
         let name = |key: &[u8]| String::from_utf8_lossy(key).into_owned();
         let mut manifests: BTreeMap<_, _> =
             list.kvs.into_iter().map(|kv| (name(&kv.key), ManifestRead::Bytes(kv.value))).collect();
-        let report = async |manifests: BTreeMap<_, _>| {
-            self.publisher.report(Scan::Found(manifests), updates).await.map_err(|_| Status::cancelled("stopping"))
+        let publish = async |manifests: BTreeMap<_, _>| {
+            self.publisher.publish(Scan::Found(manifests), updates).await.map_err(|_| Status::cancelled("stopping"))
         };
-        report(manifests.clone()).await?;
+        publish(manifests.clone()).await?;
 
         let start_revision = list.header.unwrap_or_default().revision + 1;
         let create = WatchRequest { create_request: Some(WatchCreateRequest { key, range_end, start_revision }) };
         let mut watcher = WatchClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let mut responses =
-            watcher.watch(with_leader(stream::iter([create]).chain(stream::pending()))).await?.into_inner();
+            watcher.watch(require_leader(stream::iter([create]).chain(stream::pending()))).await?.into_inner();
         while let Some(response) = responses.message().await? {
             if response.canceled {
                 return Err(Status::aborted(format!("the watch was cancelled {}", response.cancel_reason)));
@@ -114,14 +114,14 @@ impl EtcdSource {
                     (EventType::Delete, kv) => manifests.remove(&name(&kv.key)),
                 };
             }
-            report(manifests.clone()).await?;
+            publish(manifests.clone()).await?;
         }
         Err(Status::unavailable("the watch ended"))
     }
 }
 
 /// With this metadata, a member that has lost its leader fails the call and does not leave it hanging.
-fn with_leader<T>(message: T) -> Request<T> {
+fn require_leader<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
     request

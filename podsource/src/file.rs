@@ -47,7 +47,7 @@ impl FileSource {
     pub async fn read_once(self) -> SourceContents {
         let mut scan = self.scan().await;
         if !self.path.exists() {
-            scan = failed(&self.path, &io::Error::new(io::ErrorKind::NotFound, "no such file or directory"));
+            scan = failed_scan(&self.path, &io::Error::new(io::ErrorKind::NotFound, "no such file or directory"));
         }
         self.publisher.read_once(scan).await
     }
@@ -55,22 +55,22 @@ impl FileSource {
     /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, updates: mpsc::Sender<Update>) {
         let mut watch = DirectoryWatch::default();
-        let mut reported = None;
+        let mut published = None;
         loop {
             watch.ensure_watching(&self.path);
             let mut scan = self.scan().await;
             let mut is_stable = true;
-            if reported.as_ref() != Some(&scan) {
-                if reported.is_some() {
+            if published.as_ref() != Some(&scan) {
+                if published.is_some() {
                     sleep(DEBOUNCE).await;
                     let earlier = std::mem::replace(&mut scan, self.scan().await);
                     is_stable = earlier == scan;
                     mark_being_written(&mut scan, earlier, &watch.state);
                 }
-                if self.publisher.report(scan.clone(), &updates).await.is_err() {
+                if self.publisher.publish(scan.clone(), &updates).await.is_err() {
                     return;
                 }
-                reported = Some(scan);
+                published = Some(scan);
             }
             if is_stable {
                 tokio::select! {
@@ -99,12 +99,12 @@ fn scan(path: &Path) -> Scan {
         let bytes = manifest::read_bounded(path).map_err(|error| format!("cannot be read: {error}"));
         (path.to_string_lossy().into_owned(), bytes.map_or_else(ManifestRead::Failed, ManifestRead::Bytes))
     };
-    paths.map_or_else(|error| failed(path, &error), |paths| Scan::Found(paths.iter().map(read).collect()))
+    paths.map_or_else(|error| failed_scan(path, &error), |paths| Scan::Found(paths.iter().map(read).collect()))
 }
 
 /// If the path was a single file, removing it removes its pods. A directory that vanishes may only have been unmounted,
 /// so its pods stay.
-fn failed(path: &Path, error: &io::Error) -> Scan {
+fn failed_scan(path: &Path, error: &io::Error) -> Scan {
     let what = path.to_string_lossy().into_owned();
     let prefix = if error.kind() == io::ErrorKind::NotFound { format!("{what}/") } else { what.clone() };
     Scan::Failed { prefix, what, cause: format!("cannot be read: {error}") }
@@ -135,7 +135,7 @@ fn mark_being_written(scan: &mut Scan, earlier: Scan, watch: &WatchState) {
 #[derive(Default)]
 struct DirectoryWatch {
     state: Arc<WatchState>,
-    /// The device and inode of the directory. With no watcher, it could not be watched.
+    /// The directory's device and inode, and its watcher, which is `None` if it could not be watched.
     current: Option<((u64, u64), Option<RecommendedWatcher>)>,
 }
 

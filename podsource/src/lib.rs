@@ -2,7 +2,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `update` | The updates that a source sends, and merging several sources into one stream of changes. |
+//! | `update` | The [`Update`]s that a source sends, and the [`SourceMerger`], which turns them into [`PodChange`]s. |
 //! | `mesos` | The pods of an executor's tasks. |
 //! | `apiserver` | The pods that an API server has bound to a node. |
 //! | `file`, `url`, `etcd`, `push` | The sources of manifests. Each passes what it reads to a `publisher`. |

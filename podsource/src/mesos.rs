@@ -7,13 +7,13 @@ use mesolet_pod::{PodBundle, PodUid, stable_uid};
 
 use crate::{Removal, Update};
 
-/// Lets a monitor tell which Mesos container a pod's container belongs to.
+/// An environment variable, from which monitoring tools can tell which executor's Mesos container a pod belongs to.
 const CONTAINER_UUID: &str = "MESOS_EXECUTOR_CONTAINER_UUID";
 
 #[derive(Debug)]
 pub struct MesosSource {
     container_uuid: String,
-    /// For each pod, a digest of what cannot change in place.
+    /// For each pod, a digest of the fields that cannot change in place. `stable_uid` computes it, hence the type.
     immutable_digests: BTreeMap<PodUid, PodUid>,
 }
 
@@ -38,7 +38,7 @@ impl MesosSource {
         Update::Upsert(self.register(bundle))
     }
 
-    /// Never brings back a removed pod, and never grows one: Mesos cannot resize a task.
+    /// Refuses a removed pod, and a change to an immutable field. Resources are one, since Mesos cannot resize a task.
     pub fn update(&mut self, bundle: &PodBundle) -> Result<Update, RefusedUpdate> {
         match self.immutable_digests.get(bundle.uid()) {
             None => Err(RefusedUpdate::NotRunning),
@@ -57,8 +57,8 @@ impl MesosSource {
         self.with_container_uuid(bundle)
     }
 
-    /// Adds the executor's container ID to the environment of every container. A pod whose updates come from an API
-    /// server needs only this.
+    /// Adds the executor's container ID to the environment of every container. [`Self::add`] does this too; call it
+    /// directly for a pod whose updates come from an API server.
     pub fn with_container_uuid(&self, bundle: &PodBundle) -> PodBundle {
         let mut pod = Pod::clone(bundle.pod());
         if let Some(spec) = &mut pod.spec {

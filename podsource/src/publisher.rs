@@ -14,8 +14,8 @@ use tokio::sync::mpsc::{self, OwnedPermit};
 use crate::catalog::{Catalog, ManifestRead, ManifestStore, SourceContents};
 use crate::{ManifestScope, OpenError, Source, Update};
 
-/// The result of reading a whole source once. After a failure, the manifests whose names start with `prefix` may still
-/// be there.
+/// The result of reading a whole source once. After a failure, the stored manifests whose names start with `prefix` are
+/// kept, and the others are removed. `what` names the source in the error message.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Scan {
     Found(BTreeMap<String, ManifestRead>),
@@ -39,13 +39,13 @@ impl Publisher {
         Ok(Self(Arc::new(Mutex::new(PublisherState { catalog, store, sent: None, logged: BTreeSet::new() }))))
     }
 
-    /// Sends and logs nothing: the caller reports the problems.
+    /// Applies the scan and returns the pods. It sends and logs nothing: the caller reports the problems.
     pub(crate) async fn read_once(&self, scan: Scan) -> SourceContents {
         self.with_state(|state| state.apply_scan(scan)).await
     }
 
-    /// Fails only if `updates` is closed.
-    pub(crate) async fn report(&self, scan: Scan, updates: &mpsc::Sender<Update>) -> Result<(), SendError<()>> {
+    /// Applies the scan, and sends a snapshot if the pods have changed. Fails only if `updates` is closed.
+    pub(crate) async fn publish(&self, scan: Scan, updates: &mpsc::Sender<Update>) -> Result<(), SendError<()>> {
         let permit = updates.clone().reserve_owned().await?;
         let publish = |state: &mut PublisherState| {
             // If the source has never been read and has no store, an empty snapshot would stop pods that should run.
@@ -153,9 +153,9 @@ pub(crate) mod tests {
         let (sender, mut updates) = mpsc::channel(4);
         let publisher = Publisher::new(Source::Url, ManifestScope::Cluster, None).unwrap();
         let failed = Scan::Failed { prefix: "u".into(), what: "u".into(), cause: "away".into() };
-        assert!(publisher.report(failed, &sender).await.is_ok());
+        assert!(publisher.publish(failed, &sender).await.is_ok());
         assert!(updates.try_recv().is_err());
-        assert!(publisher.report(Scan::Found(BTreeMap::new()), &sender).await.is_ok());
+        assert!(publisher.publish(Scan::Found(BTreeMap::new()), &sender).await.is_ok());
         assert_eq!(updates.try_recv(), Ok(Update::Snapshot(vec![])));
     }
 

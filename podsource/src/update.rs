@@ -58,7 +58,7 @@ pub struct NameConflict {
 #[derive(Debug)]
 pub struct SourceMerger {
     not_ready: BTreeSet<Source>,
-    admitted: BTreeMap<PodUid, (Source, PodBundle)>,
+    accepted: BTreeMap<PodUid, (Source, PodBundle)>,
     conflicting: BTreeMap<(Source, PodUid), PodBundle>,
     /// Names that, before a restart, belonged to sources that have not yet sent a snapshot.
     reserved: BTreeMap<PodName, Source>,
@@ -67,7 +67,7 @@ pub struct SourceMerger {
 impl SourceMerger {
     pub fn new(sources: impl IntoIterator<Item = Source>) -> Self {
         let not_ready = sources.into_iter().collect();
-        Self { not_ready, admitted: BTreeMap::new(), conflicting: BTreeMap::new(), reserved: BTreeMap::new() }
+        Self { not_ready, accepted: BTreeMap::new(), conflicting: BTreeMap::new(), reserved: BTreeMap::new() }
     }
 
     /// Reserves a running pod's name until its source has sent a snapshot, in case another source reports first.
@@ -98,8 +98,8 @@ impl SourceMerger {
 
     fn replace(&mut self, source: Source, bundles: Vec<PodBundle>, changes: &mut Vec<PodChange>) {
         let listed: BTreeSet<_> = bundles.iter().map(PodBundle::uid).collect();
-        let admitted = self.admitted.iter().map(|(uid, (from, _))| (from, uid));
-        let known = admitted.chain(self.conflicting.keys().map(|(from, uid)| (from, uid)));
+        let accepted = self.accepted.iter().map(|(uid, (from, _))| (from, uid));
+        let known = accepted.chain(self.conflicting.keys().map(|(from, uid)| (from, uid)));
         let missing = known.filter(|(from, uid)| **from == source && !listed.contains(uid));
         for uid in Vec::from_iter(missing.map(|(_, uid)| uid.clone())) {
             let reason = format!("the {source} source no longer has it");
@@ -117,17 +117,17 @@ impl SourceMerger {
             if self.conflicting.insert((source, uid.clone()), bundle).is_none() {
                 changes.push(PodChange::NameConflict(NameConflict { name, uid, holder, claimant: source }));
             }
-        } else if self.admitted.get(&uid).is_none_or(|(_, known)| *known != bundle) {
+        } else if self.accepted.get(&uid).is_none_or(|(_, known)| *known != bundle) {
             self.conflicting.remove(&(source, uid.clone()));
-            self.admitted.insert(uid, (source, bundle.clone()));
+            self.accepted.insert(uid, (source, bundle.clone()));
             changes.push(PodChange::Upsert(source, bundle));
         }
     }
 
     fn remove(&mut self, source: Source, uid: PodUid, removal: Removal, changes: &mut Vec<PodChange>) {
         let conflicting = self.conflicting.remove(&(source, uid.clone())).is_some();
-        if !conflicting && self.admitted.get(&uid).is_none_or(|(holder, _)| *holder == source) {
-            self.admitted.remove(&uid);
+        if !conflicting && self.accepted.get(&uid).is_none_or(|(holder, _)| *holder == source) {
+            self.accepted.remove(&uid);
             changes.push(PodChange::Remove(uid, removal));
         }
     }
@@ -135,7 +135,7 @@ impl SourceMerger {
     /// The other source that holds this pod's name or UID.
     fn conflicting_source(&self, source: Source, bundle: &PodBundle) -> Option<Source> {
         let name = bundle.pod().full_name();
-        let mut others = self.admitted.values().filter(|(holder, _)| *holder != source);
+        let mut others = self.accepted.values().filter(|(holder, _)| *holder != source);
         let held = others.find(|(_, known)| known.uid() == bundle.uid() || known.pod().full_name() == name);
         held.map(|(holder, _)| holder).or(self.reserved.get(&name)).copied().filter(|holder| *holder != source)
     }

@@ -89,7 +89,7 @@ impl UrlSource {
 
     /// Sends a snapshot at first and after each change, until `updates` is closed.
     pub async fn run(self, check_every: Duration, updates: mpsc::Sender<Update>) {
-        while self.publisher.report(self.scan().await, &updates).await.is_ok() {
+        while self.publisher.publish(self.scan().await, &updates).await.is_ok() {
             tokio::time::sleep(check_every).await;
         }
     }
@@ -108,7 +108,7 @@ impl UrlSource {
         if response.status() != StatusCode::OK {
             return Err(FetchError::Status(response.status()));
         }
-        // Anything past the limit is enough for the manifest to be refused.
+        // Stop just past the limit, which is enough for the parser to refuse the manifest as too large.
         let mut bytes = Vec::new();
         while bytes.len() <= MAX_BYTES
             && let Some(chunk) = response.chunk().await.map_err(redact)?

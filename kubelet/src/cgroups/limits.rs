@@ -34,7 +34,7 @@ impl Limits {
         Self { shares, weight, quota: None, memory: None, processes: None }
     }
 
-    /// The tree competes with cgroups that keep the default, 1024 or 100, so its ratio to that is what counts.
+    /// The tree's siblings keep the default weight (1024 on v1, 100 on v2), so the tree's is set as a ratio to that.
     pub(super) fn of_tree(machine: &MachineInfo, settings: &CgroupConfig) -> Self {
         let shares = match machine.allocated {
             None => shares(machine.allocatable.cpus),

@@ -1,7 +1,8 @@
-//! The node's own tree of cgroups, outside the kubelet's cgroup: `mesolet-KEY/[burstable/|besteffort/]podUID`.
+//! The pods' cgroups: `mesolet-KEY/[burstable/|besteffort/]podUID`, outside the kubelet's own cgroup. The *tree* is
+//! `mesolet-KEY`, the counterpart of upstream's `kubepods`. `KEY` is [`Node::key`].
 //!
 //! - `name`: cgroup names; `limits`: their weights and limits; `usage`: their resource usage.
-//! - `files`, `systemd`: the two drivers.
+//! - `files`: the cgroup file system, which both drivers use. `systemd`: the calls that the systemd driver adds.
 
 mod files;
 mod limits;
@@ -38,7 +39,7 @@ const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosCl
 const DRIVERS: [CgroupDriver; 2] = [CgroupDriver::Cgroupfs, CgroupDriver::Systemd];
 /// How long killed processes may take to exit. Only one that is stuck in the kernel needs longer.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
-/// Well below the time between runc's making a container's cgroup and running its program.
+/// Much shorter than runc takes from creating a container's cgroup to running its program.
 const OOM_GROUP_POLL: Duration = Duration::from_millis(5);
 
 pub(crate) type StartCall<'a> = BoxFuture<'a, mesolet_runtime::Result<()>>;
@@ -49,13 +50,13 @@ pub(crate) trait PodCgroups: Send + Sync {
     /// The pods that have a cgroup.
     fn list(&self) -> BTreeSet<PodUid>;
     fn has_process(&self, uid: &PodUid, pod: &Pod, container: &ContainerId) -> bool;
-    /// Sets the limits that these pods, the admitted ones, share. Cheap when nothing differs.
+    /// Sets the limits of the tree and the QoS cgroups, given the admitted `pods`. Cheap when nothing differs.
     async fn set_shared_limits(&self, machine: &MachineInfo, pods: &[&Pod], config: &CgroupConfig) -> io::Result<()>;
     /// Creates or updates the pod's cgroup, and returns the runtime's `cgroup_parent`.
     async fn create(&self, uid: &PodUid, pod: &Pod, config: &CgroupConfig) -> io::Result<String>;
     /// Kills every process in the pod's cgroup, and removes the cgroup.
     async fn remove(&self, uid: &PodUid) -> io::Result<()>;
-    /// Sets `memory.oom.group` on a container before its program can run out of memory, for a runtime that cannot.
+    /// Runs `start`, and meanwhile sets the container's `memory.oom.group`, for a runtime that cannot set it itself.
     async fn start_with_oom_group(&self, uid: &PodUid, pod: &Pod, start: StartCall<'_>) -> mesolet_runtime::Result<()>;
     /// Sets `memory.oom.group` on containers that an earlier process started, or on which a reload of systemd reset it.
     async fn restore_oom_groups(&self);
@@ -148,7 +149,7 @@ impl PodTree {
     pub(crate) async fn open(node: &Node, driver: CgroupDriver) -> io::Result<Self> {
         let tree = Self::locate(node, driver)?;
         tree.files.check()?;
-        // A tree that is taken over keeps its ceiling until the first `set_shared_limits`.
+        // A tree that is taken over keeps its memory limit until the first `set_shared_limits`.
         tree.create_if_missing(&tree.name, Limits::with_cpu_weight(Millicpus(1000))).await?;
         Ok(tree)
     }

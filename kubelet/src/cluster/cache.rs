@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::sync::lock;
 
-/// How long a read waits for the first list. A node may read an object only shortly after a pod that uses it is bound.
+/// How long a read waits for the first list. The Node authorizer allows it only a moment after the pod is bound.
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// By namespace and name.

@@ -3,7 +3,7 @@
 //!
 //! - `node`: the Node's status and Lease.
 //! - `status`: each pod's status and final deletion. `mirror`: the same for pods from other sources.
-//! - `objects`: what a pod reads, through `cache`.
+//! - `objects`: a pod's ConfigMaps, Secrets, Services, tokens and claims. `cache`: the watches behind the first three.
 //! - `addresses`: finds pods in a pod CIDR that the Node has lost.
 
 pub(crate) mod addresses;

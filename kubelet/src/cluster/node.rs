@@ -109,7 +109,7 @@ struct StatusWriter<'a> {
     state: &'a NodeState,
     cluster: &'a Cluster,
     api: &'a Api<Node>,
-    /// Set by each new list, after which a restore of etcd may have undone `last_write`.
+    /// Set when the watch lists the Node again. etcd may have been restored meanwhile, which would undo `last_write`.
     relisted: &'a AtomicBool,
     last_write: Option<LastWrite>,
     runtime_down_since: Option<Instant>,

@@ -13,7 +13,7 @@ use super::pressure::{self, Shortage, is_critical, priority};
 use crate::PodReport;
 use crate::stats::{PodUsage, disk_volumes};
 
-const IMMEDIATE: Duration = Duration::from_secs(1);
+const MIN_GRACE: Duration = Duration::from_secs(1);
 
 /// The decision to fail a pod with the reason `Evicted`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
     let (victim, usage) = pods
         .iter()
         .filter(|(report, _)| !is_critical(&report.pod))
-        // Requests may add up to the whole ceiling, so reaching it is no reason to evict a pod within its request.
+        // Requests may add up to the memory limit of all pods, so at that limit a pod within its request stays.
         .filter(|pod| shortage.signal != Signal::PodsMemory || excess(pod) > 0)
         .min_by_key(|pod| (requestable && excess(pod) <= 0, priority(&pod.0.pod), Reverse(excess(pod))))?;
 
@@ -57,8 +57,8 @@ pub(super) fn for_shortage(shortage: &Shortage, pods: &[Candidate], settings: &E
         }
     }
     let grace = match u64::try_from(settings.eviction_max_pod_grace_period) {
-        _ if !shortage.soft => IMMEDIATE,
-        Ok(max) => victim.pod.grace_period().min(Duration::from_secs(max)).max(IMMEDIATE),
+        _ if !shortage.soft => MIN_GRACE,
+        Ok(max) => victim.pod.grace_period().min(Duration::from_secs(max)).max(MIN_GRACE),
         Err(_) => victim.pod.grace_period(),
     };
     Some(Eviction { uid: victim.uid.clone(), message, grace, disruption: true })
@@ -85,7 +85,7 @@ pub(super) fn for_own_limit(report: &PodReport, usage: &PodUsage) -> Option<Evic
         .find(|(name, limit)| usage.too_deep.contains(*name) && (pod_limit.is_some() || limit.is_some()))
         .map(|(name, _)| format!("EmptyDir volume {name:?} is over {MAX_DEPTH} directories deep, so its usage cannot be held to a limit. "));
     let message = volume.or(whole).or(container).or(unmeasured).filter(|_| !is_critical(pod))?;
-    Some(Eviction { uid: report.uid.clone(), message, grace: IMMEDIATE, disruption: false })
+    Some(Eviction { uid: report.uid.clone(), message, grace: MIN_GRACE, disruption: false })
 }
 
 #[cfg(test)]

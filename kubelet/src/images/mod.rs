@@ -45,7 +45,7 @@ use crate::{Node, Stage};
 const PULL_RECORDS_FILE: &str = "image-pulls.json";
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
-/// It is shared, because a pull may outlive the call that started it.
+/// The node's image manager. It is held in an `Arc`, because a pull may outlive the call that started it.
 pub(crate) struct Images {
     node: Arc<Node>,
     runtime: Arc<dyn Runtime>,
@@ -60,7 +60,7 @@ pub(crate) struct Images {
     saving: Arc<Mutex<()>>,
 }
 
-/// Ends a pull's intent in the records when dropped. A cancelled pull counts as abandoned.
+/// When dropped, ends the *intent*: the record that a pull is in flight. A cancelled pull counts as abandoned.
 struct IntentGuard<'a> {
     records: &'a Mutex<PullRecords>,
     name: &'a Reference,
@@ -159,7 +159,7 @@ impl Images {
         let now = Timestamp::now();
         let present = runtime.images().await?;
         if lock(records).reconcile(&present, now) {
-            self.save_or_warn().await;
+            self.save_records_or_warn().await;
         }
         let mut in_use = BTreeSet::new();
         for report in reports.all().iter().filter(|report| report.stage < Stage::Stopped) {
@@ -191,15 +191,16 @@ impl Images {
         self.is_preloaded(image) || lock(&self.records).is_public(image, name) || has_run_image()
     }
 
+    /// Whether one of the pod's `secrets` allows it to use an image that is already on the node.
     async fn authorize(&self, image: &Image, name: &Reference, secrets: &[PullSecret]) -> bool {
         let changed = lock(&self.records).authorize(image, name, secrets);
         if changed == Some(true) {
-            self.save_or_warn().await;
+            self.save_records_or_warn().await;
         }
         changed.is_some()
     }
 
-    async fn save(&self) -> io::Result<()> {
+    async fn save_records(&self) -> io::Result<()> {
         let (records, saving) = (self.records.clone(), self.saving.clone());
         let path = self.node.root_dir().join(PULL_RECORDS_FILE);
         let write = move || {
@@ -210,8 +211,8 @@ impl Images {
         tokio::task::spawn_blocking(write).await?
     }
 
-    async fn save_or_warn(&self) {
-        if let Err(error) = self.save().await {
+    async fn save_records_or_warn(&self) {
+        if let Err(error) = self.save_records().await {
             tracing::warn!("after a restart, pods may have to pull their images again: {error}");
         }
     }
@@ -227,7 +228,7 @@ impl Images {
         let has_name = |image: &&&Image| image.tags.iter().chain(&image.digests).any(|it| normalize(it) == full_name);
         lock(&self.records).begin_pull(&request.image, preloaded.iter().find(has_name).map(|image| image.id.clone()));
         let mut intent = IntentGuard { records: &self.records, name: &request.image, outcome_is_known: true };
-        self.save().await.map_err(|error| PullError::SaveIntent(error.into()))?;
+        self.save_records().await.map_err(|error| PullError::SaveIntent(error.into()))?;
 
         intent.outcome_is_known = false;
         let result = self.try_credentials(&name, &request, &progress).await;
@@ -243,7 +244,7 @@ impl Images {
         intent.outcome_is_known = !matches!(result, Err(Error::Unavailable(_)));
         drop(intent);
         let took = started.elapsed();
-        self.save_or_warn().await;
+        self.save_records_or_warn().await;
         Ok(CompletedPull { image: result?.0, took })
     }
 

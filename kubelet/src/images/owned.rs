@@ -21,7 +21,7 @@ struct ImagesFile<Images> {
 
 #[derive(Debug, Serialize, Deserialize)]
 struct OwnedImage {
-    /// Normalized.
+    /// The names under which this node pulled it, fully qualified.
     names: BTreeSet<String>,
     used: Timestamp,
 }

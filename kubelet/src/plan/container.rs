@@ -118,11 +118,11 @@ impl TrackedContainer {
     }
 
     /// The current run, if it shows as created although a start call may have run it.
-    pub(super) fn starting(&self) -> Option<&Run> {
+    pub(super) fn unconfirmed_start(&self) -> Option<&Run> {
         self.current.as_ref().filter(|run| run.state == ContainerState::Created && run.unconfirmed_starts > 0)
     }
 
-    /// Starts the current run, which shows as created.
+    /// Counts a start call for the current run, which shows as created, and returns the action that makes the call.
     pub(super) fn start(&mut self) -> Option<Action> {
         let run = self.current.as_mut()?;
         run.unconfirmed_starts = run.unconfirmed_starts.saturating_add(1);

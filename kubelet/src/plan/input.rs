@@ -54,9 +54,9 @@ impl Planner {
                 self.prepared |= succeeded;
                 self.needs_prepare |= !succeeded;
             }
-            Input::RefreshFailed => {
+            Input::VolumeRefreshFailed => {
                 self.preparation.end(false, RetryPolicy::POD_FAILURE, now);
-                (self.prepared, self.needs_refresh) = (true, true);
+                (self.prepared, self.needs_volume_refresh) = (true, true);
             }
             Input::SandboxRan(Ok(observation)) => {
                 self.sandbox_creation.end(true, RetryPolicy::POD_FAILURE, now);
@@ -75,7 +75,7 @@ impl Planner {
                 let Some(sandbox) = self.sandboxes.get_mut(&id) else { return };
                 sandbox.teardown.end(succeeded, RetryPolicy::NODE_FAILURE, now);
                 sandbox.ready = false;
-                sandbox.released |= succeeded;
+                sandbox.stopped |= succeeded;
             }
             Input::Pulled(container, image, result) => self.handle_pulled(&container, &image, result, now),
             Input::Created(container, result) => self.handle_created(&container, result, now),
@@ -194,7 +194,7 @@ impl Planner {
         self.started = self.started.min(labels.pod_started);
         self.next_sandbox_attempt = self.next_sandbox_attempt.max(labels.attempt.saturating_add(1));
         let (attempt, created) = (labels.attempt, status.created);
-        let new = Sandbox { attempt, created, ready: true, released: false, teardown: RetryState::default() };
+        let new = Sandbox { attempt, created, ready: true, stopped: false, teardown: RetryState::default() };
         self.sandboxes.entry(status.id.clone()).or_insert(new).ready &= status.ready;
         if self.sandbox() == Some(&status.id) {
             self.ips = if self.pod.uses_host_network() { self.config.node_ips.clone() } else { status.ips };

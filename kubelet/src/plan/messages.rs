@@ -41,13 +41,13 @@ pub(crate) enum Input {
     Listed(Option<Vec<Observation>>),
     Prepared(bool),
     /// Every volume can be used, but some could not be brought up to date.
-    RefreshFailed,
+    VolumeRefreshFailed,
     SandboxRan(Result<Observation, PodError>),
     /// The sandbox was cancelled before the runtime was called.
     SandboxCancelled,
     SandboxStopped(SandboxId, bool),
     SandboxRemoved(SandboxId, bool),
-    /// With the image as the spec named it when the pull began.
+    /// The second `String` is the image as the spec named it when the pull began.
     Pulled(String, String, Result<Image, PodError>),
     Created(String, Result<Observation, PodError>),
     /// With the container's state after the call; `None` if it could not be read.
@@ -122,7 +122,7 @@ pub(crate) enum Action {
     /// Start a created container. The checkpoint must be saved first, so that a restarted kubelet knows that the
     /// container may have run.
     Start { container: String, id: ContainerId },
-    /// Remove a container that is not known to have started.
+    /// Remove a container that was created, but is not known to have started.
     Discard(ContainerId),
     /// Run a lifecycle hook, for as long as it takes.
     RunHook { container: String, id: ContainerId, hook: Hook },
@@ -132,9 +132,9 @@ pub(crate) enum Action {
     Stop { container: String, id: ContainerId, grace: Duration },
     /// Cancel an operation. No result is expected from it.
     Cancel { container: String, operation: Operation },
-    /// Release the volumes and the cgroup.
+    /// Release the address, the cgroup and the volumes. The pod then reaches `Stage::Reclaimed`.
     Release,
-    /// Remove the containers, files and logs.
+    /// Remove the containers, files and logs. The pod then reaches `Stage::Gone`.
     CleanUp,
     /// Record an event on one container, or on the whole pod.
     RecordEvent { container: Option<String>, severity: Severity, reason: &'static str, message: String },

@@ -7,7 +7,7 @@
 //! - `messages`: the inputs and actions; `input`: how each input changes the planner's state.
 //! - `container`: the state of one container.
 //! - `start`: the actions that start the sandbox and containers; `stop`: those that stop them and clean up.
-//! - `status`: the pod's status; `recovery`: the checkpoint, and what stands in for a missing one.
+//! - `status`: the pod's status; `recovery`: the checkpoint, and how to recover without one.
 //! - `step`: one pass of the planner, and the back-off of failed actions.
 
 mod container;
@@ -55,7 +55,7 @@ pub(crate) struct PlannerConfig {
     pub(crate) max_restart_backoff: Duration,
 }
 
-/// Other modules only read its fields.
+/// The state of one pod. Only the planner's own methods change its `pub(crate)` fields.
 #[derive(Debug, Default)]
 pub(crate) struct Planner {
     config: PlannerConfig,
@@ -80,7 +80,7 @@ pub(crate) struct Planner {
     /// Whether the directories, cgroup and volumes must be created or updated.
     needs_prepare: bool,
     /// An update of the volumes failed and must be retried. No container waits for the retry.
-    needs_refresh: bool,
+    needs_volume_refresh: bool,
     preparation: RetryState,
 
     sandboxes: BTreeMap<SandboxId, Sandbox>,
@@ -112,8 +112,8 @@ struct Sandbox {
     attempt: u32,
     created: Timestamp,
     ready: bool,
-    /// Stopped through the runtime, which frees its address and ports. A sandbox that only died still holds them.
-    released: bool,
+    /// `StopSandbox` has succeeded, which frees its address and ports. A sandbox that only died still holds them.
+    stopped: bool,
     /// Tracks stopping the sandbox, and later removing it.
     teardown: RetryState,
 }
@@ -182,7 +182,7 @@ impl Planner {
             }
             self.discard_unconfirmed_starts(step);
             self.stop_containers(step);
-            self.retire_sandboxes(step);
+            self.tear_down_unused_sandboxes(step);
             if self.termination.is_some() {
                 self.finish_termination(step);
             }
@@ -235,8 +235,8 @@ impl Planner {
         }
     }
 
-    /// Whether the planner knows all that the runtime holds of this pod.
-    fn is_up_to_date(&self) -> bool {
+    /// Whether no listing is due or in progress, so that the planner knows all of the pod's sandboxes and containers.
+    fn knows_runtime_state(&self) -> bool {
         !self.needs_relist && !self.listing.in_progress
     }
 

@@ -143,7 +143,7 @@ impl Planner {
 
     /// Runs after the first listing. `logs` is as in [`Recovered::Logs`].
     pub(super) fn infer_runs(&mut self, logs: &BTreeMap<String, (u32, Timestamp)>, now: Timestamp) {
-        // The API keeps whole seconds.
+        // The newest sandbox that existed at `time`, compared in whole seconds because the API keeps no more.
         let sandbox_at = |time: Timestamp| {
             let older = self.sandboxes.iter().filter(|(_, sandbox)| sandbox.created.as_second() <= time.as_second());
             older.max_by_key(|(_, sandbox)| sandbox.attempt).map_or(SandboxId(String::new()), |(id, _)| id.clone())

@@ -17,12 +17,12 @@ const FIRST_RESTART_BACKOFF: Duration = Duration::from_secs(10);
 impl Planner {
     pub(super) fn start_containers(&mut self, step: &mut PlanStep) {
         self.begin_probes(step);
-        if !self.is_up_to_date() {
+        if !self.knows_runtime_state() {
             return;
         }
         self.stop_outdated_containers(step);
-        if (self.needs_prepare || self.needs_refresh) && self.preparation.begin(step) {
-            (self.needs_prepare, self.needs_refresh) = (false, false);
+        if (self.needs_prepare || self.needs_volume_refresh) && self.preparation.begin(step) {
+            (self.needs_prepare, self.needs_volume_refresh) = (false, false);
             step.push(Action::Prepare);
         }
         if !self.prepared {
@@ -116,9 +116,9 @@ impl Planner {
     }
 
     fn run_sandbox(&mut self, step: &mut PlanStep) {
-        let all_released = self.sandboxes.values().all(|sandbox| sandbox.released);
+        let all_stopped = self.sandboxes.values().all(|sandbox| sandbox.stopped);
         let none_running = self.containers.iter().all(|it| it.alive().is_none() && !it.creation.in_progress);
-        if all_released && none_running && self.sandbox_creation.begin(step) {
+        if all_stopped && none_running && self.sandbox_creation.begin(step) {
             if self.next_sandbox_attempt > 0 {
                 let message = "Pod sandbox changed, it will be killed and re-created.";
                 step.push(Action::normal(None, "SandboxChanged", message));

@@ -261,7 +261,7 @@ fn mount_status(mount: &api::VolumeMount) -> api::VolumeMountStatus {
     api::VolumeMountStatus { name, mount_path, read_only, recursive_read_only }
 }
 
-/// The API keeps whole seconds.
+/// Truncates to whole seconds, as the API does.
 fn time(time: Timestamp) -> Time {
     Time(Timestamp::from_second(time.as_second()).unwrap_or(time))
 }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::Action;
 
+/// One call of `Planner::poll_actions`: its time, and the actions and the next deadline that it collects.
 pub(super) struct PlanStep {
     pub(super) now: Timestamp,
     pub(super) actions: Vec<Action>,

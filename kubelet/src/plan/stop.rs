@@ -63,8 +63,8 @@ impl Planner {
             return true;
         }
         // Under `Never`, a pod whose sandbox has died is finished: a new sandbox would run its containers again.
-        let has_run = self.containers.iter().any(|it| it.last_started().is_some() || it.starting().is_some());
-        policy == RestartPolicy::Never && has_run && self.is_up_to_date() && self.sandbox().is_none()
+        let has_run = self.containers.iter().any(|it| it.last_started().is_some() || it.unconfirmed_start().is_some());
+        policy == RestartPolicy::Never && has_run && self.knows_runtime_state() && self.sandbox().is_none()
     }
 
     pub(super) fn stop_containers(&mut self, step: &mut PlanStep) {
@@ -92,11 +92,11 @@ impl Planner {
 
     /// A start call that got no answer may still take effect, so a terminating pod removes that container.
     pub(super) fn discard_unconfirmed_starts(&mut self, step: &mut PlanStep) {
-        if self.termination.is_none() || !self.is_up_to_date() {
+        if self.termination.is_none() || !self.knows_runtime_state() {
             return;
         }
         for container in &mut self.containers {
-            let Some(id) = container.starting().map(|run| run.id.clone()) else { continue };
+            let Some(id) = container.unconfirmed_start().map(|run| run.id.clone()) else { continue };
             if container.creation.begin(step) {
                 step.push(Action::Discard(id));
             }
@@ -104,15 +104,15 @@ impl Planner {
     }
 
     /// Stops each sandbox in which no container will run again, and removes those that a newer one has replaced.
-    pub(super) fn retire_sandboxes(&mut self, step: &mut PlanStep) {
+    pub(super) fn tear_down_unused_sandboxes(&mut self, step: &mut PlanStep) {
         let in_use = self.sandbox().filter(|_| self.termination.is_none()).cloned();
         let creating = self.containers.iter().any(|it| it.creation.in_progress);
-        if !self.is_up_to_date() || creating {
+        if !self.knows_runtime_state() || creating {
             return;
         }
         for (id, sandbox) in self.sandboxes.iter_mut().filter(|(id, _)| Some(*id) != in_use.as_ref()) {
             let mut runs = self.containers.iter().filter_map(|it| it.current.as_ref());
-            if !sandbox.released {
+            if !sandbox.stopped {
                 let occupied = self.containers.iter().filter_map(TrackedContainer::alive).any(|run| run.sandbox == *id);
                 if !occupied && sandbox.teardown.begin(step) {
                     sandbox.ready = false;
@@ -127,11 +127,11 @@ impl Planner {
 
     /// Moves a terminating pod through its last stages.
     pub(super) fn finish_termination(&mut self, step: &mut PlanStep) {
-        let is_busy = !self.is_up_to_date() || self.sandbox_creation.in_progress || self.preparation.in_progress;
-        if self.stage == Stage::Stopping && self.is_up_to_date() && !self.containers.iter().any(is_active) {
+        let is_busy = !self.knows_runtime_state() || self.sandbox_creation.in_progress || self.preparation.in_progress;
+        if self.stage == Stage::Stopping && self.knows_runtime_state() && !self.containers.iter().any(is_active) {
             self.stage = Stage::Stopped;
         }
-        let holds_sandbox = self.sandboxes.values().any(|sandbox| !sandbox.released || sandbox.teardown.in_progress);
+        let holds_sandbox = self.sandboxes.values().any(|sandbox| !sandbox.stopped || sandbox.teardown.in_progress);
         match self.stage {
             Stage::Stopped if !is_busy && !holds_sandbox && self.cleanup.begin(step) => step.push(Action::Release),
             Stage::Reclaimed if self.removal.is_some() && self.cleanup.begin(step) => step.push(Action::CleanUp),
@@ -142,7 +142,7 @@ impl Planner {
 
 /// Whether the container has a process, or may be about to get one.
 pub(super) fn is_active(container: &TrackedContainer) -> bool {
-    container.alive().is_some() || container.starting().is_some() || container.creation.in_progress
+    container.alive().is_some() || container.unconfirmed_start().is_some() || container.creation.in_progress
 }
 
 fn cancel_operations(container: &mut TrackedContainer, step: &mut PlanStep) {

@@ -30,8 +30,8 @@ use crate::sync::WatchExt;
 use crate::worker::{self, ActionContext, Dependencies, EarlySandbox, Mailbox, Message, quarantine};
 use crate::{Error, labels};
 
-/// A runtime lists an exit some time after its event, so an exit just before a subscription is in neither the events
-/// nor the first listing. The next listing comes this soon, and the interval doubles up to `--sync-frequency`.
+/// A runtime's listing lags behind its events, so an exit just before the event stream connects is in neither the
+/// stream nor the first listing. The next listing comes this soon, and the interval doubles up to `--sync-frequency`.
 const FIRST_RELIST_INTERVAL: Duration = Duration::from_millis(500);
 const RELIST_RETRY: Duration = Duration::from_secs(2);
 
@@ -53,15 +53,15 @@ pub(crate) struct Inputs {
 
 pub(crate) struct PodLoop {
     table: PodTable,
-    merge: SourceMerger,
+    merger: SourceMerger,
     pub(crate) deps: Arc<Dependencies>,
     /// Workers and removals. Each returns the UID of its pod.
     tasks: JoinSet<PodUid>,
     mailboxes: BTreeMap<PodUid, Arc<Mailbox>>,
     early_sandboxes: BTreeMap<PodUid, EarlySandbox>,
-    /// Cancelled once every source has sent its full list of pods.
+    /// A one-way signal: cancelled once every source has sent its first snapshot.
     pub(crate) sources_ready: CancellationToken,
-    /// Cancelled once the pods that no source named are gone too.
+    /// A one-way signal: cancelled once the orphans are gone too.
     pub(crate) orphans_removed: CancellationToken,
 }
 
@@ -69,13 +69,13 @@ impl PodLoop {
     /// Finds the pods that are already on the node. They are adopted as their `sources` name them.
     pub(crate) async fn new(deps: Arc<Dependencies>, admitter: Admitter, sources: Vec<Source>) -> Result<Self, Error> {
         let found = cleanup::find_pods(&deps.node, deps.runtime.as_ref(), deps.cgroups.as_ref()).await?;
-        let mut merge = SourceMerger::new(sources);
+        let mut merger = SourceMerger::new(sources);
         for (name, source) in found.values().filter_map(|pod| pod.name.clone().zip(pod.source)) {
-            merge.reserve(name, source);
+            merger.reserve(name, source);
         }
         let table = PodTable::new(found, admitter, deps.crashes.clone());
         let (tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed) = Default::default();
-        Ok(Self { table, merge, deps, tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed })
+        Ok(Self { table, merger, deps, tasks, mailboxes, early_sandboxes, sources_ready, orphans_removed })
     }
 
     /// Returns true once it has shut down, and false if it detached.
@@ -94,7 +94,7 @@ impl PodLoop {
             let idle_at = idle.deadline().map(Instant::from_std);
             tokio::select! {
                 Some((source, update)) = updates.recv() => {
-                    for change in self.merge.apply(source, update) {
+                    for change in self.merger.apply(source, update) {
                         self.handle_change(change);
                     }
                 }

@@ -1,4 +1,4 @@
-//! The state of every pod on the node, as a pure state machine.
+//! The state of every pod on the node, as a pure state machine. A *task* here is a Tokio task, not a Mesos one.
 //!
 //! The `handle_*` methods record what has happened, and [`PodTable::poll_actions`] returns what to do about it. At most
 //! one task runs for a UID at a time: either a worker or a removal.
@@ -28,7 +28,7 @@ pub(super) enum Action {
     Send(PodUid, Message),
     /// Remove a pod that has no worker, after cancelling its early sandbox.
     RemovePod { uid: PodUid, max_grace: Duration },
-    /// Set the cgroup limits that these pods share.
+    /// Set the limits of the pods' root cgroup and QoS cgroups, given these admitted pods.
     SetSharedLimits(Vec<Arc<Pod>>),
     /// Record an event about a field of the pod that has no effect.
     WarnOfIgnoredField { uid: PodUid, name: PodName, message: String },
@@ -41,11 +41,11 @@ enum State {
     Orphaned(FoundPod),
     /// The pod is about to be bound to this node, and its sandbox was started early. It becomes active when it is
     /// bound, and is removed if it never is.
-    Expected(Arc<Pod>),
+    AwaitingBind(Arc<Pod>),
     /// The pod has a worker, until its source has removed it and it is gone from the node.
     Active(ActivePod),
     /// The pod has no worker, and a task is removing it.
-    Removing { is_running: bool, next: Next },
+    Removing { is_running: bool, on_exit: OnExit },
     /// The pod is gone from the node, but its API server still lists it. Updates are ignored until it is removed there.
     Deleted,
 }
@@ -60,7 +60,7 @@ struct ActivePod {
     is_stopping: bool,
     /// Set once the pod is being removed: the shortest grace period that was asked for.
     removal_grace: Option<Duration>,
-    next: Next,
+    on_exit: OnExit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,9 +73,9 @@ enum ResourceState {
     NotHeld,
 }
 
-/// What becomes of a UID when its task exits.
+/// What becomes of a UID when its worker or removal exits.
 #[derive(Debug)]
-enum Next {
+enum OnExit {
     /// It leaves the table.
     Forget,
     /// It stays as [`State::Deleted`].
@@ -107,7 +107,7 @@ impl PodTable {
     /// A source has sent a new pod, or a new version of one.
     pub(super) fn handle_upsert(&mut self, source: Source, bundle: PodBundle) {
         match source {
-            Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.expect(bundle),
+            Source::ApiServer if bundle.pod().pod_spec().node_name.is_none() => self.start_early_sandbox(bundle),
             Source::ApiServer => self.upsert_from_api_server(bundle),
             _ => self.upsert(source, bundle),
         }
@@ -116,11 +116,11 @@ impl PodTable {
     /// The pod's source no longer has it.
     pub(super) fn handle_removal(&mut self, uid: &PodUid, removal: Removal) {
         match self.pods.get_mut(uid) {
-            Some(State::Expected(_)) => self.start_removal(uid.clone(), false, Next::Forget),
+            Some(State::AwaitingBind(_)) => self.start_removal(uid.clone(), false, OnExit::Forget),
             Some(State::Deleted) => _ = self.pods.remove(uid),
-            Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) => match next {
-                Next::Recreate { removal: pending, .. } => *pending = Some(removal.clone()),
-                Next::Forget | Next::Deleted => *next = Next::Forget,
+            Some(State::Active(ActivePod { on_exit, .. }) | State::Removing { on_exit, .. }) => match on_exit {
+                OnExit::Recreate { removal: pending, .. } => *pending = Some(removal.clone()),
+                OnExit::Forget | OnExit::Deleted => *on_exit = OnExit::Forget,
             },
             Some(State::Orphaned(_)) | None => {}
         }
@@ -153,7 +153,7 @@ impl PodTable {
         for (uid, pod) in found {
             match self.pods.get(&uid) {
                 None => _ = self.pods.insert(uid, State::Orphaned(pod)),
-                Some(State::Deleted) => self.start_removal(uid, !pod.running.is_empty(), Next::Deleted),
+                Some(State::Deleted) => self.start_removal(uid, !pod.running.is_empty(), OnExit::Deleted),
                 Some(_) => {}
             }
         }
@@ -162,11 +162,13 @@ impl PodTable {
     /// The pod's worker or removal has finished, so the pod is gone from the node.
     pub(super) fn handle_task_exit(&mut self, uid: &PodUid) {
         let state = self.pods.remove(uid);
-        let Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) = state else { return };
-        match next {
-            Next::Forget => {}
-            Next::Deleted => _ = self.pods.insert(uid.clone(), State::Deleted),
-            Next::Recreate { source, bundle, removal } => {
+        let Some(State::Active(ActivePod { on_exit, .. }) | State::Removing { on_exit, .. }) = state else {
+            return;
+        };
+        match on_exit {
+            OnExit::Forget => {}
+            OnExit::Deleted => _ = self.pods.insert(uid.clone(), State::Deleted),
+            OnExit::Recreate { source, bundle, removal } => {
                 self.handle_upsert(source, bundle);
                 if let Some(removal) = removal {
                     self.handle_removal(uid, removal);
@@ -190,7 +192,7 @@ impl PodTable {
         self.remove_orphans();
         let results = self.admit_queued();
         // The shared limits must include a new pod before its worker learns that it may start.
-        self.actions.push(Action::SetSharedLimits(self.holders().map(|it| it.bundle.pod().clone()).collect()));
+        self.actions.push(Action::SetSharedLimits(self.resource_holders().map(|it| it.bundle.pod().clone()).collect()));
         self.actions.extend(results);
         std::mem::take(&mut self.actions)
     }
@@ -205,16 +207,16 @@ impl PodTable {
     }
 
     /// Starts the sandbox of a pod that is not bound yet, but only if the pod would be admitted now.
-    fn expect(&mut self, bundle: PodBundle) {
+    fn start_early_sandbox(&mut self, bundle: PodBundle) {
         let uid = bundle.uid();
         if self.sources_ready
             && self.shutdown_grace.is_none()
             && !self.pods.contains_key(uid)
             && self.crashes.count(uid) == 0
             && EarlySandbox::is_allowed_for(bundle.pod())
-            && self.decide(&bundle, Source::ApiServer, false).is_some_and(|it| it.result.is_ok())
+            && self.decide_admission(&bundle, Source::ApiServer, false).is_some_and(|it| it.result.is_ok())
         {
-            self.pods.insert(uid.clone(), State::Expected(bundle.pod().clone()));
+            self.pods.insert(uid.clone(), State::AwaitingBind(bundle.pod().clone()));
             self.actions.push(Action::StartEarlySandbox(bundle));
         }
     }
@@ -222,7 +224,7 @@ impl PodTable {
     /// A version from an API server can also ask for a resize, or mark the pod for deletion.
     fn upsert_from_api_server(&mut self, bundle: PodBundle) {
         let (uid, deletion) = (bundle.uid().clone(), api_pod::deletion(bundle.pod()));
-        if let Some(State::Deleted | State::Removing { next: Next::Deleted, .. }) = self.pods.get(&uid) {
+        if let Some(State::Deleted | State::Removing { on_exit: OnExit::Deleted, .. }) = self.pods.get(&uid) {
             return;
         }
         let reverted = api_pod::without_resize(self.active(&uid).map(|it| it.bundle.pod().as_ref()), &bundle);
@@ -231,7 +233,7 @@ impl PodTable {
         let Some(State::Active(active)) = self.pods.get_mut(&uid) else { return };
         self.actions.push(Action::Send(uid.clone(), Message::ResizeRequested(resize_requested)));
         if let Some(removal) = deletion {
-            active.next = Next::Deleted;
+            active.on_exit = OnExit::Deleted;
             self.stop_worker(&uid, removal);
         }
     }
@@ -245,13 +247,15 @@ impl PodTable {
                 self.actions.push(Action::Send(uid, Message::Update(bundle)));
             }
             _ if self.shutdown_grace.is_some() => {}
-            Some(State::Active(ActivePod { next, .. }) | State::Removing { next, .. }) => {
-                *next = Next::Recreate { source, bundle, removal: None };
+            Some(State::Active(ActivePod { on_exit, .. }) | State::Removing { on_exit, .. }) => {
+                *on_exit = OnExit::Recreate { source, bundle, removal: None };
             }
-            Some(State::Expected(expected)) if !EarlySandbox::can_serve(expected, bundle.pod()) => {
-                self.start_removal(uid, false, Next::Recreate { source, bundle, removal: None });
+            Some(State::AwaitingBind(unbound)) if !EarlySandbox::can_serve(unbound, bundle.pod()) => {
+                self.start_removal(uid, false, OnExit::Recreate { source, bundle, removal: None });
             }
-            Some(State::Orphaned(_) | State::Expected(_) | State::Deleted) | None => self.start_worker(source, bundle),
+            Some(State::Orphaned(_) | State::AwaitingBind(_) | State::Deleted) | None => {
+                self.start_worker(source, bundle)
+            }
         }
     }
 
@@ -265,8 +269,8 @@ impl PodTable {
         let quarantine = self.crashes.quarantine_reason(&uid);
         let resources = if quarantine.is_some() { ResourceState::NotHeld } else { ResourceState::Queued { position } };
         self.actions.push(Action::StartWorker { source, bundle: bundle.clone(), recover, quarantine });
-        let next = Next::Forget;
-        let active = ActivePod { source, bundle, adopted, resources, is_stopping: false, removal_grace: None, next };
+        let on_exit = OnExit::Forget;
+        let active = ActivePod { source, bundle, adopted, resources, is_stopping: false, removal_grace: None, on_exit };
         self.pods.insert(uid, State::Active(active));
     }
 
@@ -282,8 +286,8 @@ impl PodTable {
         self.actions.push(Action::Send(uid.clone(), Message::Remove(Removal { grace, ..removal })));
     }
 
-    fn start_removal(&mut self, uid: PodUid, is_running: bool, next: Next) {
-        self.pods.insert(uid.clone(), State::Removing { is_running, next });
+    fn start_removal(&mut self, uid: PodUid, is_running: bool, on_exit: OnExit) {
+        self.pods.insert(uid.clone(), State::Removing { is_running, on_exit });
         self.actions.push(Action::RemovePod { uid, max_grace: self.shutdown_grace.unwrap_or(Duration::MAX) });
     }
 
@@ -299,7 +303,7 @@ impl PodTable {
             }
         }
         for (uid, is_running) in unwanted {
-            self.start_removal(uid, is_running, Next::Forget);
+            self.start_removal(uid, is_running, OnExit::Forget);
         }
     }
 
@@ -315,7 +319,8 @@ impl PodTable {
         for (bundle, source, adopted) in queue.into_values() {
             let (uid, name) = (bundle.uid(), bundle.pod().full_name());
             // Pods with the same name are admitted in their order of arrival.
-            let decision = if waiting_names.contains(&name) { None } else { self.decide(&bundle, source, adopted) };
+            let decision =
+                if waiting_names.contains(&name) { None } else { self.decide_admission(&bundle, source, adopted) };
             let Some(Admission { result, ignored_fields }) = decision else {
                 waiting_names.insert(name);
                 continue;
@@ -331,10 +336,10 @@ impl PodTable {
         results
     }
 
-    fn decide(&self, bundle: &PodBundle, source: Source, adopted: bool) -> Option<Admission> {
+    fn decide_admission(&self, bundle: &PodBundle, source: Source, adopted: bool) -> Option<Admission> {
         let has_running_orphans = self.pods.values().any(|it| matches!(it, State::Removing { is_running: true, .. }));
         let mut others = Occupants { has_running_orphans, ..Occupants::default() };
-        for holder in self.holders() {
+        for holder in self.resource_holders() {
             let list = if holder.is_stopping { &mut others.stopping } else { &mut others.running };
             list.push(holder.bundle.pod());
         }
@@ -350,7 +355,7 @@ impl PodTable {
     }
 
     /// The pods that hold resources.
-    fn holders(&self) -> impl Iterator<Item = &ActivePod> {
+    fn resource_holders(&self) -> impl Iterator<Item = &ActivePod> {
         self.active_pods().filter(|active| active.resources == ResourceState::Held)
     }
 }

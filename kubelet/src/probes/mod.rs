@@ -21,7 +21,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::handlers::run_hook;
-pub(crate) use self::schedule::watch;
+pub(crate) use self::schedule::run_probes;
 use crate::events::EventRecorder;
 
 /// The Kubernetes version in the user agent.

@@ -21,7 +21,7 @@ const EVENT_BURST: u32 = 25;
 const EVENT_REFILL: Duration = Duration::from_secs(60);
 
 /// Probes one run of a container, and sends each change of a probe's state. It returns when no probe is left to run.
-pub(crate) async fn watch(
+pub(crate) async fn run_probes(
     target: &ProbeTarget<'_>,
     pod_started: Timestamp,
     run: ProbeState,
@@ -110,7 +110,7 @@ impl Prober<'_> {
                 Err(error) => (None, Some(("Unhealthy", format!("errored and resulted in unknown state: {error}")))),
             };
             let result = passed.map_or("unknown", |passed| if passed { "successful" } else { "failed" });
-            events.probed(&self.target.container.name, &kind, result, started_at.elapsed());
+            events.count_probe(&self.target.container.name, &kind, result, started_at.elapsed());
             if let Some((reason, text)) = event.filter(|_| results.may_raise_event(started_at)) {
                 events.warning(reason, format!("{kind} probe {text}"));
             }

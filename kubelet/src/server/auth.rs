@@ -20,7 +20,8 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, watch};
 
 use super::handler::{RequestError, RequestResult, ServerState};
-use super::listen::{PeerCertificates, ServerTls};
+use super::listen::PeerCertificates;
+use super::tls::ServerTls;
 use crate::sync::{WatchExt, lock};
 
 const MAX_CACHE_ENTRIES: usize = 4096;

@@ -1,8 +1,8 @@
 //! The kubelet's HTTPS server.
 //!
-//! - `listen`, `auth`: accept a connection, and authenticate and authorize each request.
+//! - `listen`, `tls`, `auth`: accept a connection, and authenticate and authorize each request.
 //! - `handler`: what handlers read, how they find a pod, and how they fail.
-//! - `introspection`, `logs`: pods, configuration and logs.
+//! - `introspection`: pods and configuration. `logs`: containers' logs. `node_logs`: the machine's `/var/log`.
 //! - `streams`: exec, attach and port forwarding.
 //! - `stats`: reads resource usage, which `summary`, `prometheus` and `cadvisor` serve.
 
@@ -12,10 +12,12 @@ mod handler;
 mod introspection;
 mod listen;
 mod logs;
+mod node_logs;
 mod prometheus;
 mod stats;
 mod streams;
 mod summary;
+mod tls;
 
 use std::sync::Arc;
 
@@ -32,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::handler::ServerState;
 use self::handler::SharedState;
-pub use self::listen::ServerTls;
+pub use self::tls::ServerTls;
 use crate::sync::WatchExt;
 
 pub(crate) async fn serve(
@@ -45,9 +47,9 @@ pub(crate) async fn serve(
     let _stop = stopped.clone().drop_guard();
     let debugging = Router::new()
         .route("/containerLogs/{namespace}/{pod}/{container}", get(logs::container_log))
-        .route("/logs", get(logs::node_log))
-        .route("/logs/", get(logs::node_log))
-        .route("/logs/{*path}", get(logs::node_log))
+        .route("/logs", get(node_logs::node_log))
+        .route("/logs/", get(node_logs::node_log))
+        .route("/logs/{*path}", get(node_logs::node_log))
         .route("/runningpods", get(introspection::running_pods))
         .route("/runningpods/", get(introspection::running_pods))
         .route("/configz", get(introspection::configz))

@@ -18,7 +18,7 @@ use crate::machine::HostMemory;
 use crate::stats::DiskQuery;
 use crate::{PodReport, Stage};
 
-/// Measuring disks walks every file, so it is done no more often than this.
+/// Measuring disks (in `crate::stats`) walks every file, so it is done no more often than this.
 const DISK_CACHE_TTL: Duration = Duration::from_secs(60);
 const MAX_CONCURRENT_MEASUREMENTS: usize = 4;
 

@@ -31,7 +31,7 @@ pub(super) async fn build(
         let container_path = clean_path(&mount.mount_path);
         let read_only = volume.read_only || mount.read_only == Some(true);
         // The runtime would drop the volume's other mount options, so the kubelet makes a read-only bind mount itself.
-        let bind_read_only = read_only && volume.has_restrictions().await;
+        let bind_read_only = read_only && volume.has_restrictive_mount_options().await;
         let host_path = match expand_sub_path(mount, env)?.or_else(|| bind_read_only.then(PathBuf::new)) {
             None => {
                 whole_volumes.push((container_path.clone(), volume));

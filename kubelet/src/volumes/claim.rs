@@ -107,7 +107,8 @@ impl Local<'_> {
             let (pods, own_dir) = (context.node.pods_dir(), context.node.pod_dir(context.uid));
             let policy = context.pod.pod_spec().security_context.as_ref().map(|it| &it.fs_group_change_policy);
             let on_root_mismatch = policy.and_then(Option::as_deref) == Some("OnRootMismatch");
-            // `dir` is created after the group is changed. A stale checkpoint means a reboot, so change it again.
+            // `dir` is created after the group is changed, so it shows that the change is done. But a checkpoint that
+            // exists here is from before a reboot, and then the group is changed again.
             let is_done =
                 dir.exists() && !checkpoint::exists(dir) || on_root_mismatch && ownership::has_fs_group(&root, group);
             if blocking(move || is_used_by_other_pod(&pods, &own_dir, id)).await? {

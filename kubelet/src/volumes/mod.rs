@@ -49,7 +49,7 @@ impl MountedVolume {
     }
 
     /// Whether it has mount options that would be lost if the runtime made it read-only, because runc then clears them.
-    pub(crate) async fn has_restrictions(&self) -> bool {
+    pub(crate) async fn has_restrictive_mount_options(&self) -> bool {
         if !self.path.parent().is_some_and(|parent| parent.ends_with(claim::PLUGIN)) {
             return false;
         }
@@ -118,7 +118,7 @@ pub(crate) async fn set_up(
 pub(crate) async fn tear_down(node: &Node, uid: &PodUid) -> io::Result<()> {
     let (node, uid) = (node.clone(), uid.clone());
     blocking(move || {
-        if !pod_dirs::adopt(&node, &uid) {
+        if !pod_dirs::mark_as_own(&node, &uid) {
             return Ok(());
         }
         let pod_dir = node.pod_dir(&uid);

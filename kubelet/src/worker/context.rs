@@ -14,7 +14,7 @@ use mesolet_runtime::{ContainerId, Runtime};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::mailbox::EventRouter;
+use super::router::EventRouter;
 use crate::cgroups::PodCgroups;
 use crate::cluster::{ApiObjects, Cluster};
 use crate::events::{EventLog, EventRecorder};
@@ -58,7 +58,7 @@ pub(crate) struct ActionContext {
     pub(super) started: Timestamp,
     pub(super) ips: Vec<IpAddr>,
     pub(super) prepared: Arc<Mutex<Prepared>>,
-    /// Set while the checkpoint file lacks something that the planner knows.
+    /// Why the last checkpoint could not be saved. No container starts while this is set.
     pub(super) checkpoint_error: Option<Arc<std::io::Error>>,
     /// Cancelled when the pod begins to stop.
     pub(super) stopping: CancellationToken,

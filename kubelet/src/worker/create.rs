@@ -27,10 +27,10 @@ impl ActionContext {
         }
         let Some(volumes) = volumes else { return Input::Prepared(false) };
         lock(&self.prepared).volumes = volumes;
-        if errors.is_empty() { Input::Prepared(true) } else { Input::RefreshFailed }
+        if errors.is_empty() { Input::Prepared(true) } else { Input::VolumeRefreshFailed }
     }
 
-    /// These are all that a sandbox needs.
+    /// The part of `prepare` that a sandbox needs. An early sandbox starts after this, without waiting for volumes.
     pub(super) async fn create_dirs_and_cgroup(&self) -> Result<(), PodError> {
         let PodContext { node, uid, pod, settings, .. } = self.pod_context();
         let reason = Reason::FailedToMakePodDataDirectories;
@@ -107,7 +107,7 @@ impl ActionContext {
             None if sets_oom_group => runtime.start_container(&id).await,
             None => cgroups.start_with_oom_group(uid, self.pod(), Box::pin(runtime.start_container(&id))).await,
         };
-        // If the container has a process, the interrupted start succeeded, and the container must not run again.
+        // An interrupted start succeeded if the container has a process. If it has none, it is discarded.
         if matches!(result, Err(Error::StartInterrupted(_))) && !cgroups.has_process(uid, self.pod(), &id) {
             return self.discard(id).await;
         }
@@ -161,7 +161,7 @@ fn config_error(error: impl std::fmt::Display) -> PodError {
     PodError::new(Reason::CreateContainerConfigError, error)
 }
 
-/// The file can exist already, from a container that was removed before it started or from another incarnation.
+/// Removes a stale log, left by a container that was removed before it started or by another incarnation.
 fn reset_log(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     ignore_not_found(fs::remove_file(path)).map(drop)

@@ -26,18 +26,18 @@ pub(crate) struct EarlySandbox {
 }
 
 impl EarlySandbox {
-    /// A host port is not the pod's until it is admitted. `activeDeadlineSeconds` counts from the time in the sandbox's
-    /// labels. A privileged sandbox needs the pod as the API server has it.
+    /// Not with a host port, which is not the pod's until it is admitted; nor with `activeDeadlineSeconds`, which would
+    /// count from the sandbox's start; nor if it is privileged, which must be decided on the API server's version.
     pub(crate) fn is_allowed_for(pod: &Pod) -> bool {
         requests::host_ports(pod).is_empty()
             && pod.pod_spec().active_deadline_seconds.is_none()
             && !pod.all_containers().any(spec::is_privileged)
     }
 
-    /// Whether a sandbox that was started for the `expected` pod suits the pod that was `bound`.
-    pub(crate) fn can_serve(expected: &Pod, bound: &Pod) -> bool {
-        bound.full_name() == expected.full_name()
-            && PodSpec { node_name: None, ..bound.pod_spec().clone() } == *expected.pod_spec()
+    /// Whether a sandbox that was started for the `unbound` pod suits the pod that was `bound`.
+    pub(crate) fn can_serve(unbound: &Pod, bound: &Pod) -> bool {
+        bound.full_name() == unbound.full_name()
+            && PodSpec { node_name: None, ..bound.pod_spec().clone() } == *unbound.pod_spec()
     }
 
     pub(crate) fn start(deps: Arc<Dependencies>, bundle: PodBundle) -> Self {

@@ -1,7 +1,7 @@
 //! The task that runs one pod. In a loop, it passes inputs to the planner, saves the planner's checkpoint, performs
 //! the planner's actions concurrently, and publishes the pod's status.
 //!
-//! - `mailbox`: the messages that a worker receives, among them the runtime's events.
+//! - `mailbox`: the messages that a worker receives; `router`: which worker gets each of the runtime's events.
 //! - `create`, `inspect`, `teardown`: the actions; `context`: what they work with.
 //! - `checkpoint`: the file from which a restarted kubelet recovers the pod.
 //! - `early_sandbox`: a sandbox that starts before the pod has a worker.
@@ -14,6 +14,7 @@ mod early_sandbox;
 mod inspect;
 mod mailbox;
 pub(crate) mod quarantine;
+mod router;
 mod teardown;
 #[cfg(test)]
 mod tests;
@@ -57,7 +58,7 @@ struct Worker {
     trace: Option<Trace>,
 }
 
-/// Returns once the pod is gone. Dropping the future leaves the pod as it is. With `recover`, an earlier kubelet
+/// Returns once the pod is gone. Dropping the future leaves the pod as it is. `recover` is true if an earlier kubelet
 /// process may have left containers or files.
 pub(crate) async fn run(context: ActionContext, mailbox: Arc<Mailbox>, recover: bool, early: Option<EarlySandbox>) {
     let ActionContext { deps, source, bundle, .. } = &context;
@@ -99,6 +100,7 @@ pub(crate) async fn run(context: ActionContext, mailbox: Arc<Mailbox>, recover: 
 }
 
 impl Worker {
+    /// Waits for the early sandbox's directories, and then treats its start as one of this worker's actions.
     async fn take_over(&mut self, sandbox: EarlySandbox) {
         sandbox.dirs_done.cancelled().await;
         // If the sandbox is already up, it may have died while no worker watched it.
@@ -171,7 +173,7 @@ impl Worker {
         self.planner.poll_timeout().map(until).into_iter().chain(retry).min()
     }
 
-    /// Returns when to retry. A failure blocks only the starting of containers, so that pods can end on a full disk.
+    /// Returns the delay before a retry. A failure blocks only container starts, so that pods can end on a full disk.
     async fn save_checkpoint(&mut self) -> Option<Duration> {
         let error = self.checkpoint.save(self.planner.checkpoint()).await.err().map(Arc::new);
         let was_failing = std::mem::replace(&mut self.context.checkpoint_error, error.clone()).is_some();
@@ -232,7 +234,7 @@ impl Worker {
             Action::Probe { container, id, state } => {
                 let results = self.probe_results.clone();
                 self.begin_operation((container.clone(), Operation::Probes), async move {
-                    probes::watch(&context.probe_target(&container, &id)?, context.started, state, &results).await;
+                    probes::run_probes(&context.probe_target(&container, &id)?, context.started, state, &results).await;
                     None
                 });
             }

@@ -108,7 +108,7 @@ fn a_deleted_pod_does_not_come_back_while_its_api_server_still_lists_it() {
 fn an_early_sandbox_goes_to_the_worker_or_is_removed_if_the_pod_is_never_bound() {
     let mut model = Model::ready();
     for uid in ["A1", "B1"] {
-        model.announce(uid);
+        model.upsert_unbound(uid);
         assert_eq!(model.task(uid), Some(Task::EarlySandbox));
     }
     model.upsert("A1");
@@ -121,7 +121,7 @@ fn no_sandbox_starts_early_for_a_pod_that_would_be_rejected() {
     let mut model = Model::ready();
     model.upsert("a1");
     model.upsert("b1");
-    model.announce("C1");
+    model.upsert_unbound("C1");
     assert_eq!(model.task("C1"), None);
 }
 

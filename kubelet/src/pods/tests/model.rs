@@ -118,7 +118,7 @@ impl Model {
     }
 
     /// Sends a pod that is not bound yet.
-    pub(super) fn announce(&mut self, uid: &str) {
+    pub(super) fn upsert_unbound(&mut self, uid: &str) {
         self.table.handle_upsert(Source::ApiServer, bundle(uid, false, false));
         self.poll();
     }

@@ -15,7 +15,7 @@ const UIDS: &[&str] = &["a1", "a2", "b1", "c1", "D1", "D2", "E1"];
 #[derive(Clone, Debug)]
 enum Event {
     Upsert(&'static str),
-    Announce(&'static str),
+    UpsertUnbound(&'static str),
     MarkDeleted(&'static str),
     Remove(&'static str, u64),
     PodReport(&'static str, Stage),
@@ -30,7 +30,7 @@ fn event() -> impl Strategy<Value = Event> {
     let stage = select(&[Stage::Running, Stage::Stopping, Stage::Reclaimed][..]);
     prop_oneof![
         60 => uid().prop_map(Event::Upsert),
-        20 => api_uid().prop_map(Event::Announce),
+        20 => api_uid().prop_map(Event::UpsertUnbound),
         6 => api_uid().prop_map(Event::MarkDeleted),
         30 => (uid(), 0..60_u64).prop_map(|(uid, grace)| Event::Remove(uid, grace)),
         30 => (uid(), stage).prop_map(|(uid, stage)| Event::PodReport(uid, stage)),
@@ -60,7 +60,7 @@ fn apply(model: &mut Model, sources: &mut Sources, event: Event) {
             sources.wanted.insert(uid);
             model.upsert(uid);
         }
-        Event::Announce(uid) if !sources.deleted.contains(uid) => model.announce(uid),
+        Event::UpsertUnbound(uid) if !sources.deleted.contains(uid) => model.upsert_unbound(uid),
         Event::MarkDeleted(uid) => {
             sources.wanted.remove(uid);
             sources.deleted.insert(uid);
@@ -79,7 +79,7 @@ fn apply(model: &mut Model, sources: &mut Sources, event: Event) {
             sources.is_shutting_down = true;
             model.shut_down(grace);
         }
-        Event::Upsert(_) | Event::Announce(_) | Event::PodReport(..) | Event::Finish(_) => {}
+        Event::Upsert(_) | Event::UpsertUnbound(_) | Event::PodReport(..) | Event::Finish(_) => {}
     }
 }
 
