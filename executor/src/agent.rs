@@ -13,7 +13,7 @@ use tracing::{debug, error, info, warn};
 
 use crate::checkpoint::NodeInfo;
 use crate::environment::Environment;
-use crate::machine::{AgentResources, amounts};
+use crate::machine::{AgentResources, cpu_and_memory};
 use crate::tasks::{Event, FrameworkCapabilities, ShutdownCause, Task};
 
 pub(crate) enum AgentEvent {
@@ -29,7 +29,7 @@ pub(crate) struct Agent {
     client: ExecutorClient,
     executor: ExecutorId,
     agent: AgentId,
-    /// One line in the log for each outage, and not one for each attempt.
+    /// Only the first failure of an outage is logged as a warning.
     warned_of_outage: bool,
 }
 
@@ -43,12 +43,12 @@ impl Agent {
     /// Cancel-safe.
     pub(crate) async fn next(&mut self, tasks: &BTreeMap<TaskId, Task>) -> AgentEvent {
         loop {
-            let event = match self.client.next(|| unacknowledged(tasks, &self.executor, &self.agent)).await {
+            let event = match self.client.next(|| subscribe_call(tasks, &self.executor, &self.agent)).await {
                 ClientEvent::Event(event) => self.translate(event),
                 ClientEvent::Disconnected(error) => Some(self.handle_disconnect(&error)),
                 ClientEvent::Rejected { call, error } => {
                     error!("{error}");
-                    // A malformed status would be refused for ever, and would spoil every later SUBSCRIBE.
+                    // A malformed status would be rejected for ever, and fail every SUBSCRIBE, so it is dropped.
                     let malformed = call.update.filter(|_| error.status().is_some_and(|status| status == 400));
                     let status = malformed.map(|update| update.status);
                     status.map(|it| AgentEvent::ForTable(Event::Acknowledged(it.task_id, it.uuid.unwrap_or_default())))
@@ -78,7 +78,7 @@ impl Agent {
             Type::Acknowledged => {
                 event.acknowledged.map(|it| AgentEvent::ForTable(Event::Acknowledged(it.task_id, it.uuid)))?
             }
-            Type::Shutdown => AgentEvent::ForTable(Event::ShutDown(ShutdownCause::Shutdown)),
+            Type::Shutdown => AgentEvent::ForTable(Event::ShutDown(ShutdownCause::Mesos)),
             Type::Error => {
                 self.client.disconnect();
                 self.handle_disconnect(&format_args!("the agent reports an error: {:?}", event.error?.message))
@@ -96,7 +96,7 @@ impl Agent {
         AgentEvent::ForTable(Event::Disconnected)
     }
 
-    pub(crate) fn update(&mut self, status: TaskStatus) {
+    pub(crate) fn send_status(&mut self, status: TaskStatus) {
         info!(task = %status.task_id, "{} {:?}", status.state().as_str_name(), status.message());
         self.client.send(with_executor_id(status, &self.executor));
     }
@@ -109,7 +109,7 @@ impl Agent {
 fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Subscribed) -> AgentEvent {
     let has = |wanted| framework_info.capabilities.iter().any(|capability| capability.r#type() == wanted);
     let node_name = node_name(&agent_info.hostname, agent_info.port().try_into().unwrap_or_default());
-    let (agent, executor) = (amounts(&agent_info.resources), amounts(&executor_info.resources));
+    let (agent, executor) = (cpu_and_memory(&agent_info.resources), cpu_and_memory(&executor_info.resources));
     let (hostname, resources) = (agent_info.hostname.clone(), AgentResources { agent, executor });
     let capabilities = FrameworkCapabilities {
         task_killing_state: has(capability::Type::TaskKillingState),
@@ -118,8 +118,8 @@ fn subscribed(Subscribed { executor_info, framework_info, agent_info, .. }: &Sub
     AgentEvent::Subscribed(NodeInfo { node_name, hostname, resources }, capabilities)
 }
 
-/// The agent drops a staging task that is not listed. It reads only the ID, so the pod is not sent back.
-fn unacknowledged(tasks: &BTreeMap<TaskId, Task>, executor: &ExecutorId, agent: &AgentId) -> call::Subscribe {
+/// The agent drops a staging task that SUBSCRIBE does not list. It reads only the ID, so the pod is not sent back.
+fn subscribe_call(tasks: &BTreeMap<TaskId, Task>, executor: &ExecutorId, agent: &AgentId) -> call::Subscribe {
     let info = |id: &TaskId| TaskInfo { task_id: id.clone(), agent_id: agent.clone(), ..TaskInfo::default() };
     let statuses = tasks.values().flat_map(|task| &task.unacknowledged);
     call::Subscribe {

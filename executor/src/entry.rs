@@ -20,7 +20,8 @@ pub fn run(mut options: ExecutorOptions, role: Option<Role>, shutdown_fd: Option
         options.node.container_logs_dir = options.node.root_dir.join("log/containers");
     }
     let network = &mut options.runtime.network;
-    // The runtime's own network gives every node the same addresses, so a cluster has it only if asked.
+    // The runtime's default network gives every node the same pod addresses. So in a cluster the node waits for its
+    // Node's `podCIDR`, unless `--network-plugin=runtime` or `--pod-cidr` is given.
     network.await_pod_cidr |= options.api_server.is_some()
         && network.network_plugin != Some(NetworkPlugin::Runtime)
         && network.pod_cidr.is_none();
@@ -33,7 +34,7 @@ pub fn run(mut options: ExecutorOptions, role: Option<Role>, shutdown_fd: Option
     if handover.lock.is_some() && role == Role::Child {
         options.runtime.runtime = options.runtime.runtime.or(Checkpoint::runtime(&options.node.root_dir));
     }
-    // Started through /proc, both would be called `exe`.
+    // Both are started through /proc, so `ps` would show them as `exe`, or as a descriptor's number.
     _ = nix::sys::prctl::set_name(if role == Role::Child { c"mesolet-child" } else { c"mesolet-warden" });
     match role {
         Role::Child => Ok(ExitCode::from(child::run(&options, environment, &handover) as u8)),

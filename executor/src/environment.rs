@@ -48,7 +48,7 @@ impl Environment {
         let address = required("MESOS_AGENT_ENDPOINT")?;
         let domain_socket = optional("MESOS_DOMAIN_SOCKET").map(PathBuf::from);
         let secure = on("LIBPROCESS_SSL_ENABLED") && domain_socket.is_none();
-        // Over its socket the agent answers only below its own name, as in `slave(1)@10.0.0.1:5051`.
+        // On its domain socket the agent serves only paths under its libprocess ID, such as `/slave(1)`.
         let process = optional("MESOS_SLAVE_PID").filter(|_| domain_socket.is_some());
         let name = process.as_deref().and_then(|process| process.split_once('@')).map_or("", |(name, _)| name);
         let endpoint = format!("{}://{address}/{name}", if secure { "https" } else { "http" }).parse::<Endpoint>();

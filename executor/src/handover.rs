@@ -1,4 +1,5 @@
-//! The state that the supervisor passes to the child and the warden, and the messages between the three.
+//! The protocol between the three processes: how the supervisor starts the other two, the state and descriptors that it
+//! passes, their messages and exit codes, and the limits on hangs and crashes.
 //!
 //! After an upgrade they are of different versions, and the supervisor is the oldest. So this protocol may only gain
 //! optional fields, and messages that a receiver may ignore.
@@ -34,17 +35,17 @@ pub(crate) const CRASH_WINDOW: Duration = Duration::from_secs(60);
 pub(crate) mod message {
     /// From the child or the warden.
     pub(crate) const HEARTBEAT: u8 = b'.';
-    /// From the warden, and on to the child: the warden has left Mesos's cgroups, so pods may start.
+    /// From the warden, and forwarded to the child: the warden has left Mesos's cgroups, so pods may start.
     pub(crate) const WARDEN_READY: u8 = b'G';
     /// From the child: shutdown has begun. To the child: begin it.
     pub(crate) const SHUTTING_DOWN: u8 = b'L';
-    /// To the warden: nothing is left to sweep.
+    /// To the warden, on the exit pipe: the child has removed every pod, so the warden need not.
     pub(crate) const NODE_CLEAN: u8 = b'C';
-    /// From a new child after an upgrade: it has passed its trial period.
-    pub(crate) const CHILD_READY: u8 = b'U';
+    /// From a new child after an upgrade: it has passed its trial.
+    pub(crate) const TRIAL_PASSED: u8 = b'U';
     /// From the child: one pod caused the last crash, which therefore does not count towards a crash loop.
     pub(crate) const CRASH_CAUSED_BY_POD: u8 = b'B';
-    /// To a warden: another warden is ready, so this one exits and cleans nothing up.
+    /// To a warden or the root guard: it is no longer needed, so it exits and cleans nothing up.
     pub(crate) const REPLACED: u8 = b'R';
 }
 
@@ -59,9 +60,9 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ChildExit {
     Done = 0,
-    /// It could not run pods, and has left nothing.
+    /// It could not run pods, and has left nothing to clean up.
     Failed = 3,
-    /// The warden must sweep.
+    /// Pods may be left, so the warden must remove them.
     NeedsCleanup = 4,
     /// The pods run on, and the checkpoint says what to start next.
     Upgrade = 5,
@@ -81,7 +82,7 @@ pub(crate) struct Executable {
     pub(crate) args: Option<Vec<String>>,
 }
 
-/// An upgrade that is in its trial period, or the last one if it failed.
+/// An upgrade whose new child is on trial, or the last upgrade if it failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct UpgradeAttempt {
     /// `None` if the upgrade could not be read from the checkpoint.
@@ -107,15 +108,15 @@ pub(crate) struct Handover {
     /// A pipe. The supervisor and the child hold the write end, so the warden reads end-of-file when both have exited.
     #[serde(rename = "lifeline")]
     pub(crate) exit_pipe: RawFd,
-    /// The lock on the node's directory, which lasts while any of the three holds it.
+    /// The lock on the node's directory, which lasts while any of the three holds it. `None` if the claim failed.
     pub(crate) lock: Option<RawFd>,
     pub(crate) sandbox: RawFd,
     pub(crate) agent_socket_directory: Option<RawFd>,
-    /// Why no pod can run. The child tells the scheduler through the tasks.
+    /// Why no pod can run. The child fails each task with this message.
     #[serde(rename = "fault")]
     pub(crate) fatal_error: Option<String>,
     pub(crate) upgrade: Option<UpgradeAttempt>,
-    /// The supervisor knows [`message::CRASH_CAUSED_BY_POD`].
+    /// Whether the supervisor understands [`message::CRASH_CAUSED_BY_POD`]. One of 0.1.0 does not.
     #[serde(default, rename = "hears_blame")]
     pub(crate) discounts_pod_crashes: bool,
 }
@@ -171,7 +172,7 @@ fn set_inherited(descriptor: RawFd, inherited: bool) -> io::Result<()> {
 }
 
 /// Takes ownership of an inherited descriptor. Call it only once for each.
-pub(crate) fn take(descriptor: RawFd) -> io::Result<OwnedFd> {
+pub(crate) fn take_descriptor(descriptor: RawFd) -> io::Result<OwnedFd> {
     set_inherited(descriptor, false)?;
     #[allow(unsafe_code)]
     // SAFETY: it is open, and nothing else in this process knows its number.

@@ -8,6 +8,10 @@
 //! `child::pods` queues its pod for the kubelet in `child::embedded`. The kubelet's reports go back through the table,
 //! which turns them into status updates.
 //!
+//! An upgrade arrives as a framework message. The child fetches the program (`upgrade`), checkpoints the upgrade and
+//! exits. The supervisor starts the new child on *trial*: if it does not become ready within the scheduler's
+//! `--upgrade-timeout`, the previous program is started again (`supervisor::versions`). The supervisor is not upgraded.
+//!
 //! | module | job |
 //! |---|---|
 //! | `entry` | [`run`], which becomes one of the three processes. |
@@ -19,11 +23,12 @@
 //! | `cluster` | With an API server: the node's certificates, and the watch of its pods. |
 //! | `machine` | The machine's capacity, as the agent declares it. |
 //! | `checkpoint` | The files from which a restarted child recovers its tasks. |
-//! | `upgrade` | Fetching a new program, and deciding when the child exits so that it can start. |
+//! | `upgrade` | Fetching a new program, and deciding when the old child exits and when the new one passes its trial. |
 //! | `output` | Copying pods' logs and events into the sandbox. |
 //! | `volumes` | Linking tasks' persistent volumes into the node's directory. |
 //! | `root` | Locking and cleaning the node's directory, `--root-dir`. |
 //! | `mounts` | Joining the container runtime's mount namespace. |
+//! | `error` | [`Error`]: why one of the processes cannot start. |
 
 mod agent;
 mod checkpoint;

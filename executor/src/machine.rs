@@ -14,7 +14,7 @@ pub(crate) struct AgentResources {
 }
 
 /// Sums the resources of all roles and reservations, and keeps fractions.
-pub(crate) fn amounts(resources: &[Resource]) -> CpuAndMemory {
+pub(crate) fn cpu_and_memory(resources: &[Resource]) -> CpuAndMemory {
     let resources = Resources::from(resources);
     let bytes = u128::from(resources.scalar(MEM).milli()) * (1 << 20) / 1000;
     let memory = Bytes(bytes.try_into().unwrap_or(u64::MAX));
@@ -52,7 +52,7 @@ mod tests {
 
     #[test]
     fn the_machine_is_the_agents_declaration_with_its_fractions_and_reservations() {
-        let of = |text| amounts(&parse_resources(text).unwrap());
+        let of = |text| cpu_and_memory(&parse_resources(text).unwrap());
         let resources =
             AgentResources { agent: of("cpus:1;cpus(web):0.5;mem:700.5;disk:9"), executor: of("cpus:0.1;mem:100") };
         let machine = resources.machine([of("cpus:0.25;mem:64"), of("cpus:0.25;mem:64")].into_iter());

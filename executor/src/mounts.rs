@@ -31,8 +31,8 @@ pub(crate) fn join_runtime(runtime: &mesolet_runtime::RuntimeOptions) -> io::Res
     if usable { Ok(()) } else { Err(io::Error::other("its socket or /proc is not at the same path there")) }
 }
 
-/// Only warns, because a pod with no mount of mesolet's making runs well all the same.
-pub(crate) fn check_shared(runtime: &mesolet_runtime::RuntimeOptions) {
+/// Warns if the runtime may not see this process's mounts. That is no error, since many pods need none of them.
+pub(crate) fn warn_unless_shared(runtime: &mesolet_runtime::RuntimeOptions) {
     let cause = match runtime_namespace_if_different(runtime) {
         Ok(None) if mesolet_runtime::daemon_pid(runtime).is_some() => return,
         Ok(None) => "its process cannot be seen from here".to_owned(),

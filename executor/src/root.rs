@@ -12,11 +12,11 @@ use mesolet_kubelet::{Node, empty_trash, refuse_other_kubelet};
 
 use crate::checkpoint::Checkpoint;
 
-/// Marks a directory that an executor made to be removed.
+/// An empty file that marks a `--temporary-root`, which is removed when the executor exits.
 const TEMPORARY: &str = "temporary";
 const LOCK: &str = "lock";
-/// How long to wait for a dead executor's warden to release the lock. Mesos allows a minute to subscribe.
-const WAIT_FOR_SWEEP: Duration = Duration::from_secs(45);
+/// How long to wait for a dead executor's warden to release the lock. An executor has a minute to subscribe.
+const WAIT_FOR_WARDEN: Duration = Duration::from_secs(45);
 /// How long to wait for a live holder of the lock, which may be exiting.
 const WAIT_FOR_EXIT: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(20);
@@ -63,7 +63,7 @@ pub(crate) fn claim(options: &ExecutorOptions, sandbox: &Path) -> Result<DirLock
         };
         let timeout = match &error {
             LockError::Held { pid: Some(pid), .. } if is_alive(*pid) => WAIT_FOR_EXIT,
-            LockError::Held { .. } => WAIT_FOR_SWEEP,
+            LockError::Held { .. } => WAIT_FOR_WARDEN,
             LockError::Io { .. } => Duration::ZERO,
         };
         if start.elapsed() >= timeout {

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use tracing::warn;
 
 const VERSION: u32 = 1;
-const BACKUP_DIR: &str = "spare";
+const SPARE_DIR: &str = "spare";
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
@@ -39,10 +39,10 @@ impl<T> Found<T> {
 
 impl Files {
     fn copies(&self, name: &str) -> [PathBuf; 2] {
-        [self.0.join(name), self.0.join(BACKUP_DIR).join(name)]
+        [self.0.join(name), self.0.join(SPARE_DIR).join(name)]
     }
 
-    /// Makes the folder if need be.
+    /// The names that have either copy in `folder`, which is created if it is missing.
     pub(super) fn list(&self, folder: &str) -> io::Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for path in self.copies(folder) {
@@ -54,13 +54,13 @@ impl Files {
         Ok(names)
     }
 
-    /// The backup is written first, so that it is never older than the main copy.
+    /// The spare copy is written first, so that it is never older than the main copy.
     pub(super) fn write<T: Serialize>(&self, name: &str, content: &T) -> io::Result<()> {
-        let ([first, backup], bytes) = (self.copies(name), serde_json::to_vec(&Stored { version: VERSION, content })?);
-        if atomic_file::write_unsynced(&backup, &bytes, 0o600).is_err() {
-            _ = fs::remove_file(backup);
+        let ([main, spare], bytes) = (self.copies(name), serde_json::to_vec(&Stored { version: VERSION, content })?);
+        if atomic_file::write_unsynced(&spare, &bytes, 0o600).is_err() {
+            _ = fs::remove_file(spare);
         }
-        atomic_file::write_unsynced(&first, &bytes, 0o600)
+        atomic_file::write_unsynced(&main, &bytes, 0o600)
     }
 
     pub(super) fn remove(&self, name: &str) -> io::Result<()> {
@@ -69,17 +69,17 @@ impl Files {
 
     /// Fails only for a version that this program does not know.
     pub(super) fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<Found<T>> {
-        let [first, backup] = self.copies(name);
-        Ok(match (read(&first)?, read(&backup)) {
+        let [main, spare] = self.copies(name);
+        Ok(match (read(&main)?, read(&spare)) {
             (Found::Intact(content), _) => Found::Intact(content),
             (_, Ok(Found::Intact(content))) => {
-                warn!("{} is damaged or missing, so its spare copy is used", first.display());
-                _ = fs::read(backup).and_then(|bytes| atomic_file::write_unsynced(&first, &bytes, 0o600));
+                warn!("{} is damaged or missing, so its spare copy is used", main.display());
+                _ = fs::read(spare).and_then(|bytes| atomic_file::write_unsynced(&main, &bytes, 0o600));
                 Found::Intact(content)
             }
             (Found::Absent, Ok(Found::Absent)) => Found::Absent,
             _ => {
-                warn!("{} is damaged, and has no good copy", first.display());
+                warn!("{} is damaged, and has no good copy", main.display());
                 Found::Damaged
             }
         })

@@ -49,7 +49,7 @@ impl Checkpoint {
         let (files, mut recovered) = (Self::files(root), Recovered::default());
         let names = files.list("tasks")?.into_iter().chain(files.list("pods")?);
         for id in BTreeSet::from_iter(names).into_iter().map(TaskId::new) {
-            let (Some(task_file), Some(pod)) = (file("tasks", &id), file("pods", &id)) else { continue };
+            let (Some(task_file), Some(pod)) = (file_name("tasks", &id), file_name("pods", &id)) else { continue };
             match files.read::<Task>(&task_file)? {
                 Found::Intact(task) if task.pod().is_some() => match read_pod(&files, &pod)? {
                     Some(pod) => {
@@ -114,7 +114,7 @@ impl Checkpoint {
 
     /// `None` removes it.
     pub(crate) fn save_task(&self, id: &TaskId, task: Option<&Task>) -> io::Result<()> {
-        self.save(file("tasks", id), task)
+        self.save(file_name("tasks", id), task)
     }
 
     /// `None` removes it.
@@ -123,7 +123,7 @@ impl Checkpoint {
             let envelope = serde_json::from_slice(&envelope.encode(Secrets::Send).map_err(io::Error::other)?)?;
             io::Result::Ok(StoredPod { revision, ports, volumes, probed, envelope })
         };
-        self.save(file("pods", id), pod.cloned().map(store).transpose()?.as_ref())
+        self.save(file_name("pods", id), pod.cloned().map(store).transpose()?.as_ref())
     }
 
     /// The API server's pods whose task has ended here, and that the kubelet still has.
@@ -142,8 +142,8 @@ impl Checkpoint {
     }
 }
 
-/// Only mesolet's own IDs are trusted as file names. A task with any other never runs.
-fn file(part: &str, id: &TaskId) -> Option<String> {
+/// `None` for an ID that is not mesolet's, which is not trusted as a file name. Such a task never runs.
+fn file_name(part: &str, id: &TaskId) -> Option<String> {
     id.as_str().parse::<mesolet_contract::TaskId>().is_ok().then(|| format!("{part}/{id}"))
 }
 
@@ -172,7 +172,7 @@ pub(crate) struct NodeState {
     pub(crate) disconnected_since: Option<Duration>,
 }
 
-/// In its file `E` is the envelope's own versioned JSON.
+/// A task's pod, as it is checkpointed. In the file, `E` is the envelope's own versioned JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SavedPod<E = Envelope> {
     pub(crate) revision: u64,
@@ -210,7 +210,7 @@ pub(crate) struct SavedIdentity {
 /// The upgrade that a child exits for. The supervisor starts the next child from it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PendingUpgrade {
-    /// A new program is in the sandbox.
+    /// Whether a new program is in the sandbox. If not, only the flags or the settings change.
     pub(crate) fetched: bool,
     pub(crate) args: Vec<String>,
     #[serde(rename = "patience_seconds")]

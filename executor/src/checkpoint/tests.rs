@@ -42,7 +42,7 @@ fn stored() -> tempfile::TempDir {
 }
 
 #[test]
-fn version_1_reads_and_is_what_is_written_for_root_alone() {
+fn version_1_reads_and_is_written_back_unchanged_with_mode_0600() {
     let (old, new) = (stored(), tempfile::tempdir().unwrap());
     fs::write(old.path().join("executor/tasks/.draft.tmp"), "{").unwrap();
     let (_, Recovered { node, tasks, pods, .. }) = Checkpoint::open(old.path()).unwrap();
@@ -96,7 +96,7 @@ fn with_no_good_copy_only_that_task_is_lost_and_the_next_child_knows_it_too() {
 }
 
 #[test]
-fn a_newer_file_is_named() {
+fn the_error_for_a_newer_version_names_the_file() {
     for (name, text) in &VERSION_1[1..] {
         let root = stored();
         fs::write(root.path().join("executor").join(name), text.replacen('1', "2", 1)).unwrap();
@@ -123,7 +123,7 @@ fn a_pod_with_no_task_is_removed() {
 }
 
 #[test]
-fn the_released_checkpoint_opens_whole() {
+fn a_released_executors_checkpoint_reads_and_is_written_back_unchanged() {
     let old = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../integration/fixtures/df55a1e/node/executor"));
     let (copy, new) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let mut names = Vec::from(["node", "runtime", "identity"].map(PathBuf::from));

@@ -1,4 +1,4 @@
-//! The kubelet inside the child: its settings, starting it, receiving its reports, and stopping it.
+//! The kubelet inside the child: starting it, sending it pods, receiving its reports, and stopping it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,7 +10,6 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use mesolet_config::{KubeletConfig, RuntimeOptions};
 use mesolet_contract::identity::NodeNames;
-use mesolet_contract::{InvalidSetting, KubeletSettings};
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{
     KubeletNotice, MachineInfo, Node, NodeBuilder, NodePolicy, Parts, PodReport, PodReports, RunningNode, ServerParts,
@@ -24,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, warn};
 
 use crate::checkpoint::Checkpoint;
-use crate::cluster::Services;
+use crate::cluster::ClusterInputs;
 use crate::mounts;
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
@@ -71,7 +70,7 @@ pub(super) struct KubeletInputs {
     pub(super) start_gate: watch::Receiver<Option<NodeNames>>,
     /// Pods may already be running, so a failed start is retried instead of failing their tasks.
     pub(super) recovering: bool,
-    pub(super) cluster: Option<Services>,
+    pub(super) cluster: Option<ClusterInputs>,
     /// How long to wait before starting.
     pub(super) delay: Duration,
 }
@@ -103,7 +102,7 @@ impl EmbeddedKubelet {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(start(inputs))))
     }
 
-    /// A kubelet that only reports `fatal_error`, after it has killed any pods on the `occupied` node.
+    /// Starts no kubelet: it removes any pods on the `occupied` node, and then reports `fatal_error`.
     pub(super) fn fail(fatal_error: String, occupied: Option<(Node, RuntimeOptions)>) -> Self {
         Self::Starting(AbortOnDropHandle::new(tokio::spawn(async move {
             if let Some((node, runtime)) = occupied
@@ -172,7 +171,7 @@ impl EmbeddedKubelet {
         let succeeded = |result: Result<(), _>| result.inspect_err(|error| error!("{error}")).is_ok();
         *self = Self::CleaningUp(match std::mem::replace(self, Self::Absent) {
             Self::Running(running) => running.node.shut_down().map(succeeded).boxed(),
-            // A kubelet that is cut off as it starts may have made something.
+            // A kubelet that is aborted as it starts may leave containers or files, so the warden must clean up.
             Self::Starting(_) => std::future::ready(false).boxed(),
             Self::CleaningUp(cleaning_up) => cleaning_up,
             Self::Absent => std::future::ready(true).boxed(),
@@ -200,12 +199,12 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
     if inputs.runtime.runtime.replace(runtime.kind()).is_none() {
         Checkpoint::save_runtime(inputs.node.root_dir(), runtime.kind())?;
     }
-    mounts::check_shared(&inputs.runtime);
+    mounts::warn_unless_shared(&inputs.runtime);
     let mut node = inputs.node.clone();
     node.name = inputs.start_gate.wait_for(Option::is_some).await?.clone().map_or(node.name, |names| names.node);
     let (mut sources, mut cluster, mut server, mut network) = (vec![Source::Mesos], None, None, None);
-    if let Some(Services { api, tls, network: cluster_network }) = inputs.cluster.clone() {
-        // Every address, because behind NAT the node's own is on no interface.
+    if let Some(ClusterInputs { api, tls, network: cluster_network }) = inputs.cluster.clone() {
+        // Listens on every address, because behind NAT the node's IP is on no interface.
         let any = if node.ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
         let port = api.kubelet_port;
         let listener = TcpListener::bind((any, port)).await.map_err(|error| StartError::Listen { port, error })?;
@@ -216,54 +215,4 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
     let kubelet = Parts { node, runtime, settings, machine, sources, cluster, policy: POLICY };
     let node = NodeBuilder { kubelet, server, network }.start().await?;
     Ok(Running { reports: node.kubelet.reports(), notices: node.kubelet.notices(), node })
-}
-
-/// The kubelet's settings, as the scheduler sends them.
-#[derive(Default)]
-pub(super) struct CurrentSettings {
-    adopted: Option<KubeletSettings>,
-    decoded: watch::Sender<Arc<KubeletConfig>>,
-}
-
-impl CurrentSettings {
-    pub(super) fn adopted(&self) -> Option<&KubeletSettings> {
-        self.adopted.as_ref()
-    }
-
-    pub(super) fn subscribe(&self) -> watch::Receiver<Arc<KubeletConfig>> {
-        self.decoded.subscribe()
-    }
-
-    /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
-    pub(super) fn adopt(&mut self, offered: &KubeletSettings) -> Result<(), InvalidSetting> {
-        if self.adopted.as_ref().is_some_and(|adopted| adopted.generation >= offered.generation) {
-            return Ok(());
-        }
-        let (config, unknown) = offered.decode()?;
-        for name in unknown {
-            warn!("this executor has no kubelet setting {name:?}, and goes on without it");
-        }
-        self.decoded.send_replace(Arc::new(config));
-        self.adopted = Some(offered.clone());
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_newest_valid_generation_wins_and_an_unknown_name_does_not_spoil_it() {
-        let offer = |generation, pods: &str| {
-            let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
-            KubeletSettings { generation, flags: flags.into() }
-        };
-        let mut kubelet_settings = CurrentSettings::default();
-        kubelet_settings.adopt(&offer(2, "22")).unwrap();
-        kubelet_settings.adopt(&offer(1, "11")).unwrap();
-        assert!(kubelet_settings.adopt(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
-        assert_eq!(kubelet_settings.adopted(), Some(&offer(2, "22")));
-        assert_eq!(kubelet_settings.subscribe().borrow().max_pods, 22);
-    }
 }

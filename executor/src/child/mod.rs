@@ -1,10 +1,11 @@
 //! The child process: an event loop that feeds the task table and executes its actions.
 //!
 //! - `start` builds it from the checkpoint, and `unrecoverable` ends the tasks whose checkpoint is damaged.
-//! - `embedded` runs the kubelet, which gets its pods from `pods`.
+//! - `embedded` runs the kubelet, which gets its pods from `pods` and its settings from `settings`.
 
 mod embedded;
 mod pods;
+mod settings;
 mod start;
 mod unrecoverable;
 
@@ -12,13 +13,14 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use embedded::{CurrentSettings, EmbeddedKubelet, KubeletEvent};
+use embedded::{EmbeddedKubelet, KubeletEvent};
 use mesolet_contract::identity::{CertificateResponse, NodeNames};
 use mesolet_contract::{ExecutorOptions, ExecutorResponse, Machine, Request, StatusUpdate, sweep};
 use mesolet_daemon::crash;
 use mesolet_kubelet::{Crashes, KubeletNotice, MachineInfo, PodReport};
 use mesolet_proto::v1::{TaskInfo, TaskState};
 use pods::TaskPods;
+use settings::CurrentSettings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
@@ -55,7 +57,7 @@ struct Child {
     unrecoverable: UnrecoverableTasks,
     crashes: Crashes,
     /// The terminal status of the sweep task, if the executor was started with `--sweep`.
-    swept: Option<StatusUpdate>,
+    sweep_status: Option<StatusUpdate>,
     node_info: Option<NodeInfo>,
     name_override: Option<String>,
     agent_ip: Option<IpAddr>,
@@ -63,10 +65,13 @@ struct Child {
     bind_timeout: Option<Duration>,
     cluster: Option<ClusterClient>,
     machine: watch::Sender<MachineInfo>,
+    /// Holds the node's names once the kubelet and the API server's watch may start. See [`Self::sync_node_state`].
     start_gate: watch::Sender<Option<NodeNames>>,
     /// Pods may start only once a warden is running, to kill them if the executor dies.
     warden_ready: bool,
+    /// The kubelet could not start, or the sweep failed.
     failed: bool,
+    /// False once the kubelet's clean-up of the node has failed.
     cleaned_up: bool,
 }
 
@@ -79,13 +84,13 @@ pub(crate) fn run(options: &ExecutorOptions, environment: Environment, handover:
         std::process::exit(101);
     }));
     let serve = || {
-        let swept = options.sweep.then(|| sweep_node(options, &environment, handover));
-        let socket = std::os::unix::net::UnixStream::from(handover::take(handover.socket)?);
+        let sweep_status = options.sweep.then(|| sweep_node(options, &environment, handover));
+        let socket = std::os::unix::net::UnixStream::from(handover::take_descriptor(handover.socket)?);
         socket.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let exit = runtime.block_on(async {
             let socket = UnixStream::from_std(socket)?;
-            let child = Child::assemble(options, environment, handover, swept)?;
+            let child = Child::new(options, environment, handover, sweep_status)?;
             Ok::<_, Error>(child.serve(socket, options.hang_timeout).await)
         });
         runtime.shutdown_background();
@@ -102,7 +107,7 @@ fn sweep_node(options: &ExecutorOptions, environment: &Environment, handover: &H
     if let Some(fatal_error) = &handover.fatal_error {
         return StatusUpdate::new(TaskState::TaskFailed, fatal_error);
     }
-    match warden::clean_up(options, environment) {
+    match warden::sweep_pods(options, environment) {
         Ok(()) => StatusUpdate::new(TaskState::TaskFinished, "nothing is left of earlier executors"),
         Err(error) => StatusUpdate::new(TaskState::TaskFailed, error.to_string()),
     }
@@ -133,9 +138,9 @@ impl Child {
             let kubelet_keeps = |uid: &_| self.table.task_of(uid).is_some() || self.pods.has_api_pod(uid);
             self.events.extend(self.unrecoverable.poll_ended(kubelet_keeps));
             self.events.extend(self.pods.stop_missing(std::time::Instant::now(), self.table.tasks()));
-            let has_pods = self.cluster.is_some() && self.pods.may_have_api_pods();
-            if has_pods != self.table.has_pods() {
-                self.events.push_front(Event::HasPods(has_pods));
+            let has_api_pods = self.cluster.is_some() && self.pods.may_have_api_pods();
+            if has_api_pods != self.table.has_api_pods() {
+                self.events.push_front(Event::HasApiPods(has_api_pods));
             }
             while let Some(event) = self.events.pop_front() {
                 let actions = self.table.handle_event(now(), event);
@@ -148,25 +153,25 @@ impl Child {
                     }
                 }
             }
-            self.publish();
+            self.sync_node_state();
             match self.poll_upgrade() {
                 Some(Decision::Exit(_)) => return ChildExit::Upgrade,
-                Some(Decision::CameUp) => _ = supervisor.write_u8(message::CHILD_READY).await,
+                Some(Decision::TrialPassed) => _ = supervisor.write_u8(message::TRIAL_PASSED).await,
                 None => {}
             }
             let deadlines = self.table.deadline().into_iter().chain(self.upgrades.state.deadline());
-            let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.unrecoverable.wait());
-            let wait = waits.chain(self.pods.wait()).fold(LONGEST_SLEEP, Duration::min);
+            let waits = deadlines.map(|time| time.saturating_sub(now().since_boot)).chain(self.unrecoverable.timeout());
+            let wait = waits.chain(self.pods.timeout()).fold(LONGEST_SLEEP, Duration::min);
             tokio::select! {
                 event = self.agent.next(self.table.tasks()) => self.handle_agent_event(event),
                 event = self.kubelet.next(&mut self.pods.updates) => self.handle_kubelet_event(event),
                 event = ClusterClient::next(&mut self.cluster) => self.handle_cluster_event(event),
-                () = self.upgrades.progress(|| now().since_boot) => {}
+                () = self.upgrades.wait_for_io(|| now().since_boot) => {}
                 id = self.outputs.next_closed() => self.events.push_back(Event::OutputClosed(id)),
                 () = tokio::time::sleep(wait) => self.events.push_back(Event::Tick),
                 _ = heartbeat.tick() => {
                     _ = supervisor.write_u8(message::HEARTBEAT).await;
-                    // A hang is recorded one heartbeat before the supervisor would kill this process.
+                    // If this loop hangs, the pod being handled is recorded one heartbeat before the supervisor's kill.
                     crash::reset_watchdog(heartbeat.period() * (handover::MISSED_HEARTBEATS - 1));
                 }
                 received = supervisor.read_u8() => match received {
@@ -184,8 +189,8 @@ impl Child {
             Action::Save(id) => {
                 _ = self.checkpoint.save_task(&id, self.table.tasks().get(&id)).inspect_err(|error| warn!("{error}"));
             }
-            Action::Send(status) => self.agent.update(*status),
-            Action::ExpectPod(id) => self.pods.expect(&id),
+            Action::Send(status) => self.agent.send_status(*status),
+            Action::PreparePodSandbox(id) => self.pods.prepare_sandbox(&id),
             Action::Relist => self.cluster.iter().for_each(|cluster| cluster.connection.relist()),
             Action::StartPod(id) => {
                 if self.pods.wants_output(&id) {
@@ -214,9 +219,9 @@ impl Child {
         let not_ready_reason = (!self.kubelet.is_running())
             .then_some("the kubelet has not started")
             .or_else(|| self.table.not_ready_reason())
-            .or(self.unrecoverable.wait().map(|_| "a pod whose checkpoint is damaged is being stopped"))
+            .or(self.unrecoverable.timeout().map(|_| "a pod whose checkpoint is damaged is being stopped"))
             .or(unsynced.then_some("the node has not yet listed its pods from the API server"));
-        let settings = self.kubelet_settings.adopted();
+        let settings = self.kubelet_settings.applied();
         let status = ChildStatus { not_ready_reason, is_settled: self.table.is_settled(), settings };
         if let Some(answer) = self.upgrades.poll_answer(now().since_boot, status) {
             self.agent.send_framework_message(ExecutorResponse::UpgradeStatus(answer).encode());
@@ -224,8 +229,8 @@ impl Child {
         self.upgrades.poll_decision(now().since_boot, status, &self.checkpoint)
     }
 
-    /// During its trial a new child stops no pod, since the failure may be the new program's. It exits, and the
-    /// supervisor rolls back.
+    /// Whether a new child on trial must exit instead of executing `actions`. They may stop pods for a failure that is
+    /// the new program's, so the supervisor rolls back instead.
     fn fails_trial(&self, actions: &[Action]) -> bool {
         let gives_up = actions.contains(&Action::BeginShutdown(ShutdownCause::Disconnected));
         if self.upgrades.state.on_trial() && gives_up {
@@ -239,10 +244,10 @@ impl Child {
         Some(self.node_info.as_ref()?.resources.machine(tasks))
     }
 
-    /// Gives changes in the node's state to the checkpoint and the kubelet. It must run before the kubelet gets the pod
-    /// updates that depend on them.
-    fn publish(&mut self) {
-        let (node_info, settings) = (self.node_info.clone(), self.kubelet_settings.adopted().cloned());
+    /// Checkpoints the node's state, gives the machine's allocation to the kubelet, and opens the start gate. It must
+    /// run before the kubelet gets the pod updates that depend on these.
+    fn sync_node_state(&mut self) {
+        let (node_info, settings) = (self.node_info.clone(), self.kubelet_settings.applied().cloned());
         let state = NodeState { node_info, settings, disconnected_since: self.table.disconnected_since() };
         if state != self.saved {
             _ = self.checkpoint.save_node(&state).inspect_err(|error| warn!("{error}"));
@@ -251,8 +256,8 @@ impl Child {
         let machine = self.machine_summary().map(machine::for_kubelet);
         let (Some(machine), Some(node_info)) = (machine, &self.node_info) else { return };
         self.machine.send_if_modified(|known| std::mem::replace(known, machine) != machine);
-        // A node of a cluster reads some settings only once, and they come with the first task.
-        let configured = self.cluster.is_none() || self.kubelet_settings.adopted().is_some();
+        // With an API server the kubelet reads some settings only as it starts, so it waits for the first task's.
+        let configured = self.cluster.is_none() || self.kubelet_settings.applied().is_some();
         if self.warden_ready && configured && self.start_gate.borrow().is_none() {
             let node = self.name_override.as_ref().unwrap_or(&node_info.node_name).trim().to_lowercase();
             let names = NodeNames { node, hostname: node_info.hostname.clone(), ip: self.agent_ip };
@@ -270,6 +275,7 @@ impl Child {
 
     fn handle_agent_event(&mut self, event: AgentEvent) {
         match event {
+            // The table does not know this task, and would send TASK_KILLED while its pod may still run.
             AgentEvent::ForTable(Event::Kill(id, _)) if self.unrecoverable.0.contains_key(&id) => {}
             AgentEvent::ForTable(event) => self.events.push_back(event),
             AgentEvent::Subscribed(node_info, capabilities) => {
@@ -292,7 +298,7 @@ impl Child {
                     cluster.handle_response(response);
                 } else if let Some(answer) = self.handle_request(&data) {
                     // The scheduler does not repeat a request once it is answered, so its effect is saved first.
-                    self.publish();
+                    self.sync_node_state();
                     self.agent.send_framework_message(answer.encode());
                 }
             }
@@ -300,8 +306,8 @@ impl Child {
     }
 
     fn handle_launch(&mut self, task: TaskInfo) -> Event {
-        if self.swept.is_some() {
-            let outcome = self.swept.clone().filter(|_| sweep::is_task(&task.task_id));
+        if self.sweep_status.is_some() {
+            let outcome = self.sweep_status.clone().filter(|_| sweep::is_task(&task.task_id));
             return Event::Swept(task.task_id, outcome);
         }
         let id = task.task_id.as_str().parse::<mesolet_contract::TaskId>().ok();
@@ -318,7 +324,8 @@ impl Child {
         }
     }
 
-    /// An update for a task that is not started yet gets no answer, so the scheduler repeats it.
+    /// `None` is no response now. [`Self::poll_upgrade`] answers an upgrade request later, and the scheduler repeats an
+    /// update for a task that has not started.
     fn handle_request(&mut self, data: &[u8]) -> Option<ExecutorResponse> {
         Some(match Request::decode(data) {
             Err(error) => {
@@ -327,7 +334,7 @@ impl Child {
             }
             Ok(Request::Configure(settings)) => ExecutorResponse::Configured {
                 generation: settings.generation,
-                refusal: self.kubelet_settings.adopt(&settings).err().map(|error| error.to_string()),
+                refusal: self.kubelet_settings.apply(&settings).err().map(|error| error.to_string()),
             },
             Ok(Request::Upgrade { release, begin }) => {
                 self.upgrades.handle_request(release, begin);
@@ -371,22 +378,22 @@ impl Child {
         if let Some(id) = self.table.task_of(uid)
             && let Some(redactor) = self.pods.redactor(id)
         {
-            self.outputs.note(id, notice, redactor);
+            self.outputs.write_notice(id, notice, redactor);
         }
     }
 
     fn handle_report(&mut self, report: &PodReport) {
-        // The report may close the output, and the events that led to it belong there.
+        // The report may close the task's output, so the pod's earlier events are written first.
         while let Some(notice) = self.kubelet.try_notice() {
             self.write_notice(&notice);
         }
         let Some(id) = self.table.task_of(&report.uid) else { return };
-        self.outputs.list_logs(id, &report.logs);
-        self.pods.remember_probes(id, &report.status);
+        self.outputs.set_logs(id, &report.logs);
+        self.pods.save_probe_results(id, &report.status);
         // A task with no redactor has ended, and the table then reads only the report's stage.
-        let mut progress =
+        let mut update =
             StatusUpdate::of_pod(&report.pod, &report.status, self.pods.redactor(id).unwrap_or(&Default::default()));
-        progress.summary.iter_mut().for_each(|summary| summary.machine = self.machine_summary());
-        self.events.push_back(Event::Report(report.uid.clone(), report.stage, progress));
+        update.summary.iter_mut().for_each(|summary| summary.machine = self.machine_summary());
+        self.events.push_back(Event::Report(report.uid.clone(), report.stage, update));
     }
 }

@@ -10,8 +10,9 @@ use mesolet_proto::v1::{TaskId, TaskState};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::embedded::{CurrentSettings, EmbeddedKubelet, KubeletInputs};
+use super::embedded::{EmbeddedKubelet, KubeletInputs};
 use super::pods::TaskPods;
+use super::settings::CurrentSettings;
 use super::unrecoverable::UnrecoverableTasks;
 use super::{Child, now};
 use crate::agent::Agent;
@@ -28,11 +29,11 @@ use crate::{Error, cluster};
 const WAIT_FOR_SWEEP_TASK: Duration = Duration::from_secs(10);
 
 impl Child {
-    pub(super) fn assemble(
+    pub(super) fn new(
         options: &ExecutorOptions,
         mut environment: Environment,
         handover: &Handover,
-        swept: Option<StatusUpdate>,
+        sweep_status: Option<StatusUpdate>,
     ) -> Result<Self, Error> {
         if let Some((directory, socket)) =
             handover.agent_socket_directory.zip(environment.client.domain_socket.as_mut())
@@ -41,21 +42,21 @@ impl Child {
         }
         let mut fatal_error = handover.fatal_error.clone();
         let mut give_up = |cause: String| _ = fatal_error.get_or_insert(cause);
-        let node = (handover.lock.is_some() && swept.is_none()).then(|| open_node(options, &environment));
+        let node = (handover.lock.is_some() && sweep_status.is_none()).then(|| open_node(options, &environment));
         let node = node.and_then(|node| node.map_err(|error| give_up(error.to_string())).ok());
         let crashes = node.as_ref().map(|node| Crashes::open(node.root_dir())).unwrap_or_default();
         let opened = node.as_ref().map(|node| Checkpoint::open(node.root_dir())).transpose();
         // With no checkpoint the tasks are unknown, so the executor exits, and Mesos ends them.
         let (checkpoint, recovered) = opened.map_err(Error::Checkpoint)?.unwrap_or_default();
         let Recovered { node: state, tasks, pods, unrecoverable } = recovered;
-        // Other programs are given this path, so it goes through this process's descriptors only if the sandbox's real
-        // path is not visible.
+        // Other programs get this path, so `/proc/self` will not do. The real path may be missing in the runtime's
+        // mount namespace.
         let sandbox = Some(environment.sandbox.clone()).filter(|path| path.is_dir());
         let sandbox = sandbox.unwrap_or_else(|| format!("/proc/{}/fd/{}", std::process::id(), handover.sandbox).into());
         let (machine, start_gate) = (watch::Sender::new(MachineInfo::default()), watch::Sender::new(None));
         let joined = node.as_ref().map(|node| cluster::open(options, node.root_dir(), sandbox, start_gate.subscribe()));
         let joined = joined.transpose().map_err(|error| give_up(format!("cannot make the node's key: {error}"))).ok();
-        let (cluster, services) = joined.flatten().flatten().unzip();
+        let (cluster, cluster_inputs) = joined.flatten().flatten().unzip();
         if !tasks.is_empty() {
             info!("recovering {} tasks", tasks.len());
         }
@@ -63,12 +64,12 @@ impl Child {
         let mut kubelet_settings = CurrentSettings::default();
         let saved = state.settings.as_ref();
         let settings = upgrade_settings(handover, &options.node.root_dir, saved).or_else(|| saved.cloned());
-        let refusal = settings.and_then(|it| kubelet_settings.adopt(&it).err()).map(|error| error.to_string());
+        let refusal = settings.and_then(|it| kubelet_settings.apply(&it).err()).map(|error| error.to_string());
         // Any of these problems fails a trial, because the previous program can still read the checkpoint and run the
         // pods.
-        let unread = unrecoverable.first().map(|id| format!("it cannot read the checkpoint of {id}"));
+        let unreadable = unrecoverable.first().map(|id| format!("it cannot read the checkpoint of {id}"));
         if handover.upgrade.as_ref().is_some_and(UpgradeAttempt::is_trial)
-            && let Some(cause) = fatal_error.clone().or(refusal.clone()).or(unread)
+            && let Some(cause) = fatal_error.clone().or(refusal.clone()).or(unreadable)
         {
             return Err(Error::Trial(cause));
         }
@@ -90,15 +91,15 @@ impl Child {
 
         let runtime = options.runtime.clone();
         let kubelet = match (fatal_error, node) {
-            _ if swept.is_some() => EmbeddedKubelet::Absent,
+            _ if sweep_status.is_some() => EmbeddedKubelet::Absent,
             (None, Some(node)) => {
                 let (settings, machine, start_gate) =
                     (kubelet_settings.subscribe(), machine.subscribe(), start_gate.subscribe());
-                // A supervisor of 0.1.0 ends all pods at six crashes in a minute, also if pods caused them. So wait
-                // until older crashes have left that minute.
-                let risk = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
-                let delay = if handover.discounts_pod_crashes { Duration::ZERO } else { risk };
-                let cluster = services;
+                // A supervisor of 0.1.0 ends all pods at six crashes in a minute, even if one pod caused them. Under
+                // it, the kubelet starts only when one more crash would not be the sixth.
+                let until_safe = crashes.time_until_fewer_than(CRASH_LOOP - 1, CRASH_WINDOW);
+                let delay = if handover.discounts_pod_crashes { Duration::ZERO } else { until_safe };
+                let cluster = cluster_inputs;
                 let inputs = KubeletInputs { node, runtime, settings, machine, start_gate, recovering, cluster, delay };
                 EmbeddedKubelet::start(inputs)
             }
@@ -121,8 +122,8 @@ impl Child {
             upgrades: Upgrades::new(&descriptor_path(handover.sandbox), handover.upgrade.clone()),
             unrecoverable,
             crashes,
-            failed: swept.as_ref().is_some_and(|outcome| outcome.state == TaskState::TaskFailed),
-            swept,
+            failed: sweep_status.as_ref().is_some_and(|outcome| outcome.state == TaskState::TaskFailed),
+            sweep_status,
             cleaned_up: true,
             node_info: state.node_info.clone(),
             saved: state,

@@ -1,5 +1,5 @@
-//! Tasks whose checkpoint is damaged. No source names their pods, so the kubelet stops and removes them, and only
-//! then may the tasks end.
+//! Tasks whose checkpoint is damaged. Their pods are missing from the kubelet's first snapshot, so it removes them as
+//! orphans. Only then may the tasks end.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,11 +16,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub(super) struct UnrecoverableTasks(pub(super) BTreeMap<TaskId, (PodUid, PathBuf)>);
 
 impl UnrecoverableTasks {
-    pub(super) fn wait(&self) -> Option<Duration> {
+    pub(super) fn timeout(&self) -> Option<Duration> {
         (!self.0.is_empty()).then_some(POLL_INTERVAL)
     }
 
-    /// A pod that the kubelet `keeps` is another task's, or has finished and stays for its logs.
+    /// Fails each task whose pod is gone, or which the kubelet `keeps` for another task or for its logs.
     pub(super) fn poll_ended(&mut self, keeps: impl Fn(&PodUid) -> bool) -> Vec<Event> {
         let reason = "the executor's checkpoint of this task was damaged, so its pod was stopped";
         let gone =

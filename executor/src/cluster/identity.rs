@@ -31,7 +31,7 @@ pub(super) struct Identity {
     root: PathBuf,
     sandbox: PathBuf,
     api_server: String,
-    with_proxy: bool,
+    shares_kubeconfig: bool,
     key: KeyPair,
     saved: SavedIdentity,
     pub(super) connection: Connection,
@@ -40,9 +40,9 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    /// Until the node has a certificate, the kubelet's port serves a self-signed one, in which the scheduler checks the
-    /// key.
-    pub(super) fn open(root: &Path, sandbox: &Path, api_server: &str, with_proxy: bool) -> io::Result<Self> {
+    /// Loads the key, or generates one. Until the node has a certificate, the kubelet's port serves a self-signed one,
+    /// so that the scheduler can check that this node holds the key.
+    pub(super) fn open(root: &Path, sandbox: &Path, api_server: &str, shares_kubeconfig: bool) -> io::Result<Self> {
         // An unreadable key is replaced, which costs only another certificate request.
         let found = Checkpoint::identity(root).and_then(|saved| Some((KeyPair::from_pem(&saved.key).ok()?, saved)));
         let (key, saved) = match found {
@@ -59,7 +59,7 @@ impl Identity {
             root: root.to_owned(),
             api_server: api_server.to_owned(),
             sandbox: sandbox.to_owned(),
-            with_proxy,
+            shares_kubeconfig,
             connection: Connection::default(),
             tls: watch::Sender::new(ServerTls::new(own.pem().as_bytes(), saved.key.as_bytes(), None)?),
             proxy_kubeconfig: watch::Sender::new(None),
@@ -121,7 +121,7 @@ impl Identity {
                     CertificateResponse::Refused { cause, .. } => {
                         format!("the scheduler refuses the node a certificate: {cause}")
                     }
-                    CertificateResponse::Granted(grant) => match self.adopt(grant).await {
+                    CertificateResponse::Granted(grant) => match self.install_and_save(grant).await {
                         Ok(()) => return events.send(ClusterEvent::BindBlocked(None)).await.ok(),
                         Err(error) => format!("the scheduler's certificates are of no use: {error}"),
                     },
@@ -153,9 +153,9 @@ impl Identity {
         PURPOSES.iter().map(request).collect::<Result<_, _>>().map(CertificateRequests)
     }
 
-    async fn adopt(&mut self, grant: IssuedCertificates) -> io::Result<()> {
+    async fn install_and_save(&mut self, grant: IssuedCertificates) -> io::Result<()> {
         let (from, until) = self.install(&grant).await?;
-        let renew_at = renewal(from, until, since_epoch().as_secs(), fastrand::f64());
+        let renew_at = renewal_time(from, until, since_epoch().as_secs(), fastrand::f64());
         let left = renew_at.saturating_sub(since_epoch().as_secs());
         info!("the node has its certificates, and will renew them in {left} s");
         (self.saved.grant, self.saved.renew_at) = (Some(grant), renew_at);
@@ -163,7 +163,7 @@ impl Identity {
         Ok(())
     }
 
-    /// Puts the certificates to use, and returns the time in which all are valid.
+    /// Puts the certificates to use, and returns when all are valid: from and until, in seconds since the epoch.
     async fn install(&self, grant: &IssuedCertificates) -> io::Result<(u64, u64)> {
         let certificate = |purpose| {
             grant.certificates.get(&purpose).ok_or_else(|| io::Error::other(format!("there is none for {purpose:?}")))
@@ -178,7 +178,7 @@ impl Identity {
         let tls = ServerTls::new(serving.as_bytes(), self.saved.key.as_bytes(), clients)?;
         let own = self.write_kubeconfig(grant, certificate(CertificatePurpose::Client)?)?;
         let config = kubeconfig::load(&own).await.map_err(io::Error::other)?;
-        if self.with_proxy {
+        if self.shares_kubeconfig {
             self.proxy_kubeconfig.send_replace(Some(own));
         }
         self.tls.send_replace(tls);
@@ -221,8 +221,8 @@ fn validity(pem: &str, key: &KeyPair) -> io::Result<(u64, u64)> {
 }
 
 /// Between 70% and 90% of the certificates' life, so that nodes that started together do not renew together. Signers
-/// date a certificate back, so a short one may be past that when it arrives.
-fn renewal(from: u64, until: u64, now: u64, random: f64) -> u64 {
+/// backdate a certificate, so a short one may be past that when it arrives.
+fn renewal_time(from: u64, until: u64, now: u64, random: f64) -> u64 {
     let planned = from + (until.saturating_sub(from) as f64 * (0.7 + 0.2 * random)) as u64;
     planned.max(now + (until.saturating_sub(now) / 2).max(10))
 }
@@ -233,9 +233,9 @@ mod tests {
 
     #[test]
     fn renewal_comes_late_in_a_certificates_life_and_never_at_once() {
-        assert_eq!([0.0, 0.5].map(|random| renewal(1000, 2001, 1000, random)), [1700, 1800]);
-        assert_eq!(renewal(0, 360, 300, 0.0), 330);
-        assert_eq!(renewal(0, 360, 400, 0.0), 410);
+        assert_eq!([0.0, 0.5].map(|random| renewal_time(1000, 2001, 1000, random)), [1700, 1800]);
+        assert_eq!(renewal_time(0, 360, 300, 0.0), 330);
+        assert_eq!(renewal_time(0, 360, 400, 0.0), 410);
     }
 
     #[test]

@@ -19,7 +19,7 @@ const QUEUED_UPDATES: usize = 64;
 pub(crate) enum ClusterEvent {
     /// A framework message for the scheduler.
     Send(Vec<u8>),
-    /// Why the node cannot see whether a pod is bound to it.
+    /// Why the node cannot see whether a pod is bound to it, or `None` once it can.
     BindBlocked(Option<String>),
     Pods(Update),
 }
@@ -35,7 +35,7 @@ pub(crate) struct ClusterClient {
 
 /// What a kubelet needs to be a node of the cluster.
 #[derive(Clone)]
-pub(crate) struct Services {
+pub(crate) struct ClusterInputs {
     pub(crate) api: ClusterParts,
     pub(crate) tls: watch::Receiver<ServerTls>,
     pub(crate) network: NetworkParts,
@@ -47,14 +47,14 @@ pub(crate) fn open(
     root: &Path,
     sandbox: PathBuf,
     mut start_gate: watch::Receiver<Option<NodeNames>>,
-) -> io::Result<Option<(ClusterClient, Services)>> {
+) -> io::Result<Option<(ClusterClient, ClusterInputs)>> {
     let Some(api_server) = &options.api_server else { return Ok(None) };
     let identity = Identity::open(root, &sandbox, api_server, options.network.needs_proxy_rights())?;
     let connection = identity.connection.clone();
     let api = ClusterParts { connection: connection.clone(), register_node: false, kubelet_port: options.kubelet_port };
     let proxy_kubeconfig = identity.proxy_kubeconfig.subscribe();
     let network = NetworkParts { options: options.network.clone(), proxy_kubeconfig, fetch_dir: Some(sandbox) };
-    let services = Services { api, tls: identity.tls.subscribe(), network };
+    let inputs = ClusterInputs { api, tls: identity.tls.subscribe(), network };
     let ((responses, received), (event_sender, events)) = (mpsc::channel(4), mpsc::channel(4));
     let (pod_sender, pods) = mpsc::channel(QUEUED_UPDATES);
     let _task = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -62,7 +62,7 @@ pub(crate) fn open(
         let source = ApiServerSource::new(identity.connection.client(Rate::UNLIMITED), &names.node);
         tokio::join!(source.run(pod_sender), identity.keep_renewed(names, received, event_sender));
     }));
-    Ok(Some((ClusterClient { responses, events, pods, connection, _task }, services)))
+    Ok(Some((ClusterClient { responses, events, pods, connection, _task }, inputs)))
 }
 
 impl ClusterClient {

@@ -1,4 +1,5 @@
-//! Tasks' output in the sandbox, in the format of [`mesolet_contract::output`].
+//! Tasks' output: their pods' container logs and events, copied into the sandbox for `mesolet run` to read.
+//! It is in the format of [`mesolet_contract::output`].
 
 mod relay;
 mod segments;
@@ -29,13 +30,13 @@ const LIMITS: SegmentLimits = SegmentLimits { segment_bytes: 4 << 20, segments: 
 const KEPT_BYTES: u64 = 1 << 30;
 const KEPT_TASKS: usize = 1000;
 const QUEUED_EVENTS: usize = 1024;
-const PULL_INTERVAL: Duration = Duration::from_millis(100);
+const PULL_PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Outputs {
     root: PathBuf,
     open: BTreeMap<TaskId, RelayInput>,
     relays: FuturesUnordered<BoxFuture<'static, TaskId>>,
-    /// With their sizes, oldest first.
+    /// The output directories of ended tasks, with their sizes, oldest first.
     finished: VecDeque<(PathBuf, u64)>,
 }
 
@@ -72,17 +73,17 @@ impl Outputs {
         self.relays.push(outcome.boxed());
     }
 
-    /// The last report on a pod may list no log, while some are still to be read.
-    pub(crate) fn list_logs(&self, id: &TaskId, logs: &[ContainerLog]) {
+    /// An empty list is ignored: a pod's last report may have one while logs are still being copied.
+    pub(crate) fn set_logs(&self, id: &TaskId, logs: &[ContainerLog]) {
         if let Some(input) = self.open.get(id).filter(|input| !logs.is_empty() && *input.logs.borrow() != logs) {
             input.logs.send_replace(logs.to_vec());
         }
     }
 
-    pub(crate) fn note(&mut self, id: &TaskId, notice: &KubeletNotice, redactor: &Redactor) {
+    pub(crate) fn write_notice(&mut self, id: &TaskId, notice: &KubeletNotice, redactor: &Redactor) {
         let Some(input) = self.open.get_mut(id) else { return };
         let container_name = |field_path: &str| Some(field_path.split_once('{')?.1.strip_suffix('}')?.to_owned());
-        let pulled_lately = input.last_pull.is_some_and(|last| last.elapsed() < PULL_INTERVAL);
+        let pulled_lately = input.last_pull.is_some_and(|last| last.elapsed() < PULL_PROGRESS_INTERVAL);
         let entry = match notice {
             KubeletNotice::Event(event) => Entry::Event {
                 container: event.field_path.as_deref().and_then(container_name),

@@ -25,7 +25,7 @@ struct Follower {
     drained: bool,
 }
 
-/// How far an earlier process copied one stream of a run: its last time, and how many bytes bear that time.
+/// How far an earlier child copied each run's stdout and stderr (`true`): the last timestamp, and the bytes with it.
 #[derive(Default)]
 struct Copied(BTreeMap<(Run, bool), (i64, usize)>);
 
@@ -40,7 +40,7 @@ pub(super) async fn relay(
         let (mut copied, mut complete) = (Copied::default(), false);
         let segments = Segments::open(directory, limits, |entry| {
             complete |= entry == Entry::End;
-            copied.note(entry);
+            copied.record(entry);
         });
         segments.map(|segments| (segments, copied, complete))
     };
@@ -54,7 +54,7 @@ pub(super) async fn relay(
         update_followers(&listed.borrow_and_update(), closing, &mut followers, &mut streams);
         tokio::select! {
             biased;
-            Some(note) = events.recv() => segments.append([note]),
+            Some(event) = events.recv() => segments.append([event]),
             changed = listed.changed(), if !closing => closing = changed.is_err(),
             Some((run, records)) = streams.next() => match records {
                 Some(records) => segments.append(records.into_iter().filter_map(|record| copied.not_yet_copied(&run, record))),
@@ -102,7 +102,7 @@ fn update_followers(
 }
 
 impl Copied {
-    fn note(&mut self, entry: Entry) {
+    fn record(&mut self, entry: Entry) {
         if let Entry::Output { container, attempt, stderr, time_nanos, bytes } = entry {
             let (time, count) = self.0.entry(((container, attempt), stderr)).or_default();
             (*time, *count) = (time_nanos, bytes.len() + if *time == time_nanos { *count } else { 0 });

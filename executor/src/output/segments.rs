@@ -1,4 +1,4 @@
-//! Writes one task's output as a bounded run of segments.
+//! Writes one task's output as numbered files, called segments, and removes the oldest beyond a limit.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -52,7 +52,7 @@ impl Segments {
         Ok(Self { directory, limits, number, file, length, full, has_gap: false, flush_is_due: false })
     }
 
-    /// The segment, if enough has been written to it since it was last returned.
+    /// The open segment, if enough has been written since the last time for its dirty pages to need flushing.
     pub(super) fn take_unflushed(&mut self) -> Option<File> {
         std::mem::take(&mut self.flush_is_due).then(|| self.file.try_clone().ok())?
     }

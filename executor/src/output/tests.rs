@@ -68,7 +68,7 @@ async fn a_finished_log_is_copied_whole_before_the_next_and_the_end_comes_last()
     let mut outputs = Outputs::new(sandbox.path(), |_| true);
     outputs.open(&id);
     let init = log(sandbox.path(), "init", &["1Z stdout P i"; 3000], true);
-    outputs.list_logs(&id, &[init, log(sandbox.path(), "main", &["2Z stderr F main"], false)]);
+    outputs.set_logs(&id, &[init, log(sandbox.path(), "main", &["2Z stderr F main"], false)]);
     assert!(outputs.close(&id));
     assert_eq!(outputs.next_closed().await, id);
     let mut reader = Reader::new(&task());
@@ -82,7 +82,7 @@ async fn after_a_crash_in_the_middle_of_a_record_nothing_is_lost_or_repeated() {
     let mut reader = Reader::new(&task());
     let mut first = Outputs::new(sandbox.path(), |_| true);
     first.open(&id);
-    first.list_logs(&id, &[log(sandbox.path(), "main", &["1Z stdout F a", "3Z stdout F b"], false)]);
+    first.set_logs(&id, &[log(sandbox.path(), "main", &["1Z stdout F a", "3Z stdout F b"], false)]);
     let mut read = Vec::new();
     while read != b"a\nb\n" {
         tokio::task::yield_now().await;
@@ -95,7 +95,7 @@ async fn after_a_crash_in_the_middle_of_a_record_nothing_is_lost_or_repeated() {
 
     let mut second = Outputs::new(sandbox.path(), |_| true);
     second.open(&id);
-    second.list_logs(&id, &[log(sandbox.path(), "main", &["3Z stdout F c", "2Z stderr F d", "4Z stdout F e"], true)]);
+    second.set_logs(&id, &[log(sandbox.path(), "main", &["3Z stdout F c", "2Z stderr F d", "4Z stdout F e"], true)]);
     second.close(&id);
     second.next_closed().await;
     assert_eq!(text(&catch_up(&mut reader, sandbox.path())), b"c\nd\ne\n<End>");

@@ -33,7 +33,7 @@ use crate::handover::{self, CRASH_LOOP, CRASH_WINDOW, ChildExit, Executable, Han
 use crate::{Error, mounts, root};
 
 /// The pause before starting a process again, after a failed spawn or a warden that died before it was ready.
-const RETRY: Duration = Duration::from_millis(200);
+const RESPAWN_DELAY: Duration = Duration::from_millis(200);
 const WARDEN_TRIES: u32 = 3;
 
 struct Supervisor {
@@ -43,8 +43,9 @@ struct Supervisor {
     sandbox: File,
     agent_socket_directory: Option<File>,
     exit_pipe: (PipeReader, PipeWriter),
+    /// `--shutdown-fd`. It is closed, by setting this to `None`, when shutdown begins.
     shutdown_fd: Option<OwnedFd>,
-    heartbeat: Option<Duration>,
+    heartbeat_interval: Option<Duration>,
     child: Option<Child>,
     warden: Option<Warden>,
     /// A warden that is hung, or runs the program from before an upgrade. It stays until its replacement is ready.
@@ -86,7 +87,8 @@ pub(crate) fn run(
     shutdown_fd: Option<RawFd>,
 ) -> Result<ChildExit, Error> {
     // First, before this process can open something under that number.
-    let shutdown_fd = shutdown_fd.map(|fd| handover::take(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
+    let shutdown_fd =
+        shutdown_fd.map(|fd| handover::take_descriptor(fd).map_err(|_| Error::ShutdownFd(fd))).transpose()?;
     let sandbox = File::open(".")?;
     let socket_directory = environment.client.domain_socket.as_deref().and_then(Path::parent);
     let agent_socket_directory = socket_directory.and_then(|directory| File::open(Path::new(".").join(directory)).ok());
@@ -116,7 +118,7 @@ pub(crate) fn run(
         agent_socket_directory,
         exit_pipe: io::pipe()?,
         shutdown_fd,
-        heartbeat: handover::heartbeat_interval(options.hang_timeout),
+        heartbeat_interval: handover::heartbeat_interval(options.hang_timeout),
         child: None,
         warden: None,
         replaced_warden: None,
@@ -168,14 +170,14 @@ impl Supervisor {
 
     fn spawn_warden(&self) -> io::Result<Warden> {
         let socket = self.spawn(Role::Warden)?.1;
-        Ok(Warden { socket, is_ready: false, heartbeat: Heartbeat::new(self.heartbeat, Instant::now()) })
+        Ok(Warden { socket, is_ready: false, heartbeat: Heartbeat::new(self.heartbeat_interval, Instant::now()) })
     }
 
     fn lacks_warden(&self) -> bool {
         self.warden.is_none() && self.lock.is_some() && self.failed_wardens != Some(WARDEN_TRIES)
     }
 
-    /// A machine that is out of memory or process IDs is no reason to end the pods, so it is tried again.
+    /// A failed spawn is retried, since running out of memory or process IDs is no reason to end the pods.
     fn start_missing_processes(&mut self) {
         if Instant::now() < self.retry_at {
             return;
@@ -184,7 +186,7 @@ impl Supervisor {
             if self.child.is_none() {
                 let (pid, socket) = self.spawn(Role::Child)?;
                 let is_final = self.fatal_error.is_some();
-                let heartbeat = Heartbeat::new(self.heartbeat, Instant::now());
+                let heartbeat = Heartbeat::new(self.heartbeat_interval, Instant::now());
                 self.child = Some(Child { pid, socket: Some(socket), is_final, timed_out: false, heartbeat });
                 if self.warden.iter().chain(&self.replaced_warden).any(|warden| warden.is_ready) {
                     self.send_to_child(message::WARDEN_READY);
@@ -200,18 +202,18 @@ impl Supervisor {
         };
         if let Err(error) = start() {
             error!("cannot start a process: {error}");
-            if self.child.is_none() && self.versions.trial_ends().is_some() {
+            if self.child.is_none() && self.versions.trial_deadline().is_some() {
                 self.versions.roll_back(Instant::now(), format!("could not be started: {error}"));
                 return;
             }
             self.use_own_warden_program |= self.child.is_some();
-            self.retry_at = Instant::now() + RETRY;
+            self.retry_at = Instant::now() + RESPAWN_DELAY;
         }
     }
 
     fn wait(&self) -> io::Result<()> {
         let retry_at = (self.child.is_none() || self.lacks_warden()).then_some(self.retry_at);
-        let trial = self.child.as_ref().filter(|child| !child.timed_out).and(self.versions.trial_ends());
+        let trial = self.child.as_ref().filter(|child| !child.timed_out).and(self.versions.trial_deadline());
         let heartbeats = self.child.iter().map(|it| &it.heartbeat).chain(self.warden.iter().map(|it| &it.heartbeat));
         let due = heartbeats.filter_map(Heartbeat::deadline).chain(retry_at).chain(trial).min();
         // Rounded up, or the last millisecond would be spent spinning.
@@ -235,7 +237,7 @@ impl Supervisor {
             Some(messages) if messages.contains(&message::WARDEN_READY) => {
                 (warden.is_ready, self.failed_wardens) = (true, None);
                 // The warden of an earlier release sends no heartbeats.
-                let interval = self.heartbeat.filter(|_| messages.contains(&message::HEARTBEAT));
+                let interval = self.heartbeat_interval.filter(|_| messages.contains(&message::HEARTBEAT));
                 warden.heartbeat = Heartbeat::new(interval, Instant::now());
                 self.root_guard.take().into_iter().for_each(RootGuard::dismiss);
                 self.send_to_child(message::WARDEN_READY);
@@ -255,7 +257,7 @@ impl Supervisor {
             None => {
                 warn!("the warden has died");
                 if !warden.is_ready {
-                    (self.retry_at, self.use_own_warden_program) = (Instant::now() + RETRY, true);
+                    (self.retry_at, self.use_own_warden_program) = (Instant::now() + RESPAWN_DELAY, true);
                 }
                 self.warden = self.replaced_warden.take();
                 self.failed_wardens = self.failed_wardens.map(|count| count + 1);
@@ -280,19 +282,20 @@ impl Supervisor {
             error!("the child has been silent for as long as --hang-timeout, and is killed");
             _ = kill(child.pid, Signal::SIGKILL);
         }
-        if messages.contains(&message::CHILD_READY) && !child.timed_out && self.versions.handle_child_ready(now) {
+        if messages.contains(&message::TRIAL_PASSED) && !child.timed_out && self.versions.handle_trial_passed(now) {
             // The warden is replaced too, since it must be able to remove whatever the new child makes.
             self.replaced_warden = self.replaced_warden.take().or_else(|| self.warden.take_if(|it| it.is_ready));
             self.use_own_warden_program = false;
-        } else if !child.timed_out && self.versions.trial_ends().is_some_and(|end| end <= now) {
+        } else if !child.timed_out && self.versions.trial_deadline().is_some_and(|end| end <= now) {
             child.timed_out = true;
             _ = kill(child.pid, Signal::SIGKILL);
         }
         if messages.contains(&message::CRASH_CAUSED_BY_POD) {
             self.crashes.pop_back();
-            // The earlier program could handle that pod, so the upgrade is rolled back before the pod is failed.
+            // Soon after an upgrade the new program is the likelier cause, so it is rolled back before the pod is
+            // failed.
             let failure = "crashed while it handled a pod".to_owned();
-            if self.versions.trial_ends().is_none() && self.versions.roll_back(now, failure) {
+            if self.versions.trial_deadline().is_none() && self.versions.roll_back(now, failure) {
                 _ = kill(child.pid, Signal::SIGKILL);
             }
         }
@@ -301,6 +304,7 @@ impl Supervisor {
         }
     }
 
+    /// Forwards a request to stop, and reaps the child. Returns the child's exit if the executor is to exit too.
     fn handle_signals(&mut self, options: &ExecutorOptions) -> Option<ChildExit> {
         while let Ok(Some(signal)) = self.signals.read_signal() {
             if signal.ssi_signo != Signal::SIGCHLD as u32 {
@@ -311,14 +315,14 @@ impl Supervisor {
         loop {
             let status = waitpid(None, Some(WaitPidFlag::WNOHANG)).ok().filter(|it| *it != WaitStatus::StillAlive)?;
             let Some(child) = self.child.take_if(|child| status.pid() == Some(child.pid)) else { continue };
-            let on_trial = self.versions.trial_ends().is_some();
+            let on_trial = self.versions.trial_deadline().is_some();
             let exit = if let WaitStatus::Exited(_, code) = status { ChildExit::from_code(code) } else { None };
             let status_text = match status {
                 _ if exit == Some(ChildExit::Upgrade) && !on_trial => {
-                    self.versions.begin(&options.node.root_dir, &self.sandbox);
+                    self.versions.begin_upgrade(&options.node.root_dir, &self.sandbox);
                     continue;
                 }
-                // A child in its trial period cannot end the executor, unless shutdown had already begun.
+                // A child on trial cannot end the executor, unless shutdown had already begun.
                 _ if exit.is_some() && (self.shutting_down || !on_trial) => return exit,
                 WaitStatus::Exited(_, code) => format!("exit code {code}"),
                 WaitStatus::Signaled(_, signal, _) => signal.to_string(),

@@ -1,5 +1,5 @@
-//! Which program the supervisor starts: its own, or one from an upgrade. A new child has a trial period, which ends
-//! when it reports that it is ready. If it fails before that, the supervisor rolls back to the previous program.
+//! Which program the supervisor starts: its own, or one from an upgrade. A new child is on trial until it reports that
+//! it has passed. If it fails before that, the supervisor rolls back to the previous program.
 
 use std::fs::File;
 use std::io;
@@ -13,11 +13,11 @@ use tracing::{error, info};
 
 use crate::checkpoint::Checkpoint;
 use crate::handover::{Executable, UpgradeAttempt, descriptor_path};
-use crate::upgrade::FETCHED;
+use crate::upgrade::FETCHED_PROGRAM;
 
 /// For this long after its trial, a new child's crash loop causes a rollback instead of ending the pods.
 const ROLLBACK_WINDOW: Duration = Duration::from_secs(600);
-const LONGEST_TRIAL: Duration = Duration::from_secs(24 * 3600);
+const MAX_UPGRADE_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
 pub(super) struct ProgramVersions {
@@ -30,7 +30,7 @@ struct Previous {
     program: Executable,
     /// The generation of the release that replaced this program.
     generation: u64,
-    /// The new child has yet to come up.
+    /// The new child has yet to pass its trial.
     on_trial: bool,
     /// The end of the trial, or of the rollback window after it.
     until: Instant,
@@ -41,7 +41,7 @@ impl ProgramVersions {
         &self.current
     }
 
-    /// A warden never runs a program that is still in its trial period.
+    /// A warden never runs a program that is still on trial.
     pub(super) fn warden(&self) -> &Executable {
         self.trial().map_or(&self.current, |previous| &previous.program)
     }
@@ -52,7 +52,7 @@ impl ProgramVersions {
         trial.or_else(|| self.failed_attempt.clone())
     }
 
-    pub(super) fn trial_ends(&self) -> Option<Instant> {
+    pub(super) fn trial_deadline(&self) -> Option<Instant> {
         self.trial().map(|previous| previous.until)
     }
 
@@ -61,13 +61,13 @@ impl ProgramVersions {
     }
 
     /// Begins the upgrade that the last child wrote to the checkpoint.
-    pub(super) fn begin(&mut self, root: &Path, sandbox: &File) {
+    pub(super) fn begin_upgrade(&mut self, root: &Path, sandbox: &File) {
         let upgrade = Checkpoint::pending_upgrade(root);
         let generation = upgrade.as_ref().ok().map(|upgrade| upgrade.settings.generation);
         let begun = upgrade.and_then(|upgrade| {
-            let fetched = || File::open(descriptor_path(sandbox.as_raw_fd()).join(FETCHED)).map(Rc::new);
+            let fetched = || File::open(descriptor_path(sandbox.as_raw_fd()).join(FETCHED_PROGRAM)).map(Rc::new);
             let file = upgrade.fetched.then(fetched).transpose()?.or_else(|| self.current.file.clone());
-            let timeout = Duration::from_secs(upgrade.timeout_seconds).min(LONGEST_TRIAL);
+            let timeout = Duration::from_secs(upgrade.timeout_seconds).min(MAX_UPGRADE_TIMEOUT);
             let next = Executable { file, args: Some(upgrade.args) };
             self.start_trial(next, upgrade.settings.generation, Instant::now() + timeout);
             io::Result::Ok(())
@@ -85,7 +85,7 @@ impl ProgramVersions {
     }
 
     /// Returns whether a trial was in progress.
-    pub(super) fn handle_child_ready(&mut self, now: Instant) -> bool {
+    pub(super) fn handle_trial_passed(&mut self, now: Instant) -> bool {
         let Some(previous) = self.previous.as_mut().filter(|previous| previous.on_trial) else { return false };
         info!("the new child has come up");
         (previous.on_trial, previous.until) = (false, now + ROLLBACK_WINDOW);
@@ -125,7 +125,7 @@ mod tests {
         assert!(versions.child().args.is_some() && versions.warden().args.is_none());
         assert!(versions.roll_back(now + ROLLBACK_WINDOW * 2, "hung".into()));
         assert_eq!(versions.attempt(), Some(UpgradeAttempt { generation: Some(7), failure: Some("hung".into()) }));
-        assert!(versions.child().args.is_none() && !versions.handle_child_ready(now));
+        assert!(versions.child().args.is_none() && !versions.handle_trial_passed(now));
         assert!(!versions.roll_back(now, "crashed".into()));
     }
 
@@ -134,8 +134,8 @@ mod tests {
         let now = Instant::now();
         for (later, expected) in [(ROLLBACK_WINDOW / 2, true), (ROLLBACK_WINDOW, false)] {
             let mut versions = on_trial(now);
-            assert!(versions.handle_child_ready(now) && versions.warden().args.is_some());
-            assert_eq!((versions.attempt(), versions.trial_ends()), (None, None));
+            assert!(versions.handle_trial_passed(now) && versions.warden().args.is_some());
+            assert_eq!((versions.attempt(), versions.trial_deadline()), (None, None));
             assert_eq!(versions.roll_back(now + later, "crashed".into()), expected);
             assert_eq!(versions.child().args.is_none(), expected);
         }

@@ -1,7 +1,7 @@
 //! The task table: events and the time go in, actions and the next deadline come out. It does no I/O.
 //!
-//! Every task gets exactly one terminal status, and one that was started gets it only after its pod is reclaimed and
-//! its output is complete.
+//! Every task gets exactly one terminal status. One that was started gets it only after the kubelet has released its
+//! pod's ports, volumes and cgroup ([`Stage::Reclaimed`]), and its logs have been copied to the sandbox (`output`).
 
 mod shutdown;
 mod task;
@@ -51,17 +51,19 @@ pub(crate) enum Event {
     Rejected(TaskId, String),
     /// A launch at an executor that runs with `--sweep`, with the sweep's outcome if this is the sweep task.
     Swept(TaskId, Option<StatusUpdate>),
+    /// With the grace period of the kill policy, if there is one.
     Kill(TaskId, Option<Duration>),
     /// The API server has the pod on this node, for this task.
     Bound(TaskId),
     /// The pod is being deleted from the API server.
-    Stop(TaskId, Removal),
+    PodDeleted(TaskId, Removal),
     /// Why the node cannot see binds, or `None` once it can. It goes in the message of a task whose bind times out.
     BindBlocked(Option<String>),
-    /// Whether the API server has pods on this node, or may have. The executor then stays, since a finished pod's logs
-    /// would be removed with it.
-    HasPods(bool),
+    /// Whether the API server has pods on this node, or may have. The executor is then not idle, since exiting would
+    /// remove a finished pod's logs.
+    HasApiPods(bool),
     Acknowledged(TaskId, Vec<u8>),
+    /// The kubelet's report on a pod, with the pod's status as a task's.
     Report(PodUid, Stage, StatusUpdate),
     OutputClosed(TaskId),
     /// The kubelet cannot run, so every task fails with this message.
@@ -78,7 +80,7 @@ pub(crate) enum Action {
     Save(TaskId),
     Send(Box<TaskStatus>),
     /// The task awaits its bind. The pod's sandbox may be made meanwhile, but no container.
-    ExpectPod(TaskId),
+    PreparePodSandbox(TaskId),
     /// A bind is overdue, so the node's watches must list again.
     Relist,
     StartPod(TaskId),
@@ -89,7 +91,7 @@ pub(crate) enum Action {
     Release(TaskId),
     BeginShutdown(ShutdownCause),
     CleanUpNode,
-    /// If the node is not cleaned up, the warden must do that.
+    /// `cleaned_up` is false if stopping the pods or cleaning the node has timed out. The warden must then do it.
     Exit {
         cleaned_up: bool,
     },
@@ -105,11 +107,11 @@ pub(crate) struct TaskTable {
     connection: AgentConnection,
     state: ExecutorState,
     idle_since: Option<Duration>,
-    has_pods: bool,
+    has_api_pods: bool,
     /// Set while any task waits for its bind.
     relist_at: Option<Duration>,
     fatal_error: Option<String>,
-    bind_blocker: Option<String>,
+    bind_blocked_reason: Option<String>,
     next_uuid: u128,
     now: Now,
     changed: BTreeSet<TaskId>,
@@ -117,7 +119,8 @@ pub(crate) struct TaskTable {
 }
 
 impl TaskTable {
-    /// The pods of the started tasks in `recovered` must be in the kubelet's first snapshot. `seed` is random.
+    /// The pods of the started tasks in `recovered` must be in the kubelet's first snapshot. `seed` is random,
+    /// and the UUIDs of status updates count up from it.
     pub(crate) fn new(
         timeouts: Timeouts,
         seed: u128,
@@ -129,13 +132,13 @@ impl TaskTable {
         for (id, task) in &recovered {
             let TaskPhase::Started(pod, stop) = &task.phase else { continue };
             pods.insert(pod.uid.clone(), id.clone());
-            actions.extend(stop.iter().map(|stop| removal(pod, stop, now)));
+            actions.extend(stop.iter().map(|stop| remove_pod_action(pod, stop, now)));
         }
         Self {
             timeouts,
             capabilities: FrameworkCapabilities::default(),
             idle_since: recovered.is_empty().then_some(now.since_boot),
-            has_pods: false,
+            has_api_pods: false,
             relist_at: None,
             tasks: recovered,
             completed: VecDeque::new(),
@@ -143,7 +146,7 @@ impl TaskTable {
             connection: disconnected_since.map_or(AgentConnection::Connecting(now.since_boot), AgentConnection::Down),
             state: ExecutorState::Serving,
             fatal_error: None,
-            bind_blocker: Some("the scheduler has sent the node no certificate".to_owned()),
+            bind_blocked_reason: Some("the scheduler has sent the node no certificate".to_owned()),
             next_uuid: seed,
             now,
             changed: BTreeSet::new(),
@@ -155,8 +158,8 @@ impl TaskTable {
         &self.tasks
     }
 
-    pub(crate) fn has_pods(&self) -> bool {
-        self.has_pods
+    pub(crate) fn has_api_pods(&self) -> bool {
+        self.has_api_pods
     }
 
     pub(crate) fn knows(&self, id: &TaskId) -> bool {
@@ -173,14 +176,14 @@ impl TaskTable {
 
     /// Why the executor is not in normal operation, if it is not.
     pub(crate) fn not_ready_reason(&self) -> Option<&'static str> {
-        let unseen =
+        let unreported =
             |task: &Task| task.has_run && matches!(task.phase, TaskPhase::Started(..)) && task.reported.is_none();
         if self.state != ExecutorState::Serving || self.fatal_error.is_some() {
             Some("the executor is exiting")
         } else if self.connection != AgentConnection::Up {
             Some("the executor is not subscribed to its agent")
         } else {
-            self.tasks.values().any(unseen).then_some("the kubelet has not yet recovered every pod")
+            self.tasks.values().any(unreported).then_some("the kubelet has not yet recovered every pod")
         }
     }
 
@@ -227,11 +230,11 @@ impl TaskTable {
                     self.changed.insert(id);
                 }
             }
-            Event::Stop(id, Removal { grace, reason }) => self.stop(&id, |own| grace.unwrap_or(own), &reason),
-            Event::BindBlocked(bind_blocker) => self.bind_blocker = bind_blocker,
-            Event::HasPods(has_pods) => self.has_pods = has_pods,
+            Event::PodDeleted(id, Removal { grace, reason }) => self.stop(&id, |own| grace.unwrap_or(own), &reason),
+            Event::BindBlocked(bind_blocked_reason) => self.bind_blocked_reason = bind_blocked_reason,
+            Event::HasApiPods(has_api_pods) => self.has_api_pods = has_api_pods,
             Event::Acknowledged(id, uuid) => self.acknowledge(&id, &uuid),
-            Event::Report(uid, stage, progress) => self.report(&uid, stage, progress),
+            Event::Report(uid, stage, update) => self.report(&uid, stage, update),
             Event::OutputClosed(id) => {
                 if let Some(outcome) = self.tasks.get_mut(&id).and_then(|task| task.outcome.take()) {
                     self.end(&id, outcome);
@@ -265,7 +268,7 @@ impl TaskTable {
         self.tasks.insert(id.clone(), Task::new(TaskPhase::Queued(pod)));
         self.send(&id, StatusUpdate::new(TaskState::TaskStarting, ""));
         if awaits_bind {
-            self.actions.push(Action::ExpectPod(id));
+            self.actions.push(Action::PreparePodSandbox(id));
         }
     }
 
@@ -301,7 +304,7 @@ impl TaskTable {
         let expired = self.unbound().filter(|(_, deadline)| *deadline <= self.now.since_boot);
         for id in Vec::from_iter(expired.map(|(id, _)| id.clone())) {
             let unknown = "the scheduler did not bind it, or the API server is unreachable";
-            let cause = self.bind_blocker.as_deref().unwrap_or(unknown);
+            let cause = self.bind_blocked_reason.as_deref().unwrap_or(unknown);
             let message = format!("the pod was not seen bound to this task within --bind-timeout: {cause}");
             self.end(&id, StatusUpdate::new(TaskState::TaskFailed, message));
         }
@@ -337,7 +340,7 @@ impl TaskTable {
         self.stop(id, |own| grace.unwrap_or(own), "killed on request");
     }
 
-    /// A second stop can only shorten the grace period.
+    /// `grace` maps the pod's own grace period to the one to use. A second stop can only shorten it.
     fn stop(&mut self, id: &TaskId, grace: impl Fn(Duration) -> Duration, reason: &str) {
         let Some(task) = self.tasks.get_mut(id).filter(|task| task.outcome.is_none()) else { return };
         let (pod, stop) = match &mut task.phase {
@@ -349,14 +352,14 @@ impl TaskTable {
         if stop.as_ref().is_some_and(|stop| stop.deadline <= deadline) {
             return;
         }
-        let killed = task.reported.as_ref().is_none_or(|progress| !progress.state.is_terminal());
+        let killed = task.reported.as_ref().is_none_or(|update| !update.state.is_terminal());
         let announce = stop.is_none() && killed && self.capabilities.task_killing_state;
         let stop = stop.get_or_insert_with(|| Stop { deadline, reason: reason.to_owned(), killed });
         stop.deadline = deadline;
-        self.actions.push(removal(pod, stop, self.now));
+        self.actions.push(remove_pod_action(pod, stop, self.now));
         self.changed.insert(id.clone());
         if announce {
-            let summary = task.reported.as_ref().and_then(|progress| progress.summary.clone());
+            let summary = task.reported.as_ref().and_then(|update| update.summary.clone());
             self.send(id, StatusUpdate { summary, ..StatusUpdate::new(TaskState::TaskKilling, reason) });
         }
     }
@@ -377,16 +380,16 @@ impl TaskTable {
         }
     }
 
-    fn report(&mut self, uid: &PodUid, stage: Stage, progress: StatusUpdate) {
+    fn report(&mut self, uid: &PodUid, stage: Stage, update: StatusUpdate) {
         let id = if stage == Stage::Gone { self.pods.remove(uid) } else { self.pods.get(uid).cloned() };
         let Some(id) = id else { return };
         let is_live = |task: &&mut Task| task.phase != TaskPhase::Ended && task.outcome.is_none();
         let Some(task) = self.tasks.get_mut(&id).filter(is_live) else { return };
         if stage >= Stage::Reclaimed {
-            task.outcome = Some(task.result(progress));
+            task.outcome = Some(task.terminal_status(update));
             return self.actions.push(Action::CloseOutput(id));
         }
-        task.reported = Some(progress);
+        task.reported = Some(update);
         if let Some(update) = task.pending_update() {
             self.send(&id, update);
         }
@@ -423,14 +426,14 @@ impl TaskTable {
         }
     }
 
-    fn send(&mut self, id: &TaskId, progress: StatusUpdate) {
+    fn send(&mut self, id: &TaskId, update: StatusUpdate) {
         let Some(task) = self.tasks.get_mut(id) else { return };
         self.next_uuid = self.next_uuid.wrapping_add(1);
         let uuid = uuid::Builder::from_random_bytes(self.next_uuid.to_be_bytes()).into_uuid();
         let timestamp = Some(self.now.since_epoch.as_secs_f64());
-        let status = TaskStatus { uuid: Some(uuid.as_bytes().to_vec()), timestamp, ..progress.to_status(id.clone()) };
-        task.has_run |= progress.state == TaskState::TaskRunning;
-        task.sent = Some(progress);
+        let status = TaskStatus { uuid: Some(uuid.as_bytes().to_vec()), timestamp, ..update.to_status(id.clone()) };
+        task.has_run |= update.state == TaskState::TaskRunning;
+        task.sent = Some(update);
         task.unacknowledged.push(status.clone());
         self.changed.insert(id.clone());
         self.actions.push(Action::Send(Box::new(status)));
@@ -456,7 +459,7 @@ impl TaskTable {
             _ => None,
         });
         let until = deadlines.fold(self.now.since_boot, Duration::max).saturating_add(CLEAN_UP_ALLOWANCE);
-        let cause = if cause == ShutdownCause::Shutdown { cause } else { first };
+        let cause = if cause == ShutdownCause::Mesos { cause } else { first };
         self.state = ExecutorState::Draining { cause, until };
     }
 
@@ -466,9 +469,10 @@ impl TaskTable {
 
     fn advance_shutdown(&mut self) {
         let now = self.now.since_boot;
-        // An agent never acknowledges a status that is sent again after it has finished with the task.
+        // Idleness does not wait for acknowledgements: the agent sends none for a status that is repeated after it has
+        // finished with the task.
         let idle = self.tasks.values().all(|it| it.phase == TaskPhase::Ended && self.connection == AgentConnection::Up);
-        let idle = idle && (!self.has_pods || self.fatal_error.is_some());
+        let idle = idle && (!self.has_api_pods || self.fatal_error.is_some());
         self.idle_since = idle.then(|| self.idle_since.unwrap_or(now));
         if self.state == ExecutorState::Serving {
             match self.shutdown_timer() {
@@ -494,7 +498,7 @@ impl TaskTable {
     }
 }
 
-fn removal(pod: &TaskPod, stop: &Stop, now: Now) -> Action {
+fn remove_pod_action(pod: &TaskPod, stop: &Stop, now: Now) -> Action {
     let grace = Some(stop.deadline.saturating_sub(now.since_boot));
     Action::RemovePod(pod.uid.clone(), Removal { grace, reason: stop.reason.clone() })
 }

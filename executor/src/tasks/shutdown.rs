@@ -13,7 +13,7 @@ pub(super) const CLEAN_UP_ALLOWANCE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
-    /// Zero with no checkpointing.
+    /// How long pods run with no agent. Zero if the framework does not checkpoint.
     pub(crate) disconnect: Duration,
     pub(crate) idle: Option<Duration>,
     /// How long after `SHUTDOWN` Mesos destroys the executor.
@@ -22,7 +22,8 @@ pub(crate) struct Timeouts {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ShutdownCause {
-    Shutdown,
+    /// The agent's `SHUTDOWN` event.
+    Mesos,
     Signal,
     Idle,
     Disconnected,
@@ -32,7 +33,7 @@ pub(crate) enum ShutdownCause {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum AgentConnection {
-    /// This process has not subscribed yet.
+    /// This process has not subscribed yet. This and `Down` hold the time at which the state began.
     Connecting(Duration),
     Up,
     Down(Duration),
@@ -77,7 +78,7 @@ impl Timeouts {
     /// The longest grace period that a pod gets. After `SHUTDOWN` some of Mesos's period is kept for cleaning up.
     pub(super) fn longest_grace(&self, cause: ShutdownCause) -> Duration {
         match cause {
-            ShutdownCause::Shutdown => self.shutdown - (self.shutdown / 2).min(Duration::from_secs(3)),
+            ShutdownCause::Mesos => self.shutdown - (self.shutdown / 2).min(Duration::from_secs(3)),
             _ => Duration::MAX,
         }
     }
@@ -87,7 +88,7 @@ impl ShutdownCause {
     /// How long the last acknowledgements are waited for. An agent sends none for a framework that is torn down.
     pub(super) fn acknowledgement_timeout(self) -> Duration {
         match self {
-            Self::Disconnected | Self::Shutdown => Duration::from_millis(500),
+            Self::Disconnected | Self::Mesos => Duration::from_millis(500),
             Self::Signal | Self::Idle | Self::FatalError | Self::Swept => Duration::from_secs(10),
         }
     }
@@ -96,7 +97,7 @@ impl ShutdownCause {
 impl fmt::Display for ShutdownCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Shutdown => "Mesos shut the executor down",
+            Self::Mesos => "Mesos shut the executor down",
             Self::Signal => "the executor was told to stop",
             Self::Idle => "the executor had no task for as long as --suicide-timeout",
             Self::Disconnected => "the executor lost its agent",

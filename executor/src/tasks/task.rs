@@ -32,6 +32,7 @@ pub(crate) enum TaskPhase {
     Ended,
 }
 
+/// A request to stop the task's pod: a kill, the pod's deletion, or the executor's shutdown.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stop {
     /// Since boot.
@@ -50,13 +51,14 @@ pub(crate) struct Task {
     #[serde(rename = "arrived")]
     pub(crate) acknowledged: bool,
     pub(crate) unacknowledged: Vec<TaskStatus>,
-    /// A task never goes back to starting, even if its pod does.
+    /// `TASK_RUNNING` has been sent, so the task never goes back to `TASK_STARTING`, even if its pod is pending.
     pub(crate) has_run: bool,
+    /// The status from the kubelet's latest report, which may not have been sent.
     #[serde(skip)]
     pub(super) reported: Option<StatusUpdate>,
     #[serde(skip)]
     pub(super) sent: Option<StatusUpdate>,
-    /// The terminal status, which waits for the output.
+    /// The terminal status, which is held back until the task's output is complete.
     #[serde(skip)]
     pub(super) outcome: Option<StatusUpdate>,
 }
@@ -78,8 +80,9 @@ impl Task {
     /// state, so that the queue stays bounded when the agent is down.
     pub(super) fn pending_update(&self) -> Option<StatusUpdate> {
         let (TaskPhase::Started(_, None), None) = (&self.phase, &self.outcome) else { return None };
-        let mut update = self.reported.clone().filter(|progress| !progress.state.is_terminal())?;
+        let mut update = self.reported.clone().filter(|status| !status.state.is_terminal())?;
         if update.state == TaskState::TaskStarting {
+            // The launch has sent TASK_STARTING. It is repeated only once a container waits for an unusual reason.
             let mut containers = update.summary.iter().flat_map(|summary| &summary.containers);
             let routine = containers.all(|container| container.state.is_routine_wait());
             if routine && self.sent.as_ref().is_none_or(|sent| sent.summary.is_none()) {
@@ -95,7 +98,7 @@ impl Task {
     }
 
     /// The terminal status, for a pod that has been reclaimed.
-    pub(super) fn result(&self, last: StatusUpdate) -> StatusUpdate {
+    pub(super) fn terminal_status(&self, last: StatusUpdate) -> StatusUpdate {
         let ended =
             |state, message: &str| StatusUpdate { summary: last.summary.clone(), ..StatusUpdate::new(state, message) };
         match &self.phase {
@@ -107,8 +110,8 @@ impl Task {
 }
 
 /// Other tasks change the machine's allocation, which is no reason to send an update for this one.
-fn without_machine(progress: &StatusUpdate) -> StatusUpdate {
-    let mut progress = progress.clone();
-    progress.summary.iter_mut().for_each(|summary| summary.machine = None);
-    progress
+fn without_machine(status: &StatusUpdate) -> StatusUpdate {
+    let mut status = status.clone();
+    status.summary.iter_mut().for_each(|summary| summary.machine = None);
+    status
 }

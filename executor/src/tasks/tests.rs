@@ -76,7 +76,7 @@ impl World {
                     None => _ = self.checkpoint.remove(&id),
                 },
                 Action::Send(status) => self.receive(*status),
-                Action::ExpectPod(id) => assert!(matches!(self.table.tasks()[&id].phase, TaskPhase::Queued(_))),
+                Action::PreparePodSandbox(id) => assert!(matches!(self.table.tasks()[&id].phase, TaskPhase::Queued(_))),
                 Action::StartPod(id) => {
                     let TaskPod { uid, from_api, bind_deadline: None, .. } =
                         self.table.tasks()[&id].pod().unwrap().clone()
@@ -133,11 +133,11 @@ impl World {
         if !known.1.is_terminal() {
             known.1 = if stage >= Stage::Stopped && !state.is_terminal() { TaskFailed } else { state };
         }
-        let progress = StatusUpdate { summary: Some(StatusSummary::default()), ..StatusUpdate::new(known.1, message) };
+        let update = StatusUpdate { summary: Some(StatusSummary::default()), ..StatusUpdate::new(known.1, message) };
         if stage == Stage::Gone {
             self.pods.remove(&uid(pod));
         }
-        self.apply(Event::Report(uid(pod), stage, progress));
+        self.apply(Event::Report(uid(pod), stage, update));
     }
 
     fn close_outputs(&mut self) {
@@ -310,7 +310,7 @@ fn the_disconnect_timer_counts_from_the_break_and_not_from_each_failed_attempt()
 fn shutdown_fits_the_grace_into_mesos_period_and_leaves_a_stuck_pod_to_the_warden() {
     let mut world = World::new(TIMEOUTS);
     world.apply(launch("a", 0));
-    world.apply(Event::ShutDown(ShutdownCause::Shutdown));
+    world.apply(Event::ShutDown(ShutdownCause::Mesos));
     assert_eq!(world.pods[&uid(0)].2, Some(seconds(7)));
     world.advance_by(37);
     assert_eq!((world.states("a"), world.exit), (vec![TaskStarting, TaskKilling], Some(false)));
@@ -334,7 +334,7 @@ fn a_pod_from_an_api_server_starts_only_once_bound_and_stays_after_its_task() {
     for (task, pod) in [("bound", 0), ("unbound", 1), ("deleted", 2)] {
         world.apply(Event::Launch(task.into(), task_pod(pod, Some(seconds(300)))));
     }
-    world.apply(Event::Stop("deleted".into(), Removal::default()));
+    world.apply(Event::PodDeleted("deleted".into(), Removal::default()));
     assert_eq!((world.pods.len(), world.table.deadline()), (0, Some(BIND_OVERDUE)));
     world.apply(Event::Bound("bound".into()));
     world.apply(Event::BindBlocked(Some("no signer".into())));
@@ -378,7 +378,7 @@ proptest! {
                 86..90 => world.apply(Event::Bound(id.into())),
                 90..94 => world.advance_by(variety.into()),
                 94..98 => world.crash(),
-                98 => world.apply(Event::ShutDown(ShutdownCause::Shutdown)),
+                98 => world.apply(Event::ShutDown(ShutdownCause::Mesos)),
                 _ => world.fatal_error(),
             }
             // The warden has taken over, and Mesos ends the tasks.
@@ -422,8 +422,8 @@ fn the_idle_timer_begins_only_when_the_last_finished_pod_is_deleted() {
     let at = |second| Now { since_boot: seconds(second), ..Now::default() };
     let mut table = TaskTable::new(TIMEOUTS, 0, at(0), None, BTreeMap::new());
     table.handle_event(at(0), Event::Subscribed(CAPABILITIES));
-    table.handle_event(at(0), Event::HasPods(true));
+    table.handle_event(at(0), Event::HasApiPods(true));
     assert_eq!((table.handle_event(at(9000), Event::Tick), table.deadline()), (vec![], None));
-    table.handle_event(at(9000), Event::HasPods(false));
+    table.handle_event(at(9000), Event::HasApiPods(false));
     assert_eq!(table.deadline(), Some(seconds(9600)));
 }

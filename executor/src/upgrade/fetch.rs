@@ -33,7 +33,7 @@ pub(super) async fn fetch(origin: Origin, wanted: Vec<String>, target: PathBuf) 
             Origin::Url(url) => download(url, &target).await?,
             Origin::Path(path) => copy(&locate(path), &wanted, &target).await?,
         }
-        check(&target, &wanted).await?;
+        verify_hash(&target, &wanted).await?;
         fs::set_permissions(&target, Permissions::from_mode(0o755)).await
     };
     let too_slow = |_| Err(io::Error::other(format!("it has not arrived within {} s", FETCH_TIMEOUT.as_secs())));
@@ -50,7 +50,7 @@ pub(super) async fn hash(path: &Path) -> io::Result<String> {
     tokio::task::spawn_blocking(move || digest::sha256(std::fs::File::open(path)?)).await?
 }
 
-async fn check(path: &Path, wanted: &[String]) -> io::Result<()> {
+async fn verify_hash(path: &Path, wanted: &[String]) -> io::Result<()> {
     let found = hash(path).await?;
     let mismatch = || format!("its SHA-256 is {found}, and the scheduler wants {}", wanted.join(" or "));
     if wanted.contains(&found) { Ok(()) } else { Err(io::Error::other(mismatch())) }
@@ -58,8 +58,8 @@ async fn check(path: &Path, wanted: &[String]) -> io::Result<()> {
 
 /// As Mesos does, it looks for a bare name on `PATH`.
 fn locate(path: &str) -> PathBuf {
-    let folders = std::env::var_os("PATH").filter(|_| !path.contains('/')).unwrap_or_default();
-    std::env::split_paths(&folders).map(|folder| folder.join(path)).find(|it| it.is_file()).unwrap_or(path.into())
+    let dirs = std::env::var_os("PATH").filter(|_| !path.contains('/')).unwrap_or_default();
+    std::env::split_paths(&dirs).map(|dir| dir.join(path)).find(|it| it.is_file()).unwrap_or(path.into())
 }
 
 async fn copy(source: &Path, wanted: &[String], target: &Path) -> io::Result<()> {
@@ -70,7 +70,7 @@ async fn copy(source: &Path, wanted: &[String], target: &Path) -> io::Result<()>
     within_limit(metadata.len())?;
     // Checked before copying: the new package may reach this agent much later, and the scheduler keeps asking
     // meanwhile.
-    check(source, wanted).await?;
+    verify_hash(source, wanted).await?;
     let (mut source, mut sink, mut chunk) = (File::open(source).await?, Sink::create(target).await?, vec![0; 1 << 20]);
     while let length @ 1.. = source.read(&mut chunk).await? {
         sink.write(&chunk[..length]).await?;

@@ -13,31 +13,32 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use mesolet_contract::{Release, UpgradeStatus, digest};
-use state::UpgradeMachine;
+use state::UpgradeStateMachine;
 pub(crate) use state::{ChildStatus, Decision};
 use tracing::{info, warn};
 
 use crate::checkpoint::Checkpoint;
 use crate::handover::UpgradeAttempt;
 
-/// The new program's file name. It is in the sandbox, where Mesos too keeps programs, so execution is allowed there.
-pub(crate) const FETCHED: &str = "mesolet.upgrade";
+/// The new program's file name, in the sandbox. Mesos's fetcher puts programs there too, so it is not mounted `noexec`.
+pub(crate) const FETCHED_PROGRAM: &str = "mesolet.upgrade";
 
 pub(crate) struct Upgrades {
-    pub(crate) state: UpgradeMachine,
+    pub(crate) state: UpgradeStateMachine,
     target: PathBuf,
     /// This program's hash, which is worked out when it is first asked for.
     own_sha256: Option<String>,
     hashing: Option<BoxFuture<'static, io::Result<String>>>,
     /// The download in progress, with the generation of its release.
     fetching: Option<(u64, BoxFuture<'static, Result<(), fetch::FetchError>>)>,
+    /// The unanswered request, and whether it says to begin. It waits for `own_sha256`.
     request: Option<(Release, bool)>,
 }
 
 impl Upgrades {
     pub(crate) fn new(sandbox: &Path, attempt: Option<UpgradeAttempt>) -> Self {
         let args = std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
-        let (state, target) = (UpgradeMachine::new(args, attempt), sandbox.join(FETCHED));
+        let (state, target) = (UpgradeStateMachine::new(args, attempt), sandbox.join(FETCHED_PROGRAM));
         Self { state, target, own_sha256: None, hashing: None, fetching: None, request: None }
     }
 
@@ -72,7 +73,7 @@ impl Upgrades {
     }
 
     /// Returns when the hash or the download is done. Cancel-safe.
-    pub(crate) async fn progress(&mut self, now: impl Fn() -> Duration) {
+    pub(crate) async fn wait_for_io(&mut self, now: impl Fn() -> Duration) {
         tokio::select! {
             Some(hash) = OptionFuture::from(self.hashing.as_mut()) => {
                 self.hashing = None;

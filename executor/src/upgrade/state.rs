@@ -11,8 +11,8 @@ use crate::handover::UpgradeAttempt;
 
 /// How long a child waits for a moment at which no pod is starting or stopping.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long a new child must be ready without a break.
-const TRIAL_PERIOD: Duration = Duration::from_secs(3);
+/// How long a new child must be ready without a break to pass its trial.
+const MIN_READY: Duration = Duration::from_secs(3);
 
 /// The child's state, as far as an upgrade depends on it.
 #[derive(Clone, Copy, Debug)]
@@ -27,24 +27,24 @@ pub(crate) struct ChildStatus<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
     Exit(PendingUpgrade),
-    CameUp,
+    TrialPassed,
 }
 
 #[derive(Debug)]
 enum Phase {
-    /// Lasts until the child has been ready for the trial period.
+    /// Lasts until the child has been ready for [`MIN_READY`].
     Trial { ready_since: Option<Duration> },
     /// Lasts until the scheduler says to begin.
     Idle,
     /// Lasts until the download succeeds or fails.
     Fetching { upgrade: PendingUpgrade, origin: Origin, sha256: Vec<String> },
     /// Lasts until no pod is starting or stopping, or until the deadline.
-    Ready { upgrade: PendingUpgrade, by: Duration },
+    Settling { upgrade: PendingUpgrade, deadline: Duration },
     /// Lasts until the scheduler has been sent this reason.
     Blocked(String),
 }
 
-pub(crate) struct UpgradeMachine {
+pub(crate) struct UpgradeStateMachine {
     args: Vec<String>,
     /// The settings that the kubelet started with. Some are read only once, so a release is compared with these, and
     /// not with any that a task has brought since.
@@ -55,7 +55,7 @@ pub(crate) struct UpgradeMachine {
     phase: Phase,
 }
 
-impl UpgradeMachine {
+impl UpgradeStateMachine {
     pub(super) fn new(args: Vec<String>, attempt: Option<UpgradeAttempt>) -> Self {
         let on_trial = attempt.as_ref().is_some_and(UpgradeAttempt::is_trial);
         let phase = if on_trial { Phase::Trial { ready_since: None } } else { Phase::Idle };
@@ -66,7 +66,7 @@ impl UpgradeMachine {
         matches!(self.phase, Phase::Trial { .. })
     }
 
-    /// The generation whose program is wanted, where it is, and its hashes.
+    /// The release's generation, the program's origin, and the hashes that it may have.
     pub(super) fn program_to_fetch(&self) -> Option<(u64, &Origin, &[String])> {
         let Phase::Fetching { origin, sha256, .. } = &self.phase else { return None };
         Some((self.generation, origin, sha256))
@@ -74,13 +74,13 @@ impl UpgradeMachine {
 
     pub(crate) fn deadline(&self) -> Option<Duration> {
         match self.phase {
-            Phase::Trial { ready_since } => ready_since.map(|since| since + TRIAL_PERIOD),
-            Phase::Ready { by, .. } => Some(by),
+            Phase::Trial { ready_since } => ready_since.map(|since| since + MIN_READY),
+            Phase::Settling { deadline, .. } => Some(deadline),
             _ => None,
         }
     }
 
-    /// A scheduler that a newer one has replaced gets no answer.
+    /// With `begin`, also starts the upgrade. An older generation is from a replaced scheduler, and gets no answer.
     pub(super) fn handle_request(
         &mut self,
         now: Duration,
@@ -104,7 +104,7 @@ impl UpgradeMachine {
         match &self.phase {
             Phase::Trial { .. } => return upgrading(status.not_ready_reason.unwrap_or("the new child is on trial")),
             Phase::Fetching { .. } => return upgrading("it is fetching the program"),
-            Phase::Ready { .. } => return upgrading("it waits until no pod is starting or stopping"),
+            Phase::Settling { .. } => return upgrading("it waits until no pod is starting or stopping"),
             Phase::Blocked(cause) => {
                 let blocked = answer(UpgradeState::Blocked, Some(cause));
                 self.phase = Phase::Idle;
@@ -133,14 +133,14 @@ impl UpgradeMachine {
         let upgrade = PendingUpgrade { fetched, args: flags.args, timeout_seconds, settings, former_settings };
         self.phase = match fetched {
             true => Phase::Fetching { upgrade, origin, sha256 },
-            false => Phase::Ready { upgrade, by: now + SETTLE_TIMEOUT },
+            false => Phase::Settling { upgrade, deadline: now + SETTLE_TIMEOUT },
         };
         upgrading("it has begun")
     }
 
     pub(super) fn handle_fetched(&mut self, now: Duration, result: Result<(), FetchError>) {
         if let Phase::Fetching { upgrade, .. } = &self.phase {
-            let ready = |()| Phase::Ready { upgrade: upgrade.clone(), by: now + SETTLE_TIMEOUT };
+            let ready = |()| Phase::Settling { upgrade: upgrade.clone(), deadline: now + SETTLE_TIMEOUT };
             self.phase = result.map_or_else(|error| Phase::Blocked(error.to_string()), ready);
         }
     }
@@ -157,11 +157,11 @@ impl UpgradeMachine {
         let (next, decision) = match (&mut self.phase, status.not_ready_reason) {
             (Phase::Trial { ready_since }, not_ready_reason) => {
                 *ready_since = not_ready_reason.is_none().then(|| ready_since.unwrap_or(now));
-                ready_since.filter(|since| *since + TRIAL_PERIOD <= now)?;
-                (Phase::Idle, Some(Decision::CameUp))
+                ready_since.filter(|since| *since + MIN_READY <= now)?;
+                (Phase::Idle, Some(Decision::TrialPassed))
             }
-            (Phase::Ready { .. }, Some(not_ready_reason)) => (Phase::Blocked(not_ready_reason.to_owned()), None),
-            (Phase::Ready { upgrade, by }, None) if status.is_settled || *by <= now => {
+            (Phase::Settling { .. }, Some(not_ready_reason)) => (Phase::Blocked(not_ready_reason.to_owned()), None),
+            (Phase::Settling { upgrade, deadline }, None) if status.is_settled || *deadline <= now => {
                 (Phase::Idle, Some(Decision::Exit(upgrade.clone())))
             }
             _ => return None,

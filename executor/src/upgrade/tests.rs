@@ -4,11 +4,11 @@ use mesolet_contract::UpgradeState::{self, Blocked, Current, Outdated, RolledBac
 use mesolet_contract::{KubeletSettings, Origin, Release};
 
 use super::fetch::FetchError;
-use super::state::{ChildStatus, Decision, UpgradeMachine};
+use super::state::{ChildStatus, Decision, UpgradeStateMachine};
 use crate::handover::UpgradeAttempt;
 
 struct Fixture {
-    state: UpgradeMachine,
+    state: UpgradeStateMachine,
     now: Duration,
     not_ready_reason: Option<&'static str>,
     is_settled: bool,
@@ -25,9 +25,9 @@ fn release(generation: u64, sha256: &str) -> Release {
 }
 
 impl Fixture {
-    /// A child whose hash is `own_sha256`.
+    /// A child whose program has the hash "own".
     fn new(attempt: Option<UpgradeAttempt>) -> Self {
-        let state = UpgradeMachine::new(vec!["executor".into()], attempt);
+        let state = UpgradeStateMachine::new(vec!["executor".into()], attempt);
         let mut fixture =
             Self { state, now: Duration::ZERO, not_ready_reason: None, is_settled: true, settings: settings(1, "9") };
         assert_eq!(fixture.advance_by(0), None);
@@ -70,14 +70,14 @@ fn nothing_begins_unless_something_differs_and_the_scheduler_says_so() {
 
 #[test]
 fn a_child_with_the_new_program_exits_once_its_pods_settle_or_the_wait_times_out() {
-    for (quiet_after, waits) in [(true, 5), (false, 30)] {
+    for (settles, waits) in [(true, 5), (false, 30)] {
         let mut fixture = Fixture::new(None);
         assert_eq!([true, true].map(|begin| fixture.ask(release(2, "new"), begin)), [Some(Upgrading); 2]);
         assert_eq!(fixture.advance_by(100), None);
         fixture.is_settled = false;
         fixture.state.handle_fetched(fixture.now, Ok(()));
         assert_eq!(fixture.advance_by(waits - 1), None);
-        fixture.is_settled = quiet_after;
+        fixture.is_settled = settles;
         assert!(matches!(fixture.advance_by(1), Some(Decision::Exit(upgrade)) if upgrade.fetched));
     }
 }
@@ -127,7 +127,7 @@ fn a_new_child_passes_its_trial_only_after_being_ready_without_a_break() {
     fixture.not_ready_reason = None;
     assert_eq!([fixture.advance_by(60), fixture.advance_by(2)], [None, None]);
     assert_eq!(fixture.ask(release(3, "other"), true), Some(Upgrading));
-    assert_eq!([fixture.advance_by(1), fixture.advance_by(9)], [Some(Decision::CameUp), None]);
+    assert_eq!([fixture.advance_by(1), fixture.advance_by(9)], [Some(Decision::TrialPassed), None]);
     assert_eq!(fixture.ask(release(3, "own"), true), Some(Current));
 }
 

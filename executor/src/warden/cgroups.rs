@@ -1,4 +1,4 @@
-//! Leaving the cgroups that Mesos made for the executor, in all of which it kills every process.
+//! Moves this process out of the executor's cgroups, since Mesos kills every process in them when the executor ends.
 
 use std::fs;
 use std::io;

@@ -1,7 +1,7 @@
 //! The process that outlives the executor, to kill its pods. They are in no cgroup of Mesos's, so nothing else would.
 //!
-//! It shares the lock on the node's directory, so the next executor starts only when it is done, and all that it finds
-//! under the node's key is its own executor's or older.
+//! It shares the lock on the node's directory, so the next executor starts only when it is done. Every container and
+//! cgroup that is marked with the node key (the ID in that directory) is thus its own executor's or an earlier one's.
 
 mod cgroups;
 
@@ -36,7 +36,7 @@ const F_SETSIG: libc::c_int = 10;
 /// Forks a process that Mesos does not kill with the executor. Returns true in that process, and false in the caller,
 /// which must have one thread and must then exit.
 pub(crate) fn detach(environment: &Environment) -> Result<bool, Error> {
-    // A launcher with no cgroups kills by ancestry and by session.
+    // Mesos's POSIX launcher kills by process tree and by session, so the process leaves both.
     #[allow(unsafe_code)]
     // SAFETY: this process has one thread.
     if let ForkResult::Parent { .. } = unsafe { fork() }.map_err(io::Error::from)? {
@@ -54,16 +54,16 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
         return Ok(());
     }
     // An exiting supervisor waits for this socket to close.
-    let supervisor = wake_on_message(handover::take(handover.socket)?)?;
-    if wait_for_supervisor(&supervisor, handover::heartbeat_interval(options.hang_timeout)) {
+    let supervisor = wake_on_message(handover::take_descriptor(handover.socket)?)?;
+    if wait_until_replaced(&supervisor, handover::heartbeat_interval(options.hang_timeout)) {
         return Ok(());
     }
     let mut last_message = Vec::new();
-    File::from(handover::take(handover.exit_pipe)?).read_to_end(&mut last_message)?;
+    File::from(handover::take_descriptor(handover.exit_pipe)?).read_to_end(&mut last_message)?;
 
     if last_message != [message::NODE_CLEAN] {
         info!("the executor is gone, so its pods are killed");
-        if let Err(error) = clean_up(options, environment) {
+        if let Err(error) = sweep_pods(options, environment) {
             error!("the node is left for the next executor to clear: {error}");
         }
     }
@@ -71,12 +71,12 @@ pub(crate) fn run(options: &ExecutorOptions, environment: &Environment, handover
     let named = |error| io::Error::other(format!("cannot clear {}: {error}", options.node.root_dir.display()));
     root::release(options).map_err(named)?;
     // A pod's files can take minutes to remove. Neither the supervisor nor the next executor need wait for that.
-    drop((supervisor, handover.lock.map(handover::take)));
+    drop((supervisor, handover.lock.map(handover::take_descriptor)));
     Ok(mesolet_kubelet::empty_trash(&options.node.root_dir).map_err(named)?)
 }
 
-/// Kills and removes every pod under the node's key. It blocks.
-pub(crate) fn clean_up(options: &ExecutorOptions, environment: &Environment) -> io::Result<()> {
+/// Kills and removes every pod of this node, in at least two sweeps. It blocks.
+pub(crate) fn sweep_pods(options: &ExecutorOptions, environment: &Environment) -> io::Result<()> {
     let mut node = Node::open(&options.node)?;
     (node.framework, node.incarnation) = (environment.framework.to_string(), environment.executor.to_string());
     let mut runtime_options = options.runtime.clone();
@@ -115,7 +115,7 @@ fn wake_on_message(socket: OwnedFd) -> io::Result<UnixStream> {
 
 /// Reports that the warden is ready, and then sends heartbeats. Returns true if the supervisor replaces the warden,
 /// and false if the supervisor has gone or is exiting.
-fn wait_for_supervisor(mut socket: &UnixStream, heartbeat: Option<Duration>) -> bool {
+fn wait_until_replaced(mut socket: &UnixStream, heartbeat: Option<Duration>) -> bool {
     // In one write, since the supervisor expects heartbeats only if the first comes with `WARDEN_READY`.
     _ = socket.write_all(&[message::WARDEN_READY, message::HEARTBEAT]);
     let timeout = heartbeat.map_or(PollTimeout::NONE, |interval| interval.try_into().unwrap_or(PollTimeout::MAX));

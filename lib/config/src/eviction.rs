@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mesolet_pod::Bytes;
 
-use crate::value::{Choice, InvalidValue, Value, items};
+use crate::value::{Choice, InvalidValue, Value, split_list};
 
 /// In the order in which the kubelet acts on them: memory is the most urgent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,7 +79,7 @@ impl<T: Value, const SEPARATOR: char> Value for BySignal<T, SEPARATOR> {
             let (signal, value) = item.split_once(SEPARATOR).ok_or_else(not_a_pair)?;
             Ok((Signal::parse(signal.trim())?, T::parse(value.trim())?))
         };
-        items(list).map(pair).collect::<Result<_, _>>().map(Self)
+        split_list(list).map(pair).collect::<Result<_, _>>().map(Self)
     }
 
     fn format(&self) -> String {

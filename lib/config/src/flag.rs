@@ -8,7 +8,7 @@ use crate::value::{InvalidValue, Value};
 ///
 /// A field's name is its flag's, and its doc comment is the help. With no `= DEFAULT`, the type's own default holds.
 /// An optional `#[flag(..)]` sets the fields of [`Flag`] that it names; `switch` there makes a flag that takes no
-/// value. Other structs of settings come last, after `flatten:`.
+/// value. Nested structs of settings come last, after `flatten:`, and their flags get no prefix.
 #[macro_export]
 macro_rules! settings {
     (
@@ -93,10 +93,11 @@ pub struct Flag<'a> {
     /// By default the type's [`Value::NAME`]. `None` for a switch, which takes no value.
     pub value_name: Option<&'static str>,
     pub is_comma_separated: bool,
+    /// The value may begin with `-`.
     pub allows_hyphen: bool,
-    /// A boolean's value may be the next word, as well as follow `=`.
+    /// A boolean may be written `--flag false`, as well as `--flag=false`.
     pub allows_separate_value: bool,
-    /// Names of other flags.
+    /// The name of another flag, as is `conflicts_with`.
     pub requires: Option<&'static str>,
     pub conflicts_with: Option<&'static str>,
     pub range: Option<RangeInclusive<i64>>,

@@ -1,4 +1,5 @@
-//! The settings that may change while a kubelet runs. A change applies to whatever is started after it.
+//! The settings that a scheduler can change under running pods. A change applies to whatever is started after it. A few
+//! are read only as the kubelet starts, so an executor restarts its kubelet to apply them.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -56,7 +57,7 @@ settings! {
 }
 
 settings! {
-    /// For a flag that is not given, a pod that an API server admitted may have what it asks for.
+    /// What pods may use of the host. An `Option` that is `None` does not restrict an API server's pods.
     pub struct AdmissionConfig {
         /// Allow privileged containers [default: false]
         allow_privileged: Option<bool>,
@@ -83,7 +84,7 @@ settings! {
         /// Events that may be written at once
         event_burst: u32 = 100,
         /// How often the node's status is worked out; it is written when it has changed, and every five minutes
-        #[flag(check = is_positive)]
+        #[flag(check = validate_period)]
         node_status_update_frequency: Duration = Duration::from_secs(10),
     }
 }
@@ -101,7 +102,7 @@ settings! {
         /// Enforce CPU limits
         cpu_cfs_quota: bool = true,
         /// The period over which CPU limits are enforced
-        #[flag(check = is_quota_period)]
+        #[flag(check = validate_cfs_period)]
         cpu_cfs_quota_period: Duration = Duration::from_millis(100),
         /// The most processes and threads in one pod; -1 for no limit [default: a quarter of what the machine allows]
         #[flag(range = -1..=1 << 22)]
@@ -130,7 +131,7 @@ settings! {
         #[flag(range = 2..=65535)]
         container_log_max_files: u16 = 5,
         /// How often the size of logs is checked; ten times as often while one is growing fast
-        #[flag(check = is_positive)]
+        #[flag(check = validate_period)]
         container_log_monitor_interval: Duration = Duration::from_secs(1),
     }
 }
@@ -156,10 +157,10 @@ settings! {
         /// How long pods are still refused after a shortage has ended
         eviction_pressure_transition_period: Duration = Duration::from_mins(5),
         /// The longest time between two checks of the eviction thresholds
-        #[flag(check = is_positive)]
+        #[flag(check = validate_period)]
         housekeeping_interval: Duration = Duration::from_secs(10),
         /// How often the disk use of pods with a limit on it is measured
-        #[flag(check = is_positive)]
+        #[flag(check = validate_period)]
         volume_stats_agg_period: Duration = Duration::from_mins(1),
     }
 }
@@ -204,11 +205,11 @@ settings! {
     }
 }
 
-fn is_positive(duration: &str) -> Result<(), InvalidValue> {
+fn validate_period(duration: &str) -> Result<(), InvalidValue> {
     Ok(duration::parse_period(duration).map(drop)?)
 }
 
-fn is_quota_period(period: &str) -> Result<(), InvalidValue> {
+fn validate_cfs_period(period: &str) -> Result<(), InvalidValue> {
     let allowed = Duration::from_millis(1)..=Duration::from_secs(1);
     if allowed.contains(&duration::parse(period)?) { Ok(()) } else { Err(InvalidValue::QuotaPeriod) }
 }

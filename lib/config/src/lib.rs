@@ -2,14 +2,14 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `kubelet` | [`KubeletConfig`]: the settings that may change while a kubelet runs. |
-//! | `node`, `network` | The options that are fixed when a node starts. |
+//! | `kubelet` | [`KubeletConfig`]: the settings that a scheduler can change under running pods. |
+//! | `node`, `network` | The options that an executor gets on its command line. |
 //! | `eviction`, `source` | Types of values: eviction signals with their thresholds, and pod sources. |
 //! | `flag` | [`settings!`], which declares a struct of settings, and [`Flag`], which describes one of its fields. |
 //! | `value` | How each type is written as text. |
 //!
 //! To add a setting, add a field to one of the structs. The binary then has the flag, and a scheduler sends it to its
-//! executors.
+//! executors. The executor's own options are declared in the same way, in `contract/src/node_config.rs`.
 
 mod eviction;
 mod flag;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::value::{Choice, InvalidValue, Value, items};
+use crate::value::{Choice, InvalidValue, Value, split_list};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -50,10 +50,10 @@ impl Value for Sources {
     const NAME: &str = "SOURCE,...";
 
     fn parse(list: &str) -> Result<Self, InvalidValue> {
-        if items(list).any(|name| name == "*") {
+        if split_list(list).any(|name| name == "*") {
             return Ok(Self(Source::ALL.to_vec()));
         }
-        items(list).map(Source::parse).collect::<Result<_, _>>().map(Self)
+        split_list(list).map(Source::parse).collect::<Result<_, _>>().map(Self)
     }
 
     fn format(&self) -> String {

@@ -86,7 +86,7 @@ impl<T: Choice> Value for T {
     }
 }
 
-/// Implements [`Value`] for each `TYPE as NAME` with the two functions.
+/// Implements [`Value`] for each `TYPE as NAME`, given its parse function and its format function.
 macro_rules! impl_value {
     ($($type:ty as $name:literal),+; $parse:expr, $format:expr) => {$(
         impl Value for $type {
@@ -137,6 +137,6 @@ impl Value for PathBuf {
 }
 
 /// The items of a comma-separated list, trimmed, with empty ones left out.
-pub(crate) fn items(list: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn split_list(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }

@@ -1,4 +1,5 @@
-//! The pods of the executor's tasks. It turns launches, and the API server's watch, into updates for the kubelet.
+//! The pods of the executor's tasks. It turns launches, and the API server's watch, into updates for the kubelet. An
+//! *API pod* comes from the watch, once it is bound. Any other pod comes whole in its task, and needs no bind.
 
 #[cfg(test)]
 mod tests;
@@ -14,14 +15,14 @@ use mesolet_podsource::{MesosSource, Removal, Source, Update};
 use mesolet_proto::v1::{TaskId, TaskInfo};
 use tracing::warn;
 
-use super::embedded::CurrentSettings;
+use super::settings::CurrentSettings;
 use crate::checkpoint::{Checkpoint, SavedPod};
-use crate::machine::amounts;
+use crate::machine::cpu_and_memory;
 use crate::tasks::{Event, Task, TaskPhase, TaskPod};
 use crate::volumes::{LinkError, Volumes};
 
-/// A pod that a new list lacks was deleted, or a restore of etcd has undone its bind. Only the scheduler can tell, and
-/// it has this long to kill the task or bind the pod again.
+/// A pod that is missing from a relist was deleted, or an etcd restore has undone its bind. Only the scheduler can tell
+/// which, and it has this long to kill the task or bind the pod again.
 const MISSING_POD_GRACE: Duration = Duration::from_secs(60);
 
 pub(super) struct TaskPods {
@@ -36,8 +37,8 @@ pub(super) struct TaskPods {
     api_pods: BTreeMap<PodUid, PodBundle>,
     /// The API server's pods whose task has ended, and whether it ended before this child started.
     finished: BTreeMap<PodUid, bool>,
-    /// The pods that await their bind, with their tasks. The kubelet may already make their sandboxes.
-    expected: BTreeMap<PodUid, TaskId>,
+    /// The pods that the kubelet was given before their bind, so that it can make their sandboxes, with their tasks.
+    awaiting_bind: BTreeMap<PodUid, TaskId>,
     /// The pods that the kubelet was told to remove, and is still stopping.
     terminating: BTreeSet<PodUid>,
     /// The running pods that the last list lacked, and when each will be stopped.
@@ -59,11 +60,11 @@ impl TaskPods {
         started: impl Fn(&TaskId) -> bool,
         restarted: bool,
     ) -> Self {
-        let (bound, own): (Vec<_>, Vec<_>) =
+        let (bound, from_tasks): (Vec<_>, Vec<_>) =
             saved.iter().filter(|(id, _)| started(id)).partition(|(_, pod)| pod.envelope.bound_by_api);
-        let own: Vec<_> = own.iter().map(|(_, pod)| pod.for_kubelet()).collect();
+        let from_tasks: Vec<_> = from_tasks.iter().map(|(_, pod)| pod.for_kubelet()).collect();
         let bound: Vec<_> = bound.into_iter().map(|(id, _)| id.clone()).collect();
-        let (source, snapshot) = MesosSource::open(container, &own);
+        let (source, snapshot) = MesosSource::open(container, &from_tasks);
         let mut pods = Self {
             spans: saved.iter().map(|(id, pod)| (id.clone(), span(id, pod))).collect(),
             pods: saved.into_iter().map(|(id, pod)| (id, with_redactor(pod))).collect(),
@@ -72,7 +73,7 @@ impl TaskPods {
             api_pods: BTreeMap::new(),
             finished: checkpoint.finished().into_iter().map(|uid| (uid, true)).collect(),
             checkpoint,
-            expected: BTreeMap::new(),
+            awaiting_bind: BTreeMap::new(),
             terminating: BTreeSet::new(),
             missing: BTreeMap::new(),
             has_synced: false,
@@ -100,15 +101,15 @@ impl TaskPods {
         let (mut pod, redactor) =
             with_redactor(SavedPod { envelope, revision: 0, ports, volumes: Vec::new(), probed: Vec::new() });
         let Envelope { bundle, settings, bound_by_api, .. } = &pod.envelope;
-        check(&task.task_id, bundle, *bound_by_api, &redactor)?;
-        kubelet_settings.adopt(settings)?;
+        validate_task_pod(&task.task_id, bundle, *bound_by_api, &redactor)?;
+        kubelet_settings.apply(settings)?;
         pod.volumes = self.volumes.link(&task.resources)?;
-        // A pod that a restarted child would not know must not start.
+        // A failed write rejects the task, since a restarted child would not know the pod.
         self.checkpoint.save_pod(&task.task_id, Some(&pod))?;
         let policy = task.kill_policy.and_then(|policy| policy.grace_period).map(|grace| grace.to_duration());
         let task_pod = TaskPod {
             uid: bundle.uid().clone(),
-            resources: amounts(&task.resources),
+            resources: cpu_and_memory(&task.resources),
             grace: policy.unwrap_or_else(|| bundle.pod().grace_period()),
             from_api: *bound_by_api,
             bind_deadline: bind_deadline.filter(|_| *bound_by_api),
@@ -127,7 +128,7 @@ impl TaskPods {
             return Err(Rejection::OwnedByApiServer);
         }
         redactor.add_secrets(bundle.referenced_objects());
-        check(id, &bundle, false, redactor)?;
+        validate_task_pod(id, &bundle, false, redactor)?;
         let revised = SavedPod { envelope: Envelope { bundle, ..pod.envelope.clone() }, revision, ..pod.clone() };
         let update = self.source.update(&revised.for_kubelet())?;
         self.checkpoint.save_pod(id, Some(&revised))?;
@@ -145,7 +146,7 @@ impl TaskPods {
                 let listed: BTreeSet<_> = bundles.iter().map(|bundle| bundle.uid().clone()).collect();
                 let mut events = Vec::new();
                 for uid in Vec::from_iter(self.api_pods.keys().filter(|uid| !listed.contains(uid)).cloned()) {
-                    if task_of(&uid, tasks).is_some() {
+                    if task_of_api_pod(&uid, tasks).is_some() {
                         self.missing.entry(uid).or_insert_with(|| Instant::now() + MISSING_POD_GRACE);
                     } else {
                         events.extend(self.handle_api_removal(uid, Removal::deleted_from_api_server(), tasks));
@@ -166,7 +167,7 @@ impl TaskPods {
     }
 
     /// How long until [`Self::stop_missing`] has something to do.
-    pub(super) fn wait(&self) -> Option<Duration> {
+    pub(super) fn timeout(&self) -> Option<Duration> {
         self.missing.values().min().map(|time| time.saturating_duration_since(Instant::now()))
     }
 
@@ -183,12 +184,12 @@ impl TaskPods {
         let named = metadata.annotations.as_ref().and_then(|all| all.get(annotations::TASK_ID));
         let needs_no_bind = |task: &Task| task.pod().is_some_and(|task_pod| task_pod.bind_deadline.is_none());
         let is_named = |id: &TaskId| named.is_some_and(|named| named == id.as_str());
-        let owner = task_of(bundle.uid(), tasks).filter(|(id, task)| needs_no_bind(task) || is_named(id));
+        let owner = task_of_api_pod(bundle.uid(), tasks).filter(|(id, task)| needs_no_bind(task) || is_named(id));
         let Some(((id, task), (pod, _))) = owner.and_then(|owner| Some((owner, self.pods.get_mut(owner.0)?))) else {
             let phase = bundle.pod().status.as_ref().and_then(|status| status.phase.as_deref());
             let has_ended = matches!(phase, Some("Succeeded" | "Failed"));
             if !has_ended && self.finished.get(bundle.uid()) == Some(&true) {
-                self.send_api_pod(&as_ended(&bundle));
+                self.send_api_pod(&as_failed(&bundle));
             } else if (self.awaits_first_list_after_restart() && has_ended) || self.has_api_pod(bundle.uid()) {
                 self.send_api_pod(&bundle);
             }
@@ -198,7 +199,7 @@ impl TaskPods {
             // Even a forced deletion sends the stop signal first.
             let seconds = metadata.deletion_grace_period_seconds;
             let grace = seconds.map(|seconds| Duration::from_secs(seconds.max(1).unsigned_abs()));
-            Event::Stop(id.clone(), Removal { grace, reason: "its pod is being deleted".to_owned() })
+            Event::PodDeleted(id.clone(), Removal { grace, reason: "its pod is being deleted".to_owned() })
         });
         pod.envelope.bundle = bundle;
         _ = self.checkpoint.save_pod(id, Some(pod)).inspect_err(|error| warn!("{error}"));
@@ -213,8 +214,8 @@ impl TaskPods {
     }
 
     fn handle_api_removal(&mut self, uid: PodUid, removal: Removal, tasks: &BTreeMap<TaskId, Task>) -> Option<Event> {
-        if let Some((id, _)) = task_of(&uid, tasks) {
-            let stop = Event::Stop(id.clone(), removal.clone());
+        if let Some((id, _)) = task_of_api_pod(&uid, tasks) {
+            let stop = Event::PodDeleted(id.clone(), removal.clone());
             // The task may already have its outcome and ignore the stop, so the pod is also removed directly.
             if self.api_pods.contains_key(&uid) {
                 self.remove(uid, removal);
@@ -229,18 +230,18 @@ impl TaskPods {
 
     fn send_api_pod(&mut self, bundle: &PodBundle) {
         let bundle = self.source.with_container_uuid(bundle);
-        self.expected.remove(bundle.uid());
+        self.awaiting_bind.remove(bundle.uid());
         self.api_pods.insert(bundle.uid().clone(), bundle.clone());
         self.enqueue(Source::ApiServer, Update::Upsert(bundle));
     }
 
     /// Lets the kubelet make the sandbox before the bind; it recognises such a pod by its empty `nodeName`. The pod is
     /// validated first, because it has not yet come from the API server.
-    pub(super) fn expect(&mut self, id: &TaskId) {
+    pub(super) fn prepare_sandbox(&mut self, id: &TaskId) {
         let Some((pod, _)) = self.pods.get(id).filter(|_| self.has_synced) else { return };
         let (bundle, uid) = (pod.for_kubelet(), pod.envelope.bundle.uid().clone());
         if bundle.pod().pod_spec().node_name.is_none() && !self.has_api_pod(&uid) && validate(bundle.pod()).is_ok() {
-            self.expected.insert(uid, id.clone());
+            self.awaiting_bind.insert(uid, id.clone());
             self.enqueue(Source::ApiServer, Update::Upsert(self.source.with_container_uuid(&bundle)));
         }
     }
@@ -282,9 +283,10 @@ impl TaskPods {
         self.updates.push_back((source, update));
     }
 
+    /// Forgets an ended task's pod, and removes its checkpoint and volume links. A bound pod stays with the kubelet.
     pub(super) fn release(&mut self, id: &TaskId) {
         self.spans.remove(id);
-        for (uid, _) in Vec::from_iter(self.expected.extract_if(.., |_, task| task == id)) {
+        for (uid, _) in Vec::from_iter(self.awaiting_bind.extract_if(.., |_, task| task == id)) {
             let removal = Removal { grace: Some(Duration::ZERO), reason: "it was not bound".to_owned() };
             self.enqueue(Source::ApiServer, Update::Remove(uid, removal));
         }
@@ -303,7 +305,7 @@ impl TaskPods {
     }
 
     /// Saves the results of probes, so that a restart of the child does not make the pod unready.
-    pub(super) fn remember_probes(&mut self, id: &TaskId, status: &PodStatus) {
+    pub(super) fn save_probe_results(&mut self, id: &TaskId, status: &PodStatus) {
         let Some((pod, _)) = self.pods.get_mut(id).filter(|(pod, _)| !pod.envelope.bound_by_api) else { return };
         let has_probe = |name: &str| {
             let mut containers = pod.envelope.bundle.pod().all_containers();
@@ -345,16 +347,16 @@ impl TaskPods {
     }
 }
 
-/// Marks as ended a pod whose end the API server has not stored. A new kubelet then keeps its logs, starts nothing, and
-/// leaves the real phase to the scheduler.
-fn as_ended(bundle: &PodBundle) -> PodBundle {
+/// Sets the phase `Failed` on a pod whose task has ended, but whose terminal phase the API server has not stored. A new
+/// kubelet then keeps its logs, starts nothing, and leaves the real phase to the scheduler.
+fn as_failed(bundle: &PodBundle) -> PodBundle {
     let mut pod = Pod::clone(bundle.pod());
     pod.status.get_or_insert_default().phase = Some("Failed".to_owned());
     PodBundle::new(bundle.uid().clone(), pod, <_>::default())
 }
 
 /// The live task of one of the API server's pods.
-fn task_of<'t>(uid: &PodUid, tasks: &'t BTreeMap<TaskId, Task>) -> Option<(&'t TaskId, &'t Task)> {
+fn task_of_api_pod<'t>(uid: &PodUid, tasks: &'t BTreeMap<TaskId, Task>) -> Option<(&'t TaskId, &'t Task)> {
     tasks.iter().find(|(_, task)| task.pod().is_some_and(|task_pod| task_pod.from_api && task_pod.uid == *uid))
 }
 
@@ -397,7 +399,7 @@ pub(super) enum Rejection {
 
 /// The kubelet makes paths of a pod's names, so the pod is validated again here, whoever sent it. An API server's pod
 /// needs no validation, because the kubelet runs the API server's copy and not the task's.
-fn check(id: &TaskId, bundle: &PodBundle, from_api: bool, redactor: &Redactor) -> Result<(), Rejection> {
+fn validate_task_pod(id: &TaskId, bundle: &PodBundle, from_api: bool, redactor: &Redactor) -> Result<(), Rejection> {
     let id = id.as_str().parse::<mesolet_contract::TaskId>()?;
     if id.uid() != bundle.uid() {
         return Err(Rejection::WrongPod { named: id.uid().clone(), carried: bundle.uid().clone() });

@@ -52,7 +52,7 @@ impl Node {
     fn apply(&mut self, event: Event) {
         for action in self.table.handle_event(Now::default(), event) {
             match action {
-                Action::ExpectPod(id) => self.pods.expect(&id),
+                Action::PreparePodSandbox(id) => self.pods.prepare_sandbox(&id),
                 Action::StartPod(id) => self.pods.start(&id),
                 Action::RemovePod(uid, removal) => self.pods.remove(uid, removal),
                 Action::CloseOutput(id) => self.apply(Event::OutputClosed(id)),
@@ -115,7 +115,7 @@ fn a_new_childs_first_list_stops_a_running_pod_no_sooner_than_a_later_one() {
     node.launch(json!({"name": "web"}));
     node.watch_update(Update::Upsert(version(bound_to(TASK), "Running")));
     assert_eq!(node.watch_update(Update::Snapshot(vec![])), ["snapshot of 1"]);
-    assert!(node.pods.wait().is_some());
+    assert!(node.pods.timeout().is_some());
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn a_finished_pod_stays_until_it_is_deleted_but_none_runs_with_no_task() {
 }
 
 #[test]
-fn a_valid_pod_is_expected_until_its_bind_or_the_end_of_its_task() {
+fn a_valid_pod_goes_to_the_kubelet_before_its_bind_and_is_removed_if_its_task_ends() {
     let launched = |name| {
         let mut node = Node::new(false);
         node.watch_update(Update::Snapshot(vec![]));

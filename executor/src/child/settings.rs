@@ -1,0 +1,58 @@
+//! The kubelet's settings, which the scheduler sends with each task and each upgrade.
+
+use std::sync::Arc;
+
+use mesolet_config::KubeletConfig;
+use mesolet_contract::{InvalidSetting, KubeletSettings};
+use tokio::sync::watch;
+use tracing::warn;
+
+/// The newest valid settings: as they were sent, for the checkpoint, and decoded, for the kubelet.
+#[derive(Default)]
+pub(super) struct CurrentSettings {
+    applied: Option<KubeletSettings>,
+    decoded: watch::Sender<Arc<KubeletConfig>>,
+}
+
+impl CurrentSettings {
+    pub(super) fn applied(&self) -> Option<&KubeletSettings> {
+        self.applied.as_ref()
+    }
+
+    pub(super) fn subscribe(&self) -> watch::Receiver<Arc<KubeletConfig>> {
+        self.decoded.subscribe()
+    }
+
+    /// Ignores all but a newer generation. An unknown name may come from a newer scheduler, so it only warns.
+    pub(super) fn apply(&mut self, offered: &KubeletSettings) -> Result<(), InvalidSetting> {
+        if self.applied.as_ref().is_some_and(|applied| applied.generation >= offered.generation) {
+            return Ok(());
+        }
+        let (config, unknown) = offered.decode()?;
+        for name in unknown {
+            warn!("this executor has no kubelet setting {name:?}, and goes on without it");
+        }
+        self.decoded.send_replace(Arc::new(config));
+        self.applied = Some(offered.clone());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_valid_generation_wins_and_an_unknown_name_does_not_spoil_it() {
+        let offer = |generation, pods: &str| {
+            let flags = [("max-pods", pods), ("from-the-future", "1")].map(|(name, value)| (name.into(), value.into()));
+            KubeletSettings { generation, flags: flags.into() }
+        };
+        let mut kubelet_settings = CurrentSettings::default();
+        kubelet_settings.apply(&offer(2, "22")).unwrap();
+        kubelet_settings.apply(&offer(1, "11")).unwrap();
+        assert!(kubelet_settings.apply(&offer(3, "many")).unwrap_err().to_string().contains("'many' for '--max-pods"));
+        assert_eq!(kubelet_settings.applied(), Some(&offer(2, "22")));
+        assert_eq!(kubelet_settings.subscribe().borrow().max_pods, 22);
+    }
+}
