@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mesolet_pod::PodUid;
 use mesolet_pod::selector::{Labels, NODE_NAME};
 
-use crate::index::{Counter, Delta, IndexBucket, LabelIndex, SelectorIndex, update};
+use crate::index::{Counter, Delta, IndexBucket, LabelIndex, SelectorIndex, set_or_remove};
 use crate::node::Node;
 use crate::pod::{AffinityKind, AffinityTerm, NodeSet, PodInfo, PodQuery};
 use crate::volumes::StorageObjects;
@@ -29,7 +29,7 @@ pub(crate) struct NodeInfo {
 pub(crate) struct ClusterCache<Id> {
     pub(crate) nodes: BTreeMap<Id, NodeInfo>,
     pub(crate) nodes_by_label: LabelIndex<Id>,
-    /// Has only the key [`NODE_NAME`].
+    /// For node affinity's `matchFields`. Has only the key [`NODE_NAME`].
     pub(crate) nodes_by_field: LabelIndex<Id>,
     /// How many nodes have each image.
     pub(crate) images: Counter,
@@ -101,7 +101,7 @@ impl<Id: Ord + Clone> ClusterCache<Id> {
 
     /// Returns whether anything changed.
     pub(crate) fn set_namespace(&mut self, name: &str, labels: Option<Labels>) -> bool {
-        let changed = update(&mut self.namespaces, name.to_owned(), labels);
+        let changed = set_or_remove(&mut self.namespaces, name.to_owned(), labels);
         if changed {
             (self.query_counts, self.query_index) = Default::default();
         }
@@ -162,7 +162,7 @@ impl<Id: Ord + Clone> ClusterCache<Id> {
         }
     }
 
-    /// Computes what [`Self::matching_pods`] needs for these queries, and `with_domains` what [`Self::domain_count`] does.
+    /// Computes the queries' counts for [`Self::matching_pods`] and, if `with_domains`, for [`Self::domain_count`].
     pub(crate) fn prepare<'a>(&mut self, queries: impl Iterator<Item = &'a Arc<PodQuery>>, with_domains: bool) {
         if self.query_counts.len() > MAX_QUERIES || self.domains.len() > MAX_NODE_SETS {
             (self.query_counts, self.query_index, self.domains) = Default::default();

@@ -1,5 +1,5 @@
-//! The filters, which decide whether a node is feasible for a pod. To add one, write a function and list it in
-//! [`FILTERS`].
+//! The filters, which decide whether a node is feasible for a pod. The crate's documentation has the steps for
+//! adding one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,15 +16,15 @@ use crate::volumes::{PodVolumes, VolumeBinding};
 /// Gives the reason why the node cannot take the pod, if there is one.
 type Filter = fn(&FilterInput, &NodeInfo) -> Option<UnschedulableReason>;
 
-/// They run in this order, and the first rejection is the node's reason. So permanent reasons come first.
+/// They run in this order, and the first rejection is the node's reason. So put a lasting cause before a passing one.
 const FILTERS: &[Filter] = &[
     node_name,
-    node_registered,
+    node_object_exists,
     node_affinity,
     node_unschedulable,
     taint_toleration,
     pod_limit,
-    daemons_first,
+    reserved_for_daemons,
     |input, info| input.volumes.check(&info.node),
     topology_labels,
     topology_spread,
@@ -45,7 +45,7 @@ pub(crate) struct FilterSettings {
     pub(crate) max_pods: u64,
     /// There is an API server, so an agent needs a Node object.
     pub(crate) require_node_objects: bool,
-    /// The names of the nodes that take only pods that can run nowhere else.
+    /// The names of the nodes that take only pods that can run nowhere else, such as those of DaemonSets.
     pub(crate) reserved_for_daemons: BTreeSet<String>,
 }
 
@@ -54,9 +54,9 @@ fn node_name(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason
     Some(UnschedulableReason::NodeName(name.clone()))
 }
 
-fn node_registered(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
+fn node_object_exists(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
     let needs_node_object = input.settings.require_node_objects && !bypasses_scheduler(input.pod);
-    (needs_node_object && !info.node.registered).then_some(UnschedulableReason::NoNodeObject)
+    (needs_node_object && !info.node.from_node_object).then_some(UnschedulableReason::NoNodeObject)
 }
 
 fn node_affinity(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
@@ -81,7 +81,7 @@ fn pod_limit(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason
     (info.pods.len() as u64 >= max_pods).then_some(UnschedulableReason::TooManyPods(max_pods))
 }
 
-fn daemons_first(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
+fn reserved_for_daemons(input: &FilterInput, info: &NodeInfo) -> Option<UnschedulableReason> {
     let is_reserved = input.settings.reserved_for_daemons.contains(&info.node.name);
     (is_reserved && !input.pod.targets_one_node()).then_some(UnschedulableReason::ReservedForDaemons)
 }
@@ -127,20 +127,21 @@ struct InterPodRules<'a> {
 }
 
 impl<'a> InterPodRules<'a> {
-    /// Has the cache compute the counts, and gives it back for reading.
+    /// Fills the cache with the pod's counts. The rules borrow them, so the cache is returned as a shared borrow.
     fn new<Id: Ord + Clone>(cache: &'a mut ClusterCache<Id>, pod: &'a PodInfo) -> (Self, &'a ClusterCache<Id>) {
-        let forbidden = pod.affinity_terms.iter().filter(|term| term.kind == AffinityKind::Forbidden);
-        let forbidden = forbidden.map(|term| &term.query);
+        let required_anti = pod.affinity_terms.iter().filter(|term| term.kind == AffinityKind::RequiredAnti);
+        let required_anti = required_anti.map(|term| &term.query);
         let spreads = pod.spreads.iter().filter(|spread| spread.is_required);
-        let queries = pod.required_affinity.iter().chain(forbidden.clone()).chain(spreads.clone().map(|it| &it.query));
+        let queries =
+            pod.required_affinity.iter().chain(required_anti.clone()).chain(spreads.clone().map(|it| &it.query));
         cache.prepare(queries, true);
         let cache = &*cache;
 
         let affinity: Vec<_> = pod.required_affinity.iter().map(|query| cache.matching_pods(query)).collect();
         let is_first_of_group = affinity.iter().all(|counts| counts.counter.len() == 0)
             && pod.required_affinity.first().is_some_and(|query| cache.matches(query, pod));
-        let anti_affinity = forbidden.map(|query| cache.matching_pods(query)).collect();
-        let existing = cache.terms_selecting(pod).filter(|(_, kind)| *kind == AffinityKind::Forbidden);
+        let anti_affinity = required_anti.map(|query| cache.matching_pods(query)).collect();
+        let existing = cache.terms_selecting(pod).filter(|(_, kind)| *kind == AffinityKind::RequiredAnti);
         let existing_anti_affinity = existing.map(|(counts, _)| counts).collect();
         let spreads = spreads.map(|spread| {
             let (counts, domains) = (cache.matching_pods(&spread.query), cache.domain_count(&spread.query));
@@ -188,7 +189,7 @@ impl<'a, Id: Ord + Clone> Filters<'a, Id> {
         self.input.as_ref().map(|input| input.volumes.bindings(node)).unwrap_or_default()
     }
 
-    /// The only agents that can pass, if the label indexes leave few enough.
+    /// The only agents that can pass, by the label indexes. `None` if that rules out too few, so all must be checked.
     pub(crate) fn indexed_candidates(&self) -> Option<BTreeSet<&'a Id>> {
         let ClusterCache { nodes_by_label, nodes_by_field, .. } = self.cache;
         let Ok(FilterInput { pod, volumes, .. }) = &self.input else { return Some(BTreeSet::new()) };

@@ -154,7 +154,7 @@ impl<T: Ord + Clone> SelectorIndex<T> {
 }
 
 /// Sets or removes an entry, and returns whether anything changed.
-pub(crate) fn update<K: Ord, V: PartialEq>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+pub(crate) fn set_or_remove<K: Ord, V: PartialEq>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
     let changed = map.remove(&key) != value;
     map.extend(value.map(|value| (key, value)));
     changed

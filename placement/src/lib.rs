@@ -15,18 +15,21 @@
 //! | `filter` | The filters, in order. |
 //! | `score` | The scores, and how much each counts. |
 //! | `preemption` | Victims and disruption budgets. |
-//! | `reasons` | Why a node was rejected, as data and as text. |
+//! | `reasons` | Why a node was rejected, as data and as text, and the [`ResourceAmount`]s that the text quotes. |
 //! | `node`, `pod` | Nodes and pods, as filters and scores read them. |
 //! | `volumes` | Claims and volumes, and the binding of claims that wait for their first consumer. |
 //! | `cache`, `index` | Which pod is on which node, with the counts that affinity and topology spread need. |
 //!
 //! # Adding a filter
 //!
-//! 1. Write a function in `filter.rs`, and add it to `FILTERS` there.
-//! 2. Add a variant to [`UnschedulableReason`] in `reasons.rs`. The compiler then asks for its text, and for the advice
-//!    that `mesolet why` gives.
-//! 3. If the filter reads a field that [`PodInfo`] or [`Node`] lacks, add it in `pod.rs` or `node.rs`.
-//! 4. Test it in `tests.rs`.
+//! 1. Write a function in `filter.rs`, and add it to `FILTERS` there. It applies to pods with `nodeName` too, unless it
+//!    checks `bypasses_scheduler`.
+//! 2. Add a variant to [`UnschedulableReason`] in `reasons.rs`, with text in `cause` and `clause`. The compiler does
+//!    not ask about `sentence`, `outlook` or `depends_on_other_pods`, so check that their defaults suit it.
+//! 3. In `console/src/diagnosis/pending.rs`, give it advice for `mesolet why` in `cause_and_fixes`, and a rank in
+//!    `filters_passed`. List the filter in `docs/reference/scheduling.md`, and a new cause in `states.md` there.
+//! 4. If the filter reads a field that [`PodInfo`] or [`Node`] lacks, add it in `pod.rs` or `node.rs`.
+//! 5. Test it in `tests.rs`.
 //!
 //! A score is a variant of `Score` in `score.rs`, with a default weight in `SCORES` and an arm in `best`.
 

@@ -13,13 +13,12 @@ pub(crate) const HOSTNAME: &str = "kubernetes.io/hostname";
 pub const REGION: &str = "topology.kubernetes.io/region";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 
-/// An agent has a name and labels by itself. The other fields come only from a Node object of an API server.
+/// Mesos gives only the name and the labels. The other fields come from a Node object of an API server.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     pub name: String,
     pub labels: NodeLabels,
-    /// It was read from a Node object.
-    pub(crate) registered: bool,
+    pub(crate) from_node_object: bool,
     pub(crate) taints: Vec<Taint>,
     pub(crate) cordoned: bool,
     pub(crate) max_pods: Option<u64>,
@@ -78,7 +77,7 @@ impl Node {
         let max_pods = status.and_then(|status| Quantity::try_from(status.allocatable.as_ref()?.get("pods")?).ok());
         Self {
             name: node.metadata.name.clone().unwrap_or_default(),
-            registered: true,
+            from_node_object: true,
             labels: node.metadata.labels.as_ref().map(NodeLabels::new).unwrap_or_default(),
             taints: taints.collect(),
             cordoned: spec.is_some_and(|spec| spec.unschedulable == Some(true)),

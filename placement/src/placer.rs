@@ -11,7 +11,7 @@ use mesolet_pod::{PodName, PodUid};
 
 use crate::cache::ClusterCache;
 use crate::filter::{FilterSettings, Filters};
-use crate::index::{IndexBucket, update};
+use crate::index::{IndexBucket, set_or_remove};
 use crate::node::Node;
 use crate::pod::PodInfo;
 use crate::score::{self, Scoring, Strategy, Utilization};
@@ -29,6 +29,7 @@ pub struct Placer<Id> {
     agents: BTreeMap<Id, Arc<Node>>,
     /// The API server's Nodes, by name. Each replaces the description of the agent with that name.
     node_objects: BTreeMap<String, Arc<Node>>,
+    /// Where the next search begins, like kube-scheduler's `nextStartNodeIndex`.
     search_start: Id,
     /// A search has failed, in part because of other pods. So a change to any pod is worth a retry.
     blocked_by_pods: bool,
@@ -38,7 +39,7 @@ pub struct Placer<Id> {
 /// The caller's answer for an agent that has the resources for the pod.
 pub struct Fit {
     pub utilization: Utilization,
-    /// Only the agents with the fewest are scored, so that a broken agent is the last choice.
+    /// Only the agents with the fewest failed launches are scored, so that a broken agent is the last choice.
     pub failed_launches: u32,
 }
 
@@ -60,7 +61,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
     /// Adds or changes an agent, or with `None` removes it.
     pub fn set_agent(&mut self, agent: &Id, node: Option<Arc<Node>>) {
         let was_known = self.agents.contains_key(agent);
-        update(&mut self.agents, agent.clone(), node);
+        set_or_remove(&mut self.agents, agent.clone(), node);
         // A new agent is offered anyway, but it can also change the topology domains of other agents.
         self.needs_retry |= self.update_cached_node(agent) && (was_known || self.blocked_by_pods);
     }
@@ -68,7 +69,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
     /// Adds or changes a Node of the API server, or with `None` removes it.
     pub fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) {
         self.require_node_objects();
-        if update(&mut self.node_objects, name.to_owned(), node) {
+        if set_or_remove(&mut self.node_objects, name.to_owned(), node) {
             self.needs_retry = true;
             let agents = self.cache.nodes_by_field.get(NODE_NAME, name).into_iter().flat_map(IndexBucket::iter);
             for agent in Vec::from_iter(agents.cloned()) {
@@ -82,7 +83,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
         self.cache.set_node(agent, node.cloned())
     }
 
-    /// A reserved node takes only pods that can run nowhere else, so that others do not fill it first.
+    /// Keeps a node for the pods of DaemonSets, so that others do not fill it first. This is not a Mesos reservation.
     pub fn reserve_for_daemons(&mut self, name: &str, reserved: bool) {
         if reserved {
             self.settings.reserved_for_daemons.insert(name.to_owned());
@@ -97,15 +98,15 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
     }
 
     pub fn set_claim(&mut self, name: &PodName, claim: Option<PersistentVolumeClaim>) {
-        self.needs_retry |= update(&mut self.cache.storage.claims, name.clone(), claim);
+        self.needs_retry |= set_or_remove(&mut self.cache.storage.claims, name.clone(), claim);
     }
 
     pub fn set_volume(&mut self, name: &str, volume: Option<PersistentVolume>) {
-        self.needs_retry |= update(&mut self.cache.storage.volumes, name.to_owned(), volume);
+        self.needs_retry |= set_or_remove(&mut self.cache.storage.volumes, name.to_owned(), volume);
     }
 
     pub fn set_class(&mut self, name: &str, class: Option<StorageClass>) {
-        self.needs_retry |= update(&mut self.cache.storage.classes, name.to_owned(), class);
+        self.needs_retry |= set_or_remove(&mut self.cache.storage.classes, name.to_owned(), class);
     }
 
     /// Takes a binding as done until the API server says otherwise, so that no volume goes to two claims.
@@ -129,7 +130,7 @@ impl<Id: Ord + Clone + Default> Placer<Id> {
         self.needs_retry |= self.cache.remove_pod(uid).is_some() && take(&mut self.blocked_by_pods);
     }
 
-    /// Whether, since the last call, a filter may have come to pass a node that it rejected.
+    /// Whether something has changed since the last call that may make an unschedulable pod schedulable.
     pub fn take_needs_retry(&mut self) -> bool {
         take(&mut self.needs_retry)
     }

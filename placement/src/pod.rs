@@ -27,7 +27,7 @@ pub struct PodInfo {
     pub(crate) preferred_nodes: Vec<(i32, NodeTerm)>,
     /// One query for each term of required pod affinity. As in kube-scheduler, each counts the pods that match all terms.
     pub(crate) required_affinity: Vec<Arc<PodQuery>>,
-    /// Every term of pod affinity and anti-affinity.
+    /// Every term of pod affinity and anti-affinity, required or preferred, each with a query of its own.
     pub(crate) affinity_terms: Vec<AffinityTerm>,
     pub(crate) spreads: Vec<SpreadConstraint>,
     pub(crate) images: Vec<String>,
@@ -44,7 +44,7 @@ pub(crate) struct AffinityTerm {
 pub(crate) enum AffinityKind {
     Required,
     /// Required anti-affinity.
-    Forbidden,
+    RequiredAnti,
     /// With its weight, which is negative for anti-affinity.
     Preferred(i32),
 }
@@ -135,7 +135,7 @@ impl PodInfo {
         }
         if let Some(anti_affinity) = &affinity.pod_anti_affinity {
             for term in anti_affinity.required_during_scheduling_ignored_during_execution.iter().flatten() {
-                self.add_term(term, AffinityKind::Forbidden);
+                self.add_term(term, AffinityKind::RequiredAnti);
             }
             for term in anti_affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten() {
                 self.add_term(&term.pod_affinity_term, AffinityKind::Preferred(-term.weight));

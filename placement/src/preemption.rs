@@ -37,9 +37,10 @@ pub struct Preemption<Id> {
     pub victims: Vec<PodUid>,
     /// The longest of the victims' grace periods.
     pub grace: Duration,
-    /// The budget of each disruption.
+    /// The PodDisruptionBudgets that select the victims, each repeated for every victim that it selects.
     budgets: Vec<PodName>,
-    /// Lower is better. Pods that are being deleted anyway count only in the last place.
+    /// Budget violations, the highest priority, the sum of priorities, and the number of victims. Lower is better.
+    /// Terminating pods count only in the number.
     cost: (usize, Option<i32>, i64, usize),
 }
 
@@ -51,7 +52,7 @@ impl<Id: Ord + Clone> Preemption<Id> {
     /// Removes all `victims`, which come with the most important first, and then reprieves each one that can stay.
     /// `has_room` says whether the preemptor has its resources once the given victims are gone.
     pub fn on_node<R>(
-        cluster: &mut DryRun<Id>,
+        dry_run: &mut DryRun<Id>,
         budgets: &DisruptionBudgets,
         preemptor: &PodInfo,
         agent: &Id,
@@ -59,7 +60,7 @@ impl<Id: Ord + Clone> Preemption<Id> {
         has_room: impl Fn(&[Victim<R>]) -> bool,
     ) -> Option<Self> {
         let mut fits_without = |gone: &[Victim<R>]| {
-            has_room(gone) && cluster.without(gone.iter().map(|it| it.uid)).filters(preemptor).check(agent).is_ok()
+            has_room(gone) && dry_run.without(gone.iter().map(|it| it.uid)).filters(preemptor).check(agent).is_ok()
         };
         if victims.is_empty() || !fits_without(&victims) {
             return None;

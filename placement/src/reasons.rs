@@ -1,4 +1,4 @@
-//! Why a pod is pending: each agent's reason, and their sum by cause.
+//! Why a pod is pending: each agent's reason, and a summary that counts the agents by cause.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -50,7 +50,7 @@ pub enum UnschedulableReason {
         /// The agent has more, under roles that the pod may not use.
         limited_by_role: bool,
     },
-    /// The agent's resources do not include this host port. `declared` lists the ranges that they do include.
+    /// The agent's `ports` resource does not include this host port. `declared` lists the ranges that it does include.
     PortUndeclared {
         port: u16,
         declared: String,
@@ -62,11 +62,11 @@ pub enum UnschedulableReason {
         need: ResourceAmount,
         offered: ResourceAmount,
     },
-    /// Nothing speaks against the agent, but Mesos has not offered it.
+    /// The agent passes every filter, but Mesos has not offered it.
     NotOffered,
-    /// The master has not listed the agent. Without its total resources, an undeclared port looks like a taken one.
+    /// `GET_AGENTS` has not listed the agent. Without its total resources, an undeclared port looks like a taken one.
     AgentUnlisted,
-    /// The master has not listed the agent's executor, and a task cannot join one without its exact `ExecutorInfo`.
+    /// `GET_EXECUTORS` has not listed the agent's executor, and no task can join one without its exact `ExecutorInfo`.
     ExecutorUnlisted,
     /// The offer was made before the executor's launch, or after its end.
     ExecutorStartingOrEnding,
@@ -130,13 +130,13 @@ impl Explanation {
     }
 }
 
-/// Sums up one reason for each known agent. `all_agents_known` says that the master has no other agents.
+/// Summarizes `reasons`, one for each known agent. `all_agents_known` says that the master has no other agents.
 pub fn explain(reasons: impl Iterator<Item = UnschedulableReason>, all_agents_known: bool) -> Explanation {
     let mut by_cause: BTreeMap<String, (usize, UnschedulableReason)> = BTreeMap::new();
     for reason in reasons {
         let (count, closest) = by_cause.entry(reason.cause()).or_insert_with(|| (0, reason.clone()));
         *count += 1;
-        if reason.available() > closest.available() {
+        if reason.available_amount() > closest.available_amount() {
             *closest = reason;
         }
     }
@@ -166,7 +166,7 @@ fn unit(resource: &str) -> &str {
 }
 
 impl UnschedulableReason {
-    /// Whether adding or removing a pod can lift the reason, even if that frees no resource on this agent.
+    /// Whether adding or removing a pod can make the agent feasible, even if that frees no resource on it.
     pub fn depends_on_other_pods(&self) -> bool {
         matches!(self, Self::TooManyPods(_) | Self::MaxSkew(_))
             || matches!(self, Self::PodAffinity | Self::PodAntiAffinity | Self::ExistingPodAntiAffinity)
@@ -203,7 +203,7 @@ impl UnschedulableReason {
         }
     }
 
-    fn available(&self) -> Option<ResourceAmount> {
+    fn available_amount(&self) -> Option<ResourceAmount> {
         match self {
             Self::TooSmall { has, .. } => Some(*has),
             Self::Insufficient { offered, .. } => Some(*offered),

@@ -198,7 +198,7 @@ fn pod_affinity<Id: Ord + Clone>(cache: &ClusterCache<Id>, pod: &PodInfo, nodes:
     let existing = cache.terms_selecting(pod).filter_map(|(counts, kind)| match kind {
         AffinityKind::Preferred(weight) => Some((counts, weight)),
         AffinityKind::Required => Some((counts, 1)),
-        AffinityKind::Forbidden => None,
+        AffinityKind::RequiredAnti => None,
     });
     let terms: Vec<(DomainCounts, i32)> = own.chain(existing).collect();
     let weighted_sum = |node: &&Node| {

@@ -35,8 +35,8 @@ fn one_per_host() -> Arc<PodInfo> {
     pod(json!({"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}))
 }
 
-fn rejection(cluster: &mut DryRun<&'static str>, pod: &PodInfo) -> Option<UnschedulableReason> {
-    cluster.filters(pod).check(&"a").err()
+fn rejection(dry_run: &mut DryRun<&'static str>, pod: &PodInfo) -> Option<UnschedulableReason> {
+    dry_run.filters(pod).check(&"a").err()
 }
 
 fn always_fits(_: &&str, (): &()) -> Option<Fit> {

@@ -21,7 +21,7 @@ use crate::{Error, Framework};
 /// Events that have already arrived are handled in one step, which merges offers and saves writes to the journal.
 const MAX_BATCH: usize = 1024;
 
-/// The settings in which `mesolet run` and the service differ as frameworks.
+/// The framework settings that differ between `mesolet run` and `mesolet scheduler`.
 #[derive(Default)]
 pub(crate) struct SubscribeOptions {
     pub(crate) id: Option<FrameworkId>,

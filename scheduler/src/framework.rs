@@ -17,6 +17,7 @@ pub struct Framework {
     /// Mesos offers agents with GPUs only to frameworks that ask for them.
     pub use_gpu_agents: bool,
     pub executor_source: ExecutorSource,
+    /// The settings of every executor and its kubelet.
     pub nodes: NodeConfig,
     /// `None` for a framework whose executors do not outlive it.
     pub rollout: Option<RolloutPolicy>,

@@ -1,18 +1,20 @@
 //! The Mesos framework: it turns each pod into one task. Uses neither kubelet nor runtime.
 //!
+//! To follow a pod from the API server to its `ACCEPT` and its binding, start at `cluster/pods/mod.rs`.
+//!
 //! | module | job |
 //! |---|---|
 //! | `policy` | What the operator decides about placing and launching pods. |
 //! | `core` | Pure. Offers, tasks, executors and reconciliation: events and the time in, calls and a deadline out. |
 //! | `storage` | Pure. Claims as Mesos reservations and persistent volumes. |
-//! | `manifests` | Pure but for its journal's file. Turns manifests into pods, run after run, with no API server. |
-//! | `cluster` | An API server's pods as the core's, and its agents as Nodes. Pure but for its watches and writes. |
+//! | `manifests` | Pure but for the journal's file. Runs and restarts the pods of manifests. Owns a service's core. |
+//! | `cluster` | The API server's side: feeds its pods to the core, binds them, and keeps a Node for each agent. |
 //! | `framework` | [`Framework`]: the framework's settings. |
 //! | `driver` | The core's connection to Mesos. |
 //! | `artifacts` | The HTTP server from which agents fetch the executor. |
 //! | `service` | [`Service`]: the long-running scheduler's loop, over manifests and perhaps an API server. |
 //! | `election` | One leader among several schedulers, and where it can be found. |
-//! | `log` | The log lines about the core's notices, and warnings that are not repeated. |
+//! | `log`, `error` | Log lines for the core's notices, warnings that are logged once, and fatal errors. |
 //! | [`inspect`] | Snapshots, history and metrics of a running service, for the console. |
 //! | [`one_shot`] | A framework that lasts only as long as its pods, for `mesolet run`. |
 //! | [`teardown`] | Removing a framework for good. |

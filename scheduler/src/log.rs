@@ -37,7 +37,7 @@ pub(crate) fn log_notice(notice: &Notice) {
             warn!(%task, "did not start, and is tried again: {}", printable(message))
         }
         Notice::UpdateRefused(task, cause) => warn!(%task, "runs on without its latest change: {}", printable(cause)),
-        Notice::ExecutorRefused(node, cause) => warn!(%node, "the executor refused a message: {}", printable(cause)),
+        Notice::NotUnderstood(node, cause) => warn!(%node, "the executor refused a message: {}", printable(cause)),
         Notice::Ended(_, termination) if let Some(task) = &termination.task => {
             let (state, message) = (termination.state.as_str_name(), printable(&termination.message));
             match termination.state {
@@ -53,7 +53,7 @@ pub(crate) fn log_notice(notice: &Notice) {
                 _ => warn!(%node, "the executor is not upgraded{detail}"),
             }
         }
-        Notice::FetchRefused(node, cause) => warn!(%node, "the executor did not start: {cause}"),
+        Notice::FetchCheckFailed(node, cause) => warn!(%node, "the executor did not start: {cause}"),
         Notice::SweepEnded(node, None) => info!(%node, "nothing is left of its dead executor"),
         Notice::SweepEnded(node, Some(why)) => warn!(%node, "cannot clean up after its executor: {}", printable(why)),
         Notice::Adopted(launch) => info!(task = %launch.task, "taken over from an earlier scheduler"),

@@ -67,7 +67,7 @@ impl OneShot {
 
     /// `grace` replaces the pod's own grace period.
     pub fn stop_pod(&mut self, uid: &PodUid, grace: Option<Duration>) {
-        self.core.remove(Instant::now(), uid, grace);
+        self.core.remove_pod(Instant::now(), uid, grace);
     }
 
     /// From here on, every executor is shut down once it has no task.

@@ -15,10 +15,10 @@ pub struct Policy {
     pub default_requests: DefaultRequests,
     pub executor_cpus: Millicpus,
     pub executor_mem: Mebibytes,
-    /// Host ports that a pod may use on an agent that does not declare them.
+    /// Host ports that a pod may use even if they are outside the agent's `ports` resource.
     pub unmanaged_ports: PortSet,
     pub scoring: Scoring,
-    /// The limit of a node that has not yet reported its own.
+    /// The most pods on a node that has not yet reported its own limit.
     pub max_pods: u64,
     pub secrets: Secrets,
     /// How long a task may be unreachable before it counts as ended. With `None` it never does.

@@ -31,7 +31,7 @@ pub enum Backend {
     Cluster(Box<ClusterOptions>),
 }
 
-/// Where the journal is written.
+/// A [`Backend`] once it is open: where the journal is written.
 enum Store {
     Files(StateDir),
     Cluster(Box<FrameworkConfigMap>),

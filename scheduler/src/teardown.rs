@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::cluster::FRAMEWORK_ID;
 use crate::manifests::StateDir;
-use crate::storage::label;
+use crate::storage::reservation_label;
 
 /// Long, because resources stay in use until their executor has stopped its pods.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -142,7 +142,8 @@ impl Teardown {
     }
 
     async fn reserved(&self) -> Result<Vec<(AgentId, String, Resources)>, Error> {
-        let is_ours = |resource: &Resource| label(resource, FRAMEWORK_LABEL) == Some(self.framework.as_str());
+        let is_ours =
+            |resource: &Resource| reservation_label(resource, FRAMEWORK_LABEL) == Some(self.framework.as_str());
         let held = self.master.agents().await?.agents.into_iter().filter_map(|agent| {
             let held = Some(Resources::from(agent.total_resources).filter(is_ours)).filter(|held| !held.is_empty())?;
             Some((agent.agent_info.id?, agent.agent_info.hostname, held))

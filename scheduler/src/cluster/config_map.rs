@@ -31,7 +31,7 @@ use crate::manifests::Journal;
 const JOURNAL_KEY: &str = "journal.json";
 pub(super) const NODES_KEY: &str = "nodes.json";
 pub(super) const VOLUMES_KEY: &str = "volumes.json";
-/// The format of the last two keys. The journal has its own version.
+/// The format of [`NODES_KEY`] and [`VOLUMES_KEY`]. The journal has its own version.
 const VERSION: u32 = 1;
 /// The API server's limit.
 const MAX_BYTES: usize = 1 << 20;

@@ -1,7 +1,7 @@
 //! The scheduler's side of an API server: pods come in, and bindings, Nodes, Leases and events go out.
 //!
-//! [`Cluster`] owns the watches and the writes in flight. It passes their results to the two controllers, which hold
-//! the logic and do no I/O. To follow a pod from the watch to its binding, start at `pods`.
+//! [`Cluster`] owns the watches and the writes in flight. It passes their results to the pod and Node controllers,
+//! which do no I/O. To follow a pod from the watch to its binding, start at `pods`.
 //!
 //! | module | job |
 //! |---|---|
@@ -10,8 +10,8 @@
 //! | `work_queue`, `writes` | Which objects may need a write, and the API calls that make one. |
 //! | `object_cache` | The other objects that placement reads: namespaces, claims, volumes, classes, budgets. |
 //! | `past_tasks` | The tasks that the master remembers, which show that a pod has already run. |
-//! | `permissions` | The check of the scheduler's RBAC permissions. |
-//! | `config_map` | The ConfigMap that stores the framework's ID, and finding the ID again if it is deleted. |
+//! | `permissions` | Checks the scheduler's RBAC permissions, and creates kube-proxy's ClusterRoleBinding. |
+//! | `config_map` | The ConfigMap that stores the journal, saved Nodes and volumes, and recovery if it is deleted. |
 //! | `identity` | Issues the certificates of each executor's node. |
 //! | `provisioner` | Provisions Mesos persistent volumes for claims. |
 //! | `maintenance` | Cordons and drains Nodes for Mesos's maintenance. |

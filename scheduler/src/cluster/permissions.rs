@@ -1,4 +1,5 @@
-//! Checks at startup that RBAC grants the scheduler every permission that it will need.
+//! Checks at startup that RBAC grants the scheduler every permission that it will need, and creates the
+//! ClusterRoleBinding for the nodes' kube-proxy if that is missing.
 
 use std::time::{Duration, Instant};
 

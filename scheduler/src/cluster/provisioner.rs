@@ -24,7 +24,7 @@ use super::config_map::{FrameworkConfigMap, VOLUMES_KEY};
 use super::object_cache::full_name;
 use crate::Framework;
 use crate::storage::{AgentDisk, FINALIZER, ReservationOwner, SELECTED_NODE, Unpublished, VolumePlanner, VolumeStep};
-use crate::storage::{bound_to, is_mesos_volume};
+use crate::storage::{bound_volume, is_mesos_volume};
 
 /// Between rounds. Each one lists the master's agents, so they are frequent only while they make progress.
 const ROUND_BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(30));
@@ -83,7 +83,7 @@ impl Provisioner {
             let changed = tokio::select! {
                 Some(event) = claims.next() => {
                     let key = |claim: &Claim| claim.uid().unwrap_or_default();
-                    apply_watch(&mut planner.claims, &mut listed[0], event, key, |claim| bound_to(claim).is_none())
+                    apply_watch(&mut planner.claims, &mut listed[0], event, key, |claim| bound_volume(claim).is_none())
                 }
                 Some(event) = volumes.next() => apply_watch(&mut planner.volumes, &mut listed[1], event, ResourceExt::name_any, is_mesos_volume),
                 Some(event) = classes.next() => apply_watch(&mut planner.classes, &mut listed[2], event, ResourceExt::name_any, |_| true),
@@ -158,7 +158,7 @@ impl Provisioner {
         let same_name = claims.list(&named(&claim_ref.name.unwrap_or_default())).await?;
         let claim = same_name.into_iter().find(|claim| claim.uid() == claim_ref.uid);
         let has_object = !Api::<PersistentVolume>::all(self.client.clone()).list(&named(&name)).await?.items.is_empty();
-        Ok(match claim.as_ref().map(|claim| (bound_to(claim), &claim.metadata.deletion_timestamp)) {
+        Ok(match claim.as_ref().map(|claim| (bound_volume(claim), &claim.metadata.deletion_timestamp)) {
             _ if has_object => VolumeUse::Published,
             Some((Some(bound), _)) if *bound == name => VolumeUse::Published,
             Some((None, None)) => VolumeUse::ClaimWaits,

@@ -36,8 +36,8 @@ pub(super) async fn pod(client: Client, name: &PodName, uid: &PodUid, write: &Po
         PodWrite::Status(status) => {
             pods::patch_status(&client, name, uid, with_timestamps(status, &["lastTransitionTime"])).await
         }
-        PodWrite::Evict => pods::delete(&client, name, uid, None).await.map(|()| None),
-        PodWrite::Delete => pods::delete(&client, name, uid, Some(0)).await.map(|()| None),
+        PodWrite::Preempt => pods::delete(&client, name, uid, None).await.map(|()| None),
+        PodWrite::ForceDelete => pods::delete(&client, name, uid, Some(0)).await.map(|()| None),
     }
 }
 

@@ -38,12 +38,12 @@ pub(super) struct Agent {
     /// Present while an API server has a Node for the agent.
     pub(super) node_object: Option<Arc<Node>>,
     pub(super) total: Option<Arc<Resources>>,
-    /// Present while the master lists the agent.
+    /// Present while the master's operator API lists the agent.
     pub(super) listing: Option<AgentListing>,
     pub(super) executor: Option<Box<Executor>>,
     /// Why no pod could use the agent's last offer.
     pub(super) blocked: Option<UnschedulableReason>,
-    /// Since a pod last ran there.
+    /// Counted since a task last reached `TASK_RUNNING` there.
     pub(super) failed_launches: u32,
     /// Why the agent did not run the last executor that it fetched.
     fetch_check_failure: Option<&'static str>,
@@ -56,7 +56,7 @@ pub(super) struct AgentListing {
     pub(super) ip: Option<IpAddr>,
     pub(super) port: u16,
     pub(super) active: bool,
-    /// The agent has been in a full list, and not only in the event that says it has joined.
+    /// The agent has been in an [`AgentList`], which has the executors, and not only in an `AGENT_ADDED` event.
     pub(super) executors_known: bool,
 }
 
@@ -121,7 +121,7 @@ impl Agent {
 
     /// Mesos says of a task only that its executor terminated, and sends the exit status afterwards. So the cause is
     /// known from the second failure in a row.
-    pub(super) fn previous_fetch_refusal(&self) -> Option<&'static str> {
+    pub(super) fn previous_fetch_check_failure(&self) -> Option<&'static str> {
         self.fetch_check_failure.filter(|_| self.failed_launches > 1)
     }
 }
@@ -132,11 +132,10 @@ impl AgentRegistry {
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (&AgentId, &Agent)> {
-        self.only(None)
+        self.one_or_all(None)
     }
 
-    /// Every agent, or only the one that is given.
-    pub(super) fn only(&self, id: Option<&AgentId>) -> impl Iterator<Item = (&AgentId, &Agent)> {
+    pub(super) fn one_or_all(&self, id: Option<&AgentId>) -> impl Iterator<Item = (&AgentId, &Agent)> {
         let agents = id.map_or_else(|| self.agents.range::<AgentId, _>(..), |id| self.agents.range(id..=id));
         agents.map(|(id, agent)| (id, &**agent))
     }
@@ -260,7 +259,7 @@ impl AgentRegistry {
         agent.fetch_check_failure = status.and_then(fetch_check_failure);
         if let Some(cause) = agent.fetch_check_failure {
             agent.bypass_fetcher_cache = true;
-            out.notify(Notice::FetchRefused(agent.node.name.clone(), cause));
+            out.notify(Notice::FetchCheckFailed(agent.node.name.clone(), cause));
         }
     }
 

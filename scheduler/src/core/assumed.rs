@@ -33,8 +33,8 @@ impl AssumedPods {
         self.0.values().any(|(at, _)| at == agent)
     }
 
-    /// Whether the pod may leave only `remainder` of the agent's offer. A pod that is assumed there itself always may.
-    pub(super) fn allow(&self, uid: &PodUid, agent: &AgentId, remainder: &Resources) -> bool {
+    /// Whether the agent's assumed pods fit in the `remainder` that pod `uid` leaves. Always, if it is one of them.
+    pub(super) fn fit_in_remainder(&self, uid: &PodUid, agent: &AgentId, remainder: &Resources) -> bool {
         let here = || self.0.values().filter(|(at, _)| at == agent);
         self.agent_of(uid) == Some(agent)
             || (here().map(|(_, [cpus, _])| *cpus).sum::<Scalar>() <= remainder.scalar(CPUS)

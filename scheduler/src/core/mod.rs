@@ -2,19 +2,20 @@
 //!
 //! The caller reports events through the `handle_*` methods, calls [`Core::advance`] with the time, polls for notices
 //! and actions, and calls `advance` again by [`Core::poll_timeout`]. Any call to Mesos may be lost, so each one that
-//! matters is repeated until Mesos shows its effect.
+//! matters is repeated until Mesos shows its effect. A [`Notice`] is an event for the caller, and an [`Action`] is a
+//! request that the caller sends to Mesos.
 //!
 //! [`Core`] is composed of parts. Each part changes only its own state, and writes its calls, notices and timers to the
 //! outbox. `Core` routes each event to the parts that it concerns, and commits the planner's decisions.
 //!
 //! | module | job |
 //! |---|---|
-//! | `routing` | `Core`'s handlers for pods, tasks, agents and offers. Start here to follow an event. |
+//! | `routing` | `Core`'s handlers for pods, tasks, agents and offers. `routing/offers.rs` is the scheduling cycle. |
 //! | `view` | `Core`'s state, for others to read. |
 //! | `queue` | The pods that should run, and the order of those that wait. |
 //! | `tasks` | The task table, and its reconciliation. |
 //! | `agents` | The agent registry, and when to refresh it from the master. |
-//! | `offers` | The offer pool, and when to ask for more offers. |
+//! | `offers` | The offer pool, which sends `ACCEPT` and `DECLINE`, and when to `REVIVE` and `SUPPRESS`. |
 //! | `planner` | Decides placements and preemptions with `mesolet_placement`, and changes nothing. |
 //! | `resources` | What a pod takes from an offer. |
 //! | `gangs`, `assumed`, `nominations` | Pods that launch together, that wait for their volumes, or that have preempted others. |
@@ -96,7 +97,7 @@ pub(crate) struct Core {
     tasks: TaskTable,
     reconciler: Reconciler,
     agents: AgentRegistry,
-    listing: ListingSchedule,
+    listing_schedule: ListingSchedule,
     offers: OfferPool,
     placer: Placer<AgentId>,
     budgets: DisruptionBudgets,
@@ -128,7 +129,7 @@ impl Core {
             tasks: TaskTable::default(),
             reconciler: Reconciler::new(),
             agents: AgentRegistry::default(),
-            listing: ListingSchedule::new(listing_interval),
+            listing_schedule: ListingSchedule::new(listing_interval),
             offers: OfferPool::default(),
             placer: Placer::new(policy.scoring, policy.max_pods),
             budgets: DisruptionBudgets::default(),
@@ -155,7 +156,7 @@ impl Core {
         self.kubelet_port != KubeletPort::NoApiServer
     }
 
-    /// For passing on what only an API server knows. [`Core::advance`] acts on the changes.
+    /// For passing on the API server's namespaces, claims and volumes. [`Core::advance`] acts on the changes.
     pub(crate) fn placer(&mut self) -> &mut Placer<AgentId> {
         &mut self.placer
     }
@@ -208,8 +209,8 @@ impl Core {
         self.out.timers.cancel(&Timer::Revive);
         self.explainer.handle_subscribed(now, &mut self.out);
         // In a new framework, offers say all that a pod with no host port needs.
-        if resubscribed || self.listing.tracks_agents() || self.pods.iter().any(|pod| pod.has_host_ports()) {
-            self.listing.handle_subscribed(now, &mut self.out);
+        if resubscribed || self.listing_schedule.tracks_agents() || self.pods.iter().any(|pod| pod.has_host_ports()) {
+            self.listing_schedule.handle_subscribed(now, &mut self.out);
         }
         self.tasks.handle_subscribed(now, &mut self.out);
         if !resubscribed {
@@ -244,7 +245,7 @@ impl Core {
         }
     }
 
-    /// Mesos offers a declined agent again only when more is free there. It cannot see that a filter's answer has changed.
+    /// Mesos offers a declined agent again early only if more is free there. It knows nothing of labels or taints.
     fn retry_unschedulable_pods(&mut self, now: Instant) {
         if self.placer.take_needs_retry() {
             self.request_offers(now);
@@ -254,7 +255,7 @@ impl Core {
     fn handle_timer(&mut self, now: Instant, timer: Timer) {
         let out = &mut self.out;
         match timer {
-            Timer::ListAgents => self.listing.handle_timer(out),
+            Timer::ListAgents => self.listing_schedule.handle_timer(out),
             Timer::AwaitAgentList | Timer::AwaitTaskList => {}
             Timer::Revive => self.revive(now),
             Timer::Explain => self.explain_pending_pods(now),

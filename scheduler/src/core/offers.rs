@@ -14,14 +14,14 @@ use mesolet_proto::v1::{AgentId, ExecutorId, Filters, Offer, OfferId, TaskInfo, 
 use super::outbox::{Outbox, Timer};
 use super::packed::{Packed, ResourceList};
 
-/// Mesos lifts the filter when the agent has more to offer, and `REVIVE` lifts it when there is a new pod.
+/// `refuse_seconds`. Mesos lifts the filter when the agent has more to offer, and `REVIVE` does for a new pod.
 const REFUSE_LONG: Duration = Duration::from_secs(120);
 const REFUSE_BRIEFLY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct OfferPool {
     pub(super) reviver: Reviver,
-    /// Unanswered offers. They are answered in the next step, unless that waits for the master or a gang keeps them.
+    /// Unanswered offers. `Core::advance` answers them, unless it waits for the master or a gang keeps them.
     held: BTreeMap<AgentId, Vec<HeldOffer>>,
     /// Something has changed since the held offers were last matched against the queue.
     needs_cycle: bool,
@@ -120,7 +120,7 @@ impl OfferPool {
         self.remainders.remove(agent);
     }
 
-    /// Has the held offers matched against the queue again.
+    /// Asks for the held offers to be matched against the queue again.
     pub(super) fn request_cycle(&mut self) {
         self.needs_cycle = true;
     }
@@ -183,6 +183,7 @@ const LONGEST_REPEAT: Duration = Duration::from_secs(300);
 pub(super) struct Reviver {
     suppressed: bool,
     last_revive: Option<Instant>,
+    /// The least time from the last `REVIVE` to the next.
     gap: Duration,
     /// Nothing new needs offers, so the next `REVIVE` only repeats the last.
     repeat_only: bool,

@@ -55,7 +55,7 @@ pub(super) struct Outbox {
     pub(super) timers: Timers<Timer>,
     pub(super) actions: Vec<Action>,
     notices: VecDeque<Notice>,
-    /// The pods whose task's end is among the notices.
+    /// The pods whose task has ended, with the `Notice::Ended` still in `notices`.
     unread_ends: BTreeSet<PodUid>,
     /// For each pod the task that has ended, with the acknowledgement of its latest status.
     withheld_acks: BTreeMap<PodUid, (TaskId, Option<call::Acknowledge>)>,
@@ -134,7 +134,8 @@ pub(crate) enum Notice {
     AgentChanged(AgentId),
     /// The answer to `Core::probe_agent`: the agent is unreachable, or else gone for good.
     AgentAbsent { agent: AgentId, gone: bool },
-    /// A framework message that is no answer to the core. Its sender is not authenticated.
+    /// A framework message that is not for the core, such as a request for certificates.
+    /// Its sender is not authenticated.
     Message(AgentId, ExecutorId, Vec<u8>),
     /// The pod's nominated node has been set or cleared.
     Nominated(PodUid, Option<AgentId>),
@@ -150,17 +151,17 @@ pub(crate) enum Notice {
     Launched(Launch, Box<LaunchDetails>),
     /// A status that is not terminal.
     StatusUpdate(TaskId, Box<StatusUpdate>),
-    /// A task ended before any of its pod ran, and the pod will be placed again. `executor_at_fault` says that the cause
-    /// is not a race, so the same launch would fail again.
+    /// A *false start*: a task ended before its pod ran, and the pod is placed again. `executor_at_fault` says that
+    /// the cause is not a race, so the same launch would fail again.
     LaunchFailed { task: TaskId, message: String, executor_at_fault: bool, executor_died: bool },
     /// The pod keeps running, without its latest change.
     UpdateRefused(TaskId, String),
     /// The executor on the named node has not understood a message.
-    ExecutorRefused(String, String),
+    NotUnderstood(String, String),
     /// The upgrade of the executor on the named node has a new state, perhaps with a cause.
     UpgradeChanged(String, RolloutState, Option<String>),
     /// Why the named node did not run the executor that it fetched.
-    FetchRefused(String, &'static str),
+    FetchCheckFailed(String, &'static str),
     /// A sweep of the named node has ended, with the cause if it failed.
     SweepEnded(String, Option<String>),
     /// The core has forgotten the pod, and none of it runs. Sent once for every pod.
@@ -176,7 +177,7 @@ pub(crate) struct Launch {
     pub(crate) agent: AgentId,
     pub(crate) executor: ExecutorId,
     pub(crate) ports: Vec<HostPort>,
-    /// The executor has accepted the pod, so its containers may have run.
+    /// The task has left `TASK_STAGING`: the executor has accepted the pod, so its containers may have run.
     pub(crate) started: bool,
 }
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use mesolet_proto::{Encoding, Message};
 
-/// Any message that holds only a list of resources would do.
+/// Used only for its encoding, as a message that holds just a list of resources. Nothing is unreserved.
 pub(super) type ResourceList = mesolet_proto::v1::offer::operation::Unreserve;
 
 #[derive(PartialEq)]

@@ -120,21 +120,21 @@ impl<'a> OfferPlanner<'a> {
             let used_ports = state.used_ports(id).chain(planned_ports);
             let allocation = request.allocate(agent, free, used_ports, state.policy).ok()?;
             let has_kubelet_port = agent.has_executor || state.kubelet_port.is_available_in(&allocation.remainder);
-            let is_allowed = has_kubelet_port && draft.assumed.allow(uid, id, &allocation.remainder);
+            let is_allowed = has_kubelet_port && draft.assumed.fit_in_remainder(uid, id, &allocation.remainder);
             if is_allowed { disks.allocate(allocation).ok() } else { None }
         };
         let fit = |id: &AgentId, offers: &AgentOffers| {
             let agent = state.agents.get(id).filter(|it| it.blocked.is_none() && !state.is_nominated_above(id, pod))?;
             let (capacity, free) = (capacity(id, agent), free(id).unwrap_or(&offers.free));
             let utilization = request.utilization(capacity, free)?;
-            // Allocating is costly, so it waits for the best agent where the scalars alone decide. An agent whose offer
-            // has no port for a new executor is blocked already.
+            // Allocating is costly, so if the scalars alone decide, it is done only for the best agent. An agent whose
+            // offer has no port for a new executor is blocked already.
             if request.has_ports() || !disks.is_empty() || draft.assumed.any_on(id) {
                 allocate(id, capacity, free)?;
             }
             Some(Fit { utilization, failed_launches: agent.failed_launches })
         };
-        // An assumed pod must not be in its own way.
+        // An assumed pod is in the placer already, and must not count against itself.
         let (agent, bindings) = self.placer.without([uid]).find_node(&pod.info, pod.pinned_to.as_ref(), offers, fit)?;
         let capacity = capacity(&agent, state.agents.get(&agent)?);
         let mut allocation = allocate(&agent, capacity, free(&agent).unwrap_or(&offers.get(&agent)?.free))?;
@@ -148,7 +148,7 @@ impl<'a> OfferPlanner<'a> {
         self.with_reasons(pod, |reasons| mesolet_placement::explain(reasons, all_agents_known))
     }
 
-    /// Has `read` iterate over the reason of each agent that the pod may use. The reasons are computed lazily.
+    /// Passes `read` a lazy iterator over the reason of each agent that the pod may use.
     pub(super) fn with_reasons<T>(&mut self, pod: &PodEntry, read: impl FnOnce(Reasons) -> T) -> Option<T> {
         let (state, request) = (self.state, pod.request()?);
         let disks = DiskRequest::new(self.placer.storage(), &pod.info);
@@ -169,7 +169,7 @@ impl<'a> OfferPlanner<'a> {
             }
             if state.is_nominated_above(id, pod) { Err(NOMINATED) } else { Ok(()) }
         };
-        let agents = state.agents.only(pod.pinned_to.as_ref());
+        let agents = state.agents.one_or_all(pod.pinned_to.as_ref());
         Some(read(&mut agents.map(|(id, agent)| check(id, agent).err().unwrap_or(UnschedulableReason::NotOffered))))
     }
 
@@ -182,7 +182,7 @@ impl<'a> OfferPlanner<'a> {
             return None;
         }
         let request = pod.request()?;
-        Preemption::least_harmful(state.agents.only(pod.pinned_to.as_ref()).filter_map(|(id, agent)| {
+        Preemption::least_harmful(state.agents.one_or_all(pod.pinned_to.as_ref()).filter_map(|(id, agent)| {
             if agent.blocked.is_some() || state.nominations.priority_on(id).is_some() {
                 return None;
             }

@@ -36,9 +36,9 @@ pub(super) struct PodQueue {
 pub(super) struct PodEntry {
     pub(super) bundle: PodBundle,
     pub(super) info: Arc<PodInfo>,
-    /// Its executor waits for the bind, and gets changes to the pod from the API server.
+    /// It is the API server's pod, not a manifest's. Its executor waits for the bind, and watches for changes itself.
     pub(super) from_api: bool,
-    /// The only agent that may run the pod.
+    /// The only agent that may run the pod: that of a static pod, or of the Node in an API server pod's `nodeName`.
     pub(super) pinned_to: Option<AgentId>,
     pub(super) prepared: Result<PreparedPod, InvalidPod>,
     pub(super) rank: Rank,
@@ -196,6 +196,7 @@ fn secret_hint(error: &mesolet_contract::Error) -> &'static str {
     if is_secret { "; allow it with --allow-plaintext-secrets" } else { "" }
 }
 
+/// What a launch needs, computed once for each version of a pod.
 pub(super) struct PreparedPod {
     pub(super) request: ResourceRequest,
     pub(super) gang: Option<GangMembership>,

@@ -11,7 +11,7 @@ use mesolet_proto::resources::{CPUS, DISK, MEM, PORTS, Ranges, Resources, Scalar
 use mesolet_proto::v1::Resource;
 
 use crate::policy::Policy;
-use crate::storage::{bound_to, class_name, is_mesos_volume, is_reserved_for_volume, request, take_disk_space};
+use crate::storage::{bound_volume, claim_size, class_name, is_mesos_volume, is_reserved_for_volume, take_disk_space};
 
 const ROLES_ANNOTATION: &str = "k8s.mesosphere.io/roles";
 const UNRESERVED: &str = "*";
@@ -64,7 +64,7 @@ pub(super) struct OfferAllocation {
     pub(super) remainder: Resources,
 }
 
-/// The port on which a new executor's kubelet serves the API server.
+/// The port on which a new executor's kubelet serves the API server. It also tells the core whether there is one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum KubeletPort {
     NoApiServer,
@@ -263,11 +263,13 @@ impl DiskRequest {
             let is_unclaimed = |volume: &PersistentVolume| {
                 volume.spec.as_ref().is_some_and(|it| it.claim_ref.is_none() && it.storage_class_name.as_ref() == class)
             };
-            match bound_to(claim) {
+            match bound_volume(claim) {
                 Some(volume) if storage.volumes.get(volume).is_some_and(is_mesos_volume) => {
                     disks.existing.push((name.name.clone(), volume.clone()));
                 }
-                None if is_mesos_class && !storage.volumes.values().any(is_unclaimed) => disks.new.push(request(claim)),
+                None if is_mesos_class && !storage.volumes.values().any(is_unclaimed) => {
+                    disks.new.push(claim_size(claim))
+                }
                 _ => {}
             }
         }

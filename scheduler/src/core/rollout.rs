@@ -18,7 +18,7 @@ const DISCOVERY_DELAY: Duration = Duration::from_secs(1);
 const START_DELAY: Duration = Duration::from_millis(100);
 /// How often to look for a free slot while executors wait, since one that exits frees its slot with no message.
 const SLOT_CHECK_INTERVAL: Duration = Duration::from_secs(5);
-/// Added to the new child's timeout, for the old child to return and answer.
+/// Added to the timeout of an executor's new child process, so that the old one can be restarted and answer.
 const ANSWER_MARGIN: Duration = Duration::from_secs(30);
 /// How often an executor is queried, by its state.
 const WHILE_UPGRADING: Duration = Duration::from_secs(1);
@@ -56,7 +56,7 @@ struct ExecutorUpgrade {
     last_contact: Instant,
     query_backoff: Backoff,
     blocked_backoff: Backoff,
-    /// Executors with fewer go first, so that one that is always blocked holds no other back.
+    /// Executors with fewer attempts go first, so that one that is always blocked delays no other.
     attempts: u32,
     last_block_cause: Option<String>,
 }
@@ -94,7 +94,7 @@ impl RolloutController {
     }
 
     /// Begins to query an executor that can receive messages, unless it is being queried already.
-    pub(super) fn watch(&mut self, now: Instant, agent: &AgentId, executor: &ExecutorId, node: &str, out: &mut Outbox) {
+    pub(super) fn track(&mut self, now: Instant, agent: &AgentId, executor: &ExecutorId, node: &str, out: &mut Outbox) {
         if self.executors.contains_key(agent) {
             return;
         }

@@ -45,7 +45,7 @@ struct Sweep {
     task: Option<SweepTask>,
 }
 
-/// A task in progress. Its offers are kept until they are declined, in case the `ACCEPT` was lost.
+/// A task in progress, with the offers of its launch. They are declined later, in case the `ACCEPT` was lost.
 type SweepTask = (TaskId, Vec<OfferId>);
 
 /// Whether a pod's status shows that its executor died while the pod may have had containers. This is surer than the
@@ -129,7 +129,7 @@ impl Sweeps {
         self.by_agent.remove(agent);
     }
 
-    /// `vacant` says that the agent is listed, and has neither an executor nor a task. Returns whether the task is lost.
+    /// `vacant` says that the agent is listed, and has neither an executor nor a task. Returns true on a timeout.
     pub(super) fn handle_timer(&mut self, now: Instant, agent: &AgentId, vacant: bool, out: &mut Outbox) -> bool {
         let Some(sweep) = self.by_agent.get_mut(agent) else { return false };
         match &mut sweep.task {

@@ -30,13 +30,12 @@ pub(super) struct TaskTable {
 pub(super) struct Task {
     pub(super) launch: Launch,
     pub(super) state: TaskState,
-    /// The executor's latest status.
-    pub(super) progress: Option<StatusUpdate>,
+    pub(super) executor_status: Option<StatusUpdate>,
     /// The pod is the API server's, and may be bound to this task once it has started.
     pub(super) from_api: bool,
     /// The offers that it was launched on, until Mesos has answered.
     pub(super) offers: Vec<OfferId>,
-    /// It went to an executor that was running already, and so may have been about to exit.
+    /// Its executor was running already. That may have been about to exit, so a failed launch may be only a race.
     pub(super) joined_executor: bool,
     /// A change to the pod, repeated until the executor answers.
     pub(super) update: Option<(Request, Backoff)>,
@@ -46,9 +45,9 @@ pub(super) struct Task {
     master_state: Option<TaskState>,
 }
 
-/// What a status means beyond the task table.
+/// What a status has done to a task, for `Core` to act on.
 pub(super) enum TaskChange {
-    /// The task is unknown, or its last status is still on its way.
+    /// The task is unknown, or the executor's terminal status is still on its way.
     None,
     /// `kubelet_started` says that the pod has reached the executor's kubelet.
     Live { kubelet_started: bool },
@@ -68,7 +67,7 @@ impl Task {
         Self {
             state: if launch.started { TaskState::TaskStarting } else { TaskState::TaskStaging },
             launch,
-            progress: None,
+            executor_status: None,
             from_api,
             offers: Vec::new(),
             joined_executor: true,
@@ -92,7 +91,8 @@ impl Task {
 
     /// Whether the task has failed before the kubelet reported on its pod.
     fn was_refused(&self, last: &StatusUpdate) -> bool {
-        let had_summary = self.progress.as_ref().map_or(self.launch.started, |progress| progress.summary.is_some());
+        let had_summary =
+            self.executor_status.as_ref().map_or(self.launch.started, |reported| reported.summary.is_some());
         last.state == TaskState::TaskFailed && last.summary.is_none() && !had_summary
     }
 
@@ -141,17 +141,17 @@ impl TaskTable {
     /// Adds a task as the one task of its pod.
     pub(super) fn insert(&mut self, task: Task) {
         self.by_pod.insert(task.launch.task.uid().clone(), task.launch.task.clone());
-        self.track(task);
+        self.insert_without_pod(task);
     }
 
-    /// Adds a task without making it its pod's, as for an orphan.
-    pub(super) fn track(&mut self, task: Task) {
+    /// Adds a task without entering it in `by_pod`, as for an orphan.
+    pub(super) fn insert_without_pod(&mut self, task: Task) {
         self.by_agent.entry(task.launch.agent.clone()).or_default().insert(task.launch.task.clone());
         self.tasks.insert(task.launch.task.clone(), task);
     }
 
     /// Makes an orphan of the pod's task, if it has one, and kills it.
-    pub(super) fn orphan(&mut self, now: Instant, uid: &PodUid, out: &mut Outbox) {
+    pub(super) fn kill_as_orphan(&mut self, now: Instant, uid: &PodUid, out: &mut Outbox) {
         if let Some(id) = self.by_pod.remove(uid) {
             self.kill(now, &id, None, out);
         }
@@ -175,8 +175,8 @@ impl TaskTable {
     pub(super) fn apply(&mut self, now: Instant, id: &TaskId, status: &TaskStatus, out: &mut Outbox) -> TaskChange {
         use TaskState::{TaskFailed, TaskFinished, TaskGone, TaskKilled, TaskRunning, TaskStaging};
         let Some(task) = self.tasks.get_mut(id) else { return TaskChange::None };
-        let progress = StatusUpdate::from_status(status);
-        let (state, out_of_contact) = (progress.state, is_out_of_contact(progress.state));
+        let reported = StatusUpdate::from_status(status);
+        let (state, out_of_contact) = (reported.state, is_out_of_contact(reported.state));
         out.timers.cancel(&Timer::Launch(id.clone()));
         let offers = std::mem::take(&mut task.offers);
         if state == TaskGone && !offers.is_empty() {
@@ -198,21 +198,21 @@ impl TaskTable {
         if let Some(ended) = task.master_state.filter(|_| from_master && (out_of_contact || state.is_terminal())) {
             return TaskChange::Ended { last: StatusUpdate::new(ended, "its last status was lost"), refused: false };
         }
-        if state.is_terminal() && task.never_ran(status, &progress) {
-            return TaskChange::LaunchFailed(progress);
+        if state.is_terminal() && task.never_ran(status, &reported) {
+            return TaskChange::LaunchFailed(reported);
         } else if state.is_terminal() {
-            return TaskChange::Ended { refused: task.was_refused(&progress), last: progress };
+            return TaskChange::Ended { refused: task.was_refused(&reported), last: reported };
         }
 
         let previous = std::mem::replace(&mut task.state, state);
         let newly_started = !task.launch.started && !out_of_contact && state != TaskStaging;
         task.launch.started |= newly_started;
-        let kubelet_started = state == TaskRunning || (!from_master && progress.summary.is_some());
+        let kubelet_started = state == TaskRunning || (!from_master && reported.summary.is_some());
         if !from_master {
-            task.progress = Some(progress.clone());
+            task.executor_status = Some(reported.clone());
         }
         if !from_master || newly_started || state != previous {
-            out.notify(Notice::StatusUpdate(id.clone(), Box::new(progress)));
+            out.notify(Notice::StatusUpdate(id.clone(), Box::new(reported)));
         }
         if newly_started || (is_out_of_contact(previous) && !out_of_contact) {
             task.resend(now, out);
@@ -346,6 +346,7 @@ impl Reconciler {
     }
 }
 
+/// Reconciles [`PROBE_TASK`].
 pub(super) fn probe(agent_id: Option<AgentId>, out: &mut Outbox) {
     out.call(Reconcile { tasks: vec![reconcile::Task { task_id: PROBE_TASK.into(), agent_id }] });
 }

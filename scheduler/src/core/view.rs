@@ -299,7 +299,7 @@ impl Core {
             }
         });
         let tasks = self.tasks.iter().map(|task| {
-            let progress = task.progress.as_ref();
+            let status = task.executor_status.as_ref();
             TaskView {
                 id: task.launch.task.clone(),
                 state: task.state,
@@ -308,10 +308,10 @@ impl Core {
                 executor: task.launch.executor.to_string(),
                 killing: task.kill.is_some(),
                 updating: task.update.is_some(),
-                healthy: progress.and_then(|it| it.healthy),
-                ip: progress.and_then(|it| it.ip),
-                message: progress.map(|it| it.message.clone()).filter(|message| !message.is_empty()),
-                summary: progress.and_then(|it| it.summary.clone()),
+                healthy: status.and_then(|it| it.healthy),
+                ip: status.and_then(|it| it.ip),
+                message: status.map(|it| it.message.clone()).filter(|message| !message.is_empty()),
+                summary: status.and_then(|it| it.summary.clone()),
             }
         });
         let (framework, subscribed) = (self.framework_id(), self.out.connected);

@@ -21,7 +21,7 @@ const FILE: &str = "journal.json";
 const VERSION: u32 = 1;
 /// 2025-01-01, in seconds since 1970.
 const EPOCH: i64 = 1_735_689_600;
-/// A pod's revision has 24 bits for the generation.
+/// The generation must fit the top 24 bits of the revision in a `Request::Update`.
 const MAX_MINUTES: i64 = 15_000_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -46,6 +46,7 @@ enum RunState {
     Completed(Completion),
 }
 
+/// Every service has one, even with no manifests, since it owns the core and the journal.
 pub(crate) struct ManifestController {
     pub(crate) core: Core,
     /// Without its runs and sweeps, which `runs` and the core hold.
@@ -110,9 +111,9 @@ impl ManifestController {
                 StoredState::Launched(launched) => {
                     let (stopping, launch) = (launched.stopping, launched.into_launch());
                     let uid = launch.task.uid().clone();
-                    core.recover(launch.clone());
+                    core.recover_task(launch.clone());
                     if stopping {
-                        core.remove(now, &uid, None);
+                        core.remove_pod(now, &uid, None);
                     }
                     replica_of.insert(uid.clone(), replica.clone());
                     RunState::Active { uid, launch: Some(launch), stopping, since: now }
@@ -268,7 +269,7 @@ impl ManifestController {
             }
             (RunState::Active { uid, stopping, .. }, None) => {
                 (*stopping, self.journal_changed) = (true, true);
-                self.core.remove(now, uid, None);
+                self.core.remove_pod(now, uid, None);
             }
             (RunState::Completed(completion), Some(manifest)) if completion.images == images(&manifest) => {}
             (RunState::BackingOff { .. }, Some(_)) if self.timers.is_set(replica) => {}

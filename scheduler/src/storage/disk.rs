@@ -45,13 +45,13 @@ pub(super) fn size(resource: &Resource) -> Scalar {
 }
 
 /// A label of the resource's innermost reservation.
-pub(crate) fn label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
+pub(crate) fn reservation_label<'r>(resource: &'r Resource, key: &str) -> Option<&'r str> {
     resource.reservations.last()?.labels.as_ref()?.get(key)
 }
 
 /// Whether the resource was reserved to become a volume, and so must not be used for anything else.
 pub(crate) fn is_reserved_for_volume(resource: &Resource) -> bool {
-    label(resource, VOLUME_LABEL).is_some()
+    reservation_label(resource, VOLUME_LABEL).is_some()
 }
 
 /// Takes the space for a volume from the agent's root disk: from the role's own reservations if one is large enough.

@@ -22,8 +22,8 @@ use mesolet_proto::resources::Resources;
 use mesolet_proto::v1::{AgentId, Resource};
 
 use self::disk::size;
-pub(crate) use self::disk::{AgentDisk, ReservationOwner, is_reserved_for_volume, label, take_disk_space};
-pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_to, class_name, is_mesos_volume, request};
+pub(crate) use self::disk::{AgentDisk, ReservationOwner, is_reserved_for_volume, reservation_label, take_disk_space};
+pub(crate) use self::objects::{FINALIZER, SELECTED_NODE, bound_volume, claim_size, class_name, is_mesos_volume};
 use self::objects::{NODE, ReclaimAction, is_retained, persistent_volume};
 use self::objects::{reclaim_action, unsupported_reason, volume_name};
 
@@ -140,7 +140,7 @@ impl VolumePlanner {
 
     /// The next step towards a claim's volume.
     fn next_step(&self, claim: &Claim, class: &StorageClass, disks: &mut [AgentDisk]) -> Option<VolumeStep> {
-        let (name, wanted, boxed) = (volume_name(claim), request(claim), || Box::new(claim.clone()));
+        let (name, wanted, boxed) = (volume_name(claim), claim_size(claim), || Box::new(claim.clone()));
         if let Some((disk, volume)) = disks.iter().find_map(|disk| Some((disk, disk.volume(&name)?))) {
             let object = persistent_volume(claim, class, &disk.node, size(volume));
             return Some(VolumeStep::Publish(object.into(), boxed()));
@@ -149,7 +149,8 @@ impl VolumePlanner {
         let Some(disk) = disks.iter_mut().find(|disk| disk.node == *node) else {
             return Some(VolumeStep::Reselect(boxed(), format!("node {node} is not a connected Mesos agent")));
         };
-        let reserved = disk.free.iter().find(|resource| label(resource, VOLUME_LABEL) == Some(&name)).cloned();
+        let reserved =
+            disk.free.iter().find(|resource| reservation_label(resource, VOLUME_LABEL) == Some(&name)).cloned();
         disk.free -= Resources::from_iter(&reserved);
         Some(match reserved.or_else(|| take_disk_space(&mut disk.free, &self.owner.role, wanted)) {
             Some(space) if space.reserved_role().is_some() => {
@@ -180,9 +181,9 @@ impl VolumePlanner {
                     } else if let Some(volume) = abandoned_on(name, disk) {
                         steps.push(VolumeStep::PublishOrphan(volume.clone().into()));
                     }
-                } else if let Some(name) = label(resource, VOLUME_LABEL) {
+                } else if let Some(name) = reservation_label(resource, VOLUME_LABEL) {
                     // A reservation for a volume that is not created yet, or already destroyed.
-                    let is_ours = label(resource, FRAMEWORK_LABEL) == Some(&self.owner.framework);
+                    let is_ours = reservation_label(resource, FRAMEWORK_LABEL) == Some(&self.owner.framework);
                     let is_needed = selected_nodes.get(name) == Some(&disk.node);
                     if (is_ours || should_destroy(name, disk)) && !is_needed {
                         steps.push(VolumeStep::Unreserve(disk.agent.clone(), resource.clone()));
@@ -209,5 +210,6 @@ fn is_on(volume: &PersistentVolume, disk: &AgentDisk) -> bool {
 
 /// Whether the disk has the volume, or the reservation for it.
 fn holds(disk: &AgentDisk, name: &str) -> bool {
-    disk.volume(name).is_some() || disk.total.iter().any(|resource| label(resource, VOLUME_LABEL) == Some(name))
+    disk.volume(name).is_some()
+        || disk.total.iter().any(|resource| reservation_label(resource, VOLUME_LABEL) == Some(name))
 }

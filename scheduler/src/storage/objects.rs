@@ -25,12 +25,12 @@ pub(crate) fn class_name(claim: &Claim) -> Option<&String> {
     legacy.or(claim.spec.as_ref()?.storage_class_name.as_ref())
 }
 
-pub(crate) fn bound_to(claim: &Claim) -> Option<&String> {
+pub(crate) fn bound_volume(claim: &Claim) -> Option<&String> {
     claim.spec.as_ref()?.volume_name.as_ref().filter(|name| !name.is_empty())
 }
 
 /// The size that the claim requests, in MiB.
-pub(crate) fn request(claim: &Claim) -> Scalar {
+pub(crate) fn claim_size(claim: &Claim) -> Scalar {
     let quantity = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()?.get("storage"));
     let bytes = quantity.and_then(|quantity| Quantity::try_from(quantity).ok()).map_or(Bytes(0), Quantity::bytes);
     Scalar::from_whole(bytes.round_up().0.max(1))

@@ -1,6 +1,7 @@
 //! Issues the certificates of each executor's node.
 //!
-//! A request comes as a framework message, which does not prove who sent it. So it must pass three checks:
+//! A request comes as a framework message, which does not prove who sent it. So it must pass the first three
+//! of these before it is signed:
 //!
 //! | module | job |
 //! |---|---|
@@ -41,7 +42,7 @@ pub struct CertificateOptions {
     pub server_authorities: String,
     /// The CAs, in PEM, with which kubelets verify their clients.
     pub client_authorities: String,
-    /// The signer may issue certificates with a shorter one.
+    /// The lifetime to request for certificates. The signer may shorten it.
     pub lifetime: Duration,
     /// Whether nodes need the permissions of kube-proxy too.
     pub proxy_rights: bool,

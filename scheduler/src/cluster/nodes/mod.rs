@@ -1,4 +1,4 @@
-//! Keeps a Node for every admitted agent, and keeps it Ready while no executor runs there. It does no I/O.
+//! Keeps a Node for every agent that `--agent-selector` admits, and keeps it Ready while it has no executor. No I/O.
 //!
 //! `object` reads and builds Node objects, and `saved` keeps their settings in case they are deleted.
 

@@ -6,11 +6,12 @@
 //! | step | module | what happens to a new pod |
 //! |---|---|---|
 //! | 1 | `watch` | The watch delivers the pod, and it gets a [`TrackedPod`] (see `tracked`). |
-//! | 2 | `sync` | The pod is submitted to the core, which places it and launches a task. |
+//! | 2 | `sync` | The pod is submitted to the core, where `core/routing/offers.rs` places it and launches a task. |
 //! | 3 | `sync` | The core reports the launch, and then that the executor has started the task. |
-//! | 4 | `writes` | The pod is bound to the task's Node. If the kubelet cannot report the task's end, `status` does. |
+//! | 4 | `writes` | The controller decides to bind the pod to its Node, and `cluster/writes.rs` makes the call. |
 //!
-//! Every input ends in `sync`. `restore` handles pods that have run, though the API server has no record of that.
+//! Every input ends in `sync`. `status` builds the status of a pod that is pending, or whose kubelet cannot report its
+//! end. `restore` handles pods that have run, though the API server has no record of that.
 
 mod restore;
 pub(super) mod status;

@@ -79,7 +79,7 @@ impl PodController {
         let termination = Termination { task: Some(bound.0.clone()), state: end.0, message: end.1, summary: None };
         tracked.phase = TaskPhase::Ended { termination: Box::new(termination), write_at };
         (tracked.bound, tracked.submitted) = (Some(bound), None);
-        core.remove(now, &uid, None);
+        core.remove_pod(now, &uid, None);
         self.timers.set(uid, write_at);
     }
 }

@@ -27,7 +27,7 @@ const STALE_START: Duration = Duration::from_secs(20);
 const STALE_START_BIND_DELAY: Duration = Duration::from_secs(2);
 
 impl PodController {
-    /// Brings the core in line with one pod, and queues the pod in case it needs a write.
+    /// Updates the core from one pod, and queues the pod in case it needs a write.
     pub(super) fn sync(&mut self, now: Instant, core: &mut Core, nodes: &NodeController, uid: &PodUid) {
         self.queue.add(uid);
         self.read_binding(now, core, nodes, uid);
@@ -117,7 +117,7 @@ impl PodController {
                 if *killed {
                     let grace = pod.metadata.deletion_grace_period_seconds.filter(|seconds| *seconds > 0);
                     tracked.submitted = None;
-                    core.remove(now, uid, grace.map(|seconds| Duration::from_secs(seconds.unsigned_abs())));
+                    core.remove_pod(now, uid, grace.map(|seconds| Duration::from_secs(seconds.unsigned_abs())));
                 } else if let Some(time) = kill_at {
                     self.timers.set(uid.clone(), *time);
                 } else if now < *bind_at {
@@ -128,11 +128,11 @@ impl PodController {
         };
         if !should_run {
             if tracked.submitted.is_some() {
-                core.remove(now, uid, None);
+                core.remove_pod(now, uid, None);
             }
         } else if let Some(bundle) = PodBundle::from_api_server(pod.clone()) {
             match &tracked.submitted {
-                Some((old, agent)) if *agent == pinned_to && same_for_placement(old, &pod) => core.refresh(bundle),
+                Some((old, agent)) if *agent == pinned_to && same_for_placement(old, &pod) => core.refresh_pod(bundle),
                 _ => core.upsert_from_api(now, bundle, pinned_to.clone()),
             }
         }
@@ -195,7 +195,7 @@ impl PodController {
                     (TaskPhase::Ended { termination: termination.clone(), write_at }, None);
                 self.timers.set(uid.clone(), write_at);
                 // The sync after the previous notice may have submitted the pod again.
-                core.remove(now, uid, None);
+                core.remove_pod(now, uid, None);
             }
             // The pod was not bound to the task that ended, so there is no phase to store.
             (Notice::Ended(..), TaskPhase::NoTask { .. } | TaskPhase::Launched { .. }) => core.acknowledge_end(uid),

@@ -23,12 +23,13 @@ pub(super) const WRITE_PHASE_AFTER: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct TrackedPod {
     pub(super) pod: Arc<Pod>,
+    /// The state of the pod's task, not the pod's `status.phase`.
     pub(super) phase: TaskPhase,
     /// The task that the pod is bound to. Neither a late watch event nor an edit of the annotations changes it.
     pub(super) bound: Option<(TaskId, AgentId)>,
     /// The bind has succeeded, but the watch has not shown it yet.
     pub(super) bind_unobserved: bool,
-    /// The pod came in a list, and has not been compared with the master's tasks since.
+    /// The pod came in the watch's full list, and has not been compared with the master's tasks since.
     pub(super) awaits_past_tasks: bool,
     /// The task's final state and message in the master's list. Reconciliation would only say that the task is gone.
     pub(super) past_end: Option<(TaskState, String)>,
@@ -43,7 +44,7 @@ pub(super) struct TrackedPod {
     pub(super) unschedulable_message: Option<String>,
     /// The agent on which other pods are being preempted for this one.
     pub(super) nominated: Option<AgentId>,
-    /// Set while the pod is to be evicted for one of higher priority.
+    /// Set while the pod is to be preempted for one of higher priority.
     pub(super) preemption_message: Option<String>,
     /// A write showed that the pod no longer exists, but the watch has not shown it yet.
     pub(super) deletion_unobserved: bool,
@@ -119,13 +120,13 @@ impl TrackedPod {
             TaskPhase::Ended { termination, .. } if termination.task.as_ref() == Some(&task) => {}
             _ if is_terminal(&self.pod) => {
                 self.phase = TaskPhase::NO_TASK;
-                core.remove(now, uid, None);
+                core.remove_pod(now, uid, None);
                 core.acknowledge_end(uid);
             }
             _ => {
                 let launch = Launch { task, agent, executor: "".into(), ports: host_ports(&self.pod), started: true };
                 core.acknowledge_end(uid);
-                core.recover_bound(now, launch.clone());
+                core.recover_bound_task(now, launch.clone());
                 (self.phase, self.submitted) = (TaskPhase::launched(now, launch, now), None);
             }
         }

@@ -90,7 +90,7 @@ impl PodController {
             self.deleted_tasks.truncate(MAX_DELETED_TASKS - 1);
             self.deleted_tasks.push_front(task);
         }
-        core.remove(now, uid, None);
+        core.remove_pod(now, uid, None);
         core.acknowledge_end(uid);
     }
 }

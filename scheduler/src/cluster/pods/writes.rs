@@ -22,10 +22,10 @@ pub(crate) enum PodWrite {
     Annotate { task: TaskId, agent: AgentId, version: Option<String> },
     /// A strategic merge patch of the status.
     Status(Value),
-    /// Deletes the pod with its own grace period.
-    Evict,
+    /// Deletes a preempted pod with its own grace period. As in kube-scheduler, this bypasses the Eviction API.
+    Preempt,
     /// Deletes the pod at once.
-    Delete,
+    ForceDelete,
 }
 
 /// A write to a pod, and how it ended.
@@ -58,9 +58,9 @@ impl PodController {
                 let message = format!("Successfully assigned {} to {node}", tracked.pod.full_name());
                 self.emit_event(uid, false, "Scheduled", message);
             }
-            (PodWrite::Evict, _) => tracked.preemption_message = None,
+            (PodWrite::Preempt, _) => tracked.preemption_message = None,
             // A patch that returns no pod found none.
-            (PodWrite::Delete | PodWrite::Status(_) | PodWrite::Annotate { .. }, _) => {
+            (PodWrite::ForceDelete | PodWrite::Status(_) | PodWrite::Annotate { .. }, _) => {
                 tracked.deletion_unobserved = true
             }
         }
@@ -77,10 +77,10 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
         TaskPhase::Launched { .. } if !deleting && let Some(message) = &tracked.preemption_message => {
             let is_marked = status::condition(pod, "DisruptionTarget").is_some_and(|found| found.status == "True");
             let condition = status::disruption_target("PreemptionByScheduler", message);
-            Some(if is_marked { PodWrite::Evict } else { PodWrite::Status(json!({"conditions": [condition]})) })
+            Some(if is_marked { PodWrite::Preempt } else { PodWrite::Status(json!({"conditions": [condition]})) })
         }
         TaskPhase::Launched { .. } | TaskPhase::Ended { .. } if tracked.awaits_past_tasks => None,
-        // The usual bind: the executor has the task, and waits for it.
+        // The usual bind: the executor has the task, and waits for the bind.
         TaskPhase::Launched { launch, bind_at, killed: false, .. }
             if launch.started && !is_bound && now >= *bind_at =>
         {
@@ -100,7 +100,7 @@ fn needed_write(tracked: &TrackedPod, now: Instant, nodes: &NodeController) -> O
         TaskPhase::NoTask { .. } if deleting && (is_bound || node.and_then(|node| nodes.agent(node)).is_some()) => {
             if terminal {
                 // A pod with no grace period left is held only by finalizers.
-                (pod.metadata.deletion_grace_period_seconds != Some(0)).then_some(PodWrite::Delete)
+                (pod.metadata.deletion_grace_period_seconds != Some(0)).then_some(PodWrite::ForceDelete)
             } else {
                 Some(PodWrite::Status(status::never_launched()))
             }

@@ -79,8 +79,8 @@ impl FakeApiServer {
             }
             (PodWrite::Bind { .. } | PodWrite::Annotate { .. }, _) => return Err(WriteFailed),
             (PodWrite::Status(patch), _) => return Ok(self.patch_status(uid, patch.clone())),
-            (PodWrite::Evict, _) => self.delete(uid, false),
-            (PodWrite::Delete, _) => self.delete(uid, true),
+            (PodWrite::Preempt, _) => self.delete(uid, false),
+            (PodWrite::ForceDelete, _) => self.delete(uid, true),
         }
         Ok(None)
     }

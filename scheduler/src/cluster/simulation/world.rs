@@ -301,7 +301,7 @@ impl Simulation {
 
     fn check_write_is_safe(&self, write: &PendingWrite) -> Result<(), String> {
         match write {
-            PendingWrite::Pod(uid, PodWrite::Delete) => {
+            PendingWrite::Pod(uid, PodWrite::ForceDelete) => {
                 self.check_nothing_runs("was deleted by force", |_, id| id.uid() == uid)
             }
             PendingWrite::Pod(uid, PodWrite::Status(status)) if status["phase"].is_string() => {

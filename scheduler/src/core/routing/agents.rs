@@ -1,4 +1,4 @@
-//! Agents and executors that come and go.
+//! Agents and executors that come and go, the shutdown of idle executors, and the sweeps after dead ones.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,12 +13,12 @@ use crate::core::{AgentList, Core, CorePhase, Notice, Timer, agent_node, tasks};
 
 impl Core {
     pub(crate) fn request_agent_list(&mut self, now: Instant) {
-        self.listing.request(now, &mut self.out);
+        self.listing_schedule.request(now, &mut self.out);
     }
 
     /// `list` is `None` if the master did not answer.
     pub(crate) fn handle_agent_list(&mut self, now: Instant, list: Option<AgentList>) {
-        self.listing.handle_list(now, list.as_ref(), &mut self.out);
+        self.listing_schedule.handle_list(now, list.as_ref(), &mut self.out);
         // The list is freed only at the end, so that the retained data does not pin its heap pages.
         if let Some(list) = &list {
             self.sync_agents(now, list);
@@ -50,7 +50,7 @@ impl Core {
 
     pub(crate) fn handle_agent_added(&mut self, now: Instant, listed: &get_agents::Agent) {
         self.update_agent(now, listed);
-        self.listing.handle_agent_added(now, &mut self.out);
+        self.listing_schedule.handle_agent_added(now, &mut self.out);
     }
 
     pub(in crate::core) fn update_agent(&mut self, now: Instant, listed: &get_agents::Agent) {
@@ -73,12 +73,12 @@ impl Core {
         }
     }
 
-    /// Whether a newly listed agent may have containers from before. It may also be the same machine as an agent that the
-    /// master has yet to give up on.
+    /// Whether a newly listed agent may have a dead executor's containers: its node is marked dirty, or still has an
+    /// executor under an earlier agent ID.
     fn may_be_dirty(&self, id: &AgentId) -> bool {
         let name = self.agents.node_name(id);
         let mut others = self.agents.iter().filter(|(other, agent)| *other != id && agent.executor.is_some());
-        self.sweeps.is_dirty(id, name) || (self.listing.complete && others.any(|(_, it)| it.node.name == name))
+        self.sweeps.is_dirty(id, name) || (self.listing_schedule.complete && others.any(|(_, it)| it.node.name == name))
     }
 
     fn notify_if_changed(&mut self, id: &AgentId, change: impl FnOnce(&mut Self)) {
@@ -183,16 +183,16 @@ impl Core {
             self.request_offers(now);
         }
         if self.has_executor_on(id) {
-            self.listing.reset_backoff();
+            self.listing_schedule.reset_backoff();
             self.rollout.handle_executor_found(now);
-            self.watch_executor(now, id);
+            self.track_executor(now, id);
         }
     }
 
-    pub(super) fn watch_executor(&mut self, now: Instant, id: &AgentId) {
+    pub(super) fn track_executor(&mut self, now: Instant, id: &AgentId) {
         let executor = self.agents.get(id).and_then(|agent| agent.pod_executor());
         if let Some(executor) = executor.filter(|_| self.launch_config.rollout.is_some()) {
-            self.rollout.watch(now, id, &executor.id, self.agents.node_name(id), &mut self.out);
+            self.rollout.track(now, id, &executor.id, self.agents.node_name(id), &mut self.out);
         }
     }
 
@@ -223,7 +223,7 @@ impl Core {
 
     pub(super) fn schedule_sweep(&mut self, now: Instant, id: &AgentId) {
         // `mesolet run` does not stay long enough to sweep.
-        if self.listing.tracks_agents() {
+        if self.listing_schedule.tracks_agents() {
             self.sweeps.schedule(now, id, self.agents.get(id).map(|agent| agent.node.name.as_str()), &mut self.out);
         }
     }

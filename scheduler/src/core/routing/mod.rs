@@ -1,5 +1,5 @@
-//! `Core`'s handlers. Each takes an event to the parts that it concerns, and passes on what one part's answer means for
-//! the others.
+//! `Core`'s handlers. Each updates the parts of the core that an event concerns, such as the task table and the queue.
+//! The parts themselves are in the modules of `core`, some under the same names as these.
 
 mod agents;
 mod offers;

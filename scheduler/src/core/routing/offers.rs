@@ -23,7 +23,7 @@ impl Core {
         self.pods.has_waiting() || !self.sweeps.due.is_empty()
     }
 
-    /// Has the held offers considered again, and the declined ones revived, if anything waits for an offer.
+    /// Schedules a cycle over the held offers and a `REVIVE`, if a pod or a sweep waits for an offer.
     pub(in crate::core) fn request_offers(&mut self, now: Instant) {
         if self.out.connected && self.needs_offers() {
             self.offers.request_cycle();
@@ -101,7 +101,7 @@ impl Core {
         let state = PlannerInput {
             policy: &self.policy,
             kubelet_port: self.kubelet_port,
-            all_agents_known: self.listing.complete,
+            all_agents_known: self.listing_schedule.complete,
             pods: &self.pods,
             tasks: &self.tasks,
             agents: &self.agents,
@@ -174,27 +174,28 @@ impl Core {
         self.out.notify(Notice::BindVolumes(bindings));
     }
 
-    /// The agent's executor. If it has none, this is a new one, with the extra `flag` and its share of the `offer`.
-    fn executor_on(&mut self, id: &AgentId, flag: Option<String>, offer: &OfferAllocation) -> Option<ExecutorInfo> {
+    /// If the agent has no executor, records a new one with the extra `flag` and its share of the `offer`.
+    fn ensure_executor(&mut self, id: &AgentId, flag: Option<String>, offer: &OfferAllocation) -> Option<ExecutorInfo> {
         let (executor_id, agent) = (self.random(), self.agents.get(id)?);
         if let Some(executor) = &agent.executor {
             return Some(executor.info.unpack());
         }
         let mut spec = self.launch_config.executor.clone();
         // `mesolet run` gives up at the first failed launch, so it cannot risk a bad download in the cache.
-        spec.program.set_cache(self.listing.tracks_agents() && agent.may_use_fetcher_cache());
+        spec.program.set_cache(self.listing_schedule.tracks_agents() && agent.may_use_fetcher_cache());
         spec.args.extend(flag);
         let info = spec.info(self.framework.as_ref()?, executor_id, offer.executor.to_vec());
         self.agents.handle_executor_launched(id, &info);
         Some(info)
     }
 
+    /// Adds the pod's task to its agent's offers. `OfferPool::finish_cycle` then sends the `ACCEPT`.
     fn launch(&mut self, now: Instant, assignment: Assignment, cycle: &mut Cycle) -> Option<()> {
         let Assignment { uid, agent, allocation, kubelet_port, .. } = assignment;
         let (attempt, offers) = (self.random() as u32, cycle.get_mut(&agent)?);
         offers.starts_executor |= !self.has_executor_on(&agent);
         let flag = kubelet_port.map(|port| format!("{KUBELET_PORT_FLAG}{port}"));
-        let (executor, pod) = (self.executor_on(&agent, flag, &allocation)?, self.pods.get(&uid)?);
+        let (executor, pod) = (self.ensure_executor(&agent, flag, &allocation)?, self.pods.get(&uid)?);
         let (prepared, name) = (pod.prepared.as_ref().ok()?, pod.bundle.pod().full_name());
         let details = LaunchDetails {
             node: self.agents.node_name(&agent).to_owned(),
@@ -234,7 +235,7 @@ impl Core {
     fn launch_sweep(&mut self, now: Instant, agent_id: AgentId, offers: &mut AgentOffers) -> Option<()> {
         let (task_id, agent) = (sweep::task_id(self.random()), self.agents.get(&agent_id)?.capacity());
         let allocation = sweeps::request(&self.policy)?.allocate(agent, &offers.free, [].iter(), &self.policy).ok()?;
-        let info = self.executor_on(&agent_id, Some(sweep::FLAG.to_owned()), &allocation)?;
+        let info = self.ensure_executor(&agent_id, Some(sweep::FLAG.to_owned()), &allocation)?;
         self.sweeps.handle_launched(now, &agent_id, (task_id.clone(), offers.ids()), &mut self.out);
         let (name, resources) = (sweep::TASK_NAME.to_owned(), allocation.task.into());
         let task = TaskInfo { name, task_id, agent_id, resources, executor: Some(info), ..TaskInfo::default() };

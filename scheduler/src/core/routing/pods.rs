@@ -13,7 +13,7 @@ use crate::core::{Core, Timer};
 impl Core {
     /// Adds the pod of a manifest, or changes it in place.
     pub(crate) fn upsert(&mut self, now: Instant, bundle: PodBundle, pinned_to: Option<AgentId>) {
-        // The caller must not bring back a pod that has ended, just because it has not read the notice yet.
+        // The pod may have ended without the caller having polled `Notice::Ended` yet. It must not run again.
         if !self.out.has_unread_end(bundle.uid()) {
             self.upsert_pod(now, bundle, pinned_to, false);
         }
@@ -39,7 +39,7 @@ impl Core {
         match self.tasks.id_of_pod(&uid).cloned() {
             None => self.enqueue(now, &uid),
             Some(task) if !from_api => {
-                // The generation keeps revisions rising from one scheduler to the next.
+                // The generation, in the top 24 bits, keeps revisions rising from one scheduler to the next.
                 let revision = (self.launch_config.settings.generation << 40) + self.pods.revision;
                 self.tasks.update(now, &task, Request::Update { task: task.clone(), revision, bundle }, &mut self.out);
             }
@@ -48,12 +48,12 @@ impl Core {
     }
 
     /// Takes a version of a pod that differs only in its status, so that the earlier version can be freed.
-    pub(crate) fn refresh(&mut self, bundle: PodBundle) {
+    pub(crate) fn refresh_pod(&mut self, bundle: PodBundle) {
         self.pods.replace_bundle(bundle);
     }
 
     /// Removes a pod, and kills its task. A second call can shorten the grace period.
-    pub(crate) fn remove(&mut self, now: Instant, uid: &PodUid, grace: Option<Duration>) {
+    pub(crate) fn remove_pod(&mut self, now: Instant, uid: &PodUid, grace: Option<Duration>) {
         let was_nominated = self.nominations.end(uid, &mut self.out);
         let existed = self.forget_pod(uid);
         if was_nominated {
@@ -109,7 +109,7 @@ impl Core {
             return;
         }
         // Only an agent's total resources tell "busy" from "too small".
-        if !self.listing.is_fresh(now) {
+        if !self.listing_schedule.is_fresh(now) {
             return self.request_agent_list(now);
         }
         let mut round = self.explainer.begin_round(now, &self.pods, &self.tasks);

@@ -14,15 +14,15 @@ use crate::core::{Core, Launch, Notice, Timer};
 
 impl Core {
     /// Recovers a task of an earlier scheduler, before the first subscription. The caller then upserts or removes its pod.
-    pub(crate) fn recover(&mut self, launch: Launch) {
+    pub(crate) fn recover_task(&mut self, launch: Launch) {
         let from_api = self.pods.get(launch.task.uid()).is_some_and(|pod| pod.from_api);
         self.add_task(Task::new(launch, from_api));
     }
 
     /// Recovers the task that a pod of the API server is bound to. Any other task of the pod is killed.
-    pub(crate) fn recover_bound(&mut self, now: Instant, launch: Launch) {
+    pub(crate) fn recover_bound_task(&mut self, now: Instant, launch: Launch) {
         let id = launch.task.clone();
-        self.tasks.orphan(now, id.uid(), &mut self.out);
+        self.tasks.kill_as_orphan(now, id.uid(), &mut self.out);
         // The bound task itself may have been found as an orphan, and be due for a kill.
         self.remove_task(now, &id);
         self.forget_pod(id.uid());
@@ -30,7 +30,7 @@ impl Core {
         self.reconciler.request(now, self.tasks.get(&id), &mut self.out);
     }
 
-    /// Acknowledges the end of a pod's task, once the API server has stored it or need not.
+    /// Acknowledges the terminal status of a pod's task, once the API server has the final phase or does not need it.
     pub(crate) fn acknowledge_end(&mut self, uid: &PodUid) {
         self.out.release_ack(uid);
     }
@@ -51,7 +51,7 @@ impl Core {
         if !self.has_tasks_on(agent) {
             self.out.notify(Notice::AgentChanged(agent.clone()));
         }
-        // Mesos lifts an offer filter when more is free, but does not know that an unmanaged port is.
+        // Mesos lifts an offer filter when more is free, but does not track `--unmanaged-ports`.
         if !task.launch.ports.is_empty() {
             self.request_offers(now);
         }
@@ -110,7 +110,7 @@ impl Core {
             let mut orphan = Task::new(launch, api_pod.is_some());
             orphan.state = status.state();
             self.agents.insert(agent);
-            self.tasks.track(orphan);
+            self.tasks.insert_without_pod(orphan);
             self.tasks.kill(now, id, None, &mut self.out);
         }
     }
@@ -133,7 +133,7 @@ impl Core {
                     self.sweeps.mark_clean(&agent, self.agents.node_name(&agent), &mut self.out);
                 }
                 if self.has_started(id) {
-                    self.watch_executor(now, &agent);
+                    self.track_executor(now, &agent);
                 }
             }
             TaskChange::LaunchFailed(last) => self.handle_failed_launch(now, id, status, last),
@@ -160,7 +160,7 @@ impl Core {
             self.agents.handle_failed_launch(&task.launch.agent);
         }
         let executor_died = state == TaskState::TaskFailed && !from_executor;
-        let refusal = self.agents.get(&task.launch.agent).and_then(|agent| agent.previous_fetch_refusal());
+        let refusal = self.agents.get(&task.launch.agent).and_then(|agent| agent.previous_fetch_check_failure());
         if executor_died && let Some(cause) = refusal {
             message = format!("{message}; the last time, {cause}");
         }
@@ -192,13 +192,13 @@ impl Core {
                 // The sender is not authenticated, so the answer counts only for the executor that is known there.
                 let from_known = self.agents.executor(&agent_id).is_some_and(|known| known.id == executor_id);
                 if from_known && answer.generation == self.launch_config.settings.generation {
-                    self.watch_executor(now, &agent_id);
+                    self.track_executor(now, &agent_id);
                     self.rollout.handle_answer(now, &agent_id, &answer, &mut self.out);
                 }
             }
             Ok(ExecutorResponse::NotUnderstood { cause }) => {
                 if let Some(agent) = self.agents.get(&agent_id) {
-                    self.out.notify(Notice::ExecutorRefused(agent.node.name.clone(), cause));
+                    self.out.notify(Notice::NotUnderstood(agent.node.name.clone(), cause));
                 }
             }
             Ok(answer) => self.tasks.handle_update_answer(&agent_id, &answer, &mut self.out),

@@ -145,7 +145,7 @@ fn a_spread_counts_a_new_zone_and_ignores_terminating_pods() {
     set_node(&mut cluster, "c1", json!({}), AGENT);
     assert_eq!(cluster.feasible(even.clone()), ["c1"]);
     for number in [2, 4] {
-        cluster.core.remove(Instant::now(), &nth_uid(number), None);
+        cluster.core.remove_pod(Instant::now(), &nth_uid(number), None);
     }
     assert_eq!(cluster.feasible(even), ["b1", "c1"]);
 }

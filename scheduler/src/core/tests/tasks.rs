@@ -58,7 +58,7 @@ fn a_kill_is_repeated_can_be_shortened_and_ends_with_the_task() {
     fixture.run_pods(&[("a", "web", 0)]);
     let uid = PodUid::new("web").unwrap();
     for grace in [None, Some(Duration::ZERO), Some(Duration::from_secs(9))] {
-        fixture.core.remove(fixture.now, &uid, grace);
+        fixture.core.remove_pod(fixture.now, &uid, grace);
         fixture.wait(2);
     }
     fixture.status("web", TaskState::TaskKilled, Source::Executor);

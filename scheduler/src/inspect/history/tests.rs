@@ -42,7 +42,7 @@ impl Fixture {
     }
 
     fn end(&mut self, task: &TaskId) {
-        self.core.remove(self.began, task.uid(), None);
+        self.core.remove_pod(self.began, task.uid(), None);
         let termination = Termination {
             task: Some(task.clone()),
             state: TaskState::TaskKilled,
