@@ -110,6 +110,11 @@ pub fn fetch_check_failure(wait_status: i32) -> Option<&'static str> {
     [HASH_MISMATCH, NO_SHA256SUM].into_iter().find(|(code, _)| wait_status == code << 8).map(|(_, cause)| cause)
 }
 
+/// Whether a failed task's message quotes a cause that [`fetch_check_failure`] gave.
+pub fn is_fetch_check_failure(message: &str) -> bool {
+    message.contains(HASH_MISMATCH.1) || message.contains(NO_SHA256SUM.1)
+}
+
 impl ExecutorSpec {
     /// `random` makes the ID, which no two executors may share.
     pub fn info(&self, framework: &FrameworkId, random: u64, resources: Vec<Resource>) -> ExecutorInfo {

@@ -20,7 +20,7 @@ pub(crate) fn false_starts(FalseStarts { node, message, count }: &FalseStarts) -
             )
             .fix(install)
             .fix(format!("Mesos gives the cause only in stderr, in the sandbox of the last executor on {node}."))
-    } else if message.contains("SHA-256") {
+    } else if mesolet_contract::is_fetch_check_failure(message) {
         failing("executor-hash", &format!("{node} does not run the executor that it fetched"))
             .fix("Find out what answers agents at the scheduler's --fetch-listen or --fetch-advertise address.")
             .fix(install)
