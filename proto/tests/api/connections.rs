@@ -49,7 +49,7 @@ async fn an_agent_gets_its_own_credentials_and_never_the_frameworks() {
         let mut agent = Mock::start().await;
         let settings = Settings { auth: basic("framework"), agent_auth, ..Settings::default() };
         let client = AgentClient::new(agent.address.into(), &settings).unwrap();
-        let (refused, ()) = join!(client.state(), async {
+        let (refused, ()) = join!(client.read_file("stdout", 0, None), async {
             let request = agent.next().await;
             assert_eq!(request.headers.get("authorization").map(|value| value.to_str().unwrap()), sent);
             request.answer(401, "");
