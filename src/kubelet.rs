@@ -14,7 +14,7 @@ use anyhow::Context;
 use futures::future::OptionFuture;
 use mesolet_config::{ClusterNetworkOptions, KubeletConfig, NodeOptions, RuntimeOptions};
 use mesolet_daemon::{DirLock, atomic_file, duration};
-use mesolet_kubelet::{ClusterParts, MachineInfo, NetworkParts, Node, NodeBuilder, Parts};
+use mesolet_kubelet::{ClusterParts, KubeletParts, MachineInfo, NetworkParts, Node, NodeBuilder};
 use mesolet_runtime::{Runtime, RuntimeKind};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -101,14 +101,19 @@ async fn serve(options: &Options, node: Node, sources: sources::Sources) -> anyh
 /// The settings and the machine never change here, but their senders must outlive the kubelet, which watches both.
 type Senders = (watch::Sender<Arc<KubeletConfig>>, watch::Sender<MachineInfo>);
 
-async fn kubelet_parts(options: &Options, node: Node, sources: &sources::Sources) -> anyhow::Result<(Parts, Senders)> {
+async fn kubelet_parts(
+    options: &Options,
+    node: Node,
+    sources: &sources::Sources,
+) -> anyhow::Result<(KubeletParts, Senders)> {
     let runtime = connect(options.runtime.clone(), &node).await?;
     let (settings_sender, settings) = watch::channel(Arc::new(options.settings.clone()));
     let (machine_sender, machine) =
         watch::channel(MachineInfo::of_host().context("cannot read the machine's capacity")?);
     let (register_node, kubelet_port) = (options.register_node, options.server.port);
     let cluster = sources.api_server.clone().map(|connection| ClusterParts { connection, register_node, kubelet_port });
-    let parts = Parts { node, runtime, settings, machine, sources: sources.kinds(), cluster, policy: <_>::default() };
+    let parts =
+        KubeletParts { node, runtime, settings, machine, sources: sources.kinds(), cluster, policy: <_>::default() };
     Ok((parts, (settings_sender, machine_sender)))
 }
 

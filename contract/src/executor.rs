@@ -18,7 +18,8 @@ pub const EXECUTOR_MEM: Mebibytes = Mebibytes(128);
 const NAME: &str = "mesolet";
 const DEFAULT_AGENT_PORT: u16 = 5051;
 
-/// The exit codes of the check, which mesolet itself never has, and what they mean. Both go into a shell's quotes.
+/// The exit codes of the shell script that verifies a download, which mesolet itself never has, and what they mean.
+/// Both go into a shell's quotes.
 const HASH_MISMATCH: (i32, &str) = (
     97,
     "what the agent fetched does not have the SHA-256 that the scheduler gave, and was not run; something else \

@@ -82,7 +82,7 @@ pub struct UpgradedArgs {
     /// Whether they mean something other than the current ones.
     pub differ: bool,
     /// The fixed flags for which the scheduler wants another value.
-    pub kept: Vec<String>,
+    pub unchangeable: Vec<String>,
 }
 
 impl UpgradedArgs {
@@ -101,9 +101,9 @@ impl UpgradedArgs {
         merged.extend(wanted.clone().into_iter().filter(|(name, _)| !is_fixed(name)));
 
         let differs = |name: &String, other: &ArgsByFlag| normalize(name, &current) != normalize(name, other);
-        let kept = fixed.iter().filter(|name| *name != KUBELET_PORT && differs(name, &wanted));
+        let unchangeable = fixed.iter().filter(|name| *name != KUBELET_PORT && differs(name, &wanted));
         Self {
-            kept: kept.map(|name| format!("--{name}")).collect(),
+            unchangeable: unchangeable.map(|name| format!("--{name}")).collect(),
             differ: current.keys().chain(merged.keys()).any(|name| differs(name, &merged)),
             args: merged.into_values().flatten().collect(),
         }
@@ -143,8 +143,8 @@ mod tests {
     }
 
     fn upgraded(current: &str, wanted: &str) -> (String, bool, String) {
-        let UpgradedArgs { args, differ, kept } = UpgradedArgs::new(&words(current), &words(wanted));
-        (args.join(" "), differ, kept.join(" "))
+        let UpgradedArgs { args, differ, unchangeable } = UpgradedArgs::new(&words(current), &words(wanted));
+        (args.join(" "), differ, unchangeable.join(" "))
     }
 
     #[test]
@@ -187,15 +187,15 @@ mod tests {
     #[test]
     fn the_order_of_flags_and_a_fixed_one_are_no_reason_to_upgrade() {
         let current = "executor --suicide-timeout=1m --bind-timeout=2m --kubelet-port=9 --role=child";
-        let (_, differ, kept) = upgraded(current, "--bind-timeout=2m --suicide-timeout=1m --cgroup-root=/x");
-        assert_eq!((differ, kept.as_str()), (false, "--cgroup-root"));
+        let (_, differ, unchangeable) = upgraded(current, "--bind-timeout=2m --suicide-timeout=1m --cgroup-root=/x");
+        assert_eq!((differ, unchangeable.as_str()), (false, "--cgroup-root"));
     }
 
     #[test]
     fn a_default_that_a_release_wrote_out_and_another_spelling_are_no_difference() {
         let current = "executor --run-proxy=true --proxy-mode=iptables --suicide-timeout=90s --cni-bin-dir=/a,/b";
-        let (_, differ, kept) = upgraded(current, "--suicide-timeout=1m30s --cni-bin-dir=/a --cni-bin-dir=/b");
-        assert_eq!((differ, kept.as_str()), (false, ""));
+        let (_, differ, unchangeable) = upgraded(current, "--suicide-timeout=1m30s --cni-bin-dir=/a --cni-bin-dir=/b");
+        assert_eq!((differ, unchangeable.as_str()), (false, ""));
     }
 
     #[test]

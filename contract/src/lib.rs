@@ -43,7 +43,8 @@ pub mod volumes;
 pub use discovery::advertise;
 pub use envelope::{Envelope, Secrets, task_info};
 pub use executor::{
-    Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_check_failure, is_fetch_check_failure, node_name, sandbox_path,
+    Artifact, EXECUTOR_CPUS, EXECUTOR_MEM, ExecutorSpec, Program, fetch_check_failure, is_fetch_check_failure,
+    node_name, sandbox_path,
 };
 pub use flags::{InvalidSetting, KubeletSettings, UpgradedArgs};
 pub use message::{ExecutorResponse, Origin, Release, Request, UpgradeState, UpgradeStatus};

@@ -18,7 +18,8 @@ pub enum Request {
         #[serde(serialize_with = "serialize_bundle", deserialize_with = "deserialize_bundle")]
         bundle: PodBundle,
     },
-    /// Replaces the kubelet's settings without an upgrade. Part of version 1, though schedulers send [`Self::Upgrade`].
+    /// Replaces the kubelet's settings without an upgrade. Schedulers send [`Self::Upgrade`] instead, but this is part
+    /// of the released format.
     Configure(KubeletSettings),
     /// Asks whether the executor runs this release. With `begin`, it upgrades if it does not.
     Upgrade { release: Release, begin: bool },

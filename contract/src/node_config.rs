@@ -14,7 +14,7 @@ pub struct NodeConfig {
 }
 
 settings! {
-    /// The options that are fixed when an executor starts.
+    /// An executor's command line. `flags` lists the options that an upgrade cannot change.
     pub struct ExecutorOptions {
         /// Exit after this long with no task; 0 for never
         suicide_timeout: Duration = Duration::from_mins(20),

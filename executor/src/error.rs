@@ -10,7 +10,7 @@ pub enum Error {
     Variable(&'static str, Box<dyn std::error::Error + Send + Sync>),
     #[error("--shutdown-fd {0}: no such file descriptor was inherited")]
     ShutdownFd(i32),
-    #[error("--role is for the executor's supervisor to give")]
+    #[error("--role is internal: only the executor's supervisor may pass it")]
     NoSupervisor,
     #[error("the tasks cannot be recovered: {0}")]
     Checkpoint(io::Error),

@@ -41,7 +41,7 @@ pub struct Crashes {
     version: u32,
     pods: BTreeMap<PodUid, CrashHistory>,
     #[serde(skip)]
-    last_crash_is_recoverable: bool,
+    last_crash_was_caused_by_pod: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,8 +75,8 @@ impl Crashes {
 
     /// Whether the previous process crashed while it handled a pod, and a stricter response to that pod can still
     /// prevent the next crash.
-    pub fn last_crash_is_recoverable(&self) -> bool {
-        self.last_crash_is_recoverable
+    pub fn last_crash_was_caused_by_pod(&self) -> bool {
+        self.last_crash_was_caused_by_pod
     }
 
     /// The message for the status of a pod that is quarantined; `None` for any other pod.
@@ -114,12 +114,12 @@ impl Crashes {
             let ttl = if times.len() == 1 { SINGLE_CRASH_TTL } else { TTL };
             times.last().is_some_and(|last| now.duration_since(*last) < ttl)
         });
-        Self { version: VERSION, pods, last_crash_is_recoverable: false }
+        Self { version: VERSION, pods, last_crash_was_caused_by_pod: false }
     }
 
     fn add(&mut self, uid: PodUid, cause: String, now: Timestamp) {
         let history = self.pods.entry(uid).or_default();
-        self.last_crash_is_recoverable = history.times.len() < KILL_ONLY_COUNT;
+        self.last_crash_was_caused_by_pod = history.times.len() < KILL_ONLY_COUNT;
         history.times.truncate(KILL_ONLY_COUNT);
         history.times.push(now);
         history.cause = cause;
@@ -143,7 +143,7 @@ mod tests {
         let mut crashes = Crashes::default();
         let steps = [(); 5].map(|()| {
             crashes.add(uid("bad"), "SIGSEGV".to_owned(), Timestamp::now());
-            (crashes.response(&uid("bad")), crashes.last_crash_is_recoverable())
+            (crashes.response(&uid("bad")), crashes.last_crash_was_caused_by_pod())
         });
         let expected =
             [CrashResponse::Normal, CrashResponse::Quarantine, CrashResponse::LeaveFiles, CrashResponse::KillOnly];

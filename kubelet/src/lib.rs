@@ -24,7 +24,7 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `builder`, `policy`, `error` | [`NodeBuilder`], the entry point, which starts a [`Kubelet`]; its caller's choices; its errors. |
+//! | `builder`, `service`, `policy`, `error` | [`NodeBuilder`], the entry point; the [`Kubelet`] that it starts; its caller's choices; its errors. |
 //! | `pods`, `admission`, `api_pod` | The pods on the node; which may run; what an API server's version of a pod asks for. |
 //! | `worker`, `plan`, `pod_error` | One pod: its task, its pure planner, and the errors in its status. |
 //! | `spec`, `volumes`, `images`, `probes`, `logs` | A pod's sandbox and container specs for the runtime; its volumes, images, probes and hooks, and logs. |
@@ -66,6 +66,7 @@ mod policy;
 mod probes;
 mod report;
 mod server;
+mod service;
 mod spec;
 mod stats;
 mod sync;
@@ -76,7 +77,7 @@ mod trash;
 mod volumes;
 mod worker;
 
-pub use builder::{Kubelet, NetworkParts, NodeBuilder, Parts, RunningNode, ServerParts};
+pub use builder::{NetworkParts, NodeBuilder, RunningNode, ServerParts};
 pub use cleanup::sweep;
 pub use cluster::ClusterParts;
 pub use crashes::Crashes;
@@ -88,4 +89,5 @@ pub use pod_dirs::refuse_other_kubelet;
 pub use policy::NodePolicy;
 pub use report::{ContainerLog, PodReport, PodReports, Stage};
 pub use server::ServerTls;
+pub use service::{Kubelet, KubeletParts};
 pub use trash::empty_trash;

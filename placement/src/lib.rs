@@ -52,7 +52,7 @@ pub use self::placer::{DryRun, Fit, Placer};
 pub use self::pod::{PodInfo, matches_node};
 pub use self::preemption::{DisruptionBudgets, Preemption, Victim};
 pub use self::reasons::{
-    CPUS, ClaimProblem, DISK, Explanation, MEM, Outlook, ResourceAmount, UnschedulableReason, explain,
+    Blocker, CPUS, ClaimProblem, DISK, Explanation, MEM, Outlook, ResourceAmount, UnschedulableReason, explain,
 };
 pub use self::score::{InvalidScoring, Scoring, Strategy, Utilization, Weights};
 pub use self::volumes::{StorageObjects, VolumeBinding};

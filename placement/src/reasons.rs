@@ -116,17 +116,27 @@ pub struct Explanation {
     /// The same counts, each with the reason of the agent that came closest to fitting.
     #[serde(skip)]
     pub reasons: Vec<(usize, UnschedulableReason)>,
+    #[serde(skip)]
+    pub blocker: Option<Blocker>,
+}
+
+/// A cause that is no single agent's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocker {
+    NoAgents,
+    /// The pod's gang is incomplete, or does not fit as a whole.
+    Gang,
 }
 
 impl Explanation {
     /// For a pod that is invalid, whatever the agent.
     pub fn refused(message: String) -> Self {
-        Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), reasons: Vec::new() }
+        Self { message, outlook: Outlook::Never, causes: BTreeMap::new(), reasons: Vec::new(), blocker: None }
     }
 
     /// For a pod that waits for something other than an agent.
     pub fn waiting(message: String) -> Self {
-        Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), reasons: Vec::new() }
+        Self { message, outlook: Outlook::Waiting, causes: BTreeMap::new(), reasons: Vec::new(), blocker: None }
     }
 }
 
@@ -154,7 +164,8 @@ pub fn explain(reasons: impl Iterator<Item = UnschedulableReason>, all_agents_kn
     let outlook = by_count.iter().map(|(_, reason)| reason.outlook()).max();
     let outlook = outlook.filter(|_| all_agents_known).unwrap_or(Outlook::Waiting);
     let causes = by_cause.iter().map(|(cause, (count, _))| (cause.clone(), *count)).collect();
-    Explanation { message, outlook, causes, reasons: by_cause.into_values().collect() }
+    let blocker = by_cause.is_empty().then_some(Blocker::NoAgents);
+    Explanation { message, outlook, causes, reasons: by_cause.into_values().collect(), blocker }
 }
 
 fn unit(resource: &str) -> &str {

@@ -2,7 +2,8 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `update` | The [`Update`]s that a source sends, and the [`SourceMerger`], which turns them into [`PodChange`]s. |
+//! | `update` | The [`Update`]s that a source sends. |
+//! | `merge` | The [`SourceMerger`], which turns them into [`PodChange`]s. |
 //! | `mesos` | The pods of an executor's tasks. |
 //! | `apiserver` | The pods that an API server has bound to a node. |
 //! | `file`, `url`, `etcd`, `push` | The sources of manifests. Each passes what it reads to a `publisher`. |
@@ -15,6 +16,7 @@ mod catalog;
 mod error;
 mod etcd;
 mod file;
+mod merge;
 mod mesos;
 mod publisher;
 mod push;
@@ -26,9 +28,10 @@ pub use catalog::{ManifestScope, SourceContents};
 pub use error::OpenError;
 pub use etcd::EtcdSource;
 pub use file::FileSource;
+pub use merge::{NameConflict, PodChange, SourceMerger};
 pub use mesos::{MesosSource, RefusedUpdate};
 pub use push::PushSource;
-pub use update::{NameConflict, PodChange, Removal, Source, SourceMerger, Update};
+pub use update::{Removal, Source, Update};
 pub use url::{Header, InvalidHeader, UrlSource};
 
 /// With the value `true`, asks the scheduler and the kubelet to time the stages of a pod's start.

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use mesolet_placement::UnschedulableReason as Reason;
-use mesolet_placement::{ATTRIBUTE_PREFIX, CPUS, DISK, Explanation, MEM, Outlook, ResourceAmount};
+use mesolet_placement::{ATTRIBUTE_PREFIX, Blocker, CPUS, DISK, Explanation, MEM, Outlook, ResourceAmount};
 
 use crate::report::{Diagnosis, PodHealth};
 
@@ -34,7 +34,7 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
     let mut reasons = Vec::from_iter(&explanation.reasons);
     reasons.sort_by_key(|(count, reason)| Reverse((filters_passed(reason), *count)));
     let mut advised = reasons.iter().take(MAX_REASONS).map(|(_, reason)| cause_and_fixes(reason, conditions));
-    let Some((cause, fixes)) = advised.next() else { return without_reasons(&explanation.message) };
+    let Some((cause, fixes)) = advised.next() else { return without_reasons(explanation) };
     let message = match (cause, &*reasons) {
         ("no-offers", [(_, Reason::NotOffered)]) if conditions.has_room == Some(true) => {
             format!("agents have room, but Mesos offers none of it to the role {}", conditions.role)
@@ -47,16 +47,15 @@ pub(crate) fn diagnose(explanation: Option<&Explanation>, conditions: OfferCondi
 }
 
 /// For an explanation with no per-agent reasons.
-fn without_reasons(message: &str) -> Diagnosis {
-    let pending = |cause| Diagnosis::new(PodHealth::Pending, cause, message);
-    if message.starts_with("its group") {
-        pending("gang").fix("Create the group's other pods or make room for all of them, or lower its minimum size.")
-    } else if message.contains("agents") {
-        pending("no-agents")
+fn without_reasons(explanation: &Explanation) -> Diagnosis {
+    let pending = |cause| Diagnosis::new(PodHealth::Pending, cause, &explanation.message);
+    match explanation.blocker {
+        Some(Blocker::Gang) => pending("gang")
+            .fix("Create the group's other pods or make room for all of them, or lower its minimum size."),
+        Some(Blocker::NoAgents) => pending("no-agents")
             .fix("Start a Mesos agent, or see in its log why it does not register.")
-            .fix("If there are agents, let the scheduler's principal view them in the master's ACLs.")
-    } else {
-        pending("waiting")
+            .fix("If there are agents, let the scheduler's principal view them in the master's ACLs."),
+        None => pending("waiting"),
     }
 }
 

@@ -12,8 +12,8 @@ use mesolet_config::{KubeletConfig, RuntimeOptions};
 use mesolet_contract::identity::NodeNames;
 use mesolet_daemon::Backoff;
 use mesolet_kubelet::{
-    KubeletNotice, MachineInfo, Node, NodeBuilder, NodePolicy, Parts, PodReport, PodReports, RunningNode, ServerParts,
-    sweep,
+    KubeletNotice, KubeletParts, MachineInfo, Node, NodeBuilder, NodePolicy, PodReport, PodReports, RunningNode,
+    ServerParts, sweep,
 };
 use mesolet_podsource::{Source, Update};
 use tokio::net::TcpListener;
@@ -212,7 +212,7 @@ async fn try_start(inputs: &mut KubeletInputs) -> Result<Running, StartError> {
         (cluster, server, network) = (Some(api), Some(ServerParts { listener, tls }), Some(cluster_network));
     }
     let (settings, machine) = (inputs.settings.clone(), inputs.machine.clone());
-    let kubelet = Parts { node, runtime, settings, machine, sources, cluster, policy: POLICY };
+    let kubelet = KubeletParts { node, runtime, settings, machine, sources, cluster, policy: POLICY };
     let node = NodeBuilder { kubelet, server, network }.start().await?;
     Ok(Running { reports: node.kubelet.reports(), notices: node.kubelet.notices(), node })
 }

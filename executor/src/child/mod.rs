@@ -131,7 +131,7 @@ impl Child {
     async fn serve(mut self, mut supervisor: UnixStream, hang_timeout: Duration) -> ChildExit {
         let mut heartbeat = tokio::time::interval(handover::heartbeat_interval(hang_timeout).unwrap_or(LONGEST_SLEEP));
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        if self.crashes.last_crash_is_recoverable() {
+        if self.crashes.last_crash_was_caused_by_pod() {
             _ = supervisor.write_u8(message::CRASH_CAUSED_BY_POD).await;
         }
         loop {

@@ -122,8 +122,8 @@ impl UpgradeStateMachine {
         let (flags, fetched) = (UpgradedArgs::new(&self.args, &args), !sha256.iter().any(|it| it == own_sha256));
         let former = self.first_settings.as_ref().unwrap_or(&settings).flags.clone();
         if !fetched && !flags.differ && former == settings.flags {
-            let note = format!("it keeps its own {} until it exits", flags.kept.join(", "));
-            return answer(UpgradeState::Current, (!flags.kept.is_empty()).then_some(&note));
+            let note = format!("it keeps its own {} until it exits", flags.unchangeable.join(", "));
+            return answer(UpgradeState::Current, (!flags.unchangeable.is_empty()).then_some(&note));
         } else if !begin {
             return answer(UpgradeState::Outdated, None);
         } else if status.not_ready_reason.is_some() {

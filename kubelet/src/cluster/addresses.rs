@@ -12,16 +12,16 @@ use crate::report::ReportStore;
 
 pub(crate) async fn watch_for_lost(
     store: Arc<ReportStore>,
-    mut former_ranges: watch::Receiver<Vec<IpNet>>,
+    mut former_pod_cidrs: watch::Receiver<Vec<IpNet>>,
     on_lost: impl Fn(&PodUid, IpAddr),
 ) {
-    while former_ranges.wait_for(|ranges| !ranges.is_empty()).await.is_ok() {
+    while former_pod_cidrs.wait_for(|ranges| !ranges.is_empty()).await.is_ok() {
         // A new subscription begins with every pod.
-        let (ranges, mut reports) = (former_ranges.borrow_and_update().clone(), store.subscribe());
+        let (ranges, mut reports) = (former_pod_cidrs.borrow_and_update().clone(), store.subscribe());
         loop {
             let report = tokio::select! {
                 report = reports.next() => report,
-                Ok(()) = former_ranges.changed() => break,
+                Ok(()) = former_pod_cidrs.changed() => break,
             };
             if report.stage == Stage::Running
                 && !report.pod.uses_host_network()

@@ -1,9 +1,10 @@
 //! Container logs, in upstream's format and paths.
 //!
 //! - `format`: decodes records.
-//! - `read`: reads and follows a log across rotations.
+//! - `read`: reads and follows a log across rotations; `dir_watcher` wakes it when the log changes.
 //! - `rotation`: keeps a log within its size.
 
+mod dir_watcher;
 mod format;
 mod read;
 mod rotation;

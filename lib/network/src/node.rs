@@ -44,7 +44,7 @@ pub struct NodeNetwork {
     /// peers.
     pub proxy_kubeconfig: watch::Receiver<Option<PathBuf>>,
     /// Receives the bridge's earlier pod CIDRs. Other nodes cannot reach a pod that still has an address in one.
-    pub former_ranges: watch::Sender<Vec<IpNet>>,
+    pub former_pod_cidrs: watch::Sender<Vec<IpNet>>,
 }
 
 /// Where this node's pods are.
@@ -103,7 +103,7 @@ async fn follow_pod_cidr(node: &NodeNetwork, pods: &watch::Sender<PodLocation>) 
             if let Err(error) = Changes::update(&node.state_dir, |changes| former = changes.set_pod_cidr(cidr)) {
                 warn!("cannot record the node's pod CIDR: {error}");
             }
-            node.former_ranges.send_if_modified(|known| std::mem::replace(known, former) != *known);
+            node.former_pod_cidrs.send_if_modified(|known| std::mem::replace(known, former) != *known);
         }
         pods.send_if_modified(|pods| std::mem::replace(pods, found) != found);
     }

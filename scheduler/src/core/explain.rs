@@ -3,7 +3,7 @@
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::time::{Duration, Instant};
 
-use mesolet_placement::{Explanation, Outlook, UnschedulableReason};
+use mesolet_placement::{Blocker, Explanation, Outlook, UnschedulableReason};
 use mesolet_pod::PodUid;
 
 use super::outbox::{Outbox, Timer};
@@ -113,7 +113,7 @@ impl Round {
             return self.postpone(offers_due);
         }
         if can_ever_fit && let Some(message) = state.gangs.explain(pod, state.pods, state.tasks) {
-            explanation = Explanation::waiting(message);
+            explanation = Explanation { blocker: Some(Blocker::Gang), ..Explanation::waiting(message) };
         }
         if try_preemption {
             // Preemption looks at every agent too, and changes the next pod's reasons.

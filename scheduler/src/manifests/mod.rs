@@ -225,7 +225,10 @@ impl ManifestController {
         let static_nodes: Vec<_> = match kind {
             ManifestKind::Ordinary => vec![None],
             ManifestKind::Static => {
-                let nodes = self.nodes.iter().filter(|(id, _)| is_selected(id));
+                let nodes = match agent {
+                    Some(agent) => self.nodes.range(agent.value.clone()..=agent.value.clone()),
+                    None => self.nodes.range::<String, _>(..),
+                };
                 nodes.map(|(id, node)| Some(StaticPodNode { agent: id.clone(), node: node.name.clone() })).collect()
             }
         };
