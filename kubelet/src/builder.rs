@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mesolet_config::ClusterNetworkOptions;
 use mesolet_network::NodeNetwork;
@@ -11,7 +10,6 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use crate::cluster;
-use crate::pods::Mode;
 use crate::server::{self, ServerTls};
 use crate::service::{Kubelet, KubeletParts};
 use crate::worker::Message;
@@ -98,8 +96,7 @@ impl RunningNode {
 
     /// Kills every pod at once, and removes the node's cgroups. Reports continue until it returns.
     pub async fn shut_down(mut self) -> Result<(), Error> {
-        self.kubelet.mode.send_replace(Mode::ShutDown(Duration::ZERO));
-        let result = self.kubelet.result.clone().await;
+        let result = self.kubelet.shut_down().await;
         self.services.shutdown().await;
         result
     }

@@ -48,8 +48,8 @@ pub struct KubeletParts {
 /// For the kubelet's HTTPS API. With no API server, a trusted client certificate is enough to use it.
 /// A running kubelet. Dropping it has the effect of [`Self::detach`].
 pub struct Kubelet {
-    deps: Arc<Dependencies>,
-    server: Arc<ServerState>,
+    pub(crate) deps: Arc<Dependencies>,
+    pub(crate) server: Arc<ServerState>,
     mode: watch::Sender<Mode>,
     orphans_removed: CancellationToken,
     result: Shared<BoxFuture<'static, Result<(), Error>>>,
@@ -142,6 +142,11 @@ impl Kubelet {
             Ok(()) => std::future::pending().await,
             Err(error) => error,
         }
+    }
+
+    pub(crate) async fn shut_down(&self) -> Result<(), Error> {
+        self.mode.send_replace(Mode::ShutDown(Duration::ZERO));
+        self.result.clone().await
     }
 
     /// Ends the kubelet and leaves its pods running, for the next kubelet to adopt.

@@ -48,7 +48,7 @@ pub use spec::{
 };
 pub use status::{
     ContainerState, ContainerStatus, EXEC_OUTPUT_LIMIT, Event, ExecOutput, Exit, Image, Listed, Listing, PullProgress,
-    RuntimeInfo, SandboxStatus,
+    RuntimeCapability, RuntimeInfo, SandboxStatus,
 };
 pub use streams::{Streams, TerminalSize, Tunnel};
-pub use traits::{ContainerService, ImageService, OnProgress, Runtime, RuntimeCapability, StreamService};
+pub use traits::{ContainerService, ImageService, OnProgress, Runtime, StreamService};

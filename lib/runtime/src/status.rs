@@ -8,7 +8,18 @@ use jiff::Timestamp;
 use mesolet_config::{CgroupDriver, RuntimeKind};
 use mesolet_pod::Bytes;
 
-use crate::{ContainerId, Labels, RuntimeCapability, SandboxId, User};
+use crate::{ContainerId, Labels, SandboxId, User};
+
+/// A feature that only some runtimes have. Callers ask for the feature, never for the kind of runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RuntimeCapability {
+    /// On cgroup v2, a container starts with `memory.oom.group` set.
+    OomGroup,
+    /// Without any CNI configuration, the runtime puts pods on a bridge of its own.
+    DefaultBridge,
+    /// mesolet runs the CNI plugins for this runtime, so `--cni-bin-dir` and fetched plugins take effect.
+    CniBinDirs,
+}
 
 /// Fixed for the life of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,19 +11,8 @@ use mesolet_pod::Bytes;
 
 use crate::{
     ContainerId, ContainerSpec, ContainerStatus, Error, Event, ExecOutput, Image, Labels, Listing, PullProgress,
-    RegistryAuth, Result, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel, User,
+    RegistryAuth, Result, RuntimeCapability, RuntimeInfo, SandboxId, SandboxSpec, SandboxStatus, Streams, Tunnel, User,
 };
-
-/// A feature that only some runtimes have. Callers ask for the feature, never for the kind of runtime.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RuntimeCapability {
-    /// On cgroup v2, a container starts with `memory.oom.group` set.
-    OomGroup,
-    /// Without any CNI configuration, the runtime puts pods on a bridge of its own.
-    DefaultBridge,
-    /// mesolet runs the CNI plugins for this runtime, so `--cni-bin-dir` and fetched plugins take effect.
-    CniBinDirs,
-}
 
 /// A container runtime.
 ///
